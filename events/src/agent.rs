@@ -1,0 +1,231 @@
+//! What agents and the server say to each other. Unknown fields are ignored, so that versions can mix.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::shortened;
+use crate::{
+    Encoding, Epoch, GroupId, InstanceId, Labels, PoolId, Resources, SandboxId, SandboxSpec, Timestamp, Uid,
+    WorkerId,
+};
+
+/// How often an agent beats, unless the server asks for another pace.
+pub const DEFAULT_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+/// How long past its deadline an agent lets a sandbox live, so that a renewal on its way still lands.
+pub const LEASE_GRACE: Duration = Duration::from_secs(1);
+/// The most sandboxes that a `roster` order can ask about.
+pub const MAX_ROSTER: usize = 4096;
+const MAX_MESSAGE_CHARS: usize = 500;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    pub worker: WorkerId,
+    #[serde(default)]
+    pub pool: PoolId,
+    pub instance: InstanceId,
+    pub epoch: Epoch,
+    pub capacity: Resources,
+    #[serde(default)]
+    pub labels: Labels,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<GroupId>,
+    /// How many sandboxes the agent holds.
+    #[serde(default)]
+    pub sandboxes: u32,
+    /// The [`roster_digest`] of its running sandboxes. An agent that sends it answers `roster` orders.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub roster_digest: Option<Uid>,
+    /// How often it beats. An agent that sends it follows `pace` orders.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub interval_millis: Option<u64>,
+}
+
+/// What the log keeps of a heartbeat.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AgentProfile {
+    pub instance: InstanceId,
+    pub capacity: Resources,
+    pub labels: Labels,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<GroupId>,
+    /// How its orders are written.
+    pub encoding: Encoding,
+}
+
+/// The sum of `uid * (2 * version + 1)` over sandboxes, modulo 2^64.
+pub fn roster_digest(sandboxes: impl IntoIterator<Item = (Uid, u64)>) -> Uid {
+    let terms = sandboxes.into_iter().map(|(uid, version)| uid.0.wrapping_mul(version << 1 | 1));
+    Uid(terms.fold(0, u64::wrapping_add))
+}
+
+/// Says that a worker restarted, and its sandboxes are gone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EpochBump {
+    pub worker: WorkerId,
+    pub instance: InstanceId,
+    pub epoch: Epoch,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Orders {
+    /// The agent that is meant. Another one under the same worker id must not act.
+    pub instance: InstanceId,
+    /// The log that the orders follow from.
+    pub log: Uid,
+    pub orders: Vec<Order>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Order {
+    Start {
+        #[serde(flatten)]
+        target: Target,
+        spec: Arc<SandboxSpec>,
+    },
+    Renew(Target),
+    Stop(Target),
+    /// Stop the sandboxes of earlier epochs, and take this one.
+    Epoch {
+        epoch: Epoch,
+    },
+    /// Report how any of `expected` ended, and list what is running.
+    Roster {
+        nonce: Uid,
+        expected: Vec<Uid>,
+    },
+    /// Beat at this interval.
+    Pace {
+        interval_millis: u64,
+    },
+    /// Something that the agent's operator should read.
+    Notice {
+        message: String,
+    },
+    /// A kind from a later release, to be skipped.
+    #[serde(other)]
+    Unknown,
+}
+
+/// The sandbox that an order is about.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    pub id: SandboxId,
+    pub uid: Uid,
+    /// To be echoed in the report.
+    pub version: u64,
+    pub epoch: Epoch,
+    pub deadline: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reports {
+    pub instance: InstanceId,
+    pub epoch: Epoch,
+    #[serde(default)]
+    pub reports: Vec<Report>,
+    /// The answer to a `roster` order. It is read after `reports`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub roster: Option<Roster>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub id: SandboxId,
+    pub uid: Uid,
+    /// That of the latest order that the agent has carried out.
+    pub version: u64,
+    pub state: ReportedState,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// Why a sandbox `exited`, if not because its command did or an order said so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+}
+
+impl Report {
+    pub fn new(id: SandboxId, uid: Uid, version: u64, state: ReportedState) -> Self {
+        Self { id, uid, version, state, exit_code: None, message: None, cause: None }
+    }
+
+    /// The message, cut to the length that the log keeps.
+    pub fn short_message(&self) -> Option<String> {
+        self.message.as_deref().map(|message| shortened(message, MAX_MESSAGE_CHARS))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ReportedState {
+    Running,
+    Exited,
+    /// It never ran, and may be tried elsewhere.
+    Failed,
+    /// A state that this release gives no order for.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Cause {
+    Expired,
+    OutOfMemory,
+    Vanished,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Roster {
+    /// From the order.
+    pub nonce: Uid,
+    pub sandboxes: Vec<RosterEntry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RosterEntry {
+    pub id: SandboxId,
+    pub uid: Uid,
+    pub version: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_order_is_one_flat_map() {
+        let target = Target {
+            id: "a".parse().unwrap(),
+            uid: Uid(1),
+            version: 2,
+            epoch: 3.into(),
+            deadline: Timestamp::from_millis(0),
+        };
+        assert_eq!(
+            serde_json::to_value(Order::Stop(target)).unwrap(),
+            json!({"kind": "stop", "id": "a", "uid": "0000000000000001", "version": 2, "epoch": 3,
+                   "deadline": "1970-01-01T00:00:00Z"})
+        );
+    }
+
+    #[test]
+    fn an_unknown_kind_of_order_spoils_no_other() {
+        let message = Encoding::MessagePack.encode(&json!({
+            "instance": "i", "log": "0000000000000001", "later": true,
+            "orders": [{"kind": "teleport", "to": "w2"}, {"kind": "epoch", "epoch": 5}],
+        }));
+        let orders: Orders = Encoding::MessagePack.decode(&message).unwrap();
+        assert_eq!(orders.orders, [Order::Unknown, Order::Epoch { epoch: 5.into() }]);
+    }
+}

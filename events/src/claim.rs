@@ -1,0 +1,253 @@
+//! Requests for a sandbox and for more time.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::exec::check_command;
+use crate::resources::within;
+use crate::sandbox::words;
+use crate::{
+    ApiError, Class, Env, Labels, Network, OnDeadline, PoolId, Resources, SandboxId, SandboxSpec,
+    SandboxState, TemplateId, Timestamp,
+};
+
+const DEFAULT_CPU_MILLIS: u32 = 500;
+const DEFAULT_MEMORY_MIB: u32 = 512;
+const DEFAULT_PRIORITY: u32 = 50;
+const MAX_PRIORITY: u32 = 100;
+
+/// A request for a sandbox. Every field is optional.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Claim {
+    /// Makes the claim safe to repeat. Generated if absent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<SandboxId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub template: Option<TemplateId>,
+    /// Default 500.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_millis: Option<u32>,
+    /// Default 512.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u32>,
+    /// The memory limit where memory is oversubscribed. At least `memory_mib`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_max_mib: Option<u32>,
+    /// The lease's length, from binding. 0 means the default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl_seconds: Option<u64>,
+    /// The lease's end, rounded up to a whole second. It beats `ttl_seconds`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shutdown_time: Option<Timestamp>,
+    /// 1 to 100, default 50. Higher claims leave the queue first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub class: Option<Class>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<PoolId>,
+    /// Labels that the worker must have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selector: Option<Labels>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Labels>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub env: Option<Env>,
+    /// The main program. The sandbox ends when it exits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_deadline: Option<OnDeadline>,
+    /// For request and reply on the bus. HTTP takes it in the query string.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(ignore)]
+    pub wait: Option<Wait>,
+    /// How long to `wait`, likewise.
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[schema(ignore, value_type = Option<String>)]
+    pub timeout: Option<Duration>,
+}
+
+/// A claim that passed every check that needs no clock or state.
+#[derive(Clone, Debug)]
+pub struct ValidClaim {
+    pub id: Option<SandboxId>,
+    /// Its `env` is redacted.
+    pub spec: SandboxSpec,
+    pub env: Env,
+}
+
+impl Claim {
+    pub fn validate(self) -> Result<ValidClaim, ApiError> {
+        self.refuse_what_no_driver_offers()?;
+        let most = Resources::MAX;
+        let cpu_millis =
+            within("cpu_millis", self.cpu_millis.unwrap_or(DEFAULT_CPU_MILLIS), 1, most.cpu_millis)?;
+        let memory_mib =
+            within("memory_mib", self.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB), 1, most.memory_mib)?;
+        if let Some(limit) = self.memory_max_mib {
+            within("memory_max_mib", limit, memory_mib, most.memory_mib)?;
+        }
+        let command = self.command.unwrap_or_default();
+        if !command.is_empty() {
+            check_command(&command)?;
+        }
+        let env = self.env.unwrap_or_default();
+        env.check()?;
+        let spec = SandboxSpec {
+            cpu_millis,
+            memory_mib,
+            memory_max_mib: self.memory_max_mib,
+            ttl_seconds: self.ttl_seconds,
+            shutdown_time: self.shutdown_time,
+            priority: within("priority", self.priority.unwrap_or(DEFAULT_PRIORITY), 1, MAX_PRIORITY)?,
+            class: self.class.unwrap_or_default(),
+            pool: self.pool.unwrap_or_default(),
+            selector: self.selector.unwrap_or_default(),
+            labels: self.labels.unwrap_or_default(),
+            env: env.redacted(),
+            command,
+            network: self.network.unwrap_or_default(),
+            on_deadline: self.on_deadline.unwrap_or_default(),
+        };
+        Ok(ValidClaim { id: self.id, spec, env })
+    }
+
+    fn refuse_what_no_driver_offers(&self) -> Result<(), ApiError> {
+        let refusal = if let Some(template) = &self.template {
+            format!("template: there is no template {template}: leave it out to use the worker's own /usr")
+        } else if self.network == Some(Network::Outbound) {
+            "network: no driver offers \"outbound\": use \"none\"".to_owned()
+        } else if self.on_deadline == Some(OnDeadline::Pause) {
+            "on_deadline: no driver offers \"pause\": use \"end\"".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(ApiError::invalid(refusal))
+    }
+}
+
+words! {
+    /// How far a claim must get before it is answered.
+    #[derive(Default)]
+    Wait { None, Placed, #[default] Running }
+}
+
+impl Wait {
+    /// Whether there is nothing more to wait for in `state`.
+    pub fn is_met_by(self, state: SandboxState) -> bool {
+        match self {
+            Self::None => true,
+            Self::Placed => state != SandboxState::Pending,
+            Self::Running => !matches!(state, SandboxState::Pending | SandboxState::Starting),
+        }
+    }
+}
+
+/// A new end for a lease. It may be earlier than the present one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Renewal {
+    /// From now. 0 means the default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl_seconds: Option<u64>,
+    /// Rounded up to a whole second. It beats `ttl_seconds`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shutdown_time: Option<Timestamp>,
+}
+
+impl Renewal {
+    pub fn new(ttl_seconds: Option<u64>, shutdown_time: Option<Timestamp>) -> Self {
+        Self { ttl_seconds, shutdown_time }
+    }
+
+    pub fn lease(&self) -> LeaseRequest {
+        LeaseRequest::new(self.ttl_seconds, self.shutdown_time)
+    }
+}
+
+/// What a claim or a renewal asks of a lease, before any limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LeaseRequest {
+    Default,
+    For(Duration),
+    Until(Timestamp),
+}
+
+impl LeaseRequest {
+    pub fn new(ttl_seconds: Option<u64>, shutdown_time: Option<Timestamp>) -> Self {
+        match (shutdown_time, ttl_seconds) {
+            (Some(time), _) => Self::Until(time.rounded_up_to_second()),
+            (None, None | Some(0)) => Self::Default,
+            (None, Some(seconds)) => Self::For(Duration::from_secs(seconds)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn validate(body: Value) -> Result<ValidClaim, ApiError> {
+        serde_json::from_value::<Claim>(body).unwrap().validate()
+    }
+
+    #[test]
+    fn an_empty_claim_gets_the_documented_defaults() {
+        assert_eq!(
+            serde_json::to_value(validate(json!({})).unwrap().spec).unwrap(),
+            json!({"cpu_millis": 500, "memory_mib": 512, "priority": 50, "class": "service",
+                   "pool": "default", "network": "none", "on_deadline": "end"})
+        );
+    }
+
+    #[test]
+    fn a_refusal_starts_with_the_field_at_fault() {
+        for (field, value) in [
+            ("cpu_millis", json!(0)),
+            ("cpu_millis", json!(u32::MAX)),
+            ("memory_mib", json!(0)),
+            ("memory_max_mib", json!(511)),
+            ("priority", json!(0)),
+            ("priority", json!(101)),
+            ("command", json!([""])),
+            ("command", json!(["a\0b"])),
+            ("command", json!(["x".repeat(70_000)])),
+            ("env", json!({"A=B": "c"})),
+            ("env", json!({"A": "x".repeat(70_000)})),
+            ("template", json!("base")),
+            ("network", json!("outbound")),
+            ("on_deadline", json!("pause")),
+        ] {
+            let error = validate(json!({field: value})).unwrap_err();
+            assert!(error.message.starts_with(&format!("{field}: ")), "{error}");
+        }
+    }
+
+    #[test]
+    fn env_values_are_in_neither_the_spec_nor_debug_output() {
+        let claim = validate(json!({"env": {"KEY": "hunter2"}})).unwrap();
+        assert_eq!(claim.env.expose()["KEY"], "hunter2");
+        assert_eq!(claim.spec.env.expose()["KEY"], "<redacted>");
+        assert!(!format!("{claim:?}").contains("hunter2"));
+    }
+
+    #[test]
+    fn shutdown_time_beats_the_ttl_and_a_ttl_of_zero_is_the_default() {
+        let time = Timestamp::from_millis(1_001);
+        assert_eq!(
+            LeaseRequest::new(Some(9), Some(time)),
+            LeaseRequest::Until(Timestamp::from_millis(2_000))
+        );
+        assert_eq!(LeaseRequest::new(Some(0), None), LeaseRequest::Default);
+    }
+}

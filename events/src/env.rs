@@ -1,0 +1,93 @@
+//! A sandbox's environment variables. Their values are secrets.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{ApiError, Digest, Encoding};
+
+const MAX_VARIABLES: usize = 1024;
+const MAX_BYTES: usize = 64 << 10;
+const REDACTED: &str = "<redacted>";
+
+/// Environment variables: at most 1,024, and 64 KiB in all. Replies show each value as `<redacted>`.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Env(BTreeMap<String, String>);
+
+impl Env {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The names with their values. Keep the values out of logs and arguments.
+    pub fn expose(&self) -> &BTreeMap<String, String> {
+        &self.0
+    }
+
+    pub(crate) fn redacted(&self) -> Self {
+        self.0.keys().map(|name| (name.as_str(), REDACTED)).collect()
+    }
+
+    pub(crate) fn check(&self) -> Result<(), ApiError> {
+        let bytes: usize = self.0.iter().map(|(name, value)| name.len() + value.len()).sum();
+        if self.0.len() > MAX_VARIABLES || bytes > MAX_BYTES {
+            return Err(ApiError::invalid(format!(
+                "env: has {} variables of {bytes} bytes: send at most {MAX_VARIABLES} and {MAX_BYTES}",
+                self.0.len()
+            )));
+        }
+        // A bad name is not quoted, since it is most likely NAME=value.
+        if self
+            .0
+            .iter()
+            .any(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
+        {
+            return Err(ApiError::invalid(
+                "env: a name cannot be empty or hold '=', and nothing can hold NUL",
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl<N: Into<String>, V: Into<String>> FromIterator<(N, V)> for Env {
+    fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
+        Self(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+}
+
+impl fmt::Debug for Env {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
+/// Values as a frame keeps them: outside the hash chain, which covers only their salted digest.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SealedEnv {
+    #[serde(with = "hex")]
+    salt: [u8; 16],
+    values: Env,
+}
+
+impl SealedEnv {
+    pub fn new(values: Env, salt: [u8; 16]) -> Self {
+        Self { salt, values }
+    }
+
+    pub fn values(&self) -> &Env {
+        &self.values
+    }
+
+    pub fn digest(&self) -> Digest {
+        Digest::of(&[&self.salt, &Encoding::MessagePack.encode(&self.values)])
+    }
+}
+
+impl fmt::Debug for SealedEnv {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.values.fmt(f)
+    }
+}

@@ -1,0 +1,227 @@
+//! Everything that the log records. Every variant has braces, so that it can gain optional fields.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantNames};
+
+use crate::agent::{AgentProfile, RosterEntry};
+use crate::{
+    ApiError, Digest, Epoch, Labels, PoolId, Reason, Resources, SandboxId, SandboxKey, SandboxSpec,
+    SealedEnv, ServerId, TenantId, Timestamp, Uid, WorkerId,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    Region(RegionChange),
+    Worker(WorkerEvent),
+    Sandbox(SandboxEvent),
+}
+
+impl Event {
+    /// The event's name in the feed, such as `SandboxBound`.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Region(change) => change.into(),
+            Self::Worker(event) => (&event.change).into(),
+            Self::Sandbox(event) => (&event.change).into(),
+        }
+    }
+
+    /// Every name that [`Self::kind`] can give.
+    pub fn kinds() -> impl Iterator<Item = &'static str> {
+        [RegionChange::VARIANTS, WorkerChange::VARIANTS, SandboxChange::VARIANTS]
+            .into_iter()
+            .flatten()
+            .copied()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[non_exhaustive]
+pub enum RegionChange {
+    /// `log` is chosen by the first leader, and tells this log from any other.
+    LeaderElected { server: ServerId, term: u64, log: Uid },
+    /// The first token, which has every right.
+    TokenSeeded { digest: Digest },
+    /// A claim from the work queue, which has nobody to answer to, was not accepted.
+    ClaimRefused { tenant: TenantId, sandbox: Option<SandboxId>, error: ApiError },
+    /// Sandboxes that ended before this time can no longer be read, and their ids are free.
+    EndedSandboxesDropped { ended_before: Timestamp },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WorkerEvent {
+    pub worker: WorkerId,
+    pub uid: Uid,
+    pub pool: PoolId,
+    pub change: WorkerChange,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[strum(prefix = "Worker")]
+#[non_exhaustive]
+pub enum WorkerChange {
+    Registered {
+        epoch: Epoch,
+        labels: Labels,
+    },
+    /// Its agent appeared, or now says something else of itself.
+    Described {
+        agent: Arc<AgentProfile>,
+    },
+    Ready {},
+    NotReady {},
+    Lost {},
+    Relabelled {
+        labels: Labels,
+    },
+    EpochRaised {
+        epoch: Epoch,
+    },
+    EpochObserved {
+        epoch: Epoch,
+    },
+    Cordoned {},
+    Uncordoned {},
+    Draining {
+        deadline: Option<Timestamp>,
+    },
+    Retired {},
+    /// It kept failing starts.
+    SetAside {
+        until: Timestamp,
+    },
+    Reinstated {},
+    /// Its roster has a sandbox that is not bound to it, which will be stopped.
+    StrayFound {
+        stray: RosterEntry,
+        give_up_at: Timestamp,
+    },
+    /// These sandboxes need no more `stop` orders: the agent confirmed them, or their leases ran out.
+    StopsSettled {
+        uids: Vec<Uid>,
+    },
+    /// It will be deleted once its sandboxes have crashed for this reason.
+    Deleting {
+        reason: Reason,
+    },
+    Deleted {},
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SandboxEvent {
+    pub sandbox: SandboxId,
+    pub tenant: TenantId,
+    pub uid: Uid,
+    pub pool: PoolId,
+    /// The worker that it is bound to, before or by this event.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worker: Option<WorkerId>,
+    /// The sandbox's version after this event.
+    pub version: u64,
+    pub change: SandboxChange,
+}
+
+impl SandboxEvent {
+    pub fn key(&self) -> SandboxKey {
+        SandboxKey { tenant: self.tenant.clone(), id: self.sandbox.clone() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[strum(prefix = "Sandbox")]
+#[non_exhaustive]
+pub enum SandboxChange {
+    Claimed {
+        created_at: Timestamp,
+        spec: Arc<SandboxSpec>,
+        /// Stands for `env` in the hash chain.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        env_digest: Option<Digest>,
+        /// Travels in the frame's own section, never with the event.
+        #[serde(skip)]
+        env: Option<Arc<SealedEnv>>,
+    },
+    /// It found no room, or now waits for another reason.
+    Waiting {
+        message: String,
+    },
+    Bound {
+        epoch: Epoch,
+        size: Resources,
+        bound_at: Timestamp,
+        deadline: Timestamp,
+    },
+    /// `deadline` is set if a slow start was given back.
+    Started {
+        /// The version that the agent echoed.
+        confirmed: u64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        deadline: Option<Timestamp>,
+    },
+    Renewed {
+        deadline: Timestamp,
+    },
+    /// The agent has the deadline of this version.
+    LeaseConfirmed {
+        confirmed: u64,
+    },
+    /// Its start failed, and it waits for another worker.
+    Requeued {
+        message: String,
+    },
+    Crashed(Ending),
+    Ended(Ending),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub reason: Reason,
+    pub ended_at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// Its agent may still be running it, and must be told to stop.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_stop: bool,
+}
+
+impl SandboxChange {
+    pub fn ending(&self) -> Option<&Ending> {
+        match self {
+            Self::Crashed(ending) | Self::Ended(ending) => Some(ending),
+            _ => None,
+        }
+    }
+}
+
+impl From<Ending> for SandboxChange {
+    fn from(ending: Ending) -> Self {
+        match ending.reason.state() {
+            crate::SandboxState::Crashed => Self::Crashed(ending),
+            _ => Self::Ended(ending),
+        }
+    }
+}
+
+impl From<RegionChange> for Event {
+    fn from(change: RegionChange) -> Self {
+        Self::Region(change)
+    }
+}
+
+impl From<WorkerEvent> for Event {
+    fn from(event: WorkerEvent) -> Self {
+        Self::Worker(event)
+    }
+}
+
+impl From<SandboxEvent> for Event {
+    fn from(event: SandboxEvent) -> Self {
+        Self::Sandbox(event)
+    }
+}

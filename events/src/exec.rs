@@ -1,0 +1,77 @@
+//! Running a command in a sandbox, and reading the main command's output.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::ApiError;
+use crate::resources::within;
+
+const MAX_ARGUMENTS: usize = 4096;
+const MAX_COMMAND_BYTES: usize = 64 << 10;
+const DEFAULT_TIMEOUT_SECONDS: u32 = 60;
+const MAX_TIMEOUT_SECONDS: u32 = 3600;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Exec {
+    /// The program and its arguments. No shell reads them.
+    pub command: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stdin: Option<String>,
+    /// The command is killed after this long. Default 60, at most 3,600.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout_seconds: Option<u32>,
+}
+
+impl Exec {
+    pub fn new(command: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { command: command.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    /// Checks the request, and gives its timeout.
+    pub fn validate(&self) -> Result<Duration, ApiError> {
+        check_command(&self.command)?;
+        let seconds = self.timeout_seconds.filter(|&seconds| seconds != 0).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+        Ok(Duration::from_secs(within("timeout_seconds", seconds, 1, MAX_TIMEOUT_SECONDS)?.into()))
+    }
+}
+
+pub(crate) fn check_command(command: &[String]) -> Result<(), ApiError> {
+    if command.first().is_none_or(String::is_empty) {
+        return Err(ApiError::invalid("command: names no program: send a list such as [\"ls\", \"-l\"]"));
+    }
+    let bytes: usize = command.iter().map(String::len).sum();
+    if command.len() > MAX_ARGUMENTS || bytes > MAX_COMMAND_BYTES {
+        return Err(ApiError::invalid(format!(
+            "command: has {} arguments of {bytes} bytes: send at most {MAX_ARGUMENTS} and {MAX_COMMAND_BYTES}",
+            command.len()
+        )));
+    }
+    if command.iter().any(|argument| argument.contains('\0')) {
+        return Err(ApiError::invalid("command: an argument cannot hold NUL"));
+    }
+    Ok(())
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ExecResult {
+    /// 128 plus the signal's number if one ended it; 127 if the program was not found; 124 on a timeout.
+    pub exit_code: i32,
+    /// Bytes that are not UTF-8 become U+FFFD.
+    pub stdout: String,
+    pub stderr: String,
+    /// Whether either output passed its limit and lost its end.
+    pub truncated: bool,
+    pub timed_out: bool,
+}
+
+/// The tail of the main command's output, both streams together.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Logs {
+    pub output: String,
+    /// Whether earlier output was dropped.
+    pub truncated: bool,
+}

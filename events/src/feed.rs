@@ -1,0 +1,129 @@
+//! Events as the feed shows them: flat, numbered and filtered.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::{ApiError, Event, PoolId, RegionChange, SandboxId, TenantId, Timestamp, WorkerId, excerpt};
+
+/// One event of the feed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct FeedItem {
+    pub index: u64,
+    /// When its frame was written.
+    pub at: Timestamp,
+    /// Such as `SandboxBound`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// What it is about (`sandbox`, `tenant`, `worker`, `uid`, `pool`), and the fields of its type.
+    #[serde(flatten)]
+    #[schema(value_type = std::collections::HashMap<String, Value>)]
+    pub fields: Map<String, Value>,
+}
+
+impl FeedItem {
+    pub fn new(index: u64, at: Timestamp, event: &Event) -> Self {
+        let mut fields = match event {
+            Event::Region(RegionChange::TokenSeeded { .. }) => Map::new(),
+            Event::Region(change) => variant_fields(object(change)),
+            Event::Worker(event) => object(event),
+            Event::Sandbox(event) => object(event),
+        };
+        if let Some(Value::Object(change)) = fields.remove("change") {
+            fields.extend(variant_fields(change));
+        }
+        Self { index, at, kind: event.kind().to_owned(), fields }
+    }
+}
+
+fn object(value: &impl Serialize) -> Map<String, Value> {
+    match serde_json::to_value(value) {
+        Ok(Value::Object(fields)) => fields,
+        _ => unreachable!("every event is written as an object"),
+    }
+}
+
+/// Takes `{"Variant": fields}` apart.
+fn variant_fields(variant: Map<String, Value>) -> Map<String, Value> {
+    match variant.into_values().next() {
+        Some(Value::Object(fields)) => fields,
+        _ => unreachable!("every variant has braces"),
+    }
+}
+
+/// Which events to show. An event must pass every filter that is set.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct FeedFilter {
+    kinds: Vec<&'static str>,
+    pub tenant: Option<TenantId>,
+    pub sandbox: Option<SandboxId>,
+    pub worker: Option<WorkerId>,
+    pub pool: Option<PoolId>,
+}
+
+impl FeedFilter {
+    /// Adds a type to those shown. `SandboxBound` and `sandbox_bound` are the same.
+    pub fn allow_kind(&mut self, name: &str) -> Result<(), ApiError> {
+        let wanted = name.trim().replace('_', "");
+        let kind = Event::kinds().find(|kind| kind.eq_ignore_ascii_case(&wanted)).ok_or_else(|| {
+            let known = Event::kinds().collect::<Vec<_>>().join(", ");
+            ApiError::invalid(format!("{} is not a type of event: use one of {known}", excerpt(name)))
+        })?;
+        self.kinds.push(kind);
+        Ok(())
+    }
+
+    pub fn passes(&self, event: &Event) -> bool {
+        fn allows<T: PartialEq>(wanted: Option<&T>, found: Option<&T>) -> bool {
+            wanted.is_none() || wanted == found
+        }
+        let (tenant, sandbox, worker, pool) = match event {
+            Event::Region(RegionChange::ClaimRefused { tenant, sandbox, .. }) => {
+                (Some(tenant), sandbox.as_ref(), None, None)
+            }
+            Event::Region(_) => (None, None, None, None),
+            Event::Worker(event) => (None, None, Some(&event.worker), Some(&event.pool)),
+            Event::Sandbox(event) => {
+                (Some(&event.tenant), Some(&event.sandbox), event.worker.as_ref(), Some(&event.pool))
+            }
+        };
+        (self.kinds.is_empty() || self.kinds.contains(&event.kind()))
+            && allows(self.tenant.as_ref(), tenant)
+            && allows(self.sandbox.as_ref(), sandbox)
+            && allows(self.worker.as_ref(), worker)
+            && allows(self.pool.as_ref(), pool)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{Uid, WorkerChange, WorkerEvent};
+
+    fn raised() -> Event {
+        let change = WorkerChange::EpochRaised { epoch: 5.into() };
+        WorkerEvent { worker: "w1".parse().unwrap(), uid: Uid(1), pool: PoolId::default(), change }.into()
+    }
+
+    #[test]
+    fn an_item_is_flat() {
+        assert_eq!(
+            serde_json::to_value(FeedItem::new(7, Timestamp::from_millis(0), &raised())).unwrap(),
+            json!({"index": 7, "at": "1970-01-01T00:00:00Z", "type": "WorkerEpochRaised", "worker": "w1",
+                   "uid": "0000000000000001", "pool": "default", "epoch": 5})
+        );
+    }
+
+    #[test]
+    fn an_event_must_pass_every_filter() {
+        let mut filter = FeedFilter { worker: "w1".parse().ok(), ..FeedFilter::default() };
+        filter.allow_kind("worker_epoch_raised").unwrap();
+        assert!(filter.passes(&raised()));
+        filter.sandbox = "a".parse().ok();
+        assert!(!filter.passes(&raised()));
+        assert!(filter.allow_kind("Nonsense").is_err());
+    }
+}

@@ -1,0 +1,44 @@
+//! The vocabulary of sandfleet: ids, resources, events, wire messages and the frame codec. No I/O.
+//!
+//! Later releases add fields and variants. Build requests from [`Default`] or a constructor, and keep
+//! a `..` in struct patterns and a `_` arm in matches.
+
+pub mod agent;
+mod claim;
+mod digest;
+mod encoding;
+mod env;
+mod error;
+mod event;
+mod exec;
+mod feed;
+pub mod frame;
+mod id;
+mod labels;
+mod page;
+mod resources;
+mod sandbox;
+mod status;
+mod time;
+mod worker;
+
+pub use claim::{Claim, LeaseRequest, Renewal, ValidClaim, Wait};
+pub use digest::Digest;
+pub use encoding::{Encoding, MAX_MESSAGE_BYTES};
+pub use env::{Env, SealedEnv};
+pub use error::{ApiError, ErrorBody, ErrorCode, excerpt};
+pub use event::{Ending, Event, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent};
+pub use exec::{Exec, ExecResult, Logs};
+pub use feed::{FeedFilter, FeedItem};
+pub use id::{
+    Epoch, GroupId, InstanceId, PoolId, RegionId, SandboxId, ServerId, TemplateId, TenantId, Uid, WorkerId,
+};
+pub use labels::Labels;
+pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};
+pub use resources::Resources;
+pub use sandbox::{
+    Class, Network, OnDeadline, Reason, Sandbox, SandboxKey, SandboxSpec, SandboxState, SandboxStatus,
+};
+pub use status::{ReleasedCount, ServerStatus};
+pub use time::Timestamp;
+pub use worker::{Binding, Drain, NewWorker, UidGuard, Worker, WorkerState, WorkerStatus, WorkerUpdate};

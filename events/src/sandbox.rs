@@ -1,0 +1,153 @@
+//! A sandbox, as replies show it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{
+    Env, Epoch, Labels, LeaseRequest, PoolId, Resources, SandboxId, TenantId, Timestamp, Uid, WorkerId,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Sandbox {
+    pub id: SandboxId,
+    pub uid: Uid,
+    pub tenant: TenantId,
+    /// Rises with every event about this sandbox.
+    pub version: u64,
+    pub created_at: Timestamp,
+    pub spec: Arc<SandboxSpec>,
+    pub status: SandboxStatus,
+}
+
+/// What a claim asked for, with defaults filled in. Renewals and clamps never change it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct SandboxSpec {
+    pub cpu_millis: u32,
+    pub memory_mib: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_max_mib: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ttl_seconds: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shutdown_time: Option<Timestamp>,
+    pub priority: u32,
+    pub class: Class,
+    pub pool: PoolId,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub selector: Labels,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// Holds the real values only in a `start` order.
+    #[serde(default, skip_serializing_if = "Env::is_empty")]
+    pub env: Env,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub command: Vec<String>,
+    pub network: Network,
+    pub on_deadline: OnDeadline,
+}
+
+impl SandboxSpec {
+    /// The room that the sandbox takes on a worker.
+    pub fn size(&self) -> Resources {
+        Resources { cpu_millis: self.cpu_millis, memory_mib: self.memory_mib, slots: 1 }
+    }
+
+    pub fn lease(&self) -> LeaseRequest {
+        LeaseRequest::new(self.ttl_seconds, self.shutdown_time)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct SandboxStatus {
+    pub state: SandboxState,
+    pub worker: Option<WorkerId>,
+    /// The worker's epoch when the sandbox was bound.
+    pub epoch: Option<Epoch>,
+    /// When the lease ends.
+    pub deadline: Option<Timestamp>,
+    /// Whether the worker has confirmed this `deadline`.
+    pub confirmed: bool,
+    pub reason: Option<Reason>,
+    pub exit_code: Option<i32>,
+    /// Why a claim waits, or more on why a sandbox ended.
+    pub message: Option<String>,
+    pub ended_at: Option<Timestamp>,
+}
+
+macro_rules! words {
+    ($($(#[$meta:meta])* $name:ident { $($variants:tt)* })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+        #[derive(utoipa::ToSchema, strum::Display, strum::EnumString, strum::VariantNames)]
+        #[serde(rename_all = "snake_case")]
+        #[strum(serialize_all = "snake_case")]
+        #[non_exhaustive]
+        pub enum $name { $($variants)* }
+    )*};
+}
+pub(crate) use words;
+
+words! {
+    SandboxState { Pending, Starting, Running, Paused, Crashed, Ended }
+
+    /// Why a sandbox crashed or ended.
+    Reason {
+        WorkerRestarted, WorkerLost, WorkerDeleted, StartFailed, Vanished, OutOfMemory,
+        Released, Expired, Exited, Drained, Preempted, NoCapacity,
+    }
+
+    #[derive(Default)]
+    Class { #[default] Service, Batch }
+
+    #[derive(Default)]
+    Network { #[default] None, Outbound }
+
+    #[derive(Default)]
+    OnDeadline { #[default] End, Pause }
+}
+
+impl SandboxState {
+    pub fn is_live(self) -> bool {
+        !matches!(self, Self::Crashed | Self::Ended)
+    }
+}
+
+impl Reason {
+    /// The state that a sandbox is left in.
+    pub fn state(self) -> SandboxState {
+        match self {
+            Self::WorkerRestarted
+            | Self::WorkerLost
+            | Self::WorkerDeleted
+            | Self::StartFailed
+            | Self::Vanished
+            | Self::OutOfMemory => SandboxState::Crashed,
+            Self::Released
+            | Self::Expired
+            | Self::Exited
+            | Self::Drained
+            | Self::Preempted
+            | Self::NoCapacity => SandboxState::Ended,
+        }
+    }
+}
+
+/// What names a sandbox within a region.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SandboxKey {
+    pub tenant: TenantId,
+    pub id: SandboxId,
+}
+
+impl fmt::Display for SandboxKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.tenant == TenantId::default() {
+            write!(f, "{}", self.id)
+        } else {
+            write!(f, "{} of tenant {}", self.id, self.tenant)
+        }
+    }
+}

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use crate::frame::{Frame, Head};
 use crate::{ApiError, Event, PoolId, RegionChange, SandboxId, TenantId, Timestamp, WorkerId, excerpt};
 
 /// One event of the feed.
@@ -74,7 +75,15 @@ impl FeedFilter {
         Ok(())
     }
 
-    pub fn passes(&self, event: &Event) -> bool {
+    /// The events of `frame` after index `cursor` that pass. The cursor moves to the frame's end.
+    pub fn select(&self, frame: &Frame, cursor: &mut u64) -> Vec<FeedItem> {
+        let after = *cursor;
+        *cursor = after.max(Head::of(frame).index);
+        let wanted = frame.indexed().filter(|&(index, event)| index > after && self.passes(event));
+        wanted.map(|(index, event)| FeedItem::new(index, frame.at, event)).collect()
+    }
+
+    fn passes(&self, event: &Event) -> bool {
         fn allows<T: PartialEq>(wanted: Option<&T>, found: Option<&T>) -> bool {
             wanted.is_none() || wanted == found
         }

@@ -72,7 +72,9 @@ fn read<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, String> {
 impl Frame {
     /// Reads a frame and checks its own hashes. [`Head::follow`] checks its place in the chain.
     pub fn decode(bytes: &[u8]) -> Result<Self, FrameError> {
-        let marker = read::<Marker>(bytes).ok().filter(|_| is_message_pack_map(bytes));
+        let mut rest = bytes;
+        let marker = Marker::deserialize(&mut shallow(rmp_serde::Deserializer::new(&mut rest)));
+        let marker = marker.ok().filter(|_| is_message_pack_map(bytes) && rest.is_empty());
         let Marker { format } = marker.ok_or(FrameError::NotAFrame)?;
         if format > FORMAT {
             return Err(FrameError::LaterFormat(format));

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
@@ -26,6 +25,19 @@ impl Labels {
     ) -> Result<Self, ApiError> {
         let pairs = pairs.into_iter().map(|(key, value)| (SmolStr::new(key), SmolStr::new(value)));
         pairs.collect::<BTreeMap<_, _>>().try_into()
+    }
+
+    /// Reads `key=value` pairs. One key with two values is refused.
+    pub fn from_pairs(pairs: &[impl AsRef<str>]) -> Result<Self, ApiError> {
+        let mut labels = BTreeMap::new();
+        for text in pairs.iter().map(AsRef::as_ref) {
+            let refusal = |fix| ApiError::invalid(format!("{} is not a usable label: {fix}", excerpt(text)));
+            let (key, value) = text.split_once('=').ok_or_else(|| refusal("write key=value"))?;
+            if labels.insert(key, value).is_some_and(|earlier| earlier != value) {
+                return Err(refusal("give each key once"));
+            }
+        }
+        Self::new(labels)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -73,18 +85,6 @@ impl TryFrom<BTreeMap<SmolStr, SmolStr>> for Labels {
             ))),
             None => Ok(Self(pairs)),
         }
-    }
-}
-
-impl FromStr for Labels {
-    type Err = ApiError;
-
-    /// Reads one `key=value` pair.
-    fn from_str(text: &str) -> Result<Self, ApiError> {
-        let pair = text
-            .split_once('=')
-            .ok_or_else(|| ApiError::invalid(format!("{} is not a label: write key=value", excerpt(text))))?;
-        Self::new([pair])
     }
 }
 

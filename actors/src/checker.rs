@@ -1,0 +1,174 @@
+//! Checks a log against the invariants. It shares no state or fold with the actors, so it cannot share their faults.
+
+use std::collections::HashMap;
+
+use sandfleet_events::frame::{Frame, Head};
+use sandfleet_events::{
+    Epoch, Event, RegionChange, Resources, SandboxChange, SandboxEvent, SandboxKey, Uid, WorkerChange,
+    WorkerEvent, WorkerId,
+};
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("event {index}: {rule}")]
+pub struct Violation {
+    pub index: u64,
+    pub rule: String,
+}
+
+/// Give it every frame in order. Its memory follows the live workers and sandboxes.
+#[derive(Default)]
+pub struct Checker {
+    head: Head,
+    workers: HashMap<WorkerId, Worker>,
+    sandboxes: HashMap<SandboxKey, Sandbox>,
+}
+
+struct Worker {
+    uid: Uid,
+    epoch: Epoch,
+    capacity: Resources,
+    is_open: bool,
+    is_ready: bool,
+    bindings: HashMap<Uid, (Epoch, Resources)>,
+    allocated: Resources,
+}
+
+struct Sandbox {
+    uid: Uid,
+    version: u64,
+    worker: Option<WorkerId>,
+}
+
+fn require(holds: bool, rule: &'static str) -> Result<(), &'static str> {
+    if holds { Ok(()) } else { Err(rule) }
+}
+
+impl Checker {
+    pub fn head(&self) -> Head {
+        self.head
+    }
+
+    pub fn check(&mut self, frame: &Frame) -> Result<(), Violation> {
+        let broken = |rule: String| Violation { index: frame.first_index, rule };
+        let head = self.head.follow(frame).map_err(|error| broken(error.to_string()))?;
+        let is_election =
+            matches!(frame.events.first(), Some(Event::Region(RegionChange::LeaderElected { .. })));
+        if frame.term != self.head.term + u64::from(is_election) || frame.term == 0 {
+            return Err(broken("a term has one writer, and begins with its election".to_owned()));
+        }
+        for (index, event) in frame.indexed() {
+            self.check_event(event)
+                .map_err(|rule| Violation { index, rule: format!("{}: {rule}", event.kind()) })?;
+        }
+        self.head = head;
+        Ok(())
+    }
+
+    fn check_event(&mut self, event: &Event) -> Result<(), &'static str> {
+        match event {
+            Event::Worker(event) => self.check_worker(event),
+            Event::Sandbox(event) => self.check_sandbox(event),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_worker(&mut self, event: &WorkerEvent) -> Result<(), &'static str> {
+        if let WorkerChange::Registered { epoch, .. } = event.change {
+            let (capacity, allocated, bindings) = Default::default();
+            let worker = Worker {
+                uid: event.uid,
+                epoch,
+                capacity,
+                is_open: true,
+                is_ready: false,
+                bindings,
+                allocated,
+            };
+            return require(
+                self.workers.insert(event.worker.clone(), worker).is_none(),
+                "an id names one worker",
+            );
+        }
+        let worker = self.workers.get_mut(&event.worker).filter(|worker| worker.uid == event.uid);
+        let worker = worker.ok_or("a worker's events lie between its registration and its deletion")?;
+        match &event.change {
+            WorkerChange::Described { agent } => worker.capacity = agent.capacity,
+            WorkerChange::Ready {} => worker.is_ready = true,
+            WorkerChange::NotReady {} | WorkerChange::Lost {} => worker.is_ready = false,
+            WorkerChange::Uncordoned {} => worker.is_open = true,
+            WorkerChange::Cordoned {} | WorkerChange::Draining { .. } | WorkerChange::Deleting { .. } => {
+                worker.is_open = false
+            }
+            &WorkerChange::EpochRaised { epoch } => {
+                require(epoch > worker.epoch, "an epoch only rises")?;
+                worker.epoch = epoch;
+            }
+            &WorkerChange::EpochObserved { epoch } => {
+                require(epoch <= worker.epoch, "the observed epoch never passes the epoch")?;
+                let is_clear = worker.bindings.values().all(|&(bound_in, _)| bound_in >= epoch);
+                require(is_clear, "an epoch is observed only when no earlier binding is left")?;
+            }
+            WorkerChange::Retired {} => {
+                require(
+                    worker.bindings.is_empty() && !worker.is_open,
+                    "only an empty, cordoned worker retires",
+                )?;
+            }
+            WorkerChange::Deleted {} => {
+                require(worker.bindings.is_empty(), "only an empty worker is deleted")?;
+                self.workers.remove(&event.worker);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn check_sandbox(&mut self, event: &SandboxEvent) -> Result<(), &'static str> {
+        if let SandboxChange::Claimed { .. } = event.change {
+            let sandbox = Sandbox { uid: event.uid, version: event.version, worker: None };
+            return require(
+                self.sandboxes.insert(event.key(), sandbox).is_none(),
+                "an id names one live sandbox",
+            );
+        }
+        let sandbox = self.sandboxes.get_mut(&event.key()).filter(|sandbox| sandbox.uid == event.uid);
+        let sandbox = sandbox.ok_or("a sandbox's events lie between its claim and its end")?;
+        require(sandbox.version.checked_add(1) == Some(event.version), "a sandbox's version rises by one")?;
+        sandbox.version = event.version;
+        let worker = event.worker.as_ref().and_then(|id| self.workers.get_mut(id));
+
+        if let SandboxChange::Bound { epoch, size, .. } = event.change {
+            require(sandbox.worker.is_none(), "a sandbox is bound to at most one worker")?;
+            let worker = worker.filter(|worker| worker.is_open && worker.is_ready);
+            let worker = worker.ok_or("only a ready, active worker is given a sandbox")?;
+            require(epoch == worker.epoch, "a binding is stamped with its worker's epoch")?;
+            worker.allocated = worker.allocated + size;
+            require(
+                worker.capacity.holds(worker.allocated),
+                "a worker is never given more than its capacity",
+            )?;
+            worker.bindings.insert(event.uid, (epoch, size));
+            sandbox.worker.clone_from(&event.worker);
+            return Ok(());
+        }
+        require(event.worker == sandbox.worker, "an event names the worker that its sandbox is bound to")?;
+        let is_over = event.change.ending().is_some();
+        let is_waiting = matches!(event.change, SandboxChange::Waiting { .. });
+        require(
+            is_over || is_waiting == worker.is_none(),
+            "only a pending claim waits, and only a bound one runs",
+        )?;
+        if is_over || matches!(event.change, SandboxChange::Requeued { .. }) {
+            sandbox.worker = None;
+            if let Some(worker) = worker
+                && let Some((_, size)) = worker.bindings.remove(&event.uid)
+            {
+                worker.allocated = worker.allocated - size;
+            }
+        }
+        if is_over {
+            self.sandboxes.remove(&event.key());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,152 @@
+//! The door to the actors. Mailboxes have no limit of their own, so the work is bounded here.
+
+use std::sync::Arc;
+
+use actix::Addr;
+use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
+use sandfleet_events::{
+    ApiError, Encoding, LeaseRequest, NewWorker, RegionChange, SandboxId, SandboxKey, TenantId, Timestamp,
+    Uid, ValidClaim, Worker, WorkerId,
+};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use crate::journal::{Batch, Journal, Reply};
+use crate::region::{RegionActor, RegionCommand};
+use crate::sandbox::{Action, Request};
+use crate::worker::{Operation, Signal};
+
+/// Requests that may be uncommitted at once. Past it, the answer is `overloaded`.
+const MAX_REQUESTS: usize = 8192;
+/// Agents' messages have a door of their own, so that a flood of claims cannot shut them out.
+const MAX_SIGNALS: usize = 1024;
+
+/// Says that a request about a sandbox is committed. The view has the sandbox itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Receipt {
+    pub key: SandboxKey,
+    pub uid: Uid,
+    pub version: u64,
+    /// False if the request was a repeat, and changed nothing.
+    pub is_new: bool,
+}
+
+/// Each call is handed over at once, and is carried out even if its future is dropped later.
+#[derive(Clone)]
+pub struct Fleet(Arc<Door>);
+
+struct Door {
+    region: Addr<RegionActor>,
+    journal: Addr<Journal>,
+    requests: Arc<Semaphore>,
+    signals: Arc<Semaphore>,
+}
+
+impl Fleet {
+    pub(crate) fn new(region: Addr<RegionActor>, journal: Addr<Journal>) -> Self {
+        let [requests, signals] = [MAX_REQUESTS, MAX_SIGNALS].map(|most| Arc::new(Semaphore::new(most)));
+        Self(Arc::new(Door { region, journal, requests, signals }))
+    }
+
+    pub async fn claim(&self, tenant: TenantId, claim: ValidClaim) -> Result<Receipt, ApiError> {
+        self.ask(|reply| RegionCommand::Claim { tenant, claim: Box::new(claim), reply }).await
+    }
+
+    /// Takes a claim from the work queue. A refusal is logged, since there is nobody to answer.
+    /// An error means that nothing is known to be committed, so the claim must be delivered again.
+    pub async fn claim_or_record_refusal(
+        &self,
+        tenant: TenantId,
+        sandbox: Option<SandboxId>,
+        claim: Result<ValidClaim, ApiError>,
+    ) -> Result<(), ApiError> {
+        let error = match claim {
+            Ok(claim) => {
+                let (reply, answer) = Reply::new(admit(&self.0.requests).await);
+                self.0.region.do_send(RegionCommand::Claim {
+                    tenant: tenant.clone(),
+                    claim: Box::new(claim),
+                    reply,
+                });
+                match answer.await.map_err(stepped_down)? {
+                    Ok(_) => return Ok(()),
+                    Err(error) => error,
+                }
+            }
+            Err(error) => error,
+        };
+        let mut batch = Batch::default();
+        batch.record(RegionChange::ClaimRefused { tenant, sandbox, error });
+        self.commit(batch).await
+    }
+
+    pub async fn release(&self, key: SandboxKey) -> Result<Receipt, ApiError> {
+        self.ask(|reply| RegionCommand::Request(Request { key, action: Action::Release, reply })).await
+    }
+
+    pub async fn renew(&self, key: SandboxKey, lease: LeaseRequest) -> Result<Receipt, ApiError> {
+        let action = Action::Renew { lease, not_after: None };
+        self.ask(|reply| RegionCommand::Request(Request { key, action, reply })).await
+    }
+
+    pub async fn register(&self, worker: NewWorker) -> Result<Worker, ApiError> {
+        self.ask(|reply| RegionCommand::Register { worker, reply }).await
+    }
+
+    pub async fn operate(&self, worker: WorkerId, operation: Operation) -> Result<Worker, ApiError> {
+        self.ask(|reply| RegionCommand::Operate { worker, operation, reply }).await
+    }
+
+    /// `heard_at` is when NATS received the heartbeat.
+    pub async fn heartbeat(&self, heartbeat: Heartbeat, encoding: Encoding, heard_at: Timestamp) {
+        let worker = heartbeat.worker.clone();
+        self.signal(worker, Signal::Heartbeat { heartbeat: Box::new(heartbeat), encoding, heard_at }).await;
+    }
+
+    pub async fn reports(&self, worker: WorkerId, reports: Reports) {
+        self.signal(worker, Signal::Reports(reports)).await;
+    }
+
+    /// Returns once the rise, if it is one, is committed.
+    pub async fn bump_epoch(&self, bump: EpochBump) -> Result<(), ApiError> {
+        let (reply, answer) = Reply::new(admit(&self.0.requests).await);
+        self.signal(bump.worker.clone(), Signal::EpochBump { bump, reply }).await;
+        answer.await.map_err(stepped_down)?
+    }
+
+    /// Proves that this server still leads. An idle leader has no other way to learn that it does not.
+    pub async fn confirm_leadership(&self) -> Result<(), ApiError> {
+        self.commit(Batch::default()).await
+    }
+
+    async fn commit(&self, mut batch: Batch) -> Result<(), ApiError> {
+        let (reply, answer) = Reply::new(admit(&self.0.requests).await);
+        batch.reply(reply, Ok(()));
+        self.0.journal.do_send(batch);
+        answer.await.map_err(stepped_down)?
+    }
+
+    async fn signal(&self, worker: WorkerId, signal: Signal) {
+        let pass = admit(&self.0.signals).await;
+        self.0.region.do_send(RegionCommand::Signal { worker, signal, pass });
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> RegionCommand) -> Result<T, ApiError> {
+        let pass = Arc::clone(&self.0.requests).try_acquire_owned().map_err(|_| {
+            ApiError::overloaded(format!("{MAX_REQUESTS} requests are under way: try again in a moment"))
+        })?;
+        let (reply, answer) = Reply::new(pass);
+        self.0.region.do_send(command(reply));
+        answer.await.map_err(stepped_down)?
+    }
+}
+
+async fn admit(door: &Arc<Semaphore>) -> OwnedSemaphorePermit {
+    Arc::clone(door).acquire_owned().await.expect("the door is never closed")
+}
+
+fn stepped_down(_: oneshot::error::RecvError) -> ApiError {
+    ApiError::no_leader(
+        "the server could not write to the log, and stepped down. \
+         The request may or may not have taken effect: send it again, with the same id",
+    )
+}

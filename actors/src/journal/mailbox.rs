@@ -1,0 +1,160 @@
+//! Group commit: one append is in flight, and whatever gathers meanwhile is the next frame.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use sandfleet_events::WorkerId;
+use sandfleet_events::agent::Order;
+use sandfleet_events::frame::{Frame, FrameBuilder, Head};
+use tokio::sync::oneshot;
+
+use super::batch::{Batch, Effect};
+use crate::{Addressee, Clock, Log, LogError, Outlet, Position, View};
+
+pub(crate) struct Journal {
+    view: Arc<View>,
+    log: Arc<dyn Log>,
+    outlet: Arc<dyn Outlet>,
+    clock: Arc<dyn Clock>,
+    depose: Option<oneshot::Sender<LogError>>,
+    committed: Position,
+    waiting: VecDeque<Batch>,
+    is_busy: bool,
+}
+
+impl Actor for Journal {
+    type Context = Context<Self>;
+}
+
+impl Handler<Batch> for Journal {
+    type Result = ();
+
+    fn handle(&mut self, batch: Batch, ctx: &mut Context<Self>) {
+        self.waiting.push_back(batch);
+        if !self.is_busy {
+            self.is_busy = true;
+            // The other actors go first, so that a lone claim and its binding share one fsync.
+            ctx.spawn(tokio::task::yield_now().into_actor(self).map(|(), journal, ctx| journal.write(ctx)));
+        }
+    }
+}
+
+impl Journal {
+    pub fn new(
+        view: &Arc<View>,
+        log: Arc<dyn Log>,
+        outlet: &Arc<dyn Outlet>,
+        clock: &Arc<dyn Clock>,
+        depose: oneshot::Sender<LogError>,
+    ) -> Self {
+        Self {
+            view: Arc::clone(view),
+            log,
+            outlet: Arc::clone(outlet),
+            clock: Arc::clone(clock),
+            depose: Some(depose),
+            committed: view.position(),
+            waiting: VecDeque::new(),
+            is_busy: false,
+        }
+    }
+
+    fn write(&mut self, ctx: &mut Context<Self>) {
+        self.is_busy = !self.waiting.is_empty();
+        if !self.is_busy {
+            return;
+        }
+        let (builder, effects) = self.gather();
+        let Position { sequence, head } = self.committed;
+        // Effects with no event still show this leader's state, so they wait for proof that it leads.
+        let (frame, written, expected) = if builder.is_empty() {
+            (None, self.log.last_sequence(), sequence)
+        } else {
+            let (frame, bytes) = builder.finish(&head, head.term, self.clock.now());
+            (Some(frame), self.log.append(sequence, bytes), sequence + 1)
+        };
+        ctx.spawn(written.into_actor(self).map(move |result, journal, ctx| {
+            let outcome = result
+                .and_then(|last| if last == expected { Ok(()) } else { Err(LogError::Fenced) })
+                .and_then(|()| journal.finish(expected, frame, effects, ctx));
+            if let Err(error) = outcome {
+                journal.step_down(error, ctx);
+            }
+        }));
+    }
+
+    /// Takes as much as a frame holds. A batch may be cut, since every prefix of the log is a valid state.
+    fn gather(&mut self) -> (FrameBuilder, Vec<Effect>) {
+        let (mut builder, mut due) = (FrameBuilder::default(), Vec::new());
+        while let Some(Batch { events, effects }) = self.waiting.pop_front() {
+            let mut events = events.into_iter();
+            while !builder.is_full()
+                && let Some(event) = events.next()
+            {
+                builder.push(event);
+            }
+            if events.len() > 0 {
+                self.waiting.push_front(Batch { events: events.collect(), effects });
+                break;
+            }
+            due.extend(effects);
+        }
+        (builder, due)
+    }
+
+    fn finish(
+        &mut self,
+        sequence: u64,
+        frame: Option<Frame>,
+        effects: Vec<Effect>,
+        ctx: &mut Context<Self>,
+    ) -> Result<(), LogError> {
+        if let Some(frame) = &frame {
+            self.committed = Position { sequence, head: Head::of(frame) };
+        }
+        // The disk works on the next frame while this one is folded and answered.
+        self.write(ctx);
+        if let Some(frame) = frame {
+            self.view.apply(sequence, frame).map_err(|error| LogError::Unavailable(error.to_string()))?;
+        }
+        let mut mail = Mail::default();
+        for effect in effects {
+            match effect {
+                Effect::Order(to, order) => mail.add(to, order),
+                Effect::Run(run) => run(),
+            }
+        }
+        if !mail.bundles.is_empty() {
+            self.outlet.send_orders(mail.bundles);
+        }
+        Ok(())
+    }
+
+    fn step_down(&mut self, error: LogError, ctx: &mut Context<Self>) {
+        self.waiting.clear();
+        if let Some(depose) = self.depose.take() {
+            let _ = depose.send(error);
+        }
+        ctx.terminate();
+    }
+}
+
+/// Bundles each agent's orders into one message, and keeps their order.
+#[derive(Default)]
+struct Mail {
+    bundles: Vec<(Addressee, Vec<Order>)>,
+    latest: HashMap<WorkerId, usize, foldhash::fast::RandomState>,
+}
+
+impl Mail {
+    fn add(&mut self, to: Addressee, order: Order) {
+        match self.latest.get(&to.worker).map(|&position| &mut self.bundles[position]) {
+            Some((addressee, orders)) if *addressee == to => orders.push(order),
+            _ => {
+                self.latest.insert(to.worker.clone(), self.bundles.len());
+                self.bundles.push((to, vec![order]));
+            }
+        }
+    }
+}

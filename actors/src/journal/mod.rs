@@ -1,0 +1,13 @@
+//! The Journal owns the order of events, their batching into frames, and what waits for a commit.
+
+mod batch;
+mod log;
+mod mailbox;
+mod outlet;
+
+#[cfg(test)]
+pub(crate) use batch::Effect;
+pub(crate) use batch::{Batch, Reply};
+pub use log::{Log, LogError, MemoryLog};
+pub(crate) use mailbox::Journal;
+pub use outlet::{Addressee, Outlet};

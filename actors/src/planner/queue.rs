@@ -1,0 +1,82 @@
+//! Claims that wait, by priority and then age.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+
+use sandfleet_events::{Labels, Timestamp, Uid};
+
+use super::Availability;
+use super::fit_tree::{Amounts, End, FitTree};
+use super::index::amounts;
+use crate::{SandboxRecord, UidMap};
+
+type Rank = (Reverse<u32>, u64, Uid);
+
+#[derive(Default)]
+pub(super) struct Queue {
+    claims: UidMap<(Box<SandboxRecord>, Timestamp)>,
+    by_selector: HashMap<Labels, FitTree<Rank>>,
+    by_give_up_time: BTreeSet<(Timestamp, Uid)>,
+}
+
+impl SandboxRecord {
+    /// The lowest goes first.
+    pub(crate) fn rank(&self) -> Rank {
+        (Reverse(self.spec.priority), self.arrival, self.uid)
+    }
+}
+
+/// A tree finds amounts that are large enough, and the queue needs claims that are small enough.
+fn inverted((cpu, memory): Amounts) -> Amounts {
+    (!cpu, !memory)
+}
+
+impl Queue {
+    pub fn len(&self) -> usize {
+        self.claims.len()
+    }
+
+    pub fn contains(&self, uid: Uid) -> bool {
+        self.claims.contains_key(&uid)
+    }
+
+    pub fn uids(&self) -> Vec<Uid> {
+        self.by_give_up_time.iter().map(|&(_, uid)| uid).collect()
+    }
+
+    pub fn push(&mut self, claim: Box<SandboxRecord>, give_up_at: Timestamp) {
+        let tree = self.by_selector.entry(claim.spec.selector.clone()).or_default();
+        tree.insert(claim.rank(), inverted(amounts(claim.spec.size())));
+        self.by_give_up_time.insert((give_up_at, claim.uid));
+        self.claims.insert(claim.uid, (claim, give_up_at));
+    }
+
+    pub fn take(&mut self, uid: Uid) -> Option<Box<SandboxRecord>> {
+        let (claim, give_up_at) = self.claims.remove(&uid)?;
+        self.by_give_up_time.remove(&(give_up_at, uid));
+        let tree = self.by_selector.get_mut(&claim.spec.selector)?;
+        tree.remove(&claim.rank());
+        if tree.is_empty() {
+            self.by_selector.remove(&claim.spec.selector);
+        }
+        Some(claim)
+    }
+
+    /// Takes the first claim that fits in `room` on `worker`, passing over those that do not.
+    pub fn take_best_for(&mut self, worker: &Availability, room: Amounts) -> Option<Box<SandboxRecord>> {
+        let is_allowed = |rank: &Rank| !self.claims[&rank.2].0.has_failed_on(&worker.id);
+        let matching = self.by_selector.iter().filter(|(selector, _)| worker.labels.satisfy(selector));
+        let &(_, _, uid) =
+            matching.filter_map(|(_, tree)| tree.find(End::First, inverted(room), &is_allowed)).min()?;
+        self.take(uid)
+    }
+
+    pub fn next_give_up_time(&self) -> Option<Timestamp> {
+        self.by_give_up_time.first().map(|&(time, _)| time)
+    }
+
+    pub fn take_overdue(&mut self, now: Timestamp) -> Option<Box<SandboxRecord>> {
+        let &(_, uid) = self.by_give_up_time.first().filter(|&&(time, _)| time <= now)?;
+        self.take(uid)
+    }
+}

@@ -1,0 +1,125 @@
+//! What a claim or a request means, given what its id already names.
+
+use std::sync::Arc;
+
+use sandfleet_events::{
+    ApiError, ErrorCode, Reason, SandboxChange, SandboxEvent, SealedEnv, TenantId, Timestamp, Uid, ValidClaim,
+};
+
+use crate::sandbox::{Action, refuse_past};
+use crate::{Receipt, SandboxRecord};
+
+/// The answer to a claim that must not make a new sandbox.
+pub(super) fn answer_claim(
+    claim: &ValidClaim,
+    existing: Option<&SandboxRecord>,
+    now: Timestamp,
+) -> Option<Result<Receipt, ApiError>> {
+    let holds_its_id =
+        |record: &&SandboxRecord| record.ending().is_none_or(|end| end.reason != Reason::NoCapacity);
+    let Some(existing) = existing.filter(holds_its_id) else {
+        return refuse_past(claim.spec.lease(), now).err().map(Err);
+    };
+    let is_same_env = existing.env.as_ref().is_none_or(|env| *env.values() == claim.env);
+    Some(if *existing.spec == claim.spec && is_same_env {
+        Ok(existing.receipt(false))
+    } else {
+        let message = format!(
+            "sandbox {} exists with another body: send the same body, or use another id",
+            existing.key
+        );
+        Err(ApiError::new(ErrorCode::AlreadyExists, message))
+    })
+}
+
+/// The answer to a request that need not reach the claim's holder.
+pub(super) fn answer_request(
+    action: Action,
+    sandbox: &SandboxRecord,
+    now: Timestamp,
+) -> Option<Result<Receipt, ApiError>> {
+    match action {
+        Action::Release => sandbox.ending().map(|_| Ok(sandbox.receipt(false))),
+        Action::Renew { lease, .. } => {
+            refuse_past(lease, now).err().or_else(|| sandbox.refusal_if_over()).map(Err)
+        }
+    }
+}
+
+impl SandboxRecord {
+    /// The conflict that answers any use of a sandbox that has ended.
+    pub fn refusal_if_over(&self) -> Option<ApiError> {
+        let reason = self.ending()?.reason;
+        Some(ApiError::conflict(format!(
+            "sandbox {} has {} ({reason}): claim a new one",
+            self.key,
+            reason.state()
+        )))
+    }
+}
+
+/// A claim without an id is named after its uid.
+pub(crate) fn claimed_event(
+    tenant: TenantId,
+    claim: ValidClaim,
+    uid: Uid,
+    salt: impl FnOnce() -> [u8; 16],
+    now: Timestamp,
+) -> SandboxEvent {
+    let env = (!claim.env.is_empty()).then(|| Arc::new(SealedEnv::new(claim.env, salt())));
+    SandboxEvent {
+        sandbox: claim.id.unwrap_or_else(|| uid.into()),
+        tenant,
+        uid,
+        pool: claim.spec.pool.clone(),
+        worker: None,
+        version: 1,
+        change: SandboxChange::Claimed {
+            created_at: now,
+            spec: Arc::new(claim.spec),
+            env_digest: env.as_ref().map(|env| env.digest()),
+            env,
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandfleet_events::Claim;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::sandbox::ending;
+    use crate::testing::{at, claim};
+
+    fn answer(body: Value, existing: Option<&SandboxRecord>, now: u64) -> Option<Result<bool, ErrorCode>> {
+        let claim = serde_json::from_value::<Claim>(body).unwrap().validate().unwrap();
+        answer_claim(&claim, existing, at(now))
+            .map(|answer| answer.map(|receipt| receipt.is_new).map_err(|error| error.code))
+    }
+
+    #[test]
+    fn the_same_body_is_a_repeat_and_another_is_refused_even_if_only_a_secret_differs() {
+        let existing = claim(1, json!({"env": {"KEY": "a"}}));
+        assert_eq!(answer(json!({"env": {"KEY": "a"}}), Some(&existing), 0), Some(Ok(false)));
+        for body in [json!({"env": {"KEY": "b"}}), json!({}), json!({"env": {"KEY": "a"}, "priority": 1})] {
+            assert_eq!(answer(body, Some(&existing), 0), Some(Err(ErrorCode::AlreadyExists)));
+        }
+    }
+
+    #[test]
+    fn only_no_capacity_frees_an_id() {
+        for (reason, expected) in [(Reason::NoCapacity, None), (Reason::Released, Some(Ok(false)))] {
+            let mut existing = claim(1, json!({}));
+            existing.record(ending(reason, at(1)));
+            assert_eq!(answer(json!({}), Some(&existing), 2), expected);
+        }
+    }
+
+    #[test]
+    fn a_past_shutdown_time_is_refused_unless_the_claim_is_a_repeat() {
+        let body = json!({"shutdown_time": at(5)});
+        assert_eq!(answer(body.clone(), None, 5), Some(Err(ErrorCode::Invalid)));
+        assert_eq!(answer(body.clone(), Some(&claim(1, body)), 5), Some(Ok(false)));
+    }
+}

@@ -1,0 +1,151 @@
+//! Routes claims and requests to the Planners, and keeps two claims from taking one id.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use actix::{Actor, Addr, AsyncContext, Context, Handler};
+use sandfleet_events::{
+    ApiError, PoolId, RegionChange, SandboxKey, TenantId, Timestamp, ValidClaim, WorkerId,
+};
+
+use super::claims::{answer_claim, answer_request, claimed_event};
+use super::{RegionCommand, no_such_sandbox};
+use crate::Receipt;
+use crate::alarm::{Alarm, Sleeper};
+use crate::journal::{Batch, Reply};
+use crate::planner::{PlannerActor, PlannerCommand};
+use crate::sandbox::Request;
+use crate::term::Shared;
+use crate::worker::WorkerActor;
+
+/// A claim can bring a pool into being only while there are fewer than this. A worker always can.
+const MAX_POOLS: usize = 1024;
+const SHORTEST_SWEEP_PAUSE: Duration = Duration::from_millis(500);
+
+pub(crate) struct RegionActor {
+    planners: HashMap<PoolId, Addr<PlannerActor>>,
+    pub(super) workers: HashMap<WorkerId, Addr<WorkerActor>>,
+    /// Ids whose claim is not committed yet, each with the commands that wait to learn its fate.
+    /// For every other id the view is the authority.
+    reserved: HashMap<SandboxKey, Vec<RegionCommand>>,
+    pub(super) shared: Rc<Shared>,
+    alarm: Alarm,
+}
+
+impl actix::Message for RegionCommand {
+    type Result = ();
+}
+
+impl Actor for RegionActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        self.wake(self.shared.now(), ctx);
+    }
+}
+
+impl Handler<RegionCommand> for RegionActor {
+    type Result = ();
+
+    fn handle(&mut self, command: RegionCommand, ctx: &mut Context<Self>) {
+        match command {
+            RegionCommand::Claim { tenant, claim, reply } => self.claim(tenant, claim, reply, ctx),
+            RegionCommand::Settled(key) => {
+                for command in self.reserved.remove(&key).unwrap_or_default() {
+                    self.handle(command, ctx);
+                }
+            }
+            RegionCommand::Request(request) => self.route(request, ctx),
+            RegionCommand::Register { worker, reply } => self.register_ahead(worker, reply, ctx),
+            RegionCommand::Operate { worker, operation, reply } => self.operate(&worker, operation, reply),
+            RegionCommand::Signal { worker, signal, pass } => self.signal(&worker, signal, pass, ctx),
+            RegionCommand::Deleted(worker) => drop(self.workers.remove(&worker)),
+        }
+    }
+}
+
+impl Sleeper for RegionActor {
+    fn alarm(&mut self) -> &mut Alarm {
+        &mut self.alarm
+    }
+
+    /// Dropping ended sandboxes is an event, so every replay drops the same ones whatever its settings.
+    fn wake(&mut self, _: Timestamp, ctx: &mut Context<Self>) {
+        let (now, keep) = (self.shared.now(), self.shared.settings.leases.keep_ended);
+        let ended_before = now - keep;
+        if self.shared.view.earliest_end().is_some_and(|ended_at| ended_at < ended_before) {
+            let mut batch = Batch::default();
+            batch.record(RegionChange::EndedSandboxesDropped { ended_before });
+            self.shared.record(batch);
+        }
+        self.wake_by(Some(now + SHORTEST_SWEEP_PAUSE.max(keep / 60)), now, ctx);
+    }
+}
+
+impl RegionActor {
+    /// Spawns the Region, and every other actor that the view calls for.
+    pub fn spawn(shared: Rc<Shared>) -> Addr<Self> {
+        Self::create(|ctx| {
+            let (planners, workers, reserved) = Default::default();
+            let mut region = Self { planners, workers, reserved, shared, alarm: Alarm::default() };
+            region.recover(ctx);
+            region
+        })
+    }
+
+    pub(super) fn planner(&mut self, pool: &PoolId, ctx: &Context<Self>) -> &Addr<PlannerActor> {
+        let spawn = || PlannerActor::spawn(pool.clone(), ctx.address(), &self.shared);
+        self.planners.entry(pool.clone()).or_insert_with(spawn)
+    }
+
+    pub(super) fn answer<T: Send + 'static>(&self, reply: Reply<T>, answer: Result<T, ApiError>) {
+        let mut batch = Batch::default();
+        batch.reply(reply, answer);
+        self.shared.record(batch);
+    }
+
+    fn claim(
+        &mut self,
+        tenant: TenantId,
+        claim: Box<ValidClaim>,
+        reply: Reply<Receipt>,
+        ctx: &Context<Self>,
+    ) {
+        let key = claim.id.clone().map(|id| SandboxKey { tenant: tenant.clone(), id });
+        if let Some(waiting) = key.as_ref().and_then(|key| self.reserved.get_mut(key)) {
+            return waiting.push(RegionCommand::Claim { tenant, claim, reply });
+        }
+        let now = self.shared.now();
+        let existing = key.as_ref().and_then(|key| self.shared.view.sandbox(key).ok());
+        if let Some(answer) = answer_claim(&claim, existing.as_deref(), now) {
+            return self.answer(reply, answer);
+        }
+        let pool = claim.spec.pool.clone();
+        if self.planners.len() >= MAX_POOLS && !self.planners.contains_key(&pool) {
+            let message =
+                format!("pool: {pool} has no workers, and {MAX_POOLS} pools are in use: name one of those");
+            return self.answer(reply, Err(ApiError::invalid(message)));
+        }
+        let is_named = key.is_some();
+        self.reserved.extend(key.map(|key| (key, Vec::new())));
+        let event =
+            Box::new(claimed_event(tenant, *claim, self.shared.new_uid(), || self.shared.new_salt(), now));
+        self.planner(&pool, ctx).do_send(PlannerCommand::Claim { event, is_named, reply });
+    }
+
+    fn route(&mut self, request: Request, ctx: &Context<Self>) {
+        if let Some(waiting) = self.reserved.get_mut(&request.key) {
+            return waiting.push(RegionCommand::Request(request));
+        }
+        let Ok(sandbox) = self.shared.view.sandbox(&request.key) else {
+            return self.answer(request.reply, Err(no_such_sandbox(&request.key)));
+        };
+        match answer_request(request.action, &sandbox, self.shared.now()) {
+            Some(answer) => self.answer(request.reply, answer),
+            None => {
+                self.planner(&sandbox.spec.pool, ctx).do_send(PlannerCommand::Request(sandbox.uid, request))
+            }
+        }
+    }
+}

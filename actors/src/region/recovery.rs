@@ -1,0 +1,27 @@
+//! A new leader spawns its actors from the view.
+
+use std::sync::Arc;
+
+use actix::Context;
+
+use super::RegionActor;
+use crate::SandboxRecord;
+use crate::planner::PlannerCommand;
+
+impl RegionActor {
+    /// No actor runs before this returns, so each Planner hears of all its workers before any claim.
+    pub(super) fn recover(&mut self, ctx: &Context<Self>) {
+        let view = Arc::clone(&self.shared.view);
+        for worker in view.worker_records() {
+            let bound = worker.bindings.values().filter_map(|hold| view.sandbox(&hold.key).ok());
+            let bound = bound.map(Arc::unwrap_or_clone).collect();
+            self.spawn_worker(worker, bound, ctx);
+        }
+        let mut pending = view.pending_claims();
+        pending.sort_by_key(SandboxRecord::rank);
+        for claim in pending {
+            let pool = claim.spec.pool.clone();
+            self.planner(&pool, ctx).do_send(PlannerCommand::Returned(Box::new(claim)));
+        }
+    }
+}

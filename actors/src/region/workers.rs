@@ -1,0 +1,95 @@
+//! Registers workers, and routes to them.
+
+use actix::{AsyncContext, Context};
+use sandfleet_events::{ApiError, ErrorCode, NewWorker, Worker, WorkerChange, WorkerEvent, WorkerId};
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::{RegionActor, no_such_worker};
+use crate::journal::{Batch, Reply};
+use crate::planner::{Availability, PlannerCommand};
+use crate::worker::{Operation, Signal, WorkerActor, WorkerCommand};
+use crate::{SandboxRecord, WorkerRecord};
+
+const MAX_WORKERS: usize = 100_000;
+
+impl RegionActor {
+    pub(super) fn register_ahead(&mut self, worker: NewWorker, reply: Reply<Worker>, ctx: &Context<Self>) {
+        let answer = self.register(worker, ctx);
+        self.answer(reply, answer);
+    }
+
+    pub(super) fn operate(&self, id: &WorkerId, operation: Operation, reply: Reply<Worker>) {
+        match self.workers.get(id) {
+            Some(worker) => worker.do_send(WorkerCommand::Operate(operation, reply)),
+            None => self.answer(reply, Err(no_such_worker(id))),
+        }
+    }
+
+    /// A heartbeat is all that a new worker needs.
+    pub(super) fn signal(
+        &mut self,
+        id: &WorkerId,
+        signal: Signal,
+        pass: OwnedSemaphorePermit,
+        ctx: &Context<Self>,
+    ) {
+        let refusal = match &signal {
+            _ if self.workers.contains_key(id) => None,
+            Signal::Heartbeat { heartbeat, .. } => {
+                let mut worker = NewWorker::new(id.clone());
+                (worker.pool, worker.epoch) = (Some(heartbeat.pool.clone()), Some(heartbeat.epoch));
+                self.register(worker, ctx).err().map(|error| error.message)
+            }
+            _ => Some(format!("worker {id} has sent no heartbeat")),
+        };
+        let Some(why) = refusal else {
+            return self.workers[id].do_send(WorkerCommand::Signal(signal, pass));
+        };
+        self.shared.outlet.note_dropped(signal.kind(), &why);
+        if let Signal::EpochBump { reply, .. } = signal {
+            self.answer(reply, Ok(()));
+        }
+    }
+
+    fn register(&mut self, worker: NewWorker, ctx: &Context<Self>) -> Result<Worker, ApiError> {
+        if self.workers.contains_key(&worker.id) {
+            let message = format!("worker {} exists: update it, or delete it first", worker.id);
+            return Err(ApiError::new(ErrorCode::AlreadyExists, message));
+        }
+        if self.workers.len() >= MAX_WORKERS {
+            let message =
+                format!("the region has {MAX_WORKERS} workers: delete those that are lost or retired");
+            return Err(ApiError::new(ErrorCode::Quota, message));
+        }
+        let event = WorkerEvent {
+            worker: worker.id,
+            uid: self.shared.new_uid(),
+            pool: worker.pool.unwrap_or_default(),
+            change: WorkerChange::Registered {
+                epoch: worker.epoch.unwrap_or_default(),
+                labels: worker.labels.unwrap_or_default(),
+            },
+        };
+        let record = WorkerRecord::registered(&event).expect("the event is a WorkerRegistered");
+        let shown = record.show();
+        let mut batch = Batch::default();
+        batch.record(event);
+        self.shared.record(batch);
+        self.spawn_worker(record, Vec::new(), ctx);
+        Ok(shown)
+    }
+
+    pub(super) fn spawn_worker(
+        &mut self,
+        record: WorkerRecord,
+        sandboxes: Vec<SandboxRecord>,
+        ctx: &Context<Self>,
+    ) {
+        let planner = self.planner(&record.pool, ctx).clone();
+        let (id, uid, availability) = (record.id.clone(), record.uid, Availability::of(&record));
+        let bound = record.bindings.iter().map(|(&uid, hold)| (uid, hold.size)).collect();
+        let address = WorkerActor::spawn(record, sandboxes, planner.clone(), ctx.address(), &self.shared);
+        planner.do_send(PlannerCommand::Joined { uid, address: address.clone(), availability, bound });
+        self.workers.insert(id, address);
+    }
+}

@@ -1,0 +1,46 @@
+//! How long a lease is.
+
+use sandfleet_events::{ApiError, LeaseRequest, PoolId, Timestamp};
+
+use crate::Settings;
+
+/// The deadline of a lease that begins now.
+pub(crate) fn grant(request: LeaseRequest, pool: &PoolId, settings: &Settings, now: Timestamp) -> Timestamp {
+    let wanted = match request {
+        LeaseRequest::Default => now + settings.leases.default_ttl,
+        LeaseRequest::For(ttl) => now + ttl,
+        LeaseRequest::Until(time) => time,
+    };
+    wanted.min(now + settings.max_ttl(pool))
+}
+
+pub(crate) fn refuse_past(request: LeaseRequest, now: Timestamp) -> Result<(), ApiError> {
+    match request {
+        LeaseRequest::Until(time) if time <= now => Err(ApiError::invalid(format!(
+            "shutdown_time: {time} has passed, since it is {now}: send a later time, or ttl_seconds"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::PoolSettings;
+    use crate::testing::at;
+
+    #[test]
+    fn every_grant_is_clamped_to_the_pools_limit() {
+        let mut settings = Settings::default();
+        let short: PoolId = "short".parse().unwrap();
+        settings.pools.insert(short.clone(), PoolSettings { max_ttl: Some(Duration::from_secs(60)) });
+        for request in [LeaseRequest::Default, LeaseRequest::For(Duration::MAX), LeaseRequest::Until(at(999))]
+        {
+            assert_eq!(grant(request, &short, &settings, at(10)), at(70));
+        }
+        assert_eq!(grant(LeaseRequest::Default, &PoolId::default(), &settings, at(10)), at(310));
+        assert_eq!(grant(LeaseRequest::For(Duration::MAX), &PoolId::default(), &settings, at(0)), at(86_400));
+    }
+}

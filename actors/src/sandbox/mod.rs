@@ -1,0 +1,41 @@
+//! A Sandbox owns its lease and life cycle, from binding to its end.
+
+mod lease;
+mod mailbox;
+mod rules;
+mod state;
+
+use sandfleet_events::agent::Report;
+use sandfleet_events::{LeaseRequest, Reason, SandboxKey, Timestamp};
+
+pub(crate) use lease::{grant, refuse_past};
+pub(crate) use mailbox::SandboxActor;
+pub use state::SandboxRecord;
+pub(crate) use state::{Phase, ending};
+
+use crate::Receipt;
+use crate::journal::Reply;
+
+pub(crate) enum SandboxCommand {
+    Request(Request),
+    Report(Report),
+    /// Its Worker can keep it no longer.
+    Evict(Reason),
+}
+
+/// A caller's wish for a sandbox. It follows the claim from actor to actor, and only the holder answers.
+pub(crate) struct Request {
+    pub key: SandboxKey,
+    pub action: Action,
+    pub reply: Reply<Receipt>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Action {
+    Release,
+    /// The Worker sets `not_after` to its drain deadline, so that no renewal promises more.
+    Renew {
+        lease: LeaseRequest,
+        not_after: Option<Timestamp>,
+    },
+}

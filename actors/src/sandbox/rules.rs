@@ -1,0 +1,199 @@
+//! What a bound sandbox does about requests, reports and time.
+
+use std::time::Duration;
+
+use sandfleet_events::agent::{Cause, Report, ReportedState};
+use sandfleet_events::{Ending, LeaseRequest, Reason, SandboxChange, Timestamp};
+
+use super::state::Lease;
+use super::{Action, Phase, SandboxRecord, ending, grant};
+use crate::Settings;
+
+/// A claim is given up after failing to start on this many workers.
+const MAX_STARTS: usize = 5;
+/// A start that takes longer than this does not count against the ttl.
+const PROMPT_START: Duration = Duration::from_secs(1);
+
+impl SandboxRecord {
+    fn live_lease(&self) -> Option<&Lease> {
+        match &self.phase {
+            Phase::Bound(lease) => Some(lease),
+            _ => None,
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        self.live_lease().map(|lease| lease.deadline)
+    }
+
+    pub(super) fn decide_expiry(&self, now: Timestamp) -> Option<SandboxChange> {
+        (self.deadline()? <= now).then(|| stop(Reason::Expired, now))
+    }
+
+    pub(super) fn decide_eviction(&self, reason: Reason, now: Timestamp) -> Option<SandboxChange> {
+        self.live_lease().map(|_| stop(reason, now))
+    }
+
+    /// Call [`Self::decide_expiry`] first: a lease that has run out cannot be renewed.
+    pub(super) fn decide_action(&self, action: Action, settings: &Settings, now: Timestamp) -> SandboxChange {
+        match action {
+            Action::Release => stop(Reason::Released, now),
+            Action::Renew { lease, not_after } => {
+                let granted = grant(lease, &self.spec.pool, settings, now);
+                SandboxChange::Renewed { deadline: granted.min(not_after.unwrap_or(Timestamp::MAX)) }
+            }
+        }
+    }
+
+    pub(super) fn decide_report(
+        &self,
+        report: &Report,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> Option<SandboxChange> {
+        let lease = self.live_lease()?;
+        match report.state {
+            ReportedState::Running if !(lease.confirmed + 1..=lease.ordered).contains(&report.version) => {
+                None
+            }
+            ReportedState::Running if lease.is_started => {
+                Some(SandboxChange::LeaseConfirmed { confirmed: report.version })
+            }
+            ReportedState::Running => Some(SandboxChange::Started {
+                confirmed: report.version,
+                deadline: self.deadline_after_slow_start(lease, settings, now),
+            }),
+            ReportedState::Exited => Some(reported_end(exit_reason(report, lease, now), report, now).into()),
+            // It has run, so it must not run again elsewhere.
+            ReportedState::Failed if lease.is_started => {
+                Some(reported_end(Reason::Vanished, report, now).into())
+            }
+            ReportedState::Failed => Some(self.decide_failed_start(lease, report, now)),
+            _ => None,
+        }
+    }
+
+    fn deadline_after_slow_start(
+        &self,
+        lease: &Lease,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> Option<Timestamp> {
+        let request = self.spec.lease();
+        let is_from_ttl = !lease.is_renewed && !matches!(request, LeaseRequest::Until(_));
+        (is_from_ttl && now.since(lease.bound_at) > PROMPT_START)
+            .then(|| grant(request, &self.spec.pool, settings, now))
+    }
+
+    fn decide_failed_start(&self, lease: &Lease, report: &Report, now: Timestamp) -> SandboxChange {
+        let cause = report.short_message().unwrap_or_else(|| "its agent gave no reason".to_owned());
+        let message = format!("the start failed on worker {}: {cause}", lease.worker);
+        if self.failed_starts.len() + 1 < MAX_STARTS {
+            return SandboxChange::Requeued { message };
+        }
+        Ending { message: Some(message), ..reported_end(Reason::StartFailed, report, now) }.into()
+    }
+}
+
+/// An end that the server decides, and the agent must be told of.
+fn stop(reason: Reason, now: Timestamp) -> SandboxChange {
+    Ending { needs_stop: true, ..ending(reason, now) }.into()
+}
+
+fn reported_end(reason: Reason, report: &Report, now: Timestamp) -> Ending {
+    Ending { exit_code: report.exit_code, message: report.short_message(), ..ending(reason, now) }
+}
+
+fn exit_reason(report: &Report, lease: &Lease, now: Timestamp) -> Reason {
+    match report.cause {
+        Some(Cause::Expired) => Reason::Expired,
+        Some(Cause::OutOfMemory) => Reason::OutOfMemory,
+        Some(Cause::Vanished) => Reason::Vanished,
+        _ if report.exit_code.is_none() && lease.deadline <= now => Reason::Expired,
+        _ => Reason::Exited,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{at, bound, report};
+
+    fn decide(
+        sandbox: &SandboxRecord,
+        version: u64,
+        state: ReportedState,
+        now: u64,
+    ) -> Option<SandboxChange> {
+        sandbox.decide_report(&report(sandbox, version, state), &Settings::default(), at(now))
+    }
+
+    #[test]
+    fn a_prompt_start_keeps_its_deadline_and_a_slow_one_is_given_back() {
+        let sandbox = bound(json!({"ttl_seconds": 60}));
+        let started = |deadline| Some(SandboxChange::Started { confirmed: 2, deadline });
+        assert_eq!(decide(&sandbox, 2, ReportedState::Running, 1), started(None));
+        assert_eq!(decide(&sandbox, 2, ReportedState::Running, 7), started(Some(at(67))));
+    }
+
+    #[test]
+    fn a_slow_start_moves_neither_a_shutdown_time_nor_a_renewal() {
+        let mut renewed = bound(json!({"ttl_seconds": 60}));
+        renewed.record(SandboxChange::Renewed { deadline: at(20) });
+        for sandbox in [renewed, bound(json!({"shutdown_time": at(60)}))] {
+            let change = decide(&sandbox, 2, ReportedState::Running, 7);
+            assert_eq!(change, Some(SandboxChange::Started { confirmed: 2, deadline: None }));
+        }
+    }
+
+    #[test]
+    fn only_a_new_version_that_was_ordered_confirms_anything() {
+        let mut sandbox = bound(json!({}));
+        sandbox.record(SandboxChange::Started { confirmed: 2, deadline: None });
+        sandbox.record(SandboxChange::Renewed { deadline: at(900) });
+        for version in [0, 2, 5, u64::MAX] {
+            assert_eq!(decide(&sandbox, version, ReportedState::Running, 1), None);
+        }
+        let confirmed = decide(&sandbox, 4, ReportedState::Running, 1);
+        assert_eq!(confirmed, Some(SandboxChange::LeaseConfirmed { confirmed: 4 }));
+    }
+
+    #[test]
+    fn a_sandbox_that_has_run_is_never_started_again() {
+        let mut sandbox = bound(json!({}));
+        assert!(matches!(
+            decide(&sandbox, 2, ReportedState::Failed, 1),
+            Some(SandboxChange::Requeued { .. })
+        ));
+        sandbox.record(SandboxChange::Started { confirmed: 2, deadline: None });
+        assert_eq!(
+            decide(&sandbox, 2, ReportedState::Failed, 1),
+            Some(ending(Reason::Vanished, at(1)).into())
+        );
+    }
+
+    #[test]
+    fn an_exit_without_a_code_after_the_deadline_is_an_expiry() {
+        let sandbox = bound(json!({"ttl_seconds": 60}));
+        assert_eq!(
+            decide(&sandbox, 2, ReportedState::Exited, 59),
+            Some(ending(Reason::Exited, at(59)).into())
+        );
+        assert_eq!(
+            decide(&sandbox, 2, ReportedState::Exited, 60),
+            Some(ending(Reason::Expired, at(60)).into())
+        );
+    }
+
+    #[test]
+    fn a_renewal_counts_from_now_and_stops_at_a_drain_deadline() {
+        let renew = |not_after| {
+            let action = Action::Renew { lease: LeaseRequest::For(Duration::from_secs(30)), not_after };
+            bound(json!({})).decide_action(action, &Settings::default(), at(100))
+        };
+        assert_eq!(renew(None), SandboxChange::Renewed { deadline: at(130) });
+        assert_eq!(renew(Some(at(110))), SandboxChange::Renewed { deadline: at(110) });
+    }
+}

@@ -1,0 +1,211 @@
+//! A sandbox's state, and how events change it.
+
+use std::sync::Arc;
+
+use sandfleet_events::{
+    Ending, Epoch, Reason, Sandbox, SandboxChange, SandboxEvent, SandboxKey, SandboxSpec, SandboxState,
+    SandboxStatus, SealedEnv, Timestamp, Uid, WorkerId,
+};
+
+use crate::Receipt;
+
+/// It is also the claim's token: whichever actor has it may record events about it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SandboxRecord {
+    pub key: SandboxKey,
+    pub uid: Uid,
+    pub(crate) version: u64,
+    /// Orders claims by age, also within one millisecond.
+    pub(crate) arrival: u64,
+    pub(crate) created_at: Timestamp,
+    pub(crate) spec: Arc<SandboxSpec>,
+    pub(crate) env: Option<Arc<SealedEnv>>,
+    pub(crate) phase: Phase,
+    pub(crate) failed_starts: Vec<FailedStart>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Phase {
+    Pending { why: Option<String> },
+    Bound(Lease),
+    Over { last_lease: Option<Lease>, ending: Box<Ending> },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Lease {
+    pub worker: WorkerId,
+    pub epoch: Epoch,
+    pub bound_at: Timestamp,
+    pub deadline: Timestamp,
+    pub is_started: bool,
+    pub is_renewed: bool,
+    /// The version that set `deadline`.
+    pub ordered: u64,
+    /// The highest version that the agent has echoed.
+    pub confirmed: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct FailedStart {
+    pub worker: WorkerId,
+    pub message: String,
+}
+
+/// An ending that says nothing more, and needs no `stop` order.
+pub(crate) fn ending(reason: Reason, now: Timestamp) -> Ending {
+    Ending { reason, ended_at: now, exit_code: None, message: None, needs_stop: false }
+}
+
+impl SandboxRecord {
+    /// The record that a `SandboxClaimed` event begins.
+    pub(crate) fn claimed(event: &SandboxEvent, arrival: u64) -> Option<Self> {
+        let SandboxChange::Claimed { created_at, spec, env, .. } = &event.change else { return None };
+        Some(Self {
+            key: event.key(),
+            uid: event.uid,
+            version: event.version,
+            arrival,
+            created_at: *created_at,
+            spec: Arc::clone(spec),
+            env: env.clone(),
+            phase: Phase::Pending { why: None },
+            failed_starts: Vec::new(),
+        })
+    }
+
+    pub(crate) fn apply(&mut self, event: &SandboxEvent) {
+        self.version = event.version;
+        match (&event.change, &mut self.phase, &event.worker) {
+            (SandboxChange::Waiting { message }, Phase::Pending { why }, _) => *why = Some(message.clone()),
+            (
+                &SandboxChange::Bound { epoch, bound_at, deadline, .. },
+                Phase::Pending { .. },
+                Some(worker),
+            ) => {
+                self.phase = Phase::Bound(Lease {
+                    worker: worker.clone(),
+                    epoch,
+                    bound_at,
+                    deadline,
+                    is_started: false,
+                    is_renewed: false,
+                    ordered: event.version,
+                    confirmed: 0,
+                });
+            }
+            (&SandboxChange::Started { confirmed, deadline }, Phase::Bound(lease), _) => {
+                (lease.is_started, lease.confirmed) = (true, confirmed);
+                if let Some(deadline) = deadline {
+                    (lease.deadline, lease.ordered) = (deadline, event.version);
+                }
+            }
+            (&SandboxChange::Renewed { deadline }, Phase::Bound(lease), _) => {
+                (lease.deadline, lease.ordered, lease.is_renewed) = (deadline, event.version, true);
+            }
+            (&SandboxChange::LeaseConfirmed { confirmed }, Phase::Bound(lease), _) => {
+                lease.confirmed = confirmed
+            }
+            (SandboxChange::Requeued { message }, Phase::Bound(lease), _) => {
+                self.failed_starts
+                    .push(FailedStart { worker: lease.worker.clone(), message: message.clone() });
+                self.phase = Phase::Pending { why: Some(message.clone()) };
+            }
+            (SandboxChange::Crashed(ending) | SandboxChange::Ended(ending), ..) => {
+                self.phase =
+                    Phase::Over { last_lease: self.lease().cloned(), ending: Box::new(ending.clone()) };
+            }
+            // No leader writes any other pair, and the checker reports a log that has one.
+            _ => {}
+        }
+    }
+
+    /// Makes the next event about this sandbox, and applies it.
+    pub(crate) fn record(&mut self, change: impl Into<SandboxChange>) -> SandboxEvent {
+        let worker = self.worker().cloned();
+        self.record_on(worker, change.into())
+    }
+
+    pub(crate) fn record_on(&mut self, worker: Option<WorkerId>, change: SandboxChange) -> SandboxEvent {
+        let event = SandboxEvent {
+            sandbox: self.key.id.clone(),
+            tenant: self.key.tenant.clone(),
+            uid: self.uid,
+            pool: self.spec.pool.clone(),
+            worker,
+            version: self.version + 1,
+            change,
+        };
+        self.apply(&event);
+        event
+    }
+
+    pub fn receipt(&self, is_new: bool) -> Receipt {
+        Receipt { key: self.key.clone(), uid: self.uid, version: self.version, is_new }
+    }
+
+    /// The present lease, or the last one.
+    pub(crate) fn lease(&self) -> Option<&Lease> {
+        match &self.phase {
+            Phase::Pending { .. } => None,
+            Phase::Bound(lease) => Some(lease),
+            Phase::Over { last_lease, .. } => last_lease.as_ref(),
+        }
+    }
+
+    pub fn worker(&self) -> Option<&WorkerId> {
+        self.lease().map(|lease| &lease.worker)
+    }
+
+    pub fn ending(&self) -> Option<&Ending> {
+        match &self.phase {
+            Phase::Over { ending, .. } => Some(ending),
+            _ => None,
+        }
+    }
+
+    pub fn state(&self) -> SandboxState {
+        match &self.phase {
+            Phase::Pending { .. } => SandboxState::Pending,
+            Phase::Bound(Lease { is_started: false, .. }) => SandboxState::Starting,
+            Phase::Bound(_) => SandboxState::Running,
+            Phase::Over { ending, .. } => ending.reason.state(),
+        }
+    }
+
+    /// Whether the agent has the renewal of this `version`, or a later one. A new binding is no renewal.
+    pub fn has_confirmed_renewal(&self, version: u64) -> bool {
+        self.lease().is_some_and(|lease| lease.is_renewed && lease.confirmed >= version)
+    }
+
+    pub(crate) fn has_failed_on(&self, worker: &WorkerId) -> bool {
+        self.failed_starts.iter().any(|failure| failure.worker == *worker)
+    }
+
+    /// The sandbox as replies show it.
+    pub fn show(&self) -> Sandbox {
+        let (lease, ending) = (self.lease(), self.ending());
+        let message = match &self.phase {
+            Phase::Pending { why } => why.clone(),
+            _ => ending.and_then(|ending| ending.message.clone()),
+        };
+        Sandbox {
+            id: self.key.id.clone(),
+            uid: self.uid,
+            tenant: self.key.tenant.clone(),
+            version: self.version,
+            created_at: self.created_at,
+            spec: Arc::clone(&self.spec),
+            status: SandboxStatus {
+                state: self.state(),
+                worker: self.worker().cloned(),
+                epoch: lease.map(|lease| lease.epoch),
+                deadline: lease.map(|lease| lease.deadline),
+                confirmed: lease.is_some_and(|lease| lease.confirmed >= lease.ordered),
+                reason: ending.map(|ending| ending.reason),
+                exit_code: ending.and_then(|ending| ending.exit_code),
+                message,
+                ended_at: ending.map(|ending| ending.ended_at),
+            },
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Page tokens. Each holds the first page's index, so that the feed from any page misses no change.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use sandfleet_events::{ApiError, MAX_PAGE_SIZE, Page, excerpt};
+
+use super::View;
+
+pub(super) struct Paging<K> {
+    /// The page starts after this key.
+    pub after: Option<K>,
+    size: usize,
+    index: u64,
+}
+
+impl View {
+    /// Call it before reading any item, so that no item is older than the index.
+    pub(super) fn paging<K: FromStr>(
+        &self,
+        size: Option<u64>,
+        token: Option<&str>,
+    ) -> Result<Paging<K>, ApiError> {
+        let size = size
+            .filter(|&size| size > 0)
+            .map_or(MAX_PAGE_SIZE, |size| size.min(MAX_PAGE_SIZE as u64) as usize);
+        let Some(token) = token.filter(|token| !token.is_empty()) else {
+            return Ok(Paging { after: None, size, index: self.position().head.index });
+        };
+        let parts =
+            token.split_once('.').and_then(|(index, after)| index.parse().ok().zip(after.parse().ok()));
+        let (index, after) = parts.ok_or_else(|| {
+            ApiError::invalid(format!(
+                "page_token: {} is not from this list: send next_page_token as it came",
+                excerpt(token)
+            ))
+        })?;
+        Ok(Paging { after: Some(after), size, index })
+    }
+}
+
+impl<K: Display> Paging<K> {
+    pub fn fill<T>(&self, mut found: impl Iterator<Item = (K, T)>) -> Page<T> {
+        let (keys, items): (Vec<_>, Vec<_>) = found.by_ref().take(self.size).unzip();
+        let last = keys.last().filter(|_| keys.len() == self.size && found.next().is_some());
+        Page { items, next_page_token: last.map(|last| format!("{}.{last}", self.index)), index: self.index }
+    }
+}

@@ -1,0 +1,176 @@
+//! The view's sandboxes: the live ones, and those that ended lately.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, RwLock};
+use std::time::Duration;
+
+use dashmap::DashMap;
+use sandfleet_events::{
+    ApiError, Page, Sandbox, SandboxEvent, SandboxKey, SandboxQuery, SandboxState, TenantId, Timestamp,
+};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
+
+use super::{View, read, write};
+use crate::region::no_such_sandbox;
+use crate::{Receipt, SandboxRecord};
+
+/// Past this many ended sandboxes, the oldest is dropped early. Changing it changes what a log replays to.
+const MAX_ENDED: usize = 200_000;
+/// A scan holds the lock on the order for this many sandboxes at a time.
+const SCAN_STRIDE: usize = 512;
+
+#[derive(Default)]
+pub(super) struct Sandboxes {
+    by_key: DashMap<SandboxKey, Entry>,
+    /// By the index of their `SandboxClaimed`.
+    by_arrival: RwLock<BTreeMap<u64, SandboxKey>>,
+    ended: RwLock<VecDeque<(Timestamp, u64)>>,
+}
+
+struct Entry {
+    record: Arc<SandboxRecord>,
+    /// Each is sent the record after its next change.
+    watchers: Vec<oneshot::Sender<Arc<SandboxRecord>>>,
+}
+
+impl Sandboxes {
+    pub fn apply(&self, index: u64, event: &SandboxEvent) {
+        if let Some(record) = SandboxRecord::claimed(event, index) {
+            let replaced =
+                self.by_key.insert(event.key(), Entry { record: Arc::new(record), watchers: Vec::new() });
+            let mut by_arrival = write(&self.by_arrival);
+            by_arrival.insert(index, event.key());
+            if let Some(replaced) = replaced {
+                by_arrival.remove(&replaced.record.arrival);
+            }
+            return;
+        }
+        let Some(mut entry) = self.by_key.get_mut(&event.key()) else { return };
+        Arc::make_mut(&mut entry.record).apply(event);
+        for watcher in std::mem::take(&mut entry.watchers) {
+            let _ = watcher.send(Arc::clone(&entry.record));
+        }
+        let arrival = entry.record.arrival;
+        drop(entry);
+        if let Some(ending) = event.change.ending() {
+            write(&self.ended).push_back((ending.ended_at, arrival));
+            self.drop_ended_before(Timestamp::default());
+        }
+    }
+
+    pub fn drop_ended_before(&self, time: Timestamp) {
+        let mut ended = write(&self.ended);
+        while let Some(&(ended_at, arrival)) = ended.front()
+            && (ended_at < time || ended.len() > MAX_ENDED)
+        {
+            ended.pop_front();
+            // It is absent if a new claim has taken over its id.
+            let key = write(&self.by_arrival).remove(&arrival);
+            if let Some(key) = key {
+                self.by_key.remove(&key);
+            }
+        }
+    }
+
+    fn get(&self, key: &SandboxKey) -> Option<Arc<SandboxRecord>> {
+        self.by_key.get(key).map(|entry| Arc::clone(&entry.record))
+    }
+
+    fn scan(&self, mut after: u64) -> impl Iterator<Item = Arc<SandboxRecord>> {
+        let strides = std::iter::from_fn(move || {
+            let by_arrival = read(&self.by_arrival);
+            let stride = by_arrival.range(after.checked_add(1)?..).take(SCAN_STRIDE);
+            let stride: Vec<_> = stride.map(|(&arrival, key)| (arrival, key.clone())).collect();
+            after = stride.last()?.0;
+            Some(stride)
+        });
+        strides
+            .flatten()
+            .filter_map(|(arrival, key)| self.get(&key).filter(|record| record.arrival == arrival))
+    }
+}
+
+/// Which sandboxes to list.
+#[derive(Clone, Debug, Default)]
+pub struct SandboxFilter {
+    /// With none, every tenant's.
+    pub tenant: Option<TenantId>,
+    pub query: SandboxQuery,
+}
+
+impl SandboxFilter {
+    fn passes(&self, record: &SandboxRecord) -> bool {
+        let SandboxQuery { state: states, worker, pool, labels, .. } = &self.query;
+        (if states.is_empty() { record.state().is_live() } else { states.contains(&record.state()) })
+            && self.tenant.as_ref().is_none_or(|tenant| *tenant == record.key.tenant)
+            && worker.as_ref().is_none_or(|worker| Some(worker) == record.worker())
+            && pool.as_ref().is_none_or(|pool| *pool == record.spec.pool)
+            && record.spec.labels.satisfy(labels)
+    }
+}
+
+impl View {
+    pub fn sandbox(&self, key: &SandboxKey) -> Result<Arc<SandboxRecord>, ApiError> {
+        self.sandboxes.get(key).ok_or_else(|| no_such_sandbox(key))
+    }
+
+    /// The sandbox once `is_done` holds for it, or as it stands after `patience`.
+    pub async fn wait_for(
+        &self,
+        sandbox: &Receipt,
+        patience: Duration,
+        is_done: impl Fn(&SandboxRecord) -> bool,
+    ) -> Result<Arc<SandboxRecord>, ApiError> {
+        let give_up_at = Instant::now() + patience;
+        loop {
+            let changed = {
+                let entry = self
+                    .sandboxes
+                    .by_key
+                    .get_mut(&sandbox.key)
+                    .filter(|entry| entry.record.uid == sandbox.uid);
+                let mut entry = entry.ok_or_else(|| no_such_sandbox(&sandbox.key))?;
+                if is_done(&entry.record) || Instant::now() >= give_up_at {
+                    return Ok(Arc::clone(&entry.record));
+                }
+                let (watcher, changed) = oneshot::channel();
+                entry.watchers.retain(|watcher| !watcher.is_closed());
+                entry.watchers.push(watcher);
+                changed
+            };
+            if let Ok(Ok(record)) = timeout_at(give_up_at, changed).await
+                && is_done(&record)
+            {
+                return Ok(record);
+            }
+        }
+    }
+
+    /// Oldest first. It may look at every sandbox, so call it where blocking is allowed.
+    pub fn list_sandboxes(&self, filter: &SandboxFilter) -> Result<Page<Sandbox>, ApiError> {
+        let paging = self.paging(filter.query.page_size, filter.query.page_token.as_deref())?;
+        let found = self.sandboxes.scan(paging.after.unwrap_or(0)).filter(|record| filter.passes(record));
+        Ok(paging.fill(found.map(|record| (record.arrival, record.show()))))
+    }
+
+    /// The live sandboxes that pass `filter` now. Call it where blocking is allowed.
+    pub fn live_keys(&self, filter: &SandboxFilter) -> Vec<SandboxKey> {
+        let index = self.position().head.index;
+        let present = self.sandboxes.scan(0).take_while(|record| record.arrival <= index);
+        present
+            .filter(|record| record.state().is_live() && filter.passes(record))
+            .map(|record| record.key.clone())
+            .collect()
+    }
+
+    pub(crate) fn pending_claims(&self) -> Vec<SandboxRecord> {
+        let pending =
+            self.sandboxes.by_key.iter().filter(|entry| entry.record.state() == SandboxState::Pending);
+        pending.map(|entry| (*entry.record).clone()).collect()
+    }
+
+    pub(crate) fn earliest_end(&self) -> Option<Timestamp> {
+        read(&self.sandboxes.ended).front().map(|&(ended_at, _)| ended_at)
+    }
+}

@@ -1,0 +1,115 @@
+//! May this claim bind?
+
+use std::time::Duration;
+
+use sandfleet_events::{Labels, SandboxChange, WorkerChange, WorkerState};
+
+use super::step::{Step, Tell};
+use super::{Liveness, WorkerRecord};
+use crate::SandboxRecord;
+use crate::planner::PlannerCommand;
+use crate::sandbox::grant;
+
+/// Failed starts in a row that set a worker aside. One is enough after it has been set aside before.
+const FAILURES_TO_SET_ASIDE: u32 = 3;
+const FIRST_SET_ASIDE: Duration = Duration::from_secs(30);
+const LONGEST_SET_ASIDE: Duration = Duration::from_mins(10);
+
+impl WorkerRecord {
+    pub(crate) fn takes_claims(&self) -> bool {
+        self.state == WorkerState::Active
+            && self.liveness == Liveness::Ready
+            && self.set_aside_until.is_none()
+            && self.deleting.is_none()
+    }
+
+    /// What selectors see: the agent's labels and the operator's, which win.
+    pub(crate) fn all_labels(&self) -> Labels {
+        self.agent
+            .as_ref()
+            .map_or_else(|| self.labels.clone(), |agent| agent.labels.overlaid_with(&self.labels))
+    }
+
+    fn admits(&self, claim: &SandboxRecord) -> bool {
+        self.takes_claims()
+            && self.capacity().holds(self.allocated + claim.spec.size())
+            && (claim.spec.selector.is_empty() || self.all_labels().satisfy(&claim.spec.selector))
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn bind(&mut self, mut claim: Box<SandboxRecord>) {
+        if !self.worker.admits(&claim) {
+            return self.tell_planner(PlannerCommand::Returned(claim));
+        }
+        let change = SandboxChange::Bound {
+            epoch: self.worker.epoch,
+            size: claim.spec.size(),
+            bound_at: self.now,
+            deadline: grant(claim.spec.lease(), &self.worker.pool, self.settings, self.now),
+        };
+        let event = claim.record_on(Some(self.worker.id.clone()), change);
+        self.worker.apply_sandbox(&event);
+        self.memory.is_agent_empty = false;
+        self.memory.prepare_start(&claim);
+        self.order_what_follows_from(&event);
+        self.batch.record(event);
+        self.tells.push(Tell::Spawn(claim));
+    }
+
+    pub(super) fn set_aside_if_failing(&mut self) {
+        let times = self.worker.times_set_aside;
+        let limit = if times == 0 { FAILURES_TO_SET_ASIDE } else { 1 };
+        if self.worker.set_aside_until.is_none() && self.worker.failed_starts >= limit {
+            let pause = FIRST_SET_ASIDE.saturating_mul(2u32.saturating_pow(times)).min(LONGEST_SET_ASIDE);
+            self.record(WorkerChange::SetAside { until: self.now + pause });
+        }
+    }
+
+    pub(super) fn reinstate_when_due(&mut self) {
+        if self.worker.set_aside_until.is_some_and(|until| until <= self.now) {
+            self.record(WorkerChange::Reinstated {});
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::worker::given::Given;
+
+    #[test]
+    fn a_claim_binds_only_within_every_part_of_the_capacity() {
+        for (claim, fitting) in [
+            (json!({"cpu_millis": 3000}), 1),
+            (json!({"memory_mib": 2048}), 2),
+            (json!({"cpu_millis": 1, "memory_mib": 1}), 3),
+        ] {
+            let mut given = Given::ready_worker();
+            let bound = (0..5).filter(|_| given.bind(claim.clone()) == ["SandboxBound"]).count();
+            assert_eq!(bound, fitting, "{claim}");
+        }
+    }
+
+    #[test]
+    fn only_a_ready_active_worker_binds() {
+        for change in [
+            WorkerChange::NotReady {},
+            WorkerChange::Cordoned {},
+            WorkerChange::Retired {},
+            WorkerChange::SetAside { until: crate::testing::at(99) },
+        ] {
+            assert_eq!(Given::ready_worker().after(&change).bind(json!({})), [""; 0], "{change:?}");
+        }
+    }
+
+    #[test]
+    fn the_operators_labels_win_over_the_agents() {
+        let mut given = Given::ready_worker()
+            .after(&WorkerChange::Relabelled { labels: Labels::from_pairs(&["zone=b"]).unwrap() });
+        assert_eq!(given.bind(json!({"selector": {"zone": "a"}})), [""; 0]);
+        assert_eq!(given.bind(json!({"selector": {"zone": "b", "gpu": "no"}})), ["SandboxBound"]);
+    }
+}

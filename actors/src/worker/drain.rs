@@ -1,0 +1,95 @@
+//! Cordon, drain, retire.
+
+use std::time::Duration;
+
+use sandfleet_events::{Reason, WorkerChange, WorkerState};
+
+use super::Liveness;
+use super::step::Step;
+
+impl Step<'_> {
+    /// A draining or retired worker is cordoned already.
+    pub(super) fn cordon(&mut self) {
+        if self.worker.state == WorkerState::Active {
+            self.record(WorkerChange::Cordoned {});
+        }
+    }
+
+    pub(super) fn uncordon(&mut self) {
+        if self.worker.state != WorkerState::Active {
+            self.record(WorkerChange::Uncordoned {});
+        }
+    }
+
+    /// A repeat changes nothing, unless it brings the deadline forward.
+    pub(super) fn drain(&mut self, within: Option<Duration>) {
+        let deadline = within.map(|within| self.now + within);
+        let is_news = match self.worker.state {
+            WorkerState::Retired => false,
+            WorkerState::Draining => {
+                deadline.is_some_and(|new| self.worker.drain_deadline.is_none_or(|old| new < old))
+            }
+            _ => true,
+        };
+        if is_news {
+            self.record(WorkerChange::Draining { deadline });
+        }
+    }
+
+    pub(super) fn settle_drain(&mut self) {
+        if self.worker.state != WorkerState::Draining {
+            return;
+        }
+        if self.worker.drain_deadline.is_some_and(|deadline| deadline <= self.now) {
+            self.evict(Reason::Drained, |_, _| true);
+        }
+        let needs_no_report = self.worker.agent.is_none() || self.worker.liveness == Liveness::Lost;
+        if self.worker.bindings.is_empty() && (self.memory.is_agent_empty || needs_no_report) {
+            self.record(WorkerChange::Retired {});
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandfleet_events::Encoding;
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{at, heartbeat};
+    use crate::worker::given::Given;
+
+    #[test]
+    fn a_repeated_drain_changes_nothing_unless_its_deadline_is_earlier() {
+        let mut given = Given::ready_worker();
+        given.bind(json!({}));
+        let mut drain =
+            |seconds: Option<u64>| given.when(1, |step| step.drain(seconds.map(Duration::from_secs))).len();
+        assert_eq!(
+            [None, None, Some(60), Some(60), Some(90), None, Some(30)].map(&mut drain),
+            [1, 0, 1, 0, 0, 0, 1]
+        );
+    }
+
+    #[test]
+    fn a_worker_retires_only_when_it_holds_nothing_and_its_agent_says_so() {
+        let mut given = Given::ready_worker();
+        given.bind(json!({}));
+        assert_eq!(given.when(1, |step| step.drain(Some(Duration::ZERO))), ["WorkerDraining"]);
+        assert_eq!(given.obey_evictions(), [""; 0]);
+        let mut beat = |count: u32| {
+            given.when(2, |step| step.hear(heartbeat(json!({"sandboxes": count})), Encoding::Json, at(2)))
+        };
+        assert_eq!(beat(1), [""; 0]);
+        assert_eq!(beat(0), ["WorkerRetired"]);
+    }
+
+    #[test]
+    fn a_cordon_alone_never_retires_a_worker() {
+        let mut given = Given::ready_worker();
+        assert_eq!(given.when(1, |step| step.cordon()), ["WorkerCordoned"]);
+        assert_eq!(given.when(2, |step| step.drain(None)), ["WorkerDraining", "WorkerRetired"]);
+        assert_eq!(given.when(3, |step| step.cordon()), [""; 0]);
+        assert_eq!(given.when(4, |step| step.uncordon()), ["WorkerUncordoned"]);
+    }
+}

@@ -1,0 +1,65 @@
+//! A Worker owns its epoch, liveness, state, capacity and bindings, and the talk with its agent.
+//! It has the last word on admission.
+
+mod admission;
+mod drain;
+mod epoch;
+#[cfg(test)]
+mod given;
+mod liveness;
+mod mailbox;
+mod operations;
+mod orders;
+mod removal;
+mod roster;
+mod state;
+mod step;
+
+use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
+use sandfleet_events::{Encoding, SandboxEvent, Timestamp, Uid, Worker};
+use tokio::sync::OwnedSemaphorePermit;
+
+pub(crate) use mailbox::WorkerActor;
+pub use operations::Operation;
+pub(crate) use state::Liveness;
+pub use state::WorkerRecord;
+
+use crate::SandboxRecord;
+use crate::journal::Reply;
+use crate::sandbox::Request;
+
+pub(crate) enum WorkerCommand {
+    /// From the Planner: take this claim, or hand it back.
+    Bind(Box<SandboxRecord>),
+    /// From the Planner, on its way to the Sandbox.
+    Request(Uid, Request),
+    /// From the Planner: the silence is this worker's own, and not the network's.
+    GiveUp,
+    /// From a Sandbox: what it has recorded, and its claim if that needs another worker.
+    Changed {
+        event: Box<SandboxEvent>,
+        requeued: Option<Box<SandboxRecord>>,
+    },
+    /// From a Sandbox that no longer holds the claim.
+    Missed(Request),
+    Operate(Operation, Reply<Worker>),
+    Signal(Signal, OwnedSemaphorePermit),
+}
+
+/// A message from an agent.
+pub(crate) enum Signal {
+    Heartbeat { heartbeat: Box<Heartbeat>, encoding: Encoding, heard_at: Timestamp },
+    EpochBump { bump: EpochBump, reply: Reply<()> },
+    Reports(Reports),
+}
+
+impl Signal {
+    /// Its name in the count of dropped messages.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Heartbeat { .. } => "heartbeats",
+            Self::EpochBump { .. } => "epochs",
+            Self::Reports(_) => "reports",
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! A worker's logged state, and how events change it.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use sandfleet_events::agent::{AgentProfile, Target};
+use sandfleet_events::{
+    Binding, Epoch, Labels, PoolId, Reason, Resources, SandboxChange, SandboxEvent, SandboxKey, SandboxState,
+    Timestamp, Uid, Worker, WorkerChange, WorkerEvent, WorkerId, WorkerState, WorkerStatus,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct WorkerRecord {
+    pub(crate) id: WorkerId,
+    pub(crate) uid: Uid,
+    pub(crate) pool: PoolId,
+    pub(crate) version: u64,
+    pub(crate) epoch: Epoch,
+    pub(crate) observed_epoch: Epoch,
+    pub(crate) labels: Labels,
+    /// None until its first heartbeat.
+    pub(crate) agent: Option<Arc<AgentProfile>>,
+    pub(crate) state: WorkerState,
+    pub(crate) liveness: Liveness,
+    pub(crate) drain_deadline: Option<Timestamp>,
+    pub(crate) deleting: Option<Reason>,
+    pub(crate) set_aside_until: Option<Timestamp>,
+    /// Both count since the last start that worked.
+    pub(crate) failed_starts: u32,
+    pub(crate) times_set_aside: u32,
+    pub(crate) bindings: BTreeMap<Uid, Hold>,
+    pub(crate) allocated: Resources,
+    /// Sandboxes that hold no room, but that the agent may still be running.
+    pub(crate) stopping: BTreeMap<Uid, Target>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Liveness {
+    Ready,
+    NotReady,
+    Lost,
+}
+
+/// The worker's side of a binding.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Hold {
+    pub key: SandboxKey,
+    pub epoch: Epoch,
+    pub size: Resources,
+    pub deadline: Timestamp,
+    /// The version that set `deadline`.
+    pub ordered: u64,
+    /// The highest version that the agent has echoed. None until it reports the start.
+    pub confirmed: Option<u64>,
+}
+
+impl Hold {
+    pub fn target(&self, uid: Uid) -> Target {
+        Target {
+            id: self.key.id.clone(),
+            uid,
+            version: self.ordered,
+            epoch: self.epoch,
+            deadline: self.deadline,
+        }
+    }
+}
+
+impl WorkerRecord {
+    /// The record that a `WorkerRegistered` event begins.
+    pub(crate) fn registered(event: &WorkerEvent) -> Option<Self> {
+        let WorkerChange::Registered { epoch, labels } = &event.change else { return None };
+        Some(Self {
+            id: event.worker.clone(),
+            uid: event.uid,
+            pool: event.pool.clone(),
+            version: 1,
+            epoch: *epoch,
+            observed_epoch: *epoch,
+            labels: labels.clone(),
+            agent: None,
+            state: WorkerState::Active,
+            liveness: Liveness::NotReady,
+            drain_deadline: None,
+            deleting: None,
+            set_aside_until: None,
+            failed_starts: 0,
+            times_set_aside: 0,
+            bindings: BTreeMap::new(),
+            allocated: Resources::default(),
+            stopping: BTreeMap::new(),
+        })
+    }
+
+    pub(crate) fn apply(&mut self, change: &WorkerChange) {
+        match change {
+            WorkerChange::Described { agent } => self.agent = Some(Arc::clone(agent)),
+            WorkerChange::Ready {} => self.liveness = Liveness::Ready,
+            WorkerChange::NotReady {} => self.liveness = Liveness::NotReady,
+            WorkerChange::Lost {} => self.liveness = Liveness::Lost,
+            WorkerChange::Relabelled { labels } => {
+                self.labels = labels.clone();
+                self.version += 1;
+            }
+            &WorkerChange::EpochRaised { epoch } => {
+                self.epoch = epoch;
+                // The epoch order stops them all.
+                self.stopping.clear();
+                self.version += 1;
+            }
+            &WorkerChange::EpochObserved { epoch } => self.observed_epoch = epoch,
+            WorkerChange::Cordoned {} => self.enter(WorkerState::Cordoned, None),
+            WorkerChange::Uncordoned {} => self.enter(WorkerState::Active, None),
+            &WorkerChange::Draining { deadline } => self.enter(WorkerState::Draining, deadline),
+            WorkerChange::Retired {} => self.enter(WorkerState::Retired, None),
+            &WorkerChange::SetAside { until } => {
+                self.set_aside_until = Some(until);
+                self.times_set_aside += 1;
+            }
+            WorkerChange::Reinstated {} => (self.set_aside_until, self.failed_starts) = (None, 0),
+            WorkerChange::StrayFound { stray, give_up_at } => {
+                let (uid, version) = (stray.uid, stray.version.saturating_add(1));
+                let target =
+                    Target { id: stray.id.clone(), uid, version, epoch: self.epoch, deadline: *give_up_at };
+                self.stopping.insert(uid, target);
+            }
+            WorkerChange::StopsSettled { uids } => {
+                for uid in uids {
+                    self.stopping.remove(uid);
+                }
+            }
+            &WorkerChange::Deleting { reason } => self.deleting = Some(reason),
+            // Whoever keeps the record handles its beginning and its end.
+            _ => {}
+        }
+    }
+
+    fn enter(&mut self, state: WorkerState, drain_deadline: Option<Timestamp>) {
+        (self.state, self.drain_deadline) = (state, drain_deadline);
+        self.version += 1;
+    }
+
+    /// Folds an event about a sandbox on this worker. The Sandbox folds the very same event.
+    pub(crate) fn apply_sandbox(&mut self, event: &SandboxEvent) {
+        match (&event.change, self.bindings.get_mut(&event.uid)) {
+            (&SandboxChange::Bound { epoch, size, deadline, .. }, None) => {
+                let hold =
+                    Hold { key: event.key(), epoch, size, deadline, ordered: event.version, confirmed: None };
+                self.bindings.insert(event.uid, hold);
+                self.allocated = self.allocated + size;
+            }
+            (&SandboxChange::Started { confirmed, deadline }, Some(hold)) => {
+                hold.confirmed = Some(confirmed);
+                if let Some(deadline) = deadline {
+                    (hold.deadline, hold.ordered) = (deadline, event.version);
+                }
+                (self.failed_starts, self.times_set_aside) = (0, 0);
+            }
+            (&SandboxChange::Renewed { deadline }, Some(hold)) => {
+                (hold.deadline, hold.ordered) = (deadline, event.version)
+            }
+            (&SandboxChange::LeaseConfirmed { confirmed }, Some(hold)) => hold.confirmed = Some(confirmed),
+            (SandboxChange::Requeued { .. }, Some(_)) => self.unbind(event, Reason::StartFailed, false),
+            (SandboxChange::Crashed(ending) | SandboxChange::Ended(ending), Some(_)) => {
+                self.unbind(event, ending.reason, ending.needs_stop);
+            }
+            _ => {}
+        }
+    }
+
+    fn unbind(&mut self, event: &SandboxEvent, reason: Reason, needs_stop: bool) {
+        let Some(hold) = self.bindings.remove(&event.uid) else { return };
+        self.allocated = self.allocated - hold.size;
+        if reason == Reason::StartFailed {
+            self.failed_starts = self.failed_starts.saturating_add(1);
+        }
+        if needs_stop && hold.epoch == self.epoch {
+            self.stopping.insert(event.uid, Target { version: event.version, ..hold.target(event.uid) });
+        }
+    }
+
+    /// What its agent last reported, which admission goes by.
+    pub(crate) fn capacity(&self) -> Resources {
+        self.agent.as_ref().map(|agent| agent.capacity).unwrap_or_default()
+    }
+
+    /// The worker as replies show it.
+    pub fn show(&self) -> Worker {
+        let agent = self.agent.as_deref();
+        Worker {
+            id: self.id.clone(),
+            uid: self.uid,
+            version: self.version,
+            pool: self.pool.clone(),
+            group: agent.and_then(|agent| agent.group.clone()),
+            epoch: self.epoch,
+            labels: self.labels.clone(),
+            status: WorkerStatus {
+                state: self.state,
+                ready: self.liveness == Liveness::Ready,
+                lost: self.liveness == Liveness::Lost,
+                observed_epoch: self.observed_epoch,
+                sandboxes: self.allocated.slots,
+                // An agent that restarts smaller ends no sandbox. Its capacity falls as they leave.
+                capacity: self.capacity().at_least(self.allocated),
+                allocated: self.allocated,
+                labels: agent.map(|agent| agent.labels.clone()).unwrap_or_default(),
+                instance: agent.map(|agent| agent.instance.clone()),
+                drain_deadline: self.drain_deadline,
+                set_aside_until: self.set_aside_until,
+            },
+        }
+    }
+
+    /// Its bindings in the order of their uids.
+    pub(crate) fn bindings_after(&self, after: Option<Uid>) -> impl Iterator<Item = Binding> {
+        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
+        self.bindings.range((start, Bound::Unbounded)).map(|(&uid, hold)| Binding {
+            id: hold.key.id.clone(),
+            uid,
+            tenant: hold.key.tenant.clone(),
+            epoch: hold.epoch,
+            state: if hold.confirmed.is_some() { SandboxState::Running } else { SandboxState::Starting },
+            deadline: hold.deadline,
+            cpu_millis: hold.size.cpu_millis,
+            memory_mib: hold.size.memory_mib,
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! The fenced log.
+
+use std::time::Duration;
+
+use async_nats::header::NATS_EXPECTED_LAST_SEQUENCE;
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::consumer::{DeliverPolicy, push};
+use async_nats::jetstream::publish::PublishAck;
+use async_nats::jetstream::response::Response;
+use async_nats::jetstream::stream::Stream;
+use async_nats::{HeaderMap, Request, RequestErrorKind};
+use bytes::Bytes;
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use sandfleet_events::frame::{Frame, FrameError};
+
+use crate::connection::{Bus, BusError};
+use crate::streams::StreamKind;
+
+/// Tells a damaged frame from a message that never was one.
+const FRAME_HEADER: &str = "Sandfleet-Frame";
+const APPEND_ATTEMPTS: usize = 3;
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Debug, PartialEq)]
+pub enum AppendError {
+    Fenced,
+    /// The frame may have been stored.
+    Unavailable(String),
+}
+
+pub struct LogEntry {
+    pub sequence: u64,
+    /// [`FrameError::NotAFrame`] means that no server wrote it. The hash chain shows that passing it loses nothing.
+    pub frame: Result<Frame, FrameError>,
+}
+
+impl LogEntry {
+    fn new(sequence: u64, headers: Option<&HeaderMap>, payload: &[u8]) -> Self {
+        let is_marked = headers.is_some_and(|headers| headers.get(FRAME_HEADER).is_some());
+        let frame = Frame::decode(payload).map_err(|error| match error {
+            FrameError::NotAFrame if is_marked => FrameError::Damaged("it cannot be read".into()),
+            FrameError::Damaged(_) if !is_marked => FrameError::NotAFrame,
+            error => error,
+        });
+        Self { sequence, frame }
+    }
+}
+
+#[derive(Clone)]
+pub struct EventLog {
+    bus: Bus,
+    stream: Stream<()>,
+}
+
+impl EventLog {
+    pub async fn open(bus: &Bus) -> Result<Self, BusError> {
+        let mut jetstream = bus.jetstream();
+        jetstream.set_timeout(TIMEOUT);
+        let stream = jetstream.get_stream_no_info(StreamKind::Log.name(&bus.subjects)).await;
+        Ok(Self { bus: bus.clone(), stream: stream.map_err(BusError::while_doing("open the log"))? })
+    }
+
+    /// Stores `frame` if the stream's last sequence is `after`, and gives its sequence.
+    ///
+    /// Wait for the outcome before the next call. With two in flight, a deposed writer's second append
+    /// would match the sequence that the new leader has just made.
+    pub async fn append(&self, after: u64, frame: Bytes) -> Result<u64, AppendError> {
+        for attempt in 0..APPEND_ATTEMPTS {
+            let mut headers = HeaderMap::new();
+            headers.insert(NATS_EXPECTED_LAST_SEQUENCE, after.to_string());
+            headers.insert(FRAME_HEADER, "1");
+            let request = Request::new().headers(headers).payload(frame.clone()).timeout(Some(TIMEOUT));
+            let answer = match self.bus.nats.send_request(self.bus.subjects.log(), request).await {
+                Ok(answer) => serde_json::from_slice(&answer.payload).map_err(unavailable)?,
+                Err(error) if error.kind() == RequestErrorKind::TimedOut => continue,
+                Err(error) => return Err(unavailable(error)),
+            };
+            return match answer {
+                Response::Ok(PublishAck { sequence, .. }) => Ok(sequence),
+                Response::Err { error } if error.error_code() != ErrorCode::STREAM_WRONG_LAST_SEQUENCE => {
+                    Err(unavailable(error))
+                }
+                Response::Err { .. } if attempt == 0 => Err(AppendError::Fenced),
+                // An earlier attempt timed out, and may be what took the slot.
+                Response::Err { .. } => {
+                    let stored = self.stream.get_raw_message(after + 1).await.map_err(unavailable)?;
+                    if stored.payload == frame { Ok(after + 1) } else { Err(AppendError::Fenced) }
+                }
+            };
+        }
+        Err(unavailable("it did not answer"))
+    }
+
+    pub async fn last_sequence(&self) -> Result<u64, BusError> {
+        let info =
+            self.stream.get_info().await.map_err(BusError::while_doing("ask NATS where the log ends"))?;
+        Ok(info.state.last_sequence)
+    }
+
+    /// Every message after `sequence`, without end. It goes through a consumer, because a plain
+    /// subscription would also see appends that the stream refused.
+    pub async fn read_after(
+        &self,
+        sequence: u64,
+    ) -> Result<BoxStream<'static, Result<LogEntry, BusError>>, BusError> {
+        let config = push::OrderedConfig {
+            deliver_subject: self.bus.nats.new_inbox(),
+            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: sequence + 1 },
+            ..Default::default()
+        };
+        let consumer =
+            self.stream.create_consumer(config).await.map_err(BusError::while_doing("read the log"))?;
+        let messages = consumer.messages().await.map_err(BusError::while_doing("read the log"))?;
+        let mut seen = sequence;
+        let entries = messages.filter_map(move |message| {
+            let entry = message.map_err(BusError::while_doing("read the log")).and_then(|message| {
+                let sequence = message.info().map_err(BusError::while_doing("read the log"))?.stream_sequence;
+                // An ordered consumer that is made anew can start again from the beginning.
+                let is_new = sequence > seen;
+                seen = seen.max(sequence);
+                Ok(is_new.then(|| LogEntry::new(sequence, message.headers.as_ref(), &message.payload)))
+            });
+            std::future::ready(entry.transpose())
+        });
+        Ok(entries.boxed())
+    }
+
+    /// A sequence, at most `last`, from which [`Self::read_after`] gives every event after `index`.
+    pub async fn seek(&self, index: u64, last: u64) -> Result<u64, BusError> {
+        let (mut low, mut high) = (0, if index == 0 { 0 } else { last });
+        while low < high {
+            let middle = high - (high - low) / 2;
+            let message =
+                self.stream.get_raw_message(middle).await.map_err(BusError::while_doing("search the log"))?;
+            // What is no frame moves the answer earlier, which is always safe.
+            match Frame::decode(&message.payload) {
+                Ok(frame) if frame.indexed().last().is_some_and(|(end, _)| end <= index) => low = middle,
+                _ => high = middle - 1,
+            }
+        }
+        Ok(low)
+    }
+}
+
+fn unavailable(error: impl std::fmt::Display) -> AppendError {
+    AppendError::Unavailable(format!("NATS did not store the frame: {error}"))
+}

@@ -1,0 +1,88 @@
+//! A region's JetStream streams.
+
+use std::time::Duration;
+
+use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, StorageType};
+
+use crate::connection::{Bus, BusError};
+use crate::subjects::Subjects;
+
+/// Past this, JetStream refuses a publish to a work queue.
+const MAX_QUEUED: i64 = 100_000;
+const MAX_HEARTBEAT_BYTES: i64 = 128 << 20;
+const KEEP_HEARTBEATS: Duration = Duration::from_mins(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StreamKind {
+    Log,
+    Heartbeats,
+    Claims,
+    Epochs,
+}
+
+impl StreamKind {
+    pub fn name(self, subjects: &Subjects) -> String {
+        format!("SANDFLEET_{}_{}", subjects.0, format!("{self:?}").to_uppercase())
+    }
+
+    fn config(self, subjects: &Subjects) -> Config {
+        let base = |subject| Config {
+            name: self.name(subjects),
+            subjects: vec![subject],
+            discard: DiscardPolicy::New,
+            ..Config::default()
+        };
+        let queue = |subject| Config {
+            retention: RetentionPolicy::WorkQueue,
+            max_messages: MAX_QUEUED,
+            ..base(subject)
+        };
+        match self {
+            Self::Log => Config { deny_delete: true, ..base(subjects.log()) },
+            Self::Claims => queue(subjects.claims("*")),
+            Self::Epochs => queue(subjects.epochs("*")),
+            Self::Heartbeats => Config {
+                storage: StorageType::Memory,
+                discard: DiscardPolicy::Old,
+                max_messages_per_subject: 1,
+                max_bytes: MAX_HEARTBEAT_BYTES,
+                max_age: KEEP_HEARTBEATS,
+                ..base(subjects.heartbeats("*"))
+            },
+        }
+    }
+}
+
+/// Creates the streams that are missing, and reads back the settings that safety rests on.
+pub async fn ensure_streams(bus: &Bus) -> Result<(), BusError> {
+    for kind in [StreamKind::Log, StreamKind::Heartbeats, StreamKind::Claims, StreamKind::Epochs] {
+        let wanted = kind.config(&bus.subjects);
+        let stream = bus.jetstream().get_or_create_stream(wanted.clone()).await.map_err(|error| {
+            BusError::Unavailable(format!(
+                "could not open stream {} ({error}): check that JetStream is on, and that its disk has room",
+                wanted.name
+            ))
+        })?;
+        if let Some(setting) = first_difference(kind, &wanted, &stream.cached_info().config) {
+            let name = wanted.name;
+            return Err(BusError::Unusable(format!(
+                "stream {name} has another `{setting}` than sandfleet needs: set it back"
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn first_difference(kind: StreamKind, wanted: &Config, found: &Config) -> Option<&'static str> {
+    let is_log = kind == StreamKind::Log;
+    let differences = [
+        ("subjects", found.subjects != wanted.subjects),
+        ("storage", found.storage != wanted.storage),
+        ("retention", found.retention != wanted.retention),
+        // Each of these would let JetStream drop old frames.
+        ("discard", is_log && found.discard != wanted.discard),
+        ("max_age", is_log && !found.max_age.is_zero()),
+        ("max_msgs_per_subject", is_log && found.max_messages_per_subject > 0),
+    ];
+    differences.into_iter().find(|&(_, differs)| differs).map(|(setting, _)| setting)
+}

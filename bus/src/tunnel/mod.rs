@@ -1,0 +1,166 @@
+//! A flow-controlled byte stream between a server and an agent, over NATS. It never enters the log.
+//!
+//! The server sends `Open` and its first data without waiting for an answer. A repeated segment is
+//! ignored. A lost one breaks the tunnel with an error, and never alters the stream.
+
+mod pump;
+mod segment;
+
+use std::collections::HashMap;
+
+use async_nats::StatusCode;
+use futures::StreamExt;
+use futures::channel::mpsc;
+use sandfleet_events::{InstanceId, Uid, WorkerId};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
+use tokio::task::JoinHandle;
+
+use crate::connection::{Bus, BusError};
+use crate::subjects::last_token;
+use pump::{SEGMENT_BYTES, pump};
+use segment::Segment;
+
+/// Open tunnels on one agent.
+const MAX_TUNNELS: usize = 1024;
+/// Segments that an agent has received and not yet looked at, for each tunnel.
+const MAX_UNREAD_SEGMENTS: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum TunnelError {
+    #[error("its agent is not connected, or runs no commands")]
+    NoAgent,
+    #[error("{0}")]
+    Broken(String),
+}
+
+/// What the far end of a tunnel is joined to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Service {
+    /// The guest's socket.
+    Guest,
+    /// The agent writes the sandbox's `Logs` as JSON.
+    Logs,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TunnelRequest {
+    pub instance: InstanceId,
+    pub sandbox: Uid,
+    pub service: Service,
+}
+
+/// The server's end.
+pub struct Tunnel {
+    pub stream: DuplexStream,
+    /// Says why the stream ended early, if it did.
+    pub outcome: JoinHandle<Result<(), TunnelError>>,
+}
+
+impl Tunnel {
+    /// `id` must be unique among the worker's tunnels.
+    pub async fn open(
+        bus: &Bus,
+        worker: &WorkerId,
+        id: Uid,
+        request: TunnelRequest,
+    ) -> Result<Self, BusError> {
+        let (down, up) =
+            (bus.subjects.tunnel_to_agent(worker, id), bus.subjects.tunnel_to_server(worker, id));
+        let messages =
+            bus.nats.subscribe(up.clone()).await.map_err(BusError::while_doing("open a tunnel"))?;
+        // With a reply subject, NATS says at once if no agent listens.
+        let opening = bus.nats.publish_with_reply(down.clone(), up, Segment::Open(request).encode());
+        opening.await.map_err(BusError::while_doing("open a tunnel"))?;
+        let inbound = messages.map(|message| match message.status {
+            Some(StatusCode::NO_RESPONDERS) => Err(TunnelError::NoAgent),
+            _ => Segment::decode(message.payload),
+        });
+        let (stream, far) = tokio::io::duplex(SEGMENT_BYTES);
+        let outbound = Outbound { nats: bus.nats.clone(), subject: down.into() };
+        Ok(Self { stream, outcome: tokio::spawn(async move { pump(far, inbound, &outbound).await }) })
+    }
+}
+
+struct Outbound {
+    nats: async_nats::Client,
+    subject: async_nats::Subject,
+}
+
+impl pump::Peer for Outbound {
+    async fn send(&self, segment: Segment) -> Result<(), TunnelError> {
+        let sent = self.nats.publish(self.subject.clone(), segment.encode()).await;
+        sent.map_err(|error| TunnelError::Broken(error.to_string()))
+    }
+}
+
+/// The agent's end of all its tunnels.
+pub struct Listener {
+    bus: Bus,
+    worker: WorkerId,
+    instance: InstanceId,
+    messages: async_nats::Subscriber,
+    open: HashMap<Uid, mpsc::Sender<Segment>>,
+}
+
+impl Listener {
+    pub async fn bind(bus: &Bus, worker: WorkerId, instance: InstanceId) -> Result<Self, BusError> {
+        let messages = bus.nats.subscribe(bus.subjects.tunnel_to_agent(&worker, "*")).await;
+        let messages = messages.map_err(BusError::while_doing("listen for tunnels"))?;
+        Ok(Self { bus: bus.clone(), worker, instance, messages, open: HashMap::new() })
+    }
+
+    /// Joins each new tunnel to what `connect` gives, or refuses it with `connect`'s error.
+    pub async fn serve<Io, Connecting>(mut self, connect: impl Fn(TunnelRequest) -> Connecting)
+    where
+        Io: AsyncRead + AsyncWrite + Send,
+        Connecting: Future<Output = Result<Io, String>> + Send + 'static,
+    {
+        while let Some(message) = self.messages.next().await {
+            let (Ok(id), Ok(segment)) =
+                (last_token(&message.subject).parse(), Segment::decode(message.payload))
+            else {
+                self.bus.drops.note("tunnels", "it is not a tunnel's segment");
+                continue;
+            };
+            match (self.open.get_mut(&id), segment) {
+                // A segment that does not fit is a gap, which breaks its own tunnel alone.
+                (Some(tunnel), segment) => drop(tunnel.try_send(segment)),
+                (None, Segment::Open(request)) if request.instance == self.instance => {
+                    self.accept(id, connect(request))
+                }
+                (None, _) => {}
+            }
+        }
+    }
+
+    fn accept<Io: AsyncRead + AsyncWrite + Send>(
+        &mut self,
+        id: Uid,
+        connecting: impl Future<Output = Result<Io, String>> + Send + 'static,
+    ) {
+        if self.open.len() >= MAX_TUNNELS {
+            self.open.retain(|_, tunnel| !tunnel.is_closed());
+        }
+        let (tunnel, inbound) = mpsc::channel(MAX_UNREAD_SEGMENTS);
+        let has_room = self.open.len() < MAX_TUNNELS;
+        if has_room {
+            self.open.insert(id, tunnel);
+        }
+        let subject = self.bus.subjects.tunnel_to_server(&self.worker, id).into();
+        let outbound = Outbound { nats: self.bus.nats.clone(), subject };
+        tokio::spawn(async move {
+            let connected = if has_room {
+                connecting.await
+            } else {
+                Err(format!("its agent has {MAX_TUNNELS} streams open"))
+            };
+            // The server hears of any failure through the tunnel itself.
+            let _ = match connected {
+                Ok(io) => pump(io, inbound.map(Ok), &outbound).await,
+                Err(why) => pump::Peer::send(&outbound, Segment::Reset(why)).await,
+            };
+        });
+    }
+}

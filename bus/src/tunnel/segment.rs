@@ -1,0 +1,56 @@
+//! One message of a tunnel: a byte for its kind, then its fields. Numbers are 8 bytes, big-endian.
+
+use bytes::{Buf, Bytes};
+use sandfleet_events::Encoding;
+
+use super::{TunnelError, TunnelRequest};
+
+const MAX_REASON_BYTES: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Segment {
+    Open(TunnelRequest),
+    Data {
+        offset: u64,
+        bytes: Bytes,
+    },
+    /// Grants credit, shows that the peer lives, and reveals a lost last segment.
+    Progress {
+        sent: u64,
+        consumed: u64,
+    },
+    End {
+        offset: u64,
+    },
+    Reset(String),
+}
+
+impl Segment {
+    pub fn encode(&self) -> Bytes {
+        let parts: &[&[u8]] = match self {
+            Self::Open(request) => &[b"O", &Encoding::MessagePack.encode(request)],
+            Self::Data { offset, bytes } => &[b"D", &offset.to_be_bytes(), bytes],
+            Self::Progress { sent, consumed } => &[b"P", &sent.to_be_bytes(), &consumed.to_be_bytes()],
+            Self::End { offset } => &[b"E", &offset.to_be_bytes()],
+            Self::Reset(why) => &[b"R", why.as_bytes()],
+        };
+        parts.concat().into()
+    }
+
+    pub fn decode(message: Bytes) -> Result<Self, TunnelError> {
+        Self::read(message).ok_or_else(|| TunnelError::Broken("a malformed segment arrived".into()))
+    }
+
+    fn read(mut rest: Bytes) -> Option<Self> {
+        Some(match rest.try_get_u8().ok()? {
+            b'O' => Self::Open(Encoding::MessagePack.decode(&rest).ok()?),
+            b'D' => Self::Data { offset: rest.try_get_u64().ok()?, bytes: rest },
+            b'P' => Self::Progress { sent: rest.try_get_u64().ok()?, consumed: rest.try_get_u64().ok()? },
+            b'E' => Self::End { offset: rest.try_get_u64().ok()? },
+            b'R' => {
+                Self::Reset(String::from_utf8_lossy(&rest[..rest.len().min(MAX_REASON_BYTES)]).into_owned())
+            }
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,37 @@
+//! The bodies of `api.<tenant>.<verb>` that differ from HTTP's, where the id is in the path.
+
+use std::time::Duration;
+
+use sandfleet_events::{SandboxId, Timestamp};
+use serde::{Deserialize, Serialize};
+
+/// How long a claim waits for its sandbox to run, or to be placed.
+pub const DEFAULT_CLAIM_TIMEOUT: Duration = Duration::from_mins(1);
+/// How long a renewal waits for the worker to confirm it.
+pub const DEFAULT_RENEW_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// For `get`, `release` and `logs`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Named {
+    pub id: SandboxId,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RenewRequest {
+    pub id: SandboxId,
+    pub ttl_seconds: Option<u64>,
+    pub shutdown_time: Option<Timestamp>,
+    #[serde(default, with = "humantime_serde")]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ExecRequest {
+    pub id: SandboxId,
+    pub command: Vec<String>,
+    pub stdin: Option<String>,
+    pub timeout_seconds: Option<u32>,
+}

@@ -1,0 +1,138 @@
+//! A sandbox's folder on the host: all that a later run of the agent needs to adopt it.
+//!
+//! Nothing is synced, because no sandbox outlives its machine.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use sandfleet_events::{Timestamp, Uid};
+use sandfleet_guest::handover::{self, Outcome};
+use sandfleet_guest::tail::Tail;
+use serde::{Deserialize, Serialize};
+use tokio::net::UnixStream;
+
+use super::cgroups::Cgroup;
+use crate::driver::{Lease, Tag};
+
+const RECORD: &str = "sandbox.json";
+const PID: &str = "pid";
+const LEASE: &str = "lease";
+const OUTPUT: &str = "output";
+const OUTCOME: &str = "outcome";
+const SOCKET: &str = "guest.sock";
+const MAX_OUTCOME_BYTES: u64 = 1 << 20;
+
+/// Written before any process or cgroup is made, so that none can be forgotten.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub tag: Tag,
+    pub cgroup: Option<Cgroup>,
+}
+
+#[derive(Clone)]
+pub(super) struct Folder(PathBuf);
+
+/// What the guest inherits.
+pub(super) struct GuestFiles {
+    pub socket: OwnedFd,
+    pub lease: OwnedFd,
+    pub output: OwnedFd,
+    pub outcome: OwnedFd,
+}
+
+pub(super) fn create_private(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// A socket's path may have 107 bytes, so it is reached through a descriptor of its folder.
+fn socket_path(folder: &File) -> String {
+    format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())
+}
+
+impl Folder {
+    pub fn new(root: &Path, uid: Uid) -> Self {
+        Self(root.join(uid.to_string()))
+    }
+
+    pub fn all_in(root: &Path) -> io::Result<Vec<Self>> {
+        let names: Vec<_> =
+            fs::read_dir(root)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
+        Ok(names
+            .iter()
+            .filter_map(|name| name.to_str()?.parse().ok())
+            .map(|uid| Self::new(root, uid))
+            .collect())
+    }
+
+    pub fn create(&self, record: &Record, lease: Lease) -> io::Result<GuestFiles> {
+        create_private(&self.0)?;
+        File::create(self.0.join(LEASE))?;
+        self.write_lease(lease)?;
+        fs::write(self.0.join(RECORD), serde_json::to_vec(record)?)?;
+        let outcome = File::create(self.0.join(OUTCOME))?;
+        outcome.try_lock()?;
+        Ok(GuestFiles {
+            socket: UnixListener::bind(socket_path(&File::open(&self.0)?))?.into(),
+            lease: File::open(self.0.join(LEASE))?.into(),
+            output: File::create(self.0.join(OUTPUT))?.into(),
+            outcome: outcome.into(),
+        })
+    }
+
+    pub fn read_record(&self) -> io::Result<Record> {
+        Ok(serde_json::from_slice(&fs::read(self.0.join(RECORD))?)?)
+    }
+
+    pub fn write_pid(&self, pid: i32) -> io::Result<()> {
+        fs::write(self.0.join(PID), pid.to_string())
+    }
+
+    pub fn read_pid(&self) -> Option<i32> {
+        fs::read_to_string(self.0.join(PID)).ok()?.parse().ok()
+    }
+
+    pub fn write_lease(&self, lease: Lease) -> io::Result<()> {
+        let file = File::options().write(true).open(self.0.join(LEASE))?;
+        handover::Lease { version: lease.version, deadline_millis: lease.deadline.as_millis() }.write(&file)
+    }
+
+    pub fn read_lease(&self) -> io::Result<Lease> {
+        let lease = handover::Lease::read(&File::open(self.0.join(LEASE))?)?;
+        Ok(Lease { version: lease.version, deadline: Timestamp::from_millis(lease.deadline_millis) })
+    }
+
+    /// A pid can be reused, but only the guest holds this lock.
+    pub fn has_living_guest(&self) -> bool {
+        File::open(self.0.join(OUTCOME))
+            .is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+    }
+
+    pub fn read_outcome(&self) -> Option<Outcome> {
+        serde_json::from_reader(io::BufReader::new(
+            File::open(self.0.join(OUTCOME)).ok()?.take(MAX_OUTCOME_BYTES),
+        ))
+        .ok()
+    }
+
+    pub fn read_output(&self) -> io::Result<Tail> {
+        Tail::read(&File::open(self.0.join(OUTPUT))?)
+    }
+
+    pub async fn connect(&self) -> io::Result<UnixStream> {
+        let folder = File::open(&self.0)?;
+        UnixStream::connect(socket_path(&folder)).await
+    }
+
+    pub fn remove(&self) {
+        match fs::remove_dir_all(&self.0) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                tracing::warn!("cannot remove {}: {error}", self.0.display())
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Who this agent is. It is kept in the data folder, which one agent at a time may use.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard};
+
+use anyhow::{Context, bail};
+use sandfleet_events::{Epoch, InstanceId, Uid, WorkerId};
+use serde::{Deserialize, Serialize};
+
+/// The format of the whole data folder.
+const FORMAT: u32 = 1;
+const FILE_NAME: &str = "identity.json";
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format: u32,
+    id: WorkerId,
+    instance: InstanceId,
+    /// The highest of any of its workers.
+    epoch: Epoch,
+}
+
+pub(crate) struct Identity {
+    folder: PathBuf,
+    stored: Mutex<Stored>,
+    _lock: File,
+}
+
+impl Identity {
+    pub fn open(folder: &Path, id: Option<WorkerId>) -> anyhow::Result<Self> {
+        let cannot_use =
+            || format!("cannot use the data folder {}: choose another with --data", folder.display());
+        DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(cannot_use)?;
+        let lock = File::create(folder.join("lock")).with_context(cannot_use)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("another agent is using {}: give this one its own --data", folder.display())
+            }
+            locked => locked.with_context(cannot_use)?,
+        }
+        let path = folder.join(FILE_NAME);
+        let stored = match fs::read(&path) {
+            Ok(bytes) => serde_json::from_slice(&bytes).with_context(|| {
+                format!("{} is damaged: delete it to join as a new instance", path.display())
+            })?,
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let id = id.clone().map_or_else(host_name, Ok)?;
+                Stored { format: FORMAT, id, instance: Uid(rand::random()).into(), epoch: Epoch::default() }
+            }
+            Err(error) => return Err(error).with_context(cannot_use),
+        };
+        if stored.format > FORMAT {
+            bail!(
+                "{} has format {}, from a later release: upgrade sandfleet",
+                folder.display(),
+                stored.format
+            );
+        }
+        if let Some(id) = id.filter(|id| *id != stored.id) {
+            bail!("{} belongs to worker {}: give worker {id} its own --data", folder.display(), stored.id);
+        }
+        let identity = Self { folder: folder.to_owned(), stored: Mutex::new(stored), _lock: lock };
+        identity.save(&identity.stored())?;
+        Ok(identity)
+    }
+
+    fn stored(&self) -> MutexGuard<'_, Stored> {
+        self.stored.lock().expect("nothing panics under this lock")
+    }
+
+    pub fn id(&self) -> WorkerId {
+        self.stored().id.clone()
+    }
+
+    pub fn instance(&self) -> InstanceId {
+        self.stored().instance.clone()
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        self.stored().epoch
+    }
+
+    /// It is on disk when this returns, so that no restart can reuse an epoch.
+    pub fn raise_epoch(&self, epoch: Epoch) -> anyhow::Result<()> {
+        let mut stored = self.stored();
+        if epoch <= stored.epoch {
+            return Ok(());
+        }
+        stored.epoch = epoch;
+        self.save(&stored)
+    }
+
+    fn save(&self, stored: &Stored) -> anyhow::Result<()> {
+        let (draft, path) = (self.folder.join("identity.new"), self.folder.join(FILE_NAME));
+        let write = || {
+            let mut file = File::create(&draft)?;
+            file.write_all(&serde_json::to_vec(stored)?)?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)?;
+            File::open(&self.folder)?.sync_all()
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+fn host_name() -> anyhow::Result<WorkerId> {
+    let name = rustix::system::uname().nodename().to_string_lossy().replace('.', "-");
+    name.parse().context("the host's name cannot be the worker's id: pass --id")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(folder: &Path, id: &str) -> Result<Identity, String> {
+        Identity::open(folder, id.parse().ok()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_folder_keeps_its_identity_and_serves_one_agent_of_one_id() {
+        let folder = tempfile::tempdir().unwrap();
+        let first = open(folder.path(), "w1").unwrap();
+        first.raise_epoch(7.into()).unwrap();
+        first.raise_epoch(3.into()).unwrap();
+        assert!(open(folder.path(), "w1").err().unwrap().contains("another agent"));
+        let instance = first.instance();
+        drop(first);
+        assert!(open(folder.path(), "w2").err().unwrap().contains("belongs to worker w1"));
+        let again = open(folder.path(), "").unwrap();
+        assert_eq!((again.id().as_str(), again.instance(), again.epoch()), ("w1", instance, 7.into()));
+    }
+}

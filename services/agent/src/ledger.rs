@@ -1,0 +1,270 @@
+//! What one worker holds, and what each order means for it. Orders may come twice, late or never.
+
+use std::collections::{HashMap, VecDeque};
+
+use sandfleet_events::agent::{
+    Cause, LEASE_GRACE, Report, ReportedState, Roster, RosterEntry, Target, roster_digest,
+};
+use sandfleet_events::{Epoch, Resources, SandboxId, Timestamp, Uid};
+use tokio::sync::watch;
+
+use crate::driver::{Lease, Tag};
+use crate::tend::{News, Wish};
+
+/// Ended sandboxes are remembered, so that a repeated `start` runs nothing and a lost exit is told again.
+const REMEMBERED_PER_SLOT: usize = 4;
+
+pub(crate) struct Ledger {
+    pub epoch: Epoch,
+    /// The log of the latest orders. Sandboxes of another are left to finish their leases.
+    pub log: Option<Uid>,
+    held: HashMap<Uid, Held>,
+    gone: HashMap<Uid, Report>,
+    gone_order: VecDeque<Uid>,
+    most_gone: usize,
+    /// Not sent yet.
+    pub reports: Vec<Report>,
+}
+
+struct Held {
+    tag: Tag,
+    /// That of the latest order.
+    version: u64,
+    /// That of the lease in force. None while it starts.
+    running: Option<u64>,
+    wish: watch::Sender<Wish>,
+}
+
+impl Held {
+    fn is_stopping(&self) -> bool {
+        *self.wish.borrow() == Wish::Stop
+    }
+}
+
+fn report(id: &SandboxId, uid: Uid, version: u64, state: ReportedState) -> Report {
+    Report::new(id.clone(), uid, version, state)
+}
+
+pub(crate) fn lease_of(target: &Target) -> Lease {
+    Lease { version: target.version, deadline: target.deadline }
+}
+
+impl Ledger {
+    pub fn new(epoch: Epoch, slots: u32) -> Self {
+        let (held, gone, gone_order, reports) = Default::default();
+        let most_gone = (slots as usize).max(64) * REMEMBERED_PER_SLOT;
+        Self { epoch, log: None, held, gone, gone_order, most_gone, reports }
+    }
+
+    pub fn count(&self) -> u32 {
+        self.held.len().try_into().unwrap_or(u32::MAX)
+    }
+
+    pub fn hold(&mut self, tag: Tag, lease: Lease) -> watch::Receiver<Wish> {
+        let (wish, wishes) = watch::channel(Wish::Run(lease));
+        self.held.insert(tag.uid, Held { tag, version: lease.version, running: None, wish });
+        wishes
+    }
+
+    /// Whether this `start` is news. If it is not, it is answered here.
+    pub fn should_start(&mut self, target: &Target, now: Timestamp) -> bool {
+        if self.held.contains_key(&target.uid) || self.gone.contains_key(&target.uid) {
+            self.renew(target);
+        } else if target.deadline + LEASE_GRACE <= now {
+            self.answer_as_gone(target, Some(Cause::Expired));
+        } else {
+            return target.epoch >= self.epoch;
+        }
+        false
+    }
+
+    pub fn renew(&mut self, target: &Target) {
+        match self.held.get_mut(&target.uid) {
+            None => self.answer_as_gone(target, Some(Cause::Vanished)),
+            Some(held) if held.is_stopping() => {}
+            Some(held) if held.running.is_some_and(|version| version >= target.version) => {
+                let version = held.running.unwrap_or_default();
+                self.reports.push(report(&held.tag.id, target.uid, version, ReportedState::Running));
+            }
+            Some(held) if target.version >= held.version => {
+                held.version = target.version;
+                held.wish.send_replace(Wish::Run(lease_of(target)));
+            }
+            Some(_) => {}
+        }
+    }
+
+    pub fn stop(&mut self, target: &Target) {
+        match self.held.get_mut(&target.uid) {
+            None => self.answer_as_gone(target, None),
+            Some(held) if target.version >= held.version && Some(held.tag.log) == self.log => {
+                held.version = target.version;
+                held.wish.send_replace(Wish::Stop);
+            }
+            Some(_) => {}
+        }
+    }
+
+    /// Stops the sandboxes of earlier epochs.
+    pub fn enter(&mut self, epoch: Epoch) {
+        self.epoch = epoch;
+        for held in self.own().filter(|held| held.tag.epoch < epoch) {
+            held.wish.send_replace(Wish::Stop);
+        }
+    }
+
+    pub fn hear(&mut self, uid: Uid, news: News) {
+        let Some(held) = self.held.get_mut(&uid) else { return };
+        let ended = |state| report(&held.tag.id, uid, held.version, state);
+        let last_report = match news {
+            News::Running(version) => {
+                held.running = Some(version);
+                return self.reports.push(report(&held.tag.id, uid, version, ReportedState::Running));
+            }
+            News::Failed(message) => Report { message: Some(message), ..ended(ReportedState::Failed) },
+            News::Exited(_) if held.is_stopping() => ended(ReportedState::Exited),
+            News::Exited(exit) => Report {
+                exit_code: exit.exit_code,
+                message: exit.message,
+                cause: exit.cause,
+                ..ended(ReportedState::Exited)
+            },
+        };
+        self.held.remove(&uid);
+        self.bury(Report { message: last_report.short_message(), ..last_report });
+    }
+
+    fn answer_as_gone(&mut self, target: &Target, cause: Option<Cause>) {
+        match self.gone.get_mut(&target.uid) {
+            Some(report) => {
+                report.version = report.version.max(target.version);
+                self.reports.push(report.clone());
+            }
+            None => self.bury(Report {
+                cause,
+                ..report(&target.id, target.uid, target.version, ReportedState::Exited)
+            }),
+        }
+    }
+
+    fn bury(&mut self, report: Report) {
+        if self.gone_order.len() >= self.most_gone
+            && let Some(oldest) = self.gone_order.pop_front()
+        {
+            self.gone.remove(&oldest);
+        }
+        self.gone_order.push_back(report.uid);
+        self.gone.insert(report.uid, report.clone());
+        self.reports.push(report);
+    }
+
+    fn own(&self) -> impl Iterator<Item = &Held> {
+        self.held.values().filter(|held| self.log.is_none_or(|log| log == held.tag.log))
+    }
+
+    /// The room taken by sandboxes that the present log knows nothing of.
+    pub fn foreign_load(&self) -> Resources {
+        let foreign = self.held.values().filter(|held| self.log.is_some_and(|log| log != held.tag.log));
+        foreign.fold(Resources::default(), |sum, held| sum + held.tag.size)
+    }
+
+    pub fn digest(&self) -> Uid {
+        roster_digest(
+            self.own()
+                .filter(|held| !held.is_stopping())
+                .filter_map(|held| Some((held.tag.uid, held.running?))),
+        )
+    }
+
+    /// Also reports again how any of `expected` ended.
+    pub fn roster(&mut self, nonce: Uid, expected: &[Uid]) -> Roster {
+        self.reports.extend(expected.iter().filter_map(|uid| self.gone.get(uid)).cloned());
+        let listed = self.own().filter(|held| !held.is_stopping());
+        let entry =
+            |held: &Held| RosterEntry { id: held.tag.id.clone(), uid: held.tag.uid, version: held.version };
+        Roster { nonce, sandboxes: listed.map(entry).collect() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::driver::Exit;
+
+    const UID: Uid = Uid(7);
+    const LOG: Uid = Uid(1);
+
+    fn target(version: u64) -> Target {
+        let deadline = Timestamp::from_millis(version * 100_000);
+        Target { id: "a".parse().unwrap(), uid: UID, version, epoch: 1.into(), deadline }
+    }
+
+    fn empty() -> Ledger {
+        Ledger { log: Some(LOG), ..Ledger::new(1.into(), 1) }
+    }
+
+    fn running() -> (Ledger, watch::Receiver<Wish>) {
+        let mut ledger = empty();
+        let tag = Tag { id: target(2).id, uid: UID, epoch: 1.into(), log: LOG, size: Resources::MAX };
+        let wishes = ledger.hold(tag, lease_of(&target(2)));
+        ledger.hear(UID, News::Running(2));
+        ledger.reports.clear();
+        (ledger, wishes)
+    }
+
+    fn said(ledger: &mut Ledger) -> Vec<(ReportedState, u64, Option<i32>)> {
+        ledger.reports.drain(..).map(|report| (report.state, report.version, report.exit_code)).collect()
+    }
+
+    #[test]
+    fn a_repeated_start_runs_nothing_and_is_answered_again() {
+        let (mut ledger, _) = running();
+        assert!(!ledger.should_start(&target(2), Timestamp::default()));
+        assert_eq!(said(&mut ledger), [(ReportedState::Running, 2, None)]);
+        ledger.hear(UID, News::Exited(Box::new(Exit { exit_code: Some(3), ..Exit::default() })));
+        assert!(!ledger.should_start(&target(2), Timestamp::default()));
+        assert_eq!(said(&mut ledger), [(ReportedState::Exited, 2, Some(3)); 2]);
+    }
+
+    #[test]
+    fn a_start_that_is_overtaken_late_or_from_an_earlier_epoch_runs_nothing() {
+        assert!(empty().should_start(&target(2), Timestamp::default()));
+        let mut stopped = empty();
+        stopped.stop(&target(3));
+        assert!(!stopped.should_start(&target(2), Timestamp::default()));
+        assert!(!empty().should_start(&target(2), Timestamp::MAX));
+        assert!(!Ledger::new(2.into(), 1).should_start(&target(2), Timestamp::default()));
+    }
+
+    #[test]
+    fn it_never_goes_back_to_a_lower_version_or_from_a_stop() {
+        let (mut ledger, wishes) = running();
+        ledger.renew(&target(5));
+        ledger.renew(&target(4));
+        ledger.stop(&target(3));
+        assert_eq!(*wishes.borrow(), Wish::Run(lease_of(&target(5))));
+        assert_eq!(said(&mut ledger), [], "a renewal is confirmed only once it is in force");
+        ledger.stop(&target(6));
+        ledger.renew(&target(7));
+        assert_eq!(*wishes.borrow(), Wish::Stop);
+    }
+
+    #[test]
+    fn another_log_stops_nothing_and_is_not_offered_the_room() {
+        let (mut ledger, wishes) = running();
+        ledger.log = Some(Uid(2));
+        ledger.stop(&target(9));
+        ledger.enter(5.into());
+        assert_ne!(*wishes.borrow(), Wish::Stop);
+        assert_eq!((ledger.roster(Uid(0), &[]).sandboxes, ledger.foreign_load()), (vec![], Resources::MAX));
+    }
+
+    #[test]
+    fn a_roster_brings_an_exit_whose_report_was_lost() {
+        let (mut ledger, _) = running();
+        ledger.hear(UID, News::Exited(Box::new(Exit { exit_code: Some(3), ..Exit::default() })));
+        ledger.reports.clear();
+        assert_eq!(ledger.roster(Uid(0), &[UID]).sandboxes, []);
+        assert_eq!(said(&mut ledger), [(ReportedState::Exited, 2, Some(3))]);
+    }
+}

@@ -1,0 +1,135 @@
+//! The node agent: it makes a machine a worker. Private to the project.
+//!
+//! `node` talks to the server, `ledger` decides what each order means, and `tend` sees one sandbox
+//! through its life on a `driver`. Sandboxes outlive the agent, which adopts them when it starts again.
+
+mod capacity;
+mod driver;
+mod identity;
+mod ledger;
+mod node;
+mod outputs;
+mod tend;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use futures::future::try_join_all;
+use sandfleet_bus::internal::{Bus, NatsUrl};
+use sandfleet_events::{Epoch, GroupId, Labels, PoolId, RegionId, Resources, WorkerId};
+
+pub use capacity::CapacityOverrides;
+use driver::bubblewrap::Bubblewrap;
+pub use driver::bubblewrap::{Cgroups, probe as probe_bubblewrap};
+use driver::simulated::{SIMULATED_CAPACITY, Simulated};
+use driver::{Driver, Survivors};
+use identity::Identity;
+use node::{Node, Profile};
+
+/// The most simulated workers in one agent.
+pub const MAX_COUNT: u32 = 50_000;
+/// The label that names a worker's driver.
+pub const DRIVER_LABEL: &str = "sandfleet/driver";
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames,
+)]
+#[strum(serialize_all = "snake_case")]
+pub enum DriverKind {
+    #[default]
+    Bubblewrap,
+    Simulated,
+}
+
+#[derive(Debug)]
+pub struct Options {
+    pub nats: NatsUrl,
+    pub region: RegionId,
+    /// With none, the id in the data folder, or else the host's name.
+    pub id: Option<WorkerId>,
+    pub pool: PoolId,
+    pub group: Option<GroupId>,
+    pub labels: Labels,
+    pub data: PathBuf,
+    pub driver: DriverKind,
+    /// Simulates this many workers, named `<id>-1` and so on.
+    pub count: Option<u32>,
+    pub capacity: CapacityOverrides,
+}
+
+/// Runs until it fails. Dropping it leaves real sandboxes running.
+/// `connected` is told the worker's id and epoch once NATS has answered.
+pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> anyhow::Result<()> {
+    if options.count.is_some() && options.driver != DriverKind::Simulated {
+        bail!(
+            "--count is for the simulated driver: add --driver simulated, or start one agent for each worker"
+        );
+    }
+    let identity = Identity::open(&options.data, options.id.clone())?;
+    match options.driver {
+        DriverKind::Simulated => {
+            let capacity = options.capacity.apply_to(SIMULATED_CAPACITY)?;
+            serve(options, identity, Simulated, capacity, Survivors::default(), connected).await
+        }
+        DriverKind::Bubblewrap => {
+            let capacity = options.capacity.apply_to(capacity::detect()?)?;
+            let driver = Bubblewrap::new(&options.data.join("sandboxes"))?;
+            let survivors = driver.adopt().await?;
+            driver.self_test().await?;
+            if let Some(why) = driver.why_unlimited() {
+                tracing::warn!("sandboxes get no CPU, memory or process limits: {why}");
+            }
+            serve(options, identity, driver, capacity, survivors, connected).await
+        }
+    }
+}
+
+async fn serve<D: Driver>(
+    options: Options,
+    identity: Identity,
+    driver: D,
+    capacity: Resources,
+    mut survivors: Survivors<D::Sandbox>,
+    connected: impl FnOnce(&WorkerId, Epoch),
+) -> anyhow::Result<()> {
+    let own_labels = [(DRIVER_LABEL, options.driver.to_string())].into_iter().chain(driver.labels());
+    let given_labels = options.labels.iter().map(|(key, value)| (key, value.to_owned()));
+    let labels = Labels::new(given_labels.chain(own_labels)).context("--label")?;
+    let workers = match options.count {
+        None => vec![identity.id()],
+        Some(count) => (1..=count)
+            .map(|number| format!("{}-{number}", identity.id()).parse())
+            .collect::<Result<_, _>>()?,
+    };
+    let last_epoch = identity.epoch();
+    if survivors.living.is_empty() {
+        identity.raise_epoch(last_epoch.next())?;
+    }
+    let (id, epoch, adopted) = (identity.id(), identity.epoch(), survivors.living.len());
+    tracing::info!(%id, driver = %options.driver, workers = workers.len(), %epoch, adopted, "the agent has started, with {capacity} for each worker");
+
+    // Until NATS answers, each guest enforces its own deadline.
+    let bus =
+        Bus::connect_patiently(&options.nats, &options.region, &format!("sandfleet agent {id}")).await?;
+    connected(&id, epoch);
+    let (identity, driver) = (Arc::new(identity), Arc::new(driver));
+    let nodes = workers.iter().enumerate().map(|(position, worker)| {
+        let profile = Profile {
+            worker: worker.clone(),
+            pool: options.pool.clone(),
+            group: options.group.clone(),
+            labels: labels.clone(),
+            capacity,
+            phase: position as f64 / workers.len() as f64,
+        };
+        let node = Node::new(profile, bus.clone(), Arc::clone(&identity), Arc::clone(&driver));
+        let task = tokio::spawn(node.run(std::mem::take(&mut survivors), last_epoch));
+        async { task.await? }
+    });
+    try_join_all(nodes).await.map(drop)
+}
+
+fn now() -> sandfleet_events::Timestamp {
+    chrono::Utc::now().into()
+}

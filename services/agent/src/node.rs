@@ -1,0 +1,234 @@
+//! One worker's talk with the server: heartbeats out, orders in, reports out.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::StreamExt;
+use sandfleet_bus::internal::{Bus, Listener};
+use sandfleet_events::agent::{
+    Cause, DEFAULT_HEARTBEAT_INTERVAL, Heartbeat, Order, Orders, Report, Reports, Roster, Target,
+};
+use sandfleet_events::{
+    Encoding, Epoch, GroupId, InstanceId, Labels, PoolId, Resources, SandboxSpec, Uid, WorkerId,
+};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+
+use crate::driver::{Driver, Survivors, Tag};
+use crate::identity::Identity;
+use crate::ledger::{Ledger, lease_of};
+use crate::now;
+use crate::outputs::Outputs;
+use crate::tend::{News, Newswire, tend};
+
+/// With the longest ids and messages, this many still fit one message.
+const REPORTS_PER_MESSAGE: usize = 256;
+const PACE_MILLIS: std::ops::RangeInclusive<u64> = 10..=3_600_000;
+const NOTICE_PAUSE: Duration = Duration::from_mins(1);
+
+pub(crate) struct Profile {
+    pub worker: WorkerId,
+    pub pool: PoolId,
+    pub group: Option<GroupId>,
+    pub labels: Labels,
+    pub capacity: Resources,
+    /// From 0 to 1. It spreads the heartbeats of one agent's workers over the interval.
+    pub phase: f64,
+}
+
+pub(crate) struct Node<D> {
+    profile: Profile,
+    bus: Bus,
+    identity: Arc<Identity>,
+    instance: InstanceId,
+    driver: Arc<D>,
+    ledger: Ledger,
+    outputs: Arc<Outputs>,
+    wire: Newswire,
+    news: mpsc::UnboundedReceiver<(Uid, News)>,
+    interval: Duration,
+    next_beat: Instant,
+    next_notice: Instant,
+}
+
+impl<D: Driver> Node<D> {
+    pub fn new(profile: Profile, bus: Bus, identity: Arc<Identity>, driver: Arc<D>) -> Self {
+        let (wire, news) = mpsc::unbounded_channel();
+        Self {
+            ledger: Ledger::new(identity.epoch(), profile.capacity.slots),
+            instance: identity.instance(),
+            outputs: Arc::default(),
+            interval: DEFAULT_HEARTBEAT_INTERVAL,
+            next_beat: Instant::now(),
+            next_notice: Instant::now(),
+            profile,
+            bus,
+            identity,
+            driver,
+            wire,
+            news,
+        }
+    }
+
+    /// `last_epoch` is the one that the survivors ran in.
+    pub async fn run(mut self, survivors: Survivors<D::Sandbox>, last_epoch: Epoch) -> anyhow::Result<()> {
+        let mut orders = self.bus.nats.subscribe(self.bus.subjects.orders(&self.profile.worker)).await?;
+        if D::HAS_GUEST {
+            let listener =
+                Listener::bind(&self.bus, self.profile.worker.clone(), self.instance.clone()).await?;
+            let (outputs, driver) = (Arc::clone(&self.outputs), Arc::clone(&self.driver));
+            tokio::spawn(
+                listener.serve(move |request| Arc::clone(&outputs).connect(Arc::clone(&driver), request)),
+            );
+        }
+        self.adopt(survivors, last_epoch).await?;
+        self.beat().await?;
+        self.next_beat -= self.interval.mul_f64(self.profile.phase);
+
+        let mut connection = self.bus.is_connected.clone();
+        let mut heard = Vec::new();
+        loop {
+            tokio::select! {
+                message = orders.next() => self.read_orders(&message.context("the connection to NATS has closed")?.payload).await?,
+                _ = self.news.recv_many(&mut heard, REPORTS_PER_MESSAGE) => heard.drain(..).for_each(|(uid, news)| self.hear(uid, news)),
+                () = sleep_until(self.next_beat) => self.beat().await?,
+                Ok(()) = connection.changed() => self.next_beat = Instant::now(),
+            }
+            self.send_reports(self.ledger.epoch, None).await?;
+        }
+    }
+
+    async fn adopt(&mut self, survivors: Survivors<D::Sandbox>, last_epoch: Epoch) -> anyhow::Result<()> {
+        // When the epoch has risen, that tells of the ones that simply died.
+        let is_restart = self.ledger.epoch > last_epoch;
+        for (tag, lease, exit) in survivors.ended {
+            if !(is_restart && exit.cause == Some(Cause::Vanished)) {
+                let uid = tag.uid;
+                self.ledger.hold(tag, lease);
+                self.hear(uid, News::Exited(Box::new(exit)));
+            }
+        }
+        for (tag, lease, sandbox) in survivors.living {
+            tokio::spawn(tend(tag.uid, sandbox, lease, self.ledger.hold(tag, lease), self.wire.clone()));
+        }
+        // The last run may have died after taking an epoch, and before stopping the earlier sandboxes.
+        self.ledger.enter(self.ledger.epoch);
+        self.send_reports(last_epoch, None).await
+    }
+
+    fn hear(&mut self, uid: Uid, mut news: News) {
+        match &mut news {
+            News::Exited(exit) if D::HAS_GUEST => self.outputs.keep(uid, std::mem::take(&mut exit.output)),
+            News::Failed(why) => tracing::warn!(%uid, "a sandbox failed to start: {why}"),
+            _ => {}
+        }
+        self.ledger.hear(uid, news);
+    }
+
+    async fn read_orders(&mut self, message: &[u8]) -> anyhow::Result<()> {
+        let Orders { instance, log, orders } = match Encoding::of(message).decode(message) {
+            Ok(orders) => orders,
+            Err(error) => return Ok(self.bus.drops.note("orders", &error.message)),
+        };
+        if instance != self.instance {
+            return Ok(());
+        }
+        self.ledger.log = Some(log);
+        for order in orders {
+            match order {
+                Order::Start { target, spec } => self.start(&target, spec, log),
+                Order::Renew(target) => self.ledger.renew(&target),
+                Order::Stop(target) => self.ledger.stop(&target),
+                Order::Epoch { epoch } => self.enter(epoch),
+                Order::Roster { nonce, expected } => {
+                    let roster = self.ledger.roster(nonce, &expected);
+                    self.send_reports(self.ledger.epoch, Some(roster)).await?;
+                }
+                Order::Pace { interval_millis } if PACE_MILLIS.contains(&interval_millis) => {
+                    self.interval = Duration::from_millis(interval_millis);
+                    self.next_beat =
+                        self.next_beat.min(Instant::now() + self.interval.mul_f64(1.0 - self.profile.phase));
+                }
+                Order::Notice { message } if self.next_notice <= Instant::now() => {
+                    self.next_notice = Instant::now() + NOTICE_PAUSE;
+                    tracing::warn!(worker = %self.profile.worker, says = ?message, "the server objects");
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, target: &Target, spec: Arc<SandboxSpec>, log: Uid) {
+        self.enter(target.epoch);
+        if !self.ledger.should_start(target, now()) {
+            return;
+        }
+        let tag =
+            Tag { id: target.id.clone(), uid: target.uid, epoch: self.ledger.epoch, log, size: spec.size() };
+        let lease = lease_of(target);
+        let wishes = self.ledger.hold(tag.clone(), lease);
+        let (driver, wire) = (Arc::clone(&self.driver), self.wire.clone());
+        tokio::spawn(async move {
+            match driver.start(&tag, lease, spec).await {
+                Ok(sandbox) => tend(tag.uid, sandbox, lease, wishes, wire).await,
+                Err(error) => drop(wire.send((tag.uid, News::Failed(format!("{error:#}"))))),
+            }
+        });
+    }
+
+    fn enter(&mut self, epoch: Epoch) {
+        if epoch <= self.ledger.epoch {
+            return;
+        }
+        // If the disk refuses, the server repeats the order after the next restart.
+        if let Err(error) = self.identity.raise_epoch(epoch) {
+            tracing::warn!("{error:#}");
+        }
+        tracing::info!(worker = %self.profile.worker, %epoch, "took a new epoch, and stops the earlier sandboxes");
+        self.ledger.enter(epoch);
+        self.next_beat = Instant::now();
+    }
+
+    async fn beat(&mut self) -> anyhow::Result<()> {
+        self.next_beat = Instant::now() + self.interval;
+        let Profile { worker, pool, group, labels, capacity, .. } = &self.profile;
+        let heartbeat = Heartbeat {
+            worker: worker.clone(),
+            pool: pool.clone(),
+            instance: self.instance.clone(),
+            epoch: self.ledger.epoch,
+            capacity: *capacity - self.ledger.foreign_load(),
+            labels: labels.clone(),
+            group: group.clone(),
+            sandboxes: self.ledger.count(),
+            roster_digest: Some(self.ledger.digest()),
+            interval_millis: self.interval.as_millis().try_into().ok(),
+        };
+        self.publish(self.bus.subjects.heartbeats(worker), Encoding::MessagePack.encode(&heartbeat)).await
+    }
+
+    /// The roster goes last, so that the server has read every exit before it looks for what is missing.
+    async fn send_reports(&mut self, epoch: Epoch, roster: Option<Roster>) -> anyhow::Result<()> {
+        let unsent = std::mem::take(&mut self.ledger.reports);
+        let batches = unsent.chunks(REPORTS_PER_MESSAGE).map(|batch| (batch.to_vec(), None));
+        for (reports, roster) in batches.chain(roster.map(|roster| (Vec::<Report>::new(), Some(roster)))) {
+            let message = Reports { instance: self.instance.clone(), epoch, reports, roster };
+            self.publish(
+                self.bus.subjects.reports(&self.profile.worker),
+                Encoding::MessagePack.encode(&message),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// While NATS is away a message is dropped, so that none arrives long after it was true.
+    async fn publish(&self, subject: String, message: Vec<u8>) -> anyhow::Result<()> {
+        if *self.bus.is_connected.borrow() {
+            self.bus.nats.publish(subject, message.into()).await?;
+        }
+        Ok(())
+    }
+}

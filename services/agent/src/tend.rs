@@ -1,0 +1,75 @@
+//! Sees one sandbox through its life, and ends it at its deadline with no word from the server.
+
+use std::time::Duration;
+
+use sandfleet_events::Uid;
+use sandfleet_events::agent::{Cause, LEASE_GRACE};
+use tokio::sync::{mpsc, watch};
+
+use crate::driver::{Exit, Lease, Sandbox};
+use crate::now;
+
+/// Timers stand still while a machine is suspended, so the wall clock is read again this often.
+const LONGEST_SLEEP: Duration = Duration::from_mins(1);
+
+/// What the latest order wants of a sandbox.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Wish {
+    Run(Lease),
+    Stop,
+}
+
+#[derive(Debug)]
+pub(crate) enum News {
+    /// It runs under the lease of this version.
+    Running(u64),
+    Exited(Box<Exit>),
+    Failed(String),
+}
+
+/// Each sandbox sends one for each order and one at its end, which bounds the channel.
+pub(crate) type Newswire = mpsc::UnboundedSender<(Uid, News)>;
+
+pub(crate) async fn tend(
+    uid: Uid,
+    mut sandbox: impl Sandbox,
+    mut lease: Lease,
+    mut wishes: watch::Receiver<Wish>,
+    wire: Newswire,
+) {
+    let _ = wire.send((uid, News::Running(lease.version)));
+    let mut is_expired = false;
+    loop {
+        // This comes before any renewal, because by now the guest may be ending the sandbox itself.
+        let left = (lease.deadline + LEASE_GRACE).since(now());
+        if left.is_zero() {
+            is_expired = true;
+            break;
+        }
+        let wish = *wishes.borrow_and_update();
+        match wish {
+            Wish::Stop => break,
+            Wish::Run(wanted) if wanted != lease => match sandbox.set_lease(wanted) {
+                Ok(()) => {
+                    lease = wanted;
+                    let _ = wire.send((uid, News::Running(lease.version)));
+                    continue;
+                }
+                // It stays unconfirmed, so the order comes again.
+                Err(error) => tracing::warn!(%uid, "cannot renew a lease: {error}"),
+            },
+            Wish::Run(_) => {}
+        }
+        tokio::select! {
+            biased;
+            () = sandbox.ended() => break,
+            changed = wishes.changed() => if changed.is_err() { return },
+            () = tokio::time::sleep(left.min(LONGEST_SLEEP)) => {}
+        }
+    }
+    let mut exit = sandbox.remove().await;
+    if is_expired && exit.exit_code.is_none() {
+        (exit.cause, exit.message) = (Some(Cause::Expired), None);
+    }
+    let _ = wire.send((uid, News::Exited(Box::new(exit))));
+}

@@ -1,0 +1,65 @@
+//! What an agent hands to a guest, and what it gets back. A guest outlives an upgrade of its agent,
+//! so the files' formats must stay readable.
+//!
+//! Everything comes as an open descriptor, so a sandbox needs no path into the agent's folder.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::RawFd;
+use std::os::unix::fs::FileExt;
+
+use serde::{Deserialize, Serialize};
+
+/// A unix socket that listens already.
+pub const SOCKET_FD: RawFd = 3;
+/// A [`Lease`], read-only.
+pub const LEASE_FD: RawFd = 4;
+/// The [tail](crate::tail) of the main command's output.
+pub const OUTPUT_FD: RawFd = 5;
+/// The [`Outcome`], as JSON. The guest also holds a lock on it, which shows that it lives.
+pub const OUTCOME_FD: RawFd = 6;
+/// The guest's own program.
+pub const PROGRAM_FD: RawFd = 7;
+
+/// The guest's answer on standard output, just before it starts the main command. Until then a start
+/// can fail and be tried elsewhere.
+pub const READY: &[u8] = b"ready\n";
+/// The user that everything in a sandbox runs as, and its group.
+pub const USER_ID: u32 = 1000;
+
+/// Comes as JSON on standard input, which keeps secrets out of arguments and off the disk.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Setup {
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+/// Two little-endian numbers, which the agent rewrites in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lease {
+    pub version: u64,
+    /// Since the start of 1970.
+    pub deadline_millis: u64,
+}
+
+impl Lease {
+    pub fn write(self, file: &File) -> io::Result<()> {
+        file.write_all_at([self.version, self.deadline_millis].map(u64::to_le_bytes).as_flattened(), 0)
+    }
+
+    pub fn read(file: &File) -> io::Result<Self> {
+        let mut numbers = [[0; 8]; 2];
+        file.read_exact_at(numbers.as_flattened_mut(), 0)?;
+        let [version, deadline_millis] = numbers.map(u64::from_le_bytes);
+        Ok(Self { version, deadline_millis })
+    }
+}
+
+/// Why the guest ended its sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Outcome {
+    Exited { exit_code: i32, message: Option<String> },
+    Expired,
+}

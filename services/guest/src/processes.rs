@@ -1,0 +1,173 @@
+//! Starts programs, and reaps every process in the sandbox, as PID 1 must.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::rc::Rc;
+
+use rustix::process::{Pid, WaitOptions, WaitStatus, kill_process_group};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe;
+use tokio::sync::{Mutex, oneshot};
+
+use crate::protocol::{Blob, End, Output, Program, RpcCode, RpcError, Signal};
+
+pub(crate) const HOME: &str = "/home/user";
+const READ_BYTES: usize = 64 << 10;
+const BASE_ENV: [(&str, &str); 4] = [
+    ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
+    ("HOME", HOME),
+    ("USER", "user"),
+    ("LANG", "C.UTF-8"),
+];
+
+pub(crate) struct Processes {
+    env: BTreeMap<String, String>,
+    running: RefCell<HashMap<u32, Entry>>,
+}
+
+struct Entry {
+    stdin: Option<Rc<Mutex<pipe::Sender>>>,
+    exit: oneshot::Sender<End>,
+}
+
+pub(crate) struct Process {
+    pub pid: u32,
+    /// Standard output, then standard error. Each is gone at its end.
+    outputs: [Option<pipe::Receiver>; 2],
+    exit: oneshot::Receiver<End>,
+}
+
+fn unknown(pid: u32) -> RpcError {
+    RpcError::new(RpcCode::NotFound, format!("no command runs as process {pid}"))
+}
+
+impl Processes {
+    pub fn new(env: BTreeMap<String, String>) -> Self {
+        Self { env, running: RefCell::default() }
+    }
+
+    pub fn start(&self, program: &Program, has_stdin: bool) -> Result<Process, RpcError> {
+        let folder = Path::new(HOME).join(program.cwd.as_deref().unwrap_or_default());
+        if !folder.is_dir() && program.cwd.is_some() {
+            return Err(RpcError::new(RpcCode::InvalidArgument, format!("cwd: {folder:?} is not a folder")));
+        }
+        let failed = |error: io::Error| {
+            let code = match error.kind() {
+                ErrorKind::NotFound => RpcCode::NotFound,
+                ErrorKind::WouldBlock | ErrorKind::OutOfMemory => RpcCode::ResourceExhausted,
+                _ => RpcCode::PermissionDenied,
+            };
+            RpcError::new(code, format!("cannot run {:?}: {error}", program.cmd))
+        };
+        let child = Command::new(&program.cmd)
+            .args(&program.args)
+            .env_clear()
+            .envs(BASE_ENV)
+            .envs(self.env.iter().chain(&program.envs))
+            .current_dir(if folder.is_dir() { &folder } else { Path::new("/") })
+            .process_group(0)
+            .stdin(if has_stdin { Stdio::piped() } else { Stdio::null() })
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .map_err(failed)?;
+        let pid = child.id();
+        // When memory runs out the kernel should pick a command, and not the guest. It is only a hint.
+        let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "1000");
+
+        let stdin =
+            child.stdin.map(|stdin| pipe::Sender::from_owned_fd(stdin.into())).transpose().map_err(failed)?;
+        let output = |fd: Option<OwnedFd>| fd.map(pipe::Receiver::from_owned_fd).transpose().map_err(failed);
+        let outputs = [output(child.stdout.map(Into::into))?, output(child.stderr.map(Into::into))?];
+        let (exit, exited) = oneshot::channel();
+        self.running
+            .borrow_mut()
+            .insert(pid, Entry { stdin: stdin.map(|stdin| Rc::new(Mutex::new(stdin))), exit });
+        Ok(Process { pid, outputs, exit: exited })
+    }
+
+    /// Returns once the process has room for all of `bytes`.
+    pub async fn write_stdin(&self, pid: u32, bytes: &[u8]) -> Result<(), RpcError> {
+        let closed =
+            || RpcError::new(RpcCode::FailedPrecondition, format!("process {pid} reads no more input"));
+        let stdin =
+            self.running.borrow().get(&pid).ok_or_else(|| unknown(pid))?.stdin.clone().ok_or_else(closed)?;
+        stdin.lock().await.write_all(bytes).await.map_err(|_| closed())
+    }
+
+    pub fn close_stdin(&self, pid: u32) -> Result<(), RpcError> {
+        self.running.borrow_mut().get_mut(&pid).ok_or_else(|| unknown(pid))?.stdin = None;
+        Ok(())
+    }
+
+    /// Signals the command's whole process group, as a terminal does.
+    pub fn signal(&self, pid: u32, signal: Signal) -> Result<(), RpcError> {
+        let group = Pid::from_raw(pid.cast_signed()).filter(|_| self.running.borrow().contains_key(&pid));
+        let target = group.zip(rustix::process::Signal::from_named_raw(signal as i32));
+        target.and_then(|(group, signal)| kill_process_group(group, signal).ok()).ok_or_else(|| unknown(pid))
+    }
+
+    /// Call it after each SIGCHLD.
+    pub fn reap(&self) {
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            if let Some(entry) = self.running.borrow_mut().remove(&pid.as_raw_pid().cast_unsigned()) {
+                let _ = entry.exit.send(end_of(status));
+            }
+        }
+    }
+}
+
+fn end_of(status: WaitStatus) -> End {
+    match (status.terminating_signal(), status.exit_status().unwrap_or_default()) {
+        (Some(signal), _) => {
+            End { exit_code: 128 + signal, exited: false, status: format!("killed by signal {signal}") }
+        }
+        (None, exit_code) => End { exit_code, exited: true, status: format!("exit status {exit_code}") },
+    }
+}
+
+const OUTPUTS: [fn(Blob) -> Output; 2] = [Output::Stdout, Output::Stderr];
+
+impl Process {
+    /// Gives all output to `sink`, and then the exit. While `sink` is slow, so is the process.
+    pub async fn follow(mut self, mut sink: impl AsyncFnMut(Output)) -> End {
+        let end = loop {
+            let [stdout, stderr] = &mut self.outputs;
+            tokio::select! {
+                bytes = read(stdout) => sink(Output::Stdout(bytes)).await,
+                bytes = read(stderr) => sink(Output::Stderr(bytes)).await,
+                end = &mut self.exit => break end.unwrap_or_default(),
+            }
+        };
+        // A child in the background may hold the pipes open, so take only what is in them now.
+        for (pipe, output) in self.outputs.into_iter().zip(OUTPUTS) {
+            let Some(mut pipe) = pipe else { continue };
+            let unread = rustix::io::ioctl_fionread(&pipe).unwrap_or(0);
+            let mut rest = (&mut pipe).take(unread);
+            let mut bytes = Vec::with_capacity(READ_BYTES);
+            while rest.read_buf(&mut bytes).await.unwrap_or(0) > 0 {
+                sink(output(Blob(std::mem::replace(&mut bytes, Vec::with_capacity(READ_BYTES))))).await;
+            }
+            // Closing the pipe would end that child with SIGPIPE.
+            tokio::task::spawn_local(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });
+        }
+        end
+    }
+}
+
+/// Never returns once the pipe has ended.
+async fn read(pipe: &mut Option<pipe::Receiver>) -> Blob {
+    if let Some(open) = pipe {
+        let mut bytes = Vec::with_capacity(READ_BYTES);
+        if open.read_buf(&mut bytes).await.unwrap_or(0) > 0 {
+            return Blob(bytes);
+        }
+        *pipe = None;
+    }
+    std::future::pending().await
+}

@@ -1,0 +1,60 @@
+//! A fresh read sees every write that was acknowledged before it, on any server.
+
+use std::time::Duration;
+
+use sandfleet_actors::View;
+use sandfleet_bus::internal::EventLog;
+use sandfleet_events::ApiError;
+use tokio::sync::{mpsc, oneshot};
+
+use super::Api;
+
+const MAX_WAITING_READS: usize = 16_384;
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Freshness {
+    Fresh,
+    /// Whatever this server has, with or without a leader.
+    Stale,
+}
+
+/// Asks NATS where the log ends, once for all the reads that have gathered.
+pub(super) struct LogEnd(mpsc::Sender<oneshot::Sender<Option<u64>>>);
+
+impl LogEnd {
+    pub fn new(log: EventLog) -> Self {
+        let (questions, mut asked) = mpsc::channel::<oneshot::Sender<_>>(MAX_WAITING_READS);
+        tokio::spawn(async move {
+            let mut readers = Vec::new();
+            // A read that comes while a request is under way waits for the next, which starts after it.
+            while asked.recv_many(&mut readers, MAX_WAITING_READS).await > 0 {
+                let last = log.last_sequence().await.ok();
+                for reader in readers.drain(..) {
+                    let _ = reader.send(last);
+                }
+            }
+        });
+        Self(questions)
+    }
+}
+
+impl Api {
+    pub async fn read(&self, freshness: Freshness) -> Result<&View, ApiError> {
+        if freshness == Freshness::Fresh {
+            let (reader, answer) = oneshot::channel();
+            let asked = self.link()?.end.0.try_send(reader);
+            asked.map_err(|_| {
+                ApiError::overloaded("too many reads are waiting: try again, or read with ?stale")
+            })?;
+            let behind = || {
+                ApiError::no_leader(
+                    "this server cannot catch up with the log: try again, or read with ?stale",
+                )
+            };
+            let last = answer.await.ok().flatten().ok_or_else(behind)?;
+            tokio::time::timeout(CATCH_UP_TIMEOUT, self.view.reach(last)).await.map_err(|_| behind())?;
+        }
+        Ok(&self.view)
+    }
+}

@@ -1,0 +1,126 @@
+//! Claiming, reading, renewing and releasing sandboxes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt};
+use sandfleet_actors::{SandboxFilter, SandboxRecord, View};
+use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT};
+use sandfleet_events::{
+    ApiError, Claim, ErrorCode, LeaseRequest, Page, Reason, ReleasedCount, Sandbox, SandboxKey, TenantId,
+};
+
+use super::{Api, Freshness};
+
+const MAX_TIMEOUT: Duration = Duration::from_hours(1);
+const RELEASES_AT_ONCE: usize = 1024;
+
+/// How far a committed request got while its caller waited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Progress {
+    Done,
+    /// It had been made before.
+    Repeated,
+    UnderWay,
+}
+
+fn patience(timeout: Option<Duration>, default: Duration) -> Result<Duration, ApiError> {
+    Some(timeout.unwrap_or(default))
+        .filter(|&timeout| timeout <= MAX_TIMEOUT)
+        .ok_or_else(|| ApiError::invalid("timeout: is too long: use at most 1h"))
+}
+
+impl Api {
+    pub async fn claim(&self, tenant: TenantId, claim: Claim) -> Result<(Progress, Sandbox), ApiError> {
+        let (wait, patience) =
+            (claim.wait.unwrap_or_default(), patience(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?);
+        let claim = claim.validate()?;
+        let receipt = self.fleet()?.claim(tenant, claim).await?;
+        let sandbox =
+            self.view.wait_for(&receipt, patience, |sandbox| wait.is_met_by(sandbox.state())).await?;
+        if let Some(ending) = sandbox.ending().filter(|ending| ending.reason == Reason::NoCapacity) {
+            let why = ending.message.as_deref().unwrap_or_default();
+            let message =
+                format!("sandbox {} was not placed: {why}. Add a worker, or claim it again", receipt.key);
+            return Err(ApiError::new(ErrorCode::NoCapacity, message));
+        }
+        let progress = match (receipt.is_new, wait.is_met_by(sandbox.state())) {
+            (false, _) => Progress::Repeated,
+            (true, true) => Progress::Done,
+            (true, false) => Progress::UnderWay,
+        };
+        Ok((progress, sandbox.show()))
+    }
+
+    /// It is done once the worker has confirmed it, because only then is it certain to be honoured.
+    pub async fn renew(
+        &self,
+        key: SandboxKey,
+        lease: LeaseRequest,
+        timeout: Option<Duration>,
+    ) -> Result<(Progress, Sandbox), ApiError> {
+        let patience = patience(timeout, DEFAULT_RENEW_TIMEOUT)?;
+        let receipt = self.fleet()?.renew(key, lease).await?;
+        let is_confirmed = |sandbox: &SandboxRecord| sandbox.has_confirmed_renewal(receipt.version);
+        let sandbox = self
+            .view
+            .wait_for(&receipt, patience, |sandbox| is_confirmed(sandbox) || sandbox.ending().is_some())
+            .await?;
+        if let Some(refusal) = sandbox.refusal_if_over() {
+            return Err(refusal);
+        }
+        Ok((if is_confirmed(&sandbox) { Progress::Done } else { Progress::UnderWay }, sandbox.show()))
+    }
+
+    pub async fn release(&self, key: SandboxKey) -> Result<Sandbox, ApiError> {
+        let receipt = self.fleet()?.release(key).await?;
+        Ok(self.view.wait_for(&receipt, Duration::ZERO, |_| true).await?.show())
+    }
+
+    /// If it fails part of the way, it is safe to repeat.
+    pub async fn release_all(&self, filter: SandboxFilter) -> Result<ReleasedCount, ApiError> {
+        let fleet = self.fleet()?;
+        let keys = self.scan(Freshness::Fresh, move |view| view.live_keys(&filter)).await?;
+        let releases = futures::stream::iter(keys).map(move |key| {
+            let fleet = fleet.clone();
+            async move {
+                match fleet.release(key).await {
+                    Err(error) if error.code == ErrorCode::NotFound => Ok(0),
+                    outcome => outcome.map(|receipt| u64::from(receipt.is_new)),
+                }
+            }
+        });
+        let counting =
+            releases.buffer_unordered(RELEASES_AT_ONCE).try_fold(0, async |sum, one| Ok(sum + one));
+        // A task of its own, so that a caller who hangs up does not leave half of them.
+        let released =
+            tokio::spawn(counting).await.map_err(|error| ApiError::no_leader(error.to_string()))??;
+        Ok(ReleasedCount { released })
+    }
+
+    pub async fn sandbox(&self, key: &SandboxKey, freshness: Freshness) -> Result<Sandbox, ApiError> {
+        Ok(self.read(freshness).await?.sandbox(key)?.show())
+    }
+
+    pub async fn sandboxes(
+        &self,
+        filter: SandboxFilter,
+        freshness: Freshness,
+    ) -> Result<Page<Sandbox>, ApiError> {
+        self.scan(freshness, move |view| view.list_sandboxes(&filter)).await?
+    }
+
+    async fn scan<T: Send + 'static>(
+        &self,
+        freshness: Freshness,
+        scan: impl FnOnce(&View) -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        self.read(freshness).await?;
+        let (view, turn) = (Arc::clone(&self.view), Arc::clone(&self.scans).acquire_owned().await);
+        let scanning = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            scan(&view)
+        });
+        scanning.await.map_err(|error| ApiError::no_leader(error.to_string()))
+    }
+}

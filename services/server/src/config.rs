@@ -1,0 +1,87 @@
+//! The configuration file.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, ensure};
+use sandfleet_actors::Settings;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// With no file, the defaults.
+pub fn read_settings(path: Option<&Path>) -> anyhow::Result<Settings> {
+    let Some(path) = path else { return Ok(Settings::default()) };
+    let read = || {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over 1 MiB: check the path");
+        parse(&bytes)
+    };
+    read().with_context(|| format!("cannot use {}", path.display()))
+}
+
+fn parse(bytes: &[u8]) -> anyhow::Result<Settings> {
+    let text = str::from_utf8(bytes)
+        .ok()
+        .filter(|text| !text.contains('\0'))
+        .context("it is not UTF-8: save it as UTF-8")?;
+    let settings: Settings = toml::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+        anyhow!("{}{}", error.to_string().trim_end(), advice(error.message()).unwrap_or_default())
+    })?;
+    settings.check().map_err(|why| anyhow!(why))?;
+    Ok(settings)
+}
+
+/// serde says "unknown field `x`, expected one of `a`, `b`", from which the nearest key can be picked.
+fn advice(message: &str) -> Option<String> {
+    if message.ends_with("expected a duration") {
+        return Some("\nwrite a duration in quotes, with a unit: \"250ms\", \"90s\" or \"15m\"".to_owned());
+    }
+    let mut names = message.strip_prefix("unknown ")?.split('`').skip(1).step_by(2);
+    let unknown = names.next()?;
+    let nearest =
+        names.max_by(|a, b| strsim::jaro_winkler(unknown, a).total_cmp(&strsim::jaro_winkler(unknown, b)))?;
+    Some(format!("\nthe nearest known one is `{nearest}`"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn refusal(text: &str) -> String {
+        parse(text.as_bytes()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_partial_file_keeps_every_other_default_however_it_was_saved() {
+        let mut expected = Settings::default();
+        expected.leases.max_ttl = Duration::from_secs(90);
+        assert_eq!(parse("\u{feff}[leases]\r\nmax_ttl = \"90s\"\r\n".as_bytes()).unwrap(), expected);
+    }
+
+    #[test]
+    fn the_shipped_file_states_the_defaults() {
+        assert_eq!(parse(include_bytes!("../../../deploy/sandfleet.toml")).unwrap(), Settings::default());
+    }
+
+    #[test]
+    fn an_unknown_key_is_refused_with_the_nearest_known_one() {
+        assert!(refusal("[leases]\nmax_tll = \"1h\"").ends_with("the nearest known one is `max_ttl`"));
+        assert!(refusal("[hartbeats]").ends_with("the nearest known one is `heartbeats`"));
+        assert!(refusal("[scheduler]\nalgorithm = \"spred\"").ends_with("the nearest known one is `spread`"));
+    }
+
+    #[test]
+    fn a_value_that_cannot_work_is_refused_by_its_key() {
+        assert!(refusal("[leases]\nmax_ttl = 60").contains("with a unit"));
+        assert!(refusal("[heartbeats]\ninterval = \"0s\"").starts_with("heartbeats.interval is 0s"));
+        assert!(
+            refusal("[heartbeats]\nlost_after = \"1s\"").starts_with("heartbeats.not_ready_after is 15s")
+        );
+        assert!(refusal("[pools.a]\nmax_ttl = \"25h\"").starts_with("pools.a.max_ttl is 1day 1h"));
+        assert!(refusal("[\0l\0").contains("UTF-8"));
+    }
+}

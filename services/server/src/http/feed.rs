@@ -1,0 +1,62 @@
+//! `/v1/events`
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::header::CACHE_CONTROL;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use futures::{StreamExt, stream};
+use sandfleet_events::{ApiError, Encoding, FeedFilter, FeedItem};
+
+use super::State;
+use super::answer::{Answer, typed};
+use super::parameters::Stale;
+use super::request::Query;
+
+/// A comment goes out after this much quiet, so that proxies keep the stream open.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+const COMMENT: &[u8] = b":\n\n";
+
+/// Follow every change, as server-sent events
+#[utoipa::path(get, path = "/v1/events", tag = "events",
+    params(Stale,
+        ("from" = Option<u64>, Query, description = "Start after this index. 0 gives the whole log. The default is now."),
+        ("Last-Event-ID" = Option<u64>, Header, description = "The same as `from`, and it wins"),
+        ("follow" = Option<bool>, Query, description = "With `false`, stop at the log's present end"),
+        ("type" = Option<Vec<String>>, Query, description = "Any of these, such as `SandboxBound`"),
+        ("tenant" = Option<String>, Query), ("sandbox" = Option<String>, Query),
+        ("worker" = Option<String>, Query), ("pool" = Option<String>, Query)),
+    responses((status = 200, body = FeedItem, content_type = "text/event-stream", description = "Each `data` line is one event")))]
+pub(super) async fn events(api: State, mut query: Query, headers: HeaderMap) -> Answer {
+    let mut filter = FeedFilter::default();
+    query.words("type").iter().try_for_each(|kind| filter.allow_kind(kind))?;
+    (filter.sandbox, filter.worker, filter.pool) =
+        (query.take("sandbox")?, query.take("worker")?, query.take("pool")?);
+    filter.tenant = query.tenant.clone();
+    let resumed = headers
+        .get("last-event-id")
+        .map(|value| value.to_str().unwrap_or_default().trim().parse())
+        .transpose();
+    let resumed = resumed.map_err(|_| ApiError::invalid("Last-Event-ID: must be the index of an event"))?;
+    let (after, follow) = (resumed.or(query.number("from")?), query.flag("follow")?.unwrap_or(true));
+    let (batches, following) = api.feed(after, filter, follow, query.finish()?).await?;
+
+    let chunks = stream::unfold(batches, async |mut batches| {
+        let chunk = match tokio::time::timeout(KEEPALIVE, batches.recv()).await {
+            Ok(items) => items?.iter().flat_map(message).collect(),
+            Err(_) => COMMENT.to_vec(),
+        };
+        Some((Ok(chunk), batches))
+    });
+    // A feed that broke ends in an error, so that it cannot pass for a whole one.
+    let ending = stream::once(following).filter_map(async |outcome| outcome.ok()?.err().map(Err));
+    let body = Body::from_stream(stream::iter([Ok(COMMENT.to_vec())]).chain(chunks).chain(ending));
+    let mut response = typed(StatusCode::OK, "text/event-stream", body);
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    Ok(response)
+}
+
+/// JSON escapes line breaks, so no user's text can end the message.
+fn message(item: &FeedItem) -> Vec<u8> {
+    [format!("id: {}\ndata: ", item.index).as_bytes(), &Encoding::Json.encode(item), b"\n\n"].concat()
+}

@@ -1,0 +1,45 @@
+//! Describes the parameters that several routes share. Nothing builds these: `request` reads the values.
+
+#![expect(dead_code, reason = "only the derive reads the fields")]
+
+use utoipa::IntoParams;
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Path)]
+pub(super) struct InPath {
+    id: String,
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct AsTenant {
+    /// Act as this tenant, and not as `default`. A list without it covers every tenant.
+    tenant: Option<String>,
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Stale {
+    /// Answer from what this server has, even with no leader.
+    stale: Option<bool>,
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Paged {
+    /// The default and the cap are 1,000.
+    page_size: Option<u64>,
+    /// The `next_page_token` of the page before.
+    page_token: Option<String>,
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Filtered {
+    /// Any of these states. Without it, the live ones.
+    state: Option<Vec<String>>,
+    worker: Option<String>,
+    pool: Option<String>,
+    /// `key=value`. A sandbox must have all that are given.
+    label: Option<Vec<String>>,
+}

@@ -1,0 +1,172 @@
+//! Reads a request's path, query string and body. What no route asks for is refused by name.
+
+use std::fmt::Display;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{FromRequestParts, Path};
+use axum::http::request::Parts;
+use bytes::Bytes;
+use futures::TryStreamExt;
+use sandfleet_events::{
+    ApiError, Encoding, ErrorCode, MAX_MESSAGE_BYTES, RegionId, SandboxId, SandboxKey, TenantId, excerpt,
+};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde::de::value::StrDeserializer;
+
+use super::answer::Refusal;
+use crate::api::{Api, Freshness};
+
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// An oversized body is read on to here, because many clients send it all before they read the answer.
+const MAX_DISCARDED_BYTES: usize = 64 << 20;
+
+/// The `{id}` of the path.
+pub(super) struct Id<T>(pub T);
+
+impl<T: FromStr<Err = ApiError>> FromRequestParts<Arc<Api>> for Id<T> {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Refusal> {
+        #[derive(Deserialize)]
+        struct Segments {
+            id: String,
+        }
+        let Path(Segments { id }) = Path::from_request_parts(parts, api)
+            .await
+            .map_err(|_| ApiError::invalid("the path is not UTF-8"))?;
+        Ok(Self(id.parse()?))
+    }
+}
+
+/// The query string. A route takes what it knows, and then calls [`Self::finish`].
+pub(super) struct Query {
+    rest: Vec<(String, String)>,
+    pub tenant: Option<TenantId>,
+    pub freshness: Freshness,
+}
+
+impl FromRequestParts<Arc<Api>> for Query {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Refusal> {
+        let rest = serde_urlencoded::from_str(parts.uri.query().unwrap_or_default());
+        let rest =
+            rest.map_err(|error| ApiError::invalid(format!("the query string is malformed: {error}")))?;
+        let mut query = Self { rest, tenant: None, freshness: Freshness::Fresh };
+        if let Some(region) = query.take::<RegionId>("region")?.filter(|region| *region != api.region) {
+            let message =
+                format!("this server is in region {}, and has no way to region {region}", api.region);
+            return Err(ApiError::new(ErrorCode::RegionUnreachable, message).into());
+        }
+        query.tenant = query.take("tenant")?;
+        if query.flag("stale")? == Some(true) {
+            query.freshness = Freshness::Stale;
+        }
+        Ok(query)
+    }
+}
+
+fn about<E: Display>(name: &str) -> impl FnOnce(E) -> ApiError {
+    move |error| ApiError::invalid(format!("{name}: {error}"))
+}
+
+/// Reads one of an enum's words, with an error that lists them all.
+pub(super) fn word<T: DeserializeOwned>(name: &str, text: &str) -> Result<T, ApiError> {
+    T::deserialize(StrDeserializer::<serde::de::value::Error>::new(text.trim())).map_err(about(name))
+}
+
+impl Query {
+    /// Every value of a parameter that may be repeated.
+    pub fn all(&mut self, name: &str) -> Vec<String> {
+        self.rest.extract_if(.., |(key, _)| key == name).map(|(_, value)| value).collect()
+    }
+
+    /// Likewise, where values may also be joined by commas.
+    pub fn words(&mut self, name: &str) -> Vec<String> {
+        self.all(name).iter().flat_map(|value| value.split(',')).map(str::to_owned).collect()
+    }
+
+    pub fn text(&mut self, name: &str) -> Result<Option<String>, ApiError> {
+        let mut values = self.all(name);
+        if values.len() > 1 {
+            return Err(about(name)("is given more than once: give it once"));
+        }
+        Ok(values.pop())
+    }
+
+    pub fn take<T: FromStr<Err: Display>>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
+        self.text(name)?.map(|text| text.parse().map_err(about(name))).transpose()
+    }
+
+    pub fn number(&mut self, name: &str) -> Result<Option<u64>, ApiError> {
+        self.read(name, "a whole number, 0 or more", |text| text.trim().parse().ok())
+    }
+
+    pub fn duration(&mut self, name: &str) -> Result<Option<Duration>, ApiError> {
+        self.read(name, "a duration, such as 250ms, 90s or 15m", |text| humantime::parse_duration(text).ok())
+    }
+
+    pub fn flag(&mut self, name: &str) -> Result<Option<bool>, ApiError> {
+        self.read(name, "true or false", |text| match text {
+            "" | "true" | "1" => Some(true),
+            "false" | "0" => Some(false),
+            _ => None,
+        })
+    }
+
+    fn read<T>(
+        &mut self,
+        name: &str,
+        expected: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<Option<T>, ApiError> {
+        let read = |text: String| {
+            parse(&text).ok_or_else(|| about(name)(format!("{} is not {expected}", excerpt(&text))))
+        };
+        self.text(name)?.map(read).transpose()
+    }
+
+    /// An admin acts as tenant `default`, or as `?tenant`.
+    pub fn key(&self, id: SandboxId) -> SandboxKey {
+        SandboxKey { tenant: self.tenant.clone().unwrap_or_default(), id }
+    }
+
+    pub fn finish(&self) -> Result<Freshness, ApiError> {
+        match self.rest.first() {
+            Some((name, _)) => Err(ApiError::invalid(format!(
+                "{} is not a parameter of this route: see /openapi.json",
+                excerpt(name)
+            ))),
+            None => Ok(self.freshness),
+        }
+    }
+}
+
+pub(super) async fn read_bytes(body: Body) -> Result<Bytes, ApiError> {
+    let reading = async {
+        let (mut chunks, mut kept, mut length) = (body.into_data_stream(), Vec::new(), 0);
+        while length <= MAX_DISCARDED_BYTES
+            && let Some(chunk) = chunks.try_next().await.map_err(about("the body cannot be read"))?
+        {
+            length += chunk.len();
+            if length <= MAX_MESSAGE_BYTES {
+                kept.extend_from_slice(&chunk);
+            }
+        }
+        let too_large = || ApiError::new(ErrorCode::TooLarge, "the body is over 1 MiB: send less");
+        (length <= MAX_MESSAGE_BYTES).then(|| kept.into()).ok_or_else(too_large)
+    };
+    let late =
+        |_| ApiError::invalid(format!("the body did not arrive in {BODY_TIMEOUT:?}: check Content-Length"));
+    tokio::time::timeout(BODY_TIMEOUT, reading).await.map_err(late)?
+}
+
+/// An empty body counts as `{}`.
+pub(super) async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
+    let bytes = read_bytes(body).await?;
+    Encoding::Json.decode(if bytes.trim_ascii().is_empty() { b"{}" } else { &bytes })
+}

@@ -1,0 +1,104 @@
+//! `/v1/sandboxes`
+
+use axum::body::Body;
+use axum::http::StatusCode;
+use sandfleet_actors::SandboxFilter;
+use sandfleet_events::{
+    ApiError, Claim, Labels, Page, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxQuery, Wait,
+};
+
+use super::State;
+use super::answer::{Answer, json, ok};
+use super::parameters::{AsTenant, Filtered, InPath, Paged, Stale};
+use super::request::{Id, Query, read_json, word};
+use crate::api::Progress;
+
+/// Claim a sandbox
+#[utoipa::path(post, path = "/v1/sandboxes", operation_id = "claim_sandbox", tag = "sandboxes", request_body = Claim,
+    params(AsTenant,
+        ("wait" = Option<Wait>, Query, description = "How far it must get. The default is `running`."),
+        ("timeout" = Option<String>, Query, description = "How long to wait. The default is `60s`.")),
+    responses(
+        (status = 201, body = Sandbox, description = "It has got that far, or has ended"),
+        (status = 202, body = Sandbox, description = "It is claimed, and has not got that far yet"),
+        (status = 200, body = Sandbox, description = "The same id and body were sent before")))]
+pub(super) async fn claim(api: State, mut query: Query, body: Body) -> Answer {
+    let mut claim: Claim = read_json(body).await?;
+    if claim.wait.is_some() || claim.timeout.is_some() {
+        return Err(
+            ApiError::invalid("unknown field `wait` or `timeout`: put them in the query string").into()
+        );
+    }
+    claim.wait = query.text("wait")?.map(|text| word("wait", &text)).transpose()?;
+    claim.timeout = query.duration("timeout")?;
+    query.finish()?;
+    let (progress, sandbox) = api.claim(query.tenant.unwrap_or_default(), claim).await?;
+    let status = match progress {
+        Progress::Done => StatusCode::CREATED,
+        Progress::Repeated => StatusCode::OK,
+        Progress::UnderWay => StatusCode::ACCEPTED,
+    };
+    Ok(json(status, &sandbox))
+}
+
+fn take_filter(query: &mut Query) -> Result<SandboxFilter, ApiError> {
+    let mut wanted = SandboxQuery::default();
+    wanted.state = query.words("state").iter().map(|text| word("state", text)).collect::<Result<_, _>>()?;
+    wanted.labels = Labels::from_pairs(&query.all("label"))?;
+    (wanted.worker, wanted.pool) = (query.take("worker")?, query.take("pool")?);
+    Ok(SandboxFilter { tenant: query.tenant.clone(), query: wanted })
+}
+
+/// List sandboxes, oldest first
+#[utoipa::path(get, path = "/v1/sandboxes", operation_id = "list_sandboxes", tag = "sandboxes",
+    params(Filtered, AsTenant, Paged, Stale), responses((status = 200, body = Page<Sandbox>, description = "One page")))]
+pub(super) async fn list(api: State, mut query: Query) -> Answer {
+    let mut filter = take_filter(&mut query)?;
+    (filter.query.page_size, filter.query.page_token) =
+        (query.number("page_size")?, query.text("page_token")?);
+    ok(&api.sandboxes(filter, query.finish()?).await?)
+}
+
+/// Release every sandbox that matches a filter
+#[utoipa::path(delete, path = "/v1/sandboxes", operation_id = "release_sandboxes", tag = "sandboxes",
+    params(Filtered, AsTenant), responses((status = 200, body = ReleasedCount, description = "They are released")))]
+pub(super) async fn release_all(api: State, mut query: Query) -> Answer {
+    let filter = take_filter(&mut query)?;
+    query.finish()?;
+    if filter.tenant.is_none() && filter.query == SandboxQuery::default() {
+        return Err(ApiError::invalid(
+            "releasing many sandboxes needs a filter: add state, worker, pool, label or tenant",
+        )
+        .into());
+    }
+    ok(&api.release_all(filter).await?)
+}
+
+/// Read a sandbox
+#[utoipa::path(get, path = "/v1/sandboxes/{id}", operation_id = "get_sandbox", tag = "sandboxes",
+    params(InPath, AsTenant, Stale), responses((status = 200, body = Sandbox, description = "It is live, or ended lately")))]
+pub(super) async fn get(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
+    ok(&api.sandbox(&query.key(id), query.finish()?).await?)
+}
+
+/// Release a sandbox
+#[utoipa::path(delete, path = "/v1/sandboxes/{id}", operation_id = "release_sandbox", tag = "sandboxes",
+    params(InPath, AsTenant), responses((status = 200, body = Sandbox, description = "It has ended, now or before")))]
+pub(super) async fn release(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
+    query.finish()?;
+    ok(&api.release(query.key(id)).await?)
+}
+
+/// Renew a lease
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/renew", operation_id = "renew_sandbox", tag = "sandboxes", request_body = Renewal,
+    params(InPath, AsTenant,
+        ("timeout" = Option<String>, Query, description = "How long to wait for the worker. The default is `5s`.")),
+    responses(
+        (status = 200, body = Sandbox, description = "The worker has confirmed `status.deadline`"),
+        (status = 202, body = Sandbox, description = "It is recorded, and the worker has not confirmed it yet")))]
+pub(super) async fn renew(api: State, Id(id): Id<SandboxId>, mut query: Query, body: Body) -> Answer {
+    let (renewal, timeout) = (read_json::<Renewal>(body).await?, query.duration("timeout")?);
+    query.finish()?;
+    let (progress, sandbox) = api.renew(query.key(id), renewal.lease(), timeout).await?;
+    Ok(json(if progress == Progress::Done { StatusCode::OK } else { StatusCode::ACCEPTED }, &sandbox))
+}

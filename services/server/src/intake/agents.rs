@@ -1,0 +1,68 @@
+//! Heartbeats and reports.
+
+use std::time::{Duration, SystemTime};
+
+use async_nats::jetstream::consumer::{DeliverPolicy, push};
+use async_nats::{Message, Subscriber};
+use futures::StreamExt;
+use sandfleet_actors::{Clock, Fleet, SystemClock};
+use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
+use sandfleet_events::agent::Heartbeat;
+use sandfleet_events::{ApiError, Encoding, Timestamp};
+
+use super::{check_sender, closed, decode, note_dropped};
+
+/// The stream keeps each worker's last heartbeat, so a new leader need not wait for the next one. A stored
+/// one counts only if it is younger than `max_age`, and came after the log's `last_write`: the previous
+/// leader may have acted on an earlier one, or deleted its worker since.
+pub(super) async fn heartbeats(
+    bus: Bus,
+    fleet: Fleet,
+    max_age: Duration,
+    last_write: Timestamp,
+) -> Result<impl Future<Output = BusError>, BusError> {
+    let config = push::OrderedConfig {
+        deliver_subject: bus.nats.new_inbox(),
+        filter_subject: bus.subjects.heartbeats("*"),
+        deliver_policy: DeliverPolicy::LastPerSubject,
+        ..Default::default()
+    };
+    let stream = StreamKind::Heartbeats.name(&bus.subjects);
+    let consumer = bus.jetstream().create_consumer_on_stream(config, stream).await;
+    let consumer = consumer.map_err(BusError::while_doing("read heartbeats"))?;
+    // Ages are differences on NATS's own clock, so skew between it and this machine does no harm.
+    let (created, began) = (SystemTime::from(consumer.cached_info().created), SystemClock.now());
+    let mut messages = consumer.messages().await.map_err(BusError::while_doing("read heartbeats"))?;
+
+    Ok(async move {
+        while let Some(Ok(message)) = messages.next().await {
+            let age = message.info().ok().and_then(|info| created.duration_since(info.published.into()).ok());
+            if age.is_some_and(|age| age > max_age || began - age <= last_write) {
+                continue;
+            }
+            let heard_at = age.map_or_else(|| SystemClock.now(), |age| began - age);
+            match read_heartbeat(&message) {
+                Ok(heartbeat) => fleet.heartbeat(heartbeat, Encoding::of(&message.payload), heard_at).await,
+                Err(error) => note_dropped(&bus, "heartbeats", &message, &error),
+            }
+        }
+        closed()
+    })
+}
+
+fn read_heartbeat(message: &Message) -> Result<Heartbeat, ApiError> {
+    let heartbeat: Heartbeat = decode(message)?;
+    check_sender(message, &heartbeat.worker)?;
+    heartbeat.capacity.check()?;
+    Ok(heartbeat)
+}
+
+pub(crate) async fn reports(bus: Bus, mut messages: Subscriber, fleet: Fleet) -> BusError {
+    while let Some(message) = messages.next().await {
+        match last_token(&message.subject).parse().and_then(|worker| Ok((worker, decode(&message)?))) {
+            Ok((worker, reports)) => fleet.reports(worker, reports).await,
+            Err(error) => note_dropped(&bus, "reports", &message, &error),
+        }
+    }
+    closed()
+}

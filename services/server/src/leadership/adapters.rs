@@ -1,0 +1,127 @@
+//! NATS behind the two traits that the actors know.
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use sandfleet_actors::{Addressee, Log, LogError, Outlet, View};
+use sandfleet_bus::internal::{AppendError, Bus, BusError, Drops, EventLog};
+use sandfleet_events::agent::{Order, Orders};
+use sandfleet_events::{MAX_MESSAGE_BYTES, Uid};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+
+/// Commits whose orders wait for NATS. Past it they are dropped, and sent again later.
+const MAX_UNSENT_COMMITS: usize = 1024;
+
+/// Does its I/O on the server's runtime, so that the actors' thread only decides.
+pub(super) struct BusLog {
+    log: Arc<EventLog>,
+    runtime: Handle,
+}
+
+impl BusLog {
+    pub fn new(log: EventLog) -> Self {
+        Self { log: Arc::new(log), runtime: Handle::current() }
+    }
+
+    fn start(
+        &self,
+        work: impl Future<Output = Result<u64, LogError>> + Send + 'static,
+    ) -> BoxFuture<'static, Result<u64, LogError>> {
+        self.runtime
+            .spawn(work)
+            .map(|joined| joined.map_err(|error| LogError::Unavailable(error.to_string()))?)
+            .boxed()
+    }
+}
+
+impl Log for BusLog {
+    fn append(&self, after: u64, frame: Vec<u8>) -> BoxFuture<'static, Result<u64, LogError>> {
+        let log = Arc::clone(&self.log);
+        self.start(async move {
+            log.append(after, frame.into()).await.map_err(|error| match error {
+                AppendError::Fenced => LogError::Fenced,
+                AppendError::Unavailable(why) => LogError::Unavailable(why),
+            })
+        })
+    }
+
+    fn last_sequence(&self) -> BoxFuture<'static, Result<u64, LogError>> {
+        let log = Arc::clone(&self.log);
+        self.start(async move {
+            log.last_sequence().await.map_err(|error| LogError::Unavailable(error.to_string()))
+        })
+    }
+}
+
+pub(super) struct BusOutlet {
+    unsent: mpsc::Sender<Vec<(Addressee, Vec<Order>)>>,
+    drops: Arc<Drops>,
+}
+
+impl BusOutlet {
+    /// The future does the sending.
+    pub fn new(bus: &Bus, view: &Arc<View>) -> (Self, impl Future<Output = BusError> + use<>) {
+        let (unsent, mut commits) = mpsc::channel::<Vec<(Addressee, Vec<Order>)>>(MAX_UNSENT_COMMITS);
+        let outlet = Self { unsent, drops: Arc::clone(&bus.drops) };
+        let (bus, view) = (bus.clone(), Arc::clone(view));
+        let sending = async move {
+            while let Some((bundles, log)) = commits.recv().await.zip(view.log_id()) {
+                for (to, orders) in bundles {
+                    for message in encode(&to, log, orders) {
+                        if let Err(error) =
+                            bus.nats.publish(bus.subjects.orders(&to.worker), message.into()).await
+                        {
+                            bus.drops.note("orders", &error.to_string());
+                        }
+                    }
+                }
+            }
+            BusError::Unavailable("the actors have stopped".to_owned())
+        };
+        (outlet, sending)
+    }
+}
+
+/// One message if it fits, and otherwise halves until they do. The limits on a claim make one order fit.
+fn encode(to: &Addressee, log: Uid, orders: Vec<Order>) -> Vec<Vec<u8>> {
+    let mut message = Orders { instance: to.instance.clone(), log, orders };
+    let bytes = to.encoding.encode(&message);
+    if bytes.len() <= MAX_MESSAGE_BYTES || message.orders.len() == 1 {
+        return vec![bytes];
+    }
+    drop(bytes);
+    let later = message.orders.split_off(message.orders.len() / 2);
+    [message.orders, later].into_iter().flat_map(|half| encode(to, log, half)).collect()
+}
+
+impl Outlet for BusOutlet {
+    fn send_orders(&self, orders: Vec<(Addressee, Vec<Order>)>) {
+        if let Err(mpsc::error::TrySendError::Full(_)) = self.unsent.try_send(orders) {
+            self.drops.note("orders", "NATS takes them too slowly");
+        }
+    }
+
+    fn note_dropped(&self, kind: &'static str, why: &str) {
+        self.drops.note(kind, why);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandfleet_events::Encoding;
+
+    use super::*;
+
+    #[test]
+    fn orders_too_large_for_one_message_are_split_and_keep_their_order() {
+        let to = Addressee { worker: Uid(1).into(), instance: Uid(2).into(), encoding: Encoding::Json };
+        let orders: Vec<_> =
+            (0..9).map(|number| Order::Notice { message: number.to_string().repeat(400_000) }).collect();
+        let messages = encode(&to, Uid(3), orders.clone());
+        let read =
+            messages.iter().flat_map(|message| Encoding::Json.decode::<Orders>(message).unwrap().orders);
+        assert!(read.eq(orders));
+    }
+}

@@ -1,0 +1,92 @@
+//! A server follows the log until no leader answers, and then tries to lead. Only the log's fence decides.
+
+mod adapters;
+mod follower;
+mod leader;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandfleet_actors::Settings;
+use sandfleet_bus::internal::{Bus, BusError, EventLog, ensure_streams};
+use sandfleet_events::Digest;
+use tokio::time::{Instant, sleep};
+
+use crate::api::{Api, Role};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// The same trouble is logged again this often.
+const REMINDER: Duration = Duration::from_secs(30);
+
+pub(crate) struct Leadership {
+    api: Arc<Api>,
+    bus: Bus,
+    log: EventLog,
+    settings: Arc<Settings>,
+    first_token: Option<Digest>,
+}
+
+impl Leadership {
+    pub async fn new(
+        api: Arc<Api>,
+        bus: Bus,
+        settings: Settings,
+        first_token: Option<Digest>,
+    ) -> Result<Self, BusError> {
+        let log = EventLog::open(&bus).await?;
+        api.attach(bus.clone(), log.clone());
+        Ok(Self { api, bus, log, settings: Arc::new(settings), first_token })
+    }
+
+    /// Returns only for a fault that trying again cannot mend.
+    pub async fn run(self) -> anyhow::Result<()> {
+        let (mut pause, mut last_logged) = (FIRST_PAUSE, None::<(String, Instant)>);
+        loop {
+            let began = Instant::now();
+            let Err(error) = self.take_a_turn().await;
+            let BusError::Unavailable(why) = error else { return Err(error.into()) };
+            if last_logged.as_ref().is_none_or(|(said, when)| *said != why || when.elapsed() > REMINDER) {
+                tracing::warn!("not leading: {why}");
+                last_logged = Some((why.clone(), Instant::now()));
+            }
+            self.api.set_role(Role::Waiting(why));
+            pause =
+                if began.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
+            sleep(pause).await;
+        }
+    }
+
+    async fn take_a_turn(&self) -> Result<Infallible, BusError> {
+        let mut connection = self.bus.is_connected.clone();
+        drop(connection.wait_for(|&is_connected| is_connected).await);
+        // A leader that cannot hear heartbeats must not judge silence, so any break ends the term.
+        let disconnected = async {
+            let _ = connection.changed().await;
+            BusError::Unavailable("the connection to NATS was lost".to_owned())
+        };
+        let mut disconnected = std::pin::pin!(disconnected);
+        tokio::select! {
+            caught_up = async { ensure_streams(&self.bus).await?; self.follow_until_leaderless().await } => caught_up?,
+            error = &mut disconnected => return Err(error),
+        }
+        self.check_token()?;
+        self.lead_until(disconnected).await
+    }
+
+    fn check_token(&self) -> Result<(), BusError> {
+        match (self.api.view.token(), self.first_token) {
+            (None, None) => Err(BusError::Unusable(
+                "the log has no token yet: set SANDFLEET_ADMIN_TOKEN to a long random secret".to_owned(),
+            )),
+            (Some(logged), Some(given)) if logged != given => {
+                tracing::warn!(
+                    "SANDFLEET_ADMIN_TOKEN is ignored: it only seeds an empty log, and this one has another token"
+                );
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+}

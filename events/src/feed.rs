@@ -30,7 +30,7 @@ impl FeedItem {
             Event::Worker(event) => object(event),
             Event::Sandbox(event) => object(event),
         };
-        if let Some(Value::Object(change)) = fields.remove("change") {
+        if let Some(Value::Object(change)) = fields.shift_remove("change") {
             fields.extend(variant_fields(change));
         }
         Self { index, at, kind: event.kind().to_owned(), fields }

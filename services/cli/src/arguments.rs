@@ -1,0 +1,111 @@
+//! The top of the command line. Each command's own options are beside its code.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::builder::{FalseyValueParser, PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use sandfleet_events::{RegionId, TenantId};
+use secrecy::SecretString;
+use strum::VariantNames;
+
+use crate::{bench, daemons, dev, doctor, events, run, sandbox, worker};
+
+/// A control plane for fleets of code sandboxes
+#[derive(Parser)]
+#[command(
+    name = "sandfleet",
+    version,
+    after_help = "Start with `sandfleet dev`, then `sandfleet run -- echo hello`."
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+/// With none of these set, commands find the local `sandfleet dev`.
+#[derive(Args)]
+#[command(next_help_heading = "Global options", about = None, long_about = None)]
+pub struct Global {
+    /// The server, such as http://127.0.0.1:7420 [default: the local dev fleet]
+    #[arg(long, global = true, env = "SANDFLEET_URL", hide_env_values = true)]
+    pub url: Option<String>,
+    /// The API token
+    #[arg(long, global = true, env = "SANDFLEET_TOKEN", hide_env_values = true)]
+    pub token: Option<SecretString>,
+    /// NATS, as nats://USER:PASSWORD@HOST:PORT
+    #[arg(long, global = true, env = "SANDFLEET_NATS", hide_env_values = true, value_name = "URL")]
+    pub nats: Option<SecretString>,
+    /// The region [default: local]
+    #[arg(long, global = true, env = "SANDFLEET_REGION")]
+    pub region: Option<RegionId>,
+    /// Act as this tenant [default: default]
+    #[arg(long, global = true, env = "SANDFLEET_TENANT")]
+    pub tenant: Option<TenantId>,
+    /// Print JSON, for scripts
+    #[arg(long, global = true, env = "SANDFLEET_JSON", value_parser = FalseyValueParser::new())]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run NATS, a server and workers on this machine
+    Dev(dev::Options),
+    /// Run a command in a new sandbox, and exit with its status
+    Run(run::Options),
+    /// Claim, inspect, renew and release sandboxes
+    #[command(subcommand)]
+    Sandbox(sandbox::SandboxCommand),
+    /// Inspect, label, cordon, drain and delete workers
+    #[command(subcommand)]
+    Worker(worker::WorkerCommand),
+    /// Follow every change
+    Events(events::Options),
+    /// Run a server
+    Server(daemons::ServerOptions),
+    /// Make this machine a worker
+    Agent(daemons::AgentOptions),
+    /// Measure how fast claims are placed on simulated workers
+    Bench(bench::Options),
+    /// Check this machine and the fleet, and name the fix for what is wrong
+    Doctor(doctor::Options),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Reads one of an enum's words, and lists them in the help.
+pub fn word<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|word| word.parse::<T>())
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text)
+        .map_err(|_| "write a duration with a unit, such as 90s, 15m or 2h".to_owned())
+}
+
+/// A part of a second rounds up, so that a short time never becomes 0, which means the default.
+pub fn seconds(text: &str) -> Result<u64, String> {
+    duration(text).map(|duration| duration.as_secs().saturating_add(u64::from(duration.subsec_nanos() > 0)))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn no_two_options_clash() {
+        Arguments::command().debug_assert();
+    }
+
+    #[test]
+    fn a_part_of_a_second_rounds_up() {
+        assert_eq!(["250ms", "1s", "1m 1ms"].map(seconds), [Ok(1), Ok(1), Ok(61)]);
+    }
+}

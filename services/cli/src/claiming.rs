@@ -1,0 +1,92 @@
+//! Claims a sandbox from command-line options, and says why it waits.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::Args;
+use sandfleet_events::{Claim, Labels, PoolId, Sandbox, SandboxId, SandboxState, Timestamp, Wait};
+
+use crate::arguments::seconds;
+use crate::client::{Call, Client};
+use crate::output;
+
+/// A claim that takes longer than this is worth a word.
+const QUIET_WAIT: &str = "700ms";
+const POLL_PAUSE: Duration = Duration::from_millis(200);
+
+#[derive(Args)]
+pub struct ClaimOptions {
+    /// The sandbox's id [default: generated]
+    #[arg(long)]
+    pub id: Option<SandboxId>,
+    /// How long it may live, such as 10m
+    #[arg(long, value_parser = seconds, value_name = "DURATION")]
+    pub ttl: Option<u64>,
+    /// When it must end, in RFC 3339. It beats --ttl
+    #[arg(long, value_name = "TIME")]
+    pub shutdown_time: Option<Timestamp>,
+    /// Thousandths of a CPU [default: 500]
+    #[arg(long, value_name = "N")]
+    cpu_millis: Option<u32>,
+    /// Memory, files included [default: 512]
+    #[arg(long, value_name = "N")]
+    memory_mib: Option<u32>,
+    /// 1 to 100. Higher claims leave the queue first [default: 50]
+    #[arg(long, value_name = "N")]
+    priority: Option<u32>,
+    /// [default: default]
+    #[arg(long)]
+    pool: Option<PoolId>,
+    /// Only a worker with this label
+    #[arg(long, value_name = "KEY=VALUE")]
+    selector: Vec<String>,
+    /// A label for the sandbox
+    #[arg(long, short, value_name = "KEY=VALUE")]
+    label: Vec<String>,
+    /// A variable for its commands. With only NAME, the value is taken from here, which suits secrets
+    #[arg(long, short, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+}
+
+impl ClaimOptions {
+    pub fn into_claim(self) -> anyhow::Result<Claim> {
+        let variable = |text: &String| match text.split_once('=') {
+            Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
+            None => std::env::var(text)
+                .ok()
+                .map(|value| (text.clone(), value))
+                .with_context(|| format!("--env {text}: it is not set here: export it, or write NAME=VALUE")),
+        };
+        let mut claim = Claim::default();
+        claim.env = Some(self.env.iter().map(variable).collect::<Result<_, _>>()?);
+        claim.selector = Some(Labels::from_pairs(&self.selector).context("--selector")?);
+        claim.labels = Some(Labels::from_pairs(&self.label).context("--label")?);
+        (claim.id, claim.pool, claim.priority) = (self.id, self.pool, self.priority);
+        (claim.ttl_seconds, claim.shutdown_time) = (self.ttl, self.shutdown_time);
+        (claim.cpu_millis, claim.memory_mib) = (self.cpu_millis, self.memory_mib);
+        Ok(claim)
+    }
+}
+
+/// Returns once the claim is committed, and soon.
+pub async fn submit(client: &Client, claim: &Claim, wait: Wait) -> anyhow::Result<Sandbox> {
+    client.call(&Call::post("sandboxes", claim).with("wait", [wait]).with("timeout", [QUIET_WAIT])).await
+}
+
+/// The server bounds the wait: a claim ends after `max_wait`, and a start with its lease.
+pub async fn wait_until(client: &Client, mut sandbox: Sandbox, wait: Wait) -> anyhow::Result<Sandbox> {
+    let mut said = String::new();
+    while !wait.is_met_by(sandbox.status.state) {
+        let why = match sandbox.status.state {
+            SandboxState::Pending => format!("waits: {}", output::or_empty(sandbox.status.message)),
+            _ => format!("is starting on worker {}", output::or_empty(sandbox.status.worker)),
+        };
+        if why != said {
+            output::note(format_args!("sandbox {} {why}", sandbox.id));
+            said = why;
+        }
+        tokio::time::sleep(POLL_PAUSE).await;
+        sandbox = client.call(&Call::get(format_args!("sandboxes/{}", sandbox.id))).await?;
+    }
+    Ok(sandbox)
+}

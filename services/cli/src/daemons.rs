@@ -1,0 +1,130 @@
+//! `sandfleet server` and `sandfleet agent`. Each prints one line when it is up, which `dev` waits for.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::Args;
+use sandfleet_agent::{CapacityOverrides, DriverKind, MAX_COUNT};
+use sandfleet_events::{Epoch, GroupId, Labels, PoolId, WorkerId};
+use sandfleet_server::{Server, read_settings};
+use serde::{Deserialize, Serialize};
+
+use crate::arguments::{Global, word};
+use crate::output;
+use crate::signals::Signals;
+use crate::target::state_folder;
+
+pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
+pub const ADMIN_TOKEN_VARIABLE: &str = "SANDFLEET_ADMIN_TOKEN";
+
+#[derive(Args)]
+#[command(after_help = "SANDFLEET_ADMIN_TOKEN seeds the first token of an empty log.")]
+pub struct ServerOptions {
+    /// The address for HTTP. Port 0 picks a free one
+    #[arg(long, default_value = DEFAULT_LISTEN, value_name = "ADDRESS")]
+    listen: SocketAddr,
+    /// Settings, in TOML
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ServerIsUp {
+    pub listen: SocketAddr,
+}
+
+pub async fn server(global: &Global, options: ServerOptions) -> anyhow::Result<()> {
+    let settings = read_settings(options.config.as_deref())?;
+    let (nats, region) = global.bus()?;
+    let admin_token =
+        std::env::var_os(ADMIN_TOKEN_VARIABLE).map(|token| token.to_string_lossy().into_owned().into());
+    let server = Server::bind(sandfleet_server::Options {
+        nats,
+        region,
+        listen: options.listen,
+        settings,
+        admin_token,
+    })?;
+    let listen = server.address()?;
+    announce(global, &ServerIsUp { listen }, format_args!("listening on http://{listen}"));
+    // A task, so that it runs on the same threads as those it starts.
+    let running = tokio::spawn(server.run());
+    until_stopped(async { running.await? }).await
+}
+
+#[derive(Args)]
+pub struct AgentOptions {
+    /// The worker's id [default: the one in the data folder, or else the host's name]
+    #[arg(long)]
+    id: Option<WorkerId>,
+    /// The pool to join
+    #[arg(long, default_value_t)]
+    pool: PoolId,
+    /// The machine's group within the pool
+    #[arg(long)]
+    group: Option<GroupId>,
+    /// A label for selectors
+    #[arg(long, short, value_name = "KEY=VALUE")]
+    label: Vec<String>,
+    /// Where its identity and sandboxes are kept [default: ~/.local/state/sandfleet/agents/ID]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// What makes the sandboxes. The simulated driver runs nothing
+    #[arg(long, default_value_t, value_parser = word::<DriverKind>())]
+    driver: DriverKind,
+    /// Simulate this many workers, named ID-1 and so on
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_COUNT as i64))]
+    count: Option<u32>,
+    /// Offer this much CPU [default: all]
+    #[arg(long, value_name = "N")]
+    cpu_millis: Option<u32>,
+    /// Offer this much memory [default: all but a tenth, or all but 1 GiB]
+    #[arg(long, value_name = "N")]
+    memory_mib: Option<u32>,
+    /// Hold at most this many sandboxes [default: one for each 32 MiB, up to 1024]
+    #[arg(long, value_name = "N")]
+    slots: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AgentIsUp {
+    pub id: WorkerId,
+    pub epoch: Epoch,
+}
+
+pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()> {
+    let AgentOptions { id, pool, group, label, data, driver, count, cpu_millis, memory_mib, slots } = options;
+    let (nats, region) = global.bus()?;
+    let data = match data {
+        Some(data) => data,
+        // No id starts with `_`.
+        None => state_folder()?.join("agents").join(id.as_ref().map_or("_host", WorkerId::as_str)),
+    };
+    let labels = Labels::from_pairs(&label).context("--label")?;
+    let capacity = CapacityOverrides { cpu_millis, memory_mib, slots };
+    let options =
+        sandfleet_agent::Options { nats, region, id, pool, group, labels, data, driver, count, capacity };
+    let connected = |id: &WorkerId, epoch| {
+        announce(
+            global,
+            &AgentIsUp { id: id.clone(), epoch },
+            format_args!("connected as {id}, in epoch {epoch}"),
+        );
+    };
+    until_stopped(sandfleet_agent::run(options, connected)).await
+}
+
+/// A daemon goes on even if nobody reads its output.
+fn announce(global: &Global, json: &impl Serialize, text: std::fmt::Arguments<'_>) {
+    let _ = if global.json { output::json(json) } else { output::line(text) };
+}
+
+/// Neither daemon has anything to save: what matters is in the log, or in the sandboxes' folders.
+async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let mut signals = Signals::catch()?;
+    tokio::select! {
+        outcome = work => outcome,
+        _ = signals.next() => Ok(()),
+    }
+}

@@ -1,0 +1,154 @@
+//! The data folder of `dev`: its lock, its secrets, and `dev.json`, by which other programs find the fleet.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use sandfleet_events::RegionId;
+use serde::{Deserialize, Serialize};
+
+use crate::target::state_folder;
+
+const DEV_FILE: &str = "dev.json";
+const SECRETS_FILE: &str = "secrets.json";
+const LOCK_FILE: &str = "lock";
+
+/// Only output: nothing reads it back at the next start. It has no `Debug`, since it holds secrets.
+#[derive(Serialize, Deserialize)]
+pub struct DevFile {
+    pub url: String,
+    pub token: String,
+    pub region: RegionId,
+    pub nats_url: String,
+    /// For `doctor`, which reads NATS's settings.
+    pub nats_system_url: String,
+    pub server_pid: Option<u32>,
+    pub nats_pid: Option<u32>,
+    pub agent_pids: Vec<u32>,
+}
+
+impl DevFile {
+    /// That of the running `dev` which started last, or else of one on the default folder.
+    pub fn find() -> Option<Self> {
+        let state = state_folder().ok()?;
+        [state.join(DEV_FILE), state.join("dev").join(DEV_FILE)].iter().find_map(|path| {
+            let path = path.canonicalize().ok()?;
+            // A `dev` that was killed leaves its file, and its port may be someone else's by now.
+            let lock = File::open(path.with_file_name(LOCK_FILE)).ok()?;
+            matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)).then_some(())?;
+            serde_json::from_slice(&fs::read(path).ok()?).ok()
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Secrets {
+    pub token: String,
+    pub nats_password: String,
+    pub nats_system_password: String,
+}
+
+pub(super) struct Folder {
+    pub path: PathBuf,
+    pub secrets: Secrets,
+    _lock: File,
+}
+
+/// It starts with a letter, so that NATS's configuration reads it as text.
+fn new_secret() -> String {
+    format!("sf{}", hex::encode(rand::random::<[u8; 24]>()))
+}
+
+fn create_private(path: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+impl Folder {
+    pub fn open(path: Option<PathBuf>) -> anyhow::Result<Self> {
+        let path = std::path::absolute(path.map_or_else(|| anyhow::Ok(state_folder()?.join("dev")), Ok)?)?;
+        let cannot_use =
+            || format!("cannot use the data folder {}: choose another with --data", path.display());
+        create_private(&path).with_context(cannot_use)?;
+        let lock = File::create(path.join(LOCK_FILE)).with_context(cannot_use)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!(
+                    "another `sandfleet dev` is using {}: stop it, or give this one its own --data",
+                    path.display()
+                )
+            }
+            locked => locked.with_context(cannot_use)?,
+        }
+        let _ = fs::remove_file(path.join(DEV_FILE));
+        let secrets_path = path.join(SECRETS_FILE);
+        let secrets = match fs::read(&secrets_path) {
+            Ok(bytes) => serde_json::from_slice(&bytes).ok().with_context(|| {
+                format!(
+                    "{} is damaged: restore it, or delete the whole folder to start afresh",
+                    secrets_path.display()
+                )
+            })?,
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let secrets = Secrets {
+                    token: new_secret(),
+                    nats_password: new_secret(),
+                    nats_system_password: new_secret(),
+                };
+                write_private(&secrets_path, &secrets)?;
+                secrets
+            }
+            Err(error) => return Err(error).with_context(cannot_use),
+        };
+        Ok(Self { path, secrets, _lock: lock })
+    }
+
+    /// A folder within, closed to other users even if the data folder is not.
+    pub fn subfolder(&self, name: &str) -> anyhow::Result<PathBuf> {
+        let path = self.path.join(name);
+        create_private(&path).with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(path)
+    }
+
+    pub fn write_dev_file(&self, file: &DevFile) -> anyhow::Result<PathBuf> {
+        let path = self.path.join(DEV_FILE);
+        write_private(&path, file)?;
+        Ok(path)
+    }
+
+    /// Makes this the fleet that commands find by themselves.
+    pub fn point_here(&self) -> anyhow::Result<()> {
+        let state = state_folder()?;
+        if state == self.path {
+            return Ok(());
+        }
+        create_private(&state)?;
+        let draft = state.join(format!("{DEV_FILE}.{}", std::process::id()));
+        std::os::unix::fs::symlink(self.path.join(DEV_FILE), &draft)?;
+        Ok(fs::rename(draft, state.join(DEV_FILE))?)
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        let path = self.path.join(DEV_FILE);
+        if let Ok(pointer) = state_folder().map(|state| state.join(DEV_FILE))
+            && fs::read_link(&pointer).is_ok_and(|target| target == path)
+        {
+            let _ = fs::remove_file(pointer);
+        }
+        let _ = fs::remove_file(path);
+    }
+}
+
+/// With mode 0600, and all at once.
+fn write_private(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
+    let write = || {
+        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        writeln!(draft, "{}", serde_json::to_string_pretty(value)?)?;
+        draft.as_file().sync_all()?;
+        anyhow::Ok(drop(draft.persist(path)?))
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,94 @@
+//! Finds and starts a real nats-server.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use sandfleet_bus::internal::{MIN_NATS_VERSION, is_supported_version};
+use serde::Deserialize;
+use tokio::process::Command;
+
+use super::child::Child;
+use super::folder::Folder;
+
+const CONFIG: &str = include_str!("../../../../deploy/nats.conf");
+const POLL_PAUSE: Duration = Duration::from_millis(10);
+const LOG_LINES_SHOWN: usize = 3;
+
+/// Its path and version: from `SANDFLEET_NATS_SERVER`, the folder that `make setup` fills, or `PATH`.
+pub async fn find_nats_server() -> anyhow::Result<(PathBuf, String)> {
+    let fix = format!(
+        "run `make setup`, or install version {MIN_NATS_VERSION} or later and set SANDFLEET_NATS_SERVER to it"
+    );
+    let from_setup = || {
+        Some(std::env::current_exe().ok()?.ancestors().nth(3)?.join(".tools/nats-server"))
+            .filter(|path| path.is_file())
+    };
+    let path = std::env::var_os("SANDFLEET_NATS_SERVER")
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
+        .or_else(from_setup);
+    // Debian puts it where most users' PATH does not reach.
+    let path = path
+        .or_else(|| ["nats-server", "/usr/sbin/nats-server"].iter().find_map(|name| which::which(name).ok()));
+    let path = path.with_context(|| format!("nats-server was not found: {fix}"))?;
+    let said = Command::new(&path)
+        .arg("--version")
+        .output()
+        .await
+        .with_context(|| format!("cannot run {}: {fix}", path.display()))?;
+    let version =
+        String::from_utf8_lossy(&said.stdout).split_whitespace().last().unwrap_or("unknown").to_owned();
+    ensure!(is_supported_version(&version), "{} is version {version}: {fix}", path.display());
+    Ok((path, version))
+}
+
+/// Returns once it listens, with the address that it got.
+pub(super) async fn start(folder: &Folder, listen: SocketAddr) -> anyhow::Result<(Child, SocketAddr)> {
+    let (program, _) = find_nats_server().await?;
+    let home = folder.subfolder("nats")?;
+    let (config, log) = (home.join("nats.conf"), home.join("nats.log"));
+    fs::write(&config, format!("{CONFIG}\nlogfile_size_limit: 10MB\nlogfile_max_num: 2\n"))?;
+    let command = |port: i32| {
+        let mut command = Command::new(&program);
+        command.arg("--config").arg(&config).arg("--store_dir").arg(&home).arg("--log").arg(&log);
+        command.args(["--addr", &listen.ip().to_string(), "--port", &port.to_string()]);
+        command.env("SANDFLEET_NATS_PASSWORD", &folder.secrets.nats_password);
+        command.env("SANDFLEET_NATS_SYSTEM_PASSWORD", &folder.secrets.nats_system_password);
+        command
+    };
+    let ports = tempfile::tempdir()?;
+    let mut first = command(if listen.port() == 0 { -1 } else { listen.port().into() });
+    first.arg("--ports_file_dir").arg(ports.path());
+    let mut child = Child::spawn("nats-server", first)?;
+    let port = tokio::select! {
+        port = announced_port(ports.path()) => port,
+        _ = child.exited() => {
+            let said = fs::read_to_string(&log).unwrap_or_default();
+            let mut last: Vec<_> = said.lines().rev().take(LOG_LINES_SHOWN).collect();
+            last.reverse();
+            bail!("nats-server did not start. If {listen} is taken, choose another --nats-listen. It said:\n{}", last.join("\n"));
+        }
+    };
+    child.restart_with(command(port.into()));
+    Ok((child, SocketAddr::new(listen.ip(), port)))
+}
+
+async fn announced_port(folder: &Path) -> u16 {
+    #[derive(Deserialize)]
+    struct Ports {
+        nats: Vec<String>,
+    }
+    let read = || {
+        let file = fs::read(fs::read_dir(folder).ok()?.next()?.ok()?.path()).ok()?;
+        serde_json::from_slice::<Ports>(&file).ok()?.nats.first()?.rsplit(':').next()?.parse().ok()
+    };
+    loop {
+        match read() {
+            Some(port) => return port,
+            None => tokio::time::sleep(POLL_PAUSE).await,
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! `sandfleet doctor`
+
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use sandfleet_bus::internal::{Bus, NatsUrl};
+use sandfleet_events::{ServerStatus, Worker, WorkerState};
+use secrecy::{ExposeSecret, SecretString};
+use serde::Serialize;
+
+use crate::arguments::Global;
+use crate::client::{Call, Client};
+use crate::dev::{DevFile, find_nats_server};
+use crate::output::{self, Shown};
+
+#[derive(Args)]
+#[command(after_help = "The exit status is 1 if any check fails.")]
+pub struct Options {
+    /// NATS as a user of its system account, which can read whether fsync is on
+    #[arg(long, env = "SANDFLEET_NATS_SYSTEM", hide_env_values = true, value_name = "URL")]
+    nats_system: Option<SecretString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+enum Verdict {
+    Ok,
+    Warning,
+    Failed,
+    Skipped,
+}
+
+#[derive(Serialize)]
+struct Check {
+    check: &'static str,
+    verdict: Verdict,
+    detail: String,
+}
+
+impl Check {
+    fn of(check: &'static str, outcome: anyhow::Result<String>, if_not: Verdict) -> Self {
+        match outcome {
+            Ok(detail) => Self { check, verdict: Verdict::Ok, detail },
+            Err(error) => Self { check, verdict: if_not, detail: format!("{error:#}") },
+        }
+    }
+}
+
+impl Shown for Check {
+    const COLUMNS: &[&str] = &["check", "verdict", "detail"];
+
+    fn row(&self) -> Vec<String> {
+        vec![self.check.to_owned(), self.verdict.to_string(), self.detail.clone()]
+    }
+}
+
+pub async fn run(global: &Global, options: Options) -> anyhow::Result<ExitCode> {
+    let is_remote = global.url.is_some() || global.nats.is_some();
+    // A machine that only talks to a fleet elsewhere needs neither nats-server nor sandboxes.
+    let mut checks = check_machine(if is_remote { Verdict::Warning } else { Verdict::Failed }).await;
+    match global.client() {
+        Ok(client) => checks.extend(check_server(&client).await),
+        Err(error) => checks.push(Check::of(
+            "server",
+            Err(error),
+            if global.url.is_some() { Verdict::Failed } else { Verdict::Skipped },
+        )),
+    }
+    if global.nats.is_some() || (!is_remote && DevFile::find().is_some()) {
+        checks.push(Check::of("nats", check_nats(global).await, Verdict::Failed));
+    }
+    let of_dev = || DevFile::find().filter(|_| !is_remote).map(|dev| dev.nats_system_url.into());
+    checks.push(match options.nats_system.or_else(of_dev) {
+        Some(url) => Check::of("fsync", check_fsync(&url).await, Verdict::Failed),
+        None => Check {
+            check: "fsync",
+            verdict: if is_remote { Verdict::Warning } else { Verdict::Skipped },
+            detail: "not checked: set SANDFLEET_NATS_SYSTEM to NATS's URL with a user of its system account"
+                .to_owned(),
+        },
+    });
+    if global.json { output::json(&serde_json::json!({"checks": checks})) } else { output::rows(&checks) }?;
+    Ok(if checks.iter().any(|check| check.verdict == Verdict::Failed) {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
+}
+
+async fn check_machine(if_missing: Verdict) -> Vec<Check> {
+    let nats_server =
+        find_nats_server().await.map(|(path, version)| format!("{version} at {}", path.display()));
+    let mut checks = vec![Check::of("nats-server", nats_server, if_missing)];
+    match async { sandfleet_agent::probe_bubblewrap(tempfile::tempdir()?.path()).await }.await {
+        Ok(why_unlimited) => {
+            let limits = why_unlimited
+                .map_or(Ok("cgroups limit CPU, memory and processes".to_owned()), |why| {
+                    Err(anyhow::anyhow!(why))
+                });
+            checks.push(Check::of("sandbox", Ok("bubblewrap started one".to_owned()), if_missing));
+            checks.push(Check::of("limits", limits, Verdict::Warning));
+        }
+        Err(error) => checks.push(Check::of("sandbox", Err(error), if_missing)),
+    }
+    checks
+}
+
+async fn check_server(client: &Client) -> Vec<Check> {
+    let leading = async {
+        let status: ServerStatus = client.call(&Call::get("status")).await?;
+        let leader = status.leader.context("no server leads: the server's log says why")?;
+        Ok(format!("server {leader} leads region {}, at event {}", status.region, status.index))
+    };
+    let server = Check::of("server", leading.await, Verdict::Failed);
+    if server.verdict != Verdict::Ok {
+        return vec![server];
+    }
+    let counting = async {
+        let workers = client.all::<Worker>(&Call::get("workers")).await?.items;
+        let open = workers
+            .iter()
+            .filter(|worker| worker.status.ready && worker.status.state == WorkerState::Active)
+            .count();
+        ensure!(
+            open > 0,
+            "none of {} is ready and active: start `sandfleet agent`, or uncordon one",
+            workers.len()
+        );
+        Ok(format!("{open} of {} ready and active", workers.len()))
+    };
+    vec![server, Check::of("workers", counting.await, Verdict::Warning)]
+}
+
+async fn check_nats(global: &Global) -> anyhow::Result<String> {
+    let (url, region) = global.bus()?;
+    let bus = Bus::connect(&url, region, "sandfleet doctor").await?;
+    let account = bus
+        .jetstream()
+        .query_account()
+        .await
+        .context("JetStream does not answer: turn it on for this account")?;
+    Ok(format!(
+        "version {} at {url}, with {} MiB stored",
+        bus.nats.server_info().version,
+        account.storage >> 20
+    ))
+}
+
+async fn check_fsync(url: &SecretString) -> anyhow::Result<String> {
+    let url: NatsUrl = url.expose_secret().parse()?;
+    let bus = Bus::connect(&url, Default::default(), "sandfleet doctor").await?;
+    let asked = bus
+        .nats
+        .request(format!("$SYS.REQ.SERVER.{}.VARZ", bus.nats.server_info().server_id), Default::default())
+        .await;
+    let settings: serde_json::Value =
+        serde_json::from_slice(&asked.context("this user is not in NATS's system account")?.payload)?;
+    ensure!(
+        settings["data"]["jetstream"]["config"]["sync_always"] == true,
+        "NATS acknowledges writes before they are on disk: set `sync_interval: always` in its jetstream block"
+    );
+    Ok("NATS syncs every write before it acknowledges it".to_owned())
+}

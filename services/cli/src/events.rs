@@ -1,0 +1,125 @@
+//! `sandfleet events`
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use http_body_util::BodyExt;
+use sandfleet_events::{ApiError, FeedItem, PoolId, SandboxId, ServerStatus, WorkerId};
+use serde_json::Value;
+
+use crate::arguments::Global;
+use crate::client::{Call, Client};
+use crate::output;
+
+const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
+/// A minute of failures in a row.
+const MAX_RECONNECTS: u32 = 120;
+const MAX_LINE_BYTES: usize = 4 << 20;
+/// The server sends a comment every 15 s, so a stream this quiet is dead.
+const LONGEST_QUIET: Duration = Duration::from_secs(45);
+/// People's lines leave these out. `--json` has everything.
+const QUIET_FIELDS: [&str; 12] = [
+    "uid",
+    "uids",
+    "version",
+    "log",
+    "spec",
+    "env_digest",
+    "created_at",
+    "bound_at",
+    "ended_at",
+    "confirmed",
+    "needs_stop",
+    "size",
+];
+
+#[derive(Args)]
+pub struct Options {
+    /// Start after this index. 0 gives the whole log [default: now, or 0 with --no-follow]
+    #[arg(long, value_name = "INDEX")]
+    from: Option<u64>,
+    /// Stop at the present end of the log
+    #[arg(long)]
+    no_follow: bool,
+    /// Only these types, such as SandboxBound
+    #[arg(long = "type", value_name = "TYPE")]
+    kinds: Vec<String>,
+    /// Only events about this sandbox
+    #[arg(long)]
+    sandbox: Option<SandboxId>,
+    /// Only events about this worker and its sandboxes
+    #[arg(long)]
+    worker: Option<WorkerId>,
+    /// Only events in this pool
+    #[arg(long)]
+    pool: Option<PoolId>,
+}
+
+pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
+    let client = global.client()?;
+    let call = Call::get("events").with("type", options.kinds).with("sandbox", options.sandbox);
+    let call = call.with("worker", options.worker).with("pool", options.pool);
+    if options.no_follow {
+        return print(global, &client, call.with("follow", [false]), &mut options.from.unwrap_or(0)).await;
+    }
+    follow(global, &client, call, options.from).await
+}
+
+/// It goes on across a restart of the server, and misses nothing.
+pub async fn follow(global: &Global, client: &Client, call: Call, from: Option<u64>) -> anyhow::Result<()> {
+    let now = client.call::<ServerStatus>(&Call::get("status")).await?.index;
+    let (mut cursor, mut failures) = (from.unwrap_or(now), 0);
+    loop {
+        let began = tokio::time::Instant::now();
+        let error = print(global, client, call.clone(), &mut cursor)
+            .await
+            .err()
+            .unwrap_or_else(|| anyhow::anyhow!("the feed ended"));
+        failures = if began.elapsed() > RECONNECT_PAUSE * 20 { 1 } else { failures + 1 };
+        let is_refusal = error.downcast_ref::<ApiError>().is_some_and(|error| error.code.http_status() < 429);
+        if is_refusal || error.is::<std::io::Error>() || failures > MAX_RECONNECTS {
+            return Err(error);
+        }
+        if failures == 1 {
+            output::note(format_args!("{error}. Reconnecting"));
+        }
+        tokio::time::sleep(RECONNECT_PAUSE).await;
+    }
+}
+
+async fn print(global: &Global, client: &Client, call: Call, cursor: &mut u64) -> anyhow::Result<()> {
+    let mut body = client.open(&call.with("from", [*cursor])).await?;
+    let mut unread = Vec::new();
+    while let Some(frame) =
+        tokio::time::timeout(LONGEST_QUIET, body.frame()).await.context("the feed fell silent")?
+    {
+        unread.extend_from_slice(&frame.context("the feed broke off")?.into_data().unwrap_or_default());
+        let whole = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |position| position + 1);
+        for json in
+            unread[..whole].split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data: "))
+        {
+            let item: FeedItem = serde_json::from_slice(json).context("an event cannot be read")?;
+            if global.json { output::json(&item) } else { output::line(describe(&item)) }?;
+            *cursor = item.index;
+        }
+        unread.drain(..whole);
+        ensure!(unread.len() <= MAX_LINE_BYTES, "the feed has an overlong line");
+    }
+    Ok(())
+}
+
+fn describe(item: &FeedItem) -> String {
+    let is_telling = |(name, value): &(&String, &Value)| {
+        !QUIET_FIELDS.contains(&name.as_str())
+            && !value.is_null()
+            && **value != serde_json::json!({})
+            && !(["tenant", "pool"].contains(&name.as_str()) && **value == "default")
+    };
+    let fields = item.fields.iter().filter(is_telling).map(|(name, value)| match value.as_str() {
+        Some(word) if !word.contains(' ') => format!("{name}={word}"),
+        _ => format!("{name}={value}"),
+    });
+    let fields = output::escaped(&fields.collect::<Vec<_>>().join(" "), &[]);
+    format!("{:>6}  {:?}  {:<21}  {fields}", item.index, item.at, item.kind).trim_end().to_owned()
+}

@@ -1,0 +1,131 @@
+//! The `sandfleet` command: one binary for the server, the agent, the guest and their clients.
+
+mod arguments;
+mod bench;
+mod claiming;
+mod client;
+mod daemons;
+mod dev;
+mod doctor;
+mod events;
+mod output;
+mod run;
+mod sandbox;
+mod scrub;
+mod signals;
+mod streaming;
+mod target;
+mod worker;
+
+use std::io::{ErrorKind, IsTerminal};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use arguments::{Arguments, Command};
+use sandbox::SandboxCommand;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Where the exit status is a command's own, this one stands for a failure of sandfleet's.
+const COULD_NOT_RUN: u8 = 125;
+
+fn main() -> ExitCode {
+    // The guest comes before all else, because every sandbox waits for it.
+    if std::env::args_os().nth(1).is_some_and(|word| word == "guest") {
+        return finish(
+            sandfleet_guest::run().map(|()| ExitCode::SUCCESS).map_err(Into::into),
+            ExitCode::FAILURE,
+        );
+    }
+    let arguments = Arguments::parse();
+    scrub::hide_secret_arguments();
+    let failure = match arguments.command {
+        Command::Run(_) | Command::Sandbox(SandboxCommand::Exec { .. }) => COULD_NOT_RUN.into(),
+        _ => ExitCode::FAILURE,
+    };
+    finish(start(arguments), failure)
+}
+
+fn start(arguments: Arguments) -> anyhow::Result<ExitCode> {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    if let Command::Server(_) = arguments.command {
+        // The actors have a thread of their own.
+        let cores = std::thread::available_parallelism()?.get();
+        builder = tokio::runtime::Builder::new_multi_thread();
+        builder.worker_threads(cores.saturating_sub(1).max(1));
+    }
+    let runtime = builder.enable_all().build()?;
+    let outcome = runtime.block_on(dispatch(arguments));
+    // A thread may still be waiting on standard input.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<ExitCode> {
+    if matches!(command, Command::Dev(_) | Command::Server(_) | Command::Agent(_) | Command::Bench(_)) {
+        prepare_for_long_work()?;
+    }
+    match command {
+        Command::Run(options) => return run::run(&global, options).await,
+        Command::Sandbox(command) => return sandbox::run(&global, command).await,
+        Command::Doctor(options) => return doctor::run(&global, options).await,
+        Command::Dev(options) => dev::run(&global, options).await?,
+        Command::Server(options) => daemons::server(&global, options).await?,
+        Command::Agent(options) => daemons::agent(&global, options).await?,
+        Command::Worker(command) => worker::run(&global, command).await?,
+        Command::Events(options) => events::run(&global, options).await?,
+        Command::Bench(options) => bench::run(&global, options).await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "sandfleet", &mut script);
+            output::line(String::from_utf8(script)?)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn prepare_for_long_work() -> anyhow::Result<()> {
+    let level = match std::env::var("SANDFLEET_LOG") {
+        Ok(text) => text
+            .parse()
+            .map_err(|_| anyhow::anyhow!("SANDFLEET_LOG is {text:?}: use error, warn, info or debug"))?,
+        Err(_) => Level::INFO,
+    };
+    // Libraries are left out: at some levels they log whole messages, secrets included.
+    let filter = Targets::new().with_target("sandfleet", level);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal());
+    tracing_subscriber::registry()
+        .with(lines.with_target(false).log_internal_errors(false))
+        .with(filter)
+        .init();
+
+    // An actor or task that panicked would leave the rest running on half a state.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+
+    // Every connection and sandbox takes descriptors, and the usual soft limit is 1,024.
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    Ok(rustix::process::setrlimit(rustix::process::Resource::Nofile, raised)?)
+}
+
+fn finish(outcome: anyhow::Result<ExitCode>, failure: ExitCode) -> ExitCode {
+    outcome.unwrap_or_else(|error| {
+        // As with `sandfleet events | head`.
+        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+            return signals::exit_code_for(rustix::process::Signal::PIPE.as_raw());
+        }
+        output::note(format_args!("{error:#}"));
+        failure
+    })
+}

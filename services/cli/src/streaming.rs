@@ -1,0 +1,158 @@
+//! Runs a command in a sandbox as if it ran here: input, both outputs, signals and the exit status pass through.
+
+use std::convert::Infallible;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use hyper::body::Incoming;
+use sandfleet_events::{ApiError, ErrorCode, Sandbox, SandboxId};
+use sandfleet_guest::protocol::{
+    Blob, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent, Program, RpcError, Selector,
+    SendInput, SendSignal, Signal, Start, to_json,
+};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::client::{Call, Client, OtherStatus};
+use crate::output;
+use crate::sandbox::describe_end;
+use crate::signals::{Signals, exit_code_for};
+
+/// After a stream breaks, the reason may take this many looks to show in the sandbox's status.
+const LOOKS_FOR_A_REASON: usize = 15;
+const LOOK_PAUSE: Duration = Duration::from_millis(100);
+const KILL_PATIENCE: Duration = Duration::from_secs(2);
+
+struct Session<'a> {
+    client: &'a Client,
+    sandbox: &'a SandboxId,
+}
+
+pub async fn stream(
+    client: &Client,
+    sandbox: &SandboxId,
+    command: &[String],
+    signals: &mut Signals,
+) -> anyhow::Result<ExitCode> {
+    let session = Session { client, sandbox };
+    let starting = async {
+        let start = Start { process: Program::of(command), stdin: Some(true) };
+        let mut events = Events::new(session.call(Method::Start, start.encode()).await?);
+        anyhow::Ok((events.next().await, events))
+    };
+    let (process, events) = tokio::select! {
+        started = starting => match started? {
+            (Ok(ProcessEvent::Start { pid }), events) => (Selector { pid }, events),
+            (Ok(_), _) => bail!("the guest's answer is out of order"),
+            (Err(error), _) => return session.explain(error).await,
+        },
+        signal = signals.next() => return Ok(exit_code_for(signal as i32)),
+    };
+    let abandoned = tokio::select! {
+        biased;
+        shown = session.show_output(events) => match shown {
+            Ok(exit_code) => return Ok(exit_code),
+            Err(error) => Err(error),
+        },
+        signal = session.pass_signals(process, signals) => Ok(exit_code_for(signal as i32)),
+        Err(error) = session.pass_input(process) => Err(error),
+    };
+    let _ = tokio::time::timeout(KILL_PATIENCE, session.signal(process, Signal::Kill)).await;
+    abandoned
+}
+
+impl Session<'_> {
+    async fn call(&self, method: Method, body: bytes::Bytes) -> anyhow::Result<Incoming> {
+        let path = format!("sandboxes/{}/process/{method:?}", self.sandbox);
+        self.client.open(&Call::new(hyper::Method::POST, path).bytes(body)).await
+    }
+
+    async fn signal(&self, process: Selector, signal: Signal) {
+        // The command may have ended already.
+        let _ = self.call(Method::SendSignal, to_json(&SendSignal { process, signal })).await;
+    }
+
+    async fn show_output(&self, mut events: Events<Incoming>) -> anyhow::Result<ExitCode> {
+        async fn write(mut to: impl AsyncWrite + Unpin, Blob(bytes): Blob) -> std::io::Result<()> {
+            to.write_all(&bytes).await?;
+            to.flush().await
+        }
+        loop {
+            match events.next().await {
+                Ok(ProcessEvent::Data(Output::Stdout(bytes))) => write(tokio::io::stdout(), bytes).await?,
+                Ok(ProcessEvent::Data(Output::Stderr(bytes))) => write(tokio::io::stderr(), bytes).await?,
+                Ok(ProcessEvent::Start { .. }) => {}
+                Ok(ProcessEvent::End(end)) => {
+                    if !end.exited && end.exit_code == 128 + Signal::Kill as i32 {
+                        output::note(
+                            "the command was killed, most likely for memory: try a larger --memory-mib",
+                        );
+                    }
+                    return Ok((end.exit_code as u8).into());
+                }
+                Err(error) => return self.explain(error).await,
+            }
+        }
+    }
+
+    /// The first Ctrl-C goes to the command. The second gives up on it.
+    async fn pass_signals(&self, process: Selector, signals: &mut Signals) -> Signal {
+        let first = signals.next().await;
+        let passing = async {
+            self.signal(process, first).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            second = signals.next() => second,
+            never = passing => never,
+        }
+    }
+
+    /// Fails only if input was lost on the way, which must not pass for its end.
+    async fn pass_input(&self, process: Selector) -> anyhow::Result<Infallible> {
+        let mut stdin = tokio::io::stdin();
+        loop {
+            let mut bytes = Vec::with_capacity(INPUT_BYTES);
+            let is_end = stdin.read_buf(&mut bytes).await.unwrap_or(0) == 0;
+            let sent = match is_end {
+                true => self.call(Method::CloseStdin, to_json(&CloseStdin { process })).await,
+                false => {
+                    self.call(
+                        Method::SendInput,
+                        to_json(&SendInput { process, input: Input { stdin: Blob(bytes) } }),
+                    )
+                    .await
+                }
+            };
+            match sent {
+                Ok(_) if !is_end => {}
+                // If the sandbox or the guest has refused, the output tells why.
+                Err(error) if !is_refusal_by_the_sandbox(&error) => {
+                    bail!("cannot pass the input on: {error}")
+                }
+                _ => return std::future::pending().await,
+            }
+        }
+    }
+
+    async fn explain(&self, error: RpcError) -> anyhow::Result<ExitCode> {
+        if let Some(exit_code) = error.exit_code() {
+            output::note(&error.message);
+            return Ok((exit_code as u8).into());
+        }
+        for _ in 0..LOOKS_FOR_A_REASON {
+            let sandbox =
+                self.client.call::<Sandbox>(&Call::get(format_args!("sandboxes/{}", self.sandbox))).await;
+            if let Some(end) = sandbox.ok().as_ref().and_then(describe_end) {
+                bail!("sandbox {} {end}", self.sandbox);
+            }
+            tokio::time::sleep(LOOK_PAUSE).await;
+        }
+        Err(anyhow!("lost touch with sandbox {}: {}", self.sandbox, error.message))
+    }
+}
+
+fn is_refusal_by_the_sandbox(error: &anyhow::Error) -> bool {
+    error.is::<OtherStatus>()
+        || error.downcast_ref::<ApiError>().is_some_and(|error| error.code == ErrorCode::Conflict)
+}

@@ -1,0 +1,257 @@
+//! `sandfleet worker`
+
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use clap::{Args, Subcommand};
+use hyper::Method;
+use sandfleet_agent::DRIVER_LABEL;
+use sandfleet_events::{
+    Binding, Drain, Epoch, Event, Labels, NewWorker, PoolId, Uid, UidGuard, Worker, WorkerId, WorkerState,
+};
+
+use crate::arguments::{Global, seconds};
+use crate::client::{Call, Client};
+use crate::events;
+use crate::output::{self, Shown, or_empty, relative};
+
+const POLL_PAUSE: Duration = Duration::from_millis(300);
+
+#[derive(Subcommand)]
+pub enum WorkerCommand {
+    /// List workers
+    #[command(visible_alias = "ls")]
+    List {
+        /// Only those in this pool
+        #[arg(long)]
+        pool: Option<PoolId>,
+    },
+    /// Show a worker
+    Get { id: WorkerId },
+    /// List the sandboxes that are bound to a worker
+    Sandboxes { id: WorkerId },
+    /// Follow changes to one worker, or to all
+    Watch { id: Option<WorkerId> },
+    /// Register a worker ahead of its first heartbeat
+    Create {
+        id: WorkerId,
+        /// [default: default]
+        #[arg(long)]
+        pool: Option<PoolId>,
+        #[command(flatten)]
+        changes: Changes,
+    },
+    /// Change a worker's labels, or raise its epoch, which crashes its sandboxes
+    Update {
+        #[command(flatten)]
+        worker: Guarded,
+        /// Act only on this version of the record
+        #[arg(long)]
+        version: Option<u64>,
+        #[command(flatten)]
+        changes: Changes,
+        /// Remove this label
+        #[arg(long, value_name = "KEY")]
+        remove_label: Vec<String>,
+    },
+    /// Stop placements on a worker
+    Cordon(Guarded),
+    /// Allow placements on a cordoned, draining or retired worker
+    Uncordon(Guarded),
+    /// Cordon a worker, and retire it once it is empty
+    Drain {
+        #[command(flatten)]
+        worker: Guarded,
+        /// End the sandboxes that are left after this long [default: let their leases run]
+        #[arg(long, value_parser = seconds, value_name = "DURATION")]
+        deadline: Option<u64>,
+        /// Return only once it has retired
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Crash a worker's sandboxes and remove it. An agent that still runs returns as a new record
+    #[command(visible_alias = "rm")]
+    Delete {
+        #[command(flatten)]
+        worker: Guarded,
+        /// Act only on this version of the record
+        #[arg(long)]
+        version: Option<u64>,
+    },
+}
+
+#[derive(Args)]
+pub struct Guarded {
+    id: WorkerId,
+    /// Act only on the record with this uid
+    #[arg(long)]
+    uid: Option<Uid>,
+}
+
+#[derive(Args)]
+pub struct Changes {
+    /// Set this label
+    #[arg(long, short, value_name = "KEY=VALUE")]
+    label: Vec<String>,
+    /// Set the epoch
+    #[arg(long)]
+    epoch: Option<u64>,
+}
+
+impl Guarded {
+    fn action(&self, name: &str) -> Call {
+        let mut guard = UidGuard::default();
+        guard.uid = self.uid.map(|uid| uid.to_string());
+        Call::post(format_args!("workers/{}/{name}", self.id), &guard)
+    }
+}
+
+impl Changes {
+    fn read(self) -> anyhow::Result<(Labels, Option<Epoch>)> {
+        Ok((
+            Labels::from_pairs(&self.label).context("--label")?,
+            self.epoch.map(Epoch::try_from).transpose()?,
+        ))
+    }
+}
+
+pub async fn run(global: &Global, command: WorkerCommand) -> anyhow::Result<()> {
+    let client = global.client()?;
+    let mut until_retired = false;
+    let call = match command {
+        WorkerCommand::List { pool } => {
+            return Ok(output::list::<Worker>(
+                global,
+                &client.all(&Call::get("workers").with("pool", pool)).await?,
+            )?);
+        }
+        WorkerCommand::Sandboxes { id } => {
+            return Ok(output::list::<Binding>(
+                global,
+                &client.all(&Call::get(format_args!("workers/{id}/sandboxes"))).await?,
+            )?);
+        }
+        WorkerCommand::Watch { id } => {
+            let kinds = Event::kinds().filter(|kind| kind.starts_with("Worker"));
+            return events::follow(
+                global,
+                &client,
+                Call::get("events").with("type", kinds).with("worker", id),
+                None,
+            )
+            .await;
+        }
+        WorkerCommand::Get { id } => Call::get(format_args!("workers/{id}")),
+        WorkerCommand::Create { id, pool, changes } => {
+            let (mut worker, (labels, epoch)) = (NewWorker::new(id), changes.read()?);
+            (worker.pool, worker.labels, worker.epoch) = (pool, Some(labels), epoch);
+            Call::post("workers", &worker)
+        }
+        WorkerCommand::Update { worker: Guarded { id, uid }, version, changes, remove_label } => {
+            let (path, (labels, epoch)) = (format!("workers/{id}"), changes.read()?);
+            let mut worker: Worker = client.call(&Call::get(&path)).await?;
+            let kept =
+                worker.labels.iter().filter(|(key, _)| !remove_label.iter().any(|removed| removed == key));
+            worker.labels = Labels::new(kept.chain(labels.iter()))?;
+            worker.epoch = epoch.unwrap_or(worker.epoch);
+            (worker.uid, worker.version) = (uid.unwrap_or(worker.uid), version.unwrap_or(worker.version));
+            Call::new(Method::PUT, path).json(&worker)
+        }
+        WorkerCommand::Cordon(worker) => worker.action("cordon"),
+        WorkerCommand::Uncordon(worker) => worker.action("uncordon"),
+        WorkerCommand::Drain { worker, deadline, wait } => {
+            let mut drain = Drain::default();
+            (drain.uid, drain.deadline_seconds, until_retired) =
+                (worker.uid.map(|uid| uid.to_string()), deadline, wait);
+            worker.action("drain").json(&drain)
+        }
+        WorkerCommand::Delete { worker, version } => {
+            let call = Call::delete(format_args!("workers/{}", worker.id))
+                .with("uid", worker.uid)
+                .with("version", version);
+            let worker: Worker = client.call(&call).await?;
+            return Ok(if global.json {
+                output::json(&worker)
+            } else {
+                output::line(format_args!("deleted worker {}", worker.id))
+            }?);
+        }
+    };
+    let worker = client.call(&call).await?;
+    Ok(output::one(global, &if until_retired { wait_until_retired(&client, worker).await? } else { worker })?)
+}
+
+async fn wait_until_retired(client: &Client, mut worker: Worker) -> anyhow::Result<Worker> {
+    let spinner = output::progress("draining", None);
+    while worker.status.state == WorkerState::Draining {
+        spinner.set_message(match worker.status.sandboxes {
+            0 => format!("worker {} is empty, and waits for its agent to say so", worker.id),
+            count => format!("worker {} still holds {count} sandboxes", worker.id),
+        });
+        tokio::time::sleep(POLL_PAUSE).await;
+        worker = client.call(&Call::get(format_args!("workers/{}", worker.id))).await?;
+    }
+    if worker.status.state != WorkerState::Retired {
+        bail!("worker {} is {} again: someone called the drain off", worker.id, worker.status.state);
+    }
+    Ok(worker)
+}
+
+fn health(worker: &Worker) -> String {
+    match &worker.status {
+        status if status.instance.is_none() => "never heard".to_owned(),
+        status if status.lost => "lost".to_owned(),
+        status if !status.ready => "not ready".to_owned(),
+        status => status
+            .set_aside_until
+            .map_or("ready".to_owned(), |until| format!("set aside, back {}", relative(until))),
+    }
+}
+
+impl Shown for Worker {
+    const COLUMNS: &[&str] =
+        &["id", "pool", "state", "health", "epoch", "driver", "sandboxes", "cpu_millis", "memory_mib"];
+
+    fn row(&self) -> Vec<String> {
+        let (used, all) = (self.status.allocated, self.status.capacity);
+        vec![
+            self.id.to_string(),
+            self.pool.to_string(),
+            self.status.state.to_string(),
+            health(self),
+            self.epoch.to_string(),
+            or_empty(self.status.labels.get(DRIVER_LABEL)),
+            format!("{}/{}", used.slots, all.slots),
+            format!("{}/{}", used.cpu_millis, all.cpu_millis),
+            format!("{}/{}", used.memory_mib, all.memory_mib),
+        ]
+    }
+
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let more = [
+            ("drain ends", or_empty(self.status.drain_deadline.map(relative))),
+            ("group", or_empty(self.group.as_ref())),
+            ("labels", self.labels.to_string()),
+            ("agent's labels", self.status.labels.to_string()),
+            ("uid", self.uid.to_string()),
+            ("version", self.version.to_string()),
+        ];
+        Self::COLUMNS.iter().copied().zip(self.row()).chain(more).collect()
+    }
+}
+
+impl Shown for Binding {
+    const COLUMNS: &[&str] = &["id", "tenant", "state", "epoch", "cpu_millis", "memory_mib", "ends"];
+
+    fn row(&self) -> Vec<String> {
+        vec![
+            self.id.to_string(),
+            self.tenant.to_string(),
+            self.state.to_string(),
+            self.epoch.to_string(),
+            self.cpu_millis.to_string(),
+            self.memory_mib.to_string(),
+            relative(self.deadline),
+        ]
+    }
+}

@@ -1,0 +1,76 @@
+#!/usr/bin/env bash
+# Starts a throwaway fleet, and shows a program in a sandbox, a lease expiring and a worker restarting.
+#     scripts/demo.sh target/release/sandfleet
+set -euo pipefail
+program=$(realpath "$1") scratch=$(mktemp -d)
+export XDG_STATE_HOME=$scratch
+unset SANDFLEET_URL SANDFLEET_TOKEN SANDFLEET_NATS SANDFLEET_REGION SANDFLEET_TENANT SANDFLEET_JSON
+data=$scratch/sandfleet/dev
+
+sandfleet() { "$program" "$@"; }
+heading() { printf '\n== %s\n' "$1"; }
+
+# Prints a command as one would type it, and runs it.
+show() {
+    local word line=
+    for word; do [[ $word == *[\ \(]* ]] && line+=" '$word'" || line+=" $word"; done
+    printf '\n$%s\n' "$line"
+    "$@"
+}
+
+# Waits up to 30 s for a command to succeed.
+await() {
+    for _ in $(seq 300); do
+        "$@" && return
+        kill -0 "$dev" 2>/dev/null || break
+        sleep 0.1
+    done
+    echo "demo: gave up waiting for: $*. The fleet's log:" >&2
+    cat "$scratch/log" >&2
+    exit 1
+}
+
+has_reason() { [[ $(sandfleet sandbox get "$1" --json) == *"\"reason\":\"$2\""* ]]; }
+holds_nothing() { [ -z "$(ls -A "$data/agents/w1/sandboxes" 2>/dev/null)" ]; }
+
+clean_up() {
+    if sandfleet sandbox release --pool default >/dev/null 2>&1; then await holds_nothing; fi
+    kill "$dev" 2>/dev/null || true
+    wait "$dev" || true
+    rm -rf "$scratch"
+}
+
+heading "A fleet: NATS, a server and one worker"
+"$program" dev --listen 127.0.0.1:0 --nats-listen 127.0.0.1:0 >"$scratch/log" 2>&1 &
+dev=$!
+trap clean_up EXIT
+await test -f "$data/dev.json"
+show sandfleet worker list
+
+heading "A program runs in a sandbox, which sees nothing of this machine but /usr"
+show sandfleet run -- python3 -c 'print(6*7)'
+# shellcheck disable=SC2016 # the sandbox's shell expands it
+show sandfleet run -- sh -c 'echo "$(id -un)@$(uname -n) sees in /home: $(ls /home)"'
+
+heading "A lease expires"
+show sandfleet sandbox create --id brief --ttl 2s -- sleep 600
+await has_reason brief expired
+show sandfleet sandbox get brief
+
+heading "A worker restarts, and its sandboxes crash"
+await holds_nothing
+show sandfleet sandbox create --id doomed -- sleep 600
+agent=$(python3 -c 'import json, sys; print(json.load(sys.stdin)["agent_pids"][0])' <"$data/dev.json")
+printf '\nKilling the agent and its sandbox together, as a power cut would. The agent then starts again.\n'
+guest=$(cat "$data"/agents/w1/sandboxes/*/pid)
+kill -STOP "$agent"
+kill -KILL "$guest"
+await test ! -e "/proc/$guest"
+kill -KILL "$agent"
+await has_reason doomed worker_restarted
+show sandfleet sandbox list --all
+show sandfleet worker list
+
+heading "The log has the whole story"
+show sandfleet events --no-follow --sandbox doomed
+printf '\nFor a fleet of your own, run: %s dev\n' "$1"

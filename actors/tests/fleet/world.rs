@@ -1,0 +1,359 @@
+//! A region under test. Dropping it runs the invariant checker over its log.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use sandfleet_actors::{
+    Addressee, Candidate, Checker, Clock, Fleet, Log, LogError, MemoryLog, Operation, Outlet, Receipt,
+    Settings, View, VirtualClock,
+};
+use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
+use sandfleet_events::frame::Frame;
+use sandfleet_events::{
+    ApiError, Claim, Encoding, Event, LeaseRequest, Reason, Sandbox, SandboxKey, SandboxState, Timestamp,
+    Uid, Worker, WorkerId,
+};
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::{JoinHandle, spawn_local};
+
+pub fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+/// Virtual time passes only once every actor is idle, so this also waits for them to settle.
+pub async fn pass(count: u64) {
+    tokio::time::sleep(seconds(count) + Duration::from_millis(1)).await;
+}
+
+pub fn key(id: &str) -> SandboxKey {
+    SandboxKey { tenant: Default::default(), id: id.parse().unwrap() }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Manner {
+    Obedient,
+    FailsStarts,
+    /// It beats, and ignores its orders.
+    Deaf,
+    Silent,
+}
+
+pub struct Agent {
+    pub manner: Manner,
+    pub heartbeat: Heartbeat,
+    pub orders: Vec<Order>,
+}
+
+/// Holds appends while `is_open` is false.
+pub struct Disk {
+    log: MemoryLog,
+    pub is_open: watch::Sender<bool>,
+}
+
+/// One server's way to the disk. Once that is cut, nothing can leave its actors, as after a crash.
+struct Cable {
+    disk: Arc<Disk>,
+    is_cut: AtomicBool,
+}
+
+impl Cable {
+    fn carry(
+        &self,
+        call: impl FnOnce(&MemoryLog) -> BoxFuture<'static, Result<u64, LogError>> + Send + 'static,
+    ) -> BoxFuture<'static, Result<u64, LogError>> {
+        if self.is_cut.load(Ordering::Relaxed) {
+            return std::future::pending().boxed();
+        }
+        let disk = Arc::clone(&self.disk);
+        async move {
+            drop(disk.is_open.subscribe().wait_for(|&is_open| is_open).await);
+            call(&disk.log).await
+        }
+        .boxed()
+    }
+}
+
+impl Log for Cable {
+    fn append(&self, after: u64, frame: Vec<u8>) -> BoxFuture<'static, Result<u64, LogError>> {
+        self.carry(move |log| log.append(after, frame))
+    }
+
+    fn last_sequence(&self) -> BoxFuture<'static, Result<u64, LogError>> {
+        self.carry(MemoryLog::last_sequence)
+    }
+}
+
+struct Wire(mpsc::UnboundedSender<(Addressee, Vec<Order>)>);
+
+impl Outlet for Wire {
+    fn send_orders(&self, orders: Vec<(Addressee, Vec<Order>)>) {
+        orders.into_iter().for_each(|bundle| drop(self.0.send(bundle)));
+    }
+
+    fn note_dropped(&self, _: &'static str, _: &str) {}
+}
+
+type Agents = Rc<RefCell<BTreeMap<WorkerId, Agent>>>;
+
+pub struct Leader {
+    pub fleet: Fleet,
+    pub view: Arc<View>,
+    pub deposed: oneshot::Receiver<LogError>,
+    cable: Arc<Cable>,
+    agents: JoinHandle<()>,
+}
+
+impl Leader {
+    fn crash(&self) {
+        self.cable.is_cut.store(true, Ordering::Relaxed);
+        self.agents.abort();
+    }
+}
+
+pub struct World {
+    pub leader: Leader,
+    pub disk: Arc<Disk>,
+    clock: Arc<VirtualClock>,
+    settings: Arc<Settings>,
+    agents: Agents,
+}
+
+impl World {
+    pub async fn new() -> Self {
+        Self::with(|_| {}).await
+    }
+
+    pub async fn with(adjust: impl FnOnce(&mut Settings)) -> Self {
+        let mut settings = Settings::default();
+        adjust(&mut settings);
+        Self::after(Vec::new(), settings).await
+    }
+
+    pub async fn after(frames: Vec<Vec<u8>>, settings: Settings) -> Self {
+        let start = frames
+            .last()
+            .map_or(Timestamp::from_millis(1_800_000_000_000), |last| Frame::decode(last).unwrap().at);
+        let disk = Arc::new(Disk { log: MemoryLog::with_frames(frames), is_open: watch::Sender::new(true) });
+        let (clock, settings, agents) =
+            (Arc::new(VirtualClock::starting_at(start)), Arc::new(settings), Agents::default());
+        Self { leader: elect(&disk, &clock, &settings, &agents).await, disk, clock, settings, agents }
+    }
+
+    /// Elects another server, and gives the old one, which still runs.
+    pub async fn elect_another(&mut self) -> Leader {
+        std::mem::replace(
+            &mut self.leader,
+            elect(&self.disk, &self.clock, &self.settings, &self.agents).await,
+        )
+    }
+
+    pub async fn restart_after(&mut self, outage: u64) {
+        self.leader.crash();
+        pass(outage).await;
+        self.elect_another().await;
+        pass(0).await;
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.clock.now()
+    }
+
+    /// Starts an agent with room for four default sandboxes, with `changes` laid over its heartbeat.
+    pub async fn join(&self, id: &str, manner: Manner, changes: Value) {
+        let mut beat = json!({"worker": id, "instance": "first", "epoch": 1,
+                              "capacity": {"cpu_millis": 2000, "memory_mib": 4096, "slots": 10}});
+        beat.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        let heartbeat: Heartbeat = serde_json::from_value(beat).unwrap();
+        self.agents
+            .borrow_mut()
+            .insert(id.parse().unwrap(), Agent { manner, heartbeat: heartbeat.clone(), orders: vec![] });
+        self.leader.fleet.heartbeat(heartbeat, Encoding::Json, self.now()).await;
+        pass(0).await;
+    }
+
+    pub async fn join_all(&self, ids: &[&str]) {
+        for id in ids {
+            self.join(id, Manner::Obedient, json!({})).await;
+        }
+    }
+
+    pub fn agent<T>(&self, id: &str, use_it: impl FnOnce(&mut Agent) -> T) -> T {
+        use_it(self.agents.borrow_mut().get_mut(&id.parse().unwrap()).unwrap())
+    }
+
+    pub fn turn(&self, id: &str, manner: Manner) {
+        self.agent(id, |agent| agent.manner = manner);
+    }
+
+    /// The claim is not handed over until the future is polled.
+    pub fn submit(
+        &self,
+        id: &str,
+        mut body: Value,
+    ) -> impl Future<Output = Result<Receipt, ApiError>> + use<> {
+        body["id"] = id.into();
+        let (fleet, claim) =
+            (self.leader.fleet.clone(), serde_json::from_value::<Claim>(body).unwrap().validate().unwrap());
+        async move { fleet.claim(Default::default(), claim).await }
+    }
+
+    pub async fn claim(&self, id: &str, body: Value) -> Sandbox {
+        self.submit(id, body).await.unwrap();
+        pass(0).await;
+        self.sandbox(id)
+    }
+
+    pub async fn release(&self, id: &str) {
+        self.leader.fleet.release(key(id)).await.unwrap();
+        pass(0).await;
+    }
+
+    pub async fn renew(&self, id: &str, ttl: u64) -> Result<Sandbox, ApiError> {
+        self.leader.fleet.renew(key(id), LeaseRequest::For(seconds(ttl))).await?;
+        pass(0).await;
+        Ok(self.sandbox(id))
+    }
+
+    pub async fn operate(&self, id: &str, operation: Operation) -> Result<Worker, ApiError> {
+        let answer = self.leader.fleet.operate(id.parse().unwrap(), operation).await;
+        pass(0).await;
+        answer
+    }
+
+    pub fn sandbox(&self, id: &str) -> Sandbox {
+        self.leader.view.sandbox(&key(id)).unwrap().show()
+    }
+
+    pub fn state(&self, id: &str) -> SandboxState {
+        self.sandbox(id).status.state
+    }
+
+    pub fn reason(&self, id: &str) -> Option<Reason> {
+        self.sandbox(id).status.reason
+    }
+
+    pub fn worker_of(&self, id: &str) -> String {
+        self.sandbox(id).status.worker.map(|worker| worker.to_string()).unwrap_or_default()
+    }
+
+    pub fn worker(&self, id: &str) -> Worker {
+        self.leader.view.worker(&id.parse().unwrap()).unwrap()
+    }
+
+    pub fn workers(&self) -> Vec<Worker> {
+        self.leader.view.list_workers(None, None, None).unwrap().items
+    }
+
+    pub fn live_sandboxes(&self) -> Vec<Sandbox> {
+        self.leader.view.list_sandboxes(&Default::default()).unwrap().items
+    }
+
+    pub fn frames(&self) -> Vec<Frame> {
+        read(&self.disk)
+    }
+
+    pub fn events(&self) -> Vec<Event> {
+        self.frames().into_iter().flat_map(|frame| frame.events).collect()
+    }
+
+    pub fn count(&self, kind: &str) -> usize {
+        self.events().iter().filter(|event| event.kind() == kind).count()
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.leader.crash();
+        if !std::thread::panicking() {
+            let mut checker = Checker::default();
+            self.frames().iter().for_each(|frame| checker.check(frame).unwrap());
+        }
+    }
+}
+
+fn read(disk: &Disk) -> Vec<Frame> {
+    disk.log.frames().iter().map(|bytes| Frame::decode(bytes).unwrap()).collect()
+}
+
+async fn elect(
+    disk: &Arc<Disk>,
+    clock: &Arc<VirtualClock>,
+    settings: &Arc<Settings>,
+    agents: &Agents,
+) -> Leader {
+    let view = Arc::new(View::default());
+    (1..).zip(read(disk)).for_each(|(sequence, frame)| view.apply(sequence, frame).unwrap());
+    let (wire, orders) = mpsc::unbounded_channel();
+    let cable = Arc::new(Cable { disk: Arc::clone(disk), is_cut: AtomicBool::new(false) });
+    let seed = view.position().head.index;
+    let candidate = Candidate {
+        server: Uid(seed).into(),
+        first_token: None,
+        settings: Arc::clone(settings),
+        view: Arc::clone(&view),
+        log: cable.clone(),
+        outlet: Arc::new(Wire(wire)),
+        clock: clock.clone(),
+        random: StdRng::seed_from_u64(seed),
+    };
+    let term = candidate.lead().await.unwrap();
+    let (fleet, clock, agents) = (term.fleet.clone(), Arc::clone(clock), Rc::clone(agents));
+    let agents = spawn_local(async move {
+        futures::future::join(beat(&fleet, &agents, &clock), obey(&fleet, &agents, orders)).await;
+    });
+    Leader { fleet: term.fleet, view, deposed: term.deposed, cable, agents }
+}
+
+async fn beat(fleet: &Fleet, agents: &Agents, clock: &VirtualClock) {
+    loop {
+        tokio::time::sleep(seconds(5)).await;
+        let beating = |agent: &Agent| (agent.manner != Manner::Silent).then(|| agent.heartbeat.clone());
+        let heartbeats: Vec<_> = agents.borrow().values().filter_map(beating).collect();
+        for heartbeat in heartbeats {
+            fleet.heartbeat(heartbeat, Encoding::Json, clock.now()).await;
+        }
+    }
+}
+
+async fn obey(fleet: &Fleet, agents: &Agents, mut bundles: mpsc::UnboundedReceiver<(Addressee, Vec<Order>)>) {
+    while let Some((to, orders)) = bundles.recv().await {
+        let answer = agents
+            .borrow_mut()
+            .get_mut(&to.worker)
+            .filter(|agent| agent.heartbeat.instance == to.instance)
+            .map(|agent| {
+                let reports = orders.into_iter().filter_map(|order| agent.follow(order)).collect();
+                Reports { instance: to.instance, epoch: agent.heartbeat.epoch, reports, roster: None }
+            });
+        if let Some(reports) = answer {
+            fleet.reports(to.worker, reports).await;
+        }
+    }
+}
+
+impl Agent {
+    fn follow(&mut self, order: Order) -> Option<Report> {
+        self.orders.push(order.clone());
+        let (target, state) = match (order, self.manner) {
+            (_, Manner::Deaf | Manner::Silent) => return None,
+            (Order::Start { target, .. }, Manner::FailsStarts) => (target, ReportedState::Failed),
+            (Order::Start { target, .. } | Order::Renew(target), _) => (target, ReportedState::Running),
+            (Order::Stop(target), _) => (target, ReportedState::Exited),
+            (Order::Epoch { epoch }, _) => {
+                self.heartbeat.epoch = self.heartbeat.epoch.max(epoch);
+                return None;
+            }
+            _ => return None,
+        };
+        Some(Report::new(target.id, target.uid, target.version, state))
+    }
+}

@@ -1,0 +1,194 @@
+//! The command line, and `sandfleet dev`.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+use crate::harness::{
+    Cluster, Home, Http, Process, assert_has, assert_says, eventually, is_alive, outcome, private_host,
+    sandbox_folders, sandfleet, signal, soon, until,
+};
+
+fn start_dev(home: &Home, options: &str) -> Process {
+    let (mut command, any_port) = (sandfleet(home.path()), format!("{}:0", private_host()));
+    command
+        .args(["dev", "--listen", &any_port, "--nats-listen", &any_port, "--data"])
+        .arg(home.path())
+        .args(options.split_whitespace());
+    Process::start(command, home.path().join("dev.log"))
+}
+
+/// `dev.json`, once it is not `old`.
+async fn dev_file(home: &Home, old: &Value) -> (Value, Http) {
+    let read = async || {
+        serde_json::from_slice::<Value>(&std::fs::read(home.path().join("dev.json")).ok()?)
+            .ok()
+            .filter(|file| file != old)
+    };
+    let file = eventually("dev.json is written", read).await;
+    let http = Http::new(file["url"].as_str().unwrap(), file["token"].as_str().unwrap());
+    (file, http)
+}
+
+fn pid(value: &Value) -> u32 {
+    value.as_u64().unwrap().try_into().unwrap()
+}
+
+#[tokio::test]
+async fn commands_find_dev_which_restarts_its_children_takes_them_with_it_and_keeps_its_data() {
+    let home = Home::new();
+    let cli = async |words: &[&str]| outcome(sandfleet(home.path()).args(words)).await;
+    assert_says(&cli(&["worker", "list"]).await.2, "start `sandfleet dev`");
+    let mut dev = start_dev(&home, "");
+    let (mut file, http) = dev_file(&home, &Value::Null).await;
+    assert_eq!(std::fs::metadata(home.path().join("dev.json")).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(cli(&["run", "--", "python3", "-c", "print(6*7)"]).await, (0, "42\n".into(), "".into()));
+    assert_says(&cli(&["dev", "--data", home.path().to_str().unwrap()]).await.2, "another `sandfleet dev`");
+    let (code, checks, _) = cli(&["doctor"]).await;
+    assert!(code == 0 && checks.contains("NATS syncs every write"), "{checks}");
+
+    http.claim(json!({"id": "kept"})).await;
+    http.shell("kept", "echo here > note").await;
+    for child in ["/server_pid", "/nats_pid", "/agent_pids/0"] {
+        signal(pid(file.pointer(child).unwrap()), Signal::KILL);
+        file = dev_file(&home, &file).await.0;
+    }
+    until("the sandbox is reached", async || {
+        cli(&["sandbox", "exec", "kept", "cat", "note"]).await.1 == "here\n"
+    })
+    .await;
+
+    dev.kill().await;
+    let children = [&file["server_pid"], &file["nats_pid"], &file["agent_pids"][0]].map(pid);
+    until("the children are gone", async || !children.into_iter().any(is_alive)).await;
+    dev.start_again();
+    let (again, http) = dev_file(&home, &file).await;
+    assert_eq!(again["token"], file["token"]);
+    assert_eq!(http.shell("kept", "cat note").await["stdout"], "here\n");
+    http.delete("sandboxes/kept").await;
+    until("the agent is clean", async || sandbox_folders(&home.path().join("agents/w1")).is_empty()).await;
+    dev.signal(Signal::INT);
+    assert_eq!(dev.exit_code().await, Some(0));
+    assert!(!home.path().join("dev.json").exists() && !is_alive(pid(&again["nats_pid"])));
+}
+
+#[tokio::test]
+async fn dev_is_ready_only_with_this_runs_workers_and_bench_measures_them() {
+    let home = Home::new();
+    for (workers, epoch) in [(3, 1), (2, 2)] {
+        let mut dev = start_dev(&home, &format!("--driver simulated --workers {workers}"));
+        let listed = dev_file(&home, &Value::Null).await.1.list("workers?").await;
+        assert!(
+            listed.len() == workers && listed.iter().all(|worker| worker["epoch"] == epoch),
+            "{listed:?}"
+        );
+        dev.signal(Signal::TERM);
+        dev.exit_code().await;
+    }
+    let (code, figures, _) =
+        outcome(sandfleet(home.path()).args("bench --json --workers 2 --clients 8 --rounds 1".split(' ')))
+            .await;
+    let figures: Value = serde_json::from_str(&figures).unwrap();
+    assert_has(&figures, json!({"driver": "simulated", "workers": 2, "sandboxes": 128}));
+    assert!(code == 0 && figures["placed_per_s"].as_u64() > Some(0));
+}
+
+#[tokio::test]
+async fn run_passes_input_both_outputs_and_the_exit_status_through() {
+    let cluster = Cluster::start("").await;
+    let _agent = cluster.real_worker().await;
+    let mut command = cluster.cli("run -- sh -c");
+    command
+        .arg("cat; echo oops >&2; exit 7")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let (mut child, input): (_, Vec<u8>) =
+        (command.spawn().unwrap(), (0..3_000_000).map(|number| (number % 251) as u8).collect());
+    let mut stdin = child.stdin.take().unwrap();
+    let writing = async {
+        stdin.write_all(&input).await.unwrap();
+        drop(stdin);
+    };
+    let output = soon("it ends", async { tokio::join!(child.wait_with_output(), writing).0.unwrap() }).await;
+    assert!(output.stdout == input);
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(7), &b"oops\n"[..]));
+
+    let (code, _, said) = outcome(&mut cluster.cli("run -- nothing")).await;
+    assert_eq!((code, said.contains("cannot run \"nothing\"")), (127, true));
+    let (code, _, said) = outcome(&mut cluster.cli("run --ttl 1s -- sleep 600")).await;
+    assert_eq!((code, said.contains("expired")), (125, true), "{said}");
+    assert_eq!(cluster.http.list("sandboxes?").await, [Value::Null; 0]);
+    cluster.until_worker_is_clean().await;
+}
+
+#[tokio::test]
+async fn run_renews_its_lease_passes_ctrl_c_on_and_gives_up_at_the_second() {
+    let cluster = Cluster::start("[leases]\ndefault_ttl = '6s'").await;
+    let _agent = cluster.real_worker().await;
+    for (trap, interrupts, expected) in [("echo caught; exit 9", 1, 9), ("echo caught", 2, 130)] {
+        let script = format!("trap '{trap}' INT; echo ready; while :; do sleep 0.1; done");
+        let mut child = cluster
+            .cli(&format!("run --id s{expected} -- sh -c"))
+            .arg(script)
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut next_line = async || soon("a line comes", lines.next_line()).await.unwrap().unwrap();
+        assert_eq!(next_line().await, "ready");
+        cluster
+            .http
+            .feed(&format!("from=0&type=SandboxRenewed&sandbox=s{expected}"), &[])
+            .await
+            .next()
+            .await
+            .unwrap();
+        signal(child.id().unwrap(), Signal::INT);
+        assert_eq!(next_line().await, "caught");
+        if interrupts == 2 {
+            signal(child.id().unwrap(), Signal::INT);
+        }
+        assert_eq!(soon("it ends", child.wait()).await.unwrap().code(), Some(expected));
+        assert_has(
+            &cluster.http.get(&format!("sandboxes/s{expected}")).await.1,
+            json!({"status": {"reason": "released"}}),
+        );
+    }
+    cluster.until_worker_is_clean().await;
+}
+
+#[tokio::test]
+async fn a_waiting_run_says_why_and_ctrl_c_releases_its_claim() {
+    let cluster = Cluster::start("").await;
+    let mut run = Process::start(cluster.cli("run --id a -- true"), cluster.home.path().join("run.log"));
+    run.until_it_says("sandbox a waits: pool default has no workers").await;
+    run.signal(Signal::INT);
+    assert_eq!(run.exit_code().await, Some(130));
+    assert_has(&cluster.http.get("sandboxes/a").await.1, json!({"status": {"reason": "released"}}));
+}
+
+#[tokio::test]
+async fn tables_say_why_and_show_users_text_as_text_and_json_is_the_apis() {
+    let cluster = Cluster::start("").await;
+    let _agent = cluster.real_worker().await;
+    let cli = async |words: &str| outcome(&mut cluster.cli(words)).await.1;
+    let events =
+        Process::start(cluster.cli("events --from 0 --sandbox a"), cluster.home.path().join("events.log"));
+    cli("sandbox create --id a --label note=\x1b[2J -- false").await;
+    let ended = cluster.http.until("sandboxes/a", json!({"status": {"state": "ended"}})).await;
+    assert_says(&cli("sandbox list --all").await, "exited with code 1");
+    assert_says(&cli("sandbox get a").await, "note=\\u{1b}[2J");
+    assert_eq!(serde_json::from_str::<Value>(&cli("sandbox get a --json").await).unwrap(), ended);
+    events.until_it_says("reason=exited exit_code=1").await;
+
+    cli("worker update w1 --label a=1 --label b=2").await;
+    let worker: Value = serde_json::from_str(&cli("worker update w1 --remove-label a --json").await).unwrap();
+    assert_eq!(worker["labels"], json!({"b": "2"}));
+    assert_says(&cli("worker list").await, "bubblewrap");
+    assert_says(&cli("completions bash").await, "uncordon");
+    assert_eq!(outcome(&mut cluster.cli("sandbox get nobody")).await.0, 1);
+}

@@ -1,0 +1,189 @@
+//! Kills, freezes, a second server, a full disk and a damaged log.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+use rustix::process::Signal;
+use sandfleet_bus::internal::{AppendError, EventLog};
+use sandfleet_events::Encoding;
+use serde_json::{Value, json};
+use tokio::process::Command;
+
+use crate::harness::{Cluster, Http, assert_has, assert_says, eventually, nats_server, until};
+
+/// Claims from many clients at once, and keeps what was acknowledged.
+#[derive(Default)]
+struct Load(RefCell<BTreeMap<String, Value>>);
+
+impl Load {
+    async fn during(&self, servers: &[Http], faults: impl Future<Output = ()>) {
+        let client = async |number: usize| loop {
+            let (status, sandbox) = servers[number % servers.len()]
+                .post("sandboxes?wait=placed", json!({"cpu_millis": 1, "memory_mib": 1}))
+                .await;
+            match status {
+                201 => drop(self.0.borrow_mut().insert(sandbox["id"].to_string(), sandbox)),
+                0 | 503 => tokio::time::sleep(std::time::Duration::from_millis(20)).await,
+                _ => panic!("{status} {sandbox}"),
+            }
+        };
+        tokio::select! {
+            _ = join_all((0..16).map(client)) => {}
+            () = faults => {}
+        }
+    }
+
+    async fn makes_progress(&self) {
+        let goal = self.0.borrow().len() + 150;
+        until("more claims are acknowledged", async || self.0.borrow().len() >= goal).await;
+    }
+
+    async fn assert_nothing_is_lost(&self, http: &Http) {
+        let present: BTreeMap<_, _> = http
+            .list("sandboxes?")
+            .await
+            .into_iter()
+            .map(|sandbox| (sandbox["id"].to_string(), sandbox))
+            .collect();
+        for (id, told) in self.0.borrow().iter() {
+            let kept = present.get(id).unwrap_or_else(|| panic!("{told} was acknowledged, and is lost"));
+            assert_has(kept, json!({"uid": told["uid"], "status": {"worker": told["status"]["worker"]}}));
+        }
+        until("every sandbox runs", async || http.list("sandboxes?state=pending,starting").await.is_empty())
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn after_kill_9_of_the_server_and_nats_under_load_every_acknowledged_claim_is_there() {
+    let mut cluster = Cluster::start("").await;
+    let (load, http, _agent) = (Load::default(), cluster.http.clone(), cluster.simulated_workers(200).await);
+    let faults = async {
+        for (kills_server, kills_nats) in [(true, true), (true, false), (false, true), (true, true)] {
+            load.makes_progress().await;
+            let victims = [(&mut cluster.server, kills_server), (&mut cluster.nats, kills_nats)];
+            let mut victims: Vec<_> =
+                victims.into_iter().filter_map(|(process, dies)| dies.then_some(process)).collect();
+            join_all(victims.iter_mut().map(|victim| victim.kill())).await;
+            victims.iter_mut().for_each(|victim| victim.start_again());
+        }
+        load.makes_progress().await;
+    };
+    load.during(std::slice::from_ref(&http), faults).await;
+    load.assert_nothing_is_lost(&http).await;
+    assert!(http.history("type=LeaderElected").await.len() >= 5);
+    cluster.check_log().await;
+}
+
+#[tokio::test]
+async fn a_second_server_stands_by_takes_over_from_a_frozen_leader_and_fences_it() {
+    let cluster = Cluster::start("").await;
+    let (load, _agent) = (Load::default(), cluster.simulated_workers(200).await);
+    let (first, (_server, second)) = (&cluster.http, cluster.another_server());
+    let leader = first.get("status").await.1["server"].clone();
+    second.until("status", json!({"is_leader": false, "leader": leader})).await;
+    assert_has(&second.post("sandboxes", json!({})).await.1, json!({"error": {"code": "no_leader"}}));
+    first.claim(json!({"id": "fresh"})).await;
+    assert_has(&second.get("sandboxes/fresh").await.1, json!({"status": {"state": "running"}}));
+
+    let faults = async {
+        load.makes_progress().await;
+        cluster.server.signal(Signal::STOP);
+        second.until_leading().await;
+        load.makes_progress().await;
+        cluster.server.signal(Signal::CONT);
+        first
+            .until("status", json!({"is_leader": false, "leader": second.get("status").await.1["server"]}))
+            .await;
+        load.makes_progress().await;
+    };
+    load.during(&[first.clone(), second.clone()], faults).await;
+    load.assert_nothing_is_lost(first).await;
+    cluster.check_log().await;
+}
+
+#[tokio::test]
+async fn while_nats_is_down_writes_get_503_and_stale_reads_go_on() {
+    let mut cluster = Cluster::start("").await;
+    let (http, _agent) = (cluster.http.clone(), cluster.simulated_workers(1).await);
+    http.claim(json!({"id": "a"})).await;
+    cluster.nats.kill().await;
+    assert_has(&http.post("sandboxes", json!({})).await.1, json!({"error": {"code": "no_leader"}}));
+    let statuses =
+        join_all(["sandboxes/a", "sandboxes/a?stale", "/readyz", "/healthz"].map(|path| http.get(path)))
+            .await;
+    assert_eq!(statuses.into_iter().map(|(status, _)| status).collect::<Vec<_>>(), [503, 200, 503, 200]);
+    cluster.nats.start_again();
+    http.until_leading().await;
+    assert_eq!(http.post("sandboxes/a/renew?timeout=60s", json!({})).await.0, 200);
+    cluster.check_log().await;
+}
+
+#[tokio::test]
+async fn on_a_full_disk_writes_get_503_and_service_resumes_once_there_is_room() {
+    let on_a_small_disk = |store: &std::path::Path| {
+        let mut command = Command::new("bwrap");
+        command
+            .args(["--dev-bind", "/", "/", "--die-with-parent", "--size", "33554432", "--tmpfs"])
+            .arg(store)
+            .arg(nats_server());
+        command
+    };
+    let cluster = Cluster::start_with("", on_a_small_disk).await;
+    let (load, http, _agent) = (Load::default(), &cluster.http, cluster.simulated_workers(200).await);
+    let nats = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", cluster.nats.pid())).unwrap();
+    let filler = format!("/proc/{}/root{}/store/filler", nats.trim(), cluster.home.path().display());
+    let faults = async {
+        load.makes_progress().await;
+        assert!(std::fs::write(&filler, vec![1; 32 << 20]).is_err());
+        until("writes are refused", async || http.post("sandboxes?wait=none", json!({})).await.0 == 503)
+            .await;
+        std::fs::remove_file(&filler).unwrap();
+        load.makes_progress().await;
+    };
+    load.during(std::slice::from_ref(http), faults).await;
+    load.assert_nothing_is_lost(http).await;
+    cluster.check_log().await;
+}
+
+#[tokio::test]
+async fn an_append_that_times_out_is_sent_again_and_stored_once() {
+    let mut cluster = Cluster::start("").await;
+    cluster.server.kill().await;
+    let bus = cluster.bus().await;
+    let log = EventLog::open(&bus).await.unwrap();
+    let last = log.last_sequence().await.unwrap();
+    let (sent, before) = (
+        || bus.nats.statistics().out_messages.load(std::sync::atomic::Ordering::Relaxed),
+        bus.nats.statistics(),
+    );
+    let before = before.out_messages.load(std::sync::atomic::Ordering::Relaxed);
+    cluster.nats.signal(Signal::STOP);
+    let thaw = async {
+        until("the append is sent twice", async || sent() >= before + 2).await;
+        cluster.nats.signal(Signal::CONT);
+    };
+    assert_eq!(tokio::join!(log.append(last, "mine".into()), thaw).0, Ok(last + 1));
+    assert_eq!(log.append(last, "late".into()).await, Err(AppendError::Fenced));
+    assert_eq!(log.last_sequence().await.unwrap(), last + 1);
+}
+
+#[tokio::test]
+async fn junk_in_the_log_is_passed_over_and_a_later_format_stops_the_server_with_a_message() {
+    let mut cluster = Cluster::start("").await;
+    let bus = cluster.bus().await;
+    let append = async |message: Vec<u8>| {
+        bus.jetstream().publish(bus.subjects.log(), message.into()).await.unwrap().await.unwrap()
+    };
+    append(b"junk".to_vec()).await;
+    eventually("writes resume", async || {
+        (cluster.http.post("workers", json!({"id": "w"})).await.0 == 201).then_some(())
+    })
+    .await;
+    assert_eq!(cluster.http.history("worker=w").await.len(), 1);
+    cluster.check_log().await;
+    append(Encoding::MessagePack.encode(&json!({"format": 2}))).await;
+    assert_eq!(cluster.server.exit_code().await, Some(1));
+    assert_says(&cluster.server.log(), "it has format 2, and this release reads up to 1: upgrade sandfleet");
+}

@@ -1,0 +1,248 @@
+//! A fleet of real processes, each of which a test can kill and start again.
+
+mod http;
+mod process;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Output, Stdio};
+use std::time::Duration;
+
+use futures::StreamExt;
+use sandfleet_actors::Checker;
+use sandfleet_bus::internal::{Bus, EventLog};
+use sandfleet_events::frame::FrameError;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::process::Command;
+
+pub use http::Http;
+pub use process::{Process, is_alive, processes_with, signal};
+
+pub const TOKEN: &str = "token-for-tests";
+pub const NATS_PASSWORD: &str = "password-for-tests";
+/// Only a failing test waits this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+pub fn nats_server() -> PathBuf {
+    let path = std::env::var_os("SANDFLEET_NATS_SERVER")
+        .map_or_else(|| repository().join(".tools/nats-server"), PathBuf::from);
+    which::which(path).expect("nats-server is missing: run `make test`")
+}
+
+/// Waits until `probe` gives something.
+pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let waiting = async {
+        loop {
+            match probe().await {
+                Some(found) => return found,
+                None => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        }
+    };
+    soon(what, waiting).await
+}
+
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    eventually(what, async || holds().await.then_some(())).await;
+}
+
+pub async fn soon<T>(what: &str, work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("gave up waiting until {what}"))
+}
+
+/// The binary, with nothing of the developer's own fleet in its environment.
+pub fn sandfleet(home: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_sandfleet"));
+    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", home);
+    command.env("SANDFLEET_NATS_SERVER", nats_server()).stdin(Stdio::null()).kill_on_drop(true);
+    command
+}
+
+/// Its exit code, standard output and standard error.
+pub async fn outcome(command: &mut Command) -> (i32, String, String) {
+    let Output { status, stdout, stderr } = soon("the command ends", command.output()).await.unwrap();
+    (status.code().unwrap(), String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap())
+}
+
+/// A loopback address of this test's own, so that nothing takes a port between a kill and a restart.
+pub fn private_host() -> String {
+    let [a, b, c] = [(); 3].map(|()| rand::random_range(2..255));
+    format!("127.{a}.{b}.{c}")
+}
+
+pub struct Cluster {
+    pub nats: Process,
+    pub server: Process,
+    pub http: Http,
+    pub host: String,
+    pub home: Home,
+}
+
+/// Kills whatever sandboxes a failed test leaves under it.
+pub struct Home(TempDir);
+
+impl Home {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        let agents = fs::read_dir(self.path().join("agents")).into_iter().flatten();
+        for folder in agents.flat_map(|agent| sandbox_folders(&agent.unwrap().path())) {
+            let is_running =
+                fs::File::open(folder.join("outcome")).is_ok_and(|file| file.try_lock().is_err());
+            if is_running {
+                signal(guest_pid(&folder), rustix::process::Signal::KILL);
+            }
+        }
+    }
+}
+
+pub fn sandbox_folders(agent: &Path) -> Vec<PathBuf> {
+    fs::read_dir(agent.join("sandboxes")).into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
+}
+
+pub fn guest_pid(sandbox_folder: &Path) -> u32 {
+    fs::read_to_string(sandbox_folder.join("pid")).unwrap().parse().unwrap()
+}
+
+impl Cluster {
+    pub async fn start(config: &str) -> Self {
+        Self::start_with(config, |_| Command::new(nats_server())).await
+    }
+
+    /// `nats` is given the store's folder, and makes the command that runs nats-server.
+    pub async fn start_with(config: &str, nats: impl FnOnce(&Path) -> Command) -> Self {
+        let (home, host) = (Home::new(), private_host());
+        let store = home.path().join("store");
+        fs::create_dir(&store).unwrap();
+        fs::write(home.path().join("config.toml"), config).unwrap();
+        let mut command = nats(&store);
+        command
+            .arg("--config")
+            .arg(repository().join("deploy/nats.conf"))
+            .arg("--store_dir")
+            .arg(store)
+            .args(["--addr", &host]);
+        command
+            .env("SANDFLEET_NATS_PASSWORD", NATS_PASSWORD)
+            .env("SANDFLEET_NATS_SYSTEM_PASSWORD", NATS_PASSWORD);
+        let nats = Process::start(command, home.path().join("nats.log"));
+        let (server, http) = start_server(home.path(), &host, 7420);
+        http.until_leading().await;
+        Self { nats, server, http, host, home }
+    }
+
+    pub fn another_server(&self) -> (Process, Http) {
+        start_server(self.home.path(), &self.host, 7421)
+    }
+
+    pub fn nats_url(&self) -> String {
+        nats_url(&self.host)
+    }
+
+    pub async fn bus(&self) -> Bus {
+        Bus::connect_patiently(&self.nats_url().parse().unwrap(), &Default::default(), "test").await.unwrap()
+    }
+
+    /// `words` are split at spaces.
+    pub fn cli(&self, words: &str) -> Command {
+        let mut command = sandfleet(self.home.path());
+        command
+            .env("SANDFLEET_URL", &self.http.url)
+            .env("SANDFLEET_TOKEN", TOKEN)
+            .env("SANDFLEET_NATS", self.nats_url());
+        command.args(words.split_whitespace());
+        command
+    }
+
+    pub fn agent_folder(&self, id: &str) -> PathBuf {
+        self.home.path().join("agents").join(id)
+    }
+
+    pub fn start_agent(&self, id: &str, options: &str) -> Process {
+        let mut command = self.cli(&format!("agent --id {id} {options} --data"));
+        command.arg(self.agent_folder(id));
+        Process::start(command, self.home.path().join(format!("agent-{id}.log")))
+    }
+
+    /// Worker `w1`, with bubblewrap, ready.
+    pub async fn real_worker(&self) -> Process {
+        let agent = self.start_agent("w1", "--cpu-millis 16000 --memory-mib 16000");
+        self.http.until("workers/w1", json!({"status": {"ready": true}})).await;
+        agent
+    }
+
+    /// Workers `sim-1` and so on, ready.
+    pub async fn simulated_workers(&self, count: usize) -> Process {
+        let agent = self.start_agent("sim", &format!("--driver simulated --count {count}"));
+        let is_ready = |worker: &&Value| worker["status"]["ready"] == true;
+        until("the workers join", async || {
+            self.http.list("workers?").await.iter().filter(is_ready).count() == count
+        })
+        .await;
+        agent
+    }
+
+    pub async fn until_worker_is_clean(&self) {
+        until("no sandbox folder is left", async || sandbox_folders(&self.agent_folder("w1")).is_empty())
+            .await;
+    }
+
+    /// Runs the invariant checker over the whole log.
+    pub async fn check_log(&self) {
+        let log = EventLog::open(&self.bus().await).await.unwrap();
+        let (last, mut checker) = (log.last_sequence().await.unwrap(), Checker::default());
+        let mut entries = log.read_after(0).await.unwrap().take(last as usize);
+        while let Some(entry) = soon("the log is read", entries.next()).await {
+            match entry.unwrap().frame {
+                Err(FrameError::NotAFrame) => {}
+                frame => checker.check(&frame.unwrap()).unwrap(),
+            }
+        }
+        assert!(checker.head().index > 0);
+    }
+}
+
+fn nats_url(host: &str) -> String {
+    format!("nats://sandfleet:{NATS_PASSWORD}@{host}:4222")
+}
+
+fn start_server(home: &Path, host: &str, port: u16) -> (Process, Http) {
+    let mut command = sandfleet(home);
+    command.args(["server", "--listen", &format!("{host}:{port}"), "--nats", &nats_url(host), "--config"]);
+    command.arg(home.join("config.toml")).env("SANDFLEET_ADMIN_TOKEN", TOKEN).env("SANDFLEET_LOG", "debug");
+    (
+        Process::start(command, home.join(format!("server-{port}.log"))),
+        Http::new(&format!("http://{host}:{port}"), TOKEN),
+    )
+}
+
+/// Whether `value` has every field of `part`, at any depth.
+pub fn has(value: &Value, part: &Value) -> bool {
+    match part {
+        Value::Object(fields) => fields.iter().all(|(name, part)| has(&value[name], part)),
+        _ => value == part,
+    }
+}
+
+#[track_caller]
+pub fn assert_has(value: &Value, part: Value) {
+    assert!(has(value, &part), "expected {part} in {value}");
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, words: &str) {
+    assert!(text.contains(words), "expected {words:?} in {text:?}");
+}

@@ -30,6 +30,7 @@ await() {
     exit 1
 }
 
+field() { python3 -c "import json, sys; print(json.load(sys.stdin)$1)"; }
 has_reason() { [[ $(sandfleet sandbox get "$1" --json) == *"\"reason\":\"$2\""* ]]; }
 holds_nothing() { [ -z "$(ls -A "$data/agents/w1/sandboxes" 2>/dev/null)" ]; }
 
@@ -60,9 +61,9 @@ show sandfleet sandbox get brief
 heading "A worker restarts, and its sandboxes crash"
 await holds_nothing
 show sandfleet sandbox create --id doomed -- sleep 600
-agent=$(python3 -c 'import json, sys; print(json.load(sys.stdin)["agent_pids"][0])' <"$data/dev.json")
+agent=$(field '["agent_pids"][0]' <"$data/dev.json")
 printf '\nKilling the agent and its sandbox together, as a power cut would. The agent then starts again.\n'
-guest=$(cat "$data"/agents/w1/sandboxes/*/pid)
+guest=$(cat "$data"/agents/w1/sandboxes/*/bwrap.json | field '["child-pid"]')
 kill -STOP "$agent"
 kill -KILL "$guest"
 await test ! -e "/proc/$guest"

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use humantime::format_duration;
 use sandfleet_events::PoolId;
 use sandfleet_events::agent::DEFAULT_HEARTBEAT_INTERVAL;
 use serde::Deserialize;
@@ -131,10 +130,21 @@ impl Settings {
     }
 }
 
+/// As a settings file would have it, such as `25h` and not `1day 1h`.
+fn in_one_unit(duration: Duration) -> String {
+    let millis = duration.as_millis();
+    let units = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s")];
+    let (size, unit) = units
+        .into_iter()
+        .find(|&(size, _)| millis >= size && millis.is_multiple_of(size))
+        .unwrap_or((1, "ms"));
+    format!("{}{unit}", millis / size)
+}
+
 fn within(key: &str, value: Duration, least: Duration, most: Duration) -> Result<(), String> {
     if (least..=most).contains(&value) {
         return Ok(());
     }
-    let [value, least, most] = [value, least, most].map(format_duration);
+    let [value, least, most] = [value, least, most].map(in_one_unit);
     Err(format!("{key} is {value}: use {least} to {most}"))
 }

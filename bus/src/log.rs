@@ -12,12 +12,12 @@ use async_nats::{HeaderMap, Request, RequestErrorKind};
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use sandfleet_events::frame::{Frame, FrameError};
+use sandfleet_events::frame::{Frame, FrameError, Head};
 
 use crate::connection::{Bus, BusError};
 use crate::streams::StreamKind;
 
-/// Tells a damaged frame from a message that never was one.
+/// Every leader's append has it. It tells a damaged frame from a message that never was one.
 const FRAME_HEADER: &str = "Sandfleet-Frame";
 const APPEND_ATTEMPTS: usize = 3;
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -37,12 +37,12 @@ pub struct LogEntry {
 
 impl LogEntry {
     fn new(sequence: u64, headers: Option<&HeaderMap>, payload: &[u8]) -> Self {
-        let is_marked = headers.is_some_and(|headers| headers.get(FRAME_HEADER).is_some());
-        let frame = Frame::decode(payload).map_err(|error| match error {
-            FrameError::NotAFrame if is_marked => FrameError::Damaged("it cannot be read".into()),
-            FrameError::Damaged(_) if !is_marked => FrameError::NotAFrame,
-            error => error,
-        });
+        let frame =
+            match headers.and_then(|headers| headers.get(FRAME_HEADER)).map(|_| Frame::decode(payload)) {
+                None => Err(FrameError::NotAFrame),
+                Some(Err(FrameError::NotAFrame)) => Err(FrameError::Damaged("it cannot be read".into())),
+                Some(frame) => frame,
+            };
         Self { sequence, frame }
     }
 }
@@ -131,15 +131,29 @@ impl EventLog {
         let (mut low, mut high) = (0, if index == 0 { 0 } else { last });
         while low < high {
             let middle = high - (high - low) / 2;
-            let message =
-                self.stream.get_raw_message(middle).await.map_err(BusError::while_doing("search the log"))?;
             // What is no frame moves the answer earlier, which is always safe.
-            match Frame::decode(&message.payload) {
-                Ok(frame) if frame.indexed().last().is_some_and(|(end, _)| end <= index) => low = middle,
+            let message = self.bus.stored_from(StreamKind::Log, middle).await?;
+            let frame = message.filter(|message| message.has_header(FRAME_HEADER));
+            match frame.map(|message| Frame::decode(&message.payload)) {
+                Some(Ok(frame)) if Head::of(&frame).index <= index => low = middle,
                 _ => high = middle - 1,
             }
         }
         Ok(low)
+    }
+
+    /// Gives the sequence of the last frame up to `last`, and deletes what follows it and cannot be delivered.
+    /// No leader can read past such a message, so none is ever further back.
+    pub async fn clear_tail(&self, last: u64) -> Result<u64, BusError> {
+        for sequence in (1..=last).rev() {
+            match self.bus.stored_from(StreamKind::Log, sequence).await? {
+                Some(message) if message.sequence != sequence => {}
+                Some(message) if message.has_header(FRAME_HEADER) => return Ok(sequence),
+                Some(message) => self.bus.delete_if_undeliverable(StreamKind::Log, &message).await?,
+                None => {}
+            }
+        }
+        Ok(0)
     }
 }
 

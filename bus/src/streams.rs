@@ -38,7 +38,7 @@ impl StreamKind {
             ..base(subject)
         };
         match self {
-            Self::Log => Config { deny_delete: true, ..base(subjects.log()) },
+            Self::Log => Config { deny_purge: true, ..base(subjects.log()) },
             Self::Claims => queue(subjects.claims("*")),
             Self::Epochs => queue(subjects.epochs("*")),
             Self::Heartbeats => Config {

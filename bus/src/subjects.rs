@@ -45,8 +45,13 @@ impl Subjects {
         self.of(format_args!("reports.{worker}"))
     }
 
-    pub(crate) fn tunnel_to_agent(&self, worker: impl Display, tunnel: impl Display) -> String {
-        self.of(format_args!("tunnels.{worker}.down.{tunnel}"))
+    pub(crate) fn tunnel_to_agent(
+        &self,
+        worker: impl Display,
+        instance: impl Display,
+        tunnel: impl Display,
+    ) -> String {
+        self.of(format_args!("tunnels.{worker}.down.{instance}.{tunnel}"))
     }
 
     pub(crate) fn tunnel_to_server(&self, worker: impl Display, tunnel: impl Display) -> String {

@@ -40,6 +40,9 @@ pub struct Heartbeat {
     /// How often it beats. An agent that sends it follows `pace` orders.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub interval_millis: Option<u64>,
+    /// With a higher `epoch`: sandboxes that had ended by themselves, and so did not crash with the rest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_exits: Vec<Report>,
 }
 
 /// What the log keeps of a heartbeat.

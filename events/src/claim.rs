@@ -178,13 +178,14 @@ impl Renewal {
 pub enum LeaseRequest {
     Default,
     For(Duration),
+    /// As it was sent. A grant rounds it up to a whole second.
     Until(Timestamp),
 }
 
 impl LeaseRequest {
     pub fn new(ttl_seconds: Option<u64>, shutdown_time: Option<Timestamp>) -> Self {
         match (shutdown_time, ttl_seconds) {
-            (Some(time), _) => Self::Until(time.rounded_up_to_second()),
+            (Some(time), _) => Self::Until(time),
             (None, None | Some(0)) => Self::Default,
             (None, Some(seconds)) => Self::For(Duration::from_secs(seconds)),
         }
@@ -244,10 +245,7 @@ mod tests {
     #[test]
     fn shutdown_time_beats_the_ttl_and_a_ttl_of_zero_is_the_default() {
         let time = Timestamp::from_millis(1_001);
-        assert_eq!(
-            LeaseRequest::new(Some(9), Some(time)),
-            LeaseRequest::Until(Timestamp::from_millis(2_000))
-        );
+        assert_eq!(LeaseRequest::new(Some(9), Some(time)), LeaseRequest::Until(time));
         assert_eq!(LeaseRequest::new(Some(0), None), LeaseRequest::Default);
     }
 }

@@ -65,8 +65,10 @@ fn decode_json<T: DeserializeOwned>(text: &[u8]) -> Result<T, ApiError> {
     if !text.starts_with(b"{") {
         return Err(ApiError::invalid("the body must be a JSON object in UTF-8, such as {}"));
     }
-    serde_json::from_slice(text)
-        .map_err(|error| explain::<T, _>(&mut serde_json::Deserializer::from_slice(text), &error))
+    serde_json::from_slice(text).map_err(|error| match error.is_data() {
+        true => explain::<T, _>(&mut serde_json::Deserializer::from_slice(text), &error),
+        false => ApiError::invalid(format!("the body is not valid JSON: {error}")),
+    })
 }
 
 fn decode_message_pack<T: DeserializeOwned>(message: &[u8]) -> Result<T, ApiError> {
@@ -104,6 +106,8 @@ fn explain<'de, T: Deserialize<'de>, D: Deserializer<'de>>(again: D, error: &dyn
         }
         _ => error.to_string(),
     };
+    let message = message.replace("expected u64", "expected a whole number, 0 or more");
+    let message = message.replace("expected u32", "expected a whole number from 0 to 4294967295");
     ApiError::invalid(shortened(&message, MAX_ERROR_CHARS))
 }
 

@@ -82,8 +82,29 @@ impl SealedEnv {
     }
 
     pub fn digest(&self) -> Digest {
-        Digest::of(&[&self.salt, &Encoding::MessagePack.encode(&self.values)])
+        salted_digest(self.salt, &self.values)
     }
+
+    pub fn fingerprint(&self) -> EnvFingerprint {
+        EnvFingerprint { salt: self.salt, digest: self.digest() }
+    }
+}
+
+/// Recognises a set of values without holding them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EnvFingerprint {
+    salt: [u8; 16],
+    digest: Digest,
+}
+
+impl EnvFingerprint {
+    pub fn matches(&self, values: &Env) -> bool {
+        salted_digest(self.salt, values) == self.digest
+    }
+}
+
+fn salted_digest(salt: [u8; 16], values: &Env) -> Digest {
+    Digest::of(&[&salt, &Encoding::MessagePack.encode(values)])
 }
 
 impl fmt::Debug for SealedEnv {

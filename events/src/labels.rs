@@ -57,7 +57,7 @@ impl Labels {
         selector.iter().all(|(key, value)| self.get(key) == Some(value))
     }
 
-    /// Both sets together, for matching. It may pass the limits of one set, so it is never sent.
+    /// Both sets together. It may pass the limits of one set.
     #[must_use]
     pub fn overlaid_with(&self, winners: &Self) -> Self {
         Self(self.0.iter().chain(&winners.0).map(|(key, value)| (key.clone(), value.clone())).collect())

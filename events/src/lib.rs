@@ -25,7 +25,7 @@ mod worker;
 pub use claim::{Claim, LeaseRequest, Renewal, ValidClaim, Wait};
 pub use digest::Digest;
 pub use encoding::{Encoding, MAX_MESSAGE_BYTES};
-pub use env::{Env, SealedEnv};
+pub use env::{Env, EnvFingerprint, SealedEnv};
 pub use error::{ApiError, ErrorBody, ErrorCode, excerpt};
 pub use event::{Ending, Event, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent};
 pub use exec::{Exec, ExecResult, Logs};

@@ -6,8 +6,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Cluster, assert_has, assert_says, guest_pid, is_alive, outcome, processes_with, sandbox_folders, signal,
-    until,
+    Cluster, assert_has, assert_says, eventually, guest_pid, is_alive, outcome, processes_with,
+    sandbox_folders, signal, soon, until,
 };
 
 const BRISK: &str = "[heartbeats]\ninterval = '100ms'\nnot_ready_after = '1m'";
@@ -211,4 +211,57 @@ async fn an_agent_that_cannot_isolate_refuses_to_run() {
     let (code, _, said) = outcome(cluster.cli("agent --id w1").env("PATH", "/nonexistent")).await;
     assert_eq!((code, cluster.http.list("workers?").await.len()), (1, 0));
     assert_says(&said, "install the bubblewrap package");
+}
+
+#[tokio::test]
+async fn an_agent_killed_in_the_middle_of_starts_leaves_nothing_behind() {
+    let cluster = Cluster::start(BRISK).await;
+    let (http, mut agent) = (&cluster.http, cluster.real_worker().await);
+    let mut uids = Vec::new();
+    for folders in [1, 3, 5, 2] {
+        agent.signal(Signal::STOP);
+        for _ in 0..6 {
+            uids.push(
+                http.post("sandboxes?wait=placed", json!({})).await.1["uid"].as_str().unwrap().to_owned(),
+            );
+        }
+        agent.signal(Signal::CONT);
+        soon("starts are under way", async {
+            while sandbox_folders(&cluster.agent_folder("w1")).len() < folders {
+                tokio::task::yield_now().await;
+            }
+        })
+        .await;
+        agent.kill().await;
+        agent.start_again();
+        until("no start is left", async || http.list("sandboxes?state=starting").await.is_empty()).await;
+        http.delete("sandboxes?pool=default").await;
+        cluster.until_worker_is_clean().await;
+    }
+    // A stranded bubblewrap would still hold its sandbox's files open.
+    for pid in processes_with("bwrap") {
+        let open = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        let open: Vec<_> = open.filter_map(|entry| std::fs::read_link(entry.path()).ok()).collect();
+        assert!(!open.iter().any(|path| path.starts_with(cluster.home.path())), "{pid} holds {open:?}");
+    }
+    assert!(uids.iter().all(|uid| !agent.log().contains(uid)), "{}", agent.log());
+    cluster.check_log().await;
+}
+
+#[tokio::test]
+async fn the_last_sandbox_keeps_its_exit_code_though_the_agent_returns_in_a_new_epoch() {
+    let cluster = Cluster::start("").await;
+    let (http, mut agent) = (&cluster.http, cluster.real_worker().await);
+    let marker = format!("600.{}", rand::random::<u32>());
+    let sandbox =
+        http.claim(json!({"id": "a", "command": ["sh", "-c", format!("sleep {marker}; exit 5")]})).await;
+    let sleeper =
+        eventually("the command runs", async || processes_with(&format!("sleep\0{marker}")).pop()).await;
+    agent.kill().await;
+    signal(sleeper, Signal::TERM);
+    until("the sandbox ends", async || !is_alive(guest_pid(&folder(&cluster, &sandbox)))).await;
+    agent.start_again();
+    http.until("workers/w1", json!({"status": {"observed_epoch": 2}})).await;
+    assert_has(&http.get("sandboxes/a").await.1, json!({"status": {"reason": "exited", "exit_code": 5}}));
+    cluster.check_log().await;
 }

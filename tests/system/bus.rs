@@ -8,9 +8,11 @@ use sandfleet_events::{
     Claim, Encoding, ErrorCode, Exec, FeedFilter, Reason, Renewal, SandboxQuery, SandboxState,
 };
 use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
 use tokio::process::Command;
 
-use crate::harness::{Cluster, Process, assert_has, assert_says, repository, soon, until};
+use crate::harness::{Cluster, NATS_PASSWORD, Process, assert_has, assert_says, repository, soon, until};
 
 fn claim(body: Value) -> Claim {
     serde_json::from_value(body).unwrap()
@@ -192,5 +194,33 @@ async fn a_stored_heartbeat_counts_only_if_no_leader_has_acted_on_it() {
         () = beating => {}
     }
     assert_says(&cluster.http.get("workers/deleted").await.1.to_string(), "not_found");
+    cluster.check_log().await;
+}
+
+#[tokio::test]
+async fn a_stored_message_that_the_nats_client_cannot_parse_holds_nothing_up_for_good() {
+    let cluster = Cluster::start("").await;
+    let (http, bus) = (&cluster.http, cluster.bus().await);
+    let mut socket = TcpStream::connect((cluster.host.as_str(), 4222)).await.unwrap();
+    let mut raw =
+        format!("CONNECT {}\r\n", json!({"user": "sandfleet", "pass": NATS_PASSWORD, "headers": true}))
+            .into_bytes();
+    for subject in ["heartbeats.w", "claims.default", "epochs.w", "log"] {
+        for headers in [&b"NATS/1.0\r\nX: \xff\r\n\r\n"[..], b"NATS/1.0 500\r\n\r\n", b"NATS/1.0 404\r\n\r\n"]
+        {
+            let line = format!("HPUB sandfleet.local.{subject} {0} {0}\r\n", headers.len());
+            raw.extend([line.as_bytes(), headers, b"\r\n"].concat());
+        }
+    }
+    socket.write_all(&[&raw[..], b"PUB sandfleet.local.claims.caf\xe9 0\r\n\r\n"].concat()).await.unwrap();
+    cluster.server.until_it_says("its subject or headers are malformed").await;
+
+    let _agent = cluster.start_agent("sim", "--driver simulated");
+    store(&bus, bus.subjects.claims("default"), &json!({"id": "good"})).await;
+    http.until("sandboxes/good", json!({"status": {"state": "running"}})).await;
+    until_queue_is_empty(&bus, StreamKind::Claims).await;
+    until_queue_is_empty(&bus, StreamKind::Epochs).await;
+    http.until_leading().await;
+    assert_eq!(http.history("type=SandboxClaimed").await.len(), 1);
     cluster.check_log().await;
 }

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use crate::harness::{
     Cluster, Home, Http, Process, assert_has, assert_says, eventually, is_alive, outcome, private_host,
@@ -191,4 +191,35 @@ async fn tables_say_why_and_show_users_text_as_text_and_json_is_the_apis() {
     assert_says(&cli("worker list").await, "bubblewrap");
     assert_says(&cli("completions bash").await, "uncordon");
     assert_eq!(outcome(&mut cluster.cli("sandbox get nobody")).await.0, 1);
+}
+
+#[tokio::test]
+async fn run_never_takes_over_a_sandbox_and_waits_on_pipes_that_do_not_block() {
+    let cluster = Cluster::start("").await;
+    let _agent = cluster.real_worker().await;
+    outcome(&mut cluster.cli("sandbox create --id taken")).await;
+    let (code, _, said) = outcome(&mut cluster.cli("run --id taken -- true")).await;
+    assert_eq!((code, said.contains("use another id")), (125, true), "{said}");
+    assert_has(&cluster.http.get("sandboxes/taken").await.1, json!({"status": {"state": "running"}}));
+
+    let (mut ours, theirs) = tokio::net::UnixStream::pair().unwrap();
+    let theirs = std::os::fd::OwnedFd::from(theirs.into_std().unwrap());
+    let mut command = cluster.cli("sandbox exec taken -- sh -c");
+    command
+        .arg("echo >&1; wc -c; head -c 1000000 /dev/zero")
+        .stdin(theirs.try_clone().unwrap())
+        .stdout(theirs);
+    let mut child = command.spawn().unwrap();
+    drop(command);
+    soon("the command runs", ours.read_u8()).await.unwrap();
+    ours.write_all(b"12345").await.unwrap();
+    ours.shutdown().await.unwrap();
+    let mut output = Vec::new();
+    soon("it ends", ours.read_to_end(&mut output)).await.unwrap();
+    assert_eq!(
+        (&output[..2], output.len(), child.wait().await.unwrap().code()),
+        (&b"5\n"[..], 1_000_002, Some(0))
+    );
+    cluster.http.delete("sandboxes/taken").await;
+    cluster.until_worker_is_clean().await;
 }

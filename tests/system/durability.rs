@@ -173,17 +173,18 @@ async fn an_append_that_times_out_is_sent_again_and_stored_once() {
 async fn junk_in_the_log_is_passed_over_and_a_later_format_stops_the_server_with_a_message() {
     let mut cluster = Cluster::start("").await;
     let bus = cluster.bus().await;
-    let append = async |message: Vec<u8>| {
-        bus.jetstream().publish(bus.subjects.log(), message.into()).await.unwrap().await.unwrap()
-    };
-    append(b"junk".to_vec()).await;
+    let later_format = Encoding::MessagePack.encode(&json!({"format": 2}));
+    for junk in [b"junk".to_vec(), later_format.clone()] {
+        bus.jetstream().publish(bus.subjects.log(), junk.into()).await.unwrap().await.unwrap();
+    }
     eventually("writes resume", async || {
         (cluster.http.post("workers", json!({"id": "w"})).await.0 == 201).then_some(())
     })
     .await;
     assert_eq!(cluster.http.history("worker=w").await.len(), 1);
     cluster.check_log().await;
-    append(Encoding::MessagePack.encode(&json!({"format": 2}))).await;
+    let log = EventLog::open(&bus).await.unwrap();
+    log.append(log.last_sequence().await.unwrap(), later_format.into()).await.unwrap();
     assert_eq!(cluster.server.exit_code().await, Some(1));
     assert_says(&cluster.server.log(), "it has format 2, and this release reads up to 1: upgrade sandfleet");
 }

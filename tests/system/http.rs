@@ -98,6 +98,11 @@ async fn a_claim_is_safe_to_repeat_and_its_id_belongs_to_its_tenant() {
     let (status, released) = http.delete("sandboxes/a").await;
     assert_has(&released, json!({"status": {"state": "ended", "reason": "released"}}));
     assert_eq!(http.delete("sandboxes/a").await, (status, released));
+    assert_eq!(
+        http.delete("sandboxes?state=running").await.1,
+        json!({"released": 0}),
+        "it keeps to one tenant"
+    );
     assert_has(&http.get("sandboxes/a?tenant=other").await.1, json!({"status": {"state": "running"}}));
     cluster.check_log().await;
 }

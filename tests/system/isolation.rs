@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Cluster, assert_has, assert_says};
+use crate::harness::{Cluster, assert_has, assert_says, until};
 
 #[tokio::test]
 async fn a_sandbox_sees_neither_the_hosts_files_network_or_tokens_nor_another_sandbox() {
@@ -110,6 +110,9 @@ async fn exec_takes_input_bounds_output_and_says_how_a_command_ended() {
         &http.shell("a", "echo e >&2; printf '\\377'; exit 3").await,
         json!({"exit_code": 3, "stderr": "e\n", "stdout": "\u{fffd}"}),
     );
+    let through_a_helper = json!({"command": ["bash", "-c", "exec > >(sleep 0.05; cat); echo hello"]});
+    until("a helper's output is kept", async || exec(through_a_helper.clone()).await["stdout"] == "hello\n")
+        .await;
     let flood = http.shell("a", "yes | head -c 3000000").await;
     assert_eq!((flood["stdout"].as_str().unwrap().len(), &flood["truncated"]), (1 << 20, &json!(true)));
     assert_has(
@@ -133,7 +136,8 @@ async fn exec_takes_input_bounds_output_and_says_how_a_command_ended() {
 async fn a_main_command_ends_its_sandbox_and_its_output_outlasts_it() {
     let cluster = Cluster::start("").await;
     let (http, _agent) = (&cluster.http, cluster.real_worker().await);
-    http.claim(json!({"id": "a", "command": ["sh", "-c", "seq 50000; exit 7"]})).await;
+    http.claim(json!({"id": "a", "command": ["sh", "-c", "seq 49998; echo 49999 >&2; echo 50000; exit 7"]}))
+        .await;
     http.until("sandboxes/a", json!({"status": {"state": "ended", "reason": "exited", "exit_code": 7}}))
         .await;
     let logs = http.get("sandboxes/a/logs").await.1;

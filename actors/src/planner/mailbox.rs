@@ -21,6 +21,9 @@ pub(crate) struct PlannerActor {
     region: Addr<RegionActor>,
     shared: Rc<Shared>,
     alarm: Alarm,
+    commands_from_region: u64,
+    /// The count at which it last said that it was idle.
+    idle_at: u64,
 }
 
 impl actix::Message for PlannerCommand {
@@ -35,6 +38,7 @@ impl Handler<PlannerCommand> for PlannerActor {
     type Result = ();
 
     fn handle(&mut self, command: PlannerCommand, ctx: &mut Context<Self>) {
+        self.commands_from_region += u64::from(command.is_from_region());
         self.step(ctx, |actor, step| actor.decide(command, step));
     }
 }
@@ -58,6 +62,8 @@ impl PlannerActor {
             region,
             shared: Rc::clone(shared),
             alarm: Alarm::default(),
+            commands_from_region: 0,
+            idle_at: 0,
         }
         .start()
     }
@@ -86,6 +92,11 @@ impl PlannerActor {
         for (worker, claim) in step.offers {
             self.workers[&worker].do_send(WorkerCommand::Bind(claim));
         }
+        if self.planner.is_idle() && self.idle_at < self.commands_from_region {
+            self.idle_at = self.commands_from_region;
+            self.region
+                .do_send(RegionCommand::Idle { pool: self.planner.pool.clone(), commands: self.idle_at });
+        }
         self.wake_by(self.planner.next_wake(), step.now, ctx);
     }
 
@@ -103,7 +114,9 @@ impl PlannerActor {
             PlannerCommand::Missed(request) => {
                 self.tell_region_after_commit(RegionCommand::Request(request), step)
             }
-            PlannerCommand::Returned(claim) => self.planner.take_back(claim, step),
+            PlannerCommand::Recovered(claim) | PlannerCommand::Returned(claim) => {
+                self.planner.take_back(claim, step)
+            }
             PlannerCommand::Freed(sandbox) => self.planner.free(sandbox, step),
             PlannerCommand::Joined { uid, address, availability, bound } => {
                 self.workers.insert(uid, address);

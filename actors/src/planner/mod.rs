@@ -8,7 +8,7 @@ mod queue;
 mod silence;
 
 use actix::Addr;
-use sandfleet_events::{Labels, Resources, SandboxEvent, Uid, WorkerId};
+use sandfleet_events::{Labels, Resources, SandboxEvent, Uid, WorkerId, WorkerState};
 
 pub(crate) use mailbox::PlannerActor;
 
@@ -28,7 +28,9 @@ pub(crate) enum PlannerCommand {
     Request(Uid, Request),
     /// From a Worker that no longer has the claim.
     Missed(Request),
-    /// A pending claim: one that a Worker could not take or start, or one left by the last leader.
+    /// From the Region: a pending claim that the last leader left.
+    Recovered(Box<SandboxRecord>),
+    /// From a Worker: a claim that it could not take or start.
     Returned(Box<SandboxRecord>),
     /// This sandbox has left its worker.
     Freed(Uid),
@@ -44,6 +46,12 @@ pub(crate) enum PlannerCommand {
     LongSilent(Uid),
 }
 
+impl PlannerCommand {
+    fn is_from_region(&self) -> bool {
+        matches!(self, Self::Claim { .. } | Self::Request(..) | Self::Recovered(_) | Self::Joined { .. })
+    }
+}
+
 /// What a Planner knows of a worker. It counts the worker's bindings itself.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Availability {
@@ -51,7 +59,7 @@ pub(crate) struct Availability {
     pub capacity: Resources,
     pub labels: Labels,
     pub takes_claims: bool,
-    /// None until its first heartbeat.
+    /// None where silence says nothing of the network: before its first heartbeat, and once it has retired.
     pub liveness: Option<Liveness>,
 }
 
@@ -62,7 +70,8 @@ impl Availability {
             capacity: worker.capacity(),
             labels: worker.all_labels(),
             takes_claims: worker.takes_claims(),
-            liveness: worker.agent.is_some().then_some(worker.liveness),
+            liveness: (worker.agent.is_some() && worker.state != WorkerState::Retired)
+                .then_some(worker.liveness),
         }
     }
 }

@@ -145,6 +145,10 @@ impl Planner {
         }
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.members.is_empty() && self.placed.is_empty() && self.queue.len() == 0
+    }
+
     pub fn worker_of(&self, sandbox: Uid) -> Option<Uid> {
         self.placed.get(&sandbox).map(|&(worker, _)| worker)
     }
@@ -301,7 +305,7 @@ fn search(
 
 fn shutdown_time(claim: &SandboxRecord) -> Timestamp {
     match claim.spec.lease() {
-        LeaseRequest::Until(time) => time,
+        LeaseRequest::Until(time) => time.rounded_up_to_second(),
         _ => Timestamp::MAX,
     }
 }

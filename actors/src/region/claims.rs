@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, ErrorCode, Reason, SandboxChange, SandboxEvent, SealedEnv, TenantId, Timestamp, Uid, ValidClaim,
+    ApiError, Ending, ErrorCode, Reason, SandboxChange, SandboxEvent, SealedEnv, TenantId, Timestamp, Uid,
+    ValidClaim,
 };
 
 use crate::sandbox::{Action, refuse_past};
@@ -20,7 +21,7 @@ pub(super) fn answer_claim(
     let Some(existing) = existing.filter(holds_its_id) else {
         return refuse_past(claim.spec.lease(), now).err().map(Err);
     };
-    let is_same_env = existing.env.as_ref().is_none_or(|env| *env.values() == claim.env);
+    let is_same_env = existing.env_fingerprint.as_ref().is_none_or(|env| env.matches(&claim.env));
     Some(if *existing.spec == claim.spec && is_same_env {
         Ok(existing.receipt(false))
     } else {
@@ -49,12 +50,9 @@ pub(super) fn answer_request(
 impl SandboxRecord {
     /// The conflict that answers any use of a sandbox that has ended.
     pub fn refusal_if_over(&self) -> Option<ApiError> {
-        let reason = self.ending()?.reason;
-        Some(ApiError::conflict(format!(
-            "sandbox {} has {} ({reason}): claim a new one",
-            self.key,
-            reason.state()
-        )))
+        let Ending { reason, message, .. } = self.ending()?;
+        let advice = message.as_deref().unwrap_or("claim a new one");
+        Some(ApiError::conflict(format!("sandbox {} has {} ({reason}): {advice}", self.key, reason.state())))
     }
 }
 
@@ -100,7 +98,9 @@ mod tests {
 
     #[test]
     fn the_same_body_is_a_repeat_and_another_is_refused_even_if_only_a_secret_differs() {
-        let existing = claim(1, json!({"env": {"KEY": "a"}}));
+        let mut existing = claim(1, json!({"env": {"KEY": "a"}}));
+        existing.record(ending(Reason::Released, at(0)));
+        assert_eq!(existing.env, None);
         assert_eq!(answer(json!({"env": {"KEY": "a"}}), Some(&existing), 0), Some(Ok(false)));
         for body in [json!({"env": {"KEY": "b"}}), json!({}), json!({"env": {"KEY": "a"}, "priority": 1})] {
             assert_eq!(answer(body, Some(&existing), 0), Some(Err(ErrorCode::AlreadyExists)));

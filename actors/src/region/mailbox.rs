@@ -24,7 +24,8 @@ const MAX_POOLS: usize = 1024;
 const SHORTEST_SWEEP_PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct RegionActor {
-    planners: HashMap<PoolId, Addr<PlannerActor>>,
+    /// Each with the number of commands that it has been sent.
+    planners: HashMap<PoolId, (Addr<PlannerActor>, u64)>,
     pub(super) workers: HashMap<WorkerId, Addr<WorkerActor>>,
     /// Ids whose claim is not committed yet, each with the commands that wait to learn its fate.
     /// For every other id the view is the authority.
@@ -61,6 +62,12 @@ impl Handler<RegionCommand> for RegionActor {
             RegionCommand::Operate { worker, operation, reply } => self.operate(&worker, operation, reply),
             RegionCommand::Signal { worker, signal, pass } => self.signal(&worker, signal, pass, ctx),
             RegionCommand::Deleted(worker) => drop(self.workers.remove(&worker)),
+            RegionCommand::Idle { pool, commands } => {
+                // With a command still on its way, it is not idle.
+                if self.planners.get(&pool).is_some_and(|&(_, sent)| sent == commands) {
+                    self.planners.remove(&pool);
+                }
+            }
         }
     }
 }
@@ -94,9 +101,15 @@ impl RegionActor {
         })
     }
 
-    pub(super) fn planner(&mut self, pool: &PoolId, ctx: &Context<Self>) -> &Addr<PlannerActor> {
+    pub(super) fn planner_for_one_command(
+        &mut self,
+        pool: &PoolId,
+        ctx: &Context<Self>,
+    ) -> &Addr<PlannerActor> {
         let spawn = || PlannerActor::spawn(pool.clone(), ctx.address(), &self.shared);
-        self.planners.entry(pool.clone()).or_insert_with(spawn)
+        let (planner, commands) = self.planners.entry(pool.clone()).or_insert_with(|| (spawn(), 0));
+        *commands += 1;
+        planner
     }
 
     pub(super) fn answer<T: Send + 'static>(&self, reply: Reply<T>, answer: Result<T, ApiError>) {
@@ -125,13 +138,13 @@ impl RegionActor {
         if self.planners.len() >= MAX_POOLS && !self.planners.contains_key(&pool) {
             let message =
                 format!("pool: {pool} has no workers, and {MAX_POOLS} pools are in use: name one of those");
-            return self.answer(reply, Err(ApiError::invalid(message)));
+            return self.answer(reply, Err(ApiError::overloaded(message)));
         }
         let is_named = key.is_some();
         self.reserved.extend(key.map(|key| (key, Vec::new())));
         let event =
             Box::new(claimed_event(tenant, *claim, self.shared.new_uid(), || self.shared.new_salt(), now));
-        self.planner(&pool, ctx).do_send(PlannerCommand::Claim { event, is_named, reply });
+        self.planner_for_one_command(&pool, ctx).do_send(PlannerCommand::Claim { event, is_named, reply });
     }
 
     fn route(&mut self, request: Request, ctx: &Context<Self>) {
@@ -143,9 +156,9 @@ impl RegionActor {
         };
         match answer_request(request.action, &sandbox, self.shared.now()) {
             Some(answer) => self.answer(request.reply, answer),
-            None => {
-                self.planner(&sandbox.spec.pool, ctx).do_send(PlannerCommand::Request(sandbox.uid, request))
-            }
+            None => self
+                .planner_for_one_command(&sandbox.spec.pool, ctx)
+                .do_send(PlannerCommand::Request(sandbox.uid, request)),
         }
     }
 }

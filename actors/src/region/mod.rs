@@ -5,7 +5,7 @@ mod mailbox;
 mod recovery;
 mod workers;
 
-use sandfleet_events::{ApiError, NewWorker, SandboxKey, TenantId, ValidClaim, Worker, WorkerId};
+use sandfleet_events::{ApiError, NewWorker, PoolId, SandboxKey, TenantId, ValidClaim, Worker, WorkerId};
 use tokio::sync::OwnedSemaphorePermit;
 
 #[cfg(test)]
@@ -42,10 +42,17 @@ pub(crate) enum RegionCommand {
     },
     /// From a Worker: its record is gone.
     Deleted(WorkerId),
+    /// From a Planner: after this many commands from the Region, it has no worker and no claim.
+    Idle {
+        pool: PoolId,
+        commands: u64,
+    },
 }
 
 pub(crate) fn no_such_sandbox(key: &SandboxKey) -> ApiError {
-    ApiError::not_found(format!("there is no sandbox {key}: check the id, or it ended a while ago"))
+    ApiError::not_found(format!(
+        "there is no sandbox {key}: check the id and the tenant, or it ended a while ago"
+    ))
 }
 
 pub(crate) fn no_such_worker(id: &WorkerId) -> ApiError {

@@ -21,7 +21,7 @@ impl RegionActor {
         pending.sort_by_key(SandboxRecord::rank);
         for claim in pending {
             let pool = claim.spec.pool.clone();
-            self.planner(&pool, ctx).do_send(PlannerCommand::Returned(Box::new(claim)));
+            self.planner_for_one_command(&pool, ctx).do_send(PlannerCommand::Recovered(Box::new(claim)));
         }
     }
 }

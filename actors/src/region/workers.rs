@@ -85,7 +85,7 @@ impl RegionActor {
         sandboxes: Vec<SandboxRecord>,
         ctx: &Context<Self>,
     ) {
-        let planner = self.planner(&record.pool, ctx).clone();
+        let planner = self.planner_for_one_command(&record.pool, ctx).clone();
         let (id, uid, availability) = (record.id.clone(), record.uid, Availability::of(&record));
         let bound = record.bindings.iter().map(|(&uid, hold)| (uid, hold.size)).collect();
         let address = WorkerActor::spawn(record, sandboxes, planner.clone(), ctx.address(), &self.shared);

@@ -9,7 +9,7 @@ pub(crate) fn grant(request: LeaseRequest, pool: &PoolId, settings: &Settings, n
     let wanted = match request {
         LeaseRequest::Default => now + settings.leases.default_ttl,
         LeaseRequest::For(ttl) => now + ttl,
-        LeaseRequest::Until(time) => time,
+        LeaseRequest::Until(time) => time.rounded_up_to_second(),
     };
     wanted.min(now + settings.max_ttl(pool))
 }
@@ -30,6 +30,16 @@ mod tests {
     use super::*;
     use crate::PoolSettings;
     use crate::testing::at;
+
+    #[test]
+    fn a_shutdown_time_is_judged_as_sent_and_granted_rounded_up() {
+        let millis = |count| at(10) + Duration::from_millis(count);
+        assert!(refuse_past(LeaseRequest::Until(millis(100)), millis(500)).is_err());
+        assert_eq!(
+            grant(LeaseRequest::Until(millis(600)), &PoolId::default(), &Settings::default(), millis(500)),
+            at(11)
+        );
+    }
 
     #[test]
     fn every_grant_is_clamped_to_the_pools_limit() {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use sandfleet_events::{
-    Ending, Epoch, Reason, Sandbox, SandboxChange, SandboxEvent, SandboxKey, SandboxSpec, SandboxState,
-    SandboxStatus, SealedEnv, Timestamp, Uid, WorkerId,
+    Ending, EnvFingerprint, Epoch, Reason, Sandbox, SandboxChange, SandboxEvent, SandboxKey, SandboxSpec,
+    SandboxState, SandboxStatus, SealedEnv, Timestamp, Uid, WorkerId,
 };
 
 use crate::Receipt;
@@ -19,7 +19,9 @@ pub struct SandboxRecord {
     pub(crate) arrival: u64,
     pub(crate) created_at: Timestamp,
     pub(crate) spec: Arc<SandboxSpec>,
+    /// Kept only while a `start` order may need it.
     pub(crate) env: Option<Arc<SealedEnv>>,
+    pub(crate) env_fingerprint: Option<Arc<EnvFingerprint>>,
     pub(crate) phase: Phase,
     pub(crate) failed_starts: Vec<FailedStart>,
 }
@@ -68,6 +70,7 @@ impl SandboxRecord {
             created_at: *created_at,
             spec: Arc::clone(spec),
             env: env.clone(),
+            env_fingerprint: env.as_ref().map(|env| Arc::new(env.fingerprint())),
             phase: Phase::Pending { why: None },
             failed_starts: Vec::new(),
         })
@@ -116,6 +119,9 @@ impl SandboxRecord {
             }
             // No leader writes any other pair, and the checker reports a log that has one.
             _ => {}
+        }
+        if !matches!(self.state(), SandboxState::Pending | SandboxState::Starting) {
+            self.env = None;
         }
     }
 

@@ -78,7 +78,7 @@ impl View {
 
     /// Moves past a message in the stream that is no part of the chain.
     pub fn pass(&self, sequence: u64) {
-        self.position.send_modify(|position| position.sequence = sequence);
+        self.position.send_modify(|position| position.sequence = position.sequence.max(sequence));
     }
 
     fn apply_region(&self, change: &RegionChange) {

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use sandfleet_events::{
-    ApiError, Page, Sandbox, SandboxEvent, SandboxKey, SandboxQuery, SandboxState, TenantId, Timestamp,
+    ApiError, Page, Sandbox, SandboxEvent, SandboxKey, SandboxQuery, SandboxSpec, SandboxState, TenantId,
+    Timestamp,
 };
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
@@ -15,8 +16,10 @@ use super::{View, read, write};
 use crate::region::no_such_sandbox;
 use crate::{Receipt, SandboxRecord};
 
-/// Past this many ended sandboxes, the oldest is dropped early. Changing it changes what a log replays to.
+/// Past this many ended sandboxes, or this much of their users' text, the oldest is dropped early.
+/// Changing either changes what a log replays to.
 const MAX_ENDED: usize = 200_000;
+const MAX_ENDED_BYTES: usize = 256 << 20;
 /// A scan holds the lock on the order for this many sandboxes at a time.
 const SCAN_STRIDE: usize = 512;
 
@@ -25,7 +28,22 @@ pub(super) struct Sandboxes {
     by_key: DashMap<SandboxKey, Entry>,
     /// By the index of their `SandboxClaimed`.
     by_arrival: RwLock<BTreeMap<u64, SandboxKey>>,
-    ended: RwLock<VecDeque<(Timestamp, u64)>>,
+    ended: RwLock<Ended>,
+}
+
+#[derive(Default)]
+struct Ended {
+    /// When each ended, its arrival, and its share of `bytes`.
+    oldest_first: VecDeque<(Timestamp, u64, usize)>,
+    bytes: usize,
+}
+
+/// About the memory that the parts of a spec take whose size the user chooses.
+fn weight(spec: &SandboxSpec) -> usize {
+    const PER_STRING: usize = 32;
+    let pairs = spec.labels.iter().chain(spec.selector.iter()).flat_map(|(key, value)| [key, value]);
+    let strings = spec.command.iter().chain(spec.env.expose().keys()).map(String::as_str).chain(pairs);
+    strings.map(|text| text.len() + PER_STRING).sum()
 }
 
 struct Entry {
@@ -51,20 +69,24 @@ impl Sandboxes {
         for watcher in std::mem::take(&mut entry.watchers) {
             let _ = watcher.send(Arc::clone(&entry.record));
         }
-        let arrival = entry.record.arrival;
-        drop(entry);
         if let Some(ending) = event.change.ending() {
-            write(&self.ended).push_back((ending.ended_at, arrival));
+            let (arrival, bytes) = (entry.record.arrival, weight(&entry.record.spec));
+            drop(entry);
+            let mut ended = write(&self.ended);
+            ended.oldest_first.push_back((ending.ended_at, arrival, bytes));
+            ended.bytes += bytes;
+            drop(ended);
             self.drop_ended_before(Timestamp::default());
         }
     }
 
     pub fn drop_ended_before(&self, time: Timestamp) {
         let mut ended = write(&self.ended);
-        while let Some(&(ended_at, arrival)) = ended.front()
-            && (ended_at < time || ended.len() > MAX_ENDED)
+        while let Some(&(ended_at, arrival, bytes)) = ended.oldest_first.front()
+            && (ended_at < time || ended.oldest_first.len() > MAX_ENDED || ended.bytes > MAX_ENDED_BYTES)
         {
-            ended.pop_front();
+            ended.oldest_first.pop_front();
+            ended.bytes -= bytes;
             // It is absent if a new claim has taken over its id.
             let key = write(&self.by_arrival).remove(&arrival);
             if let Some(key) = key {
@@ -171,6 +193,35 @@ impl View {
     }
 
     pub(crate) fn earliest_end(&self) -> Option<Timestamp> {
-        read(&self.sandboxes.ended).front().map(|&(ended_at, _)| ended_at)
+        read(&self.sandboxes.ended).oldest_first.front().map(|&(ended_at, ..)| ended_at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandfleet_events::{Claim, Reason, Uid};
+    use serde_json::json;
+
+    use super::*;
+    use crate::region::claimed_event;
+    use crate::sandbox::ending;
+    use crate::testing::at;
+
+    #[test]
+    fn ended_sandboxes_are_bounded_in_bytes_and_the_oldest_goes_first() {
+        let claim = serde_json::from_value::<Claim>(json!({"command": ["x".repeat(65_504)]}))
+            .unwrap()
+            .validate()
+            .unwrap();
+        let sandboxes = Sandboxes::default();
+        for number in 1..=4100 {
+            let claimed = claimed_event(TenantId::default(), claim.clone(), Uid(number), || [0; 16], at(0));
+            sandboxes.apply(number, &claimed);
+            sandboxes.apply(
+                number,
+                &SandboxRecord::claimed(&claimed, number).unwrap().record(ending(Reason::Released, at(0))),
+            );
+        }
+        assert_eq!((sandboxes.by_key.len(), sandboxes.scan(0).next().unwrap().uid), (4096, Uid(5)));
     }
 }

@@ -12,6 +12,8 @@ use crate::sandbox::grant;
 
 /// Failed starts in a row that set a worker aside. One is enough after it has been set aside before.
 const FAILURES_TO_SET_ASIDE: u32 = 3;
+/// An agent that beats, but answers no start for this long, is set aside too.
+const ANSWER_PATIENCE: Duration = Duration::from_mins(2);
 const FIRST_SET_ASIDE: Duration = Duration::from_secs(30);
 const LONGEST_SET_ASIDE: Duration = Duration::from_mins(10);
 
@@ -51,6 +53,7 @@ impl Step<'_> {
         let event = claim.record_on(Some(self.worker.id.clone()), change);
         self.worker.apply_sandbox(&event);
         self.memory.is_agent_empty = false;
+        self.memory.unanswered_since.get_or_insert(self.now);
         self.memory.prepare_start(&claim);
         self.order_what_follows_from(&event);
         self.batch.record(event);
@@ -58,11 +61,26 @@ impl Step<'_> {
     }
 
     pub(super) fn set_aside_if_failing(&mut self) {
-        let times = self.worker.times_set_aside;
-        let limit = if times == 0 { FAILURES_TO_SET_ASIDE } else { 1 };
-        if self.worker.set_aside_until.is_none() && self.worker.failed_starts >= limit {
-            let pause = FIRST_SET_ASIDE.saturating_mul(2u32.saturating_pow(times)).min(LONGEST_SET_ASIDE);
-            self.record(WorkerChange::SetAside { until: self.now + pause });
+        let limit = if self.worker.times_set_aside == 0 { FAILURES_TO_SET_ASIDE } else { 1 };
+        if self.worker.failed_starts >= limit {
+            self.set_aside();
+        }
+    }
+
+    /// The claims that it has stay with it, since a silent start may have run.
+    pub(super) fn set_aside_if_deaf(&mut self) {
+        if self.worker.liveness != Liveness::Ready {
+            self.memory.unanswered_since = None;
+        } else if self.memory.unanswered_since.take_if(|since| *since + ANSWER_PATIENCE <= self.now).is_some()
+        {
+            self.set_aside();
+        }
+    }
+
+    fn set_aside(&mut self) {
+        if self.worker.set_aside_until.is_none() {
+            let pause = FIRST_SET_ASIDE.saturating_mul(2u32.saturating_pow(self.worker.times_set_aside));
+            self.record(WorkerChange::SetAside { until: self.now + pause.min(LONGEST_SET_ASIDE) });
         }
     }
 

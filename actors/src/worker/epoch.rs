@@ -23,6 +23,7 @@ impl Step<'_> {
     pub(super) fn raise_epoch(&mut self, epoch: Epoch) {
         if epoch > self.worker.epoch {
             self.record(WorkerChange::EpochRaised { epoch });
+            self.memory.unanswered_since = None;
             // The rise may not be the agent's own. It must hear of it before any start in the new epoch.
             self.order(Order::Epoch { epoch });
         }

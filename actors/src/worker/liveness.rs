@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_events::agent::{AgentProfile, Heartbeat, Order};
+use sandfleet_events::agent::{AgentProfile, Heartbeat, Order, ReportedState};
 use sandfleet_events::{Encoding, Reason, Timestamp, WorkerChange};
 
 use super::Liveness;
-use super::step::Step;
+use super::step::{Step, Tell};
 use crate::Addressee;
 use crate::planner::PlannerCommand;
+use crate::sandbox::SandboxCommand;
 
 /// An alarm this late means that the server stalled, and heartbeats may be waiting unread.
 const STALL: Duration = Duration::from_millis(250);
@@ -34,6 +35,11 @@ impl Step<'_> {
         let agent = AgentProfile { instance, capacity, labels, group, encoding };
         if self.worker.agent.as_deref() != Some(&agent) {
             self.record(WorkerChange::Described { agent: Arc::new(agent) });
+        }
+        for exit in beat.earlier_exits.into_iter().filter(|report| report.state == ReportedState::Exited) {
+            if self.worker.bindings.get(&exit.uid).is_some_and(|hold| hold.epoch < beat.epoch) {
+                self.tells.push(Tell::Sandbox(exit.uid, SandboxCommand::Report(exit)));
+            }
         }
         self.raise_epoch(beat.epoch);
         if self.worker.liveness != Liveness::Ready {

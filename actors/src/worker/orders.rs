@@ -112,6 +112,9 @@ impl Step<'_> {
             return self
                 .note_dropped("reports", format_args!("they are from epoch {}, not {epoch}", message.epoch));
         }
+        if !message.reports.is_empty() {
+            self.memory.unanswered_since = None;
+        }
         let mut stopped = Vec::new();
         for report in message.reports {
             let Report { uid, state, .. } = report;

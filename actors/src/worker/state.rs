@@ -49,6 +49,8 @@ pub(crate) struct Hold {
     pub epoch: Epoch,
     pub size: Resources,
     pub deadline: Timestamp,
+    /// The latest deadline that the agent may have, since it may not have heard of a shortening.
+    pub latest_deadline: Timestamp,
     /// The version that set `deadline`.
     pub ordered: u64,
     /// The highest version that the agent has echoed. None until it reports the start.
@@ -56,6 +58,11 @@ pub(crate) struct Hold {
 }
 
 impl Hold {
+    fn set_deadline(&mut self, deadline: Timestamp, version: u64) {
+        (self.deadline, self.latest_deadline, self.ordered) =
+            (deadline, deadline.max(self.latest_deadline), version);
+    }
+
     pub fn target(&self, uid: Uid) -> Target {
         Target {
             id: self.key.id.clone(),
@@ -145,21 +152,26 @@ impl WorkerRecord {
     pub(crate) fn apply_sandbox(&mut self, event: &SandboxEvent) {
         match (&event.change, self.bindings.get_mut(&event.uid)) {
             (&SandboxChange::Bound { epoch, size, deadline, .. }, None) => {
-                let hold =
-                    Hold { key: event.key(), epoch, size, deadline, ordered: event.version, confirmed: None };
+                let hold = Hold {
+                    key: event.key(),
+                    epoch,
+                    size,
+                    deadline,
+                    latest_deadline: deadline,
+                    ordered: event.version,
+                    confirmed: None,
+                };
                 self.bindings.insert(event.uid, hold);
                 self.allocated = self.allocated + size;
             }
             (&SandboxChange::Started { confirmed, deadline }, Some(hold)) => {
                 hold.confirmed = Some(confirmed);
                 if let Some(deadline) = deadline {
-                    (hold.deadline, hold.ordered) = (deadline, event.version);
+                    hold.set_deadline(deadline, event.version);
                 }
                 (self.failed_starts, self.times_set_aside) = (0, 0);
             }
-            (&SandboxChange::Renewed { deadline }, Some(hold)) => {
-                (hold.deadline, hold.ordered) = (deadline, event.version)
-            }
+            (&SandboxChange::Renewed { deadline }, Some(hold)) => hold.set_deadline(deadline, event.version),
             (&SandboxChange::LeaseConfirmed { confirmed }, Some(hold)) => hold.confirmed = Some(confirmed),
             (SandboxChange::Requeued { .. }, Some(_)) => self.unbind(event, Reason::StartFailed, false),
             (SandboxChange::Crashed(ending) | SandboxChange::Ended(ending), Some(_)) => {
@@ -176,7 +188,10 @@ impl WorkerRecord {
             self.failed_starts = self.failed_starts.saturating_add(1);
         }
         if needs_stop && hold.epoch == self.epoch {
-            self.stopping.insert(event.uid, Target { version: event.version, ..hold.target(event.uid) });
+            self.stopping.insert(
+                event.uid,
+                Target { version: event.version, deadline: hold.latest_deadline, ..hold.target(event.uid) },
+            );
         }
     }
 

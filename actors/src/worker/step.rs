@@ -28,6 +28,8 @@ pub(super) struct Memory {
     pub evicting: BTreeSet<Uid>,
     /// Bindings from before this epoch have been told to go.
     pub swept_epoch: Epoch,
+    /// When it was given a start, if its agent has reported nothing since.
+    pub unanswered_since: Option<Timestamp>,
     pub resending: Resending,
     pub roster_question: Option<RosterQuestion>,
     pub roster_questions_asked: u64,
@@ -46,6 +48,7 @@ impl Memory {
             starting: UidMap::default(),
             evicting: BTreeSet::new(),
             swept_epoch: Epoch::default(),
+            unanswered_since: None,
             resending: Resending::default(),
             roster_question: None,
             roster_questions_asked: 0,
@@ -123,6 +126,7 @@ impl<'a> Step<'a> {
             self.check_silence(due);
             self.reinstate_when_due();
             self.resend_when_due();
+            self.set_aside_if_deaf();
         }
         self.settle();
     }

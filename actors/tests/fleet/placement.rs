@@ -173,3 +173,25 @@ async fn the_largest_capacity_wraps_nothing() {
     pass(0).await;
     assert_eq!(world.worker("w1").status.allocated, Resources { slots: 1, ..Resources::MAX });
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_worker_that_beats_and_answers_no_start_is_set_aside() {
+    let world = World::new().await;
+    world.join("w1", Manner::Deaf, json!({})).await;
+    world.claim("a", json!({})).await;
+    pass(110).await;
+    assert_eq!(world.count("WorkerSetAside"), 0);
+    pass(15).await;
+    assert_eq!(world.claim("b", json!({})).await.status.state, SandboxState::Pending);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn pools_are_bounded_and_one_with_nothing_in_it_stops_counting() {
+    let world = World::new().await;
+    let in_own_pool =
+        |number: u32| world.submit(&format!("s{number}"), json!({"pool": format!("p{number}")}));
+    assert!(join_all((0..1024).map(in_own_pool)).await.iter().all(Result::is_ok));
+    assert_eq!(in_own_pool(1024).await.unwrap_err().code, ErrorCode::Overloaded);
+    world.release("s7").await;
+    assert!(in_own_pool(1024).await.is_ok());
+}

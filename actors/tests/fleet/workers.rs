@@ -199,3 +199,32 @@ async fn a_worker_that_shrinks_keeps_its_sandboxes_and_is_not_refilled() {
     world.release("b").await;
     assert_eq!(world.state("d"), SandboxState::Running);
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn retired_workers_that_are_powered_off_cast_no_suspicion_on_the_network() {
+    let (world, retired) = (World::new().await, ["r1", "r2", "r3", "r4"]);
+    world.join_all(&retired).await;
+    world.join_all(&["w1"]).await;
+    for id in retired {
+        world.operate(id, Operation::Drain { uid: None, within: None }).await.unwrap();
+        world.turn(id, Manner::Silent);
+    }
+    world.claim("a", json!({"ttl_seconds": 9000})).await;
+    world.turn("w1", Manner::Silent);
+    pass(301).await;
+    assert_eq!(world.reason("a"), Some(Reason::WorkerLost));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn an_exit_that_rides_the_new_epochs_heartbeat_is_no_crash() {
+    let world = World::new().await;
+    world.join_all(&["w1"]).await;
+    let exited = world.claim("exited", json!({})).await;
+    world.claim("died", json!({})).await;
+    let exit = Report { exit_code: Some(3), ..Report::new(exited.id, exited.uid, 2, ReportedState::Exited) };
+    world.join("w1", Manner::Obedient, json!({"epoch": 2, "earlier_exits": [exit]})).await;
+    assert_eq!(
+        (world.sandbox("exited").status.exit_code, world.reason("died")),
+        (Some(3), Some(Reason::WorkerRestarted))
+    );
+}

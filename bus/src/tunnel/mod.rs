@@ -18,7 +18,7 @@ use tokio::task::JoinHandle;
 
 use crate::connection::{Bus, BusError};
 use crate::subjects::last_token;
-use pump::{SEGMENT_BYTES, pump};
+use pump::{Peer, SEGMENT_BYTES, pump};
 use segment::Segment;
 
 /// Open tunnels on one agent.
@@ -46,7 +46,6 @@ pub enum Service {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TunnelRequest {
-    pub instance: InstanceId,
     pub sandbox: Uid,
     pub service: Service,
 }
@@ -63,11 +62,12 @@ impl Tunnel {
     pub async fn open(
         bus: &Bus,
         worker: &WorkerId,
+        instance: &InstanceId,
         id: Uid,
         request: TunnelRequest,
     ) -> Result<Self, BusError> {
         let (down, up) =
-            (bus.subjects.tunnel_to_agent(worker, id), bus.subjects.tunnel_to_server(worker, id));
+            (bus.subjects.tunnel_to_agent(worker, instance, id), bus.subjects.tunnel_to_server(worker, id));
         let messages =
             bus.nats.subscribe(up.clone()).await.map_err(BusError::while_doing("open a tunnel"))?;
         // With a reply subject, NATS says at once if no agent listens.
@@ -88,7 +88,7 @@ struct Outbound {
     subject: async_nats::Subject,
 }
 
-impl pump::Peer for Outbound {
+impl Peer for Outbound {
     async fn send(&self, segment: Segment) -> Result<(), TunnelError> {
         let sent = self.nats.publish(self.subject.clone(), segment.encode()).await;
         sent.map_err(|error| TunnelError::Broken(error.to_string()))
@@ -99,16 +99,15 @@ impl pump::Peer for Outbound {
 pub struct Listener {
     bus: Bus,
     worker: WorkerId,
-    instance: InstanceId,
     messages: async_nats::Subscriber,
     open: HashMap<Uid, mpsc::Sender<Segment>>,
 }
 
 impl Listener {
-    pub async fn bind(bus: &Bus, worker: WorkerId, instance: InstanceId) -> Result<Self, BusError> {
-        let messages = bus.nats.subscribe(bus.subjects.tunnel_to_agent(&worker, "*")).await;
+    pub async fn bind(bus: &Bus, worker: WorkerId, instance: &InstanceId) -> Result<Self, BusError> {
+        let messages = bus.nats.subscribe(bus.subjects.tunnel_to_agent(&worker, instance, "*")).await;
         let messages = messages.map_err(BusError::while_doing("listen for tunnels"))?;
-        Ok(Self { bus: bus.clone(), worker, instance, messages, open: HashMap::new() })
+        Ok(Self { bus: bus.clone(), worker, messages, open: HashMap::new() })
     }
 
     /// Joins each new tunnel to what `connect` gives, or refuses it with `connect`'s error.
@@ -127,11 +126,20 @@ impl Listener {
             match (self.open.get_mut(&id), segment) {
                 // A segment that does not fit is a gap, which breaks its own tunnel alone.
                 (Some(tunnel), segment) => drop(tunnel.try_send(segment)),
-                (None, Segment::Open(request)) if request.instance == self.instance => {
-                    self.accept(id, connect(request))
+                (None, Segment::Open(request)) => self.accept(id, connect(request)),
+                (None, Segment::Progress { .. }) => {
+                    let _ =
+                        self.outbound(id).send(Segment::Reset("its agent has restarted".to_owned())).await;
                 }
                 (None, _) => {}
             }
+        }
+    }
+
+    fn outbound(&self, id: Uid) -> Outbound {
+        Outbound {
+            nats: self.bus.nats.clone(),
+            subject: self.bus.subjects.tunnel_to_server(&self.worker, id).into(),
         }
     }
 
@@ -148,8 +156,7 @@ impl Listener {
         if has_room {
             self.open.insert(id, tunnel);
         }
-        let subject = self.bus.subjects.tunnel_to_server(&self.worker, id).into();
-        let outbound = Outbound { nats: self.bus.nats.clone(), subject };
+        let outbound = self.outbound(id);
         tokio::spawn(async move {
             let connected = if has_room {
                 connecting.await
@@ -159,7 +166,7 @@ impl Listener {
             // The server hears of any failure through the tunnel itself.
             let _ = match connected {
                 Ok(io) => pump(io, inbound.map(Ok), &outbound).await,
-                Err(why) => pump::Peer::send(&outbound, Segment::Reset(why)).await,
+                Err(why) => outbound.send(Segment::Reset(why)).await,
             };
         });
     }

@@ -102,9 +102,9 @@ async fn serve<D: Driver>(
             .map(|number| format!("{}-{number}", identity.id()).parse())
             .collect::<Result<_, _>>()?,
     };
-    let last_epoch = identity.epoch();
+
     if survivors.living.is_empty() {
-        identity.raise_epoch(last_epoch.next())?;
+        identity.raise_epoch(identity.epoch().next())?;
     }
     let (id, epoch, adopted) = (identity.id(), identity.epoch(), survivors.living.len());
     tracing::info!(%id, driver = %options.driver, workers = workers.len(), %epoch, adopted, "the agent has started, with {capacity} for each worker");
@@ -113,6 +113,7 @@ async fn serve<D: Driver>(
     let bus =
         Bus::connect_patiently(&options.nats, &options.region, &format!("sandfleet agent {id}")).await?;
     connected(&id, epoch);
+    tokio::spawn(warn_if_leaderless(bus.clone()));
     let (identity, driver) = (Arc::new(identity), Arc::new(driver));
     let nodes = workers.iter().enumerate().map(|(position, worker)| {
         let profile = Profile {
@@ -124,10 +125,20 @@ async fn serve<D: Driver>(
             phase: position as f64 / workers.len() as f64,
         };
         let node = Node::new(profile, bus.clone(), Arc::clone(&identity), Arc::clone(&driver));
-        let task = tokio::spawn(node.run(std::mem::take(&mut survivors), last_epoch));
+        let task = tokio::spawn(node.run(std::mem::take(&mut survivors)));
         async { task.await? }
     });
     try_join_all(nodes).await.map(drop)
+}
+
+/// A wrong region looks just like a healthy one from here, since heartbeats get no answer.
+async fn warn_if_leaderless(bus: Bus) {
+    if bus.nats.request(bus.subjects.leader(), Default::default()).await.is_err() {
+        tracing::warn!(
+            "no server leads region {} on this NATS: the worker joins once one does",
+            bus.subjects.0
+        );
+    }
 }
 
 fn now() -> sandfleet_events::Timestamp {

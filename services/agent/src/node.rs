@@ -44,6 +44,9 @@ pub(crate) struct Node<D> {
     instance: InstanceId,
     driver: Arc<D>,
     ledger: Ledger,
+    /// They ride each heartbeat until an order shows that the server has heard one. Sent as reports, they
+    /// could be overtaken by the new epoch.
+    earlier_exits: Vec<Report>,
     outputs: Arc<Outputs>,
     wire: Newswire,
     news: mpsc::UnboundedReceiver<(Uid, News)>,
@@ -58,6 +61,7 @@ impl<D: Driver> Node<D> {
         Self {
             ledger: Ledger::new(identity.epoch(), profile.capacity.slots),
             instance: identity.instance(),
+            earlier_exits: Vec::new(),
             outputs: Arc::default(),
             interval: DEFAULT_HEARTBEAT_INTERVAL,
             next_beat: Instant::now(),
@@ -71,18 +75,16 @@ impl<D: Driver> Node<D> {
         }
     }
 
-    /// `last_epoch` is the one that the survivors ran in.
-    pub async fn run(mut self, survivors: Survivors<D::Sandbox>, last_epoch: Epoch) -> anyhow::Result<()> {
+    pub async fn run(mut self, survivors: Survivors<D::Sandbox>) -> anyhow::Result<()> {
         let mut orders = self.bus.nats.subscribe(self.bus.subjects.orders(&self.profile.worker)).await?;
         if D::HAS_GUEST {
-            let listener =
-                Listener::bind(&self.bus, self.profile.worker.clone(), self.instance.clone()).await?;
+            let listener = Listener::bind(&self.bus, self.profile.worker.clone(), &self.instance).await?;
             let (outputs, driver) = (Arc::clone(&self.outputs), Arc::clone(&self.driver));
             tokio::spawn(
                 listener.serve(move |request| Arc::clone(&outputs).connect(Arc::clone(&driver), request)),
             );
         }
-        self.adopt(survivors, last_epoch).await?;
+        self.adopt(survivors);
         self.beat().await?;
         self.next_beat -= self.interval.mul_f64(self.profile.phase);
 
@@ -95,26 +97,30 @@ impl<D: Driver> Node<D> {
                 () = sleep_until(self.next_beat) => self.beat().await?,
                 Ok(()) = connection.changed() => self.next_beat = Instant::now(),
             }
-            self.send_reports(self.ledger.epoch, None).await?;
+            self.send_reports(None).await?;
         }
     }
 
-    async fn adopt(&mut self, survivors: Survivors<D::Sandbox>, last_epoch: Epoch) -> anyhow::Result<()> {
-        // When the epoch has risen, that tells of the ones that simply died.
-        let is_restart = self.ledger.epoch > last_epoch;
+    fn adopt(&mut self, survivors: Survivors<D::Sandbox>) {
+        let is_restart = survivors.living.is_empty();
         for (tag, lease, exit) in survivors.ended {
-            if !(is_restart && exit.cause == Some(Cause::Vanished)) {
+            // The new epoch tells of those that were killed along with the agent.
+            let was_killed =
+                exit.cause == Some(Cause::Vanished) || (exit.cause.is_none() && exit.exit_code > Some(128));
+            if !(is_restart && was_killed) {
                 let uid = tag.uid;
                 self.ledger.hold(tag, lease);
                 self.hear(uid, News::Exited(Box::new(exit)));
             }
+        }
+        if is_restart {
+            self.earlier_exits = self.ledger.reports.drain(..).take(REPORTS_PER_MESSAGE).collect();
         }
         for (tag, lease, sandbox) in survivors.living {
             tokio::spawn(tend(tag.uid, sandbox, lease, self.ledger.hold(tag, lease), self.wire.clone()));
         }
         // The last run may have died after taking an epoch, and before stopping the earlier sandboxes.
         self.ledger.enter(self.ledger.epoch);
-        self.send_reports(last_epoch, None).await
     }
 
     fn hear(&mut self, uid: Uid, mut news: News) {
@@ -129,7 +135,10 @@ impl<D: Driver> Node<D> {
     async fn read_orders(&mut self, message: &[u8]) -> anyhow::Result<()> {
         let Orders { instance, log, orders } = match Encoding::of(message).decode(message) {
             Ok(orders) => orders,
-            Err(error) => return Ok(self.bus.drops.note("orders", &error.message)),
+            Err(error) => {
+                self.bus.drops.note("orders", &error.message);
+                return Ok(());
+            }
         };
         if instance != self.instance {
             return Ok(());
@@ -140,10 +149,13 @@ impl<D: Driver> Node<D> {
                 Order::Start { target, spec } => self.start(&target, spec, log),
                 Order::Renew(target) => self.ledger.renew(&target),
                 Order::Stop(target) => self.ledger.stop(&target),
-                Order::Epoch { epoch } => self.enter(epoch),
+                Order::Epoch { epoch } => {
+                    self.earlier_exits.clear();
+                    self.enter(epoch);
+                }
                 Order::Roster { nonce, expected } => {
                     let roster = self.ledger.roster(nonce, &expected);
-                    self.send_reports(self.ledger.epoch, Some(roster)).await?;
+                    self.send_reports(Some(roster)).await?;
                 }
                 Order::Pace { interval_millis } if PACE_MILLIS.contains(&interval_millis) => {
                     self.interval = Duration::from_millis(interval_millis);
@@ -205,16 +217,18 @@ impl<D: Driver> Node<D> {
             sandboxes: self.ledger.count(),
             roster_digest: Some(self.ledger.digest()),
             interval_millis: self.interval.as_millis().try_into().ok(),
+            earlier_exits: self.earlier_exits.clone(),
         };
         self.publish(self.bus.subjects.heartbeats(worker), Encoding::MessagePack.encode(&heartbeat)).await
     }
 
     /// The roster goes last, so that the server has read every exit before it looks for what is missing.
-    async fn send_reports(&mut self, epoch: Epoch, roster: Option<Roster>) -> anyhow::Result<()> {
+    async fn send_reports(&mut self, roster: Option<Roster>) -> anyhow::Result<()> {
         let unsent = std::mem::take(&mut self.ledger.reports);
         let batches = unsent.chunks(REPORTS_PER_MESSAGE).map(|batch| (batch.to_vec(), None));
-        for (reports, roster) in batches.chain(roster.map(|roster| (Vec::<Report>::new(), Some(roster)))) {
-            let message = Reports { instance: self.instance.clone(), epoch, reports, roster };
+        for (reports, roster) in batches.chain(roster.map(|roster| (Vec::new(), Some(roster)))) {
+            let message =
+                Reports { instance: self.instance.clone(), epoch: self.ledger.epoch, reports, roster };
             self.publish(
                 self.bus.subjects.reports(&self.profile.worker),
                 Encoding::MessagePack.encode(&message),

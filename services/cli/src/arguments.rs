@@ -41,9 +41,12 @@ pub struct Global {
     /// The region [default: local]
     #[arg(long, global = true, env = "SANDFLEET_REGION")]
     pub region: Option<RegionId>,
-    /// Act as this tenant [default: default]
+    /// Act as this tenant [default: default, but lists cover every tenant]
     #[arg(long, global = true, env = "SANDFLEET_TENANT")]
     pub tenant: Option<TenantId>,
+    /// Read what the server has, even with no leader
+    #[arg(long, global = true)]
+    pub stale: bool,
     /// Print JSON, for scripts
     #[arg(long, global = true, env = "SANDFLEET_JSON", value_parser = FalseyValueParser::new())]
     pub json: bool,

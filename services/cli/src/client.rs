@@ -11,7 +11,7 @@ use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue};
 use hyper::{Method, Request, Response, Uri};
 use hyper_util::rt::TokioIo;
-use sandfleet_events::{Encoding, ErrorBody, Page, RegionId, TenantId};
+use sandfleet_events::{ApiError, Encoding, ErrorBody, Page, RegionId, TenantId};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -35,7 +35,7 @@ pub struct Client {
 /// A refusal that is not in the API's own form, such as a guest's or a proxy's.
 #[derive(Debug, thiserror::Error)]
 #[error("the server answered {0}")]
-pub struct OtherStatus(hyper::StatusCode);
+pub struct OtherStatus(pub hyper::StatusCode);
 
 /// A request, before it is addressed to a server.
 #[derive(Clone)]
@@ -100,6 +100,12 @@ impl Client {
         self
     }
 
+    /// Reads are then answered even with no leader.
+    pub fn stale(mut self, is_stale: bool) -> Self {
+        self.shared_query.extend(is_stale.then(|| ("stale", true.to_string())));
+        self
+    }
+
     pub async fn connect(&self) -> anyhow::Result<SendRequest<Full<Bytes>>> {
         let connecting =
             async { anyhow::Ok(timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.address)).await??) };
@@ -147,6 +153,11 @@ impl Client {
         }
         Ok(all)
     }
+}
+
+/// Whether the same request could succeed later: it is not a refusal, or one that says to try again.
+pub fn is_passing(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<ApiError>().is_none_or(|error| error.code.http_status() >= 429)
 }
 
 pub async fn read(body: Incoming) -> anyhow::Result<Bytes> {

@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use clap::Args;
 use http_body_util::BodyExt;
-use sandfleet_events::{ApiError, FeedItem, PoolId, SandboxId, ServerStatus, WorkerId};
+use sandfleet_events::{FeedItem, PoolId, SandboxId, ServerStatus, WorkerId};
 use serde_json::Value;
 
 use crate::arguments::Global;
-use crate::client::{Call, Client};
+use crate::client::{Call, Client, is_passing};
 use crate::output;
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
@@ -77,8 +77,7 @@ pub async fn follow(global: &Global, client: &Client, call: Call, from: Option<u
             .err()
             .unwrap_or_else(|| anyhow::anyhow!("the feed ended"));
         failures = if began.elapsed() > RECONNECT_PAUSE * 20 { 1 } else { failures + 1 };
-        let is_refusal = error.downcast_ref::<ApiError>().is_some_and(|error| error.code.http_status() < 429);
-        if is_refusal || error.is::<std::io::Error>() || failures > MAX_RECONNECTS {
+        if !is_passing(&error) || error.is::<std::io::Error>() || failures > MAX_RECONNECTS {
             return Err(error);
         }
         if failures == 1 {
@@ -111,10 +110,9 @@ async fn print(global: &Global, client: &Client, call: Call, cursor: &mut u64) -
 
 fn describe(item: &FeedItem) -> String {
     let is_telling = |(name, value): &(&String, &Value)| {
-        !QUIET_FIELDS.contains(&name.as_str())
-            && !value.is_null()
-            && **value != serde_json::json!({})
-            && !(["tenant", "pool"].contains(&name.as_str()) && **value == "default")
+        let is_empty = value.is_null() || **value == serde_json::json!({});
+        let is_default = ["tenant", "pool"].contains(&name.as_str()) && **value == "default";
+        !(is_empty || is_default || QUIET_FIELDS.contains(&name.as_str()))
     };
     let fields = item.fields.iter().filter(is_telling).map(|(name, value)| match value.as_str() {
         Some(word) if !word.contains(' ') => format!("{name}={word}"),

@@ -13,6 +13,7 @@ mod run;
 mod sandbox;
 mod scrub;
 mod signals;
+mod stdio;
 mod streaming;
 mod target;
 mod worker;

@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::bail;
 use clap::Args;
 use sandfleet_actors::{Clock, SystemClock};
-use sandfleet_events::{Renewal, Sandbox, Wait};
+use sandfleet_events::{Labels, Renewal, Sandbox, Uid, Wait};
+use serde::de::IgnoredAny;
 
 use crate::arguments::Global;
 use crate::claiming::{self, ClaimOptions};
@@ -16,8 +17,9 @@ use crate::sandbox::describe_end;
 use crate::signals::{Signals, exit_code_for};
 use crate::{output, streaming};
 
+const RUN_LABEL: &str = "sandfleet/run";
 const SHORTEST_RENEWAL_PAUSE: Duration = Duration::from_millis(200);
-const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
+const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 #[command(
@@ -35,31 +37,49 @@ pub struct Options {
 pub async fn run(global: &Global, options: Options) -> anyhow::Result<ExitCode> {
     let client = global.client()?;
     let is_open_ended = options.claim.ttl.is_none() && options.claim.shutdown_time.is_none();
-    let claim = options.claim.into_claim()?;
+    let mut claim = options.claim.into_claim()?;
+    // No other claim has this label, so an existing sandbox is refused, and not used and then released.
+    let mark = Labels::new([(RUN_LABEL, Uid(rand::random()).to_string())])?;
+    claim.labels = Some(claim.labels.unwrap_or_default().overlaid_with(&mark));
     let mut signals = Signals::catch()?;
-    let sandbox = claiming::submit(&client, &claim, Wait::Running).await?;
-    let id = sandbox.id.clone();
 
-    let using = async {
-        let sandbox = tokio::select! {
-            biased;
-            signal = signals.next() => return Ok(exit_code_for(signal as i32)),
-            sandbox = claiming::wait_until(&client, sandbox, Wait::Running) => sandbox?,
-        };
-        if let Some(end) = describe_end(&sandbox) {
-            bail!("sandbox {id} {end}");
+    let (outcome, release) = tokio::select! {
+        sandbox = claiming::submit(&client, &claim, Wait::Running) => {
+            let sandbox = sandbox?;
+            let release = Call::delete(format_args!("sandboxes/{}", sandbox.id));
+            (use_sandbox(&client, sandbox, &options.command, is_open_ended, &mut signals).await, release)
         }
-        tokio::select! {
-            outcome = streaming::stream(&client, &id, &options.command, &mut signals) => outcome,
-            never = keep_renewing(&client, sandbox), if is_open_ended => match never {},
-        }
+        signal = signals.next() => (Ok(exit_code_for(signal as i32)), Call::delete("sandboxes").with("label", [mark])),
     };
-    let outcome = using.await;
-    let release = Call::delete(format_args!("sandboxes/{id}"));
-    if !matches!(tokio::time::timeout(RELEASE_PATIENCE, client.call::<Sandbox>(&release)).await, Ok(Ok(_))) {
-        output::note(format_args!("could not release sandbox {id}: it ends with its lease"));
+    let is_released = tokio::select! {
+        answer = tokio::time::timeout(RELEASE_PATIENCE, client.call::<IgnoredAny>(&release)) => matches!(answer, Ok(Ok(_))),
+        _ = signals.next() => false,
+    };
+    if !is_released {
+        output::note("could not release the sandbox: it ends with its lease");
     }
     outcome
+}
+
+async fn use_sandbox(
+    client: &Client,
+    sandbox: Sandbox,
+    command: &[String],
+    is_open_ended: bool,
+    signals: &mut Signals,
+) -> anyhow::Result<ExitCode> {
+    let sandbox = tokio::select! {
+        sandbox = claiming::wait_until(client, sandbox, Wait::Running) => sandbox?,
+        signal = signals.next() => return Ok(exit_code_for(signal as i32)),
+    };
+    let id = sandbox.id.clone();
+    if let Some(end) = describe_end(&sandbox) {
+        bail!("sandbox {id} {end}");
+    }
+    tokio::select! {
+        outcome = streaming::stream(client, &id, command, signals) => outcome,
+        never = keep_renewing(client, sandbox), if is_open_ended => match never {},
+    }
 }
 
 /// A renewal that fails is tried again, sooner each time. If the lease runs out, the stream says so.

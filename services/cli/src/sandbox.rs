@@ -52,11 +52,11 @@ pub enum SandboxCommand {
         #[arg(long, value_name = "TIME")]
         shutdown_time: Option<Timestamp>,
     },
-    /// End a sandbox, or all that match a filter
+    /// End sandboxes by id, or all of one tenant's that match a filter
     #[command(visible_alias = "rm", alias = "delete", arg_required_else_help = true)]
     Release {
-        #[arg(conflicts_with = "Filter")]
-        id: Option<SandboxId>,
+        #[arg(conflicts_with = "Filter", value_name = "ID")]
+        ids: Vec<SandboxId>,
         #[command(flatten)]
         filter: Filter,
     },
@@ -121,10 +121,18 @@ pub async fn run(global: &Global, command: SandboxCommand) -> anyhow::Result<Exi
                 );
             }
         }
-        SandboxCommand::Release { id: Some(id), .. } => {
-            show(Call::delete(format_args!("sandboxes/{id}"))).await?
+        SandboxCommand::Release { ids, .. } if !ids.is_empty() => {
+            for id in ids {
+                let sandbox: Sandbox = client.call(&Call::delete(format_args!("sandboxes/{id}"))).await?;
+                let end = output::escaped(&or_empty(describe_end(&sandbox)), &[]);
+                if global.json {
+                    output::json(&sandbox)
+                } else {
+                    output::line(format_args!("sandbox {id} {end}"))
+                }?;
+            }
         }
-        SandboxCommand::Release { id: None, filter } => {
+        SandboxCommand::Release { filter, .. } => {
             let _spinner = output::progress("releasing", None);
             output::one(
                 global,
@@ -153,7 +161,9 @@ async fn create(
     let sandbox = claiming::wait_until(client, claiming::submit(client, &claim, wait).await?, wait).await?;
     output::one(global, &sandbox)?;
     match describe_end(&sandbox) {
-        Some(end) if sandbox.status.reason != Some(Reason::Exited) => bail!("sandbox {} {end}", sandbox.id),
+        Some(end) if sandbox.status.reason != Some(Reason::Exited) => {
+            bail!("sandbox {} {end}. Its id stays taken for a while: use another", sandbox.id)
+        }
         _ => Ok(()),
     }
 }

@@ -6,21 +6,22 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use hyper::body::Incoming;
+use rustix::stdio::{stderr, stdout};
 use sandfleet_events::{ApiError, ErrorCode, Sandbox, SandboxId};
 use sandfleet_guest::protocol::{
     Blob, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent, Program, RpcError, Selector,
     SendInput, SendSignal, Signal, Start, to_json,
 };
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::client::{Call, Client, OtherStatus};
-use crate::output;
 use crate::sandbox::describe_end;
 use crate::signals::{Signals, exit_code_for};
+use crate::{output, stdio};
 
 /// After a stream breaks, the reason may take this many looks to show in the sandbox's status.
 const LOOKS_FOR_A_REASON: usize = 15;
 const LOOK_PAUSE: Duration = Duration::from_millis(100);
+const DOUBLE_PRESS: Duration = Duration::from_secs(2);
 const KILL_PATIENCE: Duration = Duration::from_secs(2);
 
 struct Session<'a> {
@@ -73,14 +74,10 @@ impl Session<'_> {
     }
 
     async fn show_output(&self, mut events: Events<Incoming>) -> anyhow::Result<ExitCode> {
-        async fn write(mut to: impl AsyncWrite + Unpin, Blob(bytes): Blob) -> std::io::Result<()> {
-            to.write_all(&bytes).await?;
-            to.flush().await
-        }
         loop {
             match events.next().await {
-                Ok(ProcessEvent::Data(Output::Stdout(bytes))) => write(tokio::io::stdout(), bytes).await?,
-                Ok(ProcessEvent::Data(Output::Stderr(bytes))) => write(tokio::io::stderr(), bytes).await?,
+                Ok(ProcessEvent::Data(Output::Stdout(bytes))) => stdio::write_all(stdout(), bytes.0).await?,
+                Ok(ProcessEvent::Data(Output::Stderr(bytes))) => stdio::write_all(stderr(), bytes.0).await?,
                 Ok(ProcessEvent::Start { .. }) => {}
                 Ok(ProcessEvent::End(end)) => {
                     if !end.exited && end.exit_code == 128 + Signal::Kill as i32 {
@@ -95,36 +92,31 @@ impl Session<'_> {
         }
     }
 
-    /// The first Ctrl-C goes to the command. The second gives up on it.
+    /// Each signal goes to the command, but two in quick succession give up on it.
     async fn pass_signals(&self, process: Selector, signals: &mut Signals) -> Signal {
-        let first = signals.next().await;
-        let passing = async {
-            self.signal(process, first).await;
-            std::future::pending().await
-        };
-        tokio::select! {
-            second = signals.next() => second,
-            never = passing => never,
+        loop {
+            let signal = signals.next().await;
+            tokio::select! {
+                second = signals.next() => return second,
+                _ = futures::future::join(self.signal(process, signal), tokio::time::sleep(DOUBLE_PRESS)) => {}
+            }
         }
     }
 
     /// Fails only if input was lost on the way, which must not pass for its end.
     async fn pass_input(&self, process: Selector) -> anyhow::Result<Infallible> {
-        let mut stdin = tokio::io::stdin();
         loop {
-            let mut bytes = Vec::with_capacity(INPUT_BYTES);
-            let is_end = stdin.read_buf(&mut bytes).await.unwrap_or(0) == 0;
-            let sent = match is_end {
-                true => self.call(Method::CloseStdin, to_json(&CloseStdin { process })).await,
+            let bytes = stdio::read_stdin(INPUT_BYTES)
+                .await
+                .map_err(|error| anyhow!("cannot read the input: {error}"))?;
+            let is_end = bytes.is_empty();
+            let (method, body) = match is_end {
+                true => (Method::CloseStdin, to_json(&CloseStdin { process })),
                 false => {
-                    self.call(
-                        Method::SendInput,
-                        to_json(&SendInput { process, input: Input { stdin: Blob(bytes) } }),
-                    )
-                    .await
+                    (Method::SendInput, to_json(&SendInput { process, input: Input { stdin: Blob(bytes) } }))
                 }
             };
-            match sent {
+            match self.call(method, body).await {
                 Ok(_) if !is_end => {}
                 // If the sandbox or the guest has refused, the output tells why.
                 Err(error) if !is_refusal_by_the_sandbox(&error) => {
@@ -153,6 +145,6 @@ impl Session<'_> {
 }
 
 fn is_refusal_by_the_sandbox(error: &anyhow::Error) -> bool {
-    error.is::<OtherStatus>()
+    error.downcast_ref().is_some_and(|OtherStatus(status)| matches!(status.as_u16(), 400 | 404))
         || error.downcast_ref::<ApiError>().is_some_and(|error| error.code == ErrorCode::Conflict)
 }

@@ -30,7 +30,7 @@ impl Global {
         let token =
             self.token.clone().or_else(|| dev.as_ref().map(|dev| SecretString::from(dev.token.as_str())));
         let token = token.context("there is no token for this server: set SANDFLEET_TOKEN")?;
-        Ok(Client::new(url, &token)?.within(self.region.as_ref(), self.tenant.as_ref()))
+        Ok(Client::new(url, &token)?.within(self.region.as_ref(), self.tenant.as_ref()).stale(self.stale))
     }
 
     pub fn bus(&self) -> anyhow::Result<(NatsUrl, RegionId)> {

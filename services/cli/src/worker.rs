@@ -150,6 +150,11 @@ pub async fn run(global: &Global, command: WorkerCommand) -> anyhow::Result<()> 
         WorkerCommand::Update { worker: Guarded { id, uid }, version, changes, remove_label } => {
             let (path, (labels, epoch)) = (format!("workers/{id}"), changes.read()?);
             let mut worker: Worker = client.call(&Call::get(&path)).await?;
+            if let Some(key) = remove_label.iter().find(|key| worker.labels.get(key).is_none()) {
+                bail!(
+                    "worker {id} has no label {key} of the operator's. An agent's own are set with `sandfleet agent --label`"
+                );
+            }
             let kept =
                 worker.labels.iter().filter(|(key, _)| !remove_label.iter().any(|removed| removed == key));
             worker.labels = Labels::new(kept.chain(labels.iter()))?;

@@ -15,7 +15,7 @@ use tokio::task::{LocalSet, spawn_local};
 use crate::handover::{
     LEASE_FD, Lease, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY, SOCKET_FD, Setup, USER_ID,
 };
-use crate::processes::{HOME, Process, Processes};
+use crate::processes::{HOME, Process, Processes, Wiring};
 use crate::protocol::{Output, Program, RpcError, to_json};
 use crate::service::serve;
 use crate::tail::TailWriter;
@@ -36,7 +36,7 @@ pub fn run() -> io::Result<()> {
     let listener = UnixListener::from(inherit(SOCKET_FD)?);
     let [lease, output, mut outcome] =
         [inherit(LEASE_FD)?, inherit(OUTPUT_FD)?, inherit(OUTCOME_FD)?].map(File::from);
-    // If the agent died before it recorded this sandbox, the input is cut short and the sandbox ends here.
+    // If the agent died while it started this sandbox, the input is cut short and the sandbox ends here.
     let setup: Setup = serde_json::from_reader(io::stdin().lock())?;
     furnish()?;
 
@@ -79,7 +79,8 @@ async fn live(setup: Setup, listener: UnixListener, lease: &File, output: TailWr
 
     // An agent that has died by now adopts the sandbox when it returns.
     let _ = io::stdout().write_all(READY).and_then(|()| io::stdout().flush());
-    let main = (!setup.command.is_empty()).then(|| processes.start(&Program::of(&setup.command), false));
+    let main =
+        (!setup.command.is_empty()).then(|| processes.start(&Program::of(&setup.command), Wiring::Main));
     tokio::select! {
         outcome = follow_main(main, output) => Ok(outcome),
         expired = outlive(lease) => expired.map(|()| Outcome::Expired),

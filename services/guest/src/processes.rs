@@ -8,15 +8,19 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::rc::Rc;
+use std::time::Duration;
 
 use rustix::process::{Pid, WaitOptions, WaitStatus, kill_process_group};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, oneshot};
+use tokio::time::{Instant, timeout_at};
 
 use crate::protocol::{Blob, End, Output, Program, RpcCode, RpcError, Signal};
 
 pub(crate) const HOME: &str = "/home/user";
+/// How long after a command's exit its outputs are read, if something keeps them open.
+const LINGER: Duration = Duration::from_millis(250);
 const READ_BYTES: usize = 64 << 10;
 const BASE_ENV: [(&str, &str); 4] = [
     ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
@@ -28,6 +32,14 @@ const BASE_ENV: [(&str, &str); 4] = [
 pub(crate) struct Processes {
     env: BTreeMap<String, String>,
     running: RefCell<HashMap<u32, Entry>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Wiring {
+    /// No input, and both outputs on one pipe, which keeps their order.
+    Main,
+    WithInput,
+    WithoutInput,
 }
 
 struct Entry {
@@ -51,7 +63,7 @@ impl Processes {
         Self { env, running: RefCell::default() }
     }
 
-    pub fn start(&self, program: &Program, has_stdin: bool) -> Result<Process, RpcError> {
+    pub fn start(&self, program: &Program, wiring: Wiring) -> Result<Process, RpcError> {
         let folder = Path::new(HOME).join(program.cwd.as_deref().unwrap_or_default());
         if !folder.is_dir() && program.cwd.is_some() {
             return Err(RpcError::new(RpcCode::InvalidArgument, format!("cwd: {folder:?} is not a folder")));
@@ -64,6 +76,11 @@ impl Processes {
             };
             RpcError::new(code, format!("cannot run {:?}: {error}", program.cmd))
         };
+        let (stdout, stdout_for_child) = io::pipe().map_err(failed)?;
+        let (stderr, stderr_for_child) = match wiring {
+            Wiring::Main => (None, stdout_for_child.try_clone().map_err(failed)?),
+            _ => io::pipe().map(|(reader, writer)| (Some(reader), writer)).map_err(failed)?,
+        };
         let child = Command::new(&program.cmd)
             .args(&program.args)
             .env_clear()
@@ -71,9 +88,9 @@ impl Processes {
             .envs(self.env.iter().chain(&program.envs))
             .current_dir(if folder.is_dir() { &folder } else { Path::new("/") })
             .process_group(0)
-            .stdin(if has_stdin { Stdio::piped() } else { Stdio::null() })
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
+            .stdin(if wiring == Wiring::WithInput { Stdio::piped() } else { Stdio::null() })
+            .stdout(stdout_for_child)
+            .stderr(stderr_for_child)
             .spawn()
             .map_err(failed)?;
         let pid = child.id();
@@ -83,7 +100,7 @@ impl Processes {
         let stdin =
             child.stdin.map(|stdin| pipe::Sender::from_owned_fd(stdin.into())).transpose().map_err(failed)?;
         let output = |fd: Option<OwnedFd>| fd.map(pipe::Receiver::from_owned_fd).transpose().map_err(failed);
-        let outputs = [output(child.stdout.map(Into::into))?, output(child.stderr.map(Into::into))?];
+        let outputs = [output(Some(stdout.into()))?, output(stderr.map(Into::into))?];
         let (exit, exited) = oneshot::channel();
         self.running
             .borrow_mut()
@@ -137,13 +154,18 @@ impl Process {
     /// Gives all output to `sink`, and then the exit. While `sink` is slow, so is the process.
     pub async fn follow(mut self, mut sink: impl AsyncFnMut(Output)) -> End {
         let end = loop {
-            let [stdout, stderr] = &mut self.outputs;
             tokio::select! {
-                bytes = read(stdout) => sink(Output::Stdout(bytes)).await,
-                bytes = read(stderr) => sink(Output::Stderr(bytes)).await,
+                output = next_output(&mut self.outputs) => if let Some(output) = output { sink(output).await },
                 end = &mut self.exit => break end.unwrap_or_default(),
             }
         };
+        // Output may still be on its way through a helper, such as `tee`.
+        let linger_until = Instant::now() + LINGER;
+        while self.outputs.iter().any(Option::is_some) && Instant::now() < linger_until {
+            if let Ok(Some(output)) = timeout_at(linger_until, next_output(&mut self.outputs)).await {
+                sink(output).await;
+            }
+        }
         // A child in the background may hold the pipes open, so take only what is in them now.
         for (pipe, output) in self.outputs.into_iter().zip(OUTPUTS) {
             let Some(mut pipe) = pipe else { continue };
@@ -160,14 +182,20 @@ impl Process {
     }
 }
 
-/// Never returns once the pipe has ended.
-async fn read(pipe: &mut Option<pipe::Receiver>) -> Blob {
-    if let Some(open) = pipe {
-        let mut bytes = Vec::with_capacity(READ_BYTES);
-        if open.read_buf(&mut bytes).await.unwrap_or(0) > 0 {
-            return Blob(bytes);
-        }
-        *pipe = None;
+/// None when one of the pipes has just ended. Never returns once both have.
+async fn next_output([stdout, stderr]: &mut [Option<pipe::Receiver>; 2]) -> Option<Output> {
+    tokio::select! {
+        bytes = read(stdout) => bytes.map(Output::Stdout),
+        bytes = read(stderr) => bytes.map(Output::Stderr),
     }
-    std::future::pending().await
+}
+
+async fn read(pipe: &mut Option<pipe::Receiver>) -> Option<Blob> {
+    let Some(open) = pipe else { return std::future::pending().await };
+    let mut bytes = Vec::with_capacity(READ_BYTES);
+    if open.read_buf(&mut bytes).await.unwrap_or(0) == 0 {
+        *pipe = None;
+        return None;
+    }
+    Some(Blob(bytes))
 }

@@ -203,6 +203,11 @@ impl Start {
 
     pub(crate) fn decode(body: &[u8]) -> Result<Self, RpcError> {
         let invalid = |message: String| RpcError::new(RpcCode::InvalidArgument, message);
+        if body.starts_with(b"{") {
+            return Err(invalid(
+                "Start takes an envelope: put a 0 byte and the length, in 4 big-endian bytes, first".into(),
+            ));
+        }
         let json = take_message(&mut BytesMut::from(body))?
             .ok_or_else(|| invalid("the request is cut short".into()))?;
         serde_json::from_slice(&json).map_err(|error| invalid(error.to_string()))

@@ -16,7 +16,7 @@ use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
-use crate::processes::Processes;
+use crate::processes::{Processes, Wiring};
 use crate::protocol::{
     CloseStdin, MAX_MESSAGE_BYTES, Method, ProcessEvent, RpcCode, RpcError, STREAM_TYPE, SendInput,
     SendSignal, Signal, Start, TIMEOUT_HEADER, event_message, last_message, to_json,
@@ -96,7 +96,8 @@ async fn run(
 ) -> Result<(), RpcError> {
     // A client that hangs up does not end the process. Its output is then dropped.
     let send = async |event| drop(messages.send(event_message(event)).await);
-    let process = processes.start(&request.process, request.stdin.unwrap_or(true))?;
+    let wiring = if request.stdin == Some(false) { Wiring::WithoutInput } else { Wiring::WithInput };
+    let process = processes.start(&request.process, wiring)?;
     let pid = process.pid;
     send(ProcessEvent::Start { pid }).await;
     let mut following = pin!(process.follow(async |output| send(ProcessEvent::Data(output)).await));

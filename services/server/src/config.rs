@@ -40,6 +40,17 @@ fn advice(message: &str) -> Option<String> {
     }
     let mut names = message.strip_prefix("unknown ")?.split('`').skip(1).step_by(2);
     let unknown = names.next()?;
+    let has_it = |section: &&str| {
+        toml::from_str::<Settings>(&format!("{section}.{unknown} = []"))
+            .is_err_and(|error| !error.message().starts_with("unknown "))
+    };
+    if let Some(section) = ["leases", "heartbeats", "scheduler"]
+        .into_iter()
+        .find(has_it)
+        .filter(|_| names.clone().any(|name| name == "leases"))
+    {
+        return Some(format!("\nput it under [{section}]"));
+    }
     let nearest =
         names.max_by(|a, b| strsim::jaro_winkler(unknown, a).total_cmp(&strsim::jaro_winkler(unknown, b)))?;
     Some(format!("\nthe nearest known one is `{nearest}`"))
@@ -70,6 +81,7 @@ mod tests {
     #[test]
     fn an_unknown_key_is_refused_with_the_nearest_known_one() {
         assert!(refusal("[leases]\nmax_tll = \"1h\"").ends_with("the nearest known one is `max_ttl`"));
+        assert!(refusal("interval = '1s'").ends_with("put it under [heartbeats]"));
         assert!(refusal("[hartbeats]").ends_with("the nearest known one is `heartbeats`"));
         assert!(refusal("[scheduler]\nalgorithm = \"spred\"").ends_with("the nearest known one is `spread`"));
     }
@@ -77,11 +89,11 @@ mod tests {
     #[test]
     fn a_value_that_cannot_work_is_refused_by_its_key() {
         assert!(refusal("[leases]\nmax_ttl = 60").contains("with a unit"));
-        assert!(refusal("[heartbeats]\ninterval = \"0s\"").starts_with("heartbeats.interval is 0s"));
+        assert!(refusal("[heartbeats]\ninterval = \"0s\"").starts_with("heartbeats.interval is 0ms"));
         assert!(
             refusal("[heartbeats]\nlost_after = \"1s\"").starts_with("heartbeats.not_ready_after is 15s")
         );
-        assert!(refusal("[pools.a]\nmax_ttl = \"25h\"").starts_with("pools.a.max_ttl is 1day 1h"));
+        assert!(refusal("[pools.a]\nmax_ttl = \"25h\"").starts_with("pools.a.max_ttl is 25h"));
         assert!(refusal("[\0l\0").contains("UTF-8"));
     }
 }

@@ -23,6 +23,7 @@ use api::Api;
 pub use config::read_settings;
 use leadership::Leadership;
 
+const SHORTEST_SAFE_TOKEN: usize = 16;
 const BACKLOG: u32 = 4096;
 
 #[derive(Debug)]
@@ -50,6 +51,11 @@ impl Server {
                 is_printable,
                 "SANDFLEET_ADMIN_TOKEN must be printable ASCII with no space: try `openssl rand -hex 24`"
             );
+            if token.len() < SHORTEST_SAFE_TOKEN {
+                tracing::warn!(
+                    "SANDFLEET_ADMIN_TOKEN is short enough to guess: make one with `openssl rand -hex 24`"
+                );
+            }
         }
         let listen = || {
             let socket = if options.listen.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };

@@ -114,7 +114,8 @@ pub fn sandbox_folders(agent: &Path) -> Vec<PathBuf> {
 }
 
 pub fn guest_pid(sandbox_folder: &Path) -> u32 {
-    fs::read_to_string(sandbox_folder.join("pid")).unwrap().parse().unwrap()
+    let info: Value = serde_json::from_slice(&fs::read(sandbox_folder.join("bwrap.json")).unwrap()).unwrap();
+    info["child-pid"].as_u64().unwrap().try_into().unwrap()
 }
 
 impl Cluster {
@@ -204,9 +205,11 @@ impl Cluster {
     pub async fn check_log(&self) {
         let log = EventLog::open(&self.bus().await).await.unwrap();
         let (last, mut checker) = (log.last_sequence().await.unwrap(), Checker::default());
-        let mut entries = log.read_after(0).await.unwrap().take(last as usize);
-        while let Some(entry) = soon("the log is read", entries.next()).await {
-            match entry.unwrap().frame {
+        let (mut entries, mut read) = (log.read_after(0).await.unwrap(), 0);
+        while read < last {
+            let entry = soon("the log is read", entries.next()).await.unwrap().unwrap();
+            read = entry.sequence;
+            match entry.frame {
                 Err(FrameError::NotAFrame) => {}
                 frame => checker.check(&frame.unwrap()).unwrap(),
             }

@@ -148,7 +148,8 @@ fn write_private(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
         let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         writeln!(draft, "{}", serde_json::to_string_pretty(value)?)?;
         draft.as_file().sync_all()?;
-        anyhow::Ok(drop(draft.persist(path)?))
+        draft.persist(path)?;
+        anyhow::Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -153,8 +153,8 @@ impl Api {
         let agent = worker.and_then(|worker| worker.status.instance.map(|instance| (worker.id, instance)));
         let (worker, instance) = agent
             .ok_or_else(|| ApiError::not_found(format!("the worker of sandbox {} is gone", sandbox.key)))?;
-        let request = TunnelRequest { instance, sandbox: sandbox.uid, service };
-        let tunnel = Tunnel::open(&self.link()?.bus, &worker, Uid(rand::random()), request).await;
+        let request = TunnelRequest { sandbox: sandbox.uid, service };
+        let tunnel = Tunnel::open(&self.link()?.bus, &worker, &instance, Uid(rand::random()), request).await;
         Ok((tunnel.map_err(|error| unreachable_sandbox(&sandbox.key, &error.to_string()))?, pass))
     }
 

@@ -79,7 +79,13 @@ impl Api {
     pub fn fleet(&self) -> Result<Fleet, ApiError> {
         match &*self.role.borrow() {
             Role::Leader(fleet) => Ok(fleet.clone()),
-            Role::Standby => Err(ApiError::no_leader("this server is a standby: send writes to the leader")),
+            Role::Standby => {
+                let leader =
+                    self.view.leader().map(|leader| format!(" server {leader},")).unwrap_or_default();
+                Err(ApiError::no_leader(format!(
+                    "this server is a standby: send writes to{leader} the leader"
+                )))
+            }
             Role::Waiting(why) => Err(no_leader(why)),
         }
     }

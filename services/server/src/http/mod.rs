@@ -81,7 +81,7 @@ fn authenticate<B>(api: &Api, request: &Request<B>) -> Result<(), ApiError> {
     let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let (_, token) = header
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        .ok_or_else(|| refusal("there is no token: send the header `Authorization: Bearer TOKEN`"))?;
+        .ok_or_else(|| refusal("there is no bearer token: send the header `Authorization: Bearer TOKEN`"))?;
     match api.view.token() {
         // Digests are compared, so the time taken tells nothing of the token.
         Some(digest) if digest == token_digest(token) => Ok(()),

@@ -63,7 +63,7 @@ pub(super) async fn list(api: State, mut query: Query) -> Answer {
 #[utoipa::path(delete, path = "/v1/sandboxes", operation_id = "release_sandboxes", tag = "sandboxes",
     params(Filtered, AsTenant), responses((status = 200, body = ReleasedCount, description = "They are released")))]
 pub(super) async fn release_all(api: State, mut query: Query) -> Answer {
-    let filter = take_filter(&mut query)?;
+    let mut filter = take_filter(&mut query)?;
     query.finish()?;
     if filter.tenant.is_none() && filter.query == SandboxQuery::default() {
         return Err(ApiError::invalid(
@@ -71,6 +71,8 @@ pub(super) async fn release_all(api: State, mut query: Query) -> Answer {
         )
         .into());
     }
+    // Only a list covers every tenant.
+    filter.tenant.get_or_insert_default();
     ok(&api.release_all(filter).await?)
 }
 

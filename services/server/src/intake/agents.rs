@@ -13,18 +13,18 @@ use sandfleet_events::{ApiError, Encoding, Timestamp};
 use super::{check_sender, closed, decode, note_dropped};
 
 /// The stream keeps each worker's last heartbeat, so a new leader need not wait for the next one. A stored
-/// one counts only if it is younger than `max_age`, and came after the log's `last_write`: the previous
-/// leader may have acted on an earlier one, or deleted its worker since.
+/// one counts only if it is younger than `max_age`, and came after `stored_after`, the log's last write: the
+/// previous leader may have acted on an earlier one, or deleted its worker since.
 pub(super) async fn heartbeats(
     bus: Bus,
     fleet: Fleet,
     max_age: Duration,
-    last_write: Timestamp,
+    stored_after: Option<Timestamp>,
 ) -> Result<impl Future<Output = BusError>, BusError> {
     let config = push::OrderedConfig {
         deliver_subject: bus.nats.new_inbox(),
         filter_subject: bus.subjects.heartbeats("*"),
-        deliver_policy: DeliverPolicy::LastPerSubject,
+        deliver_policy: stored_after.map_or(DeliverPolicy::New, |_| DeliverPolicy::LastPerSubject),
         ..Default::default()
     };
     let stream = StreamKind::Heartbeats.name(&bus.subjects);
@@ -37,7 +37,7 @@ pub(super) async fn heartbeats(
     Ok(async move {
         while let Some(Ok(message)) = messages.next().await {
             let age = message.info().ok().and_then(|info| created.duration_since(info.published.into()).ok());
-            if age.is_some_and(|age| age > max_age || began - age <= last_write) {
+            if age.is_some_and(|age| age > max_age || Some(began - age) <= stored_after) {
                 continue;
             }
             let heard_at = age.map_or_else(|| SystemClock.now(), |age| began - age);

@@ -17,17 +17,17 @@ pub(crate) use agents::reports;
 
 use crate::api::Api;
 
-/// Each task ends only when the term should. `last_write` is when the previous leader last wrote.
+/// Each task ends only when the term should. Stored heartbeats are read only if `stored_after` is given.
 pub(crate) async fn start(
     tasks: &mut JoinSet<BusError>,
     api: &Arc<Api>,
     bus: &Bus,
     fleet: &Fleet,
     settings: &Settings,
-    last_write: Timestamp,
+    stored_after: Option<Timestamp>,
 ) -> Result<(), BusError> {
     tasks.spawn(
-        agents::heartbeats(bus.clone(), fleet.clone(), settings.heartbeats.not_ready_after, last_write)
+        agents::heartbeats(bus.clone(), fleet.clone(), settings.heartbeats.not_ready_after, stored_after)
             .await?,
     );
     tasks.spawn(queues::epochs(bus.clone(), fleet.clone()).await?);

@@ -1,9 +1,10 @@
 //! The work queues of claims and epoch bumps. A message is acknowledged once its effect is committed.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use async_nats::Message;
-use async_nats::jetstream::consumer::pull;
+use async_nats::jetstream::consumer::{PullConsumer, pull};
 use futures::{StreamExt, TryStreamExt};
 use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
@@ -80,6 +81,7 @@ async fn consume<Handling: Future<Output = Result<(), ApiError>>>(
     };
     let consumer = bus.jetstream().create_consumer_on_stream(config, queue.name(&bus.subjects)).await;
     let consumer = consumer.map_err(BusError::while_doing("open a work queue"))?;
+    bus.clear_queue(queue, consumer.cached_info().delivered.stream_sequence).await?;
     let batches =
         consumer.stream().max_messages_per_batch(MAX_UNACKNOWLEDGED).max_bytes_per_batch(BATCH_BYTES);
     let messages = batches.messages().await.map_err(BusError::while_doing("read a work queue"))?;
@@ -93,6 +95,23 @@ async fn consume<Handling: Future<Output = Result<(), ApiError>>>(
                 message.ack().await.map_err(BusError::while_doing("acknowledge a queued message"))
             }
         });
-        consuming.await.err().unwrap_or_else(closed)
+        tokio::select! {
+            consumed = consuming => consumed.err().unwrap_or_else(closed),
+            Err(error) = clear_what_keeps_returning(&bus, queue, &consumer) => error,
+        }
     })
+}
+
+async fn clear_what_keeps_returning(
+    bus: &Bus,
+    queue: StreamKind,
+    consumer: &PullConsumer,
+) -> Result<Infallible, BusError> {
+    loop {
+        tokio::time::sleep(REDELIVER_AFTER).await;
+        let info = consumer.get_info().await.map_err(BusError::while_doing("look at a work queue"))?;
+        if info.num_redelivered > 0 {
+            bus.clear_queue(queue, info.delivered.stream_sequence).await?;
+        }
+    }
 }

@@ -7,7 +7,7 @@ use async_nats::{Request, RequestErrorKind};
 use futures::TryStreamExt;
 use sandfleet_bus::internal::{BusError, LogEntry};
 use sandfleet_events::frame::FrameError;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Leadership;
 use crate::api::Role;
@@ -27,6 +27,7 @@ impl Leadership {
                  Restore its data folder, or restart the server to go on from what is left"
             )));
         }
+        self.log.clear_tail(last).await?;
         tokio::select! {
             Err(error) = self.fold_after(read) => Err(error),
             outcome = self.outlast_the_leader() => outcome,
@@ -56,10 +57,21 @@ impl Leadership {
         Err(BusError::Unavailable("NATS stopped sending the log".to_owned()))
     }
 
+    async fn catch_up(&self) -> Result<(), BusError> {
+        let (view, last) = (&self.api.view, self.log.last_sequence().await?);
+        // What follows the last frame may never be delivered.
+        while timeout(PING_PAUSE, view.reach(last)).await.is_err() {
+            if self.log.clear_tail(last).await? <= view.position().sequence {
+                view.pass(last);
+            }
+        }
+        Ok(())
+    }
+
     async fn outlast_the_leader(&self) -> Result<(), BusError> {
         let view = &self.api.view;
         loop {
-            view.reach(self.log.last_sequence().await?).await;
+            self.catch_up().await?;
             let before = view.position();
             let ping = Request::new().timeout(Some(PING_TIMEOUT));
             match self

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_nats::Subscriber;
@@ -30,7 +31,9 @@ impl Leadership {
         end: impl Future<Output = BusError>,
     ) -> Result<Infallible, BusError> {
         let mut tasks = JoinSet::new();
-        let last_write = self.api.view.position().head.at;
+        // Only a server's first term reads stored heartbeats, since one of them may be what ended it.
+        let is_first_term = !self.has_led.swap(true, Ordering::Relaxed);
+        let stored_after = is_first_term.then(|| self.api.view.position().head.at);
         // Both come first: spawning actors takes a while, and their first orders draw reports.
         let pings = self.bus.nats.subscribe(self.bus.subjects.leader()).await.map_err(unavailable)?;
         let reports = self.bus.nats.subscribe(self.bus.subjects.reports("*")).await.map_err(unavailable)?;
@@ -42,7 +45,7 @@ impl Leadership {
         let leading = async {
             let Term { fleet, deposed } = elected.await.map_err(unavailable)?.map_err(unavailable)?;
             tasks.spawn(intake::reports(self.bus.clone(), reports, fleet.clone()));
-            intake::start(&mut tasks, &self.api, &self.bus, &fleet, &self.settings, last_write).await?;
+            intake::start(&mut tasks, &self.api, &self.bus, &fleet, &self.settings, stored_after).await?;
             tasks.spawn(confirm_leadership(fleet.clone()));
             self.api.set_role(Role::Leader(fleet));
             let head = self.api.view.position().head;

@@ -6,6 +6,7 @@ mod leader;
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use sandfleet_actors::Settings;
@@ -26,6 +27,7 @@ pub(crate) struct Leadership {
     log: EventLog,
     settings: Arc<Settings>,
     first_token: Option<Digest>,
+    has_led: AtomicBool,
 }
 
 impl Leadership {
@@ -37,7 +39,7 @@ impl Leadership {
     ) -> Result<Self, BusError> {
         let log = EventLog::open(&bus).await?;
         api.attach(bus.clone(), log.clone());
-        Ok(Self { api, bus, log, settings: Arc::new(settings), first_token })
+        Ok(Self { api, bus, log, settings: Arc::new(settings), first_token, has_led: AtomicBool::new(false) })
     }
 
     /// Returns only for a fault that trying again cannot mend.

@@ -17,7 +17,10 @@ const MAX_TASKS: u32 = 1024;
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const LEAST_CPU_QUOTA_MICROS: u64 = 1000;
 /// A group stays busy for a moment after its last process is killed.
-const REMOVE_ATTEMPTS: u32 = 100;
+const REMOVE_ATTEMPTS: u64 = 100;
+const NAME_PREFIX: &str = "sandfleet-";
+/// A younger group may be empty because another agent is still starting its sandbox.
+const ABANDONED_AFTER: Duration = Duration::from_mins(1);
 
 /// A group of either version: the agent's own, or a sandbox's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,11 +63,29 @@ impl Cgroups {
     }
 
     pub(super) fn for_sandbox(&self, uid: Uid) -> Cgroup {
-        let name = format!("sandfleet-{uid}");
+        let name = format!("{NAME_PREFIX}{uid}");
         match &self.0 {
             Cgroup::V2(folder) => Cgroup::V2(folder.join(name)),
             Cgroup::V1 { cpu, memory, pids } => {
                 Cgroup::V1 { cpu: cpu.join(&name), memory: memory.join(&name), pids: pids.join(name) }
+            }
+        }
+    }
+
+    /// Removes the empty groups of sandboxes whose agent never returned. The kernel refuses to remove one in use.
+    pub(super) fn sweep(&self) {
+        let entries = self.0.folders().into_iter().flat_map(fs::read_dir).flatten().flatten();
+        for entry in entries {
+            let name = entry.file_name();
+            let is_ours =
+                name.to_str().and_then(|name| name.strip_prefix(NAME_PREFIX)?.parse::<Uid>().ok()).is_some();
+            let age = entry
+                .metadata()
+                .and_then(|metadata| metadata.modified())
+                .ok()
+                .and_then(|time| time.elapsed().ok());
+            if is_ours && age > Some(ABANDONED_AFTER) {
+                let _ = fs::remove_dir(entry.path());
             }
         }
     }
@@ -175,22 +196,18 @@ impl Cgroup {
         counters.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|kills| kills != "0")
     }
 
-    pub async fn remove(&self) {
+    pub async fn remove(&self) -> io::Result<()> {
         for folder in self.folders() {
-            for attempt in 1..=REMOVE_ATTEMPTS {
-                match fs::remove_dir(folder) {
-                    Err(error) if error.kind() == ErrorKind::ResourceBusy && attempt < REMOVE_ATTEMPTS => {
-                        tokio::time::sleep(Duration::from_millis(attempt.into())).await;
-                        continue;
-                    }
-                    Err(error) if error.kind() != ErrorKind::NotFound => {
-                        tracing::warn!("cannot remove {}: {error}", folder.display())
-                    }
-                    _ => {}
+            let mut pauses = (1..REMOVE_ATTEMPTS).map(Duration::from_millis);
+            while let Err(error) = fs::remove_dir(folder) {
+                match (error.kind(), pauses.next()) {
+                    (ErrorKind::NotFound, _) => break,
+                    (ErrorKind::ResourceBusy, Some(pause)) => tokio::time::sleep(pause).await,
+                    _ => return Err(error),
                 }
-                break;
             }
         }
+        Ok(())
     }
 }
 

@@ -17,7 +17,7 @@ use super::seccomp;
 use crate::driver::Tag;
 
 const SECCOMP_FD: RawFd = 8;
-/// bubblewrap writes the guest's pid here, as JSON.
+
 const INFO_FD: RawFd = 9;
 const FIRST_FREE_FD: RawFd = 10;
 
@@ -82,42 +82,21 @@ impl Launcher {
     }
 
     /// The guest's standard input, output and error are pipes.
-    pub fn command(
-        &self,
-        tag: &Tag,
-        files: GuestFiles,
-        info: OwnedFd,
-        cgroup_doors: Vec<File>,
-    ) -> io::Result<Command> {
-        // Files count as memory. With a quarter left over, a full disk is an error and not a kill.
-        let disk_bytes = ((u64::from(tag.size.memory_mib) << 20) / 4 * 3).to_string();
+    pub fn command(&self, tag: &Tag, files: GuestFiles, cgroup_doors: Vec<File>) -> io::Result<Command> {
+        // Files count as memory. With an eighth left over, a full disk is an error and not a kill.
+        let eighth = (u64::from(tag.size.memory_mib) << 20) / 8;
+        let [disk_bytes, shared_bytes] = [6 * eighth, eighth].map(|bytes| bytes.to_string());
         let user = USER_ID.to_string();
         let mut command = Command::new(&self.bwrap);
         command
             .args(["--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"])
-            .args([
-                "--unshare-cgroup-try",
-                "--disable-userns",
-                "--cap-drop",
-                "ALL",
-                "--new-session",
-                "--as-pid-1",
-            ])
+            .args(["--unshare-cgroup-try", "--disable-userns"])
+            .args(["--cap-drop", "ALL", "--new-session", "--as-pid-1"])
             .args(["--uid", &user, "--gid", &user, "--hostname", "sandbox"])
             .args(["--size", &disk_bytes, "--tmpfs", "/"])
             .args(&self.system_mounts)
-            .args([
-                "--proc",
-                "/proc",
-                "--dev",
-                "/dev",
-                "--size",
-                &disk_bytes,
-                "--tmpfs",
-                "/dev/shm",
-                "--remount-ro",
-                "/dev",
-            ])
+            .args(["--proc", "/proc", "--dev", "/dev"])
+            .args(["--size", &shared_bytes, "--tmpfs", "/dev/shm", "--remount-ro", "/dev"])
             .args(["--seccomp", &SECCOMP_FD.to_string(), "--info-fd", &INFO_FD.to_string()])
             .args(["--", &format!("/proc/self/fd/{PROGRAM_FD}"), "guest"])
             .env_clear()
@@ -141,7 +120,7 @@ impl Launcher {
             (OUTCOME_FD, files.outcome),
             (PROGRAM_FD, self.guest.try_clone()?.into()),
             (SECCOMP_FD, filter.into()),
-            (INFO_FD, info),
+            (INFO_FD, files.info),
         ];
         // Each is first moved out of the way, so that putting one in place cannot close another.
         let lifted =
@@ -162,6 +141,10 @@ fn prepare_child(command: &mut Command, cgroup_doors: Vec<File>, inherited: Vec<
         }
         // A session of its own, so that Ctrl-C at the agent's terminal leaves the sandbox running.
         rustix::process::setsid()?;
+        for signal in 1..libc::SIGSYS {
+            // SAFETY: it takes no handler. A signal that the agent ignores would stay ignored in the sandbox.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
         // SAFETY: it takes no pointer. It keeps whatever the agent itself inherited out of the sandbox.
         // Kernels before 5.11 lack it, and descriptors that the agent opens close on exec anyway.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };

@@ -19,7 +19,9 @@ use super::cgroups::Cgroup;
 use crate::driver::{Lease, Tag};
 
 const RECORD: &str = "sandbox.json";
-const PID: &str = "pid";
+/// bubblewrap writes the guest's pid here before it lets the guest run, so none runs unrecorded. It is a file
+/// and not a pipe, because a write to a dead agent would kill bubblewrap and strand its child.
+const INFO: &str = "bwrap.json";
 const LEASE: &str = "lease";
 const OUTPUT: &str = "output";
 const OUTCOME: &str = "outcome";
@@ -36,12 +38,13 @@ pub(super) struct Record {
 #[derive(Clone)]
 pub(super) struct Folder(PathBuf);
 
-/// What the guest inherits.
+/// What bubblewrap and the guest inherit.
 pub(super) struct GuestFiles {
     pub socket: OwnedFd,
     pub lease: OwnedFd,
     pub output: OwnedFd,
     pub outcome: OwnedFd,
+    pub info: OwnedFd,
 }
 
 pub(super) fn create_private(path: &Path) -> io::Result<()> {
@@ -80,6 +83,7 @@ impl Folder {
             lease: File::open(self.0.join(LEASE))?.into(),
             output: File::create(self.0.join(OUTPUT))?.into(),
             outcome: outcome.into(),
+            info: File::create(self.0.join(INFO))?.into(),
         })
     }
 
@@ -87,12 +91,9 @@ impl Folder {
         Ok(serde_json::from_slice(&fs::read(self.0.join(RECORD))?)?)
     }
 
-    pub fn write_pid(&self, pid: i32) -> io::Result<()> {
-        fs::write(self.0.join(PID), pid.to_string())
-    }
-
     pub fn read_pid(&self) -> Option<i32> {
-        fs::read_to_string(self.0.join(PID)).ok()?.parse().ok()
+        let info: serde_json::Value = serde_json::from_slice(&fs::read(self.0.join(INFO)).ok()?).ok()?;
+        info["child-pid"].as_i64()?.try_into().ok()
     }
 
     pub fn write_lease(&self, lease: Lease) -> io::Result<()> {

@@ -61,7 +61,7 @@ impl Bubblewrap {
                 folder.remove();
                 continue;
             };
-            let sandbox = BubblewrapSandbox::find(folder, &record)?;
+            let sandbox = BubblewrapSandbox::find(folder, &record).await?;
             match sandbox.is_running() {
                 // A self-test that was cut short belongs to no log.
                 _ if record.tag.log == Uid(0) => drop(sandbox.remove().await),
@@ -69,6 +69,7 @@ impl Bubblewrap {
                 false => survivors.ended.push((record.tag, lease, sandbox.remove().await)),
             }
         }
+        self.cgroups.iter().for_each(Cgroups::sweep);
         Ok(survivors)
     }
 

@@ -6,16 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, pidfd_send_signal};
 use sandfleet_events::SandboxSpec;
 use sandfleet_events::agent::Cause;
 use sandfleet_guest::handover::{Outcome, READY, Setup};
-use serde::Deserialize;
+
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, Interest};
-use tokio::net::unix::pipe;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+
 use tokio::process::Child;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::cgroups::Cgroup;
 use super::command::Launcher;
@@ -25,6 +25,7 @@ use crate::driver::{Exit, Lease, Sandbox, Tag};
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long bubblewrap gets to explain a failure, or to exit after its guest.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+const SETTLE_PAUSE: Duration = Duration::from_millis(10);
 const MAX_SAID_BYTES: u64 = 4096;
 const KILLED: i32 = 128 + 9;
 
@@ -37,12 +38,6 @@ pub(crate) struct BubblewrapSandbox {
     bwrap: Option<Child>,
 }
 
-#[derive(Deserialize)]
-struct Info {
-    #[serde(rename = "child-pid")]
-    child_pid: i32,
-}
-
 #[expect(unsafe_code, reason = "tokio has no safe way to wait on a pidfd")]
 fn watch(pid: i32) -> io::Result<AsyncFd<OwnedFd>> {
     let pid = Pid::from_raw(pid).filter(|_| pid > 1).ok_or(io::ErrorKind::InvalidData)?;
@@ -51,10 +46,10 @@ fn watch(pid: i32) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?)
 }
 
-async fn read_all(source: impl AsyncRead + Unpin) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    source.take(MAX_SAID_BYTES).read_to_end(&mut bytes).await?;
-    Ok(bytes)
+/// None if the guest is gone.
+fn watch_guest(folder: &Folder) -> io::Result<Option<AsyncFd<OwnedFd>>> {
+    // The lock is checked after the pidfd is open, which proves that the pid was still the guest's.
+    folder.read_pid().map(watch).filter(|_| folder.has_living_guest()).transpose()
 }
 
 impl BubblewrapSandbox {
@@ -85,7 +80,6 @@ impl BubblewrapSandbox {
     }
 
     async fn launch(&mut self, launcher: &Arc<Launcher>, lease: Lease, setup: &Setup) -> anyhow::Result<()> {
-        let (info, info_for_bwrap) = io::pipe()?;
         let (launcher, folder, record) = (Arc::clone(launcher), self.folder.clone(), self.record.clone());
         let spawn = move || {
             let files = folder.create(&record, lease).context("cannot write the sandbox's folder")?;
@@ -93,23 +87,13 @@ impl BubblewrapSandbox {
                 .cgroup
                 .as_ref()
                 .map(|cgroup| cgroup.create(record.tag.size).and_then(|()| cgroup.doors()));
-            let command = launcher.command(
-                &record.tag,
-                files,
-                info_for_bwrap.into(),
-                doors.transpose()?.unwrap_or_default(),
-            )?;
+            let command = launcher.command(&record.tag, files, doors.transpose()?.unwrap_or_default())?;
             tokio::process::Command::from(command).spawn().context("cannot run bwrap")
         };
         let bwrap = self.bwrap.insert(tokio::task::spawn_blocking(spawn).await??);
         let (mut stdin, mut stdout) =
             bwrap.stdin.take().zip(bwrap.stdout.take()).context("bwrap has no pipes")?;
 
-        let info = read_all(pipe::Receiver::from_owned_fd(info.into())?).await?;
-        let Info { child_pid } = serde_json::from_slice(&info).context("bwrap made no sandbox")?;
-        self.guest = Some(watch(child_pid)?);
-        // The guest runs nothing before it has its setup, so it never runs unrecorded.
-        self.folder.write_pid(child_pid)?;
         stdin.write_all(&serde_json::to_vec(setup)?).await?;
         drop(stdin);
         let mut answer = [0; READY.len()];
@@ -118,21 +102,29 @@ impl BubblewrapSandbox {
             "the guest ended before it was ready"
         );
         bwrap.stderr = None;
+        // From here on the command may have run, so the start cannot fail.
+        self.guest = watch_guest(&self.folder).unwrap_or_else(|error| {
+            tracing::warn!(uid = %self.record.tag.uid, "cannot watch a guest, so its sandbox is ended: {error}");
+            None
+        });
         Ok(())
     }
 
     async fn read_complaint(&mut self) -> Option<String> {
-        let said = timeout(LAST_WORDS, read_all(self.bwrap.as_mut()?.stderr.take()?)).await.ok()?.ok()?;
+        let (mut stderr, mut said) = (self.bwrap.as_mut()?.stderr.take()?.take(MAX_SAID_BYTES), Vec::new());
+        timeout(LAST_WORDS, stderr.read_to_end(&mut said)).await.ok()?.ok()?;
         Some(String::from_utf8_lossy(&said).trim().to_owned()).filter(|said| !said.is_empty())
     }
 
-    pub(super) fn find(folder: Folder, record: &Record) -> io::Result<Self> {
-        let guest = match folder.read_pid().map(watch) {
-            // The lock is checked after the pidfd is open, which proves that the pid was still the guest's.
-            Some(opened) if folder.has_living_guest() => Some(opened?),
-            _ => None,
+    pub(super) async fn find(folder: Folder, record: &Record) -> io::Result<Self> {
+        // The last run may have died so lately that bubblewrap is still starting.
+        let settling = async {
+            while folder.has_living_guest() && folder.read_pid().is_none() {
+                sleep(SETTLE_PAUSE).await;
+            }
         };
-        Ok(Self { folder, record: record.clone(), guest, bwrap: None })
+        let _ = timeout(LAST_WORDS, settling).await;
+        Ok(Self { guest: watch_guest(&folder)?, folder, record: record.clone(), bwrap: None })
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -144,6 +136,9 @@ impl BubblewrapSandbox {
     }
 
     async fn kill(&mut self) {
+        if self.guest.is_none() {
+            self.guest = watch_guest(&self.folder).unwrap_or_default();
+        }
         if let Some(guest) = &self.guest {
             // It fails only if the guest is gone already.
             let _ = pidfd_send_signal(guest, Signal::KILL);
@@ -151,8 +146,11 @@ impl BubblewrapSandbox {
         self.ended().await;
         if let Some(bwrap) = &mut self.bwrap
             && timeout(LAST_WORDS, bwrap.wait()).await.is_err()
+            && let Some(group) = bwrap.id().and_then(|pid| Pid::from_raw(pid.cast_signed()))
         {
-            let _ = bwrap.kill().await;
+            // It is stuck in its set-up, and any child that it has is still in its group.
+            let _ = kill_process_group(group, Signal::KILL);
+            let _ = bwrap.wait().await;
         }
     }
 
@@ -188,10 +186,14 @@ impl Sandbox for BubblewrapSandbox {
     async fn remove(mut self) -> Exit {
         self.kill().await;
         let exit = self.explain_exit();
-        if let Some(cgroup) = &self.record.cgroup {
-            cgroup.remove().await;
+        if let Some(cgroup) = &self.record.cgroup
+            && let Err(error) = cgroup.remove().await
+        {
+            // The folder is the only record of the cgroup, and lets the next run try again.
+            tracing::warn!(uid = %self.record.tag.uid, "cannot remove a sandbox's cgroup: {error}");
+        } else {
+            self.folder.remove();
         }
-        self.folder.remove();
         exit
     }
 }

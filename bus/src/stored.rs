@@ -1,0 +1,107 @@
+//! Stored messages, read without the NATS client's own parser.
+//!
+//! That parser drops the connection at a subject or header that it cannot read, and takes a message with a
+//! status line for one of NATS's own. A stream would deliver such a message again and again, so it is deleted.
+
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::response::Response;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
+use serde_json::json;
+
+use crate::connection::{Bus, BusError};
+use crate::streams::StreamKind;
+
+#[derive(Deserialize)]
+pub(crate) struct Stored {
+    #[serde(rename = "seq")]
+    pub sequence: u64,
+    /// NATS puts U+FFFD for bytes that are not UTF-8.
+    subject: String,
+    #[serde(rename = "hdrs", default, deserialize_with = "from_base64")]
+    headers: Vec<u8>,
+    #[serde(rename = "data", default, deserialize_with = "from_base64")]
+    pub payload: Vec<u8>,
+}
+
+fn from_base64<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
+    BASE64_STANDARD.decode(String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+}
+
+impl Stored {
+    /// None if the headers are not a plain version line and `Name: value` lines.
+    fn header_names(&self) -> Option<Vec<&str>> {
+        if self.headers.is_empty() {
+            return Some(Vec::new());
+        }
+        let lines = str::from_utf8(&self.headers).ok()?.strip_prefix("NATS/1.0\r\n")?.strip_suffix("\r\n")?;
+        let is_name = |name: &&str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic());
+        let names = lines.split_terminator("\r\n").map(|line| {
+            line.split_once(':')
+                .filter(|_| !line.contains(['\r', '\n']))
+                .map(|(name, _)| name)
+                .filter(is_name)
+        });
+        names.collect()
+    }
+
+    pub fn has_header(&self, name: &str) -> bool {
+        self.header_names().is_some_and(|names| names.contains(&name))
+    }
+
+    fn is_deliverable(&self) -> bool {
+        self.subject.is_ascii() && self.header_names().is_some()
+    }
+}
+
+impl Bus {
+    /// The first message from `sequence` on.
+    pub(crate) async fn stored_from(
+        &self,
+        stream: StreamKind,
+        sequence: u64,
+    ) -> Result<Option<Stored>, BusError> {
+        #[derive(Deserialize)]
+        struct Found {
+            message: Stored,
+        }
+        let subject = format!("STREAM.MSG.GET.{}", stream.name(&self.subjects));
+        let answer = self.jetstream().request(subject, &json!({"seq": sequence, "next_by_subj": ">"})).await;
+        match answer.map_err(BusError::while_doing("read a stored message"))? {
+            Response::Ok(Found { message }) => Ok(Some(message)),
+            Response::Err { error } if error.error_code() == ErrorCode::NO_MESSAGE_FOUND => Ok(None),
+            Response::Err { error } => Err(BusError::while_doing("read a stored message")(error)),
+        }
+    }
+
+    pub(crate) async fn delete_if_undeliverable(
+        &self,
+        stream: StreamKind,
+        message: &Stored,
+    ) -> Result<(), BusError> {
+        if message.is_deliverable() {
+            return Ok(());
+        }
+        self.drops
+            .note("envelopes", &format!("{:.200}: its subject or headers are malformed", message.subject));
+        let subject = format!("STREAM.MSG.DELETE.{}", stream.name(&self.subjects));
+        let request = json!({"seq": message.sequence, "no_erase": true});
+        // Another server may have deleted it first.
+        let answer: Result<IgnoredAny, _> = self.jetstream().request(subject, &request).await;
+        answer.map(drop).map_err(BusError::while_doing("delete a malformed message"))
+    }
+
+    /// Deletes from a work queue what cannot be delivered, up to sequence `last`.
+    pub async fn clear_queue(&self, queue: StreamKind, last: u64) -> Result<(), BusError> {
+        let mut next = 1;
+        while next <= last
+            && let Some(message) = self.stored_from(queue, next).await?
+        {
+            self.delete_if_undeliverable(queue, &message).await?;
+            next = message.sequence + 1;
+        }
+        Ok(())
+    }
+}

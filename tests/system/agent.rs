@@ -200,7 +200,7 @@ async fn a_second_agent_under_a_live_id_is_told_so_and_starts_nothing() {
     second.until_it_says("give each agent its own id").await;
     cluster.http.claim(json!({"id": "a"})).await;
     assert_eq!(cluster.http.shell("a", "true").await["exit_code"], 0);
-    assert_eq!(sandbox_folders(&cluster.agent_folder("second")), [PathBuf::new(); 0]);
+    assert!(sandbox_folders(&cluster.agent_folder("second")).is_empty());
     cluster.http.delete("sandboxes/a").await;
     cluster.until_worker_is_clean().await;
 }

@@ -89,7 +89,7 @@ impl EventLog {
                 }
             };
         }
-        Err(unavailable("it did not answer"))
+        Err(unavailable("it did not answer. If its disk was full, make room and restart it"))
     }
 
     pub async fn last_sequence(&self) -> Result<u64, BusError> {

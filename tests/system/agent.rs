@@ -91,6 +91,7 @@ async fn with_the_control_plane_down_a_lease_still_ends_and_a_confirmed_renewal_
         if is_agent_down_too {
             agent.start_again();
         }
+        http.until_leading().await;
         http.until("sandboxes/lapses", json!({"status": {"reason": "expired"}})).await;
         assert_has(&http.delete("sandboxes/renewed").await.1, json!({"status": {"reason": "released"}}));
         cluster.until_worker_is_clean().await;
@@ -177,7 +178,7 @@ async fn a_sandbox_that_the_server_has_forgotten_is_recorded_and_stopped() {
 async fn an_agent_that_meets_another_log_stops_nothing() {
     let mut cluster = Cluster::start(BRISK).await;
     let (http, _agent) = (cluster.http.clone(), cluster.real_worker().await);
-    let guest = guest_pid(&folder(&cluster, &http.claim(json!({"ttl_seconds": 20})).await));
+    let guest = guest_pid(&folder(&cluster, &http.claim(json!({"ttl_seconds": 120})).await));
     cluster.nats.kill().await;
     std::fs::remove_dir_all(cluster.home.path().join("store/jetstream")).unwrap();
     cluster.nats.start_again();

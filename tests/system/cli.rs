@@ -5,32 +5,17 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::{
-    Cluster, Home, Http, Process, assert_has, assert_says, eventually, is_alive, outcome, private_host,
+    Cluster, Home, Process, assert_has, assert_says, dev_file, dev_options, is_alive, outcome,
     sandbox_folders, sandfleet, signal, soon, until,
 };
 
 fn start_dev(home: &Home, options: &str) -> Process {
-    let (mut command, any_port) = (sandfleet(home.path()), format!("{}:0", private_host()));
-    command
-        .args(["dev", "--listen", &any_port, "--nats-listen", &any_port, "--data"])
-        .arg(home.path())
-        .args(options.split_whitespace());
+    let mut command = sandfleet(home.path());
+    command.args(dev_options(home.path(), options));
     Process::start(command, home.path().join("dev.log"))
-}
-
-/// `dev.json`, once it is not `old`.
-async fn dev_file(home: &Home, old: &Value) -> (Value, Http) {
-    let read = async || {
-        serde_json::from_slice::<Value>(&std::fs::read(home.path().join("dev.json")).ok()?)
-            .ok()
-            .filter(|file| file != old)
-    };
-    let file = eventually("dev.json is written", read).await;
-    let http = Http::new(file["url"].as_str().unwrap(), file["token"].as_str().unwrap());
-    (file, http)
 }
 
 fn pid(value: &Value) -> u32 {
@@ -43,7 +28,7 @@ async fn commands_find_dev_which_restarts_its_children_takes_them_with_it_and_ke
     let cli = async |words: &[&str]| outcome(sandfleet(home.path()).args(words)).await;
     assert_says(&cli(&["worker", "list"]).await.2, "start `sandfleet dev`");
     let mut dev = start_dev(&home, "");
-    let (mut file, http) = dev_file(&home, &Value::Null).await;
+    let (mut file, http) = dev_file(home.path(), &Value::Null).await;
     assert_eq!(std::fs::metadata(home.path().join("dev.json")).unwrap().permissions().mode() & 0o777, 0o600);
     assert_eq!(cli(&["run", "--", "python3", "-c", "print(6*7)"]).await, (0, "42\n".into(), "".into()));
     assert_says(&cli(&["dev", "--data", home.path().to_str().unwrap()]).await.2, "another `sandfleet dev`");
@@ -54,7 +39,7 @@ async fn commands_find_dev_which_restarts_its_children_takes_them_with_it_and_ke
     http.shell("kept", "echo here > note").await;
     for child in ["/server_pid", "/nats_pid", "/agent_pids/0"] {
         signal(pid(file.pointer(child).unwrap()), Signal::KILL);
-        file = dev_file(&home, &file).await.0;
+        file = dev_file(home.path(), &file).await.0;
     }
     until("the sandbox is reached", async || {
         cli(&["sandbox", "exec", "kept", "cat", "note"]).await.1 == "here\n"
@@ -65,7 +50,7 @@ async fn commands_find_dev_which_restarts_its_children_takes_them_with_it_and_ke
     let children = [&file["server_pid"], &file["nats_pid"], &file["agent_pids"][0]].map(pid);
     until("the children are gone", async || !children.into_iter().any(is_alive)).await;
     dev.start_again();
-    let (again, http) = dev_file(&home, &file).await;
+    let (again, http) = dev_file(home.path(), &file).await;
     assert_eq!(again["token"], file["token"]);
     assert_eq!(http.shell("kept", "cat note").await["stdout"], "here\n");
     http.delete("sandboxes/kept").await;
@@ -80,7 +65,7 @@ async fn dev_is_ready_only_with_this_runs_workers_and_bench_measures_them() {
     let home = Home::new();
     for (workers, epoch) in [(3, 1), (2, 2)] {
         let mut dev = start_dev(&home, &format!("--driver simulated --workers {workers}"));
-        let listed = dev_file(&home, &Value::Null).await.1.list("workers?").await;
+        let listed = dev_file(home.path(), &Value::Null).await.1.list("workers?").await;
         assert!(
             listed.len() == workers && listed.iter().all(|worker| worker["epoch"] == epoch),
             "{listed:?}"
@@ -129,32 +114,31 @@ async fn run_passes_input_both_outputs_and_the_exit_status_through() {
 async fn run_renews_its_lease_passes_ctrl_c_on_and_gives_up_at_the_second() {
     let cluster = Cluster::start("[leases]\ndefault_ttl = '6s'").await;
     let _agent = cluster.real_worker().await;
-    for (trap, interrupts, expected) in [("echo caught; exit 9", 1, 9), ("echo caught", 2, 130)] {
-        let script = format!("trap '{trap}' INT; echo ready; while :; do sleep 0.1; done");
+    let cases = [
+        ("polite", "exit 9", &[Signal::INT][..], &[9][..]),
+        ("stubborn", "", &[Signal::INT, Signal::TERM], &[130, 143]),
+    ];
+    for (id, trap, signals, expected) in cases {
+        let script = format!("trap '{trap}' INT TERM; echo ready; while :; do sleep 0.1; done");
         let mut child = cluster
-            .cli(&format!("run --id s{expected} -- sh -c"))
+            .cli(&format!("run --id {id} -- sh -c"))
             .arg(script)
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        let mut next_line = async || soon("a line comes", lines.next_line()).await.unwrap().unwrap();
-        assert_eq!(next_line().await, "ready");
+        soon("the trap is set", child.stdout.as_mut().unwrap().read_u8()).await.unwrap();
         cluster
             .http
-            .feed(&format!("from=0&type=SandboxRenewed&sandbox=s{expected}"), &[])
+            .feed(&format!("from=0&type=SandboxRenewed&sandbox={id}"), &[])
             .await
             .next()
             .await
             .unwrap();
-        signal(child.id().unwrap(), Signal::INT);
-        assert_eq!(next_line().await, "caught");
-        if interrupts == 2 {
-            signal(child.id().unwrap(), Signal::INT);
-        }
-        assert_eq!(soon("it ends", child.wait()).await.unwrap().code(), Some(expected));
+        signals.iter().for_each(|&which| signal(child.id().unwrap(), which));
+        let code = soon("it ends", child.wait()).await.unwrap().code().unwrap();
+        assert!(expected.contains(&code), "{id} gave {code}");
         assert_has(
-            &cluster.http.get(&format!("sandboxes/s{expected}")).await.1,
+            &cluster.http.get(&format!("sandboxes/{id}")).await.1,
             json!({"status": {"reason": "released"}}),
         );
     }

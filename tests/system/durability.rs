@@ -2,15 +2,18 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use futures::future::join_all;
 use rustix::process::Signal;
 use sandfleet_bus::internal::{AppendError, EventLog};
 use sandfleet_events::Encoding;
 use serde_json::{Value, json};
-use tokio::process::Command;
 
-use crate::harness::{Cluster, Http, assert_has, assert_says, eventually, nats_server, until};
+use crate::harness::{
+    Cluster, Home, Http, Process, SANDFLEET, assert_has, assert_says, check_log, dev_file, dev_options,
+    eventually, in_clean_environment, until,
+};
 
 /// Claims from many clients at once, and keeps what was acknowledged.
 #[derive(Default)]
@@ -122,18 +125,19 @@ async fn while_nats_is_down_writes_get_503_and_stale_reads_go_on() {
 
 #[tokio::test]
 async fn on_a_full_disk_writes_get_503_and_service_resumes_once_there_is_room() {
-    let on_a_small_disk = |store: &std::path::Path| {
-        let mut command = Command::new("bwrap");
-        command
-            .args(["--dev-bind", "/", "/", "--die-with-parent", "--size", "33554432", "--tmpfs"])
-            .arg(store)
-            .arg(nats_server());
-        command
-    };
-    let cluster = Cluster::start_with("", on_a_small_disk).await;
-    let (load, http, _agent) = (Load::default(), &cluster.http, cluster.simulated_workers(200).await);
-    let nats = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", cluster.nats.pid())).unwrap();
-    let filler = format!("/proc/{}/root{}/store/filler", nats.trim(), cluster.home.path().display());
+    let home = Home::new();
+    let data = home.path().join("disk");
+    std::fs::create_dir(&data).unwrap();
+    let mut command = in_clean_environment("bwrap", home.path());
+    command.args(["--dev-bind", "/", "/", "--die-with-parent", "--size", "33554432", "--tmpfs"]).arg(&data);
+    command.arg(SANDFLEET).args(dev_options(&data, "--driver simulated --workers 200"));
+    let dev = Process::start(command, home.path().join("dev.log"));
+    dev.until_it_says("sandfleet is ready").await;
+    // The disk is mounted only where `dev` runs.
+    let inside = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", dev.pid())).unwrap();
+    let disk = PathBuf::from(format!("/proc/{}/root{}", inside.trim(), data.display()));
+    let (load, (file, http), filler) =
+        (Load::default(), &dev_file(&disk, &Value::Null).await, disk.join("filler"));
     let faults = async {
         load.makes_progress().await;
         assert!(std::fs::write(&filler, vec![1; 32 << 20]).is_err());
@@ -144,7 +148,7 @@ async fn on_a_full_disk_writes_get_503_and_service_resumes_once_there_is_room() 
     };
     load.during(std::slice::from_ref(http), faults).await;
     load.assert_nothing_is_lost(http).await;
-    cluster.check_log().await;
+    check_log(file["nats_url"].as_str().unwrap()).await;
 }
 
 #[tokio::test]

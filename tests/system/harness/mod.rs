@@ -1,5 +1,6 @@
 //! A fleet of real processes, each of which a test can kill and start again.
 
+mod dev;
 mod http;
 mod process;
 
@@ -16,10 +17,12 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
 
+pub use dev::{dev_file, dev_options};
 pub use http::Http;
 pub use process::{Process, is_alive, processes_with, signal};
 
-pub const TOKEN: &str = "token-for-tests";
+pub const SANDFLEET: &str = env!("CARGO_BIN_EXE_sandfleet");
+pub const TOKEN: &str = "a-token-for-the-tests";
 pub const NATS_PASSWORD: &str = "password-for-tests";
 /// Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -57,7 +60,11 @@ pub async fn soon<T>(what: &str, work: impl Future<Output = T>) -> T {
 
 /// The binary, with nothing of the developer's own fleet in its environment.
 pub fn sandfleet(home: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_sandfleet"));
+    in_clean_environment(SANDFLEET, home)
+}
+
+pub fn in_clean_environment(program: &str, home: &Path) -> Command {
+    let mut command = Command::new(program);
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", home);
     command.env("SANDFLEET_NATS_SERVER", nats_server()).stdin(Stdio::null()).kill_on_drop(true);
     command
@@ -120,16 +127,11 @@ pub fn guest_pid(sandbox_folder: &Path) -> u32 {
 
 impl Cluster {
     pub async fn start(config: &str) -> Self {
-        Self::start_with(config, |_| Command::new(nats_server())).await
-    }
-
-    /// `nats` is given the store's folder, and makes the command that runs nats-server.
-    pub async fn start_with(config: &str, nats: impl FnOnce(&Path) -> Command) -> Self {
         let (home, host) = (Home::new(), private_host());
         let store = home.path().join("store");
-        fs::create_dir(&store).unwrap();
+
         fs::write(home.path().join("config.toml"), config).unwrap();
-        let mut command = nats(&store);
+        let mut command = Command::new(nats_server());
         command
             .arg("--config")
             .arg(repository().join("deploy/nats.conf"))
@@ -154,7 +156,7 @@ impl Cluster {
     }
 
     pub async fn bus(&self) -> Bus {
-        Bus::connect_patiently(&self.nats_url().parse().unwrap(), &Default::default(), "test").await.unwrap()
+        connect(&self.nats_url()).await
     }
 
     /// `words` are split at spaces.
@@ -201,21 +203,29 @@ impl Cluster {
             .await;
     }
 
-    /// Runs the invariant checker over the whole log.
     pub async fn check_log(&self) {
-        let log = EventLog::open(&self.bus().await).await.unwrap();
-        let (last, mut checker) = (log.last_sequence().await.unwrap(), Checker::default());
-        let (mut entries, mut read) = (log.read_after(0).await.unwrap(), 0);
-        while read < last {
-            let entry = soon("the log is read", entries.next()).await.unwrap().unwrap();
-            read = entry.sequence;
-            match entry.frame {
-                Err(FrameError::NotAFrame) => {}
-                frame => checker.check(&frame.unwrap()).unwrap(),
-            }
-        }
-        assert!(checker.head().index > 0);
+        check_log(&self.nats_url()).await;
     }
+}
+
+async fn connect(nats_url: &str) -> Bus {
+    Bus::connect_patiently(&nats_url.parse().unwrap(), &Default::default(), "test").await.unwrap()
+}
+
+/// Runs the invariant checker over the whole log.
+pub async fn check_log(nats_url: &str) {
+    let log = EventLog::open(&connect(nats_url).await).await.unwrap();
+    let (last, mut checker) = (log.last_sequence().await.unwrap(), Checker::default());
+    let (mut entries, mut read) = (log.read_after(0).await.unwrap(), 0);
+    while read < last {
+        let entry = soon("the log is read", entries.next()).await.unwrap().unwrap();
+        read = entry.sequence;
+        match entry.frame {
+            Err(FrameError::NotAFrame) => {}
+            frame => checker.check(&frame.unwrap()).unwrap(),
+        }
+    }
+    assert!(checker.head().index > 0);
 }
 
 fn nats_url(host: &str) -> String {

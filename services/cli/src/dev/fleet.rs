@@ -187,7 +187,14 @@ impl LocalFleet {
     /// Starts again each child that exits.
     pub async fn supervise(&mut self) -> anyhow::Result<Infallible> {
         loop {
-            select_all(self.children.iter_mut().map(|child| child.revive().boxed_local())).await.0?;
+            tokio::select! {
+                revived = select_all(self.children.iter_mut().map(|child| child.revive().boxed_local())).map(|first| first.0) => revived?,
+                () = nats::until_stuck(&self.client, &self.folder.path) => {
+                    tracing::warn!("nats-server takes no writes though its disk has room, and is started again");
+                    self.children[0].stop().await;
+                    continue;
+                }
+            }
             if let Err(error) = self.write_dev_file() {
                 tracing::warn!("{error:#}");
             }

@@ -1,4 +1,4 @@
-//! Finds and starts a real nats-server.
+//! Finds, starts and watches a real nats-server.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -7,14 +7,20 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use sandfleet_bus::internal::{MIN_NATS_VERSION, is_supported_version};
+use sandfleet_events::ServerStatus;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use tokio::process::Command;
 
 use super::child::Child;
 use super::folder::Folder;
+use crate::client::{Call, Client};
 
 const CONFIG: &str = include_str!("../../../../deploy/nats.conf");
 const POLL_PAUSE: Duration = Duration::from_millis(10);
+const STUCK_CHECK_PAUSE: Duration = Duration::from_secs(2);
+const STUCK_CHECKS: u32 = 4;
+const ROOM_TO_RESTART_BYTES: u64 = 4 << 20;
 const LOG_LINES_SHOWN: usize = 3;
 
 /// Its path and version: from `SANDFLEET_NATS_SERVER`, the folder that `make setup` fills, or `PATH`.
@@ -59,12 +65,13 @@ pub(super) async fn start(folder: &Folder, listen: SocketAddr) -> anyhow::Result
         command.env("SANDFLEET_NATS_SYSTEM_PASSWORD", &folder.secrets.nats_system_password);
         command
     };
-    let ports = tempfile::tempdir()?;
+    let _ = fs::remove_dir_all(home.join("ports"));
+    let ports = folder.subfolder("nats/ports")?;
     let mut first = command(if listen.port() == 0 { -1 } else { listen.port().into() });
-    first.arg("--ports_file_dir").arg(ports.path());
+    first.arg("--ports_file_dir").arg(&ports);
     let mut child = Child::spawn("nats-server", first)?;
     let port = tokio::select! {
-        port = announced_port(ports.path()) => port,
+        port = announced_port(&ports) => port,
         _ = child.exited() => {
             let said = fs::read_to_string(&log).unwrap_or_default();
             let mut last: Vec<_> = said.lines().rev().take(LOG_LINES_SHOWN).collect();
@@ -90,5 +97,25 @@ async fn announced_port(folder: &Path) -> u16 {
             Some(port) => return port,
             None => tokio::time::sleep(POLL_PAUSE).await,
         }
+    }
+}
+
+/// Returns once NATS answers reads and has room on its disk, and yet no server can win an election.
+/// After one failed write, such as on a full disk, recent versions refuse all others until they restart.
+pub(super) async fn until_stuck(client: &Client, data: &Path) {
+    let is_stuck = async || {
+        let has_room =
+            |disk: rustix::fs::StatVfs| disk.f_bavail.saturating_mul(disk.f_frsize) >= ROOM_TO_RESTART_BYTES;
+        client
+            .call::<ServerStatus>(&Call::get("status").with("stale", [true]))
+            .await
+            .is_ok_and(|status| status.leader.is_none())
+            && rustix::fs::statvfs(data).is_ok_and(has_room)
+            && client.call::<IgnoredAny>(&Call::get("workers").with("page_size", [1])).await.is_ok()
+    };
+    let mut in_a_row = 0;
+    while in_a_row < STUCK_CHECKS {
+        tokio::time::sleep(STUCK_CHECK_PAUSE).await;
+        in_a_row = if is_stuck().await { in_a_row + 1 } else { 0 };
     }
 }

@@ -6,16 +6,19 @@ mod freshness;
 mod sandboxes;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use sandfleet_actors::{Fleet, View};
 use sandfleet_bus::internal::{Bus, EventLog};
 use sandfleet_events::{ApiError, RegionId, ServerId, ServerStatus, Uid};
 use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
 
 pub(crate) use freshness::Freshness;
 use freshness::LogEnd;
 pub(crate) use sandboxes::Progress;
 
+const ELECTION_PATIENCE: Duration = Duration::from_millis(500);
 const MAX_FEEDS: usize = 1024;
 const MAX_TUNNELS: usize = 4096;
 /// Lists that may look at every sandbox run this many at a time.
@@ -75,8 +78,12 @@ impl Api {
         }
     }
 
-    /// The actors, if this server leads.
-    pub fn fleet(&self) -> Result<Fleet, ApiError> {
+    /// The actors, if this server leads. While NATS is there, a write waits a moment for an election.
+    pub async fn fleet(&self) -> Result<Fleet, ApiError> {
+        if self.readiness().is_err() && self.link().is_ok() {
+            let mut role = self.role.subscribe();
+            drop(timeout(ELECTION_PATIENCE, role.wait_for(|role| !matches!(role, Role::Waiting(_)))).await);
+        }
         match &*self.role.borrow() {
             Role::Leader(fleet) => Ok(fleet.clone()),
             Role::Standby => {
@@ -103,7 +110,7 @@ impl Api {
             region: self.region.clone(),
             server: self.server.clone(),
             leader: self.readiness().ok().and_then(|()| self.view.leader()),
-            is_leader: self.fleet().is_ok(),
+            is_leader: matches!(*self.role.borrow(), Role::Leader(_)),
             index: self.view.position().head.index,
         }
     }

@@ -35,7 +35,7 @@ impl Api {
         let (wait, patience) =
             (claim.wait.unwrap_or_default(), patience(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?);
         let claim = claim.validate()?;
-        let receipt = self.fleet()?.claim(tenant, claim).await?;
+        let receipt = self.fleet().await?.claim(tenant, claim).await?;
         let sandbox =
             self.view.wait_for(&receipt, patience, |sandbox| wait.is_met_by(sandbox.state())).await?;
         if let Some(ending) = sandbox.ending().filter(|ending| ending.reason == Reason::NoCapacity) {
@@ -60,7 +60,7 @@ impl Api {
         timeout: Option<Duration>,
     ) -> Result<(Progress, Sandbox), ApiError> {
         let patience = patience(timeout, DEFAULT_RENEW_TIMEOUT)?;
-        let receipt = self.fleet()?.renew(key, lease).await?;
+        let receipt = self.fleet().await?.renew(key, lease).await?;
         let is_confirmed = |sandbox: &SandboxRecord| sandbox.has_confirmed_renewal(receipt.version);
         let sandbox = self
             .view
@@ -73,13 +73,13 @@ impl Api {
     }
 
     pub async fn release(&self, key: SandboxKey) -> Result<Sandbox, ApiError> {
-        let receipt = self.fleet()?.release(key).await?;
+        let receipt = self.fleet().await?.release(key).await?;
         Ok(self.view.wait_for(&receipt, Duration::ZERO, |_| true).await?.show())
     }
 
     /// If it fails part of the way, it is safe to repeat.
     pub async fn release_all(&self, filter: SandboxFilter) -> Result<ReleasedCount, ApiError> {
-        let fleet = self.fleet()?;
+        let fleet = self.fleet().await?;
         let keys = self.scan(Freshness::Fresh, move |view| view.live_keys(&filter)).await?;
         let releases = futures::stream::iter(keys).map(move |key| {
             let fleet = fleet.clone();

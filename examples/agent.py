@@ -38,7 +38,8 @@ class Agent:
 
     async def report(self, uid: str, **details: str) -> None:
         report = {key: self.latest[uid][key] for key in ("id", "uid", "version")}
-        report["state"] = "running" if uid in self.running else "exited"
+        state = "paused" if self.latest[uid]["kind"] == "pause" else "running"
+        report["state"] = state if uid in self.running else "exited"
         await self.publish("reports", reports=[report | details])
 
     async def restart(self) -> None:
@@ -58,7 +59,7 @@ class Agent:
             await self.heartbeat()
         if kind == "notice":
             print(order["message"], file=sys.stderr)
-        elif kind in ("start", "renew", "stop") and order["epoch"] == self.epoch:
+        elif kind in ("start", "renew", "pause", "resume", "stop") and order["epoch"] == self.epoch:
             uid = order["uid"]
             known = self.latest.get(uid)
             if not known or order["version"] >= known["version"]:

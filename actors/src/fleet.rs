@@ -5,14 +5,14 @@ use std::sync::Arc;
 use actix::Addr;
 use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
 use sandfleet_events::{
-    ApiError, Encoding, LeaseRequest, NewWorker, RegionChange, SandboxId, SandboxKey, TenantId, Timestamp,
-    Uid, ValidClaim, Worker, WorkerId,
+    ApiError, Encoding, NewWorker, RegionChange, SandboxId, SandboxKey, TenantId, Timestamp, Uid, ValidClaim,
+    Worker, WorkerId,
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::journal::{Batch, Journal, Reply};
 use crate::region::{RegionActor, RegionCommand};
-use crate::sandbox::{Action, Request};
+use crate::sandbox::{Action, LeaseChange, Request};
 use crate::worker::{Operation, Signal};
 
 /// Requests that may be uncommitted at once. Past it, the answer is `overloaded`.
@@ -83,8 +83,8 @@ impl Fleet {
         self.ask(|reply| RegionCommand::Request(Request { key, action: Action::Release, reply })).await
     }
 
-    pub async fn renew(&self, key: SandboxKey, lease: LeaseRequest) -> Result<Receipt, ApiError> {
-        let action = Action::Renew { lease, not_after: None };
+    pub async fn change_lease(&self, key: SandboxKey, change: LeaseChange) -> Result<Receipt, ApiError> {
+        let action = Action::Change { change, not_after: None };
         self.ask(|reply| RegionCommand::Request(Request { key, action, reply })).await
     }
 

@@ -22,7 +22,7 @@ pub use checker::{Checker, Violation};
 pub use clock::{Clock, SystemClock, VirtualClock};
 pub use fleet::{Fleet, Receipt};
 pub use journal::{Addressee, Log, LogError, MemoryLog, Outlet};
-pub use sandbox::SandboxRecord;
+pub use sandbox::{LeaseChange, SandboxRecord};
 pub use settings::{Algorithm, Heartbeats, Leases, PoolSettings, Scheduler, Settings};
 pub use term::{Candidate, Term};
 pub use view::{Position, SandboxFilter, View};

@@ -30,6 +30,8 @@ pub struct Leases {
     pub max_ttl: Duration,
     #[serde(with = "humantime_serde")]
     pub max_wait: Duration,
+    #[serde(with = "humantime_serde")]
+    pub max_paused: Duration,
     /// How many claims may wait in the region.
     pub max_waiting: usize,
     #[serde(with = "humantime_serde")]
@@ -42,6 +44,7 @@ impl Default for Leases {
             default_ttl: Duration::from_mins(5),
             max_ttl: Duration::from_hours(24),
             max_wait: Duration::from_mins(15),
+            max_paused: Duration::from_hours(24),
             max_waiting: 10_000,
             keep_ended: Duration::from_mins(10),
         }
@@ -110,6 +113,7 @@ impl Settings {
         within("leases.default_ttl", leases.default_ttl, SECOND, YEAR)?;
         within("leases.max_ttl", leases.max_ttl, SECOND, YEAR)?;
         within("leases.max_wait", leases.max_wait, Duration::ZERO, YEAR)?;
+        within("leases.max_paused", leases.max_paused, SECOND, YEAR)?;
         within("leases.keep_ended", leases.keep_ended, SECOND, YEAR)?;
         within("heartbeats.interval", heartbeats.interval, SHORTEST_INTERVAL, Duration::from_hours(1))?;
         within("heartbeats.lost_after", heartbeats.lost_after, SHORTEST_INTERVAL * 3, YEAR)?;

@@ -8,10 +8,10 @@ use actix::{Actor, Addr};
 use rand::RngExt;
 use rand::rngs::StdRng;
 use sandfleet_events::frame::FrameBuilder;
-use sandfleet_events::{Digest, RegionChange, ServerId, Timestamp, Uid};
+use sandfleet_events::{ApiError, Digest, RegionChange, ServerId, Timestamp, Uid};
 use tokio::sync::oneshot;
 
-use crate::journal::{Batch, Journal};
+use crate::journal::{Batch, Journal, Reply};
 use crate::region::RegionActor;
 use crate::{Clock, Fleet, Log, LogError, Outlet, Settings, View};
 
@@ -88,6 +88,13 @@ impl Shared {
 
     pub fn new_salt(&self) -> [u8; 16] {
         self.random.borrow_mut().random()
+    }
+
+    /// The answer waits for everything that has been recorded so far.
+    pub fn answer<T: Send + 'static>(&self, reply: Reply<T>, answer: Result<T, ApiError>) {
+        let mut batch = Batch::default();
+        batch.reply(reply, answer);
+        self.record(batch);
     }
 
     /// Call this before telling another actor, so that the log's order follows cause and effect.

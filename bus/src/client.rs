@@ -93,9 +93,23 @@ impl Client {
 
     /// The new deadline is promised only if the answer's `status.confirmed` is true.
     pub async fn renew(&self, id: &SandboxId, renewal: Renewal) -> Result<Sandbox, ClientError> {
+        self.grant("renew", id, renewal).await
+    }
+
+    /// It is in force only if the answer's `status.confirmed` is true.
+    pub async fn pause(&self, id: &SandboxId) -> Result<Sandbox, ClientError> {
+        self.request("pause", &Named { id: id.clone() }, DEFAULT_RENEW_TIMEOUT).await
+    }
+
+    /// With the default `renewal`, it gets the ttl that it was claimed with.
+    pub async fn resume(&self, id: &SandboxId, renewal: Renewal) -> Result<Sandbox, ClientError> {
+        self.grant("resume", id, renewal).await
+    }
+
+    async fn grant(&self, verb: &str, id: &SandboxId, renewal: Renewal) -> Result<Sandbox, ClientError> {
         let Renewal { ttl_seconds, shutdown_time, .. } = renewal;
         let request = RenewRequest { id: id.clone(), ttl_seconds, shutdown_time, timeout: None };
-        self.request("renew", &request, DEFAULT_RENEW_TIMEOUT).await
+        self.request(verb, &request, DEFAULT_RENEW_TIMEOUT).await
     }
 
     /// Safe to repeat.

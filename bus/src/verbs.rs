@@ -10,13 +10,14 @@ pub const DEFAULT_CLAIM_TIMEOUT: Duration = Duration::from_mins(1);
 /// How long a renewal waits for the worker to confirm it.
 pub const DEFAULT_RENEW_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// For `get`, `release` and `logs`.
+/// For `get`, `pause`, `release` and `logs`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Named {
     pub id: SandboxId,
 }
 
+/// For `renew` and `resume`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RenewRequest {

@@ -90,6 +90,8 @@ pub enum Order {
         spec: Arc<SandboxSpec>,
     },
     Renew(Target),
+    Pause(Target),
+    Resume(Target),
     Stop(Target),
     /// Stop the sandboxes of earlier epochs, and take this one.
     Epoch {
@@ -167,10 +169,11 @@ impl Report {
 #[non_exhaustive]
 pub enum ReportedState {
     Running,
+    Paused,
     Exited,
     /// It never ran, and may be tried elsewhere.
     Failed,
-    /// A state that this release gives no order for.
+    /// A state from a later release.
     #[serde(other)]
     Unknown,
 }

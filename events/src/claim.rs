@@ -124,8 +124,6 @@ impl Claim {
             format!("template: there is no template {template}: leave it out to use the worker's own /usr")
         } else if self.network == Some(Network::Outbound) {
             "network: no driver offers \"outbound\": use \"none\"".to_owned()
-        } else if self.on_deadline == Some(OnDeadline::Pause) {
-            "on_deadline: no driver offers \"pause\": use \"end\"".to_owned()
         } else {
             return Ok(());
         };
@@ -150,7 +148,7 @@ impl Wait {
     }
 }
 
-/// A new end for a lease. It may be earlier than the present one.
+/// A new end for a lease, in a renewal or a resumption. It may be earlier than the present one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -227,7 +225,6 @@ mod tests {
             ("env", json!({"A": "x".repeat(70_000)})),
             ("template", json!("base")),
             ("network", json!("outbound")),
-            ("on_deadline", json!("pause")),
         ] {
             let error = validate(json!({field: value})).unwrap_err();
             assert!(error.message.starts_with(&format!("{field}: ")), "{error}");

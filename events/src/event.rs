@@ -165,7 +165,14 @@ pub enum SandboxChange {
     Renewed {
         deadline: Timestamp,
     },
-    /// The agent has the deadline of this version.
+    /// Its lease is replaced by one of `max_paused`.
+    Paused {
+        deadline: Timestamp,
+    },
+    Resumed {
+        deadline: Timestamp,
+    },
+    /// The agent has carried out the order of this version.
     LeaseConfirmed {
         confirmed: u64,
     },

@@ -68,7 +68,7 @@ pub struct SandboxStatus {
     pub epoch: Option<Epoch>,
     /// When the lease ends.
     pub deadline: Option<Timestamp>,
-    /// Whether the worker has confirmed this `deadline`.
+    /// Whether the worker has confirmed this `deadline`, and any pause or resumption.
     pub confirmed: bool,
     pub reason: Option<Reason>,
     pub exit_code: Option<i32>,

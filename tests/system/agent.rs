@@ -266,3 +266,33 @@ async fn the_last_sandbox_keeps_its_exit_code_though_the_agent_returns_in_a_new_
     assert_has(&http.get("sandboxes/a").await.1, json!({"status": {"reason": "exited", "exit_code": 5}}));
     cluster.check_log().await;
 }
+
+#[tokio::test]
+async fn a_paused_sandbox_stands_still_across_an_agents_restart_and_then_goes_on() {
+    let cluster = Cluster::start("").await;
+    let (http, mut agent) = (&cluster.http, cluster.real_worker().await);
+    let marker = format!("600.{}", rand::random::<u32>());
+    http.claim(json!({"id": "a"})).await;
+    http.shell("a", &format!("setsid sleep {marker} > /dev/null 2>&1 &")).await;
+    let sleeper = eventually("it runs", async || processes_with(&format!("sleep\0{marker}")).pop()).await;
+    let is_stopped = || std::fs::read_to_string(format!("/proc/{sleeper}/stat")).unwrap().contains(") T ");
+
+    assert_says(&outcome(&mut cluster.cli("sandbox pause a")).await.1, "paused");
+    until("it stands still", async || is_stopped()).await;
+    assert_eq!(http.post("sandboxes/a/exec", json!({"command": ["true"]})).await.0, 409);
+    agent.kill().await;
+    agent.start_again();
+    assert!(is_stopped());
+    assert_has(
+        &http.post("sandboxes/a/resume?timeout=60s", json!({})).await.1,
+        json!({"status": {"state": "running", "confirmed": true}}),
+    );
+    assert!(!is_stopped());
+    assert_eq!(http.shell("a", "true").await["exit_code"], 0);
+
+    http.post("sandboxes/a/pause", json!({})).await;
+    http.delete("sandboxes/a").await;
+    cluster.until_worker_is_clean().await;
+    assert!(!is_alive(sleeper));
+    cluster.check_log().await;
+}

@@ -45,6 +45,8 @@ async fn the_typed_client_does_everything_with_a_real_sandbox() {
     assert_eq!((sandbox.status.state, sandbox.tenant.as_str()), (SandboxState::Running, "team"));
     assert_eq!(client.exec(id, Exec::new(["python3", "-c", "print(6*7)"])).await.unwrap().stdout, "42\n");
     until("the output is there", async || client.logs(id).await.unwrap().output == "main\n").await;
+    assert_eq!(client.pause(id).await.unwrap().status.state, SandboxState::Paused);
+    assert_eq!(client.resume(id, Renewal::default()).await.unwrap().status.state, SandboxState::Running);
     let renewed = client.renew(id, Renewal::new(Some(3600), None)).await.unwrap();
     assert!(renewed.status.confirmed && renewed.status.deadline > sandbox.status.deadline);
     assert_eq!(client.list(&SandboxQuery::default()).await.unwrap().items, [client.get(id).await.unwrap()]);
@@ -100,7 +102,9 @@ async fn the_example_agent_joins_takes_a_claim_and_crashes_it_by_raising_its_epo
     let agent = Process::start(command, cluster.home.path().join("python.log"));
     let http = &cluster.http;
     let epoch = http.claim(json!({"id": "a"})).await["status"]["epoch"].as_u64().unwrap();
-    assert_eq!(http.post("sandboxes/a/renew?timeout=60s", json!({})).await.0, 200);
+    for action in ["pause", "resume", "renew"] {
+        assert_eq!(http.post(&format!("sandboxes/a/{action}?timeout=60s"), json!({})).await.0, 200);
+    }
     assert_has(
         &http.post("sandboxes/a/exec", json!({"command": ["true"]})).await.1,
         json!({"error": {"code": "sandbox_unreachable"}}),

@@ -157,9 +157,7 @@ impl Planner {
     pub fn answer(&mut self, uid: Uid, action: Action, step: &mut Step<'_>) -> Result<Receipt, ApiError> {
         let released = matches!(action, Action::Release).then(|| self.queue.take(uid)).flatten();
         let mut claim = released.ok_or_else(|| {
-            ApiError::conflict(
-                "the sandbox is still pending, and has no lease yet: renew it once it is placed",
-            )
+            ApiError::conflict("the sandbox is still pending, and has no lease yet: wait until it is placed")
         })?;
         step.batch.record(claim.record(ending(Reason::Released, step.now)));
         Ok(claim.receipt(true))

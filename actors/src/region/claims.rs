@@ -7,7 +7,7 @@ use sandfleet_events::{
     ValidClaim,
 };
 
-use crate::sandbox::{Action, refuse_past};
+use crate::sandbox::{Action, LeaseChange, refuse_past};
 use crate::{Receipt, SandboxRecord};
 
 /// The answer to a claim that must not make a new sandbox.
@@ -41,7 +41,8 @@ pub(super) fn answer_request(
 ) -> Option<Result<Receipt, ApiError>> {
     match action {
         Action::Release => sandbox.ending().map(|_| Ok(sandbox.receipt(false))),
-        Action::Renew { lease, .. } => {
+        Action::Change { change: LeaseChange::Pause, .. } => sandbox.refusal_if_over().map(Err),
+        Action::Change { change: LeaseChange::Renew(lease) | LeaseChange::Resume(lease), .. } => {
             refuse_past(lease, now).err().or_else(|| sandbox.refusal_if_over()).map(Err)
         }
     }

@@ -112,12 +112,6 @@ impl RegionActor {
         planner
     }
 
-    pub(super) fn answer<T: Send + 'static>(&self, reply: Reply<T>, answer: Result<T, ApiError>) {
-        let mut batch = Batch::default();
-        batch.reply(reply, answer);
-        self.shared.record(batch);
-    }
-
     fn claim(
         &mut self,
         tenant: TenantId,
@@ -132,13 +126,13 @@ impl RegionActor {
         let now = self.shared.now();
         let existing = key.as_ref().and_then(|key| self.shared.view.sandbox(key).ok());
         if let Some(answer) = answer_claim(&claim, existing.as_deref(), now) {
-            return self.answer(reply, answer);
+            return self.shared.answer(reply, answer);
         }
         let pool = claim.spec.pool.clone();
         if self.planners.len() >= MAX_POOLS && !self.planners.contains_key(&pool) {
             let message =
                 format!("pool: {pool} has no workers, and {MAX_POOLS} pools are in use: name one of those");
-            return self.answer(reply, Err(ApiError::overloaded(message)));
+            return self.shared.answer(reply, Err(ApiError::overloaded(message)));
         }
         let is_named = key.is_some();
         self.reserved.extend(key.map(|key| (key, Vec::new())));
@@ -152,10 +146,10 @@ impl RegionActor {
             return waiting.push(RegionCommand::Request(request));
         }
         let Ok(sandbox) = self.shared.view.sandbox(&request.key) else {
-            return self.answer(request.reply, Err(no_such_sandbox(&request.key)));
+            return self.shared.answer(request.reply, Err(no_such_sandbox(&request.key)));
         };
         match answer_request(request.action, &sandbox, self.shared.now()) {
-            Some(answer) => self.answer(request.reply, answer),
+            Some(answer) => self.shared.answer(request.reply, answer),
             None => self
                 .planner_for_one_command(&sandbox.spec.pool, ctx)
                 .do_send(PlannerCommand::Request(sandbox.uid, request)),

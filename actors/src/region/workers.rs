@@ -15,13 +15,13 @@ const MAX_WORKERS: usize = 100_000;
 impl RegionActor {
     pub(super) fn register_ahead(&mut self, worker: NewWorker, reply: Reply<Worker>, ctx: &Context<Self>) {
         let answer = self.register(worker, ctx);
-        self.answer(reply, answer);
+        self.shared.answer(reply, answer);
     }
 
     pub(super) fn operate(&self, id: &WorkerId, operation: Operation, reply: Reply<Worker>) {
         match self.workers.get(id) {
             Some(worker) => worker.do_send(WorkerCommand::Operate(operation, reply)),
-            None => self.answer(reply, Err(no_such_worker(id))),
+            None => self.shared.answer(reply, Err(no_such_worker(id))),
         }
     }
 
@@ -47,7 +47,7 @@ impl RegionActor {
         };
         self.shared.outlet.note_dropped(signal.kind(), &why);
         if let Signal::EpochBump { reply, .. } = signal {
-            self.answer(reply, Ok(()));
+            self.shared.answer(reply, Ok(()));
         }
     }
 

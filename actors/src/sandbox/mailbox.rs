@@ -35,23 +35,14 @@ impl Handler<SandboxCommand> for SandboxActor {
     type Result = ();
 
     fn handle(&mut self, command: SandboxCommand, ctx: &mut Context<Self>) {
-        let (shared, now) = (Rc::clone(&self.shared), self.shared.now());
-        match command {
-            SandboxCommand::Report(report) => {
-                self.decide(None, |record| record.decide_report(&report, &shared.settings, now));
+        let (settings, now) = (&self.shared.settings, self.shared.now());
+        match (command, self.record.as_deref()) {
+            (SandboxCommand::Request(request), _) => self.answer(request, now),
+            (SandboxCommand::Report(report), Some(record)) => {
+                self.record(record.decide_report(&report, settings, now))
             }
-            SandboxCommand::Evict(reason) => self.decide(None, |record| record.decide_eviction(reason, now)),
-            SandboxCommand::Request(request) => {
-                self.decide(None, |record| record.decide_expiry(now));
-                if self.record.is_none() {
-                    self.worker.do_send(WorkerCommand::Missed(request));
-                } else {
-                    let action = request.action;
-                    self.decide(Some(request), |record| {
-                        Some(record.decide_action(action, &shared.settings, now))
-                    });
-                }
-            }
+            (SandboxCommand::Evict(reason), Some(record)) => self.record(record.decide_eviction(reason, now)),
+            (_, None) => {}
         }
         self.set_alarm(now, ctx);
     }
@@ -64,7 +55,7 @@ impl Sleeper for SandboxActor {
 
     fn wake(&mut self, _: Timestamp, ctx: &mut Context<Self>) {
         let now = self.shared.now();
-        self.decide(None, |record| record.decide_expiry(now));
+        self.expire_if_due(now);
         self.set_alarm(now, ctx);
     }
 }
@@ -78,19 +69,30 @@ impl SandboxActor {
         self.wake_by(self.record.as_ref().and_then(|record| record.deadline()), now, ctx);
     }
 
-    fn decide(
-        &mut self,
-        request: Option<Request>,
-        rule: impl FnOnce(&SandboxRecord) -> Option<SandboxChange>,
-    ) {
-        let Some(record) = &mut self.record else { return };
-        let Some(change) = rule(record) else { return };
+    fn expire_if_due(&mut self, now: Timestamp) {
+        self.record(self.record.as_ref().and_then(|record| record.decide_expiry(&self.shared.settings, now)));
+    }
+
+    fn answer(&mut self, request: Request, now: Timestamp) {
+        self.expire_if_due(now);
+        let Some(record) = &self.record else { return self.worker.do_send(WorkerCommand::Missed(request)) };
+        let change = record.decide_action(request.action, &self.shared.settings, now);
+        let mut receipt = record.receipt(false);
+        let answer = change.map(|change| {
+            if change.is_some() {
+                (receipt.version, receipt.is_new) = (receipt.version + 1, true);
+            }
+            self.record(change);
+            receipt
+        });
+        self.shared.answer(request.reply, answer);
+    }
+
+    fn record(&mut self, change: Option<SandboxChange>) {
+        let (Some(record), Some(change)) = (&mut self.record, change) else { return };
         let event = record.record(change);
         let mut batch = Batch::default();
         batch.record(event.clone());
-        if let Some(request) = request {
-            batch.reply(request.reply, Ok(record.receipt(true)));
-        }
         self.shared.record(batch);
 
         let unbound = self.record.take_if(|record| !matches!(record.phase, Phase::Bound(_)));

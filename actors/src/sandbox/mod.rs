@@ -33,9 +33,18 @@ pub(crate) struct Request {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Action {
     Release,
-    /// The Worker sets `not_after` to its drain deadline, so that no renewal promises more.
-    Renew {
-        lease: LeaseRequest,
+    /// The Worker sets `not_after` to its drain deadline, so that no new lease promises more.
+    Change {
+        change: LeaseChange,
         not_after: Option<Timestamp>,
     },
+}
+
+/// Each gives a bound sandbox a new lease, which its worker must confirm.
+#[derive(Clone, Copy, Debug)]
+pub enum LeaseChange {
+    Renew(LeaseRequest),
+    Pause,
+    /// The default is the ttl that the sandbox was claimed with.
+    Resume(LeaseRequest),
 }

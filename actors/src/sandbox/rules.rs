@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use sandfleet_events::agent::{Cause, Report, ReportedState};
-use sandfleet_events::{Ending, LeaseRequest, Reason, SandboxChange, Timestamp};
+use sandfleet_events::agent::{Cause, LEASE_GRACE, Report, ReportedState};
+use sandfleet_events::{
+    ApiError, Ending, LeaseRequest, OnDeadline, Reason, SandboxChange, SandboxState, Timestamp,
+};
 
 use super::state::Lease;
-use super::{Action, Phase, SandboxRecord, ending, grant};
+use super::{Action, LeaseChange, Phase, SandboxRecord, ending, grant};
 use crate::Settings;
 
 /// A claim is given up after failing to start on this many workers.
@@ -26,23 +28,54 @@ impl SandboxRecord {
         self.live_lease().map(|lease| lease.deadline)
     }
 
-    pub(super) fn decide_expiry(&self, now: Timestamp) -> Option<SandboxChange> {
-        (self.deadline()? <= now).then(|| stop(Reason::Expired, now))
+    pub(super) fn decide_expiry(&self, settings: &Settings, now: Timestamp) -> Option<SandboxChange> {
+        let deadline = self.deadline().filter(|&deadline| deadline <= now)?;
+        // After the grace the agent has ended it, and there is nothing left to pause.
+        let pauses = self.spec.on_deadline == OnDeadline::Pause
+            && self.state() == SandboxState::Running
+            && now < deadline + LEASE_GRACE;
+        Some(if pauses {
+            SandboxChange::Paused { deadline: now + settings.leases.max_paused }
+        } else {
+            stop(Reason::Expired, now)
+        })
     }
 
     pub(super) fn decide_eviction(&self, reason: Reason, now: Timestamp) -> Option<SandboxChange> {
         self.live_lease().map(|_| stop(reason, now))
     }
 
-    /// Call [`Self::decide_expiry`] first: a lease that has run out cannot be renewed.
-    pub(super) fn decide_action(&self, action: Action, settings: &Settings, now: Timestamp) -> SandboxChange {
-        match action {
-            Action::Release => stop(Reason::Released, now),
-            Action::Renew { lease, not_after } => {
-                let granted = grant(lease, &self.spec.pool, settings, now);
-                SandboxChange::Renewed { deadline: granted.min(not_after.unwrap_or(Timestamp::MAX)) }
+    /// None if it is as asked already. Call [`Self::decide_expiry`] first: a lease that has run out stays so.
+    pub(super) fn decide_action(
+        &self,
+        action: Action,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> Result<Option<SandboxChange>, ApiError> {
+        let Action::Change { change, not_after } = action else {
+            return Ok(Some(stop(Reason::Released, now)));
+        };
+        let limit = not_after.unwrap_or(Timestamp::MAX);
+        let granted = |request| grant(request, &self.spec.pool, settings, now).min(limit);
+        let conflict =
+            |state, fix| Err(ApiError::conflict(format!("sandbox {} is {state}: {fix}", self.key)));
+        Ok(Some(match (change, self.state()) {
+            (LeaseChange::Renew(_), state @ SandboxState::Paused) => {
+                return conflict(state, "resume it, which grants a new ttl");
             }
-        }
+            (LeaseChange::Renew(request), _) => SandboxChange::Renewed { deadline: granted(request) },
+            (LeaseChange::Pause, SandboxState::Running) => {
+                SandboxChange::Paused { deadline: limit.min(now + settings.leases.max_paused) }
+            }
+            (LeaseChange::Resume(LeaseRequest::Default), SandboxState::Paused) => {
+                SandboxChange::Resumed { deadline: granted(LeaseRequest::new(self.spec.ttl_seconds, None)) }
+            }
+            (LeaseChange::Resume(request), SandboxState::Paused) => {
+                SandboxChange::Resumed { deadline: granted(request) }
+            }
+            (_, state @ SandboxState::Starting) => return conflict(state, "wait until it runs"),
+            _ => return Ok(None),
+        }))
     }
 
     pub(super) fn decide_report(
@@ -52,11 +85,12 @@ impl SandboxRecord {
         now: Timestamp,
     ) -> Option<SandboxChange> {
         let lease = self.live_lease()?;
+        let is_awaited = (lease.confirmed + 1..=lease.ordered).contains(&report.version);
+        let is_as_ordered =
+            report.version < lease.ordered || (report.state == ReportedState::Paused) == lease.is_paused;
         match report.state {
-            ReportedState::Running if !(lease.confirmed + 1..=lease.ordered).contains(&report.version) => {
-                None
-            }
-            ReportedState::Running if lease.is_started => {
+            ReportedState::Running | ReportedState::Paused if !(is_awaited && is_as_ordered) => None,
+            ReportedState::Running | ReportedState::Paused if lease.is_started => {
                 Some(SandboxChange::LeaseConfirmed { confirmed: report.version })
             }
             ReportedState::Running => Some(SandboxChange::Started {
@@ -80,7 +114,7 @@ impl SandboxRecord {
         now: Timestamp,
     ) -> Option<Timestamp> {
         let request = self.spec.lease();
-        let is_from_ttl = !lease.is_renewed && !matches!(request, LeaseRequest::Until(_));
+        let is_from_ttl = !lease.is_replaced && !matches!(request, LeaseRequest::Until(_));
         (is_from_ttl && now.since(lease.bound_at) > PROMPT_START)
             .then(|| grant(request, &self.spec.pool, settings, now))
     }
@@ -190,8 +224,11 @@ mod tests {
     #[test]
     fn a_renewal_counts_from_now_and_stops_at_a_drain_deadline() {
         let renew = |not_after| {
-            let action = Action::Renew { lease: LeaseRequest::For(Duration::from_secs(30)), not_after };
-            bound(json!({})).decide_action(action, &Settings::default(), at(100))
+            let action = Action::Change {
+                change: LeaseChange::Renew(LeaseRequest::For(Duration::from_secs(30))),
+                not_after,
+            };
+            bound(json!({})).decide_action(action, &Settings::default(), at(100)).unwrap().unwrap()
         };
         assert_eq!(renew(None), SandboxChange::Renewed { deadline: at(130) });
         assert_eq!(renew(Some(at(110))), SandboxChange::Renewed { deadline: at(110) });

@@ -40,7 +40,9 @@ pub(crate) struct Lease {
     pub bound_at: Timestamp,
     pub deadline: Timestamp,
     pub is_started: bool,
-    pub is_renewed: bool,
+    pub is_paused: bool,
+    /// Whether the lease that it was bound with has been replaced on request, or by a pause.
+    pub is_replaced: bool,
     /// The version that set `deadline`.
     pub ordered: u64,
     /// The highest version that the agent has echoed.
@@ -91,7 +93,8 @@ impl SandboxRecord {
                     bound_at,
                     deadline,
                     is_started: false,
-                    is_renewed: false,
+                    is_paused: false,
+                    is_replaced: false,
                     ordered: event.version,
                     confirmed: 0,
                 });
@@ -102,8 +105,15 @@ impl SandboxRecord {
                     (lease.deadline, lease.ordered) = (deadline, event.version);
                 }
             }
-            (&SandboxChange::Renewed { deadline }, Phase::Bound(lease), _) => {
-                (lease.deadline, lease.ordered, lease.is_renewed) = (deadline, event.version, true);
+            (
+                &(SandboxChange::Renewed { deadline }
+                | SandboxChange::Paused { deadline }
+                | SandboxChange::Resumed { deadline }),
+                Phase::Bound(lease),
+                _,
+            ) => {
+                (lease.deadline, lease.ordered, lease.is_replaced) = (deadline, event.version, true);
+                lease.is_paused = matches!(event.change, SandboxChange::Paused { .. });
             }
             (&SandboxChange::LeaseConfirmed { confirmed }, Phase::Bound(lease), _) => {
                 lease.confirmed = confirmed
@@ -173,14 +183,18 @@ impl SandboxRecord {
         match &self.phase {
             Phase::Pending { .. } => SandboxState::Pending,
             Phase::Bound(Lease { is_started: false, .. }) => SandboxState::Starting,
+            Phase::Bound(Lease { is_paused: true, .. }) => SandboxState::Paused,
             Phase::Bound(_) => SandboxState::Running,
             Phase::Over { ending, .. } => ending.reason.state(),
         }
     }
 
-    /// Whether the agent has the renewal of this `version`, or a later one. A new binding is no renewal.
-    pub fn has_confirmed_renewal(&self, version: u64) -> bool {
-        self.lease().is_some_and(|lease| lease.is_renewed && lease.confirmed >= version)
+    /// Whether the agent has carried out this change of the lease, or a later one. A new binding is neither.
+    pub fn has_confirmed(&self, change: &Receipt) -> bool {
+        self.lease().is_some_and(|lease| match change.is_new {
+            true => lease.is_replaced && lease.confirmed >= change.version,
+            false => lease.confirmed >= lease.ordered,
+        })
     }
 
     pub(crate) fn has_failed_on(&self, worker: &WorkerId) -> bool {

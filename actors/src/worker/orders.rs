@@ -8,6 +8,7 @@ use sandfleet_events::agent::{Order, Report, ReportedState, Reports};
 use sandfleet_events::{SandboxChange, SandboxEvent, SandboxSpec, Timestamp, Uid, WorkerChange};
 
 use super::Liveness;
+use super::state::Motion;
 use super::step::{Memory, Step, Tell};
 use crate::SandboxRecord;
 use crate::sandbox::SandboxCommand;
@@ -56,7 +57,11 @@ impl Step<'_> {
         let hold = self.worker.bindings.get(&uid).filter(|hold| hold.epoch == self.worker.epoch);
         let order = match (hold, self.memory.starting.get(&uid), self.worker.stopping.get(&uid)) {
             (Some(hold), Some(spec), _) => Order::Start { target: hold.target(uid), spec: Arc::clone(spec) },
-            (Some(hold), None, _) => Order::Renew(hold.target(uid)),
+            (Some(hold), None, _) => match hold.motion {
+                Motion::Free => Order::Renew(hold.target(uid)),
+                Motion::Paused => Order::Pause(hold.target(uid)),
+                Motion::Resuming => Order::Resume(hold.target(uid)),
+            },
             (None, _, Some(target)) => Order::Stop(target.clone()),
             (None, _, None) => return,
         };
@@ -122,7 +127,7 @@ impl Step<'_> {
                 self.tells.push(Tell::Sandbox(uid, SandboxCommand::Report(report)));
             } else if !self.worker.stopping.contains_key(&uid) {
                 // An exit that is reported twice is in order. A sandbox that runs unknown is not.
-                if state == ReportedState::Running {
+                if matches!(state, ReportedState::Running | ReportedState::Paused) {
                     self.note_dropped("reports", format_args!("sandbox {} is not bound to it", report.id));
                 }
             } else if matches!(state, ReportedState::Exited | ReportedState::Failed) {

@@ -55,6 +55,15 @@ pub(crate) struct Hold {
     pub ordered: u64,
     /// The highest version that the agent has echoed. None until it reports the start.
     pub confirmed: Option<u64>,
+    pub motion: Motion,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Motion {
+    Free,
+    Paused,
+    /// Until the agent confirms, every order is a `resume`, so that a renewal cannot take its place.
+    Resuming,
 }
 
 impl Hold {
@@ -160,6 +169,7 @@ impl WorkerRecord {
                     latest_deadline: deadline,
                     ordered: event.version,
                     confirmed: None,
+                    motion: Motion::Free,
                 };
                 self.bindings.insert(event.uid, hold);
                 self.allocated = self.allocated + size;
@@ -172,7 +182,20 @@ impl WorkerRecord {
                 (self.failed_starts, self.times_set_aside) = (0, 0);
             }
             (&SandboxChange::Renewed { deadline }, Some(hold)) => hold.set_deadline(deadline, event.version),
-            (&SandboxChange::LeaseConfirmed { confirmed }, Some(hold)) => hold.confirmed = Some(confirmed),
+            (&SandboxChange::Paused { deadline }, Some(hold)) => {
+                hold.set_deadline(deadline, event.version);
+                hold.motion = Motion::Paused;
+            }
+            (&SandboxChange::Resumed { deadline }, Some(hold)) => {
+                hold.set_deadline(deadline, event.version);
+                hold.motion = Motion::Resuming;
+            }
+            (&SandboxChange::LeaseConfirmed { confirmed }, Some(hold)) => {
+                hold.confirmed = Some(confirmed);
+                if hold.motion == Motion::Resuming && confirmed == hold.ordered {
+                    hold.motion = Motion::Free;
+                }
+            }
             (SandboxChange::Requeued { .. }, Some(_)) => self.unbind(event, Reason::StartFailed, false),
             (SandboxChange::Crashed(ending) | SandboxChange::Ended(ending), Some(_)) => {
                 self.unbind(event, ending.reason, ending.needs_stop);
@@ -236,7 +259,11 @@ impl WorkerRecord {
             uid,
             tenant: hold.key.tenant.clone(),
             epoch: hold.epoch,
-            state: if hold.confirmed.is_some() { SandboxState::Running } else { SandboxState::Starting },
+            state: match (hold.confirmed, hold.motion) {
+                (None, _) => SandboxState::Starting,
+                (_, Motion::Paused) => SandboxState::Paused,
+                _ => SandboxState::Running,
+            },
             deadline: hold.deadline,
             cpu_millis: hold.size.cpu_millis,
             memory_mib: hold.size.memory_mib,

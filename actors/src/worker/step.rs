@@ -202,7 +202,7 @@ impl<'a> Step<'a> {
         if !self.worker.bindings.contains_key(&uid) {
             return self.hand_back(request);
         }
-        if let Action::Renew { not_after, .. } = &mut request.action {
+        if let Action::Change { not_after, .. } = &mut request.action {
             // Past the deadline, the eviction must be ahead of the renewal in the Sandbox's mailbox.
             self.settle_drain();
             *not_after = self.worker.drain_deadline;

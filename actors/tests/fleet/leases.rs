@@ -1,4 +1,4 @@
-use sandfleet_actors::Operation;
+use sandfleet_actors::{LeaseChange, Operation};
 use sandfleet_events::agent::Order;
 use sandfleet_events::{ErrorCode, LeaseRequest, Reason, SandboxState};
 use serde_json::json;
@@ -144,7 +144,7 @@ async fn requests_that_race_a_claim_are_answered_in_order_and_act_once() {
         world.submit("a", json!({"priority": 9})),
         fleet.release(key("a")),
         fleet.release(key("a")),
-        fleet.renew(key("a"), LeaseRequest::Default),
+        fleet.change_lease(key("a"), LeaseChange::Renew(LeaseRequest::Default)),
     );
     assert_eq!(
         [first, repeat, released, again].map(|answer| answer.unwrap().is_new),

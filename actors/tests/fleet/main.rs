@@ -4,6 +4,7 @@
 
 mod checker;
 mod leases;
+mod pausing;
 mod placement;
 mod recovery;
 mod seeded;

@@ -5,7 +5,7 @@ use futures::future::{LocalBoxFuture, join_all};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use sandfleet_actors::Operation;
+use sandfleet_actors::{LeaseChange, Operation};
 use sandfleet_events::{Digest, ErrorCode, LeaseRequest};
 use serde_json::json;
 
@@ -23,7 +23,13 @@ fn random_request<'a>(world: &'a World, random: &mut StdRng) -> LocalBoxFuture<'
             world.submit(&id, body).map(Result::err).boxed_local()
         }
         12..16 => fleet.release(key(&id)).map(Result::err).boxed_local(),
-        16..20 => fleet.renew(key(&id), LeaseRequest::For(time)).map(Result::err).boxed_local(),
+        16..20 => {
+            let lease = LeaseRequest::For(time);
+            let change = *[LeaseChange::Renew(lease), LeaseChange::Pause, LeaseChange::Resume(lease)]
+                .choose(random)
+                .unwrap();
+            fleet.change_lease(key(&id), change).map(Result::err).boxed_local()
+        }
         20 => operate(Operation::Drain { uid: None, within: Some(time) }),
         21 => operate(Operation::Delete { uid: None, version: None }),
         22..25 => operate(Operation::Uncordon { uid: None }),
@@ -43,7 +49,7 @@ async fn run(seed: u64) -> Digest {
     let mut random = StdRng::seed_from_u64(seed);
     let mut world = World::with(|settings| {
         (settings.leases.keep_ended, settings.leases.max_wait) = (seconds(5), seconds(60));
-        settings.heartbeats.lost_after = seconds(30);
+        (settings.leases.max_paused, settings.heartbeats.lost_after) = (seconds(90), seconds(30));
     })
     .await;
     world.join_all(&WORKERS).await;

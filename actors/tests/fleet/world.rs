@@ -12,8 +12,8 @@ use futures::future::BoxFuture;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use sandfleet_actors::{
-    Addressee, Candidate, Checker, Clock, Fleet, Log, LogError, MemoryLog, Operation, Outlet, Receipt,
-    Settings, View, VirtualClock,
+    Addressee, Candidate, Checker, Clock, Fleet, LeaseChange, Log, LogError, MemoryLog, Operation, Outlet,
+    Receipt, Settings, View, VirtualClock,
 };
 use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
 use sandfleet_events::frame::Frame;
@@ -218,7 +218,11 @@ impl World {
     }
 
     pub async fn renew(&self, id: &str, ttl: u64) -> Result<Sandbox, ApiError> {
-        self.leader.fleet.renew(key(id), LeaseRequest::For(seconds(ttl))).await?;
+        self.change(id, LeaseChange::Renew(LeaseRequest::For(seconds(ttl)))).await
+    }
+
+    pub async fn change(&self, id: &str, change: LeaseChange) -> Result<Sandbox, ApiError> {
+        self.leader.fleet.change_lease(key(id), change).await?;
         pass(0).await;
         Ok(self.sandbox(id))
     }
@@ -346,7 +350,10 @@ impl Agent {
         let (target, state) = match (order, self.manner) {
             (_, Manner::Deaf | Manner::Silent) => return None,
             (Order::Start { target, .. }, Manner::FailsStarts) => (target, ReportedState::Failed),
-            (Order::Start { target, .. } | Order::Renew(target), _) => (target, ReportedState::Running),
+            (Order::Start { target, .. } | Order::Renew(target) | Order::Resume(target), _) => {
+                (target, ReportedState::Running)
+            }
+            (Order::Pause(target), _) => (target, ReportedState::Paused),
             (Order::Stop(target), _) => (target, ReportedState::Exited),
             (Order::Epoch { epoch }, _) => {
                 self.heartbeat.epoch = self.heartbeat.epoch.max(epoch);

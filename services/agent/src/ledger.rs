@@ -30,8 +30,8 @@ struct Held {
     tag: Tag,
     /// That of the latest order.
     version: u64,
-    /// That of the lease in force. None while it starts.
-    running: Option<u64>,
+    /// None while it starts.
+    in_force: Option<Lease>,
     wish: watch::Sender<Wish>,
 }
 
@@ -45,8 +45,18 @@ fn report(id: &SandboxId, uid: Uid, version: u64, state: ReportedState) -> Repor
     Report::new(id.clone(), uid, version, state)
 }
 
+fn holding(id: &SandboxId, uid: Uid, lease: Lease) -> Report {
+    report(
+        id,
+        uid,
+        lease.version,
+        if lease.is_paused { ReportedState::Paused } else { ReportedState::Running },
+    )
+}
+
+/// The lease that a `start`, `renew` or `resume` asks for.
 pub(crate) fn lease_of(target: &Target) -> Lease {
-    Lease { version: target.version, deadline: target.deadline }
+    Lease { version: target.version, deadline: target.deadline, is_paused: false }
 }
 
 impl Ledger {
@@ -62,7 +72,7 @@ impl Ledger {
 
     pub fn hold(&mut self, tag: Tag, lease: Lease) -> watch::Receiver<Wish> {
         let (wish, wishes) = watch::channel(Wish::Run(lease));
-        self.held.insert(tag.uid, Held { tag, version: lease.version, running: None, wish });
+        self.held.insert(tag.uid, Held { tag, version: lease.version, in_force: None, wish });
         wishes
     }
 
@@ -78,19 +88,29 @@ impl Ledger {
         false
     }
 
+    /// Also for `resume`.
     pub fn renew(&mut self, target: &Target) {
-        match self.held.get_mut(&target.uid) {
-            None => self.answer_as_gone(target, Some(Cause::Vanished)),
-            Some(held) if held.is_stopping() => {}
-            Some(held) if held.running.is_some_and(|version| version >= target.version) => {
-                let version = held.running.unwrap_or_default();
-                self.reports.push(report(&held.tag.id, target.uid, version, ReportedState::Running));
+        self.set_lease(target, lease_of(target));
+    }
+
+    pub fn pause(&mut self, target: &Target) {
+        self.set_lease(target, Lease { is_paused: true, ..lease_of(target) });
+    }
+
+    fn set_lease(&mut self, target: &Target, lease: Lease) {
+        let Some(held) = self.held.get_mut(&target.uid) else {
+            return self.answer_as_gone(target, Some(Cause::Vanished));
+        };
+        match held.in_force {
+            _ if held.is_stopping() => {}
+            Some(in_force) if in_force.version >= lease.version => {
+                self.reports.push(holding(&held.tag.id, target.uid, in_force))
             }
-            Some(held) if target.version >= held.version => {
-                held.version = target.version;
-                held.wish.send_replace(Wish::Run(lease_of(target)));
+            _ if lease.version >= held.version => {
+                held.version = lease.version;
+                held.wish.send_replace(Wish::Run(lease));
             }
-            Some(_) => {}
+            _ => {}
         }
     }
 
@@ -117,9 +137,9 @@ impl Ledger {
         let Some(held) = self.held.get_mut(&uid) else { return };
         let ended = |state| report(&held.tag.id, uid, held.version, state);
         let last_report = match news {
-            News::Running(version) => {
-                held.running = Some(version);
-                return self.reports.push(report(&held.tag.id, uid, version, ReportedState::Running));
+            News::Holds(lease) => {
+                held.in_force = Some(lease);
+                return self.reports.push(holding(&held.tag.id, uid, lease));
             }
             News::Failed(message) => Report { message: Some(message), ..ended(ReportedState::Failed) },
             News::Exited(_) if held.is_stopping() => ended(ReportedState::Exited),
@@ -172,7 +192,7 @@ impl Ledger {
         roster_digest(
             self.own()
                 .filter(|held| !held.is_stopping())
-                .filter_map(|held| Some((held.tag.uid, held.running?))),
+                .filter_map(|held| Some((held.tag.uid, held.in_force?.version))),
         )
     }
 
@@ -207,7 +227,7 @@ mod tests {
         let mut ledger = empty();
         let tag = Tag { id: target(2).id, uid: UID, epoch: 1.into(), log: LOG, size: Resources::MAX };
         let wishes = ledger.hold(tag, lease_of(&target(2)));
-        ledger.hear(UID, News::Running(2));
+        ledger.hear(UID, News::Holds(lease_of(&target(2))));
         ledger.reports.clear();
         (ledger, wishes)
     }

@@ -147,7 +147,8 @@ impl<D: Driver> Node<D> {
         for order in orders {
             match order {
                 Order::Start { target, spec } => self.start(&target, spec, log),
-                Order::Renew(target) => self.ledger.renew(&target),
+                Order::Renew(target) | Order::Resume(target) => self.ledger.renew(&target),
+                Order::Pause(target) => self.ledger.pause(&target),
                 Order::Stop(target) => self.ledger.stop(&target),
                 Order::Epoch { epoch } => {
                     self.earlier_exits.clear();

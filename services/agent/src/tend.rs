@@ -21,8 +21,8 @@ pub(crate) enum Wish {
 
 #[derive(Debug)]
 pub(crate) enum News {
-    /// It runs under the lease of this version.
-    Running(u64),
+    /// This lease is in force.
+    Holds(Lease),
     Exited(Box<Exit>),
     Failed(String),
 }
@@ -37,7 +37,7 @@ pub(crate) async fn tend(
     mut wishes: watch::Receiver<Wish>,
     wire: Newswire,
 ) {
-    let _ = wire.send((uid, News::Running(lease.version)));
+    let _ = wire.send((uid, News::Holds(lease)));
     let mut is_expired = false;
     loop {
         // This comes before any renewal, because by now the guest may be ending the sandbox itself.
@@ -49,14 +49,14 @@ pub(crate) async fn tend(
         let wish = *wishes.borrow_and_update();
         match wish {
             Wish::Stop => break,
-            Wish::Run(wanted) if wanted != lease => match sandbox.set_lease(wanted) {
+            Wish::Run(wanted) if wanted != lease => match sandbox.set_lease(wanted).await {
                 Ok(()) => {
                     lease = wanted;
-                    let _ = wire.send((uid, News::Running(lease.version)));
+                    let _ = wire.send((uid, News::Holds(lease)));
                     continue;
                 }
                 // It stays unconfirmed, so the order comes again.
-                Err(error) => tracing::warn!(%uid, "cannot renew a lease: {error}"),
+                Err(error) => tracing::warn!(%uid, "cannot change a lease: {error}"),
             },
             Wish::Run(_) => {}
         }

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::bail;
 use clap::{Args, Subcommand};
+use hyper::Method;
 use sandfleet_events::{
     Logs, PoolId, Reason, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxState, Timestamp, Wait, WorkerId,
 };
@@ -43,15 +44,11 @@ pub enum SandboxCommand {
     /// Show a sandbox, and why it waits or ended
     Get { id: SandboxId },
     /// Give a sandbox a new deadline
-    Renew {
-        id: SandboxId,
-        /// From now, such as 10m [default: the server's default]
-        #[arg(long, value_parser = seconds, value_name = "DURATION")]
-        ttl: Option<u64>,
-        /// In RFC 3339. It beats --ttl
-        #[arg(long, value_name = "TIME")]
-        shutdown_time: Option<Timestamp>,
-    },
+    Renew(NewLease),
+    /// Stop a sandbox's processes. It keeps its memory, its files and its room
+    Pause { id: SandboxId },
+    /// Continue a paused sandbox, with a new ttl
+    Resume(NewLease),
     /// End sandboxes by id, or all of one tenant's that match a filter
     #[command(visible_alias = "rm", alias = "delete", arg_required_else_help = true)]
     Release {
@@ -69,6 +66,26 @@ pub enum SandboxCommand {
     },
     /// Print the last 64 KiB of the main program's output
     Logs { id: SandboxId },
+}
+
+#[derive(Args)]
+pub struct NewLease {
+    id: SandboxId,
+    /// From now, such as 10m
+    #[arg(long, value_parser = seconds, value_name = "DURATION")]
+    ttl: Option<u64>,
+    /// In RFC 3339. It beats --ttl
+    #[arg(long, value_name = "TIME")]
+    shutdown_time: Option<Timestamp>,
+}
+
+impl NewLease {
+    fn call(&self, action: &str) -> Call {
+        Call::post(
+            format_args!("sandboxes/{}/{action}", self.id),
+            &Renewal::new(self.ttl, self.shutdown_time),
+        )
+    }
 }
 
 #[derive(Args)]
@@ -98,7 +115,7 @@ impl Filter {
 
 pub async fn run(global: &Global, command: SandboxCommand) -> anyhow::Result<ExitCode> {
     let client = global.client()?;
-    let show = async |call: Call| anyhow::Ok(output::one(global, &client.call::<Sandbox>(&call).await?)?);
+
     match command {
         SandboxCommand::Create { claim, wait, command } => {
             create(global, &client, *claim, wait, command).await?
@@ -110,16 +127,14 @@ pub async fn run(global: &Global, command: SandboxCommand) -> anyhow::Result<Exi
                 &client.all(&filter.narrow(Call::get("sandboxes")).with("state", states)).await?,
             )?;
         }
-        SandboxCommand::Get { id } => show(Call::get(format_args!("sandboxes/{id}"))).await?,
-        SandboxCommand::Renew { id, ttl, shutdown_time } => {
-            let renewal = Call::post(format_args!("sandboxes/{id}/renew"), &Renewal::new(ttl, shutdown_time));
-            let sandbox: Sandbox = client.call(&renewal).await?;
-            output::one(global, &sandbox)?;
-            if !sandbox.status.confirmed {
-                bail!(
-                    "the worker has not confirmed the renewal, so the old deadline may still end the sandbox: try again"
-                );
-            }
+        SandboxCommand::Get { id } => {
+            output::one(global, &client.call::<Sandbox>(&Call::get(format_args!("sandboxes/{id}"))).await?)?
+        }
+        SandboxCommand::Renew(lease) => change_lease(global, &client, &lease.call("renew")).await?,
+        SandboxCommand::Resume(lease) => change_lease(global, &client, &lease.call("resume")).await?,
+        SandboxCommand::Pause { id } => {
+            change_lease(global, &client, &Call::new(Method::POST, format_args!("sandboxes/{id}/pause")))
+                .await?;
         }
         SandboxCommand::Release { ids, .. } if !ids.is_empty() => {
             for id in ids {
@@ -166,6 +181,15 @@ async fn create(
         }
         _ => Ok(()),
     }
+}
+
+async fn change_lease(global: &Global, client: &Client, call: &Call) -> anyhow::Result<()> {
+    let sandbox: Sandbox = client.call(call).await?;
+    output::one(global, &sandbox)?;
+    if !sandbox.status.confirmed {
+        bail!("the worker has not confirmed it, so the old deadline may still end the sandbox: try again");
+    }
+    Ok(())
 }
 
 fn print_logs(global: &Global, logs: Logs) -> std::io::Result<()> {

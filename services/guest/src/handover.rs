@@ -25,6 +25,8 @@ pub const PROGRAM_FD: RawFd = 7;
 /// The guest's answer on standard output, just before it starts the main command. Until then a start
 /// can fail and be tried elsewhere.
 pub const READY: &[u8] = b"ready\n";
+/// A request for this path on the socket makes the guest act on its [`Lease`] at once. No route leads to it.
+pub const READ_LEASE_PATH: &str = "/lease";
 /// The user that everything in a sandbox runs as, and its group.
 pub const USER_ID: u32 = 1000;
 
@@ -35,24 +37,28 @@ pub struct Setup {
     pub env: BTreeMap<String, String>,
 }
 
-/// Two little-endian numbers, which the agent rewrites in place.
+/// Three little-endian numbers, which the agent rewrites in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease {
     pub version: u64,
     /// Since the start of 1970.
     pub deadline_millis: u64,
+    pub is_paused: bool,
 }
 
 impl Lease {
     pub fn write(self, file: &File) -> io::Result<()> {
-        file.write_all_at([self.version, self.deadline_millis].map(u64::to_le_bytes).as_flattened(), 0)
+        file.write_all_at(
+            [self.version, self.deadline_millis, self.is_paused.into()].map(u64::to_le_bytes).as_flattened(),
+            0,
+        )
     }
 
     pub fn read(file: &File) -> io::Result<Self> {
-        let mut numbers = [[0; 8]; 2];
+        let mut numbers = [[0; 8]; 3];
         file.read_exact_at(numbers.as_flattened_mut(), 0)?;
-        let [version, deadline_millis] = numbers.map(u64::from_le_bytes);
-        Ok(Self { version, deadline_millis })
+        let [version, deadline_millis, is_paused] = numbers.map(u64::from_le_bytes);
+        Ok(Self { version, deadline_millis, is_paused: is_paused != 0 })
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local};
 
 use crate::handover::{
-    LEASE_FD, Lease, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY, SOCKET_FD, Setup, USER_ID,
+    LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY, SOCKET_FD, Setup, USER_ID,
 };
 use crate::processes::{HOME, Process, Processes, Wiring};
 use crate::protocol::{Output, Program, RpcError, to_json};
@@ -41,7 +41,7 @@ pub fn run() -> io::Result<()> {
     furnish()?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let ended = LocalSet::new().block_on(&runtime, live(setup, listener, &lease, TailWriter::new(output)))?;
+    let ended = LocalSet::new().block_on(&runtime, live(setup, listener, lease, TailWriter::new(output)))?;
     outcome.write_all(&to_json(&ended))
 }
 
@@ -65,8 +65,8 @@ fn furnish() -> io::Result<()> {
     fs::write("/etc/hosts", "127.0.0.1 localhost sandbox\n::1 localhost\n")
 }
 
-async fn live(setup: Setup, listener: UnixListener, lease: &File, output: TailWriter) -> io::Result<Outcome> {
-    let processes = Rc::new(Processes::new(setup.env));
+async fn live(setup: Setup, listener: UnixListener, lease: File, output: TailWriter) -> io::Result<Outcome> {
+    let processes = Rc::new(Processes::new(setup.env, lease));
     let mut children = signal(SignalKind::child())?;
     let reaper = Rc::clone(&processes);
     spawn_local(async move {
@@ -83,7 +83,7 @@ async fn live(setup: Setup, listener: UnixListener, lease: &File, output: TailWr
         (!setup.command.is_empty()).then(|| processes.start(&Program::of(&setup.command), Wiring::Main));
     tokio::select! {
         outcome = follow_main(main, output) => Ok(outcome),
-        expired = outlive(lease) => expired.map(|()| Outcome::Expired),
+        expired = outlive(&processes) => expired.map(|()| Outcome::Expired),
     }
 }
 
@@ -104,9 +104,9 @@ async fn follow_main(main: Option<Result<Process, RpcError>>, mut tail: TailWrit
     }
 }
 
-async fn outlive(lease: &File) -> io::Result<()> {
+async fn outlive(processes: &Processes) -> io::Result<()> {
     loop {
-        let end = Duration::from_millis(Lease::read(lease)?.deadline_millis) + GRACE;
+        let end = Duration::from_millis(processes.follow_lease()?.deadline_millis) + GRACE;
         let left = end.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         if left.is_zero() {
             return Ok(());

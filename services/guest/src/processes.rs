@@ -1,7 +1,8 @@
 //! Starts programs, and reaps every process in the sandbox, as PID 1 must.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
@@ -16,6 +17,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::{Instant, timeout_at};
 
+use crate::handover::Lease;
 use crate::protocol::{Blob, End, Output, Program, RpcCode, RpcError, Signal};
 
 pub(crate) const HOME: &str = "/home/user";
@@ -32,6 +34,8 @@ const BASE_ENV: [(&str, &str); 4] = [
 pub(crate) struct Processes {
     env: BTreeMap<String, String>,
     running: RefCell<HashMap<u32, Entry>>,
+    lease: File,
+    is_paused: Cell<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,11 +63,26 @@ fn unknown(pid: u32) -> RpcError {
 }
 
 impl Processes {
-    pub fn new(env: BTreeMap<String, String>) -> Self {
-        Self { env, running: RefCell::default() }
+    pub fn new(env: BTreeMap<String, String>, lease: File) -> Self {
+        Self { env, running: RefCell::default(), lease, is_paused: Cell::new(false) }
+    }
+
+    /// Reads the lease, and stops or continues every process but the guest, which must go on keeping time.
+    pub fn follow_lease(&self) -> io::Result<Lease> {
+        let lease = Lease::read(&self.lease)?;
+        if self.is_paused.replace(lease.is_paused) || lease.is_paused {
+            let signal =
+                if lease.is_paused { rustix::process::Signal::STOP } else { rustix::process::Signal::CONT };
+            // Process group 1 means every other process. It fails only if there is none.
+            let _ = kill_process_group(Pid::INIT, signal);
+        }
+        Ok(lease)
     }
 
     pub fn start(&self, program: &Program, wiring: Wiring) -> Result<Process, RpcError> {
+        if self.is_paused.get() {
+            return Err(RpcError::new(RpcCode::FailedPrecondition, "the sandbox is paused: resume it first"));
+        }
         let folder = Path::new(HOME).join(program.cwd.as_deref().unwrap_or_default());
         if !folder.is_dir() && program.cwd.is_some() {
             return Err(RpcError::new(RpcCode::InvalidArgument, format!("cwd: {folder:?} is not a folder")));

@@ -16,6 +16,7 @@ use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
+use crate::handover::READ_LEASE_PATH;
 use crate::processes::{Processes, Wiring};
 use crate::protocol::{
     CloseStdin, MAX_MESSAGE_BYTES, Method, ProcessEvent, RpcCode, RpcError, STREAM_TYPE, SendInput,
@@ -66,6 +67,7 @@ async fn call(request: Request<Incoming>, processes: Rc<Processes>) -> Result<An
             let SendSignal { process, signal } = parse(&body)?;
             processes.signal(process.pid, signal)?;
         }
+        None if head.uri.path() == READ_LEASE_PATH => drop(processes.follow_lease().map_err(invalid)?),
         None => {
             return Err(RpcError::new(
                 RpcCode::Unimplemented,

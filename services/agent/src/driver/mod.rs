@@ -36,8 +36,8 @@ pub(crate) trait Driver: Send + Sync + 'static {
 }
 
 pub(crate) trait Sandbox: Send + 'static {
-    /// Once this returns, the lease holds even if the agent dies.
-    fn set_lease(&mut self, lease: Lease) -> io::Result<()>;
+    /// Once this returns, the sandbox is paused or not as the lease says, and the lease holds even if the agent dies.
+    fn set_lease(&mut self, lease: Lease) -> impl Future<Output = io::Result<()>> + Send;
 
     /// Returns when the sandbox has ended by itself. Safe to cancel.
     fn ended(&mut self) -> impl Future<Output = ()> + Send;
@@ -61,6 +61,7 @@ pub(crate) struct Tag {
 pub(crate) struct Lease {
     pub version: u64,
     pub deadline: Timestamp,
+    pub is_paused: bool,
 }
 
 /// How a sandbox ended, as far as its driver can tell.

@@ -39,7 +39,7 @@ impl Driver for Simulated {
 }
 
 impl Sandbox for SimulatedSandbox {
-    fn set_lease(&mut self, _: Lease) -> io::Result<()> {
+    async fn set_lease(&mut self, _: Lease) -> io::Result<()> {
         Ok(())
     }
 

@@ -77,7 +77,9 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
 
 /// No restart ends a sandbox, and that of `dev` is no exception.
 async fn mention_survivors(fleet: &LocalFleet) {
-    let call = Call::get("sandboxes").with("state", [SandboxState::Running]).with("stale", [true]);
+    let call = Call::get("sandboxes")
+        .with("state", [SandboxState::Running, SandboxState::Paused])
+        .with("stale", [true]);
     let listing =
         tokio::time::timeout(std::time::Duration::from_secs(1), fleet.client().all::<Sandbox>(&call));
     if let Ok(Ok(page)) = listing.await

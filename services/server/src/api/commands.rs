@@ -136,6 +136,9 @@ impl Api {
             state @ (SandboxState::Pending | SandboxState::Starting) => {
                 Err(ApiError::conflict(format!("sandbox {key} is still {state}: wait until it runs")))
             }
+            SandboxState::Paused => {
+                Err(ApiError::conflict(format!("sandbox {key} is paused: resume it first")))
+            }
             _ => Ok(sandbox),
         }
     }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use sandfleet_actors::{SandboxFilter, SandboxRecord, View};
+use sandfleet_actors::{LeaseChange, SandboxFilter, SandboxRecord, View};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT};
 use sandfleet_events::{
-    ApiError, Claim, ErrorCode, LeaseRequest, Page, Reason, ReleasedCount, Sandbox, SandboxKey, TenantId,
+    ApiError, Claim, ErrorCode, Page, Reason, ReleasedCount, Sandbox, SandboxKey, TenantId,
 };
 
 use super::{Api, Freshness};
@@ -53,15 +53,15 @@ impl Api {
     }
 
     /// It is done once the worker has confirmed it, because only then is it certain to be honoured.
-    pub async fn renew(
+    pub async fn change_lease(
         &self,
         key: SandboxKey,
-        lease: LeaseRequest,
+        change: LeaseChange,
         timeout: Option<Duration>,
     ) -> Result<(Progress, Sandbox), ApiError> {
         let patience = patience(timeout, DEFAULT_RENEW_TIMEOUT)?;
-        let receipt = self.fleet().await?.renew(key, lease).await?;
-        let is_confirmed = |sandbox: &SandboxRecord| sandbox.has_confirmed_renewal(receipt.version);
+        let receipt = self.fleet().await?.change_lease(key, change).await?;
+        let is_confirmed = |sandbox: &SandboxRecord| sandbox.has_confirmed(&receipt);
         let sandbox = self
             .view
             .wait_for(&receipt, patience, |sandbox| is_confirmed(sandbox) || sandbox.ending().is_some())

@@ -98,6 +98,8 @@ fn router(api: Arc<Api>) -> Router {
         .routes(routes!(sandboxes::claim, sandboxes::list, sandboxes::release_all))
         .routes(routes!(sandboxes::get, sandboxes::release))
         .routes(routes!(sandboxes::renew))
+        .routes(routes!(sandboxes::pause))
+        .routes(routes!(sandboxes::resume))
         .routes(routes!(commands::exec))
         .routes(routes!(commands::logs))
         .routes(routes!(commands::process))

@@ -43,3 +43,10 @@ pub(super) struct Filtered {
     /// `key=value`. A sandbox must have all that are given.
     label: Option<Vec<String>>,
 }
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Confirmation {
+    /// How long to wait for the worker. The default is `5s`.
+    timeout: Option<String>,
+}

@@ -2,14 +2,14 @@
 
 use axum::body::Body;
 use axum::http::StatusCode;
-use sandfleet_actors::SandboxFilter;
+use sandfleet_actors::{LeaseChange, SandboxFilter};
 use sandfleet_events::{
     ApiError, Claim, Labels, Page, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxQuery, Wait,
 };
 
 use super::State;
 use super::answer::{Answer, json, ok};
-use super::parameters::{AsTenant, Filtered, InPath, Paged, Stale};
+use super::parameters::{AsTenant, Confirmation, Filtered, InPath, Paged, Stale};
 use super::request::{Id, Query, read_json, word};
 use crate::api::Progress;
 
@@ -92,15 +92,42 @@ pub(super) async fn release(api: State, Id(id): Id<SandboxId>, query: Query) -> 
 }
 
 /// Renew a lease
-#[utoipa::path(post, path = "/v1/sandboxes/{id}/renew", operation_id = "renew_sandbox", tag = "sandboxes", request_body = Renewal,
-    params(InPath, AsTenant,
-        ("timeout" = Option<String>, Query, description = "How long to wait for the worker. The default is `5s`.")),
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/renew", tag = "sandboxes", request_body = Renewal,
+    params(InPath, AsTenant, Confirmation),
     responses(
-        (status = 200, body = Sandbox, description = "The worker has confirmed `status.deadline`"),
+        (status = 200, body = Sandbox, description = "The worker has confirmed it"),
         (status = 202, body = Sandbox, description = "It is recorded, and the worker has not confirmed it yet")))]
-pub(super) async fn renew(api: State, Id(id): Id<SandboxId>, mut query: Query, body: Body) -> Answer {
-    let (renewal, timeout) = (read_json::<Renewal>(body).await?, query.duration("timeout")?);
+pub(super) async fn renew(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
+    change_lease(api, id, query, LeaseChange::Renew(read_json::<Renewal>(body).await?.lease())).await
+}
+
+/// Pause a sandbox, for at most `max_paused`
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", tag = "sandboxes",
+    params(InPath, AsTenant, Confirmation),
+    responses(
+        (status = 200, body = Sandbox, description = "The worker has confirmed it"),
+        (status = 202, body = Sandbox, description = "It is recorded, and the worker has not confirmed it yet")))]
+pub(super) async fn pause(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
+    #[derive(serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Empty {}
+    let Empty {} = read_json(body).await?;
+    change_lease(api, id, query, LeaseChange::Pause).await
+}
+
+/// Resume a paused sandbox, with a new ttl
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", tag = "sandboxes", request_body = Option<Renewal>,
+    params(InPath, AsTenant, Confirmation),
+    responses(
+        (status = 200, body = Sandbox, description = "The worker has confirmed it"),
+        (status = 202, body = Sandbox, description = "It is recorded, and the worker has not confirmed it yet")))]
+pub(super) async fn resume(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
+    change_lease(api, id, query, LeaseChange::Resume(read_json::<Renewal>(body).await?.lease())).await
+}
+
+async fn change_lease(api: State, id: SandboxId, mut query: Query, change: LeaseChange) -> Answer {
+    let timeout = query.duration("timeout")?;
     query.finish()?;
-    let (progress, sandbox) = api.renew(query.key(id), renewal.lease(), timeout).await?;
+    let (progress, sandbox) = api.change_lease(query.key(id), change, timeout).await?;
     Ok(json(if progress == Progress::Done { StatusCode::OK } else { StatusCode::ACCEPTED }, &sandbox))
 }

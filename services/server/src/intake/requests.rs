@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_nats::Message;
 use futures::StreamExt;
-use sandfleet_actors::SandboxFilter;
+use sandfleet_actors::{LeaseChange, SandboxFilter};
 use sandfleet_bus::internal::{Bus, BusError, ExecRequest, Named, RenewRequest, is_inbox};
 use sandfleet_events::{
     ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, LeaseRequest, MAX_MESSAGE_BYTES, SandboxKey,
@@ -83,10 +83,12 @@ async fn answer(api: &Api, message: &Message) -> Result<Vec<u8>, ApiError> {
             let filter = SandboxFilter { tenant: Some(tenant.clone()), query: decode(message)? };
             encoding.encode(&api.sandboxes(filter, Freshness::Fresh).await?)
         }
-        "renew" => {
+        "pause" => encoding.encode(&api.change_lease(named()?, LeaseChange::Pause, None).await?.1),
+        "renew" | "resume" => {
             let RenewRequest { id, ttl_seconds, shutdown_time, timeout } = decode(message)?;
-            encoding
-                .encode(&api.renew(key(id), LeaseRequest::new(ttl_seconds, shutdown_time), timeout).await?.1)
+            let lease = LeaseRequest::new(ttl_seconds, shutdown_time);
+            let change = if verb == "renew" { LeaseChange::Renew(lease) } else { LeaseChange::Resume(lease) };
+            encoding.encode(&api.change_lease(key(id), change, timeout).await?.1)
         }
         // Boxed, so that their large futures do not make every request's task large.
         "logs" => encoding.encode(&Box::pin(api.logs(&named()?)).await?),
@@ -97,7 +99,7 @@ async fn answer(api: &Api, message: &Message) -> Result<Vec<u8>, ApiError> {
             encoding.encode(&Box::pin(api.exec(&key(request.id), exec, MAX_OUTPUT_BYTES)).await?)
         }
         _ => {
-            let verbs = "claim, get, list, renew, release, exec or logs";
+            let verbs = "claim, get, list, renew, pause, resume, release, exec or logs";
             return Err(ApiError::not_found(format!("{} is not a verb: use {verbs}", excerpt(verb))));
         }
     })

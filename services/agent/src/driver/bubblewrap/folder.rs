@@ -98,12 +98,21 @@ impl Folder {
 
     pub fn write_lease(&self, lease: Lease) -> io::Result<()> {
         let file = File::options().write(true).open(self.0.join(LEASE))?;
-        handover::Lease { version: lease.version, deadline_millis: lease.deadline.as_millis() }.write(&file)
+        handover::Lease {
+            version: lease.version,
+            deadline_millis: lease.deadline.as_millis(),
+            is_paused: lease.is_paused,
+        }
+        .write(&file)
     }
 
     pub fn read_lease(&self) -> io::Result<Lease> {
         let lease = handover::Lease::read(&File::open(self.0.join(LEASE))?)?;
-        Ok(Lease { version: lease.version, deadline: Timestamp::from_millis(lease.deadline_millis) })
+        Ok(Lease {
+            version: lease.version,
+            deadline: Timestamp::from_millis(lease.deadline_millis),
+            is_paused: lease.is_paused,
+        })
     }
 
     /// A pid can be reused, but only the guest holds this lock.

@@ -77,7 +77,7 @@ impl Bubblewrap {
     pub async fn self_test(&self) -> anyhow::Result<()> {
         let (uid, spec) = (Uid(rand::random()), Claim::default().validate()?.spec);
         let tag = Tag { id: uid.into(), uid, epoch: Epoch::default(), log: Uid(0), size: spec.size() };
-        let lease = Lease { version: 1, deadline: crate::now() + Duration::from_secs(10) };
+        let lease = Lease { version: 1, deadline: crate::now() + Duration::from_secs(10), is_paused: false };
         let sandbox = self.start(&tag, lease, Arc::new(spec)).await.context(
             "bubblewrap cannot make a sandbox here. It needs version 0.8 or later and user namespaces: see \
              sysctl user.max_user_namespaces, and on Ubuntu kernel.apparmor_restrict_unprivileged_userns",

@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, pidfd_send_signal};
 use sandfleet_events::SandboxSpec;
 use sandfleet_events::agent::Cause;
-use sandfleet_guest::handover::{Outcome, READY, Setup};
+use sandfleet_guest::handover::{Outcome, READ_LEASE_PATH, READY, Setup};
 
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
@@ -23,8 +23,8 @@ use super::folder::{Folder, Record};
 use crate::driver::{Exit, Lease, Sandbox, Tag};
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long bubblewrap gets to explain a failure, or to exit after its guest.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How long bubblewrap gets to explain a failure or to exit after its guest, and the guest to answer.
+const PATIENCE: Duration = Duration::from_secs(2);
 const SETTLE_PAUSE: Duration = Duration::from_millis(10);
 const MAX_SAID_BYTES: u64 = 4096;
 const KILLED: i32 = 128 + 9;
@@ -36,6 +36,7 @@ pub(crate) struct BubblewrapSandbox {
     guest: Option<AsyncFd<OwnedFd>>,
     /// None if an earlier run of the agent started it.
     bwrap: Option<Child>,
+    may_be_paused: bool,
 }
 
 #[expect(unsafe_code, reason = "tokio has no safe way to wait on a pidfd")]
@@ -62,7 +63,7 @@ impl BubblewrapSandbox {
         spec: &SandboxSpec,
     ) -> anyhow::Result<Self> {
         let record = Record { tag: tag.clone(), cgroup };
-        let mut sandbox = Self { folder, record, guest: None, bwrap: None };
+        let mut sandbox = Self { folder, record, guest: None, bwrap: None, may_be_paused: false };
         let setup = Setup { command: spec.command.clone(), env: spec.env.expose().clone() };
         let launched = timeout(START_TIMEOUT, sandbox.launch(launcher, lease, &setup)).await;
         let Err(error) = launched.unwrap_or_else(|_| Err(anyhow!("it did not start in {START_TIMEOUT:?}")))
@@ -112,7 +113,7 @@ impl BubblewrapSandbox {
 
     async fn read_complaint(&mut self) -> Option<String> {
         let (mut stderr, mut said) = (self.bwrap.as_mut()?.stderr.take()?.take(MAX_SAID_BYTES), Vec::new());
-        timeout(LAST_WORDS, stderr.read_to_end(&mut said)).await.ok()?.ok()?;
+        timeout(PATIENCE, stderr.read_to_end(&mut said)).await.ok()?.ok()?;
         Some(String::from_utf8_lossy(&said).trim().to_owned()).filter(|said| !said.is_empty())
     }
 
@@ -123,12 +124,28 @@ impl BubblewrapSandbox {
                 sleep(SETTLE_PAUSE).await;
             }
         };
-        let _ = timeout(LAST_WORDS, settling).await;
-        Ok(Self { guest: watch_guest(&folder)?, folder, record: record.clone(), bwrap: None })
+        let _ = timeout(PATIENCE, settling).await;
+        Ok(Self {
+            guest: watch_guest(&folder)?,
+            folder,
+            record: record.clone(),
+            bwrap: None,
+            may_be_paused: true,
+        })
     }
 
     pub(super) fn is_running(&self) -> bool {
         self.guest.is_some()
+    }
+
+    async fn have_guest_read_lease(&self) -> io::Result<()> {
+        const AGREED: &[u8] = b"HTTP/1.1 200";
+        let (mut socket, mut answer) = (self.folder.connect().await?, [0; AGREED.len()]);
+        socket
+            .write_all(format!("POST {READ_LEASE_PATH} HTTP/1.1\r\nhost: guest\r\n\r\n").as_bytes())
+            .await?;
+        socket.read_exact(&mut answer).await?;
+        if answer == AGREED { Ok(()) } else { Err(io::Error::other("the guest cannot read its lease")) }
     }
 
     fn ran_out_of_memory(&self) -> bool {
@@ -145,7 +162,7 @@ impl BubblewrapSandbox {
         }
         self.ended().await;
         if let Some(bwrap) = &mut self.bwrap
-            && timeout(LAST_WORDS, bwrap.wait()).await.is_err()
+            && timeout(PATIENCE, bwrap.wait()).await.is_err()
             && let Some(group) = bwrap.id().and_then(|pid| Pid::from_raw(pid.cast_signed()))
         {
             // It is stuck in its set-up, and any child that it has is still in its group.
@@ -173,8 +190,15 @@ impl BubblewrapSandbox {
 }
 
 impl Sandbox for BubblewrapSandbox {
-    fn set_lease(&mut self, lease: Lease) -> io::Result<()> {
-        self.folder.write_lease(lease)
+    async fn set_lease(&mut self, lease: Lease) -> io::Result<()> {
+        self.folder.write_lease(lease)?;
+        // The guest finds a new deadline by itself in time, so a renewal does not depend on its answer.
+        self.may_be_paused |= lease.is_paused;
+        if self.may_be_paused {
+            timeout(PATIENCE, self.have_guest_read_lease()).await??;
+            self.may_be_paused = lease.is_paused;
+        }
+        Ok(())
     }
 
     async fn ended(&mut self) {

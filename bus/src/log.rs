@@ -146,11 +146,20 @@ impl EventLog {
     /// No leader can read past such a message, so none is ever further back.
     pub async fn clear_tail(&self, last: u64) -> Result<u64, BusError> {
         for sequence in (1..=last).rev() {
-            match self.bus.stored_from(StreamKind::Log, sequence).await? {
-                Some(message) if message.sequence != sequence => {}
+            match self
+                .bus
+                .stored_from(StreamKind::Log, sequence)
+                .await?
+                .filter(|message| message.sequence == sequence)
+            {
                 Some(message) if message.has_header(FRAME_HEADER) => return Ok(sequence),
                 Some(message) => self.bus.delete_if_undeliverable(StreamKind::Log, &message).await?,
-                None => {}
+                None => {
+                    let why = format!(
+                        "message {sequence} has been deleted: unless it was malformed, its events are lost"
+                    );
+                    self.bus.drops.note("log's end", &why);
+                }
             }
         }
         Ok(0)

@@ -88,9 +88,16 @@ impl Bus {
             .note("envelopes", &format!("{:.200}: its subject or headers are malformed", message.subject));
         let subject = format!("STREAM.MSG.DELETE.{}", stream.name(&self.subjects));
         let request = json!({"seq": message.sequence, "no_erase": true});
-        // Another server may have deleted it first.
-        let answer: Result<IgnoredAny, _> = self.jetstream().request(subject, &request).await;
-        answer.map(drop).map_err(BusError::while_doing("delete a malformed message"))
+        let answer: Response<IgnoredAny> = self
+            .jetstream()
+            .request(subject, &request)
+            .await
+            .map_err(BusError::while_doing("delete a malformed message"))?;
+        // It is no reason to stop, since another server may have deleted it first.
+        if let Response::Err { error } = answer {
+            self.drops.note("deletions", &format!("NATS would not delete a malformed message: {error}"));
+        }
+        Ok(())
     }
 
     /// Deletes from a work queue what cannot be delivered, up to sequence `last`.

@@ -15,6 +15,8 @@ use crate::{
 pub const DEFAULT_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// How long past its deadline an agent lets a sandbox live, so that a renewal on its way still lands.
 pub const LEASE_GRACE: Duration = Duration::from_secs(1);
+/// How much longer it waits where `on_deadline` is `pause`, so that a `pause` order can be sent again.
+pub const PAUSE_GRACE: Duration = Duration::from_secs(5);
 /// The most sandboxes that a `roster` order can ask about.
 pub const MAX_ROSTER: usize = 4096;
 const MAX_MESSAGE_CHARS: usize = 500;

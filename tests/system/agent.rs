@@ -255,7 +255,7 @@ async fn the_last_sandbox_keeps_its_exit_code_though_the_agent_returns_in_a_new_
     let (http, mut agent) = (&cluster.http, cluster.real_worker().await);
     let marker = format!("600.{}", rand::random::<u32>());
     let sandbox =
-        http.claim(json!({"id": "a", "command": ["sh", "-c", format!("sleep {marker}; exit 5")]})).await;
+        http.claim(json!({"id": "a", "command": ["sh", "-c", format!("sleep {marker}; exit 255")]})).await;
     let sleeper =
         eventually("the command runs", async || processes_with(&format!("sleep\0{marker}")).pop()).await;
     agent.kill().await;
@@ -263,7 +263,7 @@ async fn the_last_sandbox_keeps_its_exit_code_though_the_agent_returns_in_a_new_
     until("the sandbox ends", async || !is_alive(guest_pid(&folder(&cluster, &sandbox)))).await;
     agent.start_again();
     http.until("workers/w1", json!({"status": {"observed_epoch": 2}})).await;
-    assert_has(&http.get("sandboxes/a").await.1, json!({"status": {"reason": "exited", "exit_code": 5}}));
+    assert_has(&http.get("sandboxes/a").await.1, json!({"status": {"reason": "exited", "exit_code": 255}}));
     cluster.check_log().await;
 }
 

@@ -207,3 +207,18 @@ async fn run_never_takes_over_a_sandbox_and_waits_on_pipes_that_do_not_block() {
     cluster.http.delete("sandboxes/taken").await;
     cluster.until_worker_is_clean().await;
 }
+
+#[tokio::test]
+async fn input_that_comes_during_a_pause_is_there_after_it() {
+    let cluster = Cluster::start("").await;
+    let _agent = cluster.real_worker().await;
+    let mut command = cluster.cli("run --id a -- sh -c");
+    let mut child = command.arg("echo; cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    soon("the command runs", child.stdout.as_mut().unwrap().read_u8()).await.unwrap();
+    assert_eq!(cluster.http.post("sandboxes/a/pause?timeout=60s", json!({})).await.0, 200);
+    // More than a pipe holds, so the write ends only once `run` has read some and passed it on.
+    soon("it is taken", child.stdin.take().unwrap().write_all(&[b'x'; 100_000])).await.unwrap();
+    cluster.http.post("sandboxes/a/resume", json!({})).await;
+    assert_eq!(soon("it ends", child.wait_with_output()).await.unwrap().stdout.len(), 100_000);
+    cluster.until_worker_is_clean().await;
+}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandfleet_events::agent::{Cause, LEASE_GRACE, Report, ReportedState};
+use sandfleet_events::agent::{Cause, PAUSE_GRACE, Report, ReportedState};
 use sandfleet_events::{
     ApiError, Ending, LeaseRequest, OnDeadline, Reason, SandboxChange, SandboxState, Timestamp,
 };
@@ -33,7 +33,7 @@ impl SandboxRecord {
         // After the grace the agent has ended it, and there is nothing left to pause.
         let pauses = self.spec.on_deadline == OnDeadline::Pause
             && self.state() == SandboxState::Running
-            && now < deadline + LEASE_GRACE;
+            && now < deadline + PAUSE_GRACE;
         Some(if pauses {
             SandboxChange::Paused { deadline: now + settings.leases.max_paused }
         } else {

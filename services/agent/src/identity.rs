@@ -1,6 +1,6 @@
 //! Who this agent is. It is kept in the data folder, which one agent at a time may use.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -9,6 +9,8 @@ use std::sync::{Mutex, MutexGuard};
 use anyhow::{Context, bail};
 use sandfleet_events::{Epoch, InstanceId, Uid, WorkerId};
 use serde::{Deserialize, Serialize};
+
+use crate::lock_folder;
 
 /// The format of the whole data folder.
 const FORMAT: u32 = 1;
@@ -34,13 +36,9 @@ impl Identity {
         let cannot_use =
             || format!("cannot use the data folder {}: choose another with --data", folder.display());
         DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(cannot_use)?;
-        let lock = File::create(folder.join("lock")).with_context(cannot_use)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                bail!("another agent is using {}: give this one its own --data", folder.display())
-            }
-            locked => locked.with_context(cannot_use)?,
-        }
+        let Some(lock) = lock_folder(folder).with_context(cannot_use)? else {
+            bail!("another agent is using {}: give this one its own --data", folder.display());
+        };
         let path = folder.join(FILE_NAME);
         let stored = match fs::read(&path) {
             Ok(bytes) => serde_json::from_slice(&bytes).with_context(|| {

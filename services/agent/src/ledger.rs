@@ -3,9 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 
 use sandfleet_events::agent::{
-    Cause, LEASE_GRACE, Report, ReportedState, Roster, RosterEntry, Target, roster_digest,
+    Cause, LEASE_GRACE, PAUSE_GRACE, Report, ReportedState, Roster, RosterEntry, Target, roster_digest,
 };
-use sandfleet_events::{Epoch, Resources, SandboxId, Timestamp, Uid};
+use sandfleet_events::{Epoch, OnDeadline, Resources, SandboxId, Timestamp, Uid};
 use tokio::sync::watch;
 
 use crate::driver::{Lease, Tag};
@@ -54,9 +54,11 @@ fn holding(id: &SandboxId, uid: Uid, lease: Lease) -> Report {
     )
 }
 
-/// The lease that a `start`, `renew` or `resume` asks for.
-pub(crate) fn lease_of(target: &Target) -> Lease {
-    Lease { version: target.version, deadline: target.deadline, is_paused: false }
+/// The lease that an order asks for.
+pub(crate) fn lease_of(tag: &Tag, target: &Target, is_paused: bool) -> Lease {
+    let awaits_pause = tag.on_deadline == OnDeadline::Pause && !is_paused;
+    let deadline = if awaits_pause { target.deadline + PAUSE_GRACE } else { target.deadline };
+    Lease { version: target.version, deadline, is_paused }
 }
 
 impl Ledger {
@@ -90,17 +92,18 @@ impl Ledger {
 
     /// Also for `resume`.
     pub fn renew(&mut self, target: &Target) {
-        self.set_lease(target, lease_of(target));
+        self.set_lease(target, false);
     }
 
     pub fn pause(&mut self, target: &Target) {
-        self.set_lease(target, Lease { is_paused: true, ..lease_of(target) });
+        self.set_lease(target, true);
     }
 
-    fn set_lease(&mut self, target: &Target, lease: Lease) {
+    fn set_lease(&mut self, target: &Target, is_paused: bool) {
         let Some(held) = self.held.get_mut(&target.uid) else {
             return self.answer_as_gone(target, Some(Cause::Vanished));
         };
+        let lease = lease_of(&held.tag, target, is_paused);
         match held.in_force {
             _ if held.is_stopping() => {}
             Some(in_force) if in_force.version >= lease.version => {
@@ -219,15 +222,37 @@ mod tests {
         Target { id: "a".parse().unwrap(), uid: UID, version, epoch: 1.into(), deadline }
     }
 
+    fn tag() -> Tag {
+        Tag {
+            id: target(2).id,
+            uid: UID,
+            epoch: 1.into(),
+            log: LOG,
+            size: Resources::MAX,
+            on_deadline: OnDeadline::End,
+        }
+    }
+
+    fn lease(version: u64) -> Lease {
+        lease_of(&tag(), &target(version), false)
+    }
+
+    #[test]
+    fn a_sandbox_that_is_to_be_paused_waits_longer_for_the_order() {
+        let (tag, asked) = (Tag { on_deadline: OnDeadline::Pause, ..tag() }, target(2).deadline);
+        let deadlines = [false, true].map(|is_paused| lease_of(&tag, &target(2), is_paused).deadline);
+        assert_eq!((deadlines, lease(2).deadline), ([asked + PAUSE_GRACE, asked], asked));
+    }
+
     fn empty() -> Ledger {
         Ledger { log: Some(LOG), ..Ledger::new(1.into(), 1) }
     }
 
     fn running() -> (Ledger, watch::Receiver<Wish>) {
         let mut ledger = empty();
-        let tag = Tag { id: target(2).id, uid: UID, epoch: 1.into(), log: LOG, size: Resources::MAX };
-        let wishes = ledger.hold(tag, lease_of(&target(2)));
-        ledger.hear(UID, News::Holds(lease_of(&target(2))));
+
+        let wishes = ledger.hold(tag(), lease(2));
+        ledger.hear(UID, News::Holds(lease(2)));
         ledger.reports.clear();
         (ledger, wishes)
     }
@@ -262,7 +287,7 @@ mod tests {
         ledger.renew(&target(5));
         ledger.renew(&target(4));
         ledger.stop(&target(3));
-        assert_eq!(*wishes.borrow(), Wish::Run(lease_of(&target(5))));
+        assert_eq!(*wishes.borrow(), Wish::Run(lease(5)));
         assert_eq!(said(&mut ledger), [], "a renewal is confirmed only once it is in force");
         ledger.stop(&target(6));
         ledger.renew(&target(7));

@@ -7,6 +7,7 @@ mod capacity;
 mod driver;
 mod identity;
 mod ledger;
+mod lock;
 mod node;
 mod outputs;
 mod tend;
@@ -25,6 +26,7 @@ pub use driver::bubblewrap::{Cgroups, probe as probe_bubblewrap};
 use driver::simulated::{SIMULATED_CAPACITY, Simulated};
 use driver::{Driver, Survivors};
 use identity::Identity;
+pub use lock::{LOCK_FILE, lock_folder};
 use node::{Node, Profile};
 
 /// The most simulated workers in one agent.

@@ -7,7 +7,7 @@ use anyhow::Context;
 use futures::StreamExt;
 use sandfleet_bus::internal::{Bus, Listener};
 use sandfleet_events::agent::{
-    Cause, DEFAULT_HEARTBEAT_INTERVAL, Heartbeat, Order, Orders, Report, Reports, Roster, Target,
+    DEFAULT_HEARTBEAT_INTERVAL, Heartbeat, Order, Orders, Report, Reports, Roster, Target,
 };
 use sandfleet_events::{
     Encoding, Epoch, GroupId, InstanceId, Labels, PoolId, Resources, SandboxSpec, Uid, WorkerId,
@@ -105,9 +105,8 @@ impl<D: Driver> Node<D> {
         let is_restart = survivors.living.is_empty();
         for (tag, lease, exit) in survivors.ended {
             // The new epoch tells of those that were killed along with the agent.
-            let was_killed =
-                exit.cause == Some(Cause::Vanished) || (exit.cause.is_none() && exit.exit_code > Some(128));
-            if !(is_restart && was_killed) {
+
+            if !(is_restart && exit.is_as_in_a_shutdown()) {
                 let uid = tag.uid;
                 self.ledger.hold(tag, lease);
                 self.hear(uid, News::Exited(Box::new(exit)));
@@ -178,9 +177,15 @@ impl<D: Driver> Node<D> {
         if !self.ledger.should_start(target, now()) {
             return;
         }
-        let tag =
-            Tag { id: target.id.clone(), uid: target.uid, epoch: self.ledger.epoch, log, size: spec.size() };
-        let lease = lease_of(target);
+        let tag = Tag {
+            id: target.id.clone(),
+            uid: target.uid,
+            epoch: self.ledger.epoch,
+            log,
+            size: spec.size(),
+            on_deadline: spec.on_deadline,
+        };
+        let lease = lease_of(&tag, target, false);
         let wishes = self.ledger.hold(tag.clone(), lease);
         let (driver, wire) = (Arc::clone(&self.driver), self.wire.clone());
         tokio::spawn(async move {

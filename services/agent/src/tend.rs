@@ -55,8 +55,11 @@ pub(crate) async fn tend(
                     let _ = wire.send((uid, News::Holds(lease)));
                     continue;
                 }
-                // It stays unconfirmed, so the order comes again.
-                Err(error) => tracing::warn!(%uid, "cannot change a lease: {error}"),
+                // It stays unconfirmed, so the order comes again. A slow guest must not cost it the time.
+                Err(error) => {
+                    tracing::warn!(%uid, "cannot change a lease: {error}");
+                    lease.deadline = lease.deadline.max(wanted.deadline);
+                }
             },
             Wish::Run(_) => {}
         }

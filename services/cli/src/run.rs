@@ -1,6 +1,7 @@
 //! `sandfleet run`: claim, stream, release.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -8,7 +9,6 @@ use anyhow::bail;
 use clap::Args;
 use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_events::{Labels, Renewal, Sandbox, Uid, Wait};
-use serde::de::IgnoredAny;
 
 use crate::arguments::Global;
 use crate::claiming::{self, ClaimOptions};
@@ -19,6 +19,7 @@ use crate::{output, streaming};
 
 const RUN_LABEL: &str = "sandfleet/run";
 const SHORTEST_RENEWAL_PAUSE: Duration = Duration::from_millis(200);
+const OVERDUE_PAUSE: Duration = Duration::from_secs(5);
 const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
@@ -43,16 +44,25 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<ExitCode> 
     claim.labels = Some(claim.labels.unwrap_or_default().overlaid_with(&mark));
     let mut signals = Signals::catch()?;
 
-    let (outcome, release) = tokio::select! {
-        sandbox = claiming::submit(&client, &claim, Wait::Running) => {
+    let mut submitting = pin!(claiming::submit(&client, &claim, Wait::Running));
+    let (outcome, id) = tokio::select! {
+        sandbox = &mut submitting => {
             let sandbox = sandbox?;
-            let release = Call::delete(format_args!("sandboxes/{}", sandbox.id));
-            (use_sandbox(&client, sandbox, &options.command, is_open_ended, &mut signals).await, release)
+            let id = sandbox.id.clone();
+            (use_sandbox(&client, sandbox, &options.command, is_open_ended, &mut signals).await, Some(id))
         }
-        signal = signals.next() => (Ok(exit_code_for(signal as i32)), Call::delete("sandboxes").with("label", [mark])),
+        signal = signals.next() => (Ok(exit_code_for(signal as i32)), None),
+    };
+    let releasing = async {
+        // A claim that is on its way must land before it can be released.
+        let id = match id {
+            Some(id) => id,
+            None => submitting.await?.id,
+        };
+        client.call::<Sandbox>(&Call::delete(format_args!("sandboxes/{id}"))).await
     };
     let is_released = tokio::select! {
-        answer = tokio::time::timeout(RELEASE_PATIENCE, client.call::<IgnoredAny>(&release)) => matches!(answer, Ok(Ok(_))),
+        answer = tokio::time::timeout(RELEASE_PATIENCE, releasing) => matches!(answer, Ok(Ok(_))),
         _ = signals.next() => false,
     };
     if !is_released {
@@ -87,7 +97,9 @@ async fn keep_renewing(client: &Client, mut sandbox: Sandbox) -> Infallible {
     let renewal = Call::post(format_args!("sandboxes/{}/renew", sandbox.id), &Renewal::default());
     loop {
         let left = sandbox.status.deadline.unwrap_or_default().since(SystemClock.now());
-        tokio::time::sleep((left / 3).max(SHORTEST_RENEWAL_PAUSE)).await;
+        // Past its deadline a sandbox is paused or about to end, and there is no hurry.
+        let pause = if left.is_zero() { OVERDUE_PAUSE } else { (left / 3).max(SHORTEST_RENEWAL_PAUSE) };
+        tokio::time::sleep(pause).await;
         sandbox = client.call(&renewal).await.unwrap_or(sandbox);
     }
 }

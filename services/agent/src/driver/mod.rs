@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 
 use sandfleet_events::agent::Cause;
-use sandfleet_events::{Epoch, Resources, SandboxId, SandboxSpec, Timestamp, Uid};
+use sandfleet_events::{Epoch, OnDeadline, Resources, SandboxId, SandboxSpec, Timestamp, Uid};
 use sandfleet_guest::tail::Tail;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
@@ -55,6 +55,7 @@ pub(crate) struct Tag {
     /// The log whose order started it.
     pub log: Uid,
     pub size: Resources,
+    pub on_deadline: OnDeadline,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +72,14 @@ pub(crate) struct Exit {
     pub message: Option<String>,
     pub cause: Option<Cause>,
     pub output: Tail,
+}
+
+impl Exit {
+    /// Whether its guest was killed, or its command got SIGHUP, SIGKILL or SIGTERM. Only a signal adds a message.
+    pub fn is_as_in_a_shutdown(&self) -> bool {
+        let is_signalled = matches!(self.exit_code, Some(129 | 137 | 143)) && self.message.is_some();
+        self.cause.map_or(is_signalled, |cause| cause == Cause::Vanished)
+    }
 }
 
 /// What an earlier run of the agent left.

@@ -6,6 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
+use sandfleet_agent::{LOCK_FILE, lock_folder};
 use sandfleet_events::RegionId;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,6 @@ use crate::target::state_folder;
 
 const DEV_FILE: &str = "dev.json";
 const SECRETS_FILE: &str = "secrets.json";
-const LOCK_FILE: &str = "lock";
 
 /// Only output: nothing reads it back at the next start. It has no `Debug`, since it holds secrets.
 #[derive(Serialize, Deserialize)]
@@ -71,16 +71,12 @@ impl Folder {
         let cannot_use =
             || format!("cannot use the data folder {}: choose another with --data", path.display());
         create_private(&path).with_context(cannot_use)?;
-        let lock = File::create(path.join(LOCK_FILE)).with_context(cannot_use)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                bail!(
-                    "another `sandfleet dev` is using {}: stop it, or give this one its own --data",
-                    path.display()
-                )
-            }
-            locked => locked.with_context(cannot_use)?,
-        }
+        let Some(lock) = lock_folder(&path).with_context(cannot_use)? else {
+            bail!(
+                "another `sandfleet dev` is using {}: stop it, or give this one its own --data",
+                path.display()
+            );
+        };
         let _ = fs::remove_file(path.join(DEV_FILE));
         let secrets_path = path.join(SECRETS_FILE);
         let secrets = match fs::read(&secrets_path) {

@@ -43,6 +43,10 @@ impl Api {
         if let Some(refusal) = sandbox.refusal_if_over() {
             return Err(refusal);
         }
+        // A command that runs already still takes input and signals, which wait for the resumption.
+        if method == Method::Start && sandbox.state() == SandboxState::Paused {
+            return Err(ApiError::conflict(format!("sandbox {key} is paused: resume it first")));
+        }
         let (Tunnel { stream, outcome }, pass) = self.open_tunnel(&sandbox, Service::Guest).await?;
         let mut request = Request::post(method.path()).header("host", "guest");
         if let Some(limit) = time_limit {
@@ -135,9 +139,6 @@ impl Api {
         match sandbox.state() {
             state @ (SandboxState::Pending | SandboxState::Starting) => {
                 Err(ApiError::conflict(format!("sandbox {key} is still {state}: wait until it runs")))
-            }
-            SandboxState::Paused => {
-                Err(ApiError::conflict(format!("sandbox {key} is paused: resume it first")))
             }
             _ => Ok(sandbox),
         }

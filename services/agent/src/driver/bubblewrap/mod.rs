@@ -61,7 +61,7 @@ impl Bubblewrap {
                 folder.remove();
                 continue;
             };
-            let sandbox = BubblewrapSandbox::find(folder, &record).await?;
+            let sandbox = BubblewrapSandbox::find(folder, &record, lease).await?;
             match sandbox.is_running() {
                 // A self-test that was cut short belongs to no log.
                 _ if record.tag.log == Uid(0) => drop(sandbox.remove().await),
@@ -76,7 +76,14 @@ impl Bubblewrap {
     /// Starts a real sandbox, so that a machine which cannot isolate never becomes a worker.
     pub async fn self_test(&self) -> anyhow::Result<()> {
         let (uid, spec) = (Uid(rand::random()), Claim::default().validate()?.spec);
-        let tag = Tag { id: uid.into(), uid, epoch: Epoch::default(), log: Uid(0), size: spec.size() };
+        let tag = Tag {
+            id: uid.into(),
+            uid,
+            epoch: Epoch::default(),
+            log: Uid(0),
+            size: spec.size(),
+            on_deadline: spec.on_deadline,
+        };
         let lease = Lease { version: 1, deadline: crate::now() + Duration::from_secs(10), is_paused: false };
         let sandbox = self.start(&tag, lease, Arc::new(spec)).await.context(
             "bubblewrap cannot make a sandbox here. It needs version 0.8 or later and user namespaces: see \

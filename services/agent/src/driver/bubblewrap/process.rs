@@ -117,7 +117,7 @@ impl BubblewrapSandbox {
         Some(String::from_utf8_lossy(&said).trim().to_owned()).filter(|said| !said.is_empty())
     }
 
-    pub(super) async fn find(folder: Folder, record: &Record) -> io::Result<Self> {
+    pub(super) async fn find(folder: Folder, record: &Record, lease: Lease) -> io::Result<Self> {
         // The last run may have died so lately that bubblewrap is still starting.
         let settling = async {
             while folder.has_living_guest() && folder.read_pid().is_none() {
@@ -130,7 +130,7 @@ impl BubblewrapSandbox {
             folder,
             record: record.clone(),
             bwrap: None,
-            may_be_paused: true,
+            may_be_paused: lease.is_paused,
         })
     }
 

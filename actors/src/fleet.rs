@@ -74,9 +74,7 @@ impl Fleet {
             }
             Err(error) => error,
         };
-        let mut batch = Batch::default();
-        batch.record(RegionChange::ClaimRefused { tenant, sandbox, error });
-        self.commit(batch).await
+        self.commit(Batch::of(RegionChange::ClaimRefused { tenant, sandbox, error })).await
     }
 
     pub async fn release(&self, key: SandboxKey) -> Result<Receipt, ApiError> {

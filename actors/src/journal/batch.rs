@@ -23,6 +23,10 @@ impl actix::Message for Batch {
 }
 
 impl Batch {
+    pub fn of(event: impl Into<Event>) -> Self {
+        Self { events: vec![event.into()], effects: Vec::new() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.events.is_empty() && self.effects.is_empty()
     }

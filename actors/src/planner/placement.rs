@@ -163,7 +163,7 @@ impl Planner {
         Ok(claim.receipt(true))
     }
 
-    pub fn wake(&mut self, step: &mut Step<'_>) {
+    fn end_overdue(&mut self, step: &mut Step<'_>) {
         while let Some(mut claim) = self.queue.take_overdue(step.now) {
             let is_expired = shutdown_time(&claim) <= step.now;
             let waited = humantime::format_duration(step.settings.leases.max_wait);
@@ -177,6 +177,10 @@ impl Planner {
             };
             step.batch.record(claim.record(Ending { message: Some(message), ..ending(reason, step.now) }));
         }
+    }
+
+    pub fn wake(&mut self, step: &mut Step<'_>) {
+        self.end_overdue(step);
         if self.explain_at.take_if(|&mut due| due <= step.now).is_some() {
             for claim in
                 self.queue.uids().into_iter().filter_map(|uid| self.queue.take(uid)).collect::<Vec<_>>()
@@ -230,7 +234,7 @@ impl Planner {
             return;
         }
         // Overdue claims leave first, so that none is placed after its time.
-        self.wake(step);
+        self.end_overdue(step);
         while let Some(member) = self.members.get(&worker).filter(|member| member.availability.takes_claims)
             && let Some(claim) = self.queue.take_best_for(&member.availability, amounts(member.room()))
         {

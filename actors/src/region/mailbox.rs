@@ -82,9 +82,7 @@ impl Sleeper for RegionActor {
         let (now, keep) = (self.shared.now(), self.shared.settings.leases.keep_ended);
         let ended_before = now - keep;
         if self.shared.view.earliest_end().is_some_and(|ended_at| ended_at < ended_before) {
-            let mut batch = Batch::default();
-            batch.record(RegionChange::EndedSandboxesDropped { ended_before });
-            self.shared.record(batch);
+            self.shared.record(Batch::of(RegionChange::EndedSandboxesDropped { ended_before }));
         }
         self.wake_by(Some(now + SHORTEST_SWEEP_PAUSE.max(keep / 60)), now, ctx);
     }

@@ -72,9 +72,7 @@ impl RegionActor {
         };
         let record = WorkerRecord::registered(&event).expect("the event is a WorkerRegistered");
         let shown = record.show();
-        let mut batch = Batch::default();
-        batch.record(event);
-        self.shared.record(batch);
+        self.shared.record(Batch::of(event));
         self.spawn_worker(record, Vec::new(), ctx);
         Ok(shown)
     }

@@ -91,9 +91,7 @@ impl SandboxActor {
     fn record(&mut self, change: Option<SandboxChange>) {
         let (Some(record), Some(change)) = (&mut self.record, change) else { return };
         let event = record.record(change);
-        let mut batch = Batch::default();
-        batch.record(event.clone());
-        self.shared.record(batch);
+        self.shared.record(Batch::of(event.clone()));
 
         let unbound = self.record.take_if(|record| !matches!(record.phase, Phase::Bound(_)));
         let requeued = unbound.filter(|record| record.state().is_live());

@@ -1,8 +1,7 @@
 //! Who this agent is. It is kept in the data folder, which one agent at a time may use.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
@@ -10,7 +9,7 @@ use anyhow::{Context, bail};
 use sandfleet_events::{Epoch, InstanceId, Uid, WorkerId};
 use serde::{Deserialize, Serialize};
 
-use crate::lock_folder;
+use crate::{create_private, lock_folder};
 
 /// The format of the whole data folder.
 const FORMAT: u32 = 1;
@@ -35,7 +34,7 @@ impl Identity {
     pub fn open(folder: &Path, id: Option<WorkerId>) -> anyhow::Result<Self> {
         let cannot_use =
             || format!("cannot use the data folder {}: choose another with --data", folder.display());
-        DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(cannot_use)?;
+        create_private(folder).with_context(cannot_use)?;
         let Some(lock) = lock_folder(folder).with_context(cannot_use)? else {
             bail!("another agent is using {}: give this one its own --data", folder.display());
         };

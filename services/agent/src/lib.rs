@@ -4,10 +4,10 @@
 //! through its life on a `driver`. Sandboxes outlive the agent, which adopts them when it starts again.
 
 mod capacity;
+mod data_folder;
 mod driver;
 mod identity;
 mod ledger;
-mod lock;
 mod node;
 mod outputs;
 mod tend;
@@ -21,12 +21,12 @@ use sandfleet_bus::internal::{Bus, NatsUrl};
 use sandfleet_events::{Epoch, GroupId, Labels, PoolId, RegionId, Resources, WorkerId};
 
 pub use capacity::CapacityOverrides;
+pub use data_folder::{LOCK_FILE, create_private, lock_folder};
 use driver::bubblewrap::Bubblewrap;
 pub use driver::bubblewrap::{Cgroups, probe as probe_bubblewrap};
 use driver::simulated::{SIMULATED_CAPACITY, Simulated};
 use driver::{Driver, Survivors};
 use identity::Identity;
-pub use lock::{LOCK_FILE, lock_folder};
 use node::{Node, Profile};
 
 /// The most simulated workers in one agent.

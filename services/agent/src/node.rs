@@ -105,7 +105,6 @@ impl<D: Driver> Node<D> {
         let is_restart = survivors.living.is_empty();
         for (tag, lease, exit) in survivors.ended {
             // The new epoch tells of those that were killed along with the agent.
-
             if !(is_restart && exit.is_as_in_a_shutdown()) {
                 let uid = tag.uid;
                 self.ledger.hold(tag, lease);

@@ -1,12 +1,11 @@
 //! The data folder of `dev`: its lock, its secrets, and `dev.json`, by which other programs find the fleet.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use sandfleet_agent::{LOCK_FILE, lock_folder};
+use sandfleet_agent::{LOCK_FILE, create_private, lock_folder};
 use sandfleet_events::RegionId;
 use serde::{Deserialize, Serialize};
 
@@ -59,10 +58,6 @@ pub(super) struct Folder {
 /// It starts with a letter, so that NATS's configuration reads it as text.
 fn new_secret() -> String {
     format!("sf{}", hex::encode(rand::random::<[u8; 24]>()))
-}
-
-fn create_private(path: &Path) -> std::io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 impl Folder {

@@ -60,10 +60,9 @@ impl Leadership {
     async fn catch_up(&self) -> Result<(), BusError> {
         let (view, last) = (&self.api.view, self.log.last_sequence().await?);
         // What follows the last frame may never be delivered.
-        while timeout(PING_PAUSE, view.reach(last)).await.is_err() {
-            if self.log.clear_tail(last).await? <= view.position().sequence {
-                view.pass(last);
-            }
+        if timeout(PING_PAUSE, view.reach(last)).await.is_err() {
+            view.reach(self.log.clear_tail(last).await?).await;
+            view.pass(last);
         }
         Ok(())
     }

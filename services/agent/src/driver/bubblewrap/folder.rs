@@ -2,10 +2,9 @@
 //!
 //! Nothing is synced, because no sandbox outlives its machine.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
@@ -16,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
 use super::cgroups::Cgroup;
+use crate::create_private;
 use crate::driver::{Lease, Tag};
 
 const RECORD: &str = "sandbox.json";
@@ -45,10 +45,6 @@ pub(super) struct GuestFiles {
     pub output: OwnedFd,
     pub outcome: OwnedFd,
     pub info: OwnedFd,
-}
-
-pub(super) fn create_private(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 /// A socket's path may have 107 bytes, so it is reached through a descriptor of its folder.

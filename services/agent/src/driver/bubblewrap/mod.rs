@@ -37,7 +37,7 @@ pub(crate) struct Bubblewrap {
 
 impl Bubblewrap {
     pub fn new(root: &Path) -> anyhow::Result<Self> {
-        folder::create_private(root).with_context(|| format!("cannot create {}", root.display()))?;
+        crate::create_private(root).with_context(|| format!("cannot create {}", root.display()))?;
         Ok(Self {
             root: root.to_owned(),
             launcher: Arc::new(Launcher::new()?),

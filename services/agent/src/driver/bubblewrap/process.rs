@@ -10,10 +10,8 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, p
 use sandfleet_events::SandboxSpec;
 use sandfleet_events::agent::Cause;
 use sandfleet_guest::handover::{Outcome, READ_LEASE_PATH, READY, Setup};
-
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
-
 use tokio::process::Child;
 use tokio::time::{sleep, timeout};
 
@@ -71,11 +69,11 @@ impl BubblewrapSandbox {
             return Ok(sandbox);
         };
         sandbox.kill().await;
-        let complaint = sandbox.read_complaint().await.unwrap_or_else(|| format!("{error:#}"));
         // A claim too small to hold the guest is no fault of this worker's, so it ends as out of memory.
         if sandbox.ran_out_of_memory() {
             return Ok(sandbox);
         }
+        let complaint = sandbox.read_complaint().await.unwrap_or_else(|| format!("{error:#}"));
         sandbox.remove().await;
         Err(anyhow!(complaint))
     }

@@ -1,13 +1,18 @@
-//! One process at a time for each data folder.
+//! A data folder is closed to other users, and serves one process at a time.
 
-use std::fs::{File, TryLockError};
+use std::fs::{DirBuilder, File, TryLockError};
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::Duration;
 
 pub const LOCK_FILE: &str = "lock";
 const ATTEMPTS: u32 = 100;
 const PAUSE: Duration = Duration::from_millis(20);
+
+pub fn create_private(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
 
 /// The lock lasts until the file is dropped. None if another process has it.
 ///

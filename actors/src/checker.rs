@@ -1,11 +1,11 @@
 //! Checks a log against the invariants. It shares no state or fold with the actors, so it cannot share their faults.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use sandfleet_events::frame::{Frame, Head};
 use sandfleet_events::{
-    Epoch, Event, RegionChange, Resources, SandboxChange, SandboxEvent, SandboxKey, Uid, WorkerChange,
-    WorkerEvent, WorkerId,
+    Epoch, Event, Owner, PoolChange, PoolEvent, PoolId, RegionChange, Resources, SandboxChange, SandboxEvent,
+    SandboxKey, Uid, WorkerChange, WorkerEvent, WorkerId,
 };
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -15,20 +15,25 @@ pub struct Violation {
     pub rule: String,
 }
 
-/// Give it every frame in order. Its memory follows the live workers and sandboxes.
+/// Give it every frame in order. Its memory follows the live workers and sandboxes, and the tombstones.
 #[derive(Default)]
 pub struct Checker {
     head: Head,
     workers: HashMap<WorkerId, Worker>,
     sandboxes: HashMap<SandboxKey, Sandbox>,
+    machines: HashSet<(PoolId, WorkerId)>,
+    tombstones: HashSet<WorkerId>,
 }
 
 struct Worker {
     uid: Uid,
+    pool: PoolId,
     epoch: Epoch,
     capacity: Resources,
     is_open: bool,
     is_ready: bool,
+    is_retired: bool,
+    is_held_by_operator: bool,
     bindings: HashMap<Uid, (Epoch, Resources)>,
     allocated: Resources,
 }
@@ -66,13 +71,43 @@ impl Checker {
 
     fn check_event(&mut self, event: &Event) -> Result<(), &'static str> {
         match event {
+            Event::Pool(event) => self.check_pool(event),
             Event::Worker(event) => self.check_worker(event),
             Event::Sandbox(event) => self.check_sandbox(event),
             _ => Ok(()),
         }
     }
 
+    fn check_pool(&mut self, PoolEvent { pool, change }: &PoolEvent) -> Result<(), &'static str> {
+        for id in change.machines() {
+            let machine = (pool.clone(), id.clone());
+            match change {
+                PoolChange::ScaledOut { .. } => {
+                    let is_unused = !self.tombstones.contains(id) && !self.workers.contains_key(id);
+                    require(is_unused && self.machines.insert(machine), "the planner never reuses an id")?;
+                }
+                PoolChange::MachineAdopted { .. } => drop(self.machines.insert(machine)),
+                PoolChange::MachineGone { .. } => drop(self.machines.remove(&machine)),
+                PoolChange::ScaledIn { uid, .. } => {
+                    require(self.machines.contains(&machine), "a scale_in names a machine of its pool")?;
+                    if let Some(worker) = self.workers.get(id) {
+                        let is_named = worker.pool == *pool && Some(worker.uid) == *uid;
+                        require(is_named, "a scale_in names the machine's worker, which is in its pool")?;
+                        let is_final = worker.is_retired && self.tombstones.contains(id);
+                        require(is_final, "a scale_in follows its worker's retiring and tombstone")?;
+                    }
+                    self.tombstones.insert(id.clone());
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
     fn check_worker(&mut self, event: &WorkerEvent) -> Result<(), &'static str> {
+        if matches!(event.change, WorkerChange::Registered { .. } | WorkerChange::Uncordoned { .. }) {
+            require(!self.tombstones.contains(&event.worker), "a machine that was scaled in never returns")?;
+        }
         if let WorkerChange::Registered { epoch, .. } = event.change {
             let (capacity, allocated, bindings) = Default::default();
             let worker = Worker {
@@ -81,6 +116,9 @@ impl Checker {
                 capacity,
                 is_open: true,
                 is_ready: false,
+                is_retired: false,
+                is_held_by_operator: false,
+                pool: event.pool.clone(),
                 bindings,
                 allocated,
             };
@@ -95,10 +133,16 @@ impl Checker {
             WorkerChange::Described { agent } => worker.capacity = agent.capacity,
             WorkerChange::Ready {} => worker.is_ready = true,
             WorkerChange::NotReady {} | WorkerChange::Lost {} => worker.is_ready = false,
-            WorkerChange::Uncordoned {} => worker.is_open = true,
-            WorkerChange::Cordoned {} | WorkerChange::Draining { .. } | WorkerChange::Deleting { .. } => {
-                worker.is_open = false
+            &WorkerChange::Cordoned { by, .. } | &WorkerChange::Uncordoned { by, .. } => {
+                let is_allowed = by == Owner::Operator || !worker.is_held_by_operator;
+                require(is_allowed, "the planner leaves an operator's cordon alone")?;
+                worker.is_open = matches!(event.change, WorkerChange::Uncordoned { .. });
+                (worker.is_retired, worker.is_held_by_operator) =
+                    (false, by == Owner::Operator && !worker.is_open);
             }
+            WorkerChange::Draining { .. } => (worker.is_open, worker.is_held_by_operator) = (false, true),
+            WorkerChange::Deleting { .. } => worker.is_open = false,
+            WorkerChange::Tombstoned {} => drop(self.tombstones.insert(event.worker.clone())),
             &WorkerChange::EpochRaised { epoch } => {
                 require(epoch > worker.epoch, "an epoch only rises")?;
                 worker.epoch = epoch;
@@ -113,6 +157,7 @@ impl Checker {
                     worker.bindings.is_empty() && !worker.is_open,
                     "only an empty, cordoned worker retires",
                 )?;
+                worker.is_retired = true;
             }
             WorkerChange::Deleted {} => {
                 require(worker.bindings.is_empty(), "only an empty worker is deleted")?;

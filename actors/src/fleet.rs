@@ -5,13 +5,14 @@ use std::sync::Arc;
 use actix::Addr;
 use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
 use sandfleet_events::{
-    ApiError, Encoding, NewWorker, RegionChange, SandboxId, SandboxKey, TenantId, Timestamp, Uid, ValidClaim,
-    Worker, WorkerId,
+    ApiError, Encoding, NewWorker, Plan, PoolId, RegionChange, SandboxId, SandboxKey, TenantId, Timestamp,
+    Uid, ValidClaim, Worker, WorkerId,
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
+use crate::Reported;
 use crate::journal::{Batch, Journal, Reply};
-use crate::region::{RegionActor, RegionCommand};
+use crate::region::{PoolChanges, RegionActor, RegionCommand};
 use crate::sandbox::{Action, LeaseChange, Request};
 use crate::worker::{Operation, Signal};
 
@@ -92,6 +93,35 @@ impl Fleet {
 
     pub async fn operate(&self, worker: WorkerId, operation: Operation) -> Result<Worker, ApiError> {
         self.ask(|reply| RegionCommand::Operate { worker, operation, reply }).await
+    }
+
+    /// With `cas`, only if that is the pool's `modify_index`. The view has the result.
+    pub async fn configure(
+        &self,
+        pool: PoolId,
+        changes: PoolChanges,
+        cas: Option<u64>,
+    ) -> Result<(), ApiError> {
+        self.ask(|reply| RegionCommand::Configure { pool, changes, cas, reply }).await
+    }
+
+    pub async fn plan(&self, pool: PoolId) -> Result<Arc<Plan>, ApiError> {
+        self.ask(|reply| RegionCommand::ShowPlan { pool, reply }).await
+    }
+
+    pub async fn roll(&self, pool: PoolId) -> Result<Arc<Plan>, ApiError> {
+        self.ask(|reply| RegionCommand::Roll { pool, reply }).await
+    }
+
+    pub async fn inventory(&self, pool: PoolId, reported: Reported) -> Result<(), ApiError> {
+        let (reply, answer) = Reply::new(admit(&self.0.signals).await);
+        self.0.region.do_send(RegionCommand::Inventory { pool, reported, reply });
+        answer.await.map_err(stepped_down)?
+    }
+
+    /// Every decision up to this index is in its stream, and no later leader need publish it.
+    pub async fn note_published(&self, through: u64) -> Result<(), ApiError> {
+        self.commit(Batch::of(RegionChange::DecisionsPublished { through })).await
     }
 
     /// `heard_at` is when NATS received the heartbeat.

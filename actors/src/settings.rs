@@ -1,16 +1,22 @@
 //! The settings that decisions follow, with their defaults.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use sandfleet_events::PoolId;
 use sandfleet_events::agent::DEFAULT_HEARTBEAT_INTERVAL;
+use sandfleet_events::{ApiError, Encoding, PoolId, PoolSettings, duration_within as within};
 use serde::Deserialize;
 
 const SECOND: Duration = Duration::from_secs(1);
 const YEAR: Duration = Duration::from_hours(365 * 24);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const MOST_WAITING: usize = 1_000_000;
+/// Only a worker can bring a pool into being once there are this many.
+pub(crate) const MAX_POOLS: usize = 1024;
+/// The file's pools are logged in the first frame.
+const MAX_SEED_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -18,7 +24,9 @@ pub struct Settings {
     pub leases: Leases,
     pub heartbeats: Heartbeats,
     pub scheduler: Scheduler,
-    pub pools: BTreeMap<PoolId, PoolSettings>,
+    /// Those of the file seed an empty log. The actors go by those of the log.
+    pub pools: BTreeMap<PoolId, Arc<PoolSettings>>,
+    pub expander: Expanders,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -88,8 +96,10 @@ pub struct Scheduler {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Algorithm {
-    /// The worker with the least free CPU that holds the claim.
+    /// Leases that end together share a worker.
     #[default]
+    Lease,
+    /// The worker with the least free CPU that holds the claim.
     Binpack,
     /// The worker with the most.
     Spread,
@@ -97,18 +107,52 @@ pub enum Algorithm {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct PoolSettings {
-    #[serde(with = "humantime_serde")]
-    pub max_ttl: Option<Duration>,
+pub struct Expanders {
+    pub grpc: Option<GrpcSettings>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GrpcSettings {
+    pub url: String,
+    /// What the server's certificate must be, or be signed by.
+    pub ca_file: PathBuf,
+    #[serde(default = "grpc_timeout", with = "humantime_serde")]
+    pub timeout: Duration,
+    /// Both, for mutual TLS.
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+}
+
+fn grpc_timeout() -> Duration {
+    Duration::from_secs(5)
+}
+
+impl GrpcSettings {
+    fn check(&self) -> Result<(), ApiError> {
+        if self.url.split_once("://").is_some_and(|(scheme, _)| scheme != "https") {
+            return Err(ApiError::invalid("expander.grpc.url: TLS is required: write https://HOST:PORT"));
+        }
+        if self.cert_file.is_some() != self.key_file.is_some() {
+            return Err(ApiError::invalid("expander.grpc: mutual TLS needs both cert_file and key_file"));
+        }
+        within("expander.grpc.timeout", self.timeout, SHORTEST_INTERVAL, Duration::from_mins(1))
+    }
 }
 
 impl Settings {
+    /// The defaults, for a pool that has no settings.
+    pub fn pool(&self, pool: &PoolId) -> &PoolSettings {
+        static DEFAULTS: LazyLock<PoolSettings> = LazyLock::new(PoolSettings::default);
+        self.pools.get(pool).map_or(&DEFAULTS, |settings| settings)
+    }
+
     pub(crate) fn max_ttl(&self, pool: &PoolId) -> Duration {
-        self.pools.get(pool).and_then(|pool| pool.max_ttl).unwrap_or(self.leases.max_ttl)
+        self.pool(pool).max_ttl.unwrap_or(Duration::MAX).min(self.leases.max_ttl)
     }
 
     /// Refuses values that could not work, by their key.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), ApiError> {
         let Self { leases, heartbeats, .. } = self;
         within("leases.default_ttl", leases.default_ttl, SECOND, YEAR)?;
         within("leases.max_ttl", leases.max_ttl, SECOND, YEAR)?;
@@ -123,32 +167,27 @@ impl Settings {
             SHORTEST_INTERVAL * 3,
             heartbeats.lost_after,
         )
-        .map_err(|error| format!("{error}, which is heartbeats.lost_after"))?;
+        .map_err(|error| ApiError::invalid(format!("{error}, which is heartbeats.lost_after")))?;
         if leases.max_waiting > MOST_WAITING {
-            return Err(format!("leases.max_waiting is {}: use at most {MOST_WAITING}", leases.max_waiting));
+            let waiting = leases.max_waiting;
+            return Err(ApiError::invalid(format!(
+                "leases.max_waiting is {waiting}: use at most {MOST_WAITING}"
+            )));
         }
-        self.pools.keys().try_for_each(|pool| {
-            within(&format!("pools.{pool}.max_ttl"), self.max_ttl(pool), SECOND, leases.max_ttl)
-                .map_err(|error| format!("{error}, which is leases.max_ttl"))
-        })
+        if self.pools.len() > MAX_POOLS || Encoding::MessagePack.encode(&self.pools).len() > MAX_SEED_BYTES {
+            return Err(ApiError::invalid(format!(
+                "pools: are too many for one file: keep to {MAX_POOLS} and {MAX_SEED_BYTES} bytes"
+            )));
+        }
+        for (name, pool) in &self.pools {
+            self.check_pool(pool).map_err(|error| ApiError::invalid(format!("pools.{name}.{error}")))?;
+        }
+        self.expander.grpc.iter().try_for_each(GrpcSettings::check)
     }
-}
 
-/// As a settings file would have it, such as `25h` and not `1day 1h`.
-fn in_one_unit(duration: Duration) -> String {
-    let millis = duration.as_millis();
-    let units = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s")];
-    let (size, unit) = units
-        .into_iter()
-        .find(|&(size, _)| millis >= size && millis.is_multiple_of(size))
-        .unwrap_or((1, "ms"));
-    format!("{}{unit}", millis / size)
-}
-
-fn within(key: &str, value: Duration, least: Duration, most: Duration) -> Result<(), String> {
-    if (least..=most).contains(&value) {
-        return Ok(());
+    pub(crate) fn check_pool(&self, pool: &PoolSettings) -> Result<(), ApiError> {
+        pool.check()?;
+        within("max_ttl", pool.max_ttl.unwrap_or(SECOND), SECOND, self.leases.max_ttl)
+            .map_err(|error| ApiError::invalid(format!("{error}, which is leases.max_ttl")))
     }
-    let [value, least, most] = [value, least, most].map(in_one_unit);
-    Err(format!("{key} is {value}: use {least} to {most}"))
 }

@@ -5,15 +5,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use actix::{Actor, Addr};
-use rand::RngExt;
 use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 use sandfleet_events::frame::FrameBuilder;
-use sandfleet_events::{ApiError, Digest, RegionChange, ServerId, Timestamp, Uid};
+use sandfleet_events::{ApiError, Digest, PoolChange, PoolEvent, RegionChange, ServerId, Timestamp, Uid};
 use tokio::sync::oneshot;
 
 use crate::journal::{Batch, Journal, Reply};
 use crate::region::RegionActor;
-use crate::{Clock, Fleet, Log, LogError, Outlet, Settings, View};
+use crate::{Clock, Fleet, Log, LogError, Outlet, RemoteExpander, Settings, View};
 
 /// A server that would lead. Everything from outside is given here, so a test can replace it.
 pub struct Candidate {
@@ -24,6 +24,7 @@ pub struct Candidate {
     pub view: Arc<View>,
     pub log: Arc<dyn Log>,
     pub outlet: Arc<dyn Outlet>,
+    pub expander: Option<Arc<dyn RemoteExpander>>,
     pub clock: Arc<dyn Clock>,
     pub random: StdRng,
 }
@@ -46,14 +47,21 @@ impl Candidate {
         if let Some(digest) = self.first_token.filter(|_| self.view.token().is_none()) {
             builder.push(RegionChange::TokenSeeded { digest }.into());
         }
+        for (pool, settings) in self.settings.pools.iter().filter(|_| position.head.index == 0) {
+            let change = PoolChange::Configured { settings: Arc::clone(settings) };
+            builder.push(PoolEvent { pool: pool.clone(), change }.into());
+        }
         let (frame, bytes) = builder.finish(&position.head, term, self.clock.now());
         let sequence = self.log.append(position.sequence, bytes).await?;
         self.view.apply(sequence, frame).map_err(|error| LogError::Unavailable(error.to_string()))?;
 
         let (depose, deposed) = oneshot::channel();
         let journal = Journal::new(&self.view, self.log, &self.outlet, &self.clock, depose).start();
+        let settings = Settings { pools: self.view.pool_settings(), ..(*self.settings).clone() };
         let shared = Rc::new(Shared {
-            settings: self.settings,
+            settings: RefCell::new(Rc::new(settings)),
+            began: self.clock.now(),
+            expander: self.expander,
             view: Arc::clone(&self.view),
             outlet: self.outlet,
             clock: self.clock,
@@ -67,7 +75,9 @@ impl Candidate {
 
 /// What the actors of one term have in common. They all run on one thread.
 pub(crate) struct Shared {
-    pub settings: Arc<Settings>,
+    settings: RefCell<Rc<Settings>>,
+    pub began: Timestamp,
+    pub expander: Option<Arc<dyn RemoteExpander>>,
     pub view: Arc<View>,
     pub outlet: Arc<dyn Outlet>,
     clock: Arc<dyn Clock>,
@@ -80,6 +90,19 @@ pub(crate) struct Shared {
 impl Shared {
     pub fn now(&self) -> Timestamp {
         self.clock.now()
+    }
+
+    pub fn settings(&self) -> Rc<Settings> {
+        Rc::clone(&self.settings.borrow())
+    }
+
+    /// Only the Region calls it, once it has recorded the change.
+    pub fn change_settings(&self, change: impl FnOnce(&mut Settings)) {
+        change(Rc::make_mut(&mut self.settings.borrow_mut()));
+    }
+
+    pub fn new_random(&self) -> StdRng {
+        StdRng::from_rng(&mut *self.random.borrow_mut())
     }
 
     pub fn new_uid(&self) -> Uid {

@@ -18,6 +18,7 @@ mod client;
 mod connection;
 mod drops;
 mod log;
+mod scaling;
 mod stored;
 mod streams;
 mod subjects;

@@ -3,6 +3,8 @@
 //! That parser drops the connection at a subject or header that it cannot read, and takes a message with a
 //! status line for one of NATS's own. A stream would deliver such a message again and again, so it is deleted.
 
+use std::ops::RangeInclusive;
+
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::response::Response;
 use base64::Engine;
@@ -100,13 +102,13 @@ impl Bus {
         Ok(())
     }
 
-    /// Deletes from a work queue what cannot be delivered, up to sequence `last`.
-    pub async fn clear_queue(&self, queue: StreamKind, last: u64) -> Result<(), BusError> {
-        let mut next = 1;
+    /// Deletes what cannot be delivered among these sequences.
+    pub async fn clear(&self, stream: StreamKind, sequences: RangeInclusive<u64>) -> Result<(), BusError> {
+        let (mut next, last) = sequences.into_inner();
         while next <= last
-            && let Some(message) = self.stored_from(queue, next).await?
+            && let Some(message) = self.stored_from(stream, next).await?
         {
-            self.delete_if_undeliverable(queue, &message).await?;
+            self.delete_if_undeliverable(stream, &message).await?;
             next = message.sequence + 1;
         }
         Ok(())

@@ -9,8 +9,12 @@ use crate::subjects::Subjects;
 
 /// Past this, JetStream refuses a publish to a work queue.
 const MAX_QUEUED: i64 = 100_000;
-const MAX_HEARTBEAT_BYTES: i64 = 128 << 20;
+/// For each stream that keeps the last message on a subject.
+const MAX_LATEST_BYTES: i64 = 128 << 20;
 const KEEP_HEARTBEATS: Duration = Duration::from_mins(10);
+const KEEP_INVENTORIES: Duration = Duration::from_hours(1);
+const KEEP_DECISIONS: Duration = Duration::from_hours(7 * 24);
+const MAX_DECISIONS: i64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamKind {
@@ -18,6 +22,8 @@ pub enum StreamKind {
     Heartbeats,
     Claims,
     Epochs,
+    Machines,
+    Decisions,
 }
 
 impl StreamKind {
@@ -37,17 +43,26 @@ impl StreamKind {
             max_messages: MAX_QUEUED,
             ..base(subject)
         };
+        let latest = |subject, max_age| Config {
+            discard: DiscardPolicy::Old,
+            max_messages_per_subject: 1,
+            max_bytes: MAX_LATEST_BYTES,
+            max_age,
+            ..base(subject)
+        };
         match self {
             Self::Log => Config { deny_purge: true, ..base(subjects.log()) },
             Self::Claims => queue(subjects.claims("*")),
             Self::Epochs => queue(subjects.epochs("*")),
-            Self::Heartbeats => Config {
-                storage: StorageType::Memory,
+            Self::Heartbeats => {
+                Config { storage: StorageType::Memory, ..latest(subjects.heartbeats("*"), KEEP_HEARTBEATS) }
+            }
+            Self::Machines => latest(subjects.machines("*"), KEEP_INVENTORIES),
+            Self::Decisions => Config {
                 discard: DiscardPolicy::Old,
-                max_messages_per_subject: 1,
-                max_bytes: MAX_HEARTBEAT_BYTES,
-                max_age: KEEP_HEARTBEATS,
-                ..base(subjects.heartbeats("*"))
+                max_messages: MAX_DECISIONS,
+                max_age: KEEP_DECISIONS,
+                ..base(subjects.decisions("*", "*"))
             },
         }
     }
@@ -55,7 +70,8 @@ impl StreamKind {
 
 /// Creates the streams that are missing, and reads back the settings that safety rests on.
 pub async fn ensure_streams(bus: &Bus) -> Result<(), BusError> {
-    for kind in [StreamKind::Log, StreamKind::Heartbeats, StreamKind::Claims, StreamKind::Epochs] {
+    use StreamKind::{Claims, Decisions, Epochs, Heartbeats, Log, Machines};
+    for kind in [Log, Heartbeats, Claims, Epochs, Machines, Decisions] {
         let wanted = kind.config(&bus.subjects);
         let stream = bus.jetstream().get_or_create_stream(wanted.clone()).await.map_err(|error| {
             BusError::Unavailable(format!(

@@ -45,6 +45,14 @@ impl Subjects {
         self.of(format_args!("reports.{worker}"))
     }
 
+    pub fn machines(&self, pool: impl Display) -> String {
+        self.of(format_args!("machines.{pool}"))
+    }
+
+    pub fn decisions(&self, pool: impl Display, kind: &str) -> String {
+        self.of(format_args!("decisions.{pool}.{kind}"))
+    }
+
     pub(crate) fn tunnel_to_agent(
         &self,
         worker: impl Display,

@@ -7,8 +7,8 @@ use strum::{IntoStaticStr, VariantNames};
 
 use crate::agent::{AgentProfile, RosterEntry};
 use crate::{
-    ApiError, Digest, Epoch, Labels, PoolId, Reason, Resources, SandboxId, SandboxKey, SandboxSpec,
-    SealedEnv, ServerId, TenantId, Timestamp, Uid, WorkerId,
+    ApiError, Digest, Epoch, GroupId, Labels, Owner, PoolId, PoolSettings, Reason, Resources, SandboxId,
+    SandboxKey, SandboxSpec, SealedEnv, ServerId, TenantId, Timestamp, Uid, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +16,7 @@ use crate::{
 #[non_exhaustive]
 pub enum Event {
     Region(RegionChange),
+    Pool(PoolEvent),
     Worker(WorkerEvent),
     Sandbox(SandboxEvent),
 }
@@ -25,6 +26,7 @@ impl Event {
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Region(change) => change.into(),
+            Self::Pool(event) => (&event.change).into(),
             Self::Worker(event) => (&event.change).into(),
             Self::Sandbox(event) => (&event.change).into(),
         }
@@ -32,7 +34,7 @@ impl Event {
 
     /// Every name that [`Self::kind`] can give.
     pub fn kinds() -> impl Iterator<Item = &'static str> {
-        [RegionChange::VARIANTS, WorkerChange::VARIANTS, SandboxChange::VARIANTS]
+        [RegionChange::VARIANTS, PoolChange::VARIANTS, WorkerChange::VARIANTS, SandboxChange::VARIANTS]
             .into_iter()
             .flatten()
             .copied()
@@ -50,6 +52,83 @@ pub enum RegionChange {
     ClaimRefused { tenant: TenantId, sandbox: Option<SandboxId>, error: ApiError },
     /// Sandboxes that ended before this time can no longer be read, and their ids are free.
     EndedSandboxesDropped { ended_before: Timestamp },
+    /// Every decision up to this index is in the stream of decisions.
+    DecisionsPublished { through: u64 },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolEvent {
+    pub pool: PoolId,
+    pub change: PoolChange,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[strum(prefix = "Pool")]
+#[non_exhaustive]
+pub enum PoolChange {
+    Configured {
+        settings: Arc<PoolSettings>,
+    },
+    /// Every machine that it has now is to be replaced.
+    RollStarted {},
+    /// `capacity` and `labels` are the group's.
+    ScaledOut {
+        group: GroupId,
+        machines: Vec<WorkerId>,
+        capacity: Resources,
+        labels: Labels,
+        asked_at: Timestamp,
+        reason: String,
+    },
+    /// The inventory has a machine that the planner did not ask for.
+    MachineAdopted {
+        machine: WorkerId,
+        group: GroupId,
+        found_at: Timestamp,
+    },
+    /// Its worker is ready for the first time.
+    MachineBooted {
+        machine: WorkerId,
+        booted_at: Timestamp,
+    },
+    /// `successor` will take the place of `machine`.
+    SuccessorChosen {
+        machine: WorkerId,
+        successor: WorkerId,
+    },
+    /// It is also the tombstone: no worker can register under this id again.
+    ScaledIn {
+        machine: WorkerId,
+        uid: Option<Uid>,
+        reason: String,
+    },
+    /// Neither the inventory nor a worker is left of it.
+    MachineGone {
+        machine: WorkerId,
+    },
+    /// Other groups are tried first up to `until`, and this one not at all before `retry_at`.
+    GroupBackedOff {
+        group: GroupId,
+        since: Timestamp,
+        retry_at: Timestamp,
+        until: Timestamp,
+        reason: String,
+    },
+}
+
+impl PoolChange {
+    /// The machines that it is about.
+    pub fn machines(&self) -> &[WorkerId] {
+        match self {
+            Self::ScaledOut { machines, .. } => machines,
+            Self::MachineAdopted { machine, .. }
+            | Self::MachineBooted { machine, .. }
+            | Self::SuccessorChosen { machine, .. }
+            | Self::ScaledIn { machine, .. }
+            | Self::MachineGone { machine } => std::slice::from_ref(machine),
+            Self::Configured { .. } | Self::RollStarted {} | Self::GroupBackedOff { .. } => &[],
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,12 +163,25 @@ pub enum WorkerChange {
     EpochObserved {
         epoch: Epoch,
     },
-    Cordoned {},
-    Uncordoned {},
+    /// Only the planner gives a reason.
+    Cordoned {
+        #[serde(default)]
+        by: Owner,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
+    },
+    Uncordoned {
+        #[serde(default)]
+        by: Owner,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
+    },
     Draining {
         deadline: Option<Timestamp>,
     },
     Retired {},
+    /// Its machine is being scaled in, so it stays retired for good.
+    Tombstoned {},
     /// It kept failing starts.
     SetAside {
         until: Timestamp,
@@ -218,6 +310,12 @@ impl From<Ending> for SandboxChange {
 impl From<RegionChange> for Event {
     fn from(change: RegionChange) -> Self {
         Self::Region(change)
+    }
+}
+
+impl From<PoolEvent> for Event {
+    fn from(event: PoolEvent) -> Self {
+        Self::Pool(event)
     }
 }
 

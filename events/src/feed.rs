@@ -27,6 +27,7 @@ impl FeedItem {
         let mut fields = match event {
             Event::Region(RegionChange::TokenSeeded { .. }) => Map::new(),
             Event::Region(change) => variant_fields(object(change)),
+            Event::Pool(event) => object(event),
             Event::Worker(event) => object(event),
             Event::Sandbox(event) => object(event),
         };
@@ -37,7 +38,7 @@ impl FeedItem {
     }
 }
 
-fn object(value: &impl Serialize) -> Map<String, Value> {
+pub(crate) fn object(value: &impl Serialize) -> Map<String, Value> {
     match serde_json::to_value(value) {
         Ok(Value::Object(fields)) => fields,
         _ => unreachable!("every event is written as an object"),
@@ -92,6 +93,10 @@ impl FeedFilter {
                 (Some(tenant), sandbox.as_ref(), None, None)
             }
             Event::Region(_) => (None, None, None, None),
+            Event::Pool(event) => {
+                let machine = self.worker.as_ref().filter(|id| event.change.machines().contains(id));
+                (None, None, machine, Some(&event.pool))
+            }
             Event::Worker(event) => (None, None, Some(&event.worker), Some(&event.pool)),
             Event::Sandbox(event) => {
                 (Some(&event.tenant), Some(&event.sandbox), event.worker.as_ref(), Some(&event.pool))

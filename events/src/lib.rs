@@ -11,11 +11,14 @@ mod env;
 mod error;
 mod event;
 mod exec;
+pub mod executor;
 mod feed;
 pub mod frame;
 mod id;
 mod labels;
 mod page;
+mod plan;
+mod pool;
 mod resources;
 mod sandbox;
 mod status;
@@ -27,7 +30,10 @@ pub use digest::Digest;
 pub use encoding::{Encoding, MAX_MESSAGE_BYTES};
 pub use env::{Env, EnvFingerprint, SealedEnv};
 pub use error::{ApiError, ErrorBody, ErrorCode, excerpt};
-pub use event::{Ending, Event, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent};
+pub use event::{
+    Ending, Event, PoolChange, PoolEvent, RegionChange, SandboxChange, SandboxEvent, WorkerChange,
+    WorkerEvent,
+};
 pub use exec::{Exec, ExecResult, Logs};
 pub use feed::{FeedFilter, FeedItem};
 pub use id::{
@@ -35,10 +41,14 @@ pub use id::{
 };
 pub use labels::Labels;
 pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};
+pub use plan::{Creation, Deletion, Plan, PlannedMachine, Standing};
+pub use pool::{ExpanderKind, Group, MAX_MACHINES, Pool, PoolSettings};
 pub use resources::Resources;
 pub use sandbox::{
     Class, Network, OnDeadline, Reason, Sandbox, SandboxKey, SandboxSpec, SandboxState, SandboxStatus,
 };
 pub use status::{ReleasedCount, ServerStatus};
-pub use time::Timestamp;
-pub use worker::{Binding, Drain, NewWorker, UidGuard, Worker, WorkerState, WorkerStatus, WorkerUpdate};
+pub use time::{Timestamp, duration_within};
+pub use worker::{
+    Binding, Drain, NewWorker, Owner, UidGuard, Worker, WorkerState, WorkerStatus, WorkerUpdate,
+};

@@ -30,6 +30,12 @@ impl Resources {
         self.combine(other, u32::max)
     }
 
+    /// The smaller of each amount.
+    #[must_use]
+    pub fn at_most(self, other: Self) -> Self {
+        self.combine(other, u32::min)
+    }
+
     /// Refuses amounts past [`Self::MAX`].
     pub fn check(self) -> Result<Self, ApiError> {
         within("cpu_millis", self.cpu_millis, 0, Self::MAX.cpu_millis)?;

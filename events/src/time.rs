@@ -18,6 +18,7 @@ use crate::{ApiError, excerpt};
 pub struct Timestamp(u64);
 
 impl Timestamp {
+    pub const MIN: Self = Self(0);
     /// The last instant that RFC 3339 can spell.
     pub const MAX: Self = Self(253_402_300_799_999);
 
@@ -115,6 +116,26 @@ impl<'de> Deserialize<'de> for Timestamp {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserialize_from_str(deserializer, "an RFC 3339 time")
     }
+}
+
+/// Refuses a setting that is out of range, by its key.
+pub fn duration_within(key: &str, value: Duration, least: Duration, most: Duration) -> Result<(), ApiError> {
+    if (least..=most).contains(&value) {
+        return Ok(());
+    }
+    let [value, least, most] = [value, least, most].map(in_one_unit);
+    Err(ApiError::invalid(format!("{key} is {value}: use {least} to {most}")))
+}
+
+/// As a settings file would have it, such as `25h` and not `1day 1h`.
+fn in_one_unit(duration: Duration) -> String {
+    let millis = duration.as_millis();
+    let units = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s")];
+    let (size, unit) = units
+        .into_iter()
+        .find(|&(size, _)| millis >= size && millis.is_multiple_of(size))
+        .unwrap_or((1, "ms"));
+    format!("{}{unit}", millis / size)
 }
 
 #[cfg(test)]

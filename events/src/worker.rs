@@ -27,6 +27,8 @@ pub struct Worker {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct WorkerStatus {
     pub state: WorkerState,
+    /// Set while it is `cordoned`.
+    pub cordoned_by: Option<Owner>,
     /// Whether its heartbeats arrive.
     pub ready: bool,
     /// Whether it has been silent for so long that its sandboxes were given up.
@@ -47,6 +49,10 @@ pub struct WorkerStatus {
 
 words! {
     WorkerState { Active, Cordoned, Draining, Retired }
+
+    /// Who asked for a cordon. The planner lifts only its own.
+    #[derive(Default)]
+    Owner { #[default] Operator, Planner }
 }
 
 /// A sandbox's place on a worker.

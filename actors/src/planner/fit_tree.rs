@@ -5,6 +5,7 @@
 
 use std::cmp::Ordering;
 use std::hash::{BuildHasher, Hash};
+use std::ops::{Bound, RangeBounds};
 
 use foldhash::quality::FixedState;
 
@@ -59,9 +60,15 @@ impl<K: Ord + Hash> FitTree<K> {
         remove(&mut self.0, key);
     }
 
-    /// The key nearest to `end` that has `need` and that `is_allowed`.
-    pub fn find(&self, end: End, need: Amounts, is_allowed: &impl Fn(&K) -> bool) -> Option<&K> {
-        find(&self.0, end, need, is_allowed)
+    /// Of the `keys` that have `need` and that `is_allowed`, the nearest to `end`.
+    pub fn find(
+        &self,
+        keys: &impl RangeBounds<K>,
+        end: End,
+        need: Amounts,
+        is_allowed: &impl Fn(&K) -> bool,
+    ) -> Option<&K> {
+        find(&self.0, keys, end, need, is_allowed)
     }
 }
 
@@ -73,20 +80,27 @@ impl<K> Node<K> {
     }
 }
 
-fn find<'a, K>(
+fn find<'a, K: Ord>(
     link: &'a Link<K>,
+    keys: &impl RangeBounds<K>,
     end: End,
     need: Amounts,
     is_allowed: &impl Fn(&K) -> bool,
 ) -> Option<&'a K> {
     let node = link.as_ref().filter(|node| covers(node.most, need))?;
+    if !(keys.start_bound(), Bound::Unbounded).contains(&node.key) {
+        return find(&node.right, keys, end, need, is_allowed);
+    }
+    if !keys.contains(&node.key) {
+        return find(&node.left, keys, end, need, is_allowed);
+    }
     let (near, far) = match end {
         End::First => (&node.left, &node.right),
         End::Last => (&node.right, &node.left),
     };
-    find(near, end, need, is_allowed)
+    find(near, keys, end, need, is_allowed)
         .or_else(|| (covers(node.amounts, need) && is_allowed(&node.key)).then_some(&node.key))
-        .or_else(|| find(far, end, need, is_allowed))
+        .or_else(|| find(far, keys, end, need, is_allowed))
 }
 
 fn insert<K: Ord>(link: &mut Link<K>, mut new: Box<Node<K>>) {
@@ -176,9 +190,10 @@ mod tests {
             let (mut tree, mut plain) = (FitTree::default(), BTreeMap::new());
             let is_allowed = |key: &u8| !key.is_multiple_of(7);
             for (key, amounts) in steps {
-                let fitting = || plain.iter().filter(|(key, have)| covers(**have, amounts) && is_allowed(key));
-                prop_assert_eq!(tree.find(End::First, amounts, &is_allowed), fitting().next().map(|found| found.0));
-                prop_assert_eq!(tree.find(End::Last, amounts, &is_allowed), fitting().next_back().map(|found| found.0));
+                let keys = key / 4..=key + 9;
+                let fitting = || plain.range(keys.clone()).filter(|(key, have)| covers(**have, amounts) && is_allowed(key));
+                prop_assert_eq!(tree.find(&keys, End::First, amounts, &is_allowed), fitting().next().map(|found| found.0));
+                prop_assert_eq!(tree.find(&keys, End::Last, amounts, &is_allowed), fitting().next_back().map(|found| found.0));
                 if plain.remove(&key).is_some() {
                     tree.remove(&key);
                 } else {

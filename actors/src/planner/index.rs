@@ -1,8 +1,9 @@
 //! Finds a worker by size and selector without looking at every worker.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::RangeInclusive;
 
-use sandfleet_events::{Labels, Resources, Uid};
+use sandfleet_events::{Labels, Resources, Timestamp, Uid};
 
 use super::fit_tree::{Amounts, End, FitTree};
 use crate::UidMap;
@@ -12,9 +13,13 @@ const MAX_SELECTIONS: usize = 64;
 /// A selector with no more candidates than this needs no tree.
 const FEW: usize = 16;
 
-type Key = (Amounts, Uid);
+type Key = (Timestamp, Amounts, Uid);
 
-/// Workers by some amount of room.
+/// The time of every worker in an index that goes by room alone.
+pub(super) const NO_TIME: Timestamp = Timestamp::MIN;
+pub(super) const ANY_TIME: RangeInclusive<Timestamp> = Timestamp::MIN..=Timestamp::MAX;
+
+/// Workers by some time, and then by some amount of room.
 #[derive(Default)]
 pub(super) struct Index {
     entries: UidMap<Entry>,
@@ -25,6 +30,7 @@ pub(super) struct Index {
 }
 
 struct Entry {
+    time: Timestamp,
     amounts: Amounts,
     labels: Labels,
     /// Bit `n` says that it is in `selections[n]`.
@@ -51,7 +57,7 @@ impl Index {
         self.entries.is_empty()
     }
 
-    pub fn insert(&mut self, uid: Uid, labels: Labels, room: Resources) {
+    pub fn insert(&mut self, uid: Uid, labels: Labels, time: Timestamp, room: Resources) {
         self.remove(uid);
         for pair in pairs(&labels) {
             self.by_label.entry(pair).or_default().insert(uid);
@@ -60,13 +66,13 @@ impl Index {
             self.selections.iter().enumerate().filter(|(_, selection)| labels.satisfy(&selection.selector));
         let selections = matching.fold(0, |bits, (position, _)| bits | 1 << position);
         let amounts = amounts(room);
-        self.for_each_tree(selections, |tree| tree.insert((amounts, uid), amounts));
-        self.entries.insert(uid, Entry { amounts, labels, selections });
+        self.for_each_tree(selections, |tree| tree.insert((time, amounts, uid), amounts));
+        self.entries.insert(uid, Entry { time, amounts, labels, selections });
     }
 
     pub fn remove(&mut self, uid: Uid) {
         let Some(entry) = self.entries.remove(&uid) else { return };
-        self.for_each_tree(entry.selections, |tree| tree.remove(&(entry.amounts, uid)));
+        self.for_each_tree(entry.selections, |tree| tree.remove(&(entry.time, entry.amounts, uid)));
         for pair in pairs(&entry.labels) {
             if self.by_label.get_mut(&pair).is_some_and(|workers| workers.remove(&uid) && workers.is_empty())
             {
@@ -76,13 +82,14 @@ impl Index {
     }
 
     /// Does nothing for a worker that is not in the index.
-    pub fn set_room(&mut self, uid: Uid, room: Resources) {
+    pub fn update(&mut self, uid: Uid, time: Timestamp, room: Resources) {
         let Some(entry) = self.entries.get_mut(&uid) else { return };
         let new = amounts(room);
-        let (old, selections) = (std::mem::replace(&mut entry.amounts, new), entry.selections);
+        let (old, selections) = ((entry.time, entry.amounts, uid), entry.selections);
+        (entry.time, entry.amounts) = (time, new);
         self.for_each_tree(selections, |tree| {
-            tree.remove(&(old, uid));
-            tree.insert((new, uid), new);
+            tree.remove(&old);
+            tree.insert((time, new, uid), new);
         });
     }
 
@@ -93,15 +100,18 @@ impl Index {
         members.for_each(|(_, selection)| change(&mut selection.tree));
     }
 
-    /// The worker with the least room that suffices, or with the most. CPU counts before memory.
+    /// The first or last worker within `times` whose room suffices. CPU counts before memory.
     pub fn find(
         &mut self,
+        times: RangeInclusive<Timestamp>,
         end: End,
         need: Amounts,
         selector: &Labels,
         is_allowed: impl Fn(Uid) -> bool,
     ) -> Option<Uid> {
-        let search = |tree: &FitTree<Key>| tree.find(end, need, &|key| is_allowed(key.1)).map(|key| key.1);
+        let keys = (*times.start(), (0, 0), Uid(0))..=(*times.end(), (u32::MAX, u32::MAX), Uid(u64::MAX));
+        let search =
+            |tree: &FitTree<Key>| tree.find(&keys, end, need, &|key| is_allowed(key.2)).map(|key| key.2);
         if selector.is_empty() {
             return search(&self.all);
         }
@@ -116,7 +126,7 @@ impl Index {
         let mut tree = FitTree::default();
         for (uid, entry) in candidates.iter().map(|uid| (*uid, &self.entries[uid])) {
             if entry.labels.satisfy(selector) {
-                tree.insert((entry.amounts, uid), entry.amounts);
+                tree.insert((entry.time, entry.amounts, uid), entry.amounts);
             }
         }
         let found = search(&tree);
@@ -175,12 +185,12 @@ mod tests {
                     plain.remove(&uid);
                 }
                 (1..5, Some(worker)) => {
-                    index.set_room(uid, room);
+                    index.update(uid, NO_TIME, room);
                     worker.1 = room;
                 }
                 _ => {
                     let labels = labels(&mut random, 0.95);
-                    index.insert(uid, labels.clone(), room);
+                    index.insert(uid, labels.clone(), NO_TIME, room);
                     plain.insert(uid, (labels, room));
                 }
             }
@@ -190,7 +200,7 @@ mod tests {
             let fitting =
                 plain.iter().filter(|(_, (labels, room))| labels.satisfy(&selector) && room.holds(size));
             let best = fitting.map(|(&uid, (_, room))| (amounts(*room), uid)).min().map(|key| key.1);
-            assert_eq!(index.find(End::First, need, &selector, |_| true), best);
+            assert_eq!(index.find(ANY_TIME, End::First, need, &selector, |_| true), best);
             found_some += usize::from(best.is_some());
         }
         assert!(found_some > 1000 && index.selections.len() == MAX_SELECTIONS);

@@ -1,9 +1,12 @@
 //! Decide, record, tell.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
-use actix::{Actor, Addr, Context, Handler};
-use sandfleet_events::{PoolId, Timestamp, Uid};
+use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture};
+use futures::FutureExt;
+use futures::future::ready;
+use sandfleet_events::{Plan, PoolChange, PoolEvent, PoolId, Timestamp, Uid};
 
 use super::PlannerCommand;
 use super::placement::{Planner, Step};
@@ -12,11 +15,15 @@ use crate::alarm::{Alarm, Sleeper};
 use crate::journal::Batch;
 use crate::region::{RegionActor, RegionCommand};
 use crate::sandbox::Request;
+use crate::scaling::{Expansion, Facts, Load, Scaler, Steps};
 use crate::term::Shared;
 use crate::worker::{WorkerActor, WorkerCommand};
 
 pub(crate) struct PlannerActor {
     planner: Planner,
+    scaler: Scaler,
+    /// What the Scaler has decided in this step.
+    scaling: Steps,
     workers: UidMap<Addr<WorkerActor>>,
     region: Addr<RegionActor>,
     shared: Rc<Shared>,
@@ -38,7 +45,7 @@ impl Handler<PlannerCommand> for PlannerActor {
     type Result = ();
 
     fn handle(&mut self, command: PlannerCommand, ctx: &mut Context<Self>) {
-        self.commands_from_region += u64::from(command.is_from_region());
+        self.commands_from_region += u64::from(command.is_counted());
         self.step(ctx, |actor, step| actor.decide(command, step));
     }
 }
@@ -49,15 +56,25 @@ impl Sleeper for PlannerActor {
     }
 
     fn wake(&mut self, _: Timestamp, ctx: &mut Context<Self>) {
-        self.step(ctx, |actor, step| actor.planner.wake(step));
+        self.step(ctx, |actor, step| {
+            actor.planner.wake(step);
+            if actor
+                .scaler
+                .next_plan(step.settings.pool(&actor.planner.pool))
+                .is_some_and(|due| due <= step.now)
+            {
+                actor.plan(step);
+            }
+        });
     }
 }
 
 impl PlannerActor {
     pub fn spawn(pool: PoolId, region: Addr<RegionActor>, shared: &Rc<Shared>) -> Addr<Self> {
-        let planner = Planner::new(pool, shared.view.position().head.index);
         Self {
-            planner,
+            scaler: Scaler::new(shared.view.pool_record(&pool), shared.new_random(), shared.began),
+            scaling: Steps::default(),
+            planner: Planner::new(pool, shared.view.position().head.index),
             workers: UidMap::default(),
             region,
             shared: Rc::clone(shared),
@@ -70,12 +87,9 @@ impl PlannerActor {
 
     fn step(&mut self, ctx: &mut Context<Self>, rule: impl FnOnce(&mut Self, &mut Step<'_>)) {
         let shared = Rc::clone(&self.shared);
-        let mut step = Step {
-            settings: &shared.settings,
-            now: shared.now(),
-            batch: Batch::default(),
-            offers: Vec::new(),
-        };
+        let settings = shared.settings();
+        let mut step =
+            Step { settings: &settings, now: shared.now(), batch: Batch::default(), offers: Vec::new() };
         let waiting_elsewhere = shared.waiting_claims.get() - self.planner.queue.len();
         let did_suspect_network = self.planner.census.suspects_network();
         rule(self, &mut step);
@@ -89,22 +103,45 @@ impl PlannerActor {
             );
         }
         shared.record(step.batch);
+        self.carry_out_scaling(ctx);
         for (worker, claim) in step.offers {
             self.workers[&worker].do_send(WorkerCommand::Bind(claim));
         }
-        if self.planner.is_idle() && self.idle_at < self.commands_from_region {
+        let next_plan = self.scaler.next_plan(settings.pool(&self.planner.pool));
+        if self.planner.is_idle() && next_plan.is_none() && self.idle_at < self.commands_from_region {
             self.idle_at = self.commands_from_region;
             self.region
                 .do_send(RegionCommand::Idle { pool: self.planner.pool.clone(), commands: self.idle_at });
         }
-        self.wake_by(self.planner.next_wake(), step.now, ctx);
+        self.wake_by(self.planner.next_wake().into_iter().chain(next_plan).min(), step.now, ctx);
     }
 
     fn decide(&mut self, command: PlannerCommand, step: &mut Step<'_>) {
+        let leaves_the_plan = matches!(
+            command,
+            PlannerCommand::Claim { .. }
+                | PlannerCommand::Request(..)
+                | PlannerCommand::Missed(_)
+                | PlannerCommand::Freed(_)
+                | PlannerCommand::Leased(..)
+                | PlannerCommand::LongSilent(_)
+                | PlannerCommand::Inventory(..)
+                | PlannerCommand::ShowPlan(_)
+        );
+        if !leaves_the_plan {
+            self.scaler.plan_soon(step.now);
+        }
         match command {
             PlannerCommand::Claim { event, is_named, reply } => {
                 let reserved = is_named.then(|| event.key());
+                let (load, waiting) = (self.load(), self.planner.queue.len());
                 let answer = self.planner.accept(*event, self.shared.waiting_claims.get(), step);
+                if answer.is_ok() {
+                    self.scaler.note_claim(load, self.load());
+                }
+                if self.planner.queue.len() > waiting {
+                    self.scaler.plan_soon(step.now);
+                }
                 if let Some(key) = reserved {
                     self.tell_region_after_commit(RegionCommand::Settled(key), step);
                 }
@@ -134,14 +171,88 @@ impl PlannerActor {
                     worker.do_send(WorkerCommand::GiveUp);
                 }
             }
+            PlannerCommand::Leased(sandbox, deadline) => {
+                self.planner.members.move_deadline(sandbox, deadline)
+            }
+            PlannerCommand::Configured => self.planner.apply_caps(step),
+            PlannerCommand::Inventory(reported, reply) => {
+                self.scaler.take_inventory(reported, step.now);
+                step.batch.reply(reply, Ok(()));
+            }
+            PlannerCommand::ShowPlan(reply) => {
+                let plan = self.scaler.recent_plan(step.now).unwrap_or_else(|| self.plan(step));
+                step.batch.reply(reply, Ok(plan));
+            }
+            PlannerCommand::Roll(reply) => {
+                let started = self.scaler.start_roll(&self.planner.pool, step.settings);
+                let answer = started.map(|change| {
+                    self.record(change, step);
+                    self.plan(step)
+                });
+                step.batch.reply(reply, answer);
+            }
+            PlannerCommand::ScaledIn(change) => self.scaler.follow(&change, step.now),
         }
+    }
+
+    fn load(&self) -> Load {
+        self.planner.members.load + self.planner.queue.load
+    }
+
+    fn record(&self, change: PoolChange, step: &mut Step<'_>) {
+        step.batch.record(PoolEvent { pool: self.planner.pool.clone(), change });
+    }
+
+    fn plan(&mut self, step: &mut Step<'_>) -> Arc<Plan> {
+        let facts = Facts {
+            pool: &self.planner.pool,
+            settings: step.settings.pool(&self.planner.pool),
+            now: step.now,
+            members: &self.planner.members,
+            queue: &self.planner.queue,
+            suspects_network: self.planner.census.suspects_network(),
+            view: &self.shared.view,
+        };
+        let (plan, changes);
+        (plan, changes, self.scaling) = self.scaler.plan(&facts);
+        changes.into_iter().for_each(|change| self.record(change, step));
+        plan
+    }
+
+    fn carry_out_scaling(&mut self, ctx: &mut Context<Self>) {
+        let Steps { directives, unregistered, question } = std::mem::take(&mut self.scaling);
+        for (worker, directive) in directives {
+            self.workers[&worker].do_send(WorkerCommand::Direct(directive));
+        }
+        for (machine, reason) in unregistered {
+            let pool = self.planner.pool.clone();
+            self.region.do_send(RegionCommand::ScaleInUnregistered { pool, machine, reason });
+        }
+        if let Some(options) = question {
+            self.ask_expander(options, ctx);
+        }
+    }
+
+    /// Claims are placed while the answer is awaited.
+    fn ask_expander(&self, options: Vec<Expansion>, ctx: &mut Context<Self>) {
+        let answer = match &self.shared.expander {
+            Some(expander) => expander.best(&self.planner.pool, options),
+            None => ready(Err("the server's settings have no [expander.grpc]".to_owned())).boxed(),
+        };
+        ctx.spawn(answer.into_actor(self).map(|answer, actor, ctx| {
+            actor.step(ctx, |actor, step| {
+                actor.scaler.take_advice(&actor.planner.pool, answer);
+                actor.plan(step);
+            });
+        }));
     }
 
     fn route(&mut self, uid: Uid, request: Request, step: &mut Step<'_>) {
         if self.planner.queue.contains(uid) {
             let answer = self.planner.answer(uid, request.action, step);
             step.batch.reply(request.reply, answer);
-        } else if let Some(worker) = self.planner.worker_of(uid).and_then(|worker| self.workers.get(&worker))
+        } else if let Some(worker) =
+            self.planner.members.worker_of(uid).and_then(|worker| self.workers.get(&worker))
         {
             worker.do_send(WorkerCommand::Request(uid, request));
         } else {

@@ -1,21 +1,30 @@
-//! A Planner owns one pool's queue of claims and its index of free room.
+//! A Planner owns one pool's queue of claims, its index of free room, and its machines.
+//! The rules for claims are here, and those for machines in `scaling`.
 
+mod algorithm;
 mod fit_tree;
 mod index;
 mod mailbox;
+mod members;
 mod placement;
 mod queue;
 mod silence;
 
+use std::sync::Arc;
+
 use actix::Addr;
-use sandfleet_events::{Labels, Resources, SandboxEvent, Uid, WorkerId, WorkerState};
+use sandfleet_events::{
+    GroupId, Labels, Owner, Plan, PoolChange, Resources, SandboxEvent, Timestamp, Uid, WorkerId, WorkerState,
+};
 
 pub(crate) use mailbox::PlannerActor;
+pub(crate) use members::{Member, Members, Reservation};
+pub(crate) use queue::Queue;
 
 use crate::journal::Reply;
 use crate::sandbox::Request;
 use crate::worker::{Liveness, WorkerActor};
-use crate::{Receipt, SandboxRecord, WorkerRecord};
+use crate::{Receipt, Reported, SandboxRecord, WorkerRecord};
 
 pub(crate) enum PlannerCommand {
     /// From the Region: a `SandboxClaimed` to record, unless the claim would overfill the queue.
@@ -38,17 +47,37 @@ pub(crate) enum PlannerCommand {
         uid: Uid,
         address: Addr<WorkerActor>,
         availability: Availability,
-        bound: Vec<(Uid, Resources)>,
+        bound: Vec<(Uid, Reservation)>,
     },
     Update(Uid, Availability),
     Left(Uid),
     /// This worker has been silent for long enough to be lost.
     LongSilent(Uid),
+    /// This sandbox's lease now ends at another time.
+    Leased(Uid, Timestamp),
+    /// From the Region: the pool has settings that the Planner has not seen.
+    Configured,
+    Inventory(Reported, Reply<()>),
+    ShowPlan(Reply<Arc<Plan>>),
+    Roll(Reply<Arc<Plan>>),
+    /// From a Worker or the Region: the `ScaledIn` that it has recorded.
+    ScaledIn(PoolChange),
 }
 
 impl PlannerCommand {
-    fn is_from_region(&self) -> bool {
-        matches!(self, Self::Claim { .. } | Self::Request(..) | Self::Recovered(_) | Self::Joined { .. })
+    /// Whether the Region counts it among those that it has sent.
+    fn is_counted(&self) -> bool {
+        matches!(
+            self,
+            Self::Claim { .. }
+                | Self::Request(..)
+                | Self::Recovered(_)
+                | Self::Joined { .. }
+                | Self::Configured
+                | Self::Inventory(..)
+                | Self::ShowPlan(_)
+                | Self::Roll(_)
+        )
     }
 }
 
@@ -56,10 +85,17 @@ impl PlannerCommand {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Availability {
     pub id: WorkerId,
+    pub group: Option<GroupId>,
     pub capacity: Resources,
     pub labels: Labels,
     pub takes_claims: bool,
-    /// None where silence says nothing of the network: before its first heartbeat, and once it has retired.
+    pub state: WorkerState,
+    pub cordoned_by: Option<Owner>,
+    /// It drains with a deadline.
+    pub is_on_notice: bool,
+    /// It has been set aside, and has started nothing since.
+    pub fails_starts: bool,
+    /// None before its first heartbeat.
     pub liveness: Option<Liveness>,
 }
 
@@ -67,11 +103,20 @@ impl Availability {
     pub fn of(worker: &WorkerRecord) -> Self {
         Self {
             id: worker.id.clone(),
+            group: worker.agent.as_ref().and_then(|agent| agent.group.clone()),
             capacity: worker.capacity(),
             labels: worker.all_labels(),
             takes_claims: worker.takes_claims(),
-            liveness: (worker.agent.is_some() && worker.state != WorkerState::Retired)
-                .then_some(worker.liveness),
+            state: worker.state,
+            cordoned_by: worker.cordoned_by,
+            is_on_notice: worker.drain_deadline.is_some(),
+            fails_starts: worker.times_set_aside > 0,
+            liveness: worker.agent.is_some().then_some(worker.liveness),
         }
+    }
+
+    /// A retired worker's silence says nothing of the network.
+    fn counted_liveness(&self) -> Option<Liveness> {
+        self.liveness.filter(|_| self.state != WorkerState::Retired)
     }
 }

@@ -6,44 +6,29 @@
 use std::time::Duration;
 
 use sandfleet_events::{
-    ApiError, Ending, LeaseRequest, PoolId, Reason, Resources, SandboxChange, SandboxEvent, Timestamp, Uid,
+    ApiError, Ending, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent, Timestamp, Uid,
 };
 
 use super::Availability;
-use super::fit_tree::{Amounts, End};
-use super::index::{Index, amounts};
+use super::fit_tree::End;
+use super::index::amounts;
+use super::members::{By, Members, Reservation};
 use super::queue::Queue;
 use super::silence::Census;
 use crate::journal::Batch;
-use crate::sandbox::{Action, Phase, ending};
-use crate::{Algorithm, Receipt, SandboxRecord, Settings, UidMap};
+use crate::sandbox::{Action, Phase, ending, grant};
+use crate::{Receipt, SandboxRecord, Settings};
 
 /// After workers change, waiting claims are told why they still wait at most this often.
 const EXPLAIN_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Planner {
     pub pool: PoolId,
-    members: UidMap<Member>,
-    /// Both hold the workers that take claims: by their free room, and by their whole capacity.
-    room: Index,
-    capacities: Index,
-    /// The worker and size of each claim that has been offered or bound.
-    placed: UidMap<(Uid, Resources)>,
+    pub members: Members,
     pub queue: Queue,
     pub census: Census,
     arrivals: u64,
     explain_at: Option<Timestamp>,
-}
-
-struct Member {
-    availability: Availability,
-    reserved: Resources,
-}
-
-impl Member {
-    fn room(&self) -> Resources {
-        self.availability.capacity - self.reserved
-    }
 }
 
 /// One decision of a Planner.
@@ -59,10 +44,7 @@ impl Planner {
     pub fn new(pool: PoolId, arrivals: u64) -> Self {
         Self {
             pool,
-            members: UidMap::default(),
-            room: Index::default(),
-            capacities: Index::default(),
-            placed: UidMap::default(),
+            members: Members::default(),
             queue: Queue::default(),
             census: Census::default(),
             arrivals,
@@ -79,7 +61,10 @@ impl Planner {
     ) -> Result<Receipt, ApiError> {
         self.arrivals += 1;
         let claim = SandboxRecord::claimed(&event, self.arrivals).expect("the Region sends a SandboxClaimed");
-        let worker = self.choose(&claim, step.settings);
+        let worker = self.choose(&claim, step);
+        if worker.is_none() {
+            self.refuse_if_nothing_could_hold(&claim, step.settings)?;
+        }
         let most = step.settings.leases.max_waiting;
         if worker.is_none() && waiting_in_region >= most {
             return Err(ApiError::overloaded(format!(
@@ -94,24 +79,25 @@ impl Planner {
     }
 
     pub fn take_back(&mut self, mut claim: Box<SandboxRecord>, step: &mut Step<'_>) {
-        let left = self.unreserve(claim.uid);
+        let left = self.members.unreserve(claim.uid, step.now);
         if let Some(failure) = claim.failed_starts.last()
-            && !self.has_worker_for(&claim, amounts(claim.spec.size()))
+            && !self.members.any_holds(By::Capacity, &claim)
+            && !self.any_group_holds(&claim, step.settings)
         {
             let message = Some(failure.message.clone());
             step.batch.record(claim.record(Ending { message, ..ending(Reason::StartFailed, step.now) }));
         } else {
-            let worker = self.choose(&claim, step.settings);
+            let worker = self.choose(&claim, step);
             self.offer_or_queue(claim, worker, step);
         }
-        if let Some(worker) = left {
-            self.fill(worker, step);
+        if let Some(left) = left {
+            self.fill(left.worker, step);
         }
     }
 
     pub fn free(&mut self, sandbox: Uid, step: &mut Step<'_>) {
-        if let Some(worker) = self.unreserve(sandbox) {
-            self.fill(worker, step);
+        if let Some(left) = self.members.unreserve(sandbox, step.now) {
+            self.fill(left.worker, step);
         }
     }
 
@@ -119,38 +105,48 @@ impl Planner {
         &mut self,
         uid: Uid,
         availability: Availability,
-        bound: Vec<(Uid, Resources)>,
+        bound: Vec<(Uid, Reservation)>,
         step: &mut Step<'_>,
     ) {
-        let reserved = bound.iter().fold(Resources::default(), |sum, &(_, size)| sum + size);
-        self.placed.extend(bound.into_iter().map(|(sandbox, size)| (sandbox, (uid, size))));
-        self.census.count(None, availability.liveness, step.now);
-        self.members.insert(uid, Member { availability, reserved });
-        self.reindex(uid, step);
+        self.census.count(None, availability.counted_liveness(), step.now);
+        self.members.set(uid, availability, step.settings.pool(&self.pool), step.now);
+        for (sandbox, reservation) in bound {
+            self.members.reserve(sandbox, reservation);
+        }
+        self.follow_change_of(uid, step);
     }
 
     pub fn update(&mut self, uid: Uid, availability: Availability, step: &mut Step<'_>) {
-        if let Some(member) = self.members.get_mut(&uid).filter(|member| member.availability != availability)
-        {
-            self.census.count(member.availability.liveness, availability.liveness, step.now);
-            member.availability = availability;
-            self.reindex(uid, step);
+        if let Some(member) = self.members.get(uid).filter(|member| member.availability != availability) {
+            self.census.count(
+                member.availability.counted_liveness(),
+                availability.counted_liveness(),
+                step.now,
+            );
+            self.members.set(uid, availability, step.settings.pool(&self.pool), step.now);
+            self.follow_change_of(uid, step);
         }
     }
 
     pub fn leave(&mut self, uid: Uid, step: &mut Step<'_>) {
-        if let Some(member) = self.members.remove(&uid) {
-            self.census.count(member.availability.liveness, None, step.now);
-            self.reindex(uid, step);
+        if let Some(member) = self.members.remove(uid) {
+            self.census.count(member.availability.counted_liveness(), None, step.now);
+            self.follow_change_of(uid, step);
+        }
+    }
+
+    /// The pool's caps may have changed. A lower one ends no sandbox.
+    pub fn apply_caps(&mut self, step: &mut Step<'_>) {
+        let all: Vec<_> =
+            self.members.iter().map(|member| (member.uid, member.availability.clone())).collect();
+        for (uid, availability) in all {
+            self.members.set(uid, availability, step.settings.pool(&self.pool), step.now);
+            self.follow_change_of(uid, step);
         }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.members.is_empty() && self.placed.is_empty() && self.queue.len() == 0
-    }
-
-    pub fn worker_of(&self, sandbox: Uid) -> Option<Uid> {
-        self.placed.get(&sandbox).map(|&(worker, _)| worker)
+        self.members.is_empty() && !self.members.has_reservations() && self.queue.len() == 0
     }
 
     /// Answers a request about a claim in the queue.
@@ -182,10 +178,10 @@ impl Planner {
     pub fn wake(&mut self, step: &mut Step<'_>) {
         self.end_overdue(step);
         if self.explain_at.take_if(|&mut due| due <= step.now).is_some() {
-            for claim in
-                self.queue.uids().into_iter().filter_map(|uid| self.queue.take(uid)).collect::<Vec<_>>()
-            {
-                self.enqueue(claim, step);
+            for uid in self.queue.claims().map(|claim| claim.uid).collect::<Vec<_>>() {
+                if let Some(claim) = self.queue.take(uid) {
+                    self.enqueue(claim, step);
+                }
             }
         }
     }
@@ -194,25 +190,50 @@ impl Planner {
         self.queue.next_give_up_time().into_iter().chain(self.explain_at).min()
     }
 
-    fn choose(&mut self, claim: &SandboxRecord, settings: &Settings) -> Option<Uid> {
-        let end = match settings.scheduler.algorithm {
-            Algorithm::Binpack => End::First,
-            Algorithm::Spread => End::Last,
-        };
-        search(&mut self.room, &self.members, claim, end, amounts(claim.spec.size()))
+    fn deadline(&self, claim: &SandboxRecord, step: &Step<'_>) -> Timestamp {
+        grant(claim.spec.lease(), &self.pool, step.settings, step.now)
     }
 
-    /// Whether some worker that takes claims would have `need` for this one if it were empty.
-    fn has_worker_for(&mut self, claim: &SandboxRecord, need: Amounts) -> bool {
-        search(&mut self.capacities, &self.members, claim, End::First, need).is_some()
+    fn choose(&mut self, claim: &SandboxRecord, step: &Step<'_>) -> Option<Uid> {
+        let deadline = self.deadline(claim, step);
+        self.members.choose(step.settings.scheduler.algorithm, claim, deadline, step.now)
+    }
+
+    fn any_group_holds(&self, claim: &SandboxRecord, settings: &Settings) -> bool {
+        let pool = settings.pool(&self.pool);
+        pool.groups.values().any(|group| {
+            pool.usable(group.capacity()).holds(claim.spec.size())
+                && group.labels.satisfy(&claim.spec.selector)
+        })
+    }
+
+    /// In a pool without groups, any worker may yet join.
+    fn refuse_if_nothing_could_hold(
+        &mut self,
+        claim: &SandboxRecord,
+        settings: &Settings,
+    ) -> Result<(), ApiError> {
+        if settings.pool(&self.pool).groups.is_empty()
+            || self.any_group_holds(claim, settings)
+            || self.members.any_holds(By::CapacityOfAll, claim)
+        {
+            return Ok(());
+        }
+        let (pool, size) = (&self.pool, claim.spec.size());
+        let (matching, fix) = match claim.spec.selector.is_empty() {
+            true => ("", "ask for less"),
+            false => (" and match the selector", "ask for less, change the selector"),
+        };
+        Err(ApiError::invalid(format!(
+            "no group or worker of pool {pool} could ever hold {size}{matching}: {fix}, or add such a group"
+        )))
     }
 
     fn offer_or_queue(&mut self, claim: Box<SandboxRecord>, worker: Option<Uid>, step: &mut Step<'_>) {
         match worker.filter(|_| step.now < shutdown_time(&claim)) {
             Some(worker) => {
-                let size = claim.spec.size();
-                self.placed.insert(claim.uid, (worker, size));
-                self.reserve(worker, |reserved| reserved + size);
+                let (size, deadline) = (claim.spec.size(), self.deadline(&claim, step));
+                self.members.reserve(claim.uid, Reservation { worker, size, deadline });
                 step.offers.push((worker, claim));
             }
             None => self.enqueue(claim, step),
@@ -235,38 +256,14 @@ impl Planner {
         }
         // Overdue claims leave first, so that none is placed after its time.
         self.end_overdue(step);
-        while let Some(member) = self.members.get(&worker).filter(|member| member.availability.takes_claims)
+        while let Some(member) = self.members.get(worker).filter(|member| member.availability.takes_claims)
             && let Some(claim) = self.queue.take_best_for(&member.availability, amounts(member.room()))
         {
             self.offer_or_queue(claim, Some(worker), step);
         }
     }
 
-    fn unreserve(&mut self, sandbox: Uid) -> Option<Uid> {
-        let (worker, size) = self.placed.remove(&sandbox)?;
-        self.reserve(worker, |reserved| reserved - size);
-        Some(worker)
-    }
-
-    fn reserve(&mut self, worker: Uid, change: impl FnOnce(Resources) -> Resources) {
-        if let Some(member) = self.members.get_mut(&worker) {
-            member.reserved = change(member.reserved);
-            self.room.set_room(worker, member.room());
-        }
-    }
-
-    fn reindex(&mut self, uid: Uid, step: &mut Step<'_>) {
-        match self.members.get(&uid).filter(|member| member.availability.takes_claims) {
-            Some(member) => {
-                let Availability { labels, capacity, .. } = &member.availability;
-                self.room.insert(uid, labels.clone(), member.room());
-                self.capacities.insert(uid, labels.clone(), *capacity);
-            }
-            None => {
-                self.room.remove(uid);
-                self.capacities.remove(uid);
-            }
-        }
+    fn follow_change_of(&mut self, uid: Uid, step: &mut Step<'_>) {
         self.fill(uid, step);
         if self.queue.len() > 0 {
             self.explain_at.get_or_insert(step.now + EXPLAIN_PAUSE);
@@ -278,31 +275,19 @@ impl Planner {
         let matching = if selector.is_empty() { "" } else { " that matches the selector" };
         if self.members.is_empty() {
             format!("pool {pool} has no workers")
-        } else if self.capacities.is_empty() {
+        } else if !self.members.any_takes_claims() {
             format!(
                 "no worker in pool {pool} is available: each is not ready, cordoned, draining or set aside"
             )
-        } else if !self.has_worker_for(claim, (0, 0)) {
+        } else if self.members.find(By::Capacity, End::First, claim, (0, 0)).is_none() {
             let untried = if claim.failed_starts.is_empty() { "" } else { " and has not failed to start it" };
             format!("no available worker in pool {pool} matches the selector{untried}")
-        } else if !self.has_worker_for(claim, amounts(size)) {
+        } else if !self.members.any_holds(By::Capacity, claim) {
             format!("no available worker in pool {pool}{matching} is large enough for {size}")
         } else {
             format!("every available worker in pool {pool}{matching} is too full for {size}")
         }
     }
-}
-
-fn search(
-    index: &mut Index,
-    members: &UidMap<Member>,
-    claim: &SandboxRecord,
-    end: End,
-    need: Amounts,
-) -> Option<Uid> {
-    let is_untried =
-        |uid| claim.failed_starts.is_empty() || !claim.has_failed_on(&members[&uid].availability.id);
-    index.find(end, need, &claim.spec.selector, is_untried)
 }
 
 fn shutdown_time(claim: &SandboxRecord) -> Timestamp {

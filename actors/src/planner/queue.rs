@@ -8,15 +8,17 @@ use sandfleet_events::{Labels, Timestamp, Uid};
 use super::Availability;
 use super::fit_tree::{Amounts, End, FitTree};
 use super::index::amounts;
+use crate::scaling::Load;
 use crate::{SandboxRecord, UidMap};
 
 type Rank = (Reverse<u32>, u64, Uid);
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(crate) struct Queue {
     claims: UidMap<(Box<SandboxRecord>, Timestamp)>,
     by_selector: HashMap<Labels, FitTree<Rank>>,
     by_give_up_time: BTreeSet<(Timestamp, Uid)>,
+    pub load: Load,
 }
 
 impl SandboxRecord {
@@ -40,19 +42,22 @@ impl Queue {
         self.claims.contains_key(&uid)
     }
 
-    pub fn uids(&self) -> Vec<Uid> {
-        self.by_give_up_time.iter().map(|&(_, uid)| uid).collect()
+    /// Those that will be given up first come first.
+    pub fn claims(&self) -> impl Iterator<Item = &SandboxRecord> {
+        self.by_give_up_time.iter().map(|(_, uid)| &*self.claims[uid].0)
     }
 
     pub fn push(&mut self, claim: Box<SandboxRecord>, give_up_at: Timestamp) {
         let tree = self.by_selector.entry(claim.spec.selector.clone()).or_default();
         tree.insert(claim.rank(), inverted(amounts(claim.spec.size())));
+        self.load = self.load + claim.spec.size().into();
         self.by_give_up_time.insert((give_up_at, claim.uid));
         self.claims.insert(claim.uid, (claim, give_up_at));
     }
 
     pub fn take(&mut self, uid: Uid) -> Option<Box<SandboxRecord>> {
         let (claim, give_up_at) = self.claims.remove(&uid)?;
+        self.load = self.load - claim.spec.size().into();
         self.by_give_up_time.remove(&(give_up_at, uid));
         let tree = self.by_selector.get_mut(&claim.spec.selector)?;
         tree.remove(&claim.rank());
@@ -63,11 +68,15 @@ impl Queue {
     }
 
     /// Takes the first claim that fits in `room` on `worker`, passing over those that do not.
-    pub fn take_best_for(&mut self, worker: &Availability, room: Amounts) -> Option<Box<SandboxRecord>> {
+    pub(super) fn take_best_for(
+        &mut self,
+        worker: &Availability,
+        room: Amounts,
+    ) -> Option<Box<SandboxRecord>> {
         let is_allowed = |rank: &Rank| !self.claims[&rank.2].0.has_failed_on(&worker.id);
         let matching = self.by_selector.iter().filter(|(selector, _)| worker.labels.satisfy(selector));
         let &(_, _, uid) =
-            matching.filter_map(|(_, tree)| tree.find(End::First, inverted(room), &is_allowed)).min()?;
+            matching.filter_map(|(_, tree)| tree.find(&.., End::First, inverted(room), &is_allowed)).min()?;
         self.take(uid)
     }
 

@@ -5,9 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler};
-use sandfleet_events::{
-    ApiError, PoolId, RegionChange, SandboxKey, TenantId, Timestamp, ValidClaim, WorkerId,
-};
+use sandfleet_events::{PoolId, RegionChange, SandboxKey, TenantId, Timestamp, ValidClaim, WorkerId};
 
 use super::claims::{answer_claim, answer_request, claimed_event};
 use super::{RegionCommand, no_such_sandbox};
@@ -16,20 +14,22 @@ use crate::alarm::{Alarm, Sleeper};
 use crate::journal::{Batch, Reply};
 use crate::planner::{PlannerActor, PlannerCommand};
 use crate::sandbox::Request;
+use crate::scaling::Tombstones;
 use crate::term::Shared;
 use crate::worker::WorkerActor;
 
-/// A claim can bring a pool into being only while there are fewer than this. A worker always can.
-const MAX_POOLS: usize = 1024;
 const SHORTEST_SWEEP_PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct RegionActor {
     /// Each with the number of commands that it has been sent.
-    planners: HashMap<PoolId, (Addr<PlannerActor>, u64)>,
+    pub(super) planners: HashMap<PoolId, (Addr<PlannerActor>, u64)>,
     pub(super) workers: HashMap<WorkerId, Addr<WorkerActor>>,
     /// Ids whose claim is not committed yet, each with the commands that wait to learn its fate.
     /// For every other id the view is the authority.
     reserved: HashMap<SandboxKey, Vec<RegionCommand>>,
+    /// How many changes to each pool's settings are not committed yet.
+    pub(super) changing: HashMap<PoolId, usize>,
+    pub(super) tombstones: Tombstones,
     pub(super) shared: Rc<Shared>,
     alarm: Alarm,
 }
@@ -62,6 +62,31 @@ impl Handler<RegionCommand> for RegionActor {
             RegionCommand::Operate { worker, operation, reply } => self.operate(&worker, operation, reply),
             RegionCommand::Signal { worker, signal, pass } => self.signal(&worker, signal, pass, ctx),
             RegionCommand::Deleted(worker) => drop(self.workers.remove(&worker)),
+            RegionCommand::Tombstoned(machine) => self.tombstones.add(machine),
+            RegionCommand::ScaleInUnregistered { pool, machine, reason } => {
+                self.scale_in_unregistered(pool, machine, reason);
+            }
+            RegionCommand::Configure { pool, changes, cas, reply } => {
+                let answer = self.configure(&pool, changes, cas, ctx);
+                self.shared.answer(reply, answer);
+            }
+            RegionCommand::Configured(pool) => self.note_committed(&pool),
+            RegionCommand::Inventory { pool, reported, reply } => {
+                let checked = self.check_room_for(&pool);
+                self.ask_planner(
+                    &pool,
+                    checked,
+                    reply,
+                    |reply| PlannerCommand::Inventory(reported, reply),
+                    ctx,
+                );
+            }
+            RegionCommand::ShowPlan { pool, reply } => {
+                self.ask_planner(&pool, self.check_exists(&pool), reply, PlannerCommand::ShowPlan, ctx);
+            }
+            RegionCommand::Roll { pool, reply } => {
+                self.ask_planner(&pool, self.check_exists(&pool), reply, PlannerCommand::Roll, ctx);
+            }
             RegionCommand::Idle { pool, commands } => {
                 // With a command still on its way, it is not idle.
                 if self.planners.get(&pool).is_some_and(|&(_, sent)| sent == commands) {
@@ -79,7 +104,7 @@ impl Sleeper for RegionActor {
 
     /// Dropping ended sandboxes is an event, so every replay drops the same ones whatever its settings.
     fn wake(&mut self, _: Timestamp, ctx: &mut Context<Self>) {
-        let (now, keep) = (self.shared.now(), self.shared.settings.leases.keep_ended);
+        let (now, keep) = (self.shared.now(), self.shared.settings().leases.keep_ended);
         let ended_before = now - keep;
         if self.shared.view.earliest_end().is_some_and(|ended_at| ended_at < ended_before) {
             self.shared.record(Batch::of(RegionChange::EndedSandboxesDropped { ended_before }));
@@ -92,8 +117,9 @@ impl RegionActor {
     /// Spawns the Region, and every other actor that the view calls for.
     pub fn spawn(shared: Rc<Shared>) -> Addr<Self> {
         Self::create(|ctx| {
-            let (planners, workers, reserved) = Default::default();
-            let mut region = Self { planners, workers, reserved, shared, alarm: Alarm::default() };
+            let (planners, workers, reserved, changing, alarm) = Default::default();
+            let tombstones = shared.view.tombstones();
+            let mut region = Self { planners, workers, reserved, changing, tombstones, shared, alarm };
             region.recover(ctx);
             region
         })
@@ -127,10 +153,8 @@ impl RegionActor {
             return self.shared.answer(reply, answer);
         }
         let pool = claim.spec.pool.clone();
-        if self.planners.len() >= MAX_POOLS && !self.planners.contains_key(&pool) {
-            let message =
-                format!("pool: {pool} has no workers, and {MAX_POOLS} pools are in use: name one of those");
-            return self.shared.answer(reply, Err(ApiError::overloaded(message)));
+        if let Err(error) = self.check_room_for(&pool) {
+            return self.shared.answer(reply, Err(error));
         }
         let is_named = key.is_some();
         self.reserved.extend(key.map(|key| (key, Vec::new())));

@@ -1,21 +1,27 @@
-//! The Region owns which ids each tenant has. It spawns the other actors, and routes to them.
+//! The Region owns the settings, and which ids are taken. It spawns the other actors, and routes to them.
 
 mod claims;
 mod mailbox;
+mod pools;
 mod recovery;
 mod workers;
 
-use sandfleet_events::{ApiError, NewWorker, PoolId, SandboxKey, TenantId, ValidClaim, Worker, WorkerId};
+use std::sync::Arc;
+
+use sandfleet_events::{
+    ApiError, NewWorker, Plan, PoolId, SandboxKey, TenantId, ValidClaim, Worker, WorkerId,
+};
 use tokio::sync::OwnedSemaphorePermit;
 
 #[cfg(test)]
 pub(crate) use claims::claimed_event;
 pub(crate) use mailbox::RegionActor;
+pub use pools::PoolChanges;
 
-use crate::Receipt;
 use crate::journal::Reply;
 use crate::sandbox::Request;
 use crate::worker::{Operation, Signal};
+use crate::{Receipt, Reported};
 
 pub(crate) enum RegionCommand {
     Claim {
@@ -42,6 +48,35 @@ pub(crate) enum RegionCommand {
     },
     /// From a Worker: its record is gone.
     Deleted(WorkerId),
+    /// From a Worker: it has recorded its `ScaledIn`.
+    Tombstoned(WorkerId),
+    /// From a Planner: scale this machine in, unless its worker has registered since.
+    ScaleInUnregistered {
+        pool: PoolId,
+        machine: WorkerId,
+        reason: String,
+    },
+    Configure {
+        pool: PoolId,
+        changes: PoolChanges,
+        cas: Option<u64>,
+        reply: Reply<()>,
+    },
+    /// From itself: a change to this pool's settings is committed.
+    Configured(PoolId),
+    Inventory {
+        pool: PoolId,
+        reported: Reported,
+        reply: Reply<()>,
+    },
+    ShowPlan {
+        pool: PoolId,
+        reply: Reply<Arc<Plan>>,
+    },
+    Roll {
+        pool: PoolId,
+        reply: Reply<Arc<Plan>>,
+    },
     /// From a Planner: after this many commands from the Region, it has no worker and no claim.
     Idle {
         pool: PoolId,
@@ -53,6 +88,14 @@ pub(crate) fn no_such_sandbox(key: &SandboxKey) -> ApiError {
     ApiError::not_found(format!(
         "there is no sandbox {key}: check the id and the tenant, or it ended a while ago"
     ))
+}
+
+pub(crate) fn no_such_pool(id: &PoolId) -> ApiError {
+    ApiError::not_found(format!("there is no pool {id}: list the pools to see their names"))
+}
+
+pub(crate) fn scaled_in(id: &WorkerId) -> ApiError {
+    ApiError::conflict(format!("machine {id} has been scaled in, which is final: use another id"))
 }
 
 pub(crate) fn no_such_worker(id: &WorkerId) -> ApiError {

@@ -12,6 +12,9 @@ impl RegionActor {
     /// No actor runs before this returns, so each Planner hears of all its workers before any claim.
     pub(super) fn recover(&mut self, ctx: &Context<Self>) {
         let view = Arc::clone(&self.shared.view);
+        for pool in self.shared.settings().pools.keys() {
+            self.planner_for_one_command(pool, ctx).do_send(PlannerCommand::Configured);
+        }
         for worker in view.worker_records() {
             let bound = worker.bindings.values().filter_map(|hold| view.sandbox(&hold.key).ok());
             let bound = bound.map(Arc::unwrap_or_clone).collect();

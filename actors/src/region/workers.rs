@@ -4,9 +4,9 @@ use actix::{AsyncContext, Context};
 use sandfleet_events::{ApiError, ErrorCode, NewWorker, Worker, WorkerChange, WorkerEvent, WorkerId};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{RegionActor, no_such_worker};
+use super::{RegionActor, no_such_worker, scaled_in};
 use crate::journal::{Batch, Reply};
-use crate::planner::{Availability, PlannerCommand};
+use crate::planner::{Availability, PlannerCommand, Reservation};
 use crate::worker::{Operation, Signal, WorkerActor, WorkerCommand};
 use crate::{SandboxRecord, WorkerRecord};
 
@@ -56,6 +56,9 @@ impl RegionActor {
             let message = format!("worker {} exists: update it, or delete it first", worker.id);
             return Err(ApiError::new(ErrorCode::AlreadyExists, message));
         }
+        if self.tombstones.contains(&worker.id) {
+            return Err(scaled_in(&worker.id));
+        }
         if self.workers.len() >= MAX_WORKERS {
             let message =
                 format!("the region has {MAX_WORKERS} workers: delete those that are lost or retired");
@@ -85,7 +88,10 @@ impl RegionActor {
     ) {
         let planner = self.planner_for_one_command(&record.pool, ctx).clone();
         let (id, uid, availability) = (record.id.clone(), record.uid, Availability::of(&record));
-        let bound = record.bindings.iter().map(|(&uid, hold)| (uid, hold.size)).collect();
+        let bound = record.bindings.iter().map(|(&sandbox, hold)| {
+            (sandbox, Reservation { worker: uid, size: hold.size, deadline: hold.deadline })
+        });
+        let bound = bound.collect();
         let address = WorkerActor::spawn(record, sandboxes, planner.clone(), ctx.address(), &self.shared);
         planner.do_send(PlannerCommand::Joined { uid, address: address.clone(), availability, bound });
         self.workers.insert(id, address);

@@ -28,7 +28,6 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::PoolSettings;
     use crate::testing::at;
 
     #[test]
@@ -45,7 +44,7 @@ mod tests {
     fn every_grant_is_clamped_to_the_pools_limit() {
         let mut settings = Settings::default();
         let short: PoolId = "short".parse().unwrap();
-        settings.pools.insert(short.clone(), PoolSettings { max_ttl: Some(Duration::from_secs(60)) });
+        settings.pools.insert(short.clone(), serde_json::from_str(r#"{"max_ttl": "60s"}"#).unwrap());
         for request in [LeaseRequest::Default, LeaseRequest::For(Duration::MAX), LeaseRequest::Until(at(999))]
         {
             assert_eq!(grant(request, &short, &settings, at(10)), at(70));

@@ -35,7 +35,7 @@ impl Handler<SandboxCommand> for SandboxActor {
     type Result = ();
 
     fn handle(&mut self, command: SandboxCommand, ctx: &mut Context<Self>) {
-        let (settings, now) = (&self.shared.settings, self.shared.now());
+        let (settings, now) = (&self.shared.settings(), self.shared.now());
         match (command, self.record.as_deref()) {
             (SandboxCommand::Request(request), _) => self.answer(request, now),
             (SandboxCommand::Report(report), Some(record)) => {
@@ -70,13 +70,15 @@ impl SandboxActor {
     }
 
     fn expire_if_due(&mut self, now: Timestamp) {
-        self.record(self.record.as_ref().and_then(|record| record.decide_expiry(&self.shared.settings, now)));
+        self.record(
+            self.record.as_ref().and_then(|record| record.decide_expiry(&self.shared.settings(), now)),
+        );
     }
 
     fn answer(&mut self, request: Request, now: Timestamp) {
         self.expire_if_due(now);
         let Some(record) = &self.record else { return self.worker.do_send(WorkerCommand::Missed(request)) };
-        let change = record.decide_action(request.action, &self.shared.settings, now);
+        let change = record.decide_action(request.action, &self.shared.settings(), now);
         let mut receipt = record.receipt(false);
         let answer = change.map(|change| {
             if change.is_some() {

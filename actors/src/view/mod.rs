@@ -3,7 +3,9 @@
 //! The fold uses no clock, random number or I/O. It has one writer at a time: the Journal while the
 //! server leads, and the reader of the log while it does not.
 
+mod decisions;
 mod paging;
+mod pools;
 mod sandboxes;
 mod workers;
 
@@ -13,6 +15,8 @@ use sandfleet_events::frame::{Frame, FrameError, Head};
 use sandfleet_events::{Digest, Event, RegionChange, ServerId, Uid};
 use tokio::sync::{broadcast, watch};
 
+use decisions::Outbox;
+use pools::Pools;
 pub use sandboxes::SandboxFilter;
 use sandboxes::Sandboxes;
 use workers::Workers;
@@ -34,6 +38,8 @@ pub struct View {
     region: RwLock<RegionRecord>,
     sandboxes: Sandboxes,
     workers: Workers,
+    pools: RwLock<Pools>,
+    outbox: watch::Sender<Outbox>,
 }
 
 #[derive(Default)]
@@ -51,6 +57,8 @@ impl Default for View {
             region: RwLock::default(),
             sandboxes: Sandboxes::default(),
             workers: Workers::default(),
+            pools: RwLock::default(),
+            outbox: watch::Sender::default(),
         }
     }
 }
@@ -62,7 +70,15 @@ impl View {
         for (index, event) in frame.indexed() {
             match event {
                 Event::Region(change) => self.apply_region(change),
-                Event::Worker(event) => self.workers.apply(event),
+                Event::Pool(change) => {
+                    write(&self.pools).apply(index, change);
+                    self.keep_if_decision(index, frame.at, event);
+                }
+                Event::Worker(change) => {
+                    write(&self.pools).apply_worker(change);
+                    self.workers.apply(change);
+                    self.keep_if_decision(index, frame.at, event);
+                }
                 Event::Sandbox(event) => {
                     self.workers.apply_sandbox(event);
                     self.sandboxes.apply(index, event);
@@ -91,6 +107,7 @@ impl View {
             RegionChange::EndedSandboxesDropped { ended_before } => {
                 self.sandboxes.drop_ended_before(*ended_before)
             }
+            &RegionChange::DecisionsPublished { through } => self.drop_decisions(through),
             _ => {}
         }
     }

@@ -80,6 +80,10 @@ impl View {
         Ok(paging.fill(record.bindings_after(paging.after).map(|binding| (binding.uid, binding))))
     }
 
+    pub(crate) fn pool_of_worker(&self, id: &WorkerId) -> Option<PoolId> {
+        self.workers.by_id.get(id).map(|record| record.pool.clone())
+    }
+
     pub(crate) fn worker_records(&self) -> impl Iterator<Item = WorkerRecord> {
         self.workers.ids_after(None).filter_map(|id| self.workers.by_id.get(&id).map(|record| record.clone()))
     }

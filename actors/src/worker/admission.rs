@@ -115,7 +115,7 @@ mod tests {
     fn only_a_ready_active_worker_binds() {
         for change in [
             WorkerChange::NotReady {},
-            WorkerChange::Cordoned {},
+            WorkerChange::Cordoned { by: Default::default(), reason: None },
             WorkerChange::Retired {},
             WorkerChange::SetAside { until: crate::testing::at(99) },
         ] {

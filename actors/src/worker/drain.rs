@@ -2,23 +2,28 @@
 
 use std::time::Duration;
 
-use sandfleet_events::{Reason, WorkerChange, WorkerState};
+use sandfleet_events::{ApiError, Owner, Reason, WorkerChange, WorkerState};
 
 use super::Liveness;
 use super::step::Step;
+use crate::region::scaled_in;
 
 impl Step<'_> {
-    /// A draining or retired worker is cordoned already.
+    /// A draining or retired worker is cordoned already. The planner's cordon becomes the operator's.
     pub(super) fn cordon(&mut self) {
-        if self.worker.state == WorkerState::Active {
-            self.record(WorkerChange::Cordoned {});
+        if self.worker.state == WorkerState::Active || self.worker.cordoned_by == Some(Owner::Planner) {
+            self.record(WorkerChange::Cordoned { by: Owner::Operator, reason: None });
         }
     }
 
-    pub(super) fn uncordon(&mut self) {
-        if self.worker.state != WorkerState::Active {
-            self.record(WorkerChange::Uncordoned {});
+    pub(super) fn uncordon(&mut self) -> Result<(), ApiError> {
+        if self.worker.is_tombstoned {
+            return Err(scaled_in(&self.worker.id));
         }
+        if self.worker.state != WorkerState::Active {
+            self.record(WorkerChange::Uncordoned { by: Owner::Operator, reason: None });
+        }
+        Ok(())
     }
 
     /// A repeat changes nothing, unless it brings the deadline forward.
@@ -43,10 +48,17 @@ impl Step<'_> {
         if self.worker.drain_deadline.is_some_and(|deadline| deadline <= self.now) {
             self.evict(Reason::Drained, |_, _| true);
         }
-        let needs_no_report = self.worker.agent.is_none() || self.worker.liveness == Liveness::Lost;
-        if self.worker.bindings.is_empty() && (self.memory.is_agent_empty || needs_no_report) {
+        if self.may_retire() {
             self.record(WorkerChange::Retired {});
         }
+    }
+
+    pub(super) fn is_lost_or_unheard(&self) -> bool {
+        self.worker.agent.is_none() || self.worker.liveness == Liveness::Lost
+    }
+
+    pub(super) fn may_retire(&self) -> bool {
+        self.worker.bindings.is_empty() && (self.memory.is_agent_empty || self.is_lost_or_unheard())
     }
 }
 
@@ -90,6 +102,6 @@ mod tests {
         assert_eq!(given.when(1, |step| step.cordon()), ["WorkerCordoned"]);
         assert_eq!(given.when(2, |step| step.drain(None)), ["WorkerDraining", "WorkerRetired"]);
         assert_eq!(given.when(3, |step| step.cordon()), [""; 0]);
-        assert_eq!(given.when(4, |step| step.uncordon()), ["WorkerUncordoned"]);
+        assert_eq!(given.when(4, |step| step.uncordon().unwrap()), ["WorkerUncordoned"]);
     }
 }

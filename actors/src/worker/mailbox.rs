@@ -87,8 +87,8 @@ impl WorkerActor {
     }
 
     fn step(&mut self, ctx: &mut Context<Self>, rule: impl FnOnce(&mut Step<'_>)) {
-        let now = self.shared.now();
-        let mut step = Step::new(&mut self.record, &mut self.memory, &self.shared.settings, now);
+        let (settings, now) = (self.shared.settings(), self.shared.now());
+        let mut step = Step::new(&mut self.record, &mut self.memory, &settings, now);
         rule(&mut step);
         let next_wake = step.next_wake();
         let Step { batch, tells, .. } = step;

@@ -12,6 +12,7 @@ mod operations;
 mod orders;
 mod removal;
 mod roster;
+mod scale_in;
 mod state;
 mod step;
 
@@ -21,6 +22,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 pub(crate) use mailbox::WorkerActor;
 pub use operations::Operation;
+pub(crate) use scale_in::Directive;
 pub(crate) use state::Liveness;
 pub use state::WorkerRecord;
 
@@ -35,6 +37,7 @@ pub(crate) enum WorkerCommand {
     Request(Uid, Request),
     /// From the Planner: the silence is this worker's own, and not the network's.
     GiveUp,
+    Direct(Directive),
     /// From a Sandbox: what it has recorded, and its claim if that needs another worker.
     Changed {
         event: Box<SandboxEvent>,

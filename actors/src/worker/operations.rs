@@ -60,7 +60,7 @@ impl Step<'_> {
         match operation {
             Operation::Update(update) => self.update(*update)?,
             Operation::Cordon { .. } => self.cordon(),
-            Operation::Uncordon { .. } => self.uncordon(),
+            Operation::Uncordon { .. } => self.uncordon()?,
             Operation::Drain { within, .. } => self.drain(within),
             Operation::Delete { .. } => self.record(WorkerChange::Deleting { reason: Reason::WorkerDeleted }),
         }

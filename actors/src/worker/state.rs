@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use sandfleet_events::agent::{AgentProfile, Target};
 use sandfleet_events::{
-    Binding, Epoch, Labels, PoolId, Reason, Resources, SandboxChange, SandboxEvent, SandboxKey, SandboxState,
-    Timestamp, Uid, Worker, WorkerChange, WorkerEvent, WorkerId, WorkerState, WorkerStatus,
+    Binding, Epoch, Labels, Owner, PoolId, Reason, Resources, SandboxChange, SandboxEvent, SandboxKey,
+    SandboxState, Timestamp, Uid, Worker, WorkerChange, WorkerEvent, WorkerId, WorkerState, WorkerStatus,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +22,8 @@ pub struct WorkerRecord {
     /// None until its first heartbeat.
     pub(crate) agent: Option<Arc<AgentProfile>>,
     pub(crate) state: WorkerState,
+    pub(crate) cordoned_by: Option<Owner>,
+    pub(crate) is_tombstoned: bool,
     pub(crate) liveness: Liveness,
     pub(crate) drain_deadline: Option<Timestamp>,
     pub(crate) deleting: Option<Reason>,
@@ -97,6 +99,8 @@ impl WorkerRecord {
             labels: labels.clone(),
             agent: None,
             state: WorkerState::Active,
+            cordoned_by: None,
+            is_tombstoned: false,
             liveness: Liveness::NotReady,
             drain_deadline: None,
             deleting: None,
@@ -126,10 +130,14 @@ impl WorkerRecord {
                 self.version += 1;
             }
             &WorkerChange::EpochObserved { epoch } => self.observed_epoch = epoch,
-            WorkerChange::Cordoned {} => self.enter(WorkerState::Cordoned, None),
-            WorkerChange::Uncordoned {} => self.enter(WorkerState::Active, None),
+            &WorkerChange::Cordoned { by, .. } => {
+                self.enter(WorkerState::Cordoned, None);
+                self.cordoned_by = Some(by);
+            }
+            WorkerChange::Uncordoned { .. } => self.enter(WorkerState::Active, None),
             &WorkerChange::Draining { deadline } => self.enter(WorkerState::Draining, deadline),
             WorkerChange::Retired {} => self.enter(WorkerState::Retired, None),
+            WorkerChange::Tombstoned {} => self.is_tombstoned = true,
             &WorkerChange::SetAside { until } => {
                 self.set_aside_until = Some(until);
                 self.times_set_aside += 1;
@@ -153,7 +161,7 @@ impl WorkerRecord {
     }
 
     fn enter(&mut self, state: WorkerState, drain_deadline: Option<Timestamp>) {
-        (self.state, self.drain_deadline) = (state, drain_deadline);
+        (self.state, self.cordoned_by, self.drain_deadline) = (state, None, drain_deadline);
         self.version += 1;
     }
 
@@ -236,6 +244,7 @@ impl WorkerRecord {
             labels: self.labels.clone(),
             status: WorkerStatus {
                 state: self.state,
+                cordoned_by: self.cordoned_by,
                 ready: self.liveness == Liveness::Ready,
                 lost: self.liveness == Liveness::Lost,
                 observed_epoch: self.observed_epoch,

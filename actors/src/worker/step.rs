@@ -36,6 +36,7 @@ pub(super) struct Memory {
     /// What waits for this record's deletion.
     pub after_deletion: Vec<super::removal::Deferred>,
     pub is_deleted: bool,
+    pub has_scaled_in: bool,
 }
 
 impl Memory {
@@ -54,6 +55,7 @@ impl Memory {
             roster_questions_asked: 0,
             after_deletion: Vec::new(),
             is_deleted: false,
+            has_scaled_in: false,
         }
     }
 }
@@ -103,6 +105,7 @@ impl<'a> Step<'a> {
             WorkerCommand::Missed(request) => self.hand_back(request),
             WorkerCommand::Changed { event, requeued } => self.follow(&event, requeued),
             WorkerCommand::GiveUp => self.give_up(),
+            WorkerCommand::Direct(directive) => self.obey(directive),
             WorkerCommand::Operate(operation, reply) => self.operate(operation, reply),
             WorkerCommand::Signal(signal, pass) if self.is_being_replaced_or_deleted(&signal) => {
                 let worker = self.worker.id.clone();
@@ -216,9 +219,14 @@ impl<'a> Step<'a> {
     }
 
     fn follow(&mut self, event: &SandboxEvent, requeued: Option<Box<SandboxRecord>>) {
+        let did_fail_starts = self.worker.times_set_aside > 0;
         self.worker.apply_sandbox(event);
+        self.has_news_for_planner |= did_fail_starts && self.worker.times_set_aside == 0;
         self.order_what_follows_from(event);
-        if self.worker.bindings.contains_key(&event.uid) {
+        if let Some(hold) = self.worker.bindings.get(&event.uid) {
+            if hold.ordered == event.version {
+                self.tell_planner(PlannerCommand::Leased(event.uid, hold.deadline));
+            }
             return;
         }
         self.memory.evicting.remove(&event.uid);

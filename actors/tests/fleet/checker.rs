@@ -58,8 +58,9 @@ async fn a_falling_epoch_or_one_observed_too_early_is_caught() {
 
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn a_binding_on_a_cordoned_worker_or_the_retiring_of_a_busy_one_is_caught() {
-    let cordoned =
-        verdict("SandboxBound", |events, at| events.insert(at, of_worker(events, WorkerChange::Cordoned {})));
+    let cordoned = verdict("SandboxBound", |events, at| {
+        events.insert(at, of_worker(events, WorkerChange::Cordoned { by: Default::default(), reason: None }))
+    });
     assert_eq!(cordoned.await, "SandboxBound: only a ready, active worker is given a sandbox");
     let busy = verdict("SandboxStarted", |events, at| {
         let steps = [WorkerChange::Draining { deadline: None }, WorkerChange::Retired {}]

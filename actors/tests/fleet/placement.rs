@@ -116,7 +116,7 @@ async fn work_past_the_doors_bound_is_refused_at_once() {
 
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn a_worker_that_keeps_failing_is_set_aside_with_backoff_and_its_claims_go_elsewhere() {
-    let world = World::new().await;
+    let world = World::with(|settings| settings.scheduler.algorithm = Algorithm::Binpack).await;
     let roomy = Resources { cpu_millis: 64_000, memory_mib: 64_000, slots: 99 };
     world.join("good", Manner::Obedient, json!({"capacity": roomy})).await;
     world.join("bad", Manner::FailsStarts, json!({})).await;

@@ -1,5 +1,5 @@
 use futures::FutureExt;
-use sandfleet_actors::{LogError, Operation, Settings};
+use sandfleet_actors::{Algorithm, LogError, Operation, Settings};
 use sandfleet_events::agent::Order;
 use sandfleet_events::frame::{FrameBuilder, Head};
 use sandfleet_events::{ErrorCode, Reason, Resources, SandboxState, WorkerState};
@@ -86,7 +86,7 @@ async fn a_new_leader_keeps_a_cordon_and_sends_the_orders_that_were_never_confir
 
 /// A log with an epoch rise, a deletion, a drain, a failed start and a queue.
 async fn eventful() -> World {
-    let world = World::new().await;
+    let world = World::with(|settings| settings.scheduler.algorithm = Algorithm::Binpack).await;
     world.join_all(&["restarts", "deleted", "drained"]).await;
     for number in 0..14 {
         world.claim(&format!("s{number}"), json!({})).await;

@@ -306,6 +306,7 @@ async fn elect(
         view: Arc::clone(&view),
         log: cable.clone(),
         outlet: Arc::new(Wire(wire)),
+        expander: None,
         clock: clock.clone(),
         random: StdRng::seed_from_u64(seed),
     };

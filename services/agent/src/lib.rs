@@ -12,7 +12,7 @@ mod node;
 mod outputs;
 mod tend;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
@@ -25,7 +25,7 @@ pub use data_folder::{LOCK_FILE, create_private, lock_folder};
 use driver::bubblewrap::Bubblewrap;
 pub use driver::bubblewrap::{Cgroups, probe as probe_bubblewrap};
 use driver::simulated::{SIMULATED_CAPACITY, Simulated};
-use driver::{Driver, Survivors};
+use driver::{Driver, Sandbox, Survivors};
 use identity::Identity;
 use node::{Node, Profile};
 
@@ -33,6 +33,7 @@ use node::{Node, Profile};
 pub const MAX_COUNT: u32 = 50_000;
 /// The label that names a worker's driver.
 pub const DRIVER_LABEL: &str = "sandfleet/driver";
+const SANDBOXES_FOLDER: &str = "sandboxes";
 
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames,
@@ -76,7 +77,7 @@ pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> 
         }
         DriverKind::Bubblewrap => {
             let capacity = options.capacity.apply_to(capacity::detect()?)?;
-            let driver = Bubblewrap::new(&options.data.join("sandboxes"))?;
+            let driver = Bubblewrap::new(&options.data.join(SANDBOXES_FOLDER))?;
             let survivors = driver.adopt().await?;
             driver.self_test().await?;
             if let Some(why) = driver.why_unlimited() {
@@ -85,6 +86,17 @@ pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> 
             serve(options, identity, driver, capacity, survivors, connected).await
         }
     }
+}
+
+/// Ends and removes whatever sandboxes are in the data folder of an agent that has stopped for good.
+pub async fn remove_sandboxes(data: &Path) -> anyhow::Result<()> {
+    let root = data.join(SANDBOXES_FOLDER);
+    if root.read_dir().is_ok_and(|mut folders| folders.next().is_some()) {
+        for (_, _, sandbox) in Bubblewrap::new(&root)?.adopt().await?.living {
+            sandbox.remove().await;
+        }
+    }
+    Ok(())
 }
 
 async fn serve<D: Driver>(

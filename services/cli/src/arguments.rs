@@ -9,7 +9,7 @@ use sandfleet_events::{RegionId, TenantId};
 use secrecy::SecretString;
 use strum::VariantNames;
 
-use crate::{bench, daemons, dev, doctor, events, run, sandbox, worker};
+use crate::{bench, daemons, dev, doctor, events, executor, pool, run, sandbox, simulate, worker};
 
 /// A control plane for fleets of code sandboxes
 #[derive(Parser)]
@@ -64,12 +64,19 @@ pub enum Command {
     /// Inspect, label, cordon, drain and delete workers
     #[command(subcommand)]
     Worker(worker::WorkerCommand),
+    /// Inspect, configure and roll pools, and see their plans
+    #[command(subcommand)]
+    Pool(pool::PoolCommand),
     /// Follow every change
     Events(events::Options),
     /// Run a server
     Server(daemons::ServerOptions),
     /// Make this machine a worker
     Agent(daemons::AgentOptions),
+    /// Create and delete a pool's machines, as the planner decides
+    Executor(executor::Options),
+    /// Run a trace of claims through the real planner, in virtual time
+    Simulate(simulate::Options),
     /// Measure how fast claims are placed on simulated workers
     Bench(bench::Options),
     /// Check this machine and the fleet, and name the fix for what is wrong

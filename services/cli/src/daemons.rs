@@ -2,9 +2,11 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Context;
 use clap::Args;
+use sandfleet_actors::{GrpcSettings, RemoteExpander};
 use sandfleet_agent::{CapacityOverrides, DriverKind, MAX_COUNT};
 use sandfleet_events::{Epoch, GroupId, Labels, PoolId, WorkerId};
 use sandfleet_server::{Server, read_settings};
@@ -43,6 +45,7 @@ pub async fn server(global: &Global, options: ServerOptions) -> anyhow::Result<(
         nats,
         region,
         listen: options.listen,
+        expander: settings.expander.grpc.clone().and_then(grpc_expander),
         settings,
         admin_token,
     })?;
@@ -51,6 +54,23 @@ pub async fn server(global: &Global, options: ServerOptions) -> anyhow::Result<(
     // A task, so that it runs on the same threads as those it starts.
     let running = tokio::spawn(server.run());
     until_stopped(async { running.await? }).await
+}
+
+#[cfg(feature = "grpc")]
+fn grpc_expander(settings: GrpcSettings) -> Option<Arc<dyn RemoteExpander>> {
+    let expander = sandfleet_expander::GrpcExpander::new(settings);
+    if let Err(error) = expander.check() {
+        tracing::warn!("[expander.grpc]: {error:#}. Until that is mended, all options pass on");
+    }
+    Some(Arc::new(expander))
+}
+
+#[cfg(not(feature = "grpc"))]
+fn grpc_expander(_: GrpcSettings) -> Option<Arc<dyn RemoteExpander>> {
+    tracing::warn!(
+        "[expander.grpc] is ignored, and all options pass on: this build lacks the feature `grpc`"
+    );
+    None
 }
 
 #[derive(Args)]
@@ -120,8 +140,8 @@ fn announce(global: &Global, json: &impl Serialize, text: std::fmt::Arguments<'_
     let _ = if global.json { output::json(json) } else { output::line(text) };
 }
 
-/// Neither daemon has anything to save: what matters is in the log, or in the sandboxes' folders.
-async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+/// No daemon has anything to save: what matters is in NATS, or in the sandboxes' folders.
+pub async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
     tokio::select! {
         outcome = work => outcome,

@@ -8,11 +8,14 @@ mod daemons;
 mod dev;
 mod doctor;
 mod events;
+mod executor;
 mod output;
+mod pool;
 mod run;
 mod sandbox;
 mod scrub;
 mod signals;
+mod simulate;
 mod stdio;
 mod streaming;
 mod target;
@@ -68,7 +71,10 @@ fn start(arguments: Arguments) -> anyhow::Result<ExitCode> {
 }
 
 async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<ExitCode> {
-    if matches!(command, Command::Dev(_) | Command::Server(_) | Command::Agent(_) | Command::Bench(_)) {
+    if matches!(
+        command,
+        Command::Dev(_) | Command::Server(_) | Command::Agent(_) | Command::Executor(_) | Command::Bench(_)
+    ) {
         prepare_for_long_work()?;
     }
     match command {
@@ -79,6 +85,9 @@ async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<Ex
         Command::Server(options) => daemons::server(&global, options).await?,
         Command::Agent(options) => daemons::agent(&global, options).await?,
         Command::Worker(command) => worker::run(&global, command).await?,
+        Command::Executor(options) => executor::run(&global, options).await?,
+        Command::Pool(command) => pool::run(&global, command).await?,
+        Command::Simulate(options) => simulate::run(&global, options).await?,
         Command::Events(options) => events::run(&global, options).await?,
         Command::Bench(options) => bench::run(&global, options).await?,
         Command::Completions { shell } => {

@@ -34,11 +34,17 @@ impl Global {
     }
 
     pub fn bus(&self) -> anyhow::Result<(NatsUrl, RegionId)> {
+        let (url, region) = self.bus_as_given()?;
+        Ok((url.expose_secret().parse()?, region))
+    }
+
+    /// With its credentials, for a child process.
+    pub fn bus_as_given(&self) -> anyhow::Result<(SecretString, RegionId)> {
         if let Some(url) = &self.nats {
-            return Ok((url.expose_secret().parse()?, self.region.clone().unwrap_or_default()));
+            return Ok((url.clone(), self.region.clone().unwrap_or_default()));
         }
         let dev =
             DevFile::find().context("no NATS was found: set SANDFLEET_NATS, or start `sandfleet dev`")?;
-        Ok((dev.nats_url.parse()?, self.region.clone().unwrap_or(dev.region)))
+        Ok((dev.nats_url.into(), self.region.clone().unwrap_or(dev.region)))
     }
 }

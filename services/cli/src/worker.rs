@@ -234,6 +234,7 @@ impl Shown for Worker {
 
     fn details(&self) -> Vec<(&'static str, String)> {
         let more = [
+            ("cordoned by", or_empty(self.status.cordoned_by)),
             ("drain ends", or_empty(self.status.drain_deadline.map(relative))),
             ("group", or_empty(self.group.as_ref())),
             ("labels", self.labels.to_string()),

@@ -6,31 +6,40 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
 use sandfleet_actors::Settings;
+use serde::de::DeserializeOwned;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// With no file, the defaults.
 pub fn read_settings(path: Option<&Path>) -> anyhow::Result<Settings> {
-    let Some(path) = path else { return Ok(Settings::default()) };
+    path.map_or_else(
+        || Ok(Settings::default()),
+        |path| read_toml(path, |settings: &Settings| Ok(settings.check()?)),
+    )
+}
+
+pub fn read_toml<T: DeserializeOwned>(
+    path: &Path,
+    check: impl FnOnce(&T) -> anyhow::Result<()>,
+) -> anyhow::Result<T> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over 1 MiB: check the path");
-        parse(&bytes)
+        let value = parse(&bytes)?;
+        check(&value).map(|()| value)
     };
     read().with_context(|| format!("cannot use {}", path.display()))
 }
 
-fn parse(bytes: &[u8]) -> anyhow::Result<Settings> {
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
     let text = str::from_utf8(bytes)
         .ok()
         .filter(|text| !text.contains('\0'))
         .context("it is not UTF-8: save it as UTF-8")?;
-    let settings: Settings = toml::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+    toml::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
         anyhow!("{}{}", error.to_string().trim_end(), advice(error.message()).unwrap_or_default())
-    })?;
-    settings.check().map_err(|why| anyhow!(why))?;
-    Ok(settings)
+    })
 }
 
 /// serde says "unknown field `x`, expected one of `a`, `b`", from which the nearest key can be picked.
@@ -44,7 +53,7 @@ fn advice(message: &str) -> Option<String> {
         toml::from_str::<Settings>(&format!("{section}.{unknown} = []"))
             .is_err_and(|error| !error.message().starts_with("unknown "))
     };
-    if let Some(section) = ["leases", "heartbeats", "scheduler"]
+    if let Some(section) = ["leases", "heartbeats", "scheduler", "pools.default"]
         .into_iter()
         .find(has_it)
         .filter(|_| names.clone().any(|name| name == "leases"))
@@ -63,19 +72,39 @@ mod tests {
     use super::*;
 
     fn refusal(text: &str) -> String {
-        parse(text.as_bytes()).unwrap_err().to_string()
+        parse(text.as_bytes()).and_then(|settings: Settings| Ok(settings.check()?)).unwrap_err().to_string()
     }
 
     #[test]
     fn a_partial_file_keeps_every_other_default_however_it_was_saved() {
         let mut expected = Settings::default();
         expected.leases.max_ttl = Duration::from_secs(90);
-        assert_eq!(parse("\u{feff}[leases]\r\nmax_ttl = \"90s\"\r\n".as_bytes()).unwrap(), expected);
+        assert_eq!(
+            parse::<Settings>("\u{feff}[leases]\r\nmax_ttl = \"90s\"\r\n".as_bytes()).unwrap(),
+            expected
+        );
     }
 
     #[test]
     fn the_shipped_file_states_the_defaults() {
-        assert_eq!(parse(include_bytes!("../../../deploy/sandfleet.toml")).unwrap(), Settings::default());
+        assert_eq!(
+            parse::<Settings>(include_bytes!("../../../deploy/sandfleet.toml")).unwrap(),
+            Settings::default()
+        );
+    }
+
+    #[test]
+    fn a_partial_pool_keeps_its_defaults_and_a_bad_one_is_refused_by_name() {
+        let settings: Settings = parse(b"[pools.x]\nspare_machines = 2").unwrap();
+        let pool = settings.pool(&"x".parse().unwrap());
+        assert_eq!((pool.spare_machines, pool.min_machines, pool.max_machines), (2, 1, 250));
+        assert!(refusal("[pools.x]\nmin_machines = 251").starts_with("pools.x.min_machines: 251 is above"));
+        assert!(refusal("[pools.x]\nexpanders = ['least-nodes']").contains("unknown variant `least-nodes`"));
+        assert!(
+            refusal("[pools.x.groups.g]\ncpu_millis = 0\nmemory_mib = 1")
+                .starts_with("pools.x.groups.g.cpu_millis")
+        );
+        assert!(refusal("[expander.grpc]\nurl = 'http://a:1'\nca_file = 'a'").contains("TLS is required"));
     }
 
     #[test]

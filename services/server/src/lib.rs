@@ -13,25 +13,26 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use sandfleet_actors::Settings;
+use sandfleet_actors::{RemoteExpander, Settings};
 use sandfleet_bus::internal::{Bus, NatsUrl};
 use sandfleet_events::{Digest, RegionId};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::net::{TcpListener, TcpSocket};
 
 use api::Api;
-pub use config::read_settings;
+pub use config::{read_settings, read_toml};
 use leadership::Leadership;
 
 const SHORTEST_SAFE_TOKEN: usize = 16;
 const BACKLOG: u32 = 4096;
 
-#[derive(Debug)]
 pub struct Options {
     pub nats: NatsUrl,
     pub region: RegionId,
     pub listen: SocketAddr,
     pub settings: Settings,
+    /// What `grpc` stands for among a pool's expanders.
+    pub expander: Option<Arc<dyn RemoteExpander>>,
     /// Becomes the first token, if the log has none.
     pub admin_token: Option<SecretString>,
 }
@@ -74,7 +75,7 @@ impl Server {
 
     /// Returns only for a fault that needs an operator.
     pub async fn run(self) -> anyhow::Result<()> {
-        let Options { nats, region, listen, settings, admin_token } = self.options;
+        let Options { nats, region, listen, settings, expander, admin_token } = self.options;
         if !listen.ip().is_loopback() {
             tracing::warn!("HTTP on {listen} is not encrypted: keep it on a trusted network");
         }
@@ -86,7 +87,7 @@ impl Server {
             tracing::warn!("NATS at {nats} needs no password: whoever can reach it controls the fleet");
         }
         let first_token = admin_token.map(|token| token_digest(token.expose_secret()));
-        Leadership::new(api, bus, settings, first_token).await?.run().await
+        Leadership::new(api, bus, settings, expander, first_token).await?.run().await
     }
 }
 

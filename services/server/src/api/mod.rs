@@ -3,6 +3,7 @@
 mod commands;
 mod feed;
 mod freshness;
+mod pools;
 mod sandboxes;
 
 use std::sync::{Arc, OnceLock};

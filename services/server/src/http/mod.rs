@@ -5,6 +5,7 @@ mod commands;
 mod feed;
 mod openapi;
 mod parameters;
+mod pools;
 mod request;
 mod sandboxes;
 mod status;
@@ -109,6 +110,11 @@ fn router(api: Arc<Api>) -> Router {
         .routes(routes!(workers::cordon))
         .routes(routes!(workers::uncordon))
         .routes(routes!(workers::drain))
+        .routes(routes!(pools::list))
+        .routes(routes!(pools::get, pools::configure))
+        .routes(routes!(pools::plan))
+        .routes(routes!(pools::machines))
+        .routes(routes!(pools::roll))
         .routes(routes!(feed::events))
         .routes(routes!(status::status))
         .routes(routes!(status::health))

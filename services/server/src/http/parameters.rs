@@ -11,6 +11,12 @@ pub(super) struct InPath {
 }
 
 #[derive(IntoParams)]
+#[into_params(parameter_in = Path)]
+pub(super) struct PoolInPath {
+    pool: String,
+}
+
+#[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(super) struct AsTenant {
     /// Act as this tenant, and not as `default`. A list without it covers every tenant.

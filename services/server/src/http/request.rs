@@ -24,7 +24,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// An oversized body is read on to here, because many clients send it all before they read the answer.
 const MAX_DISCARDED_BYTES: usize = 64 << 20;
 
-/// The `{id}` of the path.
+/// The `{id}` or `{pool}` of the path.
 pub(super) struct Id<T>(pub T);
 
 impl<T: FromStr<Err = ApiError>> FromRequestParts<Arc<Api>> for Id<T> {
@@ -33,6 +33,7 @@ impl<T: FromStr<Err = ApiError>> FromRequestParts<Arc<Api>> for Id<T> {
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Refusal> {
         #[derive(Deserialize)]
         struct Segments {
+            #[serde(alias = "pool")]
             id: String,
         }
         let Path(Segments { id }) = Path::from_request_parts(parts, api)

@@ -1,8 +1,8 @@
 //! Heartbeats and reports.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use async_nats::jetstream::consumer::{DeliverPolicy, push};
+use async_nats::jetstream::consumer::DeliverPolicy;
 use async_nats::{Message, Subscriber};
 use futures::StreamExt;
 use sandfleet_actors::{Clock, Fleet, SystemClock};
@@ -10,7 +10,7 @@ use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
 use sandfleet_events::agent::Heartbeat;
 use sandfleet_events::{ApiError, Encoding, Timestamp};
 
-use super::{check_sender, closed, decode, note_dropped};
+use super::{check_sender, closed, decode, follow_latest, note_dropped};
 
 /// The stream keeps each worker's last heartbeat, so a new leader need not wait for the next one. A stored
 /// one counts only if it is younger than `max_age`, and came after `stored_after`, the log's last write: the
@@ -21,22 +21,12 @@ pub(super) async fn heartbeats(
     max_age: Duration,
     stored_after: Option<Timestamp>,
 ) -> Result<impl Future<Output = BusError>, BusError> {
-    let config = push::OrderedConfig {
-        deliver_subject: bus.nats.new_inbox(),
-        filter_subject: bus.subjects.heartbeats("*"),
-        deliver_policy: stored_after.map_or(DeliverPolicy::New, |_| DeliverPolicy::LastPerSubject),
-        ..Default::default()
-    };
-    let stream = StreamKind::Heartbeats.name(&bus.subjects);
-    let consumer = bus.jetstream().create_consumer_on_stream(config, stream).await;
-    let consumer = consumer.map_err(BusError::while_doing("read heartbeats"))?;
-    // Ages are differences on NATS's own clock, so skew between it and this machine does no harm.
-    let (created, began) = (SystemTime::from(consumer.cached_info().created), SystemClock.now());
-    let mut messages = consumer.messages().await.map_err(BusError::while_doing("read heartbeats"))?;
-
+    let policy = stored_after.map_or(DeliverPolicy::New, |_| DeliverPolicy::LastPerSubject);
+    let mut messages =
+        follow_latest(&bus, StreamKind::Heartbeats, bus.subjects.heartbeats("*"), policy).await?;
+    let began = SystemClock.now();
     Ok(async move {
-        while let Some(Ok(message)) = messages.next().await {
-            let age = message.info().ok().and_then(|info| created.duration_since(info.published.into()).ok());
+        while let Some((message, age)) = messages.next().await {
             if age.is_some_and(|age| age > max_age || Some(began - age) <= stored_after) {
                 continue;
             }

@@ -81,7 +81,7 @@ async fn consume<Handling: Future<Output = Result<(), ApiError>>>(
     };
     let consumer = bus.jetstream().create_consumer_on_stream(config, queue.name(&bus.subjects)).await;
     let consumer = consumer.map_err(BusError::while_doing("open a work queue"))?;
-    bus.clear_queue(queue, consumer.cached_info().delivered.stream_sequence).await?;
+    bus.clear(queue, 1..=consumer.cached_info().delivered.stream_sequence).await?;
     let batches =
         consumer.stream().max_messages_per_batch(MAX_UNACKNOWLEDGED).max_bytes_per_batch(BATCH_BYTES);
     let messages = batches.messages().await.map_err(BusError::while_doing("read a work queue"))?;
@@ -111,7 +111,7 @@ async fn clear_what_keeps_returning(
         tokio::time::sleep(REDELIVER_AFTER).await;
         let info = consumer.get_info().await.map_err(BusError::while_doing("look at a work queue"))?;
         if info.num_redelivered > 0 {
-            bus.clear_queue(queue, info.delivered.stream_sequence).await?;
+            bus.clear(queue, 1..=info.delivered.stream_sequence).await?;
         }
     }
 }

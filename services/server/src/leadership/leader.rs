@@ -12,8 +12,8 @@ use sandfleet_bus::internal::{Bus, BusError, is_inbox};
 use tokio::sync::oneshot;
 use tokio::task::{JoinSet, LocalSet};
 
-use super::Leadership;
 use super::adapters::{BusLog, BusOutlet};
+use super::{Leadership, decisions};
 use crate::api::Role;
 use crate::intake;
 
@@ -46,6 +46,7 @@ impl Leadership {
             let Term { fleet, deposed } = elected.await.map_err(unavailable)?.map_err(unavailable)?;
             tasks.spawn(intake::reports(self.bus.clone(), reports, fleet.clone()));
             intake::start(&mut tasks, &self.api, &self.bus, &fleet, &self.settings, stored_after).await?;
+            tasks.spawn(decisions::publish(self.bus.clone(), Arc::clone(&self.api.view), fleet.clone()));
             tasks.spawn(confirm_leadership(fleet.clone()));
             self.api.set_role(Role::Leader(fleet));
             let head = self.api.view.position().head;
@@ -74,6 +75,7 @@ impl Leadership {
             view: Arc::clone(&self.api.view),
             log: Arc::new(BusLog::new(self.log.clone())),
             outlet: Arc::new(outlet),
+            expander: self.expander.clone(),
             clock: Arc::new(SystemClock),
             random: rand::make_rng(),
         }

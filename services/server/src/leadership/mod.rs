@@ -1,15 +1,16 @@
 //! A server follows the log until no leader answers, and then tries to lead. Only the log's fence decides.
 
 mod adapters;
+mod decisions;
 mod follower;
 mod leader;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use sandfleet_actors::Settings;
+use sandfleet_actors::{RemoteExpander, Settings};
 use sandfleet_bus::internal::{Bus, BusError, EventLog, ensure_streams};
 use sandfleet_events::Digest;
 use tokio::time::{Instant, sleep};
@@ -26,6 +27,7 @@ pub(crate) struct Leadership {
     bus: Bus,
     log: EventLog,
     settings: Arc<Settings>,
+    expander: Option<Arc<dyn RemoteExpander>>,
     first_token: Option<Digest>,
     has_led: AtomicBool,
 }
@@ -35,11 +37,20 @@ impl Leadership {
         api: Arc<Api>,
         bus: Bus,
         settings: Settings,
+        expander: Option<Arc<dyn RemoteExpander>>,
         first_token: Option<Digest>,
     ) -> Result<Self, BusError> {
         let log = EventLog::open(&bus).await?;
         api.attach(bus.clone(), log.clone());
-        Ok(Self { api, bus, log, settings: Arc::new(settings), first_token, has_led: AtomicBool::new(false) })
+        Ok(Self {
+            api,
+            bus,
+            log,
+            settings: Arc::new(settings),
+            expander,
+            first_token,
+            has_led: AtomicBool::new(false),
+        })
     }
 
     /// Returns only for a fault that trying again cannot mend.
@@ -74,7 +85,21 @@ impl Leadership {
             error = &mut disconnected => return Err(error),
         }
         self.check_token()?;
+        self.warn_of_unused_pools();
         self.lead_until(disconnected).await
+    }
+
+    fn warn_of_unused_pools(&self) {
+        if self.api.view.log_id().is_none() || self.has_led.load(Ordering::Relaxed) {
+            return;
+        }
+        let logged = self.api.view.pool_settings();
+        for (pool, _) in self.settings.pools.iter().filter(|&(pool, given)| logged.get(pool) != Some(given)) {
+            tracing::warn!(
+                "[pools.{pool}] in the file differs from the log, and is ignored: it only seeds an empty log. \
+                 To use it, run `sandfleet pool apply FILE`"
+            );
+        }
     }
 
     fn check_token(&self) -> Result<(), BusError> {

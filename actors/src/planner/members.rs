@@ -1,0 +1,181 @@
+//! A pool's workers, and the room that is reserved on them.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use sandfleet_events::{PoolSettings, Resources, Timestamp, Uid};
+
+use super::Availability;
+use super::fit_tree::{Amounts, End};
+use super::index::{ANY_TIME, Index, NO_TIME, amounts};
+use crate::scaling::Load;
+use crate::{SandboxRecord, UidMap};
+
+#[derive(Default)]
+pub(crate) struct Members {
+    by_uid: UidMap<Member>,
+    /// Each claim that has been offered or bound.
+    reservations: UidMap<Reservation>,
+    /// These three hold the workers that take claims.
+    by_room: Index,
+    by_horizon: Index,
+    by_capacity: Index,
+    all_by_capacity: Index,
+    /// What all the reservations take.
+    pub load: Load,
+    total_capacity: Load,
+}
+
+pub(crate) struct Member {
+    pub uid: Uid,
+    pub availability: Availability,
+    /// Its capacity within the pool's caps.
+    usable: Resources,
+    pub reserved: Resources,
+    deadlines: BTreeSet<(Timestamp, Uid)>,
+    /// When it joined, changed its state, or last lost a sandbox.
+    pub quiet_since: Timestamp,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Reservation {
+    pub worker: Uid,
+    pub size: Resources,
+    pub deadline: Timestamp,
+}
+
+/// What workers are searched by.
+pub(super) enum By {
+    Room,
+    /// The horizon, if it is within these times, and then the room.
+    Horizon(RangeInclusive<Timestamp>),
+    /// The room that they would have if they were empty.
+    Capacity,
+    /// Likewise, whether or not they take claims now.
+    CapacityOfAll,
+}
+
+impl Member {
+    pub fn room(&self) -> Resources {
+        self.usable - self.reserved
+    }
+
+    /// When its last lease ends. The earliest time of all, if it is empty.
+    pub fn horizon(&self) -> Timestamp {
+        self.deadlines.last().map_or(Timestamp::MIN, |&(deadline, _)| deadline)
+    }
+}
+
+impl Members {
+    pub fn get(&self, uid: Uid) -> Option<&Member> {
+        self.by_uid.get(&uid)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Member> {
+        self.by_uid.values()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_uid.is_empty()
+    }
+
+    pub(super) fn has_reservations(&self) -> bool {
+        !self.reservations.is_empty()
+    }
+
+    pub(super) fn any_takes_claims(&self) -> bool {
+        !self.by_capacity.is_empty()
+    }
+
+    pub(super) fn mean_capacity(&self) -> Resources {
+        self.total_capacity.shared_by(self.by_uid.len())
+    }
+
+    pub(super) fn worker_of(&self, sandbox: Uid) -> Option<Uid> {
+        self.reservations.get(&sandbox).map(|reservation| reservation.worker)
+    }
+
+    /// Adds a worker, or changes what is known of it.
+    pub(super) fn set(&mut self, uid: Uid, availability: Availability, caps: &PoolSettings, now: Timestamp) {
+        let before = self.remove(uid);
+        let is_same_state = |member: &&Member| member.availability.state == availability.state;
+        let quiet_since = before.as_ref().filter(is_same_state).map_or(now, |member| member.quiet_since);
+        let (reserved, deadlines) =
+            before.map(|member| (member.reserved, member.deadlines)).unwrap_or_default();
+        let usable = caps.usable(availability.capacity);
+        let member = Member { uid, availability, usable, reserved, deadlines, quiet_since };
+        let labels = &member.availability.labels;
+        if member.availability.takes_claims {
+            self.by_room.insert(uid, labels.clone(), NO_TIME, member.room());
+            self.by_horizon.insert(uid, labels.clone(), member.horizon(), member.room());
+            self.by_capacity.insert(uid, labels.clone(), NO_TIME, usable);
+        }
+        self.all_by_capacity.insert(uid, labels.clone(), NO_TIME, usable);
+        self.total_capacity = self.total_capacity + usable.into();
+        self.by_uid.insert(uid, member);
+    }
+
+    pub(super) fn remove(&mut self, uid: Uid) -> Option<Member> {
+        let member = self.by_uid.remove(&uid)?;
+        for index in
+            [&mut self.by_room, &mut self.by_horizon, &mut self.by_capacity, &mut self.all_by_capacity]
+        {
+            index.remove(uid);
+        }
+        self.total_capacity = self.total_capacity - member.usable.into();
+        Some(member)
+    }
+
+    pub(super) fn reserve(&mut self, sandbox: Uid, reservation: Reservation) {
+        self.reservations.insert(sandbox, reservation);
+        self.load = self.load + reservation.size.into();
+        self.change(reservation.worker, |member| {
+            member.reserved = member.reserved + reservation.size;
+            member.deadlines.insert((reservation.deadline, sandbox));
+        });
+    }
+
+    pub(super) fn unreserve(&mut self, sandbox: Uid, now: Timestamp) -> Option<Reservation> {
+        let reservation = self.reservations.remove(&sandbox)?;
+        self.load = self.load - reservation.size.into();
+        self.change(reservation.worker, |member| {
+            (member.reserved, member.quiet_since) = (member.reserved - reservation.size, now);
+            member.deadlines.remove(&(reservation.deadline, sandbox));
+        });
+        Some(reservation)
+    }
+
+    pub(super) fn move_deadline(&mut self, sandbox: Uid, deadline: Timestamp) {
+        let Some(reservation) = self.reservations.get_mut(&sandbox) else { return };
+        let (worker, before) = (reservation.worker, std::mem::replace(&mut reservation.deadline, deadline));
+        self.change(worker, |member| {
+            member.deadlines.remove(&(before, sandbox));
+            member.deadlines.insert((deadline, sandbox));
+        });
+    }
+
+    fn change(&mut self, worker: Uid, change: impl FnOnce(&mut Member)) {
+        if let Some(member) = self.by_uid.get_mut(&worker) {
+            change(member);
+            self.by_room.update(worker, NO_TIME, member.room());
+            self.by_horizon.update(worker, member.horizon(), member.room());
+        }
+    }
+
+    /// The first or last worker that matches the claim's selector, has `need`, and has not failed to start it.
+    pub(super) fn find(&mut self, by: By, end: End, claim: &SandboxRecord, need: Amounts) -> Option<&Member> {
+        let (index, times) = match by {
+            By::Room => (&mut self.by_room, ANY_TIME),
+            By::Horizon(times) => (&mut self.by_horizon, times),
+            By::Capacity => (&mut self.by_capacity, ANY_TIME),
+            By::CapacityOfAll => (&mut self.all_by_capacity, ANY_TIME),
+        };
+        let is_untried =
+            |uid| claim.failed_starts.is_empty() || !claim.has_failed_on(&self.by_uid[&uid].availability.id);
+        index.find(times, end, need, &claim.spec.selector, is_untried).map(|uid| &self.by_uid[&uid])
+    }
+
+    pub(super) fn any_holds(&mut self, by: By, claim: &SandboxRecord) -> bool {
+        self.find(by, End::First, claim, amounts(claim.spec.size())).is_some()
+    }
+}

@@ -1,0 +1,102 @@
+//! Pools' settings, and what reaches their Planners from operators and executors.
+
+use std::sync::Arc;
+
+use actix::{AsyncContext, Context};
+use sandfleet_events::{ApiError, ErrorCode, PoolChange, PoolEvent, PoolId, WorkerId};
+
+use super::{RegionActor, RegionCommand, no_such_pool};
+use crate::journal::{Batch, Reply};
+use crate::planner::PlannerCommand;
+use crate::settings::MAX_POOLS;
+
+/// New values, by the name of the setting.
+pub type PoolChanges = serde_json::Map<String, serde_json::Value>;
+
+impl RegionActor {
+    pub(super) fn configure(
+        &mut self,
+        pool: &PoolId,
+        changes: PoolChanges,
+        cas: Option<u64>,
+        ctx: &Context<Self>,
+    ) -> Result<(), ApiError> {
+        let before = self.shared.settings();
+        let settings = Arc::new(before.pool(pool).changed_by(changes)?);
+        before.check_pool(&settings)?;
+        self.check_cas(pool, cas)?;
+        match before.pools.get(pool) {
+            Some(present) if *present == settings => return Ok(()),
+            None if before.pools.len() >= MAX_POOLS => {
+                let message = format!("{MAX_POOLS} pools have settings: change one of those");
+                return Err(ApiError::new(ErrorCode::Quota, message));
+            }
+            _ => {}
+        }
+        let change = PoolChange::Configured { settings: Arc::clone(&settings) };
+        let mut batch = Batch::of(PoolEvent { pool: pool.clone(), change });
+        let (region, committed) = (ctx.address(), RegionCommand::Configured(pool.clone()));
+        batch.after_commit(move || region.do_send(committed));
+        self.shared.record(batch);
+        *self.changing.entry(pool.clone()).or_default() += 1;
+        self.shared.change_settings(|all| drop(all.pools.insert(pool.clone(), settings)));
+        self.planner_for_one_command(pool, ctx).do_send(PlannerCommand::Configured);
+        Ok(())
+    }
+
+    fn check_cas(&self, pool: &PoolId, cas: Option<u64>) -> Result<(), ApiError> {
+        let present = self.shared.view.pool(pool).map_or(0, |pool| pool.modify_index);
+        let difference = match cas {
+            Some(cas) if cas != present => format!("has modify_index {present}, not {cas}"),
+            Some(_) if self.changing.contains_key(pool) => "has just been changed".to_owned(),
+            _ => return Ok(()),
+        };
+        Err(ApiError::conflict(format!("pool {pool} {difference}: read it again")))
+    }
+
+    pub(super) fn note_committed(&mut self, pool: &PoolId) {
+        if let Some((pool, count)) = self.changing.remove_entry(pool).filter(|&(_, count)| count > 1) {
+            self.changing.insert(pool, count - 1);
+        }
+    }
+
+    pub(super) fn check_room_for(&self, pool: &PoolId) -> Result<(), ApiError> {
+        if self.planners.len() < MAX_POOLS || self.planners.contains_key(pool) {
+            return Ok(());
+        }
+        Err(ApiError::overloaded(format!(
+            "pool: {pool} has no workers, and {MAX_POOLS} pools are in use: name one of those"
+        )))
+    }
+
+    pub(super) fn check_exists(&self, pool: &PoolId) -> Result<(), ApiError> {
+        let exists = self.planners.contains_key(pool) || self.shared.view.pool(pool).is_ok();
+        if exists { Ok(()) } else { Err(no_such_pool(pool)) }
+    }
+
+    pub(super) fn ask_planner<T: Send + 'static>(
+        &mut self,
+        pool: &PoolId,
+        checked: Result<(), ApiError>,
+        reply: Reply<T>,
+        command: impl FnOnce(Reply<T>) -> PlannerCommand,
+        ctx: &Context<Self>,
+    ) {
+        match checked {
+            Ok(()) => self.planner_for_one_command(pool, ctx).do_send(command(reply)),
+            Err(error) => self.shared.answer(reply, Err(error)),
+        }
+    }
+
+    /// The Region registers workers, so only it can promise that none will.
+    pub(super) fn scale_in_unregistered(&mut self, pool: PoolId, machine: WorkerId, reason: String) {
+        let Some((planner, _)) = self.planners.get(&pool).filter(|_| !self.workers.contains_key(&machine))
+        else {
+            return;
+        };
+        self.tombstones.add(machine.clone());
+        let change = PoolChange::ScaledIn { machine, uid: None, reason };
+        self.shared.record(Batch::of(PoolEvent { pool, change: change.clone() }));
+        planner.do_send(PlannerCommand::ScaledIn(change));
+    }
+}

@@ -1,0 +1,156 @@
+//! Which machines the pool has. The log says so, and not the inventory, so a wrong inventory creates nothing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandfleet_events::executor::{self, STALE_AFTER};
+use sandfleet_events::{Group, GroupId, Labels, PoolChange, Timestamp, WorkerId};
+
+use super::round::Round;
+use super::state::{MachineRecord, Shape};
+use crate::worker::{Directive, Liveness};
+
+/// How long a machine that has gone still shows what its group is like.
+const SAMPLE_LIFE: Duration = Duration::from_mins(30);
+
+/// The last inventory.
+pub(super) struct Listing {
+    pub machines: BTreeMap<WorkerId, executor::Machine>,
+    pub sequence: u64,
+    pub at: Timestamp,
+}
+
+/// What the newest machine of a group was asked to be, and how much of that it turned out to be.
+pub(super) struct Sample {
+    asked: Arc<Shape>,
+    found: Shape,
+    number: u64,
+    seen_at: Timestamp,
+}
+
+impl Round<'_> {
+    pub(super) fn fresh_listing(&self) -> Option<&Listing> {
+        self.memory.listing.as_ref().filter(|listing| self.facts.now < listing.at + STALE_AFTER)
+    }
+
+    pub(super) fn keep_the_books(&mut self) {
+        if self.facts.settings.groups.is_empty() && self.fresh_listing().is_none() {
+            self.memory.listing = None;
+        }
+        self.adopt();
+        self.memory.samples.retain(|_, sample| self.facts.now < sample.seen_at + SAMPLE_LIFE);
+        for (id, machine) in self.record.machines.clone() {
+            match machine.removal {
+                Some(_) => self.follow_removed(&id, &machine),
+                None => self.follow_present(&id, &machine),
+            }
+        }
+        self.memory.waited_for_since.retain(|id, _| self.record.machines.contains_key(id));
+    }
+
+    /// Since when the machine has been awaited in vain: its worker, or after a `scale_in` its end.
+    pub(super) fn waited_for_since(&self, id: &WorkerId, machine: &MachineRecord) -> Timestamp {
+        self.memory.waited_for_since.get(id).copied().unwrap_or(self.memory.term_began.max(machine.since))
+    }
+
+    fn adopt(&mut self) {
+        let listed = self.fresh_listing().into_iter().flat_map(|listing| listing.machines.values());
+        let unknown: Vec<_> =
+            listed.filter(|machine| !self.record.machines.contains_key(&machine.id)).cloned().collect();
+        for executor::Machine { id, group, .. } in unknown {
+            if let Some(pool) = self.facts.view.pool_of(&id).filter(|pool| pool != self.facts.pool) {
+                self.warn(format!("the inventory has machine {id} of pool {pool}, which is left alone: list only this pool's"));
+            } else if !self.facts.settings.groups.contains_key(&group) {
+                self.warn(format!(
+                    "the inventory has machines of group {group}, which are left alone: add that group"
+                ));
+            } else {
+                self.record(PoolChange::MachineAdopted {
+                    machine: id.clone(),
+                    group,
+                    found_at: self.facts.now,
+                });
+                if self.facts.view.is_tombstoned(&id) && !self.workers.contains_key(&id) {
+                    let reason = "it was scaled in before, and the inventory has it again".to_owned();
+                    self.repeat_scale_in(
+                        &id,
+                        PoolChange::ScaledIn { machine: id.clone(), uid: None, reason },
+                    );
+                }
+            }
+        }
+    }
+
+    fn repeat_scale_in(&mut self, id: &WorkerId, change: PoolChange) {
+        self.record(change);
+        self.memory.waited_for_since.insert(id.clone(), self.facts.now);
+    }
+
+    fn follow_removed(&mut self, id: &WorkerId, machine: &MachineRecord) {
+        let (since, now, listing) =
+            (self.waited_for_since(id, machine), self.facts.now, self.memory.listing.as_ref());
+        if !listing.is_some_and(|listing| listing.machines.contains_key(id)) {
+            if listing.is_some_and(|listing| since <= listing.at) || since + STALE_AFTER <= now {
+                self.forget(id);
+            }
+        } else if let Some(removal) = &machine.removal
+            && self
+                .fresh_listing()
+                .is_some_and(|listing| since + self.facts.settings.boot_timeout <= listing.at)
+        {
+            let (uid, reason) = (removal.uid, removal.reason.clone());
+            self.repeat_scale_in(id, PoolChange::ScaledIn { machine: id.clone(), uid, reason });
+        }
+    }
+
+    fn follow_present(&mut self, id: &WorkerId, machine: &MachineRecord) {
+        let liveness = self.workers.get(id).and_then(|worker| worker.availability.liveness);
+        if liveness.is_some() {
+            self.memory.waited_for_since.insert(id.clone(), self.facts.now);
+        }
+        if liveness == Some(Liveness::Ready) {
+            self.take_sample(id, machine);
+        }
+        if liveness.is_some() && machine.booted_at.is_none() {
+            self.record(PoolChange::MachineBooted { machine: id.clone(), booted_at: self.facts.now });
+        }
+        // One that was asked for and has not booted may be yet to come.
+        let has_existed = machine.booted_at.is_some() || machine.asked_as.is_none();
+        let is_unlisted = self.fresh_listing().is_some_and(|listing| !listing.machines.contains_key(id));
+        if has_existed && is_unlisted && liveness.is_none_or(|liveness| liveness == Liveness::Lost) {
+            self.forget(id);
+        }
+    }
+
+    /// The worker's record goes first.
+    fn forget(&mut self, id: &WorkerId) {
+        match self.workers.get(id) {
+            Some(worker) => self.steps.directives.push((worker.uid, Directive::Forget)),
+            None => self.record(PoolChange::MachineGone { machine: id.clone() }),
+        }
+    }
+
+    fn take_sample(&mut self, id: &WorkerId, machine: &MachineRecord) {
+        let is_newest =
+            self.memory.samples.get(&machine.group).is_none_or(|sample| sample.number <= machine.number);
+        let Some(asked) = machine.asked_as.clone().filter(|_| is_newest) else { return };
+        let worker = &self.workers[id].availability;
+        let kept = asked.labels.iter().filter(|&(key, value)| worker.labels.get(key) == Some(value));
+        let labels = Labels::new(kept).expect("a part of valid labels is valid");
+        let found = Shape { capacity: asked.capacity.at_most(worker.capacity), labels };
+        let sample = Sample { asked, found, number: machine.number, seen_at: self.facts.now };
+        self.memory.samples.insert(machine.group.clone(), sample);
+    }
+
+    /// What a new machine of the group will be. If the settings promised more than its machines have, a claim
+    /// that needs the difference would otherwise make one machine after another.
+    pub(super) fn expected(&self, name: &GroupId, group: &Group) -> Shape {
+        self.expected_of(name, Shape { capacity: group.capacity(), labels: group.labels.clone() })
+    }
+
+    pub(super) fn expected_of(&self, group: &GroupId, asked: Shape) -> Shape {
+        let sample = self.memory.samples.get(group).filter(|sample| *sample.asked == asked);
+        sample.map_or(asked, |sample| sample.found.clone())
+    }
+}

@@ -1,0 +1,126 @@
+//! `sandfleet executor`
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use clap::{Args, ValueEnum};
+use hyper::Method;
+use sandfleet_agent::DriverKind;
+use sandfleet_bus::internal::Bus;
+use sandfleet_events::executor::{Inventory, STALE_AFTER};
+use sandfleet_events::{Plan, PoolId, WorkerId, duration_within};
+use sandfleet_executor::{CommandProvider, ControlPlane, Decisions, Goal, LocalProvider, Programs, Provider};
+use sandfleet_server::read_toml;
+use secrecy::ExposeSecret;
+use serde::de::IgnoredAny;
+use tokio::process::Command;
+
+use crate::arguments::{Global, duration, word};
+use crate::client::{Call, Client};
+use crate::daemons::{ADMIN_TOKEN_VARIABLE, until_stopped};
+use crate::target::state_folder;
+
+#[derive(Args)]
+pub struct Options {
+    /// The pool to act for. Run one executor for each
+    #[arg(long, default_value_t)]
+    pool: PoolId,
+    /// What makes the machines
+    #[arg(long)]
+    provider: ProviderKind,
+    /// Read the plan and report over HTTP, and not over NATS
+    #[arg(long)]
+    http: bool,
+    /// How often to list and report the machines when nothing changes
+    #[arg(long, default_value = "10s", value_parser = duration, value_name = "DURATION")]
+    interval: Duration,
+    /// For `command`: the programs, in TOML
+    #[arg(long, value_name = "FILE", required_if_eq("provider", "command"), conflicts_with_all = ["data", "driver"])]
+    config: Option<PathBuf>,
+    /// For `local`: where the machines' folders are kept [default: ~/.local/state/sandfleet/executors/REGION/POOL]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// For `local`: what makes the agents' sandboxes. The simulated driver runs nothing
+    #[arg(long, default_value_t, value_parser = word::<DriverKind>())]
+    driver: DriverKind,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum ProviderKind {
+    /// Agent processes on this host
+    Local,
+    /// Your own programs to create, delete and list machines
+    Command,
+}
+
+pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
+    duration_within("--interval", options.interval, Duration::from_millis(10), STALE_AFTER / 2)?;
+    let Some(path) = &options.config else {
+        return until_stopped(serve(global, &options, local_provider(global, &options)?)).await;
+    };
+    ensure!(options.provider == ProviderKind::Command, "--config is for --provider command: leave it out");
+    let provider =
+        CommandProvider { pool: options.pool.clone(), programs: read_toml(path, Programs::check)? };
+    until_stopped(serve(global, &options, provider)).await
+}
+
+fn local_provider(global: &Global, options: &Options) -> anyhow::Result<LocalProvider> {
+    let ((nats, region), program) = (global.bus_as_given()?, std::env::current_exe()?);
+    let (pool, driver) = (options.pool.clone(), options.driver.to_string());
+    let data = match &options.data {
+        Some(data) => data.clone(),
+        None => state_folder()?.join("executors").join(region.as_str()).join(pool.as_str()),
+    };
+    LocalProvider::new(&data, move || {
+        let mut agent = Command::new(&program);
+        agent.args(["agent", "--region", region.as_str(), "--pool", pool.as_str(), "--driver", &driver]);
+        agent
+            .env("SANDFLEET_NATS", nats.expose_secret())
+            .env_remove("SANDFLEET_TOKEN")
+            .env_remove(ADMIN_TOKEN_VARIABLE);
+        agent
+    })
+}
+
+async fn serve(global: &Global, options: &Options, provider: impl Provider) -> anyhow::Result<()> {
+    let (pool, interval) = (options.pool.clone(), options.interval);
+    if options.http {
+        let client = global.client()?;
+        tracing::info!(%pool, "the executor has started, and follows the plan over HTTP");
+        sandfleet_executor::run(PlanOverHttp { client, pool }, provider, interval).await;
+    } else {
+        let (nats, region) = global.bus()?;
+        let bus = Bus::connect_patiently(&nats, &region, &format!("sandfleet executor {pool}")).await?;
+        tracing::info!(%pool, "the executor has started, and follows the decisions on {nats}");
+        sandfleet_executor::run(Decisions::new(bus, pool), provider, interval).await;
+    }
+    Ok(())
+}
+
+/// The plan always holds what is left to do, so nothing needs acknowledging.
+struct PlanOverHttp {
+    client: Client,
+    pool: PoolId,
+}
+
+impl ControlPlane for PlanOverHttp {
+    const PAUSE: Duration = Duration::from_secs(1);
+
+    async fn read_goals(&mut self, add: impl FnMut(Goal)) -> anyhow::Result<()> {
+        let call = Call::get(format_args!("pools/{}/plan", self.pool));
+        let Plan { create, delete, .. } = self.client.call(&call).await.context("cannot read the plan")?;
+        let deletions = delete.into_iter().map(|deletion| Goal::Delete(deletion.id));
+        create.into_iter().map(Goal::Create).chain(deletions).for_each(add);
+        Ok(())
+    }
+
+    async fn report(&mut self, inventory: &Inventory) -> anyhow::Result<()> {
+        let call = Call::new(Method::PUT, format_args!("pools/{}/machines", self.pool)).json(inventory);
+        self.client.call::<IgnoredAny>(&call).await.map(drop).context("cannot report the machines")
+    }
+
+    async fn acknowledge(&mut self, _: impl Fn(&WorkerId) -> bool) -> anyhow::Result<()> {
+        Ok(())
+    }
+}

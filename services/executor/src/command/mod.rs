@@ -1,0 +1,136 @@
+//! Provider `command`: the operator's programs create, delete and list the machines.
+
+mod listing;
+mod process;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use sandfleet_events::executor::Machine;
+use sandfleet_events::{Creation, PoolId, duration_within};
+use serde::Deserialize;
+
+use crate::Provider;
+use listing::ListedState;
+
+const PLACEHOLDERS: [&str; 7] = ["pool", "id", "group", "cpu_millis", "memory_mib", "slots", "labels"];
+/// How many of the placeholders `list` and `delete` have.
+const FOR_LIST: usize = 1;
+const FOR_DELETE: usize = 3;
+
+/// Each program is a list of arguments, in which a placeholder such as `{id}` stands for its value.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Programs {
+    create: Vec<String>,
+    delete: Vec<String>,
+    list: Vec<String>,
+    #[serde(default = "default_timeout", with = "humantime_serde")]
+    timeout: Duration,
+    /// What the provider's own words for states mean.
+    #[serde(default)]
+    states: BTreeMap<String, ListedState>,
+}
+
+fn default_timeout() -> Duration {
+    Duration::from_mins(2)
+}
+
+impl Programs {
+    pub fn check(&self) -> anyhow::Result<()> {
+        let programs = [
+            ("create", &self.create, PLACEHOLDERS.len()),
+            ("delete", &self.delete, FOR_DELETE),
+            ("list", &self.list, FOR_LIST),
+        ];
+        for (key, arguments, known) in programs {
+            ensure!(!arguments.is_empty(), "{key} is empty: give a program, and then its arguments");
+            fill(arguments, &vec![String::new(); known]).context(key)?;
+            let names_it = key == "list" || arguments.iter().any(|argument| argument.contains("{id}"));
+            ensure!(names_it, "{key} does not name the machine: put {{id}} among its arguments");
+        }
+        Ok(duration_within("timeout", self.timeout, Duration::from_millis(10), Duration::from_hours(1))?)
+    }
+}
+
+/// `values` are those of the first placeholders. A value is never searched for more, and `${x}` is left alone.
+fn fill(arguments: &[String], values: &[String]) -> anyhow::Result<Vec<String>> {
+    let known = &PLACEHOLDERS[..values.len()];
+    let is_word =
+        |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+    let fill_one = |argument: &String| {
+        let (mut filled, mut rest) = (String::new(), argument.as_str());
+        while let Some((before, after)) = rest.split_once('{') {
+            filled.push_str(before);
+            let Some((name, after)) =
+                after.split_once('}').filter(|(name, _)| is_word(name) && !before.ends_with('$'))
+            else {
+                filled.push('{');
+                rest = after;
+                continue;
+            };
+            let position = known.iter().position(|known| *known == name);
+            let unknown =
+                || format!("{{{name}}} is not one of its placeholders: use {{{}}}", known.join("}, {"));
+            filled.push_str(&values[position.with_context(unknown)?]);
+            rest = after;
+        }
+        Ok(filled + rest)
+    };
+    arguments.iter().map(fill_one).collect()
+}
+
+pub struct CommandProvider {
+    pub pool: PoolId,
+    pub programs: Programs,
+}
+
+impl CommandProvider {
+    async fn run(&self, arguments: &[String], values: &[&(dyn ToString + Sync)]) -> anyhow::Result<Vec<u8>> {
+        let values: Vec<_> =
+            [self.pool.to_string()].into_iter().chain(values.iter().map(|value| value.to_string())).collect();
+        process::run(&fill(arguments, &values)?, self.programs.timeout).await
+    }
+}
+
+impl Provider for CommandProvider {
+    async fn create(&self, Creation { id, group, capacity, labels }: &Creation) -> anyhow::Result<()> {
+        let create = &self.programs.create;
+        self.run(create, &[id, group, &capacity.cpu_millis, &capacity.memory_mib, &capacity.slots, labels])
+            .await
+            .map(drop)
+    }
+
+    async fn delete(&self, machine: &Machine) -> anyhow::Result<()> {
+        self.run(&self.programs.delete, &[&machine.id, &machine.group]).await.map(drop)
+    }
+
+    async fn list(&self) -> anyhow::Result<Vec<Machine>> {
+        let listing =
+            async { listing::read(&self.run(&self.programs.list, &[]).await?, &self.programs.states) };
+        listing.await.context("cannot list the machines")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn filled(argument: &str) -> Result<String, String> {
+        let values = ["p", "{pool}; rm x", "g"].map(str::to_owned);
+        fill(&[argument.to_owned()], &values).map(|filled| filled.concat()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn only_placeholders_change_and_a_value_stays_text() {
+        assert_eq!(
+            filled(r#"{"a": "{id}"} ${pool} {pool}{"#).unwrap(),
+            r#"{"a": "{pool}; rm x"} ${pool} p{"#
+        );
+        assert_eq!(
+            filled("{slots}").unwrap_err(),
+            "{slots} is not one of its placeholders: use {pool}, {id}, {group}"
+        );
+    }
+}

@@ -1,0 +1,95 @@
+//! Runs one of the operator's programs: with no shell, a timeout, and bounded output.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::process::Command;
+
+const MAX_OUTPUT_BYTES: u64 = 16 << 20;
+const SHOWN_ERROR_BYTES: usize = 500;
+/// A program that has exited may have left a child that keeps its output open.
+const OUTPUT_PATIENCE: Duration = Duration::from_secs(1);
+const SECRETS: [&str; 2] = ["SANDFLEET_TOKEN", "SANDFLEET_ADMIN_TOKEN"];
+
+/// Kills the program and its children, unless it has exited.
+struct Running(tokio::process::Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(group) = self.0.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
+    }
+}
+
+/// Gives its standard output, if it succeeds.
+pub(super) async fn run(arguments: &[String], timeout: Duration) -> anyhow::Result<Vec<u8>> {
+    let (program, arguments) = arguments.split_first().context("no program is named")?;
+    let mut command = Command::new(program);
+    command
+        .args(arguments)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .process_group(0);
+    for secret in SECRETS {
+        command.env_remove(secret);
+    }
+    let mut running = Running(command.spawn().with_context(|| format!("cannot start {program}"))?);
+    let (stdout, stderr) =
+        running.0.stdout.take().zip(running.0.stderr.take()).context("it has no output")?;
+    let (mut output, mut errors) = (Vec::new(), Vec::new());
+    let finishing = async {
+        let mut reading =
+            std::pin::pin!(async { tokio::try_join!(read(stdout, &mut output), read(stderr, &mut errors)) });
+        tokio::select! {
+            read = &mut reading => read.map(drop)?,
+            _ = running.0.wait() => drop(tokio::time::timeout(OUTPUT_PATIENCE, reading).await.ok().transpose()?),
+        }
+        anyhow::Ok(running.0.wait().await?)
+    };
+    let Ok(status) = tokio::time::timeout(timeout, finishing).await else {
+        bail!(
+            "{program} was killed after {}: mend it, or raise timeout",
+            humantime::format_duration(timeout)
+        );
+    };
+    let status = status.context(program.clone())?;
+    let last_words = String::from_utf8_lossy(&errors[errors.len().saturating_sub(SHOWN_ERROR_BYTES)..]);
+    ensure!(status.success(), "{program} failed ({status}): {:?}", last_words.trim());
+    Ok(output)
+}
+
+async fn read(from: impl AsyncRead + Unpin, bytes: &mut Vec<u8>) -> anyhow::Result<()> {
+    from.take(MAX_OUTPUT_BYTES + 1).read_to_end(bytes).await?;
+    ensure!(bytes.len() as u64 <= MAX_OUTPUT_BYTES, "it printed over 16 MiB: make it print less");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn shell(script: &str, timeout: Duration) -> Result<String, String> {
+        let outcome = run(&["sh", "-c", script].map(str::to_owned), timeout).await;
+        outcome.map(|output| String::from_utf8(output).unwrap()).map_err(|error| format!("{error:#}"))
+    }
+
+    #[tokio::test]
+    async fn a_program_that_fails_hangs_or_floods_is_an_error_that_says_so() {
+        let long = Duration::from_mins(1);
+        assert_eq!(shell("echo a; sleep 5 &", long).await.unwrap(), "a\n");
+        let failure = shell("echo a; echo sold out >&2; exit 3", long).await.unwrap_err();
+        assert_eq!(failure, r#"sh failed (exit status: 3): "sold out""#);
+        assert!(
+            shell("sleep 600", Duration::from_millis(50))
+                .await
+                .unwrap_err()
+                .starts_with("sh was killed after 50ms")
+        );
+        assert!(shell("yes", long).await.unwrap_err().contains("over 16 MiB"));
+    }
+}

@@ -1,0 +1,147 @@
+//! Goals from the stream of decisions, through a durable consumer. A decision is acknowledged once it is carried out.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use async_nats::jetstream::consumer::{DeliverPolicy, PullConsumer, pull};
+use async_nats::jetstream::message::Acker;
+use futures::StreamExt;
+use sandfleet_bus::internal::{Bus, StreamKind};
+use sandfleet_events::executor::{Action, Decision, Inventory};
+use sandfleet_events::{Creation, Encoding, PoolId, WorkerId};
+
+use crate::{ControlPlane, Goal};
+
+const BATCH: usize = 256;
+/// As many as the stream keeps, so that what overtakes an open decision can always be read.
+const MAX_UNACKNOWLEDGED: i64 = 1_000_000;
+/// A restart does not wait for this: it takes the open decisions again at once.
+const REDELIVER_AFTER: Duration = Duration::from_hours(24);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Decisions {
+    bus: Bus,
+    pool: PoolId,
+    /// None after any fault.
+    reading: Option<Reading>,
+}
+
+struct Reading {
+    consumer: PullConsumer,
+    /// The consumer's number for its last delivery.
+    delivered: u64,
+    unacknowledged: Vec<(Vec<WorkerId>, Acker)>,
+}
+
+impl Decisions {
+    pub fn new(bus: Bus, pool: PoolId) -> Self {
+        Self { bus, pool, reading: None }
+    }
+
+    /// With decisions open, the consumer starts again at the first. What overtook them then comes again too.
+    async fn open(&self) -> anyhow::Result<Reading> {
+        let stream = self.bus.jetstream().get_stream(StreamKind::Decisions.name(&self.bus.subjects)).await;
+        let region = &self.bus.subjects.0;
+        let stream = stream.map_err(|error| {
+            anyhow!("region {region} has no decisions to read ({error}): check that its server runs")
+        })?;
+        let name = format!("executor-{}", self.pool);
+        let config = pull::Config {
+            durable_name: Some(name.clone()),
+            filter_subject: self.bus.subjects.decisions(&self.pool, "*"),
+            ack_wait: REDELIVER_AFTER,
+            max_ack_pending: MAX_UNACKNOWLEDGED,
+            ..Default::default()
+        };
+        let mut consumer: PullConsumer = stream.get_or_create_consumer(&name, config.clone()).await?;
+        let info = consumer.cached_info();
+        if info.num_ack_pending > 0 {
+            let first = match info.config.deliver_policy {
+                DeliverPolicy::ByStartSequence { start_sequence } => start_sequence,
+                _ => 1,
+            };
+            let start_sequence = first.max(info.ack_floor.stream_sequence + 1);
+            self.bus.clear(StreamKind::Decisions, start_sequence..=info.delivered.stream_sequence).await?;
+            stream.delete_consumer(&name).await?;
+            let deliver_policy = DeliverPolicy::ByStartSequence { start_sequence };
+            consumer = stream.create_consumer(pull::Config { deliver_policy, ..config }).await?;
+        }
+        let delivered = consumer.cached_info().delivered.consumer_sequence;
+        Ok(Reading { consumer, delivered, unacknowledged: Vec::new() })
+    }
+
+    async fn read_all(&self, reading: &mut Reading, mut add: impl FnMut(Goal)) -> anyhow::Result<()> {
+        loop {
+            let info = reading.consumer.get_info().await?;
+            ensure!(
+                info.delivered.consumer_sequence == reading.delivered,
+                "one went elsewhere: run only one executor for pool {}",
+                self.pool
+            );
+            if info.num_pending == 0 {
+                return Ok(());
+            }
+            let (mut batch, before) =
+                (reading.consumer.fetch().max_messages(BATCH).messages().await?, reading.delivered);
+            while let Some(message) = tokio::time::timeout(FETCH_TIMEOUT, batch.next()).await? {
+                let (message, acker) = message.map_err(|error| anyhow!(error))?.split();
+                let goals = self.goals_in(&message.payload);
+                reading.delivered += 1;
+                reading.unacknowledged.push((goals.iter().map(Goal::machine).cloned().collect(), acker));
+                goals.into_iter().for_each(&mut add);
+            }
+            ensure!(reading.delivered > before, "NATS has some, and sends none");
+        }
+    }
+
+    fn goals_in(&self, payload: &[u8]) -> Vec<Goal> {
+        let decision = Encoding::of(payload).decode::<Decision>(payload);
+        let decision = decision.inspect_err(|error| self.bus.drops.note("decisions", &error.message));
+        match decision.ok().filter(|decision| decision.pool == self.pool).map(|decision| decision.action) {
+            Some(Action::ScaleOut { group, machines, capacity, labels }) => {
+                let create = |id| {
+                    Goal::Create(Creation { id, group: group.clone(), capacity, labels: labels.clone() })
+                };
+                machines.into_iter().map(create).collect()
+            }
+            Some(Action::ScaleIn { machine, .. }) => vec![Goal::Delete(machine)],
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Goal {
+    fn machine(&self) -> &WorkerId {
+        match self {
+            Self::Create(Creation { id, .. }) | Self::Delete(id) => id,
+        }
+    }
+}
+
+impl ControlPlane for Decisions {
+    const PAUSE: Duration = Duration::from_millis(200);
+
+    async fn read_goals(&mut self, add: impl FnMut(Goal)) -> anyhow::Result<()> {
+        let mut reading = match self.reading.take() {
+            Some(reading) => reading,
+            None => self.open().await?,
+        };
+        self.read_all(&mut reading, add).await.context("cannot read the decisions")?;
+        self.reading = Some(reading);
+        Ok(())
+    }
+
+    async fn report(&mut self, inventory: &Inventory) -> anyhow::Result<()> {
+        Ok(self.bus.publish_inventory(&self.pool, inventory).await.map(drop)?)
+    }
+
+    async fn acknowledge(&mut self, is_open: impl Fn(&WorkerId) -> bool) -> anyhow::Result<()> {
+        let Some(reading) = &mut self.reading else { return Ok(()) };
+        for (_, acker) in
+            reading.unacknowledged.extract_if(.., |(machines, _)| !machines.iter().any(&is_open))
+        {
+            acker.ack().await.map_err(|error| anyhow!("cannot acknowledge a decision: {error}"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,242 @@
+//! What each goal still needs, given what the provider lists. It does no I/O.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::Duration;
+
+use sandfleet_events::executor::{Inventory, Machine, MachineState};
+use sandfleet_events::{Creation, GroupId, WorkerId};
+use tokio::time::Instant;
+
+use crate::Goal;
+
+/// Then the machine is reported as failed, and the planner tries another group.
+const CREATE_ATTEMPTS: u32 = 4;
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_mins(5);
+/// A provider's list may be this far behind what it has done.
+const LIST_LAG: Duration = Duration::from_mins(1);
+/// A failure that no `scale_in` follows is reported for this long.
+const KEEP_FAILED: Duration = Duration::from_hours(1);
+const DELETIONS_REMEMBERED: usize = 100_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Task {
+    Create(Creation),
+    Delete(Machine),
+}
+
+#[derive(Default)]
+pub(crate) struct Jobs {
+    by_machine: BTreeMap<WorkerId, Job>,
+    /// Machines that have had a `scale_in`, each with the time at which it was last deleted.
+    doomed: HashMap<WorkerId, Option<Instant>>,
+    doomed_oldest_first: VecDeque<WorkerId>,
+}
+
+struct Job {
+    stage: Stage,
+    /// Set once a creation has been tried, after which the machine may exist without being listed.
+    tried_in: Option<GroupId>,
+    attempts: u32,
+    /// When to act next, or to forget it.
+    due: Instant,
+    is_running: bool,
+}
+
+enum Stage {
+    ToCreate(Creation),
+    /// The list has yet to show it.
+    Created,
+    Failed,
+    ToDelete,
+}
+
+impl Job {
+    fn is_open(&self) -> bool {
+        matches!(self.stage, Stage::ToCreate(_) | Stage::ToDelete)
+    }
+
+    fn is_due(&self, now: Instant) -> bool {
+        !self.is_running && self.due <= now
+    }
+}
+
+impl Jobs {
+    /// A deletion overtakes a creation, whichever comes first.
+    pub fn add(&mut self, goal: Goal, now: Instant) {
+        let new = |stage| Job { stage, tried_in: None, attempts: 0, due: now, is_running: false };
+        match goal {
+            Goal::Create(machine) if self.doomed.contains_key(&machine.id) => {}
+            Goal::Create(machine) => {
+                self.by_machine.entry(machine.id.clone()).or_insert_with(|| new(Stage::ToCreate(machine)));
+            }
+            Goal::Delete(id)
+                if self.doomed.get(&id).is_some_and(|at| at.is_some_and(|at| now < at + LIST_LAG)) => {}
+            Goal::Delete(id) => {
+                let job = self.by_machine.entry(id.clone()).or_insert_with(|| new(Stage::ToDelete));
+                if !matches!(std::mem::replace(&mut job.stage, Stage::ToDelete), Stage::ToDelete) {
+                    (job.attempts, job.due) = (0, now);
+                }
+                self.doom(id);
+            }
+        }
+    }
+
+    fn doom(&mut self, id: WorkerId) {
+        if self.doomed.insert(id.clone(), None).is_none() {
+            self.doomed_oldest_first.push_back(id);
+        }
+        if self.doomed.len() > DELETIONS_REMEMBERED
+            && let Some(oldest) = self.doomed_oldest_first.pop_front()
+        {
+            self.doomed.remove(&oldest);
+        }
+    }
+
+    pub fn is_open(&self, machine: &WorkerId) -> bool {
+        self.by_machine.get(machine).is_some_and(Job::is_open)
+    }
+
+    pub fn any_is_due(&self, now: Instant) -> bool {
+        self.by_machine.values().any(|job| job.is_due(now))
+    }
+
+    /// Drops the jobs that `listed` shows to be done, and gives at most `room` tasks for the others.
+    pub fn start_due(&mut self, listed: &[Machine], room: usize, now: Instant) -> Vec<Task> {
+        let listed: HashMap<_, _> = listed.iter().map(|machine| (&machine.id, machine)).collect();
+        let mut tasks = Vec::new();
+        self.by_machine.retain(|id, job| {
+            let task = match (&job.stage, listed.get(id)) {
+                _ if job.is_running => return true,
+                (Stage::ToCreate(_) | Stage::Created | Stage::Failed, Some(_)) => return false,
+                (Stage::Created | Stage::Failed, None) => return now < job.due,
+                (Stage::ToCreate(machine), None) => Task::Create(machine.clone()),
+                (Stage::ToDelete, Some(&machine)) => Task::Delete(machine.clone()),
+                (Stage::ToDelete, None) => match job.tried_in.clone() {
+                    Some(group) => Task::Delete(Machine::new(id.clone(), group, MachineState::Booting)),
+                    None => return false,
+                },
+            };
+            if job.is_due(now) && tasks.len() < room {
+                job.is_running = true;
+                job.tried_in =
+                    if let Task::Create(machine) = &task { Some(machine.group.clone()) } else { None };
+                tasks.push(task);
+            }
+            true
+        });
+        tasks
+    }
+
+    pub fn finish(&mut self, task: &Task, outcome: anyhow::Result<()>, now: Instant) {
+        let (id, verb) = match task {
+            Task::Create(machine) => (&machine.id, "create"),
+            Task::Delete(machine) => (&machine.id, "delete"),
+        };
+        match &outcome {
+            Ok(()) => tracing::info!("{verb}d machine {id}"),
+            Err(error) => tracing::warn!("cannot {verb} machine {id}: {error:#}"),
+        }
+        let Some(job) = self.by_machine.get_mut(id) else { return };
+        job.is_running = false;
+        match (task, &job.stage, outcome) {
+            (Task::Create(_), Stage::ToDelete, _) => {}
+            (Task::Create(_), _, Ok(())) => (job.stage, job.due) = (Stage::Created, now + LIST_LAG),
+            (Task::Create(_), _, Err(_)) if job.attempts + 1 == CREATE_ATTEMPTS => {
+                (job.stage, job.due) = (Stage::Failed, now + KEEP_FAILED);
+            }
+            (Task::Delete(_), _, Ok(())) => {
+                self.by_machine.remove(id);
+                self.doomed.entry(id.clone()).and_modify(|deleted_at| *deleted_at = Some(now));
+            }
+            (_, _, Err(_)) => {
+                job.due =
+                    now + FIRST_RETRY.saturating_mul(2u32.saturating_pow(job.attempts)).min(LONGEST_RETRY);
+                job.attempts = job.attempts.saturating_add(1);
+            }
+        }
+    }
+
+    /// What the provider lists, and what it has been asked for and does not list.
+    pub fn inventory(&self, listed: Vec<Machine>) -> Inventory {
+        let unlisted = self.by_machine.iter().filter_map(|(id, job)| {
+            let (group, state) = match &job.stage {
+                Stage::ToCreate(machine) => (&machine.group, MachineState::Booting),
+                Stage::Failed => (job.tried_in.as_ref()?, MachineState::Failed),
+                Stage::Created | Stage::ToDelete => (job.tried_in.as_ref()?, MachineState::Booting),
+            };
+            Some(Machine::new(id.clone(), group.clone(), state))
+        });
+        let machines: BTreeMap<_, _> =
+            unlisted.chain(listed).map(|machine| (machine.id.clone(), machine)).collect();
+        Inventory::new(machines.into_values().collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    fn creation() -> Creation {
+        let (capacity, labels) = Default::default();
+        Creation { id: "m".parse().unwrap(), group: "g".parse().unwrap(), capacity, labels }
+    }
+
+    fn machine(state: MachineState) -> Machine {
+        Machine::new(creation().id, creation().group, state)
+    }
+
+    fn given(goals: impl IntoIterator<Item = Goal>) -> (Jobs, Instant) {
+        let (mut jobs, now) = (Jobs::default(), Instant::now());
+        goals.into_iter().for_each(|goal| jobs.add(goal, now));
+        (jobs, now)
+    }
+
+    #[test]
+    fn a_creation_that_was_overtaken_or_is_done_already_runs_nothing() {
+        let (create, delete) = (Goal::Create(creation()), Goal::Delete(creation().id));
+        for (goals, listed) in [
+            ([create.clone(), delete.clone()], vec![]),
+            ([delete, create.clone()], vec![]),
+            ([create.clone(), create], vec![machine(MachineState::Running)]),
+        ] {
+            let (mut jobs, now) = given(goals);
+            assert_eq!(jobs.start_due(&listed, 9, now), []);
+            assert!(!jobs.is_open(&creation().id));
+        }
+    }
+
+    #[test]
+    fn a_deletion_waits_for_a_creation_under_way_and_runs_though_the_list_is_behind() {
+        let (mut jobs, now) = given([Goal::Create(creation())]);
+        let tasks = jobs.start_due(&[], 9, now);
+        jobs.add(Goal::Delete(creation().id), now);
+        assert_eq!(jobs.start_due(&[], 9, now), []);
+        jobs.finish(&tasks[0], Ok(()), now);
+        assert_eq!(jobs.start_due(&[], 9, now), [Task::Delete(machine(MachineState::Booting))]);
+    }
+
+    /// The seconds at which it tries, if every try fails.
+    fn tries(jobs: &mut Jobs, listed: &[Machine], start: Instant) -> Vec<u64> {
+        let tries_at = |&second: &u64| {
+            let now = start + Duration::from_secs(second);
+            jobs.start_due(listed, 9, now)
+                .pop()
+                .map(|task| jobs.finish(&task, Err(anyhow!("no")), now))
+                .is_some()
+        };
+        (0..40).filter(tries_at).collect()
+    }
+
+    #[test]
+    fn a_creation_backs_off_and_is_then_reported_as_failed_while_a_deletion_goes_on() {
+        let (mut jobs, now) = given([Goal::Create(creation())]);
+        assert_eq!(jobs.inventory(vec![]).machines, [machine(MachineState::Booting)]);
+        assert_eq!(tries(&mut jobs, &[], now), [0, 1, 3, 7]);
+        assert_eq!(jobs.inventory(vec![]).machines, [machine(MachineState::Failed)]);
+        let (mut jobs, now) = given([Goal::Delete(creation().id)]);
+        assert_eq!(tries(&mut jobs, &[machine(MachineState::Running)], now), [0, 1, 3, 7, 15, 31]);
+    }
+}

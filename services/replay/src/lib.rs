@@ -1,0 +1,17 @@
+//! The simulator: the real actors in virtual time, on a trace of claims. Private to the project.
+//!
+//! `trace` reads the claims, `users` makes them, and `cloud` plays the executor and the simulated agents.
+//! The actors see only what they would see in a real fleet, so never a sandbox's true lifetime.
+
+mod cloud;
+mod log;
+mod outcome;
+mod plot;
+mod simulation;
+mod trace;
+mod users;
+
+pub use outcome::Outcome;
+pub use plot::plot;
+pub use simulation::Simulation;
+pub use trace::Trace;

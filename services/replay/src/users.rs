@@ -1,0 +1,73 @@
+//! Simulated users. Each claims a sandbox, renews it for as long as its work lasts, and releases it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use sandfleet_actors::{Clock, LeaseChange, Receipt};
+use sandfleet_events::{ApiError, ErrorCode, LeaseRequest, SandboxState, TenantId, Timestamp};
+use tokio::task::{JoinSet, spawn_local};
+
+use crate::simulation::Region;
+use crate::trace::{Row, Trace};
+
+/// Longer than `max_wait` can be.
+const PATIENCE: Duration = Duration::from_hours(400 * 24);
+
+/// How one claim fared.
+pub(crate) struct Wait {
+    pub duration: Duration,
+    /// False if it was refused, or ran out of waiting time.
+    pub is_served: bool,
+}
+
+/// Returns once every claim is placed or given up.
+pub(crate) async fn play(region: &Rc<Region>, trace: &Trace) -> anyhow::Result<Vec<Wait>> {
+    let (mut waiting, mut waits) = (JoinSet::new(), Vec::with_capacity(trace.rows.len()));
+    for &row in &trace.rows {
+        region.sleep_until(row.arrival).await;
+        let mut claim = row.claim();
+        claim.pool = Some(region.pool.clone());
+        match region.fleet.claim(TenantId::default(), claim.validate()?).await {
+            Ok(receipt) => drop(waiting.spawn_local(wait_for_room(Rc::clone(region), row, receipt))),
+            Err(error) if error.code == ErrorCode::NoLeader => return Err(error.into()),
+            Err(_) => waits.push(Wait { duration: Duration::ZERO, is_served: false }),
+        }
+        while let Some(wait) = waiting.try_join_next() {
+            waits.push(wait??);
+        }
+    }
+    while let Some(wait) = waiting.join_next().await {
+        waits.push(wait??);
+    }
+    Ok(waits)
+}
+
+async fn wait_for_room(region: Rc<Region>, row: Row, receipt: Receipt) -> Result<Wait, ApiError> {
+    let sandbox =
+        region.view.wait_for(&receipt, PATIENCE, |sandbox| sandbox.state() != SandboxState::Pending).await?;
+    let (now, is_served) = (region.clock.now(), sandbox.worker().is_some());
+    if is_served {
+        spawn_local(work(region, receipt, row.ttl_seconds, now + row.lifetime));
+    }
+    Ok(Wait { duration: now.since(row.arrival), is_served })
+}
+
+/// A lease is renewed when a third of it is left.
+async fn work(
+    region: Rc<Region>,
+    Receipt { key, .. }: Receipt,
+    ttl_seconds: u64,
+    done_at: Timestamp,
+) -> Result<(), ApiError> {
+    while let Some(deadline) =
+        region.view.sandbox(&key)?.show().status.deadline.filter(|&deadline| deadline < done_at)
+    {
+        region.sleep_until(deadline - deadline.since(region.clock.now()) / 3).await;
+        region
+            .fleet
+            .change_lease(key.clone(), LeaseChange::Renew(LeaseRequest::new(Some(ttl_seconds), None)))
+            .await?;
+    }
+    region.sleep_until(done_at).await;
+    region.fleet.release(key).await.map(drop)
+}

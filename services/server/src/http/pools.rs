@@ -1,0 +1,105 @@
+//! `/v1/pools`
+
+use axum::body::Body;
+use sandfleet_events::executor::{Inventory, Machine, MachineState};
+use sandfleet_events::{GroupId, Page, Plan, Pool, PoolId, PoolSettings, WorkerId};
+use serde::Deserialize;
+
+use super::State;
+use super::answer::{Answer, ok};
+use super::parameters::{Paged, PoolInPath, Stale};
+use super::request::{Id, Query, read_json};
+
+/// List pools, by name
+#[utoipa::path(get, path = "/v1/pools", operation_id = "list_pools", tag = "pools",
+    params(Paged, Stale), responses((status = 200, body = Page<Pool>, description = "One page")))]
+pub(super) async fn list(api: State, mut query: Query) -> Answer {
+    let (size, token) = (query.number("page_size")?, query.text("page_token")?);
+    ok(&api.read(query.finish()?).await?.list_pools(size, token.as_deref())?)
+}
+
+/// Read a pool's settings and groups
+#[utoipa::path(get, path = "/v1/pools/{pool}", operation_id = "get_pool", tag = "pools",
+    params(PoolInPath, Stale), responses((status = 200, body = Pool, description = "The pool")))]
+pub(super) async fn get(api: State, Id(pool): Id<PoolId>, query: Query) -> Answer {
+    ok(&api.read(query.finish()?).await?.pool(&pool)?)
+}
+
+/// Create a pool, or change its settings. Omitted fields keep their values, and `groups` replaces all groups
+#[utoipa::path(put, path = "/v1/pools/{pool}", operation_id = "configure_pool", tag = "pools", request_body = PoolSettings,
+    params(PoolInPath, ("cas" = Option<u64>, Query, description = "Act only if this is the pool's `modify_index`")),
+    responses((status = 200, body = Pool, description = "The pool")))]
+pub(super) async fn configure(api: State, Id(pool): Id<PoolId>, mut query: Query, body: Body) -> Answer {
+    let (changes, cas) = (read_json(body).await?, query.number("cas")?);
+    query.finish()?;
+    api.fleet().await?.configure(pool.clone(), changes, cas).await?;
+    ok(&api.view.pool(&pool)?)
+}
+
+/// Read a pool's present plan
+#[utoipa::path(get, path = "/v1/pools/{pool}/plan", operation_id = "get_plan", tag = "pools",
+    params(PoolInPath), responses((status = 200, body = Plan, description = "The plan")))]
+pub(super) async fn plan(api: State, Id(pool): Id<PoolId>, query: Query) -> Answer {
+    query.finish()?;
+    ok(&api.fleet().await?.plan(pool).await?)
+}
+
+/// Report every machine that the pool has
+#[utoipa::path(put, path = "/v1/pools/{pool}/machines", operation_id = "report_machines", tag = "pools", request_body = Inventory,
+    params(PoolInPath), responses((status = 200, body = Plan, description = "The plan that follows from it")))]
+pub(super) async fn machines(api: State, Id(pool): Id<PoolId>, query: Query, body: Body) -> Answer {
+    let inventory: StrictInventory = read_json(body).await?;
+    query.finish()?;
+    api.report_machines(pool.clone(), inventory.into()).await?;
+    ok(&api.fleet().await?.plan(pool).await?)
+}
+
+/// Replace every machine that the pool has now, and end no sandbox
+#[utoipa::path(post, path = "/v1/pools/{pool}/roll", operation_id = "roll_pool", tag = "pools",
+    params(PoolInPath), responses((status = 200, body = Plan, description = "The plan, as the roll begins")))]
+pub(super) async fn roll(api: State, Id(pool): Id<PoolId>, query: Query, body: Body) -> Answer {
+    let Nothing {} = read_json(body).await?;
+    query.finish()?;
+    ok(&api.fleet().await?.roll(pool).await?)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Nothing {}
+
+/// The bus passes over unknown fields and states. A request is told of them.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StrictInventory {
+    machines: Vec<StrictMachine>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StrictMachine {
+    id: WorkerId,
+    group: GroupId,
+    state: KnownState,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum KnownState {
+    Booting,
+    Running,
+    Failed,
+}
+
+impl From<StrictInventory> for Inventory {
+    fn from(inventory: StrictInventory) -> Self {
+        let machines = inventory.machines.into_iter().map(|StrictMachine { id, group, state }| {
+            let state = match state {
+                KnownState::Booting => MachineState::Booting,
+                KnownState::Running => MachineState::Running,
+                KnownState::Failed => MachineState::Failed,
+            };
+            Machine::new(id, group, state)
+        });
+        Self::new(machines.collect())
+    }
+}

@@ -1,0 +1,29 @@
+//! Copies committed decisions to their stream, in order. The log says how far that has come, so the next
+//! leader goes on from there, and each is published at least once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandfleet_actors::{Fleet, View};
+use sandfleet_bus::internal::{Bus, BusError, ensure_streams};
+
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+
+pub(super) async fn publish(bus: Bus, view: Arc<View>, fleet: Fleet) -> BusError {
+    loop {
+        let mut through = 0;
+        for (index, decision) in view.unpublished_decisions().await {
+            // Claims can be placed without this stream, so its trouble does not end the term.
+            while let Err(error) = bus.publish_decision(&decision).await {
+                let error = ensure_streams(&bus).await.err().unwrap_or(error);
+                tracing::warn!("{error}. Still trying");
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+            tracing::info!(pool = %decision.pool, "{}: {}", decision.summary(), decision.reason);
+            through = index;
+        }
+        if let Err(error) = fleet.note_published(through).await {
+            return BusError::Unavailable(error.to_string());
+        }
+    }
+}

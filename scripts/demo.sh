@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Starts a throwaway fleet, and shows a program in a sandbox, a lease expiring and a worker restarting.
+# Starts a throwaway fleet, and shows a program in a sandbox, a lease expiring, a worker restarting,
+# and a burst growing the fleet.
 #     scripts/demo.sh target/release/sandfleet
 set -euo pipefail
 program=$(realpath "$1") scratch=$(mktemp -d)
@@ -33,8 +34,16 @@ await() {
 field() { python3 -c "import json, sys; print(json.load(sys.stdin)$1)"; }
 has_reason() { [[ $(sandfleet sandbox get "$1" --json) == *"\"reason\":\"$2\""* ]]; }
 holds_nothing() { [ -z "$(ls -A "$data/agents/w1/sandboxes" 2>/dev/null)" ]; }
+has_running() { [ "$(sandfleet sandbox list --pool burst --state running --json | grep -o '"state"' | wc -l)" = "$1" ]; }
+has_asked() { [[ $(sandfleet pool plan burst --json) == *'"desired":3'* ]]; }
+has_no_machines() { [[ $(sandfleet pool plan burst --json) == *'"machines":[]'* ]]; }
 
 clean_up() {
+    # Like real machines, the executor's agents would outlive it.
+    if [ -n "${executor:-}" ]; then
+        if sandfleet sandbox release --pool burst >/dev/null 2>&1; then (await has_no_machines) || true; fi
+        kill "$executor" 2>/dev/null || true
+    fi
     if sandfleet sandbox release --pool default >/dev/null 2>&1; then await holds_nothing; fi
     kill "$dev" 2>/dev/null || true
     wait "$dev" || true
@@ -74,4 +83,22 @@ show sandfleet worker list
 
 heading "The log has the whole story"
 show sandfleet events --no-follow --sandbox doomed
+
+heading "A burst grows a pool from no machines to three"
+sandfleet pool set burst min_machines=0 plan_interval=500ms empty_grace=1s drain_grace=1s budget_percent=100 \
+    groups.small.cpu_millis=1000 groups.small.memory_mib=1024 >/dev/null
+printf '\nPool burst has one group, whose machines hold two sandboxes each. Claiming six.\n'
+for _ in 1 2 3 4 5 6; do sandfleet sandbox create --pool burst --wait none -- sleep 600 >/dev/null; done
+await has_asked
+show sandfleet pool plan burst
+printf '\n$ sandfleet executor --pool burst --provider local &\n'
+setsid "$program" executor --pool burst --provider local >>"$scratch/log" 2>&1 &
+executor=$!
+await has_running 6
+show sandfleet worker list --pool burst
+
+heading "The work ends, and the pool shrinks to nothing"
+show sandfleet sandbox release --pool burst
+await has_no_machines
+show sandfleet events --no-follow --pool burst --type PoolScaledOut,WorkerCordoned,PoolScaledIn
 printf '\nFor a fleet of your own, run: %s dev\n' "$1"

@@ -9,9 +9,10 @@ use crate::subjects::Subjects;
 
 /// Past this, JetStream refuses a publish to a work queue.
 const MAX_QUEUED: i64 = 100_000;
-/// For each stream that keeps the last message on a subject.
-const MAX_LATEST_BYTES: i64 = 128 << 20;
+const MAX_HEARTBEAT_BYTES: i64 = 128 << 20;
 const KEEP_HEARTBEATS: Duration = Duration::from_mins(10);
+/// A count, since NATS would reserve a limit in bytes on its disk.
+const MAX_INVENTORIES: i64 = 2048;
 const KEEP_INVENTORIES: Duration = Duration::from_hours(1);
 const KEEP_DECISIONS: Duration = Duration::from_hours(7 * 24);
 const MAX_DECISIONS: i64 = 1_000_000;
@@ -46,7 +47,6 @@ impl StreamKind {
         let latest = |subject, max_age| Config {
             discard: DiscardPolicy::Old,
             max_messages_per_subject: 1,
-            max_bytes: MAX_LATEST_BYTES,
             max_age,
             ..base(subject)
         };
@@ -54,10 +54,14 @@ impl StreamKind {
             Self::Log => Config { deny_purge: true, ..base(subjects.log()) },
             Self::Claims => queue(subjects.claims("*")),
             Self::Epochs => queue(subjects.epochs("*")),
-            Self::Heartbeats => {
-                Config { storage: StorageType::Memory, ..latest(subjects.heartbeats("*"), KEEP_HEARTBEATS) }
+            Self::Heartbeats => Config {
+                storage: StorageType::Memory,
+                max_bytes: MAX_HEARTBEAT_BYTES,
+                ..latest(subjects.heartbeats("*"), KEEP_HEARTBEATS)
+            },
+            Self::Machines => {
+                Config { max_messages: MAX_INVENTORIES, ..latest(subjects.machines("*"), KEEP_INVENTORIES) }
             }
-            Self::Machines => latest(subjects.machines("*"), KEEP_INVENTORIES),
             Self::Decisions => Config {
                 discard: DiscardPolicy::Old,
                 max_messages: MAX_DECISIONS,

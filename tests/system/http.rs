@@ -32,7 +32,7 @@ async fn every_described_route_but_the_probes_needs_the_token() {
             guarded += usize::from(expected == 401);
         }
     }
-    assert_eq!(guarded, 22);
+    assert_eq!(guarded, 28);
     for reference in document.to_string().split("\"$ref\":\"#").skip(1) {
         let pointer = reference.split('"').next().unwrap();
         assert!(document.pointer(pointer).is_some(), "{pointer} is not in the document");

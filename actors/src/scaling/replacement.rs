@@ -68,8 +68,11 @@ impl Round<'_> {
 
     /// At the maximum a machine must go before its successor can come, which is safe only if machines do come.
     fn is_full_and_sound(&self) -> bool {
-        let is_changing = |machine: &Machine<'_>| {
-            machine.is_paid_for() && matches!(machine.standing, Standing::Booting | Standing::Removed)
+        let is_changing = |machine: &Machine<'_>| match machine.standing {
+            Standing::Booting => true,
+            Standing::Leaving => !machine.is_outdated() || machine.record.booted_at.is_none(),
+            Standing::Removed => machine.is_paid_for(),
+            _ => false,
         };
         self.facts.settings.groups.iter().all(|(name, group)| self.room_in(name, group) == 0)
             && !self.machines.iter().any(is_changing)

@@ -2,9 +2,10 @@
 
 use sandfleet_actors::Checker;
 use sandfleet_events::frame::{FrameBuilder, Head};
-use sandfleet_events::{Event, SandboxChange, WorkerChange};
+use sandfleet_events::{Event, Owner, SandboxChange, WorkerChange};
 use serde_json::json;
 
+use crate::cloud::Cloud;
 use crate::world::{Manner, World};
 
 /// What the checker says once `spoil` has changed the log at its first event of this `kind`.
@@ -13,6 +14,10 @@ async fn verdict(kind: &str, spoil: impl FnOnce(&mut Vec<Event>, usize)) -> Stri
     world.join_all(&["w1"]).await;
     world.claim("a", json!({})).await;
     world.join("w1", Manner::Obedient, json!({"epoch": 2})).await;
+    verdict_on(&world, kind, spoil)
+}
+
+fn verdict_on(world: &World, kind: &str, spoil: impl FnOnce(&mut Vec<Event>, usize)) -> String {
     let mut events = world.events();
     let position = events.iter().position(|event| event.kind() == kind).unwrap();
     spoil(&mut events, position);
@@ -74,4 +79,24 @@ async fn a_binding_on_a_cordoned_worker_or_the_retiring_of_a_busy_one_is_caught(
 async fn a_writer_that_was_never_elected_is_caught() {
     let unelected = verdict("LeaderElected", |events, at| drop(events.remove(at)));
     assert_eq!(unelected.await, "a term has one writer, and begins with its election");
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_scale_in_that_is_early_foreign_or_undone_is_caught() {
+    let mut cloud = Cloud::with(json!({})).await;
+    cloud.claim("a", json!({"ttl_seconds": 10})).await;
+    cloud.run(200).await;
+    let early = verdict_on(&cloud, "WorkerRetired", |events, at| drop(events.remove(at)));
+    assert_eq!(early, "PoolScaledIn: a scale_in follows its worker's retiring and tombstone");
+    let foreign = verdict_on(&cloud, "PoolScaledOut", |events, at| drop(events.remove(at)));
+    assert_eq!(foreign, "PoolScaledIn: a scale_in names a machine of its pool");
+    let reused = verdict_on(&cloud, "PoolScaledOut", |events, at| events.push(events[at].clone()));
+    assert_eq!(reused, "PoolScaledOut: the planner never reuses an id");
+    let returns = verdict_on(&cloud, "WorkerRegistered", |events, at| events.push(events[at].clone()));
+    assert_eq!(returns, "WorkerRegistered: a machine that was scaled in never returns");
+    let overruled = verdict_on(&cloud, "WorkerCordoned", |events, at| {
+        events[at] = of_worker(events, WorkerChange::Cordoned { by: Owner::Operator, reason: None });
+        events[at + 1] = of_worker(events, WorkerChange::Uncordoned { by: Owner::Planner, reason: None });
+    });
+    assert_eq!(overruled, "WorkerUncordoned: the planner leaves an operator's cordon alone");
 }

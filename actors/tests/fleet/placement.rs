@@ -195,3 +195,19 @@ async fn pools_are_bounded_and_one_with_nothing_in_it_stops_counting() {
     world.release("s7").await;
     assert!(in_own_pool(1024).await.is_ok());
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn leases_that_end_together_share_a_worker_and_a_renewal_moves_its_horizon() {
+    let world = World::new().await;
+    world.join_all(&["w1", "w2"]).await;
+    let place = async |id, ttl: u32, cpu_millis: u32| {
+        world.claim(id, json!({"ttl_seconds": ttl, "cpu_millis": cpu_millis})).await;
+        world.worker_of(id)
+    };
+    let (brief, lasting) = (place("a", 600, 1500).await, place("b", 20_000, 1000).await);
+    // Packing alone would put all of these on the fuller worker.
+    assert_eq!([place("c", 20_000, 100).await, place("d", 30_000, 100).await], [lasting.clone(), lasting]);
+    assert_eq!(place("e", 500, 100).await, brief);
+    world.renew("a", 60_000).await.unwrap();
+    assert_eq!(place("f", 50_000, 100).await, brief);
+}

@@ -1,7 +1,6 @@
 use futures::FutureExt;
 use sandfleet_actors::{Algorithm, LogError, Operation, Settings};
 use sandfleet_events::agent::Order;
-use sandfleet_events::frame::{FrameBuilder, Head};
 use sandfleet_events::{ErrorCode, Reason, Resources, SandboxState, WorkerState};
 use serde_json::json;
 
@@ -110,18 +109,11 @@ async fn after_a_crash_at_any_event_the_next_leader_finishes_every_job_and_leaks
     let source = eventful().await;
     let jobs = ["WorkerEpochObserved", "WorkerDeleted", "SandboxRequeued", "SandboxWaiting", "SandboxEnded"];
     assert!(jobs.iter().all(|kind| source.count(kind) > 0));
-    let (mut head, mut frames) = (Head::default(), Vec::new());
-    for event in source.events() {
-        let mut builder = FrameBuilder::default();
-        builder.push(event);
-        let (frame, bytes) = builder.finish(&head, 1, source.now());
-        head = Head::of(&frame);
-        frames.push(bytes);
-
-        let world = World::after(frames.clone(), Settings::default()).await;
+    for (index, frames) in (1..).zip(source.every_prefix()) {
+        let world = World::after(frames, Settings::default()).await;
         pass(0).await;
         let live = world.live_sandboxes();
-        assert_eq!(world.count("WorkerDeleting"), world.count("WorkerDeleted"), "after event {}", head.index);
+        assert_eq!(world.count("WorkerDeleting"), world.count("WorkerDeleted"), "after event {index}");
         for worker in world.workers() {
             let bound: Vec<_> =
                 live.iter().filter(|sandbox| sandbox.status.worker.as_ref() == Some(&worker.id)).collect();
@@ -135,7 +127,7 @@ async fn after_a_crash_at_any_event_the_next_leader_finishes_every_job_and_leaks
                 && !(has_room
                     && worker.id.as_str() != "fails"
                     && live.iter().any(|sandbox| sandbox.status.worker.is_none()));
-            assert!(is_finished, "after event {}: {worker:?}", head.index);
+            assert!(is_finished, "after event {index}: {worker:?}");
         }
     }
 }

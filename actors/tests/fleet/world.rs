@@ -13,10 +13,10 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use sandfleet_actors::{
     Addressee, Candidate, Checker, Clock, Fleet, LeaseChange, Log, LogError, MemoryLog, Operation, Outlet,
-    Receipt, Settings, View, VirtualClock,
+    Receipt, RemoteExpander, Settings, View, VirtualClock,
 };
 use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
-use sandfleet_events::frame::Frame;
+use sandfleet_events::frame::{Frame, FrameBuilder, Head};
 use sandfleet_events::{
     ApiError, Claim, Encoding, Event, LeaseRequest, Reason, Sandbox, SandboxKey, SandboxState, Timestamp,
     Uid, Worker, WorkerId,
@@ -125,6 +125,8 @@ pub struct World {
     clock: Arc<VirtualClock>,
     settings: Arc<Settings>,
     agents: Agents,
+    /// The next leader is given it.
+    pub expander: Option<Arc<dyn RemoteExpander>>,
 }
 
 impl World {
@@ -145,14 +147,21 @@ impl World {
         let disk = Arc::new(Disk { log: MemoryLog::with_frames(frames), is_open: watch::Sender::new(true) });
         let (clock, settings, agents) =
             (Arc::new(VirtualClock::starting_at(start)), Arc::new(settings), Agents::default());
-        Self { leader: elect(&disk, &clock, &settings, &agents).await, disk, clock, settings, agents }
+        Self {
+            leader: elect(&disk, &clock, &settings, &agents, None).await,
+            disk,
+            clock,
+            settings,
+            agents,
+            expander: None,
+        }
     }
 
     /// Elects another server, and gives the old one, which still runs.
     pub async fn elect_another(&mut self) -> Leader {
         std::mem::replace(
             &mut self.leader,
-            elect(&self.disk, &self.clock, &self.settings, &self.agents).await,
+            elect(&self.disk, &self.clock, &self.settings, &self.agents, self.expander.clone()).await,
         )
     }
 
@@ -265,6 +274,24 @@ impl World {
         read(&self.disk)
     }
 
+    /// The log as a crash could leave it: after each of its events.
+    pub fn every_prefix(&self) -> Vec<Vec<Vec<u8>>> {
+        let (mut head, mut frames) = (Head::default(), Vec::new());
+        let events = self
+            .frames()
+            .into_iter()
+            .flat_map(|frame| frame.events.into_iter().map(move |event| (frame.at, event)));
+        let prefixes = events.map(|(at, event)| {
+            let mut builder = FrameBuilder::default();
+            builder.push(event);
+            let (frame, bytes) = builder.finish(&head, 1, at);
+            head = Head::of(&frame);
+            frames.push(bytes);
+            frames.clone()
+        });
+        prefixes.collect()
+    }
+
     pub fn events(&self) -> Vec<Event> {
         self.frames().into_iter().flat_map(|frame| frame.events).collect()
     }
@@ -293,6 +320,7 @@ async fn elect(
     clock: &Arc<VirtualClock>,
     settings: &Arc<Settings>,
     agents: &Agents,
+    expander: Option<Arc<dyn RemoteExpander>>,
 ) -> Leader {
     let view = Arc::new(View::default());
     (1..).zip(read(disk)).for_each(|(sequence, frame)| view.apply(sequence, frame).unwrap());
@@ -306,7 +334,7 @@ async fn elect(
         view: Arc::clone(&view),
         log: cable.clone(),
         outlet: Arc::new(Wire(wire)),
-        expander: None,
+        expander,
         clock: clock.clone(),
         random: StdRng::seed_from_u64(seed),
     };

@@ -76,8 +76,9 @@ pub async fn run(global: &Global, command: PoolCommand) -> anyhow::Result<()> {
         }
         PoolCommand::Plan { pool } => show_plan(global, &client.call(&plan_of(&pool)).await?)?,
         PoolCommand::Roll { pool, wait } => {
+            let before = client.call(&plan_of(&pool)).await?;
             let plan = client.call(&Call::new(Method::POST, format_args!("pools/{pool}/roll"))).await?;
-            show_plan(global, &if wait { wait_until_replaced(&client, plan).await? } else { plan })?;
+            show_plan(global, &if wait { wait_until_replaced(&client, before).await? } else { plan })?;
         }
     }
     Ok(())

@@ -27,6 +27,12 @@ pub const NATS_PASSWORD: &str = "password-for-tests";
 /// Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// A pool that scales within seconds. Settings may follow, and then groups.
+pub const QUICK_POOL: &str = "[heartbeats]\ninterval = '200ms'\n[pools.default]\nmin_machines = 0\n\
+                              plan_interval = '200ms'\nempty_grace = '500ms'\ndrain_grace = '300ms'\nheadroom_window = '0s'\n";
+/// Each machine holds two default sandboxes.
+pub const SMALL_GROUP: &str = "[pools.default.groups.small]\ncpu_millis = 1000\nmemory_mib = 1024\n";
+
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
@@ -90,7 +96,7 @@ pub struct Cluster {
     pub home: Home,
 }
 
-/// Kills whatever sandboxes a failed test leaves under it.
+/// Kills whatever sandboxes and local machines a failed test leaves under it.
 pub struct Home(TempDir);
 
 impl Home {
@@ -105,7 +111,11 @@ impl Home {
 
 impl Drop for Home {
     fn drop(&mut self) {
-        let agents = fs::read_dir(self.path().join("agents")).into_iter().flatten();
+        let machines = self.path().join("executor/machines");
+        for pid in processes_with(&machines.to_string_lossy()) {
+            signal(pid, rustix::process::Signal::KILL);
+        }
+        let agents = [self.path().join("agents"), machines].into_iter().flat_map(fs::read_dir).flatten();
         for folder in agents.flat_map(|agent| sandbox_folders(&agent.unwrap().path())) {
             let is_running =
                 fs::File::open(folder.join("outcome")).is_ok_and(|file| file.try_lock().is_err());
@@ -178,6 +188,24 @@ impl Cluster {
         let mut command = self.cli(&format!("agent --id {id} {options} --data"));
         command.arg(self.agent_folder(id));
         Process::start(command, self.home.path().join(format!("agent-{id}.log")))
+    }
+
+    /// Provider `local`, for pool `default`.
+    pub fn start_executor(&self, options: &str) -> Process {
+        let mut command = self.cli(&format!("executor --provider local --interval 200ms {options} --data"));
+        command.arg(self.home.path().join("executor"));
+        Process::start(command, self.home.path().join("executor.log"))
+    }
+
+    /// Every decision that the stream has, with its subject.
+    pub async fn decisions(&self) -> Vec<(String, Value)> {
+        let stream = self.bus().await.jetstream().get_stream("SANDFLEET_local_DECISIONS").await.unwrap();
+        let mut decisions = Vec::new();
+        for sequence in 1..=stream.cached_info().state.last_sequence {
+            let message = stream.get_raw_message(sequence).await.unwrap();
+            decisions.push((message.subject.to_string(), serde_json::from_slice(&message.payload).unwrap()));
+        }
+        decisions
     }
 
     /// Worker `w1`, with bubblewrap, ready.

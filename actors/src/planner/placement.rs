@@ -17,10 +17,12 @@ use super::queue::Queue;
 use super::silence::Census;
 use crate::journal::Batch;
 use crate::sandbox::{Action, Phase, ending, grant};
-use crate::{Receipt, SandboxRecord, Settings};
+use crate::{Algorithm, Receipt, SandboxRecord, Settings};
 
 /// After workers change, waiting claims are told why they still wait at most this often.
 const EXPLAIN_PAUSE: Duration = Duration::from_secs(1);
+/// How many waiting claims an empty machine looks at for leases like its first.
+const MOST_COMPARED: usize = 1024;
 
 pub(super) struct Planner {
     pub pool: PoolId,
@@ -256,10 +258,41 @@ impl Planner {
         }
         // Overdue claims leave first, so that none is placed after its time.
         self.end_overdue(step);
+        let is_scaled = !step.settings.pool(&self.pool).groups.is_empty();
+        let mut sorts_by_lease = is_scaled
+            && step.settings.scheduler.algorithm == Algorithm::Lease
+            && self.members.get(worker).is_some_and(|member| member.reserved.slots == 0);
         while let Some(member) = self.members.get(worker).filter(|member| member.availability.takes_claims)
             && let Some(claim) = self.queue.take_best_for(&member.availability, amounts(member.room()))
         {
+            let (priority, deadline) = (claim.spec.priority, self.deadline(&claim, step));
             self.offer_or_queue(claim, Some(worker), step);
+            if std::mem::take(&mut sorts_by_lease) {
+                self.fill_with_like_leases(worker, priority, deadline, step);
+            }
+        }
+    }
+
+    /// A burst would otherwise leave a long lease on each of its new machines, and none could go for hours.
+    /// Each machine has taken the first claim of the queue, so none is passed over for long.
+    fn fill_with_like_leases(
+        &mut self,
+        worker: Uid,
+        priority: u32,
+        deadline: Timestamp,
+        step: &mut Step<'_>,
+    ) {
+        let peers = self.queue.claims().take(MOST_COMPARED).filter(|claim| claim.spec.priority == priority);
+        let distance = |other: Timestamp| (other.since(deadline), deadline.since(other));
+        let mut peers: Vec<_> =
+            peers.map(|claim| (distance(self.deadline(claim, step)), claim.rank())).collect();
+        peers.sort_unstable();
+        for (_, (_, _, uid)) in peers {
+            if let Some(member) = self.members.get(worker)
+                && let Some(claim) = self.queue.take_if_it_fits(uid, &member.availability, member.room())
+            {
+                self.offer_or_queue(claim, Some(worker), step);
+            }
         }
     }
 

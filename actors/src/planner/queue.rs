@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
-use sandfleet_events::{Labels, Timestamp, Uid};
+use sandfleet_events::{Labels, Resources, Timestamp, Uid};
 
 use super::Availability;
 use super::fit_tree::{Amounts, End, FitTree};
@@ -78,6 +78,19 @@ impl Queue {
         let &(_, _, uid) =
             matching.filter_map(|(_, tree)| tree.find(&.., End::First, inverted(room), &is_allowed)).min()?;
         self.take(uid)
+    }
+
+    pub(super) fn take_if_it_fits(
+        &mut self,
+        uid: Uid,
+        worker: &Availability,
+        room: Resources,
+    ) -> Option<Box<SandboxRecord>> {
+        let (claim, _) = self.claims.get(&uid)?;
+        let fits = room.holds(claim.spec.size())
+            && worker.labels.satisfy(&claim.spec.selector)
+            && !claim.has_failed_on(&worker.id);
+        fits.then(|| self.take(uid))?
     }
 
     pub fn next_give_up_time(&self) -> Option<Timestamp> {

@@ -173,3 +173,15 @@ async fn headroom_spares_a_rising_load_most_of_its_waiting() {
     }
     assert!(waited[0] > 50 && waited[1] < 15, "{waited:?}");
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn the_long_leases_of_a_burst_share_one_of_its_new_machines() {
+    let mut cloud = Cloud::with(json!({})).await;
+    for number in 0..16 {
+        cloud
+            .claim_all(number..number + 1, json!({"ttl_seconds": if number % 4 == 3 { 9000 } else { 60 }}))
+            .await;
+    }
+    cloud.run(400).await;
+    assert_eq!((cloud.created().len(), cloud.ids().len(), cloud.running()), (4, 1, 4));
+}

@@ -67,6 +67,7 @@ pub struct PoolEvent {
 #[non_exhaustive]
 pub enum PoolChange {
     Configured {
+        #[serde(deserialize_with = "crate::pool::known_settings")]
         settings: Arc<PoolSettings>,
     },
     /// Every machine that it has now is to be replaced.
@@ -81,39 +82,17 @@ pub enum PoolChange {
         reason: String,
     },
     /// The inventory has a machine that the planner did not ask for.
-    MachineAdopted {
-        machine: WorkerId,
-        group: GroupId,
-        found_at: Timestamp,
-    },
+    MachineAdopted { machine: WorkerId, group: GroupId, found_at: Timestamp },
     /// Its worker is ready for the first time.
-    MachineBooted {
-        machine: WorkerId,
-        booted_at: Timestamp,
-    },
+    MachineBooted { machine: WorkerId, booted_at: Timestamp },
     /// `successor` will take the place of `machine`.
-    SuccessorChosen {
-        machine: WorkerId,
-        successor: WorkerId,
-    },
+    SuccessorChosen { machine: WorkerId, successor: WorkerId },
     /// It is also the tombstone: no worker can register under this id again.
-    ScaledIn {
-        machine: WorkerId,
-        uid: Option<Uid>,
-        reason: String,
-    },
+    ScaledIn { machine: WorkerId, uid: Option<Uid>, reason: String },
     /// Neither the inventory nor a worker is left of it.
-    MachineGone {
-        machine: WorkerId,
-    },
+    MachineGone { machine: WorkerId },
     /// Other groups are tried first up to `until`, and this one not at all before `retry_at`.
-    GroupBackedOff {
-        group: GroupId,
-        since: Timestamp,
-        retry_at: Timestamp,
-        until: Timestamp,
-        reason: String,
-    },
+    GroupBackedOff { group: GroupId, since: Timestamp, retry_at: Timestamp, until: Timestamp, reason: String },
 }
 
 impl PoolChange {

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use crate::feed::object;
 use crate::resources::within;
 use crate::{ApiError, Encoding, GroupId, Labels, PoolId, Resources, duration_within};
 
@@ -27,7 +28,7 @@ const YEAR: Duration = Duration::from_hours(365 * 24);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Pool {
     pub id: PoolId,
-    #[serde(flatten)]
+    #[serde(flatten, deserialize_with = "known_settings")]
     pub settings: Arc<PoolSettings>,
     /// The events that first and last set its settings. Both are 0 while it has only the defaults.
     pub create_index: u64,
@@ -126,6 +127,22 @@ pub struct Group {
     pub labels: Labels,
 }
 
+/// A file or a request is told of an unknown key. The log and replies may have one from a later release.
+pub(crate) fn known_settings<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Arc<PoolSettings>, D::Error> {
+    let (known, known_in_group) =
+        (object(&PoolSettings::default()), object(&Group::new(Resources::default())));
+    let mut fields = Map::deserialize(deserializer)?;
+    fields.retain(|name, _| known.contains_key(name));
+    let groups =
+        fields.get_mut("groups").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut);
+    for group in groups.filter_map(Value::as_object_mut) {
+        group.retain(|name, _| known_in_group.contains_key(name));
+    }
+    serde_json::from_value(fields.into()).map_err(serde::de::Error::custom)
+}
+
 fn default_slots() -> u32 {
     DEFAULT_SLOTS
 }
@@ -182,7 +199,7 @@ impl PoolSettings {
     /// The other fields of a [`Pool`] are ignored, so that one can be sent back as it was read.
     pub fn changed_by(&self, mut changes: Map<String, Value>) -> Result<Self, ApiError> {
         changes.retain(|name, _| !["id", "create_index", "modify_index"].contains(&name.as_str()));
-        let mut fields = crate::feed::object(self);
+        let mut fields = object(self);
         fields.extend(changes);
         Encoding::Json.decode(&Encoding::Json.encode(&fields))
     }
@@ -269,6 +286,16 @@ mod tests {
             let error = changed(changes).unwrap_err();
             assert!(error.message.starts_with(key), "{error}");
         }
+    }
+
+    #[test]
+    fn the_log_may_have_settings_from_a_later_release() {
+        let settings = json!({"spare_machines": 2, "new": 1, "groups": {"a": {"cpu_millis": 1, "memory_mib": 1, "new": 1}}});
+        let logged = Encoding::MessagePack.encode(&json!({"Configured": {"settings": settings}}));
+        let Ok(crate::PoolChange::Configured { settings }) = Encoding::MessagePack.decode(&logged) else {
+            panic!()
+        };
+        assert_eq!((settings.spare_machines, settings.groups.len()), (2, 1));
     }
 
     #[test]

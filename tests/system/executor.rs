@@ -101,16 +101,17 @@ async fn a_roll_replaces_a_real_machine_once_its_sandbox_has_ended() {
 }
 
 /// A cloud that keeps a file for each machine, and notes each call. Group `scarce` is sold out.
-fn start_command_executor(cluster: &Cluster) -> Process {
+/// Its list fails until the folder `cloud` is made.
+fn start_command_executor(cluster: &Cluster, way: &str) -> Process {
     let home = cluster.home.path();
-    fs::create_dir(home.join("cloud")).unwrap();
     let programs = r#"
         create = ["sh", "-c", 'echo "create $*" >>calls; [ "$2" != scarce ] && echo "$1 $2 UP" >"cloud/$1"', "-", "{id}", "{group}", "{labels}"]
         delete = ["sh", "-c", 'echo "delete $1" >>calls; rm -f "cloud/$1"', "-", "{id}"]
         list = ["find", "cloud", "-type", "f", "-exec", "cat", "{}", "+"]
         states = {UP = "running"}"#;
     fs::write(home.join("programs.toml"), programs).unwrap();
-    let mut command = cluster.cli("executor --provider command --interval 200ms --config programs.toml");
+    let mut command =
+        cluster.cli(&format!("executor --provider command --interval 200ms --config programs.toml {way}"));
     command.current_dir(home);
     Process::start(command, home.join("executor.log"))
 }
@@ -128,7 +129,8 @@ async fn a_sold_out_group_is_retried_then_passed_over_and_a_label_is_never_run()
     let groups = "labels = {note = '$(touch hacked); x'}\n[pools.default.groups.scarce]\ncpu_millis = 1000\nmemory_mib = 1024\npriority = 1";
     let cluster =
         Cluster::start(&format!("{QUICK_POOL}expanders = ['priority']\n{SMALL_GROUP}{groups}")).await;
-    let _executor = start_command_executor(&cluster);
+    fs::create_dir(cluster.home.path().join("cloud")).unwrap();
+    let _executor = start_command_executor(&cluster, "");
     cluster.http.post("sandboxes?wait=none", json!({})).await;
     let last =
         eventually("it creates", async || calls(&cluster).into_iter().find(|call| call.contains(" small ")))
@@ -139,28 +141,31 @@ async fn a_sold_out_group_is_retried_then_passed_over_and_a_label_is_never_run()
 }
 
 #[tokio::test]
-async fn an_executor_that_starts_late_does_not_act_on_what_has_been_overtaken() {
-    let cluster = Cluster::start(&format!("{QUICK_POOL}boot_timeout = '300ms'\n{SMALL_GROUP}")).await;
-    cluster.http.post("sandboxes?wait=none", json!({"id": "a"})).await;
-    until_logged(&cluster, "PoolScaledIn").await;
-    cluster.http.delete("sandboxes/a").await;
-    let count = async |kind: &str| {
-        cluster.decisions().await.iter().filter(|(subject, _)| subject.ends_with(kind)).count()
-    };
-    until("all has timed out", async || {
-        count("scale_in").await > 0 && count("scale_in").await == count("scale_out").await
-    })
-    .await;
+async fn an_executor_that_was_held_up_does_not_act_on_what_has_been_overtaken() {
+    for way in ["", "--http"] {
+        let cluster = Cluster::start(&format!("{QUICK_POOL}boot_timeout = '2s'\n{SMALL_GROUP}")).await;
+        let _executor = start_command_executor(&cluster, way);
+        cluster.http.post("sandboxes?wait=none", json!({"id": "a"})).await;
+        until_logged(&cluster, "PoolScaledIn").await;
+        cluster.http.delete("sandboxes/a").await;
+        let count = async |kind: &str| {
+            cluster.decisions().await.iter().filter(|(subject, _)| subject.ends_with(kind)).count()
+        };
+        until("all has timed out", async || {
+            count("scale_in").await > 0 && count("scale_in").await == count("scale_out").await
+        })
+        .await;
 
-    let _executor = start_command_executor(&cluster);
-    cluster.http.until("pools/default/plan", json!({"machines": []})).await;
-    cluster.http.raw("PUT", "pools/default", r#"{"boot_timeout": "5m", "min_machines": 1}"#).await;
-    let wanted = eventually("it is asked for", async || {
-        cluster.http.get("pools/default/plan").await.1["machines"][0]["id"].as_str().map(str::to_owned)
-    })
-    .await;
-    until("it creates", async || !calls(&cluster).is_empty()).await;
-    assert_eq!(calls(&cluster), [format!("create {wanted} small ")]);
+        fs::create_dir(cluster.home.path().join("cloud")).unwrap();
+        cluster.http.until("pools/default/plan", json!({"machines": []})).await;
+        cluster.http.raw("PUT", "pools/default", r#"{"boot_timeout": "5m", "min_machines": 1}"#).await;
+        let wanted = eventually("it is asked for", async || {
+            cluster.http.get("pools/default/plan").await.1["machines"][0]["id"].as_str().map(str::to_owned)
+        })
+        .await;
+        until("it creates", async || !calls(&cluster).is_empty()).await;
+        assert_eq!(calls(&cluster), [format!("create {wanted} small ")]);
+    }
 }
 
 #[tokio::test]

@@ -193,7 +193,7 @@ impl<'a> Round<'a> {
             (Stage::Silent, _) | (_, None) => Default::default(),
             (_, Some(worker)) => (worker.room(), Cow::Borrowed(&worker.availability.labels)),
         };
-        let need = (is_occupied && stage != Stage::Resting).then_some(Need::Sandboxes);
+        let need = is_occupied.then_some(Need::Sandboxes);
         Some(Bin {
             id: machine.id.clone(),
             machine: Some(position),

@@ -13,6 +13,8 @@ use crate::worker::{Directive, Liveness};
 
 /// How long a machine that has gone still shows what its group is like.
 const SAMPLE_LIFE: Duration = Duration::from_mins(30);
+/// The agent of a worker that an operator has deleted is back within this, if it still runs.
+const RETURN_GRACE: Duration = Duration::from_secs(30);
 
 /// The last inventory.
 pub(super) struct Listing {
@@ -47,6 +49,7 @@ impl Round<'_> {
             }
         }
         self.memory.waited_for_since.retain(|id, _| self.record.machines.contains_key(id));
+        self.memory.blamed.retain(|id| self.record.machines.contains_key(id));
     }
 
     /// Since when the machine has been awaited in vain: its worker, or after a `scale_in` its end.
@@ -106,20 +109,26 @@ impl Round<'_> {
 
     fn follow_present(&mut self, id: &WorkerId, machine: &MachineRecord) {
         let liveness = self.workers.get(id).and_then(|worker| worker.availability.liveness);
-        if liveness.is_some() {
-            self.memory.waited_for_since.insert(id.clone(), self.facts.now);
-        }
         if liveness == Some(Liveness::Ready) {
+            self.memory.waited_for_since.insert(id.clone(), self.facts.now);
             self.take_sample(id, machine);
         }
         if liveness.is_some() && machine.booted_at.is_none() {
             self.record(PoolChange::MachineBooted { machine: id.clone(), booted_at: self.facts.now });
         }
-        // One that was asked for and has not booted may be yet to come.
-        let has_existed = machine.booted_at.is_some() || machine.asked_as.is_none();
         let is_unlisted = self.fresh_listing().is_some_and(|listing| !listing.machines.contains_key(id));
-        if has_existed && is_unlisted && liveness.is_none_or(|liveness| liveness == Liveness::Lost) {
+        if !is_unlisted || liveness.is_some_and(|liveness| liveness != Liveness::Lost) {
+            return;
+        }
+        if liveness.is_some() || machine.asked_as.is_none() || self.other_pool_of(id).is_some() {
             self.forget(id);
+        } else if machine.booted_at.is_some()
+            && self.waited_for_since(id, machine) + RETURN_GRACE <= self.facts.now
+        {
+            // Nothing else would overtake its `scale_out`, for an executor that reads that again.
+            self.steps
+                .unregistered
+                .push((id.clone(), "it has no worker, and the inventory has lost it".to_owned()));
         }
     }
 

@@ -48,6 +48,7 @@ impl Round<'_> {
             asked_at: self.facts.now,
             reason: format!("{} of group {group} {}{how}", machines.len(), purpose(option.sandboxes())),
         });
+        *self.paid_for.entry(group.clone()).or_default() += option.machines;
         let first = self.machines.len();
         for id in &machines {
             self.machines.push(self.look_at(id));
@@ -88,11 +89,8 @@ impl Round<'_> {
 
     /// How many more machines of the group the two maximums allow.
     pub(super) fn room_in(&self, name: &GroupId, group: &Group) -> u32 {
-        let paid_for = || self.machines.iter().filter(|machine| machine.is_paid_for());
-        let in_pool = self.facts.settings.max_machines.saturating_sub(paid_for().count() as u32);
-        let in_group = |most: u32| {
-            most.saturating_sub(paid_for().filter(|machine| machine.record.group == *name).count() as u32)
-        };
+        let in_pool = self.facts.settings.max_machines.saturating_sub(self.paid_for.values().sum());
+        let in_group = |most: u32| most.saturating_sub(self.paid_for.get(name).copied().unwrap_or(0));
         group.max_machines.map_or(in_pool, |most| in_pool.min(in_group(most)))
     }
 

@@ -6,17 +6,20 @@ use humantime::format_duration;
 use sandfleet_events::{Standing, WorkerState};
 
 use super::round::Round;
-use super::survey::Machine;
+use super::survey::{Flaw, Machine};
 use crate::worker::{Directive, Liveness};
 
 impl Round<'_> {
-    /// Those whose worker is lost or was never heard. They hold nothing, so they need no grace.
+    /// Those whose worker is lost or was never heard. They hold nothing, so they need no grace,
+    /// but there is a pause after each budget of them.
     pub(super) fn remove_the_dead(&mut self) {
         let is_dead = |machine: &Machine<'_>| {
             machine.standing == Standing::Leaving
                 && machine.liveness().is_none_or(|liveness| liveness == Liveness::Lost)
         };
-        let mut budget = self.budget(|_| false);
+        let (settings, now) = (self.facts.settings, self.facts.now);
+        let has_paused = self.memory.buried_at + settings.drain_grace.max(settings.plan_interval) <= now;
+        let mut budget = if has_paused { self.budget(|_| false) } else { 0 };
         for position in self.those(is_dead) {
             let machine = &self.machines[position];
             let Some(flaw) = machine.flaw else { continue };
@@ -24,12 +27,17 @@ impl Round<'_> {
             // The planner may always take back what it asked for and never got.
             if has_booted || machine.record.asked_as.is_none() {
                 let Some(rest) = budget.checked_sub(1).filter(|_| machine.may_go) else { continue };
-                budget = rest;
+                (budget, self.memory.buried_at) = (rest, now);
             }
             if !has_booted {
                 self.back_off_for(position);
             }
             self.scale_in(position, flaw.to_string());
+        }
+        for machine in self.those(|machine| machine.flaw == Some(Flaw::InOtherPool)) {
+            if self.memory.blamed.insert(self.machines[machine].id.clone()) {
+                self.back_off_for(machine);
+            }
         }
     }
 

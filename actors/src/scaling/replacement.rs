@@ -1,6 +1,8 @@
 //! Machines that must go while they hold sandboxes, or while the pool needs their room.
 
-use sandfleet_events::{PoolChange, Standing};
+use std::collections::HashMap;
+
+use sandfleet_events::{PoolChange, Standing, WorkerId};
 
 use super::allotment::Need;
 use super::growth::Order;
@@ -8,15 +10,31 @@ use super::round::Round;
 use super::survey::{Flaw, Machine};
 use crate::worker::{Directive, Liveness};
 
+/// Machines that can be successors.
+struct Candidates {
+    dependable: HashMap<WorkerId, usize>,
+    resting: Vec<usize>,
+}
+
 impl Round<'_> {
     pub(super) fn replace(&mut self) {
+        let dependable = self.those(|machine| {
+            !matches!(machine.standing, Standing::Leaving | Standing::Removed | Standing::Held)
+        });
+        let candidates = &mut Candidates {
+            dependable: dependable
+                .into_iter()
+                .map(|machine| (self.machines[machine].id.clone(), machine))
+                .collect(),
+            resting: self.those(|machine| machine.standing == Standing::Resting),
+        };
         let is_on_notice =
             |machine: &Machine<'_>| machine.worker.is_some_and(|worker| worker.availability.is_on_notice);
         for machine in self.those(is_on_notice) {
-            self.follow_successor_or_choose(machine, "which drains with a deadline");
+            self.follow_successor_or_choose(machine, "which drains with a deadline", candidates);
         }
         self.cordon_the_faulty();
-        self.replace_the_outdated();
+        self.replace_the_outdated(candidates);
     }
 
     /// They give the plan no room, so whatever needed theirs gets other machines.
@@ -27,21 +45,25 @@ impl Round<'_> {
                 && !machine.is_retired()
                 && machine.liveness().is_some_and(|liveness| liveness != Liveness::Lost)
         };
-        let budget = self.budget(|machine| is_faulty(machine) && machine.is_cordoned);
-        for machine in self
-            .those(|machine| is_faulty(machine) && machine.may_go && !machine.is_cordoned)
-            .into_iter()
-            .take(budget)
-        {
-            self.cordon_for_flaw(machine);
-            if self.machines[machine].flaw == Some(Flaw::FailsStarts) {
-                self.back_off_for(machine);
+        // One with a long lease must not hold the empty ones up.
+        for is_empty in [true, false] {
+            let is_meant =
+                |machine: &Machine<'_>| is_faulty(machine) && (machine.sandboxes() == 0) == is_empty;
+            let budget = self.budget(|machine| is_meant(machine) && machine.is_cordoned);
+            let mut faulty =
+                self.those(|machine| is_meant(machine) && machine.may_go && !machine.is_cordoned);
+            faulty.sort_by_key(|&machine| self.machines[machine].sandboxes());
+            for machine in faulty.into_iter().take(budget) {
+                self.cordon_for_flaw(machine);
+                if self.machines[machine].flaw == Some(Flaw::FailsStarts) {
+                    self.back_off_for(machine);
+                }
             }
         }
     }
 
     /// Each serves until its successor does, so a group that cannot boot costs the pool nothing.
-    fn replace_the_outdated(&mut self) {
+    fn replace_the_outdated(&mut self, candidates: &mut Candidates) {
         let has_begun = |machine: &Machine<'_>| machine.is_cordoned || machine.record.successor.is_some();
         let mut budget = self.budget(|machine| {
             machine.is_outdated() && machine.standing != Standing::Held && has_begun(machine)
@@ -50,17 +72,17 @@ impl Round<'_> {
             machine.is_outdated() && machine.standing == Standing::Serving && machine.may_go
         });
         outdated.sort_by_key(|&machine| self.machines[machine].sandboxes());
+        let is_full_and_sound = self.is_full_and_sound();
         for machine in outdated {
             if !has_begun(&self.machines[machine]) {
                 let Some(rest) = budget.checked_sub(1) else { continue };
                 budget = rest;
             }
             let why = format!("because {}", self.machines[machine].flaw.unwrap_or(Flaw::Rolled));
-            let may_leave = match self.follow_successor_or_choose(machine, &why) {
-                Some(successor) => self.machines[successor].standing == Standing::Serving,
-                None => self.is_full_and_sound(),
-            };
-            if may_leave {
+            let successor = self.follow_successor_or_choose(machine, &why, candidates);
+            if successor
+                .map_or(is_full_and_sound, |successor| self.machines[successor].standing == Standing::Serving)
+            {
                 self.cordon_for_flaw(machine);
             }
         }
@@ -85,16 +107,19 @@ impl Round<'_> {
     }
 
     /// None if it has no successor, and none can be had now.
-    fn follow_successor_or_choose(&mut self, machine: usize, why: &str) -> Option<usize> {
+    fn follow_successor_or_choose(
+        &mut self,
+        machine: usize,
+        why: &str,
+        candidates: &mut Candidates,
+    ) -> Option<usize> {
         let (id, record) = (self.machines[machine].id.clone(), self.machines[machine].record.clone());
-        let is_to_be_counted_on = |machine: &Machine<'_>| {
-            !matches!(machine.standing, Standing::Leaving | Standing::Removed | Standing::Held)
-        };
         let chosen =
-            |other: &Machine<'_>| Some(&other.id) == record.successor.as_ref() && is_to_be_counted_on(other);
-        let successor = self.machines.iter().position(chosen).or_else(|| {
+            record.successor.as_ref().and_then(|successor| candidates.dependable.get(successor).copied());
+        let successor = chosen.or_else(|| {
             let purpose = format!("to replace machine {id}, {why}");
-            let resting = self.machines.iter().position(|other| other.standing == Standing::Resting);
+            let resting = std::iter::from_fn(|| candidates.resting.pop())
+                .find(|&other| self.machines[other].standing == Standing::Resting);
             let order = Order::Machines { count: 1, like: Some(&record.group) };
             let successor = resting.or_else(|| self.scale_out(order, &|_| purpose.clone())?.next())?;
             let successor_id = self.machines[successor].id.clone();

@@ -72,7 +72,7 @@ impl Round<'_> {
         }
         for position in self.those(|machine| machine.worker.is_none()) {
             let machine = &self.machines[position];
-            if let Some(pool) = self.other_pool_of(machine) {
+            if let Some(pool) = self.other_pool_of(&machine.id) {
                 self.warn(format!(
                     "the worker of machine {} has joined pool {pool}: start its agent with the right --pool",
                     machine.id
@@ -122,7 +122,9 @@ fn deletion(machine: &Machine<'_>) -> Option<Deletion> {
 fn describe(machine: &Machine<'_>) -> PlannedMachine {
     let reason = match (&machine.record.removal, machine.standing, machine.flaw, machine.need) {
         (Some(removal), ..) => removal.reason.clone(),
-        (_, Standing::Held, ..) => "an operator has cordoned or drained it".to_owned(),
+        (_, Standing::Held, ..) if machine.worker.is_some() => {
+            "an operator has cordoned or drained it".to_owned()
+        }
         (_, _, Some(flaw), _) => flaw.to_string(),
         (_, _, _, Some(need)) => format!("it is needed {need}"),
         _ => "it is not needed".to_owned(),

@@ -1,6 +1,6 @@
 //! One plan. The rules in this folder are methods of [`Round`], and need no runtime.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use rand::rngs::StdRng;
 use sandfleet_events::{GroupId, Plan, PoolChange, Standing, Timestamp, WorkerId};
@@ -25,12 +25,16 @@ pub(super) struct Memory {
     pub samples: BTreeMap<GroupId, Sample>,
     /// When each machine last had a worker, or its last `scale_in`.
     pub waited_for_since: HashMap<WorkerId, Timestamp>,
+    /// Machines in another pool whose group has been backed off for it.
+    pub blamed: HashSet<WorkerId>,
+    /// When a batch of dead machines was last removed.
+    pub buried_at: Timestamp,
 }
 
 impl Memory {
     pub fn new(random: StdRng, term_began: Timestamp) -> Self {
-        let (listing, demand, advice, samples, waited_for_since) = Default::default();
-        Self { term_began, random, listing, demand, advice, samples, waited_for_since }
+        let (listing, demand, advice, samples, waited_for_since, blamed, buried_at) = Default::default();
+        Self { term_began, random, listing, demand, advice, samples, waited_for_since, blamed, buried_at }
     }
 }
 
@@ -41,6 +45,8 @@ pub(super) struct Round<'a> {
     pub workers: HashMap<&'a WorkerId, &'a Member>,
     /// In the order in which the pool got them. Each rule keeps them as they will be once it has acted.
     pub machines: Vec<Machine<'a>>,
+    /// How many machines of each group count against the maximums.
+    pub paid_for: BTreeMap<GroupId, u32>,
     pub headroom: Headroom,
     pub warnings: Vec<String>,
     changes: Vec<PoolChange>,
@@ -50,8 +56,8 @@ pub(super) struct Round<'a> {
 impl<'a> Round<'a> {
     pub fn new(facts: &'a Facts<'a>, record: &'a mut PoolRecord, memory: &'a mut Memory) -> Self {
         let workers = facts.members.iter().map(|member| (&member.availability.id, member)).collect();
-        let (machines, headroom, warnings, changes, steps) = Default::default();
-        Self { facts, record, memory, workers, machines, headroom, warnings, changes, steps }
+        let (machines, paid_for, headroom, warnings, changes, steps) = Default::default();
+        Self { facts, record, memory, workers, machines, paid_for, headroom, warnings, changes, steps }
     }
 
     pub fn run(mut self) -> (Plan, Vec<PoolChange>, Steps) {
@@ -100,9 +106,17 @@ impl<'a> Round<'a> {
 
     /// How many more machines may start to leave, beside those that `is_leaving` picks.
     pub fn budget(&self, is_leaving: impl Fn(&Machine<'_>) -> bool) -> usize {
-        let present = || self.machines.iter().filter(|machine| machine.standing != Standing::Removed);
-        let allowed = present().count() * self.facts.settings.budget_percent as usize / 100;
-        allowed.max(1).saturating_sub(present().filter(|machine| is_leaving(machine)).count())
+        let count = |is_meant: &dyn Fn(&Machine<'_>) -> bool| {
+            self.machines
+                .iter()
+                .filter(|machine| machine.standing != Standing::Removed && is_meant(machine))
+                .count()
+        };
+        // Successors on their way must not raise the budget that asked for them.
+        let present = count(&|machine| machine.standing != Standing::Booting);
+        (present * self.facts.settings.budget_percent as usize / 100)
+            .max(1)
+            .saturating_sub(count(&is_leaving))
     }
 
     fn lift_own_cordons(&mut self) {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use sandfleet_events::executor::MachineState;
-use sandfleet_events::{Owner, Standing, WorkerId, WorkerState};
+use sandfleet_events::{Owner, PoolId, Standing, WorkerId, WorkerState};
 
 use super::allotment::Need;
 use super::round::Round;
@@ -31,6 +31,8 @@ pub(super) struct Machine<'a> {
 pub(super) enum Flaw {
     #[strum(to_string = "its worker did not register within boot_timeout")]
     Unregistered,
+    #[strum(to_string = "its worker has joined another pool")]
+    InOtherPool,
     #[strum(to_string = "the executor reports that it failed")]
     Failed,
     #[strum(to_string = "its worker is lost")]
@@ -84,6 +86,7 @@ impl Machine<'_> {
         match self.flaw {
             _ if self.record.removal.is_some() => Standing::Removed,
             _ if is_held => Standing::Held,
+            Some(Flaw::InOtherPool) => Standing::Held,
             Some(flaw) if self.is_cordoned || !flaw.is_age() => Standing::Leaving,
             _ if self.record.booted_at.is_none() => Standing::Booting,
             _ if self.liveness() != Some(Liveness::Ready) => Standing::Silent,
@@ -97,6 +100,9 @@ impl<'a> Round<'a> {
     pub(super) fn survey(&mut self) {
         self.machines = self.record.machines.keys().map(|id| self.look_at(id)).collect();
         self.machines.sort_by_key(|machine| machine.record.number);
+        for machine in self.machines.iter().filter(|machine| machine.is_paid_for()) {
+            *self.paid_for.entry(machine.record.group.clone()).or_default() += 1;
+        }
         self.mark_those_over_the_maximum();
     }
 
@@ -121,10 +127,10 @@ impl<'a> Round<'a> {
 
     fn flaw_of(&self, machine: &Machine<'_>) -> Option<Flaw> {
         let (settings, now, liveness) = (self.facts.settings, self.facts.now, machine.liveness());
-        if machine.worker.is_none() && self.other_pool_of(machine).is_some() {
-            return None;
-        }
         let is_overdue = self.waited_for_since(&machine.id, &machine.record) + settings.boot_timeout <= now;
+        if machine.worker.is_none() && self.other_pool_of(&machine.id).is_some() {
+            return is_overdue.then_some(Flaw::InOtherPool);
+        }
         let age = machine.record.booted_at.map(|booted_at| now.since(booted_at));
         let flaws = [
             (Flaw::Failed, machine.listed == Some(MachineState::Failed) && liveness != Some(Liveness::Ready)),
@@ -139,8 +145,8 @@ impl<'a> Round<'a> {
     }
 
     /// Its agent was started with another pool's name, so it can be neither used nor removed.
-    pub(super) fn other_pool_of(&self, machine: &Machine<'_>) -> Option<sandfleet_events::PoolId> {
-        self.facts.view.pool_of_worker(&machine.id).filter(|pool| pool != self.facts.pool)
+    pub(super) fn other_pool_of(&self, id: &WorkerId) -> Option<PoolId> {
+        self.facts.view.pool_of_worker(id).filter(|pool| pool != self.facts.pool)
     }
 
     /// The maximum has been lowered. The emptiest go, and those that are cordoned stay chosen.

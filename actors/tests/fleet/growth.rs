@@ -129,7 +129,6 @@ async fn machines_that_are_less_than_their_group_promised_do_not_multiply() {
     for (truth, warning) in [
         (json!({"capacity": {"cpu_millis": 1900, "memory_mib": 4096, "slots": 64}}), "offer only 1.9 CPU"),
         (json!({"labels": {}}), "lack some of its labels"),
-        (json!({"pool": "other"}), "has joined pool other"),
     ] {
         let mut cloud = Cloud::with(json!({"groups": {"a": group(json!({"labels": {"gpu": "yes"}}))}})).await;
         cloud.agent_says = truth;

@@ -63,10 +63,7 @@ async fn a_lost_machine_is_replaced_whether_or_not_the_inventory_still_has_it() 
         assert_eq!((cloud.running(), cloud.created().len()), (1, 2));
         cloud.run(100).await;
         assert_eq!(cloud.reason("s0"), Some(Reason::WorkerLost));
-        assert_eq!(
-            (cloud.created().len(), cloud.workers().len(), cloud.decided("scale_in")),
-            (3, 2, is_listed.into())
-        );
+        assert_eq!((cloud.created().len(), cloud.workers().len(), cloud.decided("scale_in")), (3, 2, 1));
     }
 }
 
@@ -126,4 +123,20 @@ async fn a_machine_past_the_maximum_age_is_replaced() {
     cloud.run(200).await;
     assert!(cloud.created().len() == 2 && cloud.ids().len() == 1 && cloud.ids() != old);
     assert_eq!(cloud.decisions.last().unwrap().reason, "it is older than max_machine_age");
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_machine_that_joins_another_pool_is_left_alone_and_stalls_nothing() {
+    let mut cloud = two_groups(json!({})).await;
+    cloud.agent_says = json!({"pool": "other"});
+    cloud.claim_all(0..1, json!({})).await;
+    cloud.run(60).await;
+    assert!(cloud.warns("has joined pool other").await);
+    let stray = cloud.ids().remove(0);
+    cloud.agent_says = json!({});
+    cloud.run(900).await;
+    assert_eq!((cloud.created(), cloud.running(), cloud.decided("scale_in")), (vec!["a", "b"], 1, 0));
+    cloud.destroy(&stray);
+    cloud.run(2).await;
+    assert_eq!(cloud.plan().await.machines.len(), 1);
 }

@@ -193,3 +193,26 @@ async fn an_inventory_for_a_pool_with_no_groups_changes_nothing() {
     pass(900).await;
     assert_eq!(cloud.events().len(), before);
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn an_occupied_machine_never_holds_the_empty_ones_up_as_the_maximum_falls_and_rises() {
+    let mut cloud = idle(5, json!({"empty_grace": "1h"})).await;
+    cloud.claim_all(5..7, json!({"cpu_millis": 2000})).await;
+    cloud.configure(json!({"max_machines": 1})).await.unwrap();
+    cloud.run(120).await;
+    assert_eq!((cloud.ids().len(), cloud.in_state(WorkerState::Cordoned)), (2, 1));
+    cloud.configure(json!({"max_machines": 5})).await.unwrap();
+    cloud.run(2).await;
+    assert_eq!((cloud.running(), cloud.in_state(WorkerState::Active)), (2, 2));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn listed_machines_that_never_register_go_one_budget_at_a_time() {
+    let mut cloud = Cloud::with(json!({"drain_grace": "1m"})).await;
+    cloud.boot = 86_400;
+    (0..50).for_each(|number| cloud.rent(&format!("m{number}"), "a", json!({})));
+    cloud.until(|cloud| cloud.decided("scale_in") > 0).await;
+    cloud.run(55).await;
+    assert_eq!(cloud.decided("scale_in"), 10);
+    cloud.until(|cloud| cloud.ids().is_empty()).await;
+}

@@ -1,5 +1,6 @@
 //! `sandfleet executor`
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use hyper::Method;
 use sandfleet_agent::DriverKind;
 use sandfleet_bus::internal::Bus;
 use sandfleet_events::executor::{Inventory, STALE_AFTER};
-use sandfleet_events::{Plan, PoolId, WorkerId, duration_within};
+use sandfleet_events::{Plan, PoolId, Standing, WorkerId, duration_within};
 use sandfleet_executor::{CommandProvider, ControlPlane, Decisions, Goal, LocalProvider, Programs, Provider};
 use sandfleet_server::read_toml;
 use secrecy::ExposeSecret;
@@ -88,7 +89,8 @@ async fn serve(global: &Global, options: &Options, provider: impl Provider) -> a
     if options.http {
         let client = global.client()?;
         tracing::info!(%pool, "the executor has started, and follows the plan over HTTP");
-        sandfleet_executor::run(PlanOverHttp { client, pool }, provider, interval).await;
+        sandfleet_executor::run(PlanOverHttp { client, pool, asked: HashSet::new() }, provider, interval)
+            .await;
     } else {
         let (nats, region) = global.bus()?;
         let bus = Bus::connect_patiently(&nats, &region, &format!("sandfleet executor {pool}")).await?;
@@ -102,6 +104,8 @@ async fn serve(global: &Global, options: &Options, provider: impl Provider) -> a
 struct PlanOverHttp {
     client: Client,
     pool: PoolId,
+    /// The plan stops saying to create a machine once it is reported, which may be before it is created.
+    asked: HashSet<WorkerId>,
 }
 
 impl ControlPlane for PlanOverHttp {
@@ -109,9 +113,14 @@ impl ControlPlane for PlanOverHttp {
 
     async fn read_goals(&mut self, add: impl FnMut(Goal)) -> anyhow::Result<()> {
         let call = Call::get(format_args!("pools/{}/plan", self.pool));
-        let Plan { create, delete, .. } = self.client.call(&call).await.context("cannot read the plan")?;
+        let Plan { create, delete, machines, .. } =
+            self.client.call(&call).await.context("cannot read the plan")?;
+        let booting = machines.into_iter().filter(|machine| machine.standing == Standing::Booting);
+        let booting: HashSet<_> = booting.map(|machine| machine.id).collect();
+        self.asked.extend(create.iter().map(|machine| machine.id.clone()));
+        let withdrawals = self.asked.extract_if(|id| !booting.contains(id)).map(Goal::Withdraw);
         let deletions = delete.into_iter().map(|deletion| Goal::Delete(deletion.id));
-        create.into_iter().map(Goal::Create).chain(deletions).for_each(add);
+        create.into_iter().map(Goal::Create).chain(deletions).chain(withdrawals).for_each(add);
         Ok(())
     }
 

@@ -113,7 +113,7 @@ impl Decisions {
 impl Goal {
     fn machine(&self) -> &WorkerId {
         match self {
-            Self::Create(Creation { id, .. }) | Self::Delete(id) => id,
+            Self::Create(Creation { id, .. }) | Self::Delete(id) | Self::Withdraw(id) => id,
         }
     }
 }

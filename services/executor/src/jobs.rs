@@ -79,6 +79,11 @@ impl Jobs {
                 }
                 self.doom(id);
             }
+            Goal::Withdraw(id) => {
+                if self.by_machine.get(&id).is_some_and(|job| matches!(job.stage, Stage::ToCreate(_))) {
+                    self.by_machine.remove(&id);
+                }
+            }
         }
     }
 
@@ -200,6 +205,7 @@ mod tests {
         for (goals, listed) in [
             ([create.clone(), delete.clone()], vec![]),
             ([delete, create.clone()], vec![]),
+            ([create.clone(), Goal::Withdraw(creation().id)], vec![]),
             ([create.clone(), create], vec![machine(MachineState::Running)]),
         ] {
             let (mut jobs, now) = given(goals);

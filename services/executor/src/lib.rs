@@ -31,6 +31,8 @@ const REMINDER: Duration = Duration::from_secs(30);
 pub enum Goal {
     Create(Creation),
     Delete(WorkerId),
+    /// It need no longer be created. If it exists, it stays.
+    Withdraw(WorkerId),
 }
 
 pub trait ControlPlane {

@@ -77,8 +77,9 @@ pub(super) fn time(cell: &str, order: DateOrder) -> anyhow::Result<Timestamp> {
         let time = TIMES.iter().find_map(|format| NaiveTime::parse_from_str(rest, format).ok())?;
         Some(date.and_time(time).and_utc())
     };
-    let zoned =
-        DateTime::parse_from_rfc3339(cell).or_else(|_| DateTime::parse_from_str(cell, "%F %T%.f %#z")).ok();
+    let zoned = ["%FT%T%.f %#z", "%F %T%.f %#z"]
+        .into_iter()
+        .find_map(|format| DateTime::parse_from_str(cell, format).ok());
     let time =
         zoned.map(|time| time.to_utc()).or_else(|| slashed.into_iter().chain(DATES).find_map(in_format));
     let time = time.filter(|time| time.timestamp() >= 0).map(Timestamp::from);

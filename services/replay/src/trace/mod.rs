@@ -210,6 +210,7 @@ mod tests {
             format!("{HEADER}1/12/2026 11:00:00 PM,\"1,200\",3600,2000,4096,\r1/13/2026 12:00:01 AM,1.5,60,500,512"),
             format!("{HEADER}12/01/2026 23:00:00,1200,3600,2000,4096\n13/01/2026 00:00:01,1.5,60,500,512"),
             plain.replace("2026-01-13T00:00:01Z", "2026-01-13 02:00:01+02:00"),
+            plain.replace('Z', "+0000"),
         ];
         for bytes in saved.iter().map(String::as_bytes).chain([&utf16[..]]) {
             assert_eq!(Trace::parse(bytes).unwrap(), Trace::parse(plain.as_bytes()).unwrap());

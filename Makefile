@@ -18,6 +18,7 @@ lint: ## Check formatting, lints and types
 	scripts/setup.sh lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy -p sandfleet --no-default-features --locked -- -D warnings
 	shellcheck .ci/run scripts/*.sh
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check

@@ -108,6 +108,7 @@ fn explain<'de, T: Deserialize<'de>, D: Deserializer<'de>>(again: D, error: &dyn
     };
     let message = message.replace("expected u64", "expected a whole number, 0 or more");
     let message = message.replace("expected u32", "expected a whole number from 0 to 4294967295");
+    let message = message.replace("expected a duration", "expected a duration with a unit, such as 90s");
     ApiError::invalid(shortened(&message, MAX_ERROR_CHARS))
 }
 

@@ -1,5 +1,6 @@
 //! What executors and the server say to each other. Unknown fields are ignored, so that versions can mix.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -32,7 +33,13 @@ impl Inventory {
         if self.machines.len() > MAX_LISTED {
             return Err(ApiError::invalid(format!("machines: are too many: list at most {MAX_LISTED}")));
         }
-        Ok(())
+        let mut seen = HashSet::new();
+        match self.machines.iter().find(|machine| !seen.insert(&machine.id)) {
+            Some(Machine { id, .. }) => {
+                Err(ApiError::invalid(format!("machines: has {id} twice: list each once")))
+            }
+            None => Ok(()),
+        }
     }
 }
 

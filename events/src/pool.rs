@@ -201,7 +201,8 @@ impl PoolSettings {
         changes.retain(|name, _| !["id", "create_index", "modify_index"].contains(&name.as_str()));
         let mut fields = object(self);
         fields.extend(changes);
-        Encoding::Json.decode(&Encoding::Json.encode(&fields))
+        // An error in JSON would name a position in a text that nobody wrote.
+        Encoding::MessagePack.decode(&Encoding::MessagePack.encode(&fields))
     }
 
     /// Refuses values that could not work. Each message starts with the key at fault.

@@ -37,10 +37,11 @@ async fn hours_and_waits_are_those_worked_out_by_hand_and_a_long_sandbox_is_rene
         ("02:00:00", 1, 1, 33),
     ];
     let (_, output, _) = simulate(&home, &rows, "--json --log events.jsonl").await;
-    let expected = json!({"machine_hours": 3.0, "lower_bound_hours": 3.0, "waited_share": 0.5, "unserved": 1, "wait_p99_seconds": 90.25});
+    let expected = json!({"machine_hours": 3.0, "lower_bound_hours": 3.0, "waited_share": 0.5, "unserved": 1, "wait_p99_seconds": 900.0});
     assert_has(&lines(&output)[0], expected);
     let log = fs::read_to_string(home.path().join("events.jsonl")).unwrap();
     assert!(lines(&log).iter().any(|event| event["type"] == "SandboxRenewed") && !log.contains("expired"));
+    assert_eq!(lines(&simulate(&home, &rows[..3], "--json").await.1)[0]["wait_p99_seconds"], 90.25);
     assert_eq!(simulate(&home, &rows, "--json --log events.jsonl").await.1, output);
     assert_eq!(fs::read_to_string(home.path().join("events.jsonl")).unwrap(), log);
 }

@@ -19,12 +19,14 @@ impl Members {
         deadline: Timestamp,
         now: Timestamp,
     ) -> Option<Uid> {
-        let end = match algorithm {
-            Algorithm::Lease => return self.choose_by_lease(claim, deadline, now),
-            Algorithm::Binpack => End::First,
-            Algorithm::Spread => End::Last,
+        let need = amounts(claim.spec.size());
+        let chosen = match algorithm {
+            Algorithm::Lease => self.choose_by_lease(claim, deadline, now),
+            Algorithm::Binpack => self.find(By::Room, End::First, claim, need).map(|member| member.uid),
+            Algorithm::Spread => self.find(By::Room, End::Last, claim, need).map(|member| member.uid),
         };
-        self.find(By::Room, end, claim, amounts(claim.spec.size())).map(|member| member.uid)
+        // Each new lease on an outdated machine would hold its replacement up.
+        chosen.or_else(|| self.find(By::RoomOfOutdated, End::First, claim, need).map(|member| member.uid))
     }
 
     /// A machine is paid for up to its horizon, so a claim should move a horizon as little as it can.

@@ -215,12 +215,15 @@ impl PlannerActor {
         };
         let (plan, changes);
         (plan, changes, self.scaling) = self.scaler.plan(&facts);
+        let (outdated, caps) =
+            (std::mem::take(&mut self.scaling.outdated), step.settings.pool(&self.planner.pool));
+        self.planner.members.set_outdated(outdated, caps, step.now);
         changes.into_iter().for_each(|change| self.record(change, step));
         plan
     }
 
     fn carry_out_scaling(&mut self, ctx: &mut Context<Self>) {
-        let Steps { directives, unregistered, question } = std::mem::take(&mut self.scaling);
+        let Steps { directives, unregistered, question, .. } = std::mem::take(&mut self.scaling);
         for (worker, directive) in directives {
             self.workers[&worker].do_send(WorkerCommand::Direct(directive));
         }

@@ -16,11 +16,14 @@ pub(crate) struct Members {
     by_uid: UidMap<Member>,
     /// Each claim that has been offered or bound.
     reservations: UidMap<Reservation>,
-    /// These three hold the workers that take claims.
+    /// These hold the workers that take claims. An outdated one is only in the last two.
     by_room: Index,
     by_horizon: Index,
+    outdated_by_room: Index,
     by_capacity: Index,
     all_by_capacity: Index,
+    /// Those whose machines await their replacement.
+    outdated: BTreeSet<Uid>,
     /// What all the reservations take.
     pub load: Load,
     total_capacity: Load,
@@ -47,6 +50,7 @@ pub(crate) struct Reservation {
 /// What workers are searched by.
 pub(super) enum By {
     Room,
+    RoomOfOutdated,
     /// The horizon, if it is within these times, and then the room.
     Horizon(RangeInclusive<Timestamp>),
     /// The room that they would have if they were empty.
@@ -106,8 +110,12 @@ impl Members {
         let member = Member { uid, availability, usable, reserved, deadlines, quiet_since };
         let labels = &member.availability.labels;
         if member.availability.takes_claims {
-            self.by_room.insert(uid, labels.clone(), NO_TIME, member.room());
-            self.by_horizon.insert(uid, labels.clone(), member.horizon(), member.room());
+            if self.outdated.contains(&uid) {
+                self.outdated_by_room.insert(uid, labels.clone(), NO_TIME, member.room());
+            } else {
+                self.by_room.insert(uid, labels.clone(), NO_TIME, member.room());
+                self.by_horizon.insert(uid, labels.clone(), member.horizon(), member.room());
+            }
             self.by_capacity.insert(uid, labels.clone(), NO_TIME, usable);
         }
         self.all_by_capacity.insert(uid, labels.clone(), NO_TIME, usable);
@@ -115,11 +123,24 @@ impl Members {
         self.by_uid.insert(uid, member);
     }
 
+    pub(super) fn set_outdated(&mut self, outdated: BTreeSet<Uid>, caps: &PoolSettings, now: Timestamp) {
+        let before = std::mem::replace(&mut self.outdated, outdated);
+        for uid in before.symmetric_difference(&self.outdated).copied().collect::<Vec<_>>() {
+            if let Some(member) = self.get(uid) {
+                self.set(uid, member.availability.clone(), caps, now);
+            }
+        }
+    }
+
     pub(super) fn remove(&mut self, uid: Uid) -> Option<Member> {
         let member = self.by_uid.remove(&uid)?;
-        for index in
-            [&mut self.by_room, &mut self.by_horizon, &mut self.by_capacity, &mut self.all_by_capacity]
-        {
+        for index in [
+            &mut self.by_room,
+            &mut self.by_horizon,
+            &mut self.outdated_by_room,
+            &mut self.by_capacity,
+            &mut self.all_by_capacity,
+        ] {
             index.remove(uid);
         }
         self.total_capacity = self.total_capacity - member.usable.into();
@@ -158,6 +179,7 @@ impl Members {
         if let Some(member) = self.by_uid.get_mut(&worker) {
             change(member);
             self.by_room.update(worker, NO_TIME, member.room());
+            self.outdated_by_room.update(worker, NO_TIME, member.room());
             self.by_horizon.update(worker, member.horizon(), member.room());
         }
     }
@@ -166,6 +188,7 @@ impl Members {
     pub(super) fn find(&mut self, by: By, end: End, claim: &SandboxRecord, need: Amounts) -> Option<&Member> {
         let (index, times) = match by {
             By::Room => (&mut self.by_room, ANY_TIME),
+            By::RoomOfOutdated => (&mut self.outdated_by_room, ANY_TIME),
             By::Horizon(times) => (&mut self.by_horizon, times),
             By::Capacity => (&mut self.by_capacity, ANY_TIME),
             By::CapacityOfAll => (&mut self.all_by_capacity, ANY_TIME),

@@ -71,7 +71,7 @@ impl Planner {
         if worker.is_none() && waiting_in_region >= most {
             return Err(ApiError::overloaded(format!(
                 "{}, and the queue is at its limit of {most} claims: try again later",
-                self.why_it_waits(&claim)
+                self.why_it_waits(&claim, step.settings)
             )));
         }
         let receipt = claim.receipt(true);
@@ -168,10 +168,16 @@ impl Planner {
             let (reason, message) = if is_expired {
                 (
                     Reason::Expired,
-                    format!("its shutdown_time passed in the queue: {}", self.why_it_waits(&claim)),
+                    format!(
+                        "its shutdown_time passed in the queue: {}",
+                        self.why_it_waits(&claim, step.settings)
+                    ),
                 )
             } else {
-                (Reason::NoCapacity, format!("it found no room in {waited}: {}", self.why_it_waits(&claim)))
+                (
+                    Reason::NoCapacity,
+                    format!("it found no room in {waited}: {}", self.why_it_waits(&claim, step.settings)),
+                )
             };
             step.batch.record(claim.record(Ending { message: Some(message), ..ending(reason, step.now) }));
         }
@@ -243,7 +249,7 @@ impl Planner {
     }
 
     fn enqueue(&mut self, mut claim: Box<SandboxRecord>, step: &mut Step<'_>) {
-        let message = self.why_it_waits(&claim);
+        let message = self.why_it_waits(&claim, step.settings);
         if !matches!(&claim.phase, Phase::Pending { why: Some(why) } if *why == message) {
             step.batch.record(claim.record(SandboxChange::Waiting { message }));
         }
@@ -303,7 +309,16 @@ impl Planner {
         }
     }
 
-    fn why_it_waits(&mut self, claim: &SandboxRecord) -> String {
+    fn why_it_waits(&mut self, claim: &SandboxRecord, settings: &Settings) -> String {
+        let (why, pool) = (self.why_no_worker_holds(claim), &self.pool);
+        if settings.pool(pool).groups.is_empty() {
+            why
+        } else {
+            format!("{why} (see `sandfleet pool plan {pool}`)")
+        }
+    }
+
+    fn why_no_worker_holds(&mut self, claim: &SandboxRecord) -> String {
         let (pool, size, selector) = (self.pool.clone(), claim.spec.size(), &claim.spec.selector);
         let matching = if selector.is_empty() { "" } else { " that matches the selector" };
         if self.members.is_empty() {

@@ -18,7 +18,7 @@ mod round;
 mod state;
 mod survey;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -69,6 +69,8 @@ pub(crate) struct Steps {
     pub directives: Vec<(Uid, Directive)>,
     /// Machines without a worker that are to be scaled in, each with the reason.
     pub unregistered: Vec<(WorkerId, String)>,
+    /// The workers that placement should turn to last.
+    pub outdated: BTreeSet<Uid>,
     /// For the remote expander.
     pub question: Option<Vec<Expansion>>,
 }

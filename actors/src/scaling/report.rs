@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use sandfleet_events::executor::MachineState;
 use sandfleet_events::{Creation, Deletion, Plan, PlannedMachine, Standing};
 
 use super::allotment::Need;
@@ -12,7 +13,10 @@ impl Round<'_> {
     pub(super) fn report(&mut self) -> Plan {
         if !self.facts.settings.groups.is_empty() {
             self.warn_of_inventory();
+            self.warn_of_machines();
             self.warn_of_groups();
+        } else if !self.machines.is_empty() || self.memory.listing.is_some() {
+            self.warn("the pool has machines or an executor, and no groups, so none is added or removed: give it a group".to_owned());
         }
         let mut needs = BTreeMap::new();
         for need in
@@ -23,6 +27,9 @@ impl Round<'_> {
         let reason = match needs.iter().map(|(need, count)| format!("{count} {need}")).collect::<Vec<_>>() {
             _ if self.facts.settings.groups.is_empty() => {
                 "the pool has no groups, so it is not scaled".to_owned()
+            }
+            parts if parts.is_empty() && self.facts.queue.len() > 0 => {
+                "no machine can be added now".to_owned()
             }
             parts if parts.is_empty() => "nothing needs a machine".to_owned(),
             parts => parts.join(", "),
@@ -70,15 +77,35 @@ impl Round<'_> {
                     .to_owned(),
             );
         }
-        for position in self.those(|machine| machine.worker.is_none()) {
-            let machine = &self.machines[position];
-            if let Some(pool) = self.other_pool_of(&machine.id) {
-                self.warn(format!(
-                    "the worker of machine {} has joined pool {pool}: start its agent with the right --pool",
-                    machine.id
-                ));
+    }
+
+    fn warn_of_machines(&mut self) {
+        let warning = |machine: &Machine<'_>| {
+            let (id, is_booting) = (&machine.id, machine.standing == Standing::Booting);
+            if let Some(pool) = machine.worker.is_none().then(|| self.other_pool_of(id)).flatten() {
+                Some(format!(
+                    "the worker of machine {id} has joined pool {pool}: start its agent with the right --pool"
+                ))
+            } else if is_booting && machine.record.asked_as.is_none() {
+                Some(format!(
+                    "machine {id} was not asked for, and is deleted unless it registers within boot_timeout: list only this pool's"
+                ))
+            } else {
+                let is_doubted =
+                    machine.standing == Standing::Serving && machine.listed == Some(MachineState::Failed);
+                is_doubted.then(|| {
+                    format!(
+                        "machine {id} is reported as failed, and serves on while its worker beats: drain it"
+                    )
+                })
             }
-        }
+        };
+        self.machines
+            .iter()
+            .filter_map(warning)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|warning| self.warn(warning));
     }
 
     fn warn_of_groups(&mut self) {
@@ -123,7 +150,19 @@ fn describe(machine: &Machine<'_>) -> PlannedMachine {
     let reason = match (&machine.record.removal, machine.standing, machine.flaw, machine.need) {
         (Some(removal), ..) => removal.reason.clone(),
         (_, Standing::Held, ..) if machine.worker.is_some() => {
-            "an operator has cordoned or drained it".to_owned()
+            match machine.worker.is_some_and(|worker| worker.availability.cordoned_by.is_some()) {
+                true => "an operator has cordoned it: drain it to have it removed".to_owned(),
+                false => "an operator has drained it. It goes once it is empty".to_owned(),
+            }
+        }
+        (_, Standing::Serving, Some(flaw), _) if machine.record.successor.is_some() => {
+            format!("{flaw}, and it serves until its successor does")
+        }
+        (_, Standing::Serving, Some(flaw), _) => {
+            format!("{flaw}, and it waits its turn within budget_percent")
+        }
+        (_, Standing::Leaving, Some(flaw), _) if machine.sandboxes() > 0 => {
+            format!("{flaw}. It goes once it is empty")
         }
         (_, _, Some(flaw), _) => flaw.to_string(),
         (_, _, _, Some(need)) => format!("it is needed {need}"),

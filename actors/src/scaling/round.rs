@@ -72,6 +72,8 @@ impl<'a> Round<'a> {
             self.allot();
             self.remove_the_unneeded();
             self.memory.advice.end_round();
+            let outdated = self.machines.iter().filter(|machine| machine.is_outdated());
+            self.steps.outdated = outdated.filter_map(|machine| Some(machine.worker?.uid)).collect();
         }
         (self.report(), self.changes, self.steps)
     }

@@ -33,7 +33,7 @@ pub(super) enum Flaw {
     Unregistered,
     #[strum(to_string = "its worker has joined another pool")]
     InOtherPool,
-    #[strum(to_string = "the executor reports that it failed")]
+    #[strum(to_string = "the executor reports that it failed, and its log says why")]
     Failed,
     #[strum(to_string = "its worker is lost")]
     Lost,
@@ -109,6 +109,7 @@ impl<'a> Round<'a> {
     pub(super) fn look_at(&self, id: &WorkerId) -> Machine<'a> {
         let (record, worker) = (self.record.machines[id].clone(), self.workers.get(id).copied());
         let listed = self.memory.listing.as_ref().and_then(|listing| Some(listing.machines.get(id)?.state));
+        let is_scaled = !self.facts.settings.groups.is_empty();
         let mut machine = Machine {
             id: id.clone(),
             record,
@@ -120,7 +121,7 @@ impl<'a> Round<'a> {
             flaw: None,
             need: None,
         };
-        machine.flaw = self.flaw_of(&machine);
+        machine.flaw = self.flaw_of(&machine).filter(|_| is_scaled);
         machine.standing = machine.judge();
         machine
     }

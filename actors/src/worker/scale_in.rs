@@ -34,7 +34,7 @@ impl Step<'_> {
                 self.scale_in(reason);
             }
             Directive::Forget if self.worker.is_tombstoned || self.is_lost_or_unheard() => {
-                self.record(WorkerChange::Deleting { reason: Reason::WorkerLost });
+                self.record(WorkerChange::Deleting { reason: Reason::WorkerDeleted });
             }
             _ => {}
         }

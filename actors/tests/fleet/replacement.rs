@@ -140,3 +140,17 @@ async fn a_machine_that_joins_another_pool_is_left_alone_and_stalls_nothing() {
     cloud.run(2).await;
     assert_eq!(cloud.plan().await.machines.len(), 1);
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn during_a_roll_an_old_machine_gets_a_claim_only_if_no_new_one_has_room() {
+    let mut cloud = Cloud::with(json!({"min_machines": 3})).await;
+    cloud.claim_all(0..3, json!({"cpu_millis": 1500})).await;
+    cloud.run(60).await;
+    let old = cloud.ids();
+    cloud.leader.fleet.roll(PoolId::default()).await.unwrap();
+    cloud.run(60).await;
+    cloud.claim_all(3..8, json!({})).await;
+    cloud.run(1).await;
+    let is_on_old = |number| old.contains(&cloud.worker_of(&format!("s{number}")));
+    assert_eq!([3, 4, 5, 6, 7].map(is_on_old), [false, false, false, false, true]);
+}

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use clap::Args;
 use sandfleet_bus::internal::{Bus, NatsUrl};
-use sandfleet_events::{ServerStatus, Worker, WorkerState};
+use sandfleet_events::{Plan, Pool, ServerStatus, Worker, WorkerState};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 
@@ -130,7 +130,21 @@ async fn check_server(client: &Client) -> Vec<Check> {
         );
         Ok(format!("{open} of {} ready and active", workers.len()))
     };
-    vec![server, Check::of("workers", counting.await, Verdict::Warning)]
+    vec![
+        server,
+        Check::of("workers", counting.await, Verdict::Warning),
+        Check::of("scaling", check_plans(client).await, Verdict::Warning),
+    ]
+}
+
+async fn check_plans(client: &Client) -> anyhow::Result<String> {
+    let pools = client.all::<Pool>(&Call::get("pools")).await?.items;
+    for Pool { id, .. } in &pools {
+        let plan: Plan = client.call(&Call::get(format_args!("pools/{id}/plan"))).await?;
+        ensure!(plan.warnings.is_empty(), "pool {id}: {}", plan.warnings.join("; "));
+    }
+    let scaled = pools.iter().filter(|pool| !pool.settings.groups.is_empty()).count();
+    Ok(format!("{scaled} of {} pools are scaled, and no plan has a warning", pools.len()))
 }
 
 async fn check_nats(global: &Global) -> anyhow::Result<String> {

@@ -63,6 +63,10 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     ensure!(options.provider == ProviderKind::Command, "--config is for --provider command: leave it out");
     let provider =
         CommandProvider { pool: options.pool.clone(), programs: read_toml(path, Programs::check)? };
+    for program in provider.programs.names().filter(|name| !name.contains('{') && which::which(name).is_err())
+    {
+        tracing::warn!("{program:?} is not a program here: install it, or correct {}", path.display());
+    }
     until_stopped(serve(global, &options, provider)).await
 }
 

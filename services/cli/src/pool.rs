@@ -1,6 +1,6 @@
 //! `sandfleet pool`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -40,8 +40,13 @@ pub enum PoolCommand {
         #[arg(long, value_name = "INDEX")]
         cas: Option<u64>,
     },
-    /// Give each pool in a settings file exactly the settings that it has there
-    Apply { file: PathBuf },
+    /// Give each pool in a settings file exactly the settings that it has there. What it omits is reset
+    Apply {
+        file: PathBuf,
+        /// Only say what would change
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Show how many machines a pool should have, and why
     Plan {
         #[arg(default_value_t)]
@@ -64,16 +69,7 @@ pub async fn run(global: &Global, command: PoolCommand) -> anyhow::Result<()> {
         PoolCommand::Set { pool, changes, cas } => {
             show_pool(global, &set(&client, &pool, &changes, cas).await?)?
         }
-        PoolCommand::Apply { file } => {
-            let pools = read_settings(Some(&file))?.pools;
-            ensure!(!pools.is_empty(), "{} has no [pools.NAME]: add one", file.display());
-            let mut applied = Vec::<Pool>::new();
-            for (pool, settings) in pools {
-                let call = Call::new(Method::PUT, path(&pool)).json(&settings);
-                applied.push(client.call(&call).await.with_context(|| format!("pool {pool}"))?);
-            }
-            if global.json { applied.iter().try_for_each(output::json) } else { output::rows(&applied) }?;
-        }
+        PoolCommand::Apply { file, dry_run } => apply_file(global, &client, &file, dry_run).await?,
         PoolCommand::Plan { pool } => show_plan(global, &client.call(&plan_of(&pool)).await?)?,
         PoolCommand::Roll { pool, wait } => {
             let before = client.call(&plan_of(&pool)).await?;
@@ -92,15 +88,44 @@ fn plan_of(pool: &PoolId) -> Call {
     Call::get(format_args!("pools/{pool}/plan"))
 }
 
-async fn set(client: &Client, pool: &PoolId, changes: &[String], cas: Option<u64>) -> anyhow::Result<Pool> {
-    let mut fields: Map<String, Value> = match client.call(&Call::get(path(pool))).await {
+/// With no fields if there is no such pool.
+async fn read(client: &Client, pool: &PoolId) -> anyhow::Result<Map<String, Value>> {
+    match client.call(&Call::get(path(pool))).await {
         Err(error)
             if error.downcast_ref::<ApiError>().is_some_and(|error| error.code == ErrorCode::NotFound) =>
         {
-            Map::new()
+            output::note(format_args!("pool {pool} is new"));
+            Ok(Map::new())
         }
-        read => read?,
-    };
+        read => read,
+    }
+}
+
+async fn apply_file(global: &Global, client: &Client, file: &Path, is_dry_run: bool) -> anyhow::Result<()> {
+    let pools = read_settings(Some(file))?.pools;
+    ensure!(!pools.is_empty(), "{} has no [pools.NAME]: add one", file.display());
+    let mut applied = Vec::<Pool>::new();
+    for (pool, settings) in pools {
+        let wanted = serde_json::to_value(&settings)?;
+        for (key, before) in read(client, &pool).await? {
+            if let Some(after) = wanted.get(&key).filter(|&after| *after != before) {
+                output::note(format_args!("pool {pool}: {key} changes from {before} to {after}"));
+            }
+        }
+        if !is_dry_run {
+            let call = Call::new(Method::PUT, path(&pool)).json(&settings);
+            applied.push(client.call(&call).await.with_context(|| format!("pool {pool}"))?);
+        }
+    }
+    Ok(if global.json || is_dry_run {
+        applied.iter().try_for_each(output::json)
+    } else {
+        output::rows(&applied)
+    }?)
+}
+
+async fn set(client: &Client, pool: &PoolId, changes: &[String], cas: Option<u64>) -> anyhow::Result<Pool> {
+    let mut fields = read(client, pool).await?;
     let cas = cas.or(fields.get("modify_index").and_then(Value::as_u64)).unwrap_or(0);
     changes.iter().try_for_each(|change| apply(&mut fields, change))?;
     client.call(&Call::new(Method::PUT, path(pool)).with("cas", [cas]).json(&fields)).await

@@ -51,7 +51,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     for Outcome { config, unserved, claims, .. } in outcomes.iter().filter(|outcome| outcome.unserved > 0) {
         output::note(format_args!(
             "with {config}, {unserved} of {claims} claims were never served: no group holds them, \
-             or they passed max_wait or max_waiting. They count as having waited"
+             or they passed max_wait or max_waiting. They count as having waited, and cost nothing"
         ));
     }
     Ok(())
@@ -71,6 +71,12 @@ fn simulate(options: &Options) -> anyhow::Result<Vec<Outcome>> {
             output.display()
         );
     }
+    let is_svg =
+        |path: &&PathBuf| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
+    ensure!(
+        options.plot.iter().all(|path| is_svg(&path)),
+        "--plot writes SVG: give it a name that ends with .svg"
+    );
     let trace = Trace::read(&options.trace)?;
     let simulations: Vec<_> =
         options.config.iter().map(|path| prepare(options, path)).collect::<Result<_, _>>()?;
@@ -112,8 +118,17 @@ fn cannot_write(path: &Path) -> String {
 }
 
 impl Shown for Outcome {
-    const COLUMNS: &[&str] =
-        &["config", "machine_hours", "lower_bound", "cost", "waited_over_1s", "wait_p99", "peak", "created"];
+    const COLUMNS: &[&str] = &[
+        "config",
+        "machine_hours",
+        "lower_bound",
+        "cost",
+        "waited_over_1s",
+        "wait_p99",
+        "unserved",
+        "peak",
+        "created",
+    ];
 
     fn row(&self) -> Vec<String> {
         vec![
@@ -123,6 +138,7 @@ impl Shown for Outcome {
             or_empty(self.cost.map(|cost| format!("{cost:.2}"))),
             format!("{:.2}%", self.waited_share * 100.0),
             format!("{:.0}s", self.wait_p99_seconds),
+            self.unserved.to_string(),
             self.peak_machines.to_string(),
             self.machines_created.to_string(),
         ]

@@ -71,6 +71,9 @@ impl Simulation {
             self.boot < pool.boot_timeout,
             "no machine would boot in time: lower --boot, or raise boot_timeout"
         );
+        let may_grow =
+            pool.max_machines > 0 && pool.groups.values().any(|group| group.max_machines != Some(0));
+        ensure!(may_grow, "the fleet starts with one machine: raise max_machines");
         Ok((id, pool))
     }
 
@@ -83,6 +86,7 @@ impl Simulation {
         let clock = Arc::new(VirtualClock::starting_at(trace.start() - self.boot - WARM_UP));
         let (view, log) = (Arc::<View>::default(), Arc::new(CheckedLog::new(self.log)));
         let ((wire, orders), pace) = (mpsc::unbounded_channel(), self.settings.heartbeats.pace());
+        let max_wait = self.settings.leases.max_wait;
         let candidate = Candidate {
             server: Uid(self.seed).into(),
             first_token: None,
@@ -101,7 +105,7 @@ impl Simulation {
             region.sleep_until(trace.start()).await;
             let changes = serde_json::from_value(serde_json::to_value(&settings)?)?;
             region.fleet.configure(region.pool.clone(), changes, None).await?;
-            users::play(&region, trace).await
+            users::play(&region, trace, max_wait).await
         };
         let waits = tokio::select! {
             biased;

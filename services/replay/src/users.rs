@@ -20,8 +20,12 @@ pub(crate) struct Wait {
     pub is_served: bool,
 }
 
-/// Returns once every claim is placed or given up.
-pub(crate) async fn play(region: &Rc<Region>, trace: &Trace) -> anyhow::Result<Vec<Wait>> {
+/// Returns once every claim is placed or given up. One that is refused counts as having waited for `max_wait`.
+pub(crate) async fn play(
+    region: &Rc<Region>,
+    trace: &Trace,
+    max_wait: Duration,
+) -> anyhow::Result<Vec<Wait>> {
     let (mut waiting, mut waits) = (JoinSet::new(), Vec::with_capacity(trace.rows.len()));
     for &row in &trace.rows {
         region.sleep_until(row.arrival).await;
@@ -30,7 +34,7 @@ pub(crate) async fn play(region: &Rc<Region>, trace: &Trace) -> anyhow::Result<V
         match region.fleet.claim(TenantId::default(), claim.validate()?).await {
             Ok(receipt) => drop(waiting.spawn_local(wait_for_room(Rc::clone(region), row, receipt))),
             Err(error) if error.code == ErrorCode::NoLeader => return Err(error.into()),
-            Err(_) => waits.push(Wait { duration: Duration::ZERO, is_served: false }),
+            Err(_) => waits.push(Wait { duration: max_wait, is_served: false }),
         }
         while let Some(wait) = waiting.try_join_next() {
             waits.push(wait??);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, bail};
 use sandfleet_events::excerpt;
-use sandfleet_events::executor::{Machine, MachineState};
+use sandfleet_events::executor::{Inventory, Machine, MachineState};
 use serde::Deserialize;
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -32,7 +32,7 @@ struct Rows {
 /// Lines of `ID GROUP STATE`, or JSON: a list of `{id, group, state}`, bare or under `machines`.
 pub(super) fn read(output: &[u8], states: &BTreeMap<String, ListedState>) -> anyhow::Result<Vec<Machine>> {
     let text = str::from_utf8(output).context("the output is not UTF-8")?.trim_start_matches('\u{feff}');
-    let not_json = "the output is not a JSON list of {id, group, state}";
+    let not_json = "the output is not a JSON list of {id, group, state}, bare or under `machines`";
     let rows = match text.trim_start().chars().next() {
         Some('[') => serde_json::from_str(text).context(not_json)?,
         Some('{') => serde_json::from_str::<Rows>(text).context(not_json)?.machines,
@@ -43,7 +43,11 @@ pub(super) fn read(output: &[u8], states: &BTreeMap<String, ListedState>) -> any
             .map(row)
             .collect::<Result<_, _>>()?,
     };
-    rows.iter().filter_map(|row| machine(row, states).transpose()).collect()
+    let inventory = Inventory::new(
+        rows.iter().filter_map(|row| machine(row, states).transpose()).collect::<Result<_, _>>()?,
+    );
+    inventory.check()?;
+    Ok(inventory.machines)
 }
 
 fn row((line, number): (&str, usize)) -> anyhow::Result<Row> {
@@ -63,7 +67,7 @@ fn machine(row: &Row, states: &BTreeMap<String, ListedState>) -> anyhow::Result<
         Some(ListedState::Failed) => MachineState::Failed,
         Some(ListedState::Gone) => return Ok(None),
         None => bail!(
-            "machine {} has state {}: under [states], say whether that is booting, running, failed or gone",
+            "machine {} has state {}: under [states], say whether that is booting, running, failed or gone. If it is a header, leave it out",
             excerpt(&row.id),
             excerpt(&row.state)
         ),
@@ -98,6 +102,7 @@ mod tests {
     fn one_bad_line_refuses_the_whole_list() {
         assert!(listed("a g running\nPlease log in first").unwrap_err().starts_with("line 2 is"));
         assert!(listed("a g running\nb g sleepy").unwrap_err().contains("under [states]"));
+        assert!(listed("a g running\na g failed").unwrap_err().contains("has a twice"));
         assert!(listed("../a g running").unwrap_err().contains("not a valid worker id"));
     }
 }

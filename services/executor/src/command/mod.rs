@@ -38,6 +38,10 @@ fn default_timeout() -> Duration {
 }
 
 impl Programs {
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        [&self.create, &self.delete, &self.list].into_iter().filter_map(|arguments| arguments.first())
+    }
+
     pub fn check(&self) -> anyhow::Result<()> {
         let programs = [
             ("create", &self.create, PLACEHOLDERS.len()),

@@ -22,6 +22,7 @@ use crate::Provider;
 const MACHINE_FILE: &str = "machine";
 /// Tells an agent that has died from one that a dying executor never started.
 const STARTED_FILE: &str = "started";
+const TRASH_FOLDER: &str = "trash";
 const LOG_FILE: &str = "agent.log";
 const STOP_CHECKS: u32 = 100;
 const STOP_PAUSE: Duration = Duration::from_millis(20);
@@ -46,6 +47,10 @@ impl LocalProvider {
 
     fn folder(&self, id: &WorkerId) -> PathBuf {
         self.machines.join(id.as_str())
+    }
+
+    fn empty_trash(&self) {
+        let _ = fs::remove_dir_all(self.machines.with_file_name(TRASH_FOLDER));
     }
 
     /// By their machine's folder.
@@ -105,10 +110,14 @@ impl Provider for LocalProvider {
         self.stop_agent(&folder).await?;
         // A lost machine may still run some, which would go with a real one.
         remove_sandboxes(&folder).await?;
-        match fs::remove_dir_all(&folder) {
-            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
-            _ => Ok(()),
+        if !folder.exists() {
+            return Ok(());
         }
+        // A crash must not leave half a folder, which no list would show.
+        self.empty_trash();
+        fs::rename(&folder, self.machines.with_file_name(TRASH_FOLDER))?;
+        self.empty_trash();
+        Ok(())
     }
 
     async fn list(&self) -> anyhow::Result<Vec<Machine>> {

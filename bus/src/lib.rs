@@ -18,6 +18,7 @@ mod client;
 mod connection;
 mod drops;
 mod log;
+mod reminder;
 mod scaling;
 mod stored;
 mod streams;
@@ -33,6 +34,7 @@ pub mod internal {
     pub use crate::connection::{Bus, BusError, MIN_NATS_VERSION, NatsUrl, is_supported_version};
     pub use crate::drops::Drops;
     pub use crate::log::{AppendError, EventLog, LogEntry};
+    pub use crate::reminder::Reminder;
     pub use crate::streams::{StreamKind, ensure_streams};
     pub use crate::subjects::{Subjects, is_inbox, last_token};
     pub use crate::tunnel::{Listener, Service, Tunnel, TunnelError, TunnelRequest};

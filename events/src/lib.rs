@@ -48,7 +48,7 @@ pub use sandbox::{
     Class, Network, OnDeadline, Reason, Sandbox, SandboxKey, SandboxSpec, SandboxState, SandboxStatus,
 };
 pub use status::{ReleasedCount, ServerStatus};
-pub use time::{Timestamp, duration_within};
+pub use time::{Timestamp, backoff, duration_within};
 pub use worker::{
     Binding, Drain, NewWorker, Owner, UidGuard, Worker, WorkerState, WorkerStatus, WorkerUpdate,
 };

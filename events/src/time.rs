@@ -118,6 +118,12 @@ impl<'de> Deserialize<'de> for Timestamp {
     }
 }
 
+/// The pause after `failures` earlier ones. It is for sandfleet's own programs, and no part of the API.
+#[doc(hidden)]
+pub fn backoff(first: Duration, failures: u32, longest: Duration) -> Duration {
+    first.saturating_mul(2u32.saturating_pow(failures)).min(longest)
+}
+
 /// Refuses a setting that is out of range, by its key.
 pub fn duration_within(key: &str, value: Duration, least: Duration, most: Duration) -> Result<(), ApiError> {
     if (least..=most).contains(&value) {

@@ -85,6 +85,9 @@ impl Index {
     pub fn update(&mut self, uid: Uid, time: Timestamp, room: Resources) {
         let Some(entry) = self.entries.get_mut(&uid) else { return };
         let new = amounts(room);
+        if (entry.time, entry.amounts) == (time, new) {
+            return;
+        }
         let (old, selections) = ((entry.time, entry.amounts, uid), entry.selections);
         (entry.time, entry.amounts) = (time, new);
         self.for_each_tree(selections, |tree| {

@@ -15,15 +15,13 @@ use crate::alarm::{Alarm, Sleeper};
 use crate::journal::Batch;
 use crate::region::{RegionActor, RegionCommand};
 use crate::sandbox::Request;
-use crate::scaling::{Expansion, Facts, Load, Scaler, Steps};
+use crate::scaling::{Expansion, Facts, Load, Outcome, Scaler, Steps};
 use crate::term::Shared;
 use crate::worker::{WorkerActor, WorkerCommand};
 
 pub(crate) struct PlannerActor {
     planner: Planner,
     scaler: Scaler,
-    /// What the Scaler has decided in this step.
-    scaling: Steps,
     workers: UidMap<Addr<WorkerActor>>,
     region: Addr<RegionActor>,
     shared: Rc<Shared>,
@@ -73,7 +71,6 @@ impl PlannerActor {
     pub fn spawn(pool: PoolId, region: Addr<RegionActor>, shared: &Rc<Shared>) -> Addr<Self> {
         Self {
             scaler: Scaler::new(shared.view.pool_record(&pool), shared.new_random(), shared.began),
-            scaling: Steps::default(),
             planner: Planner::new(pool, shared.view.position().head.index),
             workers: UidMap::default(),
             region,
@@ -88,8 +85,13 @@ impl PlannerActor {
     fn step(&mut self, ctx: &mut Context<Self>, rule: impl FnOnce(&mut Self, &mut Step<'_>)) {
         let shared = Rc::clone(&self.shared);
         let settings = shared.settings();
-        let mut step =
-            Step { settings: &settings, now: shared.now(), batch: Batch::default(), offers: Vec::new() };
+        let mut step = Step {
+            settings: &settings,
+            now: shared.now(),
+            batch: Batch::default(),
+            offers: Vec::new(),
+            scaling: Steps::default(),
+        };
         let waiting_elsewhere = shared.waiting_claims.get() - self.planner.queue.len();
         let did_suspect_network = self.planner.census.suspects_network();
         rule(self, &mut step);
@@ -103,7 +105,7 @@ impl PlannerActor {
             );
         }
         shared.record(step.batch);
-        self.carry_out_scaling(ctx);
+        self.carry_out(step.scaling, ctx);
         for (worker, claim) in step.offers {
             self.workers[&worker].do_send(WorkerCommand::Bind(claim));
         }
@@ -213,17 +215,14 @@ impl PlannerActor {
             suspects_network: self.planner.census.suspects_network(),
             view: &self.shared.view,
         };
-        let (plan, changes);
-        (plan, changes, self.scaling) = self.scaler.plan(&facts);
-        let (outdated, caps) =
-            (std::mem::take(&mut self.scaling.outdated), step.settings.pool(&self.planner.pool));
-        self.planner.members.set_outdated(outdated, caps, step.now);
+        let Outcome { plan, changes, outdated, steps } = self.scaler.plan(&facts);
+        self.planner.members.set_outdated(outdated, step.settings.pool(&self.planner.pool), step.now);
+        step.scaling = steps;
         changes.into_iter().for_each(|change| self.record(change, step));
         plan
     }
 
-    fn carry_out_scaling(&mut self, ctx: &mut Context<Self>) {
-        let Steps { directives, unregistered, question, .. } = std::mem::take(&mut self.scaling);
+    fn carry_out(&self, Steps { directives, unregistered, question }: Steps, ctx: &mut Context<Self>) {
         for (worker, directive) in directives {
             self.workers[&worker].do_send(WorkerCommand::Direct(directive));
         }

@@ -16,7 +16,7 @@ pub(crate) struct Members {
     by_uid: UidMap<Member>,
     /// Each claim that has been offered or bound.
     reservations: UidMap<Reservation>,
-    /// These hold the workers that take claims. An outdated one is only in the last two.
+    /// All but the last hold only workers that take claims. An outdated one is not in the first two.
     by_room: Index,
     by_horizon: Index,
     outdated_by_room: Index,

@@ -17,6 +17,7 @@ use super::queue::Queue;
 use super::silence::Census;
 use crate::journal::Batch;
 use crate::sandbox::{Action, Phase, ending, grant};
+use crate::scaling::Steps;
 use crate::{Algorithm, Receipt, SandboxRecord, Settings};
 
 /// After workers change, waiting claims are told why they still wait at most this often.
@@ -39,6 +40,7 @@ pub(super) struct Step<'a> {
     pub now: Timestamp,
     pub batch: Batch,
     pub offers: Vec<(Uid, Box<SandboxRecord>)>,
+    pub scaling: Steps,
 }
 
 impl Planner {

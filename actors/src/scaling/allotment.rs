@@ -208,7 +208,7 @@ impl<'a> Round<'a> {
 
 fn pack<'a, 'b: 'a>(bins: impl Iterator<Item = &'a mut Bin<'b>>, wants: &mut Vec<Want>, need: Need) {
     for bin in bins {
-        if fill(&mut bin.room, &bin.labels, Some(&bin.id), wants) {
+        if fill(&mut bin.room, &bin.labels, &bin.id, wants) {
             bin.need.get_or_insert(need);
         }
     }

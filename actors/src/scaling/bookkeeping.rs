@@ -8,7 +8,7 @@ use sandfleet_events::executor::{self, STALE_AFTER};
 use sandfleet_events::{Group, GroupId, Labels, PoolChange, Timestamp, WorkerId};
 
 use super::round::Round;
-use super::state::{MachineRecord, Shape};
+use super::state::{MachineRecord, Removal, Shape};
 use crate::worker::{Directive, Liveness};
 
 /// How long a machine that has gone still shows what its group is like.
@@ -76,17 +76,14 @@ impl Round<'_> {
                 });
                 if self.facts.view.is_tombstoned(&id) && !self.workers.contains_key(&id) {
                     let reason = "it was scaled in before, and the inventory has it again".to_owned();
-                    self.repeat_scale_in(
-                        &id,
-                        PoolChange::ScaledIn { machine: id.clone(), uid: None, reason },
-                    );
+                    self.repeat_scale_in(&id, Removal { uid: None, reason });
                 }
             }
         }
     }
 
-    fn repeat_scale_in(&mut self, id: &WorkerId, change: PoolChange) {
-        self.record(change);
+    fn repeat_scale_in(&mut self, id: &WorkerId, Removal { uid, reason }: Removal) {
+        self.record(PoolChange::ScaledIn { machine: id.clone(), uid, reason });
         self.memory.waited_for_since.insert(id.clone(), self.facts.now);
     }
 
@@ -102,8 +99,7 @@ impl Round<'_> {
                 .fresh_listing()
                 .is_some_and(|listing| since + self.facts.settings.boot_timeout <= listing.at)
         {
-            let (uid, reason) = (removal.uid, removal.reason.clone());
-            self.repeat_scale_in(id, PoolChange::ScaledIn { machine: id.clone(), uid, reason });
+            self.repeat_scale_in(id, removal.clone());
         }
     }
 

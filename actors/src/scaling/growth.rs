@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use rand::RngExt;
-use sandfleet_events::{Group, GroupId, PoolChange, Uid, WorkerId};
+use sandfleet_events::{Group, GroupId, PoolChange, Uid, WorkerId, backoff};
 
 use super::expanders::Expansion;
 use super::packing::{Want, fill_new};
@@ -112,11 +112,7 @@ impl Round<'_> {
         else {
             return;
         };
-        let doubled = |first: Duration| {
-            first
-                .saturating_mul(2u32.saturating_pow(before.map_or(0, |before| before.times)))
-                .min(LONGEST_BACKOFF)
-        };
+        let doubled = |first| backoff(first, before.map_or(0, |before| before.times), LONGEST_BACKOFF);
         let retry_at = now + doubled(self.facts.settings.boot_timeout / RETRY_PART);
         let (until, reason) =
             (retry_at.max(now + doubled(FIRST_BACKOFF)), format!("machine {}: {flaw}", machine.id));

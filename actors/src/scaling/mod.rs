@@ -63,14 +63,22 @@ pub(crate) struct Facts<'a> {
     pub view: &'a View,
 }
 
+/// What a round comes to.
+pub(crate) struct Outcome {
+    pub plan: Arc<Plan>,
+    /// To be recorded.
+    pub changes: Vec<PoolChange>,
+    /// The workers that placement should turn to last.
+    pub outdated: BTreeSet<Uid>,
+    pub steps: Steps,
+}
+
 /// What is to be done once a round's events are with the Journal.
 #[derive(Default)]
 pub(crate) struct Steps {
     pub directives: Vec<(Uid, Directive)>,
     /// Machines without a worker that are to be scaled in, each with the reason.
     pub unregistered: Vec<(WorkerId, String)>,
-    /// The workers that placement should turn to last.
-    pub outdated: BTreeSet<Uid>,
     /// For the remote expander.
     pub question: Option<Vec<Expansion>>,
 }
@@ -105,15 +113,15 @@ impl Scaler {
         self.last_plan.clone().filter(|plan| !self.has_news && now < plan.at + RECENT)
     }
 
-    /// Gives the plan, the changes to record, and what to do after that.
-    pub fn plan(&mut self, facts: &Facts<'_>) -> (Arc<Plan>, Vec<PoolChange>, Steps) {
-        let (plan, changes, steps) = Round::new(facts, &mut self.record, &mut self.memory).run();
+    pub fn plan(&mut self, facts: &Facts<'_>) -> Outcome {
+        let outcome = Round::new(facts, &mut self.record, &mut self.memory).run();
         let said = self.last_plan.as_ref().map_or(&[][..], |plan| &plan.warnings);
-        for warning in plan.warnings.iter().filter(|warning| !said.contains(warning)) {
+        for warning in outcome.plan.warnings.iter().filter(|warning| !said.contains(warning)) {
             tracing::warn!(pool = %facts.pool, "{warning}");
         }
         (self.next_plan, self.has_news) = (facts.now + facts.settings.plan_interval, false);
-        (Arc::clone(self.last_plan.insert(Arc::new(plan))), changes, steps)
+        self.last_plan = Some(Arc::clone(&outcome.plan));
+        outcome
     }
 
     /// A claim has raised the pool's load.

@@ -58,18 +58,12 @@ impl Want {
     }
 }
 
-/// Fills one machine from `wants`, and says whether it took anything. `id` is None for a new one.
-pub(super) fn fill(
-    room: &mut Resources,
-    labels: &Labels,
-    id: Option<&WorkerId>,
-    wants: &mut Vec<Want>,
-) -> bool {
+/// Fills one machine from `wants`, and says whether it took anything.
+pub(super) fn fill(room: &mut Resources, labels: &Labels, id: &WorkerId, wants: &mut Vec<Want>) -> bool {
     let mut has_taken = false;
     for want in wants.iter_mut() {
-        let is_allowed = room.holds(want.size)
-            && labels.satisfy(&want.selector)
-            && id.is_none_or(|id| !want.failed_on.contains(id));
+        let is_allowed =
+            room.holds(want.size) && labels.satisfy(&want.selector) && !want.failed_on.contains(id);
         has_taken |= is_allowed && want.move_into(room);
     }
     if has_taken {

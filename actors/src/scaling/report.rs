@@ -100,12 +100,9 @@ impl Round<'_> {
                 })
             }
         };
-        self.machines
-            .iter()
-            .filter_map(warning)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|warning| self.warn(warning));
+        for warning in self.machines.iter().filter_map(warning).collect::<Vec<_>>() {
+            self.warn(warning);
+        }
     }
 
     fn warn_of_groups(&mut self) {

@@ -1,15 +1,16 @@
 //! One plan. The rules in this folder are methods of [`Round`], and need no runtime.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use rand::rngs::StdRng;
-use sandfleet_events::{GroupId, Plan, PoolChange, Standing, Timestamp, WorkerId};
+use sandfleet_events::{GroupId, PoolChange, Standing, Timestamp, WorkerId};
 
 use super::bookkeeping::{Listing, Sample};
 use super::expanders::Advice;
 use super::headroom::{Demand, Headroom};
 use super::survey::Machine;
-use super::{Facts, PoolRecord, Steps};
+use super::{Facts, Outcome, PoolRecord, Steps};
 use crate::planner::Member;
 use crate::worker::Directive;
 
@@ -60,7 +61,7 @@ impl<'a> Round<'a> {
         Self { facts, record, memory, workers, machines, paid_for, headroom, warnings, changes, steps }
     }
 
-    pub fn run(mut self) -> (Plan, Vec<PoolChange>, Steps) {
+    pub fn run(mut self) -> Outcome {
         self.keep_the_books();
         self.survey();
         if self.facts.settings.groups.is_empty() {
@@ -72,10 +73,10 @@ impl<'a> Round<'a> {
             self.allot();
             self.remove_the_unneeded();
             self.memory.advice.end_round();
-            let outdated = self.machines.iter().filter(|machine| machine.is_outdated());
-            self.steps.outdated = outdated.filter_map(|machine| Some(machine.worker?.uid)).collect();
         }
-        (self.report(), self.changes, self.steps)
+        let outdated = self.machines.iter().filter(|machine| machine.is_outdated());
+        let outdated = outdated.filter_map(|machine| Some(machine.worker?.uid)).collect();
+        Outcome { plan: Arc::new(self.report()), changes: self.changes, outdated, steps: self.steps }
     }
 
     pub fn record(&mut self, change: PoolChange) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandfleet_events::{Labels, SandboxChange, WorkerChange, WorkerState};
+use sandfleet_events::{Labels, SandboxChange, WorkerChange, WorkerState, backoff};
 
 use super::step::{Step, Tell};
 use super::{Liveness, WorkerRecord};
@@ -79,8 +79,8 @@ impl Step<'_> {
 
     fn set_aside(&mut self) {
         if self.worker.set_aside_until.is_none() {
-            let pause = FIRST_SET_ASIDE.saturating_mul(2u32.saturating_pow(self.worker.times_set_aside));
-            self.record(WorkerChange::SetAside { until: self.now + pause.min(LONGEST_SET_ASIDE) });
+            let pause = backoff(FIRST_SET_ASIDE, self.worker.times_set_aside, LONGEST_SET_ASIDE);
+            self.record(WorkerChange::SetAside { until: self.now + pause });
         }
     }
 

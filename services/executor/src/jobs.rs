@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use sandfleet_events::executor::{Inventory, Machine, MachineState};
-use sandfleet_events::{Creation, GroupId, WorkerId};
+use sandfleet_events::{Creation, GroupId, WorkerId, backoff};
 use tokio::time::Instant;
 
 use crate::Goal;
@@ -155,8 +155,7 @@ impl Jobs {
                 self.doomed.entry(id.clone()).and_modify(|deleted_at| *deleted_at = Some(now));
             }
             (_, _, Err(_)) => {
-                job.due =
-                    now + FIRST_RETRY.saturating_mul(2u32.saturating_pow(job.attempts)).min(LONGEST_RETRY);
+                job.due = now + backoff(FIRST_RETRY, job.attempts, LONGEST_RETRY);
                 job.attempts = job.attempts.saturating_add(1);
             }
         }

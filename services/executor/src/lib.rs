@@ -11,6 +11,7 @@ mod local;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sandfleet_bus::internal::Reminder;
 use sandfleet_events::executor::{Inventory, Machine};
 use sandfleet_events::{Creation, WorkerId};
 use tokio::task::JoinSet;
@@ -24,8 +25,6 @@ pub use local::LocalProvider;
 const MAX_AT_ONCE: usize = 16;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// The same trouble is logged again this often.
-const REMINDER: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Goal {
@@ -75,10 +74,10 @@ struct Executor<C, P> {
 pub async fn run<C: ControlPlane>(plane: C, provider: impl Provider, interval: Duration) {
     let (provider, jobs, running) = (Arc::new(provider), Jobs::default(), JoinSet::new());
     let mut executor = Executor { plane, provider, interval, jobs, running, next_report: Instant::now() };
-    let (mut pause, mut last_logged) = (FIRST_PAUSE, None::<(String, Instant)>);
+    let (mut pause, mut reminder) = (FIRST_PAUSE, Reminder::default());
     loop {
         let Err(error) = executor.take_a_turn().await else {
-            if last_logged.take().is_some() {
+            if reminder.clear() {
                 tracing::info!("working again");
             }
             pause = FIRST_PAUSE;
@@ -86,9 +85,8 @@ pub async fn run<C: ControlPlane>(plane: C, provider: impl Provider, interval: D
             continue;
         };
         let why = format!("{error:#}");
-        if last_logged.as_ref().is_none_or(|(said, when)| *said != why || when.elapsed() > REMINDER) {
+        if reminder.is_due(&why) {
             tracing::warn!("{why}. Still trying");
-            last_logged = Some((why, Instant::now()));
         }
         sleep(pause).await;
         pause = (pause * 2).min(LONGEST_PAUSE);

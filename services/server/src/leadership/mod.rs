@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use sandfleet_actors::{RemoteExpander, Settings};
-use sandfleet_bus::internal::{Bus, BusError, EventLog, ensure_streams};
+use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder, ensure_streams};
 use sandfleet_events::Digest;
 use tokio::time::{Instant, sleep};
 
@@ -19,8 +19,6 @@ use crate::api::{Api, Role};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// The same trouble is logged again this often.
-const REMINDER: Duration = Duration::from_secs(30);
 
 pub(crate) struct Leadership {
     api: Arc<Api>,
@@ -55,14 +53,13 @@ impl Leadership {
 
     /// Returns only for a fault that trying again cannot mend.
     pub async fn run(self) -> anyhow::Result<()> {
-        let (mut pause, mut last_logged) = (FIRST_PAUSE, None::<(String, Instant)>);
+        let (mut pause, mut reminder) = (FIRST_PAUSE, Reminder::default());
         loop {
             let began = Instant::now();
             let Err(error) = self.take_a_turn().await;
             let BusError::Unavailable(why) = error else { return Err(error.into()) };
-            if last_logged.as_ref().is_none_or(|(said, when)| *said != why || when.elapsed() > REMINDER) {
+            if reminder.is_due(&why) {
                 tracing::warn!("not leading: {why}");
-                last_logged = Some((why.clone(), Instant::now()));
             }
             self.api.set_role(Role::Waiting(why));
             pause =

@@ -5,8 +5,12 @@ use std::collections::{HashMap, HashSet};
 use sandfleet_events::frame::{Frame, Head};
 use sandfleet_events::{
     Epoch, Event, Owner, PoolChange, PoolEvent, PoolId, RegionChange, Resources, SandboxChange, SandboxEvent,
-    SandboxKey, Uid, WorkerChange, WorkerEvent, WorkerId,
+    SandboxKey, Uid, WorkerChange, WorkerEvent, WorkerId, WorkerState,
 };
+
+use crate::Image;
+use crate::image::Staged;
+use crate::worker::Liveness;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("event {index}: {rule}")]
@@ -19,6 +23,7 @@ pub struct Violation {
 #[derive(Default)]
 pub struct Checker {
     head: Head,
+    staged: Staged,
     workers: HashMap<WorkerId, Worker>,
     sandboxes: HashMap<SandboxKey, Sandbox>,
     machines: HashSet<(PoolId, WorkerId)>,
@@ -49,6 +54,44 @@ fn require(holds: bool, rule: &'static str) -> Result<(), &'static str> {
 }
 
 impl Checker {
+    /// Takes a snapshot on trust, and checks what follows it.
+    pub fn after(image: &Image) -> Self {
+        let workers = image.workers.iter().map(|record| {
+            let worker = Worker {
+                uid: record.uid,
+                pool: record.pool.clone(),
+                epoch: record.epoch,
+                capacity: record.agent.as_ref().map(|agent| agent.capacity).unwrap_or_default(),
+                is_open: record.state == WorkerState::Active && record.deleting.is_none(),
+                is_ready: record.liveness == Liveness::Ready,
+                is_retired: record.state == WorkerState::Retired,
+                is_held_by_operator: record.state == WorkerState::Draining
+                    || record.cordoned_by == Some(Owner::Operator),
+                bindings: record.bindings.iter().map(|(&uid, hold)| (uid, (hold.epoch, hold.size))).collect(),
+                allocated: record.allocated,
+            };
+            (record.id.clone(), worker)
+        });
+        let sandboxes = image.live_sandboxes().map(|record| {
+            (
+                record.key.clone(),
+                Sandbox { uid: record.uid, version: record.version, worker: record.worker().cloned() },
+            )
+        });
+        let machines = image
+            .pools
+            .iter()
+            .flat_map(|(pool, entry)| entry.record.machine_ids().map(|id| (pool.clone(), id.clone())));
+        Self {
+            head: image.head(),
+            staged: Staged::default(),
+            workers: workers.collect(),
+            sandboxes: sandboxes.collect(),
+            machines: machines.collect(),
+            tombstones: image.tombstones.iter().cloned().collect(),
+        }
+    }
+
     pub fn head(&self) -> Head {
         self.head
     }
@@ -62,10 +105,26 @@ impl Checker {
             return Err(broken("a term has one writer, and begins with its election".to_owned()));
         }
         for (index, event) in frame.indexed() {
-            self.check_event(event)
-                .map_err(|rule| Violation { index, rule: format!("{}: {rule}", event.kind()) })?;
+            let broken =
+                |rule: &dyn std::fmt::Display| Violation { index, rule: format!("{}: {rule}", event.kind()) };
+            if let Some(image) = self.staged.take(event).map_err(|error| broken(&error))? {
+                self.check_restore(&image).map_err(|rule| broken(&rule))?;
+            }
+            self.check_event(event).map_err(|rule| broken(&rule))?;
         }
         self.head = head;
+        Ok(())
+    }
+
+    fn check_restore(&mut self, image: &Image) -> Result<(), &'static str> {
+        let before = std::mem::replace(self, Self::after(image));
+        let has_fallen = |(id, old): (&WorkerId, &Worker)| {
+            self.workers.get(id).is_some_and(|new| new.uid == old.uid && new.epoch < old.epoch)
+        };
+        require(!before.workers.iter().any(has_fallen), "an epoch only rises")?;
+        let returns = |(id, worker): (&WorkerId, &Worker)| worker.is_open && before.tombstones.contains(id);
+        require(!self.workers.iter().any(returns), "a machine that was scaled in never returns")?;
+        self.tombstones.extend(before.tombstones);
         Ok(())
     }
 
@@ -78,7 +137,7 @@ impl Checker {
         }
     }
 
-    fn check_pool(&mut self, PoolEvent { pool, change }: &PoolEvent) -> Result<(), &'static str> {
+    fn check_pool(&mut self, PoolEvent { pool, change, .. }: &PoolEvent) -> Result<(), &'static str> {
         for id in change.machines() {
             let machine = (pool.clone(), id.clone());
             match change {
@@ -178,7 +237,9 @@ impl Checker {
         }
         let sandbox = self.sandboxes.get_mut(&event.key()).filter(|sandbox| sandbox.uid == event.uid);
         let sandbox = sandbox.ok_or("a sandbox's events lie between its claim and its end")?;
-        require(sandbox.version.checked_add(1) == Some(event.version), "a sandbox's version rises by one")?;
+        let rise = event.version.saturating_sub(sandbox.version);
+        let may_leap = matches!(event.change, SandboxChange::LeaseAdopted { .. });
+        require(rise == 1 || (rise > 1 && may_leap), "a sandbox's version rises by one")?;
         sandbox.version = event.version;
         let worker = event.worker.as_ref().and_then(|id| self.workers.get_mut(id));
 

@@ -6,13 +6,13 @@ use actix::Addr;
 use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
 use sandfleet_events::{
     ApiError, Encoding, NewWorker, Plan, PoolId, RegionChange, SandboxId, SandboxKey, TenantId, Timestamp,
-    Uid, ValidClaim, Worker, WorkerId,
+    TokenId, Uid, ValidClaim, Worker, WorkerId,
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::Reported;
 use crate::journal::{Batch, Journal, Reply};
-use crate::region::{PoolChanges, RegionActor, RegionCommand};
+use crate::region::{Changes, Control, RegionActor, RegionCommand};
 use crate::sandbox::{Action, LeaseChange, Request};
 use crate::worker::{Operation, Signal};
 
@@ -31,9 +31,20 @@ pub struct Receipt {
     pub is_new: bool,
 }
 
+/// Whose request it is. The default is sandfleet's own.
+#[derive(Clone, Debug, Default)]
+pub struct Caller {
+    pub token: Option<TokenId>,
+    /// It may claim while `reject_claims` is set.
+    pub is_admin: bool,
+}
+
 /// Each call is handed over at once, and is carried out even if its future is dropped later.
 #[derive(Clone)]
-pub struct Fleet(Arc<Door>);
+pub struct Fleet {
+    door: Arc<Door>,
+    caller: Caller,
+}
 
 struct Door {
     region: Addr<RegionActor>,
@@ -45,7 +56,17 @@ struct Door {
 impl Fleet {
     pub(crate) fn new(region: Addr<RegionActor>, journal: Addr<Journal>) -> Self {
         let [requests, signals] = [MAX_REQUESTS, MAX_SIGNALS].map(|most| Arc::new(Semaphore::new(most)));
-        Self(Arc::new(Door { region, journal, requests, signals }))
+        Self { door: Arc::new(Door { region, journal, requests, signals }), caller: Caller::default() }
+    }
+
+    #[must_use]
+    pub fn on_behalf_of(&self, caller: Caller) -> Self {
+        Self { door: Arc::clone(&self.door), caller }
+    }
+
+    /// The view has the result.
+    pub async fn control(&self, control: Control) -> Result<(), ApiError> {
+        self.ask(|reply| RegionCommand::Control(Box::new(control), reply)).await
     }
 
     pub async fn claim(&self, tenant: TenantId, claim: ValidClaim) -> Result<Receipt, ApiError> {
@@ -62,8 +83,8 @@ impl Fleet {
     ) -> Result<(), ApiError> {
         let error = match claim {
             Ok(claim) => {
-                let (reply, answer) = Reply::new(admit(&self.0.requests).await);
-                self.0.region.do_send(RegionCommand::Claim {
+                let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.door.requests).await);
+                self.door.region.do_send(RegionCommand::Claim {
                     tenant: tenant.clone(),
                     claim: Box::new(claim),
                     reply,
@@ -96,12 +117,7 @@ impl Fleet {
     }
 
     /// With `cas`, only if that is the pool's `modify_index`. The view has the result.
-    pub async fn configure(
-        &self,
-        pool: PoolId,
-        changes: PoolChanges,
-        cas: Option<u64>,
-    ) -> Result<(), ApiError> {
+    pub async fn configure(&self, pool: PoolId, changes: Changes, cas: Option<u64>) -> Result<(), ApiError> {
         self.ask(|reply| RegionCommand::Configure { pool, changes, cas, reply }).await
     }
 
@@ -114,8 +130,8 @@ impl Fleet {
     }
 
     pub async fn inventory(&self, pool: PoolId, reported: Reported) -> Result<(), ApiError> {
-        let (reply, answer) = Reply::new(admit(&self.0.signals).await);
-        self.0.region.do_send(RegionCommand::Inventory { pool, reported, reply });
+        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.door.signals).await);
+        self.door.region.do_send(RegionCommand::Inventory { pool, reported, reply });
         answer.await.map_err(stepped_down)?
     }
 
@@ -136,7 +152,7 @@ impl Fleet {
 
     /// Returns once the rise, if it is one, is committed.
     pub async fn bump_epoch(&self, bump: EpochBump) -> Result<(), ApiError> {
-        let (reply, answer) = Reply::new(admit(&self.0.requests).await);
+        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.door.requests).await);
         self.signal(bump.worker.clone(), Signal::EpochBump { bump, reply }).await;
         answer.await.map_err(stepped_down)?
     }
@@ -147,23 +163,23 @@ impl Fleet {
     }
 
     async fn commit(&self, mut batch: Batch) -> Result<(), ApiError> {
-        let (reply, answer) = Reply::new(admit(&self.0.requests).await);
+        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.door.requests).await);
         batch.reply(reply, Ok(()));
-        self.0.journal.do_send(batch);
+        self.door.journal.do_send(batch);
         answer.await.map_err(stepped_down)?
     }
 
     async fn signal(&self, worker: WorkerId, signal: Signal) {
-        let pass = admit(&self.0.signals).await;
-        self.0.region.do_send(RegionCommand::Signal { worker, signal, pass });
+        let pass = admit(&self.door.signals).await;
+        self.door.region.do_send(RegionCommand::Signal { worker, signal, pass });
     }
 
     async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> RegionCommand) -> Result<T, ApiError> {
-        let pass = Arc::clone(&self.0.requests).try_acquire_owned().map_err(|_| {
+        let pass = Arc::clone(&self.door.requests).try_acquire_owned().map_err(|_| {
             ApiError::overloaded(format!("{MAX_REQUESTS} requests are under way: try again in a moment"))
         })?;
-        let (reply, answer) = Reply::new(pass);
-        self.0.region.do_send(command(reply));
+        let (reply, answer) = Reply::new(self.caller.clone(), pass);
+        self.door.region.do_send(command(reply));
         answer.await.map_err(stepped_down)?
     }
 }

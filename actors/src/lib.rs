@@ -7,6 +7,7 @@ mod alarm;
 mod checker;
 mod clock;
 mod fleet;
+mod image;
 mod journal;
 mod planner;
 mod region;
@@ -16,19 +17,21 @@ mod settings;
 mod term;
 #[cfg(test)]
 mod testing;
+mod tombstones;
 mod view;
 mod worker;
 
 pub use checker::{Checker, Violation};
 pub use clock::{Clock, SystemClock, VirtualClock};
-pub use fleet::{Fleet, Receipt};
+pub use fleet::{Caller, Fleet, Receipt};
+pub use image::{Decoder, Image, ImageError, Staged, State};
 pub use journal::{Addressee, Log, LogError, MemoryLog, Outlet};
-pub use region::PoolChanges;
+pub use region::{Changes, Control};
 pub use sandbox::{LeaseChange, SandboxRecord};
 pub use scaling::{Expansion, RemoteExpander, Reported, Want};
-pub use settings::{Algorithm, GrpcSettings, Heartbeats, Leases, Scheduler, Settings};
-pub use term::{Candidate, Term};
-pub use view::{Position, SandboxFilter, View};
+pub use settings::{GrpcSettings, Heartbeats, Leases, Settings, Snapshots};
+pub use term::{Candidate, Restore, Term};
+pub use view::{Position, SandboxFilter, View, seeded_token};
 pub use worker::{Operation, WorkerRecord};
 
 /// The server draws uids itself, so a fixed hash is safe, and it makes a seeded run repeat exactly.

@@ -6,12 +6,15 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use sandfleet_events::agent::DEFAULT_HEARTBEAT_INTERVAL;
-use sandfleet_events::{ApiError, Encoding, PoolId, PoolSettings, duration_within as within};
-use serde::Deserialize;
+use sandfleet_events::{
+    ApiError, Encoding, PoolId, PoolSettings, SchedulerSettings, Timestamp, duration_within as within,
+};
+use serde::{Deserialize, Serialize};
 
 const SECOND: Duration = Duration::from_secs(1);
 const YEAR: Duration = Duration::from_hours(365 * 24);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+const MOST_SNAPSHOTS: usize = 100;
 const MOST_WAITING: usize = 1_000_000;
 /// Only a worker can bring a pool into being once there are this many.
 pub(crate) const MAX_POOLS: usize = 1024;
@@ -23,10 +26,15 @@ const MAX_SEED_BYTES: usize = 512 << 10;
 pub struct Settings {
     pub leases: Leases,
     pub heartbeats: Heartbeats,
-    pub scheduler: Scheduler,
+    pub snapshots: Snapshots,
+    pub cluster: Cluster,
+    /// Like `pools`, it only seeds the log.
+    pub scheduler: SchedulerSettings,
     /// Those of the file seed an empty log. The actors go by those of the log.
     pub pools: BTreeMap<PoolId, Arc<PoolSettings>>,
     pub expander: Expanders,
+    #[serde(skip)]
+    pub milestones: Milestones,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -87,22 +95,39 @@ impl Heartbeats {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Scheduler {
-    pub algorithm: Algorithm,
+pub struct Snapshots {
+    #[serde(with = "humantime_serde")]
+    pub interval: Duration,
+    /// One is taken early once the log has grown by this many.
+    pub after_events: u64,
+    pub keep: usize,
+    /// With none, the log is never trimmed.
+    #[serde(with = "humantime_serde")]
+    pub log_retention: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Algorithm {
-    /// Leases that end together share a worker.
-    #[default]
-    Lease,
-    /// The worker with the least free CPU that holds the claim.
-    Binpack,
-    /// The worker with the most.
-    Spread,
+impl Default for Snapshots {
+    fn default() -> Self {
+        Self { interval: Duration::from_mins(5), after_events: 1_000_000, keep: 3, log_retention: None }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cluster {
+    /// Of each stream. With none, 3 if NATS is a cluster, and otherwise 1.
+    pub replicas: Option<usize>,
+}
+
+/// When things last happened that decisions go by. They come from the log, never from a file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Milestones {
+    /// When placement was last paused no more.
+    pub resumed_at: Timestamp,
+    pub restored_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -151,9 +176,15 @@ impl Settings {
         self.pool(pool).max_ttl.unwrap_or(Duration::MAX).min(self.leases.max_ttl)
     }
 
+    /// Whether a sandbox that the last restore knew nothing of may still be within its lease.
+    pub(crate) fn is_after_restore(&self, now: Timestamp) -> bool {
+        let longest = self.leases.max_ttl.max(self.leases.max_paused);
+        self.milestones.restored_at.is_some_and(|restored_at| now < restored_at + longest)
+    }
+
     /// Refuses values that could not work, by their key.
     pub fn check(&self) -> Result<(), ApiError> {
-        let Self { leases, heartbeats, .. } = self;
+        let Self { leases, heartbeats, snapshots, .. } = self;
         within("leases.default_ttl", leases.default_ttl, SECOND, YEAR)?;
         within("leases.max_ttl", leases.max_ttl, SECOND, YEAR)?;
         within("leases.max_wait", leases.max_wait, Duration::ZERO, YEAR)?;
@@ -173,6 +204,17 @@ impl Settings {
             return Err(ApiError::invalid(format!(
                 "leases.max_waiting is {waiting}: use at most {MOST_WAITING}"
             )));
+        }
+        within("snapshots.interval", snapshots.interval, SHORTEST_INTERVAL, YEAR)?;
+        within("snapshots.log_retention", snapshots.log_retention.unwrap_or(SECOND), SECOND, 100 * YEAR)?;
+        if !(2..=MOST_SNAPSHOTS).contains(&snapshots.keep) {
+            return Err(ApiError::invalid(format!(
+                "snapshots.keep is {}: use 2 to {MOST_SNAPSHOTS}, so that a damaged one has another behind it",
+                snapshots.keep
+            )));
+        }
+        if let Some(replicas) = self.cluster.replicas.filter(|replicas| ![1, 3, 5].contains(replicas)) {
+            return Err(ApiError::invalid(format!("cluster.replicas is {replicas}: use 1, 3 or 5")));
         }
         if self.pools.len() > MAX_POOLS || Encoding::MessagePack.encode(&self.pools).len() > MAX_SEED_BYTES {
             return Err(ApiError::invalid(format!(

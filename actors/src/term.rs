@@ -1,25 +1,33 @@
 //! One server's time as leader: winning it, and what its actors share.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use actix::{Actor, Addr};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use sandfleet_events::frame::FrameBuilder;
-use sandfleet_events::{ApiError, Digest, PoolChange, PoolEvent, RegionChange, ServerId, Timestamp, Uid};
+use sandfleet_events::{
+    ApiError, Digest, Event, OperatorChange, PoolChange, PoolEvent, RegionChange, Restored, ServerId,
+    Timestamp, TokenId, Uid,
+};
 use tokio::sync::oneshot;
 
 use crate::journal::{Batch, Journal, Reply};
-use crate::region::RegionActor;
-use crate::{Clock, Fleet, Log, LogError, Outlet, RemoteExpander, Settings, View};
+use crate::planner::Waiting;
+use crate::region::{RegionActor, Uncommitted};
+use crate::{Clock, Fleet, Image, Log, LogError, Outlet, RemoteExpander, Settings, View};
 
 /// A server that would lead. Everything from outside is given here, so a test can replace it.
 pub struct Candidate {
     pub server: ServerId,
     /// Logged if the log has no token yet.
     pub first_token: Option<Digest>,
+    /// Carried out between the election and the first actor, when nothing else can write.
+    pub restore: Option<Restore>,
     pub settings: Arc<Settings>,
     pub view: Arc<View>,
     pub log: Arc<dyn Log>,
@@ -27,6 +35,14 @@ pub struct Candidate {
     pub expander: Option<Arc<dyn RemoteExpander>>,
     pub clock: Arc<dyn Clock>,
     pub random: StdRng,
+}
+
+pub struct Restore {
+    pub backup: Image,
+    /// Even while sandboxes live.
+    pub is_forced: bool,
+    pub asked_by: Option<TokenId>,
+    pub answer: oneshot::Sender<Result<Restored, ApiError>>,
 }
 
 /// Running actors. They live on the caller's `LocalSet`, and dropping that throws them away.
@@ -39,25 +55,85 @@ pub struct Term {
 impl Candidate {
     /// Appends `LeaderElected` right after what the view has read, and spawns actors from the view.
     pub async fn lead(mut self) -> Result<Term, LogError> {
-        let position = self.view.position();
-        let term = position.head.term + 1;
+        let term = self.view.position().head.term + 1;
         let log = self.view.log_id().unwrap_or_else(|| Uid(self.random.random()));
-        let mut builder = FrameBuilder::default();
-        builder.push(RegionChange::LeaderElected { server: self.server, term, log }.into());
-        if let Some(digest) = self.first_token.filter(|_| self.view.token().is_none()) {
-            builder.push(RegionChange::TokenSeeded { digest }.into());
+        let election = RegionChange::LeaderElected { server: self.server.clone(), term, log }.into();
+        self.append(term, [election].into_iter().chain(self.seeds())).await?;
+        if let Some(Restore { backup, is_forced, asked_by, answer }) = self.restore.take() {
+            let outcome = match self.view.check_may_restore(is_forced) {
+                Ok(()) => Ok(self.restore(term, backup, asked_by).await?),
+                Err(refusal) => Err(refusal),
+            };
+            let _ = answer.send(outcome);
         }
-        for (pool, settings) in self.settings.pools.iter().filter(|_| position.head.index == 0) {
-            let change = PoolChange::Configured { settings: Arc::clone(settings) };
-            builder.push(PoolEvent { pool: pool.clone(), change }.into());
-        }
-        let (frame, bytes) = builder.finish(&position.head, term, self.clock.now());
-        let sequence = self.log.append(position.sequence, bytes).await?;
-        self.view.apply(sequence, frame).map_err(|error| LogError::Unavailable(error.to_string()))?;
+        Ok(self.spawn_actors())
+    }
 
+    /// What the log must have, and lacks.
+    fn seeds(&self) -> Vec<Event> {
+        let mut seeds = Vec::new();
+        if let Some(digest) = self.first_token.filter(|_| !self.view.has_tokens()) {
+            seeds.push(RegionChange::TokenSeeded { digest }.into());
+        }
+        for (pool, settings) in self.settings.pools.iter().filter(|_| self.view.log_id().is_none()) {
+            let change = PoolChange::Configured { settings: Arc::clone(settings) };
+            seeds.push(PoolEvent::new(pool.clone(), change).into());
+        }
+        if self.view.scheduler().create_index == 0 {
+            let settings = self.settings.scheduler.clone();
+            seeds.push(OperatorChange::SchedulerConfigured { settings }.asked_by(None));
+            seeds.push(OperatorChange::AutopilotConfigured { settings: Default::default() }.asked_by(None));
+        }
+        seeds
+    }
+
+    async fn restore(
+        &self,
+        term: u64,
+        backup: Image,
+        asked_by: Option<TokenId>,
+    ) -> Result<Restored, LogError> {
+        let head = backup.head();
+        let mut image = backup.laid_over(&self.view.image(), self.clock.now());
+        let envs = image.take_envs().into_iter().map(|(uid, env)| OperatorChange::RestoreEnv {
+            uid,
+            env_digest: env.digest(),
+            env: Some(env),
+        });
+        let chunks =
+            image.pieces().map(|piece| OperatorChange::RestoreChunk { data: BASE64_STANDARD.encode(piece) });
+        let commit =
+            OperatorChange::Restored { backup_index: head.index, backup_at: head.at }.asked_by(asked_by);
+        self.append(term, chunks.chain(envs).map(|change| change.asked_by(None)).chain([commit])).await?;
+        let (workers, sandboxes) = image.counts();
+        Ok(Restored { index: self.view.position().head.index, workers, sandboxes })
+    }
+
+    /// In as many frames as it takes.
+    async fn append(&self, term: u64, events: impl Iterator<Item = Event>) -> Result<(), LogError> {
+        let mut events = events.peekable();
+        while events.peek().is_some() {
+            let mut builder = FrameBuilder::default();
+            while let Some(event) = events.next_if(|_| !builder.is_full()) {
+                builder.push(event);
+            }
+            let position = self.view.position();
+            let (frame, bytes) = builder.finish(&position.head, term, self.clock.now());
+            let sequence = self.log.append(position.sequence, bytes).await?;
+            self.view.apply(sequence, frame).map_err(|error| LogError::Unavailable(error.to_string()))?;
+        }
+        Ok(())
+    }
+
+    fn spawn_actors(self) -> Term {
         let (depose, deposed) = oneshot::channel();
         let journal = Journal::new(&self.view, self.log, &self.outlet, &self.clock, depose).start();
-        let settings = Settings { pools: self.view.pool_settings(), ..(*self.settings).clone() };
+        let settings = Settings {
+            pools: self.view.pool_settings(),
+            scheduler: self.view.scheduler().settings,
+            milestones: self.view.milestones(),
+            ..(*self.settings).clone()
+        };
         let shared = Rc::new(Shared {
             settings: RefCell::new(Rc::new(settings)),
             began: self.clock.now(),
@@ -66,10 +142,11 @@ impl Candidate {
             outlet: self.outlet,
             clock: self.clock,
             random: RefCell::new(self.random),
-            waiting_claims: Cell::new(0),
+            waiting: Rc::default(),
+            uncommitted: Uncommitted::default(),
             journal: journal.clone(),
         });
-        Ok(Term { fleet: Fleet::new(RegionActor::spawn(shared), journal), deposed })
+        Term { fleet: Fleet::new(RegionActor::spawn(shared), journal), deposed }
     }
 }
 
@@ -82,8 +159,8 @@ pub(crate) struct Shared {
     pub outlet: Arc<dyn Outlet>,
     clock: Arc<dyn Clock>,
     random: RefCell<StdRng>,
-    /// The length of all planners' queues together.
-    pub waiting_claims: Cell<usize>,
+    pub waiting: Rc<Waiting>,
+    pub uncommitted: Uncommitted,
     journal: Addr<Journal>,
 }
 

@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 
 use crate::connection::{Bus, BusError};
 use crate::log::{EventLog, LogEntry};
+use crate::url::{NatsUrl, Security};
 use crate::verbs::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecRequest, Named, RenewRequest};
 
 /// How long an answer may take, beyond the time that the request asks the server to wait.
@@ -52,14 +53,18 @@ impl fmt::Debug for Client {
 }
 
 impl Client {
-    /// Connects to `nats://[USER:PASSWORD@]HOST:PORT`, as tenant `default`.
+    /// Connects to `nats://TOKEN@HOST:PORT`, or with `USER:PASSWORD@`, as tenant `default`. Off loopback, write `tls://`.
+    /// Several URLs may be joined by commas.
     pub async fn connect(url: &str, region: RegionId) -> Result<Self, ClientError> {
-        Ok(Self {
-            bus: Bus::connect(&url.parse()?, region, "sandfleet client").await?,
-            tenant: TenantId::default(),
-        })
+        Self::connect_with(url, region, Security::default()).await
     }
 
+    pub async fn connect_with(url: &str, region: RegionId, security: Security) -> Result<Self, ClientError> {
+        let url = url.parse::<NatsUrl>()?.secured_by(security);
+        Ok(Self { bus: Bus::connect(&url, region, "sandfleet client").await?, tenant: TenantId::default() })
+    }
+
+    /// With a token, NATS drops whatever is sent as another tenant than its own.
     #[must_use]
     pub fn as_tenant(&self, tenant: TenantId) -> Self {
         Self { bus: self.bus.clone(), tenant }
@@ -128,17 +133,25 @@ impl Client {
     }
 
     /// Every event after index `after` that passes `filter`, without end. It reads the log itself, so it
-    /// needs no server. After an error, call it again with the last index seen.
+    /// needs no server, but the servers' own login. After an error, call it again with the last index seen.
     pub async fn events(
         &self,
         after: u64,
         filter: FeedFilter,
     ) -> Result<BoxStream<'static, Result<FeedItem, ClientError>>, ClientError> {
+        if self.bus.token.is_some() {
+            return Err(ApiError::new(
+                ErrorCode::Forbidden,
+                "a token cannot follow the log: use /v1/events over HTTP",
+            )
+            .into());
+        }
         let log = EventLog::open(&self.bus).await?;
+        log.check_kept(after).await?;
         let start = log.seek(after, log.last_sequence().await?).await?;
         let mut cursor = after;
         let frames = log.read_after(start).await?.map(move |entry| {
-            let LogEntry { sequence, frame } = entry?;
+            let LogEntry { sequence, frame, .. } = entry?;
             let items = match frame {
                 Ok(frame) => filter.select(&frame, &mut cursor),
                 Err(FrameError::NotAFrame) => Vec::new(),

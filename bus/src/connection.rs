@@ -1,22 +1,25 @@
 //! A connection to NATS that comes back by itself.
 
 use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::{ConnectErrorKind, ConnectOptions, Event};
-use percent_encoding::percent_decode_str;
-use sandfleet_events::{MAX_MESSAGE_BYTES, RegionId};
-use secrecy::{ExposeSecret, SecretString};
+use async_nats::jetstream::response::Response;
+use async_nats::{ConnectErrorKind, Event};
+use sandfleet_events::{ApiError, Encoding, ErrorBody, MAX_MESSAGE_BYTES, RegionId, TokenId};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::drops::Drops;
-use crate::subjects::Subjects;
+use crate::subjects::{SHARED_API, Subjects};
+use crate::url::NatsUrl;
 
 /// Older servers do not apply `sync_interval: always` to a replicated stream.
 pub const MIN_NATS_VERSION: &str = "2.10.23";
 const PING_INTERVAL: Duration = Duration::from_secs(5);
+const API_TIMEOUT: Duration = Duration::from_secs(5);
 const RECONNECT_STEP: Duration = Duration::from_millis(50);
 const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
@@ -36,58 +39,6 @@ impl BusError {
     }
 }
 
-/// One or more servers' URLs, joined by commas. Neither `Display` nor `Debug` shows the credentials.
-#[derive(Clone, Debug)]
-pub struct NatsUrl {
-    addresses: Vec<String>,
-    /// With no password, the user is a token.
-    user: Option<SecretString>,
-    password: Option<SecretString>,
-}
-
-impl FromStr for NatsUrl {
-    type Err = BusError;
-
-    fn from_str(text: &str) -> Result<Self, BusError> {
-        // The text is not quoted, since it may hold a password.
-        let malformed =
-            || BusError::Unusable("the NATS URL is malformed: write nats://[USER:PASSWORD@]HOST:PORT".into());
-        let secret =
-            |text: &str| SecretString::from(percent_decode_str(text).decode_utf8_lossy().into_owned());
-        let mut parsed = Self { addresses: Vec::new(), user: None, password: None };
-        for part in text.split(',').map(str::trim) {
-            let full = if part.contains("://") { part.to_owned() } else { format!("nats://{part}") };
-            let url = url::Url::parse(&full).ok().filter(|url| ["nats", "tls"].contains(&url.scheme()));
-            let url = url.filter(|url| url.path().len() <= 1).ok_or_else(malformed)?;
-            let host = url.host_str().ok_or_else(malformed)?;
-            parsed.addresses.push(format!("{}://{host}:{}", url.scheme(), url.port().unwrap_or(4222)));
-            if !url.username().is_empty() {
-                (parsed.user, parsed.password) = (Some(secret(url.username())), url.password().map(secret));
-            }
-        }
-        Ok(parsed)
-    }
-}
-
-impl fmt::Display for NatsUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.addresses.join(","))
-    }
-}
-
-impl NatsUrl {
-    fn options(&self) -> ConnectOptions {
-        let expose = |secret: &SecretString| secret.expose_secret().to_owned();
-        match (&self.user, &self.password) {
-            (Some(user), Some(password)) => {
-                ConnectOptions::with_user_and_password(expose(user), expose(password))
-            }
-            (Some(token), None) => ConnectOptions::with_token(expose(token)),
-            (None, _) => ConnectOptions::new(),
-        }
-    }
-}
-
 /// Whether a nats-server of this version, such as `v2.10.27`, is recent enough.
 pub fn is_supported_version(version: &str) -> bool {
     let numbers = |text: &str| -> Vec<u32> {
@@ -101,6 +52,8 @@ pub struct Bus {
     pub nats: async_nats::Client,
     pub subjects: Subjects,
     pub drops: Arc<Drops>,
+    /// Set if it logged in with a sandfleet token, and so has only that role's subjects.
+    pub token: Option<TokenId>,
     /// Changes whenever the connection is lost or regained.
     pub is_connected: watch::Receiver<bool>,
 }
@@ -112,7 +65,7 @@ impl Bus {
         let drops = Arc::<Drops>::default();
         let drops_seen = Arc::clone(&drops);
         let options = url
-            .options()
+            .options()?
             .name(name)
             .ping_interval(PING_INTERVAL)
             .reconnect_delay_callback(|attempts| {
@@ -124,7 +77,14 @@ impl Bus {
                 note_event(&event, &connection, &drops_seen);
                 std::future::ready(())
             });
-        let nats = options.connect(&url.addresses).await.map_err(|error| match error.kind() {
+        let nats = options.connect(url.addresses()).await.map_err(|error| match error.kind() {
+            // NATS says the same whether a server refused the token or none answered.
+            ConnectErrorKind::AuthorizationViolation if url.token().is_some() => BusError::Unavailable(format!(
+                "NATS at {url} refused the token: it has expired, was revoked or is of the wrong role, or no server runs"
+            )),
+            ConnectErrorKind::Tls => BusError::Unavailable(format!(
+                "cannot use TLS with NATS at {url} ({error}): check its certificate, and --ca-file"
+            )),
             ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
                 BusError::Unusable(format!(
                     "NATS at {url} refused the credentials: put the right user and password in the URL"
@@ -146,7 +106,7 @@ impl Bus {
                 info.max_payload
             )));
         }
-        Ok(Self { nats, subjects: Subjects(region), drops, is_connected })
+        Ok(Self { nats, subjects: Subjects(region), drops, token: url.token(), is_connected })
     }
 
     /// Waits for NATS to come up. Only a fault that needs an operator is an error.
@@ -165,7 +125,49 @@ impl Bus {
     }
 
     pub fn jetstream(&self) -> async_nats::jetstream::Context {
-        async_nats::jetstream::new(self.nats.clone())
+        match self.token {
+            Some(_) => async_nats::jetstream::with_prefix(self.nats.clone(), SHARED_API),
+            None => async_nats::jetstream::new(self.nats.clone()),
+        }
+    }
+
+    /// Asks the leader. The inner error is its refusal.
+    pub async fn request<T: DeserializeOwned>(
+        &self,
+        subject: String,
+        body: &impl Serialize,
+    ) -> Result<Result<T, ApiError>, BusError> {
+        let answer = self.nats.request(subject, Encoding::MessagePack.encode(body).into()).await;
+        let answer = answer.map_err(BusError::while_doing("reach the leading server"))?.payload;
+        Ok(match Encoding::MessagePack.decode(&answer) {
+            Ok(ErrorBody { error }) => Err(error),
+            Err(_) => Encoding::MessagePack.decode(&answer),
+        })
+    }
+
+    /// Calls JetStream's API. A refusal is in the answer.
+    pub(crate) async fn call<T: DeserializeOwned>(
+        &self,
+        what: &str,
+        subject: String,
+        body: Value,
+    ) -> Result<Response<T>, BusError> {
+        let mut jetstream = self.jetstream();
+        jetstream.set_timeout(API_TIMEOUT);
+        jetstream.request(subject, &body).await.map_err(BusError::while_doing(what))
+    }
+
+    /// Likewise, where a refusal is an error.
+    pub(crate) async fn ask<T: DeserializeOwned>(
+        &self,
+        what: &str,
+        subject: String,
+        body: Value,
+    ) -> Result<T, BusError> {
+        match self.call(what, subject, body).await? {
+            Response::Ok(answer) => Ok(answer),
+            Response::Err { error } => Err(BusError::while_doing(what)(error)),
+        }
     }
 }
 
@@ -174,6 +176,9 @@ fn note_event(event: &Event, connection: &watch::Sender<bool>, drops: &Drops) {
     match event {
         Event::Connected if set(true) => tracing::info!("connected to NATS again"),
         Event::Disconnected if set(false) => tracing::warn!("lost the connection to NATS"),
+        Event::ClientError(error) if error.to_string().contains("authorization") => {
+            drops.note("logins", "NATS refused the credentials: they were revoked, or no server runs")
+        }
         Event::SlowConsumer(_) => drops.note("subscriptions", "messages came faster than they were read"),
         Event::ServerError(error) => drops.note("publishes", &format!("NATS refused it: {error}")),
         _ => {}
@@ -183,17 +188,6 @@ fn note_event(event: &Event, connection: &watch::Sender<bool>, drops: &Drops) {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn credentials_are_decoded_and_never_shown() {
-        let url: NatsUrl = "nats://me:hunter%402@a:1, b".parse().unwrap();
-        assert_eq!(url.password.as_ref().unwrap().expose_secret(), "hunter@2");
-        assert_eq!(url.to_string(), "nats://a:1,nats://b:4222");
-        assert!(!format!("{url:?}").contains("hunter"));
-        for text in ["http://me:hunter2@a", "nats://me:hunter2@a:port", "nats://me:1/hunter2@a", ""] {
-            assert!(!text.parse::<NatsUrl>().unwrap_err().to_string().contains("hunter"));
-        }
-    }
 
     #[test]
     fn versions_compare_as_numbers() {

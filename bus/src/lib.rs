@@ -18,25 +18,35 @@ mod client;
 mod connection;
 mod drops;
 mod log;
+mod peers;
 mod reminder;
 mod scaling;
+mod snapshots;
 mod stored;
 mod streams;
 mod subjects;
+mod system;
 mod tunnel;
+mod url;
 mod verbs;
 
 pub use client::{Client, ClientError};
+pub use url::Security;
 
 /// What sandfleet's own programs use. It is no part of the API, and changes without notice.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::connection::{Bus, BusError, MIN_NATS_VERSION, NatsUrl, is_supported_version};
+    pub use crate::connection::{Bus, BusError, MIN_NATS_VERSION, is_supported_version};
     pub use crate::drops::Drops;
     pub use crate::log::{AppendError, EventLog, LogEntry};
+    pub use crate::peers::{Follower, LogReplicas, RaftGroup, peer_id};
     pub use crate::reminder::Reminder;
+    pub use crate::scaling::executor_consumer;
+    pub use crate::snapshots::SnapshotName;
     pub use crate::streams::{StreamKind, ensure_streams};
-    pub use crate::subjects::{Subjects, is_inbox, last_token};
+    pub use crate::subjects::{SHARED_API, Subjects, inbox_of, is_inbox, last_token};
+    pub use crate::system::{Login, Node, Replica, System};
     pub use crate::tunnel::{Listener, Service, Tunnel, TunnelError, TunnelRequest};
+    pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
     pub use crate::verbs::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecRequest, Named, RenewRequest};
 }

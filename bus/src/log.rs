@@ -1,5 +1,6 @@
 //! The fenced log.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use async_nats::header::NATS_EXPECTED_LAST_SEQUENCE;
@@ -10,9 +11,12 @@ use async_nats::jetstream::response::Response;
 use async_nats::jetstream::stream::Stream;
 use async_nats::{HeaderMap, Request, RequestErrorKind};
 use bytes::Bytes;
-use futures::StreamExt;
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use sandfleet_events::ApiError;
 use sandfleet_events::frame::{Frame, FrameError, Head};
+use serde::de::IgnoredAny;
+use serde_json::json;
 
 use crate::connection::{Bus, BusError};
 use crate::streams::StreamKind;
@@ -20,6 +24,8 @@ use crate::streams::StreamKind;
 /// Every leader's append has it. It tells a damaged frame from a message that never was one.
 const FRAME_HEADER: &str = "Sandfleet-Frame";
 const APPEND_ATTEMPTS: usize = 3;
+/// This many of the largest frames fit what NATS buffers for one connection.
+const GETS_AT_ONCE: usize = 32;
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq)]
@@ -33,17 +39,17 @@ pub struct LogEntry {
     pub sequence: u64,
     /// [`FrameError::NotAFrame`] means that no server wrote it. The hash chain shows that passing it loses nothing.
     pub frame: Result<Frame, FrameError>,
+    pub bytes: Bytes,
 }
 
 impl LogEntry {
-    fn new(sequence: u64, headers: Option<&HeaderMap>, payload: &[u8]) -> Self {
-        let frame =
-            match headers.and_then(|headers| headers.get(FRAME_HEADER)).map(|_| Frame::decode(payload)) {
-                None => Err(FrameError::NotAFrame),
-                Some(Err(FrameError::NotAFrame)) => Err(FrameError::Damaged("it cannot be read".into())),
-                Some(frame) => frame,
-            };
-        Self { sequence, frame }
+    fn new(sequence: u64, has_header: bool, bytes: Bytes) -> Self {
+        let frame = match has_header.then(|| Frame::decode(&bytes)) {
+            None => Err(FrameError::NotAFrame),
+            Some(Err(FrameError::NotAFrame)) => Err(FrameError::Damaged("it cannot be read".into())),
+            Some(frame) => frame,
+        };
+        Self { sequence, frame, bytes }
     }
 }
 
@@ -93,9 +99,85 @@ impl EventLog {
     }
 
     pub async fn last_sequence(&self) -> Result<u64, BusError> {
-        let info =
-            self.stream.get_info().await.map_err(BusError::while_doing("ask NATS where the log ends"))?;
-        Ok(info.state.last_sequence)
+        Ok(*self.extent().await?.end())
+    }
+
+    /// The sequences that it has. They start above 1 once it has been trimmed.
+    pub async fn extent(&self) -> Result<RangeInclusive<u64>, BusError> {
+        const WHAT: &str = "ask NATS where the log ends";
+        let info = self.stream.get_info().await.map_err(BusError::while_doing(WHAT))?;
+        // A replica that has no leader may answer too, and may be behind.
+        if info.cluster.is_some_and(|cluster| cluster.leader.is_none_or(|leader| leader.is_empty())) {
+            return Err(BusError::while_doing(WHAT)("its replicas have no leader"));
+        }
+        Ok(info.state.first_sequence.max(1)..=info.state.last_sequence)
+    }
+
+    /// None if it has been trimmed or deleted, or is yet to come.
+    pub async fn entry(&self, sequence: u64) -> Result<Option<LogEntry>, BusError> {
+        let message = self.bus.stored(StreamKind::Log, json!({"seq": sequence})).await?;
+        Ok(message
+            .map(|message| LogEntry::new(sequence, message.has_header(FRAME_HEADER), message.payload.into())))
+    }
+
+    /// Those of these messages that it has. A token may make no consumer, since one can deliver to any subject.
+    pub async fn read(
+        &self,
+        sequences: RangeInclusive<u64>,
+    ) -> Result<BoxStream<'_, Result<LogEntry, BusError>>, BusError> {
+        if self.bus.token.is_some() || sequences.is_empty() {
+            let entries = stream::iter(sequences).map(|sequence| self.entry(sequence)).buffered(GETS_AT_ONCE);
+            return Ok(entries.filter_map(|entry| std::future::ready(entry.transpose())).boxed());
+        }
+        let (first, last) = sequences.into_inner();
+        let entries = stream::try_unfold(
+            (self.read_after(first - 1).await?, first),
+            move |(mut entries, next)| async move {
+                if next > last {
+                    return Ok(None);
+                }
+                let entry = match tokio::time::timeout(TIMEOUT, entries.try_next()).await {
+                    Ok(Ok(Some(entry))) => Some(entry),
+                    // The rest has been deleted, or the consumer has gone with its node.
+                    _ => {
+                        let rest = self.bus.stored_from(StreamKind::Log, next).await?;
+                        let Some(message) = rest else { return Ok(None) };
+                        entries = self.read_after(message.sequence).await?;
+                        self.entry(message.sequence).await?
+                    }
+                };
+                let entry = entry.filter(|entry| entry.sequence <= last);
+                Ok(entry.map(|entry| {
+                    let next = entry.sequence + 1;
+                    (entry, (entries, next))
+                }))
+            },
+        );
+        Ok(entries.boxed())
+    }
+
+    /// Deletes everything before `sequence`.
+    pub async fn trim_to(&self, sequence: u64) -> Result<(), BusError> {
+        // NATS takes 0 to mean all of it.
+        let (subject, sequence) =
+            (format!("STREAM.PURGE.{}", StreamKind::Log.name(&self.bus.subjects)), sequence.max(1));
+        self.bus.ask::<IgnoredAny>("trim the log", subject, json!({"seq": sequence})).await.map(drop)
+    }
+
+    /// An error if events after `index` have been trimmed. Index 0 stands for whatever is the earliest.
+    pub async fn check_kept(&self, index: u64) -> Result<(), ApiError> {
+        let first = async { self.entry(*self.extent().await?.start()).await };
+        match first.await.map_err(|error| ApiError::no_leader(format!("{error}: try again")))? {
+            Some(LogEntry { frame: Ok(frame), .. })
+                if (1..frame.first_index.saturating_sub(1)).contains(&index) =>
+            {
+                Err(ApiError::invalid(format!(
+                    "from: the log has been trimmed up to event {}: list again, and follow from that list's index",
+                    frame.first_index - 1
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Every message after `sequence`, without end. It goes through a consumer, because a plain
@@ -119,7 +201,9 @@ impl EventLog {
                 // An ordered consumer that is made anew can start again from the beginning.
                 let is_new = sequence > seen;
                 seen = seen.max(sequence);
-                Ok(is_new.then(|| LogEntry::new(sequence, message.headers.as_ref(), &message.payload)))
+                let has_header =
+                    message.headers.as_ref().is_some_and(|headers| headers.get(FRAME_HEADER).is_some());
+                Ok(is_new.then(|| LogEntry::new(sequence, has_header, message.payload.clone())))
             });
             std::future::ready(entry.transpose())
         });

@@ -11,7 +11,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::connection::{Bus, BusError};
 use crate::streams::StreamKind;
@@ -65,16 +65,19 @@ impl Bus {
         stream: StreamKind,
         sequence: u64,
     ) -> Result<Option<Stored>, BusError> {
+        self.stored(stream, json!({"seq": sequence, "next_by_subj": ">"})).await
+    }
+
+    pub(crate) async fn stored(&self, stream: StreamKind, query: Value) -> Result<Option<Stored>, BusError> {
+        const WHAT: &str = "read a stored message";
         #[derive(Deserialize)]
         struct Found {
             message: Stored,
         }
-        let subject = format!("STREAM.MSG.GET.{}", stream.name(&self.subjects));
-        let answer = self.jetstream().request(subject, &json!({"seq": sequence, "next_by_subj": ">"})).await;
-        match answer.map_err(BusError::while_doing("read a stored message"))? {
+        match self.call(WHAT, format!("STREAM.MSG.GET.{}", stream.name(&self.subjects)), query).await? {
             Response::Ok(Found { message }) => Ok(Some(message)),
             Response::Err { error } if error.error_code() == ErrorCode::NO_MESSAGE_FOUND => Ok(None),
-            Response::Err { error } => Err(BusError::while_doing("read a stored message")(error)),
+            Response::Err { error } => Err(BusError::while_doing(WHAT)(error)),
         }
     }
 
@@ -90,11 +93,7 @@ impl Bus {
             .note("envelopes", &format!("{:.200}: its subject or headers are malformed", message.subject));
         let subject = format!("STREAM.MSG.DELETE.{}", stream.name(&self.subjects));
         let request = json!({"seq": message.sequence, "no_erase": true});
-        let answer: Response<IgnoredAny> = self
-            .jetstream()
-            .request(subject, &request)
-            .await
-            .map_err(BusError::while_doing("delete a malformed message"))?;
+        let answer: Response<IgnoredAny> = self.call("delete a malformed message", subject, request).await?;
         // It is no reason to stop, since another server may have deleted it first.
         if let Response::Err { error } = answer {
             self.drops.note("deletions", &format!("NATS would not delete a malformed message: {error}"));

@@ -7,6 +7,7 @@ use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, Stor
 use crate::connection::{Bus, BusError};
 use crate::subjects::Subjects;
 
+const CLUSTER_REPLICAS: usize = 3;
 /// Past this, JetStream refuses a publish to a work queue.
 const MAX_QUEUED: i64 = 100_000;
 const MAX_HEARTBEAT_BYTES: i64 = 128 << 20;
@@ -15,7 +16,7 @@ const KEEP_HEARTBEATS: Duration = Duration::from_mins(10);
 const MAX_INVENTORIES: i64 = 2048;
 const KEEP_INVENTORIES: Duration = Duration::from_hours(1);
 const KEEP_DECISIONS: Duration = Duration::from_hours(7 * 24);
-const MAX_DECISIONS: i64 = 1_000_000;
+pub(crate) const MAX_DECISIONS: i64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamKind {
@@ -25,9 +26,20 @@ pub enum StreamKind {
     Epochs,
     Machines,
     Decisions,
+    Snapshots,
 }
 
 impl StreamKind {
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Log,
+        Self::Snapshots,
+        Self::Heartbeats,
+        Self::Claims,
+        Self::Epochs,
+        Self::Machines,
+        Self::Decisions,
+    ];
+
     pub fn name(self, subjects: &Subjects) -> String {
         format!("SANDFLEET_{}_{}", subjects.0, format!("{self:?}").to_uppercase())
     }
@@ -51,7 +63,8 @@ impl StreamKind {
             ..base(subject)
         };
         match self {
-            Self::Log => Config { deny_purge: true, ..base(subjects.log()) },
+            Self::Log => base(subjects.log()),
+            Self::Snapshots => base(subjects.snapshots("*")),
             Self::Claims => queue(subjects.claims("*")),
             Self::Epochs => queue(subjects.epochs("*")),
             Self::Heartbeats => Config {
@@ -73,14 +86,16 @@ impl StreamKind {
 }
 
 /// Creates the streams that are missing, and reads back the settings that safety rests on.
-pub async fn ensure_streams(bus: &Bus) -> Result<(), BusError> {
-    use StreamKind::{Claims, Decisions, Epochs, Heartbeats, Log, Machines};
-    for kind in [Log, Heartbeats, Claims, Epochs, Machines, Decisions] {
-        let wanted = kind.config(&bus.subjects);
+/// With no `replicas`, a stream has at least 3 if NATS is a cluster.
+pub async fn ensure_streams(bus: &Bus, replicas: Option<usize>) -> Result<(), BusError> {
+    let by_default = if bus.nats.server_info().cluster.is_some() { CLUSTER_REPLICAS } else { 1 };
+    for kind in StreamKind::ALL {
+        let wanted = Config { num_replicas: replicas.unwrap_or(by_default), ..kind.config(&bus.subjects) };
         let stream = bus.jetstream().get_or_create_stream(wanted.clone()).await.map_err(|error| {
             BusError::Unavailable(format!(
-                "could not open stream {} ({error}): check that JetStream is on, and that its disk has room",
-                wanted.name
+                "could not open stream {} ({error}): check that JetStream is on, that its disk has room, \
+                 and that its nodes are up. The stream needs {} (cluster.replicas)",
+                wanted.name, wanted.num_replicas
             ))
         })?;
         if let Some(setting) = first_difference(kind, &wanted, &stream.cached_info().config) {
@@ -88,6 +103,17 @@ pub async fn ensure_streams(bus: &Bus) -> Result<(), BusError> {
             return Err(BusError::Unusable(format!(
                 "stream {name} has another `{setting}` than sandfleet needs: set it back"
             )));
+        }
+        let found = &stream.cached_info().config;
+        let num_replicas = replicas.unwrap_or(by_default.max(found.num_replicas));
+        if num_replicas != found.num_replicas
+            && let Err(error) = bus.jetstream().update_stream(Config { num_replicas, ..found.clone() }).await
+        {
+            tracing::warn!(
+                "stream {} has {} replicas, and cannot get {num_replicas}: {error}",
+                found.name,
+                found.num_replicas
+            );
         }
     }
     Ok(())

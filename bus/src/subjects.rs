@@ -2,7 +2,10 @@
 
 use std::fmt::Display;
 
-use sandfleet_events::RegionId;
+use sandfleet_events::{RegionId, TokenId};
+
+/// Where the parts of JetStream's API are that NATS shares with a token's account.
+pub const SHARED_API: &str = "$SANDFLEET.API";
 
 #[derive(Clone, Debug)]
 pub struct Subjects(pub RegionId);
@@ -19,6 +22,34 @@ impl Subjects {
     /// The leading server answers requests here.
     pub fn leader(&self) -> String {
         self.of(format_args!("leader"))
+    }
+
+    /// Each server says here that it lives, or leaves.
+    pub fn beacons(&self) -> String {
+        self.of(format_args!("beacons"))
+    }
+
+    /// A leader says here that it has stopped leading.
+    pub fn resignations(&self) -> String {
+        self.of(format_args!("resignations"))
+    }
+
+    pub(crate) fn snapshots(&self, name: impl Display) -> String {
+        self.of(format_args!("snapshots.{name}"))
+    }
+
+    /// `way` is `down` for what goes to the leader, and `up` for its answer.
+    pub(crate) fn forwarding(&self, leader: impl Display, way: &str, tunnel: impl Display) -> String {
+        self.of(format_args!("forwarding.{leader}.{way}.{tunnel}"))
+    }
+
+    pub fn join(&self, token: impl Display) -> String {
+        self.of(format_args!("join.{token}"))
+    }
+
+    /// An executor asks here to have its consumer made ready.
+    pub fn executors(&self, pool: impl Display) -> String {
+        self.of(format_args!("executors.{pool}"))
     }
 
     pub fn heartbeats(&self, worker: impl Display) -> String {
@@ -53,7 +84,7 @@ impl Subjects {
         self.of(format_args!("decisions.{pool}.{kind}"))
     }
 
-    pub(crate) fn tunnel_to_agent(
+    pub fn tunnel_to_agent(
         &self,
         worker: impl Display,
         instance: impl Display,
@@ -62,7 +93,7 @@ impl Subjects {
         self.of(format_args!("tunnels.{worker}.down.{instance}.{tunnel}"))
     }
 
-    pub(crate) fn tunnel_to_server(&self, worker: impl Display, tunnel: impl Display) -> String {
+    pub fn tunnel_to_server(&self, worker: impl Display, tunnel: impl Display) -> String {
         self.of(format_args!("tunnels.{worker}.up.{tunnel}"))
     }
 }
@@ -71,9 +102,15 @@ pub fn last_token(subject: &str) -> &str {
     subject.rsplit('.').next().unwrap_or(subject)
 }
 
+/// The prefix of the only replies that this token may read.
+pub fn inbox_of(token: &TokenId) -> String {
+    format!("_INBOX_{token}")
+}
+
 /// A reply subject is the caller's input. Anything but an inbox would let it publish with the server's rights.
+/// Only NATS can make one with `_R_`, which leads back to the caller's own account.
 pub fn is_inbox(subject: &str) -> bool {
-    subject.starts_with("_INBOX")
+    (subject.starts_with("_INBOX") || subject.starts_with("_R_."))
         && subject.len() <= 512
         && subject.split('.').all(|token| !matches!(token, "" | "*" | ">"))
 }

@@ -79,6 +79,9 @@ pub struct Orders {
     pub instance: InstanceId,
     /// The log that the orders follow from.
     pub log: Uid,
+    /// When their sender became the leader. Orders of an earlier leader than the last one heard are late.
+    #[serde(default)]
+    pub elected_at: Timestamp,
     pub orders: Vec<Order>,
 }
 
@@ -203,6 +206,19 @@ pub struct RosterEntry {
     pub id: SandboxId,
     pub uid: Uid,
     pub version: u64,
+    /// These three let a restored region take up what its backup lacks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<Resources>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_paused: bool,
+}
+
+impl RosterEntry {
+    pub fn new(id: SandboxId, uid: Uid, version: u64) -> Self {
+        Self { id, uid, version, deadline: None, size: None, is_paused: false }
+    }
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use crate::{
 const DEFAULT_CPU_MILLIS: u32 = 500;
 const DEFAULT_MEMORY_MIB: u32 = 512;
 const DEFAULT_PRIORITY: u32 = 50;
-const MAX_PRIORITY: u32 = 100;
+pub(crate) const MAX_PRIORITY: u32 = 100;
 
 /// A request for a sandbox. Every field is optional.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -5,6 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
+use crate::{ApiError, excerpt};
+
 /// Written as 64 hexadecimal digits. The default, all zeros, stands before a log's first frame.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Digest(#[serde(with = "hex")] [u8; 32]);
@@ -13,6 +15,17 @@ impl Digest {
     /// The digest of `parts` joined together.
     pub fn of(parts: &[&[u8]]) -> Self {
         Self(parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize().into())
+    }
+}
+
+impl std::str::FromStr for Digest {
+    type Err = ApiError;
+
+    fn from_str(text: &str) -> Result<Self, ApiError> {
+        let mut bytes = [0; 32];
+        hex::decode_to_slice(text.trim(), &mut bytes)
+            .map_err(|_| ApiError::invalid(format!("{} is not a hash: copy all 64 digits", excerpt(text))))?;
+        Ok(Self(bytes))
     }
 }
 

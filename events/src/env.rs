@@ -91,8 +91,9 @@ impl SealedEnv {
 }
 
 /// Recognises a set of values without holding them.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EnvFingerprint {
+    #[serde(with = "hex")]
     salt: [u8; 16],
     digest: Digest,
 }

@@ -1,4 +1,6 @@
 //! Everything that the log records. Every variant has braces, so that it can gain optional fields.
+//!
+//! `asked_by` is the token whose request an event answers. Without it, sandfleet decided or an agent reported.
 
 use std::sync::Arc;
 
@@ -7,8 +9,9 @@ use strum::{IntoStaticStr, VariantNames};
 
 use crate::agent::{AgentProfile, RosterEntry};
 use crate::{
-    ApiError, Digest, Epoch, GroupId, Labels, Owner, PoolId, PoolSettings, Reason, Resources, SandboxId,
-    SandboxKey, SandboxSpec, SealedEnv, ServerId, TenantId, Timestamp, Uid, WorkerId,
+    ApiError, AutopilotSettings, Digest, Epoch, GroupId, Labels, Owner, PoolId, PoolSettings, Reason,
+    Resources, SandboxId, SandboxKey, SandboxSpec, SchedulerSettings, SealedEnv, ServerId, TenantId,
+    TenantLimits, Timestamp, Token, TokenId, Uid, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +19,7 @@ use crate::{
 #[non_exhaustive]
 pub enum Event {
     Region(RegionChange),
+    Operator(Box<OperatorEvent>),
     Pool(PoolEvent),
     Worker(WorkerEvent),
     Sandbox(SandboxEvent),
@@ -26,6 +30,7 @@ impl Event {
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Region(change) => change.into(),
+            Self::Operator(event) => (&event.change).into(),
             Self::Pool(event) => (&event.change).into(),
             Self::Worker(event) => (&event.change).into(),
             Self::Sandbox(event) => (&event.change).into(),
@@ -34,10 +39,40 @@ impl Event {
 
     /// Every name that [`Self::kind`] can give.
     pub fn kinds() -> impl Iterator<Item = &'static str> {
-        [RegionChange::VARIANTS, PoolChange::VARIANTS, WorkerChange::VARIANTS, SandboxChange::VARIANTS]
-            .into_iter()
-            .flatten()
-            .copied()
+        [
+            RegionChange::VARIANTS,
+            OperatorChange::VARIANTS,
+            PoolChange::VARIANTS,
+            WorkerChange::VARIANTS,
+            SandboxChange::VARIANTS,
+        ]
+        .into_iter()
+        .flatten()
+        .copied()
+    }
+
+    pub fn asked_by(&self) -> Option<&TokenId> {
+        match self {
+            Self::Region(_) => None,
+            Self::Operator(event) => event.asked_by.as_ref(),
+            Self::Pool(event) => event.asked_by.as_ref(),
+            Self::Worker(event) => event.asked_by.as_ref(),
+            Self::Sandbox(event) => event.asked_by.as_ref(),
+        }
+    }
+
+    /// The digest of its `env` values, and their place, if it has any.
+    pub(crate) fn env_slot(&mut self) -> Option<(Digest, &mut Option<Arc<SealedEnv>>)> {
+        match self {
+            Self::Sandbox(SandboxEvent {
+                change: SandboxChange::Claimed { env_digest, env, .. }, ..
+            }) => Some(((*env_digest)?, env)),
+            Self::Operator(event) => match &mut event.change {
+                OperatorChange::RestoreEnv { env_digest, env, .. } => Some((*env_digest, env)),
+                _ => None,
+            },
+            _ => None,
+        }
     }
 }
 
@@ -46,7 +81,7 @@ impl Event {
 pub enum RegionChange {
     /// `log` is chosen by the first leader, and tells this log from any other.
     LeaderElected { server: ServerId, term: u64, log: Uid },
-    /// The first token, which has every right.
+    /// The first token, which has role `admin`.
     TokenSeeded { digest: Digest },
     /// A claim from the work queue, which has nobody to answer to, was not accepted.
     ClaimRefused { tenant: TenantId, sandbox: Option<SandboxId>, error: ApiError },
@@ -57,9 +92,79 @@ pub enum RegionChange {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OperatorEvent {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked_by: Option<TokenId>,
+    pub change: OperatorChange,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[non_exhaustive]
+pub enum OperatorChange {
+    SchedulerConfigured {
+        #[serde(deserialize_with = "crate::settings::known_fields")]
+        settings: SchedulerSettings,
+    },
+    AutopilotConfigured {
+        #[serde(deserialize_with = "crate::settings::known_fields")]
+        settings: AutopilotSettings,
+    },
+    TenantConfigured {
+        tenant: TenantId,
+        #[serde(deserialize_with = "crate::settings::known_fields")]
+        limits: TenantLimits,
+    },
+    TenantDeleted {
+        tenant: TenantId,
+    },
+    TokenCreated {
+        token: Token,
+        digest: Digest,
+    },
+    TokenRevoked {
+        token: TokenId,
+    },
+    /// It only tells of what NATS was asked to do.
+    PeerRemoved {
+        peer: String,
+        reason: String,
+    },
+    /// A piece of the state that a restore will put in place, in base64.
+    RestoreChunk {
+        data: String,
+    },
+    /// The `env` of a sandbox in that state, which travels as that of a claim does.
+    RestoreEnv {
+        uid: Uid,
+        env_digest: Digest,
+        #[serde(skip)]
+        env: Option<Arc<SealedEnv>>,
+    },
+    /// The state is now the one in this term's chunks. Whoever follows the feed must list again.
+    Restored {
+        backup_index: u64,
+        backup_at: Timestamp,
+    },
+}
+
+impl OperatorChange {
+    pub fn asked_by(self, asked_by: Option<TokenId>) -> Event {
+        Event::Operator(Box::new(OperatorEvent { asked_by, change: self }))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PoolEvent {
     pub pool: PoolId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked_by: Option<TokenId>,
     pub change: PoolChange,
+}
+
+impl PoolEvent {
+    pub fn new(pool: PoolId, change: PoolChange) -> Self {
+        Self { pool, asked_by: None, change }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
@@ -115,6 +220,8 @@ pub struct WorkerEvent {
     pub worker: WorkerId,
     pub uid: Uid,
     pub pool: PoolId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked_by: Option<TokenId>,
     pub change: WorkerChange,
 }
 
@@ -171,7 +278,15 @@ pub enum WorkerChange {
         stray: RosterEntry,
         give_up_at: Timestamp,
     },
-    /// These sandboxes need no more `stop` orders: the agent confirmed them, or their leases ran out.
+    /// After a restore, its roster has a sandbox that the backup lacks. That keeps its room, and finishes its lease.
+    StraySpared {
+        stray: RosterEntry,
+    },
+    /// After a restore, it joined with sandboxes. It is left alone until its agent has said which.
+    Unverified {},
+    /// Its agent has reported since the restore.
+    Verified {},
+    /// These sandboxes are no concern of it any more: the agent says that they are gone, or their leases ran out.
     StopsSettled {
         uids: Vec<Uid>,
     },
@@ -193,6 +308,8 @@ pub struct SandboxEvent {
     pub worker: Option<WorkerId>,
     /// The sandbox's version after this event.
     pub version: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked_by: Option<TokenId>,
     pub change: SandboxChange,
 }
 
@@ -246,6 +363,11 @@ pub enum SandboxChange {
     /// The agent has carried out the order of this version.
     LeaseConfirmed {
         confirmed: u64,
+    },
+    /// After a restore, its agent has a later lease than the backup. The version leaps to the agent's.
+    LeaseAdopted {
+        deadline: Timestamp,
+        is_paused: bool,
     },
     /// Its start failed, and it waits for another worker.
     Requeued {

@@ -181,7 +181,7 @@ mod tests {
     fn a_decision_is_one_flat_map_and_an_unknown_kind_can_be_read() {
         let change =
             PoolChange::ScaledIn { machine: "m1".parse().unwrap(), uid: Some(Uid(2)), reason: "why".into() };
-        let event = PoolEvent { pool: PoolId::default(), change }.into();
+        let event = PoolEvent::new(PoolId::default(), change).into();
         let mut written =
             serde_json::to_value(Decision::of(Uid(1), 7, Timestamp::from_millis(0), &event)).unwrap();
         assert_eq!(

@@ -23,10 +23,11 @@ pub struct FeedItem {
 }
 
 impl FeedItem {
+    /// Tokens' digests and a restore's data are left out.
     pub fn new(index: u64, at: Timestamp, event: &Event) -> Self {
         let mut fields = match event {
-            Event::Region(RegionChange::TokenSeeded { .. }) => Map::new(),
             Event::Region(change) => variant_fields(object(change)),
+            Event::Operator(event) => object(event),
             Event::Pool(event) => object(event),
             Event::Worker(event) => object(event),
             Event::Sandbox(event) => object(event),
@@ -34,6 +35,7 @@ impl FeedItem {
         if let Some(Value::Object(change)) = fields.shift_remove("change") {
             fields.extend(variant_fields(change));
         }
+        fields.retain(|name, _| !matches!(name.as_str(), "digest" | "data"));
         Self { index, at, kind: event.kind().to_owned(), fields }
     }
 }
@@ -92,7 +94,7 @@ impl FeedFilter {
             Event::Region(RegionChange::ClaimRefused { tenant, sandbox, .. }) => {
                 (Some(tenant), sandbox.as_ref(), None, None)
             }
-            Event::Region(_) => (None, None, None, None),
+            Event::Region(_) | Event::Operator(_) => (None, None, None, None),
             Event::Pool(event) => {
                 let machine = self.worker.as_ref().filter(|id| event.change.machines().contains(id));
                 (None, None, machine, Some(&event.pool))
@@ -119,7 +121,14 @@ mod tests {
 
     fn raised() -> Event {
         let change = WorkerChange::EpochRaised { epoch: 5.into() };
-        WorkerEvent { worker: "w1".parse().unwrap(), uid: Uid(1), pool: PoolId::default(), change }.into()
+        WorkerEvent {
+            worker: "w1".parse().unwrap(),
+            uid: Uid(1),
+            pool: PoolId::default(),
+            asked_by: None,
+            change,
+        }
+        .into()
     }
 
     #[test]

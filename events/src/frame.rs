@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::{is_message_pack_map, shallow};
-use crate::{Digest, Encoding, Event, SandboxChange, SandboxEvent, SealedEnv, Timestamp};
+use crate::{Digest, Encoding, Event, SealedEnv, Timestamp};
 
 /// The format that this release writes, and the newest that it reads.
 pub const FORMAT: u32 = 1;
@@ -100,15 +100,9 @@ fn unseal(events: &mut [Event], section: Vec<Arc<SealedEnv>>) -> Result<(), Fram
         return Ok(());
     }
     let mut section = section.into_iter();
-    for event in events {
-        if let Event::Sandbox(SandboxEvent {
-            change: SandboxChange::Claimed { env_digest: Some(digest), env, .. },
-            ..
-        }) = event
-        {
-            let values = section.next().filter(|values| values.digest() == *digest);
-            *env = Some(values.ok_or_else(|| FrameError::Damaged("its env values do not match".into()))?);
-        }
+    for (digest, env) in events.iter_mut().filter_map(Event::env_slot) {
+        let values = section.next().filter(|values| values.digest() == digest);
+        *env = Some(values.ok_or_else(|| FrameError::Damaged("its env values do not match".into()))?);
     }
     Ok(())
 }
@@ -163,12 +157,9 @@ impl FrameBuilder {
         self.encoded.len() + self.env_bytes >= FULL_BYTES
     }
 
-    pub fn push(&mut self, event: Event) {
+    pub fn push(&mut self, mut event: Event) {
         rmp_serde::encode::write_named(&mut self.encoded, &event).expect("events have known lengths");
-        if let Event::Sandbox(SandboxEvent {
-            change: SandboxChange::Claimed { env: Some(env), .. }, ..
-        }) = &event
-        {
+        if let Some((_, Some(env))) = event.env_slot() {
             self.env_bytes += Encoding::MessagePack.encode(env).len();
             self.env.push(Arc::clone(env));
         }
@@ -195,6 +186,7 @@ impl FrameBuilder {
 
 #[cfg(test)]
 mod tests {
+    use crate::{SandboxChange, SandboxEvent};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
     use serde_json::json;
@@ -206,6 +198,7 @@ mod tests {
         let claim = serde_json::from_value::<Claim>(body).unwrap().validate().unwrap();
         let env = Arc::new(SealedEnv::new(claim.env, [7; 16]));
         Event::Sandbox(SandboxEvent {
+            asked_by: None,
             sandbox: "a".parse().unwrap(),
             tenant: Default::default(),
             uid: Uid(1),

@@ -106,6 +106,10 @@ id!(
     InstanceId, "instance id"
 );
 id!(
+    /// Names a token, and is no secret.
+    TokenId, "token id"
+);
+id!(
     /// What a sandbox's files start from.
     TemplateId, "template name"
 );

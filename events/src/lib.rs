@@ -4,6 +4,7 @@
 //! a `..` in struct patterns and a `_` arm in matches.
 
 pub mod agent;
+mod autopilot;
 mod claim;
 mod digest;
 mod encoding;
@@ -21,23 +22,29 @@ mod plan;
 mod pool;
 mod resources;
 mod sandbox;
+mod scheduler;
+mod settings;
 mod status;
+mod tenant;
 mod time;
+mod token;
 mod worker;
 
+pub use autopilot::{AutopilotSettings, Health, Peer, PeerKind, RaftConfiguration};
 pub use claim::{Claim, LeaseRequest, Renewal, ValidClaim, Wait};
 pub use digest::Digest;
 pub use encoding::{Encoding, MAX_MESSAGE_BYTES};
 pub use env::{Env, EnvFingerprint, SealedEnv};
 pub use error::{ApiError, ErrorBody, ErrorCode, excerpt};
 pub use event::{
-    Ending, Event, PoolChange, PoolEvent, RegionChange, SandboxChange, SandboxEvent, WorkerChange,
-    WorkerEvent,
+    Ending, Event, OperatorChange, OperatorEvent, PoolChange, PoolEvent, RegionChange, SandboxChange,
+    SandboxEvent, WorkerChange, WorkerEvent,
 };
 pub use exec::{Exec, ExecResult, Logs};
 pub use feed::{FeedFilter, FeedItem};
 pub use id::{
-    Epoch, GroupId, InstanceId, PoolId, RegionId, SandboxId, ServerId, TemplateId, TenantId, Uid, WorkerId,
+    Epoch, GroupId, InstanceId, PoolId, RegionId, SandboxId, ServerId, TemplateId, TenantId, TokenId, Uid,
+    WorkerId,
 };
 pub use labels::Labels;
 pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};
@@ -47,8 +54,12 @@ pub use resources::Resources;
 pub use sandbox::{
     Class, Network, OnDeadline, Reason, Sandbox, SandboxKey, SandboxSpec, SandboxState, SandboxStatus,
 };
-pub use status::{ReleasedCount, ServerStatus};
+pub use scheduler::{Algorithm, Preemption, SchedulerSettings};
+pub use settings::Versioned;
+pub use status::{ReleasedCount, Restored, ServerStatus};
+pub use tenant::{Tenant, TenantLimits, Usage};
 pub use time::{Timestamp, backoff, duration_within};
+pub use token::{IssuedToken, Join, NewToken, Role, Token};
 pub use worker::{
     Binding, Drain, NewWorker, Owner, UidGuard, Worker, WorkerState, WorkerStatus, WorkerUpdate,
 };

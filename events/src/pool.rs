@@ -127,7 +127,7 @@ pub struct Group {
     pub labels: Labels,
 }
 
-/// A file or a request is told of an unknown key. The log and replies may have one from a later release.
+/// As [`crate::settings::known_fields`], but the names of groups and labels are the user's.
 pub(crate) fn known_settings<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Arc<PoolSettings>, D::Error> {
@@ -201,8 +201,7 @@ impl PoolSettings {
         changes.retain(|name, _| !["id", "create_index", "modify_index"].contains(&name.as_str()));
         let mut fields = object(self);
         fields.extend(changes);
-        // An error in JSON would name a position in a text that nobody wrote.
-        Encoding::MessagePack.decode(&Encoding::MessagePack.encode(&fields))
+        crate::settings::from_fields(&fields)
     }
 
     /// Refuses values that could not work. Each message starts with the key at fault.

@@ -136,7 +136,7 @@ impl Reason {
 }
 
 /// What names a sandbox within a region.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SandboxKey {
     pub tenant: TenantId,
     pub id: SandboxId,

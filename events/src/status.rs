@@ -21,3 +21,13 @@ pub struct ServerStatus {
 pub struct ReleasedCount {
     pub released: u64,
 }
+
+/// What a restore has put in place.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Restored {
+    /// The event that made it so.
+    pub index: u64,
+    pub workers: u64,
+    /// The live ones.
+    pub sandboxes: u64,
+}

@@ -1,7 +1,5 @@
 //! Kills, freezes, a second server, a full disk and a damaged log.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use futures::future::join_all;
@@ -11,52 +9,9 @@ use sandfleet_events::Encoding;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Cluster, Home, Http, Process, SANDFLEET, assert_has, assert_says, check_log, dev_file, dev_options,
+    Cluster, Home, Load, Process, SANDFLEET, assert_has, assert_says, check_log, dev_file, dev_options,
     eventually, in_clean_environment, until,
 };
-
-/// Claims from many clients at once, and keeps what was acknowledged.
-#[derive(Default)]
-struct Load(RefCell<BTreeMap<String, Value>>);
-
-impl Load {
-    async fn during(&self, servers: &[Http], faults: impl Future<Output = ()>) {
-        let client = async |number: usize| loop {
-            let (status, sandbox) = servers[number % servers.len()]
-                .post("sandboxes?wait=placed", json!({"cpu_millis": 1, "memory_mib": 1}))
-                .await;
-            match status {
-                201 => drop(self.0.borrow_mut().insert(sandbox["id"].to_string(), sandbox)),
-                0 | 503 => tokio::time::sleep(std::time::Duration::from_millis(20)).await,
-                _ => panic!("{status} {sandbox}"),
-            }
-        };
-        tokio::select! {
-            _ = join_all((0..16).map(client)) => {}
-            () = faults => {}
-        }
-    }
-
-    async fn makes_progress(&self) {
-        let goal = self.0.borrow().len() + 150;
-        until("more claims are acknowledged", async || self.0.borrow().len() >= goal).await;
-    }
-
-    async fn assert_nothing_is_lost(&self, http: &Http) {
-        let present: BTreeMap<_, _> = http
-            .list("sandboxes?")
-            .await
-            .into_iter()
-            .map(|sandbox| (sandbox["id"].to_string(), sandbox))
-            .collect();
-        for (id, told) in self.0.borrow().iter() {
-            let kept = present.get(id).unwrap_or_else(|| panic!("{told} was acknowledged, and is lost"));
-            assert_has(kept, json!({"uid": told["uid"], "status": {"worker": told["status"]["worker"]}}));
-        }
-        until("every sandbox runs", async || http.list("sandboxes?state=pending,starting").await.is_empty())
-            .await;
-    }
-}
 
 #[tokio::test]
 async fn after_kill_9_of_the_server_and_nats_under_load_every_acknowledged_claim_is_there() {
@@ -86,7 +41,7 @@ async fn a_second_server_stands_by_takes_over_from_a_frozen_leader_and_fences_it
     let (first, (_server, second)) = (&cluster.http, cluster.another_server());
     let leader = first.get("status").await.1["server"].clone();
     second.until("status", json!({"is_leader": false, "leader": leader})).await;
-    assert_has(&second.post("sandboxes", json!({})).await.1, json!({"error": {"code": "no_leader"}}));
+    second.claim(json!({})).await;
     first.claim(json!({"id": "fresh"})).await;
     assert_has(&second.get("sandboxes/fresh").await.1, json!({"status": {"state": "running"}}));
 

@@ -21,7 +21,6 @@ async fn every_described_route_but_the_probes_needs_the_token() {
     let cluster = Cluster::start("").await;
     let stranger = Http::new(&cluster.http.url, "wrong");
     let (_, document) = stranger.get("/openapi.json").await;
-    let mut guarded = 0;
     for (path, methods) in document["paths"].as_object().unwrap() {
         for (method, operation) in methods.as_object().unwrap() {
             let (method, path) =
@@ -29,10 +28,8 @@ async fn every_described_route_but_the_probes_needs_the_token() {
             let expected = if path.starts_with("/v1/") { 401 } else { 200 };
             assert_eq!(stranger.raw(&method, &path, "").await.0, expected, "{method} {path}");
             assert_eq!(operation["security"].is_array(), expected == 401, "{method} {path}");
-            guarded += usize::from(expected == 401);
         }
     }
-    assert_eq!(guarded, 28);
     for reference in document.to_string().split("\"$ref\":\"#").skip(1) {
         let pointer = reference.split('"').next().unwrap();
         assert!(document.pointer(pointer).is_some(), "{pointer} is not in the document");

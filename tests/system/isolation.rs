@@ -71,6 +71,13 @@ async fn a_sandbox_that_takes_too_much_harms_only_itself() {
             .until("sandboxes/hog", json!({"status": {"state": "crashed", "reason": "out_of_memory"}}))
             .await;
         assert_says(crashed["status"]["message"].as_str().unwrap(), "raise memory_mib");
+        http.put("operator/scheduler/configuration", json!({"memory_oversubscription": true})).await;
+        for (memory_max_mib, reason) in [(512, "exited"), (128, "out_of_memory")] {
+            let id = format!("up-to-{memory_max_mib}");
+            http.claim(json!({"id": id, "memory_mib": 64, "memory_max_mib": memory_max_mib, "command": hog}))
+                .await;
+            http.until(&format!("sandboxes/{id}"), json!({"status": {"reason": reason}})).await;
+        }
 
         let forks = http.claim(json!({"id": "forks", "cpu_millis": 1500, "memory_mib": 2048})).await;
         assert_says(

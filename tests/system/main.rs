@@ -3,14 +3,22 @@
 #![allow(clippy::unwrap_used)]
 
 mod agent;
+mod audit;
+mod autopilot;
+mod backups;
 mod bus;
 mod cli;
 mod durability;
 mod executor;
 mod expander;
+mod failover;
 mod feed;
 mod harness;
 mod http;
+mod init;
 mod isolation;
 mod pools;
+mod rights;
 mod simulate;
+mod snapshots;
+mod tokens;

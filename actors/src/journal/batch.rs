@@ -5,6 +5,7 @@ use sandfleet_events::{ApiError, Event};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::Addressee;
+use crate::Caller;
 
 /// Events, and effects that must wait until they and all before them are committed.
 #[derive(Default)]
@@ -39,6 +40,18 @@ impl Batch {
         self.events.push(event.into());
     }
 
+    /// Says who asked for the events from position `first` on.
+    pub fn attribute(&mut self, first: usize, caller: &Caller) {
+        for event in &mut self.events[first..] {
+            match event {
+                Event::Pool(event) => event.asked_by.clone_from(&caller.token),
+                Event::Worker(event) => event.asked_by.clone_from(&caller.token),
+                Event::Sandbox(event) => event.asked_by.clone_from(&caller.token),
+                _ => {}
+            }
+        }
+    }
+
     pub fn order(&mut self, to: Addressee, order: Order) {
         self.effects.push(Effect::Order(to, order));
     }
@@ -55,18 +68,19 @@ impl Batch {
 
 /// The way back to a caller. It holds the caller's place at the door until it is used or dropped.
 pub(crate) struct Reply<T> {
-    caller: oneshot::Sender<Result<T, ApiError>>,
+    pub caller: Caller,
+    answer: oneshot::Sender<Result<T, ApiError>>,
     _pass: OwnedSemaphorePermit,
 }
 
 impl<T> Reply<T> {
-    pub fn new(pass: OwnedSemaphorePermit) -> (Self, oneshot::Receiver<Result<T, ApiError>>) {
-        let (caller, answer) = oneshot::channel();
-        (Self { caller, _pass: pass }, answer)
+    pub fn new(caller: Caller, pass: OwnedSemaphorePermit) -> (Self, oneshot::Receiver<Result<T, ApiError>>) {
+        let (answer, answered) = oneshot::channel();
+        (Self { caller, answer, _pass: pass }, answered)
     }
 
     fn send(self, answer: Result<T, ApiError>) {
         // A caller that hung up needs no answer.
-        let _ = self.caller.send(answer);
+        let _ = self.answer.send(answer);
     }
 }

@@ -66,7 +66,7 @@ impl Journal {
             return;
         }
         let (builder, effects) = self.gather();
-        let Position { sequence, head } = self.committed;
+        let Position { sequence, head, .. } = self.committed;
         // Effects with no event still show this leader's state, so they wait for proof that it leads.
         let (frame, written, expected) = if builder.is_empty() {
             (None, self.log.last_sequence(), sequence)
@@ -111,7 +111,7 @@ impl Journal {
         ctx: &mut Context<Self>,
     ) -> Result<(), LogError> {
         if let Some(frame) = &frame {
-            self.committed = Position { sequence, head: Head::of(frame) };
+            self.committed = Position::after(sequence, Head::of(frame));
         }
         // The disk works on the next frame while this one is folded and answered.
         self.write(ctx);

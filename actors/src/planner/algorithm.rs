@@ -1,11 +1,11 @@
 //! Which of the workers with room is given a claim.
 
-use sandfleet_events::{Timestamp, Uid};
+use sandfleet_events::{Algorithm, Timestamp, Uid};
 
 use super::fit_tree::End;
 use super::index::amounts;
 use super::members::{By, Members};
-use crate::{Algorithm, SandboxRecord};
+use crate::SandboxRecord;
 
 /// A worker that is held for long keeps this part of a machine free for other long leases.
 const KEPT_FOR_LONG_LEASES: u32 = 10;
@@ -21,9 +21,9 @@ impl Members {
     ) -> Option<Uid> {
         let need = amounts(claim.spec.size());
         let chosen = match algorithm {
-            Algorithm::Lease => self.choose_by_lease(claim, deadline, now),
             Algorithm::Binpack => self.find(By::Room, End::First, claim, need).map(|member| member.uid),
             Algorithm::Spread => self.find(By::Room, End::Last, claim, need).map(|member| member.uid),
+            _ => self.choose_by_lease(claim, deadline, now),
         };
         // Each new lease on an outdated machine would hold its replacement up.
         chosen.or_else(|| self.find(By::RoomOfOutdated, End::First, claim, need).map(|member| member.uid))

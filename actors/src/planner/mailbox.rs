@@ -6,18 +6,20 @@ use std::sync::Arc;
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture};
 use futures::FutureExt;
 use futures::future::ready;
-use sandfleet_events::{Plan, PoolChange, PoolEvent, PoolId, Timestamp, Uid};
+use sandfleet_events::{
+    ApiError, Plan, PoolChange, PoolEvent, PoolId, SandboxChange, SandboxEvent, Timestamp, Uid,
+};
 
-use super::PlannerCommand;
 use super::placement::{Planner, Step};
-use crate::UidMap;
+use super::{PlannerCommand, Queue};
 use crate::alarm::{Alarm, Sleeper};
 use crate::journal::Batch;
-use crate::region::{RegionActor, RegionCommand};
+use crate::region::{RegionActor, RegionCommand, check_limits};
 use crate::sandbox::Request;
 use crate::scaling::{Expansion, Facts, Load, Outcome, Scaler, Steps};
 use crate::term::Shared;
 use crate::worker::{WorkerActor, WorkerCommand};
+use crate::{Receipt, UidMap};
 
 pub(crate) struct PlannerActor {
     planner: Planner,
@@ -71,7 +73,7 @@ impl PlannerActor {
     pub fn spawn(pool: PoolId, region: Addr<RegionActor>, shared: &Rc<Shared>) -> Addr<Self> {
         Self {
             scaler: Scaler::new(shared.view.pool_record(&pool), shared.new_random(), shared.began),
-            planner: Planner::new(pool, shared.view.position().head.index),
+            planner: Planner::new(pool, Queue::among(Rc::clone(&shared.waiting)), shared.view.last_arrival()),
             workers: UidMap::default(),
             region,
             shared: Rc::clone(shared),
@@ -92,10 +94,8 @@ impl PlannerActor {
             offers: Vec::new(),
             scaling: Steps::default(),
         };
-        let waiting_elsewhere = shared.waiting_claims.get() - self.planner.queue.len();
         let did_suspect_network = self.planner.census.suspects_network();
         rule(self, &mut step);
-        shared.waiting_claims.set(waiting_elsewhere + self.planner.queue.len());
         if self.planner.census.suspects_network() && !did_suspect_network {
             tracing::warn!(
                 pool = %self.planner.pool,
@@ -106,8 +106,8 @@ impl PlannerActor {
         }
         shared.record(step.batch);
         self.carry_out(step.scaling, ctx);
-        for (worker, claim) in step.offers {
-            self.workers[&worker].do_send(WorkerCommand::Bind(claim));
+        for (worker, offer) in step.offers {
+            self.workers[&worker].do_send(offer);
         }
         let next_plan = self.scaler.next_plan(settings.pool(&self.planner.pool));
         if self.planner.is_idle() && next_plan.is_none() && self.idle_at < self.commands_from_region {
@@ -137,7 +137,7 @@ impl PlannerActor {
             PlannerCommand::Claim { event, is_named, reply } => {
                 let reserved = is_named.then(|| event.key());
                 let (load, waiting) = (self.load(), self.planner.queue.len());
-                let answer = self.planner.accept(*event, self.shared.waiting_claims.get(), step);
+                let answer = self.accept(*event, step);
                 if answer.is_ok() {
                     self.scaler.note_claim(load, self.load());
                 }
@@ -177,6 +177,7 @@ impl PlannerActor {
                 self.planner.members.move_deadline(sandbox, deadline)
             }
             PlannerCommand::Configured => self.planner.apply_caps(step),
+            PlannerCommand::Rescheduled => self.planner.reconsider(step),
             PlannerCommand::Inventory(reported, reply) => {
                 self.scaler.take_inventory(reported, step.now);
                 step.batch.reply(reply, Ok(()));
@@ -189,6 +190,7 @@ impl PlannerActor {
                 let started = self.scaler.start_roll(&self.planner.pool, step.settings);
                 let answer = started.map(|change| {
                     self.record(change, step);
+                    step.batch.attribute(0, &reply.caller);
                     self.plan(step)
                 });
                 step.batch.reply(reply, answer);
@@ -197,12 +199,27 @@ impl PlannerActor {
         }
     }
 
+    /// The limits are checked here, in the step that records the claim, so that a burst cannot pass them.
+    fn accept(&mut self, event: SandboxEvent, step: &mut Step<'_>) -> Result<Receipt, ApiError> {
+        let Shared { view, uncommitted, .. } = &*self.shared;
+        let (Some(limits), SandboxChange::Claimed { spec, .. }) =
+            (view.limits_of(&event.tenant), &event.change)
+        else {
+            return self.planner.accept(event, None, step);
+        };
+        let (tenant, size) = (event.tenant.clone(), spec.size());
+        check_limits(&tenant, &limits, [view.usage_of(&tenant), uncommitted.of(&tenant)], spec)?;
+        let receipt = self.planner.accept(event, limits.max_waiting, step)?;
+        uncommitted.count_until_committed(tenant, size, &mut step.batch);
+        Ok(receipt)
+    }
+
     fn load(&self) -> Load {
         self.planner.members.load + self.planner.queue.load
     }
 
     fn record(&self, change: PoolChange, step: &mut Step<'_>) {
-        step.batch.record(PoolEvent { pool: self.planner.pool.clone(), change });
+        step.batch.record(PoolEvent::new(self.planner.pool.clone(), change));
     }
 
     fn plan(&mut self, step: &mut Step<'_>) -> Arc<Plan> {
@@ -213,6 +230,7 @@ impl PlannerActor {
             members: &self.planner.members,
             queue: &self.planner.queue,
             suspects_network: self.planner.census.suspects_network(),
+            is_paused: step.settings.scheduler.pause_placement,
             view: &self.shared.view,
         };
         let Outcome { plan, changes, outdated, steps } = self.scaler.plan(&facts);
@@ -252,6 +270,7 @@ impl PlannerActor {
     fn route(&mut self, uid: Uid, request: Request, step: &mut Step<'_>) {
         if self.planner.queue.contains(uid) {
             let answer = self.planner.answer(uid, request.action, step);
+            step.batch.attribute(0, &request.reply.caller);
             step.batch.reply(request.reply, answer);
         } else if let Some(worker) =
             self.planner.members.worker_of(uid).and_then(|worker| self.workers.get(&worker))

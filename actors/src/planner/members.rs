@@ -1,6 +1,6 @@
 //! A pool's workers, and the room that is reserved on them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use sandfleet_events::{PoolSettings, Resources, Timestamp, Uid};
@@ -15,13 +15,15 @@ use crate::{SandboxRecord, UidMap};
 pub(crate) struct Members {
     by_uid: UidMap<Member>,
     /// Each claim that has been offered or bound.
-    reservations: UidMap<Reservation>,
+    pub(super) reservations: UidMap<Reservation>,
     /// All but the last hold only workers that take claims. An outdated one is not in the first two.
     by_room: Index,
     by_horizon: Index,
     outdated_by_room: Index,
     by_capacity: Index,
     all_by_capacity: Index,
+    /// Those that hold something, by the lowest priority among it.
+    pub(super) by_lowest_priority: BTreeSet<(u32, Uid)>,
     /// Those whose machines await their replacement.
     outdated: BTreeSet<Uid>,
     /// What all the reservations take.
@@ -33,9 +35,11 @@ pub(crate) struct Member {
     pub uid: Uid,
     pub availability: Availability,
     /// Its capacity within the pool's caps.
-    usable: Resources,
+    pub(super) usable: Resources,
     pub reserved: Resources,
     deadlines: BTreeSet<(Timestamp, Uid)>,
+    /// How many of its reservations have each priority.
+    priorities: BTreeMap<u32, u32>,
     /// When it joined, changed its state, or last lost a sandbox.
     pub quiet_since: Timestamp,
 }
@@ -45,6 +49,15 @@ pub(crate) struct Reservation {
     pub worker: Uid,
     pub size: Resources,
     pub deadline: Timestamp,
+    pub priority: u32,
+    /// The claim that it is about to make room for.
+    pub preempted_by: Option<Uid>,
+}
+
+impl Reservation {
+    pub fn of(claim: &SandboxRecord, worker: Uid, deadline: Timestamp) -> Self {
+        Self { worker, size: claim.spec.size(), deadline, priority: claim.spec.priority, preempted_by: None }
+    }
 }
 
 /// What workers are searched by.
@@ -60,6 +73,14 @@ pub(super) enum By {
 }
 
 impl Member {
+    pub(super) fn sandboxes(&self) -> impl Iterator<Item = Uid> {
+        self.deadlines.iter().map(|&(_, sandbox)| sandbox)
+    }
+
+    fn lowest_priority(&self) -> Option<(u32, Uid)> {
+        self.priorities.first_key_value().map(|(&priority, _)| (priority, self.uid))
+    }
+
     pub fn room(&self) -> Resources {
         self.usable - self.reserved
     }
@@ -104,10 +125,11 @@ impl Members {
         let before = self.remove(uid);
         let is_same_state = |member: &&Member| member.availability.state == availability.state;
         let quiet_since = before.as_ref().filter(is_same_state).map_or(now, |member| member.quiet_since);
-        let (reserved, deadlines) =
-            before.map(|member| (member.reserved, member.deadlines)).unwrap_or_default();
+        let (reserved, deadlines, priorities) =
+            before.map(|member| (member.reserved, member.deadlines, member.priorities)).unwrap_or_default();
         let usable = caps.usable(availability.capacity);
-        let member = Member { uid, availability, usable, reserved, deadlines, quiet_since };
+        let member = Member { uid, availability, usable, reserved, deadlines, priorities, quiet_since };
+        self.by_lowest_priority.extend(member.lowest_priority());
         let labels = &member.availability.labels;
         if member.availability.takes_claims {
             if self.outdated.contains(&uid) {
@@ -143,6 +165,7 @@ impl Members {
         ] {
             index.remove(uid);
         }
+        member.lowest_priority().map(|entry| self.by_lowest_priority.remove(&entry));
         self.total_capacity = self.total_capacity - member.usable.into();
         Some(member)
     }
@@ -153,6 +176,7 @@ impl Members {
         self.change(reservation.worker, |member| {
             member.reserved = member.reserved + reservation.size;
             member.deadlines.insert((reservation.deadline, sandbox));
+            *member.priorities.entry(reservation.priority).or_default() += 1;
         });
     }
 
@@ -162,6 +186,10 @@ impl Members {
         self.change(reservation.worker, |member| {
             (member.reserved, member.quiet_since) = (member.reserved - reservation.size, now);
             member.deadlines.remove(&(reservation.deadline, sandbox));
+            match member.priorities.get_mut(&reservation.priority) {
+                Some(count @ 2..) => *count -= 1,
+                _ => drop(member.priorities.remove(&reservation.priority)),
+            }
         });
         Some(reservation)
     }
@@ -177,7 +205,12 @@ impl Members {
 
     fn change(&mut self, worker: Uid, change: impl FnOnce(&mut Member)) {
         if let Some(member) = self.by_uid.get_mut(&worker) {
+            let lowest = member.lowest_priority();
             change(member);
+            if lowest != member.lowest_priority() {
+                lowest.map(|entry| self.by_lowest_priority.remove(&entry));
+                self.by_lowest_priority.extend(member.lowest_priority());
+            }
             self.by_room.update(worker, NO_TIME, member.room());
             self.outdated_by_room.update(worker, NO_TIME, member.room());
             self.by_horizon.update(worker, member.horizon(), member.room());

@@ -7,6 +7,7 @@ mod index;
 mod mailbox;
 mod members;
 mod placement;
+mod preemption;
 mod queue;
 mod silence;
 
@@ -19,7 +20,7 @@ use sandfleet_events::{
 
 pub(crate) use mailbox::PlannerActor;
 pub(crate) use members::{Member, Members, Reservation};
-pub(crate) use queue::Queue;
+pub(crate) use queue::{Queue, Waiting};
 
 use crate::journal::Reply;
 use crate::sandbox::Request;
@@ -57,6 +58,8 @@ pub(crate) enum PlannerCommand {
     Leased(Uid, Timestamp),
     /// From the Region: the pool has settings that the Planner has not seen.
     Configured,
+    /// From the Region: so has the scheduler.
+    Rescheduled,
     Inventory(Reported, Reply<()>),
     ShowPlan(Reply<Arc<Plan>>),
     Roll(Reply<Arc<Plan>>),
@@ -74,6 +77,7 @@ impl PlannerCommand {
                 | Self::Recovered(_)
                 | Self::Joined { .. }
                 | Self::Configured
+                | Self::Rescheduled
                 | Self::Inventory(..)
                 | Self::ShowPlan(_)
                 | Self::Roll(_)

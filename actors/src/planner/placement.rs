@@ -3,10 +3,12 @@
 //! Room is reserved when a claim is offered, so a burst cannot pile onto one worker. No waiting claim fits
 //! anywhere, so room that comes free need only be matched against the queue, and a new claim against the index.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use sandfleet_events::{
-    ApiError, Ending, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent, Timestamp, Uid,
+    Algorithm, ApiError, Ending, ErrorCode, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent,
+    Timestamp, Uid,
 };
 
 use super::Availability;
@@ -18,10 +20,11 @@ use super::silence::Census;
 use crate::journal::Batch;
 use crate::sandbox::{Action, Phase, ending, grant};
 use crate::scaling::Steps;
-use crate::{Algorithm, Receipt, SandboxRecord, Settings};
+use crate::worker::WorkerCommand;
+use crate::{Receipt, SandboxRecord, Settings};
 
-/// After workers change, waiting claims are told why they still wait at most this often.
-const EXPLAIN_PAUSE: Duration = Duration::from_secs(1);
+/// After workers change, waiting claims may preempt, or are told why they still wait, at most this often.
+const RECONSIDER_PAUSE: Duration = Duration::from_secs(1);
 /// How many waiting claims an empty machine looks at for leases like its first.
 const MOST_COMPARED: usize = 1024;
 
@@ -31,7 +34,7 @@ pub(super) struct Planner {
     pub queue: Queue,
     pub census: Census,
     arrivals: u64,
-    explain_at: Option<Timestamp>,
+    reconsider_at: Option<Timestamp>,
 }
 
 /// One decision of a Planner.
@@ -39,20 +42,27 @@ pub(super) struct Step<'a> {
     pub settings: &'a Settings,
     pub now: Timestamp,
     pub batch: Batch,
-    pub offers: Vec<(Uid, Box<SandboxRecord>)>,
+    pub offers: Vec<(Uid, WorkerCommand)>,
     pub scaling: Steps,
+}
+
+/// Where a claim can go.
+enum Spot {
+    Free(Uid),
+    /// Once these have left the worker.
+    Taken(Uid, Vec<Uid>),
 }
 
 impl Planner {
     /// `arrivals` is above that of every claim that the last leader left.
-    pub fn new(pool: PoolId, arrivals: u64) -> Self {
+    pub fn new(pool: PoolId, queue: Queue, arrivals: u64) -> Self {
         Self {
             pool,
             members: Members::default(),
-            queue: Queue::default(),
+            queue,
             census: Census::default(),
             arrivals,
-            explain_at: None,
+            reconsider_at: None,
         }
     }
 
@@ -60,30 +70,38 @@ impl Planner {
     pub fn accept(
         &mut self,
         event: SandboxEvent,
-        waiting_in_region: usize,
+        tenant_may_wait: Option<u64>,
         step: &mut Step<'_>,
     ) -> Result<Receipt, ApiError> {
         self.arrivals += 1;
         let claim = SandboxRecord::claimed(&event, self.arrivals).expect("the Region sends a SandboxClaimed");
-        let worker = self.choose(&claim, step);
-        if worker.is_none() {
+        let spot = self.choose(&claim, step);
+        if spot.is_none() {
             self.refuse_if_nothing_could_hold(&claim, step.settings)?;
         }
         let most = step.settings.leases.max_waiting;
-        if worker.is_none() && waiting_in_region >= most {
+        if spot.is_none() && self.queue.in_region.total() >= most {
             return Err(ApiError::overloaded(format!(
                 "{}, and the queue is at its limit of {most} claims: try again later",
                 self.why_it_waits(&claim, step.settings)
             )));
         }
+        let is_reached = |&most: &u64| spot.is_none() && self.queue.in_region.of(&event.tenant) >= most;
+        if let Some(most) = tenant_may_wait.filter(is_reached) {
+            let (why, tenant) = (self.why_it_waits(&claim, step.settings), &event.tenant);
+            let message =
+                format!("{why}, and tenant {tenant} is at its max_waiting of {most} claims: try again later");
+            return Err(ApiError::new(ErrorCode::Quota, message));
+        }
         let receipt = claim.receipt(true);
         step.batch.record(event);
-        self.offer_or_queue(Box::new(claim), worker, step);
+        self.offer_or_queue(Box::new(claim), spot, step);
         Ok(receipt)
     }
 
     pub fn take_back(&mut self, mut claim: Box<SandboxRecord>, step: &mut Step<'_>) {
         let left = self.members.unreserve(claim.uid, step.now);
+        left.inspect(|left| self.members.reprieve(left.worker, claim.uid));
         if let Some(failure) = claim.failed_starts.last()
             && !self.members.any_holds(By::Capacity, &claim)
             && !self.any_group_holds(&claim, step.settings)
@@ -91,8 +109,8 @@ impl Planner {
             let message = Some(failure.message.clone());
             step.batch.record(claim.record(Ending { message, ..ending(Reason::StartFailed, step.now) }));
         } else {
-            let worker = self.choose(&claim, step);
-            self.offer_or_queue(claim, worker, step);
+            let spot = self.choose(&claim, step);
+            self.offer_or_queue(claim, spot, step);
         }
         if let Some(left) = left {
             self.fill(left.worker, step);
@@ -102,6 +120,10 @@ impl Planner {
     pub fn free(&mut self, sandbox: Uid, step: &mut Step<'_>) {
         if let Some(left) = self.members.unreserve(sandbox, step.now) {
             self.fill(left.worker, step);
+            // The room may be enough for a claim that waits, once others are preempted.
+            if self.queue.len() > 0 && step.settings.scheduler.preemption != Default::default() {
+                self.reconsider_at.get_or_insert(step.now + RECONSIDER_PAUSE);
+            }
         }
     }
 
@@ -187,26 +209,48 @@ impl Planner {
 
     pub fn wake(&mut self, step: &mut Step<'_>) {
         self.end_overdue(step);
-        if self.explain_at.take_if(|&mut due| due <= step.now).is_some() {
-            for uid in self.queue.claims().map(|claim| claim.uid).collect::<Vec<_>>() {
-                if let Some(claim) = self.queue.take(uid) {
-                    self.enqueue(claim, step);
-                }
+        if self.reconsider_at.take_if(|&mut due| due <= step.now).is_some() {
+            self.reconsider(step);
+        }
+    }
+
+    /// Treats every waiting claim as if it came now, in their order.
+    pub fn reconsider(&mut self, step: &mut Step<'_>) {
+        let mut ranks: Vec<_> = self.queue.claims().map(SandboxRecord::rank).collect();
+        ranks.sort_unstable();
+        let mut hopeless = HashSet::new();
+        for (_, _, uid) in ranks {
+            let Some(claim) = self.queue.take(uid) else { continue };
+            let shape = (claim.spec.size(), claim.spec.class, claim.spec.selector.clone());
+            let spot = if hopeless.contains(&shape) { None } else { self.choose(&claim, step) };
+            if spot.is_none() && claim.failed_starts.is_empty() {
+                hopeless.insert(shape);
             }
+            self.offer_or_queue(claim, spot, step);
         }
     }
 
     pub fn next_wake(&self) -> Option<Timestamp> {
-        self.queue.next_give_up_time().into_iter().chain(self.explain_at).min()
+        let give_up_at = self.queue.next_give_up_time().filter(|&time| time < Timestamp::MAX);
+        give_up_at.into_iter().chain(self.reconsider_at).min()
     }
 
     fn deadline(&self, claim: &SandboxRecord, step: &Step<'_>) -> Timestamp {
         grant(claim.spec.lease(), &self.pool, step.settings, step.now)
     }
 
-    fn choose(&mut self, claim: &SandboxRecord, step: &Step<'_>) -> Option<Uid> {
-        let deadline = self.deadline(claim, step);
-        self.members.choose(step.settings.scheduler.algorithm, claim, deadline, step.now)
+    fn choose(&mut self, claim: &SandboxRecord, step: &Step<'_>) -> Option<Spot> {
+        let (scheduler, deadline) = (&step.settings.scheduler, self.deadline(claim, step));
+        if scheduler.pause_placement {
+            return None;
+        }
+        match self.members.choose(scheduler.algorithm, claim, deadline, step.now) {
+            Some(worker) => Some(Spot::Free(worker)),
+            None if scheduler.preemption.allows(claim.spec.class) => {
+                self.members.find_victims(claim).map(|(worker, victims)| Spot::Taken(worker, victims))
+            }
+            None => None,
+        }
     }
 
     fn any_group_holds(&self, claim: &SandboxRecord, settings: &Settings) -> bool {
@@ -239,15 +283,20 @@ impl Planner {
         )))
     }
 
-    fn offer_or_queue(&mut self, claim: Box<SandboxRecord>, worker: Option<Uid>, step: &mut Step<'_>) {
-        match worker.filter(|_| step.now < shutdown_time(&claim)) {
-            Some(worker) => {
-                let (size, deadline) = (claim.spec.size(), self.deadline(&claim, step));
-                self.members.reserve(claim.uid, Reservation { worker, size, deadline });
-                step.offers.push((worker, claim));
+    fn offer_or_queue(&mut self, claim: Box<SandboxRecord>, spot: Option<Spot>, step: &mut Step<'_>) {
+        let Some(spot) = spot.filter(|_| step.now < shutdown_time(&claim)) else {
+            return self.enqueue(claim, step);
+        };
+        let (Spot::Free(worker) | Spot::Taken(worker, _)) = spot;
+        self.members.reserve(claim.uid, Reservation::of(&claim, worker, self.deadline(&claim, step)));
+        let offer = match spot {
+            Spot::Free(_) => WorkerCommand::Bind(claim),
+            Spot::Taken(_, victims) => {
+                self.members.doom(&victims, claim.uid);
+                WorkerCommand::Preempt { claim, victims }
             }
-            None => self.enqueue(claim, step),
-        }
+        };
+        step.offers.push((worker, offer));
     }
 
     fn enqueue(&mut self, mut claim: Box<SandboxRecord>, step: &mut Step<'_>) {
@@ -255,13 +304,19 @@ impl Planner {
         if !matches!(&claim.phase, Phase::Pending { why: Some(why) } if *why == message) {
             step.batch.record(claim.record(SandboxChange::Waiting { message }));
         }
-        let give_up_at = shutdown_time(&claim).min(claim.created_at + step.settings.leases.max_wait);
+        let waits_until = match step.settings.scheduler.pause_placement {
+            true => Timestamp::MAX,
+            false => {
+                claim.created_at.max(step.settings.milestones.resumed_at) + step.settings.leases.max_wait
+            }
+        };
+        let give_up_at = shutdown_time(&claim).min(waits_until);
         self.queue.push(claim, give_up_at);
     }
 
     /// Gives this worker's room to the claims that wait.
     fn fill(&mut self, worker: Uid, step: &mut Step<'_>) {
-        if self.queue.len() == 0 {
+        if self.queue.len() == 0 || step.settings.scheduler.pause_placement {
             return;
         }
         // Overdue claims leave first, so that none is placed after its time.
@@ -274,7 +329,7 @@ impl Planner {
             && let Some(claim) = self.queue.take_best_for(&member.availability, amounts(member.room()))
         {
             let (priority, deadline) = (claim.spec.priority, self.deadline(&claim, step));
-            self.offer_or_queue(claim, Some(worker), step);
+            self.offer_or_queue(claim, Some(Spot::Free(worker)), step);
             if std::mem::take(&mut sorts_by_lease) {
                 self.fill_with_like_leases(worker, priority, deadline, step);
             }
@@ -299,7 +354,7 @@ impl Planner {
             if let Some(member) = self.members.get(worker)
                 && let Some(claim) = self.queue.take_if_it_fits(uid, &member.availability, member.room())
             {
-                self.offer_or_queue(claim, Some(worker), step);
+                self.offer_or_queue(claim, Some(Spot::Free(worker)), step);
             }
         }
     }
@@ -307,11 +362,14 @@ impl Planner {
     fn follow_change_of(&mut self, uid: Uid, step: &mut Step<'_>) {
         self.fill(uid, step);
         if self.queue.len() > 0 {
-            self.explain_at.get_or_insert(step.now + EXPLAIN_PAUSE);
+            self.reconsider_at.get_or_insert(step.now + RECONSIDER_PAUSE);
         }
     }
 
     fn why_it_waits(&mut self, claim: &SandboxRecord, settings: &Settings) -> String {
+        if settings.scheduler.pause_placement {
+            return "an operator has paused placement".to_owned();
+        }
         let (why, pool) = (self.why_no_worker_holds(claim), &self.pool);
         if settings.pool(pool).groups.is_empty() {
             why

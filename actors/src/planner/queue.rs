@@ -1,9 +1,11 @@
 //! Claims that wait, by priority and then age.
 
+use std::cell::{Cell, RefCell};
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
 
-use sandfleet_events::{Labels, Resources, Timestamp, Uid};
+use sandfleet_events::{Labels, Resources, TenantId, Timestamp, Uid};
 
 use super::Availability;
 use super::fit_tree::{Amounts, End, FitTree};
@@ -13,8 +15,39 @@ use crate::{SandboxRecord, UidMap};
 
 type Rank = (Reverse<u32>, u64, Uid);
 
+/// How many claims wait in all of a region's queues together.
+#[derive(Default)]
+pub(crate) struct Waiting {
+    total: Cell<usize>,
+    by_tenant: RefCell<HashMap<TenantId, u64>>,
+}
+
+impl Waiting {
+    pub fn total(&self) -> usize {
+        self.total.get()
+    }
+
+    pub fn of(&self, tenant: &TenantId) -> u64 {
+        self.by_tenant.borrow().get(tenant).copied().unwrap_or(0)
+    }
+
+    fn add(&self, tenant: &TenantId) {
+        self.total.update(|total| total + 1);
+        *self.by_tenant.borrow_mut().entry(tenant.clone()).or_default() += 1;
+    }
+
+    fn remove(&self, tenant: &TenantId) {
+        self.total.update(|total| total - 1);
+        let mut by_tenant = self.by_tenant.borrow_mut();
+        if let Some((tenant, count @ 2..)) = by_tenant.remove_entry(tenant) {
+            by_tenant.insert(tenant, count - 1);
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Queue {
+    pub in_region: Rc<Waiting>,
     claims: UidMap<(Box<SandboxRecord>, Timestamp)>,
     by_selector: HashMap<Labels, FitTree<Rank>>,
     by_give_up_time: BTreeSet<(Timestamp, Uid)>,
@@ -34,6 +67,10 @@ fn inverted((cpu, memory): Amounts) -> Amounts {
 }
 
 impl Queue {
+    pub fn among(in_region: Rc<Waiting>) -> Self {
+        Self { in_region, ..Self::default() }
+    }
+
     pub fn len(&self) -> usize {
         self.claims.len()
     }
@@ -51,6 +88,7 @@ impl Queue {
         let tree = self.by_selector.entry(claim.spec.selector.clone()).or_default();
         tree.insert(claim.rank(), inverted(amounts(claim.spec.size())));
         self.load = self.load + claim.spec.size().into();
+        self.in_region.add(&claim.key.tenant);
         self.by_give_up_time.insert((give_up_at, claim.uid));
         self.claims.insert(claim.uid, (claim, give_up_at));
     }
@@ -58,6 +96,7 @@ impl Queue {
     pub fn take(&mut self, uid: Uid) -> Option<Box<SandboxRecord>> {
         let (claim, give_up_at) = self.claims.remove(&uid)?;
         self.load = self.load - claim.spec.size().into();
+        self.in_region.remove(&claim.key.tenant);
         self.by_give_up_time.remove(&(give_up_at, uid));
         let tree = self.by_selector.get_mut(&claim.spec.selector)?;
         tree.remove(&claim.rank());

@@ -73,6 +73,7 @@ pub(crate) fn claimed_event(
         pool: claim.spec.pool.clone(),
         worker: None,
         version: 1,
+        asked_by: None,
         change: SandboxChange::Claimed {
             created_at: now,
             spec: Arc::new(claim.spec),

@@ -1,21 +1,23 @@
 //! Routes claims and requests to the Planners, and keeps two claims from taking one id.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler};
-use sandfleet_events::{PoolId, RegionChange, SandboxKey, TenantId, Timestamp, ValidClaim, WorkerId};
+use sandfleet_events::{
+    ApiError, ErrorCode, PoolId, RegionChange, SandboxKey, TenantId, Timestamp, ValidClaim, WorkerId,
+};
 
 use super::claims::{answer_claim, answer_request, claimed_event};
-use super::{RegionCommand, no_such_sandbox};
+use super::{Control, RegionCommand, no_such_sandbox};
 use crate::Receipt;
 use crate::alarm::{Alarm, Sleeper};
 use crate::journal::{Batch, Reply};
 use crate::planner::{PlannerActor, PlannerCommand};
 use crate::sandbox::Request;
-use crate::scaling::Tombstones;
 use crate::term::Shared;
+use crate::tombstones::Tombstones;
 use crate::worker::WorkerActor;
 
 const SHORTEST_SWEEP_PAUSE: Duration = Duration::from_millis(500);
@@ -29,7 +31,9 @@ pub(crate) struct RegionActor {
     reserved: HashMap<SandboxKey, Vec<RegionCommand>>,
     /// How many changes to each pool's settings are not committed yet.
     pub(super) changing: HashMap<PoolId, usize>,
-    pub(super) tombstones: Tombstones,
+    pub(super) tombstones: Tombstones<WorkerId>,
+    /// Set while a control is uncommitted. The door bounds it.
+    pub(super) waiting_controls: Option<VecDeque<(Box<Control>, Reply<()>)>>,
     pub(super) shared: Rc<Shared>,
     alarm: Alarm,
 }
@@ -67,9 +71,11 @@ impl Handler<RegionCommand> for RegionActor {
                 self.scale_in_unregistered(pool, machine, reason);
             }
             RegionCommand::Configure { pool, changes, cas, reply } => {
-                let answer = self.configure(&pool, changes, cas, ctx);
+                let answer = self.configure(&pool, changes, cas, &reply.caller, ctx);
                 self.shared.answer(reply, answer);
             }
+            RegionCommand::Control(control, reply) => self.queue_control(control, reply, ctx),
+            RegionCommand::NextControl => self.take_next_control(ctx),
             RegionCommand::Configured(pool) => self.note_committed(&pool),
             RegionCommand::Inventory { pool, reported, reply } => {
                 let checked = self.check_room_for(&pool);
@@ -117,9 +123,10 @@ impl RegionActor {
     /// Spawns the Region, and every other actor that the view calls for.
     pub fn spawn(shared: Rc<Shared>) -> Addr<Self> {
         Self::create(|ctx| {
-            let (planners, workers, reserved, changing, alarm) = Default::default();
+            let (planners, workers, reserved, changing, waiting_controls, alarm) = Default::default();
             let tombstones = shared.view.tombstones();
-            let mut region = Self { planners, workers, reserved, changing, tombstones, shared, alarm };
+            let mut region =
+                Self { planners, workers, reserved, changing, waiting_controls, tombstones, shared, alarm };
             region.recover(ctx);
             region
         })
@@ -152,14 +159,20 @@ impl RegionActor {
         if let Some(answer) = answer_claim(&claim, existing.as_deref(), now) {
             return self.shared.answer(reply, answer);
         }
+        if self.shared.settings().scheduler.reject_claims && !reply.caller.is_admin {
+            let message =
+                "an operator has set reject_claims, so only admins may claim: try again once it is lifted";
+            return self.shared.answer(reply, Err(ApiError::new(ErrorCode::Forbidden, message)));
+        }
         let pool = claim.spec.pool.clone();
         if let Err(error) = self.check_room_for(&pool) {
             return self.shared.answer(reply, Err(error));
         }
         let is_named = key.is_some();
         self.reserved.extend(key.map(|key| (key, Vec::new())));
-        let event =
+        let mut event =
             Box::new(claimed_event(tenant, *claim, self.shared.new_uid(), || self.shared.new_salt(), now));
+        event.asked_by.clone_from(&reply.caller.token);
         self.planner_for_one_command(&pool, ctx).do_send(PlannerCommand::Claim { event, is_named, reply });
     }
 

@@ -1,8 +1,10 @@
-//! The Region owns the settings, and which ids are taken. It spawns the other actors, and routes to them.
+//! The Region owns the settings, tenants and tokens, and which ids are taken. It spawns the other actors, and routes to them.
 
 mod claims;
+mod controls;
 mod mailbox;
 mod pools;
+mod quotas;
 mod recovery;
 mod workers;
 
@@ -15,8 +17,10 @@ use tokio::sync::OwnedSemaphorePermit;
 
 #[cfg(test)]
 pub(crate) use claims::claimed_event;
+pub use controls::Control;
 pub(crate) use mailbox::RegionActor;
-pub use pools::PoolChanges;
+pub use pools::Changes;
+pub(crate) use quotas::{Uncommitted, check_limits};
 
 use crate::journal::Reply;
 use crate::sandbox::Request;
@@ -58,10 +62,13 @@ pub(crate) enum RegionCommand {
     },
     Configure {
         pool: PoolId,
-        changes: PoolChanges,
+        changes: Changes,
         cas: Option<u64>,
         reply: Reply<()>,
     },
+    Control(Box<Control>, Reply<()>),
+    /// From itself: the last control is committed.
+    NextControl,
     /// From itself: a change to this pool's settings is committed.
     Configured(PoolId),
     Inventory {

@@ -6,19 +6,21 @@ use actix::{AsyncContext, Context};
 use sandfleet_events::{ApiError, ErrorCode, PoolChange, PoolEvent, PoolId, WorkerId};
 
 use super::{RegionActor, RegionCommand, no_such_pool};
+use crate::Caller;
 use crate::journal::{Batch, Reply};
 use crate::planner::PlannerCommand;
 use crate::settings::MAX_POOLS;
 
 /// New values, by the name of the setting.
-pub type PoolChanges = serde_json::Map<String, serde_json::Value>;
+pub type Changes = serde_json::Map<String, serde_json::Value>;
 
 impl RegionActor {
     pub(super) fn configure(
         &mut self,
         pool: &PoolId,
-        changes: PoolChanges,
+        changes: Changes,
         cas: Option<u64>,
+        caller: &Caller,
         ctx: &Context<Self>,
     ) -> Result<(), ApiError> {
         let before = self.shared.settings();
@@ -34,7 +36,7 @@ impl RegionActor {
             _ => {}
         }
         let change = PoolChange::Configured { settings: Arc::clone(&settings) };
-        let mut batch = Batch::of(PoolEvent { pool: pool.clone(), change });
+        let mut batch = Batch::of(PoolEvent { pool: pool.clone(), asked_by: caller.token.clone(), change });
         let (region, committed) = (ctx.address(), RegionCommand::Configured(pool.clone()));
         batch.after_commit(move || region.do_send(committed));
         self.shared.record(batch);
@@ -90,13 +92,14 @@ impl RegionActor {
 
     /// The Region registers workers, so only it can promise that none will.
     pub(super) fn scale_in_unregistered(&mut self, pool: PoolId, machine: WorkerId, reason: String) {
-        let Some((planner, _)) = self.planners.get(&pool).filter(|_| !self.workers.contains_key(&machine))
-        else {
+        let may_go =
+            !self.workers.contains_key(&machine) && !self.shared.settings().scheduler.pause_placement;
+        let Some((planner, _)) = self.planners.get(&pool).filter(|_| may_go) else {
             return;
         };
         self.tombstones.add(machine.clone());
         let change = PoolChange::ScaledIn { machine, uid: None, reason };
-        self.shared.record(Batch::of(PoolEvent { pool, change: change.clone() }));
+        self.shared.record(Batch::of(PoolEvent::new(pool, change.clone())));
         planner.do_send(PlannerCommand::ScaledIn(change));
     }
 }

@@ -1,7 +1,9 @@
 //! Registers workers, and routes to them.
 
 use actix::{AsyncContext, Context};
-use sandfleet_events::{ApiError, ErrorCode, NewWorker, Worker, WorkerChange, WorkerEvent, WorkerId};
+use sandfleet_events::{
+    ApiError, ErrorCode, NewWorker, TokenId, Worker, WorkerChange, WorkerEvent, WorkerId,
+};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{RegionActor, no_such_worker, scaled_in};
@@ -14,7 +16,7 @@ const MAX_WORKERS: usize = 100_000;
 
 impl RegionActor {
     pub(super) fn register_ahead(&mut self, worker: NewWorker, reply: Reply<Worker>, ctx: &Context<Self>) {
-        let answer = self.register(worker, ctx);
+        let answer = self.register(worker, reply.caller.token.clone(), ctx);
         self.shared.answer(reply, answer);
     }
 
@@ -37,8 +39,12 @@ impl RegionActor {
             _ if self.workers.contains_key(id) => None,
             Signal::Heartbeat { heartbeat, .. } => {
                 let mut worker = NewWorker::new(id.clone());
-                (worker.pool, worker.epoch) = (Some(heartbeat.pool.clone()), Some(heartbeat.epoch));
-                self.register(worker, ctx).err().map(|error| error.message)
+                // An agent that joined with a token cannot choose its pool.
+                let pool =
+                    self.shared.view.controls().tokens.of_worker(id).and_then(|token| token.pool.clone());
+                (worker.pool, worker.epoch) =
+                    (pool.or_else(|| Some(heartbeat.pool.clone())), Some(heartbeat.epoch));
+                self.register(worker, None, ctx).err().map(|error| error.message)
             }
             _ => Some(format!("worker {id} has sent no heartbeat")),
         };
@@ -51,7 +57,12 @@ impl RegionActor {
         }
     }
 
-    fn register(&mut self, worker: NewWorker, ctx: &Context<Self>) -> Result<Worker, ApiError> {
+    fn register(
+        &mut self,
+        worker: NewWorker,
+        asked_by: Option<TokenId>,
+        ctx: &Context<Self>,
+    ) -> Result<Worker, ApiError> {
         if self.workers.contains_key(&worker.id) {
             let message = format!("worker {} exists: update it, or delete it first", worker.id);
             return Err(ApiError::new(ErrorCode::AlreadyExists, message));
@@ -68,6 +79,7 @@ impl RegionActor {
             worker: worker.id,
             uid: self.shared.new_uid(),
             pool: worker.pool.unwrap_or_default(),
+            asked_by,
             change: WorkerChange::Registered {
                 epoch: worker.epoch.unwrap_or_default(),
                 labels: worker.labels.unwrap_or_default(),
@@ -88,10 +100,10 @@ impl RegionActor {
     ) {
         let planner = self.planner_for_one_command(&record.pool, ctx).clone();
         let (id, uid, availability) = (record.id.clone(), record.uid, Availability::of(&record));
-        let bound = record.bindings.iter().map(|(&sandbox, hold)| {
-            (sandbox, Reservation { worker: uid, size: hold.size, deadline: hold.deadline })
-        });
-        let bound = bound.collect();
+        let reservation = |sandbox: &SandboxRecord| {
+            Some((sandbox.uid, Reservation::of(sandbox, uid, sandbox.lease()?.deadline)))
+        };
+        let bound = sandboxes.iter().filter_map(reservation).collect();
         let address = WorkerActor::spawn(record, sandboxes, planner.clone(), ctx.address(), &self.shared);
         planner.do_send(PlannerCommand::Joined { uid, address: address.clone(), availability, bound });
         self.workers.insert(id, address);

@@ -3,9 +3,9 @@
 use std::rc::Rc;
 
 use actix::{Actor, Addr, Context, Handler};
-use sandfleet_events::{SandboxChange, Timestamp};
+use sandfleet_events::{ApiError, ErrorCode, SandboxChange, SandboxEvent, Timestamp, TokenId};
 
-use super::{Phase, Request, SandboxCommand, SandboxRecord};
+use super::{Action, Phase, Request, SandboxCommand, SandboxRecord};
 use crate::alarm::{Alarm, Sleeper};
 use crate::journal::Batch;
 use crate::term::Shared;
@@ -14,6 +14,8 @@ use crate::worker::{WorkerActor, WorkerCommand};
 pub(crate) struct SandboxActor {
     /// Gone once the sandbox has ended or gone back to the Planner.
     record: Option<Box<SandboxRecord>>,
+    /// After a restore its agent may have a later lease, so until this time its own neither ends nor changes.
+    doubted_until: Option<Timestamp>,
     worker: Addr<WorkerActor>,
     shared: Rc<Shared>,
     alarm: Alarm,
@@ -42,6 +44,18 @@ impl Handler<SandboxCommand> for SandboxActor {
                 self.record(record.decide_report(&report, settings, now))
             }
             (SandboxCommand::Evict(reason), Some(record)) => self.record(record.decide_eviction(reason, now)),
+            (SandboxCommand::Preempt(by, priority), Some(record)) => {
+                self.record(record.decide_preemption(by, priority, now))
+            }
+            (SandboxCommand::Adopt(entry), Some(record)) => {
+                let change = record.decide_adoption(&entry, settings, now);
+                if let Some(record) = self.record.as_mut().filter(|_| change.is_some()) {
+                    // The agent never goes back to a lower version.
+                    record.version = record.version.max(entry.version);
+                }
+                self.record(change);
+            }
+            (SandboxCommand::Verified, _) => self.doubted_until = None,
             (_, None) => {}
         }
         self.set_alarm(now, ctx);
@@ -61,15 +75,31 @@ impl Sleeper for SandboxActor {
 }
 
 impl SandboxActor {
-    pub fn spawn(record: Box<SandboxRecord>, worker: Addr<WorkerActor>, shared: &Rc<Shared>) -> Addr<Self> {
-        Self { record: Some(record), worker, shared: Rc::clone(shared), alarm: Alarm::default() }.start()
+    pub fn spawn(
+        record: Box<SandboxRecord>,
+        doubted_until: Option<Timestamp>,
+        worker: Addr<WorkerActor>,
+        shared: &Rc<Shared>,
+    ) -> Addr<Self> {
+        Self {
+            record: Some(record),
+            doubted_until,
+            worker,
+            shared: Rc::clone(shared),
+            alarm: Alarm::default(),
+        }
+        .start()
     }
 
     fn set_alarm(&mut self, now: Timestamp, ctx: &mut Context<Self>) {
-        self.wake_by(self.record.as_ref().and_then(|record| record.deadline()), now, ctx);
+        let deadline = self.record.as_ref().and_then(|record| record.deadline());
+        self.wake_by(deadline.map(|deadline| deadline.max(self.doubted_until.unwrap_or_default())), now, ctx);
     }
 
     fn expire_if_due(&mut self, now: Timestamp) {
+        if self.doubted_until.is_some_and(|until| now < until) {
+            return;
+        }
         self.record(
             self.record.as_ref().and_then(|record| record.decide_expiry(&self.shared.settings(), now)),
         );
@@ -78,21 +108,32 @@ impl SandboxActor {
     fn answer(&mut self, request: Request, now: Timestamp) {
         self.expire_if_due(now);
         let Some(record) = &self.record else { return self.worker.do_send(WorkerCommand::Missed(request)) };
+        if self.doubted_until.is_some() && matches!(request.action, Action::Change { .. }) {
+            let message =
+                format!("the worker of sandbox {} has not reported since the restore: try again", record.key);
+            return self
+                .shared
+                .answer(request.reply, Err(ApiError::new(ErrorCode::SandboxUnreachable, message)));
+        }
         let change = record.decide_action(request.action, &self.shared.settings(), now);
         let mut receipt = record.receipt(false);
         let answer = change.map(|change| {
             if change.is_some() {
                 (receipt.version, receipt.is_new) = (receipt.version + 1, true);
             }
-            self.record(change);
+            self.record_for(request.reply.caller.token.clone(), change);
             receipt
         });
         self.shared.answer(request.reply, answer);
     }
 
     fn record(&mut self, change: Option<SandboxChange>) {
+        self.record_for(None, change);
+    }
+
+    fn record_for(&mut self, asked_by: Option<TokenId>, change: Option<SandboxChange>) {
         let (Some(record), Some(change)) = (&mut self.record, change) else { return };
-        let event = record.record(change);
+        let event = SandboxEvent { asked_by, ..record.record(change) };
         self.shared.record(Batch::of(event.clone()));
 
         let unbound = self.record.take_if(|record| !matches!(record.phase, Phase::Bound(_)));

@@ -5,8 +5,8 @@ mod mailbox;
 mod rules;
 mod state;
 
-use sandfleet_events::agent::Report;
-use sandfleet_events::{LeaseRequest, Reason, SandboxKey, Timestamp};
+use sandfleet_events::agent::{Report, RosterEntry};
+use sandfleet_events::{LeaseRequest, Reason, SandboxKey, Timestamp, Uid};
 
 pub(crate) use lease::{grant, refuse_past};
 pub(crate) use mailbox::SandboxActor;
@@ -21,6 +21,12 @@ pub(crate) enum SandboxCommand {
     Report(Report),
     /// Its Worker can keep it no longer.
     Evict(Reason),
+    /// A claim of this uid and priority takes its room.
+    Preempt(Uid, u32),
+    /// After a restore, its agent has a later lease.
+    Adopt(RosterEntry),
+    /// Its agent has reported since the restore, so its lease can be trusted.
+    Verified,
 }
 
 /// A caller's wish for a sandbox. It follows the claim from actor to actor, and only the holder answers.

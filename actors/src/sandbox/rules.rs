@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use sandfleet_events::agent::{Cause, PAUSE_GRACE, Report, ReportedState};
+use sandfleet_events::agent::{Cause, PAUSE_GRACE, Report, ReportedState, RosterEntry};
 use sandfleet_events::{
-    ApiError, Ending, LeaseRequest, OnDeadline, Reason, SandboxChange, SandboxState, Timestamp,
+    ApiError, Ending, LeaseRequest, OnDeadline, Reason, SandboxChange, SandboxState, Timestamp, Uid,
 };
 
 use super::state::Lease;
@@ -43,6 +43,27 @@ impl SandboxRecord {
 
     pub(super) fn decide_eviction(&self, reason: Reason, now: Timestamp) -> Option<SandboxChange> {
         self.live_lease().map(|_| stop(reason, now))
+    }
+
+    /// The claim's id is not named, since it may be another tenant's.
+    pub(super) fn decide_preemption(&self, by: Uid, priority: u32, now: Timestamp) -> Option<SandboxChange> {
+        let message = Some(format!("its room went to a claim of priority {priority}, with uid {by}"));
+        self.live_lease()
+            .map(|_| Ending { needs_stop: true, message, ..ending(Reason::Preempted, now) }.into())
+    }
+
+    /// No agent can give a sandbox more than a renewal could.
+    pub(super) fn decide_adoption(
+        &self,
+        entry: &RosterEntry,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> Option<SandboxChange> {
+        let lease = self.live_lease().filter(|lease| lease.ordered < entry.version)?;
+        let longest =
+            if entry.is_paused { settings.leases.max_paused } else { settings.max_ttl(&self.spec.pool) };
+        let deadline = entry.deadline.unwrap_or(lease.deadline).min(now + longest);
+        Some(SandboxChange::LeaseAdopted { deadline, is_paused: entry.is_paused })
     }
 
     /// None if it is as asked already. Call [`Self::decide_expiry`] first: a lease that has run out stays so.

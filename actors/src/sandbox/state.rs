@@ -7,10 +7,12 @@ use sandfleet_events::{
     SandboxState, SandboxStatus, SealedEnv, Timestamp, Uid, WorkerId,
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::Receipt;
 
 /// It is also the claim's token: whichever actor has it may record events about it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SandboxRecord {
     pub key: SandboxKey,
     pub uid: Uid,
@@ -20,20 +22,23 @@ pub struct SandboxRecord {
     pub(crate) created_at: Timestamp,
     pub(crate) spec: Arc<SandboxSpec>,
     /// Kept only while a `start` order may need it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) env: Option<Arc<SealedEnv>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) env_fingerprint: Option<Arc<EnvFingerprint>>,
     pub(crate) phase: Phase,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) failed_starts: Vec<FailedStart>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Phase {
     Pending { why: Option<String> },
     Bound(Lease),
     Over { last_lease: Option<Lease>, ending: Box<Ending> },
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Lease {
     pub worker: WorkerId,
     pub epoch: Epoch,
@@ -49,7 +54,7 @@ pub(crate) struct Lease {
     pub confirmed: u64,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct FailedStart {
     pub worker: WorkerId,
     pub message: String,
@@ -115,6 +120,10 @@ impl SandboxRecord {
                 (lease.deadline, lease.ordered, lease.is_replaced) = (deadline, event.version, true);
                 lease.is_paused = matches!(event.change, SandboxChange::Paused { .. });
             }
+            (&SandboxChange::LeaseAdopted { deadline, is_paused }, Phase::Bound(lease), _) => {
+                (lease.deadline, lease.ordered, lease.is_paused) = (deadline, event.version, is_paused);
+                (lease.is_started, lease.is_replaced) = (true, true);
+            }
             (&SandboxChange::LeaseConfirmed { confirmed }, Phase::Bound(lease), _) => {
                 lease.confirmed = confirmed
             }
@@ -149,6 +158,7 @@ impl SandboxRecord {
             pool: self.spec.pool.clone(),
             worker,
             version: self.version + 1,
+            asked_by: None,
             change,
         };
         self.apply(&event);

@@ -40,7 +40,9 @@ impl Round<'_> {
         if self.facts.settings.groups.is_empty() && self.fresh_listing().is_none() {
             self.memory.listing = None;
         }
-        self.adopt();
+        if !self.facts.is_paused {
+            self.adopt();
+        }
         self.memory.samples.retain(|_, sample| self.facts.now < sample.seen_at + SAMPLE_LIFE);
         for (id, machine) in self.record.machines.clone() {
             match machine.removal {
@@ -95,6 +97,7 @@ impl Round<'_> {
                 self.forget(id);
             }
         } else if let Some(removal) = &machine.removal
+            && !self.facts.is_paused
             && self
                 .fresh_listing()
                 .is_some_and(|listing| since + self.facts.settings.boot_timeout <= listing.at)

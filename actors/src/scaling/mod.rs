@@ -30,7 +30,7 @@ pub use expanders::{Expansion, RemoteExpander};
 pub(crate) use load::Load;
 pub use packing::Want;
 use round::{Memory, Round};
-pub(crate) use state::{PoolRecord, Tombstones};
+pub(crate) use state::PoolRecord;
 
 use crate::planner::{Members, Queue};
 use crate::worker::Directive;
@@ -59,6 +59,8 @@ pub(crate) struct Facts<'a> {
     pub members: &'a Members,
     pub queue: &'a Queue,
     pub suspects_network: bool,
+    /// Placement is paused, so no machine is added or removed.
+    pub is_paused: bool,
     /// Tells which ids belong to other pools.
     pub view: &'a View,
 }

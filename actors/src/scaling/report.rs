@@ -28,6 +28,7 @@ impl Round<'_> {
             _ if self.facts.settings.groups.is_empty() => {
                 "the pool has no groups, so it is not scaled".to_owned()
             }
+            _ if self.facts.is_paused => "placement is paused, so no machine is added or removed".to_owned(),
             parts if parts.is_empty() && self.facts.queue.len() > 0 => {
                 "no machine can be added now".to_owned()
             }
@@ -37,7 +38,10 @@ impl Round<'_> {
         Plan {
             pool: self.facts.pool.clone(),
             at: self.facts.now,
-            desired: needs.values().sum(),
+            desired: match self.facts.is_paused {
+                true => self.those(|machine| machine.standing != Standing::Removed).len() as u32,
+                false => needs.values().sum(),
+            },
             reason,
             warnings: std::mem::take(&mut self.warnings),
             waiting: self.facts.queue.len() as u32,
@@ -45,7 +49,7 @@ impl Round<'_> {
             inventory_at: self.memory.listing.as_ref().map(|listing| listing.at),
             create: self.machines.iter().filter_map(creation).collect(),
             delete: self.machines.iter().filter_map(deletion).collect(),
-            machines: self.machines.iter().map(describe).collect(),
+            machines: self.machines.iter().map(|machine| describe(machine, self.facts.is_paused)).collect(),
         }
     }
 
@@ -143,7 +147,7 @@ fn deletion(machine: &Machine<'_>) -> Option<Deletion> {
     Some(Deletion { id: machine.id.clone(), uid: removal.uid })
 }
 
-fn describe(machine: &Machine<'_>) -> PlannedMachine {
+fn describe(machine: &Machine<'_>, is_paused: bool) -> PlannedMachine {
     let reason = match (&machine.record.removal, machine.standing, machine.flaw, machine.need) {
         (Some(removal), ..) => removal.reason.clone(),
         (_, Standing::Held, ..) if machine.worker.is_some() => {
@@ -163,6 +167,7 @@ fn describe(machine: &Machine<'_>) -> PlannedMachine {
         }
         (_, _, Some(flaw), _) => flaw.to_string(),
         (_, _, _, Some(need)) => format!("it is needed {need}"),
+        _ if is_paused => "placement is paused".to_owned(),
         _ => "it is not needed".to_owned(),
     };
     PlannedMachine {

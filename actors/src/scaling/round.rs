@@ -66,7 +66,7 @@ impl<'a> Round<'a> {
         self.survey();
         if self.facts.settings.groups.is_empty() {
             self.lift_own_cordons();
-        } else {
+        } else if !self.facts.is_paused {
             self.remove_the_dead();
             self.replace();
             self.size_headroom();

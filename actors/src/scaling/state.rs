@@ -1,17 +1,16 @@
 //! A pool's logged state, and how events change it.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_events::{GroupId, Labels, PoolChange, Resources, Timestamp, Uid, WorkerId};
+use serde::{Deserialize, Serialize};
 
 /// The boot time is the median of this many.
 const BOOTS_KEPT: usize = 9;
-/// Past this many, the oldest tombstone is forgotten. Changing it changes what a log replays to.
-const MAX_TOMBSTONES: usize = 250_000;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PoolRecord {
     pub(super) machines: BTreeMap<WorkerId, MachineRecord>,
     pub(super) backoffs: BTreeMap<GroupId, Backoff>,
@@ -19,7 +18,7 @@ pub(crate) struct PoolRecord {
     machines_ever: u64,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct MachineRecord {
     pub group: GroupId,
     /// Its place in the order in which the pool got its machines.
@@ -34,19 +33,19 @@ pub(super) struct MachineRecord {
     pub removal: Option<Removal>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Shape {
     pub capacity: Resources,
     pub labels: Labels,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Removal {
     pub uid: Option<Uid>,
     pub reason: String,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Backoff {
     pub since: Timestamp,
     pub retry_at: Timestamp,
@@ -97,6 +96,15 @@ impl PoolRecord {
         }
     }
 
+    /// Forgets the machines that `is_gone` picks.
+    pub(crate) fn forget(&mut self, is_gone: impl Fn(&WorkerId) -> bool) {
+        self.machines.retain(|id, _| !is_gone(id));
+    }
+
+    pub(crate) fn machine_ids(&self) -> impl Iterator<Item = &WorkerId> {
+        self.machines.keys()
+    }
+
     fn add(&mut self, id: &WorkerId, group: &GroupId, since: Timestamp, asked_as: Option<Arc<Shape>>) {
         self.machines_ever += 1;
         let (group, number) = (group.clone(), self.machines_ever);
@@ -111,29 +119,5 @@ impl PoolRecord {
         let mut boots = Vec::from(self.boots.clone());
         boots.sort();
         boots.get(boots.len() / 2).copied()
-    }
-}
-
-/// The ids of machines that were scaled in.
-#[derive(Clone, Default)]
-pub(crate) struct Tombstones {
-    ids: HashSet<WorkerId>,
-    oldest_first: VecDeque<WorkerId>,
-}
-
-impl Tombstones {
-    pub fn add(&mut self, id: WorkerId) {
-        if self.ids.insert(id.clone()) {
-            self.oldest_first.push_back(id);
-        }
-        if self.ids.len() > MAX_TOMBSTONES
-            && let Some(oldest) = self.oldest_first.pop_front()
-        {
-            self.ids.remove(&oldest);
-        }
-    }
-
-    pub fn contains(&self, id: &WorkerId) -> bool {
-        self.ids.contains(id)
     }
 }

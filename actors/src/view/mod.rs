@@ -3,22 +3,32 @@
 //! The fold uses no clock, random number or I/O. It has one writer at a time: the Journal while the
 //! server leads, and the reader of the log while it does not.
 
+mod controls;
 mod decisions;
+mod imaging;
 mod paging;
 mod pools;
 mod sandboxes;
+mod tokens;
 mod workers;
 
-use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use sandfleet_events::frame::{Frame, FrameError, Head};
-use sandfleet_events::{Digest, Event, RegionChange, ServerId, Uid};
+use sandfleet_events::{Event, PoolChange, RegionChange, ServerId, Timestamp, Uid};
+use serde::{Deserialize, Serialize};
 use tokio::sync::{broadcast, watch};
 
+use crate::image::Staged;
+use crate::settings::Milestones;
+pub(crate) use controls::Controls;
 use decisions::Outbox;
+pub(crate) use pools::PoolEntry;
 use pools::Pools;
 pub use sandboxes::SandboxFilter;
 use sandboxes::Sandboxes;
+pub(crate) use sandboxes::{EndedEntry, tally};
+pub use tokens::seeded_token;
 use workers::Workers;
 
 /// How far a follower of the feed may fall behind before it must read the log instead.
@@ -29,48 +39,67 @@ const RECENT_FRAMES: usize = 64;
 pub struct Position {
     /// The stream's number for the last message.
     pub sequence: u64,
+    /// That of the last frame, which is lower if junk follows it.
+    pub frame_sequence: u64,
     pub head: Head,
 }
 
+impl Position {
+    pub(crate) fn after(sequence: u64, head: Head) -> Self {
+        Self { sequence, frame_sequence: sequence, head }
+    }
+}
+
 pub struct View {
+    /// Locked for the whole of a frame, so that an image is taken between two.
+    staged: Mutex<Staged>,
     position: watch::Sender<Position>,
     frames: broadcast::Sender<Arc<Frame>>,
     region: RwLock<RegionRecord>,
+    controls: RwLock<Controls>,
     sandboxes: Sandboxes,
     workers: Workers,
     pools: RwLock<Pools>,
     outbox: watch::Sender<Outbox>,
 }
 
-#[derive(Default)]
-struct RegionRecord {
-    log: Option<Uid>,
-    leader: Option<ServerId>,
-    token: Option<Digest>,
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct RegionRecord {
+    pub log: Option<Uid>,
+    /// The log that agents know their sandboxes by. After a restore it is the backup's.
+    pub lineage: Option<Uid>,
+    pub leader: Option<ServerId>,
+    pub elected_at: Timestamp,
+    /// Added to a claim's index, so that it comes after the claims of a backup from a longer log.
+    pub arrival_offset: u64,
+    pub milestones: Milestones,
 }
 
 impl Default for View {
     fn default() -> Self {
-        Self {
-            position: watch::Sender::default(),
-            frames: broadcast::Sender::new(RECENT_FRAMES),
-            region: RwLock::default(),
-            sandboxes: Sandboxes::default(),
-            workers: Workers::default(),
-            pools: RwLock::default(),
-            outbox: watch::Sender::default(),
-        }
+        let (staged, position, region, controls, sandboxes, workers, pools, outbox) = Default::default();
+        let frames = broadcast::Sender::new(RECENT_FRAMES);
+        Self { staged, position, frames, region, controls, sandboxes, workers, pools, outbox }
     }
 }
 
 impl View {
     /// Folds the next frame. One that does not follow from the last changes nothing.
     pub fn apply(&self, sequence: u64, frame: Frame) -> Result<(), FrameError> {
+        let mut staged = self.between_frames();
         let head = self.position().head.follow(&frame)?;
         for (index, event) in frame.indexed() {
+            if let Some(image) = staged.take(event).map_err(FrameError::from)? {
+                self.take_state_of(image);
+            }
             match event {
-                Event::Region(change) => self.apply_region(change),
+                Event::Region(change) => self.apply_region(frame.at, change),
+                Event::Operator(event) => self.apply_control(index, frame.at, &event.change),
                 Event::Pool(change) => {
+                    if let PoolChange::ScaledIn { machine, .. } = &change.change {
+                        write(&self.controls).tokens.revoke_of_worker(machine);
+                    }
                     write(&self.pools).apply(index, change);
                     self.keep_if_decision(index, frame.at, event);
                 }
@@ -81,15 +110,19 @@ impl View {
                 }
                 Event::Sandbox(event) => {
                     self.workers.apply_sandbox(event);
-                    self.sandboxes.apply(index, event);
+                    self.sandboxes.apply(index + read(&self.region).arrival_offset, event);
                 }
                 _ => return Err(FrameError::Unknown(event.kind().to_owned())),
             }
         }
-        self.position.send_replace(Position { sequence, head });
+        self.position.send_replace(Position::after(sequence, head));
         // It is no fault that nobody follows the feed.
         let _ = self.frames.send(Arc::new(frame));
         Ok(())
+    }
+
+    fn between_frames(&self) -> MutexGuard<'_, Staged> {
+        self.staged.lock().expect("a panic ends the process")
     }
 
     /// Moves past a message in the stream that is no part of the chain.
@@ -97,13 +130,14 @@ impl View {
         self.position.send_modify(|position| position.sequence = position.sequence.max(sequence));
     }
 
-    fn apply_region(&self, change: &RegionChange) {
-        let mut region = write(&self.region);
+    fn apply_region(&self, at: Timestamp, change: &RegionChange) {
         match change {
             RegionChange::LeaderElected { server, log, .. } => {
-                (region.leader, region.log) = (Some(server.clone()), Some(*log))
+                let mut region = write(&self.region);
+                (region.leader, region.log, region.elected_at) = (Some(server.clone()), Some(*log), at);
+                region.lineage.get_or_insert(*log);
             }
-            RegionChange::TokenSeeded { digest } => region.token = Some(*digest),
+            &RegionChange::TokenSeeded { digest } => write(&self.controls).tokens.seed(digest, at),
             RegionChange::EndedSandboxesDropped { ended_before } => {
                 self.sandboxes.drop_ended_before(*ended_before)
             }
@@ -135,8 +169,19 @@ impl View {
         read(&self.region).leader.clone()
     }
 
-    pub fn token(&self) -> Option<Digest> {
-        read(&self.region).token
+    /// What orders carry: the log that agents know their sandboxes by, and when this term began.
+    pub fn letterhead(&self) -> Option<(Uid, Timestamp)> {
+        let region = read(&self.region);
+        Some((region.lineage?, region.elected_at))
+    }
+
+    pub(crate) fn milestones(&self) -> Milestones {
+        read(&self.region).milestones
+    }
+
+    /// No committed claim has arrived later.
+    pub(crate) fn last_arrival(&self) -> u64 {
+        self.position().head.index + read(&self.region).arrival_offset
     }
 }
 

@@ -1,6 +1,7 @@
 //! Page tokens. Each holds the first page's index, so that the feed from any page misses no change.
 
 use std::fmt::Display;
+use std::ops::Bound;
 use std::str::FromStr;
 
 use sandfleet_events::{ApiError, MAX_PAGE_SIZE, Page, excerpt};
@@ -40,6 +41,11 @@ impl View {
 }
 
 impl<K: Display> Paging<K> {
+    /// The keys that are still to come.
+    pub fn rest(&self) -> (Bound<&K>, Bound<&K>) {
+        (self.after.as_ref().map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)
+    }
+
     pub fn fill<T>(&self, mut found: impl Iterator<Item = (K, T)>) -> Page<T> {
         let (keys, items): (Vec<_>, Vec<_>) = found.by_ref().take(self.size).unzip();
         let last = keys.last().filter(|_| keys.len() == self.size && found.next().is_some());

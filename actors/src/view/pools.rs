@@ -1,29 +1,31 @@
 //! The view's pools: `default`, and those that have settings or workers.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Bound;
 use std::sync::Arc;
 
 use sandfleet_events::{
     ApiError, Page, Pool, PoolChange, PoolEvent, PoolId, PoolSettings, WorkerChange, WorkerEvent, WorkerId,
 };
 
+use serde::{Deserialize, Serialize};
+
 use super::{View, read};
 use crate::region::no_such_pool;
-use crate::scaling::{PoolRecord, Tombstones};
+use crate::scaling::PoolRecord;
+use crate::tombstones::Tombstones;
 
 pub(super) struct Pools {
-    by_id: BTreeMap<PoolId, Entry>,
+    pub by_id: BTreeMap<PoolId, PoolEntry>,
     by_machine: HashMap<WorkerId, PoolId>,
-    tombstones: Tombstones,
+    pub tombstones: Tombstones<WorkerId>,
 }
 
-#[derive(Default)]
-struct Entry {
-    settings: Arc<PoolSettings>,
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct PoolEntry {
+    pub settings: Arc<PoolSettings>,
     create_index: u64,
     modify_index: u64,
-    record: PoolRecord,
+    pub record: PoolRecord,
     workers: usize,
 }
 
@@ -34,15 +36,24 @@ impl Default for Pools {
     }
 }
 
-impl Entry {
-    fn show(&self, id: &PoolId) -> Pool {
+impl PoolEntry {
+    pub fn show(&self, id: &PoolId) -> Pool {
         let Self { create_index, modify_index, .. } = *self;
         Pool { id: id.clone(), settings: Arc::clone(&self.settings), create_index, modify_index }
     }
 }
 
 impl Pools {
-    pub fn apply(&mut self, index: u64, PoolEvent { pool, change }: &PoolEvent) {
+    pub fn new(entries: Vec<(PoolId, PoolEntry)>, tombstones: Tombstones<WorkerId>) -> Self {
+        let mut pools = Self { tombstones, ..Self::default() };
+        for (id, entry) in entries {
+            pools.by_machine.extend(entry.record.machine_ids().map(|machine| (machine.clone(), id.clone())));
+            pools.by_id.insert(id, entry);
+        }
+        pools
+    }
+
+    pub fn apply(&mut self, index: u64, PoolEvent { pool, change, .. }: &PoolEvent) {
         let entry = self.by_id.entry(pool.clone()).or_default();
         entry.record.apply(change);
         match change {
@@ -89,9 +100,7 @@ impl View {
     ) -> Result<Page<Pool>, ApiError> {
         let paging = self.paging::<PoolId>(page_size, page_token)?;
         let pools = read(&self.pools);
-        let found = pools
-            .by_id
-            .range((paging.after.as_ref().map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        let found = pools.by_id.range(paging.rest());
         Ok(paging.fill(found.map(|(id, entry)| (id.clone(), entry.show(id)))))
     }
 
@@ -115,7 +124,7 @@ impl View {
         read(&self.pools).tombstones.contains(id)
     }
 
-    pub(crate) fn tombstones(&self) -> Tombstones {
+    pub(crate) fn tombstones(&self) -> Tombstones<WorkerId> {
         read(&self.pools).tombstones.clone()
     }
 }

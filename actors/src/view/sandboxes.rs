@@ -1,13 +1,13 @@
 //! The view's sandboxes: the live ones, and those that ended lately.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use dashmap::DashMap;
 use sandfleet_events::{
-    ApiError, Page, Sandbox, SandboxEvent, SandboxKey, SandboxQuery, SandboxSpec, SandboxState, TenantId,
-    Timestamp,
+    ApiError, Page, Resources, Sandbox, SandboxEvent, SandboxKey, SandboxQuery, SandboxSpec, SandboxState,
+    TenantId, Timestamp, Usage,
 };
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
@@ -29,12 +29,31 @@ pub(super) struct Sandboxes {
     /// By the index of their `SandboxClaimed`.
     by_arrival: RwLock<BTreeMap<u64, SandboxKey>>,
     ended: RwLock<Ended>,
+    usage: RwLock<HashMap<TenantId, Usage>>,
+}
+
+/// When a sandbox ended, its arrival, and its share of the bytes.
+pub(crate) type EndedEntry = (Timestamp, u64, usize);
+
+/// Adds one sandbox to a tenant's usage, or takes it off. A tenant that uses nothing has no entry.
+pub(crate) fn tally(
+    all: &mut HashMap<TenantId, Usage>,
+    tenant: &TenantId,
+    size: Resources,
+    change: fn(u64, u64) -> u64,
+) {
+    let usage = all.entry(tenant.clone()).or_default();
+    usage.sandboxes = change(usage.sandboxes, 1);
+    usage.cpu_millis = change(usage.cpu_millis, size.cpu_millis.into());
+    usage.memory_mib = change(usage.memory_mib, size.memory_mib.into());
+    if usage.sandboxes == 0 {
+        all.remove(tenant);
+    }
 }
 
 #[derive(Default)]
 struct Ended {
-    /// When each ended, its arrival, and its share of `bytes`.
-    oldest_first: VecDeque<(Timestamp, u64, usize)>,
+    oldest_first: VecDeque<EndedEntry>,
     bytes: usize,
 }
 
@@ -53,12 +72,13 @@ struct Entry {
 }
 
 impl Sandboxes {
-    pub fn apply(&self, index: u64, event: &SandboxEvent) {
-        if let Some(record) = SandboxRecord::claimed(event, index) {
+    pub fn apply(&self, arrival: u64, event: &SandboxEvent) {
+        if let Some(record) = SandboxRecord::claimed(event, arrival) {
+            tally(&mut write(&self.usage), &event.tenant, record.spec.size(), u64::saturating_add);
             let replaced =
                 self.by_key.insert(event.key(), Entry { record: Arc::new(record), watchers: Vec::new() });
             let mut by_arrival = write(&self.by_arrival);
-            by_arrival.insert(index, event.key());
+            by_arrival.insert(arrival, event.key());
             if let Some(replaced) = replaced {
                 by_arrival.remove(&replaced.record.arrival);
             }
@@ -71,6 +91,7 @@ impl Sandboxes {
         }
         if let Some(ending) = event.change.ending() {
             let (arrival, bytes) = (entry.record.arrival, weight(&entry.record.spec));
+            tally(&mut write(&self.usage), &event.tenant, entry.record.spec.size(), u64::saturating_sub);
             drop(entry);
             let mut ended = write(&self.ended);
             ended.oldest_first.push_back((ending.ended_at, arrival, bytes));
@@ -93,6 +114,29 @@ impl Sandboxes {
                 self.by_key.remove(&key);
             }
         }
+    }
+
+    pub fn all(&self) -> (Vec<Arc<SandboxRecord>>, Vec<EndedEntry>) {
+        let records = self.by_key.iter().map(|entry| Arc::clone(&entry.record)).collect();
+        (records, read(&self.ended).oldest_first.iter().copied().collect())
+    }
+
+    /// A sandbox that is in both states is never missing, and whoever waits for one looks again.
+    pub fn replace(&self, records: Vec<Arc<SandboxRecord>>, ended: Vec<EndedEntry>) {
+        let by_arrival: BTreeMap<_, _> =
+            records.iter().map(|record| (record.arrival, record.key.clone())).collect();
+        let mut usage = HashMap::new();
+        for record in records {
+            if record.state().is_live() {
+                tally(&mut usage, &record.key.tenant, record.spec.size(), u64::saturating_add);
+            }
+            self.by_key.insert(record.key.clone(), Entry { record, watchers: Vec::new() });
+        }
+        self.by_key.retain(|key, entry| by_arrival.get(&entry.record.arrival) == Some(key));
+        *write(&self.by_arrival) = by_arrival;
+        *write(&self.usage) = usage;
+        let bytes = ended.iter().map(|&(_, _, bytes)| bytes).sum();
+        *write(&self.ended) = Ended { oldest_first: ended.into(), bytes };
     }
 
     fn get(&self, key: &SandboxKey) -> Option<Arc<SandboxRecord>> {
@@ -178,12 +222,25 @@ impl View {
 
     /// The live sandboxes that pass `filter` now. Call it where blocking is allowed.
     pub fn live_keys(&self, filter: &SandboxFilter) -> Vec<SandboxKey> {
-        let index = self.position().head.index;
-        let present = self.sandboxes.scan(0).take_while(|record| record.arrival <= index);
+        let last = self.last_arrival();
+        let present = self.sandboxes.scan(0).take_while(|record| record.arrival <= last);
         present
             .filter(|record| record.state().is_live() && filter.passes(record))
             .map(|record| record.key.clone())
             .collect()
+    }
+
+    pub(crate) fn usage_of(&self, tenant: &TenantId) -> Usage {
+        read(&self.sandboxes.usage).get(tenant).copied().unwrap_or_default()
+    }
+
+    pub fn check_may_restore(&self, is_forced: bool) -> Result<(), ApiError> {
+        match read(&self.sandboxes.usage).values().map(|usage| usage.sandboxes).sum::<u64>() {
+            live @ 1.. if !is_forced => Err(ApiError::conflict(format!(
+                "the region has live sandboxes ({live}): release them, or restore by force"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn pending_claims(&self) -> Vec<SandboxRecord> {

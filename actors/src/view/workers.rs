@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
-use std::sync::RwLock;
+use std::sync::{Arc, RwLock};
 
 use dashmap::DashMap;
 use sandfleet_events::{
@@ -15,27 +15,39 @@ use crate::region::no_such_worker;
 
 #[derive(Default)]
 pub(super) struct Workers {
-    by_id: DashMap<WorkerId, WorkerRecord>,
+    by_id: DashMap<WorkerId, Arc<WorkerRecord>>,
     ids: RwLock<BTreeSet<WorkerId>>,
 }
 
 impl Workers {
     pub fn apply(&self, event: &WorkerEvent) {
         if let Some(record) = WorkerRecord::registered(event) {
-            self.by_id.insert(event.worker.clone(), record);
+            self.by_id.insert(event.worker.clone(), Arc::new(record));
             write(&self.ids).insert(event.worker.clone());
         } else if matches!(event.change, WorkerChange::Deleted {}) {
             write(&self.ids).remove(&event.worker);
             self.by_id.remove(&event.worker);
         } else if let Some(mut record) = self.by_id.get_mut(&event.worker) {
-            record.apply(&event.change);
+            Arc::make_mut(&mut record).apply(&event.change);
         }
     }
 
     pub fn apply_sandbox(&self, event: &SandboxEvent) {
         if let Some(mut record) = event.worker.as_ref().and_then(|worker| self.by_id.get_mut(worker)) {
-            record.apply_sandbox(event);
+            Arc::make_mut(&mut record).apply_sandbox(event);
         }
+    }
+
+    pub fn all(&self) -> Vec<Arc<WorkerRecord>> {
+        self.by_id.iter().map(|record| Arc::clone(&record)).collect()
+    }
+
+    /// A worker that is in both states is never missing.
+    pub fn replace(&self, records: Vec<Arc<WorkerRecord>>) {
+        let ids: BTreeSet<_> = records.iter().map(|record| record.id.clone()).collect();
+        self.by_id.retain(|id, _| ids.contains(id));
+        records.into_iter().for_each(|record| drop(self.by_id.insert(record.id.clone(), record)));
+        *write(&self.ids) = ids;
     }
 
     /// Takes the lock anew for each id, so that a long list never holds the fold up.
@@ -85,6 +97,8 @@ impl View {
     }
 
     pub(crate) fn worker_records(&self) -> impl Iterator<Item = WorkerRecord> {
-        self.workers.ids_after(None).filter_map(|id| self.workers.by_id.get(&id).map(|record| record.clone()))
+        self.workers
+            .ids_after(None)
+            .filter_map(|id| self.workers.by_id.get(&id).map(|record| (**record).clone()))
     }
 }

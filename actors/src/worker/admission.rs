@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandfleet_events::{Labels, SandboxChange, WorkerChange, WorkerState, backoff};
+use sandfleet_events::{Labels, Resources, SandboxChange, WorkerChange, WorkerState, backoff};
 
 use super::step::{Step, Tell};
 use super::{Liveness, WorkerRecord};
@@ -23,6 +23,7 @@ impl WorkerRecord {
             && self.liveness == Liveness::Ready
             && self.set_aside_until.is_none()
             && self.deleting.is_none()
+            && !self.is_unverified
     }
 
     /// What selectors see: the agent's labels and the operator's, which win.
@@ -31,17 +32,19 @@ impl WorkerRecord {
             .as_ref()
             .map_or_else(|| self.labels.clone(), |agent| agent.labels.overlaid_with(&self.labels))
     }
-
-    fn admits(&self, claim: &SandboxRecord) -> bool {
-        self.takes_claims()
-            && self.capacity().holds(self.allocated + claim.spec.size())
-            && (claim.spec.selector.is_empty() || self.all_labels().satisfy(&claim.spec.selector))
-    }
 }
 
 impl Step<'_> {
+    /// Whether the claim may join what is `taken`.
+    pub(super) fn admits(&self, claim: &SandboxRecord, taken: Resources) -> bool {
+        self.worker.takes_claims()
+            && !self.settings.scheduler.pause_placement
+            && self.worker.capacity().holds(taken + claim.spec.size())
+            && (claim.spec.selector.is_empty() || self.worker.all_labels().satisfy(&claim.spec.selector))
+    }
+
     pub(super) fn bind(&mut self, mut claim: Box<SandboxRecord>) {
-        if !self.worker.admits(&claim) {
+        if !self.admits(&claim, self.worker.allocated) {
             return self.tell_planner(PlannerCommand::Returned(claim));
         }
         let change = SandboxChange::Bound {
@@ -54,7 +57,7 @@ impl Step<'_> {
         self.worker.apply_sandbox(&event);
         self.memory.is_agent_empty = false;
         self.memory.unanswered_since.get_or_insert(self.now);
-        self.memory.prepare_start(&claim);
+        self.memory.prepare_start(&claim, self.settings);
         self.order_what_follows_from(&event);
         self.batch.record(event);
         self.tells.push(Tell::Spawn(claim));

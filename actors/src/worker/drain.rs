@@ -42,7 +42,8 @@ impl Step<'_> {
     }
 
     pub(super) fn settle_drain(&mut self) {
-        if self.worker.state != WorkerState::Draining {
+        let awaits_report = self.worker.is_unverified && !self.is_lost_or_unheard();
+        if self.worker.state != WorkerState::Draining || awaits_report {
             return;
         }
         if self.worker.drain_deadline.is_some_and(|deadline| deadline <= self.now) {

@@ -24,8 +24,13 @@ impl Given {
     /// Worker `w1` in epoch 1, heard at second 0.
     pub fn ready_worker() -> Self {
         let change = WorkerChange::Registered { epoch: 1.into(), labels: Labels::default() };
-        let event =
-            WorkerEvent { worker: "w1".parse().unwrap(), uid: Uid(1), pool: Default::default(), change };
+        let event = WorkerEvent {
+            worker: "w1".parse().unwrap(),
+            uid: Uid(1),
+            pool: Default::default(),
+            asked_by: None,
+            change,
+        };
         let worker = WorkerRecord::registered(&event).unwrap();
         let mut given =
             Self { worker, memory: Memory::new(at(0)), sandboxes: vec![], orders: vec![], evictions: vec![] };

@@ -31,6 +31,9 @@ impl Step<'_> {
             self.note_dropped("heartbeats", format_args!("epoch {} is behind epoch {epoch}", beat.epoch));
             return self.batch.order(sender, Order::Epoch { epoch });
         }
+        if self.worker.agent.is_none() && beat.sandboxes > 0 && self.settings.is_after_restore(self.now) {
+            self.record(WorkerChange::Unverified {});
+        }
         let Heartbeat { instance, capacity, labels, group, .. } = beat;
         let agent = AgentProfile { instance, capacity, labels, group, encoding };
         if self.worker.agent.as_deref() != Some(&agent) {
@@ -57,8 +60,9 @@ impl Step<'_> {
         if beat.interval_millis.is_some_and(|theirs| theirs != interval_millis) {
             self.order(Order::Pace { interval_millis });
         }
-        if let Some(digest) = beat.roster_digest {
-            self.compare_roster_digest(digest);
+        match beat.roster_digest {
+            Some(digest) => self.compare_roster_digest(digest),
+            None => self.verify(),
         }
     }
 

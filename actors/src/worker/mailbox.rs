@@ -68,11 +68,16 @@ impl WorkerActor {
     ) -> Addr<Self> {
         Self::create(|ctx| {
             let (mut memory, mut sandboxes) = (Memory::new(shared.now()), UidMap::default());
+            let settings = shared.settings();
+            let doubted_until = record.is_unverified.then(|| shared.now() + settings.heartbeats.lost_after);
             for sandbox in bound {
                 if sandbox.state() == SandboxState::Starting {
-                    memory.prepare_start(&sandbox);
+                    memory.prepare_start(&sandbox, &settings);
                 }
-                sandboxes.insert(sandbox.uid, SandboxActor::spawn(Box::new(sandbox), ctx.address(), shared));
+                sandboxes.insert(
+                    sandbox.uid,
+                    SandboxActor::spawn(Box::new(sandbox), doubted_until, ctx.address(), shared),
+                );
             }
             Self {
                 record,
@@ -102,7 +107,8 @@ impl WorkerActor {
     fn tell(&mut self, tell: Tell, ctx: &Context<Self>) {
         match tell {
             Tell::Spawn(sandbox) => {
-                self.sandboxes.insert(sandbox.uid, SandboxActor::spawn(sandbox, ctx.address(), &self.shared));
+                self.sandboxes
+                    .insert(sandbox.uid, SandboxActor::spawn(sandbox, None, ctx.address(), &self.shared));
             }
             Tell::Sandbox(uid, command) => self.sandboxes[&uid].do_send(command),
             Tell::Forget(uid) => drop(self.sandboxes.remove(&uid)),

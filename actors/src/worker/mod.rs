@@ -10,6 +10,7 @@ mod liveness;
 mod mailbox;
 mod operations;
 mod orders;
+mod preemption;
 mod removal;
 mod roster;
 mod scale_in;
@@ -33,6 +34,11 @@ use crate::sandbox::Request;
 pub(crate) enum WorkerCommand {
     /// From the Planner: take this claim, or hand it back.
     Bind(Box<SandboxRecord>),
+    /// From the Planner: end these sandboxes and take this claim, or hand it back and end none.
+    Preempt {
+        claim: Box<SandboxRecord>,
+        victims: Vec<Uid>,
+    },
     /// From the Planner, on its way to the Sandbox.
     Request(Uid, Request),
     /// From the Planner: the silence is this worker's own, and not the network's.

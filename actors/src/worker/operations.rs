@@ -28,6 +28,7 @@ impl Step<'_> {
         if let Err(error) = self.check_guards(&operation).and_then(|()| self.carry_out(operation)) {
             return self.batch.reply(reply, Err(error));
         }
+        self.batch.attribute(0, &reply.caller);
         if self.worker.deleting.is_some() {
             return self.memory.after_deletion.push(Deferred::Answer(reply));
         }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_events::agent::{Order, Report, ReportedState, Reports};
-use sandfleet_events::{SandboxChange, SandboxEvent, SandboxSpec, Timestamp, Uid, WorkerChange};
+use sandfleet_events::{SandboxChange, SandboxEvent, Timestamp, Uid, WorkerChange};
 
 use super::Liveness;
 use super::state::Motion;
 use super::step::{Memory, Step, Tell};
-use crate::SandboxRecord;
 use crate::sandbox::SandboxCommand;
+use crate::{SandboxRecord, Settings};
 
 const FIRST_RESEND: Duration = Duration::from_millis(500);
 const LATER_RESEND: Duration = Duration::from_secs(2);
@@ -28,11 +28,15 @@ pub(super) struct Resending {
 }
 
 impl Memory {
-    pub(super) fn prepare_start(&mut self, sandbox: &SandboxRecord) {
-        let spec = match &sandbox.env {
-            Some(env) => Arc::new(SandboxSpec { env: env.values().clone(), ..(*sandbox.spec).clone() }),
-            None => Arc::clone(&sandbox.spec),
-        };
+    /// An agent limits memory by `memory_max_mib` if the order has it.
+    pub(super) fn prepare_start(&mut self, sandbox: &SandboxRecord, settings: &Settings) {
+        let mut spec = Arc::clone(&sandbox.spec);
+        if let Some(env) = &sandbox.env {
+            Arc::make_mut(&mut spec).env = env.values().clone();
+        }
+        if spec.memory_max_mib.is_some() && !settings.scheduler.memory_oversubscription {
+            Arc::make_mut(&mut spec).memory_max_mib = None;
+        }
         self.starting.insert(sandbox.uid, spec);
     }
 }
@@ -91,7 +95,7 @@ impl Step<'_> {
         let unconfirmed: BTreeSet<_> = self.unconfirmed().collect();
         let overdue: Vec<_> =
             unconfirmed.intersection(&self.memory.resending.overdue).take(MAX_RESENT).copied().collect();
-        if self.worker.liveness == Liveness::Ready {
+        if self.worker.liveness == Liveness::Ready && !self.worker.is_unverified {
             for &(uid, _) in &overdue {
                 self.send_order(uid);
             }
@@ -101,7 +105,7 @@ impl Step<'_> {
             Resending { due: (!unconfirmed.is_empty()).then(|| self.now + pause), overdue: unconfirmed };
     }
 
-    fn settle_stops(&mut self, uids: Vec<Uid>) {
+    pub(super) fn settle_stops(&mut self, uids: Vec<Uid>) {
         for uids in uids.chunks(MAX_RESENT) {
             self.record(WorkerChange::StopsSettled { uids: uids.to_vec() });
         }
@@ -125,7 +129,7 @@ impl Step<'_> {
             let Report { uid, state, .. } = report;
             if self.worker.bindings.contains_key(&uid) {
                 self.tells.push(Tell::Sandbox(uid, SandboxCommand::Report(report)));
-            } else if !self.worker.stopping.contains_key(&uid) {
+            } else if !self.worker.stopping.contains_key(&uid) && !self.worker.spared.contains_key(&uid) {
                 // An exit that is reported twice is in order. A sandbox that runs unknown is not.
                 if matches!(state, ReportedState::Running | ReportedState::Paused) {
                     self.note_dropped("reports", format_args!("sandbox {} is not bound to it", report.id));

@@ -1,11 +1,14 @@
-//! A roster heals what lost orders and reports leave behind.
+//! A roster heals what lost orders and reports leave behind, and what a restored backup lacks.
 
 use std::collections::BTreeMap;
 
-use sandfleet_events::agent::{MAX_ROSTER, Order, Roster, roster_digest};
+use sandfleet_events::agent::{MAX_ROSTER, Order, Roster, RosterEntry, roster_digest};
 use sandfleet_events::{Reason, Uid, WorkerChange};
 
-use super::step::Step;
+use super::WorkerRecord;
+use super::step::{Step, Tell};
+use crate::image::MAX_VERSION;
+use crate::sandbox::SandboxCommand;
 
 pub(super) struct RosterQuestion {
     nonce: Uid,
@@ -20,9 +23,24 @@ impl Step<'_> {
     }
 
     pub(super) fn compare_roster_digest(&mut self, theirs: Uid) {
-        if theirs == roster_digest(self.running()) {
-            return;
+        let spared = self.worker.spared.values().map(|entry| (entry.uid, entry.version));
+        if theirs == roster_digest(self.running().chain(spared)) {
+            self.verify()
+        } else {
+            self.ask_for_roster()
         }
+    }
+
+    /// What the log says of this worker is what its agent says.
+    pub(super) fn verify(&mut self) {
+        if self.worker.is_unverified {
+            self.record(WorkerChange::Verified {});
+            let bound = self.worker.bindings.keys();
+            self.tells.extend(bound.map(|&uid| Tell::Sandbox(uid, SandboxCommand::Verified)));
+        }
+    }
+
+    fn ask_for_roster(&mut self) {
         self.memory.roster_questions_asked += 1;
         // The time keeps a late answer to an earlier leader from passing for this one's.
         let nonce = Uid((self.now.as_millis() << 16).wrapping_add(self.memory.roster_questions_asked));
@@ -42,16 +60,41 @@ impl Step<'_> {
             question.expected.binary_search(&uid).is_ok() && !listed.contains_key(&uid)
         });
 
+        self.settle_stops(
+            self.worker.spared.keys().filter(|uid| !listed.contains_key(uid)).copied().collect(),
+        );
+        let is_after_restore = self.worker.is_unverified || self.settings.is_after_restore(self.now);
+        let mut is_behind = false;
         for (uid, entry) in listed {
             match self.worker.bindings.get(&uid) {
-                Some(hold) if Some(entry.version) < hold.confirmed => {}
-                None if !self.worker.stopping.contains_key(&uid)
-                    && self.worker.stopping.len() < MAX_ROSTER =>
+                Some(hold)
+                    if is_after_restore && (hold.ordered + 1..MAX_VERSION).contains(&entry.version) =>
                 {
-                    self.record(WorkerChange::StrayFound { stray: entry, give_up_at: self.now });
+                    is_behind = true;
+                    self.tells.push(Tell::Sandbox(uid, SandboxCommand::Adopt(entry)));
                 }
-                _ => continue,
+                Some(hold) if Some(entry.version) < hold.confirmed => self.send_order(uid),
+                Some(_) => {}
+                None => self.take_stray(entry, is_after_restore),
             }
+        }
+        // The next roster shows that the leases were taken up, so no crash can come between.
+        if is_behind { self.ask_for_roster() } else { self.verify() }
+    }
+
+    fn take_stray(&mut self, stray: RosterEntry, is_after_restore: bool) {
+        let (uid, WorkerRecord { stopping, spared, .. }) = (stray.uid, &*self.worker);
+        let is_stopped = match stopping.get(&uid) {
+            // An agent ignores a `stop` that is older than its lease.
+            Some(target) => target.version < stray.version,
+            None if spared.contains_key(&uid) => false,
+            None if is_after_restore && spared.len() < MAX_ROSTER => {
+                return self.record(WorkerChange::StraySpared { stray });
+            }
+            None => !is_after_restore && stopping.len() < MAX_ROSTER,
+        };
+        if is_stopped {
+            self.record(WorkerChange::StrayFound { stray, give_up_at: self.now });
             self.send_order(uid);
         }
     }
@@ -96,7 +139,7 @@ mod tests {
     fn an_unknown_sandbox_is_recorded_and_then_stopped() {
         let mut given = Given::ready_worker();
         let nonce = ask(&mut given);
-        let sandboxes = vec![RosterEntry { id: "x".parse().unwrap(), uid: Uid(9), version: 4 }];
+        let sandboxes = vec![RosterEntry::new("x".parse().unwrap(), Uid(9), 4)];
         assert_eq!(given.when(2, |step| step.read_roster(Roster { nonce, sandboxes })), ["WorkerStrayFound"]);
         assert!(
             matches!(&given.orders[..], [Order::Stop(target)] if (target.uid, target.version) == (Uid(9), 5))

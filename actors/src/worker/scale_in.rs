@@ -21,6 +21,7 @@ impl Step<'_> {
         let (by, is_active) = (Owner::Planner, self.worker.state == WorkerState::Active);
         match directive {
             _ if self.worker.deleting.is_some() => {}
+            Directive::Cordon(_) | Directive::ScaleIn(_) if self.settings.scheduler.pause_placement => {}
             Directive::Cordon(reason) if is_active => {
                 self.record(WorkerChange::Cordoned { by, reason: Some(reason) });
             }
@@ -57,7 +58,7 @@ impl Step<'_> {
         self.memory.has_scaled_in = true;
         let change =
             PoolChange::ScaledIn { machine: self.worker.id.clone(), uid: Some(self.worker.uid), reason };
-        self.batch.record(PoolEvent { pool: self.worker.pool.clone(), change: change.clone() });
+        self.batch.record(PoolEvent::new(self.worker.pool.clone(), change.clone()));
         self.tells.push(Tell::Region(RegionCommand::Tombstoned(self.worker.id.clone())));
         self.tell_planner(PlannerCommand::ScaledIn(change));
     }

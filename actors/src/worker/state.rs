@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use sandfleet_events::agent::{AgentProfile, Target};
+use sandfleet_events::agent::{AgentProfile, RosterEntry, Target};
 use sandfleet_events::{
     Binding, Epoch, Labels, Owner, PoolId, Reason, Resources, SandboxChange, SandboxEvent, SandboxKey,
     SandboxState, Timestamp, Uid, Worker, WorkerChange, WorkerEvent, WorkerId, WorkerState, WorkerStatus,
 };
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WorkerRecord {
     pub(crate) id: WorkerId,
     pub(crate) uid: Uid,
@@ -35,9 +36,13 @@ pub struct WorkerRecord {
     pub(crate) allocated: Resources,
     /// Sandboxes that hold no room, but that the agent may still be running.
     pub(crate) stopping: BTreeMap<Uid, Target>,
+    /// Its agent has not said what it holds since a restore, so it is left alone.
+    pub(crate) is_unverified: bool,
+    /// Sandboxes that the restored backup lacks. They keep their room until they end by themselves.
+    pub(crate) spared: BTreeMap<Uid, RosterEntry>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Liveness {
     Ready,
     NotReady,
@@ -45,7 +50,7 @@ pub(crate) enum Liveness {
 }
 
 /// The worker's side of a binding.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Hold {
     pub key: SandboxKey,
     pub epoch: Epoch,
@@ -60,7 +65,7 @@ pub(crate) struct Hold {
     pub motion: Motion,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Motion {
     Free,
     Paused,
@@ -110,6 +115,8 @@ impl WorkerRecord {
             bindings: BTreeMap::new(),
             allocated: Resources::default(),
             stopping: BTreeMap::new(),
+            is_unverified: false,
+            spared: BTreeMap::new(),
         })
     }
 
@@ -127,6 +134,7 @@ impl WorkerRecord {
                 self.epoch = epoch;
                 // The epoch order stops them all.
                 self.stopping.clear();
+                self.spared.clear();
                 self.version += 1;
             }
             &WorkerChange::EpochObserved { epoch } => self.observed_epoch = epoch,
@@ -149,9 +157,13 @@ impl WorkerRecord {
                     Target { id: stray.id.clone(), uid, version, epoch: self.epoch, deadline: *give_up_at };
                 self.stopping.insert(uid, target);
             }
+            WorkerChange::StraySpared { stray } => drop(self.spared.insert(stray.uid, stray.clone())),
+            WorkerChange::Unverified {} => self.is_unverified = true,
+            WorkerChange::Verified {} => self.is_unverified = false,
             WorkerChange::StopsSettled { uids } => {
                 for uid in uids {
                     self.stopping.remove(uid);
+                    self.spared.remove(uid);
                 }
             }
             &WorkerChange::Deleting { reason } => self.deleting = Some(reason),
@@ -180,6 +192,7 @@ impl WorkerRecord {
                     motion: Motion::Free,
                 };
                 self.bindings.insert(event.uid, hold);
+                self.spared.remove(&event.uid);
                 self.allocated = self.allocated + size;
             }
             (&SandboxChange::Started { confirmed, deadline }, Some(hold)) => {
@@ -197,6 +210,11 @@ impl WorkerRecord {
             (&SandboxChange::Resumed { deadline }, Some(hold)) => {
                 hold.set_deadline(deadline, event.version);
                 hold.motion = Motion::Resuming;
+            }
+            (&SandboxChange::LeaseAdopted { deadline, is_paused }, Some(hold)) => {
+                hold.set_deadline(deadline, event.version);
+                hold.motion = if is_paused { Motion::Paused } else { Motion::Free };
+                hold.confirmed.get_or_insert(0);
             }
             (&SandboxChange::LeaseConfirmed { confirmed }, Some(hold)) => {
                 hold.confirmed = Some(confirmed);
@@ -226,9 +244,10 @@ impl WorkerRecord {
         }
     }
 
-    /// What its agent last reported, which admission goes by.
+    /// What its agent last reported, less what spared sandboxes take. Admission goes by it.
     pub(crate) fn capacity(&self) -> Resources {
-        self.agent.as_ref().map(|agent| agent.capacity).unwrap_or_default()
+        let reported = self.agent.as_ref().map(|agent| agent.capacity).unwrap_or_default();
+        self.spared.values().filter_map(|entry| entry.size).fold(reported, |left, size| left - size)
     }
 
     /// The worker as replies show it.

@@ -26,6 +26,8 @@ pub(super) struct Memory {
     pub starting: UidMap<Arc<SandboxSpec>>,
     /// Sandboxes that have been told to go, and have not answered yet.
     pub evicting: BTreeSet<Uid>,
+    /// Claims that are bound once those have gone.
+    pub preempting: Vec<SandboxRecord>,
     /// Bindings from before this epoch have been told to go.
     pub swept_epoch: Epoch,
     /// When it was given a start, if its agent has reported nothing since.
@@ -48,6 +50,7 @@ impl Memory {
             is_agent_empty: false,
             starting: UidMap::default(),
             evicting: BTreeSet::new(),
+            preempting: Vec::new(),
             swept_epoch: Epoch::default(),
             unanswered_since: None,
             resending: Resending::default(),
@@ -101,6 +104,7 @@ impl<'a> Step<'a> {
     pub fn decide(&mut self, command: WorkerCommand) {
         match command {
             WorkerCommand::Bind(claim) => self.bind(claim),
+            WorkerCommand::Preempt { claim, victims } => self.preempt(claim, victims),
             WorkerCommand::Request(uid, request) => self.pass_on(uid, request),
             WorkerCommand::Missed(request) => self.hand_back(request),
             WorkerCommand::Changed { event, requeued } => self.follow(&event, requeued),
@@ -142,6 +146,7 @@ impl<'a> Step<'a> {
             self.settle_drain();
             self.set_aside_if_failing();
             self.tell_planner_the_news();
+            self.settle_preemption();
         }
         self.settle_deletion();
     }
@@ -158,10 +163,17 @@ impl<'a> Step<'a> {
     }
 
     pub fn record(&mut self, change: WorkerChange) {
+        self.has_news_for_planner |=
+            !matches!(change, WorkerChange::StopsSettled { .. }) || !self.worker.spared.is_empty();
         self.worker.apply(&change);
-        self.has_news_for_planner |= !matches!(change, WorkerChange::StopsSettled { .. });
         let WorkerRecord { id, uid, pool, .. } = &*self.worker;
-        self.batch.record(WorkerEvent { worker: id.clone(), uid: *uid, pool: pool.clone(), change });
+        self.batch.record(WorkerEvent {
+            worker: id.clone(),
+            uid: *uid,
+            pool: pool.clone(),
+            asked_by: None,
+            change,
+        });
     }
 
     pub fn order(&mut self, order: Order) {

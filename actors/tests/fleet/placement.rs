@@ -1,5 +1,6 @@
 use futures::future::join_all;
-use sandfleet_actors::{Algorithm, Operation};
+use sandfleet_actors::Operation;
+use sandfleet_events::Algorithm;
 use sandfleet_events::{ErrorCode, Reason, Resources, SandboxState};
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 use futures::FutureExt;
-use sandfleet_actors::{Algorithm, LogError, Operation, Settings};
+use sandfleet_actors::{LogError, Operation, Settings};
 use sandfleet_events::agent::Order;
-use sandfleet_events::{ErrorCode, Reason, Resources, SandboxState, WorkerState};
+use sandfleet_events::{Algorithm, ErrorCode, Reason, Resources, SandboxState, WorkerState};
 use serde_json::json;
 
 use crate::world::{Manner, World, key, pass, seconds};

@@ -1,4 +1,4 @@
-//! A region under test. Dropping it runs the invariant checker over its log.
+//! A region under test. Dropping it runs the invariant checker over its log, and tries a snapshot of it.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,14 +12,14 @@ use futures::future::BoxFuture;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use sandfleet_actors::{
-    Addressee, Candidate, Checker, Clock, Fleet, LeaseChange, Log, LogError, MemoryLog, Operation, Outlet,
-    Receipt, RemoteExpander, Settings, View, VirtualClock,
+    Addressee, Candidate, Checker, Clock, Control, Decoder, Fleet, Image, LeaseChange, Log, LogError,
+    MemoryLog, Operation, Outlet, Receipt, RemoteExpander, Restore, Settings, View, VirtualClock,
 };
 use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
 use sandfleet_events::frame::{Frame, FrameBuilder, Head};
 use sandfleet_events::{
-    ApiError, Claim, Encoding, Event, LeaseRequest, Reason, Sandbox, SandboxKey, SandboxState, Timestamp,
-    Uid, Worker, WorkerId,
+    ApiError, Claim, Encoding, Event, LeaseRequest, Reason, Restored, Sandbox, SandboxKey, SandboxState,
+    Timestamp, Uid, Worker, WorkerId,
 };
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -127,6 +127,7 @@ pub struct World {
     agents: Agents,
     /// The next leader is given it.
     pub expander: Option<Arc<dyn RemoteExpander>>,
+    restore: Option<Restore>,
 }
 
 impl World {
@@ -148,12 +149,13 @@ impl World {
         let (clock, settings, agents) =
             (Arc::new(VirtualClock::starting_at(start)), Arc::new(settings), Agents::default());
         Self {
-            leader: elect(&disk, &clock, &settings, &agents, None).await,
+            leader: elect(&disk, &clock, &settings, &agents, None, None).await,
             disk,
             clock,
             settings,
             agents,
             expander: None,
+            restore: None,
         }
     }
 
@@ -161,7 +163,15 @@ impl World {
     pub async fn elect_another(&mut self) -> Leader {
         std::mem::replace(
             &mut self.leader,
-            elect(&self.disk, &self.clock, &self.settings, &self.agents, self.expander.clone()).await,
+            elect(
+                &self.disk,
+                &self.clock,
+                &self.settings,
+                &self.agents,
+                self.expander.clone(),
+                self.restore.take(),
+            )
+            .await,
         )
     }
 
@@ -170,6 +180,24 @@ impl World {
         pass(outage).await;
         self.elect_another().await;
         pass(0).await;
+    }
+
+    pub async fn restore(&mut self, backup: Image, is_forced: bool) -> Result<Restored, ApiError> {
+        let (answer, answered) = oneshot::channel();
+        self.restore = Some(Restore { backup, is_forced, asked_by: None, answer });
+        self.restart_after(0).await;
+        answered.await.unwrap()
+    }
+
+    pub async fn control(&self, control: Control) -> Result<(), ApiError> {
+        let answer = self.leader.fleet.control(control).await;
+        pass(0).await;
+        answer
+    }
+
+    pub async fn schedule(&self, changes: Value) {
+        let changes = serde_json::from_value(changes).unwrap();
+        self.control(Control::ConfigureScheduler { changes, cas: None }).await.unwrap();
     }
 
     pub fn now(&self) -> Timestamp {
@@ -307,8 +335,35 @@ impl Drop for World {
         if !std::thread::panicking() {
             let mut checker = Checker::default();
             self.frames().iter().for_each(|frame| checker.check(frame).unwrap());
+            assert_a_snapshot_stands_for_the_log(self.frames());
         }
     }
+}
+
+pub fn through_bytes(image: &Image) -> Image {
+    let mut decoder = Decoder::default();
+    image.pieces().for_each(|piece| decoder.push(&piece));
+    decoder.finish().unwrap()
+}
+
+/// One that is taken half way, with the rest of the log, gives what the whole log does.
+fn assert_a_snapshot_stands_for_the_log(frames: Vec<Frame>) {
+    let (whole, resumed, half) = (View::default(), View::default(), frames.len() as u64 / 2);
+    let mut checker = Checker::default();
+    for (sequence, frame) in (1..).zip(frames) {
+        whole.apply(sequence, frame.clone()).unwrap();
+        if sequence == half {
+            let image = through_bytes(&whole.image());
+            checker = Checker::after(&image);
+            resumed.load(image);
+        } else if sequence > half {
+            checker.check(&frame).unwrap();
+            resumed.apply(sequence, frame).unwrap();
+        }
+    }
+    assert_eq!(whole.image().show(), resumed.image().show());
+    let size = |view: &View| view.image().pieces().map(|piece| piece.len()).sum::<usize>();
+    assert_eq!(size(&whole), size(&resumed));
 }
 
 fn read(disk: &Disk) -> Vec<Frame> {
@@ -321,6 +376,7 @@ async fn elect(
     settings: &Arc<Settings>,
     agents: &Agents,
     expander: Option<Arc<dyn RemoteExpander>>,
+    restore: Option<Restore>,
 ) -> Leader {
     let view = Arc::new(View::default());
     (1..).zip(read(disk)).for_each(|(sequence, frame)| view.apply(sequence, frame).unwrap());
@@ -330,6 +386,7 @@ async fn elect(
     let candidate = Candidate {
         server: Uid(seed).into(),
         first_token: None,
+        restore,
         settings: Arc::clone(settings),
         view: Arc::clone(&view),
         log: cable.clone(),

@@ -1,4 +1,5 @@
-//! A flow-controlled byte stream between a server and an agent, over NATS. It never enters the log.
+//! A flow-controlled byte stream from a server to an agent, or from a standby to the leader, over NATS.
+//! It never enters the log.
 //!
 //! The server sends `Open` and its first data without waiting for an answer. A repeated segment is
 //! ignored. A lost one breaks the tunnel with an error, and never alters the stream.
@@ -11,7 +12,8 @@ use std::collections::HashMap;
 use async_nats::StatusCode;
 use futures::StreamExt;
 use futures::channel::mpsc;
-use sandfleet_events::{InstanceId, Uid, WorkerId};
+use sandfleet_events::{Encoding, InstanceId, ServerId, Uid, WorkerId};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 use tokio::task::JoinHandle;
@@ -23,7 +25,9 @@ use segment::Segment;
 
 /// Open tunnels on one agent.
 const MAX_TUNNELS: usize = 1024;
-/// Segments that an agent has received and not yet looked at, for each tunnel.
+/// Requests that a leader has open from all standbys.
+const MAX_FORWARDED: usize = 16_384;
+/// Segments that have been received and not yet looked at, for each tunnel.
 const MAX_UNREAD_SEGMENTS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -68,6 +72,22 @@ impl Tunnel {
     ) -> Result<Self, BusError> {
         let (down, up) =
             (bus.subjects.tunnel_to_agent(worker, instance, id), bus.subjects.tunnel_to_server(worker, id));
+        Self::between(bus, down, up, &request).await
+    }
+
+    /// [`TunnelError::NoAgent`] then means that this server does not lead, and has been sent nothing.
+    pub async fn open_to_leader(bus: &Bus, leader: &ServerId, id: Uid) -> Result<Self, BusError> {
+        let [down, up] = ["down", "up"].map(|way| bus.subjects.forwarding(leader, way, id));
+        Self::between(bus, down, up, &serde_json::Map::new()).await
+    }
+
+    async fn between(
+        bus: &Bus,
+        down: String,
+        up: String,
+        request: &impl Serialize,
+    ) -> Result<Self, BusError> {
+        let request = Encoding::MessagePack.encode(request).into();
         let messages =
             bus.nats.subscribe(up.clone()).await.map_err(BusError::while_doing("open a tunnel"))?;
         // With a reply subject, NATS says at once if no agent listens.
@@ -95,24 +115,38 @@ impl Peer for Outbound {
     }
 }
 
-/// The agent's end of all its tunnels.
+/// The far end of all the tunnels to one agent or leader.
 pub struct Listener {
     bus: Bus,
-    worker: WorkerId,
+    /// What each tunnel's id is appended to, for the way back.
+    up: String,
+    most: usize,
     messages: async_nats::Subscriber,
     open: HashMap<Uid, mpsc::Sender<Segment>>,
 }
 
 impl Listener {
     pub async fn bind(bus: &Bus, worker: WorkerId, instance: &InstanceId) -> Result<Self, BusError> {
-        let messages = bus.nats.subscribe(bus.subjects.tunnel_to_agent(&worker, instance, "*")).await;
-        let messages = messages.map_err(BusError::while_doing("listen for tunnels"))?;
-        Ok(Self { bus: bus.clone(), worker, messages, open: HashMap::new() })
+        let down = bus.subjects.tunnel_to_agent(&worker, instance, "*");
+        Self::listen(bus, down, bus.subjects.tunnel_to_server(&worker, ""), MAX_TUNNELS).await
+    }
+
+    pub async fn bind_as_leader(bus: &Bus, leader: &ServerId) -> Result<Self, BusError> {
+        let (down, up) =
+            (bus.subjects.forwarding(leader, "down", "*"), bus.subjects.forwarding(leader, "up", ""));
+        Self::listen(bus, down, up, MAX_FORWARDED).await
+    }
+
+    async fn listen(bus: &Bus, down: String, up: String, most: usize) -> Result<Self, BusError> {
+        let messages = bus.nats.subscribe(down).await.map_err(BusError::while_doing("listen for tunnels"))?;
+        Ok(Self { bus: bus.clone(), up, most, messages, open: HashMap::new() })
     }
 
     /// Joins each new tunnel to what `connect` gives, or refuses it with `connect`'s error.
-    pub async fn serve<Io, Connecting>(mut self, connect: impl Fn(TunnelRequest) -> Connecting)
-    where
+    pub async fn serve<Request: DeserializeOwned, Io, Connecting>(
+        mut self,
+        connect: impl Fn(Request) -> Connecting,
+    ) where
         Io: AsyncRead + AsyncWrite + Send,
         Connecting: Future<Output = Result<Io, String>> + Send + 'static,
     {
@@ -126,7 +160,10 @@ impl Listener {
             match (self.open.get_mut(&id), segment) {
                 // A segment that does not fit is a gap, which breaks its own tunnel alone.
                 (Some(tunnel), segment) => drop(tunnel.try_send(segment)),
-                (None, Segment::Open(request)) => self.accept(id, connect(request)),
+                (None, Segment::Open(request)) => match Encoding::MessagePack.decode(&request) {
+                    Ok(request) => self.accept(id, connect(request)),
+                    Err(error) => drop(self.outbound(id).send(Segment::Reset(error.message)).await),
+                },
                 (None, Segment::Progress { .. }) => {
                     let _ =
                         self.outbound(id).send(Segment::Reset("its agent has restarted".to_owned())).await;
@@ -137,10 +174,7 @@ impl Listener {
     }
 
     fn outbound(&self, id: Uid) -> Outbound {
-        Outbound {
-            nats: self.bus.nats.clone(),
-            subject: self.bus.subjects.tunnel_to_server(&self.worker, id).into(),
-        }
+        Outbound { nats: self.bus.nats.clone(), subject: format!("{}{id}", self.up).into() }
     }
 
     fn accept<Io: AsyncRead + AsyncWrite + Send>(
@@ -148,11 +182,11 @@ impl Listener {
         id: Uid,
         connecting: impl Future<Output = Result<Io, String>> + Send + 'static,
     ) {
-        if self.open.len() >= MAX_TUNNELS {
+        if self.open.len() >= self.most {
             self.open.retain(|_, tunnel| !tunnel.is_closed());
         }
         let (tunnel, inbound) = mpsc::channel(MAX_UNREAD_SEGMENTS);
-        let has_room = self.open.len() < MAX_TUNNELS;
+        let (has_room, most) = (self.open.len() < self.most, self.most);
         if has_room {
             self.open.insert(id, tunnel);
         }
@@ -161,7 +195,7 @@ impl Listener {
             let connected = if has_room {
                 connecting.await
             } else {
-                Err(format!("its agent has {MAX_TUNNELS} streams open"))
+                Err(format!("the other end has {most} streams open"))
             };
             // The server hears of any failure through the tunnel itself.
             let _ = match connected {

@@ -1,15 +1,14 @@
 //! One message of a tunnel: a byte for its kind, then its fields. Numbers are 8 bytes, big-endian.
 
 use bytes::{Buf, Bytes};
-use sandfleet_events::Encoding;
 
-use super::{TunnelError, TunnelRequest};
+use super::TunnelError;
 
 const MAX_REASON_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Segment {
-    Open(TunnelRequest),
+    Open(Bytes),
     Data {
         offset: u64,
         bytes: Bytes,
@@ -28,7 +27,7 @@ pub(super) enum Segment {
 impl Segment {
     pub fn encode(&self) -> Bytes {
         let parts: &[&[u8]] = match self {
-            Self::Open(request) => &[b"O", &Encoding::MessagePack.encode(request)],
+            Self::Open(request) => &[b"O", request],
             Self::Data { offset, bytes } => &[b"D", &offset.to_be_bytes(), bytes],
             Self::Progress { sent, consumed } => &[b"P", &sent.to_be_bytes(), &consumed.to_be_bytes()],
             Self::End { offset } => &[b"E", &offset.to_be_bytes()],
@@ -43,7 +42,7 @@ impl Segment {
 
     fn read(mut rest: Bytes) -> Option<Self> {
         Some(match rest.try_get_u8().ok()? {
-            b'O' => Self::Open(Encoding::MessagePack.decode(&rest).ok()?),
+            b'O' => Self::Open(rest),
             b'D' => Self::Data { offset: rest.try_get_u64().ok()?, bytes: rest },
             b'P' => Self::Progress { sent: rest.try_get_u64().ok()?, consumed: rest.try_get_u64().ok()? },
             b'E' => Self::End { offset: rest.try_get_u64().ok()? },

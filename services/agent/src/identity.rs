@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
@@ -9,6 +10,7 @@ use anyhow::{Context, bail};
 use sandfleet_events::{Epoch, InstanceId, Uid, WorkerId};
 use serde::{Deserialize, Serialize};
 
+use crate::login::OwnToken;
 use crate::{create_private, lock_folder};
 
 /// The format of the whole data folder.
@@ -22,6 +24,9 @@ struct Stored {
     instance: InstanceId,
     /// The highest of any of its workers.
     epoch: Epoch,
+    /// Its own on NATS, and while it joins again the one before.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    tokens: Vec<OwnToken>,
 }
 
 pub(crate) struct Identity {
@@ -45,7 +50,13 @@ impl Identity {
             })?,
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let id = id.clone().map_or_else(host_name, Ok)?;
-                Stored { format: FORMAT, id, instance: Uid(rand::random()).into(), epoch: Epoch::default() }
+                Stored {
+                    format: FORMAT,
+                    id,
+                    instance: Uid(rand::random()).into(),
+                    epoch: Epoch::default(),
+                    tokens: Vec::new(),
+                }
             }
             Err(error) => return Err(error).with_context(cannot_use),
         };
@@ -80,6 +91,16 @@ impl Identity {
         self.stored().epoch
     }
 
+    pub fn tokens(&self) -> Vec<OwnToken> {
+        self.stored().tokens.clone()
+    }
+
+    pub fn keep_tokens(&self, tokens: Vec<OwnToken>) -> anyhow::Result<()> {
+        let mut stored = self.stored();
+        stored.tokens = tokens;
+        self.save(&stored)
+    }
+
     /// It is on disk when this returns, so that no restart can reuse an epoch.
     pub fn raise_epoch(&self, epoch: Epoch) -> anyhow::Result<()> {
         let mut stored = self.stored();
@@ -93,7 +114,8 @@ impl Identity {
     fn save(&self, stored: &Stored) -> anyhow::Result<()> {
         let (draft, path) = (self.folder.join("identity.new"), self.folder.join(FILE_NAME));
         let write = || {
-            let mut file = File::create(&draft)?;
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
             file.write_all(&serde_json::to_vec(stored)?)?;
             file.sync_all()?;
             fs::rename(&draft, &path)?;

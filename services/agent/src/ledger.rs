@@ -1,6 +1,7 @@
 //! What one worker holds, and what each order means for it. Orders may come twice, late or never.
 
 use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
 
 use sandfleet_events::agent::{
     Cause, LEASE_GRACE, PAUSE_GRACE, Report, ReportedState, Roster, RosterEntry, Target, roster_digest,
@@ -18,6 +19,8 @@ pub(crate) struct Ledger {
     pub epoch: Epoch,
     /// The log of the latest orders. Sandboxes of another are left to finish their leases.
     pub log: Option<Uid>,
+    /// When the leader that sent them was elected.
+    elected_at: Timestamp,
     held: HashMap<Uid, Held>,
     gone: HashMap<Uid, Report>,
     gone_order: VecDeque<Uid>,
@@ -56,16 +59,29 @@ fn holding(id: &SandboxId, uid: Uid, lease: Lease) -> Report {
 
 /// The lease that an order asks for.
 pub(crate) fn lease_of(tag: &Tag, target: &Target, is_paused: bool) -> Lease {
-    let awaits_pause = tag.on_deadline == OnDeadline::Pause && !is_paused;
-    let deadline = if awaits_pause { target.deadline + PAUSE_GRACE } else { target.deadline };
-    Lease { version: target.version, deadline, is_paused }
+    Lease { version: target.version, deadline: target.deadline + pause_grace(tag, is_paused), is_paused }
+}
+
+fn pause_grace(tag: &Tag, is_paused: bool) -> Duration {
+    if tag.on_deadline == OnDeadline::Pause && !is_paused { PAUSE_GRACE } else { Duration::ZERO }
 }
 
 impl Ledger {
     pub fn new(epoch: Epoch, slots: u32) -> Self {
         let (held, gone, gone_order, reports) = Default::default();
         let most_gone = (slots as usize).max(64) * REMEMBERED_PER_SLOT;
-        Self { epoch, log: None, held, gone, gone_order, most_gone, reports }
+        Self { epoch, log: None, elected_at: Timestamp::MIN, held, gone, gone_order, most_gone, reports }
+    }
+
+    /// False if the orders are from a leader that has since been replaced. A time in the future is not
+    /// remembered, so that one wrong clock cannot shut out the next leader.
+    pub fn follows(&mut self, log: Uid, elected_at: Timestamp, now: Timestamp) -> bool {
+        let is_late = self.log == Some(log) && elected_at < self.elected_at;
+        if !is_late {
+            self.log = Some(log);
+            self.elected_at = if elected_at <= now { elected_at } else { Timestamp::MIN };
+        }
+        !is_late
     }
 
     pub fn count(&self) -> u32 {
@@ -203,8 +219,14 @@ impl Ledger {
     pub fn roster(&mut self, nonce: Uid, expected: &[Uid]) -> Roster {
         self.reports.extend(expected.iter().filter_map(|uid| self.gone.get(uid)).cloned());
         let listed = self.own().filter(|held| !held.is_stopping());
-        let entry =
-            |held: &Held| RosterEntry { id: held.tag.id.clone(), uid: held.tag.uid, version: held.version };
+        let entry = |Held { tag, version, wish, .. }: &Held| {
+            let mut entry =
+                RosterEntry { size: Some(tag.size), ..RosterEntry::new(tag.id.clone(), tag.uid, *version) };
+            if let Wish::Run(Lease { deadline, is_paused, .. }) = *wish.borrow() {
+                (entry.deadline, entry.is_paused) = (Some(deadline - pause_grace(tag, is_paused)), is_paused);
+            }
+            entry
+        };
         Roster { nonce, sandboxes: listed.map(entry).collect() }
     }
 }
@@ -224,6 +246,7 @@ mod tests {
 
     fn tag() -> Tag {
         Tag {
+            memory_max_mib: None,
             id: target(2).id,
             uid: UID,
             epoch: 1.into(),
@@ -311,5 +334,15 @@ mod tests {
         ledger.reports.clear();
         assert_eq!(ledger.roster(Uid(0), &[UID]).sandboxes, []);
         assert_eq!(said(&mut ledger), [(ReportedState::Exited, 2, Some(3))]);
+    }
+
+    #[test]
+    fn orders_of_a_replaced_leader_are_late_unless_they_are_of_another_log_or_its_clock_was_ahead() {
+        let (mut ledger, at) = (Ledger::new(1.into(), 1), Timestamp::from_millis);
+        let heard = [(LOG, 20), (LOG, 10), (LOG, 20), (Uid(2), 5), (Uid(2), 900), (Uid(2), 30)];
+        assert_eq!(
+            heard.map(|(log, elected)| ledger.follows(log, at(elected), at(100))),
+            [true, false, true, true, true, true]
+        );
     }
 }

@@ -8,6 +8,7 @@ mod data_folder;
 mod driver;
 mod identity;
 mod ledger;
+mod login;
 mod node;
 mod outputs;
 mod tend;
@@ -19,6 +20,7 @@ use anyhow::{Context, bail};
 use futures::future::try_join_all;
 use sandfleet_bus::internal::{Bus, NatsUrl};
 use sandfleet_events::{Epoch, GroupId, Labels, PoolId, RegionId, Resources, WorkerId};
+use secrecy::SecretString;
 
 pub use capacity::CapacityOverrides;
 pub use data_folder::{LOCK_FILE, create_private, lock_folder};
@@ -48,6 +50,7 @@ pub enum DriverKind {
 #[derive(Debug)]
 pub struct Options {
     pub nats: NatsUrl,
+    pub join_token: Option<SecretString>,
     pub region: RegionId,
     /// With none, the id in the data folder, or else the host's name.
     pub id: Option<WorkerId>,
@@ -124,8 +127,7 @@ async fn serve<D: Driver>(
     tracing::info!(%id, driver = %options.driver, workers = workers.len(), %epoch, adopted, "the agent has started, with {capacity} for each worker");
 
     // Until NATS answers, each guest enforces its own deadline.
-    let bus =
-        Bus::connect_patiently(&options.nats, &options.region, &format!("sandfleet agent {id}")).await?;
+    let bus = login::connect(&options, &identity).await?;
     connected(&id, epoch);
     tokio::spawn(warn_if_leaderless(bus.clone()));
     let (identity, driver) = (Arc::new(identity), Arc::new(driver));

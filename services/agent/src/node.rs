@@ -131,17 +131,16 @@ impl<D: Driver> Node<D> {
     }
 
     async fn read_orders(&mut self, message: &[u8]) -> anyhow::Result<()> {
-        let Orders { instance, log, orders } = match Encoding::of(message).decode(message) {
+        let Orders { instance, log, elected_at, orders } = match Encoding::of(message).decode(message) {
             Ok(orders) => orders,
             Err(error) => {
                 self.bus.drops.note("orders", &error.message);
                 return Ok(());
             }
         };
-        if instance != self.instance {
+        if instance != self.instance || !self.ledger.follows(log, elected_at, now()) {
             return Ok(());
         }
-        self.ledger.log = Some(log);
         for order in orders {
             match order {
                 Order::Start { target, spec } => self.start(&target, spec, log),
@@ -182,6 +181,7 @@ impl<D: Driver> Node<D> {
             epoch: self.ledger.epoch,
             log,
             size: spec.size(),
+            memory_max_mib: spec.memory_max_mib,
             on_deadline: spec.on_deadline,
         };
         let lease = lease_of(&tag, target, false);

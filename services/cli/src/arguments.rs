@@ -1,5 +1,6 @@
 //! The top of the command line. Each command's own options are beside its code.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -9,7 +10,10 @@ use sandfleet_events::{RegionId, TenantId};
 use secrecy::SecretString;
 use strum::VariantNames;
 
-use crate::{bench, daemons, dev, doctor, events, executor, pool, run, sandbox, simulate, worker};
+use crate::{
+    audit, bench, daemons, dev, doctor, events, executor, init, operator, pool, run, sandbox, simulate,
+    tenant, token, worker,
+};
 
 /// A control plane for fleets of code sandboxes
 #[derive(Parser)]
@@ -29,15 +33,21 @@ pub struct Arguments {
 #[derive(Args)]
 #[command(next_help_heading = "Global options", about = None, long_about = None)]
 pub struct Global {
-    /// The server, such as http://127.0.0.1:7420 [default: the local dev fleet]
+    /// The server, such as https://HOST:7420, or several joined by commas [default: the local dev fleet]
     #[arg(long, global = true, env = "SANDFLEET_URL", hide_env_values = true)]
     pub url: Option<String>,
     /// The API token
     #[arg(long, global = true, env = "SANDFLEET_TOKEN", hide_env_values = true)]
     pub token: Option<SecretString>,
-    /// NATS, as nats://USER:PASSWORD@HOST:PORT
+    /// NATS, as tls://TOKEN@HOST:PORT or with USER:PASSWORD@, or several joined by commas
     #[arg(long, global = true, env = "SANDFLEET_NATS", hide_env_values = true, value_name = "URL")]
     pub nats: Option<SecretString>,
+    /// The authorities to trust for HTTP and NATS, in PEM [default: the system's]
+    #[arg(long, global = true, env = "SANDFLEET_CA_FILE", value_name = "FILE")]
+    pub ca_file: Option<PathBuf>,
+    /// Let credentials cross the network without TLS
+    #[arg(long, global = true, env = "SANDFLEET_ALLOW_PLAINTEXT", value_parser = FalseyValueParser::new())]
+    pub allow_plaintext: bool,
     /// The region [default: local]
     #[arg(long, global = true, env = "SANDFLEET_REGION")]
     pub region: Option<RegionId>,
@@ -69,6 +79,19 @@ pub enum Command {
     Pool(pool::PoolCommand),
     /// Follow every change
     Events(events::Options),
+    /// Configure the scheduler, look after peers, and save or restore backups
+    #[command(subcommand)]
+    Operator(operator::OperatorCommand),
+    /// Create, list and revoke tokens
+    #[command(subcommand)]
+    Token(token::TokenCommand),
+    /// Inspect tenants, and set their quotas
+    #[command(subcommand)]
+    Tenant(tenant::TenantCommand),
+    /// Verify, export and question the log, with no server
+    Audit(audit::Options),
+    /// Write configs, certificates and credentials for a cluster
+    Init(init::Options),
     /// Run a server
     Server(daemons::ServerOptions),
     /// Make this machine a worker

@@ -84,7 +84,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
             workers: options.workers,
             driver: DriverKind::Simulated,
         };
-        let mut fleet = LocalFleet::start(fleet, Default::default()).await?;
+        let mut fleet = LocalFleet::start(fleet, Default::default(), Default::default()).await?;
         let client = fleet.client().clone();
         let figures = fleet.unless_a_child_exits(measure(&client, &options)).await;
         fleet.stop().await;

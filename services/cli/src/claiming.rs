@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
-use sandfleet_events::{Claim, Labels, PoolId, Sandbox, SandboxId, SandboxState, Timestamp, Wait};
+use sandfleet_events::{
+    Claim, Class, Labels, PoolId, Sandbox, SandboxId, SandboxState, Timestamp, Uid, Wait,
+};
 
-use crate::arguments::seconds;
+use crate::arguments::{seconds, word};
 use crate::client::{Call, Client, is_passing};
 use crate::output;
 
@@ -33,6 +35,12 @@ pub struct ClaimOptions {
     /// Memory, files included [default: 512]
     #[arg(long, value_name = "N")]
     memory_mib: Option<u32>,
+    /// The memory limit, where the scheduler oversubscribes memory
+    #[arg(long, value_name = "N")]
+    memory_max_mib: Option<u32>,
+    /// Says which of the scheduler's preemption settings applies [default: service]
+    #[arg(long, value_parser = word::<Class>())]
+    class: Option<Class>,
     /// 1 to 100. Higher claims leave the queue first [default: 50]
     #[arg(long, value_name = "N")]
     priority: Option<u32>,
@@ -66,13 +74,20 @@ impl ClaimOptions {
         (claim.id, claim.pool, claim.priority) = (self.id, self.pool, self.priority);
         (claim.ttl_seconds, claim.shutdown_time) = (self.ttl, self.shutdown_time);
         (claim.cpu_millis, claim.memory_mib) = (self.cpu_millis, self.memory_mib);
+        (claim.memory_max_mib, claim.class) = (self.memory_max_mib, self.class);
         Ok(claim)
     }
 }
 
 /// Returns once the claim is committed, and soon.
 pub async fn submit(client: &Client, claim: &Claim, wait: Wait) -> anyhow::Result<Sandbox> {
-    client.call(&Call::post("sandboxes", claim).with("wait", [wait]).with("timeout", [QUIET_WAIT])).await
+    let mut claim = claim.clone();
+    claim.id.get_or_insert_with(|| Uid(rand::random()).into());
+    client
+        .call(
+            &Call::post("sandboxes", &claim).repeatable().with("wait", [wait]).with("timeout", [QUIET_WAIT]),
+        )
+        .await
 }
 
 /// The server bounds the wait: a claim ends after `max_wait`, and a start with its lease.

@@ -1,33 +1,38 @@
 //! The HTTP API, from the outside.
 
 use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
-use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::client::conn::http1::SendRequest;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue};
-use hyper::{Method, Request, Response, Uri};
-use hyper_util::rt::TokioIo;
-use sandfleet_events::{ApiError, Encoding, ErrorBody, Page, RegionId, TenantId};
+use hyper::{Method, Request, Response};
+use sandfleet_bus::Security;
+use sandfleet_events::{ApiError, Encoding, ErrorBody, ErrorCode, Page, RegionId, TenantId};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::transport::{Endpoint, RequestBody};
+
+const FAILOVER_PATIENCE: Duration = Duration::from_secs(20);
+const FAILOVER_PAUSE: Duration = Duration::from_millis(200);
 const ANSWER_TIMEOUT: Duration = Duration::from_mins(2);
 /// A full page of the largest sandboxes fits.
 const MAX_ANSWER_BYTES: usize = 1 << 30;
 
 #[derive(Clone)]
 pub struct Client {
-    /// Host and port.
-    address: String,
-    base_path: String,
+    servers: Arc<[Endpoint]>,
+    /// Picks the server.
+    failures: Arc<AtomicUsize>,
     authorization: HeaderValue,
     shared_query: Vec<(&'static str, String)>,
 }
@@ -44,12 +49,19 @@ pub struct Call {
     path: String,
     query: Vec<(&'static str, String)>,
     body: Bytes,
+    is_repeatable: bool,
 }
 
 impl Call {
     /// `path` is what follows `/v1/`.
     pub fn new(method: Method, path: impl Display) -> Self {
-        Self { method, path: path.to_string(), query: Vec::new(), body: Bytes::new() }
+        Self {
+            is_repeatable: method == Method::GET,
+            method,
+            path: path.to_string(),
+            query: Vec::new(),
+            body: Bytes::new(),
+        }
     }
 
     pub fn get(path: impl Display) -> Self {
@@ -74,24 +86,24 @@ impl Call {
         self.bytes(Encoding::Json.encode(body).into())
     }
 
+    /// Says that sending it twice does no harm.
+    pub fn repeatable(self) -> Self {
+        Self { is_repeatable: true, ..self }
+    }
+
     pub fn bytes(self, body: Bytes) -> Self {
         Self { body, ..self }
     }
 }
 
 impl Client {
-    pub fn new(url: &str, token: &SecretString) -> anyhow::Result<Self> {
-        let uri = url.trim().parse::<Uri>().ok().filter(|uri| uri.scheme_str() == Some("http"));
-        let uri = uri.context("the server's URL is not usable: write http://HOST:PORT")?;
+    /// `urls` are joined by commas.
+    pub fn new(urls: &str, token: &SecretString, security: &Security) -> anyhow::Result<Self> {
+        let servers = urls.split(',').map(|url| Endpoint::new(url, security)).collect::<Result<_, _>>()?;
         let mut authorization = HeaderValue::try_from(format!("Bearer {}", token.expose_secret().trim()))
             .context("the token holds a control character: copy it again")?;
         authorization.set_sensitive(true);
-        Ok(Self {
-            address: format!("{}:{}", uri.host().unwrap_or_default(), uri.port_u16().unwrap_or(80)),
-            base_path: uri.path().trim_end_matches('/').to_owned(),
-            authorization,
-            shared_query: Vec::new(),
-        })
+        Ok(Self { servers, failures: Arc::default(), authorization, shared_query: Vec::new() })
     }
 
     pub fn within(mut self, region: Option<&RegionId>, tenant: Option<&TenantId>) -> Self {
@@ -106,40 +118,74 @@ impl Client {
         self
     }
 
-    pub async fn connect(&self) -> anyhow::Result<SendRequest<Full<Bytes>>> {
-        let connecting =
-            async { anyhow::Ok(timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.address)).await??) };
-        let socket = connecting.await.map_err(|error| {
-            anyhow!(
-                "cannot reach the server at {} ({error}): check that it runs, or start `sandfleet dev`",
-                self.address
-            )
-        })?;
-        socket.set_nodelay(true)?;
-        let (connection, io) = handshake(TokioIo::new(socket)).await?;
-        tokio::spawn(io);
-        Ok(connection)
+    fn server(&self) -> &Endpoint {
+        &self.servers[self.failures.load(Relaxed) % self.servers.len()]
+    }
+
+    /// The next request goes to the next server.
+    pub fn move_on(&self) {
+        self.failures.fetch_add(1, Relaxed);
+    }
+
+    /// To the first server that can be reached.
+    pub async fn connect<B: RequestBody>(&self) -> anyhow::Result<SendRequest<B>> {
+        for _ in 1..self.servers.len() {
+            match self.server().connect().await {
+                Ok(connection) => return Ok(connection),
+                Err(_) => self.move_on(),
+            }
+        }
+        self.server().connect().await
     }
 
     pub fn request(&self, call: &Call) -> anyhow::Result<Request<Full<Bytes>>> {
-        let query = serde_urlencoded::to_string([&call.query[..], &self.shared_query].concat())?;
+        let (server, query) =
+            (self.server(), serde_urlencoded::to_string([&call.query[..], &self.shared_query].concat())?);
         let request = Request::builder()
             .method(&call.method)
-            .uri(format!("{}/v1/{}?{query}", self.base_path, call.path));
-        let request = request.header(HOST, &self.address).header(AUTHORIZATION, &self.authorization);
+            .uri(format!("{}/v1/{}?{query}", server.base_path, call.path));
+        let request = request.header(HOST, &server.address).header(AUTHORIZATION, &self.authorization);
         Ok(request.header(CONTENT_TYPE, "application/json").body(Full::new(call.body.clone()))?)
     }
 
-    /// Waits for as long as the server takes. A refusal is an error that holds an `ApiError`.
-    pub async fn open(&self, call: &Call) -> anyhow::Result<Incoming> {
-        let answer = self.connect().await?.send_request(self.request(call)?).await;
-        accepted(answer.map_err(|error| anyhow!("the server at {} hung up: {error}", self.address))?).await
+    /// Waits for as long as the server takes, and gives a refusal as it came. `adapt` may change the body.
+    pub async fn send<B: RequestBody>(
+        &self,
+        call: &Call,
+        adapt: impl FnOnce(Request<Full<Bytes>>) -> Request<B>,
+    ) -> anyhow::Result<Response<Incoming>> {
+        let answer = self.connect().await?.send_request(adapt(self.request(call)?)).await;
+        answer.map_err(|error| {
+            anyhow!("the server at {} hung up ({error}). If it uses TLS, write https://", self.server())
+        })
     }
 
+    /// Likewise, but a refusal is an error that holds an `ApiError`.
+    pub async fn open(&self, call: &Call) -> anyhow::Result<Incoming> {
+        accepted(self.send(call, |request| request).await?).await
+    }
+
+    /// With several servers, a call that is safe to repeat outlasts the loss of one, and an election.
     pub async fn call<T: DeserializeOwned>(&self, call: &Call) -> anyhow::Result<T> {
-        let answer = timeout(ANSWER_TIMEOUT, async { read(self.open(call).await?).await }).await;
-        let answer = answer.with_context(|| format!("the server at {} did not answer", self.address))??;
-        serde_json::from_slice(&answer).context("the server's answer cannot be read: check the URL")
+        let may_repeat = call.is_repeatable && self.servers.len() > 1;
+        let (patience, give_up_at) = (
+            if may_repeat { FAILOVER_PATIENCE / 2 } else { ANSWER_TIMEOUT },
+            Instant::now() + FAILOVER_PATIENCE,
+        );
+        loop {
+            let answer = timeout(patience, async { read(self.open(call).await?).await }).await;
+            let answer =
+                answer.with_context(|| format!("the server at {} did not answer", self.server())).flatten();
+            let is_lost = |error: &anyhow::Error| {
+                error.downcast_ref::<ApiError>().is_none_or(|error| error.code == ErrorCode::NoLeader)
+            };
+            if !(may_repeat && answer.as_ref().is_err_and(is_lost) && Instant::now() < give_up_at) {
+                return serde_json::from_slice(&answer?)
+                    .context("the server's answer cannot be read: check the URL");
+            }
+            self.move_on();
+            tokio::time::sleep(FAILOVER_PAUSE).await;
+        }
     }
 
     /// Every page, as one.

@@ -9,7 +9,8 @@ use clap::Args;
 use sandfleet_actors::{GrpcSettings, RemoteExpander};
 use sandfleet_agent::{CapacityOverrides, DriverKind, MAX_COUNT};
 use sandfleet_events::{Epoch, GroupId, Labels, PoolId, WorkerId};
-use sandfleet_server::{Server, read_settings};
+use sandfleet_server::{Issuer, Server, read_settings};
+use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
 use crate::arguments::{Global, word};
@@ -18,10 +19,12 @@ use crate::signals::Signals;
 use crate::target::state_folder;
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
+pub const ISSUER_VARIABLE: &str = "SANDFLEET_NATS_ISSUER";
 pub const ADMIN_TOKEN_VARIABLE: &str = "SANDFLEET_ADMIN_TOKEN";
 
 #[derive(Args)]
-#[command(after_help = "SANDFLEET_ADMIN_TOKEN seeds the first token of an empty log.")]
+#[command(after_help = "SANDFLEET_ADMIN_TOKEN seeds the first token of an empty log.\n\
+                        SANDFLEET_NATS_ISSUER is the key with which it lets tokens log in to NATS.")]
 pub struct ServerOptions {
     /// The address for HTTP. Port 0 picks a free one
     #[arg(long, default_value = DEFAULT_LISTEN, value_name = "ADDRESS")]
@@ -29,6 +32,26 @@ pub struct ServerOptions {
     /// Settings, in TOML
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Serve HTTPS with this certificate chain, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// NATS as a user of its system account, for autopilot and for closing revoked connections
+    #[arg(long, env = "SANDFLEET_NATS_SYSTEM", hide_env_values = true, value_name = "URL")]
+    nats_system: Option<SecretString>,
+    /// Its name in health reports [default: the host's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// What autopilot compares under enable_custom_upgrades, such as 2.1
+    #[arg(long, value_name = "VERSION", value_parser = version)]
+    upgrade_version: Option<String>,
+}
+
+fn version(text: &str) -> Result<String, &'static str> {
+    let is_version = text.split('.').all(|part| part.parse::<u64>().is_ok());
+    if is_version { Ok(text.to_owned()) } else { Err("write numbers joined by dots, such as 2.1") }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,19 +64,30 @@ pub async fn server(global: &Global, options: ServerOptions) -> anyhow::Result<(
     let (nats, region) = global.bus()?;
     let admin_token =
         std::env::var_os(ADMIN_TOKEN_VARIABLE).map(|token| token.to_string_lossy().into_owned().into());
+    let scheme = if options.tls_cert.is_some() { "https" } else { "http" };
+    let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
     let server = Server::bind(sandfleet_server::Options {
         nats,
         region,
+        nats_system: options
+            .nats_system
+            .map(|url| global.nats_url(&url).context("--nats-system"))
+            .transpose()?,
+        issuer: std::env::var_os(ISSUER_VARIABLE)
+            .map(|seed| Issuer::from_seed(&seed.to_string_lossy()))
+            .transpose()?,
         listen: options.listen,
+        tls: options.tls_cert.zip(options.tls_key),
+        name: options.name.unwrap_or_else(host_name),
+        upgrade_version: options.upgrade_version,
         expander: settings.expander.grpc.clone().and_then(grpc_expander),
         settings,
         admin_token,
     })?;
-    let listen = server.address()?;
-    announce(global, &ServerIsUp { listen }, format_args!("listening on http://{listen}"));
+    let (listen, mut signals) = (server.address()?, Signals::catch()?);
+    announce(global, &ServerIsUp { listen }, format_args!("listening on {scheme}://{listen}"));
     // A task, so that it runs on the same threads as those it starts.
-    let running = tokio::spawn(server.run());
-    until_stopped(async { running.await? }).await
+    tokio::spawn(server.run(async move { _ = signals.next().await })).await?
 }
 
 #[cfg(feature = "grpc")]
@@ -78,6 +112,9 @@ pub struct AgentOptions {
     /// The worker's id [default: the one in the data folder, or else the host's name]
     #[arg(long)]
     id: Option<WorkerId>,
+    /// Trade this for a token of its own. --nats then needs no credentials, and the token decides the pool
+    #[arg(long, env = "SANDFLEET_JOIN_TOKEN", hide_env_values = true, value_name = "TOKEN")]
+    join_token: Option<SecretString>,
     /// The pool to join
     #[arg(long, default_value_t)]
     pool: PoolId,
@@ -114,7 +151,19 @@ pub struct AgentIsUp {
 }
 
 pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()> {
-    let AgentOptions { id, pool, group, label, data, driver, count, cpu_millis, memory_mib, slots } = options;
+    let AgentOptions {
+        id,
+        join_token,
+        pool,
+        group,
+        label,
+        data,
+        driver,
+        count,
+        cpu_millis,
+        memory_mib,
+        slots,
+    } = options;
     let (nats, region) = global.bus()?;
     let data = match data {
         Some(data) => data,
@@ -123,8 +172,19 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
     };
     let labels = Labels::from_pairs(&label).context("--label")?;
     let capacity = CapacityOverrides { cpu_millis, memory_mib, slots };
-    let options =
-        sandfleet_agent::Options { nats, region, id, pool, group, labels, data, driver, count, capacity };
+    let options = sandfleet_agent::Options {
+        nats,
+        join_token,
+        region,
+        id,
+        pool,
+        group,
+        labels,
+        data,
+        driver,
+        count,
+        capacity,
+    };
     let connected = |id: &WorkerId, epoch| {
         announce(
             global,
@@ -140,7 +200,7 @@ fn announce(global: &Global, json: &impl Serialize, text: std::fmt::Arguments<'_
     let _ = if global.json { output::json(json) } else { output::line(text) };
 }
 
-/// No daemon has anything to save: what matters is in NATS, or in the sandboxes' folders.
+/// No agent or executor has anything to save: what matters is in NATS, or in the sandboxes' folders.
 pub async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
     tokio::select! {

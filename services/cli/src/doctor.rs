@@ -4,9 +4,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use sandfleet_bus::internal::{Bus, NatsUrl};
-use sandfleet_events::{Plan, Pool, ServerStatus, Worker, WorkerState};
-use secrecy::{ExposeSecret, SecretString};
+use sandfleet_bus::internal::Bus;
+use sandfleet_events::{Plan, Pool, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState};
+use secrecy::SecretString;
 use serde::Serialize;
 
 use crate::arguments::Global;
@@ -73,7 +73,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<ExitCode> 
     }
     let of_dev = || DevFile::find().filter(|_| !is_remote).map(|dev| dev.nats_system_url.into());
     checks.push(match options.nats_system.or_else(of_dev) {
-        Some(url) => Check::of("fsync", check_fsync(&url).await, Verdict::Failed),
+        Some(url) => Check::of("fsync", check_fsync(global, &url).await, Verdict::Failed),
         None => Check {
             check: "fsync",
             verdict: if is_remote { Verdict::Warning } else { Verdict::Skipped },
@@ -133,8 +133,33 @@ async fn check_server(client: &Client) -> Vec<Check> {
     vec![
         server,
         Check::of("workers", counting.await, Verdict::Warning),
+        Check::of("cluster", check_cluster(client).await, Verdict::Warning),
+        Check::of("scheduler", check_scheduler(client).await, Verdict::Warning),
         Check::of("scaling", check_plans(client).await, Verdict::Warning),
     ]
+}
+
+async fn check_cluster(client: &Client) -> anyhow::Result<String> {
+    let health = crate::operator::read_health(client).await?;
+    let unhealthy = health
+        .servers
+        .iter()
+        .filter(|peer| !peer.healthy)
+        .map(|peer| format!("{} is not healthy", peer.name));
+    let faults: Vec<_> = unhealthy.chain(health.warnings).collect();
+    ensure!(faults.is_empty(), "{}", faults.join("; "));
+    Ok(format!("all are healthy, and {} of NATS's nodes may fail", health.failure_tolerance))
+}
+
+async fn check_scheduler(client: &Client) -> anyhow::Result<String> {
+    let Versioned::<SchedulerSettings> { settings, .. } =
+        client.call(&Call::get("operator/scheduler/configuration")).await?;
+    for (key, is_set) in
+        [("pause_placement", settings.pause_placement), ("reject_claims", settings.reject_claims)]
+    {
+        ensure!(!is_set, "{key} is on: lift it with `sandfleet operator scheduler set {key}=false`");
+    }
+    Ok(format!("it places by {}", settings.algorithm))
 }
 
 async fn check_plans(client: &Client) -> anyhow::Result<String> {
@@ -148,8 +173,11 @@ async fn check_plans(client: &Client) -> anyhow::Result<String> {
 }
 
 async fn check_nats(global: &Global) -> anyhow::Result<String> {
-    let (url, region) = global.bus()?;
+    let (url, region) = global.bus_with_token()?;
     let bus = Bus::connect(&url, region, "sandfleet doctor").await?;
+    if let Some(token) = &bus.token {
+        return Ok(format!("version {} at {url} accepts token {token}", bus.nats.server_info().version));
+    }
     let account = bus
         .jetstream()
         .query_account()
@@ -162,8 +190,8 @@ async fn check_nats(global: &Global) -> anyhow::Result<String> {
     ))
 }
 
-async fn check_fsync(url: &SecretString) -> anyhow::Result<String> {
-    let url: NatsUrl = url.expose_secret().parse()?;
+async fn check_fsync(global: &Global, url: &SecretString) -> anyhow::Result<String> {
+    let url = global.nats_url(url)?;
     let bus = Bus::connect(&url, Default::default(), "sandfleet doctor").await?;
     let asked = bus
         .nats

@@ -83,6 +83,7 @@ pub async fn follow(global: &Global, client: &Client, call: Call, from: Option<u
         if failures == 1 {
             output::note(format_args!("{error}. Reconnecting"));
         }
+        client.move_on();
         tokio::time::sleep(RECONNECT_PAUSE).await;
     }
 }
@@ -108,7 +109,7 @@ async fn print(global: &Global, client: &Client, call: Call, cursor: &mut u64) -
     Ok(())
 }
 
-fn describe(item: &FeedItem) -> String {
+pub fn details(item: &FeedItem) -> String {
     let is_telling = |(name, value): &(&String, &Value)| {
         let is_empty = value.is_null() || **value == serde_json::json!({});
         let is_default = ["tenant", "pool"].contains(&name.as_str()) && **value == "default";
@@ -118,6 +119,9 @@ fn describe(item: &FeedItem) -> String {
         Some(word) if !word.contains(' ') => format!("{name}={word}"),
         _ => format!("{name}={value}"),
     });
-    let fields = output::escaped(&fields.collect::<Vec<_>>().join(" "), &[]);
-    format!("{:>6}  {:?}  {:<21}  {fields}", item.index, item.at, item.kind).trim_end().to_owned()
+    output::escaped(&fields.collect::<Vec<_>>().join(" "), &[])
+}
+
+fn describe(item: &FeedItem) -> String {
+    format!("{:>6}  {:?}  {:<21}  {}", item.index, item.at, item.kind, details(item)).trim_end().to_owned()
 }

@@ -4,14 +4,17 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::{Args, ValueEnum};
 use hyper::Method;
 use sandfleet_agent::DriverKind;
 use sandfleet_bus::internal::Bus;
 use sandfleet_events::executor::{Inventory, STALE_AFTER};
 use sandfleet_events::{Plan, PoolId, Standing, WorkerId, duration_within};
-use sandfleet_executor::{CommandProvider, ControlPlane, Decisions, Goal, LocalProvider, Programs, Provider};
+use sandfleet_executor::{
+    CommandProvider, ControlPlane, Decisions, Goal, JOIN_TOKEN_VARIABLE, JoinToken, LocalProvider, Programs,
+    Provider,
+};
 use sandfleet_server::read_toml;
 use secrecy::ExposeSecret;
 use serde::de::IgnoredAny;
@@ -19,8 +22,8 @@ use tokio::process::Command;
 
 use crate::arguments::{Global, duration, word};
 use crate::client::{Call, Client};
-use crate::daemons::{ADMIN_TOKEN_VARIABLE, until_stopped};
-use crate::target::state_folder;
+use crate::daemons::until_stopped;
+use crate::target::{pass_on, state_folder};
 
 #[derive(Args)]
 pub struct Options {
@@ -36,6 +39,9 @@ pub struct Options {
     /// How often to list and report the machines when nothing changes
     #[arg(long, default_value = "10s", value_parser = duration, value_name = "DURATION")]
     interval: Duration,
+    /// A file with the join token for new machines. It is read anew for each [default: SANDFLEET_JOIN_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    join_token_file: Option<PathBuf>,
     /// For `command`: the programs, in TOML
     #[arg(long, value_name = "FILE", required_if_eq("provider", "command"), conflicts_with_all = ["data", "driver"])]
     config: Option<PathBuf>,
@@ -57,12 +63,21 @@ enum ProviderKind {
 
 pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     duration_within("--interval", options.interval, Duration::from_millis(10), STALE_AFTER / 2)?;
+    let join_token = match (&options.join_token_file, std::env::var(JOIN_TOKEN_VARIABLE)) {
+        (Some(path), _) => JoinToken::InFile(path.clone()),
+        (None, Ok(token)) => JoinToken::Given(token),
+        (None, Err(_)) => JoinToken::None,
+    };
+    join_token.read()?;
     let Some(path) = &options.config else {
-        return until_stopped(serve(global, &options, local_provider(global, &options)?)).await;
+        return until_stopped(serve(global, &options, local_provider(global, &options, join_token)?)).await;
     };
     ensure!(options.provider == ProviderKind::Command, "--config is for --provider command: leave it out");
-    let provider =
-        CommandProvider { pool: options.pool.clone(), programs: read_toml(path, Programs::check)? };
+    let provider = CommandProvider {
+        pool: options.pool.clone(),
+        programs: read_toml(path, Programs::check)?,
+        join_token,
+    };
     for program in provider.programs.names().filter(|name| !name.contains('{') && which::which(name).is_err())
     {
         tracing::warn!("{program:?} is not a program here: install it, or correct {}", path.display());
@@ -70,20 +85,30 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     until_stopped(serve(global, &options, provider)).await
 }
 
-fn local_provider(global: &Global, options: &Options) -> anyhow::Result<LocalProvider> {
+fn local_provider(
+    global: &Global,
+    options: &Options,
+    join_token: JoinToken,
+) -> anyhow::Result<LocalProvider> {
     let ((nats, region), program) = (global.bus_as_given()?, std::env::current_exe()?);
+    let (url, security) = (global.bus_with_token()?.0, global.security());
+    let nats = match join_token {
+        JoinToken::None if url.token().is_some() => {
+            bail!("its machines need a join token: pass --join-token-file")
+        }
+        JoinToken::None => nats,
+        _ => url.to_string().into(),
+    };
     let (pool, driver) = (options.pool.clone(), options.driver.to_string());
     let data = match &options.data {
         Some(data) => data.clone(),
         None => state_folder()?.join("executors").join(region.as_str()).join(pool.as_str()),
     };
-    LocalProvider::new(&data, move || {
+    LocalProvider::new(&data, join_token, move || {
         let mut agent = Command::new(&program);
         agent.args(["agent", "--region", region.as_str(), "--pool", pool.as_str(), "--driver", &driver]);
-        agent
-            .env("SANDFLEET_NATS", nats.expose_secret())
-            .env_remove("SANDFLEET_TOKEN")
-            .env_remove(ADMIN_TOKEN_VARIABLE);
+        agent.env("SANDFLEET_NATS", nats.expose_secret());
+        pass_on(&security, &mut agent);
         agent
     })
 }
@@ -96,7 +121,7 @@ async fn serve(global: &Global, options: &Options, provider: impl Provider) -> a
         sandfleet_executor::run(PlanOverHttp { client, pool, asked: HashSet::new() }, provider, interval)
             .await;
     } else {
-        let (nats, region) = global.bus()?;
+        let (nats, region) = global.bus_with_token()?;
         let bus = Bus::connect_patiently(&nats, &region, &format!("sandfleet executor {pool}")).await?;
         tracing::info!(%pool, "the executor has started, and follows the decisions on {nats}");
         sandfleet_executor::run(Decisions::new(bus, pool), provider, interval).await;

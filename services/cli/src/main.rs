@@ -1,7 +1,9 @@
 //! The `sandfleet` command: one binary for the server, the agent, the guest and their clients.
 
 mod arguments;
+mod audit;
 mod bench;
+mod changes;
 mod claiming;
 mod client;
 mod daemons;
@@ -9,8 +11,11 @@ mod dev;
 mod doctor;
 mod events;
 mod executor;
+mod init;
+mod operator;
 mod output;
 mod pool;
+mod private_file;
 mod run;
 mod sandbox;
 mod scrub;
@@ -19,6 +24,9 @@ mod simulate;
 mod stdio;
 mod streaming;
 mod target;
+mod tenant;
+mod token;
+mod transport;
 mod worker;
 
 use std::io::{ErrorKind, IsTerminal};
@@ -81,12 +89,17 @@ async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<Ex
         Command::Run(options) => return run::run(&global, options).await,
         Command::Sandbox(command) => return sandbox::run(&global, command).await,
         Command::Doctor(options) => return doctor::run(&global, options).await,
+        Command::Operator(command) => return operator::run(&global, command).await,
         Command::Dev(options) => dev::run(&global, options).await?,
         Command::Server(options) => daemons::server(&global, options).await?,
         Command::Agent(options) => daemons::agent(&global, options).await?,
         Command::Worker(command) => worker::run(&global, command).await?,
         Command::Executor(options) => executor::run(&global, options).await?,
         Command::Pool(command) => pool::run(&global, command).await?,
+        Command::Token(command) => token::run(&global, command).await?,
+        Command::Tenant(command) => tenant::run(&global, command).await?,
+        Command::Audit(options) => audit::run(&global, options).await?,
+        Command::Init(options) => init::run(&global, options)?,
         Command::Simulate(options) => simulate::run(&global, options).await?,
         Command::Events(options) => events::run(&global, options).await?,
         Command::Bench(options) => bench::run(&global, options).await?,

@@ -74,6 +74,15 @@ pub fn list<T: Shown>(global: &Global, page: &Page<T>) -> io::Result<()> {
     if global.json { json(page) } else { rows(&page.items) }
 }
 
+pub fn with_rows(global: &Global, item: &impl Shown, items: &[impl Shown]) -> io::Result<()> {
+    one(global, item)?;
+    if global.json || items.is_empty() {
+        return Ok(());
+    }
+    line("")?;
+    rows(items)
+}
+
 pub fn or_empty(value: Option<impl Display>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }

@@ -178,20 +178,11 @@ async fn wait_until_replaced(client: &Client, mut plan: Plan) -> anyhow::Result<
 }
 
 fn show_pool(global: &Global, pool: &Pool) -> std::io::Result<()> {
-    with_rows(global, pool, &Vec::from_iter(pool.settings.groups.clone()))
+    output::with_rows(global, pool, &Vec::from_iter(pool.settings.groups.clone()))
 }
 
 fn show_plan(global: &Global, plan: &Plan) -> std::io::Result<()> {
-    with_rows(global, plan, &plan.machines)
-}
-
-fn with_rows(global: &Global, item: &impl Shown, rows: &[impl Shown]) -> std::io::Result<()> {
-    output::one(global, item)?;
-    if global.json || rows.is_empty() {
-        return Ok(());
-    }
-    output::line("")?;
-    output::rows(rows)
+    output::with_rows(global, plan, &plan.machines)
 }
 
 fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {

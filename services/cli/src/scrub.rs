@@ -5,7 +5,8 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-const SECRET_OPTIONS: [&[u8]; 5] = [b"--token", b"--nats", b"--nats-system", b"--env", b"-e"];
+const SECRET_OPTIONS: [&[u8]; 6] =
+    [b"--token", b"--join-token", b"--nats", b"--nats-system", b"--env", b"-e"];
 /// The place of `arg_start` in `/proc/self/stat`, counted from the field after the name.
 const ARG_START_FIELD: usize = 45;
 

@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
+use sandfleet_bus::Security;
 use sandfleet_bus::internal::NatsUrl;
-use sandfleet_events::RegionId;
+use sandfleet_events::{RegionId, TokenId};
 use secrecy::{ExposeSecret, SecretString};
+use tokio::process::Command;
 
 use crate::arguments::Global;
 use crate::client::Client;
@@ -18,7 +20,23 @@ pub fn state_folder() -> anyhow::Result<PathBuf> {
     Ok(base.context("there is no home folder: set HOME, or pass --data")?.join("sandfleet"))
 }
 
+/// Lets a child connect as its parent may.
+pub fn pass_on(security: &Security, child: &mut Command) {
+    child.envs(security.ca_file.as_ref().map(|path| ("SANDFLEET_CA_FILE", path)));
+    child.env("SANDFLEET_ALLOW_PLAINTEXT", security.allow_plaintext.to_string());
+}
+
 impl Global {
+    pub fn security(&self) -> Security {
+        let mut security = Security::default();
+        (security.ca_file, security.allow_plaintext) = (self.ca_file.clone(), self.allow_plaintext);
+        security
+    }
+
+    pub fn nats_url(&self, url: &SecretString) -> anyhow::Result<NatsUrl> {
+        Ok(url.expose_secret().parse::<NatsUrl>()?.secured_by(self.security()))
+    }
+
     pub fn client(&self) -> anyhow::Result<Client> {
         // Its token goes to no other server than its own.
         let is_meant =
@@ -30,12 +48,24 @@ impl Global {
         let token =
             self.token.clone().or_else(|| dev.as_ref().map(|dev| SecretString::from(dev.token.as_str())));
         let token = token.context("there is no token for this server: set SANDFLEET_TOKEN")?;
-        Ok(Client::new(url, &token)?.within(self.region.as_ref(), self.tenant.as_ref()).stale(self.stale))
+        Ok(Client::new(url, &token, &self.security())?
+            .within(self.region.as_ref(), self.tenant.as_ref())
+            .stale(self.stale))
     }
 
     pub fn bus(&self) -> anyhow::Result<(NatsUrl, RegionId)> {
         let (url, region) = self.bus_as_given()?;
-        Ok((url.expose_secret().parse()?, region))
+        Ok((self.nats_url(&url)?, region))
+    }
+
+    /// Likewise, but with no credentials in the URL it logs in with `--token`, if sandfleet made that.
+    pub fn bus_with_token(&self) -> anyhow::Result<(NatsUrl, RegionId)> {
+        let (url, region) = self.bus()?;
+        let token = self
+            .token
+            .clone()
+            .filter(|token| !url.has_credentials() && TokenId::in_secret(token.expose_secret()).is_some());
+        Ok((token.map_or_else(|| url.clone(), |token| url.with_token(token)), region))
     }
 
     /// With its credentials, for a child process.

@@ -3,20 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use async_nats::jetstream::consumer::{DeliverPolicy, PullConsumer, pull};
+use async_nats::jetstream::consumer::PullConsumer;
 use async_nats::jetstream::message::Acker;
 use futures::StreamExt;
-use sandfleet_bus::internal::{Bus, StreamKind};
+use sandfleet_bus::internal::Bus;
 use sandfleet_events::executor::{Action, Decision, Inventory};
 use sandfleet_events::{Creation, Encoding, PoolId, WorkerId};
 
 use crate::{ControlPlane, Goal};
 
 const BATCH: usize = 256;
-/// As many as the stream keeps, so that what overtakes an open decision can always be read.
-const MAX_UNACKNOWLEDGED: i64 = 1_000_000;
-/// A restart does not wait for this: it takes the open decisions again at once.
-const REDELIVER_AFTER: Duration = Duration::from_hours(24);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Decisions {
@@ -38,34 +34,8 @@ impl Decisions {
         Self { bus, pool, reading: None }
     }
 
-    /// With decisions open, the consumer starts again at the first. What overtook them then comes again too.
     async fn open(&self) -> anyhow::Result<Reading> {
-        let stream = self.bus.jetstream().get_stream(StreamKind::Decisions.name(&self.bus.subjects)).await;
-        let region = &self.bus.subjects.0;
-        let stream = stream.map_err(|error| {
-            anyhow!("region {region} has no decisions to read ({error}): check that its server runs")
-        })?;
-        let name = format!("executor-{}", self.pool);
-        let config = pull::Config {
-            durable_name: Some(name.clone()),
-            filter_subject: self.bus.subjects.decisions(&self.pool, "*"),
-            ack_wait: REDELIVER_AFTER,
-            max_ack_pending: MAX_UNACKNOWLEDGED,
-            ..Default::default()
-        };
-        let mut consumer: PullConsumer = stream.get_or_create_consumer(&name, config.clone()).await?;
-        let info = consumer.cached_info();
-        if info.num_ack_pending > 0 {
-            let first = match info.config.deliver_policy {
-                DeliverPolicy::ByStartSequence { start_sequence } => start_sequence,
-                _ => 1,
-            };
-            let start_sequence = first.max(info.ack_floor.stream_sequence + 1);
-            self.bus.clear(StreamKind::Decisions, start_sequence..=info.delivered.stream_sequence).await?;
-            stream.delete_consumer(&name).await?;
-            let deliver_policy = DeliverPolicy::ByStartSequence { start_sequence };
-            consumer = stream.create_consumer(pull::Config { deliver_policy, ..config }).await?;
-        }
+        let consumer = self.bus.open_decisions(&self.pool).await?;
         let delivered = consumer.cached_info().delivered.consumer_sequence;
         Ok(Reading { consumer, delivered, unacknowledged: Vec::new() })
     }

@@ -6,6 +6,7 @@
 mod command;
 mod decisions;
 mod jobs;
+mod joining;
 mod local;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use tokio::time::{Instant, sleep};
 pub use command::{CommandProvider, Programs};
 pub use decisions::Decisions;
 use jobs::{Jobs, Task};
+pub use joining::{JOIN_TOKEN_VARIABLE, JoinToken};
 pub use local::LocalProvider;
 
 const MAX_AT_ONCE: usize = 16;

@@ -16,7 +16,7 @@ use sandfleet_events::executor::{Machine, MachineState};
 use sandfleet_events::{Creation, Resources, WorkerId};
 use tokio::process::Command;
 
-use crate::Provider;
+use crate::{JoinToken, Provider};
 
 /// Holds the machine's group.
 const MACHINE_FILE: &str = "machine";
@@ -30,19 +30,29 @@ const STOP_PAUSE: Duration = Duration::from_millis(20);
 pub struct LocalProvider {
     machines: PathBuf,
     agent: Box<dyn Fn() -> Command + Send + Sync>,
+    join_token: JoinToken,
     _lock: File,
 }
 
 impl LocalProvider {
     /// `agent` gives the command for an agent of the pool, without what differs between machines.
-    pub fn new(data: &Path, agent: impl Fn() -> Command + Send + Sync + 'static) -> anyhow::Result<Self> {
+    pub fn new(
+        data: &Path,
+        join_token: JoinToken,
+        agent: impl Fn() -> Command + Send + Sync + 'static,
+    ) -> anyhow::Result<Self> {
         let cannot_use =
             || format!("cannot use the data folder {}: choose another with --data", data.display());
         create_private(&data.join("machines")).with_context(cannot_use)?;
         let Some(lock) = lock_folder(data).with_context(cannot_use)? else {
             bail!("another executor is using {}: run only one for each pool", data.display());
         };
-        Ok(Self { machines: data.join("machines").canonicalize()?, agent: Box::new(agent), _lock: lock })
+        Ok(Self {
+            machines: data.join("machines").canonicalize()?,
+            agent: Box::new(agent),
+            join_token,
+            _lock: lock,
+        })
     }
 
     fn folder(&self, id: &WorkerId) -> PathBuf {
@@ -83,6 +93,7 @@ impl Provider for LocalProvider {
         fs::write(folder.join(MACHINE_FILE), machine.group.as_str())?;
         let log = File::create(folder.join(LOG_FILE))?;
         let mut agent = (self.agent)();
+        self.join_token.hand_to(&mut agent)?;
         agent.args(["--id", machine.id.as_str(), "--group", machine.group.as_str(), "--data"]).arg(&folder);
         let Resources { cpu_millis, memory_mib, slots } = machine.capacity;
         let sizes =

@@ -83,6 +83,8 @@ impl Simulation {
         (one_machine.min_machines, one_machine.max_machines, one_machine.spare_machines) = (1, 1, 0);
         self.settings.pools = [(pool.clone(), Arc::new(one_machine))].into();
 
+        // The run is about cost, and these two would only stop it.
+        (self.settings.scheduler.pause_placement, self.settings.scheduler.reject_claims) = (false, false);
         let clock = Arc::new(VirtualClock::starting_at(trace.start() - self.boot - WARM_UP));
         let (view, log) = (Arc::<View>::default(), Arc::new(CheckedLog::new(self.log)));
         let ((wire, orders), pace) = (mpsc::unbounded_channel(), self.settings.heartbeats.pace());
@@ -90,6 +92,7 @@ impl Simulation {
         let candidate = Candidate {
             server: Uid(self.seed).into(),
             first_token: None,
+            restore: None,
             settings: Arc::new(self.settings),
             view: Arc::clone(&view),
             log: log.clone(),

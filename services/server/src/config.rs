@@ -53,7 +53,7 @@ fn advice(message: &str) -> Option<String> {
         toml::from_str::<Settings>(&format!("{section}.{unknown} = []"))
             .is_err_and(|error| !error.message().starts_with("unknown "))
     };
-    if let Some(section) = ["leases", "heartbeats", "scheduler", "pools.default"]
+    if let Some(section) = ["leases", "heartbeats", "snapshots", "cluster", "scheduler", "pools.default"]
         .into_iter()
         .find(has_it)
         .filter(|_| names.clone().any(|name| name == "leases"))

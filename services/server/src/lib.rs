@@ -2,34 +2,53 @@
 //!
 //! `leadership` follows the log or leads it. While it leads, `intake` feeds the actors from the bus.
 //! `api` is what callers can do, whether they come by `http` or by request and reply.
+//! `logins` tells NATS what each token may do, and `autopilot` looks after NATS's peers and the other servers.
 
 mod api;
+mod autopilot;
 mod config;
 mod http;
 mod intake;
 mod leadership;
+mod logins;
+mod snapshots;
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use sandfleet_actors::{RemoteExpander, Settings};
-use sandfleet_bus::internal::{Bus, NatsUrl};
+use sandfleet_bus::internal::{Bus, NatsUrl, System};
 use sandfleet_events::{Digest, RegionId};
 use secrecy::{ExposeSecret, SecretString};
-use tokio::net::{TcpListener, TcpSocket};
 
 use api::Api;
+use autopilot::Identity;
 pub use config::{read_settings, read_toml};
 use leadership::Leadership;
+pub use logins::Issuer;
+pub use snapshots::read_snapshot;
 
 const SHORTEST_SAFE_TOKEN: usize = 16;
-const BACKLOG: u32 = 4096;
+/// How long a stopping server may take to hand over.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(1);
+/// After that it answers for this long, so that requests under way are finished by the next leader.
+const LINGER: Duration = Duration::from_millis(500);
 
 pub struct Options {
     pub nats: NatsUrl,
+    /// As a user of the system account.
+    pub nats_system: Option<NatsUrl>,
+    /// With it, tokens can log in to NATS.
+    pub issuer: Option<Issuer>,
     pub region: RegionId,
     pub listen: SocketAddr,
+    /// The certificate chain and its key, in PEM.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    pub name: String,
+    pub upgrade_version: Option<String>,
     pub settings: Settings,
     /// What `grpc` stands for among a pool's expanders.
     pub expander: Option<Arc<dyn RemoteExpander>>,
@@ -37,15 +56,9 @@ pub struct Options {
     pub admin_token: Option<SecretString>,
 }
 
-/// A server that has its port, and does not serve yet.
-pub struct Server {
-    options: Options,
-    listener: TcpListener,
-}
-
-impl Server {
-    pub fn bind(options: Options) -> anyhow::Result<Self> {
-        if let Some(token) = &options.admin_token {
+impl Options {
+    fn check(&self) -> anyhow::Result<()> {
+        if let Some(token) = &self.admin_token {
             let token = token.expose_secret().trim();
             let is_printable = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
             ensure!(
@@ -58,39 +71,93 @@ impl Server {
                 );
             }
         }
-        let listen = || {
-            let socket = if options.listen.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-            socket.set_reuseaddr(true)?;
-            socket.bind(options.listen)?;
-            socket.listen(BACKLOG)
-        };
-        let listener = listen()
-            .with_context(|| format!("cannot listen on {}: choose another --listen", options.listen))?;
+        let (listen, is_trusted) = (self.listen, self.nats.security().allow_plaintext);
+        ensure!(
+            self.tls.is_some() || listen.ip().is_loopback() || is_trusted,
+            "tokens would reach {listen} in the clear: pass --tls-cert and --tls-key, or --allow-plaintext"
+        );
+        ensure!(
+            self.nats.token().is_none(),
+            "a server cannot log in to NATS with a token: use the user and password"
+        );
+        ensure!(
+            self.issuer.is_none() || self.nats_system.is_some(),
+            "SANDFLEET_NATS_ISSUER needs SANDFLEET_NATS_SYSTEM, or a revoked token would stay connected: set both"
+        );
+        Ok(())
+    }
+}
+
+/// A server that has its port, and does not serve yet.
+pub struct Server {
+    options: Options,
+    listener: http::Listener,
+}
+
+impl Server {
+    pub fn bind(options: Options) -> anyhow::Result<Self> {
+        options.check()?;
+        let listener = http::Listener::bind(options.listen, options.tls.as_ref())?;
         Ok(Self { options, listener })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
-        self.listener.local_addr()
+        self.listener.address()
     }
 
-    /// Returns only for a fault that needs an operator.
-    pub async fn run(self) -> anyhow::Result<()> {
-        let Options { nats, region, listen, settings, expander, admin_token } = self.options;
-        if !listen.ip().is_loopback() {
-            tracing::warn!("HTTP on {listen} is not encrypted: keep it on a trusted network");
+    /// Returns once it has handed over after `stop`, or for a fault that needs an operator.
+    pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+        let (address, api) = (self.address()?, Arc::new(Api::new(self.options.region.clone())));
+        let routes = http::Routes::new(Arc::clone(&api));
+        tokio::spawn(self.listener.serve(routes.clone()));
+        let stopping = async {
+            stop.await;
+            let _ = tokio::time::timeout(HANDOVER_PATIENCE, api.leave()).await;
+            if api.has_colleagues() {
+                tokio::time::sleep(LINGER).await;
+            }
+            let _ = tokio::time::timeout(HANDOVER_PATIENCE, autopilot::say_goodbye(&api)).await;
+        };
+        tokio::select! {
+            outcome = work(self.options, address, &api, routes) => outcome,
+            () = stopping => Ok(()),
         }
-        let api = Arc::new(Api::new(region.clone()));
-        tokio::spawn(http::serve(self.listener, Arc::clone(&api)));
-
-        let bus = Bus::connect_patiently(&nats, &region, &format!("sandfleet server {}", api.server)).await?;
-        if !bus.nats.server_info().auth_required {
-            tracing::warn!("NATS at {nats} needs no password: whoever can reach it controls the fleet");
-        }
-        let first_token = admin_token.map(|token| token_digest(token.expose_secret()));
-        Leadership::new(api, bus, settings, expander, first_token).await?.run().await
     }
 }
 
-fn token_digest(token: &str) -> Digest {
-    Digest::of(&[token.trim().as_bytes()])
+async fn work(
+    options: Options,
+    address: SocketAddr,
+    api: &Arc<Api>,
+    routes: http::Routes,
+) -> anyhow::Result<()> {
+    let Options { nats, nats_system, issuer, region, name, upgrade_version, settings, expander, .. } =
+        options;
+    let connection_name = format!("sandfleet server {}", api.server);
+    let bus = Bus::connect_patiently(&nats, &region, &connection_name).await?;
+    if !bus.nats.server_info().auth_required {
+        ensure!(
+            nats.is_loopback() || nats.security().allow_plaintext,
+            "NATS at {nats} needs no password, so whoever can reach it controls the fleet: \
+             give it the accounts that `sandfleet init` writes, or pass --allow-plaintext"
+        );
+        tracing::warn!("NATS at {nats} needs no password: whoever can reach it controls the fleet");
+    }
+    let system = match nats_system {
+        Some(url) => Some(System(
+            Bus::connect_patiently(&url, &region, &connection_name).await.context("SANDFLEET_NATS_SYSTEM")?,
+        )),
+        None => None,
+    };
+    api.attach(bus.clone(), system.clone()).await?;
+    tokio::spawn(http::serve_standbys(&bus, &api.server, routes).await?);
+    tokio::spawn(
+        autopilot::run(Arc::clone(api), bus.clone(), Identity { name, address, upgrade_version }).await?,
+    );
+    if let Some((issuer, system)) = issuer.zip(system) {
+        tokio::spawn(logins::serve(Arc::clone(api), bus.clone(), issuer));
+        tokio::spawn(logins::close_revoked(Arc::clone(api), system));
+    }
+    let first_token = options.admin_token.map(|token| Digest::of_token(token.expose_secret()));
+    Leadership::new(Arc::clone(api), bus, settings, expander, first_token).await?.run().await
 }

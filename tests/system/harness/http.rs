@@ -65,6 +65,10 @@ impl Http {
         self.raw("POST", path, body.to_string()).await
     }
 
+    pub async fn put(&self, path: &str, body: Value) -> (u16, Value) {
+        self.raw("PUT", path, body.to_string()).await
+    }
+
     pub async fn delete(&self, path: &str) -> (u16, Value) {
         self.raw("DELETE", path, "").await
     }

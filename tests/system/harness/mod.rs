@@ -2,6 +2,8 @@
 
 mod dev;
 mod http;
+mod load;
+mod nodes;
 mod process;
 
 use std::fs;
@@ -13,12 +15,15 @@ use futures::StreamExt;
 use sandfleet_actors::Checker;
 use sandfleet_bus::internal::{Bus, EventLog};
 use sandfleet_events::frame::FrameError;
+use sandfleet_server::Issuer;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
 
 pub use dev::{dev_file, dev_options};
 pub use http::Http;
+pub use load::Load;
+pub use nodes::Nodes;
 pub use process::{Process, is_alive, processes_with, signal};
 
 pub const SANDFLEET: &str = env!("CARGO_BIN_EXE_sandfleet");
@@ -80,6 +85,20 @@ pub fn in_clean_environment(program: &str, home: &Path) -> Command {
 pub async fn outcome(command: &mut Command) -> (i32, String, String) {
     let Output { status, stdout, stderr } = soon("the command ends", command.output()).await.unwrap();
     (status.code().unwrap(), String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap())
+}
+
+/// What a command that succeeds prints with `--json`.
+pub async fn json_of(command: &mut Command) -> Value {
+    let (code, stdout, stderr) = outcome(command.env("SANDFLEET_JSON", "1")).await;
+    assert_eq!(code, 0, "{stderr}");
+    serde_json::from_str(&stdout).unwrap()
+}
+
+/// What a command that fails says.
+pub async fn refusal_of(command: &mut Command) -> String {
+    let (code, stdout, stderr) = outcome(command).await;
+    assert_ne!(code, 0, "{stdout}");
+    stderr
 }
 
 /// A loopback address of this test's own, so that nothing takes a port between a kill and a restart.
@@ -150,7 +169,8 @@ impl Cluster {
             .args(["--addr", &host]);
         command
             .env("SANDFLEET_NATS_PASSWORD", NATS_PASSWORD)
-            .env("SANDFLEET_NATS_SYSTEM_PASSWORD", NATS_PASSWORD);
+            .env("SANDFLEET_NATS_SYSTEM_PASSWORD", NATS_PASSWORD)
+            .env("SANDFLEET_NATS_ISSUER_KEY", issuer().public_key());
         let nats = Process::start(command, home.path().join("nats.log"));
         let (server, http) = start_server(home.path(), &host, 7420);
         http.until_leading().await;
@@ -231,6 +251,17 @@ impl Cluster {
             .await;
     }
 
+    /// Its secret.
+    pub async fn token(&self, body: Value) -> String {
+        let (status, issued) = self.http.post("tokens", body).await;
+        assert_eq!(status, 201, "{issued}");
+        issued["token"].as_str().unwrap().to_owned()
+    }
+
+    pub fn nats_url_with(&self, token: &str) -> String {
+        format!("nats://{token}@{}:4222", self.host)
+    }
+
     pub async fn check_log(&self) {
         check_log(&self.nats_url()).await;
     }
@@ -256,6 +287,10 @@ pub async fn check_log(nats_url: &str) {
     assert!(checker.head().index > 0);
 }
 
+fn issuer() -> Issuer {
+    Issuer::from_random([7; 32])
+}
+
 fn nats_url(host: &str) -> String {
     format!("nats://sandfleet:{NATS_PASSWORD}@{host}:4222")
 }
@@ -264,6 +299,9 @@ fn start_server(home: &Path, host: &str, port: u16) -> (Process, Http) {
     let mut command = sandfleet(home);
     command.args(["server", "--listen", &format!("{host}:{port}"), "--nats", &nats_url(host), "--config"]);
     command.arg(home.join("config.toml")).env("SANDFLEET_ADMIN_TOKEN", TOKEN).env("SANDFLEET_LOG", "debug");
+    command
+        .env("SANDFLEET_NATS_ISSUER", issuer().seed())
+        .env("SANDFLEET_NATS_SYSTEM", format!("nats://system:{NATS_PASSWORD}@{host}"));
     (
         Process::start(command, home.join(format!("server-{port}.log"))),
         Http::new(&format!("http://{host}:{port}"), TOKEN),

@@ -55,7 +55,17 @@ pub(crate) struct Tag {
     /// The log whose order started it.
     pub log: Uid,
     pub size: Resources,
+    /// Set where memory is oversubscribed.
+    #[serde(default)]
+    pub memory_max_mib: Option<u32>,
     pub on_deadline: OnDeadline,
+}
+
+impl Tag {
+    /// What it may use, which can be more than the room that it takes.
+    pub fn limits(&self) -> Resources {
+        Resources { memory_mib: self.memory_max_mib.unwrap_or(self.size.memory_mib), ..self.size }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

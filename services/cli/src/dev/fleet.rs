@@ -10,6 +10,7 @@ use anyhow::{Context, bail, ensure};
 use futures::FutureExt;
 use futures::future::select_all;
 use sandfleet_agent::{Cgroups, DriverKind};
+use sandfleet_bus::Security;
 use sandfleet_events::{ApiError, Epoch, ErrorCode, RegionId, ServerStatus, Worker};
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
@@ -18,8 +19,9 @@ use super::child::Child;
 use super::folder::{DevFile, Folder};
 use super::{Options, nats};
 use crate::client::{Call, Client};
-use crate::daemons::{ADMIN_TOKEN_VARIABLE, AgentIsUp, ServerIsUp};
+use crate::daemons::{ADMIN_TOKEN_VARIABLE, AgentIsUp, ISSUER_VARIABLE, ServerIsUp};
 use crate::output;
+use crate::target::pass_on;
 
 /// Marks the workers that `dev` started, so that a later run can tell which of them it no longer has.
 const DEV_LABEL: &str = "sandfleet/dev";
@@ -35,6 +37,7 @@ pub struct LocalFleet {
     nats: SocketAddr,
     http: SocketAddr,
     client: Client,
+    security: Security,
 }
 
 /// An address to connect to, for one that may stand for all interfaces.
@@ -50,19 +53,31 @@ fn nats_url(folder: &Folder, address: SocketAddr) -> String {
     format!("nats://sandfleet:{}@{address}", folder.secrets.nats_password)
 }
 
+fn nats_system_url(folder: &Folder, address: SocketAddr) -> String {
+    format!("nats://system:{}@{address}", folder.secrets.nats_system_password)
+}
+
 /// This program again. Secrets go in the environment, where other users cannot read them.
-fn daemon(name: &str, nats_url: String, region: &RegionId) -> anyhow::Result<Command> {
+fn daemon(name: &str, nats_url: String, region: &RegionId, security: &Security) -> anyhow::Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command
         .args([name, "--json", "--region", region.as_str()])
         .env("SANDFLEET_NATS", nats_url)
-        .env_remove("SANDFLEET_TOKEN");
+        .env_remove("SANDFLEET_TOKEN")
+        .env_remove("SANDFLEET_JOIN_TOKEN");
+    pass_on(security, &mut command);
     Ok(command)
 }
 
 impl LocalFleet {
     /// Returns when the server leads and every worker is ready.
-    pub async fn start(options: Options, region: RegionId) -> anyhow::Result<Self> {
+    pub async fn start(options: Options, region: RegionId, security: Security) -> anyhow::Result<Self> {
+        ensure!(
+            security.allow_plaintext
+                || [options.listen, options.nats_listen].iter().all(|address| address.ip().is_loopback()),
+            "dev has no TLS, so credentials would cross the network in the clear: \
+             pass --allow-plaintext, or set up a cluster with `sandfleet init`"
+        );
         let is_real = options.driver != DriverKind::Simulated;
         ensure!(
             !is_real || options.workers <= MAX_REAL_WORKERS,
@@ -79,7 +94,10 @@ impl LocalFleet {
         let nats = reachable(nats);
 
         let server_command = |listen: SocketAddr| {
-            let mut command = daemon("server", nats_url(&folder, nats), &region)?;
+            let mut command = daemon("server", nats_url(&folder, nats), &region, &security)?;
+            command
+                .env("SANDFLEET_NATS_SYSTEM", nats_system_url(&folder, nats))
+                .env(ISSUER_VARIABLE, folder.secrets.issuer().seed());
             command.args(["--listen", &listen.to_string()]).env(ADMIN_TOKEN_VARIABLE, &folder.secrets.token);
             command.args(options.config.iter().flat_map(|config| ["--config".as_ref(), config.as_os_str()]));
             anyhow::Ok(command)
@@ -89,8 +107,10 @@ impl LocalFleet {
         server.restart_with(server_command(listen)?);
 
         let http = reachable(listen);
-        let client = Client::new(&format!("http://{http}"), &folder.secrets.token.as_str().into())?;
-        let mut fleet = Self { children: vec![nats_child, server], folder, region, nats, http, client };
+        let client =
+            Client::new(&format!("http://{http}"), &folder.secrets.token.as_str().into(), &security)?;
+        let mut fleet =
+            Self { children: vec![nats_child, server], folder, region, nats, http, client, security };
         let client = fleet.client.clone();
         fleet.unless_a_child_exits(wait_for_leader(&client)).await?;
         let epochs = fleet.start_agents(options.workers, options.driver).await?;
@@ -115,7 +135,8 @@ impl LocalFleet {
         };
         let mut epochs = HashMap::new();
         for id in ids {
-            let mut command = daemon("agent", nats_url(&self.folder, self.nats), &self.region)?;
+            let mut command =
+                daemon("agent", nats_url(&self.folder, self.nats), &self.region, &self.security)?;
             command.args([
                 "--id",
                 &id,
@@ -174,10 +195,7 @@ impl LocalFleet {
             token: self.folder.secrets.token.clone(),
             region: self.region.clone(),
             nats_url: nats_url(&self.folder, self.nats),
-            nats_system_url: format!(
-                "nats://system:{}@{}",
-                self.folder.secrets.nats_system_password, self.nats
-            ),
+            nats_system_url: nats_system_url(&self.folder, self.nats),
             nats_pid: self.children[0].pid(),
             server_pid: self.children[1].pid(),
             agent_pids: self.children[2..].iter().filter_map(Child::pid).collect(),
@@ -221,7 +239,7 @@ async fn wait_for_leader(client: &Client) -> anyhow::Result<()> {
                     .is_some_and(|error| error.code == ErrorCode::Unauthenticated) =>
             {
                 bail!(
-                    "the log was begun with other secrets: restore secrets.json, or delete the whole data folder"
+                    "the log was begun with other secrets, or its first token was revoked: restore secrets.json, or delete the whole data folder"
                 )
             }
             Err(_) => {}

@@ -1,14 +1,17 @@
 //! The data folder of `dev`: its lock, its secrets, and `dev.json`, by which other programs find the fleet.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{ErrorKind, Write};
-use std::path::{Path, PathBuf};
+use std::io::ErrorKind;
+use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use sandfleet_agent::{LOCK_FILE, create_private, lock_folder};
 use sandfleet_events::RegionId;
+use sandfleet_server::Issuer;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
+use crate::private_file::{new_secret, write_private};
 use crate::target::state_folder;
 
 const DEV_FILE: &str = "dev.json";
@@ -55,9 +58,13 @@ pub(super) struct Folder {
     _lock: File,
 }
 
-/// It starts with a letter, so that NATS's configuration reads it as text.
-fn new_secret() -> String {
-    format!("sf{}", hex::encode(rand::random::<[u8; 24]>()))
+impl Secrets {
+    /// It gives no right that the system account's password does not.
+    pub fn issuer(&self) -> Issuer {
+        Issuer::from_random(
+            Sha256::new_with_prefix("issuer").chain_update(&self.nats_system_password).finalize().into(),
+        )
+    }
 }
 
 impl Folder {
@@ -87,7 +94,7 @@ impl Folder {
                     nats_password: new_secret(),
                     nats_system_password: new_secret(),
                 };
-                write_private(&secrets_path, &secrets)?;
+                write_private(&secrets_path, &serde_json::to_string_pretty(&secrets)?)?;
                 secrets
             }
             Err(error) => return Err(error).with_context(cannot_use),
@@ -104,7 +111,7 @@ impl Folder {
 
     pub fn write_dev_file(&self, file: &DevFile) -> anyhow::Result<PathBuf> {
         let path = self.path.join(DEV_FILE);
-        write_private(&path, file)?;
+        write_private(&path, &serde_json::to_string_pretty(file)?)?;
         Ok(path)
     }
 
@@ -131,16 +138,4 @@ impl Drop for Folder {
         }
         let _ = fs::remove_file(path);
     }
-}
-
-/// With mode 0600, and all at once.
-fn write_private(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
-    let write = || {
-        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        writeln!(draft, "{}", serde_json::to_string_pretty(value)?)?;
-        draft.as_file().sync_all()?;
-        draft.persist(path)?;
-        anyhow::Ok(())
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -48,7 +48,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
     let (workers, driver) = (options.workers, options.driver);
     let mut fleet = tokio::select! {
-        fleet = LocalFleet::start(options, global.region.clone().unwrap_or_default()) => fleet?,
+        fleet = LocalFleet::start(options, global.region.clone().unwrap_or_default(), global.security()) => fleet?,
         _ = signals.next() => return Ok(()),
     };
     let (path, url) = (fleet.advertise()?, fleet.url());

@@ -57,12 +57,14 @@ pub(super) async fn start(folder: &Folder, listen: SocketAddr) -> anyhow::Result
     let home = folder.subfolder("nats")?;
     let (config, log) = (home.join("nats.conf"), home.join("nats.log"));
     fs::write(&config, format!("{CONFIG}\nlogfile_size_limit: 10MB\nlogfile_max_num: 2\n"))?;
+    fs::write(home.join("nats-accounts.conf"), crate::init::ACCOUNTS)?;
     let command = |port: i32| {
         let mut command = Command::new(&program);
         command.arg("--config").arg(&config).arg("--store_dir").arg(&home).arg("--log").arg(&log);
         command.args(["--addr", &listen.ip().to_string(), "--port", &port.to_string()]);
         command.env("SANDFLEET_NATS_PASSWORD", &folder.secrets.nats_password);
         command.env("SANDFLEET_NATS_SYSTEM_PASSWORD", &folder.secrets.nats_system_password);
+        command.env("SANDFLEET_NATS_ISSUER_KEY", folder.secrets.issuer().public_key());
         command
     };
     let _ = fs::remove_dir_all(home.join("ports"));

@@ -11,7 +11,7 @@ use sandfleet_events::executor::Machine;
 use sandfleet_events::{Creation, PoolId, duration_within};
 use serde::Deserialize;
 
-use crate::Provider;
+use crate::{JoinToken, Provider};
 use listing::ListedState;
 
 const PLACEHOLDERS: [&str; 7] = ["pool", "id", "group", "cpu_millis", "memory_mib", "slots", "labels"];
@@ -88,31 +88,42 @@ fn fill(arguments: &[String], values: &[String]) -> anyhow::Result<Vec<String>> 
 pub struct CommandProvider {
     pub pool: PoolId,
     pub programs: Programs,
+    pub join_token: JoinToken,
 }
 
 impl CommandProvider {
-    async fn run(&self, arguments: &[String], values: &[&(dyn ToString + Sync)]) -> anyhow::Result<Vec<u8>> {
+    async fn run(
+        &self,
+        arguments: &[String],
+        join_token: &JoinToken,
+        values: &[&(dyn ToString + Sync)],
+    ) -> anyhow::Result<Vec<u8>> {
         let values: Vec<_> =
             [self.pool.to_string()].into_iter().chain(values.iter().map(|value| value.to_string())).collect();
-        process::run(&fill(arguments, &values)?, self.programs.timeout).await
+        process::run(&fill(arguments, &values)?, join_token, self.programs.timeout).await
     }
 }
 
 impl Provider for CommandProvider {
     async fn create(&self, Creation { id, group, capacity, labels }: &Creation) -> anyhow::Result<()> {
         let create = &self.programs.create;
-        self.run(create, &[id, group, &capacity.cpu_millis, &capacity.memory_mib, &capacity.slots, labels])
-            .await
-            .map(drop)
+        self.run(
+            create,
+            &self.join_token,
+            &[id, group, &capacity.cpu_millis, &capacity.memory_mib, &capacity.slots, labels],
+        )
+        .await
+        .map(drop)
     }
 
     async fn delete(&self, machine: &Machine) -> anyhow::Result<()> {
-        self.run(&self.programs.delete, &[&machine.id, &machine.group]).await.map(drop)
+        self.run(&self.programs.delete, &JoinToken::None, &[&machine.id, &machine.group]).await.map(drop)
     }
 
     async fn list(&self) -> anyhow::Result<Vec<Machine>> {
-        let listing =
-            async { listing::read(&self.run(&self.programs.list, &[]).await?, &self.programs.states) };
+        let listing = async {
+            listing::read(&self.run(&self.programs.list, &JoinToken::None, &[]).await?, &self.programs.states)
+        };
         listing.await.context("cannot list the machines")
     }
 }

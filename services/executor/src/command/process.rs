@@ -8,11 +8,12 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 
+use crate::JoinToken;
+
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 const SHOWN_ERROR_BYTES: usize = 500;
 /// A program that has exited may have left a child that keeps its output open.
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(1);
-const SECRETS: [&str; 2] = ["SANDFLEET_TOKEN", "SANDFLEET_ADMIN_TOKEN"];
 
 /// Kills the program and its children, unless it has exited.
 struct Running(tokio::process::Child);
@@ -26,7 +27,11 @@ impl Drop for Running {
 }
 
 /// Gives its standard output, if it succeeds.
-pub(super) async fn run(arguments: &[String], timeout: Duration) -> anyhow::Result<Vec<u8>> {
+pub(super) async fn run(
+    arguments: &[String],
+    join_token: &JoinToken,
+    timeout: Duration,
+) -> anyhow::Result<Vec<u8>> {
     let (program, arguments) = arguments.split_first().context("no program is named")?;
     let mut command = Command::new(program);
     command
@@ -35,9 +40,7 @@ pub(super) async fn run(arguments: &[String], timeout: Duration) -> anyhow::Resu
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .process_group(0);
-    for secret in SECRETS {
-        command.env_remove(secret);
-    }
+    join_token.hand_to(&mut command)?;
     let mut running = Running(command.spawn().with_context(|| format!("cannot start {program}"))?);
     let (stdout, stderr) =
         running.0.stdout.take().zip(running.0.stderr.take()).context("it has no output")?;
@@ -74,7 +77,7 @@ mod tests {
     use super::*;
 
     async fn shell(script: &str, timeout: Duration) -> Result<String, String> {
-        let outcome = run(&["sh", "-c", script].map(str::to_owned), timeout).await;
+        let outcome = run(&["sh", "-c", script].map(str::to_owned), &JoinToken::None, timeout).await;
         outcome.map(|output| String::from_utf8(output).unwrap()).map_err(|error| format!("{error:#}"))
     }
 

@@ -12,7 +12,8 @@ use sandfleet_events::{Claim, Resources, Timestamp};
 
 use cells::DateOrder;
 
-const COLUMNS: [&str; 5] = ["arrival", "lifetime_seconds", "ttl_seconds", "cpu_millis", "memory_mib"];
+pub(crate) const COLUMNS: [&str; 5] =
+    ["arrival", "lifetime_seconds", "ttl_seconds", "cpu_millis", "memory_mib"];
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 const MAX_FILE_BYTES: u64 = 256 << 20;
 /// Titles and notes may stand above the header.

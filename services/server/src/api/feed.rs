@@ -5,13 +5,15 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use sandfleet_bus::internal::{BusError, LogEntry};
 use sandfleet_events::frame::Frame;
-use sandfleet_events::{ApiError, FeedFilter, FeedItem};
+use sandfleet_events::{ApiError, FeedFilter, FeedItem, TokenId};
 use tokio::sync::mpsc;
 
 use super::{Api, Freshness, MAX_FEEDS};
 
 struct Follower {
     api: Arc<Api>,
+    /// The feed ends with it.
+    token: TokenId,
     filter: FeedFilter,
     /// The index of the last event that was sent or filtered out.
     cursor: u64,
@@ -23,6 +25,7 @@ impl Api {
     /// The second channel gives an error if the feed broke.
     pub async fn feed(
         self: &Arc<Self>,
+        token: TokenId,
         after: Option<u64>,
         filter: FeedFilter,
         follow: bool,
@@ -40,9 +43,12 @@ impl Api {
                 "from: {cursor} is past the last event: use at most {last}"
             )));
         }
+        if (1..last).contains(&cursor) {
+            self.link()?.log.check_kept(cursor).await?;
+        }
         let (batches, received) = mpsc::channel(1);
         let (hung_up, follower) =
-            (batches.clone(), Follower { api: Arc::clone(self), filter, cursor, batches });
+            (batches.clone(), Follower { api: Arc::clone(self), token, filter, cursor, batches });
         let following = tokio::spawn(async move {
             let _pass = pass;
             tokio::select! {
@@ -64,7 +70,7 @@ impl Follower {
                 return Ok(());
             }
             while let Ok(frame) = live.recv().await {
-                self.send(&frame).await;
+                self.send(&frame).await?;
             }
         }
     }
@@ -78,7 +84,7 @@ impl Follower {
         let mut entries = log.read_after(log.seek(self.cursor, end.sequence).await?).await?;
         while self.cursor < end.head.index {
             match entries.try_next().await? {
-                Some(LogEntry { frame: Ok(frame), .. }) => self.send(&frame).await,
+                Some(LogEntry { frame: Ok(frame), .. }) => self.send(&frame).await?,
                 // The view has read this far, so what is no frame is no part of the chain.
                 Some(_) => {}
                 None => return Err(BusError::Unavailable("NATS stopped sending the log".to_owned())),
@@ -87,10 +93,15 @@ impl Follower {
         Ok(())
     }
 
-    async fn send(&mut self, frame: &Frame) {
+    async fn send(&mut self, frame: &Frame) -> Result<(), BusError> {
+        self.api.valid_token(&self.token).map_err(BusError::while_doing("go on"))?;
+        if (1..frame.first_index - 1).contains(&self.cursor) {
+            return Err(BusError::Unavailable("the feed has fallen behind what the log keeps".to_owned()));
+        }
         let items = self.filter.select(frame, &mut self.cursor);
         if !items.is_empty() {
             let _ = self.batches.send(items).await;
         }
+        Ok(())
     }
 }

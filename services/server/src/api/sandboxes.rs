@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use sandfleet_actors::{LeaseChange, SandboxFilter, SandboxRecord, View};
+use sandfleet_actors::{Caller, LeaseChange, SandboxFilter, SandboxRecord, View};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT};
 use sandfleet_events::{
     ApiError, Claim, ErrorCode, Page, Reason, ReleasedCount, Sandbox, SandboxKey, TenantId,
@@ -31,11 +31,16 @@ fn patience(timeout: Option<Duration>, default: Duration) -> Result<Duration, Ap
 }
 
 impl Api {
-    pub async fn claim(&self, tenant: TenantId, claim: Claim) -> Result<(Progress, Sandbox), ApiError> {
+    pub async fn claim(
+        &self,
+        caller: &Caller,
+        tenant: TenantId,
+        claim: Claim,
+    ) -> Result<(Progress, Sandbox), ApiError> {
         let (wait, patience) =
             (claim.wait.unwrap_or_default(), patience(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?);
         let claim = claim.validate()?;
-        let receipt = self.fleet().await?.claim(tenant, claim).await?;
+        let receipt = self.fleet(caller).await?.claim(tenant, claim).await?;
         let sandbox =
             self.view.wait_for(&receipt, patience, |sandbox| wait.is_met_by(sandbox.state())).await?;
         if let Some(ending) = sandbox.ending().filter(|ending| ending.reason == Reason::NoCapacity) {
@@ -55,12 +60,13 @@ impl Api {
     /// It is done once the worker has confirmed it, because only then is it certain to be honoured.
     pub async fn change_lease(
         &self,
+        caller: &Caller,
         key: SandboxKey,
         change: LeaseChange,
         timeout: Option<Duration>,
     ) -> Result<(Progress, Sandbox), ApiError> {
         let patience = patience(timeout, DEFAULT_RENEW_TIMEOUT)?;
-        let receipt = self.fleet().await?.change_lease(key, change).await?;
+        let receipt = self.fleet(caller).await?.change_lease(key, change).await?;
         let is_confirmed = |sandbox: &SandboxRecord| sandbox.has_confirmed(&receipt);
         let sandbox = self
             .view
@@ -72,14 +78,18 @@ impl Api {
         Ok((if is_confirmed(&sandbox) { Progress::Done } else { Progress::UnderWay }, sandbox.show()))
     }
 
-    pub async fn release(&self, key: SandboxKey) -> Result<Sandbox, ApiError> {
-        let receipt = self.fleet().await?.release(key).await?;
+    pub async fn release(&self, caller: &Caller, key: SandboxKey) -> Result<Sandbox, ApiError> {
+        let receipt = self.fleet(caller).await?.release(key).await?;
         Ok(self.view.wait_for(&receipt, Duration::ZERO, |_| true).await?.show())
     }
 
     /// If it fails part of the way, it is safe to repeat.
-    pub async fn release_all(&self, filter: SandboxFilter) -> Result<ReleasedCount, ApiError> {
-        let fleet = self.fleet().await?;
+    pub async fn release_all(
+        &self,
+        caller: &Caller,
+        filter: SandboxFilter,
+    ) -> Result<ReleasedCount, ApiError> {
+        let fleet = self.fleet(caller).await?;
         let keys = self.scan(Freshness::Fresh, move |view| view.live_keys(&filter)).await?;
         let releases = futures::stream::iter(keys).map(move |key| {
             let fleet = fleet.clone();

@@ -20,7 +20,7 @@ const COMMENT: &[u8] = b":\n\n";
 /// Follow every change, as server-sent events
 #[utoipa::path(get, path = "/v1/events", tag = "events",
     params(Stale,
-        ("from" = Option<u64>, Query, description = "Start after this index. 0 gives the whole log. The default is now."),
+        ("from" = Option<u64>, Query, description = "Start after this index. 0 gives all that the log keeps. The default is now."),
         ("Last-Event-ID" = Option<u64>, Header, description = "The same as `from`, and it wins"),
         ("follow" = Option<bool>, Query, description = "With `false`, stop at the log's present end"),
         ("type" = Option<Vec<String>>, Query, description = "Any of these, such as `SandboxBound`"),
@@ -39,7 +39,8 @@ pub(super) async fn events(api: State, mut query: Query, headers: HeaderMap) -> 
         .transpose();
     let resumed = resumed.map_err(|_| ApiError::invalid("Last-Event-ID: must be the index of an event"))?;
     let (after, follow) = (resumed.or(query.number("from")?), query.flag("follow")?.unwrap_or(true));
-    let (batches, following) = api.feed(after, filter, follow, query.finish()?).await?;
+    let (batches, following) =
+        api.feed(query.token.id.clone(), after, filter, follow, query.finish()?).await?;
 
     let chunks = stream::unfold(batches, async |mut batches| {
         let chunk = match tokio::time::timeout(KEEPALIVE, batches.recv()).await {

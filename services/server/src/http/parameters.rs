@@ -56,3 +56,10 @@ pub(super) struct Confirmation {
     /// How long to wait for the worker. The default is `5s`.
     timeout: Option<String>,
 }
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Cas {
+    /// Act only if this is the present `modify_index`.
+    cas: Option<u64>,
+}

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::State;
 use super::answer::{Answer, ok};
-use super::parameters::{Paged, PoolInPath, Stale};
+use super::parameters::{Cas, Paged, PoolInPath, Stale};
 use super::request::{Id, Query, read_json};
 
 /// List pools, by name
@@ -27,12 +27,12 @@ pub(super) async fn get(api: State, Id(pool): Id<PoolId>, query: Query) -> Answe
 
 /// Create a pool, or change its settings. Omitted fields keep their values, and `groups` replaces all groups
 #[utoipa::path(put, path = "/v1/pools/{pool}", operation_id = "configure_pool", tag = "pools", request_body = PoolSettings,
-    params(PoolInPath, ("cas" = Option<u64>, Query, description = "Act only if this is the pool's `modify_index`")),
+    params(PoolInPath, Cas),
     responses((status = 200, body = Pool, description = "The pool")))]
 pub(super) async fn configure(api: State, Id(pool): Id<PoolId>, mut query: Query, body: Body) -> Answer {
     let (changes, cas) = (read_json(body).await?, query.number("cas")?);
     query.finish()?;
-    api.fleet().await?.configure(pool.clone(), changes, cas).await?;
+    api.fleet(&query.caller).await?.configure(pool.clone(), changes, cas).await?;
     ok(&api.view.pool(&pool)?)
 }
 
@@ -41,7 +41,7 @@ pub(super) async fn configure(api: State, Id(pool): Id<PoolId>, mut query: Query
     params(PoolInPath), responses((status = 200, body = Plan, description = "The plan")))]
 pub(super) async fn plan(api: State, Id(pool): Id<PoolId>, query: Query) -> Answer {
     query.finish()?;
-    ok(&api.fleet().await?.plan(pool).await?)
+    ok(&api.fleet(&query.caller).await?.plan(pool).await?)
 }
 
 /// Report every machine that the pool has
@@ -50,8 +50,8 @@ pub(super) async fn plan(api: State, Id(pool): Id<PoolId>, query: Query) -> Answ
 pub(super) async fn machines(api: State, Id(pool): Id<PoolId>, query: Query, body: Body) -> Answer {
     let inventory: StrictInventory = read_json(body).await?;
     query.finish()?;
-    api.report_machines(pool.clone(), inventory.into()).await?;
-    ok(&api.fleet().await?.plan(pool).await?)
+    api.report_machines(&query.caller, pool.clone(), inventory.into()).await?;
+    ok(&api.fleet(&query.caller).await?.plan(pool).await?)
 }
 
 /// Replace every machine that the pool has now, and end no sandbox
@@ -60,7 +60,7 @@ pub(super) async fn machines(api: State, Id(pool): Id<PoolId>, query: Query, bod
 pub(super) async fn roll(api: State, Id(pool): Id<PoolId>, query: Query, body: Body) -> Answer {
     let Nothing {} = read_json(body).await?;
     query.finish()?;
-    ok(&api.fleet().await?.roll(pool).await?)
+    ok(&api.fleet(&query.caller).await?.roll(pool).await?)
 }
 
 #[derive(Deserialize)]

@@ -10,15 +10,17 @@ use axum::extract::{FromRequestParts, Path};
 use axum::http::request::Parts;
 use bytes::Bytes;
 use futures::TryStreamExt;
+use sandfleet_actors::Caller;
 use sandfleet_events::{
-    ApiError, Encoding, ErrorCode, MAX_MESSAGE_BYTES, RegionId, SandboxId, SandboxKey, TenantId, excerpt,
+    ApiError, Encoding, ErrorCode, MAX_MESSAGE_BYTES, RegionId, SandboxId, SandboxKey, TenantId, Token,
+    excerpt,
 };
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde::de::value::StrDeserializer;
 
 use super::answer::Refusal;
-use crate::api::{Api, Freshness};
+use crate::api::{Api, Freshness, caller_with};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// An oversized body is read on to here, because many clients send it all before they read the answer.
@@ -46,7 +48,11 @@ impl<T: FromStr<Err = ApiError>> FromRequestParts<Arc<Api>> for Id<T> {
 /// The query string. A route takes what it knows, and then calls [`Self::finish`].
 pub(super) struct Query {
     rest: Vec<(String, String)>,
+    pub caller: Caller,
+    pub token: Arc<Token>,
+    /// The token's own, if it has one.
     pub tenant: Option<TenantId>,
+    pub names_tenant: bool,
     pub freshness: Freshness,
 }
 
@@ -57,13 +63,28 @@ impl FromRequestParts<Arc<Api>> for Query {
         let rest = serde_urlencoded::from_str(parts.uri.query().unwrap_or_default());
         let rest =
             rest.map_err(|error| ApiError::invalid(format!("the query string is malformed: {error}")))?;
-        let mut query = Self { rest, tenant: None, freshness: Freshness::Fresh };
+        let token = parts.extensions.remove::<Arc<Token>>().expect("the gate has checked a token");
+        let mut query = Self {
+            rest,
+            caller: caller_with(&token),
+            token,
+            tenant: None,
+            names_tenant: false,
+            freshness: Freshness::Fresh,
+        };
         if let Some(region) = query.take::<RegionId>("region")?.filter(|region| *region != api.region) {
             let message =
                 format!("this server is in region {}, and has no way to region {region}", api.region);
             return Err(ApiError::new(ErrorCode::RegionUnreachable, message).into());
         }
-        query.tenant = query.take("tenant")?;
+        let named: Option<TenantId> = query.take("tenant")?;
+        if let Some((own, other)) =
+            query.token.tenant.as_ref().zip(named.as_ref()).filter(|(own, named)| own != named)
+        {
+            let message = format!("tenant: this token is for tenant {own}, not {other}: leave it out");
+            return Err(ApiError::new(ErrorCode::Forbidden, message).into());
+        }
+        (query.names_tenant, query.tenant) = (named.is_some(), query.token.tenant.clone().or(named));
         if query.flag("stale")? == Some(true) {
             query.freshness = Freshness::Stale;
         }

@@ -32,7 +32,7 @@ pub(super) async fn claim(api: State, mut query: Query, body: Body) -> Answer {
     claim.wait = query.text("wait")?.map(|text| word("wait", &text)).transpose()?;
     claim.timeout = query.duration("timeout")?;
     query.finish()?;
-    let (progress, sandbox) = api.claim(query.tenant.unwrap_or_default(), claim).await?;
+    let (progress, sandbox) = api.claim(&query.caller, query.tenant.unwrap_or_default(), claim).await?;
     let status = match progress {
         Progress::Done => StatusCode::CREATED,
         Progress::Repeated => StatusCode::OK,
@@ -65,7 +65,7 @@ pub(super) async fn list(api: State, mut query: Query) -> Answer {
 pub(super) async fn release_all(api: State, mut query: Query) -> Answer {
     let mut filter = take_filter(&mut query)?;
     query.finish()?;
-    if filter.tenant.is_none() && filter.query == SandboxQuery::default() {
+    if !query.names_tenant && filter.query == SandboxQuery::default() {
         return Err(ApiError::invalid(
             "releasing many sandboxes needs a filter: add state, worker, pool, label or tenant",
         )
@@ -73,7 +73,7 @@ pub(super) async fn release_all(api: State, mut query: Query) -> Answer {
     }
     // Only a list covers every tenant.
     filter.tenant.get_or_insert_default();
-    ok(&api.release_all(filter).await?)
+    ok(&api.release_all(&query.caller, filter).await?)
 }
 
 /// Read a sandbox
@@ -88,7 +88,7 @@ pub(super) async fn get(api: State, Id(id): Id<SandboxId>, query: Query) -> Answ
     params(InPath, AsTenant), responses((status = 200, body = Sandbox, description = "It has ended, now or before")))]
 pub(super) async fn release(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
     query.finish()?;
-    ok(&api.release(query.key(id)).await?)
+    ok(&api.release(&query.caller, query.key(id)).await?)
 }
 
 /// Renew a lease
@@ -128,6 +128,6 @@ pub(super) async fn resume(api: State, Id(id): Id<SandboxId>, query: Query, body
 async fn change_lease(api: State, id: SandboxId, mut query: Query, change: LeaseChange) -> Answer {
     let timeout = query.duration("timeout")?;
     query.finish()?;
-    let (progress, sandbox) = api.change_lease(query.key(id), change, timeout).await?;
+    let (progress, sandbox) = api.change_lease(&query.caller, query.key(id), change, timeout).await?;
     Ok(json(if progress == Progress::Done { StatusCode::OK } else { StatusCode::ACCEPTED }, &sandbox))
 }

@@ -1,6 +1,6 @@
 //! `/v1/status`, and the probes.
 
-use sandfleet_events::ServerStatus;
+use sandfleet_events::{ApiError, ServerStatus};
 
 use super::State;
 use super::answer::{Answer, Refusal, ok};
@@ -26,6 +26,9 @@ pub(super) async fn health() -> &'static str {
 /// Check that this server leads, or follows a leader
 #[utoipa::path(get, path = "/readyz", tag = "server", responses((status = 200, body = String, description = "It does")))]
 pub(super) async fn readiness(api: State) -> Result<&'static str, Refusal> {
+    if *api.is_leaving().borrow() {
+        return Err(ApiError::no_leader("this server is stopping: use another").into());
+    }
     api.readiness()?;
     Ok("ok\n")
 }

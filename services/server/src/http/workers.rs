@@ -18,7 +18,7 @@ use super::request::{Id, Query, read_json};
 pub(super) async fn register(api: State, query: Query, body: Body) -> Answer {
     let worker = read_json(body).await?;
     query.finish()?;
-    Ok(json(StatusCode::CREATED, &api.fleet().await?.register(worker).await?))
+    Ok(json(StatusCode::CREATED, &api.fleet(&query.caller).await?.register(worker).await?))
 }
 
 /// List workers, by id
@@ -87,5 +87,5 @@ pub(super) async fn drain(api: State, Id(id): Id<WorkerId>, query: Query, body: 
 
 async fn operate(api: State, id: WorkerId, query: Query, operation: Operation) -> Answer {
     query.finish()?;
-    ok(&api.fleet().await?.operate(id, operation).await?)
+    ok(&api.fleet(&query.caller).await?.operate(id, operation).await?)
 }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use async_nats::jetstream::consumer::DeliverPolicy;
 use async_nats::{Message, Subscriber};
 use futures::StreamExt;
 use sandfleet_actors::{Clock, Fleet, SystemClock};
@@ -12,32 +11,47 @@ use sandfleet_events::{ApiError, Encoding, Timestamp};
 
 use super::{check_sender, closed, decode, follow_latest, note_dropped};
 
-/// The stream keeps each worker's last heartbeat, so a new leader need not wait for the next one. A stored
-/// one counts only if it is younger than `max_age`, and came after `stored_after`, the log's last write: the
-/// previous leader may have acted on an earlier one, or deleted its worker since.
+/// How long reading the stored heartbeats may hold up the live ones.
+const STORED_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Live ones come on core NATS, so that trouble in JetStream makes no worker look silent.
 pub(super) async fn heartbeats(
     bus: Bus,
+    mut live: Subscriber,
     fleet: Fleet,
-    max_age: Duration,
-    stored_after: Option<Timestamp>,
-) -> Result<impl Future<Output = BusError>, BusError> {
-    let policy = stored_after.map_or(DeliverPolicy::New, |_| DeliverPolicy::LastPerSubject);
-    let mut messages =
-        follow_latest(&bus, StreamKind::Heartbeats, bus.subjects.heartbeats("*"), policy).await?;
+    stored: Option<(Timestamp, Duration)>,
+) -> BusError {
+    if let Some((after, max_age)) = stored {
+        // Without them the leader only waits for the next.
+        let _ = tokio::time::timeout(STORED_PATIENCE, hear_stored(&bus, &fleet, after, max_age)).await;
+    }
+    while let Some(message) = live.next().await {
+        hear(&bus, &fleet, &message, SystemClock.now()).await;
+    }
+    closed()
+}
+
+/// The stream keeps each worker's last heartbeat, so a new leader need not wait for the next one. A stored
+/// one counts only if it is younger than `max_age`, and came `after` the log's last write: the previous
+/// leader may have acted on an earlier one, or deleted its worker since.
+async fn hear_stored(bus: &Bus, fleet: &Fleet, after: Timestamp, max_age: Duration) -> Result<(), BusError> {
+    let (mut messages, stored) =
+        follow_latest(bus, StreamKind::Heartbeats, bus.subjects.heartbeats("*")).await?;
     let began = SystemClock.now();
-    Ok(async move {
-        while let Some((message, age)) = messages.next().await {
-            if age.is_some_and(|age| age > max_age || Some(began - age) <= stored_after) {
-                continue;
-            }
-            let heard_at = age.map_or_else(|| SystemClock.now(), |age| began - age);
-            match read_heartbeat(&message) {
-                Ok(heartbeat) => fleet.heartbeat(heartbeat, Encoding::of(&message.payload), heard_at).await,
-                Err(error) => note_dropped(&bus, "heartbeats", &message, &error),
-            }
+    for _ in 0..stored {
+        let Some((message, Some(age))) = messages.next().await else { break };
+        if age <= max_age && began - age > after {
+            hear(bus, fleet, &message, began - age).await;
         }
-        closed()
-    })
+    }
+    Ok(())
+}
+
+async fn hear(bus: &Bus, fleet: &Fleet, message: &Message, heard_at: Timestamp) {
+    match read_heartbeat(message) {
+        Ok(heartbeat) => fleet.heartbeat(heartbeat, Encoding::of(&message.payload), heard_at).await,
+        Err(error) => note_dropped(bus, "heartbeats", message, &error),
+    }
 }
 
 fn read_heartbeat(message: &Message) -> Result<Heartbeat, ApiError> {
@@ -47,7 +61,7 @@ fn read_heartbeat(message: &Message) -> Result<Heartbeat, ApiError> {
     Ok(heartbeat)
 }
 
-pub(crate) async fn reports(bus: Bus, mut messages: Subscriber, fleet: Fleet) -> BusError {
+pub(super) async fn reports(bus: Bus, mut messages: Subscriber, fleet: Fleet) -> BusError {
     while let Some(message) = messages.next().await {
         match last_token(&message.subject).parse().and_then(|worker| Ok((worker, decode(&message)?))) {
             Ok((worker, reports)) => fleet.reports(worker, reports).await,

@@ -1,7 +1,7 @@
 //! Executors' inventories. The stream keeps each pool's last, so a new leader need not wait for the next.
 
 use async_nats::Message;
-use async_nats::jetstream::consumer::DeliverPolicy;
+
 use futures::StreamExt;
 use sandfleet_actors::{Clock, Fleet, Reported, SystemClock};
 use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
@@ -12,8 +12,8 @@ use super::{closed, decode, follow_latest, note_dropped};
 
 pub(super) async fn follow(bus: Bus, fleet: Fleet) -> Result<impl Future<Output = BusError>, BusError> {
     bus.clear(StreamKind::Machines, 1..=u64::MAX).await?;
-    let (subject, policy) = (bus.subjects.machines("*"), DeliverPolicy::LastPerSubject);
-    let mut messages = follow_latest(&bus, StreamKind::Machines, subject, policy).await?;
+
+    let (mut messages, _) = follow_latest(&bus, StreamKind::Machines, bus.subjects.machines("*")).await?;
     let began = SystemClock.now();
     Ok(async move {
         while let Some((message, age)) = messages.next().await {

@@ -8,37 +8,89 @@ mod requests;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use async_nats::Message;
 use async_nats::jetstream::{self, consumer::DeliverPolicy, consumer::push};
+use async_nats::{Message, Subscriber};
+use futures::future::try_join_all;
+use futures::stream::{SelectAll, select_all};
 use futures::{Stream, StreamExt};
 use sandfleet_actors::{Fleet, Settings};
-use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
+use sandfleet_bus::internal::{Bus, BusError, Reminder, StreamKind, ensure_streams, last_token};
 use sandfleet_events::{ApiError, Encoding, Timestamp, WorkerId};
 use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 
-pub(crate) use agents::reports;
-
 use crate::api::Api;
 
-/// Each task ends only when the term should. Stored heartbeats are read only if `stored_after` is given.
-pub(crate) async fn start(
-    tasks: &mut JoinSet<BusError>,
-    api: &Arc<Api>,
-    bus: &Bus,
-    fleet: &Fleet,
-    settings: &Settings,
-    stored_after: Option<Timestamp>,
-) -> Result<(), BusError> {
-    tasks.spawn(
-        agents::heartbeats(bus.clone(), fleet.clone(), settings.heartbeats.not_ready_after, stored_after)
-            .await?,
-    );
-    tasks.spawn(inventories::follow(bus.clone(), fleet.clone()).await?);
-    tasks.spawn(queues::epochs(bus.clone(), fleet.clone()).await?);
-    tasks.spawn(queues::claims(bus.clone(), fleet.clone()).await?);
-    tasks.spawn(requests::serve(bus.clone(), Arc::clone(api)).await?);
-    Ok(())
+/// How long a stream that cannot be read is left alone.
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// The core subjects. They are taken before the election, since the actors' first orders draw reports.
+pub(crate) struct Intake {
+    heartbeats: Subscriber,
+    reports: Subscriber,
+    requests: SelectAll<Subscriber>,
+}
+
+impl Intake {
+    pub async fn subscribe(bus: &Bus) -> Result<Self, BusError> {
+        let subscribe = async |subject| {
+            bus.nats.subscribe(subject).await.map_err(BusError::while_doing("listen to the bus"))
+        };
+        let subjects = &bus.subjects;
+        let requests = [subjects.api("*", "*"), subjects.join("*"), subjects.executors("*")];
+        Ok(Self {
+            heartbeats: subscribe(subjects.heartbeats("*")).await?,
+            reports: subscribe(subjects.reports("*")).await?,
+            requests: select_all(try_join_all(requests.map(subscribe)).await?),
+        })
+    }
+
+    /// Each task ends only when the term should. Stored heartbeats are read only if `stored_after` is given.
+    pub fn start(
+        self,
+        tasks: &mut JoinSet<BusError>,
+        api: &Arc<Api>,
+        bus: &Bus,
+        fleet: &Fleet,
+        settings: &Settings,
+        stored_after: Option<Timestamp>,
+    ) {
+        let stored = stored_after.map(|after| (after, settings.heartbeats.not_ready_after));
+        tasks.spawn(agents::heartbeats(bus.clone(), self.heartbeats, fleet.clone(), stored));
+        tasks.spawn(agents::reports(bus.clone(), self.reports, fleet.clone()));
+        tasks.spawn(requests::serve(bus.clone(), self.requests, Arc::clone(api)));
+        let (bus, fleet, replicas) = (bus.clone(), fleet.clone(), settings.cluster.replicas);
+        tasks.spawn(keep_reading(bus.clone(), fleet.clone(), replicas, inventories::follow));
+        tasks.spawn(keep_reading(bus.clone(), fleet.clone(), replicas, queues::epochs));
+        tasks.spawn(keep_reading(bus, fleet, replicas, queues::claims));
+    }
+}
+
+/// A consumer can go with a NATS node. That is no reason to end the term.
+async fn keep_reading<Opening, Reading>(
+    bus: Bus,
+    fleet: Fleet,
+    replicas: Option<usize>,
+    open: impl Fn(Bus, Fleet) -> Opening,
+) -> BusError
+where
+    Opening: Future<Output = Result<Reading, BusError>>,
+    Reading: Future<Output = BusError>,
+{
+    let mut reminder = Reminder::default();
+    loop {
+        let error = match open(bus.clone(), fleet.clone()).await {
+            Ok(reading) => reading.await,
+            Err(error) => error,
+        };
+        if reminder.is_due(&error.to_string()) {
+            tracing::warn!("{error}. Still trying");
+        }
+        tokio::time::sleep(RETRY_PAUSE).await;
+        if let Err(error @ BusError::Unusable(_)) = ensure_streams(&bus, replicas).await {
+            return error;
+        }
+    }
 }
 
 pub(crate) fn closed() -> BusError {
@@ -46,15 +98,15 @@ pub(crate) fn closed() -> BusError {
 }
 
 /// A stream that keeps each subject's last message. One that was stored before this call comes with its age then.
-/// Ages are differences on NATS's own clock, so skew between it and this machine does no harm.
+/// The number is how many those are. Ages are differences on NATS's own clock, so skew between it and this machine does no harm.
 async fn follow_latest(
     bus: &Bus,
     stream: StreamKind,
     filter_subject: String,
-    deliver_policy: DeliverPolicy,
-) -> Result<impl Stream<Item = (jetstream::Message, Option<Duration>)> + Unpin + use<>, BusError> {
+) -> Result<(impl Stream<Item = (jetstream::Message, Option<Duration>)> + Unpin + use<>, u64), BusError> {
     let (name, deliver_subject) = (stream.name(&bus.subjects), bus.nats.new_inbox());
     let what = format!("read stream {name}");
+    let deliver_policy = DeliverPolicy::LastPerSubject;
     let config =
         push::OrderedConfig { deliver_subject, filter_subject, deliver_policy, ..Default::default() };
     let consumer = bus
@@ -63,13 +115,15 @@ async fn follow_latest(
         .await
         .map_err(BusError::while_doing(&what))?;
     let created = SystemTime::from(consumer.cached_info().created);
+    let stored = consumer.cached_info().num_pending + consumer.cached_info().delivered.consumer_sequence;
     let messages = consumer.messages().await.map_err(BusError::while_doing(&what))?;
-    Ok(messages.scan((), move |(), message| {
+    let aged = messages.scan((), move |(), message| {
         std::future::ready(message.ok().map(|message| {
             let age = message.info().ok().and_then(|info| created.duration_since(info.published.into()).ok());
             (message, age)
         }))
-    }))
+    });
+    Ok((aged, stored))
 }
 
 fn decode<T: DeserializeOwned>(message: &Message) -> Result<T, ApiError> {

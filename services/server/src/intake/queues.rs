@@ -6,10 +6,10 @@ use std::time::Duration;
 use async_nats::Message;
 use async_nats::jetstream::consumer::{PullConsumer, pull};
 use futures::{StreamExt, TryStreamExt};
-use sandfleet_actors::Fleet;
+use sandfleet_actors::{Caller, Fleet};
 use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
 use sandfleet_events::agent::EpochBump;
-use sandfleet_events::{ApiError, Claim, SandboxId, ValidClaim};
+use sandfleet_events::{ApiError, Claim, SandboxId, TokenId, ValidClaim};
 use serde::Deserialize;
 
 use super::{check_sender, closed, decode, note_dropped};
@@ -52,6 +52,7 @@ pub(super) async fn claims(bus: Bus, fleet: Fleet) -> Result<impl Future<Output 
         let fleet = fleet.clone();
         async move {
             let Ok(tenant) = tenant else { return Ok(()) };
+            let fleet = fleet.on_behalf_of(Caller { token: Some(TokenId::bus()), is_admin: false });
             fleet.claim_or_record_refusal(tenant, id, claim).await
         }
     })

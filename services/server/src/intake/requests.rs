@@ -1,55 +1,54 @@
-//! Request and reply on `api.<tenant>.<verb>`.
+//! Request and reply on `api.<tenant>.<verb>`, `join.<token>` and `executors.<pool>`.
 
 use std::sync::Arc;
 
-use async_nats::Message;
+use async_nats::{Message, Subscriber};
 use futures::StreamExt;
-use sandfleet_actors::{LeaseChange, SandboxFilter};
-use sandfleet_bus::internal::{Bus, BusError, ExecRequest, Named, RenewRequest, is_inbox};
+use futures::stream::SelectAll;
+use sandfleet_actors::{Caller, Control, LeaseChange, SandboxFilter};
+use sandfleet_bus::internal::{Bus, BusError, ExecRequest, Named, RenewRequest, is_inbox, last_token};
 use sandfleet_events::{
     ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, LeaseRequest, MAX_MESSAGE_BYTES, SandboxKey,
-    TenantId, excerpt,
+    TenantId, TokenId, excerpt,
 };
+use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 use super::{closed, decode, note_dropped};
 use crate::api::{Api, Freshness};
+use crate::logins::token_of_user;
 
 /// Requests that are being answered, those that wait for a sandbox included.
 const MAX_OPEN_REQUESTS: usize = 16_384;
 /// For each output of `exec`. Both fit one reply even if every byte must be escaped.
 const MAX_OUTPUT_BYTES: usize = 64 << 10;
 
-pub(super) async fn serve(bus: Bus, api: Arc<Api>) -> Result<impl Future<Output = BusError>, BusError> {
-    let messages = bus.nats.subscribe(bus.subjects.api("*", "*")).await;
-    let mut messages = messages.map_err(BusError::while_doing("listen for requests"))?;
+pub(super) async fn serve(bus: Bus, mut messages: SelectAll<Subscriber>, api: Arc<Api>) -> BusError {
     let (bus, open) = (Arc::new(bus), Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)));
-    Ok(async move {
-        while let Some(message) = messages.next().await {
-            if !message.reply.as_ref().is_some_and(|reply| is_inbox(reply)) {
-                note_dropped(
-                    &bus,
-                    "requests",
-                    &message,
-                    &ApiError::invalid("its reply subject must start with _INBOX"),
-                );
-                continue;
-            }
-            let Ok(pass) = Arc::clone(&open).try_acquire_owned() else {
-                let busy = format!("{MAX_OPEN_REQUESTS} requests are open: try again in a moment");
-                reply(&bus, message, Err(ApiError::overloaded(busy))).await;
-                continue;
-            };
-            let (bus, api) = (Arc::clone(&bus), Arc::clone(&api));
-            // It outlives the term, so that the caller hears that the server stepped down.
-            tokio::spawn(async move {
-                let answer = answer(&api, &message).await;
-                reply(&bus, message, answer).await;
-                drop(pass);
-            });
+    while let Some(message) = messages.next().await {
+        if !message.reply.as_ref().is_some_and(|reply| is_inbox(reply)) {
+            note_dropped(
+                &bus,
+                "requests",
+                &message,
+                &ApiError::invalid("its reply subject must start with _INBOX"),
+            );
+            continue;
         }
-        closed()
-    })
+        let Ok(pass) = Arc::clone(&open).try_acquire_owned() else {
+            let busy = format!("{MAX_OPEN_REQUESTS} requests are open: try again in a moment");
+            reply(&bus, message, Err(ApiError::overloaded(busy))).await;
+            continue;
+        };
+        let (bus, api) = (Arc::clone(&bus), Arc::clone(&api));
+        // It outlives the term, so that the caller hears that the server stepped down.
+        tokio::spawn(async move {
+            let answer = answer(&api, &bus, &message).await;
+            reply(&bus, message, answer).await;
+            drop(pass);
+        });
+    }
+    closed()
 }
 
 async fn reply(bus: &Bus, request: Message, answer: Result<Vec<u8>, ApiError>) {
@@ -68,7 +67,38 @@ async fn reply(bus: &Bus, request: Message, answer: Result<Vec<u8>, ApiError>) {
     }
 }
 
-async fn answer(api: &Api, message: &Message) -> Result<Vec<u8>, ApiError> {
+async fn answer(api: &Api, bus: &Bus, message: &Message) -> Result<Vec<u8>, ApiError> {
+    let named = last_token(&message.subject);
+    match message.subject.split('.').nth(2) {
+        Some("join") => {
+            let (with, join): (TokenId, _) = (named.parse()?, decode(message)?);
+            let fleet = api.fleet(&Caller { token: Some(with.clone()), is_admin: false }).await?;
+            Box::pin(fleet.control(Control::Join { with, join })).await?;
+        }
+        Some("executors") => {
+            let opened = Box::pin(bus.open_decisions(&named.parse()?)).await;
+            opened.map_err(|error| ApiError::no_leader(error.to_string()))?;
+        }
+        _ => return answer_tenant(api, &caller(api, message)?, message).await,
+    }
+    Ok(Encoding::of(&message.payload).encode(&serde_json::Map::new()))
+}
+
+/// NATS names the user of a request that comes from another account. Nobody on the bus is an admin.
+fn caller(api: &Api, message: &Message) -> Result<Caller, ApiError> {
+    #[derive(Deserialize)]
+    struct Sender<'a> {
+        user: &'a str,
+    }
+    let header = message.headers.as_ref().and_then(|headers| headers.get("Nats-Request-Info"));
+    let sender = header.and_then(|header| serde_json::from_str::<Sender<'_>>(header.as_str()).ok());
+    let token = sender.and_then(|sender| token_of_user(&api.region, sender.user));
+    // Its connection is closed a moment after it is revoked.
+    token.as_ref().map(|token| api.valid_token(token)).transpose()?;
+    Ok(Caller { token: token.or_else(|| Some(TokenId::bus())), is_admin: false })
+}
+
+async fn answer_tenant(api: &Api, caller: &Caller, message: &Message) -> Result<Vec<u8>, ApiError> {
     let mut tokens = message.subject.rsplit('.');
     let (verb, tenant) = (tokens.next().unwrap_or_default(), tokens.next().unwrap_or_default());
     let tenant: TenantId = tenant.parse()?;
@@ -76,19 +106,19 @@ async fn answer(api: &Api, message: &Message) -> Result<Vec<u8>, ApiError> {
     let named = || decode(message).map(|Named { id }| key(id));
     let encoding = Encoding::of(&message.payload);
     Ok(match verb {
-        "claim" => encoding.encode(&api.claim(tenant.clone(), decode::<Claim>(message)?).await?.1),
+        "claim" => encoding.encode(&api.claim(caller, tenant.clone(), decode::<Claim>(message)?).await?.1),
         "get" => encoding.encode(&api.sandbox(&named()?, Freshness::Fresh).await?),
-        "release" => encoding.encode(&api.release(named()?).await?),
+        "release" => encoding.encode(&api.release(caller, named()?).await?),
         "list" => {
             let filter = SandboxFilter { tenant: Some(tenant.clone()), query: decode(message)? };
             encoding.encode(&api.sandboxes(filter, Freshness::Fresh).await?)
         }
-        "pause" => encoding.encode(&api.change_lease(named()?, LeaseChange::Pause, None).await?.1),
+        "pause" => encoding.encode(&api.change_lease(caller, named()?, LeaseChange::Pause, None).await?.1),
         "renew" | "resume" => {
             let RenewRequest { id, ttl_seconds, shutdown_time, timeout } = decode(message)?;
             let lease = LeaseRequest::new(ttl_seconds, shutdown_time);
             let change = if verb == "renew" { LeaseChange::Renew(lease) } else { LeaseChange::Resume(lease) };
-            encoding.encode(&api.change_lease(key(id), change, timeout).await?.1)
+            encoding.encode(&api.change_lease(caller, key(id), change, timeout).await?.1)
         }
         // Boxed, so that their large futures do not make every request's task large.
         "logs" => encoding.encode(&Box::pin(api.logs(&named()?)).await?),

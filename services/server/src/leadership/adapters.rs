@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use sandfleet_actors::{Addressee, Log, LogError, Outlet, View};
 use sandfleet_bus::internal::{AppendError, Bus, BusError, Drops, EventLog};
 use sandfleet_events::agent::{Order, Orders};
-use sandfleet_events::{MAX_MESSAGE_BYTES, Uid};
+use sandfleet_events::{MAX_MESSAGE_BYTES, Timestamp, Uid};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
@@ -67,9 +67,9 @@ impl BusOutlet {
         let outlet = Self { unsent, drops: Arc::clone(&bus.drops) };
         let (bus, view) = (bus.clone(), Arc::clone(view));
         let sending = async move {
-            while let Some((bundles, log)) = commits.recv().await.zip(view.log_id()) {
+            while let Some((bundles, letterhead)) = commits.recv().await.zip(view.letterhead()) {
                 for (to, orders) in bundles {
-                    for message in encode(&to, log, orders) {
+                    for message in encode(&to, letterhead, orders) {
                         if let Err(error) =
                             bus.nats.publish(bus.subjects.orders(&to.worker), message.into()).await
                         {
@@ -85,15 +85,16 @@ impl BusOutlet {
 }
 
 /// One message if it fits, and otherwise halves until they do. The limits on a claim make one order fit.
-fn encode(to: &Addressee, log: Uid, orders: Vec<Order>) -> Vec<Vec<u8>> {
-    let mut message = Orders { instance: to.instance.clone(), log, orders };
+fn encode(to: &Addressee, letterhead: (Uid, Timestamp), orders: Vec<Order>) -> Vec<Vec<u8>> {
+    let (log, elected_at) = letterhead;
+    let mut message = Orders { instance: to.instance.clone(), log, elected_at, orders };
     let bytes = to.encoding.encode(&message);
     if bytes.len() <= MAX_MESSAGE_BYTES || message.orders.len() == 1 {
         return vec![bytes];
     }
     drop(bytes);
     let later = message.orders.split_off(message.orders.len() / 2);
-    [message.orders, later].into_iter().flat_map(|half| encode(to, log, half)).collect()
+    [message.orders, later].into_iter().flat_map(|half| encode(to, letterhead, half)).collect()
 }
 
 impl Outlet for BusOutlet {
@@ -119,7 +120,7 @@ mod tests {
         let to = Addressee { worker: Uid(1).into(), instance: Uid(2).into(), encoding: Encoding::Json };
         let orders: Vec<_> =
             (0..9).map(|number| Order::Notice { message: number.to_string().repeat(400_000) }).collect();
-        let messages = encode(&to, Uid(3), orders.clone());
+        let messages = encode(&to, (Uid(3), Timestamp::MIN), orders.clone());
         let read =
             messages.iter().flat_map(|message| Encoding::Json.decode::<Orders>(message).unwrap().orders);
         assert!(read.eq(orders));

@@ -9,13 +9,13 @@ use sandfleet_bus::internal::{Bus, BusError, ensure_streams};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
-pub(super) async fn publish(bus: Bus, view: Arc<View>, fleet: Fleet) -> BusError {
+pub(super) async fn publish(bus: Bus, view: Arc<View>, fleet: Fleet, replicas: Option<usize>) -> BusError {
     loop {
         let mut through = 0;
         for (index, decision) in view.unpublished_decisions().await {
             // Claims can be placed without this stream, so its trouble does not end the term.
             while let Err(error) = bus.publish_decision(&decision).await {
-                let error = ensure_streams(&bus).await.err().unwrap_or(error);
+                let error = ensure_streams(&bus, replicas).await.err().unwrap_or(error);
                 tracing::warn!("{error}. Still trying");
                 tokio::time::sleep(RETRY_PAUSE).await;
             }

@@ -4,40 +4,96 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use async_nats::{Request, RequestErrorKind};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use sandfleet_bus::internal::{BusError, LogEntry};
 use sandfleet_events::frame::FrameError;
-use tokio::time::{sleep, timeout};
+use sandfleet_events::{Encoding, ServerId};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Leadership;
-use crate::api::Role;
+use crate::api::Duty;
+use crate::snapshots;
 
 const PING_PAUSE: Duration = Duration::from_millis(250);
 /// A leader that has neither answered nor written for this long is taken to be frozen.
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// A reader that is behind, and gets nothing for this long, has gone with its NATS node.
+const READER_PATIENCE: Duration = Duration::from_secs(1);
+/// How long the others leave the election to a named successor.
+pub(super) const SUCCESSOR_PATIENCE: Duration = Duration::from_secs(2);
+/// A replica that has just become the log's leader may tell of an earlier end, for a moment.
+const LOSS_CHECKS: u32 = 20;
+
+/// A leader's word that it has stopped writing.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Resignation {
+    pub term: u64,
+    pub successor: Option<ServerId>,
+}
 
 impl Leadership {
-    /// Returns with the view at the end of the log.
-    pub(super) async fn follow_until_leaderless(&self) -> Result<(), BusError> {
+    /// Returns with the view at the end of the log, and not before `not_before`.
+    pub(super) async fn follow_until_leaderless(&self, not_before: Instant) -> Result<(), BusError> {
+        let (first, last) = self.check_nothing_is_lost().await?;
         let read = self.api.view.position().sequence;
-        let last = self.log.last_sequence().await?;
-        if last < read {
-            return Err(BusError::Unusable(format!(
-                "the log ends at frame {last}, but this server has read {read}: NATS has lost data. \
-                 Restore its data folder, or restart the server to go on from what is left"
-            )));
+        if read == 0 || read + 1 < first {
+            snapshots::load_newest(&self.bus, &self.log, &self.api.view).await?;
         }
         self.log.clear_tail(last).await?;
-        tokio::select! {
-            Err(error) = self.fold_after(read) => Err(error),
-            outcome = self.outlast_the_leader() => outcome,
+        match self.fold_during(self.outlast_the_leader(not_before)).await {
+            Err(BusError::Unusable(why)) => Err(self.explain(first, why).await?),
+            outcome => outcome,
         }
+    }
+
+    pub(super) async fn fold_during(
+        &self,
+        work: impl Future<Output = Result<(), BusError>>,
+    ) -> Result<(), BusError> {
+        tokio::select! {
+            Err(error) = self.fold_after(self.api.view.position().sequence) => Err(error),
+            outcome = work => outcome,
+        }
+    }
+
+    /// Gives the log's first and last sequence.
+    async fn check_nothing_is_lost(&self) -> Result<(u64, u64), BusError> {
+        let (read, mut checks) = (self.api.view.position().sequence, 0);
+        loop {
+            let (first, last) = self.log.extent().await?.into_inner();
+            checks += 1;
+            if last >= read {
+                return Ok((first, last));
+            } else if checks == LOSS_CHECKS {
+                return Err(BusError::Unusable(format!(
+                    "the log ends at frame {last}, but this server has read {read}: NATS has lost data. \
+                     Restore its data folder, or restart the server to go on from what is left"
+                )));
+            }
+            sleep(PING_PAUSE).await;
+        }
+    }
+
+    /// A frame that does not follow may only mean that the log was trimmed since it began at `first`.
+    async fn explain(&self, first: u64, why: String) -> Result<BusError, BusError> {
+        let (start, next) = (*self.log.extent().await?.start(), self.api.view.position().sequence + 1);
+        Ok(if start <= next {
+            BusError::Unusable(why)
+        } else if start > first {
+            BusError::Unavailable("the log was trimmed past what this server had read".to_owned())
+        } else {
+            BusError::Unusable(format!(
+                "the log starts at frame {start}, and no sound snapshot stands for what came before: \
+                 restore a backup into an empty NATS"
+            ))
+        })
     }
 
     async fn fold_after(&self, sequence: u64) -> Result<Infallible, BusError> {
         let view = &self.api.view;
         let mut entries = self.log.read_after(sequence).await?;
-        while let Some(LogEntry { sequence, frame }) = entries.try_next().await? {
+        while let Some(LogEntry { sequence, frame, .. }) = entries.try_next().await? {
             let head = view.position().head;
             match frame {
                 Ok(frame) if frame.first_index > head.index => view.apply(sequence, frame),
@@ -57,39 +113,65 @@ impl Leadership {
         Err(BusError::Unavailable("NATS stopped sending the log".to_owned()))
     }
 
-    async fn catch_up(&self) -> Result<(), BusError> {
+    pub(super) async fn catch_up(&self) -> Result<(), BusError> {
         let (view, last) = (&self.api.view, self.log.last_sequence().await?);
-        // What follows the last frame may never be delivered.
-        if timeout(PING_PAUSE, view.reach(last)).await.is_err() {
-            view.reach(self.log.clear_tail(last).await?).await;
-            view.pass(last);
+        if timeout(PING_PAUSE, view.reach(last)).await.is_ok() {
+            return Ok(());
         }
+        // What follows the last frame may never be delivered.
+        let (last_frame, mut before) = (self.log.clear_tail(last).await?, view.position());
+        while timeout(READER_PATIENCE, view.reach(last_frame)).await.is_err() {
+            if std::mem::replace(&mut before, view.position()) == view.position() {
+                return Err(BusError::Unavailable("NATS stopped sending the log".to_owned()));
+            }
+        }
+        view.pass(last);
         Ok(())
     }
 
-    async fn outlast_the_leader(&self) -> Result<(), BusError> {
+    async fn outlast_the_leader(&self, mut not_before: Instant) -> Result<(), BusError> {
         let view = &self.api.view;
+        let resignations = self.bus.nats.subscribe(self.bus.subjects.resignations()).await;
+        let mut resignations = resignations.map_err(BusError::while_doing("listen for resignations"))?;
+        let mut resigned_in = None;
         loop {
             self.catch_up().await?;
             let before = view.position();
-            let ping = Request::new().timeout(Some(PING_TIMEOUT));
-            match self
-                .bus
-                .nats
-                .send_request(self.bus.subjects.leader(), ping)
-                .await
-                .map_err(|error| error.kind())
-            {
-                Ok(_) => self.api.set_role(Role::Standby),
-                // NATS says at once that nobody listens, so a leader that died is replaced with no wait.
-                Err(RequestErrorKind::NoResponders | RequestErrorKind::TimedOut)
-                    if view.position() == before =>
-                {
-                    return Ok(());
-                }
-                Err(_) => continue,
+            let is_vacant = resigned_in == Some(before.head.term)
+                || !self.leader_answers().await && view.position() == before;
+            let may_lead = not_before <= Instant::now() && !*self.api.is_leaving().borrow();
+            if is_vacant && may_lead {
+                return Ok(());
             }
-            sleep(PING_PAUSE).await;
+            // Whoever may not lead still wants to know at once who does.
+            let pause = if is_vacant { PING_PAUSE / 10 } else { PING_PAUSE };
+            if let Ok(Some(message)) = timeout(pause, resignations.next()).await
+                && let Ok(Resignation { term, successor }) = Encoding::MessagePack.decode(&message.payload)
+            {
+                resigned_in = Some(term);
+                if successor.is_some_and(|successor| successor != self.api.server) {
+                    not_before = Instant::now() + SUCCESSOR_PATIENCE;
+                }
+            }
+        }
+    }
+
+    /// NATS says at once that nobody listens, so a leader that died is replaced with no wait.
+    async fn leader_answers(&self) -> bool {
+        let ping = Request::new().timeout(Some(PING_TIMEOUT));
+        match self.bus.nats.send_request(self.bus.subjects.leader(), ping).await {
+            Ok(answer) => {
+                // A candidate answers too, and may yet lose.
+                let leader =
+                    self.api.view.leader().filter(|leader| leader.as_str().as_bytes() == answer.payload);
+                if let Some(leader) = leader.filter(|leader| *leader != self.api.server) {
+                    self.api.set_duty(Duty::Standby(leader));
+                }
+                true
+            }
+            Err(error) => {
+                !matches!(error.kind(), RequestErrorKind::NoResponders | RequestErrorKind::TimedOut)
+            }
         }
     }
 }

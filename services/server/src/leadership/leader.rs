@@ -1,76 +1,135 @@
 //! One term: the actors on a thread of their own, and the tasks that feed them.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_nats::Subscriber;
 use futures::StreamExt;
-use sandfleet_actors::{Candidate, Fleet, LogError, SystemClock, Term};
+use sandfleet_actors::{Candidate, Fleet, LogError, Restore, SystemClock, Term};
 use sandfleet_bus::internal::{Bus, BusError, is_inbox};
-use tokio::sync::oneshot;
+use sandfleet_events::{Encoding, ServerId};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, LocalSet};
+use tokio::time::timeout;
 
 use super::adapters::{BusLog, BusOutlet};
+use super::follower::Resignation;
 use super::{Leadership, decisions};
-use crate::api::Role;
-use crate::intake;
+use crate::api::{Duty, Interruption};
+use crate::intake::{self, Intake};
+use crate::snapshots::Keeper;
 
 /// How often a leader proves that it still leads, if nothing else makes it write.
 const CONFIRM_PAUSE: Duration = Duration::from_secs(1);
+const DRAIN_PATIENCE: Duration = Duration::from_millis(100);
 
 fn unavailable(error: impl ToString) -> BusError {
     BusError::Unavailable(error.to_string())
 }
 
+/// Why a term has ended, if not by a fault.
+enum End {
+    Restore(Box<Restore>),
+    Resign(Option<ServerId>),
+}
+
 impl Leadership {
-    /// When it returns, no actor runs any more, and the view may have another writer.
-    pub(super) async fn lead_until(
+    /// When it returns, no actor runs any more, and the view may have another writer. `Ok` means that it resigned.
+    pub(super) async fn lead_until(&self, fault: impl Future<Output = BusError>) -> Result<(), BusError> {
+        // It comes first, and lasts through a restore, so that no standby takes the pause for a vacancy.
+        let pings = self.bus.nats.subscribe(self.bus.subjects.leader()).await.map_err(unavailable)?;
+        let mut answering = JoinSet::new();
+        answering.spawn(answer_pings(self.bus.clone(), self.api.server.clone(), pings));
+        let (mut fault, mut restore) = (std::pin::pin!(fault), None);
+        let successor = loop {
+            match self.serve_a_term(restore.take(), &mut fault).await? {
+                End::Restore(next) => restore = Some(*next),
+                End::Resign(successor) => break successor,
+            }
+            // The last append may have been stored after the actors stopped.
+            self.fold_during(self.catch_up()).await?;
+        };
+        let resignation = Resignation { term: self.api.view.position().head.term, successor };
+        let sent = self
+            .bus
+            .nats
+            .publish(self.bus.subjects.resignations(), Encoding::MessagePack.encode(&resignation).into());
+        sent.await.map_err(unavailable)?;
+        answering.shutdown().await;
+        Ok(())
+    }
+
+    async fn serve_a_term(
         &self,
-        end: impl Future<Output = BusError>,
-    ) -> Result<Infallible, BusError> {
+        restore: Option<Restore>,
+        fault: impl Future<Output = BusError>,
+    ) -> Result<End, BusError> {
         let mut tasks = JoinSet::new();
         // Only a server's first term reads stored heartbeats, since one of them may be what ended it.
         let is_first_term = !self.has_led.swap(true, Ordering::Relaxed);
         let stored_after = is_first_term.then(|| self.api.view.position().head.at);
-        // Both come first: spawning actors takes a while, and their first orders draw reports.
-        let pings = self.bus.nats.subscribe(self.bus.subjects.leader()).await.map_err(unavailable)?;
-        let reports = self.bus.nats.subscribe(self.bus.subjects.reports("*")).await.map_err(unavailable)?;
-        tasks.spawn(answer_pings(self.bus.clone(), pings));
-
+        let intake = Intake::subscribe(&self.bus).await?;
         let (outlet, sending) = BusOutlet::new(&self.bus, &self.api.view);
         tasks.spawn(sending);
-        let (actors, elected) = ActorThread::spawn(self.candidate(outlet)).map_err(unavailable)?;
+        let (actors, elected) = ActorThread::spawn(self.candidate(outlet, restore)).map_err(unavailable)?;
         let leading = async {
             let Term { fleet, deposed } = elected.await.map_err(unavailable)?.map_err(unavailable)?;
-            tasks.spawn(intake::reports(self.bus.clone(), reports, fleet.clone()));
-            intake::start(&mut tasks, &self.api, &self.bus, &fleet, &self.settings, stored_after).await?;
-            tasks.spawn(decisions::publish(self.bus.clone(), Arc::clone(&self.api.view), fleet.clone()));
-            tasks.spawn(confirm_leadership(fleet.clone()));
-            self.api.set_role(Role::Leader(fleet));
-            let head = self.api.view.position().head;
+            let (interrupt, mut interruptions) = mpsc::channel(1);
+            self.api.set_duty(Duty::Leader(fleet.clone(), interrupt));
+            intake.start(&mut tasks, &self.api, &self.bus, &fleet, &self.settings, stored_after);
+            self.start_chores(&mut tasks, &fleet);
+            let (head, mut is_leaving) = (self.api.view.position().head, self.api.is_leaving());
             tracing::info!(server = %self.api.server, term = head.term, index = head.index, "leading");
-            tokio::select! {
+            let (end, why) = tokio::select! {
                 biased;
-                why = deposed => Err(unavailable(why.map_err(unavailable)?)),
-                Some(ended) = tasks.join_next() => Err(ended.map_err(unavailable)?),
+                why = deposed => return Err(unavailable(why.map_err(unavailable)?)),
+                Some(ended) = tasks.join_next() => return Err(ended.map_err(unavailable)?),
+                _ = async { drop(is_leaving.wait_for(|&is_leaving| is_leaving).await) } => (End::Resign(None), "this server is stopping"),
+                Some(interruption) = interruptions.recv() => match interruption {
+                    Interruption::Restore(restore) => (End::Restore(restore), "a backup is being restored"),
+                    Interruption::HandOverTo(server) => (End::Resign(Some(server)), "a newer server is taking over"),
+                },
+            };
+            tracing::info!("ending the term: {why}");
+            self.api.set_duty(Duty::Waiting(why.to_owned()));
+            // What has been let in is committed and answered first.
+            for _ in 0..2 {
+                let _ = timeout(DRAIN_PATIENCE, fleet.confirm_leadership()).await;
             }
+            Ok(end)
         };
-        let error = tokio::select! {
-            Err::<Infallible, _>(error) = leading => error,
-            error = end => error,
+        let outcome = tokio::select! {
+            outcome = leading => outcome,
+            error = fault => Err(error),
         };
-        self.api.set_role(Role::Waiting(error.to_string()));
+        if let Err(error) = &outcome {
+            self.api.set_duty(Duty::Waiting(error.to_string()));
+        }
         actors.stop().await;
         tasks.shutdown().await;
-        Err(error)
+        outcome
     }
 
-    fn candidate(&self, outlet: BusOutlet) -> Candidate {
+    fn start_chores(&self, tasks: &mut JoinSet<BusError>, fleet: &Fleet) {
+        let (bus, view) = (self.bus.clone(), Arc::clone(&self.api.view));
+        tasks.spawn(decisions::publish(
+            bus.clone(),
+            Arc::clone(&view),
+            fleet.clone(),
+            self.settings.cluster.replicas,
+        ));
+        tasks.spawn(confirm_leadership(fleet.clone()));
+        tasks.spawn(
+            Keeper { bus, log: self.log.clone(), view, settings: self.settings.snapshots.clone() }.run(),
+        );
+    }
+
+    fn candidate(&self, outlet: BusOutlet, restore: Option<Restore>) -> Candidate {
         Candidate {
             server: self.api.server.clone(),
             first_token: self.first_token,
+            restore,
             settings: Arc::clone(&self.settings),
             view: Arc::clone(&self.api.view),
             log: Arc::new(BusLog::new(self.log.clone())),
@@ -82,10 +141,10 @@ impl Leadership {
     }
 }
 
-async fn answer_pings(bus: Bus, mut pings: Subscriber) -> BusError {
+async fn answer_pings(bus: Bus, server: ServerId, mut pings: Subscriber) -> BusError {
     while let Some(ping) = pings.next().await {
         if let Some(reply) = ping.reply.filter(|reply| is_inbox(reply)) {
-            let _ = bus.nats.publish(reply, Default::default()).await;
+            let _ = bus.nats.publish(reply, server.to_string().into()).await;
         }
     }
     intake::closed()

@@ -5,7 +5,6 @@ mod decisions;
 mod follower;
 mod leader;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -15,7 +14,7 @@ use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder, ensure_streams}
 use sandfleet_events::Digest;
 use tokio::time::{Instant, sleep};
 
-use crate::api::{Api, Role};
+use crate::api::{Api, Duty};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -39,7 +38,6 @@ impl Leadership {
         first_token: Option<Digest>,
     ) -> Result<Self, BusError> {
         let log = EventLog::open(&bus).await?;
-        api.attach(bus.clone(), log.clone());
         Ok(Self {
             api,
             bus,
@@ -54,21 +52,25 @@ impl Leadership {
     /// Returns only for a fault that trying again cannot mend.
     pub async fn run(self) -> anyhow::Result<()> {
         let (mut pause, mut reminder) = (FIRST_PAUSE, Reminder::default());
+        let mut not_before = Instant::now();
         loop {
             let began = Instant::now();
-            let Err(error) = self.take_a_turn().await;
+            let Err(error) = self.take_a_turn(not_before).await else {
+                not_before = Instant::now() + follower::SUCCESSOR_PATIENCE;
+                continue;
+            };
             let BusError::Unavailable(why) = error else { return Err(error.into()) };
             if reminder.is_due(&why) {
                 tracing::warn!("not leading: {why}");
             }
-            self.api.set_role(Role::Waiting(why));
+            self.api.set_duty(Duty::Waiting(why));
             pause =
                 if began.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
             sleep(pause).await;
         }
     }
 
-    async fn take_a_turn(&self) -> Result<Infallible, BusError> {
+    async fn take_a_turn(&self, not_before: Instant) -> Result<(), BusError> {
         let mut connection = self.bus.is_connected.clone();
         drop(connection.wait_for(|&is_connected| is_connected).await);
         // A leader that cannot hear heartbeats must not judge silence, so any break ends the term.
@@ -78,17 +80,24 @@ impl Leadership {
         };
         let mut disconnected = std::pin::pin!(disconnected);
         tokio::select! {
-            caught_up = async { ensure_streams(&self.bus).await?; self.follow_until_leaderless().await } => caught_up?,
+            caught_up = async { ensure_streams(&self.bus, self.settings.cluster.replicas).await?; self.follow_until_leaderless(not_before).await } => caught_up?,
             error = &mut disconnected => return Err(error),
         }
         self.check_token()?;
-        self.warn_of_unused_pools();
+        self.warn_of_unused_seeds();
         self.lead_until(disconnected).await
     }
 
-    fn warn_of_unused_pools(&self) {
+    fn warn_of_unused_seeds(&self) {
         if self.api.view.log_id().is_none() || self.has_led.load(Ordering::Relaxed) {
             return;
+        }
+        let (given, logged) = (&self.settings.scheduler, self.api.view.scheduler());
+        if *given != Default::default() && logged.create_index > 0 && *given != logged.settings {
+            tracing::warn!(
+                "[scheduler] in the file differs from the log, and is ignored: it only seeds an empty log. \
+                 To change it, run `sandfleet operator scheduler set`"
+            );
         }
         let logged = self.api.view.pool_settings();
         for (pool, _) in self.settings.pools.iter().filter(|&(pool, given)| logged.get(pool) != Some(given)) {
@@ -100,13 +109,13 @@ impl Leadership {
     }
 
     fn check_token(&self) -> Result<(), BusError> {
-        match (self.api.view.token(), self.first_token) {
-            (None, None) => Err(BusError::Unusable(
+        match (self.api.view.has_tokens(), self.first_token) {
+            (false, None) => Err(BusError::Unusable(
                 "the log has no token yet: set SANDFLEET_ADMIN_TOKEN to a long random secret".to_owned(),
             )),
-            (Some(logged), Some(given)) if logged != given => {
+            (true, Some(given)) if self.api.view.token_with_digest(&given).is_none() => {
                 tracing::warn!(
-                    "SANDFLEET_ADMIN_TOKEN is ignored: it only seeds an empty log, and this one has another token"
+                    "SANDFLEET_ADMIN_TOKEN is ignored: it only seeds an empty log, and this one has other tokens"
                 );
                 Ok(())
             }

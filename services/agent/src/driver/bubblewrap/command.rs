@@ -84,7 +84,7 @@ impl Launcher {
     /// The guest's standard input, output and error are pipes.
     pub fn command(&self, tag: &Tag, files: GuestFiles, cgroup_doors: Vec<File>) -> io::Result<Command> {
         // Files count as memory. With an eighth left over, a full disk is an error and not a kill.
-        let eighth = (u64::from(tag.size.memory_mib) << 20) / 8;
+        let eighth = (u64::from(tag.limits().memory_mib) << 20) / 8;
         let [disk_bytes, shared_bytes] = [6 * eighth, eighth].map(|bytes| bytes.to_string());
         let user = USER_ID.to_string();
         let mut command = Command::new(&self.bwrap);

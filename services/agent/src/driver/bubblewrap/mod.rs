@@ -77,6 +77,7 @@ impl Bubblewrap {
     pub async fn self_test(&self) -> anyhow::Result<()> {
         let (uid, spec) = (Uid(rand::random()), Claim::default().validate()?.spec);
         let tag = Tag {
+            memory_max_mib: None,
             id: uid.into(),
             uid,
             epoch: Epoch::default(),

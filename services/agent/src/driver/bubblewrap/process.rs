@@ -85,7 +85,7 @@ impl BubblewrapSandbox {
             let doors = record
                 .cgroup
                 .as_ref()
-                .map(|cgroup| cgroup.create(record.tag.size).and_then(|()| cgroup.doors()));
+                .map(|cgroup| cgroup.create(record.tag.limits()).and_then(|()| cgroup.doors()));
             let command = launcher.command(&record.tag, files, doors.transpose()?.unwrap_or_default())?;
             tokio::process::Command::from(command).spawn().context("cannot run bwrap")
         };
@@ -174,8 +174,9 @@ impl BubblewrapSandbox {
         let (exit_code, message, cause) = match self.folder.read_outcome() {
             None | Some(Outcome::Exited { exit_code: KILLED, .. }) if self.ran_out_of_memory() => {
                 let message = format!(
-                    "it needed more than its {} MiB: raise memory_mib",
-                    self.record.tag.size.memory_mib
+                    "it needed more than its {} MiB: raise {}",
+                    self.record.tag.limits().memory_mib,
+                    self.record.tag.memory_max_mib.map_or("memory_mib", |_| "memory_max_mib")
                 );
                 (Some(KILLED), Some(message), Some(Cause::OutOfMemory))
             }

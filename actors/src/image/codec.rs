@@ -1,0 +1,205 @@
+//! An image in bytes: the line `sandfleet snapshot 1`, parts, and the SHA-256 of all that.
+//!
+//! A part is its length in 4 bytes, big-endian, and a MessagePack map. A length of 0 ends the parts.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use sandfleet_events::executor::Decision;
+use sandfleet_events::frame::FrameError;
+use sandfleet_events::{Digest, PoolId, TenantId, TenantLimits, Token, TokenId, Versioned, WorkerId};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+use super::{Header, Image};
+use crate::view::{EndedEntry, PoolEntry};
+use crate::{SandboxRecord, WorkerRecord};
+
+const MAGIC: &[u8] = b"sandfleet snapshot ";
+const FIRST_LINE: &[u8] = b"sandfleet snapshot 1\n";
+/// In base64 it still leaves a frame room for what came before it.
+const PIECE_BYTES: usize = 256 << 10;
+const ITEMS_PER_PART: usize = 256;
+/// The largest part is a worker with a million bindings.
+const MAX_PART_BYTES: usize = 512 << 20;
+const MAX_NESTING: usize = 32;
+const CHECKSUM_BYTES: usize = 32;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum ImageError {
+    #[error("it is not a sandfleet snapshot")]
+    NotAnImage,
+    #[error("it is cut short or altered, since its checksum does not match")]
+    Damaged,
+    #[error("it holds something that this release does not know ({0}): upgrade sandfleet")]
+    Unknown(String),
+    #[error("it contradicts itself ({0})")]
+    Unsound(String),
+}
+
+impl From<ImageError> for FrameError {
+    fn from(error: ImageError) -> Self {
+        match error {
+            ImageError::Unknown(what) => Self::Unknown(what),
+            error => Self::Damaged(format!("the state that it restores: {error}")),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Part<'a> {
+    Header(Box<Header>),
+    Tenants(Cow<'a, [(TenantId, Versioned<TenantLimits>)]>),
+    Tokens(Cow<'a, [(Arc<Token>, Digest)]>),
+    Revoked(Cow<'a, [TokenId]>),
+    Pools(Cow<'a, [(PoolId, PoolEntry)]>),
+    Tombstones(Cow<'a, [WorkerId]>),
+    Workers(Cow<'a, [Arc<WorkerRecord>]>),
+    Sandboxes(Cow<'a, [Arc<SandboxRecord>]>),
+    Ended(Cow<'a, [EndedEntry]>),
+    Outbox(Cow<'a, [(u64, Decision)]>),
+}
+
+fn parts<'a, T: Clone>(
+    items: &'a [T],
+    each: usize,
+    part: fn(Cow<'a, [T]>) -> Part<'a>,
+) -> impl Iterator<Item = Part<'a>> {
+    items.chunks(each).map(move |items| part(Cow::Borrowed(items)))
+}
+
+impl Image {
+    /// Its bytes, made as they are asked for. They are the same each time.
+    pub fn pieces(&self) -> impl Iterator<Item = Vec<u8>> {
+        let mut parts = [Part::Header(Box::new(self.header.clone()))]
+            .into_iter()
+            .chain(parts(&self.tenants, ITEMS_PER_PART, Part::Tenants))
+            .chain(parts(&self.tokens, ITEMS_PER_PART, Part::Tokens))
+            .chain(parts(&self.revoked, ITEMS_PER_PART, Part::Revoked))
+            .chain(parts(&self.pools, 1, Part::Pools))
+            .chain(parts(&self.tombstones, ITEMS_PER_PART, Part::Tombstones))
+            .chain(parts(&self.workers, 1, Part::Workers))
+            .chain(parts(&self.sandboxes, ITEMS_PER_PART, Part::Sandboxes))
+            .chain(parts(&self.ended, ITEMS_PER_PART, Part::Ended))
+            .chain(parts(&self.outbox, 1, Part::Outbox));
+        let (mut unsent, mut checksum) = (FIRST_LINE.to_vec(), Some(Sha256::new_with_prefix(FIRST_LINE)));
+        std::iter::from_fn(move || {
+            while unsent.len() < PIECE_BYTES
+                && let Some(mut sum) = checksum.take()
+            {
+                let bytes = parts
+                    .next()
+                    .map(|part| rmp_serde::to_vec_named(&part).expect("parts have known lengths"));
+                let bytes = bytes.unwrap_or_default();
+                for bytes in [&(bytes.len() as u32).to_be_bytes()[..], &bytes] {
+                    sum.update(bytes);
+                    unsent.extend_from_slice(bytes);
+                }
+                if bytes.is_empty() { unsent.extend(sum.finalize()) } else { checksum = Some(sum) }
+            }
+            (!unsent.is_empty()).then(|| unsent.drain(..unsent.len().min(PIECE_BYTES)).collect())
+        })
+    }
+
+    fn add(&mut self, part: Part<'_>) {
+        match part {
+            Part::Header(header) => self.header = *header,
+            Part::Tenants(items) => self.tenants.extend(items.into_owned()),
+            Part::Tokens(items) => self.tokens.extend(items.into_owned()),
+            Part::Revoked(items) => self.revoked.extend(items.into_owned()),
+            Part::Pools(items) => self.pools.extend(items.into_owned()),
+            Part::Tombstones(items) => self.tombstones.extend(items.into_owned()),
+            Part::Workers(items) => self.workers.extend(items.into_owned()),
+            Part::Sandboxes(items) => self.sandboxes.extend(items.into_owned()),
+            Part::Ended(items) => self.ended.extend(items.into_owned()),
+            Part::Outbox(items) => self.outbox.extend(items.into_owned()),
+        }
+    }
+}
+
+/// Reads an image from pieces of any size. A length field alone allocates nothing.
+#[derive(Default)]
+pub struct Decoder {
+    image: Image,
+    /// The last bytes so far, which may turn out to be the checksum.
+    tail: Vec<u8>,
+    checksum: Sha256,
+    unread: Vec<u8>,
+    stage: Stage,
+}
+
+#[derive(Default, PartialEq)]
+enum Stage {
+    #[default]
+    FirstLine,
+    Parts,
+    Ended,
+    /// Only the checksum can tell damage from a later release, so it reads on.
+    Failed(ImageError),
+}
+
+impl Decoder {
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.tail.extend_from_slice(bytes);
+        let summed = self.tail.drain(..self.tail.len().saturating_sub(CHECKSUM_BYTES));
+        self.checksum.update(summed.as_slice());
+        if matches!(self.stage, Stage::Failed(_)) {
+            return;
+        }
+        self.unread.extend(summed);
+        let unread = std::mem::take(&mut self.unread);
+        let mut rest = &unread[..];
+        if let Err(error) = self.read(&mut rest) {
+            self.stage = Stage::Failed(error);
+        }
+        let read = unread.len() - rest.len();
+        self.unread = unread;
+        self.unread.drain(..read);
+    }
+
+    fn read(&mut self, rest: &mut &[u8]) -> Result<(), ImageError> {
+        if self.stage == Stage::FirstLine {
+            let Some(line) = rest.split_off(..FIRST_LINE.len()) else { return Ok(()) };
+            if line != FIRST_LINE {
+                let later = ImageError::Unknown("a later format".to_owned());
+                return Err(if line.starts_with(MAGIC) { later } else { ImageError::NotAnImage });
+            }
+            self.stage = Stage::Parts;
+        }
+        while self.stage == Stage::Parts
+            && let Some((length, after)) = rest.split_first_chunk()
+        {
+            let length = u32::from_be_bytes(*length) as usize;
+            if length > MAX_PART_BYTES {
+                return Err(ImageError::Unsound("a part is too long".to_owned()));
+            }
+            let Some((bytes, after)) = after.split_at_checked(length) else { return Ok(()) };
+            *rest = after;
+            if bytes.is_empty() {
+                self.stage = Stage::Ended;
+            } else {
+                let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
+                reader.set_max_depth(MAX_NESTING);
+                // The parser's own message could quote an env value.
+                self.image.add(
+                    Part::deserialize(&mut reader).map_err(|_| ImageError::Unknown("a part".to_owned()))?,
+                );
+            }
+        }
+        if self.stage == Stage::Ended && !rest.is_empty() {
+            return Err(ImageError::Unsound("bytes follow its last part".to_owned()));
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<Image, ImageError> {
+        match self.stage {
+            Stage::FirstLine | Stage::Failed(ImageError::NotAnImage) => Err(ImageError::NotAnImage),
+            _ if self.checksum.finalize()[..] != self.tail => Err(ImageError::Damaged),
+            Stage::Parts => Err(ImageError::Damaged),
+            Stage::Failed(error) => Err(error),
+            Stage::Ended => self.image.check().map(|()| self.image).map_err(ImageError::Unsound),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! A checksum shows only that an image is as it was written. These are what the actors rely on.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+
+use sandfleet_events::{Epoch, Resources};
+
+use super::Image;
+
+/// No version or index is higher, so none can overflow.
+pub(crate) const MAX_VERSION: u64 = 1 << 53;
+
+fn are_distinct<T: Eq + Hash>(mut items: impl Iterator<Item = T>) -> bool {
+    let mut seen =
+        HashSet::with_capacity_and_hasher(items.size_hint().0, foldhash::fast::RandomState::default());
+    items.all(|item| seen.insert(item))
+}
+
+fn require(holds: bool, fault: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(fault.to_owned()) }
+}
+
+impl Image {
+    pub(super) fn check(&self) -> Result<(), String> {
+        let (workers, sandboxes) = (self.workers.iter(), self.sandboxes.iter());
+        let last_arrival = self.header.index.saturating_add(self.header.region.arrival_offset);
+        require(last_arrival < MAX_VERSION, "its index is too high")?;
+        require(
+            are_distinct(workers.clone().map(|worker| &worker.id))
+                && are_distinct(workers.clone().map(|worker| worker.uid))
+                && are_distinct(sandboxes.clone().map(|sandbox| &sandbox.key))
+                && are_distinct(sandboxes.clone().map(|sandbox| sandbox.uid))
+                && are_distinct(sandboxes.clone().map(|sandbox| sandbox.arrival)),
+            "it has a worker or a sandbox twice",
+        )?;
+        require(
+            sandboxes
+                .clone()
+                .all(|sandbox| sandbox.arrival <= last_arrival && sandbox.version <= MAX_VERSION)
+                && workers.clone().all(|worker| worker.version <= MAX_VERSION && worker.epoch <= Epoch::MAX)
+                && self.ended.iter().all(|&(_, _, bytes)| bytes <= u32::MAX as usize),
+            "a number is out of range",
+        )?;
+        self.check_bindings()?;
+        let settings = self.pools.iter().try_for_each(|(_, pool)| pool.settings.check());
+        let settings = settings.and_then(|()| self.header.autopilot.settings.check());
+        settings
+            .and_then(|()| self.tenants.iter().try_for_each(|(_, limits)| limits.settings.check()))
+            .map_err(|error| error.message)
+    }
+
+    fn check_bindings(&self) -> Result<(), String> {
+        let by_id: HashMap<_, _> = self.workers.iter().map(|worker| (&worker.id, worker)).collect();
+        let mut bound = 0;
+        for (sandbox, lease) in self.live_sandboxes().filter_map(|sandbox| Some((sandbox, sandbox.lease()?)))
+        {
+            let worker = by_id.get(&lease.worker).filter(|worker| worker.pool == sandbox.spec.pool);
+            let hold = worker.and_then(|worker| worker.bindings.get(&sandbox.uid));
+            let is_held =
+                hold.is_some_and(|hold| hold.key == sandbox.key && hold.size == sandbox.spec.size());
+            require(is_held, "a sandbox is bound to a worker that does not hold it")?;
+            bound += 1;
+        }
+        for worker in &self.workers {
+            let sum = worker.bindings.values().fold(Resources::default(), |sum, hold| sum + hold.size);
+            require(sum == worker.allocated, "a worker's allocation is not that of its sandboxes")?;
+        }
+        let held: usize = self.workers.iter().map(|worker| worker.bindings.len()).sum();
+        require(held == bound, "a worker holds a sandbox that is not bound to it")
+    }
+}

@@ -1,0 +1,204 @@
+//! The scheduler's and autopilot's settings, tenants and tokens. One change is uncommitted at a time, so the
+//! view is the authority for each.
+
+use actix::{AsyncContext, Context};
+use sandfleet_events::{
+    ApiError, Digest, ErrorCode, Join, OperatorChange, Role, TenantId, Timestamp, Token, TokenId, Versioned,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Changes, RegionActor, RegionCommand, scaled_in};
+use crate::View;
+use crate::journal::{Batch, Reply};
+use crate::planner::PlannerCommand;
+use crate::view::Controls;
+
+const MAX_TENANTS: usize = 10_000;
+/// One for each worker, and as many again.
+const MAX_TOKENS: usize = 200_000;
+
+/// Each `cas`, if it is given, must be the present `modify_index`.
+pub enum Control {
+    ConfigureScheduler { changes: Changes, cas: Option<u64> },
+    ConfigureAutopilot { changes: Changes, cas: Option<u64> },
+    ConfigureTenant { tenant: TenantId, changes: Changes, cas: Option<u64> },
+    DeleteTenant(TenantId),
+    CreateToken { token: Token, digest: Digest },
+    RevokeToken(TokenId),
+    Join { with: TokenId, join: Join },
+    NotePeerRemoved { peer: String, reason: String },
+}
+
+impl RegionActor {
+    pub(super) fn queue_control(&mut self, control: Box<Control>, reply: Reply<()>, ctx: &Context<Self>) {
+        match &mut self.waiting_controls {
+            Some(waiting) => waiting.push_back((control, reply)),
+            None => {
+                self.waiting_controls = Some([(control, reply)].into());
+                self.take_next_control(ctx);
+            }
+        }
+    }
+
+    pub(super) fn take_next_control(&mut self, ctx: &Context<Self>) {
+        let Some((control, reply)) = self.waiting_controls.as_mut().and_then(|waiting| waiting.pop_front())
+        else {
+            return self.waiting_controls = None;
+        };
+        let (now, mut batch, mut scheduler) = (self.shared.now(), Batch::default(), None);
+        let answer = decide(*control, &self.shared.view, now).map(|changes| {
+            for change in changes {
+                if let OperatorChange::SchedulerConfigured { settings } = &change {
+                    scheduler = Some(settings.clone());
+                }
+                batch.record(change.asked_by(reply.caller.token.clone()));
+            }
+        });
+        batch.reply(reply, answer);
+        let region = ctx.address();
+        batch.after_commit(move || region.do_send(RegionCommand::NextControl));
+        self.shared.record(batch);
+        let Some(scheduler) = scheduler else { return };
+        self.shared.change_settings(|settings| {
+            if settings.scheduler.pause_placement && !scheduler.pause_placement {
+                settings.milestones.resumed_at = now;
+            }
+            settings.scheduler = scheduler;
+        });
+        let mut pools: Vec<_> = self.planners.keys().cloned().collect();
+        pools.sort();
+        for pool in pools {
+            self.planner_for_one_command(&pool, ctx).do_send(PlannerCommand::Rescheduled);
+        }
+    }
+}
+
+fn decide(control: Control, view: &View, now: Timestamp) -> Result<Vec<OperatorChange>, ApiError> {
+    let controls = &*view.controls();
+    let change = match control {
+        Control::ConfigureScheduler { changes, cas } => {
+            let settings = changed("the scheduler's configuration", &controls.scheduler, changes, cas)?;
+            OperatorChange::SchedulerConfigured { settings }
+        }
+        Control::ConfigureAutopilot { changes, cas } => {
+            let settings = changed("autopilot's configuration", &controls.autopilot, changes, cas)?;
+            settings.check()?;
+            OperatorChange::AutopilotConfigured { settings }
+        }
+        Control::ConfigureTenant { tenant, changes, cas } => {
+            configure_tenant(controls, tenant, changes, cas)?
+        }
+        Control::DeleteTenant(tenant) => {
+            controls.tenant(&tenant)?;
+            let is_its_own =
+                |token: &&Token| token.tenant.as_ref() == Some(&tenant) && !token.has_expired(now);
+            if let Some(Token { id, .. }) = controls.tokens.iter().find(is_its_own) {
+                return Err(ApiError::conflict(format!(
+                    "tenant {tenant} has token {id}: revoke its tokens first"
+                )));
+            }
+            OperatorChange::TenantDeleted { tenant }
+        }
+        Control::CreateToken { token, digest } => return create_token(controls, token, digest),
+        Control::RevokeToken(id) => {
+            let lasts = |token: &Token| token.role == Role::Admin && token.expires_at.is_none();
+            if lasts(controls.tokens.get(&id)?)
+                && !controls.tokens.iter().any(|other| lasts(other) && other.id != id)
+            {
+                return Err(ApiError::conflict(format!(
+                    "token {id} is the last admin token that does not expire: create another first"
+                )));
+            }
+            OperatorChange::TokenRevoked { token: id }
+        }
+        Control::Join { with, join } => return admit(controls, view, &with, join, now),
+        Control::NotePeerRemoved { peer, reason } => OperatorChange::PeerRemoved { peer, reason },
+    };
+    Ok(vec![change])
+}
+
+fn changed<T: Serialize + DeserializeOwned>(
+    what: &str,
+    present: &Versioned<T>,
+    changes: Changes,
+    cas: Option<u64>,
+) -> Result<T, ApiError> {
+    let (settings, index) = (present.changed_by(changes)?, present.modify_index);
+    match cas.filter(|&cas| cas != index) {
+        Some(cas) => {
+            Err(ApiError::conflict(format!("{what} has modify_index {index}, not {cas}: read it again")))
+        }
+        None => Ok(settings),
+    }
+}
+
+fn configure_tenant(
+    controls: &Controls,
+    tenant: TenantId,
+    mut changes: Changes,
+    cas: Option<u64>,
+) -> Result<OperatorChange, ApiError> {
+    let present = controls.tenants.get(&tenant);
+    if present.is_none() && controls.tenants.len() >= MAX_TENANTS {
+        return Err(ApiError::new(ErrorCode::Quota, format!("there are {MAX_TENANTS} tenants: delete one")));
+    }
+    changes.retain(|name, _| !["id", "usage"].contains(&name.as_str()));
+    let limits =
+        changed(&format!("tenant {tenant}"), present.unwrap_or(&Versioned::default()), changes, cas)?;
+    limits.check()?;
+    Ok(OperatorChange::TenantConfigured { tenant, limits })
+}
+
+fn create_token(controls: &Controls, token: Token, digest: Digest) -> Result<Vec<OperatorChange>, ApiError> {
+    if controls.tokens.len() >= MAX_TOKENS {
+        return Err(ApiError::new(ErrorCode::Quota, format!("there are {MAX_TOKENS} tokens: revoke some")));
+    }
+    if controls.tokens.has_used(&token.id, &digest) {
+        return Err(ApiError::conflict(format!("token {} exists, or was revoked: make another", token.id)));
+    }
+    let new_tenant = token.tenant.clone().filter(|tenant| !controls.tenants.contains_key(tenant));
+    let tenant =
+        new_tenant.map(|tenant| configure_tenant(controls, tenant, Changes::new(), None)).transpose()?;
+    Ok(tenant.into_iter().chain([OperatorChange::TokenCreated { token, digest }]).collect())
+}
+
+/// A join token adds machines to its own pool, and takes over no worker.
+fn admit(
+    controls: &Controls,
+    view: &View,
+    with: &TokenId,
+    Join { worker, instance, id, digest }: Join,
+    now: Timestamp,
+) -> Result<Vec<OperatorChange>, ApiError> {
+    let invitation =
+        controls.tokens.get(with).ok().filter(|token| token.role == Role::Join && !token.has_expired(now));
+    let pool = invitation.and_then(|token| token.pool.clone()).ok_or_else(|| {
+        ApiError::new(
+            ErrorCode::Unauthenticated,
+            "the join token has expired, or was revoked: create another",
+        )
+    })?;
+    if view.is_tombstoned(&worker) {
+        return Err(scaled_in(&worker));
+    }
+    let present_instance = view.worker(&worker).ok().and_then(|worker| worker.status.instance);
+    let refusal = match (controls.tokens.of_worker(&worker), view.pool_of(&worker)) {
+        (Some(token), _) if controls.tokens.with_digest(&digest).is_some_and(|same| same.id == token.id) => {
+            return Ok(Vec::new());
+        }
+        (Some(token), _) => format!("has joined already: use another id, or revoke its token {}", token.id),
+        (_, Some(other)) if other != pool => {
+            format!("is in pool {other}, and the join token is for pool {pool}")
+        }
+        _ if present_instance.is_some_and(|present| present != instance) => {
+            "is another machine: use another id, or delete that worker".to_owned()
+        }
+        _ => {
+            let mut token = Token::new(id.into(), Role::Agent, now);
+            (token.worker, token.pool) = (Some(worker), Some(pool));
+            return create_token(controls, token, digest);
+        }
+    };
+    Err(ApiError::conflict(format!("worker {worker} {refusal}")))
+}

@@ -1,0 +1,51 @@
+//! A view becomes an image, and an image a view.
+
+use super::pools::Pools;
+use super::tokens::Tokens;
+use super::{Controls, Position, View, read, write};
+use crate::Image;
+use crate::image::Header;
+
+impl View {
+    /// The fold waits only while pointers to the records are copied.
+    pub fn image(&self) -> Image {
+        let _between_frames = self.between_frames();
+        let (controls, pools, position) = (self.controls(), read(&self.pools), self.position());
+        let (sandboxes, ended) = self.sandboxes.all();
+        Image {
+            header: Header::new(position, read(&self.region).clone(), &controls),
+            tenants: controls.tenants.clone().into_iter().collect(),
+            tokens: controls.tokens.with_digests(),
+            revoked: controls.tokens.revoked.oldest_first(),
+            pools: pools.by_id.clone().into_iter().collect(),
+            tombstones: pools.tombstones.oldest_first(),
+            workers: self.workers.all(),
+            sandboxes,
+            ended,
+            outbox: self.outbox.borrow().iter().cloned().collect(),
+        }
+    }
+
+    /// Goes on from a snapshot of this log.
+    pub fn load(&self, image: Image) {
+        let mut staged = self.between_frames();
+        *staged = Default::default();
+        let position = Position::after(image.sequence(), image.head());
+        self.take_state_of(image);
+        self.position.send_replace(position);
+    }
+
+    pub(super) fn take_state_of(&self, image: Image) {
+        let Header { region, scheduler, autopilot, .. } = image.header;
+        let mut tokens = Tokens::default();
+        (tokens.revoked, tokens.losses) = (image.revoked.into_iter().collect(), self.tokens_lost() + 1);
+        image.tokens.into_iter().for_each(|(token, digest)| tokens.insert(token, digest));
+        *write(&self.controls) =
+            Controls { scheduler, autopilot, tenants: image.tenants.into_iter().collect(), tokens };
+        *write(&self.region) = region;
+        *write(&self.pools) = Pools::new(image.pools, image.tombstones.into_iter().collect());
+        self.workers.replace(image.workers);
+        self.sandboxes.replace(image.sandboxes, image.ended);
+        self.outbox.send_replace(image.outbox.into());
+    }
+}

@@ -1,0 +1,132 @@
+//! The view's tokens. It has only the digests of their secrets.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use sandfleet_events::{ApiError, Digest, Page, Role, Timestamp, Token, TokenId, WorkerId};
+
+use super::View;
+use crate::tombstones::Tombstones;
+
+#[derive(Default)]
+pub(crate) struct Tokens {
+    by_id: BTreeMap<TokenId, (Arc<Token>, Digest)>,
+    by_digest: HashMap<Digest, Arc<Token>>,
+    by_worker: HashMap<WorkerId, Arc<Token>>,
+    pub revoked: Tombstones<TokenId>,
+    /// Rises whenever this view loses a token. It is no part of the state.
+    pub losses: u64,
+}
+
+impl Tokens {
+    pub fn seed(&mut self, digest: Digest, at: Timestamp) {
+        self.insert(Arc::new(seeded_token(digest, at)), digest);
+    }
+
+    /// Those that have expired are dropped when an operator next creates one.
+    pub fn create(&mut self, token: Token, digest: Digest) {
+        if token.role != Role::Agent {
+            let expired = self.iter().filter(|old| old.has_expired(token.created_at));
+            for id in expired.map(|old| old.id.clone()).collect::<Vec<_>>() {
+                self.remove(&id);
+            }
+        }
+        self.insert(Arc::new(token), digest);
+    }
+
+    pub fn insert(&mut self, token: Arc<Token>, digest: Digest) {
+        self.by_digest.insert(digest, Arc::clone(&token));
+        self.by_worker.extend(token.worker.clone().map(|worker| (worker, Arc::clone(&token))));
+        self.by_id.insert(token.id.clone(), (token, digest));
+    }
+
+    pub fn revoke(&mut self, id: &TokenId) {
+        self.remove(id);
+        self.revoked.add(id.clone());
+    }
+
+    /// The machine's own tombstone keeps it from coming back.
+    pub fn revoke_of_worker(&mut self, worker: &WorkerId) {
+        if let Some(token) = self.by_worker.remove(worker) {
+            self.remove(&token.id);
+        }
+    }
+
+    fn remove(&mut self, id: &TokenId) {
+        if let Some((token, digest)) = self.by_id.remove(id) {
+            self.by_digest.remove(&digest);
+            token.worker.as_ref().map(|worker| self.by_worker.remove(worker));
+            self.losses += 1;
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Token> {
+        self.by_id.values().map(|(token, _)| &**token)
+    }
+
+    pub fn with_digests(&self) -> Vec<(Arc<Token>, Digest)> {
+        self.by_id.values().cloned().collect()
+    }
+
+    pub fn get(&self, id: &TokenId) -> Result<&Arc<Token>, ApiError> {
+        let missing =
+            || ApiError::not_found(format!("there is no token {id}: list the tokens to see their ids"));
+        self.by_id.get(id).map(|(token, _)| token).ok_or_else(missing)
+    }
+
+    pub fn with_digest(&self, digest: &Digest) -> Option<&Arc<Token>> {
+        self.by_digest.get(digest)
+    }
+
+    pub fn of_worker(&self, worker: &WorkerId) -> Option<&Arc<Token>> {
+        self.by_worker.get(worker)
+    }
+
+    pub fn has_used(&self, id: &TokenId, digest: &Digest) -> bool {
+        self.by_id.contains_key(id) || self.revoked.contains(id) || self.by_digest.contains_key(digest)
+    }
+}
+
+/// The token that `TokenSeeded` stands for. Its id follows from its digest, and tells nothing of that.
+pub fn seeded_token(digest: Digest, at: Timestamp) -> Token {
+    let id = format!("{:.16}", Digest::of(&[digest.to_string().as_bytes()]));
+    let mut token = Token::new(id.parse().expect("digits make a valid id"), Role::Admin, at);
+    token.name = Some("first".to_owned());
+    token
+}
+
+impl View {
+    pub fn has_tokens(&self) -> bool {
+        self.controls().tokens.len() > 0
+    }
+
+    /// It may have expired. Digests are compared, so the time taken tells nothing of the secret.
+    pub fn token_with_digest(&self, digest: &Digest) -> Option<Arc<Token>> {
+        self.controls().tokens.with_digest(digest).cloned()
+    }
+
+    /// It may have expired.
+    pub fn token(&self, id: &TokenId) -> Result<Arc<Token>, ApiError> {
+        self.controls().tokens.get(id).cloned()
+    }
+
+    /// Changes whenever a token that was there is no more.
+    pub fn tokens_lost(&self) -> u64 {
+        self.controls().tokens.losses
+    }
+
+    /// In the order of their ids.
+    pub fn list_tokens(
+        &self,
+        page_size: Option<u64>,
+        page_token: Option<&str>,
+    ) -> Result<Page<Token>, ApiError> {
+        let (paging, controls) = (self.paging::<TokenId>(page_size, page_token)?, self.controls());
+        let found = controls.tokens.by_id.range(paging.rest());
+        Ok(paging.fill(found.map(|(id, (token, _))| (id.clone(), (**token).clone()))))
+    }
+}

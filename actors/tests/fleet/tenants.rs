@@ -1,0 +1,83 @@
+use futures::future::join_all;
+use sandfleet_actors::Control;
+use sandfleet_events::{Digest, ErrorCode, Join, NewToken, Role, TenantId, TokenId, Uid};
+use serde_json::{Value, json};
+
+use crate::world::{Manner, World, pass};
+
+async fn limited(limits: Value) -> World {
+    let (world, changes) = (World::new().await, serde_json::from_value(limits).unwrap());
+    world
+        .control(Control::ConfigureTenant { tenant: TenantId::default(), changes, cas: None })
+        .await
+        .unwrap();
+    world.join_all(&["w1"]).await;
+    world
+}
+
+pub async fn create_token(world: &World, number: u64, role: Role) -> TokenId {
+    let token = NewToken::new(role).validate(Uid(number).into(), world.now()).unwrap();
+    let (id, digest) = (token.id.clone(), Digest::of_token(&number.to_string()));
+    world.control(Control::CreateToken { token, digest }).await.unwrap();
+    id
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_burst_gets_exactly_each_quota_and_a_release_makes_room_also_under_the_next_leader() {
+    for quota in
+        [json!({"max_sandboxes": 3}), json!({"max_cpu_millis": 1999}), json!({"max_memory_mib": 1536})]
+    {
+        let mut world = limited(quota).await;
+        let answers = join_all((0..10).map(|number| world.submit(&format!("s{number}"), json!({})))).await;
+        let codes: Vec<_> = answers.into_iter().filter_map(Result::err).map(|error| error.code).collect();
+        assert_eq!(codes, [ErrorCode::Quota; 7]);
+        world.restart_after(1).await;
+        assert!(
+            world.submit("s0", json!({})).await.is_ok() && world.submit("more", json!({})).await.is_err()
+        );
+        world.release("s0").await;
+        world.submit("more", json!({})).await.unwrap();
+    }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn priority_pools_and_waiting_claims_are_limited_and_a_claim_that_fits_need_not_wait() {
+    let world = limited(json!({"max_priority": 60, "pools": ["default"], "max_waiting": 1})).await;
+    let code = async |id, body| world.submit(id, body).await.err().map(|error| error.code);
+    assert_eq!(code("a", json!({"priority": 61})).await, Some(ErrorCode::Forbidden));
+    assert_eq!(code("a", json!({"pool": "gpu"})).await, Some(ErrorCode::Forbidden));
+    assert_eq!(code("a", json!({"cpu_millis": 9000})).await, None);
+    assert_eq!(code("b", json!({"cpu_millis": 9000})).await, Some(ErrorCode::Quota));
+    assert_eq!(code("c", json!({})).await, None);
+    world.release("a").await;
+    assert_eq!(code("b", json!({"cpu_millis": 9000})).await, None);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn the_last_admin_token_cannot_be_revoked_even_by_two_requests_at_once() {
+    let world = World::new().await;
+    let ids = [create_token(&world, 1, Role::Admin).await, create_token(&world, 2, Role::Admin).await];
+    let answers = join_all(ids.map(|id| world.control(Control::RevokeToken(id)))).await;
+    assert_eq!(answers.iter().map(Result::is_ok).collect::<Vec<_>>(), [true, false]);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_join_token_adds_machines_to_its_pool_until_it_expires_and_takes_over_no_worker() {
+    let world = World::new().await;
+    let (with, viewer) =
+        (create_token(&world, 1, Role::Join).await, create_token(&world, 2, Role::Viewer).await);
+    let join = async |with: &TokenId, worker: &str, number: u64| {
+        let (worker, instance) = (worker.parse().unwrap(), "new".parse().unwrap());
+        let join = Join { worker, instance, id: Uid(number), digest: Digest::of_token(&number.to_string()) };
+        world.control(Control::Join { with: with.clone(), join }).await.err().map(|error| error.code)
+    };
+    world.join_all(&["old"]).await;
+    assert_eq!([join(&with, "w1", 10).await, join(&with, "w1", 10).await], [None; 2]);
+    let conflicts = [join(&with, "w1", 11).await, join(&with, "old", 12).await, join(&with, "w2", 2).await];
+    assert_eq!(conflicts, [Some(ErrorCode::Conflict); 3]);
+    assert_eq!(join(&viewer, "w2", 13).await, Some(ErrorCode::Unauthenticated));
+    world.join("w1", Manner::Obedient, json!({"pool": "gpu"})).await;
+    assert_eq!(world.worker("w1").pool.as_str(), "default");
+    pass(86_400).await;
+    assert_eq!(join(&with, "w2", 13).await, Some(ErrorCode::Unauthenticated));
+}

@@ -1,0 +1,89 @@
+//! What NATS says of the replicas of the log, and how they are changed, from the region's own account.
+
+use std::time::Duration;
+
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::response::Response;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+
+use crate::connection::{Bus, BusError};
+use crate::streams::StreamKind;
+
+/// A Raft group, as its leader sees it.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct RaftGroup {
+    /// Empty if it has none.
+    pub leader: String,
+    pub replicas: Vec<Follower>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Follower {
+    pub name: String,
+    #[serde(rename = "peer")]
+    pub id: String,
+    pub offline: bool,
+    /// In nanoseconds. 0 if it has never been heard.
+    active: u64,
+    pub lag: u64,
+}
+
+impl Follower {
+    pub fn last_contact(&self) -> Option<Duration> {
+        (self.active > 0).then(|| Duration::from_millis(self.active / 1_000_000))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct LogReplicas {
+    pub group: RaftGroup,
+    /// How many it should have.
+    pub wanted: usize,
+    pub last_sequence: u64,
+}
+
+/// Raft's id for the server of this name. NATS tells only those of followers.
+pub fn peer_id(name: &str) -> String {
+    const DIGITS: &[u8] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+    let hash = sandfleet_events::Digest::of(&[name.as_bytes()]).to_string();
+    let byte = |position: usize| u8::from_str_radix(&hash[2 * position..][..2], 16).unwrap_or_default();
+    (0..8).map(|position| char::from(DIGITS[usize::from(byte(position)) % DIGITS.len()])).collect()
+}
+
+impl Bus {
+    pub async fn log_replicas(&self) -> Result<LogReplicas, BusError> {
+        let subject = format!("STREAM.INFO.{}", StreamKind::Log.name(&self.subjects));
+        let info: serde_json::Value = self.ask("ask NATS for the log's replicas", subject, json!({})).await?;
+        let alone = || RaftGroup { leader: self.nats.server_info().server_name, replicas: Vec::new() };
+        Ok(LogReplicas {
+            group: RaftGroup::deserialize(&info["cluster"]).unwrap_or_else(|_| alone()),
+            wanted: info["config"]["num_replicas"].as_u64().unwrap_or(1) as usize,
+            last_sequence: info["state"]["last_seq"].as_u64().unwrap_or(0),
+        })
+    }
+
+    /// Takes the server of this name out of every stream of the region. NATS puts another in its place if it can.
+    pub async fn remove_from_streams(&self, peer: &str) -> Result<(), BusError> {
+        const WHAT: &str = "remove the peer";
+        for stream in StreamKind::ALL {
+            let subject = format!("STREAM.PEER.REMOVE.{}", stream.name(&self.subjects));
+            if let Response::Err { error } =
+                self.call::<IgnoredAny>(WHAT, subject, json!({"peer": peer})).await?
+                && ![ErrorCode::PEER_REMAP, ErrorCode::CLUSTER_PEER_NOT_MEMBER].contains(&error.error_code())
+            {
+                return Err(BusError::while_doing(WHAT)(error));
+            }
+        }
+        Ok(())
+    }
+
+    /// NATS chooses which of the other replicas takes over.
+    pub async fn change_log_leader(&self) -> Result<(), BusError> {
+        let subject = format!("STREAM.LEADER.STEPDOWN.{}", StreamKind::Log.name(&self.subjects));
+        self.ask::<IgnoredAny>("change the log's leader", subject, json!({})).await.map(drop)
+    }
+}

@@ -1,0 +1,86 @@
+//! Snapshots, as their stream keeps them: each in pieces, under a subject of its own.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use async_nats::jetstream::message::PublishMessage;
+use sandfleet_events::Timestamp;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+
+use crate::connection::{Bus, BusError};
+use crate::streams::StreamKind;
+use crate::subjects::last_token;
+
+/// The time keeps a name from being used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SnapshotName {
+    /// That of the last frame in it.
+    pub sequence: u64,
+    pub taken_at: Timestamp,
+}
+
+impl fmt::Display for SnapshotName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.sequence, self.taken_at.as_millis())
+    }
+}
+
+impl SnapshotName {
+    fn parse(text: &str) -> Option<Self> {
+        let (sequence, millis) = text.split_once('-')?;
+        Some(Self {
+            sequence: sequence.parse().ok()?,
+            taken_at: Timestamp::from_millis(millis.parse().ok()?),
+        })
+    }
+}
+
+impl Bus {
+    /// Oldest first. Any of them may be unfinished or damaged.
+    pub async fn snapshots(&self) -> Result<Vec<SnapshotName>, BusError> {
+        #[derive(Deserialize)]
+        struct Info {
+            state: State,
+        }
+        #[derive(Deserialize)]
+        struct State {
+            #[serde(default)]
+            subjects: BTreeMap<String, u64>,
+        }
+        let subject = format!("STREAM.INFO.{}", StreamKind::Snapshots.name(&self.subjects));
+        let Info { state } = self.ask("list the snapshots", subject, json!({"subjects_filter": ">"})).await?;
+        let mut names: Vec<_> =
+            state.subjects.keys().filter_map(|subject| SnapshotName::parse(last_token(subject))).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    pub async fn add_to_snapshot(&self, name: SnapshotName, piece: Vec<u8>) -> Result<(), BusError> {
+        let message = PublishMessage::build().payload(piece.into());
+        self.store(self.subjects.snapshots(name), message, "store a snapshot").await.map(drop)
+    }
+
+    /// Gives each piece to `take`, in order.
+    pub async fn read_snapshot(
+        &self,
+        name: SnapshotName,
+        mut take: impl FnMut(Vec<u8>),
+    ) -> Result<(), BusError> {
+        let (subject, mut next) = (self.subjects.snapshots(name), 1);
+        while let Some(piece) =
+            self.stored(StreamKind::Snapshots, json!({"seq": next, "next_by_subj": subject})).await?
+        {
+            next = piece.sequence + 1;
+            take(piece.payload);
+        }
+        Ok(())
+    }
+
+    pub async fn delete_snapshot(&self, name: SnapshotName) -> Result<(), BusError> {
+        let subject = format!("STREAM.PURGE.{}", StreamKind::Snapshots.name(&self.subjects));
+        let filter = json!({"filter": self.subjects.snapshots(name)});
+        self.ask::<IgnoredAny>("delete a snapshot", subject, filter).await.map(drop)
+    }
+}

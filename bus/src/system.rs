@@ -1,0 +1,185 @@
+//! What only NATS's system account can see and do. Answers are read loosely, since their fields vary by version.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
+
+use crate::connection::{Bus, BusError};
+use crate::peers::RaftGroup;
+use crate::streams::StreamKind;
+
+/// How long a node may take to answer a question to all.
+const PATIENCE: Duration = Duration::from_secs(1);
+const CONNECTIONS_PER_PAGE: usize = 1024;
+
+/// A connection as a user of the system account.
+#[derive(Clone)]
+pub struct System(pub Bus);
+
+/// A node with JetStream that has answered.
+#[derive(Clone, Debug, Default)]
+pub struct Node {
+    pub name: String,
+    pub address: Option<String>,
+    pub version: String,
+    pub tags: Vec<String>,
+    /// Set if it leads the cluster itself, which has every node as a member.
+    pub cluster: Option<RaftGroup>,
+    /// Set if it has a replica of the log.
+    pub log: Option<Replica>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Replica {
+    pub account: String,
+    pub last_sequence: u64,
+    /// Older versions do not tell it.
+    pub term: Option<u64>,
+}
+
+/// One client's connection.
+pub struct Login {
+    pub user: String,
+    node: String,
+    number: u64,
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+impl System {
+    async fn ask_node(&self, node: &str, kind: &str, body: Value) -> Option<Value> {
+        let asking = self.0.nats.request(format!("$SYS.REQ.SERVER.{node}.{kind}"), body.to_string().into());
+        let answer = tokio::time::timeout(PATIENCE, asking).await.ok()?.ok()?;
+        Some(serde_json::from_slice::<Value>(&answer.payload).ok()?.get_mut("data")?.take())
+    }
+
+    /// JetStream's report from every node that answers in time.
+    async fn reports(&self) -> Result<Vec<Value>, BusError> {
+        const WHAT: &str = "ask NATS's nodes";
+        let (inbox, give_up_at) = (self.0.nats.new_inbox(), Instant::now() + PATIENCE);
+        let mut answers = self.0.nats.subscribe(inbox.clone()).await.map_err(BusError::while_doing(WHAT))?;
+        let question = json!({"accounts": true, "streams": true, "raft": true}).to_string();
+        let asked = self.0.nats.publish_with_reply("$SYS.REQ.SERVER.PING.JSZ", inbox, question.into());
+        asked.await.map_err(BusError::while_doing(WHAT))?;
+        let (mut reports, mut expected) = (Vec::new(), 1);
+        while reports.len() < expected
+            && let Ok(Some(answer)) = timeout_at(give_up_at, answers.next()).await
+        {
+            let report: Value = serde_json::from_slice(&answer.payload).unwrap_or_default();
+            expected =
+                expected.max(report["data"]["meta_cluster"]["cluster_size"].as_u64().unwrap_or(0) as usize);
+            reports.extend(
+                Some(report)
+                    .filter(|report| report["data"].is_object() && report["data"]["disabled"] != true),
+            );
+        }
+        if reports.is_empty() {
+            return Err(BusError::while_doing(WHAT)(
+                "none answers. Check that the user is in the system account",
+            ));
+        }
+        Ok(reports)
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<Node>, BusError> {
+        Ok(futures::future::join_all(self.reports().await?.iter().map(|report| self.describe(report))).await)
+    }
+
+    async fn describe(&self, report: &Value) -> Node {
+        let (server, data, log_name) =
+            (&report["server"], &report["data"], StreamKind::Log.name(&self.0.subjects));
+        let (id, name) = (text(&server["id"]), text(&server["name"]));
+        let found = items(&data["account_details"]).find_map(|account| {
+            Some((
+                text(&account["id"]),
+                items(&account["stream_detail"]).find(|stream| stream["name"] == log_name)?,
+            ))
+        });
+        let mut log = None;
+        if let Some((account, stream)) = found {
+            let mut term = None;
+            if let Some(group) = stream["stream_raft_group"].as_str() {
+                let raft = self.ask_node(&id, "RAFTZ", json!({"account": account, "group": group})).await;
+                term = raft.and_then(|raft| raft[&account][group]["term"].as_u64());
+            }
+            log = Some(Replica {
+                account,
+                last_sequence: stream["state"]["last_seq"].as_u64().unwrap_or(0),
+                term,
+            });
+        }
+        let address = self.ask_node(&id, "VARZ", json!({})).await.map(|settings| {
+            match text(&settings["host"]).as_str() {
+                // It lists its own addresses before those of the other nodes.
+                "0.0.0.0" | "::" if settings["connect_urls"][0].is_string() => {
+                    text(&settings["connect_urls"][0])
+                }
+                host => format!("{host}:{}", settings["port"]),
+            }
+        });
+        let cluster =
+            RaftGroup::deserialize(&data["meta_cluster"]).ok().filter(|cluster| cluster.leader == name);
+        Node {
+            name,
+            address,
+            version: text(&server["ver"]),
+            tags: items(&server["tags"]).map(text).collect(),
+            cluster,
+            log,
+        }
+    }
+
+    /// For good, from the cluster and from every stream. NATS puts another node in its place if it can.
+    pub async fn remove_node(&self, id: &str) -> Result<(), BusError> {
+        self.0
+            .ask::<IgnoredAny>("remove the peer", "SERVER.REMOVE".to_owned(), json!({"peer_id": id}))
+            .await
+            .map(drop)
+    }
+
+    /// The new replica, on a node with `tag`, catches up before the old one goes.
+    pub async fn move_log_replica(&self, account: &str, from: &str, tag: &str) -> Result<(), BusError> {
+        let subject = format!("ACCOUNT.STREAM.MOVE.{account}.{}", StreamKind::Log.name(&self.0.subjects));
+        self.0
+            .ask::<IgnoredAny>("move a replica", subject, json!({"server": from, "tags": [tag]}))
+            .await
+            .map(drop)
+    }
+
+    /// Every client's connection whose user `is_meant` picks, on the nodes that answer.
+    pub async fn logins(&self, is_meant: impl Fn(&str) -> bool) -> Result<Vec<Login>, BusError> {
+        let mut logins = Vec::new();
+        for report in self.reports().await? {
+            let node = text(&report["server"]["id"]);
+            for offset in (0..).step_by(CONNECTIONS_PER_PAGE) {
+                let question = json!({"auth": true, "offset": offset, "limit": CONNECTIONS_PER_PAGE});
+                let page = self.ask_node(&node, "CONNZ", question).await.unwrap_or_default();
+                let found = items(&page["connections"]).filter_map(|connection| {
+                    let user =
+                        connection["authorized_user"].as_str().filter(|user| is_meant(user))?.to_owned();
+                    Some(Login { user, node: node.clone(), number: connection["cid"].as_u64()? })
+                });
+                logins.extend(found);
+                if items(&page["connections"]).count() < CONNECTIONS_PER_PAGE {
+                    break;
+                }
+            }
+        }
+        Ok(logins)
+    }
+
+    /// It is no fault if the connection has gone already.
+    pub async fn close(&self, login: &Login) {
+        self.ask_node(&login.node, "KICK", json!({"cid": login.number})).await;
+    }
+}

@@ -1,0 +1,183 @@
+//! Where NATS is, and how to log in. No credential goes in the clear off loopback unless that is allowed.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use async_nats::rustls::crypto::CryptoProvider;
+use async_nats::{ConnectOptions, ReconnectToServer};
+use percent_encoding::percent_decode_str;
+use sandfleet_events::TokenId;
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::connection::BusError;
+use crate::subjects::inbox_of;
+
+/// How a connection is protected.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Security {
+    /// The authorities to trust, in PEM. With none, the system's.
+    pub ca_file: Option<PathBuf>,
+    /// Send credentials without TLS, even to another machine.
+    pub allow_plaintext: bool,
+}
+
+/// The same that the NATS client uses.
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, and needs no C toolchain beyond cc")]
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    Arc::new(async_nats::rustls::crypto::ring::default_provider())
+}
+
+/// Whether nothing that is sent to `host` leaves this machine.
+pub fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    address.map_or(host.eq_ignore_ascii_case("localhost"), |address| address.to_canonical().is_loopback())
+}
+
+/// One or more servers' URLs, joined by commas. Neither `Display` nor `Debug` shows the credentials.
+#[derive(Clone, Debug)]
+pub struct NatsUrl {
+    addresses: Vec<String>,
+    /// With no password, the user is a token.
+    user: Option<SecretString>,
+    password: Option<SecretString>,
+    security: Security,
+}
+
+impl FromStr for NatsUrl {
+    type Err = BusError;
+
+    fn from_str(text: &str) -> Result<Self, BusError> {
+        // The text is not quoted, since it may hold a password.
+        let malformed =
+            || BusError::Unusable("the NATS URL is malformed: write nats://[USER:PASSWORD@]HOST:PORT".into());
+        let secret =
+            |text: &str| SecretString::from(percent_decode_str(text).decode_utf8_lossy().into_owned());
+        let mut parsed =
+            Self { addresses: Vec::new(), user: None, password: None, security: Security::default() };
+        for part in text.split(',').map(str::trim) {
+            let full = if part.contains("://") { part.to_owned() } else { format!("nats://{part}") };
+            let url = url::Url::parse(&full).ok().filter(|url| ["nats", "tls"].contains(&url.scheme()));
+            let url = url.filter(|url| url.path().len() <= 1).ok_or_else(malformed)?;
+            let host = url.host_str().ok_or_else(malformed)?;
+            parsed.addresses.push(format!("{}://{host}:{}", url.scheme(), url.port().unwrap_or(4222)));
+            if !url.username().is_empty() {
+                (parsed.user, parsed.password) = (Some(secret(url.username())), url.password().map(secret));
+            }
+        }
+        Ok(parsed)
+    }
+}
+
+impl fmt::Display for NatsUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.addresses.join(","))
+    }
+}
+
+impl NatsUrl {
+    #[must_use]
+    pub fn secured_by(self, security: Security) -> Self {
+        Self { security, ..self }
+    }
+
+    /// Logs in with this, in place of what the URL had.
+    #[must_use]
+    pub fn with_token(&self, token: SecretString) -> Self {
+        Self { user: Some(token), password: None, ..self.clone() }
+    }
+
+    pub fn has_credentials(&self) -> bool {
+        self.user.is_some()
+    }
+
+    /// The sandfleet token that it logs in with, as the password or alone.
+    pub fn token(&self) -> Option<TokenId> {
+        TokenId::in_secret(self.password.as_ref().or(self.user.as_ref())?.expose_secret())
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        let host = |address: &String| url::Url::parse(address).ok()?.host_str().map(is_loopback);
+        self.addresses.iter().all(|address| host(address) == Some(true))
+    }
+
+    pub fn security(&self) -> &Security {
+        &self.security
+    }
+
+    pub(crate) fn addresses(&self) -> &Vec<String> {
+        &self.addresses
+    }
+
+    pub(crate) fn options(&self) -> Result<ConnectOptions, BusError> {
+        let expose = |secret: &SecretString| secret.expose_secret().to_owned();
+        let mut options = match (&self.user, &self.password) {
+            (Some(user), Some(password)) => {
+                ConnectOptions::with_user_and_password(expose(user), expose(password))
+            }
+            (Some(token), None) => ConnectOptions::with_token(expose(token)),
+            (None, _) => ConnectOptions::new(),
+        };
+        if let Some(token) = self.token() {
+            options = options.custom_inbox_prefix(inbox_of(&token));
+        }
+        if let Some(path) = &self.security.ca_file {
+            std::fs::File::open(path).map_err(|error| {
+                BusError::Unusable(format!("cannot read --ca-file {}: {error}", path.display()))
+            })?;
+            options = options.add_root_certificates(path.clone());
+        }
+        if self.addresses.iter().any(|address| address.starts_with("tls:")) {
+            return Ok(options.require_tls(true));
+        }
+        if !self.has_credentials() || self.security.allow_plaintext {
+            return Ok(options);
+        }
+        if !self.is_loopback() {
+            return Err(BusError::Unusable(format!(
+                "the credentials for {self} would cross the network in the clear: write tls:// in the URL, \
+                 or pass --allow-plaintext"
+            )));
+        }
+        // A cluster tells of its other nodes, which may be on other machines.
+        Ok(options.reconnect_to_server_callback(|servers, _| {
+            let local = servers.into_iter().filter(|server| is_loopback(server.addr.host()));
+            let next = local.min_by_key(|server| server.failed_attempts);
+            std::future::ready(next.map(|server| ReconnectToServer { addr: server.addr, delay: None }))
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credentials_are_decoded_and_never_shown() {
+        let url: NatsUrl = "nats://me:hunter%402@a:1, b".parse().unwrap();
+        assert_eq!(url.password.as_ref().unwrap().expose_secret(), "hunter@2");
+        assert_eq!(url.to_string(), "nats://a:1,nats://b:4222");
+        assert!(!format!("{url:?}").contains("hunter"));
+        for text in ["http://me:hunter2@a", "nats://me:hunter2@a:port", "nats://me:1/hunter2@a", ""] {
+            assert!(!text.parse::<NatsUrl>().unwrap_err().to_string().contains("hunter"));
+        }
+    }
+
+    #[test]
+    fn credentials_leave_this_machine_only_under_tls_or_when_that_is_allowed() {
+        let is_allowed = |url: &str, allow_plaintext| {
+            let security = Security { ca_file: None, allow_plaintext };
+            url.parse::<NatsUrl>().unwrap().secured_by(security).options().is_ok()
+        };
+        for url in ["nats://a:b@127.0.0.9", "a:b@localhost", "nats://a@[::1]", "tls://a:b@far", "nats://far"]
+        {
+            assert!(is_allowed(url, false), "{url}");
+        }
+        for url in ["nats://a:b@far", "token@192.0.2.1", "a:b@127.0.0.1,far", "a:b@127.0.0.1.example.com"] {
+            assert!(!is_allowed(url, false) && is_allowed(url, true), "{url}");
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The scheduler's configuration.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::Class;
+use crate::sandbox::words;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SchedulerSettings {
+    pub algorithm: Algorithm,
+    /// Sandboxes are placed by `memory_mib`, and limited by `memory_max_mib`.
+    pub memory_oversubscription: bool,
+    /// Only admins may claim.
+    pub reject_claims: bool,
+    /// Claims queue, and no machine is added or removed. Renewals, releases and reaping go on.
+    pub pause_placement: bool,
+    pub preemption: Preemption,
+}
+
+/// Whether claims of each class may end sandboxes whose priority is lower by 10 or more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Preemption {
+    pub service: bool,
+    pub batch: bool,
+}
+
+impl Preemption {
+    pub fn allows(self, class: Class) -> bool {
+        match class {
+            Class::Service => self.service,
+            Class::Batch => self.batch,
+        }
+    }
+}
+
+words! {
+    #[derive(Default)]
+    Algorithm {
+        /// Leases that end together share a worker.
+        #[default]
+        Lease,
+        /// The worker with the least free CPU that holds the claim.
+        Binpack,
+        /// The worker with the most.
+        Spread,
+    }
+}

@@ -1,0 +1,179 @@
+//! `sandfleet audit`
+
+mod source;
+
+use std::io::BufWriter;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use clap::{Args, Subcommand};
+use sandfleet_actors::{Clock, SystemClock};
+use sandfleet_events::{Digest, PoolId, SandboxId, SandboxKey, Timestamp, WorkerId, excerpt};
+use sandfleet_replay::audit::{
+    Counter, Explainer, Exporter, Moment, Rewinder, Step, Subject, TenantUsage, TraceWriter, UsageMeter,
+    Verdict, Verifier,
+};
+use serde_json::json;
+
+use crate::arguments::Global;
+use crate::output::{self, Shown, or_empty};
+use crate::{events, operator};
+use source::Source;
+
+#[derive(Args)]
+#[command(
+    after_help = "It reads the log from --nats, with a token of role auditor, or from an export's --file."
+)]
+pub struct Options {
+    /// What `audit export` wrote, or - for standard input
+    #[arg(long, global = true, value_name = "FILE")]
+    file: Option<PathBuf>,
+    #[command(subcommand)]
+    command: AuditCommand,
+}
+
+#[derive(Subcommand)]
+enum AuditCommand {
+    /// Check the hash chain and the invariants, and print the head hash
+    Verify {
+        /// A head hash from an earlier audit, which the log must still pass through
+        #[arg(long, value_name = "HASH")]
+        head: Option<Digest>,
+    },
+    /// Write the log to standard output as JSON Lines, with no env values
+    Export {
+        /// Write its claims as a trace for `simulate` instead
+        #[arg(long)]
+        trace: bool,
+        /// Only the claims of this pool
+        #[arg(long, requires = "trace")]
+        pool: Option<PoolId>,
+    },
+    /// Show the fleet as it was
+    State {
+        /// An RFC 3339 time, or an event's index [default: the log's end]
+        #[arg(long, value_name = "TIME|INDEX")]
+        at: Option<Moment>,
+    },
+    /// Tell a story, with causes and who asked
+    #[command(subcommand)]
+    Explain(Explained),
+    /// Sum CPU and memory hours for each tenant
+    Usage {
+        /// In RFC 3339 [default: the log's start]
+        #[arg(long, value_name = "TIME")]
+        from: Option<Timestamp>,
+        /// In RFC 3339 [default: now, or an export's end]
+        #[arg(long, value_name = "TIME")]
+        to: Option<Timestamp>,
+    },
+    /// Count the events of each type
+    Count,
+}
+
+#[derive(Subcommand)]
+enum Explained {
+    /// Every sandbox that has had this id, in --tenant
+    Sandbox { id: SandboxId },
+    /// A worker, its machine, and the sandboxes that crashed on it
+    Worker { id: WorkerId },
+    /// A decision, by its id or by its event's index
+    Decision { id: String },
+}
+
+pub async fn run(global: &Global, Options { file, command }: Options) -> anyhow::Result<()> {
+    let is_live = file.is_none();
+    let (source, stdout) = (Source { global, file }, || BufWriter::new(std::io::stdout()));
+    match command {
+        AuditCommand::Verify { head } => {
+            output::one(global, &source.feed(Verifier::new(head)).await?.finish()?)?
+        }
+        AuditCommand::Export { trace: false, .. } => source.feed(Exporter::new(stdout())).await?.finish()?,
+        AuditCommand::Export { pool, .. } => {
+            source.feed(TraceWriter::new(stdout(), pool)?).await?.finish()?
+        }
+        AuditCommand::State { at } => {
+            operator::show_state(global, &source.feed(Rewinder::new(at)).await?.finish()?, true)?
+        }
+        AuditCommand::Explain(explained) => {
+            let steps = source.feed(Explainer::new(subject(global, explained)?)).await?.finish()?;
+            if global.json { output::json(&json!({"steps": steps})) } else { output::rows(&steps) }?;
+        }
+        AuditCommand::Usage { from, to } => {
+            let period = from.unwrap_or_default()..to.unwrap_or(Timestamp::MAX);
+            ensure!(!period.is_empty(), "--from is not before --to: swap them");
+            let mut sums =
+                source.feed(UsageMeter::new(period)).await?.finish(is_live.then(|| SystemClock.now()));
+            sums.retain(|sum| global.tenant.as_ref().is_none_or(|tenant| *tenant == sum.tenant));
+            if global.json { output::json(&json!({"tenants": sums})) } else { output::rows(&sums) }?;
+        }
+        AuditCommand::Count => {
+            let counts = source.feed(Counter::default()).await?;
+            let rows = counts.0.iter().map(|(kind, count)| vec![(*kind).to_owned(), count.to_string()]);
+            if global.json { output::json(&counts) } else { output::table(rows) }?;
+        }
+    }
+    Ok(())
+}
+
+fn subject(global: &Global, explained: Explained) -> anyhow::Result<Subject> {
+    Ok(match explained {
+        Explained::Sandbox { id } => {
+            Subject::Sandbox(SandboxKey { tenant: global.tenant.clone().unwrap_or_default(), id })
+        }
+        Explained::Worker { id } => Subject::Worker(id),
+        Explained::Decision { id } => {
+            let (log, index) =
+                id.trim().split_once('-').map_or((None, id.trim()), |(log, index)| (Some(log), index));
+            let parts = log.map(str::parse).transpose().ok().zip(index.parse().ok());
+            let (log, index) = parts.with_context(|| {
+                format!("{} is not a decision's id: write LOG-INDEX, or the index", excerpt(&id))
+            })?;
+            Subject::Decision(log, index)
+        }
+    })
+}
+
+impl Shown for Verdict {
+    const COLUMNS: &[&str] = &["verified", "trimmed", "earlier head", "last event", "head"];
+
+    fn row(&self) -> Vec<String> {
+        let trimmed =
+            format!("up to event {}, and that part is taken on trust from a snapshot", self.trimmed_through);
+        vec![
+            format!("{} events in {} frames", self.events, self.frames),
+            or_empty((self.trimmed_through > 0).then_some(trimmed)),
+            or_empty(self.earlier_head_index.map(|index| format!("found, at event {index}"))),
+            format!("{}, at {}", self.index, self.at),
+            self.head.to_string(),
+        ]
+    }
+}
+
+impl Shown for Step {
+    const COLUMNS: &[&str] = &["index", "at", "event", "who", "what"];
+
+    fn row(&self) -> Vec<String> {
+        let Self { event, who, cause } = self;
+        let cause = cause.as_ref().map(|cause| {
+            format!(" (after event {}: {}, by {})", cause.event.index, cause.event.kind, cause.who)
+        });
+        vec![
+            event.index.to_string(),
+            format!("{:?}", event.at),
+            event.kind.clone(),
+            who.clone(),
+            events::details(event) + &or_empty(cause),
+        ]
+    }
+}
+
+impl Shown for TenantUsage {
+    const COLUMNS: &[&str] = &["tenant", "sandboxes", "sandbox_hours", "cpu_hours", "memory_gib_hours"];
+
+    fn row(&self) -> Vec<String> {
+        let hours =
+            [self.sandbox_hours, self.cpu_hours, self.memory_gib_hours].map(|hours| format!("{hours:.3}"));
+        [self.tenant.to_string(), self.sandboxes.to_string()].into_iter().chain(hours).collect()
+    }
+}

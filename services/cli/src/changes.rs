@@ -1,0 +1,60 @@
+//! Settings that are read as a whole, and changed by `KEY=VALUE`.
+
+use anyhow::Context;
+use clap::Args;
+use hyper::Method;
+use sandfleet_events::excerpt;
+use serde_json::{Map, Value};
+
+use crate::arguments::Global;
+use crate::client::{Call, Client};
+use crate::output;
+
+#[derive(Args)]
+pub struct Changes {
+    /// A key is as `get` shows it. With no value, a limit is removed
+    #[arg(required = true, value_name = "KEY=VALUE")]
+    changes: Vec<String>,
+    /// Act only if this is the present modify_index
+    #[arg(long, value_name = "INDEX")]
+    cas: Option<u64>,
+}
+
+impl Changes {
+    pub async fn send(self, global: &Global, client: &Client, path: &str) -> anyhow::Result<()> {
+        let mut fields = Value::Object(Map::new());
+        for change in &self.changes {
+            let (key, text) = change
+                .split_once('=')
+                .with_context(|| format!("{} has no value: write KEY=VALUE", excerpt(change)))?;
+            let slot = key.trim().split('.').try_fold(&mut fields, |outer, name| {
+                (outer.is_null() || outer.is_object()).then(|| &mut outer[name])
+            });
+            *slot.with_context(|| format!("{} is set twice", excerpt(key)))? = match (key.trim(), text.trim())
+            {
+                (_, "") => Value::Null,
+                ("pools", text) if !text.starts_with('[') && text != "null" => {
+                    text.split(',').map(str::trim).collect()
+                }
+                (_, text) => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
+            };
+        }
+        show(global, client, Call::new(Method::PUT, path).with("cas", self.cas).json(&fields)).await
+    }
+}
+
+/// Each key is shown as `set` takes it.
+pub async fn show(global: &Global, client: &Client, call: Call) -> anyhow::Result<()> {
+    let fields: Map<String, Value> = client.call(&call).await?;
+    Ok(if global.json { output::json(&fields) } else { output::table(rows("", &fields)) }?)
+}
+
+pub fn rows(prefix: &str, fields: &Map<String, Value>) -> Vec<Vec<String>> {
+    let row = |(name, value): (&String, &Value)| match value {
+        Value::Object(inner) => rows(&format!("{prefix}{name}."), inner),
+        Value::String(text) => vec![vec![format!("{prefix}{name}"), text.clone()]],
+        Value::Null => vec![vec![format!("{prefix}{name}"), "no limit".to_owned()]],
+        value => vec![vec![format!("{prefix}{name}"), value.to_string()]],
+    };
+    fields.iter().flat_map(row).collect()
+}

@@ -1,0 +1,118 @@
+//! A cluster's secrets, and its certificate authority. They are made once, and kept in `authority.json`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose,
+    date_time_ymd,
+};
+use sandfleet_actors::{Clock, SystemClock};
+use sandfleet_agent::create_private;
+use sandfleet_server::Issuer;
+use serde::{Deserialize, Serialize};
+
+use super::hosts::Host;
+use crate::private_file::{new_secret, write_private};
+
+const FILE_NAME: &str = "authority.json";
+const DAY: Duration = Duration::from_hours(24);
+const AUTHORITY_DAYS: u32 = 3650;
+/// Some clients refuse a longer one.
+const HOST_DAYS: u32 = 730;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Secrets {
+    pub admin_token: String,
+    pub nats_password: String,
+    pub nats_system_password: String,
+    pub route_password: String,
+    pub issuer_seed: String,
+    pub issuer_key: String,
+    pub certificate: String,
+    key: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// It is also a client, of the other nodes.
+    Nats,
+    Server,
+}
+
+impl Purpose {
+    pub fn name(self) -> &'static str {
+        if self == Self::Nats { "nats" } else { "server" }
+    }
+}
+
+pub(super) struct Authority {
+    pub secrets: Secrets,
+    signer: rcgen::Issuer<'static, KeyPair>,
+}
+
+/// It starts a day early, for clocks that are behind.
+fn valid_for(days: u32, name: &str, mut params: CertificateParams) -> CertificateParams {
+    let now = date_time_ymd(1970, 1, 1) + Duration::from_secs(SystemClock.now().as_millis() / 1000);
+    (params.not_before, params.not_after) = (now - DAY, now + DAY * days);
+    params.distinguished_name.push(DnType::CommonName, name);
+    params
+}
+
+fn own_params() -> CertificateParams {
+    let mut params = valid_for(AUTHORITY_DAYS, "sandfleet authority", CertificateParams::default());
+    (params.is_ca, params.key_usages) =
+        (IsCa::Ca(BasicConstraints::Constrained(0)), vec![KeyUsagePurpose::KeyCertSign]);
+    params
+}
+
+impl Authority {
+    pub fn open(folder: &Path) -> anyhow::Result<Self> {
+        let path = folder.join(FILE_NAME);
+        if !path.exists() {
+            let is_empty = folder.read_dir().map_or(true, |mut entries| entries.next().is_none());
+            ensure!(
+                is_empty,
+                "{} has other files, and no {FILE_NAME}: name a new folder, or put that file back",
+                folder.display()
+            );
+            create_private(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+            write_private(&path, &serde_json::to_string_pretty(&new_secrets()?)?)?;
+        }
+        let bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let damaged = || format!("{} is damaged: restore it from a copy", path.display());
+        let secrets: Secrets = serde_json::from_slice(&bytes).ok().with_context(damaged)?;
+        Ok(Self {
+            signer: rcgen::Issuer::new(own_params(), KeyPair::from_pem(&secrets.key).with_context(damaged)?),
+            secrets,
+        })
+    }
+
+    /// The certificate and its key, in PEM.
+    pub fn certify(&self, host: &Host, purpose: Purpose) -> anyhow::Result<(String, String)> {
+        let mut params = valid_for(HOST_DAYS, purpose.name(), CertificateParams::new([host.name.clone()])?);
+        (params.use_authority_key_identifier_extension, params.key_usages) =
+            (true, vec![KeyUsagePurpose::DigitalSignature]);
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params
+            .extended_key_usages
+            .extend((purpose == Purpose::Nats).then_some(ExtendedKeyUsagePurpose::ClientAuth));
+        let key = KeyPair::generate()?;
+        Ok((params.signed_by(&key, &self.signer)?.pem(), key.serialize_pem()))
+    }
+}
+
+fn new_secrets() -> anyhow::Result<Secrets> {
+    let (key, issuer) = (KeyPair::generate()?, Issuer::from_random(rand::random()));
+    Ok(Secrets {
+        admin_token: new_secret(),
+        nats_password: new_secret(),
+        nats_system_password: new_secret(),
+        route_password: new_secret(),
+        issuer_seed: issuer.seed(),
+        issuer_key: issuer.public_key(),
+        certificate: own_params().self_signed(&key)?.pem(),
+        key: key.serialize_pem(),
+    })
+}

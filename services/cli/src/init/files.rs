@@ -1,0 +1,100 @@
+//! The text of each file that `init` writes. Paths in them are relative, so that a folder can be moved.
+
+use std::path::Path;
+
+use sandfleet_events::RegionId;
+
+use super::authority::{Purpose, Secrets};
+use super::hosts::Host;
+
+pub const ACCOUNTS: &str = include_str!("../../../../deploy/nats-accounts.conf");
+const SCRIPT: &str = "#!/bin/sh\nset -eu\ncd \"$(dirname \"$0\")\"\n";
+const TLS: &str = "cert_file: cert.pem, key_file: key.pem, ca_file: ca.pem, timeout: 5";
+
+pub(super) struct Cluster<'a> {
+    pub nodes: Vec<Host>,
+    pub servers: Vec<Host>,
+    pub region: RegionId,
+    pub secrets: &'a Secrets,
+}
+
+fn urls(start: &str, hosts: &[Host]) -> String {
+    hosts.iter().map(|host| format!("{start}{host}")).collect::<Vec<_>>().join(",")
+}
+
+fn exports(variables: &[(&str, &str)]) -> String {
+    variables
+        .iter()
+        .map(|(name, value)| format!("export SANDFLEET_{name}='{}'\n", value.replace('\'', r"'\''")))
+        .collect()
+}
+
+impl Cluster<'_> {
+    pub fn node_files(&self, node: &Host) -> anyhow::Result<Vec<(&'static str, String)>> {
+        let (name, listen) = (node.label(Purpose::Nats.name()), node.listen());
+        let tags =
+            node.zone.as_ref().map(|zone| format!("server_tags: [\"zone:{zone}\"]\n")).unwrap_or_default();
+        let mut config = format!(
+            "server_name: \"{name}\"\n{tags}listen: \"{listen}\"\nclient_advertise: \"{node}\"\ntls {{ {TLS} }}\n\n\
+             jetstream {{\n  store_dir: data\n  \
+             # By default NATS acknowledges a write before it is on disk, and a power cut can lose it.\n  \
+             sync_interval: always\n}}\n\ninclude nats-accounts.conf\n"
+        );
+        if self.nodes.len() > 1 {
+            let (route, password) = (node.route()?, &self.secrets.route_password);
+            let others = self
+                .nodes
+                .iter()
+                .map(|other| Ok(format!("    \"nats://route:{password}@{}\"\n", other.route()?)));
+            config += &format!(
+                "\ncluster {{\n  name: \"sandfleet-{}\"\n  listen: \"{}\"\n  advertise: \"{route}\"\n  tls {{ {TLS} }}\n  \
+                 authorization {{ user: route, password: \"{password}\" }}\n  routes: [\n{}  ]\n}}\n",
+                self.region,
+                route.listen(),
+                others.collect::<anyhow::Result<String>>()?
+            );
+        }
+        let Secrets { nats_password, nats_system_password, issuer_key, .. } = self.secrets;
+        let accounts = [
+            ("PASSWORD", nats_password),
+            ("SYSTEM_PASSWORD", nats_system_password),
+            ("ISSUER_KEY", issuer_key),
+        ]
+        .iter()
+        .fold(ACCOUNTS.to_owned(), |text, (name, value)| {
+            text.replace(&format!("$SANDFLEET_NATS_{name}"), &format!("\"{value}\""))
+        });
+        let start =
+            format!("{SCRIPT}exec \"${{SANDFLEET_NATS_SERVER:-nats-server}}\" --config nats.conf \"$@\"");
+        Ok(vec![("nats.conf", config), ("nats-accounts.conf", accounts), ("start", start)])
+    }
+
+    pub fn server_files(&self, server: &Host) -> Vec<(&'static str, String)> {
+        let Secrets { admin_token, nats_password, nats_system_password, issuer_seed, .. } = self.secrets;
+        let variables = exports(&[
+            ("REGION", self.region.as_str()),
+            ("CA_FILE", "ca.pem"),
+            ("NATS", &urls(&format!("tls://sandfleet:{nats_password}@"), &self.nodes)),
+            ("NATS_SYSTEM", &urls(&format!("tls://system:{nats_system_password}@"), &self.nodes)),
+            ("NATS_ISSUER", issuer_seed),
+            ("ADMIN_TOKEN", admin_token),
+        ]);
+        let start = format!(
+            "{SCRIPT}. ./server.env\nexec sandfleet server --name {} --listen '{}' --tls-cert cert.pem --tls-key key.pem \"$@\"",
+            server.label(Purpose::Server.name()),
+            server.listen()
+        );
+        vec![("server.env", variables), ("start", start)]
+    }
+
+    pub fn client_files(&self, folder: &Path) -> [(&'static str, String); 2] {
+        let authority = folder.join("ca.pem");
+        let common = exports(&[("REGION", self.region.as_str()), ("CA_FILE", &authority.to_string_lossy())]);
+        let admin =
+            exports(&[("URL", &urls("https://", &self.servers)), ("TOKEN", &self.secrets.admin_token)]);
+        [
+            ("admin.env", common.clone() + &admin),
+            ("worker.env", common + &exports(&[("NATS", &urls("tls://", &self.nodes))])),
+        ]
+    }
+}

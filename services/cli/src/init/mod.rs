@@ -1,0 +1,111 @@
+//! `sandfleet init`: a folder for each NATS node and each server, with all that it needs to start.
+
+mod authority;
+mod files;
+mod hosts;
+
+use std::collections::HashSet;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use sandfleet_agent::create_private;
+use serde_json::json;
+
+use crate::arguments::Global;
+use crate::output;
+use crate::private_file::write_private;
+use authority::{Authority, Purpose};
+pub use files::ACCOUNTS;
+use files::Cluster;
+use hosts::Host;
+
+const NATS_PORT: u16 = 4222;
+const SERVER_PORT: u16 = 7420;
+
+#[derive(Args)]
+#[command(after_help = "With no --node, all of it runs on this machine, to rehearse on.\n\
+                        Run it again on the same folder to add or replace hosts, or to renew certificates: the secrets stay.\n\
+                        Example: sandfleet init --node 10.0.0.1@a --node 10.0.0.2@b --node 10.0.0.3@c")]
+pub struct Options {
+    /// Where to write
+    #[arg(default_value = "sandfleet-cluster", value_name = "DIR")]
+    folder: PathBuf,
+    /// A NATS node. Give one, or three or more. Its routes use the port 2,000 higher [default port: 4222]
+    #[arg(long, value_name = "HOST[:PORT][@ZONE]", value_delimiter = ',')]
+    node: Vec<String>,
+    /// A sandfleet server [default: one on each of the first two nodes, on port 7420]
+    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
+    server: Vec<String>,
+}
+
+fn read_hosts(Options { node, server, .. }: &Options) -> anyhow::Result<(Vec<Host>, Vec<Host>)> {
+    let read = |texts: &[String], port| {
+        texts.iter().map(|text| Host::parse(text, port)).collect::<anyhow::Result<Vec<_>>>()
+    };
+    let local = (NATS_PORT..NATS_PORT + 3).map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>();
+    let (nodes, mut servers) =
+        (read(if node.is_empty() { &local } else { node }, NATS_PORT)?, read(server, SERVER_PORT)?);
+    ensure!(nodes.len() != 2, "two NATS nodes stop when either does: give one, or three or more");
+    ensure!(
+        servers.iter().all(|server| server.zone.is_none()),
+        "only NATS nodes have zones: leave @ZONE out of --server"
+    );
+    for node in nodes.iter().take(2).filter(|_| server.is_empty()) {
+        let port = SERVER_PORT + servers.iter().filter(|server| server.name == node.name).count() as u16;
+        servers.push(Host { name: node.name.clone(), port, zone: None });
+    }
+    let routes = nodes.iter().map(Host::route).collect::<anyhow::Result<Vec<_>>>()?;
+    let mut addresses = HashSet::new();
+    for host in nodes.iter().chain(&routes).chain(&servers) {
+        ensure!(addresses.insert(host.to_string()), "{host} would be used twice: choose another port");
+    }
+    Ok((nodes, servers))
+}
+
+pub fn run(global: &Global, options: Options) -> anyhow::Result<()> {
+    let ((nodes, servers), root) = (read_hosts(&options)?, std::path::absolute(&options.folder)?);
+    let authority = Authority::open(&root)?;
+    let cluster = Cluster {
+        nodes,
+        servers,
+        region: global.region.clone().unwrap_or_default(),
+        secrets: &authority.secrets,
+    };
+    let write_folder = |host: &Host, purpose: Purpose, files: Vec<(&str, String)>| {
+        let folder = root.join(host.label(purpose.name()));
+        let (certificate, key) = authority.certify(host, purpose)?;
+        let own =
+            [("cert.pem", certificate), ("key.pem", key), ("ca.pem", authority.secrets.certificate.clone())];
+        write_all(&folder, files.into_iter().chain(own))?;
+        std::fs::set_permissions(folder.join("start"), PermissionsExt::from_mode(0o700))?;
+        anyhow::Ok(folder)
+    };
+    let nodes = cluster.nodes.iter().map(|node| write_folder(node, Purpose::Nats, cluster.node_files(node)?));
+    let servers = cluster
+        .servers
+        .iter()
+        .map(|server| write_folder(server, Purpose::Server, cluster.server_files(server)));
+    let folders = nodes.chain(servers).collect::<anyhow::Result<Vec<_>>>()?;
+    write_all(
+        &root,
+        cluster.client_files(&root).into_iter().chain([("ca.pem", authority.secrets.certificate.clone())]),
+    )?;
+    if global.json {
+        return Ok(output::json(&json!({"folders": folders, "admin_env": root.join("admin.env")}))?);
+    }
+    output::line("Copy each folder to its host, and there run:")?;
+    folders.iter().try_for_each(|folder| output::line(format_args!("    {}/start", folder.display())))?;
+    Ok(output::line(format_args!(
+        "Then:\n    . {0}/admin.env\n    sandfleet operator autopilot health\n\
+         A worker needs ca.pem, the variables of worker.env, and a join token from `sandfleet token create --role join`.\n\
+         {0}/authority.json can make certificates, and holds every secret: keep it off the hosts.",
+        root.display()
+    ))?)
+}
+
+fn write_all<'a>(folder: &Path, mut files: impl Iterator<Item = (&'a str, String)>) -> anyhow::Result<()> {
+    create_private(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    files.try_for_each(|(name, text)| write_private(&folder.join(name), &text))
+}

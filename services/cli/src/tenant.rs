@@ -1,0 +1,61 @@
+//! `sandfleet tenant`
+
+use clap::Subcommand;
+use sandfleet_events::{Tenant, TenantId};
+
+use crate::arguments::Global;
+use crate::changes::{Changes, show};
+use crate::client::Call;
+use crate::output::{self, Shown};
+
+#[derive(Subcommand)]
+pub enum TenantCommand {
+    /// List tenants, with what they use of their quotas
+    #[command(visible_alias = "ls")]
+    List,
+    /// Show a tenant's limits and usage
+    Get { name: TenantId },
+    /// Change some of a tenant's limits, and create it if it is new
+    #[command(
+        after_help = "Example: sandfleet tenant set acme max_sandboxes=100 max_priority=60 pools=default,ci"
+    )]
+    Set {
+        name: TenantId,
+        #[command(flatten)]
+        changes: Changes,
+    },
+    /// Delete a tenant that has no tokens
+    Delete { name: TenantId },
+}
+
+pub async fn run(global: &Global, command: TenantCommand) -> anyhow::Result<()> {
+    let (client, path) = (global.client()?, |name| format!("tenants/{name}"));
+    match command {
+        TenantCommand::List => Ok(output::list::<Tenant>(global, &client.all(&Call::get("tenants")).await?)?),
+        TenantCommand::Get { name } => show(global, &client, Call::get(path(name))).await,
+        TenantCommand::Set { name, changes } => changes.send(global, &client, &path(name)).await,
+        TenantCommand::Delete { name } => show(global, &client, Call::delete(path(name))).await,
+    }
+}
+
+impl Shown for Tenant {
+    const COLUMNS: &[&str] = &["id", "sandboxes", "cpu_millis", "memory_mib", "max_priority", "pools"];
+
+    fn row(&self) -> Vec<String> {
+        let (limits, share) = (&self.limits.settings, |used: u64, most: Option<u64>| {
+            most.map_or_else(|| used.to_string(), |most| format!("{used}/{most}"))
+        });
+        let pools = limits
+            .pools
+            .as_ref()
+            .map(|pools| pools.iter().map(|pool| pool.as_str()).collect::<Vec<_>>().join(","));
+        vec![
+            self.id.to_string(),
+            share(self.usage.sandboxes, limits.max_sandboxes),
+            share(self.usage.cpu_millis, limits.max_cpu_millis),
+            share(self.usage.memory_mib, limits.max_memory_mib),
+            limits.max_priority.to_string(),
+            pools.unwrap_or_else(|| "any".to_owned()),
+        ]
+    }
+}

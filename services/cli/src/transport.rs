@@ -1,0 +1,101 @@
+//! The way to one server. A token goes in the clear off loopback only if that is allowed.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use hyper::Uri;
+use hyper::body::Body;
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
+use sandfleet_bus::Security;
+use sandfleet_bus::internal::{crypto_provider, is_loopback};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub trait RequestBody: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static {}
+impl<B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static> RequestBody for B {}
+
+pub struct Endpoint {
+    /// Host and port.
+    pub address: String,
+    pub base_path: String,
+    tls: Option<(TlsConnector, ServerName<'static>)>,
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.address)
+    }
+}
+
+impl Endpoint {
+    pub fn new(url: &str, security: &Security) -> anyhow::Result<Self> {
+        const UNUSABLE: &str = "the server's URL is not usable: write https://HOST:PORT, or http://HOST:PORT";
+        let uri =
+            url.trim().parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        let uri = uri.context(UNUSABLE)?;
+        let (host, is_tls) = (uri.host().unwrap_or_default(), uri.scheme_str() == Some("https"));
+        ensure!(
+            is_tls || is_loopback(host) || security.allow_plaintext,
+            "the token would cross the network to {host} in the clear: write https://, or pass --allow-plaintext"
+        );
+        let name = || ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).context(UNUSABLE);
+        Ok(Self {
+            address: format!("{host}:{}", uri.port_u16().unwrap_or(if is_tls { 443 } else { 80 })),
+            base_path: uri.path().trim_end_matches('/').to_owned(),
+            tls: is_tls.then(|| anyhow::Ok((connector(security)?, name()?))).transpose()?,
+        })
+    }
+
+    pub async fn connect<B: RequestBody>(&self) -> anyhow::Result<SendRequest<B>> {
+        let connecting =
+            async { anyhow::Ok(timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.address)).await??) };
+        let socket = connecting.await.map_err(|error| {
+            anyhow!(
+                "cannot reach the server at {self} ({error}): check that it runs, or start `sandfleet dev`"
+            )
+        })?;
+        socket.set_nodelay(true)?;
+        let Some((connector, name)) = &self.tls else { return speak_http(socket).await };
+        let securing =
+            async { anyhow::Ok(timeout(CONNECT_TIMEOUT, connector.connect(name.clone(), socket)).await??) };
+        let socket = securing.await.map_err(|error| {
+            anyhow!(
+                "cannot use TLS with the server at {self} ({error}): check its certificate, and --ca-file"
+            )
+        })?;
+        speak_http(socket).await
+    }
+}
+
+async fn speak_http<B: RequestBody>(
+    io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> anyhow::Result<SendRequest<B>> {
+    let (connection, driver) = handshake(TokioIo::new(io)).await?;
+    tokio::spawn(driver);
+    Ok(connection)
+}
+
+fn connector(security: &Security) -> anyhow::Result<TlsConnector> {
+    let mut roots = RootCertStore::empty();
+    if let Some(path) = &security.ca_file {
+        let certificates = CertificateDer::pem_file_iter(path)
+            .with_context(|| format!("cannot read --ca-file {}", path.display()))?;
+        roots.add_parsable_certificates(certificates.map_while(Result::ok));
+        ensure!(!roots.is_empty(), "--ca-file {} holds no certificate in PEM form", path.display());
+    } else {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    }
+    let builder =
+        ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions()?;
+    Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
+}

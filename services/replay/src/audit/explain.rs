@@ -1,0 +1,281 @@
+//! The story of one sandbox, worker or decision: each step, who asked for it, and the event that caused it.
+
+use std::collections::{HashMap, VecDeque};
+
+use anyhow::{bail, ensure};
+use sandfleet_actors::{Image, seeded_token};
+use sandfleet_events::executor::Decision;
+use sandfleet_events::frame::Frame;
+use sandfleet_events::{
+    Event, FeedItem, OperatorChange, Owner, PoolChange, PoolId, Reason, RegionChange, SandboxChange,
+    SandboxEvent, SandboxKey, Timestamp, Token, TokenId, Uid, WorkerChange, WorkerId,
+};
+use serde::Serialize;
+
+use super::Reader;
+
+/// A longer story keeps its latest steps.
+const MAX_STEPS: usize = 10_000;
+/// How many events are remembered of each machine, and how many claims that may be preempting.
+const RECENT_OF_MACHINE: usize = 16;
+const RECENT_CLAIMS: usize = 16_384;
+
+pub enum Subject {
+    Sandbox(SandboxKey),
+    Worker(WorkerId),
+    /// The log, if the id names it, and the index of the event.
+    Decision(Option<Uid>, u64),
+}
+
+#[derive(Serialize)]
+pub struct Step {
+    #[serde(flatten)]
+    pub event: FeedItem,
+    pub who: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Box<Step>>,
+}
+
+#[derive(Clone)]
+struct Logged {
+    index: u64,
+    at: Timestamp,
+    event: Event,
+}
+
+pub struct Explainer {
+    subject: Subject,
+    steps: VecDeque<Step>,
+    log: Option<Uid>,
+    tokens: HashMap<TokenId, String>,
+    of_machine: HashMap<WorkerId, VecDeque<Logged>>,
+    /// The last change to each pool's settings, and the last claim that had to wait in it.
+    of_pool: HashMap<PoolId, [Option<Logged>; 2]>,
+    claims: VecDeque<(Uid, Logged)>,
+    /// The last change to the scheduler, if it paused placement.
+    pause: Option<Logged>,
+    /// Those that the decision names, once it has been met.
+    decided_machines: Vec<WorkerId>,
+}
+
+fn machines_in(event: &Event) -> &[WorkerId] {
+    match event {
+        Event::Worker(event) => std::slice::from_ref(&event.worker),
+        Event::Pool(event) => event.change.machines(),
+        _ => &[],
+    }
+}
+
+fn is_routine(event: &Event) -> bool {
+    matches!(event, Event::Worker(event) if matches!(event.change, WorkerChange::StopsSettled { .. }))
+}
+
+impl Explainer {
+    pub fn new(subject: Subject) -> Self {
+        let (steps, log, tokens, of_machine, of_pool, claims, pause, decided_machines) = Default::default();
+        Self { subject, steps, log, tokens, of_machine, of_pool, claims, pause, decided_machines }
+    }
+
+    pub fn finish(self) -> anyhow::Result<Vec<Step>> {
+        match self.subject {
+            _ if !self.steps.is_empty() => Ok(self.steps.into()),
+            Subject::Sandbox(key) => {
+                bail!("the log has no event of sandbox {key}: check the id and --tenant")
+            }
+            Subject::Worker(id) => bail!("the log has no event of worker {id}: check the id"),
+            Subject::Decision(_, index) => bail!("the log has no event {index}: check the id"),
+        }
+    }
+
+    fn note_token(&mut self, token: &Token) {
+        let name = token.name.as_ref().map(|name| format!(" {name:?}")).unwrap_or_default();
+        // An agent asks for nothing, and there is one for every machine that has ever been.
+        if token.worker.is_none() {
+            self.tokens.insert(token.id.clone(), format!("{} token {}{name}", token.role, token.id));
+        }
+    }
+
+    fn who(&self, event: &Event) -> String {
+        match event.asked_by() {
+            Some(id) if *id == TokenId::bus() => "a caller on the bus".to_owned(),
+            Some(id) => self.tokens.get(id).cloned().unwrap_or_else(|| format!("token {id}")),
+            None => decider(event).to_owned(),
+        }
+    }
+
+    fn step(&self, Logged { index, at, event }: &Logged, cause: Option<&Logged>) -> Step {
+        let cause = cause.map(|cause| Box::new(self.step(cause, None)));
+        Step { event: FeedItem::new(*index, *at, event), who: self.who(event), cause }
+    }
+
+    fn last_of(&self, machine: &WorkerId, kinds: &[&str]) -> Option<&Logged> {
+        self.of_machine.get(machine)?.iter().rev().find(|logged| kinds.contains(&logged.event.kind()))
+    }
+
+    fn cause_of(&self, event: &Event) -> Option<&Logged> {
+        let kinds: &[&str] = match event {
+            Event::Sandbox(event) => return self.cause_of_sandbox(event),
+            Event::Pool(event) if matches!(event.change, PoolChange::ScaledOut { .. }) => {
+                return self.of_pool.get(&event.pool)?.iter().flatten().max_by_key(|logged| logged.index);
+            }
+            _ => match event.kind() {
+                "WorkerRegistered" | "PoolMachineBooted" => &["PoolScaledOut"],
+                "WorkerLost" => &["WorkerNotReady"],
+                "WorkerEpochObserved" => &["WorkerEpochRaised"],
+                "WorkerRetired" | "PoolScaledIn" => &["WorkerCordoned", "WorkerDraining", "PoolScaledOut"],
+                "WorkerDeleted" => &["WorkerDeleting"],
+                _ => &[],
+            },
+        };
+        self.last_of(machines_in(event).first()?, kinds)
+    }
+
+    fn cause_of_sandbox(&self, event: &SandboxEvent) -> Option<&Logged> {
+        if let SandboxChange::Waiting { .. } = event.change {
+            return self.pause.as_ref();
+        }
+        let ending = event.change.ending()?;
+        let kinds: &[&str] = match ending.reason {
+            Reason::Preempted => {
+                let by: Uid = ending.message.as_ref()?.rsplit(' ').next()?.parse().ok()?;
+                return self.claims.iter().rev().find(|(uid, _)| *uid == by).map(|(_, claim)| claim);
+            }
+            Reason::WorkerRestarted => &["WorkerEpochRaised", "WorkerDeleting"],
+            Reason::WorkerLost => &["WorkerLost"],
+            Reason::WorkerDeleted => &["WorkerDeleting"],
+            Reason::Drained => &["WorkerDraining"],
+            _ => &[],
+        };
+        self.last_of(event.worker.as_ref()?, kinds)
+    }
+
+    fn is_part_of_story(&mut self, Logged { index, at, event }: &Logged) -> anyhow::Result<bool> {
+        let is_restore = matches!(event, Event::Operator(event) if matches!(event.change, OperatorChange::Restored { .. }));
+        Ok(match (&self.subject, event) {
+            _ if is_restore && !self.steps.is_empty() => true,
+            (Subject::Sandbox(key), Event::Sandbox(event)) => {
+                event.sandbox == key.id && event.tenant == key.tenant
+            }
+            (Subject::Sandbox(key), Event::Region(RegionChange::ClaimRefused { tenant, sandbox, .. })) => {
+                *tenant == key.tenant && sandbox.as_ref() == Some(&key.id)
+            }
+            (Subject::Worker(id), Event::Sandbox(event)) => {
+                event.worker.as_ref() == Some(id) && matches!(event.change, SandboxChange::Crashed(_))
+            }
+            (Subject::Worker(id), Event::Operator(event)) => {
+                matches!(&event.change, OperatorChange::TokenCreated { token, .. } if token.worker.as_ref() == Some(id))
+            }
+            (Subject::Worker(id), _) => machines_in(event).contains(id),
+            (&Subject::Decision(log, wanted), _) if wanted == *index => {
+                let own = self.log.unwrap_or(Uid(0));
+                ensure!(
+                    log.is_none_or(|log| log == own),
+                    "that decision is of another log than this one, {own}"
+                );
+                ensure!(
+                    Decision::of(own, *index, *at, event).is_some(),
+                    "event {index} is a {}, and no decision",
+                    event.kind()
+                );
+                self.decided_machines = machines_in(event).to_vec();
+                let earlier =
+                    self.decided_machines.iter().filter_map(|machine| self.of_machine.get(machine)).flatten();
+                self.steps = earlier.map(|logged| self.step(logged, None)).collect();
+                true
+            }
+            _ => machines_in(event).iter().any(|machine| self.decided_machines.contains(machine)),
+        })
+    }
+
+    fn remember(&mut self, logged: Logged) {
+        for machine in machines_in(&logged.event) {
+            let recent = self.of_machine.entry(machine.clone()).or_default();
+            recent.drain(..recent.len().saturating_sub(RECENT_OF_MACHINE - 1));
+            recent.push_back(logged.clone());
+            if matches!(logged.event.kind(), "WorkerDeleted" | "PoolMachineGone") {
+                self.of_machine.remove(machine);
+            }
+        }
+        match &logged.event {
+            Event::Region(RegionChange::LeaderElected { log, .. }) => self.log = Some(*log),
+            Event::Region(RegionChange::TokenSeeded { digest }) => {
+                self.note_token(&seeded_token(*digest, logged.at))
+            }
+            Event::Operator(event) => match &event.change {
+                OperatorChange::TokenCreated { token, .. } => self.note_token(token),
+                OperatorChange::SchedulerConfigured { settings } => {
+                    self.pause = settings.pause_placement.then_some(logged)
+                }
+                _ => {}
+            },
+            Event::Pool(event)
+                if matches!(event.change, PoolChange::Configured { .. } | PoolChange::RollStarted {}) =>
+            {
+                self.of_pool.entry(event.pool.clone()).or_default()[0] = Some(logged.clone());
+            }
+            Event::Sandbox(SandboxEvent { pool, change: SandboxChange::Waiting { .. }, .. }) => {
+                self.of_pool.entry(pool.clone()).or_default()[1] = Some(logged.clone());
+            }
+            Event::Sandbox(SandboxEvent { uid, change: SandboxChange::Claimed { .. }, .. }) => {
+                self.claims.drain(..self.claims.len().saturating_sub(RECENT_CLAIMS - 1));
+                self.claims.push_back((*uid, logged));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Who is behind an event that no token asked for.
+fn decider(event: &Event) -> &'static str {
+    const AGENT: &str = "its agent";
+    const PLANNER: &str = "the planner";
+    const SERVER: &str = "the server";
+    match event {
+        Event::Pool(event) if !matches!(event.change, PoolChange::Configured { .. }) => PLANNER,
+        Event::Worker(event) => match event.change {
+            WorkerChange::Cordoned { by: Owner::Planner, .. }
+            | WorkerChange::Uncordoned { by: Owner::Planner, .. }
+            | WorkerChange::Tombstoned {} => PLANNER,
+            WorkerChange::Registered { .. }
+            | WorkerChange::Described { .. }
+            | WorkerChange::Ready {}
+            | WorkerChange::EpochRaised { .. } => AGENT,
+            _ => SERVER,
+        },
+        Event::Sandbox(event) => match (&event.change, event.change.ending().map(|ending| ending.reason)) {
+            (SandboxChange::Waiting { .. } | SandboxChange::Bound { .. }, _)
+            | (_, Some(Reason::Preempted | Reason::NoCapacity)) => PLANNER,
+            (
+                SandboxChange::Started { .. }
+                | SandboxChange::LeaseConfirmed { .. }
+                | SandboxChange::Requeued { .. },
+                _,
+            )
+            | (_, Some(Reason::Exited | Reason::OutOfMemory | Reason::StartFailed)) => AGENT,
+            _ => SERVER,
+        },
+        _ => SERVER,
+    }
+}
+
+impl Reader for Explainer {
+    fn begin(&mut self, base: Image) -> anyhow::Result<()> {
+        let state = base.show();
+        state.tokens.iter().for_each(|token| self.note_token(token));
+        self.log = state.log;
+        Ok(())
+    }
+
+    fn take(&mut self, frame: Frame, _: &[u8]) -> anyhow::Result<()> {
+        for (index, event) in (frame.first_index..).zip(frame.events).filter(|(_, event)| !is_routine(event))
+        {
+            let logged = Logged { index, at: frame.at, event };
+            if self.is_part_of_story(&logged)? {
+                self.steps.drain(..self.steps.len().saturating_sub(MAX_STEPS - 1));
+                self.steps.push_back(self.step(&logged, self.cause_of(&logged.event)));
+            }
+            self.remember(logged);
+        }
+        Ok(())
+    }
+}

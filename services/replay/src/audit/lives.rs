@@ -1,0 +1,216 @@
+//! Each sandbox's life, from its claim to its end: summed for each tenant, or written as a trace.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::Write;
+use std::ops::Range;
+use std::sync::Arc;
+
+use sandfleet_actors::{Image, Leases, Staged};
+use sandfleet_events::frame::Frame;
+use sandfleet_events::{
+    Event, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent, SandboxSpec, TenantId, Timestamp, Uid,
+};
+use serde::Serialize;
+
+use super::Reader;
+use crate::trace::COLUMNS;
+
+struct Life {
+    tenant: TenantId,
+    spec: Arc<SandboxSpec>,
+    claimed_at: Timestamp,
+    /// From its binding to the deadline of its first lease.
+    first_lease: Option<Range<Timestamp>>,
+    /// Its deadline, until it has really ended.
+    ends_at: Timestamp,
+    reason: Option<Reason>,
+}
+
+#[derive(Default)]
+struct Lives {
+    open: HashMap<Uid, Life>,
+    staged: Staged,
+    /// The time of the last frame.
+    now: Timestamp,
+}
+
+impl Lives {
+    /// What a snapshot or a restore brings in counts from then. What a restore drops finishes its lease.
+    fn adopt(&mut self, image: &Image) -> Vec<Life> {
+        let (mut before, state) = (std::mem::take(&mut self.open), image.show());
+        for sandbox in state.sandboxes {
+            let (tenant, spec, ends_at) = (sandbox.tenant, sandbox.spec, sandbox.status.deadline);
+            let first_lease = ends_at.map(|deadline| state.at..deadline);
+            let new = Life {
+                tenant,
+                spec,
+                claimed_at: state.at,
+                first_lease,
+                ends_at: ends_at.unwrap_or_default(),
+                reason: None,
+            };
+            self.open.insert(sandbox.uid, before.remove(&sandbox.uid).unwrap_or(new));
+        }
+        self.now = self.now.max(state.at);
+        before.into_values().collect()
+    }
+
+    /// Gives those that have ended.
+    fn follow(&mut self, frame: Frame) -> anyhow::Result<Vec<Life>> {
+        let mut ended = Vec::new();
+        for event in frame.events {
+            if let Some(image) = self.staged.take(&event)? {
+                ended.extend(self.adopt(&image));
+            } else if let Event::Sandbox(event) = event {
+                ended.extend(self.follow_sandbox(event));
+            }
+        }
+        self.now = frame.at;
+        Ok(ended)
+    }
+
+    fn follow_sandbox(&mut self, SandboxEvent { uid, tenant, change, .. }: SandboxEvent) -> Option<Life> {
+        match (change, self.open.get_mut(&uid)) {
+            (SandboxChange::Claimed { created_at: claimed_at, spec, .. }, _) => {
+                self.open.insert(
+                    uid,
+                    Life { tenant, spec, claimed_at, first_lease: None, ends_at: claimed_at, reason: None },
+                );
+            }
+            (SandboxChange::Bound { bound_at, deadline, .. }, Some(life)) => {
+                (life.first_lease, life.ends_at) = (Some(bound_at..deadline), deadline);
+            }
+            (SandboxChange::Requeued { .. }, Some(life)) => life.first_lease = None,
+            (
+                SandboxChange::Started { deadline: Some(deadline), .. }
+                | SandboxChange::Renewed { deadline }
+                | SandboxChange::Paused { deadline }
+                | SandboxChange::Resumed { deadline }
+                | SandboxChange::LeaseAdopted { deadline, .. },
+                Some(life),
+            ) => life.ends_at = deadline,
+            (SandboxChange::Crashed(ending) | SandboxChange::Ended(ending), Some(life)) => {
+                // With no leader, its agent ends it at the deadline, and the log hears later.
+                (life.ends_at, life.reason) = (life.ends_at.min(ending.ended_at), Some(ending.reason));
+                return self.open.remove(&uid);
+            }
+            _ => {}
+        }
+        None
+    }
+}
+
+#[derive(Default, Serialize)]
+pub struct TenantUsage {
+    pub tenant: TenantId,
+    pub sandboxes: u64,
+    pub sandbox_hours: f64,
+    pub cpu_hours: f64,
+    pub memory_gib_hours: f64,
+}
+
+/// Sums the room that sandboxes held within a period, paused or not.
+pub struct UsageMeter {
+    period: Range<Timestamp>,
+    lives: Lives,
+    sums: BTreeMap<TenantId, TenantUsage>,
+}
+
+impl UsageMeter {
+    pub fn new(period: Range<Timestamp>) -> Self {
+        Self { period, lives: Lives::default(), sums: BTreeMap::new() }
+    }
+
+    fn add(&mut self, Life { tenant, spec, first_lease, ends_at, .. }: Life) {
+        let Some(lease) =
+            first_lease.filter(|lease| lease.start < self.period.end && ends_at >= self.period.start)
+        else {
+            return;
+        };
+        let hours =
+            ends_at.min(self.period.end).since(lease.start.max(self.period.start)).as_secs_f64() / 3600.0;
+        let sum =
+            self.sums.entry(tenant.clone()).or_insert_with(|| TenantUsage { tenant, ..Default::default() });
+        sum.sandboxes += 1;
+        sum.sandbox_hours += hours;
+        sum.cpu_hours += hours * f64::from(spec.cpu_millis) / 1000.0;
+        sum.memory_gib_hours += hours * f64::from(spec.memory_mib) / 1024.0;
+    }
+
+    /// A live sandbox counts up to `now`, or with none to the log's last frame.
+    pub fn finish(mut self, now: Option<Timestamp>) -> Vec<TenantUsage> {
+        let end = now.unwrap_or(self.lives.now);
+        for life in std::mem::take(&mut self.lives.open).into_values() {
+            self.add(Life { ends_at: life.ends_at.min(end), ..life });
+        }
+        self.sums.into_values().collect()
+    }
+}
+
+impl Reader for UsageMeter {
+    fn begin(&mut self, base: Image) -> anyhow::Result<()> {
+        self.lives.adopt(&base);
+        Ok(())
+    }
+
+    fn take(&mut self, frame: Frame, _: &[u8]) -> anyhow::Result<()> {
+        self.lives.follow(frame)?.into_iter().for_each(|life| self.add(life));
+        Ok(())
+    }
+}
+
+/// Rows come in the order in which sandboxes ended, which `simulate` does not mind.
+pub struct TraceWriter<W> {
+    sink: W,
+    pool: Option<PoolId>,
+    lives: Lives,
+}
+
+impl<W: Write> TraceWriter<W> {
+    pub fn new(mut sink: W, pool: Option<PoolId>) -> std::io::Result<Self> {
+        writeln!(sink, "{}", COLUMNS.join(","))?;
+        Ok(Self { sink, pool, lives: Lives::default() })
+    }
+
+    /// A claim that found no room was demand too, and is taken to want its whole lease. One that was withdrawn was not.
+    fn write(
+        &mut self,
+        Life { spec, claimed_at, first_lease, ends_at, reason, .. }: Life,
+    ) -> std::io::Result<()> {
+        let (lifetime, ttl) = match (first_lease, spec.lease()) {
+            _ if self.pool.as_ref().is_some_and(|pool| *pool != spec.pool) => return Ok(()),
+            (Some(lease), _) => (ends_at.since(lease.start), lease.end.since(lease.start)),
+            _ if reason == Some(Reason::Released) => return Ok(()),
+            (None, asked) => {
+                let ttl = match asked {
+                    LeaseRequest::For(ttl) => ttl,
+                    LeaseRequest::Until(time) => time.since(claimed_at),
+                    LeaseRequest::Default => Leases::default().default_ttl,
+                };
+                let ttl = ttl.min(Leases::default().max_ttl);
+                (ttl, ttl)
+            }
+        };
+        let (lifetime, ttl) = (lifetime.as_secs_f64(), ttl.as_secs_f64().ceil().max(1.0));
+        writeln!(self.sink, "{claimed_at},{lifetime:.3},{ttl},{},{}", spec.cpu_millis, spec.memory_mib)
+    }
+
+    /// A live sandbox is taken to finish its lease.
+    pub fn finish(mut self) -> std::io::Result<()> {
+        let mut open: Vec<_> = std::mem::take(&mut self.lives.open).into_iter().collect();
+        open.sort_by_key(|(uid, life)| (life.claimed_at, *uid));
+        open.into_iter().try_for_each(|(_, life)| self.write(life))?;
+        self.sink.flush()
+    }
+}
+
+impl<W: Write> Reader for TraceWriter<W> {
+    fn begin(&mut self, base: Image) -> anyhow::Result<()> {
+        self.lives.adopt(&base);
+        Ok(())
+    }
+
+    fn take(&mut self, frame: Frame, _: &[u8]) -> anyhow::Result<()> {
+        Ok(self.lives.follow(frame)?.into_iter().try_for_each(|life| self.write(life))?)
+    }
+}

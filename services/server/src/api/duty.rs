@@ -1,0 +1,119 @@
+//! Whether this server leads, stands by, or knows of no leader.
+
+use std::time::Duration;
+
+use sandfleet_actors::{Caller, Fleet, Restore};
+use sandfleet_events::{ApiError, PeerKind, ServerId, ServerStatus};
+use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
+
+use super::Api;
+
+const ELECTION_PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub(crate) enum Duty {
+    /// The channel closes with the term.
+    Leader(Fleet, mpsc::Sender<Interruption>),
+    Standby(ServerId),
+    /// It knows of no leader, for this reason.
+    Waiting(String),
+}
+
+/// Ends a term on purpose.
+pub(crate) enum Interruption {
+    Restore(Box<Restore>),
+    HandOverTo(ServerId),
+}
+
+impl Api {
+    pub fn set_duty(&self, duty: Duty) {
+        self.duty.send_if_modified(|was| {
+            match (&*was, &duty) {
+                (Duty::Standby(before), Duty::Standby(leader)) if before == leader => return false,
+                (_, Duty::Standby(leader)) => {
+                    tracing::info!(server = %self.server, "standing by: server {leader} leads")
+                }
+                _ => {}
+            }
+            *was = duty;
+            true
+        });
+    }
+
+    pub fn duty(&self) -> watch::Receiver<Duty> {
+        self.duty.subscribe()
+    }
+
+    pub fn is_leader(&self) -> bool {
+        matches!(*self.duty.borrow(), Duty::Leader(..))
+    }
+
+    /// The actors, if this server leads. While NATS is there, a write waits a moment for an election.
+    pub async fn fleet(&self, caller: &Caller) -> Result<Fleet, ApiError> {
+        if self.readiness().is_err() && self.link().is_ok() {
+            drop(
+                timeout(ELECTION_PATIENCE, self.duty().wait_for(|duty| !matches!(duty, Duty::Waiting(_))))
+                    .await,
+            );
+        }
+        match &*self.duty.borrow() {
+            Duty::Leader(fleet, _) => Ok(fleet.on_behalf_of(caller.clone())),
+            other => Err(refusal(other)),
+        }
+    }
+
+    pub fn interrupt(&self, interruption: Interruption) -> Result<(), ApiError> {
+        match &*self.duty.borrow() {
+            Duty::Leader(_, term) => {
+                term.try_send(interruption).map_err(|_| ApiError::no_leader("the term is ending: try again"))
+            }
+            other => Err(refusal(other)),
+        }
+    }
+
+    /// Whether a leader is known.
+    pub fn readiness(&self) -> Result<(), ApiError> {
+        match &*self.duty.borrow() {
+            duty @ Duty::Waiting(_) => Err(refusal(duty)),
+            _ => Ok(()),
+        }
+    }
+
+    /// From now on it never leads. Returns once it does not.
+    pub async fn leave(&self) {
+        self.is_leaving.send_replace(true);
+        drop(self.duty().wait_for(|duty| !matches!(duty, Duty::Leader(..))).await);
+    }
+
+    pub fn is_leaving(&self) -> watch::Receiver<bool> {
+        self.is_leaving.subscribe()
+    }
+
+    pub fn has_colleagues(&self) -> bool {
+        let peers = &self.survey.borrow().peers;
+        peers.iter().any(|peer| peer.kind == PeerKind::Sandfleet && peer.id != self.server.as_str())
+    }
+
+    pub fn status(&self) -> ServerStatus {
+        let leader = match &*self.duty.borrow() {
+            Duty::Leader(..) => Some(self.server.clone()),
+            Duty::Standby(leader) => Some(leader.clone()),
+            Duty::Waiting(_) => None,
+        };
+        ServerStatus {
+            region: self.region.clone(),
+            server: self.server.clone(),
+            is_leader: leader.as_ref() == Some(&self.server),
+            leader,
+            index: self.view.position().head.index,
+        }
+    }
+}
+
+fn refusal(duty: &Duty) -> ApiError {
+    ApiError::no_leader(match duty {
+        Duty::Waiting(why) => format!("no server leads, because {why}. Try again in a moment"),
+        _ => "the leader has just changed: try again".to_owned(),
+    })
+}

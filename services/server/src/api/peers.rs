@@ -1,0 +1,68 @@
+//! NATS's peers and the other servers, as an operator sees and changes them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandfleet_actors::{Caller, Changes, Control};
+use sandfleet_events::{ApiError, Peer, PeerKind, RaftConfiguration};
+use tokio::time::{Instant, timeout};
+
+use super::{Api, Freshness, try_again};
+use crate::autopilot::{self, Survey};
+
+const SURVEY_PATIENCE: Duration = Duration::from_secs(8);
+
+impl Api {
+    /// One that began after this call, or failing that the last.
+    pub async fn new_survey(&self) -> Arc<Survey> {
+        let (asked_at, mut surveys) = (Some(Instant::now()), self.survey.subscribe());
+        self.survey_wanted.notify_one();
+        drop(timeout(SURVEY_PATIENCE, surveys.wait_for(|survey| survey.began >= asked_at)).await);
+        Arc::clone(&surveys.borrow())
+    }
+
+    pub async fn raft_configuration(&self, freshness: Freshness) -> Result<RaftConfiguration, ApiError> {
+        let mut configuration = RaftConfiguration::default();
+        configuration.index = self.read(freshness).await?.position().head.index;
+        let last = Some(Arc::clone(&self.survey.borrow()));
+        let survey = match last.filter(|last| freshness == Freshness::Stale && last.began.is_some()) {
+            Some(last) => last,
+            None => self.new_survey().await,
+        };
+        configuration.servers = survey.of_kind(PeerKind::Nats).cloned().collect();
+        Ok(configuration)
+    }
+
+    pub async fn remove_peer(
+        &self,
+        caller: &Caller,
+        is_meant: impl Fn(&Peer) -> bool,
+    ) -> Result<Peer, ApiError> {
+        let (fleet, survey) = (self.fleet(caller).await?, self.new_survey().await);
+        let mut meant = survey.peers.iter().filter(|peer| is_meant(peer));
+        let peer = meant.next().ok_or_else(|| {
+            ApiError::not_found("there is no such peer: list the peers to see their ids and addresses")
+        })?;
+        if meant.next().is_some() {
+            return Err(ApiError::conflict("several peers have that name or address: name one by its id"));
+        }
+        survey.check_removal(peer, &self.view.autopilot().settings)?;
+        autopilot::remove(self.link()?, peer).await.map_err(try_again)?;
+        // It is removed even if this cannot be logged, as when the peer was the one that this server used.
+        let reason = "an operator asked".to_owned();
+        let _ = fleet.control(Control::NotePeerRemoved { peer: peer.name.clone(), reason }).await;
+        Ok(peer.clone())
+    }
+
+    /// What this NATS cannot do is refused.
+    pub async fn configure_autopilot(
+        &self,
+        caller: &Caller,
+        changes: Changes,
+        cas: Option<u64>,
+    ) -> Result<(), ApiError> {
+        let (fleet, before) = (self.fleet(caller).await?, self.view.autopilot());
+        self.new_survey().await.check_settings(&before.settings, &before.changed_by(changes.clone())?)?;
+        fleet.control(Control::ConfigureAutopilot { changes, cas }).await
+    }
+}

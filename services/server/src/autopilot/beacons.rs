@@ -1,0 +1,146 @@
+//! Servers tell each other that they live.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use futures::StreamExt;
+use sandfleet_bus::internal::{Bus, BusError};
+use sandfleet_events::{AutopilotSettings, Encoding, Peer, PeerKind};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep_until};
+
+use super::BEAT;
+use crate::api::Api;
+
+const MAX_SERVERS: usize = 256;
+
+pub(crate) struct Identity {
+    pub name: String,
+    pub address: SocketAddr,
+    pub upgrade_version: Option<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Beacon {
+    id: String,
+    is_gone: bool,
+    name: String,
+    address: String,
+    version: String,
+    upgrade_version: Option<String>,
+    term: u64,
+    sequence: u64,
+    /// How many frames it lacked when it last looked.
+    lag: u64,
+    knows_leader: bool,
+}
+
+/// This server among them.
+#[derive(Default)]
+pub(super) struct Colleagues(Mutex<HashMap<String, (Beacon, Instant)>>);
+
+impl Colleagues {
+    fn all(&self) -> MutexGuard<'_, HashMap<String, (Beacon, Instant)>> {
+        self.0.lock().expect("nothing panics under this lock")
+    }
+
+    /// Says whether it is new.
+    fn hear(&self, beacon: Beacon) -> bool {
+        let mut all = self.all();
+        let is_new = all.remove(&beacon.id).is_none();
+        // A server has a new id each time that it starts.
+        all.retain(|_, (old, _)| (&old.name, &old.address) != (&beacon.name, &beacon.address));
+        let is_kept = !beacon.is_gone && all.len() < MAX_SERVERS;
+        all.extend(is_kept.then(|| (beacon.id.clone(), (beacon, Instant::now()))));
+        is_new && is_kept
+    }
+
+    pub fn peers(&self, api: &Api, settings: &AutopilotSettings) -> Vec<Peer> {
+        let leader = api.status().leader;
+        let describe = |(beacon, heard_at): &(Beacon, Instant)| {
+            let (mut peer, beacon, silence) = (Peer::default(), beacon.clone(), heard_at.elapsed());
+            peer.healthy = beacon.knows_leader
+                && silence <= BEAT + settings.last_contact_threshold
+                && beacon.lag <= settings.max_trailing_logs;
+            peer.leader = leader.as_ref().is_some_and(|leader| leader.as_str() == beacon.id);
+            (peer.kind, peer.id, peer.name, peer.address) =
+                (PeerKind::Sandfleet, beacon.id, beacon.name, Some(beacon.address));
+            (peer.version, peer.upgrade_version) = (Some(beacon.version), beacon.upgrade_version);
+            (peer.term, peer.index) = (Some(beacon.term), Some(beacon.sequence));
+            peer.last_contact = Some(Duration::from_millis(silence.as_millis() as u64));
+            peer
+        };
+        self.all().values().map(describe).collect()
+    }
+}
+
+fn own_beacon(api: &Api, identity: &Identity) -> Beacon {
+    let position = api.view.position();
+    Beacon {
+        id: api.server.to_string(),
+        is_gone: false,
+        name: identity.name.clone(),
+        address: identity.address.to_string(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        upgrade_version: identity.upgrade_version.clone(),
+        term: position.head.term,
+        sequence: position.sequence,
+        lag: api.survey.borrow().own_lag,
+        knows_leader: api.readiness().is_ok() && !*api.is_leaving().borrow(),
+    }
+}
+
+async fn send(bus: &Bus, beacon: &Beacon) -> Result<(), BusError> {
+    let sent = bus.nats.publish(bus.subjects.beacons(), Encoding::MessagePack.encode(beacon).into()).await;
+    sent.map_err(BusError::while_doing("tell the other servers"))
+}
+
+/// A beacon goes out twice a beat, when the duty changes, and to greet a newcomer.
+pub(super) async fn exchange(
+    api: Arc<Api>,
+    bus: Bus,
+    identity: Identity,
+    colleagues: Arc<Colleagues>,
+) -> Result<impl Future<Output = ()>, BusError> {
+    let heard = bus.nats.subscribe(bus.subjects.beacons()).await;
+    let (mut heard, mut duty) =
+        (heard.map_err(BusError::while_doing("listen for other servers"))?, api.duty());
+    Ok(async move {
+        let mut next = Instant::now();
+        loop {
+            tokio::select! {
+                () = sleep_until(next) => {
+                    next = Instant::now() + BEAT / 2;
+                    let beacon = own_beacon(&api, &identity);
+                    if *bus.is_connected.borrow() {
+                        let _ = send(&bus, &beacon).await;
+                    }
+                    colleagues.hear(beacon);
+                }
+                Ok(()) = duty.changed() => next = Instant::now(),
+                Some(message) = heard.next() => {
+                    if Encoding::MessagePack.decode(&message.payload).is_ok_and(|beacon| colleagues.hear(beacon)) {
+                        next = Instant::now();
+                        api.survey_wanted.notify_one();
+                    }
+                }
+            }
+        }
+    })
+}
+
+pub(super) async fn announce_gone(bus: &Bus, server: &str) -> Result<(), BusError> {
+    send(bus, &Beacon { id: server.to_owned(), is_gone: true, ..Beacon::default() }).await
+}
+
+/// A server that stops on purpose does not count as dead.
+pub(crate) async fn say_goodbye(api: &Api) {
+    if let Ok(link) = api.link()
+        && announce_gone(&link.bus, api.server.as_str()).await.is_ok()
+    {
+        let _ = link.bus.nats.flush().await;
+    }
+}

@@ -1,0 +1,105 @@
+//! Looks after NATS's peers and the other servers. JetStream's own Raft does the consensus.
+//!
+//! Every server hears `beacons`, asks NATS, and so keeps a `survey`. Only the leader acts on it, by the `rules`.
+
+mod beacons;
+mod nats;
+mod rules;
+mod survey;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandfleet_actors::{Caller, Clock, Control, SystemClock};
+use sandfleet_bus::internal::{Bus, BusError};
+use sandfleet_events::{Peer, PeerKind};
+use tokio::time::{Instant, timeout};
+
+use crate::api::{Api, Interruption, Link};
+use beacons::Colleagues;
+pub(crate) use beacons::{Identity, say_goodbye};
+use rules::Action;
+pub(crate) use survey::Survey;
+
+/// Both NATS's replicas and the servers are heard from this often.
+const BEAT: Duration = Duration::from_secs(1);
+/// However many callers ask, surveys are this far apart.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+/// One action must show in the survey before the next is taken.
+const SETTLING: Duration = Duration::from_secs(5);
+
+pub(crate) async fn run(
+    api: Arc<Api>,
+    bus: Bus,
+    identity: Identity,
+) -> Result<impl Future<Output = ()>, BusError> {
+    let colleagues = Arc::new(Colleagues::default());
+    tokio::spawn(beacons::exchange(Arc::clone(&api), bus, identity, Arc::clone(&colleagues)).await?);
+    Ok(async move {
+        let mut may_act_at = Instant::now();
+        loop {
+            let survey = Arc::new(look(&api, &colleagues).await);
+            api.survey.send_replace(Arc::clone(&survey));
+            if api.is_leader()
+                && may_act_at <= Instant::now()
+                && let Some(action) =
+                    rules::decide(&survey, &api.view.autopilot().settings, SystemClock.now())
+            {
+                tracing::info!("autopilot: {action}");
+                if let Err(error) = carry_out(&api, &survey, action).await {
+                    tracing::warn!("autopilot: {error:#}");
+                }
+                may_act_at = Instant::now() + SETTLING;
+            }
+            tokio::time::sleep(SHORTEST_PAUSE).await;
+            let _ = timeout(BEAT, api.survey_wanted.notified()).await;
+        }
+    })
+}
+
+async fn look(api: &Api, colleagues: &Colleagues) -> Survey {
+    let (began, last, settings) =
+        (Instant::now(), Arc::clone(&api.survey.borrow()), api.view.autopilot().settings);
+    let mut survey = nats::look(api, &last, &settings).await;
+    survey.peers.extend(colleagues.peers(api, &settings));
+    let before: HashMap<_, _> =
+        last.peers.iter().map(|peer| ((&peer.id, peer.healthy), peer.stable_since)).collect();
+    for peer in &mut survey.peers {
+        peer.stable_since =
+            before.get(&(&peer.id, peer.healthy)).copied().unwrap_or_else(|| SystemClock.now());
+    }
+    survey.peers.sort_by(|a, b| (a.kind, &a.name, &a.id).cmp(&(b.kind, &b.name, &b.id)));
+    Survey { began: Some(began), ..survey }
+}
+
+async fn carry_out(api: &Api, survey: &Survey, action: Action<'_>) -> anyhow::Result<()> {
+    let link = api.link()?;
+    match action {
+        Action::Remove(peer) => {
+            remove(link, peer).await?;
+            let note = Control::NotePeerRemoved {
+                peer: peer.name.clone(),
+                reason: "autopilot found it dead".to_owned(),
+            };
+            api.fleet(&Caller::default()).await?.control(note).await?;
+        }
+        Action::MoveReplica { from, zone } => {
+            if let Some((system, account)) = link.system.as_ref().zip(survey.account.as_ref()) {
+                system.move_log_replica(account, &from.name, &format!("{}{zone}", nats::ZONE_TAG)).await?;
+            }
+        }
+        Action::HandOverTo(server) => api.interrupt(Interruption::HandOverTo(server.id.parse()?))?,
+        Action::ChangeLogLeader => link.bus.change_log_leader().await?,
+    }
+    Ok(())
+}
+
+/// Without the system account, a NATS peer leaves only this region's streams.
+pub(crate) async fn remove(link: &Link, peer: &Peer) -> Result<(), BusError> {
+    match (peer.kind, &link.system) {
+        (PeerKind::Nats, Some(system)) => system.remove_node(&peer.id).await,
+        (PeerKind::Nats, None) => link.bus.remove_from_streams(&peer.name).await,
+        _ => beacons::announce_gone(&link.bus, &peer.id).await,
+    }
+}

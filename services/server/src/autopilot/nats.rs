@@ -1,0 +1,114 @@
+//! Makes peers of what NATS says. What it does not say now is kept from the last survey.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::OptionFuture;
+use sandfleet_bus::internal::{Follower, LogReplicas, Node, RaftGroup, peer_id};
+use sandfleet_events::{AutopilotSettings, Peer, PeerKind};
+use tokio::time::timeout;
+
+use super::{BEAT, Survey};
+use crate::api::Api;
+
+pub(super) const ZONE_TAG: &str = "zone:";
+const UPGRADE_TAG: &str = "upgrade_version:";
+/// With no leader, nobody answers.
+const LEADER_PATIENCE: Duration = Duration::from_secs(2);
+
+/// By their ids.
+struct Peers<'a>(BTreeMap<String, Peer>, &'a Survey);
+
+impl Peers<'_> {
+    fn entry(&mut self, id: String, name: &str) -> &mut Peer {
+        self.0.entry(id).or_insert_with_key(|id| {
+            let mut peer =
+                self.1.of_kind(PeerKind::Nats).find(|peer| peer.id == *id).cloned().unwrap_or_default();
+            if peer.id.is_empty() || peer_id(name) == *id {
+                (peer.id, peer.name) = (id.clone(), name.to_owned());
+            }
+            (peer.leader, peer.voter, peer.healthy, peer.last_contact) = Default::default();
+            peer
+        })
+    }
+
+    fn add_node(&mut self, node: &Node) {
+        let peer = self.entry(peer_id(&node.name), &node.name);
+        let tag = |prefix| node.tags.iter().find_map(|tag| tag.strip_prefix(prefix)).map(str::to_owned);
+        (peer.version, peer.zone, peer.upgrade_version) =
+            (Some(node.version.clone()), tag(ZONE_TAG), tag(UPGRADE_TAG));
+        peer.address = node.address.clone().or(peer.address.take());
+        (peer.term, peer.index) =
+            node.log.as_ref().map_or((None, None), |log| (log.term, Some(log.last_sequence)));
+        (peer.healthy, peer.last_contact) = (true, Some(Duration::ZERO));
+    }
+
+    fn add_voters(
+        &mut self,
+        LogReplicas { group, last_sequence, .. }: &LogReplicas,
+        settings: &AutopilotSettings,
+    ) {
+        let leader = self.entry(peer_id(&group.leader), &group.leader);
+        (leader.leader, leader.voter, leader.healthy) = (true, true, true);
+        (leader.last_contact, leader.index) = (Some(Duration::ZERO), Some(*last_sequence));
+        for follower @ Follower { name, id, offline, lag, .. } in &group.replicas {
+            let peer = self.entry(id.clone(), name);
+            (peer.voter, peer.last_contact) = (true, follower.last_contact());
+            peer.healthy = !offline
+                && *lag <= settings.max_trailing_logs
+                && peer.last_contact.is_some_and(|silence| silence <= BEAT + settings.last_contact_threshold);
+            // Raft counts its own entries, so this is only near.
+            peer.index = peer.index.or(Some(last_sequence.saturating_sub(*lag)));
+        }
+    }
+}
+
+pub(super) async fn look(api: &Api, last: &Survey, settings: &AutopilotSettings) -> Survey {
+    let (link, mut warnings) = (api.link().ok(), Vec::new());
+    let asking_log = link.map(|link| timeout(LEADER_PATIENCE, link.bus.log_replicas()));
+    let asking_nodes = link.and_then(|link| link.system.as_ref()).map(|system| system.nodes());
+    let (log, nodes) = tokio::join!(OptionFuture::from(asking_log), OptionFuture::from(asking_nodes));
+    let log = log.and_then(|log| log.ok()?.ok()).filter(|log| !log.group.leader.is_empty());
+    let nodes = nodes.and_then(|nodes| nodes.inspect_err(|error| warnings.push(error.to_string())).ok());
+    let mut peers = Peers(BTreeMap::new(), last);
+    let cluster = nodes.iter().flatten().find_map(|node| node.cluster.as_ref());
+    for Follower { id, name, .. } in cluster.into_iter().flat_map(|RaftGroup { replicas, .. }| replicas) {
+        peers.entry(id.clone(), name);
+    }
+    // A node that was removed may still answer for a moment.
+    let is_member = |node: &&Node| {
+        cluster.is_none_or(|all| {
+            all.leader == node.name || all.replicas.iter().any(|peer| peer.name == node.name)
+        })
+    };
+    nodes.iter().flatten().filter(is_member).for_each(|node| peers.add_node(node));
+    let answering = nodes.as_ref().map(|nodes| nodes.iter().map(|node| peer_id(&node.name)).collect());
+    if let Some(log) = &log {
+        peers.add_voters(log, settings);
+    }
+    for old in
+        last.of_kind(PeerKind::Nats).filter(|_| log.is_none() || (nodes.is_some() && cluster.is_none()))
+    {
+        peers.entry(old.id.clone(), &old.name).voter |= old.voter && log.is_none();
+    }
+    for node in nodes.iter().flatten().filter(|node| log.is_none() && node.log.is_some()) {
+        peers.entry(peer_id(&node.name), &node.name).voter = true;
+    }
+    let own = link.map(|link| link.bus.nats.server_info());
+    if let Some(own) = &own
+        && let Some(peer) = peers.0.get_mut(&peer_id(&own.server_name))
+    {
+        peer.version.get_or_insert_with(|| own.version.clone());
+        peer.address.get_or_insert_with(|| format!("{}:{}", own.host, own.port));
+    }
+    Survey {
+        began: None,
+        peers: peers.0.into_values().collect(),
+        replicas: log.as_ref().map_or(last.replicas, |log| log.wanted),
+        is_cluster: own.map_or(last.is_cluster, |own| own.cluster.is_some()),
+        answering,
+        account: nodes.iter().flatten().find_map(|node| Some(node.log.as_ref()?.account.clone())),
+        own_lag: log.map_or(0, |log| log.last_sequence.saturating_sub(api.view.position().sequence)),
+        warnings,
+    }
+}

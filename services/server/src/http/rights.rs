@@ -1,0 +1,37 @@
+//! Which routes each role may use. What is not listed here is for admins alone.
+
+use axum::http::Method;
+use sandfleet_events::{ApiError, ErrorCode, Role, Token, excerpt};
+
+/// A token with a tenant is also kept to that tenant's sandboxes and events, by `request::Query`.
+pub(super) fn check(token: &Token, method: &Method, path: &str) -> Result<(), ApiError> {
+    if token.role == Role::Admin {
+        return Ok(());
+    }
+    let segments: Vec<_> = path.strip_prefix("/v1/").unwrap_or_default().split('/').collect();
+    let is_read = [Method::GET, Method::HEAD].contains(method);
+    let is_own_pool = |pool: &str| token.pool.as_ref().is_some_and(|own| own.as_str() == pool);
+    let is_own_tenant = |tenant: &str| token.tenant.as_ref().is_none_or(|own| own.as_str() == tenant);
+    let is_allowed = match (token.role, &segments[..]) {
+        (Role::Join | Role::Agent, _) => false,
+        (_, ["status"]) | (Role::Tenant, ["sandboxes", ..]) => true,
+        (Role::Tenant | Role::Viewer, ["events"] | ["sandboxes"] | ["sandboxes", _]) => is_read,
+        (Role::Tenant | Role::Viewer, ["tenants", tenant]) => is_read && is_own_tenant(tenant),
+        (
+            Role::Viewer,
+            ["workers" | "pools" | "tenants", ..] | ["operator", "scheduler" | "autopilot" | "raft", _],
+        ) => is_read && token.tenant.is_none(),
+        (Role::Executor, ["pools", pool] | ["pools", pool, "plan"]) => is_read && is_own_pool(pool),
+        (Role::Executor, ["pools", pool, "machines"]) => is_own_pool(pool),
+        _ => false,
+    };
+    if is_allowed {
+        return Ok(());
+    }
+    let (id, role, route) = (&token.id, token.role, excerpt(&format!("{method} {path}")));
+    let scope = token.tenant.as_ref().map(|tenant| format!(" in tenant {tenant}"));
+    let scope =
+        scope.or_else(|| token.pool.as_ref().map(|pool| format!(" in pool {pool}"))).unwrap_or_default();
+    let message = format!("token {id} has role {role}{scope}, which may not {route}: use a token that may");
+    Err(ApiError::new(ErrorCode::Forbidden, message))
+}

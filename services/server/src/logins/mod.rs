@@ -1,0 +1,89 @@
+//! Tokens on NATS. At each login NATS asks a server (its "auth callout"), so a new token needs no change to NATS.
+
+mod grants;
+mod issuer;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::Message;
+use futures::StreamExt;
+use sandfleet_bus::internal::{Bus, System};
+use sandfleet_events::{Digest, RegionId, TokenId};
+use tokio::time::{Instant, sleep};
+
+use crate::api::{Api, Duty};
+use grants::Grant;
+pub use issuer::Issuer;
+use issuer::Question;
+
+const CALLOUT: &str = "$SYS.REQ.USER.AUTH";
+const MAX_AT_ONCE: usize = 4096;
+/// The token may be another region's, whose server must be heard first.
+const REFUSAL_DELAY: Duration = Duration::from_millis(300);
+const REVOCATION_PAUSE: Duration = Duration::from_millis(200);
+/// A login that raced with its revocation, or a node that did not answer, is caught by the next sweep.
+const SWEEP_PAUSE: Duration = Duration::from_secs(30);
+
+fn user_of_token(region: &RegionId, token: &TokenId) -> String {
+    format!("token.{region}.{token}")
+}
+
+pub(crate) fn token_of_user(region: &RegionId, user: &str) -> Option<TokenId> {
+    user.strip_prefix("token.")?.strip_prefix(region.as_str())?.strip_prefix('.')?.parse().ok()
+}
+
+/// Every server answers, once it has read the log.
+pub(crate) async fn serve(api: Arc<Api>, bus: Bus, issuer: Issuer) {
+    drop(api.duty().wait_for(|duty| !matches!(duty, Duty::Waiting(_))).await);
+    let Ok(questions) = bus.nats.queue_subscribe(CALLOUT, format!("sandfleet-{}", api.region)).await else {
+        return;
+    };
+    let answering =
+        questions.for_each_concurrent(MAX_AT_ONCE, |question| answer(&api, &bus, &issuer, question));
+    answering.await;
+}
+
+async fn answer(api: &Api, bus: &Bus, issuer: &Issuer, Message { reply, payload, .. }: Message) {
+    let Some((reply, question)) = reply.zip(Question::read(&payload)) else {
+        return bus
+            .drops
+            .note("logins", "NATS's question cannot be read: take `xkey` out of its auth_callout");
+    };
+    let token = api.fresh_token(&Digest::of_token(question.secret())).await.map_err(|error| error.message);
+    let verdict = token.and_then(|token| {
+        let grant = Grant::of(&token, &bus.subjects)
+            .ok_or_else(|| format!("role {} is for HTTP alone", token.role))?;
+        Ok((user_of_token(&api.region, &token.id), grant))
+    });
+    if let Err(why) = &verdict {
+        bus.drops.note("logins", why);
+        sleep(REFUSAL_DELAY).await;
+    }
+    let _ = bus.nats.publish(reply, issuer.answer(&question, verdict).into()).await;
+}
+
+/// The leader closes the connections of tokens that are no more. NATS itself closes those that expire.
+pub(crate) async fn close_revoked(api: Arc<Api>, system: System) {
+    let mut swept: Option<(u64, Instant)> = None;
+    loop {
+        sleep(REVOCATION_PAUSE).await;
+        let lost = api.view.tokens_lost();
+        if !api.is_leader() || swept.is_some_and(|(seen, at)| seen == lost && at.elapsed() < SWEEP_PAUSE) {
+            continue;
+        }
+        let is_revoked = |user: &str| {
+            token_of_user(&api.region, user).is_some_and(|token| api.view.token(&token).is_err())
+        };
+        match system.logins(is_revoked).await {
+            Ok(logins) => {
+                swept = Some((lost, Instant::now()));
+                for login in logins {
+                    tracing::info!("closing a connection of {}, which is revoked", login.user);
+                    system.close(&login).await;
+                }
+            }
+            Err(error) => system.0.drops.note("revocations", &error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,88 @@
+use std::fs;
+
+use serde_json::Value;
+use tokio::process::Command;
+
+use super::{
+    Home, Http, NATS_PASSWORD, Process, TOKEN, eventually, issuer, nats_server, private_host, repository,
+    sandfleet,
+};
+
+/// A NATS cluster. Node `n` is named `nN`, and listens on port 4300 + n.
+pub struct Nodes {
+    pub nats: Vec<Process>,
+    pub host: String,
+    pub home: Home,
+}
+
+impl Nodes {
+    pub fn start(zones: &[&str]) -> Self {
+        let mut nodes = Self { nats: Vec::new(), host: private_host(), home: Home::new() };
+        fs::copy(repository().join("deploy/nats-accounts.conf"), nodes.home.path().join("accounts.conf"))
+            .unwrap();
+        zones.iter().for_each(|zone| nodes.add(zone));
+        nodes
+    }
+
+    pub fn add(&mut self, zone: &str) {
+        let (n, host, home) = (self.nats.len(), &self.host, self.home.path());
+        let routes = [0, 1, 2].map(|seed| format!("nats://{host}:{}", 6300 + seed));
+        let config = format!(
+            "server_name: n{n}\nserver_tags: ['zone:{zone}']\nlisten: '{host}:{}'\n\
+             jetstream {{ store_dir: store{n}, sync_interval: always }}\n\
+             cluster {{ name: test, listen: '{host}:{1}', advertise: '{host}:{1}', routes: {routes:?} }}\ninclude accounts.conf\n",
+            4300 + n,
+            6300 + n
+        );
+        fs::write(home.join(format!("n{n}.conf")), config).unwrap();
+        let mut command = Command::new(nats_server());
+        command.current_dir(home).args(["--config", &format!("n{n}.conf")]);
+        command.envs(
+            ["SANDFLEET_NATS_PASSWORD", "SANDFLEET_NATS_SYSTEM_PASSWORD"].map(|name| (name, NATS_PASSWORD)),
+        );
+        command.env("SANDFLEET_NATS_ISSUER_KEY", issuer().public_key());
+        self.nats.push(Process::start(command, home.join(format!("n{n}.log"))));
+    }
+
+    pub fn url_as(&self, user: &str) -> String {
+        [0, 1, 2].map(|n| format!("nats://{user}:{NATS_PASSWORD}@{}:{}", self.host, 4300 + n)).join(",")
+    }
+
+    /// `words` are split at spaces.
+    pub fn cli(&self, words: &str) -> Command {
+        let mut command = sandfleet(self.home.path());
+        command
+            .env("SANDFLEET_URL", format!("http://{0}:7420,http://{0}:7421", self.host))
+            .env("SANDFLEET_TOKEN", TOKEN);
+        command.env("SANDFLEET_NATS", self.url_as("sandfleet")).args(words.split_whitespace());
+        command
+    }
+
+    pub fn start_server(&self, number: u16, options: &str) -> (Process, Http) {
+        let address = format!("{}:{}", self.host, 7420 + number);
+        let mut command = self.cli(&format!("server --name s{number} --listen {address} {options}"));
+        command.env("SANDFLEET_ADMIN_TOKEN", TOKEN);
+        let log = self.home.path().join(format!("s{number}.log"));
+        (Process::start(command, log), Http::new(&format!("http://{address}"), TOKEN))
+    }
+
+    pub fn with_system(&self) -> String {
+        format!("--nats-system {}", self.url_as("system"))
+    }
+}
+
+impl Http {
+    /// The health report, once `holds` does for its NATS peers.
+    pub async fn until_peers(&self, what: &str, holds: impl Fn(&Value, Vec<&Value>) -> bool) -> Value {
+        eventually(what, async || {
+            let health = self.get("operator/autopilot/health").await.1;
+            let peers = health["servers"].as_array()?.iter().filter(|peer| peer["kind"] == "nats").collect();
+            holds(&health, peers).then_some(health)
+        })
+        .await
+    }
+
+    pub async fn until_healthy(&self) -> Value {
+        self.until_peers("all are healthy", |health, _| health["healthy"] == true).await
+    }
+}

@@ -1,0 +1,74 @@
+//! A cluster with TLS, from what `sandfleet init` writes.
+
+use std::path::Path;
+
+use serde_json::json;
+use tokio::process::Command;
+
+use crate::harness::{
+    Home, Process, SANDFLEET, assert_has, assert_says, in_clean_environment, json_of, outcome, private_host,
+    refusal_of, sandfleet, until,
+};
+
+/// Runs `script` with the binary on its PATH.
+fn shell(home: &Path, script: &str) -> Command {
+    let mut command = in_clean_environment("sh", home);
+    let path =
+        format!("{}:{}", Path::new(SANDFLEET).parent().unwrap().display(), std::env::var("PATH").unwrap());
+    command.current_dir(home).env("PATH", path).args(["-c", script]);
+    command
+}
+
+#[tokio::test]
+async fn its_folders_start_a_cluster_in_which_a_machine_joins_and_runs_a_sandbox() {
+    let (home, hosts) = (Home::new(), [(); 3].map(|()| private_host()));
+    let home = home.path();
+    let init = format!("sandfleet init \"it's here\" --node {}", hosts.join(","));
+    let folders = json_of(&mut shell(home, &init)).await["folders"].as_array().unwrap().clone();
+    let secrets = std::fs::read(home.join("it's here/authority.json")).unwrap();
+    json_of(&mut shell(home, &init)).await;
+    assert_eq!((folders.len(), std::fs::read(home.join("it's here/authority.json")).unwrap()), (5, secrets));
+    let start = |(number, folder): (usize, &serde_json::Value)| {
+        Process::start(
+            shell(home, &format!("exec \"{}/start\"", folder.as_str().unwrap())),
+            home.join(format!("{number}.log")),
+        )
+    };
+    let _running: Vec<_> = folders.iter().enumerate().map(start).collect();
+    let admin = |words: &str| shell(home, &format!(". \"./it's here/admin.env\"; exec sandfleet {words}"));
+    until("the cluster is healthy", async || outcome(&mut admin("operator autopilot health")).await.0 == 0)
+        .await;
+    assert_has(
+        &json_of(&mut admin("operator autopilot health")).await,
+        json!({"failure_tolerance": 1, "warnings": []}),
+    );
+
+    let mut agent =
+        shell(home, ". \"./it's here/worker.env\"; exec sandfleet agent --id w1 --data agents/w1");
+    agent.env("SANDFLEET_JOIN_TOKEN", outcome(&mut admin("token create --role join")).await.1);
+    let _agent = Process::start(agent, home.join("agent.log"));
+    assert_eq!(outcome(&mut admin("run -- echo over TLS")).await.1, "over TLS\n");
+
+    let mut distrustful = sandfleet(home);
+    distrustful.args(["worker", "list", "--token", "any", "--url", &format!("https://{}:7420", hosts[0])]);
+    assert_says(&refusal_of(&mut distrustful).await, "check its certificate");
+}
+
+/// Each runs in a network namespace of its own, in case it is not refused.
+#[tokio::test]
+async fn no_credential_leaves_the_machine_in_the_clear() {
+    let home = Home::new();
+    for words in [
+        "worker list --token secret --url http://far.invalid:7420",
+        "agent --driver simulated --nats nats://user:secret@far.invalid",
+        "audit verify --nats nats://secret@far.invalid",
+        "server --nats nats://far.invalid --listen 0.0.0.0:0",
+        "dev --listen 0.0.0.0:0",
+    ] {
+        let mut command = in_clean_environment("bwrap", home.path());
+        command
+            .args(["--dev-bind", "/", "/", "--unshare-net", "--die-with-parent", SANDFLEET])
+            .args(words.split(' '));
+        assert_says(&refusal_of(&mut command).await, "--allow-plaintext");
+    }
+}

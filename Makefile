@@ -2,7 +2,7 @@ TOOLS := $(CURDIR)/.tools
 SANDFLEET := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/sandfleet
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build demo test lint bench bench-scaling setup
+.PHONY: build demo test lint bench bench-operations bench-scaling setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -27,6 +27,9 @@ lint: ## Check formatting, lints and types
 bench: build ## Measure sandfleet and its peers in one run (needs root and micromamba)
 	scripts/setup.sh bench
 	"$(TOOLS)/venv/bin/python" tests/bench/headline.py --sandfleet "$(SANDFLEET)" --peers "$(TOOLS)/peers/bin"
+
+bench-operations: build ## Measure failover, start-up and audits
+	python3 tests/bench/operations.py "$(SANDFLEET)"
 
 bench-scaling: build ## Simulate several loads, beside two modelled scaling rules
 	python3 tests/bench/scaling.py "$(SANDFLEET)"

@@ -19,7 +19,8 @@ use crate::url::NatsUrl;
 /// Older servers do not apply `sync_interval: always` to a replicated stream.
 pub const MIN_NATS_VERSION: &str = "2.10.23";
 const PING_INTERVAL: Duration = Duration::from_secs(5);
-const API_TIMEOUT: Duration = Duration::from_secs(5);
+/// A stream that has no leader does not answer at all.
+const API_TIMEOUT: Duration = Duration::from_secs(4);
 const RECONNECT_STEP: Duration = Duration::from_millis(50);
 const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
@@ -125,10 +126,12 @@ impl Bus {
     }
 
     pub fn jetstream(&self) -> async_nats::jetstream::Context {
-        match self.token {
+        let mut jetstream = match self.token {
             Some(_) => async_nats::jetstream::with_prefix(self.nats.clone(), SHARED_API),
             None => async_nats::jetstream::new(self.nats.clone()),
-        }
+        };
+        jetstream.set_timeout(API_TIMEOUT);
+        jetstream
     }
 
     /// Asks the leader. The inner error is its refusal.
@@ -152,9 +155,7 @@ impl Bus {
         subject: String,
         body: Value,
     ) -> Result<Response<T>, BusError> {
-        let mut jetstream = self.jetstream();
-        jetstream.set_timeout(API_TIMEOUT);
-        jetstream.request(subject, &body).await.map_err(BusError::while_doing(what))
+        self.jetstream().request(subject, &body).await.map_err(BusError::while_doing(what))
     }
 
     /// Likewise, where a refusal is an error.

@@ -113,6 +113,17 @@ impl EventLog {
         Ok(info.state.first_sequence.max(1)..=info.state.last_sequence)
     }
 
+    /// Only NATS's own word counts, and not its silence.
+    pub async fn is_missing(&self) -> bool {
+        let subject = format!("STREAM.INFO.{}", StreamKind::Log.name(&self.bus.subjects));
+        let answer = tokio::time::timeout(
+            TIMEOUT / 4,
+            self.bus.call::<IgnoredAny>("look for the log", subject, json!({})),
+        )
+        .await;
+        matches!(answer, Ok(Ok(Response::Err { error })) if error.error_code() == ErrorCode::STREAM_NOT_FOUND)
+    }
+
     /// None if it has been trimmed or deleted, or is yet to come.
     pub async fn entry(&self, sequence: u64) -> Result<Option<LogEntry>, BusError> {
         let message = self.bus.stored(StreamKind::Log, json!({"seq": sequence})).await?;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::response::Response;
+use async_nats::jetstream::stream::Config;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -55,13 +56,14 @@ pub fn peer_id(name: &str) -> String {
 }
 
 impl Bus {
-    pub async fn log_replicas(&self) -> Result<LogReplicas, BusError> {
+    pub async fn log_replicas(&self, setting: Option<usize>) -> Result<LogReplicas, BusError> {
         let subject = format!("STREAM.INFO.{}", StreamKind::Log.name(&self.subjects));
         let info: serde_json::Value = self.ask("ask NATS for the log's replicas", subject, json!({})).await?;
         let alone = || RaftGroup { leader: self.nats.server_info().server_name, replicas: Vec::new() };
         Ok(LogReplicas {
             group: RaftGroup::deserialize(&info["cluster"]).unwrap_or_else(|_| alone()),
-            wanted: info["config"]["num_replicas"].as_u64().unwrap_or(1) as usize,
+            wanted: self
+                .wanted_replicas(setting, info["config"]["num_replicas"].as_u64().unwrap_or(1) as usize),
             last_sequence: info["state"]["last_seq"].as_u64().unwrap_or(0),
         })
     }
@@ -76,6 +78,29 @@ impl Bus {
                 && ![ErrorCode::PEER_REMAP, ErrorCode::CLUSTER_PEER_NOT_MEMBER].contains(&error.error_code())
             {
                 return Err(BusError::while_doing(WHAT)(error));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each stream the replicas that it lacks. NATS 2.10 looks for a node only when their number is raised.
+    pub async fn refill_streams(&self, wanted: usize) -> Result<(), BusError> {
+        const WHAT: &str = "add a replica";
+        for kind in StreamKind::ALL {
+            let stream = self
+                .jetstream()
+                .get_stream(kind.name(&self.subjects))
+                .await
+                .map_err(BusError::while_doing(WHAT))?;
+            let info = stream.cached_info();
+            let led = info.cluster.as_ref().filter(|group| group.leader.is_some());
+            let Some(present) = led.map(|group| group.replicas.len() + 1).filter(|&present| present < wanted)
+            else {
+                continue;
+            };
+            for num_replicas in [present, wanted] {
+                let config = Config { num_replicas, ..info.config.clone() };
+                self.jetstream().update_stream(config).await.map_err(BusError::while_doing(WHAT))?;
             }
         }
         Ok(())

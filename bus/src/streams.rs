@@ -85,12 +85,21 @@ impl StreamKind {
     }
 }
 
+impl Bus {
+    /// With no `setting`, a stream keeps what it has, and has at least 3 if NATS is a cluster.
+    pub(crate) fn wanted_replicas(&self, setting: Option<usize>, present: usize) -> usize {
+        setting.unwrap_or(present.max(if self.nats.server_info().cluster.is_some() {
+            CLUSTER_REPLICAS
+        } else {
+            1
+        }))
+    }
+}
+
 /// Creates the streams that are missing, and reads back the settings that safety rests on.
-/// With no `replicas`, a stream has at least 3 if NATS is a cluster.
 pub async fn ensure_streams(bus: &Bus, replicas: Option<usize>) -> Result<(), BusError> {
-    let by_default = if bus.nats.server_info().cluster.is_some() { CLUSTER_REPLICAS } else { 1 };
     for kind in StreamKind::ALL {
-        let wanted = Config { num_replicas: replicas.unwrap_or(by_default), ..kind.config(&bus.subjects) };
+        let wanted = Config { num_replicas: bus.wanted_replicas(replicas, 1), ..kind.config(&bus.subjects) };
         let stream = bus.jetstream().get_or_create_stream(wanted.clone()).await.map_err(|error| {
             BusError::Unavailable(format!(
                 "could not open stream {} ({error}): check that JetStream is on, that its disk has room, \
@@ -105,7 +114,7 @@ pub async fn ensure_streams(bus: &Bus, replicas: Option<usize>) -> Result<(), Bu
             )));
         }
         let found = &stream.cached_info().config;
-        let num_replicas = replicas.unwrap_or(by_default.max(found.num_replicas));
+        let num_replicas = bus.wanted_replicas(replicas, found.num_replicas);
         if num_replicas != found.num_replicas
             && let Err(error) = bus.jetstream().update_stream(Config { num_replicas, ..found.clone() }).await
         {

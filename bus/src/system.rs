@@ -14,6 +14,8 @@ use crate::streams::StreamKind;
 
 /// How long a node may take to answer a question to all.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// Once as many have answered as the cluster has members. A node that is no member may have been among them.
+const LAST_CALL: Duration = Duration::from_millis(50);
 const CONNECTIONS_PER_PAGE: usize = 1024;
 
 /// A connection as a user of the system account.
@@ -66,15 +68,13 @@ impl System {
     /// JetStream's report from every node that answers in time.
     async fn reports(&self) -> Result<Vec<Value>, BusError> {
         const WHAT: &str = "ask NATS's nodes";
-        let (inbox, give_up_at) = (self.0.nats.new_inbox(), Instant::now() + PATIENCE);
+        let (inbox, mut give_up_at) = (self.0.nats.new_inbox(), Instant::now() + PATIENCE);
         let mut answers = self.0.nats.subscribe(inbox.clone()).await.map_err(BusError::while_doing(WHAT))?;
         let question = json!({"accounts": true, "streams": true, "raft": true}).to_string();
         let asked = self.0.nats.publish_with_reply("$SYS.REQ.SERVER.PING.JSZ", inbox, question.into());
         asked.await.map_err(BusError::while_doing(WHAT))?;
         let (mut reports, mut expected) = (Vec::new(), 1);
-        while reports.len() < expected
-            && let Ok(Some(answer)) = timeout_at(give_up_at, answers.next()).await
-        {
+        while let Ok(Some(answer)) = timeout_at(give_up_at, answers.next()).await {
             let report: Value = serde_json::from_slice(&answer.payload).unwrap_or_default();
             expected =
                 expected.max(report["data"]["meta_cluster"]["cluster_size"].as_u64().unwrap_or(0) as usize);
@@ -82,6 +82,9 @@ impl System {
                 Some(report)
                     .filter(|report| report["data"].is_object() && report["data"]["disabled"] != true),
             );
+            if reports.len() >= expected {
+                give_up_at = give_up_at.min(Instant::now() + LAST_CALL);
+            }
         }
         if reports.is_empty() {
             return Err(BusError::while_doing(WHAT)(
@@ -137,6 +140,21 @@ impl System {
             cluster,
             log,
         }
+    }
+
+    /// NATS 2.10 can leave a node out of a new cluster for good, if all start at the same moment. An election takes
+    /// it in. Says whether one was called.
+    pub async fn elect_if_one_is_left_out(&self) -> Result<bool, BusError> {
+        let nodes = self.nodes().await?;
+        let members =
+            nodes.iter().find_map(|node| node.cluster.as_ref()).map(|cluster| cluster.replicas.len() + 1);
+        if members.is_none_or(|members| members >= nodes.len()) {
+            return Ok(false);
+        }
+        self.0
+            .ask::<IgnoredAny>("call an election", "META.LEADER.STEPDOWN".to_owned(), json!({}))
+            .await
+            .map(|_| true)
     }
 
     /// For good, from the cluster and from every stream. NATS puts another node in its place if it can.

@@ -8,7 +8,8 @@ use crate::harness::{Load, Nodes, Process, assert_has, eventually, json_of};
 #[tokio::test]
 async fn through_the_loss_of_the_leader_and_of_each_nats_node_nothing_is_lost_and_no_sandbox_ends() {
     let mut nodes = Nodes::start(&["a", "b", "c"]);
-    let (mut servers, https): (Vec<_>, Vec<_>) = (0..2).map(|number| nodes.start_server(number, "")).unzip();
+    let (mut servers, https): (Vec<_>, Vec<_>) =
+        (0..2).map(|number| nodes.start_server(number, &nodes.with_system())).unzip();
     let agent = nodes.cli("agent --id sim --driver simulated --count 400");
     let (_agent, load) = (Process::start(agent, nodes.home.path().join("agent.log")), Load::default());
     let leader = async || {

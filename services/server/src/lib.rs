@@ -149,11 +149,10 @@ async fn work(
         )),
         None => None,
     };
+    let identity = Identity { name, address, upgrade_version };
     api.attach(bus.clone(), system.clone()).await?;
     tokio::spawn(http::serve_standbys(&bus, &api.server, routes).await?);
-    tokio::spawn(
-        autopilot::run(Arc::clone(api), bus.clone(), Identity { name, address, upgrade_version }).await?,
-    );
+    tokio::spawn(autopilot::run(Arc::clone(api), bus.clone(), identity, settings.cluster.replicas).await?);
     if let Some((issuer, system)) = issuer.zip(system) {
         tokio::spawn(logins::serve(Arc::clone(api), bus.clone(), issuer));
         tokio::spawn(logins::close_revoked(Arc::clone(api), system));

@@ -33,13 +33,14 @@ pub(crate) async fn run(
     api: Arc<Api>,
     bus: Bus,
     identity: Identity,
+    replicas: Option<usize>,
 ) -> Result<impl Future<Output = ()>, BusError> {
     let colleagues = Arc::new(Colleagues::default());
     tokio::spawn(beacons::exchange(Arc::clone(&api), bus, identity, Arc::clone(&colleagues)).await?);
     Ok(async move {
         let mut may_act_at = Instant::now();
         loop {
-            let survey = Arc::new(look(&api, &colleagues).await);
+            let survey = Arc::new(look(&api, &colleagues, replicas).await);
             api.survey.send_replace(Arc::clone(&survey));
             if api.is_leader()
                 && may_act_at <= Instant::now()
@@ -58,10 +59,10 @@ pub(crate) async fn run(
     })
 }
 
-async fn look(api: &Api, colleagues: &Colleagues) -> Survey {
+async fn look(api: &Api, colleagues: &Colleagues, replicas: Option<usize>) -> Survey {
     let (began, last, settings) =
         (Instant::now(), Arc::clone(&api.survey.borrow()), api.view.autopilot().settings);
-    let mut survey = nats::look(api, &last, &settings).await;
+    let mut survey = nats::look(api, replicas, &last, &settings).await;
     survey.peers.extend(colleagues.peers(api, &settings));
     let before: HashMap<_, _> =
         last.peers.iter().map(|peer| ((&peer.id, peer.healthy), peer.stable_since)).collect();
@@ -90,6 +91,7 @@ async fn carry_out(api: &Api, survey: &Survey, action: Action<'_>) -> anyhow::Re
             }
         }
         Action::HandOverTo(server) => api.interrupt(Interruption::HandOverTo(server.id.parse()?))?,
+        Action::Refill => link.bus.refill_streams(survey.replicas).await?,
         Action::ChangeLogLeader => link.bus.change_log_leader().await?,
     }
     Ok(())

@@ -63,9 +63,14 @@ impl Peers<'_> {
     }
 }
 
-pub(super) async fn look(api: &Api, last: &Survey, settings: &AutopilotSettings) -> Survey {
+pub(super) async fn look(
+    api: &Api,
+    replicas: Option<usize>,
+    last: &Survey,
+    settings: &AutopilotSettings,
+) -> Survey {
     let (link, mut warnings) = (api.link().ok(), Vec::new());
-    let asking_log = link.map(|link| timeout(LEADER_PATIENCE, link.bus.log_replicas()));
+    let asking_log = link.map(|link| timeout(LEADER_PATIENCE, link.bus.log_replicas(replicas)));
     let asking_nodes = link.and_then(|link| link.system.as_ref()).map(|system| system.nodes());
     let (log, nodes) = tokio::join!(OptionFuture::from(asking_log), OptionFuture::from(asking_nodes));
     let log = log.and_then(|log| log.ok()?.ok()).filter(|log| !log.group.leader.is_empty());

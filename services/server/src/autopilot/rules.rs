@@ -9,6 +9,7 @@ use super::Survey;
 #[derive(Debug, PartialEq)]
 pub(super) enum Action<'a> {
     Remove(&'a Peer),
+    Refill,
     MoveReplica { from: &'a Peer, zone: &'a str },
     HandOverTo(&'a Peer),
     ChangeLogLeader,
@@ -22,6 +23,7 @@ impl fmt::Display for Action<'_> {
                 write!(f, "moving the log's replica on {} to zone {zone}", from.name)
             }
             Self::HandOverTo(server) => write!(f, "handing over to {}, which is newer", server.name),
+            Self::Refill => f.write_str("giving the log the replica that it lacks"),
             Self::ChangeLogLeader => f.write_str("moving the log's leadership to a newer peer"),
         }
     }
@@ -41,7 +43,11 @@ pub(super) fn decide<'a>(
     // With more voters than replicas, NATS is still moving one.
     survey.leader(PeerKind::Nats).filter(|_| survey.voters().count() <= survey.replicas)?;
     let rules = Rules { survey, settings, now };
-    rules.clean_up().or_else(|| rules.spread_over_zones()).or_else(|| rules.migrate())
+    rules
+        .clean_up()
+        .or_else(|| rules.refill())
+        .or_else(|| rules.spread_over_zones())
+        .or_else(|| rules.migrate())
 }
 
 impl<'a> Rules<'a, '_> {
@@ -74,6 +80,11 @@ impl<'a> Rules<'a, '_> {
             is_gone && is_replaceable(peer) && survey.check_removal(peer, self.settings).is_ok()
         };
         survey.peers.iter().filter(|_| self.settings.cleanup_dead_servers).find(may_go).map(Action::Remove)
+    }
+
+    fn refill(&self) -> Option<Action<'a>> {
+        (self.survey.voters().count() < self.survey.replicas && self.spares().next().is_some())
+            .then_some(Action::Refill)
     }
 
     fn spread_over_zones(&self) -> Option<Action<'a>> {
@@ -149,6 +160,7 @@ mod tests {
         let replaceable = ["a leads", "b votes", "c votes dead", "d"];
         assert_eq!(action(&replaceable, json!({})), "removing c, which is dead");
         assert_eq!(action(&replaceable, json!({"cleanup_dead_servers": false})), "");
+        assert_eq!(action(&["a leads", "b votes", "d"], json!({})), Action::Refill.to_string());
         assert_eq!(action(&replaceable, json!({"min_quorum": 4})), "");
         for rest in [
             &["b votes", "c votes dead"][..],

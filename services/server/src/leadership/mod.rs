@@ -79,13 +79,33 @@ impl Leadership {
             BusError::Unavailable("the connection to NATS was lost".to_owned())
         };
         let mut disconnected = std::pin::pin!(disconnected);
+        let following = async {
+            // After the loss of a NATS node each stream holds its own election. Writes need only the log's.
+            if self.api.view.log_id().is_none() || self.log.is_missing().await {
+                self.open_streams().await?;
+            }
+            self.follow_until_leaderless(not_before).await
+        };
         tokio::select! {
-            caught_up = async { ensure_streams(&self.bus, self.settings.cluster.replicas).await?; self.follow_until_leaderless(not_before).await } => caught_up?,
+            caught_up = following => caught_up?,
             error = &mut disconnected => return Err(error),
         }
         self.check_token()?;
         self.warn_of_unused_seeds();
         self.lead_until(disconnected).await
+    }
+
+    async fn open_streams(&self) -> Result<(), BusError> {
+        let outcome = ensure_streams(&self.bus, self.settings.cluster.replicas).await;
+        if outcome.is_err()
+            && self.api.view.log_id().is_none()
+            && let Some(system) = self.api.link().ok().and_then(|link| link.system.as_ref())
+            && matches!(system.elect_if_one_is_left_out().await, Ok(true))
+        {
+            tracing::info!("a NATS node is not yet a member of its cluster, so an election is called");
+            sleep(LONGEST_PAUSE).await;
+        }
+        outcome
     }
 
     fn warn_of_unused_seeds(&self) {

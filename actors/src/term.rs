@@ -9,7 +9,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use sandfleet_events::frame::FrameBuilder;
+use sandfleet_events::frame::{FrameBuilder, Head};
 use sandfleet_events::{
     ApiError, Digest, Event, OperatorChange, PoolChange, PoolEvent, RegionChange, Restored, ServerId,
     Timestamp, TokenId, Uid,
@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use crate::journal::{Batch, Journal, Reply};
 use crate::planner::Waiting;
 use crate::region::{RegionActor, Uncommitted};
-use crate::{Clock, Fleet, Image, Log, LogError, Outlet, RemoteExpander, Settings, View};
+use crate::{Clock, Fleet, Image, ImageError, Log, LogError, Outlet, RemoteExpander, Settings, View};
 
 /// A server that would lead. Everything from outside is given here, so a test can replace it.
 pub struct Candidate {
@@ -60,8 +60,12 @@ impl Candidate {
         let election = RegionChange::LeaderElected { server: self.server.clone(), term, log }.into();
         self.append(term, [election].into_iter().chain(self.seeds())).await?;
         if let Some(Restore { backup, is_forced, asked_by, answer }) = self.restore.take() {
-            let outcome = match self.view.check_may_restore(is_forced) {
-                Ok(()) => Ok(self.restore(term, backup, asked_by).await?),
+            let (head, image) = (backup.head(), backup.laid_over(&self.view.image(), self.clock.now()));
+            // What no server could read back must never be committed.
+            let checked =
+                image.check().map_err(|fault| ApiError::invalid(ImageError::Unsound(fault).to_string()));
+            let outcome = match self.view.check_may_restore(is_forced).and(checked) {
+                Ok(()) => Ok(self.restore(term, image, head, asked_by).await?),
                 Err(refusal) => Err(refusal),
             };
             let _ = answer.send(outcome);
@@ -90,11 +94,10 @@ impl Candidate {
     async fn restore(
         &self,
         term: u64,
-        backup: Image,
+        mut image: Image,
+        head: Head,
         asked_by: Option<TokenId>,
     ) -> Result<Restored, LogError> {
-        let head = backup.head();
-        let mut image = backup.laid_over(&self.view.image(), self.clock.now());
         let envs = image.take_envs().into_iter().map(|(uid, env)| OperatorChange::RestoreEnv {
             uid,
             env_digest: env.digest(),
@@ -102,11 +105,12 @@ impl Candidate {
         });
         let chunks =
             image.pieces().map(|piece| OperatorChange::RestoreChunk { data: BASE64_STANDARD.encode(piece) });
-        let commit =
-            OperatorChange::Restored { backup_index: head.index, backup_at: head.at }.asked_by(asked_by);
+        let commit = OperatorChange::Restored { backup_index: head.index, backup_at: head.at }
+            .asked_by(asked_by.clone());
         self.append(term, chunks.chain(envs).map(|change| change.asked_by(None)).chain([commit])).await?;
         let (workers, sandboxes) = image.counts();
-        Ok(Restored { index: self.view.position().head.index, workers, sandboxes })
+        let is_caller_revoked = asked_by.is_some_and(|token| self.view.token(&token).is_err());
+        Ok(Restored { index: self.view.position().head.index, workers, sandboxes, is_caller_revoked })
     }
 
     /// In as many frames as it takes.

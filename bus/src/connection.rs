@@ -83,7 +83,11 @@ impl Bus {
             ConnectErrorKind::AuthorizationViolation if url.token().is_some() => BusError::Unavailable(format!(
                 "NATS at {url} refused the token: it has expired, was revoked or is of the wrong role, or no server runs"
             )),
-            ConnectErrorKind::Tls => BusError::Unavailable(format!(
+            ConnectErrorKind::AuthorizationViolation if !url.has_credentials() => BusError::Unusable(format!(
+ "NATS at {url} needs credentials: give an agent SANDFLEET_JOIN_TOKEN, and `audit` or an executor a \
+                 --token of that role. A server's URL needs its user and password"
+)),
+ConnectErrorKind::Tls => BusError::Unavailable(format!(
                 "cannot use TLS with NATS at {url} ({error}): check its certificate, and --ca-file"
             )),
             ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
@@ -177,9 +181,10 @@ fn note_event(event: &Event, connection: &watch::Sender<bool>, drops: &Drops) {
     match event {
         Event::Connected if set(true) => tracing::info!("connected to NATS again"),
         Event::Disconnected if set(false) => tracing::warn!("lost the connection to NATS"),
-        Event::ClientError(error) if error.to_string().contains("authorization") => {
-            drops.note("logins", "NATS refused the credentials: they were revoked, or no server runs")
-        }
+        Event::ClientError(error) if error.to_string().contains("authorization") => drops.warn(
+            "logins",
+            "NATS refused the credentials: no server runs, or they were revoked and new ones are needed",
+        ),
         Event::SlowConsumer(_) => drops.note("subscriptions", "messages came faster than they were read"),
         Event::ServerError(error) => drops.note("publishes", &format!("NATS refused it: {error}")),
         _ => {}

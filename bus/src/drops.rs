@@ -20,6 +20,13 @@ impl Drops {
         }
     }
 
+    /// For trouble that repeats, and is no dropped message.
+    pub(crate) fn warn(&self, kind: &'static str, trouble: &'static str) {
+        if self.count(kind).is_some() {
+            tracing::warn!("{trouble}");
+        }
+    }
+
     /// The total, if a line is due.
     fn count(&self, kind: &'static str) -> Option<u64> {
         let now = Instant::now();

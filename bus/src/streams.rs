@@ -8,6 +8,8 @@ use crate::connection::{Bus, BusError};
 use crate::subjects::Subjects;
 
 const CLUSTER_REPLICAS: usize = 3;
+/// A stream has one set of `Nats-Msg-Id`s, so one sender's could hide another's message. It cannot be turned off.
+const SHORTEST_DUPLICATE_WINDOW: Duration = Duration::from_millis(100);
 /// Past this, JetStream refuses a publish to a work queue.
 const MAX_QUEUED: i64 = 100_000;
 const MAX_HEARTBEAT_BYTES: i64 = 128 << 20;
@@ -54,11 +56,13 @@ impl StreamKind {
         let queue = |subject| Config {
             retention: RetentionPolicy::WorkQueue,
             max_messages: MAX_QUEUED,
+            duplicate_window: SHORTEST_DUPLICATE_WINDOW,
             ..base(subject)
         };
         let latest = |subject, max_age| Config {
             discard: DiscardPolicy::Old,
             max_messages_per_subject: 1,
+            duplicate_window: SHORTEST_DUPLICATE_WINDOW,
             max_age,
             ..base(subject)
         };

@@ -81,6 +81,8 @@ pub struct ValidClaim {
     /// Its `env` is redacted.
     pub spec: SandboxSpec,
     pub env: Env,
+    /// If not, a tenant's `max_priority` may lower the default.
+    pub names_priority: bool,
 }
 
 impl Claim {
@@ -116,7 +118,7 @@ impl Claim {
             network: self.network.unwrap_or_default(),
             on_deadline: self.on_deadline.unwrap_or_default(),
         };
-        Ok(ValidClaim { id: self.id, spec, env })
+        Ok(ValidClaim { id: self.id, spec, env, names_priority: self.priority.is_some() })
     }
 
     fn refuse_what_no_driver_offers(&self) -> Result<(), ApiError> {
@@ -244,5 +246,15 @@ mod tests {
         let time = Timestamp::from_millis(1_001);
         assert_eq!(LeaseRequest::new(Some(9), Some(time)), LeaseRequest::Until(time));
         assert_eq!(LeaseRequest::new(Some(0), None), LeaseRequest::Default);
+    }
+
+    #[test]
+    fn no_map_of_the_users_takes_a_key_that_json_readers_could_not_read_back() {
+        for field in ["labels", "selector", "env"] {
+            let body = format!(r#"{{"{field}": {{"$serde_json::private::RawValue": "x"}}}}"#);
+            let refusal =
+                crate::Encoding::Json.decode::<Claim>(body.as_bytes()).and_then(Claim::validate).unwrap_err();
+            assert!(refusal.message.contains("$serde_json::"), "{refusal}");
+        }
     }
 }

@@ -13,6 +13,8 @@ use crate::{ApiError, ErrorCode};
 
 /// The limit on a request body and on a bus message.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
+/// serde_json takes a map whose first key starts so for one of its own, and could not read it back.
+pub(crate) const RESERVED_KEY: &str = "$serde_json::";
 const MAX_NESTING: usize = 32;
 const MAX_ERROR_CHARS: usize = 600;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -96,7 +98,10 @@ pub(crate) fn shallow<'de, R: rmp_serde::decode::ReadSlice<'de>>(
     deserializer
 }
 
-fn explain<'de, T: Deserialize<'de>, D: Deserializer<'de>>(again: D, error: &dyn fmt::Display) -> ApiError {
+pub(crate) fn explain<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    again: D,
+    error: &dyn fmt::Display,
+) -> ApiError {
     let path = serde_path_to_error::deserialize::<_, T>(again).err().map(|error| error.path().clone());
     let message = match path {
         // The parser's own message would quote the value, which is a secret.
@@ -108,6 +113,7 @@ fn explain<'de, T: Deserialize<'de>, D: Deserializer<'de>>(again: D, error: &dyn
     };
     let message = message.replace("expected u64", "expected a whole number, 0 or more");
     let message = message.replace("expected u32", "expected a whole number from 0 to 4294967295");
+    let message = message.replace("expected struct Preemption", "expected the keys service and batch");
     let message = message.replace("expected a duration", "expected a duration with a unit, such as 90s");
     ApiError::invalid(shortened(&message, MAX_ERROR_CHARS))
 }

@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::encoding::RESERVED_KEY;
 use crate::{ApiError, Digest, Encoding};
 
 const MAX_VARIABLES: usize = 1024;
@@ -36,6 +37,11 @@ impl Env {
             return Err(ApiError::invalid(format!(
                 "env: has {} variables of {bytes} bytes: send at most {MAX_VARIABLES} and {MAX_BYTES}",
                 self.0.len()
+            )));
+        }
+        if self.0.keys().any(|name| name.starts_with(RESERVED_KEY)) {
+            return Err(ApiError::invalid(format!(
+                "env: a name cannot start with {RESERVED_KEY}: use another"
             )));
         }
         // A bad name is not quoted, since it is most likely NAME=value.

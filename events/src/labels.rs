@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use utoipa::ToSchema;
 
+use crate::encoding::RESERVED_KEY;
 use crate::{ApiError, excerpt};
 
 const MAX_LABELS: usize = 64;
@@ -76,11 +77,15 @@ impl TryFrom<BTreeMap<SmolStr, SmolStr>> for Labels {
             )));
         }
         let is_bad = |key: &&SmolStr| {
-            key.is_empty() || key.len() > MAX_KEY_BYTES || key.contains(|c: char| c == '=' || c.is_control())
+            key.is_empty()
+                || key.starts_with(RESERVED_KEY)
+                || key.len() > MAX_KEY_BYTES
+                || key.contains(|c: char| c == '=' || c.is_control())
         };
         match pairs.keys().find(is_bad) {
             Some(key) => Err(ApiError::invalid(format!(
-                "{} is not a valid key: use 1 to {MAX_KEY_BYTES} bytes, with no '=' or control character",
+                "{} is not a valid key: use 1 to {MAX_KEY_BYTES} bytes, with no '=' or control character, \
+                 and not starting with {RESERVED_KEY}",
                 excerpt(key)
             ))),
             None => Ok(Self(pairs)),

@@ -5,8 +5,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use crate::ApiError;
+use crate::encoding::explain;
 use crate::feed::object;
-use crate::{ApiError, Encoding};
 
 /// Settings, with the events that first and last set them. `?cas` takes `modify_index`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -44,9 +45,8 @@ impl<T: Serialize + DeserializeOwned> Versioned<T> {
     }
 }
 
-/// An error in JSON would name a position in a text that nobody wrote.
 pub(crate) fn from_fields<T: DeserializeOwned>(fields: &Map<String, Value>) -> Result<T, ApiError> {
-    Encoding::MessagePack.decode(&Encoding::MessagePack.encode(fields))
+    T::deserialize(fields).map_err(|error| explain::<T, _>(fields, &error))
 }
 
 /// A file or a request is told of an unknown key. The log and replies may have one from a later release.
@@ -88,5 +88,7 @@ mod tests {
         assert!(
             change(json!({"preemption": {"gpu": true}})).unwrap_err().message.contains("unknown field `gpu`")
         );
+        let refusal = change(json!({"pause_placement": "yes"})).unwrap_err().message;
+        assert_eq!(refusal, "pause_placement: invalid type: string \"yes\", expected a boolean");
     }
 }

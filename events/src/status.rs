@@ -30,4 +30,6 @@ pub struct Restored {
     pub workers: u64,
     /// The live ones.
     pub sandboxes: u64,
+    /// The backup says that the token which asked was revoked, so it works no more.
+    pub is_caller_revoked: bool,
 }

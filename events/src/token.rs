@@ -89,15 +89,19 @@ impl NewToken {
             (Role::Agent, _) => {
                 Some("role: an agent gets its own token: give it one of role join".to_owned())
             }
-            (Role::Tenant, None) => Some("tenant: a token of role tenant needs one: name it".to_owned()),
+            (Role::Tenant, None) => {
+                Some("tenant: is missing: name the tenant that this token is for".to_owned())
+            }
             _ if pool.is_some() && !has_pool => {
-                Some(format!("pool: role {role} is not kept to one: leave it out"))
+                Some(format!("pool: a token of role {role} cannot be limited to a pool: leave it out"))
             }
             _ if name.as_ref().is_some_and(|name| name.len() > MAX_NAME_BYTES) => {
                 Some(format!("name: is too long: use at most {MAX_NAME_BYTES} bytes"))
             }
             (Role::Tenant | Role::Viewer, _) | (_, None) => None,
-            (_, Some(_)) => Some(format!("tenant: role {role} is not kept to one: leave it out")),
+            (_, Some(_)) => {
+                Some(format!("tenant: a token of role {role} cannot be limited to a tenant: leave it out"))
+            }
         };
         refusal.map_or(Ok(()), |refusal| Err(ApiError::invalid(refusal)))?;
         let ttl = ttl.or((role == Role::Join).then_some(JOIN_TTL));

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Nodes, assert_has, assert_says, json_of, refusal_of, until};
+use crate::harness::{Cluster, Nodes, assert_has, assert_says, json_of, outcome, refusal_of, until};
 
 const CONFIGURATION: &str = "operator/autopilot/configuration";
 
@@ -77,16 +77,22 @@ async fn an_operator_removes_a_peer_by_address_and_a_newer_server_takes_over_onc
     let (mut server, new) = nodes.start_server(1, "--upgrade-version 1.10");
     assert_says(new.until_healthy().await["warnings"][0].as_str().unwrap(), "SANDFLEET_NATS_SYSTEM");
     let settings = json!({"cleanup_dead_servers": false, "server_stabilization_time": "500ms"});
-    let index = new.put(CONFIGURATION, settings).await.1["modify_index"].clone();
+    assert_eq!(new.put(CONFIGURATION, settings).await.0, 200);
 
     nodes.add("d");
     old.until_peers("the fourth is seen", |_, peers| peers.len() == 4).await;
-    json_of(&mut nodes.cli(&format!("operator raft remove-peer --address {}:4302", nodes.host))).await;
-    old.until_peers("it has taken over", |health, peers| {
-        health["healthy"] == true && voters(&peers) == ["n0", "n1", "n3"]
-    })
-    .await;
+    old.put(CONFIGURATION, json!({"min_quorum": 3})).await;
+    let remove = async |port| {
+        outcome(&mut nodes.cli(&format!("operator raft remove-peer --address {}:{port}", nodes.host))).await.0
+    };
+    let (first, second) = tokio::join!(remove(4301), remove(4302));
+    assert_eq!(first + second, 1, "only one of the two may go");
+    let left = ["n0", if first == 0 { "n2" } else { "n1" }, "n3"];
+    old.until_peers("it has taken over", |health, peers| health["healthy"] == true && voters(&peers) == left)
+        .await;
+    old.until_leading().await;
 
+    let index = old.get(CONFIGURATION).await.1["modify_index"].clone();
     let custom = json!({"enable_custom_upgrades": true});
     assert_eq!(old.put(&format!("{CONFIGURATION}?cas=1"), custom.clone()).await.0, 409);
     assert_eq!(old.put(&format!("{CONFIGURATION}?cas={index}"), custom).await.0, 200);
@@ -108,6 +114,11 @@ async fn a_lone_nats_is_healthy_and_what_it_cannot_do_is_refused() {
     let cluster = Cluster::start("").await;
     let (http, health) = (&cluster.http, cluster.http.until_healthy().await);
     assert_has(&health, json!({"failure_tolerance": 0}));
+    let (mut server, _) = cluster.another_server();
+    http.until_peers("the second is seen", |health, _| health["servers"][2].is_object()).await;
+    server.kill().await;
+    http.put(CONFIGURATION, json!({"server_stabilization_time": "100ms"})).await;
+    http.until_peers("it is forgotten", |health, _| health["servers"][2].is_null()).await;
     let only = format!("id={}", health["servers"][0]["id"].as_str().unwrap());
     for (query, status) in [("", 400), ("id=a&address=b", 400), ("id=nobody", 404), (&only, 409)] {
         assert_eq!(http.delete(&format!("operator/raft/peer?{query}")).await.0, status, "{query}");

@@ -60,7 +60,7 @@ async fn through_a_standby_a_bad_file_changes_nothing_and_a_forced_restore_ends_
         format!("sha-256={}", base64::prelude::BASE64_STANDARD.encode(Sha256::digest(&backup)))
     );
     let renewed = http.post("sandboxes/s0/renew", json!({"ttl_seconds": 9000})).await.1;
-    http.claim(json!({"id": "later", "cpu_millis": 2000})).await;
+    http.claim(json!({"id": "later", "ttl_seconds": 86_400,  "cpu_millis": 2000})).await;
 
     let (index, mut flipped) = (http.get("status").await.1["index"].clone(), backup.to_vec());
     flipped[backup.len() / 2] ^= 1;
@@ -90,6 +90,11 @@ async fn through_a_standby_a_bad_file_changes_nothing_and_a_forced_restore_ends_
     assert_eq!(http.post("sandboxes/s0/renew", json!({})).await.0, 200);
     assert!(http.history("type=WorkerStrayFound,SandboxEnded,SandboxCrashed").await.is_empty());
 
+    let usage = json_of(&mut cluster.cli("audit usage")).await;
+    assert!(
+        usage["tenants"][0]["sandbox_hours"].as_f64() < Some(24.0),
+        "the lease of `later` is counted before it has passed"
+    );
     let export = cluster.home.path().join("export");
     std::fs::write(&export, outcome(&mut cluster.cli("audit export")).await.1).unwrap();
     json_of(cluster.cli("audit verify --file").arg(&export)).await;

@@ -23,10 +23,10 @@ fn shell(home: &Path, script: &str) -> Command {
 async fn its_folders_start_a_cluster_in_which_a_machine_joins_and_runs_a_sandbox() {
     let (home, hosts) = (Home::new(), [(); 3].map(|()| private_host()));
     let home = home.path();
-    let init = format!("sandfleet init \"it's here\" --node {}", hosts.join(","));
+    let init = format!("sandfleet init \"it's here\" --region eu --node {}", hosts.join(","));
     let folders = json_of(&mut shell(home, &init)).await["folders"].as_array().unwrap().clone();
     let secrets = std::fs::read(home.join("it's here/authority.json")).unwrap();
-    json_of(&mut shell(home, &init)).await;
+    json_of(&mut shell(home, "sandfleet init \"it's here\"")).await;
     assert_eq!((folders.len(), std::fs::read(home.join("it's here/authority.json")).unwrap()), (5, secrets));
     let start = |(number, folder): (usize, &serde_json::Value)| {
         Process::start(

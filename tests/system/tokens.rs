@@ -1,13 +1,14 @@
 //! Tenants, revocation, and machines that join.
 
 use http_body_util::BodyExt;
+use sandfleet_bus::internal::Bus;
 use sandfleet_bus::{Client, ClientError};
 use sandfleet_events::{ErrorCode, TokenId};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Cluster, Http, Process, QUICK_POOL, SMALL_GROUP, assert_has, assert_says, json_of, outcome, refusal_of,
-    soon,
+    Cluster, Http, Process, QUICK_POOL, SMALL_GROUP, TOKEN, assert_has, assert_says, eventually, json_of,
+    outcome, refusal_of, soon,
 };
 
 #[tokio::test]
@@ -45,7 +46,18 @@ async fn a_tenant_sees_only_its_own_and_the_bus_is_no_way_around_its_limits() {
     let id = TokenId::in_secret(&secret).unwrap();
     assert_has(&acme.history("sandbox=b").await[0], json!({"asked_by": id}));
 
-    bus.release(&"b".parse().unwrap()).await.unwrap();
+    let mut forged = async_nats::HeaderMap::new();
+    for _ in 0..2 {
+        forged.append("Nats-Request-Info", r#"{"user": "nobody"}"#);
+    }
+    let raw = Bus::connect(&cluster.nats_url_with(&secret).parse().unwrap(), Default::default(), "test")
+        .await
+        .unwrap();
+    raw.nats
+        .request_with_headers(raw.subjects.api("acme", "release"), forged, r#"{"id": "b"}"#.into())
+        .await
+        .unwrap();
+    assert_has(&acme.history("sandbox=b&type=SandboxEnded").await[0], json!({"asked_by": id}));
     json_of(&mut cluster.cli("operator scheduler set reject_claims=true")).await;
     assert_eq!(
         (refusal(json!({})).await, acme.post("sandboxes", json!({})).await.0),
@@ -131,4 +143,23 @@ async fn an_agent_outlives_its_join_token_and_once_revoked_returns_only_with_a_n
     let brief = cluster.token(json!({"role": "executor", "ttl": "2s"})).await;
     Http::new(&http.url, &brief).until("status", json!({"error": {"code": "unauthenticated"}})).await;
     assert!(Client::connect(&cluster.nats_url_with(&brief), Default::default()).await.is_err());
+}
+
+#[tokio::test]
+async fn a_create_program_gets_the_join_token_and_never_the_executors_own() {
+    let cluster = Cluster::start(&format!("[pools.default]\n{SMALL_GROUP}")).await;
+    let (own, join) =
+        (cluster.token(json!({"role": "executor"})).await, cluster.token(json!({"role": "join"})).await);
+    let home = cluster.home.path();
+    let programs = "create = ['sh', '-c', 'env > draft; mv draft seen', '{id}']\ndelete = ['true', '{id}']\nlist = ['true']";
+    std::fs::write(home.join("programs.toml"), programs).unwrap();
+    let mut command = cluster.cli("executor --provider command --config programs.toml");
+    command
+        .current_dir(home)
+        .env("SANDFLEET_NATS", cluster.nats_url_with(&own))
+        .env("SANDFLEET_JOIN_TOKEN", &join);
+    let _executor = Process::start(command, home.join("executor.log"));
+    let seen =
+        eventually("a machine is created", async || std::fs::read_to_string(home.join("seen")).ok()).await;
+    assert!(seen.contains(&join) && !seen.contains(&own) && !seen.contains(TOKEN), "{seen}");
 }

@@ -10,12 +10,14 @@ use sandfleet_events::{Event, OperatorChange, Reason, RegionChange, SealedEnv, T
 use super::{Decoder, Image, ImageError};
 use crate::UidMap;
 use crate::view::RegionRecord;
+use crate::worker::Liveness;
 
 impl Image {
     /// What was ended for good stays so, and nobody who can get in now is locked out.
     pub(crate) fn laid_over(mut self, present: &Self, now: Timestamp) -> Self {
         let RegionRecord { lineage, arrival_offset, mut milestones, .. } = self.header.region;
-        milestones.restored_at = Some(now);
+        // Claims that waited in the backup start their wait again, since no worker can take them yet.
+        (milestones.restored_at, milestones.resumed_at) = (Some(now), now);
         let arrival_offset = self.header.index + arrival_offset;
         let region = RegionRecord { lineage, arrival_offset, milestones, ..present.header.region.clone() };
         self.header = super::Header {
@@ -51,6 +53,10 @@ impl Image {
         let epochs: HashMap<_, _> = present.workers.iter().map(|worker| (worker.uid, worker.epoch)).collect();
         for worker in self.workers.iter_mut().map(Arc::make_mut) {
             worker.is_unverified = worker.agent.is_some();
+            // It may have come back since, and be in use.
+            if worker.liveness == Liveness::Lost {
+                worker.liveness = Liveness::NotReady;
+            }
             worker.epoch = worker.epoch.max(epochs.get(&worker.uid).copied().unwrap_or_default());
             if gone.contains(&worker.id) {
                 (worker.is_tombstoned, worker.deleting) = (true, Some(Reason::WorkerDeleted));

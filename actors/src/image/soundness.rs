@@ -21,7 +21,7 @@ fn require(holds: bool, fault: &str) -> Result<(), String> {
 }
 
 impl Image {
-    pub(super) fn check(&self) -> Result<(), String> {
+    pub(crate) fn check(&self) -> Result<(), String> {
         let (workers, sandboxes) = (self.workers.iter(), self.sandboxes.iter());
         let last_arrival = self.header.index.saturating_add(self.header.region.arrival_offset);
         require(last_arrival < MAX_VERSION, "its index is too high")?;

@@ -11,6 +11,8 @@ use crate::SandboxRecord;
 const PRIORITY_GAP: u32 = 10;
 /// The search ends once this many workers would do. They come by their lowest priority.
 const MOST_COMPARED: usize = 32;
+/// It also ends after this many, so that a claim which fits nowhere does not cost a look at every sandbox.
+const MOST_EXAMINED: usize = 256;
 
 type Victim = (Uid, Reservation);
 
@@ -21,11 +23,12 @@ impl Members {
         let may_take = |member: &&Member| {
             let worker = &member.availability;
             worker.takes_claims
+                && member.usable.holds(claim.spec.size())
                 && worker.labels.satisfy(&claim.spec.selector)
                 && !claim.has_failed_on(&worker.id)
         };
         let workers = self.by_lowest_priority.range(..=(ceiling, Uid(u64::MAX)));
-        let workers = workers.filter_map(|&(_, uid)| self.get(uid)).filter(may_take);
+        let workers = workers.filter_map(|&(_, uid)| self.get(uid)).filter(may_take).take(MOST_EXAMINED);
         let options = workers.filter_map(|member| {
             let staying = member.sandboxes().map(|uid| (uid, self.reservations[&uid]));
             let staying = staying.filter(|(_, held)| held.preempted_by.is_none()).collect();

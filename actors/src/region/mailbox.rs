@@ -146,10 +146,15 @@ impl RegionActor {
     fn claim(
         &mut self,
         tenant: TenantId,
-        claim: Box<ValidClaim>,
+        mut claim: Box<ValidClaim>,
         reply: Reply<Receipt>,
         ctx: &Context<Self>,
     ) {
+        if let Some(limits) =
+            self.shared.view.controls().tenants.get(&tenant).filter(|_| !claim.names_priority)
+        {
+            claim.spec.priority = claim.spec.priority.min(limits.settings.max_priority);
+        }
         let key = claim.id.clone().map(|id| SandboxKey { tenant: tenant.clone(), id });
         if let Some(waiting) = key.as_ref().and_then(|key| self.reserved.get_mut(key)) {
             return waiting.push(RegionCommand::Claim { tenant, claim, reply });

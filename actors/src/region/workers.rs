@@ -70,6 +70,15 @@ impl RegionActor {
         if self.tombstones.contains(&worker.id) {
             return Err(scaled_in(&worker.id));
         }
+        let joined = self.shared.view.controls().tokens.of_worker(&worker.id).cloned();
+        if let Some(token) =
+            joined.filter(|token| token.pool != Some(worker.pool.clone().unwrap_or_default()))
+        {
+            return Err(ApiError::conflict(format!(
+                "an agent has joined another pool as {}: revoke its token {} first",
+                worker.id, token.id
+            )));
+        }
         if self.workers.len() >= MAX_WORKERS {
             let message =
                 format!("the region has {MAX_WORKERS} workers: delete those that are lost or retired");

@@ -14,8 +14,8 @@ use crate::worker::{WorkerActor, WorkerCommand};
 pub(crate) struct SandboxActor {
     /// Gone once the sandbox has ended or gone back to the Planner.
     record: Option<Box<SandboxRecord>>,
-    /// After a restore its agent may have a later lease, so until this time its own neither ends nor changes.
-    doubted_until: Option<Timestamp>,
+    /// After a restore its agent may have a later lease, so for now its own neither ends nor changes.
+    is_doubted: bool,
     worker: Addr<WorkerActor>,
     shared: Rc<Shared>,
     alarm: Alarm,
@@ -55,7 +55,7 @@ impl Handler<SandboxCommand> for SandboxActor {
                 }
                 self.record(change);
             }
-            (SandboxCommand::Verified, _) => self.doubted_until = None,
+            (SandboxCommand::Verified, _) => self.is_doubted = false,
             (_, None) => {}
         }
         self.set_alarm(now, ctx);
@@ -77,27 +77,21 @@ impl Sleeper for SandboxActor {
 impl SandboxActor {
     pub fn spawn(
         record: Box<SandboxRecord>,
-        doubted_until: Option<Timestamp>,
+        is_doubted: bool,
         worker: Addr<WorkerActor>,
         shared: &Rc<Shared>,
     ) -> Addr<Self> {
-        Self {
-            record: Some(record),
-            doubted_until,
-            worker,
-            shared: Rc::clone(shared),
-            alarm: Alarm::default(),
-        }
-        .start()
+        Self { record: Some(record), is_doubted, worker, shared: Rc::clone(shared), alarm: Alarm::default() }
+            .start()
     }
 
     fn set_alarm(&mut self, now: Timestamp, ctx: &mut Context<Self>) {
         let deadline = self.record.as_ref().and_then(|record| record.deadline());
-        self.wake_by(deadline.map(|deadline| deadline.max(self.doubted_until.unwrap_or_default())), now, ctx);
+        self.wake_by(deadline.filter(|_| !self.is_doubted), now, ctx);
     }
 
     fn expire_if_due(&mut self, now: Timestamp) {
-        if self.doubted_until.is_some_and(|until| now < until) {
+        if self.is_doubted {
             return;
         }
         self.record(
@@ -108,7 +102,7 @@ impl SandboxActor {
     fn answer(&mut self, request: Request, now: Timestamp) {
         self.expire_if_due(now);
         let Some(record) = &self.record else { return self.worker.do_send(WorkerCommand::Missed(request)) };
-        if self.doubted_until.is_some() && matches!(request.action, Action::Change { .. }) {
+        if self.is_doubted && matches!(request.action, Action::Change { .. }) {
             let message =
                 format!("the worker of sandbox {} has not reported since the restore: try again", record.key);
             return self

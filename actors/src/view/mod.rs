@@ -97,8 +97,10 @@ impl View {
                 Event::Region(change) => self.apply_region(frame.at, change),
                 Event::Operator(event) => self.apply_control(index, frame.at, &event.change),
                 Event::Pool(change) => {
-                    if let PoolChange::ScaledIn { machine, .. } = &change.change {
-                        write(&self.controls).tokens.revoke_of_worker(machine);
+                    if let PoolChange::ScaledIn { machine, .. } | PoolChange::MachineGone { machine } =
+                        &change.change
+                    {
+                        write(&self.controls).tokens.revoke_of_machine(machine, &change.pool);
                     }
                     write(&self.pools).apply(index, change);
                     self.keep_if_decision(index, frame.at, event);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use sandfleet_events::{ApiError, Digest, Page, Role, Timestamp, Token, TokenId, WorkerId};
+use sandfleet_events::{ApiError, Digest, Page, PoolId, Role, Timestamp, Token, TokenId, WorkerId};
 
 use super::View;
 use crate::tombstones::Tombstones;
@@ -45,9 +45,11 @@ impl Tokens {
         self.revoked.add(id.clone());
     }
 
-    /// The machine's own tombstone keeps it from coming back.
-    pub fn revoke_of_worker(&mut self, worker: &WorkerId) {
-        if let Some(token) = self.by_worker.remove(worker) {
+    /// The machine is no more, or is about to be deleted.
+    pub fn revoke_of_machine(&mut self, machine: &WorkerId, pool: &PoolId) {
+        if let Some(token) =
+            self.of_worker(machine).filter(|token| token.pool.as_ref() == Some(pool)).cloned()
+        {
             self.remove(&token.id);
         }
     }

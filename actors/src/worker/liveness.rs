@@ -53,7 +53,9 @@ impl Step<'_> {
 
         if beat.pool != self.worker.pool {
             let (pool, asked) = (&self.worker.pool, beat.pool);
-            let message = format!("this worker stays in pool {pool}: to move it to pool {asked}, delete it");
+            let message = format!(
+                "this worker stays in pool {pool}: to move it to pool {asked}, delete it, and revoke its token if it has one"
+            );
             self.order(Order::Notice { message });
         }
         let interval_millis = self.settings.heartbeats.pace().as_millis().try_into().unwrap_or(u64::MAX);

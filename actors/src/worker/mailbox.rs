@@ -69,14 +69,14 @@ impl WorkerActor {
         Self::create(|ctx| {
             let (mut memory, mut sandboxes) = (Memory::new(shared.now()), UidMap::default());
             let settings = shared.settings();
-            let doubted_until = record.is_unverified.then(|| shared.now() + settings.heartbeats.lost_after);
+
             for sandbox in bound {
                 if sandbox.state() == SandboxState::Starting {
                     memory.prepare_start(&sandbox, &settings);
                 }
                 sandboxes.insert(
                     sandbox.uid,
-                    SandboxActor::spawn(Box::new(sandbox), doubted_until, ctx.address(), shared),
+                    SandboxActor::spawn(Box::new(sandbox), record.is_unverified, ctx.address(), shared),
                 );
             }
             Self {
@@ -108,7 +108,7 @@ impl WorkerActor {
         match tell {
             Tell::Spawn(sandbox) => {
                 self.sandboxes
-                    .insert(sandbox.uid, SandboxActor::spawn(sandbox, None, ctx.address(), &self.shared));
+                    .insert(sandbox.uid, SandboxActor::spawn(sandbox, false, ctx.address(), &self.shared));
             }
             Tell::Sandbox(uid, command) => self.sandboxes[&uid].do_send(command),
             Tell::Forget(uid) => drop(self.sandboxes.remove(&uid)),

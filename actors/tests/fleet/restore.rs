@@ -133,3 +133,22 @@ async fn tombstones_revocations_later_tokens_and_epochs_survive_a_restore() {
     assert!(view.worker(&machine.parse().unwrap()).is_err());
     assert_eq!(cloud.worker("own").epoch, 5.into());
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn an_old_backup_ends_nothing_by_its_own_clock_while_no_agent_has_reported() {
+    let mut world = World::new().await;
+    let workers = ["w1", "w2", "w3", "w4", "lost"];
+    world.join_all(&workers).await;
+    world.turn("lost", Manner::Silent);
+    pass(400).await;
+    world.claim("runs", json!({"ttl_seconds": 10})).await;
+    world.claim("waits", json!({"pool": "other"})).await;
+    let backup = world.leader.view.image();
+    assert!(world.worker("lost").status.lost);
+    pass(3600).await;
+    workers.iter().for_each(|id| world.turn(id, Manner::Silent));
+    world.restore(backup, true).await.unwrap();
+    pass(600).await;
+    assert_eq!(["runs", "waits"].map(|id| world.state(id)), [SandboxState::Running, SandboxState::Pending]);
+    assert!(!world.worker("lost").status.lost);
+}

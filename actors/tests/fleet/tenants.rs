@@ -42,13 +42,14 @@ async fn a_burst_gets_exactly_each_quota_and_a_release_makes_room_also_under_the
 
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn priority_pools_and_waiting_claims_are_limited_and_a_claim_that_fits_need_not_wait() {
-    let world = limited(json!({"max_priority": 60, "pools": ["default"], "max_waiting": 1})).await;
+    let world = limited(json!({"max_priority": 40, "pools": ["default"], "max_waiting": 1})).await;
     let code = async |id, body| world.submit(id, body).await.err().map(|error| error.code);
-    assert_eq!(code("a", json!({"priority": 61})).await, Some(ErrorCode::Forbidden));
+    assert_eq!(code("a", json!({"priority": 41})).await, Some(ErrorCode::Forbidden));
     assert_eq!(code("a", json!({"pool": "gpu"})).await, Some(ErrorCode::Forbidden));
     assert_eq!(code("a", json!({"cpu_millis": 9000})).await, None);
     assert_eq!(code("b", json!({"cpu_millis": 9000})).await, Some(ErrorCode::Quota));
     assert_eq!(code("c", json!({})).await, None);
+    assert_eq!(world.sandbox("c").spec.priority, 40);
     world.release("a").await;
     assert_eq!(code("b", json!({"cpu_millis": 9000})).await, None);
 }
@@ -76,6 +77,8 @@ async fn a_join_token_adds_machines_to_its_pool_until_it_expires_and_takes_over_
     let conflicts = [join(&with, "w1", 11).await, join(&with, "old", 12).await, join(&with, "w2", 2).await];
     assert_eq!(conflicts, [Some(ErrorCode::Conflict); 3]);
     assert_eq!(join(&viewer, "w2", 13).await, Some(ErrorCode::Unauthenticated));
+    let elsewhere = serde_json::from_value(json!({"id": "w1", "pool": "gpu"})).unwrap();
+    assert_eq!(world.leader.fleet.register(elsewhere).await.unwrap_err().code, ErrorCode::Conflict);
     world.join("w1", Manner::Obedient, json!({"pool": "gpu"})).await;
     assert_eq!(world.worker("w1").pool.as_str(), "default");
     pass(86_400).await;

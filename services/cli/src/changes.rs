@@ -12,7 +12,7 @@ use crate::output;
 
 #[derive(Args)]
 pub struct Changes {
-    /// A key is as `get` shows it. With no value, a limit is removed
+    /// A key is as `get` shows it. A value of `none` removes a limit
     #[arg(required = true, value_name = "KEY=VALUE")]
     changes: Vec<String>,
     /// Act only if this is the present modify_index
@@ -32,7 +32,7 @@ impl Changes {
             });
             *slot.with_context(|| format!("{} is set twice", excerpt(key)))? = match (key.trim(), text.trim())
             {
-                (_, "") => Value::Null,
+                (_, "" | "none") => Value::Null,
                 ("pools", text) if !text.starts_with('[') && text != "null" => {
                     text.split(',').map(str::trim).collect()
                 }
@@ -53,7 +53,7 @@ pub fn rows(prefix: &str, fields: &Map<String, Value>) -> Vec<Vec<String>> {
     let row = |(name, value): (&String, &Value)| match value {
         Value::Object(inner) => rows(&format!("{prefix}{name}."), inner),
         Value::String(text) => vec![vec![format!("{prefix}{name}"), text.clone()]],
-        Value::Null => vec![vec![format!("{prefix}{name}"), "no limit".to_owned()]],
+        Value::Null => vec![vec![format!("{prefix}{name}"), "none".to_owned()]],
         value => vec![vec![format!("{prefix}{name}"), value.to_string()]],
     };
     fields.iter().flat_map(row).collect()

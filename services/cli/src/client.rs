@@ -20,7 +20,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
-use crate::transport::{Endpoint, RequestBody};
+use crate::output;
+use crate::transport::{Endpoint, RequestBody, Untrusted};
 
 const FAILOVER_PATIENCE: Duration = Duration::from_secs(20);
 const FAILOVER_PAUSE: Duration = Duration::from_millis(200);
@@ -167,7 +168,7 @@ impl Client {
 
     /// With several servers, a call that is safe to repeat outlasts the loss of one, and an election.
     pub async fn call<T: DeserializeOwned>(&self, call: &Call) -> anyhow::Result<T> {
-        let may_repeat = call.is_repeatable && self.servers.len() > 1;
+        let (may_repeat, mut has_said) = (call.is_repeatable && self.servers.len() > 1, false);
         let (patience, give_up_at) = (
             if may_repeat { FAILOVER_PATIENCE / 2 } else { ANSWER_TIMEOUT },
             Instant::now() + FAILOVER_PATIENCE,
@@ -177,11 +178,15 @@ impl Client {
             let answer =
                 answer.with_context(|| format!("the server at {} did not answer", self.server())).flatten();
             let is_lost = |error: &anyhow::Error| {
-                error.downcast_ref::<ApiError>().is_none_or(|error| error.code == ErrorCode::NoLeader)
+                !error.is::<Untrusted>()
+                    && error.downcast_ref::<ApiError>().is_none_or(|error| error.code == ErrorCode::NoLeader)
             };
             if !(may_repeat && answer.as_ref().is_err_and(is_lost) && Instant::now() < give_up_at) {
                 return serde_json::from_slice(&answer?)
                     .context("the server's answer cannot be read: check the URL");
+            }
+            if let Some(error) = answer.err().filter(|_| !std::mem::replace(&mut has_said, true)) {
+                output::note(format_args!("{error:#}. Trying the other servers"));
             }
             self.move_on();
             tokio::time::sleep(FAILOVER_PAUSE).await;

@@ -73,8 +73,9 @@ impl Global {
         if let Some(url) = &self.nats {
             return Ok((url.clone(), self.region.clone().unwrap_or_default()));
         }
-        let dev =
-            DevFile::find().context("no NATS was found: set SANDFLEET_NATS, or start `sandfleet dev`")?;
+        let dev = DevFile::find().context(
+            "no NATS was found: set SANDFLEET_NATS, as a cluster's worker.env does, or start `sandfleet dev`",
+        )?;
         Ok((dev.nats_url.into(), self.region.clone().unwrap_or(dev.region)))
     }
 }

@@ -34,7 +34,11 @@ pub async fn run(global: &Global, command: TenantCommand) -> anyhow::Result<()> 
         TenantCommand::List => Ok(output::list::<Tenant>(global, &client.all(&Call::get("tenants")).await?)?),
         TenantCommand::Get { name } => show(global, &client, Call::get(path(name))).await,
         TenantCommand::Set { name, changes } => changes.send(global, &client, &path(name)).await,
-        TenantCommand::Delete { name } => show(global, &client, Call::delete(path(name))).await,
+        TenantCommand::Delete { name } => {
+            show(global, &client, Call::delete(path(name.clone()))).await?;
+            output::note(format_args!("tenant {name} is deleted"));
+            Ok(())
+        }
     }
 }
 

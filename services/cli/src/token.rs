@@ -61,7 +61,9 @@ pub async fn run(global: &Global, command: TokenCommand) -> anyhow::Result<()> {
         TokenCommand::List => output::list::<Token>(global, &client.all(&Call::get("tokens")).await?)?,
         TokenCommand::Get { id } => output::one(global, &client.call::<Token>(&Call::get(path(&id))).await?)?,
         TokenCommand::Revoke { id } => {
-            output::one(global, &client.call::<Token>(&Call::delete(path(&id))).await?)?
+            let token: Token = client.call(&Call::delete(path(&id))).await?;
+            output::note(format_args!("token {} is revoked", token.id));
+            output::one(global, &token)?;
         }
     }
     Ok(())

@@ -1,8 +1,8 @@
 //! The way to one server. A token goes in the clear off loopback only if that is allowed.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use anyhow::{Context, anyhow, ensure};
 use hyper::Uri;
@@ -23,6 +23,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub trait RequestBody: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static {}
 impl<B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static> RequestBody for B {}
+
+/// Trying again cannot mend it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Untrusted(String);
 
 pub struct Endpoint {
     /// Host and port.
@@ -69,9 +74,13 @@ impl Endpoint {
         let securing =
             async { anyhow::Ok(timeout(CONNECT_TIMEOUT, connector.connect(name.clone(), socket)).await??) };
         let socket = securing.await.map_err(|error| {
-            anyhow!(
+            let message = format!(
                 "cannot use TLS with the server at {self} ({error}): check its certificate, and --ca-file"
-            )
+            );
+            match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+                Some(io::ErrorKind::InvalidData) => Untrusted(message).into(),
+                _ => anyhow!(message),
+            }
         })?;
         speak_http(socket).await
     }

@@ -5,10 +5,12 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use sandfleet_bus::internal::NatsUrl;
 use sandfleet_events::TokenId;
 use tokio::process::Command;
 
 pub const JOIN_TOKEN_VARIABLE: &str = "SANDFLEET_JOIN_TOKEN";
+const NATS_VARIABLE: &str = "SANDFLEET_NATS";
 const MAX_FILE_BYTES: u64 = 4096;
 /// No machine and no program of the operator's is given these.
 const SECRETS: [&str; 5] = [
@@ -54,6 +56,9 @@ impl JoinToken {
         for secret in SECRETS {
             command.env_remove(secret);
         }
+        let nats = std::env::var(NATS_VARIABLE).ok().and_then(|url| url.parse::<NatsUrl>().ok());
+        // Its `Display` leaves the executor's own token out.
+        command.envs(nats.filter(|url| url.token().is_some()).map(|url| (NATS_VARIABLE, url.to_string())));
         command.envs(self.read()?.map(|token| (JOIN_TOKEN_VARIABLE, token)));
         Ok(())
     }

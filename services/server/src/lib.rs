@@ -113,9 +113,7 @@ impl Server {
         let stopping = async {
             stop.await;
             let _ = tokio::time::timeout(HANDOVER_PATIENCE, api.leave()).await;
-            if api.has_colleagues() {
-                tokio::time::sleep(LINGER).await;
-            }
+            tokio::time::sleep(if api.has_colleagues() { LINGER } else { LINGER / 10 }).await;
             let _ = tokio::time::timeout(HANDOVER_PATIENCE, autopilot::say_goodbye(&api)).await;
         };
         tokio::select! {

@@ -36,6 +36,14 @@ fn bad_frame(place: std::fmt::Arguments<'_>, head: Head) -> String {
     format!("stopped at the frame after event {}, {place}", head.index)
 }
 
+fn begin(reader: &mut impl Reader, base: Image) -> anyhow::Result<()> {
+    let Head { index, at, .. } = base.head();
+    output::note(format_args!(
+        "the log has been trimmed up to event {index}, at {at}: nothing before that is seen"
+    ));
+    reader.begin(base)
+}
+
 fn read_export(path: &Path, reader: &mut impl Reader) -> anyhow::Result<()> {
     let (source, length): (Box<dyn BufRead>, _) = match path.to_str() {
         Some("-") => (Box::new(std::io::stdin().lock()), None),
@@ -48,7 +56,7 @@ fn read_export(path: &Path, reader: &mut impl Reader) -> anyhow::Result<()> {
             Some(Entry::Base(base)) => {
                 ensure!(head == Head::default(), "a snapshot stands in the middle of the log");
                 let next = base.head();
-                reader.begin(*base).map(|()| Some(next))
+                begin(reader, *base).map(|()| Some(next))
             }
             Some(Entry::Frame(frame, bytes)) => {
                 let next = head.follow(&frame)?;
@@ -79,7 +87,7 @@ async fn read_log(global: &Global, reader: &mut impl Reader) -> anyhow::Result<(
     if start.is_some_and(|frame| frame.first_index > 1) {
         let base = oldest_snapshot(&bus, &log, first).await?;
         (first, head) = (base.sequence() + 1, base.head());
-        reader.begin(base)?;
+        begin(reader, base)?;
     }
     let (bar, mut junk) = (output::progress("frames", Some((last + 1).saturating_sub(first))), 0);
     let mut entries = log.read(first..=last).await?;

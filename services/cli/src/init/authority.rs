@@ -1,4 +1,5 @@
-//! A cluster's secrets, and its certificate authority. They are made once, and kept in `authority.json`.
+//! A cluster's secrets, and its certificate authority. They are made once, and kept in `authority.json`
+//! with the hosts.
 
 use std::path::Path;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use sandfleet_agent::create_private;
 use sandfleet_server::Issuer;
 use serde::{Deserialize, Serialize};
 
-use super::hosts::Host;
+use super::hosts::{Host, Layout};
 use crate::private_file::{new_secret, write_private};
 
 const FILE_NAME: &str = "authority.json";
@@ -47,9 +48,12 @@ impl Purpose {
     }
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Authority {
+    #[serde(flatten)]
     pub secrets: Secrets,
-    signer: rcgen::Issuer<'static, KeyPair>,
+    #[serde(flatten)]
+    pub layout: Layout,
 }
 
 /// It starts a day early, for clocks that are behind.
@@ -68,7 +72,8 @@ fn own_params() -> CertificateParams {
 }
 
 impl Authority {
-    pub fn open(folder: &Path) -> anyhow::Result<Self> {
+    /// None for a new folder.
+    pub fn read(folder: &Path) -> anyhow::Result<Option<Self>> {
         let path = folder.join(FILE_NAME);
         if !path.exists() {
             let is_empty = folder.read_dir().map_or(true, |mut entries| entries.next().is_none());
@@ -77,16 +82,21 @@ impl Authority {
                 "{} has other files, and no {FILE_NAME}: name a new folder, or put that file back",
                 folder.display()
             );
-            create_private(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-            write_private(&path, &serde_json::to_string_pretty(&new_secrets()?)?)?;
+            return Ok(None);
         }
         let bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        let damaged = || format!("{} is damaged: restore it from a copy", path.display());
-        let secrets: Secrets = serde_json::from_slice(&bytes).ok().with_context(damaged)?;
-        Ok(Self {
-            signer: rcgen::Issuer::new(own_params(), KeyPair::from_pem(&secrets.key).with_context(damaged)?),
-            secrets,
-        })
+        let found = serde_json::from_slice(&bytes)
+            .ok()
+            .filter(|found: &Self| KeyPair::from_pem(&found.secrets.key).is_ok());
+        found.map(Some).with_context(|| format!("{} is damaged: restore it from a copy", path.display()))
+    }
+
+    pub fn save(folder: &Path, before: Option<Self>, layout: Layout) -> anyhow::Result<Self> {
+        let authority =
+            Self { secrets: before.map_or_else(new_secrets, |before| Ok(before.secrets))?, layout };
+        create_private(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        write_private(&folder.join(FILE_NAME), &serde_json::to_string_pretty(&authority)?)?;
+        Ok(authority)
     }
 
     /// The certificate and its key, in PEM.
@@ -98,8 +108,9 @@ impl Authority {
         params
             .extended_key_usages
             .extend((purpose == Purpose::Nats).then_some(ExtendedKeyUsagePurpose::ClientAuth));
-        let key = KeyPair::generate()?;
-        Ok((params.signed_by(&key, &self.signer)?.pem(), key.serialize_pem()))
+        let (key, signer) =
+            (KeyPair::generate()?, rcgen::Issuer::new(own_params(), KeyPair::from_pem(&self.secrets.key)?));
+        Ok((params.signed_by(&key, &signer)?.pem(), key.serialize_pem()))
     }
 }
 

@@ -2,19 +2,15 @@
 
 use std::path::Path;
 
-use sandfleet_events::RegionId;
-
 use super::authority::{Purpose, Secrets};
-use super::hosts::Host;
+use super::hosts::{Host, Layout};
 
 pub const ACCOUNTS: &str = include_str!("../../../../deploy/nats-accounts.conf");
 const SCRIPT: &str = "#!/bin/sh\nset -eu\ncd \"$(dirname \"$0\")\"\n";
 const TLS: &str = "cert_file: cert.pem, key_file: key.pem, ca_file: ca.pem, timeout: 5";
 
 pub(super) struct Cluster<'a> {
-    pub nodes: Vec<Host>,
-    pub servers: Vec<Host>,
-    pub region: RegionId,
+    pub layout: &'a Layout,
     pub secrets: &'a Secrets,
 }
 
@@ -40,16 +36,17 @@ impl Cluster<'_> {
              # By default NATS acknowledges a write before it is on disk, and a power cut can lose it.\n  \
              sync_interval: always\n}}\n\ninclude nats-accounts.conf\n"
         );
-        if self.nodes.len() > 1 {
+        if self.layout.nodes.len() > 1 {
             let (route, password) = (node.route()?, &self.secrets.route_password);
             let others = self
+                .layout
                 .nodes
                 .iter()
                 .map(|other| Ok(format!("    \"nats://route:{password}@{}\"\n", other.route()?)));
             config += &format!(
                 "\ncluster {{\n  name: \"sandfleet-{}\"\n  listen: \"{}\"\n  advertise: \"{route}\"\n  tls {{ {TLS} }}\n  \
                  authorization {{ user: route, password: \"{password}\" }}\n  routes: [\n{}  ]\n}}\n",
-                self.region,
+                self.layout.region,
                 route.listen(),
                 others.collect::<anyhow::Result<String>>()?
             );
@@ -72,10 +69,10 @@ impl Cluster<'_> {
     pub fn server_files(&self, server: &Host) -> Vec<(&'static str, String)> {
         let Secrets { admin_token, nats_password, nats_system_password, issuer_seed, .. } = self.secrets;
         let variables = exports(&[
-            ("REGION", self.region.as_str()),
+            ("REGION", self.layout.region.as_str()),
             ("CA_FILE", "ca.pem"),
-            ("NATS", &urls(&format!("tls://sandfleet:{nats_password}@"), &self.nodes)),
-            ("NATS_SYSTEM", &urls(&format!("tls://system:{nats_system_password}@"), &self.nodes)),
+            ("NATS", &urls(&format!("tls://sandfleet:{nats_password}@"), &self.layout.nodes)),
+            ("NATS_SYSTEM", &urls(&format!("tls://system:{nats_system_password}@"), &self.layout.nodes)),
             ("NATS_ISSUER", issuer_seed),
             ("ADMIN_TOKEN", admin_token),
         ]);
@@ -89,12 +86,15 @@ impl Cluster<'_> {
 
     pub fn client_files(&self, folder: &Path) -> [(&'static str, String); 2] {
         let authority = folder.join("ca.pem");
-        let common = exports(&[("REGION", self.region.as_str()), ("CA_FILE", &authority.to_string_lossy())]);
-        let admin =
-            exports(&[("URL", &urls("https://", &self.servers)), ("TOKEN", &self.secrets.admin_token)]);
+        let common =
+            exports(&[("REGION", self.layout.region.as_str()), ("CA_FILE", &authority.to_string_lossy())]);
+        let admin = exports(&[
+            ("URL", &urls("https://", &self.layout.servers)),
+            ("TOKEN", &self.secrets.admin_token),
+        ]);
         [
             ("admin.env", common.clone() + &admin),
-            ("worker.env", common + &exports(&[("NATS", &urls("tls://", &self.nodes))])),
+            ("worker.env", common + &exports(&[("NATS", &urls("tls://", &self.layout.nodes))])),
         ]
     }
 }

@@ -4,11 +4,19 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::Context;
-use sandfleet_events::excerpt;
+use sandfleet_events::{RegionId, excerpt};
+use serde::{Deserialize, Serialize};
 
 const ROUTE_PORT_OFFSET: u16 = 2000;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Serialize, Deserialize)]
+pub(super) struct Layout {
+    pub region: RegionId,
+    pub nodes: Vec<Host>,
+    pub servers: Vec<Host>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Host {
     /// A DNS name, or an address without brackets.
     pub name: String,

@@ -19,14 +19,14 @@ use crate::private_file::write_private;
 use authority::{Authority, Purpose};
 pub use files::ACCOUNTS;
 use files::Cluster;
-use hosts::Host;
+use hosts::{Host, Layout};
 
 const NATS_PORT: u16 = 4222;
 const SERVER_PORT: u16 = 7420;
 
 #[derive(Args)]
 #[command(after_help = "With no --node, all of it runs on this machine, to rehearse on.\n\
-                        Run it again on the same folder to add or replace hosts, or to renew certificates: the secrets stay.\n\
+                        Run it again on the same folder to add or replace hosts, or to renew certificates: the rest stays.\n\
                         Example: sandfleet init --node 10.0.0.1@a --node 10.0.0.2@b --node 10.0.0.3@c")]
 pub struct Options {
     /// Where to write
@@ -40,19 +40,28 @@ pub struct Options {
     server: Vec<String>,
 }
 
-fn read_hosts(Options { node, server, .. }: &Options) -> anyhow::Result<(Vec<Host>, Vec<Host>)> {
+/// What is not given stays as it was.
+fn read_hosts(
+    Options { node, server, .. }: &Options,
+    before: Option<&Layout>,
+) -> anyhow::Result<(Vec<Host>, Vec<Host>)> {
     let read = |texts: &[String], port| {
         texts.iter().map(|text| Host::parse(text, port)).collect::<anyhow::Result<Vec<_>>>()
     };
-    let local = (NATS_PORT..NATS_PORT + 3).map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>();
-    let (nodes, mut servers) =
-        (read(if node.is_empty() { &local } else { node }, NATS_PORT)?, read(server, SERVER_PORT)?);
+    let (mut nodes, mut servers) = (read(node, NATS_PORT)?, read(server, SERVER_PORT)?);
+    if nodes.is_empty() {
+        let local =
+            (NATS_PORT..NATS_PORT + 3).map(|port| Host { name: "127.0.0.1".to_owned(), port, zone: None });
+        nodes = before.map_or_else(|| local.collect(), |before| before.nodes.clone());
+    }
+    servers
+        .extend(before.filter(|_| server.is_empty()).into_iter().flat_map(|before| before.servers.clone()));
     ensure!(nodes.len() != 2, "two NATS nodes stop when either does: give one, or three or more");
     ensure!(
         servers.iter().all(|server| server.zone.is_none()),
         "only NATS nodes have zones: leave @ZONE out of --server"
     );
-    for node in nodes.iter().take(2).filter(|_| server.is_empty()) {
+    for node in nodes.iter().take(2).filter(|_| server.is_empty() && before.is_none()) {
         let port = SERVER_PORT + servers.iter().filter(|server| server.name == node.name).count() as u16;
         servers.push(Host { name: node.name.clone(), port, zone: None });
     }
@@ -65,14 +74,21 @@ fn read_hosts(Options { node, server, .. }: &Options) -> anyhow::Result<(Vec<Hos
 }
 
 pub fn run(global: &Global, options: Options) -> anyhow::Result<()> {
-    let ((nodes, servers), root) = (read_hosts(&options)?, std::path::absolute(&options.folder)?);
-    let authority = Authority::open(&root)?;
-    let cluster = Cluster {
-        nodes,
-        servers,
-        region: global.region.clone().unwrap_or_default(),
-        secrets: &authority.secrets,
-    };
+    let root = std::path::absolute(&options.folder)?;
+    let before = Authority::read(&root)?;
+    let (nodes, servers) = read_hosts(&options, before.as_ref().map(|before| &before.layout))?;
+    let region = before
+        .as_ref()
+        .map(|before| before.layout.region.clone())
+        .or(global.region.clone())
+        .unwrap_or_default();
+    ensure!(
+        global.region.as_ref().is_none_or(|given| *given == region),
+        "{} is for region {region}: name a new folder for another",
+        root.display()
+    );
+    let authority = Authority::save(&root, before, Layout { region, nodes, servers })?;
+    let cluster = Cluster { layout: &authority.layout, secrets: &authority.secrets };
     let write_folder = |host: &Host, purpose: Purpose, files: Vec<(&str, String)>| {
         let folder = root.join(host.label(purpose.name()));
         let (certificate, key) = authority.certify(host, purpose)?;
@@ -82,8 +98,13 @@ pub fn run(global: &Global, options: Options) -> anyhow::Result<()> {
         std::fs::set_permissions(folder.join("start"), PermissionsExt::from_mode(0o700))?;
         anyhow::Ok(folder)
     };
-    let nodes = cluster.nodes.iter().map(|node| write_folder(node, Purpose::Nats, cluster.node_files(node)?));
-    let servers = cluster
+    let nodes = authority
+        .layout
+        .nodes
+        .iter()
+        .map(|node| write_folder(node, Purpose::Nats, cluster.node_files(node)?));
+    let servers = authority
+        .layout
         .servers
         .iter()
         .map(|server| write_folder(server, Purpose::Server, cluster.server_files(server)));
@@ -92,6 +113,20 @@ pub fn run(global: &Global, options: Options) -> anyhow::Result<()> {
         &root,
         cluster.client_files(&root).into_iter().chain([("ca.pem", authority.secrets.certificate.clone())]),
     )?;
+    for public in ["ca.pem", "worker.env"] {
+        std::fs::set_permissions(root.join(public), PermissionsExt::from_mode(0o644))?;
+    }
+    for old in root
+        .read_dir()?
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|path| path.join("start").exists() && !folders.contains(path))
+    {
+        output::note(format_args!(
+            "{} is no part of the cluster any more: delete it once that host has been removed",
+            old.display()
+        ));
+    }
     if global.json {
         return Ok(output::json(&json!({"folders": folders, "admin_env": root.join("admin.env")}))?);
     }

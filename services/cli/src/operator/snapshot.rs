@@ -118,7 +118,12 @@ async fn restore(global: &Global, path: &Path, is_forced: bool) -> anyhow::Resul
         request.map(|_| body)
     });
     let restored: Restored = serde_json::from_slice(&read(accepted(answer.await?).await?).await?)?;
-    let Restored { index, workers, sandboxes } = restored;
+    let Restored { index, workers, sandboxes, is_caller_revoked } = restored;
+    if is_caller_revoked {
+        output::note(
+            "your token was revoked before this backup, and so is again: go on with an admin token that the backup has",
+        );
+    }
     Ok(match global.json {
         true => output::json(&restored),
         false => output::line(format_args!(

@@ -56,6 +56,8 @@ pub struct Explainer {
     pause: Option<Logged>,
     /// Those that the decision names, once it has been met.
     decided_machines: Vec<WorkerId>,
+    /// What is wrong with the question. It is no fault of the log.
+    mistake: Option<anyhow::Error>,
 }
 
 fn machines_in(event: &Event) -> &[WorkerId] {
@@ -72,17 +74,23 @@ fn is_routine(event: &Event) -> bool {
 
 impl Explainer {
     pub fn new(subject: Subject) -> Self {
-        let (steps, log, tokens, of_machine, of_pool, claims, pause, decided_machines) = Default::default();
-        Self { subject, steps, log, tokens, of_machine, of_pool, claims, pause, decided_machines }
+        let (steps, log, tokens, of_machine, of_pool, claims, pause, decided_machines, mistake) =
+            Default::default();
+        Self { subject, steps, log, tokens, of_machine, of_pool, claims, pause, decided_machines, mistake }
     }
 
     pub fn finish(self) -> anyhow::Result<Vec<Step>> {
+        self.mistake.map_or(Ok(()), Err)?;
         match self.subject {
             _ if !self.steps.is_empty() => Ok(self.steps.into()),
             Subject::Sandbox(key) => {
-                bail!("the log has no event of sandbox {key}: check the id and --tenant")
+                bail!(
+                    "the log has no event of sandbox {key}: check the id and --tenant, or it came with a restore"
+                )
             }
-            Subject::Worker(id) => bail!("the log has no event of worker {id}: check the id"),
+            Subject::Worker(id) => {
+                bail!("the log has no event of worker {id}: check the id, or it came with a restore")
+            }
             Subject::Decision(_, index) => bail!("the log has no event {index}: check the id"),
         }
     }
@@ -270,7 +278,7 @@ impl Reader for Explainer {
         for (index, event) in (frame.first_index..).zip(frame.events).filter(|(_, event)| !is_routine(event))
         {
             let logged = Logged { index, at: frame.at, event };
-            if self.is_part_of_story(&logged)? {
+            if self.is_part_of_story(&logged).map_err(|mistake| self.mistake = Some(mistake)) == Ok(true) {
                 self.steps.drain(..self.steps.len().saturating_sub(MAX_STEPS - 1));
                 self.steps.push_back(self.step(&logged, self.cause_of(&logged.event)));
             }

@@ -1,10 +1,11 @@
 //! Each sandbox's life, from its claim to its end: summed for each tenant, or written as a trace.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
+use anyhow::ensure;
 use sandfleet_actors::{Image, Leases, Staged};
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{
@@ -29,6 +30,8 @@ struct Life {
 #[derive(Default)]
 struct Lives {
     open: HashMap<Uid, Life>,
+    /// Those of them that a restore has dropped, by their deadlines.
+    dropped: BTreeSet<(Timestamp, Uid)>,
     staged: Staged,
     /// The time of the last frame.
     now: Timestamp,
@@ -36,7 +39,7 @@ struct Lives {
 
 impl Lives {
     /// What a snapshot or a restore brings in counts from then. What a restore drops finishes its lease.
-    fn adopt(&mut self, image: &Image) -> Vec<Life> {
+    fn adopt(&mut self, image: &Image) {
         let (mut before, state) = (std::mem::take(&mut self.open), image.show());
         for sandbox in state.sandboxes {
             let (tenant, spec, ends_at) = (sandbox.tenant, sandbox.spec, sandbox.status.deadline);
@@ -52,7 +55,8 @@ impl Lives {
             self.open.insert(sandbox.uid, before.remove(&sandbox.uid).unwrap_or(new));
         }
         self.now = self.now.max(state.at);
-        before.into_values().collect()
+        self.dropped = before.iter().map(|(&uid, life)| (life.ends_at, uid)).collect();
+        self.open.extend(before);
     }
 
     /// Gives those that have ended.
@@ -60,12 +64,14 @@ impl Lives {
         let mut ended = Vec::new();
         for event in frame.events {
             if let Some(image) = self.staged.take(&event)? {
-                ended.extend(self.adopt(&image));
+                self.adopt(&image);
             } else if let Event::Sandbox(event) = event {
                 ended.extend(self.follow_sandbox(event));
             }
         }
         self.now = frame.at;
+        let over = self.dropped.extract_if(..=(frame.at, Uid(u64::MAX)), |_| true);
+        ended.extend(over.filter_map(|(_, uid)| self.open.remove(&uid)));
         Ok(ended)
     }
 
@@ -149,6 +155,12 @@ impl UsageMeter {
 
 impl Reader for UsageMeter {
     fn begin(&mut self, base: Image) -> anyhow::Result<()> {
+        let kept_from = base.head().at;
+        let is_kept = self.period.start == Timestamp::MIN || self.period.start >= kept_from;
+        ensure!(
+            is_kept,
+            "the log has been trimmed up to {kept_from}: give that or later as --from, or use an export"
+        );
         self.lives.adopt(&base);
         Ok(())
     }

@@ -83,7 +83,7 @@ impl Api {
     /// From now on it never leads. Returns once it does not.
     pub async fn leave(&self) {
         self.is_leaving.send_replace(true);
-        drop(self.duty().wait_for(|duty| !matches!(duty, Duty::Leader(..))).await);
+        drop(self.in_office.lock().await);
     }
 
     pub fn is_leaving(&self) -> watch::Receiver<bool> {

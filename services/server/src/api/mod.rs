@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 use sandfleet_actors::View;
 use sandfleet_bus::internal::{Bus, BusError, EventLog, System};
 use sandfleet_events::{ApiError, RegionId, ServerId, Uid};
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Mutex, Notify, Semaphore, watch};
 
 pub(crate) use duty::{Duty, Interruption};
 pub(crate) use freshness::Freshness;
@@ -39,6 +39,10 @@ pub(crate) struct Api {
     /// Autopilot's last look at the peers and servers.
     pub survey: watch::Sender<Arc<Survey>>,
     pub survey_wanted: Notify,
+    /// Held from a survey until what was decided by it shows in the next.
+    pub changing_peers: Mutex<()>,
+    /// Held for as long as this server may write.
+    pub in_office: Mutex<()>,
     duty: watch::Sender<Duty>,
     is_leaving: watch::Sender<bool>,
     link: OnceLock<Link>,
@@ -59,7 +63,7 @@ impl Api {
     pub fn new(region: RegionId) -> Self {
         let [feeds, tunnels, scans, transfers] =
             [MAX_FEEDS, MAX_TUNNELS, MAX_SCANS, MAX_TRANSFERS].map(|most| Arc::new(Semaphore::new(most)));
-        let (view, survey, survey_wanted, is_leaving, link) = Default::default();
+        let (view, survey, survey_wanted, changing_peers, in_office, is_leaving, link) = Default::default();
         let why = "this server has not yet reached NATS and read the log";
         let (server, duty) = (Uid(rand::random()).into(), watch::Sender::new(Duty::Waiting(why.to_owned())));
         Self {
@@ -68,6 +72,8 @@ impl Api {
             view,
             survey,
             survey_wanted,
+            changing_peers,
+            in_office,
             duty,
             is_leaving,
             link,

@@ -36,12 +36,23 @@ impl Api {
     pub async fn remove_peer(
         &self,
         caller: &Caller,
-        is_meant: impl Fn(&Peer) -> bool,
+        id: Option<String>,
+        address: Option<String>,
     ) -> Result<Peer, ApiError> {
+        let _alone = self.changing_peers.lock().await;
         let (fleet, survey) = (self.fleet(caller).await?, self.new_survey().await);
-        let mut meant = survey.peers.iter().filter(|peer| is_meant(peer));
+        let is_meant = |peer: &&Peer| {
+            id.as_ref().map_or(peer.address == address, |id| [&peer.id, &peer.name].contains(&id))
+        };
+        if let Some(server) = id.as_ref().filter(|_| !survey.peers.iter().any(|peer| is_meant(&peer))) {
+            // A standby may remember a server that died before this one started.
+            autopilot::announce_gone(&self.link()?.bus, server).await.map_err(try_again)?;
+        }
+        let mut meant = survey.peers.iter().filter(is_meant);
         let peer = meant.next().ok_or_else(|| {
-            ApiError::not_found("there is no such peer: list the peers to see their ids and addresses")
+            ApiError::not_found(
+                "the leader knows no such peer: list the peers to see their ids and addresses",
+            )
         })?;
         if meant.next().is_some() {
             return Err(ApiError::conflict("several peers have that name or address: name one by its id"));
@@ -51,6 +62,10 @@ impl Api {
         // It is removed even if this cannot be logged, as when the peer was the one that this server used.
         let reason = "an operator asked".to_owned();
         let _ = fleet.control(Control::NotePeerRemoved { peer: peer.name.clone(), reason }).await;
+        let give_up_at = Instant::now() + SURVEY_PATIENCE;
+        while Instant::now() < give_up_at
+            && self.new_survey().await.peers.iter().any(|other| other.id == peer.id)
+        {}
         Ok(peer.clone())
     }
 

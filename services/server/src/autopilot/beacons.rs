@@ -59,6 +59,11 @@ impl Colleagues {
     }
 
     pub fn peers(&self, api: &Api, settings: &AutopilotSettings) -> Vec<Peer> {
+        // Each forgets for itself, since the leader may never have heard of one that is dead.
+        if settings.cleanup_dead_servers {
+            let patience = BEAT + settings.last_contact_threshold + settings.server_stabilization_time;
+            self.all().retain(|_, (_, heard_at)| heard_at.elapsed() <= patience);
+        }
         let leader = api.status().leader;
         let describe = |(beacon, heard_at): &(Beacon, Instant)| {
             let (mut peer, beacon, silence) = (Peer::default(), beacon.clone(), heard_at.elapsed());
@@ -132,7 +137,7 @@ pub(super) async fn exchange(
     })
 }
 
-pub(super) async fn announce_gone(bus: &Bus, server: &str) -> Result<(), BusError> {
+pub(crate) async fn announce_gone(bus: &Bus, server: &str) -> Result<(), BusError> {
     send(bus, &Beacon { id: server.to_owned(), is_gone: true, ..Beacon::default() }).await
 }
 

@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::api::{Api, Interruption, Link};
 use beacons::Colleagues;
-pub(crate) use beacons::{Identity, say_goodbye};
+pub(crate) use beacons::{Identity, announce_gone, say_goodbye};
 use rules::Action;
 pub(crate) use survey::Survey;
 
@@ -40,9 +40,11 @@ pub(crate) async fn run(
     Ok(async move {
         let mut may_act_at = Instant::now();
         loop {
+            let alone = api.changing_peers.try_lock().ok();
             let survey = Arc::new(look(&api, &colleagues, replicas).await);
             api.survey.send_replace(Arc::clone(&survey));
             if api.is_leader()
+                && alone.is_some()
                 && may_act_at <= Instant::now()
                 && let Some(action) =
                     rules::decide(&survey, &api.view.autopilot().settings, SystemClock.now())
@@ -53,6 +55,7 @@ pub(crate) async fn run(
                 }
                 may_act_at = Instant::now() + SETTLING;
             }
+            drop(alone);
             tokio::time::sleep(SHORTEST_PAUSE).await;
             let _ = timeout(BEAT, api.survey_wanted.notified()).await;
         }
@@ -70,6 +73,12 @@ async fn look(api: &Api, colleagues: &Colleagues, replicas: Option<usize>) -> Su
         peer.stable_since =
             before.get(&(&peer.id, peer.healthy)).copied().unwrap_or_else(|| SystemClock.now());
     }
+    let is_silent =
+        |peer: &&Peer| survey.answering.as_ref().is_some_and(|answering| !answering.contains(&peer.id));
+    let since = |peer: &Peer| {
+        (peer.id.clone(), last.silent_since.get(&peer.id).copied().unwrap_or_else(|| SystemClock.now()))
+    };
+    survey.silent_since = survey.of_kind(PeerKind::Nats).filter(is_silent).map(since).collect();
     survey.peers.sort_by(|a, b| (a.kind, &a.name, &a.id).cmp(&(b.kind, &b.name, &b.id)));
     Survey { began: Some(began), ..survey }
 }

@@ -108,6 +108,7 @@ pub(super) async fn look(
     }
     Survey {
         began: None,
+        silent_since: BTreeMap::new(),
         peers: peers.0.into_values().collect(),
         replicas: log.as_ref().map_or(last.replicas, |log| log.wanted),
         is_cluster: own.map_or(last.is_cluster, |own| own.cluster.is_some()),

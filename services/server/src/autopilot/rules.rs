@@ -64,20 +64,21 @@ impl<'a> Rules<'a, '_> {
         !self.settings.enable_redundancy_zones || (spare.zone.is_some() && !is_taken)
     }
 
-    /// A peer that only lags, or that this server cannot ask, is not dead.
     fn clean_up(&self) -> Option<Action<'a>> {
         let survey = self.survey;
-        let is_dead = |peer: &Peer| match peer.kind {
-            PeerKind::Nats => {
-                survey.answering.as_ref().is_some_and(|answering| !answering.contains(&peer.id))
-            }
-            _ => peer.last_contact > Some(super::BEAT + self.settings.last_contact_threshold),
+        let is_dead = |peer: &Peer| {
+            survey
+                .silent_since
+                .get(&peer.id)
+                .is_some_and(|&since| since + self.settings.server_stabilization_time <= self.now)
         };
         let is_replaceable =
             |peer: &Peer| !peer.voter || self.spares().any(|spare| self.could_replace(spare, peer));
         let may_go = |peer: &&Peer| {
-            let is_gone = !peer.healthy && self.is_stable(peer) && is_dead(peer);
-            is_gone && is_replaceable(peer) && survey.check_removal(peer, self.settings).is_ok()
+            !peer.healthy
+                && is_dead(peer)
+                && is_replaceable(peer)
+                && survey.check_removal(peer, self.settings).is_ok()
         };
         survey.peers.iter().filter(|_| self.settings.cleanup_dead_servers).find(may_go).map(Action::Remove)
     }
@@ -120,7 +121,6 @@ impl<'a> Rules<'a, '_> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
 
     use serde_json::{Value, json};
 
@@ -137,17 +137,19 @@ mod tests {
             peer.kind = if has("server") { PeerKind::Sandfleet } else { PeerKind::Nats };
             (peer.leader, peer.voter) = (has("leads"), has("votes") || (has("leads") && !has("server")));
             (peer.zone, peer.version, peer.upgrade_version) = (value("zone="), value("v="), value("custom="));
-            (peer.healthy, peer.last_contact) =
-                (!has("dead") && !has("lags"), has("dead").then_some(Duration::MAX));
+            peer.healthy = !has("dead") && !has("lags");
             peer.stable_since = if has("new") { now } else { Timestamp::MIN };
             peer
         };
         let answering =
             Some(peers.iter().filter(|text| !text.contains("dead")).map(|text| describe(text).id).collect());
+        let dead = peers.iter().filter(|text| text.contains("dead")).map(describe);
+        let silent_since = dead.map(|peer| (peer.id, peer.stable_since)).collect();
         let survey = Survey {
             peers: peers.iter().map(describe).collect(),
             replicas: 3,
             answering,
+            silent_since,
             ..Survey::default()
         };
         decide(&survey, &serde_json::from_value(settings).unwrap(), now)

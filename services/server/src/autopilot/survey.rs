@@ -1,8 +1,8 @@
 //! One look at the peers and servers, and what an operator may ask given that.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use sandfleet_events::{ApiError, AutopilotSettings, Health, Peer, PeerKind};
+use sandfleet_events::{ApiError, AutopilotSettings, Health, Peer, PeerKind, Timestamp};
 use tokio::time::Instant;
 
 const NEEDS_SYSTEM: &str =
@@ -18,6 +18,8 @@ pub(crate) struct Survey {
     pub is_cluster: bool,
     /// The ids of the NATS nodes that answer the system account. None without that.
     pub answering: Option<BTreeSet<String>>,
+    /// NATS peers that have not answered since then, by id. One that only lags is not among them.
+    pub silent_since: BTreeMap<String, Timestamp>,
     /// The NATS account of the log.
     pub account: Option<String>,
     /// How many frames this server lacks.
@@ -97,6 +99,9 @@ impl Survey {
             }
             PeerKind::Sandfleet => return Ok(()),
             _ if left == 0 => "is NATS's only node, and holds the log".to_owned(),
+            _ if self.replicas < 2 => {
+                "may hold a stream's only replica: set cluster.replicas to 3 first".to_owned()
+            }
             _ if left < settings.min_quorum as usize => {
                 format!(
                     "would leave {left} peers, and min_quorum is {}: add a node first",

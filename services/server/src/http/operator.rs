@@ -82,7 +82,5 @@ pub(super) async fn remove_peer(api: State, mut query: Query) -> Answer {
     if id.is_some() == address.is_some() {
         return Err(ApiError::invalid("name the peer by exactly one of ?id and ?address").into());
     }
-    let is_meant =
-        |peer: &Peer| id.as_ref().map_or(peer.address == address, |id| [&peer.id, &peer.name].contains(&id));
-    ok(&api.remove_peer(&query.caller, is_meant).await?)
+    ok(&api.remove_peer(&query.caller, id, address).await?)
 }

@@ -84,13 +84,14 @@ async fn answer(api: &Api, bus: &Bus, message: &Message) -> Result<Vec<u8>, ApiE
     Ok(Encoding::of(&message.payload).encode(&serde_json::Map::new()))
 }
 
-/// NATS names the user of a request that comes from another account. Nobody on the bus is an admin.
+/// NATS names the user of a request that comes from another account, after any such header of the caller's own.
+/// Nobody on the bus is an admin.
 fn caller(api: &Api, message: &Message) -> Result<Caller, ApiError> {
     #[derive(Deserialize)]
     struct Sender<'a> {
         user: &'a str,
     }
-    let header = message.headers.as_ref().and_then(|headers| headers.get("Nats-Request-Info"));
+    let header = message.headers.as_ref().and_then(|headers| headers.get_all("Nats-Request-Info").last());
     let sender = header.and_then(|header| serde_json::from_str::<Sender<'_>>(header.as_str()).ok());
     let token = sender.and_then(|sender| token_of_user(&api.region, sender.user));
     // Its connection is closed a moment after it is revoked.

@@ -37,6 +37,7 @@ enum End {
 impl Leadership {
     /// When it returns, no actor runs any more, and the view may have another writer. `Ok` means that it resigned.
     pub(super) async fn lead_until(&self, fault: impl Future<Output = BusError>) -> Result<(), BusError> {
+        let _in_office = self.api.in_office.lock().await;
         // It comes first, and lasts through a restore, so that no standby takes the pause for a vacancy.
         let pings = self.bus.nats.subscribe(self.bus.subjects.leader()).await.map_err(unavailable)?;
         let mut answering = JoinSet::new();

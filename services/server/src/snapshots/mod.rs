@@ -128,7 +128,8 @@ impl Keeper {
     }
 
     async fn prune(&self) -> Result<(), BusError> {
-        let (mut extent, mut names) = (self.log.extent().await?, self.bus.snapshots().await?);
+        // In this order, a leader that was frozen in between knows none of its successor's.
+        let (mut names, mut extent) = (self.bus.snapshots().await?, self.log.extent().await?);
         while let Some(base) = retention::next_base(&names, &extent, &self.settings, SystemClock.now()) {
             match read_snapshot(&self.bus, &self.log, base).await? {
                 Ok(image) => {

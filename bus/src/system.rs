@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::response::Response;
 use futures::StreamExt;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -142,7 +144,7 @@ impl System {
         }
     }
 
-    /// NATS 2.10 can leave a node out of a new cluster for good, if all start at the same moment. An election takes
+    /// NATS 2.10 can leave a node that has just started out of its cluster for good. An election takes
     /// it in. Says whether one was called.
     pub async fn elect_if_one_is_left_out(&self) -> Result<bool, BusError> {
         let nodes = self.nodes().await?;
@@ -157,12 +159,15 @@ impl System {
             .map(|_| true)
     }
 
-    /// For good, from the cluster and from every stream. NATS puts another node in its place if it can.
+    /// From the cluster, for good. It is no fault if it is no member.
     pub async fn remove_node(&self, id: &str) -> Result<(), BusError> {
-        self.0
-            .ask::<IgnoredAny>("remove the peer", "SERVER.REMOVE".to_owned(), json!({"peer_id": id}))
-            .await
-            .map(drop)
+        const WHAT: &str = "remove the peer";
+        match self.0.call::<IgnoredAny>(WHAT, "SERVER.REMOVE".to_owned(), json!({"peer_id": id})).await? {
+            Response::Err { error } if error.error_code() != ErrorCode::CLUSTER_SERVER_NOT_MEMBER => {
+                Err(BusError::while_doing(WHAT)(error))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The new replica, on a node with `tag`, catches up before the old one goes.

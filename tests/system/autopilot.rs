@@ -6,6 +6,12 @@ use crate::harness::{Cluster, Nodes, assert_has, assert_says, json_of, outcome, 
 
 const CONFIGURATION: &str = "operator/autopilot/configuration";
 
+/// For a while after a node has gone, the refusal may be for want of a leader.
+async fn until_refused(nodes: &Nodes, peer: &str, why: &str) {
+    let words = format!("operator raft remove-peer --id {peer}");
+    until(why, async || refusal_of(&mut nodes.cli(&words)).await.contains(why)).await;
+}
+
 fn voters(peers: &[&Value]) -> Vec<String> {
     peers
         .iter()
@@ -53,7 +59,7 @@ async fn a_dead_peer_is_replaced_replicas_move_apart_and_no_removal_costs_the_qu
         health["healthy"] == true && peers.len() == 3 && voters(&peers)[0] == spare
     })
     .await;
-    assert_says(&refusal_of(&mut nodes.cli("operator raft remove-peer --id n2")).await, "min_quorum is 3");
+    until_refused(&nodes, "n2", "min_quorum is 3").await;
 
     nodes.nats[2].kill().await;
     http.until_peers("it is missed", |health, _| {
@@ -62,7 +68,7 @@ async fn a_dead_peer_is_replaced_replicas_move_apart_and_no_removal_costs_the_qu
     .await;
     until("writes resume", async || http.put(CONFIGURATION, json!({"min_quorum": 0})).await.0 == 200).await;
     assert_eq!(http.get("operator/autopilot/health").await.0, 429);
-    assert_says(&refusal_of(&mut nodes.cli("operator raft remove-peer --id n3")).await, "no quorum");
+    until_refused(&nodes, "n3", "no quorum").await;
 
     nodes.nats[3].kill().await;
     http.until("operator/raft/configuration", json!({"error": {"code": "no_leader"}})).await;
@@ -70,7 +76,7 @@ async fn a_dead_peer_is_replaced_replicas_move_apart_and_no_removal_costs_the_qu
 }
 
 #[tokio::test]
-async fn an_operator_removes_a_peer_by_address_and_a_newer_server_takes_over_once_it_may() {
+async fn a_newer_server_takes_over_once_it_may_and_of_two_removals_at_once_only_one_is_allowed() {
     let mut nodes = Nodes::start(&["a", "b", "c"]);
     let (_old, old) = nodes.start_server(0, &format!("{} --upgrade-version 1.9", nodes.with_system()));
     old.until_healthy().await;
@@ -78,19 +84,6 @@ async fn an_operator_removes_a_peer_by_address_and_a_newer_server_takes_over_onc
     assert_says(new.until_healthy().await["warnings"][0].as_str().unwrap(), "SANDFLEET_NATS_SYSTEM");
     let settings = json!({"cleanup_dead_servers": false, "server_stabilization_time": "500ms"});
     assert_eq!(new.put(CONFIGURATION, settings).await.0, 200);
-
-    nodes.add("d");
-    old.until_peers("the fourth is seen", |_, peers| peers.len() == 4).await;
-    old.put(CONFIGURATION, json!({"min_quorum": 3})).await;
-    let remove = async |port| {
-        outcome(&mut nodes.cli(&format!("operator raft remove-peer --address {}:{port}", nodes.host))).await.0
-    };
-    let (first, second) = tokio::join!(remove(4301), remove(4302));
-    assert_eq!(first + second, 1, "only one of the two may go");
-    let left = ["n0", if first == 0 { "n2" } else { "n1" }, "n3"];
-    old.until_peers("it has taken over", |health, peers| health["healthy"] == true && voters(&peers) == left)
-        .await;
-    old.until_leading().await;
 
     let index = old.get(CONFIGURATION).await.1["modify_index"].clone();
     let custom = json!({"enable_custom_upgrades": true});
@@ -107,6 +100,18 @@ async fn an_operator_removes_a_peer_by_address_and_a_newer_server_takes_over_onc
     old.until_leading().await;
     assert_eq!(old.delete("operator/raft/peer?id=s1").await.0, 200);
     old.until_healthy().await;
+
+    nodes.add("d");
+    old.until_peers("the fourth is seen", |_, peers| peers.len() == 4).await;
+    old.put(CONFIGURATION, json!({"min_quorum": 3})).await;
+    let remove = async |port| {
+        outcome(&mut nodes.cli(&format!("operator raft remove-peer --address {}:{port}", nodes.host))).await.0
+    };
+    let (first, second) = tokio::join!(remove(4301), remove(4302));
+    assert_eq!(first + second, 1, "only one of the two may go");
+    let left = ["n0", if first == 0 { "n2" } else { "n1" }, "n3"];
+    old.until_peers("it has taken over", |health, peers| health["healthy"] == true && voters(&peers) == left)
+        .await;
 }
 
 #[tokio::test]

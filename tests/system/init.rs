@@ -6,8 +6,8 @@ use serde_json::json;
 use tokio::process::Command;
 
 use crate::harness::{
-    Home, Process, SANDFLEET, assert_has, assert_says, in_clean_environment, json_of, outcome, private_host,
-    refusal_of, sandfleet, until,
+    Home, Process, SANDFLEET, assert_has, assert_says, eventually, in_clean_environment, json_of, outcome,
+    private_host, refusal_of, sandfleet,
 };
 
 /// Runs `script` with the binary on its PATH.
@@ -36,12 +36,11 @@ async fn its_folders_start_a_cluster_in_which_a_machine_joins_and_runs_a_sandbox
     };
     let _running: Vec<_> = folders.iter().enumerate().map(start).collect();
     let admin = |words: &str| shell(home, &format!(". \"./it's here/admin.env\"; exec sandfleet {words}"));
-    until("the cluster is healthy", async || outcome(&mut admin("operator autopilot health")).await.0 == 0)
-        .await;
-    assert_has(
-        &json_of(&mut admin("operator autopilot health")).await,
-        json!({"failure_tolerance": 1, "warnings": []}),
-    );
+    let health = eventually("the cluster is healthy", async || {
+        let (code, health, _) = outcome(&mut admin("operator autopilot health --json")).await;
+        (code == 0).then(|| serde_json::from_str(&health).unwrap())
+    });
+    assert_has(&health.await, json!({"failure_tolerance": 1, "warnings": []}));
 
     let mut agent =
         shell(home, ". \"./it's here/worker.env\"; exec sandfleet agent --id w1 --data agents/w1");

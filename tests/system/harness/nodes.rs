@@ -1,3 +1,4 @@
+use std::cell::RefCell;
 use std::fs;
 
 use serde_json::Value;
@@ -71,12 +72,25 @@ impl Nodes {
     }
 }
 
+/// A failing test prints it.
+struct Seen(Value);
+
+impl Drop for Seen {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("--- the last health report\n{}", self.0);
+        }
+    }
+}
+
 impl Http {
     /// The health report, once `holds` does for its NATS peers.
     pub async fn until_peers(&self, what: &str, holds: impl Fn(&Value, Vec<&Value>) -> bool) -> Value {
+        let last = RefCell::new(Seen(Value::Null));
         eventually(what, async || {
             let health = self.get("operator/autopilot/health").await.1;
             let peers = health["servers"].as_array()?.iter().filter(|peer| peer["kind"] == "nats").collect();
+            last.borrow_mut().0 = health.clone();
             holds(&health, peers).then_some(health)
         })
         .await

@@ -86,6 +86,11 @@ async fn look(api: &Api, colleagues: &Colleagues, replicas: Option<usize>) -> Su
 async fn carry_out(api: &Api, survey: &Survey, action: Action<'_>) -> anyhow::Result<()> {
     let link = api.link()?;
     match action {
+        Action::Admit(_) => {
+            if let Some(system) = &link.system {
+                system.elect_if_one_is_left_out().await?;
+            }
+        }
         Action::Remove(peer) => {
             remove(link, peer).await?;
             let note = Control::NotePeerRemoved {
@@ -108,9 +113,13 @@ async fn carry_out(api: &Api, survey: &Survey, action: Action<'_>) -> anyhow::Re
 
 /// Without the system account, a NATS peer leaves only this region's streams.
 pub(crate) async fn remove(link: &Link, peer: &Peer) -> Result<(), BusError> {
-    match (peer.kind, &link.system) {
-        (PeerKind::Nats, Some(system)) => system.remove_node(&peer.id).await,
-        (PeerKind::Nats, None) => link.bus.remove_from_streams(&peer.name).await,
-        _ => beacons::announce_gone(&link.bus, &peer.id).await,
+    if peer.kind != PeerKind::Nats {
+        return announce_gone(&link.bus, &peer.id).await;
+    }
+    // A node that leads NATS's cluster, and is removed from that, would stay in its streams.
+    link.bus.remove_from_streams(&peer.name).await?;
+    match &link.system {
+        Some(system) => system.remove_node(&peer.id).await,
+        None => Ok(()),
     }
 }

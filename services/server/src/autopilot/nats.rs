@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
+use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Follower, LogReplicas, Node, RaftGroup, peer_id};
 use sandfleet_events::{AutopilotSettings, Peer, PeerKind};
 use tokio::time::timeout;
@@ -87,7 +88,8 @@ pub(super) async fn look(
         })
     };
     nodes.iter().flatten().filter(is_member).for_each(|node| peers.add_node(node));
-    let answering = nodes.as_ref().map(|nodes| nodes.iter().map(|node| peer_id(&node.name)).collect());
+    let answering =
+        nodes.as_ref().map(|nodes| nodes.iter().filter(is_member).map(|node| peer_id(&node.name)).collect());
     if let Some(log) = &log {
         peers.add_voters(log, settings);
     }
@@ -106,6 +108,9 @@ pub(super) async fn look(
         peer.version.get_or_insert_with(|| own.version.clone());
         peer.address.get_or_insert_with(|| format!("{}:{}", own.host, own.port));
     }
+    let outside_since = |node: &Node| {
+        (node.name.clone(), last.outside_since.get(&node.name).copied().unwrap_or_else(|| SystemClock.now()))
+    };
     Survey {
         began: None,
         silent_since: BTreeMap::new(),
@@ -113,6 +118,7 @@ pub(super) async fn look(
         replicas: log.as_ref().map_or(last.replicas, |log| log.wanted),
         is_cluster: own.map_or(last.is_cluster, |own| own.cluster.is_some()),
         answering,
+        outside_since: nodes.iter().flatten().filter(|node| !is_member(node)).map(outside_since).collect(),
         account: nodes.iter().flatten().find_map(|node| Some(node.log.as_ref()?.account.clone())),
         own_lag: log.map_or(0, |log| log.last_sequence.saturating_sub(api.view.position().sequence)),
         warnings,

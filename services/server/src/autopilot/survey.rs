@@ -20,6 +20,8 @@ pub(crate) struct Survey {
     pub answering: Option<BTreeSet<String>>,
     /// NATS peers that have not answered since then, by id. One that only lags is not among them.
     pub silent_since: BTreeMap<String, Timestamp>,
+    /// NATS nodes that answer but have been no members of the cluster since then, by name.
+    pub outside_since: BTreeMap<String, Timestamp>,
     /// The NATS account of the log.
     pub account: Option<String>,
     /// How many frames this server lacks.

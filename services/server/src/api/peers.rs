@@ -11,6 +11,7 @@ use super::{Api, Freshness, try_again};
 use crate::autopilot::{self, Survey};
 
 const SURVEY_PATIENCE: Duration = Duration::from_secs(8);
+const RECOVERY_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Api {
     /// One that began after this call, or failing that the last.
@@ -57,7 +58,7 @@ impl Api {
         if meant.next().is_some() {
             return Err(ApiError::conflict("several peers have that name or address: name one by its id"));
         }
-        survey.check_removal(peer, &self.view.autopilot().settings)?;
+        self.check_removal(peer, Arc::clone(&survey)).await?;
         autopilot::remove(self.link()?, peer).await.map_err(try_again)?;
         // It is removed even if this cannot be logged, as when the peer was the one that this server used.
         let reason = "an operator asked".to_owned();
@@ -67,6 +68,18 @@ impl Api {
             && self.new_survey().await.peers.iter().any(|other| other.id == peer.id)
         {}
         Ok(peer.clone())
+    }
+
+    /// One late beat makes a voter unhealthy for a moment, which is no reason to refuse.
+    async fn check_removal(&self, peer: &Peer, mut survey: Arc<Survey>) -> Result<(), ApiError> {
+        let (settings, give_up_at) = (self.view.autopilot().settings, Instant::now() + RECOVERY_PATIENCE);
+        loop {
+            let verdict = survey.check_removal(peer, &settings);
+            if verdict.is_ok() || survey.health(&settings).healthy || Instant::now() >= give_up_at {
+                return verdict;
+            }
+            survey = self.new_survey().await;
+        }
     }
 
     /// What this NATS cannot do is refused.

@@ -1,6 +1,6 @@
 //! The one timer that an actor has.
 
-use actix::{Actor, AsyncContext, Context, SpawnHandle};
+use actix::{Actor, ActorContext, AsyncContext, Context, SpawnHandle};
 use sandfleet_events::Timestamp;
 
 #[derive(Default)]
@@ -11,6 +11,13 @@ pub(crate) trait Sleeper: Actor<Context = Context<Self>> {
 
     /// May come early, so it checks what is due and sets the alarm again.
     fn wake(&mut self, due: Timestamp, ctx: &mut Context<Self>);
+
+    /// actix also starts an actor that is thrown away before its first turn, when no timer can be set.
+    fn begin(&mut self, ctx: &mut Context<Self>, first_step: impl FnOnce(&mut Self, &mut Context<Self>)) {
+        if !ctx.state().stopping() {
+            first_step(self, ctx);
+        }
+    }
 
     /// An earlier alarm is left as it is: waking for nothing is cheaper than moving a timer often.
     /// With no alarm and no address left, an actor stops once its mailbox is empty.

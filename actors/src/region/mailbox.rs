@@ -46,7 +46,7 @@ impl Actor for RegionActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.wake(self.shared.now(), ctx);
+        self.begin(ctx, |actor, ctx| actor.wake(actor.shared.now(), ctx));
     }
 }
 

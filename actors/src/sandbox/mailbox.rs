@@ -29,7 +29,7 @@ impl Actor for SandboxActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.wake(self.shared.now(), ctx);
+        self.begin(ctx, |actor, ctx| actor.wake(actor.shared.now(), ctx));
     }
 }
 

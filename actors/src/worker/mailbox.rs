@@ -32,9 +32,11 @@ impl Actor for WorkerActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.step(ctx, |step| {
-            step.resume_orders();
-            step.settle();
+        self.begin(ctx, |actor, ctx| {
+            actor.step(ctx, |step| {
+                step.resume_orders();
+                step.settle();
+            })
         });
     }
 }

@@ -131,3 +131,25 @@ async fn after_a_crash_at_any_event_the_next_leader_finishes_every_job_and_leaks
         }
     }
 }
+
+#[test]
+fn actors_that_are_thrown_away_before_their_first_turn_do_not_panic() {
+    // tokio would catch the panic, but a server's hook ends the process.
+    thread_local!(static PANICS: std::cell::Cell<u32> = const { std::cell::Cell::new(0) });
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        PANICS.set(PANICS.get() + 1);
+        report(panic);
+    }));
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let actors = tokio::task::LocalSet::new();
+    let _world = actors.block_on(&runtime, async {
+        let mut world = World::new().await;
+        world.join_all(&["w1"]).await;
+        world.claim("a", json!({})).await;
+        (world.elect_another().await, world)
+    });
+    drop(actors);
+    assert_eq!(PANICS.get(), 0);
+}

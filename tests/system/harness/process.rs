@@ -24,8 +24,22 @@ impl Process {
         self.child.id().unwrap()
     }
 
+    /// `STOP` returns once every thread has stopped, since one could still answer until then.
     pub fn signal(&self, which: Signal) {
         signal(self.pid(), which);
+        let is_running = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("stat"))
+                .is_ok_and(|stat| !stat.contains(") T ") && !stat.contains(") Z "))
+        };
+        while which == Signal::STOP
+            && fs::read_dir(format!("/proc/{}/task", self.pid()))
+                .into_iter()
+                .flatten()
+                .flatten()
+                .any(is_running)
+        {
+            std::thread::yield_now();
+        }
     }
 
     /// `kill -9`

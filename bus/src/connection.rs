@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::jetstream::response::Response;
-use async_nats::{ConnectErrorKind, Event};
+use async_nats::{ConnectError, ConnectErrorKind, Event};
 use sandfleet_events::{ApiError, Encoding, ErrorBody, MAX_MESSAGE_BYTES, RegionId, TokenId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -78,25 +78,7 @@ impl Bus {
                 note_event(&event, &connection, &drops_seen);
                 std::future::ready(())
             });
-        let nats = options.connect(url.addresses()).await.map_err(|error| match error.kind() {
-            // NATS says the same whether a server refused the token or none answered.
-            ConnectErrorKind::AuthorizationViolation if url.token().is_some() => BusError::Unavailable(format!(
-                "NATS at {url} refused the token: it has expired, was revoked or is of the wrong role, or no server runs"
-            )),
-            ConnectErrorKind::AuthorizationViolation if !url.has_credentials() => BusError::Unusable(format!(
- "NATS at {url} needs credentials: give an agent SANDFLEET_JOIN_TOKEN, and `audit` or an executor a \
-                 --token of that role. A server's URL needs its user and password"
-)),
-ConnectErrorKind::Tls => BusError::Unavailable(format!(
-                "cannot use TLS with NATS at {url} ({error}): check its certificate, and --ca-file"
-            )),
-            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
-                BusError::Unusable(format!(
-                    "NATS at {url} refused the credentials: put the right user and password in the URL"
-                ))
-            }
-            _ => BusError::Unavailable(format!("cannot reach NATS at {url} ({error}): check that it runs")),
-        })?;
+        let nats = options.connect(url.addresses()).await.map_err(|error| why_not_connected(url, &error))?;
 
         let info = nats.server_info();
         if !is_supported_version(&info.version) {
@@ -173,6 +155,27 @@ ConnectErrorKind::Tls => BusError::Unavailable(format!(
             Response::Ok(answer) => Ok(answer),
             Response::Err { error } => Err(BusError::while_doing(what)(error)),
         }
+    }
+}
+
+fn why_not_connected(url: &NatsUrl, error: &ConnectError) -> BusError {
+    match error.kind() {
+        // NATS says the same whether a server refused the token or none answered.
+        ConnectErrorKind::AuthorizationViolation if url.token().is_some() => BusError::Unavailable(format!(
+            "NATS at {url} refused the token: it has expired, was revoked or is of the wrong role, \
+             or no server runs"
+        )),
+        ConnectErrorKind::AuthorizationViolation if !url.has_credentials() => BusError::Unusable(format!(
+            "NATS at {url} needs credentials: give an agent SANDFLEET_JOIN_TOKEN, and `audit` or an \
+             executor a --token of that role. A server's URL needs its user and password"
+        )),
+        ConnectErrorKind::Tls => BusError::Unavailable(format!(
+            "cannot use TLS with NATS at {url} ({error}): check its certificate, and --ca-file"
+        )),
+        ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => BusError::Unusable(
+            format!("NATS at {url} refused the credentials: put the right user and password in the URL"),
+        ),
+        _ => BusError::Unavailable(format!("cannot reach NATS at {url} ({error}): check that it runs")),
     }
 }
 

@@ -14,7 +14,7 @@ use super::request::{Id, Query, read_json};
 #[utoipa::path(get, path = "/v1/pools", operation_id = "list_pools", tag = "pools",
     params(Paged, Stale), responses((status = 200, body = Page<Pool>, description = "One page")))]
 pub(super) async fn list(api: State, mut query: Query) -> Answer {
-    let (size, token) = (query.number("page_size")?, query.text("page_token")?);
+    let (size, token) = query.page()?;
     ok(&api.read(query.finish()?).await?.list_pools(size, token.as_deref())?)
 }
 

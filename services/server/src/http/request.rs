@@ -128,6 +128,11 @@ impl Query {
         self.read(name, "a whole number, 0 or more", |text| text.trim().parse().ok())
     }
 
+    /// `page_size` and `page_token`.
+    pub fn page(&mut self) -> Result<(Option<u64>, Option<String>), ApiError> {
+        Ok((self.number("page_size")?, self.text("page_token")?))
+    }
+
     pub fn duration(&mut self, name: &str) -> Result<Option<Duration>, ApiError> {
         self.read(name, "a duration, such as 250ms, 90s or 15m", |text| humantime::parse_duration(text).ok())
     }

@@ -54,8 +54,7 @@ fn take_filter(query: &mut Query) -> Result<SandboxFilter, ApiError> {
     params(Filtered, AsTenant, Paged, Stale), responses((status = 200, body = Page<Sandbox>, description = "One page")))]
 pub(super) async fn list(api: State, mut query: Query) -> Answer {
     let mut filter = take_filter(&mut query)?;
-    (filter.query.page_size, filter.query.page_token) =
-        (query.number("page_size")?, query.text("page_token")?);
+    (filter.query.page_size, filter.query.page_token) = query.page()?;
     ok(&api.sandboxes(filter, query.finish()?).await?)
 }
 

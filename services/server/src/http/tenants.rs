@@ -13,7 +13,7 @@ use super::request::{Id, Query, read_json};
 #[utoipa::path(get, path = "/v1/tenants", operation_id = "list_tenants", tag = "tenants",
     params(Paged, Stale), responses((status = 200, body = Page<Tenant>, description = "One page")))]
 pub(super) async fn list(api: State, mut query: Query) -> Answer {
-    let (size, token) = (query.number("page_size")?, query.text("page_token")?);
+    let (size, token) = query.page()?;
     ok(&api.read(query.finish()?).await?.list_tenants(size, token.as_deref())?)
 }
 

@@ -23,7 +23,7 @@ pub(super) async fn create(api: State, query: Query, body: Body) -> Answer {
 #[utoipa::path(get, path = "/v1/tokens", operation_id = "list_tokens", tag = "tokens",
     params(Paged, Stale), responses((status = 200, body = Page<Token>, description = "One page")))]
 pub(super) async fn list(api: State, mut query: Query) -> Answer {
-    let (size, token) = (query.number("page_size")?, query.text("page_token")?);
+    let (size, token) = query.page()?;
     ok(&api.read(query.finish()?).await?.list_tokens(size, token.as_deref())?)
 }
 

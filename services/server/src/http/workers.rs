@@ -25,8 +25,7 @@ pub(super) async fn register(api: State, query: Query, body: Body) -> Answer {
 #[utoipa::path(get, path = "/v1/workers", operation_id = "list_workers", tag = "workers",
     params(("pool" = Option<String>, Query), Paged, Stale), responses((status = 200, body = Page<Worker>, description = "One page")))]
 pub(super) async fn list(api: State, mut query: Query) -> Answer {
-    let (pool, size, token) =
-        (query.take::<PoolId>("pool")?, query.number("page_size")?, query.text("page_token")?);
+    let (pool, (size, token)) = (query.take::<PoolId>("pool")?, query.page()?);
     ok(&api.read(query.finish()?).await?.list_workers(pool.as_ref(), size, token.as_deref())?)
 }
 
@@ -41,7 +40,7 @@ pub(super) async fn get(api: State, Id(id): Id<WorkerId>, query: Query) -> Answe
 #[utoipa::path(get, path = "/v1/workers/{id}/sandboxes", operation_id = "list_bindings", tag = "workers",
     params(InPath, Paged, Stale), responses((status = 200, body = Page<Binding>, description = "One page")))]
 pub(super) async fn bindings(api: State, Id(id): Id<WorkerId>, mut query: Query) -> Answer {
-    let (size, token) = (query.number("page_size")?, query.text("page_token")?);
+    let (size, token) = query.page()?;
     ok(&api.read(query.finish()?).await?.list_bindings(&id, size, token.as_deref())?)
 }
 

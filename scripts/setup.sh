@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says what it installs. Whatever needs no root goes into .tools/.
-#     scripts/setup.sh [test|lint|bench]
+#     scripts/setup.sh [test|lint|bench|monitoring]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=${1:-run} tools=$PWD/.tools
@@ -67,6 +67,31 @@ provide_nats() {
     unpack_nats || fail "could not get nats-server $min_nats or later. Install it from https://nats.io/download/ onto your PATH"
 }
 
+# unpack FOLDER PACKAGE...: their files alone, since installing them would start their services.
+unpack() (
+    folder=$1 && shift
+    has apt-get || return 1
+    say "unpacking into .tools/: $*"
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+    cd "$scratch" || return 1
+    download=(apt-get -qq -o "APT::Sandbox::User=$(id -un)" download "$@")
+    "${download[@]}" 2>/dev/null || { as_root apt-get -qq update && "${download[@]}"; } || return 1
+    mkdir -p "$folder"
+    for package in *.deb; do dpkg-deb -x "$package" "$folder" || return 1; done
+)
+
+provide_monitoring() {
+    local program
+    for program in prometheus promtool; do
+        [ ! -x "$tools/$program" ] || continue
+        # Debian 12 has both in one package.
+        has "$program" || [ -x "$tools/debian/usr/bin/$program" ] || unpack "$tools/debian" "$program" ||
+            fail "could not get $program: install it onto your PATH"
+        ln -sf "$(command -v "$program" || echo "debian/usr/bin/$program")" "$tools/$program"
+    done
+}
+
 provide_python_packages() {
     cmp -s scripts/requirements.txt "$tools/venv/requirements.txt" && return
     say "installing into .tools/venv: $(xargs <scripts/requirements.txt)"
@@ -103,3 +128,4 @@ mkdir -p "$tools"
 provide_nats
 [ "$purpose" = run ] || provide_python_packages
 [ "$purpose" != bench ] || provide_peers
+case $purpose in test | monitoring) provide_monitoring ;; esac

@@ -17,7 +17,7 @@ use crate::sandbox::{Action, LeaseChange, Request};
 use crate::worker::{Operation, Signal};
 
 /// Requests that may be uncommitted at once. Past it, the answer is `overloaded`.
-const MAX_REQUESTS: usize = 8192;
+pub(crate) const MAX_REQUESTS: usize = 8192;
 /// Agents' messages have a door of their own, so that a flood of claims cannot shut them out.
 const MAX_SIGNALS: usize = 1024;
 

@@ -14,6 +14,7 @@ mod region;
 mod sandbox;
 mod scaling;
 mod settings;
+mod spills;
 mod term;
 #[cfg(test)]
 mod testing;

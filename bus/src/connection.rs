@@ -13,6 +13,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::drops::Drops;
+use crate::mirrors::HUB;
 use crate::subjects::{SHARED_API, Subjects};
 use crate::url::NatsUrl;
 
@@ -57,6 +58,8 @@ pub struct Bus {
     pub token: Option<TokenId>,
     /// Changes whenever the connection is lost or regained.
     pub is_connected: watch::Receiver<bool>,
+    /// Its streams are those that the hub has.
+    pub(crate) is_at_hub: bool,
 }
 
 impl Bus {
@@ -93,7 +96,14 @@ impl Bus {
                 info.max_payload
             )));
         }
-        Ok(Self { nats, subjects: Subjects(region), drops, token: url.token(), is_connected })
+        Ok(Self {
+            nats,
+            subjects: Subjects(region),
+            drops,
+            token: url.token(),
+            is_connected,
+            is_at_hub: false,
+        })
     }
 
     /// Waits for NATS to come up. Only a fault that needs an operator is an error.
@@ -114,6 +124,7 @@ impl Bus {
     pub fn jetstream(&self) -> async_nats::jetstream::Context {
         let mut jetstream = match self.token {
             Some(_) => async_nats::jetstream::with_prefix(self.nats.clone(), SHARED_API),
+            None if self.is_at_hub => async_nats::jetstream::with_domain(self.nats.clone(), HUB),
             None => async_nats::jetstream::new(self.nats.clone()),
         };
         jetstream.set_timeout(API_TIMEOUT);

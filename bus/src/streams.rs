@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, StorageType};
+use sandfleet_events::RegionId;
 
 use crate::connection::{Bus, BusError};
 use crate::subjects::Subjects;
 
-const CLUSTER_REPLICAS: usize = 3;
+pub(crate) const CLUSTER_REPLICAS: usize = 3;
 /// A stream has one set of `Nats-Msg-Id`s, so one sender's could hide another's message. It cannot be turned off.
 const SHORTEST_DUPLICATE_WINDOW: Duration = Duration::from_millis(100);
 /// Past this, JetStream refuses a publish to a work queue.
@@ -42,11 +43,16 @@ impl StreamKind {
         Self::Decisions,
     ];
 
+    /// The region whose log this stream is.
+    pub(crate) fn region_of_log(stream: &str) -> Option<RegionId> {
+        stream.strip_prefix("SANDFLEET_")?.strip_suffix("_LOG")?.parse().ok()
+    }
+
     pub fn name(self, subjects: &Subjects) -> String {
         format!("SANDFLEET_{}_{}", subjects.0, format!("{self:?}").to_uppercase())
     }
 
-    fn config(self, subjects: &Subjects) -> Config {
+    pub(crate) fn config(self, subjects: &Subjects) -> Config {
         let base = |subject| Config {
             name: self.name(subjects),
             subjects: vec![subject],
@@ -92,11 +98,10 @@ impl StreamKind {
 impl Bus {
     /// With no `setting`, a stream keeps what it has, and has at least 3 if NATS is a cluster.
     pub(crate) fn wanted_replicas(&self, setting: Option<usize>, present: usize) -> usize {
-        setting.unwrap_or(present.max(if self.nats.server_info().cluster.is_some() {
-            CLUSTER_REPLICAS
-        } else {
-            1
-        }))
+        let info = self.nats.server_info();
+        // A lone node that is joined to a hub calls itself a cluster, of its own name.
+        let is_cluster = info.cluster.is_some_and(|cluster| cluster != info.server_name);
+        setting.unwrap_or(present.max(if is_cluster { CLUSTER_REPLICAS } else { 1 }))
     }
 }
 

@@ -7,6 +7,9 @@ use sandfleet_events::{RegionId, TokenId};
 /// Where the parts of JetStream's API are that NATS shares with a token's account.
 pub const SHARED_API: &str = "$SANDFLEET.API";
 
+/// [`Subjects::presence`] of all regions.
+pub const EVERY_PRESENCE: &str = "sandfleet.*.presence";
+
 #[derive(Clone, Debug)]
 pub struct Subjects(pub RegionId);
 
@@ -29,6 +32,11 @@ impl Subjects {
         self.of(format_args!("beacons"))
     }
 
+    /// Each server tells the other regions here that it can be reached.
+    pub fn presence(&self) -> String {
+        self.of(format_args!("presence"))
+    }
+
     /// A leader says here that it has stopped leading.
     pub fn resignations(&self) -> String {
         self.of(format_args!("resignations"))
@@ -38,9 +46,9 @@ impl Subjects {
         self.of(format_args!("snapshots.{name}"))
     }
 
-    /// `way` is `down` for what goes to the leader, and `up` for its answer.
-    pub(crate) fn forwarding(&self, leader: impl Display, way: &str, tunnel: impl Display) -> String {
-        self.of(format_args!("forwarding.{leader}.{way}.{tunnel}"))
+    /// `way` is `down` for what goes to the server, and `up` for its answer.
+    pub(crate) fn forwarding(&self, server: impl Display, way: &str, tunnel: impl Display) -> String {
+        self.of(format_args!("forwarding.{server}.{way}.{tunnel}"))
     }
 
     pub fn join(&self, token: impl Display) -> String {

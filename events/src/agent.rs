@@ -93,6 +93,9 @@ pub enum Order {
         #[serde(flatten)]
         target: Target,
         spec: Arc<SandboxSpec>,
+        /// For the agent's log. Without it, the claim goes by the sandbox's uid.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        request_id: Option<crate::RequestId>,
     },
     Renew(Target),
     Pause(Target),

@@ -9,8 +9,8 @@ use crate::exec::check_command;
 use crate::resources::within;
 use crate::sandbox::words;
 use crate::{
-    ApiError, Class, Env, Labels, Network, OnDeadline, PoolId, Resources, SandboxId, SandboxSpec,
-    SandboxState, TemplateId, Timestamp,
+    ApiError, Class, Env, Labels, Network, OnDeadline, PoolId, RegionId, RequestId, Resources, SandboxId,
+    SandboxSpec, SandboxState, TemplateId, Timestamp,
 };
 
 const DEFAULT_CPU_MILLIS: u32 = 500;
@@ -64,6 +64,12 @@ pub struct Claim {
     pub network: Option<Network>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_deadline: Option<OnDeadline>,
+    /// Regions in order of preference. The first that has room takes it, and if none has, it waits in the first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub regions: Option<Vec<RegionId>>,
+    /// Names the claim in the logs of server and agent. HTTP also takes it as the header `X-Request-Id`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<RequestId>,
     /// For request and reply on the bus. HTTP takes it in the query string.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(ignore)]
@@ -83,11 +89,19 @@ pub struct ValidClaim {
     pub env: Env,
     /// If not, a tenant's `max_priority` may lower the default.
     pub names_priority: bool,
+    pub request_id: Option<RequestId>,
+    /// It is taken only if there is room now.
+    pub spills: bool,
 }
 
 impl Claim {
     pub fn validate(self) -> Result<ValidClaim, ApiError> {
         self.refuse_what_no_driver_offers()?;
+        if self.regions.is_some() {
+            return Err(ApiError::invalid(
+                "regions: a claim on the bus stays in its region: send it over HTTP",
+            ));
+        }
         let most = Resources::MAX;
         let cpu_millis =
             within("cpu_millis", self.cpu_millis.unwrap_or(DEFAULT_CPU_MILLIS), 1, most.cpu_millis)?;
@@ -118,7 +132,8 @@ impl Claim {
             network: self.network.unwrap_or_default(),
             on_deadline: self.on_deadline.unwrap_or_default(),
         };
-        Ok(ValidClaim { id: self.id, spec, env, names_priority: self.priority.is_some() })
+        let names_priority = self.priority.is_some();
+        Ok(ValidClaim { id: self.id, spec, env, names_priority, request_id: self.request_id, spills: false })
     }
 
     fn refuse_what_no_driver_offers(&self) -> Result<(), ApiError> {
@@ -226,6 +241,7 @@ mod tests {
             ("env", json!({"A=B": "c"})),
             ("env", json!({"A": "x".repeat(70_000)})),
             ("template", json!("base")),
+            ("regions", json!(["eu"])),
             ("network", json!("outbound")),
         ] {
             let error = validate(json!({field: value})).unwrap_err();

@@ -36,6 +36,8 @@ pub enum ErrorCode {
     RegionUnreachable,
     /// The sandbox's agent or guest did not answer.
     SandboxUnreachable,
+    /// A claim with `?spill` found no room. For a day, this region gives the same answer for that id.
+    Spilled,
     /// A code from a later release.
     #[serde(other)]
     Unknown,
@@ -53,7 +55,11 @@ impl ErrorCode {
             Self::TooLarge => 413,
             Self::Overloaded | Self::Quota => 429,
             Self::Unknown => 500,
-            Self::NoLeader | Self::NoCapacity | Self::RegionUnreachable | Self::SandboxUnreachable => 503,
+            Self::NoLeader
+            | Self::NoCapacity
+            | Self::RegionUnreachable
+            | Self::SandboxUnreachable
+            | Self::Spilled => 503,
         }
     }
 }

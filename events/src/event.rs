@@ -10,8 +10,8 @@ use strum::{IntoStaticStr, VariantNames};
 use crate::agent::{AgentProfile, RosterEntry};
 use crate::{
     ApiError, AutopilotSettings, Digest, Epoch, GroupId, Labels, Owner, PoolId, PoolSettings, Reason,
-    Resources, SandboxId, SandboxKey, SandboxSpec, SchedulerSettings, SealedEnv, ServerId, TenantId,
-    TenantLimits, Timestamp, Token, TokenId, Uid, WorkerId,
+    RequestId, Resources, SandboxId, SandboxKey, SandboxSpec, SchedulerSettings, SealedEnv, ServerId,
+    TenantId, TenantLimits, Timestamp, Token, TokenId, Uid, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,6 +85,8 @@ pub enum RegionChange {
     TokenSeeded { digest: Digest },
     /// A claim from the work queue, which has nobody to answer to, was not accepted.
     ClaimRefused { tenant: TenantId, sandbox: Option<SandboxId>, error: ApiError },
+    /// A claim went on to another region. Until then, a repeat of it does too, so that it cannot run in both.
+    ClaimSpilled { tenant: TenantId, sandbox: SandboxId, until: Timestamp, message: String },
     /// Sandboxes that ended before this time can no longer be read, and their ids are free.
     EndedSandboxesDropped { ended_before: Timestamp },
     /// Every decision up to this index is in the stream of decisions.
@@ -326,6 +328,9 @@ pub enum SandboxChange {
     Claimed {
         created_at: Timestamp,
         spec: Arc<SandboxSpec>,
+        /// The caller's name for its request.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        request_id: Option<RequestId>,
         /// Stands for `env` in the hash chain.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         env_digest: Option<Digest>,

@@ -94,6 +94,9 @@ impl FeedFilter {
             Event::Region(RegionChange::ClaimRefused { tenant, sandbox, .. }) => {
                 (Some(tenant), sandbox.as_ref(), None, None)
             }
+            Event::Region(RegionChange::ClaimSpilled { tenant, sandbox, .. }) => {
+                (Some(tenant), Some(sandbox), None, None)
+            }
             Event::Region(_) | Event::Operator(_) => (None, None, None, None),
             Event::Pool(event) => {
                 let machine = self.worker.as_ref().filter(|id| event.change.machines().contains(id));

@@ -206,6 +206,7 @@ mod tests {
             worker: None,
             version: 1,
             change: SandboxChange::Claimed {
+                request_id: None,
                 created_at: Timestamp::from_millis(5),
                 spec: claim.spec.into(),
                 env_digest: Some(env.digest()),

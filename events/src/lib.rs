@@ -20,6 +20,8 @@ mod labels;
 mod page;
 mod plan;
 mod pool;
+mod regions;
+mod request_id;
 mod resources;
 mod sandbox;
 mod scheduler;
@@ -50,6 +52,8 @@ pub use labels::Labels;
 pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};
 pub use plan::{Creation, Deletion, Plan, PlannedMachine, Standing};
 pub use pool::{ExpanderKind, Group, MAX_MACHINES, Pool, PoolSettings};
+pub use regions::{Cursor, MAX_REGIONS, MergedPage, Region, RegionResult, RegionResults};
+pub use request_id::RequestId;
 pub use resources::Resources;
 pub use sandbox::{
     Class, Network, OnDeadline, Reason, Sandbox, SandboxKey, SandboxSpec, SandboxState, SandboxStatus,

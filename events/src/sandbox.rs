@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    Env, Epoch, Labels, LeaseRequest, PoolId, Resources, SandboxId, TenantId, Timestamp, Uid, WorkerId,
+    Env, Epoch, Labels, LeaseRequest, PoolId, RegionId, Resources, SandboxId, TenantId, Timestamp, Uid,
+    WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -20,6 +21,9 @@ pub struct Sandbox {
     pub created_at: Timestamp,
     pub spec: Arc<SandboxSpec>,
     pub status: SandboxStatus,
+    /// Set where an answer could be from any of several regions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub region: Option<RegionId>,
 }
 
 /// What a claim asked for, with defaults filled in. Renewals and clamps never change it.

@@ -59,7 +59,8 @@ impl Token {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+/// It has no `Debug`, since it may hold a secret.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct NewToken {
@@ -74,16 +75,19 @@ pub struct NewToken {
     #[serde(default, with = "humantime_serde")]
     #[schema(value_type = Option<String>)]
     pub ttl: Option<Duration>,
+    /// The secret of a token of another region, which then works here too. The default is a new one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
 }
 
 impl NewToken {
     pub fn new(role: Role) -> Self {
-        Self { role, name: None, tenant: None, pool: None, ttl: None }
+        Self { role, name: None, tenant: None, pool: None, ttl: None, token: None }
     }
 
     /// A limit that the role would not keep to is refused.
     pub fn validate(self, id: TokenId, now: Timestamp) -> Result<Token, ApiError> {
-        let Self { role, name, tenant, pool, ttl } = self;
+        let Self { role, name, tenant, pool, ttl, .. } = self;
         let has_pool = matches!(role, Role::Executor | Role::Join);
         let refusal = match (role, &tenant) {
             (Role::Agent, _) => {
@@ -136,6 +140,12 @@ impl TokenId {
     /// A token's secret is `sf_ID_RANDOM`.
     pub fn secret_with(&self, random: [u8; 24]) -> String {
         format!("{PREFIX}{self}_{}", hex::encode(random))
+    }
+
+    /// Whether `secret` is this token's, and as long as those that sandfleet makes.
+    pub fn is_well_kept_by(&self, secret: &str) -> bool {
+        let random = secret.rsplit('_').next().and_then(|random| hex::decode(random).ok()?.try_into().ok());
+        random.is_some_and(|random| self.secret_with(random) == secret)
     }
 
     /// None if sandfleet did not make this secret.

@@ -18,6 +18,7 @@ mod http;
 mod init;
 mod isolation;
 mod pools;
+mod regions;
 mod rights;
 mod simulate;
 mod snapshots;

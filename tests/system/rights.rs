@@ -13,6 +13,8 @@ use crate::harness::{Cluster, Http, TOKEN, soon};
 /// Who may use each route, besides an admin. `viewer@t` is a viewer of tenant `t`. Ids are `t`, and pools `default`.
 const ROUTES: &str = "
     GET /v1/status                              viewer viewer@t tenant executor auditor
+    GET /v1/regions                             viewer viewer@t tenant executor auditor
+    DELETE /v1/regions/{id}
     GET /v1/events                              viewer viewer@t tenant
     GET /v1/sandboxes                           viewer viewer@t tenant
     POST /v1/sandboxes                          tenant

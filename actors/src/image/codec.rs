@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use sandfleet_events::executor::Decision;
 use sandfleet_events::frame::FrameError;
-use sandfleet_events::{Digest, PoolId, TenantId, TenantLimits, Token, TokenId, Versioned, WorkerId};
+use sandfleet_events::{
+    Digest, PoolId, SandboxKey, TenantId, TenantLimits, Timestamp, Token, TokenId, Versioned, WorkerId,
+};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
@@ -58,6 +60,7 @@ enum Part<'a> {
     Workers(Cow<'a, [Arc<WorkerRecord>]>),
     Sandboxes(Cow<'a, [Arc<SandboxRecord>]>),
     Ended(Cow<'a, [EndedEntry]>),
+    Spills(Cow<'a, [(Timestamp, SandboxKey)]>),
     Outbox(Cow<'a, [(u64, Decision)]>),
 }
 
@@ -82,6 +85,7 @@ impl Image {
             .chain(parts(&self.workers, 1, Part::Workers))
             .chain(parts(&self.sandboxes, ITEMS_PER_PART, Part::Sandboxes))
             .chain(parts(&self.ended, ITEMS_PER_PART, Part::Ended))
+            .chain(parts(&self.spills, ITEMS_PER_PART, Part::Spills))
             .chain(parts(&self.outbox, 1, Part::Outbox));
         let (mut unsent, mut checksum) = (FIRST_LINE.to_vec(), Some(Sha256::new_with_prefix(FIRST_LINE)));
         std::iter::from_fn(move || {
@@ -113,6 +117,7 @@ impl Image {
             Part::Workers(items) => self.workers.extend(items.into_owned()),
             Part::Sandboxes(items) => self.sandboxes.extend(items.into_owned()),
             Part::Ended(items) => self.ended.extend(items.into_owned()),
+            Part::Spills(items) => self.spills.extend(items.into_owned()),
             Part::Outbox(items) => self.outbox.extend(items.into_owned()),
         }
     }

@@ -28,6 +28,9 @@ impl Image {
         };
         self.outbox.clone_from(&present.outbox);
         self.tombstones.extend(present.tombstones.iter().cloned());
+        self.spills.extend(present.spills.iter().cloned());
+        self.spills.sort();
+        self.spills.dedup();
         self.revoked.extend(present.revoked.iter().cloned());
         let tenants: BTreeMap<_, _> = present.tenants.iter().cloned().chain(self.tenants).collect();
         self.tenants = tenants.into_iter().collect();

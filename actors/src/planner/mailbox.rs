@@ -10,13 +10,14 @@ use sandfleet_events::{
     ApiError, Plan, PoolChange, PoolEvent, PoolId, SandboxChange, SandboxEvent, Timestamp, Uid,
 };
 
-use super::placement::{Planner, Step};
+use super::placement::{Patience, Planner, Step};
 use super::{PlannerCommand, Queue};
 use crate::alarm::{Alarm, Sleeper};
 use crate::journal::Batch;
 use crate::region::{RegionActor, RegionCommand, check_limits};
 use crate::sandbox::Request;
 use crate::scaling::{Expansion, Facts, Load, Outcome, Scaler, Steps};
+use crate::spills::spill;
 use crate::term::Shared;
 use crate::worker::{WorkerActor, WorkerCommand};
 use crate::{Receipt, UidMap};
@@ -134,10 +135,13 @@ impl PlannerActor {
             self.scaler.plan_soon(step.now);
         }
         match command {
-            PlannerCommand::Claim { event, is_named, reply } => {
+            PlannerCommand::Claim { event, is_named, spills, reply } => {
                 let reserved = is_named.then(|| event.key());
                 let (load, waiting) = (self.load(), self.planner.queue.len());
-                let answer = self.accept(*event, step);
+                let answer = match self.accept(*event, spills, step) {
+                    Err(why) if spills => Err(spill(reserved.clone(), why, step.now, &mut step.batch)),
+                    answer => answer,
+                };
                 if answer.is_ok() {
                     self.scaler.note_claim(load, self.load());
                 }
@@ -200,16 +204,22 @@ impl PlannerActor {
     }
 
     /// The limits are checked here, in the step that records the claim, so that a burst cannot pass them.
-    fn accept(&mut self, event: SandboxEvent, step: &mut Step<'_>) -> Result<Receipt, ApiError> {
+    fn accept(
+        &mut self,
+        event: SandboxEvent,
+        spills: bool,
+        step: &mut Step<'_>,
+    ) -> Result<Receipt, ApiError> {
         let Shared { view, uncommitted, .. } = &*self.shared;
+        let patience = |max_waiting| if spills { Patience::Spills } else { Patience::Waits { max_waiting } };
         let (Some(limits), SandboxChange::Claimed { spec, .. }) =
             (view.limits_of(&event.tenant), &event.change)
         else {
-            return self.planner.accept(event, None, step);
+            return self.planner.accept(event, patience(None), step);
         };
         let (tenant, size) = (event.tenant.clone(), spec.size());
         check_limits(&tenant, &limits, [view.usage_of(&tenant), uncommitted.of(&tenant)], spec)?;
-        let receipt = self.planner.accept(event, limits.max_waiting, step)?;
+        let receipt = self.planner.accept(event, patience(limits.max_waiting), step)?;
         uncommitted.count_until_committed(tenant, size, &mut step.batch);
         Ok(receipt)
     }

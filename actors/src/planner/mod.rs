@@ -33,6 +33,8 @@ pub(crate) enum PlannerCommand {
     Claim {
         event: Box<SandboxEvent>,
         is_named: bool,
+        /// With no room now, it goes on to another region.
+        spills: bool,
         reply: Reply<Receipt>,
     },
     Request(Uid, Request),

@@ -46,6 +46,14 @@ pub(super) struct Step<'a> {
     pub scaling: Steps,
 }
 
+/// What a claim does if no worker has room.
+pub(super) enum Patience {
+    /// `max_waiting` is its tenant's.
+    Waits { max_waiting: Option<u64> },
+    /// It is refused, and preempts nothing, since another region may have room.
+    Spills,
+}
+
 /// Where a claim can go.
 enum Spot {
     Free(Uid),
@@ -70,12 +78,19 @@ impl Planner {
     pub fn accept(
         &mut self,
         event: SandboxEvent,
-        tenant_may_wait: Option<u64>,
+        patience: Patience,
         step: &mut Step<'_>,
     ) -> Result<Receipt, ApiError> {
         self.arrivals += 1;
         let claim = SandboxRecord::claimed(&event, self.arrivals).expect("the Region sends a SandboxClaimed");
         let spot = self.choose(&claim, step);
+        let tenant_may_wait = match patience {
+            Patience::Waits { max_waiting } => max_waiting,
+            Patience::Spills if matches!(spot, Some(Spot::Free(_))) => None,
+            Patience::Spills => {
+                return Err(ApiError::new(ErrorCode::NoCapacity, self.why_it_waits(&claim, step.settings)));
+            }
+        };
         if spot.is_none() {
             self.refuse_if_nothing_could_hold(&claim, step.settings)?;
         }

@@ -77,6 +77,7 @@ pub(crate) fn claimed_event(
         change: SandboxChange::Claimed {
             created_at: now,
             spec: Arc::new(claim.spec),
+            request_id: claim.request_id,
             env_digest: env.as_ref().map(|env| env.digest()),
             env,
         },

@@ -11,14 +11,15 @@ use sandfleet_events::{
 
 use super::claims::{answer_claim, answer_request, claimed_event};
 use super::{Control, RegionCommand, no_such_sandbox};
-use crate::Receipt;
 use crate::alarm::{Alarm, Sleeper};
 use crate::journal::{Batch, Reply};
 use crate::planner::{PlannerActor, PlannerCommand};
 use crate::sandbox::Request;
+use crate::spills::spill;
 use crate::term::Shared;
 use crate::tombstones::Tombstones;
 use crate::worker::WorkerActor;
+use crate::{Caller, Receipt};
 
 const SHORTEST_SWEEP_PAUSE: Duration = Duration::from_millis(500);
 
@@ -164,21 +165,52 @@ impl RegionActor {
         if let Some(answer) = answer_claim(&claim, existing.as_deref(), now) {
             return self.shared.answer(reply, answer);
         }
-        if self.shared.settings().scheduler.reject_claims && !reply.caller.is_admin {
-            let message =
-                "an operator has set reject_claims, so only admins may claim: try again once it is lifted";
-            return self.shared.answer(reply, Err(ApiError::new(ErrorCode::Forbidden, message)));
+        let spills = claim.spills;
+        if let Some(error) =
+            key.as_ref().filter(|_| spills).and_then(|key| self.shared.view.refusal_to_spill(key, now))
+        {
+            return self.shared.answer(reply, Err(error));
         }
         let pool = claim.spec.pool.clone();
-        if let Err(error) = self.check_room_for(&pool) {
-            return self.shared.answer(reply, Err(error));
+        match self.check_may_claim(&reply.caller).and_then(|()| self.check_room_for(&pool)) {
+            Ok(()) => {}
+            Err(why) if spills => return self.pass_on(key, why, reply, ctx),
+            Err(error) => return self.shared.answer(reply, Err(error)),
         }
         let is_named = key.is_some();
         self.reserved.extend(key.map(|key| (key, Vec::new())));
         let mut event =
             Box::new(claimed_event(tenant, *claim, self.shared.new_uid(), || self.shared.new_salt(), now));
         event.asked_by.clone_from(&reply.caller.token);
-        self.planner_for_one_command(&pool, ctx).do_send(PlannerCommand::Claim { event, is_named, reply });
+        let command = PlannerCommand::Claim { event, is_named, spills, reply };
+        self.planner_for_one_command(&pool, ctx).do_send(command);
+    }
+
+    fn check_may_claim(&self, caller: &Caller) -> Result<(), ApiError> {
+        if self.shared.settings().scheduler.reject_claims && !caller.is_admin {
+            let message =
+                "an operator has set reject_claims, so only admins may claim: try again once it is lifted";
+            return Err(ApiError::new(ErrorCode::Forbidden, message));
+        }
+        Ok(())
+    }
+
+    fn pass_on(
+        &mut self,
+        key: Option<SandboxKey>,
+        why: ApiError,
+        reply: Reply<Receipt>,
+        ctx: &Context<Self>,
+    ) {
+        let mut batch = Batch::default();
+        let refusal = spill(key.clone(), why, self.shared.now(), &mut batch);
+        batch.reply(reply, Err(refusal));
+        if let Some(key) = key {
+            self.reserved.insert(key.clone(), Vec::new());
+            let region = ctx.address();
+            batch.after_commit(move || region.do_send(RegionCommand::Settled(key)));
+        }
+        self.shared.record(batch);
     }
 
     fn route(&mut self, request: Request, ctx: &Context<Self>) {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use sandfleet_events::{
-    Ending, EnvFingerprint, Epoch, Reason, Sandbox, SandboxChange, SandboxEvent, SandboxKey, SandboxSpec,
-    SandboxState, SandboxStatus, SealedEnv, Timestamp, Uid, WorkerId,
+    Ending, EnvFingerprint, Epoch, Reason, RequestId, Sandbox, SandboxChange, SandboxEvent, SandboxKey,
+    SandboxSpec, SandboxState, SandboxStatus, SealedEnv, Timestamp, Uid, WorkerId,
 };
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,8 @@ pub struct SandboxRecord {
     pub(crate) arrival: u64,
     pub(crate) created_at: Timestamp,
     pub(crate) spec: Arc<SandboxSpec>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) request_id: Option<RequestId>,
     /// Kept only while a `start` order may need it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) env: Option<Arc<SealedEnv>>,
@@ -68,7 +70,9 @@ pub(crate) fn ending(reason: Reason, now: Timestamp) -> Ending {
 impl SandboxRecord {
     /// The record that a `SandboxClaimed` event begins.
     pub(crate) fn claimed(event: &SandboxEvent, arrival: u64) -> Option<Self> {
-        let SandboxChange::Claimed { created_at, spec, env, .. } = &event.change else { return None };
+        let SandboxChange::Claimed { created_at, spec, request_id, env, .. } = &event.change else {
+            return None;
+        };
         Some(Self {
             key: event.key(),
             uid: event.uid,
@@ -76,6 +80,7 @@ impl SandboxRecord {
             arrival,
             created_at: *created_at,
             spec: Arc::clone(spec),
+            request_id: request_id.clone(),
             env: env.clone(),
             env_fingerprint: env.as_ref().map(|env| Arc::new(env.fingerprint())),
             phase: Phase::Pending { why: None },
@@ -225,6 +230,7 @@ impl SandboxRecord {
             version: self.version,
             created_at: self.created_at,
             spec: Arc::clone(&self.spec),
+            region: None,
             status: SandboxStatus {
                 state: self.state(),
                 worker: self.worker().cloned(),

@@ -22,6 +22,7 @@ impl View {
             workers: self.workers.all(),
             sandboxes,
             ended,
+            spills: read(&self.spills).oldest_first(),
             outbox: self.outbox.borrow().iter().cloned().collect(),
         }
     }
@@ -46,6 +47,7 @@ impl View {
         *write(&self.pools) = Pools::new(image.pools, image.tombstones.into_iter().collect());
         self.workers.replace(image.workers);
         self.sandboxes.replace(image.sandboxes, image.ended);
+        *write(&self.spills) = image.spills.into_iter().collect();
         self.outbox.send_replace(image.outbox.into());
     }
 }

@@ -15,12 +15,13 @@ mod workers;
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use sandfleet_events::frame::{Frame, FrameError, Head};
-use sandfleet_events::{Event, PoolChange, RegionChange, ServerId, Timestamp, Uid};
+use sandfleet_events::{ApiError, Event, PoolChange, RegionChange, SandboxKey, ServerId, Timestamp, Uid};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{broadcast, watch};
 
 use crate::image::Staged;
 use crate::settings::Milestones;
+use crate::spills::Spills;
 pub(crate) use controls::Controls;
 use decisions::Outbox;
 pub(crate) use pools::PoolEntry;
@@ -60,6 +61,7 @@ pub struct View {
     sandboxes: Sandboxes,
     workers: Workers,
     pools: RwLock<Pools>,
+    spills: RwLock<Spills>,
     outbox: watch::Sender<Outbox>,
 }
 
@@ -78,9 +80,10 @@ pub(crate) struct RegionRecord {
 
 impl Default for View {
     fn default() -> Self {
-        let (staged, position, region, controls, sandboxes, workers, pools, outbox) = Default::default();
+        let (staged, position, region, controls, sandboxes, workers, pools, spills, outbox) =
+            Default::default();
         let frames = broadcast::Sender::new(RECENT_FRAMES);
-        Self { staged, position, frames, region, controls, sandboxes, workers, pools, outbox }
+        Self { staged, position, frames, region, controls, sandboxes, workers, pools, spills, outbox }
     }
 }
 
@@ -141,7 +144,13 @@ impl View {
             }
             &RegionChange::TokenSeeded { digest } => write(&self.controls).tokens.seed(digest, at),
             RegionChange::EndedSandboxesDropped { ended_before } => {
-                self.sandboxes.drop_ended_before(*ended_before)
+                self.sandboxes.drop_ended_before(*ended_before);
+                write(&self.spills).forget_old(at);
+            }
+            RegionChange::ClaimSpilled { tenant, sandbox, until, .. } => {
+                let mut spills = write(&self.spills);
+                spills.add(*until, SandboxKey { tenant: tenant.clone(), id: sandbox.clone() });
+                spills.forget_old(at);
             }
             &RegionChange::DecisionsPublished { through } => self.drop_decisions(through),
             _ => {}
@@ -175,6 +184,10 @@ impl View {
     pub fn letterhead(&self) -> Option<(Uid, Timestamp)> {
         let region = read(&self.region);
         Some((region.lineage?, region.elected_at))
+    }
+
+    pub(crate) fn refusal_to_spill(&self, key: &SandboxKey, now: Timestamp) -> Option<ApiError> {
+        read(&self.spills).refusal(key, now)
     }
 
     pub(crate) fn milestones(&self) -> Milestones {

@@ -37,7 +37,7 @@ impl Memory {
         if spec.memory_max_mib.is_some() && !settings.scheduler.memory_oversubscription {
             Arc::make_mut(&mut spec).memory_max_mib = None;
         }
-        self.starting.insert(sandbox.uid, spec);
+        self.starting.insert(sandbox.uid, (spec, sandbox.request_id.clone()));
     }
 }
 
@@ -60,7 +60,11 @@ impl Step<'_> {
     pub(super) fn send_order(&mut self, uid: Uid) {
         let hold = self.worker.bindings.get(&uid).filter(|hold| hold.epoch == self.worker.epoch);
         let order = match (hold, self.memory.starting.get(&uid), self.worker.stopping.get(&uid)) {
-            (Some(hold), Some(spec), _) => Order::Start { target: hold.target(uid), spec: Arc::clone(spec) },
+            (Some(hold), Some((spec, request_id)), _) => Order::Start {
+                target: hold.target(uid),
+                spec: Arc::clone(spec),
+                request_id: request_id.clone(),
+            },
             (Some(hold), None, _) => match hold.motion {
                 Motion::Free => Order::Renew(hold.target(uid)),
                 Motion::Paused => Order::Pause(hold.target(uid)),

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use sandfleet_events::agent::Order;
-use sandfleet_events::{Epoch, Reason, SandboxEvent, SandboxSpec, Timestamp, Uid, WorkerChange, WorkerEvent};
+use sandfleet_events::{
+    Epoch, Reason, RequestId, SandboxEvent, SandboxSpec, Timestamp, Uid, WorkerChange, WorkerEvent,
+};
 
 use super::orders::Resending;
 use super::roster::RosterQuestion;
@@ -23,7 +25,7 @@ pub(super) struct Memory {
     /// Its last heartbeat counted no sandbox, and none has been bound since.
     pub is_agent_empty: bool,
     /// What `start` orders carry, env values included, until the start is reported.
-    pub starting: UidMap<Arc<SandboxSpec>>,
+    pub starting: UidMap<(Arc<SandboxSpec>, Option<RequestId>)>,
     /// Sandboxes that have been told to go, and have not answered yet.
     pub evicting: BTreeSet<Uid>,
     /// Claims that are bound once those have gone.

@@ -1,4 +1,4 @@
-//! A flow-controlled byte stream from a server to an agent, or from a standby to the leader, over NATS.
+//! A flow-controlled byte stream from a server to an agent, or to another server, over NATS.
 //! It never enters the log.
 //!
 //! The server sends `Open` and its first data without waiting for an answer. A repeated segment is
@@ -25,7 +25,7 @@ use segment::Segment;
 
 /// Open tunnels on one agent.
 const MAX_TUNNELS: usize = 1024;
-/// Requests that a leader has open from all standbys.
+/// Requests that a server has open from all others.
 const MAX_FORWARDED: usize = 16_384;
 /// Segments that have been received and not yet looked at, for each tunnel.
 const MAX_UNREAD_SEGMENTS: usize = 1024;
@@ -75,10 +75,15 @@ impl Tunnel {
         Self::between(bus, down, up, &request).await
     }
 
-    /// [`TunnelError::NoAgent`] then means that this server does not lead, and has been sent nothing.
-    pub async fn open_to_leader(bus: &Bus, leader: &ServerId, id: Uid) -> Result<Self, BusError> {
-        let [down, up] = ["down", "up"].map(|way| bus.subjects.forwarding(leader, way, id));
-        Self::between(bus, down, up, &serde_json::Map::new()).await
+    /// [`TunnelError::NoAgent`] then means that this server is gone, and has been sent nothing.
+    pub async fn open_to_server(
+        bus: &Bus,
+        server: &ServerId,
+        id: Uid,
+        request: &impl Serialize,
+    ) -> Result<Self, BusError> {
+        let [down, up] = ["down", "up"].map(|way| bus.subjects.forwarding(server, way, id));
+        Self::between(bus, down, up, request).await
     }
 
     async fn between(
@@ -115,7 +120,7 @@ impl Peer for Outbound {
     }
 }
 
-/// The far end of all the tunnels to one agent or leader.
+/// The far end of all the tunnels to one agent or server.
 pub struct Listener {
     bus: Bus,
     /// What each tunnel's id is appended to, for the way back.
@@ -131,9 +136,9 @@ impl Listener {
         Self::listen(bus, down, bus.subjects.tunnel_to_server(&worker, ""), MAX_TUNNELS).await
     }
 
-    pub async fn bind_as_leader(bus: &Bus, leader: &ServerId) -> Result<Self, BusError> {
+    pub async fn bind_as_server(bus: &Bus, server: &ServerId) -> Result<Self, BusError> {
         let (down, up) =
-            (bus.subjects.forwarding(leader, "down", "*"), bus.subjects.forwarding(leader, "up", ""));
+            (bus.subjects.forwarding(server, "down", "*"), bus.subjects.forwarding(server, "up", ""));
         Self::listen(bus, down, up, MAX_FORWARDED).await
     }
 

@@ -143,7 +143,7 @@ impl<D: Driver> Node<D> {
         }
         for order in orders {
             match order {
-                Order::Start { target, spec } => self.start(&target, spec, log),
+                Order::Start { target, spec, .. } => self.start(&target, spec, log),
                 Order::Renew(target) | Order::Resume(target) => self.ledger.renew(&target),
                 Order::Pause(target) => self.ledger.pause(&target),
                 Order::Stop(target) => self.ledger.stop(&target),

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use clap::builder::{FalseyValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use sandfleet_events::{RegionId, TenantId};
+use sandfleet_events::TenantId;
 use secrecy::SecretString;
 use strum::VariantNames;
 
+use crate::everywhere::Scope;
 use crate::{
-    audit, bench, daemons, dev, doctor, events, executor, init, operator, pool, run, sandbox, simulate,
-    tenant, token, worker,
+    audit, bench, daemons, dev, doctor, events, executor, init, operator, pool, region, run, sandbox,
+    simulate, tenant, token, worker,
 };
 
 /// A control plane for fleets of code sandboxes
@@ -48,9 +49,9 @@ pub struct Global {
     /// Let credentials cross the network without TLS
     #[arg(long, global = true, env = "SANDFLEET_ALLOW_PLAINTEXT", value_parser = FalseyValueParser::new())]
     pub allow_plaintext: bool,
-    /// The region [default: local]
-    #[arg(long, global = true, env = "SANDFLEET_REGION")]
-    pub region: Option<RegionId>,
+    /// The region, or * for all [default: the server's own, and on NATS `local`]
+    #[arg(long = "region", global = true, env = "SANDFLEET_REGION", value_name = "REGION")]
+    pub scope: Option<Scope>,
     /// Act as this tenant [default: default, but lists cover every tenant]
     #[arg(long, global = true, env = "SANDFLEET_TENANT")]
     pub tenant: Option<TenantId>,
@@ -77,6 +78,9 @@ pub enum Command {
     /// Inspect, configure and roll pools, and see their plans
     #[command(subcommand)]
     Pool(pool::PoolCommand),
+    /// See the other regions, and forget one
+    #[command(subcommand)]
+    Region(region::RegionCommand),
     /// Follow every change
     Events(events::Options),
     /// Configure the scheduler, look after peers, and save or restore backups

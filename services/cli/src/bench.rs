@@ -83,6 +83,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
             config: options.config.clone(),
             workers: options.workers,
             driver: DriverKind::Simulated,
+            regions: Vec::new(),
         };
         let mut fleet = LocalFleet::start(fleet, Default::default(), Default::default()).await?;
         let client = fleet.client().clone();

@@ -3,11 +3,12 @@
 use anyhow::Context;
 use clap::Args;
 use hyper::Method;
-use sandfleet_events::excerpt;
+use sandfleet_events::{RegionResults, excerpt};
 use serde_json::{Map, Value};
 
 use crate::arguments::Global;
 use crate::client::{Call, Client};
+use crate::everywhere::show_results;
 use crate::output;
 
 #[derive(Args)]
@@ -45,8 +46,35 @@ impl Changes {
 
 /// Each key is shown as `set` takes it.
 pub async fn show(global: &Global, client: &Client, call: Call) -> anyhow::Result<()> {
+    if global.is_everywhere() {
+        return show_side_by_side(global, &client.call(&call).await?);
+    }
     let fields: Map<String, Value> = client.call(&call).await?;
     Ok(if global.json { output::json(&fields) } else { output::table(rows("", &fields)) }?)
+}
+
+/// A column for each region.
+fn show_side_by_side(global: &Global, results: &RegionResults) -> anyhow::Result<()> {
+    let answered =
+        results.items.iter().filter_map(|item| Some((&item.region, item.result.as_ref()?.as_object()?)));
+    let columns: Vec<_> = answered.map(|(region, fields)| (region, rows("", fields))).collect();
+    let Some((_, first)) = columns.first().filter(|_| !global.json) else {
+        return show_results(global, results);
+    };
+    let header =
+        [String::new()].into_iter().chain(columns.iter().map(|(region, _)| region.to_string())).collect();
+    let line = |row: &Vec<String>| {
+        let value = |(_, own): &(_, Vec<Vec<String>>)| {
+            own.iter().find(|own| own[0] == row[0]).map(|own| own[1].clone())
+        };
+        [row[0].clone()]
+            .into_iter()
+            .chain(columns.iter().map(|column| value(column).unwrap_or_default()))
+            .collect()
+    };
+    output::table([header].into_iter().chain(first.iter().map(line)))?;
+    output::line("")?;
+    show_results(global, results)
 }
 
 pub fn rows(prefix: &str, fields: &Map<String, Value>) -> Vec<Vec<String>> {

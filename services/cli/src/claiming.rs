@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use sandfleet_events::{
-    Claim, Class, Labels, PoolId, Sandbox, SandboxId, SandboxState, Timestamp, Uid, Wait,
+    Claim, Class, Labels, PoolId, RegionId, RequestId, Sandbox, SandboxId, SandboxState, Timestamp, Uid, Wait,
 };
 
 use crate::arguments::{seconds, word};
@@ -47,6 +47,12 @@ pub struct ClaimOptions {
     /// [default: default]
     #[arg(long)]
     pool: Option<PoolId>,
+    /// Regions in order of preference. The first that has room takes it
+    #[arg(long, value_delimiter = ',', value_name = "REGION,…")]
+    regions: Option<Vec<RegionId>>,
+    /// Names the claim in the logs of server and agent [default: the sandbox's uid]
+    #[arg(long, value_name = "TEXT")]
+    request_id: Option<RequestId>,
     /// Only a worker with this label
     #[arg(long, value_name = "KEY=VALUE")]
     selector: Vec<String>,
@@ -75,19 +81,24 @@ impl ClaimOptions {
         (claim.ttl_seconds, claim.shutdown_time) = (self.ttl, self.shutdown_time);
         (claim.cpu_millis, claim.memory_mib) = (self.cpu_millis, self.memory_mib);
         (claim.memory_max_mib, claim.class) = (self.memory_max_mib, self.class);
+        (claim.regions, claim.request_id) = (self.regions, self.request_id);
         Ok(claim)
     }
 }
 
-/// Returns once the claim is committed, and soon.
-pub async fn submit(client: &Client, claim: &Claim, wait: Wait) -> anyhow::Result<Sandbox> {
+/// Returns once the claim is committed, and soon. The client is for the region that took it.
+pub async fn submit(client: &Client, claim: &Claim, wait: Wait) -> anyhow::Result<(Client, Sandbox)> {
     let mut claim = claim.clone();
-    claim.id.get_or_insert_with(|| Uid(rand::random()).into());
-    client
-        .call(
-            &Call::post("sandboxes", &claim).repeatable().with("wait", [wait]).with("timeout", [QUIET_WAIT]),
-        )
-        .await
+    // An id makes it safe to repeat, but keeps it from skipping a region that cannot be reached.
+    if claim.regions.is_none() {
+        claim.id.get_or_insert_with(|| Uid(rand::random()).into());
+    }
+    let call = Call::post("sandboxes", &claim).with("wait", [wait]).with("timeout", [QUIET_WAIT]);
+    let sandbox: Sandbox = client.call(&if claim.id.is_some() { call.repeatable() } else { call }).await?;
+    Ok((
+        sandbox.region.as_ref().map_or_else(|| client.clone(), |region| client.in_region(Some(region))),
+        sandbox,
+    ))
 }
 
 /// The server bounds the wait: a claim ends after `max_wait`, and a start with its lease.
@@ -104,7 +115,7 @@ pub async fn wait_until(client: &Client, mut sandbox: Sandbox, wait: Wait) -> an
         }
         tokio::time::sleep(POLL_PAUSE).await;
         match client.call(&Call::get(format_args!("sandboxes/{}", sandbox.id))).await {
-            Ok(latest) => (sandbox, failures) = (latest, 0),
+            Ok(latest) => (sandbox, failures) = (Sandbox { region: sandbox.region, ..latest }, 0),
             Err(error) if is_passing(&error) && failures < MAX_FAILED_POLLS => failures += 1,
             Err(error) => return Err(error),
         }

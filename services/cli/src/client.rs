@@ -20,6 +20,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
+use crate::everywhere::Scope;
 use crate::output;
 use crate::transport::{Endpoint, RequestBody, Untrusted};
 
@@ -107,10 +108,23 @@ impl Client {
         Ok(Self { servers, failures: Arc::default(), authorization, shared_query: Vec::new() })
     }
 
-    pub fn within(mut self, region: Option<&RegionId>, tenant: Option<&TenantId>) -> Self {
+    pub fn within(mut self, region: Option<&Scope>, tenant: Option<&TenantId>) -> Self {
         self.shared_query.extend(region.map(|region| ("region", region.to_string())));
         self.shared_query.extend(tenant.map(|tenant| ("tenant", tenant.to_string())));
         self
+    }
+
+    /// With none, the server's own.
+    pub fn in_region(&self, region: Option<&RegionId>) -> Self {
+        let mut client = self.clone();
+        client.shared_query.retain(|(name, _)| *name != "region");
+        client.within(region.cloned().map(Scope::One).as_ref(), None)
+    }
+
+    /// Such as ` in region eu`, if it names one.
+    pub fn region_clause(&self) -> String {
+        let region = self.shared_query.iter().find(|(name, _)| *name == "region");
+        output::or_empty(region.map(|(_, region)| format!(" in region {region}")))
     }
 
     /// Reads are then answered even with no leader.

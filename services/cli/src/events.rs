@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use clap::Args;
 use http_body_util::BodyExt;
-use sandfleet_events::{FeedItem, PoolId, SandboxId, ServerStatus, WorkerId};
+use sandfleet_events::{Cursor, FeedItem, PoolId, Region, SandboxId, ServerStatus, WorkerId};
 use serde_json::Value;
 
 use crate::arguments::Global;
@@ -19,7 +19,8 @@ const MAX_LINE_BYTES: usize = 4 << 20;
 /// The server sends a comment every 15 s, so a stream this quiet is dead.
 const LONGEST_QUIET: Duration = Duration::from_secs(45);
 /// People's lines leave these out. `--json` has everything.
-const QUIET_FIELDS: [&str; 12] = [
+const QUIET_FIELDS: [&str; 13] = [
+    "region",
     "uid",
     "uids",
     "version",
@@ -36,9 +37,9 @@ const QUIET_FIELDS: [&str; 12] = [
 
 #[derive(Args)]
 pub struct Options {
-    /// Start after this index. 0 gives the whole log [default: now, or 0 with --no-follow]
+    /// Start after this index. 0 gives the whole log. For all regions it is as in eu:812,us:40 [default: now, or 0 with --no-follow]
     #[arg(long, value_name = "INDEX")]
-    from: Option<u64>,
+    from: Option<String>,
     /// Stop at the present end of the log
     #[arg(long)]
     no_follow: bool,
@@ -61,14 +62,28 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     let call = Call::get("events").with("type", options.kinds).with("sandbox", options.sandbox);
     let call = call.with("worker", options.worker).with("pool", options.pool);
     if options.no_follow {
-        return print(global, &client, call.with("follow", [false]), &mut options.from.unwrap_or(0)).await;
+        return print(
+            global,
+            &client,
+            call.with("follow", [false]),
+            &mut options.from.unwrap_or("0".to_owned()),
+        )
+        .await;
     }
     follow(global, &client, call, options.from).await
 }
 
 /// It goes on across a restart of the server, and misses nothing.
-pub async fn follow(global: &Global, client: &Client, call: Call, from: Option<u64>) -> anyhow::Result<()> {
-    let now = client.call::<ServerStatus>(&Call::get("status")).await?.index;
+pub async fn follow(
+    global: &Global,
+    client: &Client,
+    call: Call,
+    from: Option<String>,
+) -> anyhow::Result<()> {
+    let now = match global.is_everywhere() {
+        true => present_ends(client).await?.to_string(),
+        false => client.call::<ServerStatus>(&Call::get("status")).await?.index.to_string(),
+    };
     let (mut cursor, mut failures) = (from.unwrap_or(now), 0);
     loop {
         let began = tokio::time::Instant::now();
@@ -88,20 +103,27 @@ pub async fn follow(global: &Global, client: &Client, call: Call, from: Option<u
     }
 }
 
-async fn print(global: &Global, client: &Client, call: Call, cursor: &mut u64) -> anyhow::Result<()> {
-    let mut body = client.open(&call.with("from", [*cursor])).await?;
-    let mut unread = Vec::new();
+async fn present_ends(client: &Client) -> anyhow::Result<Cursor> {
+    let regions = client.in_region(None).all::<Region>(&Call::get("regions")).await?.items;
+    Ok(Cursor(regions.into_iter().map(|region| (region.name, region.index)).collect()))
+}
+
+async fn print(global: &Global, client: &Client, call: Call, cursor: &mut String) -> anyhow::Result<()> {
+    let mut body = client.open(&call.with("from", [&cursor])).await?;
+    let (mut unread, mut id) = (Vec::new(), cursor.clone());
     while let Some(frame) =
         tokio::time::timeout(LONGEST_QUIET, body.frame()).await.context("the feed fell silent")?
     {
         unread.extend_from_slice(&frame.context("the feed broke off")?.into_data().unwrap_or_default());
         let whole = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |position| position + 1);
-        for json in
-            unread[..whole].split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data: "))
-        {
+        for line in unread[..whole].split(|&byte| byte == b'\n') {
+            if let Some(next) = line.strip_prefix(b"id: ") {
+                id = String::from_utf8_lossy(next).into_owned();
+            }
+            let Some(json) = line.strip_prefix(b"data: ") else { continue };
             let item: FeedItem = serde_json::from_slice(json).context("an event cannot be read")?;
             if global.json { output::json(&item) } else { output::line(describe(&item)) }?;
-            *cursor = item.index;
+            cursor.clone_from(&id);
         }
         unread.drain(..whole);
         ensure!(unread.len() <= MAX_LINE_BYTES, "the feed has an overlong line");
@@ -123,5 +145,9 @@ pub fn details(item: &FeedItem) -> String {
 }
 
 fn describe(item: &FeedItem) -> String {
-    format!("{:>6}  {:?}  {:<21}  {}", item.index, item.at, item.kind, details(item)).trim_end().to_owned()
+    let region = item.fields.get("region").and_then(Value::as_str).map(|region| output::escaped(region, &[]));
+    let region = output::or_empty(region.map(|region| format!("{region:<8} ")));
+    format!("{region}{:>6}  {:?}  {:<21}  {}", item.index, item.at, item.kind, details(item))
+        .trim_end()
+        .to_owned()
 }

@@ -10,12 +10,14 @@ mod daemons;
 mod dev;
 mod doctor;
 mod events;
+mod everywhere;
 mod executor;
 mod init;
 mod operator;
 mod output;
 mod pool;
 mod private_file;
+mod region;
 mod run;
 mod sandbox;
 mod scrub;
@@ -79,6 +81,7 @@ fn start(arguments: Arguments) -> anyhow::Result<ExitCode> {
 }
 
 async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<ExitCode> {
+    everywhere::check_scope(&global, &command)?;
     if matches!(
         command,
         Command::Dev(_) | Command::Server(_) | Command::Agent(_) | Command::Executor(_) | Command::Bench(_)
@@ -96,6 +99,7 @@ async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<Ex
         Command::Worker(command) => worker::run(&global, command).await?,
         Command::Executor(options) => executor::run(&global, options).await?,
         Command::Pool(command) => pool::run(&global, command).await?,
+        Command::Region(command) => region::run(&global, command).await?,
         Command::Token(command) => token::run(&global, command).await?,
         Command::Tenant(command) => tenant::run(&global, command).await?,
         Command::Audit(options) => audit::run(&global, options).await?,

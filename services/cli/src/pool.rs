@@ -1,17 +1,22 @@
 //! `sandfleet pool`
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use clap::Subcommand;
 use hyper::Method;
-use sandfleet_events::{ApiError, ErrorCode, Group, GroupId, Plan, PlannedMachine, Pool, PoolId, excerpt};
+use sandfleet_events::{
+    ApiError, ErrorCode, Group, GroupId, Plan, PlannedMachine, Pool, PoolId, PoolSettings, excerpt,
+};
 use sandfleet_server::read_settings;
 use serde_json::{Map, Value};
 
 use crate::arguments::Global;
 use crate::client::{Call, Client, is_passing};
+use crate::everywhere::{self, in_each_region, show_results};
 use crate::output::{self, Shown, or_empty, relative};
 
 const POLL_PAUSE: Duration = Duration::from_millis(500);
@@ -64,8 +69,13 @@ pub enum PoolCommand {
 pub async fn run(global: &Global, command: PoolCommand) -> anyhow::Result<()> {
     let client = global.client()?;
     match command {
-        PoolCommand::List => output::list::<Pool>(global, &client.all(&Call::get("pools")).await?)?,
+        PoolCommand::List => everywhere::list::<Pool>(global, &client, Call::get("pools")).await?,
         PoolCommand::Get { pool } => show_pool(global, &client.call(&Call::get(path(&pool))).await?)?,
+        PoolCommand::Set { pool, changes, cas } if global.is_everywhere() => {
+            ensure!(cas.is_none(), "--cas: each region has a modify_index of its own: name one region");
+            let change = async |client: &Client| set(client, &pool, &changes, None).await;
+            show_results(global, &in_each_region(global, change).await?)?;
+        }
         PoolCommand::Set { pool, changes, cas } => {
             show_pool(global, &set(&client, &pool, &changes, cas).await?)?
         }
@@ -94,7 +104,7 @@ async fn read(client: &Client, pool: &PoolId) -> anyhow::Result<Map<String, Valu
         Err(error)
             if error.downcast_ref::<ApiError>().is_some_and(|error| error.code == ErrorCode::NotFound) =>
         {
-            output::note(format_args!("pool {pool} is new"));
+            output::note(format_args!("pool {pool}{} is new", client.region_clause()));
             Ok(Map::new())
         }
         read => read,
@@ -104,24 +114,40 @@ async fn read(client: &Client, pool: &PoolId) -> anyhow::Result<Map<String, Valu
 async fn apply_file(global: &Global, client: &Client, file: &Path, is_dry_run: bool) -> anyhow::Result<()> {
     let pools = read_settings(Some(file))?.pools;
     ensure!(!pools.is_empty(), "{} has no [pools.NAME]: add one", file.display());
-    let mut applied = Vec::<Pool>::new();
-    for (pool, settings) in pools {
-        let wanted = serde_json::to_value(&settings)?;
-        for (key, before) in read(client, &pool).await? {
-            if let Some(after) = wanted.get(&key).filter(|&after| *after != before) {
-                output::note(format_args!("pool {pool}: {key} changes from {before} to {after}"));
-            }
-        }
-        if !is_dry_run {
-            let call = Call::new(Method::PUT, path(&pool)).json(&settings);
-            applied.push(client.call(&call).await.with_context(|| format!("pool {pool}"))?);
-        }
+    let change = async |client: &Client| apply_pools(client, &pools, is_dry_run).await;
+    if global.is_everywhere() {
+        return show_results(global, &in_each_region(global, change).await?);
     }
+    let applied = change(client).await?;
     Ok(if global.json || is_dry_run {
         applied.iter().try_for_each(output::json)
     } else {
         output::rows(&applied)
     }?)
+}
+
+async fn apply_pools(
+    client: &Client,
+    pools: &BTreeMap<PoolId, Arc<PoolSettings>>,
+    is_dry_run: bool,
+) -> anyhow::Result<Vec<Pool>> {
+    let mut applied = Vec::new();
+    for (pool, settings) in pools {
+        let wanted = serde_json::to_value(settings)?;
+        for (key, before) in read(client, pool).await? {
+            if let Some(after) = wanted.get(&key).filter(|&after| *after != before) {
+                output::note(format_args!(
+                    "pool {pool}{}: {key} changes from {before} to {after}",
+                    client.region_clause()
+                ));
+            }
+        }
+        if !is_dry_run {
+            let call = Call::new(Method::PUT, path(pool)).json(settings);
+            applied.push(client.call(&call).await.with_context(|| format!("pool {pool}"))?);
+        }
+    }
+    Ok(applied)
 }
 
 async fn set(client: &Client, pool: &PoolId, changes: &[String], cas: Option<u64>) -> anyhow::Result<Pool> {
@@ -144,7 +170,7 @@ fn apply(mut fields: &mut Map<String, Value>, change: &str) -> anyhow::Result<()
     }
     let value = match (&parts[..], name, text) {
         ([], _, "") => {
-            let defaults = serde_json::to_value(sandfleet_events::PoolSettings::default())?;
+            let defaults = serde_json::to_value(PoolSettings::default())?;
             defaults.get(name).cloned().unwrap_or_default()
         }
         (_, _, "") => {

@@ -45,19 +45,19 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<ExitCode> 
     let mut signals = Signals::catch()?;
 
     let mut submitting = pin!(claiming::submit(&client, &claim, Wait::Running));
-    let (outcome, id) = tokio::select! {
-        sandbox = &mut submitting => {
-            let sandbox = sandbox?;
-            let id = sandbox.id.clone();
-            (use_sandbox(&client, sandbox, &options.command, is_open_ended, &mut signals).await, Some(id))
+    let (outcome, claimed) = tokio::select! {
+        claimed = &mut submitting => {
+            let (client, sandbox) = claimed?;
+            let outcome = use_sandbox(&client, sandbox.clone(), &options.command, is_open_ended, &mut signals).await;
+            (outcome, Some((client, sandbox)))
         }
         signal = signals.next() => (Ok(exit_code_for(signal as i32)), None),
     };
     let releasing = async {
         // A claim that is on its way must land before it can be released.
-        let id = match id {
-            Some(id) => id,
-            None => submitting.await?.id,
+        let (client, Sandbox { id, .. }) = match claimed {
+            Some(claimed) => claimed,
+            None => submitting.await?,
         };
         client.call::<Sandbox>(&Call::delete(format_args!("sandboxes/{id}"))).await
     };

@@ -16,7 +16,7 @@ use crate::claiming::{self, ClaimOptions};
 use crate::client::{Call, Client};
 use crate::output::{self, Shown, or_empty, relative};
 use crate::signals::Signals;
-use crate::streaming;
+use crate::{everywhere, streaming};
 
 #[derive(Subcommand)]
 pub enum SandboxCommand {
@@ -122,10 +122,8 @@ pub async fn run(global: &Global, command: SandboxCommand) -> anyhow::Result<Exi
         }
         SandboxCommand::List { filter, all } => {
             let states = if all { SandboxState::VARIANTS } else { &[] };
-            output::list::<Sandbox>(
-                global,
-                &client.all(&filter.narrow(Call::get("sandboxes")).with("state", states)).await?,
-            )?;
+            let call = filter.narrow(Call::get("sandboxes")).with("state", states);
+            everywhere::list::<Sandbox>(global, &client, call).await?;
         }
         SandboxCommand::Get { id } => {
             output::one(global, &client.call::<Sandbox>(&Call::get(format_args!("sandboxes/{id}"))).await?)?
@@ -173,7 +171,8 @@ async fn create(
 ) -> anyhow::Result<()> {
     let mut claim = options.into_claim()?;
     claim.command = Some(command);
-    let sandbox = claiming::wait_until(client, claiming::submit(client, &claim, wait).await?, wait).await?;
+    let (client, sandbox) = claiming::submit(client, &claim, wait).await?;
+    let sandbox = claiming::wait_until(&client, sandbox, wait).await?;
     output::one(global, &sandbox)?;
     match describe_end(&sandbox) {
         Some(end) if sandbox.status.reason != Some(Reason::Exited) => {
@@ -240,6 +239,7 @@ impl Shown for Sandbox {
             |time: Option<Timestamp>| or_empty(time.map(|time| format!("{time} ({})", relative(time))));
         vec![
             ("id", self.id.to_string()),
+            ("region", or_empty(self.region.as_ref())),
             ("state", status.state.to_string()),
             ("why", why(self)),
             (

@@ -40,7 +40,7 @@ impl Global {
     pub fn client(&self) -> anyhow::Result<Client> {
         // Its token goes to no other server than its own.
         let is_meant =
-            |dev: &DevFile| self.url.as_ref().is_none_or(|url| url.trim_end_matches('/') == dev.url);
+            |dev: &DevFile| self.url.as_ref().is_none_or(|url| dev.has_server(url.trim_end_matches('/')));
         let dev = DevFile::find().filter(is_meant);
         let url = self.url.as_deref().or(dev.as_ref().map(|dev| dev.url.as_str()));
         let url = url
@@ -49,7 +49,7 @@ impl Global {
             self.token.clone().or_else(|| dev.as_ref().map(|dev| SecretString::from(dev.token.as_str())));
         let token = token.context("there is no token for this server: set SANDFLEET_TOKEN")?;
         Ok(Client::new(url, &token, &self.security())?
-            .within(self.region.as_ref(), self.tenant.as_ref())
+            .within(self.scope.as_ref(), self.tenant.as_ref())
             .stale(self.stale))
     }
 
@@ -71,11 +71,12 @@ impl Global {
     /// With its credentials, for a child process.
     pub fn bus_as_given(&self) -> anyhow::Result<(SecretString, RegionId)> {
         if let Some(url) = &self.nats {
-            return Ok((url.clone(), self.region.clone().unwrap_or_default()));
+            return Ok((url.clone(), self.region().unwrap_or_default()));
         }
-        let dev = DevFile::find().context(
+        let mut dev = DevFile::find().context(
             "no NATS was found: set SANDFLEET_NATS, as a cluster's worker.env does, or start `sandfleet dev`",
         )?;
-        Ok((dev.nats_url.into(), self.region.clone().unwrap_or(dev.region)))
+        let region = self.region().unwrap_or(dev.region);
+        Ok((dev.regions.remove(&region).map_or(dev.nats_url, |own| own.nats_url).into(), region))
     }
 }

@@ -6,6 +6,7 @@ use sandfleet_events::{Tenant, TenantId};
 use crate::arguments::Global;
 use crate::changes::{Changes, show};
 use crate::client::Call;
+use crate::everywhere;
 use crate::output::{self, Shown};
 
 #[derive(Subcommand)]
@@ -31,7 +32,7 @@ pub enum TenantCommand {
 pub async fn run(global: &Global, command: TenantCommand) -> anyhow::Result<()> {
     let (client, path) = (global.client()?, |name| format!("tenants/{name}"));
     match command {
-        TenantCommand::List => Ok(output::list::<Tenant>(global, &client.all(&Call::get("tenants")).await?)?),
+        TenantCommand::List => everywhere::list::<Tenant>(global, &client, Call::get("tenants")).await,
         TenantCommand::Get { name } => show(global, &client, Call::get(path(name))).await,
         TenantCommand::Set { name, changes } => changes.send(global, &client, &path(name)).await,
         TenantCommand::Delete { name } => {

@@ -1,13 +1,20 @@
 //! `sandfleet token`
 
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::Subcommand;
-use sandfleet_events::{IssuedToken, NewToken, PoolId, Role, Token, TokenId};
+use sandfleet_events::{IssuedToken, NewToken, PoolId, RegionResults, Role, Token, TokenId};
 
 use crate::arguments::{Global, duration, word};
 use crate::client::Call;
+use crate::everywhere::{self, check_results, show_results};
 use crate::output::{self, Shown, or_empty, relative};
+
+const MAX_SECRET_BYTES: u64 = 1024;
 
 #[derive(Subcommand)]
 pub enum TokenCommand {
@@ -24,6 +31,9 @@ pub enum TokenCommand {
         /// How long it lasts [default: 24h for role join, and otherwise no end]
         #[arg(long, value_parser = duration, value_name = "DURATION")]
         ttl: Option<Duration>,
+        /// Give it the secret in this file, which another region made, so that one token serves both
+        #[arg(long, value_name = "FILE")]
+        secret_file: Option<PathBuf>,
     },
     /// List tokens, those of agents too
     #[command(visible_alias = "ls")]
@@ -42,24 +52,23 @@ fn path(id: &TokenId) -> String {
 pub async fn run(global: &Global, command: TokenCommand) -> anyhow::Result<()> {
     let client = global.client()?;
     match command {
-        TokenCommand::Create { role, name, pool, ttl } => {
+        TokenCommand::Create { role, name, pool, ttl, secret_file } => {
             let mut request = NewToken::new(role);
             (request.name, request.tenant, request.pool, request.ttl) =
                 (name, global.tenant.clone(), pool, ttl);
-            let issued: IssuedToken = client.call(&Call::post("tokens", &request)).await?;
-            if global.json {
-                return Ok(output::json(&issued)?);
+            request.token = secret_file.as_deref().map(read_secret).transpose()?;
+            let call = Call::post("tokens", &request);
+            if global.is_everywhere() {
+                return show_issued_everywhere(global, &client.call(&call).await?);
             }
-            let expiry =
-                or_empty(issued.about.expires_at.map(|time| format!(", and expires {}", relative(time))));
-            output::note(format_args!(
-                "token {} has role {role}{expiry}. It cannot be shown again",
-                issued.about.id
-            ));
-            output::line(output::escaped(&issued.token, &[]))?;
+            let issued: IssuedToken = client.call(&call).await?;
+            if global.json { output::json(&issued) } else { show_issued(&issued) }?;
         }
-        TokenCommand::List => output::list::<Token>(global, &client.all(&Call::get("tokens")).await?)?,
+        TokenCommand::List => everywhere::list::<Token>(global, &client, Call::get("tokens")).await?,
         TokenCommand::Get { id } => output::one(global, &client.call::<Token>(&Call::get(path(&id))).await?)?,
+        TokenCommand::Revoke { id } if global.is_everywhere() => {
+            show_results(global, &client.call(&Call::delete(path(&id))).await?)?;
+        }
         TokenCommand::Revoke { id } => {
             let token: Token = client.call(&Call::delete(path(&id))).await?;
             output::note(format_args!("token {} is revoked", token.id));
@@ -67,6 +76,31 @@ pub async fn run(global: &Global, command: TokenCommand) -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+fn read_secret(path: &Path) -> anyhow::Result<String> {
+    let mut secret = String::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_SECRET_BYTES).read_to_string(&mut secret));
+    read.with_context(|| format!("cannot read --secret-file {} as UTF-8 text", path.display()))?;
+    Ok(secret.trim_start_matches('\u{feff}').trim().to_owned())
+}
+
+fn show_issued(IssuedToken { about, token, .. }: &IssuedToken) -> std::io::Result<()> {
+    let expiry = or_empty(about.expires_at.map(|time| format!(", and expires {}", relative(time))));
+    output::note(format_args!(
+        "token {} has role {}{expiry}. It cannot be shown again",
+        about.id, about.role
+    ));
+    output::line(output::escaped(token, &[]))
+}
+
+/// Standard output has the secret alone, as it does for one region.
+fn show_issued_everywhere(global: &Global, results: &RegionResults) -> anyhow::Result<()> {
+    let issued = results.items.iter().find_map(|item| item.result.clone());
+    let Some(issued) = issued.filter(|_| !global.json) else { return show_results(global, results) };
+    results.items.iter().for_each(|item| output::note(item.row().join(": ")));
+    show_issued(&serde_json::from_value(issued)?)?;
+    check_results(results).context("pass the secret with --secret-file to the regions that lack it")
 }
 
 impl Shown for Token {

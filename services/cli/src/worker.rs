@@ -13,6 +13,7 @@ use sandfleet_events::{
 use crate::arguments::{Global, seconds};
 use crate::client::{Call, Client};
 use crate::events;
+use crate::everywhere;
 use crate::output::{self, Shown, or_empty, relative};
 
 const POLL_PAUSE: Duration = Duration::from_millis(300);
@@ -120,10 +121,8 @@ pub async fn run(global: &Global, command: WorkerCommand) -> anyhow::Result<()> 
     let mut until_retired = false;
     let call = match command {
         WorkerCommand::List { pool } => {
-            return Ok(output::list::<Worker>(
-                global,
-                &client.all(&Call::get("workers").with("pool", pool)).await?,
-            )?);
+            return everywhere::list::<Worker>(global, &client, Call::get("workers").with("pool", pool))
+                .await;
         }
         WorkerCommand::Sandboxes { id } => {
             return Ok(output::list::<Binding>(

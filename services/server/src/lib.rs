@@ -2,7 +2,8 @@
 //!
 //! `leadership` follows the log or leads it. While it leads, `intake` feeds the actors from the bus.
 //! `api` is what callers can do, whether they come by `http` or by request and reply.
-//! `logins` tells NATS what each token may do, and `autopilot` looks after NATS's peers and the other servers.
+//! `logins` tells NATS what each token may do, `autopilot` looks after NATS's peers and the other servers,
+//! and `regions` knows of the other regions.
 
 mod api;
 mod autopilot;
@@ -11,6 +12,7 @@ mod http;
 mod intake;
 mod leadership;
 mod logins;
+mod regions;
 mod snapshots;
 
 use std::net::SocketAddr;
@@ -20,7 +22,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use sandfleet_actors::{RemoteExpander, Settings};
-use sandfleet_bus::internal::{Bus, NatsUrl, System};
+use sandfleet_bus::internal::{Bus, HUB, NatsUrl, System};
 use sandfleet_events::{Digest, RegionId};
 use secrecy::{ExposeSecret, SecretString};
 
@@ -141,6 +143,13 @@ async fn work(
         );
         tracing::warn!("NATS at {nats} needs no password: whoever can reach it controls the fleet");
     }
+    if let Some(domain) = bus.domain() {
+        ensure!(domain != HUB, "NATS at {nats} is a hub, where no server runs: use the region's own NATS");
+        ensure!(
+            domain == region.as_str(),
+            "NATS at {nats} has JetStream domain {domain:?}, so it is not region {region}'s: correct --region or --nats"
+        );
+    }
     let system = match nats_system {
         Some(url) => Some(System(
             Bus::connect_patiently(&url, &region, &connection_name).await.context("SANDFLEET_NATS_SYSTEM")?,
@@ -149,7 +158,8 @@ async fn work(
     };
     let identity = Identity { name, address, upgrade_version };
     api.attach(bus.clone(), system.clone()).await?;
-    tokio::spawn(http::serve_standbys(&bus, &api.server, routes).await?);
+    tokio::spawn(http::serve_servers(&bus, &api.server, routes).await?);
+    tokio::spawn(regions::exchange(Arc::clone(api), bus.clone()).await?);
     tokio::spawn(autopilot::run(Arc::clone(api), bus.clone(), identity, settings.cluster.replicas).await?);
     if let Some((issuer, system)) = issuer.zip(system) {
         tokio::spawn(logins::serve(Arc::clone(api), bus.clone(), issuer));

@@ -118,24 +118,32 @@ impl Http {
 
     /// The events so far.
     pub async fn history(&self, filters: &str) -> Vec<Value> {
-        let (mut feed, mut events) =
-            (self.feed(&format!("from=0&follow=false&{filters}"), &[]).await, Vec::new());
-        while let Some(event) = feed.next().await {
-            events.push(event);
-        }
-        events
+        self.feed(&format!("from=0&follow=false&{filters}"), &[]).await.rest().await
     }
 }
 
 impl Feed {
+    pub async fn rest(mut self) -> Vec<Value> {
+        let mut events = Vec::new();
+        while let Some((_, event)) = self.next_with_id().await {
+            events.push(event);
+        }
+        events
+    }
+
     pub async fn next(&mut self) -> Option<Value> {
+        let (id, event) = self.next_with_id().await?;
+        assert_eq!(id, event["index"].to_string());
+        Some(event)
+    }
+
+    pub async fn next_with_id(&mut self) -> Option<(String, Value)> {
         loop {
             while let Some(end) = self.unread.find("\n\n") {
                 let message: String = self.unread.drain(..end + 2).collect();
-                if let Some((id, data)) = message.split_once("\ndata: ") {
-                    let event: Value = serde_json::from_str(data).unwrap();
-                    assert_eq!(id, format!("id: {}", event["index"]));
-                    return Some(event);
+                if let Some((head, data)) = message.split_once("\ndata: ") {
+                    let id = head.split_once("id: ").unwrap().1;
+                    return Some((id.to_owned(), serde_json::from_str(data).unwrap()));
                 }
             }
             let bytes = soon("an event comes", self.body.frame()).await?.unwrap().into_data().unwrap();

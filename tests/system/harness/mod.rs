@@ -5,6 +5,7 @@ mod http;
 mod load;
 mod nodes;
 mod process;
+mod regions;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -25,6 +26,7 @@ pub use http::Http;
 pub use load::Load;
 pub use nodes::Nodes;
 pub use process::{Process, is_alive, processes_with, signal};
+pub use regions::Regions;
 
 pub const SANDFLEET: &str = env!("CARGO_BIN_EXE_sandfleet");
 pub const TOKEN: &str = "a-token-for-the-tests";

@@ -1,184 +1,179 @@
-//! NATS, a server and agents, each in a process of its own.
+//! The regions of `dev`, and their hub if they are named.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::convert::Infallible;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::PathBuf;
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use futures::FutureExt;
-use futures::future::select_all;
+use futures::future::{select_all, try_join_all};
 use sandfleet_agent::{Cgroups, DriverKind};
 use sandfleet_bus::Security;
-use sandfleet_events::{ApiError, Epoch, ErrorCode, RegionId, ServerStatus, Worker};
-use tokio::process::Command;
-use tokio::time::{sleep, timeout};
+use sandfleet_bus::internal::HUB;
+use sandfleet_events::RegionId;
+use tokio::time::timeout;
 
 use super::child::Child;
 use super::folder::{DevFile, Folder};
-use super::{Options, nats};
-use crate::client::{Call, Client};
-use crate::daemons::{ADMIN_TOKEN_VARIABLE, AgentIsUp, ISSUER_VARIABLE, ServerIsUp};
-use crate::output;
-use crate::target::pass_on;
+use super::nats::{self, Role};
+use super::readiness::{wait_for_leader, wait_for_regions, wait_for_workers};
+use super::site::{Plot, Site};
+use super::{Options, reachable};
+use crate::client::Client;
 
-/// Marks the workers that `dev` started, so that a later run can tell which of them it no longer has.
-const DEV_LABEL: &str = "sandfleet/dev";
 const MAX_REAL_WORKERS: u32 = 64;
-const POLL_PAUSE: Duration = Duration::from_millis(20);
+const MAX_REGIONS: usize = 16;
+/// Each region listens this much higher than the one before.
+const PORT_STEP: u16 = 10;
 const JOIN_TIMEOUT: Duration = Duration::from_mins(2);
 
 pub struct LocalFleet {
-    /// NATS, the server, then the agents.
-    children: Vec<Child>,
+    /// Never empty.
+    sites: Vec<Site>,
+    hub: Option<(Child, SocketAddr)>,
     folder: Folder,
-    region: RegionId,
-    nats: SocketAddr,
-    http: SocketAddr,
-    client: Client,
-    security: Security,
 }
 
-/// An address to connect to, for one that may stand for all interfaces.
-fn reachable(listen: SocketAddr) -> SocketAddr {
-    match listen.ip() {
-        IpAddr::V4(ip) if ip.is_unspecified() => (Ipv4Addr::LOCALHOST, listen.port()).into(),
-        IpAddr::V6(ip) if ip.is_unspecified() => (Ipv6Addr::LOCALHOST, listen.port()).into(),
-        _ => listen,
-    }
-}
-
-fn nats_url(folder: &Folder, address: SocketAddr) -> String {
-    format!("nats://sandfleet:{}@{address}", folder.secrets.nats_password)
-}
-
-fn nats_system_url(folder: &Folder, address: SocketAddr) -> String {
-    format!("nats://system:{}@{address}", folder.secrets.nats_system_password)
-}
-
-/// This program again. Secrets go in the environment, where other users cannot read them.
-fn daemon(name: &str, nats_url: String, region: &RegionId, security: &Security) -> anyhow::Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
-    command
-        .args([name, "--json", "--region", region.as_str()])
-        .env("SANDFLEET_NATS", nats_url)
-        .env_remove("SANDFLEET_TOKEN")
-        .env_remove("SANDFLEET_JOIN_TOKEN");
-    pass_on(security, &mut command);
-    Ok(command)
-}
-
-impl LocalFleet {
-    /// Returns when the server leads and every worker is ready.
-    pub async fn start(options: Options, region: RegionId, security: Security) -> anyhow::Result<Self> {
+impl Options {
+    fn check(&self, security: &Security) -> anyhow::Result<()> {
         ensure!(
             security.allow_plaintext
-                || [options.listen, options.nats_listen].iter().all(|address| address.ip().is_loopback()),
+                || [self.listen, self.nats_listen].iter().all(|address| address.ip().is_loopback()),
             "dev has no TLS, so credentials would cross the network in the clear: \
              pass --allow-plaintext, or set up a cluster with `sandfleet init`"
         );
-        let is_real = options.driver != DriverKind::Simulated;
         ensure!(
-            !is_real || options.workers <= MAX_REAL_WORKERS,
+            self.driver == DriverKind::Simulated || self.workers <= MAX_REAL_WORKERS,
             "--workers is {}: use at most {MAX_REAL_WORKERS}, or add --driver simulated",
-            options.workers
+            self.workers
         );
-        sandfleet_server::read_settings(options.config.as_deref())?;
-        let folder = Folder::open(options.data)?;
-        if is_real && options.workers > 0 {
+        let names: HashSet<_> = self.regions.iter().map(RegionId::as_str).collect();
+        ensure!(
+            names.len() == self.regions.len() && names.len() <= MAX_REGIONS,
+            "--regions: name each once, and at most {MAX_REGIONS}"
+        );
+        ensure!(!names.contains(HUB), "--regions: {HUB} is the name of what joins them: choose another");
+        sandfleet_server::read_settings(self.config.as_deref()).map(drop)
+    }
+
+    fn plots(&self, lone: RegionId, hub: Option<SocketAddr>) -> anyhow::Result<Vec<Plot>> {
+        let Self { listen, nats_listen, .. } = *self;
+        if self.regions.is_empty() {
+            return Ok(vec![Plot { region: lone, home: PathBuf::new(), listen, nats_listen, hub }]);
+        }
+        let plot = |(step, region): (u16, &RegionId)| {
+            let moved = |first: SocketAddr| {
+                let port = first.port().checked_add(if first.port() == 0 { 0 } else { step * PORT_STEP });
+                let port = port.with_context(|| {
+                    format!("{first} leaves no port for region {region}: choose a lower one")
+                })?;
+                anyhow::Ok(SocketAddr::new(first.ip(), port))
+            };
+            let home = Path::new("regions").join(region.as_str());
+            Ok(Plot {
+                region: region.clone(),
+                home,
+                listen: moved(listen)?,
+                nats_listen: moved(nats_listen)?,
+                hub,
+            })
+        };
+        (0..).zip(&self.regions).map(plot).collect()
+    }
+}
+
+impl LocalFleet {
+    /// Returns when each server leads, every worker is ready, and the regions see each other.
+    /// `lone` names the region if there are not several.
+    pub async fn start(options: Options, lone: RegionId, security: Security) -> anyhow::Result<Self> {
+        options.check(&security)?;
+        let folder = Folder::open(options.data.clone())?;
+        if options.driver != DriverKind::Simulated && options.workers > 0 {
             // It works only while this process is alone in its cgroup. Each agent reports a failure itself.
             let _ = Cgroups::prepare();
         }
-        let (nats_child, nats) = nats::start(&folder, options.nats_listen).await?;
-        let nats = reachable(nats);
+        let mut fleet = Self { sites: Vec::new(), hub: None, folder };
+        let leaves =
+            if options.regions.is_empty() { None } else { Some(fleet.start_hub(options.nats_listen).await?) };
+        for plot in options.plots(lone, leaves)? {
+            fleet.sites.push(Site::start(plot, &fleet.folder, &options, &security).await?);
+        }
+        let clients: Vec<_> = fleet.sites.iter().map(|site| site.client.clone()).collect();
+        let leading = async { try_join_all(clients.iter().map(wait_for_leader)).await };
+        fleet.unless_a_child_exits(leading).await?;
 
-        let server_command = |listen: SocketAddr| {
-            let mut command = daemon("server", nats_url(&folder, nats), &region, &security)?;
-            command
-                .env("SANDFLEET_NATS_SYSTEM", nats_system_url(&folder, nats))
-                .env(ISSUER_VARIABLE, folder.secrets.issuer().seed());
-            command.args(["--listen", &listen.to_string()]).env(ADMIN_TOKEN_VARIABLE, &folder.secrets.token);
-            command.args(options.config.iter().flat_map(|config| ["--config".as_ref(), config.as_os_str()]));
-            anyhow::Ok(command)
-        };
-        let mut server = Child::spawn("the server", server_command(options.listen)?)?;
-        let ServerIsUp { listen } = server.announcement().await?;
-        server.restart_with(server_command(listen)?);
-
-        let http = reachable(listen);
-        let client =
-            Client::new(&format!("http://{http}"), &folder.secrets.token.as_str().into(), &security)?;
-        let mut fleet =
-            Self { children: vec![nats_child, server], folder, region, nats, http, client, security };
-        let client = fleet.client.clone();
-        fleet.unless_a_child_exits(wait_for_leader(&client)).await?;
-        let epochs = fleet.start_agents(options.workers, options.driver).await?;
+        let mut epochs = Vec::new();
+        for site in &mut fleet.sites {
+            epochs.push(site.start_agents(&fleet.folder, &options, &security).await?);
+        }
         let joining = async {
-            timeout(JOIN_TIMEOUT, wait_for_workers(&client, &epochs))
-                .await
-                .context("the workers did not join")?
+            for (client, epochs) in clients.iter().zip(&epochs) {
+                timeout(JOIN_TIMEOUT, wait_for_workers(client, epochs))
+                    .await
+                    .context("the workers did not join")??;
+                timeout(JOIN_TIMEOUT, wait_for_regions(client, &options.regions))
+                    .await
+                    .context("the regions did not join: see the warnings above")??;
+            }
+            Ok(())
         };
         fleet.unless_a_child_exits(joining).await?;
         Ok(fleet)
     }
 
-    /// Gives the epoch that each worker is to show.
-    async fn start_agents(
-        &mut self,
-        workers: u32,
-        driver: DriverKind,
-    ) -> anyhow::Result<HashMap<String, Epoch>> {
-        let ids: Vec<_> = match driver {
-            DriverKind::Simulated => (workers > 0).then(|| "sim".to_owned()).into_iter().collect(),
-            DriverKind::Bubblewrap => (1..=workers).map(|number| format!("w{number}")).collect(),
-        };
-        let mut epochs = HashMap::new();
-        for id in ids {
-            let mut command =
-                daemon("agent", nats_url(&self.folder, self.nats), &self.region, &self.security)?;
-            command.args([
-                "--id",
-                &id,
-                "--driver",
-                &driver.to_string(),
-                "--label",
-                &format!("{DEV_LABEL}=true"),
-            ]);
-            command.arg("--data").arg(self.folder.subfolder("agents")?.join(&id));
-            let mut names = vec![id.clone()];
-            if driver == DriverKind::Simulated {
-                command.args(["--count", &workers.to_string()]);
-                names = (1..=workers).map(|number| format!("{id}-{number}")).collect();
-            }
-            let mut agent = Child::spawn(format!("the agent {id}"), command)?;
-            let AgentIsUp { epoch, .. } = agent.announcement().await?;
-            epochs.extend(names.into_iter().map(|name| (name, epoch)));
-            self.children.push(agent);
-        }
-        Ok(epochs)
+    /// Gives the address for the regions' links.
+    async fn start_hub(&mut self, near: SocketAddr) -> anyhow::Result<SocketAddr> {
+        let any_port = SocketAddr::new(reachable(near).ip(), 0);
+        let leaves = TcpListener::bind(any_port).and_then(|free| free.local_addr());
+        let leaves = leaves
+            .with_context(|| format!("cannot listen on {}: choose another --nats-listen", near.ip()))?;
+        let (mut hub, address) =
+            nats::start(&self.folder, Path::new(HUB), any_port, Role::Hub { leaves }).await?;
+        hub.name = "the hub's nats-server".to_owned();
+        self.hub = Some((hub, address));
+        Ok(leaves)
+    }
+
+    /// In the order in which they were started.
+    fn children(&mut self) -> impl DoubleEndedIterator<Item = &mut Child> {
+        self.hub
+            .iter_mut()
+            .map(|(hub, _)| hub)
+            .chain(self.sites.iter_mut().flat_map(|site| &mut site.children))
     }
 
     pub async fn unless_a_child_exits<T>(
         &mut self,
         work: impl Future<Output = anyhow::Result<T>>,
     ) -> anyhow::Result<T> {
-        let exits = self
-            .children
-            .iter_mut()
-            .map(|child| Box::pin(async { child.exited().await.map(|_| child.name.clone()) }));
+        let exits =
+            self.children().map(|child| Box::pin(async { child.exited().await.map(|_| child.name.clone()) }));
         tokio::select! {
             outcome = work => outcome,
             (name, ..) = select_all(exits) => bail!("{} has stopped, for the reason above", name?),
         }
     }
 
-    pub fn url(&self) -> String {
-        format!("http://{}", self.http)
+    /// The first region's.
+    pub fn client(&self) -> &Client {
+        &self.sites[0].client
     }
 
-    pub fn client(&self) -> &Client {
-        &self.client
+    pub fn clients(&self) -> impl Iterator<Item = &Client> {
+        self.sites.iter().map(|site| &site.client)
+    }
+
+    pub fn describe(&self) -> DevFile {
+        let secrets = &self.folder.secrets;
+        let mut file = self.sites[0].describe(secrets);
+        if let Some((hub, address)) = &self.hub {
+            let regions = self.sites.iter().map(|site| site.describe(secrets));
+            file.regions = regions.map(|own| (own.region.clone(), own)).collect();
+            (file.hub_url, file.hub_pid) = (Some(secrets.nats_url(*address)), hub.pid());
+        }
+        file
     }
 
     /// Writes `dev.json`, and lets other commands find it.
@@ -186,90 +181,23 @@ impl LocalFleet {
         if let Err(error) = self.folder.point_here() {
             tracing::warn!("other commands will need SANDFLEET_URL and SANDFLEET_TOKEN: {error:#}");
         }
-        self.write_dev_file()
-    }
-
-    fn write_dev_file(&self) -> anyhow::Result<PathBuf> {
-        self.folder.write_dev_file(&DevFile {
-            url: self.url(),
-            token: self.folder.secrets.token.clone(),
-            region: self.region.clone(),
-            nats_url: nats_url(&self.folder, self.nats),
-            nats_system_url: nats_system_url(&self.folder, self.nats),
-            nats_pid: self.children[0].pid(),
-            server_pid: self.children[1].pid(),
-            agent_pids: self.children[2..].iter().filter_map(Child::pid).collect(),
-        })
+        self.folder.write_dev_file(&self.describe())
     }
 
     /// Starts again each child that exits.
     pub async fn supervise(&mut self) -> anyhow::Result<Infallible> {
         loop {
-            tokio::select! {
-                revived = select_all(self.children.iter_mut().map(|child| child.revive().boxed_local())).map(|first| first.0) => revived?,
-                () = nats::until_stuck(&self.client, &self.folder.path) => {
-                    tracing::warn!("nats-server takes no writes though its disk has room, and is started again");
-                    self.children[0].stop().await;
-                    continue;
-                }
-            }
-            if let Err(error) = self.write_dev_file() {
+            let sites = self.sites.iter_mut().map(|site| site.revive_one(&self.folder).boxed_local());
+            select_all(sites.chain(self.hub.iter_mut().map(|(hub, _)| hub.revive().boxed_local()))).await.0?;
+            if let Err(error) = self.folder.write_dev_file(&self.describe()) {
                 tracing::warn!("{error:#}");
             }
         }
     }
 
     pub async fn stop(mut self) {
-        for child in self.children.iter_mut().rev() {
+        for child in self.children().rev() {
             child.stop().await;
         }
-    }
-}
-
-/// It takes as long as the log takes to read.
-async fn wait_for_leader(client: &Client) -> anyhow::Result<()> {
-    let spinner = output::progress("reading the log", None);
-    loop {
-        match client.call::<ServerStatus>(&Call::get("status").with("stale", [true])).await {
-            Ok(status) if status.leader.is_some() => return Ok(()),
-            Ok(status) => spinner.set_message(format!("reading the log: event {}", status.index)),
-            Err(error)
-                if error
-                    .downcast_ref::<ApiError>()
-                    .is_some_and(|error| error.code == ErrorCode::Unauthenticated) =>
-            {
-                bail!(
-                    "the log was begun with other secrets, or its first token was revoked: restore secrets.json, or delete the whole data folder"
-                )
-            }
-            Err(_) => {}
-        }
-        sleep(POLL_PAUSE).await;
-    }
-}
-
-/// The log still calls an earlier run's workers ready, so readiness alone proves nothing.
-async fn wait_for_workers(client: &Client, epochs: &HashMap<String, Epoch>) -> anyhow::Result<()> {
-    let bar = output::progress("workers joining", Some(epochs.len() as u64));
-    loop {
-        let workers = client.all::<Worker>(&Call::get("workers")).await?.items;
-        let mut joined = 0;
-        for worker in workers {
-            match epochs.get(worker.id.as_str()) {
-                Some(&epoch) => {
-                    joined += usize::from(worker.status.ready && worker.status.observed_epoch >= epoch)
-                }
-                // No agent will come for it, and until it turned not ready it would be given claims.
-                None if worker.status.labels.get(DEV_LABEL).is_some() => {
-                    client.call::<Worker>(&Call::delete(format_args!("workers/{}", worker.id))).await?;
-                }
-                None => {}
-            }
-        }
-        if joined == epochs.len() {
-            return Ok(());
-        }
-        bar.set_position(joined as u64);
-        sleep(POLL_PAUSE).await;
     }
 }

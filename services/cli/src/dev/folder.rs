@@ -1,8 +1,10 @@
 //! The data folder of `dev`: its lock, its secrets, and `dev.json`, by which other programs find the fleet.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use sandfleet_agent::{LOCK_FILE, create_private, lock_folder};
@@ -18,7 +20,7 @@ const DEV_FILE: &str = "dev.json";
 const SECRETS_FILE: &str = "secrets.json";
 
 /// Only output: nothing reads it back at the next start. It has no `Debug`, since it holds secrets.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct DevFile {
     pub url: String,
     pub token: String,
@@ -29,9 +31,20 @@ pub struct DevFile {
     pub server_pid: Option<u32>,
     pub nats_pid: Option<u32>,
     pub agent_pids: Vec<u32>,
+    /// With `--regions`, all of them. The fields above are the first one's.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub regions: BTreeMap<RegionId, Self>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hub_url: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hub_pid: Option<u32>,
 }
 
 impl DevFile {
+    pub fn has_server(&self, url: &str) -> bool {
+        self.regions.values().chain([self]).any(|region| region.url == url)
+    }
+
     /// That of the running `dev` which started last, or else of one on the default folder.
     pub fn find() -> Option<Self> {
         let state = state_folder().ok()?;
@@ -59,6 +72,14 @@ pub(super) struct Folder {
 }
 
 impl Secrets {
+    pub fn nats_url(&self, address: SocketAddr) -> String {
+        format!("nats://sandfleet:{}@{address}", self.nats_password)
+    }
+
+    pub fn nats_system_url(&self, address: SocketAddr) -> String {
+        format!("nats://system:{}@{address}", self.nats_system_password)
+    }
+
     /// It gives no right that the system account's password does not.
     pub fn issuer(&self) -> Issuer {
         Issuer::from_random(
@@ -103,7 +124,7 @@ impl Folder {
     }
 
     /// A folder within, closed to other users even if the data folder is not.
-    pub fn subfolder(&self, name: &str) -> anyhow::Result<PathBuf> {
+    pub fn subfolder(&self, name: impl AsRef<Path>) -> anyhow::Result<PathBuf> {
         let path = self.path.join(name);
         create_private(&path).with_context(|| format!("cannot create {}", path.display()))?;
         Ok(path)

@@ -4,13 +4,18 @@ mod child;
 mod fleet;
 mod folder;
 mod nats;
+mod readiness;
+mod site;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
+use futures::future::join_all;
 use sandfleet_agent::{DriverKind, MAX_COUNT};
-use sandfleet_events::{Sandbox, SandboxState};
+use sandfleet_events::{RegionId, Sandbox, SandboxState};
+use tokio::time::timeout;
 
 pub use fleet::LocalFleet;
 pub use folder::DevFile;
@@ -42,16 +47,31 @@ pub struct Options {
     /// What makes the sandboxes. The simulated driver runs nothing
     #[arg(long, default_value_t, value_parser = word::<DriverKind>())]
     pub driver: DriverKind,
+    /// Run these regions, each with its own NATS, server and workers, and a hub. Each listens 10 ports higher than the last
+    #[arg(long, value_delimiter = ',', value_name = "REGION,…")]
+    pub regions: Vec<RegionId>,
+}
+
+/// An address to connect to, for one that may stand for all interfaces.
+fn reachable(listen: SocketAddr) -> SocketAddr {
+    match listen.ip() {
+        IpAddr::V4(ip) if ip.is_unspecified() => (Ipv4Addr::LOCALHOST, listen.port()).into(),
+        IpAddr::V6(ip) if ip.is_unspecified() => (Ipv6Addr::LOCALHOST, listen.port()).into(),
+        _ => listen,
+    }
 }
 
 pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
     let (workers, driver) = (options.workers, options.driver);
     let mut fleet = tokio::select! {
-        fleet = LocalFleet::start(options, global.region.clone().unwrap_or_default(), global.security()) => fleet?,
+        fleet = LocalFleet::start(options, global.region().unwrap_or_default(), global.security()) => fleet?,
         _ = signals.next() => return Ok(()),
     };
-    let (path, url) = (fleet.advertise()?, fleet.url());
+    let (path, DevFile { url, regions, .. }) = (fleet.advertise()?, fleet.describe());
+    for (name, region) in regions.iter().filter(|_| !global.json) {
+        let _ = output::line(format_args!("Region {name} is at {}.", region.url));
+    }
     let _ = if global.json {
         output::json(&serde_json::json!({"url": url, "dev_file": path}))
     } else {
@@ -80,14 +100,14 @@ async fn mention_survivors(fleet: &LocalFleet) {
     let call = Call::get("sandboxes")
         .with("state", [SandboxState::Running, SandboxState::Paused])
         .with("stale", [true]);
-    let listing =
-        tokio::time::timeout(std::time::Duration::from_secs(1), fleet.client().all::<Sandbox>(&call));
-    if let Ok(Ok(page)) = listing.await
-        && let Some(last) = page.items.iter().filter_map(|sandbox| sandbox.status.deadline).max()
-    {
+    let listings =
+        join_all(fleet.clients().map(|client| timeout(Duration::from_secs(1), client.all::<Sandbox>(&call))));
+    let survivors: Vec<_> =
+        listings.await.into_iter().flatten().flatten().flat_map(|page| page.items).collect();
+    if let Some(last) = survivors.iter().filter_map(|sandbox| sandbox.status.deadline).max() {
         output::note(format_args!(
             "sandboxes still running: {}. They end with their leases, the last {}. The next `sandfleet dev` adopts them",
-            page.items.len(),
+            survivors.len(),
             output::relative(last)
         ));
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use sandfleet_bus::internal::{MIN_NATS_VERSION, is_supported_version};
-use sandfleet_events::ServerStatus;
+use sandfleet_events::{RegionId, ServerStatus};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tokio::process::Command;
@@ -17,6 +17,8 @@ use super::folder::Folder;
 use crate::client::{Call, Client};
 
 const CONFIG: &str = include_str!("../../../../deploy/nats.conf");
+const REGION_CONFIG: &str = include_str!("../../../../deploy/nats-region.conf");
+const HUB_CONFIG: &str = include_str!("../../../../deploy/nats-hub.conf");
 const POLL_PAUSE: Duration = Duration::from_millis(10);
 const STUCK_CHECK_PAUSE: Duration = Duration::from_secs(2);
 const STUCK_CHECKS: u32 = 4;
@@ -51,13 +53,47 @@ pub async fn find_nats_server() -> anyhow::Result<(PathBuf, String)> {
     Ok((path, version))
 }
 
-/// Returns once it listens, with the address that it got.
-pub(super) async fn start(folder: &Folder, listen: SocketAddr) -> anyhow::Result<(Child, SocketAddr)> {
+/// What a NATS is for, which decides its config.
+#[derive(Clone, Copy)]
+pub(super) enum Role<'a> {
+    Alone,
+    Region { name: &'a RegionId, hub: SocketAddr },
+    Hub { leaves: SocketAddr },
+}
+
+impl Role<'_> {
+    /// NATS reads a variable as a part of its config, hence the quotes.
+    fn config_and_variables(self, password: &str) -> (&'static str, Vec<(&'static str, String)>) {
+        match self {
+            Self::Alone => (CONFIG, Vec::new()),
+            Self::Region { name, hub } => {
+                let url = format!("\"nats://region:{password}@{hub}\"");
+                (REGION_CONFIG, vec![("SANDFLEET_REGION", format!("\"{name}\"")), ("SANDFLEET_HUB_URL", url)])
+            }
+            Self::Hub { leaves } => {
+                let listen = ("SANDFLEET_HUB_LISTEN", format!("\"{leaves}\""));
+                (HUB_CONFIG, vec![listen, ("SANDFLEET_HUB_PASSWORD", password.to_owned())])
+            }
+        }
+    }
+}
+
+/// Returns once it listens, with the address that it got. `place` is within the data folder.
+pub(super) async fn start(
+    folder: &Folder,
+    place: &Path,
+    listen: SocketAddr,
+    role: Role<'_>,
+) -> anyhow::Result<(Child, SocketAddr)> {
     let (program, _) = find_nats_server().await?;
-    let home = folder.subfolder("nats")?;
+    let home = folder.subfolder(place.join("nats"))?;
     let (config, log) = (home.join("nats.conf"), home.join("nats.log"));
-    fs::write(&config, format!("{CONFIG}\nlogfile_size_limit: 10MB\nlogfile_max_num: 2\n"))?;
-    fs::write(home.join("nats-accounts.conf"), crate::init::ACCOUNTS)?;
+    let (text, variables) = role.config_and_variables(&folder.secrets.nats_password);
+    fs::write(&config, format!("{text}\nlogfile_size_limit: 10MB\nlogfile_max_num: 2\n"))?;
+    match role {
+        Role::Hub { .. } => fs::write(home.join("nats-hub-accounts.conf"), crate::init::HUB_ACCOUNTS),
+        _ => fs::write(home.join("nats-accounts.conf"), crate::init::ACCOUNTS),
+    }?;
     let command = |port: i32| {
         let mut command = Command::new(&program);
         command.arg("--config").arg(&config).arg("--store_dir").arg(&home).arg("--log").arg(&log);
@@ -65,10 +101,11 @@ pub(super) async fn start(folder: &Folder, listen: SocketAddr) -> anyhow::Result
         command.env("SANDFLEET_NATS_PASSWORD", &folder.secrets.nats_password);
         command.env("SANDFLEET_NATS_SYSTEM_PASSWORD", &folder.secrets.nats_system_password);
         command.env("SANDFLEET_NATS_ISSUER_KEY", folder.secrets.issuer().public_key());
+        command.envs(variables.iter().cloned());
         command
     };
     let _ = fs::remove_dir_all(home.join("ports"));
-    let ports = folder.subfolder("nats/ports")?;
+    let ports = folder.subfolder(home.join("ports"))?;
     let mut first = command(if listen.port() == 0 { -1 } else { listen.port().into() });
     first.arg("--ports_file_dir").arg(&ports);
     let mut child = Child::spawn("nats-server", first)?;

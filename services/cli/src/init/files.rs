@@ -6,6 +6,7 @@ use super::authority::{Purpose, Secrets};
 use super::hosts::{Host, Layout};
 
 pub const ACCOUNTS: &str = include_str!("../../../../deploy/nats-accounts.conf");
+pub const HUB_ACCOUNTS: &str = include_str!("../../../../deploy/nats-hub-accounts.conf");
 const SCRIPT: &str = "#!/bin/sh\nset -eu\ncd \"$(dirname \"$0\")\"\n";
 const TLS: &str = "cert_file: cert.pem, key_file: key.pem, ca_file: ca.pem, timeout: 5";
 

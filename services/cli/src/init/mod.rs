@@ -17,8 +17,8 @@ use crate::arguments::Global;
 use crate::output;
 use crate::private_file::write_private;
 use authority::{Authority, Purpose};
-pub use files::ACCOUNTS;
 use files::Cluster;
+pub use files::{ACCOUNTS, HUB_ACCOUNTS};
 use hosts::{Host, Layout};
 
 const NATS_PORT: u16 = 4222;
@@ -77,13 +77,10 @@ pub fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     let root = std::path::absolute(&options.folder)?;
     let before = Authority::read(&root)?;
     let (nodes, servers) = read_hosts(&options, before.as_ref().map(|before| &before.layout))?;
-    let region = before
-        .as_ref()
-        .map(|before| before.layout.region.clone())
-        .or(global.region.clone())
-        .unwrap_or_default();
+    let region =
+        before.as_ref().map(|before| before.layout.region.clone()).or(global.region()).unwrap_or_default();
     ensure!(
-        global.region.as_ref().is_none_or(|given| *given == region),
+        global.region().is_none_or(|given| given == region),
         "{} is for region {region}: name a new folder for another",
         root.display()
     );

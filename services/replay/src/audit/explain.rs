@@ -167,6 +167,9 @@ impl Explainer {
             (Subject::Sandbox(key), Event::Region(RegionChange::ClaimRefused { tenant, sandbox, .. })) => {
                 *tenant == key.tenant && sandbox.as_ref() == Some(&key.id)
             }
+            (Subject::Sandbox(key), Event::Region(RegionChange::ClaimSpilled { tenant, sandbox, .. })) => {
+                *tenant == key.tenant && *sandbox == key.id
+            }
             (Subject::Worker(id), Event::Sandbox(event)) => {
                 event.worker.as_ref() == Some(id) && matches!(event.change, SandboxChange::Crashed(_))
             }

@@ -20,10 +20,11 @@ use tokio::sync::{Mutex, Notify, Semaphore, watch};
 pub(crate) use duty::{Duty, Interruption};
 pub(crate) use freshness::Freshness;
 use freshness::LogEnd;
-pub(crate) use sandboxes::Progress;
-pub(crate) use tokens::caller_with;
+pub(crate) use sandboxes::{IfFull, Progress};
+pub(crate) use tokens::{caller_with, new_secret};
 
 use crate::autopilot::Survey;
+use crate::regions::Regions;
 
 const MAX_FEEDS: usize = 1024;
 const MAX_TUNNELS: usize = 4096;
@@ -36,6 +37,7 @@ pub(crate) struct Api {
     pub region: RegionId,
     pub server: ServerId,
     pub view: Arc<View>,
+    pub regions: Regions,
     /// Autopilot's last look at the peers and servers.
     pub survey: watch::Sender<Arc<Survey>>,
     pub survey_wanted: Notify,
@@ -70,6 +72,7 @@ impl Api {
             region,
             server,
             view,
+            regions: Regions::default(),
             survey,
             survey_wanted,
             changing_peers,

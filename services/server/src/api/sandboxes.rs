@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt};
 use sandfleet_actors::{Caller, LeaseChange, SandboxFilter, SandboxRecord, View};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT};
 use sandfleet_events::{
-    ApiError, Claim, ErrorCode, Page, Reason, ReleasedCount, Sandbox, SandboxKey, TenantId,
+    ApiError, Claim, ErrorCode, Page, Reason, ReleasedCount, Sandbox, SandboxKey, TenantId, ValidClaim,
 };
 
 use super::{Api, Freshness};
@@ -24,6 +24,14 @@ pub(crate) enum Progress {
     UnderWay,
 }
 
+/// What becomes of a claim for which no worker has room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IfFull {
+    Wait,
+    /// It is refused as `spilled`, so that another region can be asked.
+    Spill,
+}
+
 fn patience(timeout: Option<Duration>, default: Duration) -> Result<Duration, ApiError> {
     Some(timeout.unwrap_or(default))
         .filter(|&timeout| timeout <= MAX_TIMEOUT)
@@ -36,10 +44,11 @@ impl Api {
         caller: &Caller,
         tenant: TenantId,
         claim: Claim,
+        if_full: IfFull,
     ) -> Result<(Progress, Sandbox), ApiError> {
         let (wait, patience) =
             (claim.wait.unwrap_or_default(), patience(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?);
-        let claim = claim.validate()?;
+        let claim = ValidClaim { spills: if_full == IfFull::Spill, ..claim.validate()? };
         let receipt = self.fleet(caller).await?.claim(tenant, claim).await?;
         let sandbox =
             self.view.wait_for(&receipt, patience, |sandbox| wait.is_met_by(sandbox.state())).await?;

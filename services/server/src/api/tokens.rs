@@ -15,6 +15,10 @@ pub(crate) fn caller_with(token: &Token) -> Caller {
     Caller { token: Some(token.id.clone()), is_admin: token.role == Role::Admin }
 }
 
+pub(crate) fn new_secret() -> String {
+    TokenId::from(Uid(rand::random())).secret_with(rand::random())
+}
+
 fn unless_expired(token: Option<Arc<Token>>) -> Result<Arc<Token>, ApiError> {
     let refusal = match token {
         Some(token) if !token.has_expired(SystemClock.now()) => return Ok(token),
@@ -44,8 +48,13 @@ impl Api {
     }
 
     pub async fn create_token(&self, caller: &Caller, request: NewToken) -> Result<IssuedToken, ApiError> {
-        let token = request.validate(Uid(rand::random()).into(), SystemClock.now())?;
-        let secret = token.id.secret_with(rand::random());
+        let secret = request.token.as_deref().map_or_else(new_secret, |secret| secret.trim().to_owned());
+        let id = TokenId::in_secret(&secret).filter(|id| id.is_well_kept_by(&secret)).ok_or_else(|| {
+            ApiError::invalid(
+                "token: is no secret that sandfleet made: copy it again, or leave it out for a new one",
+            )
+        })?;
+        let token = request.validate(id, SystemClock.now())?;
         let control = Control::CreateToken { token: token.clone(), digest: Digest::of_token(&secret) };
         self.fleet(caller).await?.control(control).await?;
         Ok(IssuedToken::new(token, secret))

@@ -5,23 +5,38 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::header::CACHE_CONTROL;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::Response;
 use futures::{StreamExt, stream};
-use sandfleet_events::{ApiError, Encoding, FeedFilter, FeedItem};
+use sandfleet_bus::internal::BusError;
+use sandfleet_events::{ApiError, Encoding, FeedFilter, FeedItem, TokenId};
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 
 use super::State;
 use super::answer::{Answer, typed};
+use super::everywhere::merged_feed;
 use super::parameters::Stale;
 use super::request::Query;
+use crate::api::Freshness;
 
+pub(super) const PATH: &str = "/v1/events";
 /// A comment goes out after this much quiet, so that proxies keep the stream open.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 const COMMENT: &[u8] = b":\n\n";
 
+/// What a caller asks of a feed, other than where it starts.
+pub(super) struct Wanted {
+    pub token: TokenId,
+    pub filter: FeedFilter,
+    pub follow: bool,
+    pub freshness: Freshness,
+}
+
 /// Follow every change, as server-sent events
-#[utoipa::path(get, path = "/v1/events", tag = "events",
+#[utoipa::path(get, path = PATH, tag = "events",
     params(Stale,
-        ("from" = Option<u64>, Query, description = "Start after this index. 0 gives all that the log keeps. The default is now."),
-        ("Last-Event-ID" = Option<u64>, Header, description = "The same as `from`, and it wins"),
+        ("from" = Option<String>, Query, description = "Start after this index. 0 gives all that the log keeps. The default is now. With `region=*` it is as in `eu:812,us:40`."),
+        ("Last-Event-ID" = Option<String>, Header, description = "The same as `from`, and it wins"),
         ("follow" = Option<bool>, Query, description = "With `false`, stop at the log's present end"),
         ("type" = Option<Vec<String>>, Query, description = "Any of these, such as `SandboxBound`"),
         ("tenant" = Option<String>, Query), ("sandbox" = Option<String>, Query),
@@ -33,18 +48,31 @@ pub(super) async fn events(api: State, mut query: Query, headers: HeaderMap) -> 
     (filter.sandbox, filter.worker, filter.pool) =
         (query.take("sandbox")?, query.take("worker")?, query.take("pool")?);
     filter.tenant = query.tenant.clone();
-    let resumed = headers
-        .get("last-event-id")
-        .map(|value| value.to_str().unwrap_or_default().trim().parse())
-        .transpose();
+    let resumed = headers.get("last-event-id").map(|value| value.to_str().unwrap_or_default().trim());
+    let follow = query.flag("follow")?.unwrap_or(true);
+    if query.text("region")?.is_some_and(|region| region.trim() == "*") {
+        let from = resumed.map(str::to_owned).or(query.text("from")?);
+        let from = from.map(|text| text.parse().map_err(|error| ApiError::invalid(format!("from: {error}"))));
+        let wanted = Wanted { token: query.token.id.clone(), filter, follow, freshness: query.finish()? };
+        let (messages, following) = merged_feed(&api, &headers, wanted, from.transpose()?).await?;
+        return Ok(respond(messages, std::convert::identity, following));
+    }
+    let resumed = resumed.map(str::parse).transpose();
     let resumed = resumed.map_err(|_| ApiError::invalid("Last-Event-ID: must be the index of an event"))?;
-    let (after, follow) = (resumed.or(query.number("from")?), query.flag("follow")?.unwrap_or(true));
+    let after = resumed.or(query.number("from")?);
     let (batches, following) =
         api.feed(query.token.id.clone(), after, filter, follow, query.finish()?).await?;
+    Ok(respond(batches, |items| items.iter().flat_map(message).collect(), following))
+}
 
-    let chunks = stream::unfold(batches, async |mut batches| {
+fn respond<T: Send + 'static>(
+    batches: mpsc::Receiver<T>,
+    write: fn(T) -> Vec<u8>,
+    following: JoinHandle<Result<(), BusError>>,
+) -> Response {
+    let chunks = stream::unfold(batches, move |mut batches| async move {
         let chunk = match tokio::time::timeout(KEEPALIVE, batches.recv()).await {
-            Ok(items) => items?.iter().flat_map(message).collect(),
+            Ok(batch) => write(batch?),
             Err(_) => COMMENT.to_vec(),
         };
         Some((Ok(chunk), batches))
@@ -54,7 +82,7 @@ pub(super) async fn events(api: State, mut query: Query, headers: HeaderMap) -> 
     let body = Body::from_stream(stream::iter([Ok(COMMENT.to_vec())]).chain(chunks).chain(ending));
     let mut response = typed(StatusCode::OK, "text/event-stream", body);
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-    Ok(response)
+    response
 }
 
 /// JSON escapes line breaks, so no user's text can end the message.

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
-use axum::http::Request;
 use axum::http::header::AUTHORIZATION;
+use axum::http::{HeaderMap, Request};
 use axum::response::{IntoResponse, Response};
 use futures::FutureExt;
-use futures::future::Either;
+use futures::future::{BoxFuture, Either};
 use hyper::body::Incoming;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -19,8 +19,9 @@ use sandfleet_events::{ApiError, Digest, ErrorCode, Token};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::answer::{Answer, Refusal};
+use super::everywhere::{self, Scope};
 use super::forwarding::{self, Outcome};
-use super::{OPEN_PATHS, rights, router};
+use super::{OPEN_PATHS, feed, rights, router};
 use crate::api::Api;
 
 /// A connection that sends no whole request head for this long is closed.
@@ -29,6 +30,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_mins(2);
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Origin {
     Client,
+    /// Its requests may go on to this region's leader, and to no other region.
+    Region,
     /// Its requests are never forwarded again.
     Standby,
 }
@@ -46,8 +49,9 @@ impl Routes {
 
     pub(super) async fn serve(self, io: impl AsyncRead + AsyncWrite + Unpin, origin: Origin) {
         let service = service_fn(|mut request: Request<Incoming>| {
-            let known = || self.api.known_token(&digest(&request).ok()?).ok();
-            let token = self.api.is_leader().then(known).flatten();
+            let known = || self.api.known_token(&digest(request.headers()).ok()?).ok();
+            let may_name_region = request.uri().query().is_some_and(|query| query.contains("region"));
+            let token = (self.api.is_leader() && !may_name_region).then(known).flatten();
             // The common case neither waits nor allocates.
             if OPEN_PATHS.contains(&request.uri().path())
                 || token.is_some_and(|token| admit(&mut request, token).is_ok())
@@ -66,15 +70,34 @@ impl Routes {
             .await;
     }
 
-    async fn answer(self, mut request: Request<Body>, origin: Origin) -> Answer {
-        let (digest, is_for_leader) = (digest(&request)?, forwarding::is_for_leader(&request));
+    /// Boxed, since a call to every region comes back here for this one.
+    pub(super) fn answer(self, request: Request<Body>, origin: Origin) -> BoxFuture<'static, Answer> {
+        self.check_and_answer(request, origin).boxed()
+    }
+
+    /// With no wait and no forwarding, as a replica answers.
+    pub(super) async fn answer_as(self, token: Arc<Token>, mut request: Request<Body>) -> Answer {
+        admit(&mut request, token)?;
+        let Ok(response) = self.router.call(request).await;
+        Ok(response)
+    }
+
+    async fn check_and_answer(self, mut request: Request<Body>, origin: Origin) -> Answer {
+        let (digest, is_for_leader) = (digest(request.headers())?, forwarding::is_for_leader(&request));
+        let scope = Scope::of(request.uri(), &self.api.region)?;
+        if let (Scope::Other(region), Origin::Client) = (&scope, origin) {
+            return Ok(forwarding::to_region(&self.api, region, request).await.map_err(ApiError::from)?);
+        }
         // The leader checks again, and with no leader there is nothing newer to learn.
         let token = match self.api.known_token(&digest) {
             Ok(token) if is_for_leader || self.api.is_leader() || self.api.readiness().is_err() => token,
             _ => self.api.fresh_token(&digest).await?,
         };
         admit(&mut request, token)?;
-        if is_for_leader && origin == Origin::Client {
+        if scope == Scope::All && origin == Origin::Client && request.uri().path() != feed::PATH {
+            return everywhere::answer(self, request).await;
+        }
+        if is_for_leader && origin != Origin::Standby {
             request = match forwarding::to_leader(&self.api, request).await? {
                 Outcome::Answered(response) => return Ok(response),
                 Outcome::LeadsItself(request) => request,
@@ -86,8 +109,8 @@ impl Routes {
     }
 }
 
-fn digest<B>(request: &Request<B>) -> Result<Digest, ApiError> {
-    let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+pub(super) fn digest(headers: &HeaderMap) -> Result<Digest, ApiError> {
+    let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let bearer = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     bearer.map(|(_, secret)| Digest::of_token(secret)).ok_or_else(|| {
         let message = "there is no bearer token: send the header `Authorization: Bearer TOKEN`";

@@ -1,9 +1,10 @@
 //! The HTTP API. A request passes `listener`, then `gate` with its `rights`, and is then answered by a route
-//! here, or by the leader through `forwarding`.
+//! here, by the leader or another region through `forwarding`, or by all regions through `everywhere`.
 
 mod answer;
 mod backups;
 mod commands;
+mod everywhere;
 mod feed;
 mod forwarding;
 mod gate;
@@ -12,9 +13,11 @@ mod openapi;
 mod operator;
 mod parameters;
 mod pools;
+mod regions;
 mod request;
 mod rights;
 mod sandboxes;
+mod spill;
 mod status;
 mod tenants;
 mod tokens;
@@ -33,7 +36,7 @@ use utoipa_axum::routes;
 
 use crate::api::Api;
 use answer::Refusal;
-pub(crate) use forwarding::serve_standbys;
+pub(crate) use forwarding::serve_servers;
 pub(crate) use gate::Routes;
 pub(crate) use listener::Listener;
 
@@ -72,6 +75,8 @@ fn router(api: Arc<Api>) -> Router {
         .routes(routes!(tokens::get, tokens::revoke))
         .routes(routes!(tenants::list))
         .routes(routes!(tenants::get, tenants::configure, tenants::delete))
+        .routes(routes!(regions::list))
+        .routes(routes!(regions::forget))
         .routes(routes!(feed::events))
         .routes(routes!(status::status))
         .routes(routes!(status::health))

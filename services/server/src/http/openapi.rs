@@ -1,16 +1,17 @@
 //! What every route's description has in common.
 
-use sandfleet_events::{ErrorBody, FeedItem, Wait};
+use sandfleet_events::{ErrorBody, FeedItem, MergedPage, RegionResults, Wait};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Info, Ref, ResponseBuilder};
-use utoipa::{OpenApi, ToSchema};
+use utoipa::{IntoParams, OpenApi, ToSchema};
 
 use super::OPEN_PATHS;
+use super::parameters::InRegion;
 
 const SCHEME: &str = "token";
 
 #[derive(OpenApi)]
-#[openapi(components(schemas(ErrorBody, FeedItem, Wait)))]
+#[openapi(components(schemas(ErrorBody, FeedItem, MergedPage, RegionResults, Wait)))]
 struct Shared;
 
 pub(super) fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi {
@@ -28,6 +29,10 @@ pub(super) fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openap
             operation.responses.responses.insert("default".to_owned(), refusal.clone().into());
             if !OPEN_PATHS.contains(&path.as_str()) {
                 operation.security = Some(vec![SecurityRequirement::new(SCHEME, [""; 0])]);
+                operation
+                    .parameters
+                    .get_or_insert_default()
+                    .extend(InRegion::into_params(|| None).into_iter().map(Into::into));
             }
         }
     }

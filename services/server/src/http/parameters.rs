@@ -63,3 +63,11 @@ pub(super) struct Cas {
     /// Act only if this is the present `modify_index`.
     cas: Option<u64>,
 }
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct InRegion {
+    /// Forward to this region. With `*` a list answers with a `MergedPage`, the feed merges all regions, and other
+    /// reads and changes to settings, pools, tenants and tokens answer with `RegionResults`.
+    region: Option<String>,
+}

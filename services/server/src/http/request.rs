@@ -7,19 +7,20 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{FromRequestParts, Path};
+use axum::http::Uri;
 use axum::http::request::Parts;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use sandfleet_actors::Caller;
 use sandfleet_events::{
-    ApiError, Encoding, ErrorCode, MAX_MESSAGE_BYTES, RegionId, SandboxId, SandboxKey, TenantId, Token,
-    excerpt,
+    ApiError, Encoding, ErrorCode, MAX_MESSAGE_BYTES, SandboxId, SandboxKey, TenantId, Token, excerpt,
 };
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde::de::value::StrDeserializer;
 
 use super::answer::Refusal;
+use super::rights;
 use crate::api::{Api, Freshness, caller_with};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -60,9 +61,7 @@ impl FromRequestParts<Arc<Api>> for Query {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Refusal> {
-        let rest = serde_urlencoded::from_str(parts.uri.query().unwrap_or_default());
-        let rest =
-            rest.map_err(|error| ApiError::invalid(format!("the query string is malformed: {error}")))?;
+        let rest = pairs(&parts.uri)?;
         let token = parts.extensions.remove::<Arc<Token>>().expect("the gate has checked a token");
         let mut query = Self {
             rest,
@@ -72,24 +71,20 @@ impl FromRequestParts<Arc<Api>> for Query {
             names_tenant: false,
             freshness: Freshness::Fresh,
         };
-        if let Some(region) = query.take::<RegionId>("region")?.filter(|region| *region != api.region) {
-            let message =
-                format!("this server is in region {}, and has no way to region {region}", api.region);
-            return Err(ApiError::new(ErrorCode::RegionUnreachable, message).into());
-        }
+        // The gate has sent on what is for elsewhere. If some is left, no route asks for it.
+        query.rest.retain(|(name, value)| name != "region" || value.trim() != api.region.as_str());
         let named: Option<TenantId> = query.take("tenant")?;
-        if let Some((own, other)) =
-            query.token.tenant.as_ref().zip(named.as_ref()).filter(|(own, named)| own != named)
-        {
-            let message = format!("tenant: this token is for tenant {own}, not {other}: leave it out");
-            return Err(ApiError::new(ErrorCode::Forbidden, message).into());
-        }
-        (query.names_tenant, query.tenant) = (named.is_some(), query.token.tenant.clone().or(named));
+        (query.names_tenant, query.tenant) = (named.is_some(), rights::tenant_of(&query.token, named)?);
         if query.flag("stale")? == Some(true) {
             query.freshness = Freshness::Stale;
         }
         Ok(query)
     }
+}
+
+pub(super) fn pairs(uri: &Uri) -> Result<Vec<(String, String)>, ApiError> {
+    serde_urlencoded::from_str(uri.query().unwrap_or_default())
+        .map_err(|error| ApiError::invalid(format!("the query string is malformed: {error}")))
 }
 
 fn about<E: Display>(name: &str) -> impl FnOnce(E) -> ApiError {

@@ -1,9 +1,18 @@
 //! Which routes each role may use. What is not listed here is for admins alone.
 
 use axum::http::Method;
-use sandfleet_events::{ApiError, ErrorCode, Role, Token, excerpt};
+use sandfleet_events::{ApiError, ErrorCode, Role, TenantId, Token, excerpt};
 
-/// A token with a tenant is also kept to that tenant's sandboxes and events, by `request::Query`.
+/// The tenant whose sandboxes and events a caller is kept to: its token's own, or else the one that it names.
+pub(super) fn tenant_of(token: &Token, named: Option<TenantId>) -> Result<Option<TenantId>, ApiError> {
+    if let Some((own, other)) = token.tenant.as_ref().zip(named.as_ref()).filter(|(own, named)| own != named)
+    {
+        let message = format!("tenant: this token is for tenant {own}, not {other}: leave it out");
+        return Err(ApiError::new(ErrorCode::Forbidden, message));
+    }
+    Ok(token.tenant.clone().or(named))
+}
+
 pub(super) fn check(token: &Token, method: &Method, path: &str) -> Result<(), ApiError> {
     if token.role == Role::Admin {
         return Ok(());
@@ -15,6 +24,7 @@ pub(super) fn check(token: &Token, method: &Method, path: &str) -> Result<(), Ap
     let is_allowed = match (token.role, &segments[..]) {
         (Role::Join | Role::Agent, _) => false,
         (_, ["status"]) | (Role::Tenant, ["sandboxes", ..]) => true,
+        (_, ["regions"]) => is_read,
         (Role::Tenant | Role::Viewer, ["events"] | ["sandboxes"] | ["sandboxes", _]) => is_read,
         (Role::Tenant | Role::Viewer, ["tenants", tenant]) => is_read && is_own_tenant(tenant),
         (

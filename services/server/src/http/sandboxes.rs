@@ -1,7 +1,9 @@
 //! `/v1/sandboxes`
 
 use axum::body::Body;
-use axum::http::StatusCode;
+use axum::extract::Request;
+use axum::http::request::Parts;
+use axum::http::{HeaderName, Method, StatusCode};
 use sandfleet_actors::{LeaseChange, SandboxFilter};
 use sandfleet_events::{
     ApiError, Claim, Labels, Page, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxQuery, Wait,
@@ -9,20 +11,27 @@ use sandfleet_events::{
 
 use super::State;
 use super::answer::{Answer, json, ok};
+use super::everywhere::Errand;
 use super::parameters::{AsTenant, Confirmation, Filtered, InPath, Paged, Stale};
 use super::request::{Id, Query, read_json, word};
-use crate::api::Progress;
+use super::spill::Offer;
+use crate::api::{Api, IfFull, Progress};
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// Claim a sandbox
 #[utoipa::path(post, path = "/v1/sandboxes", operation_id = "claim_sandbox", tag = "sandboxes", request_body = Claim,
     params(AsTenant,
         ("wait" = Option<Wait>, Query, description = "How far it must get. The default is `running`."),
-        ("timeout" = Option<String>, Query, description = "How long to wait. The default is `60s`.")),
+        ("timeout" = Option<String>, Query, description = "How long to wait. The default is `60s`."),
+        ("spill" = Option<bool>, Query, description = "Refuse it as `spilled` unless there is room now. A claim with `regions` asks each region so."),
+        ("X-Request-Id" = Option<String>, Header, description = "Names the claim in the logs. The answer has it too. The default is the sandbox's uid.")),
     responses(
         (status = 201, body = Sandbox, description = "It has got that far, or has ended"),
         (status = 202, body = Sandbox, description = "It is claimed, and has not got that far yet"),
         (status = 200, body = Sandbox, description = "The same id and body were sent before")))]
-pub(super) async fn claim(api: State, mut query: Query, body: Body) -> Answer {
+pub(super) async fn claim(api: State, mut query: Query, request: Request) -> Answer {
+    let (Parts { uri, headers, .. }, body) = request.into_parts();
     let mut claim: Claim = read_json(body).await?;
     if claim.wait.is_some() || claim.timeout.is_some() {
         return Err(
@@ -31,14 +40,40 @@ pub(super) async fn claim(api: State, mut query: Query, body: Body) -> Answer {
     }
     claim.wait = query.text("wait")?.map(|text| word("wait", &text)).transpose()?;
     claim.timeout = query.duration("timeout")?;
+    if let Some(header) = headers.get(REQUEST_ID).filter(|_| claim.request_id.is_none()) {
+        let given = String::from_utf8_lossy(header.as_bytes()).parse();
+        claim.request_id = Some(given.map_err(|error| ApiError::invalid(format!("X-Request-Id: {error}")))?);
+    }
+    let (request_id, regions) = (claim.request_id.clone(), claim.regions.take());
+    let spills = regions.is_none() && query.flag("spill")? == Some(true);
     query.finish()?;
-    let (progress, sandbox) = api.claim(&query.caller, query.tenant.unwrap_or_default(), claim).await?;
+    let (status, sandbox) = match regions {
+        None => claim_here(&api, &query, claim, if spills { IfFull::Spill } else { IfFull::Wait }).await?,
+        Some(regions) => {
+            let errand = Errand::new(Method::POST, &uri, &headers)?;
+            Box::pin(Offer { api: &api, query: &query, errand, claim }.make(&regions)).await?
+        }
+    };
+    let mut response = json(status, &sandbox);
+    let request_id = request_id.unwrap_or_else(|| sandbox.uid.into());
+    response.headers_mut().extend(request_id.as_str().parse().ok().map(|value| (REQUEST_ID, value)));
+    Ok(response)
+}
+
+pub(super) async fn claim_here(
+    api: &Api,
+    query: &Query,
+    claim: Claim,
+    if_full: IfFull,
+) -> Result<(StatusCode, Sandbox), ApiError> {
+    let (progress, sandbox) =
+        api.claim(&query.caller, query.tenant.clone().unwrap_or_default(), claim, if_full).await?;
     let status = match progress {
         Progress::Done => StatusCode::CREATED,
         Progress::Repeated => StatusCode::OK,
         Progress::UnderWay => StatusCode::ACCEPTED,
     };
-    Ok(json(status, &sandbox))
+    Ok((status, sandbox))
 }
 
 fn take_filter(query: &mut Query) -> Result<SandboxFilter, ApiError> {

@@ -15,7 +15,7 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 use super::{closed, decode, note_dropped};
-use crate::api::{Api, Freshness};
+use crate::api::{Api, Freshness, IfFull};
 use crate::logins::token_of_user;
 
 /// Requests that are being answered, those that wait for a sandbox included.
@@ -107,7 +107,8 @@ async fn answer_tenant(api: &Api, caller: &Caller, message: &Message) -> Result<
     let named = || decode(message).map(|Named { id }| key(id));
     let encoding = Encoding::of(&message.payload);
     Ok(match verb {
-        "claim" => encoding.encode(&api.claim(caller, tenant.clone(), decode::<Claim>(message)?).await?.1),
+        "claim" => encoding
+            .encode(&api.claim(caller, tenant.clone(), decode::<Claim>(message)?, IfFull::Wait).await?.1),
         "get" => encoding.encode(&api.sandbox(&named()?, Freshness::Fresh).await?),
         "release" => encoding.encode(&api.release(caller, named()?).await?),
         "list" => {

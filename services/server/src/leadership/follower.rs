@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use async_nats::{Request, RequestErrorKind};
 use futures::{StreamExt, TryStreamExt};
-use sandfleet_bus::internal::{BusError, LogEntry};
+use sandfleet_actors::View;
+use sandfleet_bus::internal::{Bus, BusError, EventLog, LogEntry};
 use sandfleet_events::frame::FrameError;
 use sandfleet_events::{Encoding, ServerId};
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,27 @@ pub(super) struct Resignation {
     pub successor: Option<ServerId>,
 }
 
+/// Folds the rest of the log into the view, and all that comes after.
+pub(crate) async fn fold(bus: &Bus, log: &EventLog, view: &View) -> Result<Infallible, BusError> {
+    let mut entries = log.read_after(view.position().sequence).await?;
+    while let Some(LogEntry { sequence, frame, .. }) = entries.try_next().await? {
+        let head = view.position().head;
+        match frame {
+            Ok(frame) if frame.first_index > head.index => view.apply(sequence, frame),
+            // Someone other than a leader published here. The chain proves that no event is missed.
+            Ok(_) | Err(FrameError::NotAFrame) => {
+                bus.drops.note("log", &format!("message {sequence} is no frame, or repeats one"));
+                view.pass(sequence);
+                Ok(())
+            }
+            Err(error) => Err(error),
+        }
+        .map_err(|error| BusError::Unusable(format!("cannot read frame {sequence} of the log: {error}")))?;
+        tokio::task::yield_now().await;
+    }
+    Err(BusError::Unavailable("NATS stopped sending the log".to_owned()))
+}
+
 impl Leadership {
     /// Returns with the view at the end of the log, and not before `not_before`.
     pub(super) async fn follow_until_leaderless(&self, not_before: Instant) -> Result<(), BusError> {
@@ -52,7 +74,7 @@ impl Leadership {
         work: impl Future<Output = Result<(), BusError>>,
     ) -> Result<(), BusError> {
         tokio::select! {
-            Err(error) = self.fold_after(self.api.view.position().sequence) => Err(error),
+            Err(error) = fold(&self.bus, &self.log, &self.api.view) => Err(error),
             outcome = work => outcome,
         }
     }
@@ -88,29 +110,6 @@ impl Leadership {
                  restore a backup into an empty NATS"
             ))
         })
-    }
-
-    async fn fold_after(&self, sequence: u64) -> Result<Infallible, BusError> {
-        let view = &self.api.view;
-        let mut entries = self.log.read_after(sequence).await?;
-        while let Some(LogEntry { sequence, frame, .. }) = entries.try_next().await? {
-            let head = view.position().head;
-            match frame {
-                Ok(frame) if frame.first_index > head.index => view.apply(sequence, frame),
-                // Someone other than a leader published here. The chain proves that no event is missed.
-                Ok(_) | Err(FrameError::NotAFrame) => {
-                    self.bus.drops.note("log", &format!("message {sequence} is no frame, or repeats one"));
-                    view.pass(sequence);
-                    Ok(())
-                }
-                Err(error) => Err(error),
-            }
-            .map_err(|error| {
-                BusError::Unusable(format!("cannot read frame {sequence} of the log: {error}"))
-            })?;
-            tokio::task::yield_now().await;
-        }
-        Err(BusError::Unavailable("NATS stopped sending the log".to_owned()))
     }
 
     pub(super) async fn catch_up(&self) -> Result<(), BusError> {

@@ -18,6 +18,7 @@ use super::follower::Resignation;
 use super::{Leadership, decisions};
 use crate::api::{Duty, Interruption};
 use crate::intake::{self, Intake};
+use crate::regions::keep_copies;
 use crate::snapshots::Keeper;
 
 /// How often a leader proves that it still leads, if nothing else makes it write.
@@ -120,6 +121,7 @@ impl Leadership {
             fleet.clone(),
             self.settings.cluster.replicas,
         ));
+        tasks.spawn(keep_copies(bus.clone(), Arc::clone(&view), self.settings.cluster.replicas));
         tasks.spawn(confirm_leadership(fleet.clone()));
         tasks.spawn(
             Keeper { bus, log: self.log.clone(), view, settings: self.settings.snapshots.clone() }.run(),

@@ -15,6 +15,7 @@ use sandfleet_events::Digest;
 use tokio::time::{Instant, sleep};
 
 use crate::api::{Api, Duty};
+pub(crate) use follower::fold;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);

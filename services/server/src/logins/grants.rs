@@ -12,8 +12,8 @@ pub(super) struct Grant {
 }
 
 impl Grant {
-    /// None for a role that has no business on the bus.
-    pub fn of(token: &Token, subjects: &Subjects) -> Option<Self> {
+    /// None for a role that has no business on the bus. An auditor also reads the copies of `other_regions`.
+    pub fn of(token: &Token, subjects: &Subjects, other_regions: &[Subjects]) -> Option<Self> {
         let (account, publish, mut subscribe) = match token.role {
             Role::Join => ("AGENTS", vec![subjects.join(&token.id)], Vec::new()),
             Role::Agent => {
@@ -46,10 +46,12 @@ impl Grant {
                 ("EXECUTORS", publish, vec![subjects.decisions(pool, "*"), subjects.decisions(pool, ">")])
             }
             Role::Auditor => {
-                let streams = [StreamKind::Log, StreamKind::Snapshots].map(|stream| stream.name(subjects));
+                let streams = other_regions.iter().chain([subjects]).flat_map(|subjects| {
+                    [StreamKind::Log, StreamKind::Snapshots].map(|stream| stream.name(subjects))
+                });
                 let calls =
                     |stream| ["INFO", "MSG.GET"].map(|call| format!("{SHARED_API}.STREAM.{call}.{stream}"));
-                ("AUDITORS", streams.into_iter().flat_map(calls).collect(), Vec::new())
+                ("AUDITORS", streams.flat_map(calls).collect(), Vec::new())
             }
             _ => return None,
         };

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use async_nats::Message;
 use futures::StreamExt;
-use sandfleet_bus::internal::{Bus, System};
-use sandfleet_events::{Digest, RegionId, TokenId};
-use tokio::time::{Instant, sleep};
+use futures::future::join_all;
+use sandfleet_bus::internal::{Bus, Subjects, System};
+use sandfleet_events::{Digest, RegionId, Role, TokenId};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::api::{Api, Duty};
 use grants::Grant;
@@ -21,6 +22,8 @@ const CALLOUT: &str = "$SYS.REQ.USER.AUTH";
 const MAX_AT_ONCE: usize = 4096;
 /// The token may be another region's, whose server must be heard first.
 const REFUSAL_DELAY: Duration = Duration::from_millis(300);
+/// NATS waits 3 s for the answer to a login.
+const COPY_PATIENCE: Duration = Duration::from_millis(1500);
 const REVOCATION_PAUSE: Duration = Duration::from_millis(200);
 /// A login that raced with its revocation, or a node that did not answer, is caught by the next sweep.
 const SWEEP_PAUSE: Duration = Duration::from_secs(30);
@@ -50,9 +53,14 @@ async fn answer(api: &Api, bus: &Bus, issuer: &Issuer, Message { reply, payload,
             .drops
             .note("logins", "NATS's question cannot be read: take `xkey` out of its auth_callout");
     };
-    let token = api.fresh_token(&Digest::of_token(question.secret())).await.map_err(|error| error.message);
+    let digest = Digest::of_token(question.secret());
+    let token = api.fresh_token(&digest).await.map_err(|error| error.message);
+    let other_regions = match &token {
+        Ok(token) if token.role == Role::Auditor => regions_that_it_audits(api, &digest).await,
+        _ => Vec::new(),
+    };
     let verdict = token.and_then(|token| {
-        let grant = Grant::of(&token, &bus.subjects)
+        let grant = Grant::of(&token, &bus.subjects, &other_regions)
             .ok_or_else(|| format!("role {} is for HTTP alone", token.role))?;
         Ok((user_of_token(&api.region, &token.id), grant))
     });
@@ -61,6 +69,17 @@ async fn answer(api: &Api, bus: &Bus, issuer: &Issuer, Message { reply, payload,
         sleep(REFUSAL_DELAY).await;
     }
     let _ = bus.nats.publish(reply, issuer.answer(&question, verdict).into()).await;
+}
+
+/// Each region decides who reads its log, also in a copy.
+async fn regions_that_it_audits(api: &Api, digest: &Digest) -> Vec<Subjects> {
+    let if_it_audits = async |region: RegionId| {
+        let asking = async { api.replica_of(&region).await?.token(digest).await };
+        let token = timeout(COPY_PATIENCE, asking).await.ok()?.ok()?;
+        (token.role == Role::Auditor).then_some(Subjects(region))
+    };
+    let others = api.region_names().into_iter().filter(|region| *region != api.region);
+    join_all(others.map(if_it_audits)).await.into_iter().flatten().collect()
 }
 
 /// The leader closes the connections of tokens that are no more. NATS itself closes those that expire.

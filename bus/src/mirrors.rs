@@ -1,0 +1,159 @@
+//! Copies of a region's streams, which NATS keeps up to date.
+//!
+//! The hub mirrors each region, and each region mirrors the others from the hub. So a region sends its log once,
+//! however many others there are. A copy has the name of its source, and reads just like it.
+
+use std::collections::HashMap;
+
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::response::Response;
+use async_nats::jetstream::stream::{Config, External, Source};
+use sandfleet_events::{MAX_REGIONS, RegionId, Uid};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+
+use crate::connection::{Bus, BusError};
+use crate::log::EventLog;
+use crate::streams::{CLUSTER_REPLICAS, StreamKind};
+use crate::subjects::Subjects;
+
+/// The hub's JetStream domain. A region's is its own name.
+pub const HUB: &str = "hub";
+/// A region is known by its log, so that is made last, and deleted last.
+pub const MIRRORED: [StreamKind; 3] = [StreamKind::Snapshots, StreamKind::Decisions, StreamKind::Log];
+/// Says which log a copy is of. A region that starts afresh numbers its frames from 1 again.
+const LOG_KEY: &str = "sandfleet.log";
+
+#[derive(Deserialize)]
+struct Info {
+    config: Settings,
+    state: State,
+}
+
+#[derive(Deserialize)]
+struct Settings {
+    mirror: Option<IgnoredAny>,
+    #[serde(default)]
+    metadata: HashMap<String, String>,
+}
+
+#[derive(Deserialize)]
+struct State {
+    last_seq: u64,
+}
+
+impl Bus {
+    /// This connection, for another region's subjects and this NATS's copies of its streams.
+    #[must_use]
+    pub fn of_region(&self, region: &RegionId) -> Self {
+        Self { subjects: Subjects(region.clone()), ..self.clone() }
+    }
+
+    /// Likewise, for the hub's copies.
+    #[must_use]
+    pub fn at_hub(&self) -> Self {
+        Self { is_at_hub: true, ..self.clone() }
+    }
+
+    /// The JetStream domain of the NATS that it is connected to.
+    pub fn domain(&self) -> Option<String> {
+        self.nats.server_info().domain.filter(|domain| !domain.is_empty())
+    }
+
+    /// The regions that have a log here, their own or a copy.
+    pub async fn regions_with_logs(&self) -> Result<Vec<RegionId>, BusError> {
+        #[derive(Deserialize)]
+        struct Names {
+            streams: Option<Vec<String>>,
+        }
+        let Names { streams } = self.ask("list the regions", "STREAM.NAMES".to_owned(), json!({})).await?;
+        Ok(streams
+            .iter()
+            .flatten()
+            .filter_map(|name| StreamKind::region_of_log(name))
+            .take(MAX_REGIONS)
+            .collect())
+    }
+
+    async fn info(&self, kind: StreamKind) -> Result<Option<Info>, BusError> {
+        const WHAT: &str = "look at a copy";
+        match self.call(WHAT, format!("STREAM.INFO.{}", kind.name(&self.subjects)), json!({})).await? {
+            Response::Ok(info) => Ok(Some(info)),
+            Response::Err { error } if error.error_code() == ErrorCode::STREAM_NOT_FOUND => Ok(None),
+            Response::Err { error } => Err(BusError::while_doing(WHAT)(error)),
+        }
+    }
+
+    /// The id of the log that this region's stream is a copy of. None if it is missing, or is no copy.
+    pub async fn copied_log(&self) -> Result<Option<Uid>, BusError> {
+        let info = self.info(StreamKind::Log).await?;
+        Ok(info.and_then(|info| info.config.metadata.get(LOG_KEY)?.parse().ok()))
+    }
+
+    /// Makes the copies that are missing, of log `log`. The hub's come from the region, and a region's from the hub.
+    pub async fn ensure_copies(&self, log: Uid, replicas: Option<usize>) -> Result<(), BusError> {
+        const WHAT: &str = "make a copy";
+        let domain = if self.is_at_hub { self.subjects.0.as_str() } else { HUB };
+        for kind in MIRRORED {
+            if self.info(kind).await?.is_some() {
+                continue;
+            }
+            let original = kind.config(&self.subjects);
+            let external = Some(External { api_prefix: format!("$JS.{domain}.API"), delivery_prefix: None });
+            let mirror = Some(Source { name: original.name.clone(), external, ..Source::default() });
+            let metadata = [(LOG_KEY.to_owned(), log.to_string())].into();
+            let copy = Config { subjects: Vec::new(), mirror, metadata, ..original };
+            let create = |num_replicas| {
+                let body = json!(Config { num_replicas, ..copy.clone() });
+                self.call::<IgnoredAny>(WHAT, format!("STREAM.CREATE.{}", copy.name), body)
+            };
+            // Only the hub's refusal tells that it is a single node.
+            let wanted = if self.is_at_hub { CLUSTER_REPLICAS } else { self.wanted_replicas(replicas, 1) };
+            let answer = match create(wanted).await? {
+                Response::Err { error } if error.error_code() == ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED => {
+                    create(1).await?
+                }
+                answer => answer,
+            };
+            if let Response::Err { error } = answer {
+                return Err(BusError::while_doing(WHAT)(error));
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops from these copies what `source` has dropped, which a mirror does not do by itself.
+    pub async fn trim_copies_like(&self, source: &Self) -> Result<(), BusError> {
+        let (copy, original) = (EventLog::open(self).await?, EventLog::open(source).await?);
+        // In this order, whatever the copies have and the source lacks has been deleted there.
+        let (names, kept) = (self.snapshots().await?, copy.extent().await?);
+        let (wanted_names, first) = (source.snapshots().await?, *original.extent().await?.start());
+        let wanted = source.info(StreamKind::Snapshots).await?.map(|info| info.state.last_seq);
+        let copied = self.info(StreamKind::Snapshots).await?.map(|info| info.state.last_seq);
+        // The snapshot that stands for the trimmed frames, and its frame, must have come first.
+        if copied < wanted || *kept.end() < first {
+            return Ok(());
+        }
+        if *kept.start() < first {
+            copy.trim_to(first).await?;
+        }
+        for name in names.into_iter().filter(|name| !wanted_names.contains(name)) {
+            self.delete_snapshot(name).await?;
+        }
+        Ok(())
+    }
+
+    /// Says whether there were any. A stream that is no copy is never deleted.
+    pub async fn delete_copies(&self) -> Result<bool, BusError> {
+        let mut has_deleted = false;
+        for kind in MIRRORED {
+            if self.info(kind).await?.is_some_and(|info| info.config.mirror.is_some()) {
+                let subject = format!("STREAM.DELETE.{}", kind.name(&self.subjects));
+                self.ask::<IgnoredAny>("delete a copy", subject, json!({})).await?;
+                has_deleted = true;
+            }
+        }
+        Ok(has_deleted)
+    }
+}

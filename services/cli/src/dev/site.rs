@@ -1,0 +1,154 @@
+//! One region of `dev`: NATS, a server and agents, each in a process of its own.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use futures::FutureExt;
+use futures::future::select_all;
+use sandfleet_agent::DriverKind;
+use sandfleet_bus::Security;
+use sandfleet_events::{Epoch, RegionId};
+use tokio::process::Command;
+
+use super::child::Child;
+use super::folder::{DevFile, Folder, Secrets};
+use super::nats::{self, Role};
+use super::readiness::DEV_LABEL;
+use super::{Options, reachable};
+use crate::client::Client;
+use crate::daemons::{ADMIN_TOKEN_VARIABLE, AgentIsUp, ISSUER_VARIABLE, ServerIsUp};
+use crate::target::pass_on;
+
+/// Where one region goes.
+pub(super) struct Plot {
+    pub region: RegionId,
+    /// Within the data folder.
+    pub home: PathBuf,
+    pub listen: SocketAddr,
+    pub nats_listen: SocketAddr,
+    /// Where the hub takes regions, if there is one.
+    pub hub: Option<SocketAddr>,
+}
+
+pub(super) struct Site {
+    /// NATS, the server, then the agents.
+    pub children: Vec<Child>,
+    pub client: Client,
+    plot: Plot,
+    nats: SocketAddr,
+    http: SocketAddr,
+}
+
+/// This program again. Secrets go in the environment, where other users cannot read them.
+fn daemon(name: &str, nats_url: String, region: &RegionId, security: &Security) -> anyhow::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args([name, "--json", "--region", region.as_str()]).env("SANDFLEET_NATS", nats_url);
+    for variable in ["SANDFLEET_TOKEN", "SANDFLEET_JOIN_TOKEN"] {
+        command.env_remove(variable);
+    }
+    pass_on(security, &mut command);
+    Ok(command)
+}
+
+impl Plot {
+    fn name_of(&self, child: &str) -> String {
+        if self.hub.is_some() { format!("{child} of region {}", self.region) } else { child.to_owned() }
+    }
+}
+
+impl Site {
+    /// Returns when the server listens.
+    pub async fn start(
+        plot: Plot,
+        folder: &Folder,
+        options: &Options,
+        security: &Security,
+    ) -> anyhow::Result<Self> {
+        let role = plot.hub.map_or(Role::Alone, |hub| Role::Region { name: &plot.region, hub });
+        let (mut nats_child, nats) = nats::start(folder, &plot.home, plot.nats_listen, role).await?;
+        nats_child.name = plot.name_of("nats-server");
+        let (nats, secrets) = (reachable(nats), &folder.secrets);
+
+        let server_command = |listen: SocketAddr| {
+            let mut command = daemon("server", secrets.nats_url(nats), &plot.region, security)?;
+            command
+                .env("SANDFLEET_NATS_SYSTEM", secrets.nats_system_url(nats))
+                .env(ISSUER_VARIABLE, secrets.issuer().seed());
+            command.args(["--listen", &listen.to_string()]).env(ADMIN_TOKEN_VARIABLE, &secrets.token);
+            command.args(options.config.iter().flat_map(|config| ["--config".as_ref(), config.as_os_str()]));
+            anyhow::Ok(command)
+        };
+        let mut server = Child::spawn(plot.name_of("the server"), server_command(plot.listen)?)?;
+        let ServerIsUp { listen } = server.announcement().await?;
+        server.restart_with(server_command(listen)?);
+
+        let http = reachable(listen);
+        let client = Client::new(&format!("http://{http}"), &secrets.token.as_str().into(), security)?;
+        Ok(Self { children: vec![nats_child, server], client, plot, nats, http })
+    }
+
+    /// Gives the epoch that each worker is to show.
+    pub async fn start_agents(
+        &mut self,
+        folder: &Folder,
+        &Options { workers, driver, .. }: &Options,
+        security: &Security,
+    ) -> anyhow::Result<HashMap<String, Epoch>> {
+        let ids: Vec<_> = match driver {
+            DriverKind::Simulated => (workers > 0).then(|| "sim".to_owned()).into_iter().collect(),
+            DriverKind::Bubblewrap => (1..=workers).map(|number| format!("w{number}")).collect(),
+        };
+        let mut epochs = HashMap::new();
+        for id in ids {
+            let mut command =
+                daemon("agent", folder.secrets.nats_url(self.nats), &self.plot.region, security)?;
+            command.args([
+                "--id",
+                &id,
+                "--driver",
+                &driver.to_string(),
+                "--label",
+                &format!("{DEV_LABEL}=true"),
+            ]);
+            command.arg("--data").arg(folder.subfolder(self.plot.home.join("agents"))?.join(&id));
+            let mut names = vec![id.clone()];
+            if driver == DriverKind::Simulated {
+                command.args(["--count", &workers.to_string()]);
+                names = (1..=workers).map(|number| format!("{id}-{number}")).collect();
+            }
+            let mut agent = Child::spawn(self.plot.name_of(&format!("the agent {id}")), command)?;
+            let AgentIsUp { epoch, .. } = agent.announcement().await?;
+            epochs.extend(names.into_iter().map(|name| (name, epoch)));
+            self.children.push(agent);
+        }
+        Ok(epochs)
+    }
+
+    pub fn describe(&self, secrets: &Secrets) -> DevFile {
+        DevFile {
+            url: format!("http://{}", self.http),
+            token: secrets.token.clone(),
+            region: self.plot.region.clone(),
+            nats_url: secrets.nats_url(self.nats),
+            nats_system_url: secrets.nats_system_url(self.nats),
+            nats_pid: self.children[0].pid(),
+            server_pid: self.children[1].pid(),
+            agent_pids: self.children[2..].iter().filter_map(Child::pid).collect(),
+            ..DevFile::default()
+        }
+    }
+
+    /// Returns once a child has been started again. Safe to cancel.
+    pub async fn revive_one(&mut self, folder: &Folder) -> anyhow::Result<()> {
+        loop {
+            tokio::select! {
+                revived = select_all(self.children.iter_mut().map(|child| child.revive().boxed_local())).map(|first| first.0) => return revived,
+                () = nats::until_stuck(&self.client, &folder.path) => {
+                    tracing::warn!("{} takes no writes though its disk has room, and is started again", self.children[0].name);
+                    self.children[0].stop().await;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! A caller's request, in a form that can be sent to one region after another.
+
+use axum::body::Body;
+use axum::http::header::AUTHORIZATION;
+use axum::http::{HeaderMap, Method, Request, StatusCode, Uri};
+use axum::response::Response;
+use bytes::Bytes;
+use sandfleet_events::{ApiError, ErrorBody, RegionId};
+use serde::de::DeserializeOwned;
+
+use crate::http::request::pairs;
+use crate::regions::unreachable;
+
+/// A full page of the largest sandboxes fits.
+const MAX_ANSWER_BYTES: usize = 256 << 20;
+
+#[derive(Clone)]
+pub(in crate::http) struct Errand {
+    method: Method,
+    pub path: String,
+    query: Vec<(String, String)>,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Errand {
+    pub fn new(method: Method, uri: &Uri, headers: &HeaderMap) -> Result<Self, ApiError> {
+        let headers =
+            headers.get(AUTHORIZATION).map(|token| (AUTHORIZATION, token.clone())).into_iter().collect();
+        let mut errand =
+            Self { method, path: uri.path().to_owned(), query: pairs(uri)?, headers, body: Bytes::new() };
+        errand.take("region");
+        Ok(errand)
+    }
+
+    pub fn take(&mut self, name: &str) -> Option<String> {
+        self.query.extract_if(.., |(key, _)| key == name).last().map(|(_, value)| value)
+    }
+
+    #[must_use]
+    pub fn with(&self, name: &str, value: impl ToString) -> Self {
+        let mut errand = self.clone();
+        errand.query.push((name.to_owned(), value.to_string()));
+        errand
+    }
+
+    pub fn to(&self, region: &RegionId) -> Result<Request<Body>, ApiError> {
+        let query = serde_urlencoded::to_string(self.with("region", region).query).unwrap_or_default();
+        let uri = format!("{}?{query}", self.path).parse();
+        let mut request = Request::new(self.body.clone().into());
+        *request.uri_mut() = uri.map_err(|_| ApiError::invalid("the query string is too long: send less"))?;
+        (*request.method_mut(), *request.headers_mut()) = (self.method.clone(), self.headers.clone());
+        Ok(request)
+    }
+}
+
+/// A refusal is an error.
+pub(in crate::http) async fn read_answer<T: DeserializeOwned>(
+    response: Response,
+) -> Result<(StatusCode, T), ApiError> {
+    let broken = |why: &dyn std::fmt::Display| {
+        unreachable(format!("the region's answer cannot be read ({why}). A change may have taken effect"))
+    };
+    let status = response.status();
+    let bytes =
+        axum::body::to_bytes(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| broken(&error))?;
+    if status.is_success() {
+        return Ok((status, serde_json::from_slice(&bytes).map_err(|error| broken(&error))?));
+    }
+    Err(serde_json::from_slice(&bytes).map_or_else(|_| broken(&status), |ErrorBody { error }| error))
+}

@@ -1,0 +1,214 @@
+//! One feed of all regions, from the copies of their logs. Each region's events come in order and without gaps.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::{HeaderMap, Method, Uri};
+use futures::future::join_all;
+use sandfleet_actors::{Clock, SystemClock};
+use sandfleet_bus::internal::BusError;
+use sandfleet_events::{ApiError, Cursor, Digest, Encoding, FeedFilter, FeedItem, RegionId, ServerStatus};
+use serde_json::{Map, Value};
+use tokio::sync::mpsc;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio::time::{Instant, interval, sleep, timeout};
+
+use super::{Errand, PATIENCE, read_answer};
+use crate::api::{Api, Freshness};
+use crate::http::feed::Wanted;
+use crate::http::gate::digest;
+use crate::http::{forwarding, rights};
+use crate::regions::{Replica, unreachable};
+
+const CHECK_PAUSE: Duration = Duration::from_millis(500);
+/// How long a feed that is to end waits for a copy to have all that its region had.
+const CATCH_UP_PATIENCE: Duration = Duration::from_secs(5);
+
+enum News {
+    Events(Vec<FeedItem>),
+    /// None once it is up to date again.
+    Stale(Option<String>),
+}
+
+/// Gives messages in the form of server-sent events, and how the feed ended.
+pub(in crate::http) async fn merged_feed(
+    api: &Arc<Api>,
+    headers: &HeaderMap,
+    wanted: Wanted,
+    from: Option<Cursor>,
+) -> Result<(mpsc::Receiver<Vec<u8>>, JoinHandle<Result<(), BusError>>), ApiError> {
+    let ends =
+        if from.is_none() || !wanted.follow { present_ends(api, headers).await? } else { Cursor::default() };
+    let mut cursor = from.unwrap_or_else(|| ends.clone());
+    let after = *cursor.0.entry(api.region.clone()).or_default();
+    let Wanted { token, filter, follow, freshness } = wanted;
+    let (mut own, ending) = api.feed(token, Some(after), filter.clone(), follow, freshness).await?;
+    let (news, mut heard) = mpsc::channel(1);
+    let template = Reader { api: Arc::clone(api), digest: digest(headers)?, filter, follow, news };
+    let (messages, received) = mpsc::channel(1);
+
+    let merging = async move {
+        let (mut readers, mut known) = (JoinSet::new(), BTreeSet::from([template.api.region.clone()]));
+        let (mut checks, mut has_own) = (interval(CHECK_PAUSE), true);
+        let mut look_for_regions = |readers: &mut JoinSet<()>, cursor: &Cursor| {
+            for region in
+                template.api.region_names().into_iter().filter(|region| known.insert(region.clone()))
+            {
+                let [after, end] = [cursor, &ends].map(|at| at.0.get(&region).copied().unwrap_or(0));
+                readers.spawn(template.clone().run(region, after, end));
+            }
+        };
+        look_for_regions(&mut readers, &cursor);
+        // Without `follow` the others are read to their ends. With it, this region's feed ends only by a fault.
+        while has_own || !(follow || readers.is_empty() && heard.is_empty()) {
+            let (region, news) = tokio::select! {
+                events = own.recv(), if has_own => {
+                    has_own = events.is_some();
+                    (template.api.region.clone(), News::Events(events.unwrap_or_default()))
+                }
+                Some(news) = heard.recv() => news,
+                Some(_) = readers.join_next() => continue,
+                _ = checks.tick(), if follow => {
+                    look_for_regions(&mut readers, &cursor);
+                    continue;
+                }
+                () = messages.closed() => return Ok(()),
+            };
+            let _ = messages.send(write(&region, news, &mut cursor)).await;
+        }
+        ending.await.map_err(BusError::while_doing("follow the log"))?
+    };
+    Ok((received, tokio::spawn(merging)))
+}
+
+/// Each region's own word, or else all that is known of it.
+async fn present_ends(api: &Api, headers: &HeaderMap) -> Result<Cursor, ApiError> {
+    let errand = Errand::new(Method::GET, &Uri::from_static("/v1/status"), headers)?;
+    let _ = api.read(Freshness::Fresh).await;
+    let ask = async |region: &RegionId| -> Result<ServerStatus, ApiError> {
+        Ok(read_answer(forwarding::to_region(api, region, errand.to(region)?).await?).await?.1)
+    };
+    let end = async |known: sandfleet_events::Region| {
+        let asked = if known.local { None } else { timeout(PATIENCE, ask(&known.name)).await.ok() };
+        (known.name, asked.and_then(Result::ok).map_or(known.index, |status| status.index))
+    };
+    Ok(Cursor(join_all(api.describe_regions().await.into_iter().map(end)).await.into_iter().collect()))
+}
+
+fn write(region: &RegionId, news: News, cursor: &mut Cursor) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let mut add = |head: String, mut item: FeedItem| {
+        item.fields.insert("region".to_owned(), region.as_str().into());
+        bytes.extend([head.as_bytes(), b"data: ", &Encoding::Json.encode(&item), b"\n\n"].concat());
+    };
+    match news {
+        News::Events(items) => {
+            for item in items {
+                cursor.0.insert(region.clone(), item.index);
+                add(format!("id: {cursor}\n"), item);
+            }
+        }
+        News::Stale(why) => {
+            let (index, at) = (cursor.0.get(region).copied().unwrap_or(0), SystemClock.now());
+            let kind = if why.is_some() { "RegionStale" } else { "RegionFresh" }.to_owned();
+            let fields = Map::from_iter(why.map(|why| ("message".to_owned(), Value::from(why))));
+            add(format!("event: region\nid: {cursor}\n"), FeedItem { index, at, kind, fields });
+        }
+    }
+    bytes
+}
+
+/// Reads the copy of one other region.
+#[derive(Clone)]
+struct Reader {
+    api: Arc<Api>,
+    digest: Digest,
+    filter: FeedFilter,
+    follow: bool,
+    news: mpsc::Sender<(RegionId, News)>,
+}
+
+struct Progress {
+    region: RegionId,
+    after: u64,
+    /// What the caller has been told.
+    staleness: Option<String>,
+}
+
+impl Reader {
+    /// It tries again for as long as the feed is open. A feed that is to end waits a while for index `end`.
+    async fn run(self, region: RegionId, after: u64, end: u64) {
+        let mut progress = Progress { region, after, staleness: None };
+        loop {
+            if let Err(error) = self.read(&mut progress, end).await {
+                self.tell(&mut progress, Some(format!("its events are left out: {error}"))).await;
+            }
+            if !self.follow {
+                return;
+            }
+            sleep(CHECK_PAUSE * 2).await;
+        }
+    }
+
+    async fn tell(&self, progress: &mut Progress, staleness: Option<String>) {
+        if progress.staleness != staleness {
+            progress.staleness.clone_from(&staleness);
+            let _ = self.news.send((progress.region.clone(), News::Stale(staleness))).await;
+        }
+    }
+
+    async fn judge(&self, progress: &mut Progress, replica: &Replica) -> Result<(), ApiError> {
+        let region =
+            self.api.regions.describe(&progress.region, replica.copied()).filter(|_| !replica.is_over());
+        let region = region.ok_or_else(|| unreachable("the copy of its log has been deleted".to_owned()))?;
+        self.tell(progress, region.message).await;
+        Ok(())
+    }
+
+    async fn read(&self, progress: &mut Progress, end: u64) -> Result<(), ApiError> {
+        self.api
+            .regions
+            .describe(&progress.region, Default::default())
+            .ok_or_else(|| unreachable("it has been forgotten".to_owned()))?;
+        let replica = self.api.replica_of(&progress.region).await?;
+        let (needed, give_up_at) = (progress.after.max(end), Instant::now() + CATCH_UP_PATIENCE);
+        let is_coming = |region| self.api.regions.servers_of(region).is_ok() && Instant::now() < give_up_at;
+        while replica.copied().index < needed.max(1) && is_coming(&progress.region) {
+            sleep(CHECK_PAUSE / 50).await;
+        }
+        let token = replica.token(&self.digest).await?;
+        rights::check(&token, &Method::GET, crate::http::feed::PATH)?;
+        let mut filter = self.filter.clone();
+        filter.tenant = rights::tenant_of(&token, filter.tenant)?;
+        let copied = replica.copied().index;
+        if copied < progress.after {
+            return Err(unreachable(format!(
+                "the copy of its log has not reached event {} yet",
+                progress.after
+            )));
+        }
+        let feed =
+            replica.api.feed(token.id.clone(), Some(progress.after), filter, self.follow, Freshness::Stale);
+        let (mut events, ending) = feed.await?;
+        match copied < needed && !self.follow {
+            true => {
+                self.tell(progress, Some(format!("the copy of its log ends at event {copied} of {needed}")))
+                    .await
+            }
+            false => self.judge(progress, &replica).await?,
+        }
+        let mut checks = interval(CHECK_PAUSE);
+        loop {
+            tokio::select! {
+                batch = events.recv() => {
+                    let Some(batch) = batch else { break };
+                    progress.after = batch.last().map_or(progress.after, |item| item.index);
+                    let _ = self.news.send((progress.region.clone(), News::Events(batch))).await;
+                }
+                _ = checks.tick(), if self.follow => self.judge(progress, &replica).await?,
+            }
+        }
+        ending.await.ok().and_then(Result::err).map_or(Ok(()), |error| Err(unreachable(error.to_string())))
+    }
+}

@@ -1,0 +1,142 @@
+//! One list of all regions, region after region. One that does not answer is read from the copy of its log.
+
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+use sandfleet_events::{ApiError, Cursor, ErrorCode, MAX_PAGE_SIZE, MergedPage, Page, RegionId, excerpt};
+use serde_json::Value;
+
+use super::{Errand, ask, read_answer};
+use crate::http::answer::{Answer, ok};
+use crate::http::gate::{Routes, digest};
+
+/// Where the next page starts. It carries the first page's index, so that the feed from any page misses no change.
+struct Bookmark {
+    index: Cursor,
+    region: RegionId,
+    /// That region's own token.
+    within: String,
+}
+
+impl Bookmark {
+    fn parse(token: &str) -> Result<Self, ApiError> {
+        let read = || {
+            let (index, rest) = token.split_once('~')?;
+            let (region, within) = rest.split_once('~')?;
+            Some(Self { index: index.parse().ok()?, region: region.parse().ok()?, within: within.to_owned() })
+        };
+        read().ok_or_else(|| {
+            let token = excerpt(token);
+            ApiError::invalid(format!(
+                "page_token: {token} is not from this list: send next_page_token as it came"
+            ))
+        })
+    }
+}
+
+/// One region's part of a page.
+struct Share {
+    page: Option<Page<Value>>,
+    /// Why it is from a copy, or is missing.
+    warning: Option<String>,
+}
+
+pub(super) async fn merge(routes: &Routes, mut errand: Errand) -> Answer {
+    let size = page_size(errand.take("page_size"))?;
+    let bookmark = errand.take("page_token").filter(|token| !token.is_empty());
+    let bookmark = bookmark.as_deref().map(Bookmark::parse).transpose()?;
+    let (mut merged, mut regions) = (MergedPage::default(), routes.api.region_names());
+    let (mut ready, mut within) = (BTreeMap::new(), String::new());
+    if let Some(bookmark) = bookmark {
+        regions.retain(|region| *region >= bookmark.region);
+        within.extend(regions.contains(&bookmark.region).then_some(bookmark.within));
+        merged.index = bookmark.index;
+    } else {
+        // The first page asks all at once, which also gives each one's index, and tells of each that is stale.
+        let shares = join_all(regions.iter().map(|region| share(routes, region, &errand, size, ""))).await;
+        for (region, share) in regions.iter().zip(shares) {
+            let share = share?;
+            merged.index.0.extend(share.page.as_ref().map(|page| (region.clone(), page.index)));
+            merged.warnings.extend(share.warning.clone().map(|warning| (region.clone(), warning)));
+            ready.insert(region.clone(), share);
+        }
+    }
+    for region in regions {
+        let room = size - merged.items.len();
+        let fits = |share: &Share| share.page.as_ref().is_none_or(|page| page.items.len() <= room);
+        let Share { page, warning } = match ready.remove(&region).filter(fits) {
+            Some(share) => share,
+            None if room == 0 => {
+                merged.next_page_token = Some(format!("{}~{region}~", merged.index));
+                break;
+            }
+            None => share(routes, &region, &errand, room, &std::mem::take(&mut within)).await?,
+        };
+        merged.warnings.extend(warning.map(|warning| (region.clone(), warning)));
+        let Some(Page { items, next_page_token, .. }) = page else { continue };
+        merged.items.extend(items.into_iter().take(room).map(|item| in_region(item, &region)));
+        if let Some(within) = next_page_token {
+            merged.next_page_token = Some(format!("{}~{region}~{within}", merged.index));
+            break;
+        }
+    }
+    merged.stale = merged.warnings.keys().cloned().collect();
+    ok(&merged)
+}
+
+fn page_size(text: Option<String>) -> Result<usize, ApiError> {
+    match text.as_deref().unwrap_or("0").trim().parse::<u64>() {
+        Ok(0) => Ok(MAX_PAGE_SIZE),
+        Ok(size) => Ok(size.min(MAX_PAGE_SIZE as u64) as usize),
+        Err(_) => Err(ApiError::invalid("page_size: must be a whole number, 0 or more")),
+    }
+}
+
+fn in_region(mut item: Value, region: &RegionId) -> Value {
+    if let Some(fields) = item.as_object_mut() {
+        fields.insert("region".to_owned(), region.as_str().into());
+    }
+    item
+}
+
+/// An error is the caller's own, and any region would say the same.
+async fn share(
+    routes: &Routes,
+    region: &RegionId,
+    errand: &Errand,
+    size: usize,
+    within: &str,
+) -> Result<Share, ApiError> {
+    let errand = errand.with("page_size", size).with("page_token", within);
+    let refusal = match ask(routes, region, &errand).await {
+        Ok(page) => match serde_json::from_value(page) {
+            Ok(page) => return Ok(Share { page, warning: None }),
+            Err(error) => return Ok(Share { page: None, warning: Some(format!("it is left out: {error}")) }),
+        },
+        Err(refusal) => refusal,
+    };
+    let copied = match refusal.code {
+        ErrorCode::Invalid => return Err(refusal),
+        ErrorCode::Unauthenticated | ErrorCode::Forbidden => Err(refusal),
+        _ => from_copy(routes, region, errand).await.map(|page| (page, refusal)),
+    };
+    Ok(match copied {
+        Ok((page, why)) => {
+            Share { page: Some(page), warning: Some(format!("it is read from a copy of its log: {why}")) }
+        }
+        Err(why) => Share { page: None, warning: Some(format!("it is left out: {why}")) },
+    })
+}
+
+async fn from_copy(routes: &Routes, region: &RegionId, mut errand: Errand) -> Result<Page<Value>, ApiError> {
+    errand.take("stale");
+    let (request, digest) = (errand.with("stale", true).to(region)?, digest(&errand.headers)?);
+    let answer = if *region == routes.api.region {
+        routes.clone().answer_as(routes.api.known_token(&digest)?, request).await
+    } else {
+        let replica = routes.api.replica_of(region).await?;
+        let token = replica.token(&digest).await?;
+        Routes::new(replica.api.clone()).answer_as(token, request).await
+    };
+    Ok(read_answer(answer.map_err(|refusal| refusal.0)?).await?.1)
+}

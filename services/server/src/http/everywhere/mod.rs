@@ -1,0 +1,108 @@
+//! `?region=*`. Each region answers for itself, and checks the caller's token for itself.
+
+mod errand;
+mod feed;
+mod lists;
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{Method, Request, StatusCode, Uri};
+use futures::future::join_all;
+use sandfleet_events::{ApiError, Encoding, NewToken, RegionId, RegionResults};
+use serde_json::Value;
+
+use super::answer::{Answer, json};
+use super::forwarding;
+use super::gate::{Origin, Routes};
+use super::request::{pairs, read_bytes};
+use crate::api::new_secret;
+use crate::regions::unreachable;
+pub(super) use errand::{Errand, read_answer};
+pub(super) use feed::merged_feed;
+
+/// One slow region holds the others' answers up for this long.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Which regions a request is for.
+#[derive(PartialEq)]
+pub(super) enum Scope {
+    Own,
+    Other(RegionId),
+    All,
+}
+
+impl Scope {
+    pub fn of(uri: &Uri, own: &RegionId) -> Result<Self, ApiError> {
+        let named: Vec<_> = pairs(uri)?.into_iter().filter(|(name, _)| name == "region").collect();
+        match &named[..] {
+            [] => Ok(Self::Own),
+            [(_, region)] if region.trim() == "*" => Ok(Self::All),
+            [(_, region)] => {
+                let region = region.parse().map_err(|error| ApiError::invalid(format!("region: {error}")))?;
+                Ok(if region == *own { Self::Own } else { Self::Other(region) })
+            }
+            _ => Err(ApiError::invalid("region: is given more than once: give it once, or as *")),
+        }
+    }
+}
+
+pub(super) async fn answer(routes: Routes, request: Request<Body>) -> Answer {
+    let (head, body) = request.into_parts();
+    let mut errand = Errand::new(head.method.clone(), &head.uri, &head.headers)?;
+    errand.body = read_bytes(body).await?;
+    let segments: Vec<_> = head.uri.path().split('/').skip(2).collect();
+    match (&head.method, &segments[..]) {
+        (&Method::GET, ["sandboxes" | "workers" | "pools" | "tenants" | "tokens"]) => {
+            return lists::merge(&routes, errand).await;
+        }
+        (&Method::POST, ["tokens"]) => errand.body = with_one_secret(&errand.body)?.into(),
+        (&Method::GET, _)
+            if head.uri.path().starts_with("/v1/") && head.uri.path() != super::backups::PATH => {}
+        (&Method::PUT, ["pools" | "tenants", _])
+        | (&Method::PUT | &Method::POST, ["operator", "scheduler" | "autopilot", "configuration"])
+        | (&Method::DELETE, ["tenants" | "tokens" | "regions", _]) => {}
+        _ => {
+            let message = "region: * is for reads, settings, pools, tenants and tokens: name one region. \
+                           A claim names several in its field `regions`";
+            return Err(ApiError::invalid(message).into());
+        }
+    }
+    if errand.take("cas").is_some() {
+        return Err(
+            ApiError::invalid("cas: each region has a modify_index of its own: name one region").into()
+        );
+    }
+    let each = async |region: RegionId| {
+        let outcome = ask(&routes, &region, &errand).await;
+        (region, outcome)
+    };
+    let results: RegionResults =
+        join_all(routes.api.region_names().into_iter().map(each)).await.into_iter().collect();
+    let is_whole = results.items.iter().all(|item| item.error.is_none());
+    Ok(json(if is_whole { StatusCode::OK } else { StatusCode::MULTI_STATUS }, &results))
+}
+
+/// So that one token serves every region.
+fn with_one_secret(body: &[u8]) -> Result<Vec<u8>, ApiError> {
+    let mut request: NewToken = Encoding::Json.decode(body)?;
+    request.token.get_or_insert_with(new_secret);
+    Ok(Encoding::Json.encode(&request))
+}
+
+async fn ask(routes: &Routes, region: &RegionId, errand: &Errand) -> Result<Value, ApiError> {
+    let asking = async {
+        let response = match *region == routes.api.region {
+            true => routes
+                .clone()
+                .answer(errand.to(region)?, Origin::Region)
+                .await
+                .map_err(|refusal| refusal.0)?,
+            false => forwarding::to_region(&routes.api, region, errand.to(region)?).await?,
+        };
+        Ok(read_answer(response).await?.1)
+    };
+    let late =
+        format!("region {region} did not answer in {PATIENCE:?}. A change may or may not have taken effect");
+    tokio::time::timeout(PATIENCE, asking).await.unwrap_or_else(|_| Err(unreachable(late)))
+}

@@ -1,0 +1,81 @@
+//! A claim that names regions is offered to one after another. It moves on only when the one before has said no
+//! for good, so that it can never run in two.
+
+use axum::http::StatusCode;
+use sandfleet_events::{ApiError, Claim, Encoding, ErrorCode, MAX_REGIONS, RegionId, Sandbox};
+
+use super::everywhere::{Errand, read_answer};
+use super::forwarding::{self, Miss};
+use super::request::Query;
+use super::sandboxes::claim_here;
+use crate::api::{Api, IfFull};
+use crate::regions::unreachable;
+
+pub(super) struct Offer<'a> {
+    pub api: &'a Api,
+    pub query: &'a Query,
+    pub errand: Errand,
+    pub claim: Claim,
+}
+
+impl Offer<'_> {
+    pub async fn make(mut self, regions: &[RegionId]) -> Result<(StatusCode, Sandbox), ApiError> {
+        self.check(regions)?;
+        let mut body = self.claim.clone();
+        // They travel in the query string.
+        (body.wait, body.timeout) = (None, None);
+        self.errand.body = Encoding::Json.encode(&body).into();
+        let (mut full, mut skipped) = (None, Vec::new());
+        for region in regions {
+            // Even a region that cannot be reached now may have taken an earlier try with this id.
+            let may_skip = self.claim.id.is_none();
+            match self.to(region, IfFull::Spill).await {
+                Ok(answer) => return Ok(answer),
+                Err(Miss::Sent(refusal)) if refusal.code == ErrorCode::Spilled => {
+                    full = full.or(Some(region))
+                }
+                Err(Miss::NotSent(error)) if may_skip => skipped.push(error.message),
+                Err(Miss::NotSent(ApiError { code, message })) => {
+                    let message = format!("{message}. Only a claim without an id skips such a region");
+                    return Err(ApiError { code, message });
+                }
+                Err(miss) => return Err(miss.into()),
+            }
+        }
+        Ok(self.to(full.ok_or_else(|| unreachable(skipped.join(". ")))?, IfFull::Wait).await?)
+    }
+
+    fn check(&self, regions: &[RegionId]) -> Result<(), ApiError> {
+        self.claim.clone().validate()?;
+        let known = self.api.region_names();
+        let is_repeated = |(position, region): (usize, &RegionId)| regions[..position].contains(region);
+        let refusal = if !(1..=MAX_REGIONS).contains(&regions.len()) {
+            format!("name 1 to {MAX_REGIONS}, or leave it out")
+        } else if let Some(region) = regions.iter().find(|region| !known.contains(region)) {
+            format!("no region {region} is known here: see `sandfleet region list`")
+        } else if regions.iter().enumerate().any(is_repeated) {
+            "name each region once".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(ApiError::invalid(format!("regions: {refusal}")))
+    }
+
+    async fn to(&self, region: &RegionId, if_full: IfFull) -> Result<(StatusCode, Sandbox), Miss> {
+        let answer = if *region == self.api.region {
+            claim_here(self.api, self.query, self.claim.clone(), if_full).await
+        } else {
+            self.api.regions.servers_of(region).map_err(Miss::NotSent)?;
+            if self.claim.id.is_none() && !self.api.regions.has_leader(region) {
+                return Err(Miss::NotSent(unreachable(format!("region {region} has no leader"))));
+            }
+            let request =
+                self.errand.with("spill", if_full == IfFull::Spill).to(region).map_err(Miss::Sent)?;
+            read_answer(forwarding::to_region(self.api, region, request).await?).await
+        };
+        let name_region =
+            |ApiError { code, message }| ApiError { code, message: format!("in region {region}: {message}") };
+        let (status, sandbox) = answer.map_err(name_region).map_err(Miss::Sent)?;
+        Ok((status, Sandbox { region: Some(region.clone()), ..sandbox }))
+    }
+}

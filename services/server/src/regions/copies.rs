@@ -1,0 +1,90 @@
+//! The leader's chore: its log is mirrored at the hub, and every other log that the hub has is mirrored here.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandfleet_actors::View;
+use sandfleet_bus::internal::{Bus, BusError, Reminder};
+use sandfleet_events::{RegionId, Uid};
+use tokio::time::{Instant, sleep};
+
+const LOOK_PAUSE: Duration = Duration::from_secs(1);
+/// Copies that are in order are checked and trimmed this often.
+const TENDING_PAUSE: Duration = Duration::from_secs(10);
+/// The link to the hub comes up a moment after NATS does.
+const QUIET_FAILURES: u32 = 3;
+
+struct Keeper {
+    bus: Bus,
+    replicas: Option<usize>,
+    tended_at: HashMap<RegionId, Instant>,
+}
+
+/// No trouble with the hub ends the term.
+pub(crate) async fn keep_copies(bus: Bus, view: Arc<View>, replicas: Option<usize>) -> BusError {
+    let Some(log) = view.log_id().filter(|_| bus.domain().is_some()) else {
+        return std::future::pending().await;
+    };
+    let (mut keeper, mut reminder, mut failures) =
+        (Keeper { bus, replicas, tended_at: HashMap::new() }, Reminder::default(), 0);
+    loop {
+        match keeper.tend_all(log).await {
+            Ok(()) if reminder.clear() => {
+                tracing::info!("the copies of the regions' logs are in order again")
+            }
+            Ok(()) => failures = 0,
+            Err(error) => {
+                failures += 1;
+                if failures > QUIET_FAILURES && reminder.is_due(&error.to_string()) {
+                    tracing::warn!("{error}. This region serves its own work meanwhile");
+                }
+            }
+        }
+        sleep(LOOK_PAUSE).await;
+    }
+}
+
+impl Keeper {
+    /// One region's trouble does not keep the others from their turn.
+    async fn tend_all(&mut self, log: Uid) -> Result<(), BusError> {
+        let own = self.bus.subjects.0.clone();
+        let at_hub = self.bus.at_hub().regions_with_logs().await;
+        let mut regions = at_hub.map_err(BusError::while_doing("reach the hub"))?;
+        self.tended_at.retain(|region, at| regions.contains(region) && at.elapsed() < TENDING_PAUSE);
+        regions.retain(|region| *region != own);
+        let mut outcome = Ok(());
+        for region in [own.clone()].into_iter().chain(regions) {
+            if self.tended_at.contains_key(&region) {
+                continue;
+            }
+            let here = self.bus.of_region(&region);
+            let tended = match region == own {
+                true => self.tend(&here.at_hub(), &here, Some(log)).await,
+                false => {
+                    async { self.tend(&here, &here.at_hub(), here.at_hub().copied_log().await?).await }.await
+                }
+            };
+            match tended {
+                Ok(()) => drop(self.tended_at.insert(region, Instant::now())),
+                Err(error) => outcome = Err(BusError::Unavailable(format!("region {region}: {error}"))),
+            }
+        }
+        outcome
+    }
+
+    /// `log` is what `source` holds.
+    async fn tend(&self, copies: &Bus, source: &Bus, log: Option<Uid>) -> Result<(), BusError> {
+        let Some(log) = log else { return Ok(()) };
+        copies.ensure_copies(log, self.replicas).await?;
+        // It may be all that is left of a region that lost its data, so only an operator deletes it.
+        if copies.copied_log().await? != Some(log) {
+            return Err(BusError::Unavailable(format!(
+                "its copy is of an earlier log. Export that if you need it, and then run \
+                 `sandfleet region forget {} --region '*'`",
+                copies.subjects.0
+            )));
+        }
+        copies.trim_copies_like(source).await
+    }
+}

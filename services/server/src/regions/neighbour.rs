@@ -1,0 +1,137 @@
+//! What has been heard of one other region, and what follows from it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use sandfleet_events::{Region, RegionId, ServerId, Timestamp, Uid};
+use tokio::time::Instant;
+
+use super::Copied;
+use super::presence::Presence;
+
+/// Four beats. After that a call fails at once, and one that is under way is given up.
+const SILENCE: Duration = Duration::from_secs(2);
+const STALE_AFTER: Duration = Duration::from_secs(5);
+const MAX_SERVERS: usize = 256;
+/// Past this, every other one is dropped, so a long lag is known less exactly.
+const MAX_ANNOUNCEMENTS: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Neighbour {
+    /// Each with whether it leads.
+    servers: BTreeMap<ServerId, (bool, Instant)>,
+    last_heard: Option<(Instant, Timestamp)>,
+    log: Option<Uid>,
+    /// Each index that it has told of, and when it first did.
+    announced: VecDeque<(u64, Instant)>,
+}
+
+impl Neighbour {
+    /// Says whether the server is new.
+    pub fn hear(&mut self, presence: Presence, now: Instant, time: Timestamp) -> bool {
+        self.servers.retain(|_, (_, heard_at)| now - *heard_at <= SILENCE);
+        self.last_heard = Some((now, time));
+        if presence.log.is_some() && std::mem::replace(&mut self.log, presence.log) != presence.log {
+            self.announced.clear();
+        }
+        if presence.index > self.index() {
+            if self.announced.len() >= MAX_ANNOUNCEMENTS {
+                self.announced = self.announced.iter().copied().step_by(2).collect();
+            }
+            self.announced.push_back((presence.index, now));
+        }
+        self.servers.len() < MAX_SERVERS
+            && self.servers.insert(presence.server, (presence.leads, now)).is_none()
+    }
+
+    fn index(&self) -> u64 {
+        self.announced.back().map_or(0, |&(index, _)| index)
+    }
+
+    fn live(&self, now: Instant) -> impl Iterator<Item = (&ServerId, bool, Instant)> {
+        let all = self.servers.iter().map(|(server, &(leads, heard_at))| (server, leads, heard_at));
+        all.filter(move |&(_, _, heard_at)| now - heard_at <= SILENCE)
+    }
+
+    pub fn leader(&self, now: Instant) -> Option<&ServerId> {
+        let leaders = self.live(now).filter(|&(_, leads, _)| leads);
+        leaders.max_by_key(|&(_, _, heard_at)| heard_at).map(|(server, ..)| server)
+    }
+
+    /// The leader first. The error says why there is none.
+    pub fn servers(&self, now: Instant) -> Result<Vec<ServerId>, String> {
+        let (leader, mut servers) =
+            (self.leader(now), Vec::from_iter(self.live(now).map(|(server, ..)| server.clone())));
+        servers.sort_by_key(|server| Some(server) != leader);
+        match self.last_heard {
+            _ if !servers.is_empty() => Ok(servers),
+            Some((_, time)) => Err(format!("none of its servers has been heard since {time}")),
+            None => Err("none of its servers has been heard since this one started".to_owned()),
+        }
+    }
+
+    pub fn describe(&self, name: &RegionId, copied: Copied, now: Instant) -> Region {
+        let is_another_log = copied.log.zip(self.log).is_some_and(|(copied, present)| copied != present);
+        let mirrored = if is_another_log { 0 } else { copied.index };
+        let lacking_since = self.announced.iter().find(|&&(index, _)| index > mirrored).map(|&(_, at)| at);
+        let silence = self.servers(now).err();
+        let silent_since = self.last_heard.filter(|_| silence.is_some()).map(|(at, _)| at);
+        let lag = lacking_since.or(silent_since).map_or(Duration::ZERO, |since| now - since);
+
+        let mut region = Region::default();
+        (region.name, region.reachable, region.leader) =
+            (name.clone(), silence.is_none(), self.leader(now).cloned());
+        (region.last_heard_at, region.lag_seconds) =
+            (self.last_heard.map(|(_, time)| time), lag.as_millis() as f64 / 1e3);
+        (region.index, region.mirrored_index) = (self.index().max(mirrored), mirrored);
+        region.lag_events = region.index - mirrored;
+        region.message = if is_another_log {
+            Some(format!(
+                "it has begun a new log, and the copy is of the old one. Export that if you need it, \
+                 and then run `sandfleet region forget {name} --region '*'`"
+            ))
+        } else if copied.index == 0 {
+            silence.or(Some("there is no copy of its log here yet".to_owned()))
+        } else {
+            silence.or((lag > STALE_AFTER).then(|| "the copy of its log is behind".to_owned()))
+        };
+        region.stale = region.message.is_some();
+        region
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One server, which is heard each second and has as many events. Gives how it looks at `second`.
+    fn seen_at(second: u64, heard_until: u64, copied: Copied) -> Region {
+        let (start, mut neighbour) = (Instant::now(), Neighbour::default());
+        let at = |second| start + Duration::from_secs(second);
+        for index in 1..=heard_until {
+            let presence = Presence { server: Uid(1).into(), leads: true, log: Some(Uid(7)), index };
+            neighbour.hear(presence, at(index), Timestamp::MIN);
+        }
+        assert!(neighbour.announced.len() <= MAX_ANNOUNCEMENTS);
+        neighbour.describe(&RegionId::default(), copied, at(second))
+    }
+
+    #[test]
+    fn lag_counts_from_the_first_event_that_the_copy_lacks_or_else_from_silence() {
+        let look = |second, index| {
+            let region = seen_at(second, 20, Copied { log: Some(Uid(7)), index });
+            (region.reachable, region.lag_events, region.lag_seconds, region.stale)
+        };
+        assert_eq!(look(21, 20), (true, 0, 0.0, false));
+        assert_eq!(look(21, 18), (true, 2, 2.0, false));
+        assert_eq!(look(21, 10), (true, 10, 10.0, true));
+        assert_eq!(look(23, 20), (false, 0, 3.0, true));
+    }
+
+    #[test]
+    fn a_long_lag_is_still_known_and_a_copy_of_another_log_counts_for_nothing() {
+        let region = seen_at(5000, 5000, Copied { log: Some(Uid(8)), index: 9000 });
+        assert_eq!((region.mirrored_index, region.lag_seconds, region.stale), (0, 4999.0, true));
+        assert!(region.message.unwrap().contains("region forget"));
+    }
+}

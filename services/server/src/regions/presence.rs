@@ -1,0 +1,84 @@
+//! Servers tell the other regions that they can be reached, and how far their log has come.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::Message;
+use futures::StreamExt;
+use sandfleet_actors::{Clock, SystemClock};
+use sandfleet_bus::internal::{Bus, BusError, EVERY_PRESENCE};
+use sandfleet_events::{Encoding, MAX_REGIONS, RegionId, ServerId, Uid};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::api::Api;
+
+pub(super) const BEAT: Duration = Duration::from_millis(500);
+const STOCKTAKING_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Presence {
+    pub server: ServerId,
+    pub leads: bool,
+    pub log: Option<Uid>,
+    pub index: u64,
+}
+
+/// A presence goes out each beat, when the duty changes, and to greet a newcomer.
+pub(crate) async fn exchange(api: Arc<Api>, bus: Bus) -> Result<impl Future<Output = ()>, BusError> {
+    let heard = bus.nats.subscribe(EVERY_PRESENCE).await;
+    let mut heard = heard.map_err(BusError::while_doing("listen for other regions"))?;
+    tokio::spawn(take_stock(Arc::clone(&api), bus.clone()));
+    Ok(async move {
+        let (mut next, mut duty) = (Instant::now(), api.duty());
+        loop {
+            tokio::select! {
+                () = sleep_until(next) => {
+                    next = Instant::now() + BEAT;
+                    announce(&api, &bus).await;
+                }
+                Ok(()) = duty.changed() => next = Instant::now(),
+                Some(message) = heard.next() => if hear(&api, &message) == Some(true) {
+                    next = Instant::now();
+                },
+            }
+        }
+    })
+}
+
+async fn announce(api: &Api, bus: &Bus) {
+    let (log, index) = (api.view.log_id(), api.view.position().head.index);
+    let presence = Presence { server: api.server.clone(), leads: api.is_leader(), log, index };
+    if *bus.is_connected.borrow() && !*api.is_leaving().borrow() {
+        let _ =
+            bus.nats.publish(bus.subjects.presence(), Encoding::MessagePack.encode(&presence).into()).await;
+    }
+}
+
+/// Says whether the server is new.
+fn hear(api: &Api, message: &Message) -> Option<bool> {
+    let region: RegionId =
+        message.subject.split('.').nth(1)?.parse().ok().filter(|region| *region != api.region)?;
+    let presence = Encoding::MessagePack.decode(&message.payload).ok()?;
+    let mut neighbours = api.regions.neighbours();
+    (neighbours.contains_key(&region) || neighbours.len() + 1 < MAX_REGIONS)
+        .then(|| neighbours.entry(region).or_default().hear(presence, Instant::now(), SystemClock.now()))
+}
+
+/// A region that is silent is known for as long as there is a copy of its log, after a restart too.
+async fn take_stock(api: Arc<Api>, bus: Bus) {
+    loop {
+        if let Ok(copied) = bus.regions_with_logs().await {
+            let mut neighbours = api.regions.neighbours();
+            neighbours
+                .retain(|region, known| copied.contains(region) || known.servers(Instant::now()).is_ok());
+            for region in copied.into_iter().filter(|region| *region != api.region) {
+                if neighbours.len() + 1 < MAX_REGIONS {
+                    neighbours.entry(region).or_default();
+                }
+            }
+        }
+        api.regions.replicas.drop_idle();
+        sleep(STOCKTAKING_PAUSE).await;
+    }
+}

@@ -101,7 +101,11 @@ impl Authority {
 
     /// The certificate and its key, in PEM.
     pub fn certify(&self, host: &Host, purpose: Purpose) -> anyhow::Result<(String, String)> {
-        let mut params = valid_for(HOST_DAYS, purpose.name(), CertificateParams::new([host.name.clone()])?);
+        let mut names = vec![host.name.clone()];
+        // A server is also reached through forwarded ports, and by checks on its own machine.
+        names
+            .extend((purpose == Purpose::Server && host.name != "localhost").then(|| "localhost".to_owned()));
+        let mut params = valid_for(HOST_DAYS, purpose.name(), CertificateParams::new(names)?);
         (params.use_authority_key_identifier_extension, params.key_usages) =
             (true, vec![KeyUsagePurpose::DigitalSignature]);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];

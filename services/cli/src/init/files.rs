@@ -8,6 +8,11 @@ use super::hosts::{Host, Layout};
 pub const ACCOUNTS: &str = include_str!("../../../../deploy/nats-accounts.conf");
 pub const HUB_ACCOUNTS: &str = include_str!("../../../../deploy/nats-hub-accounts.conf");
 const SCRIPT: &str = "#!/bin/sh\nset -eu\ncd \"$(dirname \"$0\")\"\n";
+const START_NATS: &str = r#"# A package of sandfleet brings its own nats-server.
+own=$(command -v sandfleet) && PATH=$(dirname "$(realpath "$own")")/../libexec/sandfleet:$PATH
+# NATS reads the value as a part of its config, hence the inner quotes.
+export SANDFLEET_NATS_DATA="\"${SANDFLEET_NATS_DATA:-data}\""
+exec "${SANDFLEET_NATS_SERVER:-nats-server}" --config nats.conf "$@""#;
 const TLS: &str = "cert_file: cert.pem, key_file: key.pem, ca_file: ca.pem, timeout: 5";
 
 pub(super) struct Cluster<'a> {
@@ -33,7 +38,7 @@ impl Cluster<'_> {
             node.zone.as_ref().map(|zone| format!("server_tags: [\"zone:{zone}\"]\n")).unwrap_or_default();
         let mut config = format!(
             "server_name: \"{name}\"\n{tags}listen: \"{listen}\"\nclient_advertise: \"{node}\"\ntls {{ {TLS} }}\n\n\
-             jetstream {{\n  store_dir: data\n  \
+             jetstream {{\n  store_dir: $SANDFLEET_NATS_DATA\n  \
              # By default NATS acknowledges a write before it is on disk, and a power cut can lose it.\n  \
              sync_interval: always\n}}\n\ninclude nats-accounts.conf\n"
         );
@@ -62,8 +67,7 @@ impl Cluster<'_> {
         .fold(ACCOUNTS.to_owned(), |text, (name, value)| {
             text.replace(&format!("$SANDFLEET_NATS_{name}"), &format!("\"{value}\""))
         });
-        let start =
-            format!("{SCRIPT}exec \"${{SANDFLEET_NATS_SERVER:-nats-server}}\" --config nats.conf \"$@\"");
+        let start = format!("{SCRIPT}{START_NATS}");
         Ok(vec![("nats.conf", config), ("nats-accounts.conf", accounts), ("start", start)])
     }
 

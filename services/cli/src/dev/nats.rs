@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{anyhow, bail};
 use sandfleet_bus::internal::{MIN_NATS_VERSION, is_supported_version};
 use sandfleet_events::{RegionId, ServerStatus};
 use serde::Deserialize;
@@ -25,32 +25,47 @@ const STUCK_CHECKS: u32 = 4;
 const ROOM_TO_RESTART_BYTES: u64 = 4 << 20;
 const LOG_LINES_SHOWN: usize = 3;
 
-/// Its path and version: from `SANDFLEET_NATS_SERVER`, the folder that `make setup` fills, or `PATH`.
+/// Its path and version: from `SANDFLEET_NATS_SERVER`, or else the first that is recent enough.
 pub async fn find_nats_server() -> anyhow::Result<(PathBuf, String)> {
-    let fix = format!(
-        "run `make setup`, or install version {MIN_NATS_VERSION} or later and set SANDFLEET_NATS_SERVER to it"
-    );
-    let from_setup = || {
-        Some(std::env::current_exe().ok()?.ancestors().nth(3)?.join(".tools/nats-server"))
-            .filter(|path| path.is_file())
-    };
-    let path = std::env::var_os("SANDFLEET_NATS_SERVER")
-        .filter(|path| !path.is_empty())
-        .map(PathBuf::from)
-        .or_else(from_setup);
-    // Debian puts it where most users' PATH does not reach.
-    let path = path
-        .or_else(|| ["nats-server", "/usr/sbin/nats-server"].iter().find_map(|name| which::which(name).ok()));
-    let path = path.with_context(|| format!("nats-server was not found: {fix}"))?;
-    let said = Command::new(&path)
-        .arg("--version")
-        .output()
-        .await
-        .with_context(|| format!("cannot run {}: {fix}", path.display()))?;
+    if let Some(path) = std::env::var_os("SANDFLEET_NATS_SERVER").filter(|path| !path.is_empty()) {
+        return with_version(path.into()).await.map_err(|why| {
+            anyhow!("{why}: set SANDFLEET_NATS_SERVER to version {MIN_NATS_VERSION} or later, or unset it")
+        });
+    }
+    let mut why = "nats-server was not found".to_owned();
+    for path in usual_places() {
+        match with_version(path).await {
+            Ok(found) => return Ok(found),
+            Err(refusal) => why = refusal,
+        }
+    }
+    bail!(
+        "{why}: put version {MIN_NATS_VERSION} or later on your PATH, or name it in SANDFLEET_NATS_SERVER. \
+         Get it from https://nats.io/download/, by `apt install nats-server` from Debian 13 on, or by \
+         `make setup` in a checkout"
+    )
+}
+
+/// A package's own, that of `make setup`, those on `PATH`, and Debian's, which most users' `PATH` lacks.
+fn usual_places() -> Vec<PathBuf> {
+    let own = std::env::current_exe().unwrap_or_default();
+    let nearby = [(2, "libexec/sandfleet/nats-server"), (3, ".tools/nats-server")]
+        .into_iter()
+        .filter_map(|(up, path)| Some(own.ancestors().nth(up)?.join(path)));
+    let on_path = which::which_all("nats-server").into_iter().flatten();
+    nearby.chain(on_path).chain(["/usr/sbin/nats-server".into()]).filter(|path| path.is_file()).collect()
+}
+
+async fn with_version(path: PathBuf) -> Result<(PathBuf, String), String> {
+    let said = Command::new(&path).arg("--version").output().await;
+    let said = said.map_err(|error| format!("cannot run {} ({error})", path.display()))?;
     let version =
         String::from_utf8_lossy(&said.stdout).split_whitespace().last().unwrap_or("unknown").to_owned();
-    ensure!(is_supported_version(&version), "{} is version {version}: {fix}", path.display());
-    Ok((path, version))
+    if is_supported_version(&version) {
+        Ok((path, version))
+    } else {
+        Err(format!("{} is version {version}", path.display()))
+    }
 }
 
 /// What a NATS is for, which decides its config.

@@ -110,6 +110,12 @@ pub enum Command {
     Doctor(doctor::Options),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command
+    Manual {
+        /// Where to write, such as ~/.local/share/man/man1
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
 }
 
 /// Reads one of an enum's words, and lists them in the help.

@@ -13,6 +13,7 @@ mod events;
 mod everywhere;
 mod executor;
 mod init;
+mod manual;
 mod operator;
 mod output;
 mod pool;
@@ -107,6 +108,7 @@ async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<Ex
         Command::Simulate(options) => simulate::run(&global, options).await?,
         Command::Events(options) => events::run(&global, options).await?,
         Command::Bench(options) => bench::run(&global, options).await?,
+        Command::Manual { folder } => manual::write(&folder)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "sandfleet", &mut script);

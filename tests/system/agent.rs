@@ -53,6 +53,42 @@ async fn a_killed_agent_adopts_the_sandboxes_that_live_and_reports_those_that_do
 }
 
 #[tokio::test]
+async fn an_agent_that_drains_on_stop_takes_nothing_new_and_waits_for_what_runs() {
+    let cluster = Cluster::start(BRISK).await;
+    let (http, mut agent) = (&cluster.http, cluster.start_agent("w1", "--drain-on-stop 1h"));
+    let draining = json!({"status": {"labels": {"sandfleet/draining": "true"}}});
+    http.claim(json!({"id": "early"})).await;
+
+    agent.signal(Signal::TERM);
+    http.until("workers/w1", draining.clone()).await;
+    let (_, late) = http.post("sandboxes?wait=placed&timeout=200ms", json!({"id": "late"})).await;
+    assert_has(&late, json!({"status": {"state": "pending"}}));
+    assert_eq!(http.shell("early", "echo still here").await["stdout"], "still here\n");
+    http.delete("sandboxes/early").await;
+    assert_eq!(agent.exit_code().await, Some(0));
+
+    agent.start_again();
+    http.until("sandboxes/late", json!({"status": {"state": "running", "worker": "w1"}})).await;
+    agent.signal(Signal::TERM);
+    http.until("workers/w1", draining).await;
+    agent.signal(Signal::TERM);
+    assert_eq!(agent.exit_code().await, Some(0));
+    assert!(is_alive(guest_pid(&folder(&cluster, &late))), "a second signal ends no sandbox");
+    cluster.check_log().await;
+}
+
+#[tokio::test]
+async fn a_sandbox_that_outlasts_its_agents_drain_is_ended_and_told_why() {
+    let cluster = Cluster::start(BRISK).await;
+    let (http, mut agent) = (&cluster.http, cluster.start_agent("w1", "--drain-on-stop 100ms"));
+    let guest = guest_pid(&folder(&cluster, &http.claim(json!({"id": "long"})).await));
+    agent.signal(Signal::TERM);
+    assert_eq!((agent.exit_code().await, is_alive(guest)), (Some(0), false));
+    http.until("sandboxes/long", json!({"status": {"state": "crashed"}})).await;
+    assert_says(&http.get("sandboxes/long").await.1["status"]["message"].to_string(), "--drain-on-stop");
+}
+
+#[tokio::test]
 async fn an_agent_whose_sandboxes_died_with_it_raises_its_epoch() {
     let cluster = Cluster::start("").await;
     let (http, mut agent) = (&cluster.http, cluster.real_worker().await);

@@ -1,5 +1,7 @@
 //! How much of this machine sandboxes may have.
 
+use std::path::Path;
+
 use anyhow::{Context, ensure};
 use sandfleet_events::Resources;
 use sandfleet_events::agent::MAX_ROSTER;
@@ -35,12 +37,12 @@ impl CapacityOverrides {
     }
 }
 
-/// It honours the CPU and memory limits of the agent's own cgroup.
-pub(crate) fn detect() -> anyhow::Result<Resources> {
+/// It honours the agent's own CPU limit, and the memory limit of the cgroup that holds the sandboxes.
+pub(crate) fn detect(cgroup: Option<&Path>) -> anyhow::Result<Resources> {
     let cpus = std::thread::available_parallelism().context("cannot count the CPUs")?.get();
     let system = rustix::system::sysinfo();
     let installed = (system.totalram as u64).saturating_mul(system.mem_unit.into());
-    let total_mib = installed.min(Cgroups::own_memory_limit().unwrap_or(u64::MAX)) >> 20;
+    let total_mib = installed.min(Cgroups::memory_limit(cgroup).unwrap_or(u64::MAX)) >> 20;
     let memory_mib = u32::try_from(total_mib - (total_mib / 10).min(MOST_RESERVED_MIB))?;
     let slots = (memory_mib / MIB_PER_SLOT).clamp(1, MOST_DETECTED_SLOTS);
     Ok(Resources { cpu_millis: u32::try_from(cpus * 1000)?, memory_mib, slots })

@@ -36,6 +36,8 @@ struct Held {
     /// None while it starts.
     in_force: Option<Lease>,
     wish: watch::Sender<Wish>,
+    /// Whether it is stopped with no order, so that its report must say why.
+    is_evicted: bool,
 }
 
 impl Held {
@@ -90,7 +92,8 @@ impl Ledger {
 
     pub fn hold(&mut self, tag: Tag, lease: Lease) -> watch::Receiver<Wish> {
         let (wish, wishes) = watch::channel(Wish::Run(lease));
-        self.held.insert(tag.uid, Held { tag, version: lease.version, in_force: None, wish });
+        self.held
+            .insert(tag.uid, Held { tag, version: lease.version, in_force: None, wish, is_evicted: false });
         wishes
     }
 
@@ -152,6 +155,14 @@ impl Ledger {
         }
     }
 
+    /// Stops every sandbox, at the end of a drain.
+    pub fn evict(&mut self) {
+        for held in self.held.values_mut().filter(|held| !held.is_stopping()) {
+            held.is_evicted = true;
+            held.wish.send_replace(Wish::Stop);
+        }
+    }
+
     pub fn hear(&mut self, uid: Uid, news: News) {
         let Some(held) = self.held.get_mut(&uid) else { return };
         let ended = |state| report(&held.tag.id, uid, held.version, state);
@@ -161,6 +172,11 @@ impl Ledger {
                 return self.reports.push(holding(&held.tag.id, uid, lease));
             }
             News::Failed(message) => Report { message: Some(message), ..ended(ReportedState::Failed) },
+            News::Exited(_) if held.is_evicted => Report {
+                message: Some("its agent was stopped, and it outlasted --drain-on-stop".to_owned()),
+                cause: Some(Cause::Vanished),
+                ..ended(ReportedState::Exited)
+            },
             News::Exited(_) if held.is_stopping() => ended(ReportedState::Exited),
             News::Exited(exit) => Report {
                 exit_code: exit.exit_code,

@@ -5,6 +5,7 @@
 
 mod capacity;
 mod data_folder;
+mod drain;
 mod driver;
 mod identity;
 mod ledger;
@@ -24,6 +25,7 @@ use secrecy::SecretString;
 
 pub use capacity::CapacityOverrides;
 pub use data_folder::{LOCK_FILE, create_private, lock_folder};
+pub use drain::DrainRequest;
 use driver::bubblewrap::Bubblewrap;
 pub use driver::bubblewrap::{Cgroups, probe as probe_bubblewrap};
 use driver::simulated::{SIMULATED_CAPACITY, Simulated};
@@ -62,9 +64,12 @@ pub struct Options {
     /// Simulates this many workers, named `<id>-1` and so on.
     pub count: Option<u32>,
     pub capacity: CapacityOverrides,
+    /// Where the sandboxes' cgroups are made, as `/proc/PID/cgroup` would name it. With none, in its own.
+    pub cgroup: Option<PathBuf>,
+    pub drain: DrainRequest,
 }
 
-/// Runs until it fails. Dropping it leaves real sandboxes running.
+/// Runs until it fails, or has drained. Dropping it leaves real sandboxes running.
 /// `connected` is told the worker's id and epoch once NATS has answered.
 pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> anyhow::Result<()> {
     if options.count.is_some() && options.driver != DriverKind::Simulated {
@@ -79,8 +84,8 @@ pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> 
             serve(options, identity, Simulated, capacity, Survivors::default(), connected).await
         }
         DriverKind::Bubblewrap => {
-            let capacity = options.capacity.apply_to(capacity::detect()?)?;
-            let driver = Bubblewrap::new(&options.data.join(SANDBOXES_FOLDER))?;
+            let capacity = options.capacity.apply_to(capacity::detect(options.cgroup.as_deref())?)?;
+            let driver = Bubblewrap::new(&options.data.join(SANDBOXES_FOLDER), options.cgroup.as_deref())?;
             let survivors = driver.adopt().await?;
             driver.self_test().await?;
             if let Some(why) = driver.why_unlimited() {
@@ -95,7 +100,7 @@ pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> 
 pub async fn remove_sandboxes(data: &Path) -> anyhow::Result<()> {
     let root = data.join(SANDBOXES_FOLDER);
     if root.read_dir().is_ok_and(|mut folders| folders.next().is_some()) {
-        for (_, _, sandbox) in Bubblewrap::new(&root)?.adopt().await?.living {
+        for (_, _, sandbox) in Bubblewrap::new(&root, None)?.adopt().await?.living {
             sandbox.remove().await;
         }
     }
@@ -127,7 +132,11 @@ async fn serve<D: Driver>(
     tracing::info!(%id, driver = %options.driver, workers = workers.len(), %epoch, adopted, "the agent has started, with {capacity} for each worker");
 
     // Until NATS answers, each guest enforces its own deadline.
-    let bus = login::connect(&options, &identity).await?;
+    let mut drain = options.drain.clone();
+    let bus = tokio::select! {
+        bus = login::connect(&options, &identity) => bus?,
+        _ = drain::requested(&mut drain) => return Ok(()),
+    };
     connected(&id, epoch);
     tokio::spawn(warn_if_leaderless(bus.clone()));
     let (identity, driver) = (Arc::new(identity), Arc::new(driver));
@@ -141,7 +150,7 @@ async fn serve<D: Driver>(
             phase: position as f64 / workers.len() as f64,
         };
         let node = Node::new(profile, bus.clone(), Arc::clone(&identity), Arc::clone(&driver));
-        let task = tokio::spawn(node.run(std::mem::take(&mut survivors)));
+        let task = tokio::spawn(node.run(std::mem::take(&mut survivors), drain.clone()));
         async { task.await? }
     });
     try_join_all(nodes).await.map(drop)

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::StreamExt;
+use futures::future::OptionFuture;
 use sandfleet_bus::internal::{Bus, Listener};
 use sandfleet_events::agent::{
     DEFAULT_HEARTBEAT_INTERVAL, Heartbeat, Order, Orders, Report, Reports, Roster, Target,
@@ -15,6 +16,7 @@ use sandfleet_events::{
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
+use crate::drain::{self, DRAINING_LABEL, Drain, DrainRequest, SERVER_PATIENCE};
 use crate::driver::{Driver, Survivors, Tag};
 use crate::identity::Identity;
 use crate::ledger::{Ledger, lease_of};
@@ -53,6 +55,7 @@ pub(crate) struct Node<D> {
     interval: Duration,
     next_beat: Instant,
     next_notice: Instant,
+    drain: Option<Drain>,
 }
 
 impl<D: Driver> Node<D> {
@@ -66,6 +69,7 @@ impl<D: Driver> Node<D> {
             interval: DEFAULT_HEARTBEAT_INTERVAL,
             next_beat: Instant::now(),
             next_notice: Instant::now(),
+            drain: None,
             profile,
             bus,
             identity,
@@ -75,7 +79,11 @@ impl<D: Driver> Node<D> {
         }
     }
 
-    pub async fn run(mut self, survivors: Survivors<D::Sandbox>) -> anyhow::Result<()> {
+    pub async fn run(
+        mut self,
+        survivors: Survivors<D::Sandbox>,
+        mut drain: DrainRequest,
+    ) -> anyhow::Result<()> {
         let mut orders = self.bus.nats.subscribe(self.bus.subjects.orders(&self.profile.worker)).await?;
         if D::HAS_GUEST {
             let listener = Listener::bind(&self.bus, self.profile.worker.clone(), &self.instance).await?;
@@ -96,9 +104,37 @@ impl<D: Driver> Node<D> {
                 _ = self.news.recv_many(&mut heard, REPORTS_PER_MESSAGE) => heard.drain(..).for_each(|(uid, news)| self.hear(uid, news)),
                 () = sleep_until(self.next_beat) => self.beat().await?,
                 Ok(()) = connection.changed() => self.next_beat = Instant::now(),
+                limit = drain::requested(&mut drain), if self.drain.is_none() => self.begin_drain(limit),
+                Some(()) = OptionFuture::from(self.drain.as_ref().map(Drain::next_change)) => {}
             }
             self.send_reports(None).await?;
+            if self.has_drained() {
+                self.beat().await?;
+                // If they are lost, the next agent's epoch or this one's silence tells the server.
+                let _ = tokio::time::timeout(SERVER_PATIENCE, self.bus.nats.flush()).await;
+                tracing::info!("the worker is empty, so the agent stops");
+                return Ok(());
+            }
         }
+    }
+
+    fn begin_drain(&mut self, limit: Duration) {
+        let Profile { labels, capacity, .. } = &mut self.profile;
+        capacity.slots = 0;
+        // A worker that has the most labels drains without this one.
+        if let Ok(marked) = Labels::new(labels.iter().chain([(DRAINING_LABEL, "true")])) {
+            *labels = marked;
+        }
+        (self.drain, self.next_beat) = (Some(Drain::begin(limit)), Instant::now());
+        tracing::info!(sandboxes = self.ledger.count(), "draining, for at most {limit:?}");
+    }
+
+    fn has_drained(&mut self) -> bool {
+        let Some(drain) = &self.drain else { return false };
+        if drain.is_out_of_time() {
+            self.ledger.evict();
+        }
+        self.ledger.count() == 0 && !drain.expects_starts()
     }
 
     fn adopt(&mut self, survivors: Survivors<D::Sandbox>) {
@@ -156,6 +192,7 @@ impl<D: Driver> Node<D> {
                     self.send_reports(Some(roster)).await?;
                 }
                 Order::Pace { interval_millis } if PACE_MILLIS.contains(&interval_millis) => {
+                    self.drain.iter_mut().for_each(|drain| drain.is_heard = true);
                     self.interval = Duration::from_millis(interval_millis);
                     self.next_beat =
                         self.next_beat.min(Instant::now() + self.interval.mul_f64(1.0 - self.profile.phase));
@@ -221,7 +258,11 @@ impl<D: Driver> Node<D> {
             group: group.clone(),
             sandboxes: self.ledger.count(),
             roster_digest: Some(self.ledger.digest()),
-            interval_millis: self.interval.as_millis().try_into().ok(),
+            interval_millis: match self.drain {
+                // Only a wrong pace draws an answer.
+                Some(Drain { is_heard: false, .. }) => Some(0),
+                _ => self.interval.as_millis().try_into().ok(),
+            },
             earlier_exits: self.earlier_exits.clone(),
         };
         self.publish(self.bus.subjects.heartbeats(worker), Encoding::MessagePack.encode(&heartbeat)).await

@@ -1,8 +1,9 @@
 //! `sandfleet server` and `sandfleet agent`. Each prints one line when it is up, which `dev` waits for.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Component, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
@@ -13,7 +14,7 @@ use sandfleet_server::{Issuer, Server, read_settings};
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
-use crate::arguments::{Global, word};
+use crate::arguments::{Global, duration, word};
 use crate::output;
 use crate::signals::Signals;
 use crate::target::state_folder;
@@ -23,6 +24,8 @@ pub const ISSUER_VARIABLE: &str = "SANDFLEET_NATS_ISSUER";
 pub const ADMIN_TOKEN_VARIABLE: &str = "SANDFLEET_ADMIN_TOKEN";
 
 #[derive(Args)]
+// So that an option given to the `start` of `init` replaces the script's own.
+#[command(args_override_self = true)]
 #[command(after_help = "SANDFLEET_ADMIN_TOKEN seeds the first token of an empty log.\n\
                         SANDFLEET_NATS_ISSUER is the key with which it lets tokens log in to NATS.")]
 pub struct ServerOptions {
@@ -142,6 +145,23 @@ pub struct AgentOptions {
     /// Hold at most this many sandboxes [default: one for each 32 MiB, up to 1024]
     #[arg(long, value_name = "N")]
     slots: Option<u32>,
+    /// Make the sandboxes' cgroups beneath this one, which must have no other use [default: the agent's own]
+    #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
+    cgroup: Option<PathBuf>,
+    /// When stopped, take no more sandboxes, wait this long for those that run, and end the rest. It is for
+    /// containers, whose sandboxes cannot outlive the agent. A second signal stops it at once
+    #[arg(long, value_name = "DURATION", value_parser = duration, conflicts_with_all = ["count", "group"])]
+    drain_on_stop: Option<Duration>,
+}
+
+fn cgroup_path(text: &str) -> Result<PathBuf, &'static str> {
+    let path = PathBuf::from(text);
+    let is_plain = path.has_root() && path.components().all(|part| part != Component::ParentDir);
+    if is_plain && path.file_name().is_some() {
+        Ok(path)
+    } else {
+        Err("write it as /proc/PID/cgroup does, such as /system.slice/sandfleet-sandboxes.service")
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -163,6 +183,8 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         cpu_millis,
         memory_mib,
         slots,
+        cgroup,
+        drain_on_stop,
     } = options;
     let (nats, region) = global.bus()?;
     let data = match data {
@@ -172,6 +194,7 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
     };
     let labels = Labels::from_pairs(&label).context("--label")?;
     let capacity = CapacityOverrides { cpu_millis, memory_mib, slots };
+    let (ask_to_drain, drain) = tokio::sync::watch::channel(None);
     let options = sandfleet_agent::Options {
         nats,
         join_token,
@@ -184,6 +207,8 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         driver,
         count,
         capacity,
+        cgroup,
+        drain,
     };
     let connected = |id: &WorkerId, epoch| {
         announce(
@@ -192,7 +217,18 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
             format_args!("connected as {id}, in epoch {epoch}"),
         );
     };
-    until_stopped(sandfleet_agent::run(options, connected)).await
+    let mut signals = Signals::catch()?;
+    let stopped = async {
+        signals.next().await;
+        if drain_on_stop.is_some() {
+            ask_to_drain.send_replace(drain_on_stop);
+            signals.next().await;
+        }
+    };
+    tokio::select! {
+        outcome = sandfleet_agent::run(options, connected) => outcome,
+        () = stopped => Ok(()),
+    }
 }
 
 /// A daemon goes on even if nobody reads its output.
@@ -200,7 +236,7 @@ fn announce(global: &Global, json: &impl Serialize, text: std::fmt::Arguments<'_
     let _ = if global.json { output::json(json) } else { output::line(text) };
 }
 
-/// No agent or executor has anything to save: what matters is in NATS, or in the sandboxes' folders.
+/// An executor has nothing to save: what matters is in NATS.
 pub async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
     tokio::select! {

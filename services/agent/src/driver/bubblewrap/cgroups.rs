@@ -1,4 +1,5 @@
-//! CPU, memory and process limits, with cgroups v2 or v1. Groups are made only beneath the agent's own.
+//! CPU, memory and process limits, with cgroups v2 or v1. Groups are made only beneath the agent's own,
+//! or beneath the one that `--cgroup` names.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+const NOT_MOUNTED: &str = "the cpu, memory and pids cgroup controllers are not all mounted";
 /// Under v2 a group with limited children can hold no process itself, so the agent moves into this child.
 const AGENT_LEAF: &str = "sandfleet-agent";
 /// Processes and threads in one sandbox.
@@ -36,23 +38,37 @@ pub struct Cgroups(Cgroup);
 impl Cgroups {
     /// Checks that limits can be set, or says why not. A parent of agents calls it before it starts them.
     pub fn prepare() -> Result<Self, String> {
-        let own = Cgroup::own().ok_or("the cpu, memory and pids cgroup controllers are not all mounted")?;
-        let cgroups = Self(own);
-        let attempt = || {
-            if let Cgroup::V2(folder) = &cgroups.0 {
-                delegate(folder)?;
-            }
-            let trial = cgroups.for_sandbox(Uid(rand::random()));
-            let created = trial.create(Resources { cpu_millis: 1, memory_mib: 64, slots: 1 });
-            trial.folders().into_iter().for_each(|folder| drop(fs::remove_dir(folder)));
-            created
-        };
-        attempt().map_err(|error| {
+        let own = Cgroup::own().ok_or(NOT_MOUNTED)?;
+        Self::try_out(own, |members| members == [std::process::id().to_string()]).map_err(|error| {
             format!(
                 "{error}. Give the agent a cgroup of its own, as `systemd-run --user --scope -p Delegate=yes sandfleet …` does"
             )
-        })?;
-        Ok(cgroups)
+        })
+    }
+
+    /// Likewise for a group that was set aside for the sandboxes, and that some other process keeps in being.
+    pub(super) fn prepare_named(path: &Path) -> Result<Self, String> {
+        let named = Cgroup::named(path).ok_or(NOT_MOUNTED)?;
+        if let Some(missing) = named.folders().into_iter().find(|folder| !folder.is_dir()) {
+            return Err(format!(
+                "there is no {}: start the unit that has it, or correct --cgroup",
+                missing.display()
+            ));
+        }
+        Self::try_out(named, |_| true).map_err(|error| {
+            format!("{error}. Delegate the cpu, memory and pids controllers to it, or correct --cgroup")
+        })
+    }
+
+    fn try_out(parent: Cgroup, may_move: impl FnOnce(&[&str]) -> bool) -> io::Result<Self> {
+        if let Cgroup::V2(folder) = &parent {
+            delegate(folder, may_move)?;
+        }
+        let cgroups = Self(parent);
+        let trial = cgroups.for_sandbox(Uid(rand::random()));
+        let created = trial.create(Resources { cpu_millis: 1, memory_mib: 64, slots: 1 });
+        trial.folders().into_iter().for_each(|folder| drop(fs::remove_dir(folder)));
+        created.map(|()| cgroups)
     }
 
     pub(super) fn version(&self) -> &'static str {
@@ -90,9 +106,9 @@ impl Cgroups {
         }
     }
 
-    /// The tightest memory limit on this process, in bytes.
-    pub(crate) fn own_memory_limit() -> Option<u64> {
-        let (folder, file) = match Cgroup::own()? {
+    /// The tightest memory limit on that group, or else on this process, in bytes.
+    pub(crate) fn memory_limit(named: Option<&Path>) -> Option<u64> {
+        let (folder, file) = match named.map_or_else(Cgroup::own, Cgroup::named)? {
             Cgroup::V2(folder) => (folder, "memory.max"),
             Cgroup::V1 { memory, .. } => (memory, "memory.limit_in_bytes"),
         };
@@ -103,18 +119,16 @@ impl Cgroups {
     }
 }
 
-/// Lets the children of `folder` be limited.
-fn delegate(folder: &Path) -> io::Result<()> {
-    let enable =
-        || set(folder, "cgroup.subtree_control", CONTROLLERS.map(|name| format!("+{name}")).join(" "));
-    let is_alone =
-        fs::read_to_string(folder.join("cgroup.procs"))?.lines().eq([std::process::id().to_string()]);
-    if is_alone {
+/// Lets the children of `folder` be limited. Its own processes must first move into a child.
+fn delegate(folder: &Path, may_move: impl FnOnce(&[&str]) -> bool) -> io::Result<()> {
+    let members = fs::read_to_string(folder.join("cgroup.procs"))?;
+    let members: Vec<_> = members.lines().collect();
+    if !members.is_empty() && may_move(&members) {
         let leaf = folder.join(AGENT_LEAF);
         fs::create_dir_all(&leaf).map_err(about(&leaf))?;
-        set(&leaf, "cgroup.procs", 0)?;
+        members.iter().try_for_each(|pid| set(&leaf, "cgroup.procs", pid))?;
     }
-    enable()
+    set(folder, "cgroup.subtree_control", CONTROLLERS.map(|name| format!("+{name}")).join(" "))
 }
 
 fn about(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
@@ -134,6 +148,16 @@ fn set_if_present(folder: &Path, file: &str, value: u64) -> io::Result<()> {
 impl Cgroup {
     fn own() -> Option<Self> {
         Self::from_membership(&fs::read_to_string("/proc/self/cgroup").ok()?, Path::new(MOUNT))
+    }
+
+    /// In the version that this process is under.
+    fn named(path: &Path) -> Option<Self> {
+        let (mount, path) = (Path::new(MOUNT), path.strip_prefix("/").ok()?);
+        let [cpu, memory, pids] = CONTROLLERS.map(|name| mount.join(name).join(path));
+        Some(match Self::own()? {
+            Self::V2(_) => Self::V2(mount.join(path)),
+            Self::V1 { .. } => Self::V1 { cpu, memory, pids },
+        })
     }
 
     /// Reads lines such as `4:memory:/a` and `0::/a`.

@@ -36,12 +36,12 @@ pub(crate) struct Bubblewrap {
 }
 
 impl Bubblewrap {
-    pub fn new(root: &Path) -> anyhow::Result<Self> {
+    pub fn new(root: &Path, cgroup: Option<&Path>) -> anyhow::Result<Self> {
         crate::create_private(root).with_context(|| format!("cannot create {}", root.display()))?;
         Ok(Self {
             root: root.to_owned(),
             launcher: Arc::new(Launcher::new()?),
-            cgroups: Cgroups::prepare(),
+            cgroups: cgroup.map_or_else(Cgroups::prepare, Cgroups::prepare_named),
             starts: Semaphore::new(STARTS_AT_ONCE),
         })
     }
@@ -97,7 +97,7 @@ impl Bubblewrap {
 
 /// Starts and removes one sandbox under the empty folder `scratch`. Gives why limits cannot be set, if so.
 pub async fn probe(scratch: &Path) -> anyhow::Result<Option<String>> {
-    let driver = Bubblewrap::new(scratch)?;
+    let driver = Bubblewrap::new(scratch, None)?;
     driver.self_test().await?;
     Ok(driver.cgroups.err())
 }

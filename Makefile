@@ -1,11 +1,17 @@
 TOOLS := $(CURDIR)/.tools
-SANDFLEET := $(abspath $(or $(CARGO_TARGET_DIR),target))/release/sandfleet
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+SANDFLEET := $(TARGET)/release/sandfleet
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build demo test lint bench bench-operations bench-scaling setup
+.PHONY: build dist demo test check-deploy check-dist lint bench bench-operations bench-scaling setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
+
+dist: build ## Pack a tarball and a .deb into target/dist
+	scripts/setup.sh dist
+	rm -rf "$(TARGET)/dist"
+	scripts/dist.sh "$(SANDFLEET)" "$(TARGET)/dist"
 
 demo: build ## Start a fleet, and show what it does
 	scripts/demo.sh "$(SANDFLEET)"
@@ -14,12 +20,22 @@ test: ## Run every test
 	scripts/setup.sh test
 	cargo test --workspace --locked
 
+check-deploy: ## Check the units, and run the NATS configs, compose and the manifests (needs root and micromamba)
+	scripts/setup.sh deploy
+	cargo test --workspace --locked --no-run --test system
+	tests/deploy/check.py --sandfleet "$(TARGET)/debug/sandfleet" units cloud_init nats compose kubernetes
+
+check-dist: dist ## Install the packages and the last commit, and follow docs/deployment.md (needs root)
+	scripts/setup.sh hosts
+	cargo install --locked --debug --git "file://$(CURDIR)" sandfleet --root "$(TARGET)/dist/cargo" --target-dir "$(TARGET)/install"
+	tests/deploy/check.py --sandfleet "$(SANDFLEET)" --dist "$(TARGET)/dist" package installs guide restarts
+
 lint: ## Check formatting, lints and types
 	scripts/setup.sh lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p sandfleet --no-default-features --locked -- -D warnings
-	shellcheck .ci/run scripts/*.sh
+	shellcheck .ci/run scripts/*.sh deploy/debian/p* deploy/kubernetes/*.sh tests/deploy/*.sh
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check
 	"$(TOOLS)/venv/bin/mypy"

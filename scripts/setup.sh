@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says what it installs. Whatever needs no root goes into .tools/.
-#     scripts/setup.sh [test|lint|bench|monitoring]
+#     scripts/setup.sh [test|lint|bench|monitoring|dist|deploy|hosts]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=${1:-run} tools=$PWD/.tools
@@ -107,16 +107,60 @@ provide_peers() {
     micromamba create -q -y -p "$tools/peers" -c conda-forge nomad kubernetes-server etcd
 }
 
+provide_validators() {
+    [ -x "$tools/debian/usr/bin/cloud-init" ] || unpack "$tools/debian" cloud-init || fail "could not get cloud-init"
+    [ -x "$tools/kubernetes/bin/kube-apiserver" ] && return
+    has micromamba || fail "Kubernetes and compose come from conda-forge: install micromamba, and run this again"
+    local packages=(kubernetes-server kubernetes-client etcd docker-compose)
+    say "installing into .tools/kubernetes: ${packages[*]}"
+    micromamba create -q -y -p "$tools/kubernetes" -c conda-forge "${packages[@]}"
+}
+
+# A small Debian for the tests' hosts to boot, and a kernel that needs no initrd for the virtual one.
+provide_host() {
+    local suite=${SANDFLEET_HOST_SUITE:-$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)}
+    local host=$tools/hosts/$suite
+    [ -d "$host" ] && return
+    [ -n "$(debian_mirror)" ] || fail "the tests' hosts are made from Debian's packages: run this on Debian"
+    say "installing Debian $suite into .tools/hosts"
+    mkdir -p "$tools/hosts" && rm -rf "$host.new"
+    # shellcheck disable=SC2016 # mmdebstrap's shell expands them
+    mmdebstrap --quiet --variant=minbase \
+        --include=systemd-sysv,udev,dbus,bubblewrap,openssh-server,sudo,man-db,cloud-init,curl,gettext-base \
+        --customize-hook='chroot "$1" sh -ec "cd /tmp
+            apt-get -qq download \$(apt-cache depends linux-image-cloud-amd64 | sed -n \"s/.*Depends: //p\")
+            dpkg-deb --fsys-tarfile linux-image-*.deb | tar -xO --wildcards \"./boot/vmlinuz*\" >/boot/vmlinuz
+            rm linux-image-*.deb"' \
+        "$suite" "$host.new" "deb $(debian_mirror) $suite main"
+    mv "$host.new" "$host"
+}
+
 [ "$(uname -s)" = Linux ] || fail "sandfleet needs Linux: run it in a Linux virtual machine"
 min_rust=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
 is_recent cargo "$min_rust" || fail "Rust $min_rust or later is needed: install it from https://rustup.rs, or run: rustup update"
 
 missing=()
+# need PROGRAM PACKAGE...
+need() { while [ $# -gt 0 ]; do has "$1" || missing+=("$2"); shift 2; done; }
 has cc || missing+=(build-essential)
 is_recent bwrap "$min_bwrap" || missing+=(bubblewrap)
 # Sandboxes see the host's /usr, and the demo and the tests run Python in them.
 [ -x /usr/bin/python3 ] || missing+=(python3)
-[ "$purpose" = run ] || python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+case $purpose in
+test | lint | bench) python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv) ;;
+dist) ! has dpkg || need dpkg-shlibdeps dpkg-dev ;;
+deploy)
+    need systemd-analyze systemd ip iproute2 curl curl openssl openssl
+    # They are cloud-init's.
+    for module in yaml jsonschema jinja2 requests jsonpatch configobj netifaces oauthlib serial; do
+        /usr/bin/python3 -c "import $module" 2>/dev/null || missing+=("python3-$module")
+    done
+    ;;
+hosts)
+    need lintian lintian mmdebstrap mmdebstrap systemd-nspawn systemd-container ip iproute2
+    need qemu-system-x86_64 qemu-system-x86 mke2fs e2fsprogs
+    ;;
+esac
 [ "$purpose" != lint ] || has shellcheck || missing+=(shellcheck)
 [ "$purpose" != bench ] || has h2load || missing+=(nghttp2-client)
 [ "$purpose" != bench ] || has ip || missing+=(iproute2)
@@ -126,6 +170,13 @@ is_recent bwrap "$min_bwrap" ||
 
 mkdir -p "$tools"
 provide_nats
-[ "$purpose" = run ] || provide_python_packages
-[ "$purpose" != bench ] || provide_peers
-case $purpose in test | monitoring) provide_monitoring ;; esac
+case $purpose in
+run | dist) ;;
+test) provide_python_packages; provide_monitoring ;;
+lint) provide_python_packages ;;
+bench) provide_python_packages; provide_peers ;;
+monitoring) provide_monitoring ;;
+deploy) provide_validators ;;
+hosts) provide_host ;;
+*) fail "there is no step $purpose: the top of this script lists them" ;;
+esac

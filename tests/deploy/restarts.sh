@@ -1,0 +1,105 @@
+#!/usr/bin/env bash
+# Whatever is done to the units or the package, a sandbox keeps its files, processes and limits.
+# It installs and purges ./sandfleet.deb, so it is for the throwaway machine of check_restarts.py.
+set -Eeuo pipefail
+trap 'journalctl --no-pager --lines=12 --unit="sandfleet-*"; echo "line $LINENO failed: $BASH_COMMAND"' ERR
+readonly patience_seconds=180
+
+eventually() {
+    local deadline=$((SECONDS + patience_seconds))
+    until "$@" >/tmp/said 2>&1; do
+        ((SECONDS < deadline)) || { cat /tmp/said; echo "gave up waiting for: $*"; return 1; }
+        sleep 1
+    done
+}
+fails() { ! "$@"; }
+says() { [[ $("${@:2}") == *"$1"* ]]; }
+pid_of() { systemctl show --property=MainPID --value "sandfleet-$1"; }
+has_new_process() { [[ $(pid_of "$1") != @(0|"$2") ]]; }
+
+set_up() {
+    dpkg --install sandfleet.deb
+    sandfleet init cluster --node 127.0.0.1
+    cp -r cluster/nats-* /etc/sandfleet/nats
+    cp -r cluster/server-* /etc/sandfleet/server
+    cp cluster/{ca.pem,worker.env} /etc/sandfleet
+    systemctl enable --now sandfleet-nats sandfleet-server
+    # shellcheck source=/dev/null
+    . cluster/admin.env
+    eventually sandfleet token list
+    join_token=$(sandfleet token create --role join)
+    echo "SANDFLEET_JOIN_TOKEN=$join_token" >/etc/sandfleet/agent.env
+    systemctl enable --now sandfleet-agent
+    eventually says cgroup-v2 sandfleet worker list --json
+}
+
+start_executor() {
+    local folder=/etc/sandfleet/executors/ci
+    install -d -m 700 $folder
+    echo "SANDFLEET_TOKEN=$(sandfleet token create --role executor --pool ci)" >$folder/executor.env
+    sandfleet token create --role join --pool ci >$folder/join-token
+    cat >$folder/programs.toml <<'END'
+create = ["sh", "-c", "echo $0 $1 booting >>~/machines", "{id}", "{group}"]
+delete = ["true", "{id}"]
+list = ["sh", "-c", "touch ~/machines && cat ~/machines"]
+END
+    sandfleet pool set ci min_machines=1 groups.small.cpu_millis=1000 groups.small.memory_mib=1024
+    systemctl enable --now sandfleet-executor@ci
+    eventually grep ci-small- /var/lib/sandfleet-executor/ci/machines
+}
+
+# survives COMMAND...: it gives the agent a new process, and leaves the sandbox as it was.
+survives() {
+    local agent
+    agent=$(pid_of agent)
+    echo "== $*"
+    "$@"
+    eventually has_new_process agent "$agent"
+    eventually says 'a note' sandfleet sandbox exec kept -- cat note
+    [ "$(cat "$cgroup"/{cgroup.procs,memory.max,cpu.max})" = "$as_it_was" ]
+    sandfleet run --cpu-millis 400 -- true
+}
+
+stop_reload_and_start() {
+    systemctl stop sandfleet-agent
+    systemctl daemon-reload
+    systemctl start sandfleet-agent
+}
+
+upgrade() {
+    local nats executor server
+    nats=$(pid_of nats) executor=$(pid_of executor@ci) server=$(pid_of server)
+    dpkg --install sandfleet.deb
+    [ "$(pid_of nats)" = "$nats" ]
+    has_new_process executor@ci "$executor"
+    has_new_process server "$server"
+}
+
+set_up
+start_executor
+sandfleet sandbox create --id kept --ttl 1h --memory-mib 128 -- sh -c 'echo a note >note; exec sleep infinity'
+eventually says 'a note' sandfleet sandbox exec kept -- cat note
+cgroup=$(echo /sys/fs/cgroup/system.slice/sandfleet-sandboxes.service/sandfleet-????????????????)
+as_it_was=$(cat "$cgroup"/{cgroup.procs,memory.max,cpu.max})
+[ "$(cat "$cgroup/memory.max")" = $((128 << 20)) ]
+
+survives systemctl restart sandfleet-agent
+survives systemctl kill --signal=KILL sandfleet-agent
+survives stop_reload_and_start
+survives upgrade
+fails systemctl restart sandfleet-sandboxes
+
+echo "== one sandbox runs out of memory"
+fails sandfleet run --id greedy --memory-mib 64 -- tail /dev/zero
+eventually says out_of_memory sandfleet sandbox get greedy --json
+survives systemctl restart sandfleet-agent
+
+echo "== an adopted sandbox is released, and another is left for the package's removal"
+sandfleet sandbox release kept
+eventually test ! -e "$cgroup"
+sandfleet sandbox create --id last --ttl 1h
+dpkg --purge sandfleet
+eventually test ! -e /sys/fs/cgroup/system.slice/sandfleet-sandboxes.service
+fails systemctl is-active sandfleet-{agent,executor@ci,nats,server}
+test -d /var/lib/sandfleet-nats/jetstream
+echo "restarts.sh has passed"

@@ -52,9 +52,10 @@ END
 survives() {
     local agent
     agent=$(pid_of agent)
-    echo "== $*"
+    echo "== after $SECONDS s: $*"
     "$@"
     eventually has_new_process agent "$agent"
+    eventually says 'connected as' journalctl "_PID=$(pid_of agent)"
     eventually says 'a note' sandfleet sandbox exec kept -- cat note
     [ "$(cat "$cgroup"/{cgroup.procs,memory.max,cpu.max})" = "$as_it_was" ]
     sandfleet run --cpu-millis 400 -- true
@@ -90,9 +91,11 @@ survives upgrade
 fails systemctl restart sandfleet-sandboxes
 
 echo "== one sandbox runs out of memory"
-fails sandfleet run --id greedy --memory-mib 64 -- tail /dev/zero
+sandfleet sandbox create --id greedy --memory-mib 64 -- tail /dev/zero
 eventually says out_of_memory sandfleet sandbox get greedy --json
+systemctl set-property sandfleet-sandboxes MemoryMax=1000M
 survives systemctl restart sandfleet-agent
+says '"memory_mib":900' sh -c 'sandfleet worker list --json | tr -d " "'
 
 echo "== an adopted sandbox is released, and another is left for the package's removal"
 sandfleet sandbox release kept

@@ -27,6 +27,12 @@ impl Drops {
         }
     }
 
+    /// By kind, since the start.
+    pub fn totals(&self) -> Vec<(&'static str, u64)> {
+        let kinds = self.0.lock().expect("nothing panics under this lock");
+        kinds.iter().map(|(&kind, &(total, _))| (kind, total)).collect()
+    }
+
     /// The total, if a line is due.
     fn count(&self, kind: &'static str) -> Option<u64> {
         let now = Instant::now();

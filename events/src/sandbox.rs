@@ -85,7 +85,7 @@ macro_rules! words {
     ($($(#[$meta:meta])* $name:ident { $($variants:tt)* })*) => {$(
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-        #[derive(utoipa::ToSchema, strum::Display, strum::EnumString, strum::VariantNames)]
+        #[derive(utoipa::ToSchema, strum::Display, strum::EnumString, strum::IntoStaticStr, strum::VariantNames)]
         #[serde(rename_all = "snake_case")]
         #[strum(serialize_all = "snake_case")]
         #[non_exhaustive]

@@ -115,8 +115,11 @@ impl Journal {
         }
         // The disk works on the next frame while this one is folded and answered.
         self.write(ctx);
-        if let Some(frame) = frame {
-            self.view.apply(sequence, frame).map_err(|error| LogError::Unavailable(error.to_string()))?;
+        let frame = frame.map(Arc::new);
+        if let Some(frame) = &frame {
+            self.view
+                .apply(sequence, Arc::clone(frame))
+                .map_err(|error| LogError::Unavailable(error.to_string()))?;
         }
         let mut mail = Mail::default();
         for effect in effects {
@@ -127,6 +130,9 @@ impl Journal {
         }
         if !mail.bundles.is_empty() {
             self.outlet.send_orders(mail.bundles);
+        }
+        if let Some(frame) = frame {
+            self.outlet.note_committed(&frame);
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! The fold uses no clock, random number or I/O. It has one writer at a time: the Journal while the
 //! server leads, and the reader of the log while it does not.
 
+mod census;
 mod controls;
 mod decisions;
 mod imaging;
@@ -22,6 +23,7 @@ use tokio::sync::{broadcast, watch};
 use crate::image::Staged;
 use crate::settings::Milestones;
 use crate::spills::Spills;
+pub use census::PoolCensus;
 pub(crate) use controls::Controls;
 use decisions::Outbox;
 pub(crate) use pools::PoolEntry;
@@ -89,7 +91,8 @@ impl Default for View {
 
 impl View {
     /// Folds the next frame. One that does not follow from the last changes nothing.
-    pub fn apply(&self, sequence: u64, frame: Frame) -> Result<(), FrameError> {
+    pub fn apply(&self, sequence: u64, frame: impl Into<Arc<Frame>>) -> Result<(), FrameError> {
+        let frame = frame.into();
         let mut staged = self.between_frames();
         let head = self.position().head.follow(&frame)?;
         for (index, event) in frame.indexed() {
@@ -122,7 +125,7 @@ impl View {
         }
         self.position.send_replace(Position::after(sequence, head));
         // It is no fault that nobody follows the feed.
-        let _ = self.frames.send(Arc::new(frame));
+        let _ = self.frames.send(frame);
         Ok(())
     }
 

@@ -139,11 +139,11 @@ impl Sandboxes {
         *write(&self.ended) = Ended { oldest_first: ended.into(), bytes };
     }
 
-    fn get(&self, key: &SandboxKey) -> Option<Arc<SandboxRecord>> {
+    pub fn get(&self, key: &SandboxKey) -> Option<Arc<SandboxRecord>> {
         self.by_key.get(key).map(|entry| Arc::clone(&entry.record))
     }
 
-    fn scan(&self, mut after: u64) -> impl Iterator<Item = Arc<SandboxRecord>> {
+    pub fn scan(&self, mut after: u64) -> impl Iterator<Item = Arc<SandboxRecord>> {
         let strides = std::iter::from_fn(move || {
             let by_arrival = read(&self.by_arrival);
             let stride = by_arrival.range(after.checked_add(1)?..).take(SCAN_STRIDE);

@@ -10,6 +10,7 @@ mod driver;
 mod identity;
 mod ledger;
 mod login;
+mod metrics;
 mod node;
 mod outputs;
 mod tend;
@@ -31,6 +32,7 @@ pub use driver::bubblewrap::{Cgroups, probe as probe_bubblewrap};
 use driver::simulated::{SIMULATED_CAPACITY, Simulated};
 use driver::{Driver, Sandbox, Survivors};
 use identity::Identity;
+pub use metrics::register_metrics;
 use node::{Node, Profile};
 
 /// The most simulated workers in one agent.

@@ -11,7 +11,7 @@ use sandfleet_events::agent::{
     DEFAULT_HEARTBEAT_INTERVAL, Heartbeat, Order, Orders, Report, Reports, Roster, Target,
 };
 use sandfleet_events::{
-    Encoding, Epoch, GroupId, InstanceId, Labels, PoolId, Resources, SandboxSpec, Uid, WorkerId,
+    Encoding, Epoch, GroupId, InstanceId, Labels, PoolId, RequestId, Resources, SandboxSpec, Uid, WorkerId,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -20,9 +20,10 @@ use crate::drain::{self, DRAINING_LABEL, Drain, DrainRequest, SERVER_PATIENCE};
 use crate::driver::{Driver, Survivors, Tag};
 use crate::identity::Identity;
 use crate::ledger::{Ledger, lease_of};
+use crate::metrics::METRICS;
 use crate::now;
 use crate::outputs::Outputs;
-use crate::tend::{News, Newswire, tend};
+use crate::tend::{News, Newswire, start_and_tend, tend};
 
 /// With the longest ids and messages, this many still fit one message.
 const REPORTS_PER_MESSAGE: usize = 256;
@@ -158,10 +159,8 @@ impl<D: Driver> Node<D> {
     }
 
     fn hear(&mut self, uid: Uid, mut news: News) {
-        match &mut news {
-            News::Exited(exit) if D::HAS_GUEST => self.outputs.keep(uid, std::mem::take(&mut exit.output)),
-            News::Failed(why) => tracing::warn!(%uid, "a sandbox failed to start: {why}"),
-            _ => {}
+        if let (News::Exited(exit), true) = (&mut news, D::HAS_GUEST) {
+            self.outputs.keep(uid, std::mem::take(&mut exit.output));
         }
         self.ledger.hear(uid, news);
     }
@@ -179,7 +178,7 @@ impl<D: Driver> Node<D> {
         }
         for order in orders {
             match order {
-                Order::Start { target, spec, .. } => self.start(&target, spec, log),
+                Order::Start { target, spec, request_id } => self.start(&target, spec, request_id, log),
                 Order::Renew(target) | Order::Resume(target) => self.ledger.renew(&target),
                 Order::Pause(target) => self.ledger.pause(&target),
                 Order::Stop(target) => self.ledger.stop(&target),
@@ -207,7 +206,7 @@ impl<D: Driver> Node<D> {
         Ok(())
     }
 
-    fn start(&mut self, target: &Target, spec: Arc<SandboxSpec>, log: Uid) {
+    fn start(&mut self, target: &Target, spec: Arc<SandboxSpec>, request_id: Option<RequestId>, log: Uid) {
         self.enter(target.epoch);
         if !self.ledger.should_start(target, now()) {
             return;
@@ -224,12 +223,7 @@ impl<D: Driver> Node<D> {
         let lease = lease_of(&tag, target, false);
         let wishes = self.ledger.hold(tag.clone(), lease);
         let (driver, wire) = (Arc::clone(&self.driver), self.wire.clone());
-        tokio::spawn(async move {
-            match driver.start(&tag, lease, spec).await {
-                Ok(sandbox) => tend(tag.uid, sandbox, lease, wishes, wire).await,
-                Err(error) => drop(wire.send((tag.uid, News::Failed(format!("{error:#}"))))),
-            }
-        });
+        tokio::spawn(start_and_tend(driver, (tag, spec, request_id), lease, wishes, wire));
     }
 
     fn enter(&mut self, epoch: Epoch) {
@@ -247,6 +241,7 @@ impl<D: Driver> Node<D> {
 
     async fn beat(&mut self) -> anyhow::Result<()> {
         self.next_beat = Instant::now() + self.interval;
+        METRICS.is_connected.set((*self.bus.is_connected.borrow()).into());
         let Profile { worker, pool, group, labels, capacity, .. } = &self.profile;
         let heartbeat = Heartbeat {
             worker: worker.clone(),

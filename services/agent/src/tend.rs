@@ -1,12 +1,14 @@
 //! Sees one sandbox through its life, and ends it at its deadline with no word from the server.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use sandfleet_events::Uid;
 use sandfleet_events::agent::{Cause, LEASE_GRACE};
+use sandfleet_events::{RequestId, SandboxSpec, Uid};
 use tokio::sync::{mpsc, watch};
 
-use crate::driver::{Exit, Lease, Sandbox};
+use crate::driver::{Driver, Exit, Lease, Sandbox, Tag};
+use crate::metrics::METRICS;
 use crate::now;
 
 /// Timers stand still while a machine is suspended, so the wall clock is read again this often.
@@ -30,6 +32,36 @@ pub(crate) enum News {
 /// Each sandbox sends one for each order and one at its end, which bounds the channel.
 pub(crate) type Newswire = mpsc::UnboundedSender<(Uid, News)>;
 
+/// Starts a sandbox, and tends it. The log follows it by the claim's request id, or else by its uid.
+pub(crate) async fn start_and_tend<D: Driver>(
+    driver: Arc<D>,
+    (tag, spec, request_id): (Tag, Arc<SandboxSpec>, Option<RequestId>),
+    lease: Lease,
+    wishes: watch::Receiver<Wish>,
+    wire: Newswire,
+) {
+    // The simulated driver starts thousands a second.
+    let (is_worth_a_line, uid, began) = (D::HAS_GUEST || request_id.is_some(), tag.uid, Instant::now());
+    let request_id = || request_id.clone().unwrap_or_else(|| uid.into());
+    let say = |what: &str| match is_worth_a_line {
+        true => tracing::info!(request_id = %request_id(), sandbox = %tag.id, %uid, "{what}"),
+        false => tracing::debug!(request_id = %request_id(), sandbox = %tag.id, %uid, "{what}"),
+    };
+    match driver.start(&tag, lease, spec).await {
+        Ok(sandbox) => {
+            METRICS.start_duration.observe(began.elapsed().as_secs_f64());
+            say("a sandbox has started");
+            tend(uid, sandbox, lease, wishes, wire).await;
+            say("a sandbox has ended");
+        }
+        Err(error) => {
+            METRICS.failed_starts.inc();
+            tracing::warn!(request_id = %request_id(), sandbox = %tag.id, %uid, "a sandbox failed to start: {error:#}");
+            let _ = wire.send((uid, News::Failed(format!("{error:#}"))));
+        }
+    }
+}
+
 pub(crate) async fn tend(
     uid: Uid,
     mut sandbox: impl Sandbox,
@@ -38,6 +70,7 @@ pub(crate) async fn tend(
     wire: Newswire,
 ) {
     let _ = wire.send((uid, News::Holds(lease)));
+    METRICS.sandboxes.inc();
     let mut is_expired = false;
     loop {
         // This comes before any renewal, because by now the guest may be ending the sandbox itself.
@@ -74,5 +107,6 @@ pub(crate) async fn tend(
     if is_expired && exit.exit_code.is_none() {
         (exit.cause, exit.message) = (Some(Cause::Expired), None);
     }
+    METRICS.note_exit(exit.cause);
     let _ = wire.send((uid, News::Exited(Box::new(exit))));
 }

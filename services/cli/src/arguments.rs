@@ -11,6 +11,7 @@ use secrecy::SecretString;
 use strum::VariantNames;
 
 use crate::everywhere::Scope;
+use crate::logging::LogFormat;
 use crate::{
     audit, bench, daemons, dev, doctor, events, executor, init, operator, pool, region, run, sandbox,
     simulate, tenant, token, worker,
@@ -61,6 +62,16 @@ pub struct Global {
     /// Print JSON, for scripts
     #[arg(long, global = true, env = "SANDFLEET_JSON", value_parser = FalseyValueParser::new())]
     pub json: bool,
+    /// How a server, agent or executor writes its log
+    #[arg(
+        long,
+        global = true,
+        env = "SANDFLEET_LOG_FORMAT",
+        value_enum,
+        default_value_t,
+        value_name = "FORMAT"
+    )]
+    pub log_format: LogFormat,
 }
 
 #[derive(Subcommand)]

@@ -15,9 +15,10 @@ use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
 use crate::arguments::{Global, duration, word};
-use crate::output;
+use crate::metrics::MetricsOptions;
 use crate::signals::Signals;
 use crate::target::state_folder;
+use crate::{logging, output};
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
 pub const ISSUER_VARIABLE: &str = "SANDFLEET_NATS_ISSUER";
@@ -145,6 +146,8 @@ pub struct AgentOptions {
     /// Hold at most this many sandboxes [default: one for each 32 MiB, up to 1024]
     #[arg(long, value_name = "N")]
     slots: Option<u32>,
+    #[command(flatten)]
+    metrics: MetricsOptions,
     /// Make the sandboxes' cgroups beneath this one, which must have no other use [default: the agent's own]
     #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
     cgroup: Option<PathBuf>,
@@ -183,10 +186,12 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         cpu_millis,
         memory_mib,
         slots,
+        metrics,
         cgroup,
         drain_on_stop,
     } = options;
     let (nats, region) = global.bus()?;
+    metrics.serve(&region, None, sandfleet_agent::register_metrics).await?;
     let data = match data {
         Some(data) => data,
         // No id starts with `_`.
@@ -233,7 +238,11 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
 
 /// A daemon goes on even if nobody reads its output.
 fn announce(global: &Global, json: &impl Serialize, text: std::fmt::Arguments<'_>) {
-    let _ = if global.json { output::json(json) } else { output::line(text) };
+    match (global.json, logging::is_json()) {
+        (true, _) => drop(output::json(json)),
+        (false, true) => tracing::info!("{text}"),
+        (false, false) => drop(output::line(text)),
+    }
 }
 
 /// An executor has nothing to save: what matters is in NATS.

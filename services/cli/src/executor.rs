@@ -23,6 +23,7 @@ use tokio::process::Command;
 use crate::arguments::{Global, duration, word};
 use crate::client::{Call, Client};
 use crate::daemons::until_stopped;
+use crate::metrics::MetricsOptions;
 use crate::target::{pass_on, state_folder};
 
 #[derive(Args)]
@@ -51,6 +52,8 @@ pub struct Options {
     /// For `local`: what makes the agents' sandboxes. The simulated driver runs nothing
     #[arg(long, default_value_t, value_parser = word::<DriverKind>())]
     driver: DriverKind,
+    #[command(flatten)]
+    metrics: MetricsOptions,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -69,6 +72,9 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
         (None, Err(_)) => JoinToken::None,
     };
     join_token.read()?;
+    let region =
+        global.bus_as_given().map_or_else(|_| global.region().unwrap_or_default(), |(_, region)| region);
+    options.metrics.serve(&region, Some(&options.pool), sandfleet_executor::register_metrics).await?;
     let Some(path) = &options.config else {
         return until_stopped(serve(global, &options, local_provider(global, &options, join_token)?)).await;
     };

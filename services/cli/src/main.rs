@@ -13,7 +13,9 @@ mod events;
 mod everywhere;
 mod executor;
 mod init;
+mod logging;
 mod manual;
+mod metrics;
 mod operator;
 mod output;
 mod pool;
@@ -32,15 +34,12 @@ mod token;
 mod transport;
 mod worker;
 
-use std::io::{ErrorKind, IsTerminal};
+use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
-use arguments::{Arguments, Command};
+use arguments::{Arguments, Command, Global};
 use sandbox::SandboxCommand;
 
 #[global_allocator]
@@ -87,7 +86,7 @@ async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<Ex
         command,
         Command::Dev(_) | Command::Server(_) | Command::Agent(_) | Command::Executor(_) | Command::Bench(_)
     ) {
-        prepare_for_long_work()?;
+        prepare_for_long_work(&global)?;
     }
     match command {
         Command::Run(options) => return run::run(&global, options).await,
@@ -118,22 +117,8 @@ async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<Ex
     Ok(ExitCode::SUCCESS)
 }
 
-fn prepare_for_long_work() -> anyhow::Result<()> {
-    let level = match std::env::var("SANDFLEET_LOG") {
-        Ok(text) => text
-            .parse()
-            .map_err(|_| anyhow::anyhow!("SANDFLEET_LOG is {text:?}: use error, warn, info or debug"))?,
-        Err(_) => Level::INFO,
-    };
-    // Libraries are left out: at some levels they log whole messages, secrets included.
-    let filter = Targets::new().with_target("sandfleet", level);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal());
-    tracing_subscriber::registry()
-        .with(lines.with_target(false).log_internal_errors(false))
-        .with(filter)
-        .init();
+fn prepare_for_long_work(global: &Global) -> anyhow::Result<()> {
+    logging::start(global.log_format)?;
 
     // An actor or task that panicked would leave the rest running on half a state.
     let report = std::panic::take_hook();
@@ -154,7 +139,11 @@ fn finish(outcome: anyhow::Result<ExitCode>, failure: ExitCode) -> ExitCode {
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
             return signals::exit_code_for(rustix::process::Signal::PIPE.as_raw());
         }
-        output::note(format_args!("{error:#}"));
+        if logging::is_json() {
+            tracing::error!("{error:#}")
+        } else {
+            output::note(format_args!("{error:#}"))
+        }
         failure
     })
 }

@@ -20,10 +20,11 @@ pub fn state_folder() -> anyhow::Result<PathBuf> {
     Ok(base.context("there is no home folder: set HOME, or pass --data")?.join("sandfleet"))
 }
 
-/// Lets a child connect as its parent may.
+/// Lets a child connect and log as its parent does.
 pub fn pass_on(security: &Security, child: &mut Command) {
     child.envs(security.ca_file.as_ref().map(|path| ("SANDFLEET_CA_FILE", path)));
     child.env("SANDFLEET_ALLOW_PLAINTEXT", security.allow_plaintext.to_string());
+    crate::logging::pass_on(child);
 }
 
 impl Global {

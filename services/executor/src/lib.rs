@@ -8,6 +8,7 @@ mod decisions;
 mod jobs;
 mod joining;
 mod local;
+mod metrics;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +24,8 @@ pub use decisions::Decisions;
 use jobs::{Jobs, Task};
 pub use joining::{JOIN_TOKEN_VARIABLE, JoinToken};
 pub use local::LocalProvider;
+use metrics::METRICS;
+pub use metrics::register_metrics;
 
 const MAX_AT_ONCE: usize = 16;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -105,11 +108,13 @@ impl<C: ControlPlane, P: Provider> Executor<C, P> {
         self.plane.read_goals(|goal| self.jobs.add(goal, Instant::now())).await?;
         let room = MAX_AT_ONCE - self.running.len();
         if self.next_report <= Instant::now() || (room > 0 && self.jobs.any_is_due(Instant::now())) {
-            let listed = self.provider.list().await?;
+            let listed = METRICS.measure("list", self.provider.list()).await?;
             for task in self.jobs.start_due(&listed, room, Instant::now()) {
                 self.start(task);
             }
-            self.plane.report(&self.jobs.inventory(listed)).await?;
+            let inventory = self.jobs.inventory(listed);
+            self.plane.report(&inventory).await?;
+            METRICS.note_report(&inventory);
             self.next_report = Instant::now() + self.interval;
         }
         self.plane.acknowledge(|machine| self.jobs.is_open(machine)).await
@@ -119,8 +124,8 @@ impl<C: ControlPlane, P: Provider> Executor<C, P> {
         let provider = Arc::clone(&self.provider);
         self.running.spawn(async move {
             let outcome = match &task {
-                Task::Create(machine) => provider.create(machine).await,
-                Task::Delete(machine) => provider.delete(machine).await,
+                Task::Create(machine) => METRICS.measure("create", provider.create(machine)).await,
+                Task::Delete(machine) => METRICS.measure("delete", provider.delete(machine)).await,
             };
             (task, outcome)
         });

@@ -12,6 +12,7 @@ mod http;
 mod intake;
 mod leadership;
 mod logins;
+mod metrics;
 mod regions;
 mod snapshots;
 

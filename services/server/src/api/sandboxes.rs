@@ -1,7 +1,7 @@
 //! Claiming, reading, renewing and releasing sandboxes.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt};
 use sandfleet_actors::{Caller, LeaseChange, SandboxFilter, SandboxRecord, View};
@@ -11,6 +11,7 @@ use sandfleet_events::{
 };
 
 use super::{Api, Freshness};
+use crate::metrics::ACTIVITY;
 
 const MAX_TIMEOUT: Duration = Duration::from_hours(1);
 const RELEASES_AT_ONCE: usize = 1024;
@@ -40,6 +41,19 @@ fn patience(timeout: Option<Duration>, default: Duration) -> Result<Duration, Ap
 
 impl Api {
     pub async fn claim(
+        &self,
+        caller: &Caller,
+        tenant: TenantId,
+        claim: Claim,
+        if_full: IfFull,
+    ) -> Result<(Progress, Sandbox), ApiError> {
+        let (wait, began) = (claim.wait.unwrap_or_default(), Instant::now());
+        let answer = self.claim_and_wait(caller, tenant, claim, if_full).await;
+        ACTIVITY.note_claim(wait, answer.as_ref().err(), began.elapsed());
+        answer
+    }
+
+    async fn claim_and_wait(
         &self,
         caller: &Caller,
         tenant: TenantId,
@@ -129,7 +143,7 @@ impl Api {
         self.scan(freshness, move |view| view.list_sandboxes(&filter)).await?
     }
 
-    async fn scan<T: Send + 'static>(
+    pub async fn scan<T: Send + 'static>(
         &self,
         freshness: Freshness,
         scan: impl FnOnce(&View) -> T + Send + 'static,

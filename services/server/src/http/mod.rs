@@ -79,6 +79,7 @@ fn router(api: Arc<Api>) -> Router {
         .routes(routes!(regions::forget))
         .routes(routes!(feed::events))
         .routes(routes!(status::status))
+        .routes(routes!(status::metrics))
         .routes(routes!(status::health))
         .routes(routes!(status::readiness))
         .split_for_parts();

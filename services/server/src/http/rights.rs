@@ -25,6 +25,7 @@ pub(super) fn check(token: &Token, method: &Method, path: &str) -> Result<(), Ap
         (Role::Join | Role::Agent, _) => false,
         (_, ["status"]) | (Role::Tenant, ["sandboxes", ..]) => true,
         (_, ["regions"]) => is_read,
+        (Role::Viewer, _) if path == "/metrics" => is_read && token.tenant.is_none(),
         (Role::Tenant | Role::Viewer, ["events"] | ["sandboxes"] | ["sandboxes", _]) => is_read,
         (Role::Tenant | Role::Viewer, ["tenants", tenant]) => is_read && is_own_tenant(tenant),
         (

@@ -1,9 +1,10 @@
-//! `/v1/status`, and the probes.
+//! `/v1/status`, `/metrics`, and the probes.
 
-use sandfleet_events::{ApiError, ServerStatus};
+use axum::http::StatusCode;
+use sandfleet_events::{ApiError, ErrorCode, ServerStatus};
 
 use super::State;
-use super::answer::{Answer, Refusal, ok};
+use super::answer::{Answer, Refusal, ok, typed};
 use super::request::Query;
 use crate::api::Freshness;
 
@@ -15,6 +16,15 @@ pub(super) async fn status(api: State, query: Query) -> Answer {
         let _ = api.read(Freshness::Fresh).await;
     }
     ok(&api.status())
+}
+
+/// Read this server's metrics, for Prometheus
+#[utoipa::path(get, path = "/metrics", tag = "server",
+    responses((status = 200, body = String, content_type = "text/plain", description = "In the text format")))]
+pub(super) async fn metrics(api: State, query: Query) -> Answer {
+    query.finish()?;
+    let text = api.metrics().await.map_err(|error| ApiError::new(ErrorCode::Unknown, error.to_string()))?;
+    Ok(typed(StatusCode::OK, prometheus::TEXT_FORMAT, text.into()))
 }
 
 /// Check that the process serves

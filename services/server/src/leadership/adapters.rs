@@ -7,9 +7,13 @@ use futures::future::BoxFuture;
 use sandfleet_actors::{Addressee, Log, LogError, Outlet, View};
 use sandfleet_bus::internal::{AppendError, Bus, BusError, Drops, EventLog};
 use sandfleet_events::agent::{Order, Orders};
+use sandfleet_events::frame::Frame;
 use sandfleet_events::{MAX_MESSAGE_BYTES, Timestamp, Uid};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use crate::metrics::ACTIVITY;
 
 /// Commits whose orders wait for NATS. Past it they are dropped, and sent again later.
 const MAX_UNSENT_COMMITS: usize = 1024;
@@ -40,7 +44,10 @@ impl Log for BusLog {
     fn append(&self, after: u64, frame: Vec<u8>) -> BoxFuture<'static, Result<u64, LogError>> {
         let log = Arc::clone(&self.log);
         self.start(async move {
-            log.append(after, frame.into()).await.map_err(|error| match error {
+            let (bytes, began) = (frame.len(), Instant::now());
+            let stored = log.append(after, frame.into()).await;
+            ACTIVITY.note_commit(if stored.is_ok() { bytes } else { 0 }, began.elapsed());
+            stored.map_err(|error| match error {
                 AppendError::Fenced => LogError::Fenced,
                 AppendError::Unavailable(why) => LogError::Unavailable(why),
             })
@@ -58,13 +65,14 @@ impl Log for BusLog {
 pub(super) struct BusOutlet {
     unsent: mpsc::Sender<Vec<(Addressee, Vec<Order>)>>,
     drops: Arc<Drops>,
+    view: Arc<View>,
 }
 
 impl BusOutlet {
     /// The future does the sending.
     pub fn new(bus: &Bus, view: &Arc<View>) -> (Self, impl Future<Output = BusError> + use<>) {
         let (unsent, mut commits) = mpsc::channel::<Vec<(Addressee, Vec<Order>)>>(MAX_UNSENT_COMMITS);
-        let outlet = Self { unsent, drops: Arc::clone(&bus.drops) };
+        let outlet = Self { unsent, drops: Arc::clone(&bus.drops), view: Arc::clone(view) };
         let (bus, view) = (bus.clone(), Arc::clone(view));
         let sending = async move {
             while let Some((bundles, letterhead)) = commits.recv().await.zip(view.letterhead()) {
@@ -102,6 +110,10 @@ impl Outlet for BusOutlet {
         if let Err(mpsc::error::TrySendError::Full(_)) = self.unsent.try_send(orders) {
             self.drops.note("orders", "NATS takes them too slowly");
         }
+    }
+
+    fn note_committed(&self, frame: &Frame) {
+        super::trail::note(frame, &self.view);
     }
 
     fn note_dropped(&self, kind: &'static str, why: &str) {

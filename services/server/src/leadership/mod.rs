@@ -4,6 +4,7 @@ mod adapters;
 mod decisions;
 mod follower;
 mod leader;
+mod trail;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,0 +1,67 @@
+//! What an agent counts, over all of its workers.
+
+use std::sync::LazyLock;
+
+use prometheus::{Histogram, IntCounter, IntCounterVec, IntGauge, Registry, histogram_opts, opts};
+use sandfleet_events::agent::Cause;
+
+const START_BUCKETS: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0];
+
+pub(crate) static METRICS: LazyLock<Metrics> =
+    LazyLock::new(|| Metrics::new().expect("the names are well-formed"));
+
+pub(crate) struct Metrics {
+    pub is_connected: IntGauge,
+    pub sandboxes: IntGauge,
+    pub start_duration: Histogram,
+    pub failed_starts: IntCounter,
+    exits: IntCounterVec,
+}
+
+fn name_of(cause: Option<Cause>) -> &'static str {
+    match cause {
+        Some(Cause::Expired) => "expired",
+        Some(Cause::OutOfMemory) => "out_of_memory",
+        _ => "other",
+    }
+}
+
+impl Metrics {
+    fn new() -> prometheus::Result<Self> {
+        let exits = IntCounterVec::new(
+            opts!("sandfleet_agent_exits_total", "Sandboxes that ended here."),
+            &["cause"],
+        )?;
+        for cause in [None, Some(Cause::Expired), Some(Cause::OutOfMemory)] {
+            exits.with_label_values(&[name_of(cause)]);
+        }
+        Ok(Self {
+            is_connected: IntGauge::new("sandfleet_agent_connected", "1 while it is connected to NATS.")?,
+            sandboxes: IntGauge::new("sandfleet_agent_sandboxes", "Sandboxes that run here, or are paused.")?,
+            start_duration: Histogram::with_opts(histogram_opts!(
+                "sandfleet_agent_start_duration_seconds",
+                "From an order to a running sandbox.",
+                START_BUCKETS.into()
+            ))?,
+            failed_starts: IntCounter::new(
+                "sandfleet_agent_failed_starts_total",
+                "Sandboxes that did not start.",
+            )?,
+            exits,
+        })
+    }
+
+    pub fn note_exit(&self, cause: Option<Cause>) {
+        self.sandboxes.dec();
+        self.exits.with_label_values(&[name_of(cause)]).inc();
+    }
+}
+
+pub fn register_metrics(registry: &Registry) -> prometheus::Result<()> {
+    let Metrics { is_connected, sandboxes, start_duration, failed_starts, exits } = &*METRICS;
+    registry.register(Box::new(is_connected.clone()))?;
+    registry.register(Box::new(sandboxes.clone()))?;
+    registry.register(Box::new(start_duration.clone()))?;
+    registry.register(Box::new(failed_starts.clone()))?;
+    registry.register(Box::new(exits.clone()))
+}

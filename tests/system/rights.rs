@@ -15,6 +15,12 @@ const ROUTES: &str = "
     GET /v1/status                              viewer viewer@t tenant executor auditor
     GET /v1/regions                             viewer viewer@t tenant executor auditor
     DELETE /v1/regions/{id}
+    GET /v1/whoami                              viewer viewer@t tenant executor auditor
+    GET /v1/fleet                               viewer
+    GET /v1/fleet/workers/{id}                  viewer
+    GET /v1/history                             viewer
+    GET /v1/history/decisions                   viewer
+    GET /v1/sandboxes/{id}/timeline             viewer viewer@t tenant
     GET /v1/events                              viewer viewer@t tenant
     GET /v1/sandboxes                           viewer viewer@t tenant
     POST /v1/sandboxes                          tenant

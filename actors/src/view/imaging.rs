@@ -36,6 +36,14 @@ impl View {
         self.position.send_replace(position);
     }
 
+    /// A view that goes on by itself from here. The two share records until either changes them.
+    #[must_use]
+    pub fn fork(&self) -> Self {
+        let fork = Self::default();
+        fork.load(self.image());
+        fork
+    }
+
     pub(super) fn take_state_of(&self, image: Image) {
         let Header { region, scheduler, autopilot, .. } = image.header;
         let mut tokens = Tokens::default();

@@ -230,6 +230,28 @@ impl View {
             .collect()
     }
 
+    /// Oldest first. It may look at every sandbox, so call it where blocking is allowed.
+    pub fn waiting_claims(&self) -> impl Iterator<Item = Sandbox> {
+        let last = self.last_arrival();
+        let present = self.sandboxes.scan(0).take_while(move |record| record.arrival <= last);
+        present.filter(|record| record.state() == SandboxState::Pending).map(|record| record.show())
+    }
+
+    /// What all live sandboxes ask for, placed or not.
+    pub fn demand(&self) -> Usage {
+        read(&self.sandboxes.usage).values().fold(Usage::default(), |mut sum, usage| {
+            sum.sandboxes += usage.sandboxes;
+            sum.cpu_millis += usage.cpu_millis;
+            sum.memory_mib += usage.memory_mib;
+            sum
+        })
+    }
+
+    /// For a view that replays the past, and so answers for no ended sandbox.
+    pub fn forget_ended(&self) {
+        self.sandboxes.drop_ended_before(Timestamp::MAX);
+    }
+
     pub(crate) fn usage_of(&self, tenant: &TenantId) -> Usage {
         read(&self.sandboxes.usage).get(tenant).copied().unwrap_or_default()
     }

@@ -81,6 +81,11 @@ impl View {
         Ok(paging.fill(found.map(|record| (record.id.clone(), record.show()))))
     }
 
+    /// All of them, each as it is when its turn comes. Call it where blocking is allowed.
+    pub fn workers(&self) -> impl Iterator<Item = Worker> {
+        self.workers.ids_after(None).filter_map(|id| self.workers.by_id.get(&id).map(|record| record.show()))
+    }
+
     pub fn list_bindings(
         &self,
         id: &WorkerId,

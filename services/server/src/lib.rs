@@ -2,12 +2,14 @@
 //!
 //! `leadership` follows the log or leads it. While it leads, `intake` feeds the actors from the bus.
 //! `api` is what callers can do, whether they come by `http` or by request and reply.
+//! `history` answers for the past, on a thread of its own.
 //! `logins` tells NATS what each token may do, `autopilot` looks after NATS's peers and the other servers,
 //! and `regions` knows of the other regions.
 
 mod api;
 mod autopilot;
 mod config;
+mod history;
 mod http;
 mod intake;
 mod leadership;
@@ -159,6 +161,7 @@ async fn work(
     };
     let identity = Identity { name, address, upgrade_version };
     api.attach(bus.clone(), system.clone()).await?;
+    api.history.start(nats.clone(), region.clone()).context("cannot start the thread for history")?;
     tokio::spawn(http::serve_servers(&bus, &api.server, routes).await?);
     tokio::spawn(regions::exchange(Arc::clone(api), bus.clone()).await?);
     tokio::spawn(autopilot::run(Arc::clone(api), bus.clone(), identity, settings.cluster.replicas).await?);

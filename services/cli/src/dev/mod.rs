@@ -68,7 +68,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
         fleet = LocalFleet::start(options, global.region().unwrap_or_default(), global.security()) => fleet?,
         _ = signals.next() => return Ok(()),
     };
-    let (path, DevFile { url, regions, .. }) = (fleet.advertise()?, fleet.describe());
+    let (path, DevFile { url, token, regions, .. }) = (fleet.advertise()?, fleet.describe());
     for (name, region) in regions.iter().filter(|_| !global.json) {
         let _ = output::line(format_args!("Region {name} is at {}.", region.url));
     }
@@ -78,6 +78,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
         output::line(format_args!(
             "sandfleet is ready at {url}, with {workers} {driver} worker{}.\n\
              The token and the NATS URL are in {}.\n\
+             This link signs in to the dashboard, as admin: {url}/ui/#token={token}\n\
              In another terminal, try: sandfleet {}",
             if workers == 1 { "" } else { "s" },
             path.display(),

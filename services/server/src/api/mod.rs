@@ -5,6 +5,7 @@ mod commands;
 mod duty;
 mod feed;
 mod freshness;
+mod history;
 mod peers;
 mod pools;
 mod sandboxes;
@@ -24,6 +25,7 @@ pub(crate) use sandboxes::{IfFull, Progress};
 pub(crate) use tokens::{caller_with, new_secret};
 
 use crate::autopilot::Survey;
+use crate::history::History;
 use crate::regions::Regions;
 
 const MAX_FEEDS: usize = 1024;
@@ -38,6 +40,7 @@ pub(crate) struct Api {
     pub server: ServerId,
     pub view: Arc<View>,
     pub regions: Regions,
+    pub history: History,
     /// Autopilot's last look at the peers and servers.
     pub survey: watch::Sender<Arc<Survey>>,
     pub survey_wanted: Notify,
@@ -73,6 +76,7 @@ impl Api {
             server,
             view,
             regions: Regions::default(),
+            history: History::default(),
             survey,
             survey_wanted,
             changing_peers,

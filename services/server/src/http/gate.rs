@@ -21,7 +21,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::answer::{Answer, Refusal};
 use super::everywhere::{self, Scope};
 use super::forwarding::{self, Outcome};
-use super::{OPEN_PATHS, feed, rights, router};
+use super::{OPEN_PATHS, feed, rights, router, ui};
 use crate::api::Api;
 
 /// A connection that sends no whole request head for this long is closed.
@@ -54,6 +54,7 @@ impl Routes {
             let token = (self.api.is_leader() && !may_name_region).then(known).flatten();
             // The common case neither waits nor allocates.
             if OPEN_PATHS.contains(&request.uri().path())
+                || ui::owns(request.uri().path())
                 || token.is_some_and(|token| admit(&mut request, token).is_ok())
             {
                 return Either::Left(self.router.call(request));

@@ -8,6 +8,7 @@ mod everywhere;
 mod feed;
 mod forwarding;
 mod gate;
+mod history;
 mod listener;
 mod openapi;
 mod operator;
@@ -21,6 +22,7 @@ mod spill;
 mod status;
 mod tenants;
 mod tokens;
+mod ui;
 mod workers;
 
 use std::sync::Arc;
@@ -78,6 +80,12 @@ fn router(api: Arc<Api>) -> Router {
         .routes(routes!(regions::list))
         .routes(routes!(regions::forget))
         .routes(routes!(feed::events))
+        .routes(routes!(history::fleet))
+        .routes(routes!(history::worker))
+        .routes(routes!(history::series))
+        .routes(routes!(history::decisions))
+        .routes(routes!(history::timeline))
+        .routes(routes!(tokens::whoami))
         .routes(routes!(status::status))
         .routes(routes!(status::metrics))
         .routes(routes!(status::health))
@@ -86,6 +94,7 @@ fn router(api: Arc<Api>) -> Router {
     let document = Bytes::from(Encoding::Json.encode(&openapi::complete(document)));
     router
         .route("/openapi.json", get(async move || ([(CONTENT_TYPE, "application/json")], document)))
+        .merge(ui::router())
         .fallback(async |uri: Uri| {
             Refusal(ApiError::not_found(format!("{} is not a route: see /openapi.json", excerpt(uri.path()))))
         })

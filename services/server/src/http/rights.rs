@@ -24,13 +24,15 @@ pub(super) fn check(token: &Token, method: &Method, path: &str) -> Result<(), Ap
     let is_allowed = match (token.role, &segments[..]) {
         (Role::Join | Role::Agent, _) => false,
         (_, ["status"]) | (Role::Tenant, ["sandboxes", ..]) => true,
-        (_, ["regions"]) => is_read,
+        (_, ["regions" | "whoami"]) => is_read,
         (Role::Viewer, _) if path == "/metrics" => is_read && token.tenant.is_none(),
         (Role::Tenant | Role::Viewer, ["events"] | ["sandboxes"] | ["sandboxes", _]) => is_read,
+        (Role::Viewer, ["sandboxes", _, "timeline"]) => is_read,
         (Role::Tenant | Role::Viewer, ["tenants", tenant]) => is_read && is_own_tenant(tenant),
         (
             Role::Viewer,
-            ["workers" | "pools" | "tenants", ..] | ["operator", "scheduler" | "autopilot" | "raft", _],
+            ["workers" | "pools" | "tenants" | "fleet" | "history", ..]
+            | ["operator", "scheduler" | "autopilot" | "raft", _],
         ) => is_read && token.tenant.is_none(),
         (Role::Executor, ["pools", pool] | ["pools", pool, "plan"]) => is_read && is_own_pool(pool),
         (Role::Executor, ["pools", pool, "machines"]) => is_own_pool(pool),

@@ -43,3 +43,10 @@ pub(super) async fn revoke(api: State, Id(id): Id<TokenId>, query: Query) -> Ans
     fleet.control(Control::RevokeToken(id)).await?;
     ok(&token?)
 }
+
+/// Read the token that this request came with
+#[utoipa::path(get, path = "/v1/whoami", tag = "tokens", responses((status = 200, body = Token, description = "The token, without its secret")))]
+pub(super) async fn whoami(query: Query) -> Answer {
+    query.finish()?;
+    ok(&query.token)
+}

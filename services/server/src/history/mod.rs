@@ -1,0 +1,118 @@
+//! Answers for the past, from the log.
+//!
+//! One thread with a NATS connection of its own takes the questions in turn, so no claim waits behind one. Its
+//! `archive` reads the log only while it is asked. The `chronicle` folds each frame once, and leaves `series`,
+//! `decisions`, `mentions` and `checkpoints`, from which later questions need read little or nothing.
+
+mod archive;
+mod census;
+mod checkpoints;
+mod chronicle;
+mod decisions;
+mod mentions;
+mod series;
+mod source;
+mod timeline;
+mod totals;
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use sandfleet_bus::internal::NatsUrl;
+use sandfleet_events::{ApiError, Encoding, RegionId, SandboxKey, Timestamp};
+use serde::Serialize;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+
+use archive::Archive;
+pub(crate) use census::{Census, Subject, WorkerReport};
+pub(crate) use decisions::{DecisionQuery, PastDecision};
+pub(crate) use series::{Series, Window};
+use source::Source;
+pub(crate) use timeline::Timeline;
+
+const MAX_WAITING_QUESTIONS: usize = 32;
+/// From asking to the answer, the wait for a turn included.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// With no question for this long, all that was read is let go.
+const KEEP_IDLE: Duration = Duration::from_hours(1);
+
+pub(crate) enum Question {
+    State(Subject, Timestamp),
+    Series(Window),
+    Decisions(DecisionQuery),
+    Timeline(SandboxKey),
+}
+
+/// An answer is encoded where it is made, since it can be too large for the serving thread.
+pub(crate) struct Json(pub Vec<u8>);
+
+impl Json {
+    fn of(value: &impl Serialize) -> Self {
+        Self(Encoding::Json.encode(value))
+    }
+}
+
+struct Asked {
+    question: Question,
+    /// The sequence of the last frame that the answer must cover.
+    last: u64,
+    answer: oneshot::Sender<Result<Json, ApiError>>,
+}
+
+#[derive(Default)]
+pub(crate) struct History {
+    questions: OnceLock<mpsc::Sender<Asked>>,
+}
+
+impl History {
+    pub fn start(&self, nats: NatsUrl, region: RegionId) -> std::io::Result<()> {
+        let (questions, asked) = mpsc::channel(MAX_WAITING_QUESTIONS);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let thread = std::thread::Builder::new().name("history".to_owned());
+        thread.spawn(move || runtime.block_on(serve(asked, &nats, &region)))?;
+        self.questions.get_or_init(|| questions);
+        Ok(())
+    }
+
+    pub async fn ask(&self, question: Question, last: u64) -> Result<Json, ApiError> {
+        let questions = self.questions.get().ok_or_else(|| unavailable("NATS has not been reached yet"))?;
+        let (answer, answered) = oneshot::channel();
+        questions.try_send(Asked { question, last, answer }).map_err(|_| {
+            ApiError::overloaded(format!("{MAX_WAITING_QUESTIONS} questions about the past wait: try again"))
+        })?;
+        let answer = timeout(PATIENCE, answered).await.map_err(|_| unavailable("it takes too long"))?;
+        answer.map_err(unavailable)?
+    }
+}
+
+async fn serve(mut asked: mpsc::Receiver<Asked>, nats: &NatsUrl, region: &RegionId) {
+    let mut kept = None;
+    loop {
+        let Asked { question, last, mut answer } = match timeout(KEEP_IDLE, asked.recv()).await {
+            Ok(Some(next)) => next,
+            Ok(None) => return,
+            Err(_) => {
+                kept = None;
+                continue;
+            }
+        };
+        let answering = async {
+            let archive = match &mut kept {
+                Some(archive) => archive,
+                None => kept.insert(Archive::new(Source::open(nats, region).await?)),
+            };
+            archive.answer(question, last).await
+        };
+        // A frame is folded whole or not at all, so the work can stop at any wait.
+        tokio::select! {
+            biased;
+            () = answer.closed() => {}
+            outcome = answering => drop(answer.send(outcome)),
+        }
+    }
+}
+
+fn unavailable(why: impl std::fmt::Display) -> ApiError {
+    ApiError::no_leader(format!("the log cannot be read ({why}): try again"))
+}

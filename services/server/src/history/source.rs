@@ -1,0 +1,99 @@
+//! The log and the snapshots, as history reads them.
+
+use std::ops::RangeInclusive;
+
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt, future};
+use sandfleet_actors::View;
+use sandfleet_bus::internal::{Bus, EventLog, LogEntry, NatsUrl, SnapshotName};
+use sandfleet_events::frame::{Frame, FrameError};
+use sandfleet_events::{ApiError, RegionId};
+
+use super::unavailable;
+use crate::snapshots::read_snapshot;
+
+/// So few frames are fetched one by one, which spares NATS a consumer at every poll.
+const FEW_FRAMES: u64 = 32;
+
+pub(super) struct Source {
+    bus: Bus,
+    log: EventLog,
+}
+
+impl Source {
+    pub async fn open(nats: &NatsUrl, region: &RegionId) -> Result<Self, ApiError> {
+        let bus = Bus::connect(nats, region.clone(), "sandfleet history").await.map_err(unavailable)?;
+        Ok(Self { log: EventLog::open(&bus).await.map_err(unavailable)?, bus })
+    }
+
+    pub async fn first_sequence(&self) -> Result<u64, ApiError> {
+        Ok(*self.log.extent().await.map_err(unavailable)?.start())
+    }
+
+    /// Each with its sequence. What no server wrote is left out.
+    pub async fn frames(
+        &self,
+        sequences: RangeInclusive<u64>,
+    ) -> Result<BoxStream<'_, Result<(u64, Frame), ApiError>>, ApiError> {
+        let entries = if sequences.end().saturating_sub(*sequences.start()) < FEW_FRAMES {
+            let entries = stream::iter(sequences).then(|sequence| self.log.entry(sequence));
+            entries.try_filter_map(future::ok).boxed()
+        } else {
+            self.log.read(sequences).await.map_err(unavailable)?
+        };
+        let frames = entries.map_err(unavailable).try_filter_map(|LogEntry { sequence, frame, .. }| {
+            future::ready(match frame {
+                Ok(frame) => Ok(Some((sequence, frame))),
+                Err(FrameError::NotAFrame) => Ok(None),
+                Err(error) => Err(unreadable(sequence, &error)),
+            })
+        });
+        Ok(frames.boxed())
+    }
+
+    /// The earliest state that can be had of a log that starts at sequence `first`.
+    pub async fn base(&self, first: u64) -> Result<View, ApiError> {
+        let start = self.log.entry(first).await.map_err(unavailable)?.and_then(|entry| entry.frame.ok());
+        if start.is_none_or(|frame| frame.first_index == 1) {
+            return Ok(View::default());
+        }
+        for name in self.snapshots().await?.into_iter().filter(|name| name.sequence >= first) {
+            if let Some(view) = self.snapshot(name).await? {
+                return Ok(view);
+            }
+        }
+        Err(unavailable("it has been trimmed, and no sound snapshot stands for what is gone"))
+    }
+
+    /// Oldest first.
+    pub async fn snapshots(&self) -> Result<Vec<SnapshotName>, ApiError> {
+        self.bus.snapshots().await.map_err(unavailable)
+    }
+
+    /// None if it is not sound.
+    pub async fn snapshot(&self, name: SnapshotName) -> Result<Option<View>, ApiError> {
+        let image = read_snapshot(&self.bus, &self.log, name).await.map_err(unavailable)?;
+        Ok(image.ok().map(|image| {
+            let view = View::default();
+            view.load(image);
+            view.forget_ended();
+            view
+        }))
+    }
+}
+
+/// A message that repeats an earlier frame is passed over, as every reader of the log does.
+pub(super) fn is_new(view: &View, frame: &Frame) -> bool {
+    frame.first_index > view.position().head.index
+}
+
+/// Ended sandboxes are let go at once, so that a view of the past is as small as its live work.
+pub(super) fn fold(view: &View, sequence: u64, frame: Frame) -> Result<(), ApiError> {
+    view.apply(sequence, frame).map_err(|error| unreadable(sequence, &error))?;
+    view.forget_ended();
+    Ok(())
+}
+
+pub(super) fn unreadable(sequence: u64, error: &FrameError) -> ApiError {
+    unavailable(format_args!("at frame {sequence}, {error}"))
+}

@@ -1,0 +1,87 @@
+// What an admin can do. Each acts in the region that was shown when it was asked for.
+
+import { ApiError, call } from "./api.js";
+import { confirm } from "./confirm.js";
+import { h } from "./dom.js";
+import { counted } from "./format.js";
+import { toast } from "./notices.js";
+import { picker } from "./parts.js";
+import { place } from "./place.js";
+import { refreshAll } from "./poller.js";
+
+/** @import { Worker } from "../replies.js" */
+
+/** @type {[string, string][]} */
+const DRAIN_DEADLINES = [
+  ["", "Let them finish their leases"],
+  ["3600", "End them in 1 hour"],
+  ["300", "End them in 5 minutes"],
+  ["0", "End them now"],
+];
+
+/**
+ * @param {Promise<unknown>} request
+ * @param {string} done
+ */
+async function report(request, done) {
+  try {
+    await request;
+    toast(done, "good");
+  } catch (error) {
+    if (!(error instanceof ApiError)) throw error;
+    toast(error.message, "bad");
+  }
+  refreshAll();
+}
+
+/** @param {string} region */
+const inRegion = (region) => (region ? ` in ${region}` : "");
+
+/**
+ * The uid keeps it from acting on another worker that has since taken the id.
+ * @param {Worker} worker
+ * @param {"cordon" | "uncordon"} verb
+ */
+export function setCordon({ id, uid }, verb) {
+  return report(
+    call(`workers/${id}/${verb}`, { region: place.region }, { method: "POST", body: { uid } }),
+    `Worker ${id} is ${verb}ed.`,
+  );
+}
+
+/** @param {Worker} worker */
+export async function drain({ id, uid, status }) {
+  const { region } = place;
+  const deadline = picker("Its sandboxes", DRAIN_DEADLINES, () => {});
+  const effect = `It holds ${counted(status.sandboxes, "sandbox", "sandboxes")}, and gets no more. Once it is empty it is retired, and its machine may be removed.`;
+  if (!(await confirm(`Drain ${id}${inRegion(region)}?`, "Drain", h("p", {}, effect), deadline))) return;
+  const body = { uid, deadline_seconds: deadline.value ? Number(deadline.value) : undefined };
+  await report(
+    call(`workers/${id}/drain`, { region }, { method: "POST", body }),
+    `Worker ${id} is draining.`,
+  );
+}
+
+/** @param {{id: string, tenant: string}} sandbox */
+export async function release({ id, tenant }) {
+  const { region } = place;
+  const effect = `This ends the sandbox of tenant ${tenant}, with its processes and files. It cannot be undone.`;
+  if (!(await confirm(`Release ${id}${inRegion(region)}?`, "Release", h("p", {}, effect)))) return;
+  await report(
+    call(`sandboxes/${id}`, { region, tenant }, { method: "DELETE" }),
+    `Sandbox ${id} is released.`,
+  );
+}
+
+/** @param {boolean} isPaused */
+export async function setPlacementPaused(isPaused) {
+  const { region } = place;
+  const effect = "Every new claim waits until placement is resumed. Running sandboxes go on.";
+  if (isPaused && !(await confirm(`Pause placement${inRegion(region)}?`, "Pause", h("p", {}, effect))))
+    return;
+  const request = { method: "PUT", body: { pause_placement: isPaused } };
+  await report(
+    call("operator/scheduler/configuration", { region }, request),
+    `Placement is ${isPaused ? "paused" : "resumed"}.`,
+  );
+}

@@ -1,0 +1,151 @@
+// One sandbox's life, from the log.
+
+import { release } from "../core/actions.js";
+import { call, segment, unlessMissing } from "../core/api.js";
+import { h, patch } from "../core/dom.js";
+import { clock, duration, size, spaced } from "../core/format.js";
+import { badge, chips, empty, facts, note, when } from "../core/parts.js";
+import { go, href, place } from "../core/place.js";
+
+/**
+ * @import { Context } from "../frame/dashboard.js"
+ * @import { Sandbox, SandboxEvent, Timeline } from "../replies.js"
+ * @typedef {{id: string, tenant: string, sandbox: Sandbox | null, timeline: Timeline | null}} Story
+ */
+
+/** @type {Record<string, string | undefined>} */
+const TONES = {
+  SandboxStarted: "good",
+  SandboxResumed: "good",
+  SandboxWaiting: "warn",
+  SandboxRequeued: "warn",
+  SandboxCrashed: "bad",
+  ClaimRefused: "bad",
+  SandboxEnded: "plain",
+};
+
+/**
+ * Such as "Lease confirmed" or "Bound to w1". A type from a later release gets a title too.
+ * @param {SandboxEvent} event
+ */
+function title({ type, worker, reason }) {
+  const name = type.replace(/^Sandbox/, "").replace(/(?<=.)[A-Z]/g, (letter) => ` ${letter.toLowerCase()}`);
+  return type === "SandboxBound" ? `${name} to ${worker}` : reason ? `${name}: ${spaced(reason)}` : name;
+}
+
+/** @param {SandboxEvent} event */
+function particulars({ message, error, exit_code, deadline, asked_by }) {
+  const parts = [
+    message ?? error?.message,
+    exit_code !== undefined && `exit code ${exit_code}`,
+    deadline && `lease ends at ${clock(deadline)}`,
+    asked_by && `asked by token ${asked_by}`,
+  ];
+  return parts.filter(Boolean).join(" · ");
+}
+
+/**
+ * @param {SandboxEvent[]} events
+ * @param {boolean} seesFleet Then each time leads to the map of that moment.
+ */
+function steps(events, seesFleet) {
+  const step = (/** @type {SandboxEvent} */ event, /** @type {number} */ number) => {
+    const { at, worker = "" } = event;
+    const gap = number > 0 && `+${duration(Date.parse(at) - Date.parse(events[number - 1].at))}`;
+    const time = seesFleet
+      ? h(
+          "a",
+          { href: href({ view: "fleet", at, worker }), title: "Show the fleet at this moment" },
+          clock(at),
+        )
+      : when(at);
+    return h(
+      "li",
+      { class: TONES[event.type] ?? "info" },
+      h("b", {}, title(event)),
+      h("span", { class: "moment" }, h("small", {}, gap), time),
+      h("p", {}, particulars(event)),
+    );
+  };
+  return h("ol", { class: "steps" }, events.map(step));
+}
+
+/**
+ * @param {Story} story
+ * @param {Context} context
+ */
+function details({ sandbox, timeline, tenant }, { isAdmin, seesFleet }) {
+  if (!sandbox && !timeline) return empty(`The log keeps no sandbox of this id in tenant ${tenant}.`);
+  const spec = sandbox?.spec ?? timeline?.events.findLast((event) => event.spec)?.spec;
+  const isLive = sandbox !== null && !["ended", "crashed"].includes(sandbox.status.state);
+  return [
+    isAdmin &&
+      isLive &&
+      h("div", { class: "buttons" }, h("button", { onclick: () => release(sandbox) }, "Release…")),
+    facts({
+      State: sandbox && badge(sandbox.status.state),
+      Tenant: tenant,
+      Pool: spec?.pool,
+      Size: spec && size(spec),
+      Priority: spec && String(spec.priority),
+      Command: spec?.command && h("code", {}, spec.command.join(" ")),
+      Selector: chips(spec?.selector),
+      Labels: chips(spec?.labels),
+    }),
+    timeline?.cut_at && note("Events before ", when(timeline.cut_at), " are not shown."),
+    timeline ? steps(timeline.events, seesFleet) : empty("The log keeps none of its events."),
+  ];
+}
+
+/**
+ * @param {Context} context
+ * @param {() => void} takeFocus Called when the panel closes.
+ */
+export function createTimelinePanel(context, takeFocus) {
+  /** @type {Story | null} */
+  let story = null;
+  const element = h("aside", { class: "card panel", "aria-label": "Timeline", tabindex: -1, hidden: true });
+  const wanted = () => ({ id: place.sandbox, tenant: context.caller.tenant ?? (place.tenant || "default") });
+  const storyOfPlace = () => (story?.id === wanted().id && story.tenant === wanted().tenant ? story : null);
+  let openId = "";
+
+  function close() {
+    go({ sandbox: "", tenant: "" });
+    takeFocus();
+  }
+
+  function render() {
+    const shown = storyOfPlace();
+    element.hidden = !place.sandbox;
+    patch(
+      element,
+      h(
+        "div",
+        { class: "card-head" },
+        h("h2", { class: "id" }, place.sandbox),
+        h("button", { class: "close", "aria-label": "Close", onclick: close }, "×"),
+      ),
+      shown ? details(shown, context) : empty("Loading…"),
+    );
+    // Otherwise the keyboard would reach it only after every link of the list.
+    if (place.sandbox && place.sandbox !== openId) element.focus();
+    openId = place.sandbox;
+  }
+
+  async function load() {
+    const [{ id, tenant }, { region }] = [wanted(), place];
+    if (!id) return;
+    const read = (/** @type {string} */ part) =>
+      unlessMissing(call(`sandboxes/${segment(id)}${part}`, { region, tenant }));
+    /** @type {Sandbox | null} */
+    const sandbox = await read("");
+    // Every event changes the sandbox, so the log is read only when there is more in it.
+    const known = storyOfPlace();
+    if (known?.timeline && JSON.stringify(known.sandbox) === JSON.stringify(sandbox)) return;
+    const timeline = await read("/timeline");
+    if (region === place.region) story = { id, tenant, sandbox, timeline };
+    render();
+  }
+
+  return { element, render, load, close, clear: () => void (story = null) };
+}

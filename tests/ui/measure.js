@@ -91,7 +91,8 @@ async function measureRoutes() {
 async function measurePage(page) {
   await page.locator("canvas").waitFor();
   const repaints = await page.getByLabel("Fill by").evaluate(async (element, samples) => {
-    const [select, millis] = [/** @type {HTMLSelectElement} */ (element), []];
+    const select = /** @type {HTMLSelectElement} */ (element);
+    const millis = [];
     while (millis.length < samples) {
       await new Promise(requestAnimationFrame);
       const began = performance.now();
@@ -108,9 +109,10 @@ async function measurePage(page) {
   for (const name of /** @type {const} */ (["application", "slider"])) {
     await page.getByRole(name).focus();
     const watching = page.evaluate(async () => {
+      /** @type {number[]} */
       const times = [];
       while (times.length < 600) times.push(await new Promise(requestAnimationFrame));
-      return times.slice(1).map((time, frame, later) => time - (later[frame - 1] ?? time));
+      return times.slice(1).map((time, frame) => time - times[frame]);
     });
     let isWatching = true;
     watching.finally(() => (isWatching = false));

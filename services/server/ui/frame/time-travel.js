@@ -3,7 +3,7 @@
 import { call } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { MEASURES, clock } from "../core/format.js";
-import { card, picker } from "../core/parts.js";
+import { card, empty, picker } from "../core/parts.js";
 import { go, place } from "../core/place.js";
 import { refreshAll } from "../core/poller.js";
 import { extent, legend, plot, ticks } from "./chart.js";
@@ -94,7 +94,10 @@ export function createTimeTravel() {
       exact.value = localTime(Date.parse(place.at || series?.to || "") || Date.now());
     slider.disabled = !series;
     slider.setAttribute("aria-valuetext", place.at ? clock(place.at) : "Live");
-    if (!series) return [key, drawing, axis].forEach((part) => patch(part));
+    if (!series) {
+      [key, axis].forEach((part) => patch(part));
+      return patch(drawing, empty("Reading the log…"));
+    }
     const { start, end } = extent(series);
     const shown = /** @type {Measure} */ (measure.value);
     Object.assign(slider, { min: start, max: end, value: Math.floor(chosen ?? end) });

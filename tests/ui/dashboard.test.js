@@ -278,33 +278,45 @@ pageTest("users' text stays text, and no env value reaches the page", async (pag
   assert.equal(await page.title(), "Fleet · sandfleet");
 });
 
-pageTest("health shows the servers, and another region is asked for by name", async (page) => {
+pageTest("health shows the servers, and a lone region has no picker", async (page) => {
   await openView(page, "Health");
   await row(card(page, "Servers"), "sandfleet").getByText("leader").first().waitFor();
   await row(card(page, "Servers"), "NATS").first().waitFor();
+  await row(card(page, "Regions"), "local").getByText("reachable", { exact: true }).waitFor();
+  assert.equal(await page.getByRole("combobox", { name: "Region" }).count(), 0);
+});
 
-  // This fleet has one region. It is told of a second, and truly has no way there.
-  const local = { name: "local", local: true, reachable: true, leader: "a", index: 9, stale: false };
-  const far = {
-    name: "far",
-    local: false,
-    reachable: false,
-    leader: null,
-    index: 8,
-    lag_events: 2,
-    lag_seconds: 61,
-    stale: true,
-  };
-  await page.route("**/v1/regions", (route) => route.fulfill({ json: { items: [local, far] } }));
-  await page.reload();
-  await row(card(page, "Regions"), /far.*unreachable.*2 events, 61 s/).waitFor();
+test("another region is shown and acted on, and one that stops answering is told of", async (context) => {
+  const regions = await startFleet(2, ["--regions", "eu,us"]);
+  const { server_pid } = regions.describe().regions.us;
+  context.after(() => {
+    process.kill(server_pid, "SIGCONT");
+    return regions.stop();
+  });
+  const { page, faults } = await openPage(browser, regions.link);
+  const picker = page.getByRole("combobox", { name: "Region" });
+  await picker.selectOption("us");
+  await figure(page, "Workers", "2");
+  await page.getByRole("application").press("Enter");
+  await button(page, "Cordon").click();
+  await button(page, "cordoned 1").waitFor();
+  const stateIn = async (/** @type {string} */ region) =>
+    (await regions.call("GET", `workers?region=${region}`)).items[0].status.state;
+  assert.deepEqual([await stateIn("eu"), await stateIn("us")], ["active", "cordoned"]);
+
+  await picker.selectOption("eu");
+  await button(page, "active 2").waitFor();
+  process.kill(server_pid, "SIGSTOP");
+  await openView(page, "Health");
+  await row(card(page, "Regions"), "unreachable").getByRole("link", { name: "us" }).click();
+  await page
+    .getByRole("alert")
+    .getByText(/region us/i)
+    .waitFor();
   await openView(page, "Fleet");
-  await page.getByRole("combobox", { name: "Region" }).selectOption("far");
-  await page.getByRole("alert").getByText("far").waitFor();
   await figure(page, "Workers", "–");
-  await page.getByRole("combobox", { name: "Region" }).selectOption("");
-  await figure(page, "Workers", String(WORKERS));
-  await page.getByRole("alert").waitFor({ state: "hidden" });
+  await page.close();
+  assert.deepEqual(faults, []);
 });
 
 pageTest("an outage is told, and the page comes back by itself", async (page) => {

@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { execFile, spawn } from "node:child_process";
 import { once } from "node:events";
+import { readFileSync } from "node:fs";
 import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join, resolve } from "node:path";
@@ -16,13 +17,19 @@ const SANDFLEET =
 
 /** @typedef {Awaited<ReturnType<typeof startFleet>>} Fleet */
 
-/** @param {number} workers */
-export async function startFleet(workers) {
+/**
+ * @param {number} workers
+ * @param {string[]} more Further options for `dev`.
+ */
+export async function startFleet(workers, more = []) {
   const home = await mkdtemp(join(tmpdir(), "sandfleet-ui-"));
   const nats = process.env.SANDFLEET_NATS_SERVER ?? join(REPOSITORY, ".tools/nats-server");
   const env = { PATH: process.env.PATH, HOME: home, SANDFLEET_NATS_SERVER: nats, SANDFLEET_LOG: "error" };
   const options = `dev --driver simulated --workers ${workers} --listen 127.0.0.1:0 --nats-listen 127.0.0.1:0`;
-  const dev = spawn(SANDFLEET, options.split(" "), { env, stdio: ["ignore", "pipe", "inherit"] });
+  const dev = spawn(SANDFLEET, [...options.split(" "), ...more], {
+    env,
+    stdio: ["ignore", "pipe", "inherit"],
+  });
   await once(dev, "spawn").catch(() => assert.fail(`${SANDFLEET} cannot be run: run \`cargo build\``));
   const exited = once(dev, "exit");
 
@@ -38,7 +45,9 @@ export async function startFleet(workers) {
     link,
     origin,
     token,
-    home,
+
+    /** Its `dev.json`. */
+    describe: () => JSON.parse(readFileSync(join(home, ".local/state/sandfleet/dev/dev.json"), "utf8")),
 
     /** @param {string} words Another command against this fleet. They are split at spaces. */
     run: (words) => promisify(execFile)(SANDFLEET, words.split(" "), { env }),

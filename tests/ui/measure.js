@@ -43,9 +43,7 @@ async function recall(path) {
 }
 
 function serverMemory() {
-  const { server_pid } = JSON.parse(
-    readFileSync(`${fleet.home}/.local/state/sandfleet/dev/dev.json`, "utf8"),
-  );
+  const { server_pid } = fleet.describe();
   return Math.round(
     Number(readFileSync(`/proc/${server_pid}/status`, "utf8").match(/VmRSS:\s*(\d+)/)?.[1]) / 1024,
   );

@@ -91,6 +91,6 @@ export function legend(series, measure, second) {
   return [
     ["capacity", "Fleet", `${counted(point.workers, "worker")}, ${amount(measure, point.capacity[measure])}`],
     ["placed", "Placed", amount(measure, point.allocated[measure])],
-    ["waiting", "Waiting", count(point.waiting)],
+    ["waiting", "Most waiting", count(point.waiting)],
   ].map(([kind, name, value]) => h("span", { class: `key ${kind}` }, `${name} `, h("b", {}, value)));
 }

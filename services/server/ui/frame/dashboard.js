@@ -1,6 +1,6 @@
 // Puts the page together, and keeps what it shows up to date.
 
-import { ApiError, call, unlessMissing } from "../core/api.js";
+import { ApiError, call } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { problems, toasts } from "../core/notices.js";
 import { onMove, place } from "../core/place.js";
@@ -138,11 +138,7 @@ function signOutIfRefused(region) {
 
 /** @param {Context} context */
 async function loadRegions(context) {
-  if (!context.seesFleet) return;
-  /** @type {Page<Region> | null} */
-  const page = await unlessMissing(call("regions")).catch((error) => {
-    if (error instanceof ApiError && error.status === 403) return null;
-    throw error;
-  });
-  context.regions = page?.items ?? [];
+  /** @type {Page<Region>} */
+  const page = await call("regions");
+  context.regions = page.items;
 }

@@ -9,7 +9,7 @@ export const TITLE_HEIGHT = 26;
 const LARGEST_PITCH = 72;
 const SMALLEST_PITCH = 5;
 /** Cells shrink until the rows fit this. Past the smallest pitch, the map grows instead. */
-const WANTED_HEIGHT = 360;
+const WANTED_HEIGHT = 340;
 
 export class Layout {
   /** @type {Block[]} */

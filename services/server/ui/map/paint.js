@@ -12,7 +12,7 @@ import { fill } from "./machines.js";
  */
 
 const SMALLEST_GAUGE = 14;
-const SMALLEST_WITH_TEXT = 52;
+const SMALLEST_WITH_TEXT = 60;
 /** Browsers refuse a taller canvas, so a very long map gets fewer pixels. */
 const MAX_PIXELS_HIGH = 16_000;
 
@@ -123,6 +123,8 @@ function paintGauge(pen, { x, y }, side, condition, share, palette) {
   // Text must stay legible over the level.
   if (level > 0) pour(colour, isActive && !hasText ? 0.9 : 0.5, level);
   Object.assign(pen, { fillStyle: isActive && share === 0 ? palette.muted : palette.text, globalAlpha: 1 });
-  const text = hasText ? `${MARKS[condition]} ${percent(share)}`.trim() : MARKS[condition];
-  if (text) pen.fillText(text, x + side / 2, y + side / 2 + 1, side - 4);
+  const [middleX, middleY] = [x + side / 2, y + side / 2 + 1];
+  if (hasText) pen.fillText(percent(share), middleX, middleY);
+  if (!isActive)
+    pen.fillText(MARKS[condition], hasText ? x + side - 11 : middleX, hasText ? y + 11 : middleY);
 }

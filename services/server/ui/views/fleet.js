@@ -33,6 +33,7 @@ export function createFleet(context) {
 
   const search = h("input", {
     type: "search",
+    size: 12,
     placeholder: "Worker or pool",
     "aria-label": "Filter workers",
     oninput: filterAnew,

@@ -48,7 +48,9 @@ function serversCard({ healthy, failure_tolerance, servers, warnings }) {
     "div",
     { class: "legend" },
     badge(healthy ? "healthy" : "unhealthy"),
-    `${counted(failure_tolerance, "replica")} of the log can fail before writes stop`,
+    failure_tolerance > 0
+      ? `writes outlast the loss of ${counted(failure_tolerance, "replica")} of the log`
+      : "writes stop if a replica of the log is lost",
   );
   return card(
     "Servers",
@@ -61,7 +63,7 @@ function serversCard({ healthy, failure_tolerance, servers, warnings }) {
     table(
       servers,
       {
-        Name: ({ name }) => h("bdi", { class: "id" }, name),
+        Name: ({ name }) => h("bdi", { class: "id", title: name }, name),
         Kind: ({ kind }) => (kind === "nats" ? "NATS" : kind),
         Role: ({ kind, leader, voter }) =>
           leader ? badge("leader") : voter ? "replica" : kind === "nats" ? "spare" : "standby",

@@ -5,7 +5,7 @@ import { existsSync } from "node:fs";
 import { delimiter, join } from "node:path";
 import { chromium } from "playwright-core";
 
-/** @import { Browser, BrowserContextOptions } from "playwright-core" */
+/** @import { Browser } from "playwright-core" */
 
 /** Only a failing test waits this long. */
 export const PATIENCE_MS = 60_000;
@@ -23,13 +23,12 @@ export function launch() {
 /**
  * `faults` gathers uncaught errors, breaches of the content policy, and requests to another origin.
  * @param {Browser} browser
- * @param {string} link
- * @param {BrowserContextOptions} options
  */
-export async function openPage(browser, link, options = {}) {
-  const page = await browser.newPage({ viewport: { width: 1360, height: 900 }, ...options });
+export async function openPage(browser) {
+  const page = await browser.newPage({ viewport: { width: 1360, height: 900 } });
   /** @type {string[]} */
   const faults = [];
+  let origin = "";
   page.setDefaultTimeout(PATIENCE_MS);
   page.on("pageerror", (error) => faults.push(error.stack ?? error.message));
   page.on("console", (message) => {
@@ -38,8 +37,14 @@ export async function openPage(browser, link, options = {}) {
       faults.push(message.text());
   });
   page.on("request", (request) => {
-    if (new URL(request.url()).origin !== new URL(link).origin) faults.push(`asked for ${request.url()}`);
+    if (new URL(request.url()).origin !== origin) faults.push(`asked for ${request.url()}`);
   });
-  await page.goto(link);
-  return { page, faults };
+
+  /** @param {string} link It is loaded afresh, also if only its fragment is new. */
+  async function load(link) {
+    await page.goto("about:blank");
+    origin = new URL(link).origin;
+    await page.goto(link);
+  }
+  return { page, faults, load };
 }

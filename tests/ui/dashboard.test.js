@@ -6,7 +6,7 @@ import { setTimeout as pause } from "node:timers/promises";
 import { PATIENCE_MS, launch, openPage } from "./browser.js";
 import { startFleet } from "./fleet.js";
 
-/** @import { Browser, BrowserContextOptions, Locator, Page } from "playwright-core" */
+/** @import { Browser, Locator, Page } from "playwright-core" */
 
 const WORKERS = 60;
 const HOSTILE = `<img src=x onerror="document.title='run'"><script>document.title='run'</script>`;
@@ -15,30 +15,27 @@ const HOSTILE = `<img src=x onerror="document.title='run'"><script>document.titl
 let fleet;
 /** @type {Browser} */
 let browser;
+/** @type {Awaited<ReturnType<typeof openPage>>} All tests use one tab, since a new one is slow to start. */
+let tab;
 
 before(async () => {
+  const opening = launch().then(async (launched) => (tab = await openPage((browser = launched))));
   fleet = await startFleet(WORKERS);
-  browser = await launch();
+  await opening;
 });
 after(() => Promise.all([browser?.close(), fleet?.stop()]));
 
 /**
- * A test on a page that was opened by the link that `dev` printed.
+ * A test that begins with the link that `dev` printed.
  * @param {string} name
  * @param {(page: Page) => Promise<void>} body
- * @param {BrowserContextOptions} [options]
  */
-function pageTest(name, body, options) {
+function pageTest(name, body) {
   test(name, async () => {
-    const { page, faults } = await openPage(browser, fleet.link, options);
-    try {
-      await figure(page, "Workers", String(WORKERS));
-      await body(page);
-    } finally {
-      await page.close();
-      await fleet.call("DELETE", "sandboxes?state=pending,starting,running");
-      assert.deepEqual(faults, []);
-    }
+    await tab.load(fleet.link);
+    await figure(tab.page, "Workers", String(WORKERS));
+    await body(tab.page).finally(() => fleet.call("DELETE", "sandboxes?state=pending,starting,running"));
+    assert.deepEqual(tab.faults.splice(0), []);
   });
 }
 
@@ -293,7 +290,8 @@ test("another region is shown and acted on, and one that stops answering is told
     process.kill(server_pid, "SIGCONT");
     return regions.stop();
   });
-  const { page, faults } = await openPage(browser, regions.link);
+  const { page, faults, load } = tab;
+  await load(regions.link);
   const picker = page.getByRole("combobox", { name: "Region" });
   await picker.selectOption("us");
   await figure(page, "Workers", "2");
@@ -315,8 +313,7 @@ test("another region is shown and acted on, and one that stops answering is told
     .waitFor();
   await openView(page, "Fleet");
   await figure(page, "Workers", "–");
-  await page.close();
-  assert.deepEqual(faults, []);
+  assert.deepEqual(faults.splice(0), []);
 });
 
 pageTest("an outage is told, and the page comes back by itself", async (page) => {
@@ -326,31 +323,29 @@ pageTest("an outage is told, and the page comes back by itself", async (page) =>
   await page.getByRole("alert").waitFor({ state: "hidden" });
 });
 
-pageTest(
-  "the theme follows the system until it is switched, and no view overflows a phone",
-  async (page) => {
-    const isDark = () =>
-      page.evaluate(() => Number(getComputedStyle(document.body).backgroundColor.match(/\d+/)?.[0]) < 128);
-    const darkMap = await mapPixels(page);
-    assert.ok(await isDark());
-    await button(page, "Switch theme").click();
-    assert.notEqual(await mapPixels(page), darkMap);
-    await page.reload();
-    await figure(page, "Workers", String(WORKERS));
-    assert.ok(!(await isDark()));
+pageTest("the theme follows the system until it is switched, and no view overflows a phone", async (page) => {
+  const isDark = () =>
+    page.evaluate(() => Number(getComputedStyle(document.body).backgroundColor.match(/\d+/)?.[0]) < 128);
+  const lightMap = await mapPixels(page);
+  await page.emulateMedia({ colorScheme: "dark" });
+  await until("the page is dark", isDark);
+  assert.notEqual(await mapPixels(page), lightMap);
+  await button(page, "Switch theme").click();
+  await page.setViewportSize({ width: 360, height: 740 });
+  await page.reload();
+  await figure(page, "Workers", String(WORKERS));
+  assert.ok(!(await isDark()));
 
-    await fleet.call("POST", "sandboxes?wait=none", { id: "n".repeat(128), pool: "none" });
-    for (const view of [
-      "fleet&worker=sim-1",
-      "waiting",
-      "decisions",
-      `sandboxes&sandbox=${"n".repeat(128)}`,
-      "health",
-    ]) {
-      await visit(page, `view=${view}`);
-      await page.locator("table, dl").filter({ visible: true }).first().waitFor();
-      assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360, view);
-    }
-  },
-  { colorScheme: "dark", viewport: { width: 360, height: 740 } },
-);
+  await fleet.call("POST", "sandboxes?wait=none", { id: "n".repeat(128), pool: "none" });
+  for (const view of [
+    "fleet&worker=sim-1",
+    "waiting",
+    "decisions",
+    `sandboxes&sandbox=${"n".repeat(128)}`,
+    "health",
+  ]) {
+    await visit(page, `view=${view}`);
+    await page.locator("table, dl").filter({ visible: true }).first().waitFor();
+    assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360, view);
+  }
+});

@@ -125,8 +125,10 @@ try {
   await fillTheFleet();
   await measureRoutes();
   const browser = await launch();
-  const { page, faults } = await openPage(browser, fleet.link);
-  await measurePage(page).finally(() => browser.close());
+  const { page, faults, load } = await openPage(browser);
+  await load(fleet.link)
+    .then(() => measurePage(page))
+    .finally(() => browser.close());
   assert.deepEqual(faults, []);
 } finally {
   await fleet.stop();

@@ -7,7 +7,7 @@ use tokio::process::Command;
 
 use crate::harness::{
     Home, Process, SANDFLEET, assert_has, assert_says, eventually, in_clean_environment, json_of, outcome,
-    private_host, refusal_of, sandfleet,
+    private_host, refusal_of, sandfleet, until,
 };
 
 /// Runs `script` with the binary on its PATH.
@@ -69,5 +69,56 @@ async fn no_credential_leaves_the_machine_in_the_clear() {
             .args(["--dev-bind", "/", "/", "--unshare-net", "--die-with-parent", SANDFLEET])
             .args(words.split(' '));
         assert_says(&refusal_of(&mut command).await, "--allow-plaintext");
+    }
+}
+
+#[tokio::test]
+async fn a_running_region_and_a_new_one_join_a_hub_over_tls() {
+    let (home, hosts) = (Home::new(), [(); 5].map(|()| private_host()));
+    let home = home.path();
+    let start = async |init: String| {
+        let folders = json_of(&mut shell(home, &format!("sandfleet init {init}"))).await["folders"].clone();
+        let start = |folder: &serde_json::Value| {
+            let folder = Path::new(folder.as_str().unwrap());
+            Process::start(shell(home, &format!("exec {}/start", folder.display())), folder.join("log"))
+        };
+        folders.as_array().unwrap().iter().map(start).collect::<Vec<_>>()
+    };
+    let admin =
+        |region: &str, words: &str| shell(home, &format!(". {region}/admin.env; exec sandfleet {words}"));
+    let succeeds = async |region: &str, words: &str| {
+        eventually(words, async || {
+            Some(outcome(&mut admin(region, words)).await).filter(|outcome| outcome.0 == 0)
+        })
+        .await
+        .1
+    };
+    let mut eu = start(format!("eu --region eu --node {}", hosts[3])).await;
+    succeeds("eu", "worker create earlier").await;
+    for process in &mut eu {
+        process.kill().await;
+    }
+
+    let _hub = start(format!("hub --as-hub --node {}", hosts[..3].join(","))).await;
+    let _eu = start("eu --hub hub".to_owned()).await;
+    let _us = start(format!("us --region us --hub hub/link.json --node {}", hosts[4])).await;
+    std::fs::write(home.join("secret"), succeeds("us", "token create --role admin").await).unwrap();
+    succeeds("eu", "token create --role admin --secret-file secret").await;
+    assert_says(&succeeds("us", "worker list --region eu --token $(cat secret)").await, "earlier");
+    let at_hub = ". hub/hub.env; sandfleet audit state --region eu --json";
+    until("the hub has the log", async || outcome(&mut shell(home, at_hub)).await.1.contains("earlier"))
+        .await;
+    until("both copies are up to date", async || {
+        let regions =
+            [succeeds("eu", "region list --json").await, succeeds("us", "region list --json").await];
+        regions.iter().all(|regions| regions.matches(r#""stale":false"#).count() == 2)
+    })
+    .await;
+    for (init, advice) in [
+        ("x --hub hub", "add --region"),
+        ("hub --region eu", "is for a hub"),
+        ("x --region x --hub eu/authority.json", "copy it again"),
+    ] {
+        assert_says(&refusal_of(&mut shell(home, &format!("sandfleet init {init}"))).await, advice);
     }
 }

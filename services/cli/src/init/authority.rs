@@ -29,6 +29,9 @@ pub(super) struct Secrets {
     pub nats_password: String,
     pub nats_system_password: String,
     pub route_password: String,
+    /// Of a hub, for the regions' links.
+    #[serde(default = "new_secret")]
+    pub link_password: String,
     pub issuer_seed: String,
     pub issuer_key: String,
     pub certificate: String,
@@ -92,8 +95,9 @@ impl Authority {
     }
 
     pub fn save(folder: &Path, before: Option<Self>, layout: Layout) -> anyhow::Result<Self> {
-        let authority =
-            Self { secrets: before.map_or_else(new_secrets, |before| Ok(before.secrets))?, layout };
+        let first_token = || layout.hub.as_ref().map_or_else(new_secret, |hub| hub.admin_token.clone());
+        let secrets = before.map_or_else(|| new_secrets(first_token()), |before| Ok(before.secrets))?;
+        let authority = Self { secrets, layout };
         create_private(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         write_private(&folder.join(FILE_NAME), &serde_json::to_string_pretty(&authority)?)?;
         Ok(authority)
@@ -118,13 +122,14 @@ impl Authority {
     }
 }
 
-fn new_secrets() -> anyhow::Result<Secrets> {
+fn new_secrets(admin_token: String) -> anyhow::Result<Secrets> {
     let (key, issuer) = (KeyPair::generate()?, Issuer::from_random(rand::random()));
     Ok(Secrets {
-        admin_token: new_secret(),
+        admin_token,
         nats_password: new_secret(),
         nats_system_password: new_secret(),
         route_password: new_secret(),
+        link_password: new_secret(),
         issuer_seed: issuer.seed(),
         issuer_key: issuer.public_key(),
         certificate: own_params().self_signed(&key)?.pem(),

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::authority::{Purpose, Secrets};
 use super::hosts::{Host, Layout};
+use super::hub::{LINK_FILE, Link};
 
 pub const ACCOUNTS: &str = include_str!("../../../../deploy/nats-accounts.conf");
 pub const HUB_ACCOUNTS: &str = include_str!("../../../../deploy/nats-hub-accounts.conf");
@@ -13,6 +14,8 @@ own=$(command -v sandfleet) && PATH=$(dirname "$(realpath "$own")")/../libexec/s
 # NATS reads the value as a part of its config, hence the inner quotes.
 export SANDFLEET_NATS_DATA="\"${SANDFLEET_NATS_DATA:-data}\""
 exec "${SANDFLEET_NATS_SERVER:-nats-server}" --config nats.conf "$@""#;
+const SYNC: &str = "  # By default NATS acknowledges a write before it is on disk, and a power cut can lose it.\n  sync_interval: always\n";
+const PINGS: &str = "\n# A link that has gone silent is dropped after 15 s, and not after 6 minutes.\nping_interval: \"5s\"\n";
 const TLS: &str = "cert_file: cert.pem, key_file: key.pem, ca_file: ca.pem, timeout: 5";
 
 pub(super) struct Cluster<'a> {
@@ -36,11 +39,14 @@ impl Cluster<'_> {
         let (name, listen) = (node.label(Purpose::Nats.name()), node.listen());
         let tags =
             node.zone.as_ref().map(|zone| format!("server_tags: [\"zone:{zone}\"]\n")).unwrap_or_default();
+        let is_joined = self.layout.is_hub() || self.layout.hub.is_some();
+        let domain =
+            if is_joined { format!("  domain: \"{}\"\n", self.layout.region) } else { String::new() };
+        // A hub holds only copies, and fetches again what a power cut takes.
+        let sync = if self.layout.is_hub() { "" } else { SYNC };
         let mut config = format!(
             "server_name: \"{name}\"\n{tags}listen: \"{listen}\"\nclient_advertise: \"{node}\"\ntls {{ {TLS} }}\n\n\
-             jetstream {{\n  store_dir: $SANDFLEET_NATS_DATA\n  \
-             # By default NATS acknowledges a write before it is on disk, and a power cut can lose it.\n  \
-             sync_interval: always\n}}\n\ninclude nats-accounts.conf\n"
+             jetstream {{\n  store_dir: $SANDFLEET_NATS_DATA\n{domain}{sync}}}\n\ninclude nats-accounts.conf\n"
         );
         if self.layout.nodes.len() > 1 {
             let (route, password) = (node.route()?, &self.secrets.route_password);
@@ -57,18 +63,66 @@ impl Cluster<'_> {
                 others.collect::<anyhow::Result<String>>()?
             );
         }
-        let Secrets { nats_password, nats_system_password, issuer_key, .. } = self.secrets;
+        config += &self.leaf_nodes(node)?;
+        let Secrets { nats_password, nats_system_password, issuer_key, link_password, .. } = self.secrets;
         let accounts = [
-            ("PASSWORD", nats_password),
-            ("SYSTEM_PASSWORD", nats_system_password),
-            ("ISSUER_KEY", issuer_key),
+            ("NATS_PASSWORD", nats_password),
+            ("NATS_SYSTEM_PASSWORD", nats_system_password),
+            ("NATS_ISSUER_KEY", issuer_key),
+            ("HUB_PASSWORD", link_password),
         ]
         .iter()
-        .fold(ACCOUNTS.to_owned(), |text, (name, value)| {
-            text.replace(&format!("$SANDFLEET_NATS_{name}"), &format!("\"{value}\""))
-        });
-        let start = format!("{SCRIPT}{START_NATS}");
-        Ok(vec![("nats.conf", config), ("nats-accounts.conf", accounts), ("start", start)])
+        .fold(
+            if self.layout.is_hub() { HUB_ACCOUNTS } else { ACCOUNTS }.to_owned(),
+            |text, (name, value)| text.replace(&format!("$SANDFLEET_{name}"), &format!("\"{value}\"")),
+        );
+        let mut files = vec![
+            ("nats.conf", config),
+            ("nats-accounts.conf", accounts),
+            ("start", format!("{SCRIPT}{START_NATS}")),
+        ];
+        files.extend(self.layout.hub.as_ref().map(|hub| ("hub-ca.pem", hub.certificate.clone())));
+        Ok(files)
+    }
+
+    fn leaf_nodes(&self, node: &Host) -> anyhow::Result<String> {
+        let inner = match &self.layout.hub {
+            Some(Link { addresses, password, .. }) => {
+                let urls: String = addresses
+                    .iter()
+                    .map(|address| format!("      \"tls://region:{password}@{address}\"\n"))
+                    .collect();
+                format!(
+                    "  remotes: [{{\n    account: SANDFLEET\n    tls {{ ca_file: hub-ca.pem, timeout: 5 }}\n    urls: [\n{urls}    ]\n  }}]\n"
+                )
+            }
+            None if self.layout.is_hub() => {
+                format!("  listen: \"{}\"\n  no_advertise: true\n  tls {{ {TLS} }}\n", node.link()?.listen())
+            }
+            None => return Ok(String::new()),
+        };
+        Ok(format!("{PINGS}leafnodes {{\n{inner}}}\n"))
+    }
+
+    /// For regions to join, and for auditors and executors that follow them from the hub.
+    pub fn hub_files(&self, folder: &Path) -> anyhow::Result<[(&'static str, String); 2]> {
+        let Secrets { nats_password, link_password, certificate, admin_token, .. } = self.secrets;
+        let link = Link {
+            addresses: self
+                .layout
+                .nodes
+                .iter()
+                .map(|node| Ok(node.link()?.to_string()))
+                .collect::<anyhow::Result<_>>()?,
+            password: link_password.clone(),
+            certificate: certificate.clone(),
+            admin_token: admin_token.clone(),
+        };
+        let variables = exports(&[
+            ("CA_FILE", &folder.join("ca.pem").to_string_lossy()),
+            ("NATS", &urls(&format!("tls://sandfleet:{nats_password}@"), &self.layout.nodes)),
+        ]);
+        Ok([(LINK_FILE, serde_json::to_string_pretty(&link)?), ("hub.env", variables)])
     }
 
     pub fn server_files(&self, server: &Host) -> Vec<(&'static str, String)> {

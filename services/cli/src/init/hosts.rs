@@ -4,16 +4,29 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::Context;
+use sandfleet_bus::internal::HUB;
 use sandfleet_events::{RegionId, excerpt};
 use serde::{Deserialize, Serialize};
 
+use super::hub::Link;
+
 const ROUTE_PORT_OFFSET: u16 = 2000;
+/// From 4222 to 7442.
+const LINK_PORT_OFFSET: u16 = 3220;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Layout {
     pub region: RegionId,
     pub nodes: Vec<Host>,
     pub servers: Vec<Host>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hub: Option<Link>,
+}
+
+impl Layout {
+    pub fn is_hub(&self) -> bool {
+        self.region.as_str() == HUB
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,10 +66,19 @@ impl Host {
 
     /// Where the other NATS nodes reach it.
     pub fn route(&self) -> anyhow::Result<Self> {
-        let port = self
-            .port
-            .checked_add(ROUTE_PORT_OFFSET)
-            .with_context(|| format!("{self} leaves no port for routes: choose a lower one"))?;
+        self.higher_by(ROUTE_PORT_OFFSET)
+    }
+
+    /// Where regions reach a node of the hub.
+    pub fn link(&self) -> anyhow::Result<Self> {
+        self.higher_by(LINK_PORT_OFFSET)
+    }
+
+    fn higher_by(&self, offset: u16) -> anyhow::Result<Self> {
+        let port = self.port.checked_add(offset);
+        let port = port.with_context(|| {
+            format!("{self} leaves no room for a port {offset} higher: choose a lower one")
+        })?;
         Ok(Self { port, ..self.clone() })
     }
 

@@ -23,7 +23,7 @@ struct Keeper {
 
 /// No trouble with the hub ends the term.
 pub(crate) async fn keep_copies(bus: Bus, view: Arc<View>, replicas: Option<usize>) -> BusError {
-    let Some(log) = view.log_id().filter(|_| bus.domain().is_some()) else {
+    let Some(log) = view.log_id() else {
         return std::future::pending().await;
     };
     let (mut keeper, mut reminder, mut failures) =
@@ -48,6 +48,9 @@ pub(crate) async fn keep_copies(bus: Bus, view: Arc<View>, replicas: Option<usiz
 impl Keeper {
     /// One region's trouble does not keep the others from their turn.
     async fn tend_all(&mut self, log: Uid) -> Result<(), BusError> {
+        if self.bus.domain().is_none() {
+            return Ok(());
+        }
         let own = self.bus.subjects.0.clone();
         let at_hub = self.bus.at_hub().regions_with_logs().await;
         let mut regions = at_hub.map_err(BusError::while_doing("reach the hub"))?;

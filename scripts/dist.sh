@@ -28,6 +28,7 @@ stage() {
     put deploy/systemd/sysusers.conf "$prefix/lib/sysusers.d/sandfleet.conf"
     install -D -m 644 -t "$prefix/share/sandfleet" deploy/{cloud-init.yaml,nats*.conf,sandfleet.toml,systemd/defaults.env}
 
+    install -D -m 644 -t "$prefix/share/sandfleet/monitoring" deploy/monitoring/*
     "$binary" manual "$prefix/share/man/man1"
     gzip -9n "$prefix"/share/man/man1/*
     "$binary" completions bash | put /dev/stdin "$prefix/share/bash-completion/completions/sandfleet"

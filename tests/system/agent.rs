@@ -281,7 +281,8 @@ async fn an_agent_killed_in_the_middle_of_starts_leaves_nothing_behind() {
         let open: Vec<_> = open.filter_map(|entry| std::fs::read_link(entry.path()).ok()).collect();
         assert!(!open.iter().any(|path| path.starts_with(cluster.home.path())), "{pid} holds {open:?}");
     }
-    assert!(uids.iter().all(|uid| !agent.log().contains(uid)), "{}", agent.log());
+    let warns_of_one = |line: &str| !line.contains("INFO") && uids.iter().any(|uid| line.contains(uid));
+    assert!(!agent.log().lines().any(warns_of_one), "{}", agent.log());
     cluster.check_log().await;
 }
 

@@ -25,7 +25,7 @@ async fn every_described_route_but_the_probes_needs_the_token() {
         for (method, operation) in methods.as_object().unwrap() {
             let (method, path) =
                 (method.to_uppercase(), path.replace("{id}", "a").replace("{method}", "Start"));
-            let expected = if path.starts_with("/v1/") { 401 } else { 200 };
+            let expected = if ["/healthz", "/readyz"].contains(&path.as_str()) { 200 } else { 401 };
             assert_eq!(stranger.raw(&method, &path, "").await.0, expected, "{method} {path}");
             assert_eq!(operation["security"].is_array(), expected == 401, "{method} {path}");
         }

@@ -19,6 +19,7 @@ mod history;
 mod http;
 mod init;
 mod isolation;
+mod monitoring;
 mod pools;
 mod regions;
 mod rights;

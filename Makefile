@@ -3,7 +3,7 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SANDFLEET := $(TARGET)/release/sandfleet
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test check-deploy check-dist lint bench bench-operations bench-scaling setup
+.PHONY: build dist demo test check-deploy check-dist lint bench bench-operations bench-regions bench-scaling setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -46,6 +46,10 @@ bench: build ## Measure sandfleet and its peers in one run (needs root and micro
 
 bench-operations: build ## Measure failover, start-up and audits
 	python3 tests/bench/operations.py "$(SANDFLEET)"
+
+bench-regions: build ## Cut a region off for a minute, and measure the copies' delay and cost (needs root)
+	scripts/setup.sh regions
+	tests/deploy/check.py --sandfleet "$(SANDFLEET)" cut fan_out
 
 bench-scaling: build ## Simulate several loads, beside two modelled scaling rules
 	python3 tests/bench/scaling.py "$(SANDFLEET)"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says what it installs. Whatever needs no root goes into .tools/.
-#     scripts/setup.sh [test|lint|bench|monitoring|dist|deploy|hosts]
+#     scripts/setup.sh [test|lint|bench|monitoring|dist|deploy|hosts|regions]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=${1:-run} tools=$PWD/.tools
@@ -156,6 +156,7 @@ deploy)
         /usr/bin/python3 -c "import $module" 2>/dev/null || missing+=("python3-$module")
     done
     ;;
+regions) need ip iproute2 nft nftables ;;
 hosts)
     need lintian lintian mmdebstrap mmdebstrap systemd-nspawn systemd-container ip iproute2
     need qemu-system-x86_64 qemu-system-x86 mke2fs e2fsprogs
@@ -171,7 +172,7 @@ is_recent bwrap "$min_bwrap" ||
 mkdir -p "$tools"
 provide_nats
 case $purpose in
-run | dist) ;;
+run | dist | regions) ;;
 test) provide_python_packages; provide_monitoring ;;
 lint) provide_python_packages ;;
 bench) provide_python_packages; provide_peers ;;

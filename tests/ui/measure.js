@@ -51,7 +51,7 @@ function serverMemory() {
 
 async function fillTheFleet() {
   await fleet.call("POST", "sandboxes", { id: "first", ttl_seconds: 86_400 });
-  await fleet.run(`bench --attach --sandboxes 50000 --rounds ${rounds}`);
+  if (rounds > 0) await fleet.run(`bench --attach --sandboxes 50000 --rounds ${rounds}`);
   await fleet.call("PUT", "operator/scheduler/configuration", { algorithm: "spread" });
   let left = workers;
   const client = async () => {
@@ -88,6 +88,16 @@ async function measureRoutes() {
 /** @param {import("playwright-core").Page} page */
 async function measurePage(page) {
   await page.locator("canvas").waitFor();
+  // Unlike the time on the clock, this does not grow with what else the machine does.
+  const devtools = await page.context().newCDPSession(page);
+  await devtools.send("Performance.enable", { timeDomain: "threadTicks" });
+  const cpuMillis = async () =>
+    1000 *
+    Number(
+      (await devtools.send("Performance.getMetrics")).metrics.find(({ name }) => name === "TaskDuration")
+        ?.value,
+    );
+  const cpuBefore = await cpuMillis();
   const repaints = await page.getByLabel("Fill by").evaluate(async (element, samples) => {
     const select = /** @type {HTMLSelectElement} */ (element);
     const millis = [];
@@ -103,6 +113,7 @@ async function measurePage(page) {
     return millis;
   }, SAMPLES);
   report("painting the whole map", repaints);
+  console.log(`the page's CPU time for each: ${(((await cpuMillis()) - cpuBefore) / SAMPLES).toFixed(1)} ms`);
 
   for (const name of /** @type {const} */ (["application", "slider"])) {
     await page.getByRole(name).focus();

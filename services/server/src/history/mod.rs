@@ -89,7 +89,7 @@ impl History {
 async fn serve(mut asked: mpsc::Receiver<Asked>, nats: &NatsUrl, region: &RegionId) {
     let mut kept = None;
     loop {
-        let Asked { question, last, mut answer } = match timeout(KEEP_IDLE, asked.recv()).await {
+        let Asked { question, last, answer } = match timeout(KEEP_IDLE, asked.recv()).await {
             Ok(Some(next)) => next,
             Ok(None) => return,
             Err(_) => {
@@ -97,6 +97,9 @@ async fn serve(mut asked: mpsc::Receiver<Asked>, nats: &NatsUrl, region: &Region
                 continue;
             }
         };
+        if answer.is_closed() {
+            continue;
+        }
         let answering = async {
             let archive = match &mut kept {
                 Some(archive) => archive,
@@ -104,12 +107,8 @@ async fn serve(mut asked: mpsc::Receiver<Asked>, nats: &NatsUrl, region: &Region
             };
             archive.answer(question, last).await
         };
-        // A frame is folded whole or not at all, so the work can stop at any wait.
-        tokio::select! {
-            biased;
-            () = answer.closed() => {}
-            outcome = answering => drop(answer.send(outcome)),
-        }
+        // It goes on if its caller gives up, or a large snapshot might never be read to its end.
+        let _ = answer.send(answering.await);
     }
 }
 

@@ -34,7 +34,11 @@ export function href(changes) {
  */
 export function go(changes) {
   arrive({ ...place, ...changes });
-  addressTimer = window.setTimeout(() => history.replaceState(null, "", href({})), ADDRESS_DELAY_MS);
+  const left = location.hash;
+  // A link may have been followed meanwhile, and its `hashchange` be yet to come.
+  const write = () => location.hash === left && history.replaceState(null, "", href({}));
+  if (changes.at) addressTimer = window.setTimeout(write, ADDRESS_DELAY_MS);
+  else write();
 }
 
 /** @param {() => void} listener */

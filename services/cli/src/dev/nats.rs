@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -49,9 +50,12 @@ pub async fn find_nats_server() -> anyhow::Result<(PathBuf, String)> {
 /// A package's own, that of `make setup`, those on `PATH`, and Debian's, which most users' `PATH` lacks.
 fn usual_places() -> Vec<PathBuf> {
     let own = std::env::current_exe().unwrap_or_default();
+    let owner = |path: &Path| path.metadata().map(|file| file.uid()).ok();
     let nearby = [(2, "libexec/sandfleet/nats-server"), (3, ".tools/nats-server")]
         .into_iter()
-        .filter_map(|(up, path)| Some(own.ancestors().nth(up)?.join(path)));
+        .filter_map(|(up, path)| Some(own.ancestors().nth(up)?.join(path)))
+        // Above an install in /tmp, anyone could have put one.
+        .filter(|path| owner(path) == Some(0) || owner(path) == owner(&own));
     let on_path = which::which_all("nats-server").into_iter().flatten();
     nearby.chain(on_path).chain(["/usr/sbin/nats-server".into()]).filter(|path| path.is_file()).collect()
 }

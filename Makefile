@@ -27,7 +27,7 @@ check-deploy: ## Check the units, and run the NATS configs, compose and the mani
 
 check-dist: dist ## Install the packages and the last commit, and follow docs/deployment.md (needs root)
 	scripts/setup.sh hosts
-	cargo install --locked --debug --git "file://$(CURDIR)" sandfleet --root "$(TARGET)/dist/cargo" --target-dir "$(TARGET)/install"
+	cargo install --locked --debug --git "file://$(CURDIR)" sandfleet --root "$(TARGET)/dist/cargo"
 	tests/deploy/check.py --sandfleet "$(SANDFLEET)" --dist "$(TARGET)/dist" package installs guide restarts
 
 lint: ## Check formatting, lints and types

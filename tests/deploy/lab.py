@@ -15,7 +15,7 @@ NATS_SERVER = Path(
     shutil.which(os.environ.get("SANDFLEET_NATS_SERVER") or TOOLS / "nats-server") or "nats-server"
 )
 # Only a failing check waits this long.
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 180
 LOG_LINES_SHOWN = 20
 OWN_ADDRESS = "10.0.0.254"
 

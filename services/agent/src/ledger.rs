@@ -44,6 +44,11 @@ impl Held {
     fn is_stopping(&self) -> bool {
         *self.wish.borrow() == Wish::Stop
     }
+
+    /// The server expects an evicted one until its report, and would take a gap for a vanishing.
+    fn is_on_roster(&self) -> bool {
+        self.is_evicted || !self.is_stopping()
+    }
 }
 
 fn report(id: &SandboxId, uid: Uid, version: u64, state: ReportedState) -> Report {
@@ -226,7 +231,7 @@ impl Ledger {
     pub fn digest(&self) -> Uid {
         roster_digest(
             self.own()
-                .filter(|held| !held.is_stopping())
+                .filter(|held| held.is_on_roster())
                 .filter_map(|held| Some((held.tag.uid, held.in_force?.version))),
         )
     }
@@ -234,7 +239,7 @@ impl Ledger {
     /// Also reports again how any of `expected` ended.
     pub fn roster(&mut self, nonce: Uid, expected: &[Uid]) -> Roster {
         self.reports.extend(expected.iter().filter_map(|uid| self.gone.get(uid)).cloned());
-        let listed = self.own().filter(|held| !held.is_stopping());
+        let listed = self.own().filter(|held| held.is_on_roster());
         let entry = |Held { tag, version, wish, .. }: &Held| {
             let mut entry =
                 RosterEntry { size: Some(tag.size), ..RosterEntry::new(tag.id.clone(), tag.uid, *version) };

@@ -19,6 +19,7 @@ mod connection;
 mod drops;
 mod log;
 mod mirrors;
+mod packing;
 mod peers;
 mod reminder;
 mod scaling;

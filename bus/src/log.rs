@@ -19,6 +19,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use crate::connection::{Bus, BusError};
+use crate::packing::{pack, unpack};
 use crate::streams::StreamKind;
 
 /// Every leader's append has it. It tells a damaged frame from a message that never was one.
@@ -43,7 +44,8 @@ pub struct LogEntry {
 }
 
 impl LogEntry {
-    fn new(sequence: u64, has_header: bool, bytes: Bytes) -> Self {
+    fn new(sequence: u64, has_header: bool, stored: Bytes) -> Self {
+        let bytes = unpack(stored);
         let frame = match has_header.then(|| Frame::decode(&bytes)) {
             None => Err(FrameError::NotAFrame),
             Some(Err(FrameError::NotAFrame)) => Err(FrameError::Damaged("it cannot be read".into())),
@@ -72,6 +74,7 @@ impl EventLog {
     /// Wait for the outcome before the next call. With two in flight, a deposed writer's second append
     /// would match the sequence that the new leader has just made.
     pub async fn append(&self, after: u64, frame: Bytes) -> Result<u64, AppendError> {
+        let frame = pack(frame);
         for attempt in 0..APPEND_ATTEMPTS {
             let mut headers = HeaderMap::new();
             headers.insert(NATS_EXPECTED_LAST_SEQUENCE, after.to_string());
@@ -229,7 +232,7 @@ impl EventLog {
             // What is no frame moves the answer earlier, which is always safe.
             let message = self.bus.stored_from(StreamKind::Log, middle).await?;
             let frame = message.filter(|message| message.has_header(FRAME_HEADER));
-            match frame.map(|message| Frame::decode(&message.payload)) {
+            match frame.map(|message| Frame::decode(&unpack(message.payload.into()))) {
                 Some(Ok(frame)) if Head::of(&frame).index <= index => low = middle,
                 _ => high = middle - 1,
             }

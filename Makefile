@@ -19,6 +19,8 @@ demo: build ## Start a fleet, and show what it does
 test: ## Run every test
 	scripts/setup.sh test
 	cargo test --workspace --locked
+	scripts/setup-ui.sh test
+	npm --prefix tests/ui test
 
 check-deploy: ## Check the units, and run the NATS configs, compose and the manifests (needs root and micromamba)
 	scripts/setup.sh deploy
@@ -39,6 +41,8 @@ lint: ## Check formatting, lints and types
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check
 	"$(TOOLS)/venv/bin/mypy"
+	scripts/setup-ui.sh lint
+	npm --prefix tests/ui run lint
 
 bench: build ## Measure sandfleet and its peers in one run (needs root and micromamba)
 	scripts/setup.sh bench

@@ -3,81 +3,133 @@
 //! A caller whose answer was lost sends its claim again. If this region had room by then, the claim would run
 //! twice. So it remembers that it passed the id on, and passes it on again.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
-use sandfleet_events::{ApiError, ErrorCode, RegionChange, SandboxKey, Timestamp};
+use sandfleet_events::{ApiError, ErrorCode, RegionChange, SandboxId, SandboxKey, TenantId, Timestamp};
+use serde::{Deserialize, Serialize};
 
+use crate::View;
+use crate::fleet::MAX_REQUESTS;
 use crate::journal::Batch;
 
 const KEEP: Duration = Duration::from_hours(24);
-/// Past this many, the oldest is forgotten early. Changing it changes what a log replays to.
-const MAX_SPILLS: usize = 500_000;
-/// None is forgotten sooner than this: claims that might spill are refused first.
+/// Past this many, a tenant's oldest is forgotten early. Changing it changes what a log replays to.
+const MAX_OF_TENANT: usize = 100_000;
+/// None is forgotten sooner than this: the claim that would push it out is refused.
 const KEEP_AT_LEAST: Duration = Duration::from_mins(10);
+/// Likewise past this many, so that no tenant pushes out another's.
+const MAX_IN_ALL: usize = 1_000_000;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Spill {
+    pub until: Timestamp,
+    pub key: SandboxKey,
+    /// It lacked only room, and so could have waited here.
+    pub may_wait: bool,
+}
 
 #[derive(Default)]
 pub(crate) struct Spills {
-    until: HashMap<SandboxKey, Timestamp>,
-    oldest_first: VecDeque<(Timestamp, SandboxKey)>,
+    by_tenant: BTreeMap<TenantId, OfTenant>,
+    count: usize,
 }
 
-impl Spills {
-    pub fn add(&mut self, until: Timestamp, key: SandboxKey) {
-        self.until.insert(key.clone(), until);
-        self.oldest_first.push_back((until, key));
-    }
+#[derive(Default)]
+struct OfTenant {
+    latest: HashMap<SandboxId, (Timestamp, bool)>,
+    oldest_first: VecDeque<Spill>,
+}
 
-    pub fn forget_old(&mut self, now: Timestamp) {
-        while let Some((until, key)) = self.oldest_first.front()
-            && (*until <= now || self.oldest_first.len() > MAX_SPILLS)
+impl OfTenant {
+    /// Gives how many.
+    fn forget_old(&mut self, now: Timestamp) -> usize {
+        let before = self.oldest_first.len();
+        while let Some(Spill { until, key, .. }) = self.oldest_first.front()
+            && (*until <= now || self.oldest_first.len() > MAX_OF_TENANT)
         {
             // It may have been added again since.
-            if self.until.get(key) == Some(until) {
-                self.until.remove(key);
+            if self.latest.get(&key.id).is_some_and(|(latest, _)| latest == until) {
+                self.latest.remove(&key.id);
             }
             self.oldest_first.pop_front();
         }
-    }
-
-    /// The answer to a claim that may spill, if there must be no new decision.
-    pub fn refusal(&self, key: &SandboxKey, now: Timestamp) -> Option<ApiError> {
-        if self.until.get(key).is_some_and(|&until| now < until) {
-            return Some(ApiError::new(
-                ErrorCode::Spilled,
-                format!("claim {key} has spilled from here before"),
-            ));
-        }
-        // Claims that are not committed yet will each push out one more.
-        let first_to_go = (self.oldest_first.len() + crate::fleet::MAX_REQUESTS).checked_sub(MAX_SPILLS)?;
-        let (until, _) = self.oldest_first.get(first_to_go)?;
-        (now + KEEP < *until + KEEP_AT_LEAST).then(|| {
-            ApiError::overloaded(format!(
-                "{MAX_SPILLS} claims with an id have spilled in {KEEP_AT_LEAST:?}: try again later, or leave the id out"
-            ))
-        })
-    }
-
-    pub fn oldest_first(&self) -> Vec<(Timestamp, SandboxKey)> {
-        self.oldest_first.iter().cloned().collect()
+        before - self.oldest_first.len()
     }
 }
 
-impl FromIterator<(Timestamp, SandboxKey)> for Spills {
-    fn from_iter<I: IntoIterator<Item = (Timestamp, SandboxKey)>>(all: I) -> Self {
+fn code(may_wait: bool) -> ErrorCode {
+    if may_wait { ErrorCode::Spilled } else { ErrorCode::Declined }
+}
+
+impl Spills {
+    pub fn add(&mut self, spill: Spill, now: Timestamp) {
+        let own = self.by_tenant.entry(spill.key.tenant.clone()).or_default();
+        own.latest.insert(spill.key.id.clone(), (spill.until, spill.may_wait));
+        own.oldest_first.push_back(spill);
+        self.count = self.count + 1 - own.forget_old(now);
+    }
+
+    pub fn forget_old(&mut self, now: Timestamp) {
+        self.count -= self.by_tenant.values_mut().map(|own| own.forget_old(now)).sum::<usize>();
+        self.by_tenant.retain(|_, own| !own.oldest_first.is_empty());
+    }
+
+    /// The answer that this id has had before.
+    pub fn repeat(&self, key: &SandboxKey, now: Timestamp) -> Option<ApiError> {
+        let &(until, may_wait) = self.by_tenant.get(&key.tenant)?.latest.get(&key.id)?;
+        (now < until)
+            .then(|| ApiError::new(code(may_wait), format!("claim {key} has gone on from here before")))
+    }
+
+    fn has_room(&self, tenant: &TenantId, now: Timestamp) -> bool {
+        // Claims that are not committed yet will each push out one more.
+        let first_to_go = self.by_tenant.get(tenant).and_then(|own| {
+            own.oldest_first.get((own.oldest_first.len() + MAX_REQUESTS).checked_sub(MAX_OF_TENANT)?)
+        });
+        match first_to_go {
+            Some(oldest) => oldest.until + KEEP_AT_LEAST <= now + KEEP,
+            None => self.count < MAX_IN_ALL,
+        }
+    }
+
+    pub fn all(&self) -> Vec<Spill> {
+        self.by_tenant.values().flat_map(|own| own.oldest_first.iter().cloned()).collect()
+    }
+}
+
+impl FromIterator<Spill> for Spills {
+    fn from_iter<I: IntoIterator<Item = Spill>>(all: I) -> Self {
         let mut spills = Self::default();
-        all.into_iter().for_each(|(until, key)| spills.add(until, key));
+        all.into_iter().for_each(|spill| spills.add(spill, Timestamp::MIN));
         spills
     }
 }
 
 /// Turns a refusal into a spill. A claim without an id cannot be repeated, so nothing is recorded of it.
-pub(crate) fn spill(key: Option<SandboxKey>, why: ApiError, now: Timestamp, batch: &mut Batch) -> ApiError {
-    if let Some(SandboxKey { tenant, id }) = key {
-        let message = why.message.clone();
-        batch.record(RegionChange::ClaimSpilled { tenant, sandbox: id, until: now + KEEP, message });
+pub(crate) fn spill(
+    view: &View,
+    key: Option<SandboxKey>,
+    why: ApiError,
+    now: Timestamp,
+    batch: &mut Batch,
+) -> ApiError {
+    let (may_wait, message) = (why.code == ErrorCode::NoCapacity, why.message);
+    if let Some(SandboxKey { tenant, id: sandbox }) = key {
+        if !view.spills().has_room(&tenant, now) {
+            return ApiError::overloaded(format!(
+                "{message}, and too many claims with an id have spilled: try again later, or leave the id out"
+            ));
+        }
+        batch.record(RegionChange::ClaimSpilled {
+            tenant,
+            sandbox,
+            until: now + KEEP,
+            may_wait,
+            message: message.clone(),
+        });
     }
-    ApiError::new(ErrorCode::Spilled, why.message)
+    ApiError::new(code(may_wait), message)
 }
 
 #[cfg(test)]
@@ -87,26 +139,34 @@ mod tests {
     use super::*;
     use crate::testing::at;
 
-    fn key(number: u64) -> SandboxKey {
-        SandboxKey { tenant: Default::default(), id: Uid(number).into() }
+    fn spilled(tenant: &str, number: u64, until: Timestamp) -> Spill {
+        Spill {
+            until,
+            key: SandboxKey { tenant: tenant.parse().unwrap(), id: Uid(number).into() },
+            may_wait: true,
+        }
     }
 
     #[test]
-    fn a_flood_is_refused_before_it_could_push_out_a_recent_id() {
-        let spills: Spills = (0..MAX_SPILLS as u64).map(|number| (at(0) + KEEP, key(number))).collect();
-        let code = |number, now| spills.refusal(&key(number), now).map(|error| error.code);
-        assert_eq!(code(0, at(1)), Some(ErrorCode::Spilled));
-        assert_eq!(code(u64::MAX, at(1)), Some(ErrorCode::Overloaded));
-        assert_eq!(code(u64::MAX, at(0) + KEEP_AT_LEAST), None);
-        assert_eq!(code(0, at(0) + KEEP), None);
+    fn a_flood_is_refused_before_it_could_push_out_a_recent_id_and_costs_other_tenants_nothing() {
+        let (quiet, until) = (spilled("quiet", 0, at(0) + KEEP), at(0) + KEEP);
+        let flood = (0..=MAX_OF_TENANT as u64).map(|number| spilled("loud", number, until));
+        let spills: Spills = [quiet.clone()].into_iter().chain(flood).collect();
+        let has_room = |tenant: &str, now| spills.has_room(&tenant.parse().unwrap(), now);
+        assert_eq!(
+            [has_room("loud", at(1)), has_room("quiet", at(1)), has_room("loud", at(0) + KEEP_AT_LEAST)],
+            [false, true, true]
+        );
+        assert_eq!(spills.repeat(&quiet.key, at(1)).map(|error| error.code), Some(ErrorCode::Spilled));
+        assert_eq!((spills.repeat(&quiet.key, until), spills.count), (None, MAX_OF_TENANT + 1));
     }
 
     #[test]
     fn an_id_that_spilled_again_outlasts_its_first_entry() {
-        let mut spills: Spills = [(at(1), key(1)), (at(9), key(1))].into_iter().collect();
+        let mut spills: Spills = [spilled("a", 1, at(1)), spilled("a", 1, at(9))].into_iter().collect();
         spills.forget_old(at(5));
-        assert!(spills.refusal(&key(1), at(5)).is_some());
+        assert!(spills.repeat(&spilled("a", 1, at(0)).key, at(5)).is_some());
         spills.forget_old(at(9));
-        assert!(spills.until.is_empty());
+        assert_eq!((spills.by_tenant.len(), spills.count), (0, 0));
     }
 }

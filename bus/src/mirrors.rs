@@ -126,13 +126,15 @@ impl Bus {
     /// Drops from these copies what `source` has dropped, which a mirror does not do by itself.
     pub async fn trim_copies_like(&self, source: &Self) -> Result<(), BusError> {
         let (copy, original) = (EventLog::open(self).await?, EventLog::open(source).await?);
+        let last_piece =
+            async |bus: &Self| Ok(bus.info(StreamKind::Snapshots).await?.map(|info| info.state.last_seq));
         // In this order, whatever the copies have and the source lacks has been deleted there.
-        let (names, kept) = (self.snapshots().await?, copy.extent().await?);
-        let (wanted_names, first) = (source.snapshots().await?, *original.extent().await?.start());
-        let wanted = source.info(StreamKind::Snapshots).await?.map(|info| info.state.last_seq);
-        let copied = self.info(StreamKind::Snapshots).await?.map(|info| info.state.last_seq);
-        // The snapshot that stands for the trimmed frames, and its frame, must have come first.
-        if copied < wanted || *kept.end() < first {
+        let (names, kept, copied) = (self.snapshots().await?, copy.extent().await?, last_piece(self).await?);
+        let (wanted_names, (first, last)) =
+            (source.snapshots().await?, original.extent().await?.into_inner());
+        // A copy that is behind may lack the snapshot that stands for the trimmed frames.
+        // One that is ahead has what its source has lost, or has yet to fetch again.
+        if copied != last_piece(source).await? || !(first..=last).contains(kept.end()) {
             return Ok(());
         }
         if *kept.start() < first {
@@ -146,11 +148,17 @@ impl Bus {
 
     /// Says whether there were any. A stream that is no copy is never deleted.
     pub async fn delete_copies(&self) -> Result<bool, BusError> {
+        const WHAT: &str = "delete a copy";
         let mut has_deleted = false;
         for kind in MIRRORED {
             if self.info(kind).await?.is_some_and(|info| info.config.mirror.is_some()) {
                 let subject = format!("STREAM.DELETE.{}", kind.name(&self.subjects));
-                self.ask::<IgnoredAny>("delete a copy", subject, json!({})).await?;
+                // Another region may be deleting the hub's too.
+                if let Response::Err { error } = self.call::<IgnoredAny>(WHAT, subject, json!({})).await?
+                    && self.info(kind).await?.is_some()
+                {
+                    return Err(BusError::while_doing(WHAT)(error));
+                }
                 has_deleted = true;
             }
         }

@@ -38,6 +38,8 @@ pub enum ErrorCode {
     SandboxUnreachable,
     /// A claim with `?spill` found no room. For a day, this region gives the same answer for that id.
     Spilled,
+    /// Likewise, but it could not have waited here either, as when a quota is in the way.
+    Declined,
     /// A code from a later release.
     #[serde(other)]
     Unknown,
@@ -59,7 +61,8 @@ impl ErrorCode {
             | Self::NoCapacity
             | Self::RegionUnreachable
             | Self::SandboxUnreachable
-            | Self::Spilled => 503,
+            | Self::Spilled
+            | Self::Declined => 503,
         }
     }
 }

@@ -86,7 +86,7 @@ pub enum RegionChange {
     /// A claim from the work queue, which has nobody to answer to, was not accepted.
     ClaimRefused { tenant: TenantId, sandbox: Option<SandboxId>, error: ApiError },
     /// A claim went on to another region. Until then, a repeat of it does too, so that it cannot run in both.
-    ClaimSpilled { tenant: TenantId, sandbox: SandboxId, until: Timestamp, message: String },
+    ClaimSpilled { tenant: TenantId, sandbox: SandboxId, until: Timestamp, may_wait: bool, message: String },
     /// Sandboxes that ended before this time can no longer be read, and their ids are free.
     EndedSandboxesDropped { ended_before: Timestamp },
     /// Every decision up to this index is in the stream of decisions.

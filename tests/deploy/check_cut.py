@@ -10,6 +10,8 @@ from lab import OWN_ADDRESS, Lab, run, until
 from regions import HUB, Region, on, start_hosts
 
 CUT_SECONDS = 60
+# NATS 2.10 waits 30 s for each try of a mirror, and up to 2 minutes between two.
+RETRY_SECONDS = 200
 CLIENTS = 2
 # A call that is under way when the link goes waits until the region counts as silent.
 MOST_SECONDS_TO_FAIL = 3
@@ -85,7 +87,9 @@ def check(lab: Lab) -> None:
     healed = time.monotonic()
     until("calls get through", lambda: "items" in eu.get("workers?region=us"))
     reached = time.monotonic() - healed
-    until("the copies have caught up", lambda: all(region.sees_all_up_to_date(3) for region in regions))
+    until(
+        "the copies have caught up", lambda: all(one.sees_all_up_to_date(3) for one in regions), RETRY_SECONDS
+    )
     caught_up = time.monotonic() - healed
     stop.set()
     for client in clients:

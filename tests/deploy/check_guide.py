@@ -51,7 +51,7 @@ def check(lab: Lab) -> None:
     sandfleet("sandbox exec kept -- sh -c 'echo a note >note'")
     agent = "systemctl show --property=MainPID sandfleet-agent"
     before = hosts[-1].run(agent)
-    variables = commands("Hosts").splitlines(keepends=True)[0] + ". cluster/admin.env\n"
+    variables = commands("Hosts").split("for host")[0] + ". cluster/admin.env\n"
     own.run(variables + commands("Upgrade"))
     assert hosts[-1].run(agent) != before
     until("the agent is back", lambda: "a note" in sandfleet("sandbox exec kept -- cat note || true"))

@@ -36,8 +36,8 @@ def succeeds(*words: str | Path) -> bool:
     return done.returncode == 0
 
 
-def until(what: str, probe: Callable[[], T | None]) -> T:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def until(what: str, probe: Callable[[], T | None], seconds: float = PATIENCE_SECONDS) -> T:
+    deadline = time.monotonic() + seconds
     while not (found := probe()):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.2)

@@ -6,8 +6,8 @@ use sandfleet_bus::internal::{Bus, EventLog};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Http, Process, QUICK_POOL, Regions, SMALL_GROUP, assert_has, assert_says, dev_file, json_of, outcome,
-    refusal_of, until,
+    Http, Process, QUICK_POOL, Regions, SMALL_GROUP, assert_has, assert_says, dev_file, has, json_of,
+    outcome, refusal_of, until,
 };
 
 const SIMULATED: &str = "--driver simulated";
@@ -182,6 +182,13 @@ async fn a_claim_spills_to_the_first_region_with_room_and_no_repeat_makes_a_seco
     let all = eu.list("sandboxes?region=*").await;
     assert_eq!(field(&all, "id").iter().filter(|&&id| id == "late").count(), 1);
 
+    // It waits where only room is lacking.
+    eu.put("tenants/acme", json!({"pools": ["other"]})).await;
+    let stuck = json!({"id": "stuck", "pool": "none", "regions": ["eu", "us"]});
+    for status in [201, 200] {
+        let answer = eu.post("sandboxes?wait=none&tenant=acme", stuck.clone()).await;
+        assert_eq!((answer.0, &answer.1["region"]), (status, &json!("us")), "{answer:?}");
+    }
     for names in [json!([]), json!(["eu", "eu"]), json!(["eu", "mars"])] {
         assert_eq!(code(&eu.post("sandboxes", json!({"regions": names})).await), (400, "invalid"));
     }
@@ -285,6 +292,10 @@ async fn copies_are_trimmed_like_their_source_and_one_of_a_lost_log_stays_until_
     .await;
     regions.head("us", "/nats_url").await;
 
+    let mut feed = regions.eu.feed("region=*", &[]).await;
+    regions.us.claim(json!({})).await;
+    while feed.next_with_id().await.unwrap().1["type"] != "SandboxClaimed" {}
+
     // Its server starts again only once NATS has lost the log.
     regions.dev.signal(Signal::STOP);
     regions.signal("/regions/us/server_pid", Signal::KILL);
@@ -303,7 +314,9 @@ async fn copies_are_trimmed_like_their_source_and_one_of_a_lost_log_stays_until_
     .await;
     assert_eq!(state["sandboxes"][0]["id"], "old");
 
-    regions.eu.delete("regions/us").await;
+    json_of(&mut regions.cli("region forget us --region *")).await;
+    let mut next = async || feed.next_with_id().await.unwrap().1;
+    while !has(&next().await, &json!({"region": "us", "type": "LeaderElected", "index": 1})) {}
     regions.until_us_has(json!({"stale": false})).await;
     assert_eq!(code(&regions.eu.delete("regions/mars").await), (404, "not_found"));
     regions.eu.delete("regions/eu").await;

@@ -7,13 +7,12 @@ use std::sync::Arc;
 
 use sandfleet_events::executor::Decision;
 use sandfleet_events::frame::FrameError;
-use sandfleet_events::{
-    Digest, PoolId, SandboxKey, TenantId, TenantLimits, Timestamp, Token, TokenId, Versioned, WorkerId,
-};
+use sandfleet_events::{Digest, PoolId, TenantId, TenantLimits, Token, TokenId, Versioned, WorkerId};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use super::{Header, Image};
+use crate::spills::Spill;
 use crate::view::{EndedEntry, PoolEntry};
 use crate::{SandboxRecord, WorkerRecord};
 
@@ -60,7 +59,7 @@ enum Part<'a> {
     Workers(Cow<'a, [Arc<WorkerRecord>]>),
     Sandboxes(Cow<'a, [Arc<SandboxRecord>]>),
     Ended(Cow<'a, [EndedEntry]>),
-    Spills(Cow<'a, [(Timestamp, SandboxKey)]>),
+    Spills(Cow<'a, [Spill]>),
     Outbox(Cow<'a, [(u64, Decision)]>),
 }
 

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use sandfleet_events::executor::Decision;
 use sandfleet_events::frame::Head;
 use sandfleet_events::{
-    AutopilotSettings, Digest, Pool, PoolId, Sandbox, SandboxKey, SchedulerSettings, TenantId, TenantLimits,
-    Timestamp, Token, TokenId, Uid, Versioned, Worker, WorkerId,
+    AutopilotSettings, Digest, Pool, PoolId, Sandbox, SchedulerSettings, TenantId, TenantLimits, Timestamp,
+    Token, TokenId, Uid, Versioned, Worker, WorkerId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,7 @@ pub use codec::{Decoder, ImageError};
 pub use restore::Staged;
 pub(crate) use soundness::MAX_VERSION;
 
+use crate::spills::Spill;
 use crate::view::{Controls, EndedEntry, PoolEntry, RegionRecord};
 use crate::{Position, SandboxRecord, WorkerRecord};
 
@@ -33,7 +34,7 @@ pub struct Image {
     pub(crate) workers: Vec<Arc<WorkerRecord>>,
     pub(crate) sandboxes: Vec<Arc<SandboxRecord>>,
     pub(crate) ended: Vec<EndedEntry>,
-    pub(crate) spills: Vec<(Timestamp, SandboxKey)>,
+    pub(crate) spills: Vec<Spill>,
     pub(crate) outbox: Vec<(u64, Decision)>,
 }
 

@@ -139,7 +139,9 @@ impl PlannerActor {
                 let reserved = is_named.then(|| event.key());
                 let (load, waiting) = (self.load(), self.planner.queue.len());
                 let answer = match self.accept(*event, spills, step) {
-                    Err(why) if spills => Err(spill(reserved.clone(), why, step.now, &mut step.batch)),
+                    Err(why) if spills => {
+                        Err(spill(&self.shared.view, reserved.clone(), why, step.now, &mut step.batch))
+                    }
                     answer => answer,
                 };
                 if answer.is_ok() {

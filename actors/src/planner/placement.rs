@@ -84,6 +84,9 @@ impl Planner {
         self.arrivals += 1;
         let claim = SandboxRecord::claimed(&event, self.arrivals).expect("the Region sends a SandboxClaimed");
         let spot = self.choose(&claim, step);
+        if spot.is_none() {
+            self.refuse_if_nothing_could_hold(&claim, step.settings)?;
+        }
         let tenant_may_wait = match patience {
             Patience::Waits { max_waiting } => max_waiting,
             Patience::Spills if matches!(spot, Some(Spot::Free(_))) => None,
@@ -91,9 +94,6 @@ impl Planner {
                 return Err(ApiError::new(ErrorCode::NoCapacity, self.why_it_waits(&claim, step.settings)));
             }
         };
-        if spot.is_none() {
-            self.refuse_if_nothing_could_hold(&claim, step.settings)?;
-        }
         let most = step.settings.leases.max_waiting;
         if spot.is_none() && self.queue.in_region.total() >= most {
             return Err(ApiError::overloaded(format!(

@@ -167,7 +167,7 @@ impl RegionActor {
         }
         let spills = claim.spills;
         if let Some(error) =
-            key.as_ref().filter(|_| spills).and_then(|key| self.shared.view.refusal_to_spill(key, now))
+            key.as_ref().filter(|_| spills).and_then(|key| self.shared.view.spills().repeat(key, now))
         {
             return self.shared.answer(reply, Err(error));
         }
@@ -203,7 +203,7 @@ impl RegionActor {
         ctx: &Context<Self>,
     ) {
         let mut batch = Batch::default();
-        let refusal = spill(key.clone(), why, self.shared.now(), &mut batch);
+        let refusal = spill(&self.shared.view, key.clone(), why, self.shared.now(), &mut batch);
         batch.reply(reply, Err(refusal));
         if let Some(key) = key {
             self.reserved.insert(key.clone(), Vec::new());

@@ -22,7 +22,7 @@ impl View {
             workers: self.workers.all(),
             sandboxes,
             ended,
-            spills: read(&self.spills).oldest_first(),
+            spills: self.spills().all(),
             outbox: self.outbox.borrow().iter().cloned().collect(),
         }
     }

@@ -16,13 +16,13 @@ mod workers;
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use sandfleet_events::frame::{Frame, FrameError, Head};
-use sandfleet_events::{ApiError, Event, PoolChange, RegionChange, SandboxKey, ServerId, Timestamp, Uid};
+use sandfleet_events::{Event, PoolChange, RegionChange, SandboxKey, ServerId, Timestamp, Uid};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{broadcast, watch};
 
 use crate::image::Staged;
 use crate::settings::Milestones;
-use crate::spills::Spills;
+use crate::spills::{Spill, Spills};
 pub use census::PoolCensus;
 pub(crate) use controls::Controls;
 use decisions::Outbox;
@@ -150,10 +150,9 @@ impl View {
                 self.sandboxes.drop_ended_before(*ended_before);
                 write(&self.spills).forget_old(at);
             }
-            RegionChange::ClaimSpilled { tenant, sandbox, until, .. } => {
-                let mut spills = write(&self.spills);
-                spills.add(*until, SandboxKey { tenant: tenant.clone(), id: sandbox.clone() });
-                spills.forget_old(at);
+            &RegionChange::ClaimSpilled { ref tenant, ref sandbox, until, may_wait, .. } => {
+                let key = SandboxKey { tenant: tenant.clone(), id: sandbox.clone() };
+                write(&self.spills).add(Spill { until, key, may_wait }, at);
             }
             &RegionChange::DecisionsPublished { through } => self.drop_decisions(through),
             _ => {}
@@ -189,8 +188,8 @@ impl View {
         Some((region.lineage?, region.elected_at))
     }
 
-    pub(crate) fn refusal_to_spill(&self, key: &SandboxKey, now: Timestamp) -> Option<ApiError> {
-        read(&self.spills).refusal(key, now)
+    pub(crate) fn spills(&self) -> RwLockReadGuard<'_, Spills> {
+        read(&self.spills)
     }
 
     pub(crate) fn milestones(&self) -> Milestones {

@@ -17,6 +17,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use sandfleet_events::{ApiError, Digest, ErrorCode, Token};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Semaphore;
 
 use super::answer::{Answer, Refusal};
 use super::everywhere::{self, Scope};
@@ -26,6 +27,9 @@ use crate::api::Api;
 
 /// A connection that sends no whole request head for this long is closed.
 const IDLE_TIMEOUT: Duration = Duration::from_mins(2);
+
+/// Calls for another region, whose token only that region can check.
+static STRANGERS: Semaphore = Semaphore::const_new(256);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Origin {
@@ -87,6 +91,12 @@ impl Routes {
         let (digest, is_for_leader) = (digest(request.headers())?, forwarding::is_for_leader(&request));
         let scope = Scope::of(request.uri(), &self.api.region)?;
         if let (Scope::Other(region), Origin::Client) = (&scope, origin) {
+            let is_stranger = self.api.known_token(&digest).is_err();
+            let _pass = is_stranger.then(|| STRANGERS.try_acquire()).transpose().map_err(|_| {
+                ApiError::overloaded(
+                    "too many calls with tokens of other regions are under way: call that region itself",
+                )
+            })?;
             return Ok(forwarding::to_region(&self.api, region, request).await.map_err(ApiError::from)?);
         }
         // The leader checks again, and with no leader there is nothing newer to learn.

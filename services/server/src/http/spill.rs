@@ -25,7 +25,7 @@ impl Offer<'_> {
         // They travel in the query string.
         (body.wait, body.timeout) = (None, None);
         self.errand.body = Encoding::Json.encode(&body).into();
-        let (mut full, mut skipped) = (None, Vec::new());
+        let (mut full, mut declining, mut skipped) = (None, None, Vec::new());
         for region in regions {
             // Even a region that cannot be reached now may have taken an earlier try with this id.
             let may_skip = self.claim.id.is_none();
@@ -33,6 +33,9 @@ impl Offer<'_> {
                 Ok(answer) => return Ok(answer),
                 Err(Miss::Sent(refusal)) if refusal.code == ErrorCode::Spilled => {
                     full = full.or(Some(region))
+                }
+                Err(Miss::Sent(refusal)) if refusal.code == ErrorCode::Declined => {
+                    declining = declining.or(Some(region))
                 }
                 Err(Miss::NotSent(error)) if may_skip => skipped.push(error.message),
                 Err(Miss::NotSent(ApiError { code, message })) => {
@@ -42,7 +45,8 @@ impl Offer<'_> {
                 Err(miss) => return Err(miss.into()),
             }
         }
-        Ok(self.to(full.ok_or_else(|| unreachable(skipped.join(". ")))?, IfFull::Wait).await?)
+        // Each region repeats its answer, so every try with this id ends up in the same one.
+        Ok(self.to(full.or(declining).ok_or_else(|| unreachable(skipped.join(". ")))?, IfFull::Wait).await?)
     }
 
     fn check(&self, regions: &[RegionId]) -> Result<(), ApiError> {

@@ -59,8 +59,10 @@ impl Leadership {
     pub(super) async fn follow_until_leaderless(&self, not_before: Instant) -> Result<(), BusError> {
         let (first, last) = self.check_nothing_is_lost().await?;
         let read = self.api.view.position().sequence;
-        if read == 0 || read + 1 < first {
-            snapshots::load_newest(&self.bus, &self.log, &self.api.view).await?;
+        if (read == 0 || read + 1 < first)
+            && let Some(image) = snapshots::newest_after(&self.bus, &self.log, &self.api.view).await?
+        {
+            self.api.view.load(image);
         }
         self.log.clear_tail(last).await?;
         match self.fold_during(self.outlast_the_leader(not_before)).await {

@@ -121,10 +121,10 @@ impl Activity {
     }
 
     pub fn note_claim(&self, wait: Wait, refusal: Option<&ApiError>, took: Duration) {
-        use sandfleet_events::ErrorCode::{NoCapacity, NoLeader, Overloaded, Spilled};
+        use sandfleet_events::ErrorCode::{Declined, NoCapacity, NoLeader, Overloaded, Spilled};
         let outcome = match refusal.map(|error| error.code) {
             None => "accepted",
-            Some(Spilled) => "spilled",
+            Some(Spilled | Declined) => "spilled",
             Some(NoCapacity) => "no_capacity",
             Some(Overloaded) => "overloaded",
             Some(NoLeader) => "unavailable",

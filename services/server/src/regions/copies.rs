@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_actors::View;
-use sandfleet_bus::internal::{Bus, BusError, Reminder};
+use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder};
 use sandfleet_events::{RegionId, Uid};
 use tokio::time::{Instant, sleep};
 
@@ -53,7 +53,9 @@ impl Keeper {
         }
         let own = self.bus.subjects.0.clone();
         let at_hub = self.bus.at_hub().regions_with_logs().await;
-        let mut regions = at_hub.map_err(BusError::while_doing("reach the hub"))?;
+        let mut regions = at_hub.map_err(|_| {
+            BusError::Unavailable("the hub does not answer: check it, and the link to it".to_owned())
+        })?;
         self.tended_at.retain(|region, at| regions.contains(region) && at.elapsed() < TENDING_PAUSE);
         regions.retain(|region| *region != own);
         let mut outcome = Ok(());
@@ -79,6 +81,8 @@ impl Keeper {
     /// `log` is what `source` holds.
     async fn tend(&self, copies: &Bus, source: &Bus, log: Option<Uid>) -> Result<(), BusError> {
         let Some(log) = log else { return Ok(()) };
+        // A mirror whose first call finds its source with no leader tries again only after 40 s.
+        EventLog::open(source).await?.extent().await?;
         copies.ensure_copies(log, self.replicas).await?;
         // It may be all that is left of a region that lost its data, so only an operator deletes it.
         if copies.copied_log().await? != Some(log) {

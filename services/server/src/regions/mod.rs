@@ -108,9 +108,10 @@ impl Api {
     pub async fn forget_region(&self, region: &RegionId) -> Result<(), ApiError> {
         let bus = self.link()?.bus.of_region(region);
         let failed = |error| unreachable(format!("{error}: check that the hub runs, and try again"));
+        let is_known = self.region_names().contains(region);
         // The hub's goes first, or the other would be copied from it again.
         let was_at_hub = bus.domain().is_some() && bus.at_hub().delete_copies().await.map_err(failed)?;
-        if !(bus.delete_copies().await.map_err(failed)? || was_at_hub) {
+        if !(bus.delete_copies().await.map_err(failed)? || was_at_hub || is_known) {
             return Err(ApiError::not_found(format!(
                 "there is no copy of region {region}: see `sandfleet region list`"
             )));

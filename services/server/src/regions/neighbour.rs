@@ -22,6 +22,8 @@ pub(super) struct Neighbour {
     servers: BTreeMap<ServerId, (bool, Instant)>,
     last_heard: Option<(Instant, Timestamp)>,
     log: Option<Uid>,
+    /// What its leader said last. Unlike the others, it can fall.
+    leaders_index: Option<u64>,
     /// Each index that it has told of, and when it first did.
     announced: VecDeque<(u64, Instant)>,
 }
@@ -32,8 +34,9 @@ impl Neighbour {
         self.servers.retain(|_, (_, heard_at)| now - *heard_at <= SILENCE);
         self.last_heard = Some((now, time));
         if presence.log.is_some() && std::mem::replace(&mut self.log, presence.log) != presence.log {
-            self.announced.clear();
+            (self.announced, self.leaders_index) = Default::default();
         }
+        self.leaders_index = presence.leads.then_some(presence.index).or(self.leaders_index);
         if presence.index > self.index() {
             if self.announced.len() >= MAX_ANNOUNCEMENTS {
                 self.announced = self.announced.iter().copied().step_by(2).collect();
@@ -70,8 +73,16 @@ impl Neighbour {
         }
     }
 
+    /// Its leader lacks an event that it had a while ago, as after a return to an older copy of its data.
+    fn has_gone_back(&self, now: Instant) -> bool {
+        let settled = self.announced.iter().rev().find(|&&(_, at)| now - at > STALE_AFTER);
+        settled.zip(self.leaders_index).is_some_and(|(&(earlier, _), present)| present < earlier)
+            && self.leader(now).is_some()
+    }
+
     pub fn describe(&self, name: &RegionId, copied: Copied, now: Instant) -> Region {
-        let is_another_log = copied.log.zip(self.log).is_some_and(|(copied, present)| copied != present);
+        let is_another_log = copied.log.zip(self.log).is_some_and(|(copied, present)| copied != present)
+            || self.has_gone_back(now);
         let mirrored = if is_another_log { 0 } else { copied.index };
         let lacking_since = self.announced.iter().find(|&&(index, _)| index > mirrored).map(|&(_, at)| at);
         let silence = self.servers(now).err();
@@ -87,7 +98,7 @@ impl Neighbour {
         region.lag_events = region.index - mirrored;
         region.message = if is_another_log {
             Some(format!(
-                "it has begun a new log, and the copy is of the old one. Export that if you need it, \
+                "it has lost its log, or the end of it, and the copy is of the old one. Export that if you need it, \
                  and then run `sandfleet region forget {name} --region '*'`"
             ))
         } else if copied.index == 0 {
@@ -126,6 +137,25 @@ mod tests {
         assert_eq!(look(21, 18), (true, 2, 2.0, false));
         assert_eq!(look(21, 10), (true, 10, 10.0, true));
         assert_eq!(look(23, 20), (false, 0, 3.0, true));
+    }
+
+    #[test]
+    fn a_leader_that_has_lost_events_makes_the_copy_stale_and_a_standby_that_lags_does_not() {
+        for leads in [true, false] {
+            let (start, mut neighbour) = (Instant::now(), Neighbour::default());
+            let later = start + STALE_AFTER * 2;
+            for (leads, index, at) in [(true, 9, start), (leads, 4, later)] {
+                neighbour.hear(
+                    Presence { server: Uid(index).into(), leads, log: Some(Uid(7)), index },
+                    at,
+                    Timestamp::MIN,
+                );
+            }
+            assert_eq!(
+                neighbour.describe(&RegionId::default(), Copied { log: Some(Uid(7)), index: 9 }, later).stale,
+                leads
+            );
+        }
     }
 
     #[test]

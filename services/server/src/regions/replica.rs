@@ -119,7 +119,12 @@ async fn follow(bus: Bus, api: Arc<Api>) {
 async fn fold(bus: &Bus, api: &Api) -> BusError {
     let folding = async {
         let log = EventLog::open(bus).await?;
-        snapshots::load_newest(bus, &log, &api.view).await?;
+        if let Some(image) = snapshots::newest_after(bus, &log, &api.view).await? {
+            // This server may be leading meanwhile.
+            let view = Arc::clone(&api.view);
+            let loading = tokio::task::spawn_blocking(move || view.load(image));
+            loading.await.map_err(BusError::while_doing("load a snapshot"))?;
+        }
         leadership::fold(bus, &log, &api.view).await
     };
     let Err(error) = folding.await;

@@ -34,20 +34,19 @@ pub async fn read_snapshot(
     Ok(if is_of_this_log { Ok(image) } else { Err("the log does not have its last frame".to_owned()) })
 }
 
-/// With no sound snapshot ahead of it, the view stays as it is.
-pub(crate) async fn load_newest(bus: &Bus, log: &EventLog, view: &View) -> Result<(), BusError> {
+/// The newest sound snapshot that is ahead of the view.
+pub(crate) async fn newest_after(bus: &Bus, log: &EventLog, view: &View) -> Result<Option<Image>, BusError> {
     let read = view.position().sequence;
     for name in bus.snapshots().await?.into_iter().rev().take_while(|name| name.sequence > read) {
         match read_snapshot(bus, log, name).await? {
             Ok(image) => {
-                tracing::info!(index = image.head().index, "going on from snapshot {name}");
-                view.load(image);
-                break;
+                tracing::info!(region = %bus.subjects.0, index = image.head().index, "going on from snapshot {name}");
+                return Ok(Some(image));
             }
             Err(why) => tracing::warn!("snapshot {name} is passed over: {why}"),
         }
     }
-    Ok(())
+    Ok(None)
 }
 
 pub(crate) struct Keeper {

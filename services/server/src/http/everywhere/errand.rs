@@ -64,8 +64,11 @@ pub(in crate::http) async fn read_answer<T: DeserializeOwned>(
     let status = response.status();
     let bytes =
         axum::body::to_bytes(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| broken(&error))?;
-    if status.is_success() {
-        return Ok((status, serde_json::from_slice(&bytes).map_err(|error| broken(&error))?));
+    // A report of bad health has status 429, and is no refusal.
+    if !status.is_success()
+        && let Ok(ErrorBody { error }) = serde_json::from_slice(&bytes)
+    {
+        return Err(error);
     }
-    Err(serde_json::from_slice(&bytes).map_or_else(|_| broken(&status), |ErrorBody { error }| error))
+    Ok((status, serde_json::from_slice(&bytes).map_err(|error| broken(&format_args!("{status}: {error}")))?))
 }

@@ -8,7 +8,9 @@ use axum::http::{HeaderMap, Method, Uri};
 use futures::future::join_all;
 use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::BusError;
-use sandfleet_events::{ApiError, Cursor, Digest, Encoding, FeedFilter, FeedItem, RegionId, ServerStatus};
+use sandfleet_events::{
+    ApiError, Cursor, Digest, Encoding, ErrorCode, FeedFilter, FeedItem, RegionId, ServerStatus, Uid,
+};
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
@@ -19,9 +21,10 @@ use crate::api::{Api, Freshness};
 use crate::http::feed::Wanted;
 use crate::http::gate::digest;
 use crate::http::{forwarding, rights};
-use crate::regions::{Replica, unreachable};
+use crate::regions::{Copied, Replica, unreachable};
 
 const CHECK_PAUSE: Duration = Duration::from_millis(500);
+const REFUSED_PAUSE: Duration = Duration::from_secs(30);
 /// How long a feed that is to end waits for a copy to have all that its region had.
 const CATCH_UP_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -132,6 +135,8 @@ struct Reader {
 struct Progress {
     region: RegionId,
     after: u64,
+    /// The log that `after` counts in, once that is known.
+    log: Option<Uid>,
     /// What the caller has been told.
     staleness: Option<String>,
 }
@@ -139,15 +144,18 @@ struct Progress {
 impl Reader {
     /// It tries again for as long as the feed is open. A feed that is to end waits a while for index `end`.
     async fn run(self, region: RegionId, after: u64, end: u64) {
-        let mut progress = Progress { region, after, staleness: None };
+        let mut progress = Progress { region, after, log: None, staleness: None };
         loop {
-            if let Err(error) = self.read(&mut progress, end).await {
+            let fault = self.read(&mut progress, end).await.err();
+            if let Some(error) = &fault {
                 self.tell(&mut progress, Some(format!("its events are left out: {error}"))).await;
             }
             if !self.follow {
                 return;
             }
-            sleep(CHECK_PAUSE * 2).await;
+            let is_refused = fault
+                .is_some_and(|error| matches!(error.code, ErrorCode::Unauthenticated | ErrorCode::Forbidden));
+            sleep(if is_refused { REFUSED_PAUSE } else { CHECK_PAUSE * 2 }).await;
         }
     }
 
@@ -158,19 +166,20 @@ impl Reader {
         }
     }
 
-    async fn judge(&self, progress: &mut Progress, replica: &Replica) -> Result<(), ApiError> {
-        let region =
-            self.api.regions.describe(&progress.region, replica.copied()).filter(|_| !replica.is_over());
-        let region = region.ok_or_else(|| unreachable("the copy of its log has been deleted".to_owned()))?;
-        self.tell(progress, region.message).await;
-        Ok(())
+    /// Why the copy is stale, if it is. It is an error if it must not be read at all.
+    fn staleness(&self, region: &RegionId, replica: &Replica) -> Result<Option<String>, ApiError> {
+        let copied = replica.copied();
+        match self.api.regions.describe(region, copied).filter(|_| !replica.is_over()) {
+            Some(region) if region.mirrored_index == copied.index => Ok(region.message),
+            Some(region) => Err(unreachable(region.message.unwrap_or_default())),
+            None => Err(unreachable("the copy of its log has been deleted".to_owned())),
+        }
     }
 
     async fn read(&self, progress: &mut Progress, end: u64) -> Result<(), ApiError> {
-        self.api
-            .regions
-            .describe(&progress.region, Default::default())
-            .ok_or_else(|| unreachable("it has been forgotten".to_owned()))?;
+        if !self.api.region_names().contains(&progress.region) {
+            return Err(unreachable("it has been forgotten".to_owned()));
+        }
         let replica = self.api.replica_of(&progress.region).await?;
         let (needed, give_up_at) = (progress.after.max(end), Instant::now() + CATCH_UP_PATIENCE);
         let is_coming = |region| self.api.regions.servers_of(region).is_ok() && Instant::now() < give_up_at;
@@ -181,7 +190,11 @@ impl Reader {
         rights::check(&token, &Method::GET, crate::http::feed::PATH)?;
         let mut filter = self.filter.clone();
         filter.tenant = rights::tenant_of(&token, filter.tenant)?;
-        let copied = replica.copied().index;
+        let (Copied { log, index: copied }, mut staleness) =
+            (replica.copied(), self.staleness(&progress.region, &replica)?);
+        if std::mem::replace(&mut progress.log, log).is_some_and(|earlier| Some(earlier) != log) {
+            progress.after = 0;
+        }
         if copied < progress.after {
             return Err(unreachable(format!(
                 "the copy of its log has not reached event {} yet",
@@ -191,13 +204,10 @@ impl Reader {
         let feed =
             replica.api.feed(token.id.clone(), Some(progress.after), filter, self.follow, Freshness::Stale);
         let (mut events, ending) = feed.await?;
-        match copied < needed && !self.follow {
-            true => {
-                self.tell(progress, Some(format!("the copy of its log ends at event {copied} of {needed}")))
-                    .await
-            }
-            false => self.judge(progress, &replica).await?,
+        if copied < needed && !self.follow {
+            staleness = Some(format!("the copy of its log ends at event {copied} of {needed}"));
         }
+        self.tell(progress, staleness).await;
         let mut checks = interval(CHECK_PAUSE);
         loop {
             tokio::select! {
@@ -206,7 +216,7 @@ impl Reader {
                     progress.after = batch.last().map_or(progress.after, |item| item.index);
                     let _ = self.news.send((progress.region.clone(), News::Events(batch))).await;
                 }
-                _ = checks.tick(), if self.follow => self.judge(progress, &replica).await?,
+                _ = checks.tick(), if self.follow => self.tell(progress, self.staleness(&progress.region, &replica)?).await,
             }
         }
         ending.await.ok().and_then(Result::err).map_or(Ok(()), |error| Err(unreachable(error.to_string())))

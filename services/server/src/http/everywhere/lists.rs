@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::{Errand, ask, read_answer};
 use crate::http::answer::{Answer, ok};
 use crate::http::gate::{Routes, digest};
+use crate::regions::unreachable;
 
 /// Where the next page starts. It carries the first page's index, so that the feed from any page misses no change.
 struct Bookmark {
@@ -53,7 +54,7 @@ pub(super) async fn merge(routes: &Routes, mut errand: Errand) -> Answer {
         merged.index = bookmark.index;
     } else {
         // The first page asks all at once, which also gives each one's index, and tells of each that is stale.
-        let shares = join_all(regions.iter().map(|region| share(routes, region, &errand, size, ""))).await;
+        let shares = join_all(regions.iter().map(|region| share(routes, region, &errand, size, "", 0))).await;
         for (region, share) in regions.iter().zip(shares) {
             let share = share?;
             merged.index.0.extend(share.page.as_ref().map(|page| (region.clone(), page.index)));
@@ -70,7 +71,10 @@ pub(super) async fn merge(routes: &Routes, mut errand: Errand) -> Answer {
                 merged.next_page_token = Some(format!("{}~{region}~", merged.index));
                 break;
             }
-            None => share(routes, &region, &errand, room, &std::mem::take(&mut within)).await?,
+            None => {
+                let index = merged.index.0.get(&region).copied().unwrap_or(0);
+                share(routes, &region, &errand, room, &std::mem::take(&mut within), index).await?
+            }
         };
         merged.warnings.extend(warning.map(|warning| (region.clone(), warning)));
         let Some(Page { items, next_page_token, .. }) = page else { continue };
@@ -99,13 +103,14 @@ fn in_region(mut item: Value, region: &RegionId) -> Value {
     item
 }
 
-/// An error is the caller's own, and any region would say the same.
+/// An error is the caller's own, and any region would say the same. No item is older than `index`.
 async fn share(
     routes: &Routes,
     region: &RegionId,
     errand: &Errand,
     size: usize,
     within: &str,
+    index: u64,
 ) -> Result<Share, ApiError> {
     let errand = errand.with("page_size", size).with("page_token", within);
     let refusal = match ask(routes, region, &errand).await {
@@ -118,7 +123,7 @@ async fn share(
     let copied = match refusal.code {
         ErrorCode::Invalid => return Err(refusal),
         ErrorCode::Unauthenticated | ErrorCode::Forbidden => Err(refusal),
-        _ => from_copy(routes, region, errand).await.map(|page| (page, refusal)),
+        _ => from_copy(routes, region, errand, index).await.map(|page| (page, refusal)),
     };
     Ok(match copied {
         Ok((page, why)) => {
@@ -128,7 +133,12 @@ async fn share(
     })
 }
 
-async fn from_copy(routes: &Routes, region: &RegionId, mut errand: Errand) -> Result<Page<Value>, ApiError> {
+async fn from_copy(
+    routes: &Routes,
+    region: &RegionId,
+    mut errand: Errand,
+    index: u64,
+) -> Result<Page<Value>, ApiError> {
     errand.take("stale");
     let (request, digest) = (errand.with("stale", true).to(region)?, digest(&errand.headers)?);
     let answer = if *region == routes.api.region {
@@ -136,6 +146,11 @@ async fn from_copy(routes: &Routes, region: &RegionId, mut errand: Errand) -> Re
     } else {
         let replica = routes.api.replica_of(region).await?;
         let token = replica.token(&digest).await?;
+        if replica.copied().index < index {
+            return Err(unreachable(
+                "the copy of its log is older than the first page: list again".to_owned(),
+            ));
+        }
         Routes::new(replica.api.clone()).answer_as(token, request).await
     };
     Ok(read_answer(answer.map_err(|refusal| refusal.0)?).await?.1)

@@ -6,8 +6,8 @@ use sandfleet_bus::internal::{Bus, EventLog};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Http, Process, QUICK_POOL, Regions, SMALL_GROUP, assert_has, assert_says, dev_file, has, json_of,
-    outcome, refusal_of, until,
+    Http, Process, QUICK_POOL, Regions, SMALL_GROUP, assert_has, assert_says, dev_file, json_of, outcome,
+    refusal_of, until,
 };
 
 const SIMULATED: &str = "--driver simulated";
@@ -61,6 +61,8 @@ async fn any_call_is_forwarded_and_the_owning_region_checks_the_token() {
         ["RegionStale"]
     );
 
+    let mistyped = eu.feed("region=*&from=usa:3&follow=false&type=PeerRemoved", &[]).await.rest().await;
+    assert_has(&mistyped[0], json!({"region": "usa", "type": "RegionStale"}));
     assert_eq!(code(&eu.get("status?region=mars").await), (503, "region_unreachable"));
     for path in [
         "status?region=a.b",
@@ -108,6 +110,10 @@ async fn lists_and_the_feed_merge_all_regions_and_say_which_is_stale_while_both_
         (field(page["items"].as_array().unwrap(), "id").concat(), &page["stale"]),
         ("abchdef".to_owned(), &json!(["us"]))
     );
+    until("doctor blames the hub", async || {
+        outcome(&mut regions.cli("doctor")).await.1.contains("the hub does not answer")
+    })
+    .await;
     assert_says(&outcome(&mut regions.cli("sandbox list --region *")).await.2, "region us is stale");
     let (code, table, _) =
         outcome(&mut regions.cli("operator scheduler set algorithm=spread --region *")).await;
@@ -115,8 +121,7 @@ async fn lists_and_the_feed_merge_all_regions_and_say_which_is_stale_while_both_
     assert_says(&table, "region us cannot be reached");
 
     regions.signal("/hub_pid", Signal::CONT);
-    let mut next = async || feed.next_with_id().await.unwrap().1;
-    while next().await["sandbox"] != "g" {}
+    feed.until(json!({"region": "us", "sandbox": "g"})).await;
     regions.until_us_has(json!({"stale": false, "lag_events": 0})).await;
     let resumed = eu.feed("region=*&type=SandboxClaimed&follow=false", &[("last-event-id", &place)]).await;
     let mut resumed = field(&resumed.rest().await, "sandbox").concat().into_bytes();
@@ -166,6 +171,7 @@ async fn a_claim_spills_to_the_first_region_with_room_and_no_repeat_makes_a_seco
     regions.until_us_has(json!({"reachable": true})).await;
     let (status, again) = eu.post("sandboxes", body("second")).await;
     assert_eq!((status, &again["uid"]), (200, &spilled["uid"]), "{again}");
+    assert_says(&refusal_of(&mut regions.cli("sandbox get second")).await, "another region");
     assert_says(&outcome(&mut regions.cli("audit explain sandbox second")).await.1, "ClaimSpilled");
 
     // A region that hangs gets the claim only later.
@@ -293,8 +299,11 @@ async fn copies_are_trimmed_like_their_source_and_one_of_a_lost_log_stays_until_
     regions.head("us", "/nats_url").await;
 
     let mut feed = regions.eu.feed("region=*", &[]).await;
-    regions.us.claim(json!({})).await;
-    while feed.next_with_id().await.unwrap().1["type"] != "SandboxClaimed" {}
+    for _ in 0..40 {
+        regions.us.claim(json!({"cpu_millis": 1, "memory_mib": 1})).await;
+    }
+    regions.us.claim(json!({"id": "last"})).await;
+    let last = feed.until(json!({"sandbox": "last"})).await;
 
     // Its server starts again only once NATS has lost the log.
     regions.dev.signal(Signal::STOP);
@@ -315,9 +324,10 @@ async fn copies_are_trimmed_like_their_source_and_one_of_a_lost_log_stays_until_
     assert_eq!(state["sandboxes"][0]["id"], "old");
 
     json_of(&mut regions.cli("region forget us --region *")).await;
-    let mut next = async || feed.next_with_id().await.unwrap().1;
-    while !has(&next().await, &json!({"region": "us", "type": "LeaderElected", "index": 1})) {}
+    feed.until(json!({"type": "RegionFresh"})).await;
     regions.until_us_has(json!({"stale": false})).await;
+    regions.us.post("sandboxes?wait=none", json!({"id": "new"})).await;
+    assert!(feed.until(json!({"sandbox": "new"})).await["index"].as_u64() < last["index"].as_u64());
     assert_eq!(code(&regions.eu.delete("regions/mars").await), (404, "not_found"));
     regions.eu.delete("regions/eu").await;
     regions.eu.claim(json!({})).await;

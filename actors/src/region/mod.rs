@@ -93,7 +93,7 @@ pub(crate) enum RegionCommand {
 
 pub(crate) fn no_such_sandbox(key: &SandboxKey) -> ApiError {
     ApiError::not_found(format!(
-        "there is no sandbox {key}: check the id and the tenant, or it ended a while ago"
+        "there is no sandbox {key}: check the id and the tenant. Or it is in another region, or ended a while ago"
     ))
 }
 

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use clap::Args;
 use sandfleet_bus::internal::Bus;
-use sandfleet_events::{Plan, Pool, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState};
+use sandfleet_events::{Plan, Pool, Region, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState};
 use secrecy::SecretString;
 use serde::Serialize;
 
@@ -134,9 +134,21 @@ async fn check_server(client: &Client) -> Vec<Check> {
         server,
         Check::of("workers", counting.await, Verdict::Warning),
         Check::of("cluster", check_cluster(client).await, Verdict::Warning),
+        Check::of("regions", check_regions(client).await, Verdict::Warning),
         Check::of("scheduler", check_scheduler(client).await, Verdict::Warning),
         Check::of("scaling", check_plans(client).await, Verdict::Warning),
     ]
+}
+
+async fn check_regions(client: &Client) -> anyhow::Result<String> {
+    let regions = client.all::<Region>(&Call::get("regions")).await?.items;
+    let fault = |region: &Region| Some(format!("{}: {}", region.name, region.message.as_ref()?));
+    let faults: Vec<_> = regions.iter().filter_map(fault).collect();
+    ensure!(faults.is_empty(), "{}", faults.join("; "));
+    Ok(match regions.len() {
+        1 => "there is no other".to_owned(),
+        count => format!("all {count} can be reached, and their copies are up to date"),
+    })
 }
 
 async fn check_cluster(client: &Client) -> anyhow::Result<String> {

@@ -58,6 +58,8 @@ pub struct Options {
 }
 
 pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
+    let is_of_several = options.from.as_ref().is_some_and(|from| from.contains(':'));
+    ensure!(global.is_everywhere() || !is_of_several, "--from names regions: add --region '*'");
     let client = global.client()?;
     let call = Call::get("events").with("type", options.kinds).with("sandbox", options.sandbox);
     let call = call.with("worker", options.worker).with("pool", options.pool);

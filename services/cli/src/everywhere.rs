@@ -29,7 +29,13 @@ impl FromStr for Scope {
     type Err = ApiError;
 
     fn from_str(text: &str) -> Result<Self, ApiError> {
-        if text.trim() == "*" { Ok(Self::All) } else { text.parse().map(Self::One) }
+        match text.trim() {
+            "*" => Ok(Self::All),
+            text if text.contains(',') => {
+                Err(ApiError::invalid("name one region, or * for all. A claim names several with --regions"))
+            }
+            text => text.parse().map(Self::One),
+        }
     }
 }
 
@@ -70,7 +76,7 @@ pub fn check_scope(global: &Global, command: &Command) -> anyhow::Result<()> {
     );
     ensure!(
         takes_all || !global.is_everywhere(),
-        "--region '*' is for lists, events, settings, pools, tenants and tokens: name one region. \
+        "--region '*' is for lists and events, and for changing settings, pools, tenants and tokens: name one region. \
          A claim names several with --regions"
     );
     Ok(())

@@ -26,7 +26,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub struct MetricsOptions {
-    /// Serve /metrics and /healthz here, with no token and no TLS [default: no port]
+    /// Serve /metrics and /healthz here, such as 127.0.0.1:7421, with no token and no TLS [default: no port]
     #[arg(long, env = "SANDFLEET_METRICS_LISTEN", value_name = "ADDRESS")]
     metrics_listen: Option<SocketAddr>,
 }

@@ -24,7 +24,12 @@ pub async fn run(global: &Global, command: RegionCommand) -> anyhow::Result<()> 
     let call = match command {
         RegionCommand::List if global.is_everywhere() => return list_from_each(global).await,
         RegionCommand::List => Call::get("regions"),
-        RegionCommand::Forget { name } => Call::delete(format_args!("regions/{name}")),
+        RegionCommand::Forget { name } => {
+            output::note(format_args!(
+                "deleting the copies of region {name}. If it lives, they are made again"
+            ));
+            Call::delete(format_args!("regions/{name}"))
+        }
     };
     if global.is_everywhere() {
         return show_results(global, &client.call(&call).await?);
@@ -48,7 +53,7 @@ async fn list_from_each(global: &Global) -> anyhow::Result<()> {
 }
 
 impl Shown for Region {
-    const COLUMNS: &[&str] = &["name", "reach", "leader", "index", "lag", "heard", "why stale"];
+    const COLUMNS: &[&str] = &["name", "reach", "leader", "index", "lag", "heard", "trouble"];
 
     fn row(&self) -> Vec<String> {
         let reach = match (self.local, self.reachable) {

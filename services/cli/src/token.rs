@@ -5,13 +5,13 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::Subcommand;
 use sandfleet_events::{IssuedToken, NewToken, PoolId, RegionResults, Role, Token, TokenId};
 
 use crate::arguments::{Global, duration, word};
 use crate::client::Call;
-use crate::everywhere::{self, check_results, show_results};
+use crate::everywhere::{self, show_results};
 use crate::output::{self, Shown, or_empty, relative};
 
 const MAX_SECRET_BYTES: u64 = 1024;
@@ -100,7 +100,12 @@ fn show_issued_everywhere(global: &Global, results: &RegionResults) -> anyhow::R
     let Some(issued) = issued.filter(|_| !global.json) else { return show_results(global, results) };
     results.items.iter().for_each(|item| output::note(item.row().join(": ")));
     show_issued(&serde_json::from_value(issued)?)?;
-    check_results(results).context("pass the secret with --secret-file to the regions that lack it")
+    let is_whole = results.items.iter().all(|item| item.error.is_none());
+    ensure!(
+        is_whole,
+        "some regions lack the token: save it in a file, and run this again for each with --region and --secret-file"
+    );
+    Ok(())
 }
 
 impl Shown for Token {

@@ -123,6 +123,19 @@ impl Http {
 }
 
 impl Feed {
+    /// Passes over events until one has `part`.
+    pub async fn until(&mut self, part: Value) -> Value {
+        let finding = async {
+            loop {
+                let (_, event) = self.next_with_id().await.unwrap();
+                if has(&event, &part) {
+                    return event;
+                }
+            }
+        };
+        soon(&format!("an event has {part}"), finding).await
+    }
+
     pub async fn rest(mut self) -> Vec<Value> {
         let mut events = Vec::new();
         while let Some((_, event)) = self.next_with_id().await {

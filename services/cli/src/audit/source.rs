@@ -79,7 +79,9 @@ async fn read_log(global: &Global, reader: &mut impl Reader) -> anyhow::Result<(
     let bus = Bus::connect(&url, region.clone(), "sandfleet audit").await?;
     let log = EventLog::open(&bus).await?;
     let no_log = || {
-        format!("cannot read the log of region {region}: check --region, and that a token has role auditor")
+        format!(
+            "cannot read the log of region {region}: check --region, and that a token has role auditor in that region"
+        )
     };
     let (mut first, last) = log.extent().await.with_context(no_log)?.into_inner();
     let mut head = Head::default();

@@ -76,11 +76,12 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
         output::json(&serde_json::json!({"url": url, "dev_file": path}))
     } else {
         output::line(format_args!(
-            "sandfleet is ready at {url}, with {workers} {driver} worker{}.\n\
+            "sandfleet is ready at {url}, with {workers} {driver} worker{}{}.\n\
              The token and the NATS URL are in {}.\n\
              This link signs in to the dashboard, as admin: {url}/ui/#token={token}\n\
              In another terminal, try: sandfleet {}",
             if workers == 1 { "" } else { "s" },
+            if regions.is_empty() { "" } else { " in each region" },
             path.display(),
             if driver == DriverKind::Simulated { "sandbox create" } else { "run -- echo hello" },
         ))

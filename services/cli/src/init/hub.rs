@@ -29,7 +29,7 @@ impl Link {
         let mut text = String::new();
         let read =
             std::fs::File::open(&path).and_then(|file| file.take(MAX_LINK_BYTES).read_to_string(&mut text));
-        read.with_context(|| format!("cannot read --hub {} as UTF-8 text", path.display()))?;
+        read.with_context(|| format!("--hub needs the folder that `sandfleet init --as-hub` wrote, or its {LINK_FILE}, and cannot read {}", path.display()))?;
         let link = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok().filter(Self::is_plain);
         link.with_context(|| {
             format!(

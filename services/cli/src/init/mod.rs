@@ -108,7 +108,19 @@ fn read_layout(global: &Global, options: &Options, before: Option<&Layout>) -> a
     );
     let (nodes, servers) = read_hosts(options, before, is_hub)?;
     let hub = options.hub.as_deref().map(Link::read).transpose()?;
-    Ok(Layout { region, nodes, servers, hub: hub.or_else(|| before?.hub.clone()) })
+    let hub = hub.or_else(|| before?.hub.clone());
+    for node in &nodes {
+        let is_the_hubs =
+            |hub: &Link| node.link().is_ok_and(|link| hub.addresses.contains(&link.to_string()));
+        ensure!(
+            !hub.as_ref().is_some_and(is_the_hubs),
+            "{node} is a node of the hub: give the region nodes of its own"
+        );
+    }
+    if options.hub.is_some() {
+        output::note(format_args!("it joins as region {region}, which no other on this hub may be called"));
+    }
+    Ok(Layout { region, nodes, servers, hub })
 }
 
 pub fn run(global: &Global, options: Options) -> anyhow::Result<()> {

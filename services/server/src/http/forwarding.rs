@@ -139,6 +139,7 @@ pub(super) async fn to_region(
     region: &RegionId,
     request: Request<Body>,
 ) -> Result<Response, Miss> {
+    let is_read = request.method().is_safe();
     let mut parcel = Parcel::of(request).await.map_err(Miss::NotSent)?;
     let not_sent = |why: &str| {
         Miss::NotSent(unreachable(format!("region {region} cannot be reached: {why}. Try again later")))
@@ -150,7 +151,10 @@ pub(super) async fn to_region(
             api.regions.until_silent(region).await;
             "it has fallen silent"
         };
-        let lost = |why| Miss::Sent(unreachable(unanswered(&format!("region {region}"), why)));
+        let lost = |why| match is_read {
+            true => Miss::Sent(unreachable(format!("region {region} did not answer ({why})"))),
+            false => Miss::Sent(unreachable(unanswered(&format!("region {region}"), why))),
+        };
         if let Some(response) = send(&bus, server, true, request, silence).await.map_err(lost)? {
             return Ok(response);
         }

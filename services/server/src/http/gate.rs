@@ -87,6 +87,14 @@ impl Routes {
         Ok(response)
     }
 
+    fn about_token(&self, mut refusal: ApiError) -> ApiError {
+        if refusal.code == ErrorCode::Unauthenticated && self.api.region_names().len() > 1 {
+            refusal.message +=
+                &format!(". This is region {}, and each region has its own tokens", self.api.region);
+        }
+        refusal
+    }
+
     async fn check_and_answer(self, mut request: Request<Body>, origin: Origin) -> Answer {
         let (digest, is_for_leader) = (digest(request.headers())?, forwarding::is_for_leader(&request));
         let scope = Scope::of(request.uri(), &self.api.region)?;
@@ -102,7 +110,7 @@ impl Routes {
         // The leader checks again, and with no leader there is nothing newer to learn.
         let token = match self.api.known_token(&digest) {
             Ok(token) if is_for_leader || self.api.is_leader() || self.api.readiness().is_err() => token,
-            _ => self.api.fresh_token(&digest).await?,
+            _ => self.api.fresh_token(&digest).await.map_err(|refusal| self.about_token(refusal))?,
         };
         admit(&mut request, token)?;
         if scope == Scope::All && origin == Origin::Client && request.uri().path() != feed::PATH {

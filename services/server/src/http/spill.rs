@@ -9,7 +9,7 @@ use super::forwarding::{self, Miss};
 use super::request::Query;
 use super::sandboxes::claim_here;
 use crate::api::{Api, IfFull};
-use crate::regions::unreachable;
+use crate::regions::{in_region, unreachable};
 
 pub(super) struct Offer<'a> {
     pub api: &'a Api,
@@ -77,9 +77,7 @@ impl Offer<'_> {
                 self.errand.with("spill", if_full == IfFull::Spill).to(region).map_err(Miss::Sent)?;
             read_answer(forwarding::to_region(self.api, region, request).await?).await
         };
-        let name_region =
-            |ApiError { code, message }| ApiError { code, message: format!("in region {region}: {message}") };
-        let (status, sandbox) = answer.map_err(name_region).map_err(Miss::Sent)?;
+        let (status, sandbox) = answer.map_err(|refusal| Miss::Sent(in_region(region, refusal)))?;
         Ok((status, Sandbox { region: Some(region.clone()), ..sandbox }))
     }
 }

@@ -71,12 +71,13 @@ const FILES: &[(&str, &str)] = files![
 ];
 
 pub(super) fn owns(path: &str) -> bool {
-    path.strip_prefix("/ui").is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    path == "/" || path.strip_prefix("/ui").is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 pub(super) fn router<S: Clone + Send + Sync + 'static>() -> Router<S> {
     // Every address is relative, so the dashboard also works under a proxy's prefix.
     let router = Router::new().route("/ui", get(async || Redirect::permanent("ui/")));
+    let router = router.route("/", get(async || Redirect::temporary("ui/")));
     FILES.iter().fold(router, |router, &(name, text)| {
         let tag = format!("\"{}\"", Digest::of(&[text.as_bytes()]));
         let path = format!("/ui/{}", name.trim_end_matches("index.html"));

@@ -9,6 +9,8 @@ use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder};
 use sandfleet_events::{RegionId, Uid};
 use tokio::time::{Instant, sleep};
 
+use super::HUB_IS_SILENT;
+
 const LOOK_PAUSE: Duration = Duration::from_secs(1);
 /// Copies that are in order are checked and trimmed this often.
 const TENDING_PAUSE: Duration = Duration::from_secs(10);
@@ -53,9 +55,7 @@ impl Keeper {
         }
         let own = self.bus.subjects.0.clone();
         let at_hub = self.bus.at_hub().regions_with_logs().await;
-        let mut regions = at_hub.map_err(|_| {
-            BusError::Unavailable("the hub does not answer: check it, and the link to it".to_owned())
-        })?;
+        let mut regions = at_hub.map_err(|_| BusError::Unavailable(HUB_IS_SILENT.to_owned()))?;
         self.tended_at.retain(|region, at| regions.contains(region) && at.elapsed() < TENDING_PAUSE);
         regions.retain(|region| *region != own);
         let mut outcome = Ok(());

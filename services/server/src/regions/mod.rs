@@ -8,6 +8,7 @@ mod presence;
 mod replica;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures::future::join_all;
@@ -24,10 +25,13 @@ pub(crate) use presence::exchange;
 pub(crate) use replica::Replica;
 use replica::Replicas;
 
+const HUB_IS_SILENT: &str = "the hub does not answer: check it, and the link to it";
+
 #[derive(Default)]
 pub(crate) struct Regions {
     neighbours: Mutex<BTreeMap<RegionId, Neighbour>>,
     replicas: Replicas,
+    is_hub_silent: AtomicBool,
 }
 
 /// How far a copy of a log has come.
@@ -41,21 +45,30 @@ pub(crate) fn unreachable(message: String) -> ApiError {
     ApiError::new(ErrorCode::RegionUnreachable, message)
 }
 
+pub(crate) fn in_region(region: &RegionId, ApiError { code, message }: ApiError) -> ApiError {
+    ApiError { code, message: format!("in region {region}: {message}") }
+}
+
 impl Regions {
     fn neighbours(&self) -> MutexGuard<'_, BTreeMap<RegionId, Neighbour>> {
         self.neighbours.lock().expect("nothing panics under this lock")
     }
 
+    fn hub_fault(&self) -> Option<&'static str> {
+        self.is_hub_silent.load(Ordering::Relaxed).then_some(HUB_IS_SILENT)
+    }
+
     /// The servers of it that were heard lately, its leader first.
     pub fn servers_of(&self, region: &RegionId) -> Result<Vec<ServerId>, ApiError> {
-        match self.neighbours().get(region) {
-            Some(neighbour) => neighbour.servers(Instant::now()).map_err(|why| {
-                unreachable(format!("region {region} cannot be reached: {why}. Try again later"))
-            }),
-            None => {
-                Err(unreachable(format!("no region {region} is known here: see `sandfleet region list`")))
-            }
-        }
+        let why = match self.neighbours().get(region).map(|neighbour| neighbour.servers(Instant::now())) {
+            Some(Ok(servers)) => return Ok(servers),
+            Some(Err(why)) => format!("region {region} cannot be reached: {why}"),
+            None => format!("no region {region} is known here (all of them are *)"),
+        };
+        Err(unreachable(match self.hub_fault() {
+            Some(fault) => format!("{why}, and {fault}"),
+            None => format!("{why}. See `sandfleet region list`"),
+        }))
     }
 
     pub fn has_leader(&self, region: &RegionId) -> bool {
@@ -101,6 +114,7 @@ impl Api {
         (region.name, region.local, region.reachable) = (status.region, true, true);
         (region.leader, region.last_heard_at) = (status.leader, Some(SystemClock.now()));
         (region.index, region.mirrored_index) = (status.index, status.index);
+        region.message = self.regions.hub_fault().map(str::to_owned);
         region
     }
 

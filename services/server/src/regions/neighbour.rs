@@ -12,14 +12,20 @@ use super::presence::Presence;
 /// Four beats. After that a call fails at once, and one that is under way is given up.
 const SILENCE: Duration = Duration::from_secs(2);
 const STALE_AFTER: Duration = Duration::from_secs(5);
+const TWO_LOGS: &str = "two clusters with different logs have its name, so one must be stopped";
 const MAX_SERVERS: usize = 256;
 /// Past this, every other one is dropped, so a long lag is known less exactly.
 const MAX_ANNOUNCEMENTS: usize = 1024;
 
+struct Heard {
+    at: Instant,
+    leads: bool,
+    log: Option<Uid>,
+}
+
 #[derive(Default)]
 pub(super) struct Neighbour {
-    /// Each with whether it leads.
-    servers: BTreeMap<ServerId, (bool, Instant)>,
+    servers: BTreeMap<ServerId, Heard>,
     last_heard: Option<(Instant, Timestamp)>,
     log: Option<Uid>,
     /// What its leader said last. Unlike the others, it can fall.
@@ -31,7 +37,7 @@ pub(super) struct Neighbour {
 impl Neighbour {
     /// Says whether the server is new.
     pub fn hear(&mut self, presence: Presence, now: Instant, time: Timestamp) -> bool {
-        self.servers.retain(|_, (_, heard_at)| now - *heard_at <= SILENCE);
+        self.servers.retain(|_, heard| now - heard.at <= SILENCE);
         self.last_heard = Some((now, time));
         if presence.log.is_some() && std::mem::replace(&mut self.log, presence.log) != presence.log {
             (self.announced, self.leaders_index) = Default::default();
@@ -44,27 +50,42 @@ impl Neighbour {
             self.announced.push_back((presence.index, now));
         }
         self.servers.len() < MAX_SERVERS
-            && self.servers.insert(presence.server, (presence.leads, now)).is_none()
+            && self
+                .servers
+                .insert(presence.server, Heard { at: now, leads: presence.leads, log: presence.log })
+                .is_none()
     }
 
     fn index(&self) -> u64 {
         self.announced.back().map_or(0, |&(index, _)| index)
     }
 
-    fn live(&self, now: Instant) -> impl Iterator<Item = (&ServerId, bool, Instant)> {
-        let all = self.servers.iter().map(|(server, &(leads, heard_at))| (server, leads, heard_at));
-        all.filter(move |&(_, _, heard_at)| now - heard_at <= SILENCE)
+    fn live(&self, now: Instant) -> impl Iterator<Item = (&ServerId, &Heard)> {
+        self.servers.iter().filter(move |(_, heard)| now - heard.at <= SILENCE)
+    }
+
+    pub fn is_heard(&self, now: Instant) -> bool {
+        self.live(now).next().is_some()
     }
 
     pub fn leader(&self, now: Instant) -> Option<&ServerId> {
-        let leaders = self.live(now).filter(|&(_, leads, _)| leads);
-        leaders.max_by_key(|&(_, _, heard_at)| heard_at).map(|(server, ..)| server)
+        self.live(now)
+            .filter(|(_, heard)| heard.leads)
+            .max_by_key(|(_, heard)| heard.at)
+            .map(|(server, _)| server)
+    }
+
+    fn has_two_logs(&self, now: Instant) -> bool {
+        self.live(now).any(|(_, heard)| heard.leads && heard.log != self.log)
     }
 
     /// The leader first. The error says why there is none.
     pub fn servers(&self, now: Instant) -> Result<Vec<ServerId>, String> {
+        if self.has_two_logs(now) {
+            return Err(TWO_LOGS.to_owned());
+        }
         let (leader, mut servers) =
-            (self.leader(now), Vec::from_iter(self.live(now).map(|(server, ..)| server.clone())));
+            (self.leader(now), Vec::from_iter(self.live(now).map(|(server, _)| server.clone())));
         servers.sort_by_key(|server| Some(server) != leader);
         match self.last_heard {
             _ if !servers.is_empty() => Ok(servers),
@@ -96,7 +117,7 @@ impl Neighbour {
             (self.last_heard.map(|(_, time)| time), lag.as_millis() as f64 / 1e3);
         (region.index, region.mirrored_index) = (self.index().max(mirrored), mirrored);
         region.lag_events = region.index - mirrored;
-        region.message = if is_another_log {
+        region.message = if is_another_log && !self.has_two_logs(now) {
             Some(format!(
                 "it has lost its log, or the end of it, and the copy is of the old one. Export that if you need it, \
                  and then run `sandfleet region forget {name} --region '*'`"
@@ -156,6 +177,20 @@ mod tests {
                 leads
             );
         }
+    }
+
+    #[test]
+    fn two_clusters_of_one_name_get_no_call_and_no_advice_to_forget_either() {
+        let (now, mut neighbour) = (Instant::now(), Neighbour::default());
+        for log in [7, 8] {
+            neighbour.hear(
+                Presence { server: Uid(log).into(), leads: true, log: Some(Uid(log)), index: 1 },
+                now,
+                Timestamp::MIN,
+            );
+        }
+        let region = neighbour.describe(&RegionId::default(), Copied { log: Some(Uid(7)), index: 1 }, now);
+        assert_eq!((region.reachable, region.message.as_deref()), (false, Some(TWO_LOGS)));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Servers tell the other regions that they can be reached, and how far their log has come.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_nats::Message;
@@ -70,8 +71,7 @@ async fn take_stock(api: Arc<Api>, bus: Bus) {
     loop {
         if let Ok(copied) = bus.regions_with_logs().await {
             let mut neighbours = api.regions.neighbours();
-            neighbours
-                .retain(|region, known| copied.contains(region) || known.servers(Instant::now()).is_ok());
+            neighbours.retain(|region, known| copied.contains(region) || known.is_heard(Instant::now()));
             for region in copied.into_iter().filter(|region| *region != api.region) {
                 if neighbours.len() + 1 < MAX_REGIONS {
                     neighbours.entry(region).or_default();
@@ -79,6 +79,8 @@ async fn take_stock(api: Arc<Api>, bus: Bus) {
             }
         }
         api.regions.replicas.drop_idle();
+        let is_hub_silent = bus.domain().is_some() && bus.at_hub().regions_with_logs().await.is_err();
+        api.regions.is_hub_silent.store(is_hub_silent, Ordering::Relaxed);
         sleep(STOCKTAKING_PAUSE).await;
     }
 }

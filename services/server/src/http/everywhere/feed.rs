@@ -21,7 +21,7 @@ use crate::api::{Api, Freshness};
 use crate::http::feed::Wanted;
 use crate::http::gate::digest;
 use crate::http::{forwarding, rights};
-use crate::regions::{Copied, Replica, unreachable};
+use crate::regions::{Copied, Replica, in_region, unreachable};
 
 const CHECK_PAUSE: Duration = Duration::from_millis(500);
 const REFUSED_PAUSE: Duration = Duration::from_secs(30);
@@ -46,7 +46,8 @@ pub(in crate::http) async fn merged_feed(
     let mut cursor = from.unwrap_or_else(|| ends.clone());
     let after = *cursor.0.entry(api.region.clone()).or_default();
     let Wanted { token, filter, follow, freshness } = wanted;
-    let (mut own, ending) = api.feed(token, Some(after), filter.clone(), follow, freshness).await?;
+    let opening = api.feed(token, Some(after), filter.clone(), follow, freshness).await;
+    let (mut own, ending) = opening.map_err(|error| in_region(&api.region, error))?;
     let (news, mut heard) = mpsc::channel(1);
     let template = Reader { api: Arc::clone(api), digest: digest(headers)?, filter, follow, news };
     let (messages, received) = mpsc::channel(1);
@@ -55,8 +56,12 @@ pub(in crate::http) async fn merged_feed(
         let (mut readers, mut known) = (JoinSet::new(), BTreeSet::from([template.api.region.clone()]));
         let (mut checks, mut has_own) = (interval(CHECK_PAUSE), true);
         let mut look_for_regions = |readers: &mut JoinSet<()>, cursor: &Cursor| {
-            for region in
-                template.api.region_names().into_iter().filter(|region| known.insert(region.clone()))
+            for region in template
+                .api
+                .region_names()
+                .into_iter()
+                .chain(cursor.0.keys().cloned())
+                .filter(|region| known.insert(region.clone()))
             {
                 let [after, end] = [cursor, &ends].map(|at| at.0.get(&region).copied().unwrap_or(0));
                 readers.spawn(template.clone().run(region, after, end));
@@ -178,7 +183,7 @@ impl Reader {
 
     async fn read(&self, progress: &mut Progress, end: u64) -> Result<(), ApiError> {
         if !self.api.region_names().contains(&progress.region) {
-            return Err(unreachable("it has been forgotten".to_owned()));
+            return Err(unreachable("no such region is known here".to_owned()));
         }
         let replica = self.api.replica_of(&progress.region).await?;
         let (needed, give_up_at) = (progress.after.max(end), Instant::now() + CATCH_UP_PATIENCE);

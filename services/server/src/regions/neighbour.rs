@@ -38,7 +38,9 @@ impl Neighbour {
     /// Says whether the server is new.
     pub fn hear(&mut self, presence: Presence, now: Instant, time: Timestamp) -> bool {
         self.servers.retain(|_, heard| now - heard.at <= SILENCE);
-        self.last_heard = Some((now, time));
+        // What it tells of after a silence may be as old as that.
+        let before = self.last_heard.replace((now, time)).map(|(at, _)| at);
+        let since = before.filter(|&before| now - before > SILENCE).unwrap_or(now);
         if presence.log.is_some() && std::mem::replace(&mut self.log, presence.log) != presence.log {
             (self.announced, self.leaders_index) = Default::default();
         }
@@ -47,7 +49,7 @@ impl Neighbour {
             if self.announced.len() >= MAX_ANNOUNCEMENTS {
                 self.announced = self.announced.iter().copied().step_by(2).collect();
             }
-            self.announced.push_back((presence.index, now));
+            self.announced.push_back((presence.index, since));
         }
         self.servers.len() < MAX_SERVERS
             && self
@@ -191,6 +193,25 @@ mod tests {
         }
         let region = neighbour.describe(&RegionId::default(), Copied { log: Some(Uid(7)), index: 1 }, now);
         assert_eq!((region.reachable, region.message.as_deref()), (false, Some(TWO_LOGS)));
+    }
+
+    #[test]
+    fn a_copy_stays_stale_after_a_cut_until_it_has_caught_up() {
+        let (start, mut neighbour) = (Instant::now(), Neighbour::default());
+        let healed = start + Duration::from_secs(60);
+        for (index, at) in [(1, start), (900, healed)] {
+            neighbour.hear(
+                Presence { server: Uid(1).into(), leads: true, log: Some(Uid(7)), index },
+                at,
+                Timestamp::MIN,
+            );
+        }
+        let seen =
+            |index| neighbour.describe(&RegionId::default(), Copied { log: Some(Uid(7)), index }, healed);
+        assert_eq!(
+            [1, 900].map(seen).map(|region| (region.stale, region.lag_seconds)),
+            [(true, 60.0), (false, 0.0)]
+        );
     }
 
     #[test]

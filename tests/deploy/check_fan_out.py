@@ -12,7 +12,7 @@ from lab import Lab, run, until
 from regions import HUB, Region, start_hosts
 
 WORKERS = 1000
-PAIRS = 5
+PAIRS = 9
 PROBES = 500
 MOST_MILLIS = 100
 MOST_COST = 0.15

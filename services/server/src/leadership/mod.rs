@@ -13,6 +13,7 @@ use std::time::Duration;
 use sandfleet_actors::{RemoteExpander, Settings};
 use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder, ensure_streams};
 use sandfleet_events::Digest;
+use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::api::{Api, Duty};
@@ -20,6 +21,8 @@ pub(crate) use follower::fold;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// NATS's own leader needs a few heartbeats to take a node in, and each election cuts that short.
+const NATS_ELECTION_PAUSE: Duration = Duration::from_secs(4);
 
 pub(crate) struct Leadership {
     api: Arc<Api>,
@@ -29,6 +32,7 @@ pub(crate) struct Leadership {
     expander: Option<Arc<dyn RemoteExpander>>,
     first_token: Option<Digest>,
     has_led: AtomicBool,
+    next_nats_election: Mutex<Instant>,
 }
 
 impl Leadership {
@@ -48,6 +52,7 @@ impl Leadership {
             expander,
             first_token,
             has_led: AtomicBool::new(false),
+            next_nats_election: Mutex::new(Instant::now() + NATS_ELECTION_PAUSE),
         })
     }
 
@@ -99,13 +104,16 @@ impl Leadership {
 
     async fn open_streams(&self) -> Result<(), BusError> {
         let outcome = ensure_streams(&self.bus, self.settings.cluster.replicas).await;
+        let mut next_election = self.next_nats_election.lock().await;
         if outcome.is_err()
+            && *next_election <= Instant::now()
             && self.api.view.log_id().is_none()
             && let Some(system) = self.api.link().ok().and_then(|link| link.system.as_ref())
             && matches!(system.elect_if_one_is_left_out().await, Ok(true))
         {
             tracing::info!("a NATS node is not yet a member of its cluster, so an election is called");
-            sleep(LONGEST_PAUSE).await;
+            // At random, so that two servers do not keep calling them together.
+            *next_election = Instant::now() + NATS_ELECTION_PAUSE.mul_f64(rand::random_range(1.0..3.0));
         }
         outcome
     }

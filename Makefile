@@ -1,6 +1,7 @@
 TOOLS := $(CURDIR)/.tools
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SANDFLEET := $(TARGET)/release/sandfleet
+CHECKS := units cloud_init nats compose kubernetes
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
 .PHONY: build dist demo test check-deploy check-dist lint bench bench-operations bench-regions bench-scaling setup
@@ -25,7 +26,7 @@ test: ## Run every test
 check-deploy: ## Check the units, and run the NATS configs, compose and the manifests (needs root and micromamba)
 	scripts/setup.sh deploy
 	cargo test --workspace --locked --no-run --test system
-	tests/deploy/check.py --sandfleet "$(TARGET)/debug/sandfleet" units cloud_init nats compose kubernetes
+	tests/deploy/check.py --sandfleet "$(TARGET)/debug/sandfleet" $(CHECKS)
 
 check-dist: dist ## Install the packages and the last commit, and follow docs/deployment.md (needs root)
 	scripts/setup.sh hosts

@@ -21,7 +21,7 @@ pub(crate) use follower::fold;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// NATS's own leader needs a few heartbeats to take a node in, and each election cuts that short.
+/// A NATS that is forming is left this long to take its nodes in by itself.
 const NATS_ELECTION_PAUSE: Duration = Duration::from_secs(4);
 
 pub(crate) struct Leadership {

@@ -3,10 +3,10 @@
 //! The fold uses no clock, random number or I/O. It has one writer at a time: the Journal while the
 //! server leads, and the reader of the log while it does not.
 
-mod census;
 mod controls;
 mod decisions;
 mod imaging;
+mod occupancy;
 mod paging;
 mod pools;
 mod sandboxes;
@@ -23,9 +23,9 @@ use tokio::sync::{broadcast, watch};
 use crate::image::Staged;
 use crate::settings::Milestones;
 use crate::spills::{Spill, Spills};
-pub use census::PoolCensus;
 pub(crate) use controls::Controls;
 use decisions::Outbox;
+pub use occupancy::Occupancy;
 pub(crate) use pools::PoolEntry;
 use pools::Pools;
 pub use sandboxes::SandboxFilter;

@@ -4,6 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::Context;
+use sandfleet_events::Encoding;
 use serde::{Deserialize, Serialize};
 
 use super::hosts::Host;
@@ -30,7 +31,7 @@ impl Link {
         let read =
             std::fs::File::open(&path).and_then(|file| file.take(MAX_LINK_BYTES).read_to_string(&mut text));
         read.with_context(|| format!("--hub needs the folder that `sandfleet init --as-hub` wrote, or its {LINK_FILE}, and cannot read {}", path.display()))?;
-        let link = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok().filter(Self::is_plain);
+        let link = Encoding::Json.decode(text.as_bytes()).ok().filter(Self::is_plain);
         link.with_context(|| {
             format!(
                 "{} is not the {LINK_FILE} that `sandfleet init --as-hub` writes: copy it again",

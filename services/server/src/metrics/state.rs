@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use prometheus::{GaugeVec, IntCounterVec, Registry, Result, opts};
-use sandfleet_actors::{Caller, Clock, PoolCensus, SystemClock};
+use sandfleet_actors::{Caller, Clock, Occupancy, SystemClock};
 use sandfleet_events::{Plan, PoolId, SandboxState, Standing, WorkerState};
 use strum::VariantNames;
 use tokio::time::timeout;
@@ -70,10 +70,10 @@ pub(super) async fn describe(api: &Api, registry: &Registry) -> Result<()> {
         seconds(peer, region.lag_seconds);
         events(peer, region.lag_events as f64);
     }
-    let Ok(Some((census, plans))) = fleet else { return Ok(()) };
+    let Ok(Some((pools, plans))) = fleet else { return Ok(()) };
     let is_paused = api.view.scheduler().settings.pause_placement;
     sheet.value("sandfleet_placement_paused", "1 while an operator has paused placement.", is_paused)?;
-    describe_pools(&census, &sheet)?;
+    describe_pools(&pools, &sheet)?;
     describe_plans(&plans, &sheet)
 }
 
@@ -112,18 +112,18 @@ fn describe_server(api: &Api, sheet: &Sheet<'_>) -> Result<()> {
     sheet.0.register(Box::new(drops))
 }
 
-type Census = BTreeMap<Option<PoolId>, PoolCensus>;
+type Pools = BTreeMap<Option<PoolId>, Occupancy>;
 
-async fn read_fleet(api: &Api) -> Option<(Census, Vec<Arc<Plan>>)> {
+async fn read_fleet(api: &Api) -> Option<(Pools, Vec<Arc<Plan>>)> {
     api.is_leader().then_some(())?;
     let fleet = api.fleet(&Caller::default()).await.ok()?;
-    let census = api.scan(Freshness::Stale, |view| view.census(MAX_POOLS)).await.ok()?;
+    let pools = api.scan(Freshness::Stale, |view| view.occupancy(MAX_POOLS)).await.ok()?;
     let plans =
-        join_all(census.keys().flatten().map(|pool| timeout(PATIENCE / 2, fleet.plan(pool.clone())))).await;
-    Some((census, plans.into_iter().flatten().flatten().collect()))
+        join_all(pools.keys().flatten().map(|pool| timeout(PATIENCE / 2, fleet.plan(pool.clone())))).await;
+    Some((pools, plans.into_iter().flatten().flatten().collect()))
 }
 
-fn describe_pools(census: &Census, sheet: &Sheet<'_>) -> Result<()> {
+fn describe_pools(pools: &Pools, sheet: &Sheet<'_>) -> Result<()> {
     let waiting = sheet.gauge("sandfleet_claims_waiting", "The depth of the queue.", ["pool"])?;
     let oldest = sheet.gauge(
         "sandfleet_oldest_waiting_claim_seconds",
@@ -136,7 +136,7 @@ fn describe_pools(census: &Census, sheet: &Sheet<'_>) -> Result<()> {
     let capacity =
         sheet.gauge("sandfleet_capacity", "What the ready workers offer.", ["pool", "resource"])?;
     let allocated = sheet.gauge("sandfleet_allocated", "What is taken of that.", ["pool", "resource"])?;
-    for (pool, counts) in census {
+    for (pool, counts) in pools {
         let pool = pool.as_ref().map_or(OTHER_POOLS, PoolId::as_str);
         let in_state = |state| counts.sandboxes.get(&state).copied().unwrap_or(0) as f64;
         waiting([pool], in_state(SandboxState::Pending));

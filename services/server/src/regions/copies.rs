@@ -65,10 +65,8 @@ impl Keeper {
             }
             let here = self.bus.of_region(&region);
             let tended = match region == own {
-                true => self.tend(&here.at_hub(), &here, Some(log)).await,
-                false => {
-                    async { self.tend(&here, &here.at_hub(), here.at_hub().copied_log().await?).await }.await
-                }
+                true => self.tend(&here.at_hub(), &here, log).await,
+                false => self.tend_from_hub(&here).await,
             };
             match tended {
                 Ok(()) => drop(self.tended_at.insert(region, Instant::now())),
@@ -78,9 +76,15 @@ impl Keeper {
         outcome
     }
 
+    async fn tend_from_hub(&self, here: &Bus) -> Result<(), BusError> {
+        match here.at_hub().copied_log().await? {
+            Some(log) => self.tend(here, &here.at_hub(), log).await,
+            None => Ok(()),
+        }
+    }
+
     /// `log` is what `source` holds.
-    async fn tend(&self, copies: &Bus, source: &Bus, log: Option<Uid>) -> Result<(), BusError> {
-        let Some(log) = log else { return Ok(()) };
+    async fn tend(&self, copies: &Bus, source: &Bus, log: Uid) -> Result<(), BusError> {
         // A mirror whose first call finds its source with no leader tries again only after 40 s.
         EventLog::open(source).await?.extent().await?;
         copies.ensure_copies(log, self.replicas).await?;

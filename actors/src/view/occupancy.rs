@@ -8,7 +8,7 @@ use super::{View, read};
 
 /// Sums are in the order of `Resources`' fields.
 #[derive(Default)]
-pub struct PoolCensus {
+pub struct Occupancy {
     pub sandboxes: HashMap<SandboxState, u64>,
     pub oldest_waiting: Option<Timestamp>,
     /// By state, and whether they are ready.
@@ -21,10 +21,10 @@ pub struct PoolCensus {
 impl View {
     /// The first `most` pools that have settings or workers are counted by name, and all others under `None`.
     /// It looks at every sandbox, so call it where blocking is allowed.
-    pub fn census(&self, most: usize) -> BTreeMap<Option<PoolId>, PoolCensus> {
+    pub fn occupancy(&self, most: usize) -> BTreeMap<Option<PoolId>, Occupancy> {
         let named: Vec<_> = read(&self.pools).by_id.keys().take(most).cloned().collect();
-        let mut pools: BTreeMap<_, PoolCensus> =
-            named.iter().cloned().map(Some).chain([None]).map(|pool| (pool, PoolCensus::default())).collect();
+        let mut pools: BTreeMap<_, Occupancy> =
+            named.iter().cloned().map(Some).chain([None]).map(|pool| (pool, Occupancy::default())).collect();
         let name = |pool: &PoolId| named.binary_search(pool).is_ok().then(|| pool.clone());
         for sandbox in self.sandboxes.scan(0).filter(|sandbox| sandbox.state().is_live()) {
             let pool = pools.entry(name(&sandbox.spec.pool)).or_default();
@@ -33,7 +33,7 @@ impl View {
                 pool.oldest_waiting.get_or_insert(sandbox.created_at);
             }
         }
-        for worker in self.workers.all().iter().map(|worker| worker.show()) {
+        for worker in self.workers() {
             let (pool, status) = (pools.entry(name(&worker.pool)).or_default(), worker.status);
             *pool.workers.entry((status.state, status.ready)).or_default() += 1;
             for (sums, size) in

@@ -21,6 +21,12 @@ pub struct RaftGroup {
     pub replicas: Vec<Follower>,
 }
 
+impl RaftGroup {
+    pub fn has(&self, name: &str) -> bool {
+        self.leader == name || self.replicas.iter().any(|peer| peer.name == name)
+    }
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Follower {

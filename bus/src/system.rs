@@ -144,19 +144,15 @@ impl System {
         }
     }
 
-    /// NATS 2.10 can leave a node that has just started out of its cluster for good. An election takes
-    /// it in. Says whether one was called.
-    pub async fn elect_if_one_is_left_out(&self) -> Result<bool, BusError> {
+    /// NATS 2.10 can leave a node that has just started out of its cluster. An election takes it in,
+    /// unless it started mute. Gives the node's name, if one was called.
+    pub async fn elect_if_one_is_left_out(&self) -> Result<Option<String>, BusError> {
         let nodes = self.nodes().await?;
-        let members =
-            nodes.iter().find_map(|node| node.cluster.as_ref()).map(|cluster| cluster.replicas.len() + 1);
-        if members.is_none_or(|members| members >= nodes.len()) {
-            return Ok(false);
-        }
-        self.0
-            .ask::<IgnoredAny>("call an election", "META.LEADER.STEPDOWN".to_owned(), json!({}))
-            .await
-            .map(|_| true)
+        let cluster = nodes.iter().find_map(|node| node.cluster.as_ref());
+        let outside = cluster.and_then(|cluster| nodes.iter().find(|node| !cluster.has(&node.name)));
+        let Some(outside) = outside else { return Ok(None) };
+        self.0.ask::<IgnoredAny>("call an election", "META.LEADER.STEPDOWN".to_owned(), json!({})).await?;
+        Ok(Some(outside.name.clone()))
     }
 
     /// From the cluster, for good. It is no fault if it is no member.

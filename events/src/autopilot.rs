@@ -18,7 +18,7 @@ const HOUR: Duration = Duration::from_hours(1);
 pub struct AutopilotSettings {
     /// Remove a dead peer once a stable one can take its place, and forget dead servers.
     pub cleanup_dead_servers: bool,
-    /// How late a beat may be. Beats are 1 s apart.
+    /// How late a beat may be. A server's are 1 s apart, and a voter's up to 2 s.
     #[serde(with = "humantime_serde")]
     #[schema(value_type = String)]
     pub last_contact_threshold: Duration,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from container import Container, assert_drains, from_image
-from lab import DEPLOY, Lab, run, succeeds, until
+from lab import DEPLOY, Lab, once_healthy, run, succeeds, until
 
 
 def mount(lab: Lab, volume: dict[str, Any]) -> tuple[Path, str, bool]:
@@ -54,6 +54,5 @@ def check(lab: Lab) -> None:
         return containers["cli"].words([*containers["cli"].command, *words])
 
     assert run(*sandfleet("run", "--", "echo", "hello")) == "hello\n"
-    until("the cluster is healthy", lambda: succeeds(*sandfleet("operator", "autopilot", "health")))
-    assert json.loads(run(*sandfleet("operator", "autopilot", "health", "--json")))["failure_tolerance"] == 1
+    assert once_healthy(sandfleet)["failure_tolerance"] == 1
     assert_drains(containers["agent"], sandfleet)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from container import assert_drains
 from kubelet import Object, Pod, dns_names, get
-from lab import DEPLOY, OWN_ADDRESS, Lab, run, succeeds, until
+from lab import DEPLOY, OWN_ADDRESS, Lab, once_healthy, run, succeeds, until
 
 NODE = "node-1.example"
 PODS = ["agent", "nats", "nats", "nats", "server", "server"]
@@ -75,8 +75,7 @@ def check(lab: Lab) -> None:
     def sandfleet(*words: str) -> list[str]:
         return ["sh", "-c", '. cluster/admin.env && exec sandfleet "$@"', "sh", *words]
 
-    until("the cluster is healthy", lambda: succeeds(*sandfleet("operator", "autopilot", "health")))
-    health = json.loads(run(*sandfleet("operator", "autopilot", "health", "--json")))
+    health = once_healthy(sandfleet)
     assert (health["failure_tolerance"], len({each["name"] for each in health["servers"]})) == (1, 5), health
     token = run(*sandfleet("token", "create", "--role=join"))
     create = "kubectl create secret generic join --namespace=sandfleet-workers --from-file=token=/dev/stdin"

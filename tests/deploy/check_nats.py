@@ -1,15 +1,16 @@
 """deploy/nats-cluster.conf gives three nodes that outlive the loss of one. `sandfleet dev` runs nats.conf."""
 
 import json
+import os
 from pathlib import Path
 
-from lab import DEPLOY, NATS_SERVER, OWN_ADDRESS, Lab, run, succeeds, until
+from lab import DEPLOY, NATS_SERVER, ONE_GO_THREAD, OWN_ADDRESS, Lab, once_healthy, run, succeeds, until
 
 NODES = ["10.0.0.1", "10.0.0.2", "10.0.0.3"]
 
 
-def sandfleet(words: str) -> list[str]:
-    return ["sh", "-c", f". cluster/admin.env && exec sandfleet {words}"]
+def sandfleet(*words: str) -> list[str]:
+    return ["sh", "-c", f". cluster/admin.env && exec sandfleet {' '.join(words)}"]
 
 
 def check(lab: Lab) -> None:
@@ -32,11 +33,10 @@ def check(lab: Lab) -> None:
         variables = [f"SANDFLEET_NATS_{name}={json.dumps(value)}" for name, value in values.items()]
         words = ["nsenter", f"--net={lab.add_host(address)}", "env", *variables, str(NATS_SERVER)]
         words += [f"--config={DEPLOY}/nats-cluster.conf", "--store_dir=data"]
-        nodes.append(lab.start(address, words, cwd=folder))
+        nodes.append(lab.start(address, words, cwd=folder, env=os.environ | ONE_GO_THREAD))
     lab.start("server", [f"{server}/start"])
 
-    until("the cluster is healthy", lambda: succeeds(*sandfleet("operator autopilot health")))
-    assert json.loads(run(*sandfleet("operator autopilot health --json")))["failure_tolerance"] == 1
+    assert once_healthy(sandfleet)["failure_tolerance"] == 1
     run(*sandfleet("tenant set before max_sandboxes=1"))
     nodes[0].kill()
     until("two nodes take a write", lambda: succeeds(*sandfleet("tenant set after max_sandboxes=1")))

@@ -1,5 +1,6 @@
 """A private network of hosts, each in a network namespace, and the processes that run on them."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -14,6 +15,8 @@ TOOLS = REPOSITORY / ".tools"
 NATS_SERVER = Path(
     shutil.which(os.environ.get("SANDFLEET_NATS_SERVER") or TOOLS / "nats-server") or "nats-server"
 )
+# Closes the race by which a node of NATS 2.10 starts mute: see docs/deployment.md.
+ONE_GO_THREAD = {"GOMAXPROCS": "1"}
 # Only a failing check waits this long.
 PATIENCE_SECONDS = 180
 LOG_LINES_SHOWN = 20
@@ -42,6 +45,17 @@ def until(what: str, probe: Callable[[], T | None], seconds: float = PATIENCE_SE
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.2)
     return found
+
+
+def once_healthy(sandfleet: Callable[..., Words]) -> Any:
+    """The very report that was healthy, since on a busy machine the next one may not be."""
+
+    def probe() -> Any:
+        words = sandfleet("operator", "autopilot", "health", "--json")
+        done = subprocess.run(words, input=b"", capture_output=True, timeout=PATIENCE_SECONDS)
+        return done.returncode == 0 and json.loads(done.stdout)
+
+    return until("the cluster is healthy", probe)
 
 
 def child_of(pid: int) -> int | None:

@@ -6,8 +6,8 @@ use serde_json::json;
 use tokio::process::Command;
 
 use crate::harness::{
-    Home, Process, SANDFLEET, assert_has, assert_says, eventually, in_clean_environment, json_of, outcome,
-    private_host, refusal_of, sandfleet, until,
+    Home, ONE_GO_THREAD, Process, SANDFLEET, assert_has, assert_says, eventually, in_clean_environment,
+    json_of, outcome, private_host, refusal_of, sandfleet, until,
 };
 
 /// Runs `script` with the binary on its PATH.
@@ -15,7 +15,7 @@ fn shell(home: &Path, script: &str) -> Command {
     let mut command = in_clean_environment("sh", home);
     let path =
         format!("{}:{}", Path::new(SANDFLEET).parent().unwrap().display(), std::env::var("PATH").unwrap());
-    command.current_dir(home).env("PATH", path).args(["-c", script]);
+    command.current_dir(home).envs([("PATH", &*path), ONE_GO_THREAD]).args(["-c", script]);
     command
 }
 
@@ -74,7 +74,7 @@ async fn no_credential_leaves_the_machine_in_the_clear() {
 
 #[tokio::test]
 async fn a_running_region_and_a_new_one_join_a_hub_over_tls() {
-    let (home, hosts) = (Home::new(), [(); 3].map(|()| private_host()));
+    let (home, hosts) = (Home::new(), [(); 5].map(|()| private_host()));
     let home = home.path();
     let start = async |init: String| {
         let folders = json_of(&mut shell(home, &format!("sandfleet init {init}"))).await["folders"].clone();
@@ -93,15 +93,15 @@ async fn a_running_region_and_a_new_one_join_a_hub_over_tls() {
         .await
         .1
     };
-    let mut eu = start(format!("eu --region eu --node {}", hosts[1])).await;
+    let mut eu = start(format!("eu --region eu --node {}", hosts[3])).await;
     succeeds("eu", "worker create earlier").await;
     for process in &mut eu {
         process.kill().await;
     }
 
-    let _hub = start(format!("hub --as-hub --node {}", hosts[0])).await;
+    let _hub = start(format!("hub --as-hub --node {}", hosts[..3].join(","))).await;
     let _eu = start("eu --hub hub".to_owned()).await;
-    let _us = start(format!("us --region us --hub hub/link.json --node {}", hosts[2])).await;
+    let _us = start(format!("us --region us --hub hub/link.json --node {}", hosts[4])).await;
     std::fs::write(home.join("secret"), succeeds("us", "token create --role admin").await).unwrap();
     succeeds("eu", "token create --role admin --secret-file secret").await;
     assert_says(&succeeds("us", "worker list --region eu --token $(cat secret)").await, "earlier");

@@ -24,7 +24,7 @@ use tokio::process::Command;
 pub use dev::{dev_file, dev_options};
 pub use http::Http;
 pub use load::Load;
-pub use nodes::Nodes;
+pub use nodes::{Nodes, ONE_GO_THREAD};
 pub use process::{Process, is_alive, processes_with, signal};
 pub use regions::Regions;
 

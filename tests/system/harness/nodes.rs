@@ -9,6 +9,9 @@ use super::{
     sandfleet,
 };
 
+/// Closes the race by which a node of NATS 2.10 starts mute: see docs/deployment.md.
+pub const ONE_GO_THREAD: (&str, &str) = ("GOMAXPROCS", "1");
+
 /// A NATS cluster. Node `n` is named `nN`, and listens on port 4300 + n.
 pub struct Nodes {
     pub nats: Vec<Process>,
@@ -37,7 +40,7 @@ impl Nodes {
         );
         fs::write(home.join(format!("n{n}.conf")), config).unwrap();
         let mut command = Command::new(nats_server());
-        command.current_dir(home).args(["--config", &format!("n{n}.conf")]);
+        command.envs([ONE_GO_THREAD]).current_dir(home).args(["--config", &format!("n{n}.conf")]);
         command.envs(
             ["SANDFLEET_NATS_PASSWORD", "SANDFLEET_NATS_SYSTEM_PASSWORD"].map(|name| (name, NATS_PASSWORD)),
         );

@@ -22,7 +22,7 @@ pub(crate) use beacons::{Identity, announce_gone, say_goodbye};
 use rules::Action;
 pub(crate) use survey::Survey;
 
-/// Both NATS's replicas and the servers are heard from this often.
+/// The servers are heard from, and a survey is taken, this often.
 const BEAT: Duration = Duration::from_secs(1);
 /// However many callers ask, surveys are this far apart.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);

@@ -9,11 +9,13 @@ use sandfleet_bus::internal::{Follower, LogReplicas, Node, RaftGroup, peer_id};
 use sandfleet_events::{AutopilotSettings, Peer, PeerKind};
 use tokio::time::timeout;
 
-use super::{BEAT, Survey};
+use super::Survey;
 use crate::api::Api;
 
 pub(super) const ZONE_TAG: &str = "zone:";
 const UPGRADE_TAG: &str = "upgrade_version:";
+/// Raft's leader looks each second, and sends a beat only if it has sent nothing for a whole one.
+const LONGEST_RAFT_BEAT: Duration = Duration::from_secs(2);
 /// With no leader, nobody answers.
 const LEADER_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -57,7 +59,9 @@ impl Peers<'_> {
             (peer.voter, peer.last_contact) = (true, follower.last_contact());
             peer.healthy = !offline
                 && *lag <= settings.max_trailing_logs
-                && peer.last_contact.is_some_and(|silence| silence <= BEAT + settings.last_contact_threshold);
+                && peer
+                    .last_contact
+                    .is_some_and(|silence| silence <= LONGEST_RAFT_BEAT + settings.last_contact_threshold);
             // Raft counts its own entries, so this is only near.
             peer.index = peer.index.or(Some(last_sequence.saturating_sub(*lag)));
         }
@@ -82,11 +86,7 @@ pub(super) async fn look(
         peers.entry(id.clone(), name);
     }
     // A node that was removed may still answer for a moment.
-    let is_member = |node: &&Node| {
-        cluster.is_none_or(|all| {
-            all.leader == node.name || all.replicas.iter().any(|peer| peer.name == node.name)
-        })
-    };
+    let is_member = |node: &&Node| cluster.is_none_or(|all| all.has(&node.name));
     nodes.iter().flatten().filter(is_member).for_each(|node| peers.add_node(node));
     let answering =
         nodes.as_ref().map(|nodes| nodes.iter().filter(is_member).map(|node| peer_id(&node.name)).collect());
@@ -122,5 +122,28 @@ pub(super) async fn look(
         account: nodes.iter().flatten().find_map(|node| Some(node.log.as_ref()?.account.clone())),
         own_lag: log.map_or(0, |log| log.last_sequence.saturating_sub(api.view.position().sequence)),
         warnings,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_replica_is_healthy_through_the_beat_that_raft_skips_after_a_write() {
+        let is_healthy_after = |millis: u64| {
+            let follower = json!({"name": "b", "peer": "B", "active": millis * 1_000_000});
+            let group = serde_json::from_value(json!({"leader": "a", "replicas": [follower]})).unwrap();
+            let last = Survey::default();
+            let mut peers = Peers(BTreeMap::new(), &last);
+            peers.add_voters(
+                &LogReplicas { group, last_sequence: 1, wanted: 2 },
+                &AutopilotSettings::default(),
+            );
+            peers.0["B"].healthy
+        };
+        assert_eq!([1_287, 2_200, 2_201].map(is_healthy_after), [true, true, false]);
     }
 }

@@ -1,12 +1,16 @@
 //! One look at the peers and servers, and what an operator may ask given that.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
+use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_events::{ApiError, AutopilotSettings, Health, Peer, PeerKind, Timestamp};
 use tokio::time::Instant;
 
 const NEEDS_SYSTEM: &str =
     "only NATS's system account sees every node: set SANDFLEET_NATS_SYSTEM on the servers";
+
+const MUTE_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Survey {
@@ -52,6 +56,16 @@ impl Survey {
         self.voters().filter(|peer| peer.zone.is_none() || shares(peer)).min_by_key(|peer| peer.leader)
     }
 
+    /// The names of the nodes that answer, but are no members, or are voters that Raft does not hear.
+    fn maybe_mute(&self) -> impl Iterator<Item = &String> {
+        let answers = |peer: &Peer| self.answering.as_ref().is_some_and(|all| all.contains(&peer.id));
+        let is_unheard = move |peer: &&Peer| {
+            !peer.healthy && answers(peer) && peer.last_contact.is_none_or(|silence| silence > MUTE_AFTER)
+        };
+        let outside = self.outside_since.iter().filter(|(_, since)| **since + MUTE_AFTER < SystemClock.now());
+        outside.map(|(name, _)| name).chain(self.voters().filter(is_unheard).map(|peer| &peer.name))
+    }
+
     pub fn health(&self, settings: &AutopilotSettings) -> Health {
         let mut health = Health::default();
         let (voters, has_quorum) = (self.voters().count(), self.leader(PeerKind::Nats).is_some());
@@ -84,7 +98,10 @@ impl Survey {
             ),
         ];
         let said = faults.into_iter().chain(cautions).filter_map(|(holds, warning)| holds.then_some(warning));
-        health.warnings = said.chain(self.warnings.iter().cloned()).collect();
+        let mute = self.maybe_mute().map(|node| {
+            format!("{node} answers, but takes no part in Raft. If that lasts, restart it: NATS 2.10 can start mute")
+        });
+        health.warnings = said.chain(mute).chain(self.warnings.iter().cloned()).collect();
         let spare_votes = self.voters().filter(|peer| peer.healthy).count().saturating_sub(self.quorum());
         (health.failure_tolerance, health.servers) =
             (if has_quorum { spare_votes as u32 } else { 0 }, self.peers.clone());
@@ -150,5 +167,29 @@ impl Survey {
             Some(_) => return Ok(()),
         };
         refuse("enable_redundancy_zones", &why)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_answers_and_is_not_heard_in_raft_is_named() {
+        let voter = |(name, silence): (&str, u64)| {
+            let mut peer = Peer::default();
+            (peer.id, peer.name, peer.voter) = (name.to_owned(), name.to_owned(), true);
+            peer.last_contact = Some(Duration::from_secs(silence));
+            peer
+        };
+        let survey = Survey {
+            peers: [("mute", 11), ("late", 3), ("dead", 11)].map(voter).into(),
+            answering: Some(["mute", "late"].map(str::to_owned).into()),
+            outside_since: [("outside".to_owned(), Timestamp::MIN)].into(),
+            ..Survey::default()
+        };
+        let warnings = survey.health(&AutopilotSettings::default()).warnings;
+        let named = warnings.iter().filter_map(|warning| Some(warning.split_once(" answers, but")?.0));
+        assert_eq!(named.collect::<Vec<_>>(), ["outside", "mute"]);
     }
 }

@@ -109,9 +109,12 @@ impl Leadership {
             && *next_election <= Instant::now()
             && self.api.view.log_id().is_none()
             && let Some(system) = self.api.link().ok().and_then(|link| link.system.as_ref())
-            && matches!(system.elect_if_one_is_left_out().await, Ok(true))
+            && let Ok(Some(node)) = system.elect_if_one_is_left_out().await
         {
-            tracing::info!("a NATS node is not yet a member of its cluster, so an election is called");
+            tracing::warn!(
+                "NATS node {node} is not yet a member of its cluster, so an election is called. \
+                 If this repeats, restart that node: NATS 2.10 can start mute"
+            );
             // At random, so that two servers do not keep calling them together.
             *next_election = Instant::now() + NATS_ELECTION_PAUSE.mul_f64(rand::random_range(1.0..3.0));
         }

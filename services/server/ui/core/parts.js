@@ -37,6 +37,19 @@ export function card(title, tools, ...body) {
   );
 }
 
+/**
+ * @param {Child} id What the panel is about.
+ * @param {() => void} close
+ */
+export function panelHead(id, close) {
+  return h(
+    "div",
+    { class: "card-head" },
+    h("h2", { class: "id" }, id),
+    h("button", { class: "close", "aria-label": "Close", onclick: close }, "×"),
+  );
+}
+
 /** @param {string} text */
 export const empty = (text) => h("p", { class: "empty" }, text);
 

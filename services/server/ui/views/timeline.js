@@ -4,7 +4,7 @@ import { release } from "../core/actions.js";
 import { call, segment, unlessMissing } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { clock, duration, size, spaced } from "../core/format.js";
-import { badge, chips, empty, facts, note, when } from "../core/parts.js";
+import { badge, chips, empty, facts, note, panelHead, when } from "../core/parts.js";
 import { go, href, place } from "../core/place.js";
 
 /**
@@ -117,16 +117,7 @@ export function createTimelinePanel(context, takeFocus) {
   function render() {
     const shown = storyOfPlace();
     element.hidden = !place.sandbox;
-    patch(
-      element,
-      h(
-        "div",
-        { class: "card-head" },
-        h("h2", { class: "id" }, place.sandbox),
-        h("button", { class: "close", "aria-label": "Close", onclick: close }, "×"),
-      ),
-      shown ? details(shown, context) : empty("Loading…"),
-    );
+    patch(element, panelHead(place.sandbox, close), shown ? details(shown, context) : empty("Loading…"));
     // Otherwise the keyboard would reach it only after every link of the list.
     if (place.sandbox && place.sandbox !== openId) element.focus();
     openId = place.sandbox;

@@ -4,7 +4,18 @@ import { drain, setCordon } from "../core/actions.js";
 import { call, segment, unlessMissing } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { MEASURES, count, outOf } from "../core/format.js";
-import { badge, chips, empty, facts, meter, note, sandboxLink, table, when } from "../core/parts.js";
+import {
+  badge,
+  chips,
+  empty,
+  facts,
+  meter,
+  note,
+  panelHead,
+  sandboxLink,
+  table,
+  when,
+} from "../core/parts.js";
 import { go, place } from "../core/place.js";
 import { fill } from "../map/machines.js";
 
@@ -85,12 +96,7 @@ export function createWorkerPanel(context, takeFocus) {
     const missing = shown?.at ? "It did not exist at this moment." : "There is no such worker.";
     patch(
       element,
-      h(
-        "div",
-        { class: "card-head" },
-        h("h2", { class: "id" }, place.worker),
-        h("button", { class: "close", "aria-label": "Close", onclick: close }, "×"),
-      ),
+      panelHead(place.worker, close),
       shown?.report && context.isAdmin && !shown.at && !place.at && controls(shown.report.worker),
       shown?.report ? details(shown.report) : empty(shown ? missing : "Loading…"),
     );

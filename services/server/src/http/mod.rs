@@ -25,7 +25,7 @@ mod tokens;
 mod ui;
 mod workers;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;
@@ -47,6 +47,12 @@ const OPEN_PATHS: [&str; 3] = ["/healthz", "/readyz", "/openapi.json"];
 type State = axum::extract::State<Arc<Api>>;
 
 fn router(api: Arc<Api>) -> Router {
+    // Each read of a region's copy asks for one, so the OpenAPI file and the dashboard's digests are made once.
+    static ROUTES: LazyLock<Router<Arc<Api>>> = LazyLock::new(all_routes);
+    ROUTES.clone().with_state(api)
+}
+
+fn all_routes() -> Router<Arc<Api>> {
     let (router, document) = OpenApiRouter::new()
         .routes(routes!(sandboxes::claim, sandboxes::list, sandboxes::release_all))
         .routes(routes!(sandboxes::get, sandboxes::release))
@@ -103,5 +109,4 @@ fn router(api: Arc<Api>) -> Router {
                 format!("this route does not take {}: see the Allow header", excerpt(method.as_str()));
             Refusal(ApiError::new(ErrorCode::MethodNotAllowed, message))
         })
-        .with_state(api)
 }

@@ -32,7 +32,7 @@ pub use sandbox::{LeaseChange, SandboxRecord};
 pub use scaling::{Expansion, RemoteExpander, Reported, Want};
 pub use settings::{GrpcSettings, Heartbeats, Leases, Settings, Snapshots};
 pub use term::{Candidate, Restore, Term};
-pub use view::{Occupancy, Position, SandboxFilter, View, seeded_token};
+pub use view::{Occupancy, Position, SandboxFilter, View, foreign_page_token, page_size, seeded_token};
 pub use worker::{Operation, WorkerRecord};
 
 /// The server draws uids itself, so a fixed hash is safe, and it makes a seeded run repeat exactly.

@@ -26,6 +26,7 @@ use crate::spills::{Spill, Spills};
 pub(crate) use controls::Controls;
 use decisions::Outbox;
 pub use occupancy::Occupancy;
+pub use paging::{foreign_page_token, page_size};
 pub(crate) use pools::PoolEntry;
 use pools::Pools;
 pub use sandboxes::SandboxFilter;

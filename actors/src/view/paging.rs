@@ -15,6 +15,18 @@ pub(super) struct Paging<K> {
     index: u64,
 }
 
+/// None and 0 give the largest.
+pub fn page_size(wanted: Option<u64>) -> usize {
+    wanted.filter(|&size| size > 0).map_or(MAX_PAGE_SIZE, |size| size.min(MAX_PAGE_SIZE as u64) as usize)
+}
+
+pub fn foreign_page_token(token: &str) -> ApiError {
+    ApiError::invalid(format!(
+        "page_token: {} is not from this list: send next_page_token as it came",
+        excerpt(token)
+    ))
+}
+
 impl View {
     /// Call it before reading any item, so that no item is older than the index.
     pub(super) fn paging<K: FromStr>(
@@ -22,20 +34,13 @@ impl View {
         size: Option<u64>,
         token: Option<&str>,
     ) -> Result<Paging<K>, ApiError> {
-        let size = size
-            .filter(|&size| size > 0)
-            .map_or(MAX_PAGE_SIZE, |size| size.min(MAX_PAGE_SIZE as u64) as usize);
+        let size = page_size(size);
         let Some(token) = token.filter(|token| !token.is_empty()) else {
             return Ok(Paging { after: None, size, index: self.position().head.index });
         };
         let parts =
             token.split_once('.').and_then(|(index, after)| index.parse().ok().zip(after.parse().ok()));
-        let (index, after) = parts.ok_or_else(|| {
-            ApiError::invalid(format!(
-                "page_token: {} is not from this list: send next_page_token as it came",
-                excerpt(token)
-            ))
-        })?;
+        let (index, after) = parts.ok_or_else(|| foreign_page_token(token))?;
         Ok(Paging { after: Some(after), size, index })
     }
 }

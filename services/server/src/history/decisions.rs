@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 
+use sandfleet_actors::{foreign_page_token, page_size};
 use sandfleet_events::executor::{Action, Decision};
 use sandfleet_events::frame::Frame;
-use sandfleet_events::{
-    ApiError, Event, GroupId, MAX_PAGE_SIZE, Page, PoolId, Timestamp, TokenId, Uid, WorkerId, excerpt,
-};
+use sandfleet_events::{ApiError, Event, GroupId, Page, PoolId, Timestamp, TokenId, Uid, WorkerId};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -67,17 +66,10 @@ impl DecisionQuery {
         pool: Option<PoolId>,
         (size, token): (Option<u64>, Option<String>),
     ) -> Result<Self, ApiError> {
-        let size =
-            size.and_then(|size| size.try_into().ok()).filter(|size| (1..MAX_PAGE_SIZE).contains(size));
-        let before_index = token.filter(|token| !token.is_empty()).map_or(Ok(u64::MAX), |token| {
-            token.parse().map_err(|_| {
-                ApiError::invalid(format!(
-                    "page_token: {} is not from this list: send next_page_token as it came",
-                    excerpt(&token)
-                ))
-            })
-        })?;
-        Ok(Self { to: to.unwrap_or(Timestamp::MAX), pool, size: size.unwrap_or(MAX_PAGE_SIZE), before_index })
+        let before_index = token
+            .filter(|token| !token.is_empty())
+            .map_or(Ok(u64::MAX), |token| token.parse().map_err(|_| foreign_page_token(&token)))?;
+        Ok(Self { to: to.unwrap_or(Timestamp::MAX), pool, size: page_size(size), before_index })
     }
 
     fn passes(&self, decision: &PastDecision) -> bool {

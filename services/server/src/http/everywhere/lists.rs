@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
-use sandfleet_events::{ApiError, Cursor, ErrorCode, MAX_PAGE_SIZE, MergedPage, Page, RegionId, excerpt};
+use sandfleet_actors::{foreign_page_token, page_size};
+use sandfleet_events::{ApiError, Cursor, ErrorCode, MergedPage, Page, RegionId};
 use serde_json::Value;
 
 use super::{Errand, ask, read_answer};
@@ -26,12 +27,7 @@ impl Bookmark {
             let (region, within) = rest.split_once('~')?;
             Some(Self { index: index.parse().ok()?, region: region.parse().ok()?, within: within.to_owned() })
         };
-        read().ok_or_else(|| {
-            let token = excerpt(token);
-            ApiError::invalid(format!(
-                "page_token: {token} is not from this list: send next_page_token as it came"
-            ))
-        })
+        read().ok_or_else(|| foreign_page_token(token))
     }
 }
 
@@ -43,7 +39,9 @@ struct Share {
 }
 
 pub(super) async fn merge(routes: &Routes, mut errand: Errand) -> Answer {
-    let size = page_size(errand.take("page_size"))?;
+    let size = errand.take("page_size").map(|text| text.trim().parse()).transpose();
+    let size =
+        page_size(size.map_err(|_| ApiError::invalid("page_size: must be a whole number, 0 or more"))?);
     let bookmark = errand.take("page_token").filter(|token| !token.is_empty());
     let bookmark = bookmark.as_deref().map(Bookmark::parse).transpose()?;
     let (mut merged, mut regions) = (MergedPage::default(), routes.api.region_names());
@@ -86,14 +84,6 @@ pub(super) async fn merge(routes: &Routes, mut errand: Errand) -> Answer {
     }
     merged.stale = merged.warnings.keys().cloned().collect();
     ok(&merged)
-}
-
-fn page_size(text: Option<String>) -> Result<usize, ApiError> {
-    match text.as_deref().unwrap_or("0").trim().parse::<u64>() {
-        Ok(0) => Ok(MAX_PAGE_SIZE),
-        Ok(size) => Ok(size.min(MAX_PAGE_SIZE as u64) as usize),
-        Err(_) => Err(ApiError::invalid("page_size: must be a whole number, 0 or more")),
-    }
 }
 
 fn in_region(mut item: Value, region: &RegionId) -> Value {

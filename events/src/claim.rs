@@ -9,12 +9,12 @@ use crate::exec::check_command;
 use crate::resources::within;
 use crate::sandbox::words;
 use crate::{
-    ApiError, Class, Env, Labels, Network, OnDeadline, PoolId, RegionId, RequestId, Resources, SandboxId,
-    SandboxSpec, SandboxState, TemplateId, Timestamp,
+    ApiError, Class, Egress, Env, Labels, Network, OnDeadline, PoolId, RegionId, RequestId, Resources,
+    SandboxId, SandboxSpec, SandboxState, TemplateId, Timestamp,
 };
 
-const DEFAULT_CPU_MILLIS: u32 = 500;
-const DEFAULT_MEMORY_MIB: u32 = 512;
+pub(crate) const DEFAULT_CPU_MILLIS: u32 = 500;
+pub(crate) const DEFAULT_MEMORY_MIB: u32 = 512;
 const DEFAULT_PRIORITY: u32 = 50;
 pub(crate) const MAX_PRIORITY: u32 = 100;
 
@@ -64,6 +64,12 @@ pub struct Claim {
     pub network: Option<Network>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_deadline: Option<OnDeadline>,
+    /// Narrows the network `outbound`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Egress>,
+    /// Whether a command, a file or a port resumes it when it is paused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auto_resume: Option<bool>,
     /// Regions in order of preference. The first that has room takes it, and if none has, it waits in the first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub regions: Option<Vec<RegionId>>,
@@ -96,7 +102,6 @@ pub struct ValidClaim {
 
 impl Claim {
     pub fn validate(self) -> Result<ValidClaim, ApiError> {
-        self.refuse_what_no_driver_offers()?;
         if self.regions.is_some() {
             return Err(ApiError::invalid(
                 "regions: a claim on the bus stays in its region: send it over HTTP",
@@ -116,7 +121,16 @@ impl Claim {
         }
         let env = self.env.unwrap_or_default();
         env.check()?;
+        let egress = self.egress.filter(|egress| !egress.is_empty()).map(Box::new);
+        egress.iter().try_for_each(|egress| egress.check())?;
+        if egress.is_some() && self.network != Some(Network::Outbound) {
+            return Err(ApiError::invalid("egress: narrows the network \"outbound\": set network to that"));
+        }
         let spec = SandboxSpec {
+            template: self.template,
+            pin: None,
+            egress,
+            auto_resume: self.auto_resume.unwrap_or_default(),
             cpu_millis,
             memory_mib,
             memory_max_mib: self.memory_max_mib,
@@ -134,17 +148,6 @@ impl Claim {
         };
         let names_priority = self.priority.is_some();
         Ok(ValidClaim { id: self.id, spec, env, names_priority, request_id: self.request_id, spills: false })
-    }
-
-    fn refuse_what_no_driver_offers(&self) -> Result<(), ApiError> {
-        let refusal = if let Some(template) = &self.template {
-            format!("template: there is no template {template}: leave it out to use the worker's own /usr")
-        } else if self.network == Some(Network::Outbound) {
-            "network: no driver offers \"outbound\": use \"none\"".to_owned()
-        } else {
-            return Ok(());
-        };
-        Err(ApiError::invalid(refusal))
     }
 }
 
@@ -240,9 +243,8 @@ mod tests {
             ("command", json!(["x".repeat(70_000)])),
             ("env", json!({"A=B": "c"})),
             ("env", json!({"A": "x".repeat(70_000)})),
-            ("template", json!("base")),
             ("regions", json!(["eu"])),
-            ("network", json!("outbound")),
+            ("egress", json!({"deny": ["1.1.1.1"]})),
         ] {
             let error = validate(json!({field: value})).unwrap_err();
             assert!(error.message.starts_with(&format!("{field}: ")), "{error}");

@@ -8,13 +8,19 @@ use sha2::{Digest as _, Sha256};
 use crate::{ApiError, excerpt};
 
 /// Written as 64 hexadecimal digits. The default, all zeros, stands before a log's first frame.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Digest(#[serde(with = "hex")] [u8; 32]);
 
 impl Digest {
     /// The digest of `parts` joined together.
     pub fn of(parts: &[&[u8]]) -> Self {
         Self(parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize().into())
+    }
+}
+
+impl From<[u8; 32]> for Digest {
+    fn from(bytes: [u8; 32]) -> Self {
+        Self(bytes)
     }
 }
 

@@ -11,7 +11,7 @@ use crate::agent::{AgentProfile, RosterEntry};
 use crate::{
     ApiError, AutopilotSettings, Digest, Epoch, GroupId, Labels, Owner, PoolId, PoolSettings, Reason,
     RequestId, Resources, SandboxId, SandboxKey, SandboxSpec, SchedulerSettings, SealedEnv, ServerId,
-    TenantId, TenantLimits, Timestamp, Token, TokenId, Uid, WorkerId,
+    Template, TemplateKey, TenantId, TenantLimits, Timestamp, Token, TokenId, Uid, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -125,6 +125,13 @@ pub enum OperatorChange {
     },
     TokenRevoked {
         token: TokenId,
+    },
+    /// It replaces any template of the same name and tenant.
+    TemplateSaved {
+        template: Arc<Template>,
+    },
+    TemplateDeleted {
+        template: TemplateKey,
     },
     /// It only tells of what NATS was asked to do.
     PeerRemoved {

@@ -75,3 +75,20 @@ pub struct Logs {
     /// Whether earlier output was dropped.
     pub truncated: bool,
 }
+
+/// What a sandbox uses now, as its worker measures it. A figure that the worker cannot measure is 0.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct SandboxUsage {
+    /// Thousandths of a CPU, lately.
+    pub cpu_millis: u32,
+    /// Without `cache_bytes`.
+    pub memory_bytes: u64,
+    /// Files in memory that can be dropped.
+    pub cache_bytes: u64,
+    pub memory_limit_bytes: u64,
+    pub disk_bytes: u64,
+    pub disk_limit_bytes: u64,
+    pub tasks: u32,
+}

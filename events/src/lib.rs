@@ -7,6 +7,7 @@ pub mod agent;
 mod autopilot;
 mod claim;
 mod digest;
+mod egress;
 mod encoding;
 mod env;
 mod error;
@@ -27,6 +28,7 @@ mod sandbox;
 mod scheduler;
 mod settings;
 mod status;
+mod template;
 mod tenant;
 mod time;
 mod token;
@@ -35,6 +37,7 @@ mod worker;
 pub use autopilot::{AutopilotSettings, Health, Peer, PeerKind, RaftConfiguration};
 pub use claim::{Claim, LeaseRequest, Renewal, ValidClaim, Wait};
 pub use digest::Digest;
+pub use egress::{AddressRange, Egress};
 pub use encoding::{Encoding, MAX_MESSAGE_BYTES};
 pub use env::{Env, EnvFingerprint, SealedEnv};
 pub use error::{ApiError, ErrorBody, ErrorCode, excerpt};
@@ -42,7 +45,7 @@ pub use event::{
     Ending, Event, OperatorChange, OperatorEvent, PoolChange, PoolEvent, RegionChange, SandboxChange,
     SandboxEvent, WorkerChange, WorkerEvent,
 };
-pub use exec::{Exec, ExecResult, Logs};
+pub use exec::{Exec, ExecResult, Logs, SandboxUsage};
 pub use feed::{FeedFilter, FeedItem};
 pub use id::{
     Epoch, GroupId, InstanceId, PoolId, RegionId, SandboxId, ServerId, TemplateId, TenantId, TokenId, Uid,
@@ -61,6 +64,9 @@ pub use sandbox::{
 pub use scheduler::{Algorithm, Preemption, SchedulerSettings};
 pub use settings::Versioned;
 pub use status::{ReleasedCount, Restored, ServerStatus};
+pub use template::{
+    Driver, IMAGES_LABEL, Image, Layer, OUTBOUND_LABEL, Pin, Template, TemplateKey, TemplateSettings,
+};
 pub use tenant::{Tenant, TenantLimits, Usage};
 pub use time::{Timestamp, backoff, duration_within};
 pub use token::{IssuedToken, Join, NewToken, Role, Token};

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    Env, Epoch, Labels, LeaseRequest, PoolId, RegionId, Resources, SandboxId, TenantId, Timestamp, Uid,
-    WorkerId,
+    Egress, Env, Epoch, Labels, LeaseRequest, Pin, PoolId, RegionId, Resources, SandboxId, TemplateId,
+    TenantId, Timestamp, Uid, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -29,6 +29,11 @@ pub struct Sandbox {
 /// What a claim asked for, with defaults filled in. Renewals and clamps never change it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct SandboxSpec {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub template: Option<TemplateId>,
+    /// Set with `template`, once the claim is accepted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pin: Option<Box<Pin>>,
     pub cpu_millis: u32,
     pub memory_mib: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -50,7 +55,11 @@ pub struct SandboxSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub command: Vec<String>,
     pub network: Network,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Box<Egress>>,
     pub on_deadline: OnDeadline,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub auto_resume: bool,
 }
 
 impl SandboxSpec {

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod access;
 mod agent;
 mod audit;
 mod autopilot;
@@ -9,20 +10,26 @@ mod backups;
 mod bus;
 mod cli;
 mod dashboard;
+mod drivers;
 mod durability;
+mod e2b;
 mod executor;
 mod expander;
 mod failover;
 mod feed;
+mod guest;
 mod harness;
 mod history;
 mod http;
 mod init;
 mod isolation;
 mod monitoring;
+mod network;
 mod pools;
 mod regions;
 mod rights;
 mod simulate;
 mod snapshots;
+mod templates;
 mod tokens;
+mod warm;

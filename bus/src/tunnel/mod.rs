@@ -46,6 +46,8 @@ pub enum Service {
     Guest,
     /// The agent writes the sandbox's `Logs` as JSON.
     Logs,
+    /// Likewise its `SandboxUsage`.
+    Usage,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

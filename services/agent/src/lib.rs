@@ -8,12 +8,15 @@ mod data_folder;
 mod drain;
 mod driver;
 mod identity;
+mod images;
 mod ledger;
 mod login;
 mod metrics;
+mod network;
 mod node;
 mod outputs;
 mod tend;
+mod warm;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

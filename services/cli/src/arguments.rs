@@ -14,7 +14,7 @@ use crate::everywhere::Scope;
 use crate::logging::LogFormat;
 use crate::{
     audit, bench, daemons, dev, doctor, events, executor, init, operator, pool, region, run, sandbox,
-    simulate, tenant, token, worker,
+    simulate, template, tenant, token, worker,
 };
 
 /// A control plane for fleets of code sandboxes
@@ -83,6 +83,9 @@ pub enum Command {
     /// Claim, inspect, renew and release sandboxes
     #[command(subcommand)]
     Sandbox(sandbox::SandboxCommand),
+    /// Add, inspect and delete templates, and keep sandboxes of them warm
+    #[command(subcommand)]
+    Template(template::TemplateCommand),
     /// Inspect, label, cordon, drain and delete workers
     #[command(subcommand)]
     Worker(worker::WorkerCommand),

@@ -29,6 +29,7 @@ mod simulate;
 mod stdio;
 mod streaming;
 mod target;
+mod template;
 mod tenant;
 mod token;
 mod transport;
@@ -100,6 +101,7 @@ async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<Ex
         Command::Executor(options) => executor::run(&global, options).await?,
         Command::Pool(command) => pool::run(&global, command).await?,
         Command::Region(command) => region::run(&global, command).await?,
+        Command::Template(command) => template::run(&global, command).await?,
         Command::Token(command) => token::run(&global, command).await?,
         Command::Tenant(command) => tenant::run(&global, command).await?,
         Command::Audit(options) => audit::run(&global, options).await?,

@@ -35,6 +35,12 @@ pub const USER_ID: u32 = 1000;
 pub struct Setup {
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// Whom commands run as. With none, `user` if there is one, and otherwise the guest's own.
+    #[serde(default)]
+    pub user: Option<String>,
+    /// Where commands start. With none, in their user's home.
+    #[serde(default)]
+    pub workdir: Option<String>,
 }
 
 /// Three little-endian numbers, which the agent rewrites in place.

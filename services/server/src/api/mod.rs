@@ -9,6 +9,7 @@ mod history;
 mod peers;
 mod pools;
 mod sandboxes;
+mod templates;
 mod tokens;
 
 use std::sync::{Arc, OnceLock};

@@ -4,6 +4,7 @@
 mod answer;
 mod backups;
 mod commands;
+mod e2b;
 mod everywhere;
 mod feed;
 mod forwarding;
@@ -20,6 +21,7 @@ mod rights;
 mod sandboxes;
 mod spill;
 mod status;
+mod templates;
 mod tenants;
 mod tokens;
 mod ui;
@@ -62,6 +64,7 @@ fn all_routes() -> Router<Arc<Api>> {
         .routes(routes!(commands::exec))
         .routes(routes!(commands::logs))
         .routes(routes!(commands::process))
+        .merge(templates::routes())
         .routes(routes!(workers::register, workers::list))
         .routes(routes!(workers::get, workers::update, workers::delete))
         .routes(routes!(workers::bindings))

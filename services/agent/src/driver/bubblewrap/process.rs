@@ -62,7 +62,8 @@ impl BubblewrapSandbox {
     ) -> anyhow::Result<Self> {
         let record = Record { tag: tag.clone(), cgroup };
         let mut sandbox = Self { folder, record, guest: None, bwrap: None, may_be_paused: false };
-        let setup = Setup { command: spec.command.clone(), env: spec.env.expose().clone() };
+        let setup =
+            Setup { command: spec.command.clone(), env: spec.env.expose().clone(), ..Setup::default() };
         let launched = timeout(START_TIMEOUT, sandbox.launch(launcher, lease, &setup)).await;
         let Err(error) = launched.unwrap_or_else(|_| Err(anyhow!("it did not start in {START_TIMEOUT:?}")))
         else {

@@ -1,0 +1,147 @@
+//! Templates, and the images that they pin.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::sandbox::words;
+use crate::{Digest, PoolId, SandboxId, TemplateId, TenantId, Timestamp};
+
+/// A worker has this label, as `true`, if one of its drivers runs images.
+pub const IMAGES_LABEL: &str = "sandfleet/images";
+/// Likewise if it can give a sandbox the network `outbound`.
+pub const OUTBOUND_LABEL: &str = "sandfleet/outbound";
+
+words! {
+    /// What isolates a sandbox.
+    Driver { Bubblewrap, Runc, Runsc }
+}
+
+impl Driver {
+    /// A worker has this label, as `true`, if it offers the driver.
+    pub fn label(self) -> String {
+        format!("sandfleet/driver.{self}")
+    }
+}
+
+/// What a sandbox's files start from. It is stored as JSON, and named by the digest of that.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Image {
+    /// Its layers lie over the worker's own `/usr`, as in a snapshot of a sandbox that had no template.
+    pub is_on_host: bool,
+    /// From the bottom up.
+    pub layers: Vec<Layer>,
+    pub env: BTreeMap<String, String>,
+    /// Whom commands run as. With none, `user` if the image has one, and otherwise root.
+    pub user: Option<String>,
+    /// Where commands start. With none, in their user's home.
+    pub workdir: Option<String>,
+}
+
+/// A tar file with OCI's whiteouts: plain, gzip or zstd.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Layer {
+    #[schema(value_type = String)]
+    pub digest: Digest,
+    pub bytes: u64,
+}
+
+/// A tenant's own template hides a shared one of the same name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TemplateKey {
+    pub name: TemplateId,
+    /// With none, every tenant may use it.
+    pub tenant: Option<TenantId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Template {
+    pub name: TemplateId,
+    /// With none, every tenant may use it.
+    pub tenant: Option<TenantId>,
+    pub created_at: Timestamp,
+    /// The digest of its [`Image`].
+    #[schema(value_type = String)]
+    pub image: Digest,
+    /// As in its image. Any driver can run such a template.
+    pub is_on_host: bool,
+    /// The size of its layers together, as they are stored.
+    pub bytes: u64,
+    /// Where the image came from, for people to read.
+    pub source: String,
+    /// Set if it is a snapshot.
+    pub snapshot_of: Option<SandboxId>,
+    pub settings: TemplateSettings,
+}
+
+impl Template {
+    pub fn new(key: TemplateKey, digest: Digest, image: &Image, source: String, now: Timestamp) -> Self {
+        Self {
+            name: key.name,
+            tenant: key.tenant,
+            created_at: now,
+            image: digest,
+            is_on_host: image.is_on_host,
+            bytes: image.layers.iter().fold(0, |sum, layer| sum.saturating_add(layer.bytes)),
+            source,
+            snapshot_of: None,
+            settings: TemplateSettings::default(),
+        }
+    }
+
+    pub fn key(&self) -> TemplateKey {
+        TemplateKey { name: self.name.clone(), tenant: self.tenant.clone() }
+    }
+
+    pub fn pin(&self) -> Pin {
+        let TemplateSettings { driver, disk_mib, .. } = self.settings;
+        Pin { image: self.image, is_on_host: self.is_on_host, driver, disk_mib }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TemplateSettings {
+    /// With none, the worker's first that can run it.
+    pub driver: Option<Driver>,
+    /// For claims that name no size, and for warm sandboxes. Default 500.
+    pub cpu_millis: u32,
+    /// Likewise. Default 512.
+    pub memory_mib: u32,
+    /// How much a sandbox may write over the image. Default 10,240.
+    pub disk_mib: u32,
+    /// How many sandboxes are kept started, for claims to take. Default 0.
+    pub warm: u32,
+    /// Where they are kept.
+    pub warm_pool: PoolId,
+}
+
+impl Default for TemplateSettings {
+    fn default() -> Self {
+        Self {
+            driver: None,
+            cpu_millis: crate::claim::DEFAULT_CPU_MILLIS,
+            memory_mib: crate::claim::DEFAULT_MEMORY_MIB,
+            disk_mib: 10_240,
+            warm: 0,
+            warm_pool: PoolId::default(),
+        }
+    }
+}
+
+/// What a claim's template stood for when it was made. A later change of the template leaves it as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+pub struct Pin {
+    #[schema(value_type = String)]
+    pub image: Digest,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_on_host: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub driver: Option<Driver>,
+    pub disk_mib: u32,
+}

@@ -1,0 +1,1 @@
+//! Sandboxes that are started ahead of their claims.

@@ -1,0 +1,1 @@
+//! Templates, snapshots and forks.

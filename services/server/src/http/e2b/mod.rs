@@ -1,0 +1,1 @@
+//! E2B's API, as an adapter over sandfleet's own.

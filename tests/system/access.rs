@@ -1,0 +1,1 @@
+//! Shells, copies and ports.

@@ -1,0 +1,1 @@
+//! The E2B routes, and the real SDKs.

@@ -1,0 +1,1 @@
+//! Processes, terminals and files in a real sandbox, through the guest's protocol.

@@ -1,0 +1,1 @@
+//! The network `outbound`, in network namespaces that these tests make.

@@ -51,7 +51,11 @@ impl Routes {
         Self { router: TowerToHyperService::new(router(Arc::clone(&api))), api }
     }
 
-    pub(super) async fn serve(self, io: impl AsyncRead + AsyncWrite + Unpin, origin: Origin) {
+    pub(super) async fn serve(
+        self,
+        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        origin: Origin,
+    ) {
         let service = service_fn(|mut request: Request<Incoming>| {
             let known = || self.api.known_token(&digest(request.headers()).ok()?).ok();
             let may_name_region = request.uri().query().is_some_and(|query| query.contains("region"));
@@ -72,6 +76,7 @@ impl Routes {
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
             .serve_connection(TokioIo::new(io), service)
+            .with_upgrades()
             .await;
     }
 

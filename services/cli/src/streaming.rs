@@ -37,13 +37,13 @@ pub async fn stream(
 ) -> anyhow::Result<ExitCode> {
     let session = Session { client, sandbox };
     let starting = async {
-        let start = Start { process: Program::of(command), stdin: Some(true) };
+        let start = Start { process: Program::of(command), stdin: Some(true), ..Start::default() };
         let mut events = Events::new(session.call(Method::Start, start.encode()).await?);
         anyhow::Ok((events.next().await, events))
     };
-    let (process, events) = tokio::select! {
+    let (pid, events) = tokio::select! {
         started = starting => match started? {
-            (Ok(ProcessEvent::Start { pid }), events) => (Selector { pid }, events),
+            (Ok(ProcessEvent::Start { pid }), events) => (pid, events),
             (Ok(_), _) => bail!("the guest's answer is out of order"),
             (Err(error), _) => return session.explain(error).await,
         },
@@ -55,10 +55,10 @@ pub async fn stream(
             Ok(exit_code) => return Ok(exit_code),
             Err(error) => Err(error),
         },
-        signal = session.pass_signals(process, signals) => Ok(exit_code_for(signal as i32)),
-        Err(error) = session.pass_input(process) => Err(error),
+        signal = session.pass_signals(pid, signals) => Ok(exit_code_for(signal as i32)),
+        Err(error) = session.pass_input(pid) => Err(error),
     };
-    let _ = tokio::time::timeout(KILL_PATIENCE, session.signal(process, Signal::Kill)).await;
+    let _ = tokio::time::timeout(KILL_PATIENCE, session.signal(pid, Signal::Kill)).await;
     abandoned
 }
 
@@ -68,17 +68,20 @@ impl Session<'_> {
         self.client.open(&Call::new(hyper::Method::POST, path).bytes(body)).await
     }
 
-    async fn signal(&self, process: Selector, signal: Signal) {
+    async fn signal(&self, pid: u32, signal: Signal) {
         // The command may have ended already.
-        let _ = self.call(Method::SendSignal, to_json(&SendSignal { process, signal })).await;
+        let _ =
+            self.call(Method::SendSignal, to_json(&SendSignal { process: Selector::Pid(pid), signal })).await;
     }
 
     async fn show_output(&self, mut events: Events<Incoming>) -> anyhow::Result<ExitCode> {
         loop {
             match events.next().await {
-                Ok(ProcessEvent::Data(Output::Stdout(bytes))) => stdio::write_all(stdout(), bytes.0).await?,
+                Ok(ProcessEvent::Data(Output::Stdout(bytes) | Output::Pty(bytes))) => {
+                    stdio::write_all(stdout(), bytes.0).await?
+                }
                 Ok(ProcessEvent::Data(Output::Stderr(bytes))) => stdio::write_all(stderr(), bytes.0).await?,
-                Ok(ProcessEvent::Start { .. }) => {}
+                Ok(ProcessEvent::Start { .. } | ProcessEvent::Keepalive {}) => {}
                 Ok(ProcessEvent::End(end)) => {
                     if !end.exited && end.exit_code == 128 + Signal::Kill as i32 {
                         output::note(
@@ -93,28 +96,29 @@ impl Session<'_> {
     }
 
     /// Each signal goes to the command, but two in quick succession give up on it.
-    async fn pass_signals(&self, process: Selector, signals: &mut Signals) -> Signal {
+    async fn pass_signals(&self, pid: u32, signals: &mut Signals) -> Signal {
         loop {
             let signal = signals.next().await;
             tokio::select! {
                 second = signals.next() => return second,
-                _ = futures::future::join(self.signal(process, signal), tokio::time::sleep(DOUBLE_PRESS)) => {}
+                _ = futures::future::join(self.signal(pid, signal), tokio::time::sleep(DOUBLE_PRESS)) => {}
             }
         }
     }
 
     /// Fails only if input was lost on the way, which must not pass for its end.
-    async fn pass_input(&self, process: Selector) -> anyhow::Result<Infallible> {
+    async fn pass_input(&self, pid: u32) -> anyhow::Result<Infallible> {
         loop {
             let bytes = stdio::read_stdin(INPUT_BYTES)
                 .await
                 .map_err(|error| anyhow!("cannot read the input: {error}"))?;
             let is_end = bytes.is_empty();
             let (method, body) = match is_end {
-                true => (Method::CloseStdin, to_json(&CloseStdin { process })),
-                false => {
-                    (Method::SendInput, to_json(&SendInput { process, input: Input { stdin: Blob(bytes) } }))
-                }
+                true => (Method::CloseStdin, to_json(&CloseStdin { process: Selector::Pid(pid) })),
+                false => (
+                    Method::SendInput,
+                    to_json(&SendInput { process: Selector::Pid(pid), input: Input::Stdin(Blob(bytes)) }),
+                ),
             };
             match self.call(method, body).await {
                 Ok(_) if !is_end => {}

@@ -15,11 +15,12 @@ use tokio::task::{LocalSet, spawn_local};
 use crate::handover::{
     LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY, SOCKET_FD, Setup, USER_ID,
 };
-use crate::processes::{HOME, Process, Processes, Wiring};
-use crate::protocol::{Output, Program, RpcError, to_json};
+use crate::processes::{Process, Processes};
+use crate::protocol::{RpcError, to_json};
 use crate::service::serve;
 use crate::tail::TailWriter;
 
+const HOME: &str = "/home/user";
 /// Longer than the agent's grace, so that a renewal which the agent has confirmed is always seen in time.
 const GRACE: Duration = Duration::from_secs(2);
 /// A lease can be shortened, so it is read again at least this often.
@@ -66,7 +67,7 @@ fn furnish() -> io::Result<()> {
 }
 
 async fn live(setup: Setup, listener: UnixListener, lease: File, output: TailWriter) -> io::Result<Outcome> {
-    let processes = Rc::new(Processes::new(setup.env, lease));
+    let processes = Rc::new(Processes::new(&setup, lease));
     let mut children = signal(SignalKind::child())?;
     let reaper = Rc::clone(&processes);
     spawn_local(async move {
@@ -79,8 +80,7 @@ async fn live(setup: Setup, listener: UnixListener, lease: File, output: TailWri
 
     // An agent that has died by now adopts the sandbox when it returns.
     let _ = io::stdout().write_all(READY).and_then(|()| io::stdout().flush());
-    let main =
-        (!setup.command.is_empty()).then(|| processes.start(&Program::of(&setup.command), Wiring::Main));
+    let main = (!setup.command.is_empty()).then(|| processes.start_main(&setup.command));
     tokio::select! {
         outcome = follow_main(main, output) => Ok(outcome),
         expired = outlive(&processes) => expired.map(|()| Outcome::Expired),
@@ -96,9 +96,7 @@ async fn follow_main(main: Option<Result<Process, RpcError>>, mut tail: TailWrit
         }
         Some(Ok(process)) => {
             // A full disk on the host loses output, and must not stop the command.
-            let end = process
-                .follow(async |(Output::Stdout(bytes) | Output::Stderr(bytes))| drop(tail.append(&bytes.0)))
-                .await;
+            let end = process.follow(async |output| drop(tail.append(output.bytes()))).await;
             Outcome::Exited { exit_code: end.exit_code, message: (!end.exited).then_some(end.status) }
         }
     }

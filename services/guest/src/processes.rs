@@ -17,10 +17,10 @@ use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::{Instant, timeout_at};
 
-use crate::handover::Lease;
+use crate::handover::{Lease, Setup};
 use crate::protocol::{Blob, End, Output, Program, RpcCode, RpcError, Signal};
 
-pub(crate) const HOME: &str = "/home/user";
+const HOME: &str = "/home/user";
 /// How long after a command's exit its outputs are read, if something keeps them open.
 const LINGER: Duration = Duration::from_millis(250);
 const READ_BYTES: usize = 64 << 10;
@@ -63,8 +63,8 @@ fn unknown(pid: u32) -> RpcError {
 }
 
 impl Processes {
-    pub fn new(env: BTreeMap<String, String>, lease: File) -> Self {
-        Self { env, running: RefCell::default(), lease, is_paused: Cell::new(false) }
+    pub fn new(setup: &Setup, lease: File) -> Self {
+        Self { env: setup.env.clone(), running: RefCell::default(), lease, is_paused: Cell::new(false) }
     }
 
     /// Reads the lease, and stops or continues every process but the guest, which must go on keeping time.
@@ -77,6 +77,10 @@ impl Processes {
             let _ = kill_process_group(Pid::INIT, signal);
         }
         Ok(lease)
+    }
+
+    pub fn start_main(&self, command: &[String]) -> Result<Process, RpcError> {
+        self.start(&Program::of(command), Wiring::Main)
     }
 
     pub fn start(&self, program: &Program, wiring: Wiring) -> Result<Process, RpcError> {
@@ -160,10 +164,15 @@ impl Processes {
 
 fn end_of(status: WaitStatus) -> End {
     match (status.terminating_signal(), status.exit_status().unwrap_or_default()) {
-        (Some(signal), _) => {
-            End { exit_code: 128 + signal, exited: false, status: format!("killed by signal {signal}") }
+        (Some(signal), _) => End {
+            exit_code: 128 + signal,
+            exited: false,
+            status: format!("killed by signal {signal}"),
+            error: None,
+        },
+        (None, exit_code) => {
+            End { exit_code, exited: true, status: format!("exit status {exit_code}"), error: None }
         }
-        (None, exit_code) => End { exit_code, exited: true, status: format!("exit status {exit_code}") },
     }
 }
 

@@ -19,8 +19,8 @@ use tokio::task::spawn_local;
 use crate::handover::READ_LEASE_PATH;
 use crate::processes::{Processes, Wiring};
 use crate::protocol::{
-    CloseStdin, MAX_MESSAGE_BYTES, Method, ProcessEvent, RpcCode, RpcError, STREAM_TYPE, SendInput,
-    SendSignal, Signal, Start, TIMEOUT_HEADER, event_message, last_message, to_json,
+    CloseStdin, Input, MAX_MESSAGE_BYTES, Messages, Method, ProcessEvent, RpcCode, RpcError, STREAM_TYPE,
+    Selector, SendInput, SendSignal, Signal, Start, TIMEOUT_HEADER, event_message, last_message, to_json,
 };
 
 type Answer = Response<BoxBody<Bytes, Infallible>>;
@@ -56,19 +56,26 @@ async fn call(request: Request<Incoming>, processes: Rc<Processes>) -> Result<An
             let timeout =
                 head.headers.get(TIMEOUT_HEADER).map(|value| value.to_str().unwrap_or_default().parse());
             let timeout = timeout.transpose().map_err(invalid)?.map_or(Duration::MAX, Duration::from_millis);
-            return Ok(start(Start::decode(&body)?, timeout, processes));
+            return Ok(start(
+                Messages::new(Full::new(body), MAX_MESSAGE_BYTES)
+                    .next()
+                    .await?
+                    .ok_or_else(|| invalid("the request is empty"))?,
+                timeout,
+                processes,
+            ));
         }
         Some(Method::SendInput) => {
-            let SendInput { process, input } = parse(&body)?;
-            processes.write_stdin(process.pid, &input.stdin.0).await?;
+            let SendInput { process, input: Input::Stdin(bytes) | Input::Pty(bytes) } = parse(&body)?;
+            processes.write_stdin(pid(&process)?, &bytes.0).await?;
         }
-        Some(Method::CloseStdin) => processes.close_stdin(parse::<CloseStdin>(&body)?.process.pid)?,
+        Some(Method::CloseStdin) => processes.close_stdin(pid(&parse::<CloseStdin>(&body)?.process)?)?,
         Some(Method::SendSignal) => {
             let SendSignal { process, signal } = parse(&body)?;
-            processes.signal(process.pid, signal)?;
+            processes.signal(pid(&process)?, signal)?;
         }
         None if head.uri.path() == READ_LEASE_PATH => drop(processes.follow_lease().map_err(invalid)?),
-        None => {
+        _ => {
             return Err(RpcError::new(
                 RpcCode::Unimplemented,
                 "use Start, SendInput, CloseStdin or SendSignal",
@@ -115,6 +122,13 @@ async fn run(
     Ok(())
 }
 
+fn pid(selector: &Selector) -> Result<u32, RpcError> {
+    match selector {
+        Selector::Pid(pid) => Ok(*pid),
+        Selector::Tag(_) => Err(RpcError::new(RpcCode::NotFound, format!("no command has the {selector}"))),
+    }
+}
+
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, RpcError> {
     serde_json::from_slice(body).map_err(invalid)
 }
@@ -124,11 +138,7 @@ fn invalid(error: impl std::fmt::Display) -> RpcError {
 }
 
 fn refusal(error: &RpcError) -> Answer {
-    let status = match error.code {
-        RpcCode::NotFound => StatusCode::NOT_FOUND,
-        RpcCode::Unimplemented => StatusCode::NOT_IMPLEMENTED,
-        _ => StatusCode::BAD_REQUEST,
-    };
+    let status = error.code.status();
     answer(status, "application/json", Full::new(to_json(error)).boxed())
 }
 

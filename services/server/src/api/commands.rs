@@ -76,13 +76,14 @@ impl Api {
     ) -> Result<ExecResult, ApiError> {
         let time_limit = exec.validate()?;
         let stdin = exec.stdin.unwrap_or_default();
-        let start = Start { process: Program::of(&exec.command), stdin: Some(!stdin.is_empty()) };
+        let start =
+            Start { process: Program::of(&exec.command), stdin: Some(!stdin.is_empty()), ..Start::default() };
         let running = async {
             let answer = self.call_guest(key, Method::Start, start.encode(), Some(time_limit)).await?;
             let (started, pid) = tokio::sync::oneshot::channel();
             let feeding = async {
                 if let Some(pid) = pid.await.ok().filter(|_| !stdin.is_empty()) {
-                    self.feed_stdin(key, Selector { pid }, stdin.as_bytes()).await?;
+                    self.feed_stdin(key, Selector::Pid(pid), stdin.as_bytes()).await?;
                 }
                 std::future::pending().await
             };
@@ -103,7 +104,7 @@ impl Api {
 
     async fn feed_stdin(&self, key: &SandboxKey, process: Selector, bytes: &[u8]) -> Result<(), ApiError> {
         for chunk in bytes.chunks(INPUT_BYTES) {
-            let input = SendInput { process, input: Input { stdin: Blob(chunk.to_vec()) } };
+            let input = SendInput { process: process.clone(), input: Input::Stdin(Blob(chunk.to_vec())) };
             // A command need not read its input.
             if !self.call_guest(key, Method::SendInput, to_json(&input), None).await?.status().is_success() {
                 break;
@@ -196,7 +197,8 @@ async fn collect(
                 started.take().map(|started| started.send(pid));
                 continue;
             }
-            Ok(ProcessEvent::Data(Output::Stdout(bytes))) => (&mut stdout, bytes),
+            Ok(ProcessEvent::Data(Output::Stdout(bytes) | Output::Pty(bytes))) => (&mut stdout, bytes),
+            Ok(ProcessEvent::Keepalive {}) => continue,
             Ok(ProcessEvent::Data(Output::Stderr(bytes))) => (&mut stderr, bytes),
             Ok(ProcessEvent::End(end)) => break end.exit_code,
             Err(error) => {

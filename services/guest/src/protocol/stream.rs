@@ -1,0 +1,148 @@
+//! Connect's framing of streams: a flag byte, the length in 4 big-endian bytes, then JSON.
+
+use bytes::{Buf, Bytes, BytesMut};
+use http_body_util::BodyExt;
+use hyper::body::Body;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{MAX_MESSAGE_BYTES, ProcessEvent, RpcCode, RpcError, to_json};
+
+const COMPRESSED_FLAG: u8 = 1;
+const LAST_FLAG: u8 = 2;
+const PREFIX_BYTES: usize = 5;
+
+#[derive(Serialize, Deserialize)]
+struct EventMessage {
+    event: ProcessEvent,
+}
+
+#[derive(Serialize, Deserialize)]
+struct LastMessage {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<RpcError>,
+}
+
+fn flagged(flag: u8, value: &impl Serialize) -> Bytes {
+    let json = to_json(value);
+    [&[flag][..], &u32::try_from(json.len()).unwrap_or(u32::MAX).to_be_bytes(), &json].concat().into()
+}
+
+/// One message of a stream, in either direction.
+pub fn envelope(value: &impl Serialize) -> Bytes {
+    flagged(0, value)
+}
+
+pub(crate) fn event_message(event: ProcessEvent) -> Bytes {
+    envelope(&EventMessage { event })
+}
+
+pub(crate) fn last_message(error: Option<RpcError>) -> Bytes {
+    flagged(LAST_FLAG, &LastMessage { error })
+}
+
+fn broken(message: &str) -> RpcError {
+    RpcError::new(RpcCode::Unavailable, message)
+}
+
+/// Reads a stream.
+pub struct Messages<B> {
+    body: B,
+    buffer: BytesMut,
+    most_bytes: usize,
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
+    /// A message over `most_bytes` is an error.
+    pub fn new(body: B, most_bytes: usize) -> Self {
+        Self { body, buffer: BytesMut::new(), most_bytes }
+    }
+
+    /// None at the end. An error that the stream ends with is returned as one. Safe to cancel.
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, RpcError> {
+        loop {
+            match self.take()? {
+                Some((LAST_FLAG, json)) => {
+                    let last: LastMessage = serde_json::from_slice(&json).map_err(RpcError::invalid)?;
+                    return last.error.map_or(Ok(None), Err);
+                }
+                Some((_, json)) => return serde_json::from_slice(&json).map(Some).map_err(RpcError::invalid),
+                None => {}
+            }
+            match self.body.frame().await {
+                Some(Ok(frame)) => self.buffer.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
+                None if self.buffer.is_empty() => return Ok(None),
+                None => return Err(RpcError::invalid("a message of the stream is cut short")),
+                Some(Err(_)) => return Err(broken("the stream broke before its end")),
+            }
+        }
+    }
+
+    fn take(&mut self) -> Result<Option<(u8, BytesMut)>, RpcError> {
+        if self.buffer.starts_with(b"{") {
+            return Err(RpcError::invalid(
+                "a stream takes envelopes: put a 0 byte and the length, in 4 big-endian bytes, first",
+            ));
+        }
+        let Some(&[flag, length @ ..]) = self.buffer.first_chunk::<PREFIX_BYTES>() else { return Ok(None) };
+        if flag & COMPRESSED_FLAG != 0 {
+            return Err(RpcError::invalid("a message of the stream is compressed: send plain JSON"));
+        }
+        let length = u32::from_be_bytes(length) as usize;
+        if length > self.most_bytes {
+            let most = self.most_bytes >> 20;
+            return Err(RpcError::invalid(format!("a message of the stream is over {most} MiB")));
+        }
+        Ok((self.buffer.len() >= PREFIX_BYTES + length).then(|| {
+            self.buffer.advance(PREFIX_BYTES);
+            (flag, self.buffer.split_to(length))
+        }))
+    }
+}
+
+/// Reads the answer to `Start` or `Connect`.
+pub struct Events<B>(Messages<B>);
+
+impl<B: Body<Data = Bytes> + Unpin> Events<B> {
+    pub fn new(body: B) -> Self {
+        Self(Messages::new(body, MAX_MESSAGE_BYTES))
+    }
+
+    /// Stop at [`ProcessEvent::End`]: a stream that ends before it is an error. Safe to cancel.
+    pub async fn next(&mut self) -> Result<ProcessEvent, RpcError> {
+        let message = self.0.next::<EventMessage>().await?;
+        message.map(|message| message.event).ok_or_else(|| broken("the stream ended before the command"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::StreamBody;
+    use hyper::body::Frame;
+
+    use super::*;
+    use crate::protocol::{Blob, Output};
+
+    fn byte_by_byte(bytes: Vec<u8>) -> Events<impl Body<Data = Bytes> + Unpin> {
+        let frames = bytes.into_iter().map(|byte| Ok::<_, ()>(Frame::data(Bytes::from(vec![byte]))));
+        Events::new(StreamBody::new(futures::stream::iter(frames)))
+    }
+
+    #[tokio::test]
+    async fn events_survive_any_split_and_have_envds_shape() {
+        let event = ProcessEvent::Data(Output::Stdout(Blob(vec![0xff, 0])));
+        let error = RpcError::new(RpcCode::DeadlineExceeded, "too slow");
+        let message = event_message(event.clone());
+        assert_eq!(&message[..], b"\0\0\0\0\x24{\"event\":{\"data\":{\"stdout\":\"/wA=\"}}}");
+        let mut events = byte_by_byte([message, last_message(Some(error.clone()))].concat());
+        assert_eq!((events.next().await, events.next().await), (Ok(event), Err(error)));
+    }
+
+    #[tokio::test]
+    async fn a_huge_length_is_refused_before_anything_is_allocated() {
+        assert_eq!(
+            byte_by_byte(vec![0, 255, 255, 255, 255]).next().await.unwrap_err().code,
+            RpcCode::InvalidArgument
+        );
+    }
+}

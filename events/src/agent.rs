@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::shortened;
 use crate::{
     Encoding, Epoch, GroupId, InstanceId, Labels, PoolId, Resources, SandboxId, SandboxSpec, Timestamp, Uid,
-    WorkerId,
+    WarmShare, WarmStock, WorkerId,
 };
 
 /// How often an agent beats, unless the server asks for another pace.
@@ -45,6 +45,9 @@ pub struct Heartbeat {
     /// With a higher `epoch`: sandboxes that had ended by themselves, and so did not crash with the rest.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier_exits: Vec<Report>,
+    /// An agent that sends it follows `warm` orders.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warm: Option<WarmStock>,
 }
 
 /// What the log keeps of a heartbeat.
@@ -57,6 +60,8 @@ pub struct AgentProfile {
     pub group: Option<GroupId>,
     /// How its orders are written.
     pub encoding: Encoding,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_warm: bool,
 }
 
 /// The sum of `uid * (2 * version + 1)` over sandboxes, modulo 2^64.
@@ -110,6 +115,11 @@ pub enum Order {
         nonce: Uid,
         expected: Vec<Uid>,
     },
+    /// Keep these warm sandboxes, and no others. An order of a lower version than the last is late.
+    Warm {
+        version: u64,
+        shares: Vec<WarmShare>,
+    },
     /// Beat at this interval.
     Pace {
         interval_millis: u64,
@@ -159,16 +169,23 @@ pub struct Report {
     /// Why a sandbox `exited`, if not because its command did or an order said so.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
+    /// Which limit a `running` or `paused` sandbox has hit, in words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub strain: Option<String>,
 }
 
 impl Report {
     pub fn new(id: SandboxId, uid: Uid, version: u64, state: ReportedState) -> Self {
-        Self { id, uid, version, state, exit_code: None, message: None, cause: None }
+        Self { id, uid, version, state, exit_code: None, message: None, cause: None, strain: None }
     }
 
     /// The message, cut to the length that the log keeps.
     pub fn short_message(&self) -> Option<String> {
         self.message.as_deref().map(|message| shortened(message, MAX_MESSAGE_CHARS))
+    }
+
+    pub fn short_strain(&self) -> Option<String> {
+        self.strain.as_deref().map(|strain| shortened(strain, MAX_MESSAGE_CHARS))
     }
 }
 
@@ -176,6 +193,8 @@ impl Report {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ReportedState {
+    /// It has the order, and is still getting the image ready.
+    Starting,
     Running,
     Paused,
     Exited,

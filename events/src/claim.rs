@@ -9,7 +9,7 @@ use crate::exec::check_command;
 use crate::resources::within;
 use crate::sandbox::words;
 use crate::{
-    ApiError, Class, Egress, Env, Labels, Network, OnDeadline, PoolId, RegionId, RequestId, Resources,
+    ApiError, Class, Egress, Env, Labels, Network, OnDeadline, Pin, PoolId, RegionId, RequestId, Resources,
     SandboxId, SandboxSpec, SandboxState, TemplateId, Timestamp,
 };
 
@@ -28,10 +28,10 @@ pub struct Claim {
     pub id: Option<SandboxId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<TemplateId>,
-    /// Default 500.
+    /// Default 500, or the template's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_millis: Option<u32>,
-    /// Default 512.
+    /// Default 512, or the template's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_mib: Option<u32>,
     /// The memory limit where memory is oversubscribed. At least `memory_mib`.
@@ -67,7 +67,7 @@ pub struct Claim {
     /// Narrows the network `outbound`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub egress: Option<Egress>,
-    /// Whether a command, a file or a port resumes it when it is paused.
+    /// Whether a command, a file or a port resumes it when it is paused. It needs `on_deadline: pause`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_resume: Option<bool>,
     /// Regions in order of preference. The first that has room takes it, and if none has, it waits in the first.
@@ -95,9 +95,35 @@ pub struct ValidClaim {
     pub env: Env,
     /// If not, a tenant's `max_priority` may lower the default.
     pub names_priority: bool,
+    /// If not, its template's applies.
+    pub names_cpu: bool,
+    pub names_memory: bool,
     pub request_id: Option<RequestId>,
     /// It is taken only if there is room now.
     pub spills: bool,
+}
+
+impl ValidClaim {
+    /// Makes it start from these files. The Region then looks up no template, even if the claim names one.
+    pub fn pin_to(&mut self, pin: Pin) {
+        self.spec.pin = Some(Box::new(pin));
+    }
+
+    /// Takes a template's files, and its `size` where the claim names none.
+    pub fn start_from(&mut self, pin: Pin, size: Resources) -> Result<(), ApiError> {
+        self.pin_to(pin);
+        if !self.names_cpu {
+            self.spec.cpu_millis = size.cpu_millis;
+        }
+        if !self.names_memory {
+            self.spec.memory_mib = size.memory_mib;
+        }
+        check_memory_max(self.spec.memory_max_mib, self.spec.memory_mib)
+    }
+}
+
+fn check_memory_max(limit: Option<u32>, least: u32) -> Result<(), ApiError> {
+    within("memory_max_mib", limit.unwrap_or(least), least, Resources::MAX.memory_mib).map(drop)
 }
 
 impl Claim {
@@ -112,8 +138,12 @@ impl Claim {
             within("cpu_millis", self.cpu_millis.unwrap_or(DEFAULT_CPU_MILLIS), 1, most.cpu_millis)?;
         let memory_mib =
             within("memory_mib", self.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB), 1, most.memory_mib)?;
-        if let Some(limit) = self.memory_max_mib {
-            within("memory_max_mib", limit, memory_mib, most.memory_mib)?;
+        let is_memory_known = self.memory_mib.is_some() || self.template.is_none();
+        check_memory_max(self.memory_max_mib, if is_memory_known { memory_mib } else { 1 })?;
+        if self.auto_resume == Some(true) && self.on_deadline != Some(OnDeadline::Pause) {
+            return Err(ApiError::invalid(
+                "auto_resume: is for a sandbox that pauses at its deadline: set on_deadline to \"pause\"",
+            ));
         }
         let command = self.command.unwrap_or_default();
         if !command.is_empty() {
@@ -146,8 +176,16 @@ impl Claim {
             network: self.network.unwrap_or_default(),
             on_deadline: self.on_deadline.unwrap_or_default(),
         };
-        let names_priority = self.priority.is_some();
-        Ok(ValidClaim { id: self.id, spec, env, names_priority, request_id: self.request_id, spills: false })
+        Ok(ValidClaim {
+            id: self.id,
+            spec,
+            env,
+            names_priority: self.priority.is_some(),
+            names_cpu: self.cpu_millis.is_some(),
+            names_memory: self.memory_mib.is_some(),
+            request_id: self.request_id,
+            spills: false,
+        })
     }
 }
 
@@ -243,6 +281,7 @@ mod tests {
             ("command", json!(["x".repeat(70_000)])),
             ("env", json!({"A=B": "c"})),
             ("env", json!({"A": "x".repeat(70_000)})),
+            ("auto_resume", json!(true)),
             ("regions", json!(["eu"])),
             ("egress", json!({"deny": ["1.1.1.1"]})),
         ] {

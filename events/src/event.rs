@@ -11,7 +11,7 @@ use crate::agent::{AgentProfile, RosterEntry};
 use crate::{
     ApiError, AutopilotSettings, Digest, Epoch, GroupId, Labels, Owner, PoolId, PoolSettings, Reason,
     RequestId, Resources, SandboxId, SandboxKey, SandboxSpec, SchedulerSettings, SealedEnv, ServerId,
-    Template, TemplateKey, TenantId, TenantLimits, Timestamp, Token, TokenId, Uid, WorkerId,
+    Template, TemplateKey, TenantId, TenantLimits, Timestamp, Token, TokenId, Uid, WarmShare, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -198,7 +198,13 @@ pub enum PoolChange {
     /// The inventory has a machine that the planner did not ask for.
     MachineAdopted { machine: WorkerId, group: GroupId, found_at: Timestamp },
     /// Its worker is ready for the first time.
-    MachineBooted { machine: WorkerId, booted_at: Timestamp },
+    MachineBooted {
+        machine: WorkerId,
+        booted_at: Timestamp,
+        /// The labels of the abilities that it has.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        abilities: Option<Labels>,
+    },
     /// `successor` will take the place of `machine`.
     SuccessorChosen { machine: WorkerId, successor: WorkerId },
     /// It is also the tombstone: no worker can register under this id again.
@@ -282,6 +288,13 @@ pub enum WorkerChange {
         until: Timestamp,
     },
     Reinstated {},
+    /// The warm sandboxes that it is to keep, in place of any before.
+    WarmShared {
+        version: u64,
+        shares: Vec<WarmShare>,
+    },
+    /// It is to keep no warm sandbox, and its agent has said that it holds none.
+    WarmCleared {},
     /// Its roster has a sandbox that is not bound to it, which will be stopped.
     StrayFound {
         stray: RosterEntry,
@@ -355,6 +368,10 @@ pub enum SandboxChange {
         bound_at: Timestamp,
         deadline: Timestamp,
     },
+    /// Its agent is still getting its image ready, which does not count against a ttl.
+    Delayed {
+        deadline: Timestamp,
+    },
     /// `deadline` is set if a slow start was given back.
     Started {
         /// The version that the agent echoed.
@@ -380,6 +397,12 @@ pub enum SandboxChange {
     LeaseAdopted {
         deadline: Timestamp,
         is_paused: bool,
+    },
+    /// It has hit one of its limits, and lives on. With no message, that is over.
+    Strained {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        message: Option<String>,
+        since: Timestamp,
     },
     /// Its start failed, and it waits for another worker.
     Requeued {

@@ -5,7 +5,9 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::frame::{Frame, Head};
-use crate::{ApiError, Event, PoolId, RegionChange, SandboxId, TenantId, Timestamp, WorkerId, excerpt};
+use crate::{
+    ApiError, Event, OperatorChange, PoolId, RegionChange, SandboxId, TenantId, Timestamp, WorkerId, excerpt,
+};
 
 /// One event of the feed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -97,7 +99,12 @@ impl FeedFilter {
             Event::Region(RegionChange::ClaimSpilled { tenant, sandbox, .. }) => {
                 (Some(tenant), Some(sandbox), None, None)
             }
-            Event::Region(_) | Event::Operator(_) => (None, None, None, None),
+            Event::Region(_) => (None, None, None, None),
+            Event::Operator(event) => match &event.change {
+                OperatorChange::TemplateSaved { template } => (template.tenant.as_ref(), None, None, None),
+                OperatorChange::TemplateDeleted { template } => (template.tenant.as_ref(), None, None, None),
+                _ => (None, None, None, None),
+            },
             Event::Pool(event) => {
                 let machine = self.worker.as_ref().filter(|id| event.change.machines().contains(id));
                 (None, None, machine, Some(&event.pool))
@@ -141,6 +148,16 @@ mod tests {
             json!({"index": 7, "at": "1970-01-01T00:00:00Z", "type": "WorkerEpochRaised", "worker": "w1",
                    "uid": "0000000000000001", "pool": "default", "epoch": 5})
         );
+    }
+
+    #[test]
+    fn a_tenant_sees_only_its_own_templates() {
+        let filter = FeedFilter { tenant: "a".parse().ok(), ..FeedFilter::default() };
+        let shown = ["a", "b", ""].map(|tenant| {
+            let template = crate::TemplateKey { name: "t".parse().unwrap(), tenant: tenant.parse().ok() };
+            filter.passes(&OperatorChange::TemplateDeleted { template }.asked_by(None))
+        });
+        assert_eq!(shown, [true, false, false]);
     }
 
     #[test]

@@ -15,9 +15,11 @@ mod event;
 mod exec;
 pub mod executor;
 mod feed;
+mod fork;
 pub mod frame;
 mod id;
 mod labels;
+mod needs;
 mod page;
 mod plan;
 mod pool;
@@ -32,6 +34,7 @@ mod template;
 mod tenant;
 mod time;
 mod token;
+mod warm;
 mod worker;
 
 pub use autopilot::{AutopilotSettings, Health, Peer, PeerKind, RaftConfiguration};
@@ -47,11 +50,13 @@ pub use event::{
 };
 pub use exec::{Exec, ExecResult, Logs, SandboxUsage};
 pub use feed::{FeedFilter, FeedItem};
+pub use fork::{Fork, Forked, Forks, NewSnapshot};
 pub use id::{
     Epoch, GroupId, InstanceId, PoolId, RegionId, SandboxId, ServerId, TemplateId, TenantId, TokenId, Uid,
     WorkerId,
 };
 pub use labels::Labels;
+pub use needs::Ability;
 pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};
 pub use plan::{Creation, Deletion, Plan, PlannedMachine, Standing};
 pub use pool::{ExpanderKind, Group, MAX_MACHINES, Pool, PoolSettings};
@@ -70,6 +75,7 @@ pub use template::{
 pub use tenant::{Tenant, TenantLimits, Usage};
 pub use time::{Timestamp, backoff, duration_within};
 pub use token::{IssuedToken, Join, NewToken, Role, Token};
+pub use warm::{WarmPool, WarmShare, WarmStock};
 pub use worker::{
     Binding, Drain, NewWorker, Owner, UidGuard, Worker, WorkerState, WorkerStatus, WorkerUpdate,
 };

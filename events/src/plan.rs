@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::sandbox::words;
-use crate::{GroupId, Labels, PoolId, Resources, Timestamp, Uid, WorkerId};
+use crate::{GroupId, Labels, PoolId, Resources, Timestamp, Uid, WarmPool, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Plan {
@@ -21,6 +21,9 @@ pub struct Plan {
     pub waiting: u32,
     /// The room that it keeps free for claims to come.
     pub headroom: Resources,
+    /// The templates that are kept warm in this pool.
+    #[serde(default)]
+    pub warm: Vec<WarmPool>,
     /// When the executor last reported its machines.
     pub inventory_at: Option<Timestamp>,
     /// Machines that were asked for, and that the inventory lacks.

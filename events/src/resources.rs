@@ -36,6 +36,17 @@ impl Resources {
         self.combine(other, u32::min)
     }
 
+    #[must_use]
+    pub fn times(self, count: u32) -> Self {
+        self.combine(Self { cpu_millis: count, memory_mib: count, slots: count }, u32::saturating_mul)
+    }
+
+    /// How many of `size` it holds.
+    pub fn count_of(self, size: Self) -> u32 {
+        let counts = self.combine(size, |room, size| room.checked_div(size).unwrap_or(u32::MAX));
+        counts.cpu_millis.min(counts.memory_mib).min(counts.slots)
+    }
+
     /// Refuses amounts past [`Self::MAX`].
     pub fn check(self) -> Result<Self, ApiError> {
         within("cpu_millis", self.cpu_millis, 0, Self::MAX.cpu_millis)?;

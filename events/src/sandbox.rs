@@ -85,7 +85,7 @@ pub struct SandboxStatus {
     pub confirmed: bool,
     pub reason: Option<Reason>,
     pub exit_code: Option<i32>,
-    /// Why a claim waits, or more on why a sandbox ended.
+    /// Why a claim waits, which limit a living sandbox has hit, or more on why one ended.
     pub message: Option<String>,
     pub ended_at: Option<Timestamp>,
 }

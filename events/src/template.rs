@@ -1,17 +1,22 @@
 //! Templates, and the images that they pin.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::resources::within;
 use crate::sandbox::words;
-use crate::{Digest, PoolId, SandboxId, TemplateId, TenantId, Timestamp};
+use crate::{ApiError, Digest, PoolId, Resources, SandboxId, TemplateId, TenantId, Timestamp};
 
 /// A worker has this label, as `true`, if one of its drivers runs images.
 pub const IMAGES_LABEL: &str = "sandfleet/images";
 /// Likewise if it can give a sandbox the network `outbound`.
 pub const OUTBOUND_LABEL: &str = "sandfleet/outbound";
+const MAX_WARM: u32 = 1000;
+const MAX_DISK_MIB: u32 = 1 << 20;
+const MAX_SOURCE_BYTES: usize = 1024;
 
 words! {
     /// What isolates a sandbox.
@@ -57,6 +62,15 @@ pub struct TemplateKey {
     pub tenant: Option<TenantId>,
 }
 
+impl fmt::Display for TemplateKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.tenant {
+            None => write!(f, "{}", self.name),
+            Some(tenant) => write!(f, "{} of tenant {tenant}", self.name),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Template {
@@ -97,6 +111,20 @@ impl Template {
         TemplateKey { name: self.name.clone(), tenant: self.tenant.clone() }
     }
 
+    pub fn check(&self) -> Result<(), ApiError> {
+        if self.source.len() > MAX_SOURCE_BYTES {
+            return Err(ApiError::invalid(format!(
+                "source: is too long: use at most {MAX_SOURCE_BYTES} bytes"
+            )));
+        }
+        if self.settings.driver == Some(Driver::Bubblewrap) && !self.is_on_host {
+            return Err(ApiError::invalid(
+                "driver: bubblewrap cannot run an image: use runc or runsc, or name none",
+            ));
+        }
+        self.settings.check()
+    }
+
     pub fn pin(&self) -> Pin {
         let TemplateSettings { driver, disk_mib, .. } = self.settings;
         Pin { image: self.image, is_on_host: self.is_on_host, driver, disk_mib }
@@ -131,6 +159,20 @@ impl Default for TemplateSettings {
             warm: 0,
             warm_pool: PoolId::default(),
         }
+    }
+}
+
+impl TemplateSettings {
+    pub fn size(&self) -> Resources {
+        Resources { cpu_millis: self.cpu_millis, memory_mib: self.memory_mib, slots: 1 }
+    }
+
+    /// Refuses values that could not work, by their key.
+    pub fn check(&self) -> Result<(), ApiError> {
+        within("cpu_millis", self.cpu_millis, 1, Resources::MAX.cpu_millis)?;
+        within("memory_mib", self.memory_mib, 1, Resources::MAX.memory_mib)?;
+        within("disk_mib", self.disk_mib, 1, MAX_DISK_MIB)?;
+        within("warm", self.warm, 0, MAX_WARM).map(drop)
     }
 }
 

@@ -36,6 +36,9 @@ pub struct WorkerStatus {
     /// No binding of an earlier epoch is left.
     pub observed_epoch: Epoch,
     pub sandboxes: u32,
+    /// How many warm sandboxes it is to keep. They are not in `allocated`, and give way to claims.
+    #[serde(default)]
+    pub warm: u32,
     pub capacity: Resources,
     pub allocated: Resources,
     /// The agent's labels.

@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use sandfleet_events::executor::Decision;
 use sandfleet_events::frame::FrameError;
-use sandfleet_events::{Digest, PoolId, TenantId, TenantLimits, Token, TokenId, Versioned, WorkerId};
+use sandfleet_events::{
+    Digest, PoolId, Template, TenantId, TenantLimits, Token, TokenId, Versioned, WorkerId,
+};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
@@ -54,6 +56,7 @@ enum Part<'a> {
     Tenants(Cow<'a, [(TenantId, Versioned<TenantLimits>)]>),
     Tokens(Cow<'a, [(Arc<Token>, Digest)]>),
     Revoked(Cow<'a, [TokenId]>),
+    Templates(Cow<'a, [Arc<Template>]>),
     Pools(Cow<'a, [(PoolId, PoolEntry)]>),
     Tombstones(Cow<'a, [WorkerId]>),
     Workers(Cow<'a, [Arc<WorkerRecord>]>),
@@ -79,6 +82,7 @@ impl Image {
             .chain(parts(&self.tenants, ITEMS_PER_PART, Part::Tenants))
             .chain(parts(&self.tokens, ITEMS_PER_PART, Part::Tokens))
             .chain(parts(&self.revoked, ITEMS_PER_PART, Part::Revoked))
+            .chain(parts(&self.templates, ITEMS_PER_PART, Part::Templates))
             .chain(parts(&self.pools, 1, Part::Pools))
             .chain(parts(&self.tombstones, ITEMS_PER_PART, Part::Tombstones))
             .chain(parts(&self.workers, 1, Part::Workers))
@@ -111,6 +115,7 @@ impl Image {
             Part::Tenants(items) => self.tenants.extend(items.into_owned()),
             Part::Tokens(items) => self.tokens.extend(items.into_owned()),
             Part::Revoked(items) => self.revoked.extend(items.into_owned()),
+            Part::Templates(items) => self.templates.extend(items.into_owned()),
             Part::Pools(items) => self.pools.extend(items.into_owned()),
             Part::Tombstones(items) => self.tombstones.extend(items.into_owned()),
             Part::Workers(items) => self.workers.extend(items.into_owned()),

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use sandfleet_events::executor::Decision;
 use sandfleet_events::frame::Head;
 use sandfleet_events::{
-    AutopilotSettings, Digest, Pool, PoolId, Sandbox, SchedulerSettings, TenantId, TenantLimits, Timestamp,
-    Token, TokenId, Uid, Versioned, Worker, WorkerId,
+    AutopilotSettings, Digest, Pool, PoolId, Sandbox, SchedulerSettings, Template, TenantId, TenantLimits,
+    Timestamp, Token, TokenId, Uid, Versioned, Worker, WorkerId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +29,7 @@ pub struct Image {
     pub(crate) tenants: Vec<(TenantId, Versioned<TenantLimits>)>,
     pub(crate) tokens: Vec<(Arc<Token>, Digest)>,
     pub(crate) revoked: Vec<TokenId>,
+    pub(crate) templates: Vec<Arc<Template>>,
     pub(crate) pools: Vec<(PoolId, PoolEntry)>,
     pub(crate) tombstones: Vec<WorkerId>,
     pub(crate) workers: Vec<Arc<WorkerRecord>>,
@@ -70,6 +71,7 @@ pub struct State {
     pub autopilot: Versioned<AutopilotSettings>,
     pub tenants: BTreeMap<TenantId, Versioned<TenantLimits>>,
     pub tokens: Vec<Arc<Token>>,
+    pub templates: Vec<Arc<Template>>,
     pub pools: Vec<Pool>,
     pub workers: Vec<Worker>,
     /// The live ones, oldest first.
@@ -110,6 +112,7 @@ impl Image {
             autopilot,
             tenants: self.tenants.iter().cloned().collect(),
             tokens: self.tokens.iter().map(|(token, _)| Arc::clone(token)).collect(),
+            templates: self.templates.clone(),
             pools: self.pools.iter().map(|(id, entry)| entry.show(id)).collect(),
             workers,
             sandboxes: sandboxes.into_iter().map(SandboxRecord::show).collect(),

@@ -9,7 +9,7 @@ use sandfleet_events::{Event, OperatorChange, Reason, RegionChange, SealedEnv, T
 
 use super::{Decoder, Image, ImageError};
 use crate::UidMap;
-use crate::view::RegionRecord;
+use crate::view::{RegionRecord, Templates};
 use crate::worker::Liveness;
 
 impl Image {
@@ -34,6 +34,9 @@ impl Image {
         self.revoked.extend(present.revoked.iter().cloned());
         let tenants: BTreeMap<_, _> = present.tenants.iter().cloned().chain(self.tenants).collect();
         self.tenants = tenants.into_iter().collect();
+        // A backup has no images, so a template that it lacks could never be had again.
+        let templates: Templates = present.templates.iter().cloned().chain(self.templates).collect();
+        self.templates = templates.iter().cloned().collect();
         self.merge_tokens(present);
         self.distrust_workers(present);
         self

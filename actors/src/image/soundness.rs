@@ -46,6 +46,7 @@ impl Image {
         let settings = settings.and_then(|()| self.header.autopilot.settings.check());
         settings
             .and_then(|()| self.tenants.iter().try_for_each(|(_, limits)| limits.settings.check()))
+            .and_then(|()| self.templates.iter().try_for_each(|template| template.check()))
             .map_err(|error| error.message)
     }
 

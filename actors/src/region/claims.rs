@@ -10,15 +10,19 @@ use sandfleet_events::{
 use crate::sandbox::{Action, LeaseChange, refuse_past};
 use crate::{Receipt, SandboxRecord};
 
+impl SandboxRecord {
+    pub(super) fn holds_its_id(&self) -> bool {
+        self.ending().is_none_or(|end| end.reason != Reason::NoCapacity)
+    }
+}
+
 /// The answer to a claim that must not make a new sandbox.
 pub(super) fn answer_claim(
     claim: &ValidClaim,
     existing: Option<&SandboxRecord>,
     now: Timestamp,
 ) -> Option<Result<Receipt, ApiError>> {
-    let holds_its_id =
-        |record: &&SandboxRecord| record.ending().is_none_or(|end| end.reason != Reason::NoCapacity);
-    let Some(existing) = existing.filter(holds_its_id) else {
+    let Some(existing) = existing.filter(|record| record.holds_its_id()) else {
         return refuse_past(claim.spec.lease(), now).err().map(Err);
     };
     let is_same_env = existing.env_fingerprint.as_ref().is_none_or(|env| env.matches(&claim.env));

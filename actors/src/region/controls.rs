@@ -1,13 +1,15 @@
-//! The scheduler's and autopilot's settings, tenants and tokens. One change is uncommitted at a time, so the
+//! The scheduler's and autopilot's settings, tenants, tokens and templates. One change is uncommitted at a time, so the
 //! view is the authority for each.
 
 use actix::{AsyncContext, Context};
 use sandfleet_events::{
-    ApiError, Digest, ErrorCode, Join, OperatorChange, Role, TenantId, Timestamp, Token, TokenId, Versioned,
+    ApiError, Digest, ErrorCode, Join, OperatorChange, Role, Template, TemplateKey, TenantId, Timestamp,
+    Token, TokenId, Versioned,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::templates::save_template;
 use super::{Changes, RegionActor, RegionCommand, scaled_in};
 use crate::View;
 use crate::journal::{Batch, Reply};
@@ -20,14 +22,36 @@ const MAX_TOKENS: usize = 200_000;
 
 /// Each `cas`, if it is given, must be the present `modify_index`.
 pub enum Control {
-    ConfigureScheduler { changes: Changes, cas: Option<u64> },
-    ConfigureAutopilot { changes: Changes, cas: Option<u64> },
-    ConfigureTenant { tenant: TenantId, changes: Changes, cas: Option<u64> },
+    ConfigureScheduler {
+        changes: Changes,
+        cas: Option<u64>,
+    },
+    ConfigureAutopilot {
+        changes: Changes,
+        cas: Option<u64>,
+    },
+    ConfigureTenant {
+        tenant: TenantId,
+        changes: Changes,
+        cas: Option<u64>,
+    },
     DeleteTenant(TenantId),
-    CreateToken { token: Token, digest: Digest },
+    CreateToken {
+        token: Token,
+        digest: Digest,
+    },
     RevokeToken(TokenId),
-    Join { with: TokenId, join: Join },
-    NotePeerRemoved { peer: String, reason: String },
+    /// It replaces any of the same name and tenant.
+    SaveTemplate(Template),
+    DeleteTemplate(TemplateKey),
+    Join {
+        with: TokenId,
+        join: Join,
+    },
+    NotePeerRemoved {
+        peer: String,
+        reason: String,
+    },
 }
 
 impl RegionActor {
@@ -98,7 +122,20 @@ fn decide(control: Control, view: &View, now: Timestamp) -> Result<Vec<OperatorC
                     "tenant {tenant} has token {id}: revoke its tokens first"
                 )));
             }
+            if let Some(template) =
+                controls.templates.iter().find(|template| template.tenant.as_ref() == Some(&tenant))
+            {
+                return Err(ApiError::conflict(format!(
+                    "tenant {tenant} has template {}: delete its templates first",
+                    template.name
+                )));
+            }
             OperatorChange::TenantDeleted { tenant }
+        }
+        Control::SaveTemplate(template) => save_template(controls, template)?,
+        Control::DeleteTemplate(template) => {
+            controls.templates.get(&template)?;
+            OperatorChange::TemplateDeleted { template }
         }
         Control::CreateToken { token, digest } => return create_token(controls, token, digest),
         Control::RevokeToken(id) => {

@@ -10,6 +10,7 @@ use sandfleet_events::{
 };
 
 use super::claims::{answer_claim, answer_request, claimed_event};
+use super::templates::{pin, pin_as_before};
 use super::{Control, RegionCommand, no_such_sandbox};
 use crate::alarm::{Alarm, Sleeper};
 use crate::journal::{Batch, Reply};
@@ -162,6 +163,9 @@ impl RegionActor {
         }
         let now = self.shared.now();
         let existing = key.as_ref().and_then(|key| self.shared.view.sandbox(key).ok());
+        if let Some(existing) = existing.as_ref().filter(|record| record.holds_its_id()) {
+            pin_as_before(&mut claim, existing);
+        }
         if let Some(answer) = answer_claim(&claim, existing.as_deref(), now) {
             return self.shared.answer(reply, answer);
         }
@@ -172,7 +176,8 @@ impl RegionActor {
             return self.shared.answer(reply, Err(error));
         }
         let pool = claim.spec.pool.clone();
-        match self.check_may_claim(&reply.caller).and_then(|()| self.check_room_for(&pool)) {
+        let checked = self.check_may_claim(&reply.caller).and_then(|()| self.check_room_for(&pool));
+        match checked.and_then(|()| pin(&mut claim, &tenant, &self.shared.view)) {
             Ok(()) => {}
             Err(why) if spills => return self.pass_on(key, why, reply, ctx),
             Err(error) => return self.shared.answer(reply, Err(error)),

@@ -1,4 +1,4 @@
-//! The Region owns the settings, tenants and tokens, and which ids are taken. It spawns the other actors, and routes to them.
+//! The Region owns the settings, tenants, tokens and templates, and which ids are taken. It spawns the other actors, and routes to them.
 
 mod claims;
 mod controls;
@@ -6,6 +6,7 @@ mod mailbox;
 mod pools;
 mod quotas;
 mod recovery;
+mod templates;
 mod workers;
 
 use std::sync::Arc;

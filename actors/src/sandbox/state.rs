@@ -183,6 +183,10 @@ impl SandboxRecord {
         }
     }
 
+    pub fn spec(&self) -> &Arc<SandboxSpec> {
+        &self.spec
+    }
+
     pub fn worker(&self) -> Option<&WorkerId> {
         self.lease().map(|lease| &lease.worker)
     }

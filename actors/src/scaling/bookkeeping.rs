@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_events::executor::{self, STALE_AFTER};
-use sandfleet_events::{Group, GroupId, Labels, PoolChange, Timestamp, WorkerId};
+use sandfleet_events::{Ability, Group, GroupId, Labels, PoolChange, Timestamp, WorkerId};
 
 use super::round::Round;
 use super::state::{MachineRecord, Removal, Shape};
@@ -113,7 +113,14 @@ impl Round<'_> {
             self.take_sample(id, machine);
         }
         if liveness.is_some() && machine.booted_at.is_none() {
-            self.record(PoolChange::MachineBooted { machine: id.clone(), booted_at: self.facts.now });
+            let labels = &self.workers[id].availability.labels;
+            let abilities =
+                Some(Ability::labels(Ability::ALL.into_iter().filter(|ability| ability.is_among(labels))));
+            self.record(PoolChange::MachineBooted {
+                machine: id.clone(),
+                booted_at: self.facts.now,
+                abilities,
+            });
         }
         let is_unlisted = self.fresh_listing().is_some_and(|listing| !listing.machines.contains_key(id));
         if !is_unlisted || liveness.is_some_and(|liveness| liveness != Liveness::Lost) {

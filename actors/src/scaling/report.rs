@@ -46,6 +46,7 @@ impl Round<'_> {
             warnings: std::mem::take(&mut self.warnings),
             waiting: self.facts.queue.len() as u32,
             headroom: self.headroom.room(),
+            warm: Vec::new(),
             inventory_at: self.memory.listing.as_ref().map(|listing| listing.at),
             create: self.machines.iter().filter_map(creation).collect(),
             delete: self.machines.iter().filter_map(deletion).collect(),

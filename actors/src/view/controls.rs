@@ -1,7 +1,7 @@
-//! The view's scheduler and autopilot settings, tenants and tokens.
+//! The view's scheduler and autopilot settings, tenants, tokens and templates.
 
 use std::collections::BTreeMap;
-use std::sync::RwLockReadGuard;
+use std::sync::{Arc, RwLockReadGuard};
 
 use sandfleet_events::{
     ApiError, AutopilotSettings, OperatorChange, Page, SchedulerSettings, Tenant, TenantId, TenantLimits,
@@ -9,7 +9,7 @@ use sandfleet_events::{
 };
 
 use super::tokens::Tokens;
-use super::{View, read, write};
+use super::{Templates, View, read, write};
 
 #[derive(Default)]
 pub(crate) struct Controls {
@@ -17,6 +17,7 @@ pub(crate) struct Controls {
     pub autopilot: Versioned<AutopilotSettings>,
     pub tenants: BTreeMap<TenantId, Versioned<TenantLimits>>,
     pub tokens: Tokens,
+    pub templates: Templates,
 }
 
 impl Controls {
@@ -46,6 +47,8 @@ impl View {
             OperatorChange::TenantDeleted { tenant } => drop(controls.tenants.remove(tenant)),
             OperatorChange::TokenCreated { token, digest } => controls.tokens.create(token.clone(), *digest),
             OperatorChange::TokenRevoked { token } => controls.tokens.revoke(token),
+            OperatorChange::TemplateSaved { template } => controls.templates.save(Arc::clone(template)),
+            OperatorChange::TemplateDeleted { template } => controls.templates.delete(template),
             _ => {}
         }
     }

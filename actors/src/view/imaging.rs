@@ -17,6 +17,7 @@ impl View {
             tenants: controls.tenants.clone().into_iter().collect(),
             tokens: controls.tokens.with_digests(),
             revoked: controls.tokens.revoked.oldest_first(),
+            templates: controls.templates.iter().cloned().collect(),
             pools: pools.by_id.clone().into_iter().collect(),
             tombstones: pools.tombstones.oldest_first(),
             workers: self.workers.all(),
@@ -49,8 +50,13 @@ impl View {
         let mut tokens = Tokens::default();
         (tokens.revoked, tokens.losses) = (image.revoked.into_iter().collect(), self.tokens_lost() + 1);
         image.tokens.into_iter().for_each(|(token, digest)| tokens.insert(token, digest));
-        *write(&self.controls) =
-            Controls { scheduler, autopilot, tenants: image.tenants.into_iter().collect(), tokens };
+        *write(&self.controls) = Controls {
+            scheduler,
+            autopilot,
+            tenants: image.tenants.into_iter().collect(),
+            tokens,
+            templates: image.templates.into_iter().collect(),
+        };
         *write(&self.region) = region;
         *write(&self.pools) = Pools::new(image.pools, image.tombstones.into_iter().collect());
         self.workers.replace(image.workers);

@@ -10,6 +10,7 @@ mod occupancy;
 mod paging;
 mod pools;
 mod sandboxes;
+mod templates;
 mod tokens;
 mod workers;
 
@@ -32,6 +33,7 @@ use pools::Pools;
 pub use sandboxes::SandboxFilter;
 use sandboxes::Sandboxes;
 pub(crate) use sandboxes::{EndedEntry, tally};
+pub(crate) use templates::Templates;
 pub use tokens::seeded_token;
 use workers::Workers;
 

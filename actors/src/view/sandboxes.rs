@@ -7,7 +7,7 @@ use std::time::Duration;
 use dashmap::DashMap;
 use sandfleet_events::{
     ApiError, Page, Resources, Sandbox, SandboxEvent, SandboxKey, SandboxQuery, SandboxSpec, SandboxState,
-    TenantId, Timestamp, Usage,
+    TenantId, Timestamp, Uid, Usage,
 };
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
@@ -26,6 +26,7 @@ const SCAN_STRIDE: usize = 512;
 #[derive(Default)]
 pub(super) struct Sandboxes {
     by_key: DashMap<SandboxKey, Entry>,
+    by_uid: DashMap<Uid, SandboxKey, foldhash::fast::FixedState>,
     /// By the index of their `SandboxClaimed`.
     by_arrival: RwLock<BTreeMap<u64, SandboxKey>>,
     ended: RwLock<Ended>,
@@ -62,7 +63,8 @@ fn weight(spec: &SandboxSpec) -> usize {
     const PER_STRING: usize = 32;
     let pairs = spec.labels.iter().chain(spec.selector.iter()).flat_map(|(key, value)| [key, value]);
     let strings = spec.command.iter().chain(spec.env.expose().keys()).map(String::as_str).chain(pairs);
-    strings.map(|text| text.len() + PER_STRING).sum()
+    let ranges = spec.egress.as_ref().map_or(0, |egress| egress.allow.len() + egress.deny.len());
+    strings.map(|text| text.len() + PER_STRING).sum::<usize>() + ranges * PER_STRING
 }
 
 struct Entry {
@@ -77,10 +79,12 @@ impl Sandboxes {
             tally(&mut write(&self.usage), &event.tenant, record.spec.size(), u64::saturating_add);
             let replaced =
                 self.by_key.insert(event.key(), Entry { record: Arc::new(record), watchers: Vec::new() });
+            self.by_uid.insert(event.uid, event.key());
             let mut by_arrival = write(&self.by_arrival);
             by_arrival.insert(arrival, event.key());
             if let Some(replaced) = replaced {
                 by_arrival.remove(&replaced.record.arrival);
+                self.by_uid.remove(&replaced.record.uid);
             }
             return;
         }
@@ -110,8 +114,8 @@ impl Sandboxes {
             ended.bytes -= bytes;
             // It is absent if a new claim has taken over its id.
             let key = write(&self.by_arrival).remove(&arrival);
-            if let Some(key) = key {
-                self.by_key.remove(&key);
+            if let Some((_, entry)) = key.and_then(|key| self.by_key.remove(&key)) {
+                self.by_uid.remove(&entry.record.uid);
             }
         }
     }
@@ -130,9 +134,11 @@ impl Sandboxes {
             if record.state().is_live() {
                 tally(&mut usage, &record.key.tenant, record.spec.size(), u64::saturating_add);
             }
+            self.by_uid.insert(record.uid, record.key.clone());
             self.by_key.insert(record.key.clone(), Entry { record, watchers: Vec::new() });
         }
         self.by_key.retain(|key, entry| by_arrival.get(&entry.record.arrival) == Some(key));
+        self.by_uid.retain(|&uid, key| self.get(key).is_some_and(|record| record.uid == uid));
         *write(&self.by_arrival) = by_arrival;
         *write(&self.usage) = usage;
         let bytes = ended.iter().map(|&(_, _, bytes)| bytes).sum();
@@ -179,6 +185,12 @@ impl SandboxFilter {
 impl View {
     pub fn sandbox(&self, key: &SandboxKey) -> Result<Arc<SandboxRecord>, ApiError> {
         self.sandboxes.get(key).ok_or_else(|| no_such_sandbox(key))
+    }
+
+    /// Whichever tenant's it is. A sandbox that was claimed without an id has its uid for one.
+    pub fn sandbox_by_uid(&self, uid: Uid) -> Option<Arc<SandboxRecord>> {
+        let key = self.sandboxes.by_uid.get(&uid)?.clone();
+        self.sandboxes.get(&key).filter(|record| record.uid == uid)
     }
 
     /// The sandbox once `is_done` holds for it, or as it stands after `patience`.
@@ -301,6 +313,7 @@ mod tests {
                 &SandboxRecord::claimed(&claimed, number).unwrap().record(ending(Reason::Released, at(0))),
             );
         }
+        assert_eq!(sandboxes.by_uid.len(), 4096);
         assert_eq!((sandboxes.by_key.len(), sandboxes.scan(0).next().unwrap().uid), (4096, Uid(5)));
     }
 }

@@ -35,7 +35,8 @@ impl Step<'_> {
             self.record(WorkerChange::Unverified {});
         }
         let Heartbeat { instance, capacity, labels, group, .. } = beat;
-        let agent = AgentProfile { instance, capacity, labels, group, encoding };
+        let agent =
+            AgentProfile { instance, capacity, labels, group, encoding, keeps_warm: beat.warm.is_some() };
         if self.worker.agent.as_deref() != Some(&agent) {
             self.record(WorkerChange::Described { agent: Arc::new(agent) });
         }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use sandfleet_events::agent::{AgentProfile, RosterEntry, Target};
 use sandfleet_events::{
     Binding, Epoch, Labels, Owner, PoolId, Reason, Resources, SandboxChange, SandboxEvent, SandboxKey,
-    SandboxState, Timestamp, Uid, Worker, WorkerChange, WorkerEvent, WorkerId, WorkerState, WorkerStatus,
+    SandboxState, Timestamp, Uid, WarmShare, Worker, WorkerChange, WorkerEvent, WorkerId, WorkerState,
+    WorkerStatus,
 };
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +41,17 @@ pub struct WorkerRecord {
     pub(crate) is_unverified: bool,
     /// Sandboxes that the restored backup lacks. They keep their room until they end by themselves.
     pub(crate) spared: BTreeMap<Uid, RosterEntry>,
+    #[serde(default)]
+    pub(crate) warm: Warmth,
+}
+
+/// The warm sandboxes that a worker is to keep.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Warmth {
+    pub version: u64,
+    pub shares: Vec<WarmShare>,
+    /// It has had a share, and its agent has not said since that it holds none.
+    pub may_be_held: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,6 +129,7 @@ impl WorkerRecord {
             stopping: BTreeMap::new(),
             is_unverified: false,
             spared: BTreeMap::new(),
+            warm: Warmth::default(),
         })
     }
 
@@ -151,6 +164,11 @@ impl WorkerRecord {
                 self.times_set_aside += 1;
             }
             WorkerChange::Reinstated {} => (self.set_aside_until, self.failed_starts) = (None, 0),
+            WorkerChange::WarmShared { version, shares } => {
+                let may_be_held = self.warm.may_be_held || !shares.is_empty();
+                self.warm = Warmth { version: *version, shares: shares.clone(), may_be_held };
+            }
+            WorkerChange::WarmCleared {} => self.warm.may_be_held = false,
             WorkerChange::StrayFound { stray, give_up_at } => {
                 let (uid, version) = (stray.uid, stray.version.saturating_add(1));
                 let target =
@@ -268,6 +286,7 @@ impl WorkerRecord {
                 lost: self.liveness == Liveness::Lost,
                 observed_epoch: self.observed_epoch,
                 sandboxes: self.allocated.slots,
+                warm: WarmShare::room(&self.warm.shares).slots,
                 // An agent that restarts smaller ends no sandbox. Its capacity falls as they leave.
                 capacity: self.capacity().at_least(self.allocated),
                 allocated: self.allocated,

@@ -259,6 +259,7 @@ impl<D: Driver> Node<D> {
                 _ => self.interval.as_millis().try_into().ok(),
             },
             earlier_exits: self.earlier_exits.clone(),
+            warm: None,
         };
         self.publish(self.bus.subjects.heartbeats(worker), Encoding::MessagePack.encode(&heartbeat)).await
     }

@@ -137,6 +137,7 @@ impl Cloud {
             roster_digest: None,
             interval_millis: None,
             earlier_exits: Vec::new(),
+            warm: None,
         };
         let first = self
             .machines

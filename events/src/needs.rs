@@ -1,0 +1,80 @@
+//! What a sandbox needs of its worker beyond room. Workers say what they offer in labels.
+
+use std::borrow::Cow;
+
+use crate::{Driver, IMAGES_LABEL, Labels, Network, OUTBOUND_LABEL, Pin, SandboxSpec};
+
+/// Something that only some workers can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ability {
+    Driver(Driver),
+    Images,
+    Outbound,
+}
+
+impl Ability {
+    pub const ALL: [Self; 5] = [
+        Self::Driver(Driver::Bubblewrap),
+        Self::Driver(Driver::Runc),
+        Self::Driver(Driver::Runsc),
+        Self::Images,
+        Self::Outbound,
+    ];
+
+    /// A worker that has the ability has this label, as `true`.
+    pub fn label(self) -> Cow<'static, str> {
+        match self {
+            Self::Driver(driver) => driver.label().into(),
+            Self::Images => IMAGES_LABEL.into(),
+            Self::Outbound => OUTBOUND_LABEL.into(),
+        }
+    }
+
+    pub fn labels(abilities: impl IntoIterator<Item = Self>) -> Labels {
+        Labels::new(abilities.into_iter().map(|ability| (ability.label(), "true")))
+            .expect("they are few, and well-formed")
+    }
+
+    pub fn is_among(self, labels: &Labels) -> bool {
+        labels.get(&self.label()) == Some("true")
+    }
+
+    /// Follows the word "can".
+    pub fn describe(self) -> String {
+        match self {
+            Self::Driver(driver) => format!("run the driver {driver}"),
+            Self::Images => "run images".to_owned(),
+            Self::Outbound => "give the network outbound".to_owned(),
+        }
+    }
+
+    /// How a worker comes by it.
+    pub fn fix(self) -> String {
+        match self {
+            Self::Driver(driver) => format!("start an agent with --driver {driver}"),
+            Self::Images => "start an agent as root, with runc or runsc installed".to_owned(),
+            Self::Outbound => "run `sandfleet doctor` on a worker to see what it lacks".to_owned(),
+        }
+    }
+}
+
+impl Pin {
+    pub fn needs(&self) -> impl Iterator<Item = Ability> + use<> {
+        self.driver.map(Ability::Driver).into_iter().chain((!self.is_on_host).then_some(Ability::Images))
+    }
+}
+
+impl SandboxSpec {
+    pub fn needs(&self) -> impl Iterator<Item = Ability> {
+        let outbound = (self.network == Network::Outbound).then_some(Ability::Outbound);
+        self.pin.iter().flat_map(|pin| pin.needs()).chain(outbound)
+    }
+
+    /// The labels that its worker must have: its selector, and those of its needs.
+    pub fn required_labels(&self) -> Cow<'_, Labels> {
+        match self.needs().next() {
+            None => Cow::Borrowed(&self.selector),
+            Some(_) => Cow::Owned(self.selector.overlaid_with(&Ability::labels(self.needs()))),
+        }
+    }
+}

@@ -24,8 +24,13 @@ pub(crate) fn claim(number: u64, body: Value) -> SandboxRecord {
 pub(crate) fn bound(body: Value) -> SandboxRecord {
     let mut sandbox = claim(1, body);
     let deadline = grant(sandbox.spec.lease(), &sandbox.spec.pool, &Settings::default(), at(0));
-    let change =
-        SandboxChange::Bound { epoch: 1.into(), size: sandbox.spec.size(), bound_at: at(0), deadline };
+    let change = SandboxChange::Bound {
+        epoch: 1.into(),
+        size: sandbox.spec.size(),
+        bound_at: at(0),
+        deadline,
+        is_pinned: sandbox.spec.pin.is_some(),
+    };
     sandbox.record_on("w1".parse().ok(), change);
     sandbox
 }

@@ -367,6 +367,9 @@ pub enum SandboxChange {
         size: Resources,
         bound_at: Timestamp,
         deadline: Timestamp,
+        /// It starts from an image, so a failure to start may be no fault of the worker's.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_pinned: bool,
     },
     /// Its agent is still getting its image ready, which does not count against a ttl.
     Delayed {

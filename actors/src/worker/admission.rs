@@ -52,6 +52,7 @@ impl Step<'_> {
             size: claim.spec.size(),
             bound_at: self.now,
             deadline: grant(claim.spec.lease(), &self.worker.pool, self.settings, self.now),
+            is_pinned: claim.spec.pin.is_some(),
         };
         let event = claim.record_on(Some(self.worker.id.clone()), change);
         self.worker.apply_sandbox(&event);

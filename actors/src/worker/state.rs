@@ -75,6 +75,8 @@ pub(crate) struct Hold {
     /// The highest version that the agent has echoed. None until it reports the start.
     pub confirmed: Option<u64>,
     pub motion: Motion,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_pinned: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -198,7 +200,7 @@ impl WorkerRecord {
     /// Folds an event about a sandbox on this worker. The Sandbox folds the very same event.
     pub(crate) fn apply_sandbox(&mut self, event: &SandboxEvent) {
         match (&event.change, self.bindings.get_mut(&event.uid)) {
-            (&SandboxChange::Bound { epoch, size, deadline, .. }, None) => {
+            (&SandboxChange::Bound { epoch, size, deadline, is_pinned, .. }, None) => {
                 let hold = Hold {
                     key: event.key(),
                     epoch,
@@ -208,6 +210,7 @@ impl WorkerRecord {
                     ordered: event.version,
                     confirmed: None,
                     motion: Motion::Free,
+                    is_pinned,
                 };
                 self.bindings.insert(event.uid, hold);
                 self.spared.remove(&event.uid);
@@ -251,7 +254,8 @@ impl WorkerRecord {
     fn unbind(&mut self, event: &SandboxEvent, reason: Reason, needs_stop: bool) {
         let Some(hold) = self.bindings.remove(&event.uid) else { return };
         self.allocated = self.allocated - hold.size;
-        if reason == Reason::StartFailed {
+        // Otherwise one tenant's broken image would set every worker aside.
+        if reason == Reason::StartFailed && !hold.is_pinned {
             self.failed_starts = self.failed_starts.saturating_add(1);
         }
         if needs_stop && hold.epoch == self.epoch {

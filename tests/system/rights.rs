@@ -33,6 +33,13 @@ const ROUTES: &str = "
     POST /v1/sandboxes/{id}/exec                tenant
     GET /v1/sandboxes/{id}/logs                 tenant
     POST /v1/sandboxes/{id}/process/{method}    tenant
+    GET /v1/sandboxes/{id}/usage                viewer viewer@t tenant
+    GET /v1/sandboxes/{id}/files                tenant
+    PUT /v1/sandboxes/{id}/files                tenant
+    GET /v1/sandboxes/{id}/archive              tenant
+    PUT /v1/sandboxes/{id}/archive              tenant
+    POST /v1/sandboxes/{id}/filesystem/{method} tenant
+    GET /v1/sandboxes/{id}/ports/{port}         tenant
     GET /v1/workers                             viewer
     POST /v1/workers
     GET /v1/workers/{id}                        viewer

@@ -1,34 +1,26 @@
-//! Commands in a sandbox, and its main command's output. Both go through a tunnel to its agent.
+//! Commands in a sandbox, its main command's output, and what it uses. All go through a tunnel to its agent.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::{Request, Response};
-use hyper_util::rt::TokioIo;
-use sandfleet_actors::{Receipt, SandboxRecord};
-use sandfleet_bus::internal::{Service, Tunnel, TunnelError, TunnelRequest};
+use sandfleet_actors::SandboxRecord;
+use sandfleet_bus::internal::{Service, Tunnel};
 use sandfleet_events::{
-    ApiError, Encoding, ErrorCode, Exec, ExecResult, Logs, MAX_MESSAGE_BYTES, SandboxKey, SandboxState, Uid,
+    ApiError, Encoding, Exec, ExecResult, Logs, MAX_MESSAGE_BYTES, SandboxKey, SandboxState, SandboxUsage,
 };
 use sandfleet_guest::protocol::{
     Blob, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent, Program, Selector, SendInput,
     Start, TIMEOUT_HEADER, to_json,
 };
+use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::{Api, Freshness, MAX_TUNNELS};
-
-/// How long a command waits for a sandbox that is still starting.
-const START_PATIENCE: Duration = Duration::from_secs(10);
-/// When a stream breaks, the reason may take this long to reach the log.
-const END_PATIENCE: Duration = Duration::from_secs(1);
-/// How long an agent or guest may take beyond what it was asked to wait.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
+use super::guest::{ANSWER_PATIENCE, START_PATIENCE};
+use super::tunnels::{unreachable_sandbox, why_it_broke};
+use super::{Api, Freshness};
 
 impl Api {
     /// Calls one method of the guest's process service. The answer's body streams.
@@ -39,32 +31,13 @@ impl Api {
         body: Bytes,
         time_limit: Option<Duration>,
     ) -> Result<Response<Incoming>, ApiError> {
-        let sandbox = self.once_started(key).await?;
-        if let Some(refusal) = sandbox.refusal_if_over() {
-            return Err(refusal);
-        }
         // A command that runs already still takes input and signals, which wait for the resumption.
-        if method == Method::Start && sandbox.state() == SandboxState::Paused {
-            return Err(ApiError::conflict(format!("sandbox {key} is paused: resume it first")));
-        }
-        let (Tunnel { stream, outcome }, pass) = self.open_tunnel(&sandbox, Service::Guest).await?;
-        let mut request = Request::post(method.path()).header("host", "guest");
+        let sandbox = if method == Method::Start { self.awake(key).await } else { self.once_started(key).await }?;
+        let mut request = Request::post(method.path());
         if let Some(limit) = time_limit {
             request = request.header(TIMEOUT_HEADER, limit.as_millis().to_string());
         }
-        let request = request.body(Full::new(body)).expect("the path and headers are well-formed");
-        let calling = async {
-            let (mut guest, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-            tokio::spawn(async move {
-                let _pass = pass;
-                connection.await
-            });
-            guest.send_request(request).await
-        };
-        match calling.await {
-            Ok(answer) => Ok(answer),
-            Err(_) => Err(self.explain(&sandbox.receipt(false), &why_it_broke(outcome).await).await),
-        }
+        self.relay(&sandbox, request.body(body.into()).expect("the path and headers are well-formed")).await
     }
 
     /// Keeps the first `most_bytes` of each output.
@@ -118,69 +91,33 @@ impl Api {
         if sandbox.worker().is_none() || sandbox.state() == SandboxState::Starting {
             return Ok(Logs::default());
         }
-        let (Tunnel { stream, outcome }, _pass) = self.open_tunnel(&sandbox, Service::Logs).await?;
-        let mut json = Vec::new();
-        let _ = timeout(ANSWER_PATIENCE, stream.take(MAX_MESSAGE_BYTES as u64).read_to_end(&mut json)).await;
-        match Encoding::Json.decode(&json) {
-            Ok(logs) => Ok(logs),
-            Err(_) if sandbox.ending().is_some() => Err(ApiError::not_found(format!(
-                "sandbox {key} has no output to show: {}",
-                why_it_broke(outcome).await
-            ))),
-            Err(_) => Err(unreachable_sandbox(key, &why_it_broke(outcome).await)),
+        self.ask_agent(&sandbox, Service::Logs).await?.map_err(|why| match sandbox.ending() {
+            Some(_) => ApiError::not_found(format!("sandbox {key} has no output to show: {why}")),
+            None => unreachable_sandbox(key, &why),
+        })
+    }
+
+    /// It resumes nothing.
+    pub async fn usage(&self, key: &SandboxKey) -> Result<SandboxUsage, ApiError> {
+        let sandbox = self.once_started(key).await?;
+        match self.ask_agent(&sandbox, Service::Usage).await? {
+            Ok(usage) => Ok(usage),
+            Err(why) => Err(self.explain(&sandbox.receipt(false), &why).await),
         }
     }
 
-    async fn once_started(&self, key: &SandboxKey) -> Result<std::sync::Arc<SandboxRecord>, ApiError> {
-        let receipt = self.read(Freshness::Fresh).await?.sandbox(key)?.receipt(false);
-        let sandbox = self
-            .view
-            .wait_for(&receipt, START_PATIENCE, |sandbox| sandbox.state() != SandboxState::Starting)
-            .await?;
-        match sandbox.state() {
-            state @ (SandboxState::Pending | SandboxState::Starting) => {
-                Err(ApiError::conflict(format!("sandbox {key} is still {state}: wait until it runs")))
-            }
-            _ => Ok(sandbox),
-        }
-    }
-
-    async fn open_tunnel(
+    /// The inner error says why no answer came.
+    async fn ask_agent<T: DeserializeOwned>(
         &self,
         sandbox: &SandboxRecord,
         service: Service,
-    ) -> Result<(Tunnel, OwnedSemaphorePermit), ApiError> {
-        let pass = self.tunnels.clone().try_acquire_owned();
-        let pass = pass.map_err(|_| {
-            ApiError::overloaded(format!("{MAX_TUNNELS} commands are under way: try again later"))
-        })?;
-        let worker = sandbox.worker().and_then(|worker| self.view.worker(worker).ok());
-        let agent = worker.and_then(|worker| worker.status.instance.map(|instance| (worker.id, instance)));
-        let (worker, instance) = agent
-            .ok_or_else(|| ApiError::not_found(format!("the worker of sandbox {} is gone", sandbox.key)))?;
-        let request = TunnelRequest { sandbox: sandbox.uid, service };
-        let tunnel = Tunnel::open(&self.link()?.bus, &worker, &instance, Uid(rand::random()), request).await;
-        Ok((tunnel.map_err(|error| unreachable_sandbox(&sandbox.key, &error.to_string()))?, pass))
-    }
-
-    /// The likeliest reason for a broken stream is that the sandbox has ended.
-    async fn explain(&self, sandbox: &Receipt, why: &str) -> ApiError {
-        let latest = self.view.wait_for(sandbox, END_PATIENCE, |sandbox| sandbox.ending().is_some()).await;
-        latest
-            .ok()
-            .and_then(|latest| latest.refusal_if_over())
-            .unwrap_or_else(|| unreachable_sandbox(&sandbox.key, why))
-    }
-}
-
-fn unreachable_sandbox(key: &SandboxKey, why: &str) -> ApiError {
-    ApiError::new(ErrorCode::SandboxUnreachable, format!("cannot reach sandbox {key}: {why}"))
-}
-
-async fn why_it_broke(outcome: JoinHandle<Result<(), TunnelError>>) -> String {
-    match timeout(END_PATIENCE, outcome).await {
-        Ok(Ok(Err(error))) => error.to_string(),
-        _ => "it gave no answer".to_owned(),
+    ) -> Result<Result<T, String>, ApiError> {
+        let (Tunnel { stream, outcome }, mut json) = (self.open_tunnel(sandbox, service).await?, Vec::new());
+        let _ = timeout(ANSWER_PATIENCE, stream.take(MAX_MESSAGE_BYTES as u64).read_to_end(&mut json)).await;
+        Ok(match Encoding::Json.decode(&json) {
+            Ok(answer) => Ok(answer),
+            Err(_) => Err(why_it_broke(outcome).await),
+        })
     }
 }
 

@@ -3,14 +3,17 @@
 mod backups;
 mod commands;
 mod duty;
+mod exchange;
 mod feed;
 mod freshness;
+mod guest;
 mod history;
 mod peers;
 mod pools;
 mod sandboxes;
 mod templates;
 mod tokens;
+mod tunnels;
 
 use std::sync::{Arc, OnceLock};
 
@@ -20,17 +23,19 @@ use sandfleet_events::{ApiError, RegionId, ServerId, Uid};
 use tokio::sync::{Mutex, Notify, Semaphore, watch};
 
 pub(crate) use duty::{Duty, Interruption};
+pub(crate) use exchange::{exchange, for_next_hop};
 pub(crate) use freshness::Freshness;
 use freshness::LogEnd;
 pub(crate) use sandboxes::{IfFull, Progress};
 pub(crate) use tokens::{caller_with, new_secret};
+
+use tunnels::Tunnels;
 
 use crate::autopilot::Survey;
 use crate::history::History;
 use crate::regions::Regions;
 
 const MAX_FEEDS: usize = 1024;
-const MAX_TUNNELS: usize = 4096;
 /// Lists that may look at every sandbox run this many at a time.
 const MAX_SCANS: usize = 4;
 /// Backups and restores together. Each holds a copy of the state.
@@ -53,7 +58,7 @@ pub(crate) struct Api {
     is_leaving: watch::Sender<bool>,
     link: OnceLock<Link>,
     feeds: Arc<Semaphore>,
-    tunnels: Arc<Semaphore>,
+    tunnels: Tunnels,
     scans: Arc<Semaphore>,
     transfers: Arc<Semaphore>,
 }
@@ -67,8 +72,7 @@ pub(crate) struct Link {
 
 impl Api {
     pub fn new(region: RegionId) -> Self {
-        let [feeds, tunnels, scans, transfers] =
-            [MAX_FEEDS, MAX_TUNNELS, MAX_SCANS, MAX_TRANSFERS].map(|most| Arc::new(Semaphore::new(most)));
+        let [feeds, scans, transfers] = [MAX_FEEDS, MAX_SCANS, MAX_TRANSFERS].map(|most| Arc::new(Semaphore::new(most)));
         let (view, survey, survey_wanted, changing_peers, in_office, is_leaving, link) = Default::default();
         let why = "this server has not yet reached NATS and read the log";
         let (server, duty) = (Uid(rand::random()).into(), watch::Sender::new(Duty::Waiting(why.to_owned())));
@@ -86,7 +90,7 @@ impl Api {
             is_leaving,
             link,
             feeds,
-            tunnels,
+            tunnels: Tunnels::default(),
             scans,
             transfers,
         }

@@ -1,10 +1,12 @@
-//! `/v1/sandboxes/{id}/exec`, `…/logs` and `…/process`
+//! `/v1/sandboxes/{id}/exec`, `…/logs`, `…/usage` and `…/process`
 
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, Uri};
-use sandfleet_events::{ApiError, Exec, ExecResult, Logs, SandboxId};
+use axum::response::Response;
+use hyper::body::Incoming;
+use sandfleet_events::{ApiError, Exec, ExecResult, Logs, SandboxId, SandboxUsage};
 use sandfleet_guest::protocol::{Method, STREAM_TYPE, TIMEOUT_HEADER};
 
 use super::State;
@@ -32,10 +34,18 @@ pub(super) async fn logs(api: State, Id(id): Id<SandboxId>, query: Query) -> Ans
     ok(&api.logs(&query.key(id)).await?)
 }
 
+/// Read how much CPU, memory and disk a sandbox uses
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/usage", tag = "sandboxes",
+    params(InPath, AsTenant), responses((status = 200, body = SandboxUsage, description = "As its worker measures it now")))]
+pub(super) async fn usage(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
+    query.finish()?;
+    ok(&api.usage(&query.key(id)).await?)
+}
+
 /// Stream a command: call the guest's process service
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/process/{method}", tag = "sandboxes",
     request_body(description = "A Connect RPC request", content(("application/connect+json"), ("application/json"))),
-    params(InPath, AsTenant, ("method" = String, Path, description = "`Start`, `SendInput`, `CloseStdin` or `SendSignal`")),
+    params(InPath, AsTenant, ("method" = String, Path, description = "Such as `Start`, `Connect`, `SendInput` or `SendSignal`")),
     responses((status = 200, description = "The guest's answer", content(("application/connect+json"), ("application/json")))))]
 pub(super) async fn process(
     api: State,
@@ -52,10 +62,13 @@ pub(super) async fn process(
         headers.get(TIMEOUT_HEADER).map(|value| value.to_str().unwrap_or_default().parse()).transpose();
     let millis =
         millis.map_err(|_| ApiError::invalid(format!("{TIMEOUT_HEADER}: must be a whole number")))?;
-    let (head, stream) =
-        api.call_guest(&query.key(id), method, body, millis.map(Duration::from_millis)).await?.into_parts();
-    // The guest runs beside the user's code, so none of its headers is passed on.
-    let content_type =
-        if method == Method::Start && head.status.is_success() { STREAM_TYPE } else { "application/json" };
-    Ok(typed(head.status, content_type, Body::new(stream)))
+    let answer = api.call_guest(&query.key(id), method, body, millis.map(Duration::from_millis)).await?;
+    Ok(rpc_answer(answer, method.is_stream()))
+}
+
+/// The guest runs beside the user's code, so none of its headers is passed on.
+pub(super) fn rpc_answer(answer: Response<Incoming>, is_stream: bool) -> Response {
+    let (head, body) = answer.into_parts();
+    let content_type = if is_stream && head.status.is_success() { STREAM_TYPE } else { "application/json" };
+    typed(head.status, content_type, Body::new(body))
 }

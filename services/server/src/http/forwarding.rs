@@ -3,13 +3,11 @@
 
 use std::time::Duration;
 
-use axum::body::Body;
-use axum::http::header::{CONNECTION, EXPECT};
+use axum::body::{Body, HttpBody};
 use axum::http::request::Parts;
 use axum::http::{Method, Request};
 use axum::response::Response;
 use bytes::Bytes;
-use hyper_util::rt::TokioIo;
 use sandfleet_bus::internal::{Bus, BusError, Listener, Tunnel, TunnelError};
 use sandfleet_events::{ApiError, RegionId, ServerId, Uid};
 use serde::{Deserialize, Serialize};
@@ -17,7 +15,7 @@ use tokio::time::{Instant, timeout};
 
 use super::gate::{Origin, Routes};
 use super::request::read_bytes;
-use crate::api::{Api, Duty};
+use crate::api::{Api, Duty, exchange, for_next_hop};
 use crate::regions::unreachable;
 
 /// How long a write waits for a leader. A frozen one is replaced within it.
@@ -63,11 +61,10 @@ struct Parcel {
 impl Parcel {
     async fn of(request: Request<Body>) -> Result<Self, ApiError> {
         let (mut head, body) = request.into_parts();
-        for name in [CONNECTION, EXPECT] {
-            head.headers.remove(name);
-        }
-        Ok(match head.uri.path() {
-            super::backups::PATH => Self { head, kept: None, streamed: Some(body) },
+let has_body = !body.is_end_stream();
+        for_next_hop(&mut head.headers);
+        Ok(match segments(head.uri.path())[..] {
+            ["operator", "snapshot"] | ["blobs", _] | ["sandboxes", _, "files" | "archive" | "ports", ..] if has_body => Self { head, kept: None, streamed: Some(body) },
             _ => Self { head, kept: Some(read_bytes(body).await?), streamed: None },
         })
     }
@@ -78,12 +75,17 @@ impl Parcel {
     }
 }
 
+/// Those after `/v1/`.
+fn segments(path: &str) -> Vec<&str> {
+    path.split('/').skip(2).collect()
+}
+
 /// Every server reads the view and reaches sandboxes by itself.
 pub(super) fn is_for_leader<B>(request: &Request<B>) -> bool {
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
-    match request.uri().path().split('/').skip(2).collect::<Vec<_>>()[..] {
+    match segments(request.uri().path())[..] {
         ["pools", _, "plan"] => true,
-        ["sandboxes", _, "exec" | "process", ..] => false,
+        ["blobs", _] | ["sandboxes", _, "exec" | "process" | "filesystem" | "files" | "archive" | "ports", ..] => false,
         _ => !is_read,
     }
 }
@@ -173,14 +175,10 @@ async fn send(
     let tunnel =
         Tunnel::open_to_server(bus, server, Uid(rand::random()), &Sender { is_from_another_region }).await;
     let Tunnel { stream, outcome } = tunnel.map_err(|error| error.to_string())?;
-    let asking = async {
-        let (mut server, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
-        server.send_request(request).await
-    };
+    
     let answer = tokio::select! {
         biased;
-        answer = asking => answer,
+        answer = exchange(stream, request) => answer,
         why = given_up => return Err(why.to_owned()),
     };
     match answer {

@@ -7,6 +7,7 @@ mod commands;
 mod e2b;
 mod everywhere;
 mod feed;
+mod files;
 mod forwarding;
 mod gate;
 mod history;
@@ -15,6 +16,7 @@ mod openapi;
 mod operator;
 mod parameters;
 mod pools;
+mod ports;
 mod regions;
 mod request;
 mod rights;
@@ -63,7 +65,12 @@ fn all_routes() -> Router<Arc<Api>> {
         .routes(routes!(sandboxes::resume))
         .routes(routes!(commands::exec))
         .routes(routes!(commands::logs))
-        .routes(routes!(commands::process))
+        .routes(routes!(commands::usage))
+.routes(routes!(commands::process))
+.routes(routes!(files::read, files::write))
+.routes(routes!(files::pack, files::unpack))
+.routes(routes!(files::filesystem))
+.routes(routes!(ports::connect))
         .merge(templates::routes())
         .routes(routes!(workers::register, workers::list))
         .routes(routes!(workers::get, workers::update, workers::delete))
@@ -103,7 +110,8 @@ fn all_routes() -> Router<Arc<Api>> {
     let document = Bytes::from(Encoding::Json.encode(&openapi::complete(document)));
     router
         .route("/openapi.json", get(async move || ([(CONTENT_TYPE, "application/json")], document)))
-        .merge(ui::router())
+        .merge(ports::router())
+.merge(ui::router())
         .fallback(async |uri: Uri| {
             Refusal(ApiError::not_found(format!("{} is not a route: see /openapi.json", excerpt(uri.path()))))
         })

@@ -71,3 +71,12 @@ pub(super) struct InRegion {
     /// reads and changes to settings, pools, tenants and tokens answer with `RegionResults`.
     region: Option<String>,
 }
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct InSandbox {
+    /// Absolute, or from the user's home.
+    path: String,
+    /// Who owns what is written. The default is the sandbox's own user.
+    user: Option<String>,
+}

@@ -27,7 +27,9 @@ pub(super) fn check(token: &Token, method: &Method, path: &str) -> Result<(), Ap
         (_, ["regions" | "whoami"]) => is_read,
         (Role::Viewer, _) if path == "/metrics" => is_read && token.tenant.is_none(),
         (Role::Tenant | Role::Viewer, ["events"] | ["sandboxes"] | ["sandboxes", _]) => is_read,
-        (Role::Viewer, ["sandboxes", _, "timeline"]) => is_read,
+        (Role::Viewer, ["sandboxes", _, "timeline" | "usage"]) => is_read,
+        (Role::Tenant, ["templates", ..]) => is_read || method == Method::DELETE,
+        (Role::Viewer, ["templates", ..]) => is_read,
         (Role::Tenant | Role::Viewer, ["tenants", tenant]) => is_read && is_own_tenant(tenant),
         (
             Role::Viewer,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use sandfleet_events::{
-    Claim, Class, Labels, PoolId, RegionId, RequestId, Sandbox, SandboxId, SandboxState, Timestamp, Uid, Wait,
+    AddressRange, Claim, Class, Egress, Labels, Network, OnDeadline, TemplateId, PoolId, RegionId, RequestId, Sandbox, SandboxId, SandboxState, Timestamp, Uid, Wait,
 };
 
 use crate::arguments::{seconds, word};
@@ -23,16 +23,34 @@ pub struct ClaimOptions {
     /// The sandbox's id [default: generated]
     #[arg(long)]
     pub id: Option<SandboxId>,
+    /// What its files start from [default: the worker's own /usr]
+    #[arg(long, short, value_name = "NAME")]
+    template: Option<TemplateId>,
+    /// [default: none]
+    #[arg(long, value_parser = word::<Network>())]
+    network: Option<Network>,
+    /// With --network outbound, addresses that it cannot reach, such as 0.0.0.0/0
+    #[arg(long, value_delimiter = ',', value_name = "RANGE")]
+    deny: Vec<AddressRange>,
+    /// Exceptions to --deny
+    #[arg(long, value_delimiter = ',', value_name = "RANGE", requires = "deny")]
+    allow: Vec<AddressRange>,
+    /// What happens when its lease runs out [default: end]
+    #[arg(long, value_parser = word::<OnDeadline>())]
+    on_deadline: Option<OnDeadline>,
+    /// When it is paused, a command, a file or a port resumes it
+    #[arg(long)]
+    auto_resume: bool,
     /// How long it may live, such as 10m
     #[arg(long, value_parser = seconds, value_name = "DURATION")]
     pub ttl: Option<u64>,
     /// When it must end, in RFC 3339. It beats --ttl
     #[arg(long, value_name = "TIME")]
     pub shutdown_time: Option<Timestamp>,
-    /// Thousandths of a CPU [default: 500]
+    /// Thousandths of a CPU [default: the template's, or 500]
     #[arg(long, value_name = "N")]
     cpu_millis: Option<u32>,
-    /// Memory, files included [default: 512]
+    /// Memory, and without an image its files too [default: the template's, or 512]
     #[arg(long, value_name = "N")]
     memory_mib: Option<u32>,
     /// The memory limit, where the scheduler oversubscribes memory
@@ -82,6 +100,9 @@ impl ClaimOptions {
         (claim.cpu_millis, claim.memory_mib) = (self.cpu_millis, self.memory_mib);
         (claim.memory_max_mib, claim.class) = (self.memory_max_mib, self.class);
         (claim.regions, claim.request_id) = (self.regions, self.request_id);
+        (claim.template, claim.network) = (self.template, self.network);
+        claim.egress = Some(Egress::new(self.allow, self.deny));
+        (claim.on_deadline, claim.auto_resume) = (self.on_deadline, self.auto_resume.then_some(true));
         Ok(claim)
     }
 }

@@ -10,12 +10,14 @@ use rustix::stdio::{stderr, stdout};
 use sandfleet_events::{ApiError, ErrorCode, Sandbox, SandboxId};
 use sandfleet_guest::protocol::{
     Blob, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent, Program, RpcError, Selector,
-    SendInput, SendSignal, Signal, Start, to_json,
+    SendInput, SendSignal, Signal, Start, Update, to_json,
 };
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client::{Call, Client, OtherStatus};
 use crate::sandbox::describe_end;
 use crate::signals::{Signals, exit_code_for};
+use crate::terminal::{Keys, TERM, Terminal};
 use crate::{output, stdio};
 
 /// After a stream breaks, the reason may take this many looks to show in the sandbox's status.
@@ -27,17 +29,20 @@ const KILL_PATIENCE: Duration = Duration::from_secs(2);
 struct Session<'a> {
     client: &'a Client,
     sandbox: &'a SandboxId,
+    terminal: Option<&'a Terminal>,
 }
 
 pub async fn stream(
     client: &Client,
     sandbox: &SandboxId,
     command: &[String],
+    terminal: Option<&Terminal>,
     signals: &mut Signals,
 ) -> anyhow::Result<ExitCode> {
-    let session = Session { client, sandbox };
+    let session = Session { client, sandbox, terminal };
     let starting = async {
-        let start = Start { process: Program::of(command), stdin: Some(true), ..Start::default() };
+        let mut start = Start { process: Program::of(command), pty: terminal.map(Terminal::pty), ..Start::default() };
+        start.process.envs.extend(terminal.map(|_| ("TERM".to_owned(), TERM.to_owned())));
         let mut events = Events::new(session.call(Method::Start, start.encode()).await?);
         anyhow::Ok((events.next().await, events))
     };
@@ -57,6 +62,7 @@ pub async fn stream(
         },
         signal = session.pass_signals(pid, signals) => Ok(exit_code_for(signal as i32)),
         Err(error) = session.pass_input(pid) => Err(error),
+        Err(error) = session.pass_sizes(pid) => Err(error),
     };
     let _ = tokio::time::timeout(KILL_PATIENCE, session.signal(pid, Signal::Kill)).await;
     abandoned
@@ -99,6 +105,10 @@ impl Session<'_> {
     async fn pass_signals(&self, pid: u32, signals: &mut Signals) -> Signal {
         loop {
             let signal = signals.next().await;
+            // On a terminal Ctrl-C is a key, so this one is meant for sandfleet itself.
+            if self.terminal.is_some() {
+                return signal;
+            }
             tokio::select! {
                 second = signals.next() => return second,
                 _ = futures::future::join(self.signal(pid, signal), tokio::time::sleep(DOUBLE_PRESS)) => {}
@@ -108,16 +118,21 @@ impl Session<'_> {
 
     /// Fails only if input was lost on the way, which must not pass for its end.
     async fn pass_input(&self, pid: u32) -> anyhow::Result<Infallible> {
+        let mut keys = Keys::default();
+        let input = if self.terminal.is_some() { Input::Pty } else { Input::Stdin };
         loop {
             let bytes = stdio::read_stdin(INPUT_BYTES)
                 .await
                 .map_err(|error| anyhow!("cannot read the input: {error}"))?;
             let is_end = bytes.is_empty();
+            if self.terminal.is_some() && (is_end || keys.ask_to_leave(&bytes)) {
+                bail!("the shell was cut off");
+            }
             let (method, body) = match is_end {
                 true => (Method::CloseStdin, to_json(&CloseStdin { process: Selector::Pid(pid) })),
                 false => (
                     Method::SendInput,
-                    to_json(&SendInput { process: Selector::Pid(pid), input: Input::Stdin(Blob(bytes)) }),
+                    to_json(&SendInput { process: Selector::Pid(pid), input: input(Blob(bytes)) }),
                 ),
             };
             match self.call(method, body).await {
@@ -126,8 +141,19 @@ impl Session<'_> {
                 Err(error) if !is_refusal_by_the_sandbox(&error) => {
                     bail!("cannot pass the input on: {error}")
                 }
+                _ if self.terminal.is_some() => {}
                 _ => return std::future::pending().await,
             }
+        }
+    }
+
+    async fn pass_sizes(&self, pid: u32) -> anyhow::Result<Infallible> {
+        let Some(terminal) = self.terminal else { return std::future::pending().await };
+        let mut changes = signal(SignalKind::window_change())?;
+        loop {
+            changes.recv().await;
+            // The output tells of a command that has ended.
+            let _ = self.call(Method::Update, to_json(&Update { process: Selector::Pid(pid), pty: Some(terminal.pty()) })).await;
         }
     }
 

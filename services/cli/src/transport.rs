@@ -90,7 +90,7 @@ async fn speak_http<B: RequestBody>(
     io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) -> anyhow::Result<SendRequest<B>> {
     let (connection, driver) = handshake(TokioIo::new(io)).await?;
-    tokio::spawn(driver);
+    tokio::spawn(driver.with_upgrades());
     Ok(connection)
 }
 

@@ -12,6 +12,7 @@ use hyper_util::rt::TokioIo;
 use sandfleet_actors::{Caller, LeaseChange, SandboxRecord};
 use sandfleet_bus::internal::{RenewRequest, Service, Tunnel};
 use sandfleet_events::{ApiError, LeaseRequest, SandboxKey, SandboxState};
+use sandfleet_guest::protocol::{PORT_UPGRADE, PORTS_PATH};
 use serde::de::IgnoredAny;
 use tokio::time::timeout;
 
@@ -93,7 +94,7 @@ impl Api {
         port: NonZeroU16,
         request: Request<()>,
     ) -> Result<Response<Incoming>, ApiError> {
-        let opening = Request::get(format!("/ports/{port}")).header(CONNECTION, "upgrade").header(UPGRADE, "tcp");
+        let opening = Request::get(format!("{PORTS_PATH}{port}")).header(CONNECTION, "upgrade").header(UPGRADE, PORT_UPGRADE);
         let mut opening = opening.body(Body::empty()).expect("the path and headers are well-formed");
         *opening.extensions_mut() = request.into_parts().0.extensions;
         let why = match timeout(ANSWER_PATIENCE, self.relay(sandbox, opening)).await {

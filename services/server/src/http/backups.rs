@@ -15,7 +15,7 @@ use super::answer::{Answer, ok, typed};
 use super::parameters::Stale;
 use super::request::Query;
 
-pub(super) const PATH: &str = "/v1/operator/snapshot";
+const PATH: &str = "/v1/operator/snapshot";
 const DIGEST: &str = "digest";
 
 /// Save the whole state. It holds the `env` values of sandboxes that have not started

@@ -1,13 +1,14 @@
 //! `/v1/sandboxes/{id}/files`, `…/archive` and `…/filesystem`
 
 use axum::body::Body;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{Method, Request, StatusCode, Uri};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use sandfleet_events::{ApiError, ErrorCode, SandboxId, excerpt};
-use sandfleet_guest::protocol::{ARCHIVE_PATH, FILES_PATH, FileMethod};
-use serde::Deserialize;
+use sandfleet_guest::protocol::{ARCHIVE_PATH, FILES_PATH, FileQuery, FilesystemMethod, HttpError};
 
 use super::State;
 use super::answer::{Answer, typed};
@@ -62,23 +63,19 @@ async fn transfer(
     body: Body,
 ) -> Result<Incoming, ApiError> {
     let path = query.text("path")?.ok_or_else(|| ApiError::invalid("path: is missing: add ?path="))?;
-    let user = query.text("user")?;
+    let asked = FileQuery { path: Some(path), username: query.text("user")?, ..FileQuery::default() };
     query.finish()?;
-    let parameters = serde_urlencoded::to_string([("path", Some(path)), ("username", user)]);
-    let uri = format!("{route}?{}", parameters.expect("they are text"));
-    let request = Request::builder().method(method).uri(uri).header(CONTENT_TYPE, BYTES_TYPE).body(body);
+    
+    let request = Request::builder().method(method).uri(asked.at(route)).header(CONTENT_TYPE, BYTES_TYPE).body(body);
     let request = request.map_err(|_| ApiError::invalid("path: is too long"))?;
     let (head, body) = api.relay(&*api.awake(&query.key(id)).await?, request).await?.into_parts();
     if head.status.is_success() { Ok(body) } else { Err(refusal(head.status, body).await) }
 }
 
 async fn refusal(status: StatusCode, body: Incoming) -> ApiError {
-    #[derive(Deserialize)]
-    struct Said {
-        message: String,
-    }
+    
     let bytes = Limited::new(body, MAX_REFUSAL_BYTES).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
-    let message = serde_json::from_slice(&bytes).map(|Said { message }| message);
+    let message = serde_json::from_slice(&bytes).map(|HttpError { message, .. }| message);
     let code = match status {
         StatusCode::NOT_FOUND => ErrorCode::NotFound,
         StatusCode::INSUFFICIENT_STORAGE => ErrorCode::TooLarge,
@@ -91,12 +88,18 @@ async fn refusal(status: StatusCode, body: Incoming) -> ApiError {
 /// List, inspect, move, remove or watch files: call the guest's filesystem service
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/filesystem/{method}", tag = "files",
     request_body(description = "A Connect RPC request", content(("application/connect+json"), ("application/json"))),
-    params(InPath, AsTenant, ("method" = String, Path, description = "Such as `Stat`, `ListDir` or `WatchDir`")),
+    params(InPath, AsTenant, ("method" = String, Path, description = "Such as `Stat`, `ListDir` or `WatchDir`"),
+        ("user" = Option<String>, Query, description = "Whose home a relative path starts from")),
     responses((status = 200, description = "The guest's answer", content(("application/connect+json"), ("application/json")))))]
-pub(super) async fn filesystem(api: State, Id(id): Id<SandboxId>, query: Query, uri: Uri, body: Body) -> Answer {
+pub(super) async fn filesystem(api: State, Id(id): Id<SandboxId>, mut query: Query, uri: Uri, body: Body) -> Answer {
     let body = read_bytes(body).await?;
+    let user = query.text("user")?;
     query.finish()?;
-    let method: FileMethod = word("method", uri.path().rsplit('/').next().unwrap_or_default())?;
-    let request = Request::post(method.path()).body(body.into()).expect("the path is well-formed");
+    let method: FilesystemMethod = word("method", uri.path().rsplit('/').next().unwrap_or_default())?;
+    let mut request = Request::post(method.path());
+    if let Some(user) = user {
+        request = request.header(AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(user + ":")));
+    }
+    let request = request.body(body.into()).expect("the path and header are well-formed");
     Ok(rpc_answer(api.relay(&*api.awake(&query.key(id)).await?, request).await?, method.is_stream()))
 }

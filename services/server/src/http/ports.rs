@@ -11,6 +11,7 @@ use axum::response::IntoResponse;
 use axum::routing::any;
 use axum::{Extension, Router};
 use sandfleet_events::{ApiError, SandboxId, SandboxKey, Token, excerpt};
+use sandfleet_guest::protocol::PORT_UPGRADE;
 
 use super::answer::Answer;
 use super::parameters::{AsTenant, InPath};
@@ -45,12 +46,12 @@ fn port_and_path(uri: &Uri) -> Result<(NonZeroU16, &str), ApiError> {
 pub(super) async fn connect(api: State, Id(id): Id<SandboxId>, query: Query, request: Request) -> Answer {
     query.finish()?;
     let (port, _) = port_and_path(request.uri())?;
-    if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != "tcp") {
+    if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != PORT_UPGRADE) {
         let fix = "end the path with / for HTTP, or send `Connection: upgrade` and `Upgrade: tcp` for plain TCP";
         return Err(ApiError::invalid(format!("nothing says how to speak to port {port}: {fix}")).into());
     }
     api.open_port(&*api.awake(&query.key(id)).await?, port, request.map(drop)).await?;
-    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, "tcp")]).into_response())
+    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, PORT_UPGRADE)]).into_response())
 }
 
 async fn proxy(

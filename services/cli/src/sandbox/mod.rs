@@ -1,22 +1,31 @@
 //! `sandfleet sandbox`
 
-use std::io::{IsTerminal, Write};
+mod copy;
+mod forward;
+mod logs;
+mod show;
+
 use std::process::ExitCode;
 
 use anyhow::bail;
 use clap::{Args, Subcommand};
 use hyper::Method;
 use sandfleet_events::{
-    Logs, PoolId, Reason, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxState, Timestamp, Wait, WorkerId,
+    PoolId, Reason, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxState, SandboxUsage, Timestamp, Wait, WorkerId,
 };
 use strum::VariantNames;
 
 use crate::arguments::{Global, seconds, word};
 use crate::claiming::{self, ClaimOptions};
 use crate::client::{Call, Client};
-use crate::output::{self, Shown, or_empty, relative};
+use crate::output::{self, or_empty};
 use crate::signals::Signals;
+use crate::terminal::Terminal;
 use crate::{everywhere, streaming};
+pub use show::describe_end;
+
+/// A login shell: bash where there is one.
+const SHELL: [&str; 3] = ["/bin/sh", "-c", r#"exec "$(command -v bash || echo /bin/sh)" -l"#];
 
 #[derive(Subcommand)]
 pub enum SandboxCommand {
@@ -64,8 +73,26 @@ pub enum SandboxCommand {
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<String>,
     },
+    /// Open a shell in a sandbox, on a terminal. Enter ~ . cuts it off
+    Shell {
+        id: SandboxId,
+        /// A program to run in place of the shell
+        #[arg(trailing_var_arg = true)]
+        command: Vec<String>,
+    },
+    /// Copy a file or folder into or out of a sandbox
+    Cp(copy::Options),
+    /// Join ports of this machine to ports of a sandbox, until Ctrl-C
+    Forward(forward::Options),
     /// Print the last 64 KiB of the main program's output
-    Logs { id: SandboxId },
+    Logs {
+        id: SandboxId,
+        /// Go on printing until the sandbox ends
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Show how much CPU, memory and disk a sandbox uses
+    Usage { id: SandboxId },
 }
 
 #[derive(Args)]
@@ -153,11 +180,19 @@ pub async fn run(global: &Global, command: SandboxCommand) -> anyhow::Result<Exi
             )?;
         }
         SandboxCommand::Exec { id, command } => {
-            return streaming::stream(&client, &id, &command, &mut Signals::catch()?).await;
+            return streaming::stream(&client, &id, &command, None, &mut Signals::catch()?).await;
         }
-        SandboxCommand::Logs { id } => {
-            print_logs(global, client.call(&Call::get(format_args!("sandboxes/{id}/logs"))).await?)?
+        SandboxCommand::Shell { id, command } => {
+            let command = if command.is_empty() { SHELL.map(str::to_owned).into() } else { command };
+            let mut signals = Signals::catch()?;
+            return streaming::stream(&client, &id, &command, Terminal::take()?.as_ref(), &mut signals).await;
         }
+        SandboxCommand::Cp(options) => copy::run(&client, options).await?,
+        SandboxCommand::Forward(options) => forward::run(global, &client, options).await?,
+        SandboxCommand::Usage { id } => {
+            output::one(global, &client.call::<SandboxUsage>(&Call::get(format_args!("sandboxes/{id}/usage"))).await?)?
+        }
+        SandboxCommand::Logs { id, follow } => logs::run(global, &client, &id, follow).await?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -191,87 +226,3 @@ async fn change_lease(global: &Global, client: &Client, call: &Call) -> anyhow::
     Ok(())
 }
 
-fn print_logs(global: &Global, logs: Logs) -> std::io::Result<()> {
-    if global.json {
-        return output::json(&logs);
-    }
-    if logs.truncated {
-        output::note("earlier output was dropped");
-    }
-    let mut stdout = std::io::stdout();
-    let text = if stdout.is_terminal() { output::escaped(&logs.output, &['\n', '\t']) } else { logs.output };
-    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
-}
-
-/// Why it waits or ended, such as `exited with code 3`.
-fn why(sandbox: &Sandbox) -> String {
-    let status = &sandbox.status;
-    let reason = match (status.reason, status.exit_code) {
-        (Some(Reason::Exited), Some(code)) => Some(format!("exited with code {code}")),
-        (reason, _) => reason.map(|reason| reason.to_string()),
-    };
-    reason.into_iter().chain(status.message.clone()).collect::<Vec<_>>().join(": ")
-}
-
-/// Such as `has crashed: worker_lost`. None while it lives.
-pub fn describe_end(sandbox: &Sandbox) -> Option<String> {
-    (!sandbox.status.state.is_live()).then(|| format!("has {}: {}", sandbox.status.state, why(sandbox)))
-}
-
-impl Shown for Sandbox {
-    const COLUMNS: &[&str] = &["id", "tenant", "state", "worker", "created", "ends", "why"];
-
-    fn row(&self) -> Vec<String> {
-        vec![
-            self.id.to_string(),
-            self.tenant.to_string(),
-            self.status.state.to_string(),
-            or_empty(self.status.worker.as_ref()),
-            relative(self.created_at),
-            or_empty(self.status.ended_at.or(self.status.deadline).map(relative)),
-            why(self),
-        ]
-    }
-
-    fn details(&self) -> Vec<(&'static str, String)> {
-        let (spec, status) = (&self.spec, &self.status);
-        let time =
-            |time: Option<Timestamp>| or_empty(time.map(|time| format!("{time} ({})", relative(time))));
-        vec![
-            ("id", self.id.to_string()),
-            ("region", or_empty(self.region.as_ref())),
-            ("state", status.state.to_string()),
-            ("why", why(self)),
-            (
-                "worker",
-                or_empty(
-                    status
-                        .worker
-                        .as_ref()
-                        .zip(status.epoch)
-                        .map(|(id, epoch)| format!("{id}, epoch {epoch}")),
-                ),
-            ),
-            ("created", time(Some(self.created_at))),
-            ("deadline", time(status.deadline.filter(|_| status.state.is_live()))),
-            ("ended", time(status.ended_at)),
-            ("size", spec.size().to_string()),
-            ("pool", spec.pool.to_string()),
-            ("priority", spec.priority.to_string()),
-            ("selector", spec.selector.to_string()),
-            ("labels", spec.labels.to_string()),
-            ("env", spec.env.expose().keys().cloned().collect::<Vec<_>>().join(",")),
-            ("command", spec.command.join(" ")),
-            ("tenant", self.tenant.to_string()),
-            ("uid", self.uid.to_string()),
-        ]
-    }
-}
-
-impl Shown for ReleasedCount {
-    const COLUMNS: &[&str] = &["released"];
-
-    fn row(&self) -> Vec<String> {
-        vec![self.released.to_string()]
-    }
-}

@@ -1,0 +1,67 @@
+//! `sandfleet sandbox logs`
+
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use sandfleet_events::{Logs, Sandbox, SandboxId};
+
+use crate::arguments::Global;
+use crate::client::{Call, Client};
+use crate::output;
+
+const POLL_PAUSE: Duration = Duration::from_millis(250);
+
+pub async fn run(global: &Global, client: &Client, id: &SandboxId, follows: bool) -> anyhow::Result<()> {
+    let (state, logs) = (Call::get(format_args!("sandboxes/{id}")), Call::get(format_args!("sandboxes/{id}/logs")));
+    let mut seen = 0;
+    loop {
+        // The state comes first, so that the last look at the output is after the end.
+        let goes_on = follows && client.call::<Sandbox>(&state).await?.status.state.is_live();
+        let news = after(seen, client.call(&logs).await?);
+        if news.written > seen || !follows {
+            print(global, &news)?;
+        }
+        if !goes_on {
+            return Ok(());
+        }
+        seen = seen.max(news.written);
+        tokio::time::sleep(POLL_PAUSE).await;
+    }
+}
+
+/// What came after the first `seen` bytes.
+fn after(seen: u64, mut logs: Logs) -> Logs {
+    let new = usize::try_from(logs.written.saturating_sub(seen)).unwrap_or(usize::MAX);
+    if let Some(old) = logs.output.len().checked_sub(new).filter(|_| seen > 0) {
+        logs.output.drain(..logs.output.floor_char_boundary(old));
+        logs.truncated = false;
+    }
+    logs
+}
+
+fn print(global: &Global, logs: &Logs) -> io::Result<()> {
+    if global.json {
+        return output::json(logs);
+    }
+    if logs.truncated {
+        output::note("earlier output was dropped");
+    }
+    let mut stdout = io::stdout();
+    let escaped = stdout.is_terminal().then(|| output::escaped(&logs.output, &['\n', '\t']));
+    stdout.write_all(escaped.as_ref().unwrap_or(&logs.output).as_bytes()).and_then(|()| stdout.flush())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_follower_gets_each_byte_once_and_hears_of_a_gap() {
+        let news = |seen| {
+            let logs = after(seen, Logs { output: "cdef".into(), truncated: true, written: 6 });
+            (logs.output, logs.truncated)
+        };
+        let expected = [("cdef", true), ("cdef", true), ("cdef", false), ("f", false), ("", false)];
+        assert_eq!([0, 1, 2, 5, 6].map(news), expected.map(|(text, is_cut)| (text.to_owned(), is_cut)));
+    }
+}

@@ -1,0 +1,95 @@
+//! How a sandbox is shown.
+
+use sandfleet_events::{Reason, ReleasedCount, Sandbox, SandboxUsage, Timestamp};
+
+use crate::output::{Shown, or_empty, relative};
+
+/// Why it waits or ended, such as `exited with code 3`.
+fn why(sandbox: &Sandbox) -> String {
+    let status = &sandbox.status;
+    let reason = match (status.reason, status.exit_code) {
+        (Some(Reason::Exited), Some(code)) => Some(format!("exited with code {code}")),
+        (reason, _) => reason.map(|reason| reason.to_string()),
+    };
+    reason.into_iter().chain(status.message.clone()).collect::<Vec<_>>().join(": ")
+}
+
+/// Such as `has crashed: worker_lost`. None while it lives.
+pub fn describe_end(sandbox: &Sandbox) -> Option<String> {
+    (!sandbox.status.state.is_live()).then(|| format!("has {}: {}", sandbox.status.state, why(sandbox)))
+}
+
+impl Shown for Sandbox {
+    const COLUMNS: &[&str] = &["id", "tenant", "state", "worker", "created", "ends", "why"];
+
+    fn row(&self) -> Vec<String> {
+        vec![
+            self.id.to_string(),
+            self.tenant.to_string(),
+            self.status.state.to_string(),
+            or_empty(self.status.worker.as_ref()),
+            relative(self.created_at),
+            or_empty(self.status.ended_at.or(self.status.deadline).map(relative)),
+            why(self),
+        ]
+    }
+
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let (spec, status) = (&self.spec, &self.status);
+        let time =
+            |time: Option<Timestamp>| or_empty(time.map(|time| format!("{time} ({})", relative(time))));
+        vec![
+            ("id", self.id.to_string()),
+            ("region", or_empty(self.region.as_ref())),
+            ("state", status.state.to_string()),
+            ("why", why(self)),
+            (
+                "worker",
+                or_empty(
+                    status
+                        .worker
+                        .as_ref()
+                        .zip(status.epoch)
+                        .map(|(id, epoch)| format!("{id}, epoch {epoch}")),
+                ),
+            ),
+            ("created", time(Some(self.created_at))),
+            ("deadline", time(status.deadline.filter(|_| status.state.is_live()))),
+            ("ended", time(status.ended_at)),
+            ("size", spec.size().to_string()),
+            ("template", or_empty(spec.template.as_ref())),
+("image", or_empty(spec.pin.as_ref().map(|pin| pin.image))),
+("network", spec.network.to_string()),
+("pool", spec.pool.to_string()),
+            ("priority", spec.priority.to_string()),
+            ("selector", spec.selector.to_string()),
+            ("labels", spec.labels.to_string()),
+            ("env", spec.env.expose().keys().cloned().collect::<Vec<_>>().join(",")),
+            ("command", spec.command.join(" ")),
+            ("tenant", self.tenant.to_string()),
+            ("uid", self.uid.to_string()),
+        ]
+    }
+}
+
+impl Shown for ReleasedCount {
+    const COLUMNS: &[&str] = &["released"];
+
+    fn row(&self) -> Vec<String> {
+        vec![self.released.to_string()]
+    }
+}
+
+impl Shown for SandboxUsage {
+    const COLUMNS: &[&str] = &["cpu", "memory", "disk", "tasks"];
+
+    fn row(&self) -> Vec<String> {
+        let share = |used: u64, limit: u64| format!("{} of {} MiB", used >> 20, limit >> 20);
+        vec![
+            format!("{} millis", self.cpu_millis),
+            share(self.memory_bytes, self.memory_limit_bytes),
+            share(self.disk_bytes, self.disk_limit_bytes),
+            self.tasks.to_string(),
+        ]
+    }
+}

@@ -74,6 +74,9 @@ pub struct Logs {
     pub output: String,
     /// Whether earlier output was dropped.
     pub truncated: bool,
+    /// How many bytes the command has written in all, so that a reader can tell what is new.
+    #[serde(default)]
+    pub written: u64,
 }
 
 /// What a sandbox uses now, as its worker measures it. A figure that the worker cannot measure is 0.

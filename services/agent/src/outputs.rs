@@ -48,8 +48,11 @@ impl Outputs {
         let kept =
             || self.recent().iter().find(|(uid, ..)| *uid == request.sandbox).map(|(.., tail)| tail.clone());
         let tail = driver.output(request.sandbox).ok().or_else(kept).ok_or("its output is no longer kept")?;
-        let logs =
-            Logs { output: String::from_utf8_lossy(&tail.bytes).into_owned(), truncated: tail.is_truncated };
+        let logs = Logs {
+            output: String::from_utf8_lossy(&tail.bytes).into_owned(),
+            truncated: tail.is_truncated,
+            written: tail.written,
+        };
         Ok(Box::new(tokio::io::join(std::io::Cursor::new(Encoding::Json.encode(&logs)), tokio::io::sink())))
     }
 }

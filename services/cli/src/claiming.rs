@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use sandfleet_events::{
-    AddressRange, Claim, Class, Egress, Labels, Network, OnDeadline, TemplateId, PoolId, RegionId, RequestId, Sandbox, SandboxId, SandboxState, Timestamp, Uid, Wait,
+    AddressRange, Claim, Class, Egress, Labels, Network, OnDeadline, PoolId, RegionId, RequestId, Sandbox,
+    SandboxId, SandboxState, TemplateId, Timestamp, Uid, Wait,
 };
 
 use crate::arguments::{seconds, word};
@@ -38,7 +39,7 @@ pub struct ClaimOptions {
     /// What happens when its lease runs out [default: end]
     #[arg(long, value_parser = word::<OnDeadline>())]
     on_deadline: Option<OnDeadline>,
-    /// When it is paused, a command, a file or a port resumes it
+    /// With --on-deadline pause: a command, a file or a port resumes it
     #[arg(long)]
     auto_resume: bool,
     /// How long it may live, such as 10m

@@ -49,9 +49,9 @@ pub struct Options {
     /// For `local`: where the machines' folders are kept [default: ~/.local/state/sandfleet/executors/REGION/POOL]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// For `local`: what makes the agents' sandboxes. The simulated driver runs nothing
-    #[arg(long, default_value_t, value_parser = word::<DriverKind>())]
-    driver: DriverKind,
+    /// For `local`: what makes the agents' sandboxes. The simulated driver runs nothing [default: as the agent's]
+    #[arg(long, value_delimiter = ',', value_parser = word::<DriverKind>())]
+    driver: Vec<DriverKind>,
     #[command(flatten)]
     metrics: MetricsOptions,
 }
@@ -105,14 +105,15 @@ fn local_provider(
         JoinToken::None => nats,
         _ => url.to_string().into(),
     };
-    let (pool, driver) = (options.pool.clone(), options.driver.to_string());
+    let (pool, drivers) = (options.pool.clone(), options.driver.clone());
     let data = match &options.data {
         Some(data) => data.clone(),
         None => state_folder()?.join("executors").join(region.as_str()).join(pool.as_str()),
     };
     LocalProvider::new(&data, join_token, move || {
         let mut agent = Command::new(&program);
-        agent.args(["agent", "--region", region.as_str(), "--pool", pool.as_str(), "--driver", &driver]);
+        agent.args(["agent", "--region", region.as_str(), "--pool", pool.as_str()]);
+        agent.args(drivers.iter().map(|driver| format!("--driver={driver}")));
         agent.env("SANDFLEET_NATS", nats.expose_secret());
         pass_on(&security, &mut agent);
         agent

@@ -61,7 +61,9 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     scrub::hide_secret_arguments();
     let failure = match arguments.command {
-        Command::Run(_) | Command::Sandbox(SandboxCommand::Exec { .. } | SandboxCommand::Shell { .. }) => COULD_NOT_RUN.into(),
+        Command::Run(_) | Command::Sandbox(SandboxCommand::Exec { .. } | SandboxCommand::Shell { .. }) => {
+            COULD_NOT_RUN.into()
+        }
         _ => ExitCode::FAILURE,
     };
     finish(start(arguments), failure)

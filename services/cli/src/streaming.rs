@@ -41,7 +41,8 @@ pub async fn stream(
 ) -> anyhow::Result<ExitCode> {
     let session = Session { client, sandbox, terminal };
     let starting = async {
-        let mut start = Start { process: Program::of(command), pty: terminal.map(Terminal::pty), ..Start::default() };
+        let mut start =
+            Start { process: Program::of(command), pty: terminal.map(Terminal::pty), ..Start::default() };
         start.process.envs.extend(terminal.map(|_| ("TERM".to_owned(), TERM.to_owned())));
         let mut events = Events::new(session.call(Method::Start, start.encode()).await?);
         anyhow::Ok((events.next().await, events))
@@ -153,7 +154,12 @@ impl Session<'_> {
         loop {
             changes.recv().await;
             // The output tells of a command that has ended.
-            let _ = self.call(Method::Update, to_json(&Update { process: Selector::Pid(pid), pty: Some(terminal.pty()) })).await;
+            let _ = self
+                .call(
+                    Method::Update,
+                    to_json(&Update { process: Selector::Pid(pid), pty: Some(terminal.pty()) }),
+                )
+                .await;
         }
     }
 

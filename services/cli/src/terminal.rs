@@ -28,7 +28,10 @@ impl Terminal {
 
     pub fn pty(&self) -> Pty {
         let size = tcgetwinsize(stdin()).ok().filter(|size| size.ws_col > 0 && size.ws_row > 0);
-        Pty { size: size.map_or(Size { cols: 80, rows: 24 }, |size| Size { cols: size.ws_col, rows: size.ws_row }) }
+        Pty {
+            size: size
+                .map_or(Size { cols: 80, rows: 24 }, |size| Size { cols: size.ws_col, rows: size.ws_row }),
+        }
     }
 }
 
@@ -48,7 +51,11 @@ pub struct Keys {
 impl Keys {
     pub fn ask_to_leave(&mut self, pressed: &[u8]) -> bool {
         pressed.iter().any(|&key| {
-            self.matched = if CUT_OFF.get(self.matched) == Some(&key) { self.matched + 1 } else { (key == b'\r').into() };
+            self.matched = if CUT_OFF.get(self.matched) == Some(&key) {
+                self.matched + 1
+            } else {
+                (key == b'\r').into()
+            };
             self.matched == CUT_OFF.len()
         })
     }

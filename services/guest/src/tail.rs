@@ -33,6 +33,7 @@ impl TailWriter {
 pub struct Tail {
     pub bytes: Vec<u8>,
     pub is_truncated: bool,
+    pub written: u64,
 }
 
 impl Tail {
@@ -48,7 +49,7 @@ impl Tail {
         if is_truncated {
             bytes.rotate_left((total % RING_BYTES as u64) as usize);
         }
-        Ok(Self { bytes, is_truncated })
+        Ok(Self { bytes, is_truncated, written: total })
     }
 }
 
@@ -66,7 +67,10 @@ mod tests {
             writer.append(&bytes).unwrap();
             all.extend(bytes);
             let kept = all[all.len().saturating_sub(RING_BYTES)..].to_vec();
-            assert!(Tail::read(&file).unwrap() == Tail { bytes: kept, is_truncated: all.len() > RING_BYTES });
+            assert!(
+                Tail::read(&file).unwrap()
+                    == Tail { bytes: kept, is_truncated: all.len() > RING_BYTES, written: all.len() as u64 }
+            );
         }
         assert_eq!(file.metadata().unwrap().len(), RING_START + RING_BYTES as u64);
     }

@@ -23,8 +23,10 @@ use crate::{output, stdio};
 const PIECE_BYTES: usize = 256 << 10;
 
 #[derive(Args)]
-#[command(after_help = "As with cp -r, the source goes inside the target if that is a folder, or ends with /.\n\
-                        Links stay links. Write ./a:b for a local name with a colon.")]
+#[command(
+    after_help = "As with cp -r, the source goes inside the target if that is a folder, or ends with /.\n\
+                        Links stay links. Write ./a:b for a local name with a colon."
+)]
 pub struct Options {
     /// ID:PATH, a local path, or - for standard input
     source: Place,
@@ -47,7 +49,9 @@ impl FromStr for Place {
 
     fn from_str(text: &str) -> Result<Self, ApiError> {
         Ok(match text.split_once(':').filter(|(id, _)| !id.contains('/')) {
-            Some((id, path)) => Self::Inside(id.parse()?, if path.is_empty() { "." } else { path }.to_owned()),
+            Some((id, path)) => {
+                Self::Inside(id.parse()?, if path.is_empty() { "." } else { path }.to_owned())
+            }
             None if text == "-" => Self::Standard,
             None => Self::Local(text.into()),
         })
@@ -85,15 +89,26 @@ pub async fn run(client: &Client, Options { source, target, user }: Options) -> 
 
 impl Remote<'_> {
     fn call(&self, method: Method, route: &str, path: &str) -> Call {
-        Call::new(method, format_args!("sandboxes/{}/{route}", self.id)).with("path", [path]).with("user", &self.user)
+        Call::new(method, format_args!("sandboxes/{}/{route}", self.id))
+            .with("path", [path])
+            .with("user", &self.user)
     }
 
-    async fn get(&self, route: &str, path: &str) -> anyhow::Result<impl Stream<Item = io::Result<Bytes>> + Unpin + use<>> {
+    async fn get(
+        &self,
+        route: &str,
+        path: &str,
+    ) -> anyhow::Result<impl Stream<Item = io::Result<Bytes>> + Unpin + use<>> {
         let body = self.client.open(&self.call(Method::GET, route, path)).await?;
         Ok(body.into_data_stream().map_err(|_| io::Error::other("the copy broke off: try again")))
     }
 
-    async fn put(&self, route: &str, path: &str, pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> anyhow::Result<()> {
+    async fn put(
+        &self,
+        route: &str,
+        path: &str,
+        pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> anyhow::Result<()> {
         let call = self.call(Method::PUT, route, path);
         let answer = self.client.send(&call, |mut request| {
             request.headers_mut().remove(CONTENT_TYPE);
@@ -103,7 +118,10 @@ impl Remote<'_> {
     }
 
     async fn is_folder(&self, path: &str) -> anyhow::Result<bool> {
-        let call = Call::post(format_args!("sandboxes/{}/filesystem/Stat", self.id), &AtPath { path: path.to_owned() });
+        let call = Call::post(
+            format_args!("sandboxes/{}/filesystem/Stat", self.id),
+            &AtPath { path: path.to_owned() },
+        );
         match self.client.call::<OneEntry>(&call.with("user", &self.user)).await {
             Err(error) if error.is::<OtherStatus>() => Ok(false),
             answer => Ok(answer?.entry.kind == FileType::Directory),
@@ -140,7 +158,8 @@ async fn upload(remote: &Remote<'_>, local: PathBuf, path: &str) -> anyhow::Resu
         }?;
         archive.into_inner()?.flush()
     });
-    let (sent, packed) = tokio::join!(remote.put("archive", folder, ReaderStream::with_capacity(near, PIECE_BYTES)), packing);
+    let (sent, packed) =
+        tokio::join!(remote.put("archive", folder, ReaderStream::with_capacity(near, PIECE_BYTES)), packing);
     match packed? {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context(cannot_read),
         _ => sent,
@@ -149,7 +168,8 @@ async fn upload(remote: &Remote<'_>, local: PathBuf, path: &str) -> anyhow::Resu
 
 async fn download(remote: &Remote<'_>, path: &str, local: PathBuf) -> anyhow::Result<()> {
     let is_into = local.is_dir() || local.as_os_str().as_encoded_bytes().ends_with(b"/");
-    let target = own_name(Path::new(path)).filter(|_| is_into).map_or_else(|| local.clone(), |name| local.join(name));
+    let target =
+        own_name(Path::new(path)).filter(|_| is_into).map_or_else(|| local.clone(), |name| local.join(name));
     let archive = SyncIoBridge::new(StreamReader::new(remote.get("archive", path).await?));
     let (archive, is_root) = (output::byte_progress("copying").wrap_read(archive), Path::new(path) == "/");
     let unpacked = tokio::task::spawn_blocking(move || unpack(archive, &target, is_root)).await?;
@@ -180,7 +200,8 @@ fn merge(from: &Path, to: &Path) -> io::Result<()> {
     if !(from.symlink_metadata()?.is_dir() && to.symlink_metadata().is_ok_and(|to| to.is_dir())) {
         return fs::rename(from, to);
     }
-    fs::read_dir(from)?.try_for_each(|entry| entry.and_then(|entry| merge(&entry.path(), &to.join(entry.file_name()))))
+    fs::read_dir(from)?
+        .try_for_each(|entry| entry.and_then(|entry| merge(&entry.path(), &to.join(entry.file_name()))))
 }
 
 #[cfg(test)]

@@ -43,13 +43,18 @@ fn ports(text: &str) -> Result<(u16, NonZeroU16), &'static str> {
     local.zip(remote.parse().ok()).ok_or("write a port from 1 to 65535, or LOCAL:PORT")
 }
 
-pub async fn run(global: &Global, client: &Client, Options { id, ports, address }: Options) -> anyhow::Result<()> {
+pub async fn run(
+    global: &Global,
+    client: &Client,
+    Options { id, ports, address }: Options,
+) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
     refuse_if_over(client, &id).await?;
     for (local, port) in ports {
         let wanted = SocketAddr::new(address, local);
         let listener = TcpListener::bind(wanted).await;
-        let listener = listener.with_context(|| format!("cannot listen on {wanted}: choose another, as in 0:{port}"))?;
+        let listener =
+            listener.with_context(|| format!("cannot listen on {wanted}: choose another, as in 0:{port}"))?;
         let address = listener.local_addr()?;
         match global.json {
             true => output::json(&json!({"address": address, "port": port})),
@@ -106,11 +111,12 @@ async fn join(mut socket: TcpStream, client: &Client, call: &Call) -> anyhow::Re
     });
     let answer = answer.await?;
     if answer.status() != StatusCode::SWITCHING_PROTOCOLS {
-        accepted(answer).await?;
+        drop(accepted(answer).await?);
         bail!("the connection was not upgraded: let any proxy on the way pass `Upgrade: tcp`");
     }
     socket.set_nodelay(true)?;
     // Either side may hang up.
-    let _ = tokio::io::copy_bidirectional(&mut socket, &mut TokioIo::new(hyper::upgrade::on(answer).await?)).await;
+    let _ = tokio::io::copy_bidirectional(&mut socket, &mut TokioIo::new(hyper::upgrade::on(answer).await?))
+        .await;
     Ok(())
 }

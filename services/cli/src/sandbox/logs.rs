@@ -12,7 +12,8 @@ use crate::output;
 const POLL_PAUSE: Duration = Duration::from_millis(250);
 
 pub async fn run(global: &Global, client: &Client, id: &SandboxId, follows: bool) -> anyhow::Result<()> {
-    let (state, logs) = (Call::get(format_args!("sandboxes/{id}")), Call::get(format_args!("sandboxes/{id}/logs")));
+    let (state, logs) =
+        (Call::get(format_args!("sandboxes/{id}")), Call::get(format_args!("sandboxes/{id}/logs")));
     let mut seen = 0;
     loop {
         // The state comes first, so that the last look at the output is after the end.

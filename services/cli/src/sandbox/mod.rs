@@ -1,6 +1,7 @@
 //! `sandfleet sandbox`
 
 mod copy;
+mod fork;
 mod forward;
 mod logs;
 mod show;
@@ -11,7 +12,8 @@ use anyhow::bail;
 use clap::{Args, Subcommand};
 use hyper::Method;
 use sandfleet_events::{
-    PoolId, Reason, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxState, SandboxUsage, Timestamp, Wait, WorkerId,
+    PoolId, Reason, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxState, SandboxUsage, TemplateId,
+    Timestamp, Wait, WorkerId,
 };
 use strum::VariantNames;
 
@@ -93,6 +95,23 @@ pub enum SandboxCommand {
     },
     /// Show how much CPU, memory and disk a sandbox uses
     Usage { id: SandboxId },
+    /// Save a sandbox's files as a template
+    Snapshot {
+        id: SandboxId,
+        /// The template's name [default: generated]
+        #[arg(long)]
+        name: Option<TemplateId>,
+    },
+    /// Start copies of a sandbox, with its files and without its processes
+    Fork {
+        id: SandboxId,
+        /// 1 to 100 [default: 1]
+        #[arg(long, short = 'n')]
+        count: Option<u32>,
+        /// How long each may live, such as 10m
+        #[arg(long, value_parser = seconds, value_name = "DURATION")]
+        ttl: Option<u64>,
+    },
 }
 
 #[derive(Args)]
@@ -187,11 +206,14 @@ pub async fn run(global: &Global, command: SandboxCommand) -> anyhow::Result<Exi
             let mut signals = Signals::catch()?;
             return streaming::stream(&client, &id, &command, Terminal::take()?.as_ref(), &mut signals).await;
         }
+        SandboxCommand::Snapshot { id, name } => fork::snapshot(global, &client, &id, name).await?,
+        SandboxCommand::Fork { id, count, ttl } => fork::fork(global, &client, &id, count, ttl).await?,
         SandboxCommand::Cp(options) => copy::run(&client, options).await?,
         SandboxCommand::Forward(options) => forward::run(global, &client, options).await?,
-        SandboxCommand::Usage { id } => {
-            output::one(global, &client.call::<SandboxUsage>(&Call::get(format_args!("sandboxes/{id}/usage"))).await?)?
-        }
+        SandboxCommand::Usage { id } => output::one(
+            global,
+            &client.call::<SandboxUsage>(&Call::get(format_args!("sandboxes/{id}/usage"))).await?,
+        )?,
         SandboxCommand::Logs { id, follow } => logs::run(global, &client, &id, follow).await?,
     }
     Ok(ExitCode::SUCCESS)
@@ -225,4 +247,3 @@ async fn change_lease(global: &Global, client: &Client, call: &Call) -> anyhow::
     }
     Ok(())
 }
-

@@ -32,7 +32,10 @@ impl Api {
         time_limit: Option<Duration>,
     ) -> Result<Response<Incoming>, ApiError> {
         // A command that runs already still takes input and signals, which wait for the resumption.
-        let sandbox = if method == Method::Start { self.awake(key).await } else { self.once_started(key).await }?;
+        let sandbox = match method {
+            Method::Start | Method::Connect | Method::List => self.awake(key).await?,
+            _ => self.once_started(key).await?,
+        };
         let mut request = Request::post(method.path());
         if let Some(limit) = time_limit {
             request = request.header(TIMEOUT_HEADER, limit.as_millis().to_string());

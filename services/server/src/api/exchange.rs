@@ -25,7 +25,8 @@ pub(crate) async fn exchange(
         tokio::spawn(async move {
             if let Ok((client, peer)) = upgrades.await {
                 // Either side may hang up.
-                let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(peer)).await;
+                let _ =
+                    tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(peer)).await;
             }
         });
     }
@@ -34,7 +35,8 @@ pub(crate) async fn exchange(
 
 /// Takes out the headers that are about the connection that they came on, and keeps any upgrade.
 pub(crate) fn for_next_hop(headers: &mut HeaderMap) {
-    let words = headers.get_all(CONNECTION).iter().flat_map(HeaderValue::to_str).flat_map(|text| text.split(','));
+    let words =
+        headers.get_all(CONNECTION).iter().flat_map(HeaderValue::to_str).flat_map(|text| text.split(','));
     let named: Vec<HeaderName> = words.flat_map(|word| word.trim().parse()).collect();
     let protocol = headers.get(UPGRADE).filter(|_| named.contains(&UPGRADE)).cloned();
     for name in named.iter().map(HeaderName::as_str).chain(OF_ONE_HOP) {
@@ -60,7 +62,8 @@ mod tests {
 
     #[test]
     fn only_an_upgrade_that_the_connection_header_names_crosses_a_hop() {
-        let asked = [("connection", "keep-alive, Upgrade, x-a"), ("upgrade", "ws"), ("x-a", "1"), ("x-b", "2")];
+        let asked =
+            [("connection", "keep-alive, Upgrade, x-a"), ("upgrade", "ws"), ("x-a", "1"), ("x-b", "2")];
         assert_eq!(passed_on(&asked), [r#"connection "upgrade""#, r#"upgrade "ws""#, r#"x-b "2""#]);
         assert_eq!(passed_on(&[("connection", "close"), ("upgrade", "ws")]), [""; 0]);
     }

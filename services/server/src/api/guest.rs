@@ -30,19 +30,22 @@ impl Api {
     /// The sandbox, once it runs. A paused one is resumed if it has `auto_resume`, and otherwise refused.
     pub async fn awake(&self, key: &SandboxKey) -> Result<Arc<SandboxRecord>, ApiError> {
         let mut sandbox = self.once_started(key).await?;
-        let shown = sandbox.show();
-        if shown.spec.auto_resume && (shown.status.state == SandboxState::Paused || !shown.status.confirmed) {
-            if shown.status.state == SandboxState::Paused {
-                let ttl_seconds = shown.spec.ttl_seconds.unwrap_or(0).max(LEAST_RESUMED_SECONDS);
+        if sandbox.spec().auto_resume {
+            if sandbox.state() == SandboxState::Paused {
+                let ttl_seconds = sandbox.spec().ttl_seconds.unwrap_or(0).max(LEAST_RESUMED_SECONDS);
                 Box::pin(self.resume_from_any_server(key, ttl_seconds)).await?;
+                self.read(Freshness::Fresh).await?;
             }
             // Another caller's resumption may be on its way to the worker too.
-            let latest = self.read(Freshness::Fresh).await?.sandbox(key)?.receipt(false);
-            let is_settled = |sandbox: &SandboxRecord| sandbox.has_confirmed(&latest) || sandbox.ending().is_some();
+            let latest = self.view.sandbox(key)?.receipt(false);
+            let is_settled =
+                |sandbox: &SandboxRecord| sandbox.has_confirmed(&latest) || sandbox.ending().is_some();
             sandbox = self.view.wait_for(&latest, ANSWER_PATIENCE, is_settled).await?;
         }
         match sandbox.state() {
-            SandboxState::Paused => Err(ApiError::conflict(format!("sandbox {key} is paused: resume it first"))),
+            SandboxState::Paused => {
+                Err(ApiError::conflict(format!("sandbox {key} is paused: resume it first")))
+            }
             _ => sandbox.refusal_if_over().map_or(Ok(sandbox), Err),
         }
     }
@@ -82,7 +85,9 @@ impl Api {
         let Tunnel { stream, outcome } = self.open_tunnel(sandbox, Service::Guest).await?;
         match exchange(stream, request).await {
             Ok(answer) => Ok(answer),
-            Err(error) if error.is_user() => Err(ApiError::invalid("the request's body broke off: send it again")),
+            Err(error) if error.is_user() => {
+                Err(ApiError::invalid("the request's body broke off: send it again"))
+            }
             Err(_) => Err(self.explain(&sandbox.receipt(false), &why_it_broke(outcome).await).await),
         }
     }
@@ -94,7 +99,9 @@ impl Api {
         port: NonZeroU16,
         request: Request<()>,
     ) -> Result<Response<Incoming>, ApiError> {
-        let opening = Request::get(format!("{PORTS_PATH}{port}")).header(CONNECTION, "upgrade").header(UPGRADE, PORT_UPGRADE);
+        let opening = Request::get(format!("{PORTS_PATH}{port}"))
+            .header(CONNECTION, "upgrade")
+            .header(UPGRADE, PORT_UPGRADE);
         let mut opening = opening.body(Body::empty()).expect("the path and headers are well-formed");
         *opening.extensions_mut() = request.into_parts().0.extensions;
         let why = match timeout(ANSWER_PATIENCE, self.relay(sandbox, opening)).await {

@@ -72,7 +72,8 @@ pub(crate) struct Link {
 
 impl Api {
     pub fn new(region: RegionId) -> Self {
-        let [feeds, scans, transfers] = [MAX_FEEDS, MAX_SCANS, MAX_TRANSFERS].map(|most| Arc::new(Semaphore::new(most)));
+        let [feeds, scans, transfers] =
+            [MAX_FEEDS, MAX_SCANS, MAX_TRANSFERS].map(|most| Arc::new(Semaphore::new(most)));
         let (view, survey, survey_wanted, changing_peers, in_office, is_leaving, link) = Default::default();
         let why = "this server has not yet reached NATS and read the log";
         let (server, duty) = (Uid(rand::random()).into(), watch::Sender::new(Duty::Waiting(why.to_owned())));

@@ -35,7 +35,8 @@ impl Tunnels {
     }
 
     fn pass(&self, sandbox: Uid) -> Result<Pass, ApiError> {
-        let full = |who, most| Err(ApiError::overloaded(format!("{who} has {most} streams open: try again later")));
+        let full =
+            |who, most| Err(ApiError::overloaded(format!("{who} has {most} streams open: try again later")));
         let mut counts = self.counts();
         if counts.all >= MAX_TUNNELS {
             return full("this server", MAX_TUNNELS);
@@ -61,7 +62,11 @@ impl Drop for Pass {
 }
 
 impl Api {
-    pub(super) async fn open_tunnel(&self, sandbox: &SandboxRecord, service: Service) -> Result<Tunnel, ApiError> {
+    pub(super) async fn open_tunnel(
+        &self,
+        sandbox: &SandboxRecord,
+        service: Service,
+    ) -> Result<Tunnel, ApiError> {
         let pass = self.tunnels.pass(sandbox.uid)?;
         let worker = sandbox.worker().and_then(|worker| self.view.worker(worker).ok());
         let agent = worker.and_then(|worker| worker.status.instance.map(|instance| (worker.id, instance)));

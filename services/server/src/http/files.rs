@@ -33,7 +33,7 @@ pub(super) async fn read(api: State, Id(id): Id<SandboxId>, query: Query) -> Ans
     request_body(description = "Its bytes, streamed", content_type = "application/octet-stream"),
     params(InPath, AsTenant, InSandbox), responses((status = 200, description = "It is written")))]
 pub(super) async fn write(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
-    transfer(api, id, query, (Method::POST, FILES_PATH), body).await?;
+    drop(transfer(api, id, query, (Method::POST, FILES_PATH), body).await?);
     Ok(typed(StatusCode::OK, "application/json", "{}".into()))
 }
 
@@ -51,7 +51,7 @@ pub(super) async fn pack(api: State, Id(id): Id<SandboxId>, query: Query) -> Ans
     request_body(description = "Streamed, and not compressed", content_type = "application/x-tar"),
     params(InPath, AsTenant, InSandbox), responses((status = 200, description = "It is unpacked")))]
 pub(super) async fn unpack(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
-    transfer(api, id, query, (Method::PUT, ARCHIVE_PATH), body).await?;
+    drop(transfer(api, id, query, (Method::PUT, ARCHIVE_PATH), body).await?);
     Ok(typed(StatusCode::OK, "application/json", "{}".into()))
 }
 
@@ -65,16 +65,17 @@ async fn transfer(
     let path = query.text("path")?.ok_or_else(|| ApiError::invalid("path: is missing: add ?path="))?;
     let asked = FileQuery { path: Some(path), username: query.text("user")?, ..FileQuery::default() };
     query.finish()?;
-    
-    let request = Request::builder().method(method).uri(asked.at(route)).header(CONTENT_TYPE, BYTES_TYPE).body(body);
+
+    let request =
+        Request::builder().method(method).uri(asked.at(route)).header(CONTENT_TYPE, BYTES_TYPE).body(body);
     let request = request.map_err(|_| ApiError::invalid("path: is too long"))?;
     let (head, body) = api.relay(&*api.awake(&query.key(id)).await?, request).await?.into_parts();
     if head.status.is_success() { Ok(body) } else { Err(refusal(head.status, body).await) }
 }
 
 async fn refusal(status: StatusCode, body: Incoming) -> ApiError {
-    
-    let bytes = Limited::new(body, MAX_REFUSAL_BYTES).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+    let bytes =
+        Limited::new(body, MAX_REFUSAL_BYTES).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
     let message = serde_json::from_slice(&bytes).map(|HttpError { message, .. }| message);
     let code = match status {
         StatusCode::NOT_FOUND => ErrorCode::NotFound,
@@ -91,7 +92,13 @@ async fn refusal(status: StatusCode, body: Incoming) -> ApiError {
     params(InPath, AsTenant, ("method" = String, Path, description = "Such as `Stat`, `ListDir` or `WatchDir`"),
         ("user" = Option<String>, Query, description = "Whose home a relative path starts from")),
     responses((status = 200, description = "The guest's answer", content(("application/connect+json"), ("application/json")))))]
-pub(super) async fn filesystem(api: State, Id(id): Id<SandboxId>, mut query: Query, uri: Uri, body: Body) -> Answer {
+pub(super) async fn filesystem(
+    api: State,
+    Id(id): Id<SandboxId>,
+    mut query: Query,
+    uri: Uri,
+    body: Body,
+) -> Answer {
     let body = read_bytes(body).await?;
     let user = query.text("user")?;
     query.finish()?;

@@ -61,11 +61,11 @@ struct Parcel {
 impl Parcel {
     async fn of(request: Request<Body>) -> Result<Self, ApiError> {
         let (mut head, body) = request.into_parts();
-let has_body = !body.is_end_stream();
+        let has_body = !body.is_end_stream();
         for_next_hop(&mut head.headers);
-        Ok(match segments(head.uri.path())[..] {
-            ["operator", "snapshot"] | ["blobs", _] | ["sandboxes", _, "files" | "archive" | "ports", ..] if has_body => Self { head, kept: None, streamed: Some(body) },
-            _ => Self { head, kept: Some(read_bytes(body).await?), streamed: None },
+        Ok(match has_body && is_streamed(head.uri.path()) {
+            true => Self { head, kept: None, streamed: Some(body) },
+            false => Self { head, kept: Some(read_bytes(body).await?), streamed: None },
         })
     }
 
@@ -80,12 +80,17 @@ fn segments(path: &str) -> Vec<&str> {
     path.split('/').skip(2).collect()
 }
 
+/// Whether its bodies may be too large to keep.
+pub(super) fn is_streamed(path: &str) -> bool {
+    matches!(segments(path)[..], ["operator", "snapshot"] | ["blobs", _] | ["sandboxes", _, "files" | "archive" | "ports", ..])
+}
+
 /// Every server reads the view and reaches sandboxes by itself.
 pub(super) fn is_for_leader<B>(request: &Request<B>) -> bool {
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
     match segments(request.uri().path())[..] {
-        ["pools", _, "plan"] => true,
-        ["blobs", _] | ["sandboxes", _, "exec" | "process" | "filesystem" | "files" | "archive" | "ports", ..] => false,
+        ["pools", _, "plan"] | ["blobs", _] => true,
+        ["sandboxes", _, "exec" | "process" | "filesystem" | "files" | "archive" | "ports", ..] => false,
         _ => !is_read,
     }
 }
@@ -175,7 +180,7 @@ async fn send(
     let tunnel =
         Tunnel::open_to_server(bus, server, Uid(rand::random()), &Sender { is_from_another_region }).await;
     let Tunnel { stream, outcome } = tunnel.map_err(|error| error.to_string())?;
-    
+
     let answer = tokio::select! {
         biased;
         answer = exchange(stream, request) => answer,

@@ -33,7 +33,9 @@ pub(super) fn router() -> Router<Arc<Api>> {
 fn port_and_path(uri: &Uri) -> Result<(NonZeroU16, &str), ApiError> {
     let mut segments = uri.path().splitn(7, '/').skip(5);
     let port = segments.next().unwrap_or_default();
-    let port = port.parse().map_err(|_| ApiError::invalid(format!("{} is not a port: use 1 to 65535", excerpt(port))))?;
+    let port = port
+        .parse()
+        .map_err(|_| ApiError::invalid(format!("{} is not a port: use 1 to 65535", excerpt(port))))?;
     Ok((port, segments.next().unwrap_or_default()))
 }
 
@@ -47,7 +49,8 @@ pub(super) async fn connect(api: State, Id(id): Id<SandboxId>, query: Query, req
     query.finish()?;
     let (port, _) = port_and_path(request.uri())?;
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != PORT_UPGRADE) {
-        let fix = "end the path with / for HTTP, or send `Connection: upgrade` and `Upgrade: tcp` for plain TCP";
+        let fix =
+            "end the path with / for HTTP, or send `Connection: upgrade` and `Upgrade: tcp` for plain TCP";
         return Err(ApiError::invalid(format!("nothing says how to speak to port {port}: {fix}")).into());
     }
     api.open_port(&*api.awake(&query.key(id)).await?, port, request.map(drop)).await?;

@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use super::answer::{Answer, json};
 use super::forwarding;
+use super::forwarding::is_streamed;
 use super::gate::{Origin, Routes};
 use super::request::{pairs, read_bytes};
 use crate::api::new_secret;
@@ -57,8 +58,7 @@ pub(super) async fn answer(routes: Routes, request: Request<Body>) -> Answer {
             return lists::merge(&routes, errand).await;
         }
         (&Method::POST, ["tokens"]) => errand.body = with_one_secret(&errand.body)?.into(),
-        (&Method::GET, _)
-            if head.uri.path().starts_with("/v1/") && head.uri.path() != super::backups::PATH => {}
+        (&Method::GET, _) if head.uri.path().starts_with("/v1/") && !is_streamed(head.uri.path()) => {}
         (&Method::PUT, ["pools" | "tenants", _])
         | (&Method::PUT | &Method::POST, ["operator", "scheduler" | "autopilot", "configuration"])
         | (&Method::DELETE, ["tenants" | "tokens" | "regions", _]) => {}

@@ -1,0 +1,55 @@
+//! `sandfleet sandbox snapshot` and `fork`
+
+use anyhow::ensure;
+use sandfleet_events::{Fork, Forked, Forks, NewSnapshot, SandboxId, Template, TemplateId};
+use serde::de::DeserializeOwned;
+
+use crate::arguments::Global;
+use crate::client::{Call, Client, read};
+use crate::output;
+
+/// With no limit on the wait, since that grows with the files.
+async fn save<T: DeserializeOwned>(client: &Client, call: &Call) -> anyhow::Result<T> {
+    let _spinner = output::progress("saving its files", None);
+    Ok(serde_json::from_slice(&read(client.open(call).await?).await?)?)
+}
+
+pub async fn snapshot(
+    global: &Global,
+    client: &Client,
+    id: &SandboxId,
+    name: Option<TemplateId>,
+) -> anyhow::Result<()> {
+    let template: Template =
+        save(client, &Call::post(format_args!("sandboxes/{id}/snapshot"), &NewSnapshot::new(name))).await?;
+    Ok(match global.json {
+        true => output::json(&template),
+        false => output::line(format_args!("saved {} bytes as template {}", template.bytes, template.name)),
+    }?)
+}
+
+pub async fn fork(
+    global: &Global,
+    client: &Client,
+    id: &SandboxId,
+    count: Option<u32>,
+    ttl: Option<u64>,
+) -> anyhow::Result<()> {
+    let forks: Forks =
+        save(client, &Call::post(format_args!("sandboxes/{id}/fork"), &Fork::new(count, ttl))).await?;
+    let mut copies = Vec::new();
+    for item in &forks.items {
+        match item {
+            Forked::Sandbox(sandbox) => copies.push((**sandbox).clone()),
+            Forked::Error(error) => output::note(error),
+        }
+    }
+    if global.json { output::json(&forks) } else { output::rows(&copies) }?;
+    ensure!(
+        copies.len() == forks.items.len(),
+        "only {} of {} copies were claimed",
+        copies.len(),
+        forks.items.len()
+    );
+    Ok(())
+}

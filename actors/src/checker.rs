@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use sandfleet_events::frame::{Frame, Head};
 use sandfleet_events::{
     Epoch, Event, Owner, PoolChange, PoolEvent, PoolId, RegionChange, Resources, SandboxChange, SandboxEvent,
-    SandboxKey, Uid, WorkerChange, WorkerEvent, WorkerId, WorkerState,
+    SandboxKey, Uid, WarmShare, WorkerChange, WorkerEvent, WorkerId, WorkerState,
 };
 
 use crate::Image;
@@ -41,6 +41,27 @@ struct Worker {
     is_held_by_operator: bool,
     bindings: HashMap<Uid, (Epoch, Resources)>,
     allocated: Resources,
+    /// The room of the warm sandboxes that it is to keep.
+    warm: Resources,
+    may_hold_warm: bool,
+    is_lost: bool,
+}
+
+impl Worker {
+    fn check_room(&self) -> Result<(), &'static str> {
+        require(
+            self.capacity.holds(self.allocated + self.warm),
+            "a worker is never given more than its capacity",
+        )
+    }
+
+    /// A lost worker can report nothing.
+    fn check_is_cold(&self) -> Result<(), &'static str> {
+        require(
+            !self.may_hold_warm || self.is_lost,
+            "a worker goes only once its agent has reported no warm sandbox",
+        )
+    }
 }
 
 struct Sandbox {
@@ -69,6 +90,9 @@ impl Checker {
                     || record.cordoned_by == Some(Owner::Operator),
                 bindings: record.bindings.iter().map(|(&uid, hold)| (uid, (hold.epoch, hold.size))).collect(),
                 allocated: record.allocated,
+                warm: WarmShare::room(&record.warm.shares),
+                may_hold_warm: record.warm.may_be_held,
+                is_lost: record.liveness == Liveness::Lost,
             };
             (record.id.clone(), worker)
         });
@@ -154,6 +178,7 @@ impl Checker {
                         require(is_named, "a scale_in names the machine's worker, which is in its pool")?;
                         let is_final = worker.is_retired && self.tombstones.contains(id);
                         require(is_final, "a scale_in follows its worker's retiring and tombstone")?;
+                        worker.check_is_cold()?;
                     }
                     self.tombstones.insert(id.clone());
                 }
@@ -180,6 +205,9 @@ impl Checker {
                 pool: event.pool.clone(),
                 bindings,
                 allocated,
+                warm: Resources::default(),
+                may_hold_warm: false,
+                is_lost: false,
             };
             return require(
                 self.workers.insert(event.worker.clone(), worker).is_none(),
@@ -190,8 +218,24 @@ impl Checker {
         let worker = worker.ok_or("a worker's events lie between its registration and its deletion")?;
         match &event.change {
             WorkerChange::Described { agent } => worker.capacity = agent.capacity,
-            WorkerChange::Ready {} => worker.is_ready = true,
-            WorkerChange::NotReady {} | WorkerChange::Lost {} => worker.is_ready = false,
+            WorkerChange::Ready {} => (worker.is_ready, worker.is_lost) = (true, false),
+            WorkerChange::NotReady {} => worker.is_ready = false,
+            WorkerChange::Lost {} => (worker.is_ready, worker.is_lost) = (false, true),
+            WorkerChange::WarmShared { shares, .. } => {
+                worker.warm = WarmShare::room(shares);
+                if !shares.is_empty() {
+                    require(
+                        worker.is_open && worker.is_ready,
+                        "only a ready, active worker keeps sandboxes warm",
+                    )?;
+                    worker.may_hold_warm = true;
+                    worker.check_room()?;
+                }
+            }
+            WorkerChange::WarmCleared {} => {
+                require(worker.warm.slots == 0, "a worker is cleared only once its shares are withdrawn")?;
+                worker.may_hold_warm = false;
+            }
             &WorkerChange::Cordoned { by, .. } | &WorkerChange::Uncordoned { by, .. } => {
                 let is_allowed = by == Owner::Operator || !worker.is_held_by_operator;
                 require(is_allowed, "the planner leaves an operator's cordon alone")?;
@@ -216,6 +260,7 @@ impl Checker {
                     worker.bindings.is_empty() && !worker.is_open,
                     "only an empty, cordoned worker retires",
                 )?;
+                worker.check_is_cold()?;
                 worker.is_retired = true;
             }
             WorkerChange::Deleted {} => {
@@ -249,10 +294,7 @@ impl Checker {
             let worker = worker.ok_or("only a ready, active worker is given a sandbox")?;
             require(epoch == worker.epoch, "a binding is stamped with its worker's epoch")?;
             worker.allocated = worker.allocated + size;
-            require(
-                worker.capacity.holds(worker.allocated),
-                "a worker is never given more than its capacity",
-            )?;
+            worker.check_room()?;
             worker.bindings.insert(event.uid, (epoch, size));
             sandbox.worker.clone_from(&event.worker);
             return Ok(());

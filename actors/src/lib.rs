@@ -30,7 +30,7 @@ pub use journal::{Addressee, Log, LogError, MemoryLog, Outlet};
 pub use region::{Changes, Control};
 pub use sandbox::{LeaseChange, SandboxRecord};
 pub use scaling::{Expansion, RemoteExpander, Reported, Want};
-pub use settings::{GrpcSettings, Heartbeats, Leases, Settings, Snapshots};
+pub use settings::{E2b, GrpcSettings, Heartbeats, Images, Leases, Settings, Snapshots};
 pub use term::{Candidate, Restore, Term};
 pub use view::{Occupancy, Position, SandboxFilter, View, foreign_page_token, page_size, seeded_token};
 pub use worker::{Operation, WorkerRecord};

@@ -8,6 +8,7 @@ use std::time::Duration;
 use sandfleet_events::agent::DEFAULT_HEARTBEAT_INTERVAL;
 use sandfleet_events::{
     ApiError, Encoding, PoolId, PoolSettings, SchedulerSettings, Timestamp, duration_within as within,
+    excerpt,
 };
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +17,8 @@ const YEAR: Duration = Duration::from_hours(365 * 24);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const MOST_SNAPSHOTS: usize = 100;
 const MOST_WAITING: usize = 1_000_000;
+const MOST_IMAGE_MIB: u64 = 1 << 30;
+const MAX_HOST_BYTES: usize = 253;
 /// Only a worker can bring a pool into being once there are this many.
 pub(crate) const MAX_POOLS: usize = 1024;
 /// The file's pools are logged in the first frame.
@@ -33,6 +36,8 @@ pub struct Settings {
     /// Those of the file seed an empty log. The actors go by those of the log.
     pub pools: BTreeMap<PoolId, Arc<PoolSettings>>,
     pub expander: Expanders,
+    pub images: Images,
+    pub e2b: E2b,
     #[serde(skip)]
     pub milestones: Milestones,
 }
@@ -119,6 +124,57 @@ impl Default for Snapshots {
 pub struct Cluster {
     /// Of each stream. With none, 3 if NATS is a cluster, and otherwise 1.
     pub replicas: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Images {
+    /// All of the region's images together.
+    pub max_mib: u64,
+    /// One tenant's.
+    pub max_tenant_mib: u64,
+    /// How long a layer is kept once no template or sandbox uses it.
+    #[serde(with = "humantime_serde")]
+    pub keep_unused: Duration,
+}
+
+impl Default for Images {
+    fn default() -> Self {
+        Self { max_mib: 32_768, max_tenant_mib: 8192, keep_unused: Duration::from_mins(5) }
+    }
+}
+
+impl Images {
+    fn check(&self) -> Result<(), ApiError> {
+        for (key, mib) in [("max_mib", self.max_mib), ("max_tenant_mib", self.max_tenant_mib)] {
+            if !(1..=MOST_IMAGE_MIB).contains(&mib) {
+                return Err(ApiError::invalid(format!("images.{key} is {mib}: use 1 to {MOST_IMAGE_MIB}")));
+            }
+        }
+        within("images.keep_unused", self.keep_unused, SHORTEST_INTERVAL, YEAR)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct E2b {
+    /// What `get_host` of the E2B SDKs ends in.
+    pub domain: Option<String>,
+}
+
+impl E2b {
+    fn check(&self) -> Result<(), ApiError> {
+        let is_plain = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b':' | b'-');
+        let is_host =
+            |domain: &str| (1..=MAX_HOST_BYTES).contains(&domain.len()) && domain.bytes().all(is_plain);
+        match self.domain.as_deref().filter(|domain| !is_host(domain)) {
+            Some(domain) => Err(ApiError::invalid(format!(
+                "e2b.domain is {}: write a host name such as sandboxes.example.com, with a port if it needs one",
+                excerpt(domain)
+            ))),
+            None => Ok(()),
+        }
+    }
 }
 
 /// When things last happened that decisions go by. They come from the log, never from a file.
@@ -224,6 +280,8 @@ impl Settings {
         for (name, pool) in &self.pools {
             self.check_pool(pool).map_err(|error| ApiError::invalid(format!("pools.{name}.{error}")))?;
         }
+        self.images.check()?;
+        self.e2b.check()?;
         self.expander.grpc.iter().try_for_each(GrpcSettings::check)
     }
 

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::resources::within;
-use crate::{ApiError, Sandbox, TemplateId};
+use crate::{ApiError, Sandbox, SandboxId, TemplateId};
 
 const MAX_FORKS: u32 = 100;
 
@@ -29,6 +29,9 @@ impl NewSnapshot {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Fork {
+    /// Makes it safe to repeat. The copies are named `<id>-1` and so on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<SandboxId>,
     /// 1 to 100, default 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u32>,
@@ -39,7 +42,7 @@ pub struct Fork {
 
 impl Fork {
     pub fn new(count: Option<u32>, ttl_seconds: Option<u64>) -> Self {
-        Self { count, ttl_seconds }
+        Self { id: None, count, ttl_seconds }
     }
 
     pub fn checked_count(&self) -> Result<u32, ApiError> {

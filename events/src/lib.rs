@@ -74,7 +74,7 @@ pub use template::{
 };
 pub use tenant::{Tenant, TenantLimits, Usage};
 pub use time::{Timestamp, backoff, duration_within};
-pub use token::{IssuedToken, Join, NewToken, Role, Token};
+pub use token::{IssuedToken, Join, NewToken, Role, Token, e2b_key_of, secret_in_e2b_key};
 pub use warm::{WarmPool, WarmShare, WarmStock};
 pub use worker::{
     Binding, Drain, NewWorker, Owner, UidGuard, Worker, WorkerState, WorkerStatus, WorkerUpdate,

@@ -52,6 +52,9 @@ pub struct Layer {
     #[schema(value_type = String)]
     pub digest: Digest,
     pub bytes: u64,
+    /// What a sandbox wrote, with the whiteouts of overlayfs. These come last.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_snapshot: bool,
 }
 
 /// A tenant's own template hides a shared one of the same name.

@@ -173,6 +173,15 @@ pub struct Join {
     pub digest: Digest,
 }
 
+/// A secret in the form that the E2B SDKs ask of a key.
+pub fn e2b_key_of(secret: &str) -> String {
+    format!("e2b_{}", hex::encode(secret.trim()))
+}
+
+pub fn secret_in_e2b_key(key: &str) -> Option<String> {
+    String::from_utf8(hex::decode(key.trim().strip_prefix("e2b_")?).ok()?).ok()
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

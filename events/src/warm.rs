@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::error::shortened;
 use crate::{Pin, Resources, Template, TemplateId, TemplateKey, TenantId};
+
+const MAX_TROUBLE_CHARS: usize = 300;
 
 /// So many warm sandboxes of one template: all that it asks for, or one worker's part of them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,6 +49,13 @@ pub struct WarmStock {
     /// Why one failed to start, while it waits to try again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trouble: Option<String>,
+}
+
+impl WarmStock {
+    /// Cut short and quoted, with control characters escaped.
+    pub fn quoted_trouble(&self) -> Option<String> {
+        self.trouble.as_deref().map(|trouble| format!("{:?}", shortened(trouble, MAX_TROUBLE_CHARS)))
+    }
 }
 
 /// One template's warm sandboxes, as a pool's plan shows them.

@@ -72,7 +72,7 @@ impl Sleeper for PlannerActor {
 
 impl PlannerActor {
     pub fn spawn(pool: PoolId, region: Addr<RegionActor>, shared: &Rc<Shared>) -> Addr<Self> {
-        Self {
+        let mut actor = Self {
             scaler: Scaler::new(shared.view.pool_record(&pool), shared.new_random(), shared.began),
             planner: Planner::new(pool, Queue::among(Rc::clone(&shared.waiting)), shared.view.last_arrival()),
             workers: UidMap::default(),
@@ -81,8 +81,14 @@ impl PlannerActor {
             alarm: Alarm::default(),
             commands_from_region: 0,
             idle_at: 0,
-        }
-        .start()
+        };
+        actor.read_warm_templates();
+        actor.start()
+    }
+
+    fn read_warm_templates(&mut self) {
+        let own = self.shared.view.warm_wanted().into_iter().filter(|(pool, _)| *pool == self.planner.pool);
+        self.planner.warm.wanted = own.map(|(_, wanted)| wanted).collect();
     }
 
     fn step(&mut self, ctx: &mut Context<Self>, rule: impl FnOnce(&mut Self, &mut Step<'_>)) {
@@ -128,6 +134,8 @@ impl PlannerActor {
                 | PlannerCommand::Freed(_)
                 | PlannerCommand::Leased(..)
                 | PlannerCommand::LongSilent(_)
+                | PlannerCommand::WarmShared(..)
+                | PlannerCommand::WarmReady(..)
                 | PlannerCommand::Inventory(..)
                 | PlannerCommand::ShowPlan(_)
         );
@@ -184,6 +192,15 @@ impl PlannerActor {
             }
             PlannerCommand::Configured => self.planner.apply_caps(step),
             PlannerCommand::Rescheduled => self.planner.reconsider(step),
+            PlannerCommand::WarmWanted => {
+                self.read_warm_templates();
+                self.planner.warm.share_soon(step.now);
+            }
+            PlannerCommand::WarmShared(worker, shares) => {
+                self.planner.warm.set_shares(worker, shares);
+                self.planner.warm.share_later(step.now);
+            }
+            PlannerCommand::WarmReady(worker, stock) => self.planner.warm.set_ready(worker, stock),
             PlannerCommand::Inventory(reported, reply) => {
                 self.scaler.take_inventory(reported, step.now);
                 step.batch.reply(reply, Ok(()));
@@ -241,11 +258,13 @@ impl PlannerActor {
             now: step.now,
             members: &self.planner.members,
             queue: &self.planner.queue,
+            warm: &self.planner.warm,
             suspects_network: self.planner.census.suspects_network(),
             is_paused: step.settings.scheduler.pause_placement,
             view: &self.shared.view,
         };
-        let Outcome { plan, changes, outdated, steps } = self.scaler.plan(&facts);
+        let Outcome { plan, changes, outdated, unneeded, steps } = self.scaler.plan(&facts);
+        self.planner.warm.unneeded = unneeded;
         self.planner.members.set_outdated(outdated, step.settings.pool(&self.planner.pool), step.now);
         step.scaling = steps;
         changes.into_iter().for_each(|change| self.record(change, step));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
-use sandfleet_events::{PoolSettings, Resources, Timestamp, Uid};
+use sandfleet_events::{Labels, PoolSettings, Resources, Timestamp, Uid};
 
 use super::Availability;
 use super::fit_tree::{Amounts, End};
@@ -217,7 +217,7 @@ impl Members {
         }
     }
 
-    /// The first or last worker that matches the claim's selector, has `need`, and has not failed to start it.
+    /// The first or last worker that has the labels that the claim requires, has `need`, and has not failed to start it.
     pub(super) fn find(&mut self, by: By, end: End, claim: &SandboxRecord, need: Amounts) -> Option<&Member> {
         let (index, times) = match by {
             By::Room => (&mut self.by_room, ANY_TIME),
@@ -228,7 +228,12 @@ impl Members {
         };
         let is_untried =
             |uid| claim.failed_starts.is_empty() || !claim.has_failed_on(&self.by_uid[&uid].availability.id);
-        index.find(times, end, need, &claim.spec.selector, is_untried).map(|uid| &self.by_uid[&uid])
+        index.find(times, end, need, &claim.spec.required_labels(), is_untried).map(|uid| &self.by_uid[&uid])
+    }
+
+    /// Whether any worker that takes claims has these labels.
+    pub(super) fn any_has(&mut self, labels: &Labels) -> bool {
+        self.by_capacity.find(ANY_TIME, End::First, (0, 0), labels, |_| true).is_some()
     }
 
     pub(super) fn any_holds(&mut self, by: By, claim: &SandboxRecord) -> bool {

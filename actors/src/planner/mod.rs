@@ -1,4 +1,4 @@
-//! A Planner owns one pool's queue of claims, its index of free room, and its machines.
+//! A Planner owns one pool's queue of claims, its index of free room, its warm pools, and its machines.
 //! The rules for claims are here, and those for machines in `scaling`.
 
 mod algorithm;
@@ -9,18 +9,24 @@ mod members;
 mod placement;
 mod preemption;
 mod queue;
+mod sharing;
 mod silence;
+mod waiting;
+mod warm;
 
 use std::sync::Arc;
 
 use actix::Addr;
 use sandfleet_events::{
-    GroupId, Labels, Owner, Plan, PoolChange, Resources, SandboxEvent, Timestamp, Uid, WorkerId, WorkerState,
+    GroupId, Labels, Owner, Plan, PoolChange, Resources, SandboxEvent, Timestamp, Uid, WarmShare, WarmStock,
+    WorkerId, WorkerState,
 };
 
 pub(crate) use mailbox::PlannerActor;
 pub(crate) use members::{Member, Members, Reservation};
 pub(crate) use queue::{Queue, Waiting};
+pub(crate) use sharing::within_room;
+pub(crate) use warm::WarmPools;
 
 use crate::journal::Reply;
 use crate::sandbox::Request;
@@ -62,6 +68,12 @@ pub(crate) enum PlannerCommand {
     Configured,
     /// From the Region: so has the scheduler.
     Rescheduled,
+    /// From the Region: templates ask for other warm sandboxes than before.
+    WarmWanted,
+    /// From a Worker: the warm sandboxes that it now keeps.
+    WarmShared(Uid, Vec<WarmShare>),
+    /// From a Worker: how many of those its agent has ready.
+    WarmReady(Uid, WarmStock),
     Inventory(Reported, Reply<()>),
     ShowPlan(Reply<Arc<Plan>>),
     Roll(Reply<Arc<Plan>>),
@@ -80,6 +92,7 @@ impl PlannerCommand {
                 | Self::Joined { .. }
                 | Self::Configured
                 | Self::Rescheduled
+                | Self::WarmWanted
                 | Self::Inventory(..)
                 | Self::ShowPlan(_)
                 | Self::Roll(_)
@@ -95,6 +108,7 @@ pub(crate) struct Availability {
     pub capacity: Resources,
     pub labels: Labels,
     pub takes_claims: bool,
+    pub keeps_warm: bool,
     pub state: WorkerState,
     pub cordoned_by: Option<Owner>,
     /// It drains with a deadline.
@@ -113,6 +127,7 @@ impl Availability {
             capacity: worker.capacity(),
             labels: worker.all_labels(),
             takes_claims: worker.takes_claims(),
+            keeps_warm: worker.keeps_warm(),
             state: worker.state,
             cordoned_by: worker.cordoned_by,
             is_on_notice: worker.drain_deadline.is_some(),

@@ -1,4 +1,4 @@
-//! Where a claim goes, and why it waits.
+//! Where a claim goes.
 //!
 //! Room is reserved when a claim is offered, so a burst cannot pile onto one worker. No waiting claim fits
 //! anywhere, so room that comes free need only be matched against the queue, and a new claim against the index.
@@ -12,11 +12,11 @@ use sandfleet_events::{
 };
 
 use super::Availability;
-use super::fit_tree::End;
 use super::index::amounts;
 use super::members::{By, Members, Reservation};
 use super::queue::Queue;
 use super::silence::Census;
+use super::warm::WarmPools;
 use crate::journal::Batch;
 use crate::sandbox::{Action, Phase, ending, grant};
 use crate::scaling::Steps;
@@ -33,6 +33,7 @@ pub(super) struct Planner {
     pub members: Members,
     pub queue: Queue,
     pub census: Census,
+    pub warm: WarmPools,
     arrivals: u64,
     reconsider_at: Option<Timestamp>,
 }
@@ -69,6 +70,7 @@ impl Planner {
             members: Members::default(),
             queue,
             census: Census::default(),
+            warm: WarmPools::default(),
             arrivals,
             reconsider_at: None,
         }
@@ -171,6 +173,7 @@ impl Planner {
 
     pub fn leave(&mut self, uid: Uid, step: &mut Step<'_>) {
         if let Some(member) = self.members.remove(uid) {
+            self.warm.set_shares(uid, Vec::new());
             self.census.count(member.availability.counted_liveness(), None, step.now);
             self.follow_change_of(uid, step);
         }
@@ -227,6 +230,12 @@ impl Planner {
         if self.reconsider_at.take_if(|&mut due| due <= step.now).is_some() {
             self.reconsider(step);
         }
+        if self.warm.share_at.take_if(|&mut due| due <= step.now).is_some() && !self.members.is_empty() {
+            let is_scaled = !step.settings.pool(&self.pool).groups.is_empty();
+            let changes = self.warm.share(&self.members, is_scaled).into_iter();
+            step.offers.extend(changes.map(|(worker, shares)| (worker, WorkerCommand::KeepWarm(shares))));
+            self.warm.share_later(step.now);
+        }
     }
 
     /// Treats every waiting claim as if it came now, in their order.
@@ -236,7 +245,7 @@ impl Planner {
         let mut hopeless = HashSet::new();
         for (_, _, uid) in ranks {
             let Some(claim) = self.queue.take(uid) else { continue };
-            let shape = (claim.spec.size(), claim.spec.class, claim.spec.selector.clone());
+            let shape = (claim.spec.size(), claim.spec.class, claim.spec.required_labels().into_owned());
             let spot = if hopeless.contains(&shape) { None } else { self.choose(&claim, step) };
             if spot.is_none() && claim.failed_starts.is_empty() {
                 hopeless.insert(shape);
@@ -247,7 +256,7 @@ impl Planner {
 
     pub fn next_wake(&self) -> Option<Timestamp> {
         let give_up_at = self.queue.next_give_up_time().filter(|&time| time < Timestamp::MAX);
-        give_up_at.into_iter().chain(self.reconsider_at).min()
+        give_up_at.into_iter().chain(self.reconsider_at).chain(self.warm.share_at).min()
     }
 
     fn deadline(&self, claim: &SandboxRecord, step: &Step<'_>) -> Timestamp {
@@ -259,7 +268,8 @@ impl Planner {
         if scheduler.pause_placement {
             return None;
         }
-        match self.members.choose(scheduler.algorithm, claim, deadline, step.now) {
+        let warm = self.warm.choose(claim, &self.members, scheduler.algorithm);
+        match warm.or_else(|| self.members.choose(scheduler.algorithm, claim, deadline, step.now)) {
             Some(worker) => Some(Spot::Free(worker)),
             None if scheduler.preemption.allows(claim.spec.class) => {
                 self.members.find_victims(claim).map(|(worker, victims)| Spot::Taken(worker, victims))
@@ -268,42 +278,13 @@ impl Planner {
         }
     }
 
-    fn any_group_holds(&self, claim: &SandboxRecord, settings: &Settings) -> bool {
-        let pool = settings.pool(&self.pool);
-        pool.groups.values().any(|group| {
-            pool.usable(group.capacity()).holds(claim.spec.size())
-                && group.labels.satisfy(&claim.spec.selector)
-        })
-    }
-
-    /// In a pool without groups, any worker may yet join.
-    fn refuse_if_nothing_could_hold(
-        &mut self,
-        claim: &SandboxRecord,
-        settings: &Settings,
-    ) -> Result<(), ApiError> {
-        if settings.pool(&self.pool).groups.is_empty()
-            || self.any_group_holds(claim, settings)
-            || self.members.any_holds(By::CapacityOfAll, claim)
-        {
-            return Ok(());
-        }
-        let (pool, size) = (&self.pool, claim.spec.size());
-        let (matching, fix) = match claim.spec.selector.is_empty() {
-            true => ("", "ask for less"),
-            false => (" and match the selector", "ask for less, change the selector"),
-        };
-        Err(ApiError::invalid(format!(
-            "no group or worker of pool {pool} could ever hold {size}{matching}: {fix}, or add such a group"
-        )))
-    }
-
     fn offer_or_queue(&mut self, claim: Box<SandboxRecord>, spot: Option<Spot>, step: &mut Step<'_>) {
         let Some(spot) = spot.filter(|_| step.now < shutdown_time(&claim)) else {
             return self.enqueue(claim, step);
         };
         let (Spot::Free(worker) | Spot::Taken(worker, _)) = spot;
         self.members.reserve(claim.uid, Reservation::of(&claim, worker, self.deadline(&claim, step)));
+        self.warm.note_offer(worker, &claim);
         let offer = match spot {
             Spot::Free(_) => WorkerCommand::Bind(claim),
             Spot::Taken(_, victims) => {
@@ -376,39 +357,9 @@ impl Planner {
 
     fn follow_change_of(&mut self, uid: Uid, step: &mut Step<'_>) {
         self.fill(uid, step);
+        self.warm.share_soon(step.now);
         if self.queue.len() > 0 {
             self.reconsider_at.get_or_insert(step.now + RECONSIDER_PAUSE);
-        }
-    }
-
-    fn why_it_waits(&mut self, claim: &SandboxRecord, settings: &Settings) -> String {
-        if settings.scheduler.pause_placement {
-            return "an operator has paused placement".to_owned();
-        }
-        let (why, pool) = (self.why_no_worker_holds(claim), &self.pool);
-        if settings.pool(pool).groups.is_empty() {
-            why
-        } else {
-            format!("{why} (see `sandfleet pool plan {pool}`)")
-        }
-    }
-
-    fn why_no_worker_holds(&mut self, claim: &SandboxRecord) -> String {
-        let (pool, size, selector) = (self.pool.clone(), claim.spec.size(), &claim.spec.selector);
-        let matching = if selector.is_empty() { "" } else { " that matches the selector" };
-        if self.members.is_empty() {
-            format!("pool {pool} has no workers")
-        } else if !self.members.any_takes_claims() {
-            format!(
-                "no worker in pool {pool} is available: each is not ready, cordoned, draining or set aside"
-            )
-        } else if self.members.find(By::Capacity, End::First, claim, (0, 0)).is_none() {
-            let untried = if claim.failed_starts.is_empty() { "" } else { " and has not failed to start it" };
-            format!("no available worker in pool {pool} matches the selector{untried}")
-        } else if !self.members.any_holds(By::Capacity, claim) {
-            format!("no available worker in pool {pool}{matching} is large enough for {size}")
-        } else {
-            format!("every available worker in pool {pool}{matching} is too full for {size}")
         }
     }
 }

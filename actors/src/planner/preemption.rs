@@ -20,11 +20,12 @@ impl Members {
     /// The worker, and who must leave it.
     pub(super) fn find_victims(&self, claim: &SandboxRecord) -> Option<(Uid, Vec<Uid>)> {
         let ceiling = claim.spec.priority.checked_sub(PRIORITY_GAP)?;
+        let required = claim.spec.required_labels();
         let may_take = |member: &&Member| {
             let worker = &member.availability;
             worker.takes_claims
                 && member.usable.holds(claim.spec.size())
-                && worker.labels.satisfy(&claim.spec.selector)
+                && worker.labels.satisfy(&required)
                 && !claim.has_failed_on(&worker.id)
         };
         let workers = self.by_lowest_priority.range(..=(ceiling, Uid(u64::MAX)));

@@ -85,7 +85,7 @@ impl Queue {
     }
 
     pub fn push(&mut self, claim: Box<SandboxRecord>, give_up_at: Timestamp) {
-        let tree = self.by_selector.entry(claim.spec.selector.clone()).or_default();
+        let tree = self.by_selector.entry(claim.spec.required_labels().into_owned()).or_default();
         tree.insert(claim.rank(), inverted(amounts(claim.spec.size())));
         self.load = self.load + claim.spec.size().into();
         self.in_region.add(&claim.key.tenant);
@@ -98,10 +98,11 @@ impl Queue {
         self.load = self.load - claim.spec.size().into();
         self.in_region.remove(&claim.key.tenant);
         self.by_give_up_time.remove(&(give_up_at, uid));
-        let tree = self.by_selector.get_mut(&claim.spec.selector)?;
+        let required = claim.spec.required_labels();
+        let tree = self.by_selector.get_mut(&*required)?;
         tree.remove(&claim.rank());
         if tree.is_empty() {
-            self.by_selector.remove(&claim.spec.selector);
+            self.by_selector.remove(&*required);
         }
         Some(claim)
     }
@@ -127,7 +128,7 @@ impl Queue {
     ) -> Option<Box<SandboxRecord>> {
         let (claim, _) = self.claims.get(&uid)?;
         let fits = room.holds(claim.spec.size())
-            && worker.labels.satisfy(&claim.spec.selector)
+            && worker.labels.satisfy(&claim.spec.required_labels())
             && !claim.has_failed_on(&worker.id);
         fits.then(|| self.take(uid))?
     }

@@ -90,10 +90,22 @@ impl RegionActor {
             }
             settings.scheduler = scheduler;
         });
+        self.tell_every_planner(|| PlannerCommand::Rescheduled, ctx);
+    }
+
+    /// A Planner that is spawned later reads them from the view.
+    pub(super) fn announce_warm_templates(&mut self, ctx: &Context<Self>) {
+        let before = std::mem::replace(&mut self.warm_wanted, self.shared.view.warm_wanted());
+        if before != self.warm_wanted {
+            self.tell_every_planner(|| PlannerCommand::WarmWanted, ctx);
+        }
+    }
+
+    fn tell_every_planner(&mut self, command: fn() -> PlannerCommand, ctx: &Context<Self>) {
         let mut pools: Vec<_> = self.planners.keys().cloned().collect();
         pools.sort();
         for pool in pools {
-            self.planner_for_one_command(&pool, ctx).do_send(PlannerCommand::Rescheduled);
+            self.planner_for_one_command(&pool, ctx).do_send(command());
         }
     }
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler};
 use sandfleet_events::{
-    ApiError, ErrorCode, PoolId, RegionChange, SandboxKey, TenantId, Timestamp, ValidClaim, WorkerId,
+    ApiError, ErrorCode, PoolId, RegionChange, SandboxKey, TenantId, Timestamp, ValidClaim, WarmShare,
+    WorkerId,
 };
 
 use super::claims::{answer_claim, answer_request, claimed_event};
@@ -36,6 +37,8 @@ pub(crate) struct RegionActor {
     pub(super) tombstones: Tombstones<WorkerId>,
     /// Set while a control is uncommitted. The door bounds it.
     pub(super) waiting_controls: Option<VecDeque<(Box<Control>, Reply<()>)>>,
+    /// What the Planners have been told to keep warm.
+    pub(super) warm_wanted: Vec<(PoolId, WarmShare)>,
     pub(super) shared: Rc<Shared>,
     alarm: Alarm,
 }
@@ -77,7 +80,10 @@ impl Handler<RegionCommand> for RegionActor {
                 self.shared.answer(reply, answer);
             }
             RegionCommand::Control(control, reply) => self.queue_control(control, reply, ctx),
-            RegionCommand::NextControl => self.take_next_control(ctx),
+            RegionCommand::NextControl => {
+                self.announce_warm_templates(ctx);
+                self.take_next_control(ctx);
+            }
             RegionCommand::Configured(pool) => self.note_committed(&pool),
             RegionCommand::Inventory { pool, reported, reply } => {
                 let checked = self.check_room_for(&pool);
@@ -126,9 +132,18 @@ impl RegionActor {
     pub fn spawn(shared: Rc<Shared>) -> Addr<Self> {
         Self::create(|ctx| {
             let (planners, workers, reserved, changing, waiting_controls, alarm) = Default::default();
-            let tombstones = shared.view.tombstones();
-            let mut region =
-                Self { planners, workers, reserved, changing, waiting_controls, tombstones, shared, alarm };
+            let (tombstones, warm_wanted) = (shared.view.tombstones(), shared.view.warm_wanted());
+            let mut region = Self {
+                planners,
+                workers,
+                reserved,
+                changing,
+                waiting_controls,
+                tombstones,
+                warm_wanted,
+                shared,
+                alarm,
+            };
             region.recover(ctx);
             region
         })

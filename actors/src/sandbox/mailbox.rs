@@ -41,7 +41,8 @@ impl Handler<SandboxCommand> for SandboxActor {
         match (command, self.record.as_deref()) {
             (SandboxCommand::Request(request), _) => self.answer(request, now),
             (SandboxCommand::Report(report), Some(record)) => {
-                self.record(record.decide_report(&report, settings, now))
+                self.record(record.decide_report(&report, settings, now));
+                self.record(self.record.as_ref().and_then(|record| record.decide_strain(&report, now)));
             }
             (SandboxCommand::Evict(reason), Some(record)) => self.record(record.decide_eviction(reason, now)),
             (SandboxCommand::Preempt(by, priority), Some(record)) => {

@@ -1,5 +1,6 @@
 //! A Sandbox owns its lease and life cycle, from binding to its end.
 
+mod hardship;
 mod lease;
 mod mailbox;
 mod rules;

@@ -17,7 +17,7 @@ const MAX_STARTS: usize = 5;
 const PROMPT_START: Duration = Duration::from_secs(1);
 
 impl SandboxRecord {
-    fn live_lease(&self) -> Option<&Lease> {
+    pub(super) fn live_lease(&self) -> Option<&Lease> {
         match &self.phase {
             Phase::Bound(lease) => Some(lease),
             _ => None,
@@ -118,6 +118,7 @@ impl SandboxRecord {
                 confirmed: report.version,
                 deadline: self.deadline_after_slow_start(lease, settings, now),
             }),
+            ReportedState::Starting => self.decide_delay(lease, now),
             ReportedState::Exited => Some(reported_end(exit_reason(report, lease, now), report, now).into()),
             // It has run, so it must not run again elsewhere.
             ReportedState::Failed if lease.is_started => {
@@ -134,10 +135,12 @@ impl SandboxRecord {
         settings: &Settings,
         now: Timestamp,
     ) -> Option<Timestamp> {
-        let request = self.spec.lease();
-        let is_from_ttl = !lease.is_replaced && !matches!(request, LeaseRequest::Until(_));
-        (is_from_ttl && now.since(lease.bound_at) > PROMPT_START)
-            .then(|| grant(request, &self.spec.pool, settings, now))
+        let is_slow = lease.is_delayed || now.since(lease.bound_at) > PROMPT_START;
+        (is_slow && self.is_from_ttl(lease)).then(|| grant(self.spec.lease(), &self.spec.pool, settings, now))
+    }
+
+    pub(super) fn is_from_ttl(&self, lease: &Lease) -> bool {
+        !lease.is_replaced && !matches!(self.spec.lease(), LeaseRequest::Until(_))
     }
 
     fn decide_failed_start(&self, lease: &Lease, report: &Report, now: Timestamp) -> SandboxChange {

@@ -54,6 +54,19 @@ pub(crate) struct Lease {
     pub ordered: u64,
     /// The highest version that the agent has echoed.
     pub confirmed: u64,
+    /// Whether its start had to wait for its image.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_delayed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub strain: Option<Box<Strain>>,
+}
+
+/// The last word on the limits that a sandbox has hit.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Strain {
+    pub message: Option<String>,
+    pub since: Timestamp,
+    pub earlier_changes: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -107,7 +120,18 @@ impl SandboxRecord {
                     is_replaced: false,
                     ordered: event.version,
                     confirmed: 0,
+                    is_delayed: false,
+                    strain: None,
                 });
+            }
+            (&SandboxChange::Delayed { deadline }, Phase::Bound(lease), _) => {
+                (lease.deadline, lease.ordered, lease.is_delayed) = (deadline, event.version, true);
+            }
+            (SandboxChange::Strained { message, since }, Phase::Bound(lease), _) => {
+                let earlier_changes =
+                    lease.strain.as_ref().map_or(0, |last| last.earlier_changes.saturating_add(1));
+                lease.strain =
+                    Some(Box::new(Strain { message: message.clone(), since: *since, earlier_changes }));
             }
             (&SandboxChange::Started { confirmed, deadline }, Phase::Bound(lease), _) => {
                 (lease.is_started, lease.confirmed) = (true, confirmed);
@@ -225,7 +249,7 @@ impl SandboxRecord {
         let (lease, ending) = (self.lease(), self.ending());
         let message = match &self.phase {
             Phase::Pending { why } => why.clone(),
-            _ => ending.and_then(|ending| ending.message.clone()),
+            _ => ending.and_then(|ending| ending.message.clone()).or_else(|| lease?.hardship()),
         };
         Sandbox {
             id: self.key.id.clone(),

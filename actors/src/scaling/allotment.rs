@@ -1,4 +1,5 @@
-//! What each machine is needed for: its sandboxes, waiting claims, spares, headroom, then the minimum.
+//! What each machine is needed for: its sandboxes, waiting claims, spares, headroom, warm sandboxes, then
+//! the minimum.
 //!
 //! Machines on their way count, and the planner's own cordons are lifted before any machine is added.
 
@@ -7,7 +8,7 @@ use std::borrow::Cow;
 use sandfleet_events::{Labels, Resources, Standing, WorkerId};
 
 use super::growth::Order;
-use super::packing::{Want, fill, waiting_claims};
+use super::packing::{Want, fill, waiting_claims, warm_sandboxes};
 use super::round::Round;
 use super::state::Shape;
 use crate::worker::Directive;
@@ -22,6 +23,8 @@ pub(super) enum Need {
     Spare,
     #[strum(to_string = "for headroom")]
     Headroom,
+    #[strum(to_string = "for warm sandboxes")]
+    Warm,
     #[strum(to_string = "for min_machines")]
     Minimum,
     #[strum(to_string = "to replace another machine")]
@@ -47,6 +50,8 @@ struct Bin<'a> {
     machine: Option<usize>,
     stage: Stage,
     room: Resources,
+    /// Its room with spares and headroom left out, since warm sandboxes may wait in what those keep free.
+    room_for_warm: Resources,
     labels: Cow<'a, Labels>,
     counts_as_machine: bool,
     need: Option<Need>,
@@ -56,6 +61,7 @@ impl<'a> Round<'a> {
     pub(super) fn allot(&mut self) {
         let mut bins = self.bins();
         self.allot_waiting_claims(&mut bins);
+        bins.iter_mut().for_each(|bin| bin.room_for_warm = bin.room);
         // Workers that the network hides may all come back, so only waiting claims add machines.
         let (settings, may_add) = (self.facts.settings, !self.facts.suspects_network);
 
@@ -72,10 +78,12 @@ impl<'a> Round<'a> {
             let purpose = format!("to keep {} free for the claims of one boot time", self.headroom.room());
             self.add_for_claims(&mut bins, &mut wants, Need::Headroom, |_| purpose.clone());
         }
+        self.allot_warm_sandboxes(&mut bins, may_add);
         let minimum = (settings.min_machines, "min_machines");
         self.allot_machines(&mut bins, Need::Minimum, minimum, |bin| bin.need.is_some(), may_add);
         let in_service = bins.iter_mut().filter(|bin| bin.stage != Stage::Resting);
         pack(in_service, &mut claims(kept.saturating_sub(wanted)), Need::Lately);
+        self.keep_what_warm_sandboxes_lately_needed(&mut bins);
 
         for Bin { machine, stage, need, .. } in bins {
             let Some((machine, need)) = machine.zip(need) else { continue };
@@ -96,7 +104,36 @@ impl<'a> Round<'a> {
             1 => "for 1 waiting claim".to_owned(),
             _ => format!("for {held} waiting claims"),
         });
-        self.warn_of_unmet(&wants);
+        self.warn_of_unmet(&wants, "claims wait");
+    }
+
+    /// They cost a machine only where those that are needed anyway lack the room.
+    fn allot_warm_sandboxes(&mut self, bins: &mut Vec<Bin<'a>>, may_add: bool) {
+        let mut wants = warm_sandboxes(&self.facts.warm.wanted);
+        for is_needed in [true, false] {
+            for bin in bins.iter_mut().filter(|bin| bin.need.is_some() == is_needed) {
+                if fill(&mut bin.room_for_warm, &bin.labels, &bin.id, &mut wants) {
+                    bin.need.get_or_insert(Need::Warm);
+                }
+            }
+        }
+        if may_add {
+            self.add_for_claims(bins, &mut wants, Need::Warm, |held| format!("to keep {held} warm"));
+            self.warn_of_unmet(&wants, "warm sandboxes are wanted");
+        }
+    }
+
+    /// A load that hovers where they just fit would otherwise add and remove one machine over and over.
+    fn keep_what_warm_sandboxes_lately_needed(&mut self, bins: &mut [Bin<'a>]) {
+        let (needed_at, now) = (&mut self.memory.needed_warm_at, self.facts.now);
+        needed_at.retain(|_, &mut at| now < at + self.facts.settings.empty_grace);
+        for bin in bins.iter_mut() {
+            if bin.need == Some(Need::Warm) {
+                needed_at.insert(bin.id.clone(), now);
+            } else if bin.stage != Stage::Resting && needed_at.contains_key(&bin.id) {
+                bin.need.get_or_insert(Need::Lately);
+            }
+        }
     }
 
     fn add_for_claims(
@@ -150,6 +187,7 @@ impl<'a> Round<'a> {
                 machine: None,
                 stage: if worker.reserved.slots > 0 { Stage::Occupied } else { Stage::Empty },
                 room: worker.room(),
+                room_for_warm: worker.room(),
                 labels: Cow::Borrowed(&worker.availability.labels),
                 // It may be a machine that the inventory fails to show.
                 counts_as_machine: worker.availability.group.is_some() || self.fresh_listing().is_none(),
@@ -157,13 +195,15 @@ impl<'a> Round<'a> {
             })
             .chain((0..self.machines.len()).filter_map(|machine| self.bin_of(machine)))
             .collect();
-        // Of the empty machines, those that cannot go are counted on first, then those that were used last.
+        // Of the empty machines, those that cannot go are counted on first, then those that keep the most warm,
+        // then those that were used last.
         bins.sort_by_key(|bin| {
             let machine =
                 bin.machine.map(|machine| &self.machines[machine]).filter(|_| bin.stage == Stage::Empty);
             let rank = machine.map(|machine| {
                 let quiet_since = machine.worker.map(|worker| worker.quiet_since);
-                (machine.may_go, machine.is_outdated(), std::cmp::Reverse(quiet_since))
+                let warm = machine.worker.map_or(0, |worker| self.facts.warm.count_on(worker.uid));
+                (machine.may_go, machine.is_outdated(), std::cmp::Reverse((warm, quiet_since)))
             });
             (bin.stage, rank)
         });
@@ -199,6 +239,7 @@ impl<'a> Round<'a> {
             machine: Some(position),
             stage,
             room,
+            room_for_warm: room,
             labels,
             counts_as_machine: true,
             need,

@@ -164,8 +164,12 @@ impl Round<'_> {
         self.expected_of(name, Shape { capacity: group.capacity(), labels: group.labels.clone() })
     }
 
+    /// Until one of its machines has booted, a group is taken to have every ability that its labels do not rule out.
     pub(super) fn expected_of(&self, group: &GroupId, asked: Shape) -> Shape {
         let sample = self.memory.samples.get(group).filter(|sample| *sample.asked == asked);
-        sample.map_or(asked, |sample| sample.found.clone())
+        let Shape { capacity, labels } = sample.map_or(&asked, |sample| &sample.found);
+        let abilities =
+            self.record.abilities.get(group).cloned().unwrap_or_else(|| Ability::labels(Ability::ALL));
+        Shape { capacity: *capacity, labels: abilities.overlaid_with(labels) }
     }
 }

@@ -119,7 +119,7 @@ impl Round<'_> {
         self.record(PoolChange::GroupBackedOff { group, since: now, retry_at, until, reason });
     }
 
-    pub(super) fn warn_of_unmet(&mut self, wants: &[Want]) {
+    pub(super) fn warn_of_unmet(&mut self, wants: &[Want], what: &str) {
         if self.memory.advice.is_awaited() {
             return;
         }
@@ -131,13 +131,13 @@ impl Round<'_> {
             };
             let fitting: Vec<_> = self.facts.settings.groups.iter().filter(holds_it).collect();
             let why = if fitting.is_empty() {
-                "no group's machines are large enough or match their selector: add such a group"
+                "no group's machines are large enough, match their selector and can do what they need: add such a group"
             } else if fitting.iter().all(|(name, group)| self.room_in(name, group) == 0) {
                 "the pool or their groups are at max_machines: raise it, or let them wait"
             } else {
                 "their groups are backed off"
             };
-            self.warn(format!("claims wait that no machine is on its way for, because {why}"));
+            self.warn(format!("{what} that no machine is on its way for, because {why}"));
         }
     }
 }

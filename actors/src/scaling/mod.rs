@@ -32,7 +32,7 @@ pub use packing::Want;
 use round::{Memory, Round};
 pub(crate) use state::PoolRecord;
 
-use crate::planner::{Members, Queue};
+use crate::planner::{Members, Queue, WarmPools};
 use crate::worker::Directive;
 use crate::{Settings, View};
 
@@ -58,6 +58,7 @@ pub(crate) struct Facts<'a> {
     pub now: Timestamp,
     pub members: &'a Members,
     pub queue: &'a Queue,
+    pub warm: &'a WarmPools,
     pub suspects_network: bool,
     /// Placement is paused, so no machine is added or removed.
     pub is_paused: bool,
@@ -72,6 +73,8 @@ pub(crate) struct Outcome {
     pub changes: Vec<PoolChange>,
     /// The workers that placement should turn to last.
     pub outdated: BTreeSet<Uid>,
+    /// The workers that warm sandboxes should leave, where they can.
+    pub unneeded: BTreeSet<Uid>,
     pub steps: Steps,
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use sandfleet_events::{Labels, Resources, WorkerId};
+use sandfleet_events::{Ability, Labels, Resources, WarmShare, WorkerId};
 
 use crate::planner::Queue;
 
@@ -23,16 +23,35 @@ pub(super) fn waiting_claims(queue: &Queue) -> Vec<Want> {
     let (mut wants, mut positions) = (Vec::<Want>::new(), HashMap::new());
     for claim in queue.claims() {
         let failed_on: Vec<_> = claim.failed_starts.iter().map(|failure| failure.worker.clone()).collect();
-        let (size, selector) = (claim.spec.size(), &claim.spec.selector);
+        let (size, selector) = (claim.spec.size(), claim.spec.required_labels());
         let shape = (size, selector, failed_on);
         if let Some(&position) = positions.get(&shape) {
             let want: &mut Want = &mut wants[position];
             want.count += 1;
         } else if wants.len() < MAX_SHAPES {
-            wants.push(Want { size, selector: selector.clone(), count: 1, failed_on: shape.2.clone() });
+            wants.push(Want {
+                size,
+                selector: Labels::clone(&shape.1),
+                count: 1,
+                failed_on: shape.2.clone(),
+            });
             positions.insert(shape, wants.len() - 1);
         }
     }
+    largest_first(wants)
+}
+
+pub(super) fn warm_sandboxes(wanted: &[WarmShare]) -> Vec<Want> {
+    let want = |&WarmShare { pin, size, count, .. }: &WarmShare| Want {
+        size,
+        selector: Ability::labels(pin.needs()),
+        count,
+        failed_on: Vec::new(),
+    };
+    largest_first(wanted.iter().map(want).collect())
+}
+
+fn largest_first(mut wants: Vec<Want>) -> Vec<Want> {
     wants.sort_by_key(|want| (!want.size.cpu_millis, !want.size.memory_mib));
     wants
 }
@@ -43,17 +62,9 @@ impl Want {
         if self.count == 0 || !room.holds(self.size) {
             return false;
         }
-        let Resources { cpu_millis, memory_mib, slots } = self.size;
-        let fitting = [(room.cpu_millis, cpu_millis), (room.memory_mib, memory_mib), (room.slots, slots)];
-        let moved =
-            fitting.into_iter().filter_map(|(room, size)| room.checked_div(size)).fold(self.count, u32::min);
+        let moved = room.count_of(self.size).min(self.count);
         self.count -= moved;
-        *room = *room
-            - Resources {
-                cpu_millis: cpu_millis * moved,
-                memory_mib: memory_mib * moved,
-                slots: slots * moved,
-            };
+        *room = *room - self.size.times(moved);
         true
     }
 }

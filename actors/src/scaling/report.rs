@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use sandfleet_events::executor::MachineState;
-use sandfleet_events::{Creation, Deletion, Plan, PlannedMachine, Standing};
+use sandfleet_events::{Ability, Creation, Deletion, Plan, PlannedMachine, Standing};
 
+use super::Facts;
 use super::allotment::Need;
 use super::round::Round;
 use super::survey::Machine;
@@ -18,6 +19,7 @@ impl Round<'_> {
         } else if !self.machines.is_empty() || self.memory.listing.is_some() {
             self.warn("the pool has machines or an executor, and no groups, so none is added or removed: give it a group".to_owned());
         }
+        self.warn_of_warm_pools();
         let mut needs = BTreeMap::new();
         for need in
             self.machines.iter().filter_map(|machine| machine.need).filter(|&need| need != Need::Lately)
@@ -46,7 +48,7 @@ impl Round<'_> {
             warnings: std::mem::take(&mut self.warnings),
             waiting: self.facts.queue.len() as u32,
             headroom: self.headroom.room(),
-            warm: Vec::new(),
+            warm: self.facts.warm.show(),
             inventory_at: self.memory.listing.as_ref().map(|listing| listing.at),
             create: self.machines.iter().filter_map(creation).collect(),
             delete: self.machines.iter().filter_map(deletion).collect(),
@@ -127,11 +129,50 @@ impl Round<'_> {
                     "machines of group {name} offer only {capacity} in {slots} slots: set the group to what they have"
                 ));
             }
-            if found.labels != group.labels {
+            if !found.labels.satisfy(&group.labels) {
                 self.warn(format!(
                     "machines of group {name} lack some of its labels: start their agents with --label"
                 ));
             }
+        }
+        self.warn_of_abilities();
+    }
+
+    fn warn_of_abilities(&mut self) {
+        let warm = self.facts.warm.wanted.iter().flat_map(|wanted| wanted.pin.needs());
+        let needs: Vec<_> =
+            self.facts.queue.claims().flat_map(|claim| claim.spec.needs()).chain(warm).collect();
+        let (groups, pool) = (&self.facts.settings.groups, self.facts.pool);
+        for need in Ability::ALL.into_iter().filter(|need| needs.contains(need)) {
+            if !groups.iter().any(|(name, group)| need.is_among(&self.expected(name, group).labels)) {
+                self.warn(format!(
+                    "no group's machines can {}, going by their labels and the last of each that booted: \
+                     change how they are set up, and then run `sandfleet pool roll {pool}`",
+                    need.describe()
+                ));
+            }
+        }
+    }
+
+    fn warn_of_warm_pools(&mut self) {
+        let Facts { warm, members, settings, .. } = *self.facts;
+        for wanted in warm.wanted.iter().filter(|_| settings.groups.is_empty() && !members.is_empty()) {
+            let is_lacking =
+                |need: &Ability| !members.iter().any(|member| need.is_among(&member.availability.labels));
+            if let Some(need) = wanted.pin.needs().find(is_lacking) {
+                let (template, lacked, fix) = (&wanted.template, need.describe(), need.fix());
+                self.warn(format!(
+                    "template {template} is not kept warm, because no worker can {lacked}: {fix}"
+                ));
+            }
+        }
+        for (worker, trouble) in
+            warm.troubles().filter_map(|(uid, trouble)| Some((members.get(uid)?, trouble)))
+        {
+            self.warn(format!(
+                "warm sandboxes fail to start on worker {}, whose log has more: {trouble}",
+                worker.availability.id
+            ));
         }
     }
 }

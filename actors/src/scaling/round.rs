@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rand::rngs::StdRng;
 use sandfleet_events::{GroupId, PoolChange, Standing, Timestamp, WorkerId};
 
+use super::allotment::Need;
 use super::bookkeeping::{Listing, Sample};
 use super::expanders::Advice;
 use super::headroom::{Demand, Headroom};
@@ -28,14 +29,28 @@ pub(super) struct Memory {
     pub waited_for_since: HashMap<WorkerId, Timestamp>,
     /// Machines in another pool whose group has been backed off for it.
     pub blamed: HashSet<WorkerId>,
+    /// When each machine was last needed for warm sandboxes alone.
+    pub needed_warm_at: HashMap<WorkerId, Timestamp>,
     /// When a batch of dead machines was last removed.
     pub buried_at: Timestamp,
 }
 
 impl Memory {
     pub fn new(random: StdRng, term_began: Timestamp) -> Self {
-        let (listing, demand, advice, samples, waited_for_since, blamed, buried_at) = Default::default();
-        Self { term_began, random, listing, demand, advice, samples, waited_for_since, blamed, buried_at }
+        let (listing, demand, advice, samples, waited_for_since, blamed, needed_warm_at, buried_at) =
+            Default::default();
+        Self {
+            term_began,
+            random,
+            listing,
+            demand,
+            advice,
+            samples,
+            waited_for_since,
+            blamed,
+            needed_warm_at,
+            buried_at,
+        }
     }
 }
 
@@ -76,7 +91,18 @@ impl<'a> Round<'a> {
         }
         let outdated = self.machines.iter().filter(|machine| machine.is_outdated());
         let outdated = outdated.filter_map(|machine| Some(machine.worker?.uid)).collect();
-        Outcome { plan: Arc::new(self.report()), changes: self.changes, outdated, steps: self.steps }
+        let is_allotted = !self.facts.settings.groups.is_empty() && !self.facts.is_paused;
+        let unneeded = self.machines.iter().filter(|machine| {
+            machine.is_outdated() || (is_allotted && machine.need.is_none_or(|need| need == Need::Lately))
+        });
+        let unneeded = unneeded.filter_map(|machine| Some(machine.worker?.uid)).collect();
+        Outcome {
+            plan: Arc::new(self.report()),
+            changes: self.changes,
+            outdated,
+            unneeded,
+            steps: self.steps,
+        }
     }
 
     pub fn record(&mut self, change: PoolChange) {

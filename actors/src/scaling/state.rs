@@ -14,6 +14,9 @@ const BOOTS_KEPT: usize = 9;
 pub(crate) struct PoolRecord {
     pub(super) machines: BTreeMap<WorkerId, MachineRecord>,
     pub(super) backoffs: BTreeMap<GroupId, Backoff>,
+    /// What the machine of each group that booted last could do. A roll forgets it.
+    #[serde(default)]
+    pub(super) abilities: BTreeMap<GroupId, Labels>,
     boots: VecDeque<Duration>,
     machines_ever: u64,
 }
@@ -60,7 +63,8 @@ impl PoolRecord {
         let machine = change.machines().first().and_then(|id| self.machines.get_mut(id));
         match (change, machine) {
             (PoolChange::RollStarted {}, _) => {
-                self.machines.values_mut().for_each(|machine| machine.is_rolled = true)
+                self.machines.values_mut().for_each(|machine| machine.is_rolled = true);
+                self.abilities.clear();
             }
             (PoolChange::ScaledOut { group, machines, capacity, labels, asked_at, .. }, _) => {
                 let shape = Arc::new(Shape { capacity: *capacity, labels: labels.clone() });
@@ -69,7 +73,8 @@ impl PoolRecord {
             (PoolChange::MachineAdopted { machine, group, found_at }, _) => {
                 self.add(machine, group, *found_at, None)
             }
-            (&PoolChange::MachineBooted { booted_at, .. }, Some(machine)) => {
+            (&PoolChange::MachineBooted { booted_at, ref abilities, .. }, Some(machine)) => {
+                self.abilities.extend(abilities.clone().map(|abilities| (machine.group.clone(), abilities)));
                 machine.booted_at = Some(booted_at);
                 if machine.asked_as.is_some() {
                     self.boots.push_front(booted_at.since(machine.since));

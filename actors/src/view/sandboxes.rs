@@ -1,6 +1,7 @@
 //! The view's sandboxes: the live ones, and those that ended lately.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::Bound;
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
@@ -149,12 +150,25 @@ impl Sandboxes {
         self.by_key.get(key).map(|entry| Arc::clone(&entry.record))
     }
 
-    pub fn scan(&self, mut after: u64) -> impl Iterator<Item = Arc<SandboxRecord>> {
+    pub fn scan(&self, after: u64) -> impl Iterator<Item = Arc<SandboxRecord>> {
+        self.scan_beyond(Bound::Excluded(after), false)
+    }
+
+    fn scan_beyond(
+        &self,
+        mut last: Bound<u64>,
+        is_newest_first: bool,
+    ) -> impl Iterator<Item = Arc<SandboxRecord>> {
         let strides = std::iter::from_fn(move || {
             let by_arrival = read(&self.by_arrival);
-            let stride = by_arrival.range(after.checked_add(1)?..).take(SCAN_STRIDE);
-            let stride: Vec<_> = stride.map(|(&arrival, key)| (arrival, key.clone())).collect();
-            after = stride.last()?.0;
+            let copy = |(&arrival, key): (&u64, &SandboxKey)| (arrival, key.clone());
+            let stride: Vec<_> = match is_newest_first {
+                true => {
+                    by_arrival.range((Bound::Unbounded, last)).rev().take(SCAN_STRIDE).map(copy).collect()
+                }
+                false => by_arrival.range((last, Bound::Unbounded)).take(SCAN_STRIDE).map(copy).collect(),
+            };
+            last = Bound::Excluded(stride.last()?.0);
             Some(stride)
         });
         strides
@@ -230,6 +244,17 @@ impl View {
         let paging = self.paging(filter.query.page_size, filter.query.page_token.as_deref())?;
         let found = self.sandboxes.scan(paging.after.unwrap_or(0)).filter(|record| filter.passes(record));
         Ok(paging.fill(found.map(|record| (record.arrival, record.show()))))
+    }
+
+    /// Each with its place in the order of arrival, from beyond `after`. Call it where blocking is allowed.
+    pub fn live_sandboxes(
+        &self,
+        after: Option<u64>,
+        is_newest_first: bool,
+    ) -> impl Iterator<Item = (u64, Arc<SandboxRecord>)> {
+        let all =
+            self.sandboxes.scan_beyond(after.map_or(Bound::Unbounded, Bound::Excluded), is_newest_first);
+        all.filter(|record| record.state().is_live()).map(|record| (record.arrival, record))
     }
 
     /// The live sandboxes that pass `filter` now. Call it where blocking is allowed.

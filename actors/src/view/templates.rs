@@ -122,7 +122,7 @@ impl View {
         images
     }
 
-    /// What templates ask to have kept warm, and where.
+    /// What templates ask to have kept warm, and where, in the order of their keys.
     pub fn warm_wanted(&self) -> Vec<(PoolId, WarmShare)> {
         let wanted =
             |template: &Arc<Template>| (template.settings.warm_pool.clone(), WarmShare::all_of(template));

@@ -32,6 +32,12 @@ impl WorkerRecord {
             .as_ref()
             .map_or_else(|| self.labels.clone(), |agent| agent.labels.overlaid_with(&self.labels))
     }
+
+    /// Whether [`Self::all_labels`] satisfy `required`, without copying them.
+    pub(super) fn has_labels(&self, required: &Labels) -> bool {
+        let own = |key| self.labels.get(key).or_else(|| self.agent.as_ref()?.labels.get(key));
+        required.iter().all(|(key, value)| own(key) == Some(value))
+    }
 }
 
 impl Step<'_> {
@@ -40,13 +46,14 @@ impl Step<'_> {
         self.worker.takes_claims()
             && !self.settings.scheduler.pause_placement
             && self.worker.capacity().holds(taken + claim.spec.size())
-            && (claim.spec.selector.is_empty() || self.worker.all_labels().satisfy(&claim.spec.selector))
+            && self.worker.has_labels(&claim.spec.required_labels())
     }
 
     pub(super) fn bind(&mut self, mut claim: Box<SandboxRecord>) {
         if !self.admits(&claim, self.worker.allocated) {
             return self.tell_planner(PlannerCommand::Returned(claim));
         }
+        self.give_way_to(&claim.spec);
         let change = SandboxChange::Bound {
             epoch: self.worker.epoch,
             size: claim.spec.size(),

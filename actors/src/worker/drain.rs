@@ -59,7 +59,8 @@ impl Step<'_> {
     }
 
     pub(super) fn may_retire(&self) -> bool {
-        self.worker.bindings.is_empty() && (self.memory.is_agent_empty || self.is_lost_or_unheard())
+        let is_known_empty = self.memory.is_agent_empty && !self.worker.warm.may_be_held;
+        self.worker.bindings.is_empty() && (is_known_empty || self.is_lost_or_unheard())
     }
 }
 

@@ -50,7 +50,10 @@ impl Step<'_> {
             self.record(WorkerChange::Ready {});
         }
         self.memory.last_heard = self.memory.last_heard.max(heard_at.min(self.now));
-        self.memory.is_agent_empty = beat.sandboxes == 0 && self.worker.bindings.is_empty();
+        let holds_none_warm = beat.warm.as_ref().is_none_or(|stock| stock.held == 0);
+        self.memory.is_agent_empty =
+            beat.sandboxes == 0 && holds_none_warm && self.worker.bindings.is_empty();
+        self.hear_of_warmth(beat.warm);
 
         if beat.pool != self.worker.pool {
             let (pool, asked) = (&self.worker.pool, beat.pool);

@@ -35,6 +35,9 @@ impl Actor for WorkerActor {
         self.begin(ctx, |actor, ctx| {
             actor.step(ctx, |step| {
                 step.resume_orders();
+                if !step.worker.warm.shares.is_empty() {
+                    step.tell_planner_the_shares();
+                }
                 step.settle();
             })
         });

@@ -1,4 +1,4 @@
-//! A Worker owns its epoch, liveness, state, capacity and bindings, and the talk with its agent.
+//! A Worker owns its epoch, liveness, state, capacity, bindings and warm shares, and the talk with its agent.
 //! It has the last word on admission.
 
 mod admission;
@@ -16,9 +16,10 @@ mod roster;
 mod scale_in;
 mod state;
 mod step;
+mod warm;
 
 use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
-use sandfleet_events::{Encoding, SandboxEvent, Timestamp, Uid, Worker};
+use sandfleet_events::{Encoding, SandboxEvent, Timestamp, Uid, WarmShare, Worker};
 use tokio::sync::OwnedSemaphorePermit;
 
 pub(crate) use mailbox::WorkerActor;
@@ -44,6 +45,8 @@ pub(crate) enum WorkerCommand {
     /// From the Planner: the silence is this worker's own, and not the network's.
     GiveUp,
     Direct(Directive),
+    /// From the Planner: keep these warm sandboxes, and no others.
+    KeepWarm(Vec<WarmShare>),
     /// From a Sandbox: what it has recorded, and its claim if that needs another worker.
     Changed {
         event: Box<SandboxEvent>,

@@ -44,8 +44,10 @@ impl Memory {
 impl Step<'_> {
     pub(super) fn order_what_follows_from(&mut self, event: &SandboxEvent) {
         let calls_for_order = match event.change {
-            SandboxChange::Bound { .. } | SandboxChange::Renewed { .. } => true,
-            SandboxChange::LeaseConfirmed { .. } => false,
+            SandboxChange::Bound { .. } | SandboxChange::Delayed { .. } | SandboxChange::Renewed { .. } => {
+                true
+            }
+            SandboxChange::LeaseConfirmed { .. } | SandboxChange::Strained { .. } => false,
             ref change => {
                 self.memory.starting.remove(&event.uid);
                 !matches!(change, SandboxChange::Started { deadline: None, .. })

@@ -223,7 +223,9 @@ impl WorkerRecord {
                 }
                 (self.failed_starts, self.times_set_aside) = (0, 0);
             }
-            (&SandboxChange::Renewed { deadline }, Some(hold)) => hold.set_deadline(deadline, event.version),
+            (&(SandboxChange::Delayed { deadline } | SandboxChange::Renewed { deadline }), Some(hold)) => {
+                hold.set_deadline(deadline, event.version)
+            }
             (&SandboxChange::Paused { deadline }, Some(hold)) => {
                 hold.set_deadline(deadline, event.version);
                 hold.motion = Motion::Paused;

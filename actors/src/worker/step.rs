@@ -82,6 +82,7 @@ pub(super) struct Step<'a> {
     pub now: Timestamp,
     pub batch: Batch,
     pub tells: Vec<Tell>,
+    pub owes_warm_order: bool,
     has_news_for_planner: bool,
 }
 
@@ -99,6 +100,7 @@ impl<'a> Step<'a> {
             now,
             batch: Batch::default(),
             tells: Vec::new(),
+            owes_warm_order: false,
             has_news_for_planner: false,
         }
     }
@@ -112,6 +114,8 @@ impl<'a> Step<'a> {
             WorkerCommand::Changed { event, requeued } => self.follow(&event, requeued),
             WorkerCommand::GiveUp => self.give_up(),
             WorkerCommand::Direct(directive) => self.obey(directive),
+            WorkerCommand::KeepWarm(_) if self.memory.is_deleted => {}
+            WorkerCommand::KeepWarm(shares) => self.keep_warm(shares),
             WorkerCommand::Operate(operation, reply) => self.operate(operation, reply),
             WorkerCommand::Signal(signal, pass) if self.is_being_replaced_or_deleted(&signal) => {
                 let worker = self.worker.id.clone();
@@ -145,10 +149,12 @@ impl<'a> Step<'a> {
         if !self.memory.is_deleted {
             self.settle_epoch();
             self.settle_loss();
-            self.settle_drain();
             self.set_aside_if_failing();
+            self.settle_warmth();
+            self.settle_drain();
             self.tell_planner_the_news();
             self.settle_preemption();
+            self.send_warm_order();
         }
         self.settle_deletion();
     }
@@ -165,8 +171,11 @@ impl<'a> Step<'a> {
     }
 
     pub fn record(&mut self, change: WorkerChange) {
-        self.has_news_for_planner |=
-            !matches!(change, WorkerChange::StopsSettled { .. }) || !self.worker.spared.is_empty();
+        self.has_news_for_planner |= match change {
+            WorkerChange::StopsSettled { .. } => !self.worker.spared.is_empty(),
+            WorkerChange::WarmShared { .. } => false,
+            _ => true,
+        };
         self.worker.apply(&change);
         let WorkerRecord { id, uid, pool, .. } = &*self.worker;
         self.batch.record(WorkerEvent {

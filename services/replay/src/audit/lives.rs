@@ -89,6 +89,7 @@ impl Lives {
             (SandboxChange::Requeued { .. }, Some(life)) => life.first_lease = None,
             (
                 SandboxChange::Started { deadline: Some(deadline), .. }
+                | SandboxChange::Delayed { deadline }
                 | SandboxChange::Renewed { deadline }
                 | SandboxChange::Paused { deadline }
                 | SandboxChange::Resumed { deadline }

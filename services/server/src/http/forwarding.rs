@@ -82,7 +82,10 @@ fn segments(path: &str) -> Vec<&str> {
 
 /// Whether its bodies may be too large to keep.
 pub(super) fn is_streamed(path: &str) -> bool {
-    matches!(segments(path)[..], ["operator", "snapshot"] | ["blobs", _] | ["sandboxes", _, "files" | "archive" | "ports", ..])
+    matches!(
+        segments(path)[..],
+        ["operator", "snapshot"] | ["blobs", _] | ["sandboxes", _, "files" | "archive" | "ports", ..]
+    )
 }
 
 /// Every server reads the view and reaches sandboxes by itself.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use prometheus::{GaugeVec, IntCounterVec, Registry, Result, opts};
 use sandfleet_actors::{Caller, Clock, Occupancy, SystemClock};
-use sandfleet_events::{Plan, PoolId, SandboxState, Standing, WorkerState};
+use sandfleet_events::{Plan, PoolId, SandboxState, Standing, WarmPool, WorkerState};
 use strum::VariantNames;
 use tokio::time::timeout;
 
@@ -173,8 +173,14 @@ fn describe_plans(plans: &[Arc<Plan>], sheet: &Sheet<'_>) -> Result<()> {
         "Since the executor last reported. 0 if none has.",
         ["pool"],
     )?;
+    let warm =
+        sheet.gauge("sandfleet_warm_sandboxes", "Warm sandboxes of all templates.", ["pool", "stage"])?;
     for plan in plans {
         let pool = plan.pool.as_str();
+        let sum = |count: fn(&WarmPool) -> u32| plan.warm.iter().map(count).sum::<u32>().into();
+        warm([pool, "wanted"], sum(|template| template.wanted));
+        warm([pool, "placed"], sum(|template| template.placed));
+        warm([pool, "ready"], sum(|template| template.ready));
         desired([pool], plan.desired.into());
         warnings([pool], plan.warnings.len() as f64);
         age([pool], plan.inventory_at.map_or(0.0, |at| SystemClock.now().since(at).as_secs_f64()));

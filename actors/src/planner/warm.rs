@@ -1,0 +1,156 @@
+//! What a Planner knows of its pool's warm sandboxes, and which of them a claim should take.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use sandfleet_events::{Algorithm, Pin, Timestamp, Uid, WarmPool, WarmShare, WarmStock};
+
+use super::index::amounts;
+use super::members::Members;
+use crate::SandboxRecord;
+
+/// The shares are gone over this often, which bounds how often they are logged as they follow the load.
+const SHARING_PERIOD: Duration = Duration::from_secs(1);
+/// After a change of templates or workers, news is gathered for this long.
+const GATHER: Duration = Duration::from_millis(50);
+/// A claim looks at this many of the workers that have one ready, and compares this many that would do.
+const MOST_EXAMINED: usize = 256;
+const MOST_COMPARED: usize = 16;
+
+#[derive(Default)]
+pub(crate) struct WarmPools {
+    /// What the templates ask for.
+    pub wanted: Vec<WarmShare>,
+    /// Only workers that have a share.
+    pub(super) kept: BTreeMap<Uid, Kept>,
+    /// Workers that the pool could do without. Their shares move to any others that have room.
+    pub(super) unneeded: BTreeSet<Uid>,
+    ready_on: HashMap<Pin, BTreeSet<Uid>>,
+    pub(super) share_at: Option<Timestamp>,
+}
+
+/// What one worker keeps.
+pub(super) struct Kept {
+    pub shares: Vec<WarmShare>,
+    /// For each share: what the last heartbeat said, less the claims that were sent there since.
+    ready: Vec<u32>,
+    trouble: Option<String>,
+}
+
+impl Kept {
+    fn counts(&self) -> impl Iterator<Item = (&WarmShare, u32)> {
+        self.shares.iter().zip(&self.ready).map(|(share, &ready)| (share, ready.min(share.count)))
+    }
+
+    fn ready_like(&self, share: &WarmShare) -> u32 {
+        self.counts().find(|(own, _)| own.is_like(share)).map_or(0, |(_, ready)| ready)
+    }
+}
+
+impl WarmPools {
+    pub(super) fn share_soon(&mut self, now: Timestamp) {
+        self.share_by(now + GATHER);
+    }
+
+    pub(super) fn share_later(&mut self, now: Timestamp) {
+        self.share_by(now + SHARING_PERIOD);
+    }
+
+    fn share_by(&mut self, time: Timestamp) {
+        if !self.wanted.is_empty() || !self.kept.is_empty() {
+            self.share_at = Some(self.share_at.map_or(time, |due| due.min(time)));
+        }
+    }
+
+    pub(super) fn set_shares(&mut self, worker: Uid, shares: Vec<WarmShare>) {
+        let before = self.take(worker);
+        let ready =
+            shares.iter().map(|share| before.as_ref().map_or(0, |kept| kept.ready_like(share))).collect();
+        if !shares.is_empty() {
+            self.put(worker, Kept { shares, ready, trouble: before.and_then(|kept| kept.trouble) });
+        }
+    }
+
+    pub(super) fn set_ready(&mut self, worker: Uid, stock: WarmStock) {
+        if let Some(Kept { shares, .. }) = self.take(worker) {
+            let ready = (0..shares.len()).map(|share| stock.ready.get(share).copied().unwrap_or(0)).collect();
+            self.put(worker, Kept { shares, ready, trouble: stock.quoted_trouble() });
+        }
+    }
+
+    fn take(&mut self, worker: Uid) -> Option<Kept> {
+        let kept = self.kept.remove(&worker)?;
+        kept.shares.iter().for_each(|share| self.unlist(worker, &share.pin));
+        Some(kept)
+    }
+
+    fn put(&mut self, worker: Uid, kept: Kept) {
+        for (share, _) in kept.counts().filter(|&(_, ready)| ready > 0) {
+            self.ready_on.entry(share.pin).or_default().insert(worker);
+        }
+        self.kept.insert(worker, kept);
+    }
+
+    fn unlist(&mut self, worker: Uid, pin: &Pin) {
+        if self.ready_on.get_mut(pin).is_some_and(|workers| workers.remove(&worker) && workers.is_empty()) {
+            self.ready_on.remove(pin);
+        }
+    }
+
+    /// A worker that has one ready for the claim. Taking the fullest lets the others empty.
+    pub(super) fn choose(
+        &self,
+        claim: &SandboxRecord,
+        members: &Members,
+        algorithm: Algorithm,
+    ) -> Option<Uid> {
+        let holders = self.ready_on.get(claim.spec.pin.as_deref()?)?;
+        let required = claim.spec.required_labels();
+        let holders = holders.iter().take(MOST_EXAMINED).filter_map(|&uid| members.get(uid));
+        let fitting = holders.filter(|member| {
+            let worker = &member.availability;
+            worker.takes_claims
+                && member.room().holds(claim.spec.size())
+                && worker.labels.satisfy(&required)
+                && !claim.has_failed_on(&worker.id)
+        });
+        let options = fitting.take(MOST_COMPARED).map(|member| (amounts(member.room()), member.uid));
+        if algorithm == Algorithm::Spread { options.max() } else { options.min() }.map(|(_, uid)| uid)
+    }
+
+    pub(super) fn note_offer(&mut self, worker: Uid, claim: &SandboxRecord) {
+        let Some(pin) = claim.spec.pin.as_deref() else { return };
+        let Some(kept) = self.kept.get_mut(&worker) else { return };
+        let mut stocks =
+            kept.shares.iter().zip(&mut kept.ready).filter(|(share, ready)| share.pin == *pin && **ready > 0);
+        let Some((_, ready)) = stocks.next() else { return };
+        *ready -= 1;
+        if *ready == 0 && stocks.next().is_none() {
+            self.unlist(worker, pin);
+        }
+    }
+
+    /// How many the worker is to keep.
+    pub fn count_on(&self, worker: Uid) -> u32 {
+        self.kept.get(&worker).map_or(0, |kept| WarmShare::room(&kept.shares).slots)
+    }
+
+    pub fn troubles(&self) -> impl Iterator<Item = (Uid, &str)> {
+        self.kept.iter().filter_map(|(&worker, kept)| Some((worker, kept.trouble.as_deref()?)))
+    }
+
+    pub fn show(&self) -> Vec<WarmPool> {
+        let mut sums: HashMap<_, (u32, u32)> = HashMap::new();
+        for (share, ready) in self.kept.values().flat_map(Kept::counts) {
+            let sum = sums.entry((&share.template, share.pin, share.size)).or_default();
+            *sum = (sum.0 + share.count, sum.1 + ready);
+        }
+        let show = |wanted: &WarmShare| {
+            let (placed, ready) =
+                sums.get(&(&wanted.template, wanted.pin, wanted.size)).copied().unwrap_or_default();
+            let (template, tenant) = (wanted.template.name.clone(), wanted.template.tenant.clone());
+            WarmPool { template, tenant, wanted: wanted.count, placed, ready }
+        };
+        self.wanted.iter().map(show).collect()
+    }
+}

@@ -36,6 +36,7 @@ use driver::simulated::{SIMULATED_CAPACITY, Simulated};
 use driver::{Driver, Sandbox, Survivors};
 use identity::Identity;
 pub use metrics::register_metrics;
+pub use network::{Link, Options as NetworkOptions, Outbound, RESOLV_CONF, run_uplink};
 use node::{Node, Profile};
 
 /// The most simulated workers in one agent.

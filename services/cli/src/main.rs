@@ -51,12 +51,14 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const COULD_NOT_RUN: u8 = 125;
 
 fn main() -> ExitCode {
-    // The guest comes before all else, because every sandbox waits for it.
-    if std::env::args_os().nth(1).is_some_and(|word| word == "guest") {
-        return finish(
-            sandfleet_guest::run().map(|()| ExitCode::SUCCESS).map_err(Into::into),
-            ExitCode::FAILURE,
-        );
+    // These come before all else, because sandboxes wait for them.
+    let served = match std::env::args_os().nth(1) {
+        Some(word) if word == "guest" => Some(sandfleet_guest::run().map_err(Into::into)),
+        Some(word) if word == "uplink" => Some(sandfleet_agent::run_uplink()),
+        _ => None,
+    };
+    if let Some(outcome) = served {
+        return finish(outcome.map(|()| ExitCode::SUCCESS), ExitCode::FAILURE);
     }
     let arguments = Arguments::parse();
     scrub::hide_secret_arguments();

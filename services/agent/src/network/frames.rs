@@ -1,0 +1,153 @@
+//! What to do with each Ethernet frame. One that is not understood goes nowhere.
+
+use std::net::SocketAddrV4;
+
+use etherparse::icmpv4::DestUnreachableHeader;
+use etherparse::{
+    ArpEthIpv4Packet, ArpOperation, Ethernet2Header, Icmpv4Type, LinkSlice, NetSlice, PacketBuilder,
+    SlicedPacket, TransportSlice,
+};
+
+use super::SANDBOX;
+
+/// The one that slirp gives the gateway.
+const GATEWAY_MAC: [u8; 6] = [0x52, 0x55, 198, 19, 0, 2];
+const TIME_TO_LIVE: u8 = 64;
+/// An ICMP error quotes the IP header and the 8 bytes after it.
+const QUOTED_BYTES: usize = 28;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Pass,
+    /// Send this frame back instead.
+    Answer(Vec<u8>),
+    Drop,
+}
+
+/// Judges a frame from the sandbox. A refusal is answered as a closed port would answer, so that none is waited for.
+pub(super) fn judge(frame: &[u8], permit: impl FnOnce(SocketAddrV4) -> bool) -> Verdict {
+    judge_if_understood(frame, permit).unwrap_or(Verdict::Drop)
+}
+
+fn judge_if_understood(frame: &[u8], permit: impl FnOnce(SocketAddrV4) -> bool) -> Option<Verdict> {
+    let packet = SlicedPacket::from_ethernet(frame).ok().filter(|packet| packet.link_exts.is_empty())?;
+    let LinkSlice::Ethernet2(ethernet) = packet.link? else { return None };
+    let (reply, mut answer) = (PacketBuilder::ethernet2(GATEWAY_MAC, ethernet.source()), Vec::new());
+    let ip = match packet.net.as_ref()? {
+        NetSlice::Ipv4(ip) if ip.extensions().is_empty() => ip.header(),
+        NetSlice::Arp(arp) => {
+            let arp = arp.to_packet().try_eth_ipv4().ok().filter(|arp| arp.sender_ipv4_addr() == SANDBOX)?;
+            if arp.operation == ArpOperation::REPLY {
+                return Some(Verdict::Pass);
+            }
+            reply.arp(claim_address(&arp)?.into()).write(&mut answer).ok()?;
+            return Some(Verdict::Answer(answer));
+        }
+        _ => return None,
+    };
+    // An option could name another destination, and a fragment could hide the port.
+    if ip.source_addr() != SANDBOX || !ip.options().is_empty() || ip.is_fragmenting_payload() {
+        return None;
+    }
+
+    let reply = reply.ipv4(ip.destination(), ip.source(), TIME_TO_LIVE);
+    let peer = |port| SocketAddrV4::new(ip.destination_addr(), port);
+    match packet.transport? {
+        TransportSlice::Tcp(tcp) => {
+            if permit(peer(tcp.destination_port())) {
+                return Some(Verdict::Pass);
+            } else if tcp.rst() {
+                return None;
+            }
+            let sequence = if tcp.ack() { tcp.acknowledgment_number() } else { 0 };
+            let reset = reply.tcp(tcp.destination_port(), tcp.source_port(), sequence, 0).rst();
+            reset.ack(tcp.sequence_number().wrapping_add(tcp.syn().into())).write(&mut answer, &[]).ok()?;
+        }
+        TransportSlice::Udp(udp) => {
+            if permit(peer(udp.destination_port())) {
+                return Some(Verdict::Pass);
+            }
+            let quoted = frame.get(Ethernet2Header::LEN..)?.get(..QUOTED_BYTES)?;
+            let closed = Icmpv4Type::DestinationUnreachable(DestUnreachableHeader::Port);
+            reply.icmpv4(closed).write(&mut answer, quoted).ok()?;
+        }
+        _ => return None,
+    }
+    Some(Verdict::Answer(answer))
+}
+
+/// Every other address on the link is the uplink's, so that slirp need not run for a packet to be refused.
+fn claim_address(request: &ArpEthIpv4Packet) -> Option<ArpEthIpv4Packet> {
+    (request.target_ipv4_addr() != SANDBOX).then_some(ArpEthIpv4Packet {
+        operation: ArpOperation::REPLY,
+        sender_mac: GATEWAY_MAC,
+        sender_ipv4: request.target_ipv4,
+        target_mac: request.sender_mac,
+        target_ipv4: request.sender_ipv4,
+    })
+}
+
+/// Who sent this frame of slirp's, if it is a datagram. Anyone can, once they know the port of slirp's socket.
+pub(super) fn sender_of_datagram(frame: &[u8]) -> Option<SocketAddrV4> {
+    let packet = SlicedPacket::from_ethernet(frame).ok()?;
+    match (packet.net?, packet.transport?) {
+        (NetSlice::Ipv4(ip), TransportSlice::Udp(udp)) => {
+            Some(SocketAddrV4::new(ip.header().source_addr(), udp.source_port()))
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use etherparse::{IpHeaders, Ipv4Header, PacketBuilderStep, VlanId, ip_number};
+
+    use super::*;
+
+    const PEER: [u8; 4] = [203, 0, 113, 9];
+
+    fn ethernet() -> PacketBuilderStep<Ethernet2Header> {
+        PacketBuilder::ethernet2([2; 6], GATEWAY_MAC)
+    }
+
+    fn datagram(packet: PacketBuilderStep<IpHeaders>) -> Vec<u8> {
+        let mut frame = Vec::new();
+        packet.udp(4000, 53).write(&mut frame, b"question").expect("a frame");
+        frame
+    }
+
+    fn datagram_with(change: impl FnOnce(&mut Ipv4Header)) -> Vec<u8> {
+        let mut header = Ipv4Header::new(0, 64, ip_number::UDP, SANDBOX.octets(), PEER).expect("a header");
+        change(&mut header);
+        datagram(ethernet().ip(IpHeaders::Ipv4(header, Default::default())))
+    }
+
+    #[test]
+    fn a_frame_that_could_mean_another_peer_to_slirp_is_dropped_even_if_all_are_permitted() {
+        let plain = datagram_with(|_| {});
+        assert_eq!(judge(&plain, |peer| peer == SocketAddrV4::new(PEER.into(), 53)), Verdict::Pass);
+        let source_route = [131, 7, 4, 10, 0, 0, 1, 0];
+        let odd = [
+            datagram_with(|header| header.options = source_route.into()),
+            datagram_with(|header| header.more_fragments = true),
+            datagram_with(|header| header.source = [198, 19, 0, 2]),
+            datagram(ethernet().single_vlan(VlanId::ZERO).ipv4(SANDBOX.octets(), PEER, 64)),
+            datagram(ethernet().ipv6([1; 16], [2; 16], 64)),
+        ];
+        let cut_short = (0..plain.len()).map(|length| plain[..length].to_vec());
+        for frame in odd.into_iter().chain(cut_short) {
+            assert_eq!(judge(&frame, |_| true), Verdict::Drop, "{frame:?}");
+        }
+    }
+
+    #[test]
+    fn no_change_of_one_byte_gets_a_frame_past_a_refusal() {
+        let plain = datagram_with(|_| {});
+        assert!(matches!(judge(&plain, |_| false), Verdict::Answer(_)));
+        for (place, byte) in (0..plain.len()).flat_map(|place| (0..=u8::MAX).map(move |byte| (place, byte))) {
+            let mut frame = plain.clone();
+            frame[place] = byte;
+            assert_ne!(judge(&frame, |_| false), Verdict::Pass, "{frame:?}");
+        }
+    }
+}

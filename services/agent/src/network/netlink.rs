@@ -1,0 +1,82 @@
+//! The four routing requests that an uplink makes of the kernel. See rtnetlink(7).
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+
+use rustix::net::{
+    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice, recv, send, socket_with,
+};
+
+use super::rules::Route;
+
+const HEADER_BYTES: usize = 16;
+const INET: u8 = libc::AF_INET as u8;
+/// The place of `rtm_type` in an answer.
+const ROUTE_TYPE_AT: usize = HEADER_BYTES + 7;
+
+/// It stays in the network namespace where it was opened.
+pub(super) struct Netlink(OwnedFd);
+
+impl Netlink {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?))
+    }
+
+    /// Asked afresh each time, so that an address is known as the host's from the moment that it is added.
+    pub fn route_to(&self, address: Ipv4Addr) -> Route {
+        let route = [INET, 32, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        let answer = self.ask(libc::RTM_GETROUTE, 0, &route, &[(libc::RTA_DST, address.octets())]);
+        match answer.map(|answer| answer[ROUTE_TYPE_AT]) {
+            Ok(libc::RTN_LOCAL) => Route::ToItself,
+            Ok(libc::RTN_UNICAST) => Route::ToAnother,
+            _ => Route::Unusable,
+        }
+    }
+
+    pub fn bring_up(&self, device: &str, mtu: Option<u32>) -> io::Result<()> {
+        let up = libc::IFF_UP.to_ne_bytes();
+        let link = [[0; 4], self.index_of(device)?, up, up].concat();
+        let mtu = mtu.map(|mtu| (libc::IFLA_MTU, mtu.to_ne_bytes()));
+        self.ask(libc::RTM_SETLINK, libc::NLM_F_ACK, &link, mtu.as_slice()).map(drop)
+    }
+
+    pub fn add_address(&self, device: &str, address: Ipv4Addr, prefix: u8) -> io::Result<()> {
+        let place = [[INET, prefix, 0, libc::RT_SCOPE_UNIVERSE], self.index_of(device)?].concat();
+        self.create(libc::RTM_NEWADDR, &place, (libc::IFA_LOCAL, address.octets()))
+    }
+
+    pub fn add_default_route(&self, gateway: Ipv4Addr) -> io::Result<()> {
+        let kind = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, libc::RT_SCOPE_UNIVERSE, libc::RTN_UNICAST];
+        let route = [[INET, 0, 0, 0], kind, [0; 4]].concat();
+        self.create(libc::RTM_NEWROUTE, &route, (libc::RTA_GATEWAY, gateway.octets()))
+    }
+
+    fn index_of(&self, device: &str) -> io::Result<[u8; 4]> {
+        Ok(netdevice::name_to_index(&self.0, device)?.to_ne_bytes())
+    }
+
+    fn create(&self, kind: u16, body: &[u8], attribute: (u16, [u8; 4])) -> io::Result<()> {
+        self.ask(kind, libc::NLM_F_ACK | libc::NLM_F_CREATE, body, &[attribute]).map(drop)
+    }
+
+    /// Gives the start of the one answer.
+    fn ask(&self, kind: u16, flags: i32, body: &[u8], attributes: &[(u16, [u8; 4])]) -> io::Result<[u8; 32]> {
+        let length = (HEADER_BYTES + body.len() + 8 * attributes.len()) as u32;
+        let flags = (libc::NLM_F_REQUEST | flags) as u16;
+        let mut request =
+            [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat();
+        for (name, value) in attributes {
+            request.extend(8_u16.to_ne_bytes().iter().chain(&name.to_ne_bytes()).chain(value));
+        }
+        send(&self.0, &request, SendFlags::empty())?;
+
+        let mut answer = [0; 32];
+        recv(&self.0, &mut answer[..], RecvFlags::empty())?;
+        let is_status = i32::from(u16::from_ne_bytes([answer[4], answer[5]])) == libc::NLMSG_ERROR;
+        match i32::from_ne_bytes([answer[16], answer[17], answer[18], answer[19]]) {
+            status if is_status && status != 0 => Err(io::Error::from_raw_os_error(-status)),
+            _ => Ok(answer),
+        }
+    }
+}

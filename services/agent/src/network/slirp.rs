@@ -1,0 +1,152 @@
+//! slirp4netns, which turns a sandbox's frames into ordinary sockets of the host's.
+//!
+//! It parses what a sandbox sends, in C, so it runs under bubblewrap with no files but its libraries.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, Write};
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{
+    Pid, PidfdFlags, Resource, Rlimit, Signal, getrlimit, pidfd_open, pidfd_send_signal, prlimit,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{LINK, LINK_PREFIX, MTU};
+
+const LIBRARIES: [&str; 4] = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"];
+const RESOLV_CONF_PATH: &str = "/etc/resolv.conf";
+/// These two are in its own root, which is in memory.
+const PROGRAM_PATH: &str = "/slirp4netns";
+const SOCKET_PATH: &str = "/frames";
+/// It shares the sandbox's CPU limit, which can be small.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+const START_POLL: Duration = Duration::from_millis(1);
+/// A connection takes one descriptor. The bound on memory is for workers without cgroups.
+const LIMITS: [(Resource, u64); 2] = [(Resource::Nofile, 4096), (Resource::As, 2 << 30)];
+const MAX_COMPLAINT_BYTES: u64 = 1024;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Programs {
+    bwrap: PathBuf,
+    slirp4netns: PathBuf,
+}
+
+impl Programs {
+    pub fn find() -> anyhow::Result<Self> {
+        let find = |program, package| {
+            which::which(program)
+                .ok()
+                .with_context(|| format!("{program} is not on PATH: install the {package} package"))
+        };
+        Ok(Self { bwrap: find("bwrap", "bubblewrap")?, slirp4netns: find("slirp4netns", "slirp4netns")? })
+    }
+}
+
+pub(super) struct Launcher {
+    pub programs: Programs,
+    pub dns: Option<Ipv4Addr>,
+    pub opens_loopback: bool,
+}
+
+/// Dropping it ends it, and so does the death of this process.
+pub(super) struct Slirp {
+    /// Each message is one frame.
+    pub socket: OwnedFd,
+    bwrap: Child,
+    /// A pidfd of slirp4netns itself.
+    process: Option<OwnedFd>,
+    /// Its standard error, which loses what does not fit.
+    complaints: File,
+}
+
+#[derive(Deserialize)]
+struct Started {
+    #[serde(rename = "child-pid")]
+    pid: i32,
+}
+
+impl Launcher {
+    /// The caller must have only one thread, since descriptors are left open for the child to inherit.
+    pub fn start(&self) -> anyhow::Result<Slirp> {
+        let socket = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let (complaints, stderr) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let (info, info_end) = pipe_with(PipeFlags::CLOEXEC)?;
+        let bwrap = self.spawn(info_end, stderr).context("cannot run bwrap")?;
+        let mut slirp = Slirp { socket, bwrap, process: None, complaints: complaints.into() };
+        let Err(error) = slirp.connect(info.into()) else { return Ok(slirp) };
+        let mut said = String::new();
+        // It stops, with what there is, once the pipe is empty.
+        let _ = (&slirp.complaints).take(MAX_COMPLAINT_BYTES).read_to_string(&mut said);
+        let said = said.lines().next().unwrap_or_default();
+        bail!("cannot start slirp4netns, which must be 1.2 or later: {error:#}. {said}")
+    }
+
+    fn spawn(&self, info: OwnedFd, stderr: OwnedFd) -> io::Result<Child> {
+        fcntl_setfd(&info, FdFlags::empty())?;
+        let mut command = Command::new(&self.programs.bwrap);
+        command.args(["--unshare-user", "--unshare-pid", "--unshare-ipc", "--as-pid-1", "--die-with-parent"]);
+        command.args(["--cap-drop", "ALL", "--info-fd", &info.as_raw_fd().to_string()]);
+        command.args(LIBRARIES.into_iter().flat_map(|path| ["--ro-bind-try", path, path]));
+        command.arg("--ro-bind").arg(&self.programs.slirp4netns).arg(PROGRAM_PATH);
+        // It sends what is meant for the resolver to the first IPv4 server in this file.
+        let resolv_conf = self.dns.map(resolv_conf_naming).transpose()?;
+        match &resolv_conf {
+            None => command.args(["--ro-bind-try", RESOLV_CONF_PATH, RESOLV_CONF_PATH]),
+            Some(file) => command.args(["--file", &file.as_raw_fd().to_string(), RESOLV_CONF_PATH]),
+        };
+        command.args(["--", PROGRAM_PATH, "--target-type=bess", "--enable-seccomp"]);
+        command.args([format!("--mtu={MTU}"), format!("--cidr={LINK}/{LINK_PREFIX}")]);
+        command.args((!self.opens_loopback).then_some("--disable-host-loopback")).arg(SOCKET_PATH);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr).spawn()
+    }
+}
+
+fn resolv_conf_naming(server: Ipv4Addr) -> io::Result<File> {
+    let mut file = File::from(memfd_create("resolv.conf", MemfdFlags::empty())?);
+    writeln!(file, "nameserver {server}")?;
+    file.rewind()?;
+    Ok(file)
+}
+
+impl Slirp {
+    fn connect(&mut self, info: File) -> anyhow::Result<()> {
+        let started =
+            Started::deserialize(&mut serde_json::Deserializer::from_reader(BufReader::new(&info))).ok();
+        let pid = started.and_then(|started| Pid::from_raw(started.pid)).context("bwrap failed")?;
+        self.process = Some(pidfd_open(pid, PidfdFlags::empty())?);
+
+        // It gives no sign of when it listens.
+        let address = SocketAddrUnix::new(format!("/proc/{}/root{SOCKET_PATH}", pid.as_raw_pid()))?;
+        let deadline = Instant::now() + START_TIMEOUT;
+        while connect(&self.socket, &address).is_err() {
+            ensure!(self.bwrap.try_wait()?.is_none(), "it ended at once");
+            ensure!(Instant::now() < deadline, "it did not listen in {START_TIMEOUT:?}");
+            std::thread::sleep(START_POLL);
+        }
+        for (resource, most) in LIMITS {
+            let most = Some(most.min(getrlimit(resource).maximum.unwrap_or(most)));
+            prlimit(Some(pid), resource, Rlimit { current: most, maximum: most })?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Slirp {
+    fn drop(&mut self) {
+        // bubblewrap is left to reap it where possible. Each fails only if the process is gone already.
+        match &self.process {
+            Some(process) => _ = pidfd_send_signal(process, Signal::KILL),
+            None => _ = self.bwrap.kill(),
+        }
+        let _ = self.bwrap.wait();
+    }
+}

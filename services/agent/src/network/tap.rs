@@ -1,0 +1,132 @@
+//! Makes a sandbox's network device. It lasts as long as its descriptor, which is its only way out.
+
+use std::fs::{self, File};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, anyhow, ensure};
+use rustix::fs::{Mode, OFlags};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, recvmsg, sendmsg,
+};
+use rustix::process::{Uid, WaitOptions, geteuid, wait};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space, set_thread_res_uid};
+
+use super::netlink::Netlink;
+use super::{GATEWAY, LINK_PREFIX, MTU, SANDBOX};
+
+const DEVICE: &str = "eth0";
+const TUN: &str = "/dev/net/tun";
+
+/// In the network namespace of `pid`, or with none in a new one. The caller must have only one thread.
+///
+/// A child does it, because there is no way back from a user namespace.
+#[expect(unsafe_code, reason = "the standard library has no fork")]
+pub(super) fn create(pid: Option<u32>) -> anyhow::Result<OwnedFd> {
+    let (ours, theirs) = UnixStream::pair()?;
+    // SAFETY: this process has one thread, so the child finds no lock held.
+    if checked(unsafe { libc::fork() }).context("cannot fork")? == 0 {
+        let tap = pid.map_or_else(enter_new_namespace, enter_namespace_of).and_then(|()| create_here());
+        std::process::exit(send_outcome(&theirs, &tap).is_err().into());
+    }
+    drop(theirs);
+    let tap = receive_outcome(&ours);
+    wait(WaitOptions::empty())?;
+    tap
+}
+
+fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+#[expect(unsafe_code, reason = "there is no safe unshare")]
+fn enter_new_namespace() -> anyhow::Result<()> {
+    // SAFETY: it takes no pointer, and these flags leave descriptors and memory as they are.
+    let outcome = checked(unsafe { libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNET) });
+    outcome.map(drop).context("cannot make a user namespace: see sysctl user.max_user_namespaces")
+}
+
+fn enter_namespace_of(pid: u32) -> anyhow::Result<()> {
+    let (path, hosts) = (format!("/proc/{pid}/ns/net"), fs::metadata("/proc/self/ns/net")?.ino());
+    let network = File::open(&path).or_else(|error| {
+        // A root that has given up its capabilities still has them in a sandbox, as the user who owns that.
+        let user = user_of(pid).filter(|_| geteuid().is_root()).ok_or(error)?;
+        set_thread_res_uid(user, user, user)?;
+        File::open(&path)
+    });
+    let network = network.with_context(|| format!("cannot open {path}"))?;
+    ensure!(network.metadata()?.ino() != hosts, "process {pid} has no network namespace of its own");
+
+    let enter = || move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network));
+    let entered = enter().or_else(|_| {
+        move_into_link_name_space(owner_of(&network)?.as_fd(), Some(LinkNameSpaceType::User))?;
+        io::Result::Ok(enter()?)
+    });
+    entered.with_context(|| format!("cannot enter {path}"))
+}
+
+fn user_of(pid: u32) -> Option<Uid> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let users = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
+    Some(Uid::from_raw(users.split_whitespace().next()?.parse().ok()?))
+}
+
+/// Not the user namespace that the sandbox's processes are in, which bubblewrap nests inside this one.
+#[expect(unsafe_code, reason = "there is no safe form of this ioctl")]
+fn owner_of(namespace: &File) -> io::Result<OwnedFd> {
+    // SAFETY: it takes no argument.
+    let owner = checked(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS) })?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(owner) })
+}
+
+#[expect(unsafe_code, reason = "there is no safe form of this ioctl")]
+fn create_here() -> anyhow::Result<OwnedFd> {
+    let tap = rustix::fs::open(TUN, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+        .with_context(|| format!("cannot open {TUN}, which must exist with mode 666"))?;
+    // A `struct ifreq`: the name, and then the flags.
+    let mut request = [0; size_of::<libc::ifreq>()];
+    request[..DEVICE.len()].copy_from_slice(DEVICE.as_bytes());
+    request[libc::IFNAMSIZ..][..2].copy_from_slice(&((libc::IFF_TAP | libc::IFF_NO_PI) as u16).to_ne_bytes());
+    // SAFETY: the kernel reads and writes one `ifreq`, which is the size of `request`.
+    checked(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) })
+        .context("cannot make a tap device")?;
+
+    let configure = || {
+        let netlink = Netlink::open()?;
+        netlink.bring_up("lo", None)?;
+        netlink.bring_up(DEVICE, Some(MTU))?;
+        netlink.add_address(DEVICE, SANDBOX, LINK_PREFIX)?;
+        netlink.add_default_route(GATEWAY)
+    };
+    configure().context("cannot set up the tap device")?;
+    Ok(tap)
+}
+
+fn send_outcome(socket: &UnixStream, tap: &anyhow::Result<OwnedFd>) -> io::Result<usize> {
+    let text = tap.as_ref().map_or_else(|error| format!("{error:#}"), |_| DEVICE.to_owned());
+    let descriptors: Vec<_> = tap.iter().map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    Ok(sendmsg(socket, &[IoSlice::new(text.as_bytes())], &mut control, SendFlags::empty())?)
+}
+
+fn receive_outcome(socket: &UnixStream) -> anyhow::Result<OwnedFd> {
+    let (mut text, mut space) = ([0; 1024], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let length =
+        recvmsg(socket, &mut [IoSliceMut::new(&mut text)], &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
+    let tap = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    tap.ok_or_else(|| match length {
+        0 => anyhow!("the process that makes the tap device was killed"),
+        _ => anyhow!("{}", String::from_utf8_lossy(&text[..length])),
+    })
+}

@@ -1,0 +1,113 @@
+//! The life of an uplink: `sandfleet uplink`, which only an agent starts.
+//!
+//! It reads an `Order`, makes the device, answers `READY`, and then reads the sandbox's own lists.
+//! If its input ends before those, so does the uplink, having passed nothing.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Context;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::process::{Gid, Pid, PidfdFlags, Uid, geteuid, pidfd_open, setsid};
+use rustix::thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::relay::Relay;
+use super::rules::Rules;
+use super::slirp::{Launcher, Programs};
+use super::{Options, tap};
+
+pub(super) const READY: u8 = b'\n';
+/// Under a root agent each uplink is a host user of its own: this plus its pid, just after the sandboxes' users.
+const FIRST_HOST_USER: u32 = 0x7200_0000;
+const NOBODY: u32 = 65_534;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Order {
+    pub target: Target,
+    pub options: Options,
+    pub programs: Programs,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Target {
+    Sandbox {
+        pid: u32,
+        doors: Vec<PathBuf>,
+    },
+    /// Take every step on an empty namespace, and end.
+    Trial,
+}
+
+/// Returns when the sandbox has ended. Call it before any thread is started or file is opened.
+pub fn run_uplink() -> anyhow::Result<()> {
+    leave_agent();
+    let Order { target, options, programs } = receive().context("only an agent starts an uplink")?;
+    let mut rules = Rules { operator: options, own: None };
+    let launcher = Launcher { programs, dns: rules.operator.dns, opens_loopback: rules.opens_loopback() };
+    let Target::Sandbox { pid, doors } = target else {
+        let _tap = tap::create(None)?;
+        give_up_root()?;
+        launcher.start()?;
+        return Ok(answer()?);
+    };
+
+    let process = Pid::from_raw(pid.try_into()?).context("0 is no process")?;
+    let sandbox = pidfd_open(process, PidfdFlags::empty()).context("the sandbox has ended")?;
+    let open = |door: &PathBuf| {
+        File::options().write(true).open(door).with_context(|| format!("cannot open {}", door.display()))
+    };
+    let doors: Vec<_> = doors.iter().map(open).collect::<Result<_, _>>()?;
+    let tap = tap::create(Some(pid))?;
+    // Joining a cgroup can take milliseconds, so the sandbox starts meanwhile. Its frames wait in the device.
+    answer()?;
+    doors.into_iter().try_for_each(|mut door| door.write_all(b"0"))?;
+    give_up_root()?;
+
+    let input = io::stdin();
+    let mut watched = [PollFd::new(&sandbox, PollFlags::IN), PollFd::new(&input, PollFlags::IN)];
+    retry_on_intr(|| poll(&mut watched, None))?;
+    if watched[0].revents().is_empty() {
+        rules.own = receive()?;
+        Relay::new(tap, rules, launcher)?.run(&sandbox)?;
+    }
+    Ok(())
+}
+
+/// Keeps Ctrl-C at the agent's terminal away, and closes whatever the agent itself inherited.
+#[expect(unsafe_code, reason = "there is no safe way to close descriptors that nothing owns")]
+fn leave_agent() {
+    // It fails only for one that a shell has started.
+    let _ = setsid();
+    // SAFETY: it takes no pointer, and nothing in this process has opened a file yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+fn receive<T: DeserializeOwned>() -> anyhow::Result<T> {
+    let mut line = String::new();
+    io::stdin().read_line(&mut line)?;
+    Ok(serde_json::from_str(&line)?)
+}
+
+fn answer() -> io::Result<()> {
+    io::stdout().write_all(&[READY])?;
+    io::stdout().flush()
+}
+
+fn give_up_root() -> anyhow::Result<()> {
+    if geteuid().is_root() {
+        // In a container the range may not be mapped.
+        let has_range =
+            fs::read_to_string("/proc/self/uid_map")?.split_whitespace().eq(["0", "0", "4294967295"]);
+        let id = if has_range { FIRST_HOST_USER + std::process::id() } else { NOBODY };
+        let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
+        set_thread_groups(&[])
+            .and_then(|()| set_thread_res_gid(group, group, group))
+            .and_then(|()| set_thread_res_uid(user, user, user))
+            .with_context(|| format!("cannot become user {id}"))?;
+    }
+    Ok(set_no_new_privs(true)?)
+}

@@ -4,7 +4,7 @@ SANDFLEET := $(TARGET)/release/sandfleet
 CHECKS := units cloud_init nats compose kubernetes
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test check-deploy check-dist lint bench bench-operations bench-regions bench-scaling setup
+.PHONY: build dist demo test check-deploy check-dist lint bench bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -13,6 +13,13 @@ dist: build ## Pack a tarball and a .deb into target/dist
 	scripts/setup.sh dist
 	rm -rf "$(TARGET)/dist"
 	scripts/dist.sh "$(SANDFLEET)" "$(TARGET)/dist"
+
+base-template: $(TARGET)/base-template ## Build the root folder that E2B's SDKs expect (needs root)
+
+$(TARGET)/base-template: scripts/base-template.sh
+	scripts/setup.sh images
+	rm -rf "$@"
+	scripts/base-template.sh "$@"
 
 demo: build ## Start a fleet, and show what it does
 	scripts/demo.sh "$(SANDFLEET)"
@@ -55,6 +62,10 @@ bench-operations: build ## Measure failover, start-up and audits
 bench-regions: build ## Cut a region off for a minute, and measure the copies' delay and cost (needs root)
 	scripts/setup.sh regions
 	tests/deploy/check.py --sandfleet "$(SANDFLEET)" cut fan_out
+
+bench-sandboxes: build base-template ## Measure starts against runc's, 500 sandboxes, and a large file (needs root)
+	scripts/setup.sh test
+	"$(TOOLS)/venv/bin/python" tests/bench/sandboxes.py "$(SANDFLEET)" "$(TARGET)/base-template"
 
 bench-scaling: build ## Simulate several loads, beside two modelled scaling rules
 	python3 tests/bench/scaling.py "$(SANDFLEET)"

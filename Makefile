@@ -1,6 +1,7 @@
 TOOLS := $(CURDIR)/.tools
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SANDFLEET := $(TARGET)/release/sandfleet
+SDK_PYTHON := tests/e2b/.venvs/new/bin/python
 CHECKS := units cloud_init nats compose kubernetes
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
@@ -26,8 +27,9 @@ demo: build ## Start a fleet, and show what it does
 
 test: ## Run every test
 	scripts/setup.sh test
-	cargo test --workspace --locked
 	scripts/setup-ui.sh test
+	tests/e2b/setup.sh
+	cargo test --workspace --locked
 	npm --prefix tests/ui test
 
 check-deploy: ## Check the units, and run the NATS configs, compose and the manifests (needs root and micromamba)
@@ -45,12 +47,15 @@ lint: ## Check formatting, lints and types
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p sandfleet --no-default-features --locked -- -D warnings
-	shellcheck .ci/run scripts/*.sh deploy/debian/p* deploy/kubernetes/*.sh tests/deploy/*.sh
+	shellcheck .ci/run scripts/*.sh deploy/debian/p* deploy/kubernetes/*.sh tests/deploy/*.sh tests/e2b/*.sh
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check
-	"$(TOOLS)/venv/bin/mypy"
 	scripts/setup-ui.sh lint
+	tests/e2b/setup.sh
+	"$(TOOLS)/venv/bin/mypy"
+	"$(TOOLS)/venv/bin/mypy" --python-executable $(SDK_PYTHON) tests/e2b/*.py tests/bench/sandboxes.py tests/bench/headline.py
 	npm --prefix tests/ui run lint
+	npm --prefix tests/e2b run lint
 
 bench: build ## Measure sandfleet and its peers in one run (needs root and micromamba)
 	scripts/setup.sh bench
@@ -65,7 +70,8 @@ bench-regions: build ## Cut a region off for a minute, and measure the copies' d
 
 bench-sandboxes: build base-template ## Measure starts against runc's, 500 sandboxes, and a large file (needs root)
 	scripts/setup.sh test
-	"$(TOOLS)/venv/bin/python" tests/bench/sandboxes.py "$(SANDFLEET)" "$(TARGET)/base-template"
+	tests/e2b/setup.sh
+	PATH="$$PATH:$(TOOLS)" $(SDK_PYTHON) tests/bench/sandboxes.py "$(SANDFLEET)" "$(TARGET)/base-template"
 
 bench-scaling: build ## Simulate several loads, beside two modelled scaling rules
 	python3 tests/bench/scaling.py "$(SANDFLEET)"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says what it installs. Whatever needs no root goes into .tools/.
-#     scripts/setup.sh [test|lint|bench|monitoring|dist|deploy|hosts|regions]
+#     scripts/setup.sh [test|lint|bench|monitoring|dist|deploy|hosts|regions|images]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=${1:-run} tools=$PWD/.tools
@@ -157,6 +157,7 @@ deploy)
     done
     ;;
 regions) need ip iproute2 nft nftables ;;
+images) need mmdebstrap mmdebstrap ;;
 hosts)
     need lintian lintian mmdebstrap mmdebstrap systemd-nspawn systemd-container ip iproute2
     need qemu-system-x86_64 qemu-system-x86 mke2fs e2fsprogs
@@ -172,7 +173,7 @@ is_recent bwrap "$min_bwrap" ||
 mkdir -p "$tools"
 provide_nats
 case $purpose in
-run | dist | regions) ;;
+run | dist | regions | images) ;;
 test) provide_python_packages; provide_monitoring ;;
 lint) provide_python_packages ;;
 bench) provide_python_packages; provide_peers ;;

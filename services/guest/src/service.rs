@@ -1,150 +1,90 @@
-//! Serves the process protocol over HTTP/1.1.
+//! Routes the requests on the guest's socket.
 
 use std::convert::Infallible;
-use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited, StreamBody, combinators::BoxBody};
-use hyper::body::{Frame, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
-use hyper::{Request, Response, StatusCode};
+use hyper::server::conn::http1;
+use hyper::{Method as Verb, StatusCode};
 use hyper_util::rt::TokioIo;
-use serde::de::DeserializeOwned;
 use tokio::net::UnixListener;
-use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
+use crate::answer::{Answer, empty, json, plain_refusal, rpc_refusal};
+use crate::files::{self, Watchers};
 use crate::handover::READ_LEASE_PATH;
-use crate::processes::{Processes, Wiring};
+use crate::ports;
+use crate::processes::{self, Processes};
 use crate::protocol::{
-    CloseStdin, Input, MAX_MESSAGE_BYTES, Messages, Method, ProcessEvent, RpcCode, RpcError, STREAM_TYPE,
-    Selector, SendInput, SendSignal, Signal, Start, TIMEOUT_HEADER, event_message, last_message, to_json,
+    ARCHIVE_PATH, BEGIN_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, FilesystemMethod,
+    HEALTH_PATH, Method, PORTS_PATH, RpcCode, RpcError,
 };
-
-type Answer = Response<BoxBody<Bytes, Infallible>>;
+use crate::request::Request;
 
 /// After a failed accept, which means that descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// For each direction of a connection.
+const MAX_BUFFER_BYTES: usize = 128 << 10;
 
 /// The agent bounds the number of connections.
 pub(crate) async fn serve(listener: UnixListener, processes: Rc<Processes>) {
+    let watchers = Rc::new(Watchers::default());
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let processes = Rc::clone(&processes);
+        let (processes, watchers) = (Rc::clone(&processes), Rc::clone(&watchers));
         let service = hyper::service::service_fn(move |request| {
-            let processes = Rc::clone(&processes);
-            async move {
-                Ok::<_, Infallible>(call(request, processes).await.unwrap_or_else(|error| refusal(&error)))
-            }
+            let (processes, watchers) = (Rc::clone(&processes), Rc::clone(&watchers));
+            async move { Ok::<_, Infallible>(route(request, processes, &watchers).await) }
         });
+        let mut builder = http1::Builder::new();
         spawn_local(
-            hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(socket), service),
+            builder
+                .max_buf_size(MAX_BUFFER_BYTES)
+                .serve_connection(TokioIo::new(socket), service)
+                .with_upgrades(),
         );
     }
 }
 
-async fn call(request: Request<Incoming>, processes: Rc<Processes>) -> Result<Answer, RpcError> {
-    let (head, body) = request.into_parts();
-    let body = Limited::new(body, MAX_MESSAGE_BYTES).collect().await.map_err(invalid)?.to_bytes();
-    match Method::at(head.uri.path()) {
-        Some(Method::Start) => {
-            let timeout =
-                head.headers.get(TIMEOUT_HEADER).map(|value| value.to_str().unwrap_or_default().parse());
-            let timeout = timeout.transpose().map_err(invalid)?.map_or(Duration::MAX, Duration::from_millis);
-            return Ok(start(
-                Messages::new(Full::new(body), MAX_MESSAGE_BYTES)
-                    .next()
-                    .await?
-                    .ok_or_else(|| invalid("the request is empty"))?,
-                timeout,
-                processes,
-            ));
-        }
-        Some(Method::SendInput) => {
-            let SendInput { process, input: Input::Stdin(bytes) | Input::Pty(bytes) } = parse(&body)?;
-            processes.write_stdin(pid(&process)?, &bytes.0).await?;
-        }
-        Some(Method::CloseStdin) => processes.close_stdin(pid(&parse::<CloseStdin>(&body)?.process)?)?,
-        Some(Method::SendSignal) => {
-            let SendSignal { process, signal } = parse(&body)?;
-            processes.signal(pid(&process)?, signal)?;
-        }
-        None if head.uri.path() == READ_LEASE_PATH => drop(processes.follow_lease().map_err(invalid)?),
-        _ => {
-            return Err(RpcError::new(
-                RpcCode::Unimplemented,
-                "use Start, SendInput, CloseStdin or SendSignal",
-            ));
-        }
+async fn route(request: Request, processes: Rc<Processes>, watchers: &Watchers) -> Answer {
+    let path = request.uri().path();
+    if let Some(method) = Method::at(path) {
+        let answer = processes::call(method, request, processes).await;
+        answer.unwrap_or_else(|error| rpc_refusal(error, method.is_stream()))
+    } else if let Some(method) = FilesystemMethod::at(path) {
+        let answer = files::call(method, request, processes, watchers).await;
+        answer.unwrap_or_else(|error| rpc_refusal(error, method.is_stream()))
+    } else {
+        route_plain(request, &processes).await.unwrap_or_else(plain_refusal)
     }
-    Ok(answer(StatusCode::OK, "application/json", Full::from("{}").boxed()))
 }
 
-fn start(request: Start, timeout: Duration, processes: Rc<Processes>) -> Answer {
-    let (messages, mut stream) = mpsc::channel(2);
-    spawn_local(async move {
-        let outcome = run(&request, timeout, &processes, &messages).await;
-        let _ = messages.send(last_message(outcome.err())).await;
-    });
-    let frames = futures::stream::poll_fn(move |context| {
-        stream.poll_recv(context).map(|next| next.map(Frame::data).map(Ok))
-    });
-    answer(StatusCode::OK, STREAM_TYPE, StreamBody::new(frames).boxed())
-}
-
-async fn run(
-    request: &Start,
-    timeout: Duration,
-    processes: &Processes,
-    messages: &mpsc::Sender<Bytes>,
-) -> Result<(), RpcError> {
-    // A client that hangs up does not end the process. Its output is then dropped.
-    let send = async |event| drop(messages.send(event_message(event)).await);
-    let wiring = if request.stdin == Some(false) { Wiring::WithoutInput } else { Wiring::WithInput };
-    let process = processes.start(&request.process, wiring)?;
-    let pid = process.pid;
-    send(ProcessEvent::Start { pid }).await;
-    let mut following = pin!(process.follow(async |output| send(ProcessEvent::Data(output)).await));
-    let Ok(end) = tokio::time::timeout(timeout, &mut following).await else {
-        let _ = processes.signal(pid, Signal::Kill);
-        following.await;
-        return Err(RpcError::new(
-            RpcCode::DeadlineExceeded,
-            format!("the command was killed after {timeout:?}"),
-        ));
+async fn route_plain(request: Request, processes: &Processes) -> Result<Answer, RpcError> {
+    let uri = request.uri().clone();
+    let target = || {
+        let query: FileQuery = serde_urlencoded::from_str(uri.query().unwrap_or_default())
+            .map_err(|error| RpcError::invalid(format!("the query cannot be read: {error}")))?;
+        Ok::<_, RpcError>((processes.users.find(query.username.as_deref())?, query))
     };
-    send(ProcessEvent::End(end)).await;
-    Ok(())
-}
-
-fn pid(selector: &Selector) -> Result<u32, RpcError> {
-    match selector {
-        Selector::Pid(pid) => Ok(*pid),
-        Selector::Tag(_) => Err(RpcError::new(RpcCode::NotFound, format!("no command has the {selector}"))),
+    match (request.method().clone(), uri.path()) {
+        (_, READ_LEASE_PATH) => processes.follow_lease().map(|_| json(&Empty {})).map_err(RpcError::invalid),
+        (Verb::GET | Verb::HEAD, HEALTH_PATH) => Ok(empty(StatusCode::NO_CONTENT)),
+        (Verb::POST, BEGIN_PATH) => {
+            processes.begin.notify_one();
+            Ok(json(&Empty {}))
+        }
+        (Verb::GET, ENVS_PATH) => Ok(json(&processes.env)),
+        (Verb::GET, DISK_PATH) => Ok(json(&files::disk()?)),
+        (Verb::GET | Verb::HEAD, FILES_PATH) => files::download(request.headers(), target()?).await,
+        (Verb::POST, FILES_PATH) => files::upload(request, target()).await,
+        (Verb::GET, ARCHIVE_PATH) => files::send_archive(target()?).await,
+        (Verb::PUT, ARCHIVE_PATH) => files::receive_archive(request, target()).await,
+        (verb, path) => match path.strip_prefix(PORTS_PATH) {
+            Some(port) => ports::connect(port, request).await,
+            None => Err(RpcError::new(RpcCode::Unimplemented, format!("the guest serves no {verb} {path}"))),
+        },
     }
-}
-
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, RpcError> {
-    serde_json::from_slice(body).map_err(invalid)
-}
-
-fn invalid(error: impl std::fmt::Display) -> RpcError {
-    RpcError::new(RpcCode::InvalidArgument, error.to_string())
-}
-
-fn refusal(error: &RpcError) -> Answer {
-    let status = error.code.status();
-    answer(status, "application/json", Full::new(to_json(error)).boxed())
-}
-
-fn answer(status: StatusCode, content_type: &'static str, body: BoxBody<Bytes, Infallible>) -> Answer {
-    let mut answer = Response::new(body);
-    *answer.status_mut() = status;
-    answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    answer
 }

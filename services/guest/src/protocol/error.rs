@@ -19,6 +19,9 @@ pub enum RpcCode {
     PermissionDenied,
     FailedPrecondition,
     ResourceExhausted,
+    /// Connect has no code for it, so only the status tells it apart.
+    #[serde(rename = "resource_exhausted", skip_deserializing)]
+    DiskFull,
     DeadlineExceeded,
     Unimplemented,
     Internal,
@@ -43,6 +46,7 @@ impl RpcCode {
             Self::AlreadyExists => StatusCode::CONFLICT,
             Self::PermissionDenied => StatusCode::FORBIDDEN,
             Self::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+            Self::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             Self::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
             Self::Unimplemented => StatusCode::NOT_IMPLEMENTED,
             Self::Internal => StatusCode::INTERNAL_SERVER_ERROR,

@@ -86,8 +86,6 @@ pub struct Entry {
     pub modified_time: DateTime<Utc>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub symlink_target: Option<String>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_symlink: bool,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub metadata: BTreeMap<String, String>,
 }

@@ -20,6 +20,10 @@ pub const HEALTH_PATH: &str = "/health";
 pub const FILES_PATH: &str = "/files";
 /// `GET` packs a tar and `PUT` unpacks one, with a [`FileQuery`].
 pub const ARCHIVE_PATH: &str = "/archive";
+/// `GET`: the sandbox's environment, as a JSON object.
+pub const ENVS_PATH: &str = "/envs";
+/// `POST`: lets a main command start that was held back until the sandbox's files were restored.
+pub const BEGIN_PATH: &str = "/begin";
 /// `GET`: a [`Disk`].
 pub const DISK_PATH: &str = "/disk";
 /// `GET` with a port's number after it and `Upgrade: tcp`: 101, and then the bytes of a connection to that port.

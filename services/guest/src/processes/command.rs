@@ -1,0 +1,109 @@
+//! A process that a client has started, and what clients can do to it.
+
+use std::cell::RefCell;
+use std::pin::pin;
+use std::rc::Rc;
+
+use rustix::process::{Pid, kill_process, kill_process_group};
+use tokio::sync::{Mutex, SetOnce};
+
+use super::audience::Audience;
+use super::{Process, spawn, unknown};
+use crate::descriptor::Descriptor;
+use crate::protocol::{End, Input, ProcessInfo, RpcCode, RpcError, Selector, Signal, Size};
+
+pub(super) struct Command {
+    pub info: ProcessInfo,
+    pub audience: Audience,
+    pub exit: Rc<SetOnce<End>>,
+    has_terminal: bool,
+    input: RefCell<Option<Rc<Descriptor>>>,
+    /// Keeps each piece of input whole, and the pieces in order.
+    turn: Mutex<()>,
+}
+
+impl Command {
+    pub fn new(
+        info: ProcessInfo,
+        process: &Process,
+        input: Option<Rc<Descriptor>>,
+        has_terminal: bool,
+    ) -> Self {
+        Self {
+            info,
+            audience: Audience::default(),
+            exit: Rc::clone(&process.exit),
+            has_terminal,
+            input: RefCell::new(input),
+            turn: Mutex::new(()),
+        }
+    }
+
+    /// Tells the audience all that the process does, and kills it if it still runs at `deadline`.
+    pub async fn attend(self: Rc<Self>, process: Process, deadline: impl Future<Output = RpcError>) {
+        let mut following = pin!(process.follow(async |output| self.audience.tell(output).await));
+        let outcome = tokio::select! {
+            end = &mut following => Ok(end),
+            late = deadline => {
+                let was_running = self.signal(Signal::Kill).is_ok();
+                let end = following.await;
+                match was_running {
+                    true => Err(RpcError { message: format!("the command was killed: {}", late.message), ..late }),
+                    false => Ok(end),
+                }
+            }
+        };
+        self.audience.dismiss(outcome);
+    }
+
+    /// Returns once the process has room for all of it.
+    pub async fn write(&self, input: &Input) -> Result<(), RpcError> {
+        let bytes = match (input, self.has_terminal) {
+            (Input::Stdin(bytes), false) | (Input::Pty(bytes), true) => &bytes.0,
+            (Input::Stdin(_), true) => return Err(self.refuse("has a terminal: send the input as `pty`")),
+            (Input::Pty(_), false) => return Err(self.refuse("has no terminal: send the input as `stdin`")),
+        };
+        let descriptor = self.input.borrow().clone();
+        let descriptor =
+            descriptor.ok_or_else(|| self.refuse("has no open input: start it with `stdin` true"))?;
+        let writing = async {
+            let _turn = self.turn.lock().await;
+            descriptor.write_all(bytes).await.is_ok()
+        };
+        let is_written = tokio::select! {
+            biased;
+            is_written = writing => is_written,
+            _ = self.exit.wait() => false,
+        };
+        is_written.then_some(()).ok_or_else(|| self.refuse("reads no more input"))
+    }
+
+    /// Input that is under way is still written.
+    pub fn close_stdin(&self) -> Result<(), RpcError> {
+        if self.has_terminal {
+            return Err(self.refuse("has a terminal: send Ctrl-D (byte 4) to end its input"));
+        }
+        self.input.take();
+        Ok(())
+    }
+
+    pub fn resize(&self, size: Size) -> Result<(), RpcError> {
+        let terminal = self.input.borrow().clone().filter(|_| self.has_terminal);
+        let terminal = terminal.ok_or_else(|| self.refuse("has no terminal: start it with a `pty`"))?;
+        spawn::resize(&terminal, size).map_err(|error| self.refuse(&format!("cannot be resized: {error}")))
+    }
+
+    /// Signals the command's whole process group, as a terminal does.
+    pub fn signal(&self, signal: Signal) -> Result<(), RpcError> {
+        let pid = Pid::from_raw(self.info.pid.cast_signed()).filter(|_| !self.exit.initialized());
+        let target = pid.zip(rustix::process::Signal::from_named_raw(signal as i32));
+        // It may have left its group.
+        let send =
+            |(pid, signal)| kill_process_group(pid, signal).or_else(|_| kill_process(pid, signal)).ok();
+        target.and_then(send).ok_or_else(|| unknown(&Selector::Pid(self.info.pid)))
+    }
+
+    fn refuse(&self, why: &str) -> RpcError {
+        RpcError::new(RpcCode::FailedPrecondition, format!("process {} {why}", self.info.pid))
+    }
+}

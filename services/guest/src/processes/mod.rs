@@ -1,0 +1,123 @@
+//! Starts programs, and reaps every process in the sandbox, as PID 1 must.
+
+mod audience;
+mod command;
+mod output;
+mod pause;
+mod rpc;
+mod spawn;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustix::process::{WaitOptions, WaitStatus};
+use tokio::sync::{Notify, SetOnce};
+
+use self::command::Command;
+pub(crate) use self::output::Process;
+use self::pause::Pause;
+pub(crate) use self::rpc::call;
+use self::spawn::Wiring;
+use crate::descriptor::Descriptor;
+use crate::handover::{Lease, Setup};
+use crate::protocol::{End, Program, RpcCode, RpcError, Selector};
+use crate::users::{User, Users};
+
+pub(crate) struct Processes {
+    pub users: Users,
+    pub env: BTreeMap<String, String>,
+    /// Told when the main command may start, if it waits for that.
+    pub begin: Notify,
+    /// Of each child that has not been reaped.
+    exits: RefCell<HashMap<u32, Rc<SetOnce<End>>>>,
+    /// Those of them that a client has started. The main command is not one.
+    commands: RefCell<BTreeMap<u32, Rc<Command>>>,
+    lease: File,
+    pause: Pause,
+}
+
+impl Processes {
+    pub fn new(setup: &Setup, lease: File) -> Self {
+        Self {
+            users: Users::new(setup),
+            env: setup.env.clone(),
+            begin: Notify::new(),
+            exits: RefCell::default(),
+            commands: RefCell::default(),
+            lease,
+            pause: Pause::default(),
+        }
+    }
+
+    /// Reads the lease, and stops or continues every process but the guest, which must go on keeping time.
+    pub fn follow_lease(&self) -> io::Result<Lease> {
+        let lease = Lease::read(&self.lease)?;
+        self.pause.set(lease.is_paused);
+        Ok(lease)
+    }
+
+    /// Returns once the sandbox has run for `limit`, and never if there is none.
+    pub async fn outrun(self: Rc<Self>, limit: Option<Duration>) -> RpcError {
+        let Some(limit) = limit else { return std::future::pending().await };
+        self.pause.run_for(limit).await;
+        RpcError::new(RpcCode::DeadlineExceeded, format!("the time limit of {limit:?} has passed"))
+    }
+
+    pub fn start_main(&self, command: &[String]) -> Result<Process, RpcError> {
+        Ok(self.start(&Program::of(command), &self.users.find(None)?, Wiring::Main)?.0)
+    }
+
+    /// Also gives the process's input, if it has one.
+    fn start(
+        &self,
+        program: &Program,
+        user: &User,
+        wiring: Wiring,
+    ) -> Result<(Process, Option<Rc<Descriptor>>), RpcError> {
+        if self.pause.is_on() {
+            return Err(RpcError::new(RpcCode::FailedPrecondition, "the sandbox is paused: resume it first"));
+        }
+        let (pid, ends) = spawn::spawn(program, &self.env, user, wiring)?;
+        let exit = Rc::new(SetOnce::new());
+        self.exits.borrow_mut().insert(pid, Rc::clone(&exit));
+        Ok((Process { pid, sources: ends.sources, exit }, ends.input))
+    }
+
+    /// Of several with one tag, the one with the lowest pid.
+    fn select(&self, selector: &Selector) -> Result<Rc<Command>, RpcError> {
+        let commands = self.commands.borrow();
+        let command = match selector {
+            Selector::Pid(pid) => commands.get(pid),
+            Selector::Tag(tag) => commands.values().find(|command| command.info.tag.as_ref() == Some(tag)),
+        };
+        command.cloned().ok_or_else(|| unknown(selector))
+    }
+
+    /// Call it after each SIGCHLD.
+    pub fn reap(&self) {
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            let pid = pid.as_raw_pid().cast_unsigned();
+            self.commands.borrow_mut().remove(&pid);
+            if let Some(exit) = self.exits.borrow_mut().remove(&pid) {
+                let _ = exit.set(end_of(status));
+            }
+        }
+    }
+}
+
+fn unknown(selector: &Selector) -> RpcError {
+    RpcError::new(RpcCode::NotFound, format!("no running command has the {selector}"))
+}
+
+fn end_of(status: WaitStatus) -> End {
+    let (exit_code, exited, status) =
+        match (status.terminating_signal(), status.exit_status().unwrap_or_default()) {
+            (Some(signal), _) => (128 + signal, false, format!("killed by signal {signal}")),
+            (None, exit_code) => (exit_code, true, format!("exit status {exit_code}")),
+        };
+    End { exit_code, exited, error: (exit_code != 0).then(|| status.clone()), status }
+}

@@ -1,0 +1,83 @@
+//! Reads what a call asks for.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::HeaderMap;
+use hyper::body::Incoming;
+use hyper::header::{AUTHORIZATION, AsHeaderName};
+use serde::de::DeserializeOwned;
+
+use crate::protocol::{KEEPALIVE_HEADER, MAX_REQUEST_BYTES, Messages, RpcError, TIMEOUT_HEADER};
+
+pub(crate) type Request = hyper::Request<Incoming>;
+
+const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
+
+/// Empty if it is absent.
+pub(crate) fn header(headers: &HeaderMap, name: impl AsHeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().trim()
+}
+
+/// An RPC whose request is one message.
+pub(crate) struct Call {
+    headers: HeaderMap,
+    body: Bytes,
+}
+
+impl Call {
+    pub async fn read(request: Request) -> Result<Self, RpcError> {
+        let (head, body) = request.into_parts();
+        let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await.map_err(|error| {
+            RpcError::invalid(match error.is::<LengthLimitError>() {
+                true => format!("the request is over {} MiB: send it in parts", MAX_REQUEST_BYTES >> 20),
+                false => format!("the request is cut short: {error}"),
+            })
+        })?;
+        Ok(Self { headers: head.headers, body: body.to_bytes() })
+    }
+
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, RpcError> {
+        serde_json::from_slice(&self.body)
+            .map_err(|error| RpcError::invalid(format!("the request's JSON cannot be read: {error}")))
+    }
+
+    pub async fn enveloped<T: DeserializeOwned>(&self) -> Result<T, RpcError> {
+        let message = Messages::new(Full::new(self.body.clone()), MAX_REQUEST_BYTES).next().await?;
+        message.ok_or_else(|| RpcError::invalid("the request is empty: send one message"))
+    }
+
+    /// The name in Basic authorization. Its password means nothing.
+    pub fn user_name(&self) -> Result<Option<String>, RpcError> {
+        let (scheme, encoded) = header(&self.headers, AUTHORIZATION).split_once(' ').unwrap_or_default();
+        if !scheme.eq_ignore_ascii_case("basic") {
+            return Ok(None);
+        }
+        let pair = BASE64_STANDARD.decode(encoded.trim()).ok().and_then(|pair| String::from_utf8(pair).ok());
+        let pair =
+            pair.ok_or_else(|| RpcError::invalid("authorization: must be Basic, then `NAME:` in base64"))?;
+        Ok(pair.split(':').next().map(str::to_owned))
+    }
+
+    pub fn time_limit(&self) -> Result<Option<Duration>, RpcError> {
+        Ok(self.positive(TIMEOUT_HEADER)?.map(Duration::from_millis))
+    }
+
+    pub fn keepalive(&self) -> Result<Duration, RpcError> {
+        Ok(self.positive(KEEPALIVE_HEADER)?.map_or(DEFAULT_KEEPALIVE, Duration::from_secs))
+    }
+
+    /// None if the header is absent or 0.
+    fn positive(&self, name: &str) -> Result<Option<u64>, RpcError> {
+        match header(&self.headers, name) {
+            "" => Ok(None),
+            text => match text.parse() {
+                Ok(number) => Ok(Some(number).filter(|&number| number > 0)),
+                Err(_) => Err(RpcError::invalid(format!("{name}: must be a whole number, not {text:?}"))),
+            },
+        }
+    }
+}

@@ -26,7 +26,7 @@ pub(crate) use mailbox::PlannerActor;
 pub(crate) use members::{Member, Members, Reservation};
 pub(crate) use queue::{Queue, Waiting};
 pub(crate) use sharing::within_room;
-pub(crate) use warm::WarmPools;
+pub(crate) use warm::{WarmPools, suits};
 
 use crate::journal::Reply;
 use crate::sandbox::Request;

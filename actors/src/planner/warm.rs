@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use sandfleet_events::{Algorithm, Pin, Timestamp, Uid, WarmPool, WarmShare, WarmStock};
+use sandfleet_events::{Algorithm, Pin, SandboxSpec, Timestamp, Uid, WarmPool, WarmShare, WarmStock};
 
 use super::index::amounts;
 use super::members::Members;
@@ -17,6 +17,21 @@ const GATHER: Duration = Duration::from_millis(50);
 const MOST_EXAMINED: usize = 256;
 const MOST_COMPARED: usize = 16;
 
+/// A warm sandbox suits claims of its files and its memory. Its CPU is set when it is given out.
+type Kind = (Pin, u32);
+
+fn kind_of(share: &WarmShare) -> Kind {
+    (share.pin, share.size.memory_mib)
+}
+
+fn kind_for(spec: &SandboxSpec) -> Option<Kind> {
+    Some((*spec.pin.as_deref()?, spec.memory_mib))
+}
+
+pub(crate) fn suits(share: &WarmShare, spec: &SandboxSpec) -> bool {
+    kind_for(spec) == Some(kind_of(share))
+}
+
 #[derive(Default)]
 pub(crate) struct WarmPools {
     /// What the templates ask for.
@@ -25,7 +40,7 @@ pub(crate) struct WarmPools {
     pub(super) kept: BTreeMap<Uid, Kept>,
     /// Workers that the pool could do without. Their shares move to any others that have room.
     pub(super) unneeded: BTreeSet<Uid>,
-    ready_on: HashMap<Pin, BTreeSet<Uid>>,
+    ready_on: HashMap<Kind, BTreeSet<Uid>>,
     pub(super) share_at: Option<Timestamp>,
 }
 
@@ -80,20 +95,20 @@ impl WarmPools {
 
     fn take(&mut self, worker: Uid) -> Option<Kept> {
         let kept = self.kept.remove(&worker)?;
-        kept.shares.iter().for_each(|share| self.unlist(worker, &share.pin));
+        kept.shares.iter().for_each(|share| self.unlist(worker, kind_of(share)));
         Some(kept)
     }
 
     fn put(&mut self, worker: Uid, kept: Kept) {
         for (share, _) in kept.counts().filter(|&(_, ready)| ready > 0) {
-            self.ready_on.entry(share.pin).or_default().insert(worker);
+            self.ready_on.entry(kind_of(share)).or_default().insert(worker);
         }
         self.kept.insert(worker, kept);
     }
 
-    fn unlist(&mut self, worker: Uid, pin: &Pin) {
-        if self.ready_on.get_mut(pin).is_some_and(|workers| workers.remove(&worker) && workers.is_empty()) {
-            self.ready_on.remove(pin);
+    fn unlist(&mut self, worker: Uid, kind: Kind) {
+        if self.ready_on.get_mut(&kind).is_some_and(|workers| workers.remove(&worker) && workers.is_empty()) {
+            self.ready_on.remove(&kind);
         }
     }
 
@@ -104,7 +119,7 @@ impl WarmPools {
         members: &Members,
         algorithm: Algorithm,
     ) -> Option<Uid> {
-        let holders = self.ready_on.get(claim.spec.pin.as_deref()?)?;
+        let holders = self.ready_on.get(&kind_for(&claim.spec)?)?;
         let required = claim.spec.required_labels();
         let holders = holders.iter().take(MOST_EXAMINED).filter_map(|&uid| members.get(uid));
         let fitting = holders.filter(|member| {
@@ -119,14 +134,17 @@ impl WarmPools {
     }
 
     pub(super) fn note_offer(&mut self, worker: Uid, claim: &SandboxRecord) {
-        let Some(pin) = claim.spec.pin.as_deref() else { return };
+        let Some(kind) = kind_for(&claim.spec) else { return };
         let Some(kept) = self.kept.get_mut(&worker) else { return };
-        let mut stocks =
-            kept.shares.iter().zip(&mut kept.ready).filter(|(share, ready)| share.pin == *pin && **ready > 0);
+        let mut stocks = kept
+            .shares
+            .iter()
+            .zip(&mut kept.ready)
+            .filter(|(share, ready)| kind_of(share) == kind && **ready > 0);
         let Some((_, ready)) = stocks.next() else { return };
         *ready -= 1;
         if *ready == 0 && stocks.next().is_none() {
-            self.unlist(worker, pin);
+            self.unlist(worker, kind);
         }
     }
 

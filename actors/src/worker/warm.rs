@@ -8,7 +8,7 @@ use sandfleet_events::{Ability, Resources, SandboxSpec, WarmShare, WarmStock, Wo
 use super::WorkerRecord;
 use super::step::Step;
 use crate::image::MAX_VERSION;
-use crate::planner::{PlannerCommand, within_room};
+use crate::planner::{PlannerCommand, suits, within_room};
 
 impl WorkerRecord {
     pub(crate) fn keeps_warm(&self) -> bool {
@@ -41,7 +41,7 @@ impl Step<'_> {
     pub(super) fn give_way_to(&mut self, spec: &SandboxSpec) {
         if !self.worker.warm.shares.is_empty() {
             self.shrink_to(self.worker.room_for_warm() - spec.size(), |shares| {
-                if let Some(own) = shares.iter_mut().find(|share| spec.pin.as_deref() == Some(&share.pin)) {
+                if let Some(own) = shares.iter_mut().find(|share| suits(share, spec)) {
                     own.count = own.count.saturating_sub(1);
                 }
             });

@@ -1,12 +1,13 @@
 //! The checker must be able to fail: each test spoils a good log in one way.
 
-use sandfleet_actors::Checker;
+use sandfleet_actors::{Checker, Operation};
 use sandfleet_events::frame::{FrameBuilder, Head};
 use sandfleet_events::{Event, Owner, SandboxChange, WorkerChange};
 use serde_json::json;
 
 use crate::cloud::Cloud;
-use crate::world::{Manner, World};
+use crate::warm::warm_world;
+use crate::world::{Manner, World, pass};
 
 /// What the checker says once `spoil` has changed the log at its first event of this `kind`.
 async fn verdict(kind: &str, spoil: impl FnOnce(&mut Vec<Event>, usize)) -> String {
@@ -99,4 +100,23 @@ async fn a_scale_in_that_is_early_foreign_or_undone_is_caught() {
         events[at + 1] = of_worker(events, WorkerChange::Uncordoned { by: Owner::Planner, reason: None });
     });
     assert_eq!(overruled, "WorkerUncordoned: the planner leaves an operator's cordon alone");
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn warm_sandboxes_past_the_capacity_on_a_closed_worker_or_on_one_that_retires_are_caught() {
+    let world = warm_world(&["w1"], 4).await;
+    world.claim("a", json!({})).await;
+    world.release("a").await;
+    world.operate("w1", Operation::Drain { uid: None, within: None }).await.unwrap();
+    pass(6).await;
+    let kept_on = verdict_on(&world, "SandboxBound", |events, at| drop(events.remove(at - 1)));
+    assert_eq!(kept_on, "SandboxBound: a worker is never given more than its capacity");
+    let cordoned = verdict_on(&world, "WorkerWarmShared", |events, at| {
+        events.insert(at, of_worker(events, WorkerChange::Cordoned { by: Owner::Operator, reason: None }))
+    });
+    assert_eq!(cordoned, "WorkerWarmShared: only a ready, active worker keeps sandboxes warm");
+    let early = verdict_on(&world, "WorkerWarmCleared", |events, at| events.swap(at - 1, at));
+    assert_eq!(early, "WorkerWarmCleared: a worker is cleared only once its shares are withdrawn");
+    let unreported = verdict_on(&world, "WorkerWarmCleared", |events, at| drop(events.remove(at)));
+    assert_eq!(unreported, "WorkerRetired: a worker goes only once its agent has reported no warm sandbox");
 }

@@ -2,10 +2,12 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod abilities;
 mod checker;
 mod cloud;
 mod expanders;
 mod growth;
+mod hardship;
 mod leases;
 mod pausing;
 mod placement;
@@ -18,6 +20,9 @@ mod scale_in;
 mod scheduler;
 mod seeded;
 mod seeded_scaling;
+mod templates;
 mod tenants;
+mod warm;
+mod warm_scaling;
 mod workers;
 mod world;

@@ -9,7 +9,9 @@ use sandfleet_actors::{LeaseChange, Operation};
 use sandfleet_events::{Digest, ErrorCode, LeaseRequest};
 use serde_json::json;
 
-use crate::world::{Manner, World, key, pass, seconds};
+use crate::cloud::overlaid;
+use crate::warm::shares;
+use crate::world::{Manner, World, able, key, pass, seconds};
 
 const WORKERS: [&str; 3] = ["w1", "w2", "w3"];
 
@@ -17,9 +19,10 @@ fn random_request<'a>(world: &'a World, random: &mut StdRng) -> LocalBoxFuture<'
     let (id, worker) = (format!("s{}", random.random_range(0..25)), *WORKERS.choose(random).unwrap());
     let (fleet, time) = (&world.leader.fleet, seconds(random.random_range(0..40)));
     let operate = |operation| world.operate(worker, operation).map(Result::err).boxed_local();
-    let refusal = match random.random_range(0..30) {
+    let refusal = match random.random_range(0..32) {
         0..12 => {
-            let body = json!({"ttl_seconds": time.as_secs(), "cpu_millis": random.random_range(1..5) * 400});
+            let body = json!({"ttl_seconds": time.as_secs(), "cpu_millis": random.random_range(1..5) * 400,
+                              "template": random.random_bool(0.5).then_some("t")});
             world.submit(&id, body).map(Result::err).boxed_local()
         }
         12..16 => fleet.release(key(&id)).map(Result::err).boxed_local(),
@@ -33,13 +36,20 @@ fn random_request<'a>(world: &'a World, random: &mut StdRng) -> LocalBoxFuture<'
         20 => operate(Operation::Drain { uid: None, within: Some(time) }),
         21 => operate(Operation::Delete { uid: None, version: None }),
         22..25 => operate(Operation::Uncordon { uid: None }),
+        25..27 => {
+            let (image, warm) = (*["one", "two"].choose(random).unwrap(), random.random_range(0..12));
+            world.save(image, json!({"warm": warm})).map(|()| None).boxed_local()
+        }
         _ => {
             let manners =
                 [Manner::Obedient, Manner::Obedient, Manner::FailsStarts, Manner::Deaf, Manner::Silent];
             let epoch = world.agent(worker, |agent| agent.heartbeat.epoch.get()) + random.random_range(0..2);
             let beat =
                 json!({"epoch": epoch, "instance": if random.random_bool(0.9) { "first" } else { "second" }});
-            world.join(worker, *manners.choose(random).unwrap(), beat).map(|()| None).boxed_local()
+            world
+                .join(worker, *manners.choose(random).unwrap(), overlaid(able(), beat))
+                .map(|()| None)
+                .boxed_local()
         }
     };
     refusal.map(|error| error.map(|error| error.code)).boxed_local()
@@ -52,7 +62,10 @@ async fn run(seed: u64) -> Digest {
         (settings.leases.max_paused, settings.heartbeats.lost_after) = (seconds(90), seconds(30));
     })
     .await;
-    world.join_all(&WORKERS).await;
+    world.save("one", json!({"warm": 5})).await;
+    for worker in WORKERS {
+        world.join(worker, Manner::Obedient, able()).await;
+    }
     for _ in 0..40 {
         let requests = join_all((0..8).map(|_| random_request(&world, &mut random)));
         let refusals = tokio::time::timeout(seconds(1), requests)
@@ -73,6 +86,14 @@ async fn run(seed: u64) -> Digest {
         let sandbox = world.claim(worker, json!({"cpu_millis": 2000})).await;
         assert!(sandbox.status.confirmed, "seed {seed}: {sandbox:?}");
     }
+    assert_eq!(shares(&world), [0; 3], "seed {seed}");
+    world.save("one", json!({"warm": 12})).await;
+    for worker in WORKERS {
+        world.release(worker).await;
+    }
+    pass(6).await;
+    let held = WORKERS.map(|worker| world.agent(worker, |agent| agent.heartbeat.warm.as_ref().unwrap().held));
+    assert_eq!(held, [4; 3], "seed {seed}");
     world.leader.view.position().head.hash
 }
 

@@ -9,7 +9,8 @@ use sandfleet_events::{PoolId, WorkerState};
 use serde_json::json;
 
 use crate::cloud::{Cloud, Fate, Reporting, group};
-use crate::world::{Manner, seconds};
+use crate::warm::shares;
+use crate::world::{Manner, able, seconds};
 
 const MOST: usize = 8;
 
@@ -28,7 +29,7 @@ async fn disturb(cloud: &mut Cloud, random: &mut StdRng, step: u32) {
         Fate::NeverRegisters,
         Fate::SoldOut,
     ];
-    match (random.random_range(0..16), victim) {
+    match (random.random_range(0..17), victim) {
         (0, _) => cloud.restart_after(random.random_range(0..90)).await,
         (1, _) => drop(cloud.fates.insert("a", *fates.choose(random).unwrap())),
         (2, _) => {
@@ -40,8 +41,10 @@ async fn disturb(cloud: &mut Cloud, random: &mut StdRng, step: u32) {
         (4..7, Some(id)) => drop(cloud.operate(&id, operations.choose(random).unwrap().clone()).await),
         (7, Some(id)) => cloud.turn(&id, Manner::Silent),
         (8, Some(id)) => cloud.destroy(&id),
+        (9, _) => cloud.save("one", json!({"warm": random.random_range(0..10)})).await,
         _ => {
-            let body = json!({"ttl_seconds": random.random_range(1..200), "cpu_millis": random.random_range(1..6) * 500});
+            let body = json!({"ttl_seconds": random.random_range(1..200), "cpu_millis": random.random_range(1..6) * 500,
+                              "template": random.random_bool(0.5).then_some("t")});
             cloud.claim_all(step * 10..step * 10 + random.random_range(1..8), body).await;
         }
     }
@@ -52,6 +55,8 @@ async fn run(seed: u64) {
     let settings = json!({"min_machines": 2, "max_machines": MOST, "boot_timeout": "1m", "headroom_window": "1h",
                           "empty_grace": "20s", "expanders": ["priority"], "groups": groups});
     let (mut cloud, mut random) = (Cloud::with(settings).await, StdRng::seed_from_u64(seed));
+    cloud.agent_says = able();
+    cloud.save("one", json!({"warm": 3})).await;
     for step in 0..60 {
         disturb(&mut cloud, &mut random, step).await;
         cloud.run(random.random_range(0..30)).await;
@@ -70,6 +75,7 @@ async fn run(seed: u64) {
     }
     // With the faults over and the operator's part done, the fleet must settle at its minimum.
     (cloud.reporting, cloud.fates) = (Reporting::Truth, Default::default());
+    cloud.save("one", json!({"warm": 6})).await;
     cloud.run(60).await;
     for worker in cloud.workers() {
         let is_up = cloud.machines.contains_key(worker.id.as_str());
@@ -89,8 +95,9 @@ async fn run(seed: u64) {
         cloud.ids().len(),
         cloud.workers().len(),
         cloud.in_state(WorkerState::Active),
+        shares(&cloud).iter().sum::<u32>(),
     );
-    assert_eq!(found, (0, 2, 2, 2), "seed {seed}: {:#?}", cloud.plan().await);
+    assert_eq!(found, (0, 2, 2, 2, 6), "seed {seed}: {:#?}", cloud.plan().await);
 }
 
 #[test]

@@ -18,8 +18,8 @@ use sandfleet_actors::{
 use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
 use sandfleet_events::frame::{Frame, FrameBuilder, Head};
 use sandfleet_events::{
-    ApiError, Claim, Encoding, Event, LeaseRequest, Reason, Restored, Sandbox, SandboxKey, SandboxState,
-    Timestamp, Uid, Worker, WorkerId,
+    Ability, ApiError, Claim, Digest, Encoding, Event, LeaseRequest, Reason, Restored, Sandbox, SandboxKey,
+    SandboxState, Template, TemplateKey, Timestamp, Uid, WarmStock, Worker, WorkerId,
 };
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -38,10 +38,27 @@ pub fn key(id: &str) -> SandboxKey {
     SandboxKey { tenant: Default::default(), id: id.parse().unwrap() }
 }
 
+/// `owner` is a tenant, or empty for a shared template. Its image is named by the text `image`.
+pub fn template(name: &str, owner: &str, image: &str, settings: Value) -> Template {
+    let key = TemplateKey { name: name.parse().unwrap(), tenant: owner.parse().ok() };
+    let digest = Digest::of(&[image.as_bytes()]);
+    let mut template =
+        Template::new(key, digest, &Default::default(), image.to_owned(), Timestamp::default());
+    template.settings = serde_json::from_value(settings).unwrap();
+    template
+}
+
+/// What the heartbeat of an agent says that has every ability, and keeps sandboxes warm.
+pub fn able() -> Value {
+    json!({"labels": Ability::labels(Ability::ALL), "warm": {}})
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Manner {
     Obedient,
     FailsStarts,
+    /// It answers each `start` by saying that it is still at it.
+    FetchesImages,
     /// It beats, and ignores its orders.
     Deaf,
     Silent,
@@ -193,6 +210,11 @@ impl World {
         let answer = self.leader.fleet.control(control).await;
         pass(0).await;
         answer
+    }
+
+    /// Saves the shared template `t`.
+    pub async fn save(&self, image: &str, settings: Value) {
+        self.control(Control::SaveTemplate(template("t", "", image, settings))).await.unwrap();
     }
 
     pub async fn schedule(&self, changes: Value) {
@@ -436,6 +458,14 @@ impl Agent {
         let (target, state) = match (order, self.manner) {
             (_, Manner::Deaf | Manner::Silent) => return None,
             (Order::Start { target, .. }, Manner::FailsStarts) => (target, ReportedState::Failed),
+            (Order::Start { target, .. }, Manner::FetchesImages) => (target, ReportedState::Starting),
+            (Order::Warm { version, shares }, _) => {
+                if let Some(stock) = self.heartbeat.warm.as_mut().filter(|stock| stock.version <= version) {
+                    let ready: Vec<_> = shares.iter().map(|share| share.count).collect();
+                    *stock = WarmStock { version, held: ready.iter().sum(), ready, trouble: None };
+                }
+                return None;
+            }
             (Order::Start { target, .. } | Order::Renew(target) | Order::Resume(target), _) => {
                 (target, ReportedState::Running)
             }

@@ -14,6 +14,7 @@
 //! # }
 //! ```
 
+mod blobs;
 mod client;
 mod connection;
 mod drops;
@@ -38,6 +39,7 @@ pub use url::Security;
 /// What sandfleet's own programs use. It is no part of the API, and changes without notice.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::blobs::{PIECE_BYTES, PieceRequest, Seal, Upload, encode_piece};
     pub use crate::connection::{Bus, BusError, MIN_NATS_VERSION, is_supported_version};
     pub use crate::drops::Drops;
     pub use crate::log::{AppendError, EventLog, LogEntry};

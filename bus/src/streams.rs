@@ -30,10 +30,12 @@ pub enum StreamKind {
     Machines,
     Decisions,
     Snapshots,
+    Blobs,
+    Keys,
 }
 
 impl StreamKind {
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 9] = [
         Self::Log,
         Self::Snapshots,
         Self::Heartbeats,
@@ -41,6 +43,8 @@ impl StreamKind {
         Self::Epochs,
         Self::Machines,
         Self::Decisions,
+        Self::Blobs,
+        Self::Keys,
     ];
 
     /// The region whose log this stream is.
@@ -75,6 +79,9 @@ impl StreamKind {
         match self {
             Self::Log => base(subjects.log()),
             Self::Snapshots => base(subjects.snapshots("*")),
+            // The leader bounds it, since NATS would not start a stream whose reserved bytes no longer fit.
+            Self::Blobs => Config { allow_direct: true, ..base(subjects.blobs()) },
+            Self::Keys => Config { max_messages: 1, ..base(subjects.keys()) },
             Self::Claims => queue(subjects.claims("*")),
             Self::Epochs => queue(subjects.epochs("*")),
             Self::Heartbeats => Config {

@@ -46,6 +46,33 @@ impl Subjects {
         self.of(format_args!("snapshots.{name}"))
     }
 
+    pub(crate) fn blobs(&self) -> String {
+        self.of(format_args!("blobs.>"))
+    }
+
+    pub(crate) fn blob_piece(
+        &self,
+        digest: impl Display,
+        upload: impl Display,
+        number: impl Display,
+    ) -> String {
+        self.of(format_args!("blobs.{digest}.{upload}.{number}"))
+    }
+
+    pub(crate) fn blob_seal(&self, digest: impl Display) -> String {
+        self.of(format_args!("blobs.{digest}.seal"))
+    }
+
+    /// An agent asks any server here for a piece of a blob.
+    pub fn pieces(&self, worker: impl Display) -> String {
+        self.of(format_args!("pieces.{worker}"))
+    }
+
+    /// The secret that the region's servers sign with.
+    pub fn keys(&self) -> String {
+        self.of(format_args!("keys"))
+    }
+
     /// `way` is `down` for what goes to the server, and `up` for its answer.
     pub(crate) fn forwarding(&self, server: impl Display, way: &str, tunnel: impl Display) -> String {
         self.of(format_args!("forwarding.{server}.{way}.{tunnel}"))

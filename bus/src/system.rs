@@ -96,6 +96,16 @@ impl System {
         Ok(reports)
     }
 
+    /// How many bytes JetStream may keep on the disk of the node that has the least.
+    pub async fn smallest_store(&self) -> Result<Option<u64>, BusError> {
+        Ok(self
+            .reports()
+            .await?
+            .iter()
+            .filter_map(|report| report["data"]["config"]["max_storage"].as_u64())
+            .min())
+    }
+
     pub async fn nodes(&self) -> Result<Vec<Node>, BusError> {
         Ok(futures::future::join_all(self.reports().await?.iter().map(|report| self.describe(report))).await)
     }

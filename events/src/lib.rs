@@ -34,6 +34,7 @@ mod template;
 mod tenant;
 mod time;
 mod token;
+mod upload;
 mod warm;
 mod worker;
 
@@ -75,6 +76,7 @@ pub use template::{
 pub use tenant::{Tenant, TenantLimits, Usage};
 pub use time::{Timestamp, backoff, duration_within};
 pub use token::{IssuedToken, Join, NewToken, Role, Token, e2b_key_of, secret_in_e2b_key};
+pub use upload::{StoredBlob, TemplateChanges};
 pub use warm::{WarmPool, WarmShare, WarmStock};
 pub use worker::{
     Binding, Drain, NewWorker, Owner, UidGuard, Worker, WorkerState, WorkerStatus, WorkerUpdate,

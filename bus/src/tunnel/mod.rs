@@ -24,7 +24,7 @@ use pump::{Peer, SEGMENT_BYTES, pump};
 use segment::Segment;
 
 /// Open tunnels on one agent.
-const MAX_TUNNELS: usize = 1024;
+const MAX_TUNNELS: usize = 4096;
 /// Requests that a server has open from all others.
 const MAX_FORWARDED: usize = 16_384;
 /// Segments that have been received and not yet looked at, for each tunnel.
@@ -48,6 +48,10 @@ pub enum Service {
     Logs,
     /// Likewise its `SandboxUsage`.
     Usage,
+    /// Likewise the values of its `env`, which only its guest still has.
+    Env,
+    /// The agent writes a line of JSON, `{"Ok": Layer}` or `{"Err": why}`, and then the layer: the sandbox's files.
+    Snapshot { most_bytes: u64 },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@
 //! `api` is what callers can do, whether they come by `http` or by request and reply.
 //! `history` answers for the past, on a thread of its own.
 //! `logins` tells NATS what each token may do, `autopilot` looks after NATS's peers and the other servers,
-//! and `regions` knows of the other regions.
+//! `regions` knows of the other regions, and `templates` stores their images.
 
 mod api;
 mod autopilot;
@@ -17,6 +17,7 @@ mod logins;
 mod metrics;
 mod regions;
 mod snapshots;
+mod templates;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -160,6 +161,7 @@ async fn work(
         None => None,
     };
     let identity = Identity { name, address, upgrade_version };
+    templates::start(api, &bus, &settings).await?;
     api.attach(bus.clone(), system.clone()).await?;
     api.history.start(nats.clone(), region.clone()).context("cannot start the thread for history")?;
     tokio::spawn(http::serve_servers(&bus, &api.server, routes).await?);

@@ -2,6 +2,7 @@
 
 mod backups;
 mod commands;
+mod copies;
 mod duty;
 mod exchange;
 mod feed;
@@ -27,6 +28,7 @@ pub(crate) use exchange::{exchange, for_next_hop};
 pub(crate) use freshness::Freshness;
 use freshness::LogEnd;
 pub(crate) use sandboxes::{IfFull, Progress};
+pub(crate) use templates::key_of;
 pub(crate) use tokens::{caller_with, new_secret};
 
 use tunnels::Tunnels;
@@ -34,6 +36,7 @@ use tunnels::Tunnels;
 use crate::autopilot::Survey;
 use crate::history::History;
 use crate::regions::Regions;
+use crate::templates::Blobs;
 
 const MAX_FEEDS: usize = 1024;
 /// Lists that may look at every sandbox run this many at a time.
@@ -47,6 +50,7 @@ pub(crate) struct Api {
     pub view: Arc<View>,
     pub regions: Regions,
     pub history: History,
+    pub blobs: Blobs,
     /// Autopilot's last look at the peers and servers.
     pub survey: watch::Sender<Arc<Survey>>,
     pub survey_wanted: Notify,
@@ -83,6 +87,7 @@ impl Api {
             view,
             regions: Regions::default(),
             history: History::default(),
+            blobs: Blobs::default(),
             survey,
             survey_wanted,
             changing_peers,

@@ -23,6 +23,7 @@ impl Grant {
                     subjects.epochs(worker),
                     subjects.reports(worker),
                     subjects.tunnel_to_server(worker, "*"),
+                    subjects.pieces(worker),
                     subjects.leader(),
                 ];
                 ("AGENTS", publish, vec![subjects.orders(worker), subjects.tunnel_to_agent(worker, "*", "*")])

@@ -1,0 +1,150 @@
+//! Blobs, as their stream keeps them: the pieces of each upload, and a seal that names the one that was verified.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use async_nats::Request;
+use async_nats::jetstream::message::PublishMessage;
+use bytes::{Buf, Bytes};
+use sandfleet_events::{ApiError, Digest, Encoding, TenantId, Uid, WorkerId};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::connection::{Bus, BusError};
+use crate::streams::StreamKind;
+
+/// Every piece but a blob's last has this size.
+pub const PIECE_BYTES: usize = 512 << 10;
+/// A server answers a few agents at a time.
+const PIECE_PATIENCE: Duration = Duration::from_secs(30);
+const READ_PATIENCE: Duration = Duration::from_secs(4);
+const PIECE: u8 = b'P';
+const REFUSAL: u8 = b'E';
+
+/// One attempt to store a blob. Another, even of the same blob, never touches its pieces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Upload {
+    pub digest: Digest,
+    pub id: Uid,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seal {
+    pub upload: Upload,
+    pub bytes: u64,
+    /// Set for a snapshot, which counts against it.
+    pub tenant: Option<TenantId>,
+}
+
+/// What an agent asks a server for.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PieceRequest {
+    pub digest: Digest,
+    pub number: u64,
+}
+
+/// A server's answer to a [`PieceRequest`].
+pub fn encode_piece(answer: Result<Bytes, ApiError>) -> Bytes {
+    match answer {
+        Ok(piece) => [&[PIECE], &piece[..]].concat().into(),
+        Err(refusal) => [vec![REFUSAL], Encoding::MessagePack.encode(&refusal)].concat().into(),
+    }
+}
+
+#[derive(Deserialize)]
+struct Info {
+    state: State,
+}
+
+#[derive(Deserialize)]
+struct State {
+    bytes: u64,
+    #[serde(default)]
+    subjects: BTreeMap<String, u64>,
+}
+
+impl Bus {
+    fn blobs_api(&self, call: &str) -> String {
+        format!("{call}.{}", StreamKind::Blobs.name(&self.subjects))
+    }
+
+    /// Safe to repeat.
+    pub async fn add_piece(&self, upload: Upload, number: u64, piece: Bytes) -> Result<(), BusError> {
+        let subject = self.subjects.blob_piece(upload.digest, upload.id, number);
+        self.store(subject, PublishMessage::build().payload(piece), "store a piece of a blob").await.map(drop)
+    }
+
+    pub async fn seal(&self, seal: Seal) -> Result<(), BusError> {
+        let message = PublishMessage::build().payload(Encoding::MessagePack.encode(&seal).into());
+        self.store(self.subjects.blob_seal(seal.upload.digest), message, "seal a blob").await.map(drop)
+    }
+
+    /// None unless the blob is whole.
+    pub async fn seal_of(&self, digest: Digest) -> Result<Option<Seal>, BusError> {
+        let last =
+            self.stored(StreamKind::Blobs, json!({"last_by_subj": self.subjects.blob_seal(digest)})).await?;
+        Ok(last.and_then(|stored| Encoding::MessagePack.decode(&stored.payload).ok()))
+    }
+
+    /// None past the blob's end.
+    pub async fn read_piece(&self, upload: Upload, number: u64) -> Result<Option<Bytes>, BusError> {
+        let subject = self.subjects.blob_piece(upload.digest, upload.id, number);
+        // Any replica answers this, and with no base64. One that lags leaves it to the stream's leader.
+        let direct = format!("$JS.API.{}.{subject}", self.blobs_api("DIRECT.GET"));
+        match self.nats.send_request(direct, Request::new().timeout(Some(READ_PATIENCE))).await {
+            Ok(answer) if !answer.payload.is_empty() => Ok(Some(answer.payload)),
+            _ => {
+                let stored = self.stored(StreamKind::Blobs, json!({"last_by_subj": subject})).await?;
+                Ok(stored.map(|stored| stored.payload.into()))
+            }
+        }
+    }
+
+    /// Likewise for an agent, which may not read the stream. The inner error is the server's refusal.
+    pub async fn ask_for_piece(
+        &self,
+        worker: &WorkerId,
+        request: PieceRequest,
+    ) -> Result<Result<Bytes, ApiError>, BusError> {
+        const WHAT: &str = "get a piece of an image from a server";
+        let request = Request::new()
+            .payload(Encoding::MessagePack.encode(&request).into())
+            .timeout(Some(PIECE_PATIENCE));
+        let answer = self.nats.send_request(self.subjects.pieces(worker), request).await;
+        let mut answer = answer.map_err(BusError::while_doing(WHAT))?.payload;
+        match answer.try_get_u8() {
+            Ok(PIECE) => Ok(Ok(answer)),
+            _ => Encoding::MessagePack.decode(&answer).map(Err).map_err(BusError::while_doing(WHAT)),
+        }
+    }
+
+    /// Of all uploads together, finished or not.
+    pub async fn blob_bytes(&self) -> Result<u64, BusError> {
+        let Info { state } = self.ask("measure the blobs", self.blobs_api("STREAM.INFO"), json!({})).await?;
+        Ok(state.bytes)
+    }
+
+    /// Finished or not. NATS lists at most 100,000.
+    pub async fn uploads(&self) -> Result<Vec<Upload>, BusError> {
+        let filter = json!({"subjects_filter": self.subjects.blob_piece("*", "*", 0)});
+        let Info { state } = self.ask("list the blobs", self.blobs_api("STREAM.INFO"), filter).await?;
+        let upload = |subject: &String| {
+            let mut tokens = subject.rsplit('.').skip(1);
+            let id = tokens.next()?.parse().ok()?;
+            Some(Upload { id, digest: tokens.next()?.parse().ok()? })
+        };
+        Ok(state.subjects.keys().filter_map(upload).collect())
+    }
+
+    /// Its seal goes first, so that no blob is ever sealed and not whole.
+    pub async fn delete_upload(&self, upload: Upload) -> Result<(), BusError> {
+        let is_sealed = self.seal_of(upload.digest).await?.is_some_and(|seal| seal.upload == upload);
+        let seal = is_sealed.then(|| self.subjects.blob_seal(upload.digest));
+        for filter in seal.into_iter().chain([self.subjects.blob_piece(upload.digest, upload.id, "*")]) {
+            let purge = self.blobs_api("STREAM.PURGE");
+            self.ask::<IgnoredAny>("delete a blob", purge, json!({"filter": filter})).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,223 @@
+//! Writes a folder as a tar. The same files always give the same bytes, and no link is ever followed.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
+use sandfleet_events::excerpt;
+use tar::{Builder, EntryType, Header};
+
+use crate::MAX_ENTRIES;
+use crate::owners::{OPAQUE, PAX_XATTR, kept_xattr, sandbox_id};
+
+/// These two leave room for the path of the folder that the layer is unpacked into.
+const MAX_PATH_BYTES: usize = 3072;
+const MAX_DEPTH: usize = 200;
+/// Linux's bound on a value, and on the list of names.
+const MAX_XATTR_BYTES: usize = 64 << 10;
+/// For the paths of files that have several names, which are remembered.
+const MAX_LINKED_BYTES: usize = 128 << 20;
+
+/// A root folder, less its devices and sockets and what is mounted in it.
+pub fn pack_root(folder: &Path, out: impl Write) -> anyhow::Result<()> {
+    Packer::new(folder, out, false, u64::MAX)?.pack()
+}
+
+/// The upper folder of a sandbox's overlay, with its whiteouts, and with owners as the sandbox sees them.
+pub fn pack_upper(folder: &Path, out: impl Write, most_bytes: u64) -> anyhow::Result<()> {
+    Packer::new(folder, out, true, most_bytes)?.pack()
+}
+
+struct Packer<W: Write> {
+    root: OwnedFd,
+    device: u64,
+    tar: Builder<W>,
+    is_upper: bool,
+    most_bytes: u64,
+    bytes: u64,
+    entries: u64,
+    first_names: HashMap<u64, PathBuf>,
+    linked_bytes: usize,
+    scratch: Vec<u8>,
+}
+
+impl<W: Write> Packer<W> {
+    fn new(folder: &Path, out: W, is_upper: bool, most_bytes: u64) -> io::Result<Self> {
+        let root = fs::open(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self {
+            device: fs::fstat(&root)?.st_dev,
+            root,
+            tar: Builder::new(out),
+            is_upper,
+            most_bytes,
+            bytes: 0,
+            entries: 0,
+            first_names: HashMap::new(),
+            linked_bytes: 0,
+            scratch: vec![0; MAX_XATTR_BYTES],
+        })
+    }
+
+    fn pack(mut self) -> anyhow::Result<()> {
+        let about = |path: &Path| format!("cannot pack {}", excerpt(&path.to_string_lossy()));
+        // Each open folder, with the names in it that are still to come.
+        let mut folders = vec![(PathBuf::new(), vec![OsString::from(".")])];
+        while let Some((folder, names)) = folders.last_mut() {
+            let Some(name) = names.pop() else {
+                folders.pop();
+                continue;
+            };
+            let path = folder.join(name);
+            let names = self.append(&path).with_context(|| about(&path))?;
+            if !names.is_empty() {
+                folders.push((path.strip_prefix(".").unwrap_or(&path).to_owned(), names));
+            }
+        }
+        Ok(self.tar.into_inner()?.flush()?)
+    }
+
+    fn open(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+        let (flags, resolve) =
+            (flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        Ok(fs::openat2(&self.root, path, flags, Mode::empty(), resolve)?)
+    }
+
+    /// For a folder, gives the names in it, last first.
+    fn append(&mut self, path: &Path) -> anyhow::Result<Vec<OsString>> {
+        ensure!(
+            path.as_os_str().len() <= MAX_PATH_BYTES,
+            "its path is over {MAX_PATH_BYTES} bytes: shorten it"
+        );
+        ensure!(path.iter().count() <= MAX_DEPTH, "it lies more than {MAX_DEPTH} folders deep: move it up");
+        let handle = self.open(path, OFlags::PATH)?;
+        let stat = fs::statat(&handle, "", AtFlags::EMPTY_PATH)?;
+        let mut header = self.header(&stat);
+        match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Directory => {
+                let folder = self.open(path, OFlags::DIRECTORY)?;
+                self.append_xattrs(&folder)?;
+                self.append_empty(header, EntryType::Directory, path)?;
+                if stat.st_dev == self.device {
+                    return self.names_in(folder);
+                }
+            }
+            FileType::RegularFile => match self.first_name(path, &stat)? {
+                Some(first) => self.append_link(header, EntryType::Link, path, first.as_os_str())?,
+                None => {
+                    let (file, size) = (self.open(path, OFlags::NONBLOCK)?, stat.st_size.unsigned_abs());
+                    self.bytes = self.bytes.saturating_add(size);
+                    let most_mib = self.most_bytes >> 20;
+                    ensure!(
+                        self.bytes <= self.most_bytes,
+                        "the files are over {most_mib} MiB, with their holes: remove some"
+                    );
+                    self.append_xattrs(&file)?;
+                    header.set_size(size);
+                    let mut content = File::from(file).take(size);
+                    self.tar.append_data(&mut header, path, &mut content)?;
+                    ensure!(content.limit() == 0, "it shrank while it was read: try again");
+                }
+            },
+            FileType::Symlink => {
+                let target = fs::readlinkat(&handle, "", Vec::new())?;
+                self.append_link(header, EntryType::Symlink, path, OsStr::from_bytes(target.as_bytes()))?;
+            }
+            FileType::Fifo => self.append_empty(header, EntryType::Fifo, path)?,
+            // A whiteout, or else a socket or a device, which is left out but must still hide what it hid.
+            _ if self.is_upper => {
+                header.set_device_major(0)?;
+                header.set_device_minor(0)?;
+                self.append_empty(header, EntryType::Char, path)?;
+            }
+            _ => {}
+        }
+        Ok(Vec::new())
+    }
+
+    fn header(&self, stat: &Stat) -> Header {
+        let id = |id: u32| if self.is_upper { sandbox_id(id) } else { id }.into();
+        let mut header = Header::new_gnu();
+        header.set_entry_type(EntryType::Regular);
+        header.set_size(0);
+        header.set_mode(stat.st_mode & 0o7777);
+        header.set_uid(id(stat.st_uid));
+        header.set_gid(id(stat.st_gid));
+        header.set_mtime(stat.st_mtime.try_into().unwrap_or(0));
+        header
+    }
+
+    fn names_in(&mut self, folder: OwnedFd) -> anyhow::Result<Vec<OsString>> {
+        let mut names = Vec::new();
+        for entry in Dir::new(folder)? {
+            let name = OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned();
+            if name != "." && name != ".." {
+                self.entries += 1;
+                ensure!(self.entries <= MAX_ENTRIES, "there are over {MAX_ENTRIES} files: remove some");
+                names.push(name);
+            }
+        }
+        names.sort_unstable_by(|a, b| b.cmp(a));
+        Ok(names)
+    }
+
+    /// The name under which the same file has been packed already.
+    fn first_name(&mut self, path: &Path, stat: &Stat) -> anyhow::Result<Option<PathBuf>> {
+        if stat.st_nlink < 2 || stat.st_dev != self.device {
+            return Ok(None);
+        }
+        if let Some(first) = self.first_names.get(&stat.st_ino) {
+            return Ok(Some(first.clone()));
+        }
+        self.linked_bytes += path.as_os_str().len();
+        ensure!(self.linked_bytes <= MAX_LINKED_BYTES, "there are too many hard links: remove some");
+        Ok(self.first_names.insert(stat.st_ino, path.to_owned()))
+    }
+
+    fn append_empty(&mut self, mut header: Header, kind: EntryType, path: &Path) -> io::Result<()> {
+        header.set_entry_type(kind);
+        self.tar.append_data(&mut header, path, io::empty())
+    }
+
+    fn append_link(
+        &mut self,
+        mut header: Header,
+        kind: EntryType,
+        path: &Path,
+        to: &OsStr,
+    ) -> io::Result<()> {
+        header.set_entry_type(kind);
+        // The library would tidy a short target, and a link's text is its content.
+        match header.set_link_name_literal(to.as_bytes()) {
+            Ok(()) => self.tar.append_data(&mut header, path, io::empty()),
+            Err(_) => self.tar.append_link(&mut header, path, to),
+        }
+    }
+
+    fn append_xattrs(&mut self, file: impl AsFd) -> io::Result<()> {
+        let length = match fs::flistxattr(&file, &mut self.scratch[..]) {
+            Err(rustix::io::Errno::NOTSUP) => 0,
+            length => length?,
+        };
+        let names =
+            self.scratch[..length].split(|&byte| byte == 0).filter_map(|name| str::from_utf8(name).ok());
+        let mut names: Vec<_> = names.filter(|name| !name.is_empty()).map(str::to_owned).collect();
+        names.sort();
+        let mut kept = Vec::new();
+        for name in names {
+            let length = fs::fgetxattr(&file, &name, &mut self.scratch[..])?;
+            let value = &self.scratch[..length];
+            let is_opaque = self.is_upper && name == OPAQUE && value == b"y";
+            let value = if is_opaque { Some(value.to_vec()) } else { kept_xattr(&name, value, None) };
+            // The library's reader takes a line break for the end of an attribute.
+            let is_readable = |value: &Vec<u8>| !value.contains(&b'\n') && !name.contains(['\n', '=']);
+            kept.extend(value.filter(is_readable).map(|value| (format!("{PAX_XATTR}{name}"), value)));
+        }
+        self.tar.append_pax_extensions(kept.iter().map(|(name, value)| (name.as_str(), &value[..])))
+    }
+}

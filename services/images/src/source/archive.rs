@@ -1,0 +1,174 @@
+//! A tar file that holds an image, as OCI or `docker save` lays it out. It is read in place, and never unpacked.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use sandfleet_events::{Digest, Image, Layer, excerpt};
+use serde::Deserialize;
+
+use super::Store;
+use super::oci::{self, Configuration, Platform};
+use crate::compression::is_compressed;
+use crate::{Hashing, MAX_LAYERS, decompress};
+
+const DOCKER_MANIFEST: &str = "manifest.json";
+/// No file of an image lies deeper, so the files of a root folder need not be remembered.
+const MAX_DEPTH: usize = 3;
+const MAX_NAMES: usize = 100_000;
+const MAX_DECOMPRESSED_BYTES: u64 = 64 << 30;
+
+/// A stretch of a file. Each clone has a position of its own.
+#[derive(Clone)]
+pub(super) struct Span {
+    file: Arc<File>,
+    position: u64,
+    end: u64,
+}
+
+impl Span {
+    pub fn whole(file: File) -> io::Result<Self> {
+        Ok(Self { end: file.metadata()?.len(), position: 0, file: Arc::new(file) })
+    }
+
+    pub fn measure(&self) -> io::Result<Layer> {
+        let mut read = Hashing::new(self.clone());
+        io::copy(&mut read, &mut io::sink())?;
+        Ok(Layer { digest: read.digest(), bytes: read.length(), is_snapshot: false })
+    }
+}
+
+impl Read for Span {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let wanted = self.end.saturating_sub(self.position).min(buffer.len() as u64) as usize;
+        let length = self.file.read_at(&mut buffer[..wanted], self.position)?;
+        self.position += length as u64;
+        Ok(length)
+    }
+}
+
+impl Seek for Span {
+    /// The tar reader only ever skips ahead.
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let SeekFrom::Current(ahead) = to else { return Err(io::ErrorKind::Unsupported.into()) };
+        self.position = self.position.saturating_add_signed(ahead);
+        Ok(self.position)
+    }
+}
+
+pub(super) struct Archive {
+    files: HashMap<PathBuf, Span>,
+    /// `docker save` links the layers that are the same.
+    links: HashMap<PathBuf, PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Saved {
+    config: PathBuf,
+    layers: Vec<PathBuf>,
+}
+
+fn tidy(path: &Path) -> PathBuf {
+    let mut tidied = PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::Normal(name) => tidied.push(name),
+            Component::ParentDir => _ = tidied.pop(),
+            _ => {}
+        }
+    }
+    tidied
+}
+
+impl Archive {
+    pub fn open(mut whole: Span) -> anyhow::Result<Self> {
+        if is_compressed(whole.clone())? {
+            let mut plain = tempfile::tempfile().context("cannot make a temporary file: set TMPDIR")?;
+            let bytes = io::copy(&mut decompress(whole)?.take(MAX_DECOMPRESSED_BYTES), &mut plain)?;
+            ensure!(bytes < MAX_DECOMPRESSED_BYTES, "it is over 64 GiB");
+            whole = Span::whole(plain)?;
+        }
+        let not_tar = |_| anyhow!("it is not a whole tar file: make it with `docker save` or `skopeo copy`");
+        let (mut archive, mut tar) =
+            (Self { files: HashMap::new(), links: HashMap::new() }, tar::Archive::new(whole.clone()));
+        let mut is_empty = true;
+        for entry in tar.entries_with_seek()? {
+            let entry = entry.map_err(not_tar)?;
+            let (name, kind, position) =
+                (tidy(&entry.path()?), entry.header().entry_type(), entry.raw_file_position());
+            let end = position.saturating_add(entry.size());
+            ensure!(end <= whole.end || kind.is_gnu_sparse(), "it is cut short: copy it again");
+            is_empty = false;
+            if name.iter().count() > MAX_DEPTH || archive.files.len() + archive.links.len() >= MAX_NAMES {
+                continue;
+            }
+            if kind.is_file() {
+                archive.files.insert(name, Span { position, end, ..whole.clone() });
+            } else if let Some(target) = entry.link_name()? {
+                let target = if kind.is_symlink() {
+                    name.parent().unwrap_or(&name).join(target)
+                } else {
+                    target.into_owned()
+                };
+                archive.links.insert(name, tidy(&target));
+            }
+        }
+        ensure!(!is_empty, "it holds no files");
+        Ok(archive)
+    }
+
+    fn file(&self, name: impl AsRef<Path>) -> anyhow::Result<Span> {
+        let name = tidy(name.as_ref());
+        let found = self.files.get(self.links.get(&name).unwrap_or(&name)).cloned();
+        found.with_context(|| format!("it lacks {}", excerpt(&name.to_string_lossy())))
+    }
+
+    /// None if it holds no image, and so is itself a root folder.
+    pub fn image(&mut self, platform: &Platform) -> anyhow::Result<Option<Image>> {
+        if let (Ok(_), Ok(index)) = (self.file("oci-layout"), self.file(oci::INDEX)) {
+            return oci::resolve(self, &oci::read_small(index)?, platform).map(Some);
+        }
+        let Ok(manifest) = self.file(DOCKER_MANIFEST) else { return Ok(None) };
+        let saved: Vec<Saved> = oci::parse(DOCKER_MANIFEST, &oci::read_small(manifest)?)?;
+        let [saved] = &saved[..] else { bail!("it holds {} images: save one alone", saved.len()) };
+        let config: Configuration =
+            oci::parse("configuration", &oci::read_small(self.file(&saved.config)?)?)?;
+        let promised = config.rootfs.as_ref().map(|rootfs| &rootfs.diff_ids[..]).unwrap_or_default();
+        ensure!(
+            promised.len() == saved.layers.len() && promised.len() <= MAX_LAYERS,
+            "it has over {MAX_LAYERS} layers, or others than its configuration names"
+        );
+        let layers = saved.layers.iter().zip(promised).map(|(name, digest)| self.adopt(name, digest));
+        let layers = layers.collect::<anyhow::Result<_>>()?;
+        config.image(layers, platform).map(Some)
+    }
+
+    /// Checks a layer of `docker save` against its digest when plain, and gives it the name that OCI would.
+    fn adopt(&mut self, name: &Path, promised: &str) -> anyhow::Result<Layer> {
+        let content = self.file(name)?;
+        let layer = content.measure()?;
+        let mut plain = layer.digest;
+        if is_compressed(content.clone())? {
+            let mut read = Hashing::new(decompress(content.clone())?.take(MAX_DECOMPRESSED_BYTES));
+            io::copy(&mut read, &mut io::sink())?;
+            plain = read.digest();
+        }
+        ensure!(
+            plain == oci::parse_digest(promised)?,
+            "{promised} does not have that digest: its source is damaged"
+        );
+        self.files.insert(oci::blob_path(layer.digest).into(), content);
+        Ok(layer)
+    }
+}
+
+impl Store for Archive {
+    fn blob(&self, digest: Digest) -> anyhow::Result<Box<dyn Read + Send>> {
+        Ok(Box::new(self.file(oci::blob_path(digest))?))
+    }
+}

@@ -1,0 +1,141 @@
+//! Where an image comes from: a registry, an archive, an OCI layout or a root folder.
+
+mod archive;
+mod credentials;
+mod oci;
+mod reference;
+mod registry;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use rustls::crypto::CryptoProvider;
+use sandfleet_events::{Digest, Image, Layer, excerpt};
+
+use crate::{Hashing, compress, pack_root};
+use archive::{Archive, Span};
+pub use oci::Platform;
+use registry::Registry;
+
+/// An image whose JSON has been read and verified. Its layers are read when they are asked for.
+pub struct Source {
+    pub image: Image,
+    /// For people to read. That of a registry's image has its digest.
+    pub name: String,
+    store: Box<dyn Store>,
+}
+
+/// Gives bytes by their digest, unverified.
+trait Store: Send + Sync {
+    fn blob(&self, digest: Digest) -> anyhow::Result<Box<dyn Read + Send>>;
+
+    fn manifest(&self, digest: Digest) -> anyhow::Result<Box<dyn Read + Send>> {
+        self.blob(digest)
+    }
+}
+
+struct Layout(PathBuf);
+
+impl Store for Layout {
+    fn blob(&self, digest: Digest) -> anyhow::Result<Box<dyn Read + Send>> {
+        let path = self.0.join(oci::blob_path(digest));
+        Ok(Box::new(File::open(&path).with_context(|| format!("cannot read {}", path.display()))?))
+    }
+}
+
+/// An image of one layer.
+impl Store for Span {
+    fn blob(&self, _: Digest) -> anyhow::Result<Box<dyn Read + Send>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Source {
+    /// What names a file or a folder is that. Anything else is a registry's reference.
+    pub fn open(text: &str, platform: &Platform, crypto: Arc<CryptoProvider>) -> anyhow::Result<Self> {
+        let path = Path::new(text);
+        let looks_like_path = text.starts_with(['/', '.', '~'])
+            || [".tar", ".tgz", ".gz", ".zst"].iter().any(|end| text.ends_with(end));
+        let opened = match path.metadata() {
+            Ok(found) if found.is_dir() => Self::of_folder(path, platform),
+            Ok(_) => Self::of_archive(path, platform),
+            Err(error) if looks_like_path => Err(error.into()),
+            Err(_) => text
+                .parse()
+                .and_then(|reference| Self::of_registry(Registry::new(reference, crypto), platform)),
+        };
+        opened.with_context(|| format!("cannot read the image {}", excerpt(text)))
+    }
+
+    fn of_registry(registry: Registry, platform: &Platform) -> anyhow::Result<Self> {
+        let top = registry.top_manifest()?;
+        let (image, name) =
+            (oci::resolve(&registry, &top, platform)?, registry.reference.pinned(Digest::of(&[&top])));
+        Ok(Self { image, name, store: Box::new(registry) })
+    }
+
+    fn of_folder(folder: &Path, platform: &Platform) -> anyhow::Result<Self> {
+        let name = std::path::absolute(folder)?.display().to_string();
+        if folder.join("oci-layout").is_file() {
+            let index = oci::read_small(File::open(folder.join(oci::INDEX)).context(oci::INDEX)?)?;
+            let layout = Layout(folder.to_owned());
+            return Ok(Self {
+                image: oci::resolve(&layout, &index, platform)?,
+                name,
+                store: Box::new(layout),
+            });
+        }
+        ensure!(
+            folder.read_dir()?.next().is_some(),
+            "the folder is empty: name a root folder, or an OCI layout"
+        );
+        let file = tempfile::tempfile().context("cannot make a temporary file: set TMPDIR")?;
+        let layer = compress(&file, |tar| pack_root(folder, tar)).map_err(|error| {
+            let is_denied = |error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied;
+            match error.downcast_ref().is_some_and(is_denied) {
+                true => error.context("every file must be readable, so run this as root"),
+                false => error,
+            }
+        })?;
+        Ok(Self::of_one_layer(layer, Span::whole(file)?, name))
+    }
+
+    fn of_archive(path: &Path, platform: &Platform) -> anyhow::Result<Self> {
+        let (name, stored) = (std::path::absolute(path)?.display().to_string(), File::open(path)?);
+        ensure!(stored.metadata()?.is_file(), "it is not a file: save it as one");
+        let stored = Span::whole(stored)?;
+        let mut archive = Archive::open(stored.clone())?;
+        Ok(match archive.image(platform)? {
+            Some(image) => Self { image, name, store: Box::new(archive) },
+            None => Self::of_one_layer(stored.measure()?, stored, name),
+        })
+    }
+
+    fn of_one_layer(layer: Layer, content: Span, name: String) -> Self {
+        let mut image = Image::default();
+        image.layers.push(layer);
+        Self { image, name, store: Box::new(content) }
+    }
+
+    /// The reader fails, in place of giving its last bytes, unless they all have the layer's digest.
+    pub fn read(&self, layer: Layer) -> anyhow::Result<impl Read + Send + use<>> {
+        Ok(Verified(Hashing::new(self.store.blob(layer.digest)?.take(layer.bytes)), layer))
+    }
+}
+
+struct Verified<R>(Hashing<R>, Layer);
+
+impl<R: Read> Read for Verified<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let (length, Layer { digest, bytes, .. }) = (self.0.read(buffer)?, self.1);
+        let is_over = self.0.length() == bytes || (length == 0 && !buffer.is_empty());
+        if is_over && (self.0.digest(), self.0.length()) != (digest, bytes) {
+            let message = format!("layer {digest:.12} does not have its digest: its source is damaged");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+        }
+        Ok(length)
+    }
+}

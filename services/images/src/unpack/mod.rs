@@ -1,0 +1,209 @@
+//! Unpacks layers into one folder, and never writes outside it.
+//!
+//! The kernel resolves each entry's parent as if the folder were the root (`tree`). The last name is then made or
+//! removed in that parent, and never followed. Nobody else may write to the folder meanwhile.
+
+mod attributes;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::cell::Cell;
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use sandfleet_events::excerpt;
+use tar::{Archive, Entry, EntryType};
+
+use crate::decompress;
+use attributes::Attributes;
+use tree::{Budget, Folder, Tree};
+
+/// For one entry's long names and attributes, which the library reads into memory.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+const WHITEOUT: &[u8] = b".wh.";
+const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
+
+/// For all the layers of one folder together.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub bytes: u64,
+    pub entries: u64,
+}
+
+/// It needs root, since it gives every file to the users of sandboxes.
+pub struct Unpacker {
+    tree: Tree,
+    budget: Budget,
+    /// The inodes of the layer under way, which its own whiteouts spare.
+    written: HashSet<u64>,
+}
+
+/// A reader that fails once it has given what it was allowed.
+struct Rationed<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        let left = self.1.get().checked_sub(length as u64);
+        self.1.set(left.ok_or_else(|| io::Error::other("an entry's header is over 1 MiB"))?);
+        Ok(length)
+    }
+}
+
+impl Unpacker {
+    /// Makes `folder`, which must not exist.
+    pub fn create(folder: &Path, limits: Limits) -> anyhow::Result<Self> {
+        Ok(Self { tree: Tree::create(folder)?, budget: Budget::new(limits), written: HashSet::new() })
+    }
+
+    /// An OCI layer. Its whiteouts remove what earlier layers made.
+    pub fn add_layer(&mut self, layer: impl Read + Send) -> anyhow::Result<()> {
+        self.add(layer, false)
+    }
+
+    /// What [`crate::pack_upper`] wrote. Its whiteouts stay, for an overlay to read.
+    pub fn add_snapshot(&mut self, layer: impl Read + Send) -> anyhow::Result<()> {
+        self.add(layer, true)
+    }
+
+    /// About how much of the disk it has taken.
+    pub fn bytes(&self) -> u64 {
+        self.budget.bytes
+    }
+
+    fn add(&mut self, layer: impl Read + Send, is_snapshot: bool) -> anyhow::Result<()> {
+        const UNREADABLE: &str = "the layer is not a whole tar file, plain, gzip or zstd";
+        self.written.clear();
+        let ration = Cell::new(MAX_HEADER_BYTES);
+        let mut archive = Archive::new(Rationed(decompress(layer).context(UNREADABLE)?, &ration));
+        for entry in archive.entries()? {
+            // The library's message quotes the layer.
+            let mut entry =
+                entry.map_err(|error| anyhow::anyhow!("{UNREADABLE}: {}", excerpt(&error.to_string())))?;
+            self.budget.spend(entry.size())?;
+            ration.set(u64::MAX);
+            let added = self.add_entry(&mut entry, is_snapshot);
+            added.with_context(|| {
+                format!("entry {}", excerpt(&String::from_utf8_lossy(&entry.path_bytes())))
+            })?;
+            io::copy(&mut entry, &mut io::sink()).context(UNREADABLE)?;
+            ration.set(MAX_HEADER_BYTES);
+        }
+        Ok(self.tree.leave()?)
+    }
+
+    fn add_entry(&mut self, entry: &mut Entry<impl Read>, is_snapshot: bool) -> anyhow::Result<()> {
+        let kind = entry.header().entry_type();
+        if kind.is_pax_global_extensions() {
+            return Ok(());
+        }
+        let (path, attributes) = (inside(&entry.path_bytes())?, Attributes::of(entry, is_snapshot)?);
+        // Old archives mark a folder only by a slash.
+        let is_folder = kind.is_dir() || (kind.is_file() && entry.path_bytes().ends_with(b"/"));
+        let Some((parent, name)) = path.parent().zip(path.file_name()) else {
+            ensure!(is_folder, "the root must be a folder");
+            self.tree.leave()?;
+            return Ok(attributes.give_to(self.tree.root())?);
+        };
+        let target = entry.link_name_bytes().unwrap_or_default().into_owned();
+        let linked = kind.is_hard_link().then(|| self.tree.find(&inside(&target)?)).transpose()?;
+        let folder = self.tree.enter(parent, &mut self.budget)?;
+        if !is_snapshot && let Some(hidden) = name.as_bytes().strip_prefix(WHITEOUT) {
+            return match (name.as_bytes(), hidden) {
+                (OPAQUE_WHITEOUT, _) => clear(&folder.path, &self.written, &mut self.budget),
+                (_, b"" | b"." | b"..") => bail!("it is a whiteout that names no file"),
+                _ => hide(&folder.path.join(OsStr::from_bytes(hidden)), &self.written, &mut self.budget),
+            };
+        }
+        if is_folder {
+            attributes.give_to(folder.make_folder(name)?)?;
+        } else if let Some((home, first)) = linked {
+            folder.remove(name)?;
+            fs::linkat(home, first, &folder.fd, name, AtFlags::empty())
+                .context("its target cannot be linked to")?;
+        } else {
+            folder.remove(name)?;
+            if !make(folder, name, entry, &attributes, is_snapshot)? {
+                return Ok(());
+            }
+        }
+        self.written.insert(fs::statat(&folder.fd, name, AtFlags::SYMLINK_NOFOLLOW)?.st_ino);
+        Ok(())
+    }
+}
+
+/// False for what is left out.
+fn make(
+    folder: &Folder,
+    name: &OsStr,
+    entry: &mut Entry<impl Read>,
+    attributes: &Attributes,
+    is_snapshot: bool,
+) -> anyhow::Result<bool> {
+    let header = entry.header();
+    let is_zero = |number: io::Result<Option<u32>>| matches!(number, Ok(Some(0)));
+    let is_whiteout = is_snapshot && is_zero(header.device_major()) && is_zero(header.device_minor());
+    match header.entry_type() {
+        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let mut file = File::from(fs::openat(&folder.fd, name, flags, Mode::RUSR | Mode::WUSR)?);
+            let mut buffered = io::BufWriter::with_capacity(entry.size().min(128 << 10) as usize, &mut file);
+            ensure!(io::copy(entry, &mut buffered)? == entry.size(), "the layer ends in the middle of it");
+            buffered.into_inner().map_err(io::IntoInnerError::into_error)?;
+            attributes.give_to(file)?;
+        }
+        EntryType::Symlink => {
+            fs::symlinkat(&*entry.link_name_bytes().unwrap_or_default(), &folder.fd, name)?;
+            attributes.give_to_link(&folder.fd, name)?;
+        }
+        EntryType::Fifo => {
+            fs::mknodat(&folder.fd, name, FileType::Fifo, Mode::empty(), 0)?;
+            let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            attributes.give_to(fs::openat(&folder.fd, name, flags, Mode::empty())?)?;
+        }
+        EntryType::Char if is_whiteout => {
+            fs::mknodat(&folder.fd, name, FileType::CharacterDevice, Mode::empty(), 0)?
+        }
+        // A sandbox gets its devices from its driver.
+        _ => return Ok(false),
+    }
+    Ok(true)
+}
+
+/// An entry's name, from the root.
+fn inside(name: &[u8]) -> anyhow::Result<PathBuf> {
+    let parts = Path::new(OsStr::from_bytes(name)).components();
+    ensure!(!parts.clone().any(|part| part == Component::ParentDir), "it has `..` in a path");
+    Ok(parts.filter(|part| matches!(part, Component::Normal(_))).collect())
+}
+
+/// Removes what earlier layers left at `path`, which has no link before its last name.
+fn hide(path: &Path, written: &HashSet<u64>, budget: &mut Budget) -> anyhow::Result<()> {
+    let found = match path.symlink_metadata() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        found => found?,
+    };
+    if found.is_dir() {
+        clear(path, written, budget)?;
+    }
+    if written.contains(&found.ino()) {
+        return Ok(());
+    }
+    match if found.is_dir() { std::fs::remove_dir(path) } else { std::fs::remove_file(path) } {
+        Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}
+
+fn clear(folder: &Path, written: &HashSet<u64>, budget: &mut Budget) -> anyhow::Result<()> {
+    let paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.iter().try_for_each(|path| budget.visit().and_then(|()| hide(path, written, budget)))
+}

@@ -1,0 +1,118 @@
+//! The blobs that templates are made of. The leader alone stores and collects them, so it can count and hold them in
+//! memory. Every server hands them to agents.
+
+mod collector;
+mod manifests;
+mod pieces;
+mod uploads;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
+
+use sandfleet_actors::{Images, Settings};
+use sandfleet_bus::internal::{Bus, BusError, Upload};
+use sandfleet_events::{ApiError, Digest, TenantId};
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+use crate::api::Api;
+pub(crate) use manifests::check_image;
+pub(crate) use uploads::Incoming;
+
+/// How long an admin's layer waits for the rest of its image.
+const AWAIT_TEMPLATE: Duration = Duration::from_hours(1);
+/// No more than this is ever ahead of a frame of the log on the server's connection.
+const PIECES_AT_ONCE: usize = 2;
+
+pub(crate) struct Blobs {
+    settings: OnceLock<Images>,
+    ledger: Arc<Mutex<Ledger>>,
+    /// Held while a blob is deleted, and for a moment by whoever is about to rely on one.
+    deleting: tokio::sync::Mutex<()>,
+    /// Held from measuring the store until the room is promised.
+    admitting: tokio::sync::Mutex<()>,
+    /// Held from reading a template until its change is committed.
+    pub editing: tokio::sync::Mutex<()>,
+    pieces: Semaphore,
+}
+
+#[derive(Default)]
+struct Ledger {
+    uses: HashMap<Digest, Use>,
+    /// The bytes that each upload under way has yet to store.
+    promised: HashMap<Upload, u64>,
+    /// The tenant that each snapshot counts against, and its size.
+    charges: HashMap<Upload, (TenantId, u64)>,
+}
+
+#[derive(Default)]
+struct Use {
+    holds: usize,
+    /// It lies ahead while a blob awaits its template.
+    unused_since: Option<Instant>,
+}
+
+/// A blob that is there is not collected while this lasts, nor for `images.keep_unused` afterwards.
+pub(crate) struct Hold {
+    ledger: Arc<Mutex<Ledger>>,
+    pub digest: Digest,
+}
+
+fn lock(ledger: &Mutex<Ledger>) -> MutexGuard<'_, Ledger> {
+    ledger.lock().expect("a panic ends the process")
+}
+
+fn unavailable(error: BusError) -> ApiError {
+    ApiError::no_leader(format!("{error}: try again"))
+}
+
+impl Default for Blobs {
+    fn default() -> Self {
+        let (settings, ledger, deleting, admitting, editing) = Default::default();
+        Self { settings, ledger, deleting, admitting, editing, pieces: Semaphore::new(PIECES_AT_ONCE) }
+    }
+}
+
+impl Blobs {
+    fn settings(&self) -> &Images {
+        self.settings.get().expect("they are set before the server has a link to NATS")
+    }
+
+    pub async fn hold(&self, digest: Digest) -> Hold {
+        let _no_deletion = self.deleting.lock().await;
+        let mut ledger = lock(&self.ledger);
+        let usage = ledger.uses.entry(digest).or_default();
+        (usage.holds, usage.unused_since) = (usage.holds + 1, None);
+        Hold { ledger: Arc::clone(&self.ledger), digest }
+    }
+}
+
+impl Hold {
+    /// Keeps the blob for a template that is yet to be added.
+    pub fn await_template(self) {
+        lock(&self.ledger).uses.entry(self.digest).or_default().unused_since =
+            Some(Instant::now() + AWAIT_TEMPLATE);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        lock(&self.ledger).uses.entry(self.digest).and_modify(|usage| usage.holds -= 1);
+    }
+}
+
+impl Api {
+    /// The size of a held blob, if it is there.
+    pub async fn blob_size(&self, hold: &Hold) -> Result<Option<u64>, ApiError> {
+        Ok(self.link()?.bus.seal_of(hold.digest).await.map_err(unavailable)?.map(|seal| seal.bytes))
+    }
+}
+
+/// Call it before the server has its link to NATS.
+pub(crate) async fn start(api: &Arc<Api>, bus: &Bus, settings: &Settings) -> anyhow::Result<()> {
+    api.blobs.settings.get_or_init(|| settings.images.clone());
+    tokio::spawn(pieces::serve(bus.clone()).await?);
+    tokio::spawn(collector::run(Arc::clone(api), bus.clone()));
+    Ok(())
+}

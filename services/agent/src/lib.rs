@@ -18,10 +18,10 @@ mod outputs;
 mod tend;
 mod warm;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use futures::future::try_join_all;
 use sandfleet_bus::internal::{Bus, NatsUrl};
 use sandfleet_events::{Epoch, GroupId, Labels, PoolId, RegionId, Resources, WorkerId};
@@ -30,20 +30,25 @@ use secrecy::SecretString;
 pub use capacity::CapacityOverrides;
 pub use data_folder::{LOCK_FILE, create_private, lock_folder};
 pub use drain::DrainRequest;
-use driver::bubblewrap::Bubblewrap;
-pub use driver::bubblewrap::{Cgroups, probe as probe_bubblewrap};
+pub use driver::Cgroups;
+pub use driver::probe::{Probed, probe};
+use driver::real::Real;
+pub use driver::real::remove_sandboxes;
 use driver::simulated::{SIMULATED_CAPACITY, Simulated};
-use driver::{Driver, Sandbox, Survivors};
+use driver::{Driver, Survivors};
 use identity::Identity;
+pub use images::DEFAULT_CACHE_MIB;
+use images::Images;
 pub use metrics::register_metrics;
-pub use network::{Link, Options as NetworkOptions, Outbound, RESOLV_CONF, run_uplink};
+pub use network::{Options as NetworkOptions, run_uplink};
+use network::Outbound;
 use node::{Node, Profile};
 
 /// The most simulated workers in one agent.
 pub const MAX_COUNT: u32 = 50_000;
-/// The label that names a worker's driver.
+/// The label that names a worker's first driver.
 pub const DRIVER_LABEL: &str = "sandfleet/driver";
-const SANDBOXES_FOLDER: &str = "sandboxes";
+const IMAGES_FOLDER: &str = "images";
 
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames,
@@ -52,7 +57,15 @@ const SANDBOXES_FOLDER: &str = "sandboxes";
 pub enum DriverKind {
     #[default]
     Bubblewrap,
+    Runc,
+    Runsc,
     Simulated,
+}
+
+impl DriverKind {
+    fn real(self) -> Option<sandfleet_events::Driver> {
+        self.to_string().parse().ok()
+    }
 }
 
 #[derive(Debug)]
@@ -66,10 +79,13 @@ pub struct Options {
     pub group: Option<GroupId>,
     pub labels: Labels,
     pub data: PathBuf,
-    pub driver: DriverKind,
+    /// In order of preference. With none, every real one that works here.
+    pub drivers: Vec<DriverKind>,
     /// Simulates this many workers, named `<id>-1` and so on.
     pub count: Option<u32>,
     pub capacity: CapacityOverrides,
+    pub image_cache_mib: u64,
+    pub network: NetworkOptions,
     /// Where the sandboxes' cgroups are made, as `/proc/PID/cgroup` would name it. With none, in its own.
     pub cgroup: Option<PathBuf>,
     pub drain: DrainRequest,
@@ -78,39 +94,42 @@ pub struct Options {
 /// Runs until it fails, or has drained. Dropping it leaves real sandboxes running.
 /// `connected` is told the worker's id and epoch once NATS has answered.
 pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> anyhow::Result<()> {
-    if options.count.is_some() && options.driver != DriverKind::Simulated {
-        bail!(
-            "--count is for the simulated driver: add --driver simulated, or start one agent for each worker"
-        );
-    }
+    let is_simulated = options.drivers.contains(&DriverKind::Simulated);
+    ensure!(!is_simulated || options.drivers.len() == 1, "--driver simulated goes with no other: name it alone");
+    ensure!(
+        is_simulated || options.count.is_none(),
+        "--count is for the simulated driver: add --driver simulated, or start one agent for each worker"
+    );
     let identity = Identity::open(&options.data, options.id.clone())?;
-    match options.driver {
-        DriverKind::Simulated => {
-            let capacity = options.capacity.apply_to(SIMULATED_CAPACITY)?;
-            serve(options, identity, Simulated, capacity, Survivors::default(), connected).await
-        }
-        DriverKind::Bubblewrap => {
-            let capacity = options.capacity.apply_to(capacity::detect(options.cgroup.as_deref())?)?;
-            let driver = Bubblewrap::new(&options.data.join(SANDBOXES_FOLDER), options.cgroup.as_deref())?;
-            let survivors = driver.adopt().await?;
-            driver.self_test().await?;
-            if let Some(why) = driver.why_unlimited() {
-                tracing::warn!("sandboxes get no CPU, memory or process limits: {why}");
-            }
-            serve(options, identity, driver, capacity, survivors, connected).await
+    if is_simulated {
+        let capacity = options.capacity.apply_to(SIMULATED_CAPACITY)?;
+        return serve(options, identity, Simulated, capacity, Survivors::default(), connected).await;
+    }
+    let capacity = options.capacity.apply_to(capacity::detect(options.cgroup.as_deref())?)?;
+    let mut driver = open_real(&options).await?;
+    let survivors = driver.adopt().await?;
+    let named: Vec<_> = options.drivers.iter().filter_map(|kind| kind.real()).collect();
+    for (position, (kind, verdict)) in driver.offer(&named).await?.into_iter().enumerate() {
+        match verdict {
+            Err(error) if position == 0 || !named.is_empty() => return Err(error),
+            Err(error) => tracing::info!("the driver {kind} is not offered: {error:#}"),
+            Ok(()) => {}
         }
     }
+    serve(options, identity, driver, capacity, survivors, connected).await
 }
 
-/// Ends and removes whatever sandboxes are in the data folder of an agent that has stopped for good.
-pub async fn remove_sandboxes(data: &Path) -> anyhow::Result<()> {
-    let root = data.join(SANDBOXES_FOLDER);
-    if root.read_dir().is_ok_and(|mut folders| folders.next().is_some()) {
-        for (_, _, sandbox) in Bubblewrap::new(&root, None)?.adopt().await?.living {
-            sandbox.remove().await;
-        }
+async fn open_real(options: &Options) -> anyhow::Result<Real> {
+    let cgroups = options.cgroup.as_deref().map_or_else(Cgroups::prepare, Cgroups::prepare_named);
+    if let Err(why) = &cgroups {
+        tracing::warn!("sandboxes get no CPU, memory or process limits: {why}");
     }
-    Ok(())
+    let outbound = Outbound::probe(&options.network).await;
+    if let Err(why) = &outbound {
+        tracing::info!("the network outbound is not offered: {why}");
+    }
+    let images = Images::open(&options.data.join(IMAGES_FOLDER), options.image_cache_mib.saturating_mul(1 << 20))?;
+    Real::new(&options.data, cgroups, images, outbound)
 }
 
 async fn serve<D: Driver>(
@@ -121,9 +140,8 @@ async fn serve<D: Driver>(
     mut survivors: Survivors<D::Sandbox>,
     connected: impl FnOnce(&WorkerId, Epoch),
 ) -> anyhow::Result<()> {
-    let own_labels = [(DRIVER_LABEL, options.driver.to_string())].into_iter().chain(driver.labels());
-    let given_labels = options.labels.iter().map(|(key, value)| (key, value.to_owned()));
-    let labels = Labels::new(given_labels.chain(own_labels)).context("--label")?;
+    let given_labels = options.labels.iter().map(|(key, value)| (key.to_owned(), value.to_owned()));
+    let labels = Labels::new(given_labels.chain(driver.labels())).context("--label")?;
     let workers = match options.count {
         None => vec![identity.id()],
         Some(count) => (1..=count)
@@ -135,7 +153,7 @@ async fn serve<D: Driver>(
         identity.raise_epoch(identity.epoch().next())?;
     }
     let (id, epoch, adopted) = (identity.id(), identity.epoch(), survivors.living.len());
-    tracing::info!(%id, driver = %options.driver, workers = workers.len(), %epoch, adopted, "the agent has started, with {capacity} for each worker");
+    tracing::info!(%id, driver = %labels.get(DRIVER_LABEL).unwrap_or_default(), workers = workers.len(), %epoch, adopted, "the agent has started, with {capacity} for each worker");
 
     // Until NATS answers, each guest enforces its own deadline.
     let mut drain = options.drain.clone();
@@ -144,6 +162,7 @@ async fn serve<D: Driver>(
         _ = drain::requested(&mut drain) => return Ok(()),
     };
     connected(&id, epoch);
+    driver.images().inspect(|images| images.connect(bus.clone(), id));
     tokio::spawn(warn_if_leaderless(bus.clone()));
     let (identity, driver) = (Arc::new(identity), Arc::new(driver));
     let nodes = workers.iter().enumerate().map(|(position, worker)| {

@@ -1,6 +1,6 @@
 //! `sandfleet server` and `sandfleet agent`. Each prints one line when it is up, which `dev` waits for.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Component, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use sandfleet_actors::{GrpcSettings, RemoteExpander};
-use sandfleet_agent::{CapacityOverrides, DriverKind, MAX_COUNT};
-use sandfleet_events::{Epoch, GroupId, Labels, PoolId, WorkerId};
+use sandfleet_agent::{CapacityOverrides, DEFAULT_CACHE_MIB, DriverKind, MAX_COUNT, NetworkOptions};
+use sandfleet_events::{AddressRange, Epoch, GroupId, Labels, PoolId, WorkerId};
 use sandfleet_server::{Issuer, Server, read_settings};
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
@@ -131,9 +131,10 @@ pub struct AgentOptions {
     /// Where its identity and sandboxes are kept [default: ~/.local/state/sandfleet/agents/ID]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// What makes the sandboxes. The simulated driver runs nothing
-    #[arg(long, default_value_t, value_parser = word::<DriverKind>())]
-    driver: DriverKind,
+    /// What makes the sandboxes, in order of preference. The simulated driver runs nothing
+    /// [default: bubblewrap, and whichever of runc and runsc work here]
+    #[arg(long, value_delimiter = ',', value_parser = word::<DriverKind>())]
+    driver: Vec<DriverKind>,
     /// Simulate this many workers, named ID-1 and so on
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_COUNT as i64))]
     count: Option<u32>,
@@ -146,6 +147,11 @@ pub struct AgentOptions {
     /// Hold at most this many sandboxes [default: one for each 32 MiB, up to 1024]
     #[arg(long, value_name = "N")]
     slots: Option<u32>,
+    /// Evict images that are not in use once all together take this much
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_CACHE_MIB)]
+    image_cache_mib: u64,
+    #[command(flatten)]
+    outbound: OutboundOptions,
     #[command(flatten)]
     metrics: MetricsOptions,
     /// Make the sandboxes' cgroups beneath this one, which must have no other use [default: the agent's own]
@@ -155,6 +161,22 @@ pub struct AgentOptions {
     /// containers, whose sandboxes cannot outlive the agent. A second signal stops it at once
     #[arg(long, value_name = "DURATION", value_parser = duration, conflicts_with_all = ["count", "group"])]
     drain_on_stop: Option<Duration>,
+}
+
+#[derive(Args)]
+struct OutboundOptions {
+    /// Give no sandbox the network `outbound`
+    #[arg(long, env = "SANDFLEET_NO_OUTBOUND", value_parser = clap::builder::FalseyValueParser::new())]
+    no_outbound: bool,
+    /// Let sandboxes reach this private range. An address of this machine must be named alone
+    #[arg(long, env = "SANDFLEET_ALLOW_OUTBOUND", value_name = "RANGE", value_delimiter = ',')]
+    allow_outbound: Vec<AddressRange>,
+    /// Keep sandboxes from this range, even if it is public or allowed
+    #[arg(long, env = "SANDFLEET_DENY_OUTBOUND", value_name = "RANGE", value_delimiter = ',')]
+    deny_outbound: Vec<AddressRange>,
+    /// The name server for sandboxes [default: the first IPv4 one in /etc/resolv.conf]
+    #[arg(long, env = "SANDFLEET_DNS", value_name = "ADDRESS")]
+    dns: Option<Ipv4Addr>,
 }
 
 fn cgroup_path(text: &str) -> Result<PathBuf, &'static str> {
@@ -186,6 +208,8 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         cpu_millis,
         memory_mib,
         slots,
+        image_cache_mib,
+        outbound: OutboundOptions { no_outbound, allow_outbound, deny_outbound, dns },
         metrics,
         cgroup,
         drain_on_stop,
@@ -209,9 +233,11 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         group,
         labels,
         data,
-        driver,
+        drivers: driver,
         count,
         capacity,
+        image_cache_mib,
+        network: NetworkOptions { is_off: no_outbound, allow: allow_outbound, deny: deny_outbound, dns },
         cgroup,
         drain,
     };

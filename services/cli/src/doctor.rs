@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use clap::Args;
 use sandfleet_bus::internal::Bus;
-use sandfleet_events::{Plan, Pool, Region, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState};
+use sandfleet_events::{Driver, Plan, Pool, Region, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState};
 use secrecy::SecretString;
 use serde::Serialize;
 
@@ -93,16 +93,26 @@ async fn check_machine(if_missing: Verdict) -> Vec<Check> {
     let nats_server =
         find_nats_server().await.map(|(path, version)| format!("{version} at {}", path.display()));
     let mut checks = vec![Check::of("nats-server", nats_server, if_missing)];
-    match async { sandfleet_agent::probe_bubblewrap(tempfile::tempdir()?.path()).await }.await {
-        Ok(why_unlimited) => {
-            let limits = why_unlimited
-                .map_or(Ok("cgroups limit CPU, memory and processes".to_owned()), |why| {
-                    Err(anyhow::anyhow!(why))
-                });
-            checks.push(Check::of("sandbox", Ok("bubblewrap started one".to_owned()), if_missing));
-            checks.push(Check::of("limits", limits, Verdict::Warning));
+    let probed = match async { sandfleet_agent::probe(tempfile::tempdir()?.path()).await }.await {
+        Ok(probed) => probed,
+        Err(error) => {
+            checks.push(Check::of("sandbox", Err(error), if_missing));
+            return checks;
         }
-        Err(error) => checks.push(Check::of("sandbox", Err(error), if_missing)),
+    };
+    for (driver, verdict) in probed.drivers {
+        // An agent runs without the others, but then runs no images.
+        let (check, if_not) =
+            if driver == Driver::Bubblewrap { ("sandbox", if_missing) } else { (driver.into(), Verdict::Warning) };
+        checks.push(Check::of(check, verdict.map(|()| format!("{driver} started one")), if_not));
+    }
+    for (check, verdict, detail) in [
+        ("limits", probed.limits, "cgroups limit CPU, memory and processes"),
+        ("pause", probed.freezer, "the cgroup freezer holds paused sandboxes"),
+        ("outbound", probed.outbound, "sandboxes can have the network outbound"),
+    ] {
+        let outcome = verdict.map(|()| detail.to_owned()).map_err(anyhow::Error::msg);
+        checks.push(Check::of(check, outcome, Verdict::Warning));
     }
     checks
 }

@@ -22,15 +22,27 @@ pub const OUTCOME_FD: RawFd = 6;
 /// The guest's own program.
 pub const PROGRAM_FD: RawFd = 7;
 
+/// `sandfleet guest keep WORD` is the keeper of a frozen guest. It gets the lease and the outcome as a guest does.
+pub const KEEPER_WORD: &str = "keep";
+/// For a keeper: a pidfd of the guest.
+pub const KEPT_FD: RawFd = 3;
+/// For a keeper: the file to which it writes WORD, to thaw the sandbox.
+pub const SWITCH_FD: RawFd = 5;
+
+/// The guest's first line on standard output. It then waits for its [`Setup`].
+pub const BOOTED: &[u8] = b"booted\n";
+/// The line that follows a [`Setup`] with `awaits_files`, once they are there.
+pub const BEGIN: &[u8] = b"begin\n";
 /// The guest's answer on standard output, just before it starts the main command. Until then a start
 /// can fail and be tried elsewhere.
 pub const READY: &[u8] = b"ready\n";
 /// A request for this path on the socket makes the guest act on its [`Lease`] at once. No route leads to it.
 pub const READ_LEASE_PATH: &str = "/lease";
-/// The user that everything in a sandbox runs as, and its group.
+/// The user that everything in a sandbox without an image runs as, and its group.
 pub const USER_ID: u32 = 1000;
+pub const HOST_NAME: &str = "sandbox";
 
-/// Comes as JSON on standard input, which keeps secrets out of arguments and off the disk.
+/// Comes as a line of JSON on standard input, which keeps secrets out of arguments and off the disk.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Setup {
     pub command: Vec<String>,
@@ -41,6 +53,11 @@ pub struct Setup {
     /// Where commands start. With none, in their user's home.
     #[serde(default)]
     pub workdir: Option<String>,
+    /// Without one, the guest makes a user and a home.
+    pub has_image: bool,
+    /// The guest serves its socket, but starts nothing before [`BEGIN`].
+    pub awaits_files: bool,
+    pub resolv_conf: Option<String>,
 }
 
 /// Three little-endian numbers, which the agent rewrites in place.

@@ -1,26 +1,29 @@
 //! The life of a guest.
 
+mod furnish;
+mod keeper;
+
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
+use rustix::fs::Mode;
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior, umask};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::{LocalSet, spawn_local};
+use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 
 use crate::handover::{
-    LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY, SOCKET_FD, Setup, USER_ID,
+    BEGIN, BOOTED, KEEPER_WORD, LEASE_FD, Lease, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY, SOCKET_FD, Setup,
 };
 use crate::processes::{Process, Processes};
 use crate::protocol::{RpcError, to_json};
 use crate::service::serve;
 use crate::tail::TailWriter;
 
-const HOME: &str = "/home/user";
 /// Longer than the agent's grace, so that a renewal which the agent has confirmed is always seen in time.
 const GRACE: Duration = Duration::from_secs(2);
 /// A lease can be shortened, so it is read again at least this often.
@@ -28,6 +31,12 @@ const LEASE_POLL: Duration = Duration::from_secs(2);
 
 /// Returns when the sandbox is to end.
 pub fn run() -> io::Result<()> {
+    let words: Vec<_> = std::env::args_os().skip(2).collect();
+    if let [word, thaw] = &words[..]
+        && word == KEEPER_WORD
+    {
+        return keeper::run(&thaw.to_string_lossy());
+    }
     if std::process::id() != 1 {
         return Err(io::Error::other("only an agent starts the guest, as the first process of a sandbox"));
     }
@@ -37,13 +46,24 @@ pub fn run() -> io::Result<()> {
     let listener = UnixListener::from(inherit(SOCKET_FD)?);
     let [lease, output, mut outcome] =
         [inherit(LEASE_FD)?, inherit(OUTPUT_FD)?, inherit(OUTCOME_FD)?].map(File::from);
-    // If the agent died while it started this sandbox, the input is cut short and the sandbox ends here.
-    let setup: Setup = serde_json::from_reader(io::stdin().lock())?;
-    furnish()?;
-
+    umask(Mode::WGRP | Mode::WOTH);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+
+    say(BOOTED)?;
+    // If the agent dies before it has activated this sandbox, the input is cut short and the sandbox ends here.
+    let mut line = String::new();
+    io::stdin().read_line(&mut line)?;
+    let setup: Setup = serde_json::from_str(&line)?;
+    if !setup.has_image {
+        furnish::bare_root()?;
+    }
+
     let ended = LocalSet::new().block_on(&runtime, live(setup, listener, lease, TailWriter::new(output)))?;
     outcome.write_all(&to_json(&ended))
+}
+
+fn say(line: &[u8]) -> io::Result<()> {
+    io::stdout().write_all(line).and_then(|()| io::stdout().flush())
 }
 
 #[expect(unsafe_code, reason = "the standard library has no safe way to own an inherited descriptor")]
@@ -53,17 +73,6 @@ fn inherit(number: RawFd) -> io::Result<OwnedFd> {
     let descriptor = unsafe { OwnedFd::from_raw_fd(number) };
     fcntl_setfd(&descriptor, FdFlags::CLOEXEC)?;
     Ok(descriptor)
-}
-
-/// Writes what programs expect of a machine, so that none of the host's own files need be shown.
-fn furnish() -> io::Result<()> {
-    for folder in [HOME, "/etc", "/var/tmp", "/tmp"] {
-        fs::create_dir_all(folder)?;
-    }
-    let users = format!("user:x:{USER_ID}:{USER_ID}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n");
-    fs::write("/etc/passwd", users)?;
-    fs::write("/etc/group", format!("user:x:{USER_ID}:\nnogroup:x:65534:\n"))?;
-    fs::write("/etc/hosts", "127.0.0.1 localhost sandbox\n::1 localhost\n")
 }
 
 async fn live(setup: Setup, listener: UnixListener, lease: File, output: TailWriter) -> io::Result<Outcome> {
@@ -78,8 +87,12 @@ async fn live(setup: Setup, listener: UnixListener, lease: File, output: TailWri
     listener.set_nonblocking(true)?;
     spawn_local(serve(tokio::net::UnixListener::from_std(listener)?, Rc::clone(&processes)));
 
+    if setup.awaits_files {
+        spawn_blocking(|| io::stdin().read_exact(&mut [0; BEGIN.len()])).await??;
+    }
+    furnish::finish(&setup);
     // An agent that has died by now adopts the sandbox when it returns.
-    let _ = io::stdout().write_all(READY).and_then(|()| io::stdout().flush());
+    let _ = say(READY);
     let main = (!setup.command.is_empty()).then(|| processes.start_main(&setup.command));
     tokio::select! {
         outcome = follow_main(main, output) => Ok(outcome),
@@ -102,10 +115,14 @@ async fn follow_main(main: Option<Result<Process, RpcError>>, mut tail: TailWrit
     }
 }
 
+fn time_left(lease: Lease) -> Duration {
+    let end = Duration::from_millis(lease.deadline_millis) + GRACE;
+    end.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
 async fn outlive(processes: &Processes) -> io::Result<()> {
     loop {
-        let end = Duration::from_millis(processes.follow_lease()?.deadline_millis) + GRACE;
-        let left = end.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let left = time_left(processes.follow_lease()?);
         if left.is_zero() {
             return Ok(());
         }

@@ -1,38 +1,110 @@
 //! Drivers make sandboxes. One that cannot isolate refuses: nothing falls back to a bare process.
+//!
+//! `real` starts each sandbox on one of its runtimes. A start has two steps: `prepared` boots a guest in an
+//! `enclosure`, and then makes a `sandbox` of it.
 
-pub(crate) mod bubblewrap;
+mod bubblewrap;
+mod cgroups;
+mod child;
+mod enclosure;
+mod folder;
+mod freezer;
+mod gauges;
+mod prepared;
+mod program;
+pub(crate) mod probe;
+pub(crate) mod real;
+mod runtime;
+mod sandbox;
+mod seccomp;
 pub(crate) mod simulated;
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use sandfleet_events::agent::Cause;
-use sandfleet_events::{Epoch, OnDeadline, Resources, SandboxId, SandboxSpec, Timestamp, Uid};
+use sandfleet_events::{
+    Epoch, OnDeadline, Pin, Resources, SandboxId, SandboxSpec, SandboxUsage, Timestamp, Uid,
+};
 use sandfleet_guest::tail::Tail;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
+use crate::images::Images;
+pub use cgroups::Cgroups;
+pub(crate) use freezer::Hold;
+
 pub(crate) trait Driver: Send + Sync + 'static {
+    type Prepared: Prepared;
     type Sandbox: Sandbox;
 
     /// Whether its sandboxes have a guest, which runs commands.
     const HAS_GUEST: bool;
 
     /// What selectors should know of this worker.
-    fn labels(&self) -> Vec<(&'static str, String)>;
+    fn labels(&self) -> Vec<(String, String)>;
+
+    fn images(&self) -> Option<&Arc<Images>>;
+
+    /// Gets the blank's image, which is the only long part of `prepare`. Unlike that, it is safe to cancel.
+    fn fetch(&self, blank: &Blank) -> impl Future<Output = anyhow::Result<()>> + Send {
+        async {
+            match self.images().zip(blank.pin) {
+                Some((images, pin)) => images.get(pin.image).await.map(drop),
+                None => Ok(()),
+            }
+        }
+    }
+
+    /// Boots a guest that waits to be activated. Until then it needs no lease, because it dies with the agent.
+    fn prepare(&self, blank: &Blank) -> impl Future<Output = anyhow::Result<Self::Prepared>> + Send;
 
     /// An error promises that the command has not run, and that nothing is left behind.
-    fn start(
+    fn activate(
         &self,
+        prepared: Self::Prepared,
         tag: &Tag,
         lease: Lease,
         spec: Arc<SandboxSpec>,
     ) -> impl Future<Output = anyhow::Result<Self::Sandbox>> + Send;
 
+    fn start(
+        &self,
+        tag: &Tag,
+        lease: Lease,
+        spec: Arc<SandboxSpec>,
+    ) -> impl Future<Output = anyhow::Result<Self::Sandbox>> + Send {
+        async move {
+            let prepared = self.prepare(&Blank::of(tag, &spec)).await?;
+            self.activate(prepared, tag, lease, spec).await
+        }
+    }
+
+    /// Lets the guest of a paused sandbox answer until the hold is dropped. Its other processes stay stopped.
+    fn wake_guest(&self, sandbox: Uid) -> impl Future<Output = anyhow::Result<Option<Hold>>> + Send;
+
+    fn usage(&self, sandbox: Uid) -> impl Future<Output = anyhow::Result<SandboxUsage>> + Send;
+
+    /// Gives `read` what the sandbox has written over its image, as an overlay's upper folder, on a thread that
+    /// may block. The sandbox stands still meanwhile. None if its files lie over the host's.
+    fn with_layer<T: Send + 'static>(
+        &self,
+        sandbox: Uid,
+        read: impl FnOnce(&Path) -> T + Send + 'static,
+    ) -> impl Future<Output = anyhow::Result<Option<T>>> + Send;
+
     fn connect(&self, sandbox: Uid) -> impl Future<Output = io::Result<UnixStream>> + Send;
 
     /// The main command's output so far.
     fn output(&self, sandbox: Uid) -> io::Result<Tail>;
+}
+
+/// Activate or discard each. One that is only dropped leaves its folder until the agent next starts.
+pub(crate) trait Prepared: Send + Sync + 'static {
+    fn is_alive(&self) -> bool;
+
+    fn discard(self) -> impl Future<Output = ()> + Send;
 }
 
 pub(crate) trait Sandbox: Send + 'static {
@@ -42,8 +114,44 @@ pub(crate) trait Sandbox: Send + 'static {
     /// Returns when the sandbox has ended by itself. Safe to cancel.
     fn ended(&mut self) -> impl Future<Output = ()> + Send;
 
+    /// Which limit it has hit within the last minute, in words. Ask every few seconds.
+    fn strain(&mut self) -> Option<String>;
+
     /// Ends it if it still runs, and removes every trace of it.
     fn remove(self) -> impl Future<Output = Exit> + Send;
+}
+
+/// All that must be known to boot a sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Blank {
+    pub pin: Option<Pin>,
+    pub limits: Resources,
+}
+
+impl Blank {
+    pub fn of(tag: &Tag, spec: &SandboxSpec) -> Self {
+        Self { pin: spec.pin.as_deref().copied(), limits: tag.limits() }
+    }
+
+    /// Whether one that was prepared as this can be activated as `wanted`. The CPU limit is set only then, but
+    /// the memory limit has sized its file systems.
+    pub fn fits(&self, wanted: &Self) -> bool {
+        self.pin == wanted.pin && self.limits.memory_mib == wanted.limits.memory_mib
+    }
+
+    fn needs_image(&self) -> bool {
+        self.pin.is_some_and(|pin| !pin.is_on_host)
+    }
+
+    /// Files in memory count as memory, so `/dev/shm` gets an eighth.
+    fn shared_memory_bytes(&self) -> u64 {
+        (u64::from(self.limits.memory_mib) << 20) / 8
+    }
+
+    /// For a root in memory. With an eighth left over, a full disk is an error and not a kill.
+    fn memory_disk_bytes(&self) -> u64 {
+        6 * self.shared_memory_bytes()
+    }
 }
 
 /// What stays the same through a sandbox's life.

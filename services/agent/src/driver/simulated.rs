@@ -1,13 +1,17 @@
 //! The simulated driver, for scale and simulation. Its sandboxes run nothing, and die with the agent.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
-use sandfleet_events::{Resources, SandboxSpec, Uid};
+use anyhow::bail;
+use sandfleet_events::{Ability, Resources, SandboxSpec, SandboxUsage, Uid};
 use sandfleet_guest::tail::Tail;
 use tokio::net::UnixStream;
 
-use super::{Driver, Exit, Lease, Sandbox, Tag};
+use super::{Blank, Driver, Exit, Hold, Lease, Prepared, Sandbox, Tag};
+use crate::images::Images;
+use crate::{DRIVER_LABEL, DriverKind};
 
 pub(crate) const SIMULATED_CAPACITY: Resources =
     Resources { cpu_millis: 32_000, memory_mib: 65_536, slots: 128 };
@@ -17,16 +21,40 @@ pub(crate) struct Simulated;
 pub(crate) struct SimulatedSandbox;
 
 impl Driver for Simulated {
+    type Prepared = SimulatedSandbox;
     type Sandbox = SimulatedSandbox;
 
     const HAS_GUEST: bool = false;
 
-    fn labels(&self) -> Vec<(&'static str, String)> {
-        Vec::new()
+    /// It offers everything, so that any claim can be simulated.
+    fn labels(&self) -> Vec<(String, String)> {
+        let offers = Ability::ALL.into_iter().map(|ability| ability.label().into_owned());
+        let name = (DRIVER_LABEL.to_owned(), DriverKind::Simulated.to_string());
+        offers.map(|label| (label, true.to_string())).chain([name]).collect()
     }
 
-    async fn start(&self, _: &Tag, _: Lease, _: Arc<SandboxSpec>) -> anyhow::Result<SimulatedSandbox> {
+    fn images(&self) -> Option<&Arc<Images>> {
+        None
+    }
+
+    async fn prepare(&self, _: &Blank) -> anyhow::Result<SimulatedSandbox> {
         Ok(SimulatedSandbox)
+    }
+
+    async fn activate(&self, prepared: SimulatedSandbox, _: &Tag, _: Lease, _: Arc<SandboxSpec>) -> anyhow::Result<SimulatedSandbox> {
+        Ok(prepared)
+    }
+
+    async fn wake_guest(&self, _: Uid) -> anyhow::Result<Option<Hold>> {
+        bail!("a simulated sandbox has no guest")
+    }
+
+    async fn usage(&self, _: Uid) -> anyhow::Result<SandboxUsage> {
+        bail!("a simulated sandbox uses nothing")
+    }
+
+    async fn with_layer<T: Send + 'static>(&self, _: Uid, _: impl FnOnce(&Path) -> T + Send + 'static) -> anyhow::Result<Option<T>> {
+        bail!("a simulated sandbox has no files")
     }
 
     async fn connect(&self, _: Uid) -> io::Result<UnixStream> {
@@ -38,6 +66,14 @@ impl Driver for Simulated {
     }
 }
 
+impl Prepared for SimulatedSandbox {
+    fn is_alive(&self) -> bool {
+        true
+    }
+
+    async fn discard(self) {}
+}
+
 impl Sandbox for SimulatedSandbox {
     async fn set_lease(&mut self, _: Lease) -> io::Result<()> {
         Ok(())
@@ -45,6 +81,10 @@ impl Sandbox for SimulatedSandbox {
 
     async fn ended(&mut self) {
         std::future::pending().await
+    }
+
+    fn strain(&mut self) -> Option<String> {
+        None
     }
 
     async fn remove(self) -> Exit {

@@ -97,7 +97,7 @@ impl Site {
     ) -> anyhow::Result<HashMap<String, Epoch>> {
         let ids: Vec<_> = match driver {
             DriverKind::Simulated => (workers > 0).then(|| "sim".to_owned()).into_iter().collect(),
-            DriverKind::Bubblewrap => (1..=workers).map(|number| format!("w{number}")).collect(),
+            _ => (1..=workers).map(|number| format!("w{number}")).collect(),
         };
         let mut epochs = HashMap::new();
         for id in ids {

@@ -3,48 +3,61 @@
 //! Nothing is synced, because no sandbox outlives its machine.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use sandfleet_events::{Timestamp, Uid};
-use sandfleet_guest::handover::{self, Outcome};
+use sandfleet_guest::handover::{self, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SOCKET_FD};
 use sandfleet_guest::tail::Tail;
 use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::cgroups::Cgroup;
+use super::{Blank, Lease, Tag};
 use crate::create_private;
-use crate::driver::{Lease, Tag};
 
 const RECORD: &str = "sandbox.json";
 /// bubblewrap writes the guest's pid here before it lets the guest run, so none runs unrecorded. It is a file
 /// and not a pipe, because a write to a dead agent would kill bubblewrap and strand its child.
 const INFO: &str = "bwrap.json";
+/// The same from the other runtimes, as a bare number.
+const PID: &str = "pid";
+/// A keeper stays for as long as the file that it was given has this name.
+const KEEPER: &str = "keeper";
 const LEASE: &str = "lease";
 const OUTPUT: &str = "output";
 const OUTCOME: &str = "outcome";
 const SOCKET: &str = "guest.sock";
 const MAX_OUTCOME_BYTES: u64 = 1 << 20;
+const MAX_ANSWER_BYTES: u64 = 4096;
 
 /// Written before any process or cgroup is made, so that none can be forgotten.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Record {
-    pub tag: Tag,
+    /// None until it is activated.
+    pub tag: Option<Tag>,
+    pub blank: Blank,
     pub cgroup: Option<Cgroup>,
 }
 
 #[derive(Clone)]
 pub(super) struct Folder(PathBuf);
 
-/// What bubblewrap and the guest inherit.
+/// What the guest inherits.
 pub(super) struct GuestFiles {
     pub socket: OwnedFd,
     pub lease: OwnedFd,
     pub output: OwnedFd,
     pub outcome: OwnedFd,
-    pub info: OwnedFd,
+}
+
+impl GuestFiles {
+    pub fn numbered(self) -> [(RawFd, OwnedFd); 4] {
+        [(SOCKET_FD, self.socket), (LEASE_FD, self.lease), (OUTPUT_FD, self.output), (OUTCOME_FD, self.outcome)]
+    }
 }
 
 /// A socket's path may have 107 bytes, so it is reached through a descriptor of its folder.
@@ -67,11 +80,10 @@ impl Folder {
             .collect())
     }
 
-    pub fn create(&self, record: &Record, lease: Lease) -> io::Result<GuestFiles> {
+    pub fn create(&self, record: &Record) -> io::Result<GuestFiles> {
         create_private(&self.0)?;
         File::create(self.0.join(LEASE))?;
-        self.write_lease(lease)?;
-        fs::write(self.0.join(RECORD), serde_json::to_vec(record)?)?;
+        self.write_record(record)?;
         let outcome = File::create(self.0.join(OUTCOME))?;
         outcome.try_lock()?;
         Ok(GuestFiles {
@@ -79,8 +91,34 @@ impl Folder {
             lease: File::open(self.0.join(LEASE))?.into(),
             output: File::create(self.0.join(OUTPUT))?.into(),
             outcome: outcome.into(),
-            info: File::create(self.0.join(INFO))?.into(),
         })
+    }
+
+    pub fn create_info(&self) -> io::Result<File> {
+        File::create(self.0.join(INFO))
+    }
+
+    /// Dismisses any earlier keeper, and gives a new one its post, the lease and the outcome.
+    pub fn open_for_keeper(&self) -> io::Result<[File; 3]> {
+        self.dismiss_keeper();
+        let outcome = File::options().write(true).open(self.0.join(OUTCOME))?;
+        Ok([File::create(self.0.join(KEEPER))?, File::open(self.0.join(LEASE))?, outcome])
+    }
+
+    pub fn dismiss_keeper(&self) {
+        let _ = fs::remove_file(self.0.join(KEEPER));
+    }
+
+    pub fn move_to(&mut self, destination: Self) -> io::Result<()> {
+        fs::rename(&self.0, &destination.0)?;
+        *self = destination;
+        Ok(())
+    }
+
+    /// A record only grows, so it is written in place. Truncating it would make ext4 write it out at once.
+    pub fn write_record(&self, record: &Record) -> io::Result<()> {
+        let mut file = File::options().write(true).create(true).truncate(false).open(self.0.join(RECORD))?;
+        file.write_all(&serde_json::to_vec(record)?)
     }
 
     pub fn read_record(&self) -> io::Result<Record> {
@@ -88,7 +126,10 @@ impl Folder {
     }
 
     pub fn read_pid(&self) -> Option<i32> {
-        let info: serde_json::Value = serde_json::from_slice(&fs::read(self.0.join(INFO)).ok()?).ok()?;
+        let Ok(info) = fs::read(self.0.join(INFO)) else {
+            return fs::read_to_string(self.0.join(PID)).ok()?.trim().parse().ok();
+        };
+        let info: serde_json::Value = serde_json::from_slice(&info).ok()?;
         info["child-pid"].as_i64()?.try_into().ok()
     }
 
@@ -131,6 +172,18 @@ impl Folder {
     pub async fn connect(&self) -> io::Result<UnixStream> {
         let folder = File::open(&self.0)?;
         UnixStream::connect(socket_path(&folder)).await
+    }
+
+    /// Asks the guest, over a connection of its own. None of its answers is trusted to be short.
+    pub async fn ask_guest(&self, method: &str, path: &str) -> io::Result<Vec<u8>> {
+        let (mut socket, mut answer) = (self.connect().await?, Vec::new());
+        socket.write_all(format!("{method} {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+        socket.take(MAX_ANSWER_BYTES).read_to_end(&mut answer).await?;
+        let answer = String::from_utf8_lossy(&answer);
+        match answer.split_once("\r\n\r\n") {
+            Some((head, body)) if head.split(' ').nth(1) == Some("200") => Ok(body.into()),
+            _ => Err(io::Error::other(format!("the guest refused {method} {path}"))),
+        }
     }
 
     pub fn remove(&self) {

@@ -1,0 +1,87 @@
+//! What a sandbox uses, and which of its limits it has hit.
+
+use std::time::{Duration, Instant};
+
+use sandfleet_events::SandboxUsage;
+use sandfleet_guest::protocol::{DISK_PATH, Disk};
+use tokio::time::{sleep, timeout};
+
+use super::cgroups::{Cgroup, MAX_TASKS};
+use super::enclosure::PATIENCE;
+use super::sandbox::Shared;
+
+/// One period of the CPU limit.
+const CPU_SAMPLE: Duration = Duration::from_millis(100);
+const REMEMBER_FOR: Duration = Duration::from_mins(1);
+/// A disk with less room counts as full.
+const LEAST_FREE_BYTES: u64 = 1 << 20;
+
+pub(super) async fn usage(sandbox: &Shared) -> SandboxUsage {
+    let mut usage = SandboxUsage::default();
+    usage.memory_limit_bytes = u64::from(sandbox.blank.limits.memory_mib) << 20;
+    if let Some(cgroup) = &sandbox.cgroup {
+        let (began, before) = (Instant::now(), cgroup.cpu_time());
+        sleep(CPU_SAMPLE).await;
+        usage.cpu_millis = (cgroup.cpu_time().saturating_sub(before).div_duration_f64(began.elapsed()) * 1000.0) as u32;
+        let memory = cgroup.memory();
+        (usage.memory_bytes, usage.cache_bytes) = (memory.total.saturating_sub(memory.cache), memory.cache);
+        usage.tasks = cgroup.tasks().try_into().unwrap_or(u32::MAX);
+    }
+    let Disk { used, total } = ask_for_disk(sandbox).await.unwrap_or_else(|| disk(sandbox));
+    (usage.disk_bytes, usage.disk_limit_bytes) = (used, total);
+    usage
+}
+
+async fn ask_for_disk(sandbox: &Shared) -> Option<Disk> {
+    if sandbox.freezer.as_ref().is_some_and(|freezer| freezer.is_paused()) {
+        return None;
+    }
+    serde_json::from_slice(&timeout(PATIENCE, sandbox.folder.ask_guest("GET", DISK_PATH)).await.ok()?.ok()?).ok()
+}
+
+/// As the host sees it. Of a root in memory it knows only the sum with `/dev/shm`.
+fn disk(sandbox: &Shared) -> Disk {
+    let total = sandbox.blank.memory_disk_bytes();
+    Disk { used: sandbox.cgroup.as_ref().map_or(0, |cgroup| cgroup.memory().shared).min(total), total }
+}
+
+/// The kernel only counts how often a limit was hit, so this remembers when each count last rose.
+#[derive(Default)]
+pub(super) struct Strain {
+    forks: Counter,
+    kills: Counter,
+}
+
+#[derive(Default)]
+struct Counter {
+    count: u64,
+    rose_at: Option<Instant>,
+}
+
+impl Counter {
+    fn rose_lately(&mut self, count: u64) -> bool {
+        if count > self.count {
+            *self = Self { count, rose_at: Some(Instant::now()) };
+        }
+        self.rose_at.is_some_and(|time| time.elapsed() < REMEMBER_FOR)
+    }
+}
+
+impl Strain {
+    pub fn read(&mut self, sandbox: &Shared) -> Option<String> {
+        let count = |counter: fn(&Cgroup) -> u64| sandbox.cgroup.as_ref().map_or(0, counter);
+        let mut causes = Vec::new();
+        if self.forks.rose_lately(count(Cgroup::refused_forks)) {
+            causes.push(format!("it reached its limit of {MAX_TASKS} processes and threads"));
+        }
+        if self.kills.rose_lately(count(Cgroup::kills_for_memory)) {
+            let limit = sandbox.blank.limits.memory_mib;
+            causes.push(format!("a process was killed because it ran out of its {limit} MiB of memory"));
+        }
+        let Disk { used, total } = disk(sandbox);
+        if used > 0 && total.saturating_sub(used) < LEAST_FREE_BYTES {
+            causes.push(format!("its disk of {} MiB is full", total >> 20));
+        }
+        (!causes.is_empty()).then(|| causes.join("; "))
+    }
+}

@@ -1,0 +1,234 @@
+//! The real driver. It chooses a runtime for each sandbox, and finds them all again after a restart.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use sandfleet_events::{
+    Claim, Driver as Kind, Epoch, IMAGES_LABEL, OUTBOUND_LABEL, Pin, SandboxSpec, SandboxUsage, Uid,
+};
+use sandfleet_guest::tail::Tail;
+use tokio::net::UnixStream;
+use tokio::sync::Semaphore;
+
+use super::cgroups::Cgroups;
+use super::enclosure::Enclosure;
+use super::folder::{Folder, Record};
+use super::prepared::PreparedSandbox;
+use super::runtime::{self, Runtime};
+use super::sandbox::{Directory, RealSandbox};
+use super::{Blank, Driver, Hold, Lease, Sandbox, Survivors, Tag, gauges, program};
+use crate::DRIVER_LABEL;
+use crate::images::Images;
+use crate::network::Outbound;
+
+/// Says whether cgroup limits apply on a worker: `cgroup-v2`, `cgroup-v1` or `none`.
+const LIMITS_LABEL: &str = "sandfleet/limits";
+const BOOTS_AT_ONCE: usize = 8;
+const SANDBOXES_FOLDER: &str = "sandboxes";
+/// For those that are prepared, and not yet activated.
+const BLANKS_FOLDER: &str = "blanks";
+
+pub(crate) struct Real {
+    sandboxes: PathBuf,
+    blanks: PathBuf,
+    /// In the order of preference.
+    runtimes: Vec<(Kind, Arc<dyn Runtime>)>,
+    cgroups: Result<Cgroups, String>,
+    images: Arc<Images>,
+    outbound: Result<Outbound, String>,
+    directory: Directory,
+    boots: Semaphore,
+}
+
+fn runs_images(kind: Kind) -> bool {
+    kind != Kind::Bubblewrap
+}
+
+/// All but those of a run that died before it made a process or a cgroup.
+async fn find_all(root: &Path) -> anyhow::Result<Vec<Enclosure>> {
+    let mut found = Vec::new();
+    for folder in Folder::all_in(root).with_context(|| format!("cannot read {}", root.display()))? {
+        match folder.read_record() {
+            Ok(record) => found.push(Enclosure::find(folder, record).await?),
+            Err(_) => folder.remove(),
+        }
+    }
+    Ok(found)
+}
+
+/// Ends and removes whatever sandboxes are in the data folder of an agent that has stopped for good.
+pub async fn remove_sandboxes(data: &Path) -> anyhow::Result<()> {
+    for root in [SANDBOXES_FOLDER, BLANKS_FOLDER].map(|name| data.join(name)).iter().filter(|root| root.exists()) {
+        for enclosure in find_all(root).await? {
+            enclosure.remove().await;
+        }
+    }
+    Ok(())
+}
+
+impl Real {
+    /// It has no runtime until `offer`.
+    pub fn new(
+        data: &Path,
+        cgroups: Result<Cgroups, String>,
+        images: Arc<Images>,
+        outbound: Result<Outbound, String>,
+    ) -> anyhow::Result<Self> {
+        let [sandboxes, blanks] = [SANDBOXES_FOLDER, BLANKS_FOLDER].map(|name| data.join(name));
+        for root in [&sandboxes, &blanks] {
+            crate::create_private(root).with_context(|| format!("cannot create {}", root.display()))?;
+        }
+        let (directory, boots) = (Directory::default(), Semaphore::new(BOOTS_AT_ONCE));
+        Ok(Self { sandboxes, blanks, runtimes: Vec::new(), cgroups, images, outbound, directory, boots })
+    }
+
+    /// Takes over the sandboxes that an earlier run left, and clears away those that have ended.
+    pub async fn adopt(&self) -> anyhow::Result<Survivors<RealSandbox>> {
+        let mut survivors = Survivors::default();
+        for blank in find_all(&self.blanks).await? {
+            blank.remove().await;
+        }
+        for mut enclosure in find_all(&self.sandboxes).await? {
+            // A self-test that was cut short belongs to no log.
+            let tag = enclosure.record.tag.clone().filter(|tag| tag.log != Uid(0));
+            let Some((tag, lease)) = tag.zip(enclosure.folder.read_lease().ok()) else {
+                enclosure.remove().await;
+                continue;
+            };
+            if !enclosure.is_alive() {
+                let exit = RealSandbox::new(enclosure, tag.clone(), &self.directory).remove().await;
+                survivors.ended.push((tag, lease, exit));
+                continue;
+            }
+            if let Some(pin) = enclosure.record.blank.pin.filter(|pin| !pin.is_on_host) {
+                enclosure.image = self.images.pin(pin.image);
+            }
+            let mut sandbox = RealSandbox::new(enclosure, tag.clone(), &self.directory);
+            sandbox.take_over(lease);
+            survivors.living.push((tag, lease, sandbox));
+        }
+        self.cgroups.iter().for_each(Cgroups::sweep);
+        Ok(survivors)
+    }
+
+    /// Starts a real sandbox on each, so that a worker never offers what its machine cannot do. With none named,
+    /// it tries all.
+    pub async fn offer(&mut self, named: &[Kind]) -> anyhow::Result<Vec<(Kind, anyhow::Result<()>)>> {
+        let program = Arc::new(program::sealed_copy().context("cannot copy the guest's program")?);
+        let mut verdicts = Vec::new();
+        for &kind in if named.is_empty() { &runtime::ALL } else { named } {
+            ensure!(verdicts.iter().all(|(tried, _)| *tried != kind), "--driver has {kind} twice: name it once");
+            let tried = async {
+                let runtime = runtime::open(kind, &program)?;
+                let tested = self.self_test(Arc::clone(&runtime)).await;
+                tested.with_context(|| format!("{kind} cannot make a sandbox here. It needs {}", runtime.needs()))?;
+                Ok(runtime)
+            };
+            verdicts.push((kind, tried.await.map(|runtime| self.runtimes.push((kind, runtime)))));
+        }
+        Ok(verdicts)
+    }
+
+    async fn self_test(&self, runtime: Arc<dyn Runtime>) -> anyhow::Result<()> {
+        let (uid, spec) = (Uid(rand::random()), Claim::default().validate()?.spec);
+        let tag = Tag {
+            memory_max_mib: None,
+            id: uid.into(),
+            uid,
+            epoch: Epoch::default(),
+            log: Uid(0),
+            size: spec.size(),
+            on_deadline: spec.on_deadline,
+        };
+        let lease = Lease { version: 1, deadline: crate::now() + Duration::from_secs(10), is_paused: false };
+        let prepared = self.boot(&Blank::of(&tag, &spec), runtime).await?;
+        self.activate(prepared, &tag, lease, Arc::new(spec)).await?.remove().await;
+        Ok(())
+    }
+
+    fn choose(&self, blank: &Blank) -> anyhow::Result<Arc<dyn Runtime>> {
+        let named = blank.pin.and_then(|pin| pin.driver);
+        let suits = |kind| named.is_none_or(|named| named == kind) && (runs_images(kind) || !blank.needs_image());
+        let (_, runtime) = self.runtimes.iter().find(|(kind, _)| suits(*kind)).ok_or_else(|| match named {
+            Some(kind) => anyhow!("this worker cannot run the template with the driver {kind}: see its agent's --driver"),
+            None => anyhow!("this worker runs no images: give its agent the driver runc or runsc"),
+        })?;
+        Ok(Arc::clone(runtime))
+    }
+
+    async fn boot(&self, blank: &Blank, runtime: Arc<dyn Runtime>) -> anyhow::Result<PreparedSandbox> {
+        let name = Uid(rand::random());
+        let cgroup = self.cgroups.as_ref().ok().map(|cgroups| cgroups.for_sandbox(name));
+        let mut enclosure = Enclosure::new(Folder::new(&self.blanks, name), Record { tag: None, blank: *blank, cgroup });
+        if let Some(Pin { image, .. }) = blank.pin {
+            enclosure.image = Some(self.images.get(image).await?);
+        }
+        let _turn = self.boots.acquire().await?;
+        PreparedSandbox::boot(enclosure, runtime).await
+    }
+}
+
+impl Driver for Real {
+    type Prepared = PreparedSandbox;
+    type Sandbox = RealSandbox;
+
+    const HAS_GUEST: bool = true;
+
+    fn labels(&self) -> Vec<(String, String)> {
+        let kinds = || self.runtimes.iter().map(|(kind, _)| *kind);
+        let abilities = [(IMAGES_LABEL, kinds().any(runs_images)), (OUTBOUND_LABEL, self.outbound.is_ok())];
+        let abilities = abilities.into_iter().filter(|(_, has)| *has).map(|(label, _)| label.to_owned());
+        let offers = kinds().map(Kind::label).chain(abilities).map(|label| (label, true.to_string()));
+        let first = kinds().next().map(|kind| (DRIVER_LABEL.to_owned(), kind.to_string()));
+        let limits = self.cgroups.as_ref().map_or("none", Cgroups::version);
+        offers.chain(first).chain([(LIMITS_LABEL.to_owned(), limits.to_owned())]).collect()
+    }
+
+    fn images(&self) -> Option<&Arc<Images>> {
+        Some(&self.images)
+    }
+
+    async fn prepare(&self, blank: &Blank) -> anyhow::Result<PreparedSandbox> {
+        self.boot(blank, self.choose(blank)?).await
+    }
+
+    async fn activate(
+        &self,
+        prepared: PreparedSandbox,
+        tag: &Tag,
+        lease: Lease,
+        spec: Arc<SandboxSpec>,
+    ) -> anyhow::Result<RealSandbox> {
+        let home = Folder::new(&self.sandboxes, tag.uid);
+        let enclosure = prepared.activate(home, (tag, lease, &spec), self.outbound.as_ref()).await?;
+        Ok(RealSandbox::new(enclosure, tag.clone(), &self.directory))
+    }
+
+    async fn wake_guest(&self, sandbox: Uid) -> anyhow::Result<Option<Hold>> {
+        self.directory.find(sandbox)?.wake_guest().await
+    }
+
+    async fn usage(&self, sandbox: Uid) -> anyhow::Result<SandboxUsage> {
+        Ok(gauges::usage(&*self.directory.find(sandbox)?).await)
+    }
+
+    async fn with_layer<T: Send + 'static>(
+        &self,
+        sandbox: Uid,
+        _read: impl FnOnce(&Path) -> T + Send + 'static,
+    ) -> anyhow::Result<Option<T>> {
+        ensure!(!self.directory.find(sandbox)?.blank.needs_image(), "its driver keeps no layer");
+        Ok(None)
+    }
+
+    async fn connect(&self, sandbox: Uid) -> io::Result<UnixStream> {
+        Folder::new(&self.sandboxes, sandbox).connect().await
+    }
+
+    fn output(&self, sandbox: Uid) -> io::Result<Tail> {
+        Folder::new(&self.sandboxes, sandbox).read_output()
+    }
+}

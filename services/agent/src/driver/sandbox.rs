@@ -1,0 +1,159 @@
+//! A real sandbox that has been activated: its lease, its pauses and its end.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::Context;
+use sandfleet_events::Uid;
+use sandfleet_events::agent::Cause;
+use sandfleet_guest::handover::{Outcome, READ_LEASE_PATH};
+use tokio::time::timeout;
+
+use super::cgroups::Cgroup;
+use super::enclosure::{Enclosure, PATIENCE};
+use super::folder::Folder;
+use super::freezer::{Freezer, Hold, Purpose};
+use super::gauges::Strain;
+use super::{Blank, Exit, Lease, Sandbox, Tag};
+
+const KILLED: i32 = 128 + 9;
+
+pub(crate) struct RealSandbox {
+    enclosure: Enclosure,
+    tag: Tag,
+    shared: Arc<Shared>,
+    directory: Directory,
+    strain: Strain,
+    /// What the lease on disk says.
+    is_paused: bool,
+    /// Whether the guest may have stopped its processes.
+    may_be_stopped: bool,
+}
+
+/// What requests from outside need of a sandbox, while its own task tends it.
+pub(super) struct Shared {
+    pub folder: Folder,
+    pub blank: Blank,
+    pub cgroup: Option<Cgroup>,
+    pub freezer: Option<Arc<Freezer>>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Directory(Arc<Mutex<HashMap<Uid, Arc<Shared>>>>);
+
+impl Directory {
+    fn entries(&self) -> MutexGuard<'_, HashMap<Uid, Arc<Shared>>> {
+        self.0.lock().expect("nothing panics under this lock")
+    }
+
+    pub fn find(&self, sandbox: Uid) -> anyhow::Result<Arc<Shared>> {
+        self.entries().get(&sandbox).cloned().context("it no longer runs")
+    }
+}
+
+impl Shared {
+    async fn have_guest_read_lease(&self) -> io::Result<()> {
+        timeout(PATIENCE, self.folder.ask_guest("POST", READ_LEASE_PATH)).await?.map(drop)
+    }
+
+    pub async fn wake_guest(&self) -> anyhow::Result<Option<Hold>> {
+        let Some(freezer) = self.freezer.as_ref().filter(|freezer| freezer.is_paused()) else { return Ok(None) };
+        let hold = freezer.hold(Purpose::AskGuest)?;
+        self.have_guest_read_lease().await.context("the guest of the paused sandbox does not answer: try again")?;
+        Ok(Some(hold))
+    }
+}
+
+impl RealSandbox {
+    pub(super) fn new(enclosure: Enclosure, tag: Tag, directory: &Directory) -> Self {
+        let shared = Arc::new(Shared {
+            folder: enclosure.folder.clone(),
+            blank: enclosure.record.blank,
+            cgroup: enclosure.record.cgroup.clone(),
+            freezer: Freezer::of(&enclosure),
+        });
+        directory.entries().insert(tag.uid, Arc::clone(&shared));
+        let (directory, strain) = (directory.clone(), Strain::default());
+        Self { enclosure, tag, shared, directory, strain, is_paused: false, may_be_stopped: false }
+    }
+
+    /// An earlier run of the agent may have died while it held the sandbox frozen, or awake.
+    pub(super) fn take_over(&mut self, lease: Lease) {
+        (self.is_paused, self.may_be_stopped) = (lease.is_paused, lease.is_paused);
+        if let Some(Err(error)) = self.shared.freezer.as_ref().map(|freezer| freezer.set_paused(lease.is_paused)) {
+            tracing::warn!(uid = %self.tag.uid, "cannot set a sandbox's freezer: {error}");
+        }
+    }
+
+    fn write_lease(&mut self, lease: Lease) -> io::Result<()> {
+        self.enclosure.folder.write_lease(lease)?;
+        self.is_paused = lease.is_paused;
+        self.may_be_stopped |= lease.is_paused;
+        Ok(())
+    }
+
+    /// The guest is frozen before its lease says so. It would stop its processes, which their parents can notice.
+    async fn freeze(&mut self, freezer: &Freezer, lease: Lease) -> io::Result<()> {
+        self.write_lease(Lease { is_paused: self.is_paused, ..lease })?;
+        let frozen = async {
+            freezer.set_paused(true)?;
+            freezer.until_still().await?;
+            self.write_lease(lease)
+        };
+        frozen.await.inspect_err(|_| drop(freezer.set_paused(self.is_paused)))
+    }
+
+    fn explain_exit(&self) -> Exit {
+        let output = self.enclosure.folder.read_output().unwrap_or_default();
+        let (exit_code, message, cause) = match self.enclosure.folder.read_outcome() {
+            None | Some(Outcome::Exited { exit_code: KILLED, .. }) if self.enclosure.ran_out_of_memory() => {
+                let message = format!(
+                    "it needed more than its {} MiB: raise {}",
+                    self.tag.limits().memory_mib,
+                    self.tag.memory_max_mib.map_or("memory_mib", |_| "memory_max_mib")
+                );
+                (Some(KILLED), Some(message), Some(Cause::OutOfMemory))
+            }
+            Some(Outcome::Exited { exit_code, message }) => (Some(exit_code), message, None),
+            Some(Outcome::Expired) => (None, None, Some(Cause::Expired)),
+            None => (None, Some("its guest was killed from outside".to_owned()), Some(Cause::Vanished)),
+        };
+        Exit { exit_code, message, cause, output }
+    }
+}
+
+impl Sandbox for RealSandbox {
+    async fn set_lease(&mut self, lease: Lease) -> io::Result<()> {
+        let freezer = self.shared.freezer.clone();
+        if let Some(freezer) = freezer.as_ref().filter(|_| lease.is_paused) {
+            return self.freeze(freezer, lease).await;
+        }
+        self.write_lease(lease)?;
+        // The guest finds a new deadline by itself in time, so a renewal does not depend on its answer.
+        if self.may_be_stopped {
+            freezer.map_or(Ok(()), |freezer| freezer.set_paused(false))?;
+            self.shared.have_guest_read_lease().await?;
+            self.may_be_stopped = lease.is_paused;
+        }
+        Ok(())
+    }
+
+    async fn ended(&mut self) {
+        self.enclosure.ended().await;
+    }
+
+    fn strain(&mut self) -> Option<String> {
+        self.strain.read(&self.shared)
+    }
+
+    async fn remove(mut self) -> Exit {
+        self.directory.entries().remove(&self.tag.uid);
+        self.shared.freezer.iter().for_each(|freezer| freezer.give_up());
+        self.enclosure.kill().await;
+        let exit = self.explain_exit();
+        drop(self.shared);
+        self.enclosure.clear().await;
+        exit
+    }
+}

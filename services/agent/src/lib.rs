@@ -40,8 +40,8 @@ use identity::Identity;
 pub use images::DEFAULT_CACHE_MIB;
 use images::Images;
 pub use metrics::register_metrics;
-pub use network::{Options as NetworkOptions, run_uplink};
 use network::Outbound;
+pub use network::{Options as NetworkOptions, run_uplink};
 use node::{Node, Profile};
 
 /// The most simulated workers in one agent.
@@ -95,7 +95,10 @@ pub struct Options {
 /// `connected` is told the worker's id and epoch once NATS has answered.
 pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> anyhow::Result<()> {
     let is_simulated = options.drivers.contains(&DriverKind::Simulated);
-    ensure!(!is_simulated || options.drivers.len() == 1, "--driver simulated goes with no other: name it alone");
+    ensure!(
+        !is_simulated || options.drivers.len() == 1,
+        "--driver simulated goes with no other: name it alone"
+    );
     ensure!(
         is_simulated || options.count.is_none(),
         "--count is for the simulated driver: add --driver simulated, or start one agent for each worker"
@@ -128,7 +131,8 @@ async fn open_real(options: &Options) -> anyhow::Result<Real> {
     if let Err(why) = &outbound {
         tracing::info!("the network outbound is not offered: {why}");
     }
-    let images = Images::open(&options.data.join(IMAGES_FOLDER), options.image_cache_mib.saturating_mul(1 << 20))?;
+    let images =
+        Images::open(&options.data.join(IMAGES_FOLDER), options.image_cache_mib.saturating_mul(1 << 20))?;
     Real::new(&options.data, cgroups, images, outbound)
 }
 

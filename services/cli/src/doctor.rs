@@ -5,7 +5,9 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use clap::Args;
 use sandfleet_bus::internal::Bus;
-use sandfleet_events::{Driver, Plan, Pool, Region, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState};
+use sandfleet_events::{
+    Driver, Plan, Pool, Region, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState,
+};
 use secrecy::SecretString;
 use serde::Serialize;
 
@@ -102,8 +104,11 @@ async fn check_machine(if_missing: Verdict) -> Vec<Check> {
     };
     for (driver, verdict) in probed.drivers {
         // An agent runs without the others, but then runs no images.
-        let (check, if_not) =
-            if driver == Driver::Bubblewrap { ("sandbox", if_missing) } else { (driver.into(), Verdict::Warning) };
+        let (check, if_not) = if driver == Driver::Bubblewrap {
+            ("sandbox", if_missing)
+        } else {
+            (driver.into(), Verdict::Warning)
+        };
         checks.push(Check::of(check, verdict.map(|()| format!("{driver} started one")), if_not));
     }
     for (check, verdict, detail) in [

@@ -13,6 +13,11 @@ use serde::{Deserialize, Serialize};
 
 /// A unix socket that listens already.
 pub const SOCKET_FD: RawFd = 3;
+/// A guest that is given no socket makes one in this folder, named [`SOCKET_NAME`].
+pub const DOOR_FOLDER: &str = "/dev/.door";
+pub const SOCKET_NAME: &str = "guest.sock";
+/// An empty folder that a runtime may have needed. The guest removes it.
+pub const PLACEHOLDER: &str = "/tmp/.sandfleet";
 /// A [`Lease`], read-only.
 pub const LEASE_FD: RawFd = 4;
 /// The [tail](crate::tail) of the main command's output.

@@ -17,7 +17,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 
 use crate::handover::{
-    BEGIN, BOOTED, KEEPER_WORD, LEASE_FD, Lease, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY, SOCKET_FD, Setup,
+    BEGIN, BOOTED, DOOR_FOLDER, KEEPER_WORD, LEASE_FD, Lease, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD,
+    READY, SOCKET_FD, SOCKET_NAME, Setup,
 };
 use crate::processes::{Process, Processes};
 use crate::protocol::{RpcError, to_json};
@@ -43,9 +44,13 @@ pub fn run() -> io::Result<()> {
     // Commands run as the same user. This keeps them from tracing the guest or opening its descriptors.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     drop(inherit(PROGRAM_FD)?);
-    let listener = UnixListener::from(inherit(SOCKET_FD)?);
+    let socket = inherit(SOCKET_FD);
     let [lease, output, mut outcome] =
         [inherit(LEASE_FD)?, inherit(OUTPUT_FD)?, inherit(OUTCOME_FD)?].map(File::from);
+    let listener = match socket {
+        Ok(socket) => UnixListener::from(socket),
+        Err(_) => UnixListener::bind(format!("{DOOR_FOLDER}/{SOCKET_NAME}"))?,
+    };
     umask(Mode::WGRP | Mode::WOTH);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
 

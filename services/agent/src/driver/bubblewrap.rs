@@ -11,10 +11,10 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use rustix::fs::{MemfdFlags, memfd_create};
+use sandfleet_events::Driver as Kind;
 use sandfleet_guest::handover::{HOST_NAME, PROGRAM_FD, USER_ID};
-use tokio::process::Child;
 
-use super::runtime::{Launch, Runtime, has_every_user_id, spawn_with_pipes, system_paths};
+use super::runtime::{Launch, Launched, Runtime, has_every_user_id, spawn_with_pipes, system_paths};
 use super::{child, seccomp};
 
 const SECCOMP_FD: RawFd = 8;
@@ -50,7 +50,11 @@ impl Bubblewrap {
 }
 
 impl Runtime for Bubblewrap {
-    fn launch(&self, Launch { blank, folder, files, cgroup_doors, .. }: Launch) -> anyhow::Result<Child> {
+    fn kind(&self) -> Kind {
+        Kind::Bubblewrap
+    }
+
+    fn launch(&self, Launch { blank, folder, files, cgroup_doors, .. }: Launch) -> anyhow::Result<Launched> {
         let user = USER_ID.to_string();
         let mut command = Command::new(&self.bwrap);
         command
@@ -66,18 +70,22 @@ impl Runtime for Bubblewrap {
             .args(["--seccomp", &SECCOMP_FD.to_string(), "--info-fd", &INFO_FD.to_string()])
             .args(["--", &format!("/proc/self/fd/{PROGRAM_FD}"), "guest"]);
         if rustix::process::geteuid().is_root() {
-            let host_user =
-                if self.has_user_range { FIRST_HOST_USER + rand::random_range(0..HOST_USERS) } else { NOBODY };
+            let host_user = if self.has_user_range {
+                FIRST_HOST_USER + rand::random_range(0..HOST_USERS)
+            } else {
+                NOBODY
+            };
             command.uid(host_user).gid(host_user);
         }
 
         let mut filter = File::from(memfd_create("seccomp", MemfdFlags::CLOEXEC)?);
         filter.write_all(&self.seccomp)?;
         filter.rewind()?;
-        let own = [(PROGRAM_FD, self.program.try_clone()?), (SECCOMP_FD, filter), (INFO_FD, folder.create_info()?)];
+        let own =
+            [(PROGRAM_FD, self.program.try_clone()?), (SECCOMP_FD, filter), (INFO_FD, folder.create_info()?)];
         let inherited = files.numbered().into_iter().chain(own.map(|(number, file)| (number, file.into())));
         child::detach(&mut command, cgroup_doors, inherited)?;
-        spawn_with_pipes(command).context("cannot run bwrap")
+        Ok(Launched { child: spawn_with_pipes(command).context("cannot run bwrap")?, layer: None })
     }
 
     fn needs(&self) -> &'static str {

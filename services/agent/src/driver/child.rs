@@ -8,6 +8,8 @@ use std::process::Command;
 
 use rustix::io::fcntl_dupfd_cloexec;
 
+use super::program::ENVIRONMENT;
+
 /// Above every number that a child is given.
 const FIRST_FREE_FD: RawFd = 10;
 
@@ -17,9 +19,10 @@ pub(super) fn detach(
     cgroup_doors: Vec<File>,
     inherited: impl IntoIterator<Item = (RawFd, OwnedFd)>,
 ) -> io::Result<()> {
-    command.env_clear().current_dir("/");
+    command.env_clear().envs(ENVIRONMENT).current_dir("/");
     // Each is first moved out of the way, so that putting one in place cannot close another.
-    let lifted = inherited.into_iter().map(|(number, fd)| Ok((number, fcntl_dupfd_cloexec(fd, FIRST_FREE_FD)?)));
+    let lifted =
+        inherited.into_iter().map(|(number, fd)| Ok((number, fcntl_dupfd_cloexec(fd, FIRST_FREE_FD)?)));
     prepare_child(command, cgroup_doors, lifted.collect::<io::Result<_>>()?);
     Ok(())
 }

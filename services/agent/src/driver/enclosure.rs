@@ -17,6 +17,8 @@ use tokio::time::{sleep, timeout};
 
 use super::cgroups::Cgroup;
 use super::folder::{Folder, Record};
+use super::freezer::Freezer;
+use super::layer::Layer;
 use crate::images::Unpacked;
 
 /// How long a runtime gets to explain a failure or to exit after its guest, and the guest to answer.
@@ -32,6 +34,9 @@ pub(super) struct Enclosure {
     pub guest: Option<Pidfd>,
     /// The runtime's own process. None if an earlier run of the agent started it.
     pub launcher: Option<Child>,
+    /// Set once it is activated, if its cgroup can freeze.
+    pub freezer: Option<Arc<Freezer>>,
+    pub layer: Option<Arc<Layer>>,
     /// It keeps the image from eviction.
     pub image: Option<Arc<Unpacked>>,
 }
@@ -50,7 +55,8 @@ fn watch(pid: i32) -> io::Result<Pidfd> {
 
 /// A pid can be reused, so each is looked for again once its pidfd is open.
 fn kill_members(cgroup: &Cgroup) {
-    let opened: Vec<_> = cgroup.members().into_iter().filter_map(|pid| Some((pid, open_pidfd(pid).ok()?))).collect();
+    let opened: Vec<_> =
+        cgroup.members().into_iter().filter_map(|pid| Some((pid, open_pidfd(pid).ok()?))).collect();
     let members = cgroup.members();
     for (_, pidfd) in opened.iter().filter(|(pid, _)| members.contains(pid)) {
         let _ = pidfd_send_signal(pidfd, Signal::KILL);
@@ -59,7 +65,7 @@ fn kill_members(cgroup: &Cgroup) {
 
 impl Enclosure {
     pub fn new(folder: Folder, record: Record) -> Self {
-        Self { folder, record, guest: None, launcher: None, image: None }
+        Self { folder, record, guest: None, launcher: None, freezer: None, layer: None, image: None }
     }
 
     /// What an earlier run of the agent left.
@@ -73,6 +79,8 @@ impl Enclosure {
         let _ = timeout(PATIENCE, settling).await;
         let mut enclosure = Self::new(folder, record);
         enclosure.watch_guest()?;
+        enclosure.freezer = Freezer::of(&enclosure);
+        enclosure.layer = Layer::find(&enclosure.folder, || enclosure.is_alive())?.map(Arc::new);
         Ok(enclosure)
     }
 
@@ -104,6 +112,7 @@ impl Enclosure {
     }
 
     pub async fn kill(&mut self) {
+        self.freezer.iter().for_each(|freezer| freezer.give_up());
         if self.guest.is_none() {
             let _ = self.watch_guest();
         }
@@ -141,8 +150,13 @@ impl Enclosure {
             // The folder is the only record of the cgroup, and lets the next run try again.
             return tracing::warn!("cannot remove the cgroup {cgroup:?}: {error}");
         }
-        // Freeing a large disk takes a while.
-        let _ = tokio::task::spawn_blocking(move || self.folder.remove()).await;
+        // Unmounting and freeing a large disk take a while.
+        let Self { folder, layer, .. } = self;
+        let clearing = tokio::task::spawn_blocking(move || {
+            drop(layer);
+            folder.remove();
+        });
+        let _ = clearing.await;
     }
 
     pub async fn remove(mut self) {

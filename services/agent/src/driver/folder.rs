@@ -8,8 +8,8 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use sandfleet_events::{Timestamp, Uid};
-use sandfleet_guest::handover::{self, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SOCKET_FD};
+use sandfleet_events::{Driver as Kind, Timestamp, Uid};
+use sandfleet_guest::handover::{self, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SOCKET_FD, SOCKET_NAME};
 use sandfleet_guest::tail::Tail;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -30,7 +30,10 @@ const KEEPER: &str = "keeper";
 const LEASE: &str = "lease";
 const OUTPUT: &str = "output";
 const OUTCOME: &str = "outcome";
-const SOCKET: &str = "guest.sock";
+const DOOR: &str = "door";
+const DISK: &str = "disk";
+/// The path of the loop device of the disk.
+const DEVICE: &str = "device";
 const MAX_OUTCOME_BYTES: u64 = 1 << 20;
 const MAX_ANSWER_BYTES: u64 = 4096;
 
@@ -40,6 +43,7 @@ pub(super) struct Record {
     /// None until it is activated.
     pub tag: Option<Tag>,
     pub blank: Blank,
+    pub runtime: Kind,
     pub cgroup: Option<Cgroup>,
 }
 
@@ -56,13 +60,18 @@ pub(super) struct GuestFiles {
 
 impl GuestFiles {
     pub fn numbered(self) -> [(RawFd, OwnedFd); 4] {
-        [(SOCKET_FD, self.socket), (LEASE_FD, self.lease), (OUTPUT_FD, self.output), (OUTCOME_FD, self.outcome)]
+        [
+            (SOCKET_FD, self.socket),
+            (LEASE_FD, self.lease),
+            (OUTPUT_FD, self.output),
+            (OUTCOME_FD, self.outcome),
+        ]
     }
 }
 
 /// A socket's path may have 107 bytes, so it is reached through a descriptor of its folder.
 fn socket_path(folder: &File) -> String {
-    format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())
+    format!("/proc/self/fd/{}/{SOCKET_NAME}", folder.as_raw_fd())
 }
 
 impl Folder {
@@ -96,6 +105,33 @@ impl Folder {
 
     pub fn create_info(&self) -> io::Result<File> {
         File::create(self.0.join(INFO))
+    }
+
+    pub fn pid_path(&self) -> PathBuf {
+        self.0.join(PID)
+    }
+
+    pub fn create_disk(&self) -> io::Result<File> {
+        File::create_new(self.0.join(DISK))
+    }
+
+    pub fn write_device(&self, device: &Path) -> io::Result<()> {
+        fs::write(self.0.join(DEVICE), device.as_os_str().as_encoded_bytes())
+    }
+
+    pub fn read_device(&self) -> Option<PathBuf> {
+        fs::read_to_string(self.0.join(DEVICE)).ok().map(PathBuf::from)
+    }
+
+    /// A folder in which a guest makes its own socket.
+    pub fn create_door(&self) -> io::Result<PathBuf> {
+        create_private(&self.0.join(DOOR)).map(|()| self.0.join(DOOR))
+    }
+
+    /// Takes the socket out of the sandbox's reach. Nothing can be made in a folder that has been removed.
+    pub fn close_door(&self) -> io::Result<()> {
+        fs::rename(self.0.join(DOOR).join(SOCKET_NAME), self.0.join(SOCKET_NAME))?;
+        fs::remove_dir(self.0.join(DOOR))
     }
 
     /// Dismisses any earlier keeper, and gives a new one its post, the lease and the outcome.

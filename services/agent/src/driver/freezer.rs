@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use sandfleet_events::Driver as Kind;
 use sandfleet_guest::handover::{KEEPER_WORD, KEPT_FD, LEASE_FD, OUTCOME_FD, SWITCH_FD};
 
 use super::cgroups::{Cgroup, Switch};
@@ -26,6 +27,8 @@ pub(super) struct Freezer {
     cgroup: Cgroup,
     switch: Switch,
     guest: Pidfd,
+    /// gVisor lets a sandbox stop or trace its own guest, so there the keeper never leaves.
+    is_always_kept: bool,
     state: Mutex<State>,
 }
 
@@ -35,8 +38,9 @@ struct State {
     is_ending: bool,
     /// How many holds there are, by `Purpose`.
     holds: [u32; 2],
-    /// None until this run of the agent has set the switch.
-    is_frozen: Option<bool>,
+    is_frozen: bool,
+    /// Whether this run of the agent has posted a keeper.
+    is_kept: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -54,11 +58,17 @@ impl Freezer {
     pub fn of(enclosure: &Enclosure) -> Option<Arc<Self>> {
         let (cgroup, guest) = enclosure.record.cgroup.clone().zip(enclosure.guest.clone())?;
         let (folder, switch) = (enclosure.folder.clone(), cgroup.switch()?);
-        Some(Arc::new(Self { folder, cgroup, switch, guest, state: Mutex::default() }))
+        let is_always_kept = enclosure.record.runtime == Kind::Runsc;
+        Some(Arc::new(Self { folder, cgroup, switch, guest, is_always_kept, state: Mutex::default() }))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("nothing panics under this lock")
+    }
+
+    /// Posts a keeper if it always needs one. Call it before anything runs in the sandbox.
+    pub fn guard(&self) -> io::Result<()> {
+        if self.is_always_kept { self.change(|_| ()) } else { Ok(()) }
     }
 
     pub fn is_paused(&self) -> bool {
@@ -82,7 +92,7 @@ impl Freezer {
     /// Waits until the last process has halted, unless it is no longer meant to.
     pub async fn until_still(&self) -> io::Result<()> {
         for pause in (1..FREEZE_ATTEMPTS).map(Duration::from_millis) {
-            if self.cgroup.is_frozen() || self.state().is_frozen != Some(true) {
+            if self.cgroup.is_frozen() || !self.state().is_frozen {
                 return Ok(());
             }
             tokio::time::sleep(pause).await;
@@ -100,14 +110,16 @@ impl Freezer {
         }
         let [readers, askers] = state.holds;
         let should_freeze = readers > 0 || (state.is_paused && askers == 0);
-        if should_freeze && state.is_frozen != Some(true) {
+        let needs_keeper = should_freeze || self.is_always_kept;
+        if needs_keeper && !state.is_kept {
             self.post_keeper()?;
+            state.is_kept = true;
         }
         fs::write(&self.switch.path, if should_freeze { self.switch.freeze } else { self.switch.thaw })?;
-        if !should_freeze {
+        if !needs_keeper {
             self.folder.dismiss_keeper();
         }
-        state.is_frozen = Some(should_freeze);
+        (state.is_frozen, state.is_kept) = (should_freeze, needs_keeper);
         Ok(())
     }
 

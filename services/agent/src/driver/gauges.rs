@@ -22,7 +22,8 @@ pub(super) async fn usage(sandbox: &Shared) -> SandboxUsage {
     if let Some(cgroup) = &sandbox.cgroup {
         let (began, before) = (Instant::now(), cgroup.cpu_time());
         sleep(CPU_SAMPLE).await;
-        usage.cpu_millis = (cgroup.cpu_time().saturating_sub(before).div_duration_f64(began.elapsed()) * 1000.0) as u32;
+        usage.cpu_millis =
+            (cgroup.cpu_time().saturating_sub(before).div_duration_f64(began.elapsed()) * 1000.0) as u32;
         let memory = cgroup.memory();
         (usage.memory_bytes, usage.cache_bytes) = (memory.total.saturating_sub(memory.cache), memory.cache);
         usage.tasks = cgroup.tasks().try_into().unwrap_or(u32::MAX);
@@ -33,14 +34,18 @@ pub(super) async fn usage(sandbox: &Shared) -> SandboxUsage {
 }
 
 async fn ask_for_disk(sandbox: &Shared) -> Option<Disk> {
-    if sandbox.freezer.as_ref().is_some_and(|freezer| freezer.is_paused()) {
+    if sandbox.layer.is_some() || sandbox.freezer.as_ref().is_some_and(|freezer| freezer.is_paused()) {
         return None;
     }
-    serde_json::from_slice(&timeout(PATIENCE, sandbox.folder.ask_guest("GET", DISK_PATH)).await.ok()?.ok()?).ok()
+    serde_json::from_slice(&timeout(PATIENCE, sandbox.folder.ask_guest("GET", DISK_PATH)).await.ok()?.ok()?)
+        .ok()
 }
 
 /// As the host sees it. Of a root in memory it knows only the sum with `/dev/shm`.
 fn disk(sandbox: &Shared) -> Disk {
+    if let Some(layer) = &sandbox.layer {
+        return layer.disk().unwrap_or(Disk { used: 0, total: 0 });
+    }
     let total = sandbox.blank.memory_disk_bytes();
     Disk { used: sandbox.cgroup.as_ref().map_or(0, |cgroup| cgroup.memory().shared).min(total), total }
 }

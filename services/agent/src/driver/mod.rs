@@ -10,9 +10,12 @@ mod enclosure;
 mod folder;
 mod freezer;
 mod gauges;
+mod layer;
+mod oci;
+mod pipes;
 mod prepared;
-mod program;
 pub(crate) mod probe;
+mod program;
 pub(crate) mod real;
 mod runtime;
 mod sandbox;
@@ -59,6 +62,11 @@ pub(crate) trait Driver: Send + Sync + 'static {
 
     /// Boots a guest that waits to be activated. Until then it needs no lease, because it dies with the agent.
     fn prepare(&self, blank: &Blank) -> impl Future<Output = anyhow::Result<Self::Prepared>> + Send;
+
+    /// Does ahead of time what only some claims need, for one that is to wait in a warm pool.
+    fn warm_up(&self, _: &mut Self::Prepared) -> impl Future<Output = ()> + Send {
+        async {}
+    }
 
     /// An error promises that the command has not run, and that nothing is left behind.
     fn activate(

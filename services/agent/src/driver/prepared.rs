@@ -2,57 +2,114 @@
 
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use sandfleet_events::{Network, SandboxSpec};
+use futures::future::OptionFuture;
+use sandfleet_events::{Driver as Kind, Network, SandboxSpec};
 use sandfleet_guest::handover::{BEGIN, BOOTED, READY, Setup};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::cgroups::{Cgroup, MAX_TASKS};
-use super::enclosure::{Enclosure, PATIENCE};
+use super::enclosure::Enclosure;
 use super::folder::Folder;
-use super::runtime::{Launch, Runtime};
+use super::freezer::Freezer;
+use super::pipes::{Pipes, STEP_TIMEOUT};
+use super::runtime::{Launch, Launched, Runtime};
 use super::{Blank, Lease, Prepared, Tag};
-use crate::network::{Outbound, RESOLV_CONF};
+use crate::network::{Link, Outbound, RESOLV_CONF};
 
-const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 const RESTORE_TIMEOUT: Duration = Duration::from_mins(10);
-const MAX_SAID_BYTES: u64 = 4096;
 
 pub(crate) struct PreparedSandbox {
     enclosure: Enclosure,
+    /// None once the guest has been killed.
+    pipes: Option<Pipes>,
+    /// It passes nothing until it is opened.
+    link: Option<Link>,
 }
 
 impl PreparedSandbox {
-    pub(super) async fn boot(enclosure: Enclosure, runtime: Arc<dyn Runtime>) -> anyhow::Result<Self> {
-        let mut prepared = Self { enclosure };
+    pub(super) async fn boot(
+        enclosure: Enclosure,
+        runtime: Arc<dyn Runtime>,
+        outbound: Option<&Outbound>,
+    ) -> anyhow::Result<Self> {
+        let outbound = outbound.filter(|_| runtime.kind() == Kind::Runsc);
+        let mut prepared = Self { enclosure, pipes: None, link: None };
         let booted = async {
-            prepared.launch(runtime).await?;
-            prepared.expect(BOOTED).await?;
-            Ok(prepared.enclosure.watch_guest()?)
+            prepared.launch(runtime, outbound.is_some()).await?;
+            if let Some(outbound) = outbound {
+                prepared.plug_while_booting(outbound).await?;
+            }
+            prepared.await_guest().await
         };
         let booted = booted.await;
         prepared.settle(booted).await
     }
 
-    async fn launch(&mut self, runtime: Arc<dyn Runtime>) -> anyhow::Result<()> {
-        let (folder, record) = (self.enclosure.folder.clone(), self.enclosure.record.clone());
+    fn pipes(&mut self) -> anyhow::Result<&mut Pipes> {
+        self.pipes.as_mut().context("its guest has ended")
+    }
+
+    fn doors(&self) -> Vec<PathBuf> {
+        self.enclosure.record.cgroup.as_ref().map(Cgroup::doors).unwrap_or_default()
+    }
+
+    async fn launch(&mut self, runtime: Arc<dyn Runtime>, awaits_uplink: bool) -> anyhow::Result<()> {
+        let Enclosure { folder, record, image, .. } = &self.enclosure;
+        let (folder, record, image, doors) = (folder.clone(), record.clone(), image.clone(), self.doors());
         let launch = move || {
             let files = folder.create(&record).context("cannot write the sandbox's folder")?;
-            let mut cgroup_doors = Vec::new();
             if let Some(cgroup) = &record.cgroup {
                 // The CPU limit comes later, so that it does not slow the boot.
                 cgroup.create(record.blank.limits.memory_mib, MAX_TASKS)?;
-                let doors = cgroup.doors().into_iter().map(|door| File::options().write(true).open(door));
-                cgroup_doors = doors.collect::<io::Result<_>>()?;
             }
-            runtime.launch(Launch { blank: record.blank, folder, files, cgroup_doors })
+            let cgroup_doors =
+                doors.iter().map(|door| File::options().write(true).open(door)).collect::<io::Result<_>>()?;
+            runtime.launch(Launch { blank: record.blank, folder, files, cgroup_doors, image, awaits_uplink })
         };
-        self.enclosure.launcher = Some(tokio::task::spawn_blocking(launch).await??);
+        let Launched { mut child, layer } = tokio::task::spawn_blocking(launch).await??;
+        self.pipes = Pipes::take(&mut child);
+        (self.enclosure.launcher, self.enclosure.layer) = (Some(child), layer.map(Arc::new));
         Ok(())
+    }
+
+    pub(super) async fn plug(&mut self, outbound: &Outbound) -> anyhow::Result<()> {
+        if self.link.is_none() {
+            let pid = self
+                .enclosure
+                .folder
+                .read_pid()
+                .filter(|_| self.is_alive())
+                .context("its guest has ended")?;
+            self.link = Some(outbound.plug(pid.cast_unsigned(), self.doors()).await?);
+        }
+        Ok(())
+    }
+
+    /// gVisor must have its network device before it boots, when nobody knows whether it will be wanted.
+    async fn plug_while_booting(&mut self, outbound: &Outbound) -> anyhow::Result<()> {
+        let state: serde_json::Value = serde_json::from_slice(&self.pipes()?.hear().await?)?;
+        let pid = state["pid"].as_u64().context("the runtime gave no pid")?.try_into()?;
+        self.link = Some(outbound.plug(pid, self.doors()).await?);
+        self.pipes()?.say(b"\n").await
+    }
+
+    async fn await_guest(&mut self) -> anyhow::Result<()> {
+        self.pipes()?.expect(BOOTED).await?;
+        let Enclosure { folder, record, launcher, .. } = &mut self.enclosure;
+        // bubblewrap stays. The others write the pid, and leave.
+        if let Some(launcher) = launcher.as_mut().filter(|_| record.runtime != Kind::Bubblewrap) {
+            let status = timeout(STEP_TIMEOUT, launcher.wait()).await.context("the runtime is stuck")??;
+            ensure!(status.success(), "the runtime ended with {status}");
+        }
+        if record.runtime == Kind::Runsc {
+            folder.close_door()?;
+        }
+        Ok(self.enclosure.watch_guest()?)
     }
 
     pub(super) async fn activate(
@@ -64,18 +121,11 @@ impl PreparedSandbox {
         let activated = async {
             self.name(home, tag, lease, spec)?;
             let setup = self.setup(spec);
-            if spec.network == Network::Outbound {
-                let outbound = outbound.map_err(|why| anyhow!("this worker cannot give the network outbound: {why}"))?;
-                self.attach(outbound, spec).await?;
-            }
+            self.connect_network(outbound, spec).await?;
             self.begin(&setup, tag).await
         };
         let activated = activated.await;
-        let Self { mut enclosure } = self.settle(activated).await?;
-        if let Some(launcher) = &mut enclosure.launcher {
-            (launcher.stdin, launcher.stdout, launcher.stderr) = (None, None, None);
-        }
-        Ok(enclosure)
+        Ok(self.settle(activated).await?.enclosure)
     }
 
     /// From here on, a later run of the agent would adopt it.
@@ -85,7 +135,9 @@ impl PreparedSandbox {
         record.tag = Some(tag.clone());
         folder.write_lease(lease)?;
         folder.write_record(record)?;
-        Ok(folder.move_to(home)?)
+        folder.move_to(home)?;
+        self.enclosure.freezer = Freezer::of(&self.enclosure);
+        Ok(self.enclosure.freezer.as_ref().map_or(Ok(()), |freezer| freezer.guard())?)
     }
 
     fn setup(&self, spec: &SandboxSpec) -> Setup {
@@ -103,59 +155,54 @@ impl PreparedSandbox {
         }
     }
 
-    async fn attach(&mut self, outbound: &Outbound, spec: &SandboxSpec) -> anyhow::Result<()> {
-        let Enclosure { folder, record, .. } = &self.enclosure;
-        let pid = folder.read_pid().filter(|_| self.is_alive()).context("its guest has ended")?;
-        let doors = record.cgroup.as_ref().map(Cgroup::doors).unwrap_or_default();
-        outbound.attach(pid.cast_unsigned(), doors, &spec.egress.as_deref().cloned().unwrap_or_default()).await
+    async fn connect_network(
+        &mut self,
+        outbound: Result<&Outbound, &String>,
+        spec: &SandboxSpec,
+    ) -> anyhow::Result<()> {
+        let egress =
+            (spec.network == Network::Outbound).then(|| spec.egress.as_deref().cloned().unwrap_or_default());
+        if egress.is_some() {
+            self.plug(
+                outbound.map_err(|why| anyhow!("this worker cannot give the network outbound: {why}"))?,
+            )
+            .await?;
+        }
+        // A link that is dropped takes its device with it, which gVisor could not bear.
+        match self.link.take().filter(|_| egress.is_some() || self.enclosure.record.runtime == Kind::Runsc) {
+            Some(link) => link.open(egress.as_ref()).await,
+            None => Ok(()),
+        }
     }
 
     async fn begin(&mut self, setup: &Setup, tag: &Tag) -> anyhow::Result<()> {
         if let Some(cgroup) = &self.enclosure.record.cgroup {
             cgroup.limit_cpu(Some(tag.limits().cpu_millis))?;
         }
-        self.say(&[serde_json::to_vec(setup)?, b"\n".into()].concat()).await?;
+        self.pipes()?.say(&[serde_json::to_vec(setup)?, b"\n".into()].concat()).await?;
         if let Some(image) = self.enclosure.image.as_ref().filter(|_| setup.awaits_files) {
             let restoring = image.restore_into(self.enclosure.folder.connect().await?);
-            timeout(RESTORE_TIMEOUT, restoring).await.with_context(|| format!("its files took over {RESTORE_TIMEOUT:?}"))??;
-            self.say(BEGIN).await?;
+            timeout(RESTORE_TIMEOUT, restoring)
+                .await
+                .with_context(|| format!("its files took over {RESTORE_TIMEOUT:?}"))??;
+            self.pipes()?.say(BEGIN).await?;
         }
         // Once this is heard the command may have run, so the start cannot fail.
-        self.expect(READY).await
-    }
-
-    async fn say(&mut self, line: &[u8]) -> anyhow::Result<()> {
-        let stdin = self.enclosure.launcher.as_mut().and_then(|launcher| launcher.stdin.as_mut());
-        let saying = timeout(STEP_TIMEOUT, stdin.context("the guest has no input")?.write_all(line));
-        saying.await.context("the guest does not listen")?.context("the guest ended before it was ready")
-    }
-
-    async fn expect(&mut self, line: &[u8]) -> anyhow::Result<()> {
-        let stdout = self.enclosure.launcher.as_mut().and_then(|launcher| launcher.stdout.as_mut());
-        let mut answer = vec![0; line.len()];
-        let hearing = timeout(STEP_TIMEOUT, stdout.context("the guest has no output")?.read_exact(&mut answer));
-        let heard = hearing.await.map_err(|_| anyhow!("it did not start in {STEP_TIMEOUT:?}"))?;
-        ensure!(heard.is_ok() && answer == line, "the guest ended before it was ready");
-        Ok(())
+        self.pipes()?.expect(READY).await
     }
 
     /// Clears up after a step that failed.
     async fn settle(mut self, step: anyhow::Result<()>) -> anyhow::Result<Self> {
         let Err(error) = step else { return Ok(self) };
+        let pipes = self.pipes.take();
         self.enclosure.kill().await;
         // A claim too small to hold the guest is no fault of this worker's, so it ends as out of memory.
         if self.enclosure.ran_out_of_memory() {
             return Ok(self);
         }
-        let complaint = self.read_complaint().await;
+        let complaint = OptionFuture::from(pipes.map(Pipes::read_complaint)).await.flatten();
         self.enclosure.clear().await;
         Err(complaint.map_or(error, |complaint| anyhow!(complaint)))
-    }
-
-    async fn read_complaint(&mut self) -> Option<String> {
-        let (stderr, mut said) = (self.enclosure.launcher.as_mut()?.stderr.take()?, Vec::new());
-        timeout(PATIENCE, stderr.take(MAX_SAID_BYTES).read_to_end(&mut said)).await.ok()?.ok()?;
-        Some(String::from_utf8_lossy(&said).trim().to_owned()).filter(|said| !said.is_empty())
     }
 }
 

@@ -23,10 +23,13 @@ pub async fn probe(scratch: &Path) -> anyhow::Result<Probed> {
     let limits = cgroups.as_ref().map(drop).map_err(String::clone);
     let freezer = match cgroups.as_ref().is_ok_and(Cgroups::can_freeze) {
         true => Ok(()),
-        false => Err("without the cgroup freezer a pause only sends SIGSTOP, which a process can undo".to_owned()),
+        false => {
+            Err("without the cgroup freezer a pause only sends SIGSTOP, which a process can undo".to_owned())
+        }
     };
     let outbound = Outbound::probe(&Options::default()).await;
     let has_outbound = outbound.as_ref().map(drop).map_err(String::clone);
-    let mut driver = Real::new(scratch, cgroups, Images::open(&scratch.join(crate::IMAGES_FOLDER), 0)?, outbound)?;
+    let mut driver =
+        Real::new(scratch, cgroups, Images::open(&scratch.join(crate::IMAGES_FOLDER), 0)?, outbound)?;
     Ok(Probed { drivers: driver.offer(&[]).await?, limits, freezer, outbound: has_outbound })
 }

@@ -32,10 +32,11 @@ const SANDBOXES_FOLDER: &str = "sandboxes";
 const BLANKS_FOLDER: &str = "blanks";
 
 pub(crate) struct Real {
+    data: PathBuf,
     sandboxes: PathBuf,
     blanks: PathBuf,
     /// In the order of preference.
-    runtimes: Vec<(Kind, Arc<dyn Runtime>)>,
+    runtimes: Vec<Arc<dyn Runtime>>,
     cgroups: Result<Cgroups, String>,
     images: Arc<Images>,
     outbound: Result<Outbound, String>,
@@ -61,7 +62,9 @@ async fn find_all(root: &Path) -> anyhow::Result<Vec<Enclosure>> {
 
 /// Ends and removes whatever sandboxes are in the data folder of an agent that has stopped for good.
 pub async fn remove_sandboxes(data: &Path) -> anyhow::Result<()> {
-    for root in [SANDBOXES_FOLDER, BLANKS_FOLDER].map(|name| data.join(name)).iter().filter(|root| root.exists()) {
+    for root in
+        [SANDBOXES_FOLDER, BLANKS_FOLDER].map(|name| data.join(name)).iter().filter(|root| root.exists())
+    {
         for enclosure in find_all(root).await? {
             enclosure.remove().await;
         }
@@ -77,12 +80,24 @@ impl Real {
         images: Arc<Images>,
         outbound: Result<Outbound, String>,
     ) -> anyhow::Result<Self> {
+        // A runtime starts in another folder.
+        let data = std::path::absolute(data)?;
         let [sandboxes, blanks] = [SANDBOXES_FOLDER, BLANKS_FOLDER].map(|name| data.join(name));
         for root in [&sandboxes, &blanks] {
             crate::create_private(root).with_context(|| format!("cannot create {}", root.display()))?;
         }
         let (directory, boots) = (Directory::default(), Semaphore::new(BOOTS_AT_ONCE));
-        Ok(Self { sandboxes, blanks, runtimes: Vec::new(), cgroups, images, outbound, directory, boots })
+        Ok(Self {
+            data,
+            sandboxes,
+            blanks,
+            runtimes: Vec::new(),
+            cgroups,
+            images,
+            outbound,
+            directory,
+            boots,
+        })
     }
 
     /// Takes over the sandboxes that an earlier run left, and clears away those that have ended.
@@ -120,14 +135,23 @@ impl Real {
         let program = Arc::new(program::sealed_copy().context("cannot copy the guest's program")?);
         let mut verdicts = Vec::new();
         for &kind in if named.is_empty() { &runtime::ALL } else { named } {
-            ensure!(verdicts.iter().all(|(tried, _)| *tried != kind), "--driver has {kind} twice: name it once");
+            ensure!(
+                verdicts.iter().all(|(tried, _)| *tried != kind),
+                "--driver has {kind} twice: name it once"
+            );
             let tried = async {
-                let runtime = runtime::open(kind, &program)?;
+                let runtime = runtime::open(kind, &program, &self.data)?;
+                ensure!(
+                    !runs_images(kind) || self.cgroups.as_ref().is_ok_and(Cgroups::can_freeze),
+                    "the driver {kind} needs cgroups, with the freezer: `sandfleet doctor` says what is missing"
+                );
                 let tested = self.self_test(Arc::clone(&runtime)).await;
-                tested.with_context(|| format!("{kind} cannot make a sandbox here. It needs {}", runtime.needs()))?;
+                tested.with_context(|| {
+                    format!("{kind} cannot make a sandbox here. It needs {}", runtime.needs())
+                })?;
                 Ok(runtime)
             };
-            verdicts.push((kind, tried.await.map(|runtime| self.runtimes.push((kind, runtime)))));
+            verdicts.push((kind, tried.await.map(|runtime| self.runtimes.push(runtime))));
         }
         Ok(verdicts)
     }
@@ -151,23 +175,30 @@ impl Real {
 
     fn choose(&self, blank: &Blank) -> anyhow::Result<Arc<dyn Runtime>> {
         let named = blank.pin.and_then(|pin| pin.driver);
-        let suits = |kind| named.is_none_or(|named| named == kind) && (runs_images(kind) || !blank.needs_image());
-        let (_, runtime) = self.runtimes.iter().find(|(kind, _)| suits(*kind)).ok_or_else(|| match named {
-            Some(kind) => anyhow!("this worker cannot run the template with the driver {kind}: see its agent's --driver"),
-            None => anyhow!("this worker runs no images: give its agent the driver runc or runsc"),
-        })?;
+        let suits =
+            |kind| named.is_none_or(|named| named == kind) && (runs_images(kind) || !blank.needs_image());
+        let runtime =
+            self.runtimes.iter().find(|runtime| suits(runtime.kind())).ok_or_else(|| match named {
+                Some(kind) => anyhow!(
+                    "this worker cannot run the template with the driver {kind}: see its agent's --driver"
+                ),
+                None => anyhow!("this worker runs no images: give its agent the driver runc or runsc"),
+            })?;
         Ok(Arc::clone(runtime))
     }
 
     async fn boot(&self, blank: &Blank, runtime: Arc<dyn Runtime>) -> anyhow::Result<PreparedSandbox> {
         let name = Uid(rand::random());
         let cgroup = self.cgroups.as_ref().ok().map(|cgroups| cgroups.for_sandbox(name));
-        let mut enclosure = Enclosure::new(Folder::new(&self.blanks, name), Record { tag: None, blank: *blank, cgroup });
+        let mut enclosure = Enclosure::new(
+            Folder::new(&self.blanks, name),
+            Record { tag: None, blank: *blank, runtime: runtime.kind(), cgroup },
+        );
         if let Some(Pin { image, .. }) = blank.pin {
             enclosure.image = Some(self.images.get(image).await?);
         }
         let _turn = self.boots.acquire().await?;
-        PreparedSandbox::boot(enclosure, runtime).await
+        PreparedSandbox::boot(enclosure, runtime, self.outbound.as_ref().ok()).await
     }
 }
 
@@ -178,7 +209,7 @@ impl Driver for Real {
     const HAS_GUEST: bool = true;
 
     fn labels(&self) -> Vec<(String, String)> {
-        let kinds = || self.runtimes.iter().map(|(kind, _)| *kind);
+        let kinds = || self.runtimes.iter().map(|runtime| runtime.kind());
         let abilities = [(IMAGES_LABEL, kinds().any(runs_images)), (OUTBOUND_LABEL, self.outbound.is_ok())];
         let abilities = abilities.into_iter().filter(|(_, has)| *has).map(|(label, _)| label.to_owned());
         let offers = kinds().map(Kind::label).chain(abilities).map(|label| (label, true.to_string()));
@@ -193,6 +224,13 @@ impl Driver for Real {
 
     async fn prepare(&self, blank: &Blank) -> anyhow::Result<PreparedSandbox> {
         self.boot(blank, self.choose(blank)?).await
+    }
+
+    async fn warm_up(&self, prepared: &mut PreparedSandbox) {
+        if let Ok(outbound) = &self.outbound {
+            // If it fails, a claim that needs the network tries again, and is told why.
+            let _ = prepared.plug(outbound).await;
+        }
     }
 
     async fn activate(
@@ -218,10 +256,9 @@ impl Driver for Real {
     async fn with_layer<T: Send + 'static>(
         &self,
         sandbox: Uid,
-        _read: impl FnOnce(&Path) -> T + Send + 'static,
+        read: impl FnOnce(&Path) -> T + Send + 'static,
     ) -> anyhow::Result<Option<T>> {
-        ensure!(!self.directory.find(sandbox)?.blank.needs_image(), "its driver keeps no layer");
-        Ok(None)
+        self.directory.find(sandbox)?.with_layer(read).await
     }
 
     async fn connect(&self, sandbox: Uid) -> io::Result<UnixStream> {

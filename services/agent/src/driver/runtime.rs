@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use anyhow::bail;
 use sandfleet_events::Driver as Kind;
 use tokio::process::Child;
 
 use super::Blank;
 use super::bubblewrap::Bubblewrap;
 use super::folder::{Folder, GuestFiles};
+use super::layer::Layer;
+use super::oci::Oci;
+use crate::images::Unpacked;
 
 /// In the order of an agent that is given no `--driver`.
 pub(super) const ALL: [Kind; 3] = [Kind::Bubblewrap, Kind::Runc, Kind::Runsc];
@@ -32,8 +34,10 @@ const SYSTEM_PATHS: [&str; 10] = [
 ];
 
 pub(super) trait Runtime: Send + Sync {
+    fn kind(&self) -> Kind;
+
     /// It may block. The guest gets the standard input, output and error of the child.
-    fn launch(&self, launch: Launch) -> anyhow::Result<Child>;
+    fn launch(&self, launch: Launch) -> anyhow::Result<Launched>;
 
     /// What it needs of a machine, for an operator whose machine cannot run it.
     fn needs(&self) -> &'static str;
@@ -44,12 +48,20 @@ pub(super) struct Launch {
     pub folder: Folder,
     pub files: GuestFiles,
     pub cgroup_doors: Vec<File>,
+    pub image: Option<Arc<Unpacked>>,
+    /// The runtime is to print the OCI state before the guest boots, and wait for a line in answer.
+    pub awaits_uplink: bool,
 }
 
-pub(super) fn open(kind: Kind, program: &Arc<File>) -> anyhow::Result<Arc<dyn Runtime>> {
+pub(super) struct Launched {
+    pub child: Child,
+    pub layer: Option<Layer>,
+}
+
+pub(super) fn open(kind: Kind, program: &Arc<File>, data: &Path) -> anyhow::Result<Arc<dyn Runtime>> {
     match kind {
         Kind::Bubblewrap => Ok(Arc::new(Bubblewrap::new(Arc::clone(program))?)),
-        _ => bail!("this build has no driver {kind}"),
+        _ => Ok(Arc::new(Oci::new(kind, Arc::clone(program), data)?)),
     }
 }
 
@@ -68,5 +80,6 @@ pub(super) fn system_paths() -> impl Iterator<Item = (&'static Path, Option<Path
 
 /// In a container most may not be mapped.
 pub(super) fn has_every_user_id() -> bool {
-    fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
+    fs::read_to_string("/proc/self/uid_map")
+        .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Context;
@@ -15,6 +16,7 @@ use super::enclosure::{Enclosure, PATIENCE};
 use super::folder::Folder;
 use super::freezer::{Freezer, Hold, Purpose};
 use super::gauges::Strain;
+use super::layer::Layer;
 use super::{Blank, Exit, Lease, Sandbox, Tag};
 
 const KILLED: i32 = 128 + 9;
@@ -36,6 +38,7 @@ pub(super) struct Shared {
     pub folder: Folder,
     pub blank: Blank,
     pub cgroup: Option<Cgroup>,
+    pub layer: Option<Arc<Layer>>,
     pub freezer: Option<Arc<Freezer>>,
 }
 
@@ -58,10 +61,32 @@ impl Shared {
     }
 
     pub async fn wake_guest(&self) -> anyhow::Result<Option<Hold>> {
-        let Some(freezer) = self.freezer.as_ref().filter(|freezer| freezer.is_paused()) else { return Ok(None) };
+        let Some(freezer) = self.freezer.as_ref().filter(|freezer| freezer.is_paused()) else {
+            return Ok(None);
+        };
         let hold = freezer.hold(Purpose::AskGuest)?;
-        self.have_guest_read_lease().await.context("the guest of the paused sandbox does not answer: try again")?;
+        self.have_guest_read_lease()
+            .await
+            .context("the guest of the paused sandbox does not answer: try again")?;
         Ok(Some(hold))
+    }
+
+    pub async fn with_layer<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Path) -> T + Send + 'static,
+    ) -> anyhow::Result<Option<T>> {
+        if !self.blank.needs_image() {
+            return Ok(None);
+        }
+        let (layer, freezer) = self.layer.clone().zip(self.freezer.as_ref()).context("it no longer runs")?;
+        let hold = freezer.hold(Purpose::ReadFiles)?;
+        freezer.until_still().await?;
+        // The thread goes on even if this future is dropped, so the hold is the thread's.
+        let reading = tokio::task::spawn_blocking(move || {
+            let _hold = hold;
+            read(&layer.upper())
+        });
+        Ok(Some(reading.await?))
     }
 }
 
@@ -71,7 +96,8 @@ impl RealSandbox {
             folder: enclosure.folder.clone(),
             blank: enclosure.record.blank,
             cgroup: enclosure.record.cgroup.clone(),
-            freezer: Freezer::of(&enclosure),
+            layer: enclosure.layer.clone(),
+            freezer: enclosure.freezer.clone(),
         });
         directory.entries().insert(tag.uid, Arc::clone(&shared));
         let (directory, strain) = (directory.clone(), Strain::default());
@@ -81,7 +107,9 @@ impl RealSandbox {
     /// An earlier run of the agent may have died while it held the sandbox frozen, or awake.
     pub(super) fn take_over(&mut self, lease: Lease) {
         (self.is_paused, self.may_be_stopped) = (lease.is_paused, lease.is_paused);
-        if let Some(Err(error)) = self.shared.freezer.as_ref().map(|freezer| freezer.set_paused(lease.is_paused)) {
+        if let Some(Err(error)) =
+            self.shared.freezer.as_ref().map(|freezer| freezer.set_paused(lease.is_paused))
+        {
             tracing::warn!(uid = %self.tag.uid, "cannot set a sandbox's freezer: {error}");
         }
     }
@@ -149,7 +177,6 @@ impl Sandbox for RealSandbox {
 
     async fn remove(mut self) -> Exit {
         self.directory.entries().remove(&self.tag.uid);
-        self.shared.freezer.iter().for_each(|freezer| freezer.give_up());
         self.enclosure.kill().await;
         let exit = self.explain_exit();
         drop(self.shared);

@@ -6,40 +6,46 @@ use anyhow::Context;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
+use serde_json::{Value, json};
 
-const REFUSED: [libc::c_long; 32] = [
-    libc::SYS_acct,
-    libc::SYS_add_key,
-    libc::SYS_bpf,
-    libc::SYS_chroot,
-    libc::SYS_delete_module,
-    libc::SYS_finit_module,
-    libc::SYS_fsconfig,
-    libc::SYS_fsmount,
-    libc::SYS_fsopen,
-    libc::SYS_fspick,
-    libc::SYS_init_module,
-    libc::SYS_io_uring_enter,
-    libc::SYS_io_uring_register,
-    libc::SYS_io_uring_setup,
-    libc::SYS_kexec_load,
-    libc::SYS_keyctl,
-    libc::SYS_mount,
-    libc::SYS_mount_setattr,
-    libc::SYS_move_mount,
-    libc::SYS_open_by_handle_at,
-    libc::SYS_open_tree,
-    libc::SYS_perf_event_open,
-    libc::SYS_pivot_root,
-    libc::SYS_quotactl,
-    libc::SYS_reboot,
-    libc::SYS_request_key,
-    libc::SYS_setns,
-    libc::SYS_swapon,
-    libc::SYS_syslog,
-    libc::SYS_umount2,
-    libc::SYS_unshare,
-    libc::SYS_userfaultfd,
+/// bubblewrap takes numbers, and runc names.
+macro_rules! calls {
+    ($($call:ident),*) => { [$((stringify!($call), libc::$call)),*] };
+}
+
+const REFUSED: [(&str, libc::c_long); 32] = calls![
+    SYS_acct,
+    SYS_add_key,
+    SYS_bpf,
+    SYS_chroot,
+    SYS_delete_module,
+    SYS_finit_module,
+    SYS_fsconfig,
+    SYS_fsmount,
+    SYS_fsopen,
+    SYS_fspick,
+    SYS_init_module,
+    SYS_io_uring_enter,
+    SYS_io_uring_register,
+    SYS_io_uring_setup,
+    SYS_kexec_load,
+    SYS_keyctl,
+    SYS_mount,
+    SYS_mount_setattr,
+    SYS_move_mount,
+    SYS_open_by_handle_at,
+    SYS_open_tree,
+    SYS_perf_event_open,
+    SYS_pivot_root,
+    SYS_quotactl,
+    SYS_reboot,
+    SYS_request_key,
+    SYS_setns,
+    SYS_swapon,
+    SYS_syslog,
+    SYS_umount2,
+    SYS_unshare,
+    SYS_userfaultfd
 ];
 /// Other families, such as vsock, are not confined by a network namespace.
 const SOCKET_FAMILIES: [libc::c_int; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
@@ -50,8 +56,10 @@ const X32_BIT: i64 = 0x4000_0000;
 pub(super) fn program() -> anyhow::Result<Vec<u8>> {
     let is_not = |family| SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, family as u64);
     let other_family = SeccompRule::new(SOCKET_FAMILIES.into_iter().map(is_not).collect::<Result<_, _>>()?)?;
-    let native =
-        REFUSED.into_iter().map(|call| (call, Vec::new())).chain([(libc::SYS_socket, vec![other_family])]);
+    let native = REFUSED
+        .into_iter()
+        .map(|(_, call)| (call, Vec::new()))
+        .chain([(libc::SYS_socket, vec![other_family])]);
     let rules: BTreeMap<_, _> =
         native.flat_map(|(call, rules)| [(call | X32_BIT, Vec::new()), (call, rules)]).collect();
 
@@ -64,4 +72,26 @@ pub(super) fn program() -> anyhow::Result<Vec<u8>> {
         .iter()
         .map(|step| [&step.code.to_ne_bytes()[..], &[step.jt, step.jf], &step.k.to_ne_bytes()].concat());
     Ok(instructions.flatten().collect())
+}
+
+/// The same for runc, which must also keep a sandbox from making user namespaces, as bubblewrap does by itself.
+pub(super) fn profile() -> Value {
+    let refuse = |names: &[&str], error: libc::c_int, tests: &[Value]| json!({"names": names, "action": "SCMP_ACT_ERRNO", "errnoRet": error, "args": tests});
+    let first_is =
+        |how: &str, value: libc::c_int| json!({"index": 0, "op": how, "value": value, "valueTwo": value});
+    let mut rules = vec![
+        refuse(&REFUSED.map(|(name, _)| name.trim_start_matches("SYS_")), libc::EPERM, &[]),
+        refuse(&["clone"], libc::EPERM, &[first_is("SCMP_CMP_MASKED_EQ", libc::CLONE_NEWUSER)]),
+        // A filter cannot read its flags. On this error a libc falls back to `clone`.
+        refuse(&["clone3"], libc::ENOSYS, &[]),
+    ];
+    // A rule can test an argument only once.
+    let last = SOCKET_FAMILIES.into_iter().max().unwrap_or_default();
+    let others = (0..last)
+        .filter(|family| !SOCKET_FAMILIES.contains(family))
+        .map(|family| first_is("SCMP_CMP_EQ", family));
+    rules.extend(
+        others.chain([first_is("SCMP_CMP_GT", last)]).map(|test| refuse(&["socket"], libc::EPERM, &[test])),
+    );
+    json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules})
 }

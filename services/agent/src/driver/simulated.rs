@@ -41,7 +41,13 @@ impl Driver for Simulated {
         Ok(SimulatedSandbox)
     }
 
-    async fn activate(&self, prepared: SimulatedSandbox, _: &Tag, _: Lease, _: Arc<SandboxSpec>) -> anyhow::Result<SimulatedSandbox> {
+    async fn activate(
+        &self,
+        prepared: SimulatedSandbox,
+        _: &Tag,
+        _: Lease,
+        _: Arc<SandboxSpec>,
+    ) -> anyhow::Result<SimulatedSandbox> {
         Ok(prepared)
     }
 
@@ -53,7 +59,11 @@ impl Driver for Simulated {
         bail!("a simulated sandbox uses nothing")
     }
 
-    async fn with_layer<T: Send + 'static>(&self, _: Uid, _: impl FnOnce(&Path) -> T + Send + 'static) -> anyhow::Result<Option<T>> {
+    async fn with_layer<T: Send + 'static>(
+        &self,
+        _: Uid,
+        _: impl FnOnce(&Path) -> T + Send + 'static,
+    ) -> anyhow::Result<Option<T>> {
         bail!("a simulated sandbox has no files")
     }
 

@@ -4,7 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 
-use crate::handover::{HOST_NAME, Setup, USER_ID};
+use crate::handover::{HOST_NAME, PLACEHOLDER, Setup, USER_ID};
 
 const HOME: &str = "/home/user";
 const HOSTS: &str = "/etc/hosts";
@@ -22,6 +22,7 @@ pub(super) fn bare_root() -> io::Result<()> {
 
 /// For any root, once its files are there. An odd image, or a snapshot of a full disk, must still start.
 pub(super) fn finish(setup: &Setup) {
+    let _ = fs::remove_dir(PLACEHOLDER);
     if fs::create_dir("/tmp").is_ok() {
         let _ = fs::set_permissions("/tmp", Permissions::from_mode(0o1777));
     }

@@ -1,6 +1,6 @@
 //! One cgroup: its limits, its counters and its freezer.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -20,7 +20,13 @@ const REMOVE_ATTEMPTS: u64 = 100;
 pub(crate) enum Cgroup {
     V2(PathBuf),
     /// `cpuacct` is set only where it is mounted apart from `cpu`.
-    V1 { cpu: PathBuf, memory: PathBuf, pids: PathBuf, cpuacct: Option<PathBuf>, freezer: Option<PathBuf> },
+    V1 {
+        cpu: PathBuf,
+        memory: PathBuf,
+        pids: PathBuf,
+        cpuacct: Option<PathBuf>,
+        freezer: Option<PathBuf>,
+    },
 }
 
 /// The file that freezes a group, and the words that it takes.
@@ -97,8 +103,9 @@ impl Cgroup {
 
     /// None lifts the limit.
     pub fn limit_cpu(&self, millis: Option<u32>) -> io::Result<()> {
-        let quota = millis
-            .map(|millis| (u64::from(millis) * CPU_PERIOD_MICROS / 1000).max(LEAST_CPU_QUOTA_MICROS).to_string());
+        let quota = millis.map(|millis| {
+            (u64::from(millis) * CPU_PERIOD_MICROS / 1000).max(LEAST_CPU_QUOTA_MICROS).to_string()
+        });
         match self {
             Self::V2(folder) => {
                 set(folder, "cpu.max", format!("{} {CPU_PERIOD_MICROS}", quota.as_deref().unwrap_or("max")))

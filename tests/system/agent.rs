@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Cluster, assert_has, assert_says, eventually, guest_pid, is_alive, outcome, processes_with,
+    Cluster, assert_has, assert_says, cgroups_of, eventually, guest_pid, is_alive, outcome, processes_with,
     sandbox_folders, signal, soon, until,
 };
 
@@ -55,7 +55,8 @@ async fn a_killed_agent_adopts_the_sandboxes_that_live_and_reports_those_that_do
 #[tokio::test]
 async fn an_agent_that_drains_on_stop_takes_nothing_new_and_waits_for_what_runs() {
     let cluster = Cluster::start(BRISK).await;
-    let (http, mut agent) = (&cluster.http, cluster.start_agent("w1", "--drain-on-stop 1h"));
+    let (http, mut agent) =
+        (&cluster.http, cluster.start_agent("w1", "--driver bubblewrap --drain-on-stop 1h"));
     let draining = json!({"status": {"labels": {"sandfleet/draining": "true"}}});
     http.claim(json!({"id": "early"})).await;
 
@@ -80,7 +81,8 @@ async fn an_agent_that_drains_on_stop_takes_nothing_new_and_waits_for_what_runs(
 #[tokio::test]
 async fn a_sandbox_that_outlasts_its_agents_drain_is_ended_and_told_why() {
     let cluster = Cluster::start(BRISK).await;
-    let (http, mut agent) = (&cluster.http, cluster.start_agent("w1", "--drain-on-stop 100ms"));
+    let (http, mut agent) =
+        (&cluster.http, cluster.start_agent("w1", "--driver bubblewrap --drain-on-stop 100ms"));
     let guest = guest_pid(&folder(&cluster, &http.claim(json!({"id": "long"})).await));
     agent.signal(Signal::TERM);
     assert_eq!((agent.exit_code().await, is_alive(guest)), (Some(0), false));
@@ -160,13 +162,7 @@ async fn no_way_of_ending_leaves_a_process_mount_cgroup_or_folder() {
         http.shell(way, &format!("trap '' TERM HUP; setsid sleep {marker} & sleep {marker} &")).await;
         until("both run", async || processes_with(&format!("sleep\0{marker}")).len() == 2).await;
         let (uid, guest) = (sandbox["uid"].as_str().unwrap(), guest_pid(&folder(&cluster, &sandbox)));
-        let membership = std::fs::read_to_string(format!("/proc/{guest}/cgroup")).unwrap();
-        let cgroups = membership
-            .lines()
-            .filter(|line| line.contains(uid))
-            .map(|line| line.splitn(3, ':').collect::<Vec<_>>());
-        let cgroups: Vec<_> =
-            cgroups.map(|parts| PathBuf::from(format!("/sys/fs/cgroup/{}{}", parts[1], parts[2]))).collect();
+        let cgroups = cgroups_of(&folder(&cluster, &sandbox));
         assert!(cgroups.iter().all(|cgroup| cgroup.exists()));
         match way {
             "released" => assert_eq!(outcome(&mut cluster.cli("sandbox release released")).await.0, 0),
@@ -231,7 +227,7 @@ async fn an_agent_that_meets_another_log_stops_nothing() {
 async fn a_second_agent_under_a_live_id_is_told_so_and_starts_nothing() {
     let cluster = Cluster::start(BRISK).await;
     let _agent = cluster.real_worker().await;
-    let mut command = cluster.cli("agent --id w1 --data");
+    let mut command = cluster.cli("agent --id w1 --driver bubblewrap --data");
     command.arg(cluster.agent_folder("second"));
     let second = crate::harness::Process::start(command, cluster.home.path().join("second.log"));
     second.until_it_says("give each agent its own id").await;
@@ -301,35 +297,5 @@ async fn the_last_sandbox_keeps_its_exit_code_though_the_agent_returns_in_a_new_
     agent.start_again();
     http.until("workers/w1", json!({"status": {"observed_epoch": 2}})).await;
     assert_has(&http.get("sandboxes/a").await.1, json!({"status": {"reason": "exited", "exit_code": 255}}));
-    cluster.check_log().await;
-}
-
-#[tokio::test]
-async fn a_paused_sandbox_stands_still_across_an_agents_restart_and_then_goes_on() {
-    let cluster = Cluster::start("").await;
-    let (http, mut agent) = (&cluster.http, cluster.real_worker().await);
-    let marker = format!("600.{}", rand::random::<u32>());
-    http.claim(json!({"id": "a"})).await;
-    http.shell("a", &format!("setsid sleep {marker} > /dev/null 2>&1 &")).await;
-    let sleeper = eventually("it runs", async || processes_with(&format!("sleep\0{marker}")).pop()).await;
-    let is_stopped = || std::fs::read_to_string(format!("/proc/{sleeper}/stat")).unwrap().contains(") T ");
-
-    assert_says(&outcome(&mut cluster.cli("sandbox pause a")).await.1, "paused");
-    until("it stands still", async || is_stopped()).await;
-    assert_eq!(http.post("sandboxes/a/exec", json!({"command": ["true"]})).await.0, 409);
-    agent.kill().await;
-    agent.start_again();
-    assert!(is_stopped());
-    assert_has(
-        &http.post("sandboxes/a/resume?timeout=60s", json!({})).await.1,
-        json!({"status": {"state": "running", "confirmed": true}}),
-    );
-    assert!(!is_stopped());
-    assert_eq!(http.shell("a", "true").await["exit_code"], 0);
-
-    http.post("sandboxes/a/pause", json!({})).await;
-    http.delete("sandboxes/a").await;
-    cluster.until_worker_is_clean().await;
-    assert!(!is_alive(sleeper));
     cluster.check_log().await;
 }

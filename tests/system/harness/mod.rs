@@ -138,10 +138,12 @@ impl Drop for Home {
         }
         let agents = [self.path().join("agents"), machines].into_iter().flat_map(fs::read_dir).flatten();
         for folder in agents.flat_map(|agent| sandbox_folders(&agent.unwrap().path())) {
-            let is_running =
-                fs::File::open(folder.join("outcome")).is_ok_and(|file| file.try_lock().is_err());
-            if is_running {
+            if fs::File::open(folder.join("outcome")).is_ok_and(|file| file.try_lock().is_err()) {
                 signal(guest_pid(&folder), rustix::process::Signal::KILL);
+            }
+            for cgroup in cgroups_of(&folder) {
+                // Under v1 what is frozen cannot die.
+                let _ = fs::write(cgroup.join("freezer.state"), "THAWED");
             }
         }
     }
@@ -151,7 +153,19 @@ pub fn sandbox_folders(agent: &Path) -> Vec<PathBuf> {
     fs::read_dir(agent.join("sandboxes")).into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
 }
 
+/// The folders of its cgroup, one for each hierarchy.
+pub fn cgroups_of(sandbox_folder: &Path) -> Vec<PathBuf> {
+    let record = fs::read(sandbox_folder.join("sandbox.json")).unwrap_or_default();
+    let cgroup = &serde_json::from_slice::<Value>(&record).unwrap_or_default()["cgroup"];
+    let folders = cgroup["v1"].as_object().into_iter().flat_map(|folders| folders.values());
+    folders.chain([&cgroup["v2"]]).filter_map(Value::as_str).map(PathBuf::from).collect()
+}
+
+/// Under runsc it is gVisor's own process.
 pub fn guest_pid(sandbox_folder: &Path) -> u32 {
+    if let Ok(pid) = fs::read_to_string(sandbox_folder.join("pid")) {
+        return pid.trim().parse().unwrap();
+    }
     let info: Value = serde_json::from_slice(&fs::read(sandbox_folder.join("bwrap.json")).unwrap()).unwrap();
     info["child-pid"].as_u64().unwrap().try_into().unwrap()
 }
@@ -194,7 +208,10 @@ impl Cluster {
     /// `words` are split at spaces.
     pub fn cli(&self, words: &str) -> Command {
         let mut command = sandfleet(self.home.path());
+        // `make test` puts runsc there.
+        let path = format!("{}:{}", repository().join(".tools").display(), std::env::var("PATH").unwrap());
         command
+            .env("PATH", path)
             .env("SANDFLEET_URL", &self.http.url)
             .env("SANDFLEET_TOKEN", TOKEN)
             .env("SANDFLEET_NATS", self.nats_url());
@@ -232,7 +249,15 @@ impl Cluster {
 
     /// Worker `w1`, with bubblewrap, ready.
     pub async fn real_worker(&self) -> Process {
-        let agent = self.start_agent("w1", "--cpu-millis 16000 --memory-mib 16000");
+        self.worker_with("bubblewrap").await
+    }
+
+    /// Likewise with those drivers, such as `runc,runsc`.
+    pub async fn worker_with(&self, drivers: &str) -> Process {
+        let needs_root = drivers != "bubblewrap";
+        assert!(!needs_root || rustix::process::geteuid().is_root(), "run as root to test {drivers}");
+        let agent =
+            self.start_agent("w1", &format!("--driver {drivers} --cpu-millis 16000 --memory-mib 16000"));
         self.http.until("workers/w1", json!({"status": {"ready": true}})).await;
         agent
     }

@@ -10,7 +10,8 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
 FROM debian:trixie-slim
 # Sandboxes see this image's /usr, so add to it what they should have.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends bubblewrap ca-certificates curl nats-server python3 \
+    && apt-get install --yes --no-install-recommends \
+        bubblewrap ca-certificates curl e2fsprogs nats-server python3 runc slirp4netns \
     && rm -rf /var/lib/apt/lists/*
 # A new volume takes the owner of the folder that it is mounted on.
 RUN useradd --uid 7420 --user-group --home-dir /var/lib/sandfleet --shell /usr/sbin/nologin sandfleet \

@@ -146,6 +146,8 @@ has cc || missing+=(build-essential)
 is_recent bwrap "$min_bwrap" || missing+=(bubblewrap)
 # Sandboxes see the host's /usr, and the demo and the tests run Python in them.
 [ -x /usr/bin/python3 ] || missing+=(python3)
+need slirp4netns slirp4netns
+[ "$purpose" != test ] || need ip iproute2 runc runc mke2fs e2fsprogs
 case $purpose in
 test | lint | bench) python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv) ;;
 dist) ! has dpkg || need dpkg-shlibdeps dpkg-dev ;;

@@ -34,6 +34,9 @@ pub enum TokenCommand {
         /// Give it the secret in this file, which another region made, so that one token serves both
         #[arg(long, value_name = "FILE")]
         secret_file: Option<PathBuf>,
+        /// Print the secret in the form that E2B's SDKs take as E2B_API_KEY
+        #[arg(long)]
+        e2b: bool,
     },
     /// List tokens, those of agents too
     #[command(visible_alias = "ls")]
@@ -52,16 +55,20 @@ fn path(id: &TokenId) -> String {
 pub async fn run(global: &Global, command: TokenCommand) -> anyhow::Result<()> {
     let client = global.client()?;
     match command {
-        TokenCommand::Create { role, name, pool, ttl, secret_file } => {
+        TokenCommand::Create { role, name, pool, ttl, secret_file, e2b } => {
             let mut request = NewToken::new(role);
             (request.name, request.tenant, request.pool, request.ttl) =
                 (name, global.tenant.clone(), pool, ttl);
             request.token = secret_file.as_deref().map(read_secret).transpose()?;
             let call = Call::post("tokens", &request);
             if global.is_everywhere() {
+                ensure!(!e2b, "--e2b is for one region: leave it out, and see docs/e2b.md for a key's form");
                 return show_issued_everywhere(global, &client.call(&call).await?);
             }
-            let issued: IssuedToken = client.call(&call).await?;
+            let mut issued: IssuedToken = client.call(&call).await?;
+            if e2b {
+                issued.token = sandfleet_events::e2b_key_of(&issued.token);
+            }
             if global.json { output::json(&issued) } else { show_issued(&issued) }?;
         }
         TokenCommand::List => everywhere::list::<Token>(global, &client, Call::get("tokens")).await?,

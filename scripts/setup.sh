@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=${1:-run} tools=$PWD/.tools
-readonly min_nats=2.10.23 min_bwrap=0.8.0 debian_suite_with_nats=trixie
+readonly min_nats=2.10.23 min_bwrap=0.8.0 later_debian_suite=trixie
 
 say() { echo "setup: $*"; }
 fail() { echo "setup: $*" >&2; exit 1; }
@@ -33,8 +33,8 @@ debian_mirror() {
     apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p
 }
 
-# Debian 12's own build is too old. This takes a later suite's, and leaves the system's sources alone.
-unpack_nats() (
+# unpack_later PROGRAM FOLDER: Debian 12's own build is too old. This takes a later suite's, and leaves the system's sources alone.
+unpack_later() (
     has apt-get || return 1
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
@@ -44,13 +44,12 @@ unpack_nats() (
     if [ -n "$(debian_mirror)" ]; then
         mkdir -p lists/partial cache/archives/partial
         keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-        echo "deb [signed-by=$keyring] $(debian_mirror) $debian_suite_with_nats main" >sources.list
+        echo "deb [signed-by=$keyring] $(debian_mirror) $later_debian_suite main" >sources.list
         apt+=(-o "Dir::Etc::SourceList=$scratch/sources.list" -o Dir::Etc::SourceParts=/dev/null
               -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache")
         "${apt[@]}" update || return 1
     fi
-    "${apt[@]}" download nats-server && dpkg-deb -x nats-server_*.deb package &&
-        install package/usr/sbin/nats-server "$tools/" && is_recent "$tools/nats-server" "$min_nats"
+    "${apt[@]}" download "$1" && dpkg-deb -x "$1"_*.deb package && install "package$2/$1" "$tools/"
 )
 
 provide_nats() {
@@ -64,7 +63,14 @@ provide_nats() {
         return
     fi
     say "unpacking the nats-server package into .tools/"
-    unpack_nats || fail "could not get nats-server $min_nats or later. Install it from https://nats.io/download/ onto your PATH"
+    { unpack_later nats-server /usr/sbin && is_recent "$tools/nats-server" "$min_nats"; } ||
+        fail "could not get nats-server $min_nats or later. Install it from https://nats.io/download/ onto your PATH"
+}
+
+provide_runsc() {
+    [ -x "$tools/runsc" ] && return
+    say "unpacking the runsc package into .tools/"
+    unpack_later runsc /usr/bin || fail "could not get gVisor: put runsc, of July 2024 or later, in .tools/"
 }
 
 # unpack FOLDER PACKAGE...: their files alone, since installing them would start their services.
@@ -147,7 +153,7 @@ is_recent bwrap "$min_bwrap" || missing+=(bubblewrap)
 # Sandboxes see the host's /usr, and the demo and the tests run Python in them.
 [ -x /usr/bin/python3 ] || missing+=(python3)
 need slirp4netns slirp4netns
-[ "$purpose" != test ] || need ip iproute2 runc runc mke2fs e2fsprogs
+[ "$purpose" != test ] || need ip iproute2 runc runc mke2fs e2fsprogs busybox busybox-static
 case $purpose in
 test | lint | bench) python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv) ;;
 dist) ! has dpkg || need dpkg-shlibdeps dpkg-dev ;;
@@ -176,7 +182,7 @@ mkdir -p "$tools"
 provide_nats
 case $purpose in
 run | dist | regions | images) ;;
-test) provide_python_packages; provide_monitoring ;;
+test) provide_python_packages; provide_monitoring; provide_runsc ;;
 lint) provide_python_packages ;;
 bench) provide_python_packages; provide_peers ;;
 monitoring) provide_monitoring ;;

@@ -16,10 +16,17 @@ use crate::protocol::{KEEPALIVE_HEADER, MAX_REQUEST_BYTES, Messages, RpcError, T
 pub(crate) type Request = hyper::Request<Incoming>;
 
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
+/// Most clients read no answer until they have sent everything, so a refused body is read for this long.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Empty if it is absent.
 pub(crate) fn header(headers: &HeaderMap, name: impl AsHeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().trim()
+}
+
+pub(crate) async fn drain(mut body: Incoming) {
+    let _ =
+        tokio::time::timeout(DRAIN_PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
 }
 
 /// An RPC whose request is one message.
@@ -30,14 +37,18 @@ pub(crate) struct Call {
 
 impl Call {
     pub async fn read(request: Request) -> Result<Self, RpcError> {
-        let (head, body) = request.into_parts();
-        let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await.map_err(|error| {
-            RpcError::invalid(match error.is::<LengthLimitError>() {
-                true => format!("the request is over {} MiB: send it in parts", MAX_REQUEST_BYTES >> 20),
-                false => format!("the request is cut short: {error}"),
-            })
-        })?;
-        Ok(Self { headers: head.headers, body: body.to_bytes() })
+        let (head, mut body) = request.into_parts();
+        match Limited::new(&mut body, MAX_REQUEST_BYTES).collect().await {
+            Ok(whole) => Ok(Self { headers: head.headers, body: whole.to_bytes() }),
+            Err(error) if error.is::<LengthLimitError>() => {
+                drain(body).await;
+                Err(RpcError::invalid(format!(
+                    "the request is over {} MiB: send it in parts",
+                    MAX_REQUEST_BYTES >> 20
+                )))
+            }
+            Err(error) => Err(RpcError::invalid(format!("the request is cut short: {error}"))),
+        }
     }
 
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, RpcError> {

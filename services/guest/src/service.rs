@@ -16,8 +16,8 @@ use crate::handover::READ_LEASE_PATH;
 use crate::ports;
 use crate::processes::{self, Processes};
 use crate::protocol::{
-    ARCHIVE_PATH, BEGIN_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, FilesystemMethod,
-    HEALTH_PATH, Method, PORTS_PATH, RpcCode, RpcError,
+    ARCHIVE_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, FilesystemMethod, HEALTH_PATH, Method,
+    PORTS_PATH, RpcCode, RpcError,
 };
 use crate::request::Request;
 
@@ -72,10 +72,6 @@ async fn route_plain(request: Request, processes: &Processes) -> Result<Answer, 
     match (request.method().clone(), uri.path()) {
         (_, READ_LEASE_PATH) => processes.follow_lease().map(|_| json(&Empty {})).map_err(RpcError::invalid),
         (Verb::GET | Verb::HEAD, HEALTH_PATH) => Ok(empty(StatusCode::NO_CONTENT)),
-        (Verb::POST, BEGIN_PATH) => {
-            processes.begin.notify_one();
-            Ok(json(&Empty {}))
-        }
         (Verb::GET, ENVS_PATH) => Ok(json(&processes.env)),
         (Verb::GET, DISK_PATH) => Ok(json(&files::disk()?)),
         (Verb::GET | Verb::HEAD, FILES_PATH) => files::download(request.headers(), target()?).await,

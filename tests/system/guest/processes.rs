@@ -65,6 +65,8 @@ pub async fn a_command_outlives_its_client_and_is_found_again(guest: &Guest) {
     let messages = [json!({"start": by_tag}), data("b"), json!({"keepalive": {}}), data("c")];
     let mut answer = guest.stream("StreamInput", &[], &messages).await;
     assert_eq!([answer.next().await, answer.next().await], [json!({}), json!({})]);
+    let too_much = json!({"process": process, "input": {"stdin": "A".repeat(17 << 20)}});
+    assert_says(guest.process("SendInput", too_much).await["message"].as_str().unwrap(), "send it in parts");
     guest.process("CloseStdin", by_tag.clone()).await;
     for listener in [first, second] {
         let (output, last) = listener.rest().await;

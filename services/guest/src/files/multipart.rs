@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn endless_headers_are_refused() {
-        let mut body = b"--edge\r\nname: ".chain(io::repeat(b'x'));
+        let mut body = Read::chain(&b"--edge\r\nname: "[..], io::repeat(b'x'));
         let refusal = Form::new(&mut body, TYPE).unwrap().next_file().err().unwrap();
         assert!(refusal.message.contains("no part begins"), "{refusal:?}");
     }

@@ -4,7 +4,6 @@
 //! has used up its processes.
 
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
-use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use flate2::read::MultiGzDecoder;
@@ -17,14 +16,12 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use super::CHUNK_BYTES;
 use crate::answer::{Body, streamed};
 use crate::protocol::{RpcCode, RpcError};
-use crate::request::{Request, header};
+use crate::request::{Request, drain, header};
 
 /// Further calls wait for their turn.
 static THREADS: Semaphore = Semaphore::const_new(128);
 /// Removing a tree recurses. Only the part that is used takes memory.
 const STACK_BYTES: usize = 16 << 20;
-/// Most clients read no answer until they have sent everything, so a refused body is read for this long.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(30);
 
 async fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), RpcError> {
     let turn = THREADS.acquire().await;
@@ -69,7 +66,7 @@ pub(super) async fn consume<T: Send + 'static>(
 ) -> Result<T, RpcError> {
     let encoding = header(request.headers(), CONTENT_ENCODING).to_ascii_lowercase();
     let mut reader = BodyReader { body: request.into_body(), part: Bytes::new(), runtime: Handle::current() };
-    let (outcome, mut rest) = run(move || {
+    let (outcome, rest) = run(move || {
         let outcome = match encoding.as_str() {
             "" | "identity" => work(&mut reader),
             "gzip" => work(&mut MultiGzDecoder::new(&mut reader)),
@@ -80,8 +77,7 @@ pub(super) async fn consume<T: Send + 'static>(
         Ok((outcome, reader.body))
     })
     .await?;
-    let _ =
-        tokio::time::timeout(DRAIN_PATIENCE, async { while let Some(Ok(_)) = rest.frame().await {} }).await;
+    drain(rest).await;
     outcome
 }
 

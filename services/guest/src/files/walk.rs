@@ -81,7 +81,9 @@ impl Iterator for Walk {
 
 /// Whether an entry has gone since it was listed, is closed to the guest, or lies deeper than a path can name.
 pub(super) fn is_out_of_reach(error: &io::Error) -> bool {
-    is_missing(error) || matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidFilename)
+    is_missing(error)
+        || error.raw_os_error() == Some(libc::ESRCH)
+        || matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidFilename)
 }
 
 /// Device numbers would not do: an overlay's files have those of its layers, and a bind mount may share one.

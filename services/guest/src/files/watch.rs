@@ -98,7 +98,13 @@ impl Tree {
                 "it is on a network mount, where changes may go unseen: allow network mounts",
             ));
         }
-        let queue = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+        let queue =
+            inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).map_err(|error| match error {
+                Errno::MFILE => {
+                    io::Error::other("the worker's fs.inotify.max_user_instances is used up: stop a watcher")
+                }
+                other => other.into(),
+            })?;
         let mut tree = Self { queue, root, options, folders: HashMap::new() };
         tree.watch(Path::new(""))?;
         if tree.options.recursive {

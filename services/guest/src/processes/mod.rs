@@ -15,7 +15,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::process::{WaitOptions, WaitStatus};
-use tokio::sync::{Notify, SetOnce};
+use tokio::sync::SetOnce;
 
 use self::command::Command;
 pub(crate) use self::output::Process;
@@ -30,8 +30,6 @@ use crate::users::{User, Users};
 pub(crate) struct Processes {
     pub users: Users,
     pub env: BTreeMap<String, String>,
-    /// Told when the main command may start, if it waits for that.
-    pub begin: Notify,
     /// Of each child that has not been reaped.
     exits: RefCell<HashMap<u32, Rc<SetOnce<End>>>>,
     /// Those of them that a client has started. The main command is not one.
@@ -45,7 +43,6 @@ impl Processes {
         Self {
             users: Users::new(setup),
             env: setup.env.clone(),
-            begin: Notify::new(),
             exits: RefCell::default(),
             commands: RefCell::default(),
             lease,

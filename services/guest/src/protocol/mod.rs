@@ -22,8 +22,6 @@ pub const FILES_PATH: &str = "/files";
 pub const ARCHIVE_PATH: &str = "/archive";
 /// `GET`: the sandbox's environment, as a JSON object.
 pub const ENVS_PATH: &str = "/envs";
-/// `POST`: lets a main command start that was held back until the sandbox's files were restored.
-pub const BEGIN_PATH: &str = "/begin";
 /// `GET`: a [`Disk`].
 pub const DISK_PATH: &str = "/disk";
 /// `GET` with a port's number after it and `Upgrade: tcp`: 101, and then the bytes of a connection to that port.
@@ -39,8 +37,8 @@ pub const KEEPALIVE_HEADER: &str = "keepalive-ping-interval";
 pub const METADATA_PREFIX: &str = "x-metadata-";
 /// The limit on one message of a stream that a guest sends.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
-/// The limit on a request to a guest, or on one message of it. Linux takes about 2 MiB of arguments.
-pub const MAX_REQUEST_BYTES: usize = 4 << 20;
+/// The limit on a request to a guest, or on one message of it. The SDKs send all of a command's input in one.
+pub const MAX_REQUEST_BYTES: usize = 16 << 20;
 /// As much input as one `SendInput` should carry.
 pub const INPUT_BYTES: usize = 256 << 10;
 

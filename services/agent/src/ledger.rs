@@ -38,9 +38,19 @@ struct Held {
     wish: watch::Sender<Wish>,
     /// Whether it is stopped with no order, so that its report must say why.
     is_evicted: bool,
+    strain: Option<String>,
 }
 
 impl Held {
+    fn report(&self) -> Report {
+        let (version, state) = match self.in_force {
+            None => (self.version, ReportedState::Starting),
+            Some(Lease { version, is_paused: true, .. }) => (version, ReportedState::Paused),
+            Some(Lease { version, .. }) => (version, ReportedState::Running),
+        };
+        Report { strain: self.strain.clone(), ..report(&self.tag.id, self.tag.uid, version, state) }
+    }
+
     fn is_stopping(&self) -> bool {
         *self.wish.borrow() == Wish::Stop
     }
@@ -53,15 +63,6 @@ impl Held {
 
 fn report(id: &SandboxId, uid: Uid, version: u64, state: ReportedState) -> Report {
     Report::new(id.clone(), uid, version, state)
-}
-
-fn holding(id: &SandboxId, uid: Uid, lease: Lease) -> Report {
-    report(
-        id,
-        uid,
-        lease.version,
-        if lease.is_paused { ReportedState::Paused } else { ReportedState::Running },
-    )
 }
 
 /// The lease that an order asks for.
@@ -97,8 +98,10 @@ impl Ledger {
 
     pub fn hold(&mut self, tag: Tag, lease: Lease) -> watch::Receiver<Wish> {
         let (wish, wishes) = watch::channel(Wish::Run(lease));
-        self.held
-            .insert(tag.uid, Held { tag, version: lease.version, in_force: None, wish, is_evicted: false });
+        self.held.insert(
+            tag.uid,
+            Held { tag, version: lease.version, in_force: None, wish, is_evicted: false, strain: None },
+        );
         wishes
     }
 
@@ -130,9 +133,7 @@ impl Ledger {
         let lease = lease_of(&held.tag, target, is_paused);
         match held.in_force {
             _ if held.is_stopping() => {}
-            Some(in_force) if in_force.version >= lease.version => {
-                self.reports.push(holding(&held.tag.id, target.uid, in_force))
-            }
+            Some(in_force) if in_force.version >= lease.version => self.reports.push(held.report()),
             _ if lease.version >= held.version => {
                 held.version = lease.version;
                 held.wish.send_replace(Wish::Run(lease));
@@ -174,8 +175,13 @@ impl Ledger {
         let last_report = match news {
             News::Holds(lease) => {
                 held.in_force = Some(lease);
-                return self.reports.push(holding(&held.tag.id, uid, lease));
+                return self.reports.push(held.report());
             }
+            News::Strained(strain) => {
+                held.strain = strain;
+                return self.reports.push(held.report());
+            }
+            News::Starting => return self.reports.push(held.report()),
             News::Failed(message) => Report { message: Some(message), ..ended(ReportedState::Failed) },
             News::Exited(_) if held.is_evicted => Report {
                 message: Some("its agent was stopped, and it outlasted --drain-on-stop".to_owned()),
@@ -220,6 +226,16 @@ impl Ledger {
 
     fn own(&self) -> impl Iterator<Item = &Held> {
         self.held.values().filter(|held| self.log.is_none_or(|log| log == held.tag.log))
+    }
+
+    /// The room taken by sandboxes that are not on their way out.
+    pub fn load(&self) -> Resources {
+        let staying = self.held.values().filter(|held| !held.is_stopping());
+        staying.fold(Resources::default(), |sum, held| sum + held.tag.size)
+    }
+
+    pub fn is_starting(&self, uid: Uid) -> bool {
+        self.held.get(&uid).is_some_and(|held| held.in_force.is_none())
     }
 
     /// The room taken by sandboxes that the present log knows nothing of.

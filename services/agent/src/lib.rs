@@ -15,6 +15,7 @@ mod metrics;
 mod network;
 mod node;
 mod outputs;
+mod start;
 mod tend;
 mod warm;
 

@@ -15,7 +15,10 @@ pub(crate) struct Metrics {
     pub sandboxes: IntGauge,
     pub start_duration: Histogram,
     pub failed_starts: IntCounter,
+    pub warm: IntGauge,
+    pub warm_failures: IntCounter,
     exits: IntCounterVec,
+    template_starts: IntCounterVec,
 }
 
 fn name_of(cause: Option<Cause>) -> &'static str {
@@ -35,6 +38,16 @@ impl Metrics {
         for cause in [None, Some(Cause::Expired), Some(Cause::OutOfMemory)] {
             exits.with_label_values(&[name_of(cause)]);
         }
+        let template_starts = IntCounterVec::new(
+            opts!(
+                "sandfleet_agent_template_starts_total",
+                "Starts from a template, by whether they took a warm sandbox."
+            ),
+            &["warm"],
+        )?;
+        for warm in ["hit", "miss"] {
+            template_starts.with_label_values(&[warm]);
+        }
         Ok(Self {
             is_connected: IntGauge::new("sandfleet_agent_connected", "1 while it is connected to NATS.")?,
             sandboxes: IntGauge::new("sandfleet_agent_sandboxes", "Sandboxes that run here, or are paused.")?,
@@ -47,8 +60,21 @@ impl Metrics {
                 "sandfleet_agent_failed_starts_total",
                 "Sandboxes that did not start.",
             )?,
+            warm: IntGauge::new(
+                "sandfleet_agent_warm_sandboxes",
+                "Warm sandboxes that a claim could take now.",
+            )?,
+            warm_failures: IntCounter::new(
+                "sandfleet_agent_warm_failures_total",
+                "Times that a warm sandbox did not start, or died while it waited.",
+            )?,
             exits,
+            template_starts,
         })
+    }
+
+    pub fn note_template_start(&self, was_warm: bool) {
+        self.template_starts.with_label_values(&[if was_warm { "hit" } else { "miss" }]).inc();
     }
 
     pub fn note_exit(&self, cause: Option<Cause>) {
@@ -58,10 +84,22 @@ impl Metrics {
 }
 
 pub fn register_metrics(registry: &Registry) -> prometheus::Result<()> {
-    let Metrics { is_connected, sandboxes, start_duration, failed_starts, exits } = &*METRICS;
+    let Metrics {
+        is_connected,
+        sandboxes,
+        start_duration,
+        failed_starts,
+        warm,
+        warm_failures,
+        exits,
+        template_starts,
+    } = &*METRICS;
     registry.register(Box::new(is_connected.clone()))?;
     registry.register(Box::new(sandboxes.clone()))?;
     registry.register(Box::new(start_duration.clone()))?;
     registry.register(Box::new(failed_starts.clone()))?;
+    registry.register(Box::new(warm.clone()))?;
+    registry.register(Box::new(warm_failures.clone()))?;
+    registry.register(Box::new(template_starts.clone()))?;
     registry.register(Box::new(exits.clone()))
 }

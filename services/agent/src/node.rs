@@ -17,18 +17,22 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use crate::drain::{self, DRAINING_LABEL, Drain, DrainRequest, SERVER_PATIENCE};
-use crate::driver::{Driver, Survivors, Tag};
+use crate::driver::{Blank, Driver, Survivors, Tag};
 use crate::identity::Identity;
 use crate::ledger::{Ledger, lease_of};
 use crate::metrics::METRICS;
 use crate::now;
 use crate::outputs::Outputs;
-use crate::tend::{News, Newswire, start_and_tend, tend};
+use crate::start::Start;
+use crate::tend::{News, Newswire, tend};
+use crate::warm::Warm;
 
 /// With the longest ids and messages, this many still fit one message.
 const REPORTS_PER_MESSAGE: usize = 256;
 const PACE_MILLIS: std::ops::RangeInclusive<u64> = 10..=3_600_000;
 const NOTICE_PAUSE: Duration = Duration::from_mins(1);
+/// A change in the warm sandboxes brings the next heartbeat forward to this.
+const WARM_NEWS_DELAY: Duration = Duration::from_millis(200);
 
 pub(crate) struct Profile {
     pub worker: WorkerId,
@@ -40,13 +44,14 @@ pub(crate) struct Profile {
     pub phase: f64,
 }
 
-pub(crate) struct Node<D> {
+pub(crate) struct Node<D: Driver> {
     profile: Profile,
     bus: Bus,
     identity: Arc<Identity>,
     instance: InstanceId,
     driver: Arc<D>,
     ledger: Ledger,
+    warm: Warm<D>,
     /// They ride each heartbeat until an order shows that the server has heard one. Sent as reports, they
     /// could be overtaken by the new epoch.
     earlier_exits: Vec<Report>,
@@ -64,6 +69,7 @@ impl<D: Driver> Node<D> {
         let (wire, news) = mpsc::unbounded_channel();
         Self {
             ledger: Ledger::new(identity.epoch(), profile.capacity.slots),
+            warm: Warm::new(Arc::clone(&driver), profile.capacity),
             instance: identity.instance(),
             earlier_exits: Vec::new(),
             outputs: Arc::default(),
@@ -104,11 +110,13 @@ impl<D: Driver> Node<D> {
                 message = orders.next() => self.read_orders(&message.context("the connection to NATS has closed")?.payload).await?,
                 _ = self.news.recv_many(&mut heard, REPORTS_PER_MESSAGE) => heard.drain(..).for_each(|(uid, news)| self.hear(uid, news)),
                 () = sleep_until(self.next_beat) => self.beat().await?,
+                () = self.warm.changed() => {}
                 Ok(()) = connection.changed() => self.next_beat = Instant::now(),
                 limit = drain::requested(&mut drain), if self.drain.is_none() => self.begin_drain(limit),
                 Some(()) = OptionFuture::from(self.drain.as_ref().map(Drain::next_change)) => {}
             }
             self.send_reports(None).await?;
+            self.restock();
             if self.has_drained() {
                 self.beat().await?;
                 // If they are lost, the next agent's epoch or this one's silence tells the server.
@@ -116,6 +124,14 @@ impl<D: Driver> Node<D> {
                 tracing::info!("the worker is empty, so the agent stops");
                 return Ok(());
             }
+        }
+    }
+
+    /// A draining agent has no slots, so it keeps none warm.
+    fn restock(&mut self) {
+        self.warm.restock(|| self.profile.capacity - self.ledger.load());
+        if std::mem::take(&mut self.warm.has_news) {
+            self.next_beat = self.next_beat.min(Instant::now() + WARM_NEWS_DELAY);
         }
     }
 
@@ -135,7 +151,7 @@ impl<D: Driver> Node<D> {
         if drain.is_out_of_time() {
             self.ledger.evict();
         }
-        self.ledger.count() == 0 && !drain.expects_starts()
+        self.ledger.count() == 0 && self.warm.held() == 0 && !drain.expects_starts()
     }
 
     fn adopt(&mut self, survivors: Survivors<D::Sandbox>) {
@@ -152,7 +168,7 @@ impl<D: Driver> Node<D> {
             self.earlier_exits = self.ledger.reports.drain(..).take(REPORTS_PER_MESSAGE).collect();
         }
         for (tag, lease, sandbox) in survivors.living {
-            tokio::spawn(tend(tag.uid, sandbox, lease, self.ledger.hold(tag, lease), self.wire.clone()));
+            tokio::spawn(tend::<D>(tag.uid, sandbox, lease, self.ledger.hold(tag, lease), self.wire.clone()));
         }
         // The last run may have died after taking an epoch, and before stopping the earlier sandboxes.
         self.ledger.enter(self.ledger.epoch);
@@ -161,6 +177,9 @@ impl<D: Driver> Node<D> {
     fn hear(&mut self, uid: Uid, mut news: News) {
         if let (News::Exited(exit), true) = (&mut news, D::HAS_GUEST) {
             self.outputs.keep(uid, std::mem::take(&mut exit.output));
+        }
+        if matches!(news, News::Holds(_)) && self.ledger.is_starting(uid) {
+            self.warm.note_start();
         }
         self.ledger.hear(uid, news);
     }
@@ -190,6 +209,7 @@ impl<D: Driver> Node<D> {
                     let roster = self.ledger.roster(nonce, &expected);
                     self.send_reports(Some(roster)).await?;
                 }
+                Order::Warm { version, shares } => self.warm.follow_order(version, shares),
                 Order::Pace { interval_millis } if PACE_MILLIS.contains(&interval_millis) => {
                     self.drain.iter_mut().for_each(|drain| drain.is_heard = true);
                     self.interval = Duration::from_millis(interval_millis);
@@ -222,8 +242,9 @@ impl<D: Driver> Node<D> {
         };
         let lease = lease_of(&tag, target, false);
         let wishes = self.ledger.hold(tag.clone(), lease);
-        let (driver, wire) = (Arc::clone(&self.driver), self.wire.clone());
-        tokio::spawn(start_and_tend(driver, (tag, spec, request_id), lease, wishes, wire));
+        let warm = self.warm.take(&Blank::of(&tag, &spec));
+        let start = Start { driver: Arc::clone(&self.driver), tag, request_id, wire: self.wire.clone() };
+        tokio::spawn(start.run(spec, warm, wishes));
     }
 
     fn enter(&mut self, epoch: Epoch) {
@@ -236,6 +257,7 @@ impl<D: Driver> Node<D> {
         }
         tracing::info!(worker = %self.profile.worker, %epoch, "took a new epoch, and stops the earlier sandboxes");
         self.ledger.enter(epoch);
+        self.warm.start_afresh();
         self.next_beat = Instant::now();
     }
 
@@ -259,7 +281,7 @@ impl<D: Driver> Node<D> {
                 _ => self.interval.as_millis().try_into().ok(),
             },
             earlier_exits: self.earlier_exits.clone(),
-            warm: None,
+            warm: Some(self.warm.stock()),
         };
         self.publish(self.bus.subjects.heartbeats(worker), Encoding::MessagePack.encode(&heartbeat)).await
     }

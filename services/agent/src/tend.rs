@@ -1,18 +1,22 @@
 //! Sees one sandbox through its life, and ends it at its deadline with no word from the server.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use sandfleet_events::Uid;
 use sandfleet_events::agent::{Cause, LEASE_GRACE};
-use sandfleet_events::{RequestId, SandboxSpec, Uid};
 use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::driver::{Driver, Exit, Lease, Sandbox, Tag};
+use crate::driver::{Driver, Exit, Lease, Sandbox};
 use crate::metrics::METRICS;
 use crate::now;
 
 /// Timers stand still while a machine is suspended, so the wall clock is read again this often.
 const LONGEST_SLEEP: Duration = Duration::from_mins(1);
+const STRAIN_PERIOD: Duration = Duration::from_secs(2);
+const REPEATED_EVERY_POLLS: u32 = 5;
+/// Longer than the server's longest pause between two changes.
+const REPEATED_FOR_POLLS: u32 = 180;
 
 /// What the latest order wants of a sandbox.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,55 +27,49 @@ pub(crate) enum Wish {
 
 #[derive(Debug)]
 pub(crate) enum News {
+    /// Its start is slow, and goes on.
+    Starting,
     /// This lease is in force.
     Holds(Lease),
+    Strained(Option<String>),
     Exited(Box<Exit>),
     Failed(String),
 }
 
-/// Each sandbox sends one for each order and one at its end, which bounds the channel.
+/// Each sandbox sends one for each order, one at its end, and at most one each second, which bounds the channel.
 pub(crate) type Newswire = mpsc::UnboundedSender<(Uid, News)>;
 
-/// Starts a sandbox, and tends it. The log follows it by the claim's request id, or else by its uid.
-pub(crate) async fn start_and_tend<D: Driver>(
-    driver: Arc<D>,
-    (tag, spec, request_id): (Tag, Arc<SandboxSpec>, Option<RequestId>),
-    lease: Lease,
-    wishes: watch::Receiver<Wish>,
-    wire: Newswire,
-) {
-    // The simulated driver starts thousands a second.
-    let (is_worth_a_line, uid, began) = (D::HAS_GUEST || request_id.is_some(), tag.uid, Instant::now());
-    let request_id = || request_id.clone().unwrap_or_else(|| uid.into());
-    let say = |what: &str| match is_worth_a_line {
-        true => tracing::info!(request_id = %request_id(), sandbox = %tag.id, %uid, "{what}"),
-        false => tracing::debug!(request_id = %request_id(), sandbox = %tag.id, %uid, "{what}"),
-    };
-    match driver.start(&tag, lease, spec).await {
-        Ok(sandbox) => {
-            METRICS.start_duration.observe(began.elapsed().as_secs_f64());
-            say("a sandbox has started");
-            tend(uid, sandbox, lease, wishes, wire).await;
-            say("a sandbox has ended");
-        }
-        Err(error) => {
-            METRICS.failed_starts.inc();
-            tracing::warn!(request_id = %request_id(), sandbox = %tag.id, %uid, "a sandbox failed to start: {error:#}");
-            let _ = wire.send((uid, News::Failed(format!("{error:#}"))));
-        }
+/// Tells of a sandbox's strain when it changes, and again for a while, since the server may not have taken it.
+#[derive(Default)]
+struct StrainWatch {
+    last: Option<String>,
+    /// None until it first changes.
+    polls_since_change: Option<u32>,
+}
+
+impl StrainWatch {
+    fn is_worth_telling(&mut self, strain: Option<String>) -> bool {
+        let polls = if strain == self.last {
+            self.polls_since_change.map(|polls| polls.saturating_add(1))
+        } else {
+            Some(0)
+        };
+        (self.last, self.polls_since_change) = (strain, polls);
+        polls.is_some_and(|polls| polls <= REPEATED_FOR_POLLS && polls.is_multiple_of(REPEATED_EVERY_POLLS))
     }
 }
 
-pub(crate) async fn tend(
+pub(crate) async fn tend<D: Driver>(
     uid: Uid,
-    mut sandbox: impl Sandbox,
+    mut sandbox: D::Sandbox,
     mut lease: Lease,
     mut wishes: watch::Receiver<Wish>,
     wire: Newswire,
 ) {
     let _ = wire.send((uid, News::Holds(lease)));
     METRICS.sandboxes.inc();
-    let mut is_expired = false;
+    let (mut is_expired, mut strain) = (false, StrainWatch::default());
+    let mut next_poll = Instant::now() + STRAIN_PERIOD;
     loop {
         // This comes before any renewal, because by now the guest may be ending the sandbox itself.
         let left = (lease.deadline + LEASE_GRACE).since(now());
@@ -100,7 +98,13 @@ pub(crate) async fn tend(
             biased;
             () = sandbox.ended() => break,
             changed = wishes.changed() => if changed.is_err() { return },
-            () = tokio::time::sleep(left.min(LONGEST_SLEEP)) => {}
+            () = sleep(left.min(LONGEST_SLEEP)) => {}
+            () = sleep_until(next_poll), if D::HAS_GUEST => {
+                next_poll = Instant::now() + STRAIN_PERIOD;
+                if strain.is_worth_telling(sandbox.strain()) {
+                    let _ = wire.send((uid, News::Strained(strain.last.clone())));
+                }
+            }
         }
     }
     let mut exit = sandbox.remove().await;
@@ -109,4 +113,21 @@ pub(crate) async fn tend(
     }
     METRICS.note_exit(exit.cause);
     let _ = wire.send((uid, News::Exited(Box::new(exit))));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_strain_is_told_at_each_change_and_repeated_only_for_a_while() {
+        let mut watch = StrainWatch::default();
+        let mut told = |strain: Option<&str>, polls| {
+            (0..polls).filter(|_| watch.is_worth_telling(strain.map(str::to_owned))).count()
+        };
+        assert_eq!(
+            [told(None, 500), told(Some("full"), 1), told(Some("full"), 5), told(None, 500)],
+            [0, 1, 1, 37]
+        );
+    }
 }

@@ -1,0 +1,147 @@
+//! From a `start` order to a running sandbox: a warm one if there is one, and otherwise a new one.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sandfleet_events::agent::{Cause, LEASE_GRACE};
+use sandfleet_events::{RequestId, SandboxSpec};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use crate::driver::{Blank, Driver, Exit, Lease, Prepared, Tag};
+use crate::metrics::METRICS;
+use crate::now;
+use crate::tend::{News, Newswire, Wish, tend};
+
+/// The server is told of a start that takes longer than the first, and again after each of the second, so that
+/// it neither lets the ttl run out nor takes the agent for deaf.
+const FIRST_WORD: Duration = Duration::from_millis(250);
+const LATER_WORD: Duration = Duration::from_secs(2);
+/// A snapshot over the host's files is unpacked by the guest, which needs a lease that lasts meanwhile.
+const UNPACKING_LEASE: Duration = Duration::from_mins(1);
+
+pub(crate) struct Start<D: Driver> {
+    pub driver: Arc<D>,
+    pub tag: Tag,
+    pub request_id: Option<RequestId>,
+    pub wire: Newswire,
+}
+
+enum Outcome<S> {
+    Running(S, Lease),
+    /// It was stopped, or its lease ran out, before it ran.
+    Dropped(Option<Cause>),
+}
+
+impl<D: Driver> Start<D> {
+    /// Starts the sandbox, and tends it. `token` is dropped once the start is over.
+    pub async fn run(
+        self,
+        spec: Arc<SandboxSpec>,
+        (warm, token): (Option<D::Prepared>, Arc<()>),
+        mut wishes: watch::Receiver<Wish>,
+    ) {
+        let (uid, began) = (self.tag.uid, Instant::now());
+        // In a box, so that the task of a running sandbox does not keep the room that its start took.
+        let outcome = Box::pin(async {
+            tokio::select! {
+                biased;
+                outcome = self.start(&spec, warm, &mut wishes) => outcome,
+                never = self.say_it_is_starting(), if spec.pin.is_some() => match never {},
+            }
+        })
+        .await;
+        drop((token, spec));
+        let news = match outcome {
+            Ok(Outcome::Running(sandbox, lease)) => {
+                METRICS.start_duration.observe(began.elapsed().as_secs_f64());
+                self.say("a sandbox has started");
+                tend::<D>(uid, sandbox, lease, wishes, self.wire.clone()).await;
+                return self.say("a sandbox has ended");
+            }
+            Ok(Outcome::Dropped(cause)) => News::Exited(Box::new(Exit { cause, ..Exit::default() })),
+            Err(error) => {
+                METRICS.failed_starts.inc();
+                tracing::warn!(request_id = %self.request_id(), sandbox = %self.tag.id, %uid, "a sandbox failed to start: {error:#}");
+                News::Failed(format!("{error:#}"))
+            }
+        };
+        let _ = self.wire.send((uid, news));
+    }
+
+    async fn start(
+        &self,
+        spec: &Arc<SandboxSpec>,
+        warm: Option<D::Prepared>,
+        wishes: &mut watch::Receiver<Wish>,
+    ) -> anyhow::Result<Outcome<D::Sandbox>> {
+        if let Some(prepared) = warm {
+            match self.activate(spec, prepared, wishes).await {
+                Ok(outcome) => {
+                    METRICS.note_template_start(true);
+                    return Ok(outcome);
+                }
+                Err(error) => {
+                    tracing::warn!(uid = %self.tag.uid, "a warm sandbox failed, so a new one is started: {error:#}")
+                }
+            }
+        }
+        let blank = Blank::of(&self.tag, spec);
+        if blank.pin.is_some() {
+            METRICS.note_template_start(false);
+        }
+        tokio::select! {
+            biased;
+            fetched = self.driver.fetch(&blank) => fetched?,
+            _ = wishes.wait_for(|wish| *wish == Wish::Stop) => return Ok(Outcome::Dropped(None)),
+        }
+        let prepared = self.driver.prepare(&blank).await?;
+        self.activate(spec, prepared, wishes).await
+    }
+
+    /// It goes by the latest order, since the first may be minutes old.
+    async fn activate(
+        &self,
+        spec: &Arc<SandboxSpec>,
+        prepared: D::Prepared,
+        wishes: &watch::Receiver<Wish>,
+    ) -> anyhow::Result<Outcome<D::Sandbox>> {
+        let wish = *wishes.borrow();
+        let cause = match wish {
+            Wish::Run(mut lease) if now() < lease.deadline + LEASE_GRACE => {
+                if spec.pin.as_ref().is_some_and(|pin| pin.is_on_host) {
+                    lease.deadline = lease.deadline.max(now() + UNPACKING_LEASE);
+                }
+                let sandbox = self.driver.activate(prepared, &self.tag, lease, Arc::clone(spec)).await?;
+                return Ok(Outcome::Running(sandbox, lease));
+            }
+            Wish::Run(_) => Some(Cause::Expired),
+            Wish::Stop => None,
+        };
+        prepared.discard().await;
+        Ok(Outcome::Dropped(cause))
+    }
+
+    async fn say_it_is_starting(&self) -> std::convert::Infallible {
+        sleep(FIRST_WORD).await;
+        loop {
+            let _ = self.wire.send((self.tag.uid, News::Starting));
+            sleep(LATER_WORD).await;
+        }
+    }
+
+    /// The log follows a sandbox by its claim's request id, or else by its uid.
+    fn request_id(&self) -> RequestId {
+        self.request_id.clone().unwrap_or_else(|| self.tag.uid.into())
+    }
+
+    fn say(&self, what: &str) {
+        let Tag { id, uid, .. } = &self.tag;
+        // The simulated driver starts thousands a second.
+        if D::HAS_GUEST || self.request_id.is_some() {
+            tracing::info!(request_id = %self.request_id(), sandbox = %id, %uid, "{what}");
+        } else {
+            tracing::debug!(request_id = %self.request_id(), sandbox = %id, %uid, "{what}");
+        }
+    }
+}

@@ -82,7 +82,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
             nats_listen: any_port,
             config: options.config.clone(),
             workers: options.workers,
-            driver: DriverKind::Simulated,
+            driver: vec![DriverKind::Simulated],
             regions: Vec::new(),
         };
         let mut fleet = LocalFleet::start(fleet, Default::default(), Default::default()).await?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use futures::FutureExt;
 use futures::future::{select_all, try_join_all};
-use sandfleet_agent::{Cgroups, DriverKind};
+use sandfleet_agent::Cgroups;
 use sandfleet_bus::Security;
 use sandfleet_bus::internal::HUB;
 use sandfleet_events::RegionId;
@@ -45,7 +45,7 @@ impl Options {
              pass --allow-plaintext, or set up a cluster with `sandfleet init`"
         );
         ensure!(
-            self.driver == DriverKind::Simulated || self.workers <= MAX_REAL_WORKERS,
+            self.is_simulated() || self.workers <= MAX_REAL_WORKERS,
             "--workers is {}: use at most {MAX_REAL_WORKERS}, or add --driver simulated",
             self.workers
         );
@@ -90,7 +90,7 @@ impl LocalFleet {
     pub async fn start(options: Options, lone: RegionId, security: Security) -> anyhow::Result<Self> {
         options.check(&security)?;
         let folder = Folder::open(options.data.clone())?;
-        if options.driver != DriverKind::Simulated && options.workers > 0 {
+        if !options.is_simulated() && options.workers > 0 {
             // It works only while this process is alone in its cgroup. Each agent reports a failure itself.
             let _ = Cgroups::prepare();
         }

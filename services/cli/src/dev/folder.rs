@@ -28,6 +28,9 @@ pub struct DevFile {
     pub nats_url: String,
     /// For `doctor`, which reads NATS's settings.
     pub nats_system_url: String,
+    /// The variables that point the E2B SDKs here.
+    #[serde(default)]
+    pub e2b: BTreeMap<String, String>,
     pub server_pid: Option<u32>,
     pub nats_pid: Option<u32>,
     pub agent_pids: Vec<u32>,

@@ -44,12 +44,18 @@ pub struct Options {
     /// How many workers to start. Each real one offers the whole machine
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(..=MAX_COUNT as i64))]
     pub workers: u32,
-    /// What makes the sandboxes. The simulated driver runs nothing
-    #[arg(long, default_value_t, value_parser = word::<DriverKind>())]
-    pub driver: DriverKind,
+    /// What makes the sandboxes, by preference. The simulated driver runs nothing [default: bubblewrap, and whichever of runc and runsc work here]
+    #[arg(long, value_delimiter = ',', value_name = "DRIVER,…", value_parser = word::<DriverKind>())]
+    pub driver: Vec<DriverKind>,
     /// Run these regions, each with its own NATS, server and workers, and a hub. Each listens 10 ports higher than the last
     #[arg(long, value_delimiter = ',', value_name = "REGION,…")]
     pub regions: Vec<RegionId>,
+}
+
+impl Options {
+    fn is_simulated(&self) -> bool {
+        self.driver.contains(&DriverKind::Simulated)
+    }
 }
 
 /// An address to connect to, for one that may stand for all interfaces.
@@ -63,34 +69,38 @@ fn reachable(listen: SocketAddr) -> SocketAddr {
 
 pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
-    let (workers, driver) = (options.workers, options.driver);
+    let (workers, is_simulated) = (options.workers, options.is_simulated());
     let mut fleet = tokio::select! {
         fleet = LocalFleet::start(options, global.region().unwrap_or_default(), global.security()) => fleet?,
         _ = signals.next() => return Ok(()),
     };
-    let (path, DevFile { url, token, regions, .. }) = (fleet.advertise()?, fleet.describe());
+    let (path, DevFile { url, token, regions, e2b, .. }) = (fleet.advertise()?, fleet.describe());
     for (name, region) in regions.iter().filter(|_| !global.json) {
         let _ = output::line(format_args!("Region {name} is at {}.", region.url));
     }
+    let variables: Vec<_> = e2b.iter().map(|(name, value)| format!("{name}={value}")).collect();
     let _ = if global.json {
         output::json(&serde_json::json!({"url": url, "dev_file": path}))
     } else {
         output::line(format_args!(
-            "sandfleet is ready at {url}, with {workers} {driver} worker{}{}.\n\
+            "sandfleet is ready at {url}, with {workers} {}worker{}{}.\n\
              The token and the NATS URL are in {}.\n\
              This link signs in to the dashboard, as admin: {url}/ui/#token={token}\n\
+             For the E2B SDKs: export {}\n\
              In another terminal, try: sandfleet {}",
+            if is_simulated { "simulated " } else { "" },
             if workers == 1 { "" } else { "s" },
             if regions.is_empty() { "" } else { " in each region" },
             path.display(),
-            if driver == DriverKind::Simulated { "sandbox create" } else { "run -- echo hello" },
+            variables.join(" "),
+            if is_simulated { "sandbox create" } else { "run -- echo hello" },
         ))
     };
     tokio::select! {
         Err(error) = fleet.supervise() => return Err(error),
         _ = signals.next() => {}
     }
-    if driver != DriverKind::Simulated {
+    if !is_simulated {
         mention_survivors(&fleet).await;
     }
     fleet.stop().await;

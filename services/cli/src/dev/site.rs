@@ -6,9 +6,8 @@ use std::path::PathBuf;
 
 use futures::FutureExt;
 use futures::future::select_all;
-use sandfleet_agent::DriverKind;
 use sandfleet_bus::Security;
-use sandfleet_events::{Epoch, RegionId};
+use sandfleet_events::{Epoch, RegionId, e2b_key_of};
 use tokio::process::Command;
 
 use super::child::Child;
@@ -92,28 +91,26 @@ impl Site {
     pub async fn start_agents(
         &mut self,
         folder: &Folder,
-        &Options { workers, driver, .. }: &Options,
+        options: &Options,
         security: &Security,
     ) -> anyhow::Result<HashMap<String, Epoch>> {
-        let ids: Vec<_> = match driver {
-            DriverKind::Simulated => (workers > 0).then(|| "sim".to_owned()).into_iter().collect(),
-            _ => (1..=workers).map(|number| format!("w{number}")).collect(),
+        let (workers, is_simulated) = (options.workers, options.is_simulated());
+        let drivers: Vec<_> = options.driver.iter().map(ToString::to_string).collect();
+        let ids: Vec<_> = match is_simulated {
+            true => (workers > 0).then(|| "sim".to_owned()).into_iter().collect(),
+            false => (1..=workers).map(|number| format!("w{number}")).collect(),
         };
         let mut epochs = HashMap::new();
         for id in ids {
             let mut command =
                 daemon("agent", folder.secrets.nats_url(self.nats), &self.plot.region, security)?;
-            command.args([
-                "--id",
-                &id,
-                "--driver",
-                &driver.to_string(),
-                "--label",
-                &format!("{DEV_LABEL}=true"),
-            ]);
+            command.args(["--id", &id, "--label", &format!("{DEV_LABEL}=true")]);
+            if !drivers.is_empty() {
+                command.args(["--driver", &drivers.join(",")]);
+            }
             command.arg("--data").arg(folder.subfolder(self.plot.home.join("agents"))?.join(&id));
             let mut names = vec![id.clone()];
-            if driver == DriverKind::Simulated {
+            if is_simulated {
                 command.args(["--count", &workers.to_string()]);
                 names = (1..=workers).map(|number| format!("{id}-{number}")).collect();
             }
@@ -126,8 +123,12 @@ impl Site {
     }
 
     pub fn describe(&self, secrets: &Secrets) -> DevFile {
+        let url = format!("http://{}", self.http);
+        let e2b =
+            [("API_URL", url.clone()), ("SANDBOX_URL", url.clone()), ("API_KEY", e2b_key_of(&secrets.token))];
         DevFile {
-            url: format!("http://{}", self.http),
+            url,
+            e2b: e2b.into_iter().map(|(name, value)| (format!("E2B_{name}"), value)).collect(),
             token: secrets.token.clone(),
             region: self.plot.region.clone(),
             nats_url: secrets.nats_url(self.nats),

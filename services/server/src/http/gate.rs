@@ -1,4 +1,5 @@
 //! The check of the token. It stands before the router, so that no route can be added without it.
+//! Only `e2b` checks for itself, as its callers have keys and access tokens.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -22,7 +23,7 @@ use tokio::sync::Semaphore;
 use super::answer::{Answer, Refusal};
 use super::everywhere::{self, Scope};
 use super::forwarding::{self, Outcome};
-use super::{OPEN_PATHS, feed, rights, router, ui};
+use super::{OPEN_PATHS, e2b, feed, rights, router, ui};
 use crate::api::Api;
 
 /// A connection that sends no whole request head for this long is closed.
@@ -43,12 +44,19 @@ pub(super) enum Origin {
 #[derive(Clone)]
 pub(crate) struct Routes {
     pub(super) api: Arc<Api>,
+    pub(super) e2b: Arc<e2b::Adapter>,
     router: TowerToHyperService<Router>,
 }
 
 impl Routes {
     pub fn new(api: Arc<Api>) -> Self {
-        Self { router: TowerToHyperService::new(router(Arc::clone(&api))), api }
+        Self { router: TowerToHyperService::new(router(Arc::clone(&api))), e2b: Arc::default(), api }
+    }
+
+    /// What the E2B SDKs' `get_host` is to end in.
+    #[must_use]
+    pub fn with_sandbox_domain(self, domain: Option<String>) -> Self {
+        Self { e2b: Arc::new(e2b::Adapter::new(domain)), ..self }
     }
 
     pub(super) async fn serve(
@@ -57,6 +65,10 @@ impl Routes {
         origin: Origin,
     ) {
         let service = service_fn(|mut request: Request<Incoming>| {
+            // It comes first, since any path under a sandbox's host name is the sandbox's.
+            if origin == Origin::Client && e2b::owns(&request) {
+                return Either::Right(e2b::answer(self.clone(), request.map(Body::new)).map(Ok).boxed());
+            }
             let known = || self.api.known_token(&digest(request.headers()).ok()?).ok();
             let may_name_region = request.uri().query().is_some_and(|query| query.contains("region"));
             let token = (self.api.is_leader() && !may_name_region).then(known).flatten();

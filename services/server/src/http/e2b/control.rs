@@ -1,0 +1,77 @@
+//! The routes of the control plane.
+
+use axum::body::Body;
+use axum::extract::FromRequestParts;
+use axum::http::{Method, Request, StatusCode};
+use sandfleet_events::{ApiError, excerpt};
+
+use super::call::{Call, KEY_HEADER};
+use super::failure::{Failure, Outcome};
+use super::{create, lifecycle, listing, network, snapshots};
+use crate::http::gate::Routes;
+use crate::http::request::Query;
+
+const PREFIXES: [&str; 4] = ["/sandboxes", "/v2/sandboxes", "/snapshots", "/templates"];
+
+/// With a key it is an SDK's call, which must be refused in E2B's form even if the route is unknown.
+pub(super) fn owns<B>(request: &Request<B>) -> bool {
+    let path = request.uri().path();
+    !path.starts_with("/v1/")
+        && (request.headers().contains_key(KEY_HEADER)
+            || PREFIXES.iter().any(|prefix| path.starts_with(prefix)))
+}
+
+/// Refuses the parameters that the route has not taken.
+pub(super) fn finish(query: &Query) -> Result<(), ApiError> {
+    let advise =
+        |error: ApiError| ApiError::invalid(error.message.replace("see /openapi.json", "leave it out"));
+    query.finish().map(drop).map_err(advise)
+}
+
+pub(super) async fn answer(routes: Routes, request: Request<Body>) -> Outcome {
+    let (mut head, body) = request.into_parts();
+    let call = Call::admit(routes, &head.headers).await?;
+    call.may(Method::GET, "sandboxes")?;
+    head.extensions.insert(call.token.clone());
+    let query = Query::from_request_parts(&mut head, call.api()).await?;
+    if query.names_tenant {
+        return Err(ApiError::invalid("tenant: is no parameter of E2B's: use a key of that tenant").into());
+    }
+    let (method, path) = (head.method.as_str(), head.uri.path());
+    let segments: Vec<_> = path.split('/').skip(1).collect();
+    if method != "GET" && segments.contains(&"sandboxes") {
+        finish(&query)?;
+    }
+    match (method, &segments[..]) {
+        ("POST", ["sandboxes"] | ["v2", "sandboxes"]) => create::create(call, body).await,
+        ("GET", ["v2", "sandboxes"]) => listing::list(&call, query).await,
+        ("GET", ["sandboxes", id]) if *id != "metrics" => listing::inspect(&call, id, query).await,
+        ("GET", ["sandboxes", id, "metrics"]) => listing::metrics(&call, id, query).await,
+        ("DELETE", ["sandboxes", id]) => lifecycle::kill(&call, id).await,
+        ("POST", ["sandboxes", id, "connect"] | ["v2", "sandboxes", id, "connect"]) => {
+            lifecycle::connect(&call, id, body).await
+        }
+        ("POST", ["sandboxes", id, "timeout"]) => lifecycle::set_timeout(&call, id, body).await,
+        ("POST", ["sandboxes", id, "pause"]) => lifecycle::pause(&call, id, body).await,
+        ("PUT", ["sandboxes", id, "network"]) => network::update(&call, id, body).await,
+        ("POST", ["sandboxes", id, "fork"]) => snapshots::fork(&call, id, body).await,
+        ("POST", ["sandboxes", id, "snapshots"]) => snapshots::take(&call, id, body).await,
+        ("GET", ["snapshots"]) => snapshots::list(&call, query).await,
+        ("DELETE", ["templates", name]) if *name != "tags" => snapshots::delete(&call, name, query).await,
+        _ => {
+            let advice = match segments[..] {
+                ["templates", ..] | [_, "templates", ..] => {
+                    "build an image, and add it with `sandfleet template add`"
+                }
+                [.., "paused-retention"] => lifecycle::RETENTION_ADVICE,
+                _ => "docs/e2b.md lists what is",
+            };
+            let route = excerpt(&format!("{method} {path}"));
+            // Not 404, which the SDKs would take to mean that the volume or template is missing.
+            Err(Failure::new(
+                StatusCode::NOT_IMPLEMENTED,
+                format!("{route} is not supported by sandfleet: {advice}"),
+            ))
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Connecting, timeouts, pausing and killing, which are changes to a lease.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{Method, StatusCode};
+use axum::response::IntoResponse;
+use sandfleet_actors::{Clock, SystemClock};
+use sandfleet_events::{ApiError, ErrorCode, OnDeadline, Renewal, Sandbox, SandboxState};
+use sandfleet_guest::protocol::Empty;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::call::Call;
+use super::failure::{Outcome, refuse_if};
+use super::starting::once_started;
+use super::{envd, shapes};
+use crate::http::answer::json;
+use crate::http::request::read_json;
+
+const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
+pub(super) const DISK_ONLY_ADVICE: &str = "a pause always keeps memory. To keep only files, take a snapshot";
+pub(super) const RETENTION_ADVICE: &str = "the operator sets leases.max_paused for every sandbox";
+
+/// A ttl of 0 would mean the default.
+pub(super) fn ttl_of(timeout: Option<u64>) -> u64 {
+    timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS).max(1)
+}
+
+fn done<T>(_: T) -> Outcome {
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+pub(super) async fn kill(call: &Call, id: &str) -> Outcome {
+    let path = format!("sandboxes/{}", call.live(id).await?.key.id);
+    done(call.native::<IgnoredAny>(Method::DELETE, &path, &Empty {}).await?)
+}
+
+pub(super) async fn connect(call: &Call, id: &str, body: Body) -> Outcome {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields, rename_all = "camelCase")]
+    struct Connect {
+        timeout: Option<u64>,
+        memory: Option<bool>,
+        cpu_count: Option<u32>,
+        #[serde(rename = "memoryMB")]
+        memory_mb: Option<u32>,
+    }
+    // It may need no write, and yet it gives out the tokens.
+    call.may(Method::POST, "sandboxes")?;
+    let Connect { timeout, memory, cpu_count, memory_mb } = read_json(body).await?;
+    let sandbox = once_started(call, call.live(id).await?.show()).await?;
+    let is_paused = sandbox.status.state == SandboxState::Paused;
+    let is_resize = cpu_count.is_some_and(|count| count != shapes::cpu_count(&sandbox))
+        || memory_mb.is_some_and(|mib| mib != sandbox.spec.memory_mib);
+    refuse_if(is_resize, "changing cpuCount or memoryMB", "take a snapshot, and create a sandbox from it")?;
+    refuse_if(is_paused && memory == Some(false), "memory: false", DISK_ONLY_ADVICE)?;
+
+    let ttl = ttl_of(timeout);
+    let (renewal, end) = (Renewal::new(Some(ttl), None), SystemClock.now() + Duration::from_secs(ttl));
+    if is_paused || sandbox.status.deadline < Some(end) {
+        let outcome =
+            call.act_on::<IgnoredAny>(&sandbox, if is_paused { "resume" } else { "renew" }, &renewal);
+        match outcome.await {
+            // Its timeout has paused it meanwhile.
+            Err(error) if error.code == ErrorCode::Conflict => {
+                call.act_on(&sandbox, "resume", &renewal).await?
+            }
+            outcome => outcome?,
+        };
+    }
+    let status = if is_paused { StatusCode::CREATED } else { StatusCode::OK };
+    Ok(json(status, &shapes::handle(&sandbox, &call.signer().await?, &call.domain)))
+}
+
+pub(super) async fn set_timeout(call: &Call, id: &str, body: Body) -> Outcome {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Timeout {
+        timeout: u64,
+    }
+    let Timeout { timeout } = read_json(body).await?;
+    let sandbox = call.live(id).await?.show();
+    match (timeout, sandbox.status.state, sandbox.spec.on_deadline) {
+        (0, SandboxState::Running, OnDeadline::Pause) => freeze(call, &sandbox).await,
+        (0, SandboxState::Running, _) => kill(call, id).await,
+        _ => {
+            let renewal = Renewal::new(Some(ttl_of(Some(timeout))), None);
+            done(call.act_on::<IgnoredAny>(&sandbox, "renew", &renewal).await?)
+        }
+    }
+}
+
+async fn freeze(call: &Call, sandbox: &Sandbox) -> Outcome {
+    done(call.act_on::<IgnoredAny>(sandbox, "pause", &Empty {}).await?)
+}
+
+pub(super) async fn pause(call: &Call, id: &str, body: Body) -> Outcome {
+    #[derive(Default, Deserialize)]
+    #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+    struct Pause {
+        memory: Option<bool>,
+        require_healthy_guest: bool,
+    }
+    call.may(Method::POST, "sandboxes")?;
+    let Pause { memory, require_healthy_guest } = read_json(body).await?;
+    refuse_if(memory == Some(false), "memory: false", DISK_ONLY_ADVICE)?;
+    let sandbox = call.live(id).await?;
+    if sandbox.state() == SandboxState::Paused {
+        return Err(ApiError::conflict(format!("sandbox {} is paused already", sandbox.uid)).into());
+    }
+    if require_healthy_guest {
+        envd::probe(call.api(), &sandbox).await?;
+    }
+    freeze(call, &sandbox.show()).await
+}

@@ -1,0 +1,164 @@
+//! Lists of sandboxes, one sandbox, and its metrics.
+
+use axum::http::{Method, StatusCode};
+use percent_encoding::percent_decode_str;
+use sandfleet_actors::{Clock, SystemClock};
+use sandfleet_events::{ApiError, Labels, Sandbox, SandboxState, Timestamp, excerpt};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::call::Call;
+use super::control::finish;
+use super::failure::Outcome;
+use super::shapes;
+use crate::api::Freshness;
+use crate::http::answer::json;
+use crate::http::request::{Query, word};
+
+const MAX_PAGE_SIZE: u64 = 100;
+/// A range of time that ends "now" has been rounded, by another clock, before the call came.
+const CLOCK_SLACK_SECONDS: u64 = 5;
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum State {
+    Running,
+    Paused,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Order {
+    Asc,
+    Desc,
+}
+
+struct Filter {
+    states: Vec<State>,
+    labels: Labels,
+    template: Option<String>,
+    started_after: Option<Timestamp>,
+}
+
+impl Filter {
+    fn take(query: &mut Query) -> Result<Self, ApiError> {
+        Ok(Self {
+            states: query.words("state").iter().map(|text| word("state", text)).collect::<Result<_, _>>()?,
+            labels: labels_in(&query.text("metadata")?.unwrap_or_default())?,
+            template: query.text("template")?,
+            started_after: query.take("startedAfter")?,
+        })
+    }
+
+    fn passes(&self, sandbox: &Sandbox) -> bool {
+        let state = match sandbox.status.state {
+            SandboxState::Running => State::Running,
+            SandboxState::Paused => State::Paused,
+            _ => return false,
+        };
+        (self.states.is_empty() || self.states.contains(&state))
+            && sandbox.spec.labels.satisfy(&self.labels)
+            && self.template.as_ref().is_none_or(|template| template == shapes::template_of(sandbox))
+            && self.started_after.is_none_or(|time| time <= sandbox.created_at)
+    }
+}
+
+/// The SDKs percent-encode each key and value, and then encode the pairs as a form.
+fn labels_in(text: &str) -> Result<Labels, ApiError> {
+    let refusal = |why: String| ApiError::invalid(format!("metadata: {why}"));
+    let pairs: Vec<(String, String)> =
+        serde_urlencoded::from_str(text).map_err(|error| refusal(error.to_string()))?;
+    let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    Labels::new(pairs.iter().map(|(key, value)| (decoded(key), decoded(value))))
+        .map_err(|error| refusal(error.message))
+}
+
+pub(super) fn page_size(query: &mut Query) -> Result<usize, ApiError> {
+    match query.number("limit")?.unwrap_or(MAX_PAGE_SIZE) {
+        size @ 1..=MAX_PAGE_SIZE => Ok(size as usize),
+        size => Err(ApiError::invalid(format!("limit: is {size}: use 1 to {MAX_PAGE_SIZE}"))),
+    }
+}
+
+/// `found` has one item more than `size` if there is another page. The next starts after a key.
+pub(super) fn page(mut found: Vec<(String, Value)>, size: usize) -> Outcome {
+    let has_more = found.len() > size;
+    found.truncate(size);
+    let (keys, items): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+    let mut response = json(StatusCode::OK, &items);
+    if let Some(token) = keys.last().filter(|_| has_more).and_then(|key| key.parse().ok()) {
+        response.headers_mut().insert("x-next-token", token);
+    }
+    Ok(response)
+}
+
+pub(super) async fn list(call: &Call, mut query: Query) -> Outcome {
+    let (filter, size) = (Filter::take(&mut query)?, page_size(&mut query)?);
+    let order = query.text("order")?.map(|text| word("order", &text)).transpose()?.unwrap_or(Order::Desc);
+    let after = query.text("nextToken")?.filter(|token| !token.is_empty()).map(|token| {
+        let refusal =
+            format!("nextToken: {} is not from this list: send X-Next-Token as it came", excerpt(&token));
+        token.parse().map_err(|_| ApiError::invalid(refusal))
+    });
+    let (after, tenant) = (after.transpose()?, call.tenant.clone());
+    finish(&query)?;
+    let scanning = call.api().scan(Freshness::Fresh, move |view| {
+        let own = view
+            .live_sandboxes(after, order != Order::Asc)
+            .filter(|(_, sandbox)| sandbox.key.tenant == tenant);
+        let shown = own.map(|(arrival, sandbox)| (arrival, sandbox.show()));
+        let found = shown.filter(|(_, sandbox)| filter.passes(sandbox)).take(size + 1);
+        found.map(|(arrival, sandbox)| (arrival.to_string(), shapes::listed(&sandbox))).collect()
+    });
+    page(scanning.await?, size)
+}
+
+pub(super) async fn inspect(call: &Call, id: &str, query: Query) -> Outcome {
+    finish(&query)?;
+    let sandbox = call.live(id).await?.show();
+    // A viewer may see a sandbox, and not enter it.
+    let signer = match call.may(Method::POST, &format!("sandboxes/{}/exec", sandbox.id)) {
+        Ok(()) => Some(call.signer().await?),
+        Err(_) => None,
+    };
+    Ok(json(StatusCode::OK, &shapes::detail(&sandbox, signer.as_ref(), &call.domain)))
+}
+
+/// No samples are kept, so there is one, of the present, or none.
+pub(super) async fn metrics(call: &Call, id: &str, mut query: Query) -> Outcome {
+    let (start, end) = (query.number("start")?, query.number("end")?);
+    finish(&query)?;
+    let record = call.live(id).await?;
+    let (sandbox, now) = (record.show(), SystemClock.now());
+    call.may(Method::GET, &format!("sandboxes/{}/usage", sandbox.id))?;
+    let seconds = now.as_millis() / 1000;
+    let is_in_range = start.is_none_or(|start| start <= seconds + CLOCK_SLACK_SECONDS)
+        && end.is_none_or(|end| seconds <= end.saturating_add(CLOCK_SLACK_SECONDS));
+    if !is_in_range || sandbox.status.state != SandboxState::Running {
+        return Ok(json(StatusCode::OK, &json!([])));
+    }
+    let (usage, cpu_count) = (call.api().usage(&record.key).await?, shapes::cpu_count(&sandbox));
+    let sample = json!({
+        "timestamp": now,
+        "timestampUnix": seconds,
+        "cpuCount": cpu_count,
+        "cpuUsedPct": f64::from(usage.cpu_millis) / f64::from(cpu_count) / 10.0,
+        "memUsed": usage.memory_bytes,
+        "memTotal": usage.memory_limit_bytes,
+        "memCache": usage.cache_bytes,
+        "diskUsed": usage.disk_bytes,
+        "diskTotal": usage.disk_limit_bytes,
+    });
+    Ok(json(StatusCode::OK, &[sample]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn metadata_is_decoded_as_often_as_the_sdks_encode_it() {
+        let expected = Labels::new([("a b", "c&d"), ("sum", "1+1=100%")]).unwrap();
+        assert_eq!(labels_in("a%2520b=c%2526d&sum=1%252B1%253D100%2525").unwrap(), expected);
+    }
+}

@@ -1,0 +1,88 @@
+//! To the SDKs a sandbox runs or was never made, so a claim that does not start soon is given up.
+
+use std::time::Duration;
+
+use axum::http::Method;
+use futures::future::join_all;
+use sandfleet_actors::SandboxRecord;
+use sandfleet_events::{ApiError, ErrorCode, Sandbox, SandboxState, Wait};
+use sandfleet_guest::protocol::Empty;
+use serde::de::IgnoredAny;
+use tokio::sync::oneshot;
+
+use super::call::Call;
+
+/// The query of a native claim. Most start within it, and the rest are followed here, whoever leads meanwhile.
+pub(super) const BRIEFLY: &str = "timeout=1s";
+const ROOM_PATIENCE: Duration = Duration::from_secs(15);
+/// A worker may have to fetch an image. Together with the above, it is within the 60 s that the SDKs wait.
+const START_PATIENCE: Duration = Duration::from_secs(40);
+
+type Started = Vec<Result<Sandbox, ApiError>>;
+
+/// It works in a task of its own, so that a caller who hangs up leaves no claim behind either.
+pub(super) async fn start_all(
+    call: &Call,
+    claiming: impl Future<Output = Result<Started, ApiError>> + Send + 'static,
+) -> Result<Started, ApiError> {
+    let (call, (mut reply, answer)) = (call.clone(), oneshot::channel());
+    tokio::spawn(async move {
+        let claims = match claiming.await {
+            Ok(claims) => claims,
+            Err(refusal) => return drop(reply.send(Err(refusal))),
+        };
+        let starts = claims.iter().map(|claim| async { once_started(&call, claim.clone()?).await });
+        let started = tokio::select! {
+            biased;
+            // With a key, the caller may come back for them.
+            () = reply.closed(), if !call.is_repeatable() => Vec::new(),
+            started = join_all(starts) => started,
+        };
+        let unwanted =
+            claims.iter().enumerate().filter(|(place, _)| !matches!(started.get(*place), Some(Ok(_))));
+        let releases: Vec<_> =
+            unwanted.flat_map(|(_, claim)| claim).map(|claim| give_up(&call, claim)).collect();
+        join_all(releases).await;
+        let _ = reply.send(Ok(started));
+    });
+    answer.await.map_err(|_| ApiError::no_leader("this server is stopping: try again"))?
+}
+
+async fn give_up(call: &Call, claim: &Sandbox) {
+    let path = format!("sandboxes/{}", claim.id);
+    if let Err(error) = call.native::<IgnoredAny>(Method::DELETE, &path, &Empty {}).await {
+        tracing::warn!("sandbox {} was given up, and is left to its lease: {error}", claim.id);
+    }
+}
+
+/// The sandbox, once it runs or is paused.
+pub(super) async fn once_started(call: &Call, mut sandbox: Sandbox) -> Result<Sandbox, ApiError> {
+    for (wait, patience) in [(Wait::Placed, ROOM_PATIENCE), (Wait::Running, START_PATIENCE)] {
+        if wait.is_met_by(sandbox.status.state) {
+            continue;
+        }
+        let found = call.find(sandbox.id.as_str()).await?;
+        let found = found.ok_or_else(|| ApiError::not_found("the claim was lost in a restore: try again"))?;
+        let is_met = |latest: &SandboxRecord| wait.is_met_by(latest.state());
+        sandbox = call.api().view.wait_for(&found.receipt(false), patience, is_met).await?.show();
+        if sandbox.status.state == SandboxState::Pending {
+            break;
+        }
+    }
+    let status = &sandbox.status;
+    let why = status.message.clone().or(status.reason.map(|reason| reason.to_string()));
+    let why = why.as_deref().unwrap_or("no worker has room");
+    let message = match status.state {
+        SandboxState::Running | SandboxState::Paused => return Ok(sandbox),
+        _ if status.worker.is_none() => {
+            format!("there is no room for the sandbox ({why}): kill others, or add a worker")
+        }
+        SandboxState::Starting => {
+            format!(
+                "the sandbox did not start in {START_PATIENCE:?}: try again once its worker has fetched the image"
+            )
+        }
+        _ => format!("the sandbox did not start: {why}"),
+    };
+    Err(ApiError::new(ErrorCode::NoCapacity, message))
+}

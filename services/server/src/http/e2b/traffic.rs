@@ -1,0 +1,157 @@
+//! The data plane: finds the sandbox, checks the token, and passes the request on to its guest or a port.
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, HOST, SET_COOKIE, X_CONTENT_TYPE_OPTIONS};
+use axum::http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
+use axum::response::{IntoResponse, Response};
+use sandfleet_actors::SandboxRecord;
+use sandfleet_events::{ApiError, ErrorCode, SandboxState, Uid};
+
+use super::access::{Access, Signer};
+use super::address::{Address, ID_HEADER, PORT_HEADER};
+use super::call::KEY_HEADER;
+use super::envd::{self, Route};
+use super::failure::{Failure, Outcome};
+use super::signed::mismatch;
+use super::stream::why_not_running;
+use crate::api::{Api, Freshness};
+use crate::http::gate::Routes;
+
+const ACCESS_HEADER: &str = "x-access-token";
+const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
+
+pub(super) fn owns<B>(request: &Request<B>) -> bool {
+    let headers = request.headers();
+    headers.contains_key(ID_HEADER) || Address::in_host(headers).is_some() || envd::owns(request.uri().path())
+}
+
+/// To the SDKs 404 is a missing file or process, and 502 a sandbox that is not there.
+fn bad_gateway(error: ApiError) -> Failure {
+    match error.code {
+        ErrorCode::NotFound | ErrorCode::Conflict | ErrorCode::SandboxUnreachable => {
+            Failure::new(StatusCode::BAD_GATEWAY, error.message)
+        }
+        _ => error.into(),
+    }
+}
+
+pub(super) async fn answer(routes: &Routes, request: Request<Body>) -> Outcome {
+    let (head, body) = request.into_parts();
+    let (api, headers) = (&routes.api, &head.headers);
+    let in_host = Address::in_host(headers);
+    let address =
+        in_host.map_or_else(|| Address::in_headers(headers), |own| Ok(Some(own))).map_err(bad_gateway)?;
+    let signer = routes.e2b.key.signer(api).await?;
+    let has_token = |uid| signer.accepts(Access::Envd, uid, headers.get(ACCESS_HEADER));
+
+    if let Some(Address { sandbox, port: Some(port) }) = address {
+        if !has_token(sandbox) && !signer.accepts(Access::Traffic, sandbox, headers.get(TRAFFIC_HEADER)) {
+            let message =
+                format!("no port is public: send the sandbox's traffic access token in {TRAFFIC_HEADER}");
+            return Err(Failure::new(StatusCode::FORBIDDEN, message));
+        }
+        let request = Request::from_parts(head, body);
+        return to_port(api, sandbox, port, in_host.is_some(), request).await.map_err(bad_gateway);
+    }
+
+    let (route, named) = (Route::of(&head.method, &head.uri)?, address.map(|address| address.sandbox));
+    let uid = match (named, &route) {
+        (Some(uid), Route::Health) => return health(api, uid, has_token(uid)).await.map_err(bad_gateway),
+        (Some(uid), _) if has_token(uid) => uid,
+        _ => signed_for(api, &signer, named, &route, &head.method).await?,
+    };
+    let sandbox = awake(api, uid).await.map_err(bad_gateway)?;
+    envd::relay(api, sandbox, route, Request::from_parts(head, body)).await.map_err(bad_gateway)
+}
+
+/// The sandbox that a request without a token may use.
+async fn signed_for(
+    api: &Api,
+    signer: &Signer,
+    named: Option<Uid>,
+    route: &Route,
+    method: &Method,
+) -> Result<Uid, ApiError> {
+    let signature = match route {
+        Route::Files(url) => url.signature(method)?,
+        _ => None,
+    };
+    let refusal = match (signature, named) {
+        (Some(signature), Some(uid)) => {
+            return signature.is_of(uid, signer).then_some(uid).ok_or_else(mismatch);
+        }
+        (Some(signature), None) => return signature.find_sandbox(api, signer.clone()).await,
+        (None, Some(_)) => "X-Access-Token is missing or wrong: connect to the sandbox to get it",
+        (None, None) => "no sandbox is named: send E2b-Sandbox-Id and X-Access-Token",
+    };
+    Err(ApiError::new(ErrorCode::Unauthenticated, refusal))
+}
+
+async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
+    let known = match api.view.sandbox_by_uid(uid) {
+        Some(known) => Some(known),
+        None => api.read(Freshness::Fresh).await?.sandbox_by_uid(uid),
+    };
+    let gone = |sandbox: Option<&SandboxRecord>| ApiError::not_found(why_not_running(uid, sandbox));
+    let known = match known {
+        Some(known) if known.state().is_live() => known,
+        other => return Err(gone(other.as_deref())),
+    };
+    match api.awake(&known.key).await {
+        // The token is for this sandbox, and not for a later one of the same name.
+        Ok(sandbox) => Some(sandbox).filter(|sandbox| sandbox.uid == uid).ok_or_else(|| gone(None)),
+        Err(error) if error.code == ErrorCode::Conflict => Err(gone(api.view.sandbox_by_uid(uid).as_deref())),
+        Err(error) => Err(error),
+    }
+}
+
+/// It never resumes a sandbox. Without the token, it says only whether the log has it running.
+async fn health(api: &Api, uid: Uid, has_token: bool) -> Result<Response, ApiError> {
+    match api.read(Freshness::Fresh).await?.sandbox_by_uid(uid) {
+        Some(sandbox) if sandbox.state() == SandboxState::Running => {
+            if has_token {
+                envd::probe(api, &sandbox).await?;
+            }
+            Ok(StatusCode::NO_CONTENT.into_response())
+        }
+        other => Err(ApiError::not_found(why_not_running(uid, other.as_deref().filter(|_| has_token)))),
+    }
+}
+
+async fn to_port(
+    api: &Api,
+    uid: Uid,
+    port: NonZeroU16,
+    has_own_origin: bool,
+    mut request: Request<Body>,
+) -> Result<Response, ApiError> {
+    let headers = request.headers_mut();
+    for name in [ACCESS_HEADER, TRAFFIC_HEADER, ID_HEADER, PORT_HEADER] {
+        headers.remove(name);
+    }
+    if !has_own_origin {
+        // On this server's origin it could only be sandfleet's.
+        headers.remove(KEY_HEADER);
+        headers.insert(HOST, format!("localhost:{port}").parse().expect("a port is digits"));
+    }
+    let mut response = api.relay_to_port(&*awake(api, uid).await?, port, request).await?;
+    if !has_own_origin {
+        defuse(response.headers_mut());
+    }
+    Ok(response)
+}
+
+/// A sandbox's content may come from the dashboard's origin. No browser is to run it, and no cache to keep it.
+pub(super) fn defuse(headers: &mut HeaderMap) {
+    headers.remove(SET_COOKIE);
+    for (name, value) in [
+        (CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (CACHE_CONTROL, "no-store"),
+    ] {
+        headers.insert(name, HeaderValue::from_static(value));
+    }
+}

@@ -40,6 +40,14 @@ const ROUTES: &str = "
     PUT /v1/sandboxes/{id}/archive              tenant
     POST /v1/sandboxes/{id}/filesystem/{method} tenant
     GET /v1/sandboxes/{id}/ports/{port}         tenant
+    POST /v1/sandboxes/{id}/snapshot            tenant
+    POST /v1/sandboxes/{id}/fork                tenant
+    GET /v1/templates                           viewer viewer@t tenant
+    GET /v1/templates/{id}                      viewer viewer@t tenant
+    PUT /v1/templates/{id}
+    DELETE /v1/templates/{id}                   tenant
+    GET /v1/blobs/{id}
+    PUT /v1/blobs/{id}
     GET /v1/workers                             viewer
     POST /v1/workers
     GET /v1/workers/{id}                        viewer
@@ -86,6 +94,10 @@ const SUBJECTS: &str = "
     pub ~.tunnels.w2.up.1
     pub ~.tunnels.w1.down.i.1
     pub ~.orders.w1
+    pub ~.pieces.w1 agent
+    pub ~.pieces.w2
+    pub ~.blobs.1.seal
+    pub $SANDFLEET.API.STREAM.MSG.GET.SANDFLEET_local_BLOBS
     pub ~.leader agent
     pub ~.join.ID join
     pub ~.join.other

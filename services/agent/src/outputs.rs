@@ -1,4 +1,4 @@
-//! What tunnels reach on a worker: its guests, and the output of main commands.
+//! What tunnels reach on a worker: its guests, their usage and files, and the output of main commands.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::Instant;
 
 use crate::driver::Driver;
+use crate::images::{guest, snapshot};
 
 const KEEP_FOR: Duration = Duration::from_mins(10);
 const MOST_KEPT: usize = 1024;
@@ -39,20 +40,30 @@ impl Outputs {
     pub async fn connect(
         self: Arc<Self>,
         driver: Arc<impl Driver>,
-        request: TunnelRequest,
+        TunnelRequest { sandbox, service }: TunnelRequest,
     ) -> Result<Box<dyn Io>, String> {
-        if request.service == Service::Guest {
-            let socket = driver.connect(request.sandbox).await;
-            return Ok(Box::new(socket.map_err(|_| "it no longer runs")?));
-        }
-        let kept =
-            || self.recent().iter().find(|(uid, ..)| *uid == request.sandbox).map(|(.., tail)| tail.clone());
-        let tail = driver.output(request.sandbox).ok().or_else(kept).ok_or("its output is no longer kept")?;
-        let logs = Logs {
+        let why = |error: anyhow::Error| format!("{error:#}");
+        let json = match service {
+            Service::Guest => {
+                return Ok(Box::new(driver.connect(sandbox).await.map_err(|_| "it no longer runs")?));
+            }
+            Service::Snapshot { most_bytes } => {
+                return Ok(Box::new(snapshot::serve(driver, sandbox, most_bytes)));
+            }
+            Service::Logs => Encoding::Json.encode(&self.logs(&*driver, sandbox)?),
+            Service::Usage => Encoding::Json.encode(&driver.usage(sandbox).await.map_err(why)?),
+            Service::Env => guest::env_of(&*driver, sandbox).await.map_err(why)?.into(),
+        };
+        Ok(Box::new(tokio::io::join(std::io::Cursor::new(json), tokio::io::sink())))
+    }
+
+    fn logs(&self, driver: &impl Driver, sandbox: Uid) -> Result<Logs, String> {
+        let kept = || self.recent().iter().find(|(uid, ..)| *uid == sandbox).map(|(.., tail)| tail.clone());
+        let tail = driver.output(sandbox).ok().or_else(kept).ok_or("its output is no longer kept")?;
+        Ok(Logs {
             output: String::from_utf8_lossy(&tail.bytes).into_owned(),
             truncated: tail.is_truncated,
             written: tail.written,
-        };
-        Ok(Box::new(tokio::io::join(std::io::Cursor::new(Encoding::Json.encode(&logs)), tokio::io::sink())))
+        })
     }
 }

@@ -75,7 +75,7 @@ impl Cache {
 
     fn read_part(&self, home: &Path) -> Option<(Digest, Slot)> {
         match fs::read_to_string(home.join(UNSYNCED)) {
-            Ok(boot) if boot == self.boot => sync_later(home.to_owned()),
+            Ok(boot) if boot == self.boot => {}
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             _ => return None,
         }
@@ -142,7 +142,7 @@ impl Cache {
                     cache
                         .slots()
                         .insert(key, Slot::Ready { part: Arc::clone(&part), used_at: SystemTime::now() });
-                    cache.trim(0).await;
+                    cache.trim(0, 0).await;
                     Ok(part)
                 }
                 Err(error) => {
@@ -165,20 +165,19 @@ impl Cache {
         let folder = File::open(draft)?;
         spawn_blocking(move || folder.sync_all()).await??;
         fs::rename(draft, &home)?;
-        sync_later(home.clone());
         Ok(Arc::new(Part { content: home.join(CONTENT), bytes }))
     }
 
-    /// Evicts until `wanted_bytes` more would fit, or all that is left is in use.
-    pub async fn trim(&self, wanted_bytes: u64) {
-        let rubbish = self.evict(self.most_bytes.saturating_sub(wanted_bytes));
+    /// Evicts until `wanted_bytes` more would fit and `lacking_bytes` have gone, or all that is left is in use.
+    pub async fn trim(&self, wanted_bytes: u64, lacking_bytes: u64) {
+        let rubbish = self.evict(self.most_bytes.saturating_sub(wanted_bytes), lacking_bytes);
         if !rubbish.is_empty() {
             let _ = spawn_blocking(|| remove(rubbish)).await;
         }
     }
 
-    fn evict(&self, most_bytes: u64) -> Vec<PathBuf> {
-        let (mut slots, mut total, mut unused) = (self.slots(), 0, Vec::new());
+    fn evict(&self, most_bytes: u64, lacking_bytes: u64) -> Vec<PathBuf> {
+        let (mut slots, mut total, mut unused) = (self.slots(), 0u64, Vec::new());
         for (key, slot) in slots.iter_mut() {
             let Slot::Ready { part, used_at } = slot else { continue };
             total += part.bytes;
@@ -188,7 +187,7 @@ impl Cache {
             }
         }
         unused.sort_unstable();
-        let mut rubbish = Vec::new();
+        let (most_bytes, mut rubbish) = (most_bytes.min(total.saturating_sub(lacking_bytes)), Vec::new());
         for (_, key, bytes) in unused {
             if total <= most_bytes {
                 break;
@@ -208,32 +207,37 @@ impl Cache {
         rubbish
     }
 
-    /// Parts fall out of use with no word to the cache. It also saves the times of use, for the agent's next run.
+    /// Parts fall out of use with no word to the cache. It also saves what the agent's next run needs.
     pub async fn keep_trimmed(self: Arc<Self>) {
+        // Parts from before may not be synced yet.
+        let mut since = SystemTime::UNIX_EPOCH;
         loop {
-            let since = SystemTime::now();
             tokio::time::sleep(TRIM_INTERVAL).await;
-            self.trim(0).await;
-            for slot in self.slots().values() {
-                if let Slot::Ready { part, used_at } = slot
-                    && *used_at >= since
-                {
-                    let _ = File::open(part.content.with_file_name(BYTES))
-                        .and_then(|file| file.set_modified(*used_at));
-                }
+            let since = std::mem::replace(&mut since, SystemTime::now());
+            self.trim(0, 0).await;
+            let lately_used = |slot: &Slot| match slot {
+                Slot::Ready { part, used_at } if *used_at >= since => Some((Arc::clone(part), *used_at)),
+                _ => None,
+            };
+            let parts: Vec<_> = self.slots().values().filter_map(lately_used).collect();
+            if let Ok(Err(error)) = spawn_blocking(move || save(&parts)).await {
+                tracing::warn!("cannot write images to the disk: {error}");
             }
         }
     }
 }
 
-/// On a thread that the agent does not wait for when it stops.
-fn sync_later(home: PathBuf) {
-    let _ = std::thread::Builder::new().spawn(move || {
-        let folder = File::open(home)?;
-        rustix::fs::syncfs(&folder)?;
-        // By its handle, since the name may by now be that of a later part.
-        io::Result::Ok(rustix::fs::unlinkat(&folder, UNSYNCED, rustix::fs::AtFlags::empty())?)
-    });
+/// One sync serves all the new parts.
+fn save(parts: &[(Arc<Part>, SystemTime)]) -> io::Result<()> {
+    let marks = parts.iter().map(|(part, _)| part.content.with_file_name(UNSYNCED));
+    let marks: Vec<_> = marks.filter(|mark| mark.exists()).collect();
+    if let Some(mark) = marks.first() {
+        rustix::fs::syncfs(File::open(mark)?)?;
+    }
+    marks.iter().try_for_each(fs::remove_file)?;
+    parts.iter().try_for_each(|(part, used_at)| {
+        File::open(part.content.with_file_name(BYTES))?.set_modified(*used_at)
+    })
 }
 
 fn remove(rubbish: Vec<PathBuf>) {
@@ -275,7 +279,7 @@ mod tests {
             paths.push(get(&cache, name, &MAKES).await.content.clone());
         }
         assert_eq!(paths.iter().map(|path| path.exists()).collect::<Vec<_>>(), [true, false, true, true]);
-        cache.trim(u64::MAX).await;
+        cache.trim(0, u64::MAX).await;
         assert_eq!((cache.slots().len(), held.content.exists(), MAKES.load(Relaxed)), (1, true, 4));
     }
 

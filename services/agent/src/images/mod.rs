@@ -3,11 +3,9 @@
 //! An image is made of parts, which `cache` keeps and images share: its JSON, its OCI layers as one folder, and
 //! each snapshot on top of that.
 
-#![allow(dead_code, reason = "no driver runs images yet")]
-
 mod cache;
 mod fetch;
-mod restore;
+pub(crate) mod guest;
 pub(crate) mod snapshot;
 
 use std::fs::File;
@@ -27,13 +25,16 @@ use fetch::Link;
 pub const DEFAULT_CACHE_MIB: u64 = 20_480;
 /// What one part may unpack to.
 const MAX_PART_BYTES: u64 = 64 << 30;
-/// Each takes a core.
-const UNPACKS_AT_ONCE: usize = 2;
+/// Of the disk, for the sandboxes that run.
+const KEPT_FREE_BYTES: u64 = 1 << 30;
+/// Images are evicted to leave the disk this many times a download, which is about what it unpacks to.
+const EXPANSION: u64 = 4;
 
 pub(crate) struct Images {
     cache: Arc<Cache>,
     link: OnceLock<Link>,
-    unpacks: Semaphore,
+    /// One image and one snapshot are unpacked at a time, so that no fork waits for a large image.
+    unpacks: [Semaphore; 2],
     snapshots: Semaphore,
 }
 
@@ -61,7 +62,7 @@ impl Recipe {
             Digest::of(&[kind.as_bytes(), digests.as_bytes()])
         };
         match self {
-            Self::Blob(digest, _) => *digest,
+            Self::Blob(digest, _) => Digest::of(&[b"blob", digest.to_string().as_bytes()]),
             Self::Base(layers) => of("base", layers),
             Self::Snapshot(layer) => of("snapshot", &[*layer]),
         }
@@ -86,7 +87,7 @@ impl Images {
     pub fn open(folder: &Path, most_bytes: u64) -> anyhow::Result<Arc<Self>> {
         let cache = Cache::open(folder, most_bytes)
             .with_context(|| format!("cannot use {} for images", folder.display()))?;
-        let [unpacks, snapshots] = [UNPACKS_AT_ONCE, snapshot::AT_ONCE].map(Semaphore::new);
+        let (unpacks, snapshots) = ([1, 1].map(Semaphore::new), Semaphore::new(snapshot::AT_ONCE));
         Ok(Arc::new(Self { cache, link: OnceLock::new(), unpacks, snapshots }))
     }
 
@@ -137,7 +138,7 @@ impl Images {
             Recipe::Base(layers) => (layers, false),
             Recipe::Snapshot(layer) => (vec![layer], true),
         };
-        let _turn = self.unpacks.acquire().await?;
+        let _turn = self.unpacks[usize::from(is_snapshot)].acquire().await?;
         let room =
             self.make_room(layers.iter().fold(0, |sum, layer| layer.bytes.saturating_add(sum))).await?;
         let mut unpacker = Unpacker::create(&content, Limits { bytes: room, entries: MAX_ENTRIES })?;
@@ -153,13 +154,19 @@ impl Images {
         Ok(unpacker.bytes())
     }
 
-    /// Evicts for a download of `bytes`, and gives how much may be written besides. A tenth of what is free stays free.
+    /// Evicts for a download of `bytes`, and gives how much may be written besides: half of what the disk can spare,
+    /// since others are written meanwhile.
     async fn make_room(&self, bytes: u64) -> anyhow::Result<u64> {
-        self.cache.trim(bytes).await;
+        let wanted = bytes.saturating_mul(2 * EXPANSION).saturating_add(2 * KEPT_FREE_BYTES);
+        self.cache.trim(bytes, wanted.saturating_sub(self.cache.free_bytes()?)).await;
         let free = self.cache.free_bytes()?;
-        let room = (free - free / 10).checked_sub(bytes).with_context(|| {
-            format!("it needs {} MiB, and the worker's disk has {} MiB free", bytes >> 20, free >> 20)
+        let room = free.checked_sub(KEPT_FREE_BYTES.saturating_add(bytes)).with_context(|| {
+            format!(
+                "it needs {} MiB and 1 GiB to spare, and the worker's disk has {} MiB free",
+                bytes >> 20,
+                free >> 20
+            )
         })?;
-        Ok(room.min(MAX_PART_BYTES))
+        Ok((room / 2).min(MAX_PART_BYTES))
     }
 }

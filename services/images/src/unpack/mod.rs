@@ -12,9 +12,10 @@ use std::cell::Cell;
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::File;
+use std::hash::BuildHasher;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
@@ -28,6 +29,7 @@ use tree::{Budget, Folder, Tree};
 
 /// For one entry's long names and attributes, which the library reads into memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
+const BLOCK_BYTES: usize = 64 << 10;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
 
@@ -42,8 +44,17 @@ pub struct Limits {
 pub struct Unpacker {
     tree: Tree,
     budget: Budget,
-    /// The inodes of the layer under way, which its own whiteouts spare.
-    written: HashSet<u64>,
+    written: Written,
+}
+
+/// What the layer under way has made, which its own whiteouts spare. Hashes of the paths take little memory.
+#[derive(Default)]
+struct Written(HashSet<u64>);
+
+impl Written {
+    fn hash(&self, path: &Path) -> u64 {
+        self.0.hasher().hash_one(path)
+    }
 }
 
 /// A reader that fails once it has given what it was allowed.
@@ -61,7 +72,7 @@ impl<R: Read> Read for Rationed<'_, R> {
 impl Unpacker {
     /// Makes `folder`, which must not exist.
     pub fn create(folder: &Path, limits: Limits) -> anyhow::Result<Self> {
-        Ok(Self { tree: Tree::create(folder)?, budget: Budget::new(limits), written: HashSet::new() })
+        Ok(Self { tree: Tree::create(folder)?, budget: Budget::new(limits), written: Written::default() })
     }
 
     /// An OCI layer. Its whiteouts remove what earlier layers made.
@@ -81,7 +92,7 @@ impl Unpacker {
 
     fn add(&mut self, layer: impl Read + Send, is_snapshot: bool) -> anyhow::Result<()> {
         const UNREADABLE: &str = "the layer is not a whole tar file, plain, gzip or zstd";
-        self.written.clear();
+        self.written.0.clear();
         let ration = Cell::new(MAX_HEADER_BYTES);
         let mut archive = Archive::new(Rationed(decompress(layer).context(UNREADABLE)?, &ration));
         for entry in archive.entries()? {
@@ -114,6 +125,10 @@ impl Unpacker {
             return Ok(attributes.give_to(self.tree.root())?);
         };
         let target = entry.link_name_bytes().unwrap_or_default().into_owned();
+        // `tar` writes a file that it is given twice as a link to itself.
+        if kind.is_hard_link() && inside(&target)? == path {
+            return Ok(());
+        }
         let linked = kind.is_hard_link().then(|| self.tree.find(&inside(&target)?)).transpose()?;
         let folder = self.tree.enter(parent, &mut self.budget)?;
         if !is_snapshot && let Some(hidden) = name.as_bytes().strip_prefix(WHITEOUT) {
@@ -135,7 +150,7 @@ impl Unpacker {
                 return Ok(());
             }
         }
-        self.written.insert(fs::statat(&folder.fd, name, AtFlags::SYMLINK_NOFOLLOW)?.st_ino);
+        self.written.0.insert(self.written.hash(&folder.path.join(name)));
         Ok(())
     }
 }
@@ -154,10 +169,8 @@ fn make(
     match header.entry_type() {
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let mut file = File::from(fs::openat(&folder.fd, name, flags, Mode::RUSR | Mode::WUSR)?);
-            let mut buffered = io::BufWriter::with_capacity(entry.size().min(128 << 10) as usize, &mut file);
-            ensure!(io::copy(entry, &mut buffered)? == entry.size(), "the layer ends in the middle of it");
-            buffered.into_inner().map_err(io::IntoInnerError::into_error)?;
+            let file = File::from(fs::openat(&folder.fd, name, flags, Mode::RUSR | Mode::WUSR)?);
+            ensure!(fill(&file, entry)? == entry.size(), "the layer ends in the middle of it");
             attributes.give_to(file)?;
         }
         EntryType::Symlink => {
@@ -178,6 +191,25 @@ fn make(
     Ok(true)
 }
 
+/// Blocks of zeros become holes. Gives the file's size.
+fn fill(file: &File, content: &mut Entry<impl Read>) -> io::Result<u64> {
+    static ZEROS: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
+    let (mut block, mut size, mut written) =
+        (Vec::with_capacity(content.size().min(BLOCK_BYTES as u64) as usize), 0, 0);
+    while content.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut block)? > 0 {
+        if block != ZEROS {
+            file.write_all_at(&block, size)?;
+            written = size + block.len() as u64;
+        }
+        size += block.len() as u64;
+        block.clear();
+    }
+    if written < size {
+        file.set_len(size)?;
+    }
+    Ok(size)
+}
+
 /// An entry's name, from the root.
 fn inside(name: &[u8]) -> anyhow::Result<PathBuf> {
     let parts = Path::new(OsStr::from_bytes(name)).components();
@@ -186,7 +218,7 @@ fn inside(name: &[u8]) -> anyhow::Result<PathBuf> {
 }
 
 /// Removes what earlier layers left at `path`, which has no link before its last name.
-fn hide(path: &Path, written: &HashSet<u64>, budget: &mut Budget) -> anyhow::Result<()> {
+fn hide(path: &Path, written: &Written, budget: &mut Budget) -> anyhow::Result<()> {
     let found = match path.symlink_metadata() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         found => found?,
@@ -194,7 +226,7 @@ fn hide(path: &Path, written: &HashSet<u64>, budget: &mut Budget) -> anyhow::Res
     if found.is_dir() {
         clear(path, written, budget)?;
     }
-    if written.contains(&found.ino()) {
+    if written.0.contains(&written.hash(path)) {
         return Ok(());
     }
     match if found.is_dir() { std::fs::remove_dir(path) } else { std::fs::remove_file(path) } {
@@ -203,7 +235,7 @@ fn hide(path: &Path, written: &HashSet<u64>, budget: &mut Budget) -> anyhow::Res
     }
 }
 
-fn clear(folder: &Path, written: &HashSet<u64>, budget: &mut Budget) -> anyhow::Result<()> {
+fn clear(folder: &Path, written: &Written, budget: &mut Budget) -> anyhow::Result<()> {
     let paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     paths.iter().try_for_each(|path| budget.visit().and_then(|()| hide(path, written, budget)))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sandfleet_actors::{Caller, Clock, Control, Fleet, SandboxRecord, SystemClock};
+use sandfleet_actors::{Caller, Clock, Control, Fleet, Receipt, SandboxRecord, SystemClock};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, Service, Tunnel};
 use sandfleet_events::{
     ApiError, Claim, Encoding, Env, ErrorCode, Fork, Image, Layer, MAX_MESSAGE_BYTES, Pin, Sandbox,
@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
 
 use super::guest::ANSWER_PATIENCE;
+use super::sandboxes::patience;
 use super::tunnels::{unreachable_sandbox, why_it_broke};
 use super::{Api, Freshness};
 use crate::templates::{Hold, Incoming};
@@ -52,7 +53,9 @@ impl Api {
         caller: &Caller,
         key: &SandboxKey,
         fork: Fork,
+        timeout: Option<Duration>,
     ) -> Result<Vec<Result<Sandbox, ApiError>>, ApiError> {
+        let patience = patience(timeout, DEFAULT_CLAIM_TIMEOUT)?;
         let name =
             |number| fork.id.as_ref().map(|id| format!("{id}-{number}").parse::<SandboxId>()).transpose();
         let ids = (1..=fork.checked_count()?).map(name).collect::<Result<Vec<_>, _>>();
@@ -71,9 +74,11 @@ impl Api {
             (None, Some((claim, captured))) => {
                 let mut claim = claim.clone();
                 claim.id = id;
-                self.claim_copy(&fleet, key, claim, captured.template.pin()).await
+                self.claim_copy(&fleet, key, claim, captured.template.pin(), patience).await
             }
-            (Some(copy), _) if could_be_copy(&copy, &source) => self.once_running(&copy).await,
+            (Some(copy), _) if could_be_copy(&copy, &source) => {
+                self.once_running(&copy.receipt(false), patience).await
+            }
             _ => Err(ApiError::new(
                 ErrorCode::AlreadyExists,
                 "id: names a sandbox that is no copy: use another",
@@ -88,17 +93,18 @@ impl Api {
         of: &SandboxKey,
         claim: Claim,
         pin: Pin,
+        patience: Duration,
     ) -> Result<Sandbox, ApiError> {
         let mut claim = claim.validate()?;
         claim.pin_to(pin);
         let receipt = fleet.claim(of.tenant.clone(), claim).await?;
-        self.once_running(&*self.view.wait_for(&receipt, Duration::ZERO, |_| true).await?).await
+        self.once_running(&receipt, patience).await
     }
 
-    /// Or as it stands when a claim would be answered.
-    async fn once_running(&self, copy: &SandboxRecord) -> Result<Sandbox, ApiError> {
+    /// Or as it stands after `patience`.
+    async fn once_running(&self, copy: &Receipt, patience: Duration) -> Result<Sandbox, ApiError> {
         let is_done = |copy: &SandboxRecord| Wait::Running.is_met_by(copy.state());
-        Ok(self.view.wait_for(&copy.receipt(false), DEFAULT_CLAIM_TIMEOUT, is_done).await?.show())
+        Ok(self.view.wait_for(copy, patience, is_done).await?.show())
     }
 
     /// The log has only the names, once a sandbox has started.

@@ -33,7 +33,7 @@ pub(crate) enum IfFull {
     Spill,
 }
 
-fn patience(timeout: Option<Duration>, default: Duration) -> Result<Duration, ApiError> {
+pub(super) fn patience(timeout: Option<Duration>, default: Duration) -> Result<Duration, ApiError> {
     Some(timeout.unwrap_or(default))
         .filter(|&timeout| timeout <= MAX_TIMEOUT)
         .ok_or_else(|| ApiError::invalid("timeout: is too long: use at most 1h"))

@@ -131,11 +131,12 @@ async fn snapshot(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -
 
 /// Claim copies of a sandbox: its files and its claim, and not its memory
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", operation_id = "fork_sandbox", tag = "templates",
-    request_body = Fork, params(InPath, AsTenant),
+    request_body = Fork,
+    params(InPath, AsTenant, ("timeout" = Option<String>, Query, description = "How long to wait for the copies to run, as for a claim")),
     responses((status = 200, body = Forks, description = "Each copy, or why it was refused")))]
-async fn fork(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
-    let request = read_json(body).await?;
+async fn fork(api: State, Id(id): Id<SandboxId>, mut query: Query, body: Body) -> Answer {
+    let (request, timeout) = (read_json(body).await?, query.duration("timeout")?);
     query.finish()?;
-    let copies = api.fork(&query.caller, &query.key(id), request).await?;
+    let copies = api.fork(&query.caller, &query.key(id), request, timeout).await?;
     ok(&Forks { items: copies.into_iter().map(Into::into).collect() })
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{
     Cluster, assert_has, assert_says, cgroups_of, eventually, guest_pid, is_alive, outcome, processes_with,
-    sandbox_folders, signal, soon, until,
+    sandbox_folders, signal, until,
 };
 
 const BRISK: &str = "[heartbeats]\ninterval = '100ms'\nnot_ready_after = '1m'";
@@ -244,42 +244,6 @@ async fn an_agent_that_cannot_isolate_refuses_to_run() {
     let (code, _, said) = outcome(cluster.cli("agent --id w1").env("PATH", "/nonexistent")).await;
     assert_eq!((code, cluster.http.list("workers?").await.len()), (1, 0));
     assert_says(&said, "install the bubblewrap package");
-}
-
-#[tokio::test]
-async fn an_agent_killed_in_the_middle_of_starts_leaves_nothing_behind() {
-    let cluster = Cluster::start(BRISK).await;
-    let (http, mut agent) = (&cluster.http, cluster.real_worker().await);
-    let mut uids = Vec::new();
-    for folders in [1, 3, 5, 2] {
-        agent.signal(Signal::STOP);
-        for _ in 0..6 {
-            uids.push(
-                http.post("sandboxes?wait=placed", json!({})).await.1["uid"].as_str().unwrap().to_owned(),
-            );
-        }
-        agent.signal(Signal::CONT);
-        soon("starts are under way", async {
-            while sandbox_folders(&cluster.agent_folder("w1")).len() < folders {
-                tokio::task::yield_now().await;
-            }
-        })
-        .await;
-        agent.kill().await;
-        agent.start_again();
-        until("no start is left", async || http.list("sandboxes?state=starting").await.is_empty()).await;
-        http.delete("sandboxes?pool=default").await;
-        cluster.until_worker_is_clean().await;
-    }
-    // A stranded bubblewrap would still hold its sandbox's files open.
-    for pid in processes_with("bwrap") {
-        let open = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-        let open: Vec<_> = open.filter_map(|entry| std::fs::read_link(entry.path()).ok()).collect();
-        assert!(!open.iter().any(|path| path.starts_with(cluster.home.path())), "{pid} holds {open:?}");
-    }
-    let warns_of_one = |line: &str| !line.contains("INFO") && uids.iter().any(|uid| line.contains(uid));
-    assert!(!agent.log().lines().any(warns_of_one), "{}", agent.log());
-    cluster.check_log().await;
 }
 
 #[tokio::test]

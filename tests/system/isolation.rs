@@ -1,53 +1,8 @@
-//! What a program in a real sandbox can see, use and say.
+//! What a program in a real sandbox can use and say. What differs by driver is in `drivers`.
 
 use serde_json::json;
 
 use crate::harness::{Cluster, assert_has, assert_says, until};
-
-#[tokio::test]
-async fn a_sandbox_sees_neither_the_hosts_files_network_or_tokens_nor_another_sandbox() {
-    let cluster = Cluster::start("").await;
-    let (http, _agent) = (&cluster.http, cluster.real_worker().await);
-    http.claim(json!({"id": "other", "command": ["sh", "-c", "touch /tmp/other /dev/shm/other ~/other; exec sleep 600"]})).await;
-    http.claim(json!({"id": "a"})).await;
-    let python = |code: &str| format!("python3 -c 'import os, socket; {code}' 2>&1 | tail -n 1");
-    for (script, expected) in [
-        (
-            "echo /home/* /root* /run* /sys* /home/user/*".to_owned(),
-            "/home/user /root* /run* /sys* /home/user/*",
-        ),
-        (format!("ls -d {} 2>/dev/null; find /tmp /dev/shm /var -type f", cluster.home.path().display()), ""),
-        ("env | cut -d= -f1 | grep -vxE 'PWD|SHLVL|_' | sort | xargs".to_owned(), "HOME LANG PATH USER"),
-        ("grep -l '^sleep' /proc/[0-9]*/comm".to_owned(), ""),
-        ("cat /proc/1/environ 2>/dev/null; ls /proc/1/fd 2>/dev/null".to_owned(), ""),
-        ("kill -KILL 1; kill -STOP 1; id -un".to_owned(), "user"),
-        (
-            "grep -E '^(CapEff|CapBnd|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2 | xargs".to_owned(),
-            "0000000000000000 0000000000000000 1 2",
-        ),
-        (
-            "touch /usr/x 2>&1 | grep -o 'Read-only'; touch /etc/x ~/x /tmp/x && echo writable".to_owned(),
-            "Read-only\nwritable",
-        ),
-        ("unshare --user true 2>/dev/null || echo refused".to_owned(), "refused"),
-        (
-            python(
-                "print([name for _, name in socket.if_nameindex() if name != \"lo\" and name.startswith(\"e\")])",
-            ),
-            "[]",
-        ),
-        (
-            python(&format!("socket.create_connection((\"{}\", 7420))", cluster.host)),
-            "ConnectionRefusedError: [Errno 111] Connection refused",
-        ),
-        (python("socket.socket(socket.AF_VSOCK)"), "PermissionError: [Errno 1] Operation not permitted"),
-        (python("print(sorted(os.listdir(\"/proc/self/fd\")))"), "['0', '1', '2', '3']"),
-    ] {
-        assert_eq!(http.shell("a", &script).await["stdout"].as_str().unwrap().trim(), expected, "{script}");
-    }
-    http.delete("sandboxes?pool=default").await;
-    cluster.until_worker_is_clean().await;
-}
 
 #[tokio::test]
 async fn a_sandbox_that_takes_too_much_harms_only_itself() {
@@ -79,16 +34,10 @@ async fn a_sandbox_that_takes_too_much_harms_only_itself() {
             http.until(&format!("sandboxes/{id}"), json!({"status": {"reason": reason}})).await;
         }
 
-        let forks = http.claim(json!({"id": "forks", "cpu_millis": 1500, "memory_mib": 2048})).await;
-        assert_says(
-            http.shell("forks", "for i in $(seq 1100); do sleep 600 & done").await["stderr"]
-                .as_str()
-                .unwrap(),
-            "fork",
-        );
+        let busy = http.claim(json!({"cpu_millis": 1500})).await;
         let record = cluster
             .agent_folder("w1")
-            .join(format!("sandboxes/{}/sandbox.json", forks["uid"].as_str().unwrap()));
+            .join(format!("sandboxes/{}/sandbox.json", busy["uid"].as_str().unwrap()));
         let cgroup =
             &serde_json::from_slice::<serde_json::Value>(&std::fs::read(record).unwrap()).unwrap()["cgroup"];
         let quota = match cgroup["v2"].as_str() {

@@ -34,7 +34,7 @@ pub use drain::DrainRequest;
 pub use driver::Cgroups;
 pub use driver::probe::{Probed, probe};
 use driver::real::Real;
-pub use driver::real::remove_sandboxes;
+pub use driver::real::{remove_blanks, remove_sandboxes};
 use driver::simulated::{SIMULATED_CAPACITY, Simulated};
 use driver::{Driver, Survivors};
 use identity::Identity;

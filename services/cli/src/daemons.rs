@@ -232,7 +232,7 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         pool,
         group,
         labels,
-        data,
+        data: data.clone(),
         drivers: driver,
         count,
         capacity,
@@ -258,7 +258,7 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
     };
     tokio::select! {
         outcome = sandfleet_agent::run(options, connected) => outcome,
-        () = stopped => Ok(()),
+        () = stopped => sandfleet_agent::remove_blanks(&data).await,
     }
 }
 

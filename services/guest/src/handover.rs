@@ -27,12 +27,12 @@ pub const OUTCOME_FD: RawFd = 6;
 /// The guest's own program.
 pub const PROGRAM_FD: RawFd = 7;
 
-/// `sandfleet guest keep WORD` is the keeper of a frozen guest. It gets the lease and the outcome as a guest does.
+/// `sandfleet guest keep WORD` is the keeper of a guest. It gets the lease, output and outcome as a guest does.
 pub const KEEPER_WORD: &str = "keep";
 /// For a keeper: a pidfd of the guest.
 pub const KEPT_FD: RawFd = 3;
 /// For a keeper: the file to which it writes WORD, to thaw the sandbox.
-pub const SWITCH_FD: RawFd = 5;
+pub const SWITCH_FD: RawFd = 7;
 
 /// The guest's first line on standard output. It then waits for its [`Setup`].
 pub const BOOTED: &[u8] = b"booted\n";

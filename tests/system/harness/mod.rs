@@ -258,6 +258,11 @@ impl Cluster {
         assert!(!needs_root || rustix::process::geteuid().is_root(), "run as root to test {drivers}");
         let agent =
             self.start_agent("w1", &format!("--driver {drivers} --cpu-millis 16000 --memory-mib 16000"));
+        until("the agent has started", async || {
+            assert!(is_alive(agent.pid()), "{}", agent.log());
+            agent.log().contains("connected as")
+        })
+        .await;
         self.http.until("workers/w1", json!({"status": {"ready": true}})).await;
         agent
     }

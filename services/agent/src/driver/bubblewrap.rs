@@ -14,15 +14,14 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use sandfleet_events::Driver as Kind;
 use sandfleet_guest::handover::{HOST_NAME, PROGRAM_FD, USER_ID};
 
-use super::runtime::{Launch, Launched, Runtime, has_every_user_id, spawn_with_pipes, system_paths};
+use super::runtime::{
+    Launch, Launched, Runtime, has_every_user_id, random_host_user, spawn_with_pipes, system_paths,
+};
 use super::{child, seccomp};
 
 const SECCOMP_FD: RawFd = 8;
 const INFO_FD: RawFd = 9;
 
-/// Under a root agent each sandbox is a host user of its own, from a range that systemd leaves unused.
-const FIRST_HOST_USER: u32 = 0x7100_0000;
-const HOST_USERS: u32 = 1 << 24;
 const NOBODY: u32 = 65_534;
 
 pub(super) struct Bubblewrap {
@@ -70,11 +69,7 @@ impl Runtime for Bubblewrap {
             .args(["--seccomp", &SECCOMP_FD.to_string(), "--info-fd", &INFO_FD.to_string()])
             .args(["--", &format!("/proc/self/fd/{PROGRAM_FD}"), "guest"]);
         if rustix::process::geteuid().is_root() {
-            let host_user = if self.has_user_range {
-                FIRST_HOST_USER + rand::random_range(0..HOST_USERS)
-            } else {
-                NOBODY
-            };
+            let host_user = if self.has_user_range { random_host_user() } else { NOBODY };
             command.uid(host_user).gid(host_user);
         }
 

@@ -134,11 +134,16 @@ impl Folder {
         fs::remove_dir(self.0.join(DOOR))
     }
 
-    /// Dismisses any earlier keeper, and gives a new one its post, the lease and the outcome.
-    pub fn open_for_keeper(&self) -> io::Result<[File; 3]> {
+    /// Dismisses any earlier keeper, and gives a new one its post, the lease, the outcome and the output.
+    pub fn open_for_keeper(&self) -> io::Result<[File; 4]> {
         self.dismiss_keeper();
-        let outcome = File::options().write(true).open(self.0.join(OUTCOME))?;
-        Ok([File::create(self.0.join(KEEPER))?, File::open(self.0.join(LEASE))?, outcome])
+        let open = |name| File::options().write(true).open(self.0.join(name));
+        Ok([
+            File::create(self.0.join(KEEPER))?,
+            File::open(self.0.join(LEASE))?,
+            open(OUTCOME)?,
+            open(OUTPUT)?,
+        ])
     }
 
     pub fn dismiss_keeper(&self) {

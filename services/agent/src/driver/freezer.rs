@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use sandfleet_events::Driver as Kind;
-use sandfleet_guest::handover::{KEEPER_WORD, KEPT_FD, LEASE_FD, OUTCOME_FD, SWITCH_FD};
+use sandfleet_guest::handover::{KEEPER_WORD, KEPT_FD, LEASE_FD, OUTCOME_FD, OUTPUT_FD, SWITCH_FD};
 
 use super::cgroups::{Cgroup, Switch};
 use super::child;
@@ -124,7 +124,7 @@ impl Freezer {
     }
 
     fn post_keeper(&self) -> io::Result<()> {
-        let [post, lease, outcome] = self.folder.open_for_keeper()?;
+        let [post, lease, outcome, output] = self.folder.open_for_keeper()?;
         let switch = File::options().write(true).open(&self.switch.path)?;
         let mut command = Command::new(OWN_PROGRAM);
         command.arg0("sandfleet").args(["guest", KEEPER_WORD, self.switch.thaw]);
@@ -133,6 +133,7 @@ impl Freezer {
             (KEPT_FD, self.guest.get_ref().try_clone()?),
             (LEASE_FD, lease.into()),
             (SWITCH_FD, switch.into()),
+            (OUTPUT_FD, output.into()),
             (OUTCOME_FD, outcome.into()),
         ];
         child::detach(&mut command, Vec::new(), inherited)?;

@@ -77,18 +77,6 @@ pub(crate) trait Driver: Send + Sync + 'static {
         spec: Arc<SandboxSpec>,
     ) -> impl Future<Output = anyhow::Result<Self::Sandbox>> + Send;
 
-    fn start(
-        &self,
-        tag: &Tag,
-        lease: Lease,
-        spec: Arc<SandboxSpec>,
-    ) -> impl Future<Output = anyhow::Result<Self::Sandbox>> + Send {
-        async move {
-            let prepared = self.prepare(&Blank::of(tag, &spec)).await?;
-            self.activate(prepared, tag, lease, spec).await
-        }
-    }
-
     /// Lets the guest of a paused sandbox answer until the hold is dropped. Its other processes stay stopped.
     fn wake_guest(&self, sandbox: Uid) -> impl Future<Output = anyhow::Result<Option<Hold>>> + Send;
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
 use tokio::time::timeout;
 
@@ -15,17 +15,13 @@ const ENDED: &str = "the guest ended before it was ready";
 
 pub(super) struct Pipes {
     input: ChildStdin,
-    output: BufReader<ChildStdout>,
+    output: ChildStdout,
     errors: ChildStderr,
 }
 
 impl Pipes {
     pub fn take(child: &mut Child) -> Option<Self> {
-        Some(Self {
-            input: child.stdin.take()?,
-            output: BufReader::new(child.stdout.take()?),
-            errors: child.stderr.take()?,
-        })
+        Some(Self { input: child.stdin.take()?, output: child.stdout.take()?, errors: child.stderr.take()? })
     }
 
     pub async fn say(&mut self, line: &[u8]) -> anyhow::Result<()> {
@@ -35,16 +31,11 @@ impl Pipes {
             .context(ENDED)
     }
 
-    pub async fn hear(&mut self) -> anyhow::Result<Vec<u8>> {
-        let (mut output, mut line) = ((&mut self.output).take(MAX_SAID_BYTES), Vec::new());
-        let heard = timeout(STEP_TIMEOUT, output.read_until(b'\n', &mut line)).await;
-        heard.map_err(|_| anyhow!("it did not start in {STEP_TIMEOUT:?}"))??;
-        ensure!(!line.is_empty(), ENDED);
-        Ok(line)
-    }
-
     pub async fn expect(&mut self, line: &[u8]) -> anyhow::Result<()> {
-        ensure!(self.hear().await? == line, ENDED);
+        let mut answer = vec![0; line.len()];
+        let heard = timeout(STEP_TIMEOUT, self.output.read_exact(&mut answer)).await;
+        let heard = heard.map_err(|_| anyhow!("it did not start in {STEP_TIMEOUT:?}"))?;
+        ensure!(heard.is_ok() && answer == line, ENDED);
         Ok(())
     }
 

@@ -35,15 +35,11 @@ impl PreparedSandbox {
     pub(super) async fn boot(
         enclosure: Enclosure,
         runtime: Arc<dyn Runtime>,
-        outbound: Option<&Outbound>,
+        may_get_uplink: bool,
     ) -> anyhow::Result<Self> {
-        let outbound = outbound.filter(|_| runtime.kind() == Kind::Runsc);
         let mut prepared = Self { enclosure, pipes: None, link: None };
         let booted = async {
-            prepared.launch(runtime, outbound.is_some()).await?;
-            if let Some(outbound) = outbound {
-                prepared.plug_while_booting(outbound).await?;
-            }
+            prepared.launch(runtime, may_get_uplink).await?;
             prepared.await_guest().await
         };
         let booted = booted.await;
@@ -58,7 +54,7 @@ impl PreparedSandbox {
         self.enclosure.record.cgroup.as_ref().map(Cgroup::doors).unwrap_or_default()
     }
 
-    async fn launch(&mut self, runtime: Arc<dyn Runtime>, awaits_uplink: bool) -> anyhow::Result<()> {
+    async fn launch(&mut self, runtime: Arc<dyn Runtime>, may_get_uplink: bool) -> anyhow::Result<()> {
         let Enclosure { folder, record, image, .. } = &self.enclosure;
         let (folder, record, image, doors) = (folder.clone(), record.clone(), image.clone(), self.doors());
         let launch = move || {
@@ -69,7 +65,7 @@ impl PreparedSandbox {
             }
             let cgroup_doors =
                 doors.iter().map(|door| File::options().write(true).open(door)).collect::<io::Result<_>>()?;
-            runtime.launch(Launch { blank: record.blank, folder, files, cgroup_doors, image, awaits_uplink })
+            runtime.launch(Launch { blank: record.blank, folder, files, cgroup_doors, image, may_get_uplink })
         };
         let Launched { mut child, layer } = tokio::task::spawn_blocking(launch).await??;
         self.pipes = Pipes::take(&mut child);
@@ -88,14 +84,6 @@ impl PreparedSandbox {
             self.link = Some(outbound.plug(pid.cast_unsigned(), self.doors()).await?);
         }
         Ok(())
-    }
-
-    /// gVisor must have its network device before it boots, when nobody knows whether it will be wanted.
-    async fn plug_while_booting(&mut self, outbound: &Outbound) -> anyhow::Result<()> {
-        let state: serde_json::Value = serde_json::from_slice(&self.pipes()?.hear().await?)?;
-        let pid = state["pid"].as_u64().context("the runtime gave no pid")?.try_into()?;
-        self.link = Some(outbound.plug(pid, self.doors()).await?);
-        self.pipes()?.say(b"\n").await
     }
 
     async fn await_guest(&mut self) -> anyhow::Result<()> {
@@ -162,15 +150,16 @@ impl PreparedSandbox {
     ) -> anyhow::Result<()> {
         let egress =
             (spec.network == Network::Outbound).then(|| spec.egress.as_deref().cloned().unwrap_or_default());
-        if egress.is_some() {
+        // Plugging also brings up the loopback, which runsc leaves down.
+        if egress.is_some() || (outbound.is_ok() && self.enclosure.record.runtime == Kind::Runsc) {
             self.plug(
                 outbound.map_err(|why| anyhow!("this worker cannot give the network outbound: {why}"))?,
             )
             .await?;
         }
-        // A link that is dropped takes its device with it, which gVisor could not bear.
-        match self.link.take().filter(|_| egress.is_some() || self.enclosure.record.runtime == Kind::Runsc) {
-            Some(link) => link.open(egress.as_ref()).await,
+        // A link that is dropped takes its device with it.
+        match self.link.take().zip(egress) {
+            Some((link, egress)) => link.open(Some(&egress)).await,
             None => Ok(()),
         }
     }

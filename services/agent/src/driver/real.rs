@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
+use futures::future::join_all;
 use sandfleet_events::{
     Claim, Driver as Kind, Epoch, IMAGES_LABEL, OUTBOUND_LABEL, Pin, SandboxSpec, SandboxUsage, Uid,
 };
@@ -62,12 +63,18 @@ async fn find_all(root: &Path) -> anyhow::Result<Vec<Enclosure>> {
 
 /// Ends and removes whatever sandboxes are in the data folder of an agent that has stopped for good.
 pub async fn remove_sandboxes(data: &Path) -> anyhow::Result<()> {
-    for root in
-        [SANDBOXES_FOLDER, BLANKS_FOLDER].map(|name| data.join(name)).iter().filter(|root| root.exists())
-    {
-        for enclosure in find_all(root).await? {
-            enclosure.remove().await;
-        }
+    remove_blanks(data).await?;
+    remove_all(&data.join(SANDBOXES_FOLDER)).await
+}
+
+/// Removes those that no claim has taken, which are of no use to a later run of the agent.
+pub async fn remove_blanks(data: &Path) -> anyhow::Result<()> {
+    remove_all(&data.join(BLANKS_FOLDER)).await
+}
+
+async fn remove_all(root: &Path) -> anyhow::Result<()> {
+    if root.exists() {
+        join_all(find_all(root).await?.into_iter().map(Enclosure::remove)).await;
     }
     Ok(())
 }
@@ -103,9 +110,7 @@ impl Real {
     /// Takes over the sandboxes that an earlier run left, and clears away those that have ended.
     pub async fn adopt(&self) -> anyhow::Result<Survivors<RealSandbox>> {
         let mut survivors = Survivors::default();
-        for blank in find_all(&self.blanks).await? {
-            blank.remove().await;
-        }
+        remove_all(&self.blanks).await?;
         for mut enclosure in find_all(&self.sandboxes).await? {
             // A self-test that was cut short belongs to no log.
             let tag = enclosure.record.tag.clone().filter(|tag| tag.log != Uid(0));
@@ -198,7 +203,7 @@ impl Real {
             enclosure.image = Some(self.images.get(image).await?);
         }
         let _turn = self.boots.acquire().await?;
-        PreparedSandbox::boot(enclosure, runtime, self.outbound.as_ref().ok()).await
+        PreparedSandbox::boot(enclosure, runtime, self.outbound.is_ok()).await
     }
 }
 

@@ -49,8 +49,8 @@ pub(super) struct Launch {
     pub files: GuestFiles,
     pub cgroup_doors: Vec<File>,
     pub image: Option<Arc<Unpacked>>,
-    /// The runtime is to print the OCI state before the guest boots, and wait for a line in answer.
-    pub awaits_uplink: bool,
+    /// Whether it may be given the network `outbound`, once it has booted.
+    pub may_get_uplink: bool,
 }
 
 pub(super) struct Launched {
@@ -76,6 +76,11 @@ pub(super) fn system_paths() -> impl Iterator<Item = (&'static Path, Option<Path
         let is_in_usr = path.canonicalize().is_ok_and(|real| real.starts_with("/usr"));
         (path, fs::read_link(path).ok().filter(|_| is_in_usr))
     })
+}
+
+/// Under a root agent each sandbox belongs to a host user of its own, from a range that systemd leaves unused.
+pub(super) fn random_host_user() -> u32 {
+    rand::random_range(0x7100_0000..0x7200_0000)
 }
 
 /// In a container most may not be mapped.

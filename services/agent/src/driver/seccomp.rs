@@ -59,7 +59,7 @@ pub(super) fn program() -> anyhow::Result<Vec<u8>> {
     let native = REFUSED
         .into_iter()
         .map(|(_, call)| (call, Vec::new()))
-        .chain([(libc::SYS_socket, vec![other_family])]);
+        .chain([libc::SYS_socket, libc::SYS_socketpair].map(|call| (call, vec![other_family.clone()])));
     let rules: BTreeMap<_, _> =
         native.flat_map(|(call, rules)| [(call | X32_BIT, Vec::new()), (call, rules)]).collect();
 
@@ -91,7 +91,9 @@ pub(super) fn profile() -> Value {
         .filter(|family| !SOCKET_FAMILIES.contains(family))
         .map(|family| first_is("SCMP_CMP_EQ", family));
     rules.extend(
-        others.chain([first_is("SCMP_CMP_GT", last)]).map(|test| refuse(&["socket"], libc::EPERM, &[test])),
+        others
+            .chain([first_is("SCMP_CMP_GT", last)])
+            .map(|test| refuse(&["socket", "socketpair"], libc::EPERM, &[test])),
     );
     json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules})
 }

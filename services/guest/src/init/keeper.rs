@@ -1,35 +1,50 @@
-//! Stands in for a frozen guest: it runs outside the sandbox, and ends it after its deadline.
+//! Stands in for a guest that is frozen, or that its sandbox can tamper with. It runs outside the sandbox, and
+//! ends it after its deadline.
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 
-use super::{LEASE_POLL, inherit, time_left};
-use crate::handover::{KEPT_FD, LEASE_FD, Lease, OUTCOME_FD, Outcome, SWITCH_FD};
+use super::{inherit, time_left};
+use crate::handover::{KEPT_FD, LEASE_FD, Lease, OUTCOME_FD, OUTPUT_FD, Outcome, SWITCH_FD};
 use crate::protocol::to_json;
+
+const ROUND: Duration = Duration::from_millis(250);
+/// Far more than a guest writes to either of its files, which are on the host's disk.
+const MAX_FILE_BYTES: u64 = 4 << 20;
+const BYTES_PER_BLOCK: u64 = 512;
+const KILLED: i32 = 128 + 9;
 
 /// `thaw` is the word that the freezer's switch takes.
 pub(super) fn run(thaw: &str) -> io::Result<()> {
     let guest = inherit(KEPT_FD)?;
-    let [lease, mut switch, mut outcome] =
-        [inherit(LEASE_FD)?, inherit(SWITCH_FD)?, inherit(OUTCOME_FD)?].map(File::from);
-    // The agent dismisses it by removing the file that is its standard input.
-    while rustix::fs::fstat(io::stdin())?.st_nlink > 0 {
-        let left = time_left(Lease::read(&lease)?);
-        if left == Duration::ZERO {
-            // A full disk on the host must not keep the sandbox alive.
-            let _ = outcome.write_all(&to_json(&Outcome::Expired));
-            let _ = pidfd_send_signal(&guest, Signal::KILL);
-            // Under cgroups v1 a frozen process cannot die.
-            return switch.write_all(thaw.as_bytes());
+    let [lease, output, mut outcome, mut switch] =
+        [inherit(LEASE_FD)?, inherit(OUTPUT_FD)?, inherit(OUTCOME_FD)?, inherit(SWITCH_FD)?].map(File::from);
+    let is_swollen =
+        |file: &File| file.metadata().is_ok_and(|file| file.blocks() * BYTES_PER_BLOCK > MAX_FILE_BYTES);
+    let round = Timespec::try_from(ROUND).map_err(io::Error::other)?;
+    let verdict = loop {
+        let is_gone = poll(&mut [PollFd::new(&guest, PollFlags::IN)], Some(&round)) == Ok(1);
+        // The agent dismisses it by removing the file that is its standard input.
+        if is_gone || rustix::fs::fstat(io::stdin())?.st_nlink == 0 {
+            return Ok(());
         }
-        let wait = Timespec::try_from(left.min(LEASE_POLL)).map_err(io::Error::other)?;
-        if poll(&mut [PollFd::new(&guest, PollFlags::IN)], Some(&wait)) == Ok(1) {
-            break;
+        if time_left(Lease::read(&lease)?).is_zero() {
+            break Outcome::Expired;
         }
-    }
-    Ok(())
+        if is_swollen(&output) || is_swollen(&outcome) {
+            let _ = output.set_len(0);
+            let message = Some("it was killed for flooding its guest's own files".to_owned());
+            break Outcome::Exited { exit_code: KILLED, message };
+        }
+    };
+    // A full disk on the host must not keep the sandbox alive.
+    let _ = outcome.set_len(0).and_then(|()| outcome.write_all(&to_json(&verdict)));
+    let _ = pidfd_send_signal(&guest, Signal::KILL);
+    // Under cgroups v1 a frozen process cannot die.
+    switch.write_all(thaw.as_bytes())
 }

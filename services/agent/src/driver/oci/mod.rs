@@ -9,6 +9,7 @@ mod runc;
 mod runsc;
 mod spec;
 mod stage;
+mod users;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -73,7 +74,7 @@ impl Oci {
         command.arg("--root").arg(stage::path("state"));
         let config = match self.kind {
             Kind::Runsc => runsc::configure(&mut command, &launch, &self.guest_command)?,
-            _ => runc::configure(&mut command, blank, &self.guest_command),
+            _ => runc::configure(&mut command, blank, &self.guest_command)?,
         };
         fs::write(stage::path("config.json"), config.to_string())?;
         command.args(["--detach", "--pid-file"]).arg(folder.pid_path()).arg("--bundle").arg(stage::path(""));

@@ -2,24 +2,29 @@
 
 use std::process::Command;
 
+use anyhow::Context;
 use sandfleet_guest::handover::{PROGRAM_FD, SOCKET_FD};
 use serde_json::{Value, json};
 
-use super::spec;
+use super::{spec, stage, users};
 use crate::driver::{Blank, seccomp};
 
 /// They tell of the host, or of other sandboxes.
-const HIDDEN: [&str; 7] = [
+const HIDDEN: [&str; 9] = [
     "/proc/acpi",
+    "/proc/cmdline",
     "/proc/fs",
     "/proc/keys",
     "/sys/devices/virtual/block",
+    "/sys/devices/virtual/dmi",
     "/sys/devices/virtual/powercap",
     "/sys/firmware",
     "/sys/fs",
 ];
 
-pub(super) fn configure(command: &mut Command, blank: &Blank, guest: &[String]) -> Value {
+pub(super) fn configure(command: &mut Command, blank: &Blank, guest: &[String]) -> anyhow::Result<Value> {
+    let users = stage::path("users");
+    users::create_namespace(&users).context("cannot make a user namespace")?;
     // As "rootless" it goes on when it cannot make cgroups. A keyring each would use up their owner's quota.
     command.args(["--rootless=true", "run", "--no-new-keyring", "--preserve-fds"]);
     command.arg((PROGRAM_FD - SOCKET_FD + 1).to_string());
@@ -28,5 +33,6 @@ pub(super) fn configure(command: &mut Command, blank: &Blank, guest: &[String]) 
     config["linux"]["seccomp"] = seccomp::profile();
     config["linux"]["maskedPaths"] = json!(HIDDEN);
     config["linux"]["readonlyPaths"] = json!(["/proc/sys"]);
-    config
+    config["linux"]["namespaces"][0] = json!({"type": "user", "path": users});
+    Ok(config)
 }

@@ -1,6 +1,7 @@
 //! What is particular to runsc, which is gVisor.
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::os::unix::fs::chown;
 use std::process::Command;
 
@@ -11,14 +12,11 @@ use serde_json::{Value, json};
 use super::{spec, stage};
 use crate::driver::runtime::Launch;
 
-/// Processes and threads for each user, as gVisor counts them. Each costs the host several threads, and gVisor
-/// itself would die at the cgroup's limit.
-const MAX_TASKS: u32 = 256;
+/// gVisor itself would die at the cgroup's limits, so it gets a lower one for each user. A process costs the host
+/// up to three threads and 3 MiB.
+const TASKS: RangeInclusive<u32> = 16..=256;
+const MIB_PER_TASK: u32 = 4;
 const DOOR: &str = "door";
-/// gVisor takes over the network devices that are there when it starts. This hook runs just before: it tells
-/// the agent the sandbox's pid, on runsc's own output, and waits for a line in answer.
-const AWAIT_UPLINK: &str =
-    r#"read -r state; printf '%s\n' "$state" >/proc/$PPID/fd/1 && read -r _ </proc/$PPID/fd/0"#;
 
 pub(super) fn configure(command: &mut Command, launch: &Launch, guest: &[String]) -> io::Result<Value> {
     // gVisor cannot be given a socket that listens, so the guest makes one in a folder that it has only until it
@@ -29,14 +27,14 @@ pub(super) fn configure(command: &mut Command, launch: &Launch, guest: &[String]
     stage::keep_tmp_on_disk(user)?;
 
     command.args(["--ignore-cgroups", "--overlay2=none", "--host-uds=create"]);
-    command.args([if launch.awaits_uplink { "--network=sandbox" } else { "--network=none" }, "run"]);
+    // "host" is the kernel's network stack, in the sandbox's own namespace. gVisor's own stack takes no device
+    // after its boot, and version 20240729 refuses any at all on recent kernels.
+    command.args([if launch.may_get_uplink { "--network=host" } else { "--network=none" }, "run"]);
     command.args((LEASE_FD..=PROGRAM_FD).map(|number| format!("--pass-fd={number}:{number}")));
 
     let mut config =
         spec::describe(&launch.blank, guest, Some(spec::bind(DOOR_FOLDER, stage::path(DOOR), "rw")));
-    config["process"]["rlimits"] = json!([{"type": "RLIMIT_NPROC", "soft": MAX_TASKS, "hard": MAX_TASKS}]);
-    if launch.awaits_uplink {
-        config["hooks"] = json!({"createRuntime": [{"path": "/bin/sh", "args": ["sh", "-c", AWAIT_UPLINK]}]});
-    }
+    let tasks = (launch.blank.limits.memory_mib / MIB_PER_TASK).clamp(*TASKS.start(), *TASKS.end());
+    config["process"]["rlimits"] = json!([{"type": "RLIMIT_NPROC", "soft": tasks, "hard": tasks}]);
     Ok(config)
 }

@@ -60,6 +60,7 @@ pub(super) fn describe(blank: &Blank, command: &[String], own_mounts: Option<Val
     let environment: Vec<_> =
         ENVIRONMENT.iter().chain(&[("HOME", "/")]).map(|(name, value)| format!("{name}={value}")).collect();
     let ids = json!([{"containerID": 0, "hostID": FIRST_HOST_ID, "size": ID_COUNT}]);
+    // runc replaces the first.
     let namespaces =
         ["user", "pid", "network", "ipc", "uts", "mount", "cgroup"].map(|kind| json!({"type": kind}));
     json!({

@@ -42,6 +42,18 @@ fn bearer_of(api: &Api, headers: &HeaderMap) -> Option<HeaderValue> {
     secret.as_deref().and_then(bearer).or_else(|| bearer(key))
 }
 
+/// A program on a port may use these headers itself, so they go only if they hold a token of sandfleet's.
+pub(super) fn remove_own_tokens(api: &Api, headers: &mut HeaderMap) {
+    let is_known = |secret: &str| api.view.token_with_digest(&Digest::of_token(secret)).is_some();
+    let is_own = |word: &str| is_known(word) || secret_in_e2b_key(word).as_deref().is_some_and(is_known);
+    for name in [KEY_HEADER, "authorization"] {
+        let values = headers.get_all(name).iter().flat_map(HeaderValue::to_str);
+        if values.filter_map(|value| value.split_whitespace().next_back()).any(is_own) {
+            headers.remove(name);
+        }
+    }
+}
+
 impl Call {
     pub async fn admit(routes: Routes, headers: &HeaderMap) -> Result<Self, ApiError> {
         let api = &routes.api;

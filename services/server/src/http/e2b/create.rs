@@ -80,7 +80,7 @@ impl NewSandbox {
 
         let mut network = self.network.unwrap_or_default();
         network.allow_internet_access = self.allow_internet_access.or(network.allow_internet_access);
-        let (network, egress) = network.for_claim(call).await?;
+        let (network, egress) = network.for_claim(view)?;
         (claim.network, claim.egress) = (Some(network), egress);
         Ok(claim)
     }

@@ -3,15 +3,18 @@
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use sandfleet_events::{AddressRange, ApiError, Egress, Network, OUTBOUND_LABEL, PoolId};
+use sandfleet_actors::View;
+use sandfleet_events::{AddressRange, ApiError, Egress, Network, OUTBOUND_LABEL, PoolId, Worker};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use super::call::Call;
 use super::failure::{Outcome, refuse_if};
-use crate::api::Freshness;
 use crate::http::request::read_json;
+
+/// How many of a pool's workers stand for it.
+const WORKERS_ASKED: u64 = 32;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -58,17 +61,9 @@ impl NetworkConfig {
     }
 
     /// Older SDKs ask for the internet in every call, so only a list shows that the caller means it.
-    pub async fn for_claim(self, call: &Call) -> Result<(Network, Option<Egress>), ApiError> {
+    pub fn for_claim(self, view: &View) -> Result<(Network, Option<Egress>), ApiError> {
         let Some(egress) = self.into_egress()? else { return Ok((Network::None, None)) };
-        let offering = call.api().scan(Freshness::Stale, |view| {
-            view.workers().filter(|worker| worker.pool == PoolId::default() && !worker.status.lost).any(
-                |worker| {
-                    worker.labels.get(OUTBOUND_LABEL).or(worker.status.labels.get(OUTBOUND_LABEL))
-                        == Some("true")
-                },
-            )
-        });
-        match (offering.await?, egress.is_empty()) {
+        match (may_offer_outbound(view)?, egress.is_empty()) {
             (true, _) => Ok((Network::Outbound, Some(egress))),
             (false, true) => Ok((Network::None, None)),
             (false, false) => Err(ApiError::invalid(
@@ -77,6 +72,16 @@ impl NetworkConfig {
             )),
         }
     }
+}
+
+/// A pool with no worker may yet get one that does.
+fn may_offer_outbound(view: &View) -> Result<bool, ApiError> {
+    let mut workers = view.list_workers(Some(&PoolId::default()), Some(WORKERS_ASKED), None)?.items;
+    workers.retain(|worker| !worker.status.lost);
+    let offers = |worker: &Worker| {
+        worker.labels.get(OUTBOUND_LABEL).or(worker.status.labels.get(OUTBOUND_LABEL)) == Some("true")
+    };
+    Ok(workers.is_empty() || workers.iter().any(offers))
 }
 
 /// It can only confirm what the sandbox has.

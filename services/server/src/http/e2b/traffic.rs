@@ -12,7 +12,7 @@ use sandfleet_events::{ApiError, ErrorCode, SandboxState, Uid};
 
 use super::access::{Access, Signer};
 use super::address::{Address, ID_HEADER, PORT_HEADER};
-use super::call::KEY_HEADER;
+use super::call::remove_own_tokens;
 use super::envd::{self, Route};
 use super::failure::{Failure, Outcome};
 use super::signed::mismatch;
@@ -132,9 +132,8 @@ async fn to_port(
     for name in [ACCESS_HEADER, TRAFFIC_HEADER, ID_HEADER, PORT_HEADER] {
         headers.remove(name);
     }
+    remove_own_tokens(api, headers);
     if !has_own_origin {
-        // On this server's origin it could only be sandfleet's.
-        headers.remove(KEY_HEADER);
         headers.insert(HOST, format!("localhost:{port}").parse().expect("a port is digits"));
     }
     let mut response = api.relay_to_port(&*awake(api, uid).await?, port, request).await?;

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Cluster, Http, assert_says, cgroups_of, eventually, guest_pid, is_alive, json_of, signal, until,
+    Cluster, Http, assert_has, assert_says, cgroups_of, eventually, guest_pid, is_alive, json_of, signal, until,
 };
 
 const QUICK_BEATS: &str = "[heartbeats]\ninterval = '200ms'\n";
@@ -91,7 +91,7 @@ async fn each_warm_sandbox_is_given_out_once_and_none_outlasts_its_use() {
 
     http.claim(json!({"id": "large", "cpu_millis": 1400})).await;
     until("they have given way", async || blanks(&cluster).is_empty()).await;
-    http.delete("sandboxes").await;
+    assert_eq!(http.delete("sandboxes?pool=default").await.1["released"], 5);
     let before_the_rise = until_ready(&cluster, 2, &changed).await;
     let mut worker = http.get("workers/w1").await.1;
     worker["epoch"] = json!(9);
@@ -117,7 +117,7 @@ async fn a_status_names_the_limit_that_was_hit_and_a_plan_the_template_that_cann
     let http = &cluster.http;
     let mut agent = cluster.start_agent("w1", "--driver bubblewrap --drain-on-stop 1ms");
     http.claim(json!({"id": "origin", "memory_mib": 64})).await;
-    assert_eq!(http.post("sandboxes/origin/snapshot", json!({"name": "t"})).await.1["name"], "t");
+    assert_has(&http.post("sandboxes/origin/snapshot", json!({"name": "t"})).await.1, json!({"name": "t"}));
 
     http.shell("origin", "head -c 100M /dev/zero >/tmp/filler").await;
     let message = eventually("its status says why", async || {

@@ -142,3 +142,20 @@ async fn a_leader_that_takes_over_at_any_event_ends_with_the_same_shares() {
         assert_eq!(shares(&later).iter().sum::<u32>(), room.min(4));
     }
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn several_templates_share_the_room_and_each_keeps_to_its_own_pool() {
+    let world = warm_world(&["w1", "w2"], 2).await;
+    world.join("w3", Manner::Obedient, overlaid(able(), json!({"pool": "other"}))).await;
+    for (name, settings) in [
+        ("large", json!({"warm": 3, "cpu_millis": 1500})),
+        ("elsewhere", json!({"warm": 1, "warm_pool": "other"})),
+    ] {
+        world.control(Control::SaveTemplate(template(name, "", name, settings))).await.unwrap();
+    }
+    pass(30).await;
+    let plan = world.leader.fleet.plan(PoolId::default()).await.unwrap();
+    let placed: Vec<_> = plan.warm.iter().map(|pool| (pool.template.as_str(), pool.placed)).collect();
+    assert_eq!((placed, shares(&world)), (vec![("large", 2), ("t", 2)], vec![2, 2, 1]));
+    assert_eq!(world.count("WorkerWarmShared"), 5);
+}

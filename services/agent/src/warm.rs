@@ -213,7 +213,7 @@ impl<D: Driver> Warm<D> {
             room = room - shelf.share.size.times(allowed);
             unwanted.extend(shelf.ready.drain(shelf.ready.len().min(allowed as usize)..));
             if shelf.stock() >= allowed {
-                shelf.short_since = None;
+                (shelf.short_since, shelf.trouble) = (None, None);
             } else {
                 short.push((shelf.stock(), position, allowed));
             }

@@ -311,3 +311,43 @@ impl<D: Driver> Warm<D> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sandfleet_events::{Digest, Pin, TemplateKey};
+
+    use super::*;
+    use crate::driver::simulated::Simulated;
+
+    const SIZE: Resources = Resources { cpu_millis: 1, memory_mib: 1, slots: 1 };
+
+    fn shares(count: u32) -> Vec<WarmShare> {
+        let template = TemplateKey { name: "t".parse().unwrap(), tenant: None };
+        let pin = Pin { image: Digest::default(), is_on_host: false, driver: None, disk_mib: 1 };
+        vec![WarmShare { template, pin, size: SIZE, count }]
+    }
+
+    /// How many it holds once its jobs are done, with room for this many.
+    async fn settled(warm: &mut Warm<Simulated>, room: u32) -> u32 {
+        loop {
+            warm.restock(|| SIZE.times(room));
+            if warm.jobs.is_empty() {
+                return warm.held();
+            }
+            warm.changed().await;
+        }
+    }
+
+    #[tokio::test]
+    async fn it_keeps_what_the_latest_order_says_as_far_as_there_is_room() {
+        let mut warm = Warm::new(Arc::new(Simulated), SIZE);
+        warm.follow_order(2, shares(3));
+        warm.follow_order(1, shares(9));
+        assert_eq!([settled(&mut warm, 9).await, settled(&mut warm, 1).await], [3, 1]);
+
+        warm.restock(|| SIZE.times(9));
+        warm.follow_order(3, Vec::new());
+        assert_eq!(warm.stock().held, 2, "one is being removed, and one still boots");
+        assert_eq!(settled(&mut warm, 9).await, 0);
+    }
+}

@@ -142,6 +142,11 @@ provide_host() {
 }
 
 [ "$(uname -s)" = Linux ] || fail "sandfleet needs Linux: run it in a Linux virtual machine"
+# This one is run with sudo, under which there may be no Rust.
+if [ "$purpose" = images ]; then
+    has mmdebstrap || install_packages mmdebstrap
+    exit
+fi
 min_rust=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
 is_recent cargo "$min_rust" || fail "Rust $min_rust or later is needed: install it from https://rustup.rs, or run: rustup update"
 
@@ -165,7 +170,6 @@ deploy)
     done
     ;;
 regions) need ip iproute2 nft nftables ;;
-images) need mmdebstrap mmdebstrap ;;
 hosts)
     need lintian lintian mmdebstrap mmdebstrap systemd-nspawn systemd-container ip iproute2
     need qemu-system-x86_64 qemu-system-x86 mke2fs e2fsprogs
@@ -181,7 +185,7 @@ is_recent bwrap "$min_bwrap" ||
 mkdir -p "$tools"
 provide_nats
 case $purpose in
-run | dist | regions | images) ;;
+run | dist | regions) ;;
 test) provide_python_packages; provide_monitoring; provide_runsc ;;
 lint) provide_python_packages ;;
 bench) provide_python_packages; provide_peers ;;

@@ -90,12 +90,14 @@ impl Bus {
     /// None past the blob's end.
     pub async fn read_piece(&self, upload: Upload, number: u64) -> Result<Option<Bytes>, BusError> {
         let subject = self.subjects.blob_piece(upload.digest, upload.id, number);
+        // With `last_by_subj`, NATS would keep every block that it has read in memory for seconds.
+        let query = json!({"seq": 1, "next_by_subj": subject});
         // Any replica answers this, and with no base64. One that lags leaves it to the stream's leader.
-        let direct = format!("$JS.API.{}.{subject}", self.blobs_api("DIRECT.GET"));
-        match self.nats.send_request(direct, Request::new().timeout(Some(READ_PATIENCE))).await {
+        let direct = Request::new().payload(query.to_string().into()).timeout(Some(READ_PATIENCE));
+        match self.nats.send_request(format!("$JS.API.{}", self.blobs_api("DIRECT.GET")), direct).await {
             Ok(answer) if !answer.payload.is_empty() => Ok(Some(answer.payload)),
             _ => {
-                let stored = self.stored(StreamKind::Blobs, json!({"last_by_subj": subject})).await?;
+                let stored = self.stored(StreamKind::Blobs, query).await?;
                 Ok(stored.map(|stored| stored.payload.into()))
             }
         }

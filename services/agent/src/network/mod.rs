@@ -91,6 +91,8 @@ impl Outbound {
         // This path holds even after an upgrade has replaced the program.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("sandfleet").arg("uplink").env_clear().current_dir("/");
+        // Or else the allocator would take a huge page, 2 MiB, for its first few bytes.
+        command.env("MIMALLOC_ALLOW_THP", "0");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut link = Link(command.spawn().context("cannot start an uplink")?);
         link.send(&Order { target, options: self.options.clone(), programs: self.programs.clone() }).await?;

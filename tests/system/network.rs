@@ -1,1 +1,0 @@
-//! The network `outbound`, in network namespaces that these tests make.

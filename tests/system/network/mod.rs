@@ -1,0 +1,197 @@
+//! The network `outbound`, on a stand-in host. These tests need root.
+
+mod world;
+
+use std::fs::{self, File};
+use std::os::unix::fs::{PermissionsExt, chown};
+
+use futures::future::join_all;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tokio::net::UdpSocket;
+
+use crate::harness::{Cluster, Http, Process, SANDFLEET, assert_says, in_clean_environment, signal, soon, until};
+use world::*;
+
+const DRIVERS: [&str; 3] = ["bubblewrap", "runc", "runsc"];
+const GATEWAY: &str = "198.19.0.2";
+const RESOLVER: &str = "198.19.0.3";
+const ROOM: &str = "--cpu-millis 16000 --memory-mib 16000";
+const UPLINK: &str = "sandfleet\0uplink";
+const SLIRP: &str = "--target-type=bess";
+const UNPRIVILEGED: u32 = 64_999;
+
+/// Pairs of an attempt, as `probe.py` reads it, and what must come of it.
+type Attempts = Vec<(String, &'static str)>;
+
+fn over(protocols: &[&str], addresses: &[&str], outcome: &'static str) -> Attempts {
+    let each = |address| protocols.iter().map(move |protocol| (format!("{protocol}:{address}"), outcome));
+    addresses.iter().flat_map(each).collect()
+}
+
+fn both(addresses: &[&str], outcome: &'static str) -> Attempts {
+    over(&["tcp", "udp"], addresses, outcome)
+}
+
+fn name_is(outcome: &'static str) -> Attempts {
+    over(&["name"], &["example.test"], outcome)
+}
+
+async fn assert_outcomes(http: &Http, sandbox: &str, attempts: &[Attempts]) {
+    let attempts = attempts.concat();
+    let mut command = vec!["python3", "-IS", "-c", include_str!("probe.py")];
+    command.extend(attempts.iter().map(|(attempt, _)| attempt.as_str()));
+    let (_, result) = http.post(&format!("sandboxes/{sandbox}/exec"), json!({"command": command})).await;
+    let expected: String = attempts.iter().map(|(attempt, outcome)| format!("{attempt} {outcome}\n")).collect();
+    assert_eq!(result["stdout"], expected, "in {sandbox}: {}", result["stderr"].as_str().unwrap_or("no answer"));
+}
+
+/// Its label `name` is its id.
+async fn worker(cluster: &Cluster, id: &str, options: &str) -> Process {
+    let agent = cluster.start_agent(id, &format!("{ROOM} --label name={id} {options}"));
+    cluster.http.until(&format!("workers/{id}"), json!({"status": {"ready": true}})).await;
+    agent
+}
+
+async fn claim(http: &Http, worker: &str, id: &str, mut claim: Value) {
+    let common = json!({"id": id, "cpu_millis": 2000, "selector": {"name": worker}});
+    claim.as_object_mut().unwrap().extend(common.as_object().unwrap().clone());
+    claim.as_object_mut().unwrap().entry("network").or_insert("outbound".into());
+    http.claim(claim).await;
+}
+
+async fn until_no_uplink_is_left() {
+    until("every uplink has ended", async || [UPLINK, SLIRP].map(host_processes_with).concat().is_empty()).await;
+}
+
+#[test]
+fn on_every_driver_a_sandbox_reaches_public_addresses_and_only_what_else_is_allowed() {
+    on_stand_in_host(async || {
+        let cluster = Cluster::start("").await;
+        let http = &cluster.http;
+        let (others, hosts) = ([PRIVATE, CARRIER, LINK_LOCAL, NAME_SERVER], [HOST_PUBLIC, HOST_PRIVATE, HOST_LATER]);
+        let allowed = [&others[..], &hosts, &["127.0.0.1"]].concat().join(",");
+        let _control = worker(&cluster, "control", &format!("--driver bubblewrap --allow-outbound {allowed}")).await;
+        let start = async |driver| worker(&cluster, driver, &format!("--driver {driver}")).await;
+        let _agents = join_all(DRIVERS.map(start)).await;
+
+        // Until the host takes this address it is a public one, behind a route.
+        shell(&format!("ip route add {HOST_LATER} dev wire0"));
+        for worker in [&DRIVERS[..], &["control"]].concat() {
+            claim(http, worker, worker, json!({})).await;
+        }
+        shell(&format!("ip address add {HOST_LATER} dev wire0"));
+        echo_at(HOST_LATER);
+        assert_outcomes(http, "control", &[both(&[&others[..], &hosts, &[GATEWAY]].concat(), "open")]).await;
+
+        let check = async |driver| {
+            let attempts = [
+                both(&[PUBLIC, OTHER_PUBLIC], "open"),
+                over(&["bulk"], &[PUBLIC], "open"),
+                name_is(PUBLIC),
+                both(&[&others[..], &hosts, &[GATEWAY, RESOLVER, "127.0.0.1"]].concat(), "refused"),
+                over(&["tcp"], &["2001:db8::1"], "unreachable"),
+            ];
+            assert_outcomes(http, driver, &attempts).await;
+
+            let (narrow, none) = (format!("{driver}-narrow"), format!("{driver}-none"));
+            let egress = json!({"deny": ["0.0.0.0/0"], "allow": [PUBLIC, PRIVATE, HOST_PUBLIC]});
+            claim(http, driver, &narrow, json!({"egress": egress})).await;
+            let closed = both(&[OTHER_PUBLIC, PRIVATE, HOST_PUBLIC], "refused");
+            assert_outcomes(http, &narrow, &[both(&[PUBLIC], "open"), closed, name_is("unresolved")]).await;
+
+            claim(http, driver, &none, json!({"network": "none"})).await;
+            let outcome = if driver == "runsc" { "refused" } else { "unreachable" };
+            assert_outcomes(http, &none, &[both(&[PUBLIC], outcome)]).await;
+        };
+        join_all(DRIVERS.map(check)).await;
+
+        let helpers = [UPLINK, SLIRP].map(host_processes_with);
+        assert!(helpers.iter().all(|pids| pids.len() >= 2 * DRIVERS.len()), "{helpers:?}");
+        for pid in helpers.concat() {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+            assert!(!status.contains("Uid:\t0\t") && status.contains("CapEff:\t0000000000000000"), "{status}");
+            let groups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();
+            assert!(groups.contains("/sandfleet-") && !groups.contains("/sandfleet-agent\n"), "{groups}");
+        }
+        http.delete("sandboxes?pool=default").await;
+        until_no_uplink_is_left().await;
+    });
+}
+
+#[test]
+fn an_uplink_outlives_its_agent_and_its_slirp_but_not_its_sandbox() {
+    on_stand_in_host(async || {
+        let cluster = Cluster::start("").await;
+        let options = format!("--driver bubblewrap --allow-outbound {HOST_PRIVATE}");
+        let (http, mut agent) = (&cluster.http, worker(&cluster, "w1", &options).await);
+        claim(http, "w1", "kept", json!({})).await;
+        assert_outcomes(http, "kept", &[both(&[PRIVATE], "refused")]).await;
+        assert_eq!(host_processes_with(SLIRP), [0; 0], "only a permitted packet starts slirp");
+        assert_outcomes(http, "kept", &[both(&[PUBLIC], "open")]).await;
+        host_processes_with(SLIRP).into_iter().for_each(|pid| signal(pid, Signal::KILL));
+
+        // It speaks as soon as it starts, and ends once it has echoed one datagram.
+        let socket = UdpSocket::bind((HOST_PRIVATE, 0)).await.unwrap();
+        let script = format!(
+            "import socket; s = socket.socket(type=socket.SOCK_DGRAM); s.sendto(b'up', ('{HOST_PRIVATE}', {})); \
+             s.sendto(*s.recvfrom(16))",
+            socket.local_addr().unwrap().port()
+        );
+        claim(http, "w1", "brief", json!({"command": ["python3", "-c", script]})).await;
+        let mut heard = [0; 16];
+        let (_, slirp) = soon("the sandbox speaks", socket.recv_from(&mut heard)).await.unwrap();
+        agent.kill().await;
+        assert_eq!(host_processes_with(UPLINK).len(), 2);
+        let stranger = UdpSocket::bind((HOST_PUBLIC, 0)).await.unwrap();
+        stranger.send_to(b"unasked", slirp).await.unwrap();
+        socket.send_to(b"asked", slirp).await.unwrap();
+        let length = tokio::select! {
+            length = soon("the sandbox answers", socket.recv(&mut heard)) => length.unwrap(),
+            _ = stranger.readable() => panic!("the sandbox heard from an address that is closed to it"),
+        };
+        assert_eq!(&heard[..length], b"asked");
+        let are_gone = async || host_processes_with(UPLINK).len() == 1 && host_processes_with(SLIRP).is_empty();
+        until("the uplink ends with its sandbox", are_gone).await;
+
+        agent.start_again();
+        http.until("sandboxes/brief", json!({"status": {"exit_code": 0}})).await;
+        let retry = format!("import socket; socket.create_connection(('{PUBLIC}', {PORT}))");
+        let connect = json!({"command": ["python3", "-c", retry]});
+        until("slirp is started again", async || http.post("sandboxes/kept/exec", connect.clone()).await.1["exit_code"] == 0).await;
+        assert_outcomes(http, "kept", &[name_is(PUBLIC), both(&[PRIVATE], "refused")]).await;
+        http.delete("sandboxes/kept").await;
+        until_no_uplink_is_left().await;
+    });
+}
+
+#[test]
+fn an_agent_that_is_not_root_follows_its_operators_variables() {
+    on_stand_in_host(async || {
+        let cluster = Cluster::start("").await;
+        let (http, home, data) = (&cluster.http, cluster.home.path(), cluster.agent_folder("w1"));
+        fs::create_dir_all(&data).unwrap();
+        fs::set_permissions(home, PermissionsExt::from_mode(0o755)).unwrap();
+        chown(&data, Some(UNPRIVILEGED), Some(UNPRIVILEGED)).unwrap();
+        // That user may have no way to the program's folder.
+        let mut command = in_clean_environment("/proc/self/fd/0", &data);
+        command.stdin(File::open(SANDFLEET).unwrap()).uid(UNPRIVILEGED).gid(UNPRIVILEGED).current_dir("/");
+        command.args(format!("agent --id w1 --label name=w1 {ROOM} --data").split(' ')).arg(&data);
+        command.env("SANDFLEET_NATS", cluster.nats_url()).env("SANDFLEET_DNS", NAME_SERVER);
+        command.env("SANDFLEET_ALLOW_OUTBOUND", "10.0.0.0/8,169.254.7.0/24");
+        command.env("SANDFLEET_DENY_OUTBOUND", OTHER_PUBLIC);
+        let _agent = Process::start(command, home.join("agent-w1.log"));
+        let off = worker(&cluster, "off", "--driver bubblewrap --no-outbound").await;
+        http.until("workers/w1", json!({"status": {"ready": true, "labels": {"sandfleet/outbound": "true"}}})).await;
+        assert_eq!(http.get("workers/off").await.1["status"]["labels"]["sandfleet/outbound"], Value::Null);
+        assert_says(&off.log(), "--no-outbound");
+
+        claim(http, "w1", "a", json!({"egress": {"deny": [LINK_LOCAL]}})).await;
+        let closed = both(&[OTHER_PUBLIC, CARRIER, LINK_LOCAL, HOST_PRIVATE, NAME_SERVER], "refused");
+        assert_outcomes(http, "a", &[both(&[PUBLIC, PRIVATE], "open"), closed, name_is(OTHER_PUBLIC)]).await;
+        claim(http, "w1", "b", json!({"egress": {"deny": ["0.0.0.0/0"], "allow": [RESOLVER, LINK_LOCAL]}})).await;
+        assert_outcomes(http, "b", &[both(&[LINK_LOCAL], "open"), both(&[PUBLIC], "refused"), name_is(OTHER_PUBLIC)]).await;
+        http.delete("sandboxes?pool=default").await;
+        until_no_uplink_is_left().await;
+    });
+}

@@ -38,7 +38,9 @@ def attempt(how: str, where: str) -> str:
     except socket.gaierror:
         return "unresolved"
     except OSError as error:
-        return {errno.ECONNREFUSED: "refused", errno.ENETUNREACH: "unreachable"}.get(error.errno or 0, str(error))
+        return {errno.ECONNREFUSED: "refused", errno.ENETUNREACH: "unreachable"}.get(
+            error.errno or 0, str(error)
+        )
 
 
 socket.setdefaulttimeout(20)

@@ -76,13 +76,8 @@ impl Outbound {
         probing.await.map_err(|error| format!("{error:#}"))
     }
 
-    /// Connects the network namespace of process `pid`, until that process ends.
-    /// The uplink joins the cgroups whose `tasks` or `cgroup.procs` files are the `doors`.
-    pub async fn attach(&self, pid: u32, doors: Vec<PathBuf>, egress: &Egress) -> anyhow::Result<()> {
-        self.plug(pid, doors).await?.open(Some(egress)).await
-    }
-
-    /// The first half of `attach`: the device is there, and what is sent to it waits.
+    /// Gives a device to the network namespace of process `pid`, until that process ends. What is sent to it waits
+    /// for `Link::open`. The uplink joins the cgroups whose `tasks` or `cgroup.procs` files are the `doors`.
     pub async fn plug(&self, pid: u32, doors: Vec<PathBuf>) -> anyhow::Result<Link> {
         self.start(Target::Sandbox { pid, doors }).await.context("cannot connect the sandbox's network")
     }

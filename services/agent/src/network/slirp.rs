@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::io::{FdFlags, fcntl_setfd, write};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
@@ -32,6 +32,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(10);
 const START_POLL: Duration = Duration::from_millis(1);
 /// A connection takes one descriptor. The bound on memory is for workers without cgroups.
 const LIMITS: [(Resource, u64); 2] = [(Resource::Nofile, 4096), (Resource::As, 2 << 30)];
+const BLANK_FRAME: [u8; 14] = [0; _];
 const MAX_COMPLAINT_BYTES: u64 = 1024;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -132,6 +133,8 @@ impl Slirp {
             ensure!(Instant::now() < deadline, "it did not listen in {START_TIMEOUT:?}");
             std::thread::sleep(START_POLL);
         }
+        // Its clock reads 0 until it has had a frame, so it would take a first UDP socket for long expired.
+        write(&self.socket, &BLANK_FRAME)?;
         for (resource, most) in LIMITS {
             let most = Some(most.min(getrlimit(resource).maximum.unwrap_or(most)));
             prlimit(Some(pid), resource, Rlimit { current: most, maximum: most })?;

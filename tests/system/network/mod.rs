@@ -101,8 +101,7 @@ fn on_every_driver_a_sandbox_reaches_public_addresses_and_only_what_else_is_allo
             assert_outcomes(http, &narrow, &[both(&[PUBLIC], "open"), closed, name_is("unresolved")]).await;
 
             claim(http, driver, &none, json!({"network": "none"})).await;
-            let outcome = if driver == "runsc" { "refused" } else { "unreachable" };
-            assert_outcomes(http, &none, &[both(&[PUBLIC], outcome)]).await;
+            assert_outcomes(http, &none, &[both(&[PUBLIC], "unreachable")]).await;
         };
         join_all(DRIVERS.map(check)).await;
 

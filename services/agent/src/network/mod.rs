@@ -101,9 +101,8 @@ impl Outbound {
 }
 
 impl Link {
-    /// With none, every connection is refused.
-    pub async fn open(mut self, egress: Option<&Egress>) -> anyhow::Result<()> {
-        self.send(&egress).await.context("the sandbox's uplink has ended")
+    pub async fn open(mut self, egress: &Egress) -> anyhow::Result<()> {
+        self.send(egress).await.context("the sandbox's uplink has ended")
     }
 
     async fn send(&mut self, message: &impl Serialize) -> anyhow::Result<()> {

@@ -44,41 +44,42 @@ pub(super) enum Route {
 
 pub(super) struct Rules {
     pub operator: Options,
-    /// None for a sandbox with no network.
-    pub own: Option<Egress>,
+    pub own: Egress,
 }
 
 impl Rules {
     pub fn permit(&self, peer: SocketAddrV4, route_to: impl FnOnce(Ipv4Addr) -> Route) -> bool {
         let address = *peer.ip();
         let is_in = |ranges: &[AddressRange]| narrowest(ranges, address).is_some();
-        if !self.own.as_ref().is_some_and(|own| is_in(&own.allow) || !is_in(&own.deny)) {
+        if is_in(&self.own.deny) && !is_in(&self.own.allow) {
             return false;
         }
         let (allowed, denied) =
             (narrowest(&self.operator.allow, address), narrowest(&self.operator.deny, address));
         match address {
             RESOLVER => peer.port() == DNS_PORT,
-            GATEWAY => self.opens_loopback(),
+            GATEWAY => self.operator.opens_loopback(),
             _ if is_within(&NEVER, address) || (denied.is_some() && denied >= allowed) => false,
             _ if is_within(&NOT_PUBLIC, address) && allowed.is_none() => false,
             _ => match route_to(address) {
-                Route::ToItself => self.opens_host_at(address),
+                Route::ToItself => self.operator.opens_host_at(address),
                 Route::ToAnother => true,
                 Route::Unusable => false,
             },
         }
     }
+}
 
+impl Options {
     /// If so, the gateway stands for the host's `127.0.0.1`.
-    pub fn opens_loopback(&self) -> bool {
+    pub(super) fn opens_loopback(&self) -> bool {
         self.opens_host_at(Ipv4Addr::LOCALHOST)
     }
 
     /// Only an address that is named alone does, since one who allows a subnet seldom means the host too.
     fn opens_host_at(&self, address: Ipv4Addr) -> bool {
         let names = |ranges| narrowest(ranges, address) == Some(32);
-        names(&self.operator.allow) && !names(&self.operator.deny)
+        names(&self.allow) && !names(&self.deny)
     }
 }
 
@@ -107,7 +108,7 @@ mod tests {
             |list: &str| list.split_whitespace().map(|range| range.parse().expect("a range")).collect();
         Rules {
             operator: Options { allow: ranges(allow), deny: ranges(deny), ..Options::default() },
-            own: Some(Egress::new(ranges(own_allow), ranges(own_deny))),
+            own: Egress::new(ranges(own_allow), ranges(own_deny)),
         }
     }
 
@@ -161,6 +162,5 @@ mod tests {
         assert_splits(&narrow, "9.1.1.1", "9.9.9.9 10.0.0.2 203.0.113.1 11.0.0.1 198.19.0.3:53");
         assert_splits(&rules(["", ""], ["198.19.0.3", "0.0.0.0/0"]), "198.19.0.3:53", "198.19.0.3 9.1.1.1");
         assert_splits(&rules(["", ""], ["", "::/0 9.1.1.1"]), "9.1.1.2 198.19.0.3:53", "9.1.1.1");
-        assert_splits(&Rules { own: None, ..narrow }, "", "9.1.1.1 198.19.0.3:53");
     }
 }

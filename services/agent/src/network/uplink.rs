@@ -46,8 +46,7 @@ pub(super) enum Target {
 pub fn run_uplink() -> anyhow::Result<()> {
     leave_agent();
     let Order { target, options, programs } = receive().context("only an agent starts an uplink")?;
-    let mut rules = Rules { operator: options, own: None };
-    let launcher = Launcher { programs, dns: rules.operator.dns, opens_loopback: rules.opens_loopback() };
+    let launcher = Launcher { programs, dns: options.dns, opens_loopback: options.opens_loopback() };
     let Target::Sandbox { pid, doors } = target else {
         let _tap = tap::create(None)?;
         give_up_root()?;
@@ -71,7 +70,7 @@ pub fn run_uplink() -> anyhow::Result<()> {
     let mut watched = [PollFd::new(&sandbox, PollFlags::IN), PollFd::new(&input, PollFlags::IN)];
     retry_on_intr(|| poll(&mut watched, None))?;
     if watched[0].revents().is_empty() {
-        rules.own = receive()?;
+        let rules = Rules { operator: options, own: receive()? };
         Relay::new(tap, rules, launcher)?.run(&sandbox)?;
     }
     Ok(())

@@ -159,7 +159,7 @@ impl PreparedSandbox {
         }
         // A link that is dropped takes its device with it.
         match self.link.take().zip(egress) {
-            Some((link, egress)) => link.open(Some(&egress)).await,
+            Some((link, egress)) => link.open(&egress).await,
             None => Ok(()),
         }
     }

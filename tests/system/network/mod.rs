@@ -10,7 +10,10 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::net::UdpSocket;
 
-use crate::harness::{Cluster, Http, Process, SANDFLEET, assert_says, in_clean_environment, signal, soon, until};
+use crate::harness::{
+    Cluster, Http, Process, SANDFLEET, assert_says, in_clean_environment, sandbox_folders, signal, soon,
+    until,
+};
 use world::*;
 
 const DRIVERS: [&str; 3] = ["bubblewrap", "runc", "runsc"];
@@ -42,8 +45,14 @@ async fn assert_outcomes(http: &Http, sandbox: &str, attempts: &[Attempts]) {
     let mut command = vec!["python3", "-IS", "-c", include_str!("probe.py")];
     command.extend(attempts.iter().map(|(attempt, _)| attempt.as_str()));
     let (_, result) = http.post(&format!("sandboxes/{sandbox}/exec"), json!({"command": command})).await;
-    let expected: String = attempts.iter().map(|(attempt, outcome)| format!("{attempt} {outcome}\n")).collect();
-    assert_eq!(result["stdout"], expected, "in {sandbox}: {}", result["stderr"].as_str().unwrap_or("no answer"));
+    let expected: String =
+        attempts.iter().map(|(attempt, outcome)| format!("{attempt} {outcome}\n")).collect();
+    assert_eq!(
+        result["stdout"],
+        expected,
+        "in {sandbox}: {}",
+        result["stderr"].as_str().unwrap_or("no answer")
+    );
 }
 
 /// Its label `name` is its id.
@@ -60,8 +69,11 @@ async fn claim(http: &Http, worker: &str, id: &str, mut claim: Value) {
     http.claim(claim).await;
 }
 
-async fn until_no_uplink_is_left() {
-    until("every uplink has ended", async || [UPLINK, SLIRP].map(host_processes_with).concat().is_empty()).await;
+async fn assert_release_leaves_nothing(cluster: &Cluster, workers: &[&str]) {
+    cluster.http.delete("sandboxes?pool=default").await;
+    let is_clean = |worker: &&str| sandbox_folders(&cluster.agent_folder(worker)).is_empty();
+    until("no sandbox folder is left", async || workers.iter().all(is_clean)).await;
+    until("no uplink is left", async || [UPLINK, SLIRP].map(host_processes_with).concat().is_empty()).await;
 }
 
 #[test]
@@ -69,15 +81,18 @@ fn on_every_driver_a_sandbox_reaches_public_addresses_and_only_what_else_is_allo
     on_stand_in_host(async || {
         let cluster = Cluster::start("").await;
         let http = &cluster.http;
-        let (others, hosts) = ([PRIVATE, CARRIER, LINK_LOCAL, NAME_SERVER], [HOST_PUBLIC, HOST_PRIVATE, HOST_LATER]);
+        let (others, hosts) =
+            ([PRIVATE, CARRIER, LINK_LOCAL, NAME_SERVER], [HOST_PUBLIC, HOST_PRIVATE, HOST_LATER]);
         let allowed = [&others[..], &hosts, &["127.0.0.1"]].concat().join(",");
-        let _control = worker(&cluster, "control", &format!("--driver bubblewrap --allow-outbound {allowed}")).await;
+        let _control =
+            worker(&cluster, "control", &format!("--driver bubblewrap --allow-outbound {allowed}")).await;
         let start = async |driver| worker(&cluster, driver, &format!("--driver {driver}")).await;
         let _agents = join_all(DRIVERS.map(start)).await;
 
         // Until the host takes this address it is a public one, behind a route.
         shell(&format!("ip route add {HOST_LATER} dev wire0"));
-        for worker in [&DRIVERS[..], &["control"]].concat() {
+        let workers = [&DRIVERS[..], &["control"]].concat();
+        for worker in &workers {
             claim(http, worker, worker, json!({})).await;
         }
         shell(&format!("ip address add {HOST_LATER} dev wire0"));
@@ -109,12 +124,14 @@ fn on_every_driver_a_sandbox_reaches_public_addresses_and_only_what_else_is_allo
         assert!(helpers.iter().all(|pids| pids.len() >= 2 * DRIVERS.len()), "{helpers:?}");
         for pid in helpers.concat() {
             let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-            assert!(!status.contains("Uid:\t0\t") && status.contains("CapEff:\t0000000000000000"), "{status}");
+            assert!(
+                !status.contains("Uid:\t0\t") && status.contains("CapEff:\t0000000000000000"),
+                "{status}"
+            );
             let groups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();
             assert!(groups.contains("/sandfleet-") && !groups.contains("/sandfleet-agent\n"), "{groups}");
         }
-        http.delete("sandboxes?pool=default").await;
-        until_no_uplink_is_left().await;
+        assert_release_leaves_nothing(&cluster, &workers).await;
     });
 }
 
@@ -150,17 +167,20 @@ fn an_uplink_outlives_its_agent_and_its_slirp_but_not_its_sandbox() {
             _ = stranger.readable() => panic!("the sandbox heard from an address that is closed to it"),
         };
         assert_eq!(&heard[..length], b"asked");
-        let are_gone = async || host_processes_with(UPLINK).len() == 1 && host_processes_with(SLIRP).is_empty();
+        let are_gone =
+            async || host_processes_with(UPLINK).len() == 1 && host_processes_with(SLIRP).is_empty();
         until("the uplink ends with its sandbox", are_gone).await;
 
         agent.start_again();
         http.until("sandboxes/brief", json!({"status": {"exit_code": 0}})).await;
         let retry = format!("import socket; socket.create_connection(('{PUBLIC}', {PORT}))");
         let connect = json!({"command": ["python3", "-c", retry]});
-        until("slirp is started again", async || http.post("sandboxes/kept/exec", connect.clone()).await.1["exit_code"] == 0).await;
+        until("slirp is started again", async || {
+            http.post("sandboxes/kept/exec", connect.clone()).await.1["exit_code"] == 0
+        })
+        .await;
         assert_outcomes(http, "kept", &[name_is(PUBLIC), both(&[PRIVATE], "refused")]).await;
-        http.delete("sandboxes/kept").await;
-        until_no_uplink_is_left().await;
+        assert_release_leaves_nothing(&cluster, &["w1"]).await;
     });
 }
 
@@ -181,16 +201,25 @@ fn an_agent_that_is_not_root_follows_its_operators_variables() {
         command.env("SANDFLEET_DENY_OUTBOUND", OTHER_PUBLIC);
         let _agent = Process::start(command, home.join("agent-w1.log"));
         let off = worker(&cluster, "off", "--driver bubblewrap --no-outbound").await;
-        http.until("workers/w1", json!({"status": {"ready": true, "labels": {"sandfleet/outbound": "true"}}})).await;
+        http.until(
+            "workers/w1",
+            json!({"status": {"ready": true, "labels": {"sandfleet/outbound": "true"}}}),
+        )
+        .await;
         assert_eq!(http.get("workers/off").await.1["status"]["labels"]["sandfleet/outbound"], Value::Null);
         assert_says(&off.log(), "--no-outbound");
 
         claim(http, "w1", "a", json!({"egress": {"deny": [LINK_LOCAL]}})).await;
         let closed = both(&[OTHER_PUBLIC, CARRIER, LINK_LOCAL, HOST_PRIVATE, NAME_SERVER], "refused");
         assert_outcomes(http, "a", &[both(&[PUBLIC, PRIVATE], "open"), closed, name_is(OTHER_PUBLIC)]).await;
-        claim(http, "w1", "b", json!({"egress": {"deny": ["0.0.0.0/0"], "allow": [RESOLVER, LINK_LOCAL]}})).await;
-        assert_outcomes(http, "b", &[both(&[LINK_LOCAL], "open"), both(&[PUBLIC], "refused"), name_is(OTHER_PUBLIC)]).await;
-        http.delete("sandboxes?pool=default").await;
-        until_no_uplink_is_left().await;
+        claim(http, "w1", "b", json!({"egress": {"deny": ["0.0.0.0/0"], "allow": [RESOLVER, LINK_LOCAL]}}))
+            .await;
+        assert_outcomes(
+            http,
+            "b",
+            &[both(&[LINK_LOCAL], "open"), both(&[PUBLIC], "refused"), name_is(OTHER_PUBLIC)],
+        )
+        .await;
+        assert_release_leaves_nothing(&cluster, &["w1"]).await;
     });
 }

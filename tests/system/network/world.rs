@@ -37,7 +37,8 @@ pub fn on_stand_in_host(test: impl AsyncFnOnce() + Send) {
             test().await;
         });
     };
-    std::thread::scope(|scope| scope.spawn(run).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    std::thread::scope(|scope| scope.spawn(run).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 }
 
 #[expect(unsafe_code, reason = "there is no safe unshare")]
@@ -59,7 +60,8 @@ fn build() -> Vec<File> {
     ));
     [HOST_PUBLIC, HOST_PRIVATE, "127.0.0.1", HOST_RESOLVER].into_iter().for_each(echo_at);
     resolve_at(HOST_RESOLVER, PUBLIC);
-    let machines: [&[&str]; 4] = [&[PUBLIC, OTHER_PUBLIC], &[PRIVATE, CARRIER], &[LINK_LOCAL], &[NAME_SERVER]];
+    let machines: [&[&str]; 4] =
+        [&[PUBLIC, OTHER_PUBLIC], &[PRIVATE, CARRIER], &[LINK_LOCAL], &[NAME_SERVER]];
     machines.into_iter().enumerate().map(|(number, addresses)| add_machine(number, addresses)).collect()
 }
 

@@ -18,6 +18,13 @@ pub async fn harm_only_their_own_sandbox(bench: &Bench) {
     bench.claim(json!({"id": "flood", "cpu_millis": 100, "command": ["yes"]})).await;
     tokio::join!(fill_the_disk(bench), fork_without_end(bench), fill_the_memory(bench));
 
+    if bench.driver == "runsc" {
+        // gVisor lets it open the guest's output, which is a file on the host.
+        let flood = ["sh", "-c", "head -c 8M /dev/zero >> /proc/1/fd/5; exec sleep 600"];
+        http.claim(json!({"id": "meddler", "command": flood})).await;
+        until_its_status_says(bench, "meddler", "flooding").await;
+    }
+
     let usage = http.get("sandboxes/flood/usage").await.1;
     assert!(usage["memory_bytes"].as_u64() > Some(0) && usage["tasks"].as_u64() >= Some(2), "{usage}");
     assert_has(&http.get("sandboxes/flood/logs").await.1, json!({"truncated": true}));

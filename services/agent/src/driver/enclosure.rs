@@ -80,7 +80,11 @@ impl Enclosure {
         let mut enclosure = Self::new(folder, record);
         enclosure.watch_guest()?;
         enclosure.freezer = Freezer::of(&enclosure);
-        enclosure.layer = Layer::find(&enclosure.folder, || enclosure.is_alive())?.map(Arc::new);
+        // An agent that has lost the right to mount can still tend the sandbox.
+        let layer = Layer::find(&enclosure.folder, || enclosure.is_alive()).inspect_err(|error| {
+            tracing::warn!("cannot reach a sandbox's disk, so it can have no snapshot: {error}")
+        });
+        enclosure.layer = layer.unwrap_or_default().map(Arc::new);
         Ok(enclosure)
     }
 

@@ -191,7 +191,7 @@ impl PreparedSandbox {
         }
         let complaint = OptionFuture::from(pipes.map(Pipes::read_complaint)).await.flatten();
         self.enclosure.clear().await;
-        Err(complaint.map_or(error, |complaint| anyhow!(complaint)))
+        Err(complaint.map(|complaint| anyhow!("{error:#}: {complaint}")).unwrap_or(error))
     }
 }
 

@@ -78,7 +78,8 @@ impl Shared {
         if !self.blank.needs_image() {
             return Ok(None);
         }
-        let (layer, freezer) = self.layer.clone().zip(self.freezer.as_ref()).context("it no longer runs")?;
+        let (layer, freezer) =
+            self.layer.clone().zip(self.freezer.as_ref()).context("the agent cannot reach its disk")?;
         let hold = freezer.hold(Purpose::ReadFiles)?;
         freezer.until_still().await?;
         // The thread goes on even if this future is dropped, so the hold is the thread's.

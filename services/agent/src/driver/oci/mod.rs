@@ -31,6 +31,7 @@ const GUEST: &str = "guest";
 pub(super) struct Oci {
     kind: Kind,
     runtime: PathBuf,
+    reads_id_maps: bool,
     program: Arc<File>,
     libraries: PathBuf,
     guest_command: Vec<String>,
@@ -53,7 +54,8 @@ impl Oci {
         let (runtime, mkfs) = (find(kind.into(), kind.into())?, find("mkfs.ext4", "e2fsprogs")?);
         let libraries = data.join(GUEST);
         let guest_command = loader::install(&libraries).context("cannot copy the guest's libraries")?;
-        Ok(Self { kind, runtime, program, libraries, guest_command, disks: Disks::new(mkfs) })
+        let reads_id_maps = kind == Kind::Runc && runc::reads_id_maps(&runtime)?;
+        Ok(Self { kind, runtime, reads_id_maps, program, libraries, guest_command, disks: Disks::new(mkfs) })
     }
 
     fn launch_from_own_thread(&self, launch: Launch) -> anyhow::Result<Launched> {
@@ -74,7 +76,7 @@ impl Oci {
         command.arg("--root").arg(stage::path("state"));
         let config = match self.kind {
             Kind::Runsc => runsc::configure(&mut command, &launch, &self.guest_command)?,
-            _ => runc::configure(&mut command, blank, &self.guest_command)?,
+            _ => runc::configure(&mut command, blank, &self.guest_command, self.reads_id_maps)?,
         };
         fs::write(stage::path("config.json"), config.to_string())?;
         command.args(["--detach", "--pid-file"]).arg(folder.pid_path()).arg("--bundle").arg(stage::path(""));

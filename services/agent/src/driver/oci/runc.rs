@@ -1,5 +1,6 @@
 //! What is particular to runc.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Context;
@@ -22,7 +23,18 @@ const HIDDEN: [&str; 9] = [
     "/sys/fs",
 ];
 
-pub(super) fn configure(command: &mut Command, blank: &Blank, guest: &[String]) -> anyhow::Result<Value> {
+/// Whether it finds out a user namespace's ids by itself. Then it objects to being told them, and before, it must be.
+pub(super) fn reads_id_maps(runc: &Path) -> anyhow::Result<bool> {
+    let said = Command::new(runc).arg("--version").output().context("cannot run runc")?.stdout;
+    Ok(!["runc version 1.0.", "runc version 1.1."].iter().any(|old| said.starts_with(old.as_bytes())))
+}
+
+pub(super) fn configure(
+    command: &mut Command,
+    blank: &Blank,
+    guest: &[String],
+    reads_id_maps: bool,
+) -> anyhow::Result<Value> {
     let users = stage::path("users");
     users::create_namespace(&users).context("cannot make a user namespace")?;
     // As "rootless" it goes on when it cannot make cgroups. A keyring each would use up their owner's quota.
@@ -34,5 +46,8 @@ pub(super) fn configure(command: &mut Command, blank: &Blank, guest: &[String]) 
     config["linux"]["maskedPaths"] = json!(HIDDEN);
     config["linux"]["readonlyPaths"] = json!(["/proc/sys"]);
     config["linux"]["namespaces"][0] = json!({"type": "user", "path": users});
+    if let Some(linux) = config["linux"].as_object_mut().filter(|_| reads_id_maps) {
+        linux.retain(|key, _| !key.ends_with("idMappings"));
+    }
     Ok(config)
 }

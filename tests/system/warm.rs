@@ -9,7 +9,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Cluster, Http, assert_has, assert_says, cgroups_of, eventually, guest_pid, is_alive, json_of, signal, until,
+    Cluster, Http, assert_has, assert_says, cgroups_of, eventually, guest_pid, is_alive, json_of, signal,
+    until,
 };
 
 const QUICK_BEATS: &str = "[heartbeats]\ninterval = '200ms'\n";

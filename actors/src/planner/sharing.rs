@@ -61,7 +61,9 @@ impl WarmPools {
         let mut sharing = Sharing { pools: self, members, is_scaled, kept: kept.collect(), openings: None };
         let mut all_holders = vec![Holders::new(); self.wanted.len()];
         for (&worker, shares) in &sharing.kept {
-            for (position, count) in shares.iter().filter_map(|share| Some((self.position_of(share)?, share.count))) {
+            for (position, count) in
+                shares.iter().filter_map(|share| Some((self.position_of(share)?, share.count)))
+            {
                 all_holders[position].insert(worker, count);
             }
         }
@@ -114,7 +116,8 @@ impl Sharing<'_> {
     }
 
     fn find_openings(&self) -> Vec<Opening> {
-        let smallest = self.pools.wanted.iter().map(|wanted| wanted.size).fold(Resources::MAX, Resources::at_most);
+        let smallest =
+            self.pools.wanted.iter().map(|wanted| wanted.size).fold(Resources::MAX, Resources::at_most);
         let opening = |member: &Member| {
             let taken = self.kept.get(&member.uid).map(|shares| WarmShare::room(shares)).unwrap_or_default();
             let room = member.room() - taken;
@@ -150,7 +153,8 @@ impl Sharing<'_> {
         while left > 0 && !fitting.is_empty() {
             for opening in fitting.iter_mut().take(left as usize) {
                 let given = opening.room.count_of(wanted.size).min(if takes_turns { 1 } else { left });
-                (opening.room, opening.taken_slots) = (opening.room - wanted.size.times(given), opening.taken_slots + given);
+                (opening.room, opening.taken_slots) =
+                    (opening.room - wanted.size.times(given), opening.taken_slots + given);
                 *holders.entry(opening.worker).or_default() += given;
                 left -= given;
             }
@@ -165,8 +169,10 @@ impl Sharing<'_> {
         if placed <= wanted.count {
             return;
         }
-        let ranked = |(&worker, &count): (&Uid, &u32)| Some((self.tier(self.members.get(worker)?), count, worker));
-        let mut worst_first: BinaryHeap<_> = holders.iter().filter(|&(_, &count)| count > 0).filter_map(ranked).collect();
+        let ranked =
+            |(&worker, &count): (&Uid, &u32)| Some((self.tier(self.members.get(worker)?), count, worker));
+        let mut worst_first: BinaryHeap<_> =
+            holders.iter().filter(|&(_, &count)| count > 0).filter_map(ranked).collect();
         for _ in wanted.count..placed {
             let Some((tier, count, worker)) = worst_first.pop() else { return };
             holders.insert(worker, count - 1);

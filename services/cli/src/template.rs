@@ -29,8 +29,8 @@ use crate::everywhere;
 use crate::output::{self, Shown};
 
 const CHUNK_BYTES: usize = 256 << 10;
-const ATTEMPTS: u32 = 3;
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const ATTEMPTS: u32 = 5;
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Subcommand)]
 pub enum TemplateCommand {

@@ -9,7 +9,7 @@ use futures::{Stream, StreamExt};
 use sandfleet_bus::internal::{Bus, PIECE_BYTES, Seal, Upload};
 use sandfleet_events::{ApiError, Digest, ErrorCode, TenantId, Uid};
 use sha2::{Digest as _, Sha256};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Hold, Ledger, lock, unavailable};
 use crate::api::Api;
@@ -18,8 +18,8 @@ use crate::api::Api;
 const MAX_UPLOADS: usize = 64;
 /// An upload that stands still this long is given up.
 const STALL: Duration = Duration::from_secs(60);
-/// They outlast the loss of a NATS node.
-const ATTEMPTS: u32 = 4;
+/// It outlasts the election that follows the loss of a NATS node.
+const PIECE_PATIENCE: Duration = Duration::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct Incoming<'a, S> {
@@ -103,11 +103,12 @@ impl Api {
 
     async fn store_piece(&self, promise: &Promise, number: u64, piece: Bytes) -> Result<(), ApiError> {
         let _turn = self.blobs.pieces.acquire().await;
-        for attempt in 1.. {
+        let give_up_at = Instant::now() + PIECE_PATIENCE;
+        loop {
             self.check_still_leads()?;
             match promise.bus.add_piece(promise.upload, number, piece.clone()).await {
                 Ok(()) => break,
-                Err(error) if attempt == ATTEMPTS => return Err(unavailable(error)),
+                Err(error) if Instant::now() >= give_up_at => return Err(unavailable(error)),
                 Err(_) => sleep(RETRY_PAUSE).await,
             }
         }

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Read, Seek, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use http_body_util::{BodyExt, Empty};
 use hyper::Request;
 use sandfleet_events::{Encoding, Layer, Uid};
@@ -24,6 +24,8 @@ pub(super) const AT_ONCE: usize = 2;
 const BUFFER_BYTES: usize = 128 << 10;
 /// A guest reads its files within its sandbox's share of the CPU.
 const GUEST_PATIENCE: Duration = Duration::from_mins(10);
+/// A sandbox that is paused half way would otherwise keep other tenants' snapshots waiting.
+const STALL: Duration = Duration::from_secs(15);
 const MAX_REASON_CHARS: usize = 512;
 
 /// Answers `Service::Snapshot`. The stream is there at once, since a tunnel that is silent for long breaks.
@@ -44,7 +46,7 @@ async fn answer(
         turn = images.snapshots.acquire() => turn?,
         _ = server.read_u8() => return Ok(()),
     };
-    let captured = capture(images, driver, sandbox, most_bytes).await;
+    let captured = capture(images, driver, sandbox, most_bytes, &mut server).await;
     let preface = match &captured {
         Ok((layer, _)) => Ok(layer),
         Err(error) => Err(format!("{error:#}").chars().take(MAX_REASON_CHARS).collect::<String>()),
@@ -64,6 +66,7 @@ async fn capture(
     driver: &impl Driver,
     sandbox: Uid,
     most_bytes: u64,
+    server: &mut DuplexStream,
 ) -> anyhow::Result<(Layer, File)> {
     // It is on the disk twice.
     let room = images.make_room(0).await? / 2;
@@ -75,7 +78,11 @@ async fn capture(
             // Headers count too, and can be larger than small files.
             let copying =
                 copy_from_guest(driver, sandbox, tar.try_clone()?, most_bytes.saturating_mul(2).min(room));
-            timeout(GUEST_PATIENCE, copying).await.context("its guest took too long")??;
+            // Only this step can be given up. The others block a thread, which must keep its turn.
+            tokio::select! {
+                copied = timeout(GUEST_PATIENCE, copying) => copied.context("its guest took too long")??,
+                _ = server.read_u8() => bail!("the server has hung up"),
+            }
         }
     }
     let compressing = spawn_blocking(move || {
@@ -92,11 +99,13 @@ async fn copy_from_guest(
     mut tar: File,
     most_bytes: u64,
 ) -> anyhow::Result<()> {
+    const STALLED: &str = "its guest stopped sending them, as when it is paused meanwhile: try again";
     let _awake = driver.wake_guest(sandbox).await?;
     let query = FileQuery { path: Some("/".to_owned()), ..FileQuery::default() };
     let request = Request::get(query.at(ARCHIVE_PATH)).body(Empty::new())?;
-    let (mut body, mut bytes) = (ask(driver.connect(sandbox).await?, request).await?, 0);
-    while let Some(frame) = body.frame().await {
+    let asking = ask(driver.connect(sandbox).await?, request);
+    let (mut body, mut bytes) = (timeout(STALL, asking).await.context(STALLED)??, 0);
+    while let Some(frame) = timeout(STALL, body.frame()).await.context(STALLED)? {
         let piece = frame.context("its guest broke off")?.into_data().unwrap_or_default();
         bytes += piece.len() as u64;
         ensure!(

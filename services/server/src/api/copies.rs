@@ -7,7 +7,7 @@ use futures::future::join_all;
 use sandfleet_actors::{Caller, Clock, Control, Fleet, Receipt, SandboxRecord, SystemClock};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, Service, Tunnel};
 use sandfleet_events::{
-    ApiError, Claim, Encoding, Env, ErrorCode, Fork, Image, Layer, MAX_MESSAGE_BYTES, Pin, Sandbox,
+    ApiError, Claim, Encoding, Env, ErrorCode, Fork, Image, Layer, MAX_MESSAGE_BYTES, Pin, Reason, Sandbox,
     SandboxId, SandboxKey, SandboxSpec, Template, TemplateId, TemplateKey, TemplateSettings, Uid, Wait,
 };
 use sandfleet_images::MAX_SNAPSHOT_DEPTH;
@@ -62,7 +62,9 @@ impl Api {
         let ids = ids.map_err(|error| ApiError::invalid(format!("id: with a copy's number, {error}")))?;
         let (fleet, source) = (self.fleet(caller).await?, self.read(Freshness::Fresh).await?.sandbox(key)?);
         let earlier = |id: &Option<SandboxId>| {
-            self.view.sandbox(&SandboxKey { tenant: key.tenant.clone(), id: id.clone()? }).ok()
+            let copy = self.view.sandbox(&SandboxKey { tenant: key.tenant.clone(), id: id.clone()? }).ok()?;
+            // One that was never placed has given up its id, as any claim does.
+            Some(copy).filter(|copy| copy.ending().is_none_or(|ending| ending.reason != Reason::NoCapacity))
         };
         let mut fresh = None;
         if ids.iter().any(|id| earlier(id).is_none()) {

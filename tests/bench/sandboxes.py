@@ -55,15 +55,17 @@ class Fleet:
         os.environ.update(SANDFLEET_URL=self.dev["url"], SANDFLEET_TOKEN=self.dev["token"])
         return output(self.sandfleet, *words)
 
-    def folders(self) -> list[Path]:
-        return list(self.data.glob("agents/w1/sandboxes/*"))
+    def folders(self, kinds: str = "sandboxes") -> list[Path]:
+        return [path for kind in kinds.split() for path in self.data.glob(f"agents/w1/{kind}/*")]
 
     def settle(self) -> None:
         """Waits for the last sandbox's removal and the pool's refill, so that neither is charged to the next."""
-        warm = lambda: self.call("GET", "pools/default/plan").get("warm", [])  # noqa: E731
-        wait_until("the warm pool to fill", lambda: all(row["ready"] == row["wanted"] for row in warm()))
-        ready = sum(row["ready"] for row in warm())
-        wait_until("the last sandbox to go", lambda: len(self.folders()) <= ready)
+
+        def is_full() -> bool:
+            return all(row["ready"] == row["wanted"] for row in self.call("GET", "pools/default/plan")["warm"])
+
+        wait_until("the last sandbox to go", lambda: not self.folders())
+        wait_until("the warm pool to fill", is_full)
         time.sleep(0.3)
 
     def agent(self) -> int:
@@ -83,7 +85,7 @@ def running(sandfleet: Path, data: Path, driver: str) -> Iterator[Fleet]:
             for template in ours.call("GET", "templates")["items"]:
                 ours.call("DELETE", f"templates/{template['name']}")
             ours.call("DELETE", "sandboxes?tenant=default")
-            wait_until("the sandboxes to go", lambda: not ours.folders())
+            wait_until("the sandboxes to go", lambda: not ours.folders(kinds="sandboxes blanks"))
 
 
 def pids() -> set[int]:
@@ -166,11 +168,10 @@ def starts(args: argparse.Namespace, scratch: Path) -> list[Row]:
 
 
 def traces(ours: Fleet, agent: int) -> dict[str, set[object]]:
-    is_sandboxed = lambda pid: re.search(rb"/sandfleet-[0-9a-f]{16}", read(pid, "cgroup"))  # noqa: E731
     return {
-        "processes": set(filter(is_sandboxed, pids())),
+        "processes": {pid for pid in pids() if re.search(rb"/sandfleet-[0-9a-f]{16}", read(pid, "cgroup"))},
         "cgroups": {path for path, _, _ in os.walk("/sys/fs/cgroup") if "/sandfleet-" in path},
-        "folders": set(ours.folders()),
+        "folders": set(ours.folders(kinds="sandboxes blanks")),
         "mounts": set(read(agent, "mountinfo").splitlines()),
         "loop devices": set(Path("/sys/block").glob("loop*/loop")),
         "descriptors": set(range(len(os.listdir(f"/proc/{agent}/fd")))),

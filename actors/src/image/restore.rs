@@ -34,8 +34,9 @@ impl Image {
         self.revoked.extend(present.revoked.iter().cloned());
         let tenants: BTreeMap<_, _> = present.tenants.iter().cloned().chain(self.tenants).collect();
         self.tenants = tenants.into_iter().collect();
-        // A backup has no images, so a template that it lacks could never be had again.
-        let templates: Templates = present.templates.iter().cloned().chain(self.templates).collect();
+        // A backup has no images, and only those of the present templates are sure to be stored.
+        let templates: Templates =
+            self.templates.into_iter().chain(present.templates.iter().cloned()).collect();
         self.templates = templates.iter().cloned().collect();
         self.merge_tokens(present);
         self.distrust_workers(present);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use sandfleet_events::agent::{Cause, LEASE_GRACE};
 use sandfleet_events::{RequestId, SandboxSpec};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::driver::{Blank, Driver, Exit, Lease, Prepared, Tag};
 use crate::metrics::METRICS;
@@ -17,8 +17,6 @@ use crate::tend::{News, Newswire, Wish, tend};
 /// it neither lets the ttl run out nor takes the agent for deaf.
 const FIRST_WORD: Duration = Duration::from_millis(250);
 const LATER_WORD: Duration = Duration::from_secs(2);
-/// A snapshot over the host's files is unpacked by the guest, which needs a lease that lasts meanwhile.
-const UNPACKING_LEASE: Duration = Duration::from_mins(1);
 
 pub(crate) struct Start<D: Driver> {
     pub driver: Arc<D>,
@@ -31,6 +29,17 @@ enum Outcome<S> {
     Running(S, Lease),
     /// It was stopped, or its lease ran out, before it ran.
     Dropped(Option<Cause>),
+}
+
+/// Returns once it is to stop, or its latest lease has run out.
+async fn until_unwanted(wishes: &mut watch::Receiver<Wish>) {
+    loop {
+        let Wish::Run(lease) = *wishes.borrow_and_update() else { return };
+        let left = (lease.deadline + LEASE_GRACE).since(now());
+        if left.is_zero() || matches!(timeout(left, wishes.changed()).await, Ok(Err(_))) {
+            return;
+        }
+    }
 }
 
 impl<D: Driver> Start<D> {
@@ -103,15 +112,17 @@ impl<D: Driver> Start<D> {
     async fn activate(
         &self,
         spec: &Arc<SandboxSpec>,
-        prepared: D::Prepared,
-        wishes: &watch::Receiver<Wish>,
+        mut prepared: D::Prepared,
+        wishes: &mut watch::Receiver<Wish>,
     ) -> anyhow::Result<Outcome<D::Sandbox>> {
+        tokio::select! {
+            biased;
+            () = self.driver.unpack(&mut prepared, &self.tag, spec) => {}
+            () = until_unwanted(wishes) => {}
+        }
         let wish = *wishes.borrow();
         let cause = match wish {
-            Wish::Run(mut lease) if now() < lease.deadline + LEASE_GRACE => {
-                if spec.pin.as_ref().is_some_and(|pin| pin.is_on_host) {
-                    lease.deadline = lease.deadline.max(now() + UNPACKING_LEASE);
-                }
+            Wish::Run(lease) if now() < lease.deadline + LEASE_GRACE => {
                 let sandbox = self.driver.activate(prepared, &self.tag, lease, Arc::clone(spec)).await?;
                 return Ok(Outcome::Running(sandbox, lease));
             }
@@ -142,6 +153,26 @@ impl<D: Driver> Start<D> {
             tracing::info!(request_id = %self.request_id(), sandbox = %id, %uid, "{what}");
         } else {
             tracing::debug!(request_id = %self.request_id(), sandbox = %id, %uid, "{what}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_long_start_is_given_up_when_its_latest_order_stops_it_or_has_run_out() {
+        let until = |deadline| Wish::Run(Lease { version: 2, deadline, is_paused: false });
+        for last in [Wish::Stop, until(now() - LEASE_GRACE)] {
+            let (wish, mut wishes) = watch::channel(until(now() + Duration::from_hours(1)));
+            let mut waiting = std::pin::pin!(until_unwanted(&mut wishes));
+            wish.send_replace(until(now() + Duration::from_hours(2)));
+            assert_eq!(waiting.as_mut().now_or_never(), None);
+            wish.send_replace(last);
+            assert_eq!(waiting.now_or_never(), Some(()));
         }
     }
 }

@@ -68,6 +68,12 @@ pub(crate) trait Driver: Send + Sync + 'static {
         async {}
     }
 
+    /// Gives the sandbox a snapshot's files, if they are not an image. It must come before `activate`, which tells
+    /// of any failure. It can take minutes, and if it is cancelled the sandbox is to be discarded.
+    fn unpack(&self, _: &mut Self::Prepared, _: &Tag, _: &SandboxSpec) -> impl Future<Output = ()> + Send {
+        async {}
+    }
+
     /// An error promises that the command has not run, and that nothing is left behind.
     fn activate(
         &self,

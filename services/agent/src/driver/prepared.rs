@@ -29,6 +29,8 @@ pub(crate) struct PreparedSandbox {
     pipes: Option<Pipes>,
     /// It passes nothing until it is opened.
     link: Option<Link>,
+    /// How `unpack` went, if it had anything to do.
+    unpacked: Option<anyhow::Result<()>>,
 }
 
 impl PreparedSandbox {
@@ -37,7 +39,7 @@ impl PreparedSandbox {
         runtime: Arc<dyn Runtime>,
         may_get_uplink: bool,
     ) -> anyhow::Result<Self> {
-        let mut prepared = Self { enclosure, pipes: None, link: None };
+        let mut prepared = Self { enclosure, pipes: None, link: None, unpacked: None };
         let booted = async {
             prepared.launch(runtime, may_get_uplink).await?;
             prepared.await_guest().await
@@ -164,17 +166,34 @@ impl PreparedSandbox {
         }
     }
 
-    async fn begin(&mut self, setup: &Setup, tag: &Tag) -> anyhow::Result<()> {
+    async fn say_setup(&mut self, setup: &Setup, tag: &Tag) -> anyhow::Result<()> {
         if let Some(cgroup) = &self.enclosure.record.cgroup {
             cgroup.limit_cpu(Some(tag.limits().cpu_millis))?;
         }
-        self.pipes()?.say(&[serde_json::to_vec(setup)?, b"\n".into()].concat()).await?;
-        if let Some(image) = self.enclosure.image.as_ref().filter(|_| setup.awaits_files) {
+        self.pipes()?.say(&[serde_json::to_vec(setup)?, b"\n".into()].concat()).await
+    }
+
+    /// The guest runs nothing meanwhile, and still dies with the agent.
+    pub(super) async fn unpack(&mut self, tag: &Tag, spec: &SandboxSpec) {
+        let Some(image) = self.enclosure.image.clone().filter(|unpacked| unpacked.image.is_on_host) else {
+            return;
+        };
+        let unpacking = async {
+            self.say_setup(&self.setup(spec), tag).await?;
             let restoring = image.restore_into(self.enclosure.folder.connect().await?);
             timeout(RESTORE_TIMEOUT, restoring)
                 .await
-                .with_context(|| format!("its files took over {RESTORE_TIMEOUT:?}"))??;
+                .with_context(|| format!("its files took over {RESTORE_TIMEOUT:?}"))?
+        };
+        self.unpacked = Some(unpacking.await);
+    }
+
+    async fn begin(&mut self, setup: &Setup, tag: &Tag) -> anyhow::Result<()> {
+        if setup.awaits_files {
+            self.unpacked.take().context("its files were not unpacked")??;
             self.pipes()?.say(BEGIN).await?;
+        } else {
+            self.say_setup(setup, tag).await?;
         }
         // Once this is heard the command may have run, so the start cannot fail.
         self.pipes()?.expect(READY).await

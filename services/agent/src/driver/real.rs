@@ -238,6 +238,10 @@ impl Driver for Real {
         }
     }
 
+    async fn unpack(&self, prepared: &mut PreparedSandbox, tag: &Tag, spec: &SandboxSpec) {
+        prepared.unpack(tag, spec).await;
+    }
+
     async fn activate(
         &self,
         prepared: PreparedSandbox,

@@ -6,57 +6,68 @@ use std::time::Duration;
 
 use sandfleet_actors::{Receipt, SandboxRecord};
 use sandfleet_bus::internal::{Service, Tunnel, TunnelError, TunnelRequest};
-use sandfleet_events::{ApiError, ErrorCode, SandboxKey, Uid};
+use sandfleet_events::{ApiError, ErrorCode, SandboxKey, TenantId, Uid};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::Api;
 
-const MAX_TUNNELS: usize = 8192;
-/// So that no sandbox takes all of its agent's.
-const MAX_FOR_ONE_SANDBOX: usize = 256;
 /// When a stream breaks, the reason may take this long to reach the log.
 const END_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
 pub(super) struct Tunnels(Arc<Mutex<Counts>>);
 
-#[derive(Default)]
-struct Counts {
-    all: usize,
-    by_sandbox: HashMap<Uid, usize>,
+type Counts = HashMap<Holder, usize>;
+
+/// Whom a tunnel counts against.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Holder {
+    Sandbox(Uid),
+    Tenant(TenantId),
+    Server,
 }
 
-struct Pass(Tunnels, Uid);
+impl Holder {
+    /// So that no sandbox takes all of its agent's, and no tenant all of the server's.
+    fn limit(&self) -> (&'static str, usize) {
+        match self {
+            Self::Sandbox(_) => ("the sandbox", 256),
+            Self::Tenant(_) => ("the tenant", 4096),
+            Self::Server => ("this server", 16_384),
+        }
+    }
+}
+
+struct Pass(Tunnels, [Holder; 3]);
 
 impl Tunnels {
     fn counts(&self) -> MutexGuard<'_, Counts> {
         self.0.lock().expect("a panic ends the process")
     }
 
-    fn pass(&self, sandbox: Uid) -> Result<Pass, ApiError> {
-        let full =
-            |who, most| Err(ApiError::overloaded(format!("{who} has {most} streams open: try again later")));
+    fn pass(&self, tenant: &TenantId, sandbox: Uid) -> Result<Pass, ApiError> {
+        let holders = [Holder::Sandbox(sandbox), Holder::Tenant(tenant.clone()), Holder::Server];
         let mut counts = self.counts();
-        if counts.all >= MAX_TUNNELS {
-            return full("this server", MAX_TUNNELS);
+        for holder in &holders {
+            let (who, most) = holder.limit();
+            if counts.get(holder) >= Some(&most) {
+                return Err(ApiError::overloaded(format!("{who} has {most} streams open: try again later")));
+            }
         }
-        match counts.by_sandbox.entry(sandbox).or_default() {
-            MAX_FOR_ONE_SANDBOX.. => return full("the sandbox", MAX_FOR_ONE_SANDBOX),
-            count => *count += 1,
-        }
-        counts.all += 1;
-        Ok(Pass(self.clone(), sandbox))
+        holders.iter().for_each(|holder| *counts.entry(holder.clone()).or_default() += 1);
+        Ok(Pass(self.clone(), holders))
     }
 }
 
 impl Drop for Pass {
     fn drop(&mut self) {
         let mut counts = self.0.counts();
-        counts.all -= 1;
-        match counts.by_sandbox.get_mut(&self.1) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(counts.by_sandbox.remove(&self.1)),
+        for holder in &self.1 {
+            match counts.get_mut(holder) {
+                Some(count @ 2..) => *count -= 1,
+                _ => drop(counts.remove(holder)),
+            }
         }
     }
 }
@@ -67,7 +78,7 @@ impl Api {
         sandbox: &SandboxRecord,
         service: Service,
     ) -> Result<Tunnel, ApiError> {
-        let pass = self.tunnels.pass(sandbox.uid)?;
+        let pass = self.tunnels.pass(&sandbox.key.tenant, sandbox.uid)?;
         let worker = sandbox.worker().and_then(|worker| self.view.worker(worker).ok());
         let agent = worker.and_then(|worker| worker.status.instance.map(|instance| (worker.id, instance)));
         let (worker, instance) = agent
@@ -109,12 +120,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_sandbox_cannot_take_the_others_streams() {
-        let tunnels = Tunnels::default();
-        let passes: Vec<_> = (0..MAX_TUNNELS).flat_map(|_| tunnels.pass(Uid(1))).collect();
-        assert_eq!(passes.len(), MAX_FOR_ONE_SANDBOX);
-        assert!(tunnels.pass(Uid(2)).is_ok());
-        drop(passes);
-        assert!(tunnels.counts().by_sandbox.is_empty());
+    fn no_sandbox_or_tenant_can_take_the_others_streams() {
+        let (tunnels, greedy) = (Tunnels::default(), TenantId::default());
+        let of_one: Vec<_> = (0..20_000).flat_map(|_| tunnels.pass(&greedy, Uid(0))).collect();
+        let of_many: Vec<_> = (1..20_000).flat_map(|uid| tunnels.pass(&greedy, Uid(uid))).collect();
+        assert_eq!((of_one.len(), of_many.len()), (256, 4096 - 256));
+        assert!(tunnels.pass(&"other".parse().unwrap(), Uid(30_000)).is_ok());
+        drop((of_one, of_many));
+        assert!(tunnels.counts().is_empty());
     }
 }

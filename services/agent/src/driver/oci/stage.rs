@@ -7,8 +7,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, chown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use rustix::fs::CWD;
+use anyhow::{Context, ensure};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
 use rustix::mount::{
     MountFlags, MountPropagationFlags, MoveMountFlags, mount, mount_bind, mount_change, move_mount,
 };
@@ -25,6 +25,7 @@ use crate::driver::runtime::system_paths;
 const STAGE: &str = "/dev/pts";
 pub(super) const ROOT: &str = "root";
 const DISK: &str = "disk";
+const MAX_USER_FILE_BYTES: i64 = 4 << 20;
 /// With these the upper folder means the same over any copy of the image. `volatile` makes `fsync` free.
 const OVERLAY_OPTIONS: &str = "redirect_dir=off,metacopy=off,index=off,volatile";
 
@@ -77,9 +78,37 @@ pub(super) fn mount_root(layer: &Layer, image: Option<&[PathBuf]>) -> anyhow::Re
     move_mount(layer, "", CWD, path(DISK), MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     let upper = path(DISK).join(UPPER);
     match image {
-        Some(lowers) => mount_overlay(&upper, lowers).context("cannot mount its image"),
+        Some(lowers) => {
+            mount_overlay(&upper, lowers).context("cannot mount its image")?;
+            check_user_files(&File::open(path(ROOT))?)
+        }
         None => Ok(mount_bare(&upper)?),
     }
+}
+
+/// runc reads these as it starts. A pipe in their place would hold it up, and with it the worker's other starts.
+fn check_user_files(root: &File) -> anyhow::Result<()> {
+    for (name, kind) in [
+        ("etc", FileType::Directory),
+        ("etc/passwd", FileType::RegularFile),
+        ("etc/group", FileType::RegularFile),
+    ] {
+        let find = |flags| {
+            openat2(root, name, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT)
+        };
+        let is_sound = match find(OFlags::empty()).and_then(fstat) {
+            Ok(found) => {
+                FileType::from_raw_mode(found.st_mode) == kind && found.st_size <= MAX_USER_FILE_BYTES
+            }
+            // A link that leads nowhere yet may lead into /dev or /proc later.
+            Err(_) => find(OFlags::NOFOLLOW).is_err(),
+        };
+        ensure!(
+            is_sound,
+            "its image's /{name} is a pipe, a broken link, over 4 MiB or the like: mend the template"
+        );
+    }
+    Ok(())
 }
 
 fn mount_overlay(upper: &Path, lowers: &[PathBuf]) -> io::Result<()> {
@@ -126,4 +155,24 @@ pub(super) fn keep_tmp_on_disk(owner: u32) -> io::Result<()> {
         let _ = make_folder(&path(ROOT).join(PLACEHOLDER.trim_start_matches('/')), owner);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_whose_users_could_not_be_read_at_once_is_refused() {
+        let is_accepted = |make: fn(&Path)| {
+            let root = tempfile::tempdir().unwrap();
+            fs::create_dir(root.path().join("etc")).unwrap();
+            fs::write(root.path().join("real"), "").unwrap();
+            make(&root.path().join("etc/group"));
+            check_user_files(&File::open(root.path()).unwrap()).is_ok()
+        };
+        assert!(is_accepted(|_| ()) && is_accepted(|path| symlink("/real", path).unwrap()));
+        assert!(!is_accepted(|path| rustix::fs::mkfifoat(CWD, path, Mode::RWXU).unwrap()));
+        assert!(!is_accepted(|path| symlink("/dev/null", path).unwrap()));
+        assert!(!is_accepted(|path| File::create(path).unwrap().set_len(1 << 30).unwrap()));
+    }
 }

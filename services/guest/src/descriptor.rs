@@ -1,4 +1,4 @@
-//! A pipe, terminal or inotify queue that the guest waits on.
+//! A pipe, socket, terminal or inotify queue that the guest waits on.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

@@ -187,8 +187,8 @@ pub async fn changes_are_reported(guest: &Guest) {
 pub async fn a_tree_survives_an_archive_and_a_bad_one_is_refused(guest: &Guest) {
     guest
         .run(
-            "mkdir -p tree/shut; cd tree; seq 50000 > shut/$(printf %0150d 1); echo > run; ln run same; \
-               ln -s ../nowhere link; chmod 750 run; chmod 500 shut; touch -d @86400 shut run .",
+            "mkdir -p tree/shut; cd tree; seq 50000 > shut/$(printf %0150d 1); echo > run; \
+               ln -s ..//./nowhere link; chmod 750 run; chmod 500 shut; touch -d @86400 shut run; ln run same; touch -d @86400 .",
         )
         .await;
     let (_, archive) = guest.bytes("GET /archive?path=tree", &[], "").await;

@@ -3,11 +3,12 @@
 mod client;
 mod files;
 mod processes;
+mod users;
 
 use serde_json::json;
 
 use self::client::Guest;
-use crate::harness::{Cluster, Process, sandbox_folders};
+use crate::harness::{Cluster, Process, outcome, sandbox_folders};
 
 /// Sandbox `a`. Its memory is so small that a guest which held what passes through it would be killed.
 async fn sandbox() -> (Cluster, Process, Guest) {
@@ -46,4 +47,23 @@ async fn the_guest_serves_files_as_envd_does() {
     files::a_tree_survives_an_archive_and_a_bad_one_is_refused(&guest).await;
     cluster.http.delete("sandboxes/a").await;
     cluster.until_worker_is_clean().await;
+}
+
+#[tokio::test]
+async fn in_an_image_the_guest_acts_for_each_of_its_users() {
+    let cluster = Cluster::start("").await;
+    let (_agent, root) = (cluster.worker_with("runc,runsc").await, cluster.home.path().join("root"));
+    users::make_root(&root);
+    for driver in ["runc", "runsc"] {
+        let add = format!("template add {driver} --driver {driver} --image {}", root.display());
+        let (code, _, complaint) = outcome(&mut cluster.cli(&add)).await;
+        assert_eq!(code, 0, "{complaint}");
+        cluster.http.claim(json!({"id": driver, "template": driver})).await;
+        let socket = sandbox_folders(&cluster.agent_folder("w1"))[0].join("guest.sock");
+        let guest = Guest { socket };
+        users::each_call_acts_for_its_user(&guest).await;
+        processes::a_terminal_takes_keys_and_changes_size(&guest).await;
+        cluster.http.delete(&format!("sandboxes/{driver}")).await;
+        cluster.until_worker_is_clean().await;
+    }
 }

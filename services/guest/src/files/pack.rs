@@ -76,13 +76,22 @@ impl<W: Write> Packer<'_, W> {
             kind if kind.is_dir() => self.add_attributes(path).and_then(|()| {
                 self.builder.append_data(&mut header(found, EntryType::Directory), name, io::empty())
             }),
-            kind if kind.is_symlink() => fs::read_link(path).and_then(|target| {
-                self.builder.append_link(&mut header(found, EntryType::Symlink), name, target)
-            }),
+            kind if kind.is_symlink() => {
+                fs::read_link(path).and_then(|target| self.add_symlink(name, &target, found))
+            }
             kind if kind.is_file() => return self.add_file(path, name, found),
             _ => return Ok(false),
         };
         added.map(|()| true).or_else(left_out)
+    }
+
+    fn add_symlink(&mut self, name: &Path, target: &Path, found: &Metadata) -> io::Result<()> {
+        let mut header = header(found, EntryType::Symlink);
+        // The library would tidy a short target, and a link's text is its content.
+        match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {
+            Ok(()) => self.builder.append_data(&mut header, name, io::empty()),
+            Err(_) => self.builder.append_link(&mut header, name, target),
+        }
     }
 
     fn add_file(&mut self, path: &Path, name: &Path, found: &Metadata) -> io::Result<bool> {
@@ -107,6 +116,9 @@ impl<W: Write> Packer<'_, W> {
 
     fn add_attributes(&mut self, path: &Path) -> io::Result<()> {
         let attributes = attributes::read(path, USER_SPACE).into_iter();
+        // The library's reader takes a line break for the end of a record.
+        let attributes =
+            attributes.filter(|(name, value)| !name.contains(['\n', '=']) && !value.contains(&b'\n'));
         let records: Vec<_> =
             attributes.map(|(name, value)| (format!("{PAX_PREFIX}{name}"), value)).collect();
         if records.is_empty() {

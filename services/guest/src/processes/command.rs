@@ -8,6 +8,7 @@ use rustix::process::{Pid, kill_process, kill_process_group};
 use tokio::sync::{Mutex, SetOnce};
 
 use super::audience::Audience;
+use super::table::{pids, session_of};
 use super::{Process, spawn, unknown};
 use crate::descriptor::Descriptor;
 use crate::protocol::{End, Input, ProcessInfo, RpcCode, RpcError, Selector, Signal, Size};
@@ -90,7 +91,16 @@ impl Command {
     pub fn resize(&self, size: Size) -> Result<(), RpcError> {
         let terminal = self.input.borrow().clone().filter(|_| self.has_terminal);
         let terminal = terminal.ok_or_else(|| self.refuse("has no terminal: start it with a `pty`"))?;
-        spawn::resize(&terminal, size).map_err(|error| self.refuse(&format!("cannot be resized: {error}")))
+        spawn::resize(&terminal, size)
+            .map_err(|error| self.refuse(&format!("cannot be resized: {error}")))?;
+        // gVisor neither signals the job in the foreground nor says which it is, so the whole session is told.
+        if rustix::termios::tcgetpgrp(&terminal).is_err() {
+            let session = pids().into_iter().filter(|&pid| session_of(pid) == Some(self.info.pid));
+            for pid in session.filter_map(Pid::from_raw) {
+                let _ = kill_process(pid, rustix::process::Signal::WINCH);
+            }
+        }
+        Ok(())
     }
 
     /// Signals the command's whole process group, as a terminal does.

@@ -6,6 +6,7 @@ mod output;
 mod pause;
 mod rpc;
 mod spawn;
+mod table;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};

@@ -126,16 +126,18 @@ provide_validators() {
 provide_host() {
     local suite=${SANDFLEET_HOST_SUITE:-$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)}
     local host=$tools/hosts/$suite
-    [ -d "$host" ] && return
+    [ -x "$host/usr/sbin/runc" ] && return
     [ -n "$(debian_mirror)" ] || fail "the tests' hosts are made from Debian's packages: run this on Debian"
     say "installing Debian $suite into .tools/hosts"
-    mkdir -p "$tools/hosts" && rm -rf "$host.new"
+    mkdir -p "$tools/hosts" && rm -rf "$host" "$host.new"
     # shellcheck disable=SC2016 # mmdebstrap's shell expands them
     mmdebstrap --quiet --variant=minbase \
         --include=systemd-sysv,udev,dbus,bubblewrap,openssh-server,sudo,man-db,cloud-init,curl,gettext-base \
+        --include=kmod,slirp4netns,runc,e2fsprogs,busybox-static \
         --customize-hook='chroot "$1" sh -ec "cd /tmp
             apt-get -qq download \$(apt-cache depends linux-image-cloud-amd64 | sed -n \"s/.*Depends: //p\")
-            dpkg-deb --fsys-tarfile linux-image-*.deb | tar -xO --wildcards \"./boot/vmlinuz*\" >/boot/vmlinuz
+            dpkg-deb --fsys-tarfile linux-image-*.deb | tar -x -C / --keep-directory-symlink
+            mv /boot/vmlinuz-* /boot/vmlinuz && depmod \$(ls /lib/modules)
             rm linux-image-*.deb"' \
         "$suite" "$host.new" "deb $(debian_mirror) $suite main"
     mv "$host.new" "$host"

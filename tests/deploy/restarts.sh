@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# Whatever is done to the units or the package, a sandbox keeps its files, processes and limits.
+# Whatever is done to the units or the package, a sandbox keeps its files, processes, limits and network.
 # It installs and purges ./sandfleet.deb, so it is for the throwaway machine of check_restarts.py.
 set -Eeuo pipefail
 trap 'journalctl --no-pager --lines=12 --unit="sandfleet-*"; echo "line $LINENO failed: $BASH_COMMAND"' ERR
-readonly patience_seconds=180
+readonly patience_seconds=180 cgroups=/sys/fs/cgroup/system.slice/sandfleet-sandboxes.service
+# A sandbox's name for this machine's loopback, which is all the network that there is.
+readonly page=http://198.19.0.2:8080/page
 
 eventually() {
     local deadline=$((SECONDS + patience_seconds))
@@ -29,6 +31,8 @@ set_up() {
     eventually sandfleet token list
     join_token=$(sandfleet token create --role join)
     echo "SANDFLEET_JOIN_TOKEN=$join_token" >/etc/sandfleet/agent.env
+    echo SANDFLEET_ALLOW_OUTBOUND=127.0.0.1 >>/etc/sandfleet/agent.env
+    mkdir site && echo a page >site/page && busybox httpd -p 127.0.0.1:8080 -h site
     systemctl enable --now sandfleet-agent
     eventually says cgroup-v2 sandfleet worker list --json
 }
@@ -48,15 +52,24 @@ END
     eventually grep ci-small- /var/lib/sandfleet-executor/ci/machines
 }
 
-# survives COMMAND...: it gives the agent a new process, and leaves the sandbox as it was.
-survives() {
+# renew_agent COMMAND...: it gives the agent a new process.
+renew_agent() {
     local agent
     agent=$(pid_of agent)
     echo "== after $SECONDS s: $*"
     "$@"
     eventually has_new_process agent "$agent"
     eventually says 'connected as' journalctl "_PID=$(pid_of agent)"
+}
+
+fetches() { says 'a page' sandfleet sandbox exec "$1" -- busybox wget -qO- $page; }
+is_frozen() { grep -qx 'frozen 1' "$cgroups"/sandfleet-????????????????/cgroup.events; }
+
+# survives COMMAND...: it renews the agent, and leaves the sandbox as it was.
+survives() {
+    renew_agent "$@"
     eventually says 'a note' sandfleet sandbox exec kept -- cat note
+    fetches kept
     [ "$(cat "$cgroup"/{cgroup.procs,memory.max,cpu.max})" = "$as_it_was" ]
     sandfleet run --cpu-millis 400 -- true
 }
@@ -76,11 +89,55 @@ upgrade() {
     has_new_process server "$server"
 }
 
+stays_paused_through_a_restart() {
+    sandfleet sandbox pause "$1"
+    eventually is_frozen
+    renew_agent systemctl restart sandfleet-agent
+    is_frozen
+    sandfleet sandbox resume "$1"
+    eventually says 'a note' sandfleet sandbox exec "$1" -- cat note
+    fails is_frozen
+    fetches "$1"
+}
+
+# busybox gives up root by itself, so the program that is setuid is this machine's `id`.
+make_image() {
+    mkdir -p image/{bin,etc}
+    install -d -o 1000 image/home/user
+    # shellcheck disable=SC2046 # one word for each library
+    cp --dereference --parents /usr/bin/id $(ldd /usr/bin/id | grep -o '/[^ ]*') image
+    chmod u+s image/usr/bin/id
+    cp /bin/busybox image/bin && chroot image /bin/busybox --install -s /bin
+    printf '%s\n' root:x:0:0::/:/bin/sh user:x:1000:1000::/home/user:/bin/sh >image/etc/passwd
+}
+
+run_images() {
+    fails says sandfleet/images sandfleet worker list --json
+    install -D -m 644 -t /etc/systemd/system/sandfleet-agent.service.d /usr/share/sandfleet/images.conf
+    survives stop_reload_and_start
+    eventually says sandfleet/images sandfleet worker list --json
+    make_image
+    sandfleet template add small --image image --driver runc --cpu-millis 400 --memory-mib 128 --disk-mib 64
+    sandfleet sandbox create --id layered --ttl 1h --template small --network outbound
+    sandfleet sandbox exec layered -- sh -c 'echo a note >note'
+    says 'uid=1000(user) gid=1000 euid=0(root)' sandfleet sandbox exec layered -- /usr/bin/id
+    # Its first packet comes only after the restart.
+    stays_paused_through_a_restart layered
+    sandfleet sandbox snapshot layered --name noted
+    sandfleet sandbox release layered
+    says 'a note' sandfleet run --template noted -- cat note
+    eventually fails says loop losetup --all
+}
+
 set_up
 start_executor
-sandfleet sandbox create --id kept --ttl 1h --memory-mib 128 -- sh -c 'echo a note >note; exec sleep infinity'
+says sandfleet/outbound sandfleet worker list --json
+says refused sh -c "sandfleet run --network outbound --deny 0.0.0.0/0 -- busybox wget $page 2>&1 || true"
+sandfleet sandbox create --id kept --ttl 1h --memory-mib 128 --network outbound -- \
+    sh -c 'echo a note >note; exec sleep infinity'
 eventually says 'a note' sandfleet sandbox exec kept -- cat note
-cgroup=$(echo /sys/fs/cgroup/system.slice/sandfleet-sandboxes.service/sandfleet-????????????????)
+fetches kept
+cgroup=$(echo "$cgroups"/sandfleet-????????????????)
 as_it_was=$(cat "$cgroup"/{cgroup.procs,memory.max,cpu.max})
 [ "$(cat "$cgroup/memory.max")" = $((128 << 20)) ]
 
@@ -89,6 +146,8 @@ survives systemctl kill --signal=KILL sandfleet-agent
 survives stop_reload_and_start
 survives upgrade
 fails systemctl restart sandfleet-sandboxes
+stays_paused_through_a_restart kept
+run_images
 
 echo "== one sandbox runs out of memory"
 sandfleet sandbox create --id greedy --memory-mib 64 -- tail /dev/zero
@@ -102,7 +161,7 @@ sandfleet sandbox release kept
 eventually test ! -e "$cgroup"
 sandfleet sandbox create --id last --ttl 1h
 dpkg --purge sandfleet
-eventually test ! -e /sys/fs/cgroup/system.slice/sandfleet-sandboxes.service
+eventually test ! -e $cgroups
 fails systemctl is-active sandfleet-{agent,executor@ci,nats,server}
 test -d /var/lib/sandfleet-nats/jetstream
 echo "restarts.sh has passed"

@@ -41,4 +41,4 @@ mmdebstrap --quiet --variant=apt \
     --dpkgopt='path-include=/usr/share/doc/*/copyright' "${sources[@]}"
 customize "$folder.new"
 mv "$folder.new" "$folder"
-echo "base-template: built $folder. Add it with: sandfleet template add base --image $folder"
+echo "base-template: built $folder. Add it with: sandfleet template add base --image $(realpath "$folder")"

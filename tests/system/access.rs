@@ -162,6 +162,8 @@ async fn files_go_in_and_come_out_with_their_modes_and_links() {
     assert_says(&refusal_of(&mut cp("large", "a:")).await, "No space left");
 
     assert_has(&json_of(&mut cluster.cli("sandbox usage a")).await, json!({"disk_limit_bytes": 48 << 20}));
+    cluster.http.shell("a", r"rm large; printf '#!/bin/sh\r\n' >crlf; chmod +x crlf").await;
+    assert_says(&refusal_of(&mut cluster.cli("sandbox exec a -- ./crlf")).await, "#! line");
     cluster.http.post("sandboxes/a/pause", json!({})).await;
     assert_says(&refusal_of(&mut cp("a:deep/note", "-")).await, "is paused");
 }

@@ -205,7 +205,10 @@ async fn calls_keep_to_rights_and_tenants_and_what_is_lacking_is_refused_by_name
     let (http, acme) = (&cluster.http, cluster.token(json!({"role": "tenant", "tenant": "acme"})).await);
     let once = [("x-api-key", acme.as_str()), ("idempotency-key", "once")];
     let (status, headers, text) = send(http, "POST /v2/sandboxes", &once, json!({})).await;
-    assert!(status == 503 && headers["should-retry"] == "false" && text.contains("no room"), "{text}");
+    assert!(
+        status == 503 && headers["should-retry"] == "false" && text.contains("no worker could take"),
+        "{text}"
+    );
 
     let _agent = cluster.simulated_workers(1).await;
     let (status, sandbox) = call(http, "POST /v2/sandboxes", &once, json!({})).await;

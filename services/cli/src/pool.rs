@@ -9,7 +9,8 @@ use anyhow::{Context, bail, ensure};
 use clap::Subcommand;
 use hyper::Method;
 use sandfleet_events::{
-    ApiError, ErrorCode, Group, GroupId, Plan, PlannedMachine, Pool, PoolId, PoolSettings, excerpt,
+    ApiError, ErrorCode, Group, GroupId, Plan, PlannedMachine, Pool, PoolId, PoolSettings, TemplateKey,
+    WarmPool, excerpt,
 };
 use sandfleet_server::read_settings;
 use serde_json::{Map, Value};
@@ -299,7 +300,11 @@ impl Shown for Plan {
 
     fn details(&self) -> Vec<(&'static str, String)> {
         let warnings = self.warnings.iter().map(|warning| ("warning", warning.clone()));
-        Self::COLUMNS.iter().copied().zip(self.row()).chain(warnings).collect()
+        let warm = self.warm.iter().map(|WarmPool { template, tenant, wanted, placed, ready, .. }| {
+            let key = TemplateKey { name: template.clone(), tenant: tenant.clone() };
+            ("warm", format!("{key}: {wanted} wanted, {placed} placed, {ready} ready"))
+        });
+        Self::COLUMNS.iter().copied().zip(self.row()).chain(warm).chain(warnings).collect()
     }
 }
 

@@ -4,13 +4,13 @@ use std::convert::Infallible;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 use hyper::body::Incoming;
 use rustix::stdio::{stderr, stdout};
 use sandfleet_events::{ApiError, ErrorCode, Sandbox, SandboxId};
 use sandfleet_guest::protocol::{
-    Blob, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent, Program, RpcError, Selector,
-    SendInput, SendSignal, Signal, Start, Update, to_json,
+    Blob, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent, Program, RpcCode, RpcError,
+    Selector, SendInput, SendSignal, Signal, Start, Update, to_json,
 };
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -168,6 +168,7 @@ impl Session<'_> {
             output::note(&error.message);
             return Ok((exit_code as u8).into());
         }
+        ensure!(error.code == RpcCode::Unavailable, "{}", error.message);
         for _ in 0..LOOKS_FOR_A_REASON {
             let sandbox =
                 self.client.call::<Sandbox>(&Call::get(format_args!("sandboxes/{}", self.sandbox))).await;

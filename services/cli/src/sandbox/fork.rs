@@ -22,10 +22,12 @@ pub async fn snapshot(
 ) -> anyhow::Result<()> {
     let template: Template =
         save(client, &Call::post(format_args!("sandboxes/{id}/snapshot"), &NewSnapshot::new(name))).await?;
-    Ok(match global.json {
+    match global.json {
         true => output::json(&template),
-        false => output::line(format_args!("saved {} bytes as template {}", template.bytes, template.name)),
-    }?)
+        false => output::line(format_args!("its files are saved as template {}", template.name)),
+    }?;
+    crate::template::advise(client, &template).await;
+    Ok(())
 }
 
 pub async fn fork(

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use sandfleet_events::{Logs, Sandbox, SandboxId};
 
+use super::describe_end;
 use crate::arguments::Global;
 use crate::client::{Call, Client};
 use crate::output;
@@ -17,12 +18,15 @@ pub async fn run(global: &Global, client: &Client, id: &SandboxId, follows: bool
     let mut seen = 0;
     loop {
         // The state comes first, so that the last look at the output is after the end.
-        let goes_on = follows && client.call::<Sandbox>(&state).await?.status.state.is_live();
+        let end = describe_end(&client.call::<Sandbox>(&state).await?);
         let news = after(seen, client.call(&logs).await?);
         if news.written > seen || !follows {
             print(global, &news)?;
         }
-        if !goes_on {
+        if end.is_some() || !follows {
+            if let Some(end) = end.filter(|_| !global.json) {
+                output::note(format_args!("sandbox {id} {end}"));
+            }
             return Ok(());
         }
         seen = seen.max(news.written);

@@ -61,7 +61,7 @@ pub enum SandboxCommand {
     /// Continue a paused sandbox, with a new ttl
     Resume(NewLease),
     /// End sandboxes by id, or all of one tenant's that match a filter
-    #[command(visible_alias = "rm", alias = "delete", arg_required_else_help = true)]
+    #[command(visible_alias = "rm", aliases = ["delete", "kill"], arg_required_else_help = true)]
     Release {
         #[arg(conflicts_with = "Filter", value_name = "ID")]
         ids: Vec<SandboxId>,

@@ -53,7 +53,18 @@ pub(super) fn spawn(
             }
             _ => RpcCode::PermissionDenied,
         };
-        RpcError::new(code, format!("cannot run {:?}: {error}", program.cmd))
+        let is_there = || {
+            program.cmd.contains('/')
+                && starting_folder(program, user).is_ok_and(|folder| folder.join(&program.cmd).exists())
+        };
+        let hint = match error.raw_os_error() {
+            Some(libc::EAGAIN) => ". The sandbox is at its limit of processes and threads: end some",
+            Some(libc::ENOENT) if is_there() => {
+                ". It is there, and its interpreter is not: check its #! line, also for CRLF"
+            }
+            _ => "",
+        };
+        RpcError::new(code, format!("cannot run {:?}: {error}{hint}", program.cmd))
     };
     let has_terminal = matches!(wiring, Wiring::Terminal(_));
     let mut command = Command::new(&program.cmd);

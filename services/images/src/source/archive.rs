@@ -93,7 +93,11 @@ impl Archive {
             ensure!(bytes < MAX_DECOMPRESSED_BYTES, "it is over 64 GiB");
             whole = Span::whole(plain)?;
         }
-        let not_tar = |_| anyhow!("it is not a whole tar file: make it with `docker save` or `skopeo copy`");
+        let not_tar = |_| {
+            anyhow!(
+                "it is not a whole tar file, plain, gzip or zstd: make it with `docker save` or `skopeo copy`"
+            )
+        };
         let (mut archive, mut tar) =
             (Self { files: HashMap::new(), links: HashMap::new() }, tar::Archive::new(whole.clone()));
         let mut is_empty = true;
@@ -120,6 +124,10 @@ impl Archive {
         }
         ensure!(!is_empty, "it holds no files");
         Ok(archive)
+    }
+
+    pub fn has_files_under(&self, top: &str) -> bool {
+        self.files.keys().chain(self.links.keys()).any(|name| name.starts_with(top))
     }
 
     fn file(&self, name: impl AsRef<Path>) -> anyhow::Result<Span> {

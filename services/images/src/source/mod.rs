@@ -25,6 +25,8 @@ pub struct Source {
     pub image: Image,
     /// For people to read. That of a registry's image has its digest.
     pub name: String,
+    /// Set for a root folder, or a tar of one, that does not look like one.
+    pub lacks_programs: bool,
     store: Box<dyn Store>,
 }
 
@@ -65,7 +67,8 @@ impl Source {
             Err(error) if looks_like_path => Err(error.into()),
             Err(_) => text
                 .parse()
-                .and_then(|reference| Self::of_registry(Registry::new(reference, crypto), platform)),
+                .and_then(|reference| Self::of_registry(Registry::new(reference, crypto), platform))
+                .context("no file or folder has that name, so it was taken for a registry's"),
         };
         opened.with_context(|| format!("cannot read the image {}", excerpt(text)))
     }
@@ -74,7 +77,7 @@ impl Source {
         let top = registry.top_manifest()?;
         let (image, name) =
             (oci::resolve(&registry, &top, platform)?, registry.reference.pinned(Digest::of(&[&top])));
-        Ok(Self { image, name, store: Box::new(registry) })
+        Ok(Self { image, name, lacks_programs: false, store: Box::new(registry) })
     }
 
     fn of_folder(folder: &Path, platform: &Platform) -> anyhow::Result<Self> {
@@ -85,6 +88,7 @@ impl Source {
             return Ok(Self {
                 image: oci::resolve(&layout, &index, platform)?,
                 name,
+                lacks_programs: false,
                 store: Box::new(layout),
             });
         }
@@ -100,7 +104,7 @@ impl Source {
                 false => error,
             }
         })?;
-        Ok(Self::of_one_layer(layer, Span::whole(file)?, name))
+        Ok(Self::of_one_layer(layer, Span::whole(file)?, name, |top| folder.join(top).exists()))
     }
 
     fn of_archive(path: &Path, platform: &Platform) -> anyhow::Result<Self> {
@@ -109,15 +113,15 @@ impl Source {
         let stored = Span::whole(stored)?;
         let mut archive = Archive::open(stored.clone())?;
         Ok(match archive.image(platform)? {
-            Some(image) => Self { image, name, store: Box::new(archive) },
-            None => Self::of_one_layer(stored.measure()?, stored, name),
+            Some(image) => Self { image, name, lacks_programs: false, store: Box::new(archive) },
+            None => Self::of_one_layer(stored.measure()?, stored, name, |top| archive.has_files_under(top)),
         })
     }
 
-    fn of_one_layer(layer: Layer, content: Span, name: String) -> Self {
+    fn of_one_layer(layer: Layer, content: Span, name: String, has: impl Fn(&str) -> bool) -> Self {
         let mut image = Image::default();
         image.layers.push(layer);
-        Self { image, name, store: Box::new(content) }
+        Self { image, name, lacks_programs: !has("bin") && !has("usr"), store: Box::new(content) }
     }
 
     /// The reader fails, in place of giving its last bytes, unless they all have the layer's digest.

@@ -75,7 +75,7 @@ pub(super) async fn once_started(call: &Call, mut sandbox: Sandbox) -> Result<Sa
     let message = match status.state {
         SandboxState::Running | SandboxState::Paused => return Ok(sandbox),
         _ if status.worker.is_none() => {
-            format!("there is no room for the sandbox ({why}): kill others, or add a worker")
+            format!("no worker could take the sandbox in {ROOM_PATIENCE:?}: {why}")
         }
         SandboxState::Starting => {
             format!(

@@ -44,7 +44,8 @@ class Fleet:
         return http.client.HTTPConnection(urllib.parse.urlsplit(self.dev["url"]).netloc, timeout=600)
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        self.connection.request(method, f"/v1/{path}", body and json.dumps(body).encode(), self.headers)
+        text = None if body is None else json.dumps(body).encode()
+        self.connection.request(method, f"/v1/{path}", text, self.headers)
         reply = self.connection.getresponse()
         answer = json.load(reply)
         if reply.status not in (200, 201):
@@ -59,10 +60,12 @@ class Fleet:
         return [path for kind in kinds.split() for path in self.data.glob(f"agents/w1/{kind}/*")]
 
     def settle(self) -> None:
-        """Waits for the last sandbox's removal and the pool's refill, so that neither is charged to the next."""
+        """Waits for the last removal and refill, so that neither is charged to the next start."""
 
         def is_full() -> bool:
-            return all(row["ready"] == row["wanted"] for row in self.call("GET", "pools/default/plan")["warm"])
+            return all(
+                row["ready"] == row["wanted"] for row in self.call("GET", "pools/default/plan")["warm"]
+            )
 
         wait_until("the last sandbox to go", lambda: not self.folders())
         wait_until("the warm pool to fill", is_full)
@@ -123,7 +126,15 @@ def bare_bundle(image: Path, folder: Path) -> Path:
 
 def starts(args: argparse.Namespace, scratch: Path) -> list[Row]:
     bundle = bare_bundle(args.image, scratch / "bundle")
-    bare = ["runc", "--root", scratch / "runc-state", "run", "--bundle", bundle, f"bare-{os.getpid()}"]
+    bare = [
+        "runc",
+        "--root",
+        str(scratch / "runc-state"),
+        "run",
+        "--bundle",
+        str(bundle),
+        f"bare-{os.getpid()}",
+    ]
     with running(args.sandfleet, scratch / "starts", "runc") as ours:
         os.environ.update(ours.dev["e2b"])
         ours.cli("template", "add", "cold", "--image", args.image)
@@ -201,12 +212,14 @@ def density(args: argparse.Namespace, scratch: Path, driver: str) -> list[Row]:
             list(pool.map(use, range(args.sandboxes)))
         assert len(ours.call("GET", "sandboxes?state=running")["items"]) == args.sandboxes
         theirs: set[Any] = traces(ours, agent)["processes"] - before["processes"]
-        assert len(theirs) >= args.sandboxes, "the sandboxes have no cgroups, so their processes are not known"
+        assert len(theirs) >= args.sandboxes, "without cgroups, their processes are not known"
         total = sum(mib(pid, "smaps_rollup", "Pss") for pid in [*theirs, agent]) - agent_before
         ours.call("DELETE", "sandboxes?tenant=default")
 
         def left() -> list[str]:
-            return [f"{len(n)} {kind}" for kind, now in traces(ours, agent).items() if (n := now - before[kind])]
+            return [
+                f"{len(n)} {kind}" for kind, now in traces(ours, agent).items() if (n := now - before[kind])
+            ]
 
         with contextlib.suppress(RuntimeError):
             wait_until("everything to go", lambda: not left())
@@ -253,7 +266,12 @@ def large_file(args: argparse.Namespace, scratch: Path) -> list[Row]:
     claims = [f"{statistics.median(times):.1f} ms, at worst {max(times):.0f} ms" for times in (busy, idle)]
     return [
         ("1 GiB into a sandbox of 512 MiB, and out again", f"{seconds:.1f} s", "", True),
-        ("Growth of the server's and the agent's peak memory", f"{growth:.0f} MiB", "under 64 MiB", growth < 64),
+        (
+            "Growth of the server's and the agent's peak memory",
+            f"{growth:.0f} MiB",
+            "under 64 MiB",
+            growth < 64,
+        ),
         ("A claim meanwhile (when idle)", f"{claims[0]} ({claims[1]})", "under 1 s", max(busy) < 1000),
         ("The worker meanwhile", "turned not ready" if is_silent else "stayed ready", "ready", not is_silent),
     ]

@@ -118,6 +118,8 @@ async fn an_agent_that_is_behind_or_ahead_of_the_log_is_brought_in_line() {
         pass(1).await;
     }
     world.restore(backup, false).await.unwrap();
+    // A restore keeps the present template, and takes the worker's share from the backup.
+    world.save("one", json!({"warm": 2})).await;
     pass(11).await;
     assert_eq!((held(&world, "w1"), planned(&world).await), (2, [2, 2, 2]));
 }

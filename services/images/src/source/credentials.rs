@@ -57,7 +57,7 @@ pub(super) fn basic_for(host: &str) -> anyhow::Result<Option<String>> {
         json => json.with_context(|| format!("cannot read {}", path.display()))?,
     };
     // The parser's own message could quote a password.
-    let config: Config = serde_json::from_slice(&json)
+    let config: Config = serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&json))
         .map_err(|error| anyhow!("{} is malformed at line {}: mend it", path.display(), error.line()))?;
     let helper =
         config.cred_helpers.into_iter().find(|(key, _)| host_of(key) == host).map(|(_, helper)| helper);

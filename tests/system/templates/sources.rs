@@ -94,8 +94,8 @@ async fn one_image_has_one_digest_from_every_source_and_a_bad_source_is_refused_
     assert_says(&refusal_of(&mut elsewhere).await, "linux/s390x, linux/amd64");
 
     fs::create_dir(home.join(".docker")).unwrap();
-    fs::write(home.join(".docker/config.json"), json!({"auths": {address: {"auth": LOGIN}}}).to_string())
-        .unwrap();
+    let logins = json!({"auths": {address: {"auth": LOGIN}}});
+    fs::write(home.join(".docker/config.json"), format!("\u{feff}{logins}\r\n")).unwrap();
     fs::create_dir_all(home.join("layout/blobs/sha256")).unwrap();
     oci.layout().iter().for_each(|(name, bytes)| fs::write(home.join("layout").join(name), bytes).unwrap());
     fs::write(home.join("oci.tar"), tar(&oci.layout())).unwrap();

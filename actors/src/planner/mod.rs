@@ -136,6 +136,11 @@ impl Availability {
         }
     }
 
+    /// Room aside. `required` are the claim's labels, which a caller that asks many workers makes once.
+    fn may_be_offered(&self, claim: &SandboxRecord, required: &Labels) -> bool {
+        self.takes_claims && self.labels.satisfy(required) && !claim.has_failed_on(&self.id)
+    }
+
     /// A retired worker's silence says nothing of the network.
     fn counted_liveness(&self) -> Option<Liveness> {
         self.liveness.filter(|_| self.state != WorkerState::Retired)

@@ -22,11 +22,7 @@ impl Members {
         let ceiling = claim.spec.priority.checked_sub(PRIORITY_GAP)?;
         let required = claim.spec.required_labels();
         let may_take = |member: &&Member| {
-            let worker = &member.availability;
-            worker.takes_claims
-                && member.usable.holds(claim.spec.size())
-                && worker.labels.satisfy(&required)
-                && !claim.has_failed_on(&worker.id)
+            member.usable.holds(claim.spec.size()) && member.availability.may_be_offered(claim, &required)
         };
         let workers = self.by_lowest_priority.range(..=(ceiling, Uid(u64::MAX)));
         let workers = workers.filter_map(|&(_, uid)| self.get(uid)).filter(may_take).take(MOST_EXAMINED);

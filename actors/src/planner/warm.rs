@@ -123,11 +123,7 @@ impl WarmPools {
         let required = claim.spec.required_labels();
         let holders = holders.iter().take(MOST_EXAMINED).filter_map(|&uid| members.get(uid));
         let fitting = holders.filter(|member| {
-            let worker = &member.availability;
-            worker.takes_claims
-                && member.room().holds(claim.spec.size())
-                && worker.labels.satisfy(&required)
-                && !claim.has_failed_on(&worker.id)
+            member.room().holds(claim.spec.size()) && member.availability.may_be_offered(claim, &required)
         });
         let options = fitting.take(MOST_COMPARED).map(|member| (amounts(member.room()), member.uid));
         if algorithm == Algorithm::Spread { options.max() } else { options.min() }.map(|(_, uid)| uid)

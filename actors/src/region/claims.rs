@@ -11,7 +11,8 @@ use crate::sandbox::{Action, LeaseChange, refuse_past};
 use crate::{Receipt, SandboxRecord};
 
 impl SandboxRecord {
-    pub(super) fn holds_its_id(&self) -> bool {
+    /// One that was never placed has given its id up.
+    pub fn holds_its_id(&self) -> bool {
         self.ending().is_none_or(|end| end.reason != Reason::NoCapacity)
     }
 }

@@ -37,6 +37,7 @@ use tokio::net::UnixStream;
 use crate::images::Images;
 pub use cgroups::Cgroups;
 pub(crate) use freezer::Hold;
+pub(crate) use runtime::has_every_user_id;
 
 pub(crate) trait Driver: Send + Sync + 'static {
     type Prepared: Prepared;

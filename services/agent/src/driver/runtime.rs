@@ -84,7 +84,7 @@ pub(super) fn random_host_user() -> u32 {
 }
 
 /// In a container most may not be mapped.
-pub(super) fn has_every_user_id() -> bool {
+pub(crate) fn has_every_user_id() -> bool {
     fs::read_to_string("/proc/self/uid_map")
         .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
 }

@@ -3,7 +3,7 @@
 //! It reads an `Order`, makes the device, answers `READY`, and then reads the sandbox's own lists.
 //! If its input ends before those, so does the uplink, having passed nothing.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -19,6 +19,7 @@ use super::relay::Relay;
 use super::rules::Rules;
 use super::slirp::{Launcher, Programs};
 use super::{Options, tap};
+use crate::driver::has_every_user_id;
 
 pub(super) const READY: u8 = b'\n';
 /// Under a root agent each uplink is a host user of its own: this plus its pid, just after the sandboxes' users.
@@ -99,9 +100,7 @@ fn answer() -> io::Result<()> {
 fn give_up_root() -> anyhow::Result<()> {
     if geteuid().is_root() {
         // In a container the range may not be mapped.
-        let has_range =
-            fs::read_to_string("/proc/self/uid_map")?.split_whitespace().eq(["0", "0", "4294967295"]);
-        let id = if has_range { FIRST_HOST_USER + std::process::id() } else { NOBODY };
+        let id = if has_every_user_id() { FIRST_HOST_USER + std::process::id() } else { NOBODY };
         let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
         set_thread_groups(&[])
             .and_then(|()| set_thread_res_gid(group, group, group))

@@ -1,6 +1,6 @@
 //! What is allowed of a template, and yet is seldom meant.
 
-use sandfleet_events::{Driver, IMAGES_LABEL, Page, Template, Worker};
+use sandfleet_events::{Page, Template, Worker};
 
 use crate::client::{Call, Client};
 use crate::output;
@@ -29,10 +29,7 @@ fn hiding(template: &Template, all: &[Template]) -> Option<String> {
 
 fn idling(template: &Template, workers: &[Worker]) -> Option<String> {
     let settings = &template.settings;
-    let needed =
-        settings.driver.map(Driver::label).or((!template.is_on_host).then(|| IMAGES_LABEL.to_owned()));
-    let can_run =
-        |worker: &Worker| needed.as_ref().is_none_or(|label| worker.status.labels.get(label).is_some());
+    let can_run = |worker: &Worker| template.pin().needs().all(|need| need.is_among(&worker.status.labels));
     if workers.is_empty() {
         None
     } else if !workers.iter().any(can_run) {
@@ -51,7 +48,7 @@ fn idling(template: &Template, workers: &[Worker]) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use sandfleet_events::{Image, TemplateKey};
+    use sandfleet_events::{IMAGES_LABEL, Image, TemplateKey};
     use serde_json::json;
 
     use super::*;

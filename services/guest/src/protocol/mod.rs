@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 pub use error::{HttpError, RpcCode, RpcError};
 pub use filesystem::FilesystemMethod;
 pub use process::*;
-pub use stream::{Events, Messages, envelope};
-pub(crate) use stream::{event_message, last_message};
+pub(crate) use stream::event_message;
+pub use stream::{Events, LAST_FLAG, Messages, PREFIX_BYTES, envelope, last_message};
 
 /// `GET`: 204.
 pub const HEALTH_PATH: &str = "/health";

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::{MAX_MESSAGE_BYTES, ProcessEvent, RpcCode, RpcError, to_json};
 
 const COMPRESSED_FLAG: u8 = 1;
-const LAST_FLAG: u8 = 2;
-const PREFIX_BYTES: usize = 5;
+pub const LAST_FLAG: u8 = 2;
+pub const PREFIX_BYTES: usize = 5;
 
 #[derive(Serialize, Deserialize)]
 struct EventMessage {
@@ -37,7 +37,7 @@ pub(crate) fn event_message(event: ProcessEvent) -> Bytes {
     envelope(&EventMessage { event })
 }
 
-pub(crate) fn last_message(error: Option<RpcError>) -> Bytes {
+pub fn last_message(error: Option<RpcError>) -> Bytes {
     flagged(LAST_FLAG, &LastMessage { error })
 }
 

@@ -110,7 +110,7 @@ impl Api {
     }
 
     /// The inner error says why no answer came.
-    async fn ask_agent<T: DeserializeOwned>(
+    pub(super) async fn ask_agent<T: DeserializeOwned>(
         &self,
         sandbox: &SandboxRecord,
         service: Service,

@@ -7,17 +7,16 @@ use futures::future::join_all;
 use sandfleet_actors::{Caller, Clock, Control, Fleet, Receipt, SandboxRecord, SystemClock};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, Service, Tunnel};
 use sandfleet_events::{
-    ApiError, Claim, Encoding, Env, ErrorCode, Fork, Image, Layer, MAX_MESSAGE_BYTES, Pin, Reason, Sandbox,
-    SandboxId, SandboxKey, SandboxSpec, Template, TemplateId, TemplateKey, TemplateSettings, Uid, Wait,
+    ApiError, Claim, Encoding, Env, ErrorCode, Fork, Image, Layer, Pin, Sandbox, SandboxId, SandboxKey,
+    SandboxSpec, Template, TemplateId, TemplateKey, TemplateSettings, Uid, Wait,
 };
 use sandfleet_images::MAX_SNAPSHOT_DEPTH;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
 
-use super::guest::ANSWER_PATIENCE;
 use super::sandboxes::patience;
-use super::tunnels::{unreachable_sandbox, why_it_broke};
+use super::tunnels::{NO_ANSWER, unreachable_sandbox, why_it_broke};
 use super::{Api, Freshness};
 use crate::templates::{Hold, Incoming};
 
@@ -63,8 +62,7 @@ impl Api {
         let (fleet, source) = (self.fleet(caller).await?, self.read(Freshness::Fresh).await?.sandbox(key)?);
         let earlier = |id: &Option<SandboxId>| {
             let copy = self.view.sandbox(&SandboxKey { tenant: key.tenant.clone(), id: id.clone()? }).ok()?;
-            // One that was never placed has given up its id, as any claim does.
-            Some(copy).filter(|copy| copy.ending().is_none_or(|ending| ending.reason != Reason::NoCapacity))
+            Some(copy).filter(|copy| copy.holds_its_id())
         };
         let mut fresh = None;
         if ids.iter().any(|id| earlier(id).is_none()) {
@@ -115,13 +113,16 @@ impl Api {
         if names.len() == 0 {
             return Ok(Env::default());
         }
-        let (Tunnel { stream, outcome }, mut json) =
-            (self.open_tunnel(sandbox, Service::Env).await?, Vec::new());
-        let _ = timeout(ANSWER_PATIENCE, stream.take(MAX_MESSAGE_BYTES as u64).read_to_end(&mut json)).await;
-        let mut values: BTreeMap<String, String> = serde_json::from_slice(&json).unwrap_or_default();
-        match names.map(|name| values.remove_entry(name)).collect() {
-            Some(env) => Ok(env),
-            None => Err(self.explain(&sandbox.receipt(false), &why_it_broke(outcome).await).await),
+        let values = self.ask_agent::<BTreeMap<String, String>>(sandbox, Service::Env).await?;
+        let env = values.and_then(|mut values| {
+            names
+                .map(|name| values.remove_entry(name))
+                .collect::<Option<_>>()
+                .ok_or_else(|| NO_ANSWER.to_owned())
+        });
+        match env {
+            Ok(env) => Ok(env),
+            Err(why) => Err(self.explain(&sandbox.receipt(false), &why).await),
         }
     }
 

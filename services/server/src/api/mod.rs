@@ -31,6 +31,7 @@ pub(crate) use sandboxes::{IfFull, Progress};
 pub(crate) use templates::key_of;
 pub(crate) use tokens::{caller_with, new_secret};
 
+pub(crate) use tunnels::END_PATIENCE;
 use tunnels::Tunnels;
 
 use crate::autopilot::Survey;
@@ -116,6 +117,6 @@ impl Api {
     }
 }
 
-fn try_again(error: impl std::fmt::Display) -> ApiError {
+pub(crate) fn try_again(error: impl std::fmt::Display) -> ApiError {
     ApiError::no_leader(format!("{error}: try again"))
 }

@@ -13,7 +13,8 @@ use tokio::time::timeout;
 use super::Api;
 
 /// When a stream breaks, the reason may take this long to reach the log.
-const END_PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const END_PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const NO_ANSWER: &str = "it gave no answer";
 
 #[derive(Clone, Default)]
 pub(super) struct Tunnels(Arc<Mutex<Counts>>);
@@ -111,7 +112,7 @@ pub(super) fn unreachable_sandbox(key: &SandboxKey, why: &str) -> ApiError {
 pub(super) async fn why_it_broke(outcome: JoinHandle<Result<(), TunnelError>>) -> String {
     match timeout(END_PATIENCE, outcome).await {
         Ok(Ok(Err(error))) => error.to_string(),
-        _ => "it gave no answer".to_owned(),
+        _ => NO_ANSWER.to_owned(),
     }
 }
 

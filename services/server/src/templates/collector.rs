@@ -9,8 +9,8 @@ use sandfleet_bus::internal::{Bus, Upload};
 use sandfleet_events::{ApiError, Digest};
 use tokio::time::{Instant, timeout};
 
-use super::{lock, manifests, unavailable};
-use crate::api::{Api, Duty, Freshness};
+use super::{lock, manifests};
+use crate::api::{Api, Duty, Freshness, try_again};
 
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_mins(1)];
 
@@ -45,7 +45,7 @@ pub(super) async fn run(api: Arc<Api>, bus: Bus) {
 
 impl Collector<'_> {
     async fn round(&mut self) -> Result<(), ApiError> {
-        let (began, uploads) = (Instant::now(), self.bus.uploads().await.map_err(unavailable)?);
+        let (began, uploads) = (Instant::now(), self.bus.uploads().await.map_err(try_again)?);
         let mut copies = HashMap::<Digest, usize>::new();
         uploads.iter().for_each(|upload| *copies.entry(upload.digest).or_default() += 1);
         lock(&self.api.blobs.ledger).uses.retain(|digest, usage| {
@@ -95,7 +95,7 @@ impl Collector<'_> {
     }
 
     async fn check_seal(&mut self, upload: Upload) -> Result<bool, ApiError> {
-        let seal = self.bus.seal_of(upload.digest).await.map_err(unavailable)?;
+        let seal = self.bus.seal_of(upload.digest).await.map_err(try_again)?;
         let Some(seal) = seal.filter(|seal| seal.upload == upload) else { return Ok(false) };
         self.sealed.insert(upload);
         lock(&self.api.blobs.ledger).charges.extend(seal.tenant.map(|tenant| (upload, (tenant, seal.bytes))));
@@ -108,7 +108,7 @@ impl Collector<'_> {
         if !self.api.is_leader() {
             return Err(ApiError::no_leader("the leader has changed"));
         }
-        self.bus.delete_upload(upload).await.map_err(unavailable)?;
+        self.bus.delete_upload(upload).await.map_err(try_again)?;
         self.sealed.remove(&upload);
         lock(&self.api.blobs.ledger).charges.remove(&upload);
         tracing::debug!(blob = %upload.digest, "deleted an unused blob");

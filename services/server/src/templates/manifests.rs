@@ -6,8 +6,8 @@ use sandfleet_bus::internal::Bus;
 use sandfleet_events::{ApiError, Digest, Encoding, Image, TenantId};
 use sandfleet_images::{MAX_LAYERS, MAX_MANIFEST_BYTES, MAX_SNAPSHOT_DEPTH};
 
-use super::{Hold, Incoming, unavailable};
-use crate::api::Api;
+use super::{Hold, Incoming};
+use crate::api::{Api, try_again};
 
 /// Every sandbox's guest is given these.
 const MAX_SETUP_BYTES: usize = 64 << 10;
@@ -45,8 +45,8 @@ pub(crate) fn check_image(image: &Image) -> Result<(), ApiError> {
 
 /// None if it is not stored, or is damaged.
 pub(super) async fn read(bus: &Bus, digest: Digest) -> Result<Option<Image>, ApiError> {
-    let Some(seal) = bus.seal_of(digest).await.map_err(unavailable)? else { return Ok(None) };
-    let json = bus.read_piece(seal.upload, 0).await.map_err(unavailable)?;
+    let Some(seal) = bus.seal_of(digest).await.map_err(try_again)? else { return Ok(None) };
+    let json = bus.read_piece(seal.upload, 0).await.map_err(try_again)?;
     Ok(json.filter(|json| Digest::of(&[json]) == digest).and_then(|json| serde_json::from_slice(&json).ok()))
 }
 

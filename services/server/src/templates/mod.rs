@@ -11,12 +11,12 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use sandfleet_actors::{Images, Settings};
-use sandfleet_bus::internal::{Bus, BusError, Upload};
+use sandfleet_bus::internal::{Bus, Upload};
 use sandfleet_events::{ApiError, Digest, TenantId};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use crate::api::Api;
+use crate::api::{Api, try_again};
 pub(crate) use manifests::check_image;
 pub(crate) use uploads::Incoming;
 
@@ -63,10 +63,6 @@ fn lock(ledger: &Mutex<Ledger>) -> MutexGuard<'_, Ledger> {
     ledger.lock().expect("a panic ends the process")
 }
 
-fn unavailable(error: BusError) -> ApiError {
-    ApiError::no_leader(format!("{error}: try again"))
-}
-
 impl Default for Blobs {
     fn default() -> Self {
         let (settings, ledger, deleting, admitting, editing) = Default::default();
@@ -105,7 +101,7 @@ impl Drop for Hold {
 impl Api {
     /// The size of a held blob, if it is there.
     pub async fn blob_size(&self, hold: &Hold) -> Result<Option<u64>, ApiError> {
-        Ok(self.link()?.bus.seal_of(hold.digest).await.map_err(unavailable)?.map(|seal| seal.bytes))
+        Ok(self.link()?.bus.seal_of(hold.digest).await.map_err(try_again)?.map(|seal| seal.bytes))
     }
 }
 

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use sandfleet_bus::internal::{Bus, PieceRequest, encode_piece, is_inbox};
 use sandfleet_events::{ApiError, Encoding};
 
-use super::unavailable;
+use crate::api::try_again;
 
 /// However many agents fetch, no more than this is ever ahead of a heartbeat on the server's connection.
 const AT_ONCE: usize = 4;
@@ -26,6 +26,6 @@ async fn answer(bus: &Bus, Message { reply, payload, .. }: Message) {
 async fn read(bus: &Bus, request: &[u8]) -> Result<Bytes, ApiError> {
     let PieceRequest { digest, number } = Encoding::MessagePack.decode(request)?;
     let missing = || super::manifests::missing(digest);
-    let seal = bus.seal_of(digest).await.map_err(unavailable)?.ok_or_else(missing)?;
-    bus.read_piece(seal.upload, number).await.map_err(unavailable)?.ok_or_else(missing)
+    let seal = bus.seal_of(digest).await.map_err(try_again)?.ok_or_else(missing)?;
+    bus.read_piece(seal.upload, number).await.map_err(try_again)?.ok_or_else(missing)
 }

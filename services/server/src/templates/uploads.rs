@@ -11,8 +11,8 @@ use sandfleet_events::{ApiError, Digest, ErrorCode, TenantId, Uid};
 use sha2::{Digest as _, Sha256};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Hold, Ledger, lock, unavailable};
-use crate::api::Api;
+use super::{Hold, Ledger, lock};
+use crate::api::{Api, try_again};
 
 /// Each has up to two pieces in memory.
 const MAX_UPLOADS: usize = 64;
@@ -93,7 +93,7 @@ impl Api {
             .bus
             .seal(Seal { upload: promise.upload, bytes, tenant: tenant.cloned() })
             .await
-            .map_err(unavailable)
+            .map_err(try_again)
     }
 
     /// Another leader knows nothing of what this one has promised and held.
@@ -108,7 +108,7 @@ impl Api {
             self.check_still_leads()?;
             match promise.bus.add_piece(promise.upload, number, piece.clone()).await {
                 Ok(()) => break,
-                Err(error) if Instant::now() >= give_up_at => return Err(unavailable(error)),
+                Err(error) if Instant::now() >= give_up_at => return Err(try_again(error)),
                 Err(_) => sleep(RETRY_PAUSE).await,
             }
         }
@@ -128,13 +128,13 @@ impl Api {
         let mut most = (settings.max_mib.saturating_mul(1 << 20), "raise images.max_mib");
         // The other half is the log's. Only the system account may ask.
         if let Some(system) = &link.system
-            && let Some(store) = system.smallest_store().await.map_err(unavailable)?
+            && let Some(store) = system.smallest_store().await.map_err(try_again)?
         {
             most = most.min((store / 2, "give NATS more disk, of which images get half"));
         }
         // In this order, a piece that is stored meanwhile counts twice and not never.
         let promised: u64 = lock(&self.blobs.ledger).promised.values().sum();
-        let taken = promised + link.bus.blob_bytes().await.map_err(unavailable)?;
+        let taken = promised + link.bus.blob_bytes().await.map_err(try_again)?;
         let full = |whose: String, taken, (most, fix): (u64, &str)| {
             let (bytes, taken, most) = (mib(bytes), mib(taken), most >> 20);
             let wait = humantime::format_duration(settings.keep_unused);

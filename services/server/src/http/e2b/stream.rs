@@ -5,25 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{SandboxState, Uid};
-use sandfleet_guest::protocol::{MAX_MESSAGE_BYTES, RpcCode, RpcError, to_json};
-use serde_json::json;
+use sandfleet_guest::protocol::{
+    LAST_FLAG, MAX_MESSAGE_BYTES, PREFIX_BYTES, RpcCode, RpcError, last_message,
+};
 use tokio::time::timeout;
 
-use crate::api::Api;
+use crate::api::{Api, END_PATIENCE};
 
-const LAST_FLAG: u8 = 2;
-const PREFIX_BYTES: usize = 5;
 /// No lease is longer.
 const LONGEST_WAIT: Duration = Duration::from_hours(365 * 24);
-/// When a stream breaks, the reason may take this long to reach the log.
-const END_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The SDKs go by the words "was not found" and "sandbox was killed or reached its end of life".
 pub(super) fn why_not_running(uid: Uid, sandbox: Option<&SandboxRecord>) -> String {
@@ -54,12 +51,7 @@ enum Piece {
 }
 
 fn failing_with(message: String) -> Piece {
-    let json = to_json(&json!({"error": RpcError::new(RpcCode::Unavailable, message)}));
-    let mut last = BytesMut::new();
-    last.put_u8(LAST_FLAG);
-    last.put_u32(json.len() as u32);
-    last.put(json);
-    Piece::Last(last.freeze())
+    Piece::Last(last_message(Some(RpcError::new(RpcCode::Unavailable, message))))
 }
 
 /// Takes the whole messages off the front.

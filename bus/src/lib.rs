@@ -43,7 +43,7 @@ pub mod internal {
     pub use crate::connection::{Bus, BusError, MIN_NATS_VERSION, is_supported_version};
     pub use crate::drops::Drops;
     pub use crate::log::{AppendError, EventLog, LogEntry};
-    pub use crate::mirrors::{HUB, MIRRORED};
+    pub use crate::mirrors::HUB;
     pub use crate::peers::{Follower, LogReplicas, RaftGroup, peer_id};
     pub use crate::reminder::Reminder;
     pub use crate::scaling::executor_consumer;

@@ -21,7 +21,7 @@ use crate::subjects::Subjects;
 /// The hub's JetStream domain. A region's is its own name.
 pub const HUB: &str = "hub";
 /// A region is known by its log, so that is made last, and deleted last.
-pub const MIRRORED: [StreamKind; 3] = [StreamKind::Snapshots, StreamKind::Decisions, StreamKind::Log];
+const MIRRORED: [StreamKind; 3] = [StreamKind::Snapshots, StreamKind::Decisions, StreamKind::Log];
 /// Says which log a copy is of. A region that starts afresh numbers its frames from 1 again.
 const LOG_KEY: &str = "sandfleet.log";
 

@@ -6,10 +6,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::pool::MAX_MACHINES;
 use crate::sandbox::words;
 use crate::{
-    ApiError, Event, GroupId, Labels, MAX_MACHINES, Owner, PoolChange, PoolId, Resources, Timestamp, Uid,
-    WorkerChange, WorkerId,
+    ApiError, Event, GroupId, Labels, Owner, PoolChange, PoolId, Resources, Timestamp, Uid, WorkerChange,
+    WorkerId,
 };
 
 /// An inventory older than this no longer lets the planner remove a machine that has run.

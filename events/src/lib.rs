@@ -60,7 +60,7 @@ pub use labels::Labels;
 pub use needs::Ability;
 pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};
 pub use plan::{Creation, Deletion, Plan, PlannedMachine, Standing};
-pub use pool::{ExpanderKind, Group, MAX_MACHINES, Pool, PoolSettings};
+pub use pool::{ExpanderKind, Group, Pool, PoolSettings};
 pub use regions::{Cursor, MAX_REGIONS, MergedPage, Region, RegionResult, RegionResults};
 pub use request_id::RequestId;
 pub use resources::Resources;

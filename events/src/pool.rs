@@ -13,7 +13,7 @@ use crate::resources::within;
 use crate::{ApiError, Encoding, GroupId, Labels, PoolId, Resources, duration_within};
 
 /// The most machines in one pool.
-pub const MAX_MACHINES: u32 = 10_000;
+pub(crate) const MAX_MACHINES: u32 = 10_000;
 const MAX_GROUPS: usize = 64;
 const MAX_EXPANDERS: usize = 8;
 /// Keeps the event that logs them well within a frame.

@@ -48,8 +48,9 @@ impl SandboxRecord {
     /// The claim's id is not named, since it may be another tenant's.
     pub(super) fn decide_preemption(&self, by: Uid, priority: u32, now: Timestamp) -> Option<SandboxChange> {
         let message = Some(format!("its room went to a claim of priority {priority}, with uid {by}"));
-        self.live_lease()
-            .map(|_| Ending { needs_stop: true, message, ..ending(Reason::Preempted, now) }.into())
+        let end =
+            Ending { needs_stop: true, message, preempted_by: Some(by), ..ending(Reason::Preempted, now) };
+        self.live_lease().map(|_| end.into())
     }
 
     /// No agent can give a sandbox more than a renewal could.

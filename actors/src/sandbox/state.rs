@@ -77,7 +77,7 @@ pub(crate) struct FailedStart {
 
 /// An ending that says nothing more, and needs no `stop` order.
 pub(crate) fn ending(reason: Reason, now: Timestamp) -> Ending {
-    Ending { reason, ended_at: now, exit_code: None, message: None, needs_stop: false }
+    Ending { reason, ended_at: now, exit_code: None, message: None, needs_stop: false, preempted_by: None }
 }
 
 impl SandboxRecord {

@@ -145,7 +145,7 @@ impl Explainer {
         let ending = event.change.ending()?;
         let kinds: &[&str] = match ending.reason {
             Reason::Preempted => {
-                let by: Uid = ending.message.as_ref()?.rsplit(' ').next()?.parse().ok()?;
+                let by = ending.preempted_by?;
                 return self.claims.iter().rev().find(|(uid, _)| *uid == by).map(|(_, claim)| claim);
             }
             Reason::WorkerRestarted => &["WorkerEpochRaised", "WorkerDeleting"],
@@ -161,15 +161,7 @@ impl Explainer {
         let is_restore = matches!(event, Event::Operator(event) if matches!(event.change, OperatorChange::Restored { .. }));
         Ok(match (&self.subject, event) {
             _ if is_restore && !self.steps.is_empty() => true,
-            (Subject::Sandbox(key), Event::Sandbox(event)) => {
-                event.sandbox == key.id && event.tenant == key.tenant
-            }
-            (Subject::Sandbox(key), Event::Region(RegionChange::ClaimRefused { tenant, sandbox, .. })) => {
-                *tenant == key.tenant && sandbox.as_ref() == Some(&key.id)
-            }
-            (Subject::Sandbox(key), Event::Region(RegionChange::ClaimSpilled { tenant, sandbox, .. })) => {
-                *tenant == key.tenant && *sandbox == key.id
-            }
+            (Subject::Sandbox(key), _) => event.sandbox() == Some((&key.tenant, &key.id)),
             (Subject::Worker(id), Event::Sandbox(event)) => {
                 event.worker.as_ref() == Some(id) && matches!(event.change, SandboxChange::Crashed(_))
             }

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::RangeInclusive;
 
 use sandfleet_events::frame::Frame;
-use sandfleet_events::{Event, RegionChange, SandboxId, SandboxKey, TenantId, Timestamp};
+use sandfleet_events::{Event, SandboxKey, Timestamp};
 
 /// With four bits for each sandbox, at most one stretch in 400 is read in vain.
 const EVENTS_IN_STRETCH: usize = 4096;
@@ -29,16 +29,6 @@ struct Stretch {
     filter: Box<[u64; FILTER_WORDS]>,
 }
 
-pub(super) fn sandbox_in(event: &Event) -> Option<(&TenantId, &SandboxId)> {
-    match event {
-        Event::Sandbox(event) => Some((&event.tenant, &event.sandbox)),
-        Event::Region(RegionChange::ClaimRefused { tenant, sandbox, .. }) => {
-            Some((tenant, sandbox.as_ref()?))
-        }
-        _ => None,
-    }
-}
-
 /// Each as a word of the filter, and a mask.
 fn bits(hash: u64) -> [(usize, u64); 4] {
     [0, 16, 32, 48].map(|shift| usize::from((hash >> shift) as u16)).map(|bit| (bit / 64, 1 << (bit % 64)))
@@ -55,7 +45,7 @@ impl Mentions {
         });
         stretch.sequences = *stretch.sequences.start()..=sequence;
         stretch.events += frame.events.len();
-        for sandbox in frame.events.iter().filter_map(sandbox_in) {
+        for sandbox in frame.events.iter().filter_map(Event::sandbox) {
             for (word, mask) in bits(self.hasher.hash_one(sandbox)) {
                 stretch.filter[word] |= mask;
             }

@@ -10,7 +10,6 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::chronicle::Chronicle;
-use super::mentions::sandbox_in;
 use super::source::Source;
 
 const MAX_EVENTS: usize = 500;
@@ -68,7 +67,7 @@ async fn events_in(
     while let Some((_, frame)) = frames.try_next().await? {
         let last = events.back().map_or(0, |event| event.index);
         for (index, event) in frame.indexed() {
-            if index > last && sandbox_in(event) == Some((&key.tenant, &key.id)) {
+            if index > last && event.sandbox() == Some((&key.tenant, &key.id)) {
                 events.drain(..events.len().saturating_sub(MAX_EVENTS));
                 events.push_back(FeedItem::new(index, frame.at, event));
             }

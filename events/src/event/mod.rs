@@ -1,0 +1,119 @@
+//! Everything that the log records. Every variant has braces, so that it can gain optional fields.
+//!
+//! `asked_by` is the token whose request an event answers. Without it, sandfleet decided or an agent reported.
+
+mod operator;
+mod pool;
+mod region;
+mod sandbox;
+mod worker;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use strum::VariantNames;
+
+use crate::{Digest, SandboxId, SealedEnv, TenantId, TokenId};
+pub use operator::{OperatorChange, OperatorEvent};
+pub use pool::{PoolChange, PoolEvent};
+pub use region::RegionChange;
+pub use sandbox::{Ending, SandboxChange, SandboxEvent};
+pub use worker::{WorkerChange, WorkerEvent};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    Region(RegionChange),
+    Operator(Box<OperatorEvent>),
+    Pool(PoolEvent),
+    Worker(WorkerEvent),
+    Sandbox(SandboxEvent),
+}
+
+impl Event {
+    /// The event's name in the feed, such as `SandboxBound`.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Region(change) => change.into(),
+            Self::Operator(event) => (&event.change).into(),
+            Self::Pool(event) => (&event.change).into(),
+            Self::Worker(event) => (&event.change).into(),
+            Self::Sandbox(event) => (&event.change).into(),
+        }
+    }
+
+    /// Every name that [`Self::kind`] can give.
+    pub fn kinds() -> impl Iterator<Item = &'static str> {
+        [
+            RegionChange::VARIANTS,
+            OperatorChange::VARIANTS,
+            PoolChange::VARIANTS,
+            WorkerChange::VARIANTS,
+            SandboxChange::VARIANTS,
+        ]
+        .into_iter()
+        .flatten()
+        .copied()
+    }
+
+    pub fn asked_by(&self) -> Option<&TokenId> {
+        match self {
+            Self::Region(_) => None,
+            Self::Operator(event) => event.asked_by.as_ref(),
+            Self::Pool(event) => event.asked_by.as_ref(),
+            Self::Worker(event) => event.asked_by.as_ref(),
+            Self::Sandbox(event) => event.asked_by.as_ref(),
+        }
+    }
+
+    /// The sandbox that it is about, also if the claim was refused or went on to another region.
+    pub fn sandbox(&self) -> Option<(&TenantId, &SandboxId)> {
+        match self {
+            Self::Sandbox(SandboxEvent { tenant, sandbox, .. })
+            | Self::Region(
+                RegionChange::ClaimSpilled { tenant, sandbox, .. }
+                | RegionChange::ClaimRefused { tenant, sandbox: Some(sandbox), .. },
+            ) => Some((tenant, sandbox)),
+            _ => None,
+        }
+    }
+
+    /// The digest of its `env` values, and their place, if it has any.
+    pub(crate) fn env_slot(&mut self) -> Option<(Digest, &mut Option<Arc<SealedEnv>>)> {
+        match self {
+            Self::Sandbox(SandboxEvent {
+                change: SandboxChange::Claimed { env_digest, env, .. }, ..
+            }) => Some(((*env_digest)?, env)),
+            Self::Operator(event) => match &mut event.change {
+                OperatorChange::RestoreEnv { env_digest, env, .. } => Some((*env_digest, env)),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+}
+
+impl From<RegionChange> for Event {
+    fn from(change: RegionChange) -> Self {
+        Self::Region(change)
+    }
+}
+
+impl From<PoolEvent> for Event {
+    fn from(event: PoolEvent) -> Self {
+        Self::Pool(event)
+    }
+}
+
+impl From<WorkerEvent> for Event {
+    fn from(event: WorkerEvent) -> Self {
+        Self::Worker(event)
+    }
+}
+
+impl From<SandboxEvent> for Event {
+    fn from(event: SandboxEvent) -> Self {
+        Self::Sandbox(event)
+    }
+}

@@ -1,0 +1,81 @@
+//! Events about settings, tenants, tokens, templates and restores.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantNames};
+
+use super::Event;
+use crate::{
+    AutopilotSettings, Digest, SchedulerSettings, SealedEnv, Template, TemplateKey, TenantId, TenantLimits,
+    Timestamp, Token, TokenId, Uid,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OperatorEvent {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked_by: Option<TokenId>,
+    pub change: OperatorChange,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[non_exhaustive]
+pub enum OperatorChange {
+    SchedulerConfigured {
+        #[serde(deserialize_with = "crate::settings::known_fields")]
+        settings: SchedulerSettings,
+    },
+    AutopilotConfigured {
+        #[serde(deserialize_with = "crate::settings::known_fields")]
+        settings: AutopilotSettings,
+    },
+    TenantConfigured {
+        tenant: TenantId,
+        #[serde(deserialize_with = "crate::settings::known_fields")]
+        limits: TenantLimits,
+    },
+    TenantDeleted {
+        tenant: TenantId,
+    },
+    TokenCreated {
+        token: Token,
+        digest: Digest,
+    },
+    TokenRevoked {
+        token: TokenId,
+    },
+    /// It replaces any template of the same name and tenant.
+    TemplateSaved {
+        template: Arc<Template>,
+    },
+    TemplateDeleted {
+        template: TemplateKey,
+    },
+    /// It only tells of what NATS was asked to do.
+    PeerRemoved {
+        peer: String,
+        reason: String,
+    },
+    /// A piece of the state that a restore will put in place, in base64.
+    RestoreChunk {
+        data: String,
+    },
+    /// The `env` of a sandbox in that state, which travels as that of a claim does.
+    RestoreEnv {
+        uid: Uid,
+        env_digest: Digest,
+        #[serde(skip)]
+        env: Option<Arc<SealedEnv>>,
+    },
+    /// The state is now the one in this term's chunks. Whoever follows the feed must list again.
+    Restored {
+        backup_index: u64,
+        backup_at: Timestamp,
+    },
+}
+
+impl OperatorChange {
+    pub fn asked_by(self, asked_by: Option<TokenId>) -> Event {
+        Event::Operator(Box::new(OperatorEvent { asked_by, change: self }))
+    }
+}

@@ -1,0 +1,23 @@
+//! Events about the region as a whole, and about claims that it did not take.
+
+use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantNames};
+
+use crate::{ApiError, Digest, SandboxId, ServerId, TenantId, Timestamp, Uid};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[non_exhaustive]
+pub enum RegionChange {
+    /// `log` is chosen by the first leader, and tells this log from any other.
+    LeaderElected { server: ServerId, term: u64, log: Uid },
+    /// The first token, which has role `admin`.
+    TokenSeeded { digest: Digest },
+    /// A claim from the work queue, which has nobody to answer to, was not accepted.
+    ClaimRefused { tenant: TenantId, sandbox: Option<SandboxId>, error: ApiError },
+    /// A claim went on to another region. Until then, a repeat of it does too, so that it cannot run in both.
+    ClaimSpilled { tenant: TenantId, sandbox: SandboxId, until: Timestamp, may_wait: bool, message: String },
+    /// Sandboxes that ended before this time can no longer be read, and their ids are free.
+    EndedSandboxesDropped { ended_before: Timestamp },
+    /// Every decision up to this index is in the stream of decisions.
+    DecisionsPublished { through: u64 },
+}

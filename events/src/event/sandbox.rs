@@ -1,0 +1,141 @@
+//! Events about a sandbox, from its claim to its end.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantNames};
+
+use crate::{
+    Digest, Epoch, PoolId, Reason, RequestId, Resources, SandboxId, SandboxKey, SandboxSpec, SealedEnv,
+    TenantId, Timestamp, TokenId, Uid, WorkerId,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SandboxEvent {
+    pub sandbox: SandboxId,
+    pub tenant: TenantId,
+    pub uid: Uid,
+    pub pool: PoolId,
+    /// The worker that it is bound to, before or by this event.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worker: Option<WorkerId>,
+    /// The sandbox's version after this event.
+    pub version: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked_by: Option<TokenId>,
+    pub change: SandboxChange,
+}
+
+impl SandboxEvent {
+    pub fn key(&self) -> SandboxKey {
+        SandboxKey { tenant: self.tenant.clone(), id: self.sandbox.clone() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[strum(prefix = "Sandbox")]
+#[non_exhaustive]
+pub enum SandboxChange {
+    Claimed {
+        created_at: Timestamp,
+        spec: Arc<SandboxSpec>,
+        /// The caller's name for its request.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        request_id: Option<RequestId>,
+        /// Stands for `env` in the hash chain.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        env_digest: Option<Digest>,
+        /// Travels in the frame's own section, never with the event.
+        #[serde(skip)]
+        env: Option<Arc<SealedEnv>>,
+    },
+    /// It found no room, or now waits for another reason.
+    Waiting {
+        message: String,
+    },
+    Bound {
+        epoch: Epoch,
+        size: Resources,
+        bound_at: Timestamp,
+        deadline: Timestamp,
+        /// It starts from an image, so a failure to start may be no fault of the worker's.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_pinned: bool,
+    },
+    /// Its agent is still getting its image ready, which does not count against a ttl.
+    Delayed {
+        deadline: Timestamp,
+    },
+    /// `deadline` is set if a slow start was given back.
+    Started {
+        /// The version that the agent echoed.
+        confirmed: u64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        deadline: Option<Timestamp>,
+    },
+    Renewed {
+        deadline: Timestamp,
+    },
+    /// Its lease is replaced by one of `max_paused`.
+    Paused {
+        deadline: Timestamp,
+    },
+    Resumed {
+        deadline: Timestamp,
+    },
+    /// The agent has carried out the order of this version.
+    LeaseConfirmed {
+        confirmed: u64,
+    },
+    /// After a restore, its agent has a later lease than the backup. The version leaps to the agent's.
+    LeaseAdopted {
+        deadline: Timestamp,
+        is_paused: bool,
+    },
+    /// It has hit one of its limits, and lives on. With no message, that is over.
+    Strained {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        message: Option<String>,
+        since: Timestamp,
+    },
+    /// Its start failed, and it waits for another worker.
+    Requeued {
+        message: String,
+    },
+    Crashed(Ending),
+    Ended(Ending),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub reason: Reason,
+    pub ended_at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// Its agent may still be running it, and must be told to stop.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_stop: bool,
+    /// The uid of the claim that its room went to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preempted_by: Option<Uid>,
+}
+
+impl SandboxChange {
+    pub fn ending(&self) -> Option<&Ending> {
+        match self {
+            Self::Crashed(ending) | Self::Ended(ending) => Some(ending),
+            _ => None,
+        }
+    }
+}
+
+impl From<Ending> for SandboxChange {
+    fn from(ending: Ending) -> Self {
+        match ending.reason.state() {
+            crate::SandboxState::Crashed => Self::Crashed(ending),
+            _ => Self::Ended(ending),
+        }
+    }
+}

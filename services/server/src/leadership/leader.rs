@@ -121,7 +121,7 @@ impl Leadership {
             fleet.clone(),
             self.settings.cluster.replicas,
         ));
-        tasks.spawn(keep_copies(bus.clone(), Arc::clone(&view), self.settings.cluster.replicas));
+        tasks.spawn(keep_copies(bus.clone(), Arc::clone(&self.api), self.settings.cluster.replicas));
         tasks.spawn(confirm_leadership(fleet.clone()));
         tasks.spawn(
             Keeper { bus, log: self.log.clone(), view, settings: self.settings.snapshots.clone() }.run(),

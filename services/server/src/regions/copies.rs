@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::View;
 use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder};
 use sandfleet_events::{RegionId, Uid};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::HUB_IS_SILENT;
+use super::stock::Hub;
+use crate::api::Api;
 
-const LOOK_PAUSE: Duration = Duration::from_secs(1);
 /// Copies that are in order are checked and trimmed this often.
 const TENDING_PAUSE: Duration = Duration::from_secs(10);
 /// The link to the hub comes up a moment after NATS does.
@@ -24,14 +24,16 @@ struct Keeper {
 }
 
 /// No trouble with the hub ends the term.
-pub(crate) async fn keep_copies(bus: Bus, view: Arc<View>, replicas: Option<usize>) -> BusError {
-    let Some(log) = view.log_id() else {
+pub(crate) async fn keep_copies(bus: Bus, api: Arc<Api>, replicas: Option<usize>) -> BusError {
+    let Some(log) = api.view.log_id() else {
         return std::future::pending().await;
     };
     let (mut keeper, mut reminder, mut failures) =
         (Keeper { bus, replicas, tended_at: HashMap::new() }, Reminder::default(), 0);
+    let mut looks = api.regions.hub.subscribe();
     loop {
-        match keeper.tend_all(log).await {
+        let hub = looks.borrow_and_update().clone();
+        match keeper.tend_all(log, hub).await {
             Ok(()) if reminder.clear() => {
                 tracing::info!("the copies of the regions' logs are in order again")
             }
@@ -43,19 +45,19 @@ pub(crate) async fn keep_copies(bus: Bus, view: Arc<View>, replicas: Option<usiz
                 }
             }
         }
-        sleep(LOOK_PAUSE).await;
+        looks.changed().await.expect("`api` holds the sender");
     }
 }
 
 impl Keeper {
     /// One region's trouble does not keep the others from their turn.
-    async fn tend_all(&mut self, log: Uid) -> Result<(), BusError> {
-        if self.bus.domain().is_none() {
-            return Ok(());
-        }
+    async fn tend_all(&mut self, log: Uid, hub: Hub) -> Result<(), BusError> {
+        let mut regions = match hub {
+            Hub::Absent => return Ok(()),
+            Hub::Silent => return Err(BusError::Unavailable(HUB_IS_SILENT.to_owned())),
+            Hub::HasLogsOf(regions) => regions,
+        };
         let own = self.bus.subjects.0.clone();
-        let at_hub = self.bus.at_hub().regions_with_logs().await;
-        let mut regions = at_hub.map_err(|_| BusError::Unavailable(HUB_IS_SILENT.to_owned()))?;
         self.tended_at.retain(|region, at| regions.contains(region) && at.elapsed() < TENDING_PAUSE);
         regions.retain(|region| *region != own);
         let mut outcome = Ok(());

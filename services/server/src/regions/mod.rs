@@ -1,14 +1,15 @@
 //! The other regions. No region waits on another, so all that is known of them may be out of date.
 //!
-//! `presence` tells which can be reached, `copies` has NATS mirror their logs, and `replica` folds such a copy.
+//! `presence` tells which can be reached, and `stock` whose logs are here and at the hub. `copies` has NATS mirror
+//! those logs, and `replica` folds such a copy.
 
 mod copies;
 mod neighbour;
 mod presence;
 mod replica;
+mod stock;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures::future::join_all;
@@ -16,6 +17,7 @@ use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Bus, BusError, EventLog};
 use sandfleet_events::frame::Head;
 use sandfleet_events::{ApiError, ErrorCode, Region, RegionId, ServerId, Uid};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use crate::api::Api;
@@ -24,6 +26,7 @@ use neighbour::Neighbour;
 pub(crate) use presence::exchange;
 pub(crate) use replica::Replica;
 use replica::Replicas;
+use stock::Hub;
 
 const HUB_IS_SILENT: &str = "the hub does not answer: check it, and the link to it";
 
@@ -31,7 +34,7 @@ const HUB_IS_SILENT: &str = "the hub does not answer: check it, and the link to 
 pub(crate) struct Regions {
     neighbours: Mutex<BTreeMap<RegionId, Neighbour>>,
     replicas: Replicas,
-    is_hub_silent: AtomicBool,
+    hub: watch::Sender<Hub>,
 }
 
 /// How far a copy of a log has come.
@@ -55,7 +58,7 @@ impl Regions {
     }
 
     fn hub_fault(&self) -> Option<&'static str> {
-        self.is_hub_silent.load(Ordering::Relaxed).then_some(HUB_IS_SILENT)
+        (*self.hub.borrow() == Hub::Silent).then_some(HUB_IS_SILENT)
     }
 
     /// The servers of it that were heard lately, its leader first.

@@ -1,7 +1,6 @@
 //! Servers tell the other regions that they can be reached, and how far their log has come.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_nats::Message;
@@ -10,12 +9,12 @@ use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Bus, BusError, EVERY_PRESENCE};
 use sandfleet_events::{Encoding, MAX_REGIONS, RegionId, ServerId, Uid};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
+use super::stock::take_stock;
 use crate::api::Api;
 
 pub(super) const BEAT: Duration = Duration::from_millis(500);
-const STOCKTAKING_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Presence {
@@ -64,23 +63,4 @@ fn hear(api: &Api, message: &Message) -> Option<bool> {
     let mut neighbours = api.regions.neighbours();
     (neighbours.contains_key(&region) || neighbours.len() + 1 < MAX_REGIONS)
         .then(|| neighbours.entry(region).or_default().hear(presence, Instant::now(), SystemClock.now()))
-}
-
-/// A region that is silent is known for as long as there is a copy of its log, after a restart too.
-async fn take_stock(api: Arc<Api>, bus: Bus) {
-    loop {
-        if let Ok(copied) = bus.regions_with_logs().await {
-            let mut neighbours = api.regions.neighbours();
-            neighbours.retain(|region, known| copied.contains(region) || known.is_heard(Instant::now()));
-            for region in copied.into_iter().filter(|region| *region != api.region) {
-                if neighbours.len() + 1 < MAX_REGIONS {
-                    neighbours.entry(region).or_default();
-                }
-            }
-        }
-        api.regions.replicas.drop_idle();
-        let is_hub_silent = bus.domain().is_some() && bus.at_hub().regions_with_logs().await.is_err();
-        api.regions.is_hub_silent.store(is_hub_silent, Ordering::Relaxed);
-        sleep(STOCKTAKING_PAUSE).await;
-    }
 }

@@ -1,6 +1,5 @@
 //! Blobs, as their stream keeps them: the pieces of each upload, and a seal that names the one that was verified.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use async_nats::Request;
@@ -50,18 +49,6 @@ pub fn encode_piece(answer: Result<Bytes, ApiError>) -> Bytes {
         Ok(piece) => [&[PIECE], &piece[..]].concat().into(),
         Err(refusal) => [vec![REFUSAL], Encoding::MessagePack.encode(&refusal)].concat().into(),
     }
-}
-
-#[derive(Deserialize)]
-struct Info {
-    state: State,
-}
-
-#[derive(Deserialize)]
-struct State {
-    bytes: u64,
-    #[serde(default)]
-    subjects: BTreeMap<String, u64>,
 }
 
 impl Bus {
@@ -123,20 +110,22 @@ impl Bus {
 
     /// Of all uploads together, finished or not.
     pub async fn blob_bytes(&self) -> Result<u64, BusError> {
-        let Info { state } = self.ask("measure the blobs", self.blobs_api("STREAM.INFO"), json!({})).await?;
-        Ok(state.bytes)
+        self.bytes_in(StreamKind::Blobs, "measure the blobs").await
     }
 
     /// Finished or not. NATS lists at most 100,000.
     pub async fn uploads(&self) -> Result<Vec<Upload>, BusError> {
-        let filter = json!({"subjects_filter": self.subjects.blob_piece("*", "*", 0)});
-        let Info { state } = self.ask("list the blobs", self.blobs_api("STREAM.INFO"), filter).await?;
-        let upload = |subject: &String| {
+        let first_pieces = self.subjects.blob_piece("*", "*", 0);
+        let upload = |subject: String| {
             let mut tokens = subject.rsplit('.').skip(1);
             let id = tokens.next()?.parse().ok()?;
             Some(Upload { id, digest: tokens.next()?.parse().ok()? })
         };
-        Ok(state.subjects.keys().filter_map(upload).collect())
+        Ok(self
+            .subjects_in(StreamKind::Blobs, &first_pieces, "list the blobs")
+            .await?
+            .filter_map(upload)
+            .collect())
     }
 
     /// Its seal goes first, so that no blob is ever sealed and not whole.

@@ -17,6 +17,7 @@
 mod blobs;
 mod client;
 mod connection;
+mod contents;
 mod drops;
 mod log;
 mod mirrors;
@@ -24,6 +25,7 @@ mod packing;
 mod peers;
 mod reminder;
 mod scaling;
+mod secret_file;
 mod snapshots;
 mod stored;
 mod streams;
@@ -47,6 +49,7 @@ pub mod internal {
     pub use crate::peers::{Follower, LogReplicas, RaftGroup, peer_id};
     pub use crate::reminder::Reminder;
     pub use crate::scaling::executor_consumer;
+    pub use crate::secret_file::read_secret;
     pub use crate::snapshots::SnapshotName;
     pub use crate::streams::{StreamKind, ensure_streams};
     pub use crate::subjects::{EVERY_PRESENCE, SHARED_API, Subjects, inbox_of, is_inbox, last_token};

@@ -1,11 +1,9 @@
 //! Snapshots, as their stream keeps them: each in pieces, under a subject of its own.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use async_nats::jetstream::message::PublishMessage;
 use sandfleet_events::Timestamp;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
@@ -40,19 +38,9 @@ impl SnapshotName {
 impl Bus {
     /// Oldest first. Any of them may be unfinished or damaged.
     pub async fn snapshots(&self) -> Result<Vec<SnapshotName>, BusError> {
-        #[derive(Deserialize)]
-        struct Info {
-            state: State,
-        }
-        #[derive(Deserialize)]
-        struct State {
-            #[serde(default)]
-            subjects: BTreeMap<String, u64>,
-        }
-        let subject = format!("STREAM.INFO.{}", StreamKind::Snapshots.name(&self.subjects));
-        let Info { state } = self.ask("list the snapshots", subject, json!({"subjects_filter": ">"})).await?;
+        let subjects = self.subjects_in(StreamKind::Snapshots, ">", "list the snapshots").await?;
         let mut names: Vec<_> =
-            state.subjects.keys().filter_map(|subject| SnapshotName::parse(last_token(subject))).collect();
+            subjects.filter_map(|subject| SnapshotName::parse(last_token(&subject))).collect();
         names.sort();
         Ok(names)
     }

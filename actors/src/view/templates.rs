@@ -123,7 +123,7 @@ impl View {
     }
 
     /// What templates ask to have kept warm, and where, in the order of their keys.
-    pub fn warm_wanted(&self) -> Vec<(PoolId, WarmShare)> {
+    pub(crate) fn warm_wanted(&self) -> Vec<(PoolId, WarmShare)> {
         let wanted =
             |template: &Arc<Template>| (template.settings.warm_pool.clone(), WarmShare::all_of(template));
         self.controls().templates.warm().map(wanted).collect()

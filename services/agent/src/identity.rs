@@ -11,7 +11,7 @@ use sandfleet_events::{Epoch, InstanceId, Uid, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use crate::login::OwnToken;
-use crate::{create_private, lock_folder};
+use crate::{cannot_use, take_folder};
 
 /// The format of the whole data folder.
 const FORMAT: u32 = 1;
@@ -37,12 +37,7 @@ pub(crate) struct Identity {
 
 impl Identity {
     pub fn open(folder: &Path, id: Option<WorkerId>) -> anyhow::Result<Self> {
-        let cannot_use =
-            || format!("cannot use the data folder {}: choose another with --data", folder.display());
-        create_private(folder).with_context(cannot_use)?;
-        let Some(lock) = lock_folder(folder).with_context(cannot_use)? else {
-            bail!("another agent is using {}: give this one its own --data", folder.display());
-        };
+        let lock = take_folder(folder, "agent", "give this one its own --data")?;
         let path = folder.join(FILE_NAME);
         let stored = match fs::read(&path) {
             Ok(bytes) => serde_json::from_slice(&bytes).with_context(|| {
@@ -58,7 +53,7 @@ impl Identity {
                     tokens: Vec::new(),
                 }
             }
-            Err(error) => return Err(error).with_context(cannot_use),
+            Err(error) => return Err(error).with_context(|| cannot_use(folder)),
         };
         if stored.format > FORMAT {
             bail!(

@@ -7,6 +7,8 @@ mod capacity;
 mod data_folder;
 mod drain;
 mod driver;
+mod guest;
+mod host_users;
 mod identity;
 mod images;
 mod ledger;
@@ -29,12 +31,12 @@ use sandfleet_events::{Epoch, GroupId, Labels, PoolId, RegionId, Resources, Work
 use secrecy::SecretString;
 
 pub use capacity::CapacityOverrides;
-pub use data_folder::{LOCK_FILE, create_private, lock_folder};
+pub use data_folder::{LOCK_FILE, cannot_use, create_private, take_folder};
 pub use drain::DrainRequest;
 pub use driver::Cgroups;
 pub use driver::probe::{Probed, probe};
 use driver::real::Real;
-pub use driver::real::{remove_blanks, remove_sandboxes};
+pub use driver::remains::{remove_blanks, remove_sandboxes};
 use driver::simulated::{SIMULATED_CAPACITY, Simulated};
 use driver::{Driver, Survivors};
 use identity::Identity;

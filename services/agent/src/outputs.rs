@@ -4,17 +4,23 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use anyhow::Context;
+use bytes::Bytes;
+use hyper::Method;
 use sandfleet_bus::internal::{Service, TunnelRequest};
 use sandfleet_events::{Encoding, Logs, Uid};
+use sandfleet_guest::protocol::ENVS_PATH;
 use sandfleet_guest::tail::Tail;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::driver::Driver;
-use crate::images::{guest, snapshot};
+use crate::guest;
+use crate::images::snapshot;
 
 const KEEP_FOR: Duration = Duration::from_mins(10);
 const MOST_KEPT: usize = 1024;
+const ENV_PATIENCE: Duration = Duration::from_secs(4);
 
 /// The output of sandboxes that ended lately. It is in memory, so that nothing is left on disk.
 #[derive(Default)]
@@ -52,7 +58,7 @@ impl Outputs {
             }
             Service::Logs => Encoding::Json.encode(&self.logs(&*driver, sandbox)?),
             Service::Usage => Encoding::Json.encode(&driver.usage(sandbox).await.map_err(why)?),
-            Service::Env => guest::env_of(&*driver, sandbox).await.map_err(why)?.into(),
+            Service::Env => env_of(&*driver, sandbox).await.map_err(why)?.into(),
         };
         Ok(Box::new(tokio::io::join(std::io::Cursor::new(json), tokio::io::sink())))
     }
@@ -66,4 +72,11 @@ impl Outputs {
             written: tail.written,
         })
     }
+}
+
+/// The JSON of the values that the sandbox was claimed with.
+async fn env_of(driver: &impl Driver, sandbox: Uid) -> anyhow::Result<Bytes> {
+    let _awake = driver.wake_guest(sandbox).await?;
+    let asking = async { guest::ask(driver.connect(sandbox).await?, Method::GET, ENVS_PATH).await };
+    timeout(ENV_PATIENCE, asking).await.context("its guest did not tell its env")?
 }

@@ -25,9 +25,7 @@ impl Changes {
     pub async fn send(self, global: &Global, client: &Client, path: &str) -> anyhow::Result<()> {
         let mut fields = Value::Object(Map::new());
         for change in &self.changes {
-            let (key, text) = change
-                .split_once('=')
-                .with_context(|| format!("{} has no value: write KEY=VALUE", excerpt(change)))?;
+            let (key, text) = key_and_value(change)?;
             let slot = key.trim().split('.').try_fold(&mut fields, |outer, name| {
                 (outer.is_null() || outer.is_object()).then(|| &mut outer[name])
             });
@@ -42,6 +40,10 @@ impl Changes {
         }
         show(global, client, Call::new(Method::PUT, path).with("cas", self.cas).json(&fields)).await
     }
+}
+
+pub fn key_and_value(change: &str) -> anyhow::Result<(&str, &str)> {
+    change.split_once('=').with_context(|| format!("{} has no value: write KEY=VALUE", excerpt(change)))
 }
 
 /// Each key is shown as `set` takes it.

@@ -10,13 +10,11 @@ use sandfleet_events::{
 };
 
 use crate::arguments::{seconds, word};
-use crate::client::{Call, Client, is_passing};
+use crate::client::{Call, Client};
 use crate::output;
 
 /// A claim that takes longer than this is worth a word.
 const QUIET_WAIT: &str = "700ms";
-/// A claim outlives a restart of the server, so a minute of failures in a row is borne.
-const MAX_FAILED_POLLS: u32 = 300;
 const POLL_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
@@ -125,7 +123,7 @@ pub async fn submit(client: &Client, claim: &Claim, wait: Wait) -> anyhow::Resul
 
 /// The server bounds the wait: a claim ends after `max_wait`, and a start with its lease.
 pub async fn wait_until(client: &Client, mut sandbox: Sandbox, wait: Wait) -> anyhow::Result<Sandbox> {
-    let (mut said, mut failures) = (String::new(), 0);
+    let mut said = String::new();
     while !wait.is_met_by(sandbox.status.state) {
         let why = match sandbox.status.state {
             SandboxState::Pending => format!("waits: {}", output::or_empty(sandbox.status.message.as_ref())),
@@ -135,12 +133,8 @@ pub async fn wait_until(client: &Client, mut sandbox: Sandbox, wait: Wait) -> an
             output::note(format_args!("sandbox {} {why}", sandbox.id));
             said = why;
         }
-        tokio::time::sleep(POLL_PAUSE).await;
-        match client.call(&Call::get(format_args!("sandboxes/{}", sandbox.id))).await {
-            Ok(latest) => (sandbox, failures) = (Sandbox { region: sandbox.region, ..latest }, 0),
-            Err(error) if is_passing(&error) && failures < MAX_FAILED_POLLS => failures += 1,
-            Err(error) => return Err(error),
-        }
+        let latest = client.poll(&Call::get(format_args!("sandboxes/{}", sandbox.id)), POLL_PAUSE).await?;
+        sandbox = Sandbox { region: sandbox.region, ..latest };
     }
     Ok(sandbox)
 }

@@ -1,5 +1,6 @@
 //! The `sandfleet` command: one binary for the server, the agent, the guest and their clients.
 
+mod accepting;
 mod arguments;
 mod audit;
 mod bench;

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -14,15 +13,14 @@ use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 use sandfleet_events::{PoolId, RegionId};
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
 
-/// Further connections wait to be accepted.
+use crate::accepting::accept;
+
 const MAX_CONNECTIONS: usize = 32;
 /// Each connection has one request, and this long for it.
 const PATIENCE: Duration = Duration::from_secs(5);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub struct MetricsOptions {
@@ -47,28 +45,17 @@ impl MetricsOptions {
         let listener = listener
             .with_context(|| format!("cannot listen on {address}: choose another --metrics-listen"))?;
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-        tokio::spawn(accept(listener, registry));
+        tokio::spawn(accept(listener, MAX_CONNECTIONS, move |socket| serve_one(socket, registry.clone())));
         Ok(())
     }
 }
 
-async fn accept(listener: TcpListener, registry: Registry) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        let Ok((socket, _)) = listener.accept().await else {
-            sleep(ACCEPT_PAUSE).await;
-            continue;
-        };
-        let registry = registry.clone();
-        let service = service_fn(move |request: hyper::Request<_>| {
-            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &registry)))
-        });
-        let serving = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
-        tokio::spawn(async move {
-            let _place = place;
-            timeout(PATIENCE, serving).await
-        });
-    }
+async fn serve_one(socket: TcpStream, registry: Registry) {
+    let service = service_fn(move |request: hyper::Request<_>| {
+        std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &registry)))
+    });
+    let serving = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
+    let _ = timeout(PATIENCE, serving).await;
 }
 
 fn answer(path: &str, registry: &Registry) -> Response<String> {

@@ -7,14 +7,14 @@ use std::time::Duration;
 use anyhow::{anyhow, bail, ensure};
 use hyper::body::Incoming;
 use rustix::stdio::{stderr, stdout};
-use sandfleet_events::{ApiError, ErrorCode, Sandbox, SandboxId};
+use sandfleet_events::{ErrorCode, Sandbox, SandboxId};
 use sandfleet_guest::protocol::{
     Blob, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent, Program, RpcCode, RpcError,
     Selector, SendInput, SendSignal, Signal, Start, Update, to_json,
 };
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::client::{Call, Client, OtherStatus};
+use crate::client::{Call, Client, OtherStatus, has_code};
 use crate::sandbox::describe_end;
 use crate::signals::{Signals, exit_code_for};
 use crate::terminal::{Keys, TERM, Terminal};
@@ -183,5 +183,5 @@ impl Session<'_> {
 
 fn is_refusal_by_the_sandbox(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(|OtherStatus(status)| matches!(status.as_u16(), 400 | 404))
-        || error.downcast_ref::<ApiError>().is_some_and(|error| error.code == ErrorCode::Conflict)
+        || has_code(error, ErrorCode::Conflict)
 }

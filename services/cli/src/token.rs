@@ -1,20 +1,17 @@
 //! `sandfleet token`
 
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Subcommand;
+use sandfleet_bus::internal::read_secret;
 use sandfleet_events::{IssuedToken, NewToken, PoolId, RegionResults, Role, Token, TokenId};
 
 use crate::arguments::{Global, duration, word};
 use crate::client::Call;
 use crate::everywhere::{self, show_results};
 use crate::output::{self, Shown, or_empty, relative};
-
-const MAX_SECRET_BYTES: u64 = 1024;
 
 #[derive(Subcommand)]
 pub enum TokenCommand {
@@ -59,7 +56,10 @@ pub async fn run(global: &Global, command: TokenCommand) -> anyhow::Result<()> {
             let mut request = NewToken::new(role);
             (request.name, request.tenant, request.pool, request.ttl) =
                 (name, global.tenant.clone(), pool, ttl);
-            request.token = secret_file.as_deref().map(read_secret).transpose()?;
+            if let Some(path) = secret_file {
+                let cannot_read = || format!("cannot read --secret-file {} as UTF-8 text", path.display());
+                request.token = Some(read_secret(&path).with_context(cannot_read)?);
+            }
             let call = Call::post("tokens", &request);
             if global.is_everywhere() {
                 ensure!(!e2b, "--e2b is for one region: leave it out, and see docs/e2b.md for a key's form");
@@ -83,13 +83,6 @@ pub async fn run(global: &Global, command: TokenCommand) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-fn read_secret(path: &Path) -> anyhow::Result<String> {
-    let mut secret = String::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_SECRET_BYTES).read_to_string(&mut secret));
-    read.with_context(|| format!("cannot read --secret-file {} as UTF-8 text", path.display()))?;
-    Ok(secret.trim_start_matches('\u{feff}').trim().to_owned())
 }
 
 fn show_issued(IssuedToken { about, token, .. }: &IssuedToken) -> std::io::Result<()> {

@@ -1,17 +1,14 @@
 //! The join token that new machines are handed.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use sandfleet_bus::internal::NatsUrl;
+use sandfleet_bus::internal::{NatsUrl, read_secret};
 use sandfleet_events::TokenId;
 use tokio::process::Command;
 
 pub const JOIN_TOKEN_VARIABLE: &str = "SANDFLEET_JOIN_TOKEN";
 const NATS_VARIABLE: &str = "SANDFLEET_NATS";
-const MAX_FILE_BYTES: u64 = 4096;
 /// No machine and no program of the operator's is given these.
 const SECRETS: [&str; 5] = [
     "SANDFLEET_TOKEN",
@@ -31,24 +28,20 @@ pub enum JoinToken {
 
 impl JoinToken {
     pub fn read(&self) -> anyhow::Result<Option<String>> {
-        let (text, source) = match self {
+        let (token, source) = match self {
             Self::None => return Ok(None),
-            Self::Given(token) => (token.clone(), JOIN_TOKEN_VARIABLE.to_owned()),
+            Self::Given(token) => (token.trim().to_owned(), JOIN_TOKEN_VARIABLE.to_owned()),
             Self::InFile(path) => {
-                let mut text = String::new();
-                let read =
-                    File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_string(&mut text));
-                read.with_context(|| format!("cannot read the join token in {}, as UTF-8", path.display()))?;
-                (text, path.display().to_string())
+                let cannot_read = || format!("cannot read the join token in {}, as UTF-8", path.display());
+                (read_secret(path).with_context(cannot_read)?, path.display().to_string())
             }
         };
-        let token = text.trim_start_matches('\u{feff}').trim();
-        let is_one = TokenId::in_secret(token).is_some() && !token.contains(char::is_whitespace);
+        let is_one = TokenId::in_secret(&token).is_some() && !token.contains(char::is_whitespace);
         ensure!(
             is_one,
             "{source} must hold just a join token: write what `sandfleet token create --role join` prints"
         );
-        Ok(Some(token.to_owned()))
+        Ok(Some(token))
     }
 
     /// In a variable, since every user of a machine can read arguments.

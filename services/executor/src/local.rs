@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use rustix::process::{Pid, Signal, kill_process};
-use sandfleet_agent::{create_private, lock_folder, remove_sandboxes};
+use sandfleet_agent::{cannot_use, create_private, remove_sandboxes, take_folder};
 use sandfleet_events::agent::MAX_ROSTER;
 use sandfleet_events::executor::{Machine, MachineState};
 use sandfleet_events::{Creation, Resources, WorkerId};
@@ -41,12 +41,8 @@ impl LocalProvider {
         join_token: JoinToken,
         agent: impl Fn() -> Command + Send + Sync + 'static,
     ) -> anyhow::Result<Self> {
-        let cannot_use =
-            || format!("cannot use the data folder {}: choose another with --data", data.display());
-        create_private(&data.join("machines")).with_context(cannot_use)?;
-        let Some(lock) = lock_folder(data).with_context(cannot_use)? else {
-            bail!("another executor is using {}: run only one for each pool", data.display());
-        };
+        let lock = take_folder(data, "executor", "run only one for each pool")?;
+        create_private(&data.join("machines")).with_context(|| cannot_use(data))?;
         Ok(Self {
             machines: data.join("machines").canonicalize()?,
             agent: Box::new(agent),

@@ -12,8 +12,9 @@ mod unpack;
 pub use compression::compress;
 use compression::decompress;
 pub use hashing::Hashing;
-pub use owners::{FIRST_HOST_ID, ID_COUNT};
-pub use pack::{pack_root, pack_upper};
+pub use owners::{FIRST_HOST_ID, ID_COUNT, NOBODY};
+use pack::pack_root;
+pub use pack::pack_upper;
 pub use source::{Platform, Source};
 pub use unpack::{Limits, Unpacker};
 

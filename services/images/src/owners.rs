@@ -4,7 +4,8 @@
 pub const FIRST_HOST_ID: u32 = 0x7000_0000;
 /// How many users and groups an image has.
 pub const ID_COUNT: u32 = 65_536;
-pub(crate) const NOBODY: u32 = 65_534;
+/// The user, and the group, that stands for one which is not mapped.
+pub const NOBODY: u32 = 65_534;
 
 /// In a pax header, it stands before an attribute's name.
 pub(crate) const PAX_XATTR: &str = "SCHILY.xattr.";

@@ -25,7 +25,7 @@ const MAX_XATTR_BYTES: usize = 64 << 10;
 const MAX_LINKED_BYTES: usize = 128 << 20;
 
 /// A root folder, less its devices and sockets and what is mounted in it.
-pub fn pack_root(folder: &Path, out: impl Write) -> anyhow::Result<()> {
+pub(crate) fn pack_root(folder: &Path, out: impl Write) -> anyhow::Result<()> {
     Packer::new(folder, out, false, u64::MAX)?.pack()
 }
 

@@ -14,22 +14,18 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use sandfleet_events::Driver as Kind;
 use sandfleet_guest::handover::{HOST_NAME, PROGRAM_FD, USER_ID};
 
-use super::runtime::{
-    Launch, Launched, Runtime, has_every_user_id, random_host_user, spawn_with_pipes, system_paths,
-};
+use super::runtime::{Launch, Launched, Runtime, spawn_with_pipes, system_paths};
 use super::{child, seccomp};
+use crate::host_users::sandbox_user;
 
 const SECCOMP_FD: RawFd = 8;
 const INFO_FD: RawFd = 9;
-
-const NOBODY: u32 = 65_534;
 
 pub(super) struct Bubblewrap {
     bwrap: PathBuf,
     program: Arc<File>,
     seccomp: Vec<u8>,
     system_mounts: Vec<PathBuf>,
-    has_user_range: bool,
 }
 
 impl Bubblewrap {
@@ -43,7 +39,6 @@ impl Bubblewrap {
             program,
             seccomp: seccomp::program()?,
             system_mounts: system_mounts.collect(),
-            has_user_range: has_every_user_id(),
         })
     }
 }
@@ -69,7 +64,7 @@ impl Runtime for Bubblewrap {
             .args(["--seccomp", &SECCOMP_FD.to_string(), "--info-fd", &INFO_FD.to_string()])
             .args(["--", &format!("/proc/self/fd/{PROGRAM_FD}"), "guest"]);
         if rustix::process::geteuid().is_root() {
-            let host_user = if self.has_user_range { random_host_user() } else { NOBODY };
+            let host_user = sandbox_user();
             command.uid(host_user).gid(host_user);
         }
 

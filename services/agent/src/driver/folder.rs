@@ -12,7 +12,6 @@ use sandfleet_events::{Driver as Kind, Timestamp, Uid};
 use sandfleet_guest::handover::{self, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SOCKET_FD, SOCKET_NAME};
 use sandfleet_guest::tail::Tail;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::cgroups::Cgroup;
@@ -35,7 +34,6 @@ const DISK: &str = "disk";
 /// The path of the loop device of the disk.
 const DEVICE: &str = "device";
 const MAX_OUTCOME_BYTES: u64 = 1 << 20;
-const MAX_ANSWER_BYTES: u64 = 4096;
 
 /// Written before any process or cgroup is made, so that none can be forgotten.
 #[derive(Clone, Serialize, Deserialize)]
@@ -213,18 +211,6 @@ impl Folder {
     pub async fn connect(&self) -> io::Result<UnixStream> {
         let folder = File::open(&self.0)?;
         UnixStream::connect(socket_path(&folder)).await
-    }
-
-    /// Asks the guest, over a connection of its own. None of its answers is trusted to be short.
-    pub async fn ask_guest(&self, method: &str, path: &str) -> io::Result<Vec<u8>> {
-        let (mut socket, mut answer) = (self.connect().await?, Vec::new());
-        socket.write_all(format!("{method} {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
-        socket.take(MAX_ANSWER_BYTES).read_to_end(&mut answer).await?;
-        let answer = String::from_utf8_lossy(&answer);
-        match answer.split_once("\r\n\r\n") {
-            Some((head, body)) if head.split(' ').nth(1) == Some("200") => Ok(body.into()),
-            _ => Err(io::Error::other(format!("the guest refused {method} {path}"))),
-        }
     }
 
     pub fn remove(&self) {

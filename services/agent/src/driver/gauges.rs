@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use hyper::Method;
 use sandfleet_events::SandboxUsage;
 use sandfleet_guest::protocol::{DISK_PATH, Disk};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::cgroups::{Cgroup, MAX_TASKS};
-use super::enclosure::PATIENCE;
 use super::sandbox::Shared;
 
 /// One period of the CPU limit.
@@ -37,8 +37,7 @@ async fn ask_for_disk(sandbox: &Shared) -> Option<Disk> {
     if sandbox.layer.is_some() || sandbox.freezer.as_ref().is_some_and(|freezer| freezer.is_paused()) {
         return None;
     }
-    serde_json::from_slice(&timeout(PATIENCE, sandbox.folder.ask_guest("GET", DISK_PATH)).await.ok()?.ok()?)
-        .ok()
+    serde_json::from_slice(&sandbox.ask_guest(Method::GET, DISK_PATH).await.ok()?).ok()
 }
 
 /// As the host sees it. Of a root in memory it knows only the sum with `/dev/shm`.

@@ -17,6 +17,7 @@ mod prepared;
 pub(crate) mod probe;
 mod program;
 pub(crate) mod real;
+pub(crate) mod remains;
 mod runtime;
 mod sandbox;
 mod seccomp;
@@ -37,7 +38,7 @@ use tokio::net::UnixStream;
 use crate::images::Images;
 pub use cgroups::Cgroups;
 pub(crate) use freezer::Hold;
-pub(crate) use runtime::has_every_user_id;
+pub(crate) use program::{NO_HUGE_PAGES, OWN_PROGRAM};
 
 pub(crate) trait Driver: Send + Sync + 'static {
     type Prepared: Prepared;

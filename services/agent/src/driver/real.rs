@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use futures::future::join_all;
 use sandfleet_events::{
     Claim, Driver as Kind, Epoch, IMAGES_LABEL, OUTBOUND_LABEL, Pin, SandboxSpec, SandboxUsage, Uid,
 };
@@ -18,6 +17,7 @@ use super::cgroups::Cgroups;
 use super::enclosure::Enclosure;
 use super::folder::{Folder, Record};
 use super::prepared::PreparedSandbox;
+use super::remains::{BLANKS_FOLDER, SANDBOXES_FOLDER, find_all, remove_all};
 use super::runtime::{self, Runtime};
 use super::sandbox::{Directory, RealSandbox};
 use super::{Blank, Driver, Hold, Lease, Sandbox, Survivors, Tag, gauges, program};
@@ -28,9 +28,6 @@ use crate::network::Outbound;
 /// Says whether cgroup limits apply on a worker: `cgroup-v2`, `cgroup-v1` or `none`.
 const LIMITS_LABEL: &str = "sandfleet/limits";
 const BOOTS_AT_ONCE: usize = 8;
-const SANDBOXES_FOLDER: &str = "sandboxes";
-/// For those that are prepared, and not yet activated.
-const BLANKS_FOLDER: &str = "blanks";
 
 pub(crate) struct Real {
     data: PathBuf,
@@ -47,36 +44,6 @@ pub(crate) struct Real {
 
 fn runs_images(kind: Kind) -> bool {
     kind != Kind::Bubblewrap
-}
-
-/// All but those of a run that died before it made a process or a cgroup.
-async fn find_all(root: &Path) -> anyhow::Result<Vec<Enclosure>> {
-    let mut found = Vec::new();
-    for folder in Folder::all_in(root).with_context(|| format!("cannot read {}", root.display()))? {
-        match folder.read_record() {
-            Ok(record) => found.push(Enclosure::find(folder, record).await?),
-            Err(_) => folder.remove(),
-        }
-    }
-    Ok(found)
-}
-
-/// Ends and removes whatever sandboxes are in the data folder of an agent that has stopped for good.
-pub async fn remove_sandboxes(data: &Path) -> anyhow::Result<()> {
-    remove_blanks(data).await?;
-    remove_all(&data.join(SANDBOXES_FOLDER)).await
-}
-
-/// Removes those that no claim has taken, which are of no use to a later run of the agent.
-pub async fn remove_blanks(data: &Path) -> anyhow::Result<()> {
-    remove_all(&data.join(BLANKS_FOLDER)).await
-}
-
-async fn remove_all(root: &Path) -> anyhow::Result<()> {
-    if root.exists() {
-        join_all(find_all(root).await?.into_iter().map(Enclosure::remove)).await;
-    }
-    Ok(())
 }
 
 impl Real {

@@ -77,14 +77,3 @@ pub(super) fn system_paths() -> impl Iterator<Item = (&'static Path, Option<Path
         (path, fs::read_link(path).ok().filter(|_| is_in_usr))
     })
 }
-
-/// Under a root agent each sandbox belongs to a host user of its own, from a range that systemd leaves unused.
-pub(super) fn random_host_user() -> u32 {
-    rand::random_range(0x7100_0000..0x7200_0000)
-}
-
-/// In a container most may not be mapped.
-pub(crate) fn has_every_user_id() -> bool {
-    fs::read_to_string("/proc/self/uid_map")
-        .is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
-}

@@ -6,6 +6,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Context;
+use bytes::Bytes;
+use hyper::Method;
 use sandfleet_events::Uid;
 use sandfleet_events::agent::Cause;
 use sandfleet_guest::handover::{Outcome, READ_LEASE_PATH};
@@ -18,6 +20,7 @@ use super::freezer::{Freezer, Hold, Purpose};
 use super::gauges::Strain;
 use super::layer::Layer;
 use super::{Blank, Exit, Lease, Sandbox, Tag};
+use crate::guest;
 
 const KILLED: i32 = 128 + 9;
 
@@ -56,8 +59,12 @@ impl Directory {
 }
 
 impl Shared {
+    pub async fn ask_guest(&self, method: Method, path: &str) -> anyhow::Result<Bytes> {
+        timeout(PATIENCE, async { guest::ask(self.folder.connect().await?, method, path).await }).await?
+    }
+
     async fn have_guest_read_lease(&self) -> io::Result<()> {
-        timeout(PATIENCE, self.folder.ask_guest("POST", READ_LEASE_PATH)).await?.map(drop)
+        self.ask_guest(Method::POST, READ_LEASE_PATH).await.map(drop).map_err(io::Error::other)
     }
 
     pub async fn wake_guest(&self) -> anyhow::Result<Option<Hold>> {

@@ -5,7 +5,7 @@
 
 mod cache;
 mod fetch;
-pub(crate) mod guest;
+mod restore;
 pub(crate) mod snapshot;
 
 use std::fs::File;

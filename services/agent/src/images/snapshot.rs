@@ -16,8 +16,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::Images;
-use super::guest::{ask, read_piece};
+use super::restore::read_piece;
 use crate::driver::Driver;
+use crate::guest::send;
 
 /// Each takes a core, and room on the disk.
 pub(super) const AT_ONCE: usize = 2;
@@ -103,7 +104,7 @@ async fn copy_from_guest(
     let _awake = driver.wake_guest(sandbox).await?;
     let query = FileQuery { path: Some("/".to_owned()), ..FileQuery::default() };
     let request = Request::get(query.at(ARCHIVE_PATH)).body(Empty::new())?;
-    let asking = ask(driver.connect(sandbox).await?, request);
+    let asking = send(driver.connect(sandbox).await?, request);
     let (mut body, mut bytes) = (timeout(STALL, asking).await.context(STALLED)??, 0);
     while let Some(frame) = timeout(STALL, body.frame()).await.context(STALLED)? {
         let piece = frame.context("its guest broke off")?.into_data().unwrap_or_default();

@@ -24,6 +24,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
+use crate::driver::{NO_HUGE_PAGES, OWN_PROGRAM};
 use slirp::Programs;
 pub use uplink::run_uplink;
 use uplink::{Order, READY, Target};
@@ -83,11 +84,8 @@ impl Outbound {
     }
 
     async fn start(&self, target: Target) -> anyhow::Result<Link> {
-        // This path holds even after an upgrade has replaced the program.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("sandfleet").arg("uplink").env_clear().current_dir("/");
-        // Or else the allocator would take a huge page, 2 MiB, for its first few bytes.
-        command.env("MIMALLOC_ALLOW_THP", "0");
+        let mut command = Command::new(OWN_PROGRAM);
+        command.arg0("sandfleet").arg("uplink").env_clear().envs([NO_HUGE_PAGES]).current_dir("/");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut link = Link(command.spawn().context("cannot start an uplink")?);
         link.send(&Order { target, options: self.options.clone(), programs: self.programs.clone() }).await?;

@@ -19,12 +19,9 @@ use super::relay::Relay;
 use super::rules::Rules;
 use super::slirp::{Launcher, Programs};
 use super::{Options, tap};
-use crate::driver::has_every_user_id;
+use crate::host_users::uplink_user;
 
 pub(super) const READY: u8 = b'\n';
-/// Under a root agent each uplink is a host user of its own: this plus its pid, just after the sandboxes' users.
-const FIRST_HOST_USER: u32 = 0x7200_0000;
-const NOBODY: u32 = 65_534;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Order {
@@ -99,8 +96,7 @@ fn answer() -> io::Result<()> {
 
 fn give_up_root() -> anyhow::Result<()> {
     if geteuid().is_root() {
-        // In a container the range may not be mapped.
-        let id = if has_every_user_id() { FIRST_HOST_USER + std::process::id() } else { NOBODY };
+        let id = uplink_user();
         let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
         set_thread_groups(&[])
             .and_then(|()| set_thread_res_gid(group, group, group))

@@ -6,8 +6,8 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
-use sandfleet_agent::{LOCK_FILE, create_private, lock_folder};
+use anyhow::Context;
+use sandfleet_agent::{LOCK_FILE, cannot_use, create_private, take_folder};
 use sandfleet_events::RegionId;
 use sandfleet_server::Issuer;
 use serde::{Deserialize, Serialize};
@@ -94,15 +94,7 @@ impl Secrets {
 impl Folder {
     pub fn open(path: Option<PathBuf>) -> anyhow::Result<Self> {
         let path = std::path::absolute(path.map_or_else(|| anyhow::Ok(state_folder()?.join("dev")), Ok)?)?;
-        let cannot_use =
-            || format!("cannot use the data folder {}: choose another with --data", path.display());
-        create_private(&path).with_context(cannot_use)?;
-        let Some(lock) = lock_folder(&path).with_context(cannot_use)? else {
-            bail!(
-                "another `sandfleet dev` is using {}: stop it, or give this one its own --data",
-                path.display()
-            );
-        };
+        let lock = take_folder(&path, "`sandfleet dev`", "stop it, or give this one its own --data")?;
         let _ = fs::remove_file(path.join(DEV_FILE));
         let secrets_path = path.join(SECRETS_FILE);
         let secrets = match fs::read(&secrets_path) {
@@ -121,7 +113,7 @@ impl Folder {
                 write_private(&secrets_path, &serde_json::to_string_pretty(&secrets)?)?;
                 secrets
             }
-            Err(error) => return Err(error).with_context(cannot_use),
+            Err(error) => return Err(error).with_context(|| cannot_use(&path)),
         };
         Ok(Self { path, secrets, _lock: lock })
     }

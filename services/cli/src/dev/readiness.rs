@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::bail;
-use sandfleet_events::{ApiError, Epoch, ErrorCode, Region, RegionId, ServerStatus, Worker};
+use sandfleet_events::{Epoch, ErrorCode, Region, RegionId, ServerStatus, Worker};
 use tokio::time::sleep;
 
-use crate::client::{Call, Client};
+use crate::client::{Call, Client, has_code};
 use crate::output;
 
 /// Marks the workers that `dev` started, so that a later run can tell which of them it no longer has.
@@ -21,11 +21,7 @@ pub(super) async fn wait_for_leader(client: &Client) -> anyhow::Result<()> {
         match client.call::<ServerStatus>(&Call::get("status").with("stale", [true])).await {
             Ok(status) if status.leader.is_some() => return Ok(()),
             Ok(status) => spinner.set_message(format!("reading the log: event {}", status.index)),
-            Err(error)
-                if error
-                    .downcast_ref::<ApiError>()
-                    .is_some_and(|error| error.code == ErrorCode::Unauthenticated) =>
-            {
+            Err(error) if has_code(&error, ErrorCode::Unauthenticated) => {
                 bail!(
                     "the log was begun with other secrets, or its first token was revoked: restore secrets.json, or delete the whole data folder"
                 )

@@ -4,14 +4,13 @@ mod snapshot;
 
 use std::process::ExitCode;
 
-use anyhow::Context;
 use clap::{ArgGroup, Subcommand};
 use hyper::StatusCode;
 use sandfleet_events::{Health, Peer, PeerKind, RaftConfiguration};
 
 use crate::arguments::Global;
 use crate::changes::{Changes, show};
-use crate::client::{Call, Client, accepted, read};
+use crate::client::{Call, Client, accepted, read_json};
 use crate::output::{self, Shown, or_empty, relative};
 pub use snapshot::show_state;
 
@@ -125,7 +124,7 @@ pub async fn read_health(client: &Client) -> anyhow::Result<Health> {
     } else {
         accepted(answer).await?
     };
-    serde_json::from_slice(&read(body).await?).context("the server's answer cannot be read: check the URL")
+    read_json(body).await
 }
 
 impl Shown for Health {

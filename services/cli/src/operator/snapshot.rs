@@ -20,7 +20,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::arguments::Global;
-use crate::client::{Call, accepted, read};
+use crate::client::{Call, accepted, read_json};
 use crate::private_file::draft_for;
 use crate::{changes, output};
 
@@ -117,7 +117,7 @@ async fn restore(global: &Global, path: &Path, is_forced: bool) -> anyhow::Resul
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
         request.map(|_| body)
     });
-    let restored: Restored = serde_json::from_slice(&read(accepted(answer.await?).await?).await?)?;
+    let restored: Restored = read_json(accepted(answer.await?).await?).await?;
     let Restored { index, workers, sandboxes, is_caller_revoked } = restored;
     if is_caller_revoked {
         output::note(

@@ -5,13 +5,13 @@ use sandfleet_events::{Fork, Forked, Forks, NewSnapshot, SandboxId, Template, Te
 use serde::de::DeserializeOwned;
 
 use crate::arguments::Global;
-use crate::client::{Call, Client, read};
+use crate::client::{Call, Client, read_json};
 use crate::output;
 
 /// With no limit on the wait, since that grows with the files.
 async fn save<T: DeserializeOwned>(client: &Client, call: &Call) -> anyhow::Result<T> {
     let _spinner = output::progress("saving its files", None);
-    Ok(serde_json::from_slice(&read(client.open(call).await?).await?)?)
+    read_json(client.open(call).await?).await
 }
 
 pub async fn snapshot(

@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -14,15 +13,15 @@ use sandfleet_events::{Sandbox, SandboxId};
 use sandfleet_guest::protocol::PORT_UPGRADE;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 
 use super::describe_end;
+use crate::accepting::accept;
 use crate::arguments::Global;
 use crate::client::{Call, Client, accepted, is_passing};
 use crate::output;
 use crate::signals::Signals;
 
-/// For each port. Further ones wait to be accepted.
+/// For each port.
 const MAX_CONNECTIONS: usize = 128;
 const LOOK_PAUSE: Duration = Duration::from_secs(1);
 
@@ -60,7 +59,10 @@ pub async fn run(
             true => output::json(&json!({"address": address, "port": port})),
             false => output::line(format_args!("{address} leads to port {port} of sandbox {id}")),
         }?;
-        tokio::spawn(serve(listener, client.clone(), Call::get(format_args!("sandboxes/{id}/ports/{port}"))));
+        let (client, call) = (client.clone(), Call::get(format_args!("sandboxes/{id}/ports/{port}")));
+        tokio::spawn(accept(listener, MAX_CONNECTIONS, move |socket| {
+            serve(socket, client.clone(), call.clone())
+        }));
     }
     loop {
         let looking = async {
@@ -86,20 +88,9 @@ async fn refuse_if_over(client: &Client, id: &SandboxId) -> anyhow::Result<()> {
     describe_end(&sandbox).map_or(Ok(()), |end| Err(Over(sandbox.id, end).into()))
 }
 
-async fn serve(listener: TcpListener, client: Client, call: Call) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        let Ok((socket, _)) = listener.accept().await else {
-            tokio::time::sleep(LOOK_PAUSE).await;
-            continue;
-        };
-        let (client, call) = (client.clone(), call.clone());
-        tokio::spawn(async move {
-            let _place = place;
-            if let Err(error) = join(socket, &client, &call).await {
-                output::note(format_args!("{error:#}"));
-            }
-        });
+async fn serve(socket: TcpStream, client: Client, call: Call) {
+    if let Err(error) = join(socket, &client, &call).await {
+        output::note(format_args!("{error:#}"));
     }
 }
 

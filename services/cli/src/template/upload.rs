@@ -13,12 +13,12 @@ use hyper::body::Frame;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use sandfleet_bus::internal::crypto_provider;
-use sandfleet_events::{ApiError, ErrorCode, Layer, StoredBlob};
+use sandfleet_events::{ErrorCode, Layer, StoredBlob};
 use sandfleet_images::{Platform, Source};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
-use crate::client::{Call, Client, accepted, is_passing};
+use crate::client::{Call, Client, accepted, has_code, is_passing};
 use crate::output;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -27,11 +27,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 async fn is_stored(client: &Client, layer: Layer) -> anyhow::Result<bool> {
     match client.call::<StoredBlob>(&Call::get(format!("blobs/{}", layer.digest))).await {
-        Err(error)
-            if error.downcast_ref::<ApiError>().is_some_and(|error| error.code == ErrorCode::NotFound) =>
-        {
-            Ok(false)
-        }
+        Err(error) if has_code(&error, ErrorCode::NotFound) => Ok(false),
         stored => Ok(stored?.bytes == layer.bytes),
     }
 }
@@ -78,7 +74,7 @@ async fn send_patiently(
 ) -> anyhow::Result<()> {
     let is_lasting = |error: &anyhow::Error| {
         !is_passing(error)
-            || error.downcast_ref::<ApiError>().is_some_and(|error| error.code == ErrorCode::Quota)
+            || has_code(error, ErrorCode::Quota)
             || error
                 .downcast_ref::<io::Error>()
                 .is_some_and(|error| error.kind() == io::ErrorKind::InvalidData)

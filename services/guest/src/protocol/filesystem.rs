@@ -62,12 +62,6 @@ pub struct OneEntry {
     pub entry: Entry,
 }
 
-/// The answer to `ListDir`.
-#[derive(Serialize, Deserialize)]
-pub struct Entries {
-    pub entries: Vec<Entry>,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Entry {

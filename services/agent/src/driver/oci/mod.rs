@@ -22,7 +22,8 @@ use sandfleet_guest::handover::PROGRAM_FD;
 
 use super::child;
 use super::layer::Layer;
-use super::runtime::{Launch, Launched, Runtime, has_every_user_id, spawn_with_pipes};
+use super::runtime::{Launch, Launched, Runtime, spawn_with_pipes};
+use crate::host_users::has_every_user_id;
 use disk::Disks;
 
 /// The folder of the guest's loader and libraries, in the data folder and on the stage.

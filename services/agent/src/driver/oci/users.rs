@@ -14,12 +14,12 @@ use rustix::thread::{
 };
 use sandfleet_images::{FIRST_HOST_ID, ID_COUNT};
 
-use crate::driver::runtime::random_host_user;
+use crate::host_users::sandbox_user;
 
 /// Makes one that belongs to a host user of its own, and mounts it at `path`.
 #[expect(unsafe_code, reason = "the standard library has no fork")]
 pub(super) fn create_namespace(path: &Path) -> io::Result<()> {
-    let owner = Uid::from_raw(random_host_user());
+    let owner = Uid::from_raw(sandbox_user());
     // SAFETY: the child makes only system calls. It neither allocates nor takes a lock.
     let child = unsafe { libc::fork() };
     if child == 0 {

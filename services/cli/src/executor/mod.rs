@@ -1,30 +1,28 @@
 //! `sandfleet executor`
 
-use std::collections::HashSet;
+mod http;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use clap::{Args, ValueEnum};
-use hyper::Method;
 use sandfleet_agent::DriverKind;
 use sandfleet_bus::internal::Bus;
-use sandfleet_events::executor::{Inventory, STALE_AFTER};
-use sandfleet_events::{Plan, PoolId, Standing, WorkerId, duration_within};
+use sandfleet_events::executor::STALE_AFTER;
+use sandfleet_events::{PoolId, duration_within};
 use sandfleet_executor::{
-    CommandProvider, ControlPlane, Decisions, Goal, JOIN_TOKEN_VARIABLE, JoinToken, LocalProvider, Programs,
-    Provider,
+    CommandProvider, Decisions, JOIN_TOKEN_VARIABLE, JoinToken, LocalProvider, Programs, Provider,
 };
 use sandfleet_server::read_toml;
 use secrecy::ExposeSecret;
-use serde::de::IgnoredAny;
 use tokio::process::Command;
 
 use crate::arguments::{Global, duration, word};
-use crate::client::{Call, Client};
 use crate::daemons::until_stopped;
 use crate::metrics::MetricsOptions;
 use crate::target::{pass_on, state_folder};
+use http::PlanOverHttp;
 
 #[derive(Args)]
 pub struct Options {
@@ -125,8 +123,7 @@ async fn serve(global: &Global, options: &Options, provider: impl Provider) -> a
     if options.http {
         let client = global.client()?;
         tracing::info!(%pool, "the executor has started, and follows the plan over HTTP");
-        sandfleet_executor::run(PlanOverHttp { client, pool, asked: HashSet::new() }, provider, interval)
-            .await;
+        sandfleet_executor::run(PlanOverHttp::new(client, pool), provider, interval).await;
     } else {
         let (nats, region) = global.bus_with_token()?;
         let bus = Bus::connect_patiently(&nats, &region, &format!("sandfleet executor {pool}")).await?;
@@ -134,38 +131,4 @@ async fn serve(global: &Global, options: &Options, provider: impl Provider) -> a
         sandfleet_executor::run(Decisions::new(bus, pool), provider, interval).await;
     }
     Ok(())
-}
-
-/// The plan always holds what is left to do, so nothing needs acknowledging.
-struct PlanOverHttp {
-    client: Client,
-    pool: PoolId,
-    /// The plan stops saying to create a machine once it is reported, which may be before it is created.
-    asked: HashSet<WorkerId>,
-}
-
-impl ControlPlane for PlanOverHttp {
-    const PAUSE: Duration = Duration::from_secs(1);
-
-    async fn read_goals(&mut self, add: impl FnMut(Goal)) -> anyhow::Result<()> {
-        let call = Call::get(format_args!("pools/{}/plan", self.pool));
-        let Plan { create, delete, machines, .. } =
-            self.client.call(&call).await.context("cannot read the plan")?;
-        let booting = machines.into_iter().filter(|machine| machine.standing == Standing::Booting);
-        let booting: HashSet<_> = booting.map(|machine| machine.id).collect();
-        self.asked.extend(create.iter().map(|machine| machine.id.clone()));
-        let withdrawals = self.asked.extract_if(|id| !booting.contains(id)).map(Goal::Withdraw);
-        let deletions = delete.into_iter().map(|deletion| Goal::Delete(deletion.id));
-        create.into_iter().map(Goal::Create).chain(deletions).chain(withdrawals).for_each(add);
-        Ok(())
-    }
-
-    async fn report(&mut self, inventory: &Inventory) -> anyhow::Result<()> {
-        let call = Call::new(Method::PUT, format_args!("pools/{}/machines", self.pool)).json(inventory);
-        self.client.call::<IgnoredAny>(&call).await.map(drop).context("cannot report the machines")
-    }
-
-    async fn acknowledge(&mut self, _: impl Fn(&WorkerId) -> bool) -> anyhow::Result<()> {
-        Ok(())
-    }
 }

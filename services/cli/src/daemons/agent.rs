@@ -1,115 +1,21 @@
-//! `sandfleet server` and `sandfleet agent`. Each prints one line when it is up, which `dev` waits for.
+//! `sandfleet agent`
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::path::{Component, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
-use sandfleet_actors::{GrpcSettings, RemoteExpander};
 use sandfleet_agent::{CapacityOverrides, DEFAULT_CACHE_MIB, DriverKind, MAX_COUNT, NetworkOptions};
 use sandfleet_events::{AddressRange, Epoch, GroupId, Labels, PoolId, WorkerId};
-use sandfleet_server::{Issuer, Server, read_settings};
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
+use super::announce;
 use crate::arguments::{Global, duration, word};
 use crate::metrics::MetricsOptions;
 use crate::signals::Signals;
 use crate::target::state_folder;
-use crate::{logging, output};
-
-pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
-pub const ISSUER_VARIABLE: &str = "SANDFLEET_NATS_ISSUER";
-pub const ADMIN_TOKEN_VARIABLE: &str = "SANDFLEET_ADMIN_TOKEN";
-
-#[derive(Args)]
-// So that an option given to the `start` of `init` replaces the script's own.
-#[command(args_override_self = true)]
-#[command(after_help = "SANDFLEET_ADMIN_TOKEN seeds the first token of an empty log.\n\
-                        SANDFLEET_NATS_ISSUER is the key with which it lets tokens log in to NATS.")]
-pub struct ServerOptions {
-    /// The address for HTTP. Port 0 picks a free one
-    #[arg(long, default_value = DEFAULT_LISTEN, value_name = "ADDRESS")]
-    listen: SocketAddr,
-    /// Settings, in TOML
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Serve HTTPS with this certificate chain, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    tls_cert: Option<PathBuf>,
-    /// Its private key, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
-    /// NATS as a user of its system account, for autopilot and for closing revoked connections
-    #[arg(long, env = "SANDFLEET_NATS_SYSTEM", hide_env_values = true, value_name = "URL")]
-    nats_system: Option<SecretString>,
-    /// Its name in health reports [default: the host's name]
-    #[arg(long)]
-    name: Option<String>,
-    /// What autopilot compares under enable_custom_upgrades, such as 2.1
-    #[arg(long, value_name = "VERSION", value_parser = version)]
-    upgrade_version: Option<String>,
-}
-
-fn version(text: &str) -> Result<String, &'static str> {
-    let is_version = text.split('.').all(|part| part.parse::<u64>().is_ok());
-    if is_version { Ok(text.to_owned()) } else { Err("write numbers joined by dots, such as 2.1") }
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct ServerIsUp {
-    pub listen: SocketAddr,
-}
-
-pub async fn server(global: &Global, options: ServerOptions) -> anyhow::Result<()> {
-    let settings = read_settings(options.config.as_deref())?;
-    let (nats, region) = global.bus()?;
-    let admin_token =
-        std::env::var_os(ADMIN_TOKEN_VARIABLE).map(|token| token.to_string_lossy().into_owned().into());
-    let scheme = if options.tls_cert.is_some() { "https" } else { "http" };
-    let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let server = Server::bind(sandfleet_server::Options {
-        nats,
-        region,
-        nats_system: options
-            .nats_system
-            .map(|url| global.nats_url(&url).context("--nats-system"))
-            .transpose()?,
-        issuer: std::env::var_os(ISSUER_VARIABLE)
-            .map(|seed| Issuer::from_seed(&seed.to_string_lossy()))
-            .transpose()?,
-        listen: options.listen,
-        tls: options.tls_cert.zip(options.tls_key),
-        name: options.name.unwrap_or_else(host_name),
-        upgrade_version: options.upgrade_version,
-        expander: settings.expander.grpc.clone().and_then(grpc_expander),
-        settings,
-        admin_token,
-    })?;
-    let (listen, mut signals) = (server.address()?, Signals::catch()?);
-    announce(global, &ServerIsUp { listen }, format_args!("listening on {scheme}://{listen}"));
-    // A task, so that it runs on the same threads as those it starts.
-    tokio::spawn(server.run(async move { _ = signals.next().await })).await?
-}
-
-#[cfg(feature = "grpc")]
-fn grpc_expander(settings: GrpcSettings) -> Option<Arc<dyn RemoteExpander>> {
-    let expander = sandfleet_expander::GrpcExpander::new(settings);
-    if let Err(error) = expander.check() {
-        tracing::warn!("[expander.grpc]: {error:#}. Until that is mended, all options pass on");
-    }
-    Some(Arc::new(expander))
-}
-
-#[cfg(not(feature = "grpc"))]
-fn grpc_expander(_: GrpcSettings) -> Option<Arc<dyn RemoteExpander>> {
-    tracing::warn!(
-        "[expander.grpc] is ignored, and all options pass on: this build lacks the feature `grpc`"
-    );
-    None
-}
 
 #[derive(Args)]
 pub struct AgentOptions {
@@ -259,23 +165,5 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
     tokio::select! {
         outcome = sandfleet_agent::run(options, connected) => outcome,
         () = stopped => sandfleet_agent::remove_blanks(&data).await,
-    }
-}
-
-/// A daemon goes on even if nobody reads its output.
-fn announce(global: &Global, json: &impl Serialize, text: std::fmt::Arguments<'_>) {
-    match (global.json, logging::is_json()) {
-        (true, _) => drop(output::json(json)),
-        (false, true) => tracing::info!("{text}"),
-        (false, false) => drop(output::line(text)),
-    }
-}
-
-/// An executor has nothing to save: what matters is in NATS.
-pub async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let mut signals = Signals::catch()?;
-    tokio::select! {
-        outcome = work => outcome,
-        _ = signals.next() => Ok(()),
     }
 }

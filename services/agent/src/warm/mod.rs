@@ -1,24 +1,24 @@
 //! The warm sandboxes of one worker: guests that have booted, and wait for a claim.
 
-use std::collections::VecDeque;
+mod shelf;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
-use sandfleet_events::{Resources, WarmShare, WarmStock, backoff};
-use tokio::task::{AbortHandle, JoinSet};
+use sandfleet_events::{Resources, WarmShare, WarmStock};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use crate::driver::{Blank, Driver, Prepared};
 use crate::metrics::METRICS;
+use shelf::{Fetch, Shelf};
 
 /// A refill waits until no claim has started for this long, so that it slows no start and no first command.
 const QUIET: Duration = Duration::from_millis(100);
 /// Under a steady stream of claims it waits no longer than this, or than `QUIET` once half have gone.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_mins(5);
 /// One is booted at a time for each this many CPUs that the worker offers, up to the most.
 const CPU_MILLIS_PER_BOOT: u32 = 8000;
 const MOST_BOOTS: u32 = 4;
@@ -42,25 +42,6 @@ pub(crate) struct Warm<D: Driver> {
     pub has_news: bool,
 }
 
-struct Shelf<P> {
-    id: u64,
-    share: WarmShare,
-    ready: VecDeque<P>,
-    booting: u32,
-    image: Fetch,
-    short_since: Option<Instant>,
-    failures: u32,
-    /// Why the last one failed, and when to try again.
-    trouble: Option<(String, Instant)>,
-}
-
-/// An image can take minutes to come, and must not hold up the other shelves.
-enum Fetch {
-    Due,
-    UnderWay(AbortHandle),
-    Done,
-}
-
 enum Done<P> {
     Fetched(u64, anyhow::Result<()>),
     Booted(u64, anyhow::Result<P>),
@@ -75,24 +56,6 @@ async fn boot<D: Driver>(driver: &D, blank: &Blank) -> anyhow::Result<D::Prepare
         anyhow::bail!("its guest ended as it booted: try a larger memory_mib");
     }
     Ok(prepared)
-}
-
-impl<P> Shelf<P> {
-    fn blank(&self) -> Blank {
-        Blank { pin: Some(self.share.pin), limits: self.share.size }
-    }
-
-    fn stock(&self) -> u32 {
-        self.ready.len() as u32
-    }
-
-    fn fail(&mut self, why: String) {
-        METRICS.warm_failures.inc();
-        tracing::warn!(template = %self.share.template, "cannot keep a sandbox warm: {why}");
-        let retry_at = Instant::now() + backoff(FIRST_RETRY, self.failures, LONGEST_RETRY);
-        self.trouble = Some((format!("template {}: {why}", self.share.template), retry_at));
-        self.failures = self.failures.saturating_add(1);
-    }
 }
 
 impl<D: Driver> Warm<D> {
@@ -151,17 +114,7 @@ impl<D: Driver> Warm<D> {
 
     fn new_shelf(&mut self, share: WarmShare) -> Shelf<D::Prepared> {
         self.shelves_ever += 1;
-        let (ready, booting, short_since, failures, trouble) = Default::default();
-        Shelf {
-            id: self.shelves_ever,
-            share,
-            ready,
-            booting,
-            image: Fetch::Due,
-            short_since,
-            failures,
-            trouble,
-        }
+        Shelf::new(self.shelves_ever, share)
     }
 
     fn clear(&mut self, shelf: Shelf<D::Prepared>) {
@@ -187,10 +140,8 @@ impl<D: Driver> Warm<D> {
 
     /// For a claim: a warm sandbox if one suits it, and a token that holds refills back until it is dropped.
     pub fn take(&mut self, wanted: &Blank) -> (Option<D::Prepared>, Arc<()>) {
-        let found = self.shelves.iter_mut().filter(|shelf| shelf.blank().fits(wanted)).find_map(|shelf| {
-            let position = shelf.ready.iter().position(Prepared::is_alive)?;
-            shelf.ready.remove(position)
-        });
+        let found =
+            self.shelves.iter_mut().filter(|shelf| shelf.blank().fits(wanted)).find_map(Shelf::take_living);
         METRICS.warm.sub(found.is_some().into());
         (found, Arc::clone(&self.starts))
     }
@@ -204,7 +155,7 @@ impl<D: Driver> Warm<D> {
         let (now, mut room, mut unwanted) = (Instant::now(), room(), Vec::new());
         if self.next_check <= now {
             self.next_check = now + CHECK_PERIOD;
-            self.remove_the_dead();
+            unwanted.extend(self.shelves.iter_mut().flat_map(Shelf::take_dead));
         }
         self.wake_at = Some(self.next_check);
         let mut short = Vec::new();
@@ -223,22 +174,6 @@ impl<D: Driver> Warm<D> {
         for (_, position, allowed) in short {
             self.refill(position, allowed, now);
         }
-    }
-
-    fn remove_the_dead(&mut self) {
-        let mut all_dead = Vec::new();
-        for shelf in &mut self.shelves {
-            let (living, dead): (VecDeque<_>, VecDeque<_>) =
-                shelf.ready.drain(..).partition(Prepared::is_alive);
-            shelf.ready = living;
-            if !dead.is_empty() {
-                shelf.fail("its guest ended while it waited".to_owned());
-            } else if shelf.stock() > 0 && shelf.trouble.is_none() {
-                shelf.failures = 0;
-            }
-            all_dead.extend(dead);
-        }
-        self.discard(all_dead);
     }
 
     fn refill(&mut self, position: usize, allowed: u32, now: Instant) {

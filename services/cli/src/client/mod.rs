@@ -1,6 +1,7 @@
 //! The HTTP API, from the outside.
 
-use std::fmt::Display;
+mod call;
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,23 +13,26 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::SendRequest;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue};
-use hyper::{Method, Request, Response};
+use hyper::{Request, Response};
 use sandfleet_bus::Security;
-use sandfleet_events::{ApiError, Encoding, ErrorBody, ErrorCode, Page, RegionId, TenantId};
+use sandfleet_events::{ApiError, ErrorBody, ErrorCode, Page, RegionId, TenantId};
 use secrecy::{ExposeSecret, SecretString};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
 use crate::everywhere::Scope;
 use crate::output;
 use crate::transport::{Endpoint, RequestBody, Untrusted};
+pub use call::Call;
 
 const FAILOVER_PATIENCE: Duration = Duration::from_secs(20);
 const FAILOVER_PAUSE: Duration = Duration::from_millis(200);
+/// What is waited for outlives a restart of the server, so failures in a row are borne for this long.
+const POLL_PATIENCE: Duration = Duration::from_mins(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_mins(2);
 /// A full page of the largest sandboxes fits.
 const MAX_ANSWER_BYTES: usize = 1 << 30;
+const UNREADABLE: &str = "the server's answer cannot be read: check the URL";
 
 #[derive(Clone)]
 pub struct Client {
@@ -43,60 +47,6 @@ pub struct Client {
 #[derive(Debug, thiserror::Error)]
 #[error("the server answered {0}")]
 pub struct OtherStatus(pub hyper::StatusCode);
-
-/// A request, before it is addressed to a server.
-#[derive(Clone)]
-pub struct Call {
-    method: Method,
-    path: String,
-    query: Vec<(&'static str, String)>,
-    body: Bytes,
-    is_repeatable: bool,
-}
-
-impl Call {
-    /// `path` is what follows `/v1/`.
-    pub fn new(method: Method, path: impl Display) -> Self {
-        Self {
-            is_repeatable: method == Method::GET,
-            method,
-            path: path.to_string(),
-            query: Vec::new(),
-            body: Bytes::new(),
-        }
-    }
-
-    pub fn get(path: impl Display) -> Self {
-        Self::new(Method::GET, path)
-    }
-
-    pub fn post(path: impl Display, body: &impl Serialize) -> Self {
-        Self::new(Method::POST, path).json(body)
-    }
-
-    pub fn delete(path: impl Display) -> Self {
-        Self::new(Method::DELETE, path)
-    }
-
-    /// Adds the parameter once for each of `values`, which may be an `Option`.
-    pub fn with(mut self, name: &'static str, values: impl IntoIterator<Item = impl Display>) -> Self {
-        self.query.extend(values.into_iter().map(|value| (name, value.to_string())));
-        self
-    }
-
-    pub fn json(self, body: &impl Serialize) -> Self {
-        self.bytes(Encoding::Json.encode(body).into())
-    }
-
-    /// Says that sending it twice does no harm.
-    pub fn repeatable(self) -> Self {
-        Self { is_repeatable: true, ..self }
-    }
-
-    pub fn bytes(self, body: Bytes) -> Self {
-        Self { body, ..self }
-    }
-}
 
 impl Client {
     /// `urls` are joined by commas.
@@ -196,14 +146,25 @@ impl Client {
                     && error.downcast_ref::<ApiError>().is_none_or(|error| error.code == ErrorCode::NoLeader)
             };
             if !(may_repeat && answer.as_ref().is_err_and(is_lost) && Instant::now() < give_up_at) {
-                return serde_json::from_slice(&answer?)
-                    .context("the server's answer cannot be read: check the URL");
+                return serde_json::from_slice(&answer?).context(UNREADABLE);
             }
             if let Some(error) = answer.err().filter(|_| !std::mem::replace(&mut has_said, true)) {
                 output::note(format_args!("{error:#}. Trying the other servers"));
             }
             self.move_on();
             tokio::time::sleep(FAILOVER_PAUSE).await;
+        }
+    }
+
+    /// Asks after `pause`, and again after each failure that may pass.
+    pub async fn poll<T: DeserializeOwned>(&self, call: &Call, pause: Duration) -> anyhow::Result<T> {
+        let mut paused = Duration::ZERO;
+        loop {
+            tokio::time::sleep(pause).await;
+            match self.call(call).await {
+                Err(error) if is_passing(&error) && paused < POLL_PATIENCE => paused += pause,
+                outcome => return outcome,
+            }
         }
     }
 
@@ -223,6 +184,15 @@ impl Client {
 /// Whether the same request could succeed later: it is not a refusal, or one that says to try again.
 pub fn is_passing(error: &anyhow::Error) -> bool {
     error.downcast_ref::<ApiError>().is_none_or(|error| error.code.http_status() >= 429)
+}
+
+/// Whether the server refused with this code.
+pub fn has_code(error: &anyhow::Error, code: ErrorCode) -> bool {
+    error.downcast_ref::<ApiError>().is_some_and(|error| error.code == code)
+}
+
+pub async fn read_json<T: DeserializeOwned>(body: Incoming) -> anyhow::Result<T> {
+    serde_json::from_slice(&read(body).await?).context(UNREADABLE)
 }
 
 pub async fn read(body: Incoming) -> anyhow::Result<Bytes> {

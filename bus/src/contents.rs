@@ -1,0 +1,42 @@
+//! What a stream holds, by NATS's count. Each `what` names the purpose, for an error.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::connection::{Bus, BusError};
+use crate::streams::StreamKind;
+
+#[derive(Deserialize)]
+struct Info {
+    state: State,
+}
+
+#[derive(Deserialize)]
+struct State {
+    bytes: u64,
+    #[serde(default)]
+    subjects: BTreeMap<String, u64>,
+}
+
+impl Bus {
+    async fn state_of(&self, stream: StreamKind, query: Value, what: &str) -> Result<State, BusError> {
+        let subject = format!("STREAM.INFO.{}", stream.name(&self.subjects));
+        self.ask(what, subject, query).await.map(|Info { state }| state)
+    }
+
+    pub(crate) async fn bytes_in(&self, stream: StreamKind, what: &str) -> Result<u64, BusError> {
+        Ok(self.state_of(stream, json!({}), what).await?.bytes)
+    }
+
+    /// Those that match `filter` and have a message. NATS lists at most 100,000.
+    pub(crate) async fn subjects_in(
+        &self,
+        stream: StreamKind,
+        filter: &str,
+        what: &str,
+    ) -> Result<impl Iterator<Item = String> + use<>, BusError> {
+        Ok(self.state_of(stream, json!({"subjects_filter": filter}), what).await?.subjects.into_keys())
+    }
+}

@@ -126,3 +126,17 @@ async fn the_log_tells_who_asked_why_it_happened_how_it_was_and_what_it_cost() {
     std::fs::write(&file, trace).unwrap();
     assert_has(&json_of(cluster.cli("simulate").arg(&file)).await, json!({"claims": 1}));
 }
+
+#[tokio::test]
+async fn a_preempted_sandbox_is_explained_by_the_claim_that_took_its_room() {
+    let cluster = Cluster::start("[scheduler.preemption]\nservice = true").await;
+    let (http, _agent) = (&cluster.http, cluster.simulated_workers(1).await);
+    http.claim(json!({"id": "low", "priority": 10, "cpu_millis": 32_000})).await;
+    let high = http.claim(json!({"id": "high", "priority": 90})).await;
+
+    let story = json_of(&mut cluster.cli("audit explain sandbox low")).await;
+    assert_has(
+        story["steps"].as_array().unwrap().last().unwrap(),
+        json!({"reason": "preempted", "preempted_by": high["uid"], "cause": {"sandbox": "high"}}),
+    );
+}

@@ -173,6 +173,8 @@ async fn a_claim_spills_to_the_first_region_with_room_and_no_repeat_makes_a_seco
     assert_eq!((status, &again["uid"]), (200, &spilled["uid"]), "{again}");
     assert_says(&refusal_of(&mut regions.cli("sandbox get second")).await, "another region");
     assert_says(&outcome(&mut regions.cli("audit explain sandbox second")).await.1, "ClaimSpilled");
+    eu.until("sandboxes/second/timeline", json!({"events": eu.history("sandbox=second").await})).await;
+    assert_has(&eu.get("sandboxes/second/timeline").await.1["events"][0], json!({"type": "ClaimSpilled"}));
 
     // A region that hangs gets the claim only later.
     eu.claim(json!({"id": "filler", "cpu_millis": WHOLE_WORKER})).await;

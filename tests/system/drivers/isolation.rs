@@ -81,6 +81,8 @@ pub async fn with_an_image(bench: &Bench) {
         bench.run("writer", "id -un; cat /etc/motd; ls /usr /lib 2>/dev/null").await,
         "user\nfrom the image"
     );
+    // The guest is started with variables for its own allocator.
+    assert_eq!(bench.run("writer", "env | grep -c ^MIMALLOC_ || true").await, "0");
     let (status, _) =
         bench.cluster.http.raw("PUT", "sandboxes/writer/files?path=/etc/motd&user=root", "changed").await;
     assert_eq!((status / 100, bench.run("writer", "cat /etc/motd").await.as_str()), (2, "changed"));

@@ -21,6 +21,7 @@ const TONES = {
   SandboxRequeued: "warn",
   SandboxCrashed: "bad",
   ClaimRefused: "bad",
+  ClaimSpilled: "warn",
   SandboxEnded: "plain",
 };
 

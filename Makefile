@@ -42,9 +42,12 @@ check-dist: dist ## Install the packages and the last commit, and follow docs/de
 	cargo install --locked --debug --git "file://$(CURDIR)" sandfleet --root "$(TARGET)/dist/cargo"
 	tests/deploy/check.py --sandfleet "$(SANDFLEET)" --dist "$(TARGET)/dist" package installs guide restarts
 
-lint: ## Check formatting, lints and types
+lint: ## Check formatting, lints, types, dependencies and links
 	scripts/setup.sh lint
 	cargo fmt --all --check
+	python3 -B -m doctest scripts/dependencies.py scripts/links.py
+	scripts/dependencies.py check
+	scripts/links.py
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p sandfleet --no-default-features --locked -- -D warnings
 	shellcheck .ci/run scripts/*.sh deploy/debian/p* deploy/kubernetes/*.sh tests/deploy/*.sh tests/e2b/*.sh

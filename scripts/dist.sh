@@ -37,7 +37,7 @@ stage() {
 
     install -D -m 644 -t "$doc/docs" docs/*.md
     install -m 644 -t "$doc" README.md deploy/debian/copyright
-    scripts/notices.py | gzip -9n >"$doc/third-party-notices.gz"
+    scripts/dependencies.py notices | gzip -9n >"$doc/third-party-notices.gz"
 }
 
 pack_tarball() {

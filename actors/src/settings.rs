@@ -45,17 +45,17 @@ pub struct Settings {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Leases {
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub default_ttl: Duration,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub max_ttl: Duration,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub max_wait: Duration,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub max_paused: Duration,
     /// How many claims may wait in the region.
     pub max_waiting: usize,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub keep_ended: Duration,
 }
 
@@ -75,11 +75,11 @@ impl Default for Leases {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Heartbeats {
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub interval: Duration,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub not_ready_after: Duration,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub lost_after: Duration,
 }
 
@@ -103,13 +103,13 @@ impl Heartbeats {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Snapshots {
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub interval: Duration,
     /// One is taken early once the log has grown by this many.
     pub after_events: u64,
     pub keep: usize,
     /// With none, the log is never trimmed.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub log_retention: Option<Duration>,
 }
 
@@ -134,7 +134,7 @@ pub struct Images {
     /// One tenant's.
     pub max_tenant_mib: u64,
     /// How long a layer is kept once no template or sandbox uses it.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "sandfleet_events::duration")]
     pub keep_unused: Duration,
 }
 
@@ -198,7 +198,7 @@ pub struct GrpcSettings {
     pub url: String,
     /// What the server's certificate must be, or be signed by.
     pub ca_file: PathBuf,
-    #[serde(default = "grpc_timeout", with = "humantime_serde")]
+    #[serde(default = "grpc_timeout", with = "sandfleet_events::duration")]
     pub timeout: Duration,
     /// Both, for mutual TLS.
     pub cert_file: Option<PathBuf>,

@@ -11,7 +11,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use sandfleet_events::frame::{FrameBuilder, Head};
 use sandfleet_events::{
-    ApiError, Digest, Event, OperatorChange, PoolChange, PoolEvent, RegionChange, Restored, ServerId,
+    ApiError, Digest, Event, Fields, OperatorChange, PoolChange, PoolEvent, RegionChange, Restored, ServerId,
     Timestamp, TokenId, Uid,
 };
 use tokio::sync::oneshot;
@@ -110,7 +110,13 @@ impl Candidate {
         self.append(term, chunks.chain(envs).map(|change| change.asked_by(None)).chain([commit])).await?;
         let (workers, sandboxes) = image.counts();
         let is_caller_revoked = asked_by.is_some_and(|token| self.view.token(&token).is_err());
-        Ok(Restored { index: self.view.position().head.index, workers, sandboxes, is_caller_revoked })
+        Ok(Fields::<Restored> {
+            index: self.view.position().head.index,
+            workers,
+            sandboxes,
+            is_caller_revoked,
+        }
+        .into())
     }
 
     /// In as many frames as it takes.

@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt};
 use sandfleet_events::frame::FrameError;
 use sandfleet_events::{
     ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, ExecResult, FeedFilter, FeedItem, Logs, Page,
-    RegionId, Renewal, Sandbox, SandboxId, SandboxQuery, TenantId,
+    RegionId, Renewal, Sandbox, SandboxId, SandboxQuery, TenantId, tolerantly,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -33,6 +33,7 @@ pub enum ClientError {
     Transport(String),
 }
 
+#[doc(hidden)]
 impl From<BusError> for ClientError {
     fn from(error: BusError) -> Self {
         Self::Transport(error.to_string())
@@ -134,6 +135,7 @@ impl Client {
 
     /// Every event after index `after` that passes `filter`, without end. It reads the log itself, so it
     /// needs no server, but the servers' own login. After an error, call it again with the last index seen.
+    /// Kinds of event from later releases come too.
     pub async fn events(
         &self,
         after: u64,
@@ -151,15 +153,16 @@ impl Client {
         let start = log.seek(after, log.last_sequence().await?).await?;
         let mut cursor = after;
         let frames = log.read_after(start).await?.map(move |entry| {
-            let LogEntry { sequence, frame, .. } = entry?;
+            let LogEntry { sequence, frame, bytes, .. } = entry?;
             let items = match frame {
-                Ok(frame) => filter.select(&frame, &mut cursor),
-                Err(FrameError::NotAFrame) => Vec::new(),
-                Err(error) => {
-                    return Err(ClientError::Transport(format!("cannot read frame {sequence}: {error}")));
-                }
+                Ok(frame) => Ok(filter.select(&frame, &mut cursor)),
+                Err(FrameError::NotAFrame) => Ok(Vec::new()),
+                Err(FrameError::Unknown(_)) => filter.select_later(&bytes, &mut cursor),
+                Err(error) => Err(error),
             };
-            Ok(stream::iter(items).map(Ok))
+            let items = items
+                .map_err(|error| ClientError::Transport(format!("cannot read frame {sequence}: {error}")))?;
+            Ok::<_, ClientError>(stream::iter(items).map(Ok))
         });
         Ok(frames.try_flatten().boxed())
     }
@@ -184,7 +187,7 @@ impl Client {
             }
             _ => ClientError::Transport(format!("no answer to {verb}: {error}")),
         })?;
-        Encoding::MessagePack.decode(&answer.payload).map_err(|unreadable| {
+        tolerantly(|| Encoding::MessagePack.decode(&answer.payload)).map_err(|unreadable| {
             match Encoding::MessagePack.decode::<ErrorBody>(&answer.payload) {
                 Ok(body) => body.error.into(),
                 Err(_) => {

@@ -140,7 +140,7 @@ impl Bus {
         let answer = self.nats.request(subject, Encoding::MessagePack.encode(body).into()).await;
         let answer = answer.map_err(BusError::while_doing("reach the leading server"))?.payload;
         Ok(match Encoding::MessagePack.decode(&answer) {
-            Ok(ErrorBody { error }) => Err(error),
+            Ok(ErrorBody { error, .. }) => Err(error),
             Err(_) => Encoding::MessagePack.decode(&answer),
         })
     }

@@ -24,7 +24,7 @@ pub struct RenewRequest {
     pub id: SandboxId,
     pub ttl_seconds: Option<u64>,
     pub shutdown_time: Option<Timestamp>,
-    #[serde(default, with = "humantime_serde")]
+    #[serde(default, with = "sandfleet_events::duration")]
     pub timeout: Option<Duration>,
 }
 

@@ -4,54 +4,81 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::error::shortened;
+use crate::growing::growing;
 use crate::{
     Encoding, Epoch, GroupId, InstanceId, Labels, PoolId, Resources, SandboxId, SandboxSpec, Timestamp, Uid,
     WarmShare, WarmStock, WorkerId,
 };
 
 /// How often an agent beats, unless the server asks for another pace.
+#[doc(hidden)]
 pub const DEFAULT_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// How long past its deadline an agent lets a sandbox live, so that a renewal on its way still lands.
 pub const LEASE_GRACE: Duration = Duration::from_secs(1);
 /// How much longer it waits where `on_deadline` is `pause`, so that a `pause` order can be sent again.
 pub const PAUSE_GRACE: Duration = Duration::from_secs(5);
 /// The most sandboxes that a `roster` order can ask about.
+#[doc(hidden)]
 pub const MAX_ROSTER: usize = 4096;
 const MAX_MESSAGE_CHARS: usize = 500;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Heartbeat {
-    pub worker: WorkerId,
-    #[serde(default)]
-    pub pool: PoolId,
-    pub instance: InstanceId,
-    pub epoch: Epoch,
-    pub capacity: Resources,
-    #[serde(default)]
-    pub labels: Labels,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub group: Option<GroupId>,
-    /// How many sandboxes the agent holds.
-    #[serde(default)]
-    pub sandboxes: u32,
-    /// The [`roster_digest`] of its running sandboxes. An agent that sends it answers `roster` orders.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub roster_digest: Option<Uid>,
-    /// How often it beats. An agent that sends it follows `pace` orders.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub interval_millis: Option<u64>,
-    /// With a higher `epoch`: sandboxes that had ended by themselves, and so did not crash with the rest.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub earlier_exits: Vec<Report>,
-    /// An agent that sends it follows `warm` orders.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub warm: Option<WarmStock>,
+growing! {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct Heartbeat {
+        pub worker: WorkerId,
+        #[serde(default)]
+        pub pool: PoolId,
+        pub instance: InstanceId,
+        pub epoch: Epoch,
+        pub capacity: Resources,
+        #[serde(default)]
+        pub labels: Labels,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub group: Option<GroupId>,
+        /// How many sandboxes the agent holds.
+        #[serde(default)]
+        pub sandboxes: u32,
+        /// The [`roster_digest`] of its running sandboxes. An agent that sends it answers `roster` orders.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub roster_digest: Option<Uid>,
+        /// How often it beats. An agent that sends it follows `pace` orders.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub interval_millis: Option<u64>,
+        /// With a higher `epoch`: sandboxes that had ended by themselves, and so did not crash with the rest.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub earlier_exits: Vec<Report>,
+        /// An agent that sends it follows `warm` orders.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub warm: Option<WarmStock>,
+    }
+}
+
+impl Heartbeat {
+    pub fn new(worker: WorkerId, instance: InstanceId, epoch: Epoch, capacity: Resources) -> Self {
+        Self {
+            worker,
+            pool: PoolId::default(),
+            instance,
+            epoch,
+            capacity,
+            labels: Labels::default(),
+            group: None,
+            sandboxes: 0,
+            roster_digest: None,
+            interval_millis: None,
+            earlier_exits: Vec::new(),
+            warm: None,
+        }
+    }
 }
 
 /// What the log keeps of a heartbeat.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[doc(hidden)]
+#[allow(clippy::exhaustive_structs)]
 pub struct AgentProfile {
     pub instance: InstanceId,
     pub capacity: Resources,
@@ -71,29 +98,39 @@ pub fn roster_digest(sandboxes: impl IntoIterator<Item = (Uid, u64)>) -> Uid {
 }
 
 /// Says that a worker restarted, and its sandboxes are gone.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct EpochBump {
     pub worker: WorkerId,
     pub instance: InstanceId,
     pub epoch: Epoch,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Orders {
-    /// The agent that is meant. Another one under the same worker id must not act.
-    pub instance: InstanceId,
-    /// The log that the orders follow from.
-    pub log: Uid,
-    /// When their sender became the leader. Orders of an earlier leader than the last one heard are late.
-    #[serde(default)]
-    pub elected_at: Timestamp,
-    pub orders: Vec<Order>,
+impl EpochBump {
+    pub fn new(worker: WorkerId, instance: InstanceId, epoch: Epoch) -> Self {
+        Self { worker, instance, epoch }
+    }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+growing! {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct Orders {
+        /// The agent that is meant. Another one under the same worker id must not act.
+        pub instance: InstanceId,
+        /// The log that the orders follow from.
+        pub log: Uid,
+        /// When their sender became the leader. Orders of an earlier leader than the last one heard are late.
+        #[serde(default)]
+        pub elected_at: Timestamp,
+        pub orders: Vec<Order>,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Order {
+    #[non_exhaustive]
     Start {
         #[serde(flatten)]
         target: Target,
@@ -107,24 +144,29 @@ pub enum Order {
     Resume(Target),
     Stop(Target),
     /// Stop the sandboxes of earlier epochs, and take this one.
+    #[non_exhaustive]
     Epoch {
         epoch: Epoch,
     },
     /// Report how any of `expected` ended, and list what is running.
+    #[non_exhaustive]
     Roster {
         nonce: Uid,
         expected: Vec<Uid>,
     },
     /// Keep these warm sandboxes, and no others. An order of a lower version than the last is late.
+    #[non_exhaustive]
     Warm {
         version: u64,
         shares: Vec<WarmShare>,
     },
     /// Beat at this interval.
+    #[non_exhaustive]
     Pace {
         interval_millis: u64,
     },
     /// Something that the agent's operator should read.
+    #[non_exhaustive]
     Notice {
         message: String,
     },
@@ -133,18 +175,49 @@ pub enum Order {
     Unknown,
 }
 
-/// The sandbox that an order is about.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Target {
-    pub id: SandboxId,
-    pub uid: Uid,
-    /// To be echoed in the report.
-    pub version: u64,
-    pub epoch: Epoch,
-    pub deadline: Timestamp,
+/// Only a server sends orders.
+#[doc(hidden)]
+impl Order {
+    pub fn start(target: Target, spec: Arc<SandboxSpec>, request_id: Option<crate::RequestId>) -> Self {
+        Self::Start { target, spec, request_id }
+    }
+
+    pub fn epoch(epoch: Epoch) -> Self {
+        Self::Epoch { epoch }
+    }
+
+    pub fn roster(nonce: Uid, expected: Vec<Uid>) -> Self {
+        Self::Roster { nonce, expected }
+    }
+
+    pub fn warm(version: u64, shares: Vec<WarmShare>) -> Self {
+        Self::Warm { version, shares }
+    }
+
+    pub fn pace(interval_millis: u64) -> Self {
+        Self::Pace { interval_millis }
+    }
+
+    pub fn notice(message: String) -> Self {
+        Self::Notice { message }
+    }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+growing! {
+    /// The sandbox that an order is about.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct Target {
+        pub id: SandboxId,
+        pub uid: Uid,
+        /// To be echoed in the report.
+        pub version: u64,
+        pub epoch: Epoch,
+        pub deadline: Timestamp,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct Reports {
     pub instance: InstanceId,
     pub epoch: Epoch,
@@ -155,7 +228,14 @@ pub struct Reports {
     pub roster: Option<Roster>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+impl Reports {
+    pub fn new(instance: InstanceId, epoch: Epoch, reports: Vec<Report>) -> Self {
+        Self { instance, epoch, reports, roster: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct Report {
     pub id: SandboxId,
     pub uid: Uid,
@@ -180,16 +260,18 @@ impl Report {
     }
 
     /// The message, cut to the length that the log keeps.
+    #[doc(hidden)]
     pub fn short_message(&self) -> Option<String> {
         self.message.as_deref().map(|message| shortened(message, MAX_MESSAGE_CHARS))
     }
 
+    #[doc(hidden)]
     pub fn short_strain(&self) -> Option<String> {
         self.strain.as_deref().map(|strain| shortened(strain, MAX_MESSAGE_CHARS))
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ReportedState {
@@ -205,7 +287,7 @@ pub enum ReportedState {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Cause {
@@ -216,14 +298,22 @@ pub enum Cause {
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct Roster {
     /// From the order.
     pub nonce: Uid,
     pub sandboxes: Vec<RosterEntry>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+impl Roster {
+    pub fn new(nonce: Uid, sandboxes: Vec<RosterEntry>) -> Self {
+        Self { nonce, sandboxes }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct RosterEntry {
     pub id: SandboxId,
     pub uid: Uid,

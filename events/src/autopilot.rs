@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::resources::within;
-use crate::sandbox::words;
+use crate::words::words;
 use crate::{ApiError, Timestamp, duration_within};
 
 const MOST_PEERS: u32 = 255;
@@ -19,16 +19,17 @@ pub struct AutopilotSettings {
     /// Remove a dead peer once a stable one can take its place, and forget dead servers.
     pub cleanup_dead_servers: bool,
     /// How late a beat may be. A server's are 1 s apart, and a voter's up to 2 s.
-    #[serde(with = "humantime_serde")]
-    #[schema(value_type = String)]
+    #[serde(with = "crate::duration")]
+    #[schema(value_type = String, format = "humantime")]
     pub last_contact_threshold: Duration,
     /// How many frames of the log a healthy peer or server may lack.
     pub max_trailing_logs: u64,
     /// No peer is removed if fewer than this would be left.
+    #[schema(maximum = 255)]
     pub min_quorum: u32,
     /// How long a peer or server must have been healthy, or dead, before that is acted on.
-    #[serde(with = "humantime_serde")]
-    #[schema(value_type = String)]
+    #[serde(with = "crate::duration")]
+    #[schema(value_type = String, format = "humantime")]
     pub server_stabilization_time: Duration,
     /// Keep the log's replicas in distinct zones, by NATS's server tag `zone:NAME`.
     pub enable_redundancy_zones: bool,
@@ -55,6 +56,7 @@ impl Default for AutopilotSettings {
 
 impl AutopilotSettings {
     /// Refuses values that could not work, by their key.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<(), ApiError> {
         within("min_quorum", self.min_quorum, 0, MOST_PEERS)?;
         duration_within(
@@ -87,12 +89,14 @@ pub struct Peer {
     pub address: Option<String>,
     pub version: Option<String>,
     pub upgrade_version: Option<String>,
+    /// The newest revision of the stored formats that a sandfleet server can read.
+    pub reads_revision: Option<u32>,
     pub zone: Option<String>,
     /// It leads the log's Raft group, or the region.
     pub leader: bool,
     /// It holds a replica of the log. No sandfleet server does.
     pub voter: bool,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "crate::duration")]
     #[schema(value_type = Option<String>)]
     pub last_contact: Option<Duration>,
     /// Raft's term, or the region's.

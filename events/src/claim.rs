@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::exec::check_command;
 use crate::resources::within;
-use crate::sandbox::words;
+use crate::words::words;
 use crate::{
     ApiError, Class, Egress, Env, Labels, Network, OnDeadline, Pin, PoolId, RegionId, RequestId, Resources,
     SandboxId, SandboxSpec, SandboxState, TemplateId, Timestamp,
@@ -30,12 +30,15 @@ pub struct Claim {
     pub template: Option<TemplateId>,
     /// Default 500, or the template's.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 1, maximum = 1000000000)]
     pub cpu_millis: Option<u32>,
     /// Default 512, or the template's.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 1, maximum = 1000000000)]
     pub memory_mib: Option<u32>,
     /// The memory limit where memory is oversubscribed. At least `memory_mib`.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 1, maximum = 1000000000)]
     pub memory_max_mib: Option<u32>,
     /// The lease's length, from binding. 0 means the default.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -45,6 +48,7 @@ pub struct Claim {
     pub shutdown_time: Option<Timestamp>,
     /// 1 to 100, default 50. Higher claims leave the queue first.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 1, maximum = 100)]
     pub priority: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub class: Option<Class>,
@@ -59,6 +63,7 @@ pub struct Claim {
     pub env: Option<Env>,
     /// The main program. The sandbox ends when it exits.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(max_items = 4096)]
     pub command: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
@@ -81,13 +86,14 @@ pub struct Claim {
     #[schema(ignore)]
     pub wait: Option<Wait>,
     /// How long to `wait`, likewise.
-    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[serde(default, with = "crate::duration", skip_serializing_if = "Option::is_none")]
     #[schema(ignore, value_type = Option<String>)]
     pub timeout: Option<Duration>,
 }
 
 /// A claim that passed every check that needs no clock or state.
 #[derive(Clone, Debug)]
+#[allow(clippy::exhaustive_structs)]
 pub struct ValidClaim {
     pub id: Option<SandboxId>,
     /// Its `env` is redacted.
@@ -126,6 +132,7 @@ fn check_memory_max(limit: Option<u32>, least: u32) -> Result<(), ApiError> {
     within("memory_max_mib", limit.unwrap_or(least), least, Resources::MAX.memory_mib).map(drop)
 }
 
+#[doc(hidden)]
 impl Claim {
     pub fn validate(self) -> Result<ValidClaim, ApiError> {
         if self.regions.is_some() {
@@ -201,7 +208,7 @@ impl Wait {
         match self {
             Self::None => true,
             Self::Placed => state != SandboxState::Pending,
-            Self::Running => !matches!(state, SandboxState::Pending | SandboxState::Starting),
+            Self::Running | Self::Unknown => !matches!(state, SandboxState::Pending | SandboxState::Starting),
         }
     }
 }
@@ -224,6 +231,7 @@ impl Renewal {
         Self { ttl_seconds, shutdown_time }
     }
 
+    #[doc(hidden)]
     pub fn lease(&self) -> LeaseRequest {
         LeaseRequest::new(self.ttl_seconds, self.shutdown_time)
     }
@@ -231,6 +239,7 @@ impl Renewal {
 
 /// What a claim or a renewal asks of a lease, before any limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::exhaustive_enums)]
 pub enum LeaseRequest {
     Default,
     For(Duration),

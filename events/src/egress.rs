@@ -44,7 +44,7 @@ impl Egress {
 
 /// Such as `203.0.113.0/24`, or one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ToSchema)]
-#[schema(value_type = String)]
+#[schema(value_type = String, format = "cidr")]
 pub struct AddressRange(IpNet);
 
 impl AddressRange {

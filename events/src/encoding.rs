@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::de::{self, DeserializeOwned, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_path_to_error::{Path, Segment};
+use utoipa::ToSchema;
 
 use crate::error::shortened;
 use crate::{ApiError, ErrorCode};
@@ -19,8 +20,9 @@ const MAX_NESTING: usize = 32;
 const MAX_ERROR_CHARS: usize = 600;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Encoding {
     #[default]
     MessagePack,

@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 /// A refusal: what was wrong, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, thiserror::Error)]
 #[error("{message}")]
+#[non_exhaustive]
 pub struct ApiError {
     pub code: ErrorCode,
     pub message: String,
@@ -13,8 +14,15 @@ pub struct ApiError {
 
 /// How an [`ApiError`] travels.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct ErrorBody {
     pub error: ApiError,
+}
+
+impl From<ApiError> for ErrorBody {
+    fn from(error: ApiError) -> Self {
+        Self { error }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

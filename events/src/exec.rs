@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::ApiError;
+use crate::growing::growing;
 use crate::resources::within;
 
 const MAX_ARGUMENTS: usize = 4096;
@@ -18,11 +19,13 @@ const MAX_TIMEOUT_SECONDS: u32 = 3600;
 #[non_exhaustive]
 pub struct Exec {
     /// The program and its arguments. No shell reads them.
+    #[schema(min_items = 1, max_items = 4096)]
     pub command: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stdin: Option<String>,
     /// The command is killed after this long. Default 60, at most 3,600.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(maximum = 3600)]
     pub timeout_seconds: Option<u32>,
 }
 
@@ -32,6 +35,7 @@ impl Exec {
     }
 
     /// Checks the request, and gives its timeout.
+    #[doc(hidden)]
     pub fn validate(&self) -> Result<Duration, ApiError> {
         check_command(&self.command)?;
         let seconds = self.timeout_seconds.filter(|&seconds| seconds != 0).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
@@ -57,6 +61,7 @@ pub(crate) fn check_command(command: &[String]) -> Result<(), ApiError> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct ExecResult {
     /// 128 plus the signal's number if one ended it; 127 if the program was not found; 124 on a timeout.
     pub exit_code: i32,
@@ -68,15 +73,17 @@ pub struct ExecResult {
     pub timed_out: bool,
 }
 
-/// The tail of the main command's output, both streams together.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Logs {
-    pub output: String,
-    /// Whether earlier output was dropped.
-    pub truncated: bool,
-    /// How many bytes the command has written in all, so that a reader can tell what is new.
-    #[serde(default)]
-    pub written: u64,
+growing! {
+    /// The tail of the main command's output, both streams together.
+    #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct Logs {
+        pub output: String,
+        /// Whether earlier output was dropped.
+        pub truncated: bool,
+        /// How many bytes the command has written in all, so that a reader can tell what is new.
+        #[serde(default)]
+        pub written: u64,
+    }
 }
 
 /// What a sandbox uses now, as its worker measures it. A figure that the worker cannot measure is 0.

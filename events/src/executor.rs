@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::pool::MAX_MACHINES;
-use crate::sandbox::words;
 use crate::{
     ApiError, Event, GroupId, Labels, Owner, PoolChange, PoolId, Resources, Timestamp, Uid, WorkerChange,
     WorkerId,
 };
 
 /// An inventory older than this no longer lets the planner remove a machine that has run.
+#[doc(hidden)]
 pub const STALE_AFTER: Duration = Duration::from_mins(5);
 /// Machines on their way out may still be listed beside a full pool.
 const MAX_LISTED: usize = 2 * MAX_MACHINES as usize;
@@ -30,6 +30,7 @@ impl Inventory {
         Self { machines }
     }
 
+    #[doc(hidden)]
     pub fn check(&self) -> Result<(), ApiError> {
         if self.machines.len() > MAX_LISTED {
             return Err(ApiError::invalid(format!("machines: are too many: list at most {MAX_LISTED}")));
@@ -59,20 +60,36 @@ impl Machine {
     }
 }
 
-words! {
-    MachineState {
-        Booting,
-        Running,
-        /// It could not be created, or has stopped.
-        Failed,
-        /// A state from a later release.
-        #[serde(other)]
-        Unknown,
-    }
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    strum::Display,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum MachineState {
+    Booting,
+    Running,
+    /// It could not be created, or has stopped.
+    Failed,
+    /// A state from a later release.
+    #[serde(other)]
+    Unknown,
 }
 
 /// One message on `decisions.<pool>.<kind>`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Decision {
     /// The same in every delivery: the log's id, and the index of the event.
@@ -84,12 +101,13 @@ pub struct Decision {
     pub reason: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Action {
     /// Create these machines. `capacity` and `labels` are the group's.
+    #[non_exhaustive]
     ScaleOut {
         group: GroupId,
         machines: Vec<WorkerId>,
@@ -100,23 +118,14 @@ pub enum Action {
     },
     /// Delete this machine. It is final, and overtakes any `scale_out` that names the machine.
     /// `uid` is null if it has no worker.
-    ScaleIn {
-        machine: WorkerId,
-        uid: Option<Uid>,
-    },
-    Cordon {
-        machine: WorkerId,
-        uid: Uid,
-    },
-    Uncordon {
-        machine: WorkerId,
-        uid: Uid,
-    },
-    Drain {
-        machine: WorkerId,
-        uid: Uid,
-        deadline: Option<Timestamp>,
-    },
+    #[non_exhaustive]
+    ScaleIn { machine: WorkerId, uid: Option<Uid> },
+    #[non_exhaustive]
+    Cordon { machine: WorkerId, uid: Uid },
+    #[non_exhaustive]
+    Uncordon { machine: WorkerId, uid: Uid },
+    #[non_exhaustive]
+    Drain { machine: WorkerId, uid: Uid, deadline: Option<Timestamp> },
     /// A kind from a later release, to be skipped.
     #[serde(other)]
     Unknown,
@@ -124,6 +133,7 @@ pub enum Action {
 
 impl Decision {
     /// The decision that the event at `index` of log `log` is, if it is one.
+    #[doc(hidden)]
     pub fn of(log: Uid, index: u64, at: Timestamp, event: &Event) -> Option<Self> {
         let (pool, action, reason) = match event {
             Event::Pool(event) => match event.change.clone() {
@@ -155,6 +165,7 @@ impl Decision {
     }
 
     /// Its kind, and the machine if it names just one.
+    #[doc(hidden)]
     pub fn summary(&self) -> String {
         match &self.action {
             Action::ScaleIn { machine, .. }

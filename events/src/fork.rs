@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::growing::growing;
 use crate::resources::within;
 use crate::{ApiError, Sandbox, SandboxId, TemplateId};
 
@@ -34,6 +35,7 @@ pub struct Fork {
     pub id: Option<SandboxId>,
     /// 1 to 100, default 1.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 1, maximum = 100)]
     pub count: Option<u32>,
     /// The length of each copy's lease. 0 means the default.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -45,19 +47,23 @@ impl Fork {
         Self { id: None, count, ttl_seconds }
     }
 
+    #[doc(hidden)]
     pub fn checked_count(&self) -> Result<u32, ApiError> {
         within("count", self.count.unwrap_or(1), 1, MAX_FORKS)
     }
 }
 
-/// One item for each copy that was asked for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Forks {
-    pub items: Vec<Forked>,
+growing! {
+    /// One item for each copy that was asked for.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct Forks {
+        pub items: Vec<Forked>,
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Forked {
     Sandbox(Box<Sandbox>),
     Error(ApiError),

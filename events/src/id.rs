@@ -117,6 +117,7 @@ id!(
 /// Tells apart records that have had the same id. Written as 16 hexadecimal digits.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, ToSchema)]
 #[schema(value_type = String, pattern = "^[0-9a-f]{16}$")]
+#[allow(clippy::exhaustive_structs, reason = "it is this one number")]
 pub struct Uid(pub u64);
 
 impl Uid {
@@ -168,6 +169,7 @@ impl<'de> Deserialize<'de> for Uid {
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema,
 )]
 #[serde(try_from = "u64")]
+#[schema(maximum = 9007199254740991u64)]
 pub struct Epoch(u64);
 
 impl Epoch {

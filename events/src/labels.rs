@@ -60,11 +60,13 @@ impl Labels {
 
     /// Both sets together. It may pass the limits of one set.
     #[must_use]
+    #[doc(hidden)]
     pub fn overlaid_with(&self, winners: &Self) -> Self {
         Self(self.0.iter().chain(&winners.0).map(|(key, value)| (key.clone(), value.clone())).collect())
     }
 }
 
+#[doc(hidden)]
 impl TryFrom<BTreeMap<SmolStr, SmolStr>> for Labels {
     type Error = ApiError;
 

@@ -1,22 +1,33 @@
 //! The vocabulary of sandfleet: ids, resources, events, wire messages and the frame codec. No I/O.
 //!
-//! Later releases add fields and variants. Build requests from [`Default`] or a constructor, and keep
-//! a `..` in struct patterns and a `_` arm in matches.
+//! What these pages show keeps working in every later release. Those add fields and variants: build a value
+//! from [`Default`] or its `new`, then set its fields, and decode replies [`tolerantly`].
+//!
+//! Hidden items, the log's own types among them, are for sandfleet's crates and change without notice. So do
+//! the implementations of `utoipa`'s and `strum`'s traits. Programs read the log's events as [`FeedItem`]s.
+
+#![warn(clippy::exhaustive_enums, clippy::exhaustive_structs)]
 
 pub mod agent;
 mod autopilot;
 mod claim;
 mod digest;
+#[doc(hidden)]
+pub mod duration;
 mod egress;
 mod encoding;
 mod env;
 mod error;
+#[allow(clippy::exhaustive_structs)]
 mod event;
 mod exec;
 pub mod executor;
 mod feed;
 mod fork;
+#[doc(hidden)]
+#[allow(clippy::exhaustive_enums, clippy::exhaustive_structs)]
 pub mod frame;
+mod growing;
 mod id;
 mod labels;
 mod needs;
@@ -36,19 +47,16 @@ mod time;
 mod token;
 mod upload;
 mod warm;
+mod words;
 mod worker;
 
 pub use autopilot::{AutopilotSettings, Health, Peer, PeerKind, RaftConfiguration};
-pub use claim::{Claim, LeaseRequest, Renewal, ValidClaim, Wait};
+pub use claim::{Claim, Renewal, Wait};
 pub use digest::Digest;
 pub use egress::{AddressRange, Egress};
 pub use encoding::{Encoding, MAX_MESSAGE_BYTES};
-pub use env::{Env, EnvFingerprint, SealedEnv};
-pub use error::{ApiError, ErrorBody, ErrorCode, excerpt};
-pub use event::{
-    Ending, Event, OperatorChange, OperatorEvent, PoolChange, PoolEvent, RegionChange, SandboxChange,
-    SandboxEvent, WorkerChange, WorkerEvent,
-};
+pub use env::Env;
+pub use error::{ApiError, ErrorBody, ErrorCode};
 pub use exec::{Exec, ExecResult, Logs, SandboxUsage};
 pub use feed::{FeedFilter, FeedItem};
 pub use fork::{Fork, Forked, Forks, NewSnapshot};
@@ -57,16 +65,13 @@ pub use id::{
     WorkerId,
 };
 pub use labels::Labels;
-pub use needs::Ability;
 pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};
 pub use plan::{Creation, Deletion, Plan, PlannedMachine, Standing};
 pub use pool::{ExpanderKind, Group, Pool, PoolSettings};
 pub use regions::{Cursor, MAX_REGIONS, MergedPage, Region, RegionResult, RegionResults};
 pub use request_id::RequestId;
 pub use resources::Resources;
-pub use sandbox::{
-    Class, Network, OnDeadline, Reason, Sandbox, SandboxKey, SandboxSpec, SandboxState, SandboxStatus,
-};
+pub use sandbox::{Class, Network, OnDeadline, Reason, Sandbox, SandboxSpec, SandboxState, SandboxStatus};
 pub use scheduler::{Algorithm, Preemption, SchedulerSettings};
 pub use settings::Versioned;
 pub use status::{ReleasedCount, Restored, ServerStatus};
@@ -74,10 +79,26 @@ pub use template::{
     Driver, IMAGES_LABEL, Image, Layer, OUTBOUND_LABEL, Pin, Template, TemplateKey, TemplateSettings,
 };
 pub use tenant::{Tenant, TenantLimits, Usage};
-pub use time::{Timestamp, backoff, duration_within};
+pub use time::Timestamp;
 pub use token::{IssuedToken, Join, NewToken, Role, Token, e2b_key_of, secret_in_e2b_key};
 pub use upload::{StoredBlob, TemplateChanges};
 pub use warm::{WarmPool, WarmShare, WarmStock};
+pub use words::tolerantly;
 pub use worker::{
     Binding, Drain, NewWorker, Owner, UidGuard, Worker, WorkerState, WorkerStatus, WorkerUpdate,
+};
+// No part of the API.
+#[doc(hidden)]
+pub use {
+    claim::{LeaseRequest, ValidClaim},
+    env::{EnvFingerprint, SealedEnv},
+    error::excerpt,
+    event::{
+        Ending, Event, OperatorChange, OperatorEvent, PoolChange, PoolEvent, REVISION, RegionChange,
+        SandboxChange, SandboxEvent, WorkerChange, WorkerEvent,
+    },
+    growing::Fields,
+    needs::Ability,
+    sandbox::SandboxKey,
+    time::{backoff, duration_within},
 };

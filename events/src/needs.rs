@@ -6,6 +6,7 @@ use crate::{Driver, IMAGES_LABEL, Labels, Network, OUTBOUND_LABEL, Pin, SandboxS
 
 /// Something that only some workers can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::exhaustive_enums)]
 pub enum Ability {
     Driver(Driver),
     Images,
@@ -58,12 +59,14 @@ impl Ability {
     }
 }
 
+#[doc(hidden)]
 impl Pin {
     pub fn needs(&self) -> impl Iterator<Item = Ability> + use<> {
         self.driver.map(Ability::Driver).into_iter().chain((!self.is_on_host).then_some(Ability::Images))
     }
 }
 
+#[doc(hidden)]
 impl SandboxSpec {
     pub fn needs(&self) -> impl Iterator<Item = Ability> {
         let outbound = (self.network == Network::Outbound).then_some(Ability::Outbound);

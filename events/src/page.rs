@@ -9,6 +9,7 @@ use crate::{Labels, PoolId, SandboxState, WorkerId};
 pub const MAX_PAGE_SIZE: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct Page<T> {
     pub items: Vec<T>,
     /// Pass it back as `page_token`. Null on the last page.
@@ -17,8 +18,14 @@ pub struct Page<T> {
     pub index: u64,
 }
 
+impl<T> Page<T> {
+    pub fn new(items: Vec<T>, next_page_token: Option<String>, index: u64) -> Self {
+        Self { items, next_page_token, index }
+    }
+}
+
 /// Which sandboxes to list.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct SandboxQuery {

@@ -9,7 +9,9 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::feed::object;
+use crate::growing::growing;
 use crate::resources::within;
+use crate::words::words;
 use crate::{ApiError, Encoding, GroupId, Labels, PoolId, Resources, duration_within};
 
 /// The most machines in one pool.
@@ -25,14 +27,16 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const DAY: Duration = Duration::from_hours(24);
 const YEAR: Duration = Duration::from_hours(365 * 24);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Pool {
-    pub id: PoolId,
-    #[serde(flatten, deserialize_with = "known_settings")]
-    pub settings: Arc<PoolSettings>,
-    /// The events that first and last set its settings. Both are 0 while it has only the defaults.
-    pub create_index: u64,
-    pub modify_index: u64,
+growing! {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct Pool {
+        pub id: PoolId,
+        #[serde(flatten, deserialize_with = "known_settings")]
+        pub settings: Arc<PoolSettings>,
+        /// The events that first and last set its settings. Both are 0 while it has only the defaults.
+        pub create_index: u64,
+        pub modify_index: u64,
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -40,43 +44,50 @@ pub struct Pool {
 #[non_exhaustive]
 pub struct PoolSettings {
     /// A lower limit on leases than the region's.
-    #[serde(with = "humantime_serde")]
-    #[schema(value_type = Option<String>)]
+    #[serde(with = "crate::duration")]
+    #[schema(value_type = Option<String>, format = "humantime")]
     pub max_ttl: Option<Duration>,
+    #[schema(maximum = 10000)]
     pub min_machines: u32,
+    #[schema(maximum = 10000)]
     pub max_machines: u32,
     /// Kept empty, on top of the planner's own headroom.
+    #[schema(maximum = 10000)]
     pub spare_machines: u32,
     /// No worker is given more sandboxes than this.
+    #[schema(minimum = 1, maximum = 1000000)]
     pub max_sandboxes_per_machine: Option<u32>,
     /// No worker is given more than this share of its memory.
+    #[schema(minimum = 1, maximum = 100)]
     pub max_memory_percent: u32,
-    #[serde(with = "humantime_serde")]
-    #[schema(value_type = String)]
+    #[serde(with = "crate::duration")]
+    #[schema(value_type = String, format = "humantime")]
     pub plan_interval: Duration,
     /// A machine that is not needed is cordoned once it has been empty this long.
-    #[serde(with = "humantime_serde")]
-    #[schema(value_type = String)]
+    #[serde(with = "crate::duration")]
+    #[schema(value_type = String, format = "humantime")]
     pub empty_grace: Duration,
     /// It is removed once it has been cordoned and empty this long.
-    #[serde(with = "humantime_serde")]
-    #[schema(value_type = String)]
+    #[serde(with = "crate::duration")]
+    #[schema(value_type = String, format = "humantime")]
     pub drain_grace: Duration,
     /// A machine that has not registered this long after it was asked for is replaced.
-    #[serde(with = "humantime_serde")]
-    #[schema(value_type = String)]
+    #[serde(with = "crate::duration")]
+    #[schema(value_type = String, format = "humantime")]
     pub boot_timeout: Duration,
     /// An older machine is replaced.
-    #[serde(with = "humantime_serde")]
-    #[schema(value_type = Option<String>)]
+    #[serde(with = "crate::duration")]
+    #[schema(value_type = Option<String>, format = "humantime")]
     pub max_machine_age: Option<Duration>,
     /// How far back the bursts go that size the headroom. With `0s` there is no headroom.
-    #[serde(with = "humantime_serde")]
-    #[schema(value_type = String)]
+    #[serde(with = "crate::duration")]
+    #[schema(value_type = String, format = "humantime")]
     pub headroom_window: Duration,
     /// The share of the machines that may be on their way out at once. One always may.
+    #[schema(maximum = 100)]
     pub budget_percent: u32,
     /// They choose among the groups, from left to right, until one is left.
+    #[schema(max_items = 8)]
     pub expanders: Vec<ExpanderKind>,
     /// A pool without groups is never scaled.
     pub groups: BTreeMap<GroupId, Group>,
@@ -110,14 +121,19 @@ impl Default for PoolSettings {
 #[non_exhaustive]
 pub struct Group {
     /// What its agent offers, which is less than the machine has.
+    #[schema(minimum = 1, maximum = 1000000000)]
     pub cpu_millis: u32,
+    #[schema(minimum = 1, maximum = 1000000000)]
     pub memory_mib: u32,
     #[serde(default = "default_slots")]
+    #[schema(minimum = 1, maximum = 1000000)]
     pub slots: u32,
     #[serde(default)]
+    #[schema(maximum = 10000)]
     pub max_machines: Option<u32>,
     /// For the `price` expander.
     #[serde(default)]
+    #[schema(minimum = 0, maximum = 1000000000)]
     pub price_per_hour: Option<f64>,
     /// For the `priority` expander. The highest wins.
     #[serde(default)]
@@ -147,18 +163,9 @@ fn default_slots() -> u32 {
     DEFAULT_SLOTS
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-#[non_exhaustive]
-pub enum ExpanderKind {
-    Random,
-    LeastWaste,
-    MostSandboxes,
-    LeastMachines,
-    Price,
-    Priority,
-    Grpc,
+words! {
+    in "kebab-case"
+    ExpanderKind { Random, LeastWaste, MostSandboxes, LeastMachines, Price, Priority, Grpc }
 }
 
 impl Group {
@@ -187,6 +194,7 @@ impl Group {
 
 impl PoolSettings {
     /// How much of a worker's capacity may be given out.
+    #[doc(hidden)]
     pub fn usable(&self, capacity: Resources) -> Resources {
         Resources {
             cpu_millis: capacity.cpu_millis,
@@ -197,6 +205,7 @@ impl PoolSettings {
 
     /// These settings, with each of `changes` in place of the field of that name.
     /// The other fields of a [`Pool`] are ignored, so that one can be sent back as it was read.
+    #[doc(hidden)]
     pub fn changed_by(&self, mut changes: Map<String, Value>) -> Result<Self, ApiError> {
         changes.retain(|name, _| !["id", "create_index", "modify_index"].contains(&name.as_str()));
         let mut fields = object(self);
@@ -205,6 +214,7 @@ impl PoolSettings {
     }
 
     /// Refuses values that could not work. Each message starts with the key at fault.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<(), ApiError> {
         within("max_machines", self.max_machines, 0, MAX_MACHINES)?;
         for (key, count) in [("min_machines", self.min_machines), ("spare_machines", self.spare_machines)] {

@@ -40,6 +40,7 @@ pub struct Region {
 /// An index in each region's log. It is written `eu:812,us:40`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, ToSchema)]
 #[schema(value_type = String)]
+#[allow(clippy::exhaustive_structs, reason = "it is this one map")]
 pub struct Cursor(pub BTreeMap<RegionId, u64>);
 
 impl fmt::Display for Cursor {

@@ -10,6 +10,7 @@ use crate::ApiError;
 
 /// A capacity, an allocation or a sandbox's size. Arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct Resources {
     pub cpu_millis: u32,
     pub memory_mib: u32,
@@ -19,6 +20,10 @@ pub struct Resources {
 impl Resources {
     /// The largest capacity or size. The sum of two never saturates.
     pub const MAX: Self = Self { cpu_millis: 1_000_000_000, memory_mib: 1_000_000_000, slots: 1_000_000 };
+
+    pub const fn new(cpu_millis: u32, memory_mib: u32, slots: u32) -> Self {
+        Self { cpu_millis, memory_mib, slots }
+    }
 
     pub fn holds(self, size: Self) -> bool {
         self.cpu_millis >= size.cpu_millis && self.memory_mib >= size.memory_mib && self.slots >= size.slots
@@ -48,6 +53,7 @@ impl Resources {
     }
 
     /// Refuses amounts past [`Self::MAX`].
+    #[doc(hidden)]
     pub fn check(self) -> Result<Self, ApiError> {
         within("cpu_millis", self.cpu_millis, 0, Self::MAX.cpu_millis)?;
         within("memory_mib", self.memory_mib, 0, Self::MAX.memory_mib)?;

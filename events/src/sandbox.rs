@@ -6,60 +6,66 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::growing::growing;
+use crate::words::words;
 use crate::{
     Egress, Env, Epoch, Labels, LeaseRequest, Pin, PoolId, RegionId, Resources, SandboxId, TemplateId,
     TenantId, Timestamp, Uid, WorkerId,
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Sandbox {
-    pub id: SandboxId,
-    pub uid: Uid,
-    pub tenant: TenantId,
-    /// Rises with every event about this sandbox.
-    pub version: u64,
-    pub created_at: Timestamp,
-    pub spec: Arc<SandboxSpec>,
-    pub status: SandboxStatus,
-    /// Set where an answer could be from any of several regions.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub region: Option<RegionId>,
+growing! {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct Sandbox {
+        pub id: SandboxId,
+        pub uid: Uid,
+        pub tenant: TenantId,
+        /// Rises with every event about this sandbox.
+        pub version: u64,
+        pub created_at: Timestamp,
+        pub spec: Arc<SandboxSpec>,
+        pub status: SandboxStatus,
+        /// Set where an answer could be from any of several regions.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub region: Option<RegionId>,
+    }
 }
 
-/// What a claim asked for, with defaults filled in. Renewals and clamps never change it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct SandboxSpec {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub template: Option<TemplateId>,
-    /// Set with `template`, once the claim is accepted.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pin: Option<Box<Pin>>,
-    pub cpu_millis: u32,
-    pub memory_mib: u32,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub memory_max_mib: Option<u32>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub ttl_seconds: Option<u64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub shutdown_time: Option<Timestamp>,
-    pub priority: u32,
-    pub class: Class,
-    pub pool: PoolId,
-    #[serde(default, skip_serializing_if = "Labels::is_empty")]
-    pub selector: Labels,
-    #[serde(default, skip_serializing_if = "Labels::is_empty")]
-    pub labels: Labels,
-    /// Holds the real values only in a `start` order.
-    #[serde(default, skip_serializing_if = "Env::is_empty")]
-    pub env: Env,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub command: Vec<String>,
-    pub network: Network,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub egress: Option<Box<Egress>>,
-    pub on_deadline: OnDeadline,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub auto_resume: bool,
+growing! {
+    /// What a claim asked for, with defaults filled in. Renewals and clamps never change it.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct SandboxSpec {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub template: Option<TemplateId>,
+        /// Set with `template`, once the claim is accepted.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub pin: Option<Box<Pin>>,
+        pub cpu_millis: u32,
+        pub memory_mib: u32,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub memory_max_mib: Option<u32>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub ttl_seconds: Option<u64>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub shutdown_time: Option<Timestamp>,
+        pub priority: u32,
+        pub class: Class,
+        pub pool: PoolId,
+        #[serde(default, skip_serializing_if = "Labels::is_empty")]
+        pub selector: Labels,
+        #[serde(default, skip_serializing_if = "Labels::is_empty")]
+        pub labels: Labels,
+        /// Holds the real values only in a `start` order.
+        #[serde(default, skip_serializing_if = "Env::is_empty")]
+        pub env: Env,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub command: Vec<String>,
+        pub network: Network,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub egress: Option<Box<Egress>>,
+        pub on_deadline: OnDeadline,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub auto_resume: bool,
+    }
 }
 
 impl SandboxSpec {
@@ -68,40 +74,30 @@ impl SandboxSpec {
         Resources { cpu_millis: self.cpu_millis, memory_mib: self.memory_mib, slots: 1 }
     }
 
+    #[doc(hidden)]
     pub fn lease(&self) -> LeaseRequest {
         LeaseRequest::new(self.ttl_seconds, self.shutdown_time)
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct SandboxStatus {
-    pub state: SandboxState,
-    pub worker: Option<WorkerId>,
-    /// The worker's epoch when the sandbox was bound.
-    pub epoch: Option<Epoch>,
-    /// When the lease ends.
-    pub deadline: Option<Timestamp>,
-    /// Whether the worker has confirmed this `deadline`, and any pause or resumption.
-    pub confirmed: bool,
-    pub reason: Option<Reason>,
-    pub exit_code: Option<i32>,
-    /// Why a claim waits, which limit a living sandbox has hit, or more on why one ended.
-    pub message: Option<String>,
-    pub ended_at: Option<Timestamp>,
+growing! {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct SandboxStatus {
+        pub state: SandboxState,
+        pub worker: Option<WorkerId>,
+        /// The worker's epoch when the sandbox was bound.
+        pub epoch: Option<Epoch>,
+        /// When the lease ends.
+        pub deadline: Option<Timestamp>,
+        /// Whether the worker has confirmed this `deadline`, and any pause or resumption.
+        pub confirmed: bool,
+        pub reason: Option<Reason>,
+        pub exit_code: Option<i32>,
+        /// Why a claim waits, which limit a living sandbox has hit, or more on why one ended.
+        pub message: Option<String>,
+        pub ended_at: Option<Timestamp>,
+    }
 }
-
-macro_rules! words {
-    ($($(#[$meta:meta])* $name:ident { $($variants:tt)* })*) => {$(
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-        #[derive(utoipa::ToSchema, strum::Display, strum::EnumString, strum::IntoStaticStr, strum::VariantNames)]
-        #[serde(rename_all = "snake_case")]
-        #[strum(serialize_all = "snake_case")]
-        #[non_exhaustive]
-        pub enum $name { $($variants)* }
-    )*};
-}
-pub(crate) use words;
 
 words! {
     SandboxState { Pending, Starting, Running, Paused, Crashed, Ended }
@@ -143,13 +139,15 @@ impl Reason {
             | Self::Exited
             | Self::Drained
             | Self::Preempted
-            | Self::NoCapacity => SandboxState::Ended,
+            | Self::NoCapacity
+            | Self::Unknown => SandboxState::Ended,
         }
     }
 }
 
 /// What names a sandbox within a region.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[allow(clippy::exhaustive_structs)]
 pub struct SandboxKey {
     pub tenant: TenantId,
     pub id: SandboxId,

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::Class;
-use crate::sandbox::words;
+use crate::words::words;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -34,6 +34,7 @@ impl Preemption {
         match class {
             Class::Service => self.service,
             Class::Batch => self.batch,
+            Class::Unknown => false,
         }
     }
 }

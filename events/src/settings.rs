@@ -22,6 +22,7 @@ pub struct Versioned<T> {
 
 impl<T> Versioned<T> {
     /// Takes the settings that the event at `index` has.
+    #[doc(hidden)]
     pub fn set(&mut self, settings: T, index: u64) {
         (self.settings, self.modify_index) = (settings, index);
         if self.create_index == 0 {
@@ -32,6 +33,7 @@ impl<T> Versioned<T> {
 
 impl<T: Serialize + DeserializeOwned> Versioned<T> {
     /// The settings with `changes` laid over them. What a reply adds is ignored, so that one can be sent back.
+    #[doc(hidden)]
     pub fn changed_by(&self, mut changes: Map<String, Value>) -> Result<T, ApiError> {
         changes.retain(|name, _| !["create_index", "modify_index"].contains(&name.as_str()));
         let mut fields = object(&self.settings);

@@ -3,33 +3,40 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::growing::growing;
 use crate::{RegionId, ServerId};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct ServerStatus {
-    pub region: RegionId,
-    /// The server that answered.
-    pub server: ServerId,
-    /// Null while no server is known to lead.
-    pub leader: Option<ServerId>,
-    pub is_leader: bool,
-    /// The last event that this server has applied.
-    pub index: u64,
+growing! {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct ServerStatus {
+        pub region: RegionId,
+        /// The server that answered.
+        pub server: ServerId,
+        /// Null while no server is known to lead.
+        pub leader: Option<ServerId>,
+        pub is_leader: bool,
+        /// The last event that this server has applied.
+        pub index: u64,
+    }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct ReleasedCount {
-    pub released: u64,
+growing! {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct ReleasedCount {
+        pub released: u64,
+    }
 }
 
-/// What a restore has put in place.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Restored {
-    /// The event that made it so.
-    pub index: u64,
-    pub workers: u64,
-    /// The live ones.
-    pub sandboxes: u64,
-    /// The backup says that the token which asked was revoked, so it works no more.
-    pub is_caller_revoked: bool,
+growing! {
+    /// What a restore has put in place.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct Restored {
+        /// The event that made it so.
+        pub index: u64,
+        pub workers: u64,
+        /// The live ones.
+        pub sandboxes: u64,
+        /// The backup says that the token which asked was revoked, so it works no more.
+        pub is_caller_revoked: bool,
+    }
 }

@@ -6,8 +6,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::growing::growing;
 use crate::resources::within;
-use crate::sandbox::words;
+use crate::words::words;
 use crate::{ApiError, Digest, PoolId, Resources, SandboxId, TemplateId, TenantId, Timestamp};
 
 /// A worker has this label, as `true`, if one of its drivers runs images.
@@ -48,8 +49,9 @@ pub struct Image {
 
 /// A tar file with OCI's whiteouts: plain, gzip or zstd.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct Layer {
-    #[schema(value_type = String)]
+    #[schema(value_type = String, pattern = "^[0-9a-fA-F]{64}$")]
     pub digest: Digest,
     pub bytes: u64,
     /// What a sandbox wrote, with the whiteouts of overlayfs. These come last.
@@ -57,8 +59,15 @@ pub struct Layer {
     pub is_snapshot: bool,
 }
 
+impl Layer {
+    pub fn new(digest: Digest, bytes: u64) -> Self {
+        Self { digest, bytes, is_snapshot: false }
+    }
+}
+
 /// A tenant's own template hides a shared one of the same name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
+#[allow(clippy::exhaustive_structs, reason = "these two are what a name is")]
 pub struct TemplateKey {
     pub name: TemplateId,
     /// With none, every tenant may use it.
@@ -82,7 +91,7 @@ pub struct Template {
     pub tenant: Option<TenantId>,
     pub created_at: Timestamp,
     /// The digest of its [`Image`].
-    #[schema(value_type = String)]
+    #[schema(value_type = String, pattern = "^[0-9a-fA-F]{64}$")]
     pub image: Digest,
     /// As in its image. Any driver can run such a template.
     pub is_on_host: bool,
@@ -96,6 +105,7 @@ pub struct Template {
 }
 
 impl Template {
+    #[doc(hidden)]
     pub fn new(key: TemplateKey, digest: Digest, image: &Image, source: String, now: Timestamp) -> Self {
         Self {
             name: key.name,
@@ -114,6 +124,7 @@ impl Template {
         TemplateKey { name: self.name.clone(), tenant: self.tenant.clone() }
     }
 
+    #[doc(hidden)]
     pub fn check(&self) -> Result<(), ApiError> {
         if self.source.len() > MAX_SOURCE_BYTES {
             return Err(ApiError::invalid(format!(
@@ -128,6 +139,7 @@ impl Template {
         self.settings.check()
     }
 
+    #[doc(hidden)]
     pub fn pin(&self) -> Pin {
         let TemplateSettings { driver, disk_mib, .. } = self.settings;
         Pin { image: self.image, is_on_host: self.is_on_host, driver, disk_mib }
@@ -141,12 +153,16 @@ pub struct TemplateSettings {
     /// With none, the worker's first that can run it.
     pub driver: Option<Driver>,
     /// For claims that name no size, and for warm sandboxes. Default 500.
+    #[schema(minimum = 1, maximum = 1000000000)]
     pub cpu_millis: u32,
     /// Likewise. Default 512.
+    #[schema(minimum = 1, maximum = 1000000000)]
     pub memory_mib: u32,
     /// How much a sandbox may write over the image. Default 10,240.
+    #[schema(minimum = 1, maximum = 1048576)]
     pub disk_mib: u32,
     /// How many sandboxes are kept started, for claims to take. Default 0.
+    #[schema(maximum = 1000)]
     pub warm: u32,
     /// Where they are kept.
     pub warm_pool: PoolId,
@@ -171,6 +187,7 @@ impl TemplateSettings {
     }
 
     /// Refuses values that could not work, by their key.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<(), ApiError> {
         within("cpu_millis", self.cpu_millis, 1, Resources::MAX.cpu_millis)?;
         within("memory_mib", self.memory_mib, 1, Resources::MAX.memory_mib)?;
@@ -179,14 +196,16 @@ impl TemplateSettings {
     }
 }
 
-/// What a claim's template stood for when it was made. A later change of the template leaves it as it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
-pub struct Pin {
-    #[schema(value_type = String)]
-    pub image: Digest,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_on_host: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub driver: Option<Driver>,
-    pub disk_mib: u32,
+growing! {
+    /// What a claim's template stood for when it was made. A later change of the template leaves it as it is.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+    pub struct Pin {
+        #[schema(value_type = String, pattern = "^[0-9a-fA-F]{64}$")]
+        pub image: Digest,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub is_on_host: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub driver: Option<Driver>,
+        pub disk_mib: u32,
+    }
 }

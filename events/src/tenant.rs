@@ -34,8 +34,10 @@ pub struct TenantLimits {
     pub max_memory_mib: Option<u64>,
     /// Claims that found no room.
     pub max_waiting: Option<u64>,
+    #[schema(minimum = 1, maximum = 100)]
     pub max_priority: u32,
     /// The pools that it may claim in.
+    #[schema(max_items = 64)]
     pub pools: Option<Vec<PoolId>>,
 }
 
@@ -50,6 +52,7 @@ impl Default for TenantLimits {
 
 impl TenantLimits {
     /// Refuses values that could not work, by their key.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<(), ApiError> {
         if self.pools.as_ref().is_some_and(|pools| pools.len() > MAX_POOLS) {
             return Err(ApiError::invalid(format!(

@@ -37,6 +37,7 @@ impl Timestamp {
     }
 
     #[must_use]
+    #[doc(hidden)]
     pub fn rounded_up_to_second(self) -> Self {
         Self::from_millis(self.0.next_multiple_of(1000))
     }
@@ -118,8 +119,7 @@ impl<'de> Deserialize<'de> for Timestamp {
     }
 }
 
-/// The pause after `failures` earlier ones. It is for sandfleet's own programs, and no part of the API.
-#[doc(hidden)]
+/// The pause after `failures` earlier ones.
 pub fn backoff(first: Duration, failures: u32, longest: Duration) -> Duration {
     first.saturating_mul(2u32.saturating_pow(failures)).min(longest)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::sandbox::words;
+use crate::words::words;
 use crate::{
     ApiError, Digest, InstanceId, PoolId, TenantId, Timestamp, TokenId, Uid, WorkerId, duration_within,
 };
@@ -72,8 +72,8 @@ pub struct NewToken {
     /// For roles `executor` and `join`. The default is `default`.
     pub pool: Option<PoolId>,
     /// The default is a day for role `join`, and otherwise no end.
-    #[serde(default, with = "humantime_serde")]
-    #[schema(value_type = Option<String>)]
+    #[serde(default, with = "crate::duration")]
+    #[schema(value_type = Option<String>, format = "humantime")]
     pub ttl: Option<Duration>,
     /// The secret of a token of another region, which then works here too. The default is a new one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -86,6 +86,7 @@ impl NewToken {
     }
 
     /// A limit that the role would not keep to is refused.
+    #[doc(hidden)]
     pub fn validate(self, id: TokenId, now: Timestamp) -> Result<Token, ApiError> {
         let Self { role, name, tenant, pool, ttl, .. } = self;
         let has_pool = matches!(role, Role::Executor | Role::Join);
@@ -133,6 +134,7 @@ impl IssuedToken {
 
 impl TokenId {
     /// Stands in `asked_by` for a caller on the bus whose token is not known.
+    #[doc(hidden)]
     pub fn bus() -> Self {
         "bus".parse().expect("it is a valid id")
     }
@@ -143,6 +145,7 @@ impl TokenId {
     }
 
     /// Whether `secret` is this token's, and as long as those that sandfleet makes.
+    #[doc(hidden)]
     pub fn is_well_kept_by(&self, secret: &str) -> bool {
         let random = secret.rsplit('_').next().and_then(|random| hex::decode(random).ok()?.try_into().ok());
         random.is_some_and(|random| self.secret_with(random) == secret)
@@ -163,7 +166,8 @@ impl Digest {
 }
 
 /// The request on `join.<id of the join token>`. The agent makes its own secret, so that asking twice is safe.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct Join {
     pub worker: WorkerId,
     pub instance: InstanceId,
@@ -173,11 +177,18 @@ pub struct Join {
     pub digest: Digest,
 }
 
+impl Join {
+    pub fn new(worker: WorkerId, instance: InstanceId, id: Uid, digest: Digest) -> Self {
+        Self { worker, instance, id, digest }
+    }
+}
+
 /// A secret in the form that the E2B SDKs ask of a key.
 pub fn e2b_key_of(secret: &str) -> String {
     format!("e2b_{}", hex::encode(secret.trim()))
 }
 
+#[doc(hidden)]
 pub fn secret_in_e2b_key(key: &str) -> Option<String> {
     String::from_utf8(hex::decode(key.trim().strip_prefix("e2b_")?).ok()?).ok()
 }

@@ -5,15 +5,18 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::feed::object;
+use crate::growing::growing;
 use crate::settings::from_fields;
 use crate::{ApiError, Digest, Image, TemplateSettings, excerpt};
 
-/// Bytes that a region stores under their SHA-256.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct StoredBlob {
-    #[schema(value_type = String)]
-    pub digest: Digest,
-    pub bytes: u64,
+growing! {
+    /// Bytes that a region stores under their SHA-256.
+    #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct StoredBlob {
+        #[schema(value_type = String, pattern = "^[0-9a-fA-F]{64}$")]
+        pub digest: Digest,
+        pub bytes: u64,
+    }
 }
 
 /// Adds a template, or changes one. What is omitted keeps its value.
@@ -33,6 +36,7 @@ pub struct TemplateChanges {
 
 impl TemplateChanges {
     /// `present` with these settings laid over it.
+    #[doc(hidden)]
     pub fn settings_over(&self, present: &TemplateSettings) -> Result<TemplateSettings, ApiError> {
         let mut fields = object(present);
         if let Some(unknown) = self.settings.keys().find(|name| !fields.contains_key(*name)) {

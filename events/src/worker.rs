@@ -4,50 +4,55 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::sandbox::words;
+use crate::growing::growing;
+use crate::words::words;
 use crate::{
     Epoch, GroupId, InstanceId, Labels, PoolId, Resources, SandboxId, SandboxState, TenantId, Timestamp, Uid,
     WorkerId,
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Worker {
-    pub id: WorkerId,
-    pub uid: Uid,
-    /// Rises when `epoch`, `labels`, the state or the drain deadline changes.
-    pub version: u64,
-    pub pool: PoolId,
-    pub group: Option<GroupId>,
-    pub epoch: Epoch,
-    /// The operator's labels. They win over the agent's.
-    pub labels: Labels,
-    pub status: WorkerStatus,
+growing! {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct Worker {
+        pub id: WorkerId,
+        pub uid: Uid,
+        /// Rises when `epoch`, `labels`, the state or the drain deadline changes.
+        pub version: u64,
+        pub pool: PoolId,
+        pub group: Option<GroupId>,
+        pub epoch: Epoch,
+        /// The operator's labels. They win over the agent's.
+        pub labels: Labels,
+        pub status: WorkerStatus,
+    }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct WorkerStatus {
-    pub state: WorkerState,
-    /// Set while it is `cordoned`.
-    pub cordoned_by: Option<Owner>,
-    /// Whether its heartbeats arrive.
-    pub ready: bool,
-    /// Whether it has been silent for so long that its sandboxes were given up.
-    pub lost: bool,
-    /// No binding of an earlier epoch is left.
-    pub observed_epoch: Epoch,
-    pub sandboxes: u32,
-    /// How many warm sandboxes it is to keep. They are not in `allocated`, and give way to claims.
-    #[serde(default)]
-    pub warm: u32,
-    pub capacity: Resources,
-    pub allocated: Resources,
-    /// The agent's labels.
-    pub labels: Labels,
-    pub instance: Option<InstanceId>,
-    /// When a drain ends the sandboxes that are left.
-    pub drain_deadline: Option<Timestamp>,
-    /// It kept failing starts, and gets no claims until then.
-    pub set_aside_until: Option<Timestamp>,
+growing! {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct WorkerStatus {
+        pub state: WorkerState,
+        /// Set while it is `cordoned`.
+        pub cordoned_by: Option<Owner>,
+        /// Whether its heartbeats arrive.
+        pub ready: bool,
+        /// Whether it has been silent for so long that its sandboxes were given up.
+        pub lost: bool,
+        /// No binding of an earlier epoch is left.
+        pub observed_epoch: Epoch,
+        pub sandboxes: u32,
+        /// How many warm sandboxes it is to keep. They are not in `allocated`, and give way to claims.
+        #[serde(default)]
+        pub warm: u32,
+        pub capacity: Resources,
+        pub allocated: Resources,
+        /// The agent's labels.
+        pub labels: Labels,
+        pub instance: Option<InstanceId>,
+        /// When a drain ends the sandboxes that are left.
+        pub drain_deadline: Option<Timestamp>,
+        /// It kept failing starts, and gets no claims until then.
+        pub set_aside_until: Option<Timestamp>,
+    }
 }
 
 words! {
@@ -58,17 +63,19 @@ words! {
     Owner { #[default] Operator, Planner }
 }
 
-/// A sandbox's place on a worker.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Binding {
-    pub id: SandboxId,
-    pub uid: Uid,
-    pub tenant: TenantId,
-    pub epoch: Epoch,
-    pub state: SandboxState,
-    pub deadline: Timestamp,
-    pub cpu_millis: u32,
-    pub memory_mib: u32,
+growing! {
+    /// A sandbox's place on a worker.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct Binding {
+        pub id: SandboxId,
+        pub uid: Uid,
+        pub tenant: TenantId,
+        pub epoch: Epoch,
+        pub state: SandboxState,
+        pub deadline: Timestamp,
+        pub cpu_millis: u32,
+        pub memory_mib: u32,
+    }
 }
 
 /// Registers a worker ahead of its first heartbeat.

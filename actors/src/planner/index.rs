@@ -181,7 +181,7 @@ mod tests {
         for _ in 0..4000 {
             let uid = Uid(random.random_range(0..120));
             let [cpu_millis, memory_mib, slots] = [9, 9, 4].map(|most| random.random_range(0..most));
-            let room = Resources { cpu_millis, memory_mib, slots };
+            let room = Resources::new(cpu_millis, memory_mib, slots);
             match (random.random_range(0..8), plain.get_mut(&uid)) {
                 (0, _) => {
                     index.remove(uid);
@@ -199,7 +199,7 @@ mod tests {
             }
             let (selector, need) =
                 (labels(&mut random, 0.35), (random.random_range(1..6), random.random_range(1..6)));
-            let size = Resources { cpu_millis: need.0, memory_mib: need.1, slots: 1 };
+            let size = Resources::new(need.0, need.1, 1);
             let fitting =
                 plain.iter().filter(|(_, (labels, room))| labels.satisfy(&selector) && room.holds(size));
             let best = fitting.map(|(&uid, (_, room))| (amounts(*room), uid)).min().map(|key| key.1);

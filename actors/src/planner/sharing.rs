@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BinaryHeap};
 
-use sandfleet_events::{Ability, Resources, Uid, WarmShare};
+use sandfleet_events::{Ability, Fields, Resources, Uid, WarmShare};
 
 use super::members::{Member, Members};
 use super::warm::WarmPools;
@@ -71,7 +71,10 @@ impl WarmPools {
         for (wanted, mut holders) in self.wanted.iter().zip(all_holders) {
             sharing.settle(wanted, &mut holders);
             for (worker, count) in holders.into_iter().filter(|&(_, count)| count > 0) {
-                shares.entry(worker).or_default().push(WarmShare { count, ..wanted.clone() });
+                shares
+                    .entry(worker)
+                    .or_default()
+                    .push(Fields::<WarmShare> { count, ..wanted.clone().into() }.into());
             }
         }
         let present = |uid| self.kept.get(&uid).map_or(&[][..], |kept| &kept.shares);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use sandfleet_events::{Algorithm, Pin, SandboxSpec, Timestamp, Uid, WarmPool, WarmShare, WarmStock};
+use sandfleet_events::{Algorithm, Fields, Pin, SandboxSpec, Timestamp, Uid, WarmPool, WarmShare, WarmStock};
 
 use super::index::amounts;
 use super::members::Members;
@@ -163,7 +163,7 @@ impl WarmPools {
             let (placed, ready) =
                 sums.get(&(&wanted.template, wanted.pin, wanted.size)).copied().unwrap_or_default();
             let (template, tenant) = (wanted.template.name.clone(), wanted.template.tenant.clone());
-            WarmPool { template, tenant, wanted: wanted.count, placed, ready }
+            Fields::<WarmPool> { template, tenant, wanted: wanted.count, placed, ready }.into()
         };
         self.wanted.iter().map(show).collect()
     }

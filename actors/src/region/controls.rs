@@ -217,7 +217,7 @@ fn admit(
     controls: &Controls,
     view: &View,
     with: &TokenId,
-    Join { worker, instance, id, digest }: Join,
+    Join { worker, instance, id, digest, .. }: Join,
     now: Timestamp,
 ) -> Result<Vec<OperatorChange>, ApiError> {
     let invitation =

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use sandfleet_events::{
-    Ending, EnvFingerprint, Epoch, Reason, RequestId, Sandbox, SandboxChange, SandboxEvent, SandboxKey,
-    SandboxSpec, SandboxState, SandboxStatus, SealedEnv, Timestamp, Uid, WorkerId,
+    Ending, EnvFingerprint, Epoch, Fields, Reason, RequestId, Sandbox, SandboxChange, SandboxEvent,
+    SandboxKey, SandboxSpec, SandboxState, SandboxStatus, SealedEnv, Timestamp, Uid, WorkerId,
 };
 
 use serde::{Deserialize, Serialize};
@@ -251,7 +251,7 @@ impl SandboxRecord {
             Phase::Pending { why } => why.clone(),
             _ => ending.and_then(|ending| ending.message.clone()).or_else(|| lease?.hardship()),
         };
-        Sandbox {
+        Fields::<Sandbox> {
             id: self.key.id.clone(),
             uid: self.uid,
             tenant: self.key.tenant.clone(),
@@ -259,7 +259,7 @@ impl SandboxRecord {
             created_at: self.created_at,
             spec: Arc::clone(&self.spec),
             region: None,
-            status: SandboxStatus {
+            status: Fields::<SandboxStatus> {
                 state: self.state(),
                 worker: self.worker().cloned(),
                 epoch: lease.map(|lease| lease.epoch),
@@ -269,7 +269,9 @@ impl SandboxRecord {
                 exit_code: ending.and_then(|ending| ending.exit_code),
                 message,
                 ended_at: ending.map(|ending| ending.ended_at),
-            },
+            }
+            .into(),
         }
+        .into()
     }
 }

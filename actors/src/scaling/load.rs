@@ -20,7 +20,7 @@ impl Load {
     /// An equal share for each of `count`, rounded down.
     pub fn shared_by(self, count: usize) -> Resources {
         let [cpu_millis, memory_mib, slots] = self.0.map(|amount| (amount / count.max(1) as f64) as u32);
-        Resources { cpu_millis, memory_mib, slots }
+        Resources::new(cpu_millis, memory_mib, slots)
     }
 
     pub fn sandboxes(self) -> usize {
@@ -29,7 +29,7 @@ impl Load {
 }
 
 impl From<Resources> for Load {
-    fn from(Resources { cpu_millis, memory_mib, slots }: Resources) -> Self {
+    fn from(Resources { cpu_millis, memory_mib, slots, .. }: Resources) -> Self {
         Self([cpu_millis, memory_mib, slots].map(f64::from))
     }
 }

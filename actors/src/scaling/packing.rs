@@ -103,7 +103,7 @@ mod tests {
     use super::*;
 
     fn size(cpu_millis: u32, memory_mib: u32, slots: u32) -> Resources {
-        Resources { cpu_millis, memory_mib, slots }
+        Resources::new(cpu_millis, memory_mib, slots)
     }
 
     fn want(cpu_millis: u32, memory_mib: u32, count: u32) -> Want {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sandfleet_events::executor::MachineState;
-use sandfleet_events::{Ability, Creation, Deletion, Plan, PlannedMachine, Standing};
+use sandfleet_events::{Ability, Creation, Deletion, Fields, Plan, PlannedMachine, Standing};
 
 use super::Facts;
 use super::allotment::Need;
@@ -37,7 +37,7 @@ impl Round<'_> {
             parts if parts.is_empty() => "nothing needs a machine".to_owned(),
             parts => parts.join(", "),
         };
-        Plan {
+        Fields::<Plan> {
             pool: self.facts.pool.clone(),
             at: self.facts.now,
             desired: match self.facts.is_paused {
@@ -54,6 +54,7 @@ impl Round<'_> {
             delete: self.machines.iter().filter_map(deletion).collect(),
             machines: self.machines.iter().map(|machine| describe(machine, self.facts.is_paused)).collect(),
         }
+        .into()
     }
 
     fn warn_of_inventory(&mut self) {
@@ -181,12 +182,12 @@ fn creation(machine: &Machine<'_>) -> Option<Creation> {
     let is_missing = machine.standing == Standing::Booting && machine.listed.is_none();
     let shape = machine.record.asked_as.as_ref().filter(|_| is_missing)?;
     let (id, group) = (machine.id.clone(), machine.record.group.clone());
-    Some(Creation { id, group, capacity: shape.capacity, labels: shape.labels.clone() })
+    Some(Fields::<Creation> { id, group, capacity: shape.capacity, labels: shape.labels.clone() }.into())
 }
 
 fn deletion(machine: &Machine<'_>) -> Option<Deletion> {
     let removal = machine.record.removal.as_ref().filter(|_| machine.listed.is_some())?;
-    Some(Deletion { id: machine.id.clone(), uid: removal.uid })
+    Some(Fields::<Deletion> { id: machine.id.clone(), uid: removal.uid }.into())
 }
 
 fn describe(machine: &Machine<'_>, is_paused: bool) -> PlannedMachine {
@@ -212,11 +213,12 @@ fn describe(machine: &Machine<'_>, is_paused: bool) -> PlannedMachine {
         _ if is_paused => "placement is paused".to_owned(),
         _ => "it is not needed".to_owned(),
     };
-    PlannedMachine {
+    Fields::<PlannedMachine> {
         id: machine.id.clone(),
         group: machine.record.group.clone(),
         standing: machine.standing,
         sandboxes: machine.sandboxes(),
         reason,
     }
+    .into()
 }

@@ -54,6 +54,6 @@ impl<K: Display> Paging<K> {
     pub fn fill<T>(&self, mut found: impl Iterator<Item = (K, T)>) -> Page<T> {
         let (keys, items): (Vec<_>, Vec<_>) = found.by_ref().take(self.size).unzip();
         let last = keys.last().filter(|_| keys.len() == self.size && found.next().is_some());
-        Page { items, next_page_token: last.map(|last| format!("{}.{last}", self.index)), index: self.index }
+        Page::new(items, last.map(|last| format!("{}.{last}", self.index)), self.index)
     }
 }

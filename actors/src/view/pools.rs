@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Page, Pool, PoolChange, PoolEvent, PoolId, PoolSettings, WorkerChange, WorkerEvent, WorkerId,
+    ApiError, Fields, Page, Pool, PoolChange, PoolEvent, PoolId, PoolSettings, WorkerChange, WorkerEvent,
+    WorkerId,
 };
 
 use serde::{Deserialize, Serialize};
@@ -39,7 +40,8 @@ impl Default for Pools {
 impl PoolEntry {
     pub fn show(&self, id: &PoolId) -> Pool {
         let Self { create_index, modify_index, .. } = *self;
-        Pool { id: id.clone(), settings: Arc::clone(&self.settings), create_index, modify_index }
+        Fields::<Pool> { id: id.clone(), settings: Arc::clone(&self.settings), create_index, modify_index }
+            .into()
     }
 }
 

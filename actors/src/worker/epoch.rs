@@ -25,7 +25,7 @@ impl Step<'_> {
             self.record(WorkerChange::EpochRaised { epoch });
             self.memory.unanswered_since = None;
             // The rise may not be the agent's own. It must hear of it before any start in the new epoch.
-            self.order(Order::Epoch { epoch });
+            self.order(Order::epoch(epoch));
         }
     }
 

@@ -24,12 +24,12 @@ impl Step<'_> {
                 beat.instance, agent.instance
             );
             self.note_dropped("heartbeats", &message);
-            return self.batch.order(sender, Order::Notice { message });
+            return self.batch.order(sender, Order::notice(message));
         }
         if beat.epoch < self.worker.epoch {
             let epoch = self.worker.epoch;
             self.note_dropped("heartbeats", format_args!("epoch {} is behind epoch {epoch}", beat.epoch));
-            return self.batch.order(sender, Order::Epoch { epoch });
+            return self.batch.order(sender, Order::epoch(epoch));
         }
         if self.worker.agent.is_none() && beat.sandboxes > 0 && self.settings.is_after_restore(self.now) {
             self.record(WorkerChange::Unverified {});
@@ -60,11 +60,11 @@ impl Step<'_> {
             let message = format!(
                 "this worker stays in pool {pool}: to move it to pool {asked}, delete it, and revoke its token if it has one"
             );
-            self.order(Order::Notice { message });
+            self.order(Order::notice(message));
         }
         let interval_millis = self.settings.heartbeats.pace().as_millis().try_into().unwrap_or(u64::MAX);
         if beat.interval_millis.is_some_and(|theirs| theirs != interval_millis) {
-            self.order(Order::Pace { interval_millis });
+            self.order(Order::pace(interval_millis));
         }
         match beat.roster_digest {
             Some(digest) => self.compare_roster_digest(digest),
@@ -144,7 +144,7 @@ mod tests {
     fn a_heartbeat_from_an_earlier_epoch_draws_an_epoch_order_and_revives_nobody() {
         let mut given = Given::ready_worker().after(&WorkerChange::NotReady {});
         assert_eq!(beat(&mut given, 5, json!({"epoch": 0})), [""; 0]);
-        assert_eq!(given.orders, [Order::Epoch { epoch: 1.into() }]);
+        assert_eq!(given.orders, [Order::epoch(1.into())]);
     }
 
     #[test]

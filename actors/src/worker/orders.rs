@@ -62,11 +62,9 @@ impl Step<'_> {
     pub(super) fn send_order(&mut self, uid: Uid) {
         let hold = self.worker.bindings.get(&uid).filter(|hold| hold.epoch == self.worker.epoch);
         let order = match (hold, self.memory.starting.get(&uid), self.worker.stopping.get(&uid)) {
-            (Some(hold), Some((spec, request_id)), _) => Order::Start {
-                target: hold.target(uid),
-                spec: Arc::clone(spec),
-                request_id: request_id.clone(),
-            },
+            (Some(hold), Some((spec, request_id)), _) => {
+                Order::start(hold.target(uid), Arc::clone(spec), request_id.clone())
+            }
             (Some(hold), None, _) => match hold.motion {
                 Motion::Free => Order::Renew(hold.target(uid)),
                 Motion::Paused => Order::Pause(hold.target(uid)),

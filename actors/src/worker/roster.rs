@@ -45,7 +45,7 @@ impl Step<'_> {
         // The time keeps a late answer to an earlier leader from passing for this one's.
         let nonce = Uid((self.now.as_millis() << 16).wrapping_add(self.memory.roster_questions_asked));
         let expected: Vec<_> = self.running().map(|(uid, _)| uid).take(MAX_ROSTER).collect();
-        self.order(Order::Roster { nonce, expected: expected.clone() });
+        self.order(Order::roster(nonce, expected.clone()));
         self.memory.roster_question = Some(RosterQuestion { nonce, expected });
     }
 
@@ -121,7 +121,7 @@ mod tests {
         given.bind(json!({}));
         let nonce = ask(&mut given);
         given.start();
-        given.when(2, |step| step.read_roster(Roster { nonce, sandboxes: vec![] }));
+        given.when(2, |step| step.read_roster(Roster::new(nonce, vec![])));
         assert_eq!(given.evictions, [(running, Reason::Vanished)]);
     }
 
@@ -131,7 +131,7 @@ mod tests {
         let old = ask(&mut given);
         given.start();
         ask(&mut given);
-        given.when(2, |step| step.read_roster(Roster { nonce: old, sandboxes: vec![] }));
+        given.when(2, |step| step.read_roster(Roster::new(old, vec![])));
         assert_eq!(given.evictions, []);
     }
 
@@ -140,7 +140,10 @@ mod tests {
         let mut given = Given::ready_worker();
         let nonce = ask(&mut given);
         let sandboxes = vec![RosterEntry::new("x".parse().unwrap(), Uid(9), 4)];
-        assert_eq!(given.when(2, |step| step.read_roster(Roster { nonce, sandboxes })), ["WorkerStrayFound"]);
+        assert_eq!(
+            given.when(2, |step| step.read_roster(Roster::new(nonce, sandboxes))),
+            ["WorkerStrayFound"]
+        );
         assert!(
             matches!(&given.orders[..], [Order::Stop(target)] if (target.uid, target.version) == (Uid(9), 5))
         );

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use sandfleet_events::agent::{AgentProfile, RosterEntry, Target};
 use sandfleet_events::{
-    Binding, Epoch, Labels, Owner, PoolId, Reason, Resources, SandboxChange, SandboxEvent, SandboxKey,
-    SandboxState, Timestamp, Uid, WarmShare, Worker, WorkerChange, WorkerEvent, WorkerId, WorkerState,
-    WorkerStatus,
+    Binding, Epoch, Fields, Labels, Owner, PoolId, Reason, Resources, SandboxChange, SandboxEvent,
+    SandboxKey, SandboxState, Timestamp, Uid, WarmShare, Worker, WorkerChange, WorkerEvent, WorkerId,
+    WorkerState, WorkerStatus,
 };
 use serde::{Deserialize, Serialize};
 
@@ -94,13 +94,14 @@ impl Hold {
     }
 
     pub fn target(&self, uid: Uid) -> Target {
-        Target {
+        Fields::<Target> {
             id: self.key.id.clone(),
             uid,
             version: self.ordered,
             epoch: self.epoch,
             deadline: self.deadline,
         }
+        .into()
     }
 }
 
@@ -173,8 +174,14 @@ impl WorkerRecord {
             WorkerChange::WarmCleared {} => self.warm.may_be_held = false,
             WorkerChange::StrayFound { stray, give_up_at } => {
                 let (uid, version) = (stray.uid, stray.version.saturating_add(1));
-                let target =
-                    Target { id: stray.id.clone(), uid, version, epoch: self.epoch, deadline: *give_up_at };
+                let target = Fields::<Target> {
+                    id: stray.id.clone(),
+                    uid,
+                    version,
+                    epoch: self.epoch,
+                    deadline: *give_up_at,
+                }
+                .into();
                 self.stopping.insert(uid, target);
             }
             WorkerChange::StraySpared { stray } => drop(self.spared.insert(stray.uid, stray.clone())),
@@ -263,7 +270,12 @@ impl WorkerRecord {
         if needs_stop && hold.epoch == self.epoch {
             self.stopping.insert(
                 event.uid,
-                Target { version: event.version, deadline: hold.latest_deadline, ..hold.target(event.uid) },
+                Fields::<Target> {
+                    version: event.version,
+                    deadline: hold.latest_deadline,
+                    ..hold.target(event.uid).into()
+                }
+                .into(),
             );
         }
     }
@@ -277,7 +289,7 @@ impl WorkerRecord {
     /// The worker as replies show it.
     pub fn show(&self) -> Worker {
         let agent = self.agent.as_deref();
-        Worker {
+        Fields::<Worker> {
             id: self.id.clone(),
             uid: self.uid,
             version: self.version,
@@ -285,7 +297,7 @@ impl WorkerRecord {
             group: agent.and_then(|agent| agent.group.clone()),
             epoch: self.epoch,
             labels: self.labels.clone(),
-            status: WorkerStatus {
+            status: Fields::<WorkerStatus> {
                 state: self.state,
                 cordoned_by: self.cordoned_by,
                 ready: self.liveness == Liveness::Ready,
@@ -300,26 +312,31 @@ impl WorkerRecord {
                 instance: agent.map(|agent| agent.instance.clone()),
                 drain_deadline: self.drain_deadline,
                 set_aside_until: self.set_aside_until,
-            },
+            }
+            .into(),
         }
+        .into()
     }
 
     /// Its bindings in the order of their uids.
     pub(crate) fn bindings_after(&self, after: Option<Uid>) -> impl Iterator<Item = Binding> {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-        self.bindings.range((start, Bound::Unbounded)).map(|(&uid, hold)| Binding {
-            id: hold.key.id.clone(),
-            uid,
-            tenant: hold.key.tenant.clone(),
-            epoch: hold.epoch,
-            state: match (hold.confirmed, hold.motion) {
-                (None, _) => SandboxState::Starting,
-                (_, Motion::Paused) => SandboxState::Paused,
-                _ => SandboxState::Running,
-            },
-            deadline: hold.deadline,
-            cpu_millis: hold.size.cpu_millis,
-            memory_mib: hold.size.memory_mib,
+        self.bindings.range((start, Bound::Unbounded)).map(|(&uid, hold)| {
+            Fields::<Binding> {
+                id: hold.key.id.clone(),
+                uid,
+                tenant: hold.key.tenant.clone(),
+                epoch: hold.epoch,
+                state: match (hold.confirmed, hold.motion) {
+                    (None, _) => SandboxState::Starting,
+                    (_, Motion::Paused) => SandboxState::Paused,
+                    _ => SandboxState::Running,
+                },
+                deadline: hold.deadline,
+                cpu_millis: hold.size.cpu_millis,
+                memory_mib: hold.size.memory_mib,
+            }
+            .into()
         })
     }
 }

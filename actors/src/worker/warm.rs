@@ -70,7 +70,7 @@ impl Step<'_> {
     pub(super) fn send_warm_order(&mut self) {
         if std::mem::take(&mut self.owes_warm_order) {
             let (version, shares) = (self.worker.warm.version, self.worker.warm.shares.clone());
-            self.order(Order::Warm { version, shares });
+            self.order(Order::warm(version, shares));
         }
     }
 

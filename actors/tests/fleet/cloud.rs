@@ -121,7 +121,7 @@ impl Cloud {
 
     fn carry_out(&mut self, decision: Decision) {
         match &decision.action {
-            Action::ScaleOut { group, machines, capacity, labels } => {
+            Action::ScaleOut { group, machines, capacity, labels, .. } => {
                 for id in machines {
                     let heartbeat = json!({"group": group, "capacity": capacity, "labels": labels});
                     self.rent(id.as_str(), group.as_str(), overlaid(heartbeat, self.agent_says.clone()));

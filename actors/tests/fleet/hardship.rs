@@ -44,9 +44,9 @@ async fn the_wait_for_an_image_has_an_end_and_moves_no_shutdown_time() {
 
 async fn report_strain(world: &World, strain: Option<String>) {
     let sandbox = world.sandbox("a");
-    let report = Report { strain, ..Report::new(sandbox.id, sandbox.uid, 2, ReportedState::Running) };
-    let reports =
-        Reports { instance: "first".parse().unwrap(), epoch: 1.into(), reports: vec![report], roster: None };
+    let mut report = Report::new(sandbox.id, sandbox.uid, 2, ReportedState::Running);
+    report.strain = strain;
+    let reports = Reports::new("first".parse().unwrap(), 1.into(), vec![report]);
     world.leader.fleet.reports("w1".parse().unwrap(), reports).await;
     pass(1).await;
 }

@@ -75,7 +75,7 @@ async fn a_waiting_claim_says_why_as_the_fleet_changes() {
     says("a", "not ready, cordoned").await;
     world.join("w2", Manner::Obedient, json!({"labels": {"gpu": "yes"}})).await;
     says("a", "large enough for 3 CPU and 512 MiB").await;
-    let capacity = Resources { cpu_millis: 4000, memory_mib: 4096, slots: 9 };
+    let capacity = Resources::new(4000, 4096, 9);
     world.join("w3", Manner::Obedient, json!({"labels": {"gpu": "yes"}, "capacity": capacity})).await;
     assert_eq!(world.worker_of("a"), "w3");
     world.claim("b", body).await;
@@ -118,7 +118,7 @@ async fn work_past_the_doors_bound_is_refused_at_once() {
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn a_worker_that_keeps_failing_is_set_aside_with_backoff_and_its_claims_go_elsewhere() {
     let world = World::with(|settings| settings.scheduler.algorithm = Algorithm::Binpack).await;
-    let roomy = Resources { cpu_millis: 64_000, memory_mib: 64_000, slots: 99 };
+    let roomy = Resources::new(64_000, 64_000, 99);
     world.join("good", Manner::Obedient, json!({"capacity": roomy})).await;
     world.join("bad", Manner::FailsStarts, json!({})).await;
     let tries = || world.count("SandboxRequeued");
@@ -172,7 +172,10 @@ async fn the_largest_capacity_wraps_nothing() {
     let all = json!({"cpu_millis": Resources::MAX.cpu_millis, "memory_mib": Resources::MAX.memory_mib});
     join_all((0..6).map(|number| world.submit(&format!("s{number}"), all.clone()))).await;
     pass(0).await;
-    assert_eq!(world.worker("w1").status.allocated, Resources { slots: 1, ..Resources::MAX });
+    assert_eq!(
+        world.worker("w1").status.allocated,
+        Resources::new(Resources::MAX.cpu_millis, Resources::MAX.memory_mib, 1)
+    );
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]

@@ -77,10 +77,10 @@ async fn what_happened_after_the_backup_is_learned_from_the_agent_and_ends_no_sa
     assert_eq!(world.renew("known", 5).await.unwrap_err().code, ErrorCode::SandboxUnreachable);
 
     let mut entries = [&renewed, &unknown]
-        .map(|sandbox| RosterEntry {
-            deadline: sandbox.status.deadline,
-            size: Some(sandbox.spec.size()),
-            ..RosterEntry::new(sandbox.id.clone(), sandbox.uid, sandbox.version - 1)
+        .map(|sandbox| {
+            let mut entry = RosterEntry::new(sandbox.id.clone(), sandbox.uid, sandbox.version - 1);
+            (entry.deadline, entry.size) = (sandbox.status.deadline, Some(sandbox.spec.size()));
+            entry
         })
         .to_vec();
     let answer_rosters = async |sandboxes: &[RosterEntry]| {
@@ -89,9 +89,8 @@ async fn what_happened_after_the_backup_is_learned_from_the_agent_and_ends_no_sa
         while let Some(Order::Roster { nonce, .. }) =
             world.agent("w1", |agent| agent.orders.extract_if(.., question).last())
         {
-            let (instance, roster) =
-                ("first".parse().unwrap(), Some(Roster { nonce, sandboxes: sandboxes.to_vec() }));
-            let reports = Reports { instance, epoch: 1.into(), reports: Vec::new(), roster };
+            let mut reports = Reports::new("first".parse().unwrap(), 1.into(), Vec::new());
+            reports.roster = Some(Roster::new(nonce, sandboxes.to_vec()));
             world.leader.fleet.reports("w1".parse().unwrap(), reports).await;
             pass(0).await;
         }
@@ -104,10 +103,7 @@ async fn what_happened_after_the_backup_is_learned_from_the_agent_and_ends_no_sa
     entries.pop();
     answer_rosters(&entries).await;
     assert_eq!(world.state("next"), SandboxState::Running);
-    assert_eq!(
-        world.worker("w1").status.capacity,
-        Resources { cpu_millis: 2000, memory_mib: 4096, slots: 10 }
-    );
+    assert_eq!(world.worker("w1").status.capacity, Resources::new(2000, 4096, 10));
     pass(600).await;
     assert_eq!(world.reason("known"), Some(Reason::Expired));
 }

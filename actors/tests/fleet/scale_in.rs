@@ -24,7 +24,8 @@ async fn an_idle_machine_is_cordoned_retired_and_scaled_in_after_its_graces_and_
     assert_eq!(cloud.worker(&id).status.cordoned_by, Some(Owner::Planner));
     cloud.deletes = false;
     assert!((39..43).contains(&cloud.until(|cloud| cloud.decided("scale_in") == 1).await));
-    assert_eq!(cloud.decisions[2].action, Action::ScaleIn { machine: id.parse().unwrap(), uid: Some(uid) });
+    let Action::ScaleIn { machine, uid: named, .. } = &cloud.decisions[2].action else { panic!() };
+    assert_eq!((machine.to_string(), *named), (id.to_string(), Some(uid)));
     assert_eq!((cloud.worker(&id).status.state, cloud.plan().await.delete.len()), (WorkerState::Retired, 1));
     assert_eq!(
         cloud.operate(&id, Operation::Uncordon { uid: None }).await.unwrap_err().code,

@@ -69,7 +69,7 @@ async fn a_join_token_adds_machines_to_its_pool_until_it_expires_and_takes_over_
         (create_token(&world, 1, Role::Join).await, create_token(&world, 2, Role::Viewer).await);
     let join = async |with: &TokenId, worker: &str, number: u64| {
         let (worker, instance) = (worker.parse().unwrap(), "new".parse().unwrap());
-        let join = Join { worker, instance, id: Uid(number), digest: Digest::of_token(&number.to_string()) };
+        let join = Join::new(worker, instance, Uid(number), Digest::of_token(&number.to_string()));
         world.control(Control::Join { with: with.clone(), join }).await.err().map(|error| error.code)
     };
     world.join_all(&["old"]).await;

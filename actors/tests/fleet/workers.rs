@@ -55,11 +55,7 @@ async fn a_rise_by_heartbeat_subject_or_api_crashes_earlier_sandboxes_and_then_i
         match way {
             "heartbeat" => world.join("w1", Manner::Obedient, json!({"epoch": 5})).await,
             "subject" => {
-                let bump = EpochBump {
-                    worker: worker.id,
-                    instance: worker.status.instance.unwrap(),
-                    epoch: 5.into(),
-                };
+                let bump = EpochBump::new(worker.id, worker.status.instance.unwrap(), 5.into());
                 world.leader.fleet.bump_epoch(bump).await.unwrap();
             }
             _ => {
@@ -88,8 +84,7 @@ async fn reports_from_an_earlier_epoch_or_another_instance_change_nothing() {
         [("first", 1, None), ("other", 2, None), ("first", 2, Some(Reason::Exited))]
     {
         let reports = vec![Report::new(sandbox.id.clone(), sandbox.uid, 2, ReportedState::Exited)];
-        let reports =
-            Reports { instance: instance.parse().unwrap(), epoch: epoch.into(), reports, roster: None };
+        let reports = Reports::new(instance.parse().unwrap(), epoch.into(), reports);
         world.leader.fleet.reports("w1".parse().unwrap(), reports).await;
         pass(0).await;
         assert_eq!(world.reason("a"), expected);
@@ -221,7 +216,8 @@ async fn an_exit_that_rides_the_new_epochs_heartbeat_is_no_crash() {
     world.join_all(&["w1"]).await;
     let exited = world.claim("exited", json!({})).await;
     world.claim("died", json!({})).await;
-    let exit = Report { exit_code: Some(3), ..Report::new(exited.id, exited.uid, 2, ReportedState::Exited) };
+    let mut exit = Report::new(exited.id, exited.uid, 2, ReportedState::Exited);
+    exit.exit_code = Some(3);
     world.join("w1", Manner::Obedient, json!({"epoch": 2, "earlier_exits": [exit]})).await;
     assert_eq!(
         (world.sandbox("exited").status.exit_code, world.reason("died")),

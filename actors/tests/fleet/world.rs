@@ -18,8 +18,8 @@ use sandfleet_actors::{
 use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
 use sandfleet_events::frame::{Frame, FrameBuilder, Head};
 use sandfleet_events::{
-    Ability, ApiError, Claim, Digest, Encoding, Event, LeaseRequest, Reason, Restored, Sandbox, SandboxKey,
-    SandboxState, Template, TemplateKey, Timestamp, Uid, WarmStock, Worker, WorkerId,
+    Ability, ApiError, Claim, Digest, Encoding, Event, Fields, LeaseRequest, Reason, Restored, Sandbox,
+    SandboxKey, SandboxState, Template, TemplateKey, Timestamp, Uid, WarmStock, Worker, WorkerId,
 };
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -444,7 +444,7 @@ async fn obey(fleet: &Fleet, agents: &Agents, mut bundles: mpsc::UnboundedReceiv
             .filter(|agent| agent.heartbeat.instance == to.instance)
             .map(|agent| {
                 let reports = orders.into_iter().filter_map(|order| agent.follow(order)).collect();
-                Reports { instance: to.instance, epoch: agent.heartbeat.epoch, reports, roster: None }
+                Reports::new(to.instance, agent.heartbeat.epoch, reports)
             });
         if let Some(reports) = answer {
             fleet.reports(to.worker, reports).await;
@@ -459,10 +459,11 @@ impl Agent {
             (_, Manner::Deaf | Manner::Silent) => return None,
             (Order::Start { target, .. }, Manner::FailsStarts) => (target, ReportedState::Failed),
             (Order::Start { target, .. }, Manner::FetchesImages) => (target, ReportedState::Starting),
-            (Order::Warm { version, shares }, _) => {
+            (Order::Warm { version, shares, .. }, _) => {
                 if let Some(stock) = self.heartbeat.warm.as_mut().filter(|stock| stock.version <= version) {
                     let ready: Vec<_> = shares.iter().map(|share| share.count).collect();
-                    *stock = WarmStock { version, held: ready.iter().sum(), ready, trouble: None };
+                    *stock = Fields::<WarmStock> { version, held: ready.iter().sum(), ready, trouble: None }
+                        .into();
                 }
                 return None;
             }
@@ -471,7 +472,7 @@ impl Agent {
             }
             (Order::Pause(target), _) => (target, ReportedState::Paused),
             (Order::Stop(target), _) => (target, ReportedState::Exited),
-            (Order::Epoch { epoch }, _) => {
+            (Order::Epoch { epoch, .. }, _) => {
                 self.heartbeat.epoch = self.heartbeat.epoch.max(epoch);
                 return None;
             }

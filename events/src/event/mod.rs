@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
+use utoipa::ToSchema;
 
 use crate::{Digest, SandboxId, SealedEnv, TenantId, TokenId};
 pub use operator::{OperatorChange, OperatorEvent};
@@ -20,7 +21,11 @@ pub use region::RegionChange;
 pub use sandbox::{Ending, SandboxChange, SandboxEvent};
 pub use worker::{WorkerChange, WorkerEvent};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The revision of the log and the snapshots that this release reads, which its servers tell each other.
+/// It rises with each thing that an earlier release could not read: see `docs/compatibility.md`.
+pub const REVISION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {

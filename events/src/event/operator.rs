@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
+use utoipa::ToSchema;
 
 use super::Event;
 use crate::{
@@ -11,14 +12,14 @@ use crate::{
     Timestamp, Token, TokenId, Uid,
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct OperatorEvent {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub asked_by: Option<TokenId>,
     pub change: OperatorChange,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[non_exhaustive]
 pub enum OperatorChange {
     SchedulerConfigured {

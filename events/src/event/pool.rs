@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
+use utoipa::ToSchema;
 
 use crate::{GroupId, Labels, PoolId, PoolSettings, Resources, Timestamp, TokenId, Uid, WorkerId};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct PoolEvent {
     pub pool: PoolId,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -21,7 +22,7 @@ impl PoolEvent {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[strum(prefix = "Pool")]
 #[non_exhaustive]
 pub enum PoolChange {

@@ -2,10 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
+use utoipa::ToSchema;
 
 use crate::{ApiError, Digest, SandboxId, ServerId, TenantId, Timestamp, Uid};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[non_exhaustive]
 pub enum RegionChange {
     /// `log` is chosen by the first leader, and tells this log from any other.

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
+use utoipa::ToSchema;
 
 use crate::{
     Digest, Epoch, PoolId, Reason, RequestId, Resources, SandboxId, SandboxKey, SandboxSpec, SealedEnv,
     TenantId, Timestamp, TokenId, Uid, WorkerId,
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct SandboxEvent {
     pub sandbox: SandboxId,
     pub tenant: TenantId,
@@ -32,7 +33,7 @@ impl SandboxEvent {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[strum(prefix = "Sandbox")]
 #[non_exhaustive]
 pub enum SandboxChange {
@@ -106,7 +107,7 @@ pub enum SandboxChange {
     Ended(Ending),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Ending {
     pub reason: Reason,
     pub ended_at: Timestamp,

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
+use utoipa::ToSchema;
 
 use crate::agent::{AgentProfile, RosterEntry};
 use crate::{Epoch, Labels, Owner, PoolId, Reason, Timestamp, TokenId, Uid, WarmShare, WorkerId};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct WorkerEvent {
     pub worker: WorkerId,
     pub uid: Uid,
@@ -18,7 +19,7 @@ pub struct WorkerEvent {
     pub change: WorkerChange,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[strum(prefix = "Worker")]
 #[non_exhaustive]
 pub enum WorkerChange {

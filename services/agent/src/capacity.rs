@@ -23,11 +23,11 @@ pub struct CapacityOverrides {
 
 impl CapacityOverrides {
     pub(crate) fn apply_to(self, detected: Resources) -> anyhow::Result<Resources> {
-        let capacity = Resources {
-            cpu_millis: self.cpu_millis.unwrap_or(detected.cpu_millis),
-            memory_mib: self.memory_mib.unwrap_or(detected.memory_mib),
-            slots: self.slots.unwrap_or(detected.slots),
-        };
+        let capacity = Resources::new(
+            self.cpu_millis.unwrap_or(detected.cpu_millis),
+            self.memory_mib.unwrap_or(detected.memory_mib),
+            self.slots.unwrap_or(detected.slots),
+        );
         ensure!(
             capacity.slots as usize <= MAX_ROSTER,
             "--slots is {}: use at most {MAX_ROSTER}",
@@ -45,5 +45,5 @@ pub(crate) fn detect(cgroup: Option<&Path>) -> anyhow::Result<Resources> {
     let total_mib = installed.min(Cgroups::memory_limit(cgroup).unwrap_or(u64::MAX)) >> 20;
     let memory_mib = u32::try_from(total_mib - (total_mib / 10).min(MOST_RESERVED_MIB))?;
     let slots = (memory_mib / MIB_PER_SLOT).clamp(1, MOST_DETECTED_SLOTS);
-    Ok(Resources { cpu_millis: u32::try_from(cpus * 1000)?, memory_mib, slots })
+    Ok(Resources::new(u32::try_from(cpus * 1000)?, memory_mib, slots))
 }

@@ -48,7 +48,9 @@ impl Held {
             Some(Lease { version, is_paused: true, .. }) => (version, ReportedState::Paused),
             Some(Lease { version, .. }) => (version, ReportedState::Running),
         };
-        Report { strain: self.strain.clone(), ..report(&self.tag.id, self.tag.uid, version, state) }
+        let mut report = report(&self.tag.id, self.tag.uid, version, state);
+        report.strain.clone_from(&self.strain);
+        report
     }
 
     fn is_stopping(&self) -> bool {
@@ -172,7 +174,7 @@ impl Ledger {
     pub fn hear(&mut self, uid: Uid, news: News) {
         let Some(held) = self.held.get_mut(&uid) else { return };
         let ended = |state| report(&held.tag.id, uid, held.version, state);
-        let last_report = match news {
+        let mut last_report = match news {
             News::Holds(lease) => {
                 held.in_force = Some(lease);
                 return self.reports.push(held.report());
@@ -182,22 +184,22 @@ impl Ledger {
                 return self.reports.push(held.report());
             }
             News::Starting => return self.reports.push(held.report()),
-            News::Failed(message) => Report { message: Some(message), ..ended(ReportedState::Failed) },
-            News::Exited(_) if held.is_evicted => Report {
-                message: Some("its agent was stopped, and it outlasted --drain-on-stop".to_owned()),
-                cause: Some(Cause::Vanished),
-                ..ended(ReportedState::Exited)
-            },
+            News::Failed(message) => explained(ended(ReportedState::Failed), Some(message), None),
+            News::Exited(_) if held.is_evicted => explained(
+                ended(ReportedState::Exited),
+                Some("its agent was stopped, and it outlasted --drain-on-stop".to_owned()),
+                Some(Cause::Vanished),
+            ),
             News::Exited(_) if held.is_stopping() => ended(ReportedState::Exited),
-            News::Exited(exit) => Report {
-                exit_code: exit.exit_code,
-                message: exit.message,
-                cause: exit.cause,
-                ..ended(ReportedState::Exited)
-            },
+            News::Exited(exit) => {
+                let mut report = explained(ended(ReportedState::Exited), exit.message, exit.cause);
+                report.exit_code = exit.exit_code;
+                report
+            }
         };
         self.held.remove(&uid);
-        self.bury(Report { message: last_report.short_message(), ..last_report });
+        last_report.message = last_report.short_message();
+        self.bury(last_report);
     }
 
     fn answer_as_gone(&mut self, target: &Target, cause: Option<Cause>) {
@@ -206,10 +208,11 @@ impl Ledger {
                 report.version = report.version.max(target.version);
                 self.reports.push(report.clone());
             }
-            None => self.bury(Report {
+            None => self.bury(explained(
+                report(&target.id, target.uid, target.version, ReportedState::Exited),
+                None,
                 cause,
-                ..report(&target.id, target.uid, target.version, ReportedState::Exited)
-            }),
+            )),
         }
     }
 
@@ -257,28 +260,34 @@ impl Ledger {
         self.reports.extend(expected.iter().filter_map(|uid| self.gone.get(uid)).cloned());
         let listed = self.own().filter(|held| held.is_on_roster());
         let entry = |Held { tag, version, wish, .. }: &Held| {
-            let mut entry =
-                RosterEntry { size: Some(tag.size), ..RosterEntry::new(tag.id.clone(), tag.uid, *version) };
+            let mut entry = RosterEntry::new(tag.id.clone(), tag.uid, *version);
+            entry.size = Some(tag.size);
             if let Wish::Run(Lease { deadline, is_paused, .. }) = *wish.borrow() {
                 (entry.deadline, entry.is_paused) = (Some(deadline - pause_grace(tag, is_paused)), is_paused);
             }
             entry
         };
-        Roster { nonce, sandboxes: listed.map(entry).collect() }
+        Roster::new(nonce, listed.map(entry).collect())
     }
+}
+
+fn explained(mut report: Report, message: Option<String>, cause: Option<Cause>) -> Report {
+    (report.message, report.cause) = (message, cause);
+    report
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::driver::Exit;
+    use sandfleet_events::Fields;
 
     const UID: Uid = Uid(7);
     const LOG: Uid = Uid(1);
 
     fn target(version: u64) -> Target {
         let deadline = Timestamp::from_millis(version * 100_000);
-        Target { id: "a".parse().unwrap(), uid: UID, version, epoch: 1.into(), deadline }
+        Fields::<Target> { id: "a".parse().unwrap(), uid: UID, version, epoch: 1.into(), deadline }.into()
     }
 
     fn tag() -> Tag {

@@ -88,12 +88,7 @@ async fn join(
     let ids = url.token().zip(TokenId::in_secret(&token.secret).and_then(|id| id.as_str().parse().ok()));
     let (with, id) =
         ids.ok_or_else(|| BusError::Unusable("its token is damaged: delete identity.json".to_owned()))?;
-    let join = Join {
-        worker: identity.id(),
-        instance: identity.instance(),
-        id,
-        digest: Digest::of_token(&token.secret),
-    };
+    let join = Join::new(identity.id(), identity.instance(), id, Digest::of_token(&token.secret));
     match bus.request(bus.subjects.join(with), &join).await? {
         Ok(IgnoredAny) => Ok(()),
         Err(refusal) if [ErrorCode::NoLeader, ErrorCode::Overloaded].contains(&refusal.code) => {

@@ -11,7 +11,8 @@ use sandfleet_events::agent::{
     DEFAULT_HEARTBEAT_INTERVAL, Heartbeat, Order, Orders, Report, Reports, Roster, Target,
 };
 use sandfleet_events::{
-    Encoding, Epoch, GroupId, InstanceId, Labels, PoolId, RequestId, Resources, SandboxSpec, Uid, WorkerId,
+    Encoding, Epoch, Fields, GroupId, InstanceId, Labels, PoolId, RequestId, Resources, SandboxSpec, Uid,
+    WorkerId,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -185,7 +186,7 @@ impl<D: Driver> Node<D> {
     }
 
     async fn read_orders(&mut self, message: &[u8]) -> anyhow::Result<()> {
-        let Orders { instance, log, elected_at, orders } = match Encoding::of(message).decode(message) {
+        let Orders { instance, log, elected_at, orders, .. } = match Encoding::of(message).decode(message) {
             Ok(orders) => orders,
             Err(error) => {
                 self.bus.drops.note("orders", &error.message);
@@ -197,26 +198,26 @@ impl<D: Driver> Node<D> {
         }
         for order in orders {
             match order {
-                Order::Start { target, spec, request_id } => self.start(&target, spec, request_id, log),
+                Order::Start { target, spec, request_id, .. } => self.start(&target, spec, request_id, log),
                 Order::Renew(target) | Order::Resume(target) => self.ledger.renew(&target),
                 Order::Pause(target) => self.ledger.pause(&target),
                 Order::Stop(target) => self.ledger.stop(&target),
-                Order::Epoch { epoch } => {
+                Order::Epoch { epoch, .. } => {
                     self.earlier_exits.clear();
                     self.enter(epoch);
                 }
-                Order::Roster { nonce, expected } => {
+                Order::Roster { nonce, expected, .. } => {
                     let roster = self.ledger.roster(nonce, &expected);
                     self.send_reports(Some(roster)).await?;
                 }
-                Order::Warm { version, shares } => self.warm.follow_order(version, shares),
-                Order::Pace { interval_millis } if PACE_MILLIS.contains(&interval_millis) => {
+                Order::Warm { version, shares, .. } => self.warm.follow_order(version, shares),
+                Order::Pace { interval_millis, .. } if PACE_MILLIS.contains(&interval_millis) => {
                     self.drain.iter_mut().for_each(|drain| drain.is_heard = true);
                     self.interval = Duration::from_millis(interval_millis);
                     self.next_beat =
                         self.next_beat.min(Instant::now() + self.interval.mul_f64(1.0 - self.profile.phase));
                 }
-                Order::Notice { message } if self.next_notice <= Instant::now() => {
+                Order::Notice { message, .. } if self.next_notice <= Instant::now() => {
                     self.next_notice = Instant::now() + NOTICE_PAUSE;
                     tracing::warn!(worker = %self.profile.worker, says = ?message, "the server objects");
                 }
@@ -265,7 +266,7 @@ impl<D: Driver> Node<D> {
         self.next_beat = Instant::now() + self.interval;
         METRICS.is_connected.set((*self.bus.is_connected.borrow()).into());
         let Profile { worker, pool, group, labels, capacity, .. } = &self.profile;
-        let heartbeat = Heartbeat {
+        let heartbeat: Heartbeat = Fields::<Heartbeat> {
             worker: worker.clone(),
             pool: pool.clone(),
             instance: self.instance.clone(),
@@ -282,7 +283,8 @@ impl<D: Driver> Node<D> {
             },
             earlier_exits: self.earlier_exits.clone(),
             warm: Some(self.warm.stock()),
-        };
+        }
+        .into();
         self.publish(self.bus.subjects.heartbeats(worker), Encoding::MessagePack.encode(&heartbeat)).await
     }
 
@@ -291,8 +293,8 @@ impl<D: Driver> Node<D> {
         let unsent = std::mem::take(&mut self.ledger.reports);
         let batches = unsent.chunks(REPORTS_PER_MESSAGE).map(|batch| (batch.to_vec(), None));
         for (reports, roster) in batches.chain(roster.map(|roster| (Vec::new(), Some(roster)))) {
-            let message =
-                Reports { instance: self.instance.clone(), epoch: self.ledger.epoch, reports, roster };
+            let mut message = Reports::new(self.instance.clone(), self.ledger.epoch, reports);
+            message.roster = roster;
             self.publish(
                 self.bus.subjects.reports(&self.profile.worker),
                 Encoding::MessagePack.encode(&message),

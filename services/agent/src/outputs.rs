@@ -8,7 +8,7 @@ use anyhow::Context;
 use bytes::Bytes;
 use hyper::Method;
 use sandfleet_bus::internal::{Service, TunnelRequest};
-use sandfleet_events::{Encoding, Logs, Uid};
+use sandfleet_events::{Encoding, Fields, Logs, Uid};
 use sandfleet_guest::protocol::ENVS_PATH;
 use sandfleet_guest::tail::Tail;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -66,11 +66,12 @@ impl Outputs {
     fn logs(&self, driver: &impl Driver, sandbox: Uid) -> Result<Logs, String> {
         let kept = || self.recent().iter().find(|(uid, ..)| *uid == sandbox).map(|(.., tail)| tail.clone());
         let tail = driver.output(sandbox).ok().or_else(kept).ok_or("its output is no longer kept")?;
-        Ok(Logs {
+        Ok(Fields::<Logs> {
             output: String::from_utf8_lossy(&tail.bytes).into_owned(),
             truncated: tail.is_truncated,
             written: tail.written,
-        })
+        }
+        .into())
     }
 }
 

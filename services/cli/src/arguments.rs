@@ -141,8 +141,8 @@ where
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text)
-        .map_err(|_| "write a duration with a unit, such as 90s, 15m or 2h".to_owned())
+    sandfleet_events::duration::parse(text)
+        .ok_or_else(|| "write a duration with a unit, such as 90s, 15m or 2h".to_owned())
 }
 
 /// A part of a second rounds up, so that a short time never becomes 0, which means the default.

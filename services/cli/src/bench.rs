@@ -118,7 +118,7 @@ async fn measure(client: &Client, options: &Options) -> anyhow::Result<Figures> 
     let call = Call::post("sandboxes", &claim).with("wait", [Wait::Placed]);
     let round = async |name: String, clients: u64, claims: u64, latencies: &mut Histogram<u64>| {
         let outcome = load(client, &call, name, clients, claims, latencies).await;
-        let ReleasedCount { released } =
+        let ReleasedCount { released, .. } =
             client.call(&Call::delete("sandboxes").with("label", [&label])).await?;
         let took = outcome?;
         ensure!(

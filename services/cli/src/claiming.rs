@@ -133,8 +133,10 @@ pub async fn wait_until(client: &Client, mut sandbox: Sandbox, wait: Wait) -> an
             output::note(format_args!("sandbox {} {why}", sandbox.id));
             said = why;
         }
-        let latest = client.poll(&Call::get(format_args!("sandboxes/{}", sandbox.id)), POLL_PAUSE).await?;
-        sandbox = Sandbox { region: sandbox.region, ..latest };
+        let mut latest: Sandbox =
+            client.poll(&Call::get(format_args!("sandboxes/{}", sandbox.id)), POLL_PAUSE).await?;
+        latest.region = sandbox.region;
+        sandbox = latest;
     }
     Ok(sandbox)
 }

@@ -8,7 +8,7 @@ use async_nats::jetstream::message::Acker;
 use futures::StreamExt;
 use sandfleet_bus::internal::Bus;
 use sandfleet_events::executor::{Action, Decision, Inventory};
-use sandfleet_events::{Creation, Encoding, PoolId, WorkerId};
+use sandfleet_events::{Creation, Encoding, Fields, PoolId, WorkerId};
 
 use crate::{ControlPlane, Goal};
 
@@ -68,9 +68,12 @@ impl Decisions {
         let decision = Encoding::of(payload).decode::<Decision>(payload);
         let decision = decision.inspect_err(|error| self.bus.drops.note("decisions", &error.message));
         match decision.ok().filter(|decision| decision.pool == self.pool).map(|decision| decision.action) {
-            Some(Action::ScaleOut { group, machines, capacity, labels }) => {
+            Some(Action::ScaleOut { group, machines, capacity, labels, .. }) => {
                 let create = |id| {
-                    Goal::Create(Creation { id, group: group.clone(), capacity, labels: labels.clone() })
+                    Goal::Create(
+                        Fields::<Creation> { id, group: group.clone(), capacity, labels: labels.clone() }
+                            .into(),
+                    )
                 };
                 machines.into_iter().map(create).collect()
             }

@@ -180,12 +180,13 @@ impl Jobs {
 #[cfg(test)]
 mod tests {
     use anyhow::anyhow;
+    use sandfleet_events::Fields;
 
     use super::*;
 
     fn creation() -> Creation {
         let (capacity, labels) = Default::default();
-        Creation { id: "m".parse().unwrap(), group: "g".parse().unwrap(), capacity, labels }
+        Fields::<Creation> { id: "m".parse().unwrap(), group: "g".parse().unwrap(), capacity, labels }.into()
     }
 
     fn machine(state: MachineState) -> Machine {

@@ -91,7 +91,7 @@ impl Provider for LocalProvider {
         let mut agent = (self.agent)();
         self.join_token.hand_to(&mut agent)?;
         agent.args(["--id", machine.id.as_str(), "--group", machine.group.as_str(), "--data"]).arg(&folder);
-        let Resources { cpu_millis, memory_mib, slots } = machine.capacity;
+        let Resources { cpu_millis, memory_mib, slots, .. } = machine.capacity;
         let sizes =
             [("cpu-millis", cpu_millis), ("memory-mib", memory_mib), ("slots", slots.min(MAX_ROSTER as u32))];
         agent.args(

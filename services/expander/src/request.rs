@@ -98,8 +98,8 @@ mod tests {
 
     #[test]
     fn both_forms_say_the_same_and_a_long_queue_fits_a_servers_default_limit() {
-        let usable = Resources { cpu_millis: 8000, memory_mib: 9000, slots: 16 };
-        let size = Resources { cpu_millis: 500, memory_mib: 512, slots: 1 };
+        let usable = Resources::new(8000, 9000, 16);
+        let size = Resources::new(500, 512, 1);
         let claims = vec![Want { size, selector: Labels::default(), count: 1_000_000, failed_on: vec![] }];
         let option = Expansion {
             group: "g".parse().unwrap(),

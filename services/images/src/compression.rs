@@ -58,7 +58,7 @@ pub fn compress(
     write(&mut buffered)?;
     let written = buffered.into_inner().map_err(io::IntoInnerError::into_error)?.finish()?;
     file.rewind()?;
-    Ok(Layer { digest: written.digest(), bytes: written.length(), is_snapshot: false })
+    Ok(Layer::new(written.digest(), written.length()))
 }
 
 /// The library's own reader stops after one frame, and layers often have many.

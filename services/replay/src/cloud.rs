@@ -9,7 +9,7 @@ use std::time::Duration;
 use sandfleet_actors::{Addressee, Clock, Outlet, Reported};
 use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
 use sandfleet_events::executor::{Action, Inventory, Machine, MachineState};
-use sandfleet_events::{ApiError, Creation, Encoding, GroupId, Timestamp, WorkerId};
+use sandfleet_events::{ApiError, Creation, Encoding, Fields, GroupId, Timestamp, WorkerId};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
@@ -105,11 +105,13 @@ impl Cloud {
     fn carry_out(self: &Rc<Self>, action: Action) {
         let now = self.region.clock.now();
         match action {
-            Action::ScaleOut { group, machines, capacity, labels } => {
+            Action::ScaleOut { group, machines, capacity, labels, .. } => {
                 for id in machines {
                     let rental = Rental { group: group.clone(), from: now, until: Timestamp::MAX };
                     self.machines.borrow_mut().insert(id.clone(), Rented { rental, heartbeat: None });
-                    let machine = Creation { id, group: group.clone(), capacity, labels: labels.clone() };
+                    let machine =
+                        Fields::<Creation> { id, group: group.clone(), capacity, labels: labels.clone() }
+                            .into();
                     tokio::task::spawn_local(Rc::clone(self).boot(machine));
                 }
             }
@@ -123,22 +125,11 @@ impl Cloud {
         }
     }
 
-    async fn boot(self: Rc<Self>, Creation { id, group, capacity, labels }: Creation) {
+    async fn boot(self: Rc<Self>, Creation { id, group, capacity, labels, .. }: Creation) {
         sleep(self.boot).await;
-        let heartbeat = Heartbeat {
-            worker: id.clone(),
-            pool: self.region.pool.clone(),
-            instance: "simulated".parse().expect("the word is an id"),
-            epoch: 1.into(),
-            capacity,
-            labels,
-            group: Some(group),
-            sandboxes: 0,
-            roster_digest: None,
-            interval_millis: None,
-            earlier_exits: Vec::new(),
-            warm: None,
-        };
+        let instance = "simulated".parse().expect("the word is an id");
+        let mut heartbeat = Heartbeat::new(id.clone(), instance, 1.into(), capacity);
+        (heartbeat.pool, heartbeat.labels, heartbeat.group) = (self.region.pool.clone(), labels, Some(group));
         let first = self
             .machines
             .borrow_mut()
@@ -166,7 +157,7 @@ impl Cloud {
         while let Some(bundles) = commits.recv().await {
             for (to, orders) in bundles {
                 let reports = orders.into_iter().filter_map(echo).collect();
-                let reports = Reports { instance: to.instance, epoch: 1.into(), reports, roster: None };
+                let reports = Reports::new(to.instance, 1.into(), reports);
                 self.region.fleet.reports(to.worker, reports).await;
             }
         }

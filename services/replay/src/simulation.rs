@@ -16,7 +16,7 @@ use crate::log::{CheckedLog, Sink};
 use crate::{Outcome, Trace, users};
 
 /// The group of a pool whose settings name none.
-const DEFAULT_MACHINE: Resources = Resources { cpu_millis: 32_000, memory_mib: 65_536, slots: 64 };
+const DEFAULT_MACHINE: Resources = Resources::new(32_000, 65_536, 64);
 /// The first machine is asked for this long before it must have started to boot.
 const WARM_UP: Duration = Duration::from_secs(5);
 

@@ -176,7 +176,11 @@ pub(crate) struct Tag {
 impl Tag {
     /// What it may use, which can be more than the room that it takes.
     pub fn limits(&self) -> Resources {
-        Resources { memory_mib: self.memory_max_mib.unwrap_or(self.size.memory_mib), ..self.size }
+        Resources::new(
+            self.size.cpu_millis,
+            self.memory_max_mib.unwrap_or(self.size.memory_mib),
+            self.size.slots,
+        )
     }
 }
 

@@ -13,8 +13,7 @@ use super::{Blank, Driver, Exit, Hold, Lease, Prepared, Sandbox, Tag};
 use crate::images::Images;
 use crate::{DRIVER_LABEL, DriverKind};
 
-pub(crate) const SIMULATED_CAPACITY: Resources =
-    Resources { cpu_millis: 32_000, memory_mib: 65_536, slots: 128 };
+pub(crate) const SIMULATED_CAPACITY: Resources = Resources::new(32_000, 65_536, 128);
 
 pub(crate) struct Simulated;
 

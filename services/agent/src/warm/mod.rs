@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
-use sandfleet_events::{Resources, WarmShare, WarmStock};
+use sandfleet_events::{Fields, Resources, WarmShare, WarmStock};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
@@ -84,7 +84,7 @@ impl<D: Driver> Warm<D> {
     pub fn stock(&self) -> WarmStock {
         let trouble = self.shelves.iter().find_map(|shelf| shelf.trouble.clone()).map(|(why, _)| why);
         let ready = self.shelves.iter().map(Shelf::stock).collect();
-        WarmStock { version: self.version, held: self.held(), ready, trouble }
+        Fields::<WarmStock> { version: self.version, held: self.held(), ready, trouble }.into()
     }
 
     pub fn follow_order(&mut self, version: u64, shares: Vec<WarmShare>) {
@@ -254,12 +254,13 @@ mod tests {
     use super::*;
     use crate::driver::simulated::Simulated;
 
-    const SIZE: Resources = Resources { cpu_millis: 1, memory_mib: 1, slots: 1 };
+    const SIZE: Resources = Resources::new(1, 1, 1);
 
     fn shares(count: u32) -> Vec<WarmShare> {
         let template = TemplateKey { name: "t".parse().unwrap(), tenant: None };
-        let pin = Pin { image: Digest::default(), is_on_host: false, driver: None, disk_mib: 1 };
-        vec![WarmShare { template, pin, size: SIZE, count }]
+        let pin =
+            Fields::<Pin> { image: Digest::default(), is_on_host: false, driver: None, disk_mib: 1 }.into();
+        vec![Fields::<WarmShare> { template, pin, size: SIZE, count }.into()]
     }
 
     /// How many it holds once its jobs are done, with room for this many.

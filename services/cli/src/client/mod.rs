@@ -15,7 +15,7 @@ use hyper::client::conn::http1::SendRequest;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue};
 use hyper::{Request, Response};
 use sandfleet_bus::Security;
-use sandfleet_events::{ApiError, ErrorBody, ErrorCode, Page, RegionId, TenantId};
+use sandfleet_events::{ApiError, ErrorBody, ErrorCode, Page, RegionId, TenantId, tolerantly};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
@@ -146,7 +146,7 @@ impl Client {
                     && error.downcast_ref::<ApiError>().is_none_or(|error| error.code == ErrorCode::NoLeader)
             };
             if !(may_repeat && answer.as_ref().is_err_and(is_lost) && Instant::now() < give_up_at) {
-                return serde_json::from_slice(&answer?).context(UNREADABLE);
+                return decode(&answer?);
             }
             if let Some(error) = answer.err().filter(|_| !std::mem::replace(&mut has_said, true)) {
                 output::note(format_args!("{error:#}. Trying the other servers"));
@@ -192,7 +192,11 @@ pub fn has_code(error: &anyhow::Error, code: ErrorCode) -> bool {
 }
 
 pub async fn read_json<T: DeserializeOwned>(body: Incoming) -> anyhow::Result<T> {
-    serde_json::from_slice(&read(body).await?).context(UNREADABLE)
+    decode(&read(body).await?)
+}
+
+fn decode<T: DeserializeOwned>(answer: &[u8]) -> anyhow::Result<T> {
+    tolerantly(|| serde_json::from_slice(answer)).context(UNREADABLE)
 }
 
 pub async fn read(body: Incoming) -> anyhow::Result<Bytes> {

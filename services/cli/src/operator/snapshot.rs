@@ -118,7 +118,7 @@ async fn restore(global: &Global, path: &Path, is_forced: bool) -> anyhow::Resul
         request.map(|_| body)
     });
     let restored: Restored = read_json(accepted(answer.await?).await?).await?;
-    let Restored { index, workers, sandboxes, is_caller_revoked } = restored;
+    let Restored { index, workers, sandboxes, is_caller_revoked, .. } = restored;
     if is_caller_revoked {
         output::note(
             "your token was revoked before this backup, and so is again: go on with an admin token that the backup has",

@@ -113,7 +113,7 @@ impl Shown for PlannedMachine {
     const COLUMNS: &[&str] = &["machine", "group", "standing", "sandboxes", "reason"];
 
     fn row(&self) -> Vec<String> {
-        let Self { id, group, standing, sandboxes, reason } = self;
+        let Self { id, group, standing, sandboxes, reason, .. } = self;
         vec![id.to_string(), group.to_string(), standing.to_string(), sandboxes.to_string(), reason.clone()]
     }
 }

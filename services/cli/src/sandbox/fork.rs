@@ -44,6 +44,7 @@ pub async fn fork(
         match item {
             Forked::Sandbox(sandbox) => copies.push((**sandbox).clone()),
             Forked::Error(error) => output::note(error),
+            _ => output::note("a copy cannot be shown: upgrade sandfleet"),
         }
     }
     if global.json { output::json(&forks) } else { output::rows(&copies) }?;

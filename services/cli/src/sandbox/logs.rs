@@ -59,11 +59,13 @@ fn print(global: &Global, logs: &Logs) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use sandfleet_events::Fields;
 
     #[test]
     fn a_follower_gets_each_byte_once_and_hears_of_a_gap() {
         let news = |seen| {
-            let logs = after(seen, Logs { output: "cdef".into(), truncated: true, written: 6 });
+            let logs =
+                after(seen, Fields::<Logs> { output: "cdef".into(), truncated: true, written: 6 }.into());
             (logs.output, logs.truncated)
         };
         let expected = [("cdef", true), ("cdef", true), ("cdef", false), ("f", false), ("", false)];

@@ -39,7 +39,7 @@ pub async fn upload(
     upload_all: bool,
 ) -> anyhow::Result<Arc<Source>> {
     // A wrong URL or token shows before the minutes that an image can take.
-    is_stored(client, Layer { digest: Default::default(), bytes: 0, is_snapshot: false }).await?;
+    is_stored(client, Layer::new(Default::default(), 0)).await?;
     let spinner = output::progress(format!("reading {}", output::escaped(&image, &[])), None);
     let source = spawn_blocking(move || Source::open(&image, &platform, crypto_provider())).await?;
     spinner.finish_and_clear();

@@ -26,7 +26,7 @@ pub struct Programs {
     create: Vec<String>,
     delete: Vec<String>,
     list: Vec<String>,
-    #[serde(default = "default_timeout", with = "humantime_serde")]
+    #[serde(default = "default_timeout", with = "sandfleet_events::duration")]
     timeout: Duration,
     /// What the provider's own words for states mean.
     #[serde(default)]
@@ -105,7 +105,7 @@ impl CommandProvider {
 }
 
 impl Provider for CommandProvider {
-    async fn create(&self, Creation { id, group, capacity, labels }: &Creation) -> anyhow::Result<()> {
+    async fn create(&self, Creation { id, group, capacity, labels, .. }: &Creation) -> anyhow::Result<()> {
         let create = &self.programs.create;
         self.run(
             create,

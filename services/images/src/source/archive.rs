@@ -38,7 +38,7 @@ impl Span {
     pub fn measure(&self) -> io::Result<Layer> {
         let mut read = Hashing::new(self.clone());
         io::copy(&mut read, &mut io::sink())?;
-        Ok(Layer { digest: read.digest(), bytes: read.length(), is_snapshot: false })
+        Ok(Layer::new(read.digest(), read.length()))
     }
 }
 

@@ -165,7 +165,7 @@ impl Descriptor {
             "it has a layer of type {}, which is no tar file: name an image of a container",
             excerpt(kind)
         );
-        Ok(Layer { digest: parse_digest(&self.digest)?, bytes: self.size, is_snapshot: false })
+        Ok(Layer::new(parse_digest(&self.digest)?, self.size))
     }
 }
 

@@ -178,7 +178,7 @@ impl Header {
             arrival,
             lifetime: lifetime.context("lifetime_seconds is over a year: shorten it")?,
             ttl_seconds: whole(2)?.into(),
-            size: Resources { cpu_millis: whole(3)?, memory_mib: whole(4)?, slots: 1 },
+            size: Resources::new(whole(3)?, whole(4)?, 1),
         };
         row.claim().validate()?;
         Ok(row)

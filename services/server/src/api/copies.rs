@@ -7,8 +7,8 @@ use futures::future::join_all;
 use sandfleet_actors::{Caller, Clock, Control, Fleet, Receipt, SandboxRecord, SystemClock};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, Service, Tunnel};
 use sandfleet_events::{
-    ApiError, Claim, Encoding, Env, ErrorCode, Fork, Image, Layer, Pin, Sandbox, SandboxId, SandboxKey,
-    SandboxSpec, Template, TemplateId, TemplateKey, TemplateSettings, Uid, Wait,
+    ApiError, Claim, Encoding, Env, ErrorCode, Fields, Fork, Image, Layer, Pin, Sandbox, SandboxId,
+    SandboxKey, SandboxSpec, Template, TemplateId, TemplateKey, TemplateSettings, Uid, Wait,
 };
 use sandfleet_images::MAX_SNAPSHOT_DEPTH;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -162,8 +162,8 @@ impl Api {
         let (mut stream, mut preface) = (BufReader::new(stream), Vec::new());
         let mut start = (&mut stream).take(MAX_PREFACE_BYTES);
         let _ = timeout(CAPTURE_PATIENCE, start.read_until(b'\n', &mut preface)).await;
-        let layer = match Encoding::Json.decode::<Result<Layer, String>>(&preface) {
-            Ok(Ok(layer)) => Layer { is_snapshot: true, ..layer },
+        let mut layer = match Encoding::Json.decode::<Result<Layer, String>>(&preface) {
+            Ok(Ok(layer)) => layer,
             Ok(Err(why)) => {
                 return Err(ApiError::conflict(format!(
                     "the files of sandbox {} cannot be copied: {why}",
@@ -172,6 +172,7 @@ impl Api {
             }
             Err(_) => return Err(self.explain(&sandbox.receipt(false), &why_it_broke(outcome).await).await),
         };
+        layer.is_snapshot = true;
         let hold = self.blobs.hold(layer.digest).await;
         if self.blob_size(&hold).await?.is_none() {
             let body = ReaderStream::with_capacity(stream.take(layer.bytes), CHUNK_BYTES);
@@ -187,7 +188,7 @@ impl Api {
 
 fn claim_like(spec: &SandboxSpec, env: Env, ttl_seconds: Option<u64>) -> Claim {
     // Every field is named, so that a new one cannot be forgotten here.
-    let SandboxSpec {
+    let Fields::<SandboxSpec> {
         template,
         pin: _,
         cpu_millis,
@@ -206,7 +207,7 @@ fn claim_like(spec: &SandboxSpec, env: Env, ttl_seconds: Option<u64>) -> Claim {
         egress,
         on_deadline,
         auto_resume,
-    } = spec.clone();
+    } = spec.clone().into();
     let mut claim = Claim::default();
     (claim.template, claim.env, claim.command) = (template, Some(env), Some(command));
     (claim.cpu_millis, claim.memory_mib) = (Some(cpu_millis), Some(memory_mib));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandfleet_actors::{Caller, Fleet, Restore};
-use sandfleet_events::{ApiError, PeerKind, ServerId, ServerStatus};
+use sandfleet_events::{ApiError, Fields, PeerKind, ServerId, ServerStatus};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
@@ -101,13 +101,14 @@ impl Api {
             Duty::Standby(leader) => Some(leader.clone()),
             Duty::Waiting(_) => None,
         };
-        ServerStatus {
+        Fields::<ServerStatus> {
             region: self.region.clone(),
             server: self.server.clone(),
             is_leader: leader.as_ref() == Some(&self.server),
             leader,
             index: self.view.position().head.index,
         }
+        .into()
     }
 }
 

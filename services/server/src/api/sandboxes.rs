@@ -7,7 +7,8 @@ use futures::{StreamExt, TryStreamExt};
 use sandfleet_actors::{Caller, LeaseChange, SandboxFilter, SandboxRecord, View};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT};
 use sandfleet_events::{
-    ApiError, Claim, ErrorCode, Page, Reason, ReleasedCount, Sandbox, SandboxKey, TenantId, ValidClaim,
+    ApiError, Claim, ErrorCode, Fields, Page, Reason, ReleasedCount, Sandbox, SandboxKey, TenantId,
+    ValidClaim,
 };
 
 use super::{Api, Freshness};
@@ -128,7 +129,7 @@ impl Api {
         // A task of its own, so that a caller who hangs up does not leave half of them.
         let released =
             tokio::spawn(counting).await.map_err(|error| ApiError::no_leader(error.to_string()))??;
-        Ok(ReleasedCount { released })
+        Ok(Fields::<ReleasedCount> { released }.into())
     }
 
     pub async fn sandbox(&self, key: &SandboxKey, freshness: Freshness) -> Result<Sandbox, ApiError> {

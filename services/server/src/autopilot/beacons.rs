@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use sandfleet_bus::internal::{Bus, BusError};
-use sandfleet_events::{AutopilotSettings, Encoding, Peer, PeerKind};
+use sandfleet_events::{AutopilotSettings, Encoding, Peer, PeerKind, REVISION};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep_until};
 
@@ -31,6 +31,8 @@ struct Beacon {
     address: String,
     version: String,
     upgrade_version: Option<String>,
+    /// A leader may write nothing of a later revision while this server lives.
+    reads_revision: u32,
     term: u64,
     sequence: u64,
     /// How many frames it lacked when it last looked.
@@ -74,6 +76,7 @@ impl Colleagues {
             (peer.kind, peer.id, peer.name, peer.address) =
                 (PeerKind::Sandfleet, beacon.id, beacon.name, Some(beacon.address));
             (peer.version, peer.upgrade_version) = (Some(beacon.version), beacon.upgrade_version);
+            peer.reads_revision = Some(beacon.reads_revision);
             (peer.term, peer.index) = (Some(beacon.term), Some(beacon.sequence));
             peer.last_contact = Some(Duration::from_millis(silence.as_millis() as u64));
             peer
@@ -91,6 +94,7 @@ fn own_beacon(api: &Api, identity: &Identity) -> Beacon {
         address: identity.address.to_string(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
         upgrade_version: identity.upgrade_version.clone(),
+        reads_revision: REVISION,
         term: position.head.term,
         sequence: position.sequence,
         lag: api.survey.borrow().own_lag,

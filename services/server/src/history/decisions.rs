@@ -93,6 +93,6 @@ impl Decisions {
         let mut found = self.0.iter().rev().filter(|decision| query.passes(decision));
         let items: Vec<_> = found.by_ref().take(query.size).cloned().collect();
         let next_page_token = found.next().and(items.last()).map(|last| last.index.to_string());
-        Page { items, next_page_token, index }
+        Page::new(items, next_page_token, index)
     }
 }

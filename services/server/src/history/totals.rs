@@ -31,7 +31,7 @@ pub(crate) struct Totals {
 }
 
 impl From<Resources> for Amounts {
-    fn from(Resources { cpu_millis, memory_mib, slots }: Resources) -> Self {
+    fn from(Resources { cpu_millis, memory_mib, slots, .. }: Resources) -> Self {
         Self { cpu_millis: cpu_millis.into(), memory_mib: memory_mib.into(), slots: slots.into() }
     }
 }

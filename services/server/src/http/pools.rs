@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::State;
 use super::answer::{Answer, ok};
 use super::parameters::{Cas, Paged, PoolInPath, Stale};
-use super::request::{Id, Query, read_json};
+use super::request::{Id, Query, read_json, read_no_fields};
 
 /// List pools, by name
 #[utoipa::path(get, path = "/v1/pools", operation_id = "list_pools", tag = "pools",
@@ -58,14 +58,10 @@ pub(super) async fn machines(api: State, Id(pool): Id<PoolId>, query: Query, bod
 #[utoipa::path(post, path = "/v1/pools/{pool}/roll", operation_id = "roll_pool", tag = "pools",
     params(PoolInPath), responses((status = 200, body = Plan, description = "The plan, as the roll begins")))]
 pub(super) async fn roll(api: State, Id(pool): Id<PoolId>, query: Query, body: Body) -> Answer {
-    let Nothing {} = read_json(body).await?;
+    read_no_fields(body).await?;
     query.finish()?;
     ok(&api.fleet(&query.caller).await?.roll(pool).await?)
 }
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Nothing {}
 
 /// The bus passes over unknown fields and states. A request is told of them.
 #[derive(Deserialize)]

@@ -28,5 +28,5 @@ pub(super) async fn forget(api: State, Id(region): Id<RegionId>, query: Query) -
 }
 
 async fn page(api: &State) -> Page<Region> {
-    Page { items: api.describe_regions().await, next_page_token: None, index: api.view.position().head.index }
+    Page::new(api.describe_regions().await, None, api.view.position().head.index)
 }

@@ -187,6 +187,14 @@ pub(super) async fn read_bytes(body: Body) -> Result<Bytes, ApiError> {
     tokio::time::timeout(BODY_TIMEOUT, reading).await.map_err(late)?
 }
 
+/// For a route that takes no field today, and so must refuse any.
+pub(super) async fn read_no_fields(body: Body) -> Result<(), ApiError> {
+    #[derive(serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Empty {}
+    read_json(body).await.map(|Empty {}| ())
+}
+
 /// An empty body counts as `{}`.
 pub(super) async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
     let bytes = read_bytes(body).await?;

@@ -13,7 +13,7 @@ use super::State;
 use super::answer::{Answer, json, ok};
 use super::everywhere::Errand;
 use super::parameters::{AsTenant, Confirmation, Filtered, InPath, Paged, Stale};
-use super::request::{Id, Query, read_json, word};
+use super::request::{Id, Query, read_json, read_no_fields, word};
 use super::spill::Offer;
 use crate::api::{Api, IfFull, Progress};
 
@@ -142,10 +142,7 @@ pub(super) async fn renew(api: State, Id(id): Id<SandboxId>, query: Query, body:
         (status = 200, body = Sandbox, description = "The worker has confirmed it"),
         (status = 202, body = Sandbox, description = "It is recorded, and the worker has not confirmed it yet")))]
 pub(super) async fn pause(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
-    #[derive(serde::Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Empty {}
-    let Empty {} = read_json(body).await?;
+    read_no_fields(body).await?;
     change_lease(api, id, query, LeaseChange::Pause).await
 }
 

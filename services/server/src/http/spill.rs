@@ -38,9 +38,9 @@ impl Offer<'_> {
                     declining = declining.or(Some(region))
                 }
                 Err(Miss::NotSent(error)) if may_skip => skipped.push(error.message),
-                Err(Miss::NotSent(ApiError { code, message })) => {
+                Err(Miss::NotSent(ApiError { code, message, .. })) => {
                     let message = format!("{message}. Only a claim without an id skips such a region");
-                    return Err(ApiError { code, message });
+                    return Err(ApiError::new(code, message));
                 }
                 Err(miss) => return Err(miss.into()),
             }
@@ -77,7 +77,9 @@ impl Offer<'_> {
                 self.errand.with("spill", if_full == IfFull::Spill).to(region).map_err(Miss::Sent)?;
             read_answer(forwarding::to_region(self.api, region, request).await?).await
         };
-        let (status, sandbox) = answer.map_err(|refusal| Miss::Sent(in_region(region, refusal)))?;
-        Ok((status, Sandbox { region: Some(region.clone()), ..sandbox }))
+        let (status, mut sandbox): (_, Sandbox) =
+            answer.map_err(|refusal| Miss::Sent(in_region(region, refusal)))?;
+        sandbox.region = Some(region.clone());
+        Ok((status, sandbox))
     }
 }

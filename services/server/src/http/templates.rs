@@ -8,8 +8,8 @@ use axum::http::header::CONTENT_LENGTH;
 use axum::http::{HeaderMap, StatusCode};
 use futures::StreamExt;
 use sandfleet_events::{
-    ApiError, Digest, Fork, Forks, NewSnapshot, Page, SandboxId, StoredBlob, Template, TemplateChanges,
-    TemplateId, TemplateKey,
+    ApiError, Digest, Fields, Fork, Forks, NewSnapshot, Page, SandboxId, StoredBlob, Template,
+    TemplateChanges, TemplateId, TemplateKey,
 };
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -85,7 +85,7 @@ async fn get_blob(api: State, Id(digest): Id<Digest>, query: Query) -> Answer {
     let missing = || ApiError::not_found(format!("blob {digest} is not stored: PUT it"));
     let bytes = api.blob_size(&hold).await?.ok_or_else(missing)?;
     hold.await_template();
-    ok(&StoredBlob { digest, bytes })
+    ok(&StoredBlob::from(Fields::<StoredBlob> { digest, bytes }))
 }
 
 /// Store a layer under its SHA-256. It is kept for an hour, and then for as long as a template or a sandbox needs it
@@ -109,7 +109,7 @@ async fn put_blob(
         let hold = api.blobs.hold(digest).await;
         api.store_blob(&hold, Incoming { bytes, tenant: None, body: &mut body }).await?;
         hold.await_template();
-        Ok::<_, ApiError>(StoredBlob { digest, bytes })
+        Ok::<_, ApiError>(StoredBlob::from(Fields::<StoredBlob> { digest, bytes }))
     };
     let stored = storing.await;
     if stored.is_err() {
@@ -138,5 +138,5 @@ async fn fork(api: State, Id(id): Id<SandboxId>, mut query: Query, body: Body) -
     let (request, timeout) = (read_json(body).await?, query.duration("timeout")?);
     query.finish()?;
     let copies = api.fork(&query.caller, &query.key(id), request, timeout).await?;
-    ok(&Forks { items: copies.into_iter().map(Into::into).collect() })
+    ok(&Forks::from(Fields::<Forks> { items: copies.into_iter().map(Into::into).collect() }))
 }

@@ -60,7 +60,7 @@ async fn reply(bus: &Bus, request: Message, answer: Result<Vec<u8>, ApiError>) {
         if error.code == ErrorCode::Invalid {
             note_dropped(bus, "requests", &request, &error);
         }
-        Encoding::of(&request.payload).encode(&ErrorBody { error })
+        Encoding::of(&request.payload).encode(&ErrorBody::from(error))
     });
     if let Some(inbox) = request.reply {
         let _ = bus.nats.publish(inbox, bytes.into()).await;

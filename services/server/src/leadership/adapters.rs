@@ -8,7 +8,7 @@ use sandfleet_actors::{Addressee, Log, LogError, Outlet, View};
 use sandfleet_bus::internal::{AppendError, Bus, BusError, Drops, EventLog};
 use sandfleet_events::agent::{Order, Orders};
 use sandfleet_events::frame::Frame;
-use sandfleet_events::{MAX_MESSAGE_BYTES, Timestamp, Uid};
+use sandfleet_events::{Fields, MAX_MESSAGE_BYTES, Timestamp, Uid};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -95,7 +95,8 @@ impl BusOutlet {
 /// One message if it fits, and otherwise halves until they do. The limits on a claim make one order fit.
 fn encode(to: &Addressee, letterhead: (Uid, Timestamp), orders: Vec<Order>) -> Vec<Vec<u8>> {
     let (log, elected_at) = letterhead;
-    let mut message = Orders { instance: to.instance.clone(), log, elected_at, orders };
+    let mut message: Orders =
+        Fields::<Orders> { instance: to.instance.clone(), log, elected_at, orders }.into();
     let bytes = to.encoding.encode(&message);
     if bytes.len() <= MAX_MESSAGE_BYTES || message.orders.len() == 1 {
         return vec![bytes];
@@ -130,8 +131,7 @@ mod tests {
     #[test]
     fn orders_too_large_for_one_message_are_split_and_keep_their_order() {
         let to = Addressee { worker: Uid(1).into(), instance: Uid(2).into(), encoding: Encoding::Json };
-        let orders: Vec<_> =
-            (0..9).map(|number| Order::Notice { message: number.to_string().repeat(400_000) }).collect();
+        let orders: Vec<_> = (0..9).map(|number| Order::notice(number.to_string().repeat(400_000))).collect();
         let messages = encode(&to, (Uid(3), Timestamp::MIN), orders.clone());
         let read =
             messages.iter().flat_map(|message| Encoding::Json.decode::<Orders>(message).unwrap().orders);

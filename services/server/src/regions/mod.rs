@@ -48,8 +48,8 @@ pub(crate) fn unreachable(message: String) -> ApiError {
     ApiError::new(ErrorCode::RegionUnreachable, message)
 }
 
-pub(crate) fn in_region(region: &RegionId, ApiError { code, message }: ApiError) -> ApiError {
-    ApiError { code, message: format!("in region {region}: {message}") }
+pub(crate) fn in_region(region: &RegionId, ApiError { code, message, .. }: ApiError) -> ApiError {
+    ApiError::new(code, format!("in region {region}: {message}"))
 }
 
 impl Regions {

@@ -143,7 +143,8 @@ mod tests {
         let (start, mut neighbour) = (Instant::now(), Neighbour::default());
         let at = |second| start + Duration::from_secs(second);
         for index in 1..=heard_until {
-            let presence = Presence { server: Uid(1).into(), leads: true, log: Some(Uid(7)), index };
+            let presence =
+                Presence { server: Uid(1).into(), leads: true, log: Some(Uid(7)), index, reads_revision: 1 };
             neighbour.hear(presence, at(index), Timestamp::MIN);
         }
         assert!(neighbour.announced.len() <= MAX_ANNOUNCEMENTS);
@@ -169,7 +170,13 @@ mod tests {
             let later = start + STALE_AFTER * 2;
             for (leads, index, at) in [(true, 9, start), (leads, 4, later)] {
                 neighbour.hear(
-                    Presence { server: Uid(index).into(), leads, log: Some(Uid(7)), index },
+                    Presence {
+                        server: Uid(index).into(),
+                        leads,
+                        log: Some(Uid(7)),
+                        index,
+                        reads_revision: 1,
+                    },
                     at,
                     Timestamp::MIN,
                 );
@@ -186,7 +193,13 @@ mod tests {
         let (now, mut neighbour) = (Instant::now(), Neighbour::default());
         for log in [7, 8] {
             neighbour.hear(
-                Presence { server: Uid(log).into(), leads: true, log: Some(Uid(log)), index: 1 },
+                Presence {
+                    server: Uid(log).into(),
+                    leads: true,
+                    log: Some(Uid(log)),
+                    index: 1,
+                    reads_revision: 1,
+                },
                 now,
                 Timestamp::MIN,
             );
@@ -201,7 +214,7 @@ mod tests {
         let healed = start + Duration::from_secs(60);
         for (index, at) in [(1, start), (900, healed)] {
             neighbour.hear(
-                Presence { server: Uid(1).into(), leads: true, log: Some(Uid(7)), index },
+                Presence { server: Uid(1).into(), leads: true, log: Some(Uid(7)), index, reads_revision: 1 },
                 at,
                 Timestamp::MIN,
             );

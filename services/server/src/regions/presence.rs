@@ -7,7 +7,7 @@ use async_nats::Message;
 use futures::StreamExt;
 use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Bus, BusError, EVERY_PRESENCE};
-use sandfleet_events::{Encoding, MAX_REGIONS, RegionId, ServerId, Uid};
+use sandfleet_events::{Encoding, MAX_REGIONS, REVISION, RegionId, ServerId, Uid};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep_until};
 
@@ -22,6 +22,8 @@ pub(super) struct Presence {
     pub leads: bool,
     pub log: Option<Uid>,
     pub index: u64,
+    /// As in a beacon, since this server reads copies of the other regions' logs.
+    pub reads_revision: u32,
 }
 
 /// A presence goes out each beat, when the duty changes, and to greet a newcomer.
@@ -48,7 +50,8 @@ pub(crate) async fn exchange(api: Arc<Api>, bus: Bus) -> Result<impl Future<Outp
 
 async fn announce(api: &Api, bus: &Bus) {
     let (log, index) = (api.view.log_id(), api.view.position().head.index);
-    let presence = Presence { server: api.server.clone(), leads: api.is_leader(), log, index };
+    let presence =
+        Presence { server: api.server.clone(), leads: api.is_leader(), log, index, reads_revision: REVISION };
     if *bus.is_connected.borrow() && !*api.is_leaving().borrow() {
         let _ =
             bus.nats.publish(bus.subjects.presence(), Encoding::MessagePack.encode(&presence).into()).await;

@@ -39,7 +39,7 @@ pub(super) fn refuse_if(is_asked: bool, feature: &str, advice: impl Display) -> 
 }
 
 impl From<ApiError> for Failure {
-    fn from(ApiError { code, message }: ApiError) -> Self {
+    fn from(ApiError { code, message, .. }: ApiError) -> Self {
         let status = StatusCode::from_u16(code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         Self { status, message, is_passing: matches!(code, ErrorCode::NoLeader | ErrorCode::Overloaded) }
     }

@@ -103,10 +103,11 @@ pub(super) async fn fork(call: &Call, id: &str, body: Body) -> Outcome {
     let mut wanted = Fork::new(count, Some(ttl_of(timeout)));
     wanted.id = call.repeatable_name(&format!("fork {}", source.uid)).map(|id| id.parse()).transpose()?;
     let claiming = async move {
-        let Forks { items } = caller.act_on(&source, &format!("fork?{BRIEFLY}"), &wanted).await?;
+        let Forks { items, .. } = caller.act_on(&source, &format!("fork?{BRIEFLY}"), &wanted).await?;
         let claims = items.into_iter().map(|item| match item {
             Forked::Sandbox(sandbox) => Ok(*sandbox),
             Forked::Error(error) => Err(error),
+            _ => Err(ApiError::invalid("the copy is of a later release: upgrade this server")),
         });
         Ok(claims.collect())
     };

@@ -66,7 +66,7 @@ pub(in crate::http) async fn read_answer<T: DeserializeOwned>(
         axum::body::to_bytes(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|error| broken(&error))?;
     // A report of bad health has status 429, and is no refusal.
     if !status.is_success()
-        && let Ok(ErrorBody { error }) = serde_json::from_slice(&bytes)
+        && let Ok(ErrorBody { error, .. }) = serde_json::from_slice(&bytes)
     {
         return Err(error);
     }

@@ -9,7 +9,7 @@ use futures::future::join_all;
 use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::BusError;
 use sandfleet_events::{
-    ApiError, Cursor, Digest, Encoding, ErrorCode, FeedFilter, FeedItem, RegionId, ServerStatus, Uid,
+    ApiError, Cursor, Digest, Encoding, ErrorCode, FeedFilter, FeedItem, Fields, RegionId, ServerStatus, Uid,
 };
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
@@ -121,7 +121,10 @@ fn write(region: &RegionId, news: News, cursor: &mut Cursor) -> Vec<u8> {
             let (index, at) = (cursor.0.get(region).copied().unwrap_or(0), SystemClock.now());
             let kind = if why.is_some() { "RegionStale" } else { "RegionFresh" }.to_owned();
             let fields = Map::from_iter(why.map(|why| ("message".to_owned(), Value::from(why))));
-            add(format!("event: region\nid: {cursor}\n"), FeedItem { index, at, kind, fields });
+            add(
+                format!("event: region\nid: {cursor}\n"),
+                Fields::<FeedItem> { index, at, kind, fields }.into(),
+            );
         }
     }
     bytes

@@ -1,31 +1,37 @@
 //! Events as the feed shows them: flat, numbered and filtered.
 
+mod later;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::frame::{Frame, Head};
+use crate::growing::growing;
 use crate::{
     ApiError, Event, OperatorChange, PoolId, RegionChange, SandboxId, TenantId, Timestamp, WorkerId, excerpt,
 };
 
-/// One event of the feed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct FeedItem {
-    pub index: u64,
-    /// When its frame was written.
-    pub at: Timestamp,
-    /// Such as `SandboxBound`.
-    #[serde(rename = "type")]
-    pub kind: String,
-    /// What it is about (`sandbox`, `tenant`, `worker`, `uid`, `pool`), and the fields of its type.
-    #[serde(flatten)]
-    #[schema(value_type = std::collections::HashMap<String, Value>)]
-    pub fields: Map<String, Value>,
+growing! {
+    /// One event of the feed.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+    pub struct FeedItem {
+        pub index: u64,
+        /// When its frame was written.
+        pub at: Timestamp,
+        /// Such as `SandboxBound`.
+        #[serde(rename = "type")]
+        pub kind: String,
+        /// What it is about (`sandbox`, `tenant`, `worker`, `uid`, `pool`), and the fields of its type.
+        #[serde(flatten)]
+        #[schema(value_type = std::collections::HashMap<String, Value>)]
+        pub fields: Map<String, Value>,
+    }
 }
 
 impl FeedItem {
     /// Tokens' digests and a restore's data are left out.
+    #[doc(hidden)]
     pub fn new(index: u64, at: Timestamp, event: &Event) -> Self {
         let mut fields = match event {
             Event::Region(change) => variant_fields(object(change)),
@@ -37,8 +43,12 @@ impl FeedItem {
         if let Some(Value::Object(change)) = fields.shift_remove("change") {
             fields.extend(variant_fields(change));
         }
+        Self::without_secrets(index, at, event.kind().to_owned(), fields)
+    }
+
+    fn without_secrets(index: u64, at: Timestamp, kind: String, mut fields: Map<String, Value>) -> Self {
         fields.retain(|name, _| !matches!(name.as_str(), "digest" | "data"));
-        Self { index, at, kind: event.kind().to_owned(), fields }
+        Self { index, at, kind, fields }
     }
 }
 
@@ -81,6 +91,7 @@ impl FeedFilter {
     }
 
     /// The events of `frame` after index `cursor` that pass. The cursor moves to the frame's end.
+    #[doc(hidden)]
     pub fn select(&self, frame: &Frame, cursor: &mut u64) -> Vec<FeedItem> {
         let after = *cursor;
         *cursor = after.max(Head::of(frame).index);

@@ -5,7 +5,7 @@ SDK_PYTHON := tests/e2b/.venvs/new/bin/python
 CHECKS := units cloud_init nats compose kubernetes
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test check-deploy check-dist lint bench bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
+.PHONY: build dist demo test check-deploy check-dist chaos lint bench bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -41,6 +41,11 @@ check-dist: dist ## Install the packages and the last commit, and follow docs/de
 	scripts/setup.sh hosts
 	cargo install --locked --debug --git "file://$(CURDIR)" sandfleet --root "$(TARGET)/dist/cargo"
 	tests/deploy/check.py --sandfleet "$(SANDFLEET)" --dist "$(TARGET)/dist" package installs guide restarts
+
+chaos: build ## Put clusters through real faults: RUNS=20 JOBS=1 SEED= FAULTS= (needs root)
+	scripts/setup.sh regions
+	PYTHONPATH=tests:tests/deploy python3 -m chaos --sandfleet "$(SANDFLEET)" \
+		$(RUNS:%=--runs %) $(JOBS:%=--jobs %) $(SEED:%=--seed %) $(FAULTS:%=--fault %)
 
 lint: ## Check formatting, lints, types, dependencies and links
 	scripts/setup.sh lint

@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from functools import partial
 
-from lab import OWN_ADDRESS, Lab, run, until
-from regions import HUB, Region, on, start_hosts
+from lab import Lab, run, until
+from regions import HUB, Region, partition, start_hosts
 
 CUT_SECONDS = 60
 # NATS 2.10 waits 30 s for each try of a mirror, and up to 2 minutes between two.
@@ -25,18 +25,6 @@ def keep_claiming(region: Region, placed: Counter[int], refusals: list[str], sto
             placed[int(time.monotonic())] += 1
         else:
             refusals.append(f"{region.name}: {answer}")
-
-
-def cut_off(region: Region) -> None:
-    """Its hosts reach only each other, and its own clients."""
-    own = ", ".join([*region.hosts, OWN_ADDRESS])
-    rules = f"""table ip cut {{
-        chain in {{ type filter hook input priority 0; iifname eth0 ip saddr != {{ {own} }} drop; }}
-        chain out {{ type filter hook output priority 0; oifname eth0 ip daddr != {{ {own} }} drop; }}
-    }}
-    """
-    for host in region.hosts:
-        run(*on(host), "nft", "--file", "-", input=rules)
 
 
 def seconds_to_fail(caller: Region, region: Region) -> float:
@@ -74,16 +62,14 @@ def check(lab: Lab) -> None:
         client.start()
     until("all three place", lambda: all(counts.total() > 100 for counts in placed.values()))
 
-    cut_off(us)
-    began, failures = time.monotonic(), []
-    while time.monotonic() < began + CUT_SECONDS:
-        failures += [seconds_to_fail(eu, us), seconds_to_fail(us, ap)]
-        assert "items" in eu.get("workers?region=ap")
-        time.sleep(0.5)
-    merged = ap.get("workers?region=*")
-    assert (merged["stale"], len(merged["items"])) == (["us"], 60), merged["warnings"]
-    for host in us.hosts:
-        run(*on(host), "nft", "delete", "table", "ip", "cut")
+    with partition(us.hosts, [*HUB, *eu.hosts, *ap.hosts]):
+        began, failures = time.monotonic(), []
+        while time.monotonic() < began + CUT_SECONDS:
+            failures += [seconds_to_fail(eu, us), seconds_to_fail(us, ap)]
+            assert "items" in eu.get("workers?region=ap")
+            time.sleep(0.5)
+        merged = ap.get("workers?region=*")
+        assert (merged["stale"], len(merged["items"])) == (["us"], 60), merged["warnings"]
     healed = time.monotonic()
     until("calls get through", lambda: "items" in eu.get("workers?region=us"))
     reached = time.monotonic() - healed

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ NATS_SERVER = Path(
 # Closes the race by which a node of NATS 2.10 starts mute: see docs/deployment.md.
 ONE_GO_THREAD = {"GOMAXPROCS": "1"}
 # Only a failing check waits this long.
-PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = int(os.environ.get("SANDFLEET_PATIENCE_SECONDS", 180))
 LOG_LINES_SHOWN = 20
 OWN_ADDRESS = "10.0.0.254"
 
@@ -63,16 +64,16 @@ def child_of(pid: int) -> int | None:
     return int(children[-1]) if children else None
 
 
-def run_isolated(words: Words) -> bool:
+def run_isolated(words: Words, **options: Any) -> bool:
     """Under a cgroup that is the root of all it sees, so that whatever it makes there can be removed."""
     mount = Path(run("findmnt", "--types=cgroup2", "--noheadings", "--output=TARGET").split()[0])
     own = Path("/proc/self/cgroup").read_text().split("0::/")[1].strip()
-    cgroup = mount / own / f"sandfleet-check-{os.getpid()}"
+    cgroup = mount / own / f"sandfleet-check-{threading.get_native_id()}"
     cgroup.mkdir()
     join = ["sh", "-c", 'echo 0 >"$0/cgroup.procs" && exec "$@"', str(cgroup)]
     unshare = "unshare --net --mount --cgroup --pid --fork --kill-child --mount-proc".split()
     try:
-        return subprocess.run([*join, *unshare, *words]).returncode == 0
+        return subprocess.run([*join, *unshare, *words], **options).returncode == 0
     finally:
         until("its processes are gone", lambda: "populated 0" in (cgroup / "cgroup.events").read_text())
         for folder, _, _ in os.walk(cgroup, topdown=False):

@@ -1,0 +1,136 @@
+"""Clients that claim, renew, release and read, and a watch on the real processes. All of them only record."""
+
+import contextlib
+import itertools
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from .cluster import SERVERS, Cluster
+from .history import ELASTIC, REAL, SIMULATED, Answer, History, Process
+
+# Each server has these writers: a pool, and the mean pause between two requests.
+WRITERS = [(SIMULATED, 0.1), (SIMULATED, 0.1), (REAL, 0.4), (ELASTIC, 0.5)]
+READ_PAUSE, WATCH_PAUSE = 0.1, 0.1
+# Longer than a server waits for a leader, so that its own refusals are seen too.
+TIMEOUT = 4
+# The elastic pool has claims for the first part of each such period, so that machines come and go.
+PERIOD, BUSY_PART = 12, 3
+IDS = itertools.count(1)
+
+
+class Client:
+    """It keeps to one server, so that a frozen one holds up only its own."""
+
+    def __init__(self, cluster: Cluster, history: History, server: str) -> None:
+        self.cluster, self.history, self.server = cluster, history, server
+        self.connection = cluster.connect(server, TIMEOUT)
+
+    def ask(self, verb: str, sandbox: str, path: str, body: object = None, method: str = "") -> Answer:
+        sent = time.time()
+        status, reply = self.cluster.call(self.connection, path, body, method)
+        answer = Answer(verb, sandbox, self.server, sent, time.time(), status, reply)
+        self.history.answers.append(answer)
+        return answer
+
+    def claim(self, sandbox: str, pool: str, ttl: int) -> Answer:
+        body = {"id": sandbox, "pool": pool, "ttl_seconds": ttl, "cpu_millis": 100, "memory_mib": 64}
+        # By its last word, the watch knows whose process it is.
+        return self.ask(
+            "claim", sandbox, "sandboxes?timeout=1s", body | {"command": ["sleep", "1d", sandbox]}
+        )
+
+    def renew(self, sandbox: str, ttl: int) -> Answer:
+        return self.ask("renew", sandbox, f"sandboxes/{sandbox}/renew?timeout=1s", {"ttl_seconds": ttl})
+
+    def release(self, sandbox: str) -> Answer:
+        return self.ask("release", sandbox, f"sandboxes/{sandbox}", method="DELETE")
+
+    def read(self, sandbox: str) -> Answer:
+        return self.ask("read", sandbox, f"sandboxes/{sandbox}")
+
+    def keep_writing(self, pool: str, pause: float, dice: random.Random, stop: threading.Event) -> None:
+        # Each keeps its ttl, so that no renewal shortens a lease.
+        ttls: dict[str, int] = {}
+        unanswered, began = None, time.monotonic()
+        while not stop.wait(dice.uniform(0, 2 * pause)):
+            if pool == ELASTIC and (time.monotonic() - began) % PERIOD > BUSY_PART:
+                continue
+            roll = dice.random()
+            if unanswered or not ttls or roll < 0.35:
+                sandbox = unanswered or str(next(IDS))
+                ttl = ttls.setdefault(sandbox, dice.randint(2, 3 if pool == ELASTIC else 7))
+                unanswered = None if self.claim(sandbox, pool, ttl).shows_sandbox else sandbox
+                continue
+            sandbox = dice.choice(list(ttls)[-4:])
+            if roll < 0.8:
+                self.renew(sandbox, ttls[sandbox])
+            elif roll < 0.87:
+                self.claim(sandbox, pool, ttls[sandbox])
+            elif self.release(sandbox).shows_sandbox:
+                del ttls[sandbox]
+
+    def keep_reading(self, dice: random.Random, stop: threading.Event) -> None:
+        """It asks for what the other server has just acknowledged, which is likeliest to be stale here."""
+        while not stop.wait(READ_PAUSE):
+            theirs = (one for one in reversed(self.history.answers) if one.server != self.server)
+            latest = next((one for one in theirs if one.shows_sandbox and one.verb != "read"), None)
+            if latest and dice.random() < 0.7:
+                self.read(latest.sandbox)
+            else:
+                self.ask("list", "", "sandboxes?page_size=1")
+
+
+def command_lines() -> Iterator[tuple[str, list[str]]]:
+    """Of the run's own processes, since it has a PID namespace."""
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            yield path.name, (path / "cmdline").read_text().split("\0")
+
+
+def keep_watching(cluster: Cluster, history: History, stop: threading.Event) -> None:
+    alive: dict[tuple[str, str], Process] = {}
+    while not stop.wait(WATCH_PAUSE):
+        began, lines = time.time(), dict(command_lines())
+        for pid, words in lines.items():
+            if words[:2] == ["sleep", "1d"]:
+                name, seen = words[2], history.commands
+            elif words[1:2] == ["agent"] and "--group" in words:
+                name, seen = words[words.index("--id") + 1], history.machines
+            else:
+                continue
+            if (pid, name) not in alive:
+                seen.append(alive.setdefault((pid, name), Process(name, began)))
+            alive[pid, name].last_seen = began
+        for key in [key for key, process in alive.items() if process.last_seen < began]:
+            alive.pop(key).gone_by = time.time()
+        for program in cluster.programs.values():
+            if (status := program.revive()) is not None:
+                history.exits.append(f"{program.name} exited with {status}")
+
+
+@contextlib.contextmanager
+def meanwhile(*jobs: Callable[[threading.Event], None]) -> Iterator[None]:
+    stop = threading.Event()
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        running = [pool.submit(job, stop) for job in jobs]
+        try:
+            yield
+        finally:
+            stop.set()
+        for job in running:
+            job.result()
+
+
+def load(cluster: Cluster, history: History, seed: int) -> contextlib.AbstractContextManager[None]:
+    jobs: list[Callable[[threading.Event], None]] = []
+    for server in SERVERS:
+        for pool, pause in WRITERS:
+            dice = random.Random(f"{seed} {len(jobs)}")
+            jobs.append(partial(Client(cluster, history, server).keep_writing, pool, pause, dice))
+        jobs.append(partial(Client(cluster, history, server).keep_reading, random.Random(f"{seed} {server}")))
+    return meanwhile(*jobs)

@@ -1,0 +1,69 @@
+"""Shows that the rules can fail: each run's own history is doctored, and each forgery must be caught."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from . import rules
+from .history import Answer, History, Process, seconds
+from .rules import Facts, Rule
+
+
+def forge(history: History) -> Iterator[tuple[str, Rule, History]]:
+    facts, log = Facts(history), history.log
+
+    def with_event(event: object) -> History:
+        return replace(history, log=[*log, event])
+
+    def with_answer(answer: Answer) -> History:
+        return replace(history, answers=[*history.answers, answer])
+
+    def with_command(process: Process) -> History:
+        return replace(history, commands=[*history.commands, process])
+
+    renewal = next(answer for answer in facts.shown if (answer.verb, answer.status) == ("renew", 200))
+    events = facts.events[renewal.body["uid"]]
+    renewed, ended = events[renewal.body["version"]], events[max(events)]
+    bound = next(event for event in events.values() if event["type"] == "SandboxBound")
+    lost = replace(history, log=[event for event in log if event is not renewed])
+    yield "a lost event", rules.nothing_acknowledged_is_lost, lost
+    moved = renewal.body | {"status": renewal.body["status"] | {"worker": "another"}}
+    yield "another worker", rules.nothing_acknowledged_is_lost, with_answer(replace(renewal, body=moved))
+    yield "a second binding", rules.no_binding_moves, with_event(bound)
+    yield "a second process", rules.no_binding_moves, with_command(history.commands[0])
+
+    later = replace(renewal, verb="read", sent=renewal.received + 1, received=renewal.received + 2)
+    yield "an old version", rules.reads_are_fresh, with_answer(replace(later, body=moved | {"version": 1}))
+    yield "a late 404", rules.reads_are_fresh, with_answer(replace(later, status=404, body={}))
+    yield "an old list", rules.reads_are_fresh, with_answer(replace(later, body={"index": bound["index"]}))
+
+    early = ended | {"type": "SandboxEnded", "reason": "expired", "at": bound["at"]}
+    yield "an early expiry", rules.leases_are_honoured, with_event(early)
+    start, end = seconds(bound["at"]), facts.promised[renewal.sandbox]
+    yield "an early death", rules.leases_are_honoured, with_command(Process(renewal.sandbox, start, start))
+    yield "a late death", rules.nothing_outlives_its_lease, with_command(Process(renewal.sandbox, end + 3600))
+    yield "a crash", rules.no_outage_ends_a_sandbox, with_event(ended | {"reason": "vanished"})
+
+    removal = bound | {"type": "PoolScaledIn", "machine": bound["worker"]}
+    yield "a busy machine removed", rules.every_scale_in_is_safe, with_event(removal)
+    deleted = replace(history, machines=[replace(history.machines[0], gone_by=seconds(log[0]["at"]))])
+    yield "a machine deleted unasked", rules.every_scale_in_is_safe, deleted
+
+    listings = {server: sandboxes[1:] for server, sandboxes in history.listings.items()}
+    yield "a server that forgot", rules.all_agree, replace(history, listings=listings)
+    yield (
+        "a copy that differs",
+        rules.all_agree,
+        replace(history, replicas=history.replicas | {"another": {}}),
+    )
+    yield "a 500", rules.nothing_fails_by_itself, with_answer(replace(later, status=500, body={}))
+
+
+def missed(history: History) -> list[str]:
+    """For a history that breaks no rule."""
+    forgeries = list(forge(history))
+    assert {rule for _, rule, _ in forgeries} == set(rules.RULES), "every rule needs a forgery"
+    return [
+        f"{rule.__name__} does not notice {what}"
+        for what, rule, forged in forgeries
+        if not any(rule(Facts(forged)))
+    ]

@@ -1,0 +1,206 @@
+"""Compares what was seen with the final log. It folds the log itself, and shares no code with the servers."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .history import REBOOT, SIMULATED, Answer, History, seconds
+
+# A guest ends its sandbox 2 s after the deadline. The rest is for a busy machine.
+GRACE = 6
+# The log's times are cut to milliseconds.
+ROUNDING = 0.002
+STATES = {
+    "SandboxClaimed": "pending",
+    "SandboxRequeued": "pending",
+    "SandboxBound": "starting",
+    "SandboxStarted": "running",
+    "SandboxCrashed": "crashed",
+    "SandboxEnded": "ended",
+}
+
+
+class Status(NamedTuple):
+    state: str = "pending"
+    worker: str | None = None
+    deadline: str | None = None
+    reason: str | None = None
+
+    @classmethod
+    def shown_by(cls, sandbox: Any) -> "Status":
+        return cls(*(sandbox["status"][name] for name in cls._fields))
+
+    def after(self, event: Any) -> "Status":
+        if event["type"] == "SandboxRequeued":
+            return Status()
+        state = STATES.get(event["type"], self.state)
+        return Status(state, event.get("worker"), event.get("deadline", self.deadline), event.get("reason"))
+
+
+class Facts:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        # By uid, and then by version.
+        self.events: dict[str, dict[int, Any]] = defaultdict(dict)
+        self.statuses: dict[tuple[str, int], Status] = {}
+        self.last: dict[str, Status] = {}
+        for event in history.log:
+            if event["type"].startswith("Sandbox"):
+                uid = event["uid"]
+                self.events[uid][event["version"]] = event
+                self.last[uid] = self.last.get(uid, Status()).after(event)
+                self.statuses[uid, event["version"]] = self.last[uid]
+        self.shown = [answer for answer in history.answers if answer.shows_sandbox]
+        # By id: when a release was first sent, and the latest deadline that a client was promised.
+        self.released: dict[str, float] = defaultdict(lambda: math.inf)
+        self.promised: dict[str, float] = defaultdict(float)
+        for answer in history.answers:
+            if answer.verb == "release":
+                self.released[answer.sandbox] = min(self.released[answer.sandbox], answer.sent)
+            if is_promise(answer):
+                deadline = seconds(answer.body["status"]["deadline"])
+                self.promised[answer.sandbox] = max(self.promised[answer.sandbox], deadline)
+
+    def of_type(self, *types: str) -> list[Any]:
+        return [event for event in self.history.log if event["type"] in types]
+
+    def index_shown_by(self, answer: Answer) -> int:
+        """The log was at least this long."""
+        event = (
+            self.events[answer.body["uid"]].get(answer.body["version"], {}) if answer.shows_sandbox else {}
+        )
+        return int(event.get("index", answer.body.get("index", 0)))
+
+    def may_crash(self, event: Any) -> bool:
+        return (event["pool"], event["reason"]) == (SIMULATED, "worker_restarted") and (
+            REBOOT in self.history.faults
+        )
+
+
+def is_promise(answer: Answer) -> bool:
+    if not answer.shows_sandbox:
+        return False
+    status = answer.body["status"]
+    return (answer.verb, answer.status) == ("renew", 200) or (
+        status["state"] == "running" and status["confirmed"]
+    )
+
+
+def describe(answer: Answer) -> str:
+    return f"{answer.server}'s answer to {answer.verb} {answer.sandbox} at {answer.received:.3f}"
+
+
+def nothing_acknowledged_is_lost(facts: Facts) -> Iterator[str]:
+    for answer in facts.shown:
+        told, version = Status.shown_by(answer.body), answer.body["version"]
+        if (logged := facts.statuses.get((answer.body["uid"], version))) != told:
+            yield f"{describe(answer)} was {told}, and at version {version} the log has {logged}"
+
+
+def no_binding_moves(facts: Facts) -> Iterator[str]:
+    bound = Counter(event["sandbox"] for event in facts.of_type("SandboxBound"))
+    bound.subtract(event["sandbox"] for event in facts.of_type("SandboxRequeued"))
+    yield from (f"{sandbox} was bound {count} times" for sandbox, count in bound.items() if count > 1)
+    runs = Counter(process.name for process in facts.history.commands)
+    yield from (f"the command of {sandbox} ran {count} times" for sandbox, count in runs.items() if count > 1)
+
+
+def reads_are_fresh(facts: Facts) -> Iterator[str]:
+    """No answer lacks an event that another had shown before the request was sent."""
+    earlier = sorted(facts.history.answers, key=lambda answer: -answer.received)
+    known, first_events = 0, {event["sandbox"]: event for event in reversed(facts.of_type("SandboxClaimed"))}
+    for answer in sorted(facts.history.answers, key=lambda answer: answer.sent):
+        while earlier and earlier[-1].received < answer.sent:
+            known = max(known, facts.index_shown_by(earlier.pop()))
+        if answer.shows_sandbox:
+            lacking = facts.events[answer.body["uid"]].get(answer.body["version"] + 1)
+        elif answer.status == 404:
+            lacking = first_events.get(answer.sandbox)
+        else:
+            lacking = {"index": answer.body["index"] + 1} if "index" in answer.body else None
+        if lacking and lacking["index"] <= known:
+            yield f"{describe(answer)} lacks event {lacking['index']}, and {known} had been shown"
+
+
+def leases_are_honoured(facts: Facts) -> Iterator[str]:
+    for event in facts.of_type("SandboxEnded"):
+        early = facts.promised[event["sandbox"]] - seconds(event["at"])
+        if event["reason"] == "expired" and early > ROUNDING:
+            yield f"{event['sandbox']} expired {early:.3f} s before the deadline that was promised"
+    for process in facts.history.commands:
+        early = min(facts.promised[process.name], facts.released[process.name]) - (
+            process.gone_by or math.inf
+        )
+        if early > ROUNDING:
+            yield f"the command of {process.name} was gone {early:.3f} s before its deadline or release"
+
+
+def nothing_outlives_its_lease(facts: Facts) -> Iterator[str]:
+    deadlines: dict[str, float] = defaultdict(float)
+    for event in facts.history.log:
+        if "sandbox" in event and "deadline" in event:
+            deadlines[event["sandbox"]] = max(deadlines[event["sandbox"]], seconds(event["deadline"]))
+    for process in facts.history.commands:
+        if (late := process.last_seen - deadlines[process.name]) > GRACE:
+            yield f"the command of {process.name} ran {late:.1f} s after its last deadline"
+
+
+def no_outage_ends_a_sandbox(facts: Facts) -> Iterator[str]:
+    for event in facts.of_type("SandboxEnded", "SandboxCrashed"):
+        was_released = event["reason"] == "released" and facts.released[event["sandbox"]] < math.inf
+        if not (was_released or event["reason"] in ("expired", "no_capacity") or facts.may_crash(event)):
+            yield f"{event['sandbox']} on {event.get('worker')} ended as {event['reason']}"
+
+
+def every_scale_in_is_safe(facts: Facts) -> Iterator[str]:
+    removed = {event["machine"]: event for event in reversed(facts.of_type("PoolScaledIn"))}
+    for event in facts.of_type("SandboxBound", "SandboxEnded", "SandboxCrashed"):
+        if (removal := removed.get(event.get("worker"))) and removal["index"] < event["index"]:
+            yield f"{event['worker']} held {event['sandbox']} after its scale_in"
+    for machine in facts.history.machines:
+        allowed_at = seconds(removed[machine.name]["at"]) if machine.name in removed else math.inf
+        if (machine.gone_by or math.inf) < allowed_at:
+            yield f"the machine {machine.name} was gone before any scale_in"
+
+
+def all_agree(facts: Facts) -> Iterator[str]:
+    # An id that ended as `no_capacity` can be claimed again, and only its last sandbox is listed.
+    uids = {event["sandbox"]: event["uid"] for event in facts.of_type("SandboxClaimed")}
+    logged = {uid: facts.last[uid] for uid in uids.values()}
+    for server, sandboxes in facts.history.listings.items():
+        listed = {sandbox["uid"]: Status.shown_by(sandbox) for sandbox in sandboxes}
+        for uid in listed.keys() | logged.keys():
+            if listed.get(uid) != logged.get(uid):
+                yield f"{server} has {listed.get(uid)} for {uid}, and the log has {logged.get(uid)}"
+    if len(set(map(str, facts.history.replicas.values()))) > 1:
+        yield f"the copies of the log differ: {facts.history.replicas}"
+
+
+def nothing_fails_by_itself(facts: Facts) -> Iterator[str]:
+    yield from facts.history.exits
+    for answer in facts.history.answers:
+        refusals = {"claim": [], "list": [], "renew": [404, 409]}.get(answer.verb, [404])
+        if answer.status not in (0, 200, 201, 202, 429, 503, *refusals):
+            yield f"{describe(answer)} was {answer.status}: {answer.body}"
+
+
+Rule = Callable[[Facts], Iterator[str]]
+RULES: list[Rule] = [
+    nothing_acknowledged_is_lost,
+    no_binding_moves,
+    reads_are_fresh,
+    leases_are_honoured,
+    nothing_outlives_its_lease,
+    no_outage_ends_a_sandbox,
+    every_scale_in_is_safe,
+    all_agree,
+    nothing_fails_by_itself,
+]
+
+
+def breaches(history: History) -> list[str]:
+    """The first of each rule."""
+    facts = Facts(history)
+    found = {rule.__name__: list(rule(facts)) for rule in RULES}
+    return [f"{rule} ({len(all_)} times): {all_[0]}" for rule, all_ in found.items() if all_]

@@ -1,0 +1,170 @@
+"""One run: start a cluster, load it, strike it, require progress, and compare."""
+
+import json
+import shutil
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lab import Lab, run, succeeds, until
+
+from . import forgeries, rules
+from .clients import IDS, Client, keep_watching, load, meanwhile
+from .cluster import NODES, REAL_AGENTS, SERVERS, SIMULATED_WORKERS, Cluster
+from .faults import Step, announce, wipe
+from .history import ELASTIC, REAL, SIMULATED, History
+
+REPORT = "report.json"
+EXPORT = "audit export >log.jsonl"
+EVERY_STATE = "pending,starting,running,paused,ended,crashed"
+COUNTED_EVENTS = {"LeaderElected": "terms", "PoolScaledIn": "scale_ins", "SandboxClaimed": "sandboxes"}
+
+
+class Trial:
+    def __init__(self, lab: Lab, seed: int) -> None:
+        self.seed, self.history, self.replaced = seed, History(), 0
+        self.cluster = Cluster(lab, is_executor_on_http=seed % 3 == 0)
+        self.clients = [Client(self.cluster, self.history, server) for server in SERVERS]
+
+    def run(self, tracks: list[list[Step]]) -> None:
+        with meanwhile(partial(keep_watching, self.cluster, self.history)):
+            self.until_whole()
+            # They must outlive every fault.
+            elders = [self.start(client, REAL) for client in self.clients]
+            with load(self.cluster, self.history, self.seed), ThreadPoolExecutor() as pool:
+                until("the executor has made a machine", lambda: self.history.machines)
+                list(pool.map(self.follow, tracks))
+            announce("every fault is over")
+            self.require_progress(elders)
+            self.until_whole()
+        self.collect()
+
+    def follow(self, track: list[Step]) -> None:
+        for step in track:
+            self.history.faults.append(step.kind)
+            step.take(self.cluster)
+
+    def items(self, path: str) -> Any:
+        """None if there is no answer."""
+        return (self.cluster.get(path) or {}).get("items")
+
+    def until_whole(self) -> None:
+        def ready_workers() -> int:
+            workers = self.items("workers") or []
+            return sum(worker["status"]["ready"] and worker["pool"] != ELASTIC for worker in workers)
+
+        until("every worker is ready", lambda: ready_workers() == len(REAL_AGENTS) + SIMULATED_WORKERS)
+        until("the log has three sound copies", self.has_sound_copies)
+
+    def has_sound_copies(self) -> bool:
+        """As the runbook says, a node that a full disk has left stuck is replaced, one at a time."""
+        health = self.cluster.health()
+        stuck = [warning for warning in health.get("warnings", []) if " is stuck" in warning]
+        is_replacing = sum(peer["kind"] == "nats" for peer in health.get("servers", [])) != len(NODES)
+        for node in NODES if stuck and not is_replacing and self.has_filled_a_disk() else []:
+            if stuck[0].startswith(self.cluster.programs[node].name):
+                announce(stuck[0])
+                self.replaced += 1
+                with wipe(self.cluster, node):
+                    return False
+        lengths = {self.cluster.replica(node).get("state", {}).get("last_seq") for node in NODES}
+        return health.get("failure_tolerance") == 1 and not is_replacing and len(lengths) == 1
+
+    def has_filled_a_disk(self) -> bool:
+        return any("disk" in kind for kind in self.history.faults)
+
+    def start(self, client: Client, pool: str) -> str:
+        sandbox = str(next(IDS))
+
+        def runs() -> bool:
+            nonlocal sandbox
+            state = client.claim(sandbox, pool, 3600).body.get("status", {}).get("state")
+            # The rules judge whether it had a reason to.
+            if state == "crashed":
+                sandbox = str(next(IDS))
+            return bool(state == "running")
+
+        until(f"{client.server} starts a sandbox in pool {pool}", runs)
+        until(f"{sandbox} is renewed", lambda: client.renew(sandbox, 3600).status == 200)
+        return sandbox
+
+    def require_progress(self, elders: list[str]) -> None:
+        first, second = self.clients
+        newcomers = [self.start(first, SIMULATED), self.start(second, REAL)]
+        announce("claims are placed again")
+        for sandbox in elders:
+            answer = partial(self.cluster.get, f"sandboxes/{sandbox}/exec", {"command": ["echo", "alive"]})
+            assert until(f"{sandbox} runs a command", answer)["stdout"] == "alive\n"
+        for sandbox in [*elders, *newcomers]:
+            until(f"{sandbox} is released", partial(lambda one: first.release(one).shows_sandbox, sandbox))
+        until("every claim has resolved, and every lease is reaped", lambda: self.items("sandboxes") == [])
+        until("every command has ended", lambda: all(one.gone_by for one in self.history.commands))
+        announce("no sandbox is left")
+        plan = partial(self.cluster.get, f"pools/{ELASTIC}/plan")
+        until("the planner has no machine left", lambda: (plan() or {}).get("machines") == [])
+        until("every machine is deleted", lambda: all(one.gone_by for one in self.history.machines))
+        announce("no machine is left")
+
+    def listing(self, server: str) -> list[Any]:
+        found, token = list[Any](), ""
+        while token is not None:
+            path = f"sandboxes?state={EVERY_STATE}&page_token={token}"
+            page = until(f"{server} lists its sandboxes", partial(self.cluster.get, path, server=server))
+            found, token = [*found, *page["items"]], page["next_page_token"]
+        return found
+
+    def collect(self) -> None:
+        history, cli = self.history, self.cluster.cli
+        history.listings = {server: self.listing(server) for server in SERVERS}
+        self.export()
+        # The log passes the checker, and goes through the head of the export.
+        run(*cli(f"audit verify --head {history.log[-1]['frame']['hash']}"))
+
+        def are_equally_long() -> bool:
+            for node in NODES:
+                state = self.cluster.replica(node).get("state", {})
+                history.replicas[node] = [state.get(key) for key in ("last_seq", "messages", "bytes")]
+            return len({last for last, *_ in history.replicas.values()}) == 1
+
+        until("the copies of the log are equally long", are_equally_long)
+
+    def export(self) -> None:
+        until("the log is exported", lambda: succeeds(*self.cluster.cli(EXPORT)))
+        self.history.log = [json.loads(line) for line in Path("log.jsonl").read_text().splitlines()]
+
+    def counts(self) -> Counter[str]:
+        history = self.history
+        counts = Counter(history.faults)
+        counts.update(
+            COUNTED_EVENTS[event["type"]] for event in history.log if event["type"] in COUNTED_EVENTS
+        )
+        counts.update(
+            "refusals and timeouts" if one.status in (0, 503) else "answers" for one in history.answers
+        )
+        return counts + Counter(
+            {"real sandboxes": len(history.commands), "stuck nodes replaced": self.replaced}
+        )
+
+    def keep_evidence(self) -> None:
+        Path("history.json").write_text(json.dumps(asdict(self.history)))
+        for node, disk in self.cluster.disks.items():
+            with self.cluster.programs[node].killed():
+                shutil.copytree(disk, f"disk-{node}", ignore=shutil.ignore_patterns("filler"))
+
+
+def passes(lab: Lab, seed: int, tracks: list[list[Step]]) -> bool:
+    trial = Trial(lab, seed)
+    try:
+        trial.run(tracks)
+        problems = rules.breaches(trial.history) or forgeries.missed(trial.history)
+    except AssertionError as error:
+        problems = [str(error), *trial.history.exits[:3]]
+        succeeds(*trial.cluster.cli(EXPORT))
+        Path("health.json").write_text(json.dumps(trial.cluster.health()))
+    Path(REPORT).write_text(json.dumps({"counts": trial.counts(), "problems": problems}))
+    if problems:
+        trial.keep_evidence()
+    return not problems

@@ -5,7 +5,7 @@
  * @typedef {{pool: string, first: number, count: number, top: number}} Block `top` is that of its first row.
  */
 
-export const TITLE_HEIGHT = 26;
+const TITLE_HEIGHT = 26;
 const LARGEST_PITCH = 72;
 const SMALLEST_PITCH = 5;
 /** Cells shrink until the rows fit this. Past the smallest pitch, the map grows instead. */

@@ -16,7 +16,7 @@ import { waited } from "../frame/summary.js";
 const why = ({ message }) => h("span", { class: "prose" }, message ?? "the planner has yet to look at it");
 
 /** @param {{id: string, tenant: string}} sandbox */
-export function releaseButton(sandbox) {
+function releaseButton(sandbox) {
   return h(
     "button",
     { class: "small", "aria-label": `Release ${sandbox.id}`, onclick: () => release(sandbox) },

@@ -121,12 +121,17 @@ impl Bus {
         unreachable!("the attempts outlast the universe")
     }
 
+    /// What the subjects of JetStream's API start with.
+    pub(crate) fn api_prefix(&self) -> String {
+        match self.token {
+            Some(_) => SHARED_API.to_owned(),
+            None if self.is_at_hub => format!("$JS.{HUB}.API"),
+            None => "$JS.API".to_owned(),
+        }
+    }
+
     pub fn jetstream(&self) -> async_nats::jetstream::Context {
-        let mut jetstream = match self.token {
-            Some(_) => async_nats::jetstream::with_prefix(self.nats.clone(), SHARED_API),
-            None if self.is_at_hub => async_nats::jetstream::with_domain(self.nats.clone(), HUB),
-            None => async_nats::jetstream::new(self.nats.clone()),
-        };
+        let mut jetstream = async_nats::jetstream::with_prefix(self.nats.clone(), &self.api_prefix());
         jetstream.set_timeout(API_TIMEOUT);
         jetstream
     }

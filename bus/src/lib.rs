@@ -19,6 +19,7 @@ mod client;
 mod connection;
 mod contents;
 mod drops;
+mod extent;
 mod log;
 mod mirrors;
 mod packing;

@@ -27,7 +27,7 @@ const FRAME_HEADER: &str = "Sandfleet-Frame";
 const APPEND_ATTEMPTS: usize = 3;
 /// This many of the largest frames fit what NATS buffers for one connection.
 const GETS_AT_ONCE: usize = 32;
-const TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq)]
 pub enum AppendError {
@@ -107,13 +107,7 @@ impl EventLog {
 
     /// The sequences that it has. They start above 1 once it has been trimmed.
     pub async fn extent(&self) -> Result<RangeInclusive<u64>, BusError> {
-        const WHAT: &str = "ask NATS where the log ends";
-        let info = self.stream.get_info().await.map_err(BusError::while_doing(WHAT))?;
-        // A replica that has no leader may answer too, and may be behind.
-        if info.cluster.is_some_and(|cluster| cluster.leader.is_none_or(|leader| leader.is_empty())) {
-            return Err(BusError::while_doing(WHAT)("its replicas have no leader"));
-        }
-        Ok(info.state.first_sequence.max(1)..=info.state.last_sequence)
+        self.bus.log_extent().await
     }
 
     /// Only NATS's own word counts, and not its silence.

@@ -34,6 +34,7 @@ pub struct Follower {
     #[serde(rename = "peer")]
     pub id: String,
     pub offline: bool,
+    pub(crate) current: bool,
     /// In nanoseconds. 0 if it has never been heard.
     active: u64,
     pub lag: u64,

@@ -1,9 +1,10 @@
 //! Two servers on three NATS nodes, under load.
 
 use rustix::process::Signal;
+use sandfleet_bus::internal::{Bus, EventLog};
 use serde_json::json;
 
-use crate::harness::{Load, Nodes, Process, assert_has, eventually, json_of};
+use crate::harness::{Load, Nodes, Process, assert_has, assert_says, eventually, json_of, until};
 
 #[tokio::test]
 async fn through_the_loss_of_the_leader_and_of_each_nats_node_nothing_is_lost_and_no_sandbox_ends() {
@@ -54,4 +55,19 @@ async fn through_the_loss_of_the_leader_and_of_each_nats_node_nothing_is_lost_an
     load.assert_nothing_is_lost(http).await;
     assert!(http.list("sandboxes?state=ended,crashed").await.is_empty());
     assert_has(&json_of(&mut nodes.cli("audit verify")).await, json!({"trimmed_through": 0}));
+}
+
+/// It goes on answering for up to 20 s, while the others may have elected a leader and taken writes.
+#[tokio::test]
+async fn a_nats_leader_that_hears_no_follower_is_not_believed() {
+    let nodes = Nodes::start(&["a", "b", "c"]);
+    let (_server, http) = nodes.start_server(0, &nodes.with_system());
+    let health = http.until_healthy().await;
+    let leader = (0..3).find(|&node| health["servers"][node]["leader"] == true).unwrap();
+    let url = nodes.url_as("sandfleet").split(',').nth(leader).unwrap().parse().unwrap();
+    let log = EventLog::open(&Bus::connect(&url, Default::default(), "test").await.unwrap()).await.unwrap();
+    until("it is believed", async || log.last_sequence().await.is_ok()).await;
+    (0..3).filter(|&node| node != leader).for_each(|node| nodes.nats[node].signal(Signal::STOP));
+    let refusal = eventually("it is not believed", async || log.last_sequence().await.err()).await;
+    assert_says(&refusal.to_string(), "has lost touch with the others");
 }

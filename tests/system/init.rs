@@ -20,7 +20,7 @@ fn shell(home: &Path, script: &str) -> Command {
 }
 
 #[tokio::test]
-async fn its_folders_start_a_cluster_in_which_a_machine_joins_and_runs_a_sandbox() {
+async fn its_folders_start_a_cluster_that_runs_a_sandbox_and_replaces_a_node_that_lost_its_data() {
     let (home, hosts) = (Home::new(), [(); 3].map(|()| private_host()));
     let home = home.path();
     let init = format!("sandfleet init \"it's here\" --region eu --node {}", hosts.join(","));
@@ -34,7 +34,7 @@ async fn its_folders_start_a_cluster_in_which_a_machine_joins_and_runs_a_sandbox
             home.join(format!("{number}.log")),
         )
     };
-    let _running: Vec<_> = folders.iter().enumerate().map(start).collect();
+    let mut running: Vec<_> = folders.iter().enumerate().map(start).collect();
     let admin = |words: &str| shell(home, &format!(". \"./it's here/admin.env\"; exec sandfleet {words}"));
     let health = eventually("the cluster is healthy", async || {
         let (code, health, _) = outcome(&mut admin("operator autopilot health --json")).await;
@@ -47,6 +47,26 @@ async fn its_folders_start_a_cluster_in_which_a_machine_joins_and_runs_a_sandbox
     agent.env("SANDFLEET_JOIN_TOKEN", outcome(&mut admin("token create --role join")).await.1);
     let _agent = Process::start(agent, home.join("agent.log"));
     assert_eq!(outcome(&mut admin("run -- echo over TLS")).await.1, "over TLS\n");
+
+    let names = async || {
+        eventually("three copies are sound", async || {
+            let (code, health, _) = outcome(&mut admin("operator autopilot health --json")).await;
+            let health: serde_json::Value = serde_json::from_str(&health).ok().filter(|_| code == 0)?;
+            let all = health["servers"].as_array()?.iter();
+            Some(all.map(|peer| peer["name"].to_string()).collect::<Vec<_>>())
+        })
+        .await
+    };
+    json_of(&mut admin("operator autopilot set server_stabilization_time=1s")).await;
+    let before = names().await;
+    running[2].kill().await;
+    std::fs::remove_dir_all(Path::new(folders[2].as_str().unwrap()).join("data/jetstream")).unwrap();
+    running[2].start_again();
+    until("the empty node has taken its own place, under another name", async || {
+        let after = names().await;
+        after.len() == before.len() && after.iter().filter(|name| !before.contains(name)).count() == 1
+    })
+    .await;
 
     let mut distrustful = sandfleet(home);
     distrustful.args(["worker", "list", "--token", "any", "--url", &format!("https://{}:7420", hosts[0])]);

@@ -9,6 +9,16 @@ use super::hub::{LINK_FILE, Link};
 pub const ACCOUNTS: &str = include_str!("../../../../deploy/nats-accounts.conf");
 pub const HUB_ACCOUNTS: &str = include_str!("../../../../deploy/nats-hub-accounts.conf");
 const SCRIPT: &str = "#!/bin/sh\nset -eu\ncd \"$(dirname \"$0\")\"\n";
+/// Raft knows a node by its name. Under its old one, a node that has lost its data would vote as if it had it.
+const NAME_BY_DATA: &str = r#"# The node's name goes with its data. If that is lost, it joins as a new node, which autopilot puts in the old one's place.
+data=${SANDFLEET_NATS_DATA:-data}
+if [ ! -d "$data/jetstream" ]; then
+    mkdir -p "$data"
+    od -An -N4 -tx4 /dev/urandom | tr -s ' ' - >"$data/name-suffix"
+    sync "$data/name-suffix" "$data"
+fi
+[ ! -f "$data/name-suffix" ] || set -- --name "NAME$(cat "$data/name-suffix")" "$@"
+"#;
 const START_NATS: &str = r#"# A package of sandfleet brings its own nats-server.
 own=$(command -v sandfleet) && PATH=$(dirname "$(realpath "$own")")/../libexec/sandfleet:$PATH
 # NATS reads the value as a part of its config, hence the inner quotes.
@@ -76,10 +86,13 @@ impl Cluster<'_> {
             if self.layout.is_hub() { HUB_ACCOUNTS } else { ACCOUNTS }.to_owned(),
             |text, (name, value)| text.replace(&format!("$SANDFLEET_{name}"), &format!("\"{value}\"")),
         );
+        // A hub has no autopilot, and only copies to lose.
+        let has_votes = self.layout.nodes.len() > 1 && !self.layout.is_hub();
+        let naming = if has_votes { NAME_BY_DATA.replace("NAME", &name) } else { String::new() };
         let mut files = vec![
             ("nats.conf", config),
             ("nats-accounts.conf", accounts),
-            ("start", format!("{SCRIPT}{START_NATS}")),
+            ("start", format!("{SCRIPT}{naming}{START_NATS}")),
         ];
         files.extend(self.layout.hub.as_ref().map(|hub| ("hub-ca.pem", hub.certificate.clone())));
         Ok(files)

@@ -214,8 +214,8 @@ async fn an_agent_that_meets_another_log_stops_nothing() {
     cluster.nats.kill().await;
     std::fs::remove_dir_all(cluster.home.path().join("store/jetstream")).unwrap();
     cluster.nats.start_again();
-    assert_eq!(cluster.server.exit_code().await, Some(1));
-    assert_says(&cluster.server.log(), "NATS has lost data");
+    cluster.server.until_it_says("NATS has lost data").await;
+    cluster.server.kill().await;
     cluster.server.start_again();
     http.until("workers/w1", json!({"status": {"capacity": {"cpu_millis": 15_500}}})).await;
     assert!(is_alive(guest) && http.history("type=WorkerStrayFound").await.is_empty());

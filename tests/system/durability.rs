@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use futures::StreamExt;
 use futures::future::join_all;
 use rustix::process::Signal;
 use sandfleet_bus::internal::{AppendError, EventLog};
@@ -10,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{
     Cluster, Home, Load, Process, SANDFLEET, assert_has, assert_says, check_log, dev_file, dev_options,
-    eventually, in_clean_environment, until,
+    eventually, in_clean_environment, soon, until,
 };
 
 #[tokio::test]
@@ -146,4 +147,29 @@ async fn junk_in_the_log_is_passed_over_and_a_later_format_stops_the_server_with
     log.append(log.last_sequence().await.unwrap(), later_format.into()).await.unwrap();
     assert_eq!(cluster.server.exit_code().await, Some(1));
     assert_says(&cluster.server.log(), "it has format 2, and this release reads up to 1: upgrade sandfleet");
+}
+
+#[tokio::test]
+async fn a_server_that_has_read_what_the_log_has_lost_keeps_it_and_lets_nobody_lead() {
+    let mut cluster = Cluster::start("").await;
+    let (http, bus) = (cluster.http.clone(), cluster.bus().await);
+    assert_eq!(http.post("workers", json!({"id": "w"})).await.0, 201);
+    let stream = bus.jetstream().get_stream("SANDFLEET_local_LOG").await.unwrap();
+    // The log is then no shorter, and junk ends the term.
+    stream.delete_message(stream.cached_info().state.last_sequence).await.unwrap();
+    bus.jetstream().publish(bus.subjects.log(), "junk".into()).await.unwrap().await.unwrap();
+    cluster.server.until_it_says("is not the one that this server has read").await;
+    assert_eq!(http.get("workers/w?stale").await.0, 200);
+
+    let mut pings = bus.nats.subscribe(bus.subjects.leader()).await.unwrap();
+    let (_newcomer, other) = cluster.another_server();
+    // One that found the office vacant would lead, and ask no more.
+    for _ in 0..3 {
+        soon("the newcomer asks who leads", pings.next()).await;
+    }
+    assert_eq!(other.post("workers", json!({"id": "x"})).await.0, 503);
+    drop(pings);
+    cluster.server.kill().await;
+    other.until_leading().await;
+    assert_eq!(other.get("workers/w").await.0, 404);
 }

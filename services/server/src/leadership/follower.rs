@@ -10,7 +10,7 @@ use sandfleet_bus::internal::{Bus, BusError, EventLog, LogEntry};
 use sandfleet_events::frame::FrameError;
 use sandfleet_events::{Encoding, ServerId};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::Leadership;
 use crate::api::Duty;
@@ -23,8 +23,6 @@ const PING_TIMEOUT: Duration = Duration::from_secs(2);
 const READER_PATIENCE: Duration = Duration::from_secs(1);
 /// How long the others leave the election to a named successor.
 pub(super) const SUCCESSOR_PATIENCE: Duration = Duration::from_secs(2);
-/// A replica that has just become the log's leader may tell of an earlier end, for a moment.
-const LOSS_CHECKS: u32 = 20;
 
 /// A leader's word that it has stopped writing.
 #[derive(Serialize, Deserialize)]
@@ -57,7 +55,7 @@ pub(crate) async fn fold(bus: &Bus, log: &EventLog, view: &View) -> Result<Infal
 impl Leadership {
     /// Returns with the view at the end of the log, and not before `not_before`.
     pub(super) async fn follow_until_leaderless(&self, not_before: Instant) -> Result<(), BusError> {
-        let (first, last) = self.check_nothing_is_lost().await?;
+        let (first, last) = self.wait_until_nothing_is_lost().await?.into_inner();
         let read = self.api.view.position().sequence;
         if (read == 0 || read + 1 < first)
             && let Some(image) = snapshots::newest_after(&self.bus, &self.log, &self.api.view).await?
@@ -65,7 +63,12 @@ impl Leadership {
             self.api.view.load(image);
         }
         self.log.clear_tail(last).await?;
-        match self.fold_during(self.outlast_the_leader(not_before)).await {
+        let outcome = self.fold_during(self.outlast_the_leader(not_before)).await;
+        // NATS can lose frames while the connection holds. One written after them would break the chain for good.
+        if !matches!(outcome, Err(BusError::Unavailable(_))) {
+            self.wait_until_nothing_is_lost().await?;
+        }
+        match outcome {
             Err(BusError::Unusable(why)) => Err(self.explain(first, why).await?),
             outcome => outcome,
         }
@@ -78,24 +81,6 @@ impl Leadership {
         tokio::select! {
             Err(error) = fold(&self.bus, &self.log, &self.api.view) => Err(error),
             outcome = work => outcome,
-        }
-    }
-
-    /// Gives the log's first and last sequence.
-    async fn check_nothing_is_lost(&self) -> Result<(u64, u64), BusError> {
-        let (read, mut checks) = (self.api.view.position().sequence, 0);
-        loop {
-            let (first, last) = self.log.extent().await?.into_inner();
-            checks += 1;
-            if last >= read {
-                return Ok((first, last));
-            } else if checks == LOSS_CHECKS {
-                return Err(BusError::Unusable(format!(
-                    "the log ends at frame {last}, but this server has read {read}: NATS has lost data. \
-                     Restore its data folder, or restart the server to go on from what is left"
-                )));
-            }
-            sleep(PING_PAUSE).await;
         }
     }
 

@@ -4,10 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use async_nats::Subscriber;
 use futures::StreamExt;
 use sandfleet_actors::{Candidate, Fleet, LogError, Restore, SystemClock, Term};
-use sandfleet_bus::internal::{Bus, BusError, is_inbox};
+use sandfleet_bus::internal::{BusError, is_inbox};
 use sandfleet_events::{Encoding, ServerId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, LocalSet};
@@ -17,7 +16,7 @@ use super::adapters::{BusLog, BusOutlet};
 use super::follower::Resignation;
 use super::{Leadership, decisions};
 use crate::api::{Duty, Interruption};
-use crate::intake::{self, Intake};
+use crate::intake::Intake;
 use crate::regions::keep_copies;
 use crate::snapshots::Keeper;
 
@@ -40,9 +39,8 @@ impl Leadership {
     pub(super) async fn lead_until(&self, fault: impl Future<Output = BusError>) -> Result<(), BusError> {
         let _in_office = self.api.in_office.lock().await;
         // It comes first, and lasts through a restore, so that no standby takes the pause for a vacancy.
-        let pings = self.bus.nats.subscribe(self.bus.subjects.leader()).await.map_err(unavailable)?;
         let mut answering = JoinSet::new();
-        answering.spawn(answer_pings(self.bus.clone(), self.api.server.clone(), pings));
+        answering.spawn(self.answer_pings(self.api.server.to_string()).await?);
         let (mut fault, mut restore) = (std::pin::pin!(fault), None);
         let successor = loop {
             match self.serve_a_term(restore.take(), &mut fault).await? {
@@ -60,6 +58,22 @@ impl Leadership {
         sent.await.map_err(unavailable)?;
         answering.shutdown().await;
         Ok(())
+    }
+
+    /// While the future runs, no standby tries to lead.
+    pub(super) async fn answer_pings(
+        &self,
+        answer: String,
+    ) -> Result<impl Future<Output = ()> + use<>, BusError> {
+        let nats = self.bus.nats.clone();
+        let mut pings = nats.subscribe(self.bus.subjects.leader()).await.map_err(unavailable)?;
+        Ok(async move {
+            while let Some(ping) = pings.next().await {
+                if let Some(reply) = ping.reply.filter(|reply| is_inbox(reply)) {
+                    let _ = nats.publish(reply, answer.clone().into()).await;
+                }
+            }
+        })
     }
 
     async fn serve_a_term(
@@ -142,15 +156,6 @@ impl Leadership {
             random: rand::make_rng(),
         }
     }
-}
-
-async fn answer_pings(bus: Bus, server: ServerId, mut pings: Subscriber) -> BusError {
-    while let Some(ping) = pings.next().await {
-        if let Some(reply) = ping.reply.filter(|reply| is_inbox(reply)) {
-            let _ = bus.nats.publish(reply, server.to_string().into()).await;
-        }
-    }
-    intake::closed()
 }
 
 async fn confirm_leadership(fleet: Fleet) -> BusError {

@@ -4,6 +4,7 @@ mod adapters;
 mod decisions;
 mod follower;
 mod leader;
+mod loss;
 mod trail;
 
 use std::sync::Arc;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Follower, LogReplicas, Node, RaftGroup, peer_id};
-use sandfleet_events::{AutopilotSettings, Peer, PeerKind};
+use sandfleet_events::{AutopilotSettings, Peer, PeerKind, Timestamp};
 use tokio::time::timeout;
 
 use super::Survey;
@@ -111,8 +111,10 @@ pub(super) async fn look(
     let outside_since = |node: &Node| {
         (node.name.clone(), last.outside_since.get(&node.name).copied().unwrap_or_else(|| SystemClock.now()))
     };
-    Survey {
+    let behind = log.as_ref().map(|log| behind(log, nodes.as_deref().unwrap_or_default(), last));
+    let mut survey = Survey {
         began: None,
+        behind: behind.unwrap_or_default(),
         silent_since: BTreeMap::new(),
         peers: peers.0.into_values().collect(),
         replicas: log.as_ref().map_or(last.replicas, |log| log.wanted),
@@ -122,14 +124,46 @@ pub(super) async fn look(
         account: nodes.iter().flatten().find_map(|node| Some(node.log.as_ref()?.account.clone())),
         own_lag: log.map_or(0, |log| log.last_sequence.saturating_sub(api.view.position().sequence)),
         warnings,
-    }
+    };
+    let stuck: Vec<_> = survey.stuck().cloned().collect();
+    survey.peers.iter_mut().for_each(|peer| peer.healthy &= !stuck.contains(&peer.name));
+    survey
+}
+
+/// By what each node has stored. After a full disk, NATS 2.10 can take Raft's entries and store none of them.
+fn behind(log: &LogReplicas, nodes: &[Node], last: &Survey) -> BTreeMap<String, (u64, Timestamp)> {
+    let if_behind = |node: &Node| {
+        let before = last.behind.get(&node.name).copied();
+        // Such a node keeps starting its replica anew, and tells nothing of it meanwhile.
+        let end = node.log.as_ref().map(|replica| replica.last_sequence).or(before.map(|(end, _)| end))?;
+        let unmoved = before.filter(|&(earlier, _)| earlier == end);
+        (end < log.last_sequence).then(|| (node.name.clone(), unmoved.unwrap_or((end, SystemClock.now()))))
+    };
+    nodes.iter().filter(|node| log.group.has(&node.name)).filter_map(if_behind).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use sandfleet_bus::internal::Replica;
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_replica_is_stuck_if_it_stays_behind_whatever_raft_says() {
+        let ends = [("stuck", Some(5)), ("restarting", None), ("moving", Some(6)), ("level", Some(9))];
+        let nodes = ends.map(|(name, end)| Node {
+            name: name.to_owned(),
+            log: end.map(|last_sequence| Replica { last_sequence, ..Replica::default() }),
+            ..Node::default()
+        });
+        let replicas = ends.map(|(name, _)| json!({"name": name, "current": true, "lag": 0}));
+        let group = serde_json::from_value(json!({"leader": "a", "replicas": replicas})).unwrap();
+        let long_behind = ends.map(|(name, _)| (name.to_owned(), (5, Timestamp::MIN)));
+        let last = Survey { behind: long_behind.into(), ..Survey::default() };
+        let behind = behind(&LogReplicas { group, last_sequence: 9, wanted: 5 }, &nodes, &last);
+        assert_eq!(Survey { behind, ..last }.stuck().collect::<Vec<_>>(), ["restarting", "stuck"]);
+    }
 
     #[test]
     fn a_replica_is_healthy_through_the_beat_that_raft_skips_after_a_write() {

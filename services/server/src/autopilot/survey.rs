@@ -11,6 +11,8 @@ const NEEDS_SYSTEM: &str =
     "only NATS's system account sees every node: set SANDFLEET_NATS_SYSTEM on the servers";
 
 const MUTE_AFTER: Duration = Duration::from_secs(10);
+/// A sound follower stores a frame within one of Raft's beats, which are at most 2 s apart.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(crate) struct Survey {
@@ -26,6 +28,8 @@ pub(crate) struct Survey {
     pub silent_since: BTreeMap<String, Timestamp>,
     /// NATS nodes that answer but have been no members of the cluster since then, by name.
     pub outside_since: BTreeMap<String, Timestamp>,
+    /// Replicas that lack frames, by their nodes' names: where each ends, and since when.
+    pub behind: BTreeMap<String, (u64, Timestamp)>,
     /// The NATS account of the log.
     pub account: Option<String>,
     /// How many frames this server lacks.
@@ -66,6 +70,12 @@ impl Survey {
         outside.map(|(name, _)| name).chain(self.voters().filter(is_unheard).map(|peer| &peer.name))
     }
 
+    /// The names of the nodes whose copies of the log do not catch up. Raft can still call them current.
+    pub fn stuck(&self) -> impl Iterator<Item = &String> {
+        let is_stuck = |since: Timestamp| since + STUCK_AFTER < SystemClock.now();
+        self.behind.iter().filter(move |(_, (_, since))| is_stuck(*since)).map(|(name, _)| name)
+    }
+
     pub fn health(&self, settings: &AutopilotSettings) -> Health {
         let mut health = Health::default();
         let (voters, has_quorum) = (self.voters().count(), self.leader(PeerKind::Nats).is_some());
@@ -101,7 +111,13 @@ impl Survey {
         let mute = self.maybe_mute().map(|node| {
             format!("{node} answers, but takes no part in Raft. If that lasts, restart it: NATS 2.10 can start mute")
         });
-        health.warnings = said.chain(mute).chain(self.warnings.iter().cloned()).collect();
+        let stuck = self.stuck().map(|node| {
+            format!(
+                "{node} is stuck, and stores no more of the log. If its disk is full, make room and restart it. \
+                 If that lasts, replace it"
+            )
+        });
+        health.warnings = said.chain(mute).chain(stuck).chain(self.warnings.iter().cloned()).collect();
         let spare_votes = self.voters().filter(|peer| peer.healthy).count().saturating_sub(self.quorum());
         (health.failure_tolerance, health.servers) =
             (if has_quorum { spare_votes as u32 } else { 0 }, self.peers.clone());

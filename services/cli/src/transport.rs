@@ -24,6 +24,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub trait RequestBody: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static {}
 impl<B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static> RequestBody for B {}
 
+pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<S: AsyncRead + AsyncWrite + Unpin + Send> Socket for S {}
+
 /// Trying again cannot mend it.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -61,7 +64,7 @@ impl Endpoint {
         })
     }
 
-    pub async fn connect<B: RequestBody>(&self) -> anyhow::Result<SendRequest<B>> {
+    pub async fn connect(&self) -> anyhow::Result<Box<dyn Socket>> {
         let connecting =
             async { anyhow::Ok(timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.address)).await??) };
         let socket = connecting.await.map_err(|error| {
@@ -70,7 +73,7 @@ impl Endpoint {
             )
         })?;
         socket.set_nodelay(true)?;
-        let Some((connector, name)) = &self.tls else { return speak_http(socket).await };
+        let Some((connector, name)) = &self.tls else { return Ok(Box::new(socket)) };
         let securing =
             async { anyhow::Ok(timeout(CONNECT_TIMEOUT, connector.connect(name.clone(), socket)).await??) };
         let socket = securing.await.map_err(|error| {
@@ -82,14 +85,12 @@ impl Endpoint {
                 _ => anyhow!(message),
             }
         })?;
-        speak_http(socket).await
+        Ok(Box::new(socket))
     }
 }
 
-async fn speak_http<B: RequestBody>(
-    io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) -> anyhow::Result<SendRequest<B>> {
-    let (connection, driver) = handshake(TokioIo::new(io)).await?;
+pub async fn speak_http<B: RequestBody>(socket: Box<dyn Socket>) -> anyhow::Result<SendRequest<B>> {
+    let (connection, driver) = handshake(TokioIo::new(socket)).await?;
     tokio::spawn(driver.with_upgrades());
     Ok(connection)
 }

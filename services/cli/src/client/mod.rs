@@ -22,8 +22,8 @@ use tokio::time::{Instant, timeout};
 
 use crate::everywhere::Scope;
 use crate::output;
-use crate::transport::{Endpoint, RequestBody, Untrusted};
 pub use call::Call;
+use crate::transport::{Endpoint, RequestBody, Socket, Untrusted, speak_http};
 
 const FAILOVER_PATIENCE: Duration = Duration::from_secs(20);
 const FAILOVER_PAUSE: Duration = Duration::from_millis(200);
@@ -93,14 +93,18 @@ impl Client {
     }
 
     /// To the first server that can be reached.
-    pub async fn connect<B: RequestBody>(&self) -> anyhow::Result<SendRequest<B>> {
+    pub async fn socket(&self) -> anyhow::Result<Box<dyn Socket>> {
         for _ in 1..self.servers.len() {
             match self.server().connect().await {
-                Ok(connection) => return Ok(connection),
+                Ok(socket) => return Ok(socket),
                 Err(_) => self.move_on(),
             }
         }
         self.server().connect().await
+    }
+
+    pub async fn connect<B: RequestBody>(&self) -> anyhow::Result<SendRequest<B>> {
+        speak_http(self.socket().await?).await
     }
 
     pub fn request(&self, call: &Call) -> anyhow::Result<Request<Full<Bytes>>> {

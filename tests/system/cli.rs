@@ -73,12 +73,15 @@ async fn dev_is_ready_only_with_this_runs_workers_and_bench_measures_them() {
         dev.signal(Signal::TERM);
         dev.exit_code().await;
     }
-    let (code, figures, _) =
-        outcome(sandfleet(home.path()).args("bench --json --workers 2 --clients 8 --rounds 1".split(' ')))
-            .await;
-    let figures: Value = serde_json::from_str(&figures).unwrap();
-    assert_has(&figures, json!({"driver": "simulated", "workers": 2, "sandboxes": 128}));
-    assert!(code == 0 && figures["placed_per_s"].as_u64() > Some(0));
+    let ways = [("http", 2, ""), ("nats", 2, " --connections 3"), ("bare-bus", 0, " --sandboxes 128")];
+    for (over, workers, more) in ways {
+        let words = format!("bench --json --workers 2 --clients 8 --rounds 1 --over {over}{more}");
+        let (code, figures, errors) = outcome(sandfleet(home.path()).args(words.split(' '))).await;
+        assert_eq!(code, 0, "{errors}");
+        let figures: Value = serde_json::from_str(&figures).unwrap();
+        assert_has(&figures, json!({"over": over, "driver": "simulated", "workers": workers, "placed": 128}));
+        assert!(figures["placed_per_s"].as_u64() > Some(0));
+    }
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ SDK_PYTHON := tests/e2b/.venvs/new/bin/python
 CHECKS := units cloud_init nats compose kubernetes
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test check-deploy check-dist chaos lint bench bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
+.PHONY: build dist demo test check-deploy check-dist chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -61,13 +61,19 @@ lint: ## Check formatting, lints, types, dependencies and links
 	scripts/setup-ui.sh lint
 	tests/e2b/setup.sh
 	"$(TOOLS)/venv/bin/mypy"
-	"$(TOOLS)/venv/bin/mypy" --python-executable $(SDK_PYTHON) tests/e2b/*.py tests/bench/sandboxes.py tests/bench/headline.py
+	"$(TOOLS)/venv/bin/mypy" --python-executable $(SDK_PYTHON) tests/e2b/*.py tests/bench/sandboxes.py tests/bench/fleet.py tests/bench/harness.py
 	npm --prefix tests/ui run lint
 	npm --prefix tests/e2b run lint
 
-bench: build ## Measure sandfleet and its peers in one run (needs root and micromamba)
+bench: build ## Measure sandfleet, its peers and the bare bus in one run, and draw the chart (needs root and micromamba)
 	scripts/setup.sh bench
-	"$(TOOLS)/venv/bin/python" tests/bench/headline.py --sandfleet "$(SANDFLEET)" --peers "$(TOOLS)/peers/bin"
+	"$(TOOLS)/venv/bin/python" tests/bench/headline.py --sandfleet "$(SANDFLEET)" --peers "$(TOOLS)/peers/bin" --chart docs/placement.svg
+
+bench-scale: build ## Measure a million sandboxes, restart, failover, mass expiry and overload
+	python3 tests/bench/scale.py "$(SANDFLEET)"
+
+bench-churn: build ## Watch the memory through 30 minutes of churn
+	python3 tests/bench/churn.py "$(SANDFLEET)"
 
 bench-operations: build ## Measure failover, start-up and audits
 	python3 tests/bench/operations.py "$(SANDFLEET)"

@@ -15,14 +15,13 @@ import signal
 import ssl
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from headline import output, started, wait_until
+from harness import output, program, run, started, wait_until
 
 CLIENTS = 32
 ROUNDS = 3
@@ -224,16 +223,9 @@ def history(sandfleet: Path, scratch: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sandfleet", type=Path)
-    sandfleet = parser.parse_args().sandfleet.resolve()
-    # Beside the binary, since /tmp may be in memory, where fsync costs nothing.
-    with tempfile.TemporaryDirectory(dir=sandfleet.parent) as scratch:
-        for name in [
-            name for name in os.environ if name.startswith("SANDFLEET_") and name != "SANDFLEET_NATS_SERVER"
-        ]:
-            del os.environ[name]
-        os.environ["XDG_STATE_HOME"] = scratch
-        return 0 if all([failover(sandfleet, Path(scratch)), history(sandfleet, Path(scratch))]) else 1
+    parser.add_argument("sandfleet", type=program)
+    sandfleet = parser.parse_args().sandfleet
+    return run(sandfleet, lambda scratch: all([failover(sandfleet, scratch), history(sandfleet, scratch)]))
 
 
 if __name__ == "__main__":

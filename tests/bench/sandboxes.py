@@ -7,7 +7,6 @@ Prints a Markdown table, and exits 1 if a goal is missed. Needs root, runc, and 
 import argparse
 import contextlib
 import hashlib
-import http.client
 import json
 import os
 import re
@@ -17,44 +16,28 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.parse
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from e2b import Sandbox
-from headline import fleet, output, table, wait_until
+from fleet import Fleet, fleet
+from harness import Report, Row, memory_mib, program, wait_until
 
 COMMAND = ["/bin/echo", "ready"]
 MIB = 1 << 20
-# Each row is what was measured, the figure, the goal, and whether it is met.
-Row = tuple[str, str, str, bool]
 
 
-class Fleet:
-    """A `sandfleet dev` with one worker, over one connection."""
+class RealFleet(Fleet):
+    """It has one worker, and keeps one connection, so that no start is charged for making one."""
 
-    def __init__(self, sandfleet: Path, data: Path, dev: dict[str, Any]) -> None:
-        self.sandfleet, self.data, self.dev = sandfleet, data, dev
-        self.headers = {"Authorization": f"Bearer {dev['token']}"}
+    def __init__(self, started: Fleet) -> None:
+        super().__init__(started.sandfleet, started.data, started.process)
         self.connection = self.connect()
 
-    def connect(self) -> http.client.HTTPConnection:
-        return http.client.HTTPConnection(urllib.parse.urlsplit(self.dev["url"]).netloc, timeout=600)
-
     def call(self, method: str, path: str, body: object = None) -> Any:
-        text = None if body is None else json.dumps(body).encode()
-        self.connection.request(method, f"/v1/{path}", text, self.headers)
-        reply = self.connection.getresponse()
-        answer = json.load(reply)
-        if reply.status not in (200, 201):
-            raise RuntimeError(f"{method} {path}: {reply.status} {answer}")
-        return answer
-
-    def cli(self, *words: object) -> str:
-        os.environ.update(SANDFLEET_URL=self.dev["url"], SANDFLEET_TOKEN=self.dev["token"])
-        return output(self.sandfleet, *words)
+        return self.call_on(self.connection, method, path, body)
 
     def folders(self, kinds: str = "sandboxes") -> list[Path]:
         return [path for kind in kinds.split() for path in self.data.glob(f"agents/w1/{kind}/*")]
@@ -77,9 +60,9 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def running(sandfleet: Path, data: Path, driver: str) -> Iterator[Fleet]:
-    with fleet(sandfleet, data, driver, 1) as dev:
-        ours = Fleet(sandfleet, data, dev)
+def running(sandfleet: Path, data: Path, driver: str) -> Iterator[RealFleet]:
+    with fleet(sandfleet, data, driver, 1) as started:
+        ours = RealFleet(started)
         try:
             yield ours
         finally:
@@ -103,8 +86,9 @@ def read(pid: int, name: str) -> bytes:
 
 
 def mib(pid: int, name: str, field: str) -> float:
-    found = re.search(rf"^{field}:\s+(\d+) kB".encode(), read(pid, name), re.MULTILINE)
-    return int(found[1]) / 1024 if found else 0
+    with contextlib.suppress(OSError, RuntimeError):  # it may have exited
+        return memory_mib(pid, field, name)
+    return 0
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -178,7 +162,7 @@ def starts(args: argparse.Namespace, scratch: Path) -> list[Row]:
     ]
 
 
-def traces(ours: Fleet, agent: int) -> dict[str, set[object]]:
+def traces(ours: RealFleet, agent: int) -> dict[str, set[object]]:
     return {
         "processes": {pid for pid in pids() if re.search(rb"/sandfleet-[0-9a-f]{16}", read(pid, "cgroup"))},
         "cgroups": {path for path, _, _ in os.walk("/sys/fs/cgroup") if "/sandfleet-" in path},
@@ -198,7 +182,7 @@ def density(args: argparse.Namespace, scratch: Path, driver: str) -> list[Row]:
         agent = ours.agent()
 
         def use(_: int) -> None:
-            own = Fleet(ours.sandfleet, ours.data, ours.dev)
+            own = RealFleet(ours)
             with contextlib.closing(own.connection):
                 sandbox = own.call("POST", "sandboxes?timeout=5m", claim)
                 result = own.call("POST", f"sandboxes/{sandbox['id']}/exec", {"command": COMMAND})
@@ -285,7 +269,7 @@ def main() -> int:
         "file": large_file,
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sandfleet", type=lambda text: Path(text).resolve())
+    parser.add_argument("sandfleet", type=program)
     parser.add_argument("image", type=lambda text: Path(text).resolve(), help="a root folder")
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--starts", type=int, default=41)
@@ -293,11 +277,10 @@ def main() -> int:
     args = parser.parse_args()
     if os.geteuid() != 0 or not shutil.which("runc"):
         parser.error("it needs root, and runc on PATH")
+    report = Report()
     with tempfile.TemporaryDirectory() as scratch:
-        rows = [row for name in args.only or parts for row in parts[name](args, Path(scratch))]
-    cells = [[name, figure, goal if is_met else f"{goal}: missed"] for name, figure, goal, is_met in rows]
-    print(table(["Measure", "Result", "Goal"], cells))
-    return 0 if all(is_met for *_, is_met in rows) else 1
+        report.rows = [row for name in args.only or parts for row in parts[name](args, Path(scratch))]
+    return 0 if report.show() else 1
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ fn outcome_of(answer: &[u8]) -> anyhow::Result<Option<Outcome>> {
         return Ok(Some(Outcome::Placed));
     }
     Ok(Some(match serde_json::from_slice(body) {
-        Ok(ErrorBody { error }) => error.into(),
+        Ok(ErrorBody { error, .. }) => error.into(),
         Err(_) => Outcome::Failed(anyhow!("a claim was answered with {status}, and not placed")),
     }))
 }

@@ -107,7 +107,8 @@ impl Share {
         };
         tokio::select! {
             outcome = sending => outcome,
-            outcome = receiving => outcome.map(|never: Infallible| match never {}),
+            // All that has come is read at once, or answers would wait here and seem slow.
+            outcome = tokio::task::unconstrained(receiving) => outcome.map(|never: Infallible| match never {}),
         }
     }
 }

@@ -22,8 +22,8 @@ use tokio::time::{Instant, timeout};
 
 use crate::everywhere::Scope;
 use crate::output;
-pub use call::Call;
 use crate::transport::{Endpoint, RequestBody, Socket, Untrusted, speak_http};
+pub use call::Call;
 
 const FAILOVER_PATIENCE: Duration = Duration::from_secs(20);
 const FAILOVER_PAUSE: Duration = Duration::from_millis(200);

@@ -1,5 +1,7 @@
 //! What agents and the server say to each other. Unknown fields are ignored, so that versions can mix.
 
+mod reading;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -126,7 +128,7 @@ growing! {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Order {
@@ -171,7 +173,6 @@ pub enum Order {
         message: String,
     },
     /// A kind from a later release, to be skipped.
-    #[serde(other)]
     Unknown,
 }
 

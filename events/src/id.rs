@@ -49,7 +49,7 @@ macro_rules! id {
 
         impl From<Uid> for $name {
             fn from(uid: Uid) -> Self {
-                Self(smol_str::format_smolstr!("{uid}"))
+                Self(uid.with_text(SmolStr::new_inline))
             }
         }
 

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::de::{Error, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smol_str::SmolStr;
 use utoipa::ToSchema;
 
@@ -15,17 +17,27 @@ const MAX_KEY_BYTES: usize = 128;
 const MAX_BYTES: usize = 8 << 10;
 
 /// At most 64 pairs of text, and 8 KiB in all. A key has 1 to 128 bytes, with no `=` or control character.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
-#[serde(try_from = "BTreeMap<SmolStr, SmolStr>")]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, ToSchema)]
 #[schema(value_type = BTreeMap<String, String>)]
-pub struct Labels(BTreeMap<SmolStr, SmolStr>);
+pub struct Labels(Arc<[Pair]>);
+
+/// Kept in a slice, in the order of the keys, since a map takes ten times the memory for one label.
+type Pair = (SmolStr, SmolStr);
+
+/// Of two pairs with one key, the later stays.
+fn in_order(mut pairs: Vec<Pair>) -> Labels {
+    if !pairs.is_sorted_by(|earlier, later| earlier.0 < later.0) {
+        pairs = BTreeMap::from_iter(pairs).into_iter().collect();
+    }
+    Labels(pairs.into())
+}
 
 impl Labels {
     pub fn new<K: AsRef<str>, V: AsRef<str>>(
         pairs: impl IntoIterator<Item = (K, V)>,
     ) -> Result<Self, ApiError> {
         let pairs = pairs.into_iter().map(|(key, value)| (SmolStr::new(key), SmolStr::new(value)));
-        pairs.collect::<BTreeMap<_, _>>().try_into()
+        in_order(pairs.collect()).checked()
     }
 
     /// Reads `key=value` pairs. One key with two values is refused.
@@ -46,7 +58,7 @@ impl Labels {
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.get(key).map(SmolStr::as_str)
+        self.iter().find_map(|(own, value)| (own == key).then_some(value))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
@@ -62,15 +74,11 @@ impl Labels {
     #[must_use]
     #[doc(hidden)]
     pub fn overlaid_with(&self, winners: &Self) -> Self {
-        Self(self.0.iter().chain(&winners.0).map(|(key, value)| (key.clone(), value.clone())).collect())
+        in_order([&self.0[..], &winners.0].concat())
     }
-}
 
-#[doc(hidden)]
-impl TryFrom<BTreeMap<SmolStr, SmolStr>> for Labels {
-    type Error = ApiError;
-
-    fn try_from(pairs: BTreeMap<SmolStr, SmolStr>) -> Result<Self, ApiError> {
+    fn checked(self) -> Result<Self, ApiError> {
+        let pairs = &self.0;
         let bytes: usize = pairs.iter().map(|(key, value)| key.len() + value.len()).sum();
         if pairs.len() > MAX_LABELS || bytes > MAX_BYTES {
             return Err(ApiError::invalid(format!(
@@ -84,14 +92,41 @@ impl TryFrom<BTreeMap<SmolStr, SmolStr>> for Labels {
                 || key.len() > MAX_KEY_BYTES
                 || key.contains(|c: char| c == '=' || c.is_control())
         };
-        match pairs.keys().find(is_bad) {
+        match pairs.iter().map(|(key, _)| key).find(is_bad) {
             Some(key) => Err(ApiError::invalid(format!(
                 "{} is not a valid key: use 1 to {MAX_KEY_BYTES} bytes, with no '=' or control character, \
                  and not starting with {RESERVED_KEY}",
                 excerpt(key)
             ))),
-            None => Ok(Self(pairs)),
+            None => Ok(self),
         }
+    }
+}
+
+impl Serialize for Labels {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
+
+impl<'de> Deserialize<'de> for Labels {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Pairs;
+
+        impl<'de> Visitor<'de> for Pairs {
+            type Value = Labels;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a map")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Labels, A::Error> {
+                let pairs = std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>()?;
+                in_order(pairs).checked().map_err(A::Error::custom)
+            }
+        }
+
+        deserializer.deserialize_map(Pairs)
     }
 }
 
@@ -101,5 +136,17 @@ impl fmt::Display for Labels {
             write!(f, "{}{key}={value}", if position == 0 { "" } else { "," })?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_order_of_the_pairs_does_not_matter_and_a_later_value_wins() {
+        let read: Labels = serde_json::from_str(r#"{"b": "1", "a": "2", "b": "3"}"#).unwrap();
+        assert_eq!(read, Labels::new([("a", "2"), ("b", "3")]).unwrap());
+        assert_eq!(read.overlaid_with(&Labels::new([("a", "4")]).unwrap()).to_string(), "a=4,b=3");
     }
 }

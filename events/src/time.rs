@@ -1,11 +1,13 @@
 //! Wall-clock instants. Arithmetic saturates, so no outside number can overflow it.
 
 use std::fmt;
+use std::io::Write;
 use std::ops::{Add, Sub};
 use std::str::FromStr;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use chrono::{DateTime, SecondsFormat, Utc};
+use chrono::{DateTime, Utc};
+use humantime::{format_rfc3339_millis, format_rfc3339_seconds};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use utoipa::ToSchema;
 
@@ -42,8 +44,15 @@ impl Timestamp {
         Self::from_millis(self.0.next_multiple_of(1000))
     }
 
-    fn to_rfc3339(self, precision: SecondsFormat) -> String {
-        DateTime::from(self).to_rfc3339_opts(precision, true)
+    /// It allocates nothing, since each claim has several times written.
+    fn with_text<T>(self, read: impl FnOnce(&str) -> T) -> T {
+        let (time, mut text) = (UNIX_EPOCH + Duration::from_millis(self.0), [0; 24]);
+        let (shown, length) = match self.0 % 1000 {
+            0 => (format_rfc3339_seconds(time), 20),
+            _ => (format_rfc3339_millis(time), 24),
+        };
+        write!(&mut text[..], "{shown}").expect("a Timestamp has a year of four digits");
+        read(str::from_utf8(&text[..length]).expect("RFC 3339 is ASCII"))
     }
 }
 
@@ -97,19 +106,19 @@ impl FromStr for Timestamp {
 
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.to_rfc3339(SecondsFormat::AutoSi))
+        self.with_text(|text| f.pad(text))
     }
 }
 
 impl fmt::Debug for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.to_rfc3339(SecondsFormat::Millis))
+        f.pad(&DateTime::from(*self).to_rfc3339_opts(chrono::SecondsFormat::Millis, true))
     }
 }
 
 impl Serialize for Timestamp {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&self.to_rfc3339(SecondsFormat::AutoSi))
+        self.with_text(|text| serializer.serialize_str(text))
     }
 }
 

@@ -1,0 +1,146 @@
+//! Reads an order in one pass. serde's own reader of tagged enums copies every field twice.
+
+use std::fmt;
+
+use serde::de::{Error, IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use super::{Order, Target};
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    Start,
+    Renew,
+    Pause,
+    Resume,
+    Stop,
+    Epoch,
+    Roster,
+    Warm,
+    Pace,
+    Notice,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Deserialize)]
+#[serde(field_identifier, rename_all = "snake_case")]
+enum Field {
+    Kind,
+    Id,
+    Uid,
+    Version,
+    Epoch,
+    Deadline,
+    Spec,
+    RequestId,
+    Nonce,
+    Expected,
+    Shares,
+    IntervalMillis,
+    Message,
+    #[serde(other)]
+    Unknown,
+}
+
+impl<'de> Deserialize<'de> for Order {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(OrderVisitor)
+    }
+}
+
+struct OrderVisitor;
+
+impl<'de> Visitor<'de> for OrderVisitor {
+    type Value = Order;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an order")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Order, A::Error> {
+        let (mut kind, mut id, mut uid, mut version, mut epoch, mut deadline) =
+            (None, None, None, None, None, None);
+        let (mut spec, mut request_id, mut nonce, mut expected) = (None, None, None, None);
+        let (mut shares, mut interval_millis, mut message) = (None, None, None);
+        while let Some(field) = map.next_key()? {
+            // A server writes the kind first, so a later kind may give any field another meaning.
+            match if kind == Some(Kind::Unknown) { Field::Unknown } else { field } {
+                Field::Kind => kind = Some(map.next_value()?),
+                Field::Id => id = map.next_value()?,
+                Field::Uid => uid = map.next_value()?,
+                Field::Version => version = map.next_value()?,
+                Field::Epoch => epoch = map.next_value()?,
+                Field::Deadline => deadline = map.next_value()?,
+                Field::Spec => spec = map.next_value()?,
+                Field::RequestId => request_id = map.next_value()?,
+                Field::Nonce => nonce = map.next_value()?,
+                Field::Expected => expected = map.next_value()?,
+                Field::Shares => shares = map.next_value()?,
+                Field::IntervalMillis => interval_millis = map.next_value()?,
+                Field::Message => message = map.next_value()?,
+                Field::Unknown => drop(map.next_value::<IgnoredAny>()?),
+            }
+        }
+        macro_rules! given {
+            ($field:ident) => {
+                $field.ok_or_else(|| A::Error::missing_field(stringify!($field)))?
+            };
+        }
+        let target = || -> Result<_, A::Error> {
+            Ok(Target {
+                id: given!(id),
+                uid: given!(uid),
+                version: given!(version),
+                epoch: given!(epoch),
+                deadline: given!(deadline),
+            })
+        };
+        Ok(match given!(kind) {
+            Kind::Start => Order::Start { target: target()?, spec: given!(spec), request_id },
+            Kind::Renew => Order::Renew(target()?),
+            Kind::Pause => Order::Pause(target()?),
+            Kind::Resume => Order::Resume(target()?),
+            Kind::Stop => Order::Stop(target()?),
+            Kind::Epoch => Order::Epoch { epoch: given!(epoch) },
+            Kind::Roster => Order::Roster { nonce: given!(nonce), expected: given!(expected) },
+            Kind::Warm => Order::Warm { version: given!(version), shares: given!(shares) },
+            Kind::Pace => Order::Pace { interval_millis: given!(interval_millis) },
+            Kind::Notice => Order::Notice { message: given!(message) },
+            Kind::Unknown => Order::Unknown,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{Claim, Encoding};
+
+    #[test]
+    fn every_kind_reads_back_as_written_and_a_later_one_is_skipped() {
+        let (uid, spec) = ("00000000000000ab", Claim::default().validate().unwrap().spec);
+        let about = |kind| json!({"kind": kind, "id": "a", "uid": uid, "version": 2, "epoch": 1, "deadline": "2030-01-01T00:00:00Z"});
+        let mut start = about("start");
+        (start["spec"], start["request_id"]) = (json!(spec), json!("r"));
+        let others = [
+            json!({"kind": "epoch", "epoch": 3}),
+            json!({"kind": "roster", "nonce": uid, "expected": [uid]}),
+            json!({"kind": "warm", "version": 1, "shares": []}),
+            json!({"kind": "pace", "interval_millis": 9}),
+            json!({"kind": "notice", "message": "m"}),
+        ];
+        for encoding in [Encoding::Json, Encoding::MessagePack] {
+            let read = |order: &serde_json::Value| encoding.decode::<Order>(&encoding.encode(order));
+            for order in ["renew", "pause", "resume", "stop"].map(about).iter().chain(&others).chain([&start])
+            {
+                assert_eq!(json!(read(order).unwrap()), *order);
+            }
+            assert_eq!(read(&json!({"kind": "later", "id": [1], "epoch": "soon"})), Ok(Order::Unknown));
+            assert!(read(&about("start")).unwrap_err().message.contains("missing field `spec`"));
+        }
+    }
+}

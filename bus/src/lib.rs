@@ -47,6 +47,7 @@ pub mod internal {
     pub use crate::drops::Drops;
     pub use crate::log::{AppendError, EventLog, LogEntry};
     pub use crate::mirrors::HUB;
+    pub use crate::packing::{pack, unpack};
     pub use crate::peers::{Follower, LogReplicas, RaftGroup, peer_id};
     pub use crate::reminder::Reminder;
     pub use crate::scaling::executor_consumer;

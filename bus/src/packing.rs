@@ -1,6 +1,6 @@
-//! How a frame is stored. A large one is compressed, since NATS pays for each byte in every replica and copy.
+//! How a frame or a piece of a snapshot is stored. A large one is compressed, since NATS pays for each byte in every replica and copy.
 //!
-//! It is then the byte 0xC1, which starts no MessagePack, the frame's length in 4 little-endian bytes, and one LZ4 block.
+//! It is then the byte 0xC1, which starts no MessagePack, its length in 4 little-endian bytes, and one LZ4 block.
 
 use bytes::Bytes;
 use sandfleet_events::MAX_MESSAGE_BYTES;
@@ -11,16 +11,17 @@ const SMALLEST_PACKED: usize = 4 << 10;
 /// No LZ4 block does better.
 const BEST_RATIO: usize = 255;
 
-pub(crate) fn pack(frame: Bytes) -> Bytes {
-    if frame.len() < SMALLEST_PACKED {
-        return frame;
+pub fn pack(plain: Bytes) -> Bytes {
+    let looks_packed = plain.starts_with(&[MARK]);
+    if plain.len() < SMALLEST_PACKED && !looks_packed {
+        return plain;
     }
-    let packed = [&[MARK][..], &lz4_flex::compress_prepend_size(&frame)].concat();
-    if packed.len() < frame.len() { packed.into() } else { frame }
+    let packed = [&[MARK][..], &lz4_flex::compress_prepend_size(&plain)].concat();
+    if packed.len() < plain.len() || looks_packed { packed.into() } else { plain }
 }
 
 /// What cannot be unpacked is given back as it is, and is then no frame.
-pub(crate) fn unpack(stored: Bytes) -> Bytes {
+pub fn unpack(stored: Bytes) -> Bytes {
     let unpacked = || {
         let (length, block) = stored.strip_prefix(&[MARK])?.split_first_chunk()?;
         let length = u32::from_le_bytes(*length) as usize;
@@ -41,6 +42,12 @@ mod tests {
             let stored = pack(frame.clone());
             assert_eq!((stored.len() < length, unpack(stored)), (length >= SMALLEST_PACKED, frame));
         }
+    }
+
+    #[test]
+    fn what_looks_packed_already_reads_back_too() {
+        let piece = pack(Bytes::from(vec![0; SMALLEST_PACKED]));
+        assert_eq!(unpack(pack(piece.clone())), piece);
     }
 
     #[test]

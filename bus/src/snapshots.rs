@@ -3,6 +3,7 @@
 use std::fmt;
 
 use async_nats::jetstream::message::PublishMessage;
+use futures::Stream;
 use sandfleet_events::Timestamp;
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -50,20 +51,18 @@ impl Bus {
         self.store(self.subjects.snapshots(name), message, "store a snapshot").await.map(drop)
     }
 
-    /// Gives each piece to `take`, in order.
-    pub async fn read_snapshot(
-        &self,
-        name: SnapshotName,
-        mut take: impl FnMut(Vec<u8>),
-    ) -> Result<(), BusError> {
-        let (subject, mut next) = (self.subjects.snapshots(name), 1);
-        while let Some(piece) =
-            self.stored(StreamKind::Snapshots, json!({"seq": next, "next_by_subj": subject})).await?
-        {
-            next = piece.sequence + 1;
-            take(piece.payload);
-        }
-        Ok(())
+    pub async fn last_piece_of(&self, name: SnapshotName) -> Result<Option<Vec<u8>>, BusError> {
+        let query = json!({"last_by_subj": self.subjects.snapshots(name)});
+        Ok(self.stored(StreamKind::Snapshots, query).await?.map(|piece| piece.payload))
+    }
+
+    /// Its pieces, in order.
+    pub fn read_snapshot(&self, name: SnapshotName) -> impl Stream<Item = Result<Vec<u8>, BusError>> {
+        futures::stream::try_unfold(1, move |next| async move {
+            let query = json!({"seq": next, "next_by_subj": self.subjects.snapshots(name)});
+            let piece = self.stored(StreamKind::Snapshots, query).await?;
+            Ok(piece.map(|piece| (piece.payload, piece.sequence + 1)))
+        })
     }
 
     pub async fn delete_snapshot(&self, name: SnapshotName) -> Result<(), BusError> {

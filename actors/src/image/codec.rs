@@ -149,6 +149,11 @@ enum Stage {
 }
 
 impl Decoder {
+    /// False if an image cannot end with this one of [`Image::pieces`], so that an unfinished one need not be read.
+    pub fn may_end_with(piece: &[u8]) -> bool {
+        piece.len() < PIECE_BYTES || piece[..piece.len() - CHECKSUM_BYTES].ends_with(&[0; 4])
+    }
+
     pub fn push(&mut self, bytes: &[u8]) {
         self.tail.extend_from_slice(bytes);
         let summed = self.tail.drain(..self.tail.len().saturating_sub(CHECKSUM_BYTES));

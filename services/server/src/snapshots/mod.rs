@@ -2,11 +2,13 @@
 
 mod retention;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryStreamExt;
 use sandfleet_actors::{Clock, Decoder, Image, Snapshots, SystemClock, View};
-use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder, SnapshotName};
+use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder, SnapshotName, pack, unpack};
 use sandfleet_events::Timestamp;
 use sandfleet_events::frame::Head;
 use sha2::{Digest as _, Sha256};
@@ -14,6 +16,8 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 const CHECK_PAUSE: Duration = Duration::from_secs(1);
+/// How far NATS and the thread that encodes or decodes may be apart.
+const PIECES_AHEAD: usize = 16;
 
 /// The inner error says why this one cannot be used: it is damaged, or is not of this log.
 pub async fn read_snapshot(
@@ -21,13 +25,26 @@ pub async fn read_snapshot(
     log: &EventLog,
     name: SnapshotName,
 ) -> Result<Result<Image, String>, BusError> {
-    let mut decoder = Decoder::default();
-    bus.read_snapshot(name, |piece| decoder.push(&piece)).await?;
-    let image =
-        match spawn_blocking(|| decoder.finish()).await.map_err(BusError::while_doing("read a snapshot"))? {
-            Ok(image) => image,
-            Err(error) => return Ok(Err(error.to_string())),
-        };
+    if bus.last_piece_of(name).await?.is_some_and(|piece| !Decoder::may_end_with(&unpack(piece.into()))) {
+        return Ok(Err("it was never finished".to_owned()));
+    }
+    let (fetched, mut pieces) = mpsc::channel::<Vec<u8>>(PIECES_AHEAD);
+    let decoding = spawn_blocking(move || {
+        let mut decoder = Decoder::default();
+        while let Some(piece) = pieces.blocking_recv() {
+            decoder.push(&unpack(piece.into()));
+        }
+        decoder.finish()
+    });
+    let mut stored = pin!(bus.read_snapshot(name));
+    while let Some(piece) = stored.try_next().await? {
+        fetched.send(piece).await.map_err(BusError::while_doing("read a snapshot"))?;
+    }
+    drop(fetched);
+    let image = match decoding.await.map_err(BusError::while_doing("read a snapshot"))? {
+        Ok(image) => image,
+        Err(error) => return Ok(Err(error.to_string())),
+    };
     let logged = log.entry(name.sequence).await?.and_then(|entry| entry.frame.ok());
     let is_of_this_log =
         image.sequence() == name.sequence && logged.is_some_and(|frame| Head::of(&frame) == image.head());
@@ -102,15 +119,20 @@ impl Keeper {
             spawn_blocking(move || view.image()).await.map_err(BusError::while_doing("take a snapshot"))?;
         let (name, index) =
             (SnapshotName { sequence: image.sequence(), taken_at: SystemClock.now() }, image.head().index);
-        let (encoder, mut pieces) = mpsc::channel(2);
-        spawn_blocking(move || image.pieces().try_for_each(|piece| encoder.blocking_send(piece)));
+        let (encoder, mut pieces) = mpsc::channel(PIECES_AHEAD);
+        spawn_blocking(move || {
+            image.pieces().try_for_each(|piece| encoder.blocking_send(pack(piece.into())))
+        });
         let storing = async {
             let (mut written, mut read) = (Sha256::new(), Sha256::new());
             while let Some(piece) = pieces.recv().await {
                 written.update(&piece);
-                self.bus.add_to_snapshot(name, piece).await?;
+                self.bus.add_to_snapshot(name, piece.into()).await?;
             }
-            self.bus.read_snapshot(name, |piece| read.update(piece)).await?;
+            let mut stored = pin!(self.bus.read_snapshot(name));
+            while let Some(piece) = stored.try_next().await? {
+                read.update(piece);
+            }
             let is_same = written.finalize() == read.finalize();
             if is_same {
                 Ok(())

@@ -1,5 +1,7 @@
 //! Injected time.
 
+use std::time::UNIX_EPOCH;
+
 use sandfleet_events::Timestamp;
 use tokio::time::Instant;
 
@@ -11,7 +13,7 @@ pub struct SystemClock;
 
 impl Clock for SystemClock {
     fn now(&self) -> Timestamp {
-        chrono::Utc::now().into()
+        Timestamp::MIN + UNIX_EPOCH.elapsed().unwrap_or_default()
     }
 }
 

@@ -16,7 +16,7 @@ use sandfleet_events::{
 };
 use tokio::sync::oneshot;
 
-use crate::journal::{Batch, Journal, Reply};
+use crate::journal::{Backlog, Batch, Journal, Reply, Write};
 use crate::planner::Waiting;
 use crate::region::{RegionActor, Uncommitted};
 use crate::{Clock, Fleet, Image, ImageError, Log, LogError, Outlet, RemoteExpander, Settings, View};
@@ -137,7 +137,8 @@ impl Candidate {
 
     fn spawn_actors(self) -> Term {
         let (depose, deposed) = oneshot::channel();
-        let journal = Journal::new(&self.view, self.log, &self.outlet, &self.clock, depose).start();
+        let journal = Journal::new(&self.view, self.log, &self.outlet, &self.clock, depose);
+        let (backlog, journal) = (Rc::clone(&journal.backlog), journal.start());
         let settings = Settings {
             pools: self.view.pool_settings(),
             scheduler: self.view.scheduler().settings,
@@ -154,6 +155,7 @@ impl Candidate {
             random: RefCell::new(self.random),
             waiting: Rc::default(),
             uncommitted: Uncommitted::default(),
+            backlog,
             journal: journal.clone(),
         });
         Term { fleet: Fleet::new(RegionActor::spawn(shared), journal), deposed }
@@ -171,6 +173,7 @@ pub(crate) struct Shared {
     random: RefCell<StdRng>,
     pub waiting: Rc<Waiting>,
     pub uncommitted: Uncommitted,
+    backlog: Rc<RefCell<Backlog>>,
     journal: Addr<Journal>,
 }
 
@@ -209,8 +212,8 @@ impl Shared {
 
     /// Call this before telling another actor, so that the log's order follows cause and effect.
     pub fn record(&self, batch: Batch) {
-        if !batch.is_empty() {
-            self.journal.do_send(batch);
+        if !batch.is_empty() && self.backlog.borrow_mut().add(batch) {
+            self.journal.do_send(Write);
         }
     }
 }

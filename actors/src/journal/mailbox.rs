@@ -1,14 +1,17 @@
 //! Group commit: one append is in flight, and whatever gathers meanwhile is the next frame.
 
-use std::collections::{HashMap, VecDeque};
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use sandfleet_events::WorkerId;
 use sandfleet_events::agent::Order;
-use sandfleet_events::frame::{Frame, FrameBuilder, Head};
+use sandfleet_events::frame::{Frame, Head};
 use tokio::sync::oneshot;
 
+use super::backlog::{Backlog, Draft};
 use super::batch::{Batch, Effect};
 use crate::{Addressee, Clock, Log, LogError, Outlet, Position, View};
 
@@ -19,23 +22,36 @@ pub(crate) struct Journal {
     clock: Arc<dyn Clock>,
     depose: Option<oneshot::Sender<LogError>>,
     committed: Position,
-    waiting: VecDeque<Batch>,
-    is_busy: bool,
+    pub backlog: Rc<RefCell<Backlog>>,
 }
 
 impl Actor for Journal {
     type Context = Context<Self>;
 }
 
+/// The backlog is no longer empty.
+pub(crate) struct Write;
+
+impl actix::Message for Write {
+    type Result = ();
+}
+
+impl Handler<Write> for Journal {
+    type Result = ();
+
+    fn handle(&mut self, _: Write, ctx: &mut Context<Self>) {
+        // The other actors go first, so that a lone claim and its binding share one fsync.
+        ctx.spawn(tokio::task::yield_now().into_actor(self).map(|(), journal, ctx| journal.write(ctx)));
+    }
+}
+
+/// From outside the actors' thread.
 impl Handler<Batch> for Journal {
     type Result = ();
 
     fn handle(&mut self, batch: Batch, ctx: &mut Context<Self>) {
-        self.waiting.push_back(batch);
-        if !self.is_busy {
-            self.is_busy = true;
-            // The other actors go first, so that a lone claim and its binding share one fsync.
-            ctx.spawn(tokio::task::yield_now().into_actor(self).map(|(), journal, ctx| journal.write(ctx)));
+        if self.backlog.borrow_mut().add(batch) {
+            ctx.notify(Write);
         }
     }
 }
@@ -55,17 +71,12 @@ impl Journal {
             clock: Arc::clone(clock),
             depose: Some(depose),
             committed: view.position(),
-            waiting: VecDeque::new(),
-            is_busy: false,
+            backlog: Rc::default(),
         }
     }
 
     fn write(&mut self, ctx: &mut Context<Self>) {
-        self.is_busy = !self.waiting.is_empty();
-        if !self.is_busy {
-            return;
-        }
-        let (builder, effects) = self.gather();
+        let Some(Draft { frame: builder, effects }) = self.backlog.borrow_mut().take() else { return };
         let Position { sequence, head, .. } = self.committed;
         // Effects with no event still show this leader's state, so they wait for proof that it leads.
         let (frame, written, expected) = if builder.is_empty() {
@@ -82,25 +93,6 @@ impl Journal {
                 journal.step_down(error, ctx);
             }
         }));
-    }
-
-    /// Takes as much as a frame holds. A batch may be cut, since every prefix of the log is a valid state.
-    fn gather(&mut self) -> (FrameBuilder, Vec<Effect>) {
-        let (mut builder, mut due) = (FrameBuilder::default(), Vec::new());
-        while let Some(Batch { events, effects }) = self.waiting.pop_front() {
-            let mut events = events.into_iter();
-            while !builder.is_full()
-                && let Some(event) = events.next()
-            {
-                builder.push(event);
-            }
-            if events.len() > 0 {
-                self.waiting.push_front(Batch { events: events.collect(), effects });
-                break;
-            }
-            due.extend(effects);
-        }
-        (builder, due)
     }
 
     fn finish(
@@ -138,7 +130,7 @@ impl Journal {
     }
 
     fn step_down(&mut self, error: LogError, ctx: &mut Context<Self>) {
-        self.waiting.clear();
+        self.backlog.borrow_mut().close();
         if let Some(depose) = self.depose.take() {
             let _ = depose.send(error);
         }

@@ -5,6 +5,7 @@
 
 use std::cmp::Ordering;
 use std::hash::{BuildHasher, Hash};
+use std::iter::successors;
 use std::ops::{Bound, RangeBounds};
 
 use foldhash::quality::FixedState;
@@ -26,7 +27,7 @@ struct Node<K> {
     key: K,
     amounts: Amounts,
     most: Amounts,
-    /// A hash of the key, which keeps the tree balanced without a random source.
+    /// A hash of its first key, which keeps the tree balanced without a random source.
     heap_order: u64,
     left: Link<K>,
     right: Link<K>,
@@ -58,6 +59,14 @@ impl<K: Ord + Hash> FitTree<K> {
 
     pub fn remove(&mut self, key: &K) {
         remove(&mut self.0, key);
+    }
+
+    /// A worker that is being filled mostly keeps its place in the order, and is then changed where it is.
+    pub fn replace(&mut self, old: &K, new: K, amounts: Amounts) {
+        if let Some(new) = change_in_place(&mut self.0, old, new, amounts) {
+            self.remove(old);
+            self.insert(new, amounts);
+        }
     }
 
     /// Of the `keys` that have `need` and that `is_allowed`, the nearest to `end`.
@@ -130,6 +139,29 @@ fn remove<K: Ord>(link: &mut Link<K>, key: &K) {
     node.recount();
 }
 
+/// Gives `new` back if it belongs elsewhere.
+fn change_in_place<K: Ord>(link: &mut Link<K>, old: &K, new: K, amounts: Amounts) -> Option<K> {
+    let Some(node) = link else { return Some(new) };
+    let misplaced = match (old.cmp(&node.key), new.cmp(&node.key)) {
+        (Ordering::Less, Ordering::Less) => change_in_place(&mut node.left, old, new, amounts),
+        (Ordering::Greater, Ordering::Greater) => change_in_place(&mut node.right, old, new, amounts),
+        (Ordering::Equal, _) => {
+            let before = successors(node.left.as_ref(), |node| node.right.as_ref()).last();
+            let after = successors(node.right.as_ref(), |node| node.left.as_ref()).last();
+            if before.is_some_and(|node| node.key > new) || after.is_some_and(|node| node.key < new) {
+                return Some(new);
+            }
+            (node.key, node.amounts) = (new, amounts);
+            None
+        }
+        _ => Some(new),
+    };
+    if misplaced.is_none() {
+        node.recount();
+    }
+    misplaced
+}
+
 /// The keys below `key`, and the rest.
 fn split<K: Ord>(link: Link<K>, key: &K) -> (Link<K>, Link<K>) {
     let Some(mut node) = link else { return (None, None) };
@@ -195,7 +227,13 @@ mod tests {
                 prop_assert_eq!(tree.find(&keys, End::First, amounts, &is_allowed), fitting().next().map(|found| found.0));
                 prop_assert_eq!(tree.find(&keys, End::Last, amounts, &is_allowed), fitting().next_back().map(|found| found.0));
                 if plain.remove(&key).is_some() {
-                    tree.remove(&key);
+                    match key.checked_sub(amounts.0 as u8).filter(|new| amounts.1 > 2 && !plain.contains_key(new)) {
+                        Some(new) => {
+                            plain.insert(new, amounts);
+                            tree.replace(&key, new, amounts);
+                        }
+                        None => tree.remove(&key),
+                    }
                 } else {
                     plain.insert(key, amounts);
                     tree.insert(key, amounts);

@@ -90,10 +90,7 @@ impl Index {
         }
         let (old, selections) = ((entry.time, entry.amounts, uid), entry.selections);
         (entry.time, entry.amounts) = (time, new);
-        self.for_each_tree(selections, |tree| {
-            tree.remove(&old);
-            tree.insert((time, new, uid), new);
-        });
+        self.for_each_tree(selections, |tree| tree.replace(&old, (time, new, uid), new));
     }
 
     fn for_each_tree(&mut self, selections: u64, mut change: impl FnMut(&mut FitTree<Key>)) {

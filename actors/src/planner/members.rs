@@ -170,13 +170,18 @@ impl Members {
         Some(member)
     }
 
-    pub(super) fn reserve(&mut self, sandbox: Uid, reservation: Reservation) {
-        self.reservations.insert(sandbox, reservation);
-        self.load = self.load + reservation.size.into();
-        self.change(reservation.worker, |member| {
-            member.reserved = member.reserved + reservation.size;
-            member.deadlines.insert((reservation.deadline, sandbox));
-            *member.priorities.entry(reservation.priority).or_default() += 1;
+    /// All of them are on `worker`, which then moves in the indexes once.
+    pub(super) fn reserve(&mut self, worker: Uid, sandboxes: &[(Uid, Reservation)]) {
+        for &(sandbox, reservation) in sandboxes {
+            self.reservations.insert(sandbox, reservation);
+            self.load = self.load + reservation.size.into();
+        }
+        self.change(worker, |member| {
+            for &(sandbox, reservation) in sandboxes {
+                member.reserved = member.reserved + reservation.size;
+                member.deadlines.insert((reservation.deadline, sandbox));
+                *member.priorities.entry(reservation.priority).or_default() += 1;
+            }
         });
     }
 

@@ -153,9 +153,7 @@ impl Planner {
     ) {
         self.census.count(None, availability.counted_liveness(), step.now);
         self.members.set(uid, availability, step.settings.pool(&self.pool), step.now);
-        for (sandbox, reservation) in bound {
-            self.members.reserve(sandbox, reservation);
-        }
+        self.members.reserve(uid, &bound);
         self.follow_change_of(uid, step);
     }
 
@@ -283,7 +281,8 @@ impl Planner {
             return self.enqueue(claim, step);
         };
         let (Spot::Free(worker) | Spot::Taken(worker, _)) = spot;
-        self.members.reserve(claim.uid, Reservation::of(&claim, worker, self.deadline(&claim, step)));
+        self.members
+            .reserve(worker, &[(claim.uid, Reservation::of(&claim, worker, self.deadline(&claim, step)))]);
         self.warm.note_offer(worker, &claim);
         let offer = match spot {
             Spot::Free(_) => WorkerCommand::Bind(claim),

@@ -16,8 +16,7 @@ impl RegionActor {
             self.planner_for_one_command(pool, ctx).do_send(PlannerCommand::Configured);
         }
         for worker in view.worker_records() {
-            let bound = worker.bindings.values().filter_map(|hold| view.sandbox(&hold.key).ok());
-            let bound = bound.map(Arc::unwrap_or_clone).collect();
+            let bound = worker.bindings.keys().filter_map(|&uid| view.sandbox_by_uid(uid)).collect();
             self.spawn_worker(worker, bound, ctx);
         }
         let mut pending = view.pending_claims();

@@ -1,5 +1,7 @@
 //! Registers workers, and routes to them.
 
+use std::sync::Arc;
+
 use actix::{AsyncContext, Context};
 use sandfleet_events::{
     ApiError, ErrorCode, NewWorker, TokenId, Worker, WorkerChange, WorkerEvent, WorkerId,
@@ -104,12 +106,12 @@ impl RegionActor {
     pub(super) fn spawn_worker(
         &mut self,
         record: WorkerRecord,
-        sandboxes: Vec<SandboxRecord>,
+        sandboxes: Vec<Arc<SandboxRecord>>,
         ctx: &Context<Self>,
     ) {
         let planner = self.planner_for_one_command(&record.pool, ctx).clone();
         let (id, uid, availability) = (record.id.clone(), record.uid, Availability::of(&record));
-        let reservation = |sandbox: &SandboxRecord| {
+        let reservation = |sandbox: &Arc<SandboxRecord>| {
             Some((sandbox.uid, Reservation::of(sandbox, uid, sandbox.lease()?.deadline)))
         };
         let bound = sandboxes.iter().filter_map(reservation).collect();

@@ -1,24 +1,39 @@
 //! Decide, record, tell the Worker.
+//!
+//! A Sandbox runs only while it has mail. In between, its Worker keeps its state and watches its deadline.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use actix::{Actor, Addr, Context, Handler};
 use sandfleet_events::{ApiError, ErrorCode, SandboxChange, SandboxEvent, Timestamp, TokenId};
 
 use super::{Action, Phase, Request, SandboxCommand, SandboxRecord};
-use crate::alarm::{Alarm, Sleeper};
 use crate::journal::Batch;
 use crate::term::Shared;
-use crate::worker::{WorkerActor, WorkerCommand};
+use crate::worker::{Resting, WorkerActor, WorkerCommand};
 
 pub(crate) struct SandboxActor {
     /// Gone once the sandbox has ended or gone back to the Planner.
-    record: Option<Box<SandboxRecord>>,
-    /// After a restore its agent may have a later lease, so for now its own neither ends nor changes.
+    record: Option<Arc<SandboxRecord>>,
     is_doubted: bool,
+    commands: u64,
     worker: Addr<WorkerActor>,
     shared: Rc<Shared>,
-    alarm: Alarm,
+}
+
+/// All that a Sandbox needs to go on.
+pub(crate) struct Dormant {
+    pub record: Arc<SandboxRecord>,
+    /// After a restore its agent may have a later lease, so for now its own neither ends nor changes.
+    pub is_doubted: bool,
+}
+
+impl Dormant {
+    /// When it must be told that it is [`SandboxCommand::Due`].
+    pub fn due(&self) -> Option<Timestamp> {
+        self.record.deadline().filter(|_| !self.is_doubted)
+    }
 }
 
 impl actix::Message for SandboxCommand {
@@ -27,16 +42,12 @@ impl actix::Message for SandboxCommand {
 
 impl Actor for SandboxActor {
     type Context = Context<Self>;
-
-    fn started(&mut self, ctx: &mut Context<Self>) {
-        self.begin(ctx, |actor, ctx| actor.wake(actor.shared.now(), ctx));
-    }
 }
 
 impl Handler<SandboxCommand> for SandboxActor {
     type Result = ();
 
-    fn handle(&mut self, command: SandboxCommand, ctx: &mut Context<Self>) {
+    fn handle(&mut self, command: SandboxCommand, _: &mut Context<Self>) {
         let (settings, now) = (&self.shared.settings(), self.shared.now());
         match (command, self.record.as_deref()) {
             (SandboxCommand::Request(request), _) => self.answer(request, now),
@@ -52,43 +63,30 @@ impl Handler<SandboxCommand> for SandboxActor {
                 let change = record.decide_adoption(&entry, settings, now);
                 if let Some(record) = self.record.as_mut().filter(|_| change.is_some()) {
                     // The agent never goes back to a lower version.
-                    record.version = record.version.max(entry.version);
+                    Arc::make_mut(record).version = record.version.max(entry.version);
                 }
                 self.record(change);
             }
             (SandboxCommand::Verified, _) => self.is_doubted = false,
+            (SandboxCommand::Due, _) => self.expire_if_due(now),
             (_, None) => {}
         }
-        self.set_alarm(now, ctx);
-    }
-}
-
-impl Sleeper for SandboxActor {
-    fn alarm(&mut self) -> &mut Alarm {
-        &mut self.alarm
-    }
-
-    fn wake(&mut self, _: Timestamp, ctx: &mut Context<Self>) {
-        let now = self.shared.now();
-        self.expire_if_due(now);
-        self.set_alarm(now, ctx);
+        self.offer_to_rest();
     }
 }
 
 impl SandboxActor {
-    pub fn spawn(
-        record: Box<SandboxRecord>,
-        is_doubted: bool,
-        worker: Addr<WorkerActor>,
-        shared: &Rc<Shared>,
-    ) -> Addr<Self> {
-        Self { record: Some(record), is_doubted, worker, shared: Rc::clone(shared), alarm: Alarm::default() }
-            .start()
+    pub fn spawn(state: Dormant, worker: Addr<WorkerActor>, shared: &Rc<Shared>) -> Addr<Self> {
+        let Dormant { record, is_doubted } = state;
+        Self { record: Some(record), is_doubted, commands: 0, worker, shared: Rc::clone(shared) }.start()
     }
 
-    fn set_alarm(&mut self, now: Timestamp, ctx: &mut Context<Self>) {
-        let deadline = self.record.as_ref().and_then(|record| record.deadline());
-        self.wake_by(deadline.filter(|_| !self.is_doubted), now, ctx);
+    fn offer_to_rest(&mut self) {
+        self.commands += 1;
+        if let Some(record) = self.record.clone() {
+            let state = Dormant { record, is_doubted: self.is_doubted };
+            self.worker.do_send(Resting { state, commands: self.commands });
+        }
     }
 
     fn expire_if_due(&mut self, now: Timestamp) {
@@ -128,11 +126,12 @@ impl SandboxActor {
 
     fn record_for(&mut self, asked_by: Option<TokenId>, change: Option<SandboxChange>) {
         let (Some(record), Some(change)) = (&mut self.record, change) else { return };
-        let event = SandboxEvent { asked_by, ..record.record(change) };
+        let event = SandboxEvent { asked_by, ..Arc::make_mut(record).record(change) };
         self.shared.record(Batch::of(event.clone()));
 
         let unbound = self.record.take_if(|record| !matches!(record.phase, Phase::Bound(_)));
-        let requeued = unbound.filter(|record| record.state().is_live());
+        let requeued =
+            unbound.filter(|record| record.state().is_live()).map(Arc::unwrap_or_clone).map(Box::new);
         self.worker.do_send(WorkerCommand::Changed { event: Box::new(event), requeued });
     }
 }

@@ -10,7 +10,7 @@ use sandfleet_events::agent::{Report, RosterEntry};
 use sandfleet_events::{LeaseRequest, Reason, SandboxKey, Timestamp, Uid};
 
 pub(crate) use lease::{grant, refuse_past};
-pub(crate) use mailbox::SandboxActor;
+pub(crate) use mailbox::{Dormant, SandboxActor};
 pub use state::SandboxRecord;
 pub(crate) use state::{Phase, ending};
 
@@ -20,6 +20,8 @@ use crate::journal::Reply;
 pub(crate) enum SandboxCommand {
     Request(Request),
     Report(Report),
+    /// Its deadline has come.
+    Due,
     /// Its Worker can keep it no longer.
     Evict(Reason),
     /// A claim of this uid and priority takes its room.

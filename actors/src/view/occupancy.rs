@@ -49,7 +49,7 @@ impl View {
 
     /// When the event's sandbox was claimed, and under which request id.
     pub fn origin_of(&self, event: &SandboxEvent) -> Option<(Timestamp, Option<RequestId>)> {
-        let sandbox = self.sandboxes.get(&event.key()).filter(|sandbox| sandbox.uid == event.uid)?;
+        let sandbox = self.sandboxes.with_uid(event.uid)?;
         Some((sandbox.created_at, sandbox.request_id.clone()))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use dashmap::DashMap;
+use foldhash::fast::FixedState;
 use sandfleet_events::{
     ApiError, Page, Resources, Sandbox, SandboxEvent, SandboxKey, SandboxQuery, SandboxSpec, SandboxState,
     TenantId, Timestamp, Uid, Usage,
@@ -26,10 +27,11 @@ const SCAN_STRIDE: usize = 512;
 
 #[derive(Default)]
 pub(super) struct Sandboxes {
-    by_key: DashMap<SandboxKey, Entry>,
-    by_uid: DashMap<Uid, SandboxKey, foldhash::fast::FixedState>,
+    by_uid: DashMap<Uid, Entry, FixedState>,
+    /// Only those whose id is not their uid.
+    by_name: DashMap<SandboxKey, Uid>,
     /// By the index of their `SandboxClaimed`.
-    by_arrival: RwLock<BTreeMap<u64, SandboxKey>>,
+    by_arrival: RwLock<BTreeMap<u64, Uid>>,
     ended: RwLock<Ended>,
     usage: RwLock<HashMap<TenantId, Usage>>,
 }
@@ -74,22 +76,25 @@ struct Entry {
     watchers: Vec<oneshot::Sender<Arc<SandboxRecord>>>,
 }
 
+fn is_named(record: &SandboxRecord) -> bool {
+    record.key.id != record.uid.into()
+}
+
 impl Sandboxes {
     pub fn apply(&self, arrival: u64, event: &SandboxEvent) {
         if let Some(record) = SandboxRecord::claimed(event, arrival) {
             tally(&mut write(&self.usage), &event.tenant, record.spec.size(), u64::saturating_add);
-            let replaced =
-                self.by_key.insert(event.key(), Entry { record: Arc::new(record), watchers: Vec::new() });
-            self.by_uid.insert(event.uid, event.key());
+            let replaced = is_named(&record).then(|| self.get(&record.key)).flatten();
+            self.insert(Arc::new(record));
             let mut by_arrival = write(&self.by_arrival);
-            by_arrival.insert(arrival, event.key());
+            by_arrival.insert(arrival, event.uid);
             if let Some(replaced) = replaced {
-                by_arrival.remove(&replaced.record.arrival);
-                self.by_uid.remove(&replaced.record.uid);
+                by_arrival.remove(&replaced.arrival);
+                self.by_uid.remove_if(&replaced.uid, |&uid, _| uid != event.uid);
             }
             return;
         }
-        let Some(mut entry) = self.by_key.get_mut(&event.key()) else { return };
+        let Some(mut entry) = self.by_uid.get_mut(&event.uid) else { return };
         Arc::make_mut(&mut entry.record).apply(event);
         for watcher in std::mem::take(&mut entry.watchers) {
             let _ = watcher.send(Arc::clone(&entry.record));
@@ -114,40 +119,61 @@ impl Sandboxes {
             ended.oldest_first.pop_front();
             ended.bytes -= bytes;
             // It is absent if a new claim has taken over its id.
-            let key = write(&self.by_arrival).remove(&arrival);
-            if let Some((_, entry)) = key.and_then(|key| self.by_key.remove(&key)) {
-                self.by_uid.remove(&entry.record.uid);
+            let uid = write(&self.by_arrival).remove(&arrival);
+            if let Some((_, entry)) = uid.and_then(|uid| self.by_uid.remove(&uid))
+                && is_named(&entry.record)
+            {
+                self.by_name.remove(&entry.record.key);
             }
         }
     }
 
+    fn insert(&self, record: Arc<SandboxRecord>) {
+        let (uid, name) = (record.uid, is_named(&record).then(|| record.key.clone()));
+        self.by_uid.insert(uid, Entry { record, watchers: Vec::new() });
+        if let Some(name) = name {
+            self.by_name.insert(name, uid);
+        }
+    }
+
     pub fn all(&self) -> (Vec<Arc<SandboxRecord>>, Vec<EndedEntry>) {
-        let records = self.by_key.iter().map(|entry| Arc::clone(&entry.record)).collect();
+        let records = self.by_uid.iter().map(|entry| Arc::clone(&entry.record)).collect();
         (records, read(&self.ended).oldest_first.iter().copied().collect())
     }
 
     /// A sandbox that is in both states is never missing, and whoever waits for one looks again.
     pub fn replace(&self, records: Vec<Arc<SandboxRecord>>, ended: Vec<EndedEntry>) {
-        let by_arrival: BTreeMap<_, _> =
-            records.iter().map(|record| (record.arrival, record.key.clone())).collect();
-        let mut usage = HashMap::new();
+        let by_arrival: BTreeMap<_, _> = records.iter().map(|record| (record.arrival, record.uid)).collect();
+        let (mut usage, had_some) = (HashMap::new(), !self.by_uid.is_empty());
         for record in records {
             if record.state().is_live() {
                 tally(&mut usage, &record.key.tenant, record.spec.size(), u64::saturating_add);
             }
-            self.by_uid.insert(record.uid, record.key.clone());
-            self.by_key.insert(record.key.clone(), Entry { record, watchers: Vec::new() });
+            self.insert(record);
         }
-        self.by_key.retain(|key, entry| by_arrival.get(&entry.record.arrival) == Some(key));
-        self.by_uid.retain(|&uid, key| self.get(key).is_some_and(|record| record.uid == uid));
+        if had_some {
+            self.by_uid.retain(|uid, entry| by_arrival.get(&entry.record.arrival) == Some(uid));
+            self.by_name.retain(|key, uid| self.with_uid(*uid).is_some_and(|record| record.key == *key));
+        }
         *write(&self.by_arrival) = by_arrival;
         *write(&self.usage) = usage;
         let bytes = ended.iter().map(|&(_, _, bytes)| bytes).sum();
         *write(&self.ended) = Ended { oldest_first: ended.into(), bytes };
     }
 
+    pub fn with_uid(&self, uid: Uid) -> Option<Arc<SandboxRecord>> {
+        self.by_uid.get(&uid).map(|entry| Arc::clone(&entry.record))
+    }
+
     pub fn get(&self, key: &SandboxKey) -> Option<Arc<SandboxRecord>> {
-        self.by_key.get(key).map(|entry| Arc::clone(&entry.record))
+        // The name stays locked, so that a claim which takes it over cannot remove the record meanwhile.
+        match self.by_name.get(key) {
+            Some(uid) => self.with_uid(*uid),
+            None => {
+                let uid = Uid(u64::from_str_radix(key.id.as_str(), 16).ok()?);
+                self.with_uid(uid).filter(|record| record.key == *key)
+            }
+        }
     }
 
     pub fn scan(&self, after: u64) -> impl Iterator<Item = Arc<SandboxRecord>> {
@@ -161,7 +187,7 @@ impl Sandboxes {
     ) -> impl Iterator<Item = Arc<SandboxRecord>> {
         let strides = std::iter::from_fn(move || {
             let by_arrival = read(&self.by_arrival);
-            let copy = |(&arrival, key): (&u64, &SandboxKey)| (arrival, key.clone());
+            let copy = |(&arrival, &uid): (&u64, &Uid)| (arrival, uid);
             let stride: Vec<_> = match is_newest_first {
                 true => {
                     by_arrival.range((Bound::Unbounded, last)).rev().take(SCAN_STRIDE).map(copy).collect()
@@ -173,7 +199,7 @@ impl Sandboxes {
         });
         strides
             .flatten()
-            .filter_map(|(arrival, key)| self.get(&key).filter(|record| record.arrival == arrival))
+            .filter_map(|(arrival, uid)| self.with_uid(uid).filter(|record| record.arrival == arrival))
     }
 }
 
@@ -203,8 +229,7 @@ impl View {
 
     /// Whichever tenant's it is. A sandbox that was claimed without an id has its uid for one.
     pub fn sandbox_by_uid(&self, uid: Uid) -> Option<Arc<SandboxRecord>> {
-        let key = self.sandboxes.by_uid.get(&uid)?.clone();
-        self.sandboxes.get(&key).filter(|record| record.uid == uid)
+        self.sandboxes.with_uid(uid)
     }
 
     /// The sandbox once `is_done` holds for it, or as it stands after `patience`.
@@ -217,11 +242,7 @@ impl View {
         let give_up_at = Instant::now() + patience;
         loop {
             let changed = {
-                let entry = self
-                    .sandboxes
-                    .by_key
-                    .get_mut(&sandbox.key)
-                    .filter(|entry| entry.record.uid == sandbox.uid);
+                let entry = self.sandboxes.by_uid.get_mut(&sandbox.uid);
                 let mut entry = entry.ok_or_else(|| no_such_sandbox(&sandbox.key))?;
                 if is_done(&entry.record) || Instant::now() >= give_up_at {
                     return Ok(Arc::clone(&entry.record));
@@ -304,7 +325,7 @@ impl View {
 
     pub(crate) fn pending_claims(&self) -> Vec<SandboxRecord> {
         let pending =
-            self.sandboxes.by_key.iter().filter(|entry| entry.record.state() == SandboxState::Pending);
+            self.sandboxes.by_uid.iter().filter(|entry| entry.record.state() == SandboxState::Pending);
         pending.map(|entry| (*entry.record).clone()).collect()
     }
 
@@ -338,7 +359,6 @@ mod tests {
                 &SandboxRecord::claimed(&claimed, number).unwrap().record(ending(Reason::Released, at(0))),
             );
         }
-        assert_eq!(sandboxes.by_uid.len(), 4096);
-        assert_eq!((sandboxes.by_key.len(), sandboxes.scan(0).next().unwrap().uid), (4096, Uid(5)));
+        assert_eq!((sandboxes.by_uid.len(), sandboxes.scan(0).next().unwrap().uid), (4096, Uid(5)));
     }
 }

@@ -1,23 +1,25 @@
 //! Decide, record, tell.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler};
-use sandfleet_events::{SandboxState, Timestamp};
+use sandfleet_events::{SandboxState, Timestamp, Uid};
 
+use super::sandboxes::{Resting, Sandboxes};
 use super::step::{Memory, Step, Tell};
 use super::{WorkerCommand, WorkerRecord};
+use crate::SandboxRecord;
 use crate::alarm::{Alarm, Sleeper};
 use crate::planner::PlannerActor;
 use crate::region::RegionActor;
-use crate::sandbox::SandboxActor;
+use crate::sandbox::{Dormant, SandboxActor, SandboxCommand};
 use crate::term::Shared;
-use crate::{SandboxRecord, UidMap};
 
 pub(crate) struct WorkerActor {
     record: WorkerRecord,
     memory: Memory,
-    sandboxes: UidMap<Addr<SandboxActor>>,
+    sandboxes: Sandboxes,
     planner: Addr<PlannerActor>,
     region: Addr<RegionActor>,
     shared: Rc<Shared>,
@@ -52,37 +54,49 @@ impl Handler<WorkerCommand> for WorkerActor {
     }
 }
 
+impl Handler<Resting> for WorkerActor {
+    type Result = ();
+
+    fn handle(&mut self, resting: Resting, ctx: &mut Context<Self>) {
+        let due = resting.state.due();
+        self.sandboxes.let_rest(resting);
+        if due.is_some() {
+            self.wake_by(due, self.shared.now(), ctx);
+        }
+    }
+}
+
 impl Sleeper for WorkerActor {
     fn alarm(&mut self) -> &mut Alarm {
         &mut self.alarm
     }
 
     fn wake(&mut self, due: Timestamp, ctx: &mut Context<Self>) {
+        let now = self.shared.now();
+        while let Some((_, uid)) = self.sandboxes.next_due().filter(|&(deadline, _)| deadline <= now) {
+            self.tell_sandbox(uid, SandboxCommand::Due, ctx);
+        }
         self.step(ctx, |step| step.wake(due));
     }
 }
 
 impl WorkerActor {
-    /// Spawns the Worker, and a Sandbox for each of its `bound` sandboxes.
     pub fn spawn(
         record: WorkerRecord,
-        bound: impl IntoIterator<Item = SandboxRecord>,
+        bound: impl IntoIterator<Item = Arc<SandboxRecord>>,
         planner: Addr<PlannerActor>,
         region: Addr<RegionActor>,
         shared: &Rc<Shared>,
     ) -> Addr<Self> {
-        Self::create(|ctx| {
-            let (mut memory, mut sandboxes) = (Memory::new(shared.now()), UidMap::default());
+        Self::create(|_| {
+            let (mut memory, mut sandboxes) = (Memory::new(shared.now()), Sandboxes::default());
             let settings = shared.settings();
 
             for sandbox in bound {
                 if sandbox.state() == SandboxState::Starting {
                     memory.prepare_start(&sandbox, &settings);
                 }
-                sandboxes.insert(
-                    sandbox.uid,
-                    SandboxActor::spawn(Box::new(sandbox), record.is_unverified, ctx.address(), shared),
-                );
+                sandboxes.keep(Dormant { record: sandbox, is_doubted: record.is_unverified });
             }
             Self {
                 record,
@@ -106,17 +120,21 @@ impl WorkerActor {
         for tell in tells {
             self.tell(tell, ctx);
         }
-        self.wake_by(next_wake, now, ctx);
+        let next_deadline = self.sandboxes.next_due().map(|(deadline, _)| deadline);
+        self.wake_by(next_wake.into_iter().chain(next_deadline).min(), now, ctx);
+    }
+
+    fn tell_sandbox(&mut self, uid: Uid, command: SandboxCommand, ctx: &Context<Self>) {
+        self.sandboxes.send(uid, command, |state| SandboxActor::spawn(state, ctx.address(), &self.shared));
     }
 
     fn tell(&mut self, tell: Tell, ctx: &Context<Self>) {
         match tell {
             Tell::Spawn(sandbox) => {
-                self.sandboxes
-                    .insert(sandbox.uid, SandboxActor::spawn(sandbox, false, ctx.address(), &self.shared));
+                self.sandboxes.keep(Dormant { record: sandbox.into(), is_doubted: false })
             }
-            Tell::Sandbox(uid, command) => self.sandboxes[&uid].do_send(command),
-            Tell::Forget(uid) => drop(self.sandboxes.remove(&uid)),
+            Tell::Sandbox(uid, command) => self.tell_sandbox(uid, command, ctx),
+            Tell::Forget(uid) => self.sandboxes.forget(uid),
             Tell::Planner(command) => self.planner.do_send(command),
             Tell::Region(command) => self.region.do_send(command),
             Tell::Dropped(kind, why) => self.shared.outlet.note_dropped(kind, &why),

@@ -13,6 +13,7 @@ mod orders;
 mod preemption;
 mod removal;
 mod roster;
+mod sandboxes;
 mod scale_in;
 mod state;
 mod step;
@@ -24,6 +25,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 pub(crate) use mailbox::WorkerActor;
 pub use operations::Operation;
+pub(crate) use sandboxes::Resting;
 pub(crate) use scale_in::Directive;
 pub(crate) use state::Liveness;
 pub use state::WorkerRecord;

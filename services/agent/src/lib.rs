@@ -199,5 +199,5 @@ async fn warn_if_leaderless(bus: Bus) {
 }
 
 fn now() -> sandfleet_events::Timestamp {
-    chrono::Utc::now().into()
+    sandfleet_events::Timestamp::MIN + std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

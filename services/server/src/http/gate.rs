@@ -85,6 +85,7 @@ impl Routes {
         let mut http = hyper::server::conn::http1::Builder::new();
         // A client that breaks off is no fault of the server's.
         let _ = http
+            .writev(false)
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
             .serve_connection(TokioIo::new(io), service)

@@ -101,6 +101,8 @@ def keep_watching(cluster: Cluster, history: History, stop: threading.Event) -> 
                 name, seen = words[2], history.commands
             elif words[1:2] == ["agent"] and "--group" in words:
                 name, seen = words[words.index("--id") + 1], history.machines
+                # Until it runs another program, an agent's child has the agent's words.
+                pid = "any"
             else:
                 continue
             if (pid, name) not in alive:

@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from lab import until
@@ -20,6 +21,7 @@ Fault = Callable[[Cluster, random.Random], AbstractContextManager[object]]
 Target = Callable[[Cluster, random.Random], str]
 Harm = Callable[[Cluster, str], AbstractContextManager[object]]
 SHORTEST_ELECTION = 4
+SPLIT_TRIES = 5
 
 
 def others(*hosts: str) -> list[str]:
@@ -80,20 +82,16 @@ def one_way(target: Target) -> Fault:
 
 @contextmanager
 def split(cluster: Cluster, node: str) -> Iterator[None]:
-    """It keeps its clients, among them one server. So each side has a server that still hears NATS."""
-
-    def find_side() -> list[str] | None:
-        clients = cluster.clients_of(node)
-        if len(clients & set(SERVERS)) == 1:
-            return [node, *clients]
+    """It keeps its clients, if possible with one server. Each side then has a server that hears NATS."""
+    standby = SERVERS[SERVERS.index(cluster.leading_server()) - 1]
+    for _ in range(SPLIT_TRIES):
+        if len(cluster.clients_of(node) & set(SERVERS)) == 1:
+            break
         # A server picks its node at random.
         with kill(cluster, standby):
             pass
-        time.sleep(0.3)
-        return None
-
-    standby = SERVERS[SERVERS.index(cluster.leading_server()) - 1]
-    side = until("the node has one of the servers", find_side)
+        until("the server has a node", lambda: any(standby in cluster.clients_of(one) for one in NODES))
+    side = [node, *cluster.clients_of(node)]
     with partition(side, others(*side)):
         # The schedule's time is spent with a leader on each side, if they elect one that soon.
         time.sleep(SHORTEST_ELECTION)
@@ -104,17 +102,22 @@ def cut_one_route(_: Cluster, node: str) -> AbstractContextManager[None]:
     return partition([node], [NODES[NODES.index(node) - 1]])
 
 
-@contextmanager
-def fill_disk(cluster: Cluster, node: str) -> Iterator[None]:
-    filler = cluster.disks[node] / "filler"
+def fill(disk: Path) -> Path:
+    filler = disk / "filler"
     with filler.open("wb", buffering=0) as file:
         try:
             while True:
                 file.write(bytes(1 << 20))
         except OSError as error:
             assert error.errno == errno.ENOSPC, error
+    return filler
+
+
+@contextmanager
+def fill_disk(cluster: Cluster, node: str) -> Iterator[None]:
+    filler = fill(cluster.disks[node])
     yield
-    # As the runbook says: a node that could not write has turned its JetStream off.
+    # A node that could not write has turned its JetStream off.
     with kill(cluster, node):
         filler.unlink()
 
@@ -125,6 +128,15 @@ def wipe(cluster: Cluster, node: str) -> Iterator[None]:
         for path in cluster.disks[node].iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     yield
+
+
+@contextmanager
+def fill_disk_and_replace(cluster: Cluster, node: str) -> Iterator[None]:
+    """As the runbook says."""
+    fill(cluster.disks[node])
+    yield
+    with wipe(cluster, node):
+        pass
 
 
 @contextmanager
@@ -159,20 +171,22 @@ def the_leading_node(cluster: Cluster, _: random.Random) -> str:
     return cluster.leading_node()
 
 
-# A run takes neighbours. The two that lose data are apart, since nothing survives the loss of two copies.
+# A run takes neighbours. Those that lose data are apart, since nothing survives the loss of two copies.
 ON_NATS: dict[str, Fault] = {
     "nats-kill": strike(a_node, kill),
     "nats-wipe": strike(a_node, wipe),
     "nats-freeze": strike(a_node, freeze),
-    "nats-disk-full": strike(a_node, fill_disk),
     "nats-split": strike(the_leading_node, split),
+    "nats-disk-full": strike(a_node, fill_disk_and_replace),
     "nats-kill-all": on_all(NODES, kill),
-    "nats-wipe-witness": strike(the_leading_node, wipe_a_witness),
     "nats-one-route": strike(a_node, cut_one_route),
+    "nats-wipe-witness": strike(the_leading_node, wipe_a_witness),
     "nats-one-way": one_way(a_node),
     "nats-cut": strike(a_node, cut),
-    "nats-all-disks-full": on_all(NODES, fill_disk),
 }
+LOSING_DATA = {"nats-wipe", "nats-disk-full", "nats-wipe-witness"}
+# No schedule has it, since NATS 2.10 does not always come back from it: see docs/runbook.md.
+ON_REQUEST: dict[str, Fault] = {"nats-all-disks-full": on_all(NODES, fill_disk)}
 ON_PROGRAMS: dict[str, Fault] = {
     "server-kill": strike(a_server, kill),
     "agent-freeze": strike(one_of(*REAL_AGENTS), freeze),
@@ -188,7 +202,7 @@ ON_PROGRAMS: dict[str, Fault] = {
     "agent-one-way": one_way(one_of(*REAL_AGENTS, SIMULATED_AGENT)),
     "executor-freeze": strike(one_of(EXECUTOR), freeze),
 }
-KINDS = ON_NATS | ON_PROGRAMS
+KINDS = ON_NATS | ON_PROGRAMS | ON_REQUEST
 # The faults, how many a run has, and how long one lasts. NATS takes up to 9 s to elect a leader.
 TRACKS = [(ON_NATS, 2, (4, 13)), (ON_PROGRAMS, 4, (0.5, 6))]
 
@@ -207,15 +221,16 @@ class Step(NamedTuple):
 
 
 def schedule(seed: int, only: list[str]) -> list[list[Step]]:
-    """Any six seeds in a row have every kind between them."""
+    """Any ten seeds in a row have every kind between them."""
     dice, tracks = random.Random(seed), []
     for faults, count, seconds in TRACKS:
         names = list(faults)
-        kinds = [names[(seed * count + step) % len(names)] for step in range(count)]
+        kinds = [names[(seed + step) % len(names)] for step in range(count)]
         dice.shuffle(kinds)
         # Last, since the runbook has the operator wait until such a node has been replaced.
-        kinds.sort(key=lambda kind: "wipe" in kind)
-        kinds = [kind for kind in only if kind in faults] if only else kinds
+        kinds.sort(key=lambda kind: kind in LOSING_DATA)
+        if only:
+            kinds = [kind for kind in only if (kind in ON_PROGRAMS) == (faults is ON_PROGRAMS)]
         tracks.append(
             [Step(kind, dice.uniform(0.5, 3), dice.uniform(*seconds), dice.getrandbits(32)) for kind in kinds]
         )

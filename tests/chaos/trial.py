@@ -60,11 +60,11 @@ class Trial:
         until("the log has three sound copies", self.has_sound_copies)
 
     def has_sound_copies(self) -> bool:
-        """As the runbook says, a node that a full disk has left stuck is replaced, one at a time."""
+        """A node that full disks have left stuck is replaced, as the health report advises."""
         health = self.cluster.health()
         stuck = [warning for warning in health.get("warnings", []) if " is stuck" in warning]
         is_replacing = sum(peer["kind"] == "nats" for peer in health.get("servers", [])) != len(NODES)
-        for node in NODES if stuck and not is_replacing and self.has_filled_a_disk() else []:
+        for node in NODES if stuck and not is_replacing and self.has_filled_the_disks() else []:
             if stuck[0].startswith(self.cluster.programs[node].name):
                 announce(stuck[0])
                 self.replaced += 1
@@ -73,8 +73,8 @@ class Trial:
         lengths = {self.cluster.replica(node).get("state", {}).get("last_seq") for node in NODES}
         return health.get("failure_tolerance") == 1 and not is_replacing and len(lengths) == 1
 
-    def has_filled_a_disk(self) -> bool:
-        return any("disk" in kind for kind in self.history.faults)
+    def has_filled_the_disks(self) -> bool:
+        return "nats-all-disks-full" in self.history.faults
 
     def start(self, client: Client, pool: str) -> str:
         sandbox = str(next(IDS))

@@ -64,6 +64,11 @@ impl Fleet {
         Self { door: Arc::clone(&self.door), caller }
     }
 
+    /// How many more requests the door would let in now.
+    pub fn room(&self) -> usize {
+        self.door.requests.available_permits()
+    }
+
     /// The view has the result.
     pub async fn control(&self, control: Control) -> Result<(), ApiError> {
         self.ask(|reply| RegionCommand::Control(Box::new(control), reply)).await

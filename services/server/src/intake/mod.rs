@@ -58,7 +58,7 @@ impl Intake {
         let stored = stored_after.map(|after| (after, settings.heartbeats.not_ready_after));
         tasks.spawn(agents::heartbeats(bus.clone(), self.heartbeats, fleet.clone(), stored));
         tasks.spawn(agents::reports(bus.clone(), self.reports, fleet.clone()));
-        tasks.spawn(requests::serve(bus.clone(), self.requests, Arc::clone(api)));
+        tasks.spawn(requests::serve(bus.clone(), self.requests, Arc::clone(api), fleet.clone()));
         let (bus, fleet, replicas) = (bus.clone(), fleet.clone(), settings.cluster.replicas);
         tasks.spawn(keep_reading(bus.clone(), fleet.clone(), replicas, inventories::follow));
         tasks.spawn(keep_reading(bus.clone(), fleet.clone(), replicas, queues::epochs));

@@ -1,70 +1,94 @@
 //! Request and reply on `api.<tenant>.<verb>`, `join.<token>` and `executors.<pool>`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use async_nats::{Message, Subscriber};
+use async_nats::{Message, Subject, Subscriber};
+use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::SelectAll;
-use sandfleet_actors::{Caller, Control, LeaseChange, SandboxFilter};
+use sandfleet_actors::{Caller, Control, Fleet, LeaseChange, SandboxFilter};
 use sandfleet_bus::internal::{Bus, BusError, ExecRequest, Named, RenewRequest, is_inbox, last_token};
 use sandfleet_events::{
     ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, LeaseRequest, MAX_MESSAGE_BYTES, SandboxKey,
-    TenantId, TokenId, excerpt,
+    TenantId, TokenId, Wait, excerpt,
 };
 use serde::Deserialize;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::{unconstrained, yield_now};
 
 use super::{closed, decode, note_dropped};
 use crate::api::{Api, Freshness, IfFull};
 use crate::logins::token_of_user;
+use crate::metrics::ACTIVITY;
 
 /// Requests that are being answered, those that wait for a sandbox included.
 const MAX_OPEN_REQUESTS: usize = 16_384;
+const READ_AT_ONCE: usize = 2048;
 /// For each output of `exec`. Both fit one reply even if every byte must be escaped.
 const MAX_OUTPUT_BYTES: usize = 64 << 10;
 
-pub(super) async fn serve(bus: Bus, mut messages: SelectAll<Subscriber>, api: Arc<Api>) -> BusError {
+pub(super) async fn serve(bus: Bus, messages: SelectAll<Subscriber>, api: Arc<Api>, fleet: Fleet) -> BusError {
     let (bus, open) = (Arc::new(bus), Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)));
-    while let Some(message) = messages.next().await {
-        if !message.reply.as_ref().is_some_and(|reply| is_inbox(reply)) {
-            note_dropped(
-                &bus,
-                "requests",
-                &message,
-                &ApiError::invalid("its reply subject must start with _INBOX"),
-            );
-            continue;
+    let (replies, unsent) = mpsc::channel(MAX_OPEN_REQUESTS);
+    // These tasks outlive the term, so that each caller hears that the server stepped down.
+    tokio::spawn(send_replies(Arc::clone(&bus), unsent));
+    // A flood is read faster than tokio's budget allows, or the NATS client would drop it unanswered.
+    let mut batches = messages.ready_chunks(READ_AT_ONCE);
+    while let Some(batch) = unconstrained(batches.next()).await {
+        let mut room = fleet.room();
+        for mut message in batch {
+            let Some(inbox) = message.reply.take().filter(|reply| is_inbox(reply)) else {
+                let error = ApiError::invalid("its reply subject must start with _INBOX");
+                note_dropped(&bus, "requests", &message, &error);
+                continue;
+            };
+            // A claim that the door would refuse is not even decoded.
+            let is_claim = last_token(&message.subject) == "claim";
+            let pass = (!is_claim || room > 0).then(|| Arc::clone(&open).try_acquire_owned().ok()).flatten();
+            let Some(pass) = pass else {
+                let busy = ApiError::overloaded("too many requests are under way: try again in a moment");
+                if is_claim {
+                    ACTIVITY.note_claim(Wait::None, Some(&busy), Duration::ZERO);
+                }
+                let _ = unconstrained(bus.nats.publish(inbox, encode(&bus, &message, Err(busy)))).await;
+                continue;
+            };
+            room = room.saturating_sub(1);
+            let (bus, api, replies) = (Arc::clone(&bus), Arc::clone(&api), replies.clone());
+            tokio::spawn(async move {
+                let answer = answer(&api, &bus, &message).await;
+                let _ = replies.send((inbox, encode(&bus, &message, answer), pass)).await;
+            });
         }
-        let Ok(pass) = Arc::clone(&open).try_acquire_owned() else {
-            let busy = format!("{MAX_OPEN_REQUESTS} requests are open: try again in a moment");
-            reply(&bus, message, Err(ApiError::overloaded(busy))).await;
-            continue;
-        };
-        let (bus, api) = (Arc::clone(&bus), Arc::clone(&api));
-        // It outlives the term, so that the caller hears that the server stepped down.
-        tokio::spawn(async move {
-            let answer = answer(&api, &bus, &message).await;
-            reply(&bus, message, answer).await;
-            drop(pass);
-        });
+        yield_now().await;
     }
     closed()
 }
 
-async fn reply(bus: &Bus, request: Message, answer: Result<Vec<u8>, ApiError>) {
+/// Published by their own tasks, replies would cost a system call each, here and in NATS.
+async fn send_replies(bus: Arc<Bus>, mut unsent: mpsc::Receiver<(Subject, Bytes, OwnedSemaphorePermit)>) {
+    while let Some(first) = unsent.recv().await {
+        // The others that the same commit has woken go first.
+        yield_now().await;
+        for (inbox, bytes, _pass) in [first].into_iter().chain(std::iter::from_fn(|| unsent.try_recv().ok())) {
+            let _ = bus.nats.publish(inbox, bytes).await;
+        }
+    }
+}
+
+fn encode(bus: &Bus, request: &Message, answer: Result<Vec<u8>, ApiError>) -> Bytes {
     let answer = answer.and_then(|bytes| match bytes.len() {
         ..=MAX_MESSAGE_BYTES => Ok(bytes),
         _ => Err(ApiError::new(ErrorCode::TooLarge, "the answer is over 1 MiB: ask for a smaller page_size")),
     });
     let bytes = answer.unwrap_or_else(|error| {
         if error.code == ErrorCode::Invalid {
-            note_dropped(bus, "requests", &request, &error);
+            note_dropped(bus, "requests", request, &error);
         }
         Encoding::of(&request.payload).encode(&ErrorBody::from(error))
     });
-    if let Some(inbox) = request.reply {
-        let _ = bus.nats.publish(inbox, bytes.into()).await;
-    }
+    bytes.into()
 }
 
 async fn answer(api: &Api, bus: &Bus, message: &Message) -> Result<Vec<u8>, ApiError> {

@@ -7,6 +7,7 @@ use serde::de::{self, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// `humantime` panics on a sum that overflows by its nanoseconds, so it is given one term at a time.
+#[expect(clippy::disallowed_methods, reason = "one term cannot overflow so")]
 pub fn parse(text: &str) -> Option<Duration> {
     let (mut rest, mut sum) = (text.trim(), Duration::ZERO);
     loop {

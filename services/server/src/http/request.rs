@@ -129,7 +129,7 @@ impl Query {
     }
 
     pub fn duration(&mut self, name: &str) -> Result<Option<Duration>, ApiError> {
-        self.read(name, "a duration, such as 250ms, 90s or 15m", |text| humantime::parse_duration(text).ok())
+        self.read(name, "a duration, such as 250ms, 90s or 15m", sandfleet_events::duration::parse)
     }
 
     pub fn flag(&mut self, name: &str) -> Result<Option<bool>, ApiError> {

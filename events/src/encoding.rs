@@ -1,5 +1,7 @@
 //! MessagePack and JSON, and errors that name the field at fault.
 
+pub(crate) mod message_pack;
+
 use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
@@ -16,7 +18,6 @@ use crate::{ApiError, ErrorCode};
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// serde_json takes a map whose first key starts so for one of its own, and could not read it back.
 pub(crate) const RESERVED_KEY: &str = "$serde_json::";
-const MAX_NESTING: usize = 32;
 const MAX_ERROR_CHARS: usize = 600;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -76,28 +77,8 @@ fn decode_json<T: DeserializeOwned>(text: &[u8]) -> Result<T, ApiError> {
 }
 
 fn decode_message_pack<T: DeserializeOwned>(message: &[u8]) -> Result<T, ApiError> {
-    if !is_message_pack_map(message) {
-        return Err(ApiError::invalid("the message must be a MessagePack map or a JSON object"));
-    }
-    let mut rest = message;
-    let value = T::deserialize(&mut shallow(rmp_serde::Deserializer::new(&mut rest)))
-        .map_err(|error| explain::<T, _>(&mut shallow(rmp_serde::Deserializer::new(message)), &error))?;
-    if !rest.is_empty() {
-        return Err(ApiError::invalid("bytes follow the MessagePack map: send one map a message"));
-    }
-    Ok(value)
-}
-
-pub(crate) fn is_message_pack_map(mut message: &[u8]) -> bool {
-    rmp::decode::read_map_len(&mut message).is_ok()
-}
-
-/// Bounds recursion, so that deep nesting cannot overflow the stack.
-pub(crate) fn shallow<'de, R: rmp_serde::decode::ReadSlice<'de>>(
-    mut deserializer: rmp_serde::Deserializer<R>,
-) -> rmp_serde::Deserializer<R> {
-    deserializer.set_max_depth(MAX_NESTING);
-    deserializer
+    let reader = || message_pack::reader(message).map_err(ApiError::invalid);
+    T::deserialize(&mut reader()?).or_else(|error| Err(explain::<T, _>(&mut reader()?, &error)))
 }
 
 pub(crate) fn explain<'de, T: Deserialize<'de>, D: Deserializer<'de>>(

@@ -8,13 +8,15 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::encoding::{is_message_pack_map, shallow};
+use crate::encoding::message_pack;
 use crate::{Digest, Encoding, Event, SealedEnv, Timestamp};
 
 /// The format that this release writes, and the newest that it reads.
 pub const FORMAT: u32 = 1;
 /// A frame is cut at this size. With its largest event it stays well under NATS's default 1 MiB.
 const FULL_BYTES: usize = 512 << 10;
+/// No log comes near it, and counting on from it cannot overflow.
+const MAX_COUNT: u64 = 1 << 53;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Frame {
@@ -64,18 +66,16 @@ struct Body {
     events: Vec<Event>,
 }
 
-fn read<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, String> {
-    T::deserialize(&mut shallow(rmp_serde::Deserializer::from_read_ref(bytes)))
-        .map_err(|error| error.to_string())
+/// Reads a stored MessagePack map. It is for sandfleet's own programs, and no part of the API.
+#[doc(hidden)]
+pub fn read<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, String> {
+    T::deserialize(&mut message_pack::reader(bytes)?).map_err(|error| error.to_string())
 }
 
 impl Frame {
     /// Reads a frame and checks its own hashes. [`Head::follow`] checks its place in the chain.
     pub fn decode(bytes: &[u8]) -> Result<Self, FrameError> {
-        let mut rest = bytes;
-        let marker = Marker::deserialize(&mut shallow(rmp_serde::Deserializer::new(&mut rest)));
-        let marker = marker.ok().filter(|_| is_message_pack_map(bytes) && rest.is_empty());
-        let Marker { format } = marker.ok_or(FrameError::NotAFrame)?;
+        let Marker { format } = read(bytes).map_err(|_| FrameError::NotAFrame)?;
         if format > FORMAT {
             return Err(FrameError::LaterFormat(format));
         }
@@ -84,6 +84,9 @@ impl Frame {
             return Err(FrameError::Damaged("its hash does not match".into()));
         }
         let Body { term, first_index, at, previous, mut events } = read(body).map_err(FrameError::Unknown)?;
+        if !(1..=MAX_COUNT).contains(&first_index) || term > MAX_COUNT {
+            return Err(FrameError::Damaged("its index or its term is out of range".into()));
+        }
         unseal(&mut events, env)?;
         Ok(Self { term, first_index, at, previous, hash, events })
     }
@@ -278,6 +281,15 @@ mod tests {
         assert!(matches!(Frame::decode(&body(json!({"Later": {}}))), Err(FrameError::Unknown(_))));
         let later = Encoding::MessagePack.encode(&json!({"format": 2}));
         assert_eq!(Frame::decode(&later), Err(FrameError::LaterFormat(2)));
+    }
+
+    #[test]
+    fn a_count_that_could_overflow_is_damage() {
+        for (term, first_index) in [(1, 0), (1, u64::MAX), (u64::MAX, 1)] {
+            let bytes = with_body(&json!({"term": term, "first_index": first_index, "at": Timestamp::MIN,
+                                          "previous": Digest::default(), "events": []}));
+            assert!(matches!(Frame::decode(&bytes), Err(FrameError::Damaged(_))), "{term} {first_index}");
+        }
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use sandfleet_events::executor::Decision;
-use sandfleet_events::frame::FrameError;
+use sandfleet_events::frame::{self, FrameError};
 use sandfleet_events::{
     Digest, PoolId, Template, TenantId, TenantLimits, Token, TokenId, Versioned, WorkerId,
 };
@@ -25,7 +25,6 @@ const PIECE_BYTES: usize = 256 << 10;
 const ITEMS_PER_PART: usize = 256;
 /// The largest part is a worker with a million bindings.
 const MAX_PART_BYTES: usize = 512 << 20;
-const MAX_NESTING: usize = 32;
 const CHECKSUM_BYTES: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -193,12 +192,8 @@ impl Decoder {
             if bytes.is_empty() {
                 self.stage = Stage::Ended;
             } else {
-                let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
-                reader.set_max_depth(MAX_NESTING);
                 // The parser's own message could quote an env value.
-                self.image.add(
-                    Part::deserialize(&mut reader).map_err(|_| ImageError::Unknown("a part".to_owned()))?,
-                );
+                self.image.add(frame::read(bytes).map_err(|_| ImageError::Unknown("a part".to_owned()))?);
             }
         }
         if self.stage == Stage::Ended && !rest.is_empty() {

@@ -24,7 +24,8 @@ impl Image {
     pub(crate) fn check(&self) -> Result<(), String> {
         let (workers, sandboxes) = (self.workers.iter(), self.sandboxes.iter());
         let last_arrival = self.header.index.saturating_add(self.header.region.arrival_offset);
-        require(last_arrival < MAX_VERSION, "its index is too high")?;
+        let highest = last_arrival.max(self.header.term).max(self.header.sequence);
+        require(highest < MAX_VERSION, "its index, term or sequence is too high")?;
         require(
             are_distinct(workers.clone().map(|worker| &worker.id))
                 && are_distinct(workers.clone().map(|worker| worker.uid))
@@ -41,6 +42,12 @@ impl Image {
                 && self.ended.iter().all(|&(_, _, bytes)| bytes <= u32::MAX as usize),
             "a number is out of range",
         )?;
+        let leases = sandboxes.filter_map(|sandbox| sandbox.lease());
+        let holds = workers.clone().flat_map(|worker| worker.bindings.values());
+        let mut versions = (leases.flat_map(|lease| [lease.ordered, lease.confirmed]))
+            .chain(holds.map(|hold| hold.ordered))
+            .chain(workers.map(|worker| worker.warm.version));
+        require(versions.all(|version| version <= MAX_VERSION), "a version is out of range")?;
         self.check_bindings()?;
         let settings = self.pools.iter().try_for_each(|(_, pool)| pool.settings.check());
         let settings = settings.and_then(|()| self.header.autopilot.settings.check());

@@ -111,7 +111,7 @@ impl PoolRecord {
     }
 
     fn add(&mut self, id: &WorkerId, group: &GroupId, since: Timestamp, asked_as: Option<Arc<Shape>>) {
-        self.machines_ever += 1;
+        self.machines_ever = self.machines_ever.saturating_add(1);
         let (group, number) = (group.clone(), self.machines_ever);
         let (booted_at, is_rolled, successor, removal) = Default::default();
         let machine =

@@ -76,7 +76,10 @@ impl Pools {
 
     pub fn apply_worker(&mut self, WorkerEvent { worker, pool, change, .. }: &WorkerEvent) {
         match (change, self.by_id.get_mut(pool)) {
-            (WorkerChange::Registered { .. }, _) => self.by_id.entry(pool.clone()).or_default().workers += 1,
+            (WorkerChange::Registered { .. }, _) => {
+                let entry = self.by_id.entry(pool.clone()).or_default();
+                entry.workers = entry.workers.saturating_add(1);
+            }
             (WorkerChange::Tombstoned {}, _) => self.tombstones.add(worker.clone()),
             (WorkerChange::Deleted {}, Some(entry)) => {
                 entry.workers = entry.workers.saturating_sub(1);

@@ -164,7 +164,7 @@ impl WorkerRecord {
             WorkerChange::Tombstoned {} => self.is_tombstoned = true,
             &WorkerChange::SetAside { until } => {
                 self.set_aside_until = Some(until);
-                self.times_set_aside += 1;
+                self.times_set_aside = self.times_set_aside.saturating_add(1);
             }
             WorkerChange::Reinstated {} => (self.set_aside_until, self.failed_starts) = (None, 0),
             WorkerChange::WarmShared { version, shares } => {

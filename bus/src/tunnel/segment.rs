@@ -7,7 +7,7 @@ use super::TunnelError;
 const MAX_REASON_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Segment {
+pub enum Segment {
     Open(Bytes),
     Data {
         offset: u64,
@@ -47,7 +47,10 @@ impl Segment {
             b'P' => Self::Progress { sent: rest.try_get_u64().ok()?, consumed: rest.try_get_u64().ok()? },
             b'E' => Self::End { offset: rest.try_get_u64().ok()? },
             b'R' => {
-                Self::Reset(String::from_utf8_lossy(&rest[..rest.len().min(MAX_REASON_BYTES)]).into_owned())
+                rest.truncate(MAX_REASON_BYTES);
+                // A byte that is not UTF-8 becomes three.
+                let why = String::from_utf8_lossy(&rest);
+                Self::Reset(why[..why.floor_char_boundary(MAX_REASON_BYTES)].to_owned())
             }
             _ => return None,
         })

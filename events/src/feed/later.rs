@@ -4,8 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::{FeedFilter, FeedItem};
-use crate::encoding::shallow;
-use crate::frame::FrameError;
+use crate::frame::{self, FrameError};
 use crate::{Event, Timestamp};
 
 #[derive(Deserialize)]
@@ -22,8 +21,7 @@ struct Body {
 }
 
 fn read<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, FrameError> {
-    T::deserialize(&mut shallow(rmp_serde::Deserializer::from_read_ref(bytes)))
-        .map_err(|error| FrameError::Unknown(error.to_string()))
+    frame::read(bytes).map_err(FrameError::Unknown)
 }
 
 impl FeedFilter {

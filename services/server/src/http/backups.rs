@@ -36,7 +36,7 @@ pub(super) async fn save(api: State, query: Query) -> Answer {
 #[utoipa::path(put, path = PATH, operation_id = "restore_snapshot", tag = "operator",
     request_body(description = "The backup", content_type = "application/octet-stream"),
     params(("force" = Option<bool>, Query, description = "Even while sandboxes live"),
-        ("Digest" = Option<String>, Header, description = "`sha-256=BASE64`. The file has a checksum of its own too.")),
+        ("Digest" = Option<String>, Header, nullable = false, description = "`sha-256=BASE64`. The file has a checksum of its own too.")),
     responses((status = 200, body = Restored, description = "It is restored")))]
 pub(super) async fn restore(api: State, mut query: Query, headers: HeaderMap, body: Body) -> Answer {
     let is_forced = query.flag("force")?.unwrap_or(false);

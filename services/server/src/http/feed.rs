@@ -8,7 +8,9 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::Response;
 use futures::{StreamExt, stream};
 use sandfleet_bus::internal::BusError;
-use sandfleet_events::{ApiError, Encoding, FeedFilter, FeedItem, TokenId};
+use sandfleet_events::{
+    ApiError, Encoding, FeedFilter, FeedItem, PoolId, SandboxId, TenantId, TokenId, WorkerId,
+};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
@@ -36,11 +38,11 @@ pub(super) struct Wanted {
 #[utoipa::path(get, path = PATH, tag = "events",
     params(Stale,
         ("from" = Option<String>, Query, description = "Start after this index. 0 gives all that the log keeps. The default is now. With `region=*` it is as in `eu:812,us:40`."),
-        ("Last-Event-ID" = Option<String>, Header, description = "The same as `from`, and it wins"),
+        ("Last-Event-ID" = Option<String>, Header, nullable = false, description = "The same as `from`, and it wins"),
         ("follow" = Option<bool>, Query, description = "With `false`, stop at the log's present end"),
         ("type" = Option<Vec<String>>, Query, description = "Any of these, such as `SandboxBound`"),
-        ("tenant" = Option<String>, Query), ("sandbox" = Option<String>, Query),
-        ("worker" = Option<String>, Query), ("pool" = Option<String>, Query)),
+        ("tenant" = Option<TenantId>, Query), ("sandbox" = Option<SandboxId>, Query),
+        ("worker" = Option<WorkerId>, Query), ("pool" = Option<PoolId>, Query)),
     responses((status = 200, body = FeedItem, content_type = "text/event-stream", description = "Each `data` line is one event")))]
 pub(super) async fn events(api: State, mut query: Query, headers: HeaderMap) -> Answer {
     let mut filter = FeedFilter::default();

@@ -31,7 +31,7 @@ pub(super) async fn read(api: State, Id(id): Id<SandboxId>, query: Query) -> Ans
 /// Write a file, and make its folders
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/files", operation_id = "write_file", tag = "files",
     request_body(description = "Its bytes, streamed", content_type = "application/octet-stream"),
-    params(InPath, AsTenant, InSandbox), responses((status = 200, description = "It is written")))]
+    params(InPath, AsTenant, InSandbox), responses((status = 200, body = Object, description = "It is written")))]
 pub(super) async fn write(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
     drop(transfer(api, id, query, (Method::POST, FILES_PATH), body).await?);
     Ok(typed(StatusCode::OK, "application/json", "{}".into()))
@@ -49,7 +49,7 @@ pub(super) async fn pack(api: State, Id(id): Id<SandboxId>, query: Query) -> Ans
 /// Unpack a tar archive into a folder
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/archive", operation_id = "write_archive", tag = "files",
     request_body(description = "Streamed, and not compressed", content_type = "application/x-tar"),
-    params(InPath, AsTenant, InSandbox), responses((status = 200, description = "It is unpacked")))]
+    params(InPath, AsTenant, InSandbox), responses((status = 200, body = Object, description = "It is unpacked")))]
 pub(super) async fn unpack(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
     drop(transfer(api, id, query, (Method::PUT, ARCHIVE_PATH), body).await?);
     Ok(typed(StatusCode::OK, "application/json", "{}".into()))

@@ -2,25 +2,34 @@
 
 #![expect(dead_code, reason = "only the derive reads the fields")]
 
+use sandfleet_events::{PoolId, SandboxState, TenantId, WorkerId};
 use utoipa::IntoParams;
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Path)]
 pub(super) struct InPath {
+    #[param(pattern = "^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$")]
+    id: String,
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Path)]
+pub(super) struct DigestInPath {
+    #[param(pattern = "^[0-9a-fA-F]{64}$")]
     id: String,
 }
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Path)]
 pub(super) struct PoolInPath {
-    pool: String,
+    pool: PoolId,
 }
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(super) struct AsTenant {
     /// Act as this tenant, and not as `default`. A list without it covers every tenant.
-    tenant: Option<String>,
+    tenant: Option<TenantId>,
 }
 
 #[derive(IntoParams)]
@@ -43,9 +52,9 @@ pub(super) struct Paged {
 #[into_params(parameter_in = Query)]
 pub(super) struct Filtered {
     /// Any of these states. Without it, the live ones.
-    state: Option<Vec<String>>,
-    worker: Option<String>,
-    pool: Option<String>,
+    state: Option<Vec<SandboxState>>,
+    worker: Option<WorkerId>,
+    pool: Option<PoolId>,
     /// `key=value`. A sandbox must have all that are given.
     label: Option<Vec<String>>,
 }
@@ -54,6 +63,7 @@ pub(super) struct Filtered {
 #[into_params(parameter_in = Query)]
 pub(super) struct Confirmation {
     /// How long to wait for the worker. The default is `5s`.
+    #[param(format = "humantime")]
     timeout: Option<String>,
 }
 
@@ -69,6 +79,7 @@ pub(super) struct Cas {
 pub(super) struct InRegion {
     /// Forward to this region. With `*` a list answers with a `MergedPage`, the feed merges all regions, and other
     /// reads and changes to settings, pools, tenants and tokens answer with `RegionResults`.
+    #[param(pattern = "^([*]|[A-Za-z0-9][A-Za-z0-9_-]{0,127})$")]
     region: Option<String>,
 }
 

@@ -4,6 +4,7 @@ use axum::body::Body;
 use sandfleet_events::executor::{Inventory, Machine, MachineState};
 use sandfleet_events::{GroupId, Page, Plan, Pool, PoolId, PoolSettings, WorkerId};
 use serde::Deserialize;
+use utoipa::ToSchema;
 
 use super::State;
 use super::answer::{Answer, ok};
@@ -45,7 +46,7 @@ pub(super) async fn plan(api: State, Id(pool): Id<PoolId>, query: Query) -> Answ
 }
 
 /// Report every machine that the pool has
-#[utoipa::path(put, path = "/v1/pools/{pool}/machines", operation_id = "report_machines", tag = "pools", request_body = Inventory,
+#[utoipa::path(put, path = "/v1/pools/{pool}/machines", operation_id = "report_machines", tag = "pools", request_body = StrictInventory,
     params(PoolInPath), responses((status = 200, body = Plan, description = "The plan that follows from it")))]
 pub(super) async fn machines(api: State, Id(pool): Id<PoolId>, query: Query, body: Body) -> Answer {
     let inventory: StrictInventory = read_json(body).await?;
@@ -63,26 +64,32 @@ pub(super) async fn roll(api: State, Id(pool): Id<PoolId>, query: Query, body: B
     ok(&api.fleet(&query.caller).await?.roll(pool).await?)
 }
 
-/// The bus passes over unknown fields and states. A request is told of them.
-#[derive(Deserialize)]
+/// Every machine that an executor has made for a pool, and that still exists.
+// The bus passes over unknown fields and states. A request is told of them.
+#[derive(Deserialize, ToSchema)]
+#[schema(as = Inventory)]
 #[serde(deny_unknown_fields)]
 struct StrictInventory {
     machines: Vec<StrictMachine>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
+#[schema(as = Machine)]
 #[serde(deny_unknown_fields)]
 struct StrictMachine {
+    /// Also its worker's id.
     id: WorkerId,
     group: GroupId,
     state: KnownState,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
+#[schema(as = MachineState)]
 #[serde(rename_all = "snake_case")]
 enum KnownState {
     Booting,
     Running,
+    /// It could not be created, or has stopped.
     Failed,
 }
 

@@ -43,7 +43,7 @@ fn port_and_path(uri: &Uri) -> Result<(NonZeroU16, &str), ApiError> {
 ///
 /// With a further `/` and any path, it passes on an HTTP request of any method instead, or a WebSocket.
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/ports/{port}", operation_id = "connect_to_port", tag = "sandboxes",
-    params(InPath, AsTenant, ("port" = u16, Path, minimum = 1), ("Upgrade" = String, Header, description = "`tcp`")),
+    params(InPath, AsTenant, ("port" = u16, Path, minimum = 1, maximum = 65535), ("Upgrade" = String, Header, pattern = "^tcp$")),
     responses((status = 101, description = "From here on the connection is joined to the port")))]
 pub(super) async fn connect(api: State, Id(id): Id<SandboxId>, query: Query, request: Request) -> Answer {
     query.finish()?;

@@ -6,7 +6,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderName, Method, StatusCode};
 use sandfleet_actors::{LeaseChange, SandboxFilter};
 use sandfleet_events::{
-    ApiError, Claim, Labels, Page, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxQuery, Wait,
+    ApiError, Claim, Labels, Page, ReleasedCount, Renewal, RequestId, Sandbox, SandboxId, SandboxQuery, Wait,
 };
 
 use super::State;
@@ -23,9 +23,9 @@ const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 #[utoipa::path(post, path = "/v1/sandboxes", operation_id = "claim_sandbox", tag = "sandboxes", request_body = Claim,
     params(AsTenant,
         ("wait" = Option<Wait>, Query, description = "How far it must get. The default is `running`."),
-        ("timeout" = Option<String>, Query, description = "How long to wait. The default is `60s`."),
+        ("timeout" = Option<String>, Query, format = "humantime", description = "How long to wait. The default is `60s`."),
         ("spill" = Option<bool>, Query, description = "Refuse it as `spilled` unless there is room now. A claim with `regions` asks each region so."),
-        ("X-Request-Id" = Option<String>, Header, description = "Names the claim in the logs. The answer has it too. The default is the sandbox's uid.")),
+        ("X-Request-Id" = Option<RequestId>, Header, nullable = false, description = "Names the claim in the logs. The answer has it too. The default is the sandbox's uid.")),
     responses(
         (status = 201, body = Sandbox, description = "It has got that far, or has ended"),
         (status = 202, body = Sandbox, description = "It is claimed, and has not got that far yet"),
@@ -45,7 +45,11 @@ pub(super) async fn claim(api: State, mut query: Query, request: Request) -> Ans
         claim.request_id = Some(given.map_err(|error| ApiError::invalid(format!("X-Request-Id: {error}")))?);
     }
     let (request_id, regions) = (claim.request_id.clone(), claim.regions.take());
-    let spills = regions.is_none() && query.flag("spill")? == Some(true);
+    let spill = query.flag("spill")?;
+    if spill.is_some() && regions.is_some() {
+        return Err(ApiError::invalid("spill: a claim with `regions` spills by itself: leave it out").into());
+    }
+    let spills = spill == Some(true);
     query.finish()?;
     let (status, sandbox) = match regions {
         None => claim_here(&api, &query, claim, if spills { IfFull::Spill } else { IfFull::Wait }).await?,
@@ -147,7 +151,7 @@ pub(super) async fn pause(api: State, Id(id): Id<SandboxId>, query: Query, body:
 }
 
 /// Resume a paused sandbox, with a new ttl
-#[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", tag = "sandboxes", request_body = Option<Renewal>,
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", tag = "sandboxes", request_body = Renewal,
     params(InPath, AsTenant, Confirmation),
     responses(
         (status = 200, body = Sandbox, description = "The worker has confirmed it"),

@@ -16,7 +16,7 @@ use utoipa_axum::routes;
 
 use super::State;
 use super::answer::{Answer, json, ok};
-use super::parameters::{AsTenant, InPath, Paged, Stale};
+use super::parameters::{AsTenant, DigestInPath, InPath, Paged, Stale};
 use super::request::{Id, Query, read_json};
 use crate::api::{Api, key_of};
 use crate::templates::Incoming;
@@ -78,7 +78,7 @@ async fn delete(api: State, Id(name): Id<TemplateId>, query: Query) -> Answer {
 
 /// Learn whether the blob with this SHA-256 is stored, and if so have it kept for an hour
 #[utoipa::path(get, path = "/v1/blobs/{id}", operation_id = "get_blob", tag = "templates",
-    params(InPath), responses((status = 200, body = StoredBlob, description = "It is stored")))]
+    params(DigestInPath), responses((status = 200, body = StoredBlob, description = "It is stored")))]
 async fn get_blob(api: State, Id(digest): Id<Digest>, query: Query) -> Answer {
     query.finish()?;
     let hold = api.blobs.hold(digest).await;
@@ -89,7 +89,7 @@ async fn get_blob(api: State, Id(digest): Id<Digest>, query: Query) -> Answer {
 }
 
 /// Store a layer under its SHA-256. It is kept for an hour, and then for as long as a template or a sandbox needs it
-#[utoipa::path(put, path = "/v1/blobs/{id}", operation_id = "put_blob", tag = "templates", params(InPath),
+#[utoipa::path(put, path = "/v1/blobs/{id}", operation_id = "put_blob", tag = "templates", params(DigestInPath),
     request_body(description = "The bytes, with a `Content-Length`", content_type = "application/octet-stream"),
     responses((status = 201, body = StoredBlob, description = "It is stored")))]
 async fn put_blob(
@@ -132,7 +132,7 @@ async fn snapshot(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -
 /// Claim copies of a sandbox: its files and its claim, and not its memory
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", operation_id = "fork_sandbox", tag = "templates",
     request_body = Fork,
-    params(InPath, AsTenant, ("timeout" = Option<String>, Query, description = "How long to wait for the copies to run, as for a claim")),
+    params(InPath, AsTenant, ("timeout" = Option<String>, Query, format = "humantime", description = "How long to wait for the copies to run, as for a claim")),
     responses((status = 200, body = Forks, description = "Each copy, or why it was refused")))]
 async fn fork(api: State, Id(id): Id<SandboxId>, mut query: Query, body: Body) -> Answer {
     let (request, timeout) = (read_json(body).await?, query.duration("timeout")?);

@@ -23,7 +23,7 @@ pub(super) async fn register(api: State, query: Query, body: Body) -> Answer {
 
 /// List workers, by id
 #[utoipa::path(get, path = "/v1/workers", operation_id = "list_workers", tag = "workers",
-    params(("pool" = Option<String>, Query), Paged, Stale), responses((status = 200, body = Page<Worker>, description = "One page")))]
+    params(("pool" = Option<PoolId>, Query), Paged, Stale), responses((status = 200, body = Page<Worker>, description = "One page")))]
 pub(super) async fn list(api: State, mut query: Query) -> Answer {
     let (pool, (size, token)) = (query.take::<PoolId>("pool")?, query.page()?);
     ok(&api.read(query.finish()?).await?.list_workers(pool.as_ref(), size, token.as_deref())?)
@@ -61,7 +61,7 @@ pub(super) async fn delete(api: State, Id(id): Id<WorkerId>, mut query: Query) -
 }
 
 /// Stop placements on a worker
-#[utoipa::path(post, path = "/v1/workers/{id}/cordon", tag = "workers", request_body = Option<UidGuard>,
+#[utoipa::path(post, path = "/v1/workers/{id}/cordon", tag = "workers", request_body = UidGuard,
     params(InPath), responses((status = 200, body = Worker, description = "The worker")))]
 pub(super) async fn cordon(api: State, Id(id): Id<WorkerId>, query: Query, body: Body) -> Answer {
     let UidGuard { uid, .. } = read_json(body).await?;
@@ -69,7 +69,7 @@ pub(super) async fn cordon(api: State, Id(id): Id<WorkerId>, query: Query, body:
 }
 
 /// Allow placements on a cordoned, draining or retired worker
-#[utoipa::path(post, path = "/v1/workers/{id}/uncordon", tag = "workers", request_body = Option<UidGuard>,
+#[utoipa::path(post, path = "/v1/workers/{id}/uncordon", tag = "workers", request_body = UidGuard,
     params(InPath), responses((status = 200, body = Worker, description = "The worker")))]
 pub(super) async fn uncordon(api: State, Id(id): Id<WorkerId>, query: Query, body: Body) -> Answer {
     let UidGuard { uid, .. } = read_json(body).await?;
@@ -77,7 +77,7 @@ pub(super) async fn uncordon(api: State, Id(id): Id<WorkerId>, query: Query, bod
 }
 
 /// Cordon a worker, and retire it once it is empty
-#[utoipa::path(post, path = "/v1/workers/{id}/drain", tag = "workers", request_body = Option<Drain>,
+#[utoipa::path(post, path = "/v1/workers/{id}/drain", tag = "workers", request_body = Drain,
     params(InPath), responses((status = 200, body = Worker, description = "The worker")))]
 pub(super) async fn drain(api: State, Id(id): Id<WorkerId>, query: Query, body: Body) -> Answer {
     let Drain { uid, deadline_seconds, .. } = read_json(body).await?;

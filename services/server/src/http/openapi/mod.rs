@@ -1,5 +1,7 @@
 //! What every route's description has in common.
 
+mod corrections;
+
 use sandfleet_events::{ErrorBody, FeedItem, MergedPage, RegionResults, Wait};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Info, Ref, ResponseBuilder};
@@ -14,7 +16,7 @@ const SCHEME: &str = "token";
 #[openapi(components(schemas(ErrorBody, FeedItem, MergedPage, RegionResults, Wait)))]
 struct Shared;
 
-pub(super) fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi {
+pub(super) fn complete(mut document: utoipa::openapi::OpenApi) -> serde_json::Value {
     document.merge(Shared::openapi());
     document.info = Info::new("sandfleet", env!("CARGO_PKG_VERSION"));
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
@@ -36,5 +38,7 @@ pub(super) fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openap
             }
         }
     }
+    let mut document = serde_json::json!(document);
+    corrections::correct(&mut document);
     document
 }

@@ -5,7 +5,7 @@ SDK_PYTHON := tests/e2b/.venvs/new/bin/python
 CHECKS := units cloud_init nats compose kubernetes
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test check-deploy check-dist chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
+.PHONY: build dist demo test check-deploy check-api fuzz check-dist chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -37,6 +37,15 @@ check-deploy: ## Check the units, and run the NATS configs, compose and the mani
 	cargo test --workspace --locked --no-run --test system
 	tests/deploy/check.py --sandfleet "$(TARGET)/debug/sandfleet" $(CHECKS)
 
+check-api: ## Run schemathesis on the OpenAPI file, against a fleet of simulated workers
+	scripts/setup.sh test
+	cargo test --workspace --locked --no-run --test system
+	tests/schemathesis/run.sh "$(TARGET)/debug/sandfleet"
+
+fuzz: ## Run libFuzzer for FUZZ_SECONDS on each of FUZZ_TARGETS, or on all
+	scripts/setup.sh fuzz
+	tests/fuzz/run.sh $(or $(FUZZ_SECONDS),45) $(FUZZ_TARGETS)
+
 check-dist: dist ## Install the packages and the last commit, and follow docs/deployment.md (needs root)
 	scripts/setup.sh hosts
 	cargo install --locked --debug --git "file://$(CURDIR)" sandfleet --root "$(TARGET)/dist/cargo"
@@ -55,7 +64,7 @@ lint: ## Check formatting, lints, types, dependencies and links
 	scripts/links.py
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p sandfleet --no-default-features --locked -- -D warnings
-	shellcheck .ci/run scripts/*.sh deploy/debian/p* deploy/kubernetes/*.sh tests/deploy/*.sh tests/e2b/*.sh
+	shellcheck .ci/run scripts/*.sh deploy/debian/p* deploy/kubernetes/*.sh tests/deploy/*.sh tests/e2b/*.sh tests/fuzz/*.sh tests/schemathesis/*.sh
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check
 	scripts/setup-ui.sh lint

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says what it installs. Whatever needs no root goes into .tools/.
-#     scripts/setup.sh [test|lint|bench|monitoring|dist|deploy|hosts|regions|images]
+#     scripts/setup.sh [test|lint|bench|monitoring|dist|deploy|hosts|regions|images|fuzz]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=${1:-run} tools=$PWD/.tools
@@ -171,6 +171,7 @@ deploy)
         /usr/bin/python3 -c "import $module" 2>/dev/null || missing+=("python3-$module")
     done
     ;;
+fuzz) [ -n "${LIBFUZZER:-}" ] || compgen -G '/usr/lib/llvm-*/lib/clang/*/lib/linux/*fuzzer*' >/dev/null || missing+=(g++ libclang-rt-dev) ;;
 regions) need ip iproute2 nft nftables ;;
 hosts)
     need lintian lintian mmdebstrap mmdebstrap systemd-nspawn systemd-container ip iproute2
@@ -187,7 +188,7 @@ is_recent bwrap "$min_bwrap" ||
 mkdir -p "$tools"
 provide_nats
 case $purpose in
-run | dist | regions) ;;
+run | dist | fuzz | regions) ;;
 test) provide_python_packages; provide_monitoring; provide_runsc ;;
 lint) provide_python_packages ;;
 bench) provide_python_packages; provide_peers ;;

@@ -56,7 +56,7 @@ pub mod internal {
     pub use crate::streams::{StreamKind, ensure_streams};
     pub use crate::subjects::{EVERY_PRESENCE, SHARED_API, Subjects, inbox_of, is_inbox, last_token};
     pub use crate::system::{Login, Node, Replica, System};
-    pub use crate::tunnel::{Listener, Service, Tunnel, TunnelError, TunnelRequest};
+    pub use crate::tunnel::{Listener, Peer, Segment, Service, Tunnel, TunnelError, TunnelRequest, pump};
     pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
     pub use crate::verbs::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecRequest, Named, RenewRequest};
 }

@@ -20,8 +20,9 @@ use tokio::task::JoinHandle;
 
 use crate::connection::{Bus, BusError};
 use crate::subjects::last_token;
-use pump::{Peer, SEGMENT_BYTES, pump};
-use segment::Segment;
+use pump::SEGMENT_BYTES;
+pub use pump::{Peer, pump};
+pub use segment::Segment;
 
 /// Open tunnels on one agent.
 const MAX_TUNNELS: usize = 4096;

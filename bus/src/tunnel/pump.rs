@@ -21,7 +21,7 @@ const WINDOW: u64 = 512 << 10;
 const KEEPALIVE: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(15);
 
-pub(super) trait Peer {
+pub trait Peer {
     fn send(&self, segment: Segment) -> impl Future<Output = Result<(), TunnelError>> + Send;
 }
 
@@ -39,7 +39,7 @@ fn broken(why: &str) -> TunnelError {
     TunnelError::Broken(why.to_owned())
 }
 
-pub(super) async fn pump(
+pub async fn pump(
     io: impl AsyncRead + AsyncWrite,
     inbound: impl Stream<Item = Result<Segment, TunnelError>>,
     peer: &impl Peer,

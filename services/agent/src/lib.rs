@@ -44,7 +44,7 @@ pub use images::DEFAULT_CACHE_MIB;
 use images::Images;
 pub use metrics::register_metrics;
 use network::Outbound;
-pub use network::{Options as NetworkOptions, run_uplink};
+pub use network::{Options as NetworkOptions, Verdict as FrameVerdict, judge as judge_frame, run_uplink};
 use node::{Node, Profile};
 
 /// The most simulated workers in one agent.

@@ -17,7 +17,7 @@ const TIME_TO_LIVE: u8 = 64;
 const QUOTED_BYTES: usize = 28;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub enum Verdict {
     Pass,
     /// Send this frame back instead.
     Answer(Vec<u8>),
@@ -25,7 +25,7 @@ pub(super) enum Verdict {
 }
 
 /// Judges a frame from the sandbox. A refusal is answered as a closed port would answer, so that none is waited for.
-pub(super) fn judge(frame: &[u8], permit: impl FnOnce(SocketAddrV4) -> bool) -> Verdict {
+pub fn judge(frame: &[u8], permit: impl FnOnce(SocketAddrV4) -> bool) -> Verdict {
     judge_if_understood(frame, permit).unwrap_or(Verdict::Drop)
 }
 

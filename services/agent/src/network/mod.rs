@@ -25,6 +25,7 @@ use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
 use crate::driver::{NO_HUGE_PAGES, OWN_PROGRAM};
+pub use frames::{Verdict, judge};
 use slirp::Programs;
 pub use uplink::run_uplink;
 use uplink::{Order, READY, Target};

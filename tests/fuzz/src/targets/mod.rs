@@ -1,0 +1,25 @@
+mod audit;
+mod frames;
+mod guest;
+mod images;
+mod messages;
+mod packets;
+mod traces;
+mod tunnel;
+
+use crate::Target;
+
+pub const TARGETS: [Target; 12] = [
+    Target { name: "frame", run: frames::frame, seeds: frames::frames, mutations: 3000 },
+    Target { name: "packing", run: frames::packing, seeds: frames::packed_frames, mutations: 2000 },
+    Target { name: "events", run: frames::body, seeds: frames::bodies, mutations: 5000 },
+    Target { name: "snapshot", run: images::whole, seeds: images::wholes, mutations: 1000 },
+    Target { name: "restore", run: images::part, seeds: images::parts, mutations: 3000 },
+    Target { name: "message", run: messages::read, seeds: messages::seeds, mutations: 20_000 },
+    Target { name: "intake", run: messages::act, seeds: messages::seeds_to_act_on, mutations: 3000 },
+    Target { name: "tunnel", run: tunnel::run, seeds: tunnel::seeds, mutations: 3000 },
+    Target { name: "guest", run: guest::run, seeds: guest::seeds, mutations: 3000 },
+    Target { name: "trace", run: traces::run, seeds: traces::seeds, mutations: 1000 },
+    Target { name: "export", run: audit::import, seeds: audit::exports, mutations: 2000 },
+    Target { name: "packet", run: packets::run, seeds: packets::seeds, mutations: 5000 },
+];

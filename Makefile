@@ -5,7 +5,7 @@ SDK_PYTHON := tests/e2b/.venvs/new/bin/python
 CHECKS := units cloud_init nats compose kubernetes
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test check-deploy check-api fuzz check-dist chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
+.PHONY: build dist demo test fixtures schemas check-deploy check-api fuzz check-dist chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -31,6 +31,14 @@ test: ## Run every test
 	tests/e2b/setup.sh
 	cargo test --workspace --locked
 	npm --prefix tests/ui test
+
+fixtures: ## Write the stored formats' fixtures for a new revision
+	scripts/setup.sh test
+	cargo test --workspace --locked --test system -- --ignored compat::write
+
+schemas: ## Write the copies of the OpenAPI file, the wire schemas, the commands and the config keys anew
+	scripts/setup.sh test
+	UPDATE_SCHEMAS=1 cargo test --workspace --locked --test system compat::schemas
 
 check-deploy: ## Check the units, and run the NATS configs, compose and the manifests (needs root and micromamba)
 	scripts/setup.sh deploy

@@ -9,6 +9,8 @@ mod autopilot;
 mod backups;
 mod bus;
 mod cli;
+#[path = "../compat/mod.rs"]
+mod compat;
 mod dashboard;
 mod drivers;
 mod durability;

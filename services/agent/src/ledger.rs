@@ -1,6 +1,6 @@
 //! What one worker holds, and what each order means for it. Orders may come twice, late or never.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use sandfleet_events::agent::{
@@ -21,7 +21,8 @@ pub(crate) struct Ledger {
     pub log: Option<Uid>,
     /// When the leader that sent them was elected.
     elected_at: Timestamp,
-    held: HashMap<Uid, Held>,
+    /// In order, so that a seeded run repeats exactly.
+    held: BTreeMap<Uid, Held>,
     gone: HashMap<Uid, Report>,
     gone_order: VecDeque<Uid>,
     most_gone: usize,

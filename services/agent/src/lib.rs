@@ -12,6 +12,7 @@ mod host_users;
 mod identity;
 mod images;
 mod ledger;
+mod link;
 mod login;
 mod metrics;
 mod network;
@@ -26,7 +27,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use futures::future::try_join_all;
-use sandfleet_bus::internal::{Bus, NatsUrl};
+use sandfleet_bus::internal::{Bus, Listener, NatsUrl};
 use sandfleet_events::{Epoch, GroupId, Labels, PoolId, RegionId, Resources, WorkerId};
 use secrecy::SecretString;
 
@@ -38,14 +39,22 @@ pub use driver::probe::{Probed, probe};
 use driver::real::Real;
 pub use driver::remains::{remove_blanks, remove_sandboxes};
 use driver::simulated::{SIMULATED_CAPACITY, Simulated};
-use driver::{Driver, Survivors};
+use driver::{Guests, Survivors};
 use identity::Identity;
 pub use images::DEFAULT_CACHE_MIB;
 use images::Images;
+use link::NatsLink;
 pub use metrics::register_metrics;
 use network::Outbound;
 pub use network::{Options as NetworkOptions, Verdict as FrameVerdict, judge as judge_frame, run_uplink};
 use node::{Node, Profile};
+
+/// One worker's logic, for the fault simulation to run on a link and a driver of its own.
+pub mod internal {
+    pub use crate::driver::{Blank, Driver, Exit, Lease, Prepared, Sandbox, Survivors, Tag};
+    pub use crate::link::{Incoming, Link};
+    pub use crate::node::{Node, Profile};
+}
 
 /// The most simulated workers in one agent.
 pub const MAX_COUNT: u32 = 50_000;
@@ -139,7 +148,7 @@ async fn open_real(options: &Options) -> anyhow::Result<Real> {
     Real::new(&options.data, cgroups, images, outbound)
 }
 
-async fn serve<D: Driver>(
+async fn serve<D: Guests>(
     options: Options,
     identity: Identity,
     driver: D,
@@ -156,9 +165,7 @@ async fn serve<D: Driver>(
             .collect::<Result<_, _>>()?,
     };
 
-    if survivors.living.is_empty() {
-        identity.raise_epoch(identity.epoch().next())?;
-    }
+    identity.raise_epoch(survivors.epoch_after(identity.epoch()))?;
     let (id, epoch, adopted) = (identity.id(), identity.epoch(), survivors.living.len());
     tracing::info!(%id, driver = %labels.get(DRIVER_LABEL).unwrap_or_default(), workers = workers.len(), %epoch, adopted, "the agent has started, with {capacity} for each worker");
 
@@ -181,11 +188,32 @@ async fn serve<D: Driver>(
             capacity,
             phase: position as f64 / workers.len() as f64,
         };
-        let node = Node::new(profile, bus.clone(), Arc::clone(&identity), Arc::clone(&driver));
-        let task = tokio::spawn(node.run(std::mem::take(&mut survivors), drain.clone()));
+        let (identity, driver, survivors) =
+            (Arc::clone(&identity), Arc::clone(&driver), std::mem::take(&mut survivors));
+        let task = tokio::spawn(run_node(profile, bus.clone(), identity, driver, survivors, drain.clone()));
         async { task.await? }
     });
     try_join_all(nodes).await.map(drop)
+}
+
+async fn run_node<D: Guests>(
+    profile: Profile,
+    bus: Bus,
+    identity: Arc<Identity>,
+    driver: Arc<D>,
+    survivors: Survivors<D::Sandbox>,
+    drain: DrainRequest,
+) -> anyhow::Result<()> {
+    let (worker, instance) = (profile.worker.clone(), identity.instance());
+    let link = NatsLink::open(bus.clone(), worker.clone(), identity).await?;
+    let node = Node::new(profile, link, Arc::clone(&driver));
+    if D::HAS_GUEST {
+        let (listener, outputs) = (Listener::bind(&bus, worker, &instance).await?, Arc::clone(&node.outputs));
+        tokio::spawn(
+            listener.serve(move |request| Arc::clone(&outputs).connect(Arc::clone(&driver), request)),
+        );
+    }
+    node.run(survivors, drain).await
 }
 
 /// A wrong region looks just like a healthy one from here, since heartbeats get no answer.

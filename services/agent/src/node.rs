@@ -3,26 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use futures::StreamExt;
 use futures::future::OptionFuture;
-use sandfleet_bus::internal::{Bus, Listener};
 use sandfleet_events::agent::{
     DEFAULT_HEARTBEAT_INTERVAL, Heartbeat, Order, Orders, Report, Reports, Roster, Target,
 };
 use sandfleet_events::{
-    Encoding, Epoch, Fields, GroupId, InstanceId, Labels, PoolId, RequestId, Resources, SandboxSpec, Uid,
-    WorkerId,
+    Epoch, Fields, GroupId, InstanceId, Labels, PoolId, RequestId, Resources, SandboxSpec, Uid, WorkerId,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use crate::drain::{self, DRAINING_LABEL, Drain, DrainRequest, SERVER_PATIENCE};
 use crate::driver::{Blank, Driver, Survivors, Tag};
-use crate::identity::Identity;
 use crate::ledger::{Ledger, lease_of};
-use crate::metrics::METRICS;
-use crate::now;
+use crate::link::{Incoming, Link};
 use crate::outputs::Outputs;
 use crate::start::Start;
 use crate::tend::{News, Newswire, tend};
@@ -35,7 +29,7 @@ const NOTICE_PAUSE: Duration = Duration::from_mins(1);
 /// A change in the warm sandboxes brings the next heartbeat forward to this.
 const WARM_NEWS_DELAY: Duration = Duration::from_millis(200);
 
-pub(crate) struct Profile {
+pub struct Profile {
     pub worker: WorkerId,
     pub pool: PoolId,
     pub group: Option<GroupId>,
@@ -45,10 +39,9 @@ pub(crate) struct Profile {
     pub phase: f64,
 }
 
-pub(crate) struct Node<D: Driver> {
+pub struct Node<D: Driver, L> {
     profile: Profile,
-    bus: Bus,
-    identity: Arc<Identity>,
+    link: L,
     instance: InstanceId,
     driver: Arc<D>,
     ledger: Ledger,
@@ -56,7 +49,7 @@ pub(crate) struct Node<D: Driver> {
     /// They ride each heartbeat until an order shows that the server has heard one. Sent as reports, they
     /// could be overtaken by the new epoch.
     earlier_exits: Vec<Report>,
-    outputs: Arc<Outputs>,
+    pub(crate) outputs: Arc<Outputs>,
     wire: Newswire,
     news: mpsc::UnboundedReceiver<(Uid, News)>,
     interval: Duration,
@@ -65,13 +58,13 @@ pub(crate) struct Node<D: Driver> {
     drain: Option<Drain>,
 }
 
-impl<D: Driver> Node<D> {
-    pub fn new(profile: Profile, bus: Bus, identity: Arc<Identity>, driver: Arc<D>) -> Self {
+impl<D: Driver, L: Link> Node<D, L> {
+    pub fn new(profile: Profile, link: L, driver: Arc<D>) -> Self {
         let (wire, news) = mpsc::unbounded_channel();
         Self {
-            ledger: Ledger::new(identity.epoch(), profile.capacity.slots),
+            ledger: Ledger::new(link.epoch(), profile.capacity.slots),
             warm: Warm::new(Arc::clone(&driver), profile.capacity),
-            instance: identity.instance(),
+            instance: link.instance(),
             earlier_exits: Vec::new(),
             outputs: Arc::default(),
             interval: DEFAULT_HEARTBEAT_INTERVAL,
@@ -79,8 +72,7 @@ impl<D: Driver> Node<D> {
             next_notice: Instant::now(),
             drain: None,
             profile,
-            bus,
-            identity,
+            link,
             driver,
             wire,
             news,
@@ -92,36 +84,31 @@ impl<D: Driver> Node<D> {
         survivors: Survivors<D::Sandbox>,
         mut drain: DrainRequest,
     ) -> anyhow::Result<()> {
-        let mut orders = self.bus.nats.subscribe(self.bus.subjects.orders(&self.profile.worker)).await?;
-        if D::HAS_GUEST {
-            let listener = Listener::bind(&self.bus, self.profile.worker.clone(), &self.instance).await?;
-            let (outputs, driver) = (Arc::clone(&self.outputs), Arc::clone(&self.driver));
-            tokio::spawn(
-                listener.serve(move |request| Arc::clone(&outputs).connect(Arc::clone(&driver), request)),
-            );
-        }
         self.adopt(survivors);
         self.beat().await?;
         self.next_beat -= self.interval.mul_f64(self.profile.phase);
 
-        let mut connection = self.bus.is_connected.clone();
         let mut heard = Vec::new();
         loop {
             tokio::select! {
-                message = orders.next() => self.read_orders(&message.context("the connection to NATS has closed")?.payload).await?,
-                _ = self.news.recv_many(&mut heard, REPORTS_PER_MESSAGE) => heard.drain(..).for_each(|(uid, news)| self.hear(uid, news)),
+                // Only orders have no bound, so they come last, and a flood of them holds up nothing else.
+                biased;
                 () = sleep_until(self.next_beat) => self.beat().await?,
-                () = self.warm.changed() => {}
-                Ok(()) = connection.changed() => self.next_beat = Instant::now(),
                 limit = drain::requested(&mut drain), if self.drain.is_none() => self.begin_drain(limit),
                 Some(()) = OptionFuture::from(self.drain.as_ref().map(Drain::next_change)) => {}
+                _ = self.news.recv_many(&mut heard, REPORTS_PER_MESSAGE) => heard.drain(..).for_each(|(uid, news)| self.hear(uid, news)),
+                () = self.warm.changed() => {}
+                incoming = self.link.receive() => match incoming? {
+                    Incoming::Orders(orders) => self.read_orders(orders).await?,
+                    Incoming::ConnectionChanged => self.next_beat = Instant::now(),
+                },
             }
             self.send_reports(None).await?;
             self.restock();
             if self.has_drained() {
                 self.beat().await?;
                 // If they are lost, the next agent's epoch or this one's silence tells the server.
-                let _ = tokio::time::timeout(SERVER_PATIENCE, self.bus.nats.flush()).await;
+                let _ = tokio::time::timeout(SERVER_PATIENCE, self.link.flush()).await;
                 tracing::info!("the worker is empty, so the agent stops");
                 return Ok(());
             }
@@ -169,7 +156,8 @@ impl<D: Driver> Node<D> {
             self.earlier_exits = self.ledger.reports.drain(..).take(REPORTS_PER_MESSAGE).collect();
         }
         for (tag, lease, sandbox) in survivors.living {
-            tokio::spawn(tend::<D>(tag.uid, sandbox, lease, self.ledger.hold(tag, lease), self.wire.clone()));
+            let (driver, uid, wishes) = (Arc::clone(&self.driver), tag.uid, self.ledger.hold(tag, lease));
+            tokio::spawn(tend(driver, uid, sandbox, lease, wishes, self.wire.clone()));
         }
         // The last run may have died after taking an epoch, and before stopping the earlier sandboxes.
         self.ledger.enter(self.ledger.epoch);
@@ -185,15 +173,9 @@ impl<D: Driver> Node<D> {
         self.ledger.hear(uid, news);
     }
 
-    async fn read_orders(&mut self, message: &[u8]) -> anyhow::Result<()> {
-        let Orders { instance, log, elected_at, orders, .. } = match Encoding::of(message).decode(message) {
-            Ok(orders) => orders,
-            Err(error) => {
-                self.bus.drops.note("orders", &error.message);
-                return Ok(());
-            }
-        };
-        if instance != self.instance || !self.ledger.follows(log, elected_at, now()) {
+    async fn read_orders(&mut self, message: Orders) -> anyhow::Result<()> {
+        let Orders { instance, log, elected_at, orders, .. } = message;
+        if instance != self.instance || !self.ledger.follows(log, elected_at, self.driver.now()) {
             return Ok(());
         }
         for order in orders {
@@ -229,7 +211,7 @@ impl<D: Driver> Node<D> {
 
     fn start(&mut self, target: &Target, spec: Arc<SandboxSpec>, request_id: Option<RequestId>, log: Uid) {
         self.enter(target.epoch);
-        if !self.ledger.should_start(target, now()) {
+        if !self.ledger.should_start(target, self.driver.now()) {
             return;
         }
         let tag = Tag {
@@ -253,7 +235,7 @@ impl<D: Driver> Node<D> {
             return;
         }
         // If the disk refuses, the server repeats the order after the next restart.
-        if let Err(error) = self.identity.raise_epoch(epoch) {
+        if let Err(error) = self.link.keep_epoch(epoch) {
             tracing::warn!("{error:#}");
         }
         tracing::info!(worker = %self.profile.worker, %epoch, "took a new epoch, and stops the earlier sandboxes");
@@ -264,7 +246,6 @@ impl<D: Driver> Node<D> {
 
     async fn beat(&mut self) -> anyhow::Result<()> {
         self.next_beat = Instant::now() + self.interval;
-        METRICS.is_connected.set((*self.bus.is_connected.borrow()).into());
         let Profile { worker, pool, group, labels, capacity, .. } = &self.profile;
         let heartbeat: Heartbeat = Fields::<Heartbeat> {
             worker: worker.clone(),
@@ -285,7 +266,7 @@ impl<D: Driver> Node<D> {
             warm: Some(self.warm.stock()),
         }
         .into();
-        self.publish(self.bus.subjects.heartbeats(worker), Encoding::MessagePack.encode(&heartbeat)).await
+        self.link.send_heartbeat(heartbeat).await
     }
 
     /// The roster goes last, so that the server has read every exit before it looks for what is missing.
@@ -295,19 +276,7 @@ impl<D: Driver> Node<D> {
         for (reports, roster) in batches.chain(roster.map(|roster| (Vec::new(), Some(roster)))) {
             let mut message = Reports::new(self.instance.clone(), self.ledger.epoch, reports);
             message.roster = roster;
-            self.publish(
-                self.bus.subjects.reports(&self.profile.worker),
-                Encoding::MessagePack.encode(&message),
-            )
-            .await?;
-        }
-        Ok(())
-    }
-
-    /// While NATS is away a message is dropped, so that none arrives long after it was true.
-    async fn publish(&self, subject: String, message: Vec<u8>) -> anyhow::Result<()> {
-        if *self.bus.is_connected.borrow() {
-            self.bus.nats.publish(subject, message.into()).await?;
+            self.link.send_reports(message).await?;
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use sandfleet_guest::tail::Tail;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, timeout};
 
-use crate::driver::Driver;
+use crate::driver::Guests;
 use crate::guest;
 use crate::images::snapshot;
 
@@ -45,7 +45,7 @@ impl Outputs {
 
     pub async fn connect(
         self: Arc<Self>,
-        driver: Arc<impl Driver>,
+        driver: Arc<impl Guests>,
         TunnelRequest { sandbox, service }: TunnelRequest,
     ) -> Result<Box<dyn Io>, String> {
         let why = |error: anyhow::Error| format!("{error:#}");
@@ -63,7 +63,7 @@ impl Outputs {
         Ok(Box::new(tokio::io::join(std::io::Cursor::new(json), tokio::io::sink())))
     }
 
-    fn logs(&self, driver: &impl Driver, sandbox: Uid) -> Result<Logs, String> {
+    fn logs(&self, driver: &impl Guests, sandbox: Uid) -> Result<Logs, String> {
         let kept = || self.recent().iter().find(|(uid, ..)| *uid == sandbox).map(|(.., tail)| tail.clone());
         let tail = driver.output(sandbox).ok().or_else(kept).ok_or("its output is no longer kept")?;
         Ok(Fields::<Logs> {
@@ -76,7 +76,7 @@ impl Outputs {
 }
 
 /// The JSON of the values that the sandbox was claimed with.
-async fn env_of(driver: &impl Driver, sandbox: Uid) -> anyhow::Result<Bytes> {
+async fn env_of(driver: &impl Guests, sandbox: Uid) -> anyhow::Result<Bytes> {
     let _awake = driver.wake_guest(sandbox).await?;
     let asking = async { guest::ask(driver.connect(sandbox).await?, Method::GET, ENVS_PATH).await };
     timeout(ENV_PATIENCE, asking).await.context("its guest did not tell its env")?

@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sandfleet_events::agent::{Cause, LEASE_GRACE};
-use sandfleet_events::{RequestId, SandboxSpec};
+use sandfleet_events::{RequestId, SandboxSpec, Timestamp};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::driver::{Blank, Driver, Exit, Lease, Prepared, Tag};
 use crate::metrics::METRICS;
-use crate::now;
 use crate::tend::{News, Newswire, Wish, tend};
 
 /// The server is told of a start that takes longer than the first, and again after each of the second, so that
@@ -32,7 +31,7 @@ enum Outcome<S> {
 }
 
 /// Returns once it is to stop, or its latest lease has run out.
-async fn until_unwanted(wishes: &mut watch::Receiver<Wish>) {
+async fn until_unwanted(wishes: &mut watch::Receiver<Wish>, now: impl Fn() -> Timestamp) {
     loop {
         let Wish::Run(lease) = *wishes.borrow_and_update() else { return };
         let left = (lease.deadline + LEASE_GRACE).since(now());
@@ -65,7 +64,7 @@ impl<D: Driver> Start<D> {
             Ok(Outcome::Running(sandbox, lease)) => {
                 METRICS.start_duration.observe(began.elapsed().as_secs_f64());
                 self.say("a sandbox has started");
-                tend::<D>(uid, sandbox, lease, wishes, self.wire.clone()).await;
+                tend(Arc::clone(&self.driver), uid, sandbox, lease, wishes, self.wire.clone()).await;
                 return self.say("a sandbox has ended");
             }
             Ok(Outcome::Dropped(cause)) => News::Exited(Box::new(Exit { cause, ..Exit::default() })),
@@ -118,11 +117,11 @@ impl<D: Driver> Start<D> {
         tokio::select! {
             biased;
             () = self.driver.unpack(&mut prepared, &self.tag, spec) => {}
-            () = until_unwanted(wishes) => {}
+            () = until_unwanted(wishes, || self.driver.now()) => {}
         }
         let wish = *wishes.borrow();
         let cause = match wish {
-            Wish::Run(lease) if now() < lease.deadline + LEASE_GRACE => {
+            Wish::Run(lease) if self.driver.now() < lease.deadline + LEASE_GRACE => {
                 let sandbox = self.driver.activate(prepared, &self.tag, lease, Arc::clone(spec)).await?;
                 return Ok(Outcome::Running(sandbox, lease));
             }
@@ -162,13 +161,14 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
+    use crate::now;
 
     #[tokio::test]
     async fn a_long_start_is_given_up_when_its_latest_order_stops_it_or_has_run_out() {
         let until = |deadline| Wish::Run(Lease { version: 2, deadline, is_paused: false });
         for last in [Wish::Stop, until(now() - LEASE_GRACE)] {
             let (wish, mut wishes) = watch::channel(until(now() + Duration::from_hours(1)));
-            let mut waiting = std::pin::pin!(until_unwanted(&mut wishes));
+            let mut waiting = std::pin::pin!(until_unwanted(&mut wishes, now));
             wish.send_replace(until(now() + Duration::from_hours(2)));
             assert_eq!(waiting.as_mut().now_or_never(), None);
             wish.send_replace(last);

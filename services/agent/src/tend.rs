@@ -1,5 +1,6 @@
 //! Sees one sandbox through its life, and ends it at its deadline with no word from the server.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_events::Uid;
@@ -9,7 +10,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::driver::{Driver, Exit, Lease, Sandbox};
 use crate::metrics::METRICS;
-use crate::now;
 
 /// Timers stand still while a machine is suspended, so the wall clock is read again this often.
 const LONGEST_SLEEP: Duration = Duration::from_mins(1);
@@ -60,6 +60,7 @@ impl StrainWatch {
 }
 
 pub(crate) async fn tend<D: Driver>(
+    driver: Arc<D>,
     uid: Uid,
     mut sandbox: D::Sandbox,
     mut lease: Lease,
@@ -72,7 +73,7 @@ pub(crate) async fn tend<D: Driver>(
     let mut next_poll = Instant::now() + STRAIN_PERIOD;
     loop {
         // This comes before any renewal, because by now the guest may be ending the sandbox itself.
-        let left = (lease.deadline + LEASE_GRACE).since(now());
+        let left = (lease.deadline + LEASE_GRACE).since(driver.now());
         if left.is_zero() {
             is_expired = true;
             break;

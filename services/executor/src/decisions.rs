@@ -67,24 +67,29 @@ impl Decisions {
     fn goals_in(&self, payload: &[u8]) -> Vec<Goal> {
         let decision = Encoding::of(payload).decode::<Decision>(payload);
         let decision = decision.inspect_err(|error| self.bus.drops.note("decisions", &error.message));
-        match decision.ok().filter(|decision| decision.pool == self.pool).map(|decision| decision.action) {
-            Some(Action::ScaleOut { group, machines, capacity, labels, .. }) => {
+        let own = decision.ok().filter(|decision| decision.pool == self.pool);
+        own.map(|decision| Goal::all_of(decision.action)).unwrap_or_default()
+    }
+}
+
+impl Goal {
+    pub fn all_of(action: Action) -> Vec<Self> {
+        match action {
+            Action::ScaleOut { group, machines, capacity, labels, .. } => {
                 let create = |id| {
-                    Goal::Create(
+                    Self::Create(
                         Fields::<Creation> { id, group: group.clone(), capacity, labels: labels.clone() }
                             .into(),
                     )
                 };
                 machines.into_iter().map(create).collect()
             }
-            Some(Action::ScaleIn { machine, .. }) => vec![Goal::Delete(machine)],
+            Action::ScaleIn { machine, .. } => vec![Self::Delete(machine)],
             _ => Vec::new(),
         }
     }
-}
 
-impl Goal {
-    fn machine(&self) -> &WorkerId {
+    pub fn machine(&self) -> &WorkerId {
         match self {
             Self::Create(Creation { id, .. }) | Self::Delete(id) | Self::Withdraw(id) => id,
         }

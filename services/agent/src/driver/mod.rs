@@ -40,26 +40,21 @@ pub use cgroups::Cgroups;
 pub(crate) use freezer::Hold;
 pub(crate) use program::{NO_HUGE_PAGES, OWN_PROGRAM};
 
-pub(crate) trait Driver: Send + Sync + 'static {
+pub trait Driver: Send + Sync + 'static {
     type Prepared: Prepared;
     type Sandbox: Sandbox;
 
     /// Whether its sandboxes have a guest, which runs commands.
     const HAS_GUEST: bool;
 
-    /// What selectors should know of this worker.
-    fn labels(&self) -> Vec<(String, String)>;
-
-    fn images(&self) -> Option<&Arc<Images>>;
+    /// The clock that leases go by.
+    fn now(&self) -> Timestamp {
+        crate::now()
+    }
 
     /// Gets the blank's image, which is the only long part of `prepare`. Unlike that, it is safe to cancel.
-    fn fetch(&self, blank: &Blank) -> impl Future<Output = anyhow::Result<()>> + Send {
-        async {
-            match self.images().zip(blank.pin) {
-                Some((images, pin)) => images.get(pin.image).await.map(drop),
-                None => Ok(()),
-            }
-        }
+    fn fetch(&self, _: &Blank) -> impl Future<Output = anyhow::Result<()>> + Send {
+        async { Ok(()) }
     }
 
     /// Boots a guest that waits to be activated. Until then it needs no lease, because it dies with the agent.
@@ -84,6 +79,14 @@ pub(crate) trait Driver: Send + Sync + 'static {
         lease: Lease,
         spec: Arc<SandboxSpec>,
     ) -> impl Future<Output = anyhow::Result<Self::Sandbox>> + Send;
+}
+
+/// What a driver offers, and the ways into its guests.
+pub(crate) trait Guests: Driver {
+    /// What selectors should know of this worker.
+    fn labels(&self) -> Vec<(String, String)>;
+
+    fn images(&self) -> Option<&Arc<Images>>;
 
     /// Lets the guest of a paused sandbox answer until the hold is dropped. Its other processes stay stopped.
     fn wake_guest(&self, sandbox: Uid) -> impl Future<Output = anyhow::Result<Option<Hold>>> + Send;
@@ -105,13 +108,13 @@ pub(crate) trait Driver: Send + Sync + 'static {
 }
 
 /// Activate or discard each. One that is only dropped leaves its folder until the agent next starts.
-pub(crate) trait Prepared: Send + Sync + 'static {
+pub trait Prepared: Send + Sync + 'static {
     fn is_alive(&self) -> bool;
 
     fn discard(self) -> impl Future<Output = ()> + Send;
 }
 
-pub(crate) trait Sandbox: Send + 'static {
+pub trait Sandbox: Send + 'static {
     /// Once this returns, the sandbox is paused or not as the lease says, and the lease holds even if the agent dies.
     fn set_lease(&mut self, lease: Lease) -> impl Future<Output = io::Result<()>> + Send;
 
@@ -127,7 +130,7 @@ pub(crate) trait Sandbox: Send + 'static {
 
 /// All that must be known to boot a sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Blank {
+pub struct Blank {
     pub pin: Option<Pin>,
     pub limits: Resources,
 }
@@ -160,7 +163,7 @@ impl Blank {
 
 /// What stays the same through a sandbox's life.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Tag {
+pub struct Tag {
     pub id: SandboxId,
     pub uid: Uid,
     pub epoch: Epoch,
@@ -185,7 +188,7 @@ impl Tag {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Lease {
+pub struct Lease {
     pub version: u64,
     pub deadline: Timestamp,
     pub is_paused: bool,
@@ -193,7 +196,7 @@ pub(crate) struct Lease {
 
 /// How a sandbox ended, as far as its driver can tell.
 #[derive(Debug, Default)]
-pub(crate) struct Exit {
+pub struct Exit {
     pub exit_code: Option<i32>,
     pub message: Option<String>,
     pub cause: Option<Cause>,
@@ -209,10 +212,17 @@ impl Exit {
 }
 
 /// What an earlier run of the agent left.
-pub(crate) struct Survivors<S> {
+pub struct Survivors<S> {
     pub living: Vec<(Tag, Lease, S)>,
     /// These have been removed already.
     pub ended: Vec<(Tag, Lease, Exit)>,
+}
+
+impl<S> Survivors<S> {
+    /// The epoch that an agent starts in. It rises only if no sandbox has lived through the restart.
+    pub fn epoch_after(&self, last: Epoch) -> Epoch {
+        if self.living.is_empty() { last.next() } else { last }
+    }
 }
 
 impl<S> Default for Survivors<S> {

@@ -20,7 +20,7 @@ use super::prepared::PreparedSandbox;
 use super::remains::{BLANKS_FOLDER, SANDBOXES_FOLDER, find_all, remove_all};
 use super::runtime::{self, Runtime};
 use super::sandbox::{Directory, RealSandbox};
-use super::{Blank, Driver, Hold, Lease, Sandbox, Survivors, Tag, gauges, program};
+use super::{Blank, Driver, Guests, Hold, Lease, Sandbox, Survivors, Tag, gauges, program};
 use crate::DRIVER_LABEL;
 use crate::images::Images;
 use crate::network::Outbound;
@@ -180,18 +180,11 @@ impl Driver for Real {
 
     const HAS_GUEST: bool = true;
 
-    fn labels(&self) -> Vec<(String, String)> {
-        let kinds = || self.runtimes.iter().map(|runtime| runtime.kind());
-        let abilities = [(IMAGES_LABEL, kinds().any(runs_images)), (OUTBOUND_LABEL, self.outbound.is_ok())];
-        let abilities = abilities.into_iter().filter(|(_, has)| *has).map(|(label, _)| label.to_owned());
-        let offers = kinds().map(Kind::label).chain(abilities).map(|label| (label, true.to_string()));
-        let first = kinds().next().map(|kind| (DRIVER_LABEL.to_owned(), kind.to_string()));
-        let limits = self.cgroups.as_ref().map_or("none", Cgroups::version);
-        offers.chain(first).chain([(LIMITS_LABEL.to_owned(), limits.to_owned())]).collect()
-    }
-
-    fn images(&self) -> Option<&Arc<Images>> {
-        Some(&self.images)
+    async fn fetch(&self, blank: &Blank) -> anyhow::Result<()> {
+        match blank.pin {
+            Some(pin) => self.images.get(pin.image).await.map(drop),
+            None => Ok(()),
+        }
     }
 
     async fn prepare(&self, blank: &Blank) -> anyhow::Result<PreparedSandbox> {
@@ -219,6 +212,22 @@ impl Driver for Real {
         let home = Folder::new(&self.sandboxes, tag.uid);
         let enclosure = prepared.activate(home, (tag, lease, &spec), self.outbound.as_ref()).await?;
         Ok(RealSandbox::new(enclosure, tag.clone(), &self.directory))
+    }
+}
+
+impl Guests for Real {
+    fn labels(&self) -> Vec<(String, String)> {
+        let kinds = || self.runtimes.iter().map(|runtime| runtime.kind());
+        let abilities = [(IMAGES_LABEL, kinds().any(runs_images)), (OUTBOUND_LABEL, self.outbound.is_ok())];
+        let abilities = abilities.into_iter().filter(|(_, has)| *has).map(|(label, _)| label.to_owned());
+        let offers = kinds().map(Kind::label).chain(abilities).map(|label| (label, true.to_string()));
+        let first = kinds().next().map(|kind| (DRIVER_LABEL.to_owned(), kind.to_string()));
+        let limits = self.cgroups.as_ref().map_or("none", Cgroups::version);
+        offers.chain(first).chain([(LIMITS_LABEL.to_owned(), limits.to_owned())]).collect()
+    }
+
+    fn images(&self) -> Option<&Arc<Images>> {
+        Some(&self.images)
     }
 
     async fn wake_guest(&self, sandbox: Uid) -> anyhow::Result<Option<Hold>> {

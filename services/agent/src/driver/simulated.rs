@@ -9,7 +9,7 @@ use sandfleet_events::{Ability, Resources, SandboxSpec, SandboxUsage, Uid};
 use sandfleet_guest::tail::Tail;
 use tokio::net::UnixStream;
 
-use super::{Blank, Driver, Exit, Hold, Lease, Prepared, Sandbox, Tag};
+use super::{Blank, Driver, Exit, Guests, Hold, Lease, Prepared, Sandbox, Tag};
 use crate::images::Images;
 use crate::{DRIVER_LABEL, DriverKind};
 
@@ -25,17 +25,6 @@ impl Driver for Simulated {
 
     const HAS_GUEST: bool = false;
 
-    /// It offers everything, so that any claim can be simulated.
-    fn labels(&self) -> Vec<(String, String)> {
-        let offers = Ability::ALL.into_iter().map(|ability| ability.label().into_owned());
-        let name = (DRIVER_LABEL.to_owned(), DriverKind::Simulated.to_string());
-        offers.map(|label| (label, true.to_string())).chain([name]).collect()
-    }
-
-    fn images(&self) -> Option<&Arc<Images>> {
-        None
-    }
-
     async fn prepare(&self, _: &Blank) -> anyhow::Result<SimulatedSandbox> {
         Ok(SimulatedSandbox)
     }
@@ -48,6 +37,19 @@ impl Driver for Simulated {
         _: Arc<SandboxSpec>,
     ) -> anyhow::Result<SimulatedSandbox> {
         Ok(prepared)
+    }
+}
+
+impl Guests for Simulated {
+    /// It offers everything, so that any claim can be simulated.
+    fn labels(&self) -> Vec<(String, String)> {
+        let offers = Ability::ALL.into_iter().map(|ability| ability.label().into_owned());
+        let name = (DRIVER_LABEL.to_owned(), DriverKind::Simulated.to_string());
+        offers.map(|label| (label, true.to_string())).chain([name]).collect()
+    }
+
+    fn images(&self) -> Option<&Arc<Images>> {
+        None
     }
 
     async fn wake_guest(&self, _: Uid) -> anyhow::Result<Option<Hold>> {

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::Images;
 use super::restore::read_piece;
-use crate::driver::Driver;
+use crate::driver::Guests;
 use crate::guest::send;
 
 /// Each takes a core, and room on the disk.
@@ -30,14 +30,14 @@ const STALL: Duration = Duration::from_secs(15);
 const MAX_REASON_CHARS: usize = 512;
 
 /// Answers `Service::Snapshot`. The stream is there at once, since a tunnel that is silent for long breaks.
-pub(crate) fn serve(driver: Arc<impl Driver>, sandbox: Uid, most_bytes: u64) -> DuplexStream {
+pub(crate) fn serve(driver: Arc<impl Guests>, sandbox: Uid, most_bytes: u64) -> DuplexStream {
     let (near, far) = tokio::io::duplex(BUFFER_BYTES);
     tokio::spawn(async move { answer(&*driver, sandbox, most_bytes, far).await });
     near
 }
 
 async fn answer(
-    driver: &impl Driver,
+    driver: &impl Guests,
     sandbox: Uid,
     most_bytes: u64,
     mut server: DuplexStream,
@@ -64,7 +64,7 @@ async fn answer(
 
 async fn capture(
     images: &Images,
-    driver: &impl Driver,
+    driver: &impl Guests,
     sandbox: Uid,
     most_bytes: u64,
     server: &mut DuplexStream,
@@ -95,7 +95,7 @@ async fn capture(
 }
 
 async fn copy_from_guest(
-    driver: &impl Driver,
+    driver: &impl Guests,
     sandbox: Uid,
     mut tar: File,
     most_bytes: u64,

@@ -211,6 +211,7 @@ impl<D: Driver> Warm<D> {
     /// Returns when [`Self::restock`] has something to do. Safe to cancel.
     pub async fn changed(&mut self) {
         tokio::select! {
+            biased;
             // Only a fetch is ever aborted.
             Some(joined) = self.jobs.join_next() => joined.into_iter().for_each(|done| self.finish(done)),
             Some(()) = OptionFuture::from(self.wake_at.map(sleep_until)) => {}

@@ -5,7 +5,7 @@ SDK_PYTHON := tests/e2b/.venvs/new/bin/python
 CHECKS := units cloud_init nats compose kubernetes
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test fixtures schemas check-deploy check-api fuzz check-dist chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
+.PHONY: build dist demo test fixtures schemas check-deploy check-api fuzz check-dist simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -58,6 +58,11 @@ check-dist: dist ## Install the packages and the last commit, and follow docs/de
 	scripts/setup.sh hosts
 	cargo install --locked --debug --git "file://$(CURDIR)" sandfleet --root "$(TARGET)/dist/cargo"
 	tests/deploy/check.py --sandfleet "$(SANDFLEET)" --dist "$(TARGET)/dist" package installs guide restarts
+
+simulation: ## Simulate faults: SEEDS=10000 FIRST=0, or SEED= for one with its trace, and PLANT=
+	cargo build --profile quick --locked --workspace --bin sandfleet-simulation
+	"$(TARGET)/quick/sandfleet-simulation" \
+		$(if $(SEED),--first $(SEED) --seeds 1 --trace,$(FIRST:%=--first %) $(SEEDS:%=--seeds %)) $(PLANT:%=--plant %)
 
 chaos: build ## Put clusters through real faults: RUNS=20 JOBS=1 SEED= FAULTS= (needs root)
 	scripts/setup.sh regions

@@ -18,7 +18,6 @@ mod replacement;
 mod restore;
 mod scale_in;
 mod scheduler;
-mod seeded;
 mod seeded_scaling;
 mod templates;
 mod tenants;

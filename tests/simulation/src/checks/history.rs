@@ -1,0 +1,195 @@
+//! What the log has said so far, in a fold that shares nothing with the actors', and what was asked of the fleet.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sandfleet_actors::Operation;
+use sandfleet_events::{
+    Epoch, Event, PoolChange, Reason, RegionChange, Resources, SandboxChange, SandboxEvent, SandboxKey,
+    Timestamp, Uid, WorkerChange, WorkerEvent, WorkerId,
+};
+
+use crate::requests::Request;
+
+#[derive(Default)]
+pub struct History {
+    pub term: u64,
+    pub sandboxes: BTreeMap<Uid, Life>,
+    pub workers: BTreeMap<WorkerId, Career>,
+    pub asked_for: BTreeSet<WorkerId>,
+    pub scaled_in: BTreeSet<WorkerId>,
+    pub strays: BTreeSet<Uid>,
+    /// The versions that have been ordered. Only a plant keeps it.
+    pub ordered: BTreeSet<(Uid, u64)>,
+}
+
+pub struct Life {
+    pub key: SandboxKey,
+    /// The number that its client gave the claim, which a repeat has too.
+    pub claim: Option<String>,
+    pub size: Resources,
+    pub version: u64,
+    /// The highest version that a client was told of.
+    pub acknowledged: u64,
+    /// None unless it is bound now.
+    pub worker: Option<WorkerId>,
+    pub epoch: Epoch,
+    /// Every deadline that it has had, by version.
+    pub leases: BTreeMap<u64, Timestamp>,
+    /// The version of its binding, or the latest that its agent has confirmed.
+    pub in_force: u64,
+    pub ended_at: Option<Timestamp>,
+    pub holds_its_id: bool,
+    /// Each agent's run that has tried to start it, by host, and whether it did start.
+    pub attempts: BTreeMap<(usize, u64), bool>,
+}
+
+impl Life {
+    /// The earliest end that its agent may rightly go by.
+    pub fn earliest_deadline(&self) -> Timestamp {
+        self.leases.range(self.in_force..).map(|(_, &deadline)| deadline).min().unwrap_or(Timestamp::MIN)
+    }
+
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.leases.values().last().copied().filter(|_| self.worker.is_some())
+    }
+
+    /// An agent keeps what has ended only in memory, so after a restart it takes a repeated `start` for news.
+    pub fn was_tried_again(&self) -> bool {
+        self.attempts.keys().zip(self.attempts.keys().skip(1)).any(|(earlier, later)| earlier.0 == later.0)
+    }
+}
+
+/// All the records of one worker id.
+#[derive(Default)]
+pub struct Career {
+    pub records: BTreeSet<Uid>,
+    pub highest_epoch: Epoch,
+    pub highest_warm_version: u64,
+    pub is_registered: bool,
+    pub is_lost: bool,
+    pub is_retired: bool,
+}
+
+impl History {
+    pub fn apply(&mut self, event: &Event) {
+        match event {
+            &Event::Region(RegionChange::LeaderElected { term, .. }) => self.term = term,
+            &Event::Region(RegionChange::EndedSandboxesDropped { ended_before }) => {
+                let dropped = self
+                    .sandboxes
+                    .values_mut()
+                    .filter(|life| life.ended_at.is_some_and(|at| at < ended_before));
+                dropped.for_each(|life| life.holds_its_id = false);
+            }
+            Event::Pool(event) => match &event.change {
+                PoolChange::ScaledOut { machines, .. } => self.asked_for.extend(machines.iter().cloned()),
+                PoolChange::ScaledIn { machine, .. } => drop(self.scaled_in.insert(machine.clone())),
+                _ => {}
+            },
+            Event::Worker(event) => self.apply_worker(event),
+            Event::Sandbox(event) => self.apply_sandbox(event),
+            _ => {}
+        }
+    }
+
+    fn apply_worker(&mut self, event: &WorkerEvent) {
+        let career = self.workers.entry(event.worker.clone()).or_default();
+        match event.change {
+            WorkerChange::Registered { epoch, .. } => {
+                career.records.insert(event.uid);
+                career.highest_epoch = career.highest_epoch.max(epoch);
+                (career.is_registered, career.is_lost, career.is_retired) = (true, false, false);
+            }
+            WorkerChange::EpochRaised { epoch } => career.highest_epoch = career.highest_epoch.max(epoch),
+            WorkerChange::WarmShared { version, .. } => {
+                career.highest_warm_version = career.highest_warm_version.max(version)
+            }
+            WorkerChange::Lost {} => career.is_lost = true,
+            WorkerChange::Ready {} => career.is_lost = false,
+            WorkerChange::Retired {} => career.is_retired = true,
+            WorkerChange::Uncordoned { .. } => career.is_retired = false,
+            WorkerChange::Deleted {} => career.is_registered = false,
+            WorkerChange::StrayFound { ref stray, .. } => drop(self.strays.insert(stray.uid)),
+            _ => {}
+        }
+    }
+
+    fn apply_sandbox(&mut self, event: &SandboxEvent) {
+        if let SandboxChange::Claimed { spec, .. } = &event.change {
+            let (version, acknowledged, worker, epoch, leases, in_force, ended_at, attempts) =
+                Default::default();
+            let (key, claim, size) = (event.key(), spec.labels.get("claim").map(str::to_owned), spec.size());
+            let holds_its_id = true;
+            let life = Life {
+                key,
+                claim,
+                size,
+                version,
+                acknowledged,
+                worker,
+                epoch,
+                leases,
+                in_force,
+                ended_at,
+                holds_its_id,
+                attempts,
+            };
+            self.sandboxes.insert(event.uid, life);
+        }
+        let Some(life) = self.sandboxes.get_mut(&event.uid) else { return };
+        life.version = event.version;
+        match event.change {
+            SandboxChange::Bound { epoch, deadline, .. } => {
+                (life.worker, life.epoch, life.in_force) = (event.worker.clone(), epoch, event.version);
+                life.leases.insert(event.version, deadline);
+            }
+            SandboxChange::Started { confirmed, deadline } => {
+                life.in_force = confirmed;
+                life.leases.extend(deadline.map(|deadline| (event.version, deadline)));
+            }
+            SandboxChange::Delayed { deadline }
+            | SandboxChange::Renewed { deadline }
+            | SandboxChange::Paused { deadline }
+            | SandboxChange::Resumed { deadline } => drop(life.leases.insert(event.version, deadline)),
+            SandboxChange::LeaseConfirmed { confirmed } => life.in_force = confirmed,
+            SandboxChange::Requeued { .. } => life.worker = None,
+            SandboxChange::Crashed(ref ending) | SandboxChange::Ended(ref ending) => {
+                (life.worker, life.ended_at) = (None, Some(ending.ended_at));
+                life.holds_its_id = ending.reason != Reason::NoCapacity;
+            }
+            _ => {}
+        }
+    }
+
+    pub fn is_bound_to(&self, uid: Uid, worker: &WorkerId) -> bool {
+        self.sandboxes.get(&uid).is_some_and(|life| life.worker.as_ref() == Some(worker))
+    }
+}
+
+/// What clients and operators have asked for, whether or not it was answered. It is what may end a sandbox early.
+#[derive(Default)]
+pub struct Wishes {
+    pub released: BTreeSet<SandboxKey>,
+    pub deleted: BTreeSet<WorkerId>,
+    pub drained_by_force: BTreeSet<WorkerId>,
+    pub epochs: BTreeMap<WorkerId, Epoch>,
+    /// Ids that more than one agent has been started under.
+    pub contested: BTreeSet<WorkerId>,
+}
+
+impl Wishes {
+    pub fn note(&mut self, request: &Request) {
+        match request {
+            Request::Release(key) => drop(self.released.insert(key.clone())),
+            Request::Operate(id, Operation::Delete { .. }) => drop(self.deleted.insert(id.clone())),
+            Request::Operate(id, Operation::Drain { within: Some(_), .. }) => {
+                self.drained_by_force.insert(id.clone());
+            }
+            Request::Operate(id, Operation::Update(update)) => {
+                let highest = self.epochs.entry(id.clone()).or_default();
+                *highest = update.epoch.unwrap_or_default().max(*highest);
+            }
+            _ => {}
+        }
+    }
+}

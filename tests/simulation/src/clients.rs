@@ -1,0 +1,139 @@
+//! Users who claim, renew, pause and release, and an operator who gets in their way.
+
+use std::time::Duration;
+
+use rand::RngExt;
+use sandfleet_actors::{LeaseChange, Operation};
+use sandfleet_events::{Claim, Digest, LeaseRequest, PoolId, SandboxKey, Template, Timestamp, Worker};
+use serde_json::json;
+use tokio::task::spawn_local;
+
+use crate::cloud::scaled_pool;
+use crate::requests::{Request, ask};
+use crate::world::{Shared, World, parsed};
+
+const CLAIM_ATTEMPTS: usize = 6;
+/// Longer than the fleet may take to heal, so that an expiry cannot hide a lost order.
+const LONG_TTL_SECONDS: u64 = 900;
+
+/// Claims come in bursts, so that the scaled pool both grows and shrinks.
+pub async fn use_the_fleet(shared: Shared) {
+    let mut claims = 0;
+    while !shared.with(|world| world.weather.is_calm) {
+        let (count, pool, longest) = shared.with(|world| {
+            let pool = world.one_of([PoolId::default(), scaled_pool()]);
+            (world.one_of([1, 1, 2, 3, 9]), pool, world.one_of([500, 4000, 4000, 20_000]))
+        });
+        for _ in 0..count {
+            claims += 1;
+            let claim = shared.with(|world| world.draw_claim(claims, &pool));
+            spawn_local(use_a_sandbox(shared.clone(), claim));
+        }
+        shared.pause(0..=longest).await;
+    }
+}
+
+async fn use_a_sandbox(shared: Shared, claim: Claim) {
+    let Some(id) = claim.id.clone() else { return };
+    let key = SandboxKey { tenant: Default::default(), id };
+    let request =
+        shared.with(|world| if world.chance(0.15) { Request::Queue(claim) } else { Request::Claim(claim) });
+    for _ in 0..CLAIM_ATTEMPTS {
+        if ask(&shared, request.clone()).await.is_some() {
+            break;
+        }
+        shared.pause(100..=2000).await;
+    }
+    while shared.with(|world| world.chance(0.8)) {
+        let (pause, request) = shared.with(|world| (world.draw_pause(&key), world.draw_use(&key)));
+        tokio::time::sleep(pause).await;
+        if shared.with(|world| world.weather.is_calm) {
+            return;
+        }
+        ask(&shared, request).await;
+    }
+}
+
+pub async fn operate(shared: Shared) {
+    let longest = shared.with(|world| world.one_of([4000, 15_000, 60_000]));
+    while let Some(request) = shared.with(|world| (!world.weather.is_calm).then(|| world.draw_operation())) {
+        ask(&shared, request).await;
+        shared.pause(0..=longest).await;
+    }
+}
+
+/// The shared template `t`.
+pub fn template(image: &str, warm: u32, pool: &PoolId) -> Template {
+    let (key, digest) = (parsed(json!({"name": "t"})), Digest::of(&[image.as_bytes()]));
+    let mut template =
+        Template::new(key, digest, &Default::default(), image.to_owned(), Timestamp::default());
+    template.settings = parsed(json!({"warm": warm, "warm_pool": pool}));
+    template
+}
+
+impl World {
+    fn draw_claim(&mut self, number: u64, pool: &PoolId) -> Claim {
+        let id = if self.chance(0.08) { self.random.random_range(1..=number) } else { number };
+        let ends_at = self.chance(0.1).then(|| self.now() + self.span(0..=30_000));
+        parsed(json!({
+            "id": format!("s{id}"),
+            "labels": {"claim": number.to_string()},
+            "pool": pool,
+            "cpu_millis": self.one_of([500, 500, 1000, 2000]),
+            "ttl_seconds": self.one_of([1, 3, 8, 8, 20, 20, 45, LONG_TTL_SECONDS]),
+            "shutdown_time": ends_at,
+            "priority": self.one_of([20, 50, 50, 80]),
+            "on_deadline": self.one_of(["end", "end", "pause"]),
+            "template": self.chance(0.3).then_some("t"),
+            "env": self.chance(0.2).then(|| json!({"KEY": "value"})),
+        }))
+    }
+
+    /// Often until just about the deadline, where a renewal races the reaping.
+    fn draw_pause(&mut self, key: &SandboxKey) -> Duration {
+        let deadline = self.disk.view.sandbox(key).ok().and_then(|sandbox| sandbox.show().status.deadline);
+        match deadline.map(|deadline| deadline.since(self.now())) {
+            Some(left) if left.as_secs() < 30 && self.chance(0.3) => left.saturating_sub(self.span(0..=50)),
+            _ => {
+                let longest = self.one_of([10, 1000, 8000]);
+                self.span(0..=longest)
+            }
+        }
+    }
+
+    fn draw_use(&mut self, key: &SandboxKey) -> Request {
+        let lease = LeaseRequest::For(Duration::from_secs(self.one_of([1, 5, 15, 30, LONG_TTL_SECONDS])));
+        let (renew, resume) = (LeaseChange::Renew(lease), LeaseChange::Resume(lease));
+        let change = self.one_of([renew, renew, renew, LeaseChange::Pause, resume]);
+        if self.chance(0.15) { Request::Release(key.clone()) } else { Request::Change(key.clone(), change) }
+    }
+
+    fn draw_operation(&mut self) -> Request {
+        let workers: Vec<_> = self.disk.view.workers().collect();
+        match (self.random.random_range(0..10), self.pick(&workers)) {
+            (0..6, Some(worker)) => Request::Operate(worker.id.clone(), self.draw_operation_on(&worker)),
+            (6, _) => Request::Roll,
+            (7, _) => Request::Schedule(parsed(json!({
+                "algorithm": self.one_of(["lease", "binpack", "spread"]),
+                "pause_placement": self.chance(0.15),
+                "preemption": {"service": self.chance(0.6)},
+            }))),
+            _ => {
+                let pool = self.one_of([PoolId::default(), scaled_pool()]);
+                Request::Save(template(self.one_of(["one", "two"]), self.one_of([0, 2, 5]), &pool))
+            }
+        }
+    }
+
+    fn draw_operation_on(&mut self, worker: &Worker) -> Operation {
+        match self.random.random_range(0..8) {
+            0 => Operation::Cordon { uid: None },
+            1..4 => Operation::Uncordon { uid: None },
+            4 | 5 => Operation::Drain { uid: None, within: self.chance(0.7).then(|| self.span(0..=10_000)) },
+            6 => Operation::Delete { uid: None, version: None },
+            _ => Operation::Update(parsed(
+                json!({"uid": worker.uid, "version": worker.version, "epoch": worker.epoch.next()}),
+            )),
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! A modelled driver. Its sandboxes run nothing, but they outlive the agent, exit, and end at their deadlines.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::ensure;
+use sandfleet_agent::internal::{Blank, Driver, Exit, Lease, Prepared, Sandbox, Survivors, Tag};
+use sandfleet_events::agent::Cause;
+use sandfleet_events::{SandboxSpec, Timestamp, Uid};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+
+use crate::host::Place;
+use crate::plants::Plant;
+use crate::tally::Sight;
+use crate::weather::Fault;
+use crate::world::World;
+
+/// How long past its deadline a guest waits for its agent, as in `services/guest`.
+pub const GUEST_GRACE: Duration = Duration::from_secs(2);
+
+/// Its host, and its sandbox.
+pub type ProcessId = (usize, Uid);
+
+#[derive(Default)]
+pub struct Processes(pub BTreeMap<ProcessId, Process>);
+
+pub struct Process {
+    pub tag: Tag,
+    pub lease: Lease,
+    /// Its exit code, or why it has none. Its folder stays until an agent removes it.
+    pub end: Option<Result<i32, Cause>>,
+    exits_at: Option<Instant>,
+    /// A change of its lease has failed, so its agent may think that it has longer.
+    has_missed_a_lease: bool,
+    has_ended: Arc<Notify>,
+}
+
+impl Process {
+    pub fn finish(&mut self, end: Result<i32, Cause>) {
+        self.end.get_or_insert(end);
+        self.has_ended.notify_one();
+    }
+
+    fn exit(&self) -> Exit {
+        Exit {
+            exit_code: self.end.and_then(Result::ok),
+            cause: self.end.and_then(Result::err),
+            ..Exit::default()
+        }
+    }
+}
+
+impl Processes {
+    pub fn living(&self) -> impl Iterator<Item = (ProcessId, &Process)> {
+        self.0.iter().filter(|(_, process)| process.end.is_none()).map(|(&id, process)| (id, process))
+    }
+
+    pub fn on(&mut self, host: usize) -> impl Iterator<Item = &mut Process> {
+        self.0.range_mut((host, Uid(0))..=(host, Uid(u64::MAX))).map(|(_, process)| process)
+    }
+
+    pub fn wipe(&mut self, host: usize) {
+        self.0.retain(|id, _| id.0 != host);
+    }
+}
+
+impl World {
+    pub fn survivors(&mut self, place: &Place) -> Survivors<Handle> {
+        let mut survivors = Survivors::default();
+        for process in self.processes.on(place.host) {
+            let (tag, lease) = (process.tag.clone(), process.lease);
+            if process.end.is_some() {
+                survivors.ended.push((tag, lease, process.exit()));
+            } else {
+                process.has_ended = Arc::default();
+                let handle =
+                    Handle { place: place.clone(), uid: tag.uid, has_ended: Arc::clone(&process.has_ended) };
+                survivors.living.push((tag, lease, handle));
+                self.tally.count(Sight::SandboxAdopted);
+            }
+        }
+        self.processes.0.retain(|id, process| id.0 != place.host || process.end.is_none());
+        survivors
+    }
+
+    /// Commands exit, and a guest ends its lease where its agent cannot.
+    pub fn run_guests(&mut self) {
+        let living: Vec<_> = self.processes.living().map(|(id, _)| id).collect();
+        for id in living {
+            let (host, process) = (&self.hosts[id.0], &self.processes.0[&id]);
+            let is_alone = host.agent.is_none() || process.has_missed_a_lease;
+            let end = if process.exits_at.is_some_and(|at| at <= Instant::now()) {
+                Ok(0)
+            } else if is_alone && process.lease.deadline + GUEST_GRACE <= self.clock(host.clock_offset) {
+                self.tally.count(Sight::GuestEndedItsLease);
+                Err(Cause::Expired)
+            } else {
+                if !is_alone {
+                    self.check_within_lease(id);
+                }
+                continue;
+            };
+            self.end_process(id, end);
+        }
+    }
+
+    pub fn end_process(&mut self, id: ProcessId, end: Result<i32, Cause>) {
+        self.note(format_args!("host {}: sandbox {} ends by itself, {end:?}", id.0, id.1));
+        self.processes.0.entry(id).and_modify(|process| process.finish(end));
+    }
+
+    pub fn agent_clock(&self, host: usize) -> Timestamp {
+        let now = self.clock(self.hosts[host].clock_offset);
+        match self.plant {
+            Some(Plant::AgentEndsLeasesEarly) => now + Duration::from_secs(15),
+            Some(Plant::AgentEndsLeasesLate) => now - Duration::from_secs(15),
+            _ => now,
+        }
+    }
+}
+
+pub struct Runtime {
+    pub place: Place,
+    pub warmth: Weak<()>,
+}
+
+pub struct Guest {
+    warmth: Option<Arc<()>>,
+}
+
+pub struct Handle {
+    place: Place,
+    uid: Uid,
+    has_ended: Arc<Notify>,
+}
+
+impl Driver for Runtime {
+    type Prepared = Guest;
+    type Sandbox = Handle;
+
+    const HAS_GUEST: bool = false;
+
+    fn now(&self) -> Timestamp {
+        self.place.shared.with(|world| world.agent_clock(self.place.host))
+    }
+
+    async fn prepare(&self, _: &Blank) -> anyhow::Result<Guest> {
+        let span = self.place.call(|world| {
+            let longest = if world.strikes(Fault::StartSlow) { 12_000 } else { 50 };
+            world.span(1..=longest)
+        });
+        sleep(span.await).await;
+        Ok(Guest { warmth: None })
+    }
+
+    async fn warm_up(&self, guest: &mut Guest) {
+        guest.warmth = self.warmth.upgrade();
+    }
+
+    async fn activate(
+        &self,
+        guest: Guest,
+        tag: &Tag,
+        lease: Lease,
+        _: Arc<SandboxSpec>,
+    ) -> anyhow::Result<Handle> {
+        let (place, has_ended) = (self.place.clone(), Arc::<Notify>::default());
+        let starting = place.call(|world| {
+            world.note_attempt(&place, tag.uid);
+            ensure!(
+                !world.hosts[place.host].is_broken && !world.strikes(Fault::StartFailed),
+                "it did not start"
+            );
+            world.note(format_args!("host {}: sandbox {} starts, {lease:?}", place.host, tag.uid));
+            world.check_start(&place, tag, lease);
+            if guest.warmth.is_some() {
+                world.tally.count(Sight::WarmSandboxTaken);
+            }
+            let exits_at = (!world.weather.is_calm && world.chance(0.2))
+                .then(|| Instant::now() + world.span(0..=20_000));
+            let (tag, has_ended) = (tag.clone(), Arc::clone(&has_ended));
+            let process = Process { tag, lease, end: None, exits_at, has_missed_a_lease: false, has_ended };
+            world.processes.0.insert((place.host, process.tag.uid), process);
+            Ok(())
+        });
+        starting.await?;
+        drop(guest);
+        place.shared.pause(1..=20).await;
+        Ok(Handle { place, uid: tag.uid, has_ended })
+    }
+}
+
+impl Prepared for Guest {
+    fn is_alive(&self) -> bool {
+        true
+    }
+
+    async fn discard(self) {
+        sleep(Duration::from_millis(5)).await;
+    }
+}
+
+impl Sandbox for Handle {
+    async fn set_lease(&mut self, lease: Lease) -> io::Result<()> {
+        self.place.shared.pause(1..=20).await;
+        let id = (self.place.host, self.uid);
+        let setting = self.place.call(|world| {
+            world.check_lease(id, lease);
+            let (fails, is_ignored) =
+                (world.strikes(Fault::LeaseChangeFailed), world.has(Plant::GuestIgnoresRenewals));
+            let process = world.processes.0.get_mut(&id).ok_or(io::ErrorKind::NotFound)?;
+            process.has_missed_a_lease = fails;
+            if fails || process.end.is_some() {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            if !is_ignored {
+                process.lease = lease;
+            }
+            Ok(())
+        });
+        setting.await
+    }
+
+    async fn ended(&mut self) {
+        self.has_ended.notified().await;
+    }
+
+    fn strain(&mut self) -> Option<String> {
+        None
+    }
+
+    async fn remove(self) -> Exit {
+        let id = (self.place.host, self.uid);
+        let removing = self.place.call(|world| {
+            world.note(format_args!("host {}: sandbox {} is removed", id.0, id.1));
+            world.check_removal(id);
+            world.processes.0.remove(&id).map(|process| process.exit()).unwrap_or_default()
+        });
+        let exit = removing.await;
+        self.place.shared.pause(1..=20).await;
+        exit
+    }
+}

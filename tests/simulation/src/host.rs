@@ -1,0 +1,226 @@
+//! A machine, with the real agent's `Node` on it. Its data folder and its way to NATS are modelled.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use rand::RngExt;
+use sandfleet_agent::internal::{Incoming, Link, Node, Profile};
+use sandfleet_events::agent::{EpochBump, Heartbeat, Orders, Reports};
+use sandfleet_events::{Ability, Epoch, InstanceId, PoolId, Resources, Uid, WorkerId};
+use tokio::sync::{mpsc, watch};
+use tokio::task::AbortHandle;
+use tokio::time::Instant;
+
+use crate::cloud::{Rental, scaled_pool};
+use crate::driver::Runtime;
+use crate::plants::Plant;
+use crate::server::Mail;
+use crate::world::{Shared, World};
+
+pub struct Host {
+    pub id: WorkerId,
+    pub capacity: Resources,
+    /// Set if the provider made it.
+    pub rental: Option<Rental>,
+    pub instance: InstanceId,
+    pub epoch: Epoch,
+    pub clock_offset: Duration,
+    pub agent: Option<Agent>,
+    /// Counts its agent's starts and ends, so that no task of an earlier one can act.
+    pub run: u64,
+    pub deaf_until: Instant,
+    pub mute_until: Instant,
+    /// Every start fails.
+    pub is_broken: bool,
+    pub is_gone: bool,
+}
+
+pub struct Agent {
+    pub since: Instant,
+    /// Each warm sandbox holds a clone.
+    pub warmth: Arc<()>,
+    inbox: mpsc::UnboundedSender<Incoming>,
+    task: AbortHandle,
+}
+
+impl Host {
+    pub fn pool(&self) -> PoolId {
+        self.rental.as_ref().map_or_else(PoolId::default, |_| scaled_pool())
+    }
+
+    pub fn warm_sandboxes(&self) -> usize {
+        self.agent.as_ref().map_or(0, |agent| Arc::strong_count(&agent.warmth) - 1)
+    }
+}
+
+impl World {
+    pub fn add_host(&mut self, id: WorkerId, capacity: Resources, rental: Option<Rental>) -> usize {
+        let (instance, clock_offset, now) = (self.draw_instance(), self.draw_clock_offset(), Instant::now());
+        self.note(format_args!("host {} is {id}, instance {instance}", self.hosts.len()));
+        self.hosts.push(Host {
+            id,
+            capacity,
+            rental,
+            instance,
+            epoch: Epoch::default(),
+            clock_offset,
+            agent: None,
+            run: 0,
+            deaf_until: now,
+            mute_until: now,
+            is_broken: false,
+            is_gone: false,
+        });
+        self.hosts.len() - 1
+    }
+
+    pub fn draw_instance(&mut self) -> InstanceId {
+        Uid(self.random.random()).into()
+    }
+
+    pub fn those_hosts(&self, is_meant: impl Fn(&Host) -> bool) -> Vec<usize> {
+        (0..self.hosts.len())
+            .filter(|&host| !self.hosts[host].is_gone && is_meant(&self.hosts[host]))
+            .collect()
+    }
+
+    pub fn start_agent(&mut self, shared: &Shared, host: usize) {
+        if self.hosts[host].is_gone || self.hosts[host].agent.is_some() {
+            return;
+        }
+        self.hosts[host].run += 1;
+        let place = Place { shared: shared.clone(), host, run: self.hosts[host].run };
+        let mut survivors = self.survivors(&place);
+        if self.has(Plant::AgentAdoptsNothing) {
+            survivors.living.clear();
+        }
+        let machine = &mut self.hosts[host];
+        machine.epoch = survivors.epoch_after(machine.epoch);
+        let profile = Profile {
+            worker: machine.id.clone(),
+            pool: machine.pool(),
+            group: machine.rental.as_ref().map(|rental| rental.group.clone()),
+            labels: Ability::labels(Ability::ALL),
+            capacity: machine.capacity,
+            phase: 0.0,
+        };
+        let bump = EpochBump::new(machine.id.clone(), machine.instance.clone(), machine.epoch);
+        let ((inbox, incoming), warmth) = (mpsc::unbounded_channel(), Arc::new(()));
+        let (instance, epoch) = (machine.instance.clone(), machine.epoch);
+        let runtime = Arc::new(Runtime { place: place.clone(), warmth: Arc::downgrade(&warmth) });
+        let wire = Wire { place, instance, epoch, incoming };
+        let node = Node::new(profile, wire, runtime);
+        let task = tokio::spawn(node.run(survivors, watch::channel(None).1)).abort_handle();
+        machine.agent = Some(Agent { since: Instant::now(), warmth, inbox, task });
+        self.note(format_args!("host {host} starts its agent in epoch {epoch}"));
+        // Other agents than sandfleet's own may use this way.
+        if self.chance(0.2) {
+            self.send_from(host, Mail::EpochBump(bump));
+        }
+    }
+
+    pub fn start_agent_after(&mut self, delay: Duration, shared: &Shared, host: usize) {
+        let shared = shared.clone();
+        self.after(delay, move |world| world.start_agent(&shared, host));
+    }
+
+    pub fn kill_agent(&mut self, host: usize) {
+        self.note(format_args!("host {host} loses its agent"));
+        self.hosts[host].run += 1;
+        self.hosts[host].agent.take().inspect(|agent| agent.task.abort());
+    }
+
+    pub fn destroy(&mut self, host: usize) {
+        self.kill_agent(host);
+        self.processes.wipe(host);
+        self.hosts[host].is_gone = true;
+    }
+
+    pub fn tell_agent(&self, host: usize, incoming: Incoming) {
+        let _ = self.hosts[host].agent.as_ref().map(|agent| agent.inbox.send(incoming));
+    }
+
+    /// Every agent under that id hears them.
+    pub fn send_orders(&mut self, office: usize, worker: WorkerId, orders: Orders) {
+        let to = worker.clone();
+        self.carry(format_args!("office {office} to {worker}"), orders, move |world, orders| {
+            for host in world.those_hosts(|host| host.id == to && host.deaf_until <= Instant::now()) {
+                world.tell_agent(host, Incoming::Orders(orders.clone()));
+            }
+        });
+    }
+
+    fn send_from(&mut self, host: usize, mail: Mail) {
+        if self.hosts[host].mute_until <= Instant::now() {
+            self.carry(format_args!("host {host}"), mail, Self::post_to_all);
+        }
+    }
+}
+
+/// One run of one host's agent.
+#[derive(Clone)]
+pub struct Place {
+    pub shared: Shared,
+    pub host: usize,
+    pub run: u64,
+}
+
+impl Place {
+    /// None once that agent has been killed.
+    pub fn if_alive<T>(&self, work: impl FnOnce(&mut World) -> T) -> Option<T> {
+        self.shared.with(|world| (world.hosts[self.host].run == self.run).then(|| work(world)))
+    }
+
+    /// It never returns to an agent that has been killed.
+    pub async fn call<T>(&self, work: impl FnOnce(&mut World) -> T) -> T {
+        let Some(result) = self.if_alive(work) else { return std::future::pending().await };
+        result
+    }
+}
+
+struct Wire {
+    place: Place,
+    instance: InstanceId,
+    epoch: Epoch,
+    incoming: mpsc::UnboundedReceiver<Incoming>,
+}
+
+impl Link for Wire {
+    fn instance(&self) -> InstanceId {
+        self.instance.clone()
+    }
+
+    fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    fn keep_epoch(&self, epoch: Epoch) -> anyhow::Result<()> {
+        self.place.if_alive(|world| world.hosts[self.place.host].epoch = epoch).context("the agent is dead")
+    }
+
+    async fn receive(&mut self) -> anyhow::Result<Incoming> {
+        self.incoming.recv().await.context("the agent is dead")
+    }
+
+    async fn send_heartbeat(&mut self, mut heartbeat: Heartbeat) -> anyhow::Result<()> {
+        let sent = self.place.if_alive(|world| {
+            if world.has(Plant::CapacityIsOverstated) {
+                heartbeat.capacity = heartbeat.capacity.times(2);
+            }
+            world.send_from(self.place.host, Mail::Heartbeat(Box::new(heartbeat)));
+        });
+        sent.context("the agent is dead")
+    }
+
+    async fn send_reports(&mut self, reports: Reports) -> anyhow::Result<()> {
+        let host = self.place.host;
+        let send =
+            |world: &mut World| world.send_from(host, Mail::Reports(world.hosts[host].id.clone(), reports));
+        self.place.if_alive(send).context("the agent is dead")
+    }
+
+    async fn flush(&mut self) -> anyhow::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! Bugs that are planted to show that each check can fail. Each is in a seam, so the product has none of them.
+
+use std::sync::Arc;
+
+use sandfleet_events::agent::Order;
+use sandfleet_events::executor::{Action, Decision};
+use sandfleet_events::frame::Frame;
+use sandfleet_events::{Event, Reason, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent};
+use serde_json::json;
+
+use crate::world::{World, parsed};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Plant {
+    FoldReadsTheClock,
+    FoldForgetsSandboxes,
+    LogAcknowledgesEarly,
+    LogHasNoFence,
+    LeadershipIsNeverConfirmed,
+    CapacityIsOverstated,
+    BindingIsMadeTwice,
+    EpochKeepsItsBindings,
+    ScaleInSkipsRetiring,
+    CordonIsPublishedAsScaleIn,
+    AgentEndsLeasesEarly,
+    AgentEndsLeasesLate,
+    GuestIgnoresRenewals,
+    LeaderReapsLate,
+    OrdersAreSentOnce,
+    ClaimsLoseTheirIds,
+    ExecutorRemovesIdleMachines,
+    AgentAdoptsNothing,
+    NotReadyIsTakenForLost,
+}
+
+/// It takes an event's place, so that the indexes stay as they are.
+fn nothing() -> Event {
+    RegionChange::DecisionsPublished { through: 0 }.into()
+}
+
+fn ends_for(event: &Event, reason: Reason) -> bool {
+    matches!(event, Event::Sandbox(event) if event.change.ending().is_some_and(|ending| ending.reason == reason))
+}
+
+impl World {
+    /// The frame as actors with the planted bug would have written it.
+    pub fn as_a_planted_leader_writes(&self, mut frame: Frame) -> Frame {
+        let Some(plant) = self.plant else { return frame };
+        for event in &mut frame.events {
+            match (plant, &mut *event) {
+                (
+                    Plant::BindingIsMadeTwice,
+                    Event::Sandbox(SandboxEvent {
+                        uid, change: change @ SandboxChange::Started { .. }, ..
+                    }),
+                ) => {
+                    let life = &self.history.sandboxes[uid];
+                    let (epoch, size, deadline) = (life.epoch, life.size, frame.at);
+                    *change =
+                        SandboxChange::Bound { epoch, size, bound_at: frame.at, deadline, is_pinned: false };
+                }
+                (
+                    Plant::ScaleInSkipsRetiring,
+                    Event::Worker(WorkerEvent { change: WorkerChange::Retired {}, .. }),
+                ) => {
+                    *event = nothing();
+                }
+                (
+                    Plant::NotReadyIsTakenForLost,
+                    Event::Worker(WorkerEvent { change: change @ WorkerChange::NotReady {}, .. }),
+                ) => {
+                    *change = WorkerChange::Lost {};
+                }
+                (Plant::EpochKeepsItsBindings, event) if ends_for(event, Reason::WorkerRestarted) => {
+                    *event = nothing()
+                }
+                _ => {}
+            }
+        }
+        frame
+    }
+
+    pub fn as_a_planted_server_folds(&self, frame: &Arc<Frame>) -> Arc<Frame> {
+        if !matches!(self.plant, Some(Plant::FoldReadsTheClock | Plant::FoldForgetsSandboxes)) {
+            return Arc::clone(frame);
+        }
+        let mut frame = Frame::clone(frame);
+        for event in &mut frame.events {
+            match event {
+                Event::Sandbox(_) if self.has(Plant::FoldForgetsSandboxes) => *event = nothing(),
+                Event::Sandbox(SandboxEvent {
+                    change: SandboxChange::Bound { bound_at, deadline, .. },
+                    ..
+                }) => {
+                    *deadline = self.now() + deadline.since(*bound_at);
+                }
+                _ => {}
+            }
+        }
+        Arc::new(frame)
+    }
+
+    pub fn as_a_planted_server_publishes(&self, mut decision: Decision) -> Decision {
+        if let Action::Cordon { machine, uid, .. } = &decision.action
+            && self.has(Plant::CordonIsPublishedAsScaleIn)
+        {
+            decision.action = parsed(json!({"kind": "scale_in", "machine": machine, "uid": uid}));
+        }
+        decision
+    }
+
+    pub fn is_withheld_by_plant(&mut self, order: &Order) -> bool {
+        self.has(Plant::OrdersAreSentOnce)
+            && crate::checks::target_of(order)
+                .is_some_and(|target| !self.history.ordered.insert((target.uid, target.version)))
+    }
+}

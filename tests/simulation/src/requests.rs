@@ -1,0 +1,125 @@
+//! What clients and operators ask, and how a server answers. It models `services/server/src/api`.
+
+use std::time::Duration;
+
+use sandfleet_actors::{Changes, Control, Fleet, LeaseChange, Operation, Receipt};
+use sandfleet_events::{ApiError, Claim, ErrorCode, SandboxKey, Template, WorkerId};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use crate::checks::Rule;
+use crate::cloud::scaled_pool;
+use crate::plants::Plant;
+use crate::server::{Mail, Seat};
+use crate::world::Shared;
+
+const CONFIRM_PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug)]
+pub enum Request {
+    Claim(Claim),
+    /// A claim on the work queue.
+    Queue(Claim),
+    Release(SandboxKey),
+    Change(SandboxKey, LeaseChange),
+    Operate(WorkerId, Operation),
+    Save(Template),
+    Schedule(Changes),
+    Roll,
+}
+
+type Answer = Result<Option<Receipt>, ApiError>;
+
+#[derive(Clone)]
+pub struct Call {
+    request: Request,
+    answers: mpsc::UnboundedSender<Answer>,
+}
+
+/// A channel shows its address, which differs from run to run.
+impl std::fmt::Debug for Call {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.request.fmt(f)
+    }
+}
+
+/// None if no answer came, so that it may or may not have taken effect.
+pub async fn ask(shared: &Shared, request: Request) -> Option<Answer> {
+    let (answers, mut answered) = mpsc::unbounded_channel();
+    shared.with(|world| {
+        world.wishes.note(&request);
+        world.carry(format_args!("client"), Call { request, answers }, |world, call| {
+            let offices = world.open_offices();
+            world
+                .pick(&offices)
+                .into_iter()
+                .for_each(|office| world.post(office, Mail::Call(Box::new(call.clone()))));
+        });
+    });
+    timeout(ANSWER_PATIENCE, answered.recv()).await.ok().flatten()
+}
+
+pub async fn serve(seat: Seat, fleet: Fleet, Call { request, answers }: Call) {
+    let was_deposed = seat.shared.with(|world| world.offices[seat.office].term < Some(world.history.term));
+    let answer = carry_out(&seat, &fleet, request).await;
+    if answer.as_ref().is_err_and(|error| error.code == ErrorCode::NoLeader) {
+        return;
+    }
+    seat.shared.with(|world| {
+        let office = seat.office;
+        world.require(
+            !was_deposed,
+            Rule::OneWriter,
+            format_args!("deposed office {office} answered {answer:?}"),
+        );
+        world.carry(format_args!("office {office} answers"), answer, move |_, answer| {
+            drop(answers.send(answer))
+        });
+    });
+}
+
+async fn carry_out(seat: &Seat, fleet: &Fleet, request: Request) -> Answer {
+    let shared = &seat.shared;
+    let acknowledge = |receipt: Receipt| {
+        shared.with(|world| world.check_receipt(&receipt));
+        Some(receipt)
+    };
+    Ok(match request {
+        Request::Claim(mut claim) => {
+            claim.id.take_if(|_| shared.with(|world| world.has(Plant::ClaimsLoseTheirIds)));
+            let receipt = fleet.claim(Default::default(), claim.validate()?).await?;
+            shared.with(|world| world.count_claim(&receipt));
+            acknowledge(receipt)
+        }
+        Request::Queue(claim) => {
+            fleet.claim_or_record_refusal(Default::default(), claim.id.clone(), claim.validate()).await?;
+            None
+        }
+        Request::Release(key) => acknowledge(fleet.release(key).await?),
+        Request::Change(key, change) => {
+            let receipt = fleet.change_lease(key, change).await?;
+            acknowledge(receipt.clone());
+            let waiting = seat.view.wait_for(&receipt, CONFIRM_PATIENCE, |sandbox| {
+                sandbox.has_confirmed(&receipt) || sandbox.ending().is_some()
+            });
+            if waiting
+                .await
+                .is_ok_and(|sandbox| sandbox.ending().is_none() && sandbox.has_confirmed(&receipt))
+            {
+                shared.with(|world| world.check_renewal_holds(&receipt));
+            }
+            Some(receipt)
+        }
+        Request::Operate(id, operation) => {
+            let worker = fleet.operate(id, operation).await?;
+            shared.with(|world| world.check_shown(&worker));
+            None
+        }
+        Request::Save(template) => fleet.control(Control::SaveTemplate(template)).await.map(|()| None)?,
+        Request::Schedule(changes) => {
+            fleet.control(Control::ConfigureScheduler { changes, cas: None }).await.map(|()| None)?
+        }
+        Request::Roll => fleet.roll(scaled_pool()).await.map(|_| None)?,
+    })
+}

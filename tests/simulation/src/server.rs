@@ -1,0 +1,319 @@
+//! A server around the real actors. It models `services/server`: follow the log, lead when nobody answers, feed
+//! the actors, publish their decisions, and throw them away when an append fails.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use sandfleet_actors::{Addressee, Candidate, Clock, Decoder, Fleet, Outlet, Reported, Settings, Term, View};
+use sandfleet_events::agent::{EpochBump, Heartbeat, Order, Orders, Reports};
+use sandfleet_events::executor::Inventory;
+use sandfleet_events::{Encoding, Fields, Timestamp, Uid, WorkerId};
+use tokio::sync::mpsc;
+use tokio::task::{LocalSet, spawn_local};
+use tokio::time::{Instant, sleep};
+
+use crate::cloud::scaled_pool;
+use crate::disk::Cable;
+use crate::plants::Plant;
+use crate::requests::{self, Call};
+use crate::tally::Sight;
+use crate::weather::Fault;
+use crate::world::{Shared, World};
+
+/// As in `services/server`.
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
+const CONFIRM_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Server {
+    pub clock_offset: Duration,
+    pub blows: mpsc::UnboundedSender<Blow>,
+    pub frozen_since: Option<Instant>,
+    /// From a blow until it runs again.
+    pub is_hit: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Blow {
+    Kill,
+    Freeze,
+}
+
+/// One attempt to lead, from the subscriptions that come before the election to the end of the term.
+pub struct Office {
+    pub server: usize,
+    pub inbox: Option<mpsc::UnboundedSender<Mail>>,
+    pub opened_at: Instant,
+    /// Once its election is in the log.
+    pub term: Option<u64>,
+    pub last_written: u64,
+    pub heard_at: BTreeMap<WorkerId, Instant>,
+    /// Workers that it has gone without for long enough to lose them.
+    pub missed: BTreeSet<WorkerId>,
+}
+
+impl Office {
+    pub fn is_open(&self) -> bool {
+        self.inbox.is_some()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Mail {
+    Heartbeat(Box<Heartbeat>),
+    Reports(WorkerId, Reports),
+    EpochBump(EpochBump),
+    /// With its sequence, and when it was stored.
+    Inventory(Inventory, u64, Instant),
+    Call(Box<Call>),
+    Disconnected,
+}
+
+impl World {
+    pub fn open_offices(&self) -> Vec<usize> {
+        (0..self.offices.len()).filter(|&office| self.offices[office].is_open()).collect()
+    }
+
+    /// A frozen server's mail waits for it.
+    pub fn post(&mut self, office: usize, mail: Mail) {
+        if let Mail::Heartbeat(heartbeat) = &mail {
+            self.note_heard(office, heartbeat);
+        }
+        let _ = self.offices[office].inbox.as_ref().map(|inbox| inbox.send(mail));
+    }
+
+    pub fn post_to_all(&mut self, mail: Mail) {
+        self.open_offices().into_iter().for_each(|office| self.post(office, mail.clone()));
+    }
+
+    pub fn hit(&mut self, server: usize, blow: Blow) {
+        if !std::mem::replace(&mut self.servers[server].is_hit, true) {
+            let _ = self.servers[server].blows.send(blow);
+        }
+    }
+
+    pub fn close_offices_of(&mut self, server: usize) {
+        self.offices
+            .iter_mut()
+            .filter(|office| office.server == server)
+            .for_each(|office| office.inbox = None);
+    }
+
+    fn leader_answers(&self) -> bool {
+        self.offices.iter().rev().filter(|office| office.is_open()).any(|office| {
+            self.servers[office.server].frozen_since.is_none_or(|since| since.elapsed() < PING_TIMEOUT)
+        })
+    }
+
+    pub fn catch_up(&mut self, view: &View) {
+        for position in view.position().sequence as usize..self.disk.frames.len() {
+            let frame = self.as_a_planted_server_folds(&self.disk.frames[position]);
+            // The check that follows tells of a frame that did not fold.
+            let _ = view.apply(position as u64 + 1, frame);
+        }
+        self.check_view(view);
+    }
+
+    fn open_office(&mut self, server: usize) -> (usize, mpsc::UnboundedReceiver<Mail>) {
+        let ((inbox, mail), office) = (mpsc::unbounded_channel(), self.offices.len());
+        let (term, last_written, heard_at, missed) = Default::default();
+        let (inbox, opened_at) = (Some(inbox), Instant::now());
+        self.offices.push(Office { server, inbox, opened_at, term, last_written, heard_at, missed });
+        self.note(format_args!("server {server} stands for election, as office {office}"));
+        self.streams.inventory.clone().into_iter().for_each(|stored| self.post(office, stored));
+        (office, mail)
+    }
+}
+
+/// Runs one server, again after each kill. While it is frozen, none of its tasks is polled.
+pub fn spawn(shared: &Shared, settings: &Arc<Settings>) {
+    let ((blows, mut taken), shared, settings) =
+        (mpsc::unbounded_channel(), shared.clone(), Arc::clone(settings));
+    let server = shared.with(|world| {
+        let clock_offset = world.draw_clock_offset();
+        world.servers.push(Server { clock_offset, blows, frozen_since: None, is_hit: false });
+        world.servers.len() - 1
+    });
+    spawn_local(async move {
+        let mut process = Box::pin(follow_and_lead(&shared, server, &settings));
+        loop {
+            let blow = tokio::select! {
+                biased;
+                Some(blow) = taken.recv() => blow,
+                never = &mut process => match never {},
+            };
+            let (term, span) = shared.with(|world| {
+                let longest = world.one_of([500, 6000, 45_000]);
+                let span = world.span(1..=longest);
+                world.note(format_args!("server {server}: {blow:?} for {span:?}"));
+                match blow {
+                    Blow::Kill => world.close_offices_of(server),
+                    Blow::Freeze => world.servers[server].frozen_since = Some(Instant::now()),
+                }
+                (world.history.term, span)
+            });
+            if let Blow::Kill = blow {
+                process.set(follow_and_lead(&shared, server, &settings));
+            }
+            sleep(span).await;
+            shared.with(|world| {
+                world.note(format_args!("server {server} runs again"));
+                world.servers[server].is_hit = false;
+                if world.servers[server].frozen_since.take().is_some() && world.history.term > term {
+                    world.tally.count(Sight::LeaderWokeDeposed);
+                }
+            });
+        }
+    });
+}
+
+async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings>) -> Infallible {
+    let view = Arc::new(View::default());
+    shared.with(|world| {
+        if world.chance(0.7)
+            && let Some(pieces) = &world.disk.snapshot
+        {
+            let mut decoder = Decoder::default();
+            pieces.iter().for_each(|piece| decoder.push(piece));
+            view.load(decoder.finish().expect("a snapshot can be read back"));
+            world.tally.count(Sight::SnapshotLoaded);
+        }
+    });
+    loop {
+        shared.pause(20..=1500).await;
+        let stands = shared.with(|world| {
+            world.is_bus_up() && (!world.leader_answers() || world.strikes(Fault::LeaderChallenged))
+        });
+        if !stands {
+            continue;
+        }
+        // Two that find the place vacant at about the same time both stand.
+        shared.pause(0..=300).await;
+        let (office, mail, random) = shared.with(|world| {
+            world.catch_up(&view);
+            if world.disk.last() > 0 && world.chance(0.3) {
+                world.disk.snapshot = Some(view.image().pieces().collect());
+            }
+            let (office, mail) = world.open_office(server);
+            (office, mail, StdRng::from_rng(&mut world.random))
+        });
+        let seat = Seat { shared: shared.clone(), server, office, view: Arc::clone(&view) };
+        let candidate = Candidate {
+            server: Uid(server as u64).into(),
+            first_token: None,
+            restore: None,
+            settings: Arc::clone(settings),
+            view: Arc::clone(&view),
+            log: Arc::new(Cable { shared: shared.clone(), office }),
+            outlet: Arc::new(seat.clone()),
+            expander: None,
+            clock: Arc::new(seat.clone()),
+            random,
+        };
+        let actors = LocalSet::new();
+        actors.run_until(seat.serve(candidate, mail)).await;
+        shared.with(|world| {
+            world.note(format_args!("office {office} ends"));
+            world.close_offices_of(server);
+        });
+    }
+}
+
+/// What the tasks of one office share.
+#[derive(Clone)]
+pub struct Seat {
+    pub shared: Shared,
+    server: usize,
+    pub office: usize,
+    pub view: Arc<View>,
+}
+
+impl Seat {
+    async fn serve(&self, candidate: Candidate, mail: mpsc::UnboundedReceiver<Mail>) {
+        let Ok(Term { fleet, deposed }) = candidate.lead().await else { return };
+        tokio::select! {
+            biased;
+            _ = deposed => {}
+            () = self.take_in(&fleet, mail) => {}
+            () = self.publish_decisions(&fleet) => {}
+            () = self.confirm_leadership(&fleet) => {}
+        }
+    }
+
+    async fn take_in(&self, fleet: &Fleet, mut inbox: mpsc::UnboundedReceiver<Mail>) {
+        while let Some(mail) = inbox.recv().await {
+            let (own, now) = (fleet.clone(), self.now());
+            match mail {
+                Mail::Heartbeat(heartbeat) => fleet.heartbeat(*heartbeat, Encoding::MessagePack, now).await,
+                Mail::Reports(worker, reports) => fleet.reports(worker, reports).await,
+                Mail::EpochBump(bump) => drop(spawn_local(async move { own.bump_epoch(bump).await })),
+                Mail::Inventory(inventory, sequence, stored_at) => {
+                    let reported = Reported { inventory, sequence, at: now - stored_at.elapsed() };
+                    spawn_local(async move { own.inventory(scaled_pool(), reported).await });
+                }
+                Mail::Call(call) => drop(spawn_local(requests::serve(self.clone(), own, *call))),
+                Mail::Disconnected => return,
+            }
+        }
+    }
+
+    async fn publish_decisions(&self, fleet: &Fleet) {
+        loop {
+            let mut through = 0;
+            for (index, decision) in self.view.unpublished_decisions().await {
+                self.shared.pause(1..=10).await;
+                if !self.shared.with(|world| world.publish(index, decision)) {
+                    return;
+                }
+                through = index;
+            }
+            if fleet.note_published(through).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn confirm_leadership(&self, fleet: &Fleet) {
+        while fleet.confirm_leadership().await.is_ok() {
+            let awake_at = self.shared.with(|world| world.now());
+            sleep(CONFIRM_PAUSE).await;
+            if fleet.confirm_leadership().await.is_ok() {
+                self.shared.with(|world| world.check_reaped(awake_at));
+            }
+            sleep(CONFIRM_PAUSE).await;
+        }
+    }
+}
+
+impl Clock for Seat {
+    fn now(&self) -> Timestamp {
+        self.shared.with(|world| {
+            world.check_time_moves();
+            let now = world.clock(world.servers[self.server].clock_offset);
+            if world.has(Plant::LeaderReapsLate) { now - Duration::from_secs(15) } else { now }
+        })
+    }
+}
+
+impl Outlet for Seat {
+    fn send_orders(&self, bundles: Vec<(Addressee, Vec<Order>)>) {
+        let Some((log, elected_at)) = self.view.letterhead() else { return };
+        self.shared.with(|world| {
+            for (Addressee { worker, instance, .. }, mut orders) in bundles {
+                orders.iter().for_each(|order| world.check_order(&worker, order));
+                orders.retain(|order| !world.is_withheld_by_plant(order));
+                if world.offices[self.office].is_open() {
+                    let orders = Fields::<Orders> { instance, log, elected_at, orders }.into();
+                    world.send_orders(self.office, worker, orders);
+                }
+            }
+        });
+    }
+
+    fn note_dropped(&self, kind: &'static str, why: &str) {
+        self.shared.with(|world| world.note(format_args!("office {} drops {kind}: {why}", self.office)));
+    }
+}

@@ -9,6 +9,10 @@ use crate::sandbox::SandboxCommand;
 
 impl Step<'_> {
     pub(super) fn preempt(&mut self, claim: Box<SandboxRecord>, mut victims: Vec<Uid>) {
+        // A victim that is not bound yet cannot be ended, and the Planner would count its room as free for ever.
+        if self.memory.preempting.iter().any(|waiting| victims.contains(&waiting.uid)) {
+            return self.tell_planner(PlannerCommand::Returned(claim));
+        }
         victims.retain(|uid| self.worker.bindings.contains_key(uid) && !self.memory.evicting.contains(uid));
         let leaving = victims.iter().chain(&self.memory.evicting).map(|uid| self.worker.bindings[uid].size);
         let staying = leaving.fold(self.worker.allocated, |sum, size| sum - size);

@@ -2,7 +2,7 @@ use futures::future::join_all;
 use sandfleet_events::{Reason, SandboxState};
 use serde_json::json;
 
-use crate::world::{World, pass};
+use crate::world::{Manner, World, pass};
 
 /// Each worker has 2,000 thousandths of a CPU, and is filled with its sandboxes' (id, priority, CPU).
 async fn filled(workers: &[&[(&str, u32, u32)]]) -> World {
@@ -78,6 +78,20 @@ async fn a_burst_takes_no_more_victims_than_it_needs_and_no_waiting_claim_takes_
     assert_eq!(preempted(&world), ["a"]);
     assert_eq!(["x", "y", "b"].map(|id| world.state(id)), [SandboxState::Running; 3]);
     assert_eq!(world.state("waits"), SandboxState::Pending);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_claim_that_was_named_as_a_victim_before_it_was_bound_can_still_be_preempted() {
+    let world = filled(&[&[("a", 10, 1000), ("b", 90, 1000)]]).await;
+    world.schedule(json!({"preemption": {"service": true}})).await;
+    let claim = |id, priority: u32| world.submit(id, json!({"priority": priority, "cpu_millis": 1000}));
+    // The restart makes room for both, which the Planner has not heard when it names `middle` as a victim.
+    let restart = world.join("w0", Manner::Obedient, json!({"epoch": 2}));
+    futures::future::join(restart, join_all([claim("middle", 50), claim("high", 80)])).await;
+    claim("later", 80).await.unwrap();
+    pass(2).await;
+    assert_eq!(["high", "later"].map(|id| world.state(id)), [SandboxState::Running; 2]);
+    assert_eq!(world.reason("middle"), Some(Reason::Preempted));
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]

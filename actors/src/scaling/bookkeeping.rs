@@ -131,6 +131,10 @@ impl Round<'_> {
         } else if machine.booted_at.is_some()
             && self.waited_for_since(id, machine) + RETURN_GRACE <= self.facts.now
         {
+            if self.workers.contains_key(id) {
+                // A record that was never heard would make the Region refuse the `scale_in`.
+                return self.forget(id);
+            }
             // Nothing else would overtake its `scale_out`, for an executor that reads that again.
             self.steps
                 .unregistered

@@ -217,3 +217,19 @@ async fn listed_machines_that_never_register_go_one_budget_at_a_time() {
     assert_eq!(cloud.decided("scale_in"), 10);
     cloud.until(|cloud| cloud.ids().is_empty()).await;
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_machine_that_has_gone_is_replaced_even_if_its_workers_record_was_never_heard() {
+    let mut cloud = Cloud::with(json!({"min_machines": 1, "max_machines": 1})).await;
+    cloud.until(|cloud| cloud.in_state(WorkerState::Active) == 1).await;
+    cloud.run(20).await;
+    let id = cloud.ids().remove(0);
+    cloud.destroy(&id);
+    // A leader that dies in the middle of a first heartbeat leaves the same record.
+    cloud.operate(&id, Operation::Delete { uid: None, version: None }).await.unwrap();
+    cloud.leader.fleet.register(NewWorker::new(id.parse().unwrap())).await.unwrap();
+    cloud.run(300).await;
+    let workers = cloud.workers();
+    assert_eq!(workers.iter().map(|worker| worker.id.to_string()).collect::<Vec<_>>(), cloud.ids());
+    assert!(workers.len() == 1 && workers[0].status.ready && workers[0].id.as_str() != id);
+}

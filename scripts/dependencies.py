@@ -61,6 +61,8 @@ def source_of(package: Json, kinds: set[str]) -> str:
         if kinds.intersection(target["kind"]):
             root = Path(target["src_path"])
             files.update([root] if root.name == "build.rs" else root.parent.rglob("*.rs"))
+            for elsewhere in re.findall(r'^#\[path = "(.*)"\]', root.read_text(), flags=re.MULTILINE):
+                files.update((root.parent / elsewhere).parent.rglob("*.rs"))
     return "\n".join(file.read_text() for file in files)
 
 

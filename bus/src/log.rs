@@ -27,7 +27,9 @@ const FRAME_HEADER: &str = "Sandfleet-Frame";
 const APPEND_ATTEMPTS: usize = 3;
 /// This many of the largest frames fit what NATS buffers for one connection.
 const GETS_AT_ONCE: usize = 32;
-pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const DECODED_AHEAD: usize = 4;
+const SMALLEST_DECODED_ASIDE: usize = 4 << 10;
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq)]
 pub enum AppendError {
@@ -52,6 +54,15 @@ impl LogEntry {
             Some(frame) => frame,
         };
         Self { sequence, frame, bytes }
+    }
+
+    /// A large frame is decoded on another thread, so that a replay folds one while the next is read.
+    async fn decode_aside(sequence: u64, has_header: bool, stored: Bytes) -> Result<Self, BusError> {
+        if stored.len() < SMALLEST_DECODED_ASIDE {
+            return Ok(Self::new(sequence, has_header, stored));
+        }
+        let decoding = tokio::task::spawn_blocking(move || Self::new(sequence, has_header, stored));
+        decoding.await.map_err(BusError::while_doing("read the log"))
     }
 }
 
@@ -211,11 +222,11 @@ impl EventLog {
                 seen = seen.max(sequence);
                 let has_header =
                     message.headers.as_ref().is_some_and(|headers| headers.get(FRAME_HEADER).is_some());
-                Ok(is_new.then(|| LogEntry::new(sequence, has_header, message.payload.clone())))
+                Ok(is_new.then(|| LogEntry::decode_aside(sequence, has_header, message.payload.clone())))
             });
             std::future::ready(entry.transpose())
         });
-        Ok(entries.boxed())
+        Ok(entries.map(async |entry| entry?.await).buffered(DECODED_AHEAD).boxed())
     }
 
     /// A sequence, at most `last`, from which [`Self::read_after`] gives every event after `index`.

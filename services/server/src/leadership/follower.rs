@@ -4,21 +4,18 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use async_nats::{Request, RequestErrorKind};
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use sandfleet_actors::View;
 use sandfleet_bus::internal::{Bus, BusError, EventLog, LogEntry};
 use sandfleet_events::frame::FrameError;
 use sandfleet_events::{Encoding, ServerId};
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
-use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
 use super::Leadership;
 use crate::api::Duty;
 use crate::snapshots;
 
-const FRAMES_AHEAD: usize = 8;
 const PING_PAUSE: Duration = Duration::from_millis(250);
 /// A leader that has neither answered nor written for this long is taken to be frozen.
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -36,18 +33,8 @@ pub(super) struct Resignation {
 
 /// Folds the rest of the log into the view, and all that comes after.
 pub(crate) async fn fold(bus: &Bus, log: &EventLog, view: &View) -> Result<Infallible, BusError> {
-    let (mut stored, (decoded, mut entries)) =
-        (log.read_after(view.position().sequence).await?, mpsc::channel(FRAMES_AHEAD));
-    // A task of its own, so that a long replay decodes on one core while it folds on another.
-    let mut decoding = JoinSet::new();
-    decoding.spawn(async move {
-        while let Some(entry) = stored.next().await
-            && decoded.send(entry).await.is_ok()
-        {
-            tokio::task::yield_now().await;
-        }
-    });
-    while let Some(LogEntry { sequence, frame, .. }) = entries.recv().await.transpose()? {
+    let mut entries = log.read_after(view.position().sequence).await?;
+    while let Some(LogEntry { sequence, frame, .. }) = entries.try_next().await? {
         let head = view.position().head;
         match frame {
             Ok(frame) if frame.first_index > head.index => view.apply(sequence, frame),

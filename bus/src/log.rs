@@ -27,9 +27,9 @@ const FRAME_HEADER: &str = "Sandfleet-Frame";
 const APPEND_ATTEMPTS: usize = 3;
 /// This many of the largest frames fit what NATS buffers for one connection.
 const GETS_AT_ONCE: usize = 32;
-pub(crate) const DECODED_AHEAD: usize = 4;
+const DECODED_AHEAD: usize = 4;
 const SMALLEST_DECODED_ASIDE: usize = 4 << 10;
-const TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq)]
 pub enum AppendError {

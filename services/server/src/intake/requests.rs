@@ -28,7 +28,12 @@ const READ_AT_ONCE: usize = 2048;
 /// For each output of `exec`. Both fit one reply even if every byte must be escaped.
 const MAX_OUTPUT_BYTES: usize = 64 << 10;
 
-pub(super) async fn serve(bus: Bus, messages: SelectAll<Subscriber>, api: Arc<Api>, fleet: Fleet) -> BusError {
+pub(super) async fn serve(
+    bus: Bus,
+    messages: SelectAll<Subscriber>,
+    api: Arc<Api>,
+    fleet: Fleet,
+) -> BusError {
     let (bus, open) = (Arc::new(bus), Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)));
     let (replies, unsent) = mpsc::channel(MAX_OPEN_REQUESTS);
     // These tasks outlive the term, so that each caller hears that the server stepped down.
@@ -71,7 +76,8 @@ async fn send_replies(bus: Arc<Bus>, mut unsent: mpsc::Receiver<(Subject, Bytes,
     while let Some(first) = unsent.recv().await {
         // The others that the same commit has woken go first.
         yield_now().await;
-        for (inbox, bytes, _pass) in [first].into_iter().chain(std::iter::from_fn(|| unsent.try_recv().ok())) {
+        for (inbox, bytes, _pass) in [first].into_iter().chain(std::iter::from_fn(|| unsent.try_recv().ok()))
+        {
             let _ = bus.nats.publish(inbox, bytes).await;
         }
     }

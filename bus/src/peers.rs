@@ -78,11 +78,13 @@ impl Bus {
     /// Takes the server of this name out of every stream of the region. NATS puts another in its place if it can.
     pub async fn remove_from_streams(&self, peer: &str) -> Result<(), BusError> {
         const WHAT: &str = "remove the peer";
+        let harmless =
+            [ErrorCode::PEER_REMAP, ErrorCode::CLUSTER_PEER_NOT_MEMBER, ErrorCode::STREAM_NOT_FOUND];
         for stream in StreamKind::ALL {
             let subject = format!("STREAM.PEER.REMOVE.{}", stream.name(&self.subjects));
             if let Response::Err { error } =
                 self.call::<IgnoredAny>(WHAT, subject, json!({"peer": peer})).await?
-                && ![ErrorCode::PEER_REMAP, ErrorCode::CLUSTER_PEER_NOT_MEMBER].contains(&error.error_code())
+                && !harmless.contains(&error.error_code())
             {
                 return Err(BusError::while_doing(WHAT)(error));
             }
@@ -96,7 +98,7 @@ impl Bus {
         for kind in StreamKind::ALL {
             let stream = self
                 .jetstream()
-                .get_stream(kind.name(&self.subjects))
+                .get_or_create_stream(Config { num_replicas: wanted, ..kind.config(&self.subjects) })
                 .await
                 .map_err(BusError::while_doing(WHAT))?;
             let info = stream.cached_info();

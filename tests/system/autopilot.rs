@@ -1,5 +1,6 @@
 //! NATS's peers, and the servers' health.
 
+use sandfleet_bus::internal::Bus;
 use serde_json::{Value, json};
 
 use crate::harness::{Cluster, Nodes, assert_has, assert_says, json_of, outcome, refusal_of, until};
@@ -51,6 +52,16 @@ async fn a_dead_peer_is_replaced_replicas_move_apart_and_no_removal_costs_the_qu
     let health = http
         .until_peers("a replica has moved", |health, peers| health["healthy"] == true && is_spread(&peers))
         .await;
+
+    // NATS can lose a stream, which must not keep a dead peer in its place.
+    let url = nodes.url_as("sandfleet").parse().unwrap();
+    let jetstream = Bus::connect(&url, Default::default(), "test").await.unwrap().jetstream();
+    let keys = "SANDFLEET_local_KEYS";
+    until("it is lost", async || {
+        drop(jetstream.delete_stream(keys).await);
+        jetstream.get_stream(keys).await.is_err_and(|error| error.to_string().contains("not found"))
+    })
+    .await;
 
     let dead = usize::from(health["servers"][1]["voter"] == true);
     nodes.nats[dead].kill().await;

@@ -113,8 +113,8 @@ impl Survey {
         });
         let stuck = self.stuck().map(|node| {
             format!(
-                "{node} is stuck, and stores no more of the log. If its disk is full, make room and restart it. \
-                 If that lasts, replace it"
+                "{node} is stuck, and stores no more of the log. If that lasts, replace it: \
+                 a full disk can leave a node so"
             )
         });
         health.warnings = said.chain(mute).chain(stuck).chain(self.warnings.iter().cloned()).collect();

@@ -33,6 +33,8 @@ pub(crate) struct Leadership {
     expander: Option<Arc<dyn RemoteExpander>>,
     first_token: Option<Digest>,
     has_led: AtomicBool,
+    /// Set until all have been opened. The log is the first, so it may be there while others are not.
+    lacks_streams: AtomicBool,
     next_nats_election: Mutex<Instant>,
 }
 
@@ -53,6 +55,7 @@ impl Leadership {
             expander,
             first_token,
             has_led: AtomicBool::new(false),
+            lacks_streams: AtomicBool::new(true),
             next_nats_election: Mutex::new(Instant::now() + NATS_ELECTION_PAUSE),
         })
     }
@@ -89,7 +92,8 @@ impl Leadership {
         let mut disconnected = std::pin::pin!(disconnected);
         let following = async {
             // After the loss of a NATS node each stream holds its own election. Writes need only the log's.
-            if self.api.view.log_id().is_none() || self.log.is_missing().await {
+            let lacks_streams = self.lacks_streams.load(Ordering::Relaxed);
+            if lacks_streams || self.api.view.log_id().is_none() || self.log.is_missing().await {
                 self.open_streams().await?;
             }
             self.follow_until_leaderless(not_before).await
@@ -104,7 +108,9 @@ impl Leadership {
     }
 
     async fn open_streams(&self) -> Result<(), BusError> {
+        self.lacks_streams.store(true, Ordering::Relaxed);
         let outcome = ensure_streams(&self.bus, self.settings.cluster.replicas).await;
+        self.lacks_streams.store(outcome.is_err(), Ordering::Relaxed);
         let mut next_election = self.next_nats_election.lock().await;
         if outcome.is_err()
             && *next_election <= Instant::now()

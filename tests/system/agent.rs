@@ -2,12 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use futures::StreamExt;
 use rustix::process::Signal;
+use sandfleet_events::Encoding;
+use sandfleet_events::agent::{Order, Orders, Reports};
 use serde_json::{Value, json};
 
 use crate::harness::{
     Cluster, assert_has, assert_says, cgroups_of, eventually, guest_pid, is_alive, outcome, processes_with,
-    sandbox_folders, signal, until,
+    sandbox_folders, signal, soon, until,
 };
 
 const BRISK: &str = "[heartbeats]\ninterval = '100ms'\nnot_ready_after = '1m'";
@@ -50,6 +53,43 @@ async fn a_killed_agent_adopts_the_sandboxes_that_live_and_reports_those_that_do
     cluster.until_worker_is_clean().await;
     assert_eq!(http.history("type=WorkerEpochRaised").await, [Value::Null; 0]);
     cluster.check_log().await;
+}
+
+#[tokio::test]
+async fn a_start_that_is_repeated_after_a_restart_runs_nothing() {
+    let cluster = Cluster::start(BRISK).await;
+    let (http, bus, mut agent) = (&cluster.http, cluster.bus().await, cluster.real_worker().await);
+    http.claim(json!({"id": "keeps-the-epoch"})).await;
+    let mut orders = bus.nats.subscribe(bus.subjects.orders("w1")).await.unwrap();
+    bus.jetstream().query_account().await.unwrap();
+    http.claim(json!({"id": "once"})).await;
+    let start = loop {
+        let message = soon("the start", orders.next()).await.unwrap();
+        let Orders { orders, .. } = Encoding::MessagePack.decode(&message.payload).unwrap();
+        if orders
+            .iter()
+            .any(|order| matches!(order, Order::Start { target, .. } if target.id.as_str() == "once"))
+        {
+            break message.payload;
+        }
+    };
+    http.delete("sandboxes/once").await;
+    http.until("sandboxes/once", json!({"status": {"reason": "released"}})).await;
+    agent.kill().await;
+    agent.start_again();
+    let renewed = http.post("sandboxes/keeps-the-epoch/renew?timeout=60s", json!({})).await.1;
+    assert_has(&renewed, json!({"status": {"confirmed": true, "epoch": 1}}));
+
+    let mut reports = bus.nats.subscribe(bus.subjects.reports("w1")).await.unwrap();
+    bus.nats.publish(bus.subjects.orders("w1"), start).await.unwrap();
+    let answer = loop {
+        let message = soon("the answer", reports.next()).await.unwrap();
+        let Reports { reports, .. } = Encoding::MessagePack.decode(&message.payload).unwrap();
+        if let Some(report) = reports.into_iter().find(|report| report.id.as_str() == "once") {
+            break report;
+        }
+    };
+    assert_has(&json!(answer), json!({"state": "exited", "cause": "vanished"}));
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! What one worker holds, and what each order means for it. Orders may come twice, late or never.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use sandfleet_events::agent::{
@@ -26,6 +26,8 @@ pub(crate) struct Ledger {
     gone: HashMap<Uid, Report>,
     gone_order: VecDeque<Uid>,
     most_gone: usize,
+    /// Earlier runs of the agent tried to start these.
+    pub attempted: HashSet<Uid>,
     /// Not sent yet.
     pub reports: Vec<Report>,
 }
@@ -79,9 +81,19 @@ fn pause_grace(tag: &Tag, is_paused: bool) -> Duration {
 
 impl Ledger {
     pub fn new(epoch: Epoch, slots: u32) -> Self {
-        let (held, gone, gone_order, reports) = Default::default();
+        let (held, gone, gone_order, attempted, reports) = Default::default();
         let most_gone = (slots as usize).max(64) * REMEMBERED_PER_SLOT;
-        Self { epoch, log: None, elected_at: Timestamp::MIN, held, gone, gone_order, most_gone, reports }
+        Self {
+            epoch,
+            log: None,
+            elected_at: Timestamp::MIN,
+            held,
+            gone,
+            gone_order,
+            most_gone,
+            attempted,
+            reports,
+        }
     }
 
     /// False if the orders are from a leader that has since been replaced. A time in the future is not
@@ -110,7 +122,8 @@ impl Ledger {
 
     /// Whether this `start` is news. If it is not, it is answered here.
     pub fn should_start(&mut self, target: &Target, now: Timestamp) -> bool {
-        if self.held.contains_key(&target.uid) || self.gone.contains_key(&target.uid) {
+        let uid = &target.uid;
+        if self.held.contains_key(uid) || self.gone.contains_key(uid) || self.attempted.contains(uid) {
             self.renew(target);
         } else if target.deadline + LEASE_GRACE <= now {
             self.answer_as_gone(target, Some(Cause::Expired));
@@ -339,6 +352,13 @@ mod tests {
         ledger.hear(UID, News::Exited(Box::new(Exit { exit_code: Some(3), ..Exit::default() })));
         assert!(!ledger.should_start(&target(2), Timestamp::default()));
         assert_eq!(said(&mut ledger), [(ReportedState::Exited, 2, Some(3)); 2]);
+    }
+
+    #[test]
+    fn a_start_that_an_earlier_run_tried_runs_nothing() {
+        let mut ledger = Ledger { attempted: [UID].into(), ..empty() };
+        assert!(!ledger.should_start(&target(2), Timestamp::default()));
+        assert_eq!(ledger.reports[0].cause, Some(Cause::Vanished));
     }
 
     #[test]

@@ -144,6 +144,7 @@ impl<D: Driver, L: Link> Node<D, L> {
 
     fn adopt(&mut self, survivors: Survivors<D::Sandbox>) {
         let is_restart = survivors.living.is_empty();
+        self.ledger.attempted.extend(survivors.attempted);
         for (tag, lease, exit) in survivors.ended {
             // The new epoch tells of those that were killed along with the agent.
             if !(is_restart && exit.is_as_in_a_shutdown()) {

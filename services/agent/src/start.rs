@@ -69,6 +69,8 @@ impl<D: Driver> Start<D> {
             }
             Ok(Outcome::Dropped(cause)) => News::Exited(Box::new(Exit { cause, ..Exit::default() })),
             Err(error) => {
+                // It may now be tried elsewhere. If this fails too, the disk is the likely cause of both.
+                let _ = self.driver.note_attempt(uid);
                 METRICS.failed_starts.inc();
                 tracing::warn!(request_id = %self.request_id(), sandbox = %self.tag.id, %uid, "a sandbox failed to start: {error:#}");
                 News::Failed(format!("{error:#}"))
@@ -120,16 +122,22 @@ impl<D: Driver> Start<D> {
             () = until_unwanted(wishes, || self.driver.now()) => {}
         }
         let wish = *wishes.borrow();
-        let cause = match wish {
+        let outcome = match wish {
             Wish::Run(lease) if self.driver.now() < lease.deadline + LEASE_GRACE => {
-                let sandbox = self.driver.activate(prepared, &self.tag, lease, Arc::clone(spec)).await?;
-                return Ok(Outcome::Running(sandbox, lease));
+                match self.driver.note_attempt(self.tag.uid) {
+                    Ok(()) => {
+                        let sandbox =
+                            self.driver.activate(prepared, &self.tag, lease, Arc::clone(spec)).await?;
+                        return Ok(Outcome::Running(sandbox, lease));
+                    }
+                    Err(error) => Err(error),
+                }
             }
-            Wish::Run(_) => Some(Cause::Expired),
-            Wish::Stop => None,
+            Wish::Run(_) => Ok(Outcome::Dropped(Some(Cause::Expired))),
+            Wish::Stop => Ok(Outcome::Dropped(None)),
         };
         prepared.discard().await;
-        Ok(Outcome::Dropped(cause))
+        outcome
     }
 
     async fn say_it_is_starting(&self) -> std::convert::Infallible {

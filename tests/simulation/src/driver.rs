@@ -69,7 +69,8 @@ impl Processes {
 
 impl World {
     pub fn survivors(&mut self, place: &Place) -> Survivors<Handle> {
-        let mut survivors = Survivors::default();
+        let mut survivors =
+            Survivors { attempted: self.hosts[place.host].attempted.clone(), ..Survivors::default() };
         for process in self.processes.on(place.host) {
             let (tag, lease) = (process.tag.clone(), process.lease);
             if process.end.is_some() {
@@ -160,6 +161,11 @@ impl Driver for Runtime {
         guest.warmth = self.warmth.upgrade();
     }
 
+    fn note_attempt(&self, uid: Uid) -> anyhow::Result<()> {
+        self.place.if_alive(|world| world.hosts[self.place.host].attempted.push(uid));
+        Ok(())
+    }
+
     async fn activate(
         &self,
         guest: Guest,
@@ -169,7 +175,6 @@ impl Driver for Runtime {
     ) -> anyhow::Result<Handle> {
         let (place, has_ended) = (self.place.clone(), Arc::<Notify>::default());
         let starting = place.call(|world| {
-            world.note_attempt(&place, tag.uid);
             ensure!(
                 !world.hosts[place.host].is_broken && !world.strikes(Fault::StartFailed),
                 "it did not start"

@@ -84,6 +84,7 @@ impl World {
             self.restart(shared, host, outage);
         } else if self.strikes(Fault::HostWiped) {
             self.processes.wipe(host);
+            self.hosts[host].attempted.clear();
             self.wishes.contested.insert(self.hosts[host].id.clone());
             (self.hosts[host].instance, self.hosts[host].epoch) = (self.draw_instance(), Default::default());
             self.restart(shared, host, outage);

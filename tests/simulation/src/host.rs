@@ -25,6 +25,8 @@ pub struct Host {
     pub rental: Option<Rental>,
     pub instance: InstanceId,
     pub epoch: Epoch,
+    /// The starts that its data folder remembers.
+    pub attempted: Vec<Uid>,
     pub clock_offset: Duration,
     pub agent: Option<Agent>,
     /// Counts its agent's starts and ends, so that no task of an earlier one can act.
@@ -64,6 +66,7 @@ impl World {
             rental,
             instance,
             epoch: Epoch::default(),
+            attempted: Vec::new(),
             clock_offset,
             agent: None,
             run: 0,

@@ -22,7 +22,6 @@ pub enum Sight {
     SandboxAdopted,
     WarmSandboxTaken,
     GuestEndedItsLease,
-    StartRepeatedAfterAgentRestart,
     MachineDeleted,
     FleetSettled,
 }

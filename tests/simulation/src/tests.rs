@@ -43,11 +43,7 @@ fn no_seed_breaks_an_invariant_and_together_they_meet_every_fault_and_outcome() 
     for fault in Fault::VARIANTS {
         assert!(tally.faults.contains_key(fault), "{fault} never struck");
     }
-    // That one is a known limit, and rare.
-    let sights = Sight::VARIANTS
-        .iter()
-        .filter(|sight| !matches!(sight, Sight::StartRepeatedAfterAgentRestart))
-        .map(|sight| (&tally.sights, sight.into()));
+    let sights = Sight::VARIANTS.iter().map(|sight| (&tally.sights, sight.into()));
     let endings = Reason::VARIANTS
         .iter()
         .filter(|&&reason| reason != "unknown")

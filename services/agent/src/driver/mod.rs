@@ -3,6 +3,7 @@
 //! `real` starts each sandbox on one of its runtimes. A start has two steps: `prepared` boots a guest in an
 //! `enclosure`, and then makes a `sandbox` of it.
 
+mod attempts;
 mod bubblewrap;
 mod cgroups;
 mod child;
@@ -69,6 +70,11 @@ pub trait Driver: Send + Sync + 'static {
     /// of any failure. It can take minutes, and if it is cancelled the sandbox is to be discarded.
     fn unpack(&self, _: &mut Self::Prepared, _: &Tag, _: &SandboxSpec) -> impl Future<Output = ()> + Send {
         async {}
+    }
+
+    /// Comes before a sandbox is activated, or reported as failed. The agent's next run finds it in `Survivors`.
+    fn note_attempt(&self, _: Uid) -> anyhow::Result<()> {
+        Ok(())
     }
 
     /// An error promises that the command has not run, and that nothing is left behind.
@@ -216,6 +222,8 @@ pub struct Survivors<S> {
     pub living: Vec<(Tag, Lease, S)>,
     /// These have been removed already.
     pub ended: Vec<(Tag, Lease, Exit)>,
+    /// The latest that it tried to start, whatever became of them.
+    pub attempted: Vec<Uid>,
 }
 
 impl<S> Survivors<S> {
@@ -227,6 +235,6 @@ impl<S> Survivors<S> {
 
 impl<S> Default for Survivors<S> {
     fn default() -> Self {
-        Self { living: Vec::new(), ended: Vec::new() }
+        Self { living: Vec::new(), ended: Vec::new(), attempted: Vec::new() }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
@@ -13,6 +13,7 @@ use sandfleet_guest::tail::Tail;
 use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
+use super::attempts::Attempts;
 use super::cgroups::Cgroups;
 use super::enclosure::Enclosure;
 use super::folder::{Folder, Record};
@@ -40,6 +41,7 @@ pub(crate) struct Real {
     outbound: Result<Outbound, String>,
     directory: Directory,
     boots: Semaphore,
+    attempts: Mutex<Attempts>,
 }
 
 fn runs_images(kind: Kind) -> bool {
@@ -62,6 +64,7 @@ impl Real {
         }
         let (directory, boots) = (Directory::default(), Semaphore::new(BOOTS_AT_ONCE));
         Ok(Self {
+            attempts: Mutex::new(Attempts::new(&data)),
             data,
             sandboxes,
             blanks,
@@ -74,9 +77,14 @@ impl Real {
         })
     }
 
+    fn attempts(&self) -> MutexGuard<'_, Attempts> {
+        self.attempts.lock().expect("nothing panics under this lock")
+    }
+
     /// Takes over the sandboxes that an earlier run left, and clears away those that have ended.
     pub async fn adopt(&self) -> anyhow::Result<Survivors<RealSandbox>> {
-        let mut survivors = Survivors::default();
+        let attempted = self.attempts().read().with_context(|| crate::cannot_use(&self.data))?;
+        let mut survivors = Survivors { attempted, ..Survivors::default() };
         remove_all(&self.blanks).await?;
         for mut enclosure in find_all(&self.sandboxes).await? {
             // A self-test that was cut short belongs to no log.
@@ -200,6 +208,10 @@ impl Driver for Real {
 
     async fn unpack(&self, prepared: &mut PreparedSandbox, tag: &Tag, spec: &SandboxSpec) {
         prepared.unpack(tag, spec).await;
+    }
+
+    fn note_attempt(&self, uid: Uid) -> anyhow::Result<()> {
+        self.attempts().note(uid).with_context(|| format!("cannot write in {}", self.data.display()))
     }
 
     async fn activate(

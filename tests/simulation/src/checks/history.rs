@@ -39,8 +39,8 @@ pub struct Life {
     pub in_force: u64,
     pub ended_at: Option<Timestamp>,
     pub holds_its_id: bool,
-    /// Each agent's run that has tried to start it, by host, and whether it did start.
-    pub attempts: BTreeMap<(usize, u64), bool>,
+    /// The host that started it.
+    pub ran_on: Option<usize>,
 }
 
 impl Life {
@@ -51,11 +51,6 @@ impl Life {
 
     pub fn deadline(&self) -> Option<Timestamp> {
         self.leases.values().last().copied().filter(|_| self.worker.is_some())
-    }
-
-    /// An agent keeps what has ended only in memory, so after a restart it takes a repeated `start` for news.
-    pub fn was_tried_again(&self) -> bool {
-        self.attempts.keys().zip(self.attempts.keys().skip(1)).any(|(earlier, later)| earlier.0 == later.0)
     }
 }
 
@@ -116,7 +111,7 @@ impl History {
 
     fn apply_sandbox(&mut self, event: &SandboxEvent) {
         if let SandboxChange::Claimed { spec, .. } = &event.change {
-            let (version, acknowledged, worker, epoch, leases, in_force, ended_at, attempts) =
+            let (version, acknowledged, worker, epoch, leases, in_force, ended_at, ran_on) =
                 Default::default();
             let (key, claim, size) = (event.key(), spec.labels.get("claim").map(str::to_owned), spec.size());
             let holds_its_id = true;
@@ -132,7 +127,7 @@ impl History {
                 in_force,
                 ended_at,
                 holds_its_id,
-                attempts,
+                ran_on,
             };
             self.sandboxes.insert(event.uid, life);
         }

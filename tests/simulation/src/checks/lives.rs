@@ -14,28 +14,19 @@ use crate::tally::Sight;
 use crate::world::World;
 
 impl World {
-    pub fn note_attempt(&mut self, place: &Place, uid: Uid) {
-        let Some(life) = self.history.sandboxes.get_mut(&uid) else { return };
-        life.attempts.entry((place.host, place.run)).or_default();
-        if life.attempts.keys().any(|&(host, run)| host == place.host && run < place.run) {
-            self.tally.count(Sight::StartRepeatedAfterAgentRestart);
-        }
-    }
-
-    pub fn check_start(&mut self, &Place { host, run, .. }: &Place, tag: &Tag, lease: Lease) {
+    pub fn check_start(&mut self, &Place { host, .. }: &Place, tag: &Tag, lease: Lease) {
         let (uid, worker) = (tag.uid, self.hosts[host].id.clone());
         self.check_lease((host, uid), lease);
         let Some(life) = self.history.sandboxes.get_mut(&uid) else { return };
-        let has_run = life.attempts.insert((host, run), true) == Some(true)
-            || self.processes.0.contains_key(&(host, uid));
-        let has_run_elsewhere =
-            !life.was_tried_again() && life.attempts.iter().any(|(attempt, &has)| has && attempt.0 != host);
-        self.require(
-            !has_run,
-            Rule::AnyDelivery,
-            format_args!("one agent of {worker} started sandbox {uid} twice"),
-        );
-        self.require(!has_run_elsewhere, Rule::Binding, format_args!("sandbox {uid} has run on two workers"));
+        match life.ran_on.replace(host) {
+            Some(earlier) if earlier == host => {
+                self.require(false, Rule::AnyDelivery, format_args!("{worker} started sandbox {uid} twice"));
+            }
+            Some(_) => {
+                self.require(false, Rule::Binding, format_args!("sandbox {uid} has run on two workers"))
+            }
+            None => {}
+        }
         // What the log has ended may linger until its `stop` arrives.
         let others = self.processes.living().filter(|(id, _)| id.0 == host).map(|(_, process)| &process.tag);
         let bound = others.chain([tag]).filter(|tag| self.history.is_bound_to(tag.uid, &worker));
@@ -88,8 +79,7 @@ impl World {
 
     /// The change is being answered with 200.
     pub fn check_renewal_holds(&mut self, &Receipt { uid, version, is_new, .. }: &Receipt) {
-        let Some(life) = self.history.sandboxes.get(&uid).filter(|life| is_new && !life.was_tried_again())
-        else {
+        let Some(life) = self.history.sandboxes.get(&uid).filter(|_| is_new) else {
             return;
         };
         let is_behind =
@@ -104,8 +94,7 @@ impl World {
     }
 
     fn has_run_out(&self, uid: Uid) -> bool {
-        let life = &self.history.sandboxes[&uid];
-        life.was_tried_again() || life.earliest_deadline() <= self.now() + self.weather.skew
+        self.history.sandboxes[&uid].earliest_deadline() <= self.now() + self.weather.skew
     }
 
     /// An agent ends a sandbox only because the log says so, or because its lease has run out.
@@ -135,7 +124,7 @@ impl World {
         else {
             return;
         };
-        let is_dead = life.was_tried_again() || self.processes.living().all(|(id, _)| id.1 != uid);
+        let is_dead = self.processes.living().all(|(id, _)| id.1 != uid);
         let is_justified = match reason {
             Reason::Expired => self.has_run_out(uid),
             Reason::Released => wishes.released.contains(&life.key),

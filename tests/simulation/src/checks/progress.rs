@@ -34,7 +34,10 @@ pub async fn require_progress(shared: &Shared) {
         sleep(POLL).await;
     }
     until(shared, HEALING, World::check_hosts_agree_with_the_log, |_| Vec::new()).await;
-    let is_quiet = |_: &World| Ok(ensure!(calm_at.elapsed() > RETRYING, "claims may still come"));
+    let is_quiet = |_: &World| {
+        ensure!(calm_at.elapsed() > RETRYING, "claims may still come");
+        Ok(())
+    };
     until(shared, SETTLING, |world| is_quiet(world).and_then(|()| world.check_is_settled()), World::chores)
         .await;
     // Only if no room has leaked can every worker be filled.
@@ -44,10 +47,11 @@ pub async fn require_progress(shared: &Shared) {
     let all_run = |world: &World| {
         let live = world.live_sandboxes();
         let running = live.iter().filter(|sandbox| sandbox.status.state == SandboxState::Running);
-        Ok(ensure!(
+        ensure!(
             running.count() == count,
             "{count} claims that fit the empty workers do not all run: {live:?}"
-        ))
+        );
+        Ok(())
     };
     until(shared, Duration::from_secs(5), all_run, |_| Vec::new()).await;
     shared.with(|world| {

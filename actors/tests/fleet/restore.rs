@@ -63,6 +63,21 @@ async fn any_flipped_byte_and_any_cut_is_caught() {
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
+async fn an_unfinished_snapshot_is_known_by_its_last_piece() {
+    let world = World::new().await;
+    for number in 0..60 {
+        world.claim(&format!("s{number}"), json!({"env": {"KEY": "x".repeat(10_000)}})).await;
+    }
+    let pieces: Vec<_> = world.leader.view.image().pieces().collect();
+    assert_eq!(
+        pieces.iter().map(|piece| Decoder::may_end_with(piece)).collect::<Vec<_>>(),
+        [false, false, true]
+    );
+    let whole = pieces.concat();
+    assert!(Decoder::may_end_with(&whole[whole.len() - pieces[0].len()..]), "an end that fills its piece");
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
 async fn what_happened_after_the_backup_is_learned_from_the_agent_and_ends_no_sandbox() {
     let mut world = World::new().await;
     world.join_all(&["w1"]).await;

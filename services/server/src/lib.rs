@@ -35,7 +35,7 @@ use autopilot::Identity;
 pub use config::{read_settings, read_toml};
 use leadership::Leadership;
 pub use logins::Issuer;
-pub use snapshots::read_snapshot;
+pub use snapshots::read_base;
 
 const SHORTEST_SAFE_TOKEN: usize = 16;
 /// How long a stopping server may take to hand over.

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use futures::TryStreamExt;
 use sandfleet_actors::Image;
 use sandfleet_bus::internal::{Bus, EventLog, LogEntry};
 use sandfleet_events::frame::{FrameError, Head};
 use sandfleet_replay::audit::{Entry, Importer, Reader};
-use sandfleet_server::read_snapshot;
+use sandfleet_server::read_base;
 
 use crate::arguments::Global;
 use crate::output;
@@ -85,9 +85,7 @@ async fn read_log(global: &Global, reader: &mut impl Reader) -> anyhow::Result<(
     };
     let (mut first, last) = log.extent().await.with_context(no_log)?.into_inner();
     let mut head = Head::default();
-    let start = log.entry(first).await?.and_then(|entry| entry.frame.ok());
-    if start.is_some_and(|frame| frame.first_index > 1) {
-        let base = oldest_snapshot(&bus, &log, first).await?;
+    if let Some(base) = read_base(&bus, &log, first, output::note).await? {
         (first, head) = (base.sequence() + 1, base.head());
         begin(reader, base)?;
     }
@@ -120,14 +118,4 @@ async fn read_log(global: &Global, reader: &mut impl Reader) -> anyhow::Result<(
         output::note(format_args!("messages in the log that are no part of its chain: {junk}"));
     }
     Ok(())
-}
-
-async fn oldest_snapshot(bus: &Bus, log: &EventLog, first: u64) -> anyhow::Result<Image> {
-    for name in bus.snapshots().await?.into_iter().filter(|name| name.sequence >= first) {
-        match read_snapshot(bus, log, name).await? {
-            Ok(image) => return Ok(image),
-            Err(why) => output::note(format_args!("snapshot {name} is passed over: {why}")),
-        }
-    }
-    bail!("the log starts at frame {first}, and no sound snapshot stands for what came before")
 }

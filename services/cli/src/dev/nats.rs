@@ -23,6 +23,7 @@ const HUB_CONFIG: &str = include_str!("../../../../deploy/nats-hub.conf");
 const POLL_PAUSE: Duration = Duration::from_millis(10);
 const STUCK_CHECK_PAUSE: Duration = Duration::from_secs(2);
 const STUCK_CHECKS: u32 = 4;
+const MOST_DOUBLINGS: u32 = 4;
 const ROOM_TO_RESTART_BYTES: u64 = 4 << 20;
 const LOG_LINES_SHOWN: usize = 3;
 
@@ -160,20 +161,22 @@ async fn announced_port(folder: &Path) -> u16 {
 
 /// Returns once NATS answers reads and has room on its disk, and yet no server can win an election.
 /// After one failed write, such as on a full disk, recent versions refuse all others until they restart.
-pub(super) async fn until_stuck(client: &Client, data: &Path) {
-    let is_stuck = async || {
-        let has_room =
-            |disk: rustix::fs::StatVfs| disk.f_bavail.saturating_mul(disk.f_frsize) >= ROOM_TO_RESTART_BYTES;
-        client
-            .call::<ServerStatus>(&Call::get("status").with("stale", [true]))
-            .await
-            .is_ok_and(|status| status.leader.is_none())
-            && rustix::fs::statvfs(data).is_ok_and(has_room)
-            && client.call::<IgnoredAny>(&Call::get("workers").with("page_size", [1])).await.is_ok()
-    };
+/// It waits longer after each of the `restarts` since a server last led, as the server may only be slow.
+pub(super) async fn until_stuck(client: &Client, data: &Path, restarts: &mut u32) {
+    let has_room =
+        |disk: rustix::fs::StatVfs| disk.f_bavail.saturating_mul(disk.f_frsize) >= ROOM_TO_RESTART_BYTES;
     let mut in_a_row = 0;
-    while in_a_row < STUCK_CHECKS {
+    while in_a_row < STUCK_CHECKS << MOST_DOUBLINGS.min(*restarts) {
         tokio::time::sleep(STUCK_CHECK_PAUSE).await;
-        in_a_row = if is_stuck().await { in_a_row + 1 } else { 0 };
+        let status = client.call::<ServerStatus>(&Call::get("status").with("stale", [true])).await;
+        let is_led = status.ok().map(|status| status.leader.is_some());
+        if is_led == Some(true) {
+            *restarts = 0;
+        }
+        let is_stuck = is_led == Some(false)
+            && rustix::fs::statvfs(data).is_ok_and(has_room)
+            && client.call::<IgnoredAny>(&Call::get("workers").with("page_size", [1])).await.is_ok();
+        in_a_row = if is_stuck { in_a_row + 1 } else { 0 };
     }
+    *restarts += 1;
 }

@@ -37,6 +37,7 @@ pub(super) struct Site {
     plot: Plot,
     nats: SocketAddr,
     http: SocketAddr,
+    nats_restarts: u32,
 }
 
 /// This program again. Secrets go in the environment, where other users cannot read them.
@@ -84,7 +85,7 @@ impl Site {
 
         let http = reachable(listen);
         let client = Client::new(&format!("http://{http}"), &secrets.token.as_str().into(), security)?;
-        Ok(Self { children: vec![nats_child, server], client, plot, nats, http })
+        Ok(Self { children: vec![nats_child, server], client, plot, nats, http, nats_restarts: 0 })
     }
 
     /// Gives the epoch that each worker is to show.
@@ -145,7 +146,7 @@ impl Site {
         loop {
             tokio::select! {
                 revived = select_all(self.children.iter_mut().map(|child| child.revive().boxed_local())).map(|first| first.0) => return revived,
-                () = nats::until_stuck(&self.client, &folder.path) => {
+                () = nats::until_stuck(&self.client, &folder.path, &mut self.nats_restarts) => {
                     tracing::warn!("{} takes no writes though its disk has room, and is started again", self.children[0].name);
                     self.children[0].stop().await;
                 }

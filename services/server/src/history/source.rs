@@ -4,13 +4,13 @@ use std::ops::RangeInclusive;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt, future};
-use sandfleet_actors::View;
+use sandfleet_actors::{Image, View};
 use sandfleet_bus::internal::{Bus, EventLog, LogEntry, NatsUrl, SnapshotName};
 use sandfleet_events::frame::{Frame, FrameError};
 use sandfleet_events::{ApiError, RegionId};
 
 use super::unavailable;
-use crate::snapshots::read_snapshot;
+use crate::snapshots::{read_base, read_snapshot};
 
 /// So few frames are fetched one by one, which spares NATS a consumer at every poll.
 const FEW_FRAMES: u64 = 32;
@@ -53,16 +53,8 @@ impl Source {
 
     /// The earliest state that can be had of a log that starts at sequence `first`.
     pub async fn base(&self, first: u64) -> Result<View, ApiError> {
-        let start = self.log.entry(first).await.map_err(unavailable)?.and_then(|entry| entry.frame.ok());
-        if start.is_none_or(|frame| frame.first_index == 1) {
-            return Ok(View::default());
-        }
-        for name in self.snapshots().await?.into_iter().filter(|name| name.sequence >= first) {
-            if let Some(view) = self.snapshot(name).await? {
-                return Ok(view);
-            }
-        }
-        Err(unavailable("it has been trimmed, and no sound snapshot stands for what is gone"))
+        let base = read_base(&self.bus, &self.log, first, |warning| tracing::debug!("{warning}")).await;
+        Ok(base.map_err(unavailable)?.map(view_of).unwrap_or_default())
     }
 
     /// Oldest first.
@@ -73,13 +65,15 @@ impl Source {
     /// None if it is not sound.
     pub async fn snapshot(&self, name: SnapshotName) -> Result<Option<View>, ApiError> {
         let image = read_snapshot(&self.bus, &self.log, name).await.map_err(unavailable)?;
-        Ok(image.ok().map(|image| {
-            let view = View::default();
-            view.load(image);
-            view.forget_ended();
-            view
-        }))
+        Ok(image.ok().map(view_of))
     }
+}
+
+fn view_of(image: Image) -> View {
+    let view = View::default();
+    view.load(image);
+    view.forget_ended();
+    view
 }
 
 /// A message that repeats an earlier frame is passed over, as every reader of the log does.

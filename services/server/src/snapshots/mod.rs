@@ -20,7 +20,7 @@ const CHECK_PAUSE: Duration = Duration::from_secs(1);
 const PIECES_AHEAD: usize = 16;
 
 /// The inner error says why this one cannot be used: it is damaged, or is not of this log.
-pub async fn read_snapshot(
+pub(crate) async fn read_snapshot(
     bus: &Bus,
     log: &EventLog,
     name: SnapshotName,
@@ -49,6 +49,28 @@ pub async fn read_snapshot(
     let is_of_this_log =
         image.sequence() == name.sequence && logged.is_some_and(|frame| Head::of(&frame) == image.head());
     Ok(if is_of_this_log { Ok(image) } else { Err("the log does not have its last frame".to_owned()) })
+}
+
+/// What stands for the frames before sequence `first`: the oldest sound snapshot, or none if the log is whole.
+pub async fn read_base(
+    bus: &Bus,
+    log: &EventLog,
+    first: u64,
+    warn: impl Fn(String),
+) -> Result<Option<Image>, BusError> {
+    let start = log.entry(first).await?.and_then(|entry| entry.frame.ok());
+    if start.is_none_or(|frame| frame.first_index == 1) {
+        return Ok(None);
+    }
+    for name in bus.snapshots().await?.into_iter().filter(|name| name.sequence >= first) {
+        match read_snapshot(bus, log, name).await? {
+            Ok(image) => return Ok(Some(image)),
+            Err(why) => warn(format!("snapshot {name} is passed over: {why}")),
+        }
+    }
+    Err(BusError::Unusable(format!(
+        "the log starts at frame {first}, and no sound snapshot stands for what came before"
+    )))
 }
 
 /// The newest sound snapshot that is ahead of the view.

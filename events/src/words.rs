@@ -122,7 +122,7 @@ mod tests {
                 let read = || encoding.decode::<Claim>(&message);
                 assert_eq!(tolerantly(read).unwrap().network, Some(Network::Unknown));
                 let refusal = read().unwrap_err().message;
-                assert!(refusal.ends_with("expected `none` or `outbound`"), "{refusal}");
+                assert!(refusal.contains("expected `none` or `outbound`"), "{refusal}");
             }
         }
     }

@@ -62,7 +62,8 @@ async fn a_start_that_is_repeated_after_a_restart_runs_nothing() {
     http.claim(json!({"id": "keeps-the-epoch"})).await;
     let mut orders = bus.nats.subscribe(bus.subjects.orders("w1")).await.unwrap();
     bus.jetstream().query_account().await.unwrap();
-    http.claim(json!({"id": "once"})).await;
+    // It ends by itself, since a `stop` that is repeated would tell the next agent of it.
+    http.post("sandboxes?wait=placed", json!({"id": "once", "command": ["true"]})).await;
     let start = loop {
         let message = soon("the start", orders.next()).await.unwrap();
         let Orders { orders, .. } = Encoding::MessagePack.decode(&message.payload).unwrap();
@@ -73,8 +74,7 @@ async fn a_start_that_is_repeated_after_a_restart_runs_nothing() {
             break message.payload;
         }
     };
-    http.delete("sandboxes/once").await;
-    http.until("sandboxes/once", json!({"status": {"reason": "released"}})).await;
+    http.until("sandboxes/once", json!({"status": {"exit_code": 0}})).await;
     agent.kill().await;
     agent.start_again();
     let renewed = http.post("sandboxes/keeps-the-epoch/renew?timeout=60s", json!({})).await.1;

@@ -73,13 +73,10 @@ fn main() -> ExitCode {
 }
 
 fn start(arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    if let Command::Server(_) = arguments.command {
-        // The actors have a thread of their own.
-        let cores = std::thread::available_parallelism()?.get();
-        builder = tokio::runtime::Builder::new_multi_thread();
-        builder.worker_threads(cores.saturating_sub(1).max(1));
-    }
+    let mut builder = match arguments.command {
+        Command::Server(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
     let runtime = builder.enable_all().build()?;
     let outcome = runtime.block_on(dispatch(arguments));
     // A thread may still be waiting on standard input.

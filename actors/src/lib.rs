@@ -6,6 +6,7 @@
 mod alarm;
 mod checker;
 mod clock;
+mod cores;
 mod fleet;
 mod image;
 mod journal;

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use super::{Header, Image};
+use crate::cores::map_on_all_cores;
 use crate::spills::Spill;
 use crate::view::{EndedEntry, PoolEntry};
 use crate::{SandboxRecord, WorkerRecord};
@@ -25,6 +26,8 @@ const PIECE_BYTES: usize = 256 << 10;
 const ITEMS_PER_PART: usize = 256;
 /// The largest part is a worker with a million bindings.
 const MAX_PART_BYTES: usize = 512 << 20;
+/// This much is gathered before it is decoded, so that every core has a share.
+const BATCH_BYTES: usize = 4 << 20;
 const CHECKSUM_BYTES: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -160,10 +163,21 @@ impl Decoder {
         if matches!(self.stage, Stage::Failed(_)) {
             return;
         }
-        self.unread.extend(summed);
+        self.unread.extend_from_slice(summed.as_slice());
+        drop(summed);
+        if self.unread.len() >= BATCH_BYTES {
+            self.read_gathered();
+        }
+    }
+
+    fn read_gathered(&mut self) {
         let unread = std::mem::take(&mut self.unread);
-        let mut rest = &unread[..];
-        if let Err(error) = self.read(&mut rest) {
+        let (mut rest, mut parts) = (&unread[..], Vec::new());
+        let cut = self.cut(&mut rest, &mut parts);
+        let decoded = map_on_all_cores(&parts, unread.len() >= BATCH_BYTES, |bytes| frame::read(bytes));
+        let added = decoded.into_iter().try_for_each(|part| part.map(|part| self.image.add(part)));
+        // The parser's own message could quote an env value.
+        if let Err(error) = added.map_err(|_| ImageError::Unknown("a part".to_owned())).and(cut) {
             self.stage = Stage::Failed(error);
         }
         let read = unread.len() - rest.len();
@@ -171,7 +185,8 @@ impl Decoder {
         self.unread.drain(..read);
     }
 
-    fn read(&mut self, rest: &mut &[u8]) -> Result<(), ImageError> {
+    /// Moves the parts that are whole from `rest` to `parts`.
+    fn cut<'a>(&mut self, rest: &mut &'a [u8], parts: &mut Vec<&'a [u8]>) -> Result<(), ImageError> {
         if self.stage == Stage::FirstLine {
             let Some(line) = rest.split_off(..FIRST_LINE.len()) else { return Ok(()) };
             if line != FIRST_LINE {
@@ -192,8 +207,7 @@ impl Decoder {
             if bytes.is_empty() {
                 self.stage = Stage::Ended;
             } else {
-                // The parser's own message could quote an env value.
-                self.image.add(frame::read(bytes).map_err(|_| ImageError::Unknown("a part".to_owned()))?);
+                parts.push(bytes);
             }
         }
         if self.stage == Stage::Ended && !rest.is_empty() {
@@ -202,7 +216,8 @@ impl Decoder {
         Ok(())
     }
 
-    pub fn finish(self) -> Result<Image, ImageError> {
+    pub fn finish(mut self) -> Result<Image, ImageError> {
+        self.read_gathered();
         match self.stage {
             Stage::FirstLine | Stage::Failed(ImageError::NotAnImage) => Err(ImageError::NotAnImage),
             _ if self.checksum.finalize()[..] != self.tail => Err(ImageError::Damaged),

@@ -6,6 +6,7 @@ use std::hash::Hash;
 use sandfleet_events::{Epoch, Resources};
 
 use super::Image;
+use crate::cores::{MANY_SANDBOXES, map_on_all_cores};
 
 /// No version or index is higher, so none can overflow.
 pub(crate) const MAX_VERSION: u64 = 1 << 53;
@@ -22,6 +23,13 @@ fn require(holds: bool, fault: &str) -> Result<(), String> {
 
 impl Image {
     pub(crate) fn check(&self) -> Result<(), String> {
+        let checks: [fn(&Self) -> _; 2] = [Self::check_values, Self::check_bindings];
+        map_on_all_cores(&checks, self.sandboxes.len() >= MANY_SANDBOXES, |check| check(self))
+            .into_iter()
+            .collect()
+    }
+
+    fn check_values(&self) -> Result<(), String> {
         let (workers, sandboxes) = (self.workers.iter(), self.sandboxes.iter());
         let last_arrival = self.header.index.saturating_add(self.header.region.arrival_offset);
         let highest = last_arrival.max(self.header.term).max(self.header.sequence);
@@ -48,7 +56,6 @@ impl Image {
             .chain(holds.map(|hold| hold.ordered))
             .chain(workers.map(|worker| worker.warm.version));
         require(versions.all(|version| version <= MAX_VERSION), "a version is out of range")?;
-        self.check_bindings()?;
         let settings = self.pools.iter().try_for_each(|(_, pool)| pool.settings.check());
         let settings = settings.and_then(|()| self.header.autopilot.settings.check());
         settings

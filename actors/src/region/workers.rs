@@ -1,18 +1,17 @@
 //! Registers workers, and routes to them.
 
-use std::sync::Arc;
-
 use actix::{AsyncContext, Context};
 use sandfleet_events::{
     ApiError, ErrorCode, NewWorker, TokenId, Worker, WorkerChange, WorkerEvent, WorkerId,
 };
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::recovery::Holdings;
 use super::{RegionActor, no_such_worker, scaled_in};
+use crate::WorkerRecord;
 use crate::journal::{Batch, Reply};
-use crate::planner::{Availability, PlannerCommand, Reservation};
+use crate::planner::{Availability, PlannerCommand};
 use crate::worker::{Operation, Signal, WorkerActor, WorkerCommand};
-use crate::{SandboxRecord, WorkerRecord};
 
 const MAX_WORKERS: usize = 100_000;
 
@@ -99,22 +98,14 @@ impl RegionActor {
         let record = WorkerRecord::registered(&event).expect("the event is a WorkerRegistered");
         let shown = record.show();
         self.shared.record(Batch::of(event));
-        self.spawn_worker(record, Vec::new(), ctx);
+        self.spawn_worker(Holdings::empty(record), ctx);
         Ok(shown)
     }
 
-    pub(super) fn spawn_worker(
-        &mut self,
-        record: WorkerRecord,
-        sandboxes: Vec<Arc<SandboxRecord>>,
-        ctx: &Context<Self>,
-    ) {
+    pub(super) fn spawn_worker(&mut self, holdings: Holdings, ctx: &Context<Self>) {
+        let Holdings { record, sandboxes, reservations: bound } = holdings;
         let planner = self.planner_for_one_command(&record.pool, ctx).clone();
         let (id, uid, availability) = (record.id.clone(), record.uid, Availability::of(&record));
-        let reservation = |sandbox: &Arc<SandboxRecord>| {
-            Some((sandbox.uid, Reservation::of(sandbox, uid, sandbox.lease()?.deadline)))
-        };
-        let bound = sandboxes.iter().filter_map(reservation).collect();
         let address = WorkerActor::spawn(record, sandboxes, planner.clone(), ctx.address(), &self.shared);
         planner.do_send(PlannerCommand::Joined { uid, address: address.clone(), availability, bound });
         self.workers.insert(id, address);

@@ -101,9 +101,8 @@ impl View {
         self.workers.by_id.get(id).map(|record| record.pool.clone())
     }
 
-    pub(crate) fn worker_records(&self) -> impl Iterator<Item = WorkerRecord> {
-        self.workers
-            .ids_after(None)
-            .filter_map(|id| self.workers.by_id.get(&id).map(|record| (**record).clone()))
+    pub(crate) fn worker_records(&self) -> Vec<Arc<WorkerRecord>> {
+        let record = |id| self.workers.by_id.get(&id).map(|record| Arc::clone(&record));
+        self.workers.ids_after(None).filter_map(record).collect()
     }
 }

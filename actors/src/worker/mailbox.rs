@@ -16,6 +16,9 @@ use crate::region::RegionActor;
 use crate::sandbox::{Dormant, SandboxActor, SandboxCommand};
 use crate::term::Shared;
 
+/// The rest wait for the next wake, so that claims get their turns while many leases end together.
+const MOST_DUE_AT_ONCE: usize = 8;
+
 pub(crate) struct WorkerActor {
     record: WorkerRecord,
     memory: Memory,
@@ -73,7 +76,10 @@ impl Sleeper for WorkerActor {
 
     fn wake(&mut self, due: Timestamp, ctx: &mut Context<Self>) {
         let now = self.shared.now();
-        while let Some((_, uid)) = self.sandboxes.next_due().filter(|&(deadline, _)| deadline <= now) {
+        for _ in 0..MOST_DUE_AT_ONCE {
+            let Some((_, uid)) = self.sandboxes.next_due().filter(|&(deadline, _)| deadline <= now) else {
+                break;
+            };
             self.tell_sandbox(uid, SandboxCommand::Due, ctx);
         }
         self.step(ctx, |step| step.wake(due));

@@ -78,6 +78,17 @@ async fn an_unfinished_snapshot_is_known_by_its_last_piece() {
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
+async fn a_snapshot_that_is_decoded_in_several_batches_reads_back_the_same() {
+    let world = World::new().await;
+    for number in 0..1000 {
+        let claim = json!({"env": {"KEY": "x".repeat(10_000)}});
+        world.submit(&format!("s{number}"), claim).await.unwrap();
+    }
+    let image = world.leader.view.image();
+    assert!(through_bytes(&image).pieces().eq(image.pieces()));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
 async fn what_happened_after_the_backup_is_learned_from_the_agent_and_ends_no_sandbox() {
     let mut world = World::new().await;
     world.join_all(&["w1"]).await;

@@ -38,6 +38,9 @@ pub(super) async fn serve(
     let (replies, unsent) = mpsc::channel(MAX_OPEN_REQUESTS);
     // These tasks outlive the term, so that each caller hears that the server stepped down.
     tokio::spawn(send_replies(Arc::clone(&bus), unsent));
+    let busy = ApiError::overloaded("too many requests are under way: try again in a moment");
+    let [busy_in_json, busy_in_message_pack] = [Encoding::Json, Encoding::MessagePack]
+        .map(|encoding| Bytes::from(encoding.encode(&ErrorBody::from(busy.clone()))));
     // A flood is read faster than tokio's budget allows, or the NATS client would drop it unanswered.
     let mut batches = messages.ready_chunks(READ_AT_ONCE);
     while let Some(batch) = unconstrained(batches.next()).await {
@@ -52,11 +55,12 @@ pub(super) async fn serve(
             let is_claim = last_token(&message.subject) == "claim";
             let pass = (!is_claim || room > 0).then(|| Arc::clone(&open).try_acquire_owned().ok()).flatten();
             let Some(pass) = pass else {
-                let busy = ApiError::overloaded("too many requests are under way: try again in a moment");
                 if is_claim {
                     ACTIVITY.note_claim(Wait::None, Some(&busy), Duration::ZERO);
                 }
-                let _ = unconstrained(bus.nats.publish(inbox, encode(&bus, &message, Err(busy)))).await;
+                let is_json = Encoding::of(&message.payload) == Encoding::Json;
+                let refusal = if is_json { &busy_in_json } else { &busy_in_message_pack };
+                let _ = unconstrained(bus.nats.publish(inbox, refusal.clone())).await;
                 continue;
             };
             room = room.saturating_sub(1);

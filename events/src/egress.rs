@@ -42,6 +42,19 @@ impl Egress {
     }
 }
 
+/// A claim is told of an unknown field. The log, replies and orders may have one from a later release.
+pub(crate) fn known_lists<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Box<Egress>>, D::Error> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Lists {
+        allow: Vec<AddressRange>,
+        deny: Vec<AddressRange>,
+    }
+    Ok(Option::deserialize(deserializer)?.map(|Lists { allow, deny }| Box::new(Egress { allow, deny })))
+}
+
 /// Such as `203.0.113.0/24`, or one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ToSchema)]
 #[schema(value_type = String, format = "cidr")]
@@ -100,6 +113,22 @@ impl<'de> Deserialize<'de> for AddressRange {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_claim_is_told_of_a_later_field() {
+        let mut egress = serde_json::json!({"deny": ["1.1.1.1"]});
+        let claim = |egress| {
+            serde_json::from_value::<crate::Claim>(
+                serde_json::json!({"network": "outbound", "egress": egress}),
+            )
+        };
+        let spec = claim(egress.clone()).unwrap().validate().unwrap().spec;
+        egress["later"] = true.into();
+        assert!(claim(egress.clone()).is_err());
+        let mut later = serde_json::json!(spec);
+        later["egress"] = egress;
+        assert_eq!(serde_json::from_value::<crate::SandboxSpec>(later).unwrap().egress, spec.egress);
+    }
 
     #[test]
     fn a_range_loses_its_host_bits_and_a_name_is_refused() {

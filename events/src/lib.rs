@@ -99,6 +99,7 @@ pub use {
     },
     growing::Fields,
     needs::Ability,
+    pool::known_settings,
     sandbox::SandboxKey,
     time::{backoff, duration_within},
 };

@@ -143,10 +143,8 @@ pub struct Group {
     pub labels: Labels,
 }
 
-/// As [`crate::settings::known_fields`], but the names of groups and labels are the user's.
-pub(crate) fn known_settings<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Arc<PoolSettings>, D::Error> {
+/// As `settings::known_fields`, but the names of groups and labels are the user's.
+pub fn known_settings<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<PoolSettings>, D::Error> {
     let (known, known_in_group) =
         (object(&PoolSettings::default()), object(&Group::new(Resources::default())));
     let mut fields = Map::deserialize(deserializer)?;

@@ -60,7 +60,7 @@ growing! {
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub command: Vec<String>,
         pub network: Network,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
+        #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::egress::known_lists")]
         pub egress: Option<Box<Egress>>,
         pub on_deadline: OnDeadline,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use futures::StreamExt;
 use rustix::process::Signal;
+use sandfleet_bus::internal::Bus;
 use sandfleet_events::Encoding;
 use sandfleet_events::agent::{Order, Orders, Reports};
 use serde_json::{Value, json};
@@ -60,36 +61,58 @@ async fn a_start_that_is_repeated_after_a_restart_runs_nothing() {
     let cluster = Cluster::start(BRISK).await;
     let (http, bus, mut agent) = (&cluster.http, cluster.bus().await, cluster.real_worker().await);
     http.claim(json!({"id": "keeps-the-epoch"})).await;
-    let mut orders = bus.nats.subscribe(bus.subjects.orders("w1")).await.unwrap();
-    bus.jetstream().query_account().await.unwrap();
     // It ends by itself, since a `stop` that is repeated would tell the next agent of it.
-    http.post("sandboxes?wait=placed", json!({"id": "once", "command": ["true"]})).await;
-    let start = loop {
-        let message = soon("the start", orders.next()).await.unwrap();
-        let Orders { orders, .. } = Encoding::MessagePack.decode(&message.payload).unwrap();
-        if orders
-            .iter()
-            .any(|order| matches!(order, Order::Start { target, .. } if target.id.as_str() == "once"))
-        {
-            break message.payload;
-        }
-    };
+    let start = overhear_start(&cluster, &bus, json!({"id": "once", "command": ["true"]})).await;
     http.until("sandboxes/once", json!({"status": {"exit_code": 0}})).await;
     agent.kill().await;
     agent.start_again();
     let renewed = http.post("sandboxes/keeps-the-epoch/renew?timeout=60s", json!({})).await.1;
     assert_has(&renewed, json!({"status": {"confirmed": true, "epoch": 1}}));
 
-    let mut reports = bus.nats.subscribe(bus.subjects.reports("w1")).await.unwrap();
-    bus.nats.publish(bus.subjects.orders("w1"), start).await.unwrap();
-    let answer = loop {
-        let message = soon("the answer", reports.next()).await.unwrap();
-        let Reports { reports, .. } = Encoding::MessagePack.decode(&message.payload).unwrap();
-        if let Some(report) = reports.into_iter().find(|report| report.id.as_str() == "once") {
-            break report;
+    assert_has(&answer_to(&bus, &start, "once").await, json!({"state": "exited", "cause": "vanished"}));
+}
+
+#[tokio::test]
+async fn a_start_with_a_word_from_a_later_release_is_reported_as_failed() {
+    let cluster = Cluster::start(BRISK).await;
+    let (bus, _agent) = (cluster.bus().await, cluster.real_worker().await);
+    let mut message = overhear_start(&cluster, &bus, json!({"id": "known", "command": ["true"]})).await;
+    let start =
+        message["orders"].as_array_mut().unwrap().iter_mut().find(|order| order["id"] == "known").unwrap();
+    (start["id"], start["uid"], start["spec"]["network"]) =
+        ("later".into(), "00000000000000aa".into(), "inbound".into());
+    let answer = answer_to(&bus, &message, "later").await;
+    assert_has(&answer, json!({"state": "failed"}));
+    assert!(answer["message"].as_str().unwrap().contains("upgrade this worker's agent"), "{answer}");
+}
+
+/// The message in which w1 is told to start this claim.
+async fn overhear_start(cluster: &Cluster, bus: &Bus, claim: Value) -> Value {
+    let mut messages = bus.nats.subscribe(bus.subjects.orders("w1")).await.unwrap();
+    bus.jetstream().query_account().await.unwrap();
+    cluster.http.post("sandboxes?wait=placed", claim.clone()).await;
+    let is_wanted =
+        |order: &Order| matches!(order, Order::Start { target, .. } if claim["id"] == target.id.as_str());
+    loop {
+        let message = soon("the start", messages.next()).await.unwrap();
+        let message: Orders = Encoding::MessagePack.decode(&message.payload).unwrap();
+        if message.orders.iter().any(is_wanted) {
+            return json!(message);
         }
-    };
-    assert_has(&json!(answer), json!({"state": "exited", "cause": "vanished"}));
+    }
+}
+
+/// What w1 next reports of sandbox `id`, once it has been sent `orders`.
+async fn answer_to(bus: &Bus, orders: &Value, id: &str) -> Value {
+    let mut messages = bus.nats.subscribe(bus.subjects.reports("w1")).await.unwrap();
+    bus.nats.publish(bus.subjects.orders("w1"), orders.to_string().into()).await.unwrap();
+    loop {
+        let message = soon("the answer", messages.next()).await.unwrap();
+        let Reports { reports, .. } = Encoding::MessagePack.decode(&message.payload).unwrap();
+        if let Some(report) = reports.iter().find(|report| report.id.as_str() == id) {
+            return json!(report);
+        }
+    }
 }
 
 #[tokio::test]

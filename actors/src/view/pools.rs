@@ -23,6 +23,7 @@ pub(super) struct Pools {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct PoolEntry {
+    #[serde(deserialize_with = "sandfleet_events::known_settings")]
     pub settings: Arc<PoolSettings>,
     create_index: u64,
     modify_index: u64,
@@ -131,5 +132,17 @@ impl View {
 
     pub(crate) fn tombstones(&self) -> Tombstones<WorkerId> {
         read(&self.pools).tombstones.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_may_have_a_setting_from_a_later_release() {
+        let mut entry = serde_json::json!(PoolEntry::default());
+        entry["settings"]["later"] = true.into();
+        assert_eq!(serde_json::from_value::<PoolEntry>(entry).unwrap().settings, Arc::default());
     }
 }

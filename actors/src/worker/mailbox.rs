@@ -16,9 +16,6 @@ use crate::region::RegionActor;
 use crate::sandbox::{Dormant, SandboxActor, SandboxCommand};
 use crate::term::Shared;
 
-/// The rest wait for the next wake, so that claims get their turns while many leases end together.
-const MOST_DUE_AT_ONCE: usize = 8;
-
 pub(crate) struct WorkerActor {
     record: WorkerRecord,
     memory: Memory,
@@ -76,10 +73,7 @@ impl Sleeper for WorkerActor {
 
     fn wake(&mut self, due: Timestamp, ctx: &mut Context<Self>) {
         let now = self.shared.now();
-        for _ in 0..MOST_DUE_AT_ONCE {
-            let Some((_, uid)) = self.sandboxes.next_due().filter(|&(deadline, _)| deadline <= now) else {
-                break;
-            };
+        for uid in self.sandboxes.due_at(now) {
             self.tell_sandbox(uid, SandboxCommand::Due, ctx);
         }
         self.step(ctx, |step| step.wake(due));
@@ -126,8 +120,7 @@ impl WorkerActor {
         for tell in tells {
             self.tell(tell, ctx);
         }
-        let next_deadline = self.sandboxes.next_due().map(|(deadline, _)| deadline);
-        self.wake_by(next_wake.into_iter().chain(next_deadline).min(), now, ctx);
+        self.wake_by(next_wake.into_iter().chain(self.sandboxes.next_due()).min(), now, ctx);
     }
 
     fn tell_sandbox(&mut self, uid: Uid, command: SandboxCommand, ctx: &Context<Self>) {

@@ -2,12 +2,18 @@
 //! no task and no timer each, and a new leader need not spawn them.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use actix::Addr;
 use sandfleet_events::{Timestamp, Uid};
 
 use crate::UidMap;
 use crate::sandbox::{Dormant, SandboxActor, SandboxCommand};
+
+/// The rest wait for the next wake, so that claims get their turns while many leases end together.
+const MOST_DUE_AT_ONCE: usize = 8;
+/// None waits longer, since a sandbox that is to be paused ends once its grace is over.
+const LONGEST_OVERDUE: Duration = Duration::from_secs(2);
 
 /// From a Sandbox: its state after this many commands.
 pub(crate) struct Resting {
@@ -65,7 +71,30 @@ impl Sandboxes {
         self.running.remove(&uid);
     }
 
-    pub fn next_due(&self) -> Option<(Timestamp, Uid)> {
-        self.deadlines.first().copied()
+    /// Those to wake now.
+    pub fn due_at(&self, now: Timestamp) -> Vec<Uid> {
+        let due = self.deadlines.iter().take_while(|&&(deadline, _)| deadline <= now).enumerate();
+        due.take_while(|&(count, &(deadline, _))| {
+            count < MOST_DUE_AT_ONCE || deadline + LONGEST_OVERDUE <= now
+        })
+        .map(|(_, &(_, uid))| uid)
+        .collect()
+    }
+
+    pub fn next_due(&self) -> Option<Timestamp> {
+        self.deadlines.first().map(|&(deadline, _)| deadline)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::at;
+
+    #[test]
+    fn many_leases_end_a_few_at_a_time_until_they_are_long_overdue() {
+        let deadlines = (0..100).map(|uid| (at(10), Uid(uid))).collect();
+        let sandboxes = Sandboxes { deadlines, ..Sandboxes::default() };
+        assert_eq!([9, 10, 11, 12].map(|now| sandboxes.due_at(at(now)).len()), [0, 8, 8, 100]);
     }
 }

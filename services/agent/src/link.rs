@@ -7,7 +7,7 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use sandfleet_bus::internal::Bus;
 use sandfleet_events::agent::{Heartbeat, Orders, Reports};
-use sandfleet_events::{Encoding, Epoch, InstanceId, WorkerId};
+use sandfleet_events::{Encoding, Epoch, InstanceId, WorkerId, tolerantly};
 use tokio::sync::watch;
 
 use crate::identity::Identity;
@@ -81,7 +81,8 @@ impl Link for NatsLink {
                 message = self.orders.next() => message.context("the connection to NATS has closed")?,
                 Ok(()) = self.connection.changed() => return Ok(Incoming::ConnectionChanged),
             };
-            match Encoding::of(&message).decode(&message) {
+            // A later word must cost only its own `start`, and not the other orders in the message.
+            match tolerantly(|| Encoding::of(&message).decode(&message)) {
                 Ok(orders) => return Ok(Incoming::Orders(orders)),
                 Err(error) => self.bus.drops.note("orders", &error.message),
             }

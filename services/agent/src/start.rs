@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::ensure;
+use futures::future::OptionFuture;
 use sandfleet_events::agent::{Cause, LEASE_GRACE};
-use sandfleet_events::{RequestId, SandboxSpec, Timestamp};
+use sandfleet_events::{Network, OnDeadline, RequestId, SandboxSpec, Timestamp};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -39,6 +41,17 @@ async fn until_unwanted(wishes: &mut watch::Receiver<Wish>, now: impl Fn() -> Ti
             return;
         }
     }
+}
+
+fn check_understood(spec: &SandboxSpec) -> anyhow::Result<()> {
+    let driver = spec.pin.as_ref().and_then(|pin| pin.driver);
+    ensure!(
+        spec.network != Network::Unknown
+            && spec.on_deadline != OnDeadline::Unknown
+            && driver != Some(sandfleet_events::Driver::Unknown),
+        "its network, on_deadline or driver is from a later release: upgrade this worker's agent"
+    );
+    Ok(())
 }
 
 impl<D: Driver> Start<D> {
@@ -85,6 +98,10 @@ impl<D: Driver> Start<D> {
         warm: Option<D::Prepared>,
         wishes: &mut watch::Receiver<Wish>,
     ) -> anyhow::Result<Outcome<D::Sandbox>> {
+        if let Err(error) = check_understood(spec) {
+            OptionFuture::from(warm.map(Prepared::discard)).await;
+            return Err(error);
+        }
         if let Some(prepared) = warm {
             match self.activate(spec, prepared, wishes).await {
                 Ok(outcome) => {

@@ -90,7 +90,6 @@ impl World {
             self.restart(shared, host, outage);
         } else if !is_rented && self.strikes(Fault::HostDoubled) {
             let (id, capacity) = (self.hosts[host].id.clone(), self.hosts[host].capacity);
-            self.wishes.contested.insert(id.clone());
             let double = self.add_host(id, capacity, None);
             self.start_agent(shared, double);
             self.after(outage, move |world| world.destroy(double));

@@ -60,6 +60,10 @@ impl World {
     pub fn add_host(&mut self, id: WorkerId, capacity: Resources, rental: Option<Rental>) -> usize {
         let (instance, clock_offset, now) = (self.draw_instance(), self.draw_clock_offset(), Instant::now());
         self.note(format_args!("host {} is {id}, instance {instance}", self.hosts.len()));
+        // A double, or a machine that a repeated `scale_out` makes again after its provider took it back.
+        if self.hosts.iter().any(|host| host.id == id) {
+            self.wishes.contested.insert(id.clone());
+        }
         self.hosts.push(Host {
             id,
             capacity,

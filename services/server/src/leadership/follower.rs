@@ -100,7 +100,12 @@ impl Leadership {
     }
 
     pub(super) async fn catch_up(&self) -> Result<(), BusError> {
-        let (view, last) = (&self.api.view, self.log.last_sequence().await?);
+        let view = &self.api.view;
+        let (read, last) = (view.position().sequence, self.log.last_sequence().await?);
+        // Or else it would follow another leader with a history that the log has lost.
+        if last < read {
+            return Err(BusError::Unavailable(format!("the log ends at frame {last}, before frame {read}")));
+        }
         if timeout(PING_PAUSE, view.reach(last)).await.is_ok() {
             return Ok(());
         }

@@ -14,8 +14,8 @@ use crate::api::Duty;
 const CHECK_PAUSE: Duration = Duration::from_millis(250);
 /// A replica that has just become the log's leader may tell of an earlier end, for a moment.
 const CHECKS_BEFORE_ALARM: u64 = 20;
-const ADVICE: &str = "No server leads until it is back. To go on without it, save what this server has with \
-                      `sandfleet operator snapshot save --stale FILE`, and then restart every server";
+const ADVICE: &str = "No server leads until it is back. To go on without it, save what each server has with \
+                      `sandfleet operator snapshot save --stale FILE`, and then restart them all";
 
 impl Leadership {
     /// Gives the sequences that the log has.

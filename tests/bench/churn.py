@@ -159,7 +159,9 @@ def measure(args: argparse.Namespace, scratch: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sandfleet", type=program)
-    parser.add_argument("--minutes", type=float, default=30, help="dropping starts after about 4 (30)")
+    parser.add_argument(
+        "--minutes", type=float, default=30, help="how long it runs: over 5 to be judged (30)"
+    )
     args = parser.parse_args()
     if not 1 <= args.minutes <= 1440:
         parser.error("--minutes must be from 1 to 1440")

@@ -204,6 +204,8 @@ def main() -> int:
     args = parser.parse_args()
     if not 0.01 <= args.size <= 1:
         parser.error("--size must be from 0.01 to 1")
+    if args.expiry_after < 3:
+        parser.error("--expiry-after must be at least 3")
     return run(args.sandfleet, lambda scratch: Scale(args, scratch).measure())
 
 

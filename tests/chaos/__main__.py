@@ -45,7 +45,7 @@ def run_seed(seed: int, sandfleet: Path, kinds: list[str]) -> tuple[bool, Counte
 def main() -> int:
     parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
     parser.add_argument("--sandfleet", type=Path, required=True, help="the binary")
-    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--runs", type=int, default=20, help="how many, each with the next seed (20)")
     parser.add_argument("--jobs", type=int, default=1, help="how many run side by side")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="that of the first run")
     parser.add_argument("--fault", action="append", default=[], choices=faults.KINDS, help="only these")

@@ -21,9 +21,11 @@ mod tests;
 mod weather;
 mod world;
 
+use std::fmt::Arguments;
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, value_parser};
 
 use plants::Plant;
 use run::Run;
@@ -31,16 +33,17 @@ use tally::Tally;
 use world::Trace;
 
 /// It gives up after this many seeds have failed.
-const MOST_FAILURES: u64 = 20;
+const MOST_FAILURES: usize = 20;
+const MOST_SEEDS: u64 = 1_000_000_000_000;
 
 #[derive(Parser)]
 #[command(about)]
 struct Options {
     /// The first seed
-    #[arg(long, default_value_t = 0)]
+    #[arg(long, default_value_t = 0, value_parser = value_parser!(u64).range(..=MOST_SEEDS))]
     first: u64,
     /// How many seeds to run
-    #[arg(long, default_value_t = 10_000)]
+    #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u64).range(1..=MOST_SEEDS))]
     seeds: u64,
     /// Print every fault, message and event
     #[arg(long)]
@@ -52,20 +55,27 @@ struct Options {
 
 fn main() -> ExitCode {
     let Options { first, seeds, trace, plant } = Options::parse();
-    let (mut tally, mut played, mut failed) = (Tally::default(), 0, 0);
-    for seed in first..first.saturating_add(seeds) {
+    let (mut tally, mut played, mut failures) = (Tally::default(), 0, Vec::new());
+    for seed in first..first + seeds {
         let run = Run { seed, plant };
         let outcome = run.play(if trace { Trace::Printed } else { Trace::Off });
         tally.add(&outcome.tally);
         played += 1;
-        if let Some(failure) = outcome.failure {
-            println!("{}", run.explain(&failure));
-            failed += 1;
-        }
-        if failed == MOST_FAILURES {
+        failures.extend(outcome.failure.map(|failure| run.explain(&failure)));
+        if failures.len() == MOST_FAILURES {
             break;
         }
     }
-    println!("{tally}\n{played} seeds from {first}: {failed} failed");
-    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    print(format_args!("{tally}"));
+    failures.iter().for_each(|failure| print(format_args!("{failure}")));
+    let stopped = if played < seeds { ", so the rest were not run" } else { "" };
+    print(format_args!("{} of {played} seeds from {first} failed{stopped}", failures.len()));
+    if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// A closed pipe is no panic, which would be blamed on the seed.
+fn print(line: Arguments<'_>) {
+    if writeln!(std::io::stdout(), "{line}").is_err() {
+        std::process::exit(141);
+    }
 }

@@ -194,7 +194,7 @@ impl World {
         let line = |now: Timestamp| format!("{now:?} {what}");
         match self.trace {
             Trace::Off => {}
-            Trace::Printed => println!("{}", line(self.now())),
+            Trace::Printed => crate::print(format_args!("{}", line(self.now()))),
             #[cfg(test)]
             Trace::Kept(_) => {
                 let line = line(self.now());

@@ -34,6 +34,8 @@ pub struct Figures {
 #[derive(Serialize)]
 struct Offered {
     sent: u64,
+    /// Time was up while every client waited for an answer.
+    unsent: u64,
     sent_per_s: u64,
     refused: u64,
     refused_p50_ms: f64,
@@ -65,9 +67,11 @@ impl Figures {
         }
         let total = |count: fn(&Tally) -> u64| rounds.iter().map(count).sum();
         let sent = total(|round| round.sent);
-        let offered = options.rate.map(|_| Offered {
+        let offered = options.rate.map(|rate| Offered {
             sent,
-            sent_per_s: per_second(sent, rounds.iter().map(|round| round.sending).sum()),
+            unsent: sandboxes * options.rounds - sent,
+            // The first claim takes no time, which would overstate a short round.
+            sent_per_s: per_second(sent, rounds.iter().map(|round| round.sending).sum()).min(rate),
             refused: refused.len(),
             refused_p50_ms: millis(&refused, 0.5),
             refused_p99_ms: millis(&refused, 0.99),
@@ -111,7 +115,7 @@ impl Shown for Figures {
         let offered = |show: fn(&Offered) -> String| output::or_empty(self.offered.as_ref().map(show));
         vec![
             fleet,
-            format!("{} rounds of {} claims, from {} {clients}", self.rounds, self.sandboxes, self.clients),
+            format!("{} × {} claims, from {} {clients}", self.rounds, self.sandboxes, self.clients),
             format!(
                 "{} {answered} a second ({} in the slowest round)",
                 self.placed_per_s, self.slowest_round_per_s
@@ -120,8 +124,8 @@ impl Shown for Figures {
             format!("p50 {} ms, p99 {} ms", self.loaded_p50_ms, self.loaded_p99_ms),
             offered(|of| {
                 format!(
-                    "{} a second. Of {}, {} failed and {} had no answer",
-                    of.sent_per_s, of.sent, of.failed, of.unanswered
+                    "{} a second. Of {}, {} failed and {} had no answer. {} more found no free client",
+                    of.sent_per_s, of.sent, of.failed, of.unanswered, of.unsent
                 )
             }),
             offered(|of| {

@@ -39,7 +39,7 @@ pub struct Options {
     #[arg(long, value_enum, default_value_t)]
     over: Over,
     /// Simulated workers in the throwaway fleet. Each holds 64 sandboxes of the default size
-    #[arg(long, default_value_t = 1000, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_COUNT as i64))]
+    #[arg(long, default_value_t = 1000, value_name = "N", conflicts_with = "attach", value_parser = value_parser!(u32).range(1..=MAX_COUNT as i64))]
     workers: u32,
     /// Claims under way at once
     #[arg(long, default_value_t = 256, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
@@ -54,7 +54,7 @@ pub struct Options {
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u64).range(1..=1000))]
     rounds: u64,
     /// Offer this many claims a second, and count refusals. Those that are unsent when time is up are left out
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000_000))]
     rate: Option<u64>,
     /// What to ask for, such as '{"cpu_millis": 250, "ttl_seconds": 3600}'. The lease must outlast a round
     #[arg(long, default_value = "{}", value_name = "JSON", value_parser = claim)]
@@ -141,7 +141,10 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     let clients = LocalSet::new();
     tokio::select! {
         figures = clients.run_until(measuring) => Ok(output::one(global, &figures?)?),
-        _ = signals.next() => anyhow::bail!("the benchmark was stopped"),
+        _ = signals.next() => {
+            let left = ". The round's sandboxes, which have the label `bench`, stay until their leases end";
+            anyhow::bail!("the benchmark was stopped{}", if is_attached { left } else { "" })
+        }
     }
 }
 

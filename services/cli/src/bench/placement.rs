@@ -10,6 +10,7 @@ use super::figures::Figures;
 use super::round::{Load, Tally};
 use super::{DEFAULT_CLAIMS, LONE_CLAIMS, Options, http, nats};
 use crate::client::{Call, Client};
+use crate::output;
 
 const LABEL: &str = "bench";
 /// Lets the stops of one round finish before the next is timed.
@@ -31,8 +32,10 @@ pub async fn measure(client: &Client, way: &Way, options: &Options) -> anyhow::R
     let (workers, room) = count_room(client, &options.claim).await?;
     ensure!(
         workers > 0,
-        "the fleet has no simulated workers: start `sandfleet dev --driver simulated --workers 1000`"
+        "no simulated worker is ready in the claim's pool, with its selector: check --claim, or start \
+         `sandfleet dev --driver simulated --workers 1000`"
     );
+    ensure!(room > 0, "no worker has room for the claim: make --claim smaller, or release sandboxes");
     let room = if options.keep { room / options.rounds } else { room };
     let claims = options.sandboxes.unwrap_or(room.min(DEFAULT_CLAIMS));
     // At a given rate, most may be refused.
@@ -46,6 +49,11 @@ pub async fn measure(client: &Client, way: &Way, options: &Options) -> anyhow::R
     }
     for load in Load::rounds(options, claims) {
         rounds.push(round(client, way, options, load).await?);
+    }
+    if rounds.iter().any(|round| round.sent > room && round.placed.len() >= room) {
+        output::note(format_args!(
+            "the workers' room for {room} sandboxes ran out, so later claims waited: lower --sandboxes, or add workers"
+        ));
     }
     Figures::new(options, workers, claims, lone.as_ref(), &rounds)
 }
@@ -64,7 +72,8 @@ async fn round(client: &Client, way: &Way, options: &Options, load: Load) -> any
         let (placed, not_refused) = (tally.placed.len(), tally.sent - tally.refused.len());
         ensure!(
             (placed..=not_refused).contains(&held),
-            "{placed} claims were answered as placed, but the workers hold {held} of the round's sandboxes"
+            "{placed} claims were answered as placed, but the workers hold {held} of the round's sandboxes: \
+             if their leases have ended, raise ttl_seconds in --claim"
         );
         Ok(tally)
     };

@@ -10,8 +10,8 @@ use sandfleet_events::{Timestamp, Uid};
 use crate::UidMap;
 use crate::sandbox::{Dormant, SandboxActor, SandboxCommand};
 
-/// The rest wait for the next wake, so that claims get their turns while many leases end together.
-const MOST_DUE_AT_ONCE: usize = 8;
+/// The rest wait for the next wake, so that claims do not queue for the log behind many leases that end together.
+const MOST_DUE_AT_ONCE: usize = 2;
 /// None waits longer, since a sandbox that is to be paused ends once its grace is over.
 const LONGEST_OVERDUE: Duration = Duration::from_secs(2);
 
@@ -95,6 +95,6 @@ mod tests {
     fn many_leases_end_a_few_at_a_time_until_they_are_long_overdue() {
         let deadlines = (0..100).map(|uid| (at(10), Uid(uid))).collect();
         let sandboxes = Sandboxes { deadlines, ..Sandboxes::default() };
-        assert_eq!([9, 10, 11, 12].map(|now| sandboxes.due_at(at(now)).len()), [0, 8, 8, 100]);
+        assert_eq!([9, 10, 11, 12].map(|now| sandboxes.due_at(at(now)).len()), [0, 2, 2, 100]);
     }
 }

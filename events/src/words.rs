@@ -122,7 +122,8 @@ mod tests {
                 let read = || encoding.decode::<Claim>(&message);
                 assert_eq!(tolerantly(read).unwrap().network, Some(Network::Unknown));
                 let refusal = read().unwrap_err().message;
-                assert!(refusal.contains("expected `none` or `outbound`"), "{refusal}");
+                let place = if encoding == Encoding::Json { " at line 1 column 20" } else { "" };
+                assert!(refusal.ends_with(&format!("expected `none` or `outbound`{place}")), "{refusal}");
             }
         }
     }

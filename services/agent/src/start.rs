@@ -139,22 +139,20 @@ impl<D: Driver> Start<D> {
             () = until_unwanted(wishes, || self.driver.now()) => {}
         }
         let wish = *wishes.borrow();
-        let outcome = match wish {
+        let cause = match wish {
             Wish::Run(lease) if self.driver.now() < lease.deadline + LEASE_GRACE => {
-                match self.driver.note_attempt(self.tag.uid) {
-                    Ok(()) => {
-                        let sandbox =
-                            self.driver.activate(prepared, &self.tag, lease, Arc::clone(spec)).await?;
-                        return Ok(Outcome::Running(sandbox, lease));
-                    }
-                    Err(error) => Err(error),
+                if let Err(error) = self.driver.note_attempt(self.tag.uid) {
+                    prepared.discard().await;
+                    return Err(error);
                 }
+                let sandbox = self.driver.activate(prepared, &self.tag, lease, Arc::clone(spec)).await?;
+                return Ok(Outcome::Running(sandbox, lease));
             }
-            Wish::Run(_) => Ok(Outcome::Dropped(Some(Cause::Expired))),
-            Wish::Stop => Ok(Outcome::Dropped(None)),
+            Wish::Run(_) => Some(Cause::Expired),
+            Wish::Stop => None,
         };
         prepared.discard().await;
-        outcome
+        Ok(Outcome::Dropped(cause))
     }
 
     async fn say_it_is_starting(&self) -> std::convert::Infallible {

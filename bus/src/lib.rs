@@ -17,6 +17,7 @@
 mod blobs;
 mod client;
 mod connection;
+mod consumers;
 mod contents;
 mod drops;
 mod extent;
@@ -44,13 +45,13 @@ pub use url::Security;
 pub mod internal {
     pub use crate::blobs::{PIECE_BYTES, PieceRequest, Seal, Upload, encode_piece};
     pub use crate::connection::{Bus, BusError, MIN_NATS_VERSION, is_supported_version};
+    pub use crate::consumers::{QUEUE_CONSUMER, executor_consumer};
     pub use crate::drops::Drops;
     pub use crate::log::{AppendError, EventLog, LogEntry};
     pub use crate::mirrors::HUB;
     pub use crate::packing::{pack, unpack};
     pub use crate::peers::{Follower, LogReplicas, RaftGroup, peer_id};
     pub use crate::reminder::Reminder;
-    pub use crate::scaling::executor_consumer;
     pub use crate::secret_file::read_secret;
     pub use crate::snapshots::SnapshotName;
     pub use crate::streams::{StreamKind, ensure_streams};

@@ -5,21 +5,17 @@ use std::time::Duration;
 use async_nats::jetstream::consumer::{DeliverPolicy, PullConsumer, pull};
 use async_nats::jetstream::message::PublishMessage;
 use sandfleet_events::executor::{Decision, Inventory};
-use sandfleet_events::{Encoding, PoolId};
-
+use sandfleet_events::{Encoding, PoolId, Timestamp};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
 use crate::connection::{Bus, BusError};
+use crate::consumers::executor_consumer;
 use crate::streams::{MAX_DECISIONS, StreamKind};
 
 /// A restart does not wait for this: it takes the open decisions again at once.
 const REDELIVER_AFTER: Duration = Duration::from_hours(24);
-
-/// It may leave as many unacknowledged as the stream keeps, so that what overtakes an open one can always be read.
-pub fn executor_consumer(pool: &PoolId) -> String {
-    format!("executor-{pool}")
-}
+const OPENING: &str = "open the decisions";
 
 impl Bus {
     /// NATS drops a repeat that comes within two minutes.
@@ -36,55 +32,43 @@ impl Bus {
         self.store(self.subjects.machines(pool), message, "store the inventory").await
     }
 
-    /// Makes the pool's consumer ready for an executor that starts. With decisions open, it starts again at the
-    /// first, so that what overtook them comes again too. A token may make no consumer, so it asks the leader to.
+    /// Has the leader make the pool's consumer ready for an executor that starts.
     pub async fn open_decisions(&self, pool: &PoolId) -> Result<PullConsumer, BusError> {
-        const WHAT: &str = "open the decisions";
+        let answer = self.request(self.subjects.executors(pool), &json!({})).await?;
+        let IgnoredAny = answer.map_err(BusError::while_doing(OPENING))?;
         let (stream, name) = (StreamKind::Decisions.name(&self.subjects), executor_consumer(pool));
-        if self.token.is_some() {
-            let IgnoredAny = self
-                .request(self.subjects.executors(pool), &json!({}))
-                .await?
-                .map_err(BusError::while_doing(WHAT))?;
-            return self
-                .jetstream()
-                .get_consumer_from_stream(name, stream)
-                .await
-                .map_err(BusError::while_doing(WHAT));
-        }
-        let stream = self.jetstream().get_stream(stream).await.map_err(|error| {
-            let region = &self.subjects.0;
-            BusError::Unavailable(format!(
-                "region {region} has no decisions to read ({error}): check that its server runs"
-            ))
-        })?;
+        self.jetstream().get_consumer_from_stream(name, stream).await.map_err(BusError::while_doing(OPENING))
+    }
+
+    /// With decisions open, the consumer starts again at the first, so that what overtook them comes again too.
+    /// If there is no consumer, nothing says what has been carried out, and it starts at `needed_since`.
+    pub async fn rewind_decisions(&self, pool: &PoolId, needed_since: Timestamp) -> Result<(), BusError> {
+        let (stream, name) = (StreamKind::Decisions.name(&self.subjects), executor_consumer(pool));
+        let start_sequence = match self.consumer(StreamKind::Decisions, &name).await? {
+            None => self.first_stored_since(StreamKind::Decisions, needed_since).await?,
+            Some(info) if info.num_ack_pending == 0 => return Ok(()),
+            Some(info) => {
+                let first = match info.config.deliver_policy {
+                    DeliverPolicy::ByStartSequence { start_sequence } => start_sequence,
+                    _ => 1,
+                };
+                let first_open = first.max(info.ack_floor.stream_sequence + 1);
+                self.clear(StreamKind::Decisions, first_open..=info.delivered.stream_sequence).await?;
+                self.delete_consumer(StreamKind::Decisions, &name).await?;
+                first_open
+            }
+        };
         let config = pull::Config {
-            durable_name: Some(name.clone()),
+            durable_name: Some(name),
+            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence },
             filter_subject: self.subjects.decisions(pool, "*"),
             ack_wait: REDELIVER_AFTER,
+            // So that what overtakes an open one can always be read.
             max_ack_pending: MAX_DECISIONS,
             ..Default::default()
         };
-        let consumer: PullConsumer = stream
-            .get_or_create_consumer(&name, config.clone())
-            .await
-            .map_err(BusError::while_doing(WHAT))?;
-        let info = consumer.cached_info();
-        if info.num_ack_pending == 0 {
-            return Ok(consumer);
-        }
-        let first = match info.config.deliver_policy {
-            DeliverPolicy::ByStartSequence { start_sequence } => start_sequence,
-            _ => 1,
-        };
-        let start_sequence = first.max(info.ack_floor.stream_sequence + 1);
-        self.clear(StreamKind::Decisions, start_sequence..=info.delivered.stream_sequence).await?;
-        stream.delete_consumer(&name).await.map_err(BusError::while_doing(WHAT))?;
-        let deliver_policy = DeliverPolicy::ByStartSequence { start_sequence };
-        stream
-            .create_consumer(pull::Config { deliver_policy, ..config })
-            .await
-            .map_err(BusError::while_doing(WHAT))
+        let created = self.jetstream().create_consumer_on_stream(config, stream).await;
+        created.map(drop).map_err(BusError::while_doing(OPENING))
     }
 
     pub(crate) async fn store(

@@ -9,6 +9,7 @@ use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::response::Response;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use sandfleet_events::Timestamp;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
@@ -20,6 +21,7 @@ use crate::streams::StreamKind;
 pub(crate) struct Stored {
     #[serde(rename = "seq")]
     pub sequence: u64,
+    time: Timestamp,
     /// NATS puts U+FFFD for bytes that are not UTF-8.
     subject: String,
     #[serde(rename = "hdrs", default, deserialize_with = "from_base64")]
@@ -66,6 +68,21 @@ impl Bus {
         sequence: u64,
     ) -> Result<Option<Stored>, BusError> {
         self.stored(stream, json!({"seq": sequence, "next_by_subj": ">"})).await
+    }
+
+    /// The sequence from which on NATS has stored messages at `time` or later, by its own clock.
+    pub(crate) async fn first_stored_since(&self, kind: StreamKind, time: Timestamp) -> Result<u64, BusError> {
+        let stream = self.jetstream().get_stream(kind.name(&self.subjects)).await;
+        let stream = stream.map_err(BusError::while_doing("look at a stream"))?;
+        let (mut low, mut high) = (1, stream.cached_info().state.last_sequence + 1);
+        while low < high {
+            let middle = low.midpoint(high);
+            match self.stored_from(kind, middle).await? {
+                Some(message) if message.time < time => low = message.sequence + 1,
+                _ => high = middle,
+            }
+        }
+        Ok(low)
     }
 
     pub(crate) async fn stored(&self, stream: StreamKind, query: Value) -> Result<Option<Stored>, BusError> {

@@ -11,6 +11,7 @@ mod bus;
 mod cli;
 #[path = "../compat/mod.rs"]
 mod compat;
+mod consumers;
 mod dashboard;
 mod drivers;
 mod durability;

@@ -110,6 +110,12 @@ impl PoolRecord {
         self.machines.keys()
     }
 
+    pub(crate) fn first_awaited(&self) -> Option<Timestamp> {
+        let asked_for = self.machines.values().filter(|machine| machine.asked_as.is_some());
+        let awaited = asked_for.filter(|machine| machine.booted_at.is_none() && machine.removal.is_none());
+        awaited.map(|machine| machine.since).min()
+    }
+
     fn add(&mut self, id: &WorkerId, group: &GroupId, since: Timestamp, asked_as: Option<Arc<Shape>>) {
         self.machines_ever = self.machines_ever.saturating_add(1);
         let (group, number) = (group.clone(), self.machines_ever);

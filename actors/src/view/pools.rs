@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Fields, Page, Pool, PoolChange, PoolEvent, PoolId, PoolSettings, WorkerChange, WorkerEvent,
+    ApiError, Fields, Page, Pool, PoolChange, PoolEvent, PoolId, PoolSettings, Timestamp, WorkerChange, WorkerEvent,
     WorkerId,
 };
 
@@ -115,6 +115,11 @@ impl View {
         let pools = read(&self.pools);
         let configured = pools.by_id.iter().filter(|(_, entry)| entry.create_index > 0);
         configured.map(|(id, entry)| (id.clone(), Arc::clone(&entry.settings))).collect()
+    }
+
+    /// When the oldest of the pool's machines that have yet to boot was asked for.
+    pub fn first_awaited_machine(&self, id: &PoolId) -> Option<Timestamp> {
+        read(&self.pools).by_id.get(id)?.record.first_awaited()
     }
 
     pub(crate) fn pool_record(&self, id: &PoolId) -> PoolRecord {

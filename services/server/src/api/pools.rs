@@ -1,4 +1,6 @@
-//! An inventory that comes by HTTP.
+//! What executors ask of the leader.
+
+use std::time::Duration;
 
 use sandfleet_actors::{Caller, Clock, Reported, SystemClock};
 use sandfleet_events::executor::Inventory;
@@ -6,7 +8,17 @@ use sandfleet_events::{ApiError, PoolId};
 
 use super::{Api, try_again};
 
+/// Covers the `scale_in`s that a broken consumer held back, and skew against NATS's clock.
+/// An older one is decided again after `boot_timeout`.
+const REPLAY_MARGIN: Duration = Duration::from_mins(2);
+
 impl Api {
+    /// Makes the pool's consumer ready for an executor that starts.
+    pub async fn rewind_decisions(&self, pool: &PoolId) -> Result<(), ApiError> {
+        let needed_since = self.view.first_awaited_machine(pool).unwrap_or_else(|| SystemClock.now());
+        self.link()?.bus.rewind_decisions(pool, needed_since - REPLAY_MARGIN).await.map_err(try_again)
+    }
+
     /// The stream keeps it for the next leader. The planner gets it directly, so that the next read shows it.
     pub async fn report_machines(
         &self,

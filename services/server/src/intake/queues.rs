@@ -7,7 +7,7 @@ use async_nats::Message;
 use async_nats::jetstream::consumer::{PullConsumer, pull};
 use futures::{StreamExt, TryStreamExt};
 use sandfleet_actors::{Caller, Fleet};
-use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
+use sandfleet_bus::internal::{Bus, BusError, QUEUE_CONSUMER, StreamKind, last_token};
 use sandfleet_events::agent::EpochBump;
 use sandfleet_events::{ApiError, Claim, SandboxId, TokenId, ValidClaim};
 use serde::Deserialize;
@@ -75,7 +75,7 @@ async fn consume<Handling: Future<Output = Result<(), ApiError>>>(
     handle: impl Fn(&Message) -> Handling,
 ) -> Result<impl Future<Output = BusError>, BusError> {
     let config = pull::Config {
-        durable_name: Some("leader".to_owned()),
+        durable_name: Some(QUEUE_CONSUMER.to_owned()),
         ack_wait: REDELIVER_AFTER,
         max_ack_pending: MAX_UNACKNOWLEDGED as i64,
         ..Default::default()

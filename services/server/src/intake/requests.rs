@@ -66,7 +66,7 @@ pub(super) async fn serve(
             room = room.saturating_sub(1);
             let (bus, api, replies) = (Arc::clone(&bus), Arc::clone(&api), replies.clone());
             tokio::spawn(async move {
-                let answer = answer(&api, &bus, &message).await;
+                let answer = answer(&api, &message).await;
                 let _ = replies.send((inbox, encode(&bus, &message, answer), pass)).await;
             });
         }
@@ -101,7 +101,7 @@ fn encode(bus: &Bus, request: &Message, answer: Result<Vec<u8>, ApiError>) -> By
     bytes.into()
 }
 
-async fn answer(api: &Api, bus: &Bus, message: &Message) -> Result<Vec<u8>, ApiError> {
+async fn answer(api: &Api, message: &Message) -> Result<Vec<u8>, ApiError> {
     let named = last_token(&message.subject);
     match message.subject.split('.').nth(2) {
         Some("join") => {
@@ -109,10 +109,7 @@ async fn answer(api: &Api, bus: &Bus, message: &Message) -> Result<Vec<u8>, ApiE
             let fleet = api.fleet(&Caller { token: Some(with.clone()), is_admin: false }).await?;
             Box::pin(fleet.control(Control::Join { with, join })).await?;
         }
-        Some("executors") => {
-            let opened = Box::pin(bus.open_decisions(&named.parse()?)).await;
-            opened.map_err(|error| ApiError::no_leader(error.to_string()))?;
-        }
+        Some("executors") => Box::pin(api.rewind_decisions(&named.parse()?)).await?,
         _ => return answer_tenant(api, &caller(api, message)?, message).await,
     }
     Ok(Encoding::of(&message.payload).encode(&serde_json::Map::new()))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use sandfleet_actors::{Candidate, Fleet, LogError, Restore, SystemClock, Term};
-use sandfleet_bus::internal::{BusError, is_inbox};
+use sandfleet_bus::internal::{BusError, StreamKind, is_inbox};
 use sandfleet_events::{Encoding, ServerId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, LocalSet};
@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::adapters::{BusLog, BusOutlet};
 use super::follower::Resignation;
-use super::{Leadership, decisions};
+use super::{Leadership, consumers, decisions};
 use crate::api::{Duty, Interruption};
 use crate::intake::Intake;
 use crate::regions::keep_copies;
@@ -136,6 +136,9 @@ impl Leadership {
             self.settings.cluster.replicas,
         ));
         tasks.spawn(keep_copies(bus.clone(), Arc::clone(&self.api), self.settings.cluster.replicas));
+        for stream in [StreamKind::Claims, StreamKind::Epochs, StreamKind::Decisions] {
+            tasks.spawn(consumers::delete_the_leaderless(bus.clone(), stream));
+        }
         tasks.spawn(confirm_leadership(fleet.clone()));
         tasks.spawn(
             Keeper { bus, log: self.log.clone(), view, settings: self.settings.snapshots.clone() }.run(),

@@ -1,6 +1,7 @@
 //! A server follows the log until no leader answers, and then tries to lead. Only the log's fence decides.
 
 mod adapters;
+mod consumers;
 mod decisions;
 mod follower;
 mod leader;

@@ -1,0 +1,31 @@
+//! Deletes a durable consumer that NATS has left with no leader, so that its reader makes a new one.
+//! Nothing is lost with it: a work queue keeps what is not acknowledged, and the log says which decisions are needed.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use sandfleet_bus::internal::{Bus, BusError, StreamKind};
+use tokio::time::{Instant, sleep};
+
+const LOOK_PAUSE: Duration = Duration::from_secs(3);
+/// An election takes NATS up to 9 s.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub(super) async fn delete_the_leaderless(bus: Bus, stream: StreamKind) -> BusError {
+    let mut leaderless_since = HashMap::new();
+    loop {
+        sleep(LOOK_PAUSE).await;
+        // While the stream itself is in trouble, its consumers' time starts anew.
+        let names = bus.leaderless_consumers(stream).await.unwrap_or_default();
+        leaderless_since.retain(|name, _| names.contains(name));
+        for name in names {
+            if leaderless_since.entry(name.clone()).or_insert_with(Instant::now).elapsed() >= PATIENCE {
+                let of = stream.name(&bus.subjects);
+                tracing::warn!("consumer {name} of stream {of} has had no leader for {PATIENCE:?}: replacing it");
+                // Its leader would be the one to answer. The next look shows whether it has worked.
+                let _ = bus.delete_consumer(stream, &name).await;
+                leaderless_since.remove(&name);
+            }
+        }
+    }
+}

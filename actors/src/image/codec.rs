@@ -137,6 +137,7 @@ pub struct Decoder {
     tail: Vec<u8>,
     checksum: Sha256,
     unread: Vec<u8>,
+    bytes_read: usize,
     stage: Stage,
 }
 
@@ -165,7 +166,8 @@ impl Decoder {
         }
         self.unread.extend_from_slice(summed.as_slice());
         drop(summed);
-        if self.unread.len() >= BATCH_BYTES {
+        // Batches start small, so that a small image is read in the same way as a large one.
+        if self.unread.len() >= BATCH_BYTES.min(self.bytes_read) {
             self.read_gathered();
         }
     }
@@ -181,7 +183,7 @@ impl Decoder {
             self.stage = Stage::Failed(error);
         }
         let read = unread.len() - rest.len();
-        self.unread = unread;
+        (self.unread, self.bytes_read) = (unread, self.bytes_read + read);
         self.unread.drain(..read);
     }
 

@@ -2,7 +2,6 @@
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::request::Parts;
 use axum::http::{HeaderName, Method, StatusCode};
 use sandfleet_actors::{LeaseChange, SandboxFilter};
 use sandfleet_events::{
@@ -31,7 +30,7 @@ const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
         (status = 202, body = Sandbox, description = "It is claimed, and has not got that far yet"),
         (status = 200, body = Sandbox, description = "The same id and body were sent before")))]
 pub(super) async fn claim(api: State, mut query: Query, request: Request) -> Answer {
-    let (Parts { uri, headers, .. }, body) = request.into_parts();
+    let (head, body) = request.into_parts();
     let mut claim: Claim = read_json(body).await?;
     if claim.wait.is_some() || claim.timeout.is_some() {
         return Err(
@@ -40,7 +39,7 @@ pub(super) async fn claim(api: State, mut query: Query, request: Request) -> Ans
     }
     claim.wait = query.text("wait")?.map(|text| word("wait", &text)).transpose()?;
     claim.timeout = query.duration("timeout")?;
-    if let Some(header) = headers.get(REQUEST_ID).filter(|_| claim.request_id.is_none()) {
+    if let Some(header) = head.headers.get(REQUEST_ID).filter(|_| claim.request_id.is_none()) {
         let given = String::from_utf8_lossy(header.as_bytes()).parse();
         claim.request_id = Some(given.map_err(|error| ApiError::invalid(format!("X-Request-Id: {error}")))?);
     }
@@ -52,9 +51,13 @@ pub(super) async fn claim(api: State, mut query: Query, request: Request) -> Ans
     let spills = spill == Some(true);
     query.finish()?;
     let (status, sandbox) = match regions {
-        None => claim_here(&api, &query, claim, if spills { IfFull::Spill } else { IfFull::Wait }).await?,
+        None => {
+            // It holds on to the connection's read buffer, in whose place hyper would allocate another.
+            drop(head);
+            claim_here(&api, &query, claim, if spills { IfFull::Spill } else { IfFull::Wait }).await?
+        }
         Some(regions) => {
-            let errand = Errand::new(Method::POST, &uri, &headers)?;
+            let errand = Errand::new(Method::POST, &head.uri, &head.headers)?;
             Box::pin(Offer { api: &api, query: &query, errand, claim }.make(&regions)).await?
         }
     };

@@ -19,6 +19,7 @@ use tokio::sync::oneshot;
 use crate::journal::{Backlog, Batch, Journal, Reply, Write};
 use crate::planner::Waiting;
 use crate::region::{RegionActor, Uncommitted};
+use crate::worker::Turns;
 use crate::{Clock, Fleet, Image, ImageError, Log, LogError, Outlet, RemoteExpander, Settings, View};
 
 /// A server that would lead. Everything from outside is given here, so a test can replace it.
@@ -155,6 +156,7 @@ impl Candidate {
             random: RefCell::new(self.random),
             waiting: Rc::default(),
             uncommitted: Uncommitted::default(),
+            turns: Turns::default(),
             backlog,
             journal: journal.clone(),
         });
@@ -173,6 +175,7 @@ pub(crate) struct Shared {
     random: RefCell<StdRng>,
     pub waiting: Rc<Waiting>,
     pub uncommitted: Uncommitted,
+    pub turns: Turns,
     backlog: Rc<RefCell<Backlog>>,
     journal: Addr<Journal>,
 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Fields, Page, Pool, PoolChange, PoolEvent, PoolId, PoolSettings, Timestamp, WorkerChange, WorkerEvent,
-    WorkerId,
+    ApiError, Fields, Page, Pool, PoolChange, PoolEvent, PoolId, PoolSettings, Timestamp, WorkerChange,
+    WorkerEvent, WorkerId,
 };
 
 use serde::{Deserialize, Serialize};

@@ -73,7 +73,7 @@ impl Sleeper for WorkerActor {
 
     fn wake(&mut self, due: Timestamp, ctx: &mut Context<Self>) {
         let now = self.shared.now();
-        for uid in self.sandboxes.due_at(now) {
+        for uid in self.sandboxes.take_turn(now, &self.shared.turns) {
             self.tell_sandbox(uid, SandboxCommand::Due, ctx);
         }
         self.step(ctx, |step| step.wake(due));

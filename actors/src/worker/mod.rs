@@ -17,6 +17,7 @@ mod sandboxes;
 mod scale_in;
 mod state;
 mod step;
+mod turns;
 mod warm;
 
 use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
@@ -29,6 +30,7 @@ pub(crate) use sandboxes::Resting;
 pub(crate) use scale_in::Directive;
 pub(crate) use state::Liveness;
 pub use state::WorkerRecord;
+pub(crate) use turns::Turns;
 
 use crate::SandboxRecord;
 use crate::journal::Reply;

@@ -2,18 +2,13 @@
 //! no task and no timer each, and a new leader need not spawn them.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use actix::Addr;
 use sandfleet_events::{Timestamp, Uid};
 
+use super::Turns;
 use crate::UidMap;
 use crate::sandbox::{Dormant, SandboxActor, SandboxCommand};
-
-/// The rest wait for the next wake, so that claims do not queue for the log behind many leases that end together.
-const MOST_DUE_AT_ONCE: usize = 2;
-/// None waits longer, since a sandbox that is to be paused ends once its grace is over.
-const LONGEST_OVERDUE: Duration = Duration::from_secs(2);
 
 /// From a Sandbox: its state after this many commands.
 pub(crate) struct Resting {
@@ -30,6 +25,8 @@ pub(super) struct Sandboxes {
     dormant: UidMap<Dormant>,
     /// Of the dormant ones.
     deadlines: BTreeSet<(Timestamp, Uid)>,
+    /// When those that are due may be woken.
+    turn: Option<Timestamp>,
     /// Each with the number of commands that it has been sent.
     running: UidMap<(Addr<SandboxActor>, u64)>,
 }
@@ -72,17 +69,16 @@ impl Sandboxes {
     }
 
     /// Those to wake now.
-    pub fn due_at(&self, now: Timestamp) -> Vec<Uid> {
-        let due = self.deadlines.iter().take_while(|&&(deadline, _)| deadline <= now).enumerate();
-        due.take_while(|&(count, &(deadline, _))| {
-            count < MOST_DUE_AT_ONCE || deadline + LONGEST_OVERDUE <= now
-        })
-        .map(|(_, &(_, uid))| uid)
-        .collect()
+    pub fn take_turn(&mut self, now: Timestamp, turns: &Turns) -> Vec<Uid> {
+        let due = self.deadlines.iter().take_while(|&&(deadline, _)| deadline <= now).map(|&(_, uid)| uid);
+        let due: Vec<_> = due.collect();
+        let turn = self.turn.take().or_else(|| (!due.is_empty()).then(|| turns.book(due.len(), now)));
+        self.turn = turn.filter(|&turn| now < turn);
+        if self.turn.is_some() { Vec::new() } else { due }
     }
 
     pub fn next_due(&self) -> Option<Timestamp> {
-        self.deadlines.first().map(|&(deadline, _)| deadline)
+        self.turn.or_else(|| self.deadlines.first().map(|&(deadline, _)| deadline))
     }
 }
 
@@ -92,9 +88,14 @@ mod tests {
     use crate::testing::at;
 
     #[test]
-    fn many_leases_end_a_few_at_a_time_until_they_are_long_overdue() {
-        let deadlines = (0..100).map(|uid| (at(10), Uid(uid))).collect();
-        let sandboxes = Sandboxes { deadlines, ..Sandboxes::default() };
-        assert_eq!([9, 10, 11, 12].map(|now| sandboxes.due_at(at(now)).len()), [0, 2, 2, 100]);
+    fn leases_that_end_together_are_woken_a_worker_at_a_time() {
+        let deadlines: BTreeSet<_> = (0..600).map(|uid| (at(10), Uid(uid))).collect();
+        let [mut first, mut second] =
+            [(); 2].map(|()| Sandboxes { deadlines: deadlines.clone(), ..Sandboxes::default() });
+        let turns = Turns::default();
+        assert_eq!([9, 10].map(|now| first.take_turn(at(now), &turns).len()), [0, 600]);
+        assert_eq!(second.take_turn(at(10), &turns), []);
+        let turn = second.next_due().unwrap();
+        assert_eq!((turn.since(at(10)).as_millis(), second.take_turn(turn, &turns).len()), (10, 600));
     }
 }

@@ -71,7 +71,11 @@ impl Bus {
     }
 
     /// The sequence from which on NATS has stored messages at `time` or later, by its own clock.
-    pub(crate) async fn first_stored_since(&self, kind: StreamKind, time: Timestamp) -> Result<u64, BusError> {
+    pub(crate) async fn first_stored_since(
+        &self,
+        kind: StreamKind,
+        time: Timestamp,
+    ) -> Result<u64, BusError> {
         let stream = self.jetstream().get_stream(kind.name(&self.subjects)).await;
         let stream = stream.map_err(BusError::while_doing("look at a stream"))?;
         let (mut low, mut high) = (1, stream.cached_info().state.last_sequence + 1);

@@ -46,7 +46,8 @@ async fn a_consumer_that_has_no_leader_is_replaced_and_gives_what_is_still_to_do
     let bus = Bus::connect(&url, Default::default(), "test").await.unwrap();
 
     // With one replica, it loses its quorum while its stream keeps one.
-    let config = pull::Config { durable_name: Some(CONSUMER.to_owned()), num_replicas: 1, ..Default::default() };
+    let config =
+        pull::Config { durable_name: Some(CONSUMER.to_owned()), num_replicas: 1, ..Default::default() };
     let node = eventually("it is made", async || {
         let consumer = bus.jetstream().create_consumer_on_stream(config.clone(), STREAM).await.ok()?;
         consumer.cached_info().cluster.clone()?.leader

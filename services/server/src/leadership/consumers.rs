@@ -21,7 +21,9 @@ pub(super) async fn delete_the_leaderless(bus: Bus, stream: StreamKind) -> BusEr
         for name in names {
             if leaderless_since.entry(name.clone()).or_insert_with(Instant::now).elapsed() >= PATIENCE {
                 let of = stream.name(&bus.subjects);
-                tracing::warn!("consumer {name} of stream {of} has had no leader for {PATIENCE:?}: replacing it");
+                tracing::warn!(
+                    "consumer {name} of stream {of} has had no leader for {PATIENCE:?}: replacing it"
+                );
                 // Its leader would be the one to answer. The next look shows whether it has worked.
                 let _ = bus.delete_consumer(stream, &name).await;
                 leaderless_since.remove(&name);

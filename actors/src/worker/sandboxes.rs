@@ -70,11 +70,10 @@ impl Sandboxes {
 
     /// Those to wake now.
     pub fn take_turn(&mut self, now: Timestamp, turns: &Turns) -> Vec<Uid> {
-        let due = self.deadlines.iter().take_while(|&&(deadline, _)| deadline <= now).map(|&(_, uid)| uid);
-        let due: Vec<_> = due.collect();
-        let turn = self.turn.take().or_else(|| (!due.is_empty()).then(|| turns.book(due.len(), now)));
-        self.turn = turn.filter(|&turn| now < turn);
-        if self.turn.is_some() { Vec::new() } else { due }
+        let due = self.deadlines.iter().take_while(|&&(deadline, _)| deadline <= now);
+        let book = || Some(turns.book(due.clone().count(), due.clone().next()?.0, now));
+        self.turn = self.turn.or_else(book).filter(|&turn| now < turn);
+        if self.turn.is_some() { Vec::new() } else { due.map(|&(_, uid)| uid).collect() }
     }
 
     pub fn next_due(&self) -> Option<Timestamp> {

@@ -85,6 +85,10 @@ impl Bus {
         }
     }
 
+    pub(crate) async fn is_copy(&self, kind: StreamKind) -> Result<bool, BusError> {
+        Ok(self.info(kind).await?.is_some_and(|info| info.config.mirror.is_some()))
+    }
+
     /// The id of the log that this region's stream is a copy of. None if it is missing, or is no copy.
     pub async fn copied_log(&self) -> Result<Option<Uid>, BusError> {
         let info = self.info(StreamKind::Log).await?;
@@ -151,7 +155,7 @@ impl Bus {
         const WHAT: &str = "delete a copy";
         let mut has_deleted = false;
         for kind in MIRRORED {
-            if self.info(kind).await?.is_some_and(|info| info.config.mirror.is_some()) {
+            if self.is_copy(kind).await? {
                 let subject = format!("STREAM.DELETE.{}", kind.name(&self.subjects));
                 // Another region may be deleting the hub's too.
                 if let Response::Err { error } = self.call::<IgnoredAny>(WHAT, subject, json!({})).await?

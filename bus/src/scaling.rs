@@ -34,8 +34,13 @@ impl Bus {
 
     /// Has the leader make the pool's consumer ready for an executor that starts.
     pub async fn open_decisions(&self, pool: &PoolId) -> Result<PullConsumer, BusError> {
-        let answer = self.request(self.subjects.executors(pool), &json!({})).await?;
-        let IgnoredAny = answer.map_err(BusError::while_doing(OPENING))?;
+        if self.token.is_none() && self.is_copy(StreamKind::Decisions).await? {
+            // The leader does not reach a copy's consumers, and only it knows which decisions are needed.
+            self.rewind_decisions(pool, Timestamp::MIN).await?;
+        } else {
+            let answer = self.request(self.subjects.executors(pool), &json!({})).await?;
+            let IgnoredAny = answer.map_err(BusError::while_doing(OPENING))?;
+        }
         let (stream, name) = (StreamKind::Decisions.name(&self.subjects), executor_consumer(pool));
         self.jetstream().get_consumer_from_stream(name, stream).await.map_err(BusError::while_doing(OPENING))
     }

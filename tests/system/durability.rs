@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use futures::StreamExt;
 use futures::future::join_all;
 use rustix::process::Signal;
-use sandfleet_bus::internal::{AppendError, EventLog};
+use sandfleet_bus::internal::{AppendError, EventLog, ensure_streams};
 use sandfleet_events::Encoding;
 use serde_json::{Value, json};
 
@@ -172,4 +172,29 @@ async fn a_server_that_has_read_what_the_log_has_lost_keeps_it_and_lets_nobody_l
     cluster.server.kill().await;
     other.until_leading().await;
     assert_eq!(other.get("workers/w").await.0, 404);
+}
+
+#[tokio::test]
+async fn a_standby_stops_following_a_log_that_has_become_shorter_than_what_it_has_read() {
+    let mut cluster = Cluster::start("").await;
+    let (bus, (standby, http)) = (cluster.bus().await, cluster.another_server());
+    assert_eq!(cluster.http.post("workers", json!({"id": "w"})).await.0, 201);
+    http.until("workers/w?stale", json!({"id": "w"})).await;
+    // The test answers in the leader's place, so the standby has no election to make it look.
+    let pings = bus.nats.subscribe(bus.subjects.leader()).await.unwrap();
+    let answering =
+        pings.for_each(async |ping| bus.nats.publish(ping.reply.unwrap(), "".into()).await.unwrap());
+    let losing = async {
+        standby.signal(Signal::STOP);
+        cluster.server.kill().await;
+        bus.jetstream().delete_stream("SANDFLEET_local_LOG").await.unwrap();
+        ensure_streams(&bus, None).await.unwrap();
+        standby.signal(Signal::CONT);
+        standby.until_it_says("NATS has lost data: the log ends at frame 0").await;
+    };
+    tokio::select! {
+        () = answering => panic!("the pings have ended"),
+        () = losing => {}
+    }
+    assert_eq!((http.get("/readyz").await.0, http.get("workers/w?stale").await.0), (503, 200));
 }

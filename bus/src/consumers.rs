@@ -6,7 +6,7 @@ use async_nats::jetstream::response::Response;
 use futures::{StreamExt, TryStreamExt, stream};
 use sandfleet_events::PoolId;
 use serde::de::IgnoredAny;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::connection::{Bus, BusError};
 use crate::streams::StreamKind;
@@ -50,8 +50,9 @@ impl Bus {
         names.retain(|name| name == QUEUE_CONSUMER || name.starts_with(EXECUTOR_PREFIX));
         let if_leaderless = async |name: String| {
             // One that no node has started is listed, and either unknown or shown with no group.
-            let info = self.consumer(kind, &name).await.ok().flatten();
-            info.and_then(|info| info.cluster?.leader).is_none().then_some(name)
+            let subject = format!("CONSUMER.INFO.{}.{name}", kind.name(&self.subjects));
+            let info = self.ask::<Value>(WHAT, subject, json!({})).await.unwrap_or_default();
+            info["cluster"]["leader"].as_str().is_none().then_some(name)
         };
         let looks = stream::iter(names).map(if_leaderless).buffer_unordered(ASKED_AT_ONCE);
         Ok(looks.filter_map(std::future::ready).collect().await)

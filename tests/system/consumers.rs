@@ -6,7 +6,7 @@ use sandfleet_bus::internal::{Bus, StreamKind};
 use sandfleet_events::{PoolId, Timestamp};
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Nodes, assert_has, eventually, soon, until};
+use crate::harness::{Cluster, Nodes, assert_has, eventually, until};
 
 const STREAM: &str = "SANDFLEET_local_DECISIONS";
 const CONSUMER: &str = "executor-default";
@@ -60,7 +60,11 @@ async fn a_consumer_that_has_no_leader_is_replaced_and_gives_what_is_still_to_do
     .await;
     server.until_it_says(&format!("consumer {CONSUMER} of stream {STREAM} has had no leader")).await;
 
-    let consumer = eventually("it opens", async || bus.open_decisions(&PoolId::default()).await.ok()).await;
-    let first = soon("a decision comes", consumer.messages().await.unwrap().next()).await.unwrap().unwrap();
+    // As an executor does, it opens again after any error: the deletion may still be under way.
+    let first = eventually("a decision comes", async || {
+        let consumer = bus.open_decisions(&PoolId::default()).await.ok()?;
+        consumer.fetch().max_messages(1).messages().await.ok()?.next().await?.ok()
+    })
+    .await;
     assert_has(&serde_json::from_slice::<Value>(&first.payload).unwrap(), json!({"kind": "scale_out"}));
 }

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use futures::future::join_all;
 use sandfleet_bus::internal::{Bus, BusError, StreamKind};
 use tokio::time::{Instant, sleep};
 
@@ -18,16 +19,18 @@ pub(super) async fn delete_the_leaderless(bus: Bus, stream: StreamKind) -> BusEr
         // While the stream itself is in trouble, its consumers' time starts anew.
         let names = bus.leaderless_consumers(stream).await.unwrap_or_default();
         leaderless_since.retain(|name, _| names.contains(name));
-        for name in names {
+        let mut deletions = Vec::new();
+        for name in &names {
             if leaderless_since.entry(name.clone()).or_insert_with(Instant::now).elapsed() >= PATIENCE {
                 let of = stream.name(&bus.subjects);
                 tracing::warn!(
                     "consumer {name} of stream {of} has had no leader for {PATIENCE:?}: replacing it"
                 );
-                // Its leader would be the one to answer. The next look shows whether it has worked.
-                let _ = bus.delete_consumer(stream, &name).await;
-                leaderless_since.remove(&name);
+                deletions.push(bus.delete_consumer(stream, name));
+                leaderless_since.remove(name);
             }
         }
+        // All at once, since their leaders would be the ones to answer. The next look shows whether it has worked.
+        join_all(deletions).await;
     }
 }

@@ -40,6 +40,10 @@ impl Bus {
     /// Those of sandfleet's consumers that have no leader, though their stream has one.
     pub async fn leaderless_consumers(&self, kind: StreamKind) -> Result<Vec<String>, BusError> {
         const WHAT: &str = "list the consumers";
+        // A lone node names itself as the leader of its streams, and none for their consumers.
+        if !self.is_cluster() {
+            return Ok(Vec::new());
+        }
         let stream = self.jetstream().get_stream(kind.name(&self.subjects)).await;
         let stream = stream.map_err(BusError::while_doing(WHAT))?;
         if stream.cached_info().cluster.as_ref().is_none_or(|group| group.leader.is_none()) {

@@ -103,12 +103,15 @@ impl StreamKind {
 }
 
 impl Bus {
-    /// With no `setting`, a stream keeps what it has, and has at least 3 if NATS is a cluster.
-    pub(crate) fn wanted_replicas(&self, setting: Option<usize>, present: usize) -> usize {
+    pub(crate) fn is_cluster(&self) -> bool {
         let info = self.nats.server_info();
         // A lone node that is joined to a hub calls itself a cluster, of its own name.
-        let is_cluster = info.cluster.is_some_and(|cluster| cluster != info.server_name);
-        setting.unwrap_or(present.max(if is_cluster { CLUSTER_REPLICAS } else { 1 }))
+        info.cluster.is_some_and(|cluster| cluster != info.server_name)
+    }
+
+    /// With no `setting`, a stream keeps what it has, and has at least 3 if NATS is a cluster.
+    pub(crate) fn wanted_replicas(&self, setting: Option<usize>, present: usize) -> usize {
+        setting.unwrap_or(present.max(if self.is_cluster() { CLUSTER_REPLICAS } else { 1 }))
     }
 }
 

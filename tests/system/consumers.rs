@@ -6,7 +6,7 @@ use sandfleet_bus::internal::{Bus, StreamKind};
 use sandfleet_events::{PoolId, Timestamp};
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Nodes, assert_has, eventually, until};
+use crate::harness::{Cluster, Nodes, Regions, assert_has, eventually, until};
 
 const STREAM: &str = "SANDFLEET_local_DECISIONS";
 const CONSUMER: &str = "executor-default";
@@ -35,6 +35,21 @@ async fn a_lost_consumer_starts_at_the_first_decision_that_is_needed_and_not_at_
     }
 }
 
+async fn until_it_has_a_leader(bus: &Bus) {
+    until("the consumer is there, and is not taken for leaderless", async || {
+        bus.rewind_decisions(&PoolId::default(), Timestamp::MIN).await.is_ok()
+            && bus.leaderless_consumers(StreamKind::Decisions).await.is_ok_and(|names| names.is_empty())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_lone_nats_has_no_leaderless_consumer_with_a_hub_or_without() {
+    until_it_has_a_leader(&Cluster::start("").await.bus().await).await;
+    let regions = Regions::start("--driver simulated", "").await;
+    until_it_has_a_leader(&regions.bus("eu", "/nats_url").await).await;
+}
+
 #[tokio::test]
 async fn a_consumer_that_has_no_leader_is_replaced_and_gives_what_is_still_to_do() {
     let mut nodes = Nodes::start(&["a", "b", "c"]);
@@ -53,6 +68,7 @@ async fn a_consumer_that_has_no_leader_is_replaced_and_gives_what_is_still_to_do
         consumer.cached_info().cluster.clone()?.leader
     })
     .await;
+    until_it_has_a_leader(&bus).await;
     nodes.nats[node[1..].parse::<usize>().unwrap()].kill().await;
     until("it is missed", async || {
         bus.leaderless_consumers(StreamKind::Decisions).await.is_ok_and(|names| names == [CONSUMER])

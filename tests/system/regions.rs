@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use rustix::process::Signal;
-use sandfleet_bus::internal::{Bus, EventLog};
+use sandfleet_bus::internal::EventLog;
 use serde_json::{Value, json};
 
 use crate::harness::{
@@ -159,7 +159,7 @@ async fn a_claim_spills_to_the_first_region_with_room_and_no_repeat_makes_a_seco
     }
 
     // Region eu has room again, and its server knows of the spill from a snapshot alone.
-    let bus = connect(&regions, "eu", "/nats_url").await;
+    let bus = regions.bus("eu", "/nats_url").await;
     let last = EventLog::open(&bus).await.unwrap().last_sequence().await.unwrap();
     until("a snapshot is taken", async || {
         bus.snapshots().await.unwrap().iter().any(|name| name.sequence >= last)
@@ -282,16 +282,11 @@ async fn one_command_sets_all_regions_and_an_executor_and_an_auditor_follow_them
     assert_eq!(Http::new(&us.url, &shared).get("status").await.0, 401);
 }
 
-async fn connect(regions: &Regions, region: &str, nats: &str) -> Bus {
-    let url = regions.file.pointer(nats).unwrap().as_str().unwrap().parse().unwrap();
-    Bus::connect(&url, region.parse().unwrap(), "test").await.unwrap()
-}
-
 #[tokio::test]
 async fn copies_are_trimmed_like_their_source_and_one_of_a_lost_log_stays_until_it_is_forgotten() {
     let config = "[snapshots]\ninterval = '100ms'\nkeep = 2\nlog_retention = '1s'";
     let regions = Regions::start(SIMULATED, config).await;
-    let copy = EventLog::open(&connect(&regions, "us", "/nats_url").await).await.unwrap();
+    let copy = EventLog::open(&regions.bus("us", "/nats_url").await).await.unwrap();
     regions.us.claim(json!({"id": "old"})).await;
     until("the copy is trimmed", async || {
         regions.us.post("sandboxes/old/renew", json!({})).await;
@@ -310,7 +305,7 @@ async fn copies_are_trimmed_like_their_source_and_one_of_a_lost_log_stays_until_
     // Its server starts again only once NATS has lost the log.
     regions.dev.signal(Signal::STOP);
     regions.signal("/regions/us/server_pid", Signal::KILL);
-    let jetstream = connect(&regions, "us", "/regions/us/nats_url").await.jetstream();
+    let jetstream = regions.bus("us", "/regions/us/nats_url").await.jetstream();
     for stream in ["LOG", "SNAPSHOTS", "DECISIONS"] {
         jetstream.delete_stream(format!("SANDFLEET_us_{stream}")).await.unwrap();
     }

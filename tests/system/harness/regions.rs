@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
 use rustix::process::Signal;
+use sandfleet_bus::internal::Bus;
 use serde_json::Value;
 use tokio::process::Command;
 
@@ -43,6 +44,12 @@ impl Regions {
     /// `pid` is a JSON pointer into `dev.json`.
     pub fn signal(&self, pid: &str, which: Signal) {
         signal(self.file.pointer(pid).unwrap().as_u64().unwrap() as u32, which);
+    }
+
+    /// `nats` is a JSON pointer into `dev.json`.
+    pub async fn bus(&self, region: &str, nats: &str) -> Bus {
+        let url = self.file.pointer(nats).unwrap().as_str().unwrap().parse().unwrap();
+        Bus::connect(&url, region.parse().unwrap(), "test").await.unwrap()
     }
 
     /// Until `eu` sees `us` so.

@@ -124,8 +124,8 @@ impl Shown for Figures {
             format!("p50 {} ms, p99 {} ms", self.loaded_p50_ms, self.loaded_p99_ms),
             offered(|of| {
                 format!(
-                    "{} a second. Of {}, {} failed and {} had no answer. {} more found no free client",
-                    of.sent_per_s, of.sent, of.failed, of.unanswered, of.unsent
+                    "{} were sent, at {} a second: {} failed and {} had no answer. {} were not, for lack of a free client",
+                    of.sent, of.sent_per_s, of.failed, of.unanswered, of.unsent
                 )
             }),
             offered(|of| {

@@ -32,16 +32,20 @@ pub async fn measure(client: &Client, way: &Way, options: &Options) -> anyhow::R
     let (workers, room) = count_room(client, &options.claim).await?;
     ensure!(
         workers > 0,
-        "no simulated worker is ready in the claim's pool, with its selector: check --claim, or start \
-         `sandfleet dev --driver simulated --workers 1000`"
+        "no simulated worker is ready in the claim's pool, with its selector: check --claim. A running fleet \
+         needs workers such as those of `sandfleet dev --driver simulated --workers 1000`"
     );
-    ensure!(room > 0, "no worker has room for the claim: make --claim smaller, or release sandboxes");
+    ensure!(
+        room > 0,
+        "no worker has room for the claim: make --claim smaller, or free some in a running fleet"
+    );
     let room = if options.keep { room / options.rounds } else { room };
     let claims = options.sandboxes.unwrap_or(room.min(DEFAULT_CLAIMS));
+    let too_high = if options.keep { "--sandboxes or --rounds" } else { "--sandboxes" };
     // At a given rate, most may be refused.
     ensure!(
         room > 0 && (claims <= room || options.rate.is_some()),
-        "the workers have room for {room} sandboxes a round: lower --sandboxes, or add workers"
+        "the workers have room for {room} sandboxes a round: lower {too_high}, or add workers"
     );
     let (mut lone, mut rounds) = (None, Vec::new());
     if options.has_lone_claims() {
@@ -52,7 +56,7 @@ pub async fn measure(client: &Client, way: &Way, options: &Options) -> anyhow::R
     }
     if rounds.iter().any(|round| round.sent > room && round.placed.len() >= room) {
         output::note(format_args!(
-            "the workers' room for {room} sandboxes ran out, so later claims waited: lower --sandboxes, or add workers"
+            "the workers' room for {room} sandboxes ran out, so later claims waited: lower {too_high}, or add workers"
         ));
     }
     Figures::new(options, workers, claims, lone.as_ref(), &rounds)

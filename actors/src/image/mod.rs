@@ -93,6 +93,13 @@ impl Image {
         (self.workers.len() as u64, self.live_sandboxes().count() as u64)
     }
 
+    /// Their records are then read into memory side by side, where the checks and each Worker go through them quickest.
+    #[must_use]
+    pub fn with_sandboxes_by_worker(mut self) -> Self {
+        self.sandboxes.sort_by_cached_key(|sandbox| (sandbox.worker().cloned(), sandbox.uid));
+        self
+    }
+
     pub(crate) fn live_sandboxes(&self) -> impl Iterator<Item = &SandboxRecord> {
         self.sandboxes.iter().map(|sandbox| &**sandbox).filter(|sandbox| sandbox.state().is_live())
     }

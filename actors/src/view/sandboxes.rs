@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use super::{View, read, write};
+use crate::cores::{MANY_SANDBOXES, map_on_all_cores};
 use crate::region::no_such_sandbox;
 use crate::{Receipt, SandboxRecord};
 
@@ -145,12 +146,10 @@ impl Sandboxes {
     pub fn replace(&self, records: Vec<Arc<SandboxRecord>>, ended: Vec<EndedEntry>) {
         let by_arrival: BTreeMap<_, _> = records.iter().map(|record| (record.arrival, record.uid)).collect();
         let (mut usage, had_some) = (HashMap::new(), !self.by_uid.is_empty());
-        for record in records {
-            if record.state().is_live() {
-                tally(&mut usage, &record.key.tenant, record.spec.size(), u64::saturating_add);
-            }
-            self.insert(record);
+        for record in records.iter().filter(|record| record.state().is_live()) {
+            tally(&mut usage, &record.key.tenant, record.spec.size(), u64::saturating_add);
         }
+        map_on_all_cores(&records, records.len() >= MANY_SANDBOXES, |record| self.insert(Arc::clone(record)));
         if had_some {
             self.by_uid.retain(|uid, entry| by_arrival.get(&entry.record.arrival) == Some(uid));
             self.by_name.retain(|key, uid| self.with_uid(*uid).is_some_and(|record| record.key == *key));
@@ -360,5 +359,20 @@ mod tests {
             );
         }
         assert_eq!((sandboxes.by_uid.len(), sandboxes.scan(0).next().unwrap().uid), (4096, Uid(5)));
+    }
+
+    #[test]
+    fn many_sandboxes_are_loaded_whole_and_in_their_order() {
+        let record = |number: u64| {
+            let claim = serde_json::from_value::<Claim>(json!({"id": format!("s{number}")})).unwrap();
+            let claimed =
+                claimed_event(TenantId::default(), claim.validate().unwrap(), Uid(number), || [0; 16], at(0));
+            Arc::new(SandboxRecord::claimed(&claimed, number).unwrap())
+        };
+        let (sandboxes, count) = (Sandboxes::default(), MANY_SANDBOXES as u64);
+        sandboxes.replace((1..=count).rev().map(record).collect(), Vec::new());
+        let by_name = sandboxes.scan(0).map(|record| sandboxes.get(&record.key).unwrap().arrival);
+        assert!(by_name.eq(1..=count));
+        assert_eq!(read(&sandboxes.usage)[&TenantId::default()].sandboxes, count);
     }
 }

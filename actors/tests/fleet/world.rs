@@ -375,7 +375,7 @@ fn assert_a_snapshot_stands_for_the_log(frames: Vec<Frame>) {
     for (sequence, frame) in (1..).zip(frames) {
         whole.apply(sequence, frame.clone()).unwrap();
         if sequence == half {
-            let image = through_bytes(&whole.image());
+            let image = through_bytes(&whole.image().with_sandboxes_by_worker());
             checker = Checker::after(&image);
             resumed.load(image);
         } else if sequence > half {

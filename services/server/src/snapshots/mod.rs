@@ -137,8 +137,8 @@ impl Keeper {
     /// One that cannot be stored, or does not read back as it was written, is deleted.
     async fn take(&self) -> Result<(), BusError> {
         let view = Arc::clone(&self.view);
-        let image =
-            spawn_blocking(move || view.image()).await.map_err(BusError::while_doing("take a snapshot"))?;
+        let image = spawn_blocking(move || view.image().with_sandboxes_by_worker()).await;
+        let image = image.map_err(BusError::while_doing("take a snapshot"))?;
         let (name, index) =
             (SnapshotName { sequence: image.sequence(), taken_at: SystemClock.now() }, image.head().index);
         let (encoder, mut pieces) = mpsc::channel(PIECES_AHEAD);

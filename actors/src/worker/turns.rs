@@ -10,18 +10,23 @@ const LEASES_PER_MILLISECOND: u64 = 60;
 /// No turn is later than this after the deadline, since a sandbox that is to be paused ends once its grace is over.
 const LONGEST_OVERDUE: Duration = Duration::from_secs(2);
 
-/// The first free turn. Each millisecond has [`LEASES_PER_MILLISECOND`] of them.
+/// The time of the last booking, and how many turns were taken from then on. Each millisecond has
+/// [`LEASES_PER_MILLISECOND`]. It keeps no time in the future, which a clock that is set back would have to reach again.
 #[derive(Default)]
-pub(crate) struct Turns(Cell<u64>);
+pub(crate) struct Turns(Cell<(Timestamp, u64)>);
+
+fn turns_in(span: Duration) -> u64 {
+    span.as_millis() as u64 * LEASES_PER_MILLISECOND
+}
 
 impl Turns {
     /// When this many leases may be woken, of which the first ended at `deadline`.
     pub(super) fn book(&self, leases: usize, deadline: Timestamp, now: Timestamp) -> Timestamp {
-        let [earliest, latest] =
-            [now, deadline + LONGEST_OVERDUE].map(|time| time.as_millis() * LEASES_PER_MILLISECOND);
-        let turn = self.0.get().min(latest).max(earliest);
-        self.0.set(turn + leases as u64);
-        Timestamp::from_millis(turn / LEASES_PER_MILLISECOND)
+        let (booked_at, taken) = self.0.get();
+        let ahead = taken.saturating_sub(turns_in(now.since(booked_at)));
+        let ahead = ahead.min(turns_in((deadline + LONGEST_OVERDUE).since(now)));
+        self.0.set((now, ahead + leases as u64));
+        now + Duration::from_millis(ahead / LEASES_PER_MILLISECOND)
     }
 }
 
@@ -36,6 +41,12 @@ mod tests {
         let booked = [1, 1, 60_000, 1_000_000, 1].map(|leases| turns.book(leases, at(10), at(10)));
         assert_eq!(booked, [10, 10, 10, 11, 12].map(at));
         assert_eq!(turns.book(1, at(13), at(13)), at(13));
+    }
+
+    #[test]
+    fn a_clock_that_is_set_back_makes_no_lease_wait() {
+        let turns = Turns::default();
+        assert_eq!([18, 10].map(|now| turns.book(1, at(now), at(now))), [18, 10].map(at));
     }
 
     #[test]

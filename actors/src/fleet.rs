@@ -145,6 +145,11 @@ impl Fleet {
         self.commit(Batch::of(RegionChange::DecisionsPublished { through })).await
     }
 
+    /// From now on the log may hold what only this release and later ones can read.
+    pub async fn raise_revision(&self) -> Result<(), ApiError> {
+        self.commit(Batch::of(RegionChange::RevisionRaised { revision: sandfleet_events::REVISION })).await
+    }
+
     /// `heard_at` is when NATS received the heartbeat.
     pub async fn heartbeat(&self, heartbeat: Heartbeat, encoding: Encoding, heard_at: Timestamp) {
         let worker = heartbeat.worker.clone();

@@ -27,6 +27,8 @@ pub struct Candidate {
     pub server: ServerId,
     /// Logged if the log has no token yet.
     pub first_token: Option<Digest>,
+    /// An empty log begins in this revision.
+    pub first_revision: u32,
     /// Carried out between the election and the first actor, when nothing else can write.
     pub restore: Option<Restore>,
     pub settings: Arc<Settings>,
@@ -61,11 +63,12 @@ impl Candidate {
         let election = RegionChange::LeaderElected { server: self.server.clone(), term, log }.into();
         self.append(term, [election].into_iter().chain(self.seeds())).await?;
         if let Some(Restore { backup, is_forced, asked_by, answer }) = self.restore.take() {
+            let is_readable = self.check_revision_of(&backup);
             let (head, image) = (backup.head(), backup.laid_over(&self.view.image(), self.clock.now()));
             // What no server could read back must never be committed.
             let checked =
                 image.check().map_err(|fault| ApiError::invalid(ImageError::Unsound(fault).to_string()));
-            let outcome = match self.view.check_may_restore(is_forced).and(checked) {
+            let outcome = match is_readable.and(self.view.check_may_restore(is_forced)).and(checked) {
                 Ok(()) => Ok(self.restore(term, image, head, asked_by).await?),
                 Err(refusal) => Err(refusal),
             };
@@ -74,9 +77,23 @@ impl Candidate {
         Ok(self.spawn_actors())
     }
 
+    fn check_revision_of(&self, backup: &Image) -> Result<(), ApiError> {
+        let (theirs, ours) = (backup.revision(), self.view.revision());
+        if theirs <= ours {
+            return Ok(());
+        }
+        Err(ApiError::conflict(format!(
+            "the backup has revision {theirs}, and the log is still at {ours}: finish the upgrade first. \
+             `sandfleet doctor` names who has yet to be upgraded"
+        )))
+    }
+
     /// What the log must have, and lacks.
     fn seeds(&self) -> Vec<Event> {
         let mut seeds = Vec::new();
+        if self.view.log_id().is_none() && self.first_revision > self.view.revision() {
+            seeds.push(RegionChange::RevisionRaised { revision: self.first_revision }.into());
+        }
         if let Some(digest) = self.first_token.filter(|_| !self.view.has_tokens()) {
             seeds.push(RegionChange::TokenSeeded { digest }.into());
         }

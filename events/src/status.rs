@@ -17,6 +17,9 @@ growing! {
         pub is_leader: bool,
         /// The last event that this server has applied.
         pub index: u64,
+        /// The revision of the formats that the log is written in.
+        #[serde(default)]
+        pub revision: u32,
     }
 }
 

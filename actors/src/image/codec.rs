@@ -1,4 +1,4 @@
-//! An image in bytes: the line `sandfleet snapshot 1`, parts, and the SHA-256 of all that.
+//! An image in bytes: the line `sandfleet snapshot REVISION`, parts, and the SHA-256 of all that.
 //!
 //! A part is its length in 4 bytes, big-endian, and a MessagePack map. A length of 0 ends the parts.
 
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use sandfleet_events::executor::Decision;
 use sandfleet_events::frame::{self, FrameError};
 use sandfleet_events::{
-    Digest, PoolId, Template, TenantId, TenantLimits, Token, TokenId, Versioned, WorkerId,
+    Digest, PoolId, REVISION, Template, TenantId, TenantLimits, Token, TokenId, Versioned, WorkerId,
 };
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
@@ -20,7 +20,7 @@ use crate::view::{EndedEntry, PoolEntry};
 use crate::{SandboxRecord, WorkerRecord};
 
 const MAGIC: &[u8] = b"sandfleet snapshot ";
-const FIRST_LINE: &[u8] = b"sandfleet snapshot 1\n";
+
 /// In base64 it still leaves a frame room for what came before it.
 const PIECE_BYTES: usize = 256 << 10;
 const ITEMS_PER_PART: usize = 256;
@@ -76,6 +76,11 @@ fn parts<'a, T: Clone>(
     items.chunks(each).map(move |items| part(Cow::Borrowed(items)))
 }
 
+/// It names the log's revision, so that an earlier release cannot skip the event that raised it.
+fn first_line(revision: u32) -> Vec<u8> {
+    [MAGIC, format!("{revision}\n").as_bytes()].concat()
+}
+
 impl Image {
     /// Its bytes, made as they are asked for. They are the same each time.
     pub fn pieces(&self) -> impl Iterator<Item = Vec<u8>> {
@@ -92,7 +97,8 @@ impl Image {
             .chain(parts(&self.ended, ITEMS_PER_PART, Part::Ended))
             .chain(parts(&self.spills, ITEMS_PER_PART, Part::Spills))
             .chain(parts(&self.outbox, 1, Part::Outbox));
-        let (mut unsent, mut checksum) = (FIRST_LINE.to_vec(), Some(Sha256::new_with_prefix(FIRST_LINE)));
+        let mut unsent = first_line(self.revision());
+        let mut checksum = Some(Sha256::new_with_prefix(&unsent));
         std::iter::from_fn(move || {
             while unsent.len() < PIECE_BYTES
                 && let Some(mut sum) = checksum.take()
@@ -190,8 +196,8 @@ impl Decoder {
     /// Moves the parts that are whole from `rest` to `parts`.
     fn cut<'a>(&mut self, rest: &mut &'a [u8], parts: &mut Vec<&'a [u8]>) -> Result<(), ImageError> {
         if self.stage == Stage::FirstLine {
-            let Some(line) = rest.split_off(..FIRST_LINE.len()) else { return Ok(()) };
-            if line != FIRST_LINE {
+            let Some(line) = rest.split_off(..first_line(REVISION).len()) else { return Ok(()) };
+            if (1..=REVISION).all(|revision| line != first_line(revision)) {
                 let later = ImageError::Unknown("a later format".to_owned());
                 return Err(if line.starts_with(MAGIC) { later } else { ImageError::NotAnImage });
             }

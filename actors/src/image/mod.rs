@@ -88,6 +88,10 @@ impl Image {
         Head { term, index, at, hash }
     }
 
+    pub fn revision(&self) -> u32 {
+        self.header.region.revision()
+    }
+
     /// Its workers, and its live sandboxes.
     pub fn counts(&self) -> (u64, u64) {
         (self.workers.len() as u64, self.live_sandboxes().count() as u64)

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
-use sandfleet_events::{Epoch, Resources};
+use sandfleet_events::{Epoch, REVISION, Resources};
 
 use super::Image;
 use crate::cores::{MANY_SANDBOXES, map_on_all_cores};
@@ -34,6 +34,7 @@ impl Image {
         let last_arrival = self.header.index.saturating_add(self.header.region.arrival_offset);
         let highest = last_arrival.max(self.header.term).max(self.header.sequence);
         require(highest < MAX_VERSION, "its index, term or sequence is too high")?;
+        require((1..=REVISION).contains(&self.revision()), "its revision is not that of its first line")?;
         require(
             are_distinct(workers.clone().map(|worker| &worker.id))
                 && are_distinct(workers.clone().map(|worker| worker.uid))

@@ -17,7 +17,7 @@ mod workers;
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use sandfleet_events::frame::{Frame, FrameError, Head};
-use sandfleet_events::{Event, PoolChange, RegionChange, SandboxKey, ServerId, Timestamp, Uid};
+use sandfleet_events::{Event, PoolChange, REVISION, RegionChange, SandboxKey, ServerId, Timestamp, Uid};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{broadcast, watch};
 
@@ -81,6 +81,15 @@ pub(crate) struct RegionRecord {
     /// Added to a claim's index, so that it comes after the claims of a backup from a longer log.
     pub arrival_offset: u64,
     pub milestones: Milestones,
+    /// None in a log of revision 1, which had no event for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<u32>,
+}
+
+impl RegionRecord {
+    pub fn revision(&self) -> u32 {
+        self.revision.unwrap_or(1)
+    }
 }
 
 impl Default for View {
@@ -98,6 +107,7 @@ impl View {
         let frame = frame.into();
         let mut staged = self.between_frames();
         let head = self.position().head.follow(&frame)?;
+        frame.events.iter().try_for_each(check_revision)?;
         for (index, event) in frame.indexed() {
             if let Some(image) = staged.take(event).map_err(FrameError::from)? {
                 self.take_state_of(image);
@@ -158,6 +168,7 @@ impl View {
                 write(&self.spills).add(Spill { until, key, may_wait }, at);
             }
             &RegionChange::DecisionsPublished { through } => self.drop_decisions(through),
+            &RegionChange::RevisionRaised { revision } => write(&self.region).revision = Some(revision),
             _ => {}
         }
     }
@@ -178,6 +189,11 @@ impl View {
 
     pub fn log_id(&self) -> Option<Uid> {
         read(&self.region).log
+    }
+
+    /// Nothing of a later revision may be written, since a server that reads this log could not read it.
+    pub fn revision(&self) -> u32 {
+        read(&self.region).revision()
     }
 
     /// The server that was elected last, which may have stopped since.
@@ -202,6 +218,16 @@ impl View {
     /// No committed claim has arrived later.
     pub(crate) fn last_arrival(&self) -> u64 {
         self.position().head.index + read(&self.region).arrival_offset
+    }
+}
+
+/// A later revision may give a known event another meaning, so a reader stops where one begins.
+fn check_revision(event: &Event) -> Result<(), FrameError> {
+    match event {
+        Event::Region(RegionChange::RevisionRaised { revision }) if *revision > REVISION => {
+            Err(FrameError::Unknown(format!("revision {revision}")))
+        }
+        _ => Ok(()),
     }
 }
 

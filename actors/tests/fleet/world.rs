@@ -408,6 +408,7 @@ async fn elect(
     let candidate = Candidate {
         server: Uid(seed).into(),
         first_token: None,
+        first_revision: sandfleet_events::REVISION,
         restore,
         settings: Arc::clone(settings),
         view: Arc::clone(&view),

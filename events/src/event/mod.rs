@@ -23,7 +23,7 @@ pub use worker::{WorkerChange, WorkerEvent};
 
 /// The revision of the log and the snapshots that this release reads, which its servers tell each other.
 /// It rises with each thing that an earlier release could not read: see `docs/compatibility.md`.
-pub const REVISION: u32 = 1;
+pub const REVISION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]

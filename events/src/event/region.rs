@@ -21,4 +21,6 @@ pub enum RegionChange {
     EndedSandboxesDropped { ended_before: Timestamp },
     /// Every decision up to this index is in the stream of decisions.
     DecisionsPublished { through: u64 },
+    /// Every server and region that reads this log can read this revision, so its events may follow.
+    RevisionRaised { revision: u32 },
 }

@@ -92,6 +92,7 @@ impl Simulation {
         let candidate = Candidate {
             server: Uid(self.seed).into(),
             first_token: None,
+            first_revision: sandfleet_events::REVISION,
             restore: None,
             settings: Arc::new(self.settings),
             view: Arc::clone(&view),

@@ -16,6 +16,7 @@ mod leadership;
 mod logins;
 mod metrics;
 mod regions;
+mod revision;
 mod snapshots;
 mod templates;
 

@@ -37,6 +37,7 @@ pub(crate) fn lead(view: View, restore: Option<Restore>, act: impl AsyncFnOnce(&
         let candidate = Candidate {
             server: Uid(1).into(),
             first_token: None,
+            first_revision: sandfleet_events::REVISION,
             restore,
             settings: Arc::default(),
             view: Arc::new(view),

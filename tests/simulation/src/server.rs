@@ -204,6 +204,7 @@ async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings
         let candidate = Candidate {
             server: Uid(server as u64).into(),
             first_token: None,
+            first_revision: sandfleet_events::REVISION,
             restore: None,
             settings: Arc::clone(settings),
             view: Arc::clone(&view),

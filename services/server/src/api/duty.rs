@@ -107,6 +107,7 @@ impl Api {
             is_leader: leader.as_ref() == Some(&self.server),
             leader,
             index: self.view.position().head.index,
+            revision: self.view.revision(),
         }
         .into()
     }

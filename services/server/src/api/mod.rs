@@ -37,6 +37,7 @@ use tunnels::Tunnels;
 use crate::autopilot::Survey;
 use crate::history::History;
 use crate::regions::Regions;
+use crate::revision::OlderServers;
 use crate::templates::Blobs;
 
 const MAX_FEEDS: usize = 1024;
@@ -50,6 +51,7 @@ pub(crate) struct Api {
     pub server: ServerId,
     pub view: Arc<View>,
     pub regions: Regions,
+    pub older_servers: OlderServers,
     pub history: History,
     pub blobs: Blobs,
     /// Autopilot's last look at the peers and servers.
@@ -87,6 +89,7 @@ impl Api {
             server,
             view,
             regions: Regions::default(),
+            older_servers: OlderServers::default(),
             history: History::default(),
             blobs: Blobs::default(),
             survey,

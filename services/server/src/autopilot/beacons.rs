@@ -40,6 +40,12 @@ struct Beacon {
     knows_leader: bool,
 }
 
+impl Beacon {
+    fn sender(&self) -> String {
+        format!("server {} at {}", self.name, self.address)
+    }
+}
+
 /// This server among them.
 #[derive(Default)]
 pub(super) struct Colleagues(Mutex<HashMap<String, (Beacon, Instant)>>);
@@ -131,7 +137,11 @@ pub(super) async fn exchange(
                 }
                 Ok(()) = duty.changed() => next = Instant::now(),
                 Some(message) = heard.next() => {
-                    if Encoding::MessagePack.decode(&message.payload).is_ok_and(|beacon| colleagues.hear(beacon)) {
+                    let Ok(beacon) = Encoding::MessagePack.decode::<Beacon>(&message.payload) else { continue };
+                    if !beacon.is_gone {
+                        api.older_servers.hear(beacon.sender(), beacon.reads_revision);
+                    }
+                    if colleagues.hear(beacon) {
                         next = Instant::now();
                         api.survey_wanted.notify_one();
                     }

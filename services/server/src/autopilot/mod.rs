@@ -67,6 +67,7 @@ async fn look(api: &Api, colleagues: &Colleagues, replicas: Option<usize>) -> Su
         (Instant::now(), Arc::clone(&api.survey.borrow()), api.view.autopilot().settings);
     let mut survey = nats::look(api, replicas, &last, &settings).await;
     survey.peers.extend(colleagues.peers(api, &settings));
+    survey.warnings.extend(api.revision_warning());
     let before: HashMap<_, _> =
         last.peers.iter().map(|peer| ((&peer.id, peer.healthy), peer.stable_since)).collect();
     for peer in &mut survey.peers {

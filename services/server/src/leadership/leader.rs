@@ -18,6 +18,7 @@ use super::{Leadership, consumers, decisions};
 use crate::api::{Duty, Interruption};
 use crate::intake::Intake;
 use crate::regions::keep_copies;
+use crate::revision::raise_when_all_can_read;
 use crate::snapshots::Keeper;
 
 /// How often a leader proves that it still leads, if nothing else makes it write.
@@ -140,6 +141,7 @@ impl Leadership {
             tasks.spawn(consumers::delete_the_leaderless(bus.clone(), stream));
         }
         tasks.spawn(confirm_leadership(fleet.clone()));
+        tasks.spawn(raise_when_all_can_read(Arc::clone(&self.api), fleet.clone()));
         tasks.spawn(
             Keeper { bus, log: self.log.clone(), view, settings: self.settings.snapshots.clone() }.run(),
         );
@@ -149,6 +151,7 @@ impl Leadership {
         Candidate {
             server: self.api.server.clone(),
             first_token: self.first_token,
+            first_revision: self.api.first_revision(),
             restore,
             settings: Arc::clone(&self.settings),
             view: Arc::clone(&self.api.view),

@@ -74,6 +74,19 @@ impl Regions {
         }))
     }
 
+    /// The regions that have a server which reads only an earlier revision.
+    pub fn older(&self) -> Vec<RegionId> {
+        self.those(Neighbour::is_older)
+    }
+
+    pub fn unheard(&self) -> Vec<RegionId> {
+        self.those(Neighbour::was_never_heard)
+    }
+
+    fn those(&self, is_meant: fn(&Neighbour) -> bool) -> Vec<RegionId> {
+        self.neighbours().iter().filter(|(_, known)| is_meant(known)).map(|(name, _)| name.clone()).collect()
+    }
+
     pub fn has_leader(&self, region: &RegionId) -> bool {
         self.neighbours().get(region).is_some_and(|neighbour| neighbour.leader(Instant::now()).is_some())
     }

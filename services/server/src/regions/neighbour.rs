@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use sandfleet_events::{Region, RegionId, ServerId, Timestamp, Uid};
+use sandfleet_events::{REVISION, Region, RegionId, ServerId, Timestamp, Uid};
 use tokio::time::Instant;
 
 use super::Copied;
 use super::presence::Presence;
+use crate::revision::HOLD_TIME;
 
 /// Four beats. After that a call fails at once, and one that is under way is given up.
 const SILENCE: Duration = Duration::from_secs(2);
@@ -32,12 +33,17 @@ pub(super) struct Neighbour {
     leaders_index: Option<u64>,
     /// Each index that it has told of, and when it first did.
     announced: VecDeque<(u64, Instant)>,
+    /// When one of its servers last said that it reads only an earlier revision.
+    older_heard_at: Option<Instant>,
 }
 
 impl Neighbour {
     /// Says whether the server is new.
     pub fn hear(&mut self, presence: Presence, now: Instant, time: Timestamp) -> bool {
         self.servers.retain(|_, heard| now - heard.at <= SILENCE);
+        if presence.reads_revision < REVISION {
+            self.older_heard_at = Some(now);
+        }
         // What it tells of after a silence may be as old as that.
         let before = self.last_heard.replace((now, time)).map(|(at, _)| at);
         let since = before.filter(|&before| now - before > SILENCE).unwrap_or(now);
@@ -64,6 +70,15 @@ impl Neighbour {
 
     fn live(&self, now: Instant) -> impl Iterator<Item = (&ServerId, &Heard)> {
         self.servers.iter().filter(move |(_, heard)| now - heard.at <= SILENCE)
+    }
+
+    /// Only the time in which it is heard counts, so a region stays older for as long as it is cut off.
+    pub fn is_older(&self) -> bool {
+        self.older_heard_at.zip(self.last_heard).is_some_and(|(older, (last, _))| last - older < HOLD_TIME)
+    }
+
+    pub fn was_never_heard(&self) -> bool {
+        self.last_heard.is_none()
     }
 
     pub fn is_heard(&self, now: Instant) -> bool {

@@ -178,6 +178,7 @@ hosts)
     need qemu-system-x86_64 qemu-system-x86 mke2fs e2fsprogs
     ;;
 esac
+[ "$purpose" != test ] || has faketime || missing+=(faketime)
 [ "$purpose" != lint ] || has shellcheck || missing+=(shellcheck)
 [ "$purpose" != bench ] || has h2load || missing+=(nghttp2-client)
 [ "$purpose" != bench ] || has ip || missing+=(iproute2)

@@ -11,7 +11,7 @@ use sandfleet_events::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::Reported;
-use crate::journal::{Batch, Journal, Reply};
+use crate::journal::{Batch, Confirmed, Journal, Reply};
 use crate::region::{Changes, Control, RegionActor, RegionCommand};
 use crate::sandbox::{Action, LeaseChange, Request};
 use crate::worker::{Operation, Signal};
@@ -168,8 +168,11 @@ impl Fleet {
     }
 
     /// Proves that this server still leads. An idle leader has no other way to learn that it does not.
+    /// Once called, it must be called each second: a longer gap counts as an outage.
     pub async fn confirm_leadership(&self) -> Result<(), ApiError> {
-        self.commit(Batch::default()).await
+        self.commit(Batch::default()).await?;
+        self.door.journal.do_send(Confirmed);
+        Ok(())
     }
 
     async fn commit(&self, mut batch: Batch) -> Result<(), ApiError> {

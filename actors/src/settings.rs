@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use sandfleet_events::agent::DEFAULT_HEARTBEAT_INTERVAL;
+use sandfleet_events::agent::{DEFAULT_HEARTBEAT_INTERVAL, DEFAULT_MAX_OUTAGE};
 use sandfleet_events::{
     ApiError, Encoding, PoolId, PoolSettings, SchedulerSettings, Timestamp, duration_within as within,
     excerpt,
@@ -53,6 +53,9 @@ pub struct Leases {
     pub max_wait: Duration,
     #[serde(with = "sandfleet_events::duration")]
     pub max_paused: Duration,
+    /// How long an agent keeps a sandbox frozen past its deadline, while no server tells it what to do.
+    #[serde(with = "sandfleet_events::duration")]
+    pub max_outage: Duration,
     /// How many claims may wait in the region.
     pub max_waiting: usize,
     #[serde(with = "sandfleet_events::duration")]
@@ -66,6 +69,7 @@ impl Default for Leases {
             max_ttl: Duration::from_hours(24),
             max_wait: Duration::from_mins(15),
             max_paused: Duration::from_hours(24),
+            max_outage: DEFAULT_MAX_OUTAGE,
             max_waiting: 10_000,
             keep_ended: Duration::from_mins(10),
         }
@@ -245,6 +249,7 @@ impl Settings {
         within("leases.max_ttl", leases.max_ttl, SECOND, YEAR)?;
         within("leases.max_wait", leases.max_wait, Duration::ZERO, YEAR)?;
         within("leases.max_paused", leases.max_paused, SECOND, YEAR)?;
+        within("leases.max_outage", leases.max_outage, Duration::ZERO, YEAR)?;
         within("leases.keep_ended", leases.keep_ended, SECOND, YEAR)?;
         within("heartbeats.interval", heartbeats.interval, SHORTEST_INTERVAL, Duration::from_hours(1))?;
         within("heartbeats.lost_after", heartbeats.lost_after, SHORTEST_INTERVAL * 3, YEAR)?;

@@ -17,6 +17,7 @@ use sandfleet_events::{
 use tokio::sync::oneshot;
 
 use crate::journal::{Backlog, Batch, Journal, Reply, Write};
+use crate::outages::Outages;
 use crate::planner::Waiting;
 use crate::region::{RegionActor, Uncommitted};
 use crate::worker::Turns;
@@ -58,7 +59,8 @@ pub struct Term {
 impl Candidate {
     /// Appends `LeaderElected` right after what the view has read, and spawns actors from the view.
     pub async fn lead(mut self) -> Result<Term, LogError> {
-        let term = self.view.position().head.term + 1;
+        let last = self.view.position().head;
+        let term = last.term + 1;
         let log = self.view.log_id().unwrap_or_else(|| Uid(self.random.random()));
         let election = RegionChange::LeaderElected { server: self.server.clone(), term, log }.into();
         self.append(term, [election].into_iter().chain(self.seeds())).await?;
@@ -74,7 +76,7 @@ impl Candidate {
             };
             let _ = answer.send(outcome);
         }
-        Ok(self.spawn_actors())
+        Ok(self.spawn_actors(last.at))
     }
 
     fn check_revision_of(&self, backup: &Image) -> Result<(), ApiError> {
@@ -153,9 +155,10 @@ impl Candidate {
         Ok(())
     }
 
-    fn spawn_actors(self) -> Term {
+    fn spawn_actors(self, last_write: Timestamp) -> Term {
         let (depose, deposed) = oneshot::channel();
-        let journal = Journal::new(&self.view, self.log, &self.outlet, &self.clock, depose);
+        let journal = Journal::new(&self.view, self.log, &self.outlet, &self.clock, depose, last_write);
+        let outages = Rc::clone(&journal.outages);
         let (backlog, journal) = (Rc::clone(&journal.backlog), journal.start());
         let settings = Settings {
             pools: self.view.pool_settings(),
@@ -174,6 +177,7 @@ impl Candidate {
             waiting: Rc::default(),
             uncommitted: Uncommitted::default(),
             turns: Turns::default(),
+            outages,
             backlog,
             journal: journal.clone(),
         });
@@ -193,6 +197,7 @@ pub(crate) struct Shared {
     pub waiting: Rc<Waiting>,
     pub uncommitted: Uncommitted,
     pub turns: Turns,
+    pub outages: Rc<Outages>,
     backlog: Rc<RefCell<Backlog>>,
     journal: Addr<Journal>,
 }

@@ -16,6 +16,7 @@
 
 mod blobs;
 mod client;
+mod clocks;
 mod connection;
 mod consumers;
 mod contents;

@@ -18,6 +18,7 @@ use sandfleet_events::frame::{Frame, FrameError, Head};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
+use crate::clocks::CLOCK_HEADER;
 use crate::connection::{Bus, BusError};
 use crate::packing::{pack, unpack};
 use crate::streams::StreamKind;
@@ -70,6 +71,7 @@ impl LogEntry {
 pub struct EventLog {
     bus: Bus,
     stream: Stream<()>,
+    writers_clock: Option<fn() -> Option<String>>,
 }
 
 impl EventLog {
@@ -77,7 +79,17 @@ impl EventLog {
         let mut jetstream = bus.jetstream();
         jetstream.set_timeout(TIMEOUT);
         let stream = jetstream.get_stream_no_info(StreamKind::Log.name(&bus.subjects)).await;
-        Ok(Self { bus: bus.clone(), stream: stream.map_err(BusError::while_doing("open the log"))? })
+        Ok(Self {
+            bus: bus.clone(),
+            stream: stream.map_err(BusError::while_doing("open the log"))?,
+            writers_clock: None,
+        })
+    }
+
+    /// Each append then carries what `writers_clock` gives, for [`Bus::frame_stamp`].
+    #[must_use]
+    pub fn stamped_with(self, writers_clock: fn() -> Option<String>) -> Self {
+        Self { writers_clock: Some(writers_clock), ..self }
     }
 
     /// Stores `frame` if the stream's last sequence is `after`, and gives its sequence.
@@ -90,6 +102,9 @@ impl EventLog {
             let mut headers = HeaderMap::new();
             headers.insert(NATS_EXPECTED_LAST_SEQUENCE, after.to_string());
             headers.insert(FRAME_HEADER, "1");
+            if let Some(clock) = self.writers_clock.and_then(|read| read()) {
+                headers.insert(CLOCK_HEADER, clock);
+            }
             let request = Request::new().headers(headers).payload(frame.clone()).timeout(Some(TIMEOUT));
             let answer = match self.bus.nats.send_request(self.bus.subjects.log(), request).await {
                 Ok(answer) => serde_json::from_slice(&answer.payload).map_err(unavailable)?,

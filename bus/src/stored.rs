@@ -21,7 +21,7 @@ use crate::streams::StreamKind;
 pub(crate) struct Stored {
     #[serde(rename = "seq")]
     pub sequence: u64,
-    time: Timestamp,
+    pub time: Timestamp,
     /// NATS puts U+FFFD for bytes that are not UTF-8.
     subject: String,
     #[serde(rename = "hdrs", default, deserialize_with = "from_base64")]
@@ -53,6 +53,11 @@ impl Stored {
 
     pub fn has_header(&self, name: &str) -> bool {
         self.header_names().is_some_and(|names| names.contains(&name))
+    }
+
+    pub fn header(&self, name: &str) -> Option<String> {
+        let mut lines = str::from_utf8(&self.headers).ok()?.lines();
+        lines.find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
     }
 
     fn is_deliverable(&self) -> bool {

@@ -18,10 +18,12 @@ use crate::{
 /// How often an agent beats, unless the server asks for another pace.
 #[doc(hidden)]
 pub const DEFAULT_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
-/// How long past its deadline an agent lets a sandbox live, so that a renewal on its way still lands.
+/// How long past its deadline an agent lets a sandbox run, so that a renewal on its way still lands.
 pub const LEASE_GRACE: Duration = Duration::from_secs(1);
-/// How much longer it waits where `on_deadline` is `pause`, so that a `pause` order can be sent again.
+/// How much longer an agent that cannot freeze waits where `on_deadline` is `pause`, before it ends the sandbox.
 pub const PAUSE_GRACE: Duration = Duration::from_secs(5);
+/// How long an agent keeps a frozen sandbox past its deadline, unless its orders say otherwise.
+pub const DEFAULT_MAX_OUTAGE: Duration = Duration::from_hours(1);
 /// The most sandboxes that a `roster` order can ask about.
 #[doc(hidden)]
 pub const MAX_ROSTER: usize = 4096;
@@ -55,6 +57,9 @@ growing! {
         /// An agent that sends it follows `warm` orders.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub warm: Option<WarmStock>,
+        /// Its machine's wall clock. It only lets the server name a clock that is wrong.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub clock: Option<Timestamp>,
     }
 }
 
@@ -73,6 +78,7 @@ impl Heartbeat {
             interval_millis: None,
             earlier_exits: Vec::new(),
             warm: None,
+            clock: None,
         }
     }
 }
@@ -124,6 +130,15 @@ growing! {
         /// When their sender became the leader. Orders of an earlier leader than the last one heard are late.
         #[serde(default)]
         pub elected_at: Timestamp,
+        /// The log's time when they were sent. A lease lasts from then until its deadline.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub sent_at: Option<Timestamp>,
+        /// How long to keep a sandbox frozen once its lease has run out, if no order comes.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub max_outage_seconds: Option<u64>,
+        /// The same where `on_deadline` is `pause`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub max_paused_seconds: Option<u64>,
         pub orders: Vec<Order>,
     }
 }
@@ -305,11 +320,14 @@ pub struct Roster {
     /// From the order.
     pub nonce: Uid,
     pub sandboxes: Vec<RosterEntry>,
+    /// Those of the order's `expected` whose exits it has just reported. If such a report is lost, the server asks again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ended: Vec<Uid>,
 }
 
 impl Roster {
     pub fn new(nonce: Uid, sandboxes: Vec<RosterEntry>) -> Self {
-        Self { nonce, sandboxes }
+        Self { nonce, sandboxes, ended: Vec::new() }
     }
 }
 

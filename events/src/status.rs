@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::growing::growing;
-use crate::{RegionId, ServerId};
+use crate::{RegionId, ServerId, Timestamp};
 
 growing! {
     #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -20,6 +20,9 @@ growing! {
         /// The revision of the formats that the log is written in.
         #[serde(default)]
         pub revision: u32,
+        /// The log's time, which deadlines are in. It can differ from any one machine's clock.
+        #[serde(default)]
+        pub time: Option<Timestamp>,
     }
 }
 

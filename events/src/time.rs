@@ -38,6 +38,11 @@ impl Timestamp {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
 
+    /// The time between the two, whichever is earlier.
+    pub fn distance(self, other: Self) -> Duration {
+        Duration::from_millis(self.0.abs_diff(other.0))
+    }
+
     #[must_use]
     #[doc(hidden)]
     pub fn rounded_up_to_second(self) -> Self {

@@ -1,6 +1,7 @@
 //! What earlier releases wrote still opens, and what programs rely on has not changed: see `docs/compatibility.md`.
 
 mod folders;
+mod gate;
 mod interface;
 mod later;
 mod program;

@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::process::Signal;
 use sandfleet_bus::internal::{EventLog, ensure_streams};
 use sandfleet_events::{Digest, REVISION, Timestamp, TokenId};
-use sandfleet_guest::handover::Lease;
+use sandfleet_guest::lease::Lease;
 use serde_json::{Value, json};
 
 use super::folders::{told_by_agent, told_by_executor};
@@ -139,7 +139,11 @@ async fn agent(set: &Path) {
         edit(&sandbox.join("sandbox.json"), |record| point_nowhere(&mut record["cgroup"]));
         let file = File::options().read(true).write(true).open(sandbox.join("lease")).unwrap();
         let deadline_millis = LATER.parse::<Timestamp>().unwrap().as_millis();
-        Lease { deadline_millis, ..Lease::read(&file).unwrap() }.write(&file).unwrap();
+        // No machine that opens the fixture has been up for this long.
+        let never = std::time::Duration::from_millis(deadline_millis);
+        Lease { deadline_millis, runs_until: never, kept_until: never, ..Lease::read(&file).unwrap() }
+            .write(&file)
+            .unwrap();
     }
     let told = told_by_agent(&copy, &json_of(&mut cluster.cli("audit state")).await["log"]).await;
     assert_has(&told["exits"], json!({"exited": {"exit_code": 7}}));

@@ -3,6 +3,7 @@
 mod isolation;
 mod life;
 mod limits;
+mod outages;
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
@@ -39,8 +40,16 @@ macro_rules! on_every_driver {
             }
 
             #[tokio::test]
+            async fn freezes_and_keeps_its_sandboxes_through_outages() {
+                let mut bench = Bench::start(stringify!($driver), "").await;
+                outages::the_agent_freezes_what_runs_out(&mut bench).await;
+                outages::what_runs_out_stands_still_with_no_agent_either(&mut bench).await;
+                bench.release_all_and_find_nothing_left().await;
+            }
+
+            #[tokio::test]
             async fn ends_its_sandboxes_while_the_agent_is_dead() {
-                let mut bench = Bench::start(stringify!($driver), "[leases]\nmax_paused = '2s'").await;
+                let mut bench = Bench::start(stringify!($driver), "[leases]\nmax_paused = '2s'\nmax_outage = '1s'").await;
                 life::leases_end_while_the_agent_is_dead(&mut bench).await;
                 bench.release_all_and_find_nothing_left().await;
             }

@@ -9,6 +9,7 @@ mod autopilot;
 mod backups;
 mod bus;
 mod cli;
+mod clocks;
 #[path = "../compat/mod.rs"]
 mod compat;
 mod consumers;
@@ -28,6 +29,7 @@ mod init;
 mod isolation;
 mod monitoring;
 mod network;
+mod outages;
 mod pools;
 mod regions;
 mod rights;

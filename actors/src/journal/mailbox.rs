@@ -6,13 +6,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
-use sandfleet_events::WorkerId;
 use sandfleet_events::agent::Order;
 use sandfleet_events::frame::{Frame, Head};
+use sandfleet_events::{Timestamp, WorkerId};
 use tokio::sync::oneshot;
 
 use super::backlog::{Backlog, Draft};
 use super::batch::{Batch, Effect};
+use crate::outages::Outages;
 use crate::{Addressee, Clock, Log, LogError, Outlet, Position, View};
 
 pub(crate) struct Journal {
@@ -23,6 +24,7 @@ pub(crate) struct Journal {
     depose: Option<oneshot::Sender<LogError>>,
     committed: Position,
     pub backlog: Rc<RefCell<Backlog>>,
+    pub outages: Rc<Outages>,
 }
 
 impl Actor for Journal {
@@ -45,6 +47,21 @@ impl Handler<Write> for Journal {
     }
 }
 
+/// The leader has just confirmed its leadership.
+pub(crate) struct Confirmed;
+
+impl actix::Message for Confirmed {
+    type Result = ();
+}
+
+impl Handler<Confirmed> for Journal {
+    type Result = ();
+
+    fn handle(&mut self, _: Confirmed, _: &mut Context<Self>) {
+        self.outages.note_confirmed(self.clock.now());
+    }
+}
+
 /// From outside the actors' thread.
 impl Handler<Batch> for Journal {
     type Result = ();
@@ -63,6 +80,7 @@ impl Journal {
         outlet: &Arc<dyn Outlet>,
         clock: &Arc<dyn Clock>,
         depose: oneshot::Sender<LogError>,
+        last_write: Timestamp,
     ) -> Self {
         Self {
             view: Arc::clone(view),
@@ -72,6 +90,7 @@ impl Journal {
             depose: Some(depose),
             committed: view.position(),
             backlog: Rc::default(),
+            outages: Rc::new(Outages::new(last_write, clock.now())),
         }
     }
 

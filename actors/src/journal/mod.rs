@@ -11,5 +11,5 @@ pub(crate) use backlog::Backlog;
 pub(crate) use batch::Effect;
 pub(crate) use batch::{Batch, Reply};
 pub use log::{Log, LogError, MemoryLog};
-pub(crate) use mailbox::{Journal, Write};
+pub(crate) use mailbox::{Confirmed, Journal, Write};
 pub use outlet::{Addressee, Outlet};

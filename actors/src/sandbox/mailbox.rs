@@ -17,6 +17,7 @@ pub(crate) struct SandboxActor {
     /// Gone once the sandbox has ended or gone back to the Planner.
     record: Option<Arc<SandboxRecord>>,
     is_doubted: bool,
+    expiry: Expiry,
     commands: u64,
     worker: Addr<WorkerActor>,
     shared: Rc<Shared>,
@@ -27,12 +28,26 @@ pub(crate) struct Dormant {
     pub record: Arc<SandboxRecord>,
     /// After a restore its agent may have a later lease, so for now its own neither ends nor changes.
     pub is_doubted: bool,
+    pub expiry: Expiry,
+}
+
+/// What this term knows of a lease, beside its deadline.
+#[derive(Clone, Copy)]
+pub(crate) enum Expiry {
+    /// It was granted at this time, or `MIN` if by an earlier leader.
+    Granted(Timestamp),
+    /// It ran out in an outage. Its agent keeps it frozen, and it can be renewed until this time.
+    Reprieved(Timestamp),
 }
 
 impl Dormant {
     /// When it must be told that it is [`SandboxCommand::Due`].
     pub fn due(&self) -> Option<Timestamp> {
-        self.record.deadline().filter(|_| !self.is_doubted)
+        let due = match self.expiry {
+            Expiry::Granted(_) => self.record.deadline(),
+            Expiry::Reprieved(until) => Some(until),
+        };
+        due.filter(|_| !self.is_doubted)
     }
 }
 
@@ -77,25 +92,31 @@ impl Handler<SandboxCommand> for SandboxActor {
 
 impl SandboxActor {
     pub fn spawn(state: Dormant, worker: Addr<WorkerActor>, shared: &Rc<Shared>) -> Addr<Self> {
-        let Dormant { record, is_doubted } = state;
-        Self { record: Some(record), is_doubted, commands: 0, worker, shared: Rc::clone(shared) }.start()
+        let Dormant { record, is_doubted, expiry } = state;
+        Self { record: Some(record), is_doubted, expiry, commands: 0, worker, shared: Rc::clone(shared) }
+            .start()
     }
 
     fn offer_to_rest(&mut self) {
         self.commands += 1;
         if let Some(record) = self.record.clone() {
-            let state = Dormant { record, is_doubted: self.is_doubted };
+            let state = Dormant { record, is_doubted: self.is_doubted, expiry: self.expiry };
             self.worker.do_send(Resting { state, commands: self.commands });
         }
     }
 
     fn expire_if_due(&mut self, now: Timestamp) {
-        if self.is_doubted {
-            return;
+        let Some(record) = self.record.as_ref().filter(|_| !self.is_doubted) else { return };
+        let Some(deadline) = record.deadline().filter(|&deadline| deadline <= now) else { return };
+        let (granted_at, was_reprieved) = match self.expiry {
+            Expiry::Granted(at) => (at, false),
+            Expiry::Reprieved(_) => (Timestamp::MIN, true),
+        };
+        let change = record.decide_expiry(&self.shared.settings(), was_reprieved, now);
+        match self.shared.outages.reprieve(granted_at, deadline, now) {
+            Some(until) if change.ending().is_some() => self.expiry = Expiry::Reprieved(until),
+            _ => self.record(Some(change)),
         }
-        self.record(
-            self.record.as_ref().and_then(|record| record.decide_expiry(&self.shared.settings(), now)),
-        );
     }
 
     fn answer(&mut self, request: Request, now: Timestamp) {
@@ -126,7 +147,11 @@ impl SandboxActor {
 
     fn record_for(&mut self, asked_by: Option<TokenId>, change: Option<SandboxChange>) {
         let (Some(record), Some(change)) = (&mut self.record, change) else { return };
+        let deadline = record.deadline();
         let event = SandboxEvent { asked_by, ..Arc::make_mut(record).record(change) };
+        if record.deadline().is_some_and(|new| Some(new) != deadline) {
+            self.expiry = Expiry::Granted(self.shared.now());
+        }
         self.shared.record(Batch::of(event.clone()));
 
         let unbound = self.record.take_if(|record| !matches!(record.phase, Phase::Bound(_)));

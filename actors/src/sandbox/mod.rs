@@ -10,7 +10,7 @@ use sandfleet_events::agent::{Report, RosterEntry};
 use sandfleet_events::{LeaseRequest, Reason, SandboxKey, Timestamp, Uid};
 
 pub(crate) use lease::{grant, refuse_past};
-pub(crate) use mailbox::{Dormant, SandboxActor};
+pub(crate) use mailbox::{Dormant, Expiry, SandboxActor};
 pub use state::SandboxRecord;
 pub(crate) use state::{Phase, ending};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandfleet_events::agent::{Cause, PAUSE_GRACE, Report, ReportedState, RosterEntry};
+use sandfleet_events::agent::{Cause, Report, ReportedState, RosterEntry};
 use sandfleet_events::{
     ApiError, Ending, LeaseRequest, OnDeadline, Reason, SandboxChange, SandboxState, Timestamp, Uid,
 };
@@ -28,17 +28,19 @@ impl SandboxRecord {
         self.live_lease().map(|lease| lease.deadline)
     }
 
-    pub(super) fn decide_expiry(&self, settings: &Settings, now: Timestamp) -> Option<SandboxChange> {
-        let deadline = self.deadline().filter(|&deadline| deadline <= now)?;
-        // After the grace the agent has ended it, and there is nothing left to pause.
-        let pauses = self.spec.on_deadline == OnDeadline::Pause
-            && self.state() == SandboxState::Running
-            && now < deadline + PAUSE_GRACE;
-        Some(if pauses {
-            SandboxChange::Paused { deadline: now + settings.leases.max_paused }
-        } else {
-            stop(Reason::Expired, now)
-        })
+    /// For a lease that has run out. By now its agent may have frozen the sandbox.
+    pub(super) fn decide_expiry(
+        &self,
+        settings: &Settings,
+        was_reprieved: bool,
+        now: Timestamp,
+    ) -> SandboxChange {
+        if self.spec.on_deadline == OnDeadline::Pause && self.state() == SandboxState::Running {
+            return SandboxChange::Paused { deadline: now + settings.leases.max_paused };
+        }
+        let message =
+            was_reprieved.then(|| "its lease ran out in an outage, and no renewal came after it".to_owned());
+        Ending { needs_stop: true, message, ..ending(Reason::Expired, now) }.into()
     }
 
     pub(super) fn decide_eviction(&self, reason: Reason, now: Timestamp) -> Option<SandboxChange> {
@@ -67,7 +69,7 @@ impl SandboxRecord {
         Some(SandboxChange::LeaseAdopted { deadline, is_paused: entry.is_paused })
     }
 
-    /// None if it is as asked already. Call [`Self::decide_expiry`] first: a lease that has run out stays so.
+    /// None if it is as asked already. A lease that has run out must be ended or reprieved first.
     pub(super) fn decide_action(
         &self,
         action: Action,

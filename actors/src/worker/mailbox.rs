@@ -13,7 +13,7 @@ use crate::SandboxRecord;
 use crate::alarm::{Alarm, Sleeper};
 use crate::planner::PlannerActor;
 use crate::region::RegionActor;
-use crate::sandbox::{Dormant, SandboxActor, SandboxCommand};
+use crate::sandbox::{Dormant, Expiry, SandboxActor, SandboxCommand};
 use crate::term::Shared;
 
 pub(crate) struct WorkerActor {
@@ -96,7 +96,8 @@ impl WorkerActor {
                 if sandbox.state() == SandboxState::Starting {
                     memory.prepare_start(&sandbox, &settings);
                 }
-                sandboxes.keep(Dormant { record: sandbox, is_doubted: record.is_unverified });
+                let expiry = Expiry::Granted(Timestamp::MIN);
+                sandboxes.keep(Dormant { record: sandbox, is_doubted: record.is_unverified, expiry });
             }
             Self {
                 record,
@@ -130,7 +131,8 @@ impl WorkerActor {
     fn tell(&mut self, tell: Tell, ctx: &Context<Self>) {
         match tell {
             Tell::Spawn(sandbox) => {
-                self.sandboxes.keep(Dormant { record: sandbox.into(), is_doubted: false })
+                let expiry = Expiry::Granted(sandbox.lease().map_or(Timestamp::MIN, |lease| lease.bound_at));
+                self.sandboxes.keep(Dormant { record: sandbox.into(), is_doubted: false, expiry });
             }
             Tell::Sandbox(uid, command) => self.tell_sandbox(uid, command, ctx),
             Tell::Forget(uid) => self.sandboxes.forget(uid),

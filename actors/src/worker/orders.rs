@@ -17,8 +17,8 @@ const FIRST_RESEND: Duration = Duration::from_millis(500);
 const LATER_RESEND: Duration = Duration::from_secs(2);
 /// Bounds a round of resending. The rest get their turn as these are confirmed.
 const MAX_RESENT: usize = 4096;
-/// This long after a lease, the agent has ended the sandbox alone, and `stop` is not sent again.
-const STOP_PATIENCE: Duration = Duration::from_mins(1);
+/// This long after a lease and `max_outage`, the agent has ended the sandbox alone, and `stop` is not sent again.
+const STOP_TIMEOUT: Duration = Duration::from_mins(1);
 
 #[derive(Default)]
 pub(super) struct Resending {
@@ -92,8 +92,8 @@ impl Step<'_> {
         if self.memory.resending.due.is_none_or(|due| due > self.now) {
             return;
         }
-        let lapsed =
-            self.worker.stopping.values().filter(|target| target.deadline + STOP_PATIENCE <= self.now);
+        let timeout = self.settings.leases.max_outage + STOP_TIMEOUT;
+        let lapsed = self.worker.stopping.values().filter(|target| target.deadline + timeout <= self.now);
         self.settle_stops(lapsed.map(|target| target.uid).take(MAX_RESENT).collect());
 
         let unconfirmed: BTreeSet<_> = self.unconfirmed().collect();

@@ -1,6 +1,6 @@
 //! A roster heals what lost orders and reports leave behind, and what a restored backup lacks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sandfleet_events::agent::{MAX_ROSTER, Order, Roster, RosterEntry, roster_digest};
 use sandfleet_events::{Reason, Uid, WorkerChange};
@@ -55,9 +55,12 @@ impl Step<'_> {
             return self.note_dropped("reports", "its roster answers no open question");
         };
         let listed: BTreeMap<_, _> = roster.sandboxes.into_iter().map(|entry| (entry.uid, entry)).collect();
-        // Exits that came with the roster are ahead of this in each Sandbox's mailbox.
+        // An exit travels apart from the roster. If it was lost, the next heartbeat draws another question.
+        let ended: BTreeSet<_> = roster.ended.into_iter().collect();
         self.evict(Reason::Vanished, |uid, _| {
-            question.expected.binary_search(&uid).is_ok() && !listed.contains_key(&uid)
+            question.expected.binary_search(&uid).is_ok()
+                && !listed.contains_key(&uid)
+                && !ended.contains(&uid)
         });
 
         self.settle_stops(

@@ -7,7 +7,7 @@ use sandfleet_events::Timestamp;
 
 /// About half of what the actors' thread can do.
 const LEASES_PER_MILLISECOND: u64 = 60;
-/// No turn is later than this after the deadline, since a sandbox that is to be paused ends once its grace is over.
+/// No turn is later than this after the deadline, so that room comes free on time.
 const LONGEST_OVERDUE: Duration = Duration::from_secs(2);
 
 /// The time of the last booking, and how many turns were taken from then on. Each millisecond has

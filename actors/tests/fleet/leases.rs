@@ -1,5 +1,5 @@
 use sandfleet_actors::{LeaseChange, Operation};
-use sandfleet_events::agent::Order;
+use sandfleet_events::agent::{DEFAULT_MAX_OUTAGE, Order};
 use sandfleet_events::{ErrorCode, LeaseRequest, Reason, SandboxState};
 use serde_json::json;
 
@@ -158,13 +158,13 @@ async fn requests_that_race_a_claim_are_answered_in_order_and_act_once() {
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
-async fn a_stop_is_sent_for_as_long_as_the_agent_may_have_the_old_deadline() {
+async fn a_stop_is_sent_for_as_long_as_the_agent_may_keep_the_sandbox_by_the_old_deadline() {
     let world = World::new().await;
     world.join_all(&["w1"]).await;
     world.claim("a", json!({"ttl_seconds": 1000})).await;
     world.turn("w1", Manner::Deaf);
     world.renew("a", 1).await.unwrap();
-    pass(1000).await;
+    pass(1000 + DEFAULT_MAX_OUTAGE.as_secs()).await;
     assert_eq!(world.count("WorkerStopsSettled"), 0);
     pass(65).await;
     assert_eq!(world.count("WorkerStopsSettled"), 1);

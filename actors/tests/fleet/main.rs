@@ -9,6 +9,7 @@ mod expanders;
 mod growth;
 mod hardship;
 mod leases;
+mod outages;
 mod pausing;
 mod placement;
 mod pools;

@@ -45,18 +45,18 @@ async fn a_deposed_leader_appends_nothing_orders_nothing_and_refuses_nothing() {
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
-async fn a_new_leader_gives_every_worker_a_full_grace_and_reaps_what_fell_due() {
+async fn a_new_leader_gives_every_worker_a_full_grace_and_then_reaps_what_fell_due() {
     let mut world = World::new().await;
     world.join_all(&["w1"]).await;
     world.claim("long", json!({"ttl_seconds": 9000})).await;
     world.claim("short", json!({})).await;
     world.turn("w1", Manner::Silent);
     world.restart_after(3600).await;
-    assert_eq!(world.reason("short"), Some(Reason::Expired));
     pass(14).await;
     assert!(world.worker("w1").status.ready);
     pass(280).await;
     assert_eq!((world.worker("w1").status.ready, world.state("long")), (false, SandboxState::Running));
+    assert_eq!(world.reason("short"), Some(Reason::Expired));
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]

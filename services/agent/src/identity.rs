@@ -14,7 +14,7 @@ use crate::login::OwnToken;
 use crate::{cannot_use, take_folder};
 
 /// The format of the whole data folder.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const FILE_NAME: &str = "identity.json";
 
 #[derive(Serialize, Deserialize)]
@@ -65,6 +65,8 @@ impl Identity {
         if let Some(id) = id.filter(|id| *id != stored.id) {
             bail!("{} belongs to worker {}: give worker {id} its own --data", folder.display(), stored.id);
         }
+        // An earlier release would renew only half of a lease that this one has written.
+        let stored = Stored { format: FORMAT, ..stored };
         let identity = Self { folder: folder.to_owned(), stored: Mutex::new(stored), _lock: lock };
         identity.save(&identity.stored())?;
         Ok(identity)

@@ -1,15 +1,15 @@
 //! What one worker holds, and what each order means for it. Orders may come twice, late or never.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::time::Duration;
 
 use sandfleet_events::agent::{
-    Cause, LEASE_GRACE, PAUSE_GRACE, Report, ReportedState, Roster, RosterEntry, Target, roster_digest,
+    Cause, LEASE_GRACE, Report, ReportedState, Roster, RosterEntry, Target, roster_digest,
 };
-use sandfleet_events::{Epoch, OnDeadline, Resources, SandboxId, Timestamp, Uid};
+use sandfleet_events::{Epoch, Resources, SandboxId, Timestamp, Uid};
 use tokio::sync::watch;
 
-use crate::driver::{Lease, Tag};
+use crate::driver::Tag;
+use crate::lease::{Lease, LeaseClock};
 use crate::tend::{News, Wish};
 
 /// Ended sandboxes are remembered, so that a repeated `start` runs nothing and a lost exit is told again.
@@ -21,6 +21,7 @@ pub(crate) struct Ledger {
     pub log: Option<Uid>,
     /// When the leader that sent them was elected.
     elected_at: Timestamp,
+    pub clock: LeaseClock,
     /// In order, so that a seeded run repeats exactly.
     held: BTreeMap<Uid, Held>,
     gone: HashMap<Uid, Report>,
@@ -70,15 +71,6 @@ fn report(id: &SandboxId, uid: Uid, version: u64, state: ReportedState) -> Repor
     Report::new(id.clone(), uid, version, state)
 }
 
-/// The lease that an order asks for.
-pub(crate) fn lease_of(tag: &Tag, target: &Target, is_paused: bool) -> Lease {
-    Lease { version: target.version, deadline: target.deadline + pause_grace(tag, is_paused), is_paused }
-}
-
-fn pause_grace(tag: &Tag, is_paused: bool) -> Duration {
-    if tag.on_deadline == OnDeadline::Pause && !is_paused { PAUSE_GRACE } else { Duration::ZERO }
-}
-
 impl Ledger {
     pub fn new(epoch: Epoch, slots: u32) -> Self {
         let (held, gone, gone_order, attempted, reports) = Default::default();
@@ -87,6 +79,7 @@ impl Ledger {
             epoch,
             log: None,
             elected_at: Timestamp::MIN,
+            clock: LeaseClock::default(),
             held,
             gone,
             gone_order,
@@ -120,17 +113,15 @@ impl Ledger {
         wishes
     }
 
-    /// Whether this `start` is news. If it is not, it is answered here.
-    pub fn should_start(&mut self, target: &Target, now: Timestamp) -> bool {
+    /// Whether this `start` is news. A repeat is answered here. One that is past its deadline is not, since the
+    /// server either renews it or stops it.
+    pub fn should_start(&mut self, target: &Target) -> bool {
         let uid = &target.uid;
         if self.held.contains_key(uid) || self.gone.contains_key(uid) || self.attempted.contains(uid) {
             self.renew(target);
-        } else if target.deadline + LEASE_GRACE <= now {
-            self.answer_as_gone(target, Some(Cause::Expired));
-        } else {
-            return target.epoch >= self.epoch;
+            return false;
         }
-        false
+        self.clock.now() < target.deadline + LEASE_GRACE && target.epoch >= self.epoch
     }
 
     /// Also for `resume`.
@@ -146,7 +137,7 @@ impl Ledger {
         let Some(held) = self.held.get_mut(&target.uid) else {
             return self.answer_as_gone(target, Some(Cause::Vanished));
         };
-        let lease = lease_of(&held.tag, target, is_paused);
+        let lease = self.clock.lease(target, held.tag.on_deadline, is_paused);
         match held.in_force {
             _ if held.is_stopping() => {}
             Some(in_force) if in_force.version >= lease.version => self.reports.push(held.report()),
@@ -231,14 +222,19 @@ impl Ledger {
     }
 
     fn bury(&mut self, report: Report) {
+        self.reports.push(report.clone());
+        self.remember(report);
+    }
+
+    /// Keeps an end, to be told again when the server asks.
+    pub fn remember(&mut self, report: Report) {
         if self.gone_order.len() >= self.most_gone
             && let Some(oldest) = self.gone_order.pop_front()
         {
             self.gone.remove(&oldest);
         }
         self.gone_order.push_back(report.uid);
-        self.gone.insert(report.uid, report.clone());
-        self.reports.push(report);
+        self.gone.insert(report.uid, report);
     }
 
     fn own(&self) -> impl Iterator<Item = &Held> {
@@ -277,11 +273,13 @@ impl Ledger {
             let mut entry = RosterEntry::new(tag.id.clone(), tag.uid, *version);
             entry.size = Some(tag.size);
             if let Wish::Run(Lease { deadline, is_paused, .. }) = *wish.borrow() {
-                (entry.deadline, entry.is_paused) = (Some(deadline - pause_grace(tag, is_paused)), is_paused);
+                (entry.deadline, entry.is_paused) = (Some(deadline), is_paused);
             }
             entry
         };
-        Roster::new(nonce, listed.map(entry).collect())
+        let mut roster = Roster::new(nonce, listed.map(entry).collect());
+        roster.ended = expected.iter().copied().filter(|uid| self.gone.contains_key(uid)).collect();
+        roster
     }
 }
 
@@ -294,7 +292,7 @@ fn explained(mut report: Report, message: Option<String>, cause: Option<Cause>) 
 mod tests {
     use super::*;
     use crate::driver::Exit;
-    use sandfleet_events::Fields;
+    use sandfleet_events::{Fields, OnDeadline};
 
     const UID: Uid = Uid(7);
     const LOG: Uid = Uid(1);
@@ -317,14 +315,7 @@ mod tests {
     }
 
     fn lease(version: u64) -> Lease {
-        lease_of(&tag(), &target(version), false)
-    }
-
-    #[test]
-    fn a_sandbox_that_is_to_be_paused_waits_longer_for_the_order() {
-        let (tag, asked) = (Tag { on_deadline: OnDeadline::Pause, ..tag() }, target(2).deadline);
-        let deadlines = [false, true].map(|is_paused| lease_of(&tag, &target(2), is_paused).deadline);
-        assert_eq!((deadlines, lease(2).deadline), ([asked + PAUSE_GRACE, asked], asked));
+        LeaseClock::default().lease(&target(version), OnDeadline::End, false)
     }
 
     fn empty() -> Ledger {
@@ -347,28 +338,32 @@ mod tests {
     #[test]
     fn a_repeated_start_runs_nothing_and_is_answered_again() {
         let (mut ledger, _) = running();
-        assert!(!ledger.should_start(&target(2), Timestamp::default()));
+        assert!(!ledger.should_start(&target(2)));
         assert_eq!(said(&mut ledger), [(ReportedState::Running, 2, None)]);
         ledger.hear(UID, News::Exited(Box::new(Exit { exit_code: Some(3), ..Exit::default() })));
-        assert!(!ledger.should_start(&target(2), Timestamp::default()));
+        assert!(!ledger.should_start(&target(2)));
         assert_eq!(said(&mut ledger), [(ReportedState::Exited, 2, Some(3)); 2]);
     }
 
     #[test]
     fn a_start_that_an_earlier_run_tried_runs_nothing() {
         let mut ledger = Ledger { attempted: [UID].into(), ..empty() };
-        assert!(!ledger.should_start(&target(2), Timestamp::default()));
+        assert!(!ledger.should_start(&target(2)));
         assert_eq!(ledger.reports[0].cause, Some(Cause::Vanished));
     }
 
     #[test]
     fn a_start_that_is_overtaken_late_or_from_an_earlier_epoch_runs_nothing() {
-        assert!(empty().should_start(&target(2), Timestamp::default()));
+        assert!(empty().should_start(&target(2)));
         let mut stopped = empty();
         stopped.stop(&target(3));
-        assert!(!stopped.should_start(&target(2), Timestamp::default()));
-        assert!(!empty().should_start(&target(2), Timestamp::MAX));
-        assert!(!Ledger::new(2.into(), 1).should_start(&target(2), Timestamp::default()));
+        assert!(!stopped.should_start(&target(2)));
+        let mut late = empty();
+        let orders =
+            serde_json::json!({"instance": "a", "log": LOG, "sent_at": Timestamp::MAX, "orders": []});
+        late.clock.set(&serde_json::from_value(orders).unwrap(), Default::default(), Timestamp::default);
+        assert!(!late.should_start(&target(2)));
+        assert!(!Ledger::new(2.into(), 1).should_start(&target(2)));
     }
 
     #[test]
@@ -399,7 +394,8 @@ mod tests {
         let (mut ledger, _) = running();
         ledger.hear(UID, News::Exited(Box::new(Exit { exit_code: Some(3), ..Exit::default() })));
         ledger.reports.clear();
-        assert_eq!(ledger.roster(Uid(0), &[UID]).sandboxes, []);
+        let roster = ledger.roster(Uid(0), &[UID]);
+        assert_eq!((roster.sandboxes, roster.ended), (vec![], vec![UID]));
         assert_eq!(said(&mut ledger), [(ReportedState::Exited, 2, Some(3))]);
     }
 

@@ -11,6 +11,7 @@ mod guest;
 mod host_users;
 mod identity;
 mod images;
+mod lease;
 mod ledger;
 mod link;
 mod login;
@@ -51,7 +52,8 @@ use node::{Node, Profile};
 
 /// One worker's logic, for the fault simulation to run on a link and a driver of its own.
 pub mod internal {
-    pub use crate::driver::{Blank, Driver, Exit, Lease, Prepared, Sandbox, Survivors, Tag};
+    pub use crate::driver::{Blank, Driver, Exit, Prepared, Sandbox, Survivors, Tag};
+    pub use crate::lease::Lease;
     pub use crate::link::{Incoming, Link};
     pub use crate::node::{Node, Profile};
 }
@@ -169,7 +171,7 @@ async fn serve<D: Guests>(
     let (id, epoch, adopted) = (identity.id(), identity.epoch(), survivors.living.len());
     tracing::info!(%id, driver = %labels.get(DRIVER_LABEL).unwrap_or_default(), workers = workers.len(), %epoch, adopted, "the agent has started, with {capacity} for each worker");
 
-    // Until NATS answers, each guest enforces its own deadline.
+    // Until NATS answers, each guest holds its sandbox to its lease.
     let mut drain = options.drain.clone();
     let bus = tokio::select! {
         bus = login::connect(&options, &identity) => bus?,
@@ -224,8 +226,4 @@ async fn warn_if_leaderless(bus: Bus) {
             bus.subjects.0
         );
     }
-}
-
-fn now() -> sandfleet_events::Timestamp {
-    sandfleet_events::Timestamp::MIN + std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::drain::{self, DRAINING_LABEL, Drain, DrainRequest, SERVER_PATIENCE};
 use crate::driver::{Blank, Driver, Survivors, Tag};
-use crate::ledger::{Ledger, lease_of};
+use crate::ledger::Ledger;
 use crate::link::{Incoming, Link};
 use crate::outputs::Outputs;
 use crate::start::Start;
@@ -145,6 +145,7 @@ impl<D: Driver, L: Link> Node<D, L> {
     fn adopt(&mut self, survivors: Survivors<D::Sandbox>) {
         let is_restart = survivors.living.is_empty();
         self.ledger.attempted.extend(survivors.attempted);
+        survivors.exits.iter().for_each(|exit| self.ledger.remember(exit.clone()));
         for (tag, lease, exit) in survivors.ended {
             // The new epoch tells of those that were killed along with the agent.
             if !(is_restart && exit.is_as_in_a_shutdown()) {
@@ -154,7 +155,8 @@ impl<D: Driver, L: Link> Node<D, L> {
             }
         }
         if is_restart {
-            self.earlier_exits = self.ledger.reports.drain(..).take(REPORTS_PER_MESSAGE).collect();
+            let exits = self.ledger.reports.drain(..).chain(survivors.exits.into_iter().rev());
+            self.earlier_exits = exits.take(REPORTS_PER_MESSAGE).collect();
         }
         for (tag, lease, sandbox) in survivors.living {
             let (driver, uid, wishes) = (Arc::clone(&self.driver), tag.uid, self.ledger.hold(tag, lease));
@@ -171,15 +173,20 @@ impl<D: Driver, L: Link> Node<D, L> {
         if matches!(news, News::Holds(_)) && self.ledger.is_starting(uid) {
             self.warm.note_start();
         }
+        let has_exit_code = matches!(&news, News::Exited(exit) if exit.exit_code.is_some());
         self.ledger.hear(uid, news);
+        if let Some(exit) = self.ledger.reports.last().filter(|report| has_exit_code && report.uid == uid) {
+            self.driver.note_exit(exit);
+        }
     }
 
     async fn read_orders(&mut self, message: Orders) -> anyhow::Result<()> {
-        let Orders { instance, log, elected_at, orders, .. } = message;
-        if instance != self.instance || !self.ledger.follows(log, elected_at, self.driver.now()) {
+        let (log, sent_at) = (message.log, message.sent_at.unwrap_or_else(|| self.driver.wall_clock()));
+        if message.instance != self.instance || !self.ledger.follows(log, message.elected_at, sent_at) {
             return Ok(());
         }
-        for order in orders {
+        self.ledger.clock.set(&message, self.driver.uptime(), || sent_at);
+        for order in message.orders {
             match order {
                 Order::Start { target, spec, request_id, .. } => self.start(&target, spec, request_id, log),
                 Order::Renew(target) | Order::Resume(target) => self.ledger.renew(&target),
@@ -212,7 +219,7 @@ impl<D: Driver, L: Link> Node<D, L> {
 
     fn start(&mut self, target: &Target, spec: Arc<SandboxSpec>, request_id: Option<RequestId>, log: Uid) {
         self.enter(target.epoch);
-        if !self.ledger.should_start(target, self.driver.now()) {
+        if !self.ledger.should_start(target) {
             return;
         }
         let tag = Tag {
@@ -224,7 +231,7 @@ impl<D: Driver, L: Link> Node<D, L> {
             memory_max_mib: spec.memory_max_mib,
             on_deadline: spec.on_deadline,
         };
-        let lease = lease_of(&tag, target, false);
+        let lease = self.ledger.clock.lease(target, tag.on_deadline, false);
         let wishes = self.ledger.hold(tag.clone(), lease);
         let warm = self.warm.take(&Blank::of(&tag, &spec));
         let start = Start { driver: Arc::clone(&self.driver), tag, request_id, wire: self.wire.clone() };
@@ -265,6 +272,7 @@ impl<D: Driver, L: Link> Node<D, L> {
             },
             earlier_exits: self.earlier_exits.clone(),
             warm: Some(self.warm.stock()),
+            clock: Some(self.driver.wall_clock()),
         }
         .into();
         self.link.send_heartbeat(heartbeat).await

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use futures::future::OptionFuture;
-use sandfleet_events::agent::{Cause, LEASE_GRACE};
-use sandfleet_events::{Network, OnDeadline, RequestId, SandboxSpec, Timestamp};
+use sandfleet_events::agent::Cause;
+use sandfleet_events::{Network, OnDeadline, RequestId, SandboxSpec};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::driver::{Blank, Driver, Exit, Lease, Prepared, Tag};
+use crate::driver::{Blank, Driver, Exit, Prepared, Tag};
+use crate::lease::Lease;
 use crate::metrics::METRICS;
 use crate::tend::{News, Newswire, Wish, tend};
 
@@ -32,13 +33,20 @@ enum Outcome<S> {
     Dropped(Option<Cause>),
 }
 
-/// Returns once it is to stop, or its latest lease has run out.
-async fn until_unwanted(wishes: &mut watch::Receiver<Wish>, now: impl Fn() -> Timestamp) {
+/// Gives the latest lease once `is_awaited` holds of it. None once the sandbox is to stop, or can be kept no longer.
+async fn await_lease(
+    wishes: &mut watch::Receiver<Wish>,
+    uptime: impl Fn() -> Duration,
+    is_awaited: fn(Lease) -> bool,
+) -> Option<Lease> {
     loop {
-        let Wish::Run(lease) = *wishes.borrow_and_update() else { return };
-        let left = (lease.deadline + LEASE_GRACE).since(now());
+        let Wish::Run(lease) = *wishes.borrow_and_update() else { return None };
+        let (lease, left) = (lease.as_of(uptime()), lease.time_to_keep(uptime()));
+        if is_awaited(lease) {
+            return Some(lease);
+        }
         if left.is_zero() || matches!(timeout(left, wishes.changed()).await, Ok(Err(_))) {
-            return;
+            return None;
         }
     }
 }
@@ -133,26 +141,25 @@ impl<D: Driver> Start<D> {
         mut prepared: D::Prepared,
         wishes: &mut watch::Receiver<Wish>,
     ) -> anyhow::Result<Outcome<D::Sandbox>> {
-        tokio::select! {
+        let uptime = || self.driver.uptime();
+        let is_unpacked = tokio::select! {
             biased;
-            () = self.driver.unpack(&mut prepared, &self.tag, spec) => {}
-            () = until_unwanted(wishes, || self.driver.now()) => {}
-        }
-        let wish = *wishes.borrow();
-        let cause = match wish {
-            Wish::Run(lease) if self.driver.now() < lease.deadline + LEASE_GRACE => {
-                if let Err(error) = self.driver.note_attempt(self.tag.uid) {
-                    prepared.discard().await;
-                    return Err(error);
-                }
-                let sandbox = self.driver.activate(prepared, &self.tag, lease, Arc::clone(spec)).await?;
-                return Ok(Outcome::Running(sandbox, lease));
-            }
-            Wish::Run(_) => Some(Cause::Expired),
-            Wish::Stop => None,
+            () = self.driver.unpack(&mut prepared, &self.tag, spec) => true,
+            _ = await_lease(wishes, uptime, |_| false) => false,
         };
-        prepared.discard().await;
-        Ok(Outcome::Dropped(cause))
+        // A lease that has run out in an outage may yet be renewed.
+        let Some(lease) = await_lease(wishes, uptime, |lease| !lease.is_lapsed).await.filter(|_| is_unpacked)
+        else {
+            let cause = (*wishes.borrow() != Wish::Stop).then_some(Cause::Expired);
+            prepared.discard().await;
+            return Ok(Outcome::Dropped(cause));
+        };
+        if let Err(error) = self.driver.note_attempt(self.tag.uid) {
+            prepared.discard().await;
+            return Err(error);
+        }
+        let sandbox = self.driver.activate(prepared, &self.tag, lease, Arc::clone(spec)).await?;
+        Ok(Outcome::Running(sandbox, lease))
     }
 
     async fn say_it_is_starting(&self) -> std::convert::Infallible {
@@ -184,18 +191,19 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
-    use crate::now;
 
     #[tokio::test]
-    async fn a_long_start_is_given_up_when_its_latest_order_stops_it_or_has_run_out() {
-        let until = |deadline| Wish::Run(Lease { version: 2, deadline, is_paused: false });
-        for last in [Wish::Stop, until(now() - LEASE_GRACE)] {
-            let (wish, mut wishes) = watch::channel(until(now() + Duration::from_hours(1)));
-            let mut waiting = std::pin::pin!(until_unwanted(&mut wishes, now));
-            wish.send_replace(until(now() + Duration::from_hours(2)));
+    async fn a_start_whose_lease_has_lapsed_waits_for_a_renewal_a_stop_or_the_end_of_its_keeping() {
+        let at = Duration::from_secs;
+        let (renewed, over) = (Lease::until(at(200)), Lease::until(at(50)));
+        for (last, outcome) in
+            [(Wish::Run(renewed), Some(renewed)), (Wish::Stop, None), (Wish::Run(over), None)]
+        {
+            let (wish, mut wishes) = watch::channel(Wish::Run(Lease { kept_until: at(900), ..over }));
+            let mut waiting = std::pin::pin!(await_lease(&mut wishes, || at(100), |lease| !lease.is_lapsed));
             assert_eq!(waiting.as_mut().now_or_never(), None);
             wish.send_replace(last);
-            assert_eq!(waiting.now_or_never(), Some(()));
+            assert_eq!(waiting.now_or_never(), Some(outcome));
         }
     }
 }

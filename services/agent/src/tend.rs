@@ -1,18 +1,20 @@
-//! Sees one sandbox through its life, and ends it at its deadline with no word from the server.
+//! Sees one sandbox through its life, and freezes it at its deadline with no word from the server.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_events::Uid;
-use sandfleet_events::agent::{Cause, LEASE_GRACE};
+use sandfleet_events::agent::Cause;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::driver::{Driver, Exit, Lease, Sandbox};
+use crate::driver::{Driver, Exit, Sandbox};
+use crate::lease::Lease;
 use crate::metrics::METRICS;
 
-/// Timers stand still while a machine is suspended, so the wall clock is read again this often.
+/// Timers stand still while a machine is suspended, so the uptime is read again this often.
 const LONGEST_SLEEP: Duration = Duration::from_mins(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 const STRAIN_PERIOD: Duration = Duration::from_secs(2);
 const REPEATED_EVERY_POLLS: u32 = 5;
 /// Longer than the server's longest pause between two changes.
@@ -73,33 +75,35 @@ pub(crate) async fn tend<D: Driver>(
     let mut next_poll = Instant::now() + STRAIN_PERIOD;
     loop {
         // This comes before any renewal, because by now the guest may be ending the sandbox itself.
-        let left = (lease.deadline + LEASE_GRACE).since(driver.now());
-        if left.is_zero() {
+        let uptime = driver.uptime();
+        if lease.time_to_keep(uptime).is_zero() {
             is_expired = true;
             break;
         }
-        let wish = *wishes.borrow_and_update();
-        match wish {
-            Wish::Stop => break,
-            Wish::Run(wanted) if wanted != lease => match sandbox.set_lease(wanted).await {
+        let Wish::Run(wanted) = *wishes.borrow_and_update() else { break };
+        let wanted = wanted.as_of(uptime);
+        let mut delay = wanted.time_to_next_step(uptime).min(LONGEST_SLEEP);
+        if wanted != lease {
+            match sandbox.set_lease(wanted).await {
                 Ok(()) => {
-                    lease = wanted;
-                    let _ = wire.send((uid, News::Holds(lease)));
+                    if std::mem::replace(&mut lease, wanted).version != wanted.version {
+                        let _ = wire.send((uid, News::Holds(lease)));
+                    }
                     continue;
                 }
-                // It stays unconfirmed, so the order comes again. A slow guest must not cost it the time.
+                // A slow guest must not cost the sandbox its time.
                 Err(error) => {
                     tracing::warn!(%uid, "cannot change a lease: {error}");
-                    lease.deadline = lease.deadline.max(wanted.deadline);
+                    lease.kept_until = lease.kept_until.max(wanted.kept_until);
+                    delay = RETRY_DELAY;
                 }
-            },
-            Wish::Run(_) => {}
+            }
         }
         tokio::select! {
             biased;
             () = sandbox.ended() => break,
             changed = wishes.changed() => if changed.is_err() { return },
-            () = sleep(left.min(LONGEST_SLEEP)) => {}
+            () = sleep(delay) => {}
             () = sleep_until(next_poll), if D::HAS_GUEST => {
                 next_poll = Instant::now() + STRAIN_PERIOD;
                 if strain.is_worth_telling(sandbox.strain()) {

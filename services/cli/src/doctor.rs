@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use sandfleet_actors::{CLOCK_TOLERANCE, Clock, SystemClock};
 use sandfleet_bus::internal::Bus;
 use sandfleet_events::{
     Driver, Plan, Pool, Region, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState,
@@ -148,11 +149,25 @@ async fn check_server(client: &Client) -> Vec<Check> {
     vec![
         server,
         Check::of("workers", counting.await, Verdict::Warning),
+        Check::of("clock", check_clock(client).await, Verdict::Warning),
         Check::of("cluster", check_cluster(client).await, Verdict::Warning),
         Check::of("regions", check_regions(client).await, Verdict::Warning),
         Check::of("scheduler", check_scheduler(client).await, Verdict::Warning),
         Check::of("scaling", check_plans(client).await, Verdict::Warning),
     ]
+}
+
+/// The cluster's health names the servers, NATS nodes and workers whose clocks are wrong.
+async fn check_clock(client: &Client) -> anyhow::Result<String> {
+    let before = SystemClock.now();
+    let status: ServerStatus = client.call(&Call::get("status")).await?;
+    let (time, after) =
+        (status.time.context("the server does not tell its time: upgrade it")?, SystemClock.now());
+    ensure!(
+        (before - CLOCK_TOLERANCE..=after + CLOCK_TOLERANCE).contains(&time),
+        "this machine's clock shows {after}, and the log's time is {time}: check this machine's NTP"
+    );
+    Ok("this machine's clock agrees with the log's time".to_owned())
 }
 
 async fn check_regions(client: &Client) -> anyhow::Result<String> {

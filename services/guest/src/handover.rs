@@ -4,10 +4,8 @@
 //! Everything comes as an open descriptor, so a sandbox needs no path into the agent's folder.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io;
+
 use std::os::fd::RawFd;
-use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +16,7 @@ pub const DOOR_FOLDER: &str = "/dev/.door";
 pub const SOCKET_NAME: &str = "guest.sock";
 /// An empty folder that a runtime may have needed. The guest removes it.
 pub const PLACEHOLDER: &str = "/tmp/.sandfleet";
-/// A [`Lease`], read-only.
+/// A [`Lease`](crate::lease::Lease), read-only.
 pub const LEASE_FD: RawFd = 4;
 /// The [tail](crate::tail) of the main command's output.
 pub const OUTPUT_FD: RawFd = 5;
@@ -27,11 +25,11 @@ pub const OUTCOME_FD: RawFd = 6;
 /// The guest's own program.
 pub const PROGRAM_FD: RawFd = 7;
 
-/// `sandfleet guest keep WORD` is the keeper of a guest. It gets the lease, output and outcome as a guest does.
+/// `sandfleet guest keep FREEZE THAW` is the keeper of a guest. It gets the lease, output and outcome as a guest does.
 pub const KEEPER_WORD: &str = "keep";
 /// For a keeper: a pidfd of the guest.
 pub const KEPT_FD: RawFd = 3;
-/// For a keeper: the file to which it writes WORD, to thaw the sandbox.
+/// For a keeper: the file to which it writes FREEZE or THAW.
 pub const SWITCH_FD: RawFd = 7;
 
 /// The guest's first line on standard output. It then waits for its [`Setup`].
@@ -41,7 +39,7 @@ pub const BEGIN: &[u8] = b"begin\n";
 /// The guest's answer on standard output, just before it starts the main command. Until then a start
 /// can fail and be tried elsewhere.
 pub const READY: &[u8] = b"ready\n";
-/// A request for this path on the socket makes the guest act on its [`Lease`] at once. No route leads to it.
+/// A request for this path on the socket makes the guest act on its lease at once. No route leads to it.
 pub const READ_LEASE_PATH: &str = "/lease";
 /// The user that everything in a sandbox without an image runs as, and its group.
 pub const USER_ID: u32 = 1000;
@@ -63,31 +61,9 @@ pub struct Setup {
     /// The guest serves its socket, but starts nothing before [`BEGIN`].
     pub awaits_files: bool,
     pub resolv_conf: Option<String>,
-}
-
-/// Three little-endian numbers, which the agent rewrites in place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lease {
-    pub version: u64,
-    /// Since the start of 1970.
-    pub deadline_millis: u64,
-    pub is_paused: bool,
-}
-
-impl Lease {
-    pub fn write(self, file: &File) -> io::Result<()> {
-        file.write_all_at(
-            [self.version, self.deadline_millis, self.is_paused.into()].map(u64::to_le_bytes).as_flattened(),
-            0,
-        )
-    }
-
-    pub fn read(file: &File) -> io::Result<Self> {
-        let mut numbers = [[0; 8]; 3];
-        file.read_exact_at(numbers.as_flattened_mut(), 0)?;
-        let [version, deadline_millis, is_paused] = numbers.map(u64::from_le_bytes);
-        Ok(Self { version, deadline_millis, is_paused: is_paused != 0 })
-    }
+    /// A keeper counts its lease, because its kernel has a clock of its own.
+    #[serde(default)]
+    pub has_keeper: bool,
 }
 
 /// Why the guest ended its sandbox.

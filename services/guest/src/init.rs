@@ -1,5 +1,6 @@
 //! The life of a guest.
 
+mod expiry;
 mod furnish;
 mod keeper;
 
@@ -8,7 +9,6 @@ use std::io::{self, Read, Write};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
 
 use rustix::fs::Mode;
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -17,26 +17,21 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 
 use crate::handover::{
-    BEGIN, BOOTED, DOOR_FOLDER, KEEPER_WORD, LEASE_FD, Lease, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD,
-    READY, SOCKET_FD, SOCKET_NAME, Setup,
+    BEGIN, BOOTED, DOOR_FOLDER, KEEPER_WORD, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY,
+    SOCKET_FD, SOCKET_NAME, Setup,
 };
 use crate::processes::{Process, Processes};
 use crate::protocol::{RpcError, to_json};
 use crate::service::serve;
 use crate::tail::TailWriter;
 
-/// Longer than the agent's grace, so that a renewal which the agent has confirmed is always seen in time.
-const GRACE: Duration = Duration::from_secs(2);
-/// A lease can be shortened, so it is read again at least this often.
-const LEASE_POLL: Duration = Duration::from_secs(2);
-
 /// Returns when the sandbox is to end.
 pub fn run() -> io::Result<()> {
     let words: Vec<_> = std::env::args_os().skip(2).collect();
-    if let [word, thaw] = &words[..]
+    if let [word, freeze, thaw] = &words[..]
         && word == KEEPER_WORD
     {
-        return keeper::run(&thaw.to_string_lossy());
+        return keeper::run(freeze.as_encoded_bytes(), thaw.as_encoded_bytes());
     }
     if std::process::id() != 1 {
         return Err(io::Error::other("only an agent starts the guest, as the first process of a sandbox"));
@@ -101,7 +96,7 @@ async fn live(setup: Setup, listener: UnixListener, lease: File, output: TailWri
     let main = (!setup.command.is_empty()).then(|| processes.start_main(&setup.command));
     tokio::select! {
         outcome = follow_main(main, output) => Ok(outcome),
-        expired = outlive(&processes) => expired.map(|()| Outcome::Expired),
+        expired = expiry::until_over(&processes) => expired.map(|()| Outcome::Expired),
     }
 }
 
@@ -117,20 +112,5 @@ async fn follow_main(main: Option<Result<Process, RpcError>>, mut tail: TailWrit
             let end = process.follow(async |output| drop(tail.append(output.bytes()))).await;
             Outcome::Exited { exit_code: end.exit_code, message: (!end.exited).then_some(end.status) }
         }
-    }
-}
-
-fn time_left(lease: Lease) -> Duration {
-    let end = Duration::from_millis(lease.deadline_millis) + GRACE;
-    end.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
-}
-
-async fn outlive(processes: &Processes) -> io::Result<()> {
-    loop {
-        let left = time_left(processes.follow_lease()?);
-        if left.is_zero() {
-            return Ok(());
-        }
-        tokio::time::sleep(left.min(LEASE_POLL)).await;
     }
 }

@@ -8,6 +8,7 @@ mod descriptor;
 mod files;
 pub mod handover;
 mod init;
+pub mod lease;
 mod ports;
 mod processes;
 pub mod protocol;

@@ -8,6 +8,7 @@
 
 mod api;
 mod autopilot;
+mod clock;
 mod config;
 mod history;
 mod http;
@@ -167,6 +168,7 @@ async fn work(
     api.attach(bus.clone(), system.clone()).await?;
     api.history.start(nats.clone(), region.clone()).context("cannot start the thread for history")?;
     tokio::spawn(http::serve_servers(&bus, &api.server, routes).await?);
+    tokio::spawn(clock::watch_nats(Arc::clone(api)));
     tokio::spawn(regions::exchange(Arc::clone(api), bus.clone()).await?);
     tokio::spawn(autopilot::run(Arc::clone(api), bus.clone(), identity, settings.cluster.replicas).await?);
     if let Some((issuer, system)) = issuer.zip(system) {

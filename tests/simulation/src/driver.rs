@@ -95,7 +95,7 @@ impl World {
             let is_alone = host.agent.is_none() || process.has_missed_a_lease;
             let end = if process.exits_at.is_some_and(|at| at <= Instant::now()) {
                 Ok(0)
-            } else if is_alone && process.lease.deadline + GUEST_GRACE <= self.clock(host.clock_offset) {
+            } else if is_alone && process.lease.kept_until + GUEST_GRACE <= self.uptime() {
                 self.tally.count(Sight::GuestEndedItsLease);
                 Err(Cause::Expired)
             } else {
@@ -113,12 +113,16 @@ impl World {
         self.processes.0.entry(id).and_modify(|process| process.finish(end));
     }
 
-    pub fn agent_clock(&self, host: usize) -> Timestamp {
-        let now = self.clock(self.hosts[host].clock_offset);
+    /// Every host's monotonic clock.
+    pub fn uptime(&self) -> Duration {
+        self.clock(Duration::ZERO).since(Timestamp::MIN)
+    }
+
+    pub fn agent_uptime(&self) -> Duration {
         match self.plant {
-            Some(Plant::AgentEndsLeasesEarly) => now + Duration::from_secs(15),
-            Some(Plant::AgentEndsLeasesLate) => now - Duration::from_secs(15),
-            _ => now,
+            Some(Plant::AgentEndsLeasesEarly) => self.uptime() * 2,
+            Some(Plant::AgentEndsLeasesLate) => self.uptime() / 2,
+            _ => self.uptime(),
         }
     }
 }
@@ -144,8 +148,12 @@ impl Driver for Runtime {
 
     const HAS_GUEST: bool = false;
 
-    fn now(&self) -> Timestamp {
-        self.place.shared.with(|world| world.agent_clock(self.place.host))
+    fn uptime(&self) -> Duration {
+        self.place.shared.with(|world| world.agent_uptime())
+    }
+
+    fn wall_clock(&self) -> Timestamp {
+        self.place.shared.with(|world| world.clock(world.hosts[self.place.host].clock_offset))
     }
 
     async fn prepare(&self, _: &Blank) -> anyhow::Result<Guest> {

@@ -82,7 +82,9 @@ impl World {
         if let Mail::Heartbeat(heartbeat) = &mail {
             self.note_heard(office, heartbeat);
         }
-        let _ = self.offices[office].inbox.as_ref().map(|inbox| inbox.send(mail));
+        if let Some(inbox) = &self.offices[office].inbox {
+            let _ = inbox.send(mail);
+        }
     }
 
     pub fn post_to_all(&mut self, mail: Mail) {
@@ -302,12 +304,22 @@ impl Clock for Seat {
 impl Outlet for Seat {
     fn send_orders(&self, bundles: Vec<(Addressee, Vec<Order>)>) {
         let Some((log, elected_at)) = self.view.letterhead() else { return };
+        let sent_at = Some(self.now());
         self.shared.with(|world| {
             for (Addressee { worker, instance, .. }, mut orders) in bundles {
                 orders.iter().for_each(|order| world.check_order(&worker, order));
                 orders.retain(|order| !world.is_withheld_by_plant(order));
                 if world.offices[self.office].is_open() {
-                    let orders = Fields::<Orders> { instance, log, elected_at, orders }.into();
+                    let orders = Fields::<Orders> {
+                        instance,
+                        log,
+                        elected_at,
+                        sent_at,
+                        max_outage_seconds: None,
+                        max_paused_seconds: None,
+                        orders,
+                    }
+                    .into();
                     world.send_orders(self.office, worker, orders);
                 }
             }

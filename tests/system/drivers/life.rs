@@ -9,7 +9,7 @@ use super::Bench;
 use crate::harness::{assert_has, cgroups_of, guest_pid, is_alive, json_of, soon, until};
 
 /// It has a timer send it SIGCONT every millisecond, and notes the longest that it has stood still.
-const RESTLESS: &str = "
+pub const RESTLESS: &str = "
 import ctypes, os, signal, struct, time
 libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
 assert libc.timer_create(1, struct.pack('Pii48x', 0, signal.SIGCONT, 0), ctypes.byref(timer)) == 0

@@ -1,5 +1,5 @@
-//! The sandboxes that this data folder has tried to start, so that a `start` which is repeated after a restart
-//! runs no command twice.
+//! The sandboxes that this data folder has tried to start, and how they exited. After a restart, a repeated `start`
+//! then runs no command twice, and an exit that the server never heard of is not lost.
 //!
 //! Nothing is synced, because a reboot raises the epoch, and a `start` of an earlier epoch runs nothing.
 
@@ -8,41 +8,72 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use sandfleet_events::Uid;
+use sandfleet_events::agent::Report;
 
-const NEWER: &str = "attempts";
-const OLDER: &str = "attempts.old";
 /// At least this many of the latest are remembered.
 const MOST_IN_A_FILE: u64 = 16_384;
 const LINE_BYTES: u64 = 17;
+const MAX_EXITS_BYTES: u64 = 1 << 20;
 
 pub(super) struct Attempts {
-    newer: PathBuf,
-    older: PathBuf,
+    starts: RollingFile,
+    exits: RollingFile,
 }
 
 impl Attempts {
     pub fn new(data: &Path) -> Self {
-        Self { newer: data.join(NEWER), older: data.join(OLDER) }
+        Self {
+            starts: RollingFile { path: data.join("attempts"), max_bytes: MOST_IN_A_FILE * LINE_BYTES },
+            exits: RollingFile { path: data.join("exits"), max_bytes: MAX_EXITS_BYTES },
+        }
     }
 
     pub fn note(&mut self, uid: Uid) -> io::Result<()> {
-        if fs::metadata(&self.newer).is_ok_and(|file| file.len() >= MOST_IN_A_FILE * LINE_BYTES) {
-            fs::rename(&self.newer, &self.older)?;
-        }
-        // The line break goes first, so that a line which a full disk cut short spoils no other.
-        File::options().append(true).create(true).open(&self.newer)?.write_all(format!("\n{uid}").as_bytes())
+        self.starts.append(&uid.to_string())
     }
 
     pub fn read(&self) -> io::Result<Vec<Uid>> {
-        let mut uids = Vec::new();
-        for path in [&self.older, &self.newer] {
+        self.starts.read(|line| line.parse().ok())
+    }
+
+    pub fn note_exit(&mut self, exit: &Report) -> io::Result<()> {
+        self.exits.append(&serde_json::to_string(exit)?)
+    }
+
+    pub fn read_exits(&self) -> io::Result<Vec<Report>> {
+        self.exits.read(|line| serde_json::from_str(line).ok())
+    }
+}
+
+/// Lines in a file that, once full, takes the place of the one before it.
+struct RollingFile {
+    path: PathBuf,
+    max_bytes: u64,
+}
+
+impl RollingFile {
+    fn older(&self) -> PathBuf {
+        self.path.with_extension("old")
+    }
+
+    fn append(&mut self, line: &str) -> io::Result<()> {
+        if fs::metadata(&self.path).is_ok_and(|file| file.len() >= self.max_bytes) {
+            fs::rename(&self.path, self.older())?;
+        }
+        // The line break goes first, so that a line which a full disk cut short spoils no other.
+        File::options().append(true).create(true).open(&self.path)?.write_all(format!("\n{line}").as_bytes())
+    }
+
+    fn read<T>(&self, parse: fn(&str) -> Option<T>) -> io::Result<Vec<T>> {
+        let mut items = Vec::new();
+        for path in [&self.older(), &self.path] {
             let bytes = match fs::read(path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 read => read?,
             };
-            uids.extend(String::from_utf8_lossy(&bytes).lines().filter_map(|line| line.parse::<Uid>().ok()));
+            items.extend(String::from_utf8_lossy(&bytes).lines().filter_map(parse));
         }
-        Ok(uids)
+        Ok(items)
     }
 }
 
@@ -55,7 +86,7 @@ mod tests {
         let data = tempfile::tempdir().unwrap();
         let mut attempts = Attempts::new(data.path());
         assert_eq!(attempts.read().unwrap(), []);
-        fs::write(data.path().join(NEWER), b"\n5fa3\xff").unwrap();
+        fs::write(data.path().join("attempts"), b"\n5fa3\xff").unwrap();
         attempts.note(Uid(1)).unwrap();
         assert_eq!(attempts.read().unwrap(), [Uid(1)]);
 

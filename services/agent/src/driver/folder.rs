@@ -8,8 +8,10 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
+use sandfleet_events::agent::DEFAULT_MAX_OUTAGE;
 use sandfleet_events::{Driver as Kind, Timestamp, Uid};
-use sandfleet_guest::handover::{self, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SOCKET_FD, SOCKET_NAME};
+use sandfleet_guest::handover::{LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SOCKET_FD, SOCKET_NAME};
+use sandfleet_guest::lease;
 use sandfleet_guest::tail::Tail;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
@@ -174,20 +176,32 @@ impl Folder {
 
     pub fn write_lease(&self, lease: Lease) -> io::Result<()> {
         let file = File::options().write(true).open(self.0.join(LEASE))?;
-        handover::Lease {
+        lease::Lease {
             version: lease.version,
             deadline_millis: lease.deadline.as_millis(),
             is_paused: lease.is_paused,
+            is_frozen: lease.is_frozen(),
+            runs_until: lease.runs_until,
+            kept_until: lease.kept_until,
         }
         .write(&file)
     }
 
     pub fn read_lease(&self) -> io::Result<Lease> {
-        let lease = handover::Lease::read(&File::open(self.0.join(LEASE))?)?;
+        let file = File::open(self.0.join(LEASE))?;
+        let lease = match lease::Lease::read(&file) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                lease::Lease::read_revision_1(&file, DEFAULT_MAX_OUTAGE)?
+            }
+            read => read?,
+        };
         Ok(Lease {
             version: lease.version,
             deadline: Timestamp::from_millis(lease.deadline_millis),
             is_paused: lease.is_paused,
+            is_lapsed: lease.is_frozen && !lease.is_paused,
+            runs_until: lease.runs_until,
+            kept_until: lease.kept_until,
         })
     }
 

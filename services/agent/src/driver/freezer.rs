@@ -1,7 +1,7 @@
 //! Holds a sandbox still with the cgroup freezer, which nothing inside can undo. A stopped process, by contrast,
 //! can have set a timer to send itself SIGCONT.
 //!
-//! The guest is frozen too, so meanwhile a keeper outside ends the sandbox after its deadline.
+//! The guest is frozen too, so meanwhile a keeper outside ends the sandbox once it has been kept long enough.
 
 use std::fs::{self, File};
 use std::io;
@@ -127,7 +127,7 @@ impl Freezer {
         let [post, lease, outcome, output] = self.folder.open_for_keeper()?;
         let switch = File::options().write(true).open(&self.switch.path)?;
         let mut command = Command::new(OWN_PROGRAM);
-        command.arg0("sandfleet").args(["guest", KEEPER_WORD, self.switch.thaw]);
+        command.arg0("sandfleet").args(["guest", KEEPER_WORD, self.switch.freeze, self.switch.thaw]);
         command.stdin(post).stdout(Stdio::null()).stderr(Stdio::null());
         let inherited = [
             (KEPT_FD, self.guest.get_ref().try_clone()?),

@@ -27,8 +27,9 @@ pub(crate) mod simulated;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
-use sandfleet_events::agent::Cause;
+use sandfleet_events::agent::{Cause, Report};
 use sandfleet_events::{
     Epoch, OnDeadline, Pin, Resources, SandboxId, SandboxSpec, SandboxUsage, Timestamp, Uid,
 };
@@ -37,6 +38,7 @@ use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
 use crate::images::Images;
+use crate::lease::Lease;
 pub use cgroups::Cgroups;
 pub(crate) use freezer::Hold;
 pub(crate) use program::{NO_HUGE_PAGES, OWN_PROGRAM};
@@ -49,8 +51,13 @@ pub trait Driver: Send + Sync + 'static {
     const HAS_GUEST: bool;
 
     /// The clock that leases go by.
-    fn now(&self) -> Timestamp {
-        crate::now()
+    fn uptime(&self) -> Duration {
+        sandfleet_guest::lease::uptime()
+    }
+
+    /// It may be wrong, and may jump.
+    fn wall_clock(&self) -> Timestamp {
+        Timestamp::MIN + UNIX_EPOCH.elapsed().unwrap_or_default()
     }
 
     /// Gets the blank's image, which is the only long part of `prepare`. Unlike that, it is safe to cancel.
@@ -76,6 +83,9 @@ pub trait Driver: Send + Sync + 'static {
     fn note_attempt(&self, _: Uid) -> anyhow::Result<()> {
         Ok(())
     }
+
+    /// Keeps an exit for the agent's next run, since the server may not have heard of it by then.
+    fn note_exit(&self, _: &Report) {}
 
     /// An error promises that the command has not run, and that nothing is left behind.
     fn activate(
@@ -121,7 +131,7 @@ pub trait Prepared: Send + Sync + 'static {
 }
 
 pub trait Sandbox: Send + 'static {
-    /// Once this returns, the sandbox is paused or not as the lease says, and the lease holds even if the agent dies.
+    /// Once this returns, the sandbox is frozen or not as the lease says, and the lease holds even if the agent dies.
     fn set_lease(&mut self, lease: Lease) -> impl Future<Output = io::Result<()>> + Send;
 
     /// Returns when the sandbox has ended by itself. Safe to cancel.
@@ -193,13 +203,6 @@ impl Tag {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lease {
-    pub version: u64,
-    pub deadline: Timestamp,
-    pub is_paused: bool,
-}
-
 /// How a sandbox ended, as far as its driver can tell.
 #[derive(Debug, Default)]
 pub struct Exit {
@@ -224,6 +227,8 @@ pub struct Survivors<S> {
     pub ended: Vec<(Tag, Lease, Exit)>,
     /// The latest that it tried to start, whatever became of them.
     pub attempted: Vec<Uid>,
+    /// The latest exits that it reported, oldest first.
+    pub exits: Vec<Report>,
 }
 
 impl<S> Survivors<S> {
@@ -235,6 +240,6 @@ impl<S> Survivors<S> {
 
 impl<S> Default for Survivors<S> {
     fn default() -> Self {
-        Self { living: Vec::new(), ended: Vec::new(), attempted: Vec::new() }
+        Self { living: Vec::new(), ended: Vec::new(), attempted: Vec::new(), exits: Vec::new() }
     }
 }

@@ -140,6 +140,7 @@ impl PreparedSandbox {
             user: image.and_then(|image| image.user.clone()),
             workdir: image.and_then(|image| image.workdir.clone()),
             has_image: self.enclosure.record.blank.needs_image(),
+            has_keeper: self.enclosure.record.runtime == Kind::Runsc,
             awaits_files: image.is_some_and(|image| image.is_on_host),
             resolv_conf: (spec.network == Network::Outbound).then(|| RESOLV_CONF.to_owned()),
         }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
+use sandfleet_events::agent::Report;
 use sandfleet_events::{
     Claim, Driver as Kind, Epoch, IMAGES_LABEL, OUTBOUND_LABEL, Pin, SandboxSpec, SandboxUsage, Uid,
 };
@@ -84,7 +85,8 @@ impl Real {
     /// Takes over the sandboxes that an earlier run left, and clears away those that have ended.
     pub async fn adopt(&self) -> anyhow::Result<Survivors<RealSandbox>> {
         let attempted = self.attempts().read().with_context(|| crate::cannot_use(&self.data))?;
-        let mut survivors = Survivors { attempted, ..Survivors::default() };
+        let exits = self.attempts().read_exits().with_context(|| crate::cannot_use(&self.data))?;
+        let mut survivors = Survivors { attempted, exits, ..Survivors::default() };
         remove_all(&self.blanks).await?;
         for mut enclosure in find_all(&self.sandboxes).await? {
             // A self-test that was cut short belongs to no log.
@@ -147,7 +149,7 @@ impl Real {
             size: spec.size(),
             on_deadline: spec.on_deadline,
         };
-        let lease = Lease { version: 1, deadline: crate::now() + Duration::from_secs(10), is_paused: false };
+        let lease = Lease::until(self.uptime() + Duration::from_secs(10));
         let prepared = self.boot(&Blank::of(&tag, &spec), runtime).await?;
         self.activate(prepared, &tag, lease, Arc::new(spec)).await?.remove().await;
         Ok(())
@@ -212,6 +214,12 @@ impl Driver for Real {
 
     fn note_attempt(&self, uid: Uid) -> anyhow::Result<()> {
         self.attempts().note(uid).with_context(|| format!("cannot write in {}", self.data.display()))
+    }
+
+    fn note_exit(&self, exit: &Report) {
+        if let Err(error) = self.attempts().note_exit(exit) {
+            tracing::warn!("cannot write in {}: {error}", self.data.display());
+        }
     }
 
     async fn activate(

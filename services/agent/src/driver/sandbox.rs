@@ -30,8 +30,8 @@ pub(crate) struct RealSandbox {
     shared: Arc<Shared>,
     directory: Directory,
     strain: Strain,
-    /// What the lease on disk says.
-    is_paused: bool,
+    /// The lease on disk, once it has been changed or taken over.
+    written: Option<Lease>,
     /// Whether the guest may have stopped its processes.
     may_be_stopped: bool,
 }
@@ -109,35 +109,38 @@ impl RealSandbox {
         });
         directory.entries().insert(tag.uid, Arc::clone(&shared));
         let (directory, strain) = (directory.clone(), Strain::default());
-        Self { enclosure, tag, shared, directory, strain, is_paused: false, may_be_stopped: false }
+        Self { enclosure, tag, shared, directory, strain, written: None, may_be_stopped: false }
     }
 
     /// An earlier run of the agent may have died while it held the sandbox frozen, or awake.
     pub(super) fn take_over(&mut self, lease: Lease) {
-        (self.is_paused, self.may_be_stopped) = (lease.is_paused, lease.is_paused);
-        if let Some(Err(error)) =
-            self.shared.freezer.as_ref().map(|freezer| freezer.set_paused(lease.is_paused))
-        {
-            tracing::warn!(uid = %self.tag.uid, "cannot set a sandbox's freezer: {error}");
+        // An earlier release wrote less than a keeper reads.
+        let written = self.write_lease(lease);
+        let set =
+            self.shared.freezer.as_ref().map_or(Ok(()), |freezer| freezer.set_paused(lease.is_frozen()));
+        if let Err(error) = written.and(set) {
+            tracing::warn!(uid = %self.tag.uid, "cannot set a sandbox's lease or freezer: {error}");
         }
     }
 
     fn write_lease(&mut self, lease: Lease) -> io::Result<()> {
+        self.may_be_stopped |= lease.is_frozen();
         self.enclosure.folder.write_lease(lease)?;
-        self.is_paused = lease.is_paused;
-        self.may_be_stopped |= lease.is_paused;
+        self.written = Some(lease);
         Ok(())
     }
 
     /// The guest is frozen before its lease says so. It would stop its processes, which their parents can notice.
     async fn freeze(&mut self, freezer: &Freezer, lease: Lease) -> io::Result<()> {
-        self.write_lease(Lease { is_paused: self.is_paused, ..lease })?;
+        let (is_paused, is_lapsed) =
+            self.written.map_or((false, false), |was| (was.is_paused, was.is_lapsed));
+        self.write_lease(Lease { is_paused, is_lapsed, ..lease })?;
         let frozen = async {
             freezer.set_paused(true)?;
             freezer.until_still().await?;
             self.write_lease(lease)
         };
-        frozen.await.inspect_err(|_| drop(freezer.set_paused(self.is_paused)))
+        frozen.await.inspect_err(|_| drop(freezer.set_paused(is_paused || lease.is_lapsed)))
     }
 
     fn explain_exit(&self) -> Exit {
@@ -162,7 +165,7 @@ impl RealSandbox {
 impl Sandbox for RealSandbox {
     async fn set_lease(&mut self, lease: Lease) -> io::Result<()> {
         let freezer = self.shared.freezer.clone();
-        if let Some(freezer) = freezer.as_ref().filter(|_| lease.is_paused) {
+        if let Some(freezer) = freezer.as_ref().filter(|_| lease.is_frozen()) {
             return self.freeze(freezer, lease).await;
         }
         self.write_lease(lease)?;
@@ -170,7 +173,7 @@ impl Sandbox for RealSandbox {
         if self.may_be_stopped {
             freezer.map_or(Ok(()), |freezer| freezer.set_paused(false))?;
             self.shared.have_guest_read_lease().await?;
-            self.may_be_stopped = lease.is_paused;
+            self.may_be_stopped = lease.is_frozen();
         }
         Ok(())
     }

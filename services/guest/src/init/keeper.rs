@@ -1,5 +1,5 @@
 //! Stands in for a guest that is frozen, or that its sandbox can tamper with. It runs outside the sandbox, and
-//! ends it after its deadline.
+//! holds it to its lease.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -9,8 +9,9 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 
-use super::{inherit, time_left};
-use crate::handover::{KEPT_FD, LEASE_FD, Lease, OUTCOME_FD, OUTPUT_FD, Outcome, SWITCH_FD};
+use super::inherit;
+use crate::handover::{KEPT_FD, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SWITCH_FD};
+use crate::lease::Lease;
 use crate::protocol::to_json;
 
 const ROUND: Duration = Duration::from_millis(250);
@@ -19,23 +20,31 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 const BYTES_PER_BLOCK: u64 = 512;
 const KILLED: i32 = 128 + 9;
 
-/// `thaw` is the word that the freezer's switch takes.
-pub(super) fn run(thaw: &str) -> io::Result<()> {
+/// `freeze` and `thaw` are the words that the freezer's switch takes.
+pub(super) fn run(freeze: &[u8], thaw: &[u8]) -> io::Result<()> {
     let guest = inherit(KEPT_FD)?;
     let [lease, output, mut outcome, mut switch] =
         [inherit(LEASE_FD)?, inherit(OUTPUT_FD)?, inherit(OUTCOME_FD)?, inherit(SWITCH_FD)?].map(File::from);
     let is_swollen =
         |file: &File| file.metadata().is_ok_and(|file| file.blocks() * BYTES_PER_BLOCK > MAX_FILE_BYTES);
     let round = Timespec::try_from(ROUND).map_err(io::Error::other)?;
+    let mut has_frozen = false;
     let verdict = loop {
         let is_gone = poll(&mut [PollFd::new(&guest, PollFlags::IN)], Some(&round)) == Ok(1);
         // The agent dismisses it by removing the file that is its standard input.
         if is_gone || rustix::fs::fstat(io::stdin())?.st_nlink == 0 {
             return Ok(());
         }
-        if time_left(Lease::read(&lease)?).is_zero() {
+        let lease = Lease::read(&lease)?;
+        if lease.is_over() {
             break Outcome::Expired;
         }
+        // The freezer is the agent's to set once the lease says that it is frozen.
+        let must_freeze = !lease.is_frozen && lease.time_to_run().is_zero();
+        if must_freeze || (has_frozen && !lease.is_frozen) {
+            switch.write_all(if must_freeze { freeze } else { thaw })?;
+        }
+        has_frozen = must_freeze;
         if is_swollen(&output) || is_swollen(&outcome) {
             let _ = output.set_len(0);
             let message = Some("it was killed for flooding its guest's own files".to_owned());
@@ -46,5 +55,5 @@ pub(super) fn run(thaw: &str) -> io::Result<()> {
     let _ = outcome.set_len(0).and_then(|()| outcome.write_all(&to_json(&verdict)));
     let _ = pidfd_send_signal(&guest, Signal::KILL);
     // Under cgroups v1 a frozen process cannot die.
-    switch.write_all(thaw.as_bytes())
+    switch.write_all(thaw)
 }

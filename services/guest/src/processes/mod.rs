@@ -6,7 +6,7 @@ mod output;
 mod pause;
 mod rpc;
 mod spawn;
-mod table;
+pub(crate) mod table;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
@@ -24,7 +24,8 @@ use self::pause::Pause;
 pub(crate) use self::rpc::call;
 use self::spawn::Wiring;
 use crate::descriptor::Descriptor;
-use crate::handover::{Lease, Setup};
+use crate::handover::Setup;
+use crate::lease::Lease;
 use crate::protocol::{End, Program, RpcCode, RpcError, Selector};
 use crate::users::{User, Users};
 
@@ -36,6 +37,7 @@ pub(crate) struct Processes {
     /// Those of them that a client has started. The main command is not one.
     commands: RefCell<BTreeMap<u32, Rc<Command>>>,
     lease: File,
+    pub has_keeper: bool,
     pause: Pause,
 }
 
@@ -43,6 +45,7 @@ impl Processes {
     pub fn new(setup: &Setup, lease: File) -> Self {
         Self {
             users: Users::new(setup),
+            has_keeper: setup.has_keeper,
             env: setup.env.clone(),
             exits: RefCell::default(),
             commands: RefCell::default(),
@@ -54,7 +57,7 @@ impl Processes {
     /// Reads the lease, and stops or continues every process but the guest, which must go on keeping time.
     pub fn follow_lease(&self) -> io::Result<Lease> {
         let lease = Lease::read(&self.lease)?;
-        self.pause.set(lease.is_paused);
+        self.pause.set(lease.is_frozen || (!self.has_keeper && lease.time_to_run().is_zero()));
         Ok(lease)
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sandfleet_actors::{Caller, Clock, Control, Fleet, Receipt, SandboxRecord, SystemClock};
+use sandfleet_actors::{Caller, Control, Fleet, Receipt, SandboxRecord};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, Service, Tunnel};
 use sandfleet_events::{
     ApiError, Claim, Encoding, Env, ErrorCode, Fields, Fork, Image, Layer, Pin, Sandbox, SandboxId,
@@ -152,7 +152,7 @@ impl Api {
         let name = name.unwrap_or_else(|| Uid(rand::random()).into());
         let (name, source) =
             (TemplateKey { name, tenant: Some(key.tenant.clone()) }, format!("sandbox {}", key.id));
-        let mut template = Template::new(name, holds[0].digest, &image, source, SystemClock.now());
+        let mut template = Template::new(name, holds[0].digest, &image, source, crate::clock::now());
         (template.snapshot_of, template.settings) = (Some(key.id.clone()), settings);
         Ok(Captured { template, _holds: holds })
     }

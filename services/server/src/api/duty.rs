@@ -108,6 +108,7 @@ impl Api {
             leader,
             index: self.view.position().head.index,
             revision: self.view.revision(),
+            time: crate::clock::known(),
         }
         .into()
     }

@@ -35,6 +35,7 @@ pub(crate) use tunnels::END_PATIENCE;
 use tunnels::Tunnels;
 
 use crate::autopilot::Survey;
+use crate::clock::Witnesses;
 use crate::history::History;
 use crate::regions::Regions;
 use crate::revision::OlderServers;
@@ -52,6 +53,7 @@ pub(crate) struct Api {
     pub view: Arc<View>,
     pub regions: Regions,
     pub older_servers: OlderServers,
+    pub witnesses: Witnesses,
     pub history: History,
     pub blobs: Blobs,
     /// Autopilot's last look at the peers and servers.
@@ -90,6 +92,7 @@ impl Api {
             view,
             regions: Regions::default(),
             older_servers: OlderServers::default(),
+            witnesses: Witnesses::default(),
             history: History::default(),
             blobs: Blobs::default(),
             survey,

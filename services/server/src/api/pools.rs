@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandfleet_actors::{Caller, Clock, Reported, SystemClock};
+use sandfleet_actors::{Caller, Reported};
 use sandfleet_events::executor::Inventory;
 use sandfleet_events::{ApiError, PoolId};
 
@@ -15,7 +15,7 @@ const REPLAY_MARGIN: Duration = Duration::from_mins(2);
 impl Api {
     /// Makes the pool's consumer ready for an executor that starts.
     pub async fn rewind_decisions(&self, pool: &PoolId) -> Result<(), ApiError> {
-        let needed_since = self.view.first_awaited_machine(pool).unwrap_or_else(|| SystemClock.now());
+        let needed_since = self.view.first_awaited_machine(pool).unwrap_or_else(crate::clock::now);
         self.link()?.bus.rewind_decisions(pool, needed_since - REPLAY_MARGIN).await.map_err(try_again)
     }
 
@@ -31,6 +31,6 @@ impl Api {
         self.view.pool(&pool)?;
         let stored = self.link()?.bus.publish_inventory(&pool, &inventory).await;
         let sequence = stored.map_err(try_again)?;
-        fleet.inventory(pool, Reported { inventory, sequence, at: SystemClock.now() }).await
+        fleet.inventory(pool, Reported { inventory, sequence, at: crate::clock::now() }).await
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandfleet_actors::{Caller, Clock, Control, SystemClock, View};
+use sandfleet_actors::{Caller, Control, View};
 use sandfleet_events::{ApiError, Template, TemplateChanges, TemplateId, TemplateKey, TenantId};
 
 use super::Api;
@@ -38,7 +38,7 @@ impl Api {
             (present.is_err(), present.as_ref().map(|present| present.settings.clone()).ok());
         let mut template = match changes.image.as_ref().zip(holds.first()) {
             Some((image, hold)) if !present.as_ref().is_ok_and(|present| present.image == hold.digest) => {
-                Template::new(key, hold.digest, image, String::new(), SystemClock.now())
+                Template::new(key, hold.digest, image, String::new(), crate::clock::now())
             }
             _ => Arc::unwrap_or_clone(present?),
         };

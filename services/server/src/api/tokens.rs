@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::{Caller, Clock, Control, SystemClock};
+use sandfleet_actors::{Caller, Control};
 use sandfleet_events::{ApiError, Digest, ErrorCode, IssuedToken, NewToken, Role, Token, TokenId, Uid};
 
 use super::{Api, Freshness};
@@ -21,7 +21,7 @@ pub(crate) fn new_secret() -> String {
 
 fn unless_expired(token: Option<Arc<Token>>) -> Result<Arc<Token>, ApiError> {
     let refusal = match token {
-        Some(token) if !token.has_expired(SystemClock.now()) => return Ok(token),
+        Some(token) if !token.has_expired(crate::clock::now()) => return Ok(token),
         Some(token) => format!("token {} has expired: ask an admin for another", token.id),
         None => "the token is not known, or was revoked: ask an admin for another".to_owned(),
     };
@@ -54,7 +54,7 @@ impl Api {
                 "token: is no secret that sandfleet made: copy it again, or leave it out for a new one",
             )
         })?;
-        let token = request.validate(id, SystemClock.now())?;
+        let token = request.validate(id, crate::clock::now())?;
         let control = Control::CreateToken { token: token.clone(), digest: Digest::of_token(&secret) };
         self.fleet(caller).await?.control(control).await?;
         Ok(IssuedToken::new(token, secret))

@@ -1,13 +1,15 @@
 //! Servers tell each other that they live.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures::StreamExt;
+use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Bus, BusError};
-use sandfleet_events::{AutopilotSettings, Encoding, Peer, PeerKind, REVISION};
+use sandfleet_events::{AutopilotSettings, Encoding, Peer, PeerKind, REVISION, Timestamp};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep_until};
 
@@ -38,11 +40,26 @@ struct Beacon {
     /// How many frames it lacked when it last looked.
     lag: u64,
     knows_leader: bool,
+    /// Its machine's wall clock.
+    clock: Option<Timestamp>,
+    /// Set by the leader: the workers whose clocks are wrong, with what those show.
+    wrong_workers: Option<Vec<(String, Timestamp)>>,
 }
 
-impl Beacon {
-    fn sender(&self) -> String {
-        format!("server {} at {}", self.name, self.address)
+/// Unlike its id, this outlasts a restart.
+pub(super) fn describe_server(name: &str, address: impl Display) -> String {
+    format!("server {name} at {address}")
+}
+
+/// What another server's beacon says of revisions and of time.
+fn take_note(api: &Api, beacon: &Beacon) {
+    let sender = describe_server(&beacon.name, &beacon.address);
+    api.older_servers.hear(sender.clone(), beacon.reads_revision);
+    if let Some(time) = beacon.clock {
+        api.witnesses.hear_server(sender, time);
+    }
+    if let Some(workers) = beacon.wrong_workers.clone() {
+        api.witnesses.take_wrong_workers(workers);
     }
 }
 
@@ -105,6 +122,8 @@ fn own_beacon(api: &Api, identity: &Identity) -> Beacon {
         sequence: position.sequence,
         lag: api.survey.borrow().own_lag,
         knows_leader: api.readiness().is_ok() && !*api.is_leaving().borrow(),
+        clock: Some(SystemClock.now()),
+        wrong_workers: api.is_leader().then(|| api.witnesses.wrong_workers()),
     }
 }
 
@@ -138,8 +157,8 @@ pub(super) async fn exchange(
                 Ok(()) = duty.changed() => next = Instant::now(),
                 Some(message) = heard.next() => {
                     let Ok(beacon) = Encoding::MessagePack.decode::<Beacon>(&message.payload) else { continue };
-                    if !beacon.is_gone {
-                        api.older_servers.hear(beacon.sender(), beacon.reads_revision);
+                    if !beacon.is_gone && beacon.id != api.server.as_str() {
+                        take_note(&api, &beacon);
                     }
                     if colleagues.hear(beacon) {
                         next = Instant::now();

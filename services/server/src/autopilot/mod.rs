@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::{Caller, Clock, Control, SystemClock};
+use sandfleet_actors::{Caller, Control};
 use sandfleet_bus::internal::{Bus, BusError};
 use sandfleet_events::{Peer, PeerKind};
 use tokio::time::{Instant, timeout};
@@ -36,18 +36,21 @@ pub(crate) async fn run(
     replicas: Option<usize>,
 ) -> Result<impl Future<Output = ()>, BusError> {
     let colleagues = Arc::new(Colleagues::default());
+    let own_name = beacons::describe_server(&identity.name, identity.address);
     tokio::spawn(beacons::exchange(Arc::clone(&api), bus, identity, Arc::clone(&colleagues)).await?);
     Ok(async move {
         let mut may_act_at = Instant::now();
         loop {
             let alone = api.changing_peers.try_lock().ok();
-            let survey = Arc::new(look(&api, &colleagues, replicas).await);
+            let mut survey = look(&api, &colleagues, replicas).await;
+            survey.warnings.extend(api.witnesses.warnings(&own_name));
+            let survey = Arc::new(survey);
             api.survey.send_replace(Arc::clone(&survey));
             if api.is_leader()
                 && alone.is_some()
                 && may_act_at <= Instant::now()
                 && let Some(action) =
-                    rules::decide(&survey, &api.view.autopilot().settings, SystemClock.now())
+                    rules::decide(&survey, &api.view.autopilot().settings, crate::clock::now())
             {
                 tracing::info!("autopilot: {action}");
                 if let Err(error) = carry_out(&api, &survey, action).await {
@@ -71,13 +74,12 @@ async fn look(api: &Api, colleagues: &Colleagues, replicas: Option<usize>) -> Su
     let before: HashMap<_, _> =
         last.peers.iter().map(|peer| ((&peer.id, peer.healthy), peer.stable_since)).collect();
     for peer in &mut survey.peers {
-        peer.stable_since =
-            before.get(&(&peer.id, peer.healthy)).copied().unwrap_or_else(|| SystemClock.now());
+        peer.stable_since = before.get(&(&peer.id, peer.healthy)).copied().unwrap_or_else(crate::clock::now);
     }
     let is_silent =
         |peer: &&Peer| survey.answering.as_ref().is_some_and(|answering| !answering.contains(&peer.id));
     let since = |peer: &Peer| {
-        (peer.id.clone(), last.silent_since.get(&peer.id).copied().unwrap_or_else(|| SystemClock.now()))
+        (peer.id.clone(), last.silent_since.get(&peer.id).copied().unwrap_or_else(crate::clock::now))
     };
     survey.silent_since = survey.of_kind(PeerKind::Nats).filter(is_silent).map(since).collect();
     survey.peers.sort_by(|a, b| (a.kind, &a.name, &a.id).cmp(&(b.kind, &b.name, &b.id)));

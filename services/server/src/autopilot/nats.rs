@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
-use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Follower, LogReplicas, Node, RaftGroup, peer_id};
 use sandfleet_events::{AutopilotSettings, Peer, PeerKind, Timestamp};
 use tokio::time::timeout;
@@ -109,7 +108,7 @@ pub(super) async fn look(
         peer.address.get_or_insert_with(|| format!("{}:{}", own.host, own.port));
     }
     let outside_since = |node: &Node| {
-        (node.name.clone(), last.outside_since.get(&node.name).copied().unwrap_or_else(|| SystemClock.now()))
+        (node.name.clone(), last.outside_since.get(&node.name).copied().unwrap_or_else(crate::clock::now))
     };
     let behind = log.as_ref().map(|log| behind(log, nodes.as_deref().unwrap_or_default(), last));
     let mut survey = Survey {
@@ -137,7 +136,7 @@ fn behind(log: &LogReplicas, nodes: &[Node], last: &Survey) -> BTreeMap<String, 
         // Such a node keeps starting its replica anew, and tells nothing of it meanwhile.
         let end = node.log.as_ref().map(|replica| replica.last_sequence).or(before.map(|(end, _)| end))?;
         let unmoved = before.filter(|&(earlier, _)| earlier == end);
-        (end < log.last_sequence).then(|| (node.name.clone(), unmoved.unwrap_or((end, SystemClock.now()))))
+        (end < log.last_sequence).then(|| (node.name.clone(), unmoved.unwrap_or((end, crate::clock::now()))))
     };
     nodes.iter().filter(|node| log.group.has(&node.name)).filter_map(if_behind).collect()
 }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_events::{ApiError, AutopilotSettings, Health, Peer, PeerKind, Timestamp};
 use tokio::time::Instant;
 
@@ -66,13 +65,14 @@ impl Survey {
         let is_unheard = move |peer: &&Peer| {
             !peer.healthy && answers(peer) && peer.last_contact.is_none_or(|silence| silence > MUTE_AFTER)
         };
-        let outside = self.outside_since.iter().filter(|(_, since)| **since + MUTE_AFTER < SystemClock.now());
+        let outside =
+            self.outside_since.iter().filter(|(_, since)| **since + MUTE_AFTER < crate::clock::now());
         outside.map(|(name, _)| name).chain(self.voters().filter(is_unheard).map(|peer| &peer.name))
     }
 
     /// The names of the nodes whose copies of the log do not catch up. Raft can still call them current.
     pub fn stuck(&self) -> impl Iterator<Item = &String> {
-        let is_stuck = |since: Timestamp| since + STUCK_AFTER < SystemClock.now();
+        let is_stuck = |since: Timestamp| since + STUCK_AFTER < crate::clock::now();
         self.behind.iter().filter(move |(_, (_, since))| is_stuck(*since)).map(|(name, _)| name)
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures::TryStreamExt;
-use sandfleet_actors::{Clock, SystemClock, View};
+use sandfleet_actors::View;
 use sandfleet_events::{ApiError, Timestamp};
 
 use super::chronicle::Chronicle;
@@ -36,7 +36,7 @@ impl Archive {
         Ok(match question {
             Question::State(subject, at) => subject.describe(self.rewind(at, last).await?)?,
             Question::Series(window) => {
-                let now = SystemClock.now().max(chronicle.head().at);
+                let now = crate::clock::now().max(chronicle.head().at);
                 Json::of(&chronicle.samples.series(&window, chronicle.beginning(), now))
             }
             Question::Decisions(query) => Json::of(&chronicle.decisions.page(&query, chronicle.head().index)),

@@ -1,15 +1,17 @@
 //! Heartbeats and reports.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::{Message, Subscriber};
 use futures::StreamExt;
-use sandfleet_actors::{Clock, Fleet, SystemClock};
+use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
 use sandfleet_events::agent::Heartbeat;
 use sandfleet_events::{ApiError, Encoding, Timestamp};
 
 use super::{check_sender, closed, decode, follow_latest, note_dropped};
+use crate::api::Api;
 
 /// How long reading the stored heartbeats may hold up the live ones.
 const STORED_PATIENCE: Duration = Duration::from_secs(2);
@@ -18,6 +20,7 @@ const STORED_PATIENCE: Duration = Duration::from_secs(2);
 pub(super) async fn heartbeats(
     bus: Bus,
     mut live: Subscriber,
+    api: Arc<Api>,
     fleet: Fleet,
     stored: Option<(Timestamp, Duration)>,
 ) -> BusError {
@@ -26,7 +29,9 @@ pub(super) async fn heartbeats(
         let _ = tokio::time::timeout(STORED_PATIENCE, hear_stored(&bus, &fleet, after, max_age)).await;
     }
     while let Some(message) = live.next().await {
-        hear(&bus, &fleet, &message, SystemClock.now()).await;
+        let Some(heartbeat) = read_or_drop(&bus, &message) else { continue };
+        heartbeat.clock.inspect(|&time| api.witnesses.hear_worker(&heartbeat.worker, time));
+        fleet.heartbeat(heartbeat, Encoding::of(&message.payload), crate::clock::now()).await;
     }
     closed()
 }
@@ -37,21 +42,21 @@ pub(super) async fn heartbeats(
 async fn hear_stored(bus: &Bus, fleet: &Fleet, after: Timestamp, max_age: Duration) -> Result<(), BusError> {
     let (mut messages, stored) =
         follow_latest(bus, StreamKind::Heartbeats, bus.subjects.heartbeats("*")).await?;
-    let began = SystemClock.now();
+    let began = crate::clock::now();
     for _ in 0..stored {
         let Some((message, Some(age))) = messages.next().await else { break };
-        if age <= max_age && began - age > after {
-            hear(bus, fleet, &message, began - age).await;
+        if age <= max_age
+            && began - age > after
+            && let Some(heartbeat) = read_or_drop(bus, &message)
+        {
+            fleet.heartbeat(heartbeat, Encoding::of(&message.payload), began - age).await;
         }
     }
     Ok(())
 }
 
-async fn hear(bus: &Bus, fleet: &Fleet, message: &Message, heard_at: Timestamp) {
-    match read_heartbeat(message) {
-        Ok(heartbeat) => fleet.heartbeat(heartbeat, Encoding::of(&message.payload), heard_at).await,
-        Err(error) => note_dropped(bus, "heartbeats", message, &error),
-    }
+fn read_or_drop(bus: &Bus, message: &Message) -> Option<Heartbeat> {
+    read_heartbeat(message).inspect_err(|error| note_dropped(bus, "heartbeats", message, error)).ok()
 }
 
 fn read_heartbeat(message: &Message) -> Result<Heartbeat, ApiError> {

@@ -3,7 +3,7 @@
 use async_nats::Message;
 
 use futures::StreamExt;
-use sandfleet_actors::{Clock, Fleet, Reported, SystemClock};
+use sandfleet_actors::{Fleet, Reported};
 use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
 use sandfleet_events::executor::Inventory;
 use sandfleet_events::{ApiError, Timestamp};
@@ -14,11 +14,11 @@ pub(super) async fn follow(bus: Bus, fleet: Fleet) -> Result<impl Future<Output 
     bus.clear(StreamKind::Machines, 1..=u64::MAX).await?;
 
     let (mut messages, _) = follow_latest(&bus, StreamKind::Machines, bus.subjects.machines("*")).await?;
-    let began = SystemClock.now();
+    let began = crate::clock::now();
     Ok(async move {
         while let Some((message, age)) = messages.next().await {
             let sequence = message.info().map_or(0, |info| info.stream_sequence);
-            let at = age.map_or_else(|| SystemClock.now(), |age| began - age);
+            let at = age.map_or_else(crate::clock::now, |age| began - age);
             if let Err(error) = hand_over(&fleet, &message, sequence, at).await {
                 note_dropped(&bus, "machines", &message, &error);
             }

@@ -56,7 +56,7 @@ impl Intake {
         stored_after: Option<Timestamp>,
     ) {
         let stored = stored_after.map(|after| (after, settings.heartbeats.not_ready_after));
-        tasks.spawn(agents::heartbeats(bus.clone(), self.heartbeats, fleet.clone(), stored));
+        tasks.spawn(agents::heartbeats(bus.clone(), self.heartbeats, Arc::clone(api), fleet.clone(), stored));
         tasks.spawn(agents::reports(bus.clone(), self.reports, fleet.clone()));
         tasks.spawn(requests::serve(bus.clone(), self.requests, Arc::clone(api), fleet.clone()));
         let (bus, fleet, replicas) = (bus.clone(), fleet.clone(), settings.cluster.replicas);

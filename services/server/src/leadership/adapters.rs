@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use sandfleet_actors::{Addressee, Log, LogError, Outlet, View};
+use sandfleet_actors::{Addressee, Leases, Log, LogError, Outlet, View};
 use sandfleet_bus::internal::{AppendError, Bus, BusError, Drops, EventLog};
 use sandfleet_events::agent::{Order, Orders};
 use sandfleet_events::frame::Frame;
@@ -70,14 +70,18 @@ pub(super) struct BusOutlet {
 
 impl BusOutlet {
     /// The future does the sending.
-    pub fn new(bus: &Bus, view: &Arc<View>) -> (Self, impl Future<Output = BusError> + use<>) {
+    pub fn new(
+        bus: &Bus,
+        view: &Arc<View>,
+        leases: &Leases,
+    ) -> (Self, impl Future<Output = BusError> + use<>) {
         let (unsent, mut commits) = mpsc::channel::<Vec<(Addressee, Vec<Order>)>>(MAX_UNSENT_COMMITS);
         let outlet = Self { unsent, drops: Arc::clone(&bus.drops), view: Arc::clone(view) };
-        let (bus, view) = (bus.clone(), Arc::clone(view));
+        let (bus, view, leases) = (bus.clone(), Arc::clone(view), leases.clone());
         let sending = async move {
             while let Some((bundles, letterhead)) = commits.recv().await.zip(view.letterhead()) {
                 for (to, orders) in bundles {
-                    for message in encode(&to, letterhead, orders) {
+                    for message in encode(&to, letterhead, &leases, orders) {
                         if let Err(error) =
                             bus.nats.publish(bus.subjects.orders(&to.worker), message.into()).await
                         {
@@ -93,17 +97,25 @@ impl BusOutlet {
 }
 
 /// One message if it fits, and otherwise halves until they do. The limits on a claim make one order fit.
-fn encode(to: &Addressee, letterhead: (Uid, Timestamp), orders: Vec<Order>) -> Vec<Vec<u8>> {
+fn encode(to: &Addressee, letterhead: (Uid, Timestamp), leases: &Leases, orders: Vec<Order>) -> Vec<Vec<u8>> {
     let (log, elected_at) = letterhead;
-    let mut message: Orders =
-        Fields::<Orders> { instance: to.instance.clone(), log, elected_at, orders }.into();
+    let mut message: Orders = Fields::<Orders> {
+        instance: to.instance.clone(),
+        log,
+        elected_at,
+        sent_at: Some(crate::clock::now()),
+        max_outage_seconds: Some(leases.max_outage.as_secs()),
+        max_paused_seconds: Some(leases.max_paused.as_secs()),
+        orders,
+    }
+    .into();
     let bytes = to.encoding.encode(&message);
     if bytes.len() <= MAX_MESSAGE_BYTES || message.orders.len() == 1 {
         return vec![bytes];
     }
     drop(bytes);
     let later = message.orders.split_off(message.orders.len() / 2);
-    [message.orders, later].into_iter().flat_map(|half| encode(to, letterhead, half)).collect()
+    [message.orders, later].into_iter().flat_map(|half| encode(to, letterhead, leases, half)).collect()
 }
 
 impl Outlet for BusOutlet {
@@ -132,7 +144,7 @@ mod tests {
     fn orders_too_large_for_one_message_are_split_and_keep_their_order() {
         let to = Addressee { worker: Uid(1).into(), instance: Uid(2).into(), encoding: Encoding::Json };
         let orders: Vec<_> = (0..9).map(|number| Order::notice(number.to_string().repeat(400_000))).collect();
-        let messages = encode(&to, (Uid(3), Timestamp::MIN), orders.clone());
+        let messages = encode(&to, (Uid(3), Timestamp::MIN), &Leases::default(), orders.clone());
         let read =
             messages.iter().flat_map(|message| Encoding::Json.decode::<Orders>(message).unwrap().orders);
         assert!(read.eq(orders));

@@ -24,6 +24,9 @@ const READER_PATIENCE: Duration = Duration::from_secs(1);
 /// How long the others leave the election to a named successor.
 pub(super) const SUCCESSOR_PATIENCE: Duration = Duration::from_secs(2);
 
+/// Has the log's time, in the leader's answer to a ping.
+pub(super) const TIME_HEADER: &str = "Sandfleet-Time";
+
 /// A leader's word that it has stopped writing.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Resignation {
@@ -149,13 +152,18 @@ impl Leadership {
 
     /// NATS says at once that nobody listens, so a leader that died is replaced with no wait.
     async fn leader_answers(&self) -> bool {
-        let ping = Request::new().timeout(Some(PING_TIMEOUT));
+        let (ping, asked_at) = (Request::new().timeout(Some(PING_TIMEOUT)), Instant::now());
         match self.bus.nats.send_request(self.bus.subjects.leader(), ping).await {
             Ok(answer) => {
                 // A candidate answers too, and may yet lose.
                 let leader =
                     self.api.view.leader().filter(|leader| leader.as_str().as_bytes() == answer.payload);
                 if let Some(leader) = leader.filter(|leader| *leader != self.api.server) {
+                    let time = answer
+                        .headers
+                        .as_ref()
+                        .and_then(|headers| headers.get(TIME_HEADER)?.as_str().parse().ok());
+                    time.inspect(|&time| crate::clock::follow(time, asked_at.elapsed()));
                     self.api.set_duty(Duty::Standby(leader));
                 }
                 true

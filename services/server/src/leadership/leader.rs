@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use async_nats::HeaderMap;
 use futures::StreamExt;
-use sandfleet_actors::{Candidate, Fleet, LogError, Restore, SystemClock, Term};
+use sandfleet_actors::{Candidate, Fleet, LogError, Restore, Term};
 use sandfleet_bus::internal::{BusError, StreamKind, is_inbox};
 use sandfleet_events::{Encoding, ServerId};
 use tokio::sync::{mpsc, oneshot};
@@ -13,9 +14,10 @@ use tokio::task::{JoinSet, LocalSet};
 use tokio::time::timeout;
 
 use super::adapters::{BusLog, BusOutlet};
-use super::follower::Resignation;
+use super::follower::{Resignation, TIME_HEADER};
 use super::{Leadership, consumers, decisions};
 use crate::api::{Duty, Interruption};
+use crate::clock::{self, LogClock};
 use crate::intake::Intake;
 use crate::regions::keep_copies;
 use crate::revision::raise_when_all_can_read;
@@ -71,7 +73,9 @@ impl Leadership {
         Ok(async move {
             while let Some(ping) = pings.next().await {
                 if let Some(reply) = ping.reply.filter(|reply| is_inbox(reply)) {
-                    let _ = nats.publish(reply, answer.clone().into()).await;
+                    let mut headers = HeaderMap::new();
+                    headers.insert(TIME_HEADER, clock::now().to_string());
+                    let _ = nats.publish_with_headers(reply, headers, answer.clone().into()).await;
                 }
             }
         })
@@ -87,7 +91,7 @@ impl Leadership {
         let is_first_term = !self.has_led.swap(true, Ordering::Relaxed);
         let stored_after = is_first_term.then(|| self.api.view.position().head.at);
         let intake = Intake::subscribe(&self.bus).await?;
-        let (outlet, sending) = BusOutlet::new(&self.bus, &self.api.view);
+        let (outlet, sending) = BusOutlet::new(&self.bus, &self.api.view, &self.settings.leases);
         tasks.spawn(sending);
         let (actors, elected) = ActorThread::spawn(self.candidate(outlet, restore)).map_err(unavailable)?;
         let leading = async {
@@ -141,6 +145,7 @@ impl Leadership {
             tasks.spawn(consumers::delete_the_leaderless(bus.clone(), stream));
         }
         tasks.spawn(confirm_leadership(fleet.clone()));
+        tasks.spawn(clock::keep_in_step(Arc::clone(&self.api)));
         tasks.spawn(raise_when_all_can_read(Arc::clone(&self.api), fleet.clone()));
         tasks.spawn(
             Keeper { bus, log: self.log.clone(), view, settings: self.settings.snapshots.clone() }.run(),
@@ -158,7 +163,7 @@ impl Leadership {
             log: Arc::new(BusLog::new(self.log.clone())),
             outlet: Arc::new(outlet),
             expander: self.expander.clone(),
-            clock: Arc::new(SystemClock),
+            clock: Arc::new(LogClock),
             random: rand::make_rng(),
         }
     }
@@ -166,10 +171,10 @@ impl Leadership {
 
 async fn confirm_leadership(fleet: Fleet) -> BusError {
     loop {
-        tokio::time::sleep(CONFIRM_PAUSE).await;
         if let Err(error) = fleet.confirm_leadership().await {
             return unavailable(error);
         }
+        tokio::time::sleep(CONFIRM_PAUSE).await;
     }
 }
 

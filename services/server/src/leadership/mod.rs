@@ -47,7 +47,7 @@ impl Leadership {
         expander: Option<Arc<dyn RemoteExpander>>,
         first_token: Option<Digest>,
     ) -> Result<Self, BusError> {
-        let log = EventLog::open(&bus).await?;
+        let log = EventLog::open(&bus).await?.stamped_with(crate::clock::stamp);
         Ok(Self {
             api,
             bus,
@@ -97,7 +97,8 @@ impl Leadership {
             if lacks_streams || self.api.view.log_id().is_none() || self.log.is_missing().await {
                 self.open_streams().await?;
             }
-            self.follow_until_leaderless(not_before).await
+            self.follow_until_leaderless(not_before).await?;
+            crate::clock::settle(&self.api, &self.bus).await
         };
         tokio::select! {
             caught_up = following => caught_up?,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use prometheus::{GaugeVec, IntCounterVec, Registry, Result, opts};
-use sandfleet_actors::{Caller, Clock, Occupancy, SystemClock};
+use sandfleet_actors::{Caller, Occupancy};
 use sandfleet_events::{Plan, PoolId, SandboxState, Standing, WarmPool, WorkerState};
 use strum::VariantNames;
 use tokio::time::timeout;
@@ -142,7 +142,7 @@ fn describe_pools(pools: &Pools, sheet: &Sheet<'_>) -> Result<()> {
         waiting([pool], in_state(SandboxState::Pending));
         oldest(
             [pool],
-            counts.oldest_waiting.map_or(0.0, |since| SystemClock.now().since(since).as_secs_f64()),
+            counts.oldest_waiting.map_or(0.0, |since| crate::clock::now().since(since).as_secs_f64()),
         );
         for state in [SandboxState::Starting, SandboxState::Running, SandboxState::Paused] {
             sandboxes([pool, state.into()], in_state(state));
@@ -183,7 +183,7 @@ fn describe_plans(plans: &[Arc<Plan>], sheet: &Sheet<'_>) -> Result<()> {
         warm([pool, "ready"], sum(|template| template.ready));
         desired([pool], plan.desired.into());
         warnings([pool], plan.warnings.len() as f64);
-        age([pool], plan.inventory_at.map_or(0.0, |at| SystemClock.now().since(at).as_secs_f64()));
+        age([pool], plan.inventory_at.map_or(0.0, |at| crate::clock::now().since(at).as_secs_f64()));
         for &standing in Standing::VARIANTS {
             let count =
                 plan.machines.iter().filter(|machine| <&str>::from(machine.standing) == standing).count();

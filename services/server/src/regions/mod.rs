@@ -13,7 +13,6 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures::future::join_all;
-use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Bus, BusError, EventLog};
 use sandfleet_events::frame::Head;
 use sandfleet_events::{ApiError, ErrorCode, Region, RegionId, ServerId, Uid};
@@ -128,7 +127,7 @@ impl Api {
     fn describe_own_region(&self) -> Region {
         let (mut region, status) = (Region::default(), self.status());
         (region.name, region.local, region.reachable) = (status.region, true, true);
-        (region.leader, region.last_heard_at) = (status.leader, Some(SystemClock.now()));
+        (region.leader, region.last_heard_at) = (status.leader, Some(crate::clock::now()));
         (region.index, region.mirrored_index) = (status.index, status.index);
         region.message = self.regions.hub_fault().map(str::to_owned);
         region

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use async_nats::Message;
 use futures::StreamExt;
-use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Bus, BusError, EVERY_PRESENCE};
 use sandfleet_events::{Encoding, MAX_REGIONS, REVISION, RegionId, ServerId, Uid};
 use serde::{Deserialize, Serialize};
@@ -65,5 +64,5 @@ fn hear(api: &Api, message: &Message) -> Option<bool> {
     let presence = Encoding::MessagePack.decode(&message.payload).ok()?;
     let mut neighbours = api.regions.neighbours();
     (neighbours.contains_key(&region) || neighbours.len() + 1 < MAX_REGIONS)
-        .then(|| neighbours.entry(region).or_default().hear(presence, Instant::now(), SystemClock.now()))
+        .then(|| neighbours.entry(region).or_default().hear(presence, Instant::now(), crate::clock::now()))
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::TryStreamExt;
-use sandfleet_actors::{Clock, Decoder, Image, Snapshots, SystemClock, View};
+use sandfleet_actors::{Decoder, Image, Snapshots, View};
 use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder, SnapshotName, pack, unpack};
 use sandfleet_events::Timestamp;
 use sandfleet_events::frame::Head;
@@ -115,7 +115,7 @@ impl Keeper {
             Some(last) => last,
             None => *last.insert(self.newest_stored().await?),
         };
-        let (now, head) = (SystemClock.now(), self.view.position().head);
+        let (now, head) = (crate::clock::now(), self.view.position().head);
         let new_events = head.index.saturating_sub(index);
         if now < at + self.settings.interval && new_events < self.settings.after_events.max(1) {
             return Ok(());
@@ -131,7 +131,7 @@ impl Keeper {
     async fn newest_stored(&self) -> Result<(u64, Timestamp), BusError> {
         let sequence = self.bus.snapshots().await?.last().map_or(1, |name| name.sequence);
         let frame = self.log.entry(sequence).await?.and_then(|entry| entry.frame.ok());
-        Ok(frame.map_or((0, SystemClock.now()), |frame| (Head::of(&frame).index, frame.at)))
+        Ok(frame.map_or((0, crate::clock::now()), |frame| (Head::of(&frame).index, frame.at)))
     }
 
     /// One that cannot be stored, or does not read back as it was written, is deleted.
@@ -140,7 +140,7 @@ impl Keeper {
         let image = spawn_blocking(move || view.image().with_sandboxes_by_worker()).await;
         let image = image.map_err(BusError::while_doing("take a snapshot"))?;
         let (name, index) =
-            (SnapshotName { sequence: image.sequence(), taken_at: SystemClock.now() }, image.head().index);
+            (SnapshotName { sequence: image.sequence(), taken_at: crate::clock::now() }, image.head().index);
         let (encoder, mut pieces) = mpsc::channel(PIECES_AHEAD);
         spawn_blocking(move || {
             image.pieces().try_for_each(|piece| encoder.blocking_send(pack(piece.into())))
@@ -173,7 +173,7 @@ impl Keeper {
     async fn prune(&self) -> Result<(), BusError> {
         // In this order, a leader that was frozen in between knows none of its successor's.
         let (mut names, mut extent) = (self.bus.snapshots().await?, self.log.extent().await?);
-        while let Some(base) = retention::next_base(&names, &extent, &self.settings, SystemClock.now()) {
+        while let Some(base) = retention::next_base(&names, &extent, &self.settings, crate::clock::now()) {
             match read_snapshot(&self.bus, &self.log, base).await? {
                 Ok(image) => {
                     self.log.trim_to(base.sequence).await?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sandfleet_actors::Receipt;
 use sandfleet_agent::internal::{Lease, Tag};
-use sandfleet_events::agent::PAUSE_GRACE;
+
 use sandfleet_events::{Reason, Resources, SandboxChange, SandboxEvent, Timestamp, Uid};
 
 use super::Rule;
@@ -42,8 +42,7 @@ impl World {
     /// An agent puts in force only what the log has, and never goes back.
     pub fn check_lease(&mut self, id: ProcessId, lease: Lease) {
         let logged = self.history.sandboxes.get(&id.1).and_then(|life| life.leases.get(&lease.version));
-        let is_logged =
-            logged.is_some_and(|&logged| (logged..=logged + PAUSE_GRACE).contains(&lease.deadline));
+        let is_logged = logged == Some(&lease.deadline);
         self.require(
             is_logged,
             Rule::Leases,
@@ -60,7 +59,8 @@ impl World {
             .agent
             .as_ref()
             .is_some_and(|agent| agent.since.elapsed() < Duration::from_secs(1));
-        let is_within = is_new || self.now() < deadline + GUEST_GRACE + self.weather.skew;
+        let is_frozen = self.processes.0[&id].lease.is_frozen();
+        let is_within = is_new || is_frozen || self.now() < deadline + GUEST_GRACE + self.weather.skew;
         self.require(
             is_within,
             Rule::Leases,
@@ -104,7 +104,7 @@ impl World {
         let is_ordered = !self.history.is_bound_to(uid, worker)
             || process.tag.epoch < self.history.workers[worker].highest_epoch;
         let rule =
-            if process.lease.deadline <= self.agent_clock(host) { Rule::Leases } else { Rule::Survival };
+            if process.lease.kept_until <= self.agent_uptime() { Rule::Leases } else { Rule::Survival };
         self.require(
             is_ordered || self.has_run_out(uid),
             rule,

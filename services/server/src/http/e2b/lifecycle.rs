@@ -5,7 +5,6 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_events::{ApiError, ErrorCode, OnDeadline, Renewal, Sandbox, SandboxState};
 use sandfleet_guest::protocol::Empty;
 use serde::Deserialize;
@@ -57,7 +56,7 @@ pub(super) async fn connect(call: &Call, id: &str, body: Body) -> Outcome {
     refuse_if(is_paused && memory == Some(false), "memory: false", DISK_ONLY_ADVICE)?;
 
     let ttl = ttl_of(timeout);
-    let (renewal, end) = (Renewal::new(Some(ttl), None), SystemClock.now() + Duration::from_secs(ttl));
+    let (renewal, end) = (Renewal::new(Some(ttl), None), crate::clock::now() + Duration::from_secs(ttl));
     if is_paused || sandbox.status.deadline < Some(end) {
         let outcome =
             call.act_on::<IgnoredAny>(&sandbox, if is_paused { "resume" } else { "renew" }, &renewal);

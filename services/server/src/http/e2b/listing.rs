@@ -2,7 +2,6 @@
 
 use axum::http::{Method, StatusCode};
 use percent_encoding::percent_decode_str;
-use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_events::{ApiError, Labels, Sandbox, SandboxState, Timestamp, excerpt};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -129,7 +128,7 @@ pub(super) async fn metrics(call: &Call, id: &str, mut query: Query) -> Outcome 
     let (start, end) = (query.number("start")?, query.number("end")?);
     finish(&query)?;
     let record = call.live(id).await?;
-    let (sandbox, now) = (record.show(), SystemClock.now());
+    let (sandbox, now) = (record.show(), crate::clock::now());
     call.may(Method::GET, &format!("sandboxes/{}/usage", sandbox.id))?;
     let seconds = now.as_millis() / 1000;
     let is_in_range = start.is_none_or(|start| start <= seconds + CLOCK_SLACK_SECONDS)

@@ -6,7 +6,6 @@ use axum::http::{Method, Uri};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use hmac::digest::CtOutput;
-use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_events::{ApiError, ErrorCode, Uid};
 use sandfleet_guest::protocol::FileQuery;
 use serde::Deserialize;
@@ -67,7 +66,7 @@ impl FileUrl {
         if let Some(text) = &self.signature_expiration {
             let seconds: i64 =
                 text.parse().map_err(|_| ApiError::invalid("signature_expiration: must be Unix seconds"))?;
-            if seconds < (SystemClock.now().as_millis() / 1000).cast_signed() {
+            if seconds < (crate::clock::now().as_millis() / 1000).cast_signed() {
                 // The SDKs' users match on these words.
                 return Err(unauthenticated("signature is already expired"));
             }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use axum::http::{HeaderMap, Method, Uri};
 use futures::future::join_all;
-use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::BusError;
 use sandfleet_events::{
     ApiError, Cursor, Digest, Encoding, ErrorCode, FeedFilter, FeedItem, Fields, RegionId, ServerStatus, Uid,
@@ -118,7 +117,7 @@ fn write(region: &RegionId, news: News, cursor: &mut Cursor) -> Vec<u8> {
             }
         }
         News::Stale(why) => {
-            let (index, at) = (cursor.0.get(region).copied().unwrap_or(0), SystemClock.now());
+            let (index, at) = (cursor.0.get(region).copied().unwrap_or(0), crate::clock::now());
             let kind = if why.is_some() { "RegionStale" } else { "RegionFresh" }.to_owned();
             let fields = Map::from_iter(why.map(|why| ("message".to_owned(), Value::from(why))));
             add(

@@ -26,7 +26,7 @@ class Agent:
     def __init__(self, bus: Client, worker: str) -> None:
         self.bus, self.worker = bus, worker
         self.instance, self.epoch = secrets.token_hex(8), 1
-        self.running: dict[str, float] = {}  # Each sandbox's deadline, by uid.
+        self.running: dict[str, float] = {}  # When each sandbox is given up, on the monotonic clock, by uid.
         self.latest: dict[str, dict[str, Any]] = {}  # Its newest order, kept so that it never starts twice.
 
     async def publish(self, topic: str, **fields: object) -> None:
@@ -50,9 +50,9 @@ class Agent:
         body = json.loads(message.data)
         if body["instance"] == self.instance:
             for order in body["orders"]:
-                await self.follow(order)
+                await self.follow(order, datetime.fromisoformat(body["sent_at"]), body["max_outage_seconds"])
 
-    async def follow(self, order: dict[str, Any]) -> None:
+    async def follow(self, order: dict[str, Any], sent_at: datetime, max_outage: float) -> None:
         kind = order["kind"]
         if order.get("epoch", 0) > self.epoch:
             self.epoch, self.running, self.latest = order["epoch"], {}, {}
@@ -67,11 +67,13 @@ class Agent:
                 if kind == "stop":
                     self.running.pop(uid, None)
                 elif uid in self.running or (kind == "start" and not known):
-                    self.running[uid] = datetime.fromisoformat(order["deadline"]).timestamp()
+                    # A real sandbox would be frozen once its lease is over, and only kept from then on.
+                    lease = (datetime.fromisoformat(order["deadline"]) - sent_at).total_seconds()
+                    self.running[uid] = time.monotonic() + lease + max_outage
             await self.report(uid)
 
     async def expire(self) -> None:
-        while uid := next((uid for uid, end in self.running.items() if end + 1 < time.time()), None):
+        while uid := next((uid for uid, end in self.running.items() if end + 1 < time.monotonic()), None):
             del self.running[uid]
             await self.report(uid, cause="expired")
 

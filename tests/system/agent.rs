@@ -69,7 +69,8 @@ async fn a_start_that_is_repeated_after_a_restart_runs_nothing() {
     let renewed = http.post("sandboxes/keeps-the-epoch/renew?timeout=60s", json!({})).await.1;
     assert_has(&renewed, json!({"status": {"confirmed": true, "epoch": 1}}));
 
-    assert_has(&answer_to(&bus, &start, "once").await, json!({"state": "exited", "cause": "vanished"}));
+    assert_has(&answer_to(&bus, &start, "once").await, json!({"state": "exited", "exit_code": 0}));
+    assert_eq!(agent.log().matches("a sandbox has started").count(), 2, "{}", agent.log());
 }
 
 #[tokio::test]
@@ -171,9 +172,9 @@ async fn an_agent_whose_sandboxes_died_with_it_raises_its_epoch() {
 }
 
 #[tokio::test]
-async fn with_the_control_plane_down_a_lease_still_ends_and_a_confirmed_renewal_still_holds() {
+async fn with_the_control_plane_down_a_sandbox_is_kept_only_for_max_outage_and_a_renewal_still_holds() {
     for is_agent_down_too in [false, true] {
-        let mut cluster = Cluster::start(BRISK).await;
+        let mut cluster = Cluster::start(&format!("[leases]\nmax_outage = '1s'\n{BRISK}")).await;
         let (http, mut agent) = (cluster.http.clone(), cluster.real_worker().await);
         let renewed = http.claim(json!({"id": "renewed", "ttl_seconds": 6})).await;
         assert_eq!(http.post("sandboxes/renewed/renew", json!({"ttl_seconds": 600})).await.0, 200);

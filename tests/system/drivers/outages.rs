@@ -14,6 +14,19 @@ use crate::harness::{assert_has, guest_pid, is_alive, until};
 
 const COUNTS: &str = "n=0; while sleep 0.05; do n=$((n + 1)); echo $n; done";
 
+/// It has a timer send it SIGCONT every millisecond.
+const EVADES: &str = "
+import ctypes, signal, struct, time
+signal.signal(signal.SIGCONT, lambda *_: None)
+libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
+assert libc.timer_create(1, struct.pack('Pii48x', 0, signal.SIGCONT, 0), ctypes.byref(timer)) == 0
+assert libc.timer_settime(timer, 0, struct.pack('4l', 0, 10**6, 0, 10**6), None) == 0
+open('began', 'w').close()
+while True:
+    print(time.monotonic(), flush=True)
+    time.sleep(0.05)
+";
+
 impl Bench {
     /// Gives each a few more seconds, and then kills the server.
     async fn begin_outage(&mut self, ids: &[&str]) {
@@ -93,15 +106,14 @@ pub async fn the_agent_freezes_what_runs_out(bench: &mut Bench) {
 
 pub async fn what_runs_out_stands_still_with_no_agent_either(bench: &mut Bench) {
     let counts = bench.claim(json!({"id": "counts", "command": ["sh", "-c", COUNTS]})).await;
-    let evades = bench.claim_as_is(json!({"id": "evades", "command": ["python3", "-c", RESTLESS]})).await;
+    let evades = bench.claim_as_is(json!({"id": "evades", "command": ["python3", "-c", EVADES]})).await;
     bench.run("evades", "until [ -e began ]; do sleep 0.02; done").await;
-    let evader = guest_pid(&evades);
 
     bench.begin_outage(&["counts", "evades"]).await;
     bench.agent.kill().await;
     let counted = until_it_stands_still(&counts).await;
-    // Under gVisor its keeper freezes it, which no timer undoes.
-    until("what will not stand still is ended", async || bench.driver == "runsc" || !is_alive(evader)).await;
+    // A keeper freezes it, which no timer undoes. A guest ends it.
+    until_it_stands_still(&evades).await;
     assert!(is_alive(guest_pid(&counts)));
 
     bench.agent.start_again();

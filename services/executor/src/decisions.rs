@@ -12,8 +12,9 @@ use sandfleet_events::{Creation, Encoding, Fields, PoolId, WorkerId};
 
 use crate::{ControlPlane, Goal};
 
-const BATCH: usize = 256;
-const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+const BATCH: u64 = 256;
+/// Decisions that NATS has counted come at once, unless they have been deleted since.
+const PULL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Decisions {
     bus: Bus,
@@ -24,7 +25,7 @@ pub struct Decisions {
 
 struct Reading {
     consumer: PullConsumer,
-    /// The consumer's number for its last delivery.
+    /// The consumer's number for the last delivery that has arrived here.
     delivered: u64,
     unacknowledged: Vec<(Vec<WorkerId>, Acker)>,
 }
@@ -36,27 +37,43 @@ impl Decisions {
 
     async fn open(&self) -> anyhow::Result<Reading> {
         let consumer = self.bus.open_decisions(&self.pool).await?;
-        let delivered = consumer.cached_info().delivered.consumer_sequence;
+        let info = consumer.cached_info();
+        // While a replicated consumer elects a leader, it can tell the server that nothing is open.
+        ensure!(info.num_ack_pending == 0, "decisions that are still open have not been rewound");
+        let delivered = info.delivered.consumer_sequence;
         Ok(Reading { consumer, delivered, unacknowledged: Vec::new() })
     }
 
+    /// In a cluster, NATS counts a delivery only once Raft has stored it, which may be before or after it arrives.
+    /// So each delivery's own number shows whether one was missed, and NATS's count only matters if it is ahead.
     async fn read_all(&self, reading: &mut Reading, mut add: impl FnMut(Goal)) -> anyhow::Result<()> {
+        let missed = || {
+            anyhow!(
+                "one did not arrive. If this repeats, check that pool {} has only one executor",
+                self.pool
+            )
+        };
         loop {
             let info = reading.consumer.get_info().await?;
             ensure!(
-                info.delivered.consumer_sequence == reading.delivered,
-                "one went elsewhere: run only one executor for pool {}",
-                self.pool
+                info.created == reading.consumer.cached_info().created,
+                "their consumer has been replaced"
             );
+            ensure!(info.delivered.consumer_sequence <= reading.delivered, missed());
             if info.num_pending == 0 {
                 return Ok(());
             }
-            let (mut batch, before) =
-                (reading.consumer.fetch().max_messages(BATCH).messages().await?, reading.delivered);
-            while let Some(message) = tokio::time::timeout(FETCH_TIMEOUT, batch.next()).await? {
-                let (message, acker) = message.map_err(|error| anyhow!(error))?.split();
+            // A pull that does not wait is ended by a status, which can overtake its replicated deliveries.
+            let pull = reading.consumer.batch().max_messages(info.num_pending.min(BATCH) as usize);
+            let mut batch = pull.expires(PULL_TIMEOUT).messages().await?;
+            let before = reading.delivered;
+            while let Some(message) = batch.next().await {
+                let message = message.map_err(|error| anyhow!(error))?;
+                let number = message.info().map_err(|error| anyhow!(error))?.consumer_sequence;
+                ensure!(number == reading.delivered + 1, missed());
+                reading.delivered = number;
+                let (message, acker) = message.split();
                 let goals = self.goals_in(&message.payload);
-                reading.delivered += 1;
                 reading.unacknowledged.push((goals.iter().map(Goal::machine).cloned().collect(), acker));
                 goals.into_iter().for_each(&mut add);
             }

@@ -11,11 +11,13 @@ FROM debian:trixie-slim
 # Sandboxes see this image's /usr, so add to it what they should have.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
-        bubblewrap ca-certificates curl e2fsprogs nats-server python3 runc slirp4netns \
+        bubblewrap ca-certificates curl e2fsprogs python3 runc slirp4netns \
     && rm -rf /var/lib/apt/lists/*
 # A new volume takes the owner of the folder that it is mounted on.
 RUN useradd --uid 7420 --user-group --home-dir /var/lib/sandfleet --shell /usr/sbin/nologin sandfleet \
     && install -d -o sandfleet -g sandfleet /var/lib/sandfleet /etc/sandfleet
+# Debian 13's own NATS gets no more fixes from its makers.
+COPY --from=nats:2.15.1-alpine /usr/local/bin/nats-server /usr/local/bin/nats-server
 COPY --from=build /built/bin/sandfleet /usr/local/bin/sandfleet
 USER 7420:7420
 ENTRYPOINT ["sandfleet"]

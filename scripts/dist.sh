@@ -9,6 +9,7 @@ mkdir -p "$2"
 binary=$(realpath "$1") out=$(realpath "$2")
 cd "$(dirname "$0")/.."
 nats=$(command -v "${SANDFLEET_NATS_SERVER:-.tools/nats-server}") || fail "there is no nats-server to pack: run \`make setup\`"
+SANDFLEET_NATS_SERVER=$nats scripts/setup.sh nats
 version=$("$binary" --version | cut -d' ' -f2)
 # With this, the same inputs give the same bytes.
 export SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || date +%s)}

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says what it installs. Whatever needs no root goes into .tools/.
-#     scripts/setup.sh [test|lint|bench|monitoring|dist|deploy|hosts|regions|images|fuzz]
+#     scripts/setup.sh [nats|test|lint|bench|monitoring|dist|deploy|hosts|regions|upgrade|images|fuzz]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=${1:-run} tools=$PWD/.tools
-readonly min_nats=2.10.23 min_bwrap=0.8.0 later_debian_suite=trixie
+# The same release of NATS is in deploy/Dockerfile and bus/src/version.rs.
+readonly nats_version=2.15.1 min_bwrap=0.8.0
 
 say() { echo "setup: $*"; }
 fail() { echo "setup: $*" >&2; exit 1; }
@@ -33,7 +34,8 @@ debian_mirror() {
     apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p
 }
 
-# unpack_later PROGRAM FOLDER: Debian 12's own build is too old. This takes a later suite's, and leaves the system's sources alone.
+# unpack_later SUITE PATH TARGET: Debian 12's own build is too old. This takes a later suite's, which apt checks against
+# Debian's signature, and leaves the system's sources alone.
 unpack_later() (
     has apt-get || return 1
     scratch=$(mktemp -d)
@@ -44,33 +46,43 @@ unpack_later() (
     if [ -n "$(debian_mirror)" ]; then
         mkdir -p lists/partial cache/archives/partial
         keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-        echo "deb [signed-by=$keyring] $(debian_mirror) $later_debian_suite main" >sources.list
+        echo "deb [signed-by=$keyring] $(debian_mirror) $1 main" >sources.list
         apt+=(-o "Dir::Etc::SourceList=$scratch/sources.list" -o Dir::Etc::SourceParts=/dev/null
               -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache")
         "${apt[@]}" update || return 1
     fi
-    "${apt[@]}" download "$1" && dpkg-deb -x "$1"_*.deb package && install "package$2/$1" "$tools/"
+    "${apt[@]}" download "${2##*/}" && dpkg-deb -x ./*.deb package && install "package$2" "$3"
 )
 
 provide_nats() {
-    local chosen=${SANDFLEET_NATS_SERVER:-$tools/nats-server}
-    is_recent "$chosen" "$min_nats" && return
+    local chosen=${SANDFLEET_NATS_SERVER:-$tools/nats-server} new=$tools/nats-server.new
+    is_recent "$chosen" "$nats_version" && return
     [ "$chosen" = "$tools/nats-server" ] ||
-        fail "SANDFLEET_NATS_SERVER is $chosen, which is not nats-server $min_nats or later: correct or unset it"
-    rm -f "$tools/nats-server"
-    if is_recent nats-server "$min_nats"; then
-        ln -s "$(command -v nats-server)" "$tools/nats-server"
-        return
+        fail "SANDFLEET_NATS_SERVER is $chosen, which is not nats-server $nats_version or later: correct or unset it"
+    rm -f "$new"
+    if is_recent nats-server "$nats_version"; then
+        ln -s "$(command -v nats-server)" "$new"
+    else
+        say "unpacking nats-server $nats_version or later into .tools/"
+        { unpack_later testing /usr/sbin/nats-server "$new" && is_recent "$new" "$nats_version"; } ||
+            { scripts/download-nats.sh "$nats_version" "$new" && is_recent "$new" "$nats_version"; } ||
+            fail "could not get nats-server $nats_version or later. Install it from https://nats.io/download/ onto your PATH"
     fi
-    say "unpacking the nats-server package into .tools/"
-    { unpack_later nats-server /usr/sbin && is_recent "$tools/nats-server" "$min_nats"; } ||
-        fail "could not get nats-server $min_nats or later. Install it from https://nats.io/download/ onto your PATH"
+    mv -f "$new" "$chosen"
+}
+
+# What the last release came with, and so what upgrades start from.
+provide_old_nats() {
+    "$tools/nats-server-2.10" --version 2>/dev/null | grep -qF v2.10. && return
+    say "unpacking nats-server 2.10 into .tools/"
+    unpack_later trixie /usr/sbin/nats-server "$tools/nats-server-2.10" ||
+        fail "could not get NATS 2.10: run scripts/download-nats.sh 2.10.27 .tools/nats-server-2.10"
 }
 
 provide_runsc() {
     [ -x "$tools/runsc" ] && return
     say "unpacking the runsc package into .tools/"
-    unpack_later runsc /usr/bin || fail "could not get gVisor: put runsc, of July 2024 or later, in .tools/"
+    unpack_later trixie /usr/bin/runsc "$tools/runsc" || fail "could not get gVisor: put runsc, of July 2024 or later, in .tools/"
 }
 
 # unpack FOLDER PACKAGE...: their files alone, since installing them would start their services.
@@ -149,6 +161,11 @@ if [ "$purpose" = images ]; then
     has mmdebstrap || install_packages mmdebstrap
     exit
 fi
+if [ "$purpose" = nats ]; then
+    mkdir -p "$tools"
+    provide_nats
+    exit
+fi
 min_rust=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
 is_recent cargo "$min_rust" || fail "Rust $min_rust or later is needed: install it from https://rustup.rs, or run: rustup update"
 
@@ -173,6 +190,7 @@ deploy)
     ;;
 fuzz) [ -n "${LIBFUZZER:-}" ] || compgen -G '/usr/lib/llvm-*/lib/clang/*/lib/linux/*fuzzer*' >/dev/null || missing+=(g++ libclang-rt-dev) ;;
 regions) need ip iproute2 nft nftables ;;
+upgrade) need ip iproute2 ;;
 hosts)
     need lintian lintian mmdebstrap mmdebstrap systemd-nspawn systemd-container ip iproute2
     need qemu-system-x86_64 qemu-system-x86 mke2fs e2fsprogs
@@ -191,6 +209,7 @@ provide_nats
 case $purpose in
 run | dist | fuzz | regions) ;;
 test) provide_python_packages; provide_monitoring; provide_runsc ;;
+upgrade) provide_old_nats ;;
 lint) provide_python_packages ;;
 bench) provide_python_packages; provide_peers ;;
 monitoring) provide_monitoring ;;

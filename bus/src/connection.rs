@@ -16,9 +16,8 @@ use crate::drops::Drops;
 use crate::mirrors::HUB;
 use crate::subjects::{SHARED_API, Subjects};
 use crate::url::NatsUrl;
+use crate::version::{MAINTAINED_NATS_VERSION, is_supported_version};
 
-/// Older servers do not apply `sync_interval: always` to a replicated stream.
-pub const MIN_NATS_VERSION: &str = "2.10.23";
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 /// A stream that has no leader does not answer at all.
 const API_TIMEOUT: Duration = Duration::from_secs(4);
@@ -39,14 +38,6 @@ impl BusError {
     pub fn while_doing<E: fmt::Display>(what: &str) -> impl FnOnce(E) -> Self {
         move |error| Self::Unavailable(format!("could not {what}: {error}"))
     }
-}
-
-/// Whether a nats-server of this version, such as `v2.10.27`, is recent enough.
-pub fn is_supported_version(version: &str) -> bool {
-    let numbers = |text: &str| -> Vec<u32> {
-        text.trim_start_matches('v').split(['.', '-']).map_while(|part| part.parse().ok()).collect()
-    };
-    numbers(version) >= numbers(MIN_NATS_VERSION)
 }
 
 #[derive(Clone)]
@@ -86,7 +77,7 @@ impl Bus {
         let info = nats.server_info();
         if !is_supported_version(&info.version) {
             return Err(BusError::Unusable(format!(
-                "NATS at {url} is version {}: use {MIN_NATS_VERSION} or later",
+                "NATS at {url} is version {}: use {MAINTAINED_NATS_VERSION} or later",
                 info.version
             )));
         }
@@ -207,16 +198,5 @@ fn note_event(event: &Event, connection: &watch::Sender<bool>, drops: &Drops) {
         Event::SlowConsumer(_) => drops.note("subscriptions", "messages came faster than they were read"),
         Event::ServerError(error) => drops.note("publishes", &format!("NATS refused it: {error}")),
         _ => {}
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn versions_compare_as_numbers() {
-        assert!(["2.10.23", "v2.10.27", "2.11.0-RC.1", "3.0.0"].into_iter().all(is_supported_version));
-        assert!(!["2.9.10", "2.10.9", "2.10.22", ""].into_iter().any(is_supported_version));
     }
 }

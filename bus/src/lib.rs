@@ -37,6 +37,7 @@ mod system;
 mod tunnel;
 mod url;
 mod verbs;
+mod version;
 
 pub use client::{Client, ClientError};
 pub use url::Security;
@@ -45,7 +46,7 @@ pub use url::Security;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::blobs::{PIECE_BYTES, PieceRequest, Seal, Upload, encode_piece};
-    pub use crate::connection::{Bus, BusError, MIN_NATS_VERSION, is_supported_version};
+    pub use crate::connection::{Bus, BusError};
     pub use crate::consumers::{QUEUE_CONSUMER, executor_consumer};
     pub use crate::drops::Drops;
     pub use crate::log::{AppendError, EventLog, LogEntry};
@@ -61,4 +62,5 @@ pub mod internal {
     pub use crate::tunnel::{Listener, Peer, Segment, Service, Tunnel, TunnelError, TunnelRequest, pump};
     pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
     pub use crate::verbs::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecRequest, Named, RenewRequest};
+    pub use crate::version::{MAINTAINED_NATS_VERSION, is_maintained_version, is_supported_version};
 }

@@ -75,24 +75,25 @@ impl Bus {
         })
     }
 
-    /// Takes the server of this name out of every stream of the region. NATS puts another in its place if it can.
-    pub async fn remove_from_streams(&self, peer: &str) -> Result<(), BusError> {
+    /// Has NATS put another node in the place of this one, in every stream of the region. Says whether it could: with
+    /// no other node, NATS leaves this one where it is.
+    pub async fn replace_in_streams(&self, peer: &str) -> Result<bool, BusError> {
         const WHAT: &str = "remove the peer";
-        let harmless =
-            [ErrorCode::PEER_REMAP, ErrorCode::CLUSTER_PEER_NOT_MEMBER, ErrorCode::STREAM_NOT_FOUND];
+        let mut is_replaced = true;
         for stream in StreamKind::ALL {
             let subject = format!("STREAM.PEER.REMOVE.{}", stream.name(&self.subjects));
-            if let Response::Err { error } =
-                self.call::<IgnoredAny>(WHAT, subject, json!({"peer": peer})).await?
-                && !harmless.contains(&error.error_code())
-            {
-                return Err(BusError::while_doing(WHAT)(error));
+            let answer = self.call::<IgnoredAny>(WHAT, subject, json!({"peer": peer})).await?;
+            let Response::Err { error } = answer else { continue };
+            match error.error_code() {
+                ErrorCode::PEER_REMAP => is_replaced = false,
+                ErrorCode::CLUSTER_PEER_NOT_MEMBER | ErrorCode::STREAM_NOT_FOUND => {}
+                _ => return Err(BusError::while_doing(WHAT)(error)),
             }
         }
-        Ok(())
+        Ok(is_replaced)
     }
 
-    /// Gives each stream the replicas that it lacks. NATS 2.10 looks for a node only when their number is raised.
+    /// Gives each stream the replicas that it lacks. NATS looks for a node when one joins, or when their number is raised.
     pub async fn refill_streams(&self, wanted: usize) -> Result<(), BusError> {
         const WHAT: &str = "add a replica";
         for kind in StreamKind::ALL {

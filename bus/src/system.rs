@@ -11,13 +11,16 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use crate::connection::{Bus, BusError};
-use crate::peers::RaftGroup;
+use crate::peers::{RaftGroup, peer_id};
 use crate::streams::StreamKind;
 
 /// How long a node may take to answer a question to all.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// Once as many have answered as the cluster has members. A node that is no member may have been among them.
 const LAST_CALL: Duration = Duration::from_millis(50);
+/// It outlasts an election, which takes NATS up to 9 s.
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(12);
+const REMOVAL_RETRY_DELAY: Duration = Duration::from_millis(250);
 const CONNECTIONS_PER_PAGE: usize = 1024;
 
 /// A connection as a user of the system account.
@@ -154,20 +157,25 @@ impl System {
         }
     }
 
-    /// NATS 2.10 can leave a node that has just started out of its cluster. An election takes it in,
-    /// unless it started mute. Gives the node's name, if one was called.
-    pub async fn elect_if_one_is_left_out(&self) -> Result<Option<String>, BusError> {
-        let nodes = self.nodes().await?;
-        let cluster = nodes.iter().find_map(|node| node.cluster.as_ref());
-        let outside = cluster.and_then(|cluster| nodes.iter().find(|node| !cluster.has(&node.name)));
-        let Some(outside) = outside else { return Ok(None) };
-        self.0.ask::<IgnoredAny>("call an election", "META.LEADER.STEPDOWN".to_owned(), json!({})).await?;
-        Ok(Some(outside.name.clone()))
-    }
-
     /// From the cluster, for good. It is no fault if it is no member.
     pub async fn remove_node(&self, id: &str) -> Result<(), BusError> {
+        let give_up_at = Instant::now() + REMOVAL_TIMEOUT;
+        loop {
+            match self.try_to_remove_node(id).await {
+                Err(_) if Instant::now() < give_up_at => tokio::time::sleep(REMOVAL_RETRY_DELAY).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// NATS refuses while another change of members is under way, and does not answer during an election.
+    async fn try_to_remove_node(&self, id: &str) -> Result<(), BusError> {
         const WHAT: &str = "remove the peer";
+        // A leader that removes itself never answers, and takes itself out of no stream.
+        if self.nodes().await?.iter().any(|node| node.cluster.is_some() && peer_id(&node.name) == id) {
+            self.0.ask::<IgnoredAny>(WHAT, "META.LEADER.STEPDOWN".to_owned(), json!({})).await?;
+            return Err(BusError::while_doing(WHAT)("it still leads NATS's cluster"));
+        }
         match self.0.call::<IgnoredAny>(WHAT, "SERVER.REMOVE".to_owned(), json!({"peer_id": id})).await? {
             Response::Err { error } if error.error_code() != ErrorCode::CLUSTER_SERVER_NOT_MEMBER => {
                 Err(BusError::while_doing(WHAT)(error))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lab import ONE_GO_THREAD, Lab, Words, run, until
+from lab import Lab, Words, run, until
 from regions import Admin, host_of, init_hosts, on, start_words
 
 from .history import ELASTIC, REAL, SIMULATED
@@ -86,7 +86,7 @@ class Cluster(Admin):
                 self.disks[host].mkdir()
                 run("mount", "--types=tmpfs", "--options=size=128m", "disk", self.disks[host])
                 words = [*words, f"--http_port={MONITORING_PORT}"]
-                self.programs[host] = Program(lab, folder.name, words, ONE_GO_THREAD)
+                self.programs[host] = Program(lab, folder.name, words)
             else:
                 self.programs[host] = Program(lab, folder.name, [*words, f"--config={settings}"])
         until("a server leads", lambda: self.get("workers"))

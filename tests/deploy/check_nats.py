@@ -1,10 +1,9 @@
 """deploy/nats-cluster.conf gives three nodes that outlive the loss of one. `sandfleet dev` runs nats.conf."""
 
 import json
-import os
 from pathlib import Path
 
-from lab import DEPLOY, NATS_SERVER, ONE_GO_THREAD, OWN_ADDRESS, Lab, once_healthy, run, succeeds, until
+from lab import DEPLOY, NATS_SERVER, OWN_ADDRESS, Lab, once_healthy, run, succeeds, until
 
 NODES = ["10.0.0.1", "10.0.0.2", "10.0.0.3"]
 
@@ -33,7 +32,7 @@ def check(lab: Lab) -> None:
         variables = [f"SANDFLEET_NATS_{name}={json.dumps(value)}" for name, value in values.items()]
         words = ["nsenter", f"--net={lab.add_host(address)}", "env", *variables, str(NATS_SERVER)]
         words += [f"--config={DEPLOY}/nats-cluster.conf", "--store_dir=data"]
-        nodes.append(lab.start(address, words, cwd=folder, env=os.environ | ONE_GO_THREAD))
+        nodes.append(lab.start(address, words, cwd=folder))
     lab.start("server", [f"{server}/start"])
 
     assert once_healthy(sandfleet)["failure_tolerance"] == 1

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lab import DEPLOY, NATS_SERVER, ONE_GO_THREAD, PATIENCE_SECONDS, Lab, child_of, run, until
+from lab import DEPLOY, NATS_SERVER, PATIENCE_SECONDS, Lab, child_of, run, until
 
 
 def from_image(instruction: str) -> str:
@@ -46,7 +46,7 @@ class Container:
             words += ["--dir", os.path.dirname(target)]
             words += ["--ro-bind" if is_read_only else "--bind", str(source), target]
         words += "--remount-ro / --chdir / --clearenv --setenv PATH /usr/local/bin:/usr/bin:/bin".split()
-        for name, value in (ONE_GO_THREAD | self.environment).items():
+        for name, value in self.environment.items():
             words += ["--setenv", name, value]
         return [*words, "setpriv", f"--reuid={uid}", f"--regid={gid}", "--clear-groups", *command]
 

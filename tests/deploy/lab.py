@@ -16,8 +16,6 @@ TOOLS = REPOSITORY / ".tools"
 NATS_SERVER = Path(
     shutil.which(os.environ.get("SANDFLEET_NATS_SERVER") or TOOLS / "nats-server") or "nats-server"
 )
-# Closes the race by which a node of NATS 2.10 starts mute: see docs/deployment.md.
-ONE_GO_THREAD = {"GOMAXPROCS": "1"}
 # Only a failing check waits this long.
 PATIENCE_SECONDS = int(os.environ.get("SANDFLEET_PATIENCE_SECONDS", 180))
 LOG_LINES_SHOWN = 20

@@ -1,9 +1,11 @@
 //! NATS's peers, and the servers' health.
 
-use sandfleet_bus::internal::Bus;
+use sandfleet_bus::internal::{Bus, System};
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Nodes, assert_has, assert_says, json_of, outcome, refusal_of, until};
+use crate::harness::{
+    Cluster, Nodes, assert_has, assert_says, eventually, json_of, outcome, refusal_of, until,
+};
 
 const CONFIGURATION: &str = "operator/autopilot/configuration";
 
@@ -123,6 +125,27 @@ async fn a_newer_server_takes_over_once_it_may_and_of_two_removals_at_once_only_
     let left = ["n0", if first == 0 { "n2" } else { "n1" }, "n3"];
     old.until_peers("it has taken over", |health, peers| health["healthy"] == true && voters(&peers) == left)
         .await;
+}
+
+#[tokio::test]
+async fn with_no_spare_the_node_that_leads_nats_is_removed_and_the_next_to_join_gets_its_replica() {
+    let mut nodes = Nodes::start(&["a", "b", "c"]);
+    let (_server, http) = nodes.start_server(0, &nodes.with_system());
+    http.until_healthy().await;
+    let system = Bus::connect(&nodes.url_as("system").parse().unwrap(), Default::default(), "test").await;
+    let system = System(system.unwrap());
+    let leader = eventually("a node leads the cluster", async || {
+        system.nodes().await.ok()?.into_iter().find(|node| node.cluster.is_some())
+    });
+    let leader = leader.await.name;
+    json_of(&mut nodes.cli(&format!("operator raft remove-peer --id {leader}"))).await;
+    http.until_peers("it has left the log", |_, peers| peers.len() == 2 && voters(&peers).len() == 2).await;
+    nodes.nats[leader[1..].parse::<usize>().unwrap()].kill().await;
+    nodes.add("d");
+    http.until_peers("the new node votes", |health, peers| {
+        health["healthy"] == true && voters(&peers).contains(&"n3".to_owned())
+    })
+    .await;
 }
 
 #[tokio::test]

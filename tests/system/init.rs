@@ -6,8 +6,8 @@ use serde_json::json;
 use tokio::process::Command;
 
 use crate::harness::{
-    Home, ONE_GO_THREAD, Process, SANDFLEET, assert_has, assert_says, eventually, in_clean_environment,
-    json_of, outcome, private_host, refusal_of, sandfleet, until,
+    Home, Process, SANDFLEET, assert_has, assert_says, eventually, in_clean_environment, json_of, outcome,
+    private_host, refusal_of, sandfleet, until,
 };
 
 /// Runs `script` with the binary on its PATH.
@@ -15,7 +15,7 @@ fn shell(home: &Path, script: &str) -> Command {
     let mut command = in_clean_environment("sh", home);
     let path =
         format!("{}:{}", Path::new(SANDFLEET).parent().unwrap().display(), std::env::var("PATH").unwrap());
-    command.current_dir(home).envs([("PATH", &*path), ONE_GO_THREAD]).args(["-c", script]);
+    command.current_dir(home).env("PATH", path).args(["-c", script]);
     command
 }
 

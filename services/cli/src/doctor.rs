@@ -7,14 +7,14 @@ use clap::Args;
 use sandfleet_actors::{CLOCK_TOLERANCE, Clock, SystemClock};
 use sandfleet_bus::internal::Bus;
 use sandfleet_events::{
-    Driver, Plan, Pool, Region, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState,
+    Driver, PeerKind, Plan, Pool, Region, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState,
 };
 use secrecy::SecretString;
 use serde::Serialize;
 
 use crate::arguments::Global;
 use crate::client::{Call, Client};
-use crate::dev::{DevFile, find_nats_server};
+use crate::dev::{DevFile, check_maintained, find_nats_server};
 use crate::output::{self, Shown};
 
 #[derive(Args)]
@@ -93,9 +93,17 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<ExitCode> 
 }
 
 async fn check_machine(if_missing: Verdict) -> Vec<Check> {
-    let nats_server =
-        find_nats_server().await.map(|(path, version)| format!("{version} at {}", path.display()));
-    let mut checks = vec![Check::of("nats-server", nats_server, if_missing)];
+    let mut checks = vec![match find_nats_server().await {
+        Ok((path, version)) => {
+            let outcome = check_maintained(&path.to_string_lossy(), &version);
+            Check::of(
+                "nats-server",
+                outcome.map(|()| format!("{version} at {}", path.display())),
+                Verdict::Warning,
+            )
+        }
+        Err(error) => Check::of("nats-server", Err(error), if_missing),
+    }];
     let probed = match async { sandfleet_agent::probe(tempfile::tempdir()?.path()).await }.await {
         Ok(probed) => probed,
         Err(error) => {
@@ -188,7 +196,10 @@ async fn check_cluster(client: &Client) -> anyhow::Result<String> {
         .iter()
         .filter(|peer| !peer.healthy)
         .map(|peer| format!("{} is not healthy", peer.name));
-    let faults: Vec<_> = unhealthy.chain(health.warnings).collect();
+    let nodes = health.servers.iter().filter(|peer| peer.kind == PeerKind::Nats);
+    let outdated = nodes.filter_map(|node| check_maintained(&node.name, node.version.as_ref()?).err());
+    let faults: Vec<_> =
+        unhealthy.chain(outdated.map(|advice| advice.to_string())).chain(health.warnings).collect();
     ensure!(faults.is_empty(), "{}", faults.join("; "));
     Ok(format!("all are healthy, and {} of NATS's nodes may fail", health.failure_tolerance))
 }

@@ -1,16 +1,33 @@
 use std::cell::RefCell;
 use std::fs;
+use std::path::Path;
 
 use serde_json::Value;
 use tokio::process::Command;
 
 use super::{
-    Home, Http, NATS_PASSWORD, Process, TOKEN, eventually, issuer, nats_server, private_host, repository,
-    sandfleet,
+    Home, Http, NATS_PASSWORD, Process, TOKEN, eventually, nats_command, private_host, repository, sandfleet,
 };
 
-/// Closes the race by which a node of NATS 2.10 starts mute: see docs/deployment.md.
-pub const ONE_GO_THREAD: (&str, &str) = ("GOMAXPROCS", "1");
+const FIRST_PORT: usize = 4300;
+const ROUTE_PORT_OFFSET: usize = 2000;
+
+/// Node `n` of a cluster whose first three nodes listen from `first_port` on. Its data is in `storeN`.
+pub(super) fn start_node(home: &Path, host: &str, first_port: usize, n: usize, zone: &str) -> Process {
+    let route = |n| format!("{host}:{}", first_port + ROUTE_PORT_OFFSET + n);
+    let (own, routes) = (route(n), [0, 1, 2].map(|seed| format!("nats://{}", route(seed))));
+    let accounts = fs::read_to_string(repository().join("deploy/nats-accounts.conf")).unwrap();
+    let config = format!(
+        "server_name: n{n}\nserver_tags: ['zone:{zone}']\nlisten: '{host}:{}'\n\
+         jetstream {{ store_dir: store{n}, sync_interval: always }}\n\
+         cluster {{ name: test, listen: '{own}', advertise: '{own}', routes: {routes:?} }}\n{accounts}",
+        first_port + n
+    );
+    fs::write(home.join(format!("n{n}.conf")), config).unwrap();
+    let mut command = nats_command();
+    command.current_dir(home).args(["--config", &format!("n{n}.conf")]);
+    Process::start(command, home.join(format!("n{n}.log")))
+}
 
 /// A NATS cluster. Node `n` is named `nN`, and listens on port 4300 + n.
 pub struct Nodes {
@@ -22,34 +39,16 @@ pub struct Nodes {
 impl Nodes {
     pub fn start(zones: &[&str]) -> Self {
         let mut nodes = Self { nats: Vec::new(), host: private_host(), home: Home::new() };
-        fs::copy(repository().join("deploy/nats-accounts.conf"), nodes.home.path().join("accounts.conf"))
-            .unwrap();
         zones.iter().for_each(|zone| nodes.add(zone));
         nodes
     }
 
     pub fn add(&mut self, zone: &str) {
-        let (n, host, home) = (self.nats.len(), &self.host, self.home.path());
-        let routes = [0, 1, 2].map(|seed| format!("nats://{host}:{}", 6300 + seed));
-        let config = format!(
-            "server_name: n{n}\nserver_tags: ['zone:{zone}']\nlisten: '{host}:{}'\n\
-             jetstream {{ store_dir: store{n}, sync_interval: always }}\n\
-             cluster {{ name: test, listen: '{host}:{1}', advertise: '{host}:{1}', routes: {routes:?} }}\ninclude accounts.conf\n",
-            4300 + n,
-            6300 + n
-        );
-        fs::write(home.join(format!("n{n}.conf")), config).unwrap();
-        let mut command = Command::new(nats_server());
-        command.envs([ONE_GO_THREAD]).current_dir(home).args(["--config", &format!("n{n}.conf")]);
-        command.envs(
-            ["SANDFLEET_NATS_PASSWORD", "SANDFLEET_NATS_SYSTEM_PASSWORD"].map(|name| (name, NATS_PASSWORD)),
-        );
-        command.env("SANDFLEET_NATS_ISSUER_KEY", issuer().public_key());
-        self.nats.push(Process::start(command, home.join(format!("n{n}.log"))));
+        self.nats.push(start_node(self.home.path(), &self.host, FIRST_PORT, self.nats.len(), zone));
     }
 
     pub fn url_as(&self, user: &str) -> String {
-        [0, 1, 2].map(|n| format!("nats://{user}:{NATS_PASSWORD}@{}:{}", self.host, 4300 + n)).join(",")
+        [0, 1, 2].map(|n| format!("nats://{user}:{NATS_PASSWORD}@{}:{}", self.host, FIRST_PORT + n)).join(",")
     }
 
     /// `words` are split at spaces.

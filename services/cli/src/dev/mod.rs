@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 pub use fleet::LocalFleet;
 pub use folder::DevFile;
-pub use nats::find_nats_server;
+pub use nats::{check_maintained, find_nats_server};
 
 use crate::arguments::{Global, word};
 use crate::client::Call;

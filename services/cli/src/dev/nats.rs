@@ -6,8 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
-use sandfleet_bus::internal::{MIN_NATS_VERSION, is_supported_version};
+use anyhow::{anyhow, bail, ensure};
+use sandfleet_bus::internal::{MAINTAINED_NATS_VERSION, is_maintained_version, is_supported_version};
 use sandfleet_events::{RegionId, ServerStatus};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -27,25 +27,40 @@ const MOST_DOUBLINGS: u32 = 4;
 const ROOM_TO_RESTART_BYTES: u64 = 4 << 20;
 const LOG_LINES_SHOWN: usize = 3;
 
-/// Its path and version: from `SANDFLEET_NATS_SERVER`, or else the first that is recent enough.
+/// Its path and version: from `SANDFLEET_NATS_SERVER`, or else the first that is maintained, or else the first that works.
 pub async fn find_nats_server() -> anyhow::Result<(PathBuf, String)> {
     if let Some(path) = std::env::var_os("SANDFLEET_NATS_SERVER").filter(|path| !path.is_empty()) {
         return with_version(path.into()).await.map_err(|why| {
-            anyhow!("{why}: set SANDFLEET_NATS_SERVER to version {MIN_NATS_VERSION} or later, or unset it")
+            anyhow!(
+                "{why}: set SANDFLEET_NATS_SERVER to version {MAINTAINED_NATS_VERSION} or later, or unset it"
+            )
         });
     }
     let mut why = "nats-server was not found".to_owned();
+    let mut outdated = None;
     for path in usual_places() {
         match with_version(path).await {
-            Ok(found) => return Ok(found),
+            Ok((path, version)) if is_maintained_version(&version) => return Ok((path, version)),
+            Ok(found) => outdated = outdated.or(Some(found)),
             Err(refusal) => why = refusal,
         }
     }
+    if let Some(found) = outdated {
+        return Ok(found);
+    }
     bail!(
-        "{why}: put version {MIN_NATS_VERSION} or later on your PATH, or name it in SANDFLEET_NATS_SERVER. \
-         Get it from https://nats.io/download/, by `apt install nats-server` from Debian 13 on, or by \
-         `make setup` in a checkout"
+        "{why}: put version {MAINTAINED_NATS_VERSION} or later on your PATH, or name it in SANDFLEET_NATS_SERVER. \
+         Get it from https://nats.io/download/, or by `make setup` in a checkout"
     )
+}
+
+/// `name` says which NATS has this version.
+pub fn check_maintained(name: &str, version: &str) -> anyhow::Result<()> {
+    ensure!(
+        is_maintained_version(version),
+        "{name} is NATS {version}, which lacks fixes to Raft and to security: upgrade it to {MAINTAINED_NATS_VERSION} or later"
+    );
+    Ok(())
 }
 
 /// A package's own, that of `make setup`, those on `PATH`, and Debian's, which most users' `PATH` lacks.
@@ -105,7 +120,10 @@ pub(super) async fn start(
     listen: SocketAddr,
     role: Role<'_>,
 ) -> anyhow::Result<(Child, SocketAddr)> {
-    let (program, _) = find_nats_server().await?;
+    let (program, version) = find_nats_server().await?;
+    if let Err(advice) = check_maintained(&program.to_string_lossy(), &version) {
+        tracing::warn!("{advice}");
+    }
     let home = folder.subfolder(place.join("nats"))?;
     let (config, log) = (home.join("nats.conf"), home.join("nats.log"));
     let (text, variables) = role.config_and_variables(&folder.secrets.nats_password);
@@ -160,7 +178,7 @@ async fn announced_port(folder: &Path) -> u16 {
 }
 
 /// Returns once NATS answers reads and has room on its disk, and yet no server can win an election.
-/// After one failed write, such as on a full disk, recent versions refuse all others until they restart.
+/// After one failed write, such as on a full disk, NATS refuses all others until it restarts.
 /// It waits longer after each of the `restarts` since a server last led, as the server may only be slow.
 pub(super) async fn until_stuck(client: &Client, data: &Path, restarts: &mut u32) {
     let has_room =

@@ -89,11 +89,6 @@ async fn look(api: &Api, colleagues: &Colleagues, replicas: Option<usize>) -> Su
 async fn carry_out(api: &Api, survey: &Survey, action: Action<'_>) -> anyhow::Result<()> {
     let link = api.link()?;
     match action {
-        Action::Admit(_) => {
-            if let Some(system) = &link.system {
-                system.elect_if_one_is_left_out().await?;
-            }
-        }
         Action::Remove(peer) => {
             remove(link, peer).await?;
             let note = Control::NotePeerRemoved {
@@ -119,10 +114,13 @@ pub(crate) async fn remove(link: &Link, peer: &Peer) -> Result<(), BusError> {
     if peer.kind != PeerKind::Nats {
         return announce_gone(&link.bus, &peer.id).await;
     }
-    // A node that leads NATS's cluster, and is removed from that, would stay in its streams.
-    link.bus.remove_from_streams(&peer.name).await?;
+    let is_replaced = link.bus.replace_in_streams(&peer.name).await?;
     match &link.system {
         Some(system) => system.remove_node(&peer.id).await,
-        None => Ok(()),
+        None if is_replaced => Ok(()),
+        None => Err(BusError::Unusable(format!(
+            "NATS has no node to put in the place of {}: add one first, or set SANDFLEET_NATS_SYSTEM on the servers",
+            peer.name
+        ))),
     }
 }

@@ -1,20 +1,13 @@
 //! What the leader does about a survey. It does one thing at a time.
 
 use std::fmt;
-use std::time::Duration;
 
 use sandfleet_events::{AutopilotSettings, Peer, PeerKind, Timestamp};
 
 use super::Survey;
 
-/// A new node joins within this, and a removed one falls silent.
-const JOINING_TIME: Duration = Duration::from_secs(5);
-/// A node that elections have not taken in by then is left outside.
-const LAST_ADMISSION: Duration = Duration::from_secs(30);
-
 #[derive(Debug, PartialEq)]
 pub(super) enum Action<'a> {
-    Admit(&'a str),
     Remove(&'a Peer),
     Refill,
     MoveReplica { from: &'a Peer, zone: &'a str },
@@ -25,7 +18,6 @@ pub(super) enum Action<'a> {
 impl fmt::Display for Action<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Admit(node) => write!(f, "calling an election, since {node} has not become a member"),
             Self::Remove(peer) => write!(f, "removing {}, which is dead", peer.name),
             Self::MoveReplica { from, zone } => {
                 write!(f, "moving the log's replica on {} to zone {zone}", from.name)
@@ -53,7 +45,6 @@ pub(super) fn decide<'a>(
     let rules = Rules { survey, settings, now };
     rules
         .clean_up()
-        .or_else(|| rules.admit())
         .or_else(|| rules.refill())
         .or_else(|| rules.spread_over_zones())
         .or_else(|| rules.migrate())
@@ -90,15 +81,6 @@ impl<'a> Rules<'a, '_> {
                 && survey.check_removal(peer, self.settings).is_ok()
         };
         survey.peers.iter().filter(|_| self.settings.cleanup_dead_servers).find(may_go).map(Action::Remove)
-    }
-
-    fn admit(&self) -> Option<Action<'a>> {
-        let is_due = |since: Timestamp| (since + JOINING_TIME..since + LAST_ADMISSION).contains(&self.now);
-        self.survey
-            .outside_since
-            .iter()
-            .find(|(_, since)| is_due(**since))
-            .map(|(node, _)| Action::Admit(node))
     }
 
     fn refill(&self) -> Option<Action<'a>> {
@@ -190,16 +172,6 @@ mod tests {
         ] {
             assert_eq!(action(&[&["a leads"], rest].concat(), json!({})), "", "{rest:?}");
         }
-    }
-
-    #[test]
-    fn elections_are_called_for_a_node_left_outside_but_neither_at_once_nor_for_ever() {
-        let mut leader = Peer::default();
-        (leader.leader, leader.voter) = (true, true);
-        let outside_since = [("d".to_owned(), Timestamp::from_millis(0))].into();
-        let survey = Survey { peers: vec![leader], replicas: 1, outside_since, ..Survey::default() };
-        let at = |millis| decide(&survey, &AutopilotSettings::default(), Timestamp::from_millis(millis));
-        assert_eq!([at(4_999), at(5_000), at(30_000)], [None, Some(Action::Admit("d")), None]);
     }
 
     #[test]

@@ -109,7 +109,7 @@ impl Survey {
         ];
         let said = faults.into_iter().chain(cautions).filter_map(|(holds, warning)| holds.then_some(warning));
         let mute = self.maybe_mute().map(|node| {
-            format!("{node} answers, but takes no part in Raft. If that lasts, restart it: NATS 2.10 can start mute")
+            format!("{node} answers, but takes no part in Raft. If that lasts, check its routes to the other nodes, and restart it")
         });
         let stuck = self.stuck().map(|node| {
             format!(

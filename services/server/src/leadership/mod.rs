@@ -15,7 +15,6 @@ use std::time::Duration;
 use sandfleet_actors::{RemoteExpander, Settings};
 use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder, ensure_streams};
 use sandfleet_events::Digest;
-use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::api::{Api, Duty};
@@ -23,8 +22,6 @@ pub(crate) use follower::fold;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// A NATS that is forming is left this long to take its nodes in by itself.
-const NATS_ELECTION_PAUSE: Duration = Duration::from_secs(4);
 
 pub(crate) struct Leadership {
     api: Arc<Api>,
@@ -36,7 +33,6 @@ pub(crate) struct Leadership {
     has_led: AtomicBool,
     /// Set until all have been opened. The log is the first, so it may be there while others are not.
     lacks_streams: AtomicBool,
-    next_nats_election: Mutex<Instant>,
 }
 
 impl Leadership {
@@ -57,7 +53,6 @@ impl Leadership {
             first_token,
             has_led: AtomicBool::new(false),
             lacks_streams: AtomicBool::new(true),
-            next_nats_election: Mutex::new(Instant::now() + NATS_ELECTION_PAUSE),
         })
     }
 
@@ -113,20 +108,6 @@ impl Leadership {
         self.lacks_streams.store(true, Ordering::Relaxed);
         let outcome = ensure_streams(&self.bus, self.settings.cluster.replicas).await;
         self.lacks_streams.store(outcome.is_err(), Ordering::Relaxed);
-        let mut next_election = self.next_nats_election.lock().await;
-        if outcome.is_err()
-            && *next_election <= Instant::now()
-            && self.api.view.log_id().is_none()
-            && let Some(system) = self.api.link().ok().and_then(|link| link.system.as_ref())
-            && let Ok(Some(node)) = system.elect_if_one_is_left_out().await
-        {
-            tracing::warn!(
-                "NATS node {node} is not yet a member of its cluster, so an election is called. \
-                 If this repeats, restart that node: NATS 2.10 can start mute"
-            );
-            // At random, so that two servers do not keep calling them together.
-            *next_election = Instant::now() + NATS_ELECTION_PAUSE.mul_f64(rand::random_range(1.0..3.0));
-        }
         outcome
     }
 

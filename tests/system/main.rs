@@ -36,5 +36,6 @@ mod rights;
 mod simulate;
 mod snapshots;
 mod templates;
+mod three_nodes;
 mod tokens;
 mod warm;

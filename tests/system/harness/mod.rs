@@ -24,13 +24,14 @@ use tokio::process::Command;
 pub use dev::{dev_file, dev_options};
 pub use http::Http;
 pub use load::Load;
-pub use nodes::{Nodes, ONE_GO_THREAD};
+pub use nodes::Nodes;
 pub use process::{Process, is_alive, processes_with, signal};
 pub use regions::Regions;
 
 pub const SANDFLEET: &str = env!("CARGO_BIN_EXE_sandfleet");
 pub const TOKEN: &str = "a-token-for-the-tests";
 pub const NATS_PASSWORD: &str = "password-for-tests";
+const NATS_PORT: usize = 4222;
 /// Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -48,6 +49,16 @@ pub fn nats_server() -> PathBuf {
     let path = std::env::var_os("SANDFLEET_NATS_SERVER")
         .map_or_else(|| repository().join(".tools/nats-server"), PathBuf::from);
     which::which(path).expect("nats-server is missing: run `make test`")
+}
+
+/// With the variables of `nats-accounts.conf`.
+fn nats_command() -> Command {
+    let mut command = Command::new(nats_server());
+    command
+        .env("SANDFLEET_NATS_PASSWORD", NATS_PASSWORD)
+        .env("SANDFLEET_NATS_SYSTEM_PASSWORD", NATS_PASSWORD)
+        .env("SANDFLEET_NATS_ISSUER_KEY", issuer().public_key());
+    command
 }
 
 /// Waits until `probe` gives something.
@@ -111,6 +122,8 @@ pub fn private_host() -> String {
 
 pub struct Cluster {
     pub nats: Process,
+    /// The second and third node, if NATS has three.
+    pub other_nats: Vec<Process>,
     pub server: Process,
     pub http: Http,
     pub host: String,
@@ -171,34 +184,53 @@ pub fn guest_pid(sandbox_folder: &Path) -> u32 {
 }
 
 impl Cluster {
+    /// On one NATS node. To try any test on three, set `SANDFLEET_TEST_THREE_NODES`.
     pub async fn start(config: &str) -> Self {
+        if std::env::var_os("SANDFLEET_TEST_THREE_NODES").is_some() {
+            return Self::start_on_three(config).await;
+        }
         let (home, host) = (Home::new(), private_host());
-        let store = home.path().join("store");
-
-        fs::write(home.path().join("config.toml"), config).unwrap();
-        let mut command = Command::new(nats_server());
-        command
-            .arg("--config")
-            .arg(repository().join("deploy/nats.conf"))
-            .arg("--store_dir")
-            .arg(store)
-            .args(["--addr", &host]);
-        command
-            .env("SANDFLEET_NATS_PASSWORD", NATS_PASSWORD)
-            .env("SANDFLEET_NATS_SYSTEM_PASSWORD", NATS_PASSWORD)
-            .env("SANDFLEET_NATS_ISSUER_KEY", issuer().public_key());
+        let mut command = nats_command();
+        command.arg("--config").arg(repository().join("deploy/nats.conf"));
+        command.arg("--store_dir").arg(home.path().join("store")).args(["--addr", &host]);
         let nats = Process::start(command, home.path().join("nats.log"));
-        let (server, http) = start_server(home.path(), &host, 7420);
+        Self::start_on(nats, Vec::new(), home, host, config).await
+    }
+
+    /// On three NATS nodes, among which each program chooses at random. Every stream has three replicas.
+    pub async fn start_on_three(config: &str) -> Self {
+        let (home, host) = (Home::new(), private_host());
+        let [first, others @ ..] =
+            [0, 1, 2].map(|n| nodes::start_node(home.path(), &host, NATS_PORT, n, "a"));
+        let cluster = Self::start_on(first, others.into(), home, host, config).await;
+        cluster.http.until_healthy().await;
+        cluster
+    }
+
+    async fn start_on(
+        nats: Process,
+        other_nats: Vec<Process>,
+        home: Home,
+        host: String,
+        config: &str,
+    ) -> Self {
+        fs::write(home.path().join("config.toml"), config).unwrap();
+        let (server, http) = start_server(home.path(), &host, 1 + other_nats.len(), 7420);
         http.until_leading().await;
-        Self { nats, server, http, host, home }
+        Self { nats, other_nats, server, http, host, home }
+    }
+
+    /// Every node, in the order of their names `n0`, `n1` and `n2`.
+    pub fn nats_nodes(&mut self) -> impl Iterator<Item = &mut Process> {
+        std::iter::once(&mut self.nats).chain(&mut self.other_nats)
     }
 
     pub fn another_server(&self) -> (Process, Http) {
-        start_server(self.home.path(), &self.host, 7421)
+        start_server(self.home.path(), &self.host, 1 + self.other_nats.len(), 7421)
     }
 
     pub fn nats_url(&self) -> String {
-        nats_url(&self.host)
+        self.nats_url_with(&format!("sandfleet:{NATS_PASSWORD}"))
     }
 
     pub async fn bus(&self) -> Bus {
@@ -291,7 +323,7 @@ impl Cluster {
     }
 
     pub fn nats_url_with(&self, token: &str) -> String {
-        format!("nats://{token}@{}:4222", self.host)
+        nats_url(token, &self.host, 1 + self.other_nats.len())
     }
 
     pub async fn check_log(&self) {
@@ -323,17 +355,23 @@ fn issuer() -> Issuer {
     Issuer::from_random([7; 32])
 }
 
-fn nats_url(host: &str) -> String {
-    format!("nats://sandfleet:{NATS_PASSWORD}@{host}:4222")
+fn nats_url(login: &str, host: &str, nodes: usize) -> String {
+    (0..nodes).map(|n| format!("nats://{login}@{host}:{}", NATS_PORT + n)).collect::<Vec<_>>().join(",")
 }
 
-fn start_server(home: &Path, host: &str, port: u16) -> (Process, Http) {
+fn start_server(home: &Path, host: &str, nodes: usize, port: u16) -> (Process, Http) {
+    let url_as = |user| nats_url(&format!("{user}:{NATS_PASSWORD}"), host, nodes);
     let mut command = sandfleet(home);
-    command.args(["server", "--listen", &format!("{host}:{port}"), "--nats", &nats_url(host), "--config"]);
+    command.args([
+        "server",
+        "--listen",
+        &format!("{host}:{port}"),
+        "--nats",
+        &url_as("sandfleet"),
+        "--config",
+    ]);
     command.arg(home.join("config.toml")).env("SANDFLEET_ADMIN_TOKEN", TOKEN).env("SANDFLEET_LOG", "debug");
-    command
-        .env("SANDFLEET_NATS_ISSUER", issuer().seed())
-        .env("SANDFLEET_NATS_SYSTEM", format!("nats://system:{NATS_PASSWORD}@{host}"));
+    command.env("SANDFLEET_NATS_ISSUER", issuer().seed()).env("SANDFLEET_NATS_SYSTEM", url_as("system"));
     (
         Process::start(command, home.join(format!("server-{port}.log"))),
         Http::new(&format!("http://{host}:{port}"), TOKEN),

@@ -41,6 +41,8 @@ struct Worker {
     is_held_by_operator: bool,
     bindings: HashMap<Uid, (Epoch, Resources)>,
     allocated: Resources,
+    /// Found running after a restore. Binding one gives the worker nothing that it did not have.
+    spared: HashSet<Uid>,
     /// The room of the warm sandboxes that it is to keep.
     warm: Resources,
     may_hold_warm: bool,
@@ -90,6 +92,7 @@ impl Checker {
                     || record.cordoned_by == Some(Owner::Operator),
                 bindings: record.bindings.iter().map(|(&uid, hold)| (uid, (hold.epoch, hold.size))).collect(),
                 allocated: record.allocated,
+                spared: record.spared.keys().copied().collect(),
                 warm: WarmShare::room(&record.warm.shares),
                 may_hold_warm: record.warm.may_be_held,
                 is_lost: record.liveness == Liveness::Lost,
@@ -205,6 +208,7 @@ impl Checker {
                 pool: event.pool.clone(),
                 bindings,
                 allocated,
+                spared: HashSet::new(),
                 warm: Resources::default(),
                 may_hold_warm: false,
                 is_lost: false,
@@ -244,6 +248,8 @@ impl Checker {
                     (false, by == Owner::Operator && !worker.is_open);
             }
             WorkerChange::Draining { .. } => (worker.is_open, worker.is_held_by_operator) = (false, true),
+            WorkerChange::StraySpared { stray } => drop(worker.spared.insert(stray.uid)),
+            WorkerChange::StopsSettled { uids } => uids.iter().for_each(|uid| _ = worker.spared.remove(uid)),
             WorkerChange::Deleting { .. } => worker.is_open = false,
             WorkerChange::Tombstoned {} => drop(self.tombstones.insert(event.worker.clone())),
             &WorkerChange::EpochRaised { epoch } => {
@@ -290,11 +296,14 @@ impl Checker {
 
         if let SandboxChange::Bound { epoch, size, .. } = event.change {
             require(sandbox.worker.is_none(), "a sandbox is bound to at most one worker")?;
-            let worker = worker.filter(|worker| worker.is_open && worker.is_ready);
+            let is_adopted = worker.as_ref().is_some_and(|worker| worker.spared.contains(&event.uid));
+            let worker = worker.filter(|worker| is_adopted || worker.is_open && worker.is_ready);
             let worker = worker.ok_or("only a ready, active worker is given a sandbox")?;
             require(epoch == worker.epoch, "a binding is stamped with its worker's epoch")?;
             worker.allocated = worker.allocated + size;
-            worker.check_room()?;
+            if !worker.spared.remove(&event.uid) {
+                worker.check_room()?;
+            }
             worker.bindings.insert(event.uid, (epoch, size));
             sandbox.worker.clone_from(&event.worker);
             return Ok(());

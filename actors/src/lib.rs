@@ -28,7 +28,7 @@ mod worker;
 pub use checker::{Checker, Violation};
 pub use clock::{Clock, SystemClock, VirtualClock};
 pub use fleet::{Caller, Fleet, Receipt};
-pub use image::{Decoder, Image, ImageError, Staged, State};
+pub use image::{Decoder, Image, ImageError, Staged, State, Testimony, Witnesses};
 pub use journal::{Addressee, Log, LogError, MemoryLog, Outlet};
 pub use outages::RENEWAL_WINDOW;
 pub use region::{Changes, Control};

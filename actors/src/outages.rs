@@ -35,6 +35,11 @@ impl Outages {
         self.confirmed_at.set(Some(now));
     }
 
+    /// Some tenants could not renew until now, because a restore had held their tokens back.
+    pub fn note_lockout_ended(&self, now: Timestamp) {
+        self.last.set(Outage { to: now, ..self.latest(now) });
+    }
+
     /// It may not be over yet.
     fn latest(&self, now: Timestamp) -> Outage {
         match self.confirmed_at.get() {

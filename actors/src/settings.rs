@@ -40,6 +40,8 @@ pub struct Settings {
     pub e2b: E2b,
     #[serde(skip)]
     pub milestones: Milestones,
+    #[serde(skip)]
+    pub hints: crate::worker::Hints,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -75,6 +75,10 @@ impl Spills {
         self.by_tenant.retain(|_, own| !own.oldest_first.is_empty());
     }
 
+    pub fn forget_tenant(&mut self, tenant: &TenantId) {
+        self.count -= self.by_tenant.remove(tenant).map_or(0, |own| own.oldest_first.len());
+    }
+
     /// The answer that this id has had before.
     pub fn repeat(&self, key: &SandboxKey, now: Timestamp) -> Option<ApiError> {
         let &(until, may_wait) = self.by_tenant.get(&key.tenant)?.latest.get(&key.id)?;

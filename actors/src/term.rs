@@ -11,7 +11,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use sandfleet_events::frame::{FrameBuilder, Head};
 use sandfleet_events::{
-    ApiError, Digest, Event, Fields, OperatorChange, PoolChange, PoolEvent, RegionChange, Restored, ServerId,
+    ApiError, Digest, Event, OperatorChange, PoolChange, PoolEvent, RegionChange, Restored, ServerId,
     Timestamp, TokenId, Uid,
 };
 use tokio::sync::oneshot;
@@ -21,7 +21,7 @@ use crate::outages::Outages;
 use crate::planner::Waiting;
 use crate::region::{RegionActor, Uncommitted};
 use crate::worker::Turns;
-use crate::{Clock, Fleet, Image, ImageError, Log, LogError, Outlet, RemoteExpander, Settings, View};
+use crate::{Clock, Fleet, Image, Log, LogError, Outlet, RemoteExpander, Settings, View, Witnesses};
 
 /// A server that would lead. Everything from outside is given here, so a test can replace it.
 pub struct Candidate {
@@ -43,6 +43,7 @@ pub struct Candidate {
 
 pub struct Restore {
     pub backup: Image,
+    pub witnesses: Witnesses,
     /// Even while sandboxes live.
     pub is_forced: bool,
     pub asked_by: Option<TokenId>,
@@ -64,14 +65,12 @@ impl Candidate {
         let log = self.view.log_id().unwrap_or_else(|| Uid(self.random.random()));
         let election = RegionChange::LeaderElected { server: self.server.clone(), term, log }.into();
         self.append(term, [election].into_iter().chain(self.seeds())).await?;
-        if let Some(Restore { backup, is_forced, asked_by, answer }) = self.restore.take() {
+        if let Some(Restore { backup, witnesses, is_forced, asked_by, answer }) = self.restore.take() {
             let is_readable = self.check_revision_of(&backup);
-            let (head, image) = (backup.head(), backup.laid_over(&self.view.image(), self.clock.now()));
-            // What no server could read back must never be committed.
-            let checked =
-                image.check().map_err(|fault| ApiError::invalid(ImageError::Unsound(fault).to_string()));
+            let (head, checked) =
+                (backup.head(), backup.laid_over(self.view.image(), witnesses, self.clock.now()));
             let outcome = match is_readable.and(self.view.check_may_restore(is_forced)).and(checked) {
-                Ok(()) => Ok(self.restore(term, image, head, asked_by).await?),
+                Ok((image, summary)) => Ok(self.restore(term, image, summary, head, asked_by).await?),
                 Err(refusal) => Err(refusal),
             };
             let _ = answer.send(outcome);
@@ -115,6 +114,7 @@ impl Candidate {
         &self,
         term: u64,
         mut image: Image,
+        mut summary: Restored,
         head: Head,
         asked_by: Option<TokenId>,
     ) -> Result<Restored, LogError> {
@@ -128,15 +128,9 @@ impl Candidate {
         let commit = OperatorChange::Restored { backup_index: head.index, backup_at: head.at }
             .asked_by(asked_by.clone());
         self.append(term, chunks.chain(envs).map(|change| change.asked_by(None)).chain([commit])).await?;
-        let (workers, sandboxes) = image.counts();
-        let is_caller_revoked = asked_by.is_some_and(|token| self.view.token(&token).is_err());
-        Ok(Fields::<Restored> {
-            index: self.view.position().head.index,
-            workers,
-            sandboxes,
-            is_caller_revoked,
-        }
-        .into())
+        summary.index = self.view.position().head.index;
+        summary.is_caller_revoked = asked_by.is_some_and(|token| self.view.token(&token).is_err());
+        Ok(summary)
     }
 
     /// In as many frames as it takes.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use sandfleet_events::TenantId;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -28,6 +29,12 @@ impl Bus {
 
     pub(crate) async fn bytes_in(&self, stream: StreamKind, what: &str) -> Result<u64, BusError> {
         Ok(self.state_of(stream, json!({}), what).await?.bytes)
+    }
+
+    /// A claim stays on the work queue until it is committed or refused.
+    pub async fn has_queued_claims(&self, tenant: &TenantId) -> Result<bool, BusError> {
+        let subject = self.subjects.claims(tenant);
+        Ok(self.subjects_in(StreamKind::Claims, &subject, "look at the work queue").await?.next().is_some())
     }
 
     /// Those that match `filter` and have a message. NATS lists at most 100,000.

@@ -34,6 +34,7 @@ mod stored;
 mod streams;
 mod subjects;
 mod system;
+mod testimonies;
 mod tunnel;
 mod url;
 mod verbs;

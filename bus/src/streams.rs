@@ -32,6 +32,8 @@ pub enum StreamKind {
     Snapshots,
     Blobs,
     Keys,
+    /// Made only by a server that has outlived its log.
+    Testimonies,
 }
 
 impl StreamKind {
@@ -82,6 +84,10 @@ impl StreamKind {
             // The leader bounds it, since NATS would not start a stream whose reserved bytes no longer fit.
             Self::Blobs => Config { allow_direct: true, ..base(subjects.blobs()) },
             Self::Keys => Config { max_messages: 1, ..base(subjects.keys()) },
+            Self::Testimonies => Config {
+                max_messages: crate::testimonies::MAX_TESTIMONIES,
+                ..latest(subjects.testimonies("*"), Duration::ZERO)
+            },
             Self::Claims => queue(subjects.claims("*")),
             Self::Epochs => queue(subjects.epochs("*")),
             Self::Heartbeats => Config {

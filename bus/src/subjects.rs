@@ -32,6 +32,11 @@ impl Subjects {
         self.of(format_args!("beacons"))
     }
 
+    /// What a server knew when NATS lost its log.
+    pub fn testimonies(&self, server: impl Display) -> String {
+        self.of(format_args!("testimonies.{server}"))
+    }
+
     /// Each server tells the other regions here that it can be reached.
     pub fn presence(&self) -> String {
         self.of(format_args!("presence"))

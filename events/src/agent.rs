@@ -1,6 +1,7 @@
 //! What agents and the server say to each other. Unknown fields are ignored, so that versions can mix.
 
 mod reading;
+mod recall;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use crate::{
     Encoding, Epoch, GroupId, InstanceId, Labels, PoolId, Resources, SandboxId, SandboxSpec, Timestamp, Uid,
     WarmShare, WarmStock, WorkerId,
 };
+pub use recall::{Finished, Living, Origin, Recollection, Tenancy};
 
 /// How often an agent beats, unless the server asks for another pace.
 #[doc(hidden)]
@@ -60,6 +62,9 @@ growing! {
         /// Its machine's wall clock. It only lets the server name a clock that is wrong.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub clock: Option<Timestamp>,
+        /// The last proof of its last `revoked` order, or zero before the first. An agent that sends it gets such orders.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub last_revocation: Option<Uid>,
     }
 }
 
@@ -79,6 +84,7 @@ impl Heartbeat {
             earlier_exits: Vec::new(),
             warm: None,
             clock: None,
+            last_revocation: None,
         }
     }
 }
@@ -127,6 +133,9 @@ growing! {
         pub instance: InstanceId,
         /// The log that the orders follow from.
         pub log: Uid,
+        /// Other logs whose sandboxes a restore has brought into this one.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub merged_logs: Vec<Uid>,
         /// When their sender became the leader. Orders of an earlier leader than the last one heard are late.
         #[serde(default)]
         pub elected_at: Timestamp,
@@ -155,6 +164,8 @@ pub enum Order {
         /// For the agent's log. Without it, the claim goes by the sandbox's uid.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         request_id: Option<crate::RequestId>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        tenancy: Option<Tenancy>,
     },
     Renew(Target),
     Pause(Target),
@@ -170,6 +181,14 @@ pub enum Order {
     Roster {
         nonce: Uid,
         expected: Vec<Uid>,
+        /// After a restore: also say what you know of these.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        recall: Option<Vec<Uid>>,
+    },
+    /// Remember these proofs that tokens were revoked, for a region that is restored from an older backup.
+    #[non_exhaustive]
+    Revoked {
+        proofs: Vec<Uid>,
     },
     /// Keep these warm sandboxes, and no others. An order of a lower version than the last is late.
     #[non_exhaustive]
@@ -194,16 +213,25 @@ pub enum Order {
 /// Only a server sends orders.
 #[doc(hidden)]
 impl Order {
-    pub fn start(target: Target, spec: Arc<SandboxSpec>, request_id: Option<crate::RequestId>) -> Self {
-        Self::Start { target, spec, request_id }
+    pub fn start(
+        target: Target,
+        spec: Arc<SandboxSpec>,
+        request_id: Option<crate::RequestId>,
+        tenancy: Tenancy,
+    ) -> Self {
+        Self::Start { target, spec, request_id, tenancy: Some(tenancy) }
     }
 
     pub fn epoch(epoch: Epoch) -> Self {
         Self::Epoch { epoch }
     }
 
-    pub fn roster(nonce: Uid, expected: Vec<Uid>) -> Self {
-        Self::Roster { nonce, expected }
+    pub fn roster(nonce: Uid, expected: Vec<Uid>, recall: Option<Vec<Uid>>) -> Self {
+        Self::Roster { nonce, expected, recall }
+    }
+
+    pub fn revoked(proofs: Vec<Uid>) -> Self {
+        Self::Revoked { proofs }
     }
 
     pub fn warm(version: u64, shares: Vec<WarmShare>) -> Self {
@@ -323,11 +351,14 @@ pub struct Roster {
     /// Those of the order's `expected` whose exits it has just reported. If such a report is lost, the server asks again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ended: Vec<Uid>,
+    /// If the order had `recall`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recollection: Option<Box<Recollection>>,
 }
 
 impl Roster {
     pub fn new(nonce: Uid, sandboxes: Vec<RosterEntry>) -> Self {
-        Self { nonce, sandboxes, ended: Vec::new() }
+        Self { nonce, sandboxes, ended: Vec::new(), recollection: None }
     }
 }
 

@@ -28,6 +28,7 @@ mod fork;
 #[allow(clippy::exhaustive_enums, clippy::exhaustive_structs)]
 pub mod frame;
 mod growing;
+mod held;
 mod id;
 mod labels;
 mod needs;
@@ -60,6 +61,7 @@ pub use error::{ApiError, ErrorBody, ErrorCode};
 pub use exec::{Exec, ExecResult, Logs, SandboxUsage};
 pub use feed::{FeedFilter, FeedItem};
 pub use fork::{Fork, Forked, Forks, NewSnapshot};
+pub use held::{Approval, Held};
 pub use id::{
     Epoch, GroupId, InstanceId, PoolId, RegionId, SandboxId, ServerId, TemplateId, TenantId, TokenId, Uid,
     WorkerId,

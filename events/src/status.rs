@@ -40,8 +40,16 @@ growing! {
         /// The event that made it so.
         pub index: u64,
         pub workers: u64,
-        /// The live ones.
+        /// The live ones that the backup has.
         pub sandboxes: u64,
+        /// Live ones that only the region had, and keeps.
+        #[serde(default)]
+        pub newer_sandboxes: u64,
+        /// Tokens and waiting claims that nobody could vouch for. They wait for an admin's approval.
+        #[serde(default)]
+        pub held_tokens: u64,
+        #[serde(default)]
+        pub held_claims: u64,
         /// The backup says that the token which asked was revoked, so it works no more.
         pub is_caller_revoked: bool,
     }

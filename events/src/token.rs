@@ -47,11 +47,24 @@ pub struct Token {
     pub worker: Option<WorkerId>,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
+    /// It came from a backup, and is refused until an admin approves it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held: bool,
 }
 
 impl Token {
     pub fn new(id: TokenId, role: Role, created_at: Timestamp) -> Self {
-        Self { id, role, name: None, tenant: None, pool: None, worker: None, created_at, expires_at: None }
+        Self {
+            id,
+            role,
+            name: None,
+            tenant: None,
+            pool: None,
+            worker: None,
+            created_at,
+            expires_at: None,
+            held: false,
+        }
     }
 
     pub fn has_expired(&self, now: Timestamp) -> bool {

@@ -152,6 +152,7 @@ async fn each_backup_restores_into_an_empty_region() {
         let inspected = json_of(cluster.cli("operator snapshot inspect").arg(&backup)).await;
         assert_keeps(&set, &read_json(set.join("expected/state.json")), &inspected);
         json_of(cluster.cli("operator snapshot restore").arg(&backup)).await;
+        json_of(&mut cluster.cli("operator held approve --all-tokens")).await;
         let mut expected = read_json(set.join("expected/served.json"));
         // It may have come back since the backup.
         for worker in expected["workers"].as_array_mut().unwrap() {

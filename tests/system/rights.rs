@@ -73,6 +73,8 @@ const ROUTES: &str = "
     DELETE /v1/operator/raft/peer
     GET /v1/operator/snapshot
     PUT /v1/operator/snapshot
+    GET /v1/operator/held
+    POST /v1/operator/held/approve
     GET /v1/tokens
     POST /v1/tokens
     GET /v1/tokens/{id}

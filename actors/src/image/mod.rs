@@ -1,8 +1,10 @@
 //! The whole state at one frame. A snapshot and a backup are both an image, in the format of `codec`.
 
 mod codec;
+mod fleet;
 mod restore;
 mod soundness;
+mod witnesses;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,9 +20,10 @@ use serde::{Deserialize, Serialize};
 pub use codec::{Decoder, ImageError};
 pub use restore::Staged;
 pub(crate) use soundness::MAX_VERSION;
+pub use witnesses::{Testimony, Witnesses};
 
 use crate::spills::Spill;
-use crate::view::{Controls, EndedEntry, PoolEntry, RegionRecord};
+use crate::view::{Controls, Deletions, EndedEntry, PoolEntry, RegionRecord};
 use crate::{Position, SandboxRecord, WorkerRecord};
 
 #[derive(Default)]
@@ -50,13 +53,19 @@ pub(crate) struct Header {
     pub region: RegionRecord,
     pub scheduler: Versioned<SchedulerSettings>,
     pub autopilot: Versioned<AutopilotSettings>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub deletions: Deletions,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub revocations: Vec<Uid>,
 }
 
 impl Header {
     pub fn new(position: Position, region: RegionRecord, controls: &Controls) -> Self {
         let (Head { term, index, at, hash }, sequence) = (position.head, position.frame_sequence);
         let (scheduler, autopilot) = (controls.scheduler.clone(), controls.autopilot.clone());
-        Self { sequence, term, index, at, hash, region, scheduler, autopilot }
+        let deletions = Arc::clone(&controls.deletions);
+        let revocations = controls.tokens.revocations.clone();
+        Self { sequence, term, index, at, hash, region, scheduler, autopilot, deletions, revocations }
     }
 }
 

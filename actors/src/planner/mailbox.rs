@@ -170,6 +170,9 @@ impl PlannerActor {
             PlannerCommand::Recovered(claim) | PlannerCommand::Returned(claim) => {
                 self.planner.take_back(claim, step)
             }
+            PlannerCommand::Adopted(sandbox, reservation) => {
+                self.planner.members.reserve(reservation.worker, &[(sandbox, reservation)])
+            }
             PlannerCommand::Freed(sandbox) => self.planner.free(sandbox, step),
             PlannerCommand::Joined { uid, address, availability, bound } => {
                 self.workers.insert(uid, address);

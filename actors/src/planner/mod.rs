@@ -50,6 +50,8 @@ pub(crate) enum PlannerCommand {
     Recovered(Box<SandboxRecord>),
     /// From a Worker: a claim that it could not take or start.
     Returned(Box<SandboxRecord>),
+    /// After a restore, this sandbox was found running.
+    Adopted(Uid, Reservation),
     /// This sandbox has left its worker.
     Freed(Uid),
     Joined {

@@ -1,9 +1,12 @@
 //! The scheduler's and autopilot's settings, tenants, tokens and templates. One change is uncommitted at a time, so the
 //! view is the authority for each.
 
+use std::rc::Rc;
+use std::sync::Arc;
+
 use actix::{AsyncContext, Context};
 use sandfleet_events::{
-    ApiError, Digest, ErrorCode, Join, OperatorChange, Role, Template, TemplateKey, TenantId, Timestamp,
+    ApiError, Approval, Digest, ErrorCode, Join, OperatorChange, Role, Template, TemplateKey, TenantId,
     Token, TokenId, Versioned,
 };
 use serde::Serialize;
@@ -11,10 +14,11 @@ use serde::de::DeserializeOwned;
 
 use super::templates::save_template;
 use super::{Changes, RegionActor, RegionCommand, scaled_in};
-use crate::View;
+use crate::Caller;
 use crate::journal::{Batch, Reply};
 use crate::planner::PlannerCommand;
-use crate::view::Controls;
+use crate::term::Shared;
+use crate::view::{Controls, is_lasting_admin};
 
 const MAX_TENANTS: usize = 10_000;
 /// One for each worker, and as many again.
@@ -41,6 +45,8 @@ pub enum Control {
         digest: Digest,
     },
     RevokeToken(TokenId),
+    /// Lets through what a restore has held back.
+    Approve(Approval),
     /// It replaces any of the same name and tenant.
     SaveTemplate(Template),
     DeleteTemplate(TemplateKey),
@@ -71,7 +77,9 @@ impl RegionActor {
             return self.waiting_controls = None;
         };
         let (now, mut batch, mut scheduler) = (self.shared.now(), Batch::default(), None);
-        let answer = decide(*control, &self.shared.view, now).map(|changes| {
+        let changes =
+            self.check_caller(&reply.caller).and_then(|()| self.decide(*control, &reply.caller, ctx));
+        let answer = changes.map(|changes| {
             for change in changes {
                 if let OperatorChange::SchedulerConfigured { settings } = &change {
                     scheduler = Some(settings.clone());
@@ -93,6 +101,25 @@ impl RegionActor {
         self.tell_every_planner(|| PlannerCommand::Rescheduled, ctx);
     }
 
+    /// A request can wait long after its token was checked, and by then its tenant's name may be another's.
+    pub(super) fn check_caller(&self, caller: &Caller) -> Result<(), ApiError> {
+        match caller.token.as_ref().filter(|token| self.shared.view.controls().tokens.revoked.contains(token))
+        {
+            Some(token) => Err(ApiError::new(
+                ErrorCode::Unauthenticated,
+                format!("token {token} was revoked: ask an admin for another"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn announce_deletions(&self) {
+        let deletions = Arc::clone(&self.shared.view.controls().deletions);
+        if !Arc::ptr_eq(&deletions, &self.shared.settings().hints.deletions) {
+            self.shared.change_settings(|settings| settings.hints.deletions = deletions);
+        }
+    }
+
     /// A Planner that is spawned later reads them from the view.
     pub(super) fn announce_warm_templates(&mut self, ctx: &Context<Self>) {
         let before = std::mem::replace(&mut self.warm_wanted, self.shared.view.warm_wanted());
@@ -110,61 +137,55 @@ impl RegionActor {
     }
 }
 
-fn decide(control: Control, view: &View, now: Timestamp) -> Result<Vec<OperatorChange>, ApiError> {
-    let controls = &*view.controls();
-    let change = match control {
-        Control::ConfigureScheduler { changes, cas } => {
-            let settings = changed("the scheduler's configuration", &controls.scheduler, changes, cas)?;
-            OperatorChange::SchedulerConfigured { settings }
-        }
-        Control::ConfigureAutopilot { changes, cas } => {
-            let settings = changed("autopilot's configuration", &controls.autopilot, changes, cas)?;
-            settings.check()?;
-            OperatorChange::AutopilotConfigured { settings }
-        }
-        Control::ConfigureTenant { tenant, changes, cas } => {
-            configure_tenant(controls, tenant, changes, cas)?
-        }
-        Control::DeleteTenant(tenant) => {
-            controls.tenant(&tenant)?;
-            let is_its_own =
-                |token: &&Token| token.tenant.as_ref() == Some(&tenant) && !token.has_expired(now);
-            if let Some(Token { id, .. }) = controls.tokens.iter().find(is_its_own) {
-                return Err(ApiError::conflict(format!(
-                    "tenant {tenant} has token {id}: revoke its tokens first"
-                )));
+impl RegionActor {
+    fn decide(
+        &mut self,
+        control: Control,
+        caller: &Caller,
+        ctx: &Context<Self>,
+    ) -> Result<Vec<OperatorChange>, ApiError> {
+        let shared = &*Rc::clone(&self.shared);
+        let guard = shared.view.controls();
+        let controls = &*guard;
+        let change = match control {
+            Control::ConfigureScheduler { changes, cas } => {
+                let settings = changed("the scheduler's configuration", &controls.scheduler, changes, cas)?;
+                OperatorChange::SchedulerConfigured { settings }
             }
-            if let Some(template) =
-                controls.templates.iter().find(|template| template.tenant.as_ref() == Some(&tenant))
-            {
-                return Err(ApiError::conflict(format!(
-                    "tenant {tenant} has template {}: delete its templates first",
-                    template.name
-                )));
+            Control::ConfigureAutopilot { changes, cas } => {
+                let settings = changed("autopilot's configuration", &controls.autopilot, changes, cas)?;
+                settings.check()?;
+                OperatorChange::AutopilotConfigured { settings }
             }
-            OperatorChange::TenantDeleted { tenant }
-        }
-        Control::SaveTemplate(template) => save_template(controls, template)?,
-        Control::DeleteTemplate(template) => {
-            controls.templates.get(&template)?;
-            OperatorChange::TemplateDeleted { template }
-        }
-        Control::CreateToken { token, digest } => return create_token(controls, token, digest),
-        Control::RevokeToken(id) => {
-            let lasts = |token: &Token| token.role == Role::Admin && token.expires_at.is_none();
-            if lasts(controls.tokens.get(&id)?)
-                && !controls.tokens.iter().any(|other| lasts(other) && other.id != id)
-            {
-                return Err(ApiError::conflict(format!(
-                    "token {id} is the last admin token that does not expire: create another first"
-                )));
+            Control::ConfigureTenant { tenant, changes, cas } => {
+                return configure_tenant(controls, shared, tenant, changes, cas);
             }
-            OperatorChange::TokenRevoked { token: id }
-        }
-        Control::Join { with, join } => return admit(controls, view, &with, join, now),
-        Control::NotePeerRemoved { peer, reason } => OperatorChange::PeerRemoved { peer, reason },
-    };
-    Ok(vec![change])
+            Control::DeleteTenant(tenant) => return delete_tenant(controls, shared, tenant),
+            Control::Approve(approval) => {
+                drop(guard);
+                return self.approve(&approval, caller, ctx).map(|()| Vec::new());
+            }
+            Control::SaveTemplate(template) => save_template(controls, template)?,
+            Control::DeleteTemplate(template) => {
+                controls.templates.get(&template)?;
+                OperatorChange::TemplateDeleted { template }
+            }
+            Control::CreateToken { token, digest } => return create_token(controls, shared, token, digest),
+            Control::RevokeToken(id) => {
+                if is_lasting_admin(controls.tokens.get(&id)?)
+                    && !controls.tokens.iter().any(|other| is_lasting_admin(other) && other.id != id)
+                {
+                    return Err(ApiError::conflict(format!(
+                        "token {id} is the last admin token that does not expire: create another first"
+                    )));
+                }
+                OperatorChange::TokenRevoked { token: id }
+            }
+            Control::Join { with, join } => return admit(controls, shared, &with, join),
+            Control::NotePeerRemoved { peer, reason } => OperatorChange::PeerRemoved { peer, reason },
+        };
+        Ok(vec![change])
+    }
 }
 
 fn changed<T: Serialize + DeserializeOwned>(
@@ -184,10 +205,11 @@ fn changed<T: Serialize + DeserializeOwned>(
 
 fn configure_tenant(
     controls: &Controls,
+    shared: &Shared,
     tenant: TenantId,
     mut changes: Changes,
     cas: Option<u64>,
-) -> Result<OperatorChange, ApiError> {
+) -> Result<Vec<OperatorChange>, ApiError> {
     let present = controls.tenants.get(&tenant);
     if present.is_none() && controls.tenants.len() >= MAX_TENANTS {
         return Err(ApiError::new(ErrorCode::Quota, format!("there are {MAX_TENANTS} tenants: delete one")));
@@ -196,10 +218,60 @@ fn configure_tenant(
     let limits =
         changed(&format!("tenant {tenant}"), present.unwrap_or(&Versioned::default()), changes, cas)?;
     limits.check()?;
-    Ok(OperatorChange::TenantConfigured { tenant, limits })
+    let mut events = Vec::new();
+    // A claim may have been on its way at the deletion, or the deletion be one of revision 1, which left everything.
+    if present.is_none() && controls.may_have_been_deleted(&tenant) {
+        let earlier = |error: ApiError| ApiError::conflict(format!("an earlier {}", error.message));
+        events = clear_name(controls, shared, tenant.clone()).map_err(earlier)?;
+        if shared.view.revision() < 2 {
+            return Err(ApiError::conflict(format!(
+                "an earlier tenant had the name {tenant}: finish the upgrade first, or use another name"
+            )));
+        }
+    }
+    events.push(OperatorChange::TenantConfigured { tenant, limits });
+    Ok(events)
 }
 
-fn create_token(controls: &Controls, token: Token, digest: Digest) -> Result<Vec<OperatorChange>, ApiError> {
+fn delete_tenant(
+    controls: &Controls,
+    shared: &Shared,
+    tenant: TenantId,
+) -> Result<Vec<OperatorChange>, ApiError> {
+    controls.tenant(&tenant)?;
+    clear_name(controls, shared, tenant)
+}
+
+/// Refuses while anything that lives has this tenant. What is over goes with the `TenantDeleted`.
+fn clear_name(
+    controls: &Controls,
+    shared: &Shared,
+    tenant: TenantId,
+) -> Result<Vec<OperatorChange>, ApiError> {
+    let refuse = |why: String| Err(ApiError::conflict(format!("tenant {tenant} has {why}")));
+    let tokens = || controls.tokens.iter().filter(|token| token.tenant.as_ref() == Some(&tenant));
+    if let Some(token) = tokens().find(|token| !token.has_expired(shared.now())) {
+        return refuse(format!("token {}: revoke its tokens first", token.id));
+    }
+    if let Some(template) =
+        controls.templates.iter().find(|template| template.tenant.as_ref() == Some(&tenant))
+    {
+        return refuse(format!("template {}: delete its templates first", template.name));
+    }
+    let live = shared.view.usage_of(&tenant).sandboxes + shared.uncommitted.of(&tenant).sandboxes;
+    if live > 0 {
+        return refuse(format!("live sandboxes ({live}): release them first"));
+    }
+    let expired = tokens().map(|token| OperatorChange::TokenRevoked { token: token.id.clone() });
+    Ok(expired.chain([OperatorChange::TenantDeleted { tenant: tenant.clone() }]).collect())
+}
+
+fn create_token(
+    controls: &Controls,
+    shared: &Shared,
+    token: Token,
+    digest: Digest,
+) -> Result<Vec<OperatorChange>, ApiError> {
     if controls.tokens.len() >= MAX_TOKENS {
         return Err(ApiError::new(ErrorCode::Quota, format!("there are {MAX_TOKENS} tokens: revoke some")));
     }
@@ -207,21 +279,25 @@ fn create_token(controls: &Controls, token: Token, digest: Digest) -> Result<Vec
         return Err(ApiError::conflict(format!("token {} exists, or was revoked: make another", token.id)));
     }
     let new_tenant = token.tenant.clone().filter(|tenant| !controls.tenants.contains_key(tenant));
-    let tenant =
-        new_tenant.map(|tenant| configure_tenant(controls, tenant, Changes::new(), None)).transpose()?;
-    Ok(tenant.into_iter().chain([OperatorChange::TokenCreated { token, digest }]).collect())
+    let tenant = new_tenant
+        .map(|tenant| configure_tenant(controls, shared, tenant, Changes::new(), None))
+        .transpose()?;
+    Ok(tenant.into_iter().flatten().chain([OperatorChange::TokenCreated { token, digest }]).collect())
 }
 
 /// A join token adds machines to its own pool, and takes over no worker.
 fn admit(
     controls: &Controls,
-    view: &View,
+    shared: &Shared,
     with: &TokenId,
     Join { worker, instance, id, digest, .. }: Join,
-    now: Timestamp,
 ) -> Result<Vec<OperatorChange>, ApiError> {
-    let invitation =
-        controls.tokens.get(with).ok().filter(|token| token.role == Role::Join && !token.has_expired(now));
+    let (view, now) = (&shared.view, shared.now());
+    let invitation = controls
+        .tokens
+        .get(with)
+        .ok()
+        .filter(|token| token.role == Role::Join && !token.held && !token.has_expired(now));
     let pool = invitation.and_then(|token| token.pool.clone()).ok_or_else(|| {
         ApiError::new(
             ErrorCode::Unauthenticated,
@@ -246,7 +322,7 @@ fn admit(
         _ => {
             let mut token = Token::new(id.into(), Role::Agent, now);
             (token.worker, token.pool) = (Some(worker), Some(pool));
-            return create_token(controls, token, digest);
+            return create_token(controls, shared, token, digest);
         }
     };
     Err(ApiError::conflict(format!("worker {worker} {refusal}")))

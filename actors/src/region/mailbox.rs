@@ -1,13 +1,13 @@
 //! Routes claims and requests to the Planners, and keeps two claims from taking one id.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler};
 use sandfleet_events::{
-    ApiError, ErrorCode, PoolId, RegionChange, SandboxKey, TenantId, Timestamp, ValidClaim, WarmShare,
-    WorkerId,
+    ApiError, ErrorCode, PoolId, RegionChange, SandboxKey, TenantId, Timestamp, TokenId, Uid, ValidClaim,
+    WarmShare, WorkerId,
 };
 
 use super::claims::{answer_claim, answer_request, claimed_event};
@@ -21,7 +21,7 @@ use crate::spills::spill;
 use crate::term::Shared;
 use crate::tombstones::Tombstones;
 use crate::worker::WorkerActor;
-use crate::{Caller, Receipt};
+use crate::{Caller, Receipt, SandboxRecord};
 
 const SHORTEST_SWEEP_PAUSE: Duration = Duration::from_millis(500);
 
@@ -31,7 +31,11 @@ pub(crate) struct RegionActor {
     pub(super) workers: HashMap<WorkerId, Addr<WorkerActor>>,
     /// Ids whose claim is not committed yet, each with the commands that wait to learn its fate.
     /// For every other id the view is the authority.
-    reserved: HashMap<SandboxKey, Vec<RegionCommand>>,
+    pub(super) reserved: HashMap<SandboxKey, Vec<RegionCommand>>,
+    /// Claims that a restore has held back.
+    pub(super) held: BTreeMap<Uid, SandboxRecord>,
+    /// Made when an agent first tells of revocations.
+    pub(super) tokens_by_proof: Option<HashMap<Uid, TokenId>>,
     /// How many changes to each pool's settings are not committed yet.
     pub(super) changing: HashMap<PoolId, usize>,
     pub(super) tombstones: Tombstones<WorkerId>,
@@ -70,6 +74,11 @@ impl Handler<RegionCommand> for RegionActor {
             RegionCommand::Register { worker, reply } => self.register_ahead(worker, reply, ctx),
             RegionCommand::Operate { worker, operation, reply } => self.operate(&worker, operation, reply),
             RegionCommand::Signal { worker, signal, pass } => self.signal(&worker, signal, pass, ctx),
+            RegionCommand::Found(findings) => self.weigh(*findings, ctx),
+            RegionCommand::Adopted { key, unadopted } => {
+                self.held.extend(unadopted.map(|claim| (claim.uid, *claim)));
+                self.record_with_id_reserved(key, Batch::default(), ctx);
+            }
             RegionCommand::Deleted(worker) => drop(self.workers.remove(&worker)),
             RegionCommand::Tombstoned(machine) => self.tombstones.add(machine),
             RegionCommand::ScaleInUnregistered { pool, machine, reason } => {
@@ -81,6 +90,8 @@ impl Handler<RegionCommand> for RegionActor {
             }
             RegionCommand::Control(control, reply) => self.queue_control(control, reply, ctx),
             RegionCommand::NextControl => {
+                self.announce_deletions();
+                self.review_lockouts();
                 self.announce_warm_templates(ctx);
                 self.take_next_control(ctx);
             }
@@ -137,6 +148,8 @@ impl RegionActor {
                 planners,
                 workers,
                 reserved,
+                held: BTreeMap::new(),
+                tokens_by_proof: None,
                 changing,
                 waiting_controls,
                 tombstones,
@@ -167,6 +180,9 @@ impl RegionActor {
         reply: Reply<Receipt>,
         ctx: &Context<Self>,
     ) {
+        if let Err(error) = self.check_caller(&reply.caller) {
+            return self.shared.answer(reply, Err(error));
+        }
         if let Some(limits) =
             self.shared.view.controls().tenants.get(&tenant).filter(|_| !claim.names_priority)
         {
@@ -237,11 +253,15 @@ impl RegionActor {
         if let Some(waiting) = self.reserved.get_mut(&request.key) {
             return waiting.push(RegionCommand::Request(request));
         }
+        if let Err(error) = self.check_caller(&request.reply.caller) {
+            return self.shared.answer(request.reply, Err(error));
+        }
         let Ok(sandbox) = self.shared.view.sandbox(&request.key) else {
             return self.shared.answer(request.reply, Err(no_such_sandbox(&request.key)));
         };
         match answer_request(request.action, &sandbox, self.shared.now()) {
             Some(answer) => self.shared.answer(request.reply, answer),
+            None if self.held.contains_key(&sandbox.uid) => self.answer_for_held(sandbox.uid, request, ctx),
             None => self
                 .planner_for_one_command(&sandbox.spec.pool, ctx)
                 .do_send(PlannerCommand::Request(sandbox.uid, request)),

@@ -2,6 +2,8 @@
 
 mod claims;
 mod controls;
+mod findings;
+mod held;
 mod mailbox;
 mod pools;
 mod quotas;
@@ -19,6 +21,7 @@ use tokio::sync::OwnedSemaphorePermit;
 #[cfg(test)]
 pub(crate) use claims::claimed_event;
 pub use controls::Control;
+pub(crate) use findings::Findings;
 pub(crate) use mailbox::RegionActor;
 pub use pools::Changes;
 pub(crate) use quotas::{Uncommitted, check_limits};
@@ -26,7 +29,7 @@ pub(crate) use quotas::{Uncommitted, check_limits};
 use crate::journal::Reply;
 use crate::sandbox::Request;
 use crate::worker::{Operation, Signal};
-use crate::{Receipt, Reported};
+use crate::{Receipt, Reported, SandboxRecord};
 
 pub(crate) enum RegionCommand {
     Claim {
@@ -50,6 +53,13 @@ pub(crate) enum RegionCommand {
         worker: WorkerId,
         signal: Signal,
         pass: OwnedSemaphorePermit,
+    },
+    /// From a Worker: what its agent knows of the time before a restore.
+    Found(Box<Findings>),
+    /// From a Worker: it has recorded the adoption under this id, or gives a held claim back.
+    Adopted {
+        key: SandboxKey,
+        unadopted: Option<Box<SandboxRecord>>,
     },
     /// From a Worker: its record is gone.
     Deleted(WorkerId),

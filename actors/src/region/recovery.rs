@@ -39,6 +39,7 @@ impl RegionActor {
     /// No actor runs before this returns, so each Planner hears of all its workers before any claim.
     pub(super) fn recover(&mut self, ctx: &Context<Self>) {
         let view = Arc::clone(&self.shared.view);
+        self.announce_deletions();
         for pool in self.shared.settings().pools.keys() {
             self.planner_for_one_command(pool, ctx).do_send(PlannerCommand::Configured);
         }
@@ -47,7 +48,7 @@ impl RegionActor {
         for worker in map_on_all_cores(&workers, is_much, |worker| Holdings::in_view(worker, &view)) {
             self.spawn_worker(worker, ctx);
         }
-        let mut pending = view.pending_claims();
+        let mut pending = self.keep_held(view.pending_claims());
         pending.sort_by_key(SandboxRecord::rank);
         for claim in pending {
             let pool = claim.spec.pool.clone();

@@ -50,6 +50,9 @@ impl RegionActor {
             _ => Some(format!("worker {id} has sent no heartbeat")),
         };
         let Some(why) = refusal else {
+            if let Signal::Heartbeat { heartbeat, encoding, .. } = &signal {
+                self.tell_of_revocations(heartbeat, *encoding);
+            }
             return self.workers[id].do_send(WorkerCommand::Signal(signal, pass));
         };
         self.shared.outlet.note_dropped(signal.kind(), &why);

@@ -9,6 +9,7 @@ use actix::{Actor, Addr, Context, Handler};
 use sandfleet_events::{ApiError, ErrorCode, SandboxChange, SandboxEvent, Timestamp, TokenId};
 
 use super::{Action, Phase, Request, SandboxCommand, SandboxRecord};
+use crate::RENEWAL_WINDOW;
 use crate::journal::Batch;
 use crate::term::Shared;
 use crate::worker::{Resting, WorkerActor, WorkerCommand};
@@ -82,7 +83,7 @@ impl Handler<SandboxCommand> for SandboxActor {
                 }
                 self.record(change);
             }
-            (SandboxCommand::Verified, _) => self.is_doubted = false,
+            (SandboxCommand::Verified, _) => self.trust_lease(now),
             (SandboxCommand::Due, _) => self.expire_if_due(now),
             (_, None) => {}
         }
@@ -105,15 +106,31 @@ impl SandboxActor {
         }
     }
 
+    /// Nobody could renew it while it was in doubt.
+    fn trust_lease(&mut self, now: Timestamp) {
+        self.is_doubted = false;
+        let is_lapsed = |record: &SandboxRecord| {
+            record.deadline() <= Some(now)
+                && record.decide_expiry(&self.shared.settings(), true, now).ending().is_some()
+        };
+        if self.record.as_deref().is_some_and(is_lapsed) {
+            self.expiry = Expiry::Reprieved(now + RENEWAL_WINDOW);
+        }
+    }
+
     fn expire_if_due(&mut self, now: Timestamp) {
         let Some(record) = self.record.as_ref().filter(|_| !self.is_doubted) else { return };
         let Some(deadline) = record.deadline().filter(|&deadline| deadline <= now) else { return };
         let (granted_at, was_reprieved) = match self.expiry {
             Expiry::Granted(at) => (at, false),
+            Expiry::Reprieved(until) if now < until => return,
             Expiry::Reprieved(_) => (Timestamp::MIN, true),
         };
         let change = record.decide_expiry(&self.shared.settings(), was_reprieved, now);
-        match self.shared.outages.reprieve(granted_at, deadline, now) {
+        let reprieve = self.shared.outages.reprieve(granted_at, deadline, now);
+        match reprieve
+            .or_else(|| self.shared.settings().reprieve_if_locked_out(&record.key.tenant, deadline, now))
+        {
             Some(until) if change.ending().is_some() => self.expiry = Expiry::Reprieved(until),
             _ => self.record(Some(change)),
         }

@@ -31,6 +31,9 @@ pub struct SandboxRecord {
     pub(crate) phase: Phase,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) failed_starts: Vec<FailedStart>,
+    /// A restore has held this waiting claim back. Any event about it ends that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_held: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -98,11 +101,13 @@ impl SandboxRecord {
             env_fingerprint: env.as_ref().map(|env| Arc::new(env.fingerprint())),
             phase: Phase::Pending { why: None },
             failed_starts: Vec::new(),
+            is_held: false,
         })
     }
 
     pub(crate) fn apply(&mut self, event: &SandboxEvent) {
         self.version = event.version;
+        self.is_held = false;
         match (&event.change, &mut self.phase, &event.worker) {
             (SandboxChange::Waiting { message }, Phase::Pending { why }, _) => *why = Some(message.clone()),
             (

@@ -9,13 +9,14 @@ use sandfleet_events::{
 };
 
 use super::tokens::Tokens;
-use super::{Templates, View, read, write};
+use super::{Deletion, Deletions, Templates, View, read, write};
 
 #[derive(Default)]
 pub(crate) struct Controls {
     pub scheduler: Versioned<SchedulerSettings>,
     pub autopilot: Versioned<AutopilotSettings>,
     pub tenants: BTreeMap<TenantId, Versioned<TenantLimits>>,
+    pub deletions: Deletions,
     pub tokens: Tokens,
     pub templates: Templates,
 }
@@ -44,7 +45,18 @@ impl View {
             OperatorChange::TenantConfigured { tenant, limits } => {
                 controls.tenants.entry(tenant.clone()).or_default().set(limits.clone(), index);
             }
-            OperatorChange::TenantDeleted { tenant } => drop(controls.tenants.remove(tenant)),
+            OperatorChange::TenantDeleted { tenant } => {
+                controls.tenants.remove(tenant);
+                controls.note_deletion(tenant, Deletion { at, index });
+                drop(controls);
+                self.drop_records_of(tenant);
+            }
+            OperatorChange::HeldApproved { tokens, claims } => {
+                tokens.iter().for_each(|token| controls.tokens.approve(token));
+                if !claims.is_empty() {
+                    write(&self.region).milestones.resumed_at = at;
+                }
+            }
             OperatorChange::TokenCreated { token, digest } => controls.tokens.create(token.clone(), *digest),
             OperatorChange::TokenRevoked { token } => controls.tokens.revoke(token),
             OperatorChange::TemplateSaved { template } => controls.templates.save(Arc::clone(template)),

@@ -46,14 +46,16 @@ impl View {
     }
 
     pub(super) fn take_state_of(&self, image: Image) {
-        let Header { region, scheduler, autopilot, .. } = image.header;
+        let Header { region, scheduler, autopilot, deletions, revocations, .. } = image.header;
         let mut tokens = Tokens::default();
         (tokens.revoked, tokens.losses) = (image.revoked.into_iter().collect(), self.tokens_lost() + 1);
+        tokens.revocations = revocations;
         image.tokens.into_iter().for_each(|(token, digest)| tokens.insert(token, digest));
         *write(&self.controls) = Controls {
             scheduler,
             autopilot,
             tenants: image.tenants.into_iter().collect(),
+            deletions,
             tokens,
             templates: image.templates.into_iter().collect(),
         };

@@ -5,6 +5,8 @@
 
 mod controls;
 mod decisions;
+mod deletions;
+mod held;
 mod imaging;
 mod occupancy;
 mod paging;
@@ -26,15 +28,17 @@ use crate::settings::Milestones;
 use crate::spills::{Spill, Spills};
 pub(crate) use controls::Controls;
 use decisions::Outbox;
+pub(crate) use deletions::{Deletion, Deletions};
 pub use occupancy::Occupancy;
 pub use paging::{foreign_page_token, page_size};
 pub(crate) use pools::PoolEntry;
 use pools::Pools;
 pub use sandboxes::SandboxFilter;
 use sandboxes::Sandboxes;
-pub(crate) use sandboxes::{EndedEntry, tally};
+pub(crate) use sandboxes::{EndedEntry, tally, weight};
 pub(crate) use templates::Templates;
 pub use tokens::seeded_token;
+pub(crate) use tokens::{MAX_REVOCATIONS, is_lasting_admin, proof_of_revocation};
 use workers::Workers;
 
 /// How far a follower of the feed may fall behind before it must read the log instead.
@@ -76,6 +80,9 @@ pub(crate) struct RegionRecord {
     pub log: Option<Uid>,
     /// The log that agents know their sandboxes by. After a restore it is the backup's.
     pub lineage: Option<Uid>,
+    /// Further logs that agents may know this region's sandboxes by.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub merged_logs: Vec<Uid>,
     pub leader: Option<ServerId>,
     pub elected_at: Timestamp,
     /// Added to a claim's index, so that it comes after the claims of a backup from a longer log.

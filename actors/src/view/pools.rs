@@ -28,7 +28,7 @@ pub(crate) struct PoolEntry {
     create_index: u64,
     modify_index: u64,
     pub record: PoolRecord,
-    workers: usize,
+    pub workers: usize,
 }
 
 impl Default for Pools {

@@ -63,7 +63,7 @@ struct Ended {
 }
 
 /// About the memory that the parts of a spec take whose size the user chooses.
-fn weight(spec: &SandboxSpec) -> usize {
+pub(crate) fn weight(spec: &SandboxSpec) -> usize {
     const PER_STRING: usize = 32;
     let pairs = spec.labels.iter().chain(spec.selector.iter()).flat_map(|(key, value)| [key, value]);
     let strings = spec.command.iter().chain(spec.env.expose().keys()).map(String::as_str).chain(pairs);
@@ -121,11 +121,23 @@ impl Sandboxes {
             ended.bytes -= bytes;
             // It is absent if a new claim has taken over its id.
             let uid = write(&self.by_arrival).remove(&arrival);
-            if let Some((_, entry)) = uid.and_then(|uid| self.by_uid.remove(&uid))
+            let is_it = |_: &Uid, entry: &Entry| entry.record.arrival == arrival;
+            if let Some((_, entry)) = uid.and_then(|uid| self.by_uid.remove_if(&uid, is_it))
                 && is_named(&entry.record)
             {
                 self.by_name.remove(&entry.record.key);
             }
+        }
+    }
+
+    /// Their entries in `ended` lapse as usual.
+    pub fn drop_ended_of(&self, tenant: &TenantId) {
+        let is_meant = |record: &SandboxRecord| record.key.tenant == *tenant && record.ending().is_some();
+        let meant = self.by_uid.iter().filter(|entry| is_meant(&entry.record));
+        for record in meant.map(|entry| Arc::clone(&entry.record)).collect::<Vec<_>>() {
+            write(&self.by_arrival).remove(&record.arrival);
+            self.by_name.remove_if(&record.key, |_, uid| *uid == record.uid);
+            self.by_uid.remove(&record.uid);
         }
     }
 

@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use sandfleet_events::{ApiError, Digest, Page, PoolId, Role, Timestamp, Token, TokenId, WorkerId};
+use sandfleet_events::{ApiError, Digest, Page, PoolId, Role, Timestamp, Token, TokenId, Uid, WorkerId};
 
 use super::View;
 use crate::tombstones::Tombstones;
+
+/// How many of the latest revocations agents are told of. Changing it changes what a log replays to.
+pub(crate) const MAX_REVOCATIONS: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct Tokens {
@@ -14,6 +17,8 @@ pub(crate) struct Tokens {
     by_digest: HashMap<Digest, Arc<Token>>,
     by_worker: HashMap<WorkerId, Arc<Token>>,
     pub revoked: Tombstones<TokenId>,
+    /// The [`proof_of_revocation`] of the latest, oldest first.
+    pub revocations: Vec<Uid>,
     /// Rises whenever this view loses a token. It is no part of the state.
     pub losses: u64,
 }
@@ -41,8 +46,17 @@ impl Tokens {
     }
 
     pub fn revoke(&mut self, id: &TokenId) {
+        self.revocations.extend(self.by_id.get(id).map(|(_, digest)| proof_of_revocation(digest)));
+        self.revocations.drain(..self.revocations.len().saturating_sub(MAX_REVOCATIONS));
         self.remove(id);
         self.revoked.add(id.clone());
+    }
+
+    pub fn approve(&mut self, id: &TokenId) {
+        if let Some((mut token, digest)) = self.by_id.get(id).cloned() {
+            Arc::make_mut(&mut token).held = false;
+            self.insert(token, digest);
+        }
     }
 
     /// The machine is no more, or is about to be deleted.
@@ -91,6 +105,17 @@ impl Tokens {
     pub fn has_used(&self, id: &TokenId, digest: &Digest) -> bool {
         self.by_id.contains_key(id) || self.revoked.contains(id) || self.by_digest.contains_key(digest)
     }
+}
+
+/// An agent can know it only if a leader has revoked that token, so no agent can have another token revoked.
+pub(crate) fn proof_of_revocation(digest: &Digest) -> Uid {
+    let proof = Digest::of(&[b"revoked", digest.to_string().as_bytes()]);
+    format!("{proof:.16}").parse().expect("16 digits make a uid")
+}
+
+/// A region must keep one such token, or nobody could get in.
+pub(crate) fn is_lasting_admin(token: &Token) -> bool {
+    token.role == Role::Admin && token.expires_at.is_none() && !token.held
 }
 
 /// The token that `TokenSeeded` stands for. Its id follows from its digest, and tells nothing of that.

@@ -101,6 +101,10 @@ impl View {
         self.workers.by_id.get(id).map(|record| record.pool.clone())
     }
 
+    pub(crate) fn is_unverified(&self, id: &WorkerId) -> bool {
+        self.workers.by_id.get(id).is_some_and(|record| record.is_unverified)
+    }
+
     pub(crate) fn worker_records(&self) -> Vec<Arc<WorkerRecord>> {
         let record = |id| self.workers.by_id.get(&id).map(|record| Arc::clone(&record));
         self.workers.ids_after(None).filter_map(record).collect()

@@ -2,6 +2,7 @@
 //! It has the last word on admission.
 
 mod admission;
+mod adoption;
 mod drain;
 mod epoch;
 #[cfg(test)]
@@ -20,16 +21,18 @@ mod step;
 mod turns;
 mod warm;
 
-use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
+use sandfleet_events::agent::{EpochBump, Heartbeat, Reports, RosterEntry};
 use sandfleet_events::{Encoding, SandboxEvent, Timestamp, Uid, WarmShare, Worker};
 use tokio::sync::OwnedSemaphorePermit;
 
+pub(crate) use adoption::Adoption;
+pub use adoption::Hints;
 pub(crate) use mailbox::WorkerActor;
 pub use operations::Operation;
 pub(crate) use sandboxes::Resting;
 pub(crate) use scale_in::Directive;
-pub(crate) use state::Liveness;
 pub use state::WorkerRecord;
+pub(crate) use state::{Hold, Liveness};
 pub(crate) use turns::Turns;
 
 use crate::SandboxRecord;
@@ -58,6 +61,9 @@ pub(crate) enum WorkerCommand {
     },
     /// From a Sandbox that no longer holds the claim.
     Missed(Request),
+    /// From the Region: bind this spared sandbox, or stop it.
+    Adopt(Box<Adoption>),
+    Disown(RosterEntry),
     Operate(Operation, Reply<Worker>),
     Signal(Signal, OwnedSemaphorePermit),
 }

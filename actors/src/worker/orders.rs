@@ -63,7 +63,8 @@ impl Step<'_> {
         let hold = self.worker.bindings.get(&uid).filter(|hold| hold.epoch == self.worker.epoch);
         let order = match (hold, self.memory.starting.get(&uid), self.worker.stopping.get(&uid)) {
             (Some(hold), Some((spec, request_id)), _) => {
-                Order::start(hold.target(uid), Arc::clone(spec), request_id.clone())
+                let tenancy = self.settings.hints.tenancy_of(&hold.key.tenant);
+                Order::start(hold.target(uid), Arc::clone(spec), request_id.clone(), tenancy)
             }
             (Some(hold), None, _) => match hold.motion {
                 Motion::Free => Order::Renew(hold.target(uid)),

@@ -14,6 +14,7 @@ pub(super) struct RosterQuestion {
     nonce: Uid,
     /// Known to run when the question was asked, in order. Only these can be found missing.
     expected: Vec<Uid>,
+    recall: Option<Vec<Uid>>,
 }
 
 impl Step<'_> {
@@ -24,11 +25,15 @@ impl Step<'_> {
 
     pub(super) fn compare_roster_digest(&mut self, theirs: Uid) {
         let spared = self.worker.spared.values().map(|entry| (entry.uid, entry.version));
-        if theirs == roster_digest(self.running().chain(spared)) {
+        if theirs == roster_digest(self.running().chain(spared)) && self.recall().is_none() {
             self.verify()
         } else {
             self.ask_for_roster()
         }
+    }
+
+    pub(super) fn is_after_restore(&self) -> bool {
+        self.worker.is_unverified || self.settings.is_after_restore(self.now)
     }
 
     /// What the log says of this worker is what its agent says.
@@ -45,8 +50,9 @@ impl Step<'_> {
         // The time keeps a late answer to an earlier leader from passing for this one's.
         let nonce = Uid((self.now.as_millis() << 16).wrapping_add(self.memory.roster_questions_asked));
         let expected: Vec<_> = self.running().map(|(uid, _)| uid).take(MAX_ROSTER).collect();
-        self.order(Order::roster(nonce, expected.clone()));
-        self.memory.roster_question = Some(RosterQuestion { nonce, expected });
+        let recall = self.recall();
+        self.order(Order::roster(nonce, expected.clone(), recall.clone()));
+        self.memory.roster_question = Some(RosterQuestion { nonce, expected, recall });
     }
 
     pub(super) fn read_roster(&mut self, roster: Roster) {
@@ -66,23 +72,31 @@ impl Step<'_> {
         self.settle_stops(
             self.worker.spared.keys().filter(|uid| !listed.contains_key(uid)).copied().collect(),
         );
-        let is_after_restore = self.worker.is_unverified || self.settings.is_after_restore(self.now);
+        let (is_after_restore, spared_before) = (self.is_after_restore(), self.worker.spared.len());
         let mut is_behind = false;
-        for (uid, entry) in listed {
+        for (&uid, entry) in &listed {
             match self.worker.bindings.get(&uid) {
                 Some(hold)
                     if is_after_restore && (hold.ordered + 1..MAX_VERSION).contains(&entry.version) =>
                 {
                     is_behind = true;
-                    self.tells.push(Tell::Sandbox(uid, SandboxCommand::Adopt(entry)));
+                    self.tells.push(Tell::Sandbox(uid, SandboxCommand::Adopt(entry.clone())));
                 }
                 Some(hold) if Some(entry.version) < hold.confirmed => self.send_order(uid),
                 Some(_) => {}
-                None => self.take_stray(entry, is_after_restore),
+                None => self.take_stray(entry.clone(), is_after_restore),
             }
         }
+        if let Some(asked) = &question.recall {
+            self.pass_on_findings(asked, &listed, roster.recollection);
+        }
         // The next roster shows that the leases were taken up, so no crash can come between.
-        if is_behind { self.ask_for_roster() } else { self.verify() }
+        if !is_behind {
+            self.verify();
+        }
+        if is_behind || self.worker.spared.len() > spared_before {
+            self.ask_for_roster();
+        }
     }
 
     fn take_stray(&mut self, stray: RosterEntry, is_after_restore: bool) {

@@ -37,6 +37,8 @@ pub(super) struct Memory {
     pub resending: Resending,
     pub roster_question: Option<RosterQuestion>,
     pub roster_questions_asked: u64,
+    /// Its agent has said in this term what it knows of the time before a restore.
+    pub has_recalled: bool,
     /// What waits for this record's deletion.
     pub after_deletion: Vec<super::removal::Deferred>,
     pub is_deleted: bool,
@@ -58,6 +60,7 @@ impl Memory {
             resending: Resending::default(),
             roster_question: None,
             roster_questions_asked: 0,
+            has_recalled: false,
             after_deletion: Vec::new(),
             is_deleted: false,
             has_scaled_in: false,
@@ -112,6 +115,8 @@ impl<'a> Step<'a> {
             WorkerCommand::Request(uid, request) => self.pass_on(uid, request),
             WorkerCommand::Missed(request) => self.hand_back(request),
             WorkerCommand::Changed { event, requeued } => self.follow(&event, requeued),
+            WorkerCommand::Adopt(adoption) => self.adopt(*adoption),
+            WorkerCommand::Disown(stray) => self.disown(stray),
             WorkerCommand::GiveUp => self.give_up(),
             WorkerCommand::Direct(directive) => self.obey(directive),
             WorkerCommand::KeepWarm(_) if self.memory.is_deleted => {}

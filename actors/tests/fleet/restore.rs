@@ -1,11 +1,13 @@
 use sandfleet_actors::{Control, Decoder, ImageError};
-use sandfleet_events::agent::{Order, Reports, Roster, RosterEntry};
-use sandfleet_events::{ErrorCode, Reason, Resources, Role, SandboxState, Uid};
-use serde_json::json;
+use sandfleet_events::agent::{
+    Finished, Living, Order, Origin, Recollection, Reports, Roster, RosterEntry, Tenancy,
+};
+use sandfleet_events::{ErrorCode, NewToken, Reason, Resources, Role, Sandbox, SandboxState, Uid};
+use serde_json::{Value, json};
 
 use crate::cloud::Cloud;
-use crate::tenants::create_token;
-use crate::world::{Manner, World, pass, through_bytes};
+use crate::tenants::{create_token, limited};
+use crate::world::{Manner, World, pass, seconds, through_bytes};
 
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn a_backup_gives_an_empty_region_the_same_state_and_no_event_has_an_env_value() {
@@ -16,10 +18,13 @@ async fn a_backup_gives_an_empty_region_the_same_state_and_no_event_has_an_env_v
     old.claim("waits", json!({"pool": "other", "env": {"KEY": "hunter2"}})).await;
     let backup = old.leader.view.image();
 
-    let mut new = World::new().await;
+    let mut new = old.successor().await;
     new.restore(through_bytes(&backup), false).await.unwrap();
     new.restart_after(1).await;
-    let (before, after) = (backup.show(), new.leader.view.image().show());
+    let (before, mut after) = (backup.show(), new.leader.view.image().show());
+    let why =
+        std::mem::replace(&mut after.sandboxes[1].status.message, before.sandboxes[1].status.message.clone());
+    assert!(why.unwrap().contains("holds it back"));
     assert_eq!((before.workers, before.sandboxes), (after.workers, after.sandboxes));
     assert_eq!((before.scheduler, before.pools), (after.scheduler, after.pools));
     let chunks = new.events().into_iter().map(|event| serde_json::to_value(event).unwrap());
@@ -31,10 +36,17 @@ async fn a_backup_gives_an_empty_region_the_same_state_and_no_event_has_an_env_v
     assert!(state.contains("KEY") && !state.contains("hunter2") && !state.contains("salt"));
 
     new.join("w2", Manner::Obedient, json!({"pool": "other"})).await;
+    assert_eq!(
+        approve(&new, json!({"all_claims": true})).await,
+        Err(ErrorCode::Conflict),
+        "w1 has not reported"
+    );
+    new.claim("later", json!({})).await;
+    assert_eq!(["waits", "later"].map(|id| new.state(id)), [SandboxState::Pending; 2]);
+    new.join_all(&["w1"]).await;
+    approve(&new, json!({"all_claims": true})).await.unwrap();
     let Some(Order::Start { spec, .. }) = new.agent("w2", |agent| agent.orders.pop()) else { panic!() };
     assert_eq!(spec.env.expose()["KEY"], "hunter2");
-    new.claim("later", json!({})).await;
-    assert_eq!(new.state("later"), SandboxState::Pending, "w1 has not reported");
     let ids: Vec<_> = new.live_sandboxes().into_iter().map(|sandbox| sandbox.id.to_string()).collect();
     assert_eq!(ids, ["runs", "waits", "later"]);
     assert_eq!(new.restore(backup, false).await.unwrap_err().code, ErrorCode::Conflict);
@@ -88,50 +100,228 @@ async fn a_snapshot_that_is_decoded_in_several_batches_reads_back_the_same() {
     assert!(through_bytes(&image).pieces().eq(image.pieces()));
 }
 
+async fn approve(world: &World, approval: Value) -> Result<(), ErrorCode> {
+    world
+        .control(Control::Approve(serde_json::from_value(approval).unwrap()))
+        .await
+        .map_err(|error| error.code)
+}
+
+/// What the agent of a running sandbox says of it.
+fn as_held(sandbox: &Sandbox) -> (RosterEntry, Living) {
+    let mut entry = RosterEntry::new(sandbox.id.clone(), sandbox.uid, sandbox.version - 1);
+    entry.deadline = sandbox.status.deadline;
+    entry.size = Some(sandbox.spec.size());
+    let origin = Origin::new(Tenancy::new(sandbox.tenant.clone(), None), sandbox.spec.clone());
+    (entry, Living::new(sandbox.uid, Some(origin)))
+}
+
+/// Has w1's agent beat, and answer rosters until none is asked for. With no `recollection` it is of revision 1.
+async fn report(world: &World, entries: &[RosterEntry], recollection: Option<Recollection>) {
+    world.join("w1", Manner::Obedient, json!({"roster_digest": Uid(1), "sandboxes": entries.len()})).await;
+    let question = |order: &mut Order| matches!(order, Order::Roster { .. });
+    while let Some(Order::Roster { nonce, .. }) =
+        world.agent("w1", |agent| agent.orders.extract_if(.., question).last())
+    {
+        let (mut reports, mut roster) = (
+            Reports::new("first".parse().unwrap(), 1.into(), Vec::new()),
+            Roster::new(nonce, entries.to_vec()),
+        );
+        roster.recollection = recollection.clone().map(Box::new);
+        reports.roster = Some(roster);
+        world.leader.fleet.reports("w1".parse().unwrap(), reports).await;
+        pass(0).await;
+    }
+}
+
+async fn report_running(world: &World, sandboxes: &[&Sandbox], mut recollection: Recollection) {
+    let entries: Vec<_>;
+    (entries, recollection.living) = sandboxes.iter().map(|sandbox| as_held(sandbox)).unzip();
+    report(world, &entries, Some(recollection)).await;
+}
+
+fn was_stopped(world: &World) -> bool {
+    world.agent("w1", |agent| agent.orders.iter().any(|order| matches!(order, Order::Stop(_))))
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_backup_of_the_logs_own_past_brings_back_its_settings_and_leaves_the_sandboxes_as_they_are() {
+    let mut world = limited(json!({"max_sandboxes": 3})).await;
+    world.claim("first", json!({"cpu_millis": 2000})).await;
+    world.claim("ran", json!({})).await;
+    world.claim("waits", json!({"pool": "other"})).await;
+    let backup = world.leader.view.image();
+    world.release("first").await;
+    world.release("ran").await;
+    pass(700).await;
+    world.join_all(&["w2"]).await;
+    world.schedule(json!({"algorithm": "spread"})).await;
+    let newer = [world.claim("a", json!({})).await, world.claim("b", json!({})).await];
+
+    let restored = world.restore(backup, true).await.unwrap();
+    assert_eq!((restored.sandboxes, restored.newer_sandboxes, restored.held_claims), (1, 2, 0));
+    assert_eq!(world.leader.view.scheduler().settings, Default::default());
+    assert_eq!(world.live_sandboxes()[1..], newer);
+    assert_eq!(world.submit("c", json!({})).await.unwrap_err().code, ErrorCode::Quota);
+    assert!(world.renew("a", 900).await.unwrap().status.confirmed);
+    world.release("b").await;
+    world.join("w3", Manner::Obedient, json!({"pool": "other"})).await;
+    assert_eq!((world.state("waits"), world.count("SandboxBound")), (SandboxState::Running, 5));
+}
+
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn what_happened_after_the_backup_is_learned_from_the_agent_and_ends_no_sandbox() {
-    let mut world = World::new().await;
-    world.join_all(&["w1"]).await;
-    world.claim("known", json!({"ttl_seconds": 10})).await;
-    let backup = world.leader.view.image();
-    world.renew("known", 500).await.unwrap();
-    let renewed = world.renew("known", 600).await.unwrap();
-    let unknown = world.claim("unknown", json!({"cpu_millis": 1500})).await;
+    let old = limited(json!({"max_sandboxes": 3})).await;
+    old.claim("known", json!({"ttl_seconds": 10})).await;
+    let backup = old.leader.view.image();
+    old.renew("known", 500).await.unwrap();
+    let renewed = old.renew("known", 600).await.unwrap();
+    let newer = old.claim("newer", json!({"cpu_millis": 1500, "labels": {"a": "b"}})).await;
     pass(20).await;
-    world.agent("w1", |agent| (agent.heartbeat.roster_digest, agent.orders) = (Some(Uid(1)), Vec::new()));
-    world.restore(backup, true).await.unwrap();
+    let mut world = old.successor().await;
+    world.restore(backup, false).await.unwrap();
     assert_eq!(world.renew("known", 5).await.unwrap_err().code, ErrorCode::SandboxUnreachable);
 
-    let mut entries = [&renewed, &unknown]
-        .map(|sandbox| {
-            let mut entry = RosterEntry::new(sandbox.id.clone(), sandbox.uid, sandbox.version - 1);
-            (entry.deadline, entry.size) = (sandbox.status.deadline, Some(sandbox.spec.size()));
-            entry
-        })
-        .to_vec();
-    let answer_rosters = async |sandboxes: &[RosterEntry]| {
-        pass(5).await;
-        let question = |order: &mut Order| matches!(order, Order::Roster { .. });
-        while let Some(Order::Roster { nonce, .. }) =
-            world.agent("w1", |agent| agent.orders.extract_if(.., question).last())
-        {
-            let mut reports = Reports::new("first".parse().unwrap(), 1.into(), Vec::new());
-            reports.roster = Some(Roster::new(nonce, sandboxes.to_vec()));
-            world.leader.fleet.reports("w1".parse().unwrap(), reports).await;
-            pass(0).await;
-        }
-    };
-    answer_rosters(&entries).await;
+    report_running(&world, &[&renewed, &newer], Recollection::default()).await;
     assert_eq!(world.sandbox("known").status.deadline, renewed.status.deadline);
-    assert!(world.agent("w1", |agent| !agent.orders.iter().any(|order| matches!(order, Order::Stop(_)))));
+    let found = world.sandbox("newer");
+    assert_eq!((found.uid, found.spec, found.status), (newer.uid, newer.spec, newer.status));
+    assert!(!was_stopped(&world));
     assert_eq!(world.claim("next", json!({})).await.status.state, SandboxState::Pending);
+    assert_eq!(world.submit("more", json!({})).await.unwrap_err().code, ErrorCode::Quota);
 
-    entries.pop();
-    answer_rosters(&entries).await;
+    world.restart_after(1).await;
+    assert!(world.renew("newer", 900).await.unwrap().status.confirmed);
+    world.release("newer").await;
+    assert!(was_stopped(&world));
     assert_eq!(world.state("next"), SandboxState::Running);
     assert_eq!(world.worker("w1").status.capacity, Resources::new(2000, 4096, 10));
     pass(600).await;
     assert_eq!(world.reason("known"), Some(Reason::Expired));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_waiting_claim_is_placed_again_only_if_a_server_or_an_admin_vouches_for_it() {
+    let old = World::new().await;
+    for id in ["runs", "ran", "unwanted", "waits"] {
+        old.claim(id, json!({"cpu_millis": if id.starts_with('r') { 500 } else { 4000 }})).await;
+    }
+    let backup = old.leader.view.image();
+    old.join_all(&["w1"]).await;
+    let (mut runs, ran) = (old.sandbox("runs"), old.sandbox("ran"));
+    let last_state = old.leader.view.image();
+    let large = json!({"capacity": {"cpu_millis": 64_000, "memory_mib": 64_000, "slots": 10}});
+
+    let mut world = old.successor().await;
+    assert_eq!(world.restore(through_bytes(&backup), false).await.unwrap().held_claims, 4);
+    world.join("w2", Manner::Obedient, large.clone()).await;
+    world.restart_after(2000).await;
+    assert_eq!((world.leader.view.held().claim_count, world.count("SandboxBound")), (4, 0));
+    let mut recollection = Recollection::default();
+    recollection.finished = vec![Finished::new(ran.uid, Some(3))];
+    runs.status.deadline = Some(world.now() + seconds(60));
+    report_running(&world, &[&runs], recollection).await;
+    assert_eq!((world.worker_of("runs"), world.sandbox("ran").status.exit_code), ("w1".to_owned(), Some(3)));
+    world.release("unwanted").await;
+    world.join("w2", Manner::Obedient, large.clone()).await;
+    approve(&world, json!({"claims": [world.sandbox("waits").uid]})).await.unwrap();
+    assert_eq!((world.worker_of("waits"), world.count("SandboxBound")), ("w2".to_owned(), 2));
+
+    for (server, vouched) in [(Uid(99).into(), 0), (old.leader.view.leader().unwrap(), 2)] {
+        let mut world = old.successor().await;
+        let testimony = last_state.testimony(&server);
+        world.restore_with(through_bytes(&backup), vec![testimony], false).await.unwrap();
+        world.join("w2", Manner::Obedient, large.clone()).await;
+        assert_eq!(
+            (world.count("SandboxBound"), world.leader.view.held().claim_count),
+            (vouched, 4 - vouched as u64)
+        );
+    }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_token_is_held_back_unless_a_server_vouches_for_it_and_an_agent_can_prove_its_revocation() {
+    let old = World::new().await;
+    old.join("w1", Manner::Obedient, json!({"last_revocation": Uid(0)})).await;
+    let (good, revoked) =
+        (create_token(&old, 1, Role::Viewer).await, create_token(&old, 2, Role::Viewer).await);
+    let backup = old.leader.view.image();
+    old.control(Control::RevokeToken(revoked.clone())).await.unwrap();
+    pass(5).await;
+    let Some(Order::Revoked { proofs, .. }) = old.agent("w1", |agent| agent.orders.pop()) else { panic!() };
+    let held =
+        |world: &World| [&good, &revoked].map(|id| world.leader.view.token(id).ok().map(|token| token.held));
+
+    let mut world = old.successor().await;
+    world.restore(through_bytes(&backup), false).await.unwrap();
+    assert_eq!(held(&world), [Some(true); 2]);
+    let mut recollection = Recollection::default();
+    // An agent may know a token's id, and that proves nothing.
+    recollection.revocations = [proofs, vec![Uid(1)]].concat();
+    report_running(&world, &[], recollection).await;
+    assert_eq!(held(&world), [Some(true), None]);
+    approve(&world, json!({"all_tokens": true})).await.unwrap();
+    world.restore(through_bytes(&backup), false).await.unwrap();
+    assert_eq!(held(&world), [Some(false), None]);
+
+    let mut world = old.successor().await;
+    let testimony = old.leader.view.image().testimony(&old.leader.view.leader().unwrap());
+    world.restore_with(backup, vec![testimony], false).await.unwrap();
+    assert_eq!(held(&world), [Some(false), None]);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_restore_that_would_leave_no_admin_is_refused() {
+    let old = World::new().await;
+    let (first, _) = (create_token(&old, 1, Role::Admin).await, create_token(&old, 2, Role::Admin).await);
+    old.control(Control::RevokeToken(first)).await.unwrap();
+    let mut world = old.successor().await;
+    create_token(&world, 1, Role::Admin).await;
+    assert_eq!(world.restore(old.leader.view.image(), false).await.unwrap_err().code, ErrorCode::Conflict);
+    create_token(&world, 3, Role::Admin).await;
+    assert_eq!(world.restore(old.leader.view.image(), false).await.unwrap().held_tokens, 1);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_found_sandbox_goes_to_no_other_tenant_and_takes_no_id_that_is_in_use() {
+    let old = limited(json!({})).await;
+    let backup = old.leader.view.image();
+    let (mut taken, reused) = (old.claim("taken", json!({})).await, old.claim("reused", json!({})).await);
+    let mut world = old.successor().await;
+    world.restore(through_bytes(&backup), false).await.unwrap();
+    // The two worlds may draw the same uid.
+    taken.uid = Uid(!world.claim("taken", json!({"pool": "other"})).await.uid.0);
+    let ((first, own), (second, mut later)) = (as_held(&taken), as_held(&reused));
+    later.origin.as_mut().unwrap().tenancy.since = Some(old.now());
+    let mut recollection = Recollection::default();
+    recollection.living = vec![own, later];
+    report(&world, &[first, second.clone()], Some(recollection)).await;
+    let names = |world: &World| {
+        let mut names: Vec<_> =
+            world.live_sandboxes().iter().map(|one| format!("{}/{}", one.tenant, one.id)).collect();
+        names.sort();
+        names
+    };
+    assert_eq!(names(&world), [&format!("default/{}", taken.uid), "default/taken", "lost-and-found/reused"]);
+
+    let mut world = old.successor().await;
+    world.restore(backup, false).await.unwrap();
+    report(&world, &[second], None).await;
+    assert_eq!(names(&world), ["lost-and-found/reused"]);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn what_an_empty_log_has_started_is_kept_beside_the_backups_sandboxes() {
+    let old = World::new().await;
+    old.join_all(&["w1"]).await;
+    let before = old.claim("before", json!({})).await;
+    let mut world = old.successor().await;
+    world.join_all(&["w1"]).await;
+    let after = world.claim("after", json!({})).await;
+    let own_log = world.leader.view.log_id().unwrap();
+    world.restore(old.leader.view.image(), true).await.unwrap();
+    assert_eq!(world.live_sandboxes(), [before, after]);
+    assert_eq!((world.worker("w1").status.sandboxes, world.leader.view.merged_logs()), (2, vec![own_log]));
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
@@ -158,7 +348,7 @@ async fn tombstones_revocations_later_tokens_and_epochs_survive_a_restore() {
 
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn an_old_backup_ends_nothing_by_its_own_clock_while_no_agent_has_reported() {
-    let mut world = World::new().await;
+    let world = World::new().await;
     let workers = ["w1", "w2", "w3", "w4", "lost"];
     world.join_all(&workers).await;
     world.turn("lost", Manner::Silent);
@@ -168,9 +358,33 @@ async fn an_old_backup_ends_nothing_by_its_own_clock_while_no_agent_has_reported
     let backup = world.leader.view.image();
     assert!(world.worker("lost").status.lost);
     pass(3600).await;
-    workers.iter().for_each(|id| world.turn(id, Manner::Silent));
+    let mut world = world.successor().await;
     world.restore(backup, true).await.unwrap();
     pass(600).await;
     assert_eq!(["runs", "waits"].map(|id| world.state(id)), [SandboxState::Running, SandboxState::Pending]);
     assert!(!world.worker("lost").status.lost);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_lease_that_nobody_could_renew_since_the_loss_is_kept_until_a_minute_after_its_tenant_can() {
+    let old = World::new().await;
+    old.join_all(&["w1"]).await;
+    let mut request = NewToken::new(Role::Tenant);
+    request.tenant = Some(Default::default());
+    let token = request.validate(Uid(1).into(), old.now()).unwrap();
+    old.control(Control::CreateToken { token, digest: Default::default() }).await.unwrap();
+    let known = old.claim("known", json!({"ttl_seconds": 10})).await;
+    let backup = old.leader.view.image();
+    let newer = old.claim("newer", json!({"ttl_seconds": 10})).await;
+    let mut world = old.successor().await;
+    world.restore(backup, false).await.unwrap();
+    pass(200).await;
+    report_running(&world, &[&known, &newer], Recollection::default()).await;
+    pass(1000).await;
+    approve(&world, json!({"all_tokens": true})).await.unwrap();
+    pass(59).await;
+    assert!(world.renew("newer", 100).await.unwrap().status.confirmed);
+    assert_eq!(world.reason("known"), None);
+    pass(1).await;
+    assert_eq!(world.reason("known"), Some(Reason::Expired));
 }

@@ -1,11 +1,11 @@
 use futures::future::join_all;
-use sandfleet_actors::Control;
-use sandfleet_events::{Digest, ErrorCode, Join, NewToken, Role, TenantId, TokenId, Uid};
+use sandfleet_actors::{Caller, Control};
+use sandfleet_events::{Claim, Digest, ErrorCode, Join, NewToken, Role, TenantId, TokenId, Uid};
 use serde_json::{Value, json};
 
-use crate::world::{Manner, World, pass};
+use crate::world::{Manner, World, key, pass, template};
 
-async fn limited(limits: Value) -> World {
+pub async fn limited(limits: Value) -> World {
     let (world, changes) = (World::new().await, serde_json::from_value(limits).unwrap());
     world
         .control(Control::ConfigureTenant { tenant: TenantId::default(), changes, cas: None })
@@ -83,4 +83,58 @@ async fn a_join_token_adds_machines_to_its_pool_until_it_expires_and_takes_over_
     assert_eq!(world.worker("w1").pool.as_str(), "default");
     pass(86_400).await;
     assert_eq!(join(&with, "w2", 13).await, Some(ErrorCode::Unauthenticated));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_tenant_is_deleted_only_when_nothing_of_it_lives_and_no_restore_brings_it_back() {
+    let (mut world, name) = (limited(json!({"max_sandboxes": 7})).await, TenantId::default());
+    let delete = async |world: &World| {
+        world.control(Control::DeleteTenant(TenantId::default())).await.map_err(|error| error.code)
+    };
+    let create = async |world: &World| {
+        let control =
+            Control::ConfigureTenant { tenant: TenantId::default(), changes: Default::default(), cas: None };
+        world.control(control).await.map_err(|error| error.code)
+    };
+    let own = template("own", "default", "one", json!({}));
+    world.control(Control::SaveTemplate(own.clone())).await.unwrap();
+    world.claim("runs", json!({})).await;
+    world.claim("waits", json!({"pool": "other"})).await;
+    let backup = world.leader.view.image();
+    world.control(Control::DeleteTemplate(own.key())).await.unwrap();
+    for id in ["runs", "waits"] {
+        assert_eq!(delete(&world).await, Err(ErrorCode::Conflict));
+        world.release(id).await;
+    }
+    delete(&world).await.unwrap();
+    assert!(world.leader.view.sandbox(&key("runs")).is_err());
+
+    world.claim("late", json!({})).await;
+    assert_eq!(create(&world).await, Err(ErrorCode::Conflict));
+    world.release("late").await;
+    create(&world).await.unwrap();
+    let (mut successor, view) = (world.successor().await, &world.leader.view);
+    let testimony = view.image().testimony(&view.leader().unwrap());
+    successor.restore_with(crate::world::through_bytes(&backup), vec![testimony], false).await.unwrap();
+    world.restore(backup, false).await.unwrap();
+    for view in [&world.leader.view, &successor.leader.view] {
+        assert!(["runs", "waits", "late"].iter().all(|id| view.sandbox(&key(id)).is_err()));
+        assert!(view.template_at(&own.key()).is_err());
+        assert_eq!(view.tenant(&name).ok().and_then(|tenant| tenant.limits.settings.max_sandboxes), None);
+    }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_request_whose_token_was_revoked_on_its_way_is_refused() {
+    let world = limited(json!({})).await;
+    world.claim("a", json!({})).await;
+    let token = create_token(&world, 1, Role::Viewer).await;
+    let fleet = world.leader.fleet.on_behalf_of(Caller { token: Some(token.clone()), ..Caller::default() });
+    world.control(Control::RevokeToken(token)).await.unwrap();
+    let refusals = [
+        fleet.claim(TenantId::default(), Claim::default().validate().unwrap()).await.err(),
+        fleet.release(key("a")).await.err(),
+        fleet.control(Control::SaveTemplate(template("own", "default", "one", json!({})))).await.err(),
+    ];
+    assert_eq!(refusals.map(|error| error.map(|error| error.code)), [Some(ErrorCode::Unauthenticated); 3]);
 }

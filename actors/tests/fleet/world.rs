@@ -13,13 +13,14 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use sandfleet_actors::{
     Addressee, Candidate, Checker, Clock, Control, Decoder, Fleet, Image, LeaseChange, Log, LogError,
-    MemoryLog, Operation, Outlet, Receipt, RemoteExpander, Restore, Settings, View, VirtualClock,
+    MemoryLog, Operation, Outlet, Receipt, RemoteExpander, Restore, Settings, Testimony, View, VirtualClock,
+    Witnesses,
 };
 use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
 use sandfleet_events::frame::{Frame, FrameBuilder, Head};
 use sandfleet_events::{
-    Ability, ApiError, Claim, Digest, Encoding, Event, Fields, LeaseRequest, Reason, Restored, Sandbox,
-    SandboxKey, SandboxState, Template, TemplateKey, Timestamp, Uid, WarmStock, Worker, WorkerId,
+    Ability, ApiError, Claim, Digest, Encoding, Event, Fields, LeaseRequest, Reason, RegionChange, Restored,
+    Sandbox, SandboxKey, SandboxState, Template, TemplateKey, Timestamp, Uid, WarmStock, Worker, WorkerId,
 };
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -158,6 +159,17 @@ impl World {
         Self::after(Vec::new(), settings).await
     }
 
+    /// An empty log with an id of its own, at the same time as this one.
+    pub async fn successor(&self) -> Self {
+        let mut builder = FrameBuilder::default();
+        builder.push(
+            RegionChange::LeaderElected { server: Uid(0).into(), term: 1, log: Uid(self.now().as_millis()) }
+                .into(),
+        );
+        builder.push(RegionChange::RevisionRaised { revision: sandfleet_events::REVISION }.into());
+        Self::after(vec![builder.finish(&Head::default(), 1, self.now()).1], (*self.settings).clone()).await
+    }
+
     pub async fn after(frames: Vec<Vec<u8>>, settings: Settings) -> Self {
         let start = frames
             .last()
@@ -200,8 +212,19 @@ impl World {
     }
 
     pub async fn restore(&mut self, backup: Image, is_forced: bool) -> Result<Restored, ApiError> {
+        self.restore_with(backup, Vec::new(), is_forced).await
+    }
+
+    pub async fn restore_with(
+        &mut self,
+        backup: Image,
+        testimonies: Vec<Testimony>,
+        is_forced: bool,
+    ) -> Result<Restored, ApiError> {
+        let is_forked = self.frames().iter().all(|frame| frame.hash != backup.head().hash);
+        let witnesses = Witnesses { is_forked, testimonies };
         let (answer, answered) = oneshot::channel();
-        self.restore = Some(Restore { backup, is_forced, asked_by: None, answer });
+        self.restore = Some(Restore { backup, witnesses, is_forced, asked_by: None, answer });
         self.restart_after(0).await;
         answered.await.unwrap()
     }

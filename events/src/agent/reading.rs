@@ -17,6 +17,7 @@ enum Kind {
     Stop,
     Epoch,
     Roster,
+    Revoked,
     Warm,
     Pace,
     Notice,
@@ -37,6 +38,9 @@ enum Field {
     RequestId,
     Nonce,
     Expected,
+    Tenancy,
+    Recall,
+    Proofs,
     Shares,
     IntervalMillis,
     Message,
@@ -64,6 +68,7 @@ impl<'de> Visitor<'de> for OrderVisitor {
             (None, None, None, None, None, None);
         let (mut spec, mut request_id, mut nonce, mut expected) = (None, None, None, None);
         let (mut shares, mut interval_millis, mut message) = (None, None, None);
+        let (mut tenancy, mut recall, mut proofs) = (None, None, None);
         while let Some(field) = map.next_key()? {
             // A server writes the kind first, so a later kind may give any field another meaning.
             match if kind == Some(Kind::Unknown) { Field::Unknown } else { field } {
@@ -77,6 +82,9 @@ impl<'de> Visitor<'de> for OrderVisitor {
                 Field::RequestId => request_id = map.next_value()?,
                 Field::Nonce => nonce = map.next_value()?,
                 Field::Expected => expected = map.next_value()?,
+                Field::Tenancy => tenancy = map.next_value()?,
+                Field::Recall => recall = map.next_value()?,
+                Field::Proofs => proofs = map.next_value()?,
                 Field::Shares => shares = map.next_value()?,
                 Field::IntervalMillis => interval_millis = map.next_value()?,
                 Field::Message => message = map.next_value()?,
@@ -98,13 +106,14 @@ impl<'de> Visitor<'de> for OrderVisitor {
             })
         };
         Ok(match given!(kind) {
-            Kind::Start => Order::Start { target: target()?, spec: given!(spec), request_id },
+            Kind::Start => Order::Start { target: target()?, spec: given!(spec), request_id, tenancy },
             Kind::Renew => Order::Renew(target()?),
             Kind::Pause => Order::Pause(target()?),
             Kind::Resume => Order::Resume(target()?),
             Kind::Stop => Order::Stop(target()?),
             Kind::Epoch => Order::Epoch { epoch: given!(epoch) },
-            Kind::Roster => Order::Roster { nonce: given!(nonce), expected: given!(expected) },
+            Kind::Roster => Order::Roster { nonce: given!(nonce), expected: given!(expected), recall },
+            Kind::Revoked => Order::Revoked { proofs: given!(proofs) },
             Kind::Warm => Order::Warm { version: given!(version), shares: given!(shares) },
             Kind::Pace => Order::Pace { interval_millis: given!(interval_millis) },
             Kind::Notice => Order::Notice { message: given!(message) },
@@ -126,7 +135,10 @@ mod tests {
         let about = |kind| json!({"kind": kind, "id": "a", "uid": uid, "version": 2, "epoch": 1, "deadline": "2030-01-01T00:00:00Z"});
         let mut start = about("start");
         (start["spec"], start["request_id"]) = (json!(spec), json!("r"));
+        start["tenancy"] = json!({"tenant": "acme"});
         let others = [
+            json!({"kind": "roster", "nonce": uid, "expected": [], "recall": [uid]}),
+            json!({"kind": "revoked", "proofs": [uid]}),
             json!({"kind": "epoch", "epoch": 3}),
             json!({"kind": "roster", "nonce": uid, "expected": [uid]}),
             json!({"kind": "warm", "version": 1, "shares": []}),

@@ -73,6 +73,11 @@ pub enum OperatorChange {
         backup_index: u64,
         backup_at: Timestamp,
     },
+    /// A restore had held these back. Each claim's `SandboxWaiting` follows.
+    HeldApproved {
+        tokens: Vec<TokenId>,
+        claims: Vec<Uid>,
+    },
 }
 
 impl OperatorChange {

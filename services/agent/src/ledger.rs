@@ -1,5 +1,7 @@
 //! What one worker holds, and what each order means for it. Orders may come twice, late or never.
 
+mod recall;
+
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use sandfleet_events::agent::{
@@ -19,6 +21,9 @@ pub(crate) struct Ledger {
     pub epoch: Epoch,
     /// The log of the latest orders. Sandboxes of another are left to finish their leases.
     pub log: Option<Uid>,
+    /// Their sandboxes count as those of `log`.
+    pub merged_logs: Vec<Uid>,
+    pub revocations: recall::Revocations,
     /// When the leader that sent them was elected.
     elected_at: Timestamp,
     pub clock: LeaseClock,
@@ -78,6 +83,8 @@ impl Ledger {
         Self {
             epoch,
             log: None,
+            merged_logs: Vec::new(),
+            revocations: Default::default(),
             elected_at: Timestamp::MIN,
             clock: LeaseClock::default(),
             held,
@@ -150,9 +157,10 @@ impl Ledger {
     }
 
     pub fn stop(&mut self, target: &Target) {
+        let is_own = self.held.get(&target.uid).is_some_and(|held| self.is_own(held));
         match self.held.get_mut(&target.uid) {
             None => self.answer_as_gone(target, None),
-            Some(held) if target.version >= held.version && Some(held.tag.log) == self.log => {
+            Some(held) if target.version >= held.version && is_own => {
                 held.version = target.version;
                 held.wish.send_replace(Wish::Stop);
             }
@@ -238,7 +246,11 @@ impl Ledger {
     }
 
     fn own(&self) -> impl Iterator<Item = &Held> {
-        self.held.values().filter(|held| self.log.is_none_or(|log| log == held.tag.log))
+        self.held.values().filter(|held| self.is_own(held))
+    }
+
+    fn is_own(&self, held: &Held) -> bool {
+        self.log.is_none_or(|log| log == held.tag.log) || self.merged_logs.contains(&held.tag.log)
     }
 
     /// The room taken by sandboxes that are not on their way out.
@@ -253,7 +265,7 @@ impl Ledger {
 
     /// The room taken by sandboxes that the present log knows nothing of.
     pub fn foreign_load(&self) -> Resources {
-        let foreign = self.held.values().filter(|held| self.log.is_some_and(|log| log != held.tag.log));
+        let foreign = self.held.values().filter(|held| !self.is_own(held));
         foreign.fold(Resources::default(), |sum, held| sum + held.tag.size)
     }
 
@@ -309,6 +321,7 @@ mod tests {
             uid: UID,
             epoch: 1.into(),
             log: LOG,
+            origin: None,
             size: Resources::MAX,
             on_deadline: OnDeadline::End,
         }

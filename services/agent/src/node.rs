@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use sandfleet_events::agent::{
-    DEFAULT_HEARTBEAT_INTERVAL, Heartbeat, Order, Orders, Report, Reports, Roster, Target,
+    DEFAULT_HEARTBEAT_INTERVAL, Heartbeat, Order, Orders, Origin, Report, Reports, Roster, Target, Tenancy,
 };
 use sandfleet_events::{
     Epoch, Fields, GroupId, InstanceId, Labels, PoolId, RequestId, Resources, SandboxSpec, Uid, WorkerId,
@@ -186,9 +186,12 @@ impl<D: Driver, L: Link> Node<D, L> {
             return Ok(());
         }
         self.ledger.clock.set(&message, self.driver.uptime(), || sent_at);
+        self.ledger.merged_logs = message.merged_logs;
         for order in message.orders {
             match order {
-                Order::Start { target, spec, request_id, .. } => self.start(&target, spec, request_id, log),
+                Order::Start { target, spec, request_id, tenancy, .. } => {
+                    self.start(&target, spec, request_id, tenancy, log)
+                }
                 Order::Renew(target) | Order::Resume(target) => self.ledger.renew(&target),
                 Order::Pause(target) => self.ledger.pause(&target),
                 Order::Stop(target) => self.ledger.stop(&target),
@@ -196,10 +199,12 @@ impl<D: Driver, L: Link> Node<D, L> {
                     self.earlier_exits.clear();
                     self.enter(epoch);
                 }
-                Order::Roster { nonce, expected, .. } => {
-                    let roster = self.ledger.roster(nonce, &expected);
+                Order::Roster { nonce, expected, recall, .. } => {
+                    let mut roster = self.ledger.roster(nonce, &expected);
+                    roster.recollection = recall.map(|uids| self.ledger.recall(&uids));
                     self.send_reports(Some(roster)).await?;
                 }
+                Order::Revoked { proofs, .. } => self.ledger.revocations.add(&proofs),
                 Order::Warm { version, shares, .. } => self.warm.follow_order(version, shares),
                 Order::Pace { interval_millis, .. } if PACE_MILLIS.contains(&interval_millis) => {
                     self.drain.iter_mut().for_each(|drain| drain.is_heard = true);
@@ -217,7 +222,14 @@ impl<D: Driver, L: Link> Node<D, L> {
         Ok(())
     }
 
-    fn start(&mut self, target: &Target, spec: Arc<SandboxSpec>, request_id: Option<RequestId>, log: Uid) {
+    fn start(
+        &mut self,
+        target: &Target,
+        spec: Arc<SandboxSpec>,
+        request_id: Option<RequestId>,
+        tenancy: Option<Tenancy>,
+        log: Uid,
+    ) {
         self.enter(target.epoch);
         if !self.ledger.should_start(target) {
             return;
@@ -227,6 +239,7 @@ impl<D: Driver, L: Link> Node<D, L> {
             uid: target.uid,
             epoch: self.ledger.epoch,
             log,
+            origin: tenancy.map(|tenancy| Origin::new(tenancy, Arc::clone(&spec))),
             size: spec.size(),
             memory_max_mib: spec.memory_max_mib,
             on_deadline: spec.on_deadline,
@@ -273,6 +286,7 @@ impl<D: Driver, L: Link> Node<D, L> {
             earlier_exits: self.earlier_exits.clone(),
             warm: Some(self.warm.stock()),
             clock: Some(self.driver.wall_clock()),
+            last_revocation: Some(self.ledger.revocations.last()),
         }
         .into();
         self.link.send_heartbeat(heartbeat).await

@@ -25,7 +25,7 @@ pub enum TenantCommand {
         #[command(flatten)]
         changes: Changes,
     },
-    /// Delete a tenant that has no tokens
+    /// Delete a tenant that has no tokens, templates or live sandboxes
     Delete { name: TenantId },
 }
 

@@ -145,7 +145,9 @@ impl World {
     }
 
     pub fn tell_agent(&self, host: usize, incoming: Incoming) {
-        let _ = self.hosts[host].agent.as_ref().map(|agent| agent.inbox.send(incoming));
+        if let Some(agent) = &self.hosts[host].agent {
+            let _ = agent.inbox.send(incoming);
+        }
     }
 
     /// Every agent under that id hears them.

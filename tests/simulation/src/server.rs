@@ -313,6 +313,7 @@ impl Outlet for Seat {
                     let orders = Fields::<Orders> {
                         instance,
                         log,
+                        merged_logs: self.view.merged_logs(),
                         elected_at,
                         sent_at,
                         max_outage_seconds: None,

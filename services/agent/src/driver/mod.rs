@@ -29,7 +29,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use sandfleet_events::agent::{Cause, Report};
+use sandfleet_events::agent::{Cause, Origin, Report};
 use sandfleet_events::{
     Epoch, OnDeadline, Pin, Resources, SandboxId, SandboxSpec, SandboxUsage, Timestamp, Uid,
 };
@@ -185,6 +185,9 @@ pub struct Tag {
     pub epoch: Epoch,
     /// The log whose order started it.
     pub log: Uid,
+    /// For a region that is restored from a backup which lacks this sandbox.
+    #[serde(default)]
+    pub origin: Option<Origin>,
     pub size: Resources,
     /// Set where memory is oversubscribed.
     #[serde(default)]

@@ -146,6 +146,7 @@ impl Real {
             uid,
             epoch: Epoch::default(),
             log: Uid(0),
+            origin: None,
             size: spec.size(),
             on_deadline: spec.on_deadline,
         };

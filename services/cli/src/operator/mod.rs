@@ -1,5 +1,6 @@
 //! `sandfleet operator`
 
+mod held;
 mod snapshot;
 
 use std::process::ExitCode;
@@ -31,6 +32,9 @@ pub enum OperatorCommand {
     /// Backups
     #[command(subcommand)]
     Snapshot(snapshot::SnapshotCommand),
+    /// Tokens and waiting claims that a restore has held back
+    #[command(subcommand)]
+    Held(held::HeldCommand),
 }
 
 #[derive(Subcommand)]
@@ -79,6 +83,7 @@ pub enum RaftCommand {
 pub async fn run(global: &Global, command: OperatorCommand) -> anyhow::Result<ExitCode> {
     match command {
         OperatorCommand::Snapshot(command) => snapshot::run(global, command).await?,
+        OperatorCommand::Held(command) => held::run(global, command).await?,
         OperatorCommand::Scheduler(SchedulerCommand::Get) => {
             show(global, &global.client()?, Call::get(SCHEDULER)).await?
         }

@@ -35,7 +35,7 @@ pub enum SnapshotCommand {
     /// Replace the state with that of a file
     Restore {
         file: PathBuf,
-        /// Even while sandboxes live. Those that the file lacks finish their leases
+        /// Even while sandboxes live. They all run on
         #[arg(long)]
         force: bool,
     },
@@ -118,16 +118,31 @@ async fn restore(global: &Global, path: &Path, is_forced: bool) -> anyhow::Resul
         request.map(|_| body)
     });
     let restored: Restored = read_json(accepted(answer.await?).await?).await?;
-    let Restored { index, workers, sandboxes, is_caller_revoked, .. } = restored;
+    let Restored {
+        index,
+        workers,
+        sandboxes,
+        newer_sandboxes,
+        held_tokens,
+        held_claims,
+        is_caller_revoked,
+        ..
+    } = restored;
     if is_caller_revoked {
         output::note(
-            "your token was revoked before this backup, and so is again: go on with an admin token that the backup has",
+            "your token was revoked before this backup, and so is again: go on with another admin token",
         );
+    }
+    if held_tokens + held_claims > 0 {
+        output::note(format_args!(
+            "{held_tokens} tokens and {held_claims} waiting claims are held back, since they may have been revoked \
+             or have run after the backup: see `sandfleet operator held list`, and then `held approve`"
+        ));
     }
     Ok(match global.json {
         true => output::json(&restored),
         false => output::line(format_args!(
-            "restored {workers} workers and {sandboxes} live sandboxes, at event {index}"
+            "restored {workers} workers and {sandboxes} live sandboxes, and kept {newer_sandboxes} newer ones, at event {index}"
         )),
     }?)
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
-use sandfleet_actors::{Caller, Decoder, Restore};
-use sandfleet_events::{ApiError, ErrorCode, Restored};
+use sandfleet_actors::{Caller, Decoder, Image, Restore, Witnesses};
+use sandfleet_events::{ApiError, Encoding, ErrorCode, Restored};
 use sha2::{Digest as _, Sha256};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::task::spawn_blocking;
@@ -53,6 +53,36 @@ impl Api {
         Ok(Backup { length, sha256: sum.finalize().into(), pieces })
     }
 
+    /// Leaves in NATS what a restore should know, since this server will be restarted first. False if that failed.
+    pub async fn testify(&self, replicas: Option<usize>) -> bool {
+        let (view, server) = (Arc::clone(&self.view), self.server.clone());
+        let storing = async {
+            let testimony =
+                spawn_blocking(move || Encoding::MessagePack.encode(&view.image().testimony(&server)));
+            let testimony = testimony.await.map_err(try_again)?;
+            self.link()?.bus.store_testimony(&self.server, testimony, replicas).await.map_err(try_again)
+        };
+        let stored = storing.await;
+        match &stored {
+            Ok(()) => {
+                tracing::info!("left in NATS which tokens are good and which claims wait, for a restore")
+            }
+            Err(error) => tracing::debug!("cannot leave in NATS what a restore should know: {error}"),
+        }
+        stored.is_ok()
+    }
+
+    async fn witnesses_to(&self, backup: &Image) -> Result<Witnesses, ApiError> {
+        let link = self.link()?;
+        let entry = link.log.entry(backup.sequence().max(1)).await.map_err(try_again)?;
+        let is_forked =
+            entry.is_some_and(|entry| !entry.frame.is_ok_and(|frame| frame.hash == backup.head().hash));
+        let stored = link.bus.testimonies().await.map_err(try_again)?;
+        let testimonies =
+            stored.iter().filter_map(|bytes| Encoding::MessagePack.decode(bytes).ok()).collect();
+        Ok(Witnesses { is_forked, testimonies })
+    }
+
     /// Nothing changes unless the whole file is sound.
     pub async fn restore<E: std::fmt::Display>(
         &self,
@@ -88,7 +118,8 @@ impl Api {
         self.fleet(caller).await?;
         self.view.check_may_restore(is_forced)?;
         let (answer, answered) = oneshot::channel();
-        let restore = Restore { backup, is_forced, asked_by: caller.token.clone(), answer };
+        let witnesses = self.witnesses_to(&backup).await?;
+        let restore = Restore { backup, witnesses, is_forced, asked_by: caller.token.clone(), answer };
         self.interrupt(Interruption::Restore(Box::new(restore)))?;
         let restored = answered.await.map_err(|_| {
             try_again("the server stepped down during the restore, which took effect wholly or not at all")

@@ -15,6 +15,8 @@ struct Follower {
     /// The feed ends with it.
     token: TokenId,
     filter: FeedFilter,
+    /// Events up to this one are an earlier tenant's.
+    hidden: u64,
     /// The index of the last event that was sent or filtered out.
     cursor: u64,
     batches: mpsc::Sender<Vec<FeedItem>>,
@@ -37,6 +39,7 @@ impl Api {
             ApiError::overloaded(format!("{MAX_FEEDS} feeds are open: close one, and try again"))
         })?;
         let last = self.read(freshness).await?.position().head.index;
+        let hidden = self.view.token(&token).map_or(0, |token| self.view.hidden_through(&token));
         let cursor = after.unwrap_or(last);
         if cursor > last {
             return Err(ApiError::invalid(format!(
@@ -48,7 +51,7 @@ impl Api {
         }
         let (batches, received) = mpsc::channel(1);
         let (hung_up, follower) =
-            (batches.clone(), Follower { api: Arc::clone(self), token, filter, cursor, batches });
+            (batches.clone(), Follower { api: Arc::clone(self), token, filter, hidden, cursor, batches });
         let following = tokio::spawn(async move {
             let _pass = pass;
             tokio::select! {
@@ -98,7 +101,8 @@ impl Follower {
         if (1..frame.first_index - 1).contains(&self.cursor) {
             return Err(BusError::Unavailable("the feed has fallen behind what the log keeps".to_owned()));
         }
-        let items = self.filter.select(frame, &mut self.cursor);
+        let mut items = self.filter.select(frame, &mut self.cursor);
+        items.retain(|item| item.index > self.hidden);
         if !items.is_empty() {
             let _ = self.batches.send(items).await;
         }

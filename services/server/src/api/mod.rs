@@ -13,6 +13,7 @@ mod peers;
 mod pools;
 mod sandboxes;
 mod templates;
+mod tenants;
 mod tokens;
 mod tunnels;
 

@@ -21,6 +21,10 @@ pub(crate) fn new_secret() -> String {
 
 fn unless_expired(token: Option<Arc<Token>>) -> Result<Arc<Token>, ApiError> {
     let refusal = match token {
+        Some(token) if token.held => format!(
+            "token {} is held back since a restore: have an admin run `sandfleet operator held approve`",
+            token.id
+        ),
         Some(token) if !token.has_expired(crate::clock::now()) => return Ok(token),
         Some(token) => format!("token {} has expired: ask an admin for another", token.id),
         None => "the token is not known, or was revoked: ask an admin for another".to_owned(),
@@ -55,6 +59,9 @@ impl Api {
             )
         })?;
         let token = request.validate(id, crate::clock::now())?;
+        if let Some(tenant) = &token.tenant {
+            self.check_may_create(tenant).await?;
+        }
         let control = Control::CreateToken { token: token.clone(), digest: Digest::of_token(&secret) };
         self.fleet(caller).await?.control(control).await?;
         Ok(IssuedToken::new(token, secret))

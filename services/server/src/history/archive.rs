@@ -40,7 +40,9 @@ impl Archive {
                 Json::of(&chronicle.samples.series(&window, chronicle.beginning(), now))
             }
             Question::Decisions(query) => Json::of(&chronicle.decisions.page(&query, chronicle.head().index)),
-            Question::Timeline(key) => Json::of(&timeline::read(&self.source, chronicle, &key).await?),
+            Question::Timeline(key, after) => {
+                Json::of(&timeline::read(&self.source, chronicle, &key, after).await?)
+            }
         })
     }
 

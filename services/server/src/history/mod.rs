@@ -41,7 +41,8 @@ pub(crate) enum Question {
     State(Subject, Timestamp),
     Series(Window),
     Decisions(DecisionQuery),
-    Timeline(SandboxKey),
+    /// Only the events after this index.
+    Timeline(SandboxKey, u64),
 }
 
 /// An answer is encoded where it is made, since it can be too large for the serving thread.

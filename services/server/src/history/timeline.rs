@@ -28,6 +28,7 @@ pub(super) async fn read(
     source: &Source,
     chronicle: &Chronicle,
     key: &SandboxKey,
+    after: u64,
 ) -> Result<Timeline, ApiError> {
     let (beginning, began, first) = (chronicle.beginning(), Instant::now(), source.first_sequence().await?);
     let mut cut_at = chronicle.mentions.forgotten_before().max(beginning.is_trimmed.then_some(beginning.at));
@@ -38,6 +39,7 @@ pub(super) async fn read(
             break;
         }
         let mut earlier = events_in(source, first.max(*stretch.start())..=*stretch.end(), key).await?;
+        earlier.retain(|event| event.index > after);
         // A message that repeats an old frame can put its events in two stretches.
         let last = earlier.back().map_or(0, |event| event.index);
         earlier.extend(events.into_iter().filter(|event| event.index > last));

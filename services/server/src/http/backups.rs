@@ -1,4 +1,4 @@
-//! `/v1/operator/snapshot`
+//! `/v1/operator/snapshot`, and `/v1/operator/held` for what a restore has held back.
 
 use std::convert::Infallible;
 
@@ -8,12 +8,13 @@ use axum::http::{HeaderMap, StatusCode};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures::{StreamExt, stream};
-use sandfleet_events::{ApiError, Restored};
+use sandfleet_actors::{Control, View};
+use sandfleet_events::{ApiError, Approval, Held, Restored};
 
 use super::State;
 use super::answer::{Answer, ok, typed};
 use super::parameters::Stale;
-use super::request::Query;
+use super::request::{Query, read_json};
 
 const PATH: &str = "/v1/operator/snapshot";
 const DIGEST: &str = "digest";
@@ -49,4 +50,21 @@ pub(super) async fn restore(api: State, mut query: Query, headers: HeaderMap, bo
             .ok_or_else(|| ApiError::invalid("Digest: write sha-256=BASE64"))
     });
     ok(&api.restore(&query.caller, body.into_data_stream(), promised.transpose()?, is_forced).await?)
+}
+
+/// List the tokens and waiting claims that a restore has held back
+#[utoipa::path(get, path = "/v1/operator/held", operation_id = "list_held", tag = "operator", params(Stale),
+    responses((status = 200, body = Held, description = "What is held")))]
+pub(super) async fn held(api: State, query: Query) -> Answer {
+    ok(&api.scan(query.finish()?, View::held).await?)
+}
+
+/// Let held tokens be used, and held claims be placed
+#[utoipa::path(post, path = "/v1/operator/held/approve", operation_id = "approve_held", tag = "operator",
+    request_body = Approval, responses((status = 200, body = Held, description = "What is still held")))]
+pub(super) async fn approve(api: State, query: Query, body: Body) -> Answer {
+    let approval = read_json(body).await?;
+    let freshness = query.finish()?;
+    api.fleet(&query.caller).await?.control(Control::Approve(approval)).await?;
+    ok(&api.scan(freshness, View::held).await?)
 }

@@ -58,5 +58,6 @@ pub(super) async fn decisions(api: State, mut query: Query) -> Answer {
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/timeline", operation_id = "get_timeline", tag = "history",
     params(InPath, AsTenant, Stale), responses((status = 200, body = Timeline, description = "The events")))]
 pub(super) async fn timeline(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
-    encoded(api.recall(Question::Timeline(query.key(id)), query.finish()?).await?)
+    let hidden = api.view.hidden_through(&query.token);
+    encoded(api.recall(Question::Timeline(query.key(id), hidden), query.finish()?).await?)
 }

@@ -89,6 +89,8 @@ fn all_routes() -> Router<Arc<Api>> {
         .routes(routes!(operator::peers))
         .routes(routes!(operator::remove_peer))
         .routes(routes!(backups::save, backups::restore))
+        .routes(routes!(backups::held))
+        .routes(routes!(backups::approve))
         .routes(routes!(tokens::create, tokens::list))
         .routes(routes!(tokens::get, tokens::revoke))
         .routes(routes!(tenants::list))

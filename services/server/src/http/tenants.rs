@@ -30,6 +30,7 @@ pub(super) async fn get(api: State, Id(id): Id<TenantId>, query: Query) -> Answe
 pub(super) async fn configure(api: State, Id(id): Id<TenantId>, mut query: Query, body: Body) -> Answer {
     let (changes, cas) = (read_json(body).await?, query.number("cas")?);
     query.finish()?;
+    api.check_may_create(&id).await?;
     api.fleet(&query.caller)
         .await?
         .control(Control::ConfigureTenant { tenant: id.clone(), changes, cas })
@@ -37,12 +38,13 @@ pub(super) async fn configure(api: State, Id(id): Id<TenantId>, mut query: Query
     ok(&api.view.tenant(&id)?)
 }
 
-/// Delete a tenant that has no tokens. Its sandboxes finish their leases
+/// Delete a tenant that has no tokens, templates or live sandboxes. Its ended sandboxes go with it
 #[utoipa::path(delete, path = "/v1/tenants/{id}", operation_id = "delete_tenant", tag = "tenants",
     params(InPath), responses((status = 200, body = Tenant, description = "The tenant as it was")))]
 pub(super) async fn delete(api: State, Id(id): Id<TenantId>, query: Query) -> Answer {
     query.finish()?;
     let (fleet, tenant) = (api.fleet(&query.caller).await?, api.view.tenant(&id));
+    api.check_queue_is_empty(&id).await?;
     fleet.control(Control::DeleteTenant(id)).await?;
     ok(&tenant?)
 }

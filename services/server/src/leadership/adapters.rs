@@ -80,8 +80,9 @@ impl BusOutlet {
         let (bus, view, leases) = (bus.clone(), Arc::clone(view), leases.clone());
         let sending = async move {
             while let Some((bundles, letterhead)) = commits.recv().await.zip(view.letterhead()) {
+                let merged_logs = view.merged_logs();
                 for (to, orders) in bundles {
-                    for message in encode(&to, letterhead, &leases, orders) {
+                    for message in encode(&to, letterhead, &merged_logs, &leases, orders) {
                         if let Err(error) =
                             bus.nats.publish(bus.subjects.orders(&to.worker), message.into()).await
                         {
@@ -97,11 +98,18 @@ impl BusOutlet {
 }
 
 /// One message if it fits, and otherwise halves until they do. The limits on a claim make one order fit.
-fn encode(to: &Addressee, letterhead: (Uid, Timestamp), leases: &Leases, orders: Vec<Order>) -> Vec<Vec<u8>> {
+fn encode(
+    to: &Addressee,
+    letterhead: (Uid, Timestamp),
+    merged_logs: &[Uid],
+    leases: &Leases,
+    orders: Vec<Order>,
+) -> Vec<Vec<u8>> {
     let (log, elected_at) = letterhead;
     let mut message: Orders = Fields::<Orders> {
         instance: to.instance.clone(),
         log,
+        merged_logs: merged_logs.to_vec(),
         elected_at,
         sent_at: Some(crate::clock::now()),
         max_outage_seconds: Some(leases.max_outage.as_secs()),
@@ -115,7 +123,10 @@ fn encode(to: &Addressee, letterhead: (Uid, Timestamp), leases: &Leases, orders:
     }
     drop(bytes);
     let later = message.orders.split_off(message.orders.len() / 2);
-    [message.orders, later].into_iter().flat_map(|half| encode(to, letterhead, leases, half)).collect()
+    [message.orders, later]
+        .into_iter()
+        .flat_map(|half| encode(to, letterhead, merged_logs, leases, half))
+        .collect()
 }
 
 impl Outlet for BusOutlet {
@@ -144,7 +155,7 @@ mod tests {
     fn orders_too_large_for_one_message_are_split_and_keep_their_order() {
         let to = Addressee { worker: Uid(1).into(), instance: Uid(2).into(), encoding: Encoding::Json };
         let orders: Vec<_> = (0..9).map(|number| Order::notice(number.to_string().repeat(400_000))).collect();
-        let messages = encode(&to, (Uid(3), Timestamp::MIN), &Leases::default(), orders.clone());
+        let messages = encode(&to, (Uid(3), Timestamp::MIN), &[], &Leases::default(), orders.clone());
         let read =
             messages.iter().flat_map(|message| Encoding::Json.decode::<Orders>(message).unwrap().orders);
         assert!(read.eq(orders));

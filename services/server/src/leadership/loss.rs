@@ -29,6 +29,7 @@ impl Leadership {
         objection.spawn(self.answer_pings(String::new()).await?);
         self.api.set_duty(Duty::Waiting(loss.clone()));
         let (mut reminder, mut checks) = (Reminder::default(), 0u64);
+        let mut has_testified = false;
         loop {
             sleep(CHECK_PAUSE).await;
             match self.look_for_loss().await {
@@ -37,6 +38,12 @@ impl Leadership {
                 Err(_) => continue,
             }
             checks += 1;
+            // A replica that is only behind for a moment does not say that the log is empty.
+            if !has_testified
+                && (checks >= CHECKS_BEFORE_ALARM || matches!(self.log.last_sequence().await, Ok(0)))
+            {
+                has_testified = self.api.testify(self.settings.cluster.replicas).await;
+            }
             if checks.is_multiple_of(CHECKS_BEFORE_ALARM) {
                 let why = format!("NATS has lost data: {loss}. {ADVICE}");
                 if reminder.is_due(&why) {

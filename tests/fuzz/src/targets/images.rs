@@ -94,8 +94,13 @@ pub(super) fn part(input: &[u8]) -> bool {
     audit::question(&view, &frame, &bytes);
     view.apply(2, frame).expect("the frame follows from the snapshot");
 
-    let restore =
-        Restore { backup, is_forced: true, asked_by: None, answer: tokio::sync::oneshot::channel().0 };
+    let restore = Restore {
+        backup,
+        witnesses: Default::default(),
+        is_forced: true,
+        asked_by: None,
+        answer: tokio::sync::oneshot::channel().0,
+    };
     actors::lead(present(), Some(restore), async |fleet| {
         let heartbeat = typed(messages::heartbeat());
         fleet.heartbeat(heartbeat, Encoding::Json, now()).await;

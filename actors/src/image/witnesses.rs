@@ -1,0 +1,95 @@
+//! Who knows better than a backup: this log, if the backup is of its own past, and servers that outlived their log.
+
+use std::collections::HashSet;
+
+use sandfleet_events::{Role, SandboxState, ServerId, TenantId, Timestamp, TokenId, Uid};
+use serde::{Deserialize, Serialize};
+
+use super::Image;
+
+/// With these, a testimony fits one message. What is left out is held back.
+const MAX_IDS: usize = 10_000;
+const MAX_DELETIONS: usize = 2000;
+
+/// What a server knew when NATS lost its log. It has no secret.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Testimony {
+    log: Option<Uid>,
+    index: u64,
+    /// A standby may lack the last moment, so only a leader can vouch that something has not happened.
+    did_lead: bool,
+    revoked: Vec<TokenId>,
+    deletions: Vec<(TenantId, Timestamp)>,
+    tokens: Vec<TokenId>,
+    waiting: Vec<Uid>,
+}
+
+#[derive(Default)]
+pub struct Witnesses {
+    /// This log has another frame where the backup was taken, so it lost its end once, and went on differently.
+    pub is_forked: bool,
+    pub testimonies: Vec<Testimony>,
+}
+
+/// What is known of the time after a backup.
+#[derive(Default)]
+pub(super) struct Hindsight {
+    /// The present state follows from the backup's, and so knows all that has happened.
+    pub is_own_past: bool,
+    pub revoked: Vec<TokenId>,
+    pub deletions: Vec<(TenantId, Timestamp)>,
+    /// Known to have been good, and to have waited, to the end.
+    pub good_tokens: HashSet<TokenId>,
+    pub waiting_claims: HashSet<Uid>,
+}
+
+impl Image {
+    /// `server` is the one whose state this is.
+    pub fn testimony(&self, server: &ServerId) -> Testimony {
+        let mut deletions: Vec<_> =
+            self.header.deletions.iter().map(|(name, deletion)| (name.clone(), deletion.at)).collect();
+        deletions.sort_by_key(|&(_, at)| std::cmp::Reverse(at));
+        deletions.truncate(MAX_DELETIONS);
+        let tokens = self.tokens.iter().filter(|(token, _)| token.role != Role::Agent && !token.held);
+        let waiting =
+            self.sandboxes.iter().filter(|claim| claim.state() == SandboxState::Pending && !claim.is_held);
+        Testimony {
+            log: self.header.region.log,
+            index: self.header.index,
+            did_lead: self.header.region.leader.as_ref() == Some(server),
+            revoked: self.revoked.iter().rev().take(MAX_IDS).cloned().collect(),
+            deletions,
+            tokens: tokens.map(|(token, _)| token.id.clone()).take(MAX_IDS).collect(),
+            waiting: waiting.map(|claim| claim.uid).take(MAX_IDS).collect(),
+        }
+    }
+}
+
+impl Witnesses {
+    pub(super) fn hindsight(self, backup: &Image, present: &Image) -> Hindsight {
+        let (log, region) = (backup.header.region.log, &present.header.region);
+        let is_own_past = log == region.log && backup.header.index <= present.header.index && !self.is_forked;
+        let mut hindsight = Hindsight { is_own_past, ..Hindsight::default() };
+        // After an earlier restore, or on the same log, more has happened than any of them has seen.
+        let may_vouch = log != region.log && region.milestones.restored_at.is_none();
+        let newest = self
+            .testimonies
+            .iter()
+            .filter(|testimony| testimony.log == log)
+            .map(|testimony| testimony.index)
+            .max();
+        for testimony in self.testimonies {
+            let is_last_word = testimony.log == log
+                && Some(testimony.index) == newest
+                && testimony.index >= backup.header.index;
+            if may_vouch && is_last_word && testimony.did_lead {
+                hindsight.good_tokens.extend(testimony.tokens);
+                hindsight.waiting_claims.extend(testimony.waiting);
+            }
+            hindsight.revoked.extend(testimony.revoked);
+            hindsight.deletions.extend(testimony.deletions);
+        }
+        hindsight
+    }
+}

@@ -1,0 +1,149 @@
+//! After a restore, a worker's agent is asked what it knows, and sandboxes that the backup lacks are adopted.
+//!
+//! The roster spares such a sandbox first, which keeps its room. The Region then names it, and the Worker binds it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use sandfleet_events::agent::{Recollection, RosterEntry, Tenancy};
+use sandfleet_events::{SandboxChange, SandboxEvent, TenantId, Timestamp, Uid, WorkerChange, WorkerState};
+
+use super::Liveness;
+use super::step::{Step, Tell};
+use crate::image::MAX_VERSION;
+use crate::planner::{Availability, PlannerCommand, Reservation};
+use crate::region::{Findings, RegionCommand};
+use crate::sandbox::SandboxCommand;
+use crate::view::Deletions;
+use crate::{RENEWAL_WINDOW, SandboxRecord, Settings};
+
+/// What Workers need to know of the Region's state.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Hints {
+    pub(crate) deletions: Deletions,
+    /// Those that were held when this term began.
+    pub(crate) held_claims: Arc<[Uid]>,
+    /// Those whose tokens are all held back.
+    pub(crate) locked_out: Arc<BTreeSet<TenantId>>,
+}
+
+impl Settings {
+    /// For a tenant that cannot get in, the outage is not over. Its agent keeps the sandbox for `max_outage`.
+    pub(crate) fn reprieve_if_locked_out(
+        &self,
+        tenant: &TenantId,
+        deadline: Timestamp,
+        now: Timestamp,
+    ) -> Option<Timestamp> {
+        let until = (now + RENEWAL_WINDOW).min(deadline + self.leases.max_outage);
+        (now < until && self.hints.locked_out.contains(tenant)).then_some(until)
+    }
+}
+
+impl Hints {
+    pub(crate) fn tenancy_of(&self, tenant: &TenantId) -> Tenancy {
+        Tenancy::new(tenant.clone(), self.deletions.get(tenant).map(|deletion| deletion.at))
+    }
+}
+
+pub(crate) struct Adoption {
+    pub claim: SandboxRecord,
+    /// Yet to be recorded. None for a claim that the backup has.
+    pub claimed: Option<SandboxEvent>,
+    pub entry: RosterEntry,
+}
+
+/// An agent that says less of a sandbox leaves it spared until it ends.
+fn is_adoptable(entry: &RosterEntry) -> bool {
+    entry.size.is_some() && entry.deadline.is_some() && entry.version < MAX_VERSION / 2
+}
+
+impl Step<'_> {
+    /// What the next roster is to ask about, if anything is open since a restore.
+    pub(super) fn recall(&self) -> Option<Vec<Uid>> {
+        let is_first = !self.memory.has_recalled && self.is_after_restore();
+        let spared = self.worker.spared.values().filter(|entry| is_adoptable(entry)).map(|entry| entry.uid);
+        let mut uids: Vec<_> = spared.collect();
+        if is_first {
+            uids.extend(self.settings.hints.held_claims.iter());
+        }
+        (is_first || !uids.is_empty()).then_some(uids)
+    }
+
+    /// With no `recollection`, the agent is of a kind that does not know whose its sandboxes are.
+    pub(super) fn pass_on_findings(
+        &mut self,
+        asked: &[Uid],
+        listed: &BTreeMap<Uid, RosterEntry>,
+        recollection: Option<Box<Recollection>>,
+    ) {
+        self.memory.has_recalled = true;
+        let (living, finished, revocations) = match recollection.map(|boxed| *boxed) {
+            Some(Recollection { living, finished, revocations, .. }) => (
+                living.into_iter().map(|living| (living.uid, living.origin)).collect(),
+                finished,
+                revocations,
+            ),
+            None => (asked.iter().map(|&uid| (uid, None)).collect::<Vec<_>>(), Vec::new(), Vec::new()),
+        };
+        let spared = living.into_iter().filter(|(uid, _)| self.worker.spared.contains_key(uid));
+        let found = spared
+            .filter_map(|(uid, origin)| {
+                Some((listed.get(&uid).filter(|entry| is_adoptable(entry))?.clone(), origin))
+            })
+            .collect();
+        let (worker, pool) = (self.worker.id.clone(), self.worker.pool.clone());
+        let findings = Findings { worker, pool, found, finished, revocations };
+        self.tells.push(Tell::Region(RegionCommand::Found(Box::new(findings))));
+    }
+
+    pub(super) fn adopt(&mut self, Adoption { mut claim, claimed, entry }: Adoption) {
+        let (key, worker) = (claim.key.clone(), &*self.worker);
+        let is_there = worker.spared.contains_key(&claim.uid) && worker.liveness != Liveness::Lost;
+        if !is_there || worker.deleting.is_some() || worker.state == WorkerState::Retired {
+            let unadopted = claimed.is_none().then(|| Box::new(claim));
+            return self.tells.push(Tell::Region(RegionCommand::Adopted { key, unadopted }));
+        }
+        // No agent can give a sandbox more than a renewal could.
+        let longest = match entry.is_paused {
+            true => self.settings.leases.max_paused,
+            false => self.settings.max_ttl(&worker.pool),
+        };
+        let deadline = entry.deadline.unwrap_or(self.now).min(self.now + longest);
+        let binding = SandboxChange::Bound {
+            epoch: worker.epoch,
+            size: claim.spec.size(),
+            bound_at: self.now,
+            deadline,
+            is_pinned: claim.spec.pin.is_some(),
+        };
+        let bound = claim.record_on(Some(worker.id.clone()), binding);
+        // The agent never goes back to a lower version.
+        claim.version = claim.version.max(entry.version);
+        let adopted = claim.record(SandboxChange::LeaseAdopted { deadline, is_paused: entry.is_paused });
+        for event in claimed.into_iter().chain([bound, adopted]) {
+            self.worker.apply_sandbox(&event);
+            self.batch.record(event);
+        }
+        self.memory.is_agent_empty = false;
+        self.send_order(claim.uid);
+        self.tell_planner(PlannerCommand::Adopted(
+            claim.uid,
+            Reservation::of(&claim, self.worker.uid, deadline),
+        ));
+        self.tell_planner(PlannerCommand::Update(self.worker.uid, Availability::of(self.worker)));
+        self.tells.push(Tell::Spawn(Box::new(claim)));
+        self.tells.push(Tell::Sandbox(entry.uid, SandboxCommand::Verified));
+        self.tells.push(Tell::Region(RegionCommand::Adopted { key, unadopted: None }));
+    }
+
+    /// The Region knows that this spared sandbox is to run no more.
+    pub(super) fn disown(&mut self, stray: RosterEntry) {
+        let uid = stray.uid;
+        if self.worker.spared.contains_key(&uid) && !self.memory.is_deleted {
+            self.settle_stops(vec![uid]);
+            self.record(WorkerChange::StrayFound { stray, give_up_at: self.now });
+            self.send_order(uid);
+        }
+    }
+}

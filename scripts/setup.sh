@@ -208,7 +208,7 @@ mkdir -p "$tools"
 provide_nats
 case $purpose in
 run | dist | fuzz | regions) ;;
-test) provide_python_packages; provide_monitoring; provide_runsc ;;
+test) provide_python_packages; provide_monitoring; provide_runsc; provide_old_nats ;;
 upgrade) provide_old_nats ;;
 lint) provide_python_packages ;;
 bench) provide_python_packages; provide_peers ;;

@@ -131,15 +131,6 @@ def wipe(cluster: Cluster, node: str) -> Iterator[None]:
 
 
 @contextmanager
-def fill_disk_and_replace(cluster: Cluster, node: str) -> Iterator[None]:
-    """As the runbook says."""
-    fill(cluster.disks[node])
-    yield
-    with wipe(cluster, node):
-        pass
-
-
-@contextmanager
 def wipe_a_witness(cluster: Cluster, leader: str) -> Iterator[None]:
     """Two nodes store frames that the third lacks. Then one of the two is down, and the other is empty."""
     witness, behind = (node for node in NODES if node != leader)
@@ -177,16 +168,15 @@ ON_NATS: dict[str, Fault] = {
     "nats-wipe": strike(a_node, wipe),
     "nats-freeze": strike(a_node, freeze),
     "nats-split": strike(the_leading_node, split),
-    "nats-disk-full": strike(a_node, fill_disk_and_replace),
+    "nats-disk-full": strike(a_node, fill_disk),
     "nats-kill-all": on_all(NODES, kill),
     "nats-one-route": strike(a_node, cut_one_route),
     "nats-wipe-witness": strike(the_leading_node, wipe_a_witness),
     "nats-one-way": one_way(a_node),
     "nats-cut": strike(a_node, cut),
+    "nats-all-disks-full": on_all(NODES, fill_disk),
 }
-LOSING_DATA = {"nats-wipe", "nats-disk-full", "nats-wipe-witness"}
-# No schedule has it, since NATS 2.10 does not always come back from it: see docs/runbook.md.
-ON_REQUEST: dict[str, Fault] = {"nats-all-disks-full": on_all(NODES, fill_disk)}
+LOSING_DATA = {"nats-wipe", "nats-wipe-witness"}
 ON_PROGRAMS: dict[str, Fault] = {
     "server-kill": strike(a_server, kill),
     "agent-freeze": strike(one_of(*REAL_AGENTS), freeze),
@@ -202,7 +192,7 @@ ON_PROGRAMS: dict[str, Fault] = {
     "agent-one-way": one_way(one_of(*REAL_AGENTS, SIMULATED_AGENT)),
     "executor-freeze": strike(one_of(EXECUTOR), freeze),
 }
-KINDS = ON_NATS | ON_PROGRAMS | ON_REQUEST
+KINDS = ON_NATS | ON_PROGRAMS
 # The faults, how many a run has, and how long one lasts. NATS takes up to 9 s to elect a leader.
 TRACKS = [(ON_NATS, 2, (4, 13)), (ON_PROGRAMS, 4, (0.5, 6))]
 

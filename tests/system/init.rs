@@ -1,23 +1,14 @@
 //! A cluster with TLS, from what `sandfleet init` writes.
 
+use std::fs;
 use std::path::Path;
 
 use serde_json::json;
-use tokio::process::Command;
 
 use crate::harness::{
     Home, Process, SANDFLEET, assert_has, assert_says, eventually, in_clean_environment, json_of, outcome,
-    private_host, refusal_of, sandfleet, until,
+    private_host, refusal_of, sandfleet, shell, until,
 };
-
-/// Runs `script` with the binary on its PATH.
-fn shell(home: &Path, script: &str) -> Command {
-    let mut command = in_clean_environment("sh", home);
-    let path =
-        format!("{}:{}", Path::new(SANDFLEET).parent().unwrap().display(), std::env::var("PATH").unwrap());
-    command.current_dir(home).env("PATH", path).args(["-c", script]);
-    command
-}
 
 #[tokio::test]
 async fn its_folders_start_a_cluster_that_runs_a_sandbox_and_replaces_a_node_that_lost_its_data() {
@@ -25,9 +16,9 @@ async fn its_folders_start_a_cluster_that_runs_a_sandbox_and_replaces_a_node_tha
     let home = home.path();
     let init = format!("sandfleet init \"it's here\" --region eu --node {}", hosts.join(","));
     let folders = json_of(&mut shell(home, &init)).await["folders"].as_array().unwrap().clone();
-    let secrets = std::fs::read(home.join("it's here/authority.json")).unwrap();
+    let secrets = fs::read(home.join("it's here/authority.json")).unwrap();
     json_of(&mut shell(home, "sandfleet init \"it's here\"")).await;
-    assert_eq!((folders.len(), std::fs::read(home.join("it's here/authority.json")).unwrap()), (5, secrets));
+    assert_eq!((folders.len(), fs::read(home.join("it's here/authority.json")).unwrap()), (5, secrets));
     let start = |(number, folder): (usize, &serde_json::Value)| {
         Process::start(
             shell(home, &format!("exec \"{}/start\"", folder.as_str().unwrap())),
@@ -60,7 +51,7 @@ async fn its_folders_start_a_cluster_that_runs_a_sandbox_and_replaces_a_node_tha
     json_of(&mut admin("operator autopilot set server_stabilization_time=1s")).await;
     let before = names().await;
     running[2].kill().await;
-    std::fs::remove_dir_all(Path::new(folders[2].as_str().unwrap()).join("data/jetstream")).unwrap();
+    fs::remove_dir_all(Path::new(folders[2].as_str().unwrap()).join("data/jetstream")).unwrap();
     running[2].start_again();
     until("the empty node has taken its own place, under another name", async || {
         let after = names().await;
@@ -71,6 +62,56 @@ async fn its_folders_start_a_cluster_that_runs_a_sandbox_and_replaces_a_node_tha
     let mut distrustful = sandfleet(home);
     distrustful.args(["worker", "list", "--token", "any", "--url", &format!("https://{}:7420", hosts[0])]);
     assert_says(&refusal_of(&mut distrustful).await, "check its certificate");
+}
+
+#[tokio::test]
+async fn run_again_it_renews_certificates_and_keeps_every_edit() {
+    let home = Home::new();
+    let (home, conf) = (home.path(), "nats-a-4222/nats.conf");
+    let init = |options: &str| shell(home, &format!("sandfleet init c {options}"));
+    let read = |name: &str| fs::read_to_string(home.join("c").join(name)).unwrap();
+    let edit = |name: &str, old: &str, new: &str| {
+        assert_says(&read(name), old);
+        fs::write(home.join("c").join(name), read(name).replace(old, new)).unwrap();
+    };
+    json_of(&mut init("--node a,b,c")).await;
+    // As the first release left it, with no record of what it wrote, and a shorter script.
+    let mut authority: serde_json::Value = serde_json::from_str(&read("authority.json")).unwrap();
+    authority.as_object_mut().unwrap().remove("generated").unwrap();
+    fs::write(home.join("c/authority.json"), authority.to_string()).unwrap();
+    let script = read("nats-a-4222/start");
+    let added =
+        &script[script.find("# After a failed write").unwrap()..script.find("# The node's name").unwrap()];
+    edit("nats-a-4222/start", added, "");
+
+    let (revoked, certificate) = (authority["admin_token"].as_str().unwrap(), read("nats-a-4222/cert.pem"));
+    edit("admin.env", revoked, "its-successor");
+    edit(conf, "sync_interval: always\n", "sync_interval: always\n  max_file_store: 10G\n");
+    edit("server-a-7420/start", "--tls-key key.pem", "--tls-key key.pem --config own.toml");
+    let edited = [conf, "admin.env", "server-a-7420/start"];
+    let before = edited.map(read);
+    json_of(&mut init("")).await;
+    assert_eq!((edited.map(read), read("nats-a-4222/start")), (before, script));
+    assert_ne!(read("nats-a-4222/cert.pem"), certificate);
+
+    json_of(&mut init("--node a,b,d --server a,d")).await;
+    for (name, kept, new, gone) in [
+        (conf, "max_file_store: 10G", "@d:6222", "@c:6222"),
+        ("admin.env", "its-successor", "https://d:7420", revoked),
+    ] {
+        let text = read(name);
+        assert!(text.contains(kept) && text.contains(new) && !text.contains(gone), "{text}");
+    }
+
+    edit(conf, "@d:6222", "@d:16222");
+    let all = [conf, "authority.json", "nats-b-4222/nats.conf", "nats-a-4222/cert.pem"];
+    let before = all.map(read);
+    assert_says(&refusal_of(&mut init("--node a,b,e")).await, "nats-a-4222/nats.conf has an edit");
+    assert_eq!(all.map(read), before);
+
+    fs::remove_file(home.join("c/admin.env")).unwrap();
+    assert_says(&outcome(&mut init("")).await.2, "add yours as SANDFLEET_TOKEN");
+    assert!(read("admin.env").contains("https://d:7420") && !read("admin.env").contains(revoked));
 }
 
 /// Each runs in a network namespace of its own, in case it is not refused.
@@ -122,7 +163,7 @@ async fn a_running_region_and_a_new_one_join_a_hub_over_tls() {
     let _hub = start(format!("hub --as-hub --node {}", hosts[..3].join(","))).await;
     let _eu = start("eu --hub hub".to_owned()).await;
     let _us = start(format!("us --region us --hub hub/link.json --node {}", hosts[4])).await;
-    std::fs::write(home.join("secret"), succeeds("us", "token create --role admin").await).unwrap();
+    fs::write(home.join("secret"), succeeds("us", "token create --role admin").await).unwrap();
     succeeds("eu", "token create --role admin --secret-file secret").await;
     assert_says(&succeeds("us", "worker list --region eu --token $(cat secret)").await, "earlier");
     let at_hub = ". hub/hub.env; sandfleet audit state --region eu --json";

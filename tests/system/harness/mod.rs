@@ -52,8 +52,8 @@ pub fn nats_server() -> PathBuf {
 }
 
 /// With the variables of `nats-accounts.conf`.
-fn nats_command() -> Command {
-    let mut command = Command::new(nats_server());
+fn nats_command(program: &Path) -> Command {
+    let mut command = Command::new(program);
     command
         .env("SANDFLEET_NATS_PASSWORD", NATS_PASSWORD)
         .env("SANDFLEET_NATS_SYSTEM_PASSWORD", NATS_PASSWORD)
@@ -91,6 +91,15 @@ pub fn in_clean_environment(program: &str, home: &Path) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", home);
     command.env("SANDFLEET_NATS_SERVER", nats_server()).stdin(Stdio::null()).kill_on_drop(true);
+    command
+}
+
+/// Runs `script` with the binary on its PATH.
+pub fn shell(home: &Path, script: &str) -> Command {
+    let mut command = in_clean_environment("sh", home);
+    let path =
+        format!("{}:{}", Path::new(SANDFLEET).parent().unwrap().display(), std::env::var("PATH").unwrap());
+    command.current_dir(home).env("PATH", path).args(["-c", script]);
     command
 }
 
@@ -190,7 +199,7 @@ impl Cluster {
             return Self::start_on_three(config).await;
         }
         let (home, host) = (Home::new(), private_host());
-        let mut command = nats_command();
+        let mut command = nats_command(&nats_server());
         command.arg("--config").arg(repository().join("deploy/nats.conf"));
         command.arg("--store_dir").arg(home.path().join("store")).args(["--addr", &host]);
         let nats = Process::start(command, home.path().join("nats.log"));
@@ -199,9 +208,13 @@ impl Cluster {
 
     /// On three NATS nodes, among which each program chooses at random. Every stream has three replicas.
     pub async fn start_on_three(config: &str) -> Self {
+        Self::start_on_three_of(&nats_server(), config).await
+    }
+
+    pub async fn start_on_three_of(program: &Path, config: &str) -> Self {
         let (home, host) = (Home::new(), private_host());
         let [first, others @ ..] =
-            [0, 1, 2].map(|n| nodes::start_node(home.path(), &host, NATS_PORT, n, "a"));
+            [0, 1, 2].map(|n| nodes::start_node(program, home.path(), &host, NATS_PORT, n, "a"));
         let cluster = Self::start_on(first, others.into(), home, host, config).await;
         cluster.http.until_healthy().await;
         cluster
@@ -227,6 +240,11 @@ impl Cluster {
 
     pub fn another_server(&self) -> (Process, Http) {
         start_server(self.home.path(), &self.host, 1 + self.other_nats.len(), 7421)
+    }
+
+    /// It listens on `host`, and looks for a lone NATS there, where the test has put something in between.
+    pub fn server_on(&self, host: &str) -> (Process, Http) {
+        start_server(self.home.path(), host, 1, 7422)
     }
 
     pub fn nats_url(&self) -> String {

@@ -6,14 +6,22 @@ use serde_json::Value;
 use tokio::process::Command;
 
 use super::{
-    Home, Http, NATS_PASSWORD, Process, TOKEN, eventually, nats_command, private_host, repository, sandfleet,
+    Home, Http, NATS_PASSWORD, Process, TOKEN, eventually, nats_command, nats_server, private_host,
+    repository, sandfleet,
 };
 
 const FIRST_PORT: usize = 4300;
 const ROUTE_PORT_OFFSET: usize = 2000;
 
 /// Node `n` of a cluster whose first three nodes listen from `first_port` on. Its data is in `storeN`.
-pub(super) fn start_node(home: &Path, host: &str, first_port: usize, n: usize, zone: &str) -> Process {
+pub(super) fn start_node(
+    program: &Path,
+    home: &Path,
+    host: &str,
+    first_port: usize,
+    n: usize,
+    zone: &str,
+) -> Process {
     let route = |n| format!("{host}:{}", first_port + ROUTE_PORT_OFFSET + n);
     let (own, routes) = (route(n), [0, 1, 2].map(|seed| format!("nats://{}", route(seed))));
     let accounts = fs::read_to_string(repository().join("deploy/nats-accounts.conf")).unwrap();
@@ -24,7 +32,7 @@ pub(super) fn start_node(home: &Path, host: &str, first_port: usize, n: usize, z
         first_port + n
     );
     fs::write(home.join(format!("n{n}.conf")), config).unwrap();
-    let mut command = nats_command();
+    let mut command = nats_command(program);
     command.current_dir(home).args(["--config", &format!("n{n}.conf")]);
     Process::start(command, home.join(format!("n{n}.log")))
 }
@@ -44,7 +52,14 @@ impl Nodes {
     }
 
     pub fn add(&mut self, zone: &str) {
-        self.nats.push(start_node(self.home.path(), &self.host, FIRST_PORT, self.nats.len(), zone));
+        self.nats.push(start_node(
+            &nats_server(),
+            self.home.path(),
+            &self.host,
+            FIRST_PORT,
+            self.nats.len(),
+            zone,
+        ));
     }
 
     pub fn url_as(&self, user: &str) -> String {

@@ -51,6 +51,13 @@ impl Process {
         self.child = self.command.spawn().unwrap();
     }
 
+    /// As systemd would.
+    pub fn start_again_if_it_has_exited(&mut self) {
+        if self.child.try_wait().unwrap().is_some() {
+            self.start_again();
+        }
+    }
+
     pub async fn exit_code(&mut self) -> Option<i32> {
         soon("the process exits", self.child.wait()).await.unwrap().code()
     }

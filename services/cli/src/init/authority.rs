@@ -1,5 +1,5 @@
 //! A cluster's secrets, and its certificate authority. They are made once, and kept in `authority.json`
-//! with the hosts.
+//! with the hosts and the files that were made from them.
 
 use std::path::Path;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use sandfleet_agent::create_private;
 use sandfleet_server::Issuer;
 use serde::{Deserialize, Serialize};
 
+use super::files::{Cluster, RESTART_AFTER_FULL_DISK, Texts};
 use super::hosts::{Host, Layout};
 use crate::private_file::{new_secret, write_private};
 
@@ -57,6 +58,9 @@ pub(super) struct Authority {
     pub secrets: Secrets,
     #[serde(flatten)]
     pub layout: Layout,
+    /// What `init` last made of each file, without the operator's edits. Empty in a folder of the first release.
+    #[serde(default)]
+    generated: Texts,
 }
 
 /// It starts a day early, for clocks that are behind.
@@ -94,13 +98,30 @@ impl Authority {
         found.map(Some).with_context(|| format!("{} is damaged: restore it from a copy", path.display()))
     }
 
-    pub fn save(folder: &Path, before: Option<Self>, layout: Layout) -> anyhow::Result<Self> {
+    /// The secrets of `before` stay.
+    pub fn new(folder: &Path, before: Option<Self>, layout: Layout) -> anyhow::Result<Self> {
         let first_token = || layout.hub.as_ref().map_or_else(new_secret, |hub| hub.admin_token.clone());
         let secrets = before.map_or_else(|| new_secrets(first_token()), |before| Ok(before.secrets))?;
-        let authority = Self { secrets, layout };
+        let generated = Cluster { layout: &layout, secrets: &secrets }.texts(folder)?;
+        Ok(Self { secrets, layout, generated })
+    }
+
+    pub fn cluster(&self) -> Cluster<'_> {
+        Cluster { layout: &self.layout, secrets: &self.secrets }
+    }
+
+    pub fn generated(&self, folder: &Path) -> anyhow::Result<Texts> {
+        if !self.generated.is_empty() {
+            return Ok(self.generated.clone());
+        }
+        // The first release kept no record, and wrote the same files without this part.
+        let texts = self.cluster().texts(folder)?.into_iter();
+        Ok(texts.map(|(name, text)| (name, text.replace(RESTART_AFTER_FULL_DISK, ""))).collect())
+    }
+
+    pub fn save(&self, folder: &Path) -> anyhow::Result<()> {
         create_private(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        write_private(&folder.join(FILE_NAME), &serde_json::to_string_pretty(&authority)?)?;
-        Ok(authority)
+        write_private(&folder.join(FILE_NAME), &serde_json::to_string_pretty(self)?)
     }
 
     /// The certificate and its key, in PEM.

@@ -1,5 +1,6 @@
 //! The text of each file that `init` writes. Paths in them are relative, so that a folder can be moved.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::authority::{Purpose, Secrets};
@@ -9,6 +10,35 @@ use super::hub::{LINK_FILE, Link};
 pub const ACCOUNTS: &str = include_str!("../../../../deploy/nats-accounts.conf");
 pub const HUB_ACCOUNTS: &str = include_str!("../../../../deploy/nats-hub-accounts.conf");
 const SCRIPT: &str = "#!/bin/sh\nset -eu\ncd \"$(dirname \"$0\")\"\n";
+/// NATS stays up after a failed write, and stores nothing more until it is restarted. The patterns match only the
+/// start of a message, since later parts can come from a client.
+pub(super) const RESTART_AFTER_FULL_DISK: &str = r#"# After a failed write NATS stores nothing more. It is stopped once its disk has room, for a supervisor to start it again.
+data=${SANDFLEET_NATS_DATA:-data}
+mkdir -p "$data"
+has_room() { [ $(($(stat -f -c '%a * %S' "$data"))) -ge 8388608 ]; }
+has_room || { echo "NATS is not started, since the disk of $data has less than 8 MiB free: make room" >&2; exit 1; }
+stop_once_there_is_room() {
+    echo "NATS could not write to $data, and will be stopped once that disk has 8 MiB free"
+    until has_room; do kill -0 $$ 2>/dev/null || return 0; sleep 1; done
+    kill $$
+}
+pass_on_messages() {
+    trap '' HUP INT TERM
+    failed=
+    while IFS= read -r line; do
+        printf '%s\n' "$line" || true
+        case $failed${line#*] *] } in
+        "JetStream out of "*"will be DISABLED" | "Filestore ["*"] Critical write error"* | "RAFT ["*"] Critical write error"*)
+            failed=yes
+            stop_once_there_is_room &
+        esac
+    done
+}
+[ -p "$data/messages" ] || mkfifo "$data/messages"
+pass_on_messages <"$data/messages" >&2 &
+exec 2>"$data/messages"
+rm "$data/messages"
+"#;
 /// Raft knows a node by its name. Under its old one, a node that has lost its data would vote as if it had it.
 const NAME_BY_DATA: &str = r#"# The node's name goes with its data. If that is lost, it joins as a new node, which autopilot puts in the old one's place.
 data=${SANDFLEET_NATS_DATA:-data}
@@ -28,6 +58,9 @@ const SYNC: &str = "  # By default NATS acknowledges a write before it is on dis
 const PINGS: &str = "\n# A link that has gone silent is dropped after 15 s, and not after 6 minutes.\nping_interval: \"5s\"\n";
 const TLS: &str = "cert_file: cert.pem, key_file: key.pem, ca_file: ca.pem, timeout: 5";
 
+/// By their paths within the cluster's folder.
+pub(super) type Texts = BTreeMap<String, String>;
+
 pub(super) struct Cluster<'a> {
     pub layout: &'a Layout,
     pub secrets: &'a Secrets,
@@ -45,7 +78,32 @@ fn exports(variables: &[(&str, &str)]) -> String {
 }
 
 impl Cluster<'_> {
-    pub fn node_files(&self, node: &Host) -> anyhow::Result<Vec<(&'static str, String)>> {
+    /// NATS's nodes, and then the servers.
+    pub fn hosts(&self) -> impl Iterator<Item = (&Host, Purpose)> {
+        let nodes = self.layout.nodes.iter().map(|node| (node, Purpose::Nats));
+        nodes.chain(self.layout.servers.iter().map(|server| (server, Purpose::Server)))
+    }
+
+    /// Every file but the hosts' certificates and keys.
+    pub fn texts(&self, root: &Path) -> anyhow::Result<Texts> {
+        let authority = ("ca.pem", self.secrets.certificate.clone());
+        let mut texts = Texts::new();
+        let mut add = |path: String, text: String| texts.insert(path, format!("{}\n", text.trim_end()));
+        for (host, purpose) in self.hosts() {
+            let files =
+                if purpose == Purpose::Nats { self.node_files(host)? } else { self.server_files(host) };
+            for (name, text) in files.into_iter().chain([authority.clone()]) {
+                add(format!("{}/{name}", host.label(purpose.name())), text);
+            }
+        }
+        let shared = if self.layout.is_hub() { self.hub_files(root)? } else { self.client_files(root) };
+        for (name, text) in shared.into_iter().chain([authority]) {
+            add(name.to_owned(), text);
+        }
+        Ok(texts)
+    }
+
+    fn node_files(&self, node: &Host) -> anyhow::Result<Vec<(&'static str, String)>> {
         let (name, listen) = (node.label(Purpose::Nats.name()), node.listen());
         let tags =
             node.zone.as_ref().map(|zone| format!("server_tags: [\"zone:{zone}\"]\n")).unwrap_or_default();
@@ -92,7 +150,7 @@ impl Cluster<'_> {
         let mut files = vec![
             ("nats.conf", config),
             ("nats-accounts.conf", accounts),
-            ("start", format!("{SCRIPT}{naming}{START_NATS}")),
+            ("start", format!("{SCRIPT}{RESTART_AFTER_FULL_DISK}{naming}{START_NATS}")),
         ];
         files.extend(self.layout.hub.as_ref().map(|hub| ("hub-ca.pem", hub.certificate.clone())));
         Ok(files)
@@ -118,7 +176,7 @@ impl Cluster<'_> {
     }
 
     /// For regions to join, and for auditors and executors that follow them from the hub.
-    pub fn hub_files(&self, folder: &Path) -> anyhow::Result<[(&'static str, String); 2]> {
+    fn hub_files(&self, folder: &Path) -> anyhow::Result<[(&'static str, String); 2]> {
         let Secrets { nats_password, link_password, certificate, admin_token, .. } = self.secrets;
         let link = Link {
             addresses: self
@@ -138,7 +196,7 @@ impl Cluster<'_> {
         Ok([(LINK_FILE, serde_json::to_string_pretty(&link)?), ("hub.env", variables)])
     }
 
-    pub fn server_files(&self, server: &Host) -> Vec<(&'static str, String)> {
+    fn server_files(&self, server: &Host) -> Vec<(&'static str, String)> {
         let Secrets { admin_token, nats_password, nats_system_password, issuer_seed, .. } = self.secrets;
         let variables = exports(&[
             ("REGION", self.layout.region.as_str()),
@@ -156,7 +214,7 @@ impl Cluster<'_> {
         vec![("server.env", variables), ("start", start)]
     }
 
-    pub fn client_files(&self, folder: &Path) -> [(&'static str, String); 2] {
+    fn client_files(&self, folder: &Path) -> [(&'static str, String); 2] {
         let authority = folder.join("ca.pem");
         let common =
             exports(&[("REGION", self.layout.region.as_str()), ("CA_FILE", &authority.to_string_lossy())]);

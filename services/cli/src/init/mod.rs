@@ -1,6 +1,7 @@
 //! `sandfleet init`: a folder for each NATS node and each server, with all that it needs to start.
 
 mod authority;
+mod edits;
 mod files;
 mod hosts;
 mod hub;
@@ -17,16 +18,14 @@ use serde_json::json;
 use crate::arguments::Global;
 use crate::output;
 use crate::private_file::write_private;
-use authority::{Authority, Purpose};
-use files::Cluster;
+use authority::Authority;
 pub use files::{ACCOUNTS, HUB_ACCOUNTS};
-use hosts::Host;
 use hub::LINK_FILE;
 use layout::read_layout;
 
 #[derive(Args)]
 #[command(after_help = "With no --node, all of it runs on this machine, to rehearse on.\n\
-                        Run it again on the same folder to add or replace hosts, or to renew certificates: the rest stays.\n\
+                        Run it again on the same folder to add or replace hosts, or to renew certificates: the rest stays, and so do your edits.\n\
                         Example: sandfleet init --node 10.0.0.1@a --node 10.0.0.2@b --node 10.0.0.3@c")]
 pub struct Options {
     /// Where to write
@@ -50,34 +49,26 @@ pub fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     let root = std::path::absolute(&options.folder)?;
     let before = Authority::read(&root)?;
     let layout = read_layout(global, &options, before.as_ref().map(|before| &before.layout))?;
-    let authority = Authority::save(&root, before, layout)?;
-    let cluster = Cluster { layout: &authority.layout, secrets: &authority.secrets };
-    let write_folder = |host: &Host, purpose: Purpose, files: Vec<(&str, String)>| {
-        let folder = root.join(host.label(purpose.name()));
-        let (certificate, key) = authority.certify(host, purpose)?;
-        let own =
-            [("cert.pem", certificate), ("key.pem", key), ("ca.pem", authority.secrets.certificate.clone())];
-        write_all(&folder, files.into_iter().chain(own))?;
-        std::fs::set_permissions(folder.join("start"), PermissionsExt::from_mode(0o700))?;
-        anyhow::Ok(folder)
-    };
-    let nodes = authority
-        .layout
-        .nodes
-        .iter()
-        .map(|node| write_folder(node, Purpose::Nats, cluster.node_files(node)?));
-    let servers = authority
-        .layout
-        .servers
-        .iter()
-        .map(|server| write_folder(server, Purpose::Server, cluster.server_files(server)));
-    let folders = nodes.chain(servers).collect::<anyhow::Result<Vec<_>>>()?;
-    let is_hub = authority.layout.is_hub();
-    let shared = if is_hub { cluster.hub_files(&root)? } else { cluster.client_files(&root) };
-    write_all(&root, shared.into_iter().chain([("ca.pem", authority.secrets.certificate.clone())]))?;
-    for public in ["ca.pem"].into_iter().chain((!is_hub).then_some("worker.env")) {
-        std::fs::set_permissions(root.join(public), PermissionsExt::from_mode(0o644))?;
+    let old_texts = before.as_ref().map(|before| before.generated(&root)).transpose()?;
+    let authority = Authority::new(&root, before, layout)?;
+    if old_texts.is_none() {
+        // No file may hold a secret that is kept nowhere else.
+        authority.save(&root)?;
     }
+    let mut texts =
+        edits::files_to_write(&root, &old_texts.unwrap_or_default(), &authority.generated(&root)?)?;
+    let mut folders = Vec::new();
+    for (host, purpose) in authority.cluster().hosts() {
+        let (folder, (certificate, key)) = (host.label(purpose.name()), authority.certify(host, purpose)?);
+        texts.extend([(format!("{folder}/cert.pem"), certificate), (format!("{folder}/key.pem"), key)]);
+        folders.push(root.join(folder));
+    }
+    for folder in &folders {
+        create_private(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    }
+    texts.iter().try_for_each(|(name, text)| write_file(&root, name, text))?;
+    // Last, so that a run which was cut short does not make the files that it did not reach look edited.
+    authority.save(&root)?;
     for old in root
         .read_dir()?
         .flatten()
@@ -89,7 +80,7 @@ pub fn run(global: &Global, options: Options) -> anyhow::Result<()> {
             old.display()
         ));
     }
-    Ok(say_what_is_next(global, &root, &folders, is_hub)?)
+    Ok(say_what_is_next(global, &root, &folders, authority.layout.is_hub())?)
 }
 
 fn say_what_is_next(global: &Global, root: &Path, folders: &[PathBuf], is_hub: bool) -> std::io::Result<()> {
@@ -117,7 +108,13 @@ fn say_what_is_next(global: &Global, root: &Path, folders: &[PathBuf], is_hub: b
     ))
 }
 
-fn write_all<'a>(folder: &Path, mut files: impl Iterator<Item = (&'a str, String)>) -> anyhow::Result<()> {
-    create_private(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    files.try_for_each(|(name, text)| write_private(&folder.join(name), &text))
+fn write_file(root: &Path, name: &str, text: &str) -> anyhow::Result<()> {
+    let path = root.join(name);
+    write_private(&path, text)?;
+    let mode = match name {
+        "ca.pem" | "worker.env" => 0o644,
+        _ if name.ends_with("/start") => 0o700,
+        _ => return Ok(()),
+    };
+    Ok(std::fs::set_permissions(path, PermissionsExt::from_mode(mode))?)
 }

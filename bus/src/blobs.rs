@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use async_nats::Request;
+use async_nats::jetstream::context::PublishErrorKind;
 use async_nats::jetstream::message::PublishMessage;
 use bytes::{Buf, Bytes};
 use sandfleet_events::{ApiError, Digest, Encoding, TenantId, Uid, WorkerId};
@@ -34,6 +35,15 @@ pub struct Seal {
     pub bytes: u64,
     /// Set for a snapshot, which counts against it.
     pub tenant: Option<TenantId>,
+}
+
+/// The last word on a blob. Whoever writes the next names this one, so of two leaders only one has its way.
+pub struct SealState {
+    digest: Digest,
+    /// 0 if nothing has been written.
+    sequence: u64,
+    /// None unless the blob is whole.
+    pub seal: Option<Seal>,
 }
 
 /// What an agent asks a server for.
@@ -69,9 +79,43 @@ impl Bus {
 
     /// None unless the blob is whole.
     pub async fn seal_of(&self, digest: Digest) -> Result<Option<Seal>, BusError> {
+        Ok(self.seal_state(digest).await?.seal)
+    }
+
+    pub async fn seal_state(&self, digest: Digest) -> Result<SealState, BusError> {
         let last =
             self.stored(StreamKind::Blobs, json!({"last_by_subj": self.subjects.blob_seal(digest)})).await?;
-        Ok(last.and_then(|stored| Encoding::MessagePack.decode(&stored.payload).ok()))
+        let sequence = last.as_ref().map_or(0, |stored| stored.sequence);
+        let seal = last.and_then(|stored| Encoding::MessagePack.decode(&stored.payload).ok());
+        Ok(SealState { digest, sequence, seal })
+    }
+
+    /// Writes the seal again, so that a deletion which an earlier leader still has on its way fails.
+    /// False if the seal has changed since `state` was read.
+    pub async fn renew_seal(&self, state: &SealState) -> Result<bool, BusError> {
+        Ok(self.replace_seal(state, state.seal.as_ref()).await?.is_some())
+    }
+
+    /// From then on the blob is not there. False if the seal has changed since `state` was read.
+    pub async fn break_seal(&self, state: &SealState) -> Result<bool, BusError> {
+        let Some(sequence) = self.replace_seal(state, None).await? else { return Ok(false) };
+        // However late this arrives, it leaves the seal of a later upload alone.
+        let up_to_here = json!({"filter": self.subjects.blob_seal(state.digest), "seq": sequence + 1});
+        self.ask::<IgnoredAny>("delete a blob", self.blobs_api("STREAM.PURGE"), up_to_here).await?;
+        Ok(true)
+    }
+
+    async fn replace_seal(&self, state: &SealState, seal: Option<&Seal>) -> Result<Option<u64>, BusError> {
+        const WHAT: &str = "change a blob's seal";
+        let payload = seal.map(|seal| Encoding::MessagePack.encode(seal)).unwrap_or_default();
+        let message =
+            PublishMessage::build().payload(payload.into()).expected_last_subject_sequence(state.sequence);
+        let sent = self.jetstream().send_publish(self.subjects.blob_seal(state.digest), message).await;
+        match sent.map_err(BusError::while_doing(WHAT))?.await {
+            Ok(stored) => Ok(Some(stored.sequence)),
+            Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => Ok(None),
+            Err(error) => Err(BusError::while_doing(WHAT)(error)),
+        }
     }
 
     /// None past the blob's end.
@@ -128,14 +172,9 @@ impl Bus {
             .collect())
     }
 
-    /// Its seal goes first, so that no blob is ever sealed and not whole.
+    /// Its pieces. If it is sealed, [`Self::break_seal`] must come first, so that no blob is sealed and not whole.
     pub async fn delete_upload(&self, upload: Upload) -> Result<(), BusError> {
-        let is_sealed = self.seal_of(upload.digest).await?.is_some_and(|seal| seal.upload == upload);
-        let seal = is_sealed.then(|| self.subjects.blob_seal(upload.digest));
-        for filter in seal.into_iter().chain([self.subjects.blob_piece(upload.digest, upload.id, "*")]) {
-            let purge = self.blobs_api("STREAM.PURGE");
-            self.ask::<IgnoredAny>("delete a blob", purge, json!({"filter": filter})).await?;
-        }
-        Ok(())
+        let pieces = json!({"filter": self.subjects.blob_piece(upload.digest, upload.id, "*")});
+        self.ask::<IgnoredAny>("delete a blob", self.blobs_api("STREAM.PURGE"), pieces).await.map(drop)
     }
 }

@@ -1,5 +1,6 @@
 //! Templates: where their images come from, how they are stored, and snapshots and forks.
 
+mod collector;
 mod copies;
 mod registry;
 mod sources;

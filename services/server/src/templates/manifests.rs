@@ -73,10 +73,12 @@ impl Api {
             }
             holds.push(hold);
         }
-        if read(&self.link()?.bus, digest).await?.is_none() {
+        if self.blob_size(&holds[0]).await?.is_none() || read(&self.link()?.bus, digest).await?.is_none() {
             let body = futures::stream::iter([Ok::<_, Infallible>(json.into())]);
             self.store_blob(&holds[0], Incoming { bytes, tenant, body }).await?;
         }
+        // A snapshot is not what a layer awaits, though it may lie on that layer.
+        holds.iter().filter(|_| tenant.is_none()).for_each(Hold::stop_awaiting);
         Ok(holds)
     }
 }

@@ -24,12 +24,16 @@ pub(crate) use uploads::Incoming;
 const AWAIT_TEMPLATE: Duration = Duration::from_hours(1);
 /// No more than this is ever ahead of a frame of the log on the server's connection.
 const PIECES_AT_ONCE: usize = 2;
+/// A renewal fails if an upload of the same blob is sealed at that moment.
+const RENEWAL_ATTEMPTS: usize = 4;
 
 pub(crate) struct Blobs {
     settings: OnceLock<Images>,
     ledger: Arc<Mutex<Ledger>>,
     /// Held while a blob is deleted, and for a moment by whoever is about to rely on one.
     deleting: tokio::sync::Mutex<()>,
+    /// Held from reading a seal until it is renewed.
+    renewing: tokio::sync::Mutex<()>,
     /// Held from measuring the store until the room is promised.
     admitting: tokio::sync::Mutex<()>,
     /// Held from reading a template until its change is committed.
@@ -49,8 +53,11 @@ struct Ledger {
 #[derive(Default)]
 struct Use {
     holds: usize,
-    /// It lies ahead while a blob awaits its template.
     unused_since: Option<Instant>,
+    /// Set while the blob awaits its template. It holds whatever else uses the blob meanwhile, or stops using it.
+    kept_until: Option<Instant>,
+    /// The term in which this server last renewed the blob's seal.
+    renewed_in: Option<u64>,
 }
 
 /// A blob that is there is not collected while this lasts, nor for `images.keep_unused` afterwards.
@@ -65,8 +72,16 @@ fn lock(ledger: &Mutex<Ledger>) -> MutexGuard<'_, Ledger> {
 
 impl Default for Blobs {
     fn default() -> Self {
-        let (settings, ledger, deleting, admitting, editing) = Default::default();
-        Self { settings, ledger, deleting, admitting, editing, pieces: Semaphore::new(PIECES_AT_ONCE) }
+        let (settings, ledger, deleting, renewing, admitting, editing) = Default::default();
+        Self {
+            settings,
+            ledger,
+            deleting,
+            renewing,
+            admitting,
+            editing,
+            pieces: Semaphore::new(PIECES_AT_ONCE),
+        }
     }
 }
 
@@ -85,9 +100,14 @@ impl Blobs {
 }
 
 impl Hold {
+    /// The template that the blob awaited has come.
+    fn stop_awaiting(&self) {
+        lock(&self.ledger).uses.entry(self.digest).or_default().kept_until = None;
+    }
+
     /// Keeps the blob for a template that is yet to be added.
     pub fn await_template(self) {
-        lock(&self.ledger).uses.entry(self.digest).or_default().unused_since =
+        lock(&self.ledger).uses.entry(self.digest).or_default().kept_until =
             Some(Instant::now() + AWAIT_TEMPLATE);
     }
 }
@@ -99,9 +119,21 @@ impl Drop for Hold {
 }
 
 impl Api {
-    /// The size of a held blob, if it is there.
+    /// The size of a held blob, if it is there. No earlier leader can delete it after this.
     pub async fn blob_size(&self, hold: &Hold) -> Result<Option<u64>, ApiError> {
-        Ok(self.link()?.bus.seal_of(hold.digest).await.map_err(try_again)?.map(|seal| seal.bytes))
+        let (bus, term) = (&self.link()?.bus, Some(self.view.position().head.term));
+        let _alone = self.blobs.renewing.lock().await;
+        let is_renewed =
+            lock(&hold.ledger).uses.get(&hold.digest).is_some_and(|usage| usage.renewed_in == term);
+        for _ in 0..RENEWAL_ATTEMPTS {
+            let state = bus.seal_state(hold.digest).await.map_err(try_again)?;
+            let Some(seal) = &state.seal else { return Ok(None) };
+            if is_renewed || bus.renew_seal(&state).await.map_err(try_again)? {
+                lock(&hold.ledger).uses.entry(hold.digest).or_default().renewed_in = term;
+                return Ok(Some(seal.bytes));
+            }
+        }
+        Err(ApiError::overloaded(format!("blob {:.12} keeps being stored anew: try again", hold.digest)))
     }
 }
 

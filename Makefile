@@ -3,9 +3,12 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SANDFLEET := $(TARGET)/release/sandfleet
 SDK_PYTHON := tests/e2b/.venvs/new/bin/python
 CHECKS := units cloud_init nats compose kubernetes
+LAST_RELEASE := 12dab12
+PREVIOUS ?= $(TARGET)/releases/$(LAST_RELEASE)/bin/sandfleet
+CURRENT ?= $(TARGET)/debug/sandfleet
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test fixtures schemas check-deploy check-api fuzz check-dist simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling base-template setup
+.PHONY: build dist demo test fixtures schemas check-deploy check-api fuzz check-dist check-upgrade simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling bench-scale-out base-template setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -59,6 +62,19 @@ check-dist: dist ## Install the packages and the last commit, and follow docs/de
 	cargo install --locked --debug --git "file://$(CURDIR)" sandfleet --root "$(TARGET)/dist/cargo"
 	tests/deploy/check.py --sandfleet "$(SANDFLEET)" --dist "$(TARGET)/dist" package installs guide restarts
 
+check-upgrade: $(PREVIOUS) ## Upgrade a cluster of the last release under load: PREVIOUS= and CURRENT= name built binaries (needs root)
+	scripts/setup.sh upgrade
+	$(if $(filter file,$(origin CURRENT)),cargo test --workspace --locked --no-run --test system)
+	tests/deploy/check.py --sandfleet "$(CURRENT)" --previous "$(PREVIOUS)" upgrade
+
+$(TARGET)/releases/%/bin/sandfleet:
+	git cat-file -e "$*^{commit}" || { echo "this clone lacks commit $*: run git fetch --unshallow, or name its binary in PREVIOUS" >&2; exit 1; }
+	mkdir -p "$(TARGET)/releases/$*/source"
+	git archive "$*" | tar --extract --directory "$(TARGET)/releases/$*/source"
+	cargo install --locked --debug --path "$(TARGET)/releases/$*/source/services/cli" \
+		--target-dir "$(TARGET)/releases/$*/source/target" --root "$(TARGET)/releases/$*"
+	rm -rf "$(TARGET)/releases/$*/source"
+
 simulation: ## Simulate faults: SEEDS=10000 FIRST=0, or SEED= for one with its trace, and PLANT=
 	cargo build --profile quick --locked --workspace --bin sandfleet-simulation
 	"$(TARGET)/quick/sandfleet-simulation" \
@@ -111,6 +127,9 @@ bench-sandboxes: build base-template ## Measure starts against runc's, 500 sandb
 
 bench-scaling: build ## Simulate several loads, beside two modelled scaling rules
 	python3 tests/bench/scaling.py "$(SANDFLEET)"
+
+bench-scale-out: build ## Measure how soon a scale-out reaches its executor, on three NATS nodes
+	python3 tests/bench/scale_out.py "$(SANDFLEET)"
 
 setup: ## Install what is missing
 	scripts/setup.sh

@@ -22,15 +22,20 @@ def main() -> int:
     parser.add_argument("checks", nargs="+", choices=CHECKS)
     parser.add_argument("--sandfleet", type=Path, required=True, help="the binary")
     parser.add_argument("--dist", type=Path, default=lab.REPOSITORY / "target/dist", help="the packages")
+    parser.add_argument(
+        "--previous", type=Path, default=Path(), help="the last release's binary, for `upgrade`"
+    )
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if os.geteuid() != 0:
         parser.error("it makes network namespaces and mounts: run it as root")
     if not os.access(options.sandfleet, os.X_OK):
         parser.error(f"{options.sandfleet} is not a program: build it first")
-    sandfleet, dist = options.sandfleet.resolve(), options.dist.resolve()
+    sandfleet, dist, previous = (
+        path.resolve() for path in (options.sandfleet, options.dist, options.previous)
+    )
     if options.inside:
-        with lab.Lab(options.inside, sandfleet, dist) as inside:
+        with lab.Lab(options.inside, sandfleet, dist, previous) as inside:
             importlib.import_module(f"check_{options.checks[0]}").check(inside)
         return 0
 
@@ -39,7 +44,7 @@ def main() -> int:
         began = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="sandfleet-check-") as folder:
             again = [sys.executable, __file__, name, f"--sandfleet={sandfleet}", f"--dist={dist}"]
-            has_passed = lab.run_isolated([*again, f"--inside={folder}"])
+            has_passed = lab.run_isolated([*again, f"--previous={previous}", f"--inside={folder}"])
         print(f"{name}: {'ok' if has_passed else 'FAILED'} in {time.monotonic() - began:.0f} s", flush=True)
         failed += [] if has_passed else [name]
     return 1 if failed else 0

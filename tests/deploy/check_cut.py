@@ -10,7 +10,7 @@ from lab import Lab, run, until
 from regions import HUB, Region, partition, start_hosts
 
 CUT_SECONDS = 60
-# NATS 2.10 waits 30 s for each try of a mirror, and up to 2 minutes between two.
+# NATS waits 30 s for each try of a mirror, and up to 2 minutes between two.
 RETRY_SECONDS = 200
 CLIENTS = 2
 # A call that is under way when the link goes waits until the region counts as silent.

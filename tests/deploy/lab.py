@@ -81,8 +81,8 @@ def run_isolated(words: Words, **options: Any) -> bool:
 class Lab:
     """For use under `run_isolated`. After a failure it shows the end of each log."""
 
-    def __init__(self, folder: Path, sandfleet: Path, dist: Path) -> None:
-        self.folder, self.sandfleet, self.dist = folder, sandfleet, dist
+    def __init__(self, folder: Path, sandfleet: Path, dist: Path, previous: Path = Path()) -> None:
+        self.folder, self.sandfleet, self.dist, self.previous = folder, sandfleet, dist, previous
 
     def __enter__(self) -> Self:
         os.chdir(self.folder)

@@ -166,6 +166,8 @@ impl Images {
 pub struct E2b {
     /// What `get_host` of the E2B SDKs ends in.
     pub domain: Option<String>,
+    /// Whether a sandbox that asks for the internet starts without it, if no worker offers it.
+    pub allow_offline: bool,
 }
 
 impl E2b {

@@ -111,7 +111,7 @@ async fn the_readmes_example_runs_on_dev_with_the_variables_that_it_prints() {
 
 #[tokio::test]
 async fn a_sandbox_opens_only_to_its_own_token_which_outlasts_the_server_and_is_never_logged() {
-    let mut cluster = Cluster::start("[e2b]\ndomain = 'sandboxes.test'").await;
+    let mut cluster = Cluster::start("[e2b]\ndomain = 'sandboxes.test'\nallow_offline = true").await;
     let agent = cluster.start_agent("w1", "--driver bubblewrap --no-outbound");
     let http = cluster.http.clone();
     http.until("workers/w1", json!({"status": {"ready": true}})).await;

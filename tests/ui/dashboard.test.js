@@ -192,6 +192,10 @@ pageTest("a drain asks first, and shows among the decisions beside the planner's
   await button(page, "Drain").click();
   await panel(page).getByText("Drain ends").waitFor();
   assert.equal(await workerState(status.worker), "draining");
+  await button(page, "Drain…").click();
+  await page.getByRole("dialog").getByText("Only an earlier deadline changes that").waitFor();
+  await button(page, "Drain").click();
+  await page.getByRole("status").getByText("the earlier deadline holds").waitFor();
   await fleet.call("POST", `workers/${status.worker}/uncordon`);
 
   await fleet.call("PUT", "pools/ci", {

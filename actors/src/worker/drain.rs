@@ -41,6 +41,18 @@ impl Step<'_> {
         }
     }
 
+    /// What to tell whoever asks for a drain that would end later than the one under way.
+    pub(super) fn drain_warning(&self, within: Option<Duration>) -> Option<String> {
+        let holds = self.worker.drain_deadline.filter(|_| self.worker.state == WorkerState::Draining)?;
+        within.is_none_or(|within| holds < self.now + within).then(|| {
+            format!(
+                "the earlier deadline holds: the sandboxes of worker {} still end at {holds}. \
+                 To give them longer, uncordon it, drain it again, and renew their leases",
+                self.worker.id
+            )
+        })
+    }
+
     pub(super) fn settle_drain(&mut self) {
         let awaits_report = self.worker.is_unverified && !self.is_lost_or_unheard();
         if self.worker.state != WorkerState::Draining || awaits_report {

@@ -25,6 +25,10 @@ impl Step<'_> {
             let worker = self.worker.id.clone();
             return self.defer(RegionCommand::Operate { worker, operation, reply });
         }
+        let warning = match operation {
+            Operation::Drain { within, .. } => self.drain_warning(within),
+            _ => None,
+        };
         if let Err(error) = self.check_guards(&operation).and_then(|()| self.carry_out(operation)) {
             return self.batch.reply(reply, Err(error));
         }
@@ -33,7 +37,9 @@ impl Step<'_> {
             return self.memory.after_deletion.push(Deferred::Answer(reply));
         }
         self.settle();
-        self.batch.reply(reply, Ok(self.worker.show()));
+        let mut worker = self.worker.show();
+        worker.status.warning = warning;
+        self.batch.reply(reply, Ok(worker));
     }
 
     fn check_guards(&self, operation: &Operation) -> Result<(), ApiError> {

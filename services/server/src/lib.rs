@@ -116,8 +116,7 @@ impl Server {
     /// Returns once it has handed over after `stop`, or for a fault that needs an operator.
     pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let (address, api) = (self.address()?, Arc::new(Api::new(self.options.region.clone())));
-        let routes =
-            http::Routes::new(Arc::clone(&api)).with_sandbox_domain(self.options.settings.e2b.domain.clone());
+        let routes = http::Routes::new(Arc::clone(&api)).with_e2b(&self.options.settings);
         tokio::spawn(self.listener.serve(routes.clone()));
         let stopping = async {
             stop.await;

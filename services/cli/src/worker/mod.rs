@@ -64,7 +64,7 @@ pub enum WorkerCommand {
     Drain {
         #[command(flatten)]
         worker: Guarded,
-        /// End the sandboxes that are left after this long [default: let their leases run]
+        /// End the sandboxes that are left after this long. An earlier drain's deadline is never put off [default: let their leases run]
         #[arg(long, value_parser = seconds, value_name = "DURATION")]
         deadline: Option<u64>,
         /// Return only once it has retired
@@ -182,7 +182,10 @@ pub async fn run(global: &Global, command: WorkerCommand) -> anyhow::Result<()> 
             }?);
         }
     };
-    let worker = client.call(&call).await?;
+    let worker: Worker = client.call(&call).await?;
+    if let Some(warning) = &worker.status.warning {
+        output::note(format_args!("{warning}"));
+    }
     Ok(output::one(global, &if until_retired { wait_until_retired(&client, worker).await? } else { worker })?)
 }
 

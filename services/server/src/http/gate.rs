@@ -55,8 +55,8 @@ impl Routes {
 
     /// What the E2B SDKs' `get_host` is to end in.
     #[must_use]
-    pub fn with_sandbox_domain(self, domain: Option<String>) -> Self {
-        Self { e2b: Arc::new(e2b::Adapter::new(domain)), ..self }
+    pub fn with_e2b(self, settings: &sandfleet_actors::Settings) -> Self {
+        Self { e2b: Arc::new(e2b::Adapter::new(settings)), ..self }
     }
 
     pub(super) async fn serve(

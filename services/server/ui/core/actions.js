@@ -5,7 +5,7 @@ import { confirm } from "./confirm.js";
 import { h } from "./dom.js";
 import { counted } from "./format.js";
 import { toast } from "./notices.js";
-import { picker } from "./parts.js";
+import { picker, when } from "./parts.js";
 import { place } from "./place.js";
 import { refreshAll } from "./poller.js";
 
@@ -20,13 +20,14 @@ const DRAIN_DEADLINES = [
 ];
 
 /**
- * @param {Promise<unknown>} request
+ * An answer with a warning did less than was asked, so the warning is shown in the place of `done`.
+ * @param {Promise<{status?: {warning?: string}}>} request
  * @param {string} done
  */
 async function report(request, done) {
   try {
-    await request;
-    toast(done, "good");
+    const warning = (await request).status?.warning;
+    toast(warning ?? done, warning ? "bad" : "good");
   } catch (error) {
     if (!(error instanceof ApiError)) throw error;
     toast(error.message, "bad");
@@ -54,7 +55,17 @@ export async function drain({ id, uid, status }) {
   const { region } = place;
   const deadline = picker("Its sandboxes", DRAIN_DEADLINES, () => {});
   const effect = `It holds ${counted(status.sandboxes, "sandbox", "sandboxes")}, and gets no more. Once it is empty it is retired, and its machine may be removed.`;
-  if (!(await confirm(`Drain ${id}${inRegion(region)}?`, "Drain", h("p", {}, effect), deadline))) return;
+  const earlier =
+    status.drain_deadline &&
+    h(
+      "p",
+      {},
+      "It is being drained until ",
+      when(status.drain_deadline),
+      ". Only an earlier deadline changes that.",
+    );
+  const text = h("div", {}, h("p", {}, effect), earlier);
+  if (!(await confirm(`Drain ${id}${inRegion(region)}?`, "Drain", text, deadline))) return;
   const body = { uid, deadline_seconds: deadline.value ? Number(deadline.value) : undefined };
   await report(
     call(`workers/${id}/drain`, { region }, { method: "POST", body }),

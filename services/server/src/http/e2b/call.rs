@@ -75,6 +75,10 @@ impl Call {
         })
     }
 
+    pub fn adapter(&self) -> &super::Adapter {
+        &self.routes.e2b
+    }
+
     pub fn api(&self) -> &Arc<Api> {
         &self.routes.api
     }

@@ -2,16 +2,17 @@
 
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
-use sandfleet_events::{ApiError, Claim, Env, Labels, OnDeadline, TemplateId};
+use sandfleet_events::{ApiError, Claim, Env, Labels, OnDeadline, PoolId, TemplateId};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::call::Call;
 use super::failure::{Outcome, refuse_if};
-use super::lifecycle::{DISK_ONLY_ADVICE, RETENTION_ADVICE, ttl_of};
+use super::lifecycle::{DISK_ONLY_ADVICE, RETENTION_ADVICE};
 use super::network::NetworkConfig;
 use super::shapes::{self, BASE_TEMPLATE};
 use super::starting::{BRIEFLY, start_all};
+use super::timeouts::ttl_of;
 use crate::api::Freshness;
 use crate::http::answer::json;
 use crate::http::request::read_json;
@@ -72,7 +73,7 @@ impl NewSandbox {
             Err(_) if template.as_str() == BASE_TEMPLATE => None,
             _ => Some(template),
         };
-        claim.ttl_seconds = Some(ttl_of(self.timeout));
+        claim.ttl_seconds = Some(ttl_of(call, &PoolId::default(), self.timeout)?);
         claim.cpu_millis = self.cpu_count.map(|count| count.saturating_mul(1000));
         (claim.memory_mib, claim.labels, claim.env) = (self.memory_mb, self.metadata, self.env_vars);
         claim.on_deadline = self.auto_pause.then_some(OnDeadline::Pause);
@@ -80,7 +81,7 @@ impl NewSandbox {
 
         let mut network = self.network.unwrap_or_default();
         network.allow_internet_access = self.allow_internet_access.or(network.allow_internet_access);
-        let (network, egress) = network.for_claim(view)?;
+        let (network, egress) = network.for_claim(view, call.adapter().allow_offline)?;
         (claim.network, claim.egress) = (Some(network), egress);
         Ok(claim)
     }

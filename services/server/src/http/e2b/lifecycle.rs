@@ -13,18 +13,13 @@ use serde::de::IgnoredAny;
 use super::call::Call;
 use super::failure::{Outcome, refuse_if};
 use super::starting::once_started;
+use super::timeouts::{check_granted, ttl_of};
 use super::{envd, shapes};
 use crate::http::answer::json;
 use crate::http::request::read_json;
 
-const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
 pub(super) const DISK_ONLY_ADVICE: &str = "a pause always keeps memory. To keep only files, take a snapshot";
 pub(super) const RETENTION_ADVICE: &str = "the operator sets leases.max_paused for every sandbox";
-
-/// A ttl of 0 would mean the default.
-pub(super) fn ttl_of(timeout: Option<u64>) -> u64 {
-    timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS).max(1)
-}
 
 fn done<T>(_: T) -> Outcome {
     Ok(StatusCode::NO_CONTENT.into_response())
@@ -55,18 +50,18 @@ pub(super) async fn connect(call: &Call, id: &str, body: Body) -> Outcome {
     refuse_if(is_resize, "changing cpuCount or memoryMB", "take a snapshot, and create a sandbox from it")?;
     refuse_if(is_paused && memory == Some(false), "memory: false", DISK_ONLY_ADVICE)?;
 
-    let ttl = ttl_of(timeout);
+    let ttl = ttl_of(call, &sandbox.spec.pool, timeout)?;
     let (renewal, end) = (Renewal::new(Some(ttl), None), crate::clock::now() + Duration::from_secs(ttl));
     if is_paused || sandbox.status.deadline < Some(end) {
-        let outcome =
-            call.act_on::<IgnoredAny>(&sandbox, if is_paused { "resume" } else { "renew" }, &renewal);
-        match outcome.await {
+        let outcome = call.act_on::<Sandbox>(&sandbox, if is_paused { "resume" } else { "renew" }, &renewal);
+        let renewed = match outcome.await {
             // Its timeout has paused it meanwhile.
             Err(error) if error.code == ErrorCode::Conflict => {
                 call.act_on(&sandbox, "resume", &renewal).await?
             }
             outcome => outcome?,
         };
+        check_granted(call, &renewed, ttl)?;
     }
     let status = if is_paused { StatusCode::CREATED } else { StatusCode::OK };
     Ok(json(status, &shapes::handle(&sandbox, &call.signer().await?, &call.domain)))
@@ -84,8 +79,9 @@ pub(super) async fn set_timeout(call: &Call, id: &str, body: Body) -> Outcome {
         (0, SandboxState::Running, OnDeadline::Pause) => freeze(call, &sandbox).await,
         (0, SandboxState::Running, _) => kill(call, id).await,
         _ => {
-            let renewal = Renewal::new(Some(ttl_of(Some(timeout))), None);
-            done(call.act_on::<IgnoredAny>(&sandbox, "renew", &renewal).await?)
+            let ttl = ttl_of(call, &sandbox.spec.pool, Some(timeout))?;
+            let renewed = call.act_on(&sandbox, "renew", &Renewal::new(Some(ttl), None)).await?;
+            done(check_granted(call, &renewed, ttl)?)
         }
     }
 }

@@ -18,11 +18,15 @@ mod signed;
 mod snapshots;
 mod starting;
 mod stream;
+mod timeouts;
 mod traffic;
+
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::Request;
 use axum::response::{IntoResponse, Response};
+use sandfleet_actors::Settings;
 
 use super::gate::Routes;
 
@@ -30,12 +34,19 @@ use super::gate::Routes;
 pub(super) struct Adapter {
     /// What `get_host` ends in. With none, the name by which the caller reached this server.
     domain: Option<String>,
+    allow_offline: bool,
+    max_ttl: Duration,
     key: access::RegionKey,
 }
 
 impl Adapter {
-    pub fn new(domain: Option<String>) -> Self {
-        Self { domain, ..Self::default() }
+    pub fn new(Settings { e2b, leases, .. }: &Settings) -> Self {
+        Self {
+            domain: e2b.domain.clone(),
+            allow_offline: e2b.allow_offline,
+            max_ttl: leases.max_ttl,
+            ..Self::default()
+        }
     }
 }
 

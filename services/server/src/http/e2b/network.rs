@@ -13,7 +13,7 @@ use super::call::Call;
 use super::failure::{Outcome, refuse_if};
 use crate::http::request::read_json;
 
-/// How many of a pool's workers stand for it.
+/// How many of a pool's workers are looked at, for a refusal that needs no wait.
 const WORKERS_ASKED: u64 = 32;
 
 #[derive(Default, Deserialize)]
@@ -60,13 +60,19 @@ impl NetworkConfig {
         Ok((!is_closed).then(|| Egress::new(self.allow_out, deny)))
     }
 
-    /// Older SDKs ask for the internet in every call, so only a list shows that the caller means it.
-    pub fn for_claim(self, view: &View) -> Result<(Network, Option<Egress>), ApiError> {
+    /// Older SDKs ask for the internet in every call, so an operator with none to give may `allow_offline`.
+    pub fn for_claim(self, view: &View, allow_offline: bool) -> Result<(Network, Option<Egress>), ApiError> {
         let Some(egress) = self.into_egress()? else { return Ok((Network::None, None)) };
-        match (may_offer_outbound(view)?, egress.is_empty()) {
-            (true, _) => Ok((Network::Outbound, Some(egress))),
-            (false, true) => Ok((Network::None, None)),
-            (false, false) => Err(ApiError::invalid(
+        match (offers_outbound(view)?, egress.is_empty()) {
+            (Offer::No | Offer::NoneSoFar, true) if allow_offline => Ok((Network::None, None)),
+            // Placement finds a worker, or says that there is none.
+            (Offer::Maybe | Offer::NoneSoFar, _) => Ok((Network::Outbound, Some(egress))),
+            (Offer::No, true) => Err(ApiError::invalid(
+                "allow_internet_access: no worker of pool default offers the internet. Pass \
+                 allow_internet_access=False, or have the operator install slirp4netns on a worker, or set \
+                 e2b.allow_offline",
+            )),
+            (Offer::No, false) => Err(ApiError::invalid(
                 "network.allowOut and denyOut need the network `outbound`, which no worker of pool default \
                  offers: leave them out, or see docs/network.md",
             )),
@@ -74,14 +80,26 @@ impl NetworkConfig {
     }
 }
 
-/// A pool with no worker may yet get one that does.
-fn may_offer_outbound(view: &View) -> Result<bool, ApiError> {
-    let mut workers = view.list_workers(Some(&PoolId::default()), Some(WORKERS_ASKED), None)?.items;
-    workers.retain(|worker| !worker.status.lost);
+/// Whether the pool can give a sandbox the network `outbound`.
+enum Offer {
+    /// A worker does, or the pool has yet to get its first.
+    Maybe,
+    /// None of the workers that were asked does, but the pool has more, or is scaled.
+    NoneSoFar,
+    No,
+}
+
+fn offers_outbound(view: &View) -> Result<Offer, ApiError> {
+    let mut page = view.list_workers(Some(&PoolId::default()), Some(WORKERS_ASKED), None)?;
+    page.items.retain(|worker| !worker.status.lost && worker.status.instance.is_some());
     let offers = |worker: &Worker| {
         worker.labels.get(OUTBOUND_LABEL).or(worker.status.labels.get(OUTBOUND_LABEL)) == Some("true")
     };
-    Ok(workers.is_empty() || workers.iter().any(offers))
+    if page.items.is_empty() || page.items.iter().any(offers) {
+        return Ok(Offer::Maybe);
+    }
+    let is_scaled = view.pool(&PoolId::default()).is_ok_and(|pool| !pool.settings.groups.is_empty());
+    Ok(if is_scaled || page.next_page_token.is_some() { Offer::NoneSoFar } else { Offer::No })
 }
 
 /// It can only confirm what the sandbox has.

@@ -13,10 +13,10 @@ use serde_json::{Value, json};
 use super::call::Call;
 use super::control::finish;
 use super::failure::{Failure, Outcome, refuse_if};
-use super::lifecycle::ttl_of;
 use super::listing::{page, page_size};
 use super::shapes;
 use super::starting::{BRIEFLY, start_all};
+use super::timeouts::ttl_of;
 use crate::api::Freshness;
 use crate::http::answer::json;
 use crate::http::request::{Query, read_json};
@@ -100,7 +100,7 @@ pub(super) async fn fork(call: &Call, id: &str, body: Body) -> Outcome {
     }
     let NewForks { count, timeout } = read_json(body).await?;
     let (source, signer, caller) = (call.live(id).await?.show(), call.signer().await?, call.clone());
-    let mut wanted = Fork::new(count, Some(ttl_of(timeout)));
+    let mut wanted = Fork::new(count, Some(ttl_of(call, &source.spec.pool, timeout)?));
     wanted.id = call.repeatable_name(&format!("fork {}", source.uid)).map(|id| id.parse()).transpose()?;
     let claiming = async move {
         let Forks { items, .. } = caller.act_on(&source, &format!("fork?{BRIEFLY}"), &wanted).await?;

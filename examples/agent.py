@@ -79,7 +79,7 @@ class Agent:
 
 
 async def main(worker: str) -> None:
-    bus = await nats.connect(os.environ["SANDFLEET_NATS"], max_reconnect_attempts=-1)
+    bus = await nats.connect(os.environ["SANDFLEET_NATS"].split(","), max_reconnect_attempts=-1)
     agent = Agent(bus, worker)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: asyncio.create_task(agent.restart()))
     await bus.subscribe(f"sandfleet.local.orders.{worker}", cb=agent.receive)

@@ -109,6 +109,13 @@ impl System {
             .min())
     }
 
+    /// The names of the nodes that acknowledge a write before it is on disk.
+    pub async fn nodes_without_fsync(&self) -> Result<Vec<String>, BusError> {
+        let reports = self.reports().await?;
+        let unsynced = reports.iter().filter(|report| report["data"]["config"]["sync_always"] != true);
+        Ok(unsynced.map(|report| text(&report["server"]["name"])).collect())
+    }
+
     pub async fn nodes(&self) -> Result<Vec<Node>, BusError> {
         Ok(futures::future::join_all(self.reports().await?.iter().map(|report| self.describe(report))).await)
     }

@@ -8,8 +8,8 @@ use sandfleet_bus::Client;
 use serde_json::json;
 
 use crate::harness::{
-    Cluster, Home, Http, Process, QUICK_POOL, SMALL_GROUP, assert_has, assert_says, eventually, json_of,
-    nats_server, outcome, repository, shell, until,
+    Cluster, Home, Http, NATS_PASSWORD, Process, QUICK_POOL, SMALL_GROUP, assert_has, assert_says,
+    eventually, json_of, nats_server, outcome, repository, shell, until,
 };
 
 const DECISIONS: &str = "SANDFLEET_local_DECISIONS";
@@ -104,6 +104,26 @@ async fn scale_out_twenty_times(cluster: &Cluster) {
     until("it is created all the same", async || fs::read_to_string(&cloud).unwrap().lines().count() == 21)
         .await;
     assert_says(&executor.log(), "only one executor");
+}
+
+#[tokio::test]
+async fn the_example_agent_joins_and_doctor_asks_every_node_whether_it_syncs() {
+    let mut cluster = Cluster::start_on_three("").await;
+    let mut command = tokio::process::Command::new(repository().join(".tools/venv/bin/python"));
+    command.arg(repository().join("examples/agent.py")).arg("py").env("SANDFLEET_NATS", cluster.nats_url());
+    let _agent = Process::start(command, cluster.home.path().join("python.log"));
+    assert_has(&cluster.http.claim(json!({})).await, json!({"status": {"worker": "py"}}));
+
+    let config = cluster.home.path().join("n2.conf");
+    fs::write(&config, fs::read_to_string(&config).unwrap().replace(", sync_interval: always", "")).unwrap();
+    cluster.other_nats[1].kill().await;
+    cluster.other_nats[1].start_again();
+    let of_first_node =
+        format!("doctor --json --nats-system nats://system:{NATS_PASSWORD}@{}:4222", cluster.host);
+    until("it is named", async || {
+        outcome(&mut cluster.cli(&of_first_node)).await.1.contains("on disk, on n2:")
+    })
+    .await;
 }
 
 #[tokio::test]

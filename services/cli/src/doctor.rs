@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use clap::Args;
 use sandfleet_actors::{CLOCK_TOLERANCE, Clock, SystemClock};
-use sandfleet_bus::internal::Bus;
+use sandfleet_bus::internal::{Bus, System};
 use sandfleet_events::{
     Driver, PeerKind, Plan, Pool, Region, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState,
 };
@@ -246,15 +246,11 @@ async fn check_nats(global: &Global) -> anyhow::Result<String> {
 async fn check_fsync(global: &Global, url: &SecretString) -> anyhow::Result<String> {
     let url = global.nats_url(url)?;
     let bus = Bus::connect(&url, Default::default(), "sandfleet doctor").await?;
-    let asked = bus
-        .nats
-        .request(format!("$SYS.REQ.SERVER.{}.VARZ", bus.nats.server_info().server_id), Default::default())
-        .await;
-    let settings: serde_json::Value =
-        serde_json::from_slice(&asked.context("this user is not in NATS's system account")?.payload)?;
+    let unsynced = System(bus).nodes_without_fsync().await?;
     ensure!(
-        settings["data"]["jetstream"]["config"]["sync_always"] == true,
-        "NATS acknowledges writes before they are on disk: set `sync_interval: always` in its jetstream block"
+        unsynced.is_empty(),
+        "NATS acknowledges writes before they are on disk, on {}: set `sync_interval: always` in its jetstream block",
+        unsynced.join(" and ")
     );
     Ok("NATS syncs every write before it acknowledges it".to_owned())
 }

@@ -186,6 +186,8 @@ async fn init(set: &Path) {
         outcome(sandfleet(home.path()).args(["init", "--region", "eu", "--node", nodes]).arg(&folder)).await;
     assert_eq!(code, 0, "{stderr}");
     let mut authority = read_json(folder.join("authority.json"));
+    // It repeats the secrets, and names this folder.
+    authority.as_object_mut().unwrap().remove("generated");
     for (name, value) in authority.as_object_mut().unwrap() {
         if value.is_string() && name != "region" {
             *value = format!("{NO_SECRET}-{name}").into();

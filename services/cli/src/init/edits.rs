@@ -22,7 +22,10 @@ pub(super) fn files_to_write(root: &Path, before: &Texts, now: &Texts) -> anyhow
         };
         let text = match (old, &present) {
             (Some(old), Some(present)) => merge(&path, old, present, new)?,
-            (Some(_), None) if name == ADMIN_FILE => without_token(&path, new),
+            // In a folder that has only authority.json, the operator has no other file with a token.
+            (Some(_), None) if name == ADMIN_FILE && root.join("ca.pem").exists() => {
+                without_token(&path, new)
+            }
             _ => new.clone(),
         };
         if present.as_ref() != Some(&text) {

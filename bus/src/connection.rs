@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::jetstream::response::Response;
-use async_nats::{ConnectError, ConnectErrorKind, Event};
+use async_nats::{ConnectError, ConnectErrorKind, ConnectOptions, Event};
 use sandfleet_events::{ApiError, Encoding, ErrorBody, MAX_MESSAGE_BYTES, RegionId, TokenId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,7 +18,7 @@ use crate::subjects::{SHARED_API, Subjects};
 use crate::url::NatsUrl;
 use crate::version::{MAINTAINED_NATS_VERSION, is_supported_version};
 
-const PING_INTERVAL: Duration = Duration::from_secs(5);
+pub(crate) const PING_INTERVAL: Duration = Duration::from_secs(5);
 /// A stream that has no leader does not answer at all.
 const API_TIMEOUT: Duration = Duration::from_secs(4);
 const RECONNECT_STEP: Duration = Duration::from_millis(50);
@@ -51,16 +51,40 @@ pub struct Bus {
     pub is_connected: watch::Receiver<bool>,
     /// Its streams are those that the hub has.
     pub(crate) is_at_hub: bool,
+    pub(crate) url: Arc<NatsUrl>,
+    pub(crate) name: Arc<str>,
 }
 
 impl Bus {
     /// `name` shows in NATS's list of connections.
     pub async fn connect(url: &NatsUrl, region: RegionId, name: &str) -> Result<Self, BusError> {
+        Self::connect_with(url.options()?, url, region, name, Arc::default()).await
+    }
+
+    /// Another connection, so that bulk or a flood on one is never ahead of what the other carries. It starts
+    /// on the same NATS node, so that the loss of another node breaks neither.
+    pub async fn sibling(&self, purpose: &str) -> Result<Self, BusError> {
+        let url = self.url.starting_at(&self.nats.server_info());
+        let (options, name) = (url.options()?.retain_servers_order(), format!("{} {purpose}", self.name));
+        let sibling =
+            Self::connect_with(options, &url, self.subjects.0.clone(), &name, Arc::clone(&self.drops));
+        Ok(Self { is_at_hub: self.is_at_hub, ..sibling.await? })
+    }
+
+    pub async fn sibling_patiently(&self, purpose: &str) -> Result<Self, BusError> {
+        patiently(|| self.sibling(purpose)).await
+    }
+
+    async fn connect_with(
+        options: ConnectOptions,
+        url: &NatsUrl,
+        region: RegionId,
+        name: &str,
+        drops: Arc<Drops>,
+    ) -> Result<Self, BusError> {
         let (connection, is_connected) = watch::channel(true);
-        let drops = Arc::<Drops>::default();
         let drops_seen = Arc::clone(&drops);
-        let options = url
-            .options()?
+        let options = options
             .name(name)
             .ping_interval(PING_INTERVAL)
             .reconnect_delay_callback(|attempts| {
@@ -94,22 +118,14 @@ impl Bus {
             token: url.token(),
             is_connected,
             is_at_hub: false,
+            url: Arc::new(url.clone()),
+            name: name.into(),
         })
     }
 
     /// Waits for NATS to come up. Only a fault that needs an operator is an error.
     pub async fn connect_patiently(url: &NatsUrl, region: &RegionId, name: &str) -> Result<Self, BusError> {
-        for attempt in 0u64.. {
-            match Self::connect(url, region.clone(), name).await {
-                Err(BusError::Unavailable(why)) if attempt.is_multiple_of(60) => {
-                    tracing::warn!("{why}. Still trying")
-                }
-                Err(BusError::Unavailable(_)) => {}
-                outcome => return outcome,
-            }
-            tokio::time::sleep(LONGEST_RECONNECT_PAUSE / 4).await;
-        }
-        unreachable!("the attempts outlast the universe")
+        patiently(|| Self::connect(url, region.clone(), name)).await
     }
 
     /// What the subjects of JetStream's API start with.
@@ -163,6 +179,22 @@ impl Bus {
             Response::Err { error } => Err(BusError::while_doing(what)(error)),
         }
     }
+}
+
+async fn patiently<Connecting: Future<Output = Result<Bus, BusError>>>(
+    connect: impl Fn() -> Connecting,
+) -> Result<Bus, BusError> {
+    for attempt in 0u64.. {
+        match connect().await {
+            Err(BusError::Unavailable(why)) if attempt.is_multiple_of(60) => {
+                tracing::warn!("{why}. Still trying")
+            }
+            Err(BusError::Unavailable(_)) => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(LONGEST_RECONNECT_PAUSE / 4).await;
+    }
+    unreachable!("the attempts outlast the universe")
 }
 
 fn why_not_connected(url: &NatsUrl, error: &ConnectError) -> BusError {

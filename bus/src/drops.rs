@@ -34,7 +34,7 @@ impl Drops {
     }
 
     /// The total, if a line is due.
-    fn count(&self, kind: &'static str) -> Option<u64> {
+    pub fn count(&self, kind: &'static str) -> Option<u64> {
         let now = Instant::now();
         let mut kinds = self.0.lock().expect("nothing panics under this lock");
         let (total, next_line) = kinds.entry(kind).or_insert((0, now));

@@ -26,6 +26,7 @@ mod log;
 mod mirrors;
 mod packing;
 mod peers;
+mod raw;
 mod reminder;
 mod scaling;
 mod secret_file;
@@ -39,6 +40,7 @@ mod tunnel;
 mod url;
 mod verbs;
 mod version;
+mod work_queue;
 
 pub use client::{Client, ClientError};
 pub use url::Security;
@@ -54,6 +56,7 @@ pub mod internal {
     pub use crate::mirrors::HUB;
     pub use crate::packing::{pack, unpack};
     pub use crate::peers::{Follower, LogReplicas, RaftGroup, peer_id};
+    pub use crate::raw::{Delivery, Outgoing, RawConnection};
     pub use crate::reminder::Reminder;
     pub use crate::secret_file::read_secret;
     pub use crate::snapshots::SnapshotName;
@@ -64,4 +67,5 @@ pub mod internal {
     pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
     pub use crate::verbs::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecRequest, Named, RenewRequest};
     pub use crate::version::{MAINTAINED_NATS_VERSION, is_maintained_version, is_supported_version};
+    pub use crate::work_queue::{Ack, Queued, WorkQueue};
 }

@@ -7,10 +7,14 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use async_nats::rustls::crypto::CryptoProvider;
-use async_nats::{ConnectOptions, ReconnectToServer};
+use async_nats::rustls::pki_types::CertificateDer;
+use async_nats::rustls::pki_types::pem::PemObject;
+use async_nats::rustls::{ClientConfig, RootCertStore};
+use async_nats::{ConnectOptions, ReconnectToServer, ServerAddr, ServerInfo};
 use percent_encoding::percent_decode_str;
 use sandfleet_events::TokenId;
 use secrecy::{ExposeSecret, SecretString};
+use tokio_rustls::TlsConnector;
 
 use crate::connection::BusError;
 use crate::subjects::inbox_of;
@@ -23,6 +27,37 @@ pub struct Security {
     pub ca_file: Option<PathBuf>,
     /// Send credentials without TLS, even to another machine.
     pub allow_plaintext: bool,
+}
+
+impl Security {
+    #[doc(hidden)]
+    pub fn tls_connector(&self) -> Result<TlsConnector, BusError> {
+        let mut roots = RootCertStore::empty();
+        if let Some(path) = &self.ca_file {
+            let certificates = CertificateDer::pem_file_iter(path).map_err(|error| {
+                BusError::Unusable(format!("cannot read --ca-file {}: {error}", path.display()))
+            })?;
+            roots.add_parsable_certificates(certificates.map_while(Result::ok));
+            if roots.is_empty() {
+                let path = path.display();
+                return Err(BusError::Unusable(format!("--ca-file {path} holds no certificate in PEM form")));
+            }
+        } else {
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        }
+        let builder =
+            ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
+        let builder = builder.map_err(|error| BusError::Unusable(error.to_string()))?;
+        Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
+    }
+}
+
+/// One node of NATS.
+pub(crate) struct NodeAddress {
+    pub host: String,
+    pub port: u16,
+    /// The name that its certificate must have.
+    pub certified_as: String,
 }
 
 /// The same that the NATS client uses.
@@ -112,6 +147,64 @@ impl NatsUrl {
         &self.addresses
     }
 
+    fn has_tls_scheme(&self) -> bool {
+        self.addresses.iter().any(|address| address.starts_with("tls:"))
+    }
+
+    pub(crate) fn asks_for_tls(&self) -> bool {
+        self.has_tls_scheme() || self.security.ca_file.is_some()
+    }
+
+    /// By their names in NATS's `CONNECT`.
+    pub(crate) fn credentials(&self) -> Vec<(&'static str, &str)> {
+        match (&self.user, &self.password) {
+            (Some(user), Some(password)) => {
+                vec![("user", user.expose_secret()), ("pass", password.expose_secret())]
+            }
+            (Some(token), None) => vec![("auth_token", token.expose_secret())],
+            (None, _) => Vec::new(),
+        }
+    }
+
+    /// The node that `info` is from comes first, then the URL's others, and then those that it has told of.
+    pub(crate) fn nodes(&self, info: &ServerInfo) -> Vec<NodeAddress> {
+        let parse = |address: &String| {
+            let address: ServerAddr = address.parse().ok()?;
+            let host = address.host().to_owned();
+            Some(NodeAddress { certified_as: host.clone(), host, port: address.port() })
+        };
+        let is_ip = |node: &NodeAddress| node.host.parse::<IpAddr>().is_ok();
+        let mut nodes: Vec<_> = self.addresses.iter().filter_map(parse).collect();
+        let given_name = nodes.iter().find(|node| !is_ip(node)).map(|node| node.host.clone());
+        let is_secured = self.asks_for_tls() || info.tls_required;
+        let must_stay_local =
+            self.has_credentials() && !self.has_tls_scheme() && !self.security.allow_plaintext;
+        for mut node in info.connect_urls.iter().filter_map(parse) {
+            // As in the NATS client, an address that a node tells of is one more for the name that was given.
+            if is_secured && is_ip(&node) {
+                let Some(name) = &given_name else { continue };
+                node.certified_as.clone_from(name);
+            }
+            let is_known = nodes.iter().any(|known| known.host == node.host && known.port == node.port);
+            if !is_known && (!must_stay_local || is_loopback(&node.host)) {
+                nodes.push(node);
+            }
+        }
+        nodes.sort_by_key(|node| (node.port != info.port, node.host != info.host));
+        nodes
+    }
+
+    /// With its addresses in the order of [`Self::nodes`].
+    pub(crate) fn starting_at(&self, info: &ServerInfo) -> Self {
+        let scheme = if self.has_tls_scheme() { "tls" } else { "nats" };
+        let nodes = self.nodes(info).into_iter().filter(|node| node.certified_as == node.host);
+        let address = |NodeAddress { host, port, .. }| match host.contains(':') {
+            true => format!("{scheme}://[{host}]:{port}"),
+            false => format!("{scheme}://{host}:{port}"),
+        };
+        Self { addresses: nodes.map(address).collect(), ..self.clone() }
+    }
+
     pub(crate) fn options(&self) -> Result<ConnectOptions, BusError> {
         let expose = |secret: &SecretString| secret.expose_secret().to_owned();
         let mut options = match (&self.user, &self.password) {
@@ -130,7 +223,7 @@ impl NatsUrl {
             })?;
             options = options.add_root_certificates(path.clone());
         }
-        if self.addresses.iter().any(|address| address.starts_with("tls:")) {
+        if self.has_tls_scheme() {
             return Ok(options.require_tls(true));
         }
         if !self.has_credentials() || self.security.allow_plaintext {

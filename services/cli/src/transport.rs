@@ -1,6 +1,5 @@
 //! The way to one server. A token goes in the clear off loopback only if that is allowed.
 
-use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -9,11 +8,9 @@ use hyper::Uri;
 use hyper::body::Body;
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper_util::rt::TokioIo;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::pki_types::ServerName;
 use sandfleet_bus::Security;
-use sandfleet_bus::internal::{crypto_provider, is_loopback};
+use sandfleet_bus::internal::is_loopback;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -60,7 +57,7 @@ impl Endpoint {
         Ok(Self {
             address: format!("{host}:{}", uri.port_u16().unwrap_or(if is_tls { 443 } else { 80 })),
             base_path: uri.path().trim_end_matches('/').to_owned(),
-            tls: is_tls.then(|| anyhow::Ok((connector(security)?, name()?))).transpose()?,
+            tls: is_tls.then(|| anyhow::Ok((security.tls_connector()?, name()?))).transpose()?,
         })
     }
 
@@ -93,19 +90,4 @@ pub async fn speak_http<B: RequestBody>(socket: Box<dyn Socket>) -> anyhow::Resu
     let (connection, driver) = handshake(TokioIo::new(socket)).await?;
     tokio::spawn(driver.with_upgrades());
     Ok(connection)
-}
-
-fn connector(security: &Security) -> anyhow::Result<TlsConnector> {
-    let mut roots = RootCertStore::empty();
-    if let Some(path) = &security.ca_file {
-        let certificates = CertificateDer::pem_file_iter(path)
-            .with_context(|| format!("cannot read --ca-file {}", path.display()))?;
-        roots.add_parsable_certificates(certificates.map_while(Result::ok));
-        ensure!(!roots.is_empty(), "--ca-file {} holds no certificate in PEM form", path.display());
-    } else {
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    }
-    let builder =
-        ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions()?;
-    Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
 }

@@ -1,4 +1,6 @@
 //! The door to the actors. Mailboxes have no limit of their own, so the work is bounded here.
+//!
+//! Agents, the operator, leases and claims each have a lane, and within one each party has a fair share.
 
 use std::sync::Arc;
 
@@ -10,16 +12,24 @@ use sandfleet_events::{
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use crate::Reported;
 use crate::journal::{Batch, Confirmed, Journal, Reply};
 use crate::region::{Changes, Control, RegionActor, RegionCommand};
 use crate::sandbox::{Action, LeaseChange, Request};
 use crate::worker::{Operation, Signal};
+use crate::{ConcurrencyLimit, FairShares, Party, Reported, text_bytes};
 
-/// Requests that may be uncommitted at once. Past it, the answer is `overloaded`.
+/// One party's requests that a lane takes at once. Past it, the answer is `overloaded`.
 pub(crate) const MAX_REQUESTS: usize = 8192;
-/// Agents' messages have a door of their own, so that a flood of claims cannot shut them out.
+/// So many of them are with the actors, and so ahead of others' work. It is enough to keep the frames full.
+const MAX_HANDED_OVER: u32 = 2048;
+/// Changes to settings commit one at a time, so fewer of those may be ahead.
+const MAX_CONTROLS_HANDED_OVER: u32 = 64;
+/// A claim counts as one more request for each time that it has this much text.
+const BYTES_PER_REQUEST: usize = 4 << 10;
+/// Heartbeats and reports.
 const MAX_SIGNALS: usize = 1024;
+/// Epochs, and the leader's own writes.
+const MAX_INTERNAL: usize = 4096;
 
 /// Says that a request about a sandbox is committed. The view has the sandbox itself.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,7 +49,8 @@ pub struct Caller {
     pub is_admin: bool,
 }
 
-/// Each call is handed over at once, and is carried out even if its future is dropped later.
+/// A call that has been handed over is carried out even if its future is dropped. It waits for that only behind
+/// its own party's.
 #[derive(Clone)]
 pub struct Fleet {
     door: Arc<Door>,
@@ -49,14 +60,45 @@ pub struct Fleet {
 struct Door {
     region: Addr<RegionActor>,
     journal: Addr<Journal>,
-    requests: Arc<Semaphore>,
     signals: Arc<Semaphore>,
+    internal: Arc<Semaphore>,
+    controls: Lane,
+    leases: Lane,
+    claims: Lane,
+}
+
+struct Lane {
+    /// What its requests are called.
+    name: &'static str,
+    shares: FairShares,
+    handed_over: ConcurrencyLimit,
+}
+
+impl Lane {
+    fn new(name: &'static str, handed_over: u32) -> Self {
+        let shares = FairShares::new(2 * MAX_REQUESTS);
+        Self { name, shares, handed_over: ConcurrencyLimit::new(handed_over) }
+    }
+}
+
+/// How many requests a claim counts as.
+fn weight(claim: &ValidClaim) -> u32 {
+    let values: usize = claim.env.expose().values().map(String::len).sum();
+    1 + ((text_bytes(&claim.spec) + values) / BYTES_PER_REQUEST) as u32
 }
 
 impl Fleet {
     pub(crate) fn new(region: Addr<RegionActor>, journal: Addr<Journal>) -> Self {
-        let [requests, signals] = [MAX_REQUESTS, MAX_SIGNALS].map(|most| Arc::new(Semaphore::new(most)));
-        Self { door: Arc::new(Door { region, journal, requests, signals }), caller: Caller::default() }
+        let door = Door {
+            region,
+            journal,
+            signals: Arc::new(Semaphore::new(MAX_SIGNALS)),
+            internal: Arc::new(Semaphore::new(MAX_INTERNAL)),
+            controls: Lane::new("changes", MAX_CONTROLS_HANDED_OVER),
+            leases: Lane::new("renewals and releases", MAX_HANDED_OVER),
+            claims: Lane::new("claims", MAX_HANDED_OVER),
+        };
+        Self { door: Arc::new(door), caller: Caller::default() }
     }
 
     #[must_use]
@@ -64,9 +106,9 @@ impl Fleet {
         Self { door: Arc::clone(&self.door), caller }
     }
 
-    /// How many more requests the door would let in now.
-    pub fn room(&self) -> usize {
-        self.door.requests.available_permits()
+    /// Whether the door would let in another claim of this party now.
+    pub fn has_room_for_claim(&self, party: &Party) -> bool {
+        self.door.claims.shares.has_room(party)
     }
 
     /// The view has the result.
@@ -75,7 +117,9 @@ impl Fleet {
     }
 
     pub async fn claim(&self, tenant: TenantId, claim: ValidClaim) -> Result<Receipt, ApiError> {
-        self.ask(|reply| RegionCommand::Claim { tenant, claim: Box::new(claim), reply }).await
+        let (party, weight, claim) = (self.party_in(&tenant), weight(&claim), Box::new(claim));
+        self.ask_in(&self.door.claims, party, weight, |reply| RegionCommand::Claim { tenant, claim, reply })
+            .await
     }
 
     /// Takes a claim from the work queue. A refusal is logged, since there is nobody to answer.
@@ -86,9 +130,11 @@ impl Fleet {
         sandbox: Option<SandboxId>,
         claim: Result<ValidClaim, ApiError>,
     ) -> Result<(), ApiError> {
+        let party = self.party_in(&tenant);
+        let wait_for_turn = |weight| self.door.claims.handed_over.acquire(&party, weight);
         let error = match claim {
             Ok(claim) => {
-                let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.door.requests).await);
+                let (reply, answer) = Reply::new(self.caller.clone(), wait_for_turn(weight(&claim)).await);
                 self.door.region.do_send(RegionCommand::Claim {
                     tenant: tenant.clone(),
                     claim: Box::new(claim),
@@ -101,16 +147,24 @@ impl Fleet {
             }
             Err(error) => error,
         };
-        self.commit(Batch::of(RegionChange::ClaimRefused { tenant, sandbox, error })).await
+        let refusal = Batch::of(RegionChange::ClaimRefused { tenant, sandbox, error });
+        self.commit_with(wait_for_turn(1).await, refusal).await
     }
 
     pub async fn release(&self, key: SandboxKey) -> Result<Receipt, ApiError> {
-        self.ask(|reply| RegionCommand::Request(Request { key, action: Action::Release, reply })).await
+        self.act_on(key, Action::Release).await
     }
 
     pub async fn change_lease(&self, key: SandboxKey, change: LeaseChange) -> Result<Receipt, ApiError> {
-        let action = Action::Change { change, not_after: None };
-        self.ask(|reply| RegionCommand::Request(Request { key, action, reply })).await
+        self.act_on(key, Action::Change { change, not_after: None }).await
+    }
+
+    async fn act_on(&self, key: SandboxKey, action: Action) -> Result<Receipt, ApiError> {
+        let party = self.party_in(&key.tenant);
+        self.ask_in(&self.door.leases, party, 1, |reply| {
+            RegionCommand::Request(Request { key, action, reply })
+        })
+        .await
     }
 
     pub async fn register(&self, worker: NewWorker) -> Result<Worker, ApiError> {
@@ -162,7 +216,7 @@ impl Fleet {
 
     /// Returns once the rise, if it is one, is committed.
     pub async fn bump_epoch(&self, bump: EpochBump) -> Result<(), ApiError> {
-        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.door.requests).await);
+        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.door.internal).await);
         self.signal(bump.worker.clone(), Signal::EpochBump { bump, reply }).await;
         answer.await.map_err(stepped_down)?
     }
@@ -175,8 +229,12 @@ impl Fleet {
         Ok(())
     }
 
-    async fn commit(&self, mut batch: Batch) -> Result<(), ApiError> {
-        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.door.requests).await);
+    async fn commit(&self, batch: Batch) -> Result<(), ApiError> {
+        self.commit_with(admit(&self.door.internal).await, batch).await
+    }
+
+    async fn commit_with(&self, pass: OwnedSemaphorePermit, mut batch: Batch) -> Result<(), ApiError> {
+        let (reply, answer) = Reply::new(self.caller.clone(), pass);
         batch.reply(reply, Ok(()));
         self.door.journal.do_send(batch);
         answer.await.map_err(stepped_down)?
@@ -187,11 +245,30 @@ impl Fleet {
         self.door.region.do_send(RegionCommand::Signal { worker, signal, pass });
     }
 
+    fn party_in(&self, tenant: &TenantId) -> Party {
+        if self.caller.is_admin { Party::Admins(tenant.clone()) } else { Party::Tenant(tenant.clone()) }
+    }
+
     async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> RegionCommand) -> Result<T, ApiError> {
-        let pass = Arc::clone(&self.door.requests).try_acquire_owned().map_err(|_| {
-            ApiError::overloaded(format!("{MAX_REQUESTS} requests are under way: try again in a moment"))
+        let party =
+            self.caller.token.clone().map_or_else(|| Party::Admins(TenantId::default()), Party::Token);
+        self.ask_in(&self.door.controls, party, 1, command).await
+    }
+
+    async fn ask_in<T>(
+        &self,
+        lane: &Lane,
+        party: Party,
+        weight: u32,
+        command: impl FnOnce(Reply<T>) -> RegionCommand,
+    ) -> Result<T, ApiError> {
+        let _share = lane.shares.try_take(&party, weight as usize).ok_or_else(|| {
+            ApiError::overloaded(format!(
+                "{party} has too many {} under way: try again in a moment",
+                lane.name
+            ))
         })?;
-        let (reply, answer) = Reply::new(self.caller.clone(), pass);
+        let (reply, answer) = Reply::new(self.caller.clone(), lane.handed_over.acquire(&party, weight).await);
         self.door.region.do_send(command(reply));
         answer.await.map_err(stepped_down)?
     }

@@ -7,6 +7,7 @@ mod alarm;
 mod checker;
 mod clock;
 mod cores;
+mod fairness;
 mod fleet;
 mod image;
 mod journal;
@@ -27,6 +28,7 @@ mod worker;
 
 pub use checker::{Checker, Violation};
 pub use clock::{Clock, SystemClock, VirtualClock};
+pub use fairness::{ConcurrencyLimit, FairShares, Party, Share};
 pub use fleet::{Caller, Fleet, Receipt};
 pub use image::{Decoder, Image, ImageError, Staged, State, Testimony, Witnesses};
 pub use journal::{Addressee, Log, LogError, MemoryLog, Outlet};
@@ -37,7 +39,9 @@ pub use scaling::{Expansion, RemoteExpander, Reported, Want};
 pub use settings::{E2b, GrpcSettings, Heartbeats, Images, Leases, Settings, Snapshots};
 pub use term::{Candidate, Restore, Term};
 pub use timekeeping::{CLOCK_TOLERANCE, TimeEvidence, agreed_time};
-pub use view::{Occupancy, Position, SandboxFilter, View, foreign_page_token, page_size, seeded_token};
+pub use view::{
+    Occupancy, Position, SandboxFilter, View, foreign_page_token, page_size, seeded_token, text_bytes,
+};
 pub use worker::{Operation, WorkerRecord};
 
 /// The server draws uids itself, so a fixed hash is safe, and it makes a seeded run repeat exactly.

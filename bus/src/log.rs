@@ -201,7 +201,7 @@ impl EventLog {
     /// An error if events after `index` have been trimmed. Index 0 stands for whatever is the earliest.
     pub async fn check_kept(&self, index: u64) -> Result<(), ApiError> {
         let first = async { self.entry(*self.extent().await?.start()).await };
-        match first.await.map_err(|error| ApiError::no_leader(format!("{error}: try again")))? {
+        match first.await.map_err(|error| ApiError::unavailable(format!("{error}: try again")))? {
             Some(LogEntry { frame: Ok(frame), .. })
                 if (1..frame.first_index.saturating_sub(1)).contains(&index) =>
             {

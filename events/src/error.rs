@@ -39,6 +39,7 @@ pub enum ErrorCode {
     Conflict,
     Overloaded,
     Quota,
+    /// No server leads, or the leader changed during the request.
     NoLeader,
     NoCapacity,
     RegionUnreachable,
@@ -48,12 +49,21 @@ pub enum ErrorCode {
     Spilled,
     /// Likewise, but it could not have waited here either, as when a quota is in the way.
     Declined,
+    /// NATS or this server could not do it just now, for another reason than the lack of a leader.
+    Unavailable,
+    /// Something stored is damaged, or set up wrongly. Trying again does not help.
+    Internal,
     /// A code from a later release.
     #[serde(other)]
     Unknown,
 }
 
 impl ErrorCode {
+    /// Whether the same request may succeed in a moment. A write may have taken effect, unless it is `overloaded`.
+    pub fn is_transient(self) -> bool {
+        matches!(self, Self::NoLeader | Self::Unavailable | Self::Overloaded)
+    }
+
     pub fn http_status(self) -> u16 {
         match self {
             Self::Invalid => 400,
@@ -64,8 +74,9 @@ impl ErrorCode {
             Self::AlreadyExists | Self::Conflict => 409,
             Self::TooLarge => 413,
             Self::Overloaded | Self::Quota => 429,
-            Self::Unknown => 500,
+            Self::Internal | Self::Unknown => 500,
             Self::NoLeader
+            | Self::Unavailable
             | Self::NoCapacity
             | Self::RegionUnreachable
             | Self::SandboxUnreachable
@@ -98,6 +109,10 @@ impl ApiError {
 
     pub fn no_leader(message: impl Into<String>) -> Self {
         Self::new(ErrorCode::NoLeader, message)
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Unavailable, message)
     }
 }
 

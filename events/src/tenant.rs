@@ -39,14 +39,31 @@ pub struct TenantLimits {
     /// The pools that it may claim in.
     #[schema(max_items = 64)]
     pub pools: Option<Vec<PoolId>>,
+    /// On each server, and in each lane: renewals, claims, other calls, and lists.
+    #[schema(minimum = 1)]
+    pub max_requests_per_second: Option<u64>,
+    /// Likewise for the bodies of requests, other than files and ports.
+    #[schema(minimum = 1)]
+    pub max_mib_per_second: Option<u64>,
+    /// HTTP connections to each server.
+    #[schema(minimum = 1)]
+    pub max_connections: Option<u64>,
 }
 
 impl Default for TenantLimits {
     fn default() -> Self {
-        let (max_sandboxes, max_cpu_millis, max_memory_mib, pools) = Default::default();
-        // The queue is the one thing that a tenant could fill at no cost.
-        let max_waiting = Some(1000);
-        Self { max_sandboxes, max_cpu_millis, max_memory_mib, max_waiting, max_priority: MAX_PRIORITY, pools }
+        Self {
+            max_sandboxes: None,
+            max_cpu_millis: None,
+            max_memory_mib: None,
+            // A tenant could fill the queue at no cost.
+            max_waiting: Some(1000),
+            max_priority: MAX_PRIORITY,
+            pools: None,
+            max_requests_per_second: Some(100_000),
+            max_mib_per_second: Some(128),
+            max_connections: Some(8192),
+        }
     }
 }
 
@@ -58,6 +75,17 @@ impl TenantLimits {
             return Err(ApiError::invalid(format!(
                 "pools: are too many: name at most {MAX_POOLS}, or send null"
             )));
+        }
+        for (key, limit) in [
+            ("max_requests_per_second", self.max_requests_per_second),
+            ("max_mib_per_second", self.max_mib_per_second),
+            ("max_connections", self.max_connections),
+        ] {
+            if limit == Some(0) {
+                return Err(ApiError::invalid(format!(
+                    "{key}: 0 would keep the tenant from renewing its leases: send 1 or more, or null"
+                )));
+            }
         }
         within("max_priority", self.max_priority, 1, MAX_PRIORITY).map(drop)
     }

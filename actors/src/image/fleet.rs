@@ -10,7 +10,7 @@ use sandfleet_events::{
 use super::Image;
 use super::witnesses::Hindsight;
 use crate::sandbox::{Phase, ending};
-use crate::view::weight;
+use crate::view::text_bytes;
 use crate::worker::{Hold, Liveness};
 use crate::{SandboxRecord, UidMap, WorkerRecord};
 
@@ -79,7 +79,7 @@ impl Image {
             Arc::make_mut(sandbox).arrival = arrival;
         }
         let entry = |sandbox: &Arc<SandboxRecord>| {
-            Some((sandbox.ending()?.ended_at, sandbox.arrival, weight(&sandbox.spec)))
+            Some((sandbox.ending()?.ended_at, sandbox.arrival, text_bytes(&sandbox.spec)))
         };
         self.ended = self.sandboxes.iter().filter_map(entry).collect();
         self.ended.sort_unstable();

@@ -8,6 +8,7 @@ use sandfleet_events::{
 };
 
 use crate::sandbox::{Action, LeaseChange, refuse_past};
+use crate::view::abridged;
 use crate::{Receipt, SandboxRecord};
 
 impl SandboxRecord {
@@ -27,7 +28,8 @@ pub(super) fn answer_claim(
         return refuse_past(claim.spec.lease(), now).err().map(Err);
     };
     let is_same_env = existing.env_fingerprint.as_ref().is_none_or(|env| env.matches(&claim.env));
-    Some(if *existing.spec == claim.spec && is_same_env {
+    let is_same_spec = *existing.spec == claim.spec || *existing.spec == abridged(&claim.spec);
+    Some(if is_same_spec && is_same_env {
         Ok(existing.receipt(false))
     } else {
         let message = format!(

@@ -78,7 +78,7 @@ impl View {
     }
 
     /// None for a tenant that was never created, which has no limits.
-    pub(crate) fn limits_of(&self, tenant: &TenantId) -> Option<TenantLimits> {
+    pub fn limits_of(&self, tenant: &TenantId) -> Option<TenantLimits> {
         self.controls().tenants.get(tenant).map(|limits| limits.settings.clone())
     }
 

@@ -63,6 +63,9 @@ impl View {
         *write(&self.pools) = Pools::new(image.pools, image.tombstones.into_iter().collect());
         self.workers.replace(image.workers);
         self.sandboxes.replace(image.sandboxes, image.ended);
+        if self.revision() >= 2 {
+            self.sandboxes.bound_ended_by_tenant();
+        }
         *write(&self.spills) = image.spills.into_iter().collect();
         self.outbox.send_replace(image.outbox.into());
     }

@@ -6,6 +6,7 @@
 mod controls;
 mod decisions;
 mod deletions;
+mod ended;
 mod held;
 mod imaging;
 mod occupancy;
@@ -29,13 +30,15 @@ use crate::spills::{Spill, Spills};
 pub(crate) use controls::Controls;
 use decisions::Outbox;
 pub(crate) use deletions::{Deletion, Deletions};
+pub use ended::text_bytes;
+pub(crate) use ended::{EndedEntry, abridged};
 pub use occupancy::Occupancy;
 pub use paging::{foreign_page_token, page_size};
 pub(crate) use pools::PoolEntry;
 use pools::Pools;
 pub use sandboxes::SandboxFilter;
 use sandboxes::Sandboxes;
-pub(crate) use sandboxes::{EndedEntry, tally, weight};
+pub(crate) use sandboxes::tally;
 pub(crate) use templates::Templates;
 pub use tokens::seeded_token;
 pub(crate) use tokens::{MAX_REVOCATIONS, is_lasting_admin, proof_of_revocation};
@@ -175,7 +178,10 @@ impl View {
                 write(&self.spills).add(Spill { until, key, may_wait }, at);
             }
             &RegionChange::DecisionsPublished { through } => self.drop_decisions(through),
-            &RegionChange::RevisionRaised { revision } => write(&self.region).revision = Some(revision),
+            &RegionChange::RevisionRaised { revision } => {
+                write(&self.region).revision = Some(revision);
+                self.sandboxes.bound_ended_by_tenant();
+            }
             _ => {}
         }
     }

@@ -51,9 +51,26 @@ impl<K: Display> Paging<K> {
         (self.after.as_ref().map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)
     }
 
-    pub fn fill<T>(&self, mut found: impl Iterator<Item = (K, T)>) -> Page<T> {
-        let (keys, items): (Vec<_>, Vec<_>) = found.by_ref().take(self.size).unzip();
-        let last = keys.last().filter(|_| keys.len() == self.size && found.next().is_some());
+    pub fn fill<T>(&self, found: impl Iterator<Item = (K, T)>) -> Page<T> {
+        self.fill_until(found, |_| false)
+    }
+
+    /// The page ends early, after the item for which `is_full` holds.
+    pub fn fill_until<T>(
+        &self,
+        mut found: impl Iterator<Item = (K, T)>,
+        mut is_full: impl FnMut(&T) -> bool,
+    ) -> Page<T> {
+        let (mut items, mut last) = (Vec::new(), None);
+        for (key, item) in found.by_ref() {
+            let is_last = is_full(&item) || items.len() + 1 == self.size;
+            items.push(item);
+            if is_last {
+                last = Some(key);
+                break;
+            }
+        }
+        let last = last.filter(|_| found.next().is_some());
         Page::new(items, last.map(|last| format!("{}.{last}", self.index)), self.index)
     }
 }

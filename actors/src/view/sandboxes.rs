@@ -1,6 +1,6 @@
 //! The view's sandboxes: the live ones, and those that ended lately.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
@@ -8,21 +8,20 @@ use std::time::Duration;
 use dashmap::DashMap;
 use foldhash::fast::FixedState;
 use sandfleet_events::{
-    ApiError, Page, Resources, Sandbox, SandboxEvent, SandboxKey, SandboxQuery, SandboxSpec, SandboxState,
-    TenantId, Timestamp, Uid, Usage,
+    ApiError, Page, Resources, Sandbox, SandboxEvent, SandboxKey, SandboxQuery, SandboxState, TenantId,
+    Timestamp, Uid, Usage,
 };
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
+use super::ended::{Ended, EndedEntry, Eviction, abridged, text_bytes};
 use super::{View, read, write};
 use crate::cores::{MANY_SANDBOXES, map_on_all_cores};
 use crate::region::no_such_sandbox;
 use crate::{Receipt, SandboxRecord};
 
-/// Past this many ended sandboxes, or this much of their users' text, the oldest is dropped early.
-/// Changing either changes what a log replays to.
-const MAX_ENDED: usize = 200_000;
-const MAX_ENDED_BYTES: usize = 256 << 20;
+/// A page ends early once its sandboxes have this much of their users' text.
+const MAX_PAGE_TEXT_BYTES: usize = 8 << 20;
 /// A scan holds the lock on the order for this many sandboxes at a time.
 const SCAN_STRIDE: usize = 512;
 
@@ -36,9 +35,6 @@ pub(super) struct Sandboxes {
     ended: RwLock<Ended>,
     usage: RwLock<HashMap<TenantId, Usage>>,
 }
-
-/// When a sandbox ended, its arrival, and its share of the bytes.
-pub(crate) type EndedEntry = (Timestamp, u64, usize);
 
 /// Adds one sandbox to a tenant's usage, or takes it off. A tenant that uses nothing has no entry.
 pub(crate) fn tally(
@@ -54,21 +50,6 @@ pub(crate) fn tally(
     if usage.sandboxes == 0 {
         all.remove(tenant);
     }
-}
-
-#[derive(Default)]
-struct Ended {
-    oldest_first: VecDeque<EndedEntry>,
-    bytes: usize,
-}
-
-/// About the memory that the parts of a spec take whose size the user chooses.
-pub(crate) fn weight(spec: &SandboxSpec) -> usize {
-    const PER_STRING: usize = 32;
-    let pairs = spec.labels.iter().chain(spec.selector.iter()).flat_map(|(key, value)| [key, value]);
-    let strings = spec.command.iter().chain(spec.env.expose().keys()).map(String::as_str).chain(pairs);
-    let ranges = spec.egress.as_ref().map_or(0, |egress| egress.allow.len() + egress.deny.len());
-    strings.map(|text| text.len() + PER_STRING).sum::<usize>() + ranges * PER_STRING
 }
 
 struct Entry {
@@ -87,6 +68,9 @@ impl Sandboxes {
             tally(&mut write(&self.usage), &event.tenant, record.spec.size(), u64::saturating_add);
             let replaced = is_named(&record).then(|| self.get(&record.key)).flatten();
             self.insert(Arc::new(record));
+            if let Some(replaced) = &replaced {
+                write(&self.ended).forget(replaced);
+            }
             let mut by_arrival = write(&self.by_arrival);
             by_arrival.insert(arrival, event.uid);
             if let Some(replaced) = replaced {
@@ -100,41 +84,61 @@ impl Sandboxes {
         for watcher in std::mem::take(&mut entry.watchers) {
             let _ = watcher.send(Arc::clone(&entry.record));
         }
-        if let Some(ending) = event.change.ending() {
-            let (arrival, bytes) = (entry.record.arrival, weight(&entry.record.spec));
-            tally(&mut write(&self.usage), &event.tenant, entry.record.spec.size(), u64::saturating_sub);
+        if event.change.ending().is_some() {
+            let (record, mut evictions) = (Arc::clone(&entry.record), Vec::new());
+            tally(&mut write(&self.usage), &event.tenant, record.spec.size(), u64::saturating_sub);
             drop(entry);
-            let mut ended = write(&self.ended);
-            ended.oldest_first.push_back((ending.ended_at, arrival, bytes));
-            ended.bytes += bytes;
-            drop(ended);
-            self.drop_ended_before(Timestamp::default());
+            write(&self.ended).add(&record, &mut evictions);
+            self.evict(evictions);
         }
     }
 
     pub fn drop_ended_before(&self, time: Timestamp) {
-        let mut ended = write(&self.ended);
-        while let Some(&(ended_at, arrival, bytes)) = ended.oldest_first.front()
-            && (ended_at < time || ended.oldest_first.len() > MAX_ENDED || ended.bytes > MAX_ENDED_BYTES)
-        {
-            ended.oldest_first.pop_front();
-            ended.bytes -= bytes;
-            // It is absent if a new claim has taken over its id.
-            let uid = write(&self.by_arrival).remove(&arrival);
-            let is_it = |_: &Uid, entry: &Entry| entry.record.arrival == arrival;
-            if let Some((_, entry)) = uid.and_then(|uid| self.by_uid.remove_if(&uid, is_it))
-                && is_named(&entry.record)
-            {
-                self.by_name.remove(&entry.record.key);
+        let mut evictions = Vec::new();
+        write(&self.ended).drop_before(time, &mut evictions);
+        self.evict(evictions);
+    }
+
+    /// From revision 2 on.
+    pub fn bound_ended_by_tenant(&self) {
+        let over = self.by_uid.iter().filter(|entry| entry.record.ending().is_some());
+        let records: Vec<_> = over.map(|entry| Arc::clone(&entry.record)).collect();
+        let mut evictions = Vec::new();
+        *write(&self.ended) = Ended::by_tenant(records.iter().map(|record| &**record), &mut evictions);
+        self.evict(evictions);
+    }
+
+    fn evict(&self, evictions: Vec<Eviction>) {
+        for eviction in evictions {
+            match eviction {
+                Eviction::Drop(arrival) => {
+                    // It is absent if a new claim has taken over its id.
+                    let uid = write(&self.by_arrival).remove(&arrival);
+                    let is_it = |_: &Uid, entry: &Entry| entry.record.arrival == arrival;
+                    if let Some((_, entry)) = uid.and_then(|uid| self.by_uid.remove_if(&uid, is_it))
+                        && is_named(&entry.record)
+                    {
+                        self.by_name.remove(&entry.record.key);
+                    }
+                }
+                Eviction::Abridge(arrival) => {
+                    let uid = read(&self.by_arrival).get(&arrival).copied();
+                    if let Some(mut entry) = uid.and_then(|uid| self.by_uid.get_mut(&uid))
+                        && entry.record.arrival == arrival
+                    {
+                        let record = Arc::make_mut(&mut entry.record);
+                        record.spec = Arc::new(abridged(&record.spec));
+                    }
+                }
             }
         }
     }
 
-    /// Their entries in `ended` lapse as usual.
     pub fn drop_ended_of(&self, tenant: &TenantId) {
         let is_meant = |record: &SandboxRecord| record.key.tenant == *tenant && record.ending().is_some();
         let meant = self.by_uid.iter().filter(|entry| is_meant(&entry.record));
         for record in meant.map(|entry| Arc::clone(&entry.record)).collect::<Vec<_>>() {
+            write(&self.ended).forget(&record);
             write(&self.by_arrival).remove(&record.arrival);
             self.by_name.remove_if(&record.key, |_, uid| *uid == record.uid);
             self.by_uid.remove(&record.uid);
@@ -151,7 +155,7 @@ impl Sandboxes {
 
     pub fn all(&self) -> (Vec<Arc<SandboxRecord>>, Vec<EndedEntry>) {
         let records = self.by_uid.iter().map(|entry| Arc::clone(&entry.record)).collect();
-        (records, read(&self.ended).oldest_first.iter().copied().collect())
+        (records, read(&self.ended).entries())
     }
 
     /// A sandbox that is in both states is never missing, and whoever waits for one looks again.
@@ -168,8 +172,7 @@ impl Sandboxes {
         }
         *write(&self.by_arrival) = by_arrival;
         *write(&self.usage) = usage;
-        let bytes = ended.iter().map(|&(_, _, bytes)| bytes).sum();
-        *write(&self.ended) = Ended { oldest_first: ended.into(), bytes };
+        *write(&self.ended) = Ended::shared(ended);
     }
 
     pub fn with_uid(&self, uid: Uid) -> Option<Arc<SandboxRecord>> {
@@ -275,7 +278,12 @@ impl View {
     pub fn list_sandboxes(&self, filter: &SandboxFilter) -> Result<Page<Sandbox>, ApiError> {
         let paging = self.paging(filter.query.page_size, filter.query.page_token.as_deref())?;
         let found = self.sandboxes.scan(paging.after.unwrap_or(0)).filter(|record| filter.passes(record));
-        Ok(paging.fill(found.map(|record| (record.arrival, record.show()))))
+        let mut bytes = 0;
+        let is_full = |sandbox: &Sandbox| {
+            bytes += text_bytes(&sandbox.spec);
+            bytes >= MAX_PAGE_TEXT_BYTES
+        };
+        Ok(paging.fill_until(found.map(|record| (record.arrival, record.show())), is_full))
     }
 
     /// Each with its place in the order of arrival, from beyond `after`. Call it where blocking is allowed.
@@ -341,7 +349,7 @@ impl View {
     }
 
     pub(crate) fn earliest_end(&self) -> Option<Timestamp> {
-        read(&self.sandboxes.ended).oldest_first.front().map(|&(ended_at, ..)| ended_at)
+        read(&self.sandboxes.ended).earliest_end()
     }
 }
 
@@ -356,7 +364,7 @@ mod tests {
     use crate::testing::at;
 
     #[test]
-    fn ended_sandboxes_are_bounded_in_bytes_and_the_oldest_goes_first() {
+    fn at_revision_1_ended_sandboxes_are_bounded_in_bytes_and_the_oldest_goes_first() {
         let claim = serde_json::from_value::<Claim>(json!({"command": ["x".repeat(65_504)]}))
             .unwrap()
             .validate()

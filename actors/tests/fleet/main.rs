@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod abilities;
+mod admission;
 mod checker;
 mod cloud;
 mod expanders;

@@ -99,7 +99,8 @@ impl FeedFilter {
         wanted.map(|(index, event)| FeedItem::new(index, frame.at, event)).collect()
     }
 
-    fn passes(&self, event: &Event) -> bool {
+    #[doc(hidden)]
+    pub fn passes(&self, event: &Event) -> bool {
         fn allows<T: PartialEq>(wanted: Option<&T>, found: Option<&T>) -> bool {
             wanted.is_none() || wanted == found
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use sandfleet_bus::internal::{Bus, BusError, Reminder};
-use sandfleet_events::{Digest, ErrorCode, Join, TokenId, Uid};
+use sandfleet_events::{Digest, Join, TokenId, Uid};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -91,9 +91,7 @@ async fn join(
     let join = Join::new(identity.id(), identity.instance(), id, Digest::of_token(&token.secret));
     match bus.request(bus.subjects.join(with), &join).await? {
         Ok(IgnoredAny) => Ok(()),
-        Err(refusal) if [ErrorCode::NoLeader, ErrorCode::Overloaded].contains(&refusal.code) => {
-            Err(BusError::while_doing("join")(refusal))
-        }
+        Err(refusal) if refusal.code.is_transient() => Err(BusError::while_doing("join")(refusal)),
         Err(refusal) => Err(BusError::Unusable(format!("cannot join: {refusal}"))),
     }
 }

@@ -1,11 +1,13 @@
 //! The server. Private to the project.
 //!
 //! `leadership` follows the log or leads it. While it leads, `intake` feeds the actors from the bus.
-//! `api` is what callers can do, whether they come by `http` or by request and reply.
+//! `api` is what callers can do, whether they come by `http` or by request and reply,
+//! and `admission` which of it is taken on.
 //! `history` answers for the past, on a thread of its own.
 //! `logins` tells NATS what each token may do, `autopilot` looks after NATS's peers and the other servers,
 //! `regions` knows of the other regions, and `templates` stores their images.
 
+mod admission;
 mod api;
 mod autopilot;
 mod clock;
@@ -164,9 +166,10 @@ async fn work(
     };
     let identity = Identity { name, address, upgrade_version };
     templates::start(api, &bus, &settings).await?;
-    api.attach(bus.clone(), system.clone()).await?;
+    let forwarding = bus.sibling_patiently("forwarding").await?;
+    api.attach(bus.clone(), forwarding.clone(), system.clone()).await?;
     api.history.start(nats.clone(), region.clone()).context("cannot start the thread for history")?;
-    tokio::spawn(http::serve_servers(&bus, &api.server, routes).await?);
+    tokio::spawn(http::serve_servers(&forwarding, &api.server, routes).await?);
     tokio::spawn(clock::watch_nats(Arc::clone(api)));
     tokio::spawn(regions::exchange(Arc::clone(api), bus.clone()).await?);
     tokio::spawn(autopilot::run(Arc::clone(api), bus.clone(), identity, settings.cluster.replicas).await?);

@@ -147,7 +147,9 @@ impl Client {
                 answer.with_context(|| format!("the server at {} did not answer", self.server())).flatten();
             let is_lost = |error: &anyhow::Error| {
                 !error.is::<Untrusted>()
-                    && error.downcast_ref::<ApiError>().is_none_or(|error| error.code == ErrorCode::NoLeader)
+                    && error.downcast_ref::<ApiError>().is_none_or(|error| {
+                        matches!(error.code, ErrorCode::NoLeader | ErrorCode::Unavailable)
+                    })
             };
             if !(may_repeat && answer.as_ref().is_err_and(is_lost) && Instant::now() < give_up_at) {
                 return decode(&answer?);

@@ -122,7 +122,7 @@ impl Api {
         let restore = Restore { backup, witnesses, is_forced, asked_by: caller.token.clone(), answer };
         self.interrupt(Interruption::Restore(Box::new(restore)))?;
         let restored = answered.await.map_err(|_| {
-            try_again("the server stepped down during the restore, which took effect wholly or not at all")
+            ApiError::no_leader("the server stepped down during the restore, which took effect wholly or not at all: try again")
         })?;
         // The caller's next request should find the actors running.
         let _ = self.fleet(caller).await;

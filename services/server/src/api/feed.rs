@@ -1,24 +1,84 @@
 //! Follows events: from memory while the follower keeps up, and from the log when it does not.
+//!
+//! Replays read the log over a connection of their own, a few frames at a time, and parties take turns.
+//! A feed whose reader is slow keeps only its place, and one small batch.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures::TryStreamExt;
-use sandfleet_bus::internal::{BusError, LogEntry};
+use futures::future::try_join_all;
+use sandfleet_actors::{ConcurrencyLimit, FairShares, Party, Position, text_bytes};
+use sandfleet_bus::internal::{BusError, EventLog};
 use sandfleet_events::frame::Frame;
-use sandfleet_events::{ApiError, FeedFilter, FeedItem, TokenId};
-use tokio::sync::mpsc;
+use sandfleet_events::{ApiError, Event, FeedFilter, FeedItem, SandboxChange, TokenId};
+use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::TryRecvError;
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, SemaphorePermit, mpsc};
+use tokio::task::yield_now;
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Api, Freshness, MAX_FEEDS};
+use super::{Api, Freshness, try_again};
+use crate::admission::{Lane, party_of};
+
+/// One party gets half of them at most.
+const MAX_FEEDS: usize = 2048;
+/// Parties that replay at the same moment.
+const MAX_REPLAYS: usize = 4;
+/// After this long a replay lets go of its frames, and the next has its turn.
+const REPLAY_TURN: Duration = Duration::from_millis(250);
+/// A replay asks for about this much at once, and for at most so many frames.
+const FETCH_BYTES: usize = 1 << 20;
+const MAX_FETCHED_FRAMES: usize = 16;
+/// It outlasts the election that follows the loss of a NATS node.
+const REPLAY_TIMEOUT: Duration = Duration::from_secs(20);
+const REPLAY_RETRY_DELAY: Duration = Duration::from_millis(250);
+/// A feed that has not sent its live frames within this long lets go of them, and replays them later.
+const LIVE_TIMEOUT: Duration = Duration::from_secs(1);
+const BATCH_BYTES: usize = 32 << 10;
+/// About what an item takes in memory, besides its user's text.
+const ITEM_BYTES: usize = 1 << 10;
+
+pub(super) struct Feeds {
+    open: FairShares,
+    /// So that a party's feeds use one core at most, however many they are.
+    selecting: ConcurrencyLimit,
+    replaying: ConcurrencyLimit,
+    replays: Semaphore,
+    log: OnceCell<EventLog>,
+}
+
+impl Default for Feeds {
+    fn default() -> Self {
+        Self {
+            open: FairShares::new(MAX_FEEDS),
+            selecting: ConcurrencyLimit::new(1),
+            replaying: ConcurrencyLimit::new(1),
+            replays: Semaphore::new(MAX_REPLAYS),
+            log: OnceCell::new(),
+        }
+    }
+}
+
+struct ReplayTurn<'a> {
+    log: &'a EventLog,
+    _own: OwnedSemaphorePermit,
+    _shared: SemaphorePermit<'a>,
+}
 
 struct Follower {
     api: Arc<Api>,
     /// The feed ends with it.
     token: TokenId,
+    party: Party,
     filter: FeedFilter,
     /// Events up to this one are an earlier tenant's.
     hidden: u64,
     /// The index of the last event that was sent or filtered out.
     cursor: u64,
+    /// The sequence of the next frame to replay, if it is known.
+    next_sequence: Option<u64>,
+    frames_per_fetch: usize,
     batches: mpsc::Sender<Vec<FeedItem>>,
 }
 
@@ -34,9 +94,10 @@ impl Api {
         freshness: Freshness,
     ) -> Result<(mpsc::Receiver<Vec<FeedItem>>, tokio::task::JoinHandle<Result<(), BusError>>), ApiError>
     {
-        let pass = Arc::clone(&self.feeds).try_acquire_owned();
-        let pass = pass.map_err(|_| {
-            ApiError::overloaded(format!("{MAX_FEEDS} feeds are open: close one, and try again"))
+        let party = party_of(&*self.valid_token(&token)?, || filter.tenant.clone());
+        let share = self.feeds.open.try_take(&party, 1).ok_or_else(|| {
+            self.admission
+                .refuse(Lane::History, format!("{party} has too many feeds open: close one, and try again"))
         })?;
         let last = self.read(freshness).await?.position().head.index;
         let hidden = self.view.token(&token).map_or(0, |token| self.view.hidden_through(&token));
@@ -47,65 +108,175 @@ impl Api {
             )));
         }
         if (1..last).contains(&cursor) {
-            self.link()?.log.check_kept(cursor).await?;
+            self.link()?;
+            self.replay_turn(&party).await.map_err(try_again)?.log.check_kept(cursor).await?;
         }
         let (batches, received) = mpsc::channel(1);
-        let (hung_up, follower) =
-            (batches.clone(), Follower { api: Arc::clone(self), token, filter, hidden, cursor, batches });
+        let hung_up = batches.clone();
+        let api = Arc::clone(self);
+        let follower = Follower {
+            api,
+            token,
+            party,
+            filter,
+            hidden,
+            cursor,
+            next_sequence: None,
+            frames_per_fetch: 1,
+            batches,
+        };
         let following = tokio::spawn(async move {
-            let _pass = pass;
+            let _share = share;
             tokio::select! {
-                outcome = follower.run(follow) => outcome,
+                biased;
                 () = hung_up.closed() => Ok(()),
+                outcome = follower.run(follow) => outcome,
             }
         });
         Ok((received, following))
     }
+
+    async fn replay_turn(&self, party: &Party) -> Result<ReplayTurn<'_>, BusError> {
+        let own = self.feeds.replaying.acquire(party, 1).await;
+        let shared = self.feeds.replays.acquire().await.expect("it is never closed");
+        let bus = &self.link().map_err(ends_the_feed)?.bus;
+        let connect = async || EventLog::open(&bus.sibling("replays").await?).await;
+        Ok(ReplayTurn { log: self.feeds.log.get_or_try_init(connect).await?, _own: own, _shared: shared })
+    }
+}
+
+fn ends_the_feed(why: impl ToString) -> BusError {
+    BusError::Unusable(why.to_string())
+}
+
+fn weight(event: &Event) -> usize {
+    let Event::Sandbox(event) = event else { return ITEM_BYTES };
+    let SandboxChange::Claimed { spec, .. } = &event.change else { return ITEM_BYTES };
+    ITEM_BYTES + text_bytes(spec)
 }
 
 impl Follower {
     async fn run(mut self, follow: bool) -> Result<(), BusError> {
+        let mut end = self.api.view.position();
+        let mut failing_since = None;
         loop {
+            // No frame is fetched or kept for a reader that has not taken the last batch.
+            drop(self.batches.reserve().await);
             // Subscribing first leaves no gap between what the log has and what comes live.
-            let mut live = self.api.view.subscribe();
-            self.catch_up().await?;
-            if !follow {
-                return Ok(());
+            let live = follow.then(|| self.api.view.subscribe());
+            if follow {
+                end = self.api.view.position();
             }
-            while let Ok(frame) = live.recv().await {
-                self.send(&frame).await?;
+            match self.replay_a_turn(end).await {
+                Ok(()) => failing_since = None,
+                Err(BusError::Unavailable(_))
+                    if failing_since.get_or_insert_with(Instant::now).elapsed() < REPLAY_TIMEOUT =>
+                {
+                    sleep(REPLAY_RETRY_DELAY).await;
+                }
+                Err(error) => return Err(error),
+            }
+            match live {
+                _ if self.cursor < end.head.index => {}
+                Some(live) => self.follow(live).await?,
+                None => return Ok(()),
             }
         }
     }
 
-    async fn catch_up(&mut self) -> Result<(), BusError> {
-        let end = self.api.view.position();
+    /// Returns once the feed has fallen behind.
+    async fn follow(&mut self, mut live: Receiver<Arc<Frame>>) -> Result<(), BusError> {
+        while let Ok(first) = live.recv().await {
+            self.next_sequence = None;
+            let mut frames = VecDeque::from([first]);
+            for _ in 0..live.len() {
+                match live.try_recv() {
+                    Ok(frame) => frames.push_back(frame),
+                    Err(TryRecvError::Empty) => break,
+                    Err(_) => return Ok(()),
+                }
+            }
+            if !self.send(frames, Instant::now() + LIVE_TIMEOUT).await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn replay_a_turn(&mut self, end: Position) -> Result<(), BusError> {
         if self.cursor >= end.head.index {
             return Ok(());
         }
-        let log = &self.api.link().map_err(BusError::while_doing("read the log"))?.log;
-        let mut entries = log.read_after(log.seek(self.cursor, end.sequence).await?).await?;
-        while self.cursor < end.head.index {
-            match entries.try_next().await? {
-                Some(LogEntry { frame: Ok(frame), .. }) => self.send(&frame).await?,
-                // The view has read this far, so what is no frame is no part of the chain.
-                Some(_) => {}
-                None => return Err(BusError::Unavailable("NATS stopped sending the log".to_owned())),
+        let api = Arc::clone(&self.api);
+        let turn = api.replay_turn(&self.party).await?;
+        let mut next = match self.next_sequence {
+            Some(next) => next,
+            None => turn.log.seek(self.cursor, end.sequence).await? + 1,
+        };
+        let deadline = Instant::now() + REPLAY_TURN;
+        while self.cursor < end.head.index && Instant::now() < deadline {
+            self.next_sequence = Some(next);
+            if next > end.sequence {
+                return Err(ends_the_feed("the log no longer has the feed's next event"));
             }
+            let sequences = (next..=end.sequence).take(self.frames_per_fetch);
+            let entries = try_join_all(sequences.map(|sequence| turn.log.entry(sequence))).await?;
+            next += entries.len() as u64;
+            let Some(largest) = entries.iter().flatten().map(|entry| entry.bytes.len()).max() else {
+                next = next.max(*turn.log.extent().await?.start());
+                self.next_sequence = Some(next);
+                continue;
+            };
+            let most = MAX_FETCHED_FRAMES.min(2 * self.frames_per_fetch);
+            self.frames_per_fetch = (FETCH_BYTES / largest.max(1)).clamp(1, most);
+            // The view has read this far, so what is no frame is no part of the chain.
+            let frames = entries.into_iter().flatten().filter_map(|entry| entry.frame.ok()).map(Arc::new);
+            if !self.send(frames.collect(), deadline.max(Instant::now() + REPLAY_TURN / 2)).await? {
+                break;
+            }
+            self.next_sequence = Some(next);
         }
         Ok(())
     }
 
-    async fn send(&mut self, frame: &Frame) -> Result<(), BusError> {
-        self.api.valid_token(&self.token).map_err(BusError::while_doing("go on"))?;
-        if (1..frame.first_index - 1).contains(&self.cursor) {
-            return Err(BusError::Unavailable("the feed has fallen behind what the log keeps".to_owned()));
+    /// Whether the reader had taken all but the last batch by the deadline.
+    async fn send(&mut self, mut frames: VecDeque<Arc<Frame>>, deadline: Instant) -> Result<bool, BusError> {
+        let batches = self.batches.clone();
+        while !frames.is_empty() {
+            let Ok(Ok(slot)) = timeout_at(deadline, batches.reserve()).await else { return Ok(false) };
+            let turn = self.api.feeds.selecting.acquire(&self.party, 1).await;
+            self.api.valid_token(&self.token).map_err(ends_the_feed)?;
+            let items = self.select(&mut frames)?;
+            if !items.is_empty() {
+                slot.send(items);
+            }
+            // The party's other feeds then wait for their turn, and not in front of everyone else's tasks.
+            yield_now().await;
+            drop(turn);
         }
-        let mut items = self.filter.select(frame, &mut self.cursor);
-        items.retain(|item| item.index > self.hidden);
-        if !items.is_empty() {
-            let _ = self.batches.send(items).await;
+        Ok(true)
+    }
+
+    /// One batch. It takes out the frames that it has got through.
+    fn select(&mut self, frames: &mut VecDeque<Arc<Frame>>) -> Result<Vec<FeedItem>, BusError> {
+        let (mut items, mut bytes) = (Vec::new(), 0);
+        while let Some(frame) = frames.front() {
+            if (1..frame.first_index - 1).contains(&self.cursor) {
+                return Err(ends_the_feed("the feed has fallen behind what the log keeps"));
+            }
+            let seen = (self.cursor + 1).saturating_sub(frame.first_index);
+            for (index, event) in frame.indexed().skip(seen as usize) {
+                if bytes >= BATCH_BYTES {
+                    return Ok(items);
+                }
+                self.cursor = index;
+                if index > self.hidden && self.filter.passes(event) {
+                    bytes += weight(event);
+                    items.push(FeedItem::new(index, frame.at, event));
+                }
+            }
+            frames.pop_front();
         }
-        Ok(())
+        Ok(items)
     }
 }

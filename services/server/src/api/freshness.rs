@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sandfleet_actors::View;
 use sandfleet_bus::internal::EventLog;
-use sandfleet_events::ApiError;
+use sandfleet_events::{ApiError, ErrorCode};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Api;
@@ -43,14 +43,13 @@ impl Api {
     pub async fn read(&self, freshness: Freshness) -> Result<&View, ApiError> {
         if freshness == Freshness::Fresh {
             let (reader, answer) = oneshot::channel();
-            let asked = self.link()?.end.0.try_send(reader);
-            asked.map_err(|_| {
-                ApiError::overloaded("too many reads are waiting: try again, or read with ?stale")
-            })?;
+            // Admission bounds how many wait here, and for each party.
+            let _ = self.link()?.end.0.send(reader).await;
             let behind = || {
-                ApiError::no_leader(
-                    "this server cannot catch up with the log: try again, or read with ?stale",
-                )
+                let message = "this server cannot catch up with the log: try again, or read with ?stale";
+                let code =
+                    if self.readiness().is_ok() { ErrorCode::Unavailable } else { ErrorCode::NoLeader };
+                ApiError::new(code, message)
             };
             let last = answer.await.ok().flatten().ok_or_else(behind)?;
             tokio::time::timeout(CATCH_UP_TIMEOUT, self.view.reach(last)).await.map_err(|_| behind())?;

@@ -26,6 +26,7 @@ use tokio::sync::{Mutex, Notify, Semaphore, watch};
 
 pub(crate) use duty::{Duty, Interruption};
 pub(crate) use exchange::{exchange, for_next_hop};
+use feed::Feeds;
 pub(crate) use freshness::Freshness;
 use freshness::LogEnd;
 pub(crate) use sandboxes::{IfFull, Progress};
@@ -35,6 +36,7 @@ pub(crate) use tokens::{caller_with, new_secret};
 pub(crate) use tunnels::END_PATIENCE;
 use tunnels::Tunnels;
 
+use crate::admission::Admission;
 use crate::autopilot::Survey;
 use crate::clock::Witnesses;
 use crate::history::History;
@@ -42,7 +44,6 @@ use crate::regions::Regions;
 use crate::revision::OlderServers;
 use crate::templates::Blobs;
 
-const MAX_FEEDS: usize = 1024;
 /// Lists that may look at every sandbox run this many at a time.
 const MAX_SCANS: usize = 4;
 /// Backups and restores together. Each holds a copy of the state.
@@ -52,6 +53,7 @@ pub(crate) struct Api {
     pub region: RegionId,
     pub server: ServerId,
     pub view: Arc<View>,
+    pub admission: Admission,
     pub regions: Regions,
     pub older_servers: OlderServers,
     pub witnesses: Witnesses,
@@ -67,7 +69,7 @@ pub(crate) struct Api {
     duty: watch::Sender<Duty>,
     is_leaving: watch::Sender<bool>,
     link: OnceLock<Link>,
-    feeds: Arc<Semaphore>,
+    feeds: Feeds,
     tunnels: Tunnels,
     scans: Arc<Semaphore>,
     transfers: Arc<Semaphore>,
@@ -75,6 +77,8 @@ pub(crate) struct Api {
 
 pub(crate) struct Link {
     pub bus: Bus,
+    /// Requests between servers have a connection of their own, so that they are never ahead of an append.
+    pub forwarding: Bus,
     pub system: Option<System>,
     log: EventLog,
     end: LogEnd,
@@ -82,8 +86,7 @@ pub(crate) struct Link {
 
 impl Api {
     pub fn new(region: RegionId) -> Self {
-        let [feeds, scans, transfers] =
-            [MAX_FEEDS, MAX_SCANS, MAX_TRANSFERS].map(|most| Arc::new(Semaphore::new(most)));
+        let [scans, transfers] = [MAX_SCANS, MAX_TRANSFERS].map(|most| Arc::new(Semaphore::new(most)));
         let (view, survey, survey_wanted, changing_peers, in_office, is_leaving, link) = Default::default();
         let why = "this server has not yet reached NATS and read the log";
         let (server, duty) = (Uid(rand::random()).into(), watch::Sender::new(Duty::Waiting(why.to_owned())));
@@ -91,6 +94,7 @@ impl Api {
             region,
             server,
             view,
+            admission: Admission::default(),
             regions: Regions::default(),
             older_servers: OlderServers::default(),
             witnesses: Witnesses::default(),
@@ -103,16 +107,16 @@ impl Api {
             duty,
             is_leaving,
             link,
-            feeds,
+            feeds: Feeds::default(),
             tunnels: Tunnels::default(),
             scans,
             transfers,
         }
     }
 
-    pub async fn attach(&self, bus: Bus, system: Option<System>) -> Result<(), BusError> {
+    pub async fn attach(&self, bus: Bus, forwarding: Bus, system: Option<System>) -> Result<(), BusError> {
         let log = EventLog::open(&bus).await?;
-        self.link.get_or_init(|| Link { bus, system, end: LogEnd::new(log.clone()), log });
+        self.link.get_or_init(|| Link { bus, forwarding, system, end: LogEnd::new(log.clone()), log });
         Ok(())
     }
 
@@ -125,5 +129,5 @@ impl Api {
 }
 
 pub(crate) fn try_again(error: impl std::fmt::Display) -> ApiError {
-    ApiError::no_leader(format!("{error}: try again"))
+    ApiError::unavailable(format!("{error}: try again"))
 }

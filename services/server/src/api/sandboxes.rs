@@ -11,7 +11,7 @@ use sandfleet_events::{
     ValidClaim,
 };
 
-use super::{Api, Freshness};
+use super::{Api, Freshness, try_again};
 use crate::metrics::ACTIVITY;
 
 const MAX_TIMEOUT: Duration = Duration::from_hours(1);
@@ -127,8 +127,7 @@ impl Api {
         let counting =
             releases.buffer_unordered(RELEASES_AT_ONCE).try_fold(0, async |sum, one| Ok(sum + one));
         // A task of its own, so that a caller who hangs up does not leave half of them.
-        let released =
-            tokio::spawn(counting).await.map_err(|error| ApiError::no_leader(error.to_string()))??;
+        let released = tokio::spawn(counting).await.map_err(try_again)??;
         Ok(Fields::<ReleasedCount> { released }.into())
     }
 
@@ -155,6 +154,6 @@ impl Api {
             let _turn = turn;
             scan(&view)
         });
-        scanning.await.map_err(|error| ApiError::no_leader(error.to_string()))
+        scanning.await.map_err(try_again)
     }
 }

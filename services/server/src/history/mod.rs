@@ -114,5 +114,5 @@ async fn serve(mut asked: mpsc::Receiver<Asked>, nats: &NatsUrl, region: &Region
 }
 
 fn unavailable(why: impl std::fmt::Display) -> ApiError {
-    ApiError::no_leader(format!("the log cannot be read ({why}): try again"))
+    ApiError::unavailable(format!("the log cannot be read ({why}): try again"))
 }

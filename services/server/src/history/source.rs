@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, future};
 use sandfleet_actors::{Image, View};
 use sandfleet_bus::internal::{Bus, EventLog, LogEntry, NatsUrl, SnapshotName};
 use sandfleet_events::frame::{Frame, FrameError};
-use sandfleet_events::{ApiError, RegionId};
+use sandfleet_events::{ApiError, ErrorCode, RegionId};
 
 use super::unavailable;
 use crate::snapshots::{read_base, read_snapshot};
@@ -89,5 +89,5 @@ pub(super) fn fold(view: &View, sequence: u64, frame: Frame) -> Result<(), ApiEr
 }
 
 pub(super) fn unreadable(sequence: u64, error: &FrameError) -> ApiError {
-    unavailable(format_args!("at frame {sequence}, {error}"))
+    ApiError::new(ErrorCode::Internal, format!("frame {sequence} of the log cannot be read: {error}"))
 }

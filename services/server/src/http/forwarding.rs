@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout};
 
 use super::gate::{Origin, Routes};
 use super::request::read_bytes;
+use super::ticket::Peer;
 use crate::api::{Api, Duty, exchange, for_next_hop};
 use crate::regions::unreachable;
 
@@ -25,6 +26,8 @@ const REASON_PATIENCE: Duration = Duration::from_secs(1);
 const BUFFER_BYTES: usize = 64 << 10;
 /// The refusal of a tunnel. Nothing has been read from it.
 const NOT_LEADING: &str = "it does not lead";
+/// How the refusal of a server that has all the tunnels that it takes ends.
+const TOO_MANY_STREAMS: &str = "streams open";
 
 pub(super) enum Outcome {
     Answered(Response),
@@ -109,9 +112,8 @@ pub(super) async fn to_leader(api: &Api, request: Request<Body>) -> Result<Outco
             Duty::Leader(..) => return Ok(Outcome::LeadsItself(request()?)),
             Duty::Standby(leader) => {
                 let sending =
-                    send(&api.link()?.bus, &leader, false, request()?, until_replaced(api, &leader));
-                let lost = |why| ApiError::no_leader(unanswered("the leader", why));
-                if let Some(response) = sending.await.map_err(lost)? {
+                    send(&api.link()?.forwarding, &leader, false, request()?, until_replaced(api, &leader));
+                if let Some(response) = sending.await.map_err(lost_by_leader)? {
                     return Ok(Outcome::Answered(response));
                 }
             }
@@ -131,6 +133,13 @@ async fn until_replaced(api: &Api, leader: &ServerId) -> &'static str {
     };
     drop(api.duty().wait_for(is_another).await);
     "another server leads now"
+}
+
+fn lost_by_leader(why: String) -> ApiError {
+    match why.ends_with(TOO_MANY_STREAMS) {
+        true => ApiError::overloaded(format!("the leader takes no more ({why}): try again in a moment")),
+        false => ApiError::no_leader(unanswered("the leader", why)),
+    }
 }
 
 fn leader_changed() -> ApiError {
@@ -155,7 +164,7 @@ pub(super) async fn to_region(
         Miss::NotSent(unreachable(format!("region {region} cannot be reached: {why}. Try again later")))
     };
     let servers = api.regions.servers_of(region).map_err(Miss::NotSent)?;
-    let bus = api.link().map_err(|_| not_sent("this server cannot reach NATS"))?.bus.of_region(region);
+    let bus = api.link().map_err(|_| not_sent("this server cannot reach NATS"))?.forwarding.of_region(region);
     for (server, request) in servers.iter().zip(std::iter::from_fn(|| parcel.request())) {
         let silence = async {
             api.regions.until_silent(region).await;
@@ -210,7 +219,7 @@ pub(crate) async fn serve_servers(
         let origin = if is_from_another_region { Origin::Region } else { Origin::Standby };
         let connecting = (is_from_another_region || routes.api.is_leader()).then(|| {
             let (near, far) = tokio::io::duplex(BUFFER_BYTES);
-            tokio::spawn(routes.clone().serve(far, origin));
+            tokio::spawn(routes.clone().serve(far, Peer { origin, connection: None }));
             near
         });
         std::future::ready(connecting.ok_or_else(|| NOT_LEADING.to_owned()))

@@ -1,4 +1,4 @@
-//! The check of the token. It stands before the router, so that no route can be added without it.
+//! Admission, and the check of the token. They stand before the router, so that no route can be added without them.
 //! Only `e2b` checks for itself, as its callers have keys and access tokens.
 
 use std::convert::Infallible;
@@ -18,19 +18,20 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use sandfleet_events::{ApiError, Digest, ErrorCode, Token};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::Semaphore;
 
 use super::answer::{Answer, Refusal};
 use super::everywhere::{self, Scope};
 use super::forwarding::{self, Outcome};
+use super::lanes::Class;
+use super::ticket::{Peer, Ticket, may_name_region, named_tenant};
 use super::{OPEN_PATHS, e2b, feed, rights, router, ui};
+use crate::admission::{Lane, party_of};
 use crate::api::Api;
 
 /// A connection that sends no whole request head for this long is closed.
-const IDLE_TIMEOUT: Duration = Duration::from_mins(2);
-
-/// Calls for another region, whose token only that region can check.
-static STRANGERS: Semaphore = Semaphore::const_new(256);
+pub(super) const IDLE_TIMEOUT: Duration = Duration::from_mins(2);
+/// For each connection and each way. A request's head must fit.
+const MAX_BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Origin {
@@ -59,38 +60,74 @@ impl Routes {
         Self { e2b: Arc::new(e2b::Adapter::new(settings)), ..self }
     }
 
-    pub(super) async fn serve(
-        self,
-        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        origin: Origin,
-    ) {
-        let service = service_fn(|mut request: Request<Incoming>| {
+    pub(super) async fn serve(self, io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: Peer) {
+        let service = service_fn(|request: Request<Incoming>| {
+            let request = request.map(Body::new);
             // It comes first, since any path under a sandbox's host name is the sandbox's.
-            if origin == Origin::Client && e2b::owns(&request) {
-                return Either::Right(e2b::answer(self.clone(), request.map(Body::new)).map(Ok).boxed());
-            }
-            let known = || self.api.known_token(&digest(request.headers()).ok()?).ok();
-            let may_name_region = request.uri().query().is_some_and(|query| query.contains("region"));
-            let token = (self.api.is_leader() && !may_name_region).then(known).flatten();
-            // The common case neither waits nor allocates.
-            if OPEN_PATHS.contains(&request.uri().path())
-                || ui::owns(request.uri().path())
-                || token.is_some_and(|token| admit(&mut request, token).is_ok())
-            {
-                return Either::Left(self.router.call(request));
-            }
-            let answering = self.clone().answer(request.map(Body::new), origin);
-            Either::Right(answering.map(|answer| Ok::<Response, Infallible>(answer.into_response())).boxed())
+            let answering = match peer.origin == Origin::Client && e2b::owns(&request) {
+                true => Either::Right(self.clone().answer_e2b(peer.clone(), request).boxed()),
+                false => Either::Left(self.answer_native(&peer, request)),
+            };
+            answering.map(Ok::<Response, Infallible>)
         });
         let mut http = hyper::server::conn::http1::Builder::new();
         // A client that breaks off is no fault of the server's.
         let _ = http
             .writev(false)
+            .max_buf_size(MAX_BUFFER_BYTES)
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
             .serve_connection(TokioIo::new(io), service)
             .with_upgrades()
             .await;
+    }
+
+    async fn answer_e2b(self, peer: Peer, request: Request<Body>) -> Response {
+        let mut ticket = Ticket::new(&self.api, &peer, &request, e2b::refusal);
+        let (head, body) = request.into_parts();
+        let head = Request::from_parts(head, ());
+        let class = e2b::classify(&self, &peer, &head).await;
+        let mut request = head.map(|()| body);
+        if let Some((party, class)) = class {
+            ticket.admit(party, class, peer.origin, &mut request);
+        }
+        ticket.answer(e2b::answer(self, request)).await
+    }
+
+    fn answer_native(
+        &self,
+        peer: &Peer,
+        mut request: Request<Body>,
+    ) -> impl Future<Output = Response> + use<> {
+        let is_open = OPEN_PATHS.contains(&request.uri().path()) || ui::owns(request.uri().path());
+        let digest = digest(request.headers()).ok().filter(|_| !is_open);
+        let token = digest.as_ref().and_then(|digest| self.api.known_token(digest).ok());
+        let may_name_region = may_name_region(request.uri());
+        let mut ticket = Ticket::new(&self.api, peer, &request, |error| Refusal(error).into_response());
+        let mut class = Class::of(
+            request.method(),
+            request.uri(),
+            token.as_ref().is_none_or(|token| token.tenant.is_some()),
+        );
+        let party = match (&token, &peer.connection) {
+            (Some(token), _) => Some(party_of(token, || named_tenant(request.uri()))),
+            (None, Some(connection)) if digest.is_some() && may_name_region => {
+                class.lane = Lane::Unverified;
+                Some(connection.address.clone())
+            }
+            (None, _) => None,
+        };
+        if let Some(party) = party {
+            ticket.admit(party, class, peer.origin, &mut request);
+        }
+        let token = token.filter(|_| self.api.is_leader() && !may_name_region);
+        // The common case is not boxed.
+        let answering = if is_open || token.is_some_and(|token| admit(&mut request, token).is_ok()) {
+            Either::Left(self.router.call(request).map(|Ok(response)| response))
+        } else {
+            Either::Right(self.clone().answer(request, peer.origin).map(IntoResponse::into_response))
+        };
+        ticket.answer(answering)
     }
 
     /// Boxed, since a call to every region comes back here for this one.
@@ -117,12 +154,6 @@ impl Routes {
         let (digest, is_for_leader) = (digest(request.headers())?, forwarding::is_for_leader(&request));
         let scope = Scope::of(request.uri(), &self.api.region)?;
         if let (Scope::Other(region), Origin::Client) = (&scope, origin) {
-            let is_stranger = self.api.known_token(&digest).is_err();
-            let _pass = is_stranger.then(|| STRANGERS.try_acquire()).transpose().map_err(|_| {
-                ApiError::overloaded(
-                    "too many calls with tokens of other regions are under way: call that region itself",
-                )
-            })?;
             return Ok(forwarding::to_region(&self.api, region, request).await.map_err(ApiError::from)?);
         }
         // The leader checks again, and with no leader there is nothing newer to learn.

@@ -1,26 +1,35 @@
 //! Accepts connections, with TLS if there is a certificate.
 
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use rustix::process::{Resource, getrlimit};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use sandfleet_bus::internal::crypto_provider;
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::Semaphore;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::gate::{Origin, Routes};
+use super::connections::{Connection, Connections, Stage};
+use super::gate::{IDLE_TIMEOUT, Origin, Routes};
+use super::socket::Socket;
+use super::ticket::Peer;
 
-/// Further connections wait to be accepted.
+/// A further one takes the place of another.
 const MAX_CONNECTIONS: usize = 16_384;
+/// Connections that have been evicted, and whose tasks have yet to close them.
+const MAX_CLOSING: usize = 64;
+/// What the limit on open files must leave for NATS and the rest.
+const OTHER_DESCRIPTORS: usize = 256;
 const BACKLOG: u32 = 4096;
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Listener {
@@ -49,27 +58,57 @@ impl Listener {
     }
 
     pub async fn serve(self, routes: Routes) {
-        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-            let socket = match self.socket.accept().await {
-                Ok((socket, _)) => socket,
+        let descriptors =
+            usize::try_from(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)).unwrap_or(usize::MAX);
+        let capacity =
+            MAX_CONNECTIONS.min(descriptors.saturating_sub(OTHER_DESCRIPTORS).max(descriptors / 2));
+        let (connections, descriptors) =
+            (Connections::new(capacity), Arc::new(Semaphore::new(capacity + MAX_CLOSING)));
+        while let Ok(descriptor) = Arc::clone(&descriptors).acquire_owned().await {
+            let (stream, address) = match self.socket.accept().await {
+                Ok(accepted) => accepted,
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
                     continue;
                 }
             };
-            let _ = socket.set_nodelay(true);
-            let (routes, tls) = (routes.clone(), self.tls.clone());
+            let connection = connections.add(address.ip());
+            let serving =
+                serve_one(routes.clone(), self.tls.clone(), stream, Arc::clone(&connection), descriptor);
             tokio::spawn(async move {
-                let _place = place;
-                let Some(tls) = tls else { return routes.serve(socket, Origin::Client).await };
-                if let Ok(Ok(socket)) = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
-                    Box::pin(routes.serve(socket, Origin::Client)).await;
+                tokio::select! {
+                    biased;
+                    () = serving => {}
+                    () = poll_fn(|context| connection.poll_evicted(context)) => {}
                 }
             });
         }
     }
+}
+
+async fn serve_one(
+    routes: Routes,
+    tls: Option<TlsAcceptor>,
+    stream: TcpStream,
+    connection: Arc<Connection>,
+    descriptor: OwnedSemaphorePermit,
+) {
+    // Until it speaks it gets no buffers, which is why what follows is boxed.
+    if timeout(IDLE_TIMEOUT, stream.readable()).await.is_err() {
+        return;
+    }
+    connection.advance(Stage::Unverified);
+    let _ = stream.set_nodelay(true);
+    let socket = Socket::new(stream, Arc::clone(&connection), descriptor);
+    let peer = Peer { origin: Origin::Client, connection: Some(connection) };
+    let Some(tls) = tls else { return Box::pin(routes.serve(socket, peer)).await };
+    let secured = async move {
+        if let Ok(Ok(socket)) = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
+            routes.serve(socket, peer).await;
+        }
+    };
+    Box::pin(secured).await;
 }
 
 fn acceptor((certificate, key): &(PathBuf, PathBuf)) -> anyhow::Result<TlsAcceptor> {

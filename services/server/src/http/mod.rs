@@ -1,16 +1,20 @@
-//! The HTTP API. A request passes `listener`, then `gate` with its `rights`, and is then answered by a route
-//! here, by the leader or another region through `forwarding`, or by all regions through `everywhere`.
+//! The HTTP API. A request passes `listener`, then `gate` with its `ticket` and `rights`, and is then answered by
+//! a route here, by the leader or another region through `forwarding`, or by all regions through `everywhere`.
 
 mod answer;
 mod backups;
+mod bodies;
 mod commands;
+mod connections;
 mod e2b;
 mod everywhere;
 mod feed;
+mod file_size;
 mod files;
 mod forwarding;
 mod gate;
 mod history;
+mod lanes;
 mod listener;
 mod openapi;
 mod operator;
@@ -21,10 +25,13 @@ mod regions;
 mod request;
 mod rights;
 mod sandboxes;
+mod socket;
 mod spill;
+mod stall;
 mod status;
 mod templates;
 mod tenants;
+mod ticket;
 mod tokens;
 mod ui;
 mod workers;

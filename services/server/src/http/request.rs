@@ -5,12 +5,13 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequestParts, Path};
 use axum::http::Uri;
 use axum::http::request::Parts;
 use bytes::Bytes;
 use futures::TryStreamExt;
+use http_body_util::BodyExt;
 use sandfleet_actors::Caller;
 use sandfleet_events::{
     ApiError, Encoding, ErrorCode, MAX_MESSAGE_BYTES, SandboxId, SandboxKey, TenantId, Token, excerpt,
@@ -24,7 +25,6 @@ use super::rights;
 use crate::api::{Api, Freshness, caller_with};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-/// An oversized body is read on to here, because many clients send it all before they read the answer.
 const MAX_DISCARDED_BYTES: usize = 64 << 20;
 
 /// The `{id}` or `{pool}` of the path.
@@ -168,19 +168,34 @@ impl Query {
     }
 }
 
-pub(super) async fn read_bytes(body: Body) -> Result<Bytes, ApiError> {
-    let reading = async {
-        let (mut chunks, mut kept, mut length) = (body.into_data_stream(), Vec::new(), 0);
+/// Reads the body of a refused request in the background. Many clients send it all before they read the answer,
+/// and a connection that is closed with unread data takes the answer with it.
+pub(super) fn discard(body: Body) {
+    if body.is_end_stream() {
+        return;
+    }
+    tokio::spawn(tokio::time::timeout(BODY_TIMEOUT, async move {
+        let (mut chunks, mut length) = (body.into_data_stream(), 0);
         while length <= MAX_DISCARDED_BYTES
-            && let Some(chunk) = chunks.try_next().await.map_err(about("the body cannot be read"))?
+            && let Ok(Some(chunk)) = chunks.try_next().await
         {
             length += chunk.len();
-            if length <= MAX_MESSAGE_BYTES {
-                kept.extend_from_slice(&chunk);
+        }
+    }));
+}
+
+pub(super) async fn read_bytes(mut body: Body) -> Result<Bytes, ApiError> {
+    let reading = async move {
+        let mut kept = Vec::new();
+        // What is declared counts before it has come.
+        while body.size_hint().lower().saturating_add(kept.len() as u64) <= MAX_MESSAGE_BYTES as u64 {
+            let Some(frame) = body.frame().await else { return Ok(kept.into()) };
+            if let Some(chunk) = frame.map_err(about("the body cannot be read"))?.data_ref() {
+                kept.extend_from_slice(chunk);
             }
         }
-        let too_large = || ApiError::new(ErrorCode::TooLarge, "the body is over 1 MiB: send less");
-        (length <= MAX_MESSAGE_BYTES).then(|| kept.into()).ok_or_else(too_large)
+        discard(body);
+        Err(ApiError::new(ErrorCode::TooLarge, "the body is over 1 MiB: send less"))
     };
     let late =
         |_| ApiError::invalid(format!("the body did not arrive in {BODY_TIMEOUT:?}: check Content-Length"));

@@ -37,7 +37,7 @@ pub(super) async fn health() -> &'static str {
 #[utoipa::path(get, path = "/readyz", tag = "server", responses((status = 200, body = String, description = "It does")))]
 pub(super) async fn readiness(api: State) -> Result<&'static str, Refusal> {
     if *api.is_leaving().borrow() {
-        return Err(ApiError::no_leader("this server is stopping: use another").into());
+        return Err(ApiError::unavailable("this server is stopping: use another").into());
     }
     api.readiness()?;
     Ok("ok\n")

@@ -3,23 +3,65 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::{Message, Subscriber};
+use async_nats::Message;
 use futures::StreamExt;
-use sandfleet_actors::Fleet;
-use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
+use sandfleet_actors::{Fleet, Party, Share};
+use sandfleet_bus::internal::{Bus, BusError, RawConnection, StreamKind, last_token};
 use sandfleet_events::agent::Heartbeat;
 use sandfleet_events::{ApiError, Encoding, Timestamp};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::task::JoinSet;
 
-use super::{check_sender, closed, decode, follow_latest, note_dropped};
+use super::{check_sender, closed, decode, follow_latest, note_dropped, note_malformed};
+use crate::admission::Lane;
 use crate::api::Api;
 
 /// How long reading the stored heartbeats may hold up the live ones.
 const STORED_PATIENCE: Duration = Duration::from_secs(2);
 
+/// About what a message takes in memory while it waits, besides its payload.
+const MESSAGE_BYTES: usize = 1 << 10;
+
+/// Each worker's share of its lane bounds it.
+type Inbox = UnboundedReceiver<(Message, Share)>;
+
+pub(super) async fn subscribe(bus: &Bus) -> Result<RawConnection, BusError> {
+    RawConnection::open(bus, "agents", vec![bus.subjects.heartbeats("*"), bus.subjects.reports("*")]).await
+}
+
+pub(super) fn start(
+    tasks: &mut JoinSet<BusError>,
+    connection: RawConnection,
+    api: &Arc<Api>,
+    bus: &Bus,
+    fleet: &Fleet,
+    stored: Option<(Timestamp, Duration)>,
+) {
+    let ((to_heartbeats, live), (to_reports, reported)) = (unbounded_channel(), unbounded_channel());
+    tasks.spawn(heartbeats(bus.clone(), live, Arc::clone(api), fleet.clone(), stored));
+    tasks.spawn(reports(bus.clone(), reported, fleet.clone()));
+    let (api, bus) = (Arc::clone(api), bus.clone());
+    tasks.spawn(connection.serve(move |delivery| {
+        if !delivery.is_well_formed() {
+            return note_malformed(&bus, &delivery.subject);
+        }
+        let is_heartbeat = delivery.subject.rsplit('.').nth(1) == Some("heartbeats");
+        let (kind, inbox) =
+            if is_heartbeat { ("heartbeats", &to_heartbeats) } else { ("reports", &to_reports) };
+        let worker = last_token(&delivery.subject).parse().map(Party::Worker);
+        match worker
+            .and_then(|worker| api.admit(&worker, Lane::Agents, MESSAGE_BYTES, delivery.payload.len()))
+        {
+            Ok(share) => drop(inbox.send((delivery.to_message(), share))),
+            Err(error) => note_dropped(&bus, kind, &delivery.subject, &error),
+        }
+    }));
+}
+
 /// Live ones come on core NATS, so that trouble in JetStream makes no worker look silent.
-pub(super) async fn heartbeats(
+async fn heartbeats(
     bus: Bus,
-    mut live: Subscriber,
+    mut live: Inbox,
     api: Arc<Api>,
     fleet: Fleet,
     stored: Option<(Timestamp, Duration)>,
@@ -28,7 +70,7 @@ pub(super) async fn heartbeats(
         // Without them the leader only waits for the next.
         let _ = tokio::time::timeout(STORED_PATIENCE, hear_stored(&bus, &fleet, after, max_age)).await;
     }
-    while let Some(message) = live.next().await {
+    while let Some((message, _share)) = live.recv().await {
         let Some(heartbeat) = read_or_drop(&bus, &message) else { continue };
         heartbeat.clock.inspect(|&time| api.witnesses.hear_worker(&heartbeat.worker, time));
         fleet.heartbeat(heartbeat, Encoding::of(&message.payload), crate::clock::now()).await;
@@ -56,7 +98,7 @@ async fn hear_stored(bus: &Bus, fleet: &Fleet, after: Timestamp, max_age: Durati
 }
 
 fn read_or_drop(bus: &Bus, message: &Message) -> Option<Heartbeat> {
-    read_heartbeat(message).inspect_err(|error| note_dropped(bus, "heartbeats", message, error)).ok()
+    read_heartbeat(message).inspect_err(|error| note_dropped(bus, "heartbeats", &message.subject, error)).ok()
 }
 
 fn read_heartbeat(message: &Message) -> Result<Heartbeat, ApiError> {
@@ -66,11 +108,11 @@ fn read_heartbeat(message: &Message) -> Result<Heartbeat, ApiError> {
     Ok(heartbeat)
 }
 
-pub(super) async fn reports(bus: Bus, mut messages: Subscriber, fleet: Fleet) -> BusError {
-    while let Some(message) = messages.next().await {
+async fn reports(bus: Bus, mut messages: Inbox, fleet: Fleet) -> BusError {
+    while let Some((message, _share)) = messages.recv().await {
         match last_token(&message.subject).parse().and_then(|worker| Ok((worker, decode(&message)?))) {
             Ok((worker, reports)) => fleet.reports(worker, reports).await,
-            Err(error) => note_dropped(&bus, "reports", &message, &error),
+            Err(error) => note_dropped(&bus, "reports", &message.subject, &error),
         }
     }
     closed()

@@ -20,7 +20,7 @@ pub(super) async fn follow(bus: Bus, fleet: Fleet) -> Result<impl Future<Output 
             let sequence = message.info().map_or(0, |info| info.stream_sequence);
             let at = age.map_or_else(crate::clock::now, |age| began - age);
             if let Err(error) = hand_over(&fleet, &message, sequence, at).await {
-                note_dropped(&bus, "machines", &message, &error);
+                note_dropped(&bus, "machines", &message.subject, &error);
             }
         }
         closed()

@@ -1,4 +1,6 @@
 //! What a leader takes from the bus. A bad message is dropped and counted, and never holds up the next.
+//!
+//! None of it comes over the connection that writes the log, so no message and no flood can cost the lead.
 
 mod agents;
 mod inventories;
@@ -8,13 +10,13 @@ mod requests;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use async_nats::Message;
 use async_nats::jetstream::{self, consumer::DeliverPolicy, consumer::push};
-use async_nats::{Message, Subscriber};
-use futures::future::try_join_all;
-use futures::stream::{SelectAll, select_all};
 use futures::{Stream, StreamExt};
 use sandfleet_actors::{Fleet, Settings};
-use sandfleet_bus::internal::{Bus, BusError, Reminder, StreamKind, ensure_streams, last_token};
+use sandfleet_bus::internal::{
+    Bus, BusError, RawConnection, Reminder, StreamKind, ensure_streams, last_token,
+};
 use sandfleet_events::{ApiError, Encoding, Timestamp, WorkerId};
 use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
@@ -26,23 +28,14 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// The core subjects. They are taken before the election, since the actors' first orders draw reports.
 pub(crate) struct Intake {
-    heartbeats: Subscriber,
-    reports: Subscriber,
-    requests: SelectAll<Subscriber>,
+    agents: RawConnection,
+    requests: RawConnection,
 }
 
 impl Intake {
     pub async fn subscribe(bus: &Bus) -> Result<Self, BusError> {
-        let subscribe = async |subject| {
-            bus.nats.subscribe(subject).await.map_err(BusError::while_doing("listen to the bus"))
-        };
-        let subjects = &bus.subjects;
-        let requests = [subjects.api("*", "*"), subjects.join("*"), subjects.executors("*")];
-        Ok(Self {
-            heartbeats: subscribe(subjects.heartbeats("*")).await?,
-            reports: subscribe(subjects.reports("*")).await?,
-            requests: select_all(try_join_all(requests.map(subscribe)).await?),
-        })
+        let (agents, requests) = tokio::try_join!(agents::subscribe(bus), requests::subscribe(bus))?;
+        Ok(Self { agents, requests })
     }
 
     /// Each task ends only when the term should. Stored heartbeats are read only if `stored_after` is given.
@@ -56,13 +49,15 @@ impl Intake {
         stored_after: Option<Timestamp>,
     ) {
         let stored = stored_after.map(|after| (after, settings.heartbeats.not_ready_after));
-        tasks.spawn(agents::heartbeats(bus.clone(), self.heartbeats, Arc::clone(api), fleet.clone(), stored));
-        tasks.spawn(agents::reports(bus.clone(), self.reports, fleet.clone()));
+        agents::start(tasks, self.agents, api, bus, fleet, stored);
         tasks.spawn(requests::serve(bus.clone(), self.requests, Arc::clone(api), fleet.clone()));
         let (bus, fleet, replicas) = (bus.clone(), fleet.clone(), settings.cluster.replicas);
         tasks.spawn(keep_reading(bus.clone(), fleet.clone(), replicas, inventories::follow));
         tasks.spawn(keep_reading(bus.clone(), fleet.clone(), replicas, queues::epochs));
-        tasks.spawn(keep_reading(bus, fleet, replicas, queues::claims));
+        let api = Arc::clone(api);
+        tasks.spawn(keep_reading(bus, fleet, replicas, move |bus, fleet| {
+            queues::claims(bus, Arc::clone(&api), fleet)
+        }));
     }
 }
 
@@ -104,6 +99,10 @@ async fn follow_latest(
     stream: StreamKind,
     filter_subject: String,
 ) -> Result<(impl Stream<Item = (jetstream::Message, Option<Duration>)> + Unpin + use<>, u64), BusError> {
+    // A stored message that cannot be parsed breaks this connection, which ends the stream.
+    let bus = bus.sibling(&stream.name(&bus.subjects)).await?;
+    let mut is_connected = bus.is_connected.clone();
+    let broken = Box::pin(async move { drop(is_connected.changed().await) });
     let (name, deliver_subject) = (stream.name(&bus.subjects), bus.nats.new_inbox());
     let what = format!("read stream {name}");
     let deliver_policy = DeliverPolicy::LastPerSubject;
@@ -123,7 +122,7 @@ async fn follow_latest(
             (message, age)
         }))
     });
-    Ok((aged, stored))
+    Ok((aged.take_until(broken), stored))
 }
 
 fn decode<T: DeserializeOwned>(message: &Message) -> Result<T, ApiError> {
@@ -138,6 +137,16 @@ fn check_sender(message: &Message, worker: &WorkerId) -> Result<(), ApiError> {
     Err(ApiError::invalid(format!("worker: {worker} is not the worker that the subject names")))
 }
 
-fn note_dropped(bus: &Bus, kind: &'static str, message: &Message, error: &ApiError) {
-    bus.drops.note(kind, &format!("{:.200}: {error}", message.subject.as_str()));
+fn note_dropped(bus: &Bus, kind: &'static str, subject: &str, error: &ApiError) {
+    bus.drops.note(kind, &format!("{subject:.200}: {error}"));
+}
+
+fn malformed() -> ApiError {
+    ApiError::invalid(
+        "its subject or headers are malformed: send an ASCII subject, and `Name: value` headers",
+    )
+}
+
+fn note_malformed(bus: &Bus, subject: &str) {
+    note_dropped(bus, "envelopes", subject, &malformed());
 }

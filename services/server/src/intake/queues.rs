@@ -1,30 +1,27 @@
 //! The work queues of claims and epoch bumps. A message is acknowledged once its effect is committed.
 
-use std::convert::Infallible;
-use std::time::Duration;
+use std::sync::Arc;
 
 use async_nats::Message;
-use async_nats::jetstream::consumer::{PullConsumer, pull};
-use futures::{StreamExt, TryStreamExt};
+use futures::{TryStreamExt, stream};
 use sandfleet_actors::{Caller, Fleet};
-use sandfleet_bus::internal::{Bus, BusError, QUEUE_CONSUMER, StreamKind, last_token};
+use sandfleet_bus::internal::{Ack, Bus, BusError, Queued, StreamKind, WorkQueue, last_token};
 use sandfleet_events::agent::EpochBump;
-use sandfleet_events::{ApiError, Claim, SandboxId, TokenId, ValidClaim};
+use sandfleet_events::{ApiError, Claim, SandboxId, TenantId, TokenId, ValidClaim};
 use serde::Deserialize;
+use tokio::sync::Semaphore;
 
-use super::{check_sender, closed, decode, note_dropped};
+use super::{check_sender, closed, decode, note_dropped, note_malformed};
+use crate::api::Api;
 
-const MAX_UNACKNOWLEDGED: usize = 1024;
-/// What a dead leader had taken is delivered again after this long.
-const REDELIVER_AFTER: Duration = Duration::from_secs(5);
-/// Keeps a batch of the largest messages within what NATS buffers for one connection.
-const BATCH_BYTES: usize = 8 << 20;
+/// No more is pulled while the messages that wait for their commit come to this much.
+const MAX_UNCOMMITTED_BYTES: usize = 16 << 20;
 
 pub(super) async fn epochs(bus: Bus, fleet: Fleet) -> Result<impl Future<Output = BusError>, BusError> {
-    consume(bus.clone(), StreamKind::Epochs, move |message| {
+    consume(bus.clone(), StreamKind::Epochs, move |message, _| {
         let bump =
             decode(message).and_then(|bump: EpochBump| check_sender(message, &bump.worker).map(|()| bump));
-        let bump = bump.inspect_err(|error| note_dropped(&bus, "epochs", message, error));
+        let bump = bump.inspect_err(|error| note_dropped(&bus, "epochs", &message.subject, error));
         let fleet = fleet.clone();
         async move {
             let Ok(bump) = bump else { return Ok(()) };
@@ -34,21 +31,32 @@ pub(super) async fn epochs(bus: Bus, fleet: Fleet) -> Result<impl Future<Output 
     .await
 }
 
-pub(super) async fn claims(bus: Bus, fleet: Fleet) -> Result<impl Future<Output = BusError>, BusError> {
+pub(super) async fn claims(
+    bus: Bus,
+    api: Arc<Api>,
+    fleet: Fleet,
+) -> Result<impl Future<Output = BusError>, BusError> {
     /// Enough of a bad claim to name it in its refusal.
     #[derive(Deserialize)]
     struct Named {
         id: SandboxId,
     }
 
-    consume(bus.clone(), StreamKind::Claims, move |message| {
-        let (tenant, claim) = (last_token(&message.subject).parse(), read_claim(message));
+    consume(bus.clone(), StreamKind::Claims, move |message, ack| {
+        let (tenant, claim) = (last_token(&message.subject).parse::<TenantId>(), read_claim(message));
         if let Some(error) = tenant.as_ref().err().or(claim.as_ref().err()) {
-            note_dropped(&bus, "claims", message, error);
+            note_dropped(&bus, "claims", &message.subject, error);
         }
         let id = claim
             .as_ref()
             .map_or_else(|_| decode(message).ok().map(|Named { id }| id), |claim| claim.id.clone());
+        // One that is delivered again may have been accepted the first time.
+        let claim = claim.and_then(|claim| match &tenant {
+            Ok(tenant) if !ack.is_redelivered => {
+                api.admit_queued(tenant, message.payload.len(), ack.stored_at).map(|()| claim)
+            }
+            _ => Ok(claim),
+        });
         let fleet = fleet.clone();
         async move {
             let Ok(tenant) = tenant else { return Ok(()) };
@@ -71,48 +79,35 @@ fn read_claim(message: &Message) -> Result<ValidClaim, ApiError> {
 
 async fn consume<Handling: Future<Output = Result<(), ApiError>>>(
     bus: Bus,
-    queue: StreamKind,
-    handle: impl Fn(&Message) -> Handling,
+    kind: StreamKind,
+    handle: impl Fn(&Message, &Ack) -> Handling,
 ) -> Result<impl Future<Output = BusError>, BusError> {
-    let config = pull::Config {
-        durable_name: Some(QUEUE_CONSUMER.to_owned()),
-        ack_wait: REDELIVER_AFTER,
-        max_ack_pending: MAX_UNACKNOWLEDGED as i64,
-        ..Default::default()
-    };
-    let consumer = bus.jetstream().create_consumer_on_stream(config, queue.name(&bus.subjects)).await;
-    let consumer = consumer.map_err(BusError::while_doing("open a work queue"))?;
-    bus.clear(queue, 1..=consumer.cached_info().delivered.stream_sequence).await?;
-    let batches =
-        consumer.stream().max_messages_per_batch(MAX_UNACKNOWLEDGED).max_bytes_per_batch(BATCH_BYTES);
-    let messages = batches.messages().await.map_err(BusError::while_doing("read a work queue"))?;
-
+    let (queue, reading) = WorkQueue::open(&bus, kind).await?;
+    let room = Arc::new(Semaphore::new(MAX_UNCOMMITTED_BYTES));
+    let messages = stream::try_unfold((queue, room), |(mut queue, room)| async move {
+        let queued = queue.next().await?;
+        let bytes = queued.message.payload.len().min(MAX_UNCOMMITTED_BYTES) as u32;
+        let permit = Arc::clone(&room).acquire_many_owned(bytes).await.expect("it is never closed");
+        Ok::<_, BusError>(Some(((queued, permit), (queue, room))))
+    });
     Ok(async move {
-        let messages = messages.map(|message| message.map_err(BusError::while_doing("read a work queue")));
-        let consuming = messages.try_for_each_concurrent(MAX_UNACKNOWLEDGED, |message| {
-            let handling = handle(&message);
-            async move {
-                handling.await.map_err(BusError::while_doing("commit a queued message"))?;
-                message.ack().await.map_err(BusError::while_doing("acknowledge a queued message"))
-            }
-        });
+        let consuming =
+            messages.try_for_each_concurrent(None, |(Queued { message, is_well_formed, ack }, permit)| {
+                let handling = is_well_formed.then(|| handle(&message, &ack));
+                if handling.is_none() {
+                    note_malformed(&bus, &message.subject);
+                }
+                async move {
+                    let _permit = permit;
+                    if let Some(handling) = handling {
+                        handling.await.map_err(BusError::while_doing("commit a queued message"))?;
+                    }
+                    ack.send().await
+                }
+            });
         tokio::select! {
             consumed = consuming => consumed.err().unwrap_or_else(closed),
-            Err(error) = clear_what_keeps_returning(&bus, queue, &consumer) => error,
+            error = reading => error,
         }
     })
-}
-
-async fn clear_what_keeps_returning(
-    bus: &Bus,
-    queue: StreamKind,
-    consumer: &PullConsumer,
-) -> Result<Infallible, BusError> {
-    loop {
-        tokio::time::sleep(REDELIVER_AFTER).await;
-        let info = consumer.get_info().await.map_err(BusError::while_doing("look at a work queue"))?;
-        if info.num_redelivered > 0 {
-            bus.clear(queue, 1..=info.delivered.stream_sequence).await?;
-        }
-    }
 }

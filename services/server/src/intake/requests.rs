@@ -1,107 +1,145 @@
 //! Request and reply on `api.<tenant>.<verb>`, `join.<token>` and `executors.<pool>`.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use async_nats::{Message, Subject, Subscriber};
-use bytes::Bytes;
-use futures::StreamExt;
-use futures::stream::SelectAll;
-use sandfleet_actors::{Caller, Control, Fleet, LeaseChange, SandboxFilter};
-use sandfleet_bus::internal::{Bus, BusError, ExecRequest, Named, RenewRequest, is_inbox, last_token};
+use async_nats::{Message, Subject};
+use sandfleet_actors::{Caller, Control, Fleet, LeaseChange, Party, SandboxFilter, Share};
+use sandfleet_bus::internal::{
+    Bus, BusError, Delivery, ExecRequest, Named, Outgoing, RawConnection, RenewRequest, is_inbox, last_token,
+};
 use sandfleet_events::{
     ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, LeaseRequest, MAX_MESSAGE_BYTES, SandboxKey,
-    TenantId, TokenId, Wait, excerpt,
+    TenantId, TokenId, excerpt,
 };
 use serde::Deserialize;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio::task::{unconstrained, yield_now};
+use tokio::sync::mpsc;
 
-use super::{closed, decode, note_dropped};
+use super::{decode, malformed, note_dropped, note_malformed};
+use crate::admission::{Lane, Queue, REQUEST_BYTES};
 use crate::api::{Api, Freshness, IfFull};
 use crate::logins::token_of_user;
-use crate::metrics::ACTIVITY;
 
-/// Requests that are being answered, those that wait for a sandbox included.
-const MAX_OPEN_REQUESTS: usize = 16_384;
-const READ_AT_ONCE: usize = 2048;
 /// For each output of `exec`. Both fit one reply even if every byte must be escaped.
 const MAX_OUTPUT_BYTES: usize = 64 << 10;
+/// NATS names the user of a request that comes from another account, after any such header of the caller's own.
+const SENDER_HEADER: &str = "Nats-Request-Info";
 
-pub(super) async fn serve(
-    bus: Bus,
-    messages: SelectAll<Subscriber>,
+struct Responder {
     api: Arc<Api>,
-    fleet: Fleet,
-) -> BusError {
-    let (bus, open) = (Arc::new(bus), Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)));
-    let (replies, unsent) = mpsc::channel(MAX_OPEN_REQUESTS);
-    // These tasks outlive the term, so that each caller hears that the server stepped down.
-    tokio::spawn(send_replies(Arc::clone(&bus), unsent));
-    let busy = ApiError::overloaded("too many requests are under way: try again in a moment");
-    let [busy_in_json, busy_in_message_pack] = [Encoding::Json, Encoding::MessagePack]
-        .map(|encoding| Bytes::from(encoding.encode(&ErrorBody::from(busy.clone()))));
-    // A flood is read faster than tokio's budget allows, or the NATS client would drop it unanswered.
-    let mut batches = messages.ready_chunks(READ_AT_ONCE);
-    while let Some(batch) = unconstrained(batches.next()).await {
-        let mut room = fleet.room();
-        for mut message in batch {
-            let Some(inbox) = message.reply.take().filter(|reply| is_inbox(reply)) else {
-                let error = ApiError::invalid("its reply subject must start with _INBOX");
-                note_dropped(&bus, "requests", &message, &error);
-                continue;
-            };
-            // A claim that the door would refuse is not even decoded.
-            let is_claim = last_token(&message.subject) == "claim";
-            let pass = (!is_claim || room > 0).then(|| Arc::clone(&open).try_acquire_owned().ok()).flatten();
-            let Some(pass) = pass else {
-                if is_claim {
-                    ACTIVITY.note_claim(Wait::None, Some(&busy), Duration::ZERO);
+    bus: Bus,
+    outbox: mpsc::Sender<Outgoing>,
+}
+
+/// A request that has been let in.
+struct Admitted {
+    message: Message,
+    sender: Option<String>,
+    party: Party,
+    lane: Lane,
+    share: Share,
+}
+
+pub(super) async fn subscribe(bus: &Bus) -> Result<RawConnection, BusError> {
+    let subjects = &bus.subjects;
+    RawConnection::open(
+        bus,
+        "requests",
+        vec![subjects.api("*", "*"), subjects.join("*"), subjects.executors("*")],
+    )
+    .await
+}
+
+/// A request is let in or refused as it is read, so none waits behind another party's flood.
+pub(super) async fn serve(bus: Bus, connection: RawConnection, api: Arc<Api>, fleet: Fleet) -> BusError {
+    let responder = Arc::new(Responder { api, bus, outbox: connection.outbox() });
+    let serving = connection.serve(move |delivery| {
+        let Some(inbox) = delivery.reply.filter(|reply| is_inbox(reply)).map(Subject::from) else {
+            let error = ApiError::invalid("its reply subject must start with _INBOX");
+            return note_dropped(&responder.bus, "requests", &delivery.subject, &error);
+        };
+        match responder.admit(&fleet, &delivery) {
+            // The task outlives the term, so that its caller hears that the server stepped down.
+            Ok(request) => drop(tokio::spawn(Arc::clone(&responder).respond(inbox, request))),
+            Err(refusal) => {
+                let payload = Encoding::of(delivery.payload).encode(&ErrorBody::from(refusal));
+                if responder.outbox.try_send(Outgoing::new(inbox, payload.into())).is_err() {
+                    responder
+                        .bus
+                        .drops
+                        .note("refusals", "requests came faster than NATS took their refusals");
                 }
-                let is_json = Encoding::of(&message.payload) == Encoding::Json;
-                let refusal = if is_json { &busy_in_json } else { &busy_in_message_pack };
-                let _ = unconstrained(bus.nats.publish(inbox, refusal.clone())).await;
-                continue;
-            };
-            room = room.saturating_sub(1);
-            let (bus, api, replies) = (Arc::clone(&bus), Arc::clone(&api), replies.clone());
-            tokio::spawn(async move {
-                let answer = answer(&api, &message).await;
-                let _ = replies.send((inbox, encode(&bus, &message, answer), pass)).await;
-            });
+            }
         }
-        yield_now().await;
-    }
-    closed()
-}
-
-/// Published by their own tasks, replies would cost a system call each, here and in NATS.
-async fn send_replies(bus: Arc<Bus>, mut unsent: mpsc::Receiver<(Subject, Bytes, OwnedSemaphorePermit)>) {
-    while let Some(first) = unsent.recv().await {
-        // The others that the same commit has woken go first.
-        yield_now().await;
-        for (inbox, bytes, _pass) in [first].into_iter().chain(std::iter::from_fn(|| unsent.try_recv().ok()))
-        {
-            let _ = bus.nats.publish(inbox, bytes).await;
-        }
-    }
-}
-
-fn encode(bus: &Bus, request: &Message, answer: Result<Vec<u8>, ApiError>) -> Bytes {
-    let answer = answer.and_then(|bytes| match bytes.len() {
-        ..=MAX_MESSAGE_BYTES => Ok(bytes),
-        _ => Err(ApiError::new(ErrorCode::TooLarge, "the answer is over 1 MiB: ask for a smaller page_size")),
     });
-    let bytes = answer.unwrap_or_else(|error| {
-        if error.code == ErrorCode::Invalid {
-            note_dropped(bus, "requests", request, &error);
-        }
-        Encoding::of(&request.payload).encode(&ErrorBody::from(error))
-    });
-    bytes.into()
+    serving.await
 }
 
-async fn answer(api: &Api, message: &Message) -> Result<Vec<u8>, ApiError> {
+fn classify(subject: &str) -> Result<(Party, Lane), ApiError> {
+    let mut tokens = subject.split('.').skip(2);
+    let (kind, name) = (tokens.next(), tokens.next().unwrap_or_default());
+    let lane = match tokens.next().filter(|_| kind == Some("api")) {
+        None => return Ok((Party::Token(name.parse()?), Lane::Operator)),
+        Some("renew" | "release" | "pause" | "resume") => Lane::Leases,
+        Some("claim") => Lane::Claims,
+        Some("list") => Lane::History,
+        Some(_) => Lane::Calls,
+    };
+    Ok((Party::Tenant(name.parse()?), lane))
+}
+
+impl Responder {
+    fn admit(&self, fleet: &Fleet, delivery: &Delivery<'_>) -> Result<Admitted, ApiError> {
+        if !delivery.is_well_formed() {
+            note_malformed(&self.bus, &delivery.subject);
+            return Err(malformed());
+        }
+        let (party, lane) = classify(&delivery.subject)
+            .inspect_err(|error| note_dropped(&self.bus, "requests", &delivery.subject, error))?;
+        // A claim that the door would refuse is not even decoded.
+        if lane == Lane::Claims && !fleet.has_room_for_claim(&party) {
+            return Err(self.api.admission.refuse_for_memory(&party, lane));
+        }
+        let share = self.api.admit(&party, lane, REQUEST_BYTES, delivery.payload.len())?;
+        let sender = delivery.header(SENDER_HEADER).map(str::to_owned);
+        Ok(Admitted { message: delivery.to_message(), sender, party, lane, share })
+    }
+
+    async fn respond(self: Arc<Self>, inbox: Subject, request: Admitted) {
+        let payload = self.answer_in_turn(&request).await.unwrap_or_else(|error| {
+            if error.code == ErrorCode::Invalid {
+                note_dropped(&self.bus, "requests", &request.message.subject, &error);
+            }
+            Encoding::of(&request.message.payload).encode(&ErrorBody::from(error))
+        });
+        let mut reply = Outgoing::new(inbox, payload.into());
+        reply.guard = Some(Box::new(request.share));
+        let _ = self.outbox.send(reply).await;
+    }
+
+    async fn answer_in_turn(&self, request: &Admitted) -> Result<Vec<u8>, ApiError> {
+        let (Admitted { message, sender, party, lane, share }, admission) = (request, &self.api.admission);
+        let _turn = match lane {
+            Lane::History => Some(Box::pin(admission.wait_for_turn(party, *lane, Queue::Lists)).await?),
+            _ => None,
+        };
+        let bytes = answer(&self.api, message, sender.as_deref()).await?;
+        if bytes.len() > MAX_MESSAGE_BYTES {
+            return Err(ApiError::new(
+                ErrorCode::TooLarge,
+                "the answer is over 1 MiB: ask for a smaller page_size",
+            ));
+        }
+        // Only the answer to a read can be withheld.
+        if !matches!(last_token(&message.subject), "get" | "list" | "logs") {
+            share.grow(bytes.len());
+        } else if bytes.len() > REQUEST_BYTES && !share.try_grow(bytes.len()) {
+            return Err(admission.refuse_for_memory(party, *lane));
+        }
+        Ok(bytes)
+    }
+}
+
+async fn answer(api: &Api, message: &Message, sender: Option<&str>) -> Result<Vec<u8>, ApiError> {
     let named = last_token(&message.subject);
     match message.subject.split('.').nth(2) {
         Some("join") => {
@@ -110,20 +148,18 @@ async fn answer(api: &Api, message: &Message) -> Result<Vec<u8>, ApiError> {
             Box::pin(fleet.control(Control::Join { with, join })).await?;
         }
         Some("executors") => Box::pin(api.rewind_decisions(&named.parse()?)).await?,
-        _ => return answer_tenant(api, &caller(api, message)?, message).await,
+        _ => return answer_tenant(api, &caller(api, sender)?, message).await,
     }
     Ok(Encoding::of(&message.payload).encode(&serde_json::Map::new()))
 }
 
-/// NATS names the user of a request that comes from another account, after any such header of the caller's own.
 /// Nobody on the bus is an admin.
-fn caller(api: &Api, message: &Message) -> Result<Caller, ApiError> {
+fn caller(api: &Api, header: Option<&str>) -> Result<Caller, ApiError> {
     #[derive(Deserialize)]
     struct Sender<'a> {
         user: &'a str,
     }
-    let header = message.headers.as_ref().and_then(|headers| headers.get_all("Nats-Request-Info").last());
-    let sender = header.and_then(|header| serde_json::from_str::<Sender<'_>>(header.as_str()).ok());
+    let sender = header.and_then(|header| serde_json::from_str::<Sender<'_>>(header).ok());
     let token = sender.and_then(|sender| token_of_user(&api.region, sender.user));
     // Its connection is closed a moment after it is revoked.
     token.as_ref().map(|token| api.valid_token(token)).transpose()?;

@@ -4,10 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use async_nats::HeaderMap;
-use futures::StreamExt;
+use futures::FutureExt;
 use sandfleet_actors::{Candidate, Fleet, LogError, Restore, Term};
-use sandfleet_bus::internal::{BusError, StreamKind, is_inbox};
+use sandfleet_bus::internal::{BusError, Outgoing, RawConnection, StreamKind, is_inbox};
 use sandfleet_events::{Encoding, ServerId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, LocalSet};
@@ -68,17 +67,17 @@ impl Leadership {
         &self,
         answer: String,
     ) -> Result<impl Future<Output = ()> + use<>, BusError> {
-        let nats = self.bus.nats.clone();
-        let mut pings = nats.subscribe(self.bus.subjects.leader()).await.map_err(unavailable)?;
-        Ok(async move {
-            while let Some(ping) = pings.next().await {
-                if let Some(reply) = ping.reply.filter(|reply| is_inbox(reply)) {
-                    let mut headers = HeaderMap::new();
-                    headers.insert(TIME_HEADER, clock::now().to_string());
-                    let _ = nats.publish_with_headers(reply, headers, answer.clone().into()).await;
-                }
+        // Agents ping too, so these come over a connection that no message can break.
+        let pings = RawConnection::open(&self.bus, "pings", vec![self.bus.subjects.leader()]).await?;
+        let outbox = pings.outbox();
+        let answering = pings.serve(move |ping| {
+            if let Some(reply) = ping.reply.filter(|reply| is_inbox(reply)) {
+                let mut pong = Outgoing::new(reply.into(), answer.clone().into());
+                pong.header = Some((TIME_HEADER, clock::now().to_string()));
+                let _ = outbox.try_send(pong);
             }
-        })
+        });
+        Ok(answering.map(drop))
     }
 
     async fn serve_a_term(

@@ -1,4 +1,4 @@
-//! Counters and histograms. Only the leader moves them, so their sum over a region's servers is the region's.
+//! Counters and histograms. Each thing is counted by one server, so their sum over a region's servers is the region's.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -9,6 +9,8 @@ use sandfleet_events::{
     ApiError, Event, PoolChange, Reason, SandboxChange, SandboxState, Timestamp, Wait, WorkerChange,
 };
 use strum::VariantNames;
+
+use crate::admission::Lane;
 
 const QUICK: [f64; 16] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0];
@@ -29,6 +31,8 @@ pub(crate) struct Activity {
     ended: IntCounterVec,
     machines: IntCounterVec,
     workers_lost: IntCounter,
+    refusals: IntCounterVec,
+    evicted_connections: IntCounter,
 }
 
 /// Each series is there from the start, since `increase` misses the first step of one that appears later.
@@ -101,6 +105,16 @@ impl Activity {
                 "sandfleet_workers_lost_total",
                 "Workers that were declared lost.",
             )?,
+            refusals: counters(
+                "sandfleet_requests_refused_total",
+                "Requests that were over their party's share or their tenant's limits.",
+                "lane",
+                Lane::VARIANTS.iter().copied(),
+            )?,
+            evicted_connections: IntCounter::new(
+                "sandfleet_connections_evicted_total",
+                "HTTP connections that were closed to make room for others.",
+            )?,
         })
     }
 
@@ -116,24 +130,34 @@ impl Activity {
             Box::new(self.ended.clone()),
             Box::new(self.machines.clone()),
             Box::new(self.workers_lost.clone()),
+            Box::new(self.refusals.clone()),
+            Box::new(self.evicted_connections.clone()),
         ];
         all.into_iter().try_for_each(|collector| registry.register(collector))
     }
 
     pub fn note_claim(&self, wait: Wait, refusal: Option<&ApiError>, took: Duration) {
-        use sandfleet_events::ErrorCode::{Declined, NoCapacity, NoLeader, Overloaded, Spilled};
+        use sandfleet_events::ErrorCode::{Declined, NoCapacity, NoLeader, Overloaded, Spilled, Unavailable};
         let outcome = match refusal.map(|error| error.code) {
             None => "accepted",
             Some(Spilled | Declined) => "spilled",
             Some(NoCapacity) => "no_capacity",
             Some(Overloaded) => "overloaded",
-            Some(NoLeader) => "unavailable",
+            Some(NoLeader | Unavailable) => "unavailable",
             Some(_) => "refused",
         };
         self.claims.with_label_values(&[outcome]).inc();
         if refusal.is_none() {
             self.claim_duration.with_label_values(&[<&str>::from(wait)]).observe(took.as_secs_f64());
         }
+    }
+
+    pub fn note_refusal(&self, lane: &str) {
+        self.refusals.with_label_values(&[lane]).inc();
+    }
+
+    pub fn note_evicted_connection(&self) {
+        self.evicted_connections.inc();
     }
 
     pub fn note_commit(&self, bytes: usize, took: Duration) {

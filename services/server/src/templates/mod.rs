@@ -140,7 +140,7 @@ impl Api {
 /// Call it before the server has its link to NATS.
 pub(crate) async fn start(api: &Arc<Api>, bus: &Bus, settings: &Settings) -> anyhow::Result<()> {
     api.blobs.settings.get_or_init(|| settings.images.clone());
-    tokio::spawn(pieces::serve(bus.clone()).await?);
+    tokio::spawn(pieces::serve(bus.clone()));
     tokio::spawn(collector::run(Arc::clone(api), bus.clone()));
     Ok(())
 }

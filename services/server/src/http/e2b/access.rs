@@ -55,7 +55,7 @@ impl RegionKey {
             return Ok(signer.clone());
         }
         let signer = Box::pin(read_or_make(&api.link()?.bus)).await.map_err(|error| {
-            ApiError::no_leader(format!("cannot read the region's key from NATS ({error}): try again"))
+            ApiError::unavailable(format!("cannot read the region's key from NATS ({error}): try again"))
         })?;
         Ok(kept.insert((log, signer)).1.clone())
     }

@@ -42,6 +42,12 @@ fn bearer_of(api: &Api, headers: &HeaderMap) -> Option<HeaderValue> {
     secret.as_deref().and_then(bearer).or_else(|| bearer(key))
 }
 
+/// The token that the key stands for, by what this server has read so far.
+pub(super) fn known_key(api: &Api, headers: &HeaderMap) -> Option<Arc<Token>> {
+    let bearer = [(AUTHORIZATION, bearer_of(api, headers)?)].into_iter().collect();
+    api.known_token(&digest(&bearer).ok()?).ok()
+}
+
 /// A program on a port may use these headers itself, so they go only if they hold a token of sandfleet's.
 pub(super) fn remove_own_tokens(api: &Api, headers: &mut HeaderMap) {
     let is_known = |secret: &str| api.view.token_with_digest(&Digest::of_token(secret)).is_some();

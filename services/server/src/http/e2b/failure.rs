@@ -5,7 +5,7 @@ use std::fmt::Display;
 use axum::http::header::RETRY_AFTER;
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use sandfleet_events::{ApiError, ErrorCode};
+use sandfleet_events::ApiError;
 use sandfleet_guest::protocol::HttpError;
 
 use crate::http::answer::{Refusal, json};
@@ -41,7 +41,7 @@ pub(super) fn refuse_if(is_asked: bool, feature: &str, advice: impl Display) -> 
 impl From<ApiError> for Failure {
     fn from(ApiError { code, message, .. }: ApiError) -> Self {
         let status = StatusCode::from_u16(code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        Self { status, message, is_passing: matches!(code, ErrorCode::NoLeader | ErrorCode::Overloaded) }
+        Self { status, message, is_passing: code.is_transient() }
     }
 }
 

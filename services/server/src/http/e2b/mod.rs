@@ -5,6 +5,7 @@
 
 mod access;
 mod address;
+mod admission;
 mod call;
 mod control;
 mod create;
@@ -29,6 +30,7 @@ use axum::response::{IntoResponse, Response};
 use sandfleet_actors::Settings;
 
 use super::gate::Routes;
+pub(super) use admission::{classify, refusal};
 
 #[derive(Default)]
 pub(super) struct Adapter {

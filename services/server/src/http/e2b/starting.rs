@@ -45,7 +45,7 @@ pub(super) async fn start_all(
         join_all(releases).await;
         let _ = reply.send(Ok(started));
     });
-    answer.await.map_err(|_| ApiError::no_leader("this server is stopping: try again"))?
+    answer.await.map_err(|_| ApiError::unavailable("this server is stopping: try again"))?
 }
 
 async fn give_up(call: &Call, claim: &Sandbox) {

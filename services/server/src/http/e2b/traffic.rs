@@ -20,8 +20,8 @@ use super::stream::why_not_running;
 use crate::api::{Api, Freshness};
 use crate::http::gate::Routes;
 
-const ACCESS_HEADER: &str = "x-access-token";
-const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
+pub(super) const ACCESS_HEADER: &str = "x-access-token";
+pub(super) const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
 
 pub(super) fn owns<B>(request: &Request<B>) -> bool {
     let headers = request.headers();

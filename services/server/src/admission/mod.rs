@@ -1,0 +1,200 @@
+//! Decides which requests a server takes on, whichever way they come.
+//!
+//! Each lane has memory of its own, of which each party gets a fair share. A request holds its part until its
+//! answer has been sent. Tenants also have rates, and costly reads wait in a queue for each party.
+
+mod rates;
+
+use std::time::Duration;
+
+use sandfleet_actors::{ConcurrencyLimit, FairShares, Party, Share};
+use sandfleet_bus::internal::Drops;
+use sandfleet_events::{ApiError, Role, TenantId, Token, Wait};
+use strum::{EnumCount, IntoStaticStr, VariantArray};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout};
+
+use crate::api::Api;
+use crate::metrics::ACTIVITY;
+use rates::{Meter, Rates, Spending};
+
+/// About what a request takes in memory, besides its body and its answer.
+pub(crate) const REQUEST_BYTES: usize = 4 << 10;
+const REFUSALS_PER_ROUND: u32 = 64;
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, EnumCount, IntoStaticStr, VariantArray, strum::VariantNames,
+)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Lane {
+    /// Heartbeats and reports.
+    Agents,
+    /// Everything about workers, pools, tokens and settings.
+    Operator,
+    /// Renewals, releases, pauses and resumptions.
+    Leases,
+    Claims,
+    /// Commands, files, ports, and reads of one thing.
+    Calls,
+    /// Lists, history and feeds.
+    History,
+    /// Calls that cannot be checked at once: signed URLs, and tokens of another region.
+    Unverified,
+}
+
+impl Lane {
+    /// One party gets half of it at most.
+    fn capacity(self) -> usize {
+        match self {
+            Self::Agents | Self::Claims | Self::Calls => 128 << 20,
+            Self::Operator | Self::Leases | Self::History => 64 << 20,
+            Self::Unverified => 32 << 20,
+        }
+    }
+}
+
+/// Work that may look at every sandbox, or at the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, VariantArray)]
+pub(crate) enum Queue {
+    Lists,
+    Releases,
+    History,
+    /// It waits for other regions, so it must not hold a turn that their calls to this one need.
+    Regions,
+}
+
+impl Queue {
+    fn turns_of_each_party(self) -> u32 {
+        match self {
+            Self::Lists | Self::Releases | Self::History => 2,
+            Self::Regions => 8,
+        }
+    }
+}
+
+pub(crate) struct Admission {
+    memory: [FairShares; Lane::COUNT],
+    queues: [ConcurrencyLimit; Queue::COUNT],
+    refusals: ConcurrencyLimit,
+    rates: Rates,
+    began: Instant,
+    warnings: Drops,
+}
+
+impl Default for Admission {
+    fn default() -> Self {
+        Self {
+            memory: std::array::from_fn(|lane| FairShares::new(Lane::VARIANTS[lane].capacity())),
+            queues: std::array::from_fn(|queue| {
+                ConcurrencyLimit::new(Queue::VARIANTS[queue].turns_of_each_party())
+            }),
+            refusals: ConcurrencyLimit::new(REFUSALS_PER_ROUND),
+            rates: Rates::default(),
+            began: Instant::now(),
+            warnings: Drops::default(),
+        }
+    }
+}
+
+/// `named` gives the tenant that the request names.
+pub(crate) fn party_of(token: &Token, named: impl FnOnce() -> Option<TenantId>) -> Party {
+    match (&token.tenant, token.role) {
+        (Some(tenant), _) => Party::Tenant(tenant.clone()),
+        (None, Role::Admin) => Party::Admins(named().unwrap_or_default()),
+        (None, _) => Party::Token(token.id.clone()),
+    }
+}
+
+impl Admission {
+    /// Counts a refusal, and now and then tells the operator whose it was.
+    pub fn refuse(&self, lane: Lane, message: String) -> ApiError {
+        let (refusal, name) = (ApiError::overloaded(message), <&str>::from(lane));
+        ACTIVITY.note_refusal(name);
+        if lane == Lane::Claims {
+            ACTIVITY.note_claim(Wait::None, Some(&refusal), Duration::ZERO);
+        }
+        if let Some(total) = self.warnings.count(name) {
+            tracing::warn!(lane = name, total, "refused a request: {refusal}");
+        }
+        refusal
+    }
+
+    /// Lets only a few of a party's refusals out for each round of the scheduler. Clients that ask again at once
+    /// then wait here, and not in front of everyone else's tasks.
+    pub async fn pace_refusal(&self, party: &Party) {
+        let _turn = self.refusals.acquire(party, 1).await;
+        tokio::task::yield_now().await;
+    }
+
+    pub fn refuse_for_memory(&self, party: &Party, lane: Lane) -> ApiError {
+        let message = format!(
+            "{party} has too many requests and unread answers under way, in lane {}: try again in a moment",
+            <&str>::from(lane)
+        );
+        self.refuse(lane, message)
+    }
+
+    pub async fn wait_for_turn(
+        &self,
+        party: &Party,
+        lane: Lane,
+        queue: Queue,
+    ) -> Result<OwnedSemaphorePermit, ApiError> {
+        timeout(QUEUE_TIMEOUT, self.queues[queue as usize].acquire(party, 1)).await.map_err(|_| {
+            self.refuse(
+                lane,
+                format!(
+                    "{party} has had too many such requests waiting for {QUEUE_TIMEOUT:?}: send fewer at once"
+                ),
+            )
+        })
+    }
+}
+
+impl Api {
+    /// `overhead` is the memory that the request takes besides its body.
+    pub fn admit(
+        &self,
+        party: &Party,
+        lane: Lane,
+        overhead: usize,
+        body_bytes: usize,
+    ) -> Result<Share, ApiError> {
+        let share = self.admission.memory[lane as usize].try_take(party, overhead + body_bytes);
+        let share = share.ok_or_else(|| self.admission.refuse_for_memory(party, lane))?;
+        self.spend(party, lane, Spending { requests: 1, bytes: body_bytes })?;
+        Ok(share)
+    }
+
+    /// For a further part of a body whose length was not declared.
+    pub fn admit_more(&self, party: &Party, lane: Lane, share: &Share, bytes: usize) -> Result<(), ApiError> {
+        if !share.try_grow(bytes) {
+            return Err(self.admission.refuse_for_memory(party, lane));
+        }
+        self.spend(party, lane, Spending { requests: 0, bytes })
+    }
+
+    /// The rate is that at which claims were stored, so a backlog that gathered in an outage is not refused.
+    pub fn admit_queued(&self, tenant: &TenantId, bytes: usize, stored_at: Duration) -> Result<(), ApiError> {
+        let spent = self.spend_at(tenant, Meter::WorkQueue, Spending { requests: 1, bytes }, stored_at);
+        spent.map_err(|why| self.admission.refuse(Lane::Claims, why))
+    }
+
+    fn spend(&self, party: &Party, lane: Lane, spending: Spending) -> Result<(), ApiError> {
+        let Party::Tenant(tenant) = party else { return Ok(()) };
+        let spent = self.spend_at(tenant, Meter::Lane(lane), spending, self.admission.began.elapsed());
+        spent.map_err(|why| self.admission.refuse(lane, why))
+    }
+
+    fn spend_at(
+        &self,
+        tenant: &TenantId,
+        meter: Meter,
+        spending: Spending,
+        now: Duration,
+    ) -> Result<(), String> {
+        let Some(limits) = self.view.limits_of(tenant) else { return Ok(()) };
+        self.admission.rates.spend(tenant, meter, &limits, spending, now)
+    }
+}

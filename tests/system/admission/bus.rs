@@ -1,0 +1,81 @@
+//! Messages that the NATS client library cannot parse.
+
+use sandfleet_bus::internal::StreamKind;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+
+use super::{Tenant, hurts_nobody};
+use crate::harness::{Cluster, NATS_PASSWORD, soon, until};
+
+const BAD_HEADERS: [&[u8]; 5] = [
+    b"NATS/1.0\r\nX: \xff\r\n\r\n",
+    b"NATS/1.0\r\nno colon\r\n\r\n",
+    b"NATS/1.0 abc\r\n\r\n",
+    b"NATS/1.0 404\r\n\r\n",
+    b"junk\r\n\r\n",
+];
+
+/// Returns once NATS has taken them all.
+async fn publish_bad_messages(cluster: &Cluster, mut login: Value, subjects: &[&[u8]]) {
+    login["headers"] = true.into();
+    login["verbose"] = false.into();
+    let mut bytes = format!("CONNECT {login}\r\n").into_bytes();
+    for subject in subjects {
+        for headers in BAD_HEADERS {
+            let rest = format!(" _INBOX.none {0} {0}\r\n", headers.len());
+            bytes.extend([b"HPUB sandfleet.local.", *subject, rest.as_bytes(), headers, b"\r\n"].concat());
+        }
+        bytes.extend([b"PUB sandfleet.local.", *subject, b" _INBOX.\xff 0\r\n\r\n"].concat());
+    }
+    let mut socket = BufReader::new(TcpStream::connect((cluster.host.as_str(), 4222)).await.unwrap());
+    socket.write_all(&[&bytes[..], b"PING\r\n"].concat()).await.unwrap();
+    let mut lines = socket.split(b'\n');
+    while soon("NATS answers", lines.next_segment()).await.unwrap().unwrap() != b"PONG\r" {}
+}
+
+#[tokio::test]
+async fn bad_headers_and_subjects_cost_no_election_and_no_other_tenants_request() {
+    let cluster = Cluster::start("").await;
+    let (loud, _agent) = (Tenant::create(&cluster, "loud").await, cluster.simulated_workers(1).await);
+    let queueing = Tenant::create(&cluster, "third").await.client(&cluster).await;
+    hurts_nobody(&cluster, async |rounds| {
+        let as_tenant =
+            [&b"api.loud.claim"[..], b"api.loud.caf\xe9", "api.loud.a\u{2003}b".as_bytes(), b"claims.loud"];
+        // What an agent or an executor may publish on.
+        let as_others = [
+            "heartbeats.w",
+            "reports.w",
+            "epochs.w",
+            "pieces.w",
+            "join.t",
+            "leader",
+            "machines.p",
+            "executors.p",
+        ];
+        let misusing = async {
+            loop {
+                publish_bad_messages(&cluster, json!({"auth_token": loud.token}), &as_tenant).await;
+                let login = json!({"user": "sandfleet", "pass": NATS_PASSWORD});
+                publish_bad_messages(&cluster, login, &as_others.map(str::as_bytes)).await;
+            }
+        };
+        let going_on = async {
+            cluster.server.until_it_says("its subject or headers are malformed").await;
+            queueing.enqueue(serde_json::from_value(json!({"id": "queued"})).unwrap()).await.unwrap();
+            cluster
+                .http
+                .until("sandboxes/queued?tenant=third", json!({"status": {"state": "running"}}))
+                .await;
+            rounds.two_more().await;
+        };
+        tokio::select! {
+            () = misusing => {}
+            () = going_on => {}
+        }
+    })
+    .await;
+    let bus = cluster.bus().await;
+    let queue = bus.jetstream().get_stream(StreamKind::Claims.name(&bus.subjects)).await.unwrap();
+    until("the queue is empty", async || queue.get_info().await.unwrap().state.messages == 0).await;
+}

@@ -8,7 +8,7 @@ PREVIOUS ?= $(TARGET)/releases/$(LAST_RELEASE)/bin/sandfleet
 CURRENT ?= $(TARGET)/debug/sandfleet
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test fixtures schemas check-deploy check-api fuzz check-dist check-upgrade simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling bench-scale-out base-template setup
+.PHONY: build dist demo test fixtures schemas check-deploy check-api fuzz check-dist check-upgrade simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling bench-scale-out bench-tenants base-template setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -130,6 +130,9 @@ bench-scaling: build ## Simulate several loads, beside two modelled scaling rule
 
 bench-scale-out: build ## Measure how soon a scale-out reaches its executor, on three NATS nodes
 	python3 tests/bench/scale_out.py "$(SANDFLEET)"
+
+bench-tenants: build ## Misuse a fleet in seven ways beside a well-behaved tenant: THREE_NODES=1 for a NATS cluster
+	python3 tests/bench/tenants.py "$(SANDFLEET)" $(if $(THREE_NODES),--three-nodes)
 
 setup: ## Install what is missing
 	scripts/setup.sh

@@ -14,6 +14,7 @@
 //! # }
 //! ```
 
+mod addresses;
 mod blobs;
 mod client;
 mod clocks;
@@ -48,6 +49,9 @@ pub use url::Security;
 /// What sandfleet's own programs use. It is no part of the API, and changes without notice.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::addresses::{
+        ADDRESS_INTERVAL, AddressFinder, AddressList, AddressReport, MAX_REPORTED_ADDRESSES,
+    };
     pub use crate::blobs::{PIECE_BYTES, PieceRequest, Seal, Upload, encode_piece};
     pub use crate::connection::{Bus, BusError};
     pub use crate::consumers::{QUEUE_CONSUMER, executor_consumer};

@@ -177,7 +177,7 @@ def density(args: argparse.Namespace, scratch: Path, driver: str) -> list[Row]:
     with running(args.sandfleet, scratch / driver, driver) as ours:
         claim: dict[str, object] = {"cpu_millis": 4, "memory_mib": 32, "ttl_seconds": 3600}
         if driver != "bubblewrap":
-            ours.cli("template", "add", "base", "--image", args.image)
+            ours.cli("template", "add", "base", "--image", args.image, "--disk-mib", 64)
             claim["template"] = "base"
         agent = ours.agent()
 

@@ -1,9 +1,12 @@
 //! One suite that every real driver must pass. Those of runc and runsc need root.
 
+mod full_disk;
 mod isolation;
 mod life;
 mod limits;
 mod outages;
+mod snapshots;
+mod unprivileged;
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
@@ -36,6 +39,8 @@ macro_rules! on_every_driver {
                 let mut bench = Bench::start(stringify!($driver), "").await;
                 life::a_paused_sandbox_cannot_wake_itself_and_is_adopted(&mut bench).await;
                 bench.release_all_and_find_nothing_left().await;
+                snapshots::one_without_an_image_is_of_one_instant(&bench.cluster.http).await;
+                life::a_damaged_record_leaves_no_frozen_sandbox(&mut bench).await;
                 life::an_agent_killed_in_the_middle_of_starts_leaves_nothing(&mut bench).await;
             }
 

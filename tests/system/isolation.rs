@@ -14,26 +14,25 @@ async fn a_sandbox_that_takes_too_much_harms_only_itself() {
         "No space left",
     );
 
-    if http.get("workers/w1").await.1["status"]["labels"]["sandfleet/limits"] == "none" {
-        assert!(std::env::var_os("CI").is_none(), "CI must run where the agent can make cgroups");
-        assert_says(&agent.log(), "sandboxes get no CPU, memory or process limits");
-    } else {
-        let hog = ["python3", "-c", "x = b'x' * (300 << 20)"];
-        assert_eq!(http.post("sandboxes/a/exec", json!({"command": hog})).await.1["exit_code"], 137);
-        assert_eq!(http.shell("a", "true").await["exit_code"], 0);
-        http.claim(json!({"id": "hog", "memory_mib": 64, "command": hog})).await;
-        let crashed = http
-            .until("sandboxes/hog", json!({"status": {"state": "crashed", "reason": "out_of_memory"}}))
+    let hog = ["python3", "-c", "import time; x = b'x' * (300 << 20); time.sleep(1)"];
+    assert_eq!(http.post("sandboxes/a/exec", json!({"command": hog})).await.1["exit_code"], 137);
+    assert_eq!(http.shell("a", "true").await["exit_code"], 0);
+    http.claim(json!({"id": "hog", "memory_mib": 64, "command": hog})).await;
+    let crashed =
+        http.until("sandboxes/hog", json!({"status": {"state": "crashed", "reason": "out_of_memory"}})).await;
+    assert_says(crashed["status"]["message"].as_str().unwrap(), "raise memory_mib");
+    http.put("operator/scheduler/configuration", json!({"memory_oversubscription": true})).await;
+    for (memory_max_mib, reason) in [(512, "exited"), (128, "out_of_memory")] {
+        let id = format!("up-to-{memory_max_mib}");
+        http.claim(json!({"id": id, "memory_mib": 64, "memory_max_mib": memory_max_mib, "command": hog}))
             .await;
-        assert_says(crashed["status"]["message"].as_str().unwrap(), "raise memory_mib");
-        http.put("operator/scheduler/configuration", json!({"memory_oversubscription": true})).await;
-        for (memory_max_mib, reason) in [(512, "exited"), (128, "out_of_memory")] {
-            let id = format!("up-to-{memory_max_mib}");
-            http.claim(json!({"id": id, "memory_mib": 64, "memory_max_mib": memory_max_mib, "command": hog}))
-                .await;
-            http.until(&format!("sandboxes/{id}"), json!({"status": {"reason": reason}})).await;
-        }
+        http.until(&format!("sandboxes/{id}"), json!({"status": {"reason": reason}})).await;
+    }
 
+    if http.get("workers/w1").await.1["status"]["labels"]["sandfleet/limits"] == "monitor" {
+        assert!(std::env::var_os("CI").is_none(), "CI must run where the agent can make cgroups");
+        assert_says(&agent.log(), "sandboxes get no CPU limit");
+    } else {
         let busy = http.claim(json!({"cpu_millis": 1500})).await;
         let record = cluster
             .agent_folder("w1")

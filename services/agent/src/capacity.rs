@@ -19,6 +19,8 @@ pub struct CapacityOverrides {
     pub cpu_millis: Option<u32>,
     pub memory_mib: Option<u32>,
     pub slots: Option<u32>,
+    /// The free space that each sandbox's disk is promised.
+    pub min_disk_mib: Option<u32>,
 }
 
 impl CapacityOverrides {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
@@ -118,7 +118,18 @@ impl Identity {
             fs::rename(&draft, &path)?;
             File::open(&self.folder)?.sync_all()
         };
-        write().with_context(|| format!("cannot write {}", path.display()))
+        // A full disk still has the block of the present file. JSON may end in spaces.
+        let write_in_place = || {
+            let (file, mut json) = (File::options().write(true).open(&path)?, serde_json::to_vec(stored)?);
+            json.resize(json.len().max(file.metadata()?.len() as usize), b' ');
+            file.write_all_at(&json, 0)?;
+            file.sync_all()
+        };
+        let written = write().or_else(|error: std::io::Error| match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => write_in_place().map_err(|_| error),
+            _ => Err(error),
+        });
+        written.with_context(|| format!("cannot write {}", path.display()))
     }
 }
 

@@ -19,6 +19,7 @@ mod metrics;
 mod network;
 mod node;
 mod outputs;
+mod space;
 mod start;
 mod tend;
 mod warm;
@@ -35,11 +36,11 @@ use secrecy::SecretString;
 pub use capacity::CapacityOverrides;
 pub use data_folder::{LOCK_FILE, cannot_use, create_private, take_folder};
 pub use drain::DrainRequest;
-pub use driver::Cgroups;
 pub use driver::probe::{Probed, probe};
 use driver::real::Real;
 pub use driver::remains::{remove_blanks, remove_sandboxes};
 use driver::simulated::{SIMULATED_CAPACITY, Simulated};
+pub use driver::{Cgroups, run_monitor};
 use driver::{Guests, Survivors};
 use identity::Identity;
 pub use images::DEFAULT_CACHE_MIB;
@@ -49,6 +50,7 @@ pub use metrics::register_metrics;
 use network::Outbound;
 pub use network::{Options as NetworkOptions, Verdict as FrameVerdict, judge as judge_frame, run_uplink};
 use node::{Node, Profile};
+use space::Space;
 
 /// One worker's logic, for the fault simulation to run on a link and a driver of its own.
 pub mod internal {
@@ -117,6 +119,7 @@ pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> 
         is_simulated || options.count.is_none(),
         "--count is for the simulated driver: add --driver simulated, or start one agent for each worker"
     );
+    space::release_ballast_if_full(&options.data);
     let identity = Identity::open(&options.data, options.id.clone())?;
     if is_simulated {
         let capacity = options.capacity.apply_to(SIMULATED_CAPACITY)?;
@@ -133,21 +136,23 @@ pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> 
             Ok(()) => {}
         }
     }
+    driver.offer_slots();
     serve(options, identity, driver, capacity, survivors, connected).await
 }
 
 async fn open_real(options: &Options) -> anyhow::Result<Real> {
     let cgroups = options.cgroup.as_deref().map_or_else(Cgroups::prepare, Cgroups::prepare_named);
-    if let Err(why) = &cgroups {
-        tracing::warn!("sandboxes get no CPU, memory or process limits: {why}");
+    if let Err(why) = Cgroups::check_cpu_limit(&cgroups) {
+        tracing::warn!("{why}");
     }
-    let outbound = Outbound::probe(&options.network).await;
+    let outbound = Outbound::probe(&options.network, &options.data).await;
     if let Err(why) = &outbound {
         tracing::info!("the network outbound is not offered: {why}");
     }
-    let images =
-        Images::open(&options.data.join(IMAGES_FOLDER), options.image_cache_mib.saturating_mul(1 << 20))?;
-    Real::new(&options.data, cgroups, images, outbound)
+    let space = Space::open(&options.data, options.capacity.min_disk_mib)?;
+    let cache_bytes = options.image_cache_mib.saturating_mul(1 << 20);
+    let images = Images::open(&options.data.join(IMAGES_FOLDER), cache_bytes, Arc::clone(&space))?;
+    Real::new(&options.data, cgroups, space, images, outbound)
 }
 
 async fn serve<D: Guests>(
@@ -178,6 +183,9 @@ async fn serve<D: Guests>(
         _ = drain::requested(&mut drain) => return Ok(()),
     };
     connected(&id, epoch);
+    if D::HAS_GUEST {
+        network::follow_fleet(&bus, &options.nats, &id, &options.data).await;
+    }
     driver.images().inspect(|images| images.connect(bus.clone(), id));
     tokio::spawn(warn_if_leaderless(bus.clone()));
     let (identity, driver) = (Arc::new(identity), Arc::new(driver));

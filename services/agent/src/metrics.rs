@@ -15,6 +15,7 @@ pub(crate) struct Metrics {
     pub sandboxes: IntGauge,
     pub start_duration: Histogram,
     pub failed_starts: IntCounter,
+    pub disk_room: IntGauge,
     pub warm: IntGauge,
     pub warm_failures: IntCounter,
     exits: IntCounterVec,
@@ -60,6 +61,10 @@ impl Metrics {
                 "sandfleet_agent_failed_starts_total",
                 "Sandboxes that did not start.",
             )?,
+            disk_room: IntGauge::new(
+                "sandfleet_agent_disk_room_sandboxes",
+                "How many more sandboxes the data folder's disk has room for.",
+            )?,
             warm: IntGauge::new(
                 "sandfleet_agent_warm_sandboxes",
                 "Warm sandboxes that a claim could take now.",
@@ -89,6 +94,7 @@ pub fn register_metrics(registry: &Registry) -> prometheus::Result<()> {
         sandboxes,
         start_duration,
         failed_starts,
+        disk_room,
         warm,
         warm_failures,
         exits,
@@ -98,6 +104,7 @@ pub fn register_metrics(registry: &Registry) -> prometheus::Result<()> {
     registry.register(Box::new(sandboxes.clone()))?;
     registry.register(Box::new(start_duration.clone()))?;
     registry.register(Box::new(failed_starts.clone()))?;
+    registry.register(Box::new(disk_room.clone()))?;
     registry.register(Box::new(warm.clone()))?;
     registry.register(Box::new(warm_failures.clone()))?;
     registry.register(Box::new(template_starts.clone()))?;

@@ -10,7 +10,7 @@ use sandfleet_events::agent::{
 use sandfleet_events::{
     Epoch, Fields, GroupId, InstanceId, Labels, PoolId, RequestId, Resources, SandboxSpec, Uid, WorkerId,
 };
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
 use crate::drain::{self, DRAINING_LABEL, Drain, DrainRequest, SERVER_PATIENCE};
@@ -46,6 +46,7 @@ pub struct Node<D: Driver, L> {
     driver: Arc<D>,
     ledger: Ledger,
     warm: Warm<D>,
+    slots_on_disk: watch::Receiver<u32>,
     /// They ride each heartbeat until an order shows that the server has heard one. Sent as reports, they
     /// could be overtaken by the new epoch.
     earlier_exits: Vec<Report>,
@@ -64,6 +65,7 @@ impl<D: Driver, L: Link> Node<D, L> {
         Self {
             ledger: Ledger::new(link.epoch(), profile.capacity.slots),
             warm: Warm::new(Arc::clone(&driver), profile.capacity),
+            slots_on_disk: driver.slots_on_disk(),
             instance: link.instance(),
             earlier_exits: Vec::new(),
             outputs: Arc::default(),
@@ -98,6 +100,7 @@ impl<D: Driver, L: Link> Node<D, L> {
                 Some(()) = OptionFuture::from(self.drain.as_ref().map(Drain::next_change)) => {}
                 _ = self.news.recv_many(&mut heard, REPORTS_PER_MESSAGE) => heard.drain(..).for_each(|(uid, news)| self.hear(uid, news)),
                 () = self.warm.changed() => {}
+                Ok(()) = self.slots_on_disk.changed() => self.next_beat = Instant::now(),
                 incoming = self.link.receive() => match incoming? {
                     Incoming::Orders(orders) => self.read_orders(orders).await?,
                     Incoming::ConnectionChanged => self.next_beat = Instant::now(),
@@ -268,12 +271,14 @@ impl<D: Driver, L: Link> Node<D, L> {
     async fn beat(&mut self) -> anyhow::Result<()> {
         self.next_beat = Instant::now() + self.interval;
         let Profile { worker, pool, group, labels, capacity, .. } = &self.profile;
+        let mut capacity = *capacity;
+        capacity.slots = capacity.slots.min(*self.slots_on_disk.borrow_and_update());
         let heartbeat: Heartbeat = Fields::<Heartbeat> {
             worker: worker.clone(),
             pool: pool.clone(),
             instance: self.instance.clone(),
             epoch: self.ledger.epoch,
-            capacity: *capacity - self.ledger.foreign_load(),
+            capacity: capacity - self.ledger.foreign_load(),
             labels: labels.clone(),
             group: group.clone(),
             sandboxes: self.ledger.count(),

@@ -56,6 +56,7 @@ fn main() -> ExitCode {
     let served = match std::env::args_os().nth(1) {
         Some(word) if word == "guest" => Some(sandfleet_guest::run().map_err(Into::into)),
         Some(word) if word == "uplink" => Some(sandfleet_agent::run_uplink()),
+        Some(word) if word == "monitor" => Some(sandfleet_agent::run_monitor()),
         _ => None,
     };
     if let Some(outcome) = served {

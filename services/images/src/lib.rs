@@ -14,7 +14,7 @@ use compression::decompress;
 pub use hashing::Hashing;
 pub use owners::{FIRST_HOST_ID, ID_COUNT, NOBODY};
 use pack::pack_root;
-pub use pack::pack_upper;
+pub use pack::{pack_bare, pack_upper};
 pub use source::{Platform, Source};
 pub use unpack::{Limits, Unpacker};
 

@@ -26,19 +26,31 @@ const MAX_LINKED_BYTES: usize = 128 << 20;
 
 /// A root folder, less its devices and sockets and what is mounted in it.
 pub(crate) fn pack_root(folder: &Path, out: impl Write) -> anyhow::Result<()> {
-    Packer::new(folder, out, false, u64::MAX)?.pack()
+    Packer::new(folder, out, Kind::Root, u64::MAX)?.pack()
 }
 
 /// The upper folder of a sandbox's overlay, with its whiteouts, and with owners as the sandbox sees them.
 pub fn pack_upper(folder: &Path, out: impl Write, most_bytes: u64) -> anyhow::Result<()> {
-    Packer::new(folder, out, true, most_bytes)?.pack()
+    Packer::new(folder, out, Kind::Upper, most_bytes)?.pack()
+}
+
+/// The root of a sandbox without an image, less what is mounted in it and what its user has made unreadable.
+pub fn pack_bare(folder: &Path, out: impl Write, most_bytes: u64) -> anyhow::Result<()> {
+    Packer::new(folder, out, Kind::Bare, most_bytes)?.pack()
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Root,
+    Upper,
+    Bare,
 }
 
 struct Packer<W: Write> {
     root: OwnedFd,
     device: u64,
     tar: Builder<W>,
-    is_upper: bool,
+    kind: Kind,
     most_bytes: u64,
     bytes: u64,
     entries: u64,
@@ -48,13 +60,13 @@ struct Packer<W: Write> {
 }
 
 impl<W: Write> Packer<W> {
-    fn new(folder: &Path, out: W, is_upper: bool, most_bytes: u64) -> io::Result<Self> {
+    fn new(folder: &Path, out: W, kind: Kind, most_bytes: u64) -> io::Result<Self> {
         let root = fs::open(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Self {
             device: fs::fstat(&root)?.st_dev,
             root,
             tar: Builder::new(out),
-            is_upper,
+            kind,
             most_bytes,
             bytes: 0,
             entries: 0,
@@ -88,6 +100,15 @@ impl<W: Write> Packer<W> {
         Ok(fs::openat2(&self.root, path, flags, Mode::empty(), resolve)?)
     }
 
+    fn open_if_allowed(&self, path: &Path, flags: OFlags) -> io::Result<Option<OwnedFd>> {
+        match self.open(path, flags) {
+            Err(error) if self.kind == Kind::Bare && error.kind() == io::ErrorKind::PermissionDenied => {
+                Ok(None)
+            }
+            opened => opened.map(Some),
+        }
+    }
+
     /// For a folder, gives the names in it, last first.
     fn append(&mut self, path: &Path) -> anyhow::Result<Vec<OsString>> {
         ensure!(
@@ -95,22 +116,29 @@ impl<W: Write> Packer<W> {
             "its path is over {MAX_PATH_BYTES} bytes: shorten it"
         );
         ensure!(path.iter().count() <= MAX_DEPTH, "it lies more than {MAX_DEPTH} folders deep: move it up");
-        let handle = self.open(path, OFlags::PATH)?;
+        let Some(handle) = self.open_if_allowed(path, OFlags::PATH)? else { return Ok(Vec::new()) };
         let stat = fs::statat(&handle, "", AtFlags::EMPTY_PATH)?;
+        if self.kind == Kind::Bare && stat.st_dev != self.device {
+            return Ok(Vec::new());
+        }
         let mut header = self.header(&stat);
         match FileType::from_raw_mode(stat.st_mode) {
             FileType::Directory => {
-                let folder = self.open(path, OFlags::DIRECTORY)?;
-                self.append_xattrs(&folder)?;
+                let folder = self.open_if_allowed(path, OFlags::DIRECTORY)?;
+                folder.iter().try_for_each(|folder| self.append_xattrs(folder))?;
                 self.append_empty(header, EntryType::Directory, path)?;
-                if stat.st_dev == self.device {
+                if let Some(folder) = folder.filter(|_| stat.st_dev == self.device) {
                     return self.names_in(folder);
                 }
             }
             FileType::RegularFile => match self.first_name(path, &stat)? {
                 Some(first) => self.append_link(header, EntryType::Link, path, first.as_os_str())?,
                 None => {
-                    let (file, size) = (self.open(path, OFlags::NONBLOCK)?, stat.st_size.unsigned_abs());
+                    let Some(file) = self.open_if_allowed(path, OFlags::NONBLOCK)? else {
+                        self.first_names.remove(&stat.st_ino);
+                        return Ok(Vec::new());
+                    };
+                    let size = stat.st_size.unsigned_abs();
                     self.bytes = self.bytes.saturating_add(size);
                     let most_mib = self.most_bytes >> 20;
                     ensure!(
@@ -130,7 +158,7 @@ impl<W: Write> Packer<W> {
             }
             FileType::Fifo => self.append_empty(header, EntryType::Fifo, path)?,
             // A whiteout, or else a socket or a device, which is left out but must still hide what it hid.
-            _ if self.is_upper => {
+            _ if self.kind == Kind::Upper => {
                 header.set_device_major(0)?;
                 header.set_device_minor(0)?;
                 self.append_empty(header, EntryType::Char, path)?;
@@ -141,7 +169,7 @@ impl<W: Write> Packer<W> {
     }
 
     fn header(&self, stat: &Stat) -> Header {
-        let id = |id: u32| if self.is_upper { sandbox_id(id) } else { id }.into();
+        let id = |id: u32| if self.kind == Kind::Root { id } else { sandbox_id(id) }.into();
         let mut header = Header::new_gnu();
         header.set_entry_type(EntryType::Regular);
         header.set_size(0);
@@ -212,7 +240,7 @@ impl<W: Write> Packer<W> {
         for name in names {
             let length = fs::fgetxattr(&file, &name, &mut self.scratch[..])?;
             let value = &self.scratch[..length];
-            let is_opaque = self.is_upper && name == OPAQUE && value == b"y";
+            let is_opaque = self.kind == Kind::Upper && name == OPAQUE && value == b"y";
             let value = if is_opaque { Some(value.to_vec()) } else { kept_xattr(&name, value, None) };
             // The library's reader takes a line break for the end of an attribute.
             let is_readable = |value: &Vec<u8>| !value.contains(&b'\n') && !name.contains(['\n', '=']);

@@ -7,6 +7,7 @@
 //! `logins` tells NATS what each token may do, `autopilot` looks after NATS's peers and the other servers,
 //! `regions` knows of the other regions, and `templates` stores their images.
 
+mod addresses;
 mod admission;
 mod api;
 mod autopilot;
@@ -171,6 +172,7 @@ async fn work(
     api.history.start(nats.clone(), region.clone()).context("cannot start the thread for history")?;
     tokio::spawn(http::serve_servers(&forwarding, &api.server, routes).await?);
     tokio::spawn(clock::watch_nats(Arc::clone(api)));
+    tokio::spawn(addresses::serve(forwarding.clone(), system.clone(), &nats, api.server.clone()).await?);
     tokio::spawn(regions::exchange(Arc::clone(api), bus.clone()).await?);
     tokio::spawn(autopilot::run(Arc::clone(api), bus.clone(), identity, settings.cluster.replicas).await?);
     if let Some((issuer, system)) = issuer.zip(system) {

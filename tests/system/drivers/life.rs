@@ -1,5 +1,6 @@
 //! Pauses, leases, and agents that die.
 
+use std::fs;
 use std::time::Instant;
 
 use rustix::process::Signal;
@@ -64,6 +65,25 @@ pub async fn a_paused_sandbox_cannot_wake_itself_and_is_adopted(bench: &mut Benc
 
     // One is released while it is paused.
     assert_eq!(http.post("sandboxes/files/pause?timeout=60s", json!({})).await.0, 200);
+}
+
+pub async fn a_damaged_record_leaves_no_frozen_sandbox(bench: &mut Bench) {
+    let http = bench.cluster.http.clone();
+    let [kept, lost] = [bench.claim(json!({"id": "kept"})).await, bench.claim(json!({"id": "lost"})).await];
+    let (guest, cgroups) = (guest_pid(&lost), [&kept, &lost].map(|folder| cgroups_of(folder)).concat());
+    for id in ["kept", "lost"] {
+        assert_eq!(http.post(&format!("sandboxes/{id}/pause?timeout=60s"), json!({})).await.0, 200);
+    }
+    bench.agent.kill().await;
+    for file in [kept.join("sandbox.json"), lost.join("sandbox.json"), lost.join("sandbox.copy.json")] {
+        fs::write(file, "{\"tag\": {").unwrap();
+    }
+    bench.agent.start_again();
+    until("the sandbox with no record has ended", async || !is_alive(guest)).await;
+    http.until("sandboxes/lost", json!({"status": {"state": "crashed"}})).await;
+    assert_eq!(http.post("sandboxes/kept/resume?timeout=60s", json!({})).await.0, 200);
+    assert_eq!(bench.run("kept", "echo adopted").await, "adopted");
+    bench.release_all_and_find_none_of(cgroups).await;
 }
 
 pub async fn leases_end_while_the_agent_is_dead(bench: &mut Bench) {

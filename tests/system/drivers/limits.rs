@@ -11,7 +11,7 @@ pub async fn harm_only_their_own_sandbox(bench: &Bench) {
     let http = &bench.cluster.http;
     assert_ne!(
         http.get("workers/w1").await.1["status"]["labels"]["sandfleet/limits"],
-        "none",
+        "monitor",
         "this needs cgroups"
     );
     bench.claim(json!({"id": "bystander"})).await;

@@ -3,16 +3,18 @@
 mod world;
 
 use std::fs::{self, File};
+use std::net::Ipv4Addr;
 use std::os::unix::fs::{PermissionsExt, chown};
 
 use futures::future::join_all;
 use rustix::process::Signal;
+use sandfleet_bus::internal::AddressReport;
 use serde_json::{Value, json};
 use tokio::net::UdpSocket;
 
 use crate::harness::{
-    Cluster, Http, Process, SANDFLEET, assert_says, in_clean_environment, sandbox_folders, signal, soon,
-    until,
+    Cluster, Http, Process, Regions, SANDFLEET, assert_says, in_clean_environment, sandbox_folders, signal,
+    soon, until,
 };
 use world::*;
 
@@ -182,6 +184,81 @@ fn an_uplink_outlives_its_agent_and_its_slirp_but_not_its_sandbox() {
         assert_outcomes(http, "kept", &[name_is(PUBLIC), both(&[PRIVATE], "refused")]).await;
         assert_release_leaves_nothing(&cluster, &["w1"]).await;
     });
+}
+
+#[test]
+fn the_fleets_machines_are_closed_as_they_join_also_to_a_sandbox_that_runs() {
+    const WORKER: &str = "203.0.113.21";
+    const SERVER: &str = "203.0.113.22";
+    const NATS: &str = "203.0.113.23";
+    const GKE_SERVICE: &str = "34.118.224.10";
+    on_stand_in_host(async || {
+        let machines = [(4, WORKER), (5, SERVER), (6, NATS), (7, GKE_SERVICE)];
+        let [of_worker, of_server, of_nats, _service] =
+            machines.map(|(number, it)| add_machine(number, &[it]));
+        let cluster = Cluster::start("").await;
+        let (http, mut agent) = (&cluster.http, worker(&cluster, "w1", "--driver bubblewrap").await);
+        let _control = worker(
+            &cluster,
+            "control",
+            &format!("--driver bubblewrap --allow-outbound {SERVER},{GKE_SERVICE}"),
+        )
+        .await;
+        claim(http, "w1", "a", json!({})).await;
+        claim(http, "control", "control", json!({})).await;
+        assert_outcomes(http, "a", &[both(&[WORKER, SERVER, NATS], "open"), both(&[GKE_SERVICE], "refused")])
+            .await;
+
+        // The new worker has a token of its own, and reaches NATS at a public address.
+        shell("cd /proc/sys/net/ipv4; echo 1 >ip_forward; echo 1 >conf/all/proxy_arp");
+        on_machine(&of_nats, &cluster.host, || ());
+        let mut joining = cluster.cli("agent --id w2 --driver bubblewrap --allow-plaintext --data");
+        joining.arg(cluster.agent_folder("w2")).env("SANDFLEET_NATS", format!("nats://{NATS}:4222"));
+        joining.env("SANDFLEET_JOIN_TOKEN", cluster.token(json!({"role": "join"})).await);
+        let log = cluster.home.path().join("agent-w2.log");
+        let _worker = on_machine(&of_worker, &cluster.host, || Process::start(joining, log));
+        let _server = on_machine(&of_server, &cluster.host, || cluster.another_server());
+        for address in [WORKER, SERVER, NATS] {
+            let probe = json!({"command": ["python3", "-IS", "-c", include_str!("probe.py"), format!("tcp:{address}")]});
+            let outcome = async || http.post("sandboxes/a/exec", probe.clone()).await.1["stdout"].to_string();
+            until(&format!("{address} is closed"), async || outcome().await.contains("refused")).await;
+        }
+
+        agent.kill().await;
+        agent.start_again();
+        agent.until_it_says("adopted=1").await;
+        claim(http, "w1", "b", json!({})).await;
+        for sandbox in ["a", "b"] {
+            assert_outcomes(
+                http,
+                sandbox,
+                &[both(&[WORKER, SERVER, NATS], "refused"), both(&[PUBLIC], "open")],
+            )
+            .await;
+        }
+        let list = cluster.agent_folder("control").join("network/fleet-addresses");
+        until("every worker has the list", async || fs::read_to_string(&list).unwrap().contains(SERVER))
+            .await;
+        assert_outcomes(http, "control", &[both(&[SERVER, GKE_SERVICE], "open")]).await;
+        assert_release_leaves_nothing(&cluster, &["w1", "control"]).await;
+    });
+}
+
+#[tokio::test]
+async fn another_region_learns_only_the_public_addresses_of_workers() {
+    let regions = Regions::start("--workers 0", "").await;
+    let eu = regions.bus("eu", "/regions/eu/nats_url").await;
+    let us = regions.bus("us", "/regions/us/nats_url").await;
+    let [public, private]: [Ipv4Addr; 2] = [PUBLIC, PRIVATE].map(|address| address.parse().unwrap());
+    let worker = "w1".parse().unwrap();
+    until("us has the public address", async || {
+        eu.report_addresses(&worker, &AddressReport { addresses: vec![public, private], known: None }).await;
+        let list = us.report_addresses(&worker, &AddressReport { addresses: Vec::new(), known: None }).await;
+        let addresses = list.and_then(|list| list.addresses).unwrap_or_default();
+        assert!(!addresses.contains(&private));
+        addresses.contains(&public)
+    })
+    .await;
 }
 
 #[test]

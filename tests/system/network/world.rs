@@ -65,8 +65,27 @@ fn build() -> Vec<File> {
     machines.into_iter().enumerate().map(|(number, addresses)| add_machine(number, addresses)).collect()
 }
 
-/// Gives its namespace.
-fn add_machine(number: usize, addresses: &[&str]) -> File {
+/// Runs `work` on another machine, where loopback leads to the host's NATS at `nats_host`.
+pub fn on_machine<T>(machine: &File, nats_host: &str, work: impl FnOnce() -> T) -> T {
+    let host = File::open(NAMESPACE).unwrap();
+    move_into_link_name_space(machine.as_fd(), None).unwrap();
+    shell("ip link set lo up");
+    let (listener, nats_host) = (TcpListener::bind(("0.0.0.0", 4222)).unwrap(), nats_host.to_owned());
+    let done = work();
+    move_into_link_name_space(host.as_fd(), None).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = listener.accept().await {
+            let mut far = tokio::net::TcpStream::connect((&*nats_host, 4222)).await.unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+        }
+    });
+    done
+}
+
+/// Gives its namespace. The first four numbers are taken.
+pub fn add_machine(number: usize, addresses: &[&str]) -> File {
     let (host, each) = (File::open(NAMESPACE).unwrap(), addresses.join(" "));
     unshare(UnshareFlags::NEWNET);
     let machine = File::open(NAMESPACE).unwrap();

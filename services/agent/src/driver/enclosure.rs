@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
+use futures::future::OptionFuture;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open, pidfd_send_signal, waitid,
@@ -19,7 +20,9 @@ use super::cgroups::Cgroup;
 use super::folder::{Folder, Record};
 use super::freezer::Freezer;
 use super::layer::Layer;
+use super::{headroom, monitor};
 use crate::images::Unpacked;
+use crate::space::{Account, Space};
 
 /// How long a runtime gets to explain a failure or to exit after its guest, and the guest to answer.
 pub(super) const PATIENCE: Duration = Duration::from_secs(2);
@@ -39,6 +42,8 @@ pub(super) struct Enclosure {
     pub layer: Option<Arc<Layer>>,
     /// It keeps the image from eviction.
     pub image: Option<Arc<Unpacked>>,
+    /// Its part of the worker's disk.
+    pub account: Option<Arc<Account>>,
 }
 
 fn open_pidfd(pid: i32) -> io::Result<OwnedFd> {
@@ -53,6 +58,10 @@ fn watch(pid: i32) -> io::Result<Pidfd> {
     Ok(Arc::new(unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?))
 }
 
+pub(super) fn is_alive(guest: &Pidfd) -> bool {
+    poll(&mut [PollFd::new(guest, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
+}
+
 /// A pid can be reused, so each is looked for again once its pidfd is open.
 fn kill_members(cgroup: &Cgroup) {
     let opened: Vec<_> =
@@ -65,7 +74,16 @@ fn kill_members(cgroup: &Cgroup) {
 
 impl Enclosure {
     pub fn new(folder: Folder, record: Record) -> Self {
-        Self { folder, record, guest: None, launcher: None, freezer: None, layer: None, image: None }
+        Self {
+            folder,
+            record,
+            guest: None,
+            launcher: None,
+            freezer: None,
+            layer: None,
+            image: None,
+            account: None,
+        }
     }
 
     /// What an earlier run of the agent left.
@@ -100,9 +118,7 @@ impl Enclosure {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.guest.as_ref().is_some_and(|guest| {
-            poll(&mut [PollFd::new(guest, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
-        })
+        self.guest.as_ref().is_some_and(is_alive)
     }
 
     pub async fn ended(&self) {
@@ -112,7 +128,44 @@ impl Enclosure {
     }
 
     pub fn ran_out_of_memory(&self) -> bool {
-        self.record.cgroup.as_ref().is_some_and(|cgroup| cgroup.kills_for_memory() > 0)
+        match &self.record.cgroup {
+            Some(cgroup) => cgroup.kills_for_memory() > 0,
+            None => monitor::Readings::of(&self.folder).kills_for_memory > 0,
+        }
+    }
+
+    /// Has the host allocate what the sandbox can write, and keeps it so.
+    pub fn secure_disk(&self) -> impl Future<Output = io::Result<()>> + use<> {
+        let disk = self.layer.clone().zip(self.account.clone());
+        async {
+            let Some((layer, account)) = disk else { return Ok(()) };
+            tokio::task::spawn_blocking(move || headroom::start(&layer, &account)).await?
+        }
+    }
+
+    /// Returns once a sandbox that has no cgroup is held to its limits by a monitor.
+    pub fn ensure_monitor(&self) -> impl Future<Output = anyhow::Result<()>> + use<> {
+        let guest = self.guest.as_ref().filter(|guest| self.record.cgroup.is_none() && is_alive(guest));
+        let memory_mib = self.record.blank.limits.memory_mib;
+        let starting = guest.map(|guest| monitor::ensure_running(&self.folder, guest, memory_mib));
+        async { OptionFuture::from(starting).await.unwrap_or(Ok(())) }
+    }
+
+    /// Starts another if its monitor has died. That goes on by itself, and a failure is mended at the next call.
+    pub fn revive_monitor(&self) {
+        drop(self.ensure_monitor());
+    }
+
+    /// Makes a sandbox of an earlier run as safe as a new one, also if that run was of an earlier release.
+    pub async fn take_over(&mut self, space: &Arc<Space>) {
+        self.account = Some(Arc::new(space.enter(self.layer.is_some(), true)));
+        let _ = self.folder.allocate_results();
+        if let Err(error) = self.secure_disk().await {
+            tracing::warn!("cannot set space aside for a sandbox that runs already: {error}");
+        }
+        if let Err(error) = self.ensure_monitor().await {
+            tracing::warn!("a sandbox that runs already: {error:#}");
+        }
     }
 
     pub async fn kill(&mut self) {
@@ -155,10 +208,11 @@ impl Enclosure {
             return tracing::warn!("cannot remove the cgroup {cgroup:?}: {error}");
         }
         // Unmounting and freeing a large disk take a while.
-        let Self { folder, layer, .. } = self;
+        let Self { folder, layer, account, .. } = self;
         let clearing = tokio::task::spawn_blocking(move || {
             drop(layer);
             folder.remove();
+            drop(account);
         });
         let _ = clearing.await;
     }

@@ -8,6 +8,8 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 use sandfleet_events::agent::DEFAULT_MAX_OUTAGE;
 use sandfleet_events::{Driver as Kind, Timestamp, Uid};
 use sandfleet_guest::handover::{LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SOCKET_FD, SOCKET_NAME};
@@ -21,6 +23,9 @@ use super::{Blank, Lease, Tag};
 use crate::create_private;
 
 const RECORD: &str = "sandbox.json";
+/// Made once the sandbox is activated, so that damage to one file does not cost it its life.
+const RECORD_COPY: &str = "sandbox.copy.json";
+const READINGS: &str = "readings";
 /// bubblewrap writes the guest's pid here before it lets the guest run, so none runs unrecorded. It is a file
 /// and not a pipe, because a write to a dead agent would kill bubblewrap and strand its child.
 const INFO: &str = "bwrap.json";
@@ -35,6 +40,8 @@ const DOOR: &str = "door";
 const DISK: &str = "disk";
 /// The path of the loop device of the disk.
 const DEVICE: &str = "device";
+const OUTPUT_BYTES: u64 = 68 << 10;
+const OUTCOME_BYTES: u64 = 4 << 10;
 const MAX_OUTCOME_BYTES: u64 = 1 << 20;
 
 /// Written before any process or cgroup is made, so that none can be forgotten.
@@ -95,11 +102,24 @@ impl Folder {
         self.write_record(record)?;
         let outcome = File::create(self.0.join(OUTCOME))?;
         outcome.try_lock()?;
+        let output = File::create(self.0.join(OUTPUT))?;
+        self.allocate_results()?;
         Ok(GuestFiles {
             socket: UnixListener::bind(socket_path(&File::open(&self.0)?))?.into(),
             lease: File::open(self.0.join(LEASE))?.into(),
-            output: File::create(self.0.join(OUTPUT))?.into(),
+            output: output.into(),
             outcome: outcome.into(),
+        })
+    }
+
+    /// Gives the output and the exit code their space ahead of time, so that a full disk loses neither.
+    pub fn allocate_results(&self) -> io::Result<()> {
+        [(OUTPUT, OUTPUT_BYTES), (OUTCOME, OUTCOME_BYTES)].into_iter().try_for_each(|(name, bytes)| {
+            let file = File::options().write(true).open(self.0.join(name))?;
+            match fallocate(file, FallocateFlags::KEEP_SIZE, 0, bytes) {
+                Ok(()) | Err(Errno::OPNOTSUPP) => Ok(()),
+                Err(error) => Err(error.into()),
+            }
         })
     }
 
@@ -113,6 +133,23 @@ impl Folder {
 
     pub fn create_disk(&self) -> io::Result<File> {
         File::create_new(self.0.join(DISK))
+    }
+
+    pub fn has_disk(&self) -> bool {
+        self.0.join(DISK).exists()
+    }
+
+    pub fn open_disk(&self) -> io::Result<File> {
+        File::options().write(true).open(self.0.join(DISK))
+    }
+
+    /// Those of an earlier monitor are kept.
+    pub fn create_readings(&self) -> io::Result<File> {
+        File::options().read(true).write(true).create(true).truncate(false).open(self.0.join(READINGS))
+    }
+
+    pub fn open_readings(&self) -> io::Result<File> {
+        File::open(self.0.join(READINGS))
     }
 
     pub fn write_device(&self, device: &Path) -> io::Result<()> {
@@ -159,11 +196,18 @@ impl Folder {
     /// A record only grows, so it is written in place. Truncating it would make ext4 write it out at once.
     pub fn write_record(&self, record: &Record) -> io::Result<()> {
         let mut file = File::options().write(true).create(true).truncate(false).open(self.0.join(RECORD))?;
-        file.write_all(&serde_json::to_vec(record)?)
+        let json = serde_json::to_vec(record)?;
+        file.write_all(&json)?;
+        if record.tag.is_some() { fs::write(self.0.join(RECORD_COPY), json) } else { Ok(()) }
     }
 
     pub fn read_record(&self) -> io::Result<Record> {
-        Ok(serde_json::from_slice(&fs::read(self.0.join(RECORD))?)?)
+        let read = |name| io::Result::Ok(serde_json::from_slice(&fs::read(self.0.join(name))?)?);
+        read(RECORD).or_else(|error| read(RECORD_COPY).map_err(|_| error))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
     }
 
     pub fn read_pid(&self) -> Option<i32> {

@@ -7,7 +7,8 @@ use sandfleet_events::SandboxUsage;
 use sandfleet_guest::protocol::{DISK_PATH, Disk};
 use tokio::time::sleep;
 
-use super::cgroups::{Cgroup, MAX_TASKS};
+use super::cgroups::MAX_TASKS;
+use super::monitor::Readings;
 use super::sandbox::Shared;
 
 /// One period of the CPU limit.
@@ -27,6 +28,10 @@ pub(super) async fn usage(sandbox: &Shared) -> SandboxUsage {
         let memory = cgroup.memory();
         (usage.memory_bytes, usage.cache_bytes) = (memory.total.saturating_sub(memory.cache), memory.cache);
         usage.tasks = cgroup.tasks().try_into().unwrap_or(u32::MAX);
+    } else {
+        let readings = Readings::of(&sandbox.folder);
+        usage.memory_bytes = readings.memory_bytes;
+        usage.tasks = readings.tasks.try_into().unwrap_or(u32::MAX);
     }
     let Disk { used, total } = ask_for_disk(sandbox).await.unwrap_or_else(|| disk(sandbox));
     (usage.disk_bytes, usage.disk_limit_bytes) = (used, total);
@@ -73,18 +78,28 @@ impl Counter {
 
 impl Strain {
     pub fn read(&mut self, sandbox: &Shared) -> Option<String> {
-        let count = |counter: fn(&Cgroup) -> u64| sandbox.cgroup.as_ref().map_or(0, counter);
+        let (refused_forks, kills_for_memory) = match &sandbox.cgroup {
+            Some(cgroup) => (cgroup.refused_forks(), cgroup.kills_for_memory()),
+            None => {
+                let readings = Readings::of(&sandbox.folder);
+                (readings.times_at_task_limit, readings.kills_for_memory)
+            }
+        };
         let mut causes = Vec::new();
-        if self.forks.rose_lately(count(Cgroup::refused_forks)) {
+        if self.forks.rose_lately(refused_forks) {
             causes.push(format!("it reached its limit of {MAX_TASKS} processes and threads"));
         }
-        if self.kills.rose_lately(count(Cgroup::kills_for_memory)) {
+        if self.kills.rose_lately(kills_for_memory) {
             let limit = sandbox.blank.limits.memory_mib;
             causes.push(format!("a process was killed because it ran out of its {limit} MiB of memory"));
         }
         let Disk { used, total } = disk(sandbox);
         if used > 0 && total.saturating_sub(used) < LEAST_FREE_BYTES {
             causes.push(format!("its disk of {} MiB is full", total >> 20));
+        } else if let Some(Ok(usage)) = sandbox.layer.as_ref().map(|layer| layer.usage())
+            && usage.free_bytes < LEAST_FREE_BYTES
+        {
+            causes.push("its worker's disk is full".to_owned());
         }
         (!causes.is_empty()).then(|| causes.join("; "))
     }

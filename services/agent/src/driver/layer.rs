@@ -13,7 +13,9 @@ use rustix::mount::{
 };
 use sandfleet_guest::protocol::Disk;
 
+use super::balloon::Balloon;
 use super::folder::Folder;
+use crate::space::Usage;
 
 /// The overlay's upper folder, or the whole root of a sandbox without an image.
 pub(super) const UPPER: &str = "upper";
@@ -21,16 +23,25 @@ pub(super) const UPPER: &str = "upper";
 const OPTIONS: [&str; 3] = ["nobarrier", "noinit_itable", "no_prefetch_block_bitmaps"];
 
 /// Dropping the last one of a sandbox that has ended unmounts the disk, which blocks.
-pub(super) struct Layer(OwnedFd);
+pub(super) struct Layer {
+    mount: OwnedFd,
+    /// The file that holds the disk.
+    backing: File,
+}
 
 impl Layer {
     /// A device that is mounted already gives the same file system again.
-    pub fn mount(device: &Path) -> io::Result<Self> {
+    pub fn mount(device: &Path, backing: File) -> io::Result<Self> {
         let context = fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
         fsconfig_set_string(&context, "source", device)?;
         OPTIONS.into_iter().try_for_each(|option| fsconfig_set_flag(&context, option))?;
         fsconfig_create(&context)?;
-        Ok(Self(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NODEV)?))
+        let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NODEV)?;
+        // A loop device writes zeros by making a hole, which gives up the host's space. If ext4 cannot be told to
+        // write none, `headroom` fills such holes again.
+        let settings = Path::new("/sys/fs/ext4").join(device.file_name().unwrap_or_default());
+        let _ = std::fs::write(settings.join("extent_max_zeroout_kb"), "0");
+        Ok(Self { mount, backing })
     }
 
     /// That of a sandbox which an earlier run of the agent started, if it has one and still lives.
@@ -38,24 +49,45 @@ impl Layer {
         let Some(device) = folder.read_device() else { return Ok(None) };
         // If the sandbox lives once the device is open, the device is still its own.
         let held = File::open(&device);
-        if is_alive() { held.and_then(|_held| Self::mount(&device)).map(Some) } else { Ok(None) }
+        if is_alive() {
+            held.and_then(|_held| Self::mount(&device, folder.open_disk()?)).map(Some)
+        } else {
+            Ok(None)
+        }
     }
 
     pub fn upper(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/{UPPER}", self.0.as_raw_fd()).into()
+        format!("/proc/self/fd/{}/{UPPER}", self.mount.as_raw_fd()).into()
+    }
+
+    pub fn balloon(&self) -> Balloon<'_> {
+        Balloon { root: self.mount.as_fd(), backing: &self.backing }
+    }
+
+    pub fn usage(&self) -> io::Result<Usage> {
+        // A balloon that changes between the two would be taken for the sandbox's files.
+        loop {
+            let withheld_bytes = self.balloon().bytes()?;
+            let disk = fstatvfs(&self.mount)?;
+            if self.balloon().bytes()? == withheld_bytes {
+                let used_bytes =
+                    ((disk.f_blocks - disk.f_bfree) * disk.f_frsize).saturating_sub(withheld_bytes);
+                let free_bytes = disk.f_bavail * disk.f_frsize;
+                return Ok(Usage { used_bytes, free_bytes, withheld_bytes, is_writing: false });
+            }
+        }
     }
 
     /// One that has no inode left is full too.
     pub fn disk(&self) -> io::Result<Disk> {
-        let disk = fstatvfs(&self.0)?;
-        let (used, free) = (disk.f_blocks - disk.f_bfree, if disk.f_favail == 0 { 0 } else { disk.f_bavail });
-        let total = used + disk.f_bavail;
-        Ok(Disk { used: (total - free) * disk.f_frsize, total: total * disk.f_frsize })
+        let Usage { used_bytes, free_bytes, withheld_bytes, .. } = self.usage()?;
+        let total = used_bytes + free_bytes + withheld_bytes;
+        Ok(Disk { used: if fstatvfs(&self.mount)?.f_favail == 0 { total } else { used_bytes }, total })
     }
 }
 
 impl AsFd for Layer {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.mount.as_fd()
     }
 }

@@ -4,14 +4,18 @@
 //! `enclosure`, and then makes a `sandbox` of it.
 
 mod attempts;
+mod balloon;
 mod bubblewrap;
 mod cgroups;
 mod child;
 mod enclosure;
+mod files;
 mod folder;
 mod freezer;
 mod gauges;
+mod headroom;
 mod layer;
+mod monitor;
 mod oci;
 mod pipes;
 mod prepared;
@@ -25,7 +29,6 @@ mod seccomp;
 pub(crate) mod simulated;
 
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -36,11 +39,14 @@ use sandfleet_events::{
 use sandfleet_guest::tail::Tail;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
+use tokio::sync::watch;
 
 use crate::images::Images;
 use crate::lease::Lease;
 pub use cgroups::Cgroups;
+pub(crate) use files::Files;
 pub(crate) use freezer::Hold;
+pub use monitor::run_monitor;
 pub(crate) use program::{NO_HUGE_PAGES, OWN_PROGRAM};
 
 pub trait Driver: Send + Sync + 'static {
@@ -58,6 +64,11 @@ pub trait Driver: Send + Sync + 'static {
     /// It may be wrong, and may jump.
     fn wall_clock(&self) -> Timestamp {
         Timestamp::MIN + UNIX_EPOCH.elapsed().unwrap_or_default()
+    }
+
+    /// How many sandboxes the worker's disk has room for, with those that it holds.
+    fn slots_on_disk(&self) -> watch::Receiver<u32> {
+        watch::channel(u32::MAX).1
     }
 
     /// Gets the blank's image, which is the only long part of `prepare`. Unlike that, it is safe to cancel.
@@ -109,13 +120,12 @@ pub(crate) trait Guests: Driver {
 
     fn usage(&self, sandbox: Uid) -> impl Future<Output = anyhow::Result<SandboxUsage>> + Send;
 
-    /// Gives `read` what the sandbox has written over its image, as an overlay's upper folder, on a thread that
-    /// may block. The sandbox stands still meanwhile. None if its files lie over the host's.
-    fn with_layer<T: Send + 'static>(
+    /// Gives `read` the sandbox's own files, on a thread that may block. The sandbox stands still meanwhile.
+    fn with_files<T: Send + 'static>(
         &self,
         sandbox: Uid,
-        read: impl FnOnce(&Path) -> T + Send + 'static,
-    ) -> impl Future<Output = anyhow::Result<Option<T>>> + Send;
+        read: impl FnOnce(Files<'_>) -> T + Send + 'static,
+    ) -> impl Future<Output = anyhow::Result<T>> + Send;
 
     fn connect(&self, sandbox: Uid) -> impl Future<Output = io::Result<UnixStream>> + Send;
 

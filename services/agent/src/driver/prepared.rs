@@ -37,12 +37,15 @@ impl PreparedSandbox {
     pub(super) async fn boot(
         enclosure: Enclosure,
         runtime: Arc<dyn Runtime>,
+        disk_mib: Option<u32>,
         may_get_uplink: bool,
     ) -> anyhow::Result<Self> {
         let mut prepared = Self { enclosure, pipes: None, link: None, unpacked: None };
         let booted = async {
-            prepared.launch(runtime, may_get_uplink).await?;
-            prepared.await_guest().await
+            prepared.launch(runtime, disk_mib, may_get_uplink).await?;
+            let (secured, booted) = tokio::join!(prepared.enclosure.secure_disk(), prepared.await_guest());
+            secured.context("cannot set space aside for its disk").and(booted)?;
+            prepared.enclosure.ensure_monitor().await
         };
         let booted = booted.await;
         prepared.settle(booted).await
@@ -56,7 +59,12 @@ impl PreparedSandbox {
         self.enclosure.record.cgroup.as_ref().map(Cgroup::doors).unwrap_or_default()
     }
 
-    async fn launch(&mut self, runtime: Arc<dyn Runtime>, may_get_uplink: bool) -> anyhow::Result<()> {
+    async fn launch(
+        &mut self,
+        runtime: Arc<dyn Runtime>,
+        disk_mib: Option<u32>,
+        may_get_uplink: bool,
+    ) -> anyhow::Result<()> {
         let Enclosure { folder, record, image, .. } = &self.enclosure;
         let (folder, record, image, doors) = (folder.clone(), record.clone(), image.clone(), self.doors());
         let launch = move || {
@@ -67,7 +75,15 @@ impl PreparedSandbox {
             }
             let cgroup_doors =
                 doors.iter().map(|door| File::options().write(true).open(door)).collect::<io::Result<_>>()?;
-            runtime.launch(Launch { blank: record.blank, folder, files, cgroup_doors, image, may_get_uplink })
+            runtime.launch(Launch {
+                blank: record.blank,
+                folder,
+                files,
+                cgroup_doors,
+                image,
+                disk_mib,
+                may_get_uplink,
+            })
         };
         let Launched { mut child, layer } = tokio::task::spawn_blocking(launch).await??;
         self.pipes = Pipes::take(&mut child);

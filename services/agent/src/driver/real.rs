@@ -8,11 +8,12 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use sandfleet_events::agent::Report;
 use sandfleet_events::{
-    Claim, Driver as Kind, Epoch, IMAGES_LABEL, OUTBOUND_LABEL, Pin, SandboxSpec, SandboxUsage, Uid,
+    Claim, Driver as Kind, Epoch, IMAGES_LABEL, OUTBOUND_LABEL, Pin, SandboxSpec, SandboxUsage,
+    TemplateSettings, Uid,
 };
 use sandfleet_guest::tail::Tail;
 use tokio::net::UnixStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::attempts::Attempts;
 use super::cgroups::Cgroups;
@@ -22,12 +23,13 @@ use super::prepared::PreparedSandbox;
 use super::remains::{BLANKS_FOLDER, SANDBOXES_FOLDER, find_all, remove_all};
 use super::runtime::{self, Runtime};
 use super::sandbox::{Directory, RealSandbox};
-use super::{Blank, Driver, Guests, Hold, Lease, Sandbox, Survivors, Tag, gauges, program};
+use super::{Blank, Driver, Files, Guests, Hold, Lease, Sandbox, Survivors, Tag, files, gauges, program};
 use crate::DRIVER_LABEL;
 use crate::images::Images;
 use crate::network::Outbound;
+use crate::space::{Need, Space};
 
-/// Says whether cgroup limits apply on a worker: `cgroup-v2`, `cgroup-v1` or `none`.
+/// Says what limits sandboxes on a worker: `cgroup-v2`, `cgroup-v1` or `monitor`.
 const LIMITS_LABEL: &str = "sandfleet/limits";
 const BOOTS_AT_ONCE: usize = 8;
 
@@ -38,6 +40,7 @@ pub(crate) struct Real {
     /// In the order of preference.
     runtimes: Vec<Arc<dyn Runtime>>,
     cgroups: Result<Cgroups, String>,
+    space: Arc<Space>,
     images: Arc<Images>,
     outbound: Result<Outbound, String>,
     directory: Directory,
@@ -54,6 +57,7 @@ impl Real {
     pub fn new(
         data: &Path,
         cgroups: Result<Cgroups, String>,
+        space: Arc<Space>,
         images: Arc<Images>,
         outbound: Result<Outbound, String>,
     ) -> anyhow::Result<Self> {
@@ -71,6 +75,7 @@ impl Real {
             blanks,
             runtimes: Vec::new(),
             cgroups,
+            space,
             images,
             outbound,
             directory,
@@ -88,7 +93,8 @@ impl Real {
         let exits = self.attempts().read_exits().with_context(|| crate::cannot_use(&self.data))?;
         let mut survivors = Survivors { attempted, exits, ..Survivors::default() };
         remove_all(&self.blanks).await?;
-        for mut enclosure in find_all(&self.sandboxes).await? {
+        let mut living = Vec::new();
+        for enclosure in find_all(&self.sandboxes).await? {
             // A self-test that was cut short belongs to no log.
             let tag = enclosure.record.tag.clone().filter(|tag| tag.log != Uid(0));
             let Some((tag, lease)) = tag.zip(enclosure.folder.read_lease().ok()) else {
@@ -100,6 +106,11 @@ impl Real {
                 survivors.ended.push((tag, lease, exit));
                 continue;
             }
+            living.push((tag, lease, enclosure));
+        }
+        // By now those that have ended have made room.
+        for (tag, lease, mut enclosure) in living {
+            enclosure.take_over(&self.space).await;
             if let Some(pin) = enclosure.record.blank.pin.filter(|pin| !pin.is_on_host) {
                 enclosure.image = self.images.pin(pin.image);
             }
@@ -112,7 +123,7 @@ impl Real {
     }
 
     /// Starts a real sandbox on each, so that a worker never offers what its machine cannot do. With none named,
-    /// it tries all.
+    /// it tries all. On a full disk it goes by the programs that are there, since it must still tend what runs.
     pub async fn offer(&mut self, named: &[Kind]) -> anyhow::Result<Vec<(Kind, anyhow::Result<()>)>> {
         let program = Arc::new(program::sealed_copy().context("cannot copy the guest's program")?);
         let mut verdicts = Vec::new();
@@ -127,6 +138,10 @@ impl Real {
                     !runs_images(kind) || self.cgroups.as_ref().is_ok_and(Cgroups::can_freeze),
                     "the driver {kind} needs cgroups, with the freezer: `sandfleet doctor` says what is missing"
                 );
+                if self.space.room_for(self.need(kind, None)) == 0 {
+                    tracing::warn!("the disk has no room to test the driver {kind}");
+                    return Ok(runtime);
+                }
                 let tested = self.self_test(Arc::clone(&runtime)).await;
                 tested.with_context(|| {
                     format!("{kind} cannot make a sandbox here. It needs {}", runtime.needs())
@@ -136,6 +151,18 @@ impl Real {
             verdicts.push((kind, tried.await.map(|runtime| self.runtimes.push(runtime))));
         }
         Ok(verdicts)
+    }
+
+    /// From now on the worker offers only as many slots as it could give to the hungriest of its runtimes.
+    pub fn offer_slots(&self) {
+        let kinds = self.runtimes.iter().map(|runtime| runtime.kind());
+        let hungriest = kinds.max_by_key(|kind| runs_images(*kind)).unwrap_or(Kind::Bubblewrap);
+        self.space.offer_slots(self.need(hungriest, None));
+    }
+
+    fn need(&self, kind: Kind, pin: Option<Pin>) -> Need {
+        let disk_mib = pin.map_or(TemplateSettings::default().disk_mib, |pin| pin.disk_mib);
+        self.space.need(runs_images(kind).then_some(disk_mib))
     }
 
     async fn self_test(&self, runtime: Arc<dyn Runtime>) -> anyhow::Result<()> {
@@ -151,7 +178,7 @@ impl Real {
             on_deadline: spec.on_deadline,
         };
         let lease = Lease::until(self.uptime() + Duration::from_secs(10));
-        let prepared = self.boot(&Blank::of(&tag, &spec), runtime).await?;
+        let prepared = self.boot(&Blank::of(&tag, &spec), runtime, false).await?;
         self.activate(prepared, &tag, lease, Arc::new(spec)).await?.remove().await;
         Ok(())
     }
@@ -170,7 +197,13 @@ impl Real {
         Ok(Arc::clone(runtime))
     }
 
-    async fn boot(&self, blank: &Blank, runtime: Arc<dyn Runtime>) -> anyhow::Result<PreparedSandbox> {
+    /// One that `may_borrow` gets more free space on its disk than it is promised.
+    async fn boot(
+        &self,
+        blank: &Blank,
+        runtime: Arc<dyn Runtime>,
+        may_borrow: bool,
+    ) -> anyhow::Result<PreparedSandbox> {
         let name = Uid(rand::random());
         let cgroup = self.cgroups.as_ref().ok().map(|cgroups| cgroups.for_sandbox(name));
         let mut enclosure = Enclosure::new(
@@ -181,7 +214,9 @@ impl Real {
             enclosure.image = Some(self.images.get(image).await?);
         }
         let _turn = self.boots.acquire().await?;
-        PreparedSandbox::boot(enclosure, runtime, self.outbound.is_ok()).await
+        let need = self.need(runtime.kind(), blank.pin);
+        enclosure.account = Some(Arc::new(self.space.admit(need, may_borrow).await?));
+        PreparedSandbox::boot(enclosure, runtime, need.disk_mib, self.outbound.is_ok()).await
     }
 }
 
@@ -191,6 +226,10 @@ impl Driver for Real {
 
     const HAS_GUEST: bool = true;
 
+    fn slots_on_disk(&self) -> watch::Receiver<u32> {
+        self.space.slots()
+    }
+
     async fn fetch(&self, blank: &Blank) -> anyhow::Result<()> {
         match blank.pin {
             Some(pin) => self.images.get(pin.image).await.map(drop),
@@ -199,7 +238,7 @@ impl Driver for Real {
     }
 
     async fn prepare(&self, blank: &Blank) -> anyhow::Result<PreparedSandbox> {
-        self.boot(blank, self.choose(blank)?).await
+        self.boot(blank, self.choose(blank)?, true).await
     }
 
     async fn warm_up(&self, prepared: &mut PreparedSandbox) {
@@ -243,7 +282,7 @@ impl Guests for Real {
         let abilities = abilities.into_iter().filter(|(_, has)| *has).map(|(label, _)| label.to_owned());
         let offers = kinds().map(Kind::label).chain(abilities).map(|label| (label, true.to_string()));
         let first = kinds().next().map(|kind| (DRIVER_LABEL.to_owned(), kind.to_string()));
-        let limits = self.cgroups.as_ref().map_or("none", Cgroups::version);
+        let limits = self.cgroups.as_ref().map_or("monitor", Cgroups::version);
         offers.chain(first).chain([(LIMITS_LABEL.to_owned(), limits.to_owned())]).collect()
     }
 
@@ -259,12 +298,12 @@ impl Guests for Real {
         Ok(gauges::usage(&*self.directory.find(sandbox)?).await)
     }
 
-    async fn with_layer<T: Send + 'static>(
+    async fn with_files<T: Send + 'static>(
         &self,
         sandbox: Uid,
-        read: impl FnOnce(&Path) -> T + Send + 'static,
-    ) -> anyhow::Result<Option<T>> {
-        self.directory.find(sandbox)?.with_layer(read).await
+        read: impl FnOnce(Files<'_>) -> T + Send + 'static,
+    ) -> anyhow::Result<T> {
+        files::read_still(&*self.directory.find(sandbox)?, read).await
     }
 
     async fn connect(&self, sandbox: Uid) -> io::Result<UnixStream> {

@@ -49,6 +49,8 @@ pub(super) struct Launch {
     pub files: GuestFiles,
     pub cgroup_doors: Vec<File>,
     pub image: Option<Arc<Unpacked>>,
+    /// The size of its disk, if its runtime gives it one.
+    pub disk_mib: Option<u32>,
     /// Whether it may be given the network `outbound`, once it has booted.
     pub may_get_uplink: bool,
 }

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Context;
@@ -14,7 +13,7 @@ use sandfleet_guest::handover::{Outcome, READ_LEASE_PATH};
 use tokio::time::timeout;
 
 use super::cgroups::Cgroup;
-use super::enclosure::{Enclosure, PATIENCE};
+use super::enclosure::{Enclosure, PATIENCE, Pidfd};
 use super::folder::Folder;
 use super::freezer::{Freezer, Hold, Purpose};
 use super::gauges::Strain;
@@ -43,6 +42,9 @@ pub(super) struct Shared {
     pub cgroup: Option<Cgroup>,
     pub layer: Option<Arc<Layer>>,
     pub freezer: Option<Arc<Freezer>>,
+    pub guest: Option<Pidfd>,
+    /// Held while its processes are stopped for a snapshot, where there is no freezer.
+    pub stopping: tokio::sync::Mutex<()>,
 }
 
 #[derive(Clone, Default)]
@@ -77,25 +79,6 @@ impl Shared {
             .context("the guest of the paused sandbox does not answer: try again")?;
         Ok(Some(hold))
     }
-
-    pub async fn with_layer<T: Send + 'static>(
-        &self,
-        read: impl FnOnce(&Path) -> T + Send + 'static,
-    ) -> anyhow::Result<Option<T>> {
-        if !self.blank.needs_image() {
-            return Ok(None);
-        }
-        let (layer, freezer) =
-            self.layer.clone().zip(self.freezer.as_ref()).context("the agent cannot reach its disk")?;
-        let hold = freezer.hold(Purpose::ReadFiles)?;
-        freezer.until_still().await?;
-        // The thread goes on even if this future is dropped, so the hold is the thread's.
-        let reading = tokio::task::spawn_blocking(move || {
-            let _hold = hold;
-            read(&layer.upper())
-        });
-        Ok(Some(reading.await?))
-    }
 }
 
 impl RealSandbox {
@@ -106,6 +89,8 @@ impl RealSandbox {
             cgroup: enclosure.record.cgroup.clone(),
             layer: enclosure.layer.clone(),
             freezer: enclosure.freezer.clone(),
+            guest: enclosure.guest.clone(),
+            stopping: Default::default(),
         });
         directory.entries().insert(tag.uid, Arc::clone(&shared));
         let (directory, strain) = (directory.clone(), Strain::default());
@@ -183,6 +168,7 @@ impl Sandbox for RealSandbox {
     }
 
     fn strain(&mut self) -> Option<String> {
+        self.enclosure.revive_monitor();
         self.strain.read(&self.shared)
     }
 

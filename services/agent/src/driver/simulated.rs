@@ -1,7 +1,6 @@
 //! The simulated driver, for scale and simulation. Its sandboxes run nothing, and die with the agent.
 
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::bail;
@@ -9,7 +8,7 @@ use sandfleet_events::{Ability, Resources, SandboxSpec, SandboxUsage, Uid};
 use sandfleet_guest::tail::Tail;
 use tokio::net::UnixStream;
 
-use super::{Blank, Driver, Exit, Guests, Hold, Lease, Prepared, Sandbox, Tag};
+use super::{Blank, Driver, Exit, Files, Guests, Hold, Lease, Prepared, Sandbox, Tag};
 use crate::images::Images;
 use crate::{DRIVER_LABEL, DriverKind};
 
@@ -60,11 +59,11 @@ impl Guests for Simulated {
         bail!("a simulated sandbox uses nothing")
     }
 
-    async fn with_layer<T: Send + 'static>(
+    async fn with_files<T: Send + 'static>(
         &self,
         _: Uid,
-        _: impl FnOnce(&Path) -> T + Send + 'static,
-    ) -> anyhow::Result<Option<T>> {
+        _: impl FnOnce(Files<'_>) -> T + Send + 'static,
+    ) -> anyhow::Result<T> {
         bail!("a simulated sandbox has no files")
     }
 

@@ -102,11 +102,6 @@ impl Cache {
         fs::remove_file(path).map(|()| file)
     }
 
-    pub fn free_bytes(&self) -> io::Result<u64> {
-        let disk = rustix::fs::statvfs(&self.scratch)?;
-        Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
-    }
-
     /// If the part is missing, `make` creates its content at the path given, and says how large it is.
     pub async fn get<Making>(
         self: &Arc<Self>,

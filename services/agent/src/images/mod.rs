@@ -11,6 +11,7 @@ pub(crate) mod snapshot;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use sandfleet_bus::internal::Bus;
@@ -19,19 +20,20 @@ use sandfleet_images::{Limits, MAX_ENTRIES, MAX_SNAPSHOT_DEPTH, Unpacker};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
+use crate::space::Space;
 use cache::{Cache, Part};
 use fetch::Link;
 
 pub const DEFAULT_CACHE_MIB: u64 = 20_480;
 /// What one part may unpack to.
 const MAX_PART_BYTES: u64 = 64 << 30;
-/// Of the disk, for the sandboxes that run.
-const KEPT_FREE_BYTES: u64 = 1 << 30;
+const SHORTFALL_INTERVAL: Duration = Duration::from_secs(1);
 /// Images are evicted to leave the disk this many times a download, which is about what it unpacks to.
 const EXPANSION: u64 = 4;
 
 pub(crate) struct Images {
     cache: Arc<Cache>,
+    space: Arc<Space>,
     link: OnceLock<Link>,
     /// One image and one snapshot are unpacked at a time, so that no fork waits for a large image.
     unpacks: [Semaphore; 2],
@@ -82,19 +84,31 @@ impl Recipe {
     }
 }
 
+/// Evicts unused images while sandboxes are short of space.
+async fn give_way(cache: Arc<Cache>, space: Arc<Space>) {
+    loop {
+        tokio::time::sleep(SHORTFALL_INTERVAL).await;
+        match space.shortfall_bytes() {
+            0 => {}
+            bytes => cache.trim(0, bytes).await,
+        }
+    }
+}
+
 impl Images {
     /// Images that are not in use are evicted once all together take more than `most_bytes`.
-    pub fn open(folder: &Path, most_bytes: u64) -> anyhow::Result<Arc<Self>> {
+    pub fn open(folder: &Path, most_bytes: u64, space: Arc<Space>) -> anyhow::Result<Arc<Self>> {
         let cache = Cache::open(folder, most_bytes)
             .with_context(|| format!("cannot use {} for images", folder.display()))?;
         let (unpacks, snapshots) = ([1, 1].map(Semaphore::new), Semaphore::new(snapshot::AT_ONCE));
-        Ok(Arc::new(Self { cache, link: OnceLock::new(), unpacks, snapshots }))
+        Ok(Arc::new(Self { cache, space, link: OnceLock::new(), unpacks, snapshots }))
     }
 
     /// From now on it fetches and evicts, so the images of adopted sandboxes must be held by now.
     pub fn connect(&self, bus: Bus, worker: WorkerId) {
         if self.link.set(Link { bus, worker }).is_ok() {
             tokio::spawn(Arc::clone(&self.cache).keep_trimmed());
+            tokio::spawn(give_way(Arc::clone(&self.cache), Arc::clone(&self.space)));
         }
     }
 
@@ -157,14 +171,14 @@ impl Images {
     /// Evicts for a download of `bytes`, and gives how much may be written besides: half of what the disk can spare,
     /// since others are written meanwhile.
     async fn make_room(&self, bytes: u64) -> anyhow::Result<u64> {
-        let wanted = bytes.saturating_mul(2 * EXPANSION).saturating_add(2 * KEPT_FREE_BYTES);
-        self.cache.trim(bytes, wanted.saturating_sub(self.cache.free_bytes()?)).await;
-        let free = self.cache.free_bytes()?;
-        let room = free.checked_sub(KEPT_FREE_BYTES.saturating_add(bytes)).with_context(|| {
+        let wanted = bytes.saturating_mul(2 * EXPANSION).saturating_sub(self.space.spare_bytes());
+        self.cache.trim(bytes, wanted.max(self.space.shortfall_bytes())).await;
+        let spare = self.space.spare_bytes();
+        let room = spare.checked_sub(bytes).filter(|room| *room > 0).with_context(|| {
             format!(
-                "it needs {} MiB and 1 GiB to spare, and the worker's disk has {} MiB free",
+                "it needs over {} MiB, and the worker's disk has {} MiB to spare",
                 bytes >> 20,
-                free >> 20
+                spare >> 20
             )
         })?;
         Ok((room / 2).min(MAX_PART_BYTES))

@@ -4,6 +4,7 @@
 //! Nothing is changed in the host's network, and nothing needs removing: an uplink outlives the agent,
 //! and ends with its sandbox. This file is the agent's side, and `uplink` is the other.
 
+mod fleet;
 mod frames;
 mod netlink;
 mod relay;
@@ -13,7 +14,7 @@ mod tap;
 mod uplink;
 
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -25,6 +26,7 @@ use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
 use crate::driver::{NO_HUGE_PAGES, OWN_PROGRAM};
+pub(crate) use fleet::follow_fleet;
 pub use frames::{Verdict, judge};
 use slirp::Programs;
 pub use uplink::run_uplink;
@@ -59,6 +61,8 @@ pub struct Options {
 pub struct Outbound {
     options: Options,
     programs: Programs,
+    /// Where uplinks read the fleet's addresses.
+    fleet_folder: PathBuf,
 }
 
 /// An uplink that passes nothing yet. Dropping it ends it.
@@ -66,12 +70,13 @@ pub struct Link(Child);
 
 impl Outbound {
     /// Makes an uplink as a trial, which sends nothing. An error says why there can be none here.
-    pub async fn probe(options: &Options) -> Result<Self, String> {
+    pub async fn probe(options: &Options, data: &Path) -> Result<Self, String> {
         let probing = async {
             if options.is_off {
                 bail!("--no-outbound is set");
             }
-            let outbound = Self { options: options.clone(), programs: Programs::find()? };
+            let fleet_folder = std::path::absolute(data.join(fleet::FOLDER))?;
+            let outbound = Self { options: options.clone(), programs: Programs::find()?, fleet_folder };
             outbound.start(Target::Trial).await?.0.wait().await?;
             Ok(outbound)
         };
@@ -81,7 +86,11 @@ impl Outbound {
     /// Gives a device to the network namespace of process `pid`, until that process ends. What is sent to it waits
     /// for `Link::open`. The uplink joins the cgroups whose `tasks` or `cgroup.procs` files are the `doors`.
     pub async fn plug(&self, pid: u32, doors: Vec<PathBuf>) -> anyhow::Result<Link> {
-        self.start(Target::Sandbox { pid, doors }).await.context("cannot connect the sandbox's network")
+        fleet::create_folder(&self.fleet_folder)
+            .with_context(|| format!("cannot create {}", self.fleet_folder.display()))?;
+        self.start(Target::Sandbox { pid, doors, fleet_folder: self.fleet_folder.clone() })
+            .await
+            .context("cannot connect the sandbox's network")
     }
 
     async fn start(&self, target: Target) -> anyhow::Result<Link> {

@@ -8,6 +8,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, read, retry_on_intr, write};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
+use super::fleet::FleetList;
 use super::frames::{self, Verdict};
 use super::netlink::Netlink;
 use super::rules::Rules;
@@ -21,6 +22,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 pub(super) struct Relay {
     tap: OwnedFd,
     rules: Rules,
+    fleet: FleetList,
     host: Netlink,
     launcher: Launcher,
     /// Started by the first permitted packet, since many sandboxes never send one.
@@ -31,10 +33,11 @@ pub(super) struct Relay {
 }
 
 impl Relay {
-    pub fn new(tap: OwnedFd, rules: Rules, launcher: Launcher) -> io::Result<Self> {
+    pub fn new(tap: OwnedFd, rules: Rules, fleet: FleetList, launcher: Launcher) -> io::Result<Self> {
         Ok(Self {
             tap,
             rules,
+            fleet,
             host: Netlink::open()?,
             launcher,
             slirp: None,
@@ -50,6 +53,9 @@ impl Relay {
             let [has_ended, tap, slirp] = self.wait(sandbox)?;
             if !has_ended.is_empty() {
                 return Ok(());
+            }
+            if let Some(addresses) = self.fleet.read_if_changed() {
+                self.rules.fleet = addresses;
             }
             if slirp.intersects(PollFlags::HUP | PollFlags::ERR) {
                 (self.slirp, self.held) = (None, None);

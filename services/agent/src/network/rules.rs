@@ -17,8 +17,10 @@ const NEVER: [(Ipv4Addr, u8); 4] = [
 ];
 
 /// Closed unless the operator allows them.
-const NOT_PUBLIC: [(Ipv4Addr, u8); 11] = [
+const NOT_PUBLIC: [(Ipv4Addr, u8); 12] = [
     (Ipv4Addr::new(10, 0, 0, 0), 8),
+    // GKE's default range for Services.
+    (Ipv4Addr::new(34, 118, 224, 0), 20),
     (Ipv4Addr::new(100, 64, 0, 0), 10),
     // Azure's services for the machine itself.
     (Ipv4Addr::new(168, 63, 129, 16), 32),
@@ -45,6 +47,8 @@ pub(super) enum Route {
 pub(super) struct Rules {
     pub operator: Options,
     pub own: Egress,
+    /// The addresses of the fleet's machines, sorted.
+    pub fleet: Vec<Ipv4Addr>,
 }
 
 impl Rules {
@@ -63,6 +67,9 @@ impl Rules {
             _ if is_within(&NOT_PUBLIC, address) && allowed.is_none() => false,
             _ => match route_to(address) {
                 Route::ToItself => self.operator.opens_host_at(address),
+                Route::ToAnother if self.fleet.binary_search(&address).is_ok() => {
+                    self.operator.opens_host_at(address)
+                }
                 Route::ToAnother => true,
                 Route::Unusable => false,
             },
@@ -76,7 +83,7 @@ impl Options {
         self.opens_host_at(Ipv4Addr::LOCALHOST)
     }
 
-    /// Only an address that is named alone does, since one who allows a subnet seldom means the host too.
+    /// Only an address that is named alone does, since one who allows a subnet seldom means the fleet's machines too.
     fn opens_host_at(&self, address: Ipv4Addr) -> bool {
         let names = |ranges| narrowest(ranges, address) == Some(32);
         names(&self.allow) && !names(&self.deny)
@@ -100,6 +107,7 @@ mod tests {
     use crate::network::RESOLV_CONF;
 
     const HOST: [&str; 2] = ["203.0.113.1", "10.0.0.1"];
+    const FLEET: [&str; 2] = ["10.0.0.7", "203.0.113.7"];
     const BROADCAST: &str = "203.0.113.255";
 
     /// Each argument is a list, split at spaces.
@@ -109,6 +117,7 @@ mod tests {
         Rules {
             operator: Options { allow: ranges(allow), deny: ranges(deny), ..Options::default() },
             own: Egress::new(ranges(own_allow), ranges(own_deny)),
+            fleet: FLEET.map(|address| address.parse().expect("an address")).into(),
         }
     }
 
@@ -147,6 +156,21 @@ mod tests {
         assert_splits(&rules(["0.0.0.0/0 127.0.0.0/8", ""], ["", ""]), "10.0.0.2 169.254.7.7", closed);
         let named = rules(["10.0.0.1 127.0.0.1", ""], ["", ""]);
         assert_splits(&named, "10.0.0.1 198.19.0.2", "10.0.0.2 203.0.113.1 127.0.0.1");
+    }
+
+    #[test]
+    fn the_fleets_machines_are_closed_unless_the_operator_names_them_alone() {
+        let fleet = FLEET.join(" ");
+        assert_splits(&rules(["", ""], [&fleet, ""]), "203.0.113.8", &fleet);
+        assert_splits(&rules(["0.0.0.0/0", ""], ["", ""]), "10.0.0.8", &fleet);
+        assert_splits(&rules([&fleet, ""], ["", ""]), &fleet, "10.0.0.8");
+    }
+
+    #[test]
+    fn the_services_of_gke_are_closed_as_a_private_range_is() {
+        let services = "34.118.224.0 34.118.239.255";
+        assert_splits(&rules(["", ""], ["", ""]), "34.118.223.255 34.118.240.0", services);
+        assert_splits(&rules(["34.118.224.0/20", ""], ["", ""]), services, "");
     }
 
     #[test]

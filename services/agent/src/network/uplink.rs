@@ -15,6 +15,7 @@ use rustix::thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, se
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::fleet::FleetList;
 use super::relay::Relay;
 use super::rules::Rules;
 use super::slirp::{Launcher, Programs};
@@ -35,6 +36,7 @@ pub(super) enum Target {
     Sandbox {
         pid: u32,
         doors: Vec<PathBuf>,
+        fleet_folder: PathBuf,
     },
     /// Take every step on an empty namespace, and end.
     Trial,
@@ -45,7 +47,7 @@ pub fn run_uplink() -> anyhow::Result<()> {
     leave_agent();
     let Order { target, options, programs } = receive().context("only an agent starts an uplink")?;
     let launcher = Launcher { programs, dns: options.dns, opens_loopback: options.opens_loopback() };
-    let Target::Sandbox { pid, doors } = target else {
+    let Target::Sandbox { pid, doors, fleet_folder } = target else {
         let _tap = tap::create(None)?;
         give_up_root()?;
         launcher.start()?;
@@ -58,6 +60,8 @@ pub fn run_uplink() -> anyhow::Result<()> {
         File::options().write(true).open(door).with_context(|| format!("cannot open {}", door.display()))
     };
     let doors: Vec<_> = doors.iter().map(open).collect::<Result<_, _>>()?;
+    let fleet =
+        FleetList::open(&fleet_folder).with_context(|| format!("cannot open {}", fleet_folder.display()))?;
     let tap = tap::create(Some(pid))?;
     // Joining a cgroup can take milliseconds, so the sandbox starts meanwhile. Its frames wait in the device.
     answer()?;
@@ -68,8 +72,8 @@ pub fn run_uplink() -> anyhow::Result<()> {
     let mut watched = [PollFd::new(&sandbox, PollFlags::IN), PollFd::new(&input, PollFlags::IN)];
     retry_on_intr(|| poll(&mut watched, None))?;
     if watched[0].revents().is_empty() {
-        let rules = Rules { operator: options, own: receive()? };
-        Relay::new(tap, rules, launcher)?.run(&sandbox)?;
+        let rules = Rules { operator: options, own: receive()?, fleet: Vec::new() };
+        Relay::new(tap, rules, fleet, launcher)?.run(&sandbox)?;
     }
     Ok(())
 }

@@ -53,6 +53,10 @@ pub struct AgentOptions {
     /// Hold at most this many sandboxes [default: one for each 32 MiB, up to 1024]
     #[arg(long, value_name = "N")]
     slots: Option<u32>,
+    /// Promise each sandbox of runc or runsc this much free disk. It gets more, up to its disk_mib, while the worker
+    /// has more [default: 64, or less on a file system under 4 GiB]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    min_disk_mib: Option<u32>,
     /// Evict images that are not in use once all together take this much
     #[arg(long, value_name = "N", default_value_t = DEFAULT_CACHE_MIB)]
     image_cache_mib: u64,
@@ -74,7 +78,7 @@ struct OutboundOptions {
     /// Give no sandbox the network `outbound`
     #[arg(long, env = "SANDFLEET_NO_OUTBOUND", value_parser = clap::builder::FalseyValueParser::new())]
     no_outbound: bool,
-    /// Let sandboxes reach this private range. An address of this machine must be named alone
+    /// Let sandboxes reach this private range. An address of this machine or of the fleet must be named alone
     #[arg(long, env = "SANDFLEET_ALLOW_OUTBOUND", value_name = "RANGE", value_delimiter = ',')]
     allow_outbound: Vec<AddressRange>,
     /// Keep sandboxes from this range, even if it is public or allowed
@@ -114,6 +118,7 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         cpu_millis,
         memory_mib,
         slots,
+        min_disk_mib,
         image_cache_mib,
         outbound: OutboundOptions { no_outbound, allow_outbound, deny_outbound, dns },
         metrics,
@@ -128,7 +133,7 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         None => state_folder()?.join("agents").join(id.as_ref().map_or("_host", WorkerId::as_str)),
     };
     let labels = Labels::from_pairs(&label).context("--label")?;
-    let capacity = CapacityOverrides { cpu_millis, memory_mib, slots };
+    let capacity = CapacityOverrides { cpu_millis, memory_mib, slots, min_disk_mib };
     let (ask_to_drain, drain) = tokio::sync::watch::channel(None);
     let options = sandfleet_agent::Options {
         nats,

@@ -107,6 +107,7 @@ impl Cgroup {
             (u64::from(millis) * CPU_PERIOD_MICROS / 1000).max(LEAST_CPU_QUOTA_MICROS).to_string()
         });
         match self {
+            Self::V2(folder) if !folder.join("cpu.max").exists() => Ok(()),
             Self::V2(folder) => {
                 set(folder, "cpu.max", format!("{} {CPU_PERIOD_MICROS}", quota.as_deref().unwrap_or("max")))
             }

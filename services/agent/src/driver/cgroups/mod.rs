@@ -2,10 +2,11 @@
 //! or beneath the one that `--cgroup` names.
 
 mod group;
+mod scope;
 
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::{Access, access};
@@ -15,6 +16,7 @@ pub(super) use group::{Cgroup, MAX_TASKS, Switch};
 use group::{about, set};
 
 pub(super) const MOUNT: &str = "/sys/fs/cgroup";
+const OWN_MEMBERSHIP: &str = "/proc/self/cgroup";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 const NOT_MOUNTED: &str = "the cpu, memory and pids cgroup controllers are not all mounted";
 /// Under v2 a group with limited children can hold no process itself, so the agent moves into this child.
@@ -27,8 +29,21 @@ const ABANDONED_AFTER: Duration = Duration::from_mins(1);
 pub struct Cgroups(Cgroup);
 
 impl Cgroups {
-    /// Checks that limits can be set, or says why not. A parent of agents calls it before it starts them.
+    /// Checks that limits can be set, or says why not. If this process's group will not do, it asks systemd for
+    /// another. A parent of agents calls it before it starts them.
     pub fn prepare() -> Result<Self, String> {
+        Self::prepare_own().or_else(|why| {
+            let may_leave = matches!(Cgroup::own(), Some(Cgroup::V2(own)) if scope::may_leave(&own));
+            let Some(busctl) = which::which("busctl").ok().filter(|_| may_leave) else { return Err(why) };
+            let membership = || fs::read_to_string(OWN_MEMBERSHIP).unwrap_or_default();
+            match scope::enter(&busctl, rustix::process::geteuid().is_root(), membership) {
+                Ok(()) => Self::prepare_own(),
+                Err(error) => Err(format!("{why}. systemd gave it none: {error:#}")),
+            }
+        })
+    }
+
+    fn prepare_own() -> Result<Self, String> {
         let own = Cgroup::own().ok_or(NOT_MOUNTED)?;
         Self::try_out(own, |members| members == [std::process::id().to_string()]).map_err(|error| {
             format!(
@@ -71,6 +86,26 @@ impl Cgroups {
         self.0.switch().is_some()
     }
 
+    /// Memory and processes are limited in any case. An error says why CPU is not.
+    pub(crate) fn check_cpu_limit(prepared: &Result<Self, String>) -> Result<(), String> {
+        match prepared {
+            Ok(cgroups) if cgroups.limits_cpu() => Ok(()),
+            Ok(_) => {
+                Err("sandboxes get no CPU limit: delegate the cpu controller to the agent's cgroup"
+                    .to_owned())
+            }
+            Err(why) => Err(format!(
+                "sandboxes get no CPU limit, and a monitor limits their memory and processes: {why}"
+            )),
+        }
+    }
+
+    fn limits_cpu(&self) -> bool {
+        let Cgroup::V2(folder) = &self.0 else { return true };
+        let controllers = fs::read_to_string(folder.join("cgroup.subtree_control")).unwrap_or_default();
+        controllers.split_whitespace().any(|name| name == "cpu")
+    }
+
     pub(super) fn version(&self) -> &'static str {
         match self.0 {
             Cgroup::V2(_) => "cgroup-v2",
@@ -94,15 +129,12 @@ impl Cgroups {
     pub(super) fn sweep(&self) {
         let entries = self.0.folders().into_iter().flat_map(fs::read_dir).flatten().flatten();
         for entry in entries {
-            let name = entry.file_name();
-            let is_ours =
-                name.to_str().and_then(|name| name.strip_prefix(NAME_PREFIX)?.parse::<Uid>().ok()).is_some();
             let age = entry
                 .metadata()
                 .and_then(|metadata| metadata.modified())
                 .ok()
                 .and_then(|time| time.elapsed().ok());
-            if is_ours && age > Some(ABANDONED_AFTER) {
+            if is_of_a_sandbox(&entry.path()) && age > Some(ABANDONED_AFTER) {
                 let _ = fs::remove_dir(entry.path());
             }
         }
@@ -121,6 +153,13 @@ impl Cgroups {
     }
 }
 
+fn is_of_a_sandbox(folder: &Path) -> bool {
+    folder
+        .file_name()
+        .and_then(|name| name.to_str()?.strip_prefix(NAME_PREFIX)?.parse::<Uid>().ok())
+        .is_some()
+}
+
 /// Lets the children of `folder` be limited. Its own processes must first move into a child.
 fn delegate(folder: &Path, may_move: impl FnOnce(&[&str]) -> bool) -> io::Result<()> {
     let members = fs::read_to_string(folder.join("cgroup.procs"))?;
@@ -130,12 +169,26 @@ fn delegate(folder: &Path, may_move: impl FnOnce(&[&str]) -> bool) -> io::Result
         fs::create_dir_all(&leaf).map_err(about(&leaf))?;
         members.iter().try_for_each(|pid| set(&leaf, "cgroup.procs", pid))?;
     }
-    set(folder, "cgroup.subtree_control", CONTROLLERS.map(|name| format!("+{name}")).join(" "))
+    // Before version 252, systemd gives a user only the last two.
+    set(folder, "cgroup.subtree_control", "+cpu +memory +pids")
+        .or_else(|_| set(folder, "cgroup.subtree_control", "+memory +pids"))
 }
 
 impl Cgroup {
     fn own() -> Option<Self> {
-        Self::from_membership(&fs::read_to_string("/proc/self/cgroup").ok()?, Path::new(MOUNT))
+        Self::from_membership(&fs::read_to_string(OWN_MEMBERSHIP).ok()?, Path::new(MOUNT))
+    }
+
+    /// That of the sandbox in which this process runs. It is never a group that other processes share.
+    pub(super) fn of_sandbox_with(pid: i32) -> Option<Self> {
+        let membership = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+        let mut cgroup = Self::from_membership(&membership, Path::new(MOUNT))?;
+        if let Self::V1 { cpuacct, freezer, .. } = &mut cgroup {
+            for optional in [cpuacct, freezer] {
+                optional.take_if(|folder: &mut PathBuf| !is_of_a_sandbox(folder));
+            }
+        }
+        cgroup.folders().into_iter().all(is_of_a_sandbox).then_some(cgroup)
     }
 
     /// In the version that this process is under.

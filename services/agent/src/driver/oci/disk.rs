@@ -1,4 +1,5 @@
 //! Each sandbox's disk: a sparse file with an ext4 file system, on a loop device that goes with its last user.
+//! `balloon` keeps the sandbox out of the holes.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -10,14 +11,13 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, ensure};
-use rustix::fs::{MemfdFlags, SeekFrom, fstatvfs, memfd_create, seek};
+use rustix::fs::{IFlags, MemfdFlags, SeekFrom, ioctl_getflags, ioctl_setflags, memfd_create, seek};
 use rustix::io::Errno;
 
 const BLOCK_BYTES: usize = 4096;
 /// No sandbox outlives its machine, so it needs no journal or spare superblock. That leaves little to copy.
 const FORMAT: &str = "-q -F -b 4096 -I 256 -i 16384 -m 0 -O ^has_journal,^resize_inode,sparse_super2 \
                       -E num_backup_sb=0,lazy_itable_init=1,nodiscard";
-const LEAST_SHRUNK_MIB: u32 = 16;
 const MOST_SIZES_KEPT: usize = 32;
 /// Another process may take a free device first.
 const LOOP_ATTEMPTS: usize = 100;
@@ -49,14 +49,9 @@ impl Disks {
     }
 
     /// Makes `file` an empty disk. Gives its device, which lasts until it is neither open nor mounted.
-    ///
-    /// It is halved until it could take at most half of the host's free space, so that no one sandbox can fill that.
-    pub fn create(&self, file: &File, mut mib: u32) -> anyhow::Result<(PathBuf, File)> {
-        let host = fstatvfs(file)?;
-        while u64::from(mib) << 20 > host.f_bavail * host.f_frsize / 2 {
-            mib /= 2;
-            ensure!(mib >= LEAST_SHRUNK_MIB, "the worker's disk is nearly full: free some of it");
-        }
+    pub fn create(&self, file: &File, mib: u32) -> anyhow::Result<(PathBuf, File)> {
+        // Btrfs would need new space to write over a block. Other file systems refuse the flag, and need none.
+        let _ = ioctl_getflags(file).and_then(|flags| ioctl_setflags(file, flags | IFlags::NOCOW));
         file.set_len(u64::from(mib) << 20)?;
         for (offset, block) in self.pattern(mib)?.iter() {
             file.write_all_at(block, *offset)?;

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
+use std::sync::Mutex;
 
 use anyhow::Context;
 use sandfleet_guest::handover::PROGRAM_FD;
@@ -22,6 +23,9 @@ const NO_PRELOAD_LIST: &[u8; 18] = b"/dev/.sandfleet/no";
 
 /// Fills `folder`, and gives the command that starts the guest in a sandbox.
 pub(super) fn install(folder: &Path) -> anyhow::Result<Vec<String>> {
+    // runc and runsc share the folder.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     fs::create_dir_all(folder)?;
     fs::set_permissions(folder, PermissionsExt::from_mode(0o755))?;
     // This is all that `ldd` does. A static program prints its version instead.
@@ -61,6 +65,10 @@ fn read_line(line: &str) -> Option<(&str, &str)> {
 /// Guests that run go on with the file that they have.
 fn place(folder: &Path, name: &str, bytes: &[u8]) -> anyhow::Result<()> {
     let path = folder.join(name);
+    let is_runnable = path.metadata().is_ok_and(|file| file.permissions().mode() & 0o777 == 0o555);
+    if is_runnable && fs::read(&path).is_ok_and(|present| present == bytes) {
+        return Ok(());
+    }
     let _ = fs::remove_file(&path);
     let placed = File::create_new(&path).and_then(|mut file| {
         file.write_all(bytes)?;

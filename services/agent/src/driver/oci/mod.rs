@@ -14,10 +14,10 @@ mod users;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, anyhow, ensure};
-use sandfleet_events::{Driver as Kind, TemplateSettings};
+use sandfleet_events::Driver as Kind;
 use sandfleet_guest::handover::PROGRAM_FD;
 
 use super::child;
@@ -35,7 +35,8 @@ pub(super) struct Oci {
     reads_id_maps: bool,
     program: Arc<File>,
     libraries: PathBuf,
-    guest_command: Vec<String>,
+    /// Set once the libraries are in place. That waits for the first start, since an agent may begin on a full disk.
+    guest_command: Mutex<Option<Vec<String>>>,
     disks: Disks,
 }
 
@@ -53,19 +54,26 @@ impl Oci {
             "the driver {kind} needs an agent that is root on its machine: run it so, or use bubblewrap"
         );
         let (runtime, mkfs) = (find(kind.into(), kind.into())?, find("mkfs.ext4", "e2fsprogs")?);
-        let libraries = data.join(GUEST);
-        let guest_command = loader::install(&libraries).context("cannot copy the guest's libraries")?;
+        let (libraries, guest_command) = (data.join(GUEST), Mutex::default());
         let reads_id_maps = kind == Kind::Runc && runc::reads_id_maps(&runtime)?;
         Ok(Self { kind, runtime, reads_id_maps, program, libraries, guest_command, disks: Disks::new(mkfs) })
     }
 
+    fn guest_command(&self) -> anyhow::Result<Vec<String>> {
+        let mut command = self.guest_command.lock().expect("nothing panics under this lock");
+        if command.is_none() {
+            *command = Some(loader::install(&self.libraries).context("cannot copy the guest's libraries")?);
+        }
+        Ok(command.clone().unwrap_or_default())
+    }
+
     fn launch_from_own_thread(&self, launch: Launch) -> anyhow::Result<Launched> {
         let Launch { blank, folder, image, .. } = &launch;
-        let disk_mib = blank.pin.map_or(TemplateSettings::default().disk_mib, |pin| pin.disk_mib);
-        let (device, _held) =
-            self.disks.create(&folder.create_disk()?, disk_mib).context("cannot make its disk")?;
+        let (guest_command, backing) = (self.guest_command()?, folder.create_disk()?);
+        let disk_mib = launch.disk_mib.context("it was given no size for its disk")?;
+        let (device, _held) = self.disks.create(&backing, disk_mib).context("cannot make its disk")?;
         folder.write_device(&device)?;
-        let layer = Layer::mount(&device).context("cannot mount its disk")?;
+        let layer = Layer::mount(&device, backing).context("cannot mount its disk")?;
         stage::enter()?;
         stage::mount_root(
             &layer,
@@ -76,8 +84,8 @@ impl Oci {
         let mut command = Command::new(&self.runtime);
         command.arg("--root").arg(stage::path("state"));
         let config = match self.kind {
-            Kind::Runsc => runsc::configure(&mut command, &launch, &self.guest_command)?,
-            _ => runc::configure(&mut command, blank, &self.guest_command, self.reads_id_maps)?,
+            Kind::Runsc => runsc::configure(&mut command, &launch, &guest_command)?,
+            _ => runc::configure(&mut command, blank, &guest_command, self.reads_id_maps)?,
         };
         fs::write(stage::path("config.json"), config.to_string())?;
         command.args(["--detach", "--pid-file"]).arg(folder.pid_path()).arg("--bundle").arg(stage::path(""));

@@ -1,0 +1,89 @@
+//! What a sandbox's `/proc` says of its processes. That is the monitor's working folder.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Signal, pidfd_send_signal};
+
+pub(super) const GUEST: u32 = 1;
+
+pub(super) struct Process {
+    pub pid: u32,
+    pub parent: u32,
+    pub threads: u64,
+    /// That of a thread which lives. The first may have ended before the others.
+    pub folder: PathBuf,
+    /// Its own pages, and those that it shares since a fork.
+    pub anonymous_bytes: u64,
+    pub shared_bytes: u64,
+    pub page_table_bytes: u64,
+    pub mapped_bytes: u64,
+}
+
+/// The file's text, or nothing if its process has gone. A process's name may hold any byte.
+pub(super) fn read(path: impl AsRef<Path>) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// The first word after `key`, on the first line that starts so.
+pub(super) fn word<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()
+}
+
+pub(super) fn number(text: &str, key: &str) -> u64 {
+    word(text, key).and_then(|word| word.parse().ok()).unwrap_or(0)
+}
+
+/// For an amount in KiB.
+pub(super) fn bytes(text: &str, key: &str) -> u64 {
+    number(text, key) << 10
+}
+
+fn numbers_in(folder: &str) -> Vec<u32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// Lowest first, which is as a rule oldest first.
+pub(super) fn pids() -> Vec<u32> {
+    numbers_in(".")
+}
+
+pub(super) fn threads_of(pid: u32) -> impl Iterator<Item = PathBuf> {
+    numbers_in(&format!("{pid}/task")).into_iter().map(move |thread| format!("{pid}/task/{thread}").into())
+}
+
+pub(super) fn processes() -> Vec<Process> {
+    pids().into_iter().map(describe).collect()
+}
+
+fn describe(pid: u32) -> Process {
+    let with_status = |folder: PathBuf| (read(folder.join("status")), folder);
+    let has_memory = |(status, _): &(String, PathBuf)| word(status, "VmSize:").is_some();
+    let first = with_status(pid.to_string().into());
+    let (status, folder) = if has_memory(&first) {
+        first
+    } else {
+        threads_of(pid).map(with_status).find(has_memory).unwrap_or(first)
+    };
+    Process {
+        pid,
+        parent: number(&status, "PPid:") as u32,
+        threads: number(&status, "Threads:"),
+        folder,
+        anonymous_bytes: bytes(&status, "RssAnon:") + bytes(&status, "VmSwap:"),
+        shared_bytes: bytes(&status, "RssShmem:"),
+        page_table_bytes: bytes(&status, "VmPTE:"),
+        mapped_bytes: bytes(&status, "VmSize:"),
+    }
+}
+
+pub(super) fn is_running(pid: u32) -> bool {
+    threads_of(pid)
+        .any(|thread| word(&read(thread.join("status")), "State:").is_some_and(|state| state != "Z"))
+}
+
+/// It fails only if the process has gone.
+pub(super) fn signal(pid: u32, signal: Signal) {
+    let _ = File::open(pid.to_string()).map(|folder| pidfd_send_signal(folder, signal));
+}

@@ -79,7 +79,8 @@ impl Bench {
         until("the worker's disk is full", async || {
             counts.push(self.files(sandbox, &format!("write fill{} 100000 1024", counts.len())).await);
             let status = self.cluster.http.get(&format!("sandboxes/{sandbox}")).await.1;
-            status["status"]["message"].to_string().contains("its worker's disk is full")
+            let message = status["status"]["message"].to_string();
+            counts.last() == Some(&0) && message.contains("its worker's disk is full")
         })
         .await;
         counts

@@ -3,9 +3,9 @@ use serde_json::{Value, json};
 use super::client::Guest;
 use crate::harness::{assert_has, assert_says};
 
-const FORM: (&str, &str) = ("content-type", "multipart/form-data; boundary=edge");
+pub const FORM: (&str, &str) = ("content-type", "multipart/form-data; boundary=edge");
 
-fn form(files: &[(&str, &str)]) -> String {
+pub fn form(files: &[(&str, &str)]) -> String {
     let part = |(name, content): &(&str, &str)| {
         format!(
             "--edge\r\ncontent-disposition: form-data; name=\"file\"; filename=\"{name}\"\r\n\r\n{content}\r\n"

@@ -1,8 +1,9 @@
 //! Processes, terminals and files in a real sandbox, through the guest's protocol.
 
-mod client;
+pub mod client;
 mod files;
 mod processes;
+mod uploads;
 mod users;
 
 use serde_json::json;
@@ -44,6 +45,8 @@ async fn the_guest_serves_files_as_envd_does() {
     files::large_files_stream_and_a_full_disk_is_an_error(&guest).await;
     files::only_regular_files_that_are_not_the_guests_are_opened(&guest).await;
     files::changes_are_reported(&guest).await;
+    uploads::one_that_fails_leaves_the_old_file(&guest).await;
+    uploads::one_that_succeeds_keeps_the_mode_and_the_links(&guest).await;
     files::a_tree_survives_an_archive_and_a_bad_one_is_refused(&guest).await;
     cluster.http.delete("sandboxes/a").await;
     cluster.until_worker_is_clean().await;
@@ -62,6 +65,7 @@ async fn in_an_image_the_guest_acts_for_each_of_its_users() {
         let socket = sandbox_folders(&cluster.agent_folder("w1"))[0].join("guest.sock");
         let guest = Guest { socket };
         users::each_call_acts_for_its_user(&guest).await;
+        uploads::one_that_succeeds_keeps_the_mode_and_the_links(&guest).await;
         processes::a_terminal_takes_keys_and_changes_size(&guest).await;
         cluster.http.delete(&format!("sandboxes/{driver}")).await;
         cluster.until_worker_is_clean().await;

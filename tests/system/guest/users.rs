@@ -9,7 +9,7 @@ use crate::harness::assert_has;
 
 /// A root folder with three users, and a few of this machine's programs.
 pub fn make_root(root: &Path) {
-    let script = "for file in $(for name in bash sh id stat chmod stty sleep; do type -P $name; ldd $(type -P $name) | grep -o '/[^ ]*'; done)
+    let script = "for file in $(for name in bash sh id stat chmod stty sleep mkdir ln; do type -P $name; ldd $(type -P $name) | grep -o '/[^ ]*'; done)
                   do cp --parents -L $file .; done; mkdir -p etc root home/user home/ann";
     fs::create_dir(root).unwrap();
     assert!(Command::new("bash").args(["-ec", script]).current_dir(root).status().unwrap().success());

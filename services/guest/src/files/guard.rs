@@ -7,7 +7,7 @@
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC, fstatfs};
 
@@ -38,6 +38,11 @@ pub(super) fn check(path: &Path) -> io::Result<()> {
 
 /// Opens only a regular file, and never waits for one.
 pub(crate) fn open(path: &Path, access: OFlags) -> io::Result<File> {
+    open_unfollowed(&follow(path)?, access)
+}
+
+/// Where the links at the end of `path` lead: to a regular file, or to nothing.
+pub(super) fn follow(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..MAX_LINKS {
         match fs::symlink_metadata(&path) {
@@ -52,7 +57,7 @@ pub(crate) fn open(path: &Path, access: OFlags) -> io::Result<File> {
             Ok(metadata) => ensure_regular(&metadata)?,
             Err(_) => {}
         }
-        return open_unfollowed(&path, access);
+        return Ok(path);
     }
     Err(rustix::io::Errno::LOOP.into())
 }

@@ -10,6 +10,7 @@ pub(crate) mod guard;
 mod multipart;
 mod pack;
 mod rpc;
+mod staging;
 mod threads;
 mod unpack;
 mod upload;

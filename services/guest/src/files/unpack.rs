@@ -16,6 +16,7 @@ use rustix::fs::{Mode, OFlags, XattrFlags, fsetxattr};
 use tar::{Archive, Entry, EntryType};
 
 use super::attributes::{PAX_PREFIX, USER_SPACE};
+use super::staging::put_in_place;
 use super::walk::mount_points;
 use super::{CHUNK_BYTES, Target, cannot, guard, make_folders, threads};
 use crate::answer::{Answer, empty};
@@ -121,17 +122,18 @@ impl Unpacker<'_> {
         if original.as_deref() == Some(path) {
             return Ok(());
         }
-        clear(path)?;
-        if let Some(original) = original {
-            return fs::hard_link(original, path);
-        }
-        if kind.is_symlink() {
-            symlink(target, path)?;
-            return traits.owner.map_or(Ok(()), |(uid, gid)| lchown(path, Some(uid), Some(gid)));
-        }
-        let file = guard::open_unfollowed(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
-        fill(&file, entry).inspect_err(|_| drop(fs::remove_file(path)))?;
-        traits.apply(&file)
+        put_in_place(path, |path| {
+            if let Some(original) = original {
+                return fs::hard_link(original, path);
+            }
+            if kind.is_symlink() {
+                symlink(target, path)?;
+                return traits.owner.map_or(Ok(()), |(uid, gid)| lchown(path, Some(uid), Some(gid)));
+            }
+            let file = guard::open_unfollowed(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+            fill(&file, entry)?;
+            traits.apply(&file)
+        })
     }
 
     fn add_folder(&mut self, path: &Path, traits: Traits) -> io::Result<()> {
@@ -196,13 +198,10 @@ impl Traits {
     }
 }
 
-/// Makes way for an entry. A folder goes only if it is empty.
+/// Makes way for a folder.
 fn clear(path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir(path),
-        removed => removed,
-    }
+    fs::remove_file(path)
+        .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 fn fill(file: &File, entry: &mut Entry<impl Read>) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! `POST /files`
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::os::unix::fs::fchown;
 use std::path::Path;
 
@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::attributes::{Metadata, metadata_in, replace_metadata};
 use super::multipart::Form;
+use super::staging::Staged;
 use super::{CHUNK_BYTES, Target, cannot, entry, guard, make_parents, threads};
 use crate::answer::{Answer, json};
 use crate::protocol::RpcError;
@@ -71,32 +72,35 @@ fn write_form(
     Ok(written)
 }
 
-/// In place, as envd does: those who watch expect a creation, a change of owner and a write, and no more.
 fn write(path: &Path, content: &mut dyn Read, user: &User, metadata: &Metadata) -> Result<Written, RpcError> {
-    let is_new = fs::symlink_metadata(path).is_err();
-    let opened = guard::check(path)
+    guard::check(path)
         .and_then(|()| make_parents(path, user))
-        .and_then(|()| guard::open(path, OFlags::WRONLY | OFlags::CREATE));
-    if let Err(error) = fill(&opened.map_err(cannot("write", path))?, content, user, metadata) {
-        // A part of a file is of no use, and may be what fills the disk.
-        if is_new {
-            let _ = fs::remove_file(path);
-        }
-        return Err(cannot("write", path)(error));
-    }
+        .and_then(|()| guard::follow(path))
+        .and_then(|real| fill(&real, content, user, metadata))
+        .map_err(cannot("write", path))?;
     let path_text = path.to_string_lossy().into_owned();
     Ok(Written { name: entry::name_of(path), path: path_text, kind: "file", metadata: metadata.clone() })
 }
 
-fn fill(file: &File, content: &mut dyn Read, user: &User, metadata: &Metadata) -> io::Result<()> {
-    // Without root there is one user, and the call is made only for those who watch.
-    fchown(file, Some(user.uid), Some(user.gid))
-        .or_else(|error| if is_root() { Err(error) } else { Ok(()) })?;
+/// In place, as envd does: those who watch expect a creation, a change of owner and a write, and no more.
+fn fill(path: &Path, content: &mut dyn Read, user: &User, metadata: &Metadata) -> io::Result<()> {
+    let file = match guard::open_unfollowed(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            let file = guard::open_unfollowed(path, OFlags::WRONLY)?;
+            return Staged::receive(content, path)?.replace(&file, || label(&file, user, metadata));
+        }
+        created => created?,
+    };
+    let mut writer = BufWriter::with_capacity(CHUNK_BYTES, &file);
+    label(&file, user, metadata)
+        .and_then(|()| io::copy(content, &mut writer))
+        .and_then(|_| writer.flush())
+        // A part of a file is of no use, and may be what fills the disk.
+        .inspect_err(|_| drop(fs::remove_file(path)))
+}
+
+fn label(file: &File, user: &User, metadata: &Metadata) -> io::Result<()> {
     replace_metadata(file, metadata)?;
-    if file.metadata()?.len() > 0 {
-        file.set_len(0)?;
-    }
-    let mut writer = BufWriter::with_capacity(CHUNK_BYTES, file);
-    io::copy(content, &mut writer)?;
-    writer.flush()
+    // Without root there is one user, and the call is made only for those who watch.
+    fchown(file, Some(user.uid), Some(user.gid)).or_else(|error| if is_root() { Err(error) } else { Ok(()) })
 }

@@ -13,6 +13,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::staging::is_staging;
 use super::walk::{Walk, is_out_of_reach};
 use super::{cannot, entry, threads};
 use crate::descriptor::Descriptor;
@@ -205,6 +206,9 @@ impl Tree {
             changes.extend(folder.as_os_str().is_empty().then(|| (".".into(), kind)));
             return Ok(());
         };
+        if is_staging(&path) {
+            return Ok(());
+        }
         changes.push((path.clone(), kind));
         match kind {
             _ if !(self.options.recursive && flags.contains(ReadFlags::ISDIR)) => {}

@@ -8,19 +8,28 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use sandfleet_events::frame::FrameError;
 use sandfleet_events::{
-    ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, ExecResult, FeedFilter, FeedItem, Logs, Page,
-    RegionId, Renewal, Sandbox, SandboxId, SandboxQuery, TenantId, tolerantly,
+    ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, ExecId, ExecResult, FeedFilter, FeedItem, Logs,
+    Page, RegionId, Renewal, Sandbox, SandboxId, SandboxQuery, TenantId, tolerantly,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep};
 
 use crate::connection::{Bus, BusError};
 use crate::log::{EventLog, LogEntry};
+use crate::subjects::last_token;
 use crate::url::{NatsUrl, Security};
-use crate::verbs::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecRequest, Named, RenewRequest};
+use crate::verbs::{
+    DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecAnswer, ExecRequest, Named, RenewRequest,
+};
 
 /// How long an answer may take, beyond the time that the request asks the server to wait.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A request to a server that dies is never answered, so `exec` asks for a sign of life this often.
+const EXEC_WAIT: Duration = Duration::from_secs(5);
+/// As long as a guest keeps a result for a caller that is away.
+const EXEC_RETRY_TIMEOUT: Duration = Duration::from_mins(5);
+const EXEC_RETRY_DELAY: Duration = Duration::from_millis(200);
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -123,10 +132,67 @@ impl Client {
         self.request("release", &Named { id: id.clone() }, Duration::ZERO).await
     }
 
+    /// It runs the command once, and asks for the result again if a server, NATS or the agent restarts meanwhile.
+    /// After an error, only a call with the same `exec.id` is sure not to run it again.
     pub async fn exec(&self, id: &SandboxId, exec: Exec) -> Result<ExecResult, ClientError> {
         let timeout = exec.validate()?;
-        let Exec { command, stdin, timeout_seconds, .. } = exec;
-        self.request("exec", &ExecRequest { id: id.clone(), command, stdin, timeout_seconds }, timeout).await
+        let Exec { command, stdin, timeout_seconds, id: own_id, .. } = exec;
+        let exec_id = Some(own_id.clone().map_or_else(|| self.new_exec_id(), Ok)?);
+        let mut request = ExecRequest {
+            id: id.clone(),
+            command,
+            stdin,
+            timeout_seconds,
+            exec_id,
+            wait: Some(EXEC_WAIT),
+            is_repeat: false,
+        };
+        let (mut may_have_run, mut heard_at) = (false, Instant::now());
+        let give_up_at = heard_at + timeout + PATIENCE + EXEC_RETRY_TIMEOUT;
+        loop {
+            let mut connection = self.bus.is_connected.clone();
+            connection.mark_unchanged();
+            let answer = tokio::select! {
+                answer = self.request("exec", &request, EXEC_WAIT) => answer,
+                Ok(()) = connection.changed() => Err(ClientError::Transport("the connection to NATS broke".to_owned())),
+            };
+            let error = match answer {
+                Ok(ExecAnswer::Ended(result)) => return Ok(result),
+                Ok(ExecAnswer::Unfinished { .. }) => {
+                    may_have_run = true;
+                    heard_at = Instant::now();
+                    let why = format!(
+                        "sandbox {id} did not give the command's result: it is paused, or out of reach"
+                    );
+                    ApiError::new(ErrorCode::SandboxUnreachable, why).into()
+                }
+                // The server or the sandbox may be of a release that knows no ids. Nothing has run.
+                Err(ClientError::Api(error))
+                    if error.code == ErrorCode::Invalid && own_id.is_none() && !may_have_run =>
+                {
+                    request.exec_id = None;
+                    request.wait = None;
+                    return self.request("exec", &request, timeout).await;
+                }
+                Err(ClientError::Api(error)) if is_worth_repeating(error.code, may_have_run) => error.into(),
+                Err(error @ ClientError::Api(_)) => return Err(error),
+                Err(error @ ClientError::Transport(_)) => {
+                    may_have_run = true;
+                    error
+                }
+            };
+            let limit = if may_have_run { EXEC_RETRY_TIMEOUT } else { PATIENCE };
+            if heard_at.elapsed() > limit || Instant::now() > give_up_at {
+                return Err(error);
+            }
+            request.is_repeat = may_have_run;
+            sleep(EXEC_RETRY_DELAY).await;
+        }
+    }
+
+    /// The last part of an inbox is unique to this call among all clients.
+    fn new_exec_id(&self) -> Result<ExecId, ApiError> {
+        last_token(&self.bus.nats.new_inbox()).parse()
     }
 
     pub async fn logs(&self, id: &SandboxId) -> Result<Logs, ClientError> {
@@ -195,5 +261,13 @@ impl Client {
                 }
             }
         })
+    }
+}
+
+/// A refusal for load, or of a sandbox that is out of reach, is the caller's to handle unless the command may have run.
+fn is_worth_repeating(code: ErrorCode, may_have_run: bool) -> bool {
+    match code {
+        ErrorCode::Overloaded | ErrorCode::SandboxUnreachable => may_have_run,
+        other => other.http_status() == 503,
     }
 }

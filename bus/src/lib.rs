@@ -67,9 +67,13 @@ pub mod internal {
     pub use crate::streams::{StreamKind, ensure_streams};
     pub use crate::subjects::{EVERY_PRESENCE, SHARED_API, Subjects, inbox_of, is_inbox, last_token};
     pub use crate::system::{Login, Node, Replica, System};
-    pub use crate::tunnel::{Listener, Peer, Segment, Service, Tunnel, TunnelError, TunnelRequest, pump};
+    pub use crate::tunnel::{
+        Listener, Load, MIN_WINDOW, Meter, Peer, Segment, Service, Tunnel, TunnelError, TunnelRequest, pump,
+    };
     pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
-    pub use crate::verbs::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecRequest, Named, RenewRequest};
+    pub use crate::verbs::{
+        DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecAnswer, ExecRequest, Named, RenewRequest,
+    };
     pub use crate::version::{MAINTAINED_NATS_VERSION, is_maintained_version, is_supported_version};
     pub use crate::work_queue::{Ack, Queued, WorkQueue};
 }

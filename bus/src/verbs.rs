@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandfleet_events::{SandboxId, Timestamp};
+use sandfleet_events::{ExecId, ExecResult, SandboxId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// How long a claim waits for its sandbox to run, or to be placed.
@@ -35,4 +35,23 @@ pub struct ExecRequest {
     pub command: Vec<String>,
     pub stdin: Option<String>,
     pub timeout_seconds: Option<u32>,
+    /// What HTTP calls `id`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exec_id: Option<ExecId>,
+    /// After this long the answer is [`ExecAnswer::Unfinished`], so that a caller can tell a lost one from a slow one.
+    #[serde(default, with = "sandfleet_events::duration", skip_serializing_if = "Option::is_none")]
+    pub wait: Option<Duration>,
+    /// An earlier request with this `exec_id` may have run, so this one waits while the sandbox is paused.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_repeat: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum ExecAnswer {
+    Ended(ExecResult),
+    /// Send the same request again.
+    Unfinished {
+        unfinished: bool,
+    },
 }

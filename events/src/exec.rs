@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::ApiError;
 use crate::growing::growing;
 use crate::resources::within;
+use crate::{ApiError, ExecId};
 
 const MAX_ARGUMENTS: usize = 4096;
 const MAX_COMMAND_BYTES: usize = 64 << 10;
@@ -27,6 +27,9 @@ pub struct Exec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(maximum = 3600)]
     pub timeout_seconds: Option<u32>,
+    /// Makes the call safe to repeat: the same id again gives the first run's result, and runs nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<ExecId>,
 }
 
 impl Exec {

@@ -110,6 +110,10 @@ id!(
     TokenId, "token id"
 );
 id!(
+    /// Names one run of a command, within its sandbox.
+    ExecId, "exec id"
+);
+id!(
     /// What a sandbox's files start from.
     TemplateId, "template name"
 );

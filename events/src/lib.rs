@@ -63,8 +63,8 @@ pub use feed::{FeedFilter, FeedItem};
 pub use fork::{Fork, Forked, Forks, NewSnapshot};
 pub use held::{Approval, Held};
 pub use id::{
-    Epoch, GroupId, InstanceId, PoolId, RegionId, SandboxId, ServerId, TemplateId, TenantId, TokenId, Uid,
-    WorkerId,
+    Epoch, ExecId, GroupId, InstanceId, PoolId, RegionId, SandboxId, ServerId, TemplateId, TenantId, TokenId,
+    Uid, WorkerId,
 };
 pub use labels::Labels;
 pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};

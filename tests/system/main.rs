@@ -11,6 +11,7 @@ mod backups;
 mod bus;
 mod cli;
 mod clocks;
+mod commands;
 #[path = "../compat/mod.rs"]
 mod compat;
 mod consumers;

@@ -20,12 +20,12 @@ use tokio::task::JoinHandle;
 
 use crate::connection::{Bus, BusError};
 use crate::subjects::last_token;
-use pump::SEGMENT_BYTES;
-pub use pump::{Peer, pump};
+pub use pump::{Load, MIN_WINDOW, Meter, Peer, pump};
+use pump::{SEGMENT_BYTES, Unmetered, WINDOW, pump_within};
 pub use segment::Segment;
 
-/// Open tunnels on one agent.
-const MAX_TUNNELS: usize = 4096;
+/// Open tunnels on one agent. It is more than a server lets one tenant have.
+const MAX_TUNNELS: usize = 8192;
 /// Requests that a server has open from all others.
 const MAX_FORWARDED: usize = 16_384;
 /// Segments that have been received and not yet looked at, for each tunnel.
@@ -59,6 +59,16 @@ pub enum Service {
 pub struct TunnelRequest {
     pub sandbox: Uid,
     pub service: Service,
+    /// What the agent may send before the server has granted more. An agent of release 0.1.0 ignores it.
+    #[serde(default)]
+    pub window: Option<u64>,
+}
+
+/// The part of any request that the tunnel itself reads.
+#[derive(Deserialize)]
+struct Opening {
+    #[serde(default)]
+    window: Option<u64>,
 }
 
 /// The server's end.
@@ -69,17 +79,19 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    /// `id` must be unique among the worker's tunnels.
+    /// `id` must be unique among the worker's tunnels. The tunnel breaks once `cut` gives a reason.
     pub async fn open(
         bus: &Bus,
         worker: &WorkerId,
         instance: &InstanceId,
         id: Uid,
         request: TunnelRequest,
+        meter: impl Meter + 'static,
+        cut: impl Future<Output = String> + Send + 'static,
     ) -> Result<Self, BusError> {
         let (down, up) =
             (bus.subjects.tunnel_to_agent(worker, instance, id), bus.subjects.tunnel_to_server(worker, id));
-        Self::between(bus, down, up, &request).await
+        Self::between(bus, down, up, &request, meter, cut).await
     }
 
     /// [`TunnelError::NoAgent`] then means that this server is gone, and has been sent nothing.
@@ -90,7 +102,7 @@ impl Tunnel {
         request: &impl Serialize,
     ) -> Result<Self, BusError> {
         let [down, up] = ["down", "up"].map(|way| bus.subjects.forwarding(server, way, id));
-        Self::between(bus, down, up, request).await
+        Self::between(bus, down, up, request, Unmetered, std::future::pending()).await
     }
 
     async fn between(
@@ -98,6 +110,8 @@ impl Tunnel {
         down: String,
         up: String,
         request: &impl Serialize,
+        meter: impl Meter + 'static,
+        cut: impl Future<Output = String> + Send + 'static,
     ) -> Result<Self, BusError> {
         let request = Encoding::MessagePack.encode(request).into();
         let messages =
@@ -109,9 +123,17 @@ impl Tunnel {
             Some(StatusCode::NO_RESPONDERS) => Err(TunnelError::NoAgent),
             _ => Segment::decode(message.payload),
         });
-        let (stream, far) = tokio::io::duplex(SEGMENT_BYTES);
+        let (stream, far) = tokio::io::duplex(SEGMENT_BYTES / 2);
         let outbound = Outbound { nats: bus.nats.clone(), subject: down.into() };
-        Ok(Self { stream, outcome: tokio::spawn(async move { pump(far, inbound, &outbound).await }) })
+        let outcome = tokio::spawn(async move {
+            let why = tokio::select! {
+                outcome = pump_within(WINDOW, &meter, far, inbound, &outbound) => return outcome,
+                why = cut => why,
+            };
+            let _ = outbound.send(Segment::Reset(why.clone())).await;
+            Err(TunnelError::Broken(why))
+        });
+        Ok(Self { stream, outcome })
     }
 }
 
@@ -173,7 +195,11 @@ impl Listener {
                 // A segment that does not fit is a gap, which breaks its own tunnel alone.
                 (Some(tunnel), segment) => drop(tunnel.try_send(segment)),
                 (None, Segment::Open(request)) => match Encoding::MessagePack.decode(&request) {
-                    Ok(request) => self.accept(id, connect(request)),
+                    Ok(asked) => {
+                        let window =
+                            Encoding::MessagePack.decode(&request).ok().and_then(|Opening { window }| window);
+                        self.accept(id, window.unwrap_or(WINDOW), connect(asked));
+                    }
                     Err(error) => drop(self.outbound(id).send(Segment::Reset(error.message)).await),
                 },
                 (None, Segment::Progress { .. }) => {
@@ -192,6 +218,7 @@ impl Listener {
     fn accept<Io: AsyncRead + AsyncWrite + Send>(
         &mut self,
         id: Uid,
+        first_credit: u64,
         connecting: impl Future<Output = Result<Io, String>> + Send + 'static,
     ) {
         if self.open.len() >= self.most {
@@ -211,7 +238,7 @@ impl Listener {
             };
             // The server hears of any failure through the tunnel itself.
             let _ = match connected {
-                Ok(io) => pump(io, inbound.map(Ok), &outbound).await,
+                Ok(io) => pump_within(first_credit, &Unmetered, io, inbound.map(Ok), &outbound).await,
                 Err(why) => outbound.send(Segment::Reset(why)).await,
             };
         });

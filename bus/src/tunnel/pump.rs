@@ -1,13 +1,13 @@
 //! Moves bytes both ways between a local stream and the peer. Both ends of a tunnel run the same pump.
 
 use std::pin::pin;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::try_join;
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{sleep, timeout};
@@ -16,8 +16,13 @@ use super::TunnelError;
 use super::segment::Segment;
 
 pub(super) const SEGMENT_BYTES: usize = 64 << 10;
+/// A read that fills its buffer gets a larger one next, so an idle tunnel holds little.
+const FIRST_READ_BYTES: usize = 2 << 10;
 /// How far a sender may run ahead of the reader at the far end. It bounds a tunnel's memory.
-const WINDOW: u64 = 512 << 10;
+pub(super) const WINDOW: u64 = 512 << 10;
+pub const MIN_WINDOW: u64 = 64 << 10;
+/// A peer may report only each quarter of the widest window, so a sender must be able to run further ahead.
+const MIN_SEND_WINDOW: u64 = WINDOW / 4 + SEGMENT_BYTES as u64;
 const KEEPALIVE: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -25,11 +30,50 @@ pub trait Peer {
     fn send(&self, segment: Segment) -> impl Future<Output = Result<(), TunnelError>> + Send;
 }
 
+/// Hears what one end of a tunnel holds, and sets how much may be on its way.
+pub trait Meter: Send + Sync {
+    fn window(&self) -> u64;
+
+    fn note(&self, load: Load);
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    /// Bytes that have arrived, and wait for the local reader.
+    pub queued: u64,
+    /// Bytes that either end has read.
+    pub moved: u64,
+    pub is_delivery_blocked: bool,
+    pub is_sending_blocked: bool,
+}
+
+pub(super) struct Unmetered;
+
+impl Meter for Unmetered {
+    fn window(&self) -> u64 {
+        WINDOW
+    }
+
+    fn note(&self, _: Load) {}
+}
+
+#[derive(Clone, Copy)]
+struct Credit {
+    consumed: u64,
+    limit: u64,
+}
+
 struct Pump<'a, P> {
     peer: &'a P,
+    meter: &'a dyn Meter,
     sent: AtomicU64,
+    received: AtomicU64,
     consumed: AtomicU64,
-    peer_consumed: watch::Sender<u64>,
+    /// Once this much is consumed, the peer gets more credit.
+    announce_at: AtomicU64,
+    credit: watch::Sender<Credit>,
+    is_delivery_blocked: AtomicBool,
+    is_sending_blocked: AtomicBool,
     is_sent: watch::Sender<bool>,
     /// The peer has sent all that it will, and is gone.
     peer_left: Notify,
@@ -44,8 +88,30 @@ pub async fn pump(
     inbound: impl Stream<Item = Result<Segment, TunnelError>>,
     peer: &impl Peer,
 ) -> Result<(), TunnelError> {
-    let (sent, consumed, peer_consumed, is_sent, peer_left) = Default::default();
-    let pump = Pump { peer, sent, consumed, peer_consumed, is_sent, peer_left };
+    pump_within(WINDOW, &Unmetered, io, inbound, peer).await
+}
+
+/// `first_credit` is what the peer takes before it has granted any.
+pub(super) async fn pump_within(
+    first_credit: u64,
+    meter: &dyn Meter,
+    io: impl AsyncRead + AsyncWrite,
+    inbound: impl Stream<Item = Result<Segment, TunnelError>>,
+    peer: &impl Peer,
+) -> Result<(), TunnelError> {
+    let pump = Pump {
+        peer,
+        meter,
+        sent: AtomicU64::new(0),
+        received: AtomicU64::new(0),
+        consumed: AtomicU64::new(0),
+        announce_at: AtomicU64::new(meter.window().clamp(MIN_WINDOW, WINDOW) / 4),
+        credit: watch::Sender::new(Credit { consumed: 0, limit: first_credit }),
+        is_delivery_blocked: AtomicBool::new(false),
+        is_sending_blocked: AtomicBool::new(false),
+        is_sent: watch::Sender::new(false),
+        peer_left: Notify::new(),
+    };
     let (reader, writer) = tokio::io::split(io);
     // The window bounds this queue.
     let (arrivals, arrived) = mpsc::unbounded_channel();
@@ -69,18 +135,55 @@ pub async fn pump(
 }
 
 impl<P: Peer> Pump<'_, P> {
+    fn note_load(&self) {
+        let consumed = self.consumed.load(Relaxed);
+        let moved = consumed + self.credit.borrow().consumed;
+        self.meter.note(Load {
+            queued: self.received.load(Relaxed) - consumed,
+            moved,
+            is_delivery_blocked: self.is_delivery_blocked.load(Relaxed),
+            is_sending_blocked: self.is_sending_blocked.load(Relaxed),
+        });
+    }
+
+    /// Sets `is_blocked` for as long as `work` has to wait.
+    async fn noting_block<T>(&self, is_blocked: &AtomicBool, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        if let Some(done) = work.as_mut().now_or_never() {
+            return done;
+        }
+        is_blocked.store(true, Relaxed);
+        self.note_load();
+        let done = work.await;
+        is_blocked.store(false, Relaxed);
+        self.note_load();
+        done
+    }
+
+    /// How many bytes may be sent from `offset`, once any may.
+    async fn room_after(&self, offset: u64) -> usize {
+        let mut changes = self.credit.subscribe();
+        loop {
+            let Credit { consumed, limit } = *changes.borrow_and_update();
+            let limit = limit.min(consumed + self.meter.window().clamp(MIN_SEND_WINDOW, WINDOW));
+            if limit > offset {
+                return (limit - offset) as usize;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+
     async fn send(&self, reader: impl AsyncRead) -> Result<(), TunnelError> {
-        let (mut reader, mut credit) = (pin!(reader), self.peer_consumed.subscribe());
+        let (mut reader, mut read_bytes) = (pin!(reader), FIRST_READ_BYTES);
         loop {
             let offset = self.sent.load(Relaxed);
-            let has_credit =
-                |consumed: &u64| offset + SEGMENT_BYTES as u64 <= consumed.saturating_add(WINDOW);
-            drop(credit.wait_for(has_credit).await);
-            let mut bytes = Vec::with_capacity(SEGMENT_BYTES);
+            let room = self.noting_block(&self.is_sending_blocked, self.room_after(offset)).await;
+            let mut bytes = Vec::with_capacity(read_bytes);
             // A local stream that fails has no more to say, like one that ends.
-            if reader.read_buf(&mut bytes).await.unwrap_or(0) == 0 {
+            if reader.as_mut().take(room as u64).read_buf(&mut bytes).await.unwrap_or(0) == 0 {
                 return self.peer.send(Segment::End { offset }).await;
             }
+            read_bytes = (bytes.len() * 4).clamp(FIRST_READ_BYTES, SEGMENT_BYTES);
             let end = offset + bytes.len() as u64;
             self.peer.send(Segment::Data { offset, bytes: bytes.into() }).await?;
             self.sent.store(end, Relaxed);
@@ -92,16 +195,16 @@ impl<P: Peer> Pump<'_, P> {
         mut arrived: mpsc::UnboundedReceiver<Bytes>,
         writer: impl AsyncWrite,
     ) -> Result<(), TunnelError> {
-        let (mut writer, mut announced) = (pin!(writer), 0);
+        let mut writer = pin!(writer);
         while let Some(bytes) = arrived.recv().await {
-            if writer.write_all(&bytes).await.is_err() {
+            if self.noting_block(&self.is_delivery_blocked, writer.write_all(&bytes)).await.is_err() {
                 // The local side has stopped reading, but what it wrote before must still get through.
                 drop(self.is_sent.subscribe().wait_for(|&is_sent| is_sent).await);
                 return Err(broken("the other end has closed"));
             }
             let consumed = self.consumed.fetch_add(bytes.len() as u64, Relaxed) + bytes.len() as u64;
-            if consumed - announced >= WINDOW / 4 {
-                announced = consumed;
+            self.note_load();
+            if consumed >= self.announce_at.load(Relaxed) {
                 self.announce().await?;
             }
         }
@@ -136,11 +239,19 @@ impl<P: Peer> Pump<'_, P> {
                         break broken("the other end sent more than its credit");
                     }
                     if let Some(arrivals) = arrivals.as_ref().filter(|_| !bytes.is_empty()) {
+                        self.received.store(received, Relaxed);
+                        self.note_load();
                         let _ = arrivals.send(bytes);
                     }
                 }
-                Segment::Progress { consumed, .. } => {
-                    self.peer_consumed.send_modify(|known| *known = consumed.max(*known))
+                Segment::Progress { consumed, limit, .. } => {
+                    // A segment that is being sent may not be counted yet.
+                    let consumed = consumed.min(self.sent.load(Relaxed) + SEGMENT_BYTES as u64);
+                    self.credit.send_modify(|credit| {
+                        credit.consumed = credit.consumed.max(consumed);
+                        credit.limit = credit.limit.max(limit.unwrap_or(consumed + WINDOW));
+                    });
+                    self.note_load();
                 }
                 Segment::End { .. } => arrivals = None,
                 Segment::Reset(why) => break TunnelError::Broken(why),
@@ -165,9 +276,10 @@ impl<P: Peer> Pump<'_, P> {
     }
 
     async fn announce(&self) -> Result<(), TunnelError> {
-        self.peer
-            .send(Segment::Progress { sent: self.sent.load(Relaxed), consumed: self.consumed.load(Relaxed) })
-            .await
+        let (consumed, window) = (self.consumed.load(Relaxed), self.meter.window().clamp(MIN_WINDOW, WINDOW));
+        self.announce_at.store(consumed + window / 4, Relaxed);
+        let limit = Some(consumed + window);
+        self.peer.send(Segment::Progress { sent: self.sent.load(Relaxed), consumed, limit }).await
     }
 }
 
@@ -213,6 +325,34 @@ mod tests {
         assert!(read == text(3 << 20));
         drop(b);
         assert_eq!(outcome.await.unwrap(), Ok(()));
+    }
+
+    /// Remembers the most that was queued.
+    struct Narrow(AtomicU64);
+
+    impl Meter for Narrow {
+        fn window(&self) -> u64 {
+            MIN_WINDOW
+        }
+
+        fn note(&self, load: Load) {
+            self.0.fetch_max(load.queued, Relaxed);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_narrow_window_bounds_the_queue_and_never_waits_for_a_keepalive() {
+        let ((to_a, at_a), (to_b, at_b), meter) = (unbounded(), unbounded(), Narrow(AtomicU64::new(0)));
+        let (to_a, to_b, sent) = (Wire(to_a, |_| 1), Wire(to_b, |_| 1), text(3 << 20));
+        let (mut at_near, mut at_far, began) = (Vec::new(), Vec::new(), tokio::time::Instant::now());
+        let [near, far] = [&mut at_near, &mut at_far].map(|read| tokio::io::join(&sent[..], read));
+        let outcomes = tokio::join!(
+            pump_within(WINDOW, &meter, near, at_a.map(Segment::decode), &to_b),
+            pump_within(MIN_WINDOW, &Unmetered, far, at_b.map(Segment::decode), &to_a),
+        );
+        assert_eq!(outcomes, (Ok(()), Ok(())));
+        assert!(at_near == sent && at_far == sent && began.elapsed() < KEEPALIVE);
+        assert!((1..=MIN_WINDOW).contains(&meter.0.load(Relaxed)));
     }
 
     #[tokio::test(start_paused = true)]

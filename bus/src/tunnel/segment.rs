@@ -17,6 +17,8 @@ pub enum Segment {
     Progress {
         sent: u64,
         consumed: u64,
+        /// The offset up to which the peer may send. Release 0.1.0 has none, and always grants the widest window.
+        limit: Option<u64>,
     },
     End {
         offset: u64,
@@ -29,7 +31,12 @@ impl Segment {
         let parts: &[&[u8]] = match self {
             Self::Open(request) => &[b"O", request],
             Self::Data { offset, bytes } => &[b"D", &offset.to_be_bytes(), bytes],
-            Self::Progress { sent, consumed } => &[b"P", &sent.to_be_bytes(), &consumed.to_be_bytes()],
+            Self::Progress { sent, consumed, limit: None } => {
+                &[b"P", &sent.to_be_bytes(), &consumed.to_be_bytes()]
+            }
+            Self::Progress { sent, consumed, limit: Some(limit) } => {
+                &[b"P", &sent.to_be_bytes(), &consumed.to_be_bytes(), &limit.to_be_bytes()]
+            }
             Self::End { offset } => &[b"E", &offset.to_be_bytes()],
             Self::Reset(why) => &[b"R", why.as_bytes()],
         };
@@ -44,7 +51,11 @@ impl Segment {
         Some(match rest.try_get_u8().ok()? {
             b'O' => Self::Open(rest),
             b'D' => Self::Data { offset: rest.try_get_u64().ok()?, bytes: rest },
-            b'P' => Self::Progress { sent: rest.try_get_u64().ok()?, consumed: rest.try_get_u64().ok()? },
+            b'P' => Self::Progress {
+                sent: rest.try_get_u64().ok()?,
+                consumed: rest.try_get_u64().ok()?,
+                limit: rest.try_get_u64().ok(),
+            },
             b'E' => Self::End { offset: rest.try_get_u64().ok()? },
             b'R' => {
                 rest.truncate(MAX_REASON_BYTES);

@@ -178,8 +178,14 @@ async fn serve<D: Guests>(
 
     // Until NATS answers, each guest holds its sandbox to its lease.
     let mut drain = options.drain.clone();
-    let bus = tokio::select! {
-        bus = login::connect(&options, &identity) => bus?,
+    let connecting = async {
+        let bus = login::connect(&options, &identity).await?;
+        // Tunnels have a connection of their own, so that no heartbeat or order waits behind their bytes.
+        let tunnels = if D::HAS_GUEST { Some(bus.sibling_patiently("tunnels").await?) } else { None };
+        anyhow::Ok((bus, tunnels))
+    };
+    let (bus, tunnels) = tokio::select! {
+        connections = connecting => connections?,
         _ = drain::requested(&mut drain) => return Ok(()),
     };
     connected(&id, epoch);
@@ -200,7 +206,15 @@ async fn serve<D: Guests>(
         };
         let (identity, driver, survivors) =
             (Arc::clone(&identity), Arc::clone(&driver), std::mem::take(&mut survivors));
-        let task = tokio::spawn(run_node(profile, bus.clone(), identity, driver, survivors, drain.clone()));
+        let task = tokio::spawn(run_node(
+            profile,
+            bus.clone(),
+            tunnels.clone(),
+            identity,
+            driver,
+            survivors,
+            drain.clone(),
+        ));
         async { task.await? }
     });
     try_join_all(nodes).await.map(drop)
@@ -209,15 +223,16 @@ async fn serve<D: Guests>(
 async fn run_node<D: Guests>(
     profile: Profile,
     bus: Bus,
+    tunnels: Option<Bus>,
     identity: Arc<Identity>,
     driver: Arc<D>,
     survivors: Survivors<D::Sandbox>,
     drain: DrainRequest,
 ) -> anyhow::Result<()> {
     let (worker, instance) = (profile.worker.clone(), identity.instance());
-    let link = NatsLink::open(bus.clone(), worker.clone(), identity).await?;
+    let link = NatsLink::open(bus, worker.clone(), identity).await?;
     let node = Node::new(profile, link, Arc::clone(&driver));
-    if D::HAS_GUEST {
+    if let Some(bus) = tunnels {
         let (listener, outputs) = (Listener::bind(&bus, worker, &instance).await?, Arc::clone(&node.outputs));
         tokio::spawn(
             listener.serve(move |request| Arc::clone(&outputs).connect(Arc::clone(&driver), request)),

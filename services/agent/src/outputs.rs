@@ -46,7 +46,7 @@ impl Outputs {
     pub async fn connect(
         self: Arc<Self>,
         driver: Arc<impl Guests>,
-        TunnelRequest { sandbox, service }: TunnelRequest,
+        TunnelRequest { sandbox, service, .. }: TunnelRequest,
     ) -> Result<Box<dyn Io>, String> {
         let why = |error: anyhow::Error| format!("{error:#}");
         let json = match service {

@@ -8,19 +8,22 @@ use std::time::Duration;
 use anyhow::bail;
 use clap::Args;
 use sandfleet_actors::{Clock, SystemClock};
-use sandfleet_events::{Labels, Renewal, Sandbox, Uid, Wait};
+use sandfleet_events::{Labels, Renewal, Sandbox, ServerStatus, Uid, Wait};
+use tokio::time::{sleep, timeout};
 
 use crate::arguments::Global;
 use crate::claiming::{self, ClaimOptions};
-use crate::client::{Call, Client};
+use crate::client::{Call, Client, OutOfReach, is_passing};
 use crate::sandbox::describe_end;
 use crate::signals::{Signals, exit_code_for};
 use crate::{output, streaming};
 
 const RUN_LABEL: &str = "sandfleet/run";
-const SHORTEST_RENEWAL_PAUSE: Duration = Duration::from_millis(200);
-const OVERDUE_PAUSE: Duration = Duration::from_secs(5);
-const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
+const SHORTEST_RENEWAL_DELAY: Duration = Duration::from_millis(200);
+const RENEWAL_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// Longer than an election takes.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(20);
+const RENEWAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 #[command(
@@ -49,6 +52,10 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<ExitCode> 
         claimed = &mut submitting => {
             let (client, sandbox) = claimed?;
             let outcome = use_sandbox(&client, sandbox.clone(), &options.command, is_open_ended, &mut signals).await;
+            if outcome.as_ref().is_err_and(anyhow::Error::is::<OutOfReach>) {
+                output::note(format_args!("the command may still run, so sandbox {} is left to its lease", sandbox.id));
+                return outcome;
+            }
             (outcome, Some((client, sandbox)))
         }
         signal = signals.next() => (Ok(exit_code_for(signal as i32)), None),
@@ -59,10 +66,10 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<ExitCode> 
             Some(claimed) => claimed,
             None => submitting.await?,
         };
-        client.call::<Sandbox>(&Call::delete(format_args!("sandboxes/{id}"))).await
+        client.call_through_outage::<Sandbox>(&Call::delete(format_args!("sandboxes/{id}"))).await
     };
     let is_released = tokio::select! {
-        answer = tokio::time::timeout(RELEASE_PATIENCE, releasing) => matches!(answer, Ok(Ok(_))),
+        answer = timeout(RELEASE_TIMEOUT, releasing) => matches!(answer, Ok(Ok(_))),
         _ = signals.next() => false,
     };
     if !is_released {
@@ -92,14 +99,27 @@ async fn use_sandbox(
     }
 }
 
-/// A renewal that fails is tried again, sooner each time. If the lease runs out, the stream says so.
+/// It renews after a third of the lease, and soon again after a failure: a lease that ran out in an outage has
+/// only a minute once a leader is back. If the lease ends, the stream says so.
 async fn keep_renewing(client: &Client, mut sandbox: Sandbox) -> Infallible {
     let renewal = Call::post(format_args!("sandboxes/{}/renew", sandbox.id), &Renewal::default());
     loop {
-        let left = sandbox.status.deadline.unwrap_or_default().since(SystemClock.now());
-        // Past its deadline a sandbox is paused or about to end, and there is no hurry.
-        let pause = if left.is_zero() { OVERDUE_PAUSE } else { (left / 3).max(SHORTEST_RENEWAL_PAUSE) };
-        tokio::time::sleep(pause).await;
-        sandbox = client.call(&renewal).await.unwrap_or(sandbox);
+        let left = time_left(client, &sandbox).await.unwrap_or(RENEWAL_RETRY_DELAY);
+        sleep((left / 3).max(SHORTEST_RENEWAL_DELAY)).await;
+        sandbox = loop {
+            match timeout(RENEWAL_TIMEOUT, client.call(&renewal)).await {
+                Ok(Ok(renewed)) => break renewed,
+                Ok(Err(error)) if !is_passing(&error) => {}
+                _ => client.move_on(),
+            }
+            sleep((left / 10).clamp(SHORTEST_RENEWAL_DELAY, RENEWAL_RETRY_DELAY)).await;
+        };
     }
+}
+
+/// By the server's time, since this machine's clock may be wrong. Servers of release 0.1.0 do not tell theirs.
+async fn time_left(client: &Client, sandbox: &Sandbox) -> Option<Duration> {
+    let call = Call::get("status").with("stale", [true]);
+    let status: ServerStatus = timeout(RENEWAL_RETRY_DELAY, client.call(&call)).await.ok()?.ok()?;
+    Some(sandbox.status.deadline?.since(status.time.unwrap_or_else(|| SystemClock.now())))
 }

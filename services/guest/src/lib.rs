@@ -12,6 +12,7 @@ pub mod lease;
 mod ports;
 mod processes;
 pub mod protocol;
+mod repeats;
 mod request;
 mod service;
 pub mod tail;

@@ -9,9 +9,13 @@ use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::HeaderMap;
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, AsHeaderName};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{KEEPALIVE_HEADER, MAX_REQUEST_BYTES, Messages, RpcError, TIMEOUT_HEADER};
+use crate::protocol::{
+    CALL_ID_HEADER, KEEPALIVE_HEADER, MAX_ID_BYTES, MAX_REQUEST_BYTES, Messages, OFFSET_HEADER, RpcError,
+    TIMEOUT_HEADER,
+};
 
 pub(crate) type Request = hyper::Request<Incoming>;
 
@@ -27,6 +31,15 @@ pub(crate) fn header(headers: &HeaderMap, name: impl AsHeaderName) -> &str {
 pub(crate) async fn drain(mut body: Incoming) {
     let _ =
         tokio::time::timeout(DRAIN_PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+}
+
+pub(crate) fn check_id(field: &str, id: Option<&str>) -> Result<(), RpcError> {
+    match id.map(str::len) {
+        None | Some(1..=MAX_ID_BYTES) => Ok(()),
+        Some(length) => {
+            Err(RpcError::invalid(format!("{field}: has {length} bytes: send 1 to {MAX_ID_BYTES}")))
+        }
+    }
 }
 
 /// An RPC whose request is one message.
@@ -59,6 +72,28 @@ impl Call {
     pub async fn enveloped<T: DeserializeOwned>(&self) -> Result<T, RpcError> {
         let message = Messages::new(Full::new(self.body.clone()), MAX_REQUEST_BYTES).next().await?;
         message.ok_or_else(|| RpcError::invalid("the request is empty: send one message"))
+    }
+
+    /// The id that makes it safe to send again.
+    pub fn id(&self) -> Result<Option<String>, RpcError> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Identified {
+            call_id: Option<String>,
+        }
+        match self.json::<Identified>()?.call_id {
+            Some(id) => check_id("callId", Some(&id)).map(|()| Some(id)),
+            None => self.id_in_header(),
+        }
+    }
+
+    pub fn id_in_header(&self) -> Result<Option<String>, RpcError> {
+        let id = Some(header(&self.headers, CALL_ID_HEADER)).filter(|id| !id.is_empty());
+        check_id(CALL_ID_HEADER, id).map(|()| id.map(str::to_owned))
+    }
+
+    pub fn offset(&self) -> Result<u64, RpcError> {
+        Ok(self.positive(OFFSET_HEADER)?.unwrap_or(0))
     }
 
     /// The name in Basic authorization. Its password means nothing.

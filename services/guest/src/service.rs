@@ -16,10 +16,11 @@ use crate::handover::READ_LEASE_PATH;
 use crate::ports;
 use crate::processes::{self, Processes};
 use crate::protocol::{
-    ARCHIVE_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, FilesystemMethod, HEALTH_PATH, Method,
-    PORTS_PATH, RpcCode, RpcError,
+    ARCHIVE_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, HEALTH_PATH, Method, PORTS_PATH,
+    REVISION, REVISION_HEADER, Rpc, RpcCode, RpcError,
 };
-use crate::request::Request;
+use crate::repeats::Repeats;
+use crate::request::{Call, Request};
 
 /// After a failed accept, which means that descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -28,16 +29,20 @@ const MAX_BUFFER_BYTES: usize = 128 << 10;
 
 /// The agent bounds the number of connections.
 pub(crate) async fn serve(listener: UnixListener, processes: Rc<Processes>) {
-    let watchers = Rc::new(Watchers::default());
+    let service = Rc::new(Service { processes, watchers: Watchers::default(), repeats: Repeats::default() });
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let (processes, watchers) = (Rc::clone(&processes), Rc::clone(&watchers));
+        let service = Rc::clone(&service);
         let service = hyper::service::service_fn(move |request| {
-            let (processes, watchers) = (Rc::clone(&processes), Rc::clone(&watchers));
-            async move { Ok::<_, Infallible>(route(request, processes, &watchers).await) }
+            let service = Rc::clone(&service);
+            async move {
+                let mut answer = service.route(request).await;
+                answer.headers_mut().insert(REVISION_HEADER, REVISION.into());
+                Ok::<_, Infallible>(answer)
+            }
         });
         let mut builder = http1::Builder::new();
         spawn_local(
@@ -49,16 +54,41 @@ pub(crate) async fn serve(listener: UnixListener, processes: Rc<Processes>) {
     }
 }
 
-async fn route(request: Request, processes: Rc<Processes>, watchers: &Watchers) -> Answer {
-    let path = request.uri().path();
-    if let Some(method) = Method::at(path) {
-        let answer = processes::call(method, request, processes).await;
-        answer.unwrap_or_else(|error| rpc_refusal(error, method.is_stream()))
-    } else if let Some(method) = FilesystemMethod::at(path) {
-        let answer = files::call(method, request, processes, watchers).await;
-        answer.unwrap_or_else(|error| rpc_refusal(error, method.is_stream()))
-    } else {
-        route_plain(request, &processes).await.unwrap_or_else(plain_refusal)
+struct Service {
+    processes: Rc<Processes>,
+    watchers: Watchers,
+    repeats: Repeats,
+}
+
+impl Service {
+    async fn route(self: Rc<Self>, request: Request) -> Answer {
+        match Rpc::at(request.uri().path()) {
+            Some(rpc) => {
+                self.read(rpc, request).await.unwrap_or_else(|error| rpc_refusal(error, rpc.is_stream()))
+            }
+            None => route_plain(request, &self.processes).await.unwrap_or_else(plain_refusal),
+        }
+    }
+
+    async fn read(self: Rc<Self>, rpc: Rpc, request: Request) -> Result<Answer, RpcError> {
+        if rpc == Rpc::Process(Method::StreamInput) {
+            return processes::stream_input(request, &self.processes).await;
+        }
+        let call = Call::read(request).await?;
+        let id = if rpc.needs_call_id() { call.id()? } else { None };
+        let Some(id) = id else { return self.call(rpc, call).await };
+        let service = Rc::clone(&self);
+        let work =
+            async move { service.call(rpc, call).await.unwrap_or_else(|error| rpc_refusal(error, false)) };
+        Ok(self.repeats.once(id, work).await)
+    }
+
+    async fn call(&self, rpc: Rpc, call: Call) -> Result<Answer, RpcError> {
+        let processes = Rc::clone(&self.processes);
+        match rpc {
+            Rpc::Process(method) => processes::call(method, call, processes).await,
+            Rpc::Filesystem(method) => files::call(method, call, processes, &self.watchers).await,
+        }
     }
 }
 

@@ -47,6 +47,8 @@ const SHORTEST_SAFE_TOKEN: usize = 16;
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(1);
 /// After that it answers for this long, so that requests under way are finished by the next leader.
 const LINGER: Duration = Duration::from_millis(500);
+/// How long a stopping server lets commands, copies and connections to ports go on. Kubernetes allows 30 s by default.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
 
 pub struct Options {
     pub nats: NatsUrl,
@@ -123,8 +125,17 @@ impl Server {
         tokio::spawn(self.listener.serve(routes.clone()));
         let stopping = async {
             stop.await;
+            let give_up_at = tokio::time::Instant::now() + DRAIN_TIMEOUT;
+            // With nobody to hand over to, it leads meanwhile, so that leases can be renewed.
+            if !api.has_colleagues() {
+                api.tunnels.drain(give_up_at).await;
+            }
             let _ = tokio::time::timeout(HANDOVER_PATIENCE, api.leave()).await;
-            tokio::time::sleep(if api.has_colleagues() { LINGER } else { LINGER / 10 }).await;
+            if api.has_colleagues() {
+                tokio::time::sleep(LINGER).await;
+                api.tunnels.drain(give_up_at).await;
+            }
+            tokio::time::sleep(LINGER / 10).await;
             let _ = tokio::time::timeout(HANDOVER_PATIENCE, autopilot::say_goodbye(&api)).await;
         };
         tokio::select! {
@@ -167,6 +178,7 @@ async fn work(
     };
     let identity = Identity { name, address, upgrade_version };
     templates::start(api, &bus, &settings).await?;
+    api.tunnels.attach(bus.sibling_patiently("tunnels").await?);
     let forwarding = bus.sibling_patiently("forwarding").await?;
     api.attach(bus.clone(), forwarding.clone(), system.clone()).await?;
     api.history.start(nats.clone(), region.clone()).context("cannot start the thread for history")?;

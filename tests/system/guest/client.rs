@@ -28,6 +28,11 @@ pub fn base64(text: &str) -> String {
     BASE64_STANDARD.encode(text)
 }
 
+pub fn envelope(message: &Value) -> Vec<u8> {
+    let json = message.to_string();
+    [&[0][..], &(json.len() as u32).to_be_bytes(), json.as_bytes()].concat()
+}
+
 pub fn shell(script: &str) -> Value {
     json!({"cmd": "bash", "args": ["-c", script]})
 }
@@ -62,15 +67,11 @@ impl Guest {
     }
 
     pub async fn stream(&self, method: &str, headers: Headers<'_>, messages: &[Value]) -> Stream {
-        let envelope = |message: &Value| {
-            let json = message.to_string();
-            [&[0][..], &(json.len() as u32).to_be_bytes(), json.as_bytes()].concat()
-        };
         let service = if method == "WatchDir" { "filesystem.Filesystem" } else { "process.Process" };
         let body: Vec<_> = messages.iter().flat_map(envelope).collect();
         let answer = self.send(&format!("POST /{service}/{method}"), headers, body).await;
         assert_eq!(answer.headers()["content-type"], "application/connect+json");
-        Stream { body: answer.into_body(), unread: Vec::new() }
+        Stream::of(answer.into_body())
     }
 
     /// Opens `Start` or `Connect`, and gives the selector of the process too.
@@ -91,6 +92,10 @@ impl Guest {
 }
 
 impl Stream {
+    pub fn of(body: Incoming) -> Self {
+        Self { body, unread: Vec::new() }
+    }
+
     pub async fn next(&mut self) -> Value {
         loop {
             if let Some(&[flag, length @ ..]) = self.unread.first_chunk::<5>()
@@ -108,7 +113,10 @@ impl Stream {
     }
 
     async fn output(&mut self) -> Result<String, Value> {
-        let message = self.next().await;
+        let mut message = self.next().await;
+        while message["event"].get("keepalive").is_some() {
+            message = self.next().await;
+        }
         let Some(data) = message["event"]["data"].as_object() else { return Err(message) };
         let bytes = BASE64_STANDARD.decode(data.values().next().unwrap().as_str().unwrap()).unwrap();
         Ok(String::from_utf8(bytes).unwrap())

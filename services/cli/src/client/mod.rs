@@ -1,10 +1,12 @@
 //! The HTTP API, from the outside.
 
 mod call;
+mod command;
+mod outage;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
@@ -24,6 +26,8 @@ use crate::everywhere::Scope;
 use crate::output;
 use crate::transport::{Endpoint, RequestBody, Socket, Untrusted, speak_http};
 pub use call::Call;
+pub use command::Command;
+pub use outage::OutOfReach;
 
 const FAILOVER_PATIENCE: Duration = Duration::from_secs(20);
 const FAILOVER_PAUSE: Duration = Duration::from_millis(200);
@@ -39,6 +43,8 @@ pub struct Client {
     servers: Arc<[Endpoint]>,
     /// Picks the server.
     failures: Arc<AtomicUsize>,
+    /// Whether any server has ever taken a connection.
+    has_answered: Arc<AtomicBool>,
     authorization: HeaderValue,
     shared_query: Vec<(&'static str, String)>,
 }
@@ -55,7 +61,13 @@ impl Client {
         let mut authorization = HeaderValue::try_from(format!("Bearer {}", token.expose_secret().trim()))
             .context("the token holds a control character: copy it again")?;
         authorization.set_sensitive(true);
-        Ok(Self { servers, failures: Arc::default(), authorization, shared_query: Vec::new() })
+        Ok(Self {
+            servers,
+            failures: Arc::default(),
+            has_answered: Arc::default(),
+            authorization,
+            shared_query: Vec::new(),
+        })
     }
 
     pub fn within(mut self, region: Option<&Scope>, tenant: Option<&TenantId>) -> Self {
@@ -104,7 +116,9 @@ impl Client {
     }
 
     pub async fn connect<B: RequestBody>(&self) -> anyhow::Result<SendRequest<B>> {
-        speak_http(self.socket().await?).await
+        let socket = self.socket().await?;
+        self.has_answered.store(true, Relaxed);
+        speak_http(socket).await
     }
 
     pub fn request(&self, call: &Call) -> anyhow::Result<Request<Full<Bytes>>> {

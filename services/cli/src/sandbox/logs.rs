@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use sandfleet_events::{Logs, Sandbox, SandboxId};
+use serde::de::DeserializeOwned;
 
 use super::describe_end;
 use crate::arguments::Global;
@@ -18,8 +19,8 @@ pub async fn run(global: &Global, client: &Client, id: &SandboxId, follows: bool
     let mut seen = 0;
     loop {
         // The state comes first, so that the last look at the output is after the end.
-        let end = describe_end(&client.call::<Sandbox>(&state).await?);
-        let news = after(seen, client.call(&logs).await?);
+        let end = describe_end(&ask::<Sandbox>(client, &state, follows).await?);
+        let news = after(seen, ask(client, &logs, follows).await?);
         if news.written > seen || !follows {
             print(global, &news)?;
         }
@@ -32,6 +33,10 @@ pub async fn run(global: &Global, client: &Client, id: &SandboxId, follows: bool
         seen = seen.max(news.written);
         tokio::time::sleep(POLL_PAUSE).await;
     }
+}
+
+async fn ask<T: DeserializeOwned>(client: &Client, call: &Call, follows: bool) -> anyhow::Result<T> {
+    if follows { client.call_through_outage(call).await } else { client.call(call).await }
 }
 
 /// What came after the first `seen` bytes.

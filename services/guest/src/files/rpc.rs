@@ -11,19 +11,18 @@ use super::walk::Walk;
 use super::watch::Watcher;
 use super::{Watchers, cannot, entry, guard, is_missing, make_folders, make_parents, pack, threads, unpack};
 use crate::answer::{Answer, JSON_TYPE, json, rpc_stream, typed};
-use crate::processes::Processes;
+use crate::processes::{Processes, resumable};
 use crate::protocol::filesystem::{AtPath, Changes, ListDir, Move, OneEntry, WatchEvent, WatcherId};
 use crate::protocol::{Empty, FilesystemMethod as Method, RpcCode, RpcError, envelope};
-use crate::request::{Call, Request};
+use crate::request::Call;
 use crate::users::{Accounts, User};
 
 pub(crate) async fn call(
     method: Method,
-    request: Request,
+    call: Call,
     processes: Rc<Processes>,
     watchers: &Watchers,
 ) -> Result<Answer, RpcError> {
-    let call = Call::read(request).await?;
     let user = processes.users.find(call.user_name()?.as_deref())?;
     Ok(match method {
         Method::Stat => {
@@ -147,11 +146,18 @@ async fn list(path: PathBuf, depth: usize) -> Result<Answer, RpcError> {
 
 async fn watch(call: &Call, user: &User, processes: Rc<Processes>) -> Result<Answer, RpcError> {
     let (time_limit, idle) = (call.time_limit()?, call.keepalive()?);
-    let watcher = Watcher::open(call.enveloped().await?, user).await?;
-    let batches = stream::unfold(watcher, async |watcher| Some((watcher.next().await, watcher)));
-    let changes = batches
-        .map_ok(|batch| stream::iter(batch).map(|change| Ok(WatchEvent::Filesystem(change))))
-        .try_flatten();
-    let messages = stream::iter([Ok(WatchEvent::Start {})]).chain(changes).map_ok(|event| envelope(&event));
-    Ok(rpc_stream(messages, processes.outrun(time_limit), idle, envelope(&WatchEvent::Keepalive {})))
+    let opening = async {
+        let watcher = Watcher::open(call.enveloped().await?, user).await?;
+        let batches = stream::unfold(watcher, async |watcher| Some((watcher.next().await, watcher)));
+        let changes = batches
+            .map_ok(|batch| stream::iter(batch).map(|change| Ok(WatchEvent::Filesystem(change))))
+            .try_flatten();
+        let events = stream::iter([Ok::<_, RpcError>(WatchEvent::Start {})]).chain(changes);
+        Ok::<_, RpcError>(events.map_ok(|event| envelope(&event)))
+    };
+    let keepalive = envelope(&WatchEvent::Keepalive {});
+    match call.id_in_header()? {
+        Some(id) => resumable(call, id, processes, opening, keepalive).await,
+        None => Ok(rpc_stream(opening.await?, processes.outrun(time_limit), idle, keepalive)),
+    }
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use rustix::process::{Pid, kill_process, kill_process_group};
 use tokio::sync::{Mutex, SetOnce};
 
-use super::audience::Audience;
+use super::history::{Entry, History, take_turn};
 use super::table::{pids, session_of};
 use super::{Process, spawn, unknown};
 use crate::descriptor::Descriptor;
@@ -15,7 +15,7 @@ use crate::protocol::{End, Input, ProcessInfo, RpcCode, RpcError, Selector, Sign
 
 pub(super) struct Command {
     pub info: ProcessInfo,
-    pub audience: Audience,
+    pub entry: Rc<Entry>,
     pub exit: Rc<SetOnce<End>>,
     has_terminal: bool,
     input: RefCell<Option<Rc<Descriptor>>>,
@@ -26,13 +26,14 @@ pub(super) struct Command {
 impl Command {
     pub fn new(
         info: ProcessInfo,
+        entry: Rc<Entry>,
         process: &Process,
         input: Option<Rc<Descriptor>>,
         has_terminal: bool,
     ) -> Self {
         Self {
             info,
-            audience: Audience::default(),
+            entry,
             exit: Rc::clone(&process.exit),
             has_terminal,
             input: RefCell::new(input),
@@ -40,9 +41,21 @@ impl Command {
         }
     }
 
-    /// Tells the audience all that the process does, and kills it if it still runs at `deadline`.
-    pub async fn attend(self: Rc<Self>, process: Process, deadline: impl Future<Output = RpcError>) {
-        let mut following = pin!(process.follow(async |output| self.audience.tell(output).await));
+    /// Logs all that the process does, and kills it if it still runs at `deadline`.
+    pub async fn supervise(
+        &self,
+        process: Process,
+        history: &History,
+        deadline: impl Future<Output = RpcError>,
+    ) {
+        let mut has_had_turn = false;
+        let mut following = pin!(process.follow(async |output| {
+            self.entry.log.append(&output).await;
+            if !has_had_turn && history.is_crowded_for(&self.entry.log) {
+                has_had_turn = true;
+                take_turn(Rc::clone(&self.entry)).await;
+            }
+        }));
         let outcome = tokio::select! {
             end = &mut following => Ok(end),
             late = deadline => {
@@ -54,7 +67,7 @@ impl Command {
                 }
             }
         };
-        self.audience.dismiss(outcome);
+        history.finish(&self.entry, outcome);
     }
 
     /// Returns once the process has room for all of it.

@@ -1,9 +1,12 @@
 //! Starts programs, and reaps every process in the sandbox, as PID 1 must.
 
-mod audience;
 mod command;
+mod history;
+mod listener;
 mod output;
+mod output_log;
 mod pause;
+mod resumable;
 mod rpc;
 mod spawn;
 pub(crate) mod table;
@@ -19,9 +22,11 @@ use rustix::process::{WaitOptions, WaitStatus};
 use tokio::sync::SetOnce;
 
 use self::command::Command;
+use self::history::History;
 pub(crate) use self::output::Process;
 use self::pause::Pause;
-pub(crate) use self::rpc::call;
+pub(crate) use self::resumable::resumable;
+pub(crate) use self::rpc::{call, stream_input};
 use self::spawn::Wiring;
 use crate::descriptor::Descriptor;
 use crate::handover::Setup;
@@ -36,6 +41,7 @@ pub(crate) struct Processes {
     exits: RefCell<HashMap<u32, Rc<SetOnce<End>>>>,
     /// Those of them that a client has started. The main command is not one.
     commands: RefCell<BTreeMap<u32, Rc<Command>>>,
+    history: History,
     lease: File,
     pub has_keeper: bool,
     pause: Pause,
@@ -49,6 +55,7 @@ impl Processes {
             env: setup.env.clone(),
             exits: RefCell::default(),
             commands: RefCell::default(),
+            history: History::default(),
             lease,
             pause: Pause::default(),
         }
@@ -93,7 +100,9 @@ impl Processes {
         let commands = self.commands.borrow();
         let command = match selector {
             Selector::Pid(pid) => commands.get(pid),
-            Selector::Tag(tag) => commands.values().find(|command| command.info.tag.as_ref() == Some(tag)),
+            Selector::Tag(_) | Selector::Id(_) => {
+                commands.values().find(|command| command.entry.is_named_by(selector))
+            }
         };
         command.cloned().ok_or_else(|| unknown(selector))
     }

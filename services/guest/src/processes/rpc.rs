@@ -3,50 +3,46 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use tokio::task::spawn_local;
+
 use super::Processes;
 use super::command::Command;
+use super::history::Entry;
+use super::listener::Listener;
+use super::output_log::OutputLog;
 use super::spawn::Wiring;
-use crate::answer::{Answer, json, rpc_stream, typed, whole};
+use crate::answer::{Answer, json, typed, whole};
 use crate::protocol::{
-    CloseStdin, Connect, Empty, MAX_REQUEST_BYTES, Messages, Method, ProcessEvent, ProcessInfo, ProcessList,
-    RpcError, STREAM_TYPE, SendInput, SendSignal, Signal, Start, StreamInput, Update, envelope,
-    event_message, last_message,
+    CloseStdin, Connect, Empty, Input, MAX_REQUEST_BYTES, Messages, Method, ProcessInfo, ProcessList,
+    RpcCode, RpcError, STREAM_TYPE, Selector, SendInput, SendSignal, Signal, Start, StreamInput, Update,
+    envelope, last_message,
 };
-use crate::request::{Call, Request};
+use crate::request::{Call, Request, check_id};
 
 /// How long the answer to a SIGKILL waits for the process to be gone.
 const KILL_PATIENCE: Duration = Duration::from_secs(1);
 
-pub(crate) async fn call(
-    method: Method,
-    request: Request,
-    processes: Rc<Processes>,
-) -> Result<Answer, RpcError> {
+pub(crate) async fn call(method: Method, call: Call, processes: Rc<Processes>) -> Result<Answer, RpcError> {
     match method {
-        Method::Start => return start(&Call::read(request).await?, processes).await,
-        Method::Connect => return connect(&Call::read(request).await?, processes).await,
-        Method::StreamInput => return stream_input(request, &processes).await,
+        Method::Start => return start(&call, processes).await,
+        Method::Connect => return connect(&call, processes).await,
+        Method::StreamInput => return Err(RpcError::invalid("StreamInput takes a stream of messages")),
         Method::List => {
-            Call::read(request).await?;
             let processes =
                 processes.commands.borrow().values().map(|command| command.info.clone()).collect();
             return Ok(json(&ProcessList { processes }));
         }
         Method::SendInput => {
-            let SendInput { process, input } = Call::read(request).await?.json()?;
+            let SendInput { process, input } = call.json()?;
             processes.select(&process)?.write(&input).await?;
         }
         Method::CloseStdin => {
-            let CloseStdin { process } = Call::read(request).await?.json()?;
+            let CloseStdin { process } = call.json()?;
             processes.select(&process)?.close_stdin()?;
         }
-        Method::Update => {
-            let Update { process, pty } = Call::read(request).await?.json()?;
-            let command = processes.select(&process)?;
-            pty.map_or(Ok(()), |pty| command.resize(pty.size))?;
-        }
+        Method::Update => update(call.json()?, &processes)?,
         Method::SendSignal => {
-            let SendSignal { process, signal } = Call::read(request).await?.json()?;
+            let SendSignal { process, signal } = call.json()?;
             let command = processes.select(&process)?;
             command.signal(signal)?;
             if signal == Signal::Kill {
@@ -57,34 +53,95 @@ pub(crate) async fn call(
     Ok(json(&Empty {}))
 }
 
+fn update(
+    Update { process, pty, acknowledge, detach }: Update,
+    processes: &Processes,
+) -> Result<(), RpcError> {
+    if acknowledge.is_some() || detach.is_some() {
+        let entry = find(&process, processes)?;
+        acknowledge.inspect(|done| entry.log.acknowledge(&done.reader, done.offset));
+        detach.inspect(|reader| entry.log.detach(reader));
+        if pty.is_none() {
+            return Ok(());
+        }
+    }
+    let command = processes.select(&process)?;
+    pty.map_or(Ok(()), |pty| command.resize(pty.size))
+}
+
+/// Also a command that has ended.
+fn find(selector: &Selector, processes: &Processes) -> Result<Rc<Entry>, RpcError> {
+    let unknown =
+        || RpcError::new(RpcCode::NotFound, format!("no running or recent command has the {selector}"));
+    processes.history.find(selector)?.ok_or_else(unknown)
+}
+
 async fn start(call: &Call, processes: Rc<Processes>) -> Result<Answer, RpcError> {
-    let Start { process: config, pty, tag, stdin } = call.enveloped().await?;
-    let (time_limit, idle) = (call.time_limit()?, call.keepalive()?);
+    let mut start: Start = call.enveloped().await?;
+    let (reader, idle) = (start.reader.take(), call.keepalive()?);
+    check_id("id", start.id.as_deref())?;
+    check_id("reader.id", reader.as_ref().map(|reader| &*reader.id))?;
+    let earlier = start.id.clone().map(|id| processes.history.find(&Selector::Id(id))).transpose()?;
+    let entry = match earlier.flatten() {
+        Some(entry) => entry,
+        None => launch(start, call, &processes)?,
+    };
+    Ok(Listener::new(processes, entry, 0, reader.as_ref())?.answer(None, idle))
+}
+
+fn launch(start: Start, call: &Call, processes: &Rc<Processes>) -> Result<Rc<Entry>, RpcError> {
+    let Start { process: config, pty, tag, stdin, id, reader: _, capture } = start;
+    let time_limit = call.time_limit()?;
     let user = processes.users.find(call.user_name()?.as_deref())?;
     let wiring = match (pty, stdin) {
         (Some(pty), _) => Wiring::Terminal(pty.size),
         (None, Some(false)) => Wiring::WithoutInput,
         (None, _) => Wiring::WithInput,
     };
-    let (process, input) = processes.start(&config, &user, wiring)?;
+    let log = capture.as_ref().map(|capture| OutputLog::capturing(capture.most_bytes)).unwrap_or_default();
+    let (process, input) = match processes.start(&config, &user, wiring) {
+        // To a caller this is the command's result, and so a repeat gets it too.
+        Err(error) if id.is_some() && error.exit_code().is_some() => {
+            let entry = processes.history.begin(Entry { id, pid: None, tag: None, log });
+            processes.history.finish(&entry, Err(error));
+            return Ok(entry);
+        }
+        started => started?,
+    };
     let pid = process.pid;
-    let command = Rc::new(Command::new(ProcessInfo { pid, tag, config }, &process, input, pty.is_some()));
+    let entry = processes.history.begin(Entry { id, pid: Some(pid), tag: tag.clone(), log });
+    let info = ProcessInfo { pid, tag, config };
+    let command = Rc::new(Command::new(info, Rc::clone(&entry), &process, input, pty.is_some()));
     processes.commands.borrow_mut().insert(pid, Rc::clone(&command));
-    let listener = command.audience.admit(pid)?;
+    if let Some(capture) = capture {
+        let command = Rc::clone(&command);
+        spawn_local(async move {
+            // A command need not read its input, or have one.
+            let _ = command.write(&Input::Stdin(capture.stdin)).await;
+            let _ = command.close_stdin();
+        });
+    }
     // It is a task of its own, so a client that hangs up does not end the process or lift its deadline.
-    tokio::task::spawn_local(command.attend(process, processes.outrun(time_limit)));
-    Ok(rpc_stream(listener, std::future::pending(), idle, event_message(ProcessEvent::Keepalive {})))
+    let processes = Rc::clone(processes);
+    spawn_local(async move {
+        command.supervise(process, &processes.history, Rc::clone(&processes).outrun(time_limit)).await;
+    });
+    Ok(entry)
 }
 
 async fn connect(call: &Call, processes: Rc<Processes>) -> Result<Answer, RpcError> {
-    let Connect { process } = call.enveloped().await?;
+    let Connect { process, offset, reader } = call.enveloped().await?;
     let (time_limit, idle) = (call.time_limit()?, call.keepalive()?);
-    let command = processes.select(&process)?;
-    let listener = command.audience.admit(command.info.pid)?;
-    Ok(rpc_stream(listener, processes.outrun(time_limit), idle, event_message(ProcessEvent::Keepalive {})))
+    check_id("reader.id", reader.as_ref().map(|reader| &*reader.id))?;
+    let entry = match offset {
+        Some(_) => find(&process, &processes)?,
+        None => Rc::clone(&processes.select(&process)?.entry),
+    };
+    let offset = offset.unwrap_or(entry.log.end());
+    Ok(Listener::new(processes, entry, offset, reader.as_ref())?.answer(time_limit, idle))
 }
 
-async fn stream_input(request: Request, processes: &Processes) -> Result<Answer, RpcError> {
+pub(crate) async fn stream_input(request: Request, processes: &Processes) -> Result<Answer, RpcError> {
     let mut messages = Messages::new(request.into_body(), MAX_REQUEST_BYTES);
     let mut command = None;
     while let Some(message) = messages.next().await? {

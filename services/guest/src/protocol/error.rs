@@ -1,5 +1,7 @@
 //! How a guest refuses.
 
+use std::fmt;
+
 use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +21,7 @@ pub enum RpcCode {
     PermissionDenied,
     FailedPrecondition,
     ResourceExhausted,
+    OutOfRange,
     /// Connect has no code for it, so only the status tells it apart.
     #[serde(rename = "resource_exhausted", skip_deserializing)]
     DiskFull,
@@ -40,7 +43,7 @@ pub struct HttpError {
 impl RpcCode {
     pub fn status(self) -> StatusCode {
         match self {
-            Self::InvalidArgument | Self::FailedPrecondition => StatusCode::BAD_REQUEST,
+            Self::InvalidArgument | Self::FailedPrecondition | Self::OutOfRange => StatusCode::BAD_REQUEST,
             Self::Unauthenticated => StatusCode::UNAUTHORIZED,
             Self::NotFound => StatusCode::NOT_FOUND,
             Self::AlreadyExists => StatusCode::CONFLICT,
@@ -54,6 +57,14 @@ impl RpcCode {
         }
     }
 }
+
+impl fmt::Display for RpcError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for RpcError {}
 
 impl RpcError {
     pub fn new(code: RpcCode, message: impl Into<String>) -> Self {

@@ -5,14 +5,15 @@ pub mod filesystem;
 mod process;
 mod stream;
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub use error::{HttpError, RpcCode, RpcError};
 pub use filesystem::FilesystemMethod;
 pub use process::*;
-pub(crate) use stream::event_message;
-pub use stream::{Events, LAST_FLAG, Messages, PREFIX_BYTES, envelope, last_message};
+pub use stream::{Events, LAST_FLAG, Messages, PREFIX_BYTES, envelope, event_message, last_message};
 
 /// `GET`: 204.
 pub const HEALTH_PATH: &str = "/health";
@@ -33,6 +34,26 @@ pub const STREAM_TYPE: &str = "application/connect+json";
 pub const TIMEOUT_HEADER: &str = "connect-timeout-ms";
 /// Asks for a `keepalive` event after this many idle seconds.
 pub const KEEPALIVE_HEADER: &str = "keepalive-ping-interval";
+/// On every answer of a guest that knows ids, offsets and readers. The guests of release 0.1.0 do not.
+pub const REVISION_HEADER: &str = "sandfleet-guest-revision";
+pub const REVISION: u32 = 2;
+/// On the answer to `Start` or `Connect`: the offset of the stream's first byte of output.
+pub const OFFSET_HEADER: &str = "sandfleet-offset";
+/// On a call that is no stream: the same id again gets the first answer, and does nothing. `callId` in the JSON beats it.
+/// On `WatchDir`: the same id again goes on with the first stream, from the request's [`OFFSET_HEADER`].
+pub const CALL_ID_HEADER: &str = "sandfleet-call-id";
+/// For how long a guest waits for a [`Reader`] whose stream has broken, and so for how long readers try.
+pub const RECONNECT_TIMEOUT: Duration = Duration::from_mins(5);
+/// A [`Reader`] that has had the end of a longer output than this should detach, so that the guest can drop it.
+pub const SMALL_OUTPUT_BYTES: u64 = 16 << 10;
+/// A [`Reader`] that acknowledges must do so at least once for this much output.
+pub const ACKNOWLEDGE_BYTES: u64 = 512 << 10;
+/// On the stream of a captured command: its [`Capture::most_bytes`], which a repeat cannot change.
+pub const CAPTURE_HEADER: &str = "sandfleet-captured-bytes";
+/// The most that a [`Capture`] keeps of each output.
+pub const CAPTURED_BYTES: usize = 1 << 20;
+/// For the id of a command, a reader or a call.
+pub const MAX_ID_BYTES: usize = 128;
 /// On an upload, each header that starts so is kept with the file.
 pub const METADATA_PREFIX: &str = "x-metadata-";
 /// The limit on one message of a stream that a guest sends.
@@ -41,6 +62,36 @@ pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
 /// As much input as one `SendInput` should carry.
 pub const INPUT_BYTES: usize = 256 << 10;
+
+/// A method of either service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rpc {
+    Process(Method),
+    Filesystem(FilesystemMethod),
+}
+
+impl Rpc {
+    pub fn at(path: &str) -> Option<Self> {
+        Method::at(path).map(Self::Process).or_else(|| FilesystemMethod::at(path).map(Self::Filesystem))
+    }
+
+    pub fn is_stream(self) -> bool {
+        match self {
+            Self::Process(method) => method.is_stream(),
+            Self::Filesystem(method) => method.is_stream(),
+        }
+    }
+
+    /// Whether it is safe to send again only with a [call id](CALL_ID_HEADER).
+    pub fn needs_call_id(self) -> bool {
+        !self.is_stream()
+            && !matches!(
+                self,
+                Self::Process(Method::List | Method::Update)
+                    | Self::Filesystem(FilesystemMethod::Stat | FilesystemMethod::ListDir)
+            )
+    }
+}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]

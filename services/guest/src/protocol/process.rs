@@ -67,6 +67,33 @@ pub struct Start {
     pub tag: Option<String>,
     /// False means `/dev/null`. Absent means a pipe.
     pub stdin: Option<bool>,
+    /// The same id again starts nothing, and gives the first command's stream from its beginning.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reader: Option<Reader>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capture: Option<Capture>,
+}
+
+/// One who connects again if its stream breaks. Until then the command waits rather than lose output.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Reader {
+    pub id: String,
+    /// Output then stays until [`Update`] acknowledges it, however much the way to the reader can hold and lose.
+    #[serde(default)]
+    pub acknowledges: bool,
+}
+
+/// As for `exec`: the guest keeps the start of each output, and sends it once the command has ended.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Capture {
+    /// All of the command's input.
+    pub stdin: Blob,
+    /// For each output, up to [`CAPTURED_BYTES`](super::CAPTURED_BYTES). One byte more is kept, to show that there was more.
+    pub most_bytes: usize,
 }
 
 impl Start {
@@ -110,6 +137,7 @@ pub struct Size {
 pub enum Selector {
     Pid(u32),
     Tag(String),
+    Id(String),
 }
 
 impl fmt::Display for Selector {
@@ -117,6 +145,7 @@ impl fmt::Display for Selector {
         match self {
             Self::Pid(pid) => write!(formatter, "pid {pid}"),
             Self::Tag(tag) => write!(formatter, "tag {tag:?}"),
+            Self::Id(id) => write!(formatter, "id {id:?}"),
         }
     }
 }
@@ -124,6 +153,11 @@ impl fmt::Display for Selector {
 #[derive(Serialize, Deserialize)]
 pub struct Connect {
     pub process: Selector,
+    /// How many bytes of output to pass over, of all outputs together. With one, the command may have ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reader: Option<Reader>,
 }
 
 /// The answer to `List`.
@@ -171,6 +205,34 @@ pub struct CloseStdin {
 pub struct Update {
     pub process: Selector,
     pub pty: Option<Pty>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub acknowledge: Option<Acknowledgement>,
+    /// The id of a [`Reader`] that will not return.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detach: Option<String>,
+}
+
+impl Update {
+    /// It changes nothing yet.
+    pub fn of(process: Selector) -> Self {
+        Self { process, pty: None, acknowledge: None, detach: None }
+    }
+}
+
+/// The [`Reader`] of this id has all output before `offset`.
+#[derive(Serialize, Deserialize)]
+pub struct Acknowledgement {
+    pub reader: String,
+    pub offset: u64,
+}
+
+/// A request that does its work once, however often it is sent.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WithCallId<T> {
+    #[serde(flatten)]
+    pub request: T,
+    pub call_id: String,
 }
 
 #[derive(Serialize, Deserialize)]

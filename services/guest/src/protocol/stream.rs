@@ -1,6 +1,6 @@
 //! Connect's framing of streams: a flag byte, the length in 4 big-endian bytes, then JSON.
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
 use hyper::body::Body;
 use serde::de::DeserializeOwned;
@@ -33,7 +33,7 @@ pub fn envelope(value: &impl Serialize) -> Bytes {
     flagged(0, value)
 }
 
-pub(crate) fn event_message(event: ProcessEvent) -> Bytes {
+pub fn event_message(event: ProcessEvent) -> Bytes {
     envelope(&EventMessage { event })
 }
 
@@ -60,14 +60,20 @@ impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
 
     /// None at the end. An error that the stream ends with is returned as one. Safe to cancel.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, RpcError> {
+        let Some(envelope) = self.next_envelope().await? else { return Ok(None) };
+        let json = &envelope[PREFIX_BYTES..];
+        if envelope[0] == LAST_FLAG {
+            let last: LastMessage = serde_json::from_slice(json).map_err(RpcError::invalid)?;
+            return last.error.map_or(Ok(None), Err);
+        }
+        serde_json::from_slice(json).map(Some).map_err(RpcError::invalid)
+    }
+
+    /// A whole message with its prefix, the last one too. None at the end of the body. Safe to cancel.
+    pub async fn next_envelope(&mut self) -> Result<Option<Bytes>, RpcError> {
         loop {
-            match self.take()? {
-                Some((LAST_FLAG, json)) => {
-                    let last: LastMessage = serde_json::from_slice(&json).map_err(RpcError::invalid)?;
-                    return last.error.map_or(Ok(None), Err);
-                }
-                Some((_, json)) => return serde_json::from_slice(&json).map(Some).map_err(RpcError::invalid),
-                None => {}
+            if let Some(envelope) = self.take()? {
+                return Ok(Some(envelope));
             }
             match self.body.frame().await {
                 Some(Ok(frame)) => self.buffer.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
@@ -78,7 +84,7 @@ impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
         }
     }
 
-    fn take(&mut self) -> Result<Option<(u8, BytesMut)>, RpcError> {
+    fn take(&mut self) -> Result<Option<Bytes>, RpcError> {
         if self.buffer.starts_with(b"{") {
             return Err(RpcError::invalid(
                 "a stream takes envelopes: put a 0 byte and the length, in 4 big-endian bytes, first",
@@ -93,10 +99,12 @@ impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
             let most = self.most_bytes >> 20;
             return Err(RpcError::invalid(format!("a message of the stream is over {most} MiB")));
         }
-        Ok((self.buffer.len() >= PREFIX_BYTES + length).then(|| {
-            self.buffer.advance(PREFIX_BYTES);
-            (flag, self.buffer.split_to(length))
-        }))
+        let end = PREFIX_BYTES + length;
+        if self.buffer.len() == end {
+            // An idle stream then holds no buffer.
+            return Ok(Some(std::mem::take(&mut self.buffer).freeze()));
+        }
+        Ok((self.buffer.len() > end).then(|| self.buffer.split_to(end).freeze()))
     }
 }
 

@@ -1,7 +1,10 @@
 //! One HTTP request over a stream of its own, which may go on as another protocol.
 
 use axum::body::Body;
+use futures::FutureExt;
+use futures::future::select;
 use hyper::body::Incoming;
+use hyper::client::conn::http1::Builder;
 use hyper::header::{CONNECTION, HeaderName, HeaderValue, UPGRADE};
 use hyper::upgrade::OnUpgrade;
 use hyper::{HeaderMap, Request, Response, StatusCode};
@@ -11,24 +14,38 @@ use tokio::io::{AsyncRead, AsyncWrite};
 const OF_ONE_HOP: [&str; 7] =
     ["connection", "expect", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
 
+/// For each direction of a connection. It also bounds the head of an answer.
+const MAX_BUFFER_BYTES: usize = 64 << 10;
+
 /// If a client's request is answered with 101, its connection is joined to `io` once it has had that answer.
 pub(crate) async fn exchange(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    mut request: Request<Body>,
+    request: Request<Body>,
 ) -> hyper::Result<Response<Incoming>> {
-    let client = request.extensions_mut().remove::<OnUpgrade>();
-    let (mut peer, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
-    tokio::spawn(connection.with_upgrades());
+    exchange_until(io, request, std::future::pending()).await
+}
+
+/// Likewise, but the connection and its buffers are dropped once `cut` returns, even if nobody reads them.
+pub(super) async fn exchange_until(
+    io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    mut request: Request<Body>,
+    cut: impl Future<Output = ()> + Send + 'static,
+) -> hyper::Result<Response<Incoming>> {
+    let (client, cut) = (request.extensions_mut().remove::<OnUpgrade>(), cut.boxed().shared());
+    let (mut peer, connection) =
+        Builder::new().max_buf_size(MAX_BUFFER_BYTES).handshake(TokioIo::new(io)).await?;
+    tokio::spawn(select(Box::pin(connection.with_upgrades()), cut.clone()).map(drop));
     let mut answer = peer.send_request(request).await?;
     if let Some(client) = client.filter(|_| answer.status() == StatusCode::SWITCHING_PROTOCOLS) {
         let upgrades = futures::future::try_join(client, hyper::upgrade::on(&mut answer));
-        tokio::spawn(async move {
+        let joined = async move {
             if let Ok((client, peer)) = upgrades.await {
                 // Either side may hang up.
                 let _ =
                     tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(peer)).await;
             }
-        });
+        };
+        tokio::spawn(select(Box::pin(joined), cut).map(drop));
     }
     Ok(answer)
 }

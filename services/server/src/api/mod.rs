@@ -1,17 +1,22 @@
 //! What callers can do, whichever way they come. Writes go to the actors, and reads to the view.
 
 mod backups;
+mod budget;
 mod commands;
 mod copies;
 mod duty;
 mod exchange;
+mod exec;
 mod feed;
 mod freshness;
 mod guest;
 mod history;
+mod meter;
 mod peers;
 mod pools;
+mod relay;
 mod sandboxes;
+mod streams;
 mod templates;
 mod tenants;
 mod tokens;
@@ -26,10 +31,13 @@ use tokio::sync::{Mutex, Notify, Semaphore, watch};
 
 pub(crate) use duty::{Duty, Interruption};
 pub(crate) use exchange::{exchange, for_next_hop};
+pub(crate) use exec::Finished;
 use feed::Feeds;
 pub(crate) use freshness::Freshness;
 use freshness::LogEnd;
+pub(crate) use relay::Guest;
 pub(crate) use sandboxes::{IfFull, Progress};
+pub(crate) use streams::GuestStream;
 pub(crate) use templates::key_of;
 pub(crate) use tokens::{caller_with, new_secret};
 
@@ -70,7 +78,7 @@ pub(crate) struct Api {
     is_leaving: watch::Sender<bool>,
     link: OnceLock<Link>,
     feeds: Feeds,
-    tunnels: Tunnels,
+    pub tunnels: Tunnels,
     scans: Arc<Semaphore>,
     transfers: Arc<Semaphore>,
 }

@@ -1,21 +1,22 @@
 //! `/v1/sandboxes/{id}/exec`, `…/logs`, `…/usage` and `…/process`
 
-use std::time::Duration;
+use std::convert::Infallible;
 
 use axum::body::Body;
-use axum::http::{HeaderMap, Uri};
+use axum::http::{HeaderMap, Request, StatusCode, Uri};
 use axum::response::Response;
-use hyper::body::Incoming;
+use futures::StreamExt;
 use sandfleet_events::{ApiError, Exec, ExecResult, Logs, SandboxId, SandboxUsage};
-use sandfleet_guest::protocol::{Method, STREAM_TYPE, TIMEOUT_HEADER};
+use sandfleet_guest::protocol::{
+    Connect, Method, OFFSET_HEADER, PREFIX_BYTES, RpcCode, RpcError, STREAM_TYPE, TIMEOUT_HEADER,
+    last_message,
+};
 
-use super::State;
 use super::answer::{Answer, ok, typed};
 use super::parameters::{AsTenant, InPath};
 use super::request::{Id, Query, read_bytes, read_json, word};
-
-/// For each output of `exec`.
-const MAX_OUTPUT_BYTES: usize = 1 << 20;
+use super::{State, exec_result};
+use crate::api::Guest;
 
 /// Run a command to its end
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", tag = "sandboxes", request_body = Exec,
@@ -23,7 +24,7 @@ const MAX_OUTPUT_BYTES: usize = 1 << 20;
 pub(super) async fn exec(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
     let exec = read_json(body).await?;
     query.finish()?;
-    ok(&api.exec(&query.key(id), exec, MAX_OUTPUT_BYTES).await?)
+    Ok(exec_result::answer(api.exec(&query.key(id), exec).await?))
 }
 
 /// Read the last 64 KiB of the main command's output
@@ -58,17 +59,41 @@ pub(super) async fn process(
     let body = read_bytes(body).await?;
     query.finish()?;
     let method: Method = word("method", uri.path().rsplit('/').next().unwrap_or_default())?;
-    let millis =
-        headers.get(TIMEOUT_HEADER).map(|value| value.to_str().unwrap_or_default().parse()).transpose();
-    let millis =
-        millis.map_err(|_| ApiError::invalid(format!("{TIMEOUT_HEADER}: must be a whole number")))?;
-    let answer = api.call_guest(&query.key(id), method, body, millis.map(Duration::from_millis)).await?;
-    Ok(rpc_answer(answer, method.is_stream()))
+    let mut request = Request::post(method.path());
+    if let Some(millis) = headers.get(TIMEOUT_HEADER) {
+        let millis = millis.to_str().unwrap_or_default().parse::<u64>();
+        let millis =
+            millis.map_err(|_| ApiError::invalid(format!("{TIMEOUT_HEADER}: must be a whole number")))?;
+        request = request.header(TIMEOUT_HEADER, millis);
+    }
+    let is_resumption = || {
+        let connect = body.get(PREFIX_BYTES..).and_then(|json| serde_json::from_slice::<Connect>(json).ok());
+        connect.is_some_and(|connect| connect.reader.is_some() && connect.offset.is_some())
+    };
+    // A command that runs already still takes input and signals, and keeps its readers. They wait for the resumption.
+    let sandbox = match method {
+        Method::Connect if is_resumption() => api.once_started(&query.key(id)).await?,
+        Method::Start | Method::Connect | Method::List => api.awake(&query.key(id)).await?,
+        _ => api.once_started(&query.key(id)).await?,
+    };
+    let request = request.body(body.into()).expect("the path and header are well-formed");
+    relay_rpc(&api.guest(sandbox), request, method.is_stream()).await
 }
 
-/// The guest runs beside the user's code, so none of its headers is passed on.
-pub(super) fn rpc_answer(answer: Response<Incoming>, is_stream: bool) -> Response {
-    let (head, body) = answer.into_parts();
-    let content_type = if is_stream && head.status.is_success() { STREAM_TYPE } else { "application/json" };
-    typed(head.status, content_type, Body::new(body))
+/// The guest runs beside the user's code, so none of its headers is passed on as it came.
+pub(super) async fn relay_rpc(guest: &Guest, request: Request<Body>, is_stream: bool) -> Answer {
+    if !is_stream {
+        let (head, body) = guest.relay(request).await?.into_parts();
+        return Ok(typed(head.status, "application/json", body));
+    }
+    let stream = guest.open_stream(request).await?;
+    let offset = stream.offset;
+    let failed = |error: ApiError| last_message(Some(RpcError::new(RpcCode::Unavailable, error.message)));
+    let messages =
+        stream.into_messages().map(move |message| Ok::<_, Infallible>(message.unwrap_or_else(failed)));
+    let mut response: Response = typed(StatusCode::OK, STREAM_TYPE, Body::from_stream(messages));
+    if let Some(offset) = offset {
+        response.headers_mut().insert(OFFSET_HEADER, offset.into());
+    }
+    Ok(response)
 }

@@ -6,13 +6,12 @@ use axum::http::{Method, Request, StatusCode, Uri};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
 use sandfleet_events::{ApiError, ErrorCode, SandboxId, excerpt};
 use sandfleet_guest::protocol::{ARCHIVE_PATH, FILES_PATH, FileQuery, FilesystemMethod, HttpError};
 
 use super::State;
 use super::answer::{Answer, typed};
-use super::commands::rpc_answer;
+use super::commands::relay_rpc;
 use super::parameters::{AsTenant, InPath, InSandbox};
 use super::request::{Id, Query, read_bytes, word};
 
@@ -25,7 +24,7 @@ const MAX_REFUSAL_BYTES: usize = 16 << 10;
     responses((status = 200, description = "Its bytes, streamed", content_type = "application/octet-stream")))]
 pub(super) async fn read(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
     let bytes = transfer(api, id, query, (Method::GET, FILES_PATH), Body::empty()).await?;
-    Ok(typed(StatusCode::OK, BYTES_TYPE, Body::new(bytes)))
+    Ok(typed(StatusCode::OK, BYTES_TYPE, bytes))
 }
 
 /// Write a file, and make its folders
@@ -43,7 +42,7 @@ pub(super) async fn write(api: State, Id(id): Id<SandboxId>, query: Query, body:
     responses((status = 200, description = "Names start with the path's last part", content_type = "application/x-tar")))]
 pub(super) async fn pack(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
     let bytes = transfer(api, id, query, (Method::GET, ARCHIVE_PATH), Body::empty()).await?;
-    Ok(typed(StatusCode::OK, "application/x-tar", Body::new(bytes)))
+    Ok(typed(StatusCode::OK, "application/x-tar", bytes))
 }
 
 /// Unpack a tar archive into a folder
@@ -61,7 +60,7 @@ async fn transfer(
     mut query: Query,
     (method, route): (Method, &str),
     body: Body,
-) -> Result<Incoming, ApiError> {
+) -> Result<Body, ApiError> {
     let path = query.text("path")?.ok_or_else(|| ApiError::invalid("path: is missing: add ?path="))?;
     let asked = FileQuery { path: Some(path), username: query.text("user")?, ..FileQuery::default() };
     query.finish()?;
@@ -69,11 +68,11 @@ async fn transfer(
     let request =
         Request::builder().method(method).uri(asked.at(route)).header(CONTENT_TYPE, BYTES_TYPE).body(body);
     let request = request.map_err(|_| ApiError::invalid("path: is too long"))?;
-    let (head, body) = api.relay(&*api.awake(&query.key(id)).await?, request).await?.into_parts();
+    let (head, body) = api.guest(api.awake(&query.key(id)).await?).relay(request).await?.into_parts();
     if head.status.is_success() { Ok(body) } else { Err(refusal(head.status, body).await) }
 }
 
-async fn refusal(status: StatusCode, body: Incoming) -> ApiError {
+async fn refusal(status: StatusCode, body: Body) -> ApiError {
     let bytes =
         Limited::new(body, MAX_REFUSAL_BYTES).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
     let message = serde_json::from_slice(&bytes).map(|HttpError { message, .. }| message);
@@ -108,5 +107,5 @@ pub(super) async fn filesystem(
         request = request.header(AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(user + ":")));
     }
     let request = request.body(body.into()).expect("the path and header are well-formed");
-    Ok(rpc_answer(api.relay(&*api.awake(&query.key(id)).await?, request).await?, method.is_stream()))
+    relay_rpc(&api.guest(api.awake(&query.key(id)).await?), request, method.is_stream()).await
 }

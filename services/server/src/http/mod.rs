@@ -8,6 +8,7 @@ mod commands;
 mod connections;
 mod e2b;
 mod everywhere;
+mod exec_result;
 mod feed;
 mod file_size;
 mod files;

@@ -53,7 +53,7 @@ pub(super) async fn connect(api: State, Id(id): Id<SandboxId>, query: Query, req
             "end the path with / for HTTP, or send `Connection: upgrade` and `Upgrade: tcp` for plain TCP";
         return Err(ApiError::invalid(format!("nothing says how to speak to port {port}: {fix}")).into());
     }
-    api.open_port(&*api.awake(&query.key(id)).await?, port, request.map(drop)).await?;
+    api.open_port(&api.awake(&query.key(id)).await?, port, request.map(drop)).await?;
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, PORT_UPGRADE)]).into_response())
 }
 
@@ -78,5 +78,5 @@ async fn proxy(
     if let Some(outer) = headers.insert(HOST, host) {
         headers.insert("x-forwarded-host", outer);
     }
-    Ok(api.relay_to_port(&*api.awake(&key).await?, port, request).await?)
+    Ok(api.relay_to_port(&api.awake(&key).await?, port, request).await?)
 }

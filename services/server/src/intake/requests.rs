@@ -5,11 +5,11 @@ use std::sync::Arc;
 use async_nats::{Message, Subject};
 use sandfleet_actors::{Caller, Control, Fleet, LeaseChange, Party, SandboxFilter, Share};
 use sandfleet_bus::internal::{
-    Bus, BusError, Delivery, ExecRequest, Named, Outgoing, RawConnection, RenewRequest, is_inbox, last_token,
+    Bus, BusError, Delivery, Named, Outgoing, RawConnection, RenewRequest, is_inbox, last_token,
 };
 use sandfleet_events::{
-    ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, LeaseRequest, MAX_MESSAGE_BYTES, SandboxKey,
-    TenantId, TokenId, excerpt,
+    ApiError, Claim, Encoding, ErrorBody, ErrorCode, LeaseRequest, MAX_MESSAGE_BYTES, SandboxKey, TenantId,
+    TokenId, excerpt,
 };
 use serde::Deserialize;
 use tokio::sync::mpsc;
@@ -19,8 +19,6 @@ use crate::admission::{Lane, Queue, REQUEST_BYTES};
 use crate::api::{Api, Freshness, IfFull};
 use crate::logins::token_of_user;
 
-/// For each output of `exec`. Both fit one reply even if every byte must be escaped.
-const MAX_OUTPUT_BYTES: usize = 64 << 10;
 /// NATS names the user of a request that comes from another account, after any such header of the caller's own.
 const SENDER_HEADER: &str = "Nats-Request-Info";
 
@@ -191,12 +189,7 @@ async fn answer_tenant(api: &Api, caller: &Caller, message: &Message) -> Result<
         }
         // Boxed, so that their large futures do not make every request's task large.
         "logs" => encoding.encode(&Box::pin(api.logs(&named()?)).await?),
-        "exec" => {
-            let request: ExecRequest = decode(message)?;
-            let mut exec = Exec::new(request.command);
-            (exec.stdin, exec.timeout_seconds) = (request.stdin, request.timeout_seconds);
-            encoding.encode(&Box::pin(api.exec(&key(request.id), exec, MAX_OUTPUT_BYTES)).await?)
-        }
+        "exec" => encoding.encode(&Box::pin(api.exec_over_bus(tenant.clone(), decode(message)?)).await?),
         _ => {
             let verbs = "claim, get, list, renew, pause, resume, release, exec or logs";
             return Err(ApiError::not_found(format!("{} is not a verb: use {verbs}", excerpt(verb))));

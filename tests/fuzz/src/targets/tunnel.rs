@@ -19,7 +19,8 @@ impl Peer for Deaf {
 
 pub(super) fn seeds() -> Vec<Vec<u8>> {
     let data = |offset, text: &'static str| Segment::Data { offset, bytes: text.into() };
-    let (open, progress) = (Segment::Open("request".into()), Segment::Progress { sent: 2, consumed: 1 });
+    let (open, progress) =
+        (Segment::Open("request".into()), Segment::Progress { sent: 2, consumed: 1, limit: Some(9) });
     let talks = [
         vec![open, data(0, "ab"), data(0, "ab"), progress, data(2, "cde"), Segment::End { offset: 5 }],
         vec![Segment::End { offset: 0 }, Segment::Reset("why".into())],

@@ -10,14 +10,13 @@ use axum::response::Response;
 use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{ApiError, ErrorCode, excerpt};
 use sandfleet_guest::protocol::{
-    self, FILES_PATH, FilesystemMethod, HEALTH_PATH, KEEPALIVE_HEADER, METADATA_PREFIX, STREAM_TYPE,
-    TIMEOUT_HEADER,
+    FILES_PATH, HEALTH_PATH, KEEPALIVE_HEADER, METADATA_PREFIX, Rpc, STREAM_TYPE, TIMEOUT_HEADER,
 };
 use tokio::time::timeout;
 
 use super::failure::Failure;
 use super::signed::FileUrl;
-use super::stream::{until_it_stops, whole_messages};
+use super::stream::{until_it_stops, while_it_runs};
 use super::traffic::defuse;
 use crate::api::Api;
 use crate::http::answer::typed;
@@ -51,8 +50,7 @@ pub(super) fn owns(path: &str) -> bool {
 impl Route {
     pub fn of(method: &Method, uri: &Uri) -> Result<Self, Failure> {
         let path = uri.path();
-        let is_stream = protocol::Method::at(path).map(protocol::Method::is_stream);
-        let is_stream = is_stream.or_else(|| FilesystemMethod::at(path).map(FilesystemMethod::is_stream));
+        let is_stream = Rpc::at(path).map(Rpc::is_stream);
         match (method.as_str(), path, is_stream) {
             ("GET", HEALTH_PATH, _) => Ok(Self::Health),
             ("GET" | "POST", FILES_PATH, _) => Ok(Self::Files(FileUrl::of(uri)?)),
@@ -97,24 +95,30 @@ pub(super) async fn relay(
     request: Request<Body>,
 ) -> Result<Response, ApiError> {
     let is_download = request.method() == Method::GET;
+    let (guest, request) = (api.guest(Arc::clone(&sandbox)), for_guest(&route, request)?);
+    let asking = async {
+        if !matches!(route, Route::Rpc { is_stream: true }) {
+            return guest.relay(request).await;
+        }
+        let stream = guest.open_stream(request).await?;
+        Ok(Response::new(while_it_runs(Arc::clone(api), Arc::clone(&sandbox), stream)))
+    };
     let (head, body) = tokio::select! {
         biased;
-        answer = api.relay(&sandbox, for_guest(&route, request)?) => answer?.into_parts(),
+        answer = asking => answer?.into_parts(),
         why = until_it_stops(Arc::clone(api), Arc::clone(&sandbox)) => return Err(ApiError::not_found(why)),
     };
     let mut response = match route {
         _ if head.status.is_informational() => return Err(unreachable(&sandbox)),
-        Route::Rpc { is_stream: true } if head.status == StatusCode::OK => {
-            typed(head.status, STREAM_TYPE, whole_messages(Arc::clone(api), sandbox, body))
-        }
+        Route::Rpc { is_stream: true } => typed(head.status, STREAM_TYPE, body),
         Route::Files(_) if is_download && head.status.is_success() => {
-            let mut response = typed(head.status, "application/octet-stream", Body::new(body));
+            let mut response = typed(head.status, "application/octet-stream", body);
             response
                 .headers_mut()
                 .extend(kept(&head.headers, |name, _| FROM_DOWNLOAD.contains(&name.as_str())));
             response
         }
-        _ => typed(head.status, "application/json", Body::new(body)),
+        _ => typed(head.status, "application/json", body),
     };
     defuse(response.headers_mut());
     if matches!(route, Route::Files(_)) {
@@ -132,9 +136,9 @@ fn unreachable(sandbox: &SandboxRecord) -> ApiError {
 }
 
 /// Whether the guest answers.
-pub(super) async fn probe(api: &Api, sandbox: &SandboxRecord) -> Result<(), ApiError> {
+pub(super) async fn probe(api: &Api, sandbox: &Arc<SandboxRecord>) -> Result<(), ApiError> {
     let request = Request::get(HEALTH_PATH).body(Body::empty()).expect("the path is well-formed");
-    match timeout(PROBE_PATIENCE, api.relay(sandbox, request)).await {
+    match timeout(PROBE_PATIENCE, api.guest(Arc::clone(sandbox)).relay(request)).await {
         Ok(Ok(answer)) if answer.status().is_success() => Ok(()),
         Ok(Err(error)) if error.code != ErrorCode::SandboxUnreachable => Err(error),
         _ => Err(unreachable(sandbox)),

@@ -103,14 +103,18 @@ async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
     match api.awake(&known.key).await {
         // The token is for this sandbox, and not for a later one of the same name.
         Ok(sandbox) => Some(sandbox).filter(|sandbox| sandbox.uid == uid).ok_or_else(|| gone(None)),
-        Err(error) if error.code == ErrorCode::Conflict => Err(gone(api.view.sandbox_by_uid(uid).as_deref())),
+        Err(error) if error.code == ErrorCode::Conflict => match api.view.sandbox_by_uid(uid) {
+            Some(frozen) if frozen.state() == SandboxState::Running => Err(error),
+            latest => Err(gone(latest.as_deref())),
+        },
         Err(error) => Err(error),
     }
 }
 
 /// It never resumes a sandbox. Without the token, it says only whether the log has it running.
 async fn health(api: &Api, uid: Uid, has_token: bool) -> Result<Response, ApiError> {
-    match api.read(Freshness::Fresh).await?.sandbox_by_uid(uid) {
+    api.catch_up_for(api.view.sandbox_by_uid(uid).map(|known| known.state())).await?;
+    match api.view.sandbox_by_uid(uid) {
         Some(sandbox) if sandbox.state() == SandboxState::Running => {
             if has_token {
                 envd::probe(api, &sandbox).await?;
@@ -136,7 +140,7 @@ async fn to_port(
     if !has_own_origin {
         headers.insert(HOST, format!("localhost:{port}").parse().expect("a port is digits"));
     }
-    let mut response = api.relay_to_port(&*awake(api, uid).await?, port, request).await?;
+    let mut response = api.relay_to_port(&awake(api, uid).await?, port, request).await?;
     if !has_own_origin {
         defuse(response.headers_mut());
     }

@@ -1,0 +1,86 @@
+//! Charges a tunnel's backlog to its tenant, and narrows its window while the tenant has many at work.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use sandfleet_bus::internal::{Load, MIN_WINDOW, Meter};
+use tokio::time::Instant;
+
+use super::budget::Holding;
+
+/// A tenant's busy tunnels share this much window, so that they cannot fill the way from NATS.
+const TENANT_WINDOW: u64 = 8 << 20;
+/// What the buffers between a tunnel and its client hold once one direction has backed up.
+const BUFFER_BYTES: usize = 192 << 10;
+/// A tunnel is busy if it has a backlog, or has moved [`MIN_WINDOW`] within this time.
+const BUSY_PERIOD: Duration = Duration::from_secs(2);
+
+pub(super) struct TunnelMeter {
+    holding: Holding,
+    /// How many of the tenant's tunnels are busy.
+    busy: Arc<AtomicUsize>,
+    state: Mutex<State>,
+}
+
+struct State {
+    moved: u64,
+    period_began: Instant,
+    moved_before_period: u64,
+    is_fast: bool,
+    is_busy: bool,
+}
+
+impl TunnelMeter {
+    pub fn new(holding: Holding, busy: Arc<AtomicUsize>) -> Self {
+        let state = State {
+            moved: 0,
+            period_began: Instant::now(),
+            moved_before_period: 0,
+            is_fast: false,
+            is_busy: false,
+        };
+        Self { holding, busy, state: Mutex::new(state) }
+    }
+
+    fn set_busy(&self, state: &mut State, is_busy: bool) {
+        match (std::mem::replace(&mut state.is_busy, is_busy), is_busy) {
+            (false, true) => _ = self.busy.fetch_add(1, Relaxed),
+            (true, false) => _ = self.busy.fetch_sub(1, Relaxed),
+            _ => {}
+        }
+    }
+}
+
+impl Meter for TunnelMeter {
+    fn window(&self) -> u64 {
+        match self.state.lock().expect("a panic ends the process").is_fast {
+            true => TENANT_WINDOW / self.busy.load(Relaxed).max(1) as u64,
+            false => MIN_WINDOW,
+        }
+    }
+
+    fn note(&self, load: Load) {
+        let mut state = self.state.lock().expect("a panic ends the process");
+        if std::mem::replace(&mut state.moved, load.moved) != load.moved {
+            self.holding.note_progress();
+        }
+        let has_moved_much = load.moved - state.moved_before_period >= MIN_WINDOW;
+        if has_moved_much || state.period_began.elapsed() > BUSY_PERIOD {
+            state.is_fast = has_moved_much;
+            state.period_began = Instant::now();
+            state.moved_before_period = load.moved;
+        }
+        let backed_up = usize::from(load.is_delivery_blocked) + usize::from(load.is_sending_blocked);
+        let is_busy = state.is_fast || backed_up > 0;
+        self.set_busy(&mut state, is_busy);
+        self.holding.set(load.queued as usize + backed_up * BUFFER_BYTES);
+    }
+}
+
+impl Drop for TunnelMeter {
+    fn drop(&mut self) {
+        self.set_busy(&mut self.state.lock().expect("a panic ends the process"), false);
+    }
+}

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+use futures::future::join_all;
 use rand::RngExt;
 use sandfleet_actors::{LeaseChange, Operation};
-use sandfleet_events::{Claim, Digest, LeaseRequest, PoolId, SandboxKey, Template, Timestamp, Worker};
+use sandfleet_events::{Claim, Digest, LeaseRequest, PoolId, SandboxKey, Template, Timestamp, Token, Worker};
 use serde_json::json;
 use tokio::task::spawn_local;
 
+use crate::checks::SECRET;
 use crate::cloud::scaled_pool;
-use crate::requests::{Request, ask};
+use crate::requests::{Request, ask, ask_as, tenant_of};
 use crate::world::{Shared, World, parsed};
 
 const CLAIM_ATTEMPTS: usize = 6;
@@ -27,19 +29,21 @@ pub async fn use_the_fleet(shared: Shared) {
         for _ in 0..count {
             claims += 1;
             let claim = shared.with(|world| world.draw_claim(claims, &pool));
-            spawn_local(use_a_sandbox(shared.clone(), claim));
+            spawn_local(use_a_sandbox(shared.clone(), None, claim));
         }
         shared.pause(0..=longest).await;
     }
 }
 
-async fn use_a_sandbox(shared: Shared, claim: Claim) {
+/// With no token, it is of the tenant `default`.
+pub async fn use_a_sandbox(shared: Shared, token: Option<Token>, claim: Claim) {
     let Some(id) = claim.id.clone() else { return };
-    let key = SandboxKey { tenant: Default::default(), id };
-    let request =
-        shared.with(|world| if world.chance(0.15) { Request::Queue(claim) } else { Request::Claim(claim) });
+    let key = SandboxKey { tenant: tenant_of(token.as_ref()), id };
+    let request = shared.with(|world| {
+        if token.is_none() && world.chance(0.15) { Request::Queue(claim) } else { Request::Claim(claim) }
+    });
     for _ in 0..CLAIM_ATTEMPTS {
-        if ask(&shared, request.clone()).await.is_some() {
+        if ask_as(&shared, token.clone(), request.clone()).await.is_some() {
             break;
         }
         shared.pause(100..=2000).await;
@@ -50,7 +54,17 @@ async fn use_a_sandbox(shared: Shared, claim: Claim) {
         if shared.with(|world| world.weather.is_calm) {
             return;
         }
-        ask(&shared, request).await;
+        ask_as(&shared, token.clone(), request).await;
+    }
+}
+
+pub async fn review_what_is_held(shared: Shared) {
+    while !shared.with(|world| world.weather.is_calm) {
+        shared.pause(2000..=30_000).await;
+        join_all(
+            shared.with(|world| world.decide_on_held()).into_iter().map(|request| ask(&shared, request)),
+        )
+        .await;
     }
 }
 
@@ -85,7 +99,7 @@ impl World {
             "priority": self.one_of([20, 50, 50, 80]),
             "on_deadline": self.one_of(["end", "end", "pause"]),
             "template": self.chance(0.3).then_some("t"),
-            "env": self.chance(0.2).then(|| json!({"KEY": "value"})),
+            "env": self.chance(0.2).then(|| json!({"KEY": SECRET})),
         }))
     }
 

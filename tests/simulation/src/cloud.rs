@@ -28,6 +28,17 @@ pub struct Streams {
     decisions: Vec<(Vec<Goal>, bool)>,
     pub inventory: Option<Mail>,
     inventories_ever: u64,
+    /// Until the operator has restarted the executor.
+    pub is_lost: bool,
+}
+
+impl Streams {
+    /// The decisions keep their places, since the executor counts on those.
+    pub fn lose(&mut self) {
+        self.decisions.iter_mut().for_each(|decision| *decision = (Vec::new(), true));
+        self.inventory = None;
+        self.is_lost = true;
+    }
 }
 
 pub struct Rental {

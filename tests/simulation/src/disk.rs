@@ -16,6 +16,9 @@ use crate::tally::Sight;
 use crate::weather::Fault;
 use crate::world::{Shared, World};
 
+/// Each way.
+pub const LONGEST_APPEND: Duration = Duration::from_secs(3);
+
 #[derive(Default)]
 pub struct Disk {
     /// Decoded from the bytes that were appended. The frame at position `n` has sequence `n + 1`.
@@ -81,7 +84,7 @@ impl World {
         } else if self.strikes(Fault::LeaderFrozenInAppend) {
             self.hit(server, Blow::Freeze);
         }
-        let longest = if self.strikes(Fault::AppendSlow) { 3000 } else { 8 };
+        let longest = if self.strikes(Fault::AppendSlow) { LONGEST_APPEND.as_millis() as u64 } else { 8 };
         let (there, back) = (self.span(1..=longest), self.span(1..=longest));
         let store = move |world: &mut Self| world.store(office, after, &frame);
         if self.has(Plant::LogAcknowledgesEarly) && after > 0 && after == self.disk.last() {
@@ -110,17 +113,20 @@ impl World {
             self.note(format_args!("office {office} is fenced"));
             return Err(LogError::Fenced);
         }
+        self.check_has_no_secret("a frame", bytes);
+        self.stamp_frame(self.offices[office].server, self.offices[office].log_time);
         match Frame::decode(bytes) {
             Ok(frame) => {
                 let frame = Arc::new(self.as_a_planted_leader_writes(frame));
                 self.check_frame(office, &frame);
                 self.disk.frames.push(Arc::clone(&frame));
-                let folded = self.disk.view.apply(self.disk.last(), frame);
+                let folded = self.disk.view.apply(self.disk.last(), Arc::clone(&frame));
                 self.require(
                     folded.is_ok(),
                     Rule::LogIsTruth,
                     format_args!("a frame does not fold: {folded:?}"),
                 );
+                self.check_folded(&frame);
             }
             Err(error) => {
                 self.require(false, Rule::LogIsTruth, format_args!("a frame is unreadable: {error}"))

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use sandfleet_agent::internal::{Blank, Driver, Exit, Lease, Prepared, Sandbox, Survivors, Tag};
-use sandfleet_events::agent::Cause;
+use sandfleet_events::agent::{Cause, Report};
 use sandfleet_events::{SandboxSpec, Timestamp, Uid};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
+use crate::checks::{Rule, SECRET};
 use crate::host::Place;
 use crate::plants::Plant;
 use crate::tally::Sight;
@@ -69,8 +70,11 @@ impl Processes {
 
 impl World {
     pub fn survivors(&mut self, place: &Place) -> Survivors<Handle> {
-        let mut survivors =
-            Survivors { attempted: self.hosts[place.host].attempted.clone(), ..Survivors::default() };
+        let mut survivors = Survivors {
+            attempted: self.hosts[place.host].attempted.clone(),
+            exits: self.hosts[place.host].exits.clone(),
+            ..Survivors::default()
+        };
         for process in self.processes.on(place.host) {
             let (tag, lease) = (process.tag.clone(), process.lease);
             if process.end.is_some() {
@@ -87,21 +91,25 @@ impl World {
         survivors
     }
 
-    /// Commands exit, and a guest ends its lease where its agent cannot.
+    /// Commands exit, and a guest freezes and ends its sandbox where its agent cannot.
     pub fn run_guests(&mut self) {
         let living: Vec<_> = self.processes.living().map(|(id, _)| id).collect();
         for id in living {
             let (host, process) = (&self.hosts[id.0], &self.processes.0[&id]);
-            let is_alone = host.agent.is_none() || process.has_missed_a_lease;
-            let end = if process.exits_at.is_some_and(|at| at <= Instant::now()) {
+            let is_tended =
+                host.agent.as_ref().is_some_and(|agent| agent.since.elapsed() > Duration::from_secs(1));
+            let is_alone_past = |uptime| {
+                (!is_tended || process.has_missed_a_lease) && uptime + GUEST_GRACE <= self.uptime(id.0)
+            };
+            let is_frozen = process.lease.is_frozen() || is_alone_past(process.lease.runs_until);
+            let end = if !is_frozen && process.exits_at.is_some_and(|at| at <= Instant::now()) {
                 Ok(0)
-            } else if is_alone && process.lease.kept_until + GUEST_GRACE <= self.uptime() {
+            } else if is_alone_past(process.lease.kept_until) {
+                self.check_removal(id);
                 self.tally.count(Sight::GuestEndedItsLease);
                 Err(Cause::Expired)
             } else {
-                if !is_alone {
-                    self.check_within_lease(id);
-                }
+                self.check_within_lease(id, is_frozen);
                 continue;
             };
             self.end_process(id, end);
@@ -113,16 +121,16 @@ impl World {
         self.processes.0.entry(id).and_modify(|process| process.finish(end));
     }
 
-    /// Every host's monotonic clock.
-    pub fn uptime(&self) -> Duration {
-        self.clock(Duration::ZERO).since(Timestamp::MIN)
-    }
-
-    pub fn agent_uptime(&self) -> Duration {
+    /// A host's monotonic clock.
+    fn uptime(&self, host: usize) -> Duration {
+        let uptime = self.now().since(Timestamp::MIN);
         match self.plant {
-            Some(Plant::AgentEndsLeasesEarly) => self.uptime() * 2,
-            Some(Plant::AgentEndsLeasesLate) => self.uptime() / 2,
-            _ => self.uptime(),
+            Some(Plant::AgentEndsLeasesEarly) => uptime * 2,
+            Some(Plant::AgentEndsLeasesLate) => uptime / 2,
+            Some(Plant::AgentCountsOnItsWallClock) => {
+                self.clock(self.hosts[host].clock_offset).since(Timestamp::MIN)
+            }
+            _ => uptime,
         }
     }
 }
@@ -149,7 +157,7 @@ impl Driver for Runtime {
     const HAS_GUEST: bool = false;
 
     fn uptime(&self) -> Duration {
-        self.place.shared.with(|world| world.agent_uptime())
+        self.place.shared.with(|world| world.uptime(self.place.host))
     }
 
     fn wall_clock(&self) -> Timestamp {
@@ -174,12 +182,16 @@ impl Driver for Runtime {
         Ok(())
     }
 
+    fn note_exit(&self, exit: &Report) {
+        self.place.if_alive(|world| world.hosts[self.place.host].exits.push(exit.clone()));
+    }
+
     async fn activate(
         &self,
         guest: Guest,
         tag: &Tag,
         lease: Lease,
-        _: Arc<SandboxSpec>,
+        spec: Arc<SandboxSpec>,
     ) -> anyhow::Result<Handle> {
         let (place, has_ended) = (self.place.clone(), Arc::<Notify>::default());
         let starting = place.call(|world| {
@@ -189,6 +201,12 @@ impl Driver for Runtime {
             );
             world.note(format_args!("host {}: sandbox {} starts, {lease:?}", place.host, tag.uid));
             world.check_start(&place, tag, lease);
+            let is_whole = spec.env.expose().values().all(|value| value == SECRET);
+            world.require(
+                is_whole,
+                Rule::NothingLost,
+                format_args!("sandbox {} starts without its env", tag.uid),
+            );
             if guest.warmth.is_some() {
                 world.tally.count(Sight::WarmSandboxTaken);
             }
@@ -222,6 +240,7 @@ impl Sandbox for Handle {
         let id = (self.place.host, self.uid);
         let setting = self.place.call(|world| {
             world.check_lease(id, lease);
+            world.check_freezing(id, lease);
             let (fails, is_ignored) =
                 (world.strikes(Fault::LeaseChangeFailed), world.has(Plant::GuestIgnoresRenewals));
             let process = world.processes.0.get_mut(&id).ok_or(io::ErrorKind::NotFound)?;

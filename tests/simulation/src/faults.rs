@@ -25,10 +25,14 @@ pub async fn disturb(shared: Shared) {
         let outage = shared.with(|world| {
             world.run_guests();
             if !world.weather.is_calm {
+                world.disturb_the_log();
+                world.disturb_clocks();
                 world.disturb_servers();
                 world.disturb_a_host(&shared);
             }
-            world.strikes(Fault::ExecutorRestarted).then(|| world.span(1..=15_000))
+            let is_restarted =
+                std::mem::take(&mut world.streams.is_lost) || world.strikes(Fault::ExecutorRestarted);
+            is_restarted.then(|| world.span(1..=15_000))
         });
         if let Some(outage) = outage {
             executor.abort();
@@ -48,14 +52,21 @@ impl World {
         self.span(1..=longest)
     }
 
+    pub fn take_bus_down(&mut self, outage: Duration) {
+        self.bus_is_back_at = Instant::now() + outage;
+        self.post_to_all(Mail::Disconnected);
+        self.after(outage, |world| {
+            (0..world.hosts.len()).for_each(|host| world.tell_agent(host, Incoming::ConnectionChanged));
+        });
+    }
+
     fn disturb_servers(&mut self) {
         if self.is_bus_up() && self.strikes(Fault::BusDown) {
             let outage = self.draw_outage();
-            self.bus_is_back_at = Instant::now() + outage;
-            self.post_to_all(Mail::Disconnected);
-            self.after(outage, |world| {
-                (0..world.hosts.len()).for_each(|host| world.tell_agent(host, Incoming::ConnectionChanged));
-            });
+            self.take_bus_down(outage);
+        } else if self.is_bus_up() && self.strikes(Fault::LongOutage) {
+            let outage = self.span(60_000..=240_000);
+            self.take_bus_down(outage);
         }
         let offices = self.open_offices();
         let Some(server) = self.pick(&offices).map(|office| self.offices[office].server) else { return };
@@ -66,8 +77,6 @@ impl World {
             self.hit(server, Blow::Kill);
         } else if self.strikes(Fault::LeaderFrozen) {
             self.hit(server, Blow::Freeze);
-        } else if !self.weather.skew.is_zero() && self.strikes(Fault::ClockStepped) {
-            self.servers[server].clock_offset = self.draw_clock_offset();
         }
     }
 
@@ -85,6 +94,7 @@ impl World {
         } else if self.strikes(Fault::HostWiped) {
             self.processes.wipe(host);
             self.hosts[host].attempted.clear();
+            self.hosts[host].exits.clear();
             self.wishes.contested.insert(self.hosts[host].id.clone());
             (self.hosts[host].instance, self.hosts[host].epoch) = (self.draw_instance(), Default::default());
             self.restart(shared, host, outage);
@@ -103,8 +113,10 @@ impl World {
         } else if let Some(id) = sandbox.filter(|_| self.strikes(Fault::SandboxKilled)) {
             let cause = self.one_of([Cause::OutOfMemory, Cause::Vanished]);
             self.end_process(id, Err(cause));
-        } else if !self.weather.skew.is_zero() && self.strikes(Fault::ClockStepped) {
-            self.hosts[host].clock_offset = self.draw_clock_offset();
+        } else if self.strikes(Fault::HostClockJumped) {
+            self.hosts[host].clock_offset = self.draw_wrong_clock();
+        } else if self.strikes(Fault::ClockStepped) {
+            self.hosts[host].clock_offset = self.draw_skew();
         }
     }
 
@@ -140,6 +152,7 @@ impl World {
                 || (host.run > 0 && host.agent.is_none())
         };
         self.is_bus_up()
+            && self.restores.is_over()
             && self.servers.iter().all(|server| !server.is_hit)
             && self.those_hosts(is_ailing).is_empty()
     }

@@ -6,16 +6,19 @@ use std::time::Duration;
 use anyhow::Context;
 use rand::RngExt;
 use sandfleet_agent::internal::{Incoming, Link, Node, Profile};
-use sandfleet_events::agent::{EpochBump, Heartbeat, Orders, Reports};
-use sandfleet_events::{Ability, Epoch, InstanceId, PoolId, Resources, Uid, WorkerId};
+use sandfleet_events::agent::{EpochBump, Heartbeat, Orders, Report, Reports};
+use sandfleet_events::{Ability, Encoding, Epoch, InstanceId, PoolId, Resources, Uid, WorkerId};
 use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
+use crate::checks::target_of;
+use crate::clocks::Offset;
 use crate::cloud::{Rental, scaled_pool};
 use crate::driver::Runtime;
 use crate::plants::Plant;
 use crate::server::Mail;
+use crate::weather::Fault;
 use crate::world::{Shared, World};
 
 pub struct Host {
@@ -27,7 +30,9 @@ pub struct Host {
     pub epoch: Epoch,
     /// The starts that its data folder remembers.
     pub attempted: Vec<Uid>,
-    pub clock_offset: Duration,
+    /// And the exits.
+    pub exits: Vec<Report>,
+    pub clock_offset: Offset,
     pub agent: Option<Agent>,
     /// Counts its agent's starts and ends, so that no task of an earlier one can act.
     pub run: u64,
@@ -58,7 +63,9 @@ impl Host {
 
 impl World {
     pub fn add_host(&mut self, id: WorkerId, capacity: Resources, rental: Option<Rental>) -> usize {
-        let (instance, clock_offset, now) = (self.draw_instance(), self.draw_clock_offset(), Instant::now());
+        let clock_offset =
+            if self.strikes(Fault::HostClockJumped) { self.draw_wrong_clock() } else { self.draw_skew() };
+        let (instance, now) = (self.draw_instance(), Instant::now());
         self.note(format_args!("host {} is {id}, instance {instance}", self.hosts.len()));
         // A double, or a machine that a repeated `scale_out` makes again after its provider took it back.
         if self.hosts.iter().any(|host| host.id == id) {
@@ -71,6 +78,7 @@ impl World {
             instance,
             epoch: Epoch::default(),
             attempted: Vec::new(),
+            exits: Vec::new(),
             clock_offset,
             agent: None,
             run: 0,
@@ -152,8 +160,12 @@ impl World {
 
     /// Every agent under that id hears them.
     pub fn send_orders(&mut self, office: usize, worker: WorkerId, orders: Orders) {
-        let to = worker.clone();
+        let (to, sent_at) = (worker.clone(), Instant::now());
         self.carry(format_args!("office {office} to {worker}"), orders, move |world, orders| {
+            for target in orders.orders.iter().filter_map(target_of) {
+                let delay = world.history.order_delays.entry((target.uid, target.version)).or_default();
+                *delay = sent_at.elapsed().max(*delay);
+            }
             for host in world.those_hosts(|host| host.id == to && host.deaf_until <= Instant::now()) {
                 world.tell_agent(host, Incoming::Orders(orders.clone()));
             }
@@ -222,10 +234,17 @@ impl Link for Wire {
         sent.context("the agent is dead")
     }
 
-    async fn send_reports(&mut self, reports: Reports) -> anyhow::Result<()> {
+    async fn send_reports(&mut self, mut reports: Reports) -> anyhow::Result<()> {
         let host = self.place.host;
-        let send =
-            |world: &mut World| world.send_from(host, Mail::Reports(world.hosts[host].id.clone(), reports));
+        let send = |world: &mut World| {
+            if let Some(roster) = reports.roster.as_mut().filter(|roster| roster.recollection.is_some()) {
+                world.check_has_no_secret("a roster", &Encoding::Json.encode(roster));
+                if world.has(Plant::AgentRecallsNothing) {
+                    roster.recollection = Some(Box::default());
+                }
+            }
+            world.send_from(host, Mail::Reports(world.hosts[host].id.clone(), reports));
+        };
         self.place.if_alive(send).context("the agent is dead")
     }
 

@@ -1,10 +1,11 @@
 //! A deterministic fault simulation: the real actors, agents and executor in virtual time, from one seed.
 //!
-//! `run` plays a seed. `server`, `disk`, `network`, `host`, `driver` and `cloud` model what surrounds the real
-//! code, `clients` use it, `faults` disturb it, and `checks` judge it. They all share one `world`.
+//! `run` plays a seed. `server`, `disk`, `network`, `host`, `driver`, `clocks` and `cloud` model what surrounds the real
+//! code, `clients` and `tenants` use it, `faults` and `restores` disturb it, and `checks` judge it. They all share one `world`.
 
 mod checks;
 mod clients;
+mod clocks;
 mod cloud;
 mod disk;
 mod driver;
@@ -13,9 +14,11 @@ mod host;
 mod network;
 mod plants;
 mod requests;
+mod restores;
 mod run;
 mod server;
 mod tally;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod weather;

@@ -1,6 +1,7 @@
 //! Bugs that are planted to show that each check can fail. Each is in a seam, so the product has none of them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sandfleet_events::agent::Order;
 use sandfleet_events::executor::{Action, Decision};
@@ -8,6 +9,7 @@ use sandfleet_events::frame::Frame;
 use sandfleet_events::{Event, Reason, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent};
 use serde_json::json;
 
+use crate::weather::Fault;
 use crate::world::{World, parsed};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, strum::Display)]
@@ -32,6 +34,35 @@ pub enum Plant {
     ExecutorRemovesIdleMachines,
     AgentAdoptsNothing,
     NotReadyIsTakenForLost,
+    LeaderTrustsItsClock,
+    AgentCountsOnItsWallClock,
+    FrozenIsKeptForEver,
+    AgentKeepsNothingFrozen,
+    LateRenewalIsRefused,
+    TenantsShareOneLane,
+    EnvIsNotEncrypted,
+    EnvIsLost,
+    DeletionLeavesRecords,
+    FeedShowsEarlierTenants,
+    TokenIsCheckedOnlyOnce,
+    BackupVouchesForItsTokens,
+    BackupVouchesForItsClaims,
+    AgentRecallsNothing,
+    RestoreForgetsThePresent,
+}
+
+impl Plant {
+    pub fn fault_that_shows_it(self) -> Option<Fault> {
+        use Plant::*;
+        match self {
+            TenantsShareOneLane => Some(Fault::TenantFlooded),
+            FrozenIsKeptForEver => Some(Fault::LongOutage),
+            BackupVouchesForItsTokens | BackupVouchesForItsClaims | AgentRecallsNothing => {
+                Some(Fault::NatsEmptied)
+            }
+            _ => None,
+        }
+    }
 }
 
 /// It takes an event's place, so that the indexes stay as they are.
@@ -72,6 +103,25 @@ impl World {
                 ) => {
                     *change = WorkerChange::Lost {};
                 }
+                (
+                    Plant::LateRenewalIsRefused,
+                    Event::Sandbox(SandboxEvent {
+                        uid, change: change @ SandboxChange::Renewed { .. }, ..
+                    }),
+                ) if self
+                    .history
+                    .sandboxes
+                    .get(uid)
+                    .and_then(|life| life.deadline())
+                    .is_some_and(|deadline| deadline < frame.at) =>
+                {
+                    *change = SandboxChange::Ended(parsed(
+                        json!({"reason": "expired", "ended_at": frame.at, "needs_stop": true}),
+                    ));
+                }
+                (Plant::DeletionLeavesRecords, event) if event.kind() == "TenantDeleted" => {
+                    *event = nothing()
+                }
                 (Plant::EpochKeepsItsBindings, event) if ends_for(event, Reason::WorkerRestarted) => {
                     *event = nothing()
                 }
@@ -108,6 +158,26 @@ impl World {
             decision.action = parsed(json!({"kind": "scale_in", "machine": machine, "uid": uid}));
         }
         decision
+    }
+
+    pub fn max_outage_as_ordered(&self) -> Duration {
+        match self.plant {
+            Some(Plant::FrozenIsKeptForEver) => Duration::from_hours(24),
+            Some(Plant::AgentKeepsNothingFrozen) => Duration::ZERO,
+            _ => self.settings.leases.max_outage,
+        }
+    }
+
+    /// Revision 1 has no encryption.
+    pub fn first_revision(&self) -> u32 {
+        if self.has(Plant::EnvIsNotEncrypted) { 1 } else { sandfleet_events::REVISION }
+    }
+
+    pub fn as_a_planted_server_orders(&self, order: &mut Order) {
+        if let (Order::Start { spec, .. }, true) = (order, self.has(Plant::EnvIsLost)) {
+            let emptied = spec.env.expose().keys().map(|name| (name.clone(), "")).collect();
+            Arc::make_mut(spec).env = emptied;
+        }
     }
 
     pub fn is_withheld_by_plant(&mut self, order: &Order) -> bool {

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use sandfleet_actors::{Changes, Control, Fleet, LeaseChange, Operation, Receipt};
-use sandfleet_events::{ApiError, Claim, ErrorCode, SandboxKey, Template, WorkerId};
+use sandfleet_actors::{Caller, Changes, Control, Fleet, LeaseChange, Operation, Receipt};
+use sandfleet_events::{
+    ApiError, Approval, Claim, Digest, ErrorCode, SandboxKey, Template, TemplateKey, TenantId, Token,
+    TokenId, WorkerId,
+};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
@@ -11,6 +14,8 @@ use crate::checks::Rule;
 use crate::cloud::scaled_pool;
 use crate::plants::Plant;
 use crate::server::{Mail, Seat};
+use crate::tenants::flood;
+use crate::weather::Fault;
 use crate::world::Shared;
 
 const CONFIRM_PATIENCE: Duration = Duration::from_secs(2);
@@ -27,6 +32,11 @@ pub enum Request {
     Save(Template),
     Schedule(Changes),
     Roll,
+    CreateToken(Token),
+    Revoke(TokenId),
+    DeleteTemplate(TemplateKey),
+    DeleteTenant(TenantId),
+    Approve(Approval),
 }
 
 type Answer = Result<Option<Receipt>, ApiError>;
@@ -34,6 +44,7 @@ type Answer = Result<Option<Receipt>, ApiError>;
 #[derive(Clone)]
 pub struct Call {
     request: Request,
+    token: Option<Token>,
     answers: mpsc::UnboundedSender<Answer>,
 }
 
@@ -44,12 +55,20 @@ impl std::fmt::Debug for Call {
     }
 }
 
+pub fn tenant_of(token: Option<&Token>) -> TenantId {
+    token.and_then(|token| token.tenant.clone()).unwrap_or_default()
+}
+
 /// None if no answer came, so that it may or may not have taken effect.
 pub async fn ask(shared: &Shared, request: Request) -> Option<Answer> {
+    ask_as(shared, None, request).await
+}
+
+pub async fn ask_as(shared: &Shared, token: Option<Token>, request: Request) -> Option<Answer> {
     let (answers, mut answered) = mpsc::unbounded_channel();
     shared.with(|world| {
         world.wishes.note(&request);
-        world.carry(format_args!("client"), Call { request, answers }, |world, call| {
+        world.carry(format_args!("client"), Call { request, token, answers }, |world, call| {
             let offices = world.open_offices();
             world
                 .pick(&offices)
@@ -60,9 +79,34 @@ pub async fn ask(shared: &Shared, request: Request) -> Option<Answer> {
     timeout(ANSWER_PATIENCE, answered.recv()).await.ok().flatten()
 }
 
-pub async fn serve(seat: Seat, fleet: Fleet, Call { request, answers }: Call) {
+pub async fn serve(seat: Seat, mut fleet: Fleet, Call { request, token, answers }: Call) {
+    if let Some(Token { id, .. }) = &token {
+        if !seat.view.token(id).is_ok_and(|known| !known.held) {
+            return;
+        }
+        // Its body comes long after its token was checked.
+        if seat.shared.with(|world| world.strikes(Fault::RequestStalled)) {
+            seat.shared.pause(0..=25_000).await;
+        }
+        if !seat.shared.with(|world| world.has(Plant::TokenIsCheckedOnlyOnce)) {
+            fleet = fleet.on_behalf_of(Caller { token: Some(id.clone()), ..Caller::default() });
+        }
+    }
+    let tenant = tenant_of(token.as_ref());
+    let is_flooded = match &request {
+        Request::Release(key) | Request::Change(key, _)
+            if seat.shared.with(|world| world.strikes(Fault::TenantFlooded)) =>
+        {
+            flood(&seat.shared, &fleet, &key.tenant);
+            true
+        }
+        _ => false,
+    };
     let was_deposed = seat.shared.with(|world| world.offices[seat.office].term < Some(world.history.term));
-    let answer = carry_out(&seat, &fleet, request).await;
+    let answer = carry_out(&seat, &fleet, tenant, request).await;
+    if is_flooded {
+        seat.shared.with(|world| world.check_not_crowded_out(answer.as_ref().err()));
+    }
     if answer.as_ref().is_err_and(|error| error.code == ErrorCode::NoLeader) {
         return;
     }
@@ -79,8 +123,9 @@ pub async fn serve(seat: Seat, fleet: Fleet, Call { request, answers }: Call) {
     });
 }
 
-async fn carry_out(seat: &Seat, fleet: &Fleet, request: Request) -> Answer {
+async fn carry_out(seat: &Seat, fleet: &Fleet, tenant: TenantId, request: Request) -> Answer {
     let shared = &seat.shared;
+    let control = async |control| fleet.control(control).await.map(|()| None);
     let acknowledge = |receipt: Receipt| {
         shared.with(|world| world.check_receipt(&receipt));
         Some(receipt)
@@ -88,12 +133,12 @@ async fn carry_out(seat: &Seat, fleet: &Fleet, request: Request) -> Answer {
     Ok(match request {
         Request::Claim(mut claim) => {
             claim.id.take_if(|_| shared.with(|world| world.has(Plant::ClaimsLoseTheirIds)));
-            let receipt = fleet.claim(Default::default(), claim.validate()?).await?;
+            let receipt = fleet.claim(tenant, claim.validate()?).await?;
             shared.with(|world| world.count_claim(&receipt));
             acknowledge(receipt)
         }
         Request::Queue(claim) => {
-            fleet.claim_or_record_refusal(Default::default(), claim.id.clone(), claim.validate()).await?;
+            fleet.claim_or_record_refusal(tenant, claim.id.clone(), claim.validate()).await?;
             None
         }
         Request::Release(key) => acknowledge(fleet.release(key).await?),
@@ -116,10 +161,16 @@ async fn carry_out(seat: &Seat, fleet: &Fleet, request: Request) -> Answer {
             shared.with(|world| world.check_shown(&worker));
             None
         }
-        Request::Save(template) => fleet.control(Control::SaveTemplate(template)).await.map(|()| None)?,
-        Request::Schedule(changes) => {
-            fleet.control(Control::ConfigureScheduler { changes, cas: None }).await.map(|()| None)?
+        Request::Save(template) => control(Control::SaveTemplate(template)).await?,
+        Request::Schedule(changes) => control(Control::ConfigureScheduler { changes, cas: None }).await?,
+        Request::CreateToken(token) => {
+            let digest = Digest::of_token(token.id.as_str());
+            control(Control::CreateToken { token, digest }).await?
         }
+        Request::Revoke(token) => control(Control::RevokeToken(token)).await?,
+        Request::DeleteTemplate(key) => control(Control::DeleteTemplate(key)).await?,
+        Request::DeleteTenant(name) => control(Control::DeleteTenant(name)).await?,
+        Request::Approve(approval) => control(Control::Approve(approval)).await?,
         Request::Roll => fleet.roll(scaled_pool()).await.map(|_| None)?,
     })
 }

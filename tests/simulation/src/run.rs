@@ -15,7 +15,7 @@ use crate::cloud::scaled_pool;
 use crate::plants::Plant;
 use crate::tally::Tally;
 use crate::world::{Shared, Trace, World, parsed};
-use crate::{clients, faults, server};
+use crate::{clients, faults, server, tenants};
 
 pub const LOST_AFTER: Duration = Duration::from_secs(30);
 pub const MIN_MACHINES: usize = 1;
@@ -43,7 +43,8 @@ pub struct Outcome {
 /// The defaults, shortened so that every grace can run out within a storm.
 fn settings(world: &mut World) -> Settings {
     let settings: Settings = parsed(json!({
-        "leases": {"max_wait": "30s", "max_paused": "40s", "max_waiting": 12, "keep_ended": "30s"},
+        "leases": {"max_wait": "30s", "max_paused": "40s", "max_waiting": 12, "keep_ended": "30s",
+                   "max_outage": world.one_of(["20s", "150s", "150s"])},
         "heartbeats": {"not_ready_after": "9s", "lost_after": format!("{LOST_AFTER:?}")},
         "scheduler": {"preemption": {"service": world.chance(0.3)}},
         "pools": {scaled_pool().as_str(): {
@@ -118,6 +119,11 @@ fn watch_for_panics() {
 
 async fn storm_then_calm(shared: &Shared) {
     let (settings, servers) = shared.with(|world| (Arc::new(settings(world)), world.one_of([1, 2, 2, 3])));
+    shared.with(|world| {
+        world.settings = Arc::clone(&settings);
+        world.clocks.nats = (0..world.one_of([1, 3])).map(|_| world.draw_skew()).collect();
+        world.plant.and_then(Plant::fault_that_shows_it).inspect(|&fault| world.weather.bring_on(fault));
+    });
     (0..servers).for_each(|_| server::spawn(shared, &settings));
     shared.with(|world| {
         for number in 1..=world.random.random_range(1..=5) {
@@ -129,6 +135,10 @@ async fn storm_then_calm(shared: &Shared) {
     spawn_local(faults::disturb(shared.clone()));
     spawn_local(clients::use_the_fleet(shared.clone()));
     spawn_local(clients::operate(shared.clone()));
+    spawn_local(clients::review_what_is_held(shared.clone()));
+    for name in ["acme", "zeta"] {
+        spawn_local(tenants::let_a_name(shared.clone(), parsed(json!(name))));
+    }
     shared.pause(STORM_MILLIS).await;
     shared.with(|world| {
         world.note(format_args!("CALM"));

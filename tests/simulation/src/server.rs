@@ -3,12 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use sandfleet_actors::{Addressee, Candidate, Clock, Decoder, Fleet, Outlet, Reported, Settings, Term, View};
+use sandfleet_actors::{Addressee, Candidate, Clock, Fleet, Outlet, Reported, Settings, Term, View};
 use sandfleet_events::agent::{EpochBump, Heartbeat, Order, Orders, Reports};
 use sandfleet_events::executor::Inventory;
 use sandfleet_events::{Encoding, Fields, Timestamp, Uid, WorkerId};
@@ -16,20 +17,26 @@ use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{Instant, sleep};
 
+use crate::clocks::Offset;
 use crate::cloud::scaled_pool;
 use crate::disk::Cable;
 use crate::plants::Plant;
 use crate::requests::{self, Call};
+use crate::restores::decode;
 use crate::tally::Sight;
 use crate::weather::Fault;
 use crate::world::{Shared, World};
 
 /// As in `services/server`.
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// A leader that cannot confirm its leadership for 3 s has had an outage. The checks leave a margin either way.
+const SHORTEST_OUTAGE: Duration = Duration::from_millis(2500);
+const CERTAIN_OUTAGE: Duration = Duration::from_millis(3500);
 const CONFIRM_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Server {
-    pub clock_offset: Duration,
+    /// None until it has heard a leader, or has stood for election.
+    pub log_time: Option<Offset>,
     pub blows: mpsc::UnboundedSender<Blow>,
     pub frozen_since: Option<Instant>,
     /// From a blow until it runs again.
@@ -50,6 +57,10 @@ pub struct Office {
     /// Once its election is in the log.
     pub term: Option<u64>,
     pub last_written: u64,
+    pub log_time: Offset,
+    /// When it certainly could renew no lease.
+    pub outages: Vec<Range<Timestamp>>,
+    has_confirmed: bool,
     pub heard_at: BTreeMap<WorkerId, Instant>,
     /// Workers that it has gone without for long enough to lose them.
     pub missed: BTreeSet<WorkerId>,
@@ -110,6 +121,33 @@ impl World {
         })
     }
 
+    /// A standby has the time from the leader's answers to its pings.
+    fn follow_leaders_time(&mut self, server: usize) {
+        let mut leading =
+            self.offices.iter().filter(|office| office.is_open() && office.term == Some(self.history.term));
+        if let Some(leader) = leading.find(|office| !self.servers[office.server].is_hit) {
+            self.servers[server].log_time = Some(leader.log_time);
+        }
+    }
+
+    fn kill(&mut self, server: usize) {
+        self.close_offices_of(server);
+        self.servers[server].log_time = None;
+        if self.chance(0.5)
+            && let Some(stamp) = &mut self.clocks.last_frame
+        {
+            stamp.writer.take_if(|writer| *writer == server);
+        }
+    }
+
+    fn note_freeze(&mut self, server: usize, span: Duration) {
+        let now = self.now();
+        let offices = self.offices.iter_mut().filter(|office| office.server == server && office.is_open());
+        for office in offices.filter(|office| office.has_confirmed && span > CERTAIN_OUTAGE) {
+            office.outages.push(now - span..now);
+        }
+    }
+
     pub fn catch_up(&mut self, view: &View) {
         for position in view.position().sequence as usize..self.disk.frames.len() {
             let frame = self.as_a_planted_server_folds(&self.disk.frames[position]);
@@ -123,7 +161,19 @@ impl World {
         let ((inbox, mail), office) = (mpsc::unbounded_channel(), self.offices.len());
         let (term, last_written, heard_at, missed) = Default::default();
         let (inbox, opened_at) = (Some(inbox), Instant::now());
-        self.offices.push(Office { server, inbox, opened_at, term, last_written, heard_at, missed });
+        let (log_time, outages, has_confirmed) = (self.settle_time(server), Vec::new(), false);
+        self.offices.push(Office {
+            server,
+            inbox,
+            opened_at,
+            term,
+            last_written,
+            log_time,
+            outages,
+            has_confirmed,
+            heard_at,
+            missed,
+        });
         self.note(format_args!("server {server} stands for election, as office {office}"));
         self.streams.inventory.clone().into_iter().for_each(|stored| self.post(office, stored));
         (office, mail)
@@ -135,8 +185,9 @@ pub fn spawn(shared: &Shared, settings: &Arc<Settings>) {
     let ((blows, mut taken), shared, settings) =
         (mpsc::unbounded_channel(), shared.clone(), Arc::clone(settings));
     let server = shared.with(|world| {
-        let clock_offset = world.draw_clock_offset();
-        world.servers.push(Server { clock_offset, blows, frozen_since: None, is_hit: false });
+        let skew = world.draw_skew();
+        world.clocks.servers.push(skew);
+        world.servers.push(Server { log_time: None, blows, frozen_since: None, is_hit: false });
         world.servers.len() - 1
     });
     spawn_local(async move {
@@ -152,7 +203,7 @@ pub fn spawn(shared: &Shared, settings: &Arc<Settings>) {
                 let span = world.span(1..=longest);
                 world.note(format_args!("server {server}: {blow:?} for {span:?}"));
                 match blow {
-                    Blow::Kill => world.close_offices_of(server),
+                    Blow::Kill => world.kill(server),
                     Blow::Freeze => world.servers[server].frozen_since = Some(Instant::now()),
                 }
                 (world.history.term, span)
@@ -164,6 +215,7 @@ pub fn spawn(shared: &Shared, settings: &Arc<Settings>) {
             shared.with(|world| {
                 world.note(format_args!("server {server} runs again"));
                 world.servers[server].is_hit = false;
+                world.note_freeze(server, span);
                 if world.servers[server].frozen_since.take().is_some() && world.history.term > term {
                     world.tally.count(Sight::LeaderWokeDeposed);
                 }
@@ -173,20 +225,19 @@ pub fn spawn(shared: &Shared, settings: &Arc<Settings>) {
 }
 
 async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings>) -> Infallible {
-    let view = Arc::new(View::default());
+    let (mut view, mut has_lost) = (Arc::new(View::default()), shared.with(|world| world.restores.has_lost));
     shared.with(|world| {
         if world.chance(0.7)
             && let Some(pieces) = &world.disk.snapshot
         {
-            let mut decoder = Decoder::default();
-            pieces.iter().for_each(|piece| decoder.push(piece));
-            view.load(decoder.finish().expect("a snapshot can be read back"));
+            view.load(decode(pieces));
             world.tally.count(Sight::SnapshotLoaded);
         }
     });
     loop {
         shared.pause(20..=1500).await;
         let stands = shared.with(|world| {
+            world.follow_leaders_time(server);
             world.is_bus_up() && (!world.leader_answers() || world.strikes(Fault::LeaderChallenged))
         });
         if !stands {
@@ -194,20 +245,25 @@ async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings
         }
         // Two that find the place vacant at about the same time both stand.
         shared.pause(0..=300).await;
-        let (office, mail, random) = shared.with(|world| {
+        let (office, mail, random, restore) = shared.with(|world| {
+            if std::mem::replace(&mut has_lost, world.restores.has_lost) != has_lost {
+                view = Arc::default();
+            }
             world.catch_up(&view);
             if world.disk.last() > 0 && world.chance(0.3) {
-                world.disk.snapshot = Some(view.image().pieces().collect());
+                let pieces: Vec<_> = view.image().pieces().collect();
+                world.check_has_no_secret("a snapshot", &pieces.concat());
+                world.disk.snapshot = Some(pieces);
             }
             let (office, mail) = world.open_office(server);
-            (office, mail, StdRng::from_rng(&mut world.random))
+            (office, mail, StdRng::from_rng(&mut world.random), world.restore_if_due())
         });
-        let seat = Seat { shared: shared.clone(), server, office, view: Arc::clone(&view) };
+        let seat = Seat { shared: shared.clone(), office, view: Arc::clone(&view) };
         let candidate = Candidate {
             server: Uid(server as u64).into(),
             first_token: None,
-            first_revision: sandfleet_events::REVISION,
-            restore: None,
+            first_revision: shared.with(|world| world.first_revision()),
+            restore,
             settings: Arc::clone(settings),
             view: Arc::clone(&view),
             log: Arc::new(Cable { shared: shared.clone(), office }),
@@ -229,7 +285,6 @@ async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings
 #[derive(Clone)]
 pub struct Seat {
     pub shared: Shared,
-    server: usize,
     pub office: usize,
     pub view: Arc<View>,
 }
@@ -279,12 +334,21 @@ impl Seat {
         }
     }
 
+    /// It also ends the term for a restore.
     async fn confirm_leadership(&self, fleet: &Fleet) {
+        let mut confirmed_at = None;
         while fleet.confirm_leadership().await.is_ok() {
-            let awake_at = self.shared.with(|world| world.now());
-            sleep(CONFIRM_PAUSE).await;
-            if fleet.confirm_leadership().await.is_ok() {
-                self.shared.with(|world| world.check_reaped(awake_at));
+            let is_restoring = self.shared.with(|world| {
+                let now = world.now();
+                world.offices[self.office].has_confirmed = true;
+                match confirmed_at.replace(now).filter(|&before| now.since(before) < SHORTEST_OUTAGE) {
+                    Some(awake_at) => world.check_reaped(awake_at),
+                    None => world.history.troubled_at = world.history.troubled_at.max(now),
+                }
+                world.restores.is_due()
+            });
+            if is_restoring {
+                return;
             }
             sleep(CONFIRM_PAUSE).await;
         }
@@ -295,7 +359,7 @@ impl Clock for Seat {
     fn now(&self) -> Timestamp {
         self.shared.with(|world| {
             world.check_time_moves();
-            let now = world.clock(world.servers[self.server].clock_offset);
+            let now = world.clock(world.offices[self.office].log_time);
             if world.has(Plant::LeaderReapsLate) { now - Duration::from_secs(15) } else { now }
         })
     }
@@ -308,6 +372,7 @@ impl Outlet for Seat {
         self.shared.with(|world| {
             for (Addressee { worker, instance, .. }, mut orders) in bundles {
                 orders.iter().for_each(|order| world.check_order(&worker, order));
+                orders.iter_mut().for_each(|order| world.as_a_planted_server_orders(order));
                 orders.retain(|order| !world.is_withheld_by_plant(order));
                 if world.offices[self.office].is_open() {
                     let orders = Fields::<Orders> {
@@ -316,8 +381,8 @@ impl Outlet for Seat {
                         merged_logs: self.view.merged_logs(),
                         elected_at,
                         sent_at,
-                        max_outage_seconds: None,
-                        max_paused_seconds: None,
+                        max_outage_seconds: Some(world.max_outage_as_ordered().as_secs()),
+                        max_paused_seconds: Some(world.settings.leases.max_paused.as_secs()),
                         orders,
                     }
                     .into();

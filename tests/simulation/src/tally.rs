@@ -22,6 +22,13 @@ pub enum Sight {
     SandboxAdopted,
     WarmSandboxTaken,
     GuestEndedItsLease,
+    SandboxFrozen,
+    SandboxThawed,
+    NameReused,
+    LogLost,
+    NewerSandboxAdopted,
+    TokenHeld,
+    ClaimHeld,
     MachineDeleted,
     FleetSettled,
 }

@@ -20,6 +20,7 @@ const EVENTS: &str = "ClaimRefused DecisionsPublished EndedSandboxesDropped \
     PoolScaledOut PoolScaledIn PoolMachineGone PoolGroupBackedOff PoolSuccessorChosen \
     WorkerNotReady WorkerLost WorkerEpochObserved WorkerRetired WorkerTombstoned WorkerSetAside \
     WorkerWarmCleared WorkerStrayFound WorkerDeleted \
+    TenantDeleted Restored HeldApproved WorkerStraySpared SandboxLeaseAdopted \
     SandboxWaiting SandboxDelayed SandboxRenewed SandboxPaused SandboxResumed SandboxRequeued";
 
 fn play_all(seeds: impl Iterator<Item = u64>) -> Tally {
@@ -86,7 +87,16 @@ fn rule_against(plant: Plant) -> Rule {
         OrdersAreSentOnce | ClaimsLoseTheirIds => Rule::AnyDelivery,
         ExecutorRemovesIdleMachines => Rule::ExecutorObeys,
         AgentAdoptsNothing | NotReadyIsTakenForLost => Rule::Survival,
-        FoldForgetsSandboxes => Rule::NothingLost,
+        LeaderTrustsItsClock | AgentCountsOnItsWallClock | FrozenIsKeptForEver => Rule::Leases,
+        AgentKeepsNothingFrozen | LateRenewalIsRefused => Rule::Survival,
+        TenantsShareOneLane => Rule::Fairness,
+        EnvIsNotEncrypted => Rule::Secrets,
+        DeletionLeavesRecords | FeedShowsEarlierTenants | TokenIsCheckedOnlyOnce => Rule::Tenants,
+        BackupVouchesForItsTokens
+        | BackupVouchesForItsClaims
+        | AgentRecallsNothing
+        | RestoreForgetsThePresent => Rule::Restores,
+        FoldForgetsSandboxes | EnvIsLost => Rule::NothingLost,
     }
 }
 

@@ -15,6 +15,9 @@ pub enum Fault {
     MessageReordered,
     HostCutOff,
     BusDown,
+    LongOutage,
+    NatsEmptied,
+    BackupRestored,
     AppendSlow,
     AppendLost,
     AppendStoredWithoutAck,
@@ -36,6 +39,10 @@ pub enum Fault {
     SandboxKilled,
     ClockSkewed,
     ClockStepped,
+    ServerClockJumped,
+    HostClockJumped,
+    RequestStalled,
+    TenantFlooded,
     ExecutorRestarted,
     ProviderCallFailed,
     ProviderAnswerLost,
@@ -57,6 +64,11 @@ impl Fault {
             AppendLost | AppendStoredWithoutAck | AppendStoredAfterItsError | LeaderKilledInAppend => 0.004,
             LeaderFrozenInAppend | LeaderChallenged | HostBroken | MachineReclaimed => 0.004,
             BusDown | HostWiped | HostDoubled => 0.002,
+            RequestStalled => 0.15,
+            ServerClockJumped | HostClockJumped => 0.03,
+            BackupRestored => 0.01,
+            NatsEmptied => 0.008,
+            LongOutage | TenantFlooded => 0.001,
             ClockSkewed => 0.0,
         }
     }
@@ -65,7 +77,7 @@ impl Fault {
 /// Each run has its own mix, since one kind of fault in plenty can hide what another would show.
 pub struct Weather {
     rates: Vec<f64>,
-    /// How far any clock may be from the true time.
+    /// How far a clock that is kept in time may be from the true time.
     pub skew: Duration,
     pub is_calm: bool,
 }
@@ -75,7 +87,12 @@ impl Weather {
         let mut one_of = |options: [f64; 5]| options[random.random_range(0..options.len())];
         let rate = |fault: &Fault| fault.usual_rate() * one_of([0.0, 0.0, 0.5, 1.0, 3.0]);
         let rates = Fault::VARIANTS.iter().map(rate).collect();
-        Self { rates, skew: Duration::from_secs_f64(one_of([0.0, 0.0, 0.25, 1.0, 4.0])), is_calm: false }
+        Self { rates, skew: Duration::from_secs_f64(one_of([0.0, 0.0, 0.25, 0.5, 1.0])), is_calm: false }
+    }
+
+    /// For a plant that only a rare fault can show.
+    pub fn bring_on(&mut self, fault: Fault) {
+        self.rates[fault as usize] = 0.05;
     }
 
     pub fn rate(&self, fault: Fault) -> f64 {

@@ -9,17 +9,20 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
+use sandfleet_actors::Settings;
 use sandfleet_events::Timestamp;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use crate::checks::{Failure, History, Rule, Wishes};
+use crate::clocks::Clocks;
 use crate::cloud::Streams;
 use crate::disk::Disk;
 use crate::driver::Processes;
 use crate::host::Host;
 use crate::plants::Plant;
+use crate::restores::Restores;
 use crate::server::{Office, Server};
 use crate::tally::Tally;
 use crate::weather::{Fault, Weather};
@@ -42,6 +45,9 @@ pub struct World {
     pub tally: Tally,
     pub trace: Trace,
     pub failure: Option<Failure>,
+    pub settings: Arc<Settings>,
+    pub clocks: Clocks,
+    pub restores: Restores,
     pub disk: Disk,
     pub streams: Streams,
     /// NATS is down until then.
@@ -75,6 +81,9 @@ impl Shared {
             tally: Tally::default(),
             trace,
             failure: None,
+            settings: Arc::default(),
+            clocks: Clocks::default(),
+            restores: Restores::default(),
             disk: Disk::default(),
             streams: Streams::default(),
             bus_is_back_at: began,
@@ -139,20 +148,7 @@ impl World {
 
     /// The true time.
     pub fn now(&self) -> Timestamp {
-        self.clock(self.weather.skew)
-    }
-
-    /// What a clock shows that is `offset` ahead of the slowest one that there can be.
-    pub fn clock(&self, offset: Duration) -> Timestamp {
-        Timestamp::from_millis(START_MILLIS) + self.began.elapsed() + offset
-    }
-
-    pub fn draw_clock_offset(&mut self) -> Duration {
-        let offset = self.span(0..=2 * self.weather.skew.as_millis() as u64);
-        if offset != self.weather.skew {
-            self.tally.count_fault(Fault::ClockSkewed);
-        }
-        offset
+        Timestamp::from_millis(START_MILLIS) + self.began.elapsed()
     }
 
     pub fn span(&mut self, millis: RangeInclusive<u64>) -> Duration {

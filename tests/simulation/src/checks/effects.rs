@@ -29,11 +29,9 @@ impl World {
         );
         let is_logged = match (order, target_of(order)) {
             (Order::Stop(target), _) => {
-                life.is_some_and(|life| life.ended_at.is_some()) || history.strays.contains(&target.uid)
+                life.is_some_and(|life| life.has_ever_ended) || history.strays.contains(&target.uid)
             }
-            (_, Some(target)) => {
-                life.is_some_and(|life| life.leases.get(&target.version) == Some(&target.deadline))
-            }
+            (_, Some(target)) => history.has_granted(target.uid, target.version, target.deadline),
             (Order::Epoch { epoch, .. }, _) => career.is_some_and(|career| *epoch <= career.highest_epoch),
             (Order::Warm { version, .. }, _) => {
                 career.is_some_and(|career| *version <= career.highest_warm_version)
@@ -53,7 +51,9 @@ impl World {
 
     pub fn check_receipt(&mut self, receipt: &Receipt) {
         let life = self.history.sandboxes.get_mut(&receipt.uid);
-        let life = life.filter(|life| life.key == receipt.key && receipt.version <= life.version);
+        // The backup may have it as ended, at a version of its own.
+        let life = life
+            .filter(|life| life.key == receipt.key && receipt.version <= life.version || life.is_forgotten);
         let is_logged = life.map(|life| life.acknowledged = life.acknowledged.max(receipt.version)).is_some();
         self.require(is_logged, Rule::CommitFirst, format_args!("the log lacks what {receipt:?} says"));
     }

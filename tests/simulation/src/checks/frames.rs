@@ -6,12 +6,14 @@ use sandfleet_actors::View;
 use sandfleet_events::agent::Heartbeat;
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{
-    Event, PoolChange, PoolEvent, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent,
-    WorkerId,
+    Event, PoolChange, PoolEvent, RegionChange, SandboxChange, SandboxEvent, Timestamp, WorkerChange,
+    WorkerEvent, WorkerId,
 };
 use tokio::time::Instant;
 
 use super::Rule;
+use crate::disk::LONGEST_APPEND;
+use crate::plants::Plant;
 use crate::run::LOST_AFTER;
 use crate::tally::Sight;
 use crate::world::World;
@@ -65,17 +67,50 @@ impl World {
                 }
                 Event::Sandbox(event) => {
                     self.check_is_no_repeat(event);
-                    self.check_unbinding(event);
+                    self.check_unbinding(office, event);
                 }
                 _ => {}
             }
             self.history.apply(event);
             self.tally.count_event(event);
         }
+        if is_election {
+            let since_ever = Timestamp::MIN..self.now();
+            self.offices[office].outages.push(since_ever);
+        }
+    }
+
+    /// Call it once the log's own view has the frame.
+    pub fn check_folded(&mut self, frame: &Frame) {
+        let has = |kinds: &[&str]| frame.events.iter().any(|event| kinds.contains(&event.kind()));
+        if has(&["Restored"]) {
+            let mut state = self.disk.view.image().show();
+            if self.has(Plant::RestoreForgetsThePresent) {
+                self.keep_only_the_backups(&mut state);
+            }
+            self.check_restore(&state);
+            self.history.take_restored(&state, &self.disk.view.held().awaited_workers);
+            self.restores.note_restored();
+        }
+        let may_end_lockout =
+            self.restores.has_lost && has(&["HeldApproved", "TokenCreated", "TokenRevoked"]);
+        if may_end_lockout || has(&["WorkerVerified", "SandboxLeaseAdopted"]) {
+            // The leader acts on it only once it hears of the commit.
+            self.history.troubled_at = self.now() + LONGEST_APPEND;
+        }
+        let is_tenants_claim = |event: &Event| matches!(event, Event::Sandbox(SandboxEvent { tenant, change: SandboxChange::Claimed { .. }, .. }) if *tenant != Default::default());
+        if has(&["Restored", "TokenCreated", "HeldApproved", "TemplateSaved"])
+            || frame.events.iter().any(is_tenants_claim)
+        {
+            self.check_tenants();
+        }
     }
 
     fn check_is_no_repeat(&mut self, event: &SandboxEvent) {
         let SandboxChange::Claimed { spec, .. } = &event.change else { return };
+        if self.history.sandboxes.contains_key(&event.uid) {
+            return self.tally.count(Sight::NewerSandboxAdopted);
+        }
         let Some(claim) = spec.labels.get("claim") else { return };
         let is_repeat = self
             .history
@@ -92,8 +127,7 @@ impl World {
     fn has_missed(&self, office: usize, worker: &WorkerId) -> bool {
         let office = &self.offices[office];
         let silence = office.heard_at.get(worker).unwrap_or(&office.opened_at).elapsed();
-        office.missed.contains(worker)
-            || LOST_AFTER <= silence + 2 * self.weather.skew + Duration::from_millis(10)
+        office.missed.contains(worker) || LOST_AFTER <= silence + Duration::from_millis(10)
     }
 
     /// It counts from when a heartbeat reaches the server, even one that is frozen.
@@ -121,7 +155,7 @@ impl World {
     pub fn check_view(&mut self, view: &View) {
         let lost = self.history.sandboxes.iter().find(|&(&uid, life)| {
             let version = view.sandbox_by_uid(uid).map(|sandbox| sandbox.receipt(false).version);
-            life.ended_at.is_none() && life.acknowledged > version.unwrap_or(0)
+            life.ended_at.is_none() && !life.is_forgotten && life.acknowledged > version.unwrap_or(0)
         });
         if let Some((&uid, version)) = lost.map(|(uid, life)| (uid, life.acknowledged)) {
             self.require(

@@ -1,11 +1,12 @@
 //! What the log has said so far, in a fold that shares nothing with the actors', and what was asked of the fleet.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use sandfleet_actors::Operation;
+use sandfleet_actors::{Operation, State};
 use sandfleet_events::{
-    Epoch, Event, PoolChange, Reason, RegionChange, Resources, SandboxChange, SandboxEvent, SandboxKey,
-    Timestamp, Uid, WorkerChange, WorkerEvent, WorkerId,
+    Epoch, Event, OperatorChange, PoolChange, Reason, RegionChange, Resources, SandboxChange, SandboxEvent,
+    SandboxKey, TenantId, Timestamp, TokenId, Uid, WorkerChange, WorkerEvent, WorkerId, WorkerState,
 };
 
 use crate::requests::Request;
@@ -18,6 +19,14 @@ pub struct History {
     pub asked_for: BTreeSet<WorkerId>,
     pub scaled_in: BTreeSet<WorkerId>,
     pub strays: BTreeSet<Uid>,
+    /// In any log.
+    pub revoked: BTreeSet<TokenId>,
+    pub tokens_ever: u64,
+    pub deleted_since_loss: BTreeSet<TenantId>,
+    /// The last time at which a lease might not have been renewable.
+    pub troubled_at: Timestamp,
+    /// The longest that the order of each version took to arrive.
+    pub order_delays: BTreeMap<(Uid, u64), Duration>,
     /// The versions that have been ordered. Only a plant keeps it.
     pub ordered: BTreeSet<(Uid, u64)>,
 }
@@ -26,6 +35,8 @@ pub struct Life {
     pub key: SandboxKey,
     /// The number that its client gave the claim, which a repeat has too.
     pub claim: Option<String>,
+    /// The token that claimed it.
+    pub owner: Option<String>,
     pub size: Resources,
     pub version: u64,
     /// The highest version that a client was told of.
@@ -33,8 +44,14 @@ pub struct Life {
     /// None unless it is bound now.
     pub worker: Option<WorkerId>,
     pub epoch: Epoch,
-    /// Every deadline that it has had, by version.
+    /// Every deadline that it has had as far as this log knows, by version.
     pub leases: BTreeMap<u64, Timestamp>,
+    /// The same of all logs.
+    pub granted: BTreeSet<(u64, Timestamp)>,
+    pub is_of_lost_log: bool,
+    /// This log knows nothing of it, or only that it is over.
+    pub is_forgotten: bool,
+    pub has_ever_ended: bool,
     /// The version of its binding, or the latest that its agent has confirmed.
     pub in_force: u64,
     pub ended_at: Option<Timestamp>,
@@ -44,6 +61,16 @@ pub struct Life {
 }
 
 impl Life {
+    /// A restore or an adoption has brought it into this log.
+    fn begin_again(&mut self, version: u64) {
+        self.version = version;
+        self.is_forgotten = false;
+        self.ended_at = None;
+        self.acknowledged = 0;
+        self.in_force = 0;
+        self.leases.clear();
+    }
+
     /// The earliest end that its agent may rightly go by.
     pub fn earliest_deadline(&self) -> Timestamp {
         self.leases.range(self.in_force..).map(|(_, &deadline)| deadline).min().unwrap_or(Timestamp::MIN)
@@ -63,6 +90,7 @@ pub struct Career {
     pub is_registered: bool,
     pub is_lost: bool,
     pub is_retired: bool,
+    pub is_unverified: bool,
 }
 
 impl History {
@@ -81,10 +109,66 @@ impl History {
                 PoolChange::ScaledIn { machine, .. } => drop(self.scaled_in.insert(machine.clone())),
                 _ => {}
             },
+            Event::Operator(event) => match &event.change {
+                OperatorChange::TokenRevoked { token } => drop(self.revoked.insert(token.clone())),
+                OperatorChange::TenantDeleted { tenant } => {
+                    self.deleted_since_loss.insert(tenant.clone());
+                }
+                _ => {}
+            },
             Event::Worker(event) => self.apply_worker(event),
             Event::Sandbox(event) => self.apply_sandbox(event),
             _ => {}
         }
+    }
+
+    pub fn lose_the_log(&mut self) {
+        self.term = 0;
+        self.deleted_since_loss.clear();
+        self.workers.values_mut().for_each(|career| career.is_registered = false);
+        for life in self.sandboxes.values_mut() {
+            life.is_of_lost_log = true;
+            life.is_forgotten = true;
+            life.holds_its_id = false;
+            life.worker = None;
+            life.acknowledged = 0;
+        }
+    }
+
+    /// Goes on from what a restore has put in place.
+    pub fn take_restored(&mut self, state: &State, unverified: &[WorkerId]) {
+        self.workers.values_mut().for_each(|career| career.is_registered = false);
+        for worker in &state.workers {
+            let career = self.workers.entry(worker.id.clone()).or_default();
+            career.is_registered = true;
+            career.is_lost = worker.status.lost;
+            career.is_retired = worker.status.state == WorkerState::Retired;
+            career.is_unverified = unverified.contains(&worker.id);
+        }
+        for (uid, life) in self.sandboxes.iter_mut().filter(|(_, life)| life.is_of_lost_log) {
+            let Some(sandbox) = state.sandboxes.iter().find(|sandbox| sandbox.uid == *uid) else {
+                life.is_forgotten |= life.ended_at.is_none();
+                continue;
+            };
+            life.key.id = sandbox.id.clone();
+            if life.is_forgotten || life.ended_at.is_some() || life.worker != sandbox.status.worker {
+                life.begin_again(sandbox.version);
+                life.worker = sandbox.status.worker.clone();
+                life.epoch = sandbox.status.epoch.unwrap_or_default();
+                life.leases = life
+                    .granted
+                    .iter()
+                    .copied()
+                    .filter(|&(version, deadline)| {
+                        version <= sandbox.version && Some(deadline) == sandbox.status.deadline
+                    })
+                    .collect();
+            }
+        }
+    }
+
+    pub fn has_granted(&self, uid: Uid, version: u64, deadline: Timestamp) -> bool {
+        self.sandboxes.get(&uid).is_some_and(|life| life.granted.contains(&(version, deadline)))
     }
 
     fn apply_worker(&mut self, event: &WorkerEvent) {
@@ -94,11 +178,14 @@ impl History {
                 career.records.insert(event.uid);
                 career.highest_epoch = career.highest_epoch.max(epoch);
                 (career.is_registered, career.is_lost, career.is_retired) = (true, false, false);
+                career.is_unverified = false;
             }
             WorkerChange::EpochRaised { epoch } => career.highest_epoch = career.highest_epoch.max(epoch),
             WorkerChange::WarmShared { version, .. } => {
                 career.highest_warm_version = career.highest_warm_version.max(version)
             }
+            WorkerChange::Unverified {} => career.is_unverified = true,
+            WorkerChange::Verified {} => career.is_unverified = false,
             WorkerChange::Lost {} => career.is_lost = true,
             WorkerChange::Ready {} => career.is_lost = false,
             WorkerChange::Retired {} => career.is_retired = true,
@@ -110,7 +197,12 @@ impl History {
     }
 
     fn apply_sandbox(&mut self, event: &SandboxEvent) {
-        if let SandboxChange::Claimed { spec, .. } = &event.change {
+        if let (SandboxChange::Claimed { .. }, Some(life)) =
+            (&event.change, self.sandboxes.get_mut(&event.uid))
+        {
+            life.begin_again(event.version);
+            life.key = event.key();
+        } else if let SandboxChange::Claimed { spec, .. } = &event.change {
             let (version, acknowledged, worker, epoch, leases, in_force, ended_at, ran_on) =
                 Default::default();
             let (key, claim, size) = (event.key(), spec.labels.get("claim").map(str::to_owned), spec.size());
@@ -118,6 +210,11 @@ impl History {
             let life = Life {
                 key,
                 claim,
+                owner: spec.labels.get("owner").map(str::to_owned),
+                granted: BTreeSet::new(),
+                is_of_lost_log: false,
+                is_forgotten: false,
+                has_ever_ended: false,
                 size,
                 version,
                 acknowledged,
@@ -145,15 +242,18 @@ impl History {
             SandboxChange::Delayed { deadline }
             | SandboxChange::Renewed { deadline }
             | SandboxChange::Paused { deadline }
+            | SandboxChange::LeaseAdopted { deadline, .. }
             | SandboxChange::Resumed { deadline } => drop(life.leases.insert(event.version, deadline)),
             SandboxChange::LeaseConfirmed { confirmed } => life.in_force = confirmed,
             SandboxChange::Requeued { .. } => life.worker = None,
             SandboxChange::Crashed(ref ending) | SandboxChange::Ended(ref ending) => {
                 (life.worker, life.ended_at) = (None, Some(ending.ended_at));
-                life.holds_its_id = ending.reason != Reason::NoCapacity;
+                life.holds_its_id = ending.reason != Reason::NoCapacity && !life.is_of_lost_log;
+                life.has_ever_ended = true;
             }
             _ => {}
         }
+        life.granted.extend(life.leases.get(&event.version).map(|&deadline| (event.version, deadline)));
     }
 
     pub fn is_bound_to(&self, uid: Uid, worker: &WorkerId) -> bool {

@@ -1,14 +1,11 @@
 //! Checks of how each sandbox starts, lives and ends, on its host and in the log.
 
-use std::time::Duration;
-
 use sandfleet_actors::Receipt;
 use sandfleet_agent::internal::{Lease, Tag};
-
-use sandfleet_events::{Reason, Resources, SandboxChange, SandboxEvent, Timestamp, Uid};
+use sandfleet_events::{Reason, Resources, SandboxChange, SandboxEvent, Uid};
 
 use super::Rule;
-use crate::driver::{GUEST_GRACE, ProcessId};
+use crate::driver::ProcessId;
 use crate::host::Place;
 use crate::tally::Sight;
 use crate::world::World;
@@ -29,7 +26,10 @@ impl World {
         }
         // What the log has ended may linger until its `stop` arrives.
         let others = self.processes.living().filter(|(id, _)| id.0 == host).map(|(_, process)| &process.tag);
-        let bound = others.chain([tag]).filter(|tag| self.history.is_bound_to(tag.uid, &worker));
+        // An empty log gives out room before the agent has told it of a lost log's sandboxes.
+        let is_counted =
+            |uid| self.history.is_bound_to(uid, &worker) && !self.history.sandboxes[&uid].is_of_lost_log;
+        let bound = others.chain([tag]).filter(|tag| is_counted(tag.uid));
         let load = bound.fold(Resources::default(), |sum, tag| sum + tag.size);
         let capacity = self.hosts[host].capacity;
         self.require(
@@ -41,8 +41,7 @@ impl World {
 
     /// An agent puts in force only what the log has, and never goes back.
     pub fn check_lease(&mut self, id: ProcessId, lease: Lease) {
-        let logged = self.history.sandboxes.get(&id.1).and_then(|life| life.leases.get(&lease.version));
-        let is_logged = logged == Some(&lease.deadline);
+        let is_logged = self.history.has_granted(id.1, lease.version, lease.deadline);
         self.require(
             is_logged,
             Rule::Leases,
@@ -50,31 +49,6 @@ impl World {
         );
         let is_late = self.processes.0.get(&id).is_some_and(|process| lease.version < process.lease.version);
         self.require(!is_late, Rule::AnyDelivery, format_args!("sandbox {} went back to {lease:?}", id.1));
-    }
-
-    /// While its agent runs, with or without a server.
-    pub fn check_within_lease(&mut self, id: ProcessId) {
-        let deadline = self.processes.0[&id].lease.deadline;
-        let is_new = self.hosts[id.0]
-            .agent
-            .as_ref()
-            .is_some_and(|agent| agent.since.elapsed() < Duration::from_secs(1));
-        let is_frozen = self.processes.0[&id].lease.is_frozen();
-        let is_within = is_new || is_frozen || self.now() < deadline + GUEST_GRACE + self.weather.skew;
-        self.require(
-            is_within,
-            Rule::Leases,
-            format_args!("sandbox {} outlives its deadline, {deadline}", id.1),
-        );
-    }
-
-    /// A leader was at work at `awake_at`, and has committed all that it decided a second later.
-    pub fn check_reaped(&mut self, awake_at: Timestamp) {
-        let is_overdue = |deadline: Timestamp| deadline + self.weather.skew < awake_at;
-        let overdue = self.history.sandboxes.iter().find(|(_, life)| life.deadline().is_some_and(is_overdue));
-        if let Some(&uid) = overdue.map(|(uid, _)| uid) {
-            self.require(false, Rule::Leases, format_args!("the leader has not reaped sandbox {uid}"));
-        }
     }
 
     /// The change is being answered with 200.
@@ -97,23 +71,24 @@ impl World {
         self.history.sandboxes[&uid].earliest_deadline() <= self.now() + self.weather.skew
     }
 
-    /// An agent ends a sandbox only because the log says so, or because its lease has run out.
+    /// An agent or a guest ends a sandbox only because the log says so, or because it has been kept long enough.
     pub fn check_removal(&mut self, id @ (host, uid): ProcessId) {
         let Some(process) = self.processes.0.get(&id).filter(|process| process.end.is_none()) else { return };
-        let worker = &self.hosts[host].id;
-        let is_ordered = !self.history.is_bound_to(uid, worker)
-            || process.tag.epoch < self.history.workers[worker].highest_epoch;
-        let rule =
-            if process.lease.kept_until <= self.agent_uptime() { Rule::Leases } else { Rule::Survival };
+        let (worker, life) = (&self.hosts[host].id, &self.history.sandboxes[&uid]);
+        let is_disowned = match life.is_forgotten {
+            true => life.has_ever_ended || self.history.deleted_since_loss.contains(&life.key.tenant),
+            false => !self.history.is_bound_to(uid, worker),
+        };
+        let is_ordered = is_disowned || process.tag.epoch < self.history.workers[worker].highest_epoch;
         self.require(
-            is_ordered || self.has_run_out(uid),
-            rule,
-            format_args!("its agent ended sandbox {uid} within its lease"),
+            is_ordered || self.is_kept_long_enough(process),
+            Rule::Survival,
+            format_args!("sandbox {uid} was ended on its host, with no order and before its time"),
         );
     }
 
     /// A sandbox leaves its worker in the log only if that was asked for, or its lease is over, or it is dead.
-    pub fn check_unbinding(&mut self, event: &SandboxEvent) {
+    pub fn check_unbinding(&mut self, office: usize, event: &SandboxEvent) {
         let reason = match &event.change {
             SandboxChange::Requeued { .. } => Some(Reason::StartFailed),
             change => change.ending().map(|ending| ending.reason),
@@ -126,10 +101,13 @@ impl World {
         };
         let is_dead = self.processes.living().all(|(id, _)| id.1 != uid);
         let is_justified = match reason {
-            Reason::Expired => self.has_run_out(uid),
+            // Its agent may have gone by a shorter lease than the backup has.
+            Reason::Expired => self.has_run_out(uid) || is_dead && life.is_of_lost_log,
             Reason::Released => wishes.released.contains(&life.key),
             Reason::Drained => wishes.drained_by_force.contains(worker),
-            Reason::WorkerDeleted => wishes.deleted.contains(worker),
+            Reason::WorkerDeleted => {
+                wishes.deleted.contains(worker) || self.history.scaled_in.contains(worker)
+            }
             Reason::WorkerRestarted => {
                 is_dead || wishes.contested.contains(worker) || wishes.epochs.get(worker) > Some(&life.epoch)
             }
@@ -143,5 +121,10 @@ impl World {
             rule,
             format_args!("sandbox {uid} left {worker} as {reason}, for no such cause"),
         );
+        if let Some(ending) =
+            event.change.ending().filter(|ending| reason == Reason::Expired && ending.needs_stop)
+        {
+            self.check_had_its_chance(office, uid, ending.ended_at);
+        }
     }
 }

@@ -1,15 +1,19 @@
-//! The ten invariants, and progress. The checks go by the log's events and by what the models really did,
+//! The invariants, and progress. The checks go by the log's events and by what the models really did,
 //! and never by the actors' own state.
 
 mod effects;
 mod frames;
 mod history;
+mod leases;
 mod lives;
 mod progress;
+mod restores;
+mod tenants;
 
 pub use effects::target_of;
 pub use history::{History, Wishes};
 pub use progress::require_progress;
+pub use tenants::SECRET;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
 pub enum Rule {
@@ -33,6 +37,14 @@ pub enum Rule {
     ExecutorObeys,
     #[strum(to_string = "invariant 10 (no outage ends a sandbox)")]
     Survival,
+    #[strum(to_string = "invariant 14 (no tenant costs another a renewal or a release)")]
+    Fairness,
+    #[strum(to_string = "invariant 15 (no env value is stored)")]
+    Secrets,
+    #[strum(to_string = "the rule that nothing of a tenant reaches the next of its name")]
+    Tenants,
+    #[strum(to_string = "the rule that a restore drops no sandbox, and brings back no token or claim")]
+    Restores,
     #[strum(to_string = "the rule that nothing acknowledged is lost")]
     NothingLost,
     #[strum(to_string = "the rule that nothing panics")]

@@ -33,13 +33,27 @@ pub async fn require_progress(shared: &Shared) {
     while !shared.with(|world| world.has_recovered()) {
         sleep(POLL).await;
     }
-    until(shared, HEALING, World::check_hosts_agree_with_the_log, |_| Vec::new()).await;
+    until(shared, Rule::Restores, HEALING, World::check_all_is_adopted, World::chores_after_a_loss).await;
+    until(
+        shared,
+        Rule::AnyDelivery,
+        HEALING,
+        World::check_hosts_agree_with_the_log,
+        World::chores_after_a_loss,
+    )
+    .await;
     let is_quiet = |_: &World| {
         ensure!(calm_at.elapsed() > RETRYING, "claims may still come");
         Ok(())
     };
-    until(shared, SETTLING, |world| is_quiet(world).and_then(|()| world.check_is_settled()), World::chores)
-        .await;
+    until(
+        shared,
+        Rule::AnyDelivery,
+        SETTLING,
+        |world| is_quiet(world).and_then(|()| world.check_is_settled()),
+        World::chores,
+    )
+    .await;
     // Only if no room has leaked can every worker be filled.
     let fillers = shared.with(|world| world.fillers());
     let count = fillers.len();
@@ -53,7 +67,7 @@ pub async fn require_progress(shared: &Shared) {
         );
         Ok(())
     };
-    until(shared, Duration::from_secs(5), all_run, |_| Vec::new()).await;
+    until(shared, Rule::AnyDelivery, Duration::from_secs(5), all_run, |_| Vec::new()).await;
     shared.with(|world| {
         let replayed = View::default();
         world.catch_up(&replayed);
@@ -65,6 +79,7 @@ pub async fn require_progress(shared: &Shared) {
 
 async fn until(
     shared: &Shared,
+    rule: Rule,
     patience: Duration,
     check: impl Fn(&World) -> anyhow::Result<()>,
     chores: impl Fn(&World) -> Vec<Request>,
@@ -72,9 +87,8 @@ async fn until(
     let began = Instant::now();
     while let Err(why) = shared.with(|world| check(world)) {
         let is_patient = began.elapsed() < patience;
-        shared.with(|world| {
-            world.require(is_patient, Rule::AnyDelivery, format_args!("after {patience:?} of calm, {why}"))
-        });
+        shared
+            .with(|world| world.require(is_patient, rule, format_args!("after {patience:?} of calm, {why}")));
         join_all(shared.with(|world| chores(world)).into_iter().map(|chore| ask(shared, chore))).await;
         sleep(POLL).await;
     }
@@ -87,6 +101,26 @@ impl World {
         self.clock_reads = (now, if now == instant { reads + 1 } else { 0 });
         let moves = self.clock_reads.1 < MOST_STEPS_AT_ONCE;
         self.require(moves, Rule::AnyDelivery, format_args!("the actors pass messages round without end"));
+    }
+
+    /// A flood is many steps at one instant too.
+    pub fn allow_for_a_flood(&mut self) {
+        self.clock_reads.1 = 0;
+    }
+
+    /// After a restore into an empty NATS, the operator decides on what is held, and deletes machines that are gone.
+    fn chores_after_a_loss(&self) -> Vec<Request> {
+        if !self.restores.has_lost {
+            return Vec::new();
+        }
+        let gone = self
+            .disk
+            .view
+            .workers()
+            .filter(|worker| self.those_hosts(|host| host.id == worker.id).is_empty());
+        let deletions =
+            gone.map(|worker| Request::Operate(worker.id, Operation::Delete { uid: None, version: None }));
+        deletions.chain(self.decide_on_held()).collect()
     }
 
     fn live_sandboxes(&self) -> Vec<Sandbox> {
@@ -130,6 +164,7 @@ impl World {
             .into_iter()
             .filter(|sandbox| sandbox.status.deadline > Some(self.now() + Duration::from_mins(1)));
         chores.extend(lasting.map(|Sandbox { tenant, id, .. }| Request::Release(SandboxKey { tenant, id })));
+        chores.extend(self.chores_after_a_loss());
         if view.scheduler().settings.pause_placement {
             chores.push(Request::Schedule(parsed(json!({"pause_placement": false}))));
         }
@@ -144,7 +179,8 @@ impl World {
     }
 
     fn check_is_settled(&self) -> anyhow::Result<()> {
-        let live = self.history.sandboxes.iter().find(|(_, life)| life.ended_at.is_none());
+        let live =
+            self.history.sandboxes.iter().find(|(_, life)| life.ended_at.is_none() && !life.is_forgotten);
         ensure!(live.is_none(), "a claim or a lease is not over: {:?}", self.live_sandboxes());
         ensure!(self.processes.0.is_empty(), "sandboxes are left on hosts: {:?}", self.processes.0.keys());
         ensure!(self.chores().is_empty(), "the operator's requests have no effect: {:?}", self.chores());

@@ -1,0 +1,147 @@
+//! Backups, the loss of all that NATS has, and an operator who restores and then decides on what is held back.
+
+use std::time::Duration;
+
+use sandfleet_actors::{Decoder, Image, Restore, State, Testimony, Witnesses};
+use sandfleet_events::{Approval, SandboxKey, Uid};
+use serde_json::json;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use crate::disk::Disk;
+use crate::network::LONGEST_DELAY_MILLIS;
+use crate::plants::Plant;
+use crate::requests::Request;
+use crate::tally::Sight;
+use crate::weather::Fault;
+use crate::world::{World, parsed};
+
+#[derive(Default)]
+pub struct Restores {
+    /// Each as its pieces, oldest first.
+    backups: Vec<Vec<Vec<u8>>>,
+    /// The backup that the next leader is to restore, and from when on.
+    wanted: Option<(usize, Instant)>,
+    /// From the fault until the restore that follows it.
+    pub is_losing: bool,
+    pub has_lost: bool,
+    testimonies: Vec<Testimony>,
+}
+
+pub fn decode(pieces: &[Vec<u8>]) -> Image {
+    let mut decoder = Decoder::default();
+    pieces.iter().for_each(|piece| decoder.push(piece));
+    decoder.finish().expect("a snapshot can be read back")
+}
+
+impl Restores {
+    pub fn is_due(&self) -> bool {
+        self.wanted.is_some_and(|(_, from)| from <= Instant::now())
+    }
+
+    pub fn is_over(&self) -> bool {
+        !self.is_losing && self.wanted.is_none()
+    }
+
+    pub fn note_restored(&mut self) {
+        self.wanted = None;
+        self.is_losing = false;
+    }
+}
+
+impl World {
+    pub fn disturb_the_log(&mut self) {
+        if !self.restores.is_over() || self.disk.last() == 0 {
+            return;
+        }
+        if self.chance(0.03) {
+            let pieces: Vec<_> = self.disk.view.image().pieces().collect();
+            self.check_has_no_secret("a backup", &pieces.concat());
+            self.restores.backups.push(pieces);
+        }
+        let Some(backup) = self.pick(&Vec::from_iter(0..self.restores.backups.len())) else { return };
+        if self.strikes(Fault::BackupRestored) {
+            self.restores.wanted = Some((backup, Instant::now()));
+        } else if !self.restores.has_lost && self.is_bus_up() && self.strikes(Fault::NatsEmptied) {
+            // Nothing is on its way any more when NATS comes back.
+            let outage = self.span(LONGEST_DELAY_MILLIS + 1000..=40_000);
+            self.take_bus_down(outage + Duration::from_millis(1));
+            self.restores.is_losing = true;
+            self.after(outage, move |world| world.empty_nats(backup));
+        }
+    }
+
+    /// The operator restarts the servers, and restores a little later. Meanwhile the empty log is in use.
+    fn empty_nats(&mut self, backup: usize) {
+        if self.servers.iter().any(|server| server.is_hit) || !self.open_offices().is_empty() {
+            self.restores.is_losing = false;
+            return;
+        }
+        self.note(format_args!("NATS is empty, and backup {backup} will be restored"));
+        if self.chance(0.4) {
+            let survivor = self.pick(&Vec::from_iter(0..self.servers.len() as u64)).unwrap_or_default();
+            self.restores.testimonies.push(self.disk.view.image().testimony(&Uid(survivor).into()));
+        }
+        // Later ones are lost too, or a second restore could bring news of a tenant that the first has revived.
+        self.restores.backups.truncate(backup + 1);
+        self.restores.has_lost = true;
+        let longest = self.one_of([0, 15_000]);
+        self.restores.wanted = Some((backup, Instant::now() + self.span(0..=longest)));
+        self.disk = Disk::default();
+        self.clocks.last_frame = None;
+        self.servers.iter_mut().for_each(|server| server.log_time = None);
+        self.streams.lose();
+        self.history.lose_the_log();
+        self.tally.count(Sight::LogLost);
+    }
+
+    /// For a candidate, which models `services/server/src/api/backups.rs`.
+    pub fn restore_if_due(&mut self) -> Option<Restore> {
+        let (backup, _) = self.restores.wanted.filter(|_| self.restores.is_due())?;
+        let backup = decode(&self.restores.backups[backup]);
+        let is_forked = self.disk.frames.iter().all(|frame| frame.hash != backup.head().hash);
+        let mut testimonies = self.restores.testimonies.clone();
+        for (plant, other) in
+            [(Plant::BackupVouchesForItsTokens, "waiting"), (Plant::BackupVouchesForItsClaims, "tokens")]
+        {
+            if self.has(plant) {
+                let mut own = json!(backup.testimony(&Uid(0).into()));
+                own["did_lead"] = true.into();
+                own[other] = json!([]);
+                testimonies = vec![parsed(own)];
+            }
+        }
+        let witnesses = Witnesses { is_forked, testimonies };
+        Some(Restore { backup, witnesses, is_forced: true, asked_by: None, answer: oneshot::channel().0 })
+    }
+
+    /// The restored state as a leader would have written it that took the backup's sandboxes alone.
+    pub fn keep_only_the_backups(&self, state: &mut State) {
+        if let Some((backup, _)) = self.restores.wanted {
+            state.sandboxes = decode(&self.restores.backups[backup]).show().sandboxes;
+        }
+    }
+
+    /// This operator knows what really happened, so whatever else comes back is the product's doing.
+    pub fn decide_on_held(&self) -> Vec<Request> {
+        let (held, mut requests) = (self.disk.view.held(), Vec::new());
+        let (mut of_tokens, mut of_claims) = (Approval::default(), Approval::default());
+        for token in held.tokens {
+            match self.history.revoked.contains(&token.id) {
+                true => requests.push(Request::Revoke(token.id)),
+                false => of_tokens.tokens.push(token.id),
+            }
+        }
+        for claim in held.claims.into_iter().filter(|_| held.awaited_workers.is_empty()) {
+            if self.history.sandboxes[&claim.uid].granted.is_empty() {
+                of_claims.claims.push(claim.uid);
+            } else if self.processes.living().all(|(id, _)| id.1 != claim.uid) {
+                requests.push(Request::Release(SandboxKey { tenant: claim.tenant, id: claim.id }));
+            }
+        }
+        let approvals =
+            [of_tokens, of_claims].into_iter().filter(|approval| *approval != Approval::default());
+        requests.extend(approvals.map(Request::Approve));
+        requests
+    }
+}

@@ -7,8 +7,12 @@ use http_body_util::BodyExt;
 use sandfleet_bus::internal::QUEUE_CONSUMER;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
-use crate::harness::{Cluster, Http, Process, assert_has, assert_says, json_of, outcome, refusal_of, until};
+use crate::harness::{
+    Cluster, Http, Process, assert_has, assert_says, json_of, outcome, refusal_of, soon, until,
+};
 
 const SNAPSHOT: &str = "operator/snapshot";
 
@@ -217,6 +221,14 @@ async fn a_server_that_outlives_its_nats_vouches_for_tokens_and_waiting_claims()
     fleet.assert_all_is_in_order().await;
 }
 
+/// Sends some of a request, and gives the first of what comes back.
+async fn exchange(stream: &mut TcpStream, text: &str) -> String {
+    stream.write_all(text.as_bytes()).await.unwrap();
+    let mut answer = Vec::with_capacity(4096);
+    soon("the server answers", stream.read_buf(&mut answer)).await.unwrap();
+    String::from_utf8_lossy(&answer).into_owned()
+}
+
 #[tokio::test]
 async fn nothing_of_a_deleted_tenant_reaches_the_next_of_its_name_even_through_a_restore() {
     let cluster = Cluster::start("").await;
@@ -224,9 +236,18 @@ async fn nothing_of_a_deleted_tenant_reaches_the_next_of_its_name_even_through_a
         (&cluster.http, cluster.real_worker().await, cluster.home.path().join("backup"));
     let token =
         async || Http::new(&http.url, &cluster.token(json!({"role": "tenant", "tenant": "acme"})).await);
-    let first = token().await;
+    let secret = cluster.token(json!({"role": "tenant", "tenant": "acme"})).await;
+    let first = Http::new(&http.url, &secret);
     first.claim(json!({"id": "secret", "command": ["sh", "-c", "echo secret; sleep 600"]})).await;
     json_of(cluster.cli("operator snapshot save").arg(&file)).await;
+    let mut stalled = TcpStream::connect(http.url.trim_start_matches("http://")).await.unwrap();
+    let exec = json!({"command": ["true"]}).to_string();
+    let head = format!(
+        "POST /v1/sandboxes/own/exec HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {secret}\r\n\
+         Expect: 100-continue\r\nContent-Length: {}\r\n\r\n",
+        exec.len()
+    );
+    assert_says(&exchange(&mut stalled, &head).await, "100 Continue");
     http.delete(&format!("tokens/{}", first.get("whoami").await.1["id"].as_str().unwrap())).await;
     assert_says(&refusal_of(&mut cluster.cli("tenant delete acme")).await, "has live sandboxes (1)");
     http.delete("sandboxes/secret?tenant=acme").await;
@@ -234,6 +255,7 @@ async fn nothing_of_a_deleted_tenant_reaches_the_next_of_its_name_even_through_a
 
     let second = token().await;
     second.claim(json!({"id": "own"})).await;
+    assert_says(&exchange(&mut stalled, &exec).await, "HTTP/1.1 401");
     for is_restored in [false, true] {
         if is_restored {
             json_of(cluster.cli("operator snapshot restore --force").arg(&file)).await;

@@ -48,6 +48,7 @@ impl<T: FromStr<Err = ApiError>> FromRequestParts<Arc<Api>> for Id<T> {
 
 /// The query string. A route takes what it knows, and then calls [`Self::finish`].
 pub(super) struct Query {
+    api: Arc<Api>,
     rest: Vec<(String, String)>,
     pub caller: Caller,
     pub token: Arc<Token>,
@@ -64,6 +65,7 @@ impl FromRequestParts<Arc<Api>> for Query {
         let rest = pairs(&parts.uri)?;
         let token = parts.extensions.remove::<Arc<Token>>().expect("the gate has checked a token");
         let mut query = Self {
+            api: Arc::clone(api),
             rest,
             caller: caller_with(&token),
             token,
@@ -158,6 +160,10 @@ impl Query {
     }
 
     pub fn finish(&self) -> Result<Freshness, ApiError> {
+        // A body can take so long that by now the tenant's name is another's.
+        if self.token.tenant.is_some() {
+            self.api.valid_token(&self.token.id)?;
+        }
         match self.rest.first() {
             Some((name, _)) => Err(ApiError::invalid(format!(
                 "{} is not a parameter of this route: see /openapi.json",

@@ -6,7 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sandfleet_events::agent::{Recollection, RosterEntry, Tenancy};
-use sandfleet_events::{SandboxChange, SandboxEvent, TenantId, Timestamp, Uid, WorkerChange, WorkerState};
+use sandfleet_events::{
+    Owner, SandboxChange, SandboxEvent, TenantId, Timestamp, Uid, WorkerChange, WorkerState,
+};
 
 use super::Liveness;
 use super::step::{Step, Tell};
@@ -98,12 +100,17 @@ impl Step<'_> {
     }
 
     pub(super) fn adopt(&mut self, Adoption { mut claim, claimed, entry }: Adoption) {
-        let (key, worker) = (claim.key.clone(), &*self.worker);
-        let is_there = worker.spared.contains_key(&claim.uid) && worker.liveness != Liveness::Lost;
-        if !is_there || worker.deleting.is_some() || worker.state == WorkerState::Retired {
+        let key = claim.key.clone();
+        let is_there = self.worker.spared.contains_key(&claim.uid) && self.worker.liveness != Liveness::Lost;
+        if !is_there || self.worker.deleting.is_some() || self.worker.is_tombstoned {
             let unadopted = claimed.is_none().then(|| Box::new(claim));
             return self.tells.push(Tell::Region(RegionCommand::Adopted { key, unadopted }));
         }
+        // It retired as empty, by what the log knew.
+        if self.worker.state == WorkerState::Retired {
+            self.record(WorkerChange::Cordoned { by: Owner::Operator, reason: None });
+        }
+        let worker = &*self.worker;
         // No agent can give a sandbox more than a renewal could.
         let longest = match entry.is_paused {
             true => self.settings.leases.max_paused,

@@ -1,8 +1,10 @@
-use sandfleet_actors::{Control, Decoder, ImageError};
+use sandfleet_actors::{Control, Decoder, ImageError, Operation};
 use sandfleet_events::agent::{
     Finished, Living, Order, Origin, Recollection, Reports, Roster, RosterEntry, Tenancy,
 };
-use sandfleet_events::{ErrorCode, NewToken, Reason, Resources, Role, Sandbox, SandboxState, Uid};
+use sandfleet_events::{
+    ErrorCode, NewToken, Reason, Resources, Role, Sandbox, SandboxState, Uid, WorkerState,
+};
 use serde_json::{Value, json};
 
 use crate::cloud::Cloud;
@@ -387,4 +389,22 @@ async fn a_lease_that_nobody_could_renew_since_the_loss_is_kept_until_a_minute_a
     assert_eq!(world.reason("known"), None);
     pass(1).await;
     assert_eq!(world.reason("known"), Some(Reason::Expired));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_worker_that_the_backup_has_as_retired_keeps_the_sandboxes_that_it_has_had_since() {
+    let old = World::new().await;
+    old.join_all(&["w1"]).await;
+    old.operate("w1", Operation::Drain { uid: None, within: None }).await.unwrap();
+    assert_eq!(old.worker("w1").status.state, WorkerState::Retired);
+    let backup = old.leader.view.image();
+    old.operate("w1", Operation::Uncordon { uid: None }).await.unwrap();
+    let newer = old.claim("newer", json!({})).await;
+    let mut world = old.successor().await;
+    world.restore(backup, false).await.unwrap();
+    report_running(&world, &[&newer], Recollection::default()).await;
+    assert_eq!(
+        (world.state("newer"), world.worker("w1").status.state),
+        (SandboxState::Running, WorkerState::Cordoned)
+    );
 }

@@ -110,6 +110,8 @@ pub async fn serve(seat: Seat, mut fleet: Fleet, Call { request, token, answers 
     if answer.as_ref().is_err_and(|error| error.code == ErrorCode::NoLeader) {
         return;
     }
+    // A refusal at the door shows no state, and so needs no proof of leadership.
+    let was_deposed = was_deposed && !answer.as_ref().is_err_and(|error| error.code == ErrorCode::Overloaded);
     seat.shared.with(|world| {
         let office = seat.office;
         world.require(

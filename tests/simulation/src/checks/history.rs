@@ -189,7 +189,7 @@ impl History {
             WorkerChange::Lost {} => career.is_lost = true,
             WorkerChange::Ready {} => career.is_lost = false,
             WorkerChange::Retired {} => career.is_retired = true,
-            WorkerChange::Uncordoned { .. } => career.is_retired = false,
+            WorkerChange::Cordoned { .. } | WorkerChange::Uncordoned { .. } => career.is_retired = false,
             WorkerChange::Deleted {} => career.is_registered = false,
             WorkerChange::StrayFound { ref stray, .. } => drop(self.strays.insert(stray.uid)),
             _ => {}

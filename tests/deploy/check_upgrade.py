@@ -220,6 +220,14 @@ def upgrade_servers(cluster: Cluster, load: Load, after_each: "OldSandboxes") ->
     after_each.assert_they_work("every server is upgraded, and the revision raised")
 
 
+def run_init_again() -> None:
+    """Nobody has edited the folder, so no line of the last release's may be kept as if it were an edit."""
+    run("sandfleet", "init", "cluster")
+    generated = json.loads(Path("cluster/authority.json").read_text())["generated"]
+    stale = [name for name, text in generated.items() if Path("cluster", name).read_text() != text]
+    assert generated and not stale, f"init has not brought {stale} up to date"
+
+
 class OldSandboxes:
     """The last release's servers, agents and guests have started them."""
 
@@ -265,7 +273,7 @@ def check(lab: Lab) -> None:
         for host, worker in AGENTS.items():
             cluster.restart(host, {})
             old.assert_they_work(f"agent {worker} is upgraded")
-        run("sandfleet", "init", "cluster")
+        run_init_again()
         for node in NODES:
             cluster.restart(node, NEW_NATS)
             old.assert_they_work(f"NATS node {node} is upgraded")

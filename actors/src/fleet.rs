@@ -116,6 +116,16 @@ impl Fleet {
         self.ask(|reply| RegionCommand::Control(Box::new(control), reply)).await
     }
 
+    /// The view has the result.
+    pub async fn change_keys(&self, change: crate::KeyChange) -> Result<(), ApiError> {
+        self.ask(|reply| RegionCommand::ChangeKeys(change, reply)).await
+    }
+
+    /// Logs what has been done to the store, which changes no state.
+    pub async fn note(&self, change: sandfleet_events::OperatorChange) -> Result<(), ApiError> {
+        self.commit(Batch::of(change.asked_by(self.caller.token.clone()))).await
+    }
+
     pub async fn claim(&self, tenant: TenantId, claim: ValidClaim) -> Result<Receipt, ApiError> {
         let (party, weight, claim) = (self.party_in(&tenant), weight(&claim), Box::new(claim));
         self.ask_in(&self.door.claims, party, weight, |reply| RegionCommand::Claim { tenant, claim, reply })

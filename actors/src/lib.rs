@@ -11,6 +11,7 @@ mod fairness;
 mod fleet;
 mod image;
 mod journal;
+mod keys;
 mod outages;
 mod planner;
 mod region;
@@ -23,6 +24,7 @@ mod term;
 mod testing;
 mod timekeeping;
 mod tombstones;
+mod usage;
 mod view;
 mod worker;
 
@@ -32,6 +34,7 @@ pub use fairness::{ConcurrencyLimit, FairShares, Party, Share};
 pub use fleet::{Caller, Fleet, Receipt};
 pub use image::{Decoder, Image, ImageError, Staged, State, Testimony, Witnesses};
 pub use journal::{Addressee, Log, LogError, MemoryLog, Outlet};
+pub use keys::{Key, KeyChange, Keys, RegionKeys};
 pub use outages::RENEWAL_WINDOW;
 pub use region::{Changes, Control};
 pub use sandbox::{LeaseChange, SandboxRecord};
@@ -39,6 +42,7 @@ pub use scaling::{Expansion, RemoteExpander, Reported, Want};
 pub use settings::{E2b, GrpcSettings, Heartbeats, Images, Leases, Settings, Snapshots};
 pub use term::{Candidate, Restore, Term};
 pub use timekeeping::{CLOCK_TOLERANCE, TimeEvidence, agreed_time};
+pub use usage::{Gap, Sum, UsageReport};
 pub use view::{
     Occupancy, Position, SandboxFilter, View, foreign_page_token, page_size, seeded_token, text_bytes,
 };

@@ -42,6 +42,9 @@ pub struct Settings {
     pub milestones: Milestones,
     #[serde(skip)]
     pub hints: crate::worker::Hints,
+    /// Like `milestones`, they come from the log.
+    #[serde(skip)]
+    pub keys: crate::Keys,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -114,14 +117,22 @@ pub struct Snapshots {
     /// One is taken early once the log has grown by this many.
     pub after_events: u64,
     pub keep: usize,
-    /// With none, the log is never trimmed.
+    /// With none, the log is trimmed only when the store needs the room.
     #[serde(with = "sandfleet_events::duration")]
     pub log_retention: Option<Duration>,
+    /// Claims are then refused where the log would be trimmed to make room.
+    pub keep_all_history: bool,
 }
 
 impl Default for Snapshots {
     fn default() -> Self {
-        Self { interval: Duration::from_mins(5), after_events: 1_000_000, keep: 3, log_retention: None }
+        Self {
+            interval: Duration::from_mins(5),
+            after_events: 1_000_000,
+            keep: 3,
+            log_retention: None,
+            keep_all_history: false,
+        }
     }
 }
 

@@ -17,11 +17,14 @@ use sandfleet_events::{
 use tokio::sync::oneshot;
 
 use crate::journal::{Backlog, Batch, Journal, Reply, Write};
+use crate::keys::keys_changed;
 use crate::outages::Outages;
 use crate::planner::Waiting;
 use crate::region::{RegionActor, Uncommitted};
 use crate::worker::Turns;
-use crate::{Clock, Fleet, Image, Log, LogError, Outlet, RemoteExpander, Settings, View, Witnesses};
+use crate::{
+    Clock, Fleet, Image, Log, LogError, Outlet, RegionKeys, RemoteExpander, Settings, View, Witnesses,
+};
 
 /// A server that would lead. Everything from outside is given here, so a test can replace it.
 pub struct Candidate {
@@ -30,6 +33,7 @@ pub struct Candidate {
     pub first_token: Option<Digest>,
     /// An empty log begins in this revision.
     pub first_revision: u32,
+    pub region_keys: RegionKeys,
     /// Carried out between the election and the first actor, when nothing else can write.
     pub restore: Option<Restore>,
     pub settings: Arc<Settings>,
@@ -64,7 +68,8 @@ impl Candidate {
         let term = last.term + 1;
         let log = self.view.log_id().unwrap_or_else(|| Uid(self.random.random()));
         let election = RegionChange::LeaderElected { server: self.server.clone(), term, log }.into();
-        self.append(term, [election].into_iter().chain(self.seeds())).await?;
+        let keys = self.seed_key();
+        self.append(term, [election].into_iter().chain(self.seeds()).chain(keys)).await?;
         if let Some(Restore { backup, witnesses, is_forced, asked_by, answer }) = self.restore.take() {
             let is_readable = self.check_revision_of(&backup);
             let (head, checked) =
@@ -87,6 +92,18 @@ impl Candidate {
             "the backup has revision {theirs}, and the log is still at {ours}: finish the upgrade first. \
              `sandfleet doctor` names who has yet to be upgraded"
         )))
+    }
+
+    /// A data key, if the log may have one and this server can open none.
+    fn seed_key(&mut self) -> Option<Event> {
+        let (ring, is_new) = (self.view.key_ring(), self.view.log_id().is_none());
+        let revision = if is_new { self.first_revision } else { self.view.revision() };
+        if revision < 2 || self.region_keys.open(Arc::clone(&ring)).current().is_some() {
+            return None;
+        }
+        let mut ring = self.region_keys.rotate(&ring, self.clock.now(), &mut self.random);
+        ring.signs_access |= is_new;
+        Some(keys_changed(ring.into(), None))
     }
 
     /// What the log must have, and lacks.
@@ -118,6 +135,7 @@ impl Candidate {
         head: Head,
         asked_by: Option<TokenId>,
     ) -> Result<Restored, LogError> {
+        image.encrypt_envs(&self.region_keys.open(self.view.key_ring()));
         let envs = image.take_envs().into_iter().map(|(uid, env)| OperatorChange::RestoreEnv {
             uid,
             env_digest: env.digest(),
@@ -158,12 +176,14 @@ impl Candidate {
             pools: self.view.pool_settings(),
             scheduler: self.view.scheduler().settings,
             milestones: self.view.milestones(),
+            keys: self.region_keys.open(self.view.key_ring()),
             ..(*self.settings).clone()
         };
         let shared = Rc::new(Shared {
             settings: RefCell::new(Rc::new(settings)),
             began: self.clock.now(),
             expander: self.expander,
+            region_keys: self.region_keys,
             view: Arc::clone(&self.view),
             outlet: self.outlet,
             clock: self.clock,
@@ -183,6 +203,7 @@ impl Candidate {
 pub(crate) struct Shared {
     settings: RefCell<Rc<Settings>>,
     pub began: Timestamp,
+    pub region_keys: RegionKeys,
     pub expander: Option<Arc<dyn RemoteExpander>>,
     pub view: Arc<View>,
     pub outlet: Arc<dyn Outlet>,

@@ -1,7 +1,7 @@
 //! Values that tests of the rules start from.
 
 use sandfleet_events::agent::{Heartbeat, Report, ReportedState};
-use sandfleet_events::{Claim, SandboxChange, Timestamp, Uid};
+use sandfleet_events::{Claim, Env, SandboxChange, StoredEnv, Timestamp, Uid};
 use serde_json::{Value, json};
 
 use crate::region::claimed_event;
@@ -13,10 +13,14 @@ pub(crate) fn at(seconds: u64) -> Timestamp {
     Timestamp::from_millis((1_800_000_000 + seconds) * 1000)
 }
 
+pub(crate) fn clear(values: Env) -> StoredEnv {
+    StoredEnv::Clear { salt: [0; 16], values }
+}
+
 /// A pending claim, made at second 0. `number` is its uid and its place in the order of arrival.
 pub(crate) fn claim(number: u64, body: Value) -> SandboxRecord {
     let claim = serde_json::from_value::<Claim>(body).unwrap().validate().unwrap();
-    let event = claimed_event(Default::default(), claim, Uid(number), || [0; 16], at(0));
+    let event = claimed_event(Default::default(), claim, Uid(number), clear, at(0));
     SandboxRecord::claimed(&event, number).unwrap()
 }
 

@@ -221,6 +221,10 @@ impl Client {
         let frames = log.read_after(start).await?.map(move |entry| {
             let LogEntry { sequence, frame, bytes, .. } = entry?;
             let items = match frame {
+                Ok(frame) if (1..frame.first_index - 1).contains(&cursor) => {
+                    let message = format!("the log has been trimmed past event {cursor}: list again, and follow from that list's index");
+                    return Err(ApiError::invalid(message).into());
+                }
                 Ok(frame) => Ok(filter.select(&frame, &mut cursor)),
                 Err(FrameError::NotAFrame) => Ok(Vec::new()),
                 Err(FrameError::Unknown(_)) => filter.select_later(&bytes, &mut cursor),

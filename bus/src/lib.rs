@@ -14,6 +14,7 @@
 //! # }
 //! ```
 
+mod access_key;
 mod addresses;
 mod blobs;
 mod client;
@@ -32,6 +33,7 @@ mod reminder;
 mod scaling;
 mod secret_file;
 mod snapshots;
+mod store;
 mod stored;
 mod streams;
 mod subjects;
@@ -64,6 +66,7 @@ pub mod internal {
     pub use crate::reminder::Reminder;
     pub use crate::secret_file::read_secret;
     pub use crate::snapshots::SnapshotName;
+    pub use crate::store::{AccountUse, FILE_BYTES, Fill};
     pub use crate::streams::{StreamKind, ensure_streams};
     pub use crate::subjects::{EVERY_PRESENCE, SHARED_API, Subjects, inbox_of, is_inbox, last_token};
     pub use crate::system::{Login, Node, Replica, System};

@@ -44,17 +44,19 @@ pub struct LogEntry {
     /// [`FrameError::NotAFrame`] means that no server wrote it. The hash chain shows that passing it loses nothing.
     pub frame: Result<Frame, FrameError>,
     pub bytes: Bytes,
+    /// What it takes in the store.
+    pub stored_bytes: usize,
 }
 
 impl LogEntry {
     fn new(sequence: u64, has_header: bool, stored: Bytes) -> Self {
-        let bytes = unpack(stored);
+        let (stored_bytes, bytes) = (stored.len(), unpack(stored));
         let frame = match has_header.then(|| Frame::decode(&bytes)) {
             None => Err(FrameError::NotAFrame),
             Some(Err(FrameError::NotAFrame)) => Err(FrameError::Damaged("it cannot be read".into())),
             Some(frame) => frame,
         };
-        Self { sequence, frame, bytes }
+        Self { sequence, frame, bytes, stored_bytes }
     }
 
     /// A large frame is decoded on another thread, so that a replay folds one while the next is read.

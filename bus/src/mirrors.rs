@@ -24,6 +24,8 @@ pub const HUB: &str = "hub";
 const MIRRORED: [StreamKind; 3] = [StreamKind::Snapshots, StreamKind::Decisions, StreamKind::Log];
 /// Says which log a copy is of. A region that starts afresh numbers its frames from 1 again.
 const LOG_KEY: &str = "sandfleet.log";
+/// The frame before which a log, or a copy, has nothing left in its files.
+const ERASED_KEY: &str = "sandfleet.erased_before";
 
 #[derive(Deserialize)]
 struct Info {
@@ -40,7 +42,14 @@ struct Settings {
 
 #[derive(Deserialize)]
 struct State {
+    messages: u64,
     last_seq: u64,
+}
+
+impl Info {
+    fn erased_before(&self) -> u64 {
+        self.config.metadata.get(ERASED_KEY).and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
 }
 
 impl Bus {
@@ -96,7 +105,12 @@ impl Bus {
     }
 
     /// Makes the copies that are missing, of log `log`. The hub's come from the region, and a region's from the hub.
-    pub async fn ensure_copies(&self, log: Uid, replicas: Option<usize>) -> Result<(), BusError> {
+    pub async fn ensure_copies(
+        &self,
+        source: &Self,
+        log: Uid,
+        replicas: Option<usize>,
+    ) -> Result<(), BusError> {
         const WHAT: &str = "make a copy";
         let domain = if self.is_at_hub { self.subjects.0.as_str() } else { HUB };
         for kind in MIRRORED {
@@ -106,7 +120,10 @@ impl Bus {
             let original = kind.config(&self.subjects);
             let external = Some(External { api_prefix: format!("$JS.{domain}.API"), delivery_prefix: None });
             let mirror = Some(Source { name: original.name.clone(), external, ..Source::default() });
-            let metadata = [(LOG_KEY.to_owned(), log.to_string())].into();
+            let erased_before = source.info(StreamKind::Log).await?.map_or(0, |info| info.erased_before());
+            let metadata =
+                [(LOG_KEY.to_owned(), log.to_string()), (ERASED_KEY.to_owned(), erased_before.to_string())]
+                    .into();
             let copy = Config { subjects: Vec::new(), mirror, metadata, ..original };
             let create = |num_replicas| {
                 let body = json!(Config { num_replicas, ..copy.clone() });
@@ -127,6 +144,35 @@ impl Bus {
         Ok(())
     }
 
+    /// Tells the copies that they must keep nothing from before frame `first`.
+    pub async fn mark_erased(&self, first: u64) -> Result<(), BusError> {
+        let mut metadata =
+            self.info(StreamKind::Log).await?.map(|info| info.config.metadata).unwrap_or_default();
+        metadata.insert(ERASED_KEY.to_owned(), first.to_string());
+        self.reconfigure(StreamKind::Log, json!({"metadata": metadata})).await
+    }
+
+    /// Deletes the copies that must start again from a snapshot: those that a trim has overtaken, and those whose files
+    /// may hold what `source` has erased. Says whether there were any.
+    pub async fn delete_outdated_copies(&self, source: &Self) -> Result<bool, BusError> {
+        let Some((copy, original)) =
+            self.info(StreamKind::Log).await?.zip(source.info(StreamKind::Log).await?)
+        else {
+            return Ok(false);
+        };
+        let extent = EventLog::open(source).await?.extent().await?;
+        let is_erased = copy.erased_before() < original.erased_before();
+        let is_overtaken = copy.state.messages > 0 && copy.state.last_seq + 1 < *extent.start();
+        // The copy may be all that is left, unless the source has a log and a snapshot to start from.
+        if !is_erased && !is_overtaken || extent.is_empty() || source.snapshots().await?.is_empty() {
+            return Ok(false);
+        }
+        if is_erased {
+            self.delete_copy(StreamKind::Snapshots).await?;
+        }
+        self.delete_copy(StreamKind::Log).await
+    }
+
     /// Drops from these copies what `source` has dropped, which a mirror does not do by itself.
     pub async fn trim_copies_like(&self, source: &Self) -> Result<(), BusError> {
         let (copy, original) = (EventLog::open(self).await?, EventLog::open(source).await?);
@@ -136,36 +182,53 @@ impl Bus {
         let (names, kept, copied) = (self.snapshots().await?, copy.extent().await?, last_piece(self).await?);
         let (wanted_names, (first, last)) =
             (source.snapshots().await?, original.extent().await?.into_inner());
-        // A copy that is behind may lack the snapshot that stands for the trimmed frames.
-        // One that is ahead has what its source has lost, or has yet to fetch again.
-        if copied != last_piece(source).await? || !(first..=last).contains(kept.end()) {
+        // A copy that is ahead has what its source has lost, or has yet to fetch again.
+        if copied > last_piece(source).await? || !(first..=last).contains(kept.end()) {
             return Ok(());
+        }
+        // One that is behind may lack the snapshot that stands for the trimmed frames.
+        if first > 1 {
+            let Some(&base) = wanted_names.iter().find(|name| name.sequence >= first) else { return Ok(()) };
+            let ending = source.last_piece_of(base).await?;
+            if ending.is_none() || self.last_piece_of(base).await? != ending {
+                return Ok(());
+            }
         }
         if *kept.start() < first {
             copy.trim_to(first).await?;
         }
-        for name in names.into_iter().filter(|name| !wanted_names.contains(name)) {
+        // A copy in a smaller store is trimmed further than its source, and then has a base of its own.
+        let own_base = Some(*kept.start()).filter(|&start| start > first);
+        for name in
+            names.into_iter().filter(|name| !wanted_names.contains(name) && Some(name.sequence) != own_base)
+        {
             self.delete_snapshot(name).await?;
         }
         Ok(())
     }
 
-    /// Says whether there were any. A stream that is no copy is never deleted.
+    /// Says whether there were any.
     pub async fn delete_copies(&self) -> Result<bool, BusError> {
-        const WHAT: &str = "delete a copy";
         let mut has_deleted = false;
         for kind in MIRRORED {
-            if self.is_copy(kind).await? {
-                let subject = format!("STREAM.DELETE.{}", kind.name(&self.subjects));
-                // Another region may be deleting the hub's too.
-                if let Response::Err { error } = self.call::<IgnoredAny>(WHAT, subject, json!({})).await?
-                    && self.info(kind).await?.is_some()
-                {
-                    return Err(BusError::while_doing(WHAT)(error));
-                }
-                has_deleted = true;
-            }
+            has_deleted |= self.delete_copy(kind).await?;
         }
         Ok(has_deleted)
+    }
+
+    /// A stream that is no copy is never deleted.
+    async fn delete_copy(&self, kind: StreamKind) -> Result<bool, BusError> {
+        const WHAT: &str = "delete a copy";
+        if !self.is_copy(kind).await? {
+            return Ok(false);
+        }
+        let subject = format!("STREAM.DELETE.{}", kind.name(&self.subjects));
+        // Another region may be deleting the hub's too.
+        if let Response::Err { error } = self.call::<IgnoredAny>(WHAT, subject, json!({})).await?
+            && self.info(kind).await?.is_some()
+        {
+            return Err(BusError::while_doing(WHAT)(error));
+        }
+        Ok(true)
     }
 }

@@ -127,6 +127,29 @@ impl Bus {
         Ok(())
     }
 
+    /// Has NATS overwrite a claim that may have `env`, which an acknowledgement does not. It is no fault if it is gone.
+    pub async fn erase_if_secret(
+        &self,
+        stream: StreamKind,
+        sequence: u64,
+        payload: &[u8],
+    ) -> Result<(), BusError> {
+        const WHAT: &str = "erase a claim";
+        // It goes by the bytes, since a claim that cannot be read may hold secrets too. JSON can escape any letter.
+        let may_be_secret =
+            payload.windows(3).any(|bytes| bytes.eq_ignore_ascii_case(b"env") || bytes == br"\u0");
+        if stream != StreamKind::Claims || !may_be_secret {
+            return Ok(());
+        }
+        let subject = format!("STREAM.MSG.DELETE.{}", stream.name(&self.subjects));
+        match self.call::<IgnoredAny>(WHAT, subject, json!({"seq": sequence})).await? {
+            Response::Err { error } if self.stored(stream, json!({"seq": sequence})).await?.is_some() => {
+                Err(BusError::while_doing(WHAT)(error))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Deletes what cannot be delivered among these sequences.
     pub async fn clear(&self, stream: StreamKind, sequences: RangeInclusive<u64>) -> Result<(), BusError> {
         let (mut next, last) = sequences.into_inner();

@@ -13,6 +13,9 @@ pub(crate) const CLUSTER_REPLICAS: usize = 3;
 const SHORTEST_DUPLICATE_WINDOW: Duration = Duration::from_millis(100);
 /// Past this, JetStream refuses a publish to a work queue.
 const MAX_QUEUED: i64 = 100_000;
+/// Of one tenant or worker, so that none takes the whole queue.
+const MAX_QUEUED_EACH: i64 = 20_000;
+const MAX_QUEUED_MESSAGE_BYTES: i32 = 512 << 10;
 const MAX_HEARTBEAT_BYTES: i64 = 128 << 20;
 const KEEP_HEARTBEATS: Duration = Duration::from_mins(10);
 /// A count, since NATS would reserve a limit in bytes on its disk.
@@ -31,13 +34,14 @@ pub enum StreamKind {
     Decisions,
     Snapshots,
     Blobs,
+    /// Only a log of revision 1 has it.
     Keys,
     /// Made only by a server that has outlived its log.
     Testimonies,
 }
 
 impl StreamKind {
-    pub(crate) const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 8] = [
         Self::Log,
         Self::Snapshots,
         Self::Heartbeats,
@@ -46,7 +50,6 @@ impl StreamKind {
         Self::Machines,
         Self::Decisions,
         Self::Blobs,
-        Self::Keys,
     ];
 
     /// The region whose log this stream is.
@@ -68,6 +71,9 @@ impl StreamKind {
         let queue = |subject| Config {
             retention: RetentionPolicy::WorkQueue,
             max_messages: MAX_QUEUED,
+            max_messages_per_subject: MAX_QUEUED_EACH,
+            discard_new_per_subject: true,
+            max_message_size: MAX_QUEUED_MESSAGE_BYTES,
             duplicate_window: SHORTEST_DUPLICATE_WINDOW,
             ..base(subject)
         };
@@ -148,6 +154,17 @@ pub async fn ensure_streams(bus: &Bus, replicas: Option<usize>) -> Result<(), Bu
                 found.name,
                 found.num_replicas
             );
+        }
+        // NATS would drop what one sender has queued beyond the new limit, so it is set only on a short queue.
+        if wanted.discard_new_per_subject
+            && !found.discard_new_per_subject
+            && stream.cached_info().state.messages < MAX_QUEUED_EACH as u64 / 2
+        {
+            let limits = serde_json::json!({"max_msgs_per_subject": MAX_QUEUED_EACH, "discard_new_per_subject": true,
+                                            "max_msg_size": MAX_QUEUED_MESSAGE_BYTES});
+            if let Err(error) = bus.reconfigure(kind, limits).await {
+                tracing::warn!("stream {} has no limit for each sender: {error}", found.name);
+            }
         }
     }
     Ok(())

@@ -99,14 +99,12 @@ impl System {
         Ok(reports)
     }
 
-    /// How many bytes JetStream may keep on the disk of the node that has the least.
-    pub async fn smallest_store(&self) -> Result<Option<u64>, BusError> {
-        Ok(self
-            .reports()
-            .await?
-            .iter()
-            .filter_map(|report| report["data"]["config"]["max_storage"].as_u64())
-            .min())
+    /// Of each node that answers.
+    pub async fn stores(&self) -> Result<Vec<crate::store::Fill>, BusError> {
+        let fill = |report: &Value| {
+            crate::store::Fill::of(&report["data"]["storage"], &report["data"]["config"]["max_storage"])
+        };
+        Ok(self.reports().await?.iter().filter_map(fill).collect())
     }
 
     /// The names of the nodes that acknowledge a write before it is on disk.

@@ -198,3 +198,24 @@ tests:
             exp_annotations:
               summary: 'The copy of region us in region bad is not up to date.'
               description: '`sandfleet region list` says why.'
+  - interval: 1m
+    input_series:
+      - {series: 'sandfleet_store_used_bytes{region="bad"}', values: 56x20 80x20}
+      - {series: 'sandfleet_store_used_bytes{region="ok"}', values: 54x20 78x20}
+      - {series: 'sandfleet_store_limit_bytes{region="bad"}', values: 100x41}
+      - {series: 'sandfleet_store_limit_bytes{region="ok"}', values: 100x41}
+    alert_rule_test:
+      - alertname: SandfleetStoreFilling
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {region: bad, severity: warning}
+            exp_annotations:
+              summary: 'NATS''s store in region bad is over 55% full. At 70% the oldest history is trimmed.'
+              description: 'Run `sandfleet audit export` if you need that history, or give NATS more disk.'
+      - alertname: SandfleetStoreInReserve
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {region: bad, severity: critical}
+            exp_annotations:
+              summary: 'Only the reserve is left of NATS''s store in region bad, so claims are refused.'
+              description: 'Run `sandfleet operator store show`, and give NATS more disk.'

@@ -38,6 +38,20 @@ groups:
         annotations:
           summary: 'Commits in region {{ $labels.region }} take over 250 ms.'
           description: 'Look at the disks of the NATS nodes, and at the network between them.'
+      - alert: SandfleetStoreFilling
+        expr: 'max by (region) (sandfleet_store_used_bytes / sandfleet_store_limit_bytes) > 0.55'
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: 'NATS''s store in region {{ $labels.region }} is over 55% full. At 70% the oldest history is trimmed.'
+          description: 'Run `sandfleet audit export` if you need that history, or give NATS more disk.'
+      - alert: SandfleetStoreInReserve
+        expr: 'max by (region) (sandfleet_store_used_bytes / sandfleet_store_limit_bytes) > 0.79'
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: 'Only the reserve is left of NATS''s store in region {{ $labels.region }}, so claims are refused.'
+          description: 'Run `sandfleet operator store show`, and give NATS more disk.'
       - alert: SandfleetOverloaded
         expr: >-
           sum by (region) (rate(sandfleet_claims_total{outcome="overloaded"}[5m])) / sum by (region)

@@ -91,6 +91,8 @@ pub struct Peer {
     pub upgrade_version: Option<String>,
     /// The newest revision of the stored formats that a sandfleet server can read.
     pub reads_revision: Option<u32>,
+    /// The id of the key with which a sandfleet server wraps data keys.
+    pub region_key: Option<crate::Uid>,
     pub zone: Option<String>,
     /// It leads the log's Raft group, or the region.
     pub leader: bool,

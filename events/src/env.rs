@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::encoding::RESERVED_KEY;
-use crate::{ApiError, Digest, Encoding};
+use crate::{ApiError, Digest, Encoding, Uid};
 
 const MAX_VARIABLES: usize = 1024;
 const MAX_BYTES: usize = 64 << 10;
@@ -25,6 +25,11 @@ impl Env {
     /// The names with their values. Keep the values out of logs and arguments.
     pub fn expose(&self) -> &BTreeMap<String, String> {
         &self.0
+    }
+
+    #[doc(hidden)]
+    pub fn salted_digest(&self, salt: [u8; 16]) -> Digest {
+        Digest::of(&[&salt, &Encoding::MessagePack.encode(self)])
     }
 
     pub(crate) fn redacted(&self) -> Self {
@@ -70,52 +75,62 @@ impl fmt::Debug for Env {
     }
 }
 
-/// Values as a frame keeps them: outside the hash chain, which covers only their salted digest.
+/// Values as frames and snapshots keep them. The hash chain covers only their digest.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SealedEnv {
-    #[serde(with = "hex")]
-    salt: [u8; 16],
-    values: Env,
+#[serde(untagged)]
+#[allow(clippy::exhaustive_enums)]
+pub enum StoredEnv {
+    Encrypted {
+        /// The id of the data key.
+        key: Uid,
+        #[serde(with = "hex")]
+        salt: [u8; 16],
+        /// The values' salted digest, signed with that key.
+        mac: Digest,
+        #[serde(with = "serde_bytes")]
+        data: Vec<u8>,
+    },
+    /// As revision 1 has them.
+    Clear {
+        #[serde(with = "hex")]
+        salt: [u8; 16],
+        values: Env,
+    },
 }
 
-impl SealedEnv {
-    pub fn new(values: Env, salt: [u8; 16]) -> Self {
-        Self { salt, values }
-    }
-
-    pub fn values(&self) -> &Env {
-        &self.values
-    }
-
+impl StoredEnv {
     pub fn digest(&self) -> Digest {
-        salted_digest(self.salt, &self.values)
+        match self {
+            Self::Encrypted { .. } => Digest::of(&[&Encoding::MessagePack.encode(self)]),
+            Self::Clear { salt, values } => values.salted_digest(*salt),
+        }
     }
 
     pub fn fingerprint(&self) -> EnvFingerprint {
-        EnvFingerprint { salt: self.salt, digest: self.digest() }
+        match *self {
+            Self::Encrypted { key, salt, mac, .. } => EnvFingerprint { salt, digest: mac, key: Some(key) },
+            Self::Clear { salt, .. } => EnvFingerprint { salt, digest: self.digest(), key: None },
+        }
+    }
+}
+
+impl fmt::Debug for StoredEnv {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Encrypted { key, .. } => write!(f, "encrypted by key {key}"),
+            Self::Clear { values, .. } => values.fmt(f),
+        }
     }
 }
 
 /// Recognises a set of values without holding them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(clippy::exhaustive_structs)]
 pub struct EnvFingerprint {
     #[serde(with = "hex")]
-    salt: [u8; 16],
-    digest: Digest,
-}
-
-impl EnvFingerprint {
-    pub fn matches(&self, values: &Env) -> bool {
-        salted_digest(self.salt, values) == self.digest
-    }
-}
-
-fn salted_digest(salt: [u8; 16], values: &Env) -> Digest {
-    Digest::of(&[&salt, &Encoding::MessagePack.encode(values)])
-}
-
-impl fmt::Debug for SealedEnv {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.values.fmt(f)
-    }
+    pub salt: [u8; 16],
+    pub digest: Digest,
+    /// The data key that has signed the digest. Revision 1 had none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<Uid>,
 }

@@ -2,14 +2,15 @@
 //!
 //! A frame is the MessagePack map `{format, hash, body, env}`. `body` is binary, and holds the map
 //! `{term, first_index, at, previous, events}`. `hash` is the SHA-256 of `body`. `env` holds the values of
-//! environment variables, and can be emptied without changing any hash.
+//! environment variables, and can be emptied without changing any hash. If any are encrypted, they are all in
+//! `encrypted_env` instead, which readers of revision 1 pass over.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::message_pack;
-use crate::{Digest, Encoding, Event, SealedEnv, Timestamp};
+use crate::{Digest, Encoding, Event, StoredEnv, Timestamp};
 
 /// The format that this release writes, and the newest that it reads.
 pub const FORMAT: u32 = 1;
@@ -53,7 +54,9 @@ struct Envelope<'a> {
     hash: Digest,
     #[serde(with = "serde_bytes")]
     body: &'a [u8],
-    env: Vec<Arc<SealedEnv>>,
+    env: Vec<Arc<StoredEnv>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    encrypted_env: Vec<Arc<StoredEnv>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -79,7 +82,7 @@ impl Frame {
         if format > FORMAT {
             return Err(FrameError::LaterFormat(format));
         }
-        let Envelope { hash, body, env, .. } = read(bytes).map_err(FrameError::Damaged)?;
+        let Envelope { hash, body, env, encrypted_env, .. } = read(bytes).map_err(FrameError::Damaged)?;
         if format != FORMAT || Digest::of(&[body]) != hash {
             return Err(FrameError::Damaged("its hash does not match".into()));
         }
@@ -87,7 +90,7 @@ impl Frame {
         if !(1..=MAX_COUNT).contains(&first_index) || term > MAX_COUNT {
             return Err(FrameError::Damaged("its index or its term is out of range".into()));
         }
-        unseal(&mut events, env)?;
+        attach_envs(&mut events, if env.is_empty() { encrypted_env } else { env })?;
         Ok(Self { term, first_index, at, previous, hash, events })
     }
 
@@ -98,7 +101,7 @@ impl Frame {
 }
 
 /// Gives each claim its values back. The section lists them in the order of the events, or is empty.
-fn unseal(events: &mut [Event], section: Vec<Arc<SealedEnv>>) -> Result<(), FrameError> {
+fn attach_envs(events: &mut [Event], section: Vec<Arc<StoredEnv>>) -> Result<(), FrameError> {
     if section.is_empty() {
         return Ok(());
     }
@@ -147,7 +150,7 @@ impl Head {
 pub struct FrameBuilder {
     events: Vec<Event>,
     encoded: Vec<u8>,
-    env: Vec<Arc<SealedEnv>>,
+    env: Vec<Arc<StoredEnv>>,
     env_bytes: usize,
 }
 
@@ -181,8 +184,10 @@ impl FrameBuilder {
         body.extend_from_slice(&self.encoded);
 
         let hash = Digest::of(&[&body]);
+        let is_clear = self.env.iter().all(|env| matches!(**env, StoredEnv::Clear { .. }));
+        let (env, encrypted_env) = if is_clear { (self.env, Vec::new()) } else { (Vec::new(), self.env) };
         let bytes =
-            Encoding::MessagePack.encode(&Envelope { format: FORMAT, hash, body: &body, env: self.env });
+            Encoding::MessagePack.encode(&Envelope { format: FORMAT, hash, body: &body, env, encrypted_env });
         (Frame { term, first_index, at, previous, hash, events: self.events }, bytes)
     }
 }
@@ -199,7 +204,7 @@ mod tests {
 
     fn claimed(body: serde_json::Value) -> Event {
         let claim = serde_json::from_value::<Claim>(body).unwrap().validate().unwrap();
-        let env = Arc::new(SealedEnv::new(claim.env, [7; 16]));
+        let env = Arc::new(StoredEnv::Clear { salt: [7; 16], values: claim.env });
         Event::Sandbox(SandboxEvent {
             asked_by: None,
             sandbox: "a".parse().unwrap(),
@@ -231,6 +236,7 @@ mod tests {
             hash: Digest::of(&[body]),
             body,
             env: vec![],
+            encrypted_env: vec![],
         })
     }
 
@@ -247,6 +253,24 @@ mod tests {
         assert!(String::from_utf8_lossy(&bytes).contains("hunter2"));
         assert!(!String::from_utf8_lossy(&bare).contains("hunter2"));
         assert_eq!(Frame::decode(&bare).unwrap().hash, frame.hash);
+    }
+
+    #[test]
+    fn encrypted_values_read_back_and_are_out_of_the_way_of_revision_1() {
+        let mut event = claimed(json!({"env": {"KEY": "a"}}));
+        let stored =
+            StoredEnv::Encrypted { key: Uid(1), salt: [1; 16], mac: Digest::default(), data: vec![200; 9] };
+        if let Event::Sandbox(SandboxEvent {
+            change: SandboxChange::Claimed { env_digest, env, .. }, ..
+        }) = &mut event
+        {
+            (*env_digest, *env) = (Some(stored.digest()), Some(stored.into()));
+        }
+        let mut builder = FrameBuilder::default();
+        [claimed(json!({"env": {"KEY": "b"}})), event].into_iter().for_each(|event| builder.push(event));
+        let (frame, bytes) = builder.finish(&Head::default(), 1, Timestamp::default());
+        assert_eq!(Frame::decode(&bytes), Ok(frame));
+        assert_eq!(read::<Envelope<'_>>(&bytes).unwrap().env, []);
     }
 
     #[test]

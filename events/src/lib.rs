@@ -30,6 +30,7 @@ pub mod frame;
 mod growing;
 mod held;
 mod id;
+mod keys;
 mod labels;
 mod needs;
 mod page;
@@ -42,6 +43,7 @@ mod sandbox;
 mod scheduler;
 mod settings;
 mod status;
+mod store;
 mod template;
 mod tenant;
 mod time;
@@ -66,6 +68,7 @@ pub use id::{
     Epoch, ExecId, GroupId, InstanceId, PoolId, RegionId, SandboxId, ServerId, TemplateId, TenantId, TokenId,
     Uid, WorkerId,
 };
+pub use keys::{DataKey, KeyStatus};
 pub use labels::Labels;
 pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};
 pub use plan::{Creation, Deletion, Plan, PlannedMachine, Standing};
@@ -77,6 +80,7 @@ pub use sandbox::{Class, Network, OnDeadline, Reason, Sandbox, SandboxSpec, Sand
 pub use scheduler::{Algorithm, Preemption, SchedulerSettings};
 pub use settings::Versioned;
 pub use status::{ReleasedCount, Restored, ServerStatus};
+pub use store::StoreStatus;
 pub use template::{
     Driver, IMAGES_LABEL, Image, Layer, OUTBOUND_LABEL, Pin, Template, TemplateKey, TemplateSettings,
 };
@@ -93,13 +97,14 @@ pub use worker::{
 #[doc(hidden)]
 pub use {
     claim::{LeaseRequest, ValidClaim},
-    env::{EnvFingerprint, SealedEnv},
+    env::{EnvFingerprint, StoredEnv},
     error::excerpt,
     event::{
         Ending, Event, OperatorChange, OperatorEvent, PoolChange, PoolEvent, REVISION, RegionChange,
         SandboxChange, SandboxEvent, WorkerChange, WorkerEvent,
     },
     growing::Fields,
+    keys::{KeyRing, StoredKey, Wrapped},
     needs::Ability,
     pool::known_settings,
     sandbox::SandboxKey,

@@ -191,7 +191,11 @@ async fn each_folder_of_dev_starts_the_same_fleet() {
         let mut dev = Process::start(command, home.path().join("dev.log"));
         let (file, http) = dev_file(&data, &Value::Null).await;
         assert_eq!(file["token"], ADMIN_TOKEN);
-        assert_keeps(&set, &read_json(set.join("expected/served.json")), &served(&http).await);
+        // `dev` adds a key for E2B's SDKs, and its tenant.
+        let mut found = served(&http).await;
+        found["tokens"].as_array_mut().unwrap().retain(|token| token["name"] != "e2b");
+        found["tenants"].as_array_mut().unwrap().retain(|tenant| tenant["id"] != "default");
+        assert_keeps(&set, &read_json(set.join("expected/served.json")), &found);
         dev.signal(rustix::process::Signal::TERM);
         dev.exit_code().await;
     }

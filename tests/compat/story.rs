@@ -8,7 +8,7 @@ use base64::prelude::BASE64_STANDARD;
 use sandfleet_actors::{Checker, View};
 use sandfleet_events::frame::FrameBuilder;
 use sandfleet_events::{
-    Claim, Digest, Event, OperatorChange, RegionChange, SandboxChange, SandboxSpec, SealedEnv, TokenId, Uid,
+    Claim, Digest, Event, OperatorChange, RegionChange, SandboxChange, SandboxSpec, StoredEnv, TokenId, Uid,
 };
 use serde_json::{Value, from_value, json};
 
@@ -104,7 +104,8 @@ impl Story {
                     from_value(json!({"image": image(), "driver": "runsc", "disk_mib": 2048})).unwrap(),
                 );
             }
-            sealed = (!claim.env.is_empty()).then(|| Arc::new(SealedEnv::new(claim.env, [7; 16])));
+            sealed = (!claim.env.is_empty())
+                .then(|| Arc::new(StoredEnv::Clear { salt: [7; 16], values: claim.env }));
             let digest = sealed.as_ref().map(|env| env.digest());
             fields = json!({"created_at": NOW, "spec": claim.spec, "request_id": claim.request_id, "env_digest": digest});
             self.sandboxes

@@ -95,9 +95,15 @@ async fn the_readmes_example_runs_on_dev_with_the_variables_that_it_prints() {
     let mut command = sandfleet(home.path());
     command.args(dev_options(home.path(), ""));
     let mut dev = Process::start(command, home.path().join("dev.log"));
-    let (file, _) = dev_file(home.path(), &Value::Null).await;
+    let (file, http) = dev_file(home.path(), &Value::Null).await;
+    let secret = sandfleet_events::secret_in_e2b_key(file["e2b"]["E2B_API_KEY"].as_str().unwrap()).unwrap();
+    assert_has(
+        &Http::new(&http.url, &secret).get("whoami").await.1,
+        json!({"role": "tenant", "tenant": "default"}),
+    );
+    assert!(file["e2b"]["E2B_DOMAIN"].as_str().unwrap().starts_with("localhost:"));
     let mut python = python("new", home.path());
-    for name in ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_API_KEY"] {
+    for name in ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_API_KEY", "E2B_DOMAIN"] {
         let value = file["e2b"][name].as_str().unwrap();
         dev.until_it_says(&format!(" {name}={value}")).await;
         python.env(name, value);
@@ -282,4 +288,50 @@ async fn calls_keep_to_rights_and_tenants_and_what_is_lacking_is_refused_by_name
         .until(&format!("sandboxes/{}", claim["id"].as_str().unwrap()), json!({"status": {"state": "ended"}}))
         .await;
     assert_eq!(ended["status"]["reason"], "released");
+}
+
+#[tokio::test]
+async fn access_tokens_and_signed_urls_end_with_their_api_key_and_outlive_a_rotation() {
+    use base64::Engine;
+    use sha2::Digest;
+
+    let cluster = Cluster::start("").await;
+    let (http, _agent) = (&cluster.http, cluster.real_worker().await);
+    let wanted = json!({"role": "tenant", "tenant": "acme"});
+    let (revoked, kept) = (http.post("tokens", wanted.clone()).await.1, cluster.token(wanted).await);
+    let key = [("x-api-key", revoked["token"].as_str().unwrap())];
+    let (status, made) =
+        call(http, "POST /sandboxes", &key, json!({"templateID": "base", "allow_internet_access": false}))
+            .await;
+    assert_eq!(status, 201, "{made}");
+    let id = made["sandboxID"].as_str().unwrap();
+    let joined =
+        call(http, &format!("POST /sandboxes/{id}/connect"), &[("x-api-key", &kept)], json!({})).await.1;
+    // For a file with the token, for the same by a signed URL, and for a port that nothing listens on.
+    let statuses = async |handle: &Value| {
+        let [token, traffic] =
+            ["envdAccessToken", "trafficAccessToken"].map(|name| handle[name].as_str().unwrap());
+        let signature = base64::prelude::BASE64_STANDARD_NO_PAD
+            .encode(sha2::Sha256::digest(format!("/etc/passwd:read::{token}")));
+        let signed = format!("GET /files?path=/etc/passwd&signature=v1_{}", signature.replace('+', "%2B"));
+        let port = [("e2b-sandbox-id", id), ("e2b-sandbox-port", "9"), ("e2b-traffic-access-token", traffic)];
+        [
+            send(
+                http,
+                "GET /files?path=/etc/passwd",
+                &[("e2b-sandbox-id", id), ("x-access-token", token)],
+                Value::Null,
+            )
+            .await
+            .0,
+            send(http, &signed, &[], Value::Null).await.0,
+            send(http, "GET /", &port, Value::Null).await.0,
+        ]
+    };
+    assert_eq!(http.raw("POST", "operator/keys/rotate", "").await.0, 200);
+    assert_eq!([statuses(&made).await, statuses(&joined).await], [[200, 200, 502]; 2]);
+    assert_eq!(http.delete(&format!("tokens/{}", revoked["id"].as_str().unwrap())).await.0, 200);
+    assert_eq!([statuses(&made).await, statuses(&joined).await], [[401, 401, 403], [200, 200, 502]]);
+    http.delete("sandboxes?tenant=acme").await;
+    cluster.until_worker_is_clean().await;
 }

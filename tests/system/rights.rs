@@ -73,6 +73,10 @@ const ROUTES: &str = "
     DELETE /v1/operator/raft/peer
     GET /v1/operator/snapshot
     PUT /v1/operator/snapshot
+    GET /v1/operator/keys                       viewer
+    POST /v1/operator/keys/rotate
+    GET /v1/operator/store                      viewer
+    POST /v1/operator/store/trim
     GET /v1/operator/held
     POST /v1/operator/held/approve
     GET /v1/tokens

@@ -16,7 +16,7 @@ use sha2::{Digest as _, Sha256};
 use super::{Header, Image};
 use crate::cores::map_on_all_cores;
 use crate::spills::Spill;
-use crate::view::{EndedEntry, PoolEntry};
+use crate::view::{EndedEntry, KeyRecord, PoolEntry};
 use crate::{SandboxRecord, WorkerRecord};
 
 const MAGIC: &[u8] = b"sandfleet snapshot ";
@@ -66,6 +66,7 @@ enum Part<'a> {
     Ended(Cow<'a, [EndedEntry]>),
     Spills(Cow<'a, [Spill]>),
     Outbox(Cow<'a, [(u64, Decision)]>),
+    Keys(Cow<'a, KeyRecord>),
 }
 
 fn parts<'a, T: Clone>(
@@ -84,7 +85,8 @@ fn first_line(revision: u32) -> Vec<u8> {
 impl Image {
     /// Its bytes, made as they are asked for. They are the same each time.
     pub fn pieces(&self) -> impl Iterator<Item = Vec<u8>> {
-        let mut parts = [Part::Header(Box::new(self.header.clone()))]
+        let keys = (self.revision() >= 2).then_some(Part::Keys(Cow::Borrowed(&self.keys)));
+        let mut parts = [Part::Header(Box::new(Header { usage: self.usage.clone(), ..self.header.clone() }))]
             .into_iter()
             .chain(parts(&self.tenants, ITEMS_PER_PART, Part::Tenants))
             .chain(parts(&self.tokens, ITEMS_PER_PART, Part::Tokens))
@@ -96,7 +98,8 @@ impl Image {
             .chain(parts(&self.sandboxes, ITEMS_PER_PART, Part::Sandboxes))
             .chain(parts(&self.ended, ITEMS_PER_PART, Part::Ended))
             .chain(parts(&self.spills, ITEMS_PER_PART, Part::Spills))
-            .chain(parts(&self.outbox, 1, Part::Outbox));
+            .chain(parts(&self.outbox, 1, Part::Outbox))
+            .chain(keys);
         let mut unsent = first_line(self.revision());
         let mut checksum = Some(Sha256::new_with_prefix(&unsent));
         std::iter::from_fn(move || {
@@ -119,7 +122,10 @@ impl Image {
 
     fn add(&mut self, part: Part<'_>) {
         match part {
-            Part::Header(header) => self.header = *header,
+            Part::Header(header) => {
+                self.header = *header;
+                self.usage = self.header.usage.take();
+            }
             Part::Tenants(items) => self.tenants.extend(items.into_owned()),
             Part::Tokens(items) => self.tokens.extend(items.into_owned()),
             Part::Revoked(items) => self.revoked.extend(items.into_owned()),
@@ -130,6 +136,7 @@ impl Image {
             Part::Sandboxes(items) => self.sandboxes.extend(items.into_owned()),
             Part::Ended(items) => self.ended.extend(items.into_owned()),
             Part::Spills(items) => self.spills.extend(items.into_owned()),
+            Part::Keys(keys) => self.keys = keys.into_owned(),
             Part::Outbox(items) => self.outbox.extend(items.into_owned()),
         }
     }

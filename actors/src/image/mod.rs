@@ -23,7 +23,7 @@ pub(crate) use soundness::MAX_VERSION;
 pub use witnesses::{Testimony, Witnesses};
 
 use crate::spills::Spill;
-use crate::view::{Controls, Deletions, EndedEntry, PoolEntry, RegionRecord};
+use crate::view::{Controls, Deletions, EndedEntry, KeyRecord, PoolEntry, RegionRecord};
 use crate::{Position, SandboxRecord, WorkerRecord};
 
 #[derive(Default)]
@@ -40,6 +40,9 @@ pub struct Image {
     pub(crate) ended: Vec<EndedEntry>,
     pub(crate) spills: Vec<Spill>,
     pub(crate) outbox: Vec<(u64, Decision)>,
+    pub(crate) keys: KeyRecord,
+    /// None if a release of revision 1 stored it.
+    pub(crate) usage: Option<crate::usage::Ledger>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -53,6 +56,9 @@ pub(crate) struct Header {
     pub region: RegionRecord,
     pub scheduler: Versioned<SchedulerSettings>,
     pub autopilot: Versioned<AutopilotSettings>,
+    /// Set only in bytes. Here, unlike in a part of its own, a reader of revision 1 passes over it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    usage: Option<crate::usage::Ledger>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub deletions: Deletions,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -65,7 +71,19 @@ impl Header {
         let (scheduler, autopilot) = (controls.scheduler.clone(), controls.autopilot.clone());
         let deletions = Arc::clone(&controls.deletions);
         let revocations = controls.tokens.revocations.clone();
-        Self { sequence, term, index, at, hash, region, scheduler, autopilot, deletions, revocations }
+        Self {
+            usage: None,
+            sequence,
+            term,
+            index,
+            at,
+            hash,
+            region,
+            scheduler,
+            autopilot,
+            deletions,
+            revocations,
+        }
     }
 }
 

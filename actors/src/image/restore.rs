@@ -6,7 +6,7 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use sandfleet_events::{
-    ApiError, Event, Fields, OperatorChange, RegionChange, Restored, Role, SealedEnv, TenantId, Timestamp,
+    ApiError, Event, Fields, OperatorChange, RegionChange, Restored, Role, StoredEnv, TenantId, Timestamp,
     Uid,
 };
 
@@ -28,6 +28,9 @@ impl Image {
         now: Timestamp,
     ) -> Result<(Self, Restored), ApiError> {
         let hindsight = witnesses.hindsight(&self, &present);
+        if let Some(usage) = &mut self.usage {
+            usage.is_final = hindsight.is_final;
+        }
         let in_backup: HashSet<_> = self.sandboxes.iter().map(|sandbox| sandbox.uid).collect();
         let deletions = self.merge_deletions(&mut present, &hindsight);
         self.merge_fleet(&mut present, &hindsight, now);
@@ -153,7 +156,7 @@ impl Image {
     }
 
     /// Takes out the `env` values, and the salts by which they could be guessed.
-    pub fn take_envs(&mut self) -> Vec<(Uid, Arc<SealedEnv>)> {
+    pub fn take_envs(&mut self) -> Vec<(Uid, Arc<StoredEnv>)> {
         let with_env = self.sandboxes.iter_mut().filter(|sandbox| sandbox.env_fingerprint.is_some());
         let take = |sandbox: &mut crate::SandboxRecord| {
             sandbox.env_fingerprint = None;
@@ -171,7 +174,7 @@ fn last_distinct(mut uids: Vec<Uid>, most: usize) -> Vec<Uid> {
 
 /// The part of a restore that has been read, and is not committed.
 #[derive(Default)]
-pub struct Staged(Option<Box<(Decoder, UidMap<Arc<SealedEnv>>)>>);
+pub struct Staged(Option<Box<(Decoder, UidMap<Arc<StoredEnv>>)>>);
 
 impl Staged {
     /// Give it every event. It gives the new state at `Restored`.

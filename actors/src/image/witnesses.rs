@@ -37,6 +37,8 @@ pub struct Witnesses {
 pub(super) struct Hindsight {
     /// The present state follows from the backup's, and so knows all that has happened.
     pub is_own_past: bool,
+    /// Its log ended with it, so nothing has happened that it lacks.
+    pub is_final: bool,
     pub revoked: Vec<TokenId>,
     pub deletions: Vec<(TenantId, Timestamp)>,
     /// Known to have been good, and to have waited, to the end.
@@ -84,6 +86,7 @@ impl Witnesses {
                 && Some(testimony.index) == newest
                 && testimony.index >= backup.header.index;
             if may_vouch && is_last_word && testimony.did_lead {
+                hindsight.is_final |= testimony.index == backup.header.index;
                 hindsight.good_tokens.extend(testimony.tokens);
                 hindsight.waiting_claims.extend(testimony.waiting);
             }

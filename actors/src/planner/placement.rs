@@ -245,7 +245,7 @@ impl Planner {
             let Some(claim) = self.queue.take(uid) else { continue };
             let shape = (claim.spec.size(), claim.spec.class, claim.spec.required_labels().into_owned());
             let spot = if hopeless.contains(&shape) { None } else { self.choose(&claim, step) };
-            if spot.is_none() && claim.failed_starts.is_empty() {
+            if spot.is_none() && claim.failed_starts.is_empty() && step.settings.keys.can_start(&claim) {
                 hopeless.insert(shape);
             }
             self.offer_or_queue(claim, spot, step);
@@ -263,7 +263,7 @@ impl Planner {
 
     fn choose(&mut self, claim: &SandboxRecord, step: &Step<'_>) -> Option<Spot> {
         let (scheduler, deadline) = (&step.settings.scheduler, self.deadline(claim, step));
-        if scheduler.pause_placement {
+        if scheduler.pause_placement || !step.settings.keys.can_start(claim) {
             return None;
         }
         let warm = self.warm.choose(claim, &self.members, scheduler.algorithm);
@@ -306,6 +306,9 @@ impl Planner {
             }
         };
         let give_up_at = shutdown_time(&claim).min(waits_until);
+        if !step.settings.keys.can_start(&claim) {
+            self.queue.locked.insert(claim.uid);
+        }
         self.queue.push(claim, give_up_at);
     }
 

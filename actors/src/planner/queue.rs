@@ -51,6 +51,8 @@ pub(crate) struct Queue {
     claims: UidMap<(Box<SandboxRecord>, Timestamp)>,
     by_selector: HashMap<Labels, FitTree<Rank>>,
     by_give_up_time: BTreeSet<(Timestamp, Uid)>,
+    /// Those whose `env` this leader cannot decrypt. No worker is given one.
+    pub locked: BTreeSet<Uid>,
     pub load: Load,
 }
 
@@ -95,6 +97,7 @@ impl Queue {
 
     pub fn take(&mut self, uid: Uid) -> Option<Box<SandboxRecord>> {
         let (claim, give_up_at) = self.claims.remove(&uid)?;
+        self.locked.remove(&uid);
         self.load = self.load - claim.spec.size().into();
         self.in_region.remove(&claim.key.tenant);
         self.by_give_up_time.remove(&(give_up_at, uid));
@@ -113,7 +116,8 @@ impl Queue {
         worker: &Availability,
         room: Amounts,
     ) -> Option<Box<SandboxRecord>> {
-        let is_allowed = |rank: &Rank| !self.claims[&rank.2].0.has_failed_on(&worker.id);
+        let is_allowed =
+            |rank: &Rank| !self.locked.contains(&rank.2) && !self.claims[&rank.2].0.has_failed_on(&worker.id);
         let matching = self.by_selector.iter().filter(|(selector, _)| worker.labels.satisfy(selector));
         let &(_, _, uid) =
             matching.filter_map(|(_, tree)| tree.find(&.., End::First, inverted(room), &is_allowed)).min()?;
@@ -127,7 +131,8 @@ impl Queue {
         room: Resources,
     ) -> Option<Box<SandboxRecord>> {
         let (claim, _) = self.claims.get(&uid)?;
-        let fits = room.holds(claim.spec.size())
+        let fits = !self.locked.contains(&uid)
+            && room.holds(claim.spec.size())
             && worker.labels.satisfy(&claim.spec.required_labels())
             && !claim.has_failed_on(&worker.id);
         fits.then(|| self.take(uid))?

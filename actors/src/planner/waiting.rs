@@ -56,6 +56,9 @@ impl Planner {
         if settings.scheduler.pause_placement {
             return "an operator has paused placement".to_owned();
         }
+        if !settings.keys.can_start(claim) {
+            return crate::keys::LOCKED_ENV.to_owned();
+        }
         let (why, pool) = (self.why_no_worker_holds(claim), &self.pool);
         if settings.pool(pool).groups.is_empty() {
             why

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Ending, ErrorCode, Reason, SandboxChange, SandboxEvent, SealedEnv, TenantId, Timestamp, Uid,
-    ValidClaim,
+    ApiError, Ending, Env, ErrorCode, Reason, SandboxChange, SandboxEvent, StoredEnv, TenantId, Timestamp,
+    Uid, ValidClaim,
 };
 
+use crate::keys::LOCKED_ENV;
 use crate::sandbox::{Action, LeaseChange, refuse_past};
 use crate::view::abridged;
-use crate::{Receipt, SandboxRecord};
+use crate::{Keys, Receipt, SandboxRecord};
 
 impl SandboxRecord {
     /// One that was never placed has given its id up.
@@ -22,12 +23,21 @@ impl SandboxRecord {
 pub(super) fn answer_claim(
     claim: &ValidClaim,
     existing: Option<&SandboxRecord>,
+    keys: &Keys,
     now: Timestamp,
 ) -> Option<Result<Receipt, ApiError>> {
     let Some(existing) = existing.filter(|record| record.holds_its_id()) else {
         return refuse_past(claim.spec.lease(), now).err().map(Err);
     };
-    let is_same_env = existing.env_fingerprint.as_ref().is_none_or(|env| env.matches(&claim.env));
+    let is_same_env =
+        existing.env_fingerprint.as_ref().map_or(Some(true), |env| keys.is_same_env(env, &claim.env));
+    let Some(is_same_env) = is_same_env else {
+        let message = format!(
+            "sandbox {} exists, and cannot be compared with this claim, since {LOCKED_ENV}",
+            existing.key
+        );
+        return Some(Err(ApiError::new(ErrorCode::AlreadyExists, message)));
+    };
     let is_same_spec = *existing.spec == claim.spec || *existing.spec == abridged(&claim.spec);
     Some(if is_same_spec && is_same_env {
         Ok(existing.receipt(false))
@@ -69,10 +79,10 @@ pub(crate) fn claimed_event(
     tenant: TenantId,
     claim: ValidClaim,
     uid: Uid,
-    salt: impl FnOnce() -> [u8; 16],
+    store_env: impl FnOnce(Env) -> StoredEnv,
     now: Timestamp,
 ) -> SandboxEvent {
-    let env = (!claim.env.is_empty()).then(|| Arc::new(SealedEnv::new(claim.env, salt())));
+    let env = (!claim.env.is_empty()).then(|| Arc::new(store_env(claim.env)));
     SandboxEvent {
         sandbox: claim.id.unwrap_or_else(|| uid.into()),
         tenant,
@@ -102,7 +112,7 @@ mod tests {
 
     fn answer(body: Value, existing: Option<&SandboxRecord>, now: u64) -> Option<Result<bool, ErrorCode>> {
         let claim = serde_json::from_value::<Claim>(body).unwrap().validate().unwrap();
-        answer_claim(&claim, existing, at(now))
+        answer_claim(&claim, existing, &Keys::default(), at(now))
             .map(|answer| answer.map(|receipt| receipt.is_new).map_err(|error| error.code))
     }
 

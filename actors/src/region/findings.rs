@@ -190,7 +190,8 @@ impl RegionActor {
         };
         claim.spec.pool = pool.clone();
         claim.id = Some(key.id);
-        let claimed = claimed_event(key.tenant, claim, entry.uid, || [0; 16], now);
+        let claimed =
+            claimed_event(key.tenant, claim, entry.uid, |_| unreachable!("the claim has no env values"), now);
         let claim = SandboxRecord::claimed(&claimed, 0).expect("the event is a SandboxClaimed");
         Verdict::Adopt(Box::new(Adoption { claim, claimed: Some(claimed), entry: entry.clone() }))
     }

@@ -89,6 +89,10 @@ impl Handler<RegionCommand> for RegionActor {
                 self.shared.answer(reply, answer);
             }
             RegionCommand::Control(control, reply) => self.queue_control(control, reply, ctx),
+            RegionCommand::ChangeKeys(change, reply) => {
+                let answer = self.change_keys(change, reply.caller.token.clone());
+                self.shared.answer(reply, answer);
+            }
             RegionCommand::NextControl => {
                 self.announce_deletions();
                 self.review_lockouts();
@@ -197,7 +201,7 @@ impl RegionActor {
         if let Some(existing) = existing.as_ref().filter(|record| record.holds_its_id()) {
             pin_as_before(&mut claim, existing);
         }
-        if let Some(answer) = answer_claim(&claim, existing.as_deref(), now) {
+        if let Some(answer) = answer_claim(&claim, existing.as_deref(), &self.shared.settings().keys, now) {
             return self.shared.answer(reply, answer);
         }
         let spills = claim.spills;
@@ -215,8 +219,12 @@ impl RegionActor {
         }
         let is_named = key.is_some();
         self.reserved.extend(key.map(|key| (key, Vec::new())));
-        let mut event =
-            Box::new(claimed_event(tenant, *claim, self.shared.new_uid(), || self.shared.new_salt(), now));
+        let uid = self.shared.new_uid();
+        let store_env = |values| {
+            self.ensure_data_key();
+            self.shared.settings().keys.store_env(uid, values, self.shared.new_salt())
+        };
+        let mut event = Box::new(claimed_event(tenant, *claim, uid, store_env, now));
         event.asked_by.clone_from(&reply.caller.token);
         let command = PlannerCommand::Claim { event, is_named, spills, reply };
         self.planner_for_one_command(&pool, ctx).do_send(command);

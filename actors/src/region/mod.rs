@@ -4,6 +4,7 @@ mod claims;
 mod controls;
 mod findings;
 mod held;
+mod keys;
 mod mailbox;
 mod pools;
 mod quotas;
@@ -78,6 +79,7 @@ pub(crate) enum RegionCommand {
         reply: Reply<()>,
     },
     Control(Box<Control>, Reply<()>),
+    ChangeKeys(crate::KeyChange, Reply<()>),
     /// From itself: the last control is committed.
     NextControl,
     /// From itself: a change to this pool's settings is committed.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sandfleet_events::{
     Ending, EnvFingerprint, Epoch, Fields, Reason, RequestId, Sandbox, SandboxChange, SandboxEvent,
-    SandboxKey, SandboxSpec, SandboxState, SandboxStatus, SealedEnv, Timestamp, Uid, WorkerId,
+    SandboxKey, SandboxSpec, SandboxState, SandboxStatus, StoredEnv, Timestamp, Uid, WorkerId,
 };
 
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ pub struct SandboxRecord {
     pub(crate) request_id: Option<RequestId>,
     /// Kept only while a `start` order may need it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) env: Option<Arc<SealedEnv>>,
+    pub(crate) env: Option<Arc<StoredEnv>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) env_fingerprint: Option<Arc<EnvFingerprint>>,
     pub(crate) phase: Phase,
@@ -210,6 +210,10 @@ impl SandboxRecord {
             Phase::Bound(lease) => Some(lease),
             Phase::Over { last_lease, .. } => last_lease.as_ref(),
         }
+    }
+
+    pub fn created_at(&self) -> Timestamp {
+        self.created_at
     }
 
     pub fn spec(&self) -> &Arc<SandboxSpec> {

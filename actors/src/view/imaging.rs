@@ -1,10 +1,13 @@
 //! A view becomes an image, and an image a view.
 
+use sandfleet_events::{Event, OperatorChange, Timestamp};
+
 use super::pools::Pools;
 use super::tokens::Tokens;
 use super::{Controls, Position, View, read, write};
 use crate::Image;
 use crate::image::Header;
+use crate::usage::Ledger;
 
 impl View {
     /// The fold waits only while pointers to the records are copied.
@@ -25,6 +28,8 @@ impl View {
             ended,
             spills: self.spills().all(),
             outbox: self.outbox.borrow().iter().cloned().collect(),
+            keys: read(&self.keys).clone(),
+            usage: Some(read(&self.usage).clone()),
         }
     }
 
@@ -45,7 +50,21 @@ impl View {
         fork
     }
 
-    pub(super) fn take_state_of(&self, image: Image) {
+    /// `event` is the `Restored`. Keys and usage are never rolled back, so the image has only the backup's.
+    pub(super) fn restore(&self, mut image: Image, event: &Event, now: Timestamp) {
+        if let Event::Operator(event) = event
+            && let OperatorChange::Restored { backup_at, .. } = event.change
+        {
+            image.usage = Some(self.usage_after(&mut image, backup_at, now));
+            image.keys = read(&self.keys).clone().with_those_of(std::mem::take(&mut image.keys));
+        }
+        self.take_state_of(image);
+    }
+
+    fn take_state_of(&self, image: Image) {
+        let taken_at = image.head().at;
+        *write(&self.usage) = image.usage.unwrap_or_else(|| Ledger::unknown_before(taken_at));
+        *write(&self.keys) = image.keys;
         let Header { region, scheduler, autopilot, deletions, revocations, .. } = image.header;
         let mut tokens = Tokens::default();
         (tokens.revoked, tokens.losses) = (image.revoked.into_iter().collect(), self.tokens_lost() + 1);

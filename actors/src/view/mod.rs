@@ -9,12 +9,14 @@ mod deletions;
 mod ended;
 mod held;
 mod imaging;
+mod keys;
 mod occupancy;
 mod paging;
 mod pools;
 mod sandboxes;
 mod templates;
 mod tokens;
+mod usage;
 mod workers;
 
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -32,6 +34,7 @@ use decisions::Outbox;
 pub(crate) use deletions::{Deletion, Deletions};
 pub use ended::text_bytes;
 pub(crate) use ended::{EndedEntry, abridged};
+pub(crate) use keys::KeyRecord;
 pub use occupancy::Occupancy;
 pub use paging::{foreign_page_token, page_size};
 pub(crate) use pools::PoolEntry;
@@ -75,6 +78,8 @@ pub struct View {
     pools: RwLock<Pools>,
     spills: RwLock<Spills>,
     outbox: watch::Sender<Outbox>,
+    keys: RwLock<KeyRecord>,
+    usage: RwLock<crate::usage::Ledger>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -107,7 +112,20 @@ impl Default for View {
         let (staged, position, region, controls, sandboxes, workers, pools, spills, outbox) =
             Default::default();
         let frames = broadcast::Sender::new(RECENT_FRAMES);
-        Self { staged, position, frames, region, controls, sandboxes, workers, pools, spills, outbox }
+        Self {
+            staged,
+            position,
+            frames,
+            region,
+            controls,
+            sandboxes,
+            workers,
+            pools,
+            spills,
+            outbox,
+            keys: RwLock::default(),
+            usage: RwLock::default(),
+        }
     }
 }
 
@@ -120,11 +138,14 @@ impl View {
         frame.events.iter().try_for_each(check_revision)?;
         for (index, event) in frame.indexed() {
             if let Some(image) = staged.take(event).map_err(FrameError::from)? {
-                self.take_state_of(image);
+                self.restore(image, event, frame.at);
             }
             match event {
                 Event::Region(change) => self.apply_region(frame.at, change),
-                Event::Operator(event) => self.apply_control(index, frame.at, &event.change),
+                Event::Operator(event) => {
+                    self.apply_to_keys(&event.change);
+                    self.apply_control(index, frame.at, &event.change);
+                }
                 Event::Pool(change) => {
                     if let PoolChange::ScaledIn { machine, .. } | PoolChange::MachineGone { machine } =
                         &change.change
@@ -140,6 +161,7 @@ impl View {
                     self.keep_if_decision(index, frame.at, event);
                 }
                 Event::Sandbox(event) => {
+                    self.apply_to_usage(frame.at, event);
                     self.workers.apply_sandbox(event);
                     self.sandboxes.apply(index + read(&self.region).arrival_offset, event);
                 }

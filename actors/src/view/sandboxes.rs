@@ -361,7 +361,7 @@ mod tests {
     use super::*;
     use crate::region::claimed_event;
     use crate::sandbox::ending;
-    use crate::testing::at;
+    use crate::testing::{at, clear};
 
     #[test]
     fn at_revision_1_ended_sandboxes_are_bounded_in_bytes_and_the_oldest_goes_first() {
@@ -371,7 +371,7 @@ mod tests {
             .unwrap();
         let sandboxes = Sandboxes::default();
         for number in 1..=4100 {
-            let claimed = claimed_event(TenantId::default(), claim.clone(), Uid(number), || [0; 16], at(0));
+            let claimed = claimed_event(TenantId::default(), claim.clone(), Uid(number), clear, at(0));
             sandboxes.apply(number, &claimed);
             sandboxes.apply(
                 number,
@@ -386,7 +386,7 @@ mod tests {
         let record = |number: u64| {
             let claim = serde_json::from_value::<Claim>(json!({"id": format!("s{number}")})).unwrap();
             let claimed =
-                claimed_event(TenantId::default(), claim.validate().unwrap(), Uid(number), || [0; 16], at(0));
+                claimed_event(TenantId::default(), claim.validate().unwrap(), Uid(number), clear, at(0));
             Arc::new(SandboxRecord::claimed(&claimed, number).unwrap())
         };
         let (sandboxes, count) = (Sandboxes::default(), MANY_SANDBOXES as u64);

@@ -31,8 +31,12 @@ impl Memory {
     /// An agent limits memory by `memory_max_mib` if the order has it.
     pub(super) fn prepare_start(&mut self, sandbox: &SandboxRecord, settings: &Settings) {
         let mut spec = Arc::clone(&sandbox.spec);
-        if let Some(env) = &sandbox.env {
-            Arc::make_mut(&mut spec).env = env.values().clone();
+        if !spec.env.is_empty() {
+            // With no `start`, its agent says whether an earlier leader's has come. If not, it has vanished.
+            let Some(values) = settings.keys.env_of(sandbox) else {
+                return tracing::warn!("sandbox {} is not started: {}", sandbox.key, crate::keys::LOCKED_ENV);
+            };
+            Arc::make_mut(&mut spec).env = values;
         }
         if spec.memory_max_mib.is_some() && !settings.scheduler.memory_oversubscription {
             Arc::make_mut(&mut spec).memory_max_mib = None;

@@ -23,6 +23,7 @@ mod scheduler;
 mod seeded_scaling;
 mod templates;
 mod tenants;
+mod usage;
 mod warm;
 mod warm_scaling;
 mod workers;

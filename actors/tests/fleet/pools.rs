@@ -20,7 +20,7 @@ async fn the_file_seeds_only_an_empty_log_and_a_change_keeps_what_it_omits() {
     file.pools.insert(PoolId::default(), Default::default());
     let world = World::after(cloud.every_prefix().pop().unwrap(), file).await;
     let pool = world.leader.view.pool(&PoolId::default()).unwrap();
-    assert_eq!((pool.settings.spare_machines, pool.create_index, pool.modify_index), (2, 3, 6));
+    assert_eq!((pool.settings.spare_machines, pool.create_index, pool.modify_index), (2, 3, 7));
     world.join_all(&["w1"]).await;
     assert!(world.claim("a", json!({})).await.status.deadline <= Some(world.now() + seconds(90)));
 }
@@ -34,6 +34,6 @@ async fn of_two_changes_from_one_reading_only_the_first_acts_and_a_bad_one_chang
     for changes in [json!({"max_machines": 1}), json!({"max_ttl": "25h"}), json!({"colour": 1})] {
         assert_eq!(configure(&world, changes, None).await, Some(ErrorCode::Invalid));
     }
-    assert_eq!(configure(&world, json!({"min_machines": 2}), Some(5)).await, None);
+    assert_eq!(configure(&world, json!({"min_machines": 2}), Some(6)).await, None);
     assert_eq!(world.count("PoolConfigured"), 1);
 }

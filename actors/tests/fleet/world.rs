@@ -430,6 +430,7 @@ async fn elect(
     let seed = view.position().head.index;
     let candidate = Candidate {
         server: Uid(seed).into(),
+        region_keys: sandfleet_actors::RegionKeys::new("simulated", []),
         first_token: None,
         first_revision: sandfleet_events::REVISION,
         restore,

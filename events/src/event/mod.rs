@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 use utoipa::ToSchema;
 
-use crate::{Digest, SandboxId, SealedEnv, TenantId, TokenId};
+use crate::{Digest, SandboxId, StoredEnv, TenantId, TokenId};
 pub use operator::{OperatorChange, OperatorEvent};
 pub use pool::{PoolChange, PoolEvent};
 pub use region::RegionChange;
@@ -85,7 +85,7 @@ impl Event {
     }
 
     /// The digest of its `env` values, and their place, if it has any.
-    pub(crate) fn env_slot(&mut self) -> Option<(Digest, &mut Option<Arc<SealedEnv>>)> {
+    pub(crate) fn env_slot(&mut self) -> Option<(Digest, &mut Option<Arc<StoredEnv>>)> {
         match self {
             Self::Sandbox(SandboxEvent {
                 change: SandboxChange::Claimed { env_digest, env, .. }, ..

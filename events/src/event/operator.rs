@@ -8,8 +8,8 @@ use utoipa::ToSchema;
 
 use super::Event;
 use crate::{
-    AutopilotSettings, Digest, SchedulerSettings, SealedEnv, Template, TemplateKey, TenantId, TenantLimits,
-    Timestamp, Token, TokenId, Uid,
+    AutopilotSettings, Digest, KeyRing, SchedulerSettings, StoredEnv, Template, TemplateKey, TenantId,
+    TenantLimits, Timestamp, Token, TokenId, Uid,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -57,6 +57,28 @@ pub enum OperatorChange {
         peer: String,
         reason: String,
     },
+    /// It replaces the key ring. `region_key` wraps the newest data key.
+    KeysChanged {
+        region_key: Option<Uid>,
+        #[schema(value_type = Object)]
+        data: Arc<KeyRing>,
+    },
+    /// NATS's store is over half full. Unless `keeps_all_history` is set, the log will be trimmed.
+    StoreFilling {
+        used_bytes: u64,
+        limit_bytes: u64,
+        keeps_all_history: bool,
+    },
+    /// The events up to `through` are gone, and a snapshot stands for them.
+    LogTrimmed {
+        through: u64,
+        through_at: Timestamp,
+        reason: String,
+    },
+    /// Random text, which makes NATS begin a new file, so that a trim deletes the last one whole.
+    LogPadded {
+        data: String,
+    },
     /// A piece of the state that a restore will put in place, in base64.
     RestoreChunk {
         data: String,
@@ -66,7 +88,7 @@ pub enum OperatorChange {
         uid: Uid,
         env_digest: Digest,
         #[serde(skip)]
-        env: Option<Arc<SealedEnv>>,
+        env: Option<Arc<StoredEnv>>,
     },
     /// The state is now the one in this term's chunks. Whoever follows the feed must list again.
     Restored {

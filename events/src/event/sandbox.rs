@@ -7,7 +7,7 @@ use strum::{IntoStaticStr, VariantNames};
 use utoipa::ToSchema;
 
 use crate::{
-    Digest, Epoch, PoolId, Reason, RequestId, Resources, SandboxId, SandboxKey, SandboxSpec, SealedEnv,
+    Digest, Epoch, PoolId, Reason, RequestId, Resources, SandboxId, SandboxKey, SandboxSpec, StoredEnv,
     TenantId, Timestamp, TokenId, Uid, WorkerId,
 };
 
@@ -48,7 +48,7 @@ pub enum SandboxChange {
         env_digest: Option<Digest>,
         /// Travels in the frame's own section, never with the event.
         #[serde(skip)]
-        env: Option<Arc<SealedEnv>>,
+        env: Option<Arc<StoredEnv>>,
     },
     /// It found no room, or now waits for another reason.
     Waiting {

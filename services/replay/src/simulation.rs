@@ -91,6 +91,7 @@ impl Simulation {
         let max_wait = self.settings.leases.max_wait;
         let candidate = Candidate {
             server: Uid(self.seed).into(),
+            region_keys: sandfleet_actors::RegionKeys::new("simulated", []),
             first_token: None,
             first_revision: sandfleet_events::REVISION,
             restore: None,

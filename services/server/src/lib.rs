@@ -16,12 +16,14 @@ mod config;
 mod history;
 mod http;
 mod intake;
+mod keys;
 mod leadership;
 mod logins;
 mod metrics;
 mod regions;
 mod revision;
 mod snapshots;
+mod store;
 mod templates;
 
 use std::net::SocketAddr;
@@ -38,6 +40,7 @@ use secrecy::{ExposeSecret, SecretString};
 use api::Api;
 use autopilot::Identity;
 pub use config::{read_settings, read_toml};
+pub use keys::{OLD_REGION_KEYS_VARIABLE, REGION_KEY_VARIABLE};
 use leadership::Leadership;
 pub use logins::Issuer;
 pub use snapshots::read_base;
@@ -67,6 +70,10 @@ pub struct Options {
     pub expander: Option<Arc<dyn RemoteExpander>>,
     /// Becomes the first token, if the log has none.
     pub admin_token: Option<SecretString>,
+    /// With none, the issuer stands in, or else the admin token.
+    pub region_key: Option<SecretString>,
+    /// Separated by white space.
+    pub old_region_keys: Option<SecretString>,
 }
 
 impl Options {
@@ -84,6 +91,7 @@ impl Options {
                 );
             }
         }
+        keys::ServerKeys::of(self)?;
         let (listen, is_trusted) = (self.listen, self.nats.security().allow_plaintext);
         ensure!(
             self.tls.is_some() || listen.ip().is_loopback() || is_trusted,
@@ -151,6 +159,9 @@ async fn work(
     api: &Arc<Api>,
     routes: http::Routes,
 ) -> anyhow::Result<()> {
+    let keys = keys::ServerKeys::of(&options)?;
+    api.server_keys.get_or_init(|| keys);
+    api.store.settings.get_or_init(|| options.settings.snapshots.clone());
     let Options { nats, nats_system, issuer, region, name, upgrade_version, settings, expander, .. } =
         options;
     let connection_name = format!("sandfleet server {}", api.server);
@@ -185,6 +196,7 @@ async fn work(
     tokio::spawn(http::serve_servers(&forwarding, &api.server, routes).await?);
     tokio::spawn(clock::watch_nats(Arc::clone(api)));
     tokio::spawn(addresses::serve(forwarding.clone(), system.clone(), &nats, api.server.clone()).await?);
+    tokio::spawn(store::watch(Arc::clone(api)));
     tokio::spawn(regions::exchange(Arc::clone(api), bus.clone()).await?);
     tokio::spawn(autopilot::run(Arc::clone(api), bus.clone(), identity, settings.cluster.replicas).await?);
     if let Some((issuer, system)) = issuer.zip(system) {

@@ -36,6 +36,7 @@ pub(crate) fn lead(view: View, restore: Option<Restore>, act: impl AsyncFnOnce(&
     LocalSet::new().block_on(&paused_runtime(), async {
         let candidate = Candidate {
             server: Uid(1).into(),
+            region_keys: sandfleet_actors::RegionKeys::new("simulated", []),
             first_token: None,
             first_revision: sandfleet_events::REVISION,
             restore,

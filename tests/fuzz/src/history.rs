@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use sandfleet_actors::View;
 use sandfleet_events::frame::{Frame, FrameBuilder, Head};
-use sandfleet_events::{Claim, Digest, Event, SandboxChange, SealedEnv, Timestamp, Uid};
+use sandfleet_events::{Claim, Digest, Event, SandboxChange, StoredEnv, Timestamp, Uid};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -61,7 +61,7 @@ fn sandbox(number: u64, version: u64, change: Value) -> Event {
 
 fn claimed(number: u64) -> Event {
     let claim = typed::<Claim>(claim()).validate().expect("the claim is valid");
-    let values = Arc::new(SealedEnv::new(claim.env, [7; 16]));
+    let values = Arc::new(StoredEnv::Clear { salt: [7; 16], values: claim.env });
     let change = json!({"Claimed": {"created_at": NOW, "spec": claim.spec, "env_digest": values.digest()}});
     let mut event = sandbox(number, 1, change);
     if let Event::Sandbox(event) = &mut event
@@ -143,6 +143,10 @@ pub(crate) fn sequels() -> Vec<Event> {
         region(json!({"DecisionsPublished": {"through": 12}})),
         operator(json!({"TenantDeleted": {"tenant": "default"}})),
         operator(json!({"TemplateDeleted": {"template": {"name": "t"}}})),
+        operator(json!({"KeysChanged": {"region_key": Uid(1), "data": {"signs_access": true}}})),
+        operator(json!({"StoreFilling": {"used_bytes": 6, "limit_bytes": 10, "keeps_all_history": false}})),
+        operator(json!({"LogTrimmed": {"through": 1, "through_at": NOW, "reason": "room"}})),
+        operator(json!({"LogPadded": {"data": "AAAA"}})),
         operator(json!({"PeerRemoved": {"peer": "n1", "reason": "dead"}})),
         operator(json!({"RestoreChunk": {"data": "c2FuZGZsZWV0IHNuYXBzaG90IDEK"}})),
         operator(json!({"RestoreEnv": {"uid": Uid(1), "env_digest": Digest::default()}})),

@@ -261,6 +261,7 @@ async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings
         let seat = Seat { shared: shared.clone(), office, view: Arc::clone(&view) };
         let candidate = Candidate {
             server: Uid(server as u64).into(),
+            region_keys: sandfleet_actors::RegionKeys::new("simulated", []),
             first_token: None,
             first_revision: shared.with(|world| world.first_revision()),
             restore,

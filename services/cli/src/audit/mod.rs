@@ -5,13 +5,13 @@ mod source;
 use std::io::BufWriter;
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::{Args, Subcommand};
 use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_events::{Digest, PoolId, SandboxId, SandboxKey, Timestamp, WorkerId, excerpt};
 use sandfleet_replay::audit::{
-    Counter, Explainer, Exporter, Moment, Rewinder, Step, Subject, TenantUsage, TraceWriter, UsageMeter,
-    Verdict, Verifier,
+    Counter, Explainer, Exporter, Moment, Rewinder, Step, Subject, TenantUsage, TraceWriter, Usage,
+    UsageMeter, Verdict, Verifier,
 };
 use serde_json::json;
 
@@ -60,12 +60,15 @@ enum AuditCommand {
     Explain(Explained),
     /// Sum CPU and memory hours for each tenant
     Usage {
-        /// In RFC 3339 [default: the log's start]
+        /// In RFC 3339 [default: all that is known]
         #[arg(long, value_name = "TIME")]
         from: Option<Timestamp>,
         /// In RFC 3339 [default: now, or an export's end]
         #[arg(long, value_name = "TIME")]
         to: Option<Timestamp>,
+        /// Give what is known even if a part of the period is not, as after a restore into an empty NATS
+        #[arg(long)]
+        allow_gaps: bool,
     },
     /// Count the events of each type
     Count,
@@ -99,19 +102,40 @@ pub async fn run(global: &Global, Options { file, command }: Options) -> anyhow:
             let steps = source.feed(Explainer::new(subject(global, explained)?)).await?.finish()?;
             if global.json { output::json(&json!({"steps": steps})) } else { output::rows(&steps) }?;
         }
-        AuditCommand::Usage { from, to } => {
+        AuditCommand::Usage { from, to, allow_gaps } => {
             let period = from.unwrap_or_default()..to.unwrap_or(Timestamp::MAX);
             ensure!(!period.is_empty(), "--from is not before --to: swap them");
-            let mut sums =
-                source.feed(UsageMeter::new(period)).await?.finish(is_live.then(|| SystemClock.now()));
-            sums.retain(|sum| global.tenant.as_ref().is_none_or(|tenant| *tenant == sum.tenant));
-            if global.json { output::json(&json!({"tenants": sums})) } else { output::rows(&sums) }?;
+            let meter = source.feed(UsageMeter::new(period)).await?;
+            let usage = meter.finish(global.tenant.as_ref(), is_live.then(|| SystemClock.now()))?;
+            tell_of_gaps(&usage, allow_gaps || from.is_none())?;
+            if global.json { output::json(&usage) } else { output::rows(&usage.tenants) }?;
         }
         AuditCommand::Count => {
             let counts = source.feed(Counter::default()).await?;
             let rows = counts.0.iter().map(|(kind, count)| vec![(*kind).to_owned(), count.to_string()]);
             if global.json { output::json(&counts) } else { output::table(rows) }?;
         }
+    }
+    Ok(())
+}
+
+/// A period that was asked for by its start is given whole, or not at all.
+fn tell_of_gaps(usage: &Usage, are_allowed: bool) -> anyhow::Result<()> {
+    let gaps = usage.gaps.iter().map(|gap| match gap.from {
+        Some(from) => format!("from {from} to {}, between a backup and its restore", gap.to),
+        None => format!("before {}, which an earlier release trimmed or backed up", gap.to),
+    });
+    let gaps = gaps.collect::<Vec<_>>().join(", and ");
+    let hours = usage.tenants.iter().fold(0.0, |hours, tenant| hours + tenant.sum.sandbox_hours);
+    match gaps.is_empty() {
+        true => {}
+        false if are_allowed => {
+            output::note(format_args!("these figures are incomplete: usage is not known {gaps}"))
+        }
+        false => bail!(
+            "usage is not known {gaps}. The {hours:.3} sandbox hours that are known may not be all: \
+             ask for a period outside that, or add --allow-gaps"
+        ),
     }
     Ok(())
 }
@@ -172,8 +196,8 @@ impl Shown for TenantUsage {
     const COLUMNS: &[&str] = &["tenant", "sandboxes", "sandbox_hours", "cpu_hours", "memory_gib_hours"];
 
     fn row(&self) -> Vec<String> {
-        let hours =
-            [self.sandbox_hours, self.cpu_hours, self.memory_gib_hours].map(|hours| format!("{hours:.3}"));
-        [self.tenant.to_string(), self.sandboxes.to_string()].into_iter().chain(hours).collect()
+        let hours = [self.sum.sandbox_hours, self.sum.cpu_hours, self.sum.memory_gib_hours]
+            .map(|hours| format!("{hours:.3}"));
+        [self.tenant.to_string(), self.sum.sandboxes.to_string()].into_iter().chain(hours).collect()
     }
 }

@@ -8,7 +8,8 @@ use anyhow::{Context, ensure};
 use futures::TryStreamExt;
 use sandfleet_actors::Image;
 use sandfleet_bus::internal::{Bus, EventLog, LogEntry};
-use sandfleet_events::frame::{FrameError, Head};
+use sandfleet_events::frame::{Frame, FrameError, Head};
+use sandfleet_events::{Event, OperatorChange};
 use sandfleet_replay::audit::{Entry, Importer, Reader};
 use sandfleet_server::read_base;
 
@@ -39,9 +40,22 @@ fn bad_frame(place: std::fmt::Arguments<'_>, head: Head) -> String {
 fn begin(reader: &mut impl Reader, base: Image) -> anyhow::Result<()> {
     let Head { index, at, .. } = base.head();
     output::note(format_args!(
-        "the log has been trimmed up to event {index}, at {at}: nothing before that is seen"
+        "the log has been trimmed up to event {index}, at {at}: the events up to it are gone"
     ));
     reader.begin(base)
+}
+
+fn take(reader: &mut impl Reader, frame: Frame, bytes: &[u8]) -> anyhow::Result<()> {
+    for (index, event) in frame.indexed() {
+        if let Event::Operator(event) = event
+            && let OperatorChange::Restored { backup_at, .. } = event.change
+        {
+            output::note(format_args!(
+                "event {index} restored a backup of {backup_at}: if that came from another log, its events are not in this one"
+            ));
+        }
+    }
+    reader.take(frame, bytes)
 }
 
 fn read_export(path: &Path, reader: &mut impl Reader) -> anyhow::Result<()> {
@@ -60,7 +74,7 @@ fn read_export(path: &Path, reader: &mut impl Reader) -> anyhow::Result<()> {
             }
             Some(Entry::Frame(frame, bytes)) => {
                 let next = head.follow(&frame)?;
-                reader.take(frame, &bytes).map(|()| Some(next))
+                take(reader, frame, &bytes).map(|()| Some(next))
             }
             None => Ok(None),
         });
@@ -92,7 +106,7 @@ async fn read_log(global: &Global, reader: &mut impl Reader) -> anyhow::Result<(
     let (bar, mut junk) = (output::progress("frames", Some((last + 1).saturating_sub(first))), 0);
     let mut entries = log.read(first..=last).await?;
     while !reader.is_done()
-        && let Some(LogEntry { sequence, frame, bytes }) = entries.try_next().await?
+        && let Some(LogEntry { sequence, frame, bytes, .. }) = entries.try_next().await?
     {
         let taken = match frame {
             // Servers pass over these too.
@@ -100,7 +114,7 @@ async fn read_log(global: &Global, reader: &mut impl Reader) -> anyhow::Result<(
             Ok(frame) if frame.first_index <= head.index => None,
             frame => Some(frame.map_err(Into::into).and_then(|frame| {
                 let next = head.follow(&frame)?;
-                reader.take(frame, &bytes).map(|()| next)
+                take(reader, frame, &bytes).map(|()| next)
             })),
         };
         match taken

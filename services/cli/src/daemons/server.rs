@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use clap::Args;
 use sandfleet_actors::{GrpcSettings, RemoteExpander};
-use sandfleet_server::{Issuer, Server, read_settings};
+use sandfleet_server::{Issuer, OLD_REGION_KEYS_VARIABLE, REGION_KEY_VARIABLE, Server, read_settings};
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,9 @@ pub const ADMIN_TOKEN_VARIABLE: &str = "SANDFLEET_ADMIN_TOKEN";
 // So that an option given to the `start` of `init` replaces the script's own.
 #[command(args_override_self = true)]
 #[command(after_help = "SANDFLEET_ADMIN_TOKEN seeds the first token of an empty log.\n\
-                        SANDFLEET_NATS_ISSUER is the key with which it lets tokens log in to NATS.")]
+                        SANDFLEET_NATS_ISSUER is the key with which it lets tokens log in to NATS.\n\
+                        SANDFLEET_REGION_KEY protects env values. Without it the issuer does, or else the admin token.\n\
+                        SANDFLEET_OLD_REGION_KEYS has earlier values of any of these, with spaces between.")]
 pub struct ServerOptions {
     /// The address for HTTP. Port 0 picks a free one
     #[arg(long, default_value = DEFAULT_LISTEN, value_name = "ADDRESS")]
@@ -61,8 +63,9 @@ pub struct ServerIsUp {
 pub async fn server(global: &Global, options: ServerOptions) -> anyhow::Result<()> {
     let settings = read_settings(options.config.as_deref())?;
     let (nats, region) = global.bus()?;
-    let admin_token =
-        std::env::var_os(ADMIN_TOKEN_VARIABLE).map(|token| token.to_string_lossy().into_owned().into());
+    let secret = |name: &str| {
+        std::env::var_os(name).map(|text| SecretString::from(text.to_string_lossy().into_owned()))
+    };
     let scheme = if options.tls_cert.is_some() { "https" } else { "http" };
     let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
     let server = Server::bind(sandfleet_server::Options {
@@ -81,7 +84,9 @@ pub async fn server(global: &Global, options: ServerOptions) -> anyhow::Result<(
         upgrade_version: options.upgrade_version,
         expander: settings.expander.grpc.clone().and_then(grpc_expander),
         settings,
-        admin_token,
+        admin_token: secret(ADMIN_TOKEN_VARIABLE),
+        region_key: secret(REGION_KEY_VARIABLE),
+        old_region_keys: secret(OLD_REGION_KEYS_VARIABLE),
     })?;
     let (listen, mut signals) = (server.address()?, Signals::catch()?);
     announce(global, &ServerIsUp { listen }, format_args!("listening on {scheme}://{listen}"));

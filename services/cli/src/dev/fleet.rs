@@ -176,6 +176,13 @@ impl LocalFleet {
         file
     }
 
+    pub async fn get_e2b_tokens(&mut self) -> anyhow::Result<()> {
+        for site in &mut self.sites {
+            site.get_e2b_token(&self.folder).await.context("cannot make a key for E2B's SDKs")?;
+        }
+        Ok(())
+    }
+
     /// Writes `dev.json`, and lets other commands find it.
     pub fn advertise(&self) -> anyhow::Result<PathBuf> {
         if let Err(error) = self.folder.point_here() {

@@ -1,6 +1,7 @@
 //! `sandfleet dev`: a whole fleet on this machine.
 
 mod child;
+mod e2b;
 mod fleet;
 mod folder;
 mod nats;
@@ -74,6 +75,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
         fleet = LocalFleet::start(options, global.region().unwrap_or_default(), global.security()) => fleet?,
         _ = signals.next() => return Ok(()),
     };
+    fleet.get_e2b_tokens().await?;
     let (path, DevFile { url, token, regions, e2b, .. }) = (fleet.advertise()?, fleet.describe());
     for (name, region) in regions.iter().filter(|_| !global.json) {
         let _ = output::line(format_args!("Region {name} is at {}.", region.url));

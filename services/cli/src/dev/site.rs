@@ -7,14 +7,14 @@ use std::path::PathBuf;
 use futures::FutureExt;
 use futures::future::select_all;
 use sandfleet_bus::Security;
-use sandfleet_events::{Epoch, RegionId, e2b_key_of};
+use sandfleet_events::{Epoch, RegionId};
 use tokio::process::Command;
 
 use super::child::Child;
 use super::folder::{DevFile, Folder, Secrets};
 use super::nats::{self, Role};
 use super::readiness::DEV_LABEL;
-use super::{Options, reachable};
+use super::{Options, e2b, reachable};
 use crate::client::Client;
 use crate::daemons::{ADMIN_TOKEN_VARIABLE, AgentIsUp, ISSUER_VARIABLE, ServerIsUp};
 use crate::target::pass_on;
@@ -38,6 +38,7 @@ pub(super) struct Site {
     nats: SocketAddr,
     http: SocketAddr,
     nats_restarts: u32,
+    e2b_token: String,
 }
 
 /// This program again. Secrets go in the environment, where other users cannot read them.
@@ -85,7 +86,21 @@ impl Site {
 
         let http = reachable(listen);
         let client = Client::new(&format!("http://{http}"), &secrets.token.as_str().into(), security)?;
-        Ok(Self { children: vec![nats_child, server], client, plot, nats, http, nats_restarts: 0 })
+        Ok(Self {
+            children: vec![nats_child, server],
+            client,
+            plot,
+            nats,
+            http,
+            nats_restarts: 0,
+            e2b_token: String::new(),
+        })
+    }
+
+    /// Call it once the server leads.
+    pub async fn get_e2b_token(&mut self, folder: &Folder) -> anyhow::Result<()> {
+        self.e2b_token = e2b::tenant_token(&self.client, &folder.path.join(&self.plot.home)).await?;
+        Ok(())
     }
 
     /// Gives the epoch that each worker is to show.
@@ -125,11 +140,9 @@ impl Site {
 
     pub fn describe(&self, secrets: &Secrets) -> DevFile {
         let url = format!("http://{}", self.http);
-        let e2b =
-            [("API_URL", url.clone()), ("SANDBOX_URL", url.clone()), ("API_KEY", e2b_key_of(&secrets.token))];
         DevFile {
             url,
-            e2b: e2b.into_iter().map(|(name, value)| (format!("E2B_{name}"), value)).collect(),
+            e2b: e2b::variables(self.http, &self.e2b_token),
             token: secrets.token.clone(),
             region: self.plot.region.clone(),
             nats_url: secrets.nats_url(self.nats),

@@ -2,6 +2,7 @@
 
 mod held;
 mod snapshot;
+mod store;
 
 use std::process::ExitCode;
 
@@ -35,6 +36,12 @@ pub enum OperatorCommand {
     /// Tokens and waiting claims that a restore has held back
     #[command(subcommand)]
     Held(held::HeldCommand),
+    /// The keys that encrypt env values
+    #[command(subcommand)]
+    Keys(store::KeysCommand),
+    /// NATS's store, and the history in it
+    #[command(subcommand)]
+    Store(store::StoreCommand),
 }
 
 #[derive(Subcommand)]
@@ -84,6 +91,8 @@ pub async fn run(global: &Global, command: OperatorCommand) -> anyhow::Result<Ex
     match command {
         OperatorCommand::Snapshot(command) => snapshot::run(global, command).await?,
         OperatorCommand::Held(command) => held::run(global, command).await?,
+        OperatorCommand::Keys(command) => store::keys(global, command).await?,
+        OperatorCommand::Store(command) => store::store(global, command).await?,
         OperatorCommand::Scheduler(SchedulerCommand::Get) => {
             show(global, &global.client()?, Call::get(SCHEDULER)).await?
         }

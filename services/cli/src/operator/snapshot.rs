@@ -15,7 +15,7 @@ use hyper::Method;
 use hyper::body::Frame;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use sandfleet_actors::{Decoder, Image, State};
-use sandfleet_events::Restored;
+use sandfleet_events::{KeyStatus, Restored};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -128,6 +128,10 @@ async fn restore(global: &Global, path: &Path, is_forced: bool) -> anyhow::Resul
         is_caller_revoked,
         ..
     } = restored;
+    // The backup may have come from servers with another region key.
+    if let Ok(keys) = client.call::<KeyStatus>(&Call::get(super::store::KEYS)).await {
+        keys.warnings.iter().for_each(output::note);
+    }
     if is_caller_revoked {
         output::note(
             "your token was revoked before this backup, and so is again: go on with another admin token",

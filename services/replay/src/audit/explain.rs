@@ -85,13 +85,17 @@ impl Explainer {
             _ if !self.steps.is_empty() => Ok(self.steps.into()),
             Subject::Sandbox(key) => {
                 bail!(
-                    "the log has no event of sandbox {key}: check the id and --tenant, or it came with a restore"
+                    "the log has no event of sandbox {key}: check the id and --tenant, or its events were trimmed, or it came with a restore"
                 )
             }
             Subject::Worker(id) => {
-                bail!("the log has no event of worker {id}: check the id, or it came with a restore")
+                bail!(
+                    "the log has no event of worker {id}: check the id, or its events were trimmed, or it came with a restore"
+                )
             }
-            Subject::Decision(_, index) => bail!("the log has no event {index}: check the id"),
+            Subject::Decision(_, index) => {
+                bail!("the log has no event {index}: check the id, or it was trimmed")
+            }
         }
     }
 

@@ -1,23 +1,20 @@
-//! Each sandbox's life, from its claim to its end: summed for each tenant, or written as a trace.
+//! Each sandbox's life, from its claim to its end, written as a trace.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::ensure;
 use sandfleet_actors::{Image, Leases, Staged};
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{
-    Event, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent, SandboxSpec, TenantId, Timestamp, Uid,
+    Event, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent, SandboxSpec, Timestamp, Uid,
 };
-use serde::Serialize;
 
 use super::Reader;
 use crate::trace::COLUMNS;
 
 struct Life {
-    tenant: TenantId,
     spec: Arc<SandboxSpec>,
     claimed_at: Timestamp,
     /// From its binding to the deadline of its first lease.
@@ -33,8 +30,6 @@ struct Lives {
     /// Those of them that a restore has dropped, by their deadlines.
     dropped: BTreeSet<(Timestamp, Uid)>,
     staged: Staged,
-    /// The time of the last frame.
-    now: Timestamp,
 }
 
 impl Lives {
@@ -42,10 +37,9 @@ impl Lives {
     fn adopt(&mut self, image: &Image) {
         let (mut before, state) = (std::mem::take(&mut self.open), image.show());
         for sandbox in state.sandboxes {
-            let (tenant, spec, ends_at) = (sandbox.tenant, sandbox.spec, sandbox.status.deadline);
+            let (spec, ends_at) = (sandbox.spec, sandbox.status.deadline);
             let first_lease = ends_at.map(|deadline| state.at..deadline);
             let new = Life {
-                tenant,
                 spec,
                 claimed_at: state.at,
                 first_lease,
@@ -54,7 +48,6 @@ impl Lives {
             };
             self.open.insert(sandbox.uid, before.remove(&sandbox.uid).unwrap_or(new));
         }
-        self.now = self.now.max(state.at);
         self.dropped = before.iter().map(|(&uid, life)| (life.ends_at, uid)).collect();
         self.open.extend(before);
     }
@@ -69,18 +62,17 @@ impl Lives {
                 ended.extend(self.follow_sandbox(event));
             }
         }
-        self.now = frame.at;
         let over = self.dropped.extract_if(..=(frame.at, Uid(u64::MAX)), |_| true);
         ended.extend(over.filter_map(|(_, uid)| self.open.remove(&uid)));
         Ok(ended)
     }
 
-    fn follow_sandbox(&mut self, SandboxEvent { uid, tenant, change, .. }: SandboxEvent) -> Option<Life> {
+    fn follow_sandbox(&mut self, SandboxEvent { uid, change, .. }: SandboxEvent) -> Option<Life> {
         match (change, self.open.get_mut(&uid)) {
             (SandboxChange::Claimed { created_at: claimed_at, spec, .. }, _) => {
                 self.open.insert(
                     uid,
-                    Life { tenant, spec, claimed_at, first_lease: None, ends_at: claimed_at, reason: None },
+                    Life { spec, claimed_at, first_lease: None, ends_at: claimed_at, reason: None },
                 );
             }
             (SandboxChange::Bound { bound_at, deadline, .. }, Some(life)) => {
@@ -104,71 +96,6 @@ impl Lives {
             _ => {}
         }
         None
-    }
-}
-
-#[derive(Default, Serialize)]
-pub struct TenantUsage {
-    pub tenant: TenantId,
-    pub sandboxes: u64,
-    pub sandbox_hours: f64,
-    pub cpu_hours: f64,
-    pub memory_gib_hours: f64,
-}
-
-/// Sums the room that sandboxes held within a period, paused or not.
-pub struct UsageMeter {
-    period: Range<Timestamp>,
-    lives: Lives,
-    sums: BTreeMap<TenantId, TenantUsage>,
-}
-
-impl UsageMeter {
-    pub fn new(period: Range<Timestamp>) -> Self {
-        Self { period, lives: Lives::default(), sums: BTreeMap::new() }
-    }
-
-    fn add(&mut self, Life { tenant, spec, first_lease, ends_at, .. }: Life) {
-        let Some(lease) =
-            first_lease.filter(|lease| lease.start < self.period.end && ends_at >= self.period.start)
-        else {
-            return;
-        };
-        let hours =
-            ends_at.min(self.period.end).since(lease.start.max(self.period.start)).as_secs_f64() / 3600.0;
-        let sum =
-            self.sums.entry(tenant.clone()).or_insert_with(|| TenantUsage { tenant, ..Default::default() });
-        sum.sandboxes += 1;
-        sum.sandbox_hours += hours;
-        sum.cpu_hours += hours * f64::from(spec.cpu_millis) / 1000.0;
-        sum.memory_gib_hours += hours * f64::from(spec.memory_mib) / 1024.0;
-    }
-
-    /// A live sandbox counts up to `now`, or with none to the log's last frame.
-    pub fn finish(mut self, now: Option<Timestamp>) -> Vec<TenantUsage> {
-        let end = now.unwrap_or(self.lives.now);
-        for life in std::mem::take(&mut self.lives.open).into_values() {
-            self.add(Life { ends_at: life.ends_at.min(end), ..life });
-        }
-        self.sums.into_values().collect()
-    }
-}
-
-impl Reader for UsageMeter {
-    fn begin(&mut self, base: Image) -> anyhow::Result<()> {
-        let kept_from = base.head().at;
-        let is_kept = self.period.start == Timestamp::MIN || self.period.start >= kept_from;
-        ensure!(
-            is_kept,
-            "the log has been trimmed up to {kept_from}: give that or later as --from, or use an export"
-        );
-        self.lives.adopt(&base);
-        Ok(())
-    }
-
-    fn take(&mut self, frame: Frame, _: &[u8]) -> anyhow::Result<()> {
-        self.lives.follow(frame)?.into_iter().for_each(|life| self.add(life));
-        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ mod import;
 mod lives;
 mod shape;
 mod state;
+mod usage;
 mod verify;
 
 use sandfleet_actors::Image;
@@ -14,8 +15,9 @@ use sandfleet_events::frame::Frame;
 pub use explain::{Explainer, Step, Subject};
 pub use export::Exporter;
 pub use import::{Entry, Importer};
-pub use lives::{TenantUsage, TraceWriter, UsageMeter};
+pub use lives::TraceWriter;
 pub use state::{Moment, Rewinder};
+pub use usage::{TenantUsage, Usage, UsageMeter};
 pub use verify::{Counter, Verdict, Verifier};
 
 /// Is given a log in order. Whoever gives it has checked that each frame follows from the last.

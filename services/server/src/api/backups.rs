@@ -35,14 +35,14 @@ impl Api {
     }
 
     /// It is encoded twice, so that its digest can go first and yet it is never whole in memory.
-    pub async fn back_up(&self, freshness: Freshness) -> Result<Backup, ApiError> {
+    pub async fn back_up(self: &Arc<Self>, freshness: Freshness) -> Result<Backup, ApiError> {
         let pass = self.begin_transfer()?;
         self.read(freshness).await?;
-        let (view, (sender, pieces), (measure, measured)) =
-            (Arc::clone(&self.view), mpsc::channel(2), oneshot::channel());
+        let (api, (sender, pieces), (measure, measured)) =
+            (Arc::clone(self), mpsc::channel(2), oneshot::channel());
         let runtime = tokio::runtime::Handle::current();
         spawn_blocking(move || {
-            let (_pass, image) = (pass, view.image());
+            let (_pass, image) = (pass, api.image_of(&api.view));
             let add = |(length, sum): (u64, Sha256), piece: Vec<u8>| {
                 (length + piece.len() as u64, sum.chain_update(piece))
             };

@@ -97,7 +97,9 @@ impl Api {
     ) -> Result<Sandbox, ApiError> {
         let mut claim = claim.validate()?;
         claim.pin_to(pin);
+        let room = self.admit_claim(&of.tenant, &claim).await?;
         let receipt = fleet.claim(of.tenant.clone(), claim).await?;
+        drop(room);
         self.once_running(&receipt, patience).await
     }
 

@@ -67,6 +67,8 @@ pub(crate) struct Api {
     pub witnesses: Witnesses,
     pub history: History,
     pub blobs: Blobs,
+    pub store: crate::store::Store,
+    pub server_keys: OnceLock<crate::keys::ServerKeys>,
     /// Autopilot's last look at the peers and servers.
     pub survey: watch::Sender<Arc<Survey>>,
     pub survey_wanted: Notify,
@@ -108,6 +110,8 @@ impl Api {
             witnesses: Witnesses::default(),
             history: History::default(),
             blobs: Blobs::default(),
+            store: Default::default(),
+            server_keys: OnceLock::new(),
             survey,
             survey_wanted,
             changing_peers,

@@ -64,7 +64,9 @@ impl Api {
         let (wait, patience) =
             (claim.wait.unwrap_or_default(), patience(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?);
         let claim = ValidClaim { spills: if_full == IfFull::Spill, ..claim.validate()? };
+        let room = self.admit_claim(&tenant, &claim).await?;
         let receipt = self.fleet(caller).await?.claim(tenant, claim).await?;
+        drop(room);
         let sandbox =
             self.view.wait_for(&receipt, patience, |sandbox| wait.is_met_by(sandbox.state())).await?;
         if let Some(ending) = sandbox.ending().filter(|ending| ending.reason == Reason::NoCapacity) {

@@ -35,6 +35,7 @@ struct Beacon {
     upgrade_version: Option<String>,
     /// A leader may write nothing of a later revision while this server lives.
     reads_revision: u32,
+    region_key: Option<sandfleet_events::Uid>,
     term: u64,
     sequence: u64,
     /// How many frames it lacked when it last looked.
@@ -99,6 +100,7 @@ impl Colleagues {
             (peer.kind, peer.id, peer.name, peer.address) =
                 (PeerKind::Sandfleet, beacon.id, beacon.name, Some(beacon.address));
             (peer.version, peer.upgrade_version) = (Some(beacon.version), beacon.upgrade_version);
+            peer.region_key = beacon.region_key;
             peer.reads_revision = Some(beacon.reads_revision);
             (peer.term, peer.index) = (Some(beacon.term), Some(beacon.sequence));
             peer.last_contact = Some(Duration::from_millis(silence.as_millis() as u64));
@@ -118,6 +120,7 @@ fn own_beacon(api: &Api, identity: &Identity) -> Beacon {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         upgrade_version: identity.upgrade_version.clone(),
         reads_revision: REVISION,
+        region_key: api.region_key(),
         term: position.head.term,
         sequence: position.sequence,
         lag: api.survey.borrow().own_lag,

@@ -71,6 +71,7 @@ async fn look(api: &Api, colleagues: &Colleagues, replicas: Option<usize>) -> Su
     let mut survey = nats::look(api, replicas, &last, &settings).await;
     survey.peers.extend(colleagues.peers(api, &settings));
     survey.warnings.extend(api.revision_warning());
+    survey.warnings.extend(api.recent_key_warnings().into_iter().chain(api.store.warning()));
     let before: HashMap<_, _> =
         last.peers.iter().map(|peer| ((&peer.id, peer.healthy), peer.stable_since)).collect();
     for peer in &mut survey.peers {

@@ -39,7 +39,12 @@ impl Archive {
                 let now = crate::clock::now().max(chronicle.head().at);
                 Json::of(&chronicle.samples.series(&window, chronicle.beginning(), now))
             }
-            Question::Decisions(query) => Json::of(&chronicle.decisions.page(&query, chronicle.head().index)),
+            Question::Decisions(query) => {
+                if chronicle.beginning().is_trimmed {
+                    chronicle.beginning().check_covers(query.to)?;
+                }
+                Json::of(&chronicle.decisions.page(&query, chronicle.head().index))
+            }
             Question::Timeline(key, after) => {
                 Json::of(&timeline::read(&self.source, chronicle, &key, after).await?)
             }

@@ -51,7 +51,7 @@ impl Chronicle {
     pub fn rebase(&mut self, base: View) {
         if base.position().sequence > self.sequence() {
             *self = Self::starting_at(base);
-        } else {
+        } else if base.position().sequence >= self.checkpoints.base().position().sequence {
             self.checkpoints.rebase(base);
         }
     }
@@ -65,7 +65,13 @@ impl Chronicle {
         self.mentions.note(sequence, &frame);
         self.decisions.note(&frame);
         let (touched, is_restoring) = (Touched::by(&frame), frame.events.iter().any(is_part_of_restore));
+        let lineage = self.view.lineage();
         fold(&self.view, sequence, frame)?;
+        // The past of a state from another log is not in this one, so it is as good as trimmed.
+        if lineage.is_some() && lineage != self.view.lineage() {
+            *self = Self::starting_at(self.view.fork());
+            return Ok(());
+        }
         self.tally.update(&self.view, touched);
         let totals = self.tally.totals(&self.view);
         self.samples.note(self.head().at, totals);

@@ -54,7 +54,7 @@ impl PastDecision {
 }
 
 pub(crate) struct DecisionQuery {
-    to: Timestamp,
+    pub to: Timestamp,
     pool: Option<PoolId>,
     size: usize,
     before_index: u64,

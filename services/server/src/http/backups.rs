@@ -19,7 +19,7 @@ use super::request::{Query, read_json};
 const PATH: &str = "/v1/operator/snapshot";
 const DIGEST: &str = "digest";
 
-/// Save the whole state. It holds the `env` values of sandboxes that have not started
+/// Save the whole state. `env` values are in it only under the region's key
 #[utoipa::path(get, path = PATH, operation_id = "save_snapshot", tag = "operator", params(Stale),
     responses((status = 200, description = "The backup", content_type = "application/octet-stream",
         headers(("Digest" = String, description = "`sha-256=BASE64`")))))]

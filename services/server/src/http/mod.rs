@@ -30,6 +30,7 @@ mod socket;
 mod spill;
 mod stall;
 mod status;
+mod store;
 mod templates;
 mod tenants;
 mod ticket;
@@ -96,6 +97,10 @@ fn all_routes() -> Router<Arc<Api>> {
         .routes(routes!(operator::health))
         .routes(routes!(operator::peers))
         .routes(routes!(operator::remove_peer))
+        .routes(routes!(store::keys))
+        .routes(routes!(store::rotate))
+        .routes(routes!(store::store))
+        .routes(routes!(store::trim))
         .routes(routes!(backups::save, backups::restore))
         .routes(routes!(backups::held))
         .routes(routes!(backups::approve))

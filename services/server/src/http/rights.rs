@@ -34,7 +34,8 @@ pub(super) fn check(token: &Token, method: &Method, path: &str) -> Result<(), Ap
         (
             Role::Viewer,
             ["workers" | "pools" | "tenants" | "fleet" | "history", ..]
-            | ["operator", "scheduler" | "autopilot" | "raft", _],
+            | ["operator", "scheduler" | "autopilot" | "raft", _]
+            | ["operator", "keys" | "store"],
         ) => is_read && token.tenant.is_none(),
         (Role::Executor, ["pools", pool] | ["pools", pool, "plan"]) => is_read && is_own_pool(pool),
         (Role::Executor, ["pools", pool, "machines"]) => is_own_pool(pool),

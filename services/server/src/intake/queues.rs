@@ -57,9 +57,10 @@ pub(super) async fn claims(
             }
             _ => Ok(claim),
         });
-        let fleet = fleet.clone();
+        let (fleet, api, bytes) = (fleet.clone(), api.clone(), message.payload.len());
         async move {
             let Ok(tenant) = tenant else { return Ok(()) };
+            let _room = api.until_room_for(bytes).await;
             let fleet = fleet.on_behalf_of(Caller { token: Some(TokenId::bus()), is_admin: false });
             fleet.claim_or_record_refusal(tenant, id, claim).await
         }
@@ -97,11 +98,13 @@ async fn consume<Handling: Future<Output = Result<(), ApiError>>>(
                 if handling.is_none() {
                     note_malformed(&bus, &message.subject);
                 }
+                let bus = &bus;
                 async move {
                     let _permit = permit;
                     if let Some(handling) = handling {
                         handling.await.map_err(BusError::while_doing("commit a queued message"))?;
                     }
+                    bus.erase_if_secret(kind, ack.sequence, &message.payload).await?;
                     ack.send().await
                 }
             });

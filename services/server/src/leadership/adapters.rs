@@ -13,6 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use crate::api::Api;
 use crate::metrics::ACTIVITY;
 
 /// Commits whose orders wait for NATS. Past it they are dropped, and sent again later.
@@ -22,11 +23,12 @@ const MAX_UNSENT_COMMITS: usize = 1024;
 pub(super) struct BusLog {
     log: Arc<EventLog>,
     runtime: Handle,
+    api: Arc<Api>,
 }
 
 impl BusLog {
-    pub fn new(log: EventLog) -> Self {
-        Self { log: Arc::new(log), runtime: Handle::current() }
+    pub fn new(log: EventLog, api: Arc<Api>) -> Self {
+        Self { log: Arc::new(log), runtime: Handle::current(), api }
     }
 
     fn start(
@@ -42,11 +44,12 @@ impl BusLog {
 
 impl Log for BusLog {
     fn append(&self, after: u64, frame: Vec<u8>) -> BoxFuture<'static, Result<u64, LogError>> {
-        let log = Arc::clone(&self.log);
+        let (log, api) = (Arc::clone(&self.log), Arc::clone(&self.api));
         self.start(async move {
             let (bytes, began) = (frame.len(), Instant::now());
             let stored = log.append(after, frame.into()).await;
             ACTIVITY.note_commit(if stored.is_ok() { bytes } else { 0 }, began.elapsed());
+            api.store.note_written(if stored.is_ok() { bytes } else { 0 });
             stored.map_err(|error| match error {
                 AppendError::Fenced => LogError::Fenced,
                 AppendError::Unavailable(why) => LogError::Unavailable(why),

@@ -20,7 +20,6 @@ use crate::clock::{self, LogClock};
 use crate::intake::Intake;
 use crate::regions::keep_copies;
 use crate::revision::raise_when_all_can_read;
-use crate::snapshots::Keeper;
 
 /// How often a leader proves that it still leads, if nothing else makes it write.
 const CONFIRM_PAUSE: Duration = Duration::from_secs(1);
@@ -146,9 +145,8 @@ impl Leadership {
         tasks.spawn(confirm_leadership(fleet.clone()));
         tasks.spawn(clock::keep_in_step(Arc::clone(&self.api)));
         tasks.spawn(raise_when_all_can_read(Arc::clone(&self.api), fleet.clone()));
-        tasks.spawn(
-            Keeper { bus, log: self.log.clone(), view, settings: self.settings.snapshots.clone() }.run(),
-        );
+        tasks.spawn(crate::snapshots::keep(Arc::clone(&self.api), fleet.clone()));
+        tasks.spawn(crate::keys::tend(Arc::clone(&self.api), fleet.clone()));
     }
 
     fn candidate(&self, outlet: BusOutlet, restore: Option<Restore>) -> Candidate {
@@ -156,10 +154,11 @@ impl Leadership {
             server: self.api.server.clone(),
             first_token: self.first_token,
             first_revision: self.api.first_revision(),
+            region_keys: self.api.server_keys.get().expect("they are set before it connects").region.clone(),
             restore,
             settings: Arc::clone(&self.settings),
             view: Arc::clone(&self.api.view),
-            log: Arc::new(BusLog::new(self.log.clone())),
+            log: Arc::new(BusLog::new(self.log.clone(), Arc::clone(&self.api))),
             outlet: Arc::new(outlet),
             expander: self.expander.clone(),
             clock: Arc::new(LogClock),

@@ -93,6 +93,10 @@ impl Leadership {
                 self.open_streams().await?;
             }
             self.follow_until_leaderless(not_before).await?;
+            // A server that has the region's key goes first.
+            if !self.api.keys().has_newest() && self.api.has_colleagues() {
+                self.follow_until_leaderless(Instant::now() + follower::SUCCESSOR_PATIENCE).await?;
+            }
             crate::clock::settle(&self.api, &self.bus).await
         };
         tokio::select! {

@@ -83,6 +83,10 @@ fn describe_server(api: &Api, sheet: &Sheet<'_>) -> Result<()> {
     sheet.value("sandfleet_server_is_leader", "1 if this server leads.", status.is_leader)?;
     sheet.value("sandfleet_log_index", "The last event that this server has applied.", head.index as f64)?;
     sheet.value("sandfleet_log_term", "It rises with each election.", head.term as f64)?;
+    if let Some(fill) = api.store.fill() {
+        sheet.value("sandfleet_store_used_bytes", "What the fullest NATS node stores.", fill.used as f64)?;
+        sheet.value("sandfleet_store_limit_bytes", "What that node may store.", fill.limit as f64)?;
+    }
     let survey = api.survey.borrow().clone();
     sheet.value(
         "sandfleet_log_lag_frames",

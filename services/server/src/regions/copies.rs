@@ -89,7 +89,7 @@ impl Keeper {
     async fn tend(&self, copies: &Bus, source: &Bus, log: Uid) -> Result<(), BusError> {
         // A mirror whose first call finds its source with no leader tries again only after 40 s.
         EventLog::open(source).await?.extent().await?;
-        copies.ensure_copies(log, self.replicas).await?;
+        copies.ensure_copies(source, log, self.replicas).await?;
         // It may be all that is left of a region that lost its data, so only an operator deletes it.
         if copies.copied_log().await? != Some(log) {
             return Err(BusError::Unavailable(format!(
@@ -97,6 +97,10 @@ impl Keeper {
                  `sandfleet region forget {} --region '*'`",
                 copies.subjects.0
             )));
+        }
+        if copies.delete_outdated_copies(source).await? {
+            tracing::info!("a copy of region {} starts again from a snapshot", copies.subjects.0);
+            return copies.ensure_copies(source, log, self.replicas).await;
         }
         copies.trim_copies_like(source).await
     }

@@ -102,6 +102,7 @@ impl Api {
     }
 
     async fn store_piece(&self, promise: &Promise, number: u64, piece: Bytes) -> Result<(), ApiError> {
+        let _room = self.store.admit(piece.len()).await?;
         let _turn = self.blobs.pieces.acquire().await;
         let give_up_at = Instant::now() + PIECE_PATIENCE;
         loop {
@@ -112,6 +113,7 @@ impl Api {
                 Err(_) => sleep(RETRY_PAUSE).await,
             }
         }
+        self.store.note_written(piece.len());
         let stored = |left: &mut u64| *left = left.saturating_sub(piece.len() as u64);
         lock(&promise.ledger).promised.entry(promise.upload).and_modify(stored);
         Ok(())
@@ -126,11 +128,12 @@ impl Api {
         let (link, _alone) = (self.link()?, self.blobs.admitting.lock().await);
         let settings = self.blobs.settings();
         let mut most = (settings.max_mib.saturating_mul(1 << 20), "raise images.max_mib");
-        // The other half is the log's. Only the system account may ask.
-        if let Some(system) = &link.system
-            && let Some(store) = system.smallest_store().await.map_err(try_again)?
-        {
-            most = most.min((store / 2, "give NATS more disk, of which images get half"));
+        // The other half is the log's.
+        if self.store.fill().is_none() {
+            let _ = self.measure_store(true).await;
+        }
+        if let Some(store) = self.store.fill() {
+            most = most.min((store.limit / 2, "give NATS more disk, of which images get half"));
         }
         // In this order, a piece that is stored meanwhile counts twice and not never.
         let promised: u64 = lock(&self.blobs.ledger).promised.values().sum();

@@ -1,12 +1,24 @@
-//! A sandbox's access tokens. Each is an HMAC of its uid, so every server knows it and none has to store it.
+//! A sandbox's access tokens. Each is an HMAC of its uid and of the id of the API key that got it, and then that id.
+//! So every server can check one, none has to store it, and it ends with its API key.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hmac::digest::CtOutput;
 use hmac::{Hmac, KeyInit, Mac};
-use sandfleet_bus::internal::{Bus, StreamKind};
-use sandfleet_events::{ApiError, Uid};
+use sandfleet_actors::{Key, Keys, SandboxRecord};
+use sandfleet_events::{ApiError, Sandbox, TenantId, Timestamp, TokenId, Uid};
 use sha2::Sha256;
 use tokio::sync::Mutex;
+use tokio::time::timeout;
 
-use crate::api::Api;
+use crate::api::{Api, Freshness, try_again};
+
+const MAC_DIGITS: usize = 64;
+/// A data key signs for the sandboxes that are claimed this long after it was made. Every server has it by then.
+const KEY_DELAY: Duration = Duration::from_mins(1);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub(super) enum Access {
@@ -16,59 +28,166 @@ pub(super) enum Access {
     Traffic,
 }
 
+impl Access {
+    fn purpose(self) -> &'static str {
+        match self {
+            Self::Envd => "envd",
+            Self::Traffic => "traffic",
+        }
+    }
+}
+
+fn token_under(key: &Key, access: Access, sandbox: Uid, holder: &TokenId) -> String {
+    let mac = key.sign(access.purpose(), &[&sandbox.0.to_be_bytes(), holder.as_str().as_bytes()]);
+    hex::encode(mac) + holder.as_str()
+}
+
+/// As revision 1 makes them. They name no API key.
+fn earlier_token(key: &[u8], access: Access, sandbox: Uid) -> String {
+    let mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
+    hex::encode(
+        mac.chain_update(access.purpose()).chain_update(sandbox.0.to_be_bytes()).finalize().into_bytes(),
+    )
+}
+
+fn holder_of(token: &[u8]) -> Option<TokenId> {
+    str::from_utf8(token.get(MAC_DIGITS..)?).ok()?.parse().ok()
+}
+
+/// In constant time.
+fn is_same(expected: &str, given: &[u8]) -> bool {
+    let digest = |bytes: &[u8]| CtOutput::<Sha256>::new(<Sha256 as sha2::Digest>::digest(bytes));
+    digest(expected.as_bytes()) == digest(given)
+}
+
+/// Checks access tokens.
 #[derive(Clone)]
-pub(super) struct Signer(Hmac<Sha256>);
+pub(super) struct Signer {
+    api: Arc<Api>,
+    keys: Keys,
+    earlier_key: Option<Vec<u8>>,
+}
+
+/// Makes them, for one API key.
+pub(super) struct Issuer {
+    pub signer: Signer,
+    pub holder: TokenId,
+}
+
+impl Issuer {
+    pub fn token(&self, access: Access, sandbox: &Sandbox) -> String {
+        match self.signer.key_for(sandbox.created_at).filter(|_| self.signer.keys.ring.signs_access) {
+            Some(key) => token_under(key, access, sandbox.uid, &self.holder),
+            None => earlier_token(
+                self.signer.earlier_key.as_ref().expect("a signer has one of the two"),
+                access,
+                sandbox.uid,
+            ),
+        }
+    }
+}
 
 impl Signer {
-    pub fn new(key: &[u8]) -> Self {
-        Self(Hmac::new_from_slice(key).expect("HMAC takes a key of any length"))
+    /// A rotation changes no token, and whoever has an earlier key cannot enter a later sandbox.
+    fn key_for(&self, created_at: Timestamp) -> Option<&Key> {
+        self.keys.as_of(created_at - KEY_DELAY)
     }
 
-    fn mac(&self, access: Access, sandbox: Uid) -> Hmac<Sha256> {
-        let purpose = match access {
-            Access::Envd => "envd",
-            Access::Traffic => "traffic",
-        };
-        self.0.clone().chain_update(purpose).chain_update(sandbox.0.to_be_bytes())
+    /// Once the ring has it, it is good only for the sandboxes of its own time.
+    fn earlier_key_for(&self, sandbox: Option<&SandboxRecord>) -> Option<&[u8]> {
+        let is_good = self.keys.ring.earlier_access_key.as_ref().is_none_or(|key| {
+            sandbox.is_some_and(|sandbox| {
+                sandbox.created_at() <= key.created_at
+                    && self.api.view.keeps_earlier_access(&sandbox.key.tenant)
+            })
+        });
+        self.earlier_key.as_deref().filter(|_| is_good)
     }
 
-    pub fn token(&self, access: Access, sandbox: Uid) -> String {
-        hex::encode(self.mac(access, sandbox).finalize().into_bytes())
-    }
-
-    /// In constant time.
-    pub fn accepts(&self, access: Access, sandbox: Uid, token: Option<impl AsRef<[u8]>>) -> bool {
-        let tag = token.and_then(|token| hex::decode(token).ok());
-        tag.is_some_and(|tag| self.mac(access, sandbox).verify_slice(&tag).is_ok())
-    }
-}
-
-/// The one message of a stream that only servers may read. It is in no backup.
-#[derive(Default)]
-pub(super) struct RegionKey(Mutex<Option<(Option<Uid>, Signer)>>);
-
-impl RegionKey {
-    /// A new log may mean a new NATS, with a new key.
-    pub async fn signer(&self, api: &Api) -> Result<Signer, ApiError> {
-        let (mut kept, log) = (self.0.lock().await, api.view.log_id());
-        if let Some((_, signer)) = kept.as_ref().filter(|(read_with, _)| *read_with == log) {
-            return Ok(signer.clone());
+    /// A standby may not have read yet of an API key that is new. No other token costs a question to NATS.
+    pub async fn catch_up_for(&self, token: Option<impl AsRef<[u8]>>) {
+        let holder = token.and_then(|token| holder_of(token.as_ref()));
+        if holder.is_some_and(|holder| self.api.view.token(&holder).is_err()) && !self.api.is_leader() {
+            let _ = timeout(CATCH_UP_TIMEOUT, self.api.read(Freshness::Fresh)).await;
         }
-        let signer = Box::pin(read_or_make(&api.link()?.bus)).await.map_err(|error| {
-            ApiError::unavailable(format!("cannot read the region's key from NATS ({error}): try again"))
-        })?;
-        Ok(kept.insert((log, signer)).1.clone())
+    }
+
+    pub fn accepts(&self, access: Access, uid: Uid, token: Option<impl AsRef<[u8]>>) -> bool {
+        let Some(token) = token.as_ref().map(AsRef::as_ref) else { return false };
+        let sandbox = self.api.view.sandbox_by_uid(uid);
+        let Some(holder) = holder_of(token) else {
+            let key = self.earlier_key_for(sandbox.as_deref());
+            return key.is_some_and(|key| is_same(&earlier_token(key, access, uid), token));
+        };
+        let is_under = |key: &Key| is_same(&token_under(key, access, uid, &holder), token);
+        self.api.valid_token(&holder).is_ok()
+            && match sandbox {
+                Some(sandbox) => self.key_for(sandbox.created_at()).is_some_and(is_under),
+                // It has long ended, or this standby has yet to read of it.
+                None => self.keys.all().rev().take(2).any(is_under),
+            }
+    }
+
+    /// The valid API keys that can get access tokens, by tenant.
+    pub fn holders(&self) -> HashMap<TenantId, Vec<TokenId>> {
+        let mut holders = HashMap::<_, Vec<_>>::new();
+        for (tenant, token) in self.api.view.tokens_with_access() {
+            if self.api.valid_token(&token).is_ok() {
+                holders.entry(tenant).or_default().push(token);
+            }
+        }
+        holders
+    }
+
+    /// Every token that opens this sandbox's files now.
+    pub fn tokens_of(&self, sandbox: &SandboxRecord, holders: &[TokenId]) -> impl Iterator<Item = String> {
+        let key = self.key_for(sandbox.created_at());
+        let tokens = holders
+            .iter()
+            .filter_map(move |holder| Some(token_under(key?, Access::Envd, sandbox.uid, holder)));
+        tokens.chain(
+            self.earlier_key_for(Some(sandbox)).map(|key| earlier_token(key, Access::Envd, sandbox.uid)),
+        )
     }
 }
 
-async fn read_or_make(bus: &Bus) -> anyhow::Result<Signer> {
-    let (jetstream, subject) = (bus.jetstream(), bus.subjects.keys());
-    let stream = jetstream.get_stream(StreamKind::Keys.name(&bus.subjects)).await?;
-    if stream.cached_info().state.messages == 0 {
-        // The stream takes one message, so of two servers that race, one is refused here.
-        let _ = jetstream.publish(subject.clone(), rand::random::<[u8; 32]>().to_vec().into()).await?.await;
+/// The key of revision 1, with the log that it was read for. A new log may mean a new NATS.
+#[derive(Default)]
+pub(super) struct EarlierKey(Mutex<Option<(Option<Uid>, Vec<u8>)>>);
+
+impl EarlierKey {
+    pub async fn signer(&self, api: &Arc<Api>) -> Result<Signer, ApiError> {
+        if api.view.log_id().is_none() {
+            api.read(Freshness::Fresh).await?;
+        }
+        let keys = api.keys();
+        let earlier_key = match keys.ring.signs_access {
+            false => Some(Box::pin(self.read_or_make(api)).await?),
+            true if keys.current().is_some() => keys.earlier_access_key(),
+            true => {
+                return Err(try_again(
+                    "this server lacks the region's key, and `sandfleet operator keys list` says what to do. Until then, use another",
+                ));
+            }
+        };
+        Ok(Signer { api: Arc::clone(api), keys, earlier_key })
     }
-    Ok(Signer::new(&stream.get_last_raw_message_by_subject(&subject).await?.payload))
+
+    async fn read_or_make(&self, api: &Api) -> Result<Vec<u8>, ApiError> {
+        let (mut kept, log) = (self.0.lock().await, api.view.log_id());
+        if let Some((_, key)) = kept.as_ref().filter(|(read_with, _)| *read_with == log) {
+            return Ok(key.clone());
+        }
+        let bus = &api.link()?.bus;
+        let mut key = bus.clear_access_key().await.map_err(try_again)?;
+        // A server that is still reading the log must not take its start for the present.
+        if key.is_none() && api.read(Freshness::Fresh).await?.revision() < 2 && log.is_some() {
+            bus.offer_clear_access_key(rand::random()).await.map_err(try_again)?;
+            key = bus.clear_access_key().await.map_err(try_again)?;
+        }
+        let key = key.ok_or_else(|| try_again("the region's key is not ready"))?;
+        Ok(kept.insert((log, key)).1.clone())
+    }
 }
 
 #[cfg(test)]
@@ -76,15 +195,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_token_opens_one_sandbox_for_one_purpose_under_one_key() {
-        let signer = Signer::new(b"one");
-        let token = signer.token(Access::Traffic, Uid(1));
-        assert!(signer.accepts(Access::Traffic, Uid(1), Some(&token)));
-        assert!(!signer.accepts(Access::Traffic, Uid(2), Some(&token)));
-        assert!(!signer.accepts(Access::Envd, Uid(1), Some(&token)));
-        assert!(!Signer::new(b"two").accepts(Access::Traffic, Uid(1), Some(&token)));
-        for part in [None, Some(""), Some(&token[..32])] {
-            assert!(!signer.accepts(Access::Traffic, Uid(1), part));
+    fn a_token_is_for_one_sandbox_one_purpose_one_api_key_and_one_data_key() {
+        let ([one, two], [a, b]) =
+            (["one", "two"].map(Key::from_secret), [1, 2].map(|id| TokenId::from(Uid(id))));
+        let token = token_under(&one, Access::Traffic, Uid(1), &a);
+        assert_eq!(holder_of(token.as_bytes()), Some(a.clone()));
+        assert!(is_same(&token, token.as_bytes()));
+        for other in [
+            token_under(&one, Access::Traffic, Uid(2), &a),
+            token_under(&one, Access::Envd, Uid(1), &a),
+            token_under(&one, Access::Traffic, Uid(1), &b),
+            token_under(&two, Access::Traffic, Uid(1), &a),
+        ] {
+            assert_ne!(token[..MAC_DIGITS], other[..MAC_DIGITS]);
+        }
+        for part in ["", &token[..32], &token[..MAC_DIGITS]] {
+            assert!(!is_same(&token, part.as_bytes()));
         }
     }
 }

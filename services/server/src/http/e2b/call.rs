@@ -12,7 +12,7 @@ use sandfleet_events::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::access::Signer;
+use super::access::Issuer;
 use super::address::default_domain;
 use crate::api::{Api, Freshness};
 use crate::http::answer::Refusal;
@@ -89,8 +89,8 @@ impl Call {
         &self.routes.api
     }
 
-    pub async fn signer(&self) -> Result<Signer, ApiError> {
-        self.routes.e2b.key.signer(self.api()).await
+    pub async fn signer(&self) -> Result<Issuer, ApiError> {
+        Ok(Issuer { signer: self.routes.e2b.key.signer(self.api()).await?, holder: self.token.id.clone() })
     }
 
     /// Whether the caller may use this native route.

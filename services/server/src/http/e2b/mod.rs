@@ -1,4 +1,4 @@
-//! E2B's API, for its SDKs. It keeps no state of its own but one key.
+//! E2B's API, for its SDKs. It keeps no state of its own.
 //!
 //! `control` answers what the SDKs send to `E2B_API_URL`, by calling the native routes.
 //! `traffic` answers what they send to `E2B_SANDBOX_URL`, by passing it on to a sandbox.
@@ -38,7 +38,7 @@ pub(super) struct Adapter {
     domain: Option<String>,
     allow_offline: bool,
     max_ttl: Duration,
-    key: access::RegionKey,
+    key: access::EarlierKey,
 }
 
 impl Adapter {

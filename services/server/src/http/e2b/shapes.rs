@@ -3,7 +3,7 @@
 use sandfleet_events::{Network, OnDeadline, Sandbox, SandboxState};
 use serde_json::{Value, json};
 
-use super::access::{Access, Signer};
+use super::access::{Access, Issuer};
 
 /// The SDKs turn features on by this number, and the guest has them all.
 const ENVD_VERSION: &str = "0.6.4";
@@ -36,11 +36,11 @@ fn joined(mut object: Value, more: Value) -> Value {
 }
 
 /// What an SDK needs in order to use it.
-pub(super) fn handle(sandbox: &Sandbox, signer: &Signer, domain: &str) -> Value {
+pub(super) fn handle(sandbox: &Sandbox, signer: &Issuer, domain: &str) -> Value {
     let more = json!({
         "domain": domain,
-        "envdAccessToken": signer.token(Access::Envd, sandbox.uid),
-        "trafficAccessToken": signer.token(Access::Traffic, sandbox.uid),
+        "envdAccessToken": signer.token(Access::Envd, sandbox),
+        "trafficAccessToken": signer.token(Access::Traffic, sandbox),
     });
     joined(named(sandbox), more)
 }
@@ -62,7 +62,7 @@ pub(super) fn listed(sandbox: &Sandbox) -> Value {
 }
 
 /// With no `signer`, the access token is left out.
-pub(super) fn detail(sandbox: &Sandbox, signer: Option<&Signer>, domain: &str) -> Value {
+pub(super) fn detail(sandbox: &Sandbox, signer: Option<&Issuer>, domain: &str) -> Value {
     let spec = &sandbox.spec;
     let on_timeout = if spec.on_deadline == OnDeadline::Pause { "pause" } else { "kill" };
     let mut more = json!({
@@ -75,7 +75,7 @@ pub(super) fn detail(sandbox: &Sandbox, signer: Option<&Signer>, domain: &str) -
         (more["network"]["allowOut"], more["network"]["denyOut"]) = (json!(egress.allow), json!(egress.deny));
     }
     if let Some(signer) = signer {
-        more["envdAccessToken"] = signer.token(Access::Envd, sandbox.uid).into();
+        more["envdAccessToken"] = signer.token(Access::Envd, sandbox).into();
     }
     joined(listed(sandbox), more)
 }

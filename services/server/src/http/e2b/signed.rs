@@ -1,4 +1,4 @@
-//! Signed URLs of files. Under `E2B_SANDBOX_URL` they name no sandbox, so each one's token is tried.
+//! Signed URLs of files. Under `E2B_SANDBOX_URL` they name no sandbox, so each one's tokens are tried.
 
 use std::sync::Arc;
 
@@ -6,20 +6,21 @@ use axum::http::{Method, Uri};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use hmac::digest::CtOutput;
+use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{ApiError, ErrorCode, Uid};
 use sandfleet_guest::protocol::FileQuery;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
-use super::access::{Access, Signer};
+use super::access::Signer;
 use crate::api::{Api, Freshness};
 
 /// Anyone can start a search, so all of them together get one thread, and not the turns of lists.
 static SEARCHING: Semaphore = Semaphore::const_new(1);
 static WAITING: Semaphore = Semaphore::const_new(256);
-/// From the newest back.
-const MAX_SEARCHED: usize = 100_000;
+/// From the newest sandbox back. Each has one for every API key of its tenant.
+const MAX_TOKENS_TRIED: usize = 500_000;
 
 /// The query of `/files`.
 #[derive(Deserialize)]
@@ -42,7 +43,7 @@ fn unauthenticated(message: &str) -> ApiError {
     ApiError::new(ErrorCode::Unauthenticated, message)
 }
 
-pub(super) fn mismatch() -> ApiError {
+fn mismatch() -> ApiError {
     unauthenticated(
         "the signature is not that of a live sandbox for this file, user and method: get a new URL",
     )
@@ -81,13 +82,32 @@ impl FileUrl {
 
 impl Signature {
     /// In constant time.
-    pub fn is_of(&self, sandbox: Uid, signer: &Signer) -> bool {
-        let hash =
-            self.before.clone().chain_update(signer.token(Access::Envd, sandbox)).chain_update(&self.after);
-        CtOutput::new(hash.finalize()) == self.given
+    fn is_by(&self, token: &str) -> bool {
+        CtOutput::new(self.before.clone().chain_update(token).chain_update(&self.after).finalize())
+            == self.given
     }
 
-    pub async fn find_sandbox(self, api: &Api, signer: Signer) -> Result<Uid, ApiError> {
+    fn search(&self, sandboxes: impl Iterator<Item = Arc<SandboxRecord>>, signer: &Signer) -> Option<Uid> {
+        let (holders, mut tried) = (signer.holders(), 0);
+        for sandbox in sandboxes {
+            let own = holders.get(&sandbox.key.tenant).map_or(&[][..], Vec::as_slice);
+            if signer.tokens_of(&sandbox, own).any(|token| self.is_by(&token)) {
+                return Some(sandbox.uid);
+            }
+            tried += own.len().max(1);
+            if tried >= MAX_TOKENS_TRIED {
+                break;
+            }
+        }
+        None
+    }
+
+    /// Only `named` is tried, if the request names a sandbox.
+    pub async fn find_sandbox(self, api: &Api, signer: Signer, named: Option<Uid>) -> Result<Uid, ApiError> {
+        let known = named.and_then(|uid| api.view.sandbox_by_uid(uid));
+        if let Some(uid) = known.and_then(|sandbox| self.search([sandbox].into_iter(), &signer)) {
+            return Ok(uid);
+        }
         let _place = WAITING
             .try_acquire()
             .map_err(|_| ApiError::overloaded("too many signed URLs are being checked: try again"))?;
@@ -95,8 +115,10 @@ impl Signature {
         let (view, turn) = (Arc::clone(&api.view), SEARCHING.acquire().await);
         let searching = tokio::task::spawn_blocking(move || {
             let _turn = turn;
-            let mut uids = view.live_sandboxes(None, true).take(MAX_SEARCHED).map(|(_, sandbox)| sandbox.uid);
-            uids.find(|&uid| self.is_of(uid, &signer))
+            match named {
+                Some(uid) => self.search(view.sandbox_by_uid(uid).into_iter(), &signer),
+                None => self.search(view.live_sandboxes(None, true).map(|(_, sandbox)| sandbox), &signer),
+            }
         });
         searching.await.ok().flatten().ok_or_else(mismatch)
     }

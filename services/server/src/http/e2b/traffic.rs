@@ -15,7 +15,6 @@ use super::address::{Address, ID_HEADER, PORT_HEADER};
 use super::call::remove_own_tokens;
 use super::envd::{self, Route};
 use super::failure::{Failure, Outcome};
-use super::signed::mismatch;
 use super::stream::why_not_running;
 use crate::api::{Api, Freshness};
 use crate::http::gate::Routes;
@@ -45,6 +44,7 @@ pub(super) async fn answer(routes: &Routes, request: Request<Body>) -> Outcome {
     let address =
         in_host.map_or_else(|| Address::in_headers(headers), |own| Ok(Some(own))).map_err(bad_gateway)?;
     let signer = routes.e2b.key.signer(api).await?;
+    signer.catch_up_for(headers.get(ACCESS_HEADER).or(headers.get(TRAFFIC_HEADER))).await;
     let has_token = |uid| signer.accepts(Access::Envd, uid, headers.get(ACCESS_HEADER));
 
     if let Some(Address { sandbox, port: Some(port) }) = address {
@@ -80,11 +80,10 @@ async fn signed_for(
         _ => None,
     };
     let refusal = match (signature, named) {
-        (Some(signature), Some(uid)) => {
-            return signature.is_of(uid, signer).then_some(uid).ok_or_else(mismatch);
+        (Some(signature), _) => return signature.find_sandbox(api, signer.clone(), named).await,
+        (None, Some(_)) => {
+            "X-Access-Token is missing or wrong, or its API key was revoked: connect to the sandbox to get it"
         }
-        (Some(signature), None) => return signature.find_sandbox(api, signer.clone()).await,
-        (None, Some(_)) => "X-Access-Token is missing or wrong: connect to the sandbox to get it",
         (None, None) => "no sandbox is named: send E2b-Sandbox-Id and X-Access-Token",
     };
     Err(ApiError::new(ErrorCode::Unauthenticated, refusal))

@@ -1,0 +1,250 @@
+//! What tenants have used. It is part of the state, so it outlives a trim and is in every backup.
+//!
+//! A sandbox is added when it ends. Whoever asks adds the live ones.
+
+mod buckets;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandfleet_events::{TenantId, Timestamp, Uid};
+use serde::{Deserialize, Serialize};
+
+use crate::SandboxRecord;
+use buckets::Buckets;
+
+/// The tenants share these, each within the next two. Changing any changes what a log replays to.
+const MAX_BUCKETS: usize = 300_000;
+const FEWEST_BUCKETS_EACH: usize = 256;
+const MOST_BUCKETS_EACH: usize = 3000;
+/// A pause at the deadline is logged just after it. A lease that is replaced later than this had run out.
+const LATE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sum {
+    pub sandboxes: u64,
+    pub sandbox_hours: f64,
+    pub cpu_hours: f64,
+    pub memory_gib_hours: f64,
+}
+
+impl Sum {
+    fn add(&mut self, more: Self) {
+        self.sandboxes = self.sandboxes.saturating_add(more.sandboxes);
+        self.sandbox_hours += more.sandbox_hours;
+        self.cpu_hours += more.cpu_hours;
+        self.memory_gib_hours += more.memory_gib_hours;
+    }
+}
+
+/// The room that one sandbox held, from its binding on.
+#[derive(Clone, Serialize, Deserialize)]
+struct Span {
+    tenant: TenantId,
+    from: Timestamp,
+    until: Timestamp,
+    cpu_millis: u32,
+    memory_mib: u32,
+    /// The times within it that do not count.
+    frozen: Vec<Range<Timestamp>>,
+}
+
+impl Span {
+    /// With no leader, an agent stops a sandbox at its deadline, and the log hears later.
+    fn of(sandbox: &SandboxRecord, until: Timestamp) -> Option<Self> {
+        let lease = sandbox.lease().filter(|_| sandbox.state().is_live())?;
+        Some(Self {
+            tenant: sandbox.key.tenant.clone(),
+            from: lease.bound_at,
+            until: until.min(lease.deadline).max(lease.bound_at),
+            cpu_millis: sandbox.spec.cpu_millis,
+            memory_mib: sandbox.spec.memory_mib,
+            frozen: Vec::new(),
+        })
+    }
+
+    fn cut_at(mut self, time: Timestamp) -> Option<Self> {
+        self.until = self.until.min(time);
+        (self.from < self.until).then_some(self)
+    }
+
+    /// Of its part within `period`.
+    fn sum_in(&self, period: &Range<Timestamp>) -> Sum {
+        let (from, until) = (self.from.max(period.start), self.until.min(period.end));
+        let frozen = self.frozen.iter().map(|frozen| frozen.end.min(until).since(frozen.start.max(from)));
+        let hours = frozen.fold(until.since(from), Duration::saturating_sub).as_secs_f64() / 3600.0;
+        Sum {
+            sandboxes: 1,
+            sandbox_hours: hours,
+            cpu_hours: hours * f64::from(self.cpu_millis) / 1000.0,
+            memory_gib_hours: hours * f64::from(self.memory_mib) / 1024.0,
+        }
+    }
+}
+
+/// A time of which not every sandbox is known.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gap {
+    /// None stands for all that came before `to`.
+    pub from: Option<Timestamp>,
+    pub to: Timestamp,
+}
+
+pub struct UsageReport {
+    pub tenants: BTreeMap<TenantId, Sum>,
+    /// Those that the period touches.
+    pub gaps: Vec<Gap>,
+}
+
+/// Sums one period to the millisecond, in place of the buckets.
+#[derive(Clone)]
+struct Meter {
+    period: Range<Timestamp>,
+    sums: BTreeMap<TenantId, Sum>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Ledger {
+    tenants: BTreeMap<TenantId, Arc<Buckets>>,
+    gaps: Vec<Gap>,
+    /// The logs whose usage a restore has brought in, or has found here.
+    lineages: BTreeSet<Uid>,
+    /// Sandboxes that a restore has dropped. Each is taken to finish its lease, unless it is listed again.
+    unlisted: BTreeMap<Uid, Span>,
+    unlisted_until: Timestamp,
+    /// Sandboxes that had ended before a restore brought them back, by when they were bound.
+    counted: BTreeMap<Uid, Timestamp>,
+    /// When live sandboxes stood frozen past their deadlines, in an outage.
+    frozen: BTreeMap<Uid, Vec<Range<Timestamp>>>,
+    /// Set within a restore, if a witness has vouched that the backup's log ended with it.
+    pub is_final: bool,
+    #[serde(skip)]
+    meter: Option<Meter>,
+}
+
+/// A restore, as usage sees it.
+pub(crate) struct Restoration<'a> {
+    pub present: &'a [Arc<SandboxRecord>],
+    pub present_lineage: Option<Uid>,
+    pub restored: &'a [Arc<SandboxRecord>],
+    pub restored_lineage: Option<Uid>,
+    pub backup_at: Timestamp,
+    pub now: Timestamp,
+}
+
+impl Ledger {
+    /// For an image from a release of revision 1, which carries no usage.
+    pub fn unknown_before(time: Timestamp) -> Self {
+        Self { gaps: vec![Gap { from: None, to: time }], ..Self::default() }
+    }
+
+    pub fn start_meter(&mut self, period: Range<Timestamp>) {
+        self.meter = Some(Meter { period, sums: BTreeMap::new() });
+    }
+
+    /// `sandbox` is as it was just before it got a new deadline.
+    pub fn note_new_lease(&mut self, sandbox: &SandboxRecord, now: Timestamp) {
+        if let Some(lease) = sandbox.lease().filter(|lease| lease.deadline + LATE < now) {
+            self.frozen.entry(sandbox.uid).or_default().push(lease.deadline..now);
+        }
+    }
+
+    /// `sandbox` is as it was just before its end.
+    pub fn note_end(&mut self, sandbox: &SandboxRecord, ended_at: Timestamp) {
+        self.add_sandbox(sandbox, ended_at);
+        if !self.unlisted.is_empty() && self.unlisted_until <= ended_at {
+            self.add_unlisted(ended_at);
+        }
+    }
+
+    fn add_sandbox(&mut self, sandbox: &SandboxRecord, until: Timestamp) {
+        let frozen = self.frozen.remove(&sandbox.uid).unwrap_or_default();
+        let Some(span) = Span::of(sandbox, until).map(|span| Span { frozen, ..span }) else { return };
+        if let Some(earlier) =
+            self.unlisted.remove(&sandbox.uid).and_then(|unlisted| unlisted.cut_at(span.from))
+        {
+            self.add(&earlier);
+        }
+        if self.counted.remove(&sandbox.uid) != Some(span.from) {
+            self.add(&span);
+        }
+    }
+
+    fn add_unlisted(&mut self, now: Timestamp) {
+        for span in std::mem::take(&mut self.unlisted).into_values().filter_map(|span| span.cut_at(now)) {
+            self.add(&span);
+        }
+    }
+
+    fn add(&mut self, span: &Span) {
+        if let Some(Meter { period, sums }) = &mut self.meter {
+            if span.from < period.end && span.until >= period.start {
+                sums.entry(span.tenant.clone()).or_default().add(span.sum_in(period));
+            }
+            return;
+        }
+        let most = (MAX_BUCKETS / self.tenants.len().max(1)).clamp(FEWEST_BUCKETS_EACH, MOST_BUCKETS_EACH);
+        let buckets = Arc::make_mut(self.tenants.entry(span.tenant.clone()).or_default());
+        buckets.add(span);
+        buckets.coarsen(most);
+    }
+
+    /// A log knows more of its own past than its backup does. Of another log it knows only what the backup has.
+    pub fn restore(&mut self, backup: Self, restoration: &Restoration<'_>) {
+        let Restoration { present, present_lineage, restored, restored_lineage, backup_at, now } =
+            *restoration;
+        let spans = |sandboxes: &[Arc<SandboxRecord>]| -> BTreeMap<Uid, Span> {
+            sandboxes
+                .iter()
+                .filter_map(|sandbox| Some((sandbox.uid, Span::of(sandbox, Timestamp::MAX)?)))
+                .collect()
+        };
+        let (present, restored) = (spans(present), spans(restored));
+        self.lineages.extend(present_lineage);
+        if restored_lineage.is_some_and(|lineage| self.lineages.insert(lineage)) {
+            for (tenant, buckets) in &backup.tenants {
+                Arc::make_mut(self.tenants.entry(tenant.clone()).or_default()).absorb(buckets);
+            }
+            self.gaps.extend(backup.gaps);
+            self.gaps.extend((!backup.is_final).then_some(Gap { from: Some(backup_at), to: now }));
+            self.lineages.extend(backup.lineages);
+            self.unlisted.extend(backup.unlisted);
+            self.counted.extend(backup.counted);
+            self.frozen.extend(backup.frozen);
+        } else {
+            let has_ended = |uid: &Uid| !present.contains_key(uid) && !self.unlisted.contains_key(uid);
+            let revived = restored.iter().filter(|(uid, _)| has_ended(uid));
+            self.counted.extend(revived.map(|(&uid, span)| (uid, span.from)));
+        }
+        for (uid, span) in present.into_iter().filter(|(uid, _)| !restored.contains_key(uid)) {
+            if self.counted.remove(&uid).is_none() {
+                let frozen = self.frozen.get(&uid).cloned().unwrap_or_default();
+                self.unlisted.insert(uid, Span { frozen, ..span });
+            }
+        }
+        self.unlisted_until = self.unlisted.values().map(|span| span.until).max().unwrap_or_default();
+    }
+
+    /// Of the meter's period, with the live sandboxes up to `now`. The error is a stretch of which only the total is
+    /// known, and that the period begins or ends within.
+    pub fn report(
+        mut self,
+        live: impl Iterator<Item = Arc<SandboxRecord>>,
+        only: Option<&TenantId>,
+        now: Timestamp,
+    ) -> Result<UsageReport, Range<Timestamp>> {
+        live.for_each(|sandbox| self.add_sandbox(&sandbox, now));
+        self.add_unlisted(now);
+        let Meter { period, mut sums } = self.meter.expect("a meter has been started");
+        let is_wanted = |tenant: &TenantId| only.is_none_or(|only| only == tenant);
+        for (tenant, buckets) in self.tenants.iter().filter(|(tenant, _)| is_wanted(tenant)) {
+            sums.entry(tenant.clone()).or_default().add(buckets.sum(&period)?);
+        }
+        sums.retain(|tenant, sum| is_wanted(tenant) && *sum != Sum::default());
+        self.gaps.retain(|gap| gap.from.unwrap_or_default() < period.end && period.start < gap.to);
+        Ok(UsageReport { tenants: sums, gaps: self.gaps })
+    }
+}

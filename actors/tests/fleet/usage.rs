@@ -1,0 +1,74 @@
+use sandfleet_actors::{Gap, View};
+use sandfleet_events::{TenantId, Timestamp};
+use serde_json::json;
+
+use crate::world::{World, pass, through_bytes};
+
+/// How many sandboxes, for how many seconds, and the gaps. Both the log and a snapshot must tell the same.
+fn usage(world: &World) -> (u64, u64, Vec<Gap>) {
+    let (replayed, loaded, always) = (View::default(), View::default(), Timestamp::MIN..Timestamp::MAX);
+    replayed.meter_usage(always.clone());
+    world.frames().into_iter().for_each(|frame| replayed.apply(0, frame).unwrap());
+    loaded.load(through_bytes(&world.leader.view.image()));
+    loaded.meter_usage(always);
+    let [replayed, loaded] = [replayed, loaded].map(|view| {
+        let report = view.metered_usage(None, world.now()).unwrap();
+        let sum = report.tenants[&TenantId::default()];
+        (sum.sandboxes, (sum.sandbox_hours * 3600.0).round() as u64, report.gaps)
+    });
+    assert_eq!(replayed, loaded);
+    loaded
+}
+
+async fn with_two_sandboxes() -> World {
+    let world = World::new().await;
+    world.join_all(&["w1"]).await;
+    for id in ["ends", "runs"] {
+        world.claim(id, json!({"ttl_seconds": 9000})).await;
+    }
+    pass(100).await;
+    world
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_backup_carries_usage_into_another_log_once_and_the_time_between_is_a_gap() {
+    let old = with_two_sandboxes().await;
+    old.release("ends").await;
+    old.release("runs").await;
+    pass(700).await;
+    assert_eq!(usage(&old), (2, 200, vec![]));
+    let (backup, mut new) = (old.leader.view.image(), old.successor().await);
+    for _ in 0..2 {
+        new.restore(through_bytes(&backup), false).await.unwrap();
+        let (sandboxes, seconds, gaps) = usage(&new);
+        assert_eq!((sandboxes, seconds, gaps.len(), gaps[0].from), (2, 200, 1, Some(backup.head().at)));
+    }
+    let (mut vouched, testimony) =
+        (old.successor().await, backup.testimony(&old.leader.view.leader().unwrap()));
+    vouched.restore_with(backup, vec![testimony], false).await.unwrap();
+    assert_eq!(usage(&vouched), (2, 200, vec![]), "the last leader knows that nothing came after it");
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_restore_of_its_own_backup_makes_a_log_forget_no_usage_and_count_none_twice() {
+    let mut world = with_two_sandboxes().await;
+    let backup = world.leader.view.image();
+    world.claim("newer", json!({"ttl_seconds": 9000})).await;
+    pass(100).await;
+    world.release("ends").await;
+    assert_eq!(usage(&world), (3, 500, vec![]));
+    world.restore(through_bytes(&backup), true).await.unwrap();
+    pass(100).await;
+    assert_eq!(usage(&world), (3, 700, vec![]));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn the_time_that_a_sandbox_stood_frozen_in_an_outage_does_not_count() {
+    let mut world = World::new().await;
+    world.join_all(&["w1"]).await;
+    world.claim("a", json!({"ttl_seconds": 100})).await;
+    world.restart_after(500).await;
+    world.renew("a", 100).await.unwrap();
+    pass(30).await;
+    assert_eq!(usage(&world), (1, 130, vec![]));
+}

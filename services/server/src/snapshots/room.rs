@@ -1,0 +1,157 @@
+//! Makes room in the store by trimming the oldest history, and no more of it than is needed.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use sandfleet_actors::{Image, View};
+use sandfleet_bus::internal::{Bus, BusError, EventLog, Fill, SnapshotName, StreamKind, pack};
+use sandfleet_events::frame::{Frame, FrameError};
+use tokio::task::spawn_blocking;
+
+use super::{Keeper, read_base, read_snapshot};
+use crate::store::Mark;
+
+const WHAT: &str = "trim the log";
+const REASON: &str = "NATS's store needed the room";
+/// No history is given up for less than this part of the store.
+const LEAST_GAIN: u64 = 50;
+
+/// No snapshot can stand between the chunks of a restore.
+fn ends_within_restore(frame: &Frame) -> bool {
+    frame.events.last().is_some_and(|event| ["RestoreChunk", "RestoreEnv"].contains(&event.kind()))
+}
+
+impl Keeper {
+    /// Says whether there is room now, or more than before.
+    pub async fn make_room(&self) -> Result<bool, BusError> {
+        let store = &self.api.store;
+        let _alone = store.changing.lock().await;
+        self.api.measure_store(false).await?;
+        // Until the upgrade is done no snapshot carries usage, so history goes only where claims would stop.
+        let mark = if self.api.view.revision() >= 2 { Mark::Trimming } else { Mark::Reserve };
+        if !store.would_pass(mark, self.margin()) {
+            return Ok(!store.is_past(Mark::Trimming));
+        }
+        let mut logs = Vec::new();
+        for region in self.bus.regions_with_logs().await? {
+            let bus = self.bus.of_region(&region);
+            let is_own = region == self.api.region;
+            // Two regions can share one NATS. Each then trims its own.
+            if is_own && !store.keeps_all_history() || !is_own && bus.copied_log().await?.is_some() {
+                logs.push((bus.stream_bytes(StreamKind::Log).await?, is_own, bus));
+            }
+        }
+        logs.sort_by_key(|&(bytes, ..)| Reverse(bytes));
+        for (bytes, is_own, bus) in logs {
+            let has_trimmed = match is_own {
+                true => self.trim_oldest(bytes).await?,
+                false => bytes > self.margin() && trim_copy(&bus).await?,
+            };
+            if has_trimmed {
+                return self.api.measure_store(false).await.map(|()| true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn margin(&self) -> u64 {
+        self.api.store.fill().map_or(0, |fill| fill.limit / LEAST_GAIN)
+    }
+
+    async fn trim_oldest(&self, log_bytes: u64) -> Result<bool, BusError> {
+        let Some(Fill { used, limit }) = self.api.store.fill() else { return Ok(false) };
+        // Where images take much of the store, the aim is out of reach, and half of the history stays.
+        let wanted = used.saturating_sub(Mark::Trimmed.of(limit)).min(log_bytes / 2).max(self.margin());
+        if self.fleet.is_some() && !self.api.store.is_past(Mark::Full) {
+            match self.snapshot_of_the_past(wanted).await {
+                Ok(Some(base)) => return self.trim_behind(base, REASON).await,
+                Ok(None) => {}
+                Err(error) => tracing::warn!("{error}"),
+            }
+        }
+        // With no room for another snapshot, one that is there must do. It may cost more history, so it is the last resort.
+        let first = *self.log.extent().await?.start();
+        if self.api.store.would_pass(Mark::Reserve, self.margin()) {
+            for base in self.bus.snapshots().await?.into_iter().filter(|name| name.sequence > first) {
+                if self.trim_behind(base, REASON).await? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Replays the oldest `wanted` bytes of the log, and stores the state at that point. It goes further if that state
+    /// is too large to make room, as while it holds many sandboxes that have just ended.
+    async fn snapshot_of_the_past(&self, wanted: u64) -> Result<Option<SnapshotName>, BusError> {
+        let (view, first) = (Arc::new(View::default()), *self.log.extent().await?.start());
+        if let Some(base) =
+            read_base(&self.bus, &self.log, first, |warning| tracing::warn!("{warning}")).await?
+        {
+            let view = Arc::clone(&view);
+            spawn_blocking(move || view.load(base)).await.map_err(BusError::while_doing(WHAT))?;
+        }
+        let last = self.api.view.position().frame_sequence;
+        let mut entries = self.log.read(view.position().sequence + 1..=last).await?;
+        let (mut replayed, mut next_try, mut may_hurry) = (0, wanted, true);
+        while let Some(entry) = entries.try_next().await? {
+            replayed += entry.stored_bytes as u64;
+            let frame = match entry.frame {
+                Ok(frame) if frame.first_index > view.position().head.index => frame,
+                Ok(_) | Err(FrameError::NotAFrame) => continue,
+                Err(error) => return Err(BusError::while_doing(WHAT)(error)),
+            };
+            let (is_last, may_stop) = (entry.sequence == last, !ends_within_restore(&frame));
+            view.apply(entry.sequence, frame).map_err(BusError::while_doing(WHAT))?;
+            tokio::task::yield_now().await;
+            // Claims wait meanwhile.
+            let is_urgent = may_hurry && replayed >= wanted / 2 && self.api.store.is_past(Mark::Reserve);
+            if !may_stop || replayed < next_try && !is_last && !is_urgent {
+                continue;
+            }
+            let (image, bytes) = self.measured_image(&view).await?;
+            let gains = match is_last {
+                true => {
+                    replayed + self.bus.stream_bytes(StreamKind::Snapshots).await? >= bytes + self.margin()
+                }
+                false => bytes <= replayed / 2,
+            };
+            if gains && !self.api.store.would_pass(Mark::Full, bytes) {
+                let taken_at = image.head().at;
+                return self.store(image, taken_at, Mark::Full).await.map(Some);
+            }
+            (next_try, may_hurry) = (replayed + replayed / 2, false);
+        }
+        Ok(None)
+    }
+
+    /// With the bytes that it would take.
+    async fn measured_image(&self, view: &Arc<View>) -> Result<(Image, u64), BusError> {
+        let (api, view) = (Arc::clone(&self.api), Arc::clone(view));
+        let measuring = spawn_blocking(move || {
+            let image = api.image_of(&view).with_sandboxes_by_worker();
+            let bytes = image.pieces().map(|piece| pack(piece.into()).len() as u64).sum();
+            (image, bytes)
+        });
+        measuring.await.map_err(BusError::while_doing(WHAT))
+    }
+}
+
+/// Another region may have a larger store than this one, and keeps what is trimmed here.
+async fn trim_copy(bus: &Bus) -> Result<bool, BusError> {
+    let log = EventLog::open(bus).await?;
+    let first = *log.extent().await?.start();
+    for base in bus.snapshots().await?.into_iter().filter(|name| name.sequence > first) {
+        if read_snapshot(bus, &log, base).await?.is_ok() {
+            log.trim_to(base.sequence).await?;
+            tracing::info!(
+                "trimmed the copy of region {} up to frame {}: {REASON}",
+                bus.subjects.0,
+                base.sequence
+            );
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

@@ -92,6 +92,16 @@ def command_lines() -> Iterator[tuple[str, list[str]]]:
             yield path.name, (path / "cmdline").read_text().split("\0")
 
 
+def is_frozen(pid: str) -> bool:
+    """By its cgroup's freezer, or by SIGSTOP. One that has just gone does not run either."""
+    try:
+        cgroup = Path(f"/proc/{pid}/cgroup").read_text().split("0::")[1].strip()
+        is_stopped = ") T " in Path(f"/proc/{pid}/stat").read_text()
+        return is_stopped or "frozen 1" in Path(f"/sys/fs/cgroup{cgroup}/cgroup.events").read_text()
+    except OSError:
+        return not Path(f"/proc/{pid}").exists()
+
+
 def keep_watching(cluster: Cluster, history: History, stop: threading.Event) -> None:
     alive: dict[tuple[str, str], Process] = {}
     while not stop.wait(WATCH_PAUSE):
@@ -107,7 +117,10 @@ def keep_watching(cluster: Cluster, history: History, stop: threading.Event) -> 
                 continue
             if (pid, name) not in alive:
                 seen.append(alive.setdefault((pid, name), Process(name, began)))
-            alive[pid, name].last_seen = began
+            process = alive[pid, name]
+            process.last_seen = began
+            if seen is history.commands:
+                process.frozen_since = (process.frozen_since or began) if is_frozen(pid) else None
         for key in [key for key, process in alive.items() if process.last_seen < began]:
             alive.pop(key).gone_by = time.time()
         for program in cluster.programs.values():

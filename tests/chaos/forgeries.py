@@ -40,6 +40,8 @@ def forge(history: History) -> Iterator[tuple[str, Rule, History]]:
     yield "an early expiry", rules.leases_are_honoured, with_event(early)
     start, end = seconds(bound["at"]), facts.promised[renewal.sandbox]
     yield "an early death", rules.leases_are_honoured, with_command(Process(renewal.sandbox, start, start))
+    frozen = Process(renewal.sandbox, end + 3600, frozen_since=start)
+    yield "a sandbox frozen for ever", rules.nothing_outlives_its_lease, with_command(frozen)
     yield "a late death", rules.nothing_outlives_its_lease, with_command(Process(renewal.sandbox, end + 3600))
     yield "a crash", rules.no_outage_ends_a_sandbox, with_event(ended | {"reason": "vanished"})
 

@@ -38,6 +38,8 @@ class Process:
     # It was alive after the first time, and gone before the second.
     last_seen: float
     gone_by: float | None = None
+    # It has been frozen ever since, as a sandbox is whose lease runs out in an outage.
+    frozen_since: float | None = None
 
 
 @dataclass

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from .history import REBOOT, SIMULATED, Answer, History, seconds
 
-# A guest ends its sandbox 2 s after the deadline. The rest is for a busy machine.
+# A sandbox is frozen or ended within 2 s of its deadline. The rest is for a busy machine.
 GRACE = 6
+# After an outage a frozen sandbox has a minute for its renewal. The rest is for a fault of its agent.
+KEPT = 90
 # The log's times are cut to milliseconds.
 ROUNDING = 0.002
 STATES = {
@@ -141,9 +143,12 @@ def nothing_outlives_its_lease(facts: Facts) -> Iterator[str]:
     for event in facts.history.log:
         if "sandbox" in event and "deadline" in event:
             deadlines[event["sandbox"]] = max(deadlines[event["sandbox"]], seconds(event["deadline"]))
+    last_election = max(seconds(event["at"]) for event in facts.of_type("LeaderElected"))
     for process in facts.history.commands:
-        if (late := process.last_seen - deadlines[process.name]) > GRACE:
+        if (late := (process.frozen_since or process.last_seen) - deadlines[process.name]) > GRACE:
             yield f"the command of {process.name} ran {late:.1f} s after its last deadline"
+        elif (late := process.last_seen - max(deadlines[process.name], last_election)) > KEPT + GRACE:
+            yield f"the command of {process.name} was kept for {late:.1f} s with a leader and no lease"
 
 
 def no_outage_ends_a_sandbox(facts: Facts) -> Iterator[str]:

@@ -202,7 +202,7 @@ fn why_not_connected(url: &NatsUrl, error: &ConnectError) -> BusError {
         // NATS says the same whether a server refused the token or none answered.
         ConnectErrorKind::AuthorizationViolation if url.token().is_some() => BusError::Unavailable(format!(
             "NATS at {url} refused the token: it has expired, was revoked or is of the wrong role, \
-             or no server runs"
+             its tenant is at its max_connections, or no server runs"
         )),
         ConnectErrorKind::AuthorizationViolation if !url.has_credentials() => BusError::Unusable(format!(
             "NATS at {url} needs credentials: give an agent SANDFLEET_JOIN_TOKEN, and `audit` or an \

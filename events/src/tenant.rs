@@ -45,7 +45,7 @@ pub struct TenantLimits {
     /// Likewise for the bodies of requests, other than files and ports.
     #[schema(minimum = 1)]
     pub max_mib_per_second: Option<u64>,
-    /// HTTP connections to each server.
+    /// HTTP connections to each server, and apart from those, connections to NATS.
     #[schema(minimum = 1)]
     pub max_connections: Option<u64>,
 }

@@ -1,5 +1,6 @@
-//! Messages that the NATS client library cannot parse.
+//! Too many connections to NATS, and messages that its client library cannot parse.
 
+use sandfleet_bus::Client;
 use sandfleet_bus::internal::StreamKind;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -78,4 +79,21 @@ async fn bad_headers_and_subjects_cost_no_election_and_no_other_tenants_request(
     let bus = cluster.bus().await;
     let queue = bus.jetstream().get_stream(StreamKind::Claims.name(&bus.subjects)).await.unwrap();
     until("the queue is empty", async || queue.get_info().await.unwrap().state.messages == 0).await;
+}
+
+#[tokio::test]
+async fn a_tenant_at_its_max_connections_cannot_log_in_to_nats_until_it_closes_one() {
+    let cluster = Cluster::start("").await;
+    let url = cluster.nats_url_with(&Tenant::create(&cluster, "loud").await.token);
+    cluster.http.put("tenants/loud", json!({"max_connections": 2})).await;
+    let mut open = Vec::new();
+    until("a login is refused", async || {
+        Client::connect(&url, Default::default()).await.map(|client| open.push(client)).is_err()
+    })
+    .await;
+    assert!(open.len() >= 2);
+    cluster.server.until_it_says("max_connections of 2").await;
+    Tenant::create(&cluster, "quiet").await.client(&cluster).await;
+    drop(open);
+    until("it can log in again", async || Client::connect(&url, Default::default()).await.is_ok()).await;
 }

@@ -1,5 +1,6 @@
 //! Tokens on NATS. At each login NATS asks a server (its "auth callout"), so a new token needs no change to NATS.
 
+mod counts;
 mod grants;
 mod issuer;
 
@@ -14,6 +15,7 @@ use sandfleet_events::{Digest, RegionId, Role, TokenId};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::api::{Api, Duty};
+use counts::ConnectionCounts;
 use grants::Grant;
 pub use issuer::Issuer;
 use issuer::Question;
@@ -42,12 +44,22 @@ pub(crate) async fn serve(api: Arc<Api>, bus: Bus, issuer: Issuer) {
     let Ok(questions) = bus.nats.queue_subscribe(CALLOUT, format!("sandfleet-{}", api.region)).await else {
         return;
     };
+    let counts = ConnectionCounts::default();
     let answering =
-        questions.for_each_concurrent(MAX_AT_ONCE, |question| answer(&api, &bus, &issuer, question));
-    answering.await;
+        questions.for_each_concurrent(MAX_AT_ONCE, |question| answer(&api, &bus, &issuer, &counts, question));
+    tokio::select! {
+        () = answering => {}
+        () = counts.keep_true(&api) => {}
+    }
 }
 
-async fn answer(api: &Api, bus: &Bus, issuer: &Issuer, Message { reply, payload, .. }: Message) {
+async fn answer(
+    api: &Api,
+    bus: &Bus,
+    issuer: &Issuer,
+    counts: &ConnectionCounts,
+    Message { reply, payload, .. }: Message,
+) {
     let Some((reply, question)) = reply.zip(Question::read(&payload)) else {
         return bus
             .drops
@@ -62,6 +74,7 @@ async fn answer(api: &Api, bus: &Bus, issuer: &Issuer, Message { reply, payload,
     let verdict = token.and_then(|token| {
         let grant = Grant::of(&token, &bus.subjects, &other_regions)
             .ok_or_else(|| format!("role {} is for HTTP alone", token.role))?;
+        token.tenant.as_ref().map_or(Ok(()), |tenant| counts.admit(api, tenant))?;
         Ok((user_of_token(&api.region, &token.id), grant))
     });
     if let Err(why) = &verdict {

@@ -55,6 +55,7 @@ impl Image {
                 Phase::Bound(lease) if replaced.contains(&lease.worker) => {
                     Arc::make_mut(sandbox).record(ending(Reason::WorkerRestarted, now));
                 }
+                Phase::Bound(lease) if !lease.is_started => Arc::make_mut(sandbox).may_have_run = true,
                 _ => {}
             }
         }

@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use actix::Context;
+use actix::{AsyncContext, Context};
 use sandfleet_events::agent::{Finished, Heartbeat, Order, Origin, RosterEntry};
 use sandfleet_events::{
     Claim, Class, Driver, Encoding, Ending, Network, OnDeadline, OperatorChange, PoolId, Reason, Resources,
     SandboxKey, SandboxSpec, SandboxState, TenantId, TokenId, Uid, WorkerId,
 };
 
-use super::RegionActor;
 use super::claims::claimed_event;
+use super::{RegionActor, RegionCommand};
 use crate::journal::Batch;
 use crate::sandbox::ending;
 use crate::view::{is_lasting_admin, proof_of_revocation};
@@ -70,7 +70,7 @@ impl RegionActor {
 
     pub(super) fn weigh(&mut self, findings: Findings, ctx: &Context<Self>) {
         let Findings { worker, pool, found, finished, revocations } = findings;
-        self.revoke_again(&revocations);
+        self.revoke_again(&revocations, ctx);
         for Finished { uid, exit_code, .. } in finished {
             let reason = if exit_code.is_some() { Reason::Exited } else { Reason::Vanished };
             let message = Some(format!("worker {worker} had started it after the backup was taken"));
@@ -93,7 +93,7 @@ impl RegionActor {
         }
     }
 
-    fn revoke_again(&mut self, proofs: &[Uid]) {
+    fn revoke_again(&mut self, proofs: &[Uid], ctx: &Context<Self>) {
         if proofs.is_empty() {
             return;
         }
@@ -116,6 +116,8 @@ impl RegionActor {
             }
         }
         drop(controls);
+        let region = ctx.address();
+        batch.after_commit(move || region.do_send(RegionCommand::TokensRevoked));
         self.shared.record(batch);
     }
 
@@ -140,9 +142,11 @@ impl RegionActor {
             return claim.map_or(Verdict::Wait, adopt);
         }
         let is_here = known.worker() == Some(worker);
+        let was_in_doubt =
+            |reason| reason == Reason::Vanished || known.may_have_run && reason != Reason::Released;
         match known.ending() {
-            // Another worker had failed to start it, and knew only that it had tried.
-            Some(ending) if ending.reason == Reason::Vanished && !is_here => {
+            // It was given up for what became of another worker, which had failed to start it.
+            Some(ending) if was_in_doubt(ending.reason) && !is_here => {
                 self.judge_unknown(pool, entry, origin, ctx)
             }
             None if is_here || known.state() == SandboxState::Starting || self.is_doubted(&known) => {

@@ -93,6 +93,7 @@ impl Handler<RegionCommand> for RegionActor {
                 let answer = self.change_keys(change, reply.caller.token.clone());
                 self.shared.answer(reply, answer);
             }
+            RegionCommand::TokensRevoked => self.review_lockouts(),
             RegionCommand::NextControl => {
                 self.announce_deletions();
                 self.review_lockouts();

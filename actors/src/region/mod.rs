@@ -80,6 +80,8 @@ pub(crate) enum RegionCommand {
     },
     Control(Box<Control>, Reply<()>),
     ChangeKeys(crate::KeyChange, Reply<()>),
+    /// From itself: revocations that an agent has proved are committed.
+    TokensRevoked,
     /// From itself: the last control is committed.
     NextControl,
     /// From itself: a change to this pool's settings is committed.

@@ -124,7 +124,7 @@ impl SandboxRecord {
             ReportedState::Starting => self.decide_delay(lease, now),
             ReportedState::Exited => Some(reported_end(exit_reason(report, lease, now), report, now).into()),
             // It has run, so it must not run again elsewhere.
-            ReportedState::Failed if lease.is_started => {
+            ReportedState::Failed if lease.is_started || self.may_have_run => {
                 Some(reported_end(Reason::Vanished, report, now).into())
             }
             ReportedState::Failed => Some(self.decide_failed_start(lease, report, now)),

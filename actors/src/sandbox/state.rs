@@ -34,6 +34,9 @@ pub struct SandboxRecord {
     /// A restore has held this waiting claim back. Any event about it ends that.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_held: bool,
+    /// A restored backup had it starting. If that start failed, it may have been run elsewhere since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) may_have_run: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -102,6 +105,7 @@ impl SandboxRecord {
             phase: Phase::Pending { why: None },
             failed_starts: Vec::new(),
             is_held: false,
+            may_have_run: false,
         })
     }
 

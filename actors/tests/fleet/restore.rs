@@ -408,3 +408,25 @@ async fn a_worker_that_the_backup_has_as_retired_keeps_the_sandboxes_that_it_has
         (SandboxState::Running, WorkerState::Cordoned)
     );
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_start_that_failed_after_the_backup_is_not_tried_again_and_the_copy_that_runs_is_adopted() {
+    let old = World::new().await;
+    old.join("w2", Manner::Deaf, json!({})).await;
+    old.claim("a", json!({})).await;
+    let backup = old.leader.view.image();
+    old.join_all(&["w1"]).await;
+    old.turn("w2", Manner::FailsStarts);
+    pass(5).await;
+    let runs = old.sandbox("a");
+    assert_eq!(old.worker_of("a"), "w1");
+
+    let mut world = old.successor().await;
+    world.restore(backup, false).await.unwrap();
+    world.join_all(&["w3"]).await;
+    world.join("w2", Manner::FailsStarts, json!({})).await;
+    pass(5).await;
+    assert_eq!((world.reason("a"), world.count("SandboxBound")), (Some(Reason::Vanished), 0));
+    report_running(&world, &[&runs], Recollection::default()).await;
+    assert_eq!((world.state("a"), world.worker_of("a")), (SandboxState::Running, "w1".to_owned()));
+}

@@ -99,7 +99,9 @@ impl World {
         else {
             return;
         };
-        let is_dead = self.processes.living().all(|(id, _)| id.1 != uid);
+        // The backup may have it on a worker that failed to start it.
+        let is_elsewhere = |host: usize| life.is_of_lost_log && self.hosts[host].id != *worker;
+        let is_dead = self.processes.living().all(|(id, _)| id.1 != uid || is_elsewhere(id.0));
         let is_justified = match reason {
             // Its agent may have gone by a shorter lease than the backup has.
             Reason::Expired => self.has_run_out(uid) || is_dead && life.is_of_lost_log,

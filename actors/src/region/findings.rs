@@ -173,6 +173,7 @@ impl RegionActor {
         claim.cpu_millis = Some(cpu_millis);
         claim.memory_mib = Some(memory_mib);
         let origin = origin.filter(|origin| is_credible(&origin.spec, entry));
+        let created_at = origin.as_ref().and_then(|origin| origin.tenancy.created_at).unwrap_or(now).min(now);
         claim.priority = origin.as_ref().map(|origin| origin.spec.priority);
         let Ok(mut claim) = claim.validate() else { return Verdict::Wait };
         let mut tenant: TenantId = LOST_AND_FOUND.parse().expect("the name is a valid id");
@@ -194,8 +195,13 @@ impl RegionActor {
         };
         claim.spec.pool = pool.clone();
         claim.id = Some(key.id);
-        let claimed =
-            claimed_event(key.tenant, claim, entry.uid, |_| unreachable!("the claim has no env values"), now);
+        let claimed = claimed_event(
+            key.tenant,
+            claim,
+            entry.uid,
+            |_| unreachable!("the claim has no env values"),
+            created_at,
+        );
         let claim = SandboxRecord::claimed(&claimed, 0).expect("the event is a SandboxClaimed");
         Verdict::Adopt(Box::new(Adoption { claim, claimed: Some(claimed), entry: entry.clone() }))
     }

@@ -41,7 +41,7 @@ impl Memory {
         if spec.memory_max_mib.is_some() && !settings.scheduler.memory_oversubscription {
             Arc::make_mut(&mut spec).memory_max_mib = None;
         }
-        self.starting.insert(sandbox.uid, (spec, sandbox.request_id.clone()));
+        self.starting.insert(sandbox.uid, (spec, sandbox.request_id.clone(), sandbox.created_at));
     }
 }
 
@@ -66,8 +66,9 @@ impl Step<'_> {
     pub(super) fn send_order(&mut self, uid: Uid) {
         let hold = self.worker.bindings.get(&uid).filter(|hold| hold.epoch == self.worker.epoch);
         let order = match (hold, self.memory.starting.get(&uid), self.worker.stopping.get(&uid)) {
-            (Some(hold), Some((spec, request_id)), _) => {
-                let tenancy = self.settings.hints.tenancy_of(&hold.key.tenant);
+            (Some(hold), Some((spec, request_id, created_at)), _) => {
+                let mut tenancy = self.settings.hints.tenancy_of(&hold.key.tenant);
+                tenancy.created_at = Some(*created_at);
                 Order::start(hold.target(uid), Arc::clone(spec), request_id.clone(), tenancy)
             }
             (Some(hold), None, _) => match hold.motion {

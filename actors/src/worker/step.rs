@@ -25,7 +25,7 @@ pub(super) struct Memory {
     /// Its last heartbeat counted no sandbox, and none has been bound since.
     pub is_agent_empty: bool,
     /// What `start` orders carry, env values included, until the start is reported.
-    pub starting: UidMap<(Arc<SandboxSpec>, Option<RequestId>)>,
+    pub starting: UidMap<(Arc<SandboxSpec>, Option<RequestId>, Timestamp)>,
     /// Sandboxes that have been told to go, and have not answered yet.
     pub evicting: BTreeSet<Uid>,
     /// Claims that are bound once those have gone.

@@ -114,7 +114,9 @@ fn as_held(sandbox: &Sandbox) -> (RosterEntry, Living) {
     let mut entry = RosterEntry::new(sandbox.id.clone(), sandbox.uid, sandbox.version - 1);
     entry.deadline = sandbox.status.deadline;
     entry.size = Some(sandbox.spec.size());
-    let origin = Origin::new(Tenancy::new(sandbox.tenant.clone(), None), sandbox.spec.clone());
+    let mut tenancy = Tenancy::new(sandbox.tenant.clone(), None);
+    tenancy.created_at = Some(sandbox.created_at);
+    let origin = Origin::new(tenancy, sandbox.spec.clone());
     (entry, Living::new(sandbox.uid, Some(origin)))
 }
 
@@ -187,6 +189,7 @@ async fn what_happened_after_the_backup_is_learned_from_the_agent_and_ends_no_sa
     report_running(&world, &[&renewed, &newer], Recollection::default()).await;
     assert_eq!(world.sandbox("known").status.deadline, renewed.status.deadline);
     let found = world.sandbox("newer");
+    assert_eq!(found.created_at, newer.created_at);
     assert_eq!((found.uid, found.spec, found.status), (newer.uid, newer.spec, newer.status));
     assert!(!was_stopped(&world));
     assert_eq!(world.claim("next", json!({})).await.status.state, SandboxState::Pending);

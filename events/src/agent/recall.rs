@@ -15,11 +15,14 @@ pub struct Tenancy {
     /// When an earlier tenant of this name was last deleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub since: Option<Timestamp>,
+    /// When the sandbox was claimed. The key of its access tokens depends on that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub created_at: Option<Timestamp>,
 }
 
 impl Tenancy {
     pub fn new(tenant: TenantId, since: Option<Timestamp>) -> Self {
-        Self { tenant, since }
+        Self { tenant, since, created_at: None }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use base64::Engine;
 use futures::future::join_all;
 use rustix::process::Signal;
 use sandfleet_bus::Client;
@@ -18,7 +17,7 @@ use crate::harness::{
 
 /// No power of two, which a probe would hit at its first try.
 const STORE_MIB: usize = 14;
-/// Of a claim that no compression shrinks.
+/// Of a claim's `env`, which no compression shrinks once it is encrypted.
 const CLAIM_BYTES: usize = 60 << 10;
 
 /// Starts NATS again, with a small store.
@@ -47,9 +46,7 @@ async fn small_cluster(config: &str) -> Cluster {
 }
 
 fn large_claim() -> Value {
-    let mut bytes = vec![0u8; CLAIM_BYTES / 4 * 3];
-    rand::fill(&mut bytes[..]);
-    json!({"cpu_millis": 1, "memory_mib": 1, "env": {"KEY": base64::prelude::BASE64_STANDARD.encode(bytes)}})
+    json!({"cpu_millis": 1, "memory_mib": 1, "env": {"KEY": "x".repeat(CLAIM_BYTES)}})
 }
 
 /// Claims and releases sandboxes of this many MiB in all.
@@ -130,14 +127,14 @@ async fn where_all_history_is_kept_claims_images_and_the_queue_stop_and_leases_g
     let cluster = small_cluster("[snapshots]\nkeep_all_history = true").await;
     let (http, _agent) = (&cluster.http, cluster.simulated_workers(1).await);
     http.claim(json!({"id": "kept"})).await;
-    let refusal = eventually("claims are refused", async || {
-        let (status, answer) = http.post("sandboxes", large_claim()).await;
-        if let Some(id) = answer["id"].as_str() {
-            http.delete(&format!("sandboxes/{id}")).await;
-        }
-        (status != 201).then_some(answer)
-    })
-    .await;
+    let mut fills = 0..2 * (STORE_MIB << 20) / CLAIM_BYTES;
+    let refusal = loop {
+        assert!(fills.next().is_some(), "no claim was refused");
+        match http.post("sandboxes", large_claim()).await {
+            (201, sandbox) => http.delete(&format!("sandboxes/{}", sandbox["id"].as_str().unwrap())).await,
+            (_, refusal) => break refusal,
+        };
+    };
     assert_has(&refusal, json!({"error": {"code": "quota"}}));
     assert_says(&refusal.to_string(), "keep_all_history");
     let blob = vec![7u8; 1 << 20];

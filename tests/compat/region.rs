@@ -146,6 +146,20 @@ async fn each_snapshot_stands_for_a_trimmed_log() {
 }
 
 #[tokio::test]
+async fn a_whole_log_is_replayed_in_place_of_a_snapshot_that_has_no_usage() {
+    let mut cluster = nats_with(CONFIG, Some(&set_of(1).join(STORE))).await;
+    cluster.server.start_again();
+    cluster.http.until_leading().await;
+    let backup = cluster.http.send("GET", "operator/snapshot", &[], "").await.unwrap().into_body();
+    let mut decoder = sandfleet_actors::Decoder::default();
+    decoder.push(&http_body_util::BodyExt::collect(backup).await.unwrap().to_bytes());
+    let (view, end) = (sandfleet_actors::View::default(), sandfleet_events::Timestamp::MAX);
+    view.load(decoder.finish().unwrap());
+    view.meter_usage(sandfleet_events::Timestamp::MIN..end);
+    assert_eq!(view.metered_usage(None, end).unwrap().gaps, []);
+}
+
+#[tokio::test]
 async fn each_backup_restores_into_an_empty_region() {
     for set in sets() {
         let (cluster, backup) = (Cluster::start(CONFIG).await, set.join("backup"));

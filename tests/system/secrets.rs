@@ -281,6 +281,9 @@ async fn no_copy_has_an_env_value_and_an_operators_trim_reaches_the_files_of_eve
     let stores = ["regions/us", "hub", "regions/eu"].map(|home| data.join(home).join("nats"));
     until("every copy has it", async || stores.iter().all(|store| is_under(store, &history))).await;
     assert!(!is_under(&data, &secret));
+    let (eu, us) = (regions.eu.get("operator/keys").await.1, regions.us.get("operator/keys").await.1);
+    assert_has(&eu, json!({"source": "SANDFLEET_REGION_KEY"}));
+    assert_ne!(eu["region_key"], us["region_key"]);
 
     assert_eq!(regions.us.raw("POST", "operator/store/trim", "").await.0, 200);
     until("no copy has it", async || !is_under(&data, &history)).await;

@@ -115,6 +115,11 @@ impl Image {
         Head { term, index, at, hash }
     }
 
+    /// False if a release of revision 1 stored it.
+    pub fn has_usage(&self) -> bool {
+        self.usage.is_some()
+    }
+
     pub fn revision(&self) -> u32 {
         self.header.region.revision()
     }

@@ -13,6 +13,7 @@ use sandfleet_events::{
 use super::witnesses::Hindsight;
 use super::{Decoder, Image, ImageError, Witnesses};
 use crate::UidMap;
+use crate::usage::Ledger;
 use crate::view::{Deletion, Deletions, MAX_REVOCATIONS, Templates, is_lasting_admin};
 
 /// A sandbox outlives few restores.
@@ -30,6 +31,9 @@ impl Image {
         let hindsight = witnesses.hindsight(&self, &present);
         if let Some(usage) = &mut self.usage {
             usage.is_final = hindsight.is_final;
+        }
+        if !hindsight.is_own_past && self.header.region.log == present.header.region.log {
+            Ledger::note_lost_frames(&mut self.usage, present.usage.as_ref(), self.header.at);
         }
         let in_backup: HashSet<_> = self.sandboxes.iter().map(|sandbox| sandbox.uid).collect();
         let deletions = self.merge_deletions(&mut present, &hindsight);

@@ -54,6 +54,13 @@ impl Buckets {
         other.0.iter().for_each(|(&key, &bucket)| self.put(key, bucket));
     }
 
+    /// Where the first of its buckets begins that `other` does not have in the same way.
+    pub fn first_difference(&self, other: &Self) -> Option<Timestamp> {
+        let differing =
+            self.0.iter().filter(|&(key, own)| other.0.get(key).is_none_or(|theirs| theirs.sum != own.sum));
+        differing.map(|(_, own)| own.first).min()
+    }
+
     /// Past `most` buckets, the older half become days, and the oldest days one bucket. No total changes.
     pub fn coarsen(&mut self, most: usize) {
         if self.0.len() <= most {

@@ -121,6 +121,8 @@ pub(crate) struct Ledger {
     frozen: BTreeMap<Uid, Vec<Range<Timestamp>>>,
     /// Set within a restore, if a witness has vouched that the backup's log ended with it.
     pub is_final: bool,
+    /// Set within a restore, if the backup has frames that its own log has lost: when the two may begin to differ.
+    lost_since: Option<Timestamp>,
     #[serde(skip)]
     meter: Option<Meter>,
 }
@@ -145,10 +147,13 @@ impl Ledger {
         self.meter = Some(Meter { period, sums: BTreeMap::new() });
     }
 
-    /// `sandbox` is as it was just before it got a new deadline.
-    pub fn note_new_lease(&mut self, sandbox: &SandboxRecord, now: Timestamp) {
-        if let Some(lease) = sandbox.lease().filter(|lease| lease.deadline + LATE < now) {
-            self.frozen.entry(sandbox.uid).or_default().push(lease.deadline..now);
+    /// `sandbox` is as it was just before it got `deadline`. Frames keep their time when the log's is set back, so a
+    /// frame that is later than the new deadline too tells of no outage.
+    pub fn note_new_lease(&mut self, sandbox: &SandboxRecord, deadline: Timestamp, now: Timestamp) {
+        if let Some(lease) = sandbox.lease().filter(|lease| lease.deadline + LATE < now && now < deadline) {
+            let frozen = self.frozen.entry(sandbox.uid).or_default();
+            let start = frozen.last().map_or(lease.deadline, |last| last.end.max(lease.deadline));
+            frozen.extend((start < now).then_some(start..now));
         }
     }
 
@@ -192,6 +197,18 @@ impl Ledger {
         buckets.coarsen(most);
     }
 
+    /// For the usage in a backup, taken at `taken_at`, of frames that its log has lost since. `present` is that log's.
+    pub fn note_lost_frames(backup: &mut Option<Self>, present: Option<&Self>, taken_at: Timestamp) {
+        let since = backup.as_ref().zip(present).map_or(Timestamp::MIN, |(backup, present)| {
+            let none = Buckets::default();
+            let differences = backup.tenants.iter().filter_map(|(tenant, buckets)| {
+                buckets.first_difference(present.tenants.get(tenant).map_or(&none, |own| &**own))
+            });
+            differences.fold(taken_at, Timestamp::min)
+        });
+        backup.get_or_insert_default().lost_since = Some(since);
+    }
+
     /// A log knows more of its own past than its backup does. Of another log it knows only what the backup has.
     pub fn restore(&mut self, backup: Self, restoration: &Restoration<'_>) {
         let Restoration { present, present_lineage, restored, restored_lineage, backup_at, now } =
@@ -202,6 +219,7 @@ impl Ledger {
                 .filter_map(|sandbox| Some((sandbox.uid, Span::of(sandbox, Timestamp::MAX)?)))
                 .collect()
         };
+        let listed: BTreeSet<_> = present.iter().map(|sandbox| sandbox.uid).collect();
         let (present, restored) = (spans(present), spans(restored));
         self.lineages.extend(present_lineage);
         if restored_lineage.is_some_and(|lineage| self.lineages.insert(lineage)) {
@@ -216,8 +234,15 @@ impl Ledger {
             self.frozen.extend(backup.frozen);
         } else {
             let has_ended = |uid: &Uid| !present.contains_key(uid) && !self.unlisted.contains_key(uid);
-            let revived = restored.iter().filter(|(uid, _)| has_ended(uid));
+            // What the log has lost, it has never counted.
+            let is_lost = |uid: &Uid| backup.lost_since.is_some() && !listed.contains(uid);
+            let revived = restored.iter().filter(|(uid, _)| has_ended(uid) && !is_lost(uid));
             self.counted.extend(revived.map(|(&uid, span)| (uid, span.from)));
+            if let Some(since) = backup.lost_since {
+                let unknown = restored.iter().filter(|(uid, _)| is_lost(uid)).map(|(_, span)| span.from);
+                let from = unknown.fold(since, Timestamp::min);
+                self.gaps.push(Gap { from: (from > Timestamp::MIN).then_some(from), to: now });
+            }
         }
         for (uid, span) in present.into_iter().filter(|(uid, _)| !restored.contains_key(uid)) {
             if self.counted.remove(&uid).is_none() {
@@ -246,5 +271,27 @@ impl Ledger {
         sums.retain(|tenant, sum| is_wanted(tenant) && *sum != Sum::default());
         self.gaps.retain(|gap| gap.from.unwrap_or_default() < period.end && period.start < gap.to);
         Ok(UsageReport { tenants: sums, gaps: self.gaps })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandfleet_events::SandboxChange;
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{at, bound};
+
+    #[test]
+    fn frames_that_are_ahead_of_the_leases_make_no_time_count_as_frozen() {
+        let (mut ledger, mut sandbox) = (Ledger::default(), bound(json!({"ttl_seconds": 100})));
+        ledger.start_meter(Timestamp::MIN..Timestamp::MAX);
+        for deadline in [at(200), at(300)] {
+            ledger.note_new_lease(&sandbox, deadline, at(3600));
+            sandbox.record(SandboxChange::Renewed { deadline });
+        }
+        ledger.note_end(&sandbox, at(300));
+        let report = ledger.report(std::iter::empty(), None, at(3600)).unwrap();
+        assert_eq!(report.tenants[&TenantId::default()].sandbox_hours, 300.0 / 3600.0);
     }
 }

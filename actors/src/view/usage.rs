@@ -12,13 +12,16 @@ impl View {
     /// Call it before the sandbox's record has the event.
     pub(super) fn apply_to_usage(&self, at: Timestamp, event: &SandboxEvent) {
         use SandboxChange::{Paused, Renewed, Resumed};
-        let ending = event.change.ending();
-        let matters =
-            ending.is_some() || matches!(event.change, Renewed { .. } | Paused { .. } | Resumed { .. });
-        let Some(sandbox) = matters.then(|| self.sandboxes.with_uid(event.uid)).flatten() else { return };
-        match ending {
-            Some(ending) => write(&self.usage).note_end(&sandbox, ending.ended_at),
-            None => write(&self.usage).note_new_lease(&sandbox, at),
+        let sandbox = || self.sandboxes.with_uid(event.uid);
+        if let Some(ending) = event.change.ending() {
+            if let Some(sandbox) = sandbox() {
+                write(&self.usage).note_end(&sandbox, ending.ended_at);
+            }
+        } else if let Renewed { deadline, .. } | Paused { deadline, .. } | Resumed { deadline, .. } =
+            event.change
+            && let Some(sandbox) = sandbox()
+        {
+            write(&self.usage).note_new_lease(&sandbox, deadline, at);
         }
     }
 

@@ -72,3 +72,17 @@ async fn the_time_that_a_sandbox_stood_frozen_in_an_outage_does_not_count() {
     pass(30).await;
     assert_eq!(usage(&world), (1, 130, vec![]));
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_backup_of_frames_that_its_own_log_has_lost_leaves_a_gap() {
+    let whole = with_two_sandboxes().await;
+    let kept = whole.every_prefix().pop().unwrap();
+    let claimed_at = whole.claim("lost", json!({"ttl_seconds": 9000})).await.created_at;
+    pass(100).await;
+    whole.release("lost").await;
+    let mut cut = World::after(kept, Default::default()).await;
+    pass(300).await;
+    cut.restore(through_bytes(&whole.leader.view.image()), true).await.unwrap();
+    let gaps = usage(&cut).2;
+    assert!(gaps.len() == 1 && gaps[0].from <= Some(claimed_at), "{gaps:?}");
+}

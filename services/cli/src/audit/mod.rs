@@ -7,7 +7,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use clap::{Args, Subcommand};
-use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_events::{Digest, PoolId, SandboxId, SandboxKey, Timestamp, WorkerId, excerpt};
 use sandfleet_replay::audit::{
     Counter, Explainer, Exporter, Moment, Rewinder, Step, Subject, TenantUsage, TraceWriter, Usage,
@@ -85,7 +84,6 @@ enum Explained {
 }
 
 pub async fn run(global: &Global, Options { file, command }: Options) -> anyhow::Result<()> {
-    let is_live = file.is_none();
     let (source, stdout) = (Source { global, file }, || BufWriter::new(std::io::stdout()));
     match command {
         AuditCommand::Verify { head } => {
@@ -105,8 +103,9 @@ pub async fn run(global: &Global, Options { file, command }: Options) -> anyhow:
         AuditCommand::Usage { from, to, allow_gaps } => {
             let period = from.unwrap_or_default()..to.unwrap_or(Timestamp::MAX);
             ensure!(!period.is_empty(), "--from is not before --to: swap them");
+            let now = source.present().await;
             let meter = source.feed(UsageMeter::new(period)).await?;
-            let usage = meter.finish(global.tenant.as_ref(), is_live.then(|| SystemClock.now()))?;
+            let usage = meter.finish(global.tenant.as_ref(), now?)?;
             tell_of_gaps(&usage, allow_gaps || from.is_none())?;
             if global.json { output::json(&usage) } else { output::rows(&usage.tenants) }?;
         }

@@ -9,7 +9,7 @@ use futures::TryStreamExt;
 use sandfleet_actors::Image;
 use sandfleet_bus::internal::{Bus, EventLog, LogEntry};
 use sandfleet_events::frame::{Frame, FrameError, Head};
-use sandfleet_events::{Event, OperatorChange};
+use sandfleet_events::{Event, OperatorChange, Timestamp};
 use sandfleet_replay::audit::{Entry, Importer, Reader};
 use sandfleet_server::read_base;
 
@@ -30,6 +30,24 @@ impl Source<'_> {
             None => read_log(self.global, &mut reader).await?,
         }
         Ok(reader)
+    }
+
+    /// The log's time, whatever this machine's clock shows: its last frame's, and that frame's age by NATS's clock.
+    /// An export has none.
+    pub async fn present(&self) -> anyhow::Result<Option<Timestamp>> {
+        if self.file.is_some() {
+            return Ok(None);
+        }
+        let (url, region) = self.global.bus_with_token()?;
+        let bus = Bus::connect(&url, region, "sandfleet audit").await?;
+        let log = EventLog::open(&bus).await?;
+        for sequence in log.extent().await?.rev() {
+            let frame = log.entry(sequence).await?.and_then(|entry| entry.frame.ok());
+            if let Some((frame, stamp)) = frame.zip(bus.frame_stamp(sequence).await?) {
+                return Ok(Some(frame.at + bus.log_leaders_clock().await?.time.since(stamp.stored_at)));
+            }
+        }
+        Ok(None)
     }
 }
 

@@ -18,6 +18,7 @@ use crate::target::state_folder;
 
 const DEV_FILE: &str = "dev.json";
 const SECRETS_FILE: &str = "secrets.json";
+const REGION_KEY_FILE: &str = "region-key";
 
 /// Only output: nothing reads it back at the next start. It has no `Debug`, since it holds secrets.
 #[derive(Default, Serialize, Deserialize)]
@@ -123,6 +124,18 @@ impl Folder {
         let path = self.path.join(name);
         create_private(&path).with_context(|| format!("cannot create {}", path.display()))?;
         Ok(path)
+    }
+
+    /// Each region has its own, since NATS could work out the issuer, and the regions share that. `home` is the region's.
+    pub fn region_key(&self, home: &Path) -> anyhow::Result<String> {
+        let path = self.path.join(home).join(REGION_KEY_FILE);
+        match fs::read_to_string(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let key = new_secret();
+                write_private(&path, &key).map(|()| key)
+            }
+            read => read.with_context(|| format!("cannot read {}", path.display())),
+        }
     }
 
     pub fn write_dev_file(&self, file: &DevFile) -> anyhow::Result<PathBuf> {

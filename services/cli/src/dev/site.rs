@@ -8,6 +8,7 @@ use futures::FutureExt;
 use futures::future::select_all;
 use sandfleet_bus::Security;
 use sandfleet_events::{Epoch, RegionId};
+use sandfleet_server::REGION_KEY_VARIABLE;
 use tokio::process::Command;
 
 use super::child::Child;
@@ -70,11 +71,13 @@ impl Site {
         let (mut nats_child, nats) = nats::start(folder, &plot.home, plot.nats_listen, role).await?;
         nats_child.name = plot.name_of("nats-server");
         let (nats, secrets) = (reachable(nats), &folder.secrets);
+        let region_key = folder.region_key(&plot.home)?;
 
         let server_command = |listen: SocketAddr| {
             let mut command = daemon("server", secrets.nats_url(nats), &plot.region, security)?;
             command
                 .env("SANDFLEET_NATS_SYSTEM", secrets.nats_system_url(nats))
+                .env(REGION_KEY_VARIABLE, region_key.trim())
                 .env(ISSUER_VARIABLE, secrets.issuer().seed());
             command.args(["--listen", &listen.to_string()]).env(ADMIN_TOKEN_VARIABLE, &secrets.token);
             command.args(options.config.iter().flat_map(|config| ["--config".as_ref(), config.as_os_str()]));

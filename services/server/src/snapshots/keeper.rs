@@ -23,6 +23,8 @@ const SHORTEST_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// After a trim that made no room. One that took long waits this many times as long.
 const TRIM_RETRY_DELAY: Duration = Duration::from_secs(2);
 const TRIM_RETRY_FACTOR: u32 = 5;
+/// A store that is found past the mark for trimming, as after an upgrade, has given no warning yet.
+const NOTICE_TIME: Duration = Duration::from_hours(1);
 
 pub(crate) struct Keeper {
     pub(super) api: Arc<Api>,
@@ -38,7 +40,9 @@ pub(crate) struct Keeper {
 struct Memory {
     /// The index and the time of the last snapshot, or of the last try.
     last: Option<(u64, Timestamp)>,
-    has_warned: bool,
+    warned_at: Option<Instant>,
+    /// Set once the store has been seen below the mark for trimming.
+    has_seen_room: bool,
     /// The limit by which the queues were last bounded.
     bounded_by: u64,
     no_trim_before: Option<Instant>,
@@ -95,11 +99,13 @@ impl Keeper {
 
     async fn tend_store(&self, memory: &mut Memory) -> Result<(), BusError> {
         let store = &self.api.store;
+        memory.has_seen_room |= store.fill().is_some() && !store.is_past(Mark::Trimming);
         let Some(Fill { used, limit }) = store.fill().filter(|_| store.is_past(Mark::Warning)) else {
-            memory.has_warned = false;
+            memory.warned_at = None;
             return Ok(());
         };
-        if !std::mem::replace(&mut memory.has_warned, true) {
+        if memory.warned_at.is_none() {
+            memory.warned_at = Some(Instant::now());
             store.warning().inspect(|warning| tracing::warn!("{warning}"));
             let keeps_all_history = store.keeps_all_history();
             self.note(OperatorChange::StoreFilling {
@@ -108,6 +114,11 @@ impl Keeper {
                 keeps_all_history,
             })
             .await?;
+        }
+        let is_on_notice =
+            !memory.has_seen_room && memory.warned_at.is_some_and(|at| at.elapsed() < NOTICE_TIME);
+        if is_on_notice && !store.would_pass(Mark::Reserve, self.margin()) {
+            return Ok(());
         }
         let began = Instant::now();
         if !store.is_past(Mark::Trimming) || memory.no_trim_before.is_some_and(|time| began < time) {

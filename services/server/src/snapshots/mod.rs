@@ -73,17 +73,24 @@ pub async fn read_base(
     )))
 }
 
-/// The newest sound snapshot that is ahead of the view.
+/// The newest sound snapshot that is ahead of the view. One that a release of revision 1 wrote lacks usage and deleted
+/// tenants, so the log is replayed instead, from the oldest such snapshot if it has been trimmed.
 pub(crate) async fn newest_after(bus: &Bus, log: &EventLog, view: &View) -> Result<Option<Image>, BusError> {
     let read = view.position().sequence;
+    let (needs_base, mut chosen) = (read + 1 < *log.extent().await?.start(), None);
     for name in bus.snapshots().await?.into_iter().rev().take_while(|name| name.sequence > read) {
         match read_snapshot(bus, log, name).await? {
-            Ok(image) => {
-                tracing::info!(region = %bus.subjects.0, index = image.head().index, "going on from snapshot {name}");
-                return Ok(Some(image));
+            Ok(image) if image.has_usage() => {
+                chosen = Some((name, image));
+                break;
             }
+            Ok(image) if needs_base => chosen = Some((name, image)),
+            Ok(_) => tracing::info!("snapshot {name} is passed over: an earlier release wrote it"),
             Err(why) => tracing::warn!("snapshot {name} is passed over: {why}"),
         }
     }
-    Ok(None)
+    Ok(chosen.map(|(name, image)| {
+        tracing::info!(region = %bus.subjects.0, index = image.head().index, "going on from snapshot {name}");
+        image
+    }))
 }

@@ -28,7 +28,7 @@ impl Keeper {
         let store = &self.api.store;
         let _alone = store.changing.lock().await;
         self.api.measure_store(false).await?;
-        // Until the upgrade is done no snapshot carries usage, so history goes only where claims would stop.
+        // Until the upgrade is done no event can warn of a trim, so history goes only where claims would stop.
         let mark = if self.api.view.revision() >= 2 { Mark::Trimming } else { Mark::Reserve };
         if !store.would_pass(mark, self.margin()) {
             return Ok(!store.is_past(Mark::Trimming));
@@ -55,7 +55,7 @@ impl Keeper {
         Ok(false)
     }
 
-    fn margin(&self) -> u64 {
+    pub(super) fn margin(&self) -> u64 {
         self.api.store.fill().map_or(0, |fill| fill.limit / LEAST_GAIN)
     }
 

@@ -20,7 +20,8 @@ pub(super) const SEGMENT_BYTES: usize = 64 << 10;
 const FIRST_READ_BYTES: usize = 2 << 10;
 /// How far a sender may run ahead of the reader at the far end. It bounds a tunnel's memory.
 pub(super) const WINDOW: u64 = 512 << 10;
-pub const MIN_WINDOW: u64 = 64 << 10;
+/// So small that a tenant's thousands of tunnels, opened at once, stay within what NATS keeps for one connection.
+pub const MIN_WINDOW: u64 = 16 << 10;
 /// A peer may report only each quarter of the widest window, so a sender must be able to run further ahead.
 const MIN_SEND_WINDOW: u64 = WINDOW / 4 + SEGMENT_BYTES as u64;
 const KEEPALIVE: Duration = Duration::from_secs(2);

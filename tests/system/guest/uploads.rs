@@ -59,8 +59,9 @@ pub async fn one_that_succeeds_keeps_the_mode_and_the_links(guest: &Guest) {
     for length in [1_000_000, 300_000, 700_001, 5, 0] {
         let content: Vec<u8> = (0..length).map(|position| (position % 251) as u8).collect();
         assert_eq!(guest.bytes("POST /files?path=/tmp/same/soft", &[], content.clone()).await.0, 200);
-        assert!(guest.bytes("GET /files?path=/tmp/same/hard", &[], "").await.1 == content, "of {length}");
+        assert!(guest.bytes("GET /files?path=/tmp/same/file", &[], "").await.1 == content, "of {length}");
     }
+    assert_eq!(guest.run("stat -c %h /tmp/same/file").await, "2");
     let entry = guest.filesystem("Stat", json!({"path": "/tmp/same/soft"})).await;
     assert_eq!(
         (&entry["entry"]["mode"], &entry["entry"]["symlinkTarget"]),

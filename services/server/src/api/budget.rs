@@ -100,7 +100,12 @@ impl Budget {
 
     /// It holds nothing yet.
     pub fn open(&self, tenant: &TenantId) -> Holding {
-        let (mut ledger, cut) = (self.ledger(), CancellationToken::new());
+        self.open_with(tenant, CancellationToken::new())
+    }
+
+    /// `cut` is cancelled if the call is cut.
+    pub fn open_with(&self, tenant: &TenantId, cut: CancellationToken) -> Holding {
+        let mut ledger = self.ledger();
         ledger.last_key += 1;
         let key = ledger.last_key;
         let held = Held { bytes: 0, moved_at: None, cut: cut.clone() };
@@ -136,6 +141,9 @@ impl Holding {
         let Some(held) = ledger.held(&self.tenant, self.key) else { return };
         if held.bytes == 0 || held.moved_at.is_none() {
             held.moved_at = Some(Instant::now());
+        }
+        if bytes == held.bytes {
+            return;
         }
         let is_growth = bytes > held.bytes;
         ledger.set(&self.tenant, self.key, bytes);

@@ -206,7 +206,7 @@ impl Guest {
             };
             let total = finished.stdout.len() + finished.stderr.len() + output.bytes().len();
             if total > FREE_BYTES && finished.holding.is_none() {
-                finished.holding = Some(self.room_for_output(is_captured, most_bytes).await);
+                finished.holding = Some(self.room_for_output(is_captured, total, most_bytes).await?);
             }
             let kept =
                 if matches!(output, Output::Stderr(_)) { &mut finished.stderr } else { &mut finished.stdout };
@@ -224,13 +224,31 @@ impl Guest {
     }
 
     /// Captured output comes all at once and can wait in the guest, so its room is set aside first.
-    async fn room_for_output(&self, is_captured: bool, most_bytes: usize) -> Holding {
+    async fn room_for_output(
+        &self,
+        is_captured: bool,
+        bytes: usize,
+        most_bytes: usize,
+    ) -> Result<Holding, ApiError> {
+        let meanwhile = self.holding();
+        meanwhile.set(bytes);
         if !is_captured {
-            return self.holding();
+            return Ok(meanwhile);
         }
         let holding = self.tunnels.results.open(&self.sandbox.key.tenant);
-        holding.reserve(2 * most_bytes).await;
-        holding
+        let staying_fresh = async {
+            // Stalled tunnels are then cut first, and those can be taken up again.
+            loop {
+                sleep(Duration::from_millis(500)).await;
+                meanwhile.note_progress();
+            }
+        };
+        tokio::select! {
+            () = holding.reserve(2 * most_bytes) => {}
+            error = meanwhile.until_cut() => return Err(error),
+            () = staying_fresh => {}
+        }
+        Ok(holding)
     }
 }
 

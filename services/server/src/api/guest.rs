@@ -161,6 +161,6 @@ impl Api {
         let (mut head, body) = answer.into_parts();
         // The client's connection is this server's own, and outlasts the request.
         (head.version, head.extensions) = (Version::HTTP_11, Default::default());
-        Ok(Response::from_parts(head, Body::new(body)))
+        Ok(Response::from_parts(head, self.tunnels.charge_unread(&sandbox.key.tenant, Body::new(body))))
     }
 }

@@ -12,8 +12,9 @@ use super::budget::Holding;
 
 /// A tenant's busy tunnels share this much window, so that they cannot fill the way from NATS.
 const TENANT_WINDOW: u64 = 8 << 20;
-/// What the buffers between a tunnel and its client hold once one direction has backed up.
-const BUFFER_BYTES: usize = 192 << 10;
+/// What the buffers behind a tunnel hold once it has backed up, towards the client and towards the sandbox.
+const DELIVERY_BUFFER_BYTES: usize = 96 << 10;
+const SENDING_BUFFER_BYTES: usize = 192 << 10;
 /// A tunnel is busy if it has a backlog, or has moved [`MIN_WINDOW`] within this time.
 const BUSY_PERIOD: Duration = Duration::from_secs(2);
 
@@ -72,10 +73,11 @@ impl Meter for TunnelMeter {
             state.period_began = Instant::now();
             state.moved_before_period = load.moved;
         }
-        let backed_up = usize::from(load.is_delivery_blocked) + usize::from(load.is_sending_blocked);
+        let backed_up = usize::from(load.is_delivery_blocked) * DELIVERY_BUFFER_BYTES
+            + usize::from(load.is_sending_blocked) * SENDING_BUFFER_BYTES;
         let is_busy = state.is_fast || backed_up > 0;
         self.set_busy(&mut state, is_busy);
-        self.holding.set(load.queued as usize + backed_up * BUFFER_BYTES);
+        self.holding.set(load.queued as usize + backed_up);
     }
 }
 

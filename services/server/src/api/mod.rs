@@ -21,6 +21,7 @@ mod templates;
 mod tenants;
 mod tokens;
 mod tunnels;
+mod unread;
 
 use std::sync::{Arc, OnceLock};
 
@@ -43,6 +44,7 @@ pub(crate) use tokens::{caller_with, new_secret};
 
 pub(crate) use tunnels::END_PATIENCE;
 use tunnels::Tunnels;
+pub(crate) use unread::until_closed;
 
 use crate::admission::Admission;
 use crate::autopilot::Survey;

@@ -7,7 +7,6 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_LENGTH, HOST, HeaderValue};
 use hyper::http::request::Parts;
@@ -101,12 +100,13 @@ impl Guest {
             Payload::Kept(bytes) => self.send(&head, bytes, repeat, Some(&call)).await?,
             Payload::Streamed(body) => self.send_streamed(&head, body).await?,
         };
-        Ok(answer.map(|body| {
-            Body::new(body.map_frame(move |frame| {
-                let _until_the_end = &call;
-                frame
-            }))
-        }))
+        Ok(answer
+            .map(|body| self.tunnels.charge_unread_of(Some(call), &self.sandbox.key.tenant, Body::new(body))))
+    }
+
+    /// For an answer that streams to a client.
+    pub fn charge_unread(&self, body: Body) -> Body {
+        self.tunnels.charge_unread(&self.sandbox.key.tenant, body)
     }
 
     /// For bytes on their way to or from this sandbox.

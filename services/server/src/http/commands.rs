@@ -4,7 +4,6 @@ use std::convert::Infallible;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, Request, StatusCode, Uri};
-use axum::response::Response;
 use futures::StreamExt;
 use sandfleet_events::{ApiError, Exec, ExecResult, Logs, SandboxId, SandboxUsage};
 use sandfleet_guest::protocol::{
@@ -24,7 +23,9 @@ use crate::api::Guest;
 pub(super) async fn exec(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
     let exec = read_json(body).await?;
     query.finish()?;
-    Ok(exec_result::answer(api.exec(&query.key(id), exec).await?))
+    let key = query.key(id);
+    let answer = exec_result::answer(api.exec(&key, exec).await?);
+    Ok(answer.map(|body| api.tunnels.charge_unread(&key.tenant, body)))
 }
 
 /// Read the last 64 KiB of the main command's output
@@ -91,7 +92,7 @@ pub(super) async fn relay_rpc(guest: &Guest, request: Request<Body>, is_stream: 
     let failed = |error: ApiError| last_message(Some(RpcError::new(RpcCode::Unavailable, error.message)));
     let messages =
         stream.into_messages().map(move |message| Ok::<_, Infallible>(message.unwrap_or_else(failed)));
-    let mut response: Response = typed(StatusCode::OK, STREAM_TYPE, Body::from_stream(messages));
+    let mut response = typed(StatusCode::OK, STREAM_TYPE, guest.charge_unread(Body::from_stream(messages)));
     if let Some(offset) = offset {
         response.headers_mut().insert(OFFSET_HEADER, offset.into());
     }

@@ -72,14 +72,14 @@ impl Routes {
         });
         let mut http = hyper::server::conn::http1::Builder::new();
         // A client that breaks off is no fault of the server's.
-        let _ = http
+        let serving = http
             .writev(false)
             .max_buf_size(MAX_BUFFER_BYTES)
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
             .serve_connection(TokioIo::new(io), service)
-            .with_upgrades()
-            .await;
+            .with_upgrades();
+        crate::api::until_closed(std::pin::pin!(serving)).await;
     }
 
     async fn answer_e2b(self, peer: Peer, request: Request<Body>) -> Response {

@@ -101,7 +101,7 @@ pub(super) async fn relay(
             return guest.relay(request).await;
         }
         let stream = guest.open_stream(request).await?;
-        Ok(Response::new(while_it_runs(Arc::clone(api), Arc::clone(&sandbox), stream)))
+        Ok(Response::new(guest.charge_unread(while_it_runs(Arc::clone(api), Arc::clone(&sandbox), stream))))
     };
     let (head, body) = tokio::select! {
         biased;

@@ -94,7 +94,7 @@ async fn use_sandbox(
         bail!("sandbox {id} {end}");
     }
     tokio::select! {
-        outcome = streaming::stream(client, &id, command, None, signals) => outcome,
+        outcome = streaming::stream(client, &id, command, None, None, signals) => outcome,
         never = keep_renewing(client, sandbox), if is_open_ended => match never {},
     }
 }

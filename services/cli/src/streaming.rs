@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use hyper::body::Incoming;
 use rustix::stdio::{stderr, stdout};
-use sandfleet_events::{ErrorCode, Sandbox, SandboxId};
+use sandfleet_events::{ErrorCode, ExecId, Sandbox, SandboxId};
 use sandfleet_guest::protocol::{
     Blob, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent, Program, RpcCode, RpcError,
     Selector, SendInput, SendSignal, Signal, Start, Update,
@@ -29,6 +29,8 @@ const KILL_PATIENCE: Duration = Duration::from_secs(2);
 struct Session<'a> {
     command: Command<'a>,
     terminal: Option<&'a Terminal>,
+    /// An earlier call with the same id may have sent some of the same input.
+    may_be_repeat: bool,
 }
 
 /// After an [`OutOfReach`] the command is left to run. After any other error it is killed.
@@ -36,11 +38,13 @@ pub async fn stream(
     client: &Client,
     sandbox: &SandboxId,
     command: &[String],
+    id: Option<&ExecId>,
     terminal: Option<&Terminal>,
     signals: &mut Signals,
 ) -> anyhow::Result<ExitCode> {
     let mut start =
         Start { process: Program::of(command), pty: terminal.map(Terminal::pty), ..Start::default() };
+    start.id = id.map(ToString::to_string);
     start.process.envs.extend(terminal.map(|_| ("TERM".to_owned(), TERM.to_owned())));
     let (command, events) = tokio::select! {
         started = Command::start(client, sandbox, start) => match started {
@@ -50,7 +54,7 @@ pub async fn stream(
         },
         signal = signals.next() => return Ok(exit_code_for(signal as i32)),
     };
-    let session = Session { command, terminal };
+    let session = Session { command, terminal, may_be_repeat: id.is_some() };
     let abandoned = tokio::select! {
         biased;
         shown = session.show_output(events) => match shown {
@@ -120,7 +124,7 @@ impl Session<'_> {
 
     /// Fails only if input was lost on the way, which must not pass for its end.
     async fn pass_input(&self) -> anyhow::Result<Infallible> {
-        let mut keys = Keys::default();
+        let (mut keys, mut read_bytes) = (Keys::default(), 0);
         let input = if self.terminal.is_some() { Input::Pty } else { Input::Stdin };
         loop {
             let bytes = stdio::read_stdin(INPUT_BYTES)
@@ -130,12 +134,13 @@ impl Session<'_> {
             if self.terminal.is_some() && (is_end || keys.ask_to_leave(&bytes)) {
                 bail!("the shell was cut off");
             }
-            let process = self.process();
+            let (process, offset) = (self.process(), self.may_be_repeat.then_some(read_bytes));
+            read_bytes += bytes.len() as u64;
             let sent = match is_end {
                 true => self.command.send(Method::CloseStdin, &CloseStdin { process }).await,
                 false => {
                     self.command
-                        .send(Method::SendInput, &SendInput { process, input: input(Blob(bytes)) })
+                        .send(Method::SendInput, &SendInput { process, input: input(Blob(bytes)), offset })
                         .await
                 }
             };

@@ -1,4 +1,7 @@
+use std::process::Stdio;
+
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{numbered, stream};
 use crate::guest::client::{base64, shell};
@@ -70,12 +73,35 @@ async fn input_is_written_once_for_its_call_id(http: &Http) {
     assert_eq!(echo.rest().await.0, "ab");
 }
 
+async fn the_cli_joins_the_first_run_of_its_id(cluster: &Cluster) {
+    let exec = || {
+        let mut command = cluster.cli("sandbox exec --exec-id cli a -- sh -c");
+        command
+            .arg("echo >> cli-runs; cat; wc -l < cli-runs; exit 4")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        command.spawn().unwrap()
+    };
+    let mut first = exec();
+    first.stdin.as_mut().unwrap().write_all(b"one ").await.unwrap();
+    soon("the input comes back", first.stdout.as_mut().unwrap().read_exact(&mut [0; 4])).await.unwrap();
+    first.kill().await.unwrap();
+    for _ in 0..2 {
+        let mut again = exec();
+        // Once the command has ended, the CLI need not wait for its input.
+        let _ = again.stdin.take().unwrap().write_all(b"one two ").await;
+        let output = soon("it ends", again.wait_with_output()).await.unwrap();
+        assert_eq!((&output.stdout[..], output.status.code()), (&b"one two 1\n"[..], Some(4)));
+    }
+}
+
 #[tokio::test]
 async fn what_is_asked_again_is_answered_from_the_guests_record() {
     let cluster = Cluster::start("").await;
     let _agent = cluster.real_worker().await;
     cluster.http.claim(json!({"id": "a"})).await;
     an_exec_runs_once_for_its_id(&cluster).await;
+    the_cli_joins_the_first_run_of_its_id(&cluster).await;
     output_and_status_are_there_after_the_end(&cluster.http).await;
     a_command_runs_freely_once_its_client_hangs_up(&cluster.http).await;
     input_is_written_once_for_its_call_id(&cluster.http).await;

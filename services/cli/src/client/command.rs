@@ -48,12 +48,13 @@ fn is_guests_last_word(error: &anyhow::Error) -> bool {
 }
 
 impl<'a> Command<'a> {
+    /// With `start.id`, it joins the command of that id if there is one.
     pub async fn start(
         client: &'a Client,
         sandbox: &'a SandboxId,
         mut start: Start,
     ) -> anyhow::Result<(Self, Events<Incoming>)> {
-        let id = new_id();
+        let (is_named, id) = (start.id.is_some(), start.id.take().unwrap_or_else(new_id));
         let mut command = Self {
             client,
             sandbox,
@@ -78,7 +79,7 @@ impl<'a> Command<'a> {
                 has_code(&error, ErrorCode::Invalid) || rpc_code(&error) == Some(RpcCode::InvalidArgument);
             // The server has waited already, and has sent nothing.
             let is_unreachable = has_code(&error, ErrorCode::SandboxUnreachable) && !may_run;
-            if is_invalid && command.id.take().is_some() {
+            if is_invalid && !is_named && command.id.take().is_some() {
                 // Nothing has run. The guest may be of a release that knows no ids.
                 start.id = None;
                 start.reader = None;

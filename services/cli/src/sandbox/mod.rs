@@ -12,8 +12,8 @@ use anyhow::bail;
 use clap::{Args, Subcommand};
 use hyper::Method;
 use sandfleet_events::{
-    PoolId, Reason, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxState, SandboxUsage, TemplateId,
-    Timestamp, Wait, WorkerId,
+    ExecId, PoolId, Reason, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxState, SandboxUsage,
+    TemplateId, Timestamp, Wait, WorkerId,
 };
 use strum::VariantNames;
 
@@ -70,6 +70,9 @@ pub enum SandboxCommand {
     },
     /// Run a command in a sandbox, and exit with its status
     Exec {
+        /// Makes it safe to repeat: the same id again runs nothing, and shows the first run's output and status
+        #[arg(long)]
+        exec_id: Option<ExecId>,
         id: SandboxId,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
@@ -198,13 +201,15 @@ pub async fn run(global: &Global, command: SandboxCommand) -> anyhow::Result<Exi
                 &client.call::<ReleasedCount>(&filter.narrow(Call::delete("sandboxes"))).await?,
             )?;
         }
-        SandboxCommand::Exec { id, command } => {
-            return streaming::stream(&client, &id, &command, None, &mut Signals::catch()?).await;
+        SandboxCommand::Exec { exec_id, id, command } => {
+            return streaming::stream(&client, &id, &command, exec_id.as_ref(), None, &mut Signals::catch()?)
+                .await;
         }
         SandboxCommand::Shell { id, command } => {
             let command = if command.is_empty() { SHELL.map(str::to_owned).into() } else { command };
             let mut signals = Signals::catch()?;
-            return streaming::stream(&client, &id, &command, Terminal::take()?.as_ref(), &mut signals).await;
+            return streaming::stream(&client, &id, &command, None, Terminal::take()?.as_ref(), &mut signals)
+                .await;
         }
         SandboxCommand::Snapshot { id, name } => fork::snapshot(global, &client, &id, name).await?,
         SandboxCommand::Fork { id, count, ttl } => fork::fork(global, &client, &id, count, ttl).await?,

@@ -19,8 +19,8 @@ pub(super) struct Command {
     pub exit: Rc<SetOnce<End>>,
     has_terminal: bool,
     input: RefCell<Option<Rc<Descriptor>>>,
-    /// Keeps each piece of input whole, and the pieces in order.
-    turn: Mutex<()>,
+    /// Keeps each piece of input whole, and the pieces in order. It counts their bytes.
+    turn: Mutex<u64>,
 }
 
 impl Command {
@@ -37,7 +37,7 @@ impl Command {
             exit: Rc::clone(&process.exit),
             has_terminal,
             input: RefCell::new(input),
-            turn: Mutex::new(()),
+            turn: Mutex::new(0),
         }
     }
 
@@ -72,6 +72,10 @@ impl Command {
 
     /// Returns once the process has room for all of it.
     pub async fn write(&self, input: &Input) -> Result<(), RpcError> {
+        self.write_at(input, None).await
+    }
+
+    pub async fn write_at(&self, input: &Input, offset: Option<u64>) -> Result<(), RpcError> {
         let bytes = match (input, self.has_terminal) {
             (Input::Stdin(bytes), false) | (Input::Pty(bytes), true) => &bytes.0,
             (Input::Stdin(_), true) => return Err(self.refuse("has a terminal: send the input as `pty`")),
@@ -80,16 +84,21 @@ impl Command {
         let descriptor = self.input.borrow().clone();
         let descriptor =
             descriptor.ok_or_else(|| self.refuse("has no open input: start it with `stdin` true"))?;
+        let closed = || self.refuse("reads no more input");
         let writing = async {
-            let _turn = self.turn.lock().await;
-            descriptor.write_all(bytes).await.is_ok()
+            let mut written = self.turn.lock().await;
+            let Some(known) = written.checked_sub(offset.unwrap_or(*written)) else {
+                return Err(self.refuse(&format!("has had {written} bytes of input: send from that offset")));
+            };
+            let new = &bytes[known.min(bytes.len() as u64) as usize..];
+            *written += new.len() as u64;
+            descriptor.write_all(new).await.map_err(|_| closed())
         };
-        let is_written = tokio::select! {
+        tokio::select! {
             biased;
-            is_written = writing => is_written,
-            _ = self.exit.wait() => false,
-        };
-        is_written.then_some(()).ok_or_else(|| self.refuse("reads no more input"))
+            written = writing => written,
+            _ = self.exit.wait() => Err(closed()),
+        }
     }
 
     /// Input that is under way is still written.

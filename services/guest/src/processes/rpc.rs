@@ -33,8 +33,8 @@ pub(crate) async fn call(method: Method, call: Call, processes: Rc<Processes>) -
             return Ok(json(&ProcessList { processes }));
         }
         Method::SendInput => {
-            let SendInput { process, input } = call.json()?;
-            processes.select(&process)?.write(&input).await?;
+            let SendInput { process, input, offset } = call.json()?;
+            processes.select(&process)?.write_at(&input, offset).await?;
         }
         Method::CloseStdin => {
             let CloseStdin { process } = call.json()?;

@@ -178,6 +178,9 @@ pub struct ProcessInfo {
 pub struct SendInput {
     pub process: Selector,
     pub input: Input,
+    /// Where this piece lies in all of the input. What the command has had already is passed over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -147,7 +147,11 @@ impl Guest {
             self.relay(Request::from_parts(head_for(hyper::Method::POST, &method.path()), body.into()))
         };
         for chunk in bytes.chunks(INPUT_BYTES) {
-            let input = SendInput { process: process.clone(), input: Input::Stdin(Blob(chunk.to_vec())) };
+            let input = SendInput {
+                process: process.clone(),
+                input: Input::Stdin(Blob(chunk.to_vec())),
+                offset: None,
+            };
             // A command need not read its input.
             if !call(Method::SendInput, to_json(&input)).await?.status().is_success() {
                 break;

@@ -32,6 +32,8 @@ x-nats: &nats
 x-server: &server
   <<: *unprivileged
   entrypoint: [/etc/sandfleet/start]
+  # Open calls to sandboxes get 25 s to finish.
+  stop_grace_period: 30s
   healthcheck:
     test: [CMD, curl, --fail, --silent, --cacert, /etc/sandfleet/ca.pem, "https://localhost:7420/readyz"]
     interval: 5s

@@ -123,7 +123,8 @@ impl Tunnel {
             Some(StatusCode::NO_RESPONDERS) => Err(TunnelError::NoAgent),
             _ => Segment::decode(message.payload),
         });
-        let (stream, far) = tokio::io::duplex(SEGMENT_BYTES / 2);
+        // The buffers behind it grow to the size of its reads, and a metered tunnel is one of thousands.
+        let (stream, far) = tokio::io::duplex(SEGMENT_BYTES.min(meter.window() as usize));
         let outbound = Outbound { nats: bus.nats.clone(), subject: down.into() };
         let outcome = tokio::spawn(async move {
             let why = tokio::select! {

@@ -26,8 +26,8 @@ const MAX_OF_TENANT: usize = 4096;
 const MAX_OF_SERVER: usize = 16_384;
 /// The last of the server's tunnels are for tenants that have no more than one sandbox may.
 const RESERVED_TUNNELS: usize = 4096;
-const TENANT_TRANSIT_BYTES: usize = 128 << 20;
-const SERVER_TRANSIT_BYTES: usize = 160 << 20;
+const TENANT_TRANSIT_BYTES: usize = 96 << 20;
+const SERVER_TRANSIT_BYTES: usize = 128 << 20;
 const TENANT_RESULT_BYTES: usize = 32 << 20;
 const SERVER_RESULT_BYTES: usize = 48 << 20;
 

@@ -107,7 +107,7 @@ mod tests {
         assert!(open[..1000].iter().all(|&is_open| is_open) && !open[1000] && open[2999]);
         assert_eq!(
             open[1000..].iter().filter(|&&is_open| is_open).count(),
-            (128 << 20) / (WRITE_BUFFER_BYTES + 1)
+            (96 << 20) / (WRITE_BUFFER_BYTES + 1)
         );
     }
 }

@@ -46,6 +46,7 @@ async fn the_guest_serves_files_as_envd_does() {
     files::only_regular_files_that_are_not_the_guests_are_opened(&guest).await;
     files::changes_are_reported(&guest).await;
     uploads::one_that_fails_leaves_the_old_file(&guest).await;
+    uploads::one_that_stalls_and_fails_spares_its_repeat(&guest).await;
     uploads::one_that_succeeds_keeps_the_mode_and_the_links(&guest).await;
     files::a_tree_survives_an_archive_and_a_bad_one_is_refused(&guest).await;
     cluster.http.delete("sandboxes/a").await;

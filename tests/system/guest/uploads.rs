@@ -1,20 +1,36 @@
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
 
 use super::client::Guest;
 use super::files::{FORM, form};
 use crate::harness::soon;
 
-/// Sends half of the body that it declares, and waits until the guest is done with it.
+/// An upload that has sent half of the body that it declares.
+struct Stalled(UnixStream);
+
+impl Stalled {
+    async fn begin(guest: &Guest, line: &str, content_type: &str, body: &[u8]) -> Self {
+        let mut socket = UnixStream::connect(&guest.socket).await.unwrap();
+        let head = format!(
+            "{line} HTTP/1.1\r\ncontent-type: {content_type}\r\ncontent-length: {}\r\n\r\n",
+            body.len()
+        );
+        socket.write_all(&[head.as_bytes(), &body[..body.len() / 2]].concat()).await.unwrap();
+        Self(socket)
+    }
+
+    /// Returns once the guest is done with it.
+    async fn break_off(mut self) {
+        self.0.shutdown().await.unwrap();
+        let mut answer = String::new();
+        soon("the guest answers", self.0.read_to_string(&mut answer)).await.unwrap();
+        assert!(answer.starts_with("HTTP/1.1 400"), "{answer}");
+    }
+}
+
 async fn break_off(guest: &Guest, line: &str, content_type: &str, body: &[u8]) {
-    let mut socket = tokio::net::UnixStream::connect(&guest.socket).await.unwrap();
-    let head =
-        format!("{line} HTTP/1.1\r\ncontent-type: {content_type}\r\ncontent-length: {}\r\n\r\n", body.len());
-    socket.write_all(&[head.as_bytes(), &body[..body.len() / 2]].concat()).await.unwrap();
-    socket.shutdown().await.unwrap();
-    let mut answer = String::new();
-    soon("the guest answers", socket.read_to_string(&mut answer)).await.unwrap();
-    assert!(answer.starts_with("HTTP/1.1 400"), "{line}: {answer}");
+    Stalled::begin(guest, line, content_type, body).await.break_off().await;
 }
 
 fn archive_of(name: &str, content: &str) -> Vec<u8> {
@@ -49,6 +65,28 @@ pub async fn one_that_fails_leaves_the_old_file(guest: &Guest) {
     // It fits once, and not twice.
     assert_eq!(guest.bytes("POST /files?path=kept/old", &[], too_large[..30 << 20].to_owned()).await.0, 200);
     assert_eq!(guest.run("wc -c < kept/old; rm -r kept").await, (30 << 20).to_string());
+}
+
+pub async fn one_that_stalls_and_fails_spares_its_repeat(guest: &Guest) {
+    let ways = |content: &str| {
+        [
+            ("POST /files?path=/tmp/again", content.as_bytes().to_vec()),
+            ("PUT /archive?path=/tmp", archive_of("again", content)),
+        ]
+    };
+    for (first_line, first) in ways(&"x".repeat(600_000)) {
+        for (line, body) in ways("whole") {
+            let stalled = Stalled::begin(guest, first_line, "application/octet-stream", &first).await;
+            guest.run("until [ -s /tmp/again ]; do sleep 0.02; done").await;
+            assert!(guest.bytes(line, &[], body).await.0 < 300);
+            stalled.break_off().await;
+            assert_eq!(
+                guest.run("head -c 100 /tmp/again && rm /tmp/again").await,
+                "whole",
+                "{first_line}, {line}"
+            );
+        }
+    }
 }
 
 pub async fn one_that_succeeds_keeps_the_mode_and_the_links(guest: &Guest) {

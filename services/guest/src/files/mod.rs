@@ -8,6 +8,7 @@ mod download;
 mod entry;
 pub(crate) mod guard;
 mod multipart;
+mod new_file;
 mod pack;
 mod rpc;
 mod staging;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
-use super::CHUNK_BYTES;
+use super::{CHUNK_BYTES, new_file};
 
 const PREFIX: &str = ".sandfleet-upload-";
 /// Up to this much is kept in memory.
@@ -102,17 +102,11 @@ fn fill_holes(file: &File, length: u64) -> io::Result<()> {
 
 /// Has `make` make an entry, and puts that in the place of whatever is at `path`. A folder goes only if it is empty.
 pub(super) fn put_in_place(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-    let Ok(old) = fs::symlink_metadata(path) else {
-        return make(path).inspect_err(|error| {
-            if error.kind() != ErrorKind::AlreadyExists {
-                let _ = fs::remove_file(path);
-            }
-        });
-    };
+    let Ok(old) = fs::symlink_metadata(path) else { return make(path) };
     let new = name_beside(path);
     let placed = make(&new)
         .and_then(|()| if old.is_dir() { fs::remove_dir(path) } else { Ok(()) })
-        .and_then(|()| fs::rename(&new, path));
+        .and_then(|()| new_file::rename(&new, path));
     // It is also left if both were names of one file.
     let _ = fs::remove_file(&new);
     placed

@@ -16,6 +16,7 @@ use rustix::fs::{Mode, OFlags, XattrFlags, fsetxattr};
 use tar::{Archive, Entry, EntryType};
 
 use super::attributes::{PAX_PREFIX, USER_SPACE};
+use super::new_file::NewFile;
 use super::staging::put_in_place;
 use super::walk::mount_points;
 use super::{CHUNK_BYTES, Target, cannot, guard, make_folders, threads};
@@ -130,9 +131,11 @@ impl Unpacker<'_> {
                 symlink(target, path)?;
                 return traits.owner.map_or(Ok(()), |(uid, gid)| lchown(path, Some(uid), Some(gid)));
             }
-            let file = guard::open_unfollowed(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
-            fill(&file, entry)?;
-            traits.apply(&file)
+            let new = NewFile::create(path)?;
+            fill(&new.file, entry)?;
+            traits.apply(&new.file)?;
+            new.keep();
+            Ok(())
         })
     }
 

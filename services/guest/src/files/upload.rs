@@ -1,16 +1,16 @@
 //! `POST /files`
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::os::unix::fs::fchown;
 use std::path::Path;
 
 use hyper::header::CONTENT_TYPE;
-use rustix::fs::OFlags;
 use serde::Serialize;
 
 use super::attributes::{Metadata, metadata_in, replace_metadata};
 use super::multipart::Form;
+use super::new_file::{NewFile, open_finished};
 use super::staging::Staged;
 use super::{CHUNK_BYTES, Target, cannot, entry, guard, make_parents, threads};
 use crate::answer::{Answer, json};
@@ -84,19 +84,34 @@ fn write(path: &Path, content: &mut dyn Read, user: &User, metadata: &Metadata) 
 
 /// In place, as envd does: those who watch expect a creation, a change of owner and a write, and no more.
 fn fill(path: &Path, content: &mut dyn Read, user: &User, metadata: &Metadata) -> io::Result<()> {
-    let file = match guard::open_unfollowed(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            let file = guard::open_unfollowed(path, OFlags::WRONLY)?;
-            return Staged::receive(content, path)?.replace(&file, || label(&file, user, metadata));
+    if let Some(new) = create_if_free(path)? {
+        label(&new.file, user, metadata)?;
+        let mut writer = BufWriter::with_capacity(CHUNK_BYTES, &new.file);
+        io::copy(content, &mut writer)?;
+        writer.flush()?;
+        drop(writer);
+        new.keep();
+        return Ok(());
+    }
+    let staged = Staged::receive(content, path)?;
+    // The file may have gone, or come again, while the content arrived.
+    loop {
+        if let Some(old) = open_finished(path)? {
+            return staged.replace(&old, || label(&old, user, metadata));
         }
-        created => created?,
-    };
-    let mut writer = BufWriter::with_capacity(CHUNK_BYTES, &file);
-    label(&file, user, metadata)
-        .and_then(|()| io::copy(content, &mut writer))
-        .and_then(|_| writer.flush())
-        // A part of a file is of no use, and may be what fills the disk.
-        .inspect_err(|_| drop(fs::remove_file(path)))
+        if let Some(new) = create_if_free(path)? {
+            staged.replace(&new.file, || label(&new.file, user, metadata))?;
+            new.keep();
+            return Ok(());
+        }
+    }
+}
+
+fn create_if_free(path: &Path) -> io::Result<Option<NewFile>> {
+    match NewFile::create(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(None),
+        created => created.map(Some),
+    }
 }
 
 fn label(file: &File, user: &User, metadata: &Metadata) -> io::Result<()> {

@@ -73,11 +73,12 @@ impl Meter for TunnelMeter {
             state.period_began = Instant::now();
             state.moved_before_period = load.moved;
         }
-        let backed_up = usize::from(load.is_delivery_blocked) * DELIVERY_BUFFER_BYTES
+        // Thousands of fast tunnels could fill their buffers before the first is blocked, so speed is charged too.
+        let buffered = usize::from(load.is_delivery_blocked || state.is_fast) * DELIVERY_BUFFER_BYTES
             + usize::from(load.is_sending_blocked) * SENDING_BUFFER_BYTES;
-        let is_busy = state.is_fast || backed_up > 0;
+        let is_busy = buffered > 0;
         self.set_busy(&mut state, is_busy);
-        self.holding.set(load.queued as usize + backed_up);
+        self.holding.set(load.queued as usize + buffered);
     }
 }
 

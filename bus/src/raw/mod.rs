@@ -23,8 +23,12 @@ pub use wire::Delivery;
 use wire::Operation;
 
 const READ_BYTES: usize = 64 << 10;
-/// More than is read at once, since a refusal is longer than its request.
+/// A flood must leave time for other tasks. But on a busy server their round is long, and a reader that took little
+/// in each would fall behind until NATS cut it off.
+const YIELD_AFTER_BYTES: usize = 4 << 20;
 const WRITE_BYTES: usize = 512 << 10;
+/// With fewer messages than this to send, the writer waits a round for more.
+const SHORT_QUEUE: usize = 256;
 const MAX_UNSENT: usize = 65_536;
 /// Past this many, a ping or a pong is on its way already.
 const MAX_UNSENT_COMMANDS: usize = 16;
@@ -178,7 +182,7 @@ async fn read(
     until: Until,
     deliver: &mut impl FnMut(Delivery<'_>),
 ) -> io::Result<()> {
-    let mut silences = 0;
+    let (mut silences, mut since_yield) = (0, 0);
     loop {
         while let Some((operation, length)) = wire::parse(unread)? {
             let is_last = until == Until::Pong && matches!(operation, Operation::Pong);
@@ -189,12 +193,15 @@ async fn read(
                 Operation::Pong | Operation::Other => {}
             }
             unread.advance(length);
+            since_yield += length;
             if is_last {
                 return Ok(());
             }
         }
-        // A flood must leave time for the writer, and for the tasks that `deliver` has started.
-        yield_now().await;
+        if since_yield >= YIELD_AFTER_BYTES {
+            since_yield = 0;
+            yield_now().await;
+        }
         match timeout(PING_INTERVAL, fill(reader, unread)).await {
             Ok(Ok(())) => silences = 0,
             Ok(Err(error)) => return Err(error),
@@ -224,7 +231,9 @@ async fn write(
             first = unsent.recv() => {
                 let Some(first) = first else { return writer.shutdown().await };
                 // The other replies that the same commit has woken then share one system call.
-                yield_now().await;
+                if unsent.len() < SHORT_QUEUE {
+                    yield_now().await;
+                }
                 Some(first)
             }
         };

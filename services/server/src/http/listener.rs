@@ -58,6 +58,11 @@ impl Listener {
     }
 
     pub async fn serve(self, routes: Routes) {
+        // Within tokio's budget, a busy server would take a few connections a round, and keep the rest waiting.
+        tokio::task::unconstrained(self.accept_all(routes)).await;
+    }
+
+    async fn accept_all(self, routes: Routes) {
         let descriptors =
             usize::try_from(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)).unwrap_or(usize::MAX);
         let capacity =

@@ -81,6 +81,7 @@ struct Account {
 pub struct Share {
     account: Arc<Account>,
     amount: AtomicUsize,
+    overdraft: AtomicUsize,
 }
 
 impl FairShares {
@@ -94,7 +95,11 @@ impl FairShares {
     }
 
     pub fn try_take(&self, party: &Party, amount: usize) -> Option<Share> {
-        let share = Share { account: self.account(party), amount: AtomicUsize::new(0) };
+        let share = Share {
+            account: self.account(party),
+            amount: AtomicUsize::new(0),
+            overdraft: AtomicUsize::new(0),
+        };
         share.try_grow(amount).then_some(share)
     }
 
@@ -116,23 +121,26 @@ impl Share {
     pub fn try_grow(&self, amount: usize) -> bool {
         let has_room = self.account.has_room(amount);
         if has_room {
-            self.grow(amount);
+            for count in [&self.amount, &self.account.held, &self.account.total.used] {
+                count.fetch_add(amount, Relaxed);
+            }
         }
         has_room
     }
 
-    /// For what is spent already. The party's next requests are refused until it is given back.
-    pub fn grow(&self, amount: usize) {
-        for count in [&self.amount, &self.account.held, &self.account.total.used] {
-            count.fetch_add(amount, Relaxed);
-        }
+    /// For when `spent` has been used, whatever the share. The excess counts against its own party alone, whose
+    /// next requests are refused until it is given back.
+    pub fn overdraw_to(&self, spent: usize) {
+        let excess = spent.saturating_sub(self.amount.load(Relaxed) + self.overdraft.load(Relaxed));
+        self.overdraft.fetch_add(excess, Relaxed);
+        self.account.held.fetch_add(excess, Relaxed);
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
         let amount = *self.amount.get_mut();
-        self.account.held.fetch_sub(amount, Relaxed);
+        self.account.held.fetch_sub(amount + *self.overdraft.get_mut(), Relaxed);
         self.account.total.used.fetch_sub(amount, Relaxed);
     }
 }
@@ -191,6 +199,16 @@ mod tests {
         assert!(!shares.has_room(&party(0)) && shares.try_take(&party(2), 100).is_some());
         drop(held);
         assert_eq!(shares.total.used.load(Relaxed), 0);
+    }
+
+    #[test]
+    fn an_overdraft_stops_its_own_party_and_takes_nothing_from_another() {
+        let shares = FairShares::new(100);
+        let share = shares.try_take(&party(0), 10).unwrap();
+        share.overdraw_to(1000);
+        assert!(!shares.has_room(&party(0)) && shares.try_take(&party(1), 90).is_some());
+        drop(share);
+        assert!(shares.try_take(&party(0), 100).is_some());
     }
 
     #[test]

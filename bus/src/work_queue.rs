@@ -26,7 +26,7 @@ const PULL_TIMEOUT: Duration = Duration::from_secs(5);
 /// After NATS has broken a pull off, as it does when the consumer's leader changes.
 const PULL_RETRY_DELAY: Duration = Duration::from_millis(20);
 const EXPIRED: u16 = 408;
-const BROKEN_OFF: u16 = 409;
+const CONFLICT: u16 = 409;
 
 pub struct WorkQueue {
     next_subject: Subject,
@@ -39,7 +39,9 @@ pub struct WorkQueue {
 
 enum Arrival {
     Message(Box<Queued>),
-    Status(u16),
+    PullEnded,
+    PullBrokenOff,
+    Refusal(u16),
 }
 
 pub struct Queued {
@@ -114,7 +116,13 @@ impl WorkQueue {
                     is_well_formed: delivery.is_well_formed(),
                     ack,
                 })),
-                None => Arrival::Status(delivery.status().unwrap_or_default()),
+                None => match delivery.status().unwrap_or_default() {
+                    // The count has shown that already, and the next pull may be open by now.
+                    (CONFLICT, "Batch Completed") => return,
+                    (EXPIRED, _) | (CONFLICT, "Message Size Exceeds MaxBytes") => Arrival::PullEnded,
+                    (CONFLICT, _) => Arrival::PullBrokenOff,
+                    (code, _) => Arrival::Refusal(code),
+                },
             };
             let _ = arrived.send(arrival);
         });
@@ -134,12 +142,12 @@ impl WorkQueue {
                     self.due = self.due.saturating_sub(1);
                     return Ok(*queued);
                 }
-                Arrival::Status(EXPIRED) => self.due = 0,
-                Arrival::Status(BROKEN_OFF) => {
+                Arrival::PullEnded => self.due = 0,
+                Arrival::PullBrokenOff => {
                     self.due = 0;
                     sleep(PULL_RETRY_DELAY).await;
                 }
-                Arrival::Status(code) => {
+                Arrival::Refusal(code) => {
                     return Err(BusError::while_doing(WHAT)(format!("NATS answered with status {code}")));
                 }
             }

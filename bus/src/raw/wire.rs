@@ -52,9 +52,12 @@ impl<'a> Delivery<'a> {
         values.last().map(|(_, value)| value.trim())
     }
 
-    /// The code with which NATS ends or refuses a request. A publisher can forge one, except on a private inbox.
-    pub fn status(&self) -> Option<u16> {
-        str::from_utf8(self.headers.strip_prefix(b"NATS/1.0 ")?.get(..3)?).ok()?.parse().ok()
+    /// The code and words with which NATS ends or refuses a request. A publisher can forge them, except on a
+    /// private inbox.
+    pub fn status(&self) -> Option<(u16, &'a str)> {
+        let line = str::from_utf8(self.headers).ok()?.lines().next()?.strip_prefix("NATS/1.0 ")?;
+        let (code, words) = line.split_once(' ').unwrap_or((line, ""));
+        Some((code.parse().ok()?, words))
     }
 
     /// A copy, with no headers.
@@ -148,6 +151,13 @@ mod tests {
         );
         let plain = delivery(b"MSG a.b 7 1\r\n\n\r\n");
         assert!(plain.is_well_formed() && plain.reply.is_none() && plain.payload == b"\n");
+    }
+
+    #[test]
+    fn a_status_has_its_code_and_its_words() {
+        let with_words = message(b"a", b"NATS/1.0 409 Batch Completed\r\nNats-Pending-Bytes: 9\r\n\r\n");
+        assert_eq!(delivery(&with_words).status(), Some((409, "Batch Completed")));
+        assert_eq!(delivery(&message(b"a", b"NATS/1.0 503\r\n\r\n")).status(), Some((503, "")));
     }
 
     #[test]

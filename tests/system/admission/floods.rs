@@ -85,6 +85,34 @@ async fn a_tenant_that_fills_its_share_of_the_claims_lane_keeps_its_other_lanes_
 }
 
 #[tokio::test]
+async fn renewals_of_a_large_sandbox_count_as_their_answers_and_leave_the_lane_to_others() {
+    const RENEWALS: usize = 600;
+    let cluster = Cluster::start("").await;
+    let (loud, mut agent) = (Tenant::create(&cluster, "loud").await, cluster.simulated_workers(1).await);
+    let (quiet, mut claim) = (Tenant::create(&cluster, "quiet").await, large_claim());
+    claim["id"] = "large".into();
+    loud.http.claim(claim).await;
+    quiet.http.claim(json!({"id": "own"})).await;
+    // With nobody to confirm them, renewals stay open.
+    agent.kill().await;
+    let nats = cluster.bus().await.nats;
+    let mut answers = nats.subscribe("_INBOX.renewals").await.unwrap();
+    for _ in 0..RENEWALS {
+        let renewal = r#"{"id": "large", "timeout": "5m"}"#.into();
+        nats.publish_with_reply("sandfleet.local.api.loud.renew", "_INBOX.renewals", renewal).await.unwrap();
+    }
+    let first = soon("one is refused", answers.next()).await.unwrap();
+    assert_says(&String::from_utf8_lossy(&first.payload), "overloaded");
+    let mut open = Vec::new();
+    until("one is refused over HTTP too", async || {
+        open.push(loud.send_head("POST /v1/sandboxes/large/renew?timeout=5m", "\r\n").await);
+        loud.http.post("sandboxes/large/renew?timeout=10ms", json!({})).await.0 == 429
+    })
+    .await;
+    assert_eq!(quiet.http.post("sandboxes/own/renew?timeout=10ms", json!({})).await.0, 202);
+}
+
+#[tokio::test]
 async fn a_rate_holds_for_its_own_tenant_and_lane_whichever_way_requests_come() {
     let cluster = Cluster::start("").await;
     let (loud, _agent) = (Tenant::create(&cluster, "loud").await, cluster.simulated_workers(1).await);

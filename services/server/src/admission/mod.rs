@@ -7,9 +7,9 @@ mod rates;
 
 use std::time::Duration;
 
-use sandfleet_actors::{ConcurrencyLimit, FairShares, Party, Share};
+use sandfleet_actors::{ConcurrencyLimit, FairShares, Party, Share, text_bytes};
 use sandfleet_bus::internal::Drops;
-use sandfleet_events::{ApiError, Role, TenantId, Token, Wait};
+use sandfleet_events::{ApiError, Role, SandboxId, SandboxKey, TenantId, Token, Wait};
 use strum::{EnumCount, IntoStaticStr, VariantArray};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
@@ -21,6 +21,8 @@ use rates::{Meter, Rates, Spending};
 /// About what a request takes in memory, besides its body and its answer.
 pub(crate) const REQUEST_BYTES: usize = 4 << 10;
 const REFUSALS_PER_ROUND: u32 = 64;
+/// Text grows in JSON by its escapes.
+const ANSWER_GROWTH: usize = 2;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(
@@ -165,6 +167,16 @@ impl Api {
         let share = share.ok_or_else(|| self.admission.refuse_for_memory(party, lane))?;
         self.spend(party, lane, Spending { requests: 1, bytes: body_bytes })?;
         Ok(share)
+    }
+
+    /// A change to a lease is answered with the whole sandbox, and that answer cannot be withheld. So this much
+    /// is set aside before acting. E2B's routes name a sandbox by its uid.
+    pub fn answer_bytes(&self, party: &Party, id: SandboxId) -> usize {
+        let (Party::Tenant(tenant) | Party::Admins(tenant)) = party else { return 0 };
+        let by_uid = id.as_str().parse().ok().and_then(|uid| self.view.sandbox_by_uid(uid));
+        let sandbox = self.view.sandbox(&SandboxKey { tenant: tenant.clone(), id }).ok();
+        let sandbox = sandbox.or(by_uid.filter(|sandbox| sandbox.key.tenant == *tenant));
+        sandbox.map_or(0, |sandbox| ANSWER_GROWTH * text_bytes(sandbox.spec()))
     }
 
     /// For a further part of a body whose length was not declared.

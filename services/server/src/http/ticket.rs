@@ -7,8 +7,9 @@ use axum::body::{Body, HttpBody};
 use axum::http::header::CONNECTION;
 use axum::http::{HeaderValue, Request, StatusCode, Uri};
 use axum::response::Response;
+use percent_encoding::percent_decode_str;
 use sandfleet_actors::{Party, Share};
-use sandfleet_events::{ApiError, MAX_MESSAGE_BYTES, TenantId};
+use sandfleet_events::{ApiError, MAX_MESSAGE_BYTES, SandboxId, TenantId};
 
 use super::bodies::{Download, SLICE_BYTES, Upload};
 use super::connections::{Busy, Connection, Stage};
@@ -148,7 +149,13 @@ impl Ticket {
         // A body that is too large is refused unread, and so takes nothing.
         let declared = usize::try_from(request.body().size_hint().lower()).ok();
         let kept = declared.filter(|&length| class.body == BodyKind::Whole && length <= MAX_MESSAGE_BYTES);
-        self.api.admit(party, class.lane, overhead, kept.unwrap_or(0))
+        let sandbox = || {
+            let id = request.uri().path().split_once("/sandboxes/")?.1.split('/').next()?;
+            percent_decode_str(id).decode_utf8_lossy().parse::<SandboxId>().ok()
+        };
+        let changed = (class.lane == Lane::Leases).then(sandbox).flatten();
+        let answer = changed.map_or(0, |id| self.api.answer_bytes(party, id));
+        self.api.admit(party, class.lane, overhead + answer, kept.unwrap_or(0))
     }
 
     fn watch_upload(&mut self, grant: &Grant, request: &mut Request<Body>) {
@@ -218,7 +225,7 @@ impl Ticket {
             (None, _) => download.holding(None, busy),
             (Some(length), Some(Grant { party, class, share })) => {
                 if !is_read {
-                    share.grow(length);
+                    share.overdraw_to(length);
                 } else if !share.try_grow(length) {
                     return refuse(api.admission.refuse_for_memory(&party, class.lane));
                 }

@@ -8,8 +8,8 @@ use sandfleet_bus::internal::{
     Bus, BusError, Delivery, Named, Outgoing, RawConnection, RenewRequest, is_inbox, last_token,
 };
 use sandfleet_events::{
-    ApiError, Claim, Encoding, ErrorBody, ErrorCode, LeaseRequest, MAX_MESSAGE_BYTES, SandboxKey, TenantId,
-    TokenId, excerpt,
+    ApiError, Claim, Encoding, ErrorBody, ErrorCode, LeaseRequest, MAX_MESSAGE_BYTES, SandboxId, SandboxKey,
+    TenantId, TokenId, excerpt,
 };
 use serde::Deserialize;
 use tokio::sync::mpsc;
@@ -35,6 +35,12 @@ struct Admitted {
     party: Party,
     lane: Lane,
     share: Share,
+}
+
+/// What every change to a lease has.
+#[derive(Deserialize)]
+struct Target {
+    id: SandboxId,
 }
 
 pub(super) async fn subscribe(bus: &Bus) -> Result<RawConnection, BusError> {
@@ -120,6 +126,12 @@ impl Responder {
             Lane::History => Some(Box::pin(admission.wait_for_turn(party, *lane, Queue::Lists)).await?),
             _ => None,
         };
+        if *lane == Lane::Leases
+            && let Ok(Target { id }) = decode::<Target>(message)
+            && !share.try_grow(self.api.answer_bytes(party, id))
+        {
+            return Err(admission.refuse_for_memory(party, *lane));
+        }
         let bytes = answer(&self.api, message, sender.as_deref()).await?;
         if bytes.len() > MAX_MESSAGE_BYTES {
             return Err(ApiError::new(
@@ -129,7 +141,7 @@ impl Responder {
         }
         // Only the answer to a read can be withheld.
         if !matches!(last_token(&message.subject), "get" | "list" | "logs") {
-            share.grow(bytes.len());
+            share.overdraw_to(bytes.len());
         } else if bytes.len() > REQUEST_BYTES && !share.try_grow(bytes.len()) {
             return Err(admission.refuse_for_memory(party, *lane));
         }

@@ -18,7 +18,8 @@ use crate::api::{Api, Freshness};
 
 /// Anyone can start a search, so all of them together get one thread, and not the turns of lists.
 static SEARCHING: Semaphore = Semaphore::const_new(1);
-static WAITING: Semaphore = Semaphore::const_new(256);
+/// As many as the lane `unverified` takes, so that no one address can have them all.
+static WAITING: Semaphore = Semaphore::const_new(512);
 /// From the newest sandbox back. Each has one for every API key of its tenant.
 const MAX_TOKENS_TRIED: usize = 500_000;
 

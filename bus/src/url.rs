@@ -237,6 +237,10 @@ impl NatsUrl {
         }
         // A cluster tells of its other nodes, which may be on other machines.
         Ok(options.reconnect_to_server_callback(|servers, _| {
+            // With no choice made here the client tries each in turn, and a first connection gets no second call.
+            if servers.iter().all(|server| is_loopback(server.addr.host())) {
+                return std::future::ready(None);
+            }
             let local = servers.into_iter().filter(|server| is_loopback(server.addr.host()));
             let next = local.min_by_key(|server| server.failed_attempts);
             std::future::ready(next.map(|server| ReconnectToServer { addr: server.addr, delay: None }))

@@ -228,3 +228,10 @@ async fn a_stored_message_that_the_nats_client_cannot_parse_holds_nothing_up_for
     assert_eq!(http.history("type=SandboxClaimed").await.len(), 1);
     cluster.check_log().await;
 }
+
+#[tokio::test]
+async fn a_first_connection_passes_over_a_node_that_is_down() {
+    let cluster = Cluster::start("").await;
+    let nodes = format!("{},{}", cluster.nats_url().replace(":4222", ":4221"), cluster.nats_url());
+    crate::harness::json_of(cluster.cli("audit verify").env("SANDFLEET_NATS", nodes)).await;
+}

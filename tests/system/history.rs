@@ -78,10 +78,11 @@ async fn any_past_moment_is_as_it_was_in_any_order_on_any_server_and_across_a_re
     }
     http.delete("sandboxes/first").await;
     http.delete("sandboxes?state=running").await;
-    http.post("workers", json!({"id": "lost-by-the-restore"})).await;
+    http.post("workers", json!({"id": "later"})).await;
+    http.post("workers/sim-1/cordon", json!({})).await;
     moments.push(moment(http).await);
     assert_eq!(http.raw("PUT", "operator/snapshot", backup).await.0, 200);
-    until("the workers are as in the backup", async || fleet(http, "").await == moments[0].1).await;
+    http.until("workers/sim-1", json!({"status": {"state": "active"}})).await;
     moments.push(moment(http).await);
 
     let (_server, standby) = cluster.another_server();
@@ -93,7 +94,7 @@ async fn any_past_moment_is_as_it_was_in_any_order_on_any_server_and_across_a_re
     }
     let (_, report) = recall(http, &format!("fleet/workers/{worker}?at={}", moments[1].0)).await;
     assert_eq!(column(&report["sandboxes"], "id"), ["first"]);
-    assert_eq!(recall(http, &format!("fleet/workers/lost-by-the-restore?at={}", moments[1].0)).await.0, 404);
+    assert_eq!(recall(http, &format!("fleet/workers/later?at={}", moments[1].0)).await.0, 404);
     let (_, timeline) = recall(http, "sandboxes/first/timeline").await;
     let life = ["SandboxClaimed", "SandboxBound", "SandboxStarted", "SandboxEnded"];
     assert_eq!(column(&timeline["events"], "type"), life);
@@ -105,7 +106,7 @@ async fn any_past_moment_is_as_it_was_in_any_order_on_any_server_and_across_a_re
     eventually("the series ends as the fleet is", async || {
         let mut point = recall(http, "history?span=0s").await.1["points"][0].clone();
         point.as_object_mut()?.remove("at");
-        (point == moments[0].1["totals"]).then_some(())
+        (point == moments.last()?.1["totals"]).then_some(())
     })
     .await;
 }

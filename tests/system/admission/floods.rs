@@ -72,13 +72,18 @@ async fn a_tenant_that_fills_its_share_of_the_claims_lane_keeps_its_other_lanes_
         for length in lengths {
             stalled.push(loud.stall("POST /v1/sandboxes", length).await);
         }
-        let refused =
-            async || Some(loud.http.raw("POST", "sandboxes", "[]").await).filter(|answer| answer.0 == 429);
-        let (_, refusal) = eventually("its claims are refused", refused).await;
-        assert_says(&refusal.to_string(), "tenant loud has too many");
+        // The server may take those in any order, which can leave some room.
         let key = e2b_key_of(&loud.token);
-        let created = loud.http.send("POST", "/sandboxes", &[("x-api-key", &key)], "{}").await.unwrap();
-        assert_eq!((created.status().as_u16(), created.headers().contains_key("retry-after")), (429, true));
+        let (refusal, created) = eventually("its claims are refused", async || {
+            stalled.push(loud.stall("POST /v1/sandboxes", 1 << 12).await);
+            stalled.push(loud.stall("POST /v1/sandboxes", 2).await);
+            let (status, refusal) = loud.http.raw("POST", "sandboxes", "[]").await;
+            let created = loud.http.send("POST", "/sandboxes", &[("x-api-key", &key)], "[]").await?;
+            (status == 429 && created.status() == 429).then_some((refusal, created))
+        })
+        .await;
+        assert_says(&refusal.to_string(), "tenant loud has too many");
+        assert!(created.headers().contains_key("retry-after"));
         assert_eq!(loud.http.post("sandboxes/own/renew?timeout=60s", json!({})).await.0, 200);
         Http::new(url, &Tenant::create(&cluster, "third").await.token).claim(json!({})).await;
     }

@@ -350,7 +350,8 @@ impl Cluster {
 }
 
 async fn connect(nats_url: &str) -> Bus {
-    Bus::connect_patiently(&nats_url.parse().unwrap(), &Default::default(), "test").await.unwrap()
+    let (url, region) = (nats_url.parse().unwrap(), Default::default());
+    soon("NATS is reached", Bus::connect_patiently(&url, &region, "test")).await.unwrap()
 }
 
 /// Runs the invariant checker over the whole log.

@@ -3,19 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::{CLOCK_TOLERANCE, TimeEvidence, agreed_time};
+use sandfleet_actors::{CLOCK_TOLERANCE, Clock, SystemClock, TimeEvidence, agreed_time};
 use sandfleet_bus::internal::{Bus, BusError};
 use tokio::time::sleep;
 
 use super::witnesses::ask_nats;
-use super::{known, now, set, shift, time_by_stamp};
+use super::{known, now, set, set_to_wall_clock, shift, time_by_stamp};
 use crate::api::Api;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// In each check: NTP's own limit of 0.05%, so that no lease notices.
 const SLEW_MICROS: i64 = 500;
-/// Readings of other machines' clocks are not more exact than this.
-const NOISE: Duration = Duration::from_millis(20);
+/// Readings of other machines' clocks are not more exact than this. Within it, this machine's own is the better one.
+const NOISE: Duration = Duration::from_millis(250);
 /// After a stall, the last readings are old for a moment.
 const CHECKS_BEFORE_STEP: u32 = 5;
 
@@ -43,7 +43,10 @@ pub(crate) async fn settle(api: &Api, bus: &Bus) -> Result<(), BusError> {
     evidence.carried = known().or_else(|| time_by_stamp(stamp.as_ref()?.writers_clock.as_ref()?));
     evidence.clocks = api.witnesses.clocks();
     evidence.expected = stamp.map_or(nats_time, |stamp| position.head.at + nats_time.since(stamp.stored_at));
-    set(evidence.time());
+    match evidence.time() {
+        time if time.distance(SystemClock.now()) <= NOISE => set_to_wall_clock(),
+        time => set(time),
+    }
     Ok(())
 }
 

@@ -8,17 +8,17 @@ mod witnesses;
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_gettime};
-use sandfleet_actors::{Clock, SystemClock};
+use sandfleet_actors::Clock;
 use sandfleet_events::Timestamp;
 
 pub(crate) use election::{keep_in_step, settle};
 pub(crate) use witnesses::{Witnesses, watch_nats};
 
 /// The log's time when this machine booted, in microseconds. Until it is set, it is a guess by the wall clock.
-static BOOT_TIME: LazyLock<AtomicI64> = LazyLock::new(|| AtomicI64::new(boot_time_by(SystemClock.now())));
+static BOOT_TIME: LazyLock<AtomicI64> = LazyLock::new(|| AtomicI64::new(boot_time_by_wall_clock()));
 static IS_SET: AtomicBool = AtomicBool::new(false);
 /// Names this boot of this machine. Clones of a running virtual machine differ only in their host names.
 static BOOT: LazyLock<Option<String>> = LazyLock::new(|| {
@@ -32,8 +32,8 @@ fn uptime_micros() -> i64 {
     uptime.tv_sec * 1_000_000 + uptime.tv_nsec / 1000
 }
 
-fn boot_time_by(now: Timestamp) -> i64 {
-    now.as_millis().cast_signed() * 1000 - uptime_micros()
+fn boot_time_by_wall_clock() -> i64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64 - uptime_micros()
 }
 
 fn time_since(boot_time: i64) -> Timestamp {
@@ -50,7 +50,15 @@ pub(crate) fn known() -> Option<Timestamp> {
 }
 
 fn set(time: Timestamp) {
-    BOOT_TIME.store(boot_time_by(time), Ordering::Relaxed);
+    set_boot_time(time.as_millis().cast_signed() * 1000 - uptime_micros());
+}
+
+fn set_to_wall_clock() {
+    set_boot_time(boot_time_by_wall_clock());
+}
+
+fn set_boot_time(micros: i64) {
+    BOOT_TIME.store(micros, Ordering::Relaxed);
     IS_SET.store(true, Ordering::Relaxed);
 }
 
@@ -60,10 +68,11 @@ fn shift(micros: i64) {
 
 /// The leader's clock showed `time` within the last `round_trip`.
 pub(crate) fn follow(time: Timestamp, round_trip: Duration) {
-    let (own, latest) = (known(), time + round_trip + Duration::from_millis(1));
-    if own.is_none_or(|own| own < time || latest < own) {
-        set(own.unwrap_or_else(now).clamp(time, latest));
+    let (own, latest) = (now(), time + round_trip + Duration::from_millis(1));
+    if own < time || latest < own {
+        set(own.clamp(time, latest));
     }
+    IS_SET.store(true, Ordering::Relaxed);
 }
 
 /// It goes with each frame, so that a server which starts on this machine can go on from it.

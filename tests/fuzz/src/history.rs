@@ -141,6 +141,8 @@ pub(crate) fn sequels() -> Vec<Event> {
         ),
         region(json!({"EndedSandboxesDropped": {"ended_before": SOON}})),
         region(json!({"DecisionsPublished": {"through": 12}})),
+        region(json!({"RevisionRaised": {"revision": 2}})),
+        operator(json!({"HeldApproved": {"tokens": ["kept"], "claims": [Uid(4)]}})),
         operator(json!({"TenantDeleted": {"tenant": "default"}})),
         operator(json!({"TemplateDeleted": {"template": {"name": "t"}}})),
         operator(json!({"KeysChanged": {"region_key": Uid(1), "data": {"signs_access": true}}})),

@@ -83,7 +83,7 @@ impl TenantLimits {
         ] {
             if limit == Some(0) {
                 return Err(ApiError::invalid(format!(
-                    "{key}: 0 would keep the tenant from renewing its leases: send 1 or more, or null"
+                    "{key}: 0 would keep the tenant from renewing its leases: send 1 or more, or null, which the CLI calls none"
                 )));
             }
         }

@@ -53,6 +53,8 @@ impl Image {
                     claim.is_held = true;
                 }
                 Phase::Bound(lease) if replaced.contains(&lease.worker) => {
+                    // No event tells of this end, so the fold would never count it.
+                    self.usage.iter_mut().for_each(|usage| usage.note_end(sandbox, now));
                     Arc::make_mut(sandbox).record(ending(Reason::WorkerRestarted, now));
                 }
                 Phase::Bound(lease) if !lease.is_started => Arc::make_mut(sandbox).may_have_run = true,

@@ -86,3 +86,14 @@ async fn a_backup_of_frames_that_its_own_log_has_lost_leaves_a_gap() {
     let gaps = usage(&cut).2;
     assert!(gaps.len() == 1 && gaps[0].from <= Some(claimed_at), "{gaps:?}");
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_sandbox_whose_machine_a_restore_finds_replaced_keeps_its_usage() {
+    let old = with_two_sandboxes().await;
+    let (backup, mut new) = (old.leader.view.image(), old.successor().await);
+    new.join("w1", crate::world::Manner::Obedient, json!({"instance": "another"})).await;
+    new.restore(through_bytes(&backup), false).await.unwrap();
+    assert_eq!(new.reason("runs"), Some(sandfleet_events::Reason::WorkerRestarted));
+    let (sandboxes, seconds, _) = usage(&new);
+    assert_eq!((sandboxes, seconds), (2, 200));
+}

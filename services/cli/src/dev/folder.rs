@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use sandfleet_agent::{LOCK_FILE, cannot_use, create_private, take_folder};
 use sandfleet_events::RegionId;
-use sandfleet_server::Issuer;
+use sandfleet_server::{Issuer, REGION_KEY_VARIABLE};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -129,13 +129,21 @@ impl Folder {
     /// Each region has its own, since NATS could work out the issuer, and the regions share that. `home` is the region's.
     pub fn region_key(&self, home: &Path) -> anyhow::Result<String> {
         let path = self.path.join(home).join(REGION_KEY_FILE);
-        match fs::read_to_string(&path) {
+        let given = std::env::var(REGION_KEY_VARIABLE).ok().filter(|key| !key.trim().is_empty());
+        let kept = match fs::read_to_string(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                let key = new_secret();
-                write_private(&path, &key).map(|()| key)
+                let key = given.unwrap_or_else(new_secret);
+                return write_private(&path, &key).map(|()| key);
             }
-            read => read.with_context(|| format!("cannot read {}", path.display())),
-        }
+            read => read.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        anyhow::ensure!(
+            given.is_none_or(|given| given.trim() == kept.trim()),
+            "{REGION_KEY_VARIABLE} is not the key in {}, which this fleet has: unset it, \
+             and put a backup's key in SANDFLEET_OLD_REGION_KEYS",
+            path.display()
+        );
+        Ok(kept)
     }
 
     pub fn write_dev_file(&self, file: &DevFile) -> anyhow::Result<PathBuf> {

@@ -60,7 +60,8 @@ pub(super) fn parts() -> Vec<Vec<u8>> {
     let mut rest = &bytes[FIRST_LINE.len()..];
     while let Some((length, after)) = rest.split_first_chunk().filter(|(length, _)| **length != [0; 4]) {
         let (part, after) = after.split_at(u32::from_be_bytes(*length) as usize);
-        match frame::read::<Map<String, Value>>(part).expect("a part").into_iter().next() {
+        // Usage has numbers for keys, which JSON cannot hold. It is no list, and stays whole.
+        match frame::read::<Map<String, Value>>(part).unwrap_or_default().into_iter().next() {
             Some((kind, Value::Array(items))) => {
                 parts.extend(items.iter().map(|item| Encoding::MessagePack.encode(&json!({&kind: [item]}))));
             }

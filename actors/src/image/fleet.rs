@@ -43,6 +43,7 @@ impl Image {
                 _ => {}
             }
         }
+        let scaled_in: HashSet<_> = present.tombstones.iter().collect();
         // Their agents give these back, in the new pool.
         self.sandboxes.retain(|sandbox| sandbox.worker().is_none_or(|worker| !moved.contains(worker)));
         for sandbox in &mut self.sandboxes {
@@ -52,10 +53,17 @@ impl Image {
                     claim.phase = Phase::Pending { why: Some(HELD.to_owned()) };
                     claim.is_held = true;
                 }
-                Phase::Bound(lease) if replaced.contains(&lease.worker) => {
+                Phase::Bound(lease)
+                    if replaced.contains(&lease.worker) || scaled_in.contains(&lease.worker) =>
+                {
+                    let is_replaced = replaced.contains(&lease.worker);
+                    let reason = if is_replaced { Reason::WorkerRestarted } else { Reason::WorkerDeleted };
+                    let may_have_run = !lease.is_started;
                     // No event tells of this end, so the fold would never count it.
                     self.usage.iter_mut().for_each(|usage| usage.note_end(sandbox, now));
-                    Arc::make_mut(sandbox).record(ending(Reason::WorkerRestarted, now));
+                    let sandbox = Arc::make_mut(sandbox);
+                    sandbox.may_have_run |= may_have_run;
+                    sandbox.record(ending(reason, now));
                 }
                 Phase::Bound(lease) if !lease.is_started => Arc::make_mut(sandbox).may_have_run = true,
                 _ => {}
@@ -119,15 +127,17 @@ impl Image {
                 Arc::make_mut(new).take_over_from(&old, hindsight);
                 continue;
             }
+            // Its `scale_in` may be on its way to the executor.
+            if scaled_in_since.contains(&old.id) {
+                continue;
+            }
             let worker = Arc::make_mut(&mut old);
             worker.is_unverified = worker.agent.is_some();
             // It may have come back since, and be in use.
             if worker.liveness == Liveness::Lost {
                 worker.liveness = Liveness::NotReady;
             }
-            if scaled_in_since.contains(&worker.id) {
-                worker.delete_for_good();
-            }
+
             workers.insert(old.id.clone(), old);
         }
         let scaled_in: HashSet<_> = self.tombstones.iter().collect();

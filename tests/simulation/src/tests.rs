@@ -55,6 +55,12 @@ fn no_seed_breaks_an_invariant_and_together_they_meet_every_fault_and_outcome() 
     }
 }
 
+/// In these, a backup has a machine that has been scaled in or replaced by the time that it is restored.
+#[test]
+fn seeds_with_rare_restores_break_no_invariant() {
+    play_all([935, 1660, 5188, 5416].into_iter());
+}
+
 /// It has every fault, message and event, and ends with the log's head and its hash.
 fn trace_of(seed: u64) -> Vec<String> {
     let outcome = Run { seed, plant: None }.play(Trace::Kept(Vec::new()));

@@ -105,3 +105,53 @@ async fn stalled_uploads_and_unread_answers_are_bounded_and_ended() {
     soon("the server has hung up", unread[0].read_to_end(&mut Vec::new())).await.ok();
     loud.http.delete("sandboxes/own").await;
 }
+
+/// Such a server takes a connection from hyper after each answer.
+#[tokio::test]
+async fn a_crowded_server_keeps_each_connections_requests_whole_and_in_order() {
+    let cluster = Cluster::start("").await;
+    let (own, _agent) = (Tenant::create(&cluster, "own").await, cluster.real_worker().await);
+    own.http.claim(json!({"id": "a"})).await;
+    let _crowd = join_all((0..600).map(|_| connect(&own.http))).await;
+    let request = |route: &str, body: &str| {
+        let (token, length) = (&own.token, body.len());
+        format!("{route} HTTP/1.1\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}\r\n\r\n{body}")
+    };
+    let file = "~".repeat(300_000);
+    let last = request("GET /v1/sandboxes/a", "").replace("Content-Length: 0", "Connection: close");
+    let requests = [
+        request("PUT /v1/sandboxes/a/files?path=large", &file),
+        request("POST /v1/sandboxes/a/renew", "no JSON"),
+        request("GET /v1/sandboxes/a/files?path=large", ""),
+        request("GET /v1/sandboxes/b", ""),
+        last.clone(),
+    ];
+    for piece in [97, usize::MAX] {
+        let ((mut reader, mut writer), mut answers) = (connect(&own.http).await.into_split(), String::new());
+        let sending = async {
+            for piece in requests.concat().as_bytes().chunks(piece) {
+                writer.write_all(piece).await.unwrap();
+                tokio::task::yield_now().await;
+            }
+        };
+        tokio::join!(sending, soon("all are answered", reader.read_to_string(&mut answers))).1.unwrap();
+        let statuses: Vec<_> = answers.split("HTTP/1.1 ").skip(1).map(|answer| &answer[..3]).collect();
+        assert_eq!(
+            (statuses, answers.matches('~').count()),
+            (vec!["200", "400", "200", "404", "200"], file.len())
+        );
+    }
+
+    // A body that comes after its request was refused must not be taken for a request.
+    let release = request("DELETE /v1/sandboxes/a", "");
+    for route in ["POST /v1/sandboxes/a/renew?unknown=1", "POST /v1/nowhere", "GET /healthz"] {
+        let mut socket = connect(&own.http).await;
+        let whole = request(route, &release);
+        socket.write_all(whole.strip_suffix(&release).unwrap().as_bytes()).await.unwrap();
+        read_answer(&mut socket).await;
+        let _ = socket.write_all(format!("{release}{last}").as_bytes()).await;
+        let _ = soon("the server hangs up", socket.read_to_end(&mut Vec::new())).await;
+        assert_eq!(own.http.get("sandboxes/a").await.1["status"]["state"], "running", "{route}");
+    }
+    own.http.delete("sandboxes/a").await;
+}

@@ -21,6 +21,7 @@ use rates::{Meter, Rates, Spending};
 /// About what a request takes in memory, besides its body and its answer.
 pub(crate) const REQUEST_BYTES: usize = 4 << 10;
 const REFUSALS_PER_ROUND: u32 = 64;
+const RETRIES_AT_ONCE: u32 = 256;
 /// Text grows in JSON by its escapes.
 const ANSWER_GROWTH: usize = 2;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -79,6 +80,7 @@ pub(crate) struct Admission {
     memory: [FairShares; Lane::COUNT],
     queues: [ConcurrencyLimit; Queue::COUNT],
     refusals: ConcurrencyLimit,
+    retries: ConcurrencyLimit,
     rates: Rates,
     began: Instant,
     warnings: Drops,
@@ -92,6 +94,7 @@ impl Default for Admission {
                 ConcurrencyLimit::new(Queue::VARIANTS[queue].turns_of_each_party())
             }),
             refusals: ConcurrencyLimit::new(REFUSALS_PER_ROUND),
+            retries: ConcurrencyLimit::new(RETRIES_AT_ONCE),
             rates: Rates::default(),
             began: Instant::now(),
             warnings: Drops::default(),
@@ -127,6 +130,11 @@ impl Admission {
     pub async fn pace_refusal(&self, party: &Party) {
         let _turn = self.refusals.acquire(party, 1).await;
         tokio::task::yield_now().await;
+    }
+
+    /// For a request that repeats one which has just been refused.
+    pub async fn wait_for_retry(&self, party: &Party) -> OwnedSemaphorePermit {
+        self.retries.acquire(party, 1).await
     }
 
     pub fn refuse_for_memory(&self, party: &Party, lane: Lane) -> ApiError {

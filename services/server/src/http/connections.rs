@@ -12,7 +12,8 @@ use strum::EnumCount;
 
 use crate::metrics::ACTIVITY;
 
-/// Each has buffers of about 25 KiB.
+/// With more than this many open, none keeps its buffers between two requests.
+const CROWD: usize = 512;
 const MAX_UNVERIFIED: usize = 4096;
 const MAX_BULKY: usize = 256;
 /// While strangers have under this part of all connections, they are not the reason that there are too many.
@@ -32,6 +33,7 @@ pub(super) enum Stage {
 pub(super) struct Connections {
     capacity: usize,
     next_id: AtomicU64,
+    open: AtomicUsize,
     stages: Mutex<[Groups; Stage::COUNT]>,
 }
 
@@ -131,7 +133,12 @@ fn party_at(address: IpAddr) -> Party {
 
 impl Connections {
     pub fn new(capacity: usize) -> Arc<Self> {
-        Arc::new(Self { capacity, next_id: AtomicU64::new(0), stages: Mutex::default() })
+        Arc::new(Self {
+            capacity,
+            next_id: AtomicU64::new(0),
+            open: AtomicUsize::new(0),
+            stages: Mutex::default(),
+        })
     }
 
     fn stages(&self) -> MutexGuard<'_, [Groups; Stage::COUNT]> {
@@ -140,6 +147,7 @@ impl Connections {
 
     pub fn add(self: &Arc<Self>, address: IpAddr) -> Arc<Connection> {
         let (id, address, signals) = (self.next_id.fetch_add(1, Relaxed), party_at(address), Arc::default());
+        self.open.fetch_add(1, Relaxed);
         let mut stages = self.stages();
         let [strangers @ .., known] = &mut *stages;
         let count: usize = strangers.iter().map(|groups| groups.count).sum();
@@ -205,6 +213,10 @@ impl Connection {
         has_room
     }
 
+    pub fn is_crowded(&self) -> bool {
+        self.all.open.load(Relaxed) > CROWD
+    }
+
     pub fn begin_request(&self) -> Busy {
         self.signals.requests.fetch_add(1, Relaxed);
         Busy(Arc::clone(&self.signals))
@@ -232,6 +244,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
+        self.all.open.fetch_sub(1, Relaxed);
         let (stage, party) = &*self.place();
         self.all.stages()[*stage as usize].remove(party, self.id);
     }

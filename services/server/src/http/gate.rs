@@ -1,9 +1,7 @@
 //! Admission, and the check of the token. They stand before the router, so that no route can be added without them.
 //! Only `e2b` checks for itself, as its callers have keys and access tokens.
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
@@ -12,12 +10,9 @@ use axum::http::{HeaderMap, Request};
 use axum::response::{IntoResponse, Response};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Either};
-use hyper::body::Incoming;
-use hyper::service::{Service, service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use sandfleet_events::{ApiError, Digest, ErrorCode, Token};
-use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::answer::{Answer, Refusal};
 use super::everywhere::{self, Scope};
@@ -27,11 +22,6 @@ use super::ticket::{Peer, Ticket, may_name_region, named_tenant};
 use super::{OPEN_PATHS, e2b, feed, rights, router, ui};
 use crate::admission::{Lane, party_of};
 use crate::api::Api;
-
-/// A connection that sends no whole request head for this long is closed.
-pub(super) const IDLE_TIMEOUT: Duration = Duration::from_mins(2);
-/// For each connection and each way. A request's head must fit.
-const MAX_BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Origin {
@@ -60,26 +50,16 @@ impl Routes {
         Self { e2b: Arc::new(e2b::Adapter::new(settings)), ..self }
     }
 
-    pub(super) async fn serve(self, io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: Peer) {
-        let service = service_fn(|request: Request<Incoming>| {
-            let request = request.map(Body::new);
-            // It comes first, since any path under a sandbox's host name is the sandbox's.
-            let answering = match peer.origin == Origin::Client && e2b::owns(&request) {
-                true => Either::Right(self.clone().answer_e2b(peer.clone(), request).boxed()),
-                false => Either::Left(self.answer_native(&peer, request)),
-            };
-            answering.map(Ok::<Response, Infallible>)
-        });
-        let mut http = hyper::server::conn::http1::Builder::new();
-        // A client that breaks off is no fault of the server's.
-        let serving = http
-            .writev(false)
-            .max_buf_size(MAX_BUFFER_BYTES)
-            .timer(TokioTimer::new())
-            .header_read_timeout(IDLE_TIMEOUT)
-            .serve_connection(TokioIo::new(io), service)
-            .with_upgrades();
-        crate::api::until_closed(std::pin::pin!(serving)).await;
+    pub(super) fn answer_request(
+        &self,
+        peer: &Peer,
+        request: Request<Body>,
+    ) -> impl Future<Output = Response> + use<> {
+        // It comes first, since any path under a sandbox's host name is the sandbox's.
+        match peer.origin == Origin::Client && e2b::owns(&request) {
+            true => Either::Right(self.clone().answer_e2b(peer.clone(), request).boxed()),
+            false => Either::Left(self.answer_native(peer, request)),
+        }
     }
 
     async fn answer_e2b(self, peer: Peer, request: Request<Body>) -> Response {

@@ -18,7 +18,8 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::connections::{Connection, Connections, Stage};
-use super::gate::{IDLE_TIMEOUT, Origin, Routes};
+use super::gate::{Origin, Routes};
+use super::serving::IDLE_TIMEOUT;
 use super::socket::Socket;
 use super::ticket::Peer;
 

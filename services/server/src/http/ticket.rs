@@ -35,6 +35,10 @@ pub(super) struct Peer {
     pub connection: Option<Arc<Connection>>,
 }
 
+/// Marks an answer that refuses a request as one too many.
+#[derive(Clone)]
+pub(super) struct RefusedParty(pub Party);
+
 pub(super) struct Ticket {
     api: Arc<Api>,
     connection: Option<Arc<Connection>>,
@@ -64,6 +68,12 @@ pub(super) fn may_name_region(uri: &Uri) -> bool {
     let is_region =
         |pair: &str| pair.split('=').next().is_some_and(|name| name == "region" || name.contains('%'));
     uri.query().is_some_and(|query| query.split('&').any(is_region))
+}
+
+async fn pace(api: &Api, party: Party, mut refusal: Response) -> Response {
+    api.admission.pace_refusal(&party).await;
+    refusal.extensions_mut().insert(RefusedParty(party));
+    refusal
 }
 
 impl Ticket {
@@ -184,8 +194,8 @@ impl Ticket {
     /// `answering` must do nothing until it is polled.
     pub async fn answer(mut self, answering: impl Future<Output = Response>) -> Response {
         if let Some(refused) = self.refused.take() {
-            Box::pin(self.api.admission.pace_refusal(&refused.0)).await;
-            return refused.1;
+            let (party, response) = *refused;
+            return Box::pin(pace(&self.api, party, response)).await;
         }
         let mut turn = None;
         if let Some(Grant { party, class: Class { lane, queue: Some(queue), .. }, .. }) = &self.grant {
@@ -194,10 +204,10 @@ impl Ticket {
                 Err(refusal) => return (self.refuse)(refusal),
             }
         }
-        let response = answering.await;
+        let mut response = answering.await;
         let is_refused = response.status() == StatusCode::TOO_MANY_REQUESTS;
         if is_refused && let Some(grant) = &self.grant {
-            Box::pin(self.api.admission.pace_refusal(&grant.party)).await;
+            response = Box::pin(pace(&self.api, grant.party.clone(), response)).await;
         }
         let response = self.hold_until_read(response);
         drop(turn);

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use async_nats::header::NATS_EXPECTED_LAST_SEQUENCE;
 use async_nats::jetstream::ErrorCode;
-use async_nats::jetstream::consumer::{DeliverPolicy, push};
+use async_nats::jetstream::consumer::{Consumer, DeliverPolicy, push};
 use async_nats::jetstream::publish::PublishAck;
 use async_nats::jetstream::response::Response;
-use async_nats::jetstream::stream::Stream;
+use async_nats::jetstream::stream::{ConsumerError, ConsumerErrorKind, Stream};
 use async_nats::{HeaderMap, Request, RequestErrorKind};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
@@ -22,12 +22,15 @@ use crate::clocks::CLOCK_HEADER;
 use crate::connection::{Bus, BusError};
 use crate::packing::{pack, unpack};
 use crate::streams::StreamKind;
+use crate::system::System;
 
 /// Every leader's append has it. It tells a damaged frame from a message that never was one.
 const FRAME_HEADER: &str = "Sandfleet-Frame";
 const APPEND_ATTEMPTS: usize = 3;
 /// This many of the largest frames fit what NATS buffers for one connection.
 const GETS_AT_ONCE: usize = 32;
+/// NATS may put a new consumer on a node that has died, and answers nothing while it elects its own leader.
+const CONSUMER_ATTEMPTS: usize = 10;
 const DECODED_AHEAD: usize = 4;
 const SMALLEST_DECODED_ASIDE: usize = 4 << 10;
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
@@ -133,6 +136,15 @@ impl EventLog {
         Ok(*self.extent().await?.end())
     }
 
+    /// As [`Self::last_sequence`], for a caller that must miss no acknowledged write. Without `system` it goes by
+    /// the leading replica's recent contact with a majority.
+    pub async fn confirmed_last_sequence(&self, system: Option<&System>) -> Result<u64, BusError> {
+        match system {
+            Some(system) => self.bus.confirmed_log_end(system).await,
+            None => self.last_sequence().await,
+        }
+    }
+
     /// The sequences that it has. They start above 1 once it has been trimmed.
     pub async fn extent(&self) -> Result<RangeInclusive<u64>, BusError> {
         self.bus.log_extent().await
@@ -222,13 +234,7 @@ impl EventLog {
         &self,
         sequence: u64,
     ) -> Result<BoxStream<'static, Result<LogEntry, BusError>>, BusError> {
-        let config = push::OrderedConfig {
-            deliver_subject: self.bus.nats.new_inbox(),
-            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: sequence + 1 },
-            ..Default::default()
-        };
-        let consumer =
-            self.stream.create_consumer(config).await.map_err(BusError::while_doing("read the log"))?;
+        let consumer = self.consumer_after(sequence).await.map_err(BusError::while_doing("read the log"))?;
         let messages = consumer.messages().await.map_err(BusError::while_doing("read the log"))?;
         let mut seen = sequence;
         let entries = messages.filter_map(move |message| {
@@ -244,6 +250,23 @@ impl EventLog {
             std::future::ready(entry.transpose())
         });
         Ok(entries.map(async |entry| entry?.await).buffered(DECODED_AHEAD).boxed())
+    }
+
+    async fn consumer_after(&self, sequence: u64) -> Result<Consumer<push::OrderedConfig>, ConsumerError> {
+        let mut attempts = 0;
+        loop {
+            let config = push::OrderedConfig {
+                deliver_subject: self.bus.nats.new_inbox(),
+                deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: sequence + 1 },
+                ..Default::default()
+            };
+            attempts += 1;
+            match self.stream.create_consumer(config).await {
+                Err(error) if error.kind() == ConsumerErrorKind::TimedOut && attempts < CONSUMER_ATTEMPTS => {
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     /// A sequence, at most `last`, from which [`Self::read_after`] gives every event after `index`.

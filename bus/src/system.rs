@@ -118,18 +118,33 @@ impl System {
         Ok(futures::future::join_all(self.reports().await?.iter().map(|report| self.describe(report))).await)
     }
 
-    async fn describe(&self, report: &Value) -> Node {
-        let (server, data, log_name) =
-            (&report["server"], &report["data"], StreamKind::Log.name(&self.0.subjects));
-        let (id, name) = (text(&server["id"]), text(&server["name"]));
-        let found = items(&data["account_details"]).find_map(|account| {
+    /// The account that has the log, and the node's replica of it.
+    fn log_in<'a>(&self, report: &'a Value) -> Option<(String, &'a Value)> {
+        let name = StreamKind::Log.name(&self.0.subjects);
+        items(&report["data"]["account_details"]).find_map(|account| {
             Some((
                 text(&account["id"]),
-                items(&account["stream_detail"]).find(|stream| stream["name"] == log_name)?,
+                items(&account["stream_detail"]).find(|stream| stream["name"] == name)?,
             ))
-        });
+        })
+    }
+
+    /// Whose appends this node's replica of the log takes now. None if it does not answer.
+    pub(crate) async fn log_leader_known_to(&self, node: &str) -> Option<String> {
+        let question = json!({"accounts": true, "streams": true, "server_name": node, "exact_match": true});
+        let answer =
+            self.0.nats.request("$SYS.REQ.SERVER.PING.JSZ", question.to_string().into()).await.ok()?;
+        let report: Value = serde_json::from_slice(&answer.payload).ok()?;
+        // Older versions of NATS match any name that contains `node`.
+        let (_, replica) = self.log_in(&report).filter(|_| report["server"]["name"] == node)?;
+        Some(text(&replica["cluster"]["leader"]))
+    }
+
+    async fn describe(&self, report: &Value) -> Node {
+        let (server, data) = (&report["server"], &report["data"]);
+        let (id, name) = (text(&server["id"]), text(&server["name"]));
         let mut log = None;
-        if let Some((account, stream)) = found {
+        if let Some((account, stream)) = self.log_in(report) {
             let mut term = None;
             if let Some(group) = stream["stream_raft_group"].as_str() {
                 let raft = self.ask_node(&id, "RAFTZ", json!({"account": account, "group": group})).await;

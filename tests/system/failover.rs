@@ -1,7 +1,9 @@
 //! Two servers on three NATS nodes, under load.
 
+use std::time::Duration;
+
 use rustix::process::Signal;
-use sandfleet_bus::internal::{Bus, EventLog};
+use sandfleet_bus::internal::{Bus, EventLog, System};
 use serde_json::json;
 
 use crate::harness::{Load, Nodes, Process, assert_has, assert_says, eventually, json_of, until};
@@ -69,5 +71,37 @@ async fn a_nats_leader_that_hears_no_follower_is_not_believed() {
     until("it is believed", async || log.last_sequence().await.is_ok()).await;
     (0..3).filter(|&node| node != leader).for_each(|node| nodes.nats[node].signal(Signal::STOP));
     let refusal = eventually("it is not believed", async || log.last_sequence().await.err()).await;
+    assert_says(&refusal.to_string(), "has lost touch with the others");
+}
+
+/// The follower that is away could have won an election with the other's vote, just after the leader last heard that.
+#[tokio::test]
+async fn while_a_nats_follower_is_away_a_read_needs_the_other_ones_word() {
+    let mut nodes = Nodes::start(&["a", "b", "c"]);
+    let (_server, http) = nodes.start_server(0, &nodes.with_system());
+    let health = http.until_healthy().await;
+    let leader = (0..3).find(|&node| health["servers"][node]["leader"] == true).unwrap();
+    let connect = async |user| {
+        let url = nodes.url_as(user).split(',').nth(leader).unwrap().parse().unwrap();
+        Bus::connect(&url, Default::default(), "test").await.unwrap()
+    };
+    let (bus, system) = (connect("sandfleet").await, System(connect("system").await));
+    let log = EventLog::open(&bus).await.unwrap();
+    nodes.nats[(leader + 1) % 3].kill().await;
+    until("the leader misses it", async || {
+        let followers = bus.log_replicas(None).await.map(|log| log.group.replicas).unwrap_or_default();
+        followers.iter().any(|peer| peer.last_contact() > Some(Duration::from_secs(3)))
+    })
+    .await;
+    until("the other vouches", async || log.confirmed_last_sequence(Some(&system)).await.is_ok()).await;
+
+    // With no answer from the system account, the follower's next contact is the proof.
+    let deaf = System(bus.clone());
+    until("it is heard again", async || log.confirmed_last_sequence(Some(&deaf)).await.is_ok()).await;
+
+    nodes.nats[(leader + 2) % 3].signal(Signal::STOP);
+    // What it had sent before it stopped is at the leader once this is answered.
+    let _ = log.last_sequence().await;
+    let refusal = log.confirmed_last_sequence(Some(&system)).await.unwrap_err();
     assert_says(&refusal.to_string(), "has lost touch with the others");
 }

@@ -358,11 +358,9 @@ async fn connect(nats_url: &str) -> Bus {
 pub async fn check_log(nats_url: &str) {
     let log = EventLog::open(&connect(nats_url).await).await.unwrap();
     let (last, mut checker) = (log.last_sequence().await.unwrap(), Checker::default());
-    let (mut entries, mut read) = (log.read_after(0).await.unwrap(), 0);
-    while read < last {
-        let entry = soon("the log is read", entries.next()).await.unwrap().unwrap();
-        read = entry.sequence;
-        match entry.frame {
+    let mut entries = log.read(1..=last).await.unwrap();
+    while let Some(entry) = soon("the log is read", entries.next()).await {
+        match entry.unwrap().frame {
             Err(FrameError::NotAFrame) => {}
             frame => checker.check(&frame.unwrap()).unwrap(),
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandfleet_actors::View;
-use sandfleet_bus::internal::EventLog;
+use sandfleet_bus::internal::{EventLog, System};
 use sandfleet_events::{ApiError, ErrorCode};
 use tokio::sync::{mpsc, oneshot};
 
@@ -23,13 +23,13 @@ pub(crate) enum Freshness {
 pub(super) struct LogEnd(mpsc::Sender<oneshot::Sender<Option<u64>>>);
 
 impl LogEnd {
-    pub fn new(log: EventLog) -> Self {
+    pub fn new(log: EventLog, system: Option<System>) -> Self {
         let (questions, mut asked) = mpsc::channel::<oneshot::Sender<_>>(MAX_WAITING_READS);
         tokio::spawn(async move {
             let mut readers = Vec::new();
             // A read that comes while a request is under way waits for the next, which starts after it.
             while asked.recv_many(&mut readers, MAX_WAITING_READS).await > 0 {
-                let last = log.last_sequence().await.ok();
+                let last = log.confirmed_last_sequence(system.as_ref()).await.ok();
                 for reader in readers.drain(..) {
                     let _ = reader.send(last);
                 }

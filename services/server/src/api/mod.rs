@@ -130,7 +130,8 @@ impl Api {
 
     pub async fn attach(&self, bus: Bus, forwarding: Bus, system: Option<System>) -> Result<(), BusError> {
         let log = EventLog::open(&bus).await?;
-        self.link.get_or_init(|| Link { bus, forwarding, system, end: LogEnd::new(log.clone()), log });
+        let end = LogEnd::new(log.clone(), system.clone());
+        self.link.get_or_init(|| Link { bus, forwarding, system, end, log });
         Ok(())
     }
 

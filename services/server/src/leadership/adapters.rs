@@ -58,9 +58,12 @@ impl Log for BusLog {
     }
 
     fn last_sequence(&self) -> BoxFuture<'static, Result<u64, LogError>> {
-        let log = Arc::clone(&self.log);
+        let (log, api) = (Arc::clone(&self.log), Arc::clone(&self.api));
         self.start(async move {
-            log.last_sequence().await.map_err(|error| LogError::Unavailable(error.to_string()))
+            let system = api.link().ok().and_then(|link| link.system.as_ref());
+            log.confirmed_last_sequence(system)
+                .await
+                .map_err(|error| LogError::Unavailable(error.to_string()))
         })
     }
 }

@@ -23,7 +23,8 @@ use crate::planner::Waiting;
 use crate::region::{RegionActor, Uncommitted};
 use crate::worker::Turns;
 use crate::{
-    Clock, Fleet, Image, Log, LogError, Outlet, RegionKeys, RemoteExpander, Settings, View, Witnesses,
+    CLOCK_TOLERANCE, Clock, Fleet, Image, Log, LogError, Outlet, RegionKeys, RemoteExpander, Settings, View,
+    Witnesses,
 };
 
 /// A server that would lead. Everything from outside is given here, so a test can replace it.
@@ -151,6 +152,13 @@ impl Candidate {
         Ok(summary)
     }
 
+    /// Frames otherwise never go back in time, and would keep a wrong clock's date until the true time reached it.
+    fn is_time_set_back(&self, now: Timestamp) -> bool {
+        now + CLOCK_TOLERANCE < self.view.position().head.at
+            && self.view.revision() >= 2
+            && self.view.demand().sandboxes == 0
+    }
+
     /// In as many frames as it takes.
     async fn append(&self, term: u64, events: impl Iterator<Item = Event>) -> Result<(), LogError> {
         let mut events = events.peekable();
@@ -159,8 +167,9 @@ impl Candidate {
             while let Some(event) = events.next_if(|_| !builder.is_full()) {
                 builder.push(event);
             }
-            let position = self.view.position();
-            let (frame, bytes) = builder.finish(&position.head, term, self.clock.now());
+            let (position, now) = (self.view.position(), self.clock.now());
+            let at = if self.is_time_set_back(now) { now } else { position.head.at };
+            let (frame, bytes) = builder.finish(&Head { at, ..position.head }, term, now);
             let sequence = self.log.append(position.sequence, bytes).await?;
             self.view.apply(sequence, frame).map_err(|error| LogError::Unavailable(error.to_string()))?;
         }

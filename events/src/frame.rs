@@ -172,7 +172,7 @@ impl FrameBuilder {
         self.events.push(event);
     }
 
-    /// The frame that follows `head`, and its bytes. Frame time never runs backwards.
+    /// The frame that follows `head`, and its bytes. It is dated no earlier than `head`.
     pub fn finish(self, head: &Head, term: u64, now: Timestamp) -> (Frame, Vec<u8>) {
         let (first_index, at, previous) = (head.index + 1, now.max(head.at), head.hash);
         let mut body =

@@ -132,4 +132,27 @@ async fn the_logs_time_follows_most_clocks_only_once_no_sandbox_lives() {
         (logged.since(SystemClock.now()) > Duration::from_mins(59)).then_some(())
     })
     .await;
+    until("the new time is in the log", async || {
+        http.put("pools/later", json!({"max_machines": 1})).await.0 == 200
+    })
+    .await;
+
+    // Once the clocks are mended, events have their true dates again, and the past can be asked about.
+    clock.set("+0");
+    until("the time is set back", async || {
+        let (status, sandbox) = http
+            .post(
+                "sandboxes?wait=none",
+                json!({"pool": "none", "shutdown_time": SystemClock.now() + Duration::from_mins(10)}),
+            )
+            .await;
+        status == 201 && http.delete(&format!("sandboxes/{}", sandbox["id"].as_str().unwrap())).await.0 == 200
+    })
+    .await;
+    http.claim(json!({"id": "b"})).await;
+    let at = time(&http.history("sandbox=b&type=SandboxStarted").await[0]["at"]);
+    assert!(at <= SystemClock.now() + CLOCK_TOLERANCE, "{at}");
+    http.delete("sandboxes/b").await;
+    http.until(&format!("fleet/workers/sim-1?at={at}"), json!({"worker": {"id": "sim-1"}})).await;
+    cluster.check_log().await;
 }

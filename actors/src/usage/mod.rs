@@ -147,8 +147,8 @@ impl Ledger {
         self.meter = Some(Meter { period, sums: BTreeMap::new() });
     }
 
-    /// `sandbox` is as it was just before it got `deadline`. Frames keep their time when the log's is set back, so a
-    /// frame that is later than the new deadline too tells of no outage.
+    /// `sandbox` is as it was just before it got `deadline`. A frame that is later than the new deadline too has
+    /// the date of a wrong clock, and tells of no outage.
     pub fn note_new_lease(&mut self, sandbox: &SandboxRecord, deadline: Timestamp, now: Timestamp) {
         if let Some(lease) = sandbox.lease().filter(|lease| lease.deadline + LATE < now && now < deadline) {
             let frozen = self.frozen.entry(sandbox.uid).or_default();

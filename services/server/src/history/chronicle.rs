@@ -66,6 +66,7 @@ impl Chronicle {
         self.decisions.note(&frame);
         let (touched, is_restoring) = (Touched::by(&frame), frame.events.iter().any(is_part_of_restore));
         let lineage = self.view.lineage();
+        let is_time_set_back = frame.at < self.head().at;
         fold(&self.view, sequence, frame)?;
         // The past of a state from another log is not in this one, so it is as good as trimmed.
         if lineage.is_some() && lineage != self.view.lineage() {
@@ -73,6 +74,11 @@ impl Chronicle {
             return Ok(());
         }
         self.tally.update(&self.view, touched);
+        // The dates before this frame come again, so no question by time can mean them.
+        if is_time_set_back {
+            self.checkpoints = Checkpoints::starting_at(self.view.fork());
+            self.samples = Samples::default();
+        }
         let totals = self.tally.totals(&self.view);
         self.samples.note(self.head().at, totals);
         // A fork would lack the chunks that have come so far.

@@ -100,8 +100,12 @@ impl Bench {
     /// As another program on the worker would, to the last block.
     fn fill_the_host(&self) {
         let script = "sync -f .; for size in 1M 1k; do dd if=/dev/zero bs=$size >>filler 2>/dev/null || sync -f .; done";
-        shell(script, &self.cluster.agent_folder("w1"));
-        assert_eq!(self.host_free_mib(), 0);
+        // A running agent takes back what disks have borrowed, which frees some again.
+        let is_full = (0..100).any(|_| {
+            shell(script, &self.cluster.agent_folder("w1"));
+            self.host_free_mib() == 0
+        });
+        assert!(is_full, "{} MiB stay free", self.host_free_mib());
     }
 
     async fn restart_agent(&mut self) {

@@ -11,6 +11,7 @@ use sandfleet_events::{
 };
 
 use super::claims::{answer_claim, answer_request, claimed_event};
+use super::roll_call::RollCall;
 use super::templates::{pin, pin_as_before};
 use super::{Control, RegionCommand, no_such_sandbox};
 use crate::alarm::{Alarm, Sleeper};
@@ -34,6 +35,7 @@ pub(crate) struct RegionActor {
     pub(super) reserved: HashMap<SandboxKey, Vec<RegionCommand>>,
     /// Claims that a restore has held back.
     pub(super) held: BTreeMap<Uid, SandboxRecord>,
+    pub(super) roll_call: Option<RollCall>,
     /// Made when an agent first tells of revocations.
     pub(super) tokens_by_proof: Option<HashMap<Uid, TokenId>>,
     /// How many changes to each pool's settings are not committed yet.
@@ -139,7 +141,8 @@ impl Sleeper for RegionActor {
         if self.shared.view.earliest_end().is_some_and(|ended_at| ended_at < ended_before) {
             self.shared.record(Batch::of(RegionChange::EndedSandboxesDropped { ended_before }));
         }
-        self.wake_by(Some(now + SHORTEST_SWEEP_PAUSE.max(keep / 60)), now, ctx);
+        let next = self.check_roll_call(now, ctx).unwrap_or(now + SHORTEST_SWEEP_PAUSE.max(keep / 60));
+        self.wake_by(Some(next), now, ctx);
     }
 }
 
@@ -154,6 +157,7 @@ impl RegionActor {
                 workers,
                 reserved,
                 held: BTreeMap::new(),
+                roll_call: RollCall::if_due(&shared.settings(), shared.now()),
                 tokens_by_proof: None,
                 changing,
                 waiting_controls,
@@ -201,6 +205,8 @@ impl RegionActor {
         let existing = key.as_ref().and_then(|key| self.shared.view.sandbox(key).ok());
         if let Some(existing) = existing.as_ref().filter(|record| record.holds_its_id()) {
             pin_as_before(&mut claim, existing);
+        } else if let Some(roll_call) = self.roll_call.as_mut().filter(|_| key.is_some()) {
+            return roll_call.claims.push(RegionCommand::Claim { tenant, claim, reply });
         }
         if let Some(answer) = answer_claim(&claim, existing.as_deref(), &self.shared.settings().keys, now) {
             return self.shared.answer(reply, answer);

@@ -9,6 +9,7 @@ mod mailbox;
 mod pools;
 mod quotas;
 mod recovery;
+mod roll_call;
 mod templates;
 mod workers;
 

@@ -433,3 +433,22 @@ async fn a_start_that_failed_after_the_backup_is_not_tried_again_and_the_copy_th
     report_running(&world, &[&runs], Recollection::default()).await;
     assert_eq!((world.state("a"), world.worker_of("a")), (SandboxState::Running, "w1".to_owned()));
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_retry_just_after_a_restore_waits_for_the_agents_and_finds_its_sandbox() {
+    let old = World::new().await;
+    old.join_all(&["w1"]).await;
+    let backup = old.leader.view.image();
+    let newer = old.claim("a", json!({})).await;
+
+    let mut new = old.successor().await;
+    new.restore(backup, false).await.unwrap();
+    new.join_all(&["w2"]).await;
+    let [retry, other] = ["a", "b"].map(|id| tokio::task::spawn_local(new.submit(id, json!({}))));
+    pass(2).await;
+    report_running(&new, &[&newer], Recollection::default()).await;
+    let retry = retry.await.unwrap().unwrap();
+    assert_eq!((retry.uid, retry.is_new), (newer.uid, false));
+    assert!(other.await.unwrap().unwrap().is_new);
+    assert_eq!(new.live_sandboxes().len(), 2);
+}

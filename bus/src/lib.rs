@@ -71,7 +71,8 @@ pub mod internal {
     pub use crate::subjects::{EVERY_PRESENCE, SHARED_API, Subjects, inbox_of, is_inbox, last_token};
     pub use crate::system::{Login, Node, Replica, System};
     pub use crate::tunnel::{
-        Listener, Load, MIN_WINDOW, Meter, Peer, Segment, Service, Tunnel, TunnelError, TunnelRequest, pump,
+        Listener, Load, LogFollower, MIN_WINDOW, Meter, Peer, Segment, Service, Tunnel, TunnelError,
+        TunnelRequest, pump,
     };
     pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
     pub use crate::verbs::{

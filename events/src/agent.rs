@@ -56,6 +56,9 @@ growing! {
         /// With a higher `epoch`: sandboxes that had ended by themselves, and so did not crash with the rest.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub earlier_exits: Vec<Report>,
+        /// With a higher `epoch`: what it has tried to start. Any other claim that was bound to it never ran, and is placed again.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub earlier_starts: Option<EarlierStarts>,
         /// An agent that sends it follows `warm` orders.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub warm: Option<WarmStock>,
@@ -82,10 +85,26 @@ impl Heartbeat {
             roster_digest: None,
             interval_millis: None,
             earlier_exits: Vec::new(),
+            earlier_starts: None,
             warm: None,
             clock: None,
             last_revocation: None,
         }
+    }
+}
+
+/// The latest sandboxes that an agent has tried to start, whatever became of them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct EarlierStarts {
+    /// It cannot vouch for the epochs before this one.
+    pub since: Epoch,
+    pub uids: Vec<Uid>,
+}
+
+impl EarlierStarts {
+    pub fn new(since: Epoch, uids: Vec<Uid>) -> Self {
+        Self { since, uids }
     }
 }
 

@@ -86,6 +86,9 @@ growing! {
         /// How many bytes the command has written in all, so that a reader can tell what is new.
         #[serde(default)]
         pub written: u64,
+        /// Set if `output` has only what came after this many bytes.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub offset: Option<u64>,
     }
 }
 

@@ -187,3 +187,30 @@ async fn a_shell_has_a_terminal_and_logs_are_followed_to_the_end() {
     soon("the rest comes", output.read_to_string(&mut shown)).await.unwrap();
     assert_eq!((&*shown, follower.wait().await.unwrap().success()), ("one\ntwo\n", true));
 }
+
+#[tokio::test]
+async fn a_follower_misses_nothing_of_a_burst_and_one_that_has_gone_holds_nothing_back() {
+    let cluster = Cluster::start("").await;
+    let (_agent, http) = (cluster.real_worker().await, &cluster.http);
+    let script = "echo €0; until [ -e /tmp/go ]; do sleep 0.02; done; seq 200000 | sed 's/^/€/'";
+    for id in ["followed", "left"] {
+        http.claim(json!({"id": id, "command": ["sh", "-c", script]})).await;
+    }
+    let mut follower = cluster.cli("sandbox logs followed --follow").stdout(Stdio::piped()).spawn().unwrap();
+    let (mut shown, mut output) = (String::new(), BufReader::new(follower.stdout.take().unwrap()));
+    soon("the first line comes", output.read_line(&mut shown)).await.unwrap();
+    let go = async |id: &str| http.raw("PUT", &format!("sandboxes/{id}/files?path=/tmp/go"), "").await;
+    tokio::join!(go("followed"), soon("the rest comes", output.read_to_string(&mut shown))).1.unwrap();
+    let lines: String = (0..=200_000).map(|number| format!("€{number}\n")).collect();
+    assert!(shown == lines, "{} of {} bytes", shown.len(), lines.len());
+
+    assert_eq!(http.get("sandboxes/left/logs?follower=gone").await.0, 200);
+    go("left").await;
+    http.until("sandboxes/left", json!({"status": {"exit_code": 0}})).await;
+    http.until(
+        "sandboxes/left/logs?follower=gone&offset=5",
+        json!({"truncated": true, "written": lines.len()}),
+    )
+    .await;
+    assert_eq!(http.get("sandboxes/left/logs?offset=5").await.0, 400);
+}

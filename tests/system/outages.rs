@@ -37,6 +37,10 @@ async fn a_lease_that_runs_out_while_its_server_is_stopped_can_be_renewed_when_t
     let lease = std::fs::File::open(sandbox_folders(&cluster.agent_folder("w1"))[0].join("lease")).unwrap();
     until("it is frozen", async || sandfleet_guest::lease::Lease::read(&lease).unwrap().is_frozen).await;
     cluster.server.signal(rustix::process::Signal::CONT);
+    until("its status says so", async || {
+        cluster.http.get("sandboxes/a").await.1["status"]["message"].to_string().contains("is frozen")
+    })
+    .await;
     until("it is renewed", async || {
         let (status, answer) = cluster.http.post("sandboxes/a/renew?timeout=60s", json!({})).await;
         assert_ne!(status, 409, "{answer}");
@@ -44,4 +48,24 @@ async fn a_lease_that_runs_out_while_its_server_is_stopped_can_be_renewed_when_t
     })
     .await;
     assert_eq!(cluster.http.shell("a", "echo thawed").await["stdout"], "thawed\n");
+}
+
+#[tokio::test]
+async fn a_claim_that_is_bound_while_its_agent_is_down_runs_once_that_is_back() {
+    let cluster = Cluster::start("[heartbeats]\nnot_ready_after = '2m'").await;
+    let (mut agent, http) = (cluster.real_worker().await, &cluster.http);
+    agent.kill().await;
+    // So many failed starts would set the worker aside.
+    let ids = ["a", "b", "c", "d"];
+    for id in ids {
+        let claim = json!({"id": id, "cpu_millis": 100, "memory_mib": 64, "command": ["sh", "-c", "exit 7"]});
+        assert_eq!(http.post("sandboxes?wait=placed", claim).await.1["status"]["state"], "starting");
+    }
+    agent.start_again();
+    for id in ids {
+        let ran = json!({"status": {"reason": "exited", "exit_code": 7, "epoch": 2}});
+        http.until(&format!("sandboxes/{id}"), ran).await;
+    }
+    assert!(http.history("type=WorkerSetAside").await.is_empty());
+    cluster.check_log().await;
 }

@@ -72,6 +72,9 @@ impl Handler<SandboxCommand> for SandboxActor {
                 self.record(self.record.as_ref().and_then(|record| record.decide_strain(&report, now)));
             }
             (SandboxCommand::Evict(reason), Some(record)) => self.record(record.decide_eviction(reason, now)),
+            // A server of revision 1 would hold it against the worker.
+            (SandboxCommand::StartMissed, _) if self.shared.view.revision() < 2 => {}
+            (SandboxCommand::StartMissed, Some(record)) => self.record(record.decide_missed_start()),
             (SandboxCommand::Preempt(by, priority), Some(record)) => {
                 self.record(record.decide_preemption(by, priority, now))
             }

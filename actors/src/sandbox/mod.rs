@@ -24,6 +24,8 @@ pub(crate) enum SandboxCommand {
     Due,
     /// Its Worker can keep it no longer.
     Evict(Reason),
+    /// Its agent is in a new epoch, and never tried to start it.
+    StartMissed,
     /// A claim of this uid and priority takes its room.
     Preempt(Uid, u32),
     /// After a restore, its agent has a later lease.

@@ -47,6 +47,13 @@ impl SandboxRecord {
         self.live_lease().map(|_| stop(reason, now))
     }
 
+    /// For a sandbox whose agent has restarted, and says that it never tried this start.
+    pub(super) fn decide_missed_start(&self) -> Option<SandboxChange> {
+        let lease = self.live_lease().filter(|lease| !lease.is_started && !self.may_have_run)?;
+        let message = format!("the agent of worker {} restarted before it could start it", lease.worker);
+        Some(SandboxChange::Requeued { message, is_untried: true })
+    }
+
     /// The claim's id is not named, since it may be another tenant's.
     pub(super) fn decide_preemption(&self, by: Uid, priority: u32, now: Timestamp) -> Option<SandboxChange> {
         let message = Some(format!("its room went to a claim of priority {priority}, with uid {by}"));
@@ -150,7 +157,7 @@ impl SandboxRecord {
         let cause = report.short_message().unwrap_or_else(|| "its agent gave no reason".to_owned());
         let message = format!("the start failed on worker {}: {cause}", lease.worker);
         if self.failed_starts.len() + 1 < MAX_STARTS {
-            return SandboxChange::Requeued { message };
+            return SandboxChange::Requeued { message, is_untried: false };
         }
         Ending { message: Some(message), ..reported_end(Reason::StartFailed, report, now) }.into()
     }

@@ -165,9 +165,11 @@ impl SandboxRecord {
             (&SandboxChange::LeaseConfirmed { confirmed }, Phase::Bound(lease), _) => {
                 lease.confirmed = confirmed
             }
-            (SandboxChange::Requeued { message }, Phase::Bound(lease), _) => {
-                self.failed_starts
-                    .push(FailedStart { worker: lease.worker.clone(), message: message.clone() });
+            (SandboxChange::Requeued { message, is_untried }, Phase::Bound(lease), _) => {
+                if !is_untried {
+                    self.failed_starts
+                        .push(FailedStart { worker: lease.worker.clone(), message: message.clone() });
+                }
                 self.phase = Phase::Pending { why: Some(message.clone()) };
             }
             (SandboxChange::Crashed(ending) | SandboxChange::Ended(ending), ..) => {

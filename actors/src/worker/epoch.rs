@@ -1,9 +1,12 @@
 //! What a restart does to bindings.
 
-use sandfleet_events::agent::{EpochBump, Order};
+use std::collections::BTreeSet;
+
+use sandfleet_events::agent::{EarlierStarts, EpochBump, Order};
 use sandfleet_events::{Epoch, Reason, WorkerChange};
 
-use super::step::Step;
+use super::step::{Step, Tell};
+use crate::sandbox::SandboxCommand;
 
 impl Step<'_> {
     pub(super) fn bump_epoch(&mut self, bump: &EpochBump) {
@@ -16,6 +19,19 @@ impl Step<'_> {
             );
         } else {
             self.raise_epoch(bump.epoch);
+        }
+    }
+
+    /// Call it before the epoch rises, which crashes the rest.
+    pub(super) fn requeue_missed_starts(&mut self, starts: EarlierStarts, new_epoch: Epoch) {
+        if new_epoch <= self.worker.epoch {
+            return;
+        }
+        let tried: BTreeSet<_> = starts.uids.into_iter().collect();
+        for (&uid, hold) in &self.worker.bindings {
+            if hold.confirmed.is_none() && hold.epoch >= starts.since && !tried.contains(&uid) {
+                self.tells.push(Tell::Sandbox(uid, SandboxCommand::StartMissed));
+            }
         }
     }
 

@@ -45,6 +45,9 @@ impl Step<'_> {
                 self.tells.push(Tell::Sandbox(exit.uid, SandboxCommand::Report(exit)));
             }
         }
+        if let Some(starts) = beat.earlier_starts {
+            self.requeue_missed_starts(starts, beat.epoch);
+        }
         self.raise_epoch(beat.epoch);
         if self.worker.liveness != Liveness::Ready {
             self.record(WorkerChange::Ready {});

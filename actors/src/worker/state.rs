@@ -252,7 +252,11 @@ impl WorkerRecord {
                     hold.motion = Motion::Free;
                 }
             }
-            (SandboxChange::Requeued { .. }, Some(_)) => self.unbind(event, Reason::StartFailed, false),
+            (&SandboxChange::Requeued { is_untried, .. }, Some(_)) => self.unbind(
+                event,
+                if is_untried { Reason::WorkerRestarted } else { Reason::StartFailed },
+                false,
+            ),
             (SandboxChange::Crashed(ending) | SandboxChange::Ended(ending), Some(_)) => {
                 self.unbind(event, ending.reason, ending.needs_stop);
             }

@@ -87,3 +87,20 @@ async fn an_exit_that_is_lost_on_its_way_with_a_roster_is_no_vanishing() {
     pass(0).await;
     assert_eq!((world.reason("a"), world.sandbox("a").status.exit_code), (Some(Reason::Exited), Some(3)));
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn after_a_restart_only_a_start_that_its_agent_vouches_it_never_tried_is_placed_again() {
+    for (since, missed) in [(1, SandboxState::Running), (2, SandboxState::Crashed)] {
+        let world = World::new().await;
+        world.join_all(&["w1"]).await;
+        world.claim("ran", json!({})).await;
+        world.turn("w1", Manner::Deaf);
+        let tried = world.claim("tried", json!({})).await;
+        world.claim("missed", json!({})).await;
+        let beat = json!({"epoch": 2, "earlier_starts": {"since": since, "uids": [tried.uid]}});
+        world.join("w1", Manner::Obedient, beat).await;
+        let states = ["ran", "tried", "missed"].map(|id| world.state(id));
+        assert_eq!(states, [SandboxState::Crashed, SandboxState::Crashed, missed]);
+        assert_eq!(world.worker("w1").status.observed_epoch, 2.into());
+    }
+}

@@ -62,6 +62,22 @@ pub struct TunnelRequest {
     /// What the agent may send before the server has granted more. An agent of release 0.1.0 ignores it.
     #[serde(default)]
     pub window: Option<u64>,
+    /// With [`Service::Logs`]. An agent of release 0.1.0 ignores it too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follower: Option<LogFollower>,
+}
+
+impl TunnelRequest {
+    pub fn new(sandbox: Uid, service: Service) -> Self {
+        Self { sandbox, service, window: Some(MIN_WINDOW), follower: None }
+    }
+}
+
+/// One who has read the first `offset` bytes of a main command's output, and will ask for more.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LogFollower {
+    pub id: sandfleet_events::ExecId,
+    pub offset: u64,
 }
 
 /// The part of any request that the tunnel itself reads.

@@ -99,9 +99,12 @@ pub enum SandboxChange {
         message: Option<String>,
         since: Timestamp,
     },
-    /// Its start failed, and it waits for another worker.
+    /// It did not start, and waits for a worker again.
     Requeued {
         message: String,
+        /// Its agent never had the order, so the same worker may be tried again.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_untried: bool,
     },
     Crashed(Ending),
     Ended(Ending),

@@ -16,6 +16,7 @@ use crate::{cannot_use, take_folder};
 /// The format of the whole data folder.
 const FORMAT: u32 = 2;
 const FILE_NAME: &str = "identity.json";
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -27,6 +28,15 @@ struct Stored {
     /// Its own on NATS, and while it joins again the one before.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     tokens: Vec<OwnToken>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    boot: Option<Boot>,
+}
+
+/// The machine's present boot. Files that are not synced are whole only from then on.
+#[derive(Serialize, Deserialize)]
+struct Boot {
+    id: String,
+    first_epoch: Epoch,
 }
 
 pub(crate) struct Identity {
@@ -51,6 +61,7 @@ impl Identity {
                     instance: Uid(rand::random()).into(),
                     epoch: Epoch::default(),
                     tokens: Vec::new(),
+                    boot: None,
                 }
             }
             Err(error) => return Err(error).with_context(|| cannot_use(folder)),
@@ -66,7 +77,11 @@ impl Identity {
             bail!("{} belongs to worker {}: give worker {id} its own --data", folder.display(), stored.id);
         }
         // An earlier release would renew only half of a lease that this one has written.
-        let stored = Stored { format: FORMAT, ..stored };
+        let mut stored = Stored { format: FORMAT, ..stored };
+        let id = fs::read_to_string(BOOT_ID).map(|id| id.trim().to_owned()).ok();
+        if stored.boot.as_ref().map(|boot| &boot.id) != id.as_ref() {
+            stored.boot = id.map(|id| Boot { id, first_epoch: stored.epoch.next() });
+        }
         let identity = Self { folder: folder.to_owned(), stored: Mutex::new(stored), _lock: lock };
         identity.save(&identity.stored())?;
         Ok(identity)
@@ -86,6 +101,10 @@ impl Identity {
 
     pub fn epoch(&self) -> Epoch {
         self.stored().epoch
+    }
+
+    pub fn first_epoch_of_boot(&self) -> Option<Epoch> {
+        self.stored().boot.as_ref().map(|boot| boot.first_epoch)
     }
 
     pub fn tokens(&self) -> Vec<OwnToken> {

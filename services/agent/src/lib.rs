@@ -7,6 +7,7 @@ mod capacity;
 mod data_folder;
 mod drain;
 mod driver;
+mod followers;
 mod guest;
 mod host_users;
 mod identity;
@@ -127,7 +128,7 @@ pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> 
     }
     let capacity = options.capacity.apply_to(capacity::detect(options.cgroup.as_deref())?)?;
     let mut driver = open_real(&options).await?;
-    let survivors = driver.adopt().await?;
+    let survivors = Survivors { attempted_since: identity.first_epoch_of_boot(), ..driver.adopt().await? };
     let named: Vec<_> = options.drivers.iter().filter_map(|kind| kind.real()).collect();
     for (position, (kind, verdict)) in driver.offer(&named).await?.into_iter().enumerate() {
         match verdict {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use sandfleet_events::agent::{
-    DEFAULT_HEARTBEAT_INTERVAL, Heartbeat, Order, Orders, Origin, Report, Reports, Roster, Target, Tenancy,
+    DEFAULT_HEARTBEAT_INTERVAL, EarlierStarts, Heartbeat, Order, Orders, Origin, Report, Reports, Roster,
+    Target, Tenancy,
 };
 use sandfleet_events::{
     Epoch, Fields, GroupId, InstanceId, Labels, PoolId, RequestId, Resources, SandboxSpec, Uid, WorkerId,
@@ -24,6 +25,8 @@ use crate::warm::Warm;
 
 /// With the longest ids and messages, this many still fit one message.
 const REPORTS_PER_MESSAGE: usize = 256;
+/// Four times the most slots that a worker has by default, so that it holds every start whose report may be lost.
+const MAX_EARLIER_STARTS: usize = 4096;
 const PACE_MILLIS: std::ops::RangeInclusive<u64> = 10..=3_600_000;
 const NOTICE_PAUSE: Duration = Duration::from_mins(1);
 /// A change in the warm sandboxes brings the next heartbeat forward to this.
@@ -50,6 +53,8 @@ pub struct Node<D: Driver, L> {
     /// They ride each heartbeat until an order shows that the server has heard one. Sent as reports, they
     /// could be overtaken by the new epoch.
     earlier_exits: Vec<Report>,
+    /// Likewise.
+    earlier_starts: Option<EarlierStarts>,
     pub(crate) outputs: Arc<Outputs>,
     wire: Newswire,
     news: mpsc::UnboundedReceiver<(Uid, News)>,
@@ -68,6 +73,7 @@ impl<D: Driver, L: Link> Node<D, L> {
             slots_on_disk: driver.slots_on_disk(),
             instance: link.instance(),
             earlier_exits: Vec::new(),
+            earlier_starts: None,
             outputs: Arc::default(),
             interval: DEFAULT_HEARTBEAT_INTERVAL,
             next_beat: Instant::now(),
@@ -147,6 +153,11 @@ impl<D: Driver, L: Link> Node<D, L> {
 
     fn adopt(&mut self, survivors: Survivors<D::Sandbox>) {
         let is_restart = survivors.living.is_empty();
+        let latest = survivors.attempted.iter().rev().take(MAX_EARLIER_STARTS).copied();
+        self.earlier_starts = survivors
+            .attempted_since
+            .filter(|&since| is_restart && since < self.ledger.epoch)
+            .map(|since| EarlierStarts::new(since, latest.collect()));
         self.ledger.attempted.extend(survivors.attempted);
         survivors.exits.iter().for_each(|exit| self.ledger.remember(exit.clone()));
         for (tag, lease, exit) in survivors.ended {
@@ -200,6 +211,7 @@ impl<D: Driver, L: Link> Node<D, L> {
                 Order::Stop(target) => self.ledger.stop(&target),
                 Order::Epoch { epoch, .. } => {
                     self.earlier_exits.clear();
+                    self.earlier_starts = None;
                     self.enter(epoch);
                 }
                 Order::Roster { nonce, expected, recall, .. } => {
@@ -234,6 +246,9 @@ impl<D: Driver, L: Link> Node<D, L> {
         log: Uid,
     ) {
         self.enter(target.epoch);
+        if target.epoch == self.ledger.epoch {
+            self.earlier_starts = None;
+        }
         if !self.ledger.should_start(target) {
             return;
         }
@@ -289,6 +304,7 @@ impl<D: Driver, L: Link> Node<D, L> {
                 _ => self.interval.as_millis().try_into().ok(),
             },
             earlier_exits: self.earlier_exits.clone(),
+            earlier_starts: self.earlier_starts.clone(),
             warm: Some(self.warm.stock()),
             clock: Some(self.driver.wall_clock()),
             last_revocation: Some(self.ledger.revocations.last()),

@@ -109,7 +109,7 @@ async fn follow_main(main: Option<Result<Process, RpcError>>, mut tail: TailWrit
         }
         Some(Ok(process)) => {
             // A full disk on the host loses output, and must not stop the command.
-            let end = process.follow(async |output| drop(tail.append(output.bytes()))).await;
+            let end = process.follow(async |output| drop(tail.append(output.bytes()).await)).await;
             Outcome::Exited { exit_code: end.exit_code, message: (!end.exited).then_some(end.status) }
         }
     }

@@ -72,6 +72,7 @@ impl World {
     pub fn survivors(&mut self, place: &Place) -> Survivors<Handle> {
         let mut survivors = Survivors {
             attempted: self.hosts[place.host].attempted.clone(),
+            attempted_since: Some(self.hosts[place.host].first_epoch_of_boot),
             exits: self.hosts[place.host].exits.clone(),
             ..Survivors::default()
         };

@@ -90,10 +90,12 @@ impl World {
             self.restart(shared, host, outage);
         } else if self.strikes(Fault::HostRebooted) {
             self.processes.on(host).for_each(|process| process.finish(Err(Cause::Vanished)));
+            self.hosts[host].first_epoch_of_boot = self.hosts[host].epoch.next();
             self.restart(shared, host, outage);
         } else if self.strikes(Fault::HostWiped) {
             self.processes.wipe(host);
             self.hosts[host].attempted.clear();
+            self.hosts[host].first_epoch_of_boot = 1.into();
             self.hosts[host].exits.clear();
             self.wishes.contested.insert(self.hosts[host].id.clone());
             (self.hosts[host].instance, self.hosts[host].epoch) = (self.draw_instance(), Default::default());

@@ -32,6 +32,7 @@ pub struct Host {
     pub attempted: Vec<Uid>,
     /// And the exits.
     pub exits: Vec<Report>,
+    pub first_epoch_of_boot: Epoch,
     pub clock_offset: Offset,
     pub agent: Option<Agent>,
     /// Counts its agent's starts and ends, so that no task of an earlier one can act.
@@ -79,6 +80,7 @@ impl World {
             epoch: Epoch::default(),
             attempted: Vec::new(),
             exits: Vec::new(),
+            first_epoch_of_boot: Epoch::default().next(),
             clock_offset,
             agent: None,
             run: 0,

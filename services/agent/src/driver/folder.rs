@@ -14,7 +14,7 @@ use sandfleet_events::agent::DEFAULT_MAX_OUTAGE;
 use sandfleet_events::{Driver as Kind, Timestamp, Uid};
 use sandfleet_guest::handover::{LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SOCKET_FD, SOCKET_NAME};
 use sandfleet_guest::lease;
-use sandfleet_guest::tail::Tail;
+use sandfleet_guest::tail::{Tail, set_follower};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
@@ -102,7 +102,8 @@ impl Folder {
         self.write_record(record)?;
         let outcome = File::create(self.0.join(OUTCOME))?;
         outcome.try_lock()?;
-        let output = File::create(self.0.join(OUTPUT))?;
+        let output =
+            File::options().read(true).write(true).create(true).truncate(true).open(self.0.join(OUTPUT))?;
         self.allocate_results()?;
         Ok(GuestFiles {
             socket: UnixListener::bind(socket_path(&File::open(&self.0)?))?.into(),
@@ -264,6 +265,10 @@ impl Folder {
 
     pub fn read_output(&self) -> io::Result<Tail> {
         Tail::read(&File::open(self.0.join(OUTPUT))?)
+    }
+
+    pub fn keep_output_from(&self, offset: Option<u64>) -> io::Result<()> {
+        set_follower(&File::options().write(true).open(self.0.join(OUTPUT))?, offset)
     }
 
     pub async fn connect(&self) -> io::Result<UnixStream> {

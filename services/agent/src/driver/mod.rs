@@ -131,6 +131,11 @@ pub(crate) trait Guests: Driver {
 
     /// The main command's output so far.
     fn output(&self, sandbox: Uid) -> io::Result<Tail>;
+
+    /// The main command waits rather than overwrite its output from `offset` on.
+    fn keep_output_from(&self, _: Uid, _offset: Option<u64>) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Activate or discard each. One that is only dropped leaves its folder until the agent next starts.
@@ -240,6 +245,8 @@ pub struct Survivors<S> {
     pub ended: Vec<(Tag, Lease, Exit)>,
     /// The latest that it tried to start, whatever became of them.
     pub attempted: Vec<Uid>,
+    /// The first epoch of which `attempted` misses none.
+    pub attempted_since: Option<Epoch>,
     /// The latest exits that it reported, oldest first.
     pub exits: Vec<Report>,
 }
@@ -253,6 +260,12 @@ impl<S> Survivors<S> {
 
 impl<S> Default for Survivors<S> {
     fn default() -> Self {
-        Self { living: Vec::new(), ended: Vec::new(), attempted: Vec::new(), exits: Vec::new() }
+        Self {
+            living: Vec::new(),
+            ended: Vec::new(),
+            attempted: Vec::new(),
+            attempted_since: None,
+            exits: Vec::new(),
+        }
     }
 }

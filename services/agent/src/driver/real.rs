@@ -313,4 +313,8 @@ impl Guests for Real {
     fn output(&self, sandbox: Uid) -> io::Result<Tail> {
         Folder::new(&self.sandboxes, sandbox).read_output()
     }
+
+    fn keep_output_from(&self, sandbox: Uid, offset: Option<u64>) -> io::Result<()> {
+        Folder::new(&self.sandboxes, sandbox).keep_output_from(offset)
+    }
 }

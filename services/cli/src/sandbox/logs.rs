@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use sandfleet_events::{Logs, Sandbox, SandboxId};
+use sandfleet_events::{Logs, Sandbox, SandboxId, Uid};
 use serde::de::DeserializeOwned;
 
 use super::describe_end;
@@ -11,15 +11,19 @@ use crate::arguments::Global;
 use crate::client::{Call, Client};
 use crate::output;
 
-const POLL_PAUSE: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// After an answer of this size the command may be waiting for its follower.
+const BUSY_BYTES: usize = 16 << 10;
 
 pub async fn run(global: &Global, client: &Client, id: &SandboxId, follows: bool) -> anyhow::Result<()> {
-    let (state, logs) =
-        (Call::get(format_args!("sandboxes/{id}")), Call::get(format_args!("sandboxes/{id}/logs")));
+    let (state, follower) = (Call::get(format_args!("sandboxes/{id}")), follows.then(|| Uid(rand::random())));
     let mut seen = 0;
     loop {
         // The state comes first, so that the last look at the output is after the end.
         let end = describe_end(&ask::<Sandbox>(client, &state, follows).await?);
+        let logs = Call::get(format_args!("sandboxes/{id}/logs"))
+            .with("follower", follower)
+            .with("offset", follower.map(|_| seen));
         let news = after(seen, ask(client, &logs, follows).await?);
         if news.written > seen || !follows {
             print(global, &news)?;
@@ -31,7 +35,9 @@ pub async fn run(global: &Global, client: &Client, id: &SandboxId, follows: bool
             return Ok(());
         }
         seen = seen.max(news.written);
-        tokio::time::sleep(POLL_PAUSE).await;
+        if news.output.len() < BUSY_BYTES {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
     }
 }
 
@@ -39,10 +45,10 @@ async fn ask<T: DeserializeOwned>(client: &Client, call: &Call, follows: bool) -
     if follows { client.call_through_outage(call).await } else { client.call(call).await }
 }
 
-/// What came after the first `seen` bytes.
+/// What came after the first `seen` bytes. An agent that has yet to be upgraded sends all that it has.
 fn after(seen: u64, mut logs: Logs) -> Logs {
     let new = usize::try_from(logs.written.saturating_sub(seen)).unwrap_or(usize::MAX);
-    if let Some(old) = logs.output.len().checked_sub(new).filter(|_| seen > 0) {
+    if let Some(old) = logs.output.len().checked_sub(new).filter(|_| seen > 0 && logs.offset.is_none()) {
         logs.output.drain(..logs.output.floor_char_boundary(old));
         logs.truncated = false;
     }
@@ -69,8 +75,10 @@ mod tests {
     #[test]
     fn a_follower_gets_each_byte_once_and_hears_of_a_gap() {
         let news = |seen| {
-            let logs =
-                after(seen, Fields::<Logs> { output: "cdef".into(), truncated: true, written: 6 }.into());
+            let logs = after(
+                seen,
+                Fields::<Logs> { output: "cdef".into(), truncated: true, written: 6, offset: None }.into(),
+            );
             (logs.output, logs.truncated)
         };
         let expected = [("cdef", true), ("cdef", true), ("cdef", false), ("f", false), ("", false)];

@@ -1,7 +1,7 @@
 //! A sandbox's main command's output, and what it uses. Both come through a tunnel from its agent.
 
 use sandfleet_actors::SandboxRecord;
-use sandfleet_bus::internal::{Service, Tunnel};
+use sandfleet_bus::internal::{LogFollower, Service, Tunnel, TunnelRequest};
 use sandfleet_events::{ApiError, Encoding, Logs, MAX_MESSAGE_BYTES, SandboxKey, SandboxState, SandboxUsage};
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
@@ -12,12 +12,13 @@ use super::guest::ANSWER_PATIENCE;
 use super::tunnels::{unreachable_sandbox, why_it_broke};
 
 impl Api {
-    pub async fn logs(&self, key: &SandboxKey) -> Result<Logs, ApiError> {
+    pub async fn logs(&self, key: &SandboxKey, follower: Option<LogFollower>) -> Result<Logs, ApiError> {
         let sandbox = self.locate(key).await?;
         if sandbox.worker().is_none() || sandbox.state() == SandboxState::Starting {
             return Ok(Logs::default());
         }
-        self.ask_agent(&sandbox, Service::Logs).await?.map_err(|why| match sandbox.ending() {
+        let request = TunnelRequest { follower, ..TunnelRequest::new(sandbox.uid, Service::Logs) };
+        self.ask_agent(&sandbox, request).await?.map_err(|why| match sandbox.ending() {
             Some(_) => ApiError::not_found(format!("sandbox {key} has no output to show: {why}")),
             None => unreachable_sandbox(key, &why),
         })
@@ -26,7 +27,7 @@ impl Api {
     /// It resumes nothing.
     pub async fn usage(&self, key: &SandboxKey) -> Result<SandboxUsage, ApiError> {
         let sandbox = self.once_started(key).await?;
-        match self.ask_agent(&sandbox, Service::Usage).await? {
+        match self.ask_agent(&sandbox, TunnelRequest::new(sandbox.uid, Service::Usage)).await? {
             Ok(usage) => Ok(usage),
             Err(why) => Err(self.explain(&sandbox.receipt(false), &why).await),
         }
@@ -36,9 +37,9 @@ impl Api {
     pub(super) async fn ask_agent<T: DeserializeOwned>(
         &self,
         sandbox: &SandboxRecord,
-        service: Service,
+        request: TunnelRequest,
     ) -> Result<Result<T, String>, ApiError> {
-        let (Tunnel { stream, outcome }, mut json) = (self.open_tunnel(sandbox, service).await?, Vec::new());
+        let (Tunnel { stream, outcome }, mut json) = (self.open_tunnel(sandbox, request).await?, Vec::new());
         let _ = timeout(ANSWER_PATIENCE, stream.take(MAX_MESSAGE_BYTES as u64).read_to_end(&mut json)).await;
         Ok(match Encoding::Json.decode(&json) {
             Ok(answer) => Ok(answer),

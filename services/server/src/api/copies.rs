@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use sandfleet_actors::{Caller, Control, Fleet, Receipt, SandboxRecord};
-use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, Service, Tunnel};
+use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, Service, Tunnel, TunnelRequest};
 use sandfleet_events::{
     ApiError, Claim, Encoding, Env, ErrorCode, Fields, Fork, Image, Layer, Pin, Sandbox, SandboxId,
     SandboxKey, SandboxSpec, Template, TemplateId, TemplateKey, TemplateSettings, Uid, Wait,
@@ -115,7 +115,9 @@ impl Api {
         if names.len() == 0 {
             return Ok(Env::default());
         }
-        let values = self.ask_agent::<BTreeMap<String, String>>(sandbox, Service::Env).await?;
+        let values = self
+            .ask_agent::<BTreeMap<String, String>>(sandbox, TunnelRequest::new(sandbox.uid, Service::Env))
+            .await?;
         let env = values.and_then(|mut values| {
             names
                 .map(|name| values.remove_entry(name))
@@ -160,7 +162,9 @@ impl Api {
     }
 
     async fn store_layer(&self, sandbox: &SandboxRecord, most_bytes: u64) -> Result<(Layer, Hold), ApiError> {
-        let Tunnel { stream, outcome } = self.open_tunnel(sandbox, Service::Snapshot { most_bytes }).await?;
+        let Tunnel { stream, outcome } = self
+            .open_tunnel(sandbox, TunnelRequest::new(sandbox.uid, Service::Snapshot { most_bytes }))
+            .await?;
         let (mut stream, mut preface) = (BufReader::new(stream), Vec::new());
         let mut start = (&mut stream).take(MAX_PREFACE_BYTES);
         let _ = timeout(CAPTURE_PATIENCE, start.read_until(b'\n', &mut preface)).await;

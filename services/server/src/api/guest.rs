@@ -29,6 +29,7 @@ const START_PATIENCE: Duration = Duration::from_secs(10);
 pub(super) const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 /// A sandbox that is resumed by its use gets its own ttl, or this if that is shorter.
 const LEAST_RESUMED_SECONDS: u64 = 300;
+pub(super) const FROZEN: &str = "is frozen, as its lease ran out while nobody could renew it: renew it first";
 
 /// Whether the log has it running past its deadline, as after an outage.
 pub(super) fn has_lapsed(sandbox: &SandboxRecord) -> bool {
@@ -67,8 +68,7 @@ impl Api {
             sandbox =
                 self.view.wait_for(&sandbox.receipt(false), ANSWER_PATIENCE, |now| !has_lapsed(now)).await?;
             if has_lapsed(&sandbox) {
-                let why = "is frozen, as its lease ran out while nobody could renew it: renew it first";
-                return Err(ApiError::conflict(format!("sandbox {key} {why}")));
+                return Err(ApiError::conflict(format!("sandbox {key} {FROZEN}")));
             }
         }
         if sandbox.spec().auto_resume {

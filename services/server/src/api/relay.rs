@@ -12,7 +12,7 @@ use hyper::header::{CONTENT_LENGTH, HOST, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Request, Response, Version};
 use sandfleet_actors::{SandboxRecord, View};
-use sandfleet_bus::internal::{Service, Tunnel, TunnelError};
+use sandfleet_bus::internal::{Service, Tunnel, TunnelError, TunnelRequest};
 use sandfleet_events::{ApiError, ErrorCode, Uid};
 use sandfleet_guest::protocol::{
     CALL_ID_HEADER, HEALTH_PATH, Method, RECONNECT_TIMEOUT, REVISION_HEADER, Rpc,
@@ -203,7 +203,8 @@ impl Guest {
         let cut = CancellationToken::new();
         // A frozen guest closes nothing, so the tunnel of a caller who gives up must be ended from here.
         let unanswered = cut.clone().drop_guard();
-        let opened = self.tunnels.open(&self.view, &self.sandbox, Service::Guest, cut.clone()).await;
+        let wanted = TunnelRequest::new(self.sandbox.uid, Service::Guest);
+        let opened = self.tunnels.open(&self.view, &self.sandbox, wanted, cut.clone()).await;
         let Tunnel { stream, outcome } = opened.map_err(|error| match error.code {
             ErrorCode::NoLeader | ErrorCode::SandboxUnreachable | ErrorCode::NotFound => {
                 Failure::NotSent(error)

@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 use futures::{StreamExt, TryStreamExt};
 use sandfleet_actors::{Caller, LeaseChange, SandboxFilter, SandboxRecord, View};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT};
+use sandfleet_events::agent::LEASE_GRACE;
 use sandfleet_events::{
-    ApiError, Claim, ErrorCode, Fields, Page, Reason, ReleasedCount, Sandbox, SandboxKey, TenantId,
-    ValidClaim,
+    ApiError, Claim, ErrorCode, Fields, Page, Reason, ReleasedCount, Sandbox, SandboxKey, SandboxState,
+    TenantId, ValidClaim,
 };
 
+use super::guest::FROZEN;
 use super::{Api, Freshness, try_again};
 use crate::metrics::ACTIVITY;
 
@@ -38,6 +40,18 @@ pub(super) fn patience(timeout: Option<Duration>, default: Duration) -> Result<D
     Some(timeout.unwrap_or(default))
         .filter(|&timeout| timeout <= MAX_TIMEOUT)
         .ok_or_else(|| ApiError::invalid("timeout: is too long: use at most 1h"))
+}
+
+/// No event marks the freeze, since an agent does it alone. A stale view may only have missed the renewal.
+fn note_if_frozen(sandbox: &mut Sandbox, freshness: Freshness) {
+    let status = &mut sandbox.status;
+    let is_late = status
+        .deadline
+        .zip(crate::clock::known())
+        .is_some_and(|(deadline, now)| deadline + LEASE_GRACE < now);
+    if is_late && status.state == SandboxState::Running && freshness == Freshness::Fresh {
+        status.message = Some(format!("it {FROZEN}"));
+    }
 }
 
 impl Api {
@@ -134,7 +148,9 @@ impl Api {
     }
 
     pub async fn sandbox(&self, key: &SandboxKey, freshness: Freshness) -> Result<Sandbox, ApiError> {
-        Ok(self.read(freshness).await?.sandbox(key)?.show())
+        let mut sandbox = self.read(freshness).await?.sandbox(key)?.show();
+        note_if_frozen(&mut sandbox, freshness);
+        Ok(sandbox)
     }
 
     pub async fn sandboxes(
@@ -142,7 +158,9 @@ impl Api {
         filter: SandboxFilter,
         freshness: Freshness,
     ) -> Result<Page<Sandbox>, ApiError> {
-        self.scan(freshness, move |view| view.list_sandboxes(&filter)).await?
+        let mut page = self.scan(freshness, move |view| view.list_sandboxes(&filter)).await??;
+        page.items.iter_mut().for_each(|sandbox| note_if_frozen(sandbox, freshness));
+        Ok(page)
     }
 
     pub async fn scan<T: Send + 'static>(

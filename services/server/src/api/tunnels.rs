@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use sandfleet_actors::{Receipt, SandboxRecord, View};
-use sandfleet_bus::internal::{Bus, MIN_WINDOW, Service, Tunnel, TunnelError, TunnelRequest};
+use sandfleet_bus::internal::{Bus, Tunnel, TunnelError, TunnelRequest};
 use sandfleet_events::{ApiError, ErrorCode, SandboxKey, TenantId, Uid};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -126,7 +126,7 @@ impl Tunnels {
         &self,
         view: &View,
         sandbox: &SandboxRecord,
-        service: Service,
+        request: TunnelRequest,
         cut: CancellationToken,
     ) -> Result<Tunnel, ApiError> {
         let pass = self.pass(&sandbox.key.tenant, sandbox.uid)?;
@@ -150,7 +150,7 @@ impl Tunnels {
                 }
             }
         };
-        let request = TunnelRequest { sandbox: sandbox.uid, service, window: Some(MIN_WINDOW) };
+
         let tunnel =
             Tunnel::open(bus, &worker, &instance, Uid(rand::random()), request, meter, until_cut).await;
         tunnel.map_err(|error| unreachable_sandbox(&sandbox.key, &error.to_string()))
@@ -176,9 +176,9 @@ impl Api {
     pub(super) async fn open_tunnel(
         &self,
         sandbox: &SandboxRecord,
-        service: Service,
+        request: TunnelRequest,
     ) -> Result<Tunnel, ApiError> {
-        self.tunnels.open(&self.view, sandbox, service, CancellationToken::new()).await
+        self.tunnels.open(&self.view, sandbox, request, CancellationToken::new()).await
     }
 
     /// The likeliest reason for a broken stream is that the sandbox has ended.

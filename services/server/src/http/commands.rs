@@ -5,7 +5,8 @@ use std::convert::Infallible;
 use axum::body::Body;
 use axum::http::{HeaderMap, Request, StatusCode, Uri};
 use futures::StreamExt;
-use sandfleet_events::{ApiError, Exec, ExecResult, Logs, SandboxId, SandboxUsage};
+use sandfleet_bus::internal::LogFollower;
+use sandfleet_events::{ApiError, Exec, ExecId, ExecResult, Logs, SandboxId, SandboxUsage};
 use sandfleet_guest::protocol::{
     Connect, Method, OFFSET_HEADER, PREFIX_BYTES, RpcCode, RpcError, STREAM_TYPE, TIMEOUT_HEADER,
     last_message,
@@ -30,10 +31,17 @@ pub(super) async fn exec(api: State, Id(id): Id<SandboxId>, query: Query, body: 
 
 /// Read the last 64 KiB of the main command's output
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/logs", tag = "sandboxes",
-    params(InPath, AsTenant), responses((status = 200, body = Logs, description = "Both outputs together")))]
-pub(super) async fn logs(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
+    params(InPath, AsTenant,
+        ("follower" = Option<ExecId>, Query, description = "A name of your own. While you ask again within 3 s, the command waits rather than overwrite output that you have not read."),
+        ("offset" = Option<u64>, Query, description = "With `follower`: the `written` of your last answer. The default is 0.")),
+    responses((status = 200, body = Logs, description = "Both outputs together")))]
+pub(super) async fn logs(api: State, Id(id): Id<SandboxId>, mut query: Query) -> Answer {
+    let follower = match (query.take("follower")?, query.number("offset")?) {
+        (None, Some(_)) => return Err(ApiError::invalid("offset: needs a `follower`: name one").into()),
+        (id, offset) => id.map(|id| LogFollower { id, offset: offset.unwrap_or(0) }),
+    };
     query.finish()?;
-    ok(&api.logs(&query.key(id)).await?)
+    ok(&api.logs(&query.key(id), follower).await?)
 }
 
 /// Read how much CPU, memory and disk a sandbox uses

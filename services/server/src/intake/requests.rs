@@ -200,7 +200,7 @@ async fn answer_tenant(api: &Api, caller: &Caller, message: &Message) -> Result<
             encoding.encode(&api.change_lease(caller, key(id), change, timeout).await?.1)
         }
         // Boxed, so that their large futures do not make every request's task large.
-        "logs" => encoding.encode(&Box::pin(api.logs(&named()?)).await?),
+        "logs" => encoding.encode(&Box::pin(api.logs(&named()?, None)).await?),
         "exec" => encoding.encode(&Box::pin(api.exec_over_bus(tenant.clone(), decode(message)?)).await?),
         _ => {
             let verbs = "claim, get, list, renew, pause, resume, release, exec or logs";

@@ -16,7 +16,7 @@ use sha2::{Digest as _, Sha256};
 use super::{Header, Image};
 use crate::cores::map_on_all_cores;
 use crate::spills::Spill;
-use crate::view::{EndedEntry, KeyRecord, PoolEntry};
+use crate::view::{EndedEntry, KeyRecord, PoolEntry, TenantsIds};
 use crate::{SandboxRecord, WorkerRecord};
 
 const MAGIC: &[u8] = b"sandfleet snapshot ";
@@ -67,6 +67,7 @@ enum Part<'a> {
     Spills(Cow<'a, [Spill]>),
     Outbox(Cow<'a, [(u64, Decision)]>),
     Keys(Cow<'a, KeyRecord>),
+    UsedIds(Cow<'a, [TenantsIds]>),
 }
 
 fn parts<'a, T: Clone>(
@@ -99,7 +100,8 @@ impl Image {
             .chain(parts(&self.ended, ITEMS_PER_PART, Part::Ended))
             .chain(parts(&self.spills, ITEMS_PER_PART, Part::Spills))
             .chain(parts(&self.outbox, 1, Part::Outbox))
-            .chain(keys);
+            .chain(keys)
+            .chain(parts(&self.used_ids, 1, Part::UsedIds));
         let mut unsent = first_line(self.revision());
         let mut checksum = Some(Sha256::new_with_prefix(&unsent));
         std::iter::from_fn(move || {
@@ -136,6 +138,7 @@ impl Image {
             Part::Sandboxes(items) => self.sandboxes.extend(items.into_owned()),
             Part::Ended(items) => self.ended.extend(items.into_owned()),
             Part::Spills(items) => self.spills.extend(items.into_owned()),
+            Part::UsedIds(items) => self.used_ids.extend(items.into_owned()),
             Part::Keys(keys) => self.keys = keys.into_owned(),
             Part::Outbox(items) => self.outbox.extend(items.into_owned()),
         }

@@ -23,7 +23,7 @@ pub(crate) use soundness::MAX_VERSION;
 pub use witnesses::{Testimony, Witnesses};
 
 use crate::spills::Spill;
-use crate::view::{Controls, Deletions, EndedEntry, KeyRecord, PoolEntry, RegionRecord};
+use crate::view::{Controls, Deletions, EndedEntry, KeyRecord, PoolEntry, RegionRecord, TenantsIds};
 use crate::{Position, SandboxRecord, WorkerRecord};
 
 #[derive(Default)]
@@ -38,6 +38,7 @@ pub struct Image {
     pub(crate) workers: Vec<Arc<WorkerRecord>>,
     pub(crate) sandboxes: Vec<Arc<SandboxRecord>>,
     pub(crate) ended: Vec<EndedEntry>,
+    pub(crate) used_ids: Vec<TenantsIds>,
     pub(crate) spills: Vec<Spill>,
     pub(crate) outbox: Vec<(u64, Decision)>,
     pub(crate) keys: KeyRecord,

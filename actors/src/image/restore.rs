@@ -45,6 +45,10 @@ impl Image {
         self.spills.extend(present.spills.iter().cloned());
         self.spills.sort();
         self.spills.dedup();
+        if hindsight.is_own_past {
+            self.used_ids.clear();
+        }
+        self.used_ids.append(&mut present.used_ids);
         let tenants: BTreeMap<_, _> = present.tenants.iter().cloned().chain(self.tenants).collect();
         self.tenants = tenants.into_iter().collect();
         // A backup has no images, and only those of the present templates are sure to be stored.
@@ -130,6 +134,7 @@ impl Image {
         };
         let taken_at = self.header.at;
         self.tenants.retain(|(name, _)| !is_gone(Some(name), taken_at));
+        self.used_ids.retain(|(name, _)| !is_gone(Some(name), taken_at));
         self.spills.retain(|spill| !is_gone(Some(&spill.key.tenant), taken_at));
         self.templates.retain(|template| !is_gone(template.tenant.as_ref(), template.created_at));
         self.sandboxes.retain(|sandbox| !is_gone(Some(&sandbox.key.tenant), sandbox.created_at));

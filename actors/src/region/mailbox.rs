@@ -211,6 +211,10 @@ impl RegionActor {
         if let Some(answer) = answer_claim(&claim, existing.as_deref(), &self.shared.settings().keys, now) {
             return self.shared.answer(reply, answer);
         }
+        let since = now - self.shared.settings().leases.keep_ended;
+        if let Some(Err(error)) = key.as_ref().map(|key| self.shared.view.check_id_is_free(key, since)) {
+            return self.shared.answer(reply, Err(error));
+        }
         let spills = claim.spills;
         if let Some(error) =
             key.as_ref().filter(|_| spills).and_then(|key| self.shared.view.spills().repeat(key, now))

@@ -1,6 +1,6 @@
 //! Which ended sandboxes the view keeps whole, keeps without their text, or drops early.
 //!
-//! A repeated claim runs again once its record is gone, so each tenant has bounds of its own.
+//! A repeated claim gets its sandbox only while the record is there, so each tenant has bounds of its own.
 //! Changing a bound changes what a log replays to.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -49,6 +49,8 @@ pub(crate) fn abridged(spec: &SandboxSpec) -> SandboxSpec {
 /// What the view must do to the record with this arrival.
 pub(super) enum Eviction {
     Drop(u64),
+    /// Before its time, so its id stays taken.
+    DropEarly(u64),
     Abridge(u64),
 }
 
@@ -228,7 +230,7 @@ impl OfTenant {
             && let Some(&(ended_at, arrival)) = self.all.first()
         {
             self.remove((ended_at, arrival), total);
-            evictions.push(Eviction::Drop(arrival));
+            evictions.push(Eviction::DropEarly(arrival));
         }
         while self.bytes > bound.bytes
             && let Some(((_, arrival), bytes)) = self.long.pop_first()
@@ -271,7 +273,7 @@ mod tests {
         let mut found = [Vec::new(), Vec::new()];
         for eviction in evictions {
             match eviction {
-                Eviction::Drop(arrival) => found[0].push(arrival),
+                Eviction::Drop(arrival) | Eviction::DropEarly(arrival) => found[0].push(arrival),
                 Eviction::Abridge(arrival) => found[1].push(arrival),
             }
         }

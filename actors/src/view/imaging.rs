@@ -26,6 +26,7 @@ impl View {
             workers: self.workers.all(),
             sandboxes,
             ended,
+            used_ids: read(&self.sandboxes.used_ids).all(),
             spills: self.spills().all(),
             outbox: self.outbox.borrow().iter().cloned().collect(),
             keys: read(&self.keys).clone(),
@@ -82,6 +83,7 @@ impl View {
         *write(&self.pools) = Pools::new(image.pools, image.tombstones.into_iter().collect());
         self.workers.replace(image.workers);
         self.sandboxes.replace(image.sandboxes, image.ended);
+        *write(&self.sandboxes.used_ids) = image.used_ids.into_iter().collect();
         if self.revision() >= 2 {
             self.sandboxes.bound_ended_by_tenant();
         }

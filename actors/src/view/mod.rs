@@ -17,6 +17,7 @@ mod sandboxes;
 mod templates;
 mod tokens;
 mod usage;
+mod used_ids;
 mod workers;
 
 use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -45,6 +46,7 @@ pub(crate) use sandboxes::tally;
 pub(crate) use templates::Templates;
 pub use tokens::seeded_token;
 pub(crate) use tokens::{MAX_REVOCATIONS, is_lasting_admin, proof_of_revocation};
+pub(crate) use used_ids::TenantsIds;
 use workers::Workers;
 
 /// How far a follower of the feed may fall behind before it must read the log instead.

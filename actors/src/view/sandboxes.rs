@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use super::ended::{Ended, EndedEntry, Eviction, abridged, text_bytes};
+use super::used_ids::UsedIds;
 use super::{View, read, write};
 use crate::cores::{MANY_SANDBOXES, map_on_all_cores};
 use crate::region::no_such_sandbox;
@@ -33,6 +34,7 @@ pub(super) struct Sandboxes {
     /// By the index of their `SandboxClaimed`.
     by_arrival: RwLock<BTreeMap<u64, Uid>>,
     ended: RwLock<Ended>,
+    pub used_ids: RwLock<UsedIds>,
     usage: RwLock<HashMap<TenantId, Usage>>,
 }
 
@@ -96,6 +98,7 @@ impl Sandboxes {
     pub fn drop_ended_before(&self, time: Timestamp) {
         let mut evictions = Vec::new();
         write(&self.ended).drop_before(time, &mut evictions);
+        write(&self.used_ids).drop_before(time);
         self.evict(evictions);
     }
 
@@ -111,14 +114,13 @@ impl Sandboxes {
     fn evict(&self, evictions: Vec<Eviction>) {
         for eviction in evictions {
             match eviction {
-                Eviction::Drop(arrival) => {
-                    // It is absent if a new claim has taken over its id.
-                    let uid = write(&self.by_arrival).remove(&arrival);
-                    let is_it = |_: &Uid, entry: &Entry| entry.record.arrival == arrival;
-                    if let Some((_, entry)) = uid.and_then(|uid| self.by_uid.remove_if(&uid, is_it))
-                        && is_named(&entry.record)
+                Eviction::Drop(arrival) => drop(self.remove(arrival)),
+                Eviction::DropEarly(arrival) => {
+                    if let Some(record) =
+                        self.remove(arrival).filter(|record| is_named(record) && record.holds_its_id())
+                        && let Some(ending) = record.ending()
                     {
-                        self.by_name.remove(&entry.record.key);
+                        write(&self.used_ids).add(&record.key, ending.ended_at);
                     }
                 }
                 Eviction::Abridge(arrival) => {
@@ -134,7 +136,19 @@ impl Sandboxes {
         }
     }
 
+    /// None if a new claim has taken over its id.
+    fn remove(&self, arrival: u64) -> Option<Arc<SandboxRecord>> {
+        let uid = write(&self.by_arrival).remove(&arrival)?;
+        let (_, Entry { record, .. }) =
+            self.by_uid.remove_if(&uid, |_, entry| entry.record.arrival == arrival)?;
+        if is_named(&record) {
+            self.by_name.remove(&record.key);
+        }
+        Some(record)
+    }
+
     pub fn drop_ended_of(&self, tenant: &TenantId) {
+        write(&self.used_ids).forget_tenant(tenant);
         let is_meant = |record: &SandboxRecord| record.key.tenant == *tenant && record.ending().is_some();
         let meant = self.by_uid.iter().filter(|entry| is_meant(&entry.record));
         for record in meant.map(|entry| Arc::clone(&entry.record)).collect::<Vec<_>>() {
@@ -239,6 +253,11 @@ impl SandboxFilter {
 impl View {
     pub fn sandbox(&self, key: &SandboxKey) -> Result<Arc<SandboxRecord>, ApiError> {
         self.sandboxes.get(key).ok_or_else(|| no_such_sandbox(key))
+    }
+
+    /// For an id that names no record. An end before `since` has freed it.
+    pub(crate) fn check_id_is_free(&self, key: &SandboxKey, since: Timestamp) -> Result<(), ApiError> {
+        read(&self.sandboxes.used_ids).check_is_free(key, since)
     }
 
     /// Whichever tenant's it is. A sandbox that was claimed without an id has its uid for one.
@@ -349,7 +368,8 @@ impl View {
     }
 
     pub(crate) fn earliest_end(&self) -> Option<Timestamp> {
-        read(&self.sandboxes.ended).earliest_end()
+        let of_ids = read(&self.sandboxes.used_ids).earliest_batch_end();
+        read(&self.sandboxes.ended).earliest_end().into_iter().chain(of_ids).min()
     }
 }
 

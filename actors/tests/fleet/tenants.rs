@@ -1,6 +1,9 @@
 use futures::future::join_all;
 use sandfleet_actors::{Caller, Control};
-use sandfleet_events::{Claim, Digest, ErrorCode, Join, NewToken, Role, TenantId, TokenId, Uid};
+use sandfleet_events::frame::Frame;
+use sandfleet_events::{
+    Claim, Digest, ErrorCode, Event, Join, NewToken, Role, SandboxEvent, TenantId, TokenId, Uid,
+};
 use serde_json::{Value, json};
 
 use crate::world::{Manner, World, key, pass, template};
@@ -137,4 +140,43 @@ async fn a_request_whose_token_was_revoked_on_its_way_is_refused() {
         fleet.control(Control::SaveTemplate(template("own", "default", "one", json!({})))).await.err(),
     ];
     assert_eq!(refusals.map(|error| error.map(|error| error.code)), [Some(ErrorCode::Unauthenticated); 3]);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_retry_runs_nothing_though_later_ends_have_pushed_its_record_out() {
+    let world = World::new().await;
+    world.claim("first", json!({})).await;
+    world.release("first").await;
+    let own: Vec<_> = world
+        .events()
+        .into_iter()
+        .filter_map(|event| match event {
+            Event::Sandbox(event) => Some(event),
+            _ => None,
+        })
+        .collect();
+    let view = &world.leader.view;
+    // Through the actors, so many would take a minute.
+    for thousands in 0..200 {
+        let others = (0..1000).flat_map(|number| {
+            let uid = Uid(thousands * 1000 + number);
+            [&own[0], &own[own.len() - 1]]
+                .map(|event| SandboxEvent { sandbox: uid.into(), uid, ..event.clone() }.into())
+        });
+        let head = view.position().head;
+        let (first_index, previous) = (head.index + 1, head.hash);
+        let frame = Frame {
+            term: head.term,
+            first_index,
+            at: head.at,
+            previous,
+            hash: previous,
+            events: others.collect(),
+        };
+
+        view.apply(view.position().sequence + 1, frame).unwrap();
+    }
+    assert!(view.sandbox(&key("first")).is_err());
+
+    assert_eq!(world.submit("first", json!({})).await.unwrap_err().code, ErrorCode::AlreadyExists);
 }

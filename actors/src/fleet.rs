@@ -21,7 +21,7 @@ use crate::{ConcurrencyLimit, FairShares, Party, Reported, text_bytes};
 /// One party's requests that a lane takes at once. Past it, the answer is `overloaded`.
 pub(crate) const MAX_REQUESTS: usize = 8192;
 /// So many of them are with the actors, and so ahead of others' work. It is enough to keep the frames full.
-const MAX_HANDED_OVER: u32 = 2048;
+const MAX_HANDED_OVER: u32 = 512;
 /// Changes to settings commit one at a time, so fewer of those may be ahead.
 const MAX_CONTROLS_HANDED_OVER: u32 = 64;
 /// A claim counts as one more request for each time that it has this much text.

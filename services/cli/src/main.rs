@@ -1,6 +1,7 @@
 //! The `sandfleet` command: one binary for the server, the agent, the guest and their clients.
 
 mod accepting;
+mod allocator;
 mod arguments;
 mod audit;
 mod bench;
@@ -45,9 +46,6 @@ use clap::{CommandFactory, Parser};
 use arguments::{Arguments, Command, Global};
 use sandbox::SandboxCommand;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Where the exit status is a command's own, this one stands for a failure of sandfleet's.
 const COULD_NOT_RUN: u8 = 125;
 
@@ -75,7 +73,10 @@ fn main() -> ExitCode {
 
 fn start(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let mut builder = match arguments.command {
-        Command::Server(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Server(_) => {
+            allocator::give_memory_back_soon();
+            tokio::runtime::Builder::new_multi_thread()
+        }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let runtime = builder.enable_all().build()?;

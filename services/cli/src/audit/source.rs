@@ -58,7 +58,8 @@ fn bad_frame(place: std::fmt::Arguments<'_>, head: Head) -> String {
 fn begin(reader: &mut impl Reader, base: Image) -> anyhow::Result<()> {
     let Head { index, at, .. } = base.head();
     output::note(format_args!(
-        "the log has been trimmed up to event {index}, at {at}: the events up to it are gone"
+        "the log has been trimmed up to event {index}, at {at}: it now begins with event {}",
+        index + 1
     ));
     reader.begin(base)
 }

@@ -10,7 +10,6 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
-use rustix::time::{ClockId, clock_gettime};
 use sandfleet_actors::Clock;
 use sandfleet_events::Timestamp;
 
@@ -28,8 +27,7 @@ static BOOT: LazyLock<Option<String>> = LazyLock::new(|| {
 });
 
 fn uptime_micros() -> i64 {
-    let uptime = clock_gettime(ClockId::Boottime);
-    uptime.tv_sec * 1_000_000 + uptime.tv_nsec / 1000
+    sandfleet_guest::lease::uptime().as_micros() as i64
 }
 
 fn boot_time_by_wall_clock() -> i64 {

@@ -130,7 +130,7 @@ impl System {
     }
 
     /// Whose appends this node's replica of the log takes now. None if it does not answer.
-    pub(crate) async fn log_leader_known_to(&self, node: &str) -> Option<String> {
+    pub async fn log_leader_known_to(&self, node: &str) -> Option<String> {
         let question = json!({"accounts": true, "streams": true, "server_name": node, "exact_match": true});
         let answer =
             self.0.nats.request("$SYS.REQ.SERVER.PING.JSZ", question.to_string().into()).await.ok()?;

@@ -93,6 +93,9 @@ async fn while_a_nats_follower_is_away_a_read_needs_the_other_ones_word() {
         followers.iter().any(|peer| peer.last_contact() > Some(Duration::from_secs(3)))
     })
     .await;
+    let group = bus.log_replicas(None).await.unwrap().group;
+    let other = group.replicas.iter().min_by_key(|peer| peer.last_contact()).unwrap();
+    assert_eq!(system.log_leader_known_to(&other.name).await, Some(group.leader));
     until("the other vouches", async || log.confirmed_last_sequence(Some(&system)).await.is_ok()).await;
 
     // With no answer from the system account, the follower's next contact is the proof.

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use sandfleet_events::frame::FrameBuilder;
+use tokio::sync::oneshot;
 
 use super::batch::{Batch, Effect};
 
@@ -17,6 +18,8 @@ pub(super) struct Draft {
 pub(crate) struct Backlog {
     drafts: VecDeque<Draft>,
     journal: Activity,
+    /// Told of the next event.
+    watcher: Option<oneshot::Sender<()>>,
 }
 
 #[derive(Default, PartialEq)]
@@ -33,6 +36,9 @@ impl Backlog {
     pub fn add(&mut self, batch: Batch) -> bool {
         if self.journal == Activity::Deposed {
             return false;
+        }
+        if let Some(watcher) = self.watcher.take_if(|_| !batch.events.is_empty()) {
+            let _ = watcher.send(());
         }
         for event in batch.events {
             self.last(|draft| !draft.frame.is_full()).frame.push(event);
@@ -55,8 +61,21 @@ impl Backlog {
         self.drafts.pop_front()
     }
 
+    pub(super) fn next_event(&mut self) -> oneshot::Receiver<()> {
+        let (watcher, event) = oneshot::channel();
+        self.watcher = Some(watcher);
+        event
+    }
+
+    /// They go first, with the next frame.
+    pub(super) fn put_back(&mut self, effects: Vec<Effect>) {
+        if let Some(next) = self.drafts.front_mut() {
+            next.effects.splice(..0, effects);
+        }
+    }
+
     /// Every reply is dropped from now on, which tells its caller that the server stepped down.
     pub(super) fn close(&mut self) {
-        *self = Self { drafts: VecDeque::new(), journal: Activity::Deposed };
+        *self = Self { journal: Activity::Deposed, ..Self::default() };
     }
 }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use futures::future::{Either, select};
 use sandfleet_events::agent::Order;
 use sandfleet_events::frame::{Frame, Head};
 use sandfleet_events::{Timestamp, WorkerId};
@@ -96,22 +97,45 @@ impl Journal {
 
     fn write(&mut self, ctx: &mut Context<Self>) {
         let Some(Draft { frame: builder, effects }) = self.backlog.borrow_mut().take() else { return };
+        if builder.is_empty() {
+            return self.prove_leadership(effects, ctx);
+        }
         let Position { sequence, head, .. } = self.committed;
-        // Effects with no event still show this leader's state, so they wait for proof that it leads.
-        let (frame, written, expected) = if builder.is_empty() {
-            (None, self.log.last_sequence(), sequence)
-        } else {
-            let (frame, bytes) = builder.finish(&head, head.term, self.clock.now());
-            (Some(frame), self.log.append(sequence, bytes), sequence + 1)
-        };
-        ctx.spawn(written.into_actor(self).map(move |result, journal, ctx| {
-            let outcome = result
-                .and_then(|last| if last == expected { Ok(()) } else { Err(LogError::Fenced) })
-                .and_then(|()| journal.finish(expected, frame, effects, ctx));
-            if let Err(error) = outcome {
-                journal.step_down(error, ctx);
+        let (frame, bytes) = builder.finish(&head, head.term, self.clock.now());
+        let written = self.log.append(sequence, bytes).into_actor(self);
+        ctx.spawn(
+            written
+                .map(move |last, journal, ctx| journal.go_on(last, sequence + 1, Some(frame), effects, ctx)),
+        );
+    }
+
+    /// Effects with no event still show this leader's state, so they wait for proof that it leads. A frame is such
+    /// a proof too, so none waits behind this one.
+    fn prove_leadership(&mut self, effects: Vec<Effect>, ctx: &mut Context<Self>) {
+        let proof = select(self.log.last_sequence(), self.backlog.borrow_mut().next_event());
+        ctx.spawn(proof.into_actor(self).map(|first, journal, ctx| match first {
+            Either::Left((last, _)) => journal.go_on(last, journal.committed.sequence, None, effects, ctx),
+            Either::Right(_) => {
+                journal.backlog.borrow_mut().put_back(effects);
+                ctx.notify(Write);
             }
         }));
+    }
+
+    fn go_on(
+        &mut self,
+        last: Result<u64, LogError>,
+        expected: u64,
+        frame: Option<Frame>,
+        effects: Vec<Effect>,
+        ctx: &mut Context<Self>,
+    ) {
+        let outcome = last
+            .and_then(|last| if last == expected { Ok(()) } else { Err(LogError::Fenced) })
+            .and_then(|()| self.finish(expected, frame, effects, ctx));
+        if let Err(error) = outcome {
+            self.step_down(error, ctx);
+        }
     }
 
     fn finish(

@@ -104,3 +104,16 @@ async fn after_a_restart_only_a_start_that_its_agent_vouches_it_never_tried_is_p
         assert_eq!(world.worker("w1").status.observed_epoch, 2.into());
     }
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_slow_proof_of_leadership_holds_up_no_write() {
+    let world = World::new().await;
+    world.join_all(&["w1"]).await;
+    world.claim("a", json!({})).await;
+    world.disk.hides_its_end.store(true, std::sync::atomic::Ordering::Relaxed);
+    let repeat = tokio::task::spawn_local(world.submit("a", json!({})));
+    pass(1).await;
+    assert!(!repeat.is_finished());
+    tokio::time::timeout(seconds(1), world.renew("a", 900)).await.unwrap().unwrap();
+    assert!(!repeat.await.unwrap().unwrap().is_new);
+}

@@ -75,6 +75,8 @@ pub struct Agent {
 pub struct Disk {
     log: MemoryLog,
     pub is_open: watch::Sender<bool>,
+    /// It then takes appends, and never says where the log ends.
+    pub hides_its_end: AtomicBool,
 }
 
 /// One server's way to the disk. Once that is cut, nothing can leave its actors, as after a crash.
@@ -106,6 +108,9 @@ impl Log for Cable {
     }
 
     fn last_sequence(&self) -> BoxFuture<'static, Result<u64, LogError>> {
+        if self.disk.hides_its_end.load(Ordering::Relaxed) {
+            return std::future::pending().boxed();
+        }
         self.carry(MemoryLog::last_sequence)
     }
 }
@@ -174,7 +179,11 @@ impl World {
         let start = frames
             .last()
             .map_or(Timestamp::from_millis(1_800_000_000_000), |last| Frame::decode(last).unwrap().at);
-        let disk = Arc::new(Disk { log: MemoryLog::with_frames(frames), is_open: watch::Sender::new(true) });
+        let disk = Arc::new(Disk {
+            log: MemoryLog::with_frames(frames),
+            is_open: watch::Sender::new(true),
+            hides_its_end: false.into(),
+        });
         let (clock, settings, agents) =
             (Arc::new(VirtualClock::starting_at(start)), Arc::new(settings), Agents::default());
         Self {

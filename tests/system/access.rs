@@ -200,7 +200,10 @@ async fn a_follower_misses_nothing_of_a_burst_and_one_that_has_gone_holds_nothin
     let (mut shown, mut output) = (String::new(), BufReader::new(follower.stdout.take().unwrap()));
     soon("the first line comes", output.read_line(&mut shown)).await.unwrap();
     let go = async |id: &str| http.raw("PUT", &format!("sandboxes/{id}/files?path=/tmp/go"), "").await;
-    tokio::join!(go("followed"), soon("the rest comes", output.read_to_string(&mut shown))).1.unwrap();
+    go("followed").await;
+    // Nobody reads the follower's own output meanwhile.
+    http.until("sandboxes/followed", json!({"status": {"exit_code": 0}})).await;
+    soon("the rest comes", output.read_to_string(&mut shown)).await.unwrap();
     let lines: String = (0..=200_000).map(|number| format!("€{number}\n")).collect();
     assert!(shown == lines, "{} of {} bytes", shown.len(), lines.len());
 
@@ -212,5 +215,7 @@ async fn a_follower_misses_nothing_of_a_burst_and_one_that_has_gone_holds_nothin
         json!({"truncated": true, "written": lines.len()}),
     )
     .await;
-    assert_eq!(http.get("sandboxes/left/logs?offset=5").await.0, 400);
+    for query in ["offset=5", "follower=a&offset=99999999", "follower=a.b"] {
+        assert_eq!(http.get(&format!("sandboxes/left/logs?{query}")).await.0, 400, "{query}");
+    }
 }

@@ -79,7 +79,7 @@ impl Outputs {
         if let Some((mut follower, present)) = follower.zip(tail.as_ref()) {
             // One that has only just come, or has missed some, goes on from what it gets now.
             if follower.offset < present.written - present.bytes.len() as u64 {
-                follower.offset = present.written - (char::MAX_LEN_UTF8 as u64 - 1);
+                follower.offset = present.written.saturating_sub(char::MAX_LEN_UTF8 as u64 - 1);
             }
             self.followers.note(driver, sandbox, follower);
         }

@@ -12,6 +12,8 @@ const RING_BYTES: usize = 64 << 10;
 const RING_START: u64 = 8;
 /// One more than the follower's offset, or 0 if there is none.
 const FOLLOWER_AT: u64 = RING_START + RING_BYTES as u64;
+/// The count that the writer is about to reach, so that a reader can tell which bytes it has overtaken.
+const WRITING_TO_AT: u64 = FOLLOWER_AT + 8;
 /// A follower that has not moved on for this long holds the writer back no more.
 pub const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(3);
 const FOLLOWER_POLL_INTERVAL: Duration = Duration::from_millis(2);
@@ -43,9 +45,13 @@ impl TailWriter {
             let position = self.total % RING_BYTES as u64;
             let (part, rest) =
                 bytes.split_at(bytes.len().min(PART_BYTES).min(RING_BYTES - position as usize));
-            self.until_room_for(part.len()).await;
+            let end = self.total + part.len() as u64;
+            if end > RING_BYTES as u64 {
+                self.until_room_for(part.len()).await;
+                self.file.write_all_at(&end.to_le_bytes(), WRITING_TO_AT)?;
+            }
             self.file.write_all_at(part, RING_START + position)?;
-            self.total += part.len() as u64;
+            self.total = end;
             self.file.write_all_at(&self.total.to_le_bytes(), 0)?;
             bytes = rest;
         }
@@ -80,7 +86,10 @@ impl Tail {
         if is_truncated {
             bytes.rotate_left((total % RING_BYTES as u64) as usize);
         }
-        Ok(Self { bytes, is_truncated, written: total })
+        let first_whole = read_number(file, WRITING_TO_AT)?.saturating_sub(RING_BYTES as u64);
+        let overtaken = first_whole.saturating_sub(total - bytes.len() as u64).min(bytes.len() as u64);
+        bytes.drain(..overtaken as usize);
+        Ok(Self { bytes, is_truncated: is_truncated || overtaken > 0, written: total })
     }
 
     /// What came after the first `offset` bytes. Unless it is the last, it ends with a whole character.
@@ -118,7 +127,11 @@ mod tests {
                     == Tail { bytes: kept, is_truncated: all.len() > RING_BYTES, written: all.len() as u64 }
             );
         }
-        assert_eq!(file.metadata().unwrap().len(), RING_START + RING_BYTES as u64);
+        assert_eq!(file.metadata().unwrap().len(), WRITING_TO_AT + 8);
+
+        // As a reader finds it while ten more bytes are being written.
+        file.write_all_at(&(all.len() as u64 + 10).to_le_bytes(), WRITING_TO_AT).unwrap();
+        assert!(Tail::read(&file).unwrap().bytes == all[all.len() + 10 - RING_BYTES..]);
     }
 
     #[test]

@@ -5,39 +5,72 @@ use std::time::Duration;
 
 use sandfleet_events::{Logs, Sandbox, SandboxId, Uid};
 use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 
 use super::describe_end;
 use crate::arguments::Global;
 use crate::client::{Call, Client};
 use crate::output;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const SHORTEST_POLL_INTERVAL: Duration = Duration::from_millis(1);
+const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// After an answer of this size the command may be waiting for its follower.
 const BUSY_BYTES: usize = 16 << 10;
+/// Of up to 64 KiB each. They wait here for a reader such as a pager, and the command goes on.
+const MAX_UNPRINTED_ANSWERS: usize = 4096;
 
 pub async fn run(global: &Global, client: &Client, id: &SandboxId, follows: bool) -> anyhow::Result<()> {
-    let (state, follower) = (Call::get(format_args!("sandboxes/{id}")), follows.then(|| Uid(rand::random())));
-    let mut seen = 0;
+    let ((answers, mut unprinted), is_json) = (mpsc::channel(MAX_UNPRINTED_ANSWERS), global.json);
+    let printing = spawn_blocking(move || {
+        let mut all = std::iter::from_fn(|| unprinted.blocking_recv()).enumerate();
+        all.try_for_each(|(number, logs)| print(&logs, is_json, number == 0))
+    });
+    let end = tokio::select! {
+        end = read(client, id, follows, &answers) => end,
+        () = answers.closed() => Ok(None),
+    };
+    drop(answers);
+    printing.await??;
+    if let Some(end) = end?.filter(|_| !is_json) {
+        output::note(format_args!("sandbox {id} {end}"));
+    }
+    Ok(())
+}
+
+/// Gives how the sandbox has ended, if it has.
+async fn read(
+    client: &Client,
+    id: &SandboxId,
+    follows: bool,
+    answers: &mpsc::Sender<Logs>,
+) -> anyhow::Result<Option<String>> {
+    let (mut state, follower) =
+        (Call::get(format_args!("sandboxes/{id}")), follows.then(|| Uid(rand::random())));
+    let (mut seen, mut interval) = (0, LONGEST_POLL_INTERVAL);
     loop {
         // The state comes first, so that the last look at the output is after the end.
         let end = describe_end(&ask::<Sandbox>(client, &state, follows).await?);
+        // A fresh read waits for an election, and the follower would lose its place meanwhile.
+        state = Call::get(format_args!("sandboxes/{id}")).with("stale", [true]);
         let logs = Call::get(format_args!("sandboxes/{id}/logs"))
             .with("follower", follower)
             .with("offset", follower.map(|_| seen));
         let news = after(seen, ask(client, &logs, follows).await?);
+        interval = if news.output.len() < BUSY_BYTES {
+            LONGEST_POLL_INTERVAL.min(interval * 2)
+        } else {
+            SHORTEST_POLL_INTERVAL
+        };
         if news.written > seen || !follows {
-            print(global, &news)?;
+            seen = news.written;
+            // The printer's own error says why it takes no more.
+            let _ = answers.send(news).await;
         }
         if end.is_some() || !follows {
-            if let Some(end) = end.filter(|_| !global.json) {
-                output::note(format_args!("sandbox {id} {end}"));
-            }
-            return Ok(());
+            return Ok(end);
         }
-        seen = seen.max(news.written);
-        if news.output.len() < BUSY_BYTES {
-            tokio::time::sleep(POLL_INTERVAL).await;
-        }
+        tokio::time::sleep(interval).await;
     }
 }
 
@@ -55,12 +88,16 @@ fn after(seen: u64, mut logs: Logs) -> Logs {
     logs
 }
 
-fn print(global: &Global, logs: &Logs) -> io::Result<()> {
-    if global.json {
+fn print(logs: &Logs, is_json: bool, is_first: bool) -> io::Result<()> {
+    if is_json {
         return output::json(logs);
     }
     if logs.truncated {
-        output::note("earlier output was dropped");
+        output::note(if is_first {
+            "earlier output was dropped"
+        } else {
+            "output is missing here: this follower was out of touch for over 3 s"
+        });
     }
     let mut stdout = io::stdout();
     let escaped = stdout.is_terminal().then(|| output::escaped(&logs.output, &['\n', '\t']));

@@ -36,12 +36,22 @@ pub(super) async fn exec(api: State, Id(id): Id<SandboxId>, query: Query, body: 
         ("offset" = Option<u64>, Query, description = "With `follower`: the `written` of your last answer. The default is 0.")),
     responses((status = 200, body = Logs, description = "Both outputs together")))]
 pub(super) async fn logs(api: State, Id(id): Id<SandboxId>, mut query: Query) -> Answer {
-    let follower = match (query.take("follower")?, query.number("offset")?) {
+    let name = query.text("follower")?.map(|name| name.parse()).transpose();
+    let name = name.map_err(|_| ApiError::invalid("follower: use 1 to 128 letters, digits, `-` and `_`"))?;
+    let follower = match (name, query.number("offset")?) {
         (None, Some(_)) => return Err(ApiError::invalid("offset: needs a `follower`: name one").into()),
         (id, offset) => id.map(|id| LogFollower { id, offset: offset.unwrap_or(0) }),
     };
     query.finish()?;
-    ok(&api.logs(&query.key(id), follower).await?)
+    let logs = api.logs(&query.key(id), follower).await?;
+    match logs.offset.filter(|&offset| offset > logs.written) {
+        Some(offset) => Err(ApiError::invalid(format!(
+            "offset: {offset} is past the output's end: use at most {}",
+            logs.written
+        ))
+        .into()),
+        None => ok(&logs),
+    }
 }
 
 /// Read how much CPU, memory and disk a sandbox uses

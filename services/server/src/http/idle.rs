@@ -6,8 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, ready};
 
 use axum::body::{Body, HttpBody};
+use axum::http::{HeaderValue, Request};
 use bytes::Bytes;
 use hyper::body::{Frame, Incoming, SizeHint};
+use sandfleet_events::Digest;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 use super::serving::Refused;
@@ -17,6 +19,23 @@ const READ_BYTES: usize = 512;
 const MAX_HEAD_BYTES: usize = 4 << 10;
 /// As in hyper.
 const MAX_HEADERS: usize = 100;
+const CREDENTIALS: [&str; 2] = ["authorization", "x-api-key"];
+
+/// What a request shares with its repeats. A proxy sends several callers' requests on one connection.
+#[derive(Debug, PartialEq)]
+pub(super) struct Likeness(Digest);
+
+impl Likeness {
+    fn new(method: &str, path: &str, credentials: [Option<&[u8]>; 2]) -> Self {
+        let [token, key] = credentials.map(Option::unwrap_or_default);
+        Self(Digest::of(&[method.as_bytes(), path.as_bytes(), token, key]))
+    }
+
+    pub fn of<B>(request: &Request<B>) -> Self {
+        let header = |name| request.headers().get(name).map(HeaderValue::as_bytes);
+        Self::new(request.method().as_str(), request.uri().path(), CREDENTIALS.map(header))
+    }
+}
 
 /// Exchanges are numbered from 1. A late word from an earlier one's body then says nothing of the present one.
 #[derive(Default)]
@@ -182,15 +201,20 @@ impl<Io: AsyncRead + Unpin> Stream<Io> {
         Ok(())
     }
 
-    pub fn is_next_path(&self, path: &str) -> bool {
-        self.parse(|target, _| target.and_then(|target| target.split('?').next()) == Some(path))
+    pub fn next_request(&self) -> Option<Likeness> {
+        self.parse(|request, _| {
+            let header = |name: &str| {
+                Some(request.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?.value)
+            };
+            Some(Likeness::new(request.method?, request.path?.split('?').next()?, CREDENTIALS.map(header)))
+        })
     }
 
-    fn parse(&self, check: impl FnOnce(Option<&str>, httparse::Result<usize>) -> bool) -> bool {
+    fn parse<T>(&self, read: impl FnOnce(&httparse::Request<'_, '_>, httparse::Result<usize>) -> T) -> T {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
         let status = request.parse(&self.unread);
-        check(request.path, status)
+        read(&request, status)
     }
 }
 
@@ -229,5 +253,23 @@ impl<Io: AsyncWrite + Unpin> AsyncWrite for Stream<Io> {
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.progress.state().is_closing = true;
         Pin::new(&mut self.io).poll_shutdown(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_same_callers_same_route_is_a_repeat() {
+        let refused = Request::post("/v1/sandboxes?wait=none").header("authorization", "Bearer a").body(());
+        let refused = Some(Likeness::of(&refused.unwrap()));
+        let is_repeat = |route: &str, token: &str| {
+            let head = format!("{route} HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n");
+            Stream::new(tokio::io::empty()).with_unread(head.as_bytes()).next_request() == refused
+        };
+        assert!(is_repeat("POST /v1/sandboxes", "a"));
+        assert!(!is_repeat("POST /v1/sandboxes", "b"));
+        assert!(!is_repeat("DELETE /v1/sandboxes?pool=ci", "a"));
     }
 }

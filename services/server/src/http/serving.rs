@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 
 use super::connections::Connection;
 use super::gate::Routes;
-use super::idle::{Progress, Stream};
+use super::idle::{Likeness, Progress, Stream};
 use super::ticket::{Peer, RefusedParty};
 use crate::api::until_closed;
 
@@ -36,7 +36,7 @@ const RETRY_TURN: Duration = Duration::from_millis(250);
 /// The last request was refused as one too many.
 pub(super) struct Refused {
     party: Party,
-    path: String,
+    request: Likeness,
 }
 
 impl Routes {
@@ -48,7 +48,10 @@ impl Routes {
             let mut stream = Stream::new(io);
             // A client that breaks off is no fault of the server's.
             while let Ok(Ok(())) = timeout(IDLE_TIMEOUT, stream.read_head()).await {
-                let refused = stream.progress.take_refusal().filter(|last| stream.is_next_path(&last.path));
+                let refused = stream
+                    .progress
+                    .take_refusal()
+                    .filter(|last| stream.next_request().as_ref() == Some(&last.request));
                 let turn = match refused {
                     Some(Refused { party, .. }) => Some(Box::pin(self.wait_for_retry(&peer, party)).await),
                     None => None,
@@ -116,17 +119,17 @@ impl Routes {
     ) -> impl Future<Output = Result<axum::response::Response, Infallible>> + use<> {
         let exchange = progress.begin_exchange();
         let is_crowded = peer.connection.as_ref().is_some_and(|connection| connection.is_crowded());
-        let watched = is_crowded.then(|| (Arc::clone(progress), request.uri().path().to_owned()));
+        let watched = is_crowded.then(|| (Arc::clone(progress), Likeness::of(&request)));
         let request = request
             .map(|body| if is_crowded { progress.watch_request(exchange, body) } else { Body::new(body) });
         self.answer_request(peer, request).map(move |mut response| {
-            let Some((progress, path)) =
+            let Some((progress, request)) =
                 watched.filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS)
             else {
                 return Ok(response);
             };
             if let Some(RefusedParty(party)) = response.extensions_mut().remove() {
-                progress.note_refusal(Refused { party, path });
+                progress.note_refusal(Refused { party, request });
             }
             Ok(response.map(|body| progress.watch_answer(exchange, body)))
         })

@@ -137,6 +137,8 @@ async fn the_logs_time_follows_most_clocks_only_once_no_sandbox_lives() {
     })
     .await;
 
+    http.until("history", json!({"is_trimmed": false})).await;
+
     // Once the clocks are mended, events have their true dates again, and the past can be asked about.
     clock.set("+0");
     until("the time is set back", async || {
@@ -153,6 +155,7 @@ async fn the_logs_time_follows_most_clocks_only_once_no_sandbox_lives() {
     let at = time(&http.history("sandbox=b&type=SandboxStarted").await[0]["at"]);
     assert!(at <= SystemClock.now() + CLOCK_TOLERANCE, "{at}");
     http.delete("sandboxes/b").await;
-    http.until(&format!("fleet/workers/sim-1?at={at}"), json!({"worker": {"id": "sim-1"}})).await;
+    http.until(&format!("fleet/workers/sim-1?at={at}"), json!({"worker": {"status": {"sandboxes": 1}}}))
+        .await;
     cluster.check_log().await;
 }

@@ -75,8 +75,8 @@ impl Archive {
 
     /// The state after the last frame that is no later than `at`.
     async fn rewind(&mut self, at: Timestamp, last: u64) -> Result<&View, ApiError> {
-        let is_read =
-            self.chronicle.head().at > at || self.catch_up(last).await? || self.chronicle.head().at > at;
+        // A later frame may have set the time back.
+        let is_read = self.catch_up(last).await? || self.chronicle.head().at > at;
         self.chronicle.beginning().check_covers(at)?;
         let cursor = self.cursor.take().filter(|cursor| cursor.position().head.at <= at);
         let start = if is_read {

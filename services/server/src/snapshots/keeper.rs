@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::TryStreamExt;
-use sandfleet_actors::{Fleet, Image, Snapshots};
+use sandfleet_actors::{CLOCK_TOLERANCE, Fleet, Image, Snapshots};
 use sandfleet_bus::internal::{Bus, BusError, EventLog, Fill, Reminder, SnapshotName, pack};
 use sandfleet_events::frame::Head;
 use sandfleet_events::{OperatorChange, Timestamp};
@@ -139,7 +139,9 @@ impl Keeper {
         };
         let (now, head) = (crate::clock::now(), self.api.view.position().head);
         let new_events = head.index.saturating_sub(index);
-        if now < at + self.settings.interval && new_events < self.settings.after_events.max(1) {
+        // One that is dated in the future is from before the time was set back.
+        let is_recent = (at - CLOCK_TOLERANCE..at + self.settings.interval).contains(&now);
+        if is_recent && new_events < self.settings.after_events.max(1) {
             return Ok(());
         }
         *last = Some((head.index, now));

@@ -145,8 +145,10 @@ impl RegionActor {
         let was_in_doubt =
             |reason| reason == Reason::Vanished || known.may_have_run && reason != Reason::Released;
         match known.ending() {
-            // It was given up for what became of another worker, which had failed to start it.
-            Some(ending) if was_in_doubt(ending.reason) && !is_here => {
+            // It was given up for what became of an earlier binding, under which it had not started.
+            Some(ending)
+                if was_in_doubt(ending.reason) && (!is_here || ending.reason == Reason::WorkerRestarted) =>
+            {
                 self.judge_unknown(pool, entry, origin, ctx)
             }
             None if is_here || known.state() == SandboxState::Starting || self.is_doubted(&known) => {

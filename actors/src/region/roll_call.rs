@@ -20,8 +20,8 @@ pub(super) struct RollCall {
 
 impl RollCall {
     pub fn if_due(settings: &Settings, now: Timestamp) -> Option<Self> {
-        let ends_at = settings.milestones.restored_at? + settings.heartbeats.not_ready_after;
-        (now < ends_at).then_some(Self { ends_at, claims: Vec::new() })
+        let ends_at = now + settings.heartbeats.not_ready_after;
+        settings.is_after_restore(now).then_some(Self { ends_at, claims: Vec::new() })
     }
 }
 
@@ -30,7 +30,7 @@ impl RegionActor {
     pub(super) fn check_roll_call(&mut self, now: Timestamp, ctx: &mut Context<Self>) -> Option<Timestamp> {
         let ends_at = self.roll_call.as_ref()?.ends_at;
         let workers = self.shared.view.worker_records();
-        if now < ends_at && workers.iter().any(|worker| worker.is_unverified || !worker.spared.is_empty()) {
+        if now < ends_at && workers.iter().any(|worker| worker.may_tell_of_more()) {
             return Some(now + CHECK_INTERVAL);
         }
         self.roll_call.take()?.claims.into_iter().for_each(|claim| self.handle(claim, ctx));

@@ -10,8 +10,8 @@ use sandfleet_events::{
     Owner, SandboxChange, SandboxEvent, TenantId, Timestamp, Uid, WorkerChange, WorkerState,
 };
 
-use super::Liveness;
 use super::step::{Step, Tell};
+use super::{Liveness, WorkerRecord};
 use crate::image::MAX_VERSION;
 use crate::planner::{Availability, PlannerCommand, Reservation};
 use crate::region::{Findings, RegionCommand};
@@ -58,6 +58,13 @@ pub(crate) struct Adoption {
 /// An agent that says less of a sandbox leaves it spared until it ends.
 fn is_adoptable(entry: &RosterEntry) -> bool {
     entry.size.is_some() && entry.deadline.is_some() && entry.version < MAX_VERSION / 2
+}
+
+impl WorkerRecord {
+    /// Whether its agent is expected to bring sandboxes that the log lacks.
+    pub(crate) fn may_tell_of_more(&self) -> bool {
+        self.liveness == Liveness::Ready && (self.is_unverified || self.spared.values().any(is_adoptable))
+    }
 }
 
 impl Step<'_> {

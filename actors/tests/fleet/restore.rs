@@ -122,13 +122,28 @@ fn as_held(sandbox: &Sandbox) -> (RosterEntry, Living) {
 
 /// Has w1's agent beat, and answer rosters until none is asked for. With no `recollection` it is of revision 1.
 async fn report(world: &World, entries: &[RosterEntry], recollection: Option<Recollection>) {
-    world.join("w1", Manner::Obedient, json!({"roster_digest": Uid(1), "sandboxes": entries.len()})).await;
+    report_in_epoch(world, 1, entries, recollection).await;
+}
+
+async fn report_in_epoch(
+    world: &World,
+    epoch: u32,
+    entries: &[RosterEntry],
+    recollection: Option<Recollection>,
+) {
+    world
+        .join(
+            "w1",
+            Manner::Obedient,
+            json!({"epoch": epoch, "roster_digest": Uid(1), "sandboxes": entries.len()}),
+        )
+        .await;
     let question = |order: &mut Order| matches!(order, Order::Roster { .. });
     while let Some(Order::Roster { nonce, .. }) =
         world.agent("w1", |agent| agent.orders.extract_if(.., question).last())
     {
         let (mut reports, mut roster) = (
-            Reports::new("first".parse().unwrap(), 1.into(), Vec::new()),
+            Reports::new("first".parse().unwrap(), epoch.into(), Vec::new()),
             Roster::new(nonce, entries.to_vec()),
         );
         roster.recollection = recollection.clone().map(Box::new);
@@ -443,6 +458,8 @@ async fn a_retry_just_after_a_restore_waits_for_the_agents_and_finds_its_sandbox
 
     let mut new = old.successor().await;
     new.restore(backup, false).await.unwrap();
+    // The wait begins with the term, however long ago the restore was.
+    new.restart_after(20).await;
     new.join_all(&["w2"]).await;
     let [retry, other] = ["a", "b"].map(|id| tokio::task::spawn_local(new.submit(id, json!({}))));
     pass(2).await;
@@ -451,4 +468,24 @@ async fn a_retry_just_after_a_restore_waits_for_the_agents_and_finds_its_sandbox
     assert_eq!((retry.uid, retry.is_new), (newer.uid, false));
     assert!(other.await.unwrap().unwrap().is_new);
     assert_eq!(new.live_sandboxes().len(), 2);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_sandbox_that_started_only_in_a_later_epoch_than_the_backup_has_runs_on() {
+    let old = World::new().await;
+    old.join("w1", Manner::Deaf, json!({})).await;
+    old.claim("a", json!({})).await;
+    let backup = old.leader.view.image();
+    old.join("w1", Manner::Obedient, json!({"epoch": 2, "earlier_starts": {"since": 1, "uids": []}})).await;
+    let running = old.sandbox("a");
+
+    let mut new = old.successor().await;
+    new.restore(backup, false).await.unwrap();
+    let ((entry, living), mut recollection) = (as_held(&running), Recollection::default());
+    recollection.living = vec![living];
+    report_in_epoch(&new, 2, &[entry], Some(recollection)).await;
+    assert_eq!(
+        (new.state("a"), new.sandbox("a").uid, was_stopped(&new)),
+        (SandboxState::Running, running.uid, false)
+    );
 }

@@ -99,9 +99,14 @@ impl World {
         else {
             return;
         };
-        // The backup may have it on a worker that failed to start it.
-        let is_elsewhere = |host: usize| life.is_of_lost_log && self.hosts[host].id != *worker;
-        let is_dead = self.processes.living().all(|(id, _)| id.1 != uid || is_elsewhere(id.0));
+        // The backup may have it on a worker, or in an epoch, in which it did not start.
+        let is_bound_anew = |host: usize, epoch| {
+            life.is_of_lost_log && (self.hosts[host].id != *worker || epoch > life.epoch)
+        };
+        let is_dead = self
+            .processes
+            .living()
+            .all(|(id, process)| id.1 != uid || is_bound_anew(id.0, process.tag.epoch));
         let is_justified = match reason {
             // Its agent may have gone by a shorter lease than the backup has.
             Reason::Expired => self.has_run_out(uid) || is_dead && life.is_of_lost_log,

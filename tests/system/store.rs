@@ -177,6 +177,7 @@ async fn a_store_that_is_over_its_limit_already_is_trimmed_with_no_leader() {
     cluster.server.kill().await;
     // An earlier release reserved nothing for the queues.
     bus.bound_queues(4 << 20).await.unwrap();
+    assert!(bus.account_use().await.unwrap().log_bytes > 5 << 20);
     limit_store(&mut cluster, 5).await;
     cluster.server.start_again();
     http.until_leading().await;

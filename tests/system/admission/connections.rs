@@ -1,6 +1,7 @@
 //! Connections that are idle, that stall, that do not read, or that promise too much.
 
 use futures::future::join_all;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -154,4 +155,22 @@ async fn a_crowded_server_keeps_each_connections_requests_whole_and_in_order() {
         assert_eq!(own.http.get("sandboxes/a").await.1["status"]["state"], "running", "{route}");
     }
     own.http.delete("sandboxes/a").await;
+}
+
+#[tokio::test]
+async fn a_pool_of_connections_that_are_opened_ahead_of_their_requests_is_kept() {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    let cluster = Cluster::start("").await;
+    let own = Tenant::create(&cluster, "own").await;
+    let mut pool = Vec::new();
+    // More than may be open with a request and no token.
+    for _ in 0..4200 {
+        pool.push(connect(&own.http).await);
+    }
+    let request = format!("GET /v1/whoami HTTP/1.1\r\nAuthorization: Bearer {}\r\n\r\n", own.token);
+    for socket in pool.iter_mut().rev().step_by(13) {
+        socket.write_all(request.as_bytes()).await.unwrap();
+        assert_eq!(read_answer(socket).await.0, 200);
+    }
 }

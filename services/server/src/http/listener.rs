@@ -80,12 +80,11 @@ impl Listener {
                 }
             };
             let connection = connections.add(address.ip());
-            let serving =
-                serve_one(routes.clone(), self.tls.clone(), stream, Arc::clone(&connection), descriptor);
+            let (routes, tls) = (routes.clone(), self.tls.clone());
             tokio::spawn(async move {
                 tokio::select! {
                     biased;
-                    () = serving => {}
+                    () = serve_one(routes, tls, stream, Arc::clone(&connection), descriptor) => {}
                     () = poll_fn(|context| connection.poll_evicted(context)) => {}
                 }
             });
@@ -101,7 +100,8 @@ async fn serve_one(
     descriptor: OwnedSemaphorePermit,
 ) {
     // Until it speaks it gets no buffers, which is why what follows is boxed.
-    if timeout(IDLE_TIMEOUT, stream.readable()).await.is_err() {
+    // Readiness would not show that, since tokio takes a new socket to be readable.
+    if !matches!(timeout(IDLE_TIMEOUT, stream.peek(&mut [0])).await, Ok(Ok(1))) {
         return;
     }
     connection.advance(Stage::Unverified);

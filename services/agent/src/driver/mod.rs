@@ -47,7 +47,7 @@ pub use cgroups::Cgroups;
 pub(crate) use files::Files;
 pub(crate) use freezer::Hold;
 pub use monitor::run_monitor;
-pub(crate) use program::{NO_HUGE_PAGES, OWN_PROGRAM};
+pub(crate) use program::OWN_PROGRAM;
 
 pub trait Driver: Send + Sync + 'static {
     type Prepared: Prepared;

@@ -8,10 +8,8 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 /// This path holds even after an upgrade has replaced the program.
 pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
-/// Or else the allocator takes a huge page, 2 MiB, for its first few bytes.
-pub(crate) const NO_HUGE_PAGES: (&str, &str) = ("MIMALLOC_ALLOW_THP", "0");
-/// A guest also gives back what a large file once needed. None of this reaches the commands that it runs.
-pub(super) const ENVIRONMENT: [(&str, &str); 2] = [NO_HUGE_PAGES, ("MIMALLOC_PURGE_DELAY", "0")];
+/// A guest gives back at once what a large file needed. This does not reach the commands that it runs.
+pub(super) const ENVIRONMENT: [(&str, &str); 1] = [("MIMALLOC_PURGE_DELAY", "0")];
 
 /// A copy that no sandbox can alter and no upgrade can take away. Every guest shares its pages.
 pub(super) fn sealed_copy() -> io::Result<File> {

@@ -25,7 +25,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-use crate::driver::{NO_HUGE_PAGES, OWN_PROGRAM};
+use crate::driver::OWN_PROGRAM;
 pub(crate) use fleet::follow_fleet;
 pub use frames::{Verdict, judge};
 use slirp::Programs;
@@ -95,7 +95,7 @@ impl Outbound {
 
     async fn start(&self, target: Target) -> anyhow::Result<Link> {
         let mut command = Command::new(OWN_PROGRAM);
-        command.arg0("sandfleet").arg("uplink").env_clear().envs([NO_HUGE_PAGES]).current_dir("/");
+        command.arg0("sandfleet").arg("uplink").env_clear().current_dir("/");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut link = Link(command.spawn().context("cannot start an uplink")?);
         link.send(&Order { target, options: self.options.clone(), programs: self.programs.clone() }).await?;

@@ -9,7 +9,7 @@ use sandfleet_events::{Digest, Encoding, SandboxSpec, TenantId, Timestamp};
 
 use crate::SandboxRecord;
 
-const TENANT_BOUND: Amount = Amount { records: 200_000, bytes: 32 << 20 };
+const TENANT_BOUND: Amount = Amount { records: 200_000, bytes: 16 << 20 };
 /// Past it, the tenant that has most gives way.
 const REGION_BOUND: Amount = Amount { records: 1_000_000, bytes: 256 << 20 };
 /// The tenant that has most is looked for once for this much.
@@ -288,8 +288,8 @@ mod tests {
     #[test]
     fn large_claims_lose_their_text_and_keep_their_records() {
         let large = json!({"command": ["x".repeat(65_504)]});
-        assert_eq!(evicted(large.clone(), &[1, 4200]), [vec![], (2..2 + 4200 - 512).collect()]);
-        let [dropped, abridged] = evicted(large, &[1, 512, 512, 512, 512, 512, 512, 512, 512, 512]);
-        assert!(dropped.is_empty() && abridged.len() > 512 && !abridged.contains(&1));
+        assert_eq!(evicted(large.clone(), &[1, 4200]), [vec![], (2..2 + 4200 - 256).collect()]);
+        let [dropped, abridged] = evicted(large, &[[1].as_slice(), &[256; 17]].concat());
+        assert!(dropped.is_empty() && abridged.len() > 256 && !abridged.contains(&1));
     }
 }

@@ -163,7 +163,8 @@ impl Follower {
             // No frame is fetched or kept for a reader that has not taken the last batch.
             drop(self.batches.reserve().await);
             // Subscribing first leaves no gap between what the log has and what comes live.
-            let live = follow.then(|| self.api.view.subscribe());
+            // A feed that is far behind does not, since the view keeps frames for each subscriber.
+            let live = (follow && self.cursor >= end.head.index).then(|| self.api.view.subscribe());
             if follow {
                 end = self.api.view.position();
             }
@@ -179,6 +180,7 @@ impl Follower {
             match live {
                 _ if self.cursor < end.head.index => {}
                 Some(live) => self.follow(live).await?,
+                None if follow => {}
                 None => return Ok(()),
             }
         }

@@ -28,7 +28,7 @@ const MAX_OF_SERVER: usize = 16_384;
 const RESERVED_TUNNELS: usize = 4096;
 const TENANT_TRANSIT_BYTES: usize = 96 << 20;
 const SERVER_TRANSIT_BYTES: usize = 128 << 20;
-const TENANT_RESULT_BYTES: usize = 32 << 20;
+const TENANT_RESULT_BYTES: usize = 16 << 20;
 const SERVER_RESULT_BYTES: usize = 48 << 20;
 
 #[derive(Clone)]

@@ -1,5 +1,7 @@
 //! Charges a tenant for a streamed answer that its client does not read. Only closing the connection frees that memory.
 
+use std::cell::OnceCell;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -16,18 +18,22 @@ use super::tunnels::{OpenCall, Tunnels};
 const WRITE_BUFFER_BYTES: usize = 96 << 10;
 
 tokio::task_local! {
-    /// Closes the client's connection that this task serves.
-    static CLOSE: CancellationToken;
+    /// Closes the client's connection that this task serves. Most never stream an answer, and so never get one.
+    static CLOSE: OnceCell<CancellationToken>;
 }
 
 /// Serves a client's connection until it ends, or until the memory of its unread answer is needed.
 pub(crate) async fn until_closed(serving: Pin<&mut impl Future>) {
-    let close = CancellationToken::new();
-    tokio::select! {
-        biased;
-        _ = CLOSE.scope(close.clone(), serving) => {}
-        () = close.cancelled() => {}
-    }
+    // Only `serving` sets the token, and that is polled first, so no waker is needed.
+    let token = poll_fn(|_| CLOSE.with(|close| close.get().cloned().map_or(Poll::Pending, Poll::Ready)));
+    let either = async {
+        tokio::select! {
+            biased;
+            _ = serving => {}
+            () = async { Box::pin(token.await.cancelled_owned()).await } => {}
+        }
+    };
+    CLOSE.scope(OnceCell::new(), either).await;
 }
 
 struct Charged {
@@ -44,7 +50,8 @@ impl Tunnels {
 
     /// `call` stays open until the body ends.
     pub(super) fn charge_unread_of(&self, call: Option<OpenCall>, tenant: &TenantId, body: Body) -> Body {
-        let close = CLOSE.try_with(CancellationToken::clone).unwrap_or_default();
+        let close =
+            CLOSE.try_with(|close| close.get_or_init(CancellationToken::new).clone()).unwrap_or_default();
         Body::new(Charged { body, holding: self.transit.open_with(tenant, close), _call: call })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::body::Body;
 use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderMap, Request};
+use axum::http::{HeaderMap, Method, Request};
 use axum::response::{IntoResponse, Response};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Either};
@@ -19,7 +19,7 @@ use super::everywhere::{self, Scope};
 use super::forwarding::{self, Outcome};
 use super::lanes::Class;
 use super::ticket::{Peer, Ticket, may_name_region, named_tenant};
-use super::{OPEN_PATHS, e2b, feed, rights, router, ui};
+use super::{OPEN_PATHS, e2b, feed, rights, router, sandboxes, ui};
 use crate::admission::{Lane, party_of};
 use crate::api::Api;
 
@@ -101,12 +101,16 @@ impl Routes {
             ticket.admit(party, class, peer.origin, &mut request);
         }
         let token = token.filter(|_| self.api.is_leader() && !may_name_region);
-        // The common case is not boxed.
-        let answering = if is_open || token.is_some_and(|token| admit(&mut request, token).is_ok()) {
-            Either::Left(self.router.call(request).map(|Ok(response)| response))
+        let is_admitted = is_open || token.is_some_and(|token| admit(&mut request, token).is_ok());
+        let answering = if !is_admitted {
+            self.clone().answer(request, peer.origin)
+        } else if request.method() == Method::POST && request.uri().path() == sandboxes::PATH {
+            // The router would add half a dozen allocations to each claim.
+            sandboxes::claim_directly(Arc::clone(&self.api), request).boxed()
         } else {
-            Either::Right(self.clone().answer(request, peer.origin).map(IntoResponse::into_response))
+            self.router.call(request).map(|Ok(response)| Ok(response)).boxed()
         };
+        let answering = answering.map(IntoResponse::into_response);
         ticket.answer(answering)
     }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, ready};
 
@@ -44,34 +45,50 @@ struct State {
     read: u64,
     answered: u64,
     is_flushed: bool,
-    is_closing: bool,
+
     refusal: Option<Refused>,
 }
 
 #[derive(Default)]
-pub(super) struct Progress(Mutex<State>);
+pub(super) struct Progress {
+    /// Whether the present exchange is. The state is not touched otherwise.
+    is_watched: AtomicBool,
+    state: Mutex<State>,
+}
 
 impl Progress {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().expect("nothing panics under this lock")
+        self.state.lock().expect("nothing panics under this lock")
     }
 
-    /// It is not idle again until a further exchange is over.
-    pub fn start_over(&self) {
-        self.begin_exchange();
+    fn state_if_watched(&self) -> Option<MutexGuard<'_, State>> {
+        self.is_watched.load(Relaxed).then(|| self.state())
     }
 
-    pub fn begin_exchange(&self) -> u64 {
+    /// It is not idle again until a further exchange has been watched.
+    pub fn stop_watching(&self) {
+        self.is_watched.store(false, Relaxed);
+    }
+
+    pub fn watch_exchange(&self) -> u64 {
+        self.is_watched.store(true, Relaxed);
         let mut state = self.state();
         state.begun += 1;
         state.refusal = None;
         state.begun
     }
 
-    /// Whether the last request has been read to its end, and all of its answer sent. Both must have been watched.
+    /// Whether the last request has been read to its end, and all of its answer sent.
     pub fn is_idle(&self) -> bool {
-        let state = self.state();
-        state.read == state.begun && state.answered == state.begun && state.is_flushed && !state.is_closing
+        self.state_if_watched().is_some_and(|state| {
+            state.read == state.begun && state.answered == state.begun && state.is_flushed
+        })
+    }
+
+    fn note_flushed(&self, is_flushed: bool) {
+        if let Some(mut state) = self.state_if_watched() {
+            state.is_flushed = is_flushed;
+        }
     }
 
     pub fn note_refusal(&self, refusal: Refused) {
@@ -240,18 +257,18 @@ impl<Io: AsyncWrite + Unpin> AsyncWrite for Stream<Io> {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.progress.state().is_flushed = false;
+        self.progress.note_flushed(false);
         Pin::new(&mut self.io).poll_write(context, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let outcome = Pin::new(&mut self.io).poll_flush(context);
-        self.progress.state().is_flushed = matches!(outcome, Poll::Ready(Ok(())));
+        self.progress.note_flushed(matches!(outcome, Poll::Ready(Ok(()))));
         outcome
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.progress.state().is_closing = true;
+        self.progress.stop_watching();
         Pin::new(&mut self.io).poll_shutdown(context)
     }
 }

@@ -1,7 +1,9 @@
 //! `/v1/sandboxes`
 
+use std::sync::Arc;
+
 use axum::body::Body;
-use axum::extract::Request;
+use axum::extract::{FromRequestParts, Request};
 use axum::http::{HeaderName, Method, StatusCode};
 use sandfleet_actors::{LeaseChange, SandboxFilter};
 use sandfleet_events::{
@@ -16,6 +18,7 @@ use super::request::{Id, Query, read_json, read_no_fields, word};
 use super::spill::Offer;
 use crate::api::{Api, IfFull, Progress};
 
+pub(super) const PATH: &str = "/v1/sandboxes";
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// Claim a sandbox
@@ -65,6 +68,12 @@ pub(super) async fn claim(api: State, mut query: Query, request: Request) -> Ans
     let request_id = request_id.unwrap_or_else(|| sandbox.uid.into());
     response.headers_mut().extend(request_id.as_str().parse().ok().map(|value| (REQUEST_ID, value)));
     Ok(response)
+}
+
+pub(super) async fn claim_directly(api: Arc<Api>, request: Request) -> Answer {
+    let (mut head, body) = request.into_parts();
+    let query = Query::from_request_parts(&mut head, &api).await?;
+    claim(axum::extract::State(api), query, Request::from_parts(head, body)).await
 }
 
 pub(super) async fn claim_here(

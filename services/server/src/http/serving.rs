@@ -11,6 +11,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::{Request, StatusCode};
 use futures::FutureExt;
+use futures::future::Either;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -31,9 +32,9 @@ pub(super) const IDLE_TIMEOUT: Duration = Duration::from_mins(2);
 /// For each connection and each way. A request's head must fit.
 const MAX_BUFFER_BYTES: usize = 64 << 10;
 /// A retry that has been let in, and waits for something, gives up its turn after this long.
-const RETRY_TURN: Duration = Duration::from_millis(250);
+const RETRY_TURN: Duration = Duration::from_secs(1);
 
-/// The last request was refused as one too many.
+/// A tenant's last request was refused as one too many.
 pub(super) struct Refused {
     party: Party,
     request: Likeness,
@@ -82,7 +83,7 @@ impl Routes {
         Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
         let progress = Arc::clone(&stream.progress);
-        progress.start_over();
+        progress.stop_watching();
         let service = service_fn(|request| self.answer_watched(peer, &progress, request));
         let mut serving = http1::Builder::new()
             .writev(false)
@@ -117,21 +118,21 @@ impl Routes {
         progress: &Arc<Progress>,
         request: Request<Incoming>,
     ) -> impl Future<Output = Result<axum::response::Response, Infallible>> + use<> {
-        let exchange = progress.begin_exchange();
-        let is_crowded = peer.connection.as_ref().is_some_and(|connection| connection.is_crowded());
-        let watched = is_crowded.then(|| (Arc::clone(progress), Likeness::of(&request)));
-        let request = request
-            .map(|body| if is_crowded { progress.watch_request(exchange, body) } else { Body::new(body) });
-        self.answer_request(peer, request).map(move |mut response| {
-            let Some((progress, request)) =
-                watched.filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS)
-            else {
+        if !peer.connection.as_ref().is_some_and(|connection| connection.is_crowded()) {
+            progress.stop_watching();
+            return Either::Left(self.answer_request(peer, request.map(Body::new)).map(Ok));
+        }
+        let (progress, exchange, likeness) =
+            (Arc::clone(progress), progress.watch_exchange(), Likeness::of(&request));
+        let answering = self.answer_request(peer, request.map(|body| progress.watch_request(exchange, body)));
+        Either::Right(answering.map(move |mut response| {
+            if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                 return Ok(response);
-            };
-            if let Some(RefusedParty(party)) = response.extensions_mut().remove() {
-                progress.note_refusal(Refused { party, request });
+            }
+            if let Some(RefusedParty(party @ Party::Tenant(_))) = response.extensions_mut().remove() {
+                progress.note_refusal(Refused { party, request: likeness });
             }
             Ok(response.map(|body| progress.watch_answer(exchange, body)))
-        })
+        }))
     }
 }

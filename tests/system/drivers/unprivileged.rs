@@ -23,6 +23,13 @@ const HOGS: [&str; 5] = [
      at = c.shmat(id, None, 0); c.shmctl(id, 0, None); ctypes.memset(at, 1, 700 << 20)",
     "for _ in range(35):\n  if not os.fork(): kept = b'x' * (20 << 20); time.sleep(600)\nos.wait(); os.kill(0, 9)",
 ];
+/// Each makes a socket or a pipe that nobody reads, and gives the end to write to.
+const CHANNELS: [&str; 4] = [
+    "a, b = socket.socketpair(); kept.append(b); return a.detach()",
+    "a, b = socket.socketpair(type=socket.SOCK_DGRAM); kept.append(b); return a.detach()",
+    "s = socket.create_server(('127.0.0.1', 0)); kept.append(s); return socket.create_connection(s.getsockname()).detach()",
+    "return os.pipe()[1]",
+];
 /// It reserves address space as Java and Go do, and forks with half of its memory in use.
 const ORDINARY: &str = "
 reserved = mmap.mmap(-1, 64 << 30, flags=mmap.MAP_PRIVATE, prot=0)
@@ -35,6 +42,21 @@ sys.exit(0)
 
 fn python(script: &str) -> Value {
     json!(["python3", "-IS", "-c", format!("import ctypes, mmap, os, sys, time\n{script}\ntime.sleep(600)")])
+}
+
+/// Leaves 50 MiB in such channels, beside 25 MiB of its own, and exits with 0 if it is not killed.
+fn filling(channel: &str) -> Value {
+    python(&format!(
+        "import socket
+kept, written = [b'x' * (25 << 20)], 0
+def channel(): {channel}
+while written < 50 << 20:
+    end = channel(); os.set_blocking(end, False)
+    try:
+        while written < 50 << 20: written += os.write(end, b'x' * 32768)
+    except BlockingIOError: pass
+time.sleep(20); sys.exit(0)"
+    ))
 }
 
 /// That user may have no way to the programs' own folders.
@@ -82,6 +104,9 @@ async fn memory_and_processes_are_limited_and_snapshots_are_whole() {
     }
     for hog in HOGS {
         assert_eq!(exec(http, "small", python(hog)).await["exit_code"], 137, "{hog}");
+    }
+    for channel in CHANNELS {
+        assert_eq!(exec(http, "small", filling(channel)).await["exit_code"], 137, "{channel}");
     }
     until_its_status_says(http, "small", "64 MiB").await;
     // Its files are memory too.

@@ -1,4 +1,4 @@
-//! How much memory a sandbox holds: that of its processes, and its files, which are in memory too.
+//! How much memory a sandbox holds: that of its processes, its files, which are in memory too, and its pipes and sockets.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::fstatvfs;
 
+use super::buffers;
 use super::table::{self, GUEST, Process};
 
 /// About what the kernel keeps for a file.
 const INODE_BYTES: u64 = 1024;
 const STAT_BLOCK_BYTES: u64 = 512;
-/// Files in memory that have no name are found among descriptors, which takes longer than the rest.
+/// Pipes, sockets and files in memory that have no name are found among descriptors, which takes longer than the rest.
 const UNNAMED_INTERVAL: Duration = Duration::from_millis(200);
 const UNNAMED_PREFIX: &str = "/memfd:";
 /// How `smaps` names anonymous memory that is shared.
@@ -23,9 +24,12 @@ const VFORK_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) struct Meter {
     pub limit_bytes: u64,
     file_systems: [File; 2],
-    sees_system_v: bool,
+    /// Whether this process is in the sandbox's IPC and network namespaces.
+    is_inside: bool,
     /// By inode.
     unnamed: HashMap<u64, Unnamed>,
+    /// Likewise. Pipes and sockets take their inodes from one counter.
+    buffers: HashMap<u64, Unnamed>,
     next_search: Instant,
     first_seen: HashMap<u32, Instant>,
 }
@@ -42,9 +46,17 @@ pub(super) struct Measured {
 }
 
 impl Meter {
-    pub fn new(limit_bytes: u64, file_systems: [File; 2], sees_system_v: bool) -> Self {
-        let (unnamed, first_seen) = Default::default();
-        Self { limit_bytes, file_systems, sees_system_v, unnamed, next_search: Instant::now(), first_seen }
+    pub fn new(limit_bytes: u64, file_systems: [File; 2], is_inside: bool) -> Self {
+        let (unnamed, buffers, first_seen) = Default::default();
+        Self {
+            limit_bytes,
+            file_systems,
+            is_inside,
+            unnamed,
+            buffers,
+            next_search: Instant::now(),
+            first_seen,
+        }
     }
 
     /// A quick sum counts shared pages once for each process. Only one that is over the limit is made exact.
@@ -76,28 +88,49 @@ impl Meter {
         let used = self.file_systems.iter().flat_map(fstatvfs).map(|files| {
             (files.f_blocks - files.f_bfree) * files.f_frsize + (files.f_files - files.f_ffree) * INODE_BYTES
         });
-        let system_v = if self.sees_system_v { system_v_bytes(&table::read("sysvipc/shm")) } else { 0 };
-        used.chain(self.unnamed.values().map(|file| file.bytes)).sum::<u64>() + system_v
+        let system_v = if self.is_inside { system_v_bytes(&table::read("sysvipc/shm")) } else { 0 };
+        used.chain(self.all_unnamed().map(|file| file.bytes)).sum::<u64>() + system_v
     }
 
     fn search_for_unnamed(&mut self, processes: &[Process]) {
         self.unnamed.clear();
+        self.buffers.clear();
+        let mut socket_holders = HashMap::new();
         for process in processes.iter().filter(|process| process.pid != GUEST) {
+            let holder = process.pid;
             for descriptor in fs::read_dir(process.folder.join("fd")).into_iter().flatten().flatten() {
                 let path = descriptor.path();
-                if fs::read_link(&path).is_ok_and(|name| name.to_string_lossy().starts_with(UNNAMED_PREFIX))
+                let name = fs::read_link(&path).unwrap_or_default();
+                let name = name.to_string_lossy();
+                if let Some(inode) = inode_in(&name, "socket") {
+                    socket_holders.insert(inode, holder);
+                } else if let Some(inode) = inode_in(&name, "pipe") {
+                    self.buffers
+                        .entry(inode)
+                        .or_insert_with(|| Unnamed { bytes: buffers::in_pipe(&path, inode), holder });
+                } else if name.starts_with(UNNAMED_PREFIX)
                     && let Ok(file) = fs::metadata(&path)
                 {
                     let bytes = file.blocks() * STAT_BLOCK_BYTES;
-                    self.unnamed.entry(file.ino()).or_insert(Unnamed { bytes, holder: process.pid });
+                    self.unnamed.entry(file.ino()).or_insert(Unnamed { bytes, holder });
                 }
             }
+        }
+        if self.is_inside && !socket_holders.is_empty() {
+            // One that is on its way through another socket has no descriptor, and counts all the same.
+            self.buffers.extend(buffers::in_sockets().into_iter().map(|(inode, bytes)| {
+                (inode, Unnamed { bytes, holder: socket_holders.get(&inode).copied().unwrap_or(GUEST) })
+            }));
         }
         self.next_search = Instant::now() + UNNAMED_INTERVAL;
     }
 
+    fn all_unnamed(&self) -> impl Iterator<Item = &Unnamed> {
+        self.unnamed.values().chain(self.buffers.values())
+    }
+
     fn unnamed_bytes_of(&self, pid: u32) -> u64 {
-        self.unnamed.values().filter(|file| file.holder == pid).map(|file| file.bytes).sum()
+        self.all_unnamed().filter(|file| file.holder == pid).map(|file| file.bytes).sum()
     }
 
     fn may_be_vfork(&self, child: &Process, processes: &[Process]) -> bool {
@@ -122,6 +155,11 @@ impl Meter {
         };
         table::bytes(&sums, "Pss_Anon:") + table::bytes(&sums, "SwapPss:") + process.page_table_bytes + shared
     }
+}
+
+/// From a descriptor's link, such as `pipe:[1234]`.
+fn inode_in(name: &str, kind: &str) -> Option<u64> {
+    name.strip_prefix(kind)?.strip_prefix(":[")?.strip_suffix(']')?.parse().ok()
 }
 
 /// The guest's program is a file in memory that all sandboxes share.

@@ -3,6 +3,7 @@
 //!
 //! This file is the agent's side, and `process` is the other.
 
+mod buffers;
 mod hold;
 mod memory;
 mod process;

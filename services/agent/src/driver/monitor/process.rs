@@ -48,10 +48,12 @@ pub fn run_monitor() -> anyhow::Result<()> {
     let Some(readings) = readings else { return hold::run(answer) };
 
     limit_tasks(pid).context("cannot limit its processes")?;
-    // Only from inside can its System V memory be seen. Linux before 5.8 refuses.
-    let namespaces = ThreadNameSpaceType::USER | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION;
-    let sees_system_v = move_into_thread_name_spaces(guest.as_fd(), namespaces).is_ok();
-    let meter = Meter::new(task.parse::<u64>().context(MISUSED)? << 20, in_memory, sees_system_v);
+    // Only from inside can its System V memory and its sockets be seen. Linux before 5.8 refuses.
+    let namespaces = ThreadNameSpaceType::USER
+        | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
+        | ThreadNameSpaceType::NETWORK;
+    let is_inside = move_into_thread_name_spaces(guest.as_fd(), namespaces).is_ok();
+    let meter = Meter::new(task.parse::<u64>().context(MISUSED)? << 20, in_memory, is_inside);
     // An agent that has died meanwhile is no reason to leave.
     let _ = answer();
     watch(&guest, meter, &File::from(readings));

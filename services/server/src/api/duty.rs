@@ -91,8 +91,13 @@ impl Api {
     }
 
     pub fn has_colleagues(&self) -> bool {
-        let peers = &self.survey.borrow().peers;
-        peers.iter().any(|peer| peer.kind == PeerKind::Sandfleet && peer.id != self.server.as_str())
+        self.has_colleagues_besides(None)
+    }
+
+    pub fn has_colleagues_besides(&self, left_out: Option<ServerId>) -> bool {
+        let is_other =
+            |id: &str| id != self.server.as_str() && left_out.as_ref().is_none_or(|out| id != out.as_str());
+        self.survey.borrow().peers.iter().any(|peer| peer.kind == PeerKind::Sandfleet && is_other(&peer.id))
     }
 
     pub fn status(&self) -> ServerStatus {

@@ -4,13 +4,14 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use async_nats::{Request, RequestErrorKind};
-use futures::{StreamExt, TryStreamExt};
+use futures::future::select_all;
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use sandfleet_actors::View;
 use sandfleet_bus::internal::{Bus, BusError, EventLog, LogEntry};
 use sandfleet_events::frame::FrameError;
 use sandfleet_events::{Encoding, ServerId};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Leadership;
 use crate::api::Duty;
@@ -151,7 +152,14 @@ impl Leadership {
     }
 
     /// NATS says at once that nobody listens, so a leader that died is replaced with no wait.
+    /// A ping that reaches it while the kernel frees its memory is lost, so more follow until one has an outcome.
     async fn leader_answers(&self) -> bool {
+        let delays = (0..).map(|turn| PING_PAUSE * turn).take_while(|delay| *delay < PING_TIMEOUT);
+        let pings = delays.map(|delay| Box::pin(sleep(delay).then(|()| self.ping_leader())));
+        select_all(pings).await.0
+    }
+
+    async fn ping_leader(&self) -> bool {
         let (ping, asked_at) = (Request::new().timeout(Some(PING_TIMEOUT)), Instant::now());
         match self.bus.nats.send_request(self.bus.subjects.leader(), ping).await {
             Ok(answer) => {

@@ -93,8 +93,8 @@ impl Leadership {
                 self.open_streams().await?;
             }
             self.follow_until_leaderless(not_before).await?;
-            // A server that has the region's key goes first.
-            if !self.api.keys().has_newest() && self.api.has_colleagues() {
+            // A server that has the region's key goes first. The leader that has just gone is not waited for.
+            if !self.api.keys().has_newest() && self.api.has_colleagues_besides(self.api.view.leader()) {
                 self.follow_until_leaderless(Instant::now() + follower::SUCCESSOR_PATIENCE).await?;
             }
             crate::clock::settle(&self.api, &self.bus).await

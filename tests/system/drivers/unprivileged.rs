@@ -44,18 +44,18 @@ fn python(script: &str) -> Value {
     json!(["python3", "-IS", "-c", format!("import ctypes, mmap, os, sys, time\n{script}\ntime.sleep(600)")])
 }
 
-/// Leaves 50 MiB in such channels, beside 25 MiB of its own, and exits with 0 if it is not killed.
-fn filling(channel: &str) -> Value {
+/// Leaves 30 MiB in such channels, beside `own_mib`, and exits with 0 if it is not killed within `seconds`.
+fn filling(channel: &str, own_mib: u32, seconds: u32) -> Value {
     python(&format!(
         "import socket
-kept, written = [b'x' * (25 << 20)], 0
+kept, written = [b'x' * ({own_mib} << 20)], 0
 def channel(): {channel}
-while written < 50 << 20:
+while written < 30 << 20:
     end = channel(); os.set_blocking(end, False)
     try:
-        while written < 50 << 20: written += os.write(end, b'x' * 32768)
+        while written < 30 << 20: written += os.write(end, b'x' * 32768)
     except BlockingIOError: pass
-time.sleep(20); sys.exit(0)"
+time.sleep({seconds}); sys.exit(0)"
     ))
 }
 
@@ -106,7 +106,8 @@ async fn memory_and_processes_are_limited_and_snapshots_are_whole() {
         assert_eq!(exec(http, "small", python(hog)).await["exit_code"], 137, "{hog}");
     }
     for channel in CHANNELS {
-        assert_eq!(exec(http, "small", filling(channel)).await["exit_code"], 137, "{channel}");
+        assert_eq!(exec(http, "small", filling(channel, 10, 1)).await["exit_code"], 0, "{channel}");
+        assert_eq!(exec(http, "small", filling(channel, 40, 20)).await["exit_code"], 137, "{channel}");
     }
     until_its_status_says(http, "small", "64 MiB").await;
     // Its files are memory too.

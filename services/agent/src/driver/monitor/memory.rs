@@ -105,9 +105,10 @@ impl Meter {
                 if let Some(inode) = inode_in(&name, "socket") {
                     socket_holders.insert(inode, holder);
                 } else if let Some(inode) = inode_in(&name, "pipe") {
-                    self.buffers
-                        .entry(inode)
-                        .or_insert_with(|| Unnamed { bytes: buffers::in_pipe(&path, inode), holder });
+                    self.buffers.entry(inode).or_insert_with(|| Unnamed {
+                        bytes: buffers::in_pipe(&path, inode).unwrap_or(0),
+                        holder,
+                    });
                 } else if name.starts_with(UNNAMED_PREFIX)
                     && let Ok(file) = fs::metadata(&path)
                 {
@@ -117,9 +118,9 @@ impl Meter {
             }
         }
         if self.is_inside && !socket_holders.is_empty() {
-            // One that is on its way through another socket has no descriptor, and counts all the same.
-            self.buffers.extend(buffers::in_sockets().into_iter().map(|(inode, bytes)| {
-                (inode, Unnamed { bytes, holder: socket_holders.get(&inode).copied().unwrap_or(GUEST) })
+            // To kill a command would not free a socket that none of them holds.
+            self.buffers.extend(buffers::in_sockets().into_iter().filter_map(|(inode, bytes)| {
+                Some((inode, Unnamed { bytes, holder: *socket_holders.get(&inode)? }))
             }));
         }
         self.next_search = Instant::now() + UNNAMED_INTERVAL;

@@ -50,6 +50,7 @@ use sandbox::SandboxCommand;
 const COULD_NOT_RUN: u8 = 125;
 
 fn main() -> ExitCode {
+    allocator::allow_huge_pages();
     // These come before all else, because sandboxes wait for them.
     let served = match std::env::args_os().nth(1) {
         Some(word) if word == "guest" => Some(sandfleet_guest::run().map_err(Into::into)),

@@ -56,7 +56,10 @@ pub async fn without_an_image(bench: &Bench) {
             "import ctypes; print(ctypes.CDLL(None).syscall({}, 0x10000011, 0, 0, 0, 0))",
             "56 if os.uname().machine == \"x86_64\" else 220"
         );
+        let own_status = fs::read_to_string("/proc/self/status").unwrap();
+        let huge_pages = own_status.lines().find(|line| line.starts_with("THP_enabled")).unwrap_or_default();
         let on_the_hosts_kernel = [
+            ("grep THP_enabled /proc/self/status", huge_pages),
             ("cat /proc/1/environ 2>/dev/null; ls /proc/1/fd 2>/dev/null; echo /sys*", "/sys*"),
             ("kill -KILL 1; kill -STOP 1; id -un", "user"),
             (

@@ -80,7 +80,7 @@ pub(crate) struct Admission {
     memory: [FairShares; Lane::COUNT],
     queues: [ConcurrencyLimit; Queue::COUNT],
     refusals: ConcurrencyLimit,
-    retries: ConcurrencyLimit,
+    retries: [ConcurrencyLimit; Lane::COUNT],
     rates: Rates,
     began: Instant,
     warnings: Drops,
@@ -94,7 +94,7 @@ impl Default for Admission {
                 ConcurrencyLimit::new(Queue::VARIANTS[queue].turns_of_each_party())
             }),
             refusals: ConcurrencyLimit::new(REFUSALS_PER_ROUND),
-            retries: ConcurrencyLimit::new(RETRIES_AT_ONCE),
+            retries: std::array::from_fn(|_| ConcurrencyLimit::new(RETRIES_AT_ONCE)),
             rates: Rates::default(),
             began: Instant::now(),
             warnings: Drops::default(),
@@ -133,8 +133,8 @@ impl Admission {
     }
 
     /// For a request that repeats one which has just been refused.
-    pub async fn wait_for_retry(&self, party: &Party) -> OwnedSemaphorePermit {
-        self.retries.acquire(party, 1).await
+    pub async fn wait_for_retry(&self, party: &Party, lane: Lane) -> OwnedSemaphorePermit {
+        self.retries[lane as usize].acquire(party, 1).await
     }
 
     pub fn refuse_for_memory(&self, party: &Party, lane: Lane) -> ApiError {
@@ -216,5 +216,21 @@ impl Api {
     ) -> Result<(), String> {
         let Some(limits) = self.view.limits_of(tenant) else { return Ok(()) };
         self.admission.rates.spend(tenant, meter, &limits, spending, now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_retried_renewal_waits_behind_no_retried_claim() {
+        let (admission, party) = (Admission::default(), Party::Tenant(TenantId::default()));
+        let retry = |lane| admission.wait_for_retry(&party, lane).now_or_never();
+        let _turns: Vec<_> = (0..RETRIES_AT_ONCE).map(|_| retry(Lane::Claims).unwrap()).collect();
+        assert!(retry(Lane::Claims).is_none());
+        assert!(retry(Lane::Leases).is_some());
     }
 }

@@ -25,6 +25,7 @@ use super::connections::Connection;
 use super::gate::Routes;
 use super::idle::{Likeness, Progress, Stream};
 use super::ticket::{Peer, RefusedParty};
+use crate::admission::Lane;
 use crate::api::until_closed;
 
 /// A connection that sends no whole request head for this long is closed.
@@ -37,6 +38,7 @@ const RETRY_TURN: Duration = Duration::from_secs(1);
 /// A tenant's last request was refused as one too many.
 pub(super) struct Refused {
     party: Party,
+    lane: Lane,
     request: Likeness,
 }
 
@@ -54,7 +56,9 @@ impl Routes {
                     .take_refusal()
                     .filter(|last| stream.next_request().as_ref() == Some(&last.request));
                 let turn = match refused {
-                    Some(Refused { party, .. }) => Some(Box::pin(self.wait_for_retry(&peer, party)).await),
+                    Some(Refused { party, lane, .. }) => {
+                        Some(Box::pin(self.wait_for_retry(&peer, party, lane)).await)
+                    }
                     None => None,
                 };
                 match Box::pin(self.serve_until_idle(stream, &peer, turn)).await {
@@ -67,9 +71,9 @@ impl Routes {
     }
 
     /// A flood's connections wait here, with no buffers.
-    async fn wait_for_retry(&self, peer: &Peer, party: Party) -> OwnedSemaphorePermit {
+    async fn wait_for_retry(&self, peer: &Peer, party: Party, lane: Lane) -> OwnedSemaphorePermit {
         let _busy = peer.connection.as_deref().map(Connection::begin_request);
-        self.api.admission.wait_for_retry(&party).await
+        self.api.admission.wait_for_retry(&party, lane).await
     }
 
     /// None once the connection has ended, or speaks another protocol.
@@ -129,8 +133,8 @@ impl Routes {
             if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                 return Ok(response);
             }
-            if let Some(RefusedParty(party @ Party::Tenant(_))) = response.extensions_mut().remove() {
-                progress.note_refusal(Refused { party, request: likeness });
+            if let Some(RefusedParty(party @ Party::Tenant(_), lane)) = response.extensions_mut().remove() {
+                progress.note_refusal(Refused { party, lane, request: likeness });
             }
             Ok(response.map(|body| progress.watch_answer(exchange, body)))
         }))

@@ -37,7 +37,7 @@ pub(super) struct Peer {
 
 /// Marks an answer that refuses a request as one too many.
 #[derive(Clone)]
-pub(super) struct RefusedParty(pub Party);
+pub(super) struct RefusedParty(pub Party, pub Lane);
 
 pub(super) struct Ticket {
     api: Arc<Api>,
@@ -48,7 +48,7 @@ pub(super) struct Ticket {
     /// Whether the answer may be withheld, since the request changed nothing.
     is_read: bool,
     grant: Option<Grant>,
-    refused: Option<Box<(Party, Response)>>,
+    refused: Option<Box<(RefusedParty, Response)>>,
     upload_fault: Option<Arc<OnceLock<ApiError>>>,
 }
 
@@ -70,9 +70,9 @@ pub(super) fn may_name_region(uri: &Uri) -> bool {
     uri.query().is_some_and(|query| query.split('&').any(is_region))
 }
 
-async fn pace(api: &Api, party: Party, mut refusal: Response) -> Response {
-    api.admission.pace_refusal(&party).await;
-    refusal.extensions_mut().insert(RefusedParty(party));
+async fn pace(api: &Api, refused: RefusedParty, mut refusal: Response) -> Response {
+    api.admission.pace_refusal(&refused.0).await;
+    refusal.extensions_mut().insert(refused);
     refusal
 }
 
@@ -116,7 +116,7 @@ impl Ticket {
                 response
                     .headers_mut()
                     .extend(closes.then(|| (CONNECTION, HeaderValue::from_static("close"))));
-                self.refused = Some(Box::new((party, response)));
+                self.refused = Some(Box::new((RefusedParty(party, class.lane), response)));
             }
         }
     }
@@ -207,7 +207,9 @@ impl Ticket {
         let mut response = answering.await;
         let is_refused = response.status() == StatusCode::TOO_MANY_REQUESTS;
         if is_refused && let Some(grant) = &self.grant {
-            response = Box::pin(pace(&self.api, grant.party.clone(), response)).await;
+            response =
+                Box::pin(pace(&self.api, RefusedParty(grant.party.clone(), grant.class.lane), response))
+                    .await;
         }
         let response = self.hold_until_read(response);
         drop(turn);

@@ -93,8 +93,9 @@ impl Leadership {
                 self.open_streams().await?;
             }
             self.follow_until_leaderless(not_before).await?;
-            // A server that has the region's key goes first. The leader that has just gone is not waited for.
-            if !self.api.keys().has_newest() && self.api.has_colleagues_besides(self.api.view.leader()) {
+            // A server that has the region's key goes first. A leader that fell silent while this one was
+            // connected is not waited for. After a break this one knows no leader, and the last may live.
+            if !self.api.keys().has_newest() && self.api.has_colleagues_besides(self.api.status().leader) {
                 self.follow_until_leaderless(Instant::now() + follower::SUCCESSOR_PATIENCE).await?;
             }
             crate::clock::settle(&self.api, &self.bus).await

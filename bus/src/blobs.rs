@@ -108,11 +108,15 @@ impl Bus {
     async fn replace_seal(&self, state: &SealState, seal: Option<&Seal>) -> Result<Option<u64>, BusError> {
         const WHAT: &str = "change a blob's seal";
         let payload = seal.map(|seal| Encoding::MessagePack.encode(seal)).unwrap_or_default();
-        let message =
+        let mut message =
             PublishMessage::build().payload(payload.into()).expected_last_subject_sequence(state.sequence);
+        if state.sequence > 0 {
+            // As for the log's appends, the id has NATS 2.10 refuse a rival before it is replicated.
+            message = message.message_id(state.sequence.to_string());
+        }
         let sent = self.jetstream().send_publish(self.subjects.blob_seal(state.digest), message).await;
         match sent.map_err(BusError::while_doing(WHAT))?.await {
-            Ok(stored) => Ok(Some(stored.sequence)),
+            Ok(stored) => Ok((!stored.duplicate).then_some(stored.sequence)),
             Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => Ok(None),
             Err(error) => Err(BusError::while_doing(WHAT)(error)),
         }

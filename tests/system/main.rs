@@ -32,6 +32,7 @@ mod init;
 mod isolation;
 mod monitoring;
 mod nats_disks;
+mod nats_upgrade;
 mod network;
 mod outages;
 mod pools;

@@ -8,8 +8,8 @@ use sandfleet_bus::Client;
 use serde_json::json;
 
 use crate::harness::{
-    Cluster, Home, Http, NATS_PASSWORD, Process, QUICK_POOL, SMALL_GROUP, assert_has, assert_says,
-    eventually, json_of, nats_server, outcome, repository, shell, until,
+    Cluster, Http, NATS_PASSWORD, Process, QUICK_POOL, SMALL_GROUP, assert_has, assert_says, eventually,
+    json_of, outcome, repository, until,
 };
 
 const DECISIONS: &str = "SANDFLEET_local_DECISIONS";
@@ -28,43 +28,7 @@ async fn a_lone_executor_reads_each_of_twenty_scale_outs_without_starting_over()
     scale_out_twenty_times(&Cluster::start_on_three(&format!("{QUICK_POOL}{SMALL_GROUP}")).await).await;
 }
 
-/// 2.10 delivers a decision before Raft has counted it.
-#[tokio::test]
-async fn so_does_one_on_nats_2_10_whose_nodes_are_then_upgraded_one_at_a_time_with_their_stores() {
-    let (programs, old) = (Home::new(), repository().join(".tools/nats-server-2.10"));
-    assert!(old.exists(), "{} is missing: run `make test`", old.display());
-    let program = programs.path().join("nats-server");
-    // One Go thread closes a race by which a node of 2.10 can start with its Raft unable to send.
-    let script = format!("#!/bin/sh\nGOMAXPROCS=1 exec '{}' \"$@\"", old.display());
-    // A file that this process has had open for writing may be busy for a child that another test is starting.
-    let mut install = shell(programs.path(), "printf %s \"$SCRIPT\" >nats-server; chmod +x nats-server");
-    assert_eq!(outcome(install.env("SCRIPT", script)).await.0, 0);
-    let mut cluster = Cluster::start_on_three_of(&program, &format!("{QUICK_POOL}{SMALL_GROUP}")).await;
-    scale_out_twenty_times(&cluster).await;
-    let doctor = async |cluster: &Cluster| outcome(&mut cluster.cli("doctor --json")).await.1;
-    assert_says(&doctor(&cluster).await, "n0 is NATS 2.10");
-
-    fs::remove_file(&program).unwrap();
-    std::os::unix::fs::symlink(nats_server(), &program).unwrap();
-    let http = cluster.http.clone();
-    for (number, node) in cluster.nats_nodes().enumerate() {
-        node.signal(rustix::process::Signal::TERM);
-        node.exit_code().await;
-        node.start_again();
-        http.until_peers("it is upgraded", |health, peers| {
-            let is_old = peers[number]["version"].as_str().is_none_or(|version| version.starts_with("2.10."));
-            health["healthy"] == true && !is_old
-        })
-        .await;
-    }
-    until("it takes writes", async || http.put("pools/later", json!({"max_machines": 1})).await.0 == 200)
-        .await;
-    assert_eq!(cluster.decisions().await.len(), 21);
-    assert!(!doctor(&cluster).await.contains("is NATS 2.10"));
-    cluster.check_log().await;
-}
-
-async fn scale_out_twenty_times(cluster: &Cluster) {
+pub async fn scale_out_twenty_times(cluster: &Cluster) {
     let (http, cloud) = (&cluster.http, cluster.home.path().join("cloud"));
     let programs = r#"
         create = ["sh", "-c", 'echo "$1 $2 booting" >>cloud', "-", "{id}", "{group}"]

@@ -1,15 +1,14 @@
 //! The fenced log.
 
+mod append;
+
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use async_nats::header::NATS_EXPECTED_LAST_SEQUENCE;
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::consumer::{Consumer, DeliverPolicy, push};
-use async_nats::jetstream::publish::PublishAck;
 use async_nats::jetstream::response::Response;
 use async_nats::jetstream::stream::{ConsumerError, ConsumerErrorKind, Stream};
-use async_nats::{HeaderMap, Request, RequestErrorKind};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -18,15 +17,14 @@ use sandfleet_events::frame::{Frame, FrameError, Head};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::clocks::CLOCK_HEADER;
 use crate::connection::{Bus, BusError};
-use crate::packing::{pack, unpack};
+use crate::packing::unpack;
 use crate::streams::StreamKind;
 use crate::system::System;
+pub use append::AppendError;
 
 /// Every leader's append has it. It tells a damaged frame from a message that never was one.
 const FRAME_HEADER: &str = "Sandfleet-Frame";
-const APPEND_ATTEMPTS: usize = 3;
 /// This many of the largest frames fit what NATS buffers for one connection.
 const GETS_AT_ONCE: usize = 32;
 /// NATS may put a new consumer on a node that has died, and answers nothing while it elects its own leader.
@@ -34,13 +32,6 @@ const CONSUMER_ATTEMPTS: usize = 10;
 const DECODED_AHEAD: usize = 4;
 const SMALLEST_DECODED_ASIDE: usize = 4 << 10;
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
-
-#[derive(Debug, PartialEq)]
-pub enum AppendError {
-    Fenced,
-    /// The frame may have been stored.
-    Unavailable(String),
-}
 
 pub struct LogEntry {
     pub sequence: u64,
@@ -95,41 +86,6 @@ impl EventLog {
     #[must_use]
     pub fn stamped_with(self, writers_clock: fn() -> Option<String>) -> Self {
         Self { writers_clock: Some(writers_clock), ..self }
-    }
-
-    /// Stores `frame` if the stream's last sequence is `after`, and gives its sequence.
-    ///
-    /// Wait for the outcome before the next call. With two in flight, a deposed writer's second append
-    /// would match the sequence that the new leader has just made.
-    pub async fn append(&self, after: u64, frame: Bytes) -> Result<u64, AppendError> {
-        let frame = pack(frame);
-        for attempt in 0..APPEND_ATTEMPTS {
-            let mut headers = HeaderMap::new();
-            headers.insert(NATS_EXPECTED_LAST_SEQUENCE, after.to_string());
-            headers.insert(FRAME_HEADER, "1");
-            if let Some(clock) = self.writers_clock.and_then(|read| read()) {
-                headers.insert(CLOCK_HEADER, clock);
-            }
-            let request = Request::new().headers(headers).payload(frame.clone()).timeout(Some(TIMEOUT));
-            let answer = match self.bus.nats.send_request(self.bus.subjects.log(), request).await {
-                Ok(answer) => serde_json::from_slice(&answer.payload).map_err(unavailable)?,
-                Err(error) if error.kind() == RequestErrorKind::TimedOut => continue,
-                Err(error) => return Err(unavailable(error)),
-            };
-            return match answer {
-                Response::Ok(PublishAck { sequence, .. }) => Ok(sequence),
-                Response::Err { error } if error.error_code() != ErrorCode::STREAM_WRONG_LAST_SEQUENCE => {
-                    Err(unavailable(error))
-                }
-                Response::Err { .. } if attempt == 0 => Err(AppendError::Fenced),
-                // An earlier attempt timed out, and may be what took the slot.
-                Response::Err { .. } => {
-                    let stored = self.stream.get_raw_message(after + 1).await.map_err(unavailable)?;
-                    if stored.payload == frame { Ok(after + 1) } else { Err(AppendError::Fenced) }
-                }
-            };
-        }
-        Err(unavailable("it did not answer. If its disk was full, make room and restart it"))
     }
 
     pub async fn last_sequence(&self) -> Result<u64, BusError> {
@@ -307,8 +263,4 @@ impl EventLog {
         }
         Ok(0)
     }
-}
-
-fn unavailable(error: impl std::fmt::Display) -> AppendError {
-    AppendError::Unavailable(format!("NATS did not store the frame: {error}"))
 }

@@ -51,19 +51,16 @@ async fn restart_upgraded(cluster: &mut Cluster, number: usize) {
     .await;
 }
 
-/// Has `node` lead the log, and gives where the log ends there.
-async fn hand_log_to(bus: &Bus, node: &str) -> u64 {
-    eventually("that node leads the log", async || {
-        let replicas = bus.log_replicas(None).await.ok()?;
-        if replicas.group.leader == node {
-            return Some(replicas.last_sequence);
-        }
-        if !replicas.group.leader.is_empty() {
+async fn hand_log_to(bus: &Bus, node: &str) {
+    until("that node leads the log", async || {
+        let Ok(replicas) = bus.log_replicas(None).await else { return false };
+        let leader = replicas.group.leader;
+        if !leader.is_empty() && leader != node {
             drop(bus.change_log_leader().await);
         }
-        None
+        leader == node
     })
-    .await
+    .await;
 }
 
 /// 2.10 delivers a decision before Raft has counted it.

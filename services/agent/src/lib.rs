@@ -17,6 +17,7 @@ mod ledger;
 mod link;
 mod login;
 mod metrics;
+mod netlink;
 mod network;
 mod node;
 mod outputs;

@@ -4,13 +4,11 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 
-use rustix::net::{
-    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice, recv, send, socket_with,
-};
+use rustix::net::{RecvFlags, netdevice, recv};
 
 use super::rules::Route;
+use crate::netlink::{self, HEADER_BYTES};
 
-const HEADER_BYTES: usize = 16;
 const INET: u8 = libc::AF_INET as u8;
 /// The place of `rtm_type` in an answer.
 const ROUTE_TYPE_AT: usize = HEADER_BYTES + 7;
@@ -20,7 +18,7 @@ pub(super) struct Netlink(OwnedFd);
 
 impl Netlink {
     pub fn open() -> io::Result<Self> {
-        Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?))
+        netlink::open(None).map(Self)
     }
 
     /// Asked afresh each time, so that an address is known as the host's from the moment that it is added.
@@ -62,14 +60,11 @@ impl Netlink {
 
     /// Gives the start of the one answer.
     fn ask(&self, kind: u16, flags: i32, body: &[u8], attributes: &[(u16, [u8; 4])]) -> io::Result<[u8; 32]> {
-        let length = (HEADER_BYTES + body.len() + 8 * attributes.len()) as u32;
-        let flags = (libc::NLM_F_REQUEST | flags) as u16;
-        let mut request =
-            [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat();
+        let mut request = body.to_vec();
         for (name, value) in attributes {
             request.extend(8_u16.to_ne_bytes().iter().chain(&name.to_ne_bytes()).chain(value));
         }
-        send(&self.0, &request, SendFlags::empty())?;
+        netlink::send_request(&self.0, kind, flags, &request)?;
 
         let mut answer = [0; 32];
         recv(&self.0, &mut answer[..], RecvFlags::empty())?;

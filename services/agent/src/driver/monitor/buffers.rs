@@ -7,12 +7,12 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags, fstat, open};
 use rustix::io::ioctl_fionread;
-use rustix::net::{
-    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, recv, send, socket_with,
-};
+use rustix::net::netlink::SOCK_DIAG;
+use rustix::net::{RecvFlags, recv};
+
+use crate::netlink::{self, HEADER_BYTES};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const HEADER_BYTES: usize = size_of::<libc::nlmsghdr>();
 /// The kernel sends no longer part of a dump.
 const MAX_ANSWER_BYTES: usize = 32 << 10;
 const ALL_STATES: u32 = u32::MAX;
@@ -68,20 +68,12 @@ impl Dump {
     fn request(&self) -> Vec<u8> {
         let mut body = vec![self.family as u8, self.protocol as u8, 0, 0];
         body.extend([ALL_STATES].iter().chain(self.filter).flat_map(|word| word.to_ne_bytes()));
-        let length = (HEADER_BYTES + body.len()) as u32;
-        let flags = (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16;
-        [&length.to_ne_bytes()[..], &SOCK_DIAG_BY_FAMILY.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body]
-            .concat()
+        body
     }
 
     fn add_to(&self, sockets: &mut HashMap<u64, u64>) -> io::Result<()> {
-        let socket = socket_with(
-            AddressFamily::NETLINK,
-            SocketType::RAW,
-            SocketFlags::CLOEXEC,
-            Some(netlink::SOCK_DIAG),
-        )?;
-        send(&socket, &self.request(), SendFlags::empty())?;
+        let socket = netlink::open(Some(SOCK_DIAG))?;
+        netlink::send_request(&socket, SOCK_DIAG_BY_FAMILY, libc::NLM_F_DUMP, &self.request())?;
         let mut answer = [0; MAX_ANSWER_BYTES];
         loop {
             let (length, _) = recv(&socket, &mut answer, RecvFlags::empty())?;

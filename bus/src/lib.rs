@@ -30,6 +30,7 @@ mod packing;
 mod peers;
 mod raw;
 mod reminder;
+mod retry;
 mod scaling;
 mod secret_file;
 mod snapshots;
@@ -64,6 +65,7 @@ pub mod internal {
     pub use crate::peers::{Follower, LogReplicas, RaftGroup, peer_id};
     pub use crate::raw::{Delivery, Outgoing, RawConnection};
     pub use crate::reminder::Reminder;
+    pub use crate::retry::retry_policy;
     pub use crate::secret_file::read_secret;
     pub use crate::snapshots::SnapshotName;
     pub use crate::store::{AccountUse, FILE_BYTES, Fill};

@@ -46,8 +46,12 @@ mod status;
 mod store;
 mod template;
 mod tenant;
+#[doc(hidden)]
+#[allow(clippy::exhaustive_structs)]
+pub mod text;
 mod time;
 mod token;
+mod uid;
 mod upload;
 mod warm;
 mod words;
@@ -109,4 +113,5 @@ pub use {
     pool::known_settings,
     sandbox::SandboxKey,
     time::{backoff, duration_within},
+    uid::{KeyId, LogId, RevocationProof, SandboxUid, WorkerUid},
 };

@@ -85,11 +85,12 @@ chaos: build ## Put clusters through real faults: RUNS=20 JOBS=1 SEED= FAULTS= (
 	PYTHONPATH=tests:tests/deploy python3 -m chaos --sandfleet "$(SANDFLEET)" \
 		$(RUNS:%=--runs %) $(JOBS:%=--jobs %) $(SEED:%=--seed %) $(FAULTS:%=--fault %)
 
-lint: ## Check formatting, lints, types, dependencies and links
+lint: ## Check formatting, lints, types, dependencies, layers and links
 	scripts/setup.sh lint
 	cargo fmt --all --check
-	python3 -B -m doctest scripts/dependencies.py scripts/links.py
+	python3 -B -m doctest scripts/dependencies.py scripts/layers.py scripts/links.py
 	scripts/dependencies.py check
+	scripts/layers.py
 	scripts/links.py
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p sandfleet --no-default-features --locked -- -D warnings

@@ -10,6 +10,7 @@ use sandfleet_events::{ApiError, Encoding, ErrorBody, MAX_MESSAGE_BYTES, RegionI
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use crate::drops::Drops;
@@ -49,6 +50,8 @@ pub struct Bus {
     pub token: Option<TokenId>,
     /// Changes whenever the connection is lost or regained.
     pub is_connected: watch::Receiver<bool>,
+    /// The threads that read and write the connection.
+    pub runtime: Handle,
     /// Its streams are those that the hub has.
     pub(crate) is_at_hub: bool,
     pub(crate) url: Arc<NatsUrl>,
@@ -117,6 +120,7 @@ impl Bus {
             drops,
             token: url.token(),
             is_connected,
+            runtime: Handle::current(),
             is_at_hub: false,
             url: Arc::new(url.clone()),
             name: name.into(),

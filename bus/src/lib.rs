@@ -22,6 +22,7 @@ mod clocks;
 mod connection;
 mod consumers;
 mod contents;
+mod data_connection;
 mod drops;
 mod extent;
 mod log;

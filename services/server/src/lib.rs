@@ -188,10 +188,11 @@ async fn work(
         None => None,
     };
     let identity = Identity { name, address, upgrade_version };
-    templates::start(api, &bus, &settings).await?;
-    api.tunnels.attach(bus.sibling_patiently("tunnels").await?);
+    let bulk = bus.data_connection("bulk").await?;
+    templates::start(api, &bulk, &settings).await?;
+    api.tunnels.attach(bus.data_connection("tunnels").await?);
     let forwarding = bus.sibling_patiently("forwarding").await?;
-    api.attach(bus.clone(), forwarding.clone(), system.clone()).await?;
+    api.attach(bus.clone(), forwarding.clone(), bulk, system.clone()).await?;
     api.history.start(nats.clone(), region.clone()).context("cannot start the thread for history")?;
     tokio::spawn(http::serve_servers(&forwarding, &api.server, routes).await?);
     tokio::spawn(clock::watch_nats(Arc::clone(api)));

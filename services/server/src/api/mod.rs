@@ -91,6 +91,8 @@ pub(crate) struct Link {
     pub bus: Bus,
     /// Requests between servers have a connection of their own, so that they are never ahead of an append.
     pub forwarding: Bus,
+    /// For layers, snapshots and backups. It runs on the data threads.
+    pub bulk: Bus,
     pub system: Option<System>,
     log: EventLog,
     end: LogEnd,
@@ -128,10 +130,16 @@ impl Api {
         }
     }
 
-    pub async fn attach(&self, bus: Bus, forwarding: Bus, system: Option<System>) -> Result<(), BusError> {
+    pub async fn attach(
+        &self,
+        bus: Bus,
+        forwarding: Bus,
+        bulk: Bus,
+        system: Option<System>,
+    ) -> Result<(), BusError> {
         let log = EventLog::open(&bus).await?;
         let end = LogEnd::new(log.clone(), system.clone());
-        self.link.get_or_init(|| Link { bus, forwarding, system, end, log });
+        self.link.get_or_init(|| Link { bus, forwarding, bulk, system, end, log });
         Ok(())
     }
 

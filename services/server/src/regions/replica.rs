@@ -67,7 +67,9 @@ impl Replicas {
             return Ok(Arc::clone(replica));
         }
         let api = Arc::new(Api::new(region.clone()));
-        api.attach(bus.clone(), bus.clone(), None).await.map_err(|error| unreachable(error.to_string()))?;
+        api.attach(bus.clone(), bus.clone(), bus.clone(), None)
+            .await
+            .map_err(|error| unreachable(error.to_string()))?;
         let replica = Arc::new(Replica { folding: tokio::spawn(follow(bus, Arc::clone(&api))), api });
         let mut all = self.all();
         // Another caller may have been quicker.

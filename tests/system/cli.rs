@@ -2,13 +2,19 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
+use std::sync::{Arc, Mutex};
 
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper::{Request, Response};
+use hyper_util::rt::TokioIo;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpSocket};
 
 use crate::harness::{
-    Cluster, Home, Process, assert_has, assert_says, dev_file, dev_options, is_alive, outcome,
+    Cluster, Home, Process, assert_has, assert_says, dev_file, dev_options, is_alive, outcome, refusal_of,
     sandbox_folders, sandfleet, signal, soon, until,
 };
 
@@ -223,5 +229,84 @@ async fn input_that_comes_during_a_pause_is_there_after_it() {
     soon("it is taken", child.stdin.take().unwrap().write_all(&[b'x'; 100_000])).await.unwrap();
     cluster.http.post("sandboxes/a/resume", json!({})).await;
     assert_eq!(soon("it ends", child.wait_with_output()).await.unwrap().stdout.len(), 100_000);
+    cluster.until_worker_is_clean().await;
+}
+
+/// A stand-in for a server, which notes the number of the connection that each request came on.
+async fn noting_server(
+    answer: impl Fn(&str) -> Response<String> + Send + Sync + 'static,
+) -> (String, Arc<Mutex<Vec<usize>>>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let requests = Arc::<Mutex<Vec<usize>>>::default();
+    let shared = Arc::new((answer, Arc::clone(&requests)));
+    tokio::spawn(async move {
+        for connection in 0..usize::MAX {
+            let (socket, _) = listener.accept().await.unwrap();
+            let shared = Arc::clone(&shared);
+            let service = service_fn(move |request: Request<Incoming>| {
+                let (answer, requests) = &*shared;
+                requests.lock().unwrap().push(connection);
+                std::future::ready(hyper::Result::Ok(answer(request.uri().query().unwrap_or_default())))
+            });
+            tokio::spawn(
+                hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(socket), service),
+            );
+        }
+    });
+    (url, requests)
+}
+
+/// Nothing listens at the URL for as long as the socket is held.
+fn closed_port() -> (String, TcpSocket) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    (format!("http://{}", socket.local_addr().unwrap()), socket)
+}
+
+#[tokio::test]
+async fn calls_share_a_connection_and_the_token_goes_to_no_proxy_and_follows_no_redirect() {
+    let home = Home::new();
+    let (elsewhere, stray_requests) = noting_server(|_| Response::default()).await;
+    let list = |url: &str| {
+        let mut command = sandfleet(home.path());
+        command.args(["worker", "list", "--token", "secret", "--url", url]);
+        command.envs(["http_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"].map(|name| (name, &elsewhere)));
+        command
+    };
+    let (url, requests) = noting_server(|query| {
+        let next = (!query.contains("page_token")).then_some("2");
+        Response::new(json!({"items": [], "next_page_token": next}).to_string())
+    })
+    .await;
+    let (code, _, said) = outcome(&mut list(&url)).await;
+    assert_eq!(code, 0, "{said}");
+    assert_eq!(*requests.lock().unwrap(), [0, 0]);
+
+    let location = elsewhere.clone();
+    let redirect =
+        move |_: &str| Response::builder().status(307).header("location", &location).body(String::new());
+    let (redirecting, _) = noting_server(move |query| redirect(query).unwrap()).await;
+    assert_says(&refusal_of(&mut list(&redirecting)).await, "307");
+    assert!(stray_requests.lock().unwrap().is_empty());
+
+    let (closed, _socket) = closed_port();
+    assert_says(&refusal_of(&mut list(&closed)).await, "Connection refused");
+    assert_says(&refusal_of(&mut list(&url.replace("http:", "https:"))).await, "cannot use TLS");
+}
+
+#[tokio::test]
+async fn an_upload_passes_over_a_server_that_is_down_and_loses_no_byte() {
+    let cluster = Cluster::start("").await;
+    let _agent = cluster.real_worker().await;
+    cluster.http.claim(json!({"id": "a"})).await;
+    let (closed, _socket) = closed_port();
+    let input = cluster.home.path().join("input");
+    std::fs::write(&input, vec![b'x'; 1_000_000]).unwrap();
+    let mut copy = cluster.cli(&format!("sandbox cp - a:file --url {closed},{}", cluster.http.url));
+    let status = copy.stdin(std::fs::File::open(input).unwrap()).status();
+    assert!(soon("it is copied", status).await.unwrap().success());
+    assert_eq!(cluster.http.shell("a", "wc -c < file").await["stdout"], "1000000\n");
+    cluster.http.delete("sandboxes/a").await;
     cluster.until_worker_is_clean().await;
 }

@@ -7,22 +7,22 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
 /// After a failed accept, which means that descriptors have run out.
-const PAUSE: Duration = Duration::from_millis(100);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-/// Past `most` connections, further ones wait to be accepted.
-pub async fn accept<Serving>(listener: TcpListener, most: usize, serve: impl Fn(TcpStream) -> Serving)
+/// Past `limit` connections, further ones wait to be accepted.
+pub async fn accept<Serving>(listener: TcpListener, limit: usize, serve: impl Fn(TcpStream) -> Serving)
 where
     Serving: Future + Send + 'static,
 {
-    let places = Arc::new(Semaphore::new(most));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(limit));
+    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
             continue;
         };
         let serving = serve(socket);
         tokio::spawn(async move {
-            let _place = place;
+            let _permit = permit;
             serving.await;
         });
     }

@@ -1,35 +1,17 @@
-//! The top of the command line. Each command's own options are beside its code.
+//! The options and the parsers of values that all commands share.
 
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use clap::Args;
 use clap::builder::{FalseyValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
-use sandfleet_events::TenantId;
+use sandfleet_events::{RegionId, TenantId};
 use secrecy::SecretString;
 use strum::VariantNames;
 
-use crate::everywhere::Scope;
 use crate::logging::LogFormat;
-use crate::{
-    audit, bench, daemons, dev, doctor, events, executor, init, operator, pool, region, run, sandbox,
-    simulate, template, tenant, token, worker,
-};
-
-/// A control plane for fleets of code sandboxes
-#[derive(Parser)]
-#[command(
-    name = "sandfleet",
-    version,
-    after_help = "Start with `sandfleet dev`, then `sandfleet run -- echo hello`."
-)]
-pub struct Arguments {
-    #[command(subcommand)]
-    pub command: Command,
-    #[command(flatten)]
-    pub global: Global,
-}
+use crate::scope::Scope;
 
 /// With none of these set, commands find the local `sandfleet dev`.
 #[derive(Args)]
@@ -74,62 +56,17 @@ pub struct Global {
     pub log_format: LogFormat,
 }
 
-#[derive(Subcommand)]
-pub enum Command {
-    /// Run NATS, a server and workers on this machine
-    Dev(dev::Options),
-    /// Run a command in a new sandbox, and exit with its status
-    Run(run::Options),
-    /// Claim, inspect, renew and release sandboxes
-    #[command(subcommand)]
-    Sandbox(sandbox::SandboxCommand),
-    /// Add, inspect and delete templates, and keep sandboxes of them warm
-    #[command(subcommand)]
-    Template(template::TemplateCommand),
-    /// Inspect, label, cordon, drain and delete workers
-    #[command(subcommand)]
-    Worker(worker::WorkerCommand),
-    /// Inspect, configure and roll pools, and see their plans
-    #[command(subcommand)]
-    Pool(pool::PoolCommand),
-    /// See the other regions, and forget one
-    #[command(subcommand)]
-    Region(region::RegionCommand),
-    /// Follow every change
-    Events(events::Options),
-    /// Configure the scheduler, look after peers, and save or restore backups
-    #[command(subcommand)]
-    Operator(operator::OperatorCommand),
-    /// Create, list and revoke tokens
-    #[command(subcommand)]
-    Token(token::TokenCommand),
-    /// Inspect tenants, and set their quotas
-    #[command(subcommand)]
-    Tenant(tenant::TenantCommand),
-    /// Verify, export and question the log, with no server
-    Audit(audit::Options),
-    /// Write configs, certificates and credentials for a cluster
-    Init(init::Options),
-    /// Run a server
-    Server(daemons::ServerOptions),
-    /// Make this machine a worker
-    Agent(daemons::AgentOptions),
-    /// Create and delete a pool's machines, as the planner decides
-    Executor(executor::Options),
-    /// Run a trace of claims through the real planner, in virtual time
-    Simulate(simulate::Options),
-    /// Measure how fast claims are placed on simulated workers
-    Bench(bench::Options),
-    /// Check this machine and the fleet, and name the fix for what is wrong
-    Doctor(doctor::Options),
-    /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
-    /// Write a man page for each command
-    Manual {
-        /// Where to write, such as ~/.local/share/man/man1
-        #[arg(value_name = "DIR")]
-        folder: PathBuf,
-    },
+impl Global {
+    pub fn region(&self) -> Option<RegionId> {
+        match &self.scope {
+            Some(Scope::One(region)) => Some(region.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn is_everywhere(&self) -> bool {
+        self.scope == Some(Scope::All)
+    }
 }
 
 /// Reads one of an enum's words, and lists them in the help.
@@ -152,14 +89,7 @@ pub fn seconds(text: &str) -> Result<u64, String> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
-
-    #[test]
-    fn no_two_options_clash() {
-        Arguments::command().debug_assert();
-    }
 
     #[test]
     fn a_part_of_a_second_rounds_up() {

@@ -13,9 +13,9 @@ use crate::arguments::{seconds, word};
 use crate::client::{Call, Client};
 use crate::output;
 
-/// A claim that takes longer than this is worth a word.
-const QUIET_WAIT: &str = "700ms";
-const POLL_PAUSE: Duration = Duration::from_millis(200);
+/// A claim that takes longer than this is reported as waiting.
+const FIRST_ANSWER_TIMEOUT: &str = "700ms";
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 pub struct ClaimOptions {
@@ -94,14 +94,22 @@ impl ClaimOptions {
         claim.env = Some(self.env.iter().map(variable).collect::<Result<_, _>>()?);
         claim.selector = Some(Labels::from_pairs(&self.selector).context("--selector")?);
         claim.labels = Some(Labels::from_pairs(&self.label).context("--label")?);
-        (claim.id, claim.pool, claim.priority) = (self.id, self.pool, self.priority);
-        (claim.ttl_seconds, claim.shutdown_time) = (self.ttl, self.shutdown_time);
-        (claim.cpu_millis, claim.memory_mib) = (self.cpu_millis, self.memory_mib);
-        (claim.memory_max_mib, claim.class) = (self.memory_max_mib, self.class);
-        (claim.regions, claim.request_id) = (self.regions, self.request_id);
-        (claim.template, claim.network) = (self.template, self.network);
+        claim.id = self.id;
+        claim.pool = self.pool;
+        claim.priority = self.priority;
+        claim.ttl_seconds = self.ttl;
+        claim.shutdown_time = self.shutdown_time;
+        claim.cpu_millis = self.cpu_millis;
+        claim.memory_mib = self.memory_mib;
+        claim.memory_max_mib = self.memory_max_mib;
+        claim.class = self.class;
+        claim.regions = self.regions;
+        claim.request_id = self.request_id;
+        claim.template = self.template;
+        claim.network = self.network;
         claim.egress = Some(Egress::new(self.allow, self.deny));
-        (claim.on_deadline, claim.auto_resume) = (self.on_deadline, self.auto_resume.then_some(true));
+        claim.on_deadline = self.on_deadline;
+        claim.auto_resume = self.auto_resume.then_some(true);
         Ok(claim)
     }
 }
@@ -113,7 +121,7 @@ pub async fn submit(client: &Client, claim: &Claim, wait: Wait) -> anyhow::Resul
     if claim.regions.is_none() {
         claim.id.get_or_insert_with(|| Uid(rand::random()).into());
     }
-    let call = Call::post("sandboxes", &claim).with("wait", [wait]).with("timeout", [QUIET_WAIT]);
+    let call = Call::post("sandboxes", &claim).with("wait", [wait]).with("timeout", [FIRST_ANSWER_TIMEOUT]);
     let sandbox: Sandbox = client.call(&if claim.id.is_some() { call.repeatable() } else { call }).await?;
     Ok((
         sandbox.region.as_ref().map_or_else(|| client.clone(), |region| client.in_region(Some(region))),
@@ -134,7 +142,7 @@ pub async fn wait_until(client: &Client, mut sandbox: Sandbox, wait: Wait) -> an
             said = why;
         }
         let mut latest: Sandbox =
-            client.poll(&Call::get(format_args!("sandboxes/{}", sandbox.id)), POLL_PAUSE).await?;
+            client.poll(&Call::get(format_args!("sandboxes/{}", sandbox.id)), POLL_INTERVAL).await?;
         latest.region = sandbox.region;
         sandbox = latest;
     }

@@ -14,7 +14,8 @@ use serde::Serialize;
 
 use crate::arguments::Global;
 use crate::client::{Call, Client};
-use crate::dev::{DevFile, check_maintained, find_nats_server};
+use crate::dev::{check_maintained, find_nats_server};
+use crate::dev_file::DevFile;
 use crate::output::{self, Shown};
 
 #[derive(Args)]
@@ -169,8 +170,8 @@ async fn check_server(client: &Client) -> Vec<Check> {
 async fn check_clock(client: &Client) -> anyhow::Result<String> {
     let before = SystemClock.now();
     let status: ServerStatus = client.call(&Call::get("status")).await?;
-    let (time, after) =
-        (status.time.context("the server does not tell its time: upgrade it")?, SystemClock.now());
+    let time = status.time.context("the server does not tell its time: upgrade it")?;
+    let after = SystemClock.now();
     ensure!(
         (before - CLOCK_TOLERANCE..=after + CLOCK_TOLERANCE).contains(&time),
         "this machine's clock shows {after}, and the log's time is {time}: check this machine's NTP"

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use backon::BackoffBuilder;
 use clap::Args;
 use http_body_util::BodyExt;
+use sandfleet_bus::internal::retry_policy;
 use sandfleet_events::{Cursor, FeedItem, PoolId, Region, SandboxId, ServerStatus, WorkerId};
 use serde_json::Value;
 
@@ -12,14 +14,17 @@ use crate::arguments::Global;
 use crate::client::{Call, Client, is_passing};
 use crate::output;
 
-const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
-/// A minute of failures in a row.
-const MAX_RECONNECTS: u32 = 120;
+const FIRST_RECONNECT_DELAY: Duration = Duration::from_millis(250);
+const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(1);
+/// The delays after failures in a row add up to at most this.
+const RECONNECT_TIMEOUT: Duration = Duration::from_mins(1);
+/// A stream that has lasted this long ends a row of failures.
+const HEALTHY_AFTER: Duration = Duration::from_secs(10);
 const MAX_LINE_BYTES: usize = 4 << 20;
 /// The server sends a comment every 15 s, so a stream this quiet is dead.
-const LONGEST_QUIET: Duration = Duration::from_secs(45);
-/// People's lines leave these out. `--json` has everything.
-const QUIET_FIELDS: [&str; 13] = [
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(45);
+/// Lines for people leave these fields out. `--json` has everything.
+const HIDDEN_FIELDS: [&str; 13] = [
     "region",
     "uid",
     "uids",
@@ -75,7 +80,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     follow(global, &client, call, options.from).await
 }
 
-/// It goes on across a restart of the server, and misses nothing.
+/// Goes on across a restart of the server, and misses nothing.
 pub async fn follow(
     global: &Global,
     client: &Client,
@@ -86,22 +91,25 @@ pub async fn follow(
         true => present_ends(client).await?.to_string(),
         false => client.call::<ServerStatus>(&Call::get("status")).await?.index.to_string(),
     };
-    let (mut cursor, mut failures) = (from.unwrap_or(now), 0);
+    let mut cursor = from.unwrap_or(now);
+    let policy =
+        retry_policy(FIRST_RECONNECT_DELAY, MAX_RECONNECT_DELAY).with_total_delay(Some(RECONNECT_TIMEOUT));
+    let mut delays = None;
     loop {
         let began = tokio::time::Instant::now();
         let error = print(global, client, call.clone(), &mut cursor)
             .await
             .err()
             .unwrap_or_else(|| anyhow::anyhow!("the feed ended"));
-        failures = if began.elapsed() > RECONNECT_PAUSE * 20 { 1 } else { failures + 1 };
-        if !is_passing(&error) || error.is::<std::io::Error>() || failures > MAX_RECONNECTS {
+        if !is_passing(&error) || error.is::<std::io::Error>() {
             return Err(error);
         }
-        if failures == 1 {
+        if delays.is_none() || began.elapsed() > HEALTHY_AFTER {
             output::note(format_args!("{error}. Reconnecting"));
+            delays = Some(policy.build());
         }
         client.move_on();
-        tokio::time::sleep(RECONNECT_PAUSE).await;
+        tokio::time::sleep(delays.as_mut().and_then(Iterator::next).ok_or(error)?).await;
     }
 }
 
@@ -112,9 +120,10 @@ async fn present_ends(client: &Client) -> anyhow::Result<Cursor> {
 
 async fn print(global: &Global, client: &Client, call: Call, cursor: &mut String) -> anyhow::Result<()> {
     let mut body = client.open(&call.with("from", [&cursor])).await?;
-    let (mut unread, mut id) = (Vec::new(), cursor.clone());
+    let mut unread = Vec::new();
+    let mut id = cursor.clone();
     while let Some(frame) =
-        tokio::time::timeout(LONGEST_QUIET, body.frame()).await.context("the feed fell silent")?
+        tokio::time::timeout(SILENCE_TIMEOUT, body.frame()).await.context("the feed fell silent")?
     {
         unread.extend_from_slice(&frame.context("the feed broke off")?.into_data().unwrap_or_default());
         let whole = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |position| position + 1);
@@ -134,12 +143,12 @@ async fn print(global: &Global, client: &Client, call: Call, cursor: &mut String
 }
 
 pub fn details(item: &FeedItem) -> String {
-    let is_telling = |(name, value): &(&String, &Value)| {
+    let is_shown = |(name, value): &(&String, &Value)| {
         let is_empty = value.is_null() || **value == serde_json::json!({});
         let is_default = ["tenant", "pool"].contains(&name.as_str()) && **value == "default";
-        !(is_empty || is_default || QUIET_FIELDS.contains(&name.as_str()))
+        !(is_empty || is_default || HIDDEN_FIELDS.contains(&name.as_str()))
     };
-    let fields = item.fields.iter().filter(is_telling).map(|(name, value)| match value.as_str() {
+    let fields = item.fields.iter().filter(is_shown).map(|(name, value)| match value.as_str() {
         Some(word) if !word.contains(' ') => format!("{name}={word}"),
         _ => format!("{name}={value}"),
     });

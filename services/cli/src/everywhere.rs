@@ -1,86 +1,15 @@
 //! `--region '*'`: lists of all regions, and changes with a result for each.
 
-use std::fmt;
-use std::str::FromStr;
-
 use anyhow::{Context, ensure};
 use futures::future::join_all;
-use sandfleet_events::{ApiError, ErrorCode, MergedPage, Region, RegionId, RegionResult, RegionResults};
+use sandfleet_events::{ApiError, ErrorCode, MergedPage, Region, RegionResult, RegionResults};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::arguments::{Command, Global};
+use crate::arguments::Global;
 use crate::client::{Call, Client};
-use crate::operator::{AutopilotCommand, OperatorCommand};
 use crate::output::{self, Shown};
-use crate::pool::PoolCommand;
-use crate::sandbox::SandboxCommand;
-use crate::token::TokenCommand;
-use crate::worker::WorkerCommand;
-
-#[derive(Clone, PartialEq)]
-pub enum Scope {
-    One(RegionId),
-    All,
-}
-
-impl FromStr for Scope {
-    type Err = ApiError;
-
-    fn from_str(text: &str) -> Result<Self, ApiError> {
-        match text.trim() {
-            "*" => Ok(Self::All),
-            text if text.contains(',') => {
-                Err(ApiError::invalid("name one region, or * for all. A claim names several with --regions"))
-            }
-            text => text.parse().map(Self::One),
-        }
-    }
-}
-
-impl fmt::Display for Scope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::One(region) => region.fmt(f),
-            Self::All => f.write_str("*"),
-        }
-    }
-}
-
-impl Global {
-    pub fn region(&self) -> Option<RegionId> {
-        match &self.scope {
-            Some(Scope::One(region)) => Some(region.clone()),
-            _ => None,
-        }
-    }
-
-    pub fn is_everywhere(&self) -> bool {
-        self.scope == Some(Scope::All)
-    }
-}
-
-pub fn check_scope(global: &Global, command: &Command) -> anyhow::Result<()> {
-    let takes_all = matches!(
-        command,
-        Command::Events(_)
-            | Command::Region(_)
-            | Command::Tenant(_)
-            | Command::Sandbox(SandboxCommand::List { .. })
-            | Command::Worker(WorkerCommand::List { .. })
-            | Command::Pool(PoolCommand::List | PoolCommand::Set { .. } | PoolCommand::Apply { .. })
-            | Command::Token(TokenCommand::List | TokenCommand::Create { .. } | TokenCommand::Revoke { .. })
-            | Command::Operator(OperatorCommand::Scheduler(_))
-            | Command::Operator(OperatorCommand::Autopilot(AutopilotCommand::Get | AutopilotCommand::Set(_)))
-    );
-    ensure!(
-        takes_all || !global.is_everywhere(),
-        "--region '*' is for lists and events, and for changing settings, pools, tenants and tokens: name one region. \
-         A claim names several with --regions"
-    );
-    Ok(())
-}
 
 /// Prints every page of a list, of one region or of all.
 pub async fn list<T: Shown + DeserializeOwned>(
@@ -135,7 +64,7 @@ pub async fn in_each_region<T: Serialize>(
     Ok(join_all(regions.into_iter().map(in_region)).await.into_iter().collect())
 }
 
-/// It is an error unless every region did what was asked.
+/// Fails unless every region did what was asked.
 pub fn show_results(global: &Global, results: &RegionResults) -> anyhow::Result<()> {
     if global.json { output::json(results) } else { output::rows(&results.items) }?;
     check_results(results)

@@ -8,9 +8,12 @@ mod bench;
 mod changes;
 mod claiming;
 mod client;
+mod commands;
 mod daemons;
 mod dev;
+mod dev_file;
 mod doctor;
+mod ending;
 mod events;
 mod everywhere;
 mod executor;
@@ -25,9 +28,12 @@ mod private_file;
 mod region;
 mod run;
 mod sandbox;
+mod scope;
 mod scrub;
 mod signals;
 mod simulate;
+mod span_export;
+mod state_folder;
 mod stdio;
 mod streaming;
 mod target;
@@ -35,7 +41,6 @@ mod template;
 mod tenant;
 mod terminal;
 mod token;
-mod transport;
 mod worker;
 
 use std::io::ErrorKind;
@@ -43,8 +48,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use arguments::{Arguments, Command, Global};
+use arguments::Global;
+use commands::{Arguments, Command};
 use sandbox::SandboxCommand;
+use span_export::SpanExport;
 
 /// Where the exit status is a command's own, this one stands for a failure of sandfleet's.
 const COULD_NOT_RUN: u8 = 125;
@@ -73,6 +80,14 @@ fn main() -> ExitCode {
 }
 
 fn start(arguments: Arguments) -> anyhow::Result<ExitCode> {
+    commands::check_scope(&arguments.global, &arguments.command)?;
+    let _span_export = match arguments.command {
+        Command::Server(_) => prepare_for_long_work(&arguments.global, Some("sandfleet-server"))?,
+        Command::Agent(_) => prepare_for_long_work(&arguments.global, Some("sandfleet-agent"))?,
+        Command::Executor(_) => prepare_for_long_work(&arguments.global, Some("sandfleet-executor"))?,
+        Command::Dev(_) | Command::Bench(_) => prepare_for_long_work(&arguments.global, None)?,
+        _ => None,
+    };
     let mut builder = match arguments.command {
         Command::Server(_) => {
             allocator::give_memory_back_soon();
@@ -88,13 +103,6 @@ fn start(arguments: Arguments) -> anyhow::Result<ExitCode> {
 }
 
 async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<ExitCode> {
-    everywhere::check_scope(&global, &command)?;
-    if matches!(
-        command,
-        Command::Dev(_) | Command::Server(_) | Command::Agent(_) | Command::Executor(_) | Command::Bench(_)
-    ) {
-        prepare_for_long_work(&global)?;
-    }
     match command {
         Command::Run(options) => return run::run(&global, options).await,
         Command::Sandbox(command) => return sandbox::run(&global, command).await,
@@ -125,8 +133,16 @@ async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<Ex
     Ok(ExitCode::SUCCESS)
 }
 
-fn prepare_for_long_work(global: &Global) -> anyhow::Result<()> {
-    logging::start(global.log_format)?;
+/// `service` names a process that has spans to export.
+fn prepare_for_long_work(
+    global: &Global,
+    service: Option<&'static str>,
+) -> anyhow::Result<Option<SpanExport>> {
+    let export = service.map_or(Ok(None), SpanExport::from_environment);
+    logging::start(global.log_format, export.as_ref().ok().and_then(Option::as_ref).map(SpanExport::tracer))?;
+    // The variables may be meant for other programs on the machine, so they never stop a daemon.
+    let export =
+        export.inspect_err(|error| tracing::warn!("no spans are exported: {error:#}")).ok().flatten();
 
     // An actor or task that panicked would leave the rest running on half a state.
     let report = std::panic::take_hook();
@@ -138,7 +154,8 @@ fn prepare_for_long_work(global: &Global) -> anyhow::Result<()> {
     // Every connection and sandbox takes descriptors, and the usual soft limit is 1,024.
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
-    Ok(rustix::process::setrlimit(rustix::process::Resource::Nofile, raised)?)
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, raised)?;
+    Ok(export)
 }
 
 fn finish(outcome: anyhow::Result<ExitCode>, failure: ExitCode) -> ExitCode {

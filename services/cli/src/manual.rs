@@ -7,7 +7,7 @@ use anyhow::Context;
 use clap::{Command, CommandFactory};
 use clap_mangen::Man;
 
-use crate::arguments::Arguments;
+use crate::commands::Arguments;
 
 const FOOTER: &str = concat!("sandfleet ", env!("CARGO_PKG_VERSION"));
 

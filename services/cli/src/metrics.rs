@@ -20,7 +20,7 @@ use crate::accepting::accept;
 
 const MAX_CONNECTIONS: usize = 32;
 /// Each connection has one request, and this long for it.
-const PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct MetricsOptions {
@@ -55,7 +55,7 @@ async fn serve_one(socket: TcpStream, registry: Registry) {
         std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &registry)))
     });
     let serving = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
-    let _ = timeout(PATIENCE, serving).await;
+    let _ = timeout(REQUEST_TIMEOUT, serving).await;
 }
 
 fn answer(path: &str, registry: &Registry) -> Response<String> {

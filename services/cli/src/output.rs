@@ -109,7 +109,7 @@ pub fn progress(message: impl Into<String>, length: Option<u64>) -> ProgressBar 
     bar
 }
 
-/// Likewise, for a stream of unknown length.
+/// As [`progress`], for a stream of unknown length.
 pub fn byte_progress(message: impl Into<String>) -> ProgressBar {
     let style = ProgressStyle::with_template("{spinner} {msg} {bytes} ({bytes_per_sec})");
     progress(message, None).with_style(style.expect("the template is well-formed"))

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Context;
 use tempfile::NamedTempFile;
 
-/// It starts with a letter, so that NATS's configuration reads it as text.
+/// A secret starts with a letter, so that NATS's configuration reads it as text.
 pub fn new_secret() -> String {
     format!("sf{}", hex::encode(rand::random::<[u8; 24]>()))
 }

@@ -5,16 +5,18 @@ use std::pin::pin;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
+use backon::Retryable;
 use clap::Args;
 use sandfleet_actors::{Clock, SystemClock};
+use sandfleet_bus::internal::retry_policy;
 use sandfleet_events::{Labels, Renewal, Sandbox, ServerStatus, Uid, Wait};
 use tokio::time::{sleep, timeout};
 
 use crate::arguments::Global;
 use crate::claiming::{self, ClaimOptions};
 use crate::client::{Call, Client, OutOfReach, is_passing};
-use crate::sandbox::describe_end;
+use crate::ending::describe_end;
 use crate::signals::{Signals, exit_code_for};
 use crate::{output, streaming};
 
@@ -99,21 +101,23 @@ async fn use_sandbox(
     }
 }
 
-/// It renews after a third of the lease, and soon again after a failure: a lease that ran out in an outage has
+/// Renews after a third of the lease, and soon again after a failure: a lease that ran out in an outage has
 /// only a minute once a leader is back. If the lease ends, the stream says so.
 async fn keep_renewing(client: &Client, mut sandbox: Sandbox) -> Infallible {
     let renewal = Call::post(format_args!("sandboxes/{}/renew", sandbox.id), &Renewal::default());
     loop {
         let left = time_left(client, &sandbox).await.unwrap_or(RENEWAL_RETRY_DELAY);
         sleep((left / 3).max(SHORTEST_RENEWAL_DELAY)).await;
-        sandbox = loop {
-            match timeout(RENEWAL_TIMEOUT, client.call(&renewal)).await {
-                Ok(Ok(renewed)) => break renewed,
-                Ok(Err(error)) if !is_passing(&error) => {}
-                _ => client.move_on(),
-            }
-            sleep((left / 10).clamp(SHORTEST_RENEWAL_DELAY, RENEWAL_RETRY_DELAY)).await;
+        let renew = || async {
+            timeout(RENEWAL_TIMEOUT, client.call::<Sandbox>(&renewal)).await.context("no answer")?
         };
+        let longest_delay = (left / 10).clamp(SHORTEST_RENEWAL_DELAY, RENEWAL_RETRY_DELAY);
+        let renewing = renew.retry(retry_policy(SHORTEST_RENEWAL_DELAY, longest_delay)).notify(|error, _| {
+            if is_passing(error) {
+                client.move_on();
+            }
+        });
+        sandbox = renewing.await.unwrap_or(sandbox);
     }
 }
 

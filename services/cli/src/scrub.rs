@@ -1,6 +1,6 @@
 //! Blanks secrets in this process's arguments, which every user of the machine can read.
 //!
-//! They show for the moment before this runs, so the `SANDFLEET_*` variables are the safer way.
+//! The secrets show for the moment before this runs, so the `SANDFLEET_*` variables are the safer way.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -10,7 +10,7 @@ const SECRET_OPTIONS: [&[u8]; 6] =
 /// The place of `arg_start` in `/proc/self/stat`, counted from the field after the name.
 const ARG_START_FIELD: usize = 45;
 
-/// Does what it can. Call it after the arguments are parsed.
+/// Best effort. Must run after the arguments are parsed.
 pub fn hide_secret_arguments() {
     let hide = || {
         let arguments = fs::read("/proc/self/cmdline").ok()?;
@@ -24,11 +24,13 @@ pub fn hide_secret_arguments() {
 
 /// `arguments` are joined by NUL.
 fn blanked(arguments: &[u8]) -> Vec<u8> {
-    let (mut blanked, mut is_value) = (arguments.to_vec(), false);
+    let mut blanked = arguments.to_vec();
+    let mut is_value = false;
     for argument in blanked.split_mut(|&byte| byte == 0).take_while(|argument| *argument != b"--") {
         let name = argument.split(|&byte| byte == b'=').next().unwrap_or_default();
         let name = if name.starts_with(b"-e") { &name[..2] } else { name };
-        let (is_secret, name_length) = (SECRET_OPTIONS.contains(&name), name.len());
+        let is_secret = SECRET_OPTIONS.contains(&name);
+        let name_length = name.len();
         if std::mem::take(&mut is_value) {
             argument.fill(b'*');
         } else if is_secret {

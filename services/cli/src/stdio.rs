@@ -6,10 +6,11 @@ use std::os::fd::BorrowedFd;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
-/// Gives at most `most` bytes, and none at the end of the input.
-pub async fn read_stdin(most: usize) -> io::Result<Vec<u8>> {
+/// Gives at most `limit` bytes, and none at the end of the input.
+pub async fn read_stdin(limit: usize) -> io::Result<Vec<u8>> {
     let read = move || {
-        let (stdin, mut bytes) = (rustix::stdio::stdin(), vec![0; most]);
+        let stdin = rustix::stdio::stdin();
+        let mut bytes = vec![0; limit];
         let count = match when_ready(stdin, PollFlags::IN, || rustix::io::read(stdin, &mut bytes[..])) {
             // As under nohup, which opens it for writing only.
             Err(Errno::BADF) => 0,

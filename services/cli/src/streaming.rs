@@ -5,7 +5,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
-use hyper::body::Incoming;
 use rustix::stdio::{stderr, stdout};
 use sandfleet_events::{ErrorCode, ExecId, Sandbox, SandboxId};
 use sandfleet_guest::protocol::{
@@ -14,17 +13,17 @@ use sandfleet_guest::protocol::{
 };
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::client::{Call, Client, Command, OtherStatus, OutOfReach, has_code};
-use crate::sandbox::describe_end;
+use crate::client::{Body, Call, Client, Command, OtherStatus, OutOfReach, has_code};
+use crate::ending::describe_end;
 use crate::signals::{Signals, exit_code_for};
 use crate::terminal::{Keys, TERM, Terminal};
 use crate::{output, stdio};
 
-/// After a stream breaks, the reason may take this many looks to show in the sandbox's status.
-const LOOKS_FOR_A_REASON: usize = 15;
-const LOOK_PAUSE: Duration = Duration::from_millis(100);
-const DOUBLE_PRESS: Duration = Duration::from_secs(2);
-const KILL_PATIENCE: Duration = Duration::from_secs(2);
+/// After a stream breaks, the reason may take this many polls to show in the sandbox's status.
+const MAX_STATUS_POLLS: usize = 15;
+const STATUS_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const DOUBLE_PRESS_WINDOW: Duration = Duration::from_secs(2);
+const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Session<'a> {
     command: Command<'a>,
@@ -71,7 +70,7 @@ pub async fn stream(
         by_signal => by_signal,
     };
     if !abandoned.as_ref().is_err_and(anyhow::Error::is::<OutOfReach>) {
-        let _ = tokio::time::timeout(KILL_PATIENCE, session.signal(Signal::Kill)).await;
+        let _ = tokio::time::timeout(KILL_TIMEOUT, session.signal(Signal::Kill)).await;
     }
     abandoned
 }
@@ -86,7 +85,7 @@ impl Session<'_> {
         let _ = self.command.send(Method::SendSignal, &SendSignal { process: self.process(), signal }).await;
     }
 
-    async fn show_output(&self, mut events: Events<Incoming>) -> anyhow::Result<ExitCode> {
+    async fn show_output(&self, mut events: Events<Body>) -> anyhow::Result<ExitCode> {
         loop {
             match self.command.next(&mut events).await? {
                 ProcessEvent::Data(Output::Stdout(bytes) | Output::Pty(bytes)) => {
@@ -117,14 +116,15 @@ impl Session<'_> {
             }
             tokio::select! {
                 second = signals.next() => return second,
-                _ = futures::future::join(self.signal(signal), tokio::time::sleep(DOUBLE_PRESS)) => {}
+                _ = futures::future::join(self.signal(signal), tokio::time::sleep(DOUBLE_PRESS_WINDOW)) => {}
             }
         }
     }
 
     /// Fails only if input was lost on the way, which must not pass for its end.
     async fn pass_input(&self) -> anyhow::Result<Infallible> {
-        let (mut keys, mut read_bytes) = (Keys::default(), 0);
+        let mut keys = Keys::default();
+        let mut read_bytes = 0;
         let input = if self.terminal.is_some() { Input::Pty } else { Input::Stdin };
         loop {
             let bytes = stdio::read_stdin(INPUT_BYTES)
@@ -134,7 +134,8 @@ impl Session<'_> {
             if self.terminal.is_some() && (is_end || keys.ask_to_leave(&bytes)) {
                 bail!("the shell was cut off");
             }
-            let (process, offset) = (self.process(), self.may_be_repeat.then_some(read_bytes));
+            let process = self.process();
+            let offset = self.may_be_repeat.then_some(read_bytes);
             read_bytes += bytes.len() as u64;
             let sent = match is_end {
                 true => self.command.send(Method::CloseStdin, &CloseStdin { process }).await,
@@ -180,12 +181,12 @@ async fn explain(client: &Client, sandbox: &SandboxId, error: anyhow::Error) -> 
     if !is_broken && !has_code(&error, ErrorCode::Conflict) {
         return Err(error);
     }
-    for _ in 0..LOOKS_FOR_A_REASON {
+    for _ in 0..MAX_STATUS_POLLS {
         let latest = client.call::<Sandbox>(&Call::get(format_args!("sandboxes/{sandbox}"))).await;
         if let Some(end) = latest.ok().as_ref().and_then(describe_end) {
             bail!("sandbox {sandbox} {end}");
         }
-        tokio::time::sleep(LOOK_PAUSE).await;
+        tokio::time::sleep(STATUS_POLL_INTERVAL).await;
     }
     Err(OutOfReach(anyhow!("lost touch with sandbox {sandbox}: {error}")).into())
 }

@@ -1,7 +1,5 @@
 //! Which fleet a command talks to: the one that its options name, or else the local `dev`.
 
-use std::path::PathBuf;
-
 use anyhow::Context;
 use sandfleet_bus::Security;
 use sandfleet_bus::internal::NatsUrl;
@@ -11,14 +9,7 @@ use tokio::process::Command;
 
 use crate::arguments::Global;
 use crate::client::Client;
-use crate::dev::DevFile;
-
-/// Where default data folders live.
-pub fn state_folder() -> anyhow::Result<PathBuf> {
-    let chosen = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let base = chosen.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-    Ok(base.context("there is no home folder: set HOME, or pass --data")?.join("sandfleet"))
-}
+use crate::dev_file::DevFile;
 
 /// Lets a child connect and log as its parent does.
 pub fn pass_on(security: &Security, child: &mut Command) {
@@ -30,7 +21,8 @@ pub fn pass_on(security: &Security, child: &mut Command) {
 impl Global {
     pub fn security(&self) -> Security {
         let mut security = Security::default();
-        (security.ca_file, security.allow_plaintext) = (self.ca_file.clone(), self.allow_plaintext);
+        security.ca_file = self.ca_file.clone();
+        security.allow_plaintext = self.allow_plaintext;
         security
     }
 
@@ -39,7 +31,7 @@ impl Global {
     }
 
     pub fn client(&self) -> anyhow::Result<Client> {
-        // Its token goes to no other server than its own.
+        // The token of `dev` goes only to the servers of `dev`.
         let is_meant =
             |dev: &DevFile| self.url.as_ref().is_none_or(|url| dev.has_server(url.trim_end_matches('/')));
         let dev = DevFile::find().filter(is_meant);
@@ -59,7 +51,7 @@ impl Global {
         Ok((self.nats_url(&url)?, region))
     }
 
-    /// Likewise, but with no credentials in the URL it logs in with `--token`, if sandfleet made that.
+    /// As [`Self::bus`], but a URL with no credentials logs in with `--token`, if sandfleet made that.
     pub fn bus_with_token(&self) -> anyhow::Result<(NatsUrl, RegionId)> {
         let (url, region) = self.bus()?;
         let token = self
@@ -69,7 +61,7 @@ impl Global {
         Ok((token.map_or_else(|| url.clone(), |token| url.with_token(token)), region))
     }
 
-    /// With its credentials, for a child process.
+    /// The URL has its credentials, for a child process.
     pub fn bus_as_given(&self) -> anyhow::Result<(SecretString, RegionId)> {
         if let Some(url) = &self.nats {
             return Ok((url.clone(), self.region().unwrap_or_default()));

@@ -30,7 +30,8 @@ pub enum TenantCommand {
 }
 
 pub async fn run(global: &Global, command: TenantCommand) -> anyhow::Result<()> {
-    let (client, path) = (global.client()?, |name| format!("tenants/{name}"));
+    let client = global.client()?;
+    let path = |name| format!("tenants/{name}");
     match command {
         TenantCommand::List => everywhere::list::<Tenant>(global, &client, Call::get("tenants")).await,
         TenantCommand::Get { name } => show(global, &client, Call::get(path(name))).await,
@@ -47,9 +48,10 @@ impl Shown for Tenant {
     const COLUMNS: &[&str] = &["id", "sandboxes", "cpu_millis", "memory_mib", "max_priority", "pools"];
 
     fn row(&self) -> Vec<String> {
-        let (limits, share) = (&self.limits.settings, |used: u64, most: Option<u64>| {
+        let limits = &self.limits.settings;
+        let share = |used: u64, most: Option<u64>| {
             most.map_or_else(|| used.to_string(), |most| format!("{used}/{most}"))
-        });
+        };
         let pools = limits
             .pools
             .as_ref()

@@ -54,8 +54,10 @@ pub async fn run(global: &Global, command: TokenCommand) -> anyhow::Result<()> {
     match command {
         TokenCommand::Create { role, name, pool, ttl, secret_file, e2b } => {
             let mut request = NewToken::new(role);
-            (request.name, request.tenant, request.pool, request.ttl) =
-                (name, global.tenant.clone(), pool, ttl);
+            request.name = name;
+            request.tenant = global.tenant.clone();
+            request.pool = pool;
+            request.ttl = ttl;
             if let Some(path) = secret_file {
                 let cannot_read = || format!("cannot read --secret-file {} as UTF-8 text", path.display());
                 request.token = Some(read_secret(&path).with_context(cannot_read)?);

@@ -7,10 +7,10 @@ use async_nats::jetstream::consumer::PullConsumer;
 use async_nats::jetstream::message::Acker;
 use futures::StreamExt;
 use sandfleet_bus::internal::Bus;
-use sandfleet_events::executor::{Action, Decision, Inventory};
-use sandfleet_events::{Creation, Encoding, Fields, PoolId, WorkerId};
+use sandfleet_events::executor::{Decision, Inventory};
+use sandfleet_events::{Encoding, PoolId, WorkerId};
 
-use crate::{ControlPlane, Goal};
+use crate::control_plane::{ControlPlane, Goal};
 
 const BATCH: u64 = 256;
 /// Decisions that NATS has counted come at once, unless they have been deleted since.
@@ -89,32 +89,8 @@ impl Decisions {
     }
 }
 
-impl Goal {
-    pub fn all_of(action: Action) -> Vec<Self> {
-        match action {
-            Action::ScaleOut { group, machines, capacity, labels, .. } => {
-                let create = |id| {
-                    Self::Create(
-                        Fields::<Creation> { id, group: group.clone(), capacity, labels: labels.clone() }
-                            .into(),
-                    )
-                };
-                machines.into_iter().map(create).collect()
-            }
-            Action::ScaleIn { machine, .. } => vec![Self::Delete(machine)],
-            _ => Vec::new(),
-        }
-    }
-
-    pub fn machine(&self) -> &WorkerId {
-        match self {
-            Self::Create(Creation { id, .. }) | Self::Delete(id) | Self::Withdraw(id) => id,
-        }
-    }
-}
-
 impl ControlPlane for Decisions {
-    const PAUSE: Duration = Duration::from_millis(200);
+    const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
     async fn read_goals(&mut self, add: impl FnMut(Goal)) -> anyhow::Result<()> {
         let mut reading = match self.reading.take() {

@@ -1,18 +1,20 @@
-//! What each goal still needs, given what the provider lists. It does no I/O.
+//! What each goal still needs, given what the provider lists. There is no I/O here.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff};
+use sandfleet_bus::internal::retry_policy;
 use sandfleet_events::executor::{Inventory, Machine, MachineState};
-use sandfleet_events::{Creation, GroupId, WorkerId, backoff};
+use sandfleet_events::{Creation, GroupId, WorkerId};
 use tokio::time::Instant;
 
-use crate::Goal;
+use crate::control_plane::Goal;
 
-/// Then the machine is reported as failed, and the planner tries another group.
+/// After these the machine is reported as failed, and the planner tries another group.
 const CREATE_ATTEMPTS: u32 = 4;
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_mins(5);
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_mins(5);
 /// A provider's list may be this far behind what it has done.
 const LIST_LAG: Duration = Duration::from_mins(1);
 /// A failure that no `scale_in` follows is reported for this long.
@@ -29,8 +31,8 @@ pub(crate) enum Task {
 pub(crate) struct Jobs {
     by_machine: BTreeMap<WorkerId, Job>,
     /// Machines that have had a `scale_in`, each with the time at which it was last deleted.
-    doomed: HashMap<WorkerId, Option<Instant>>,
-    doomed_oldest_first: VecDeque<WorkerId>,
+    scaled_in: HashMap<WorkerId, Option<Instant>>,
+    scaled_in_oldest_first: VecDeque<WorkerId>,
 }
 
 struct Job {
@@ -38,17 +40,22 @@ struct Job {
     /// Set once a creation has been tried, after which the machine may exist without being listed.
     tried_in: Option<GroupId>,
     attempts: u32,
-    /// When to act next, or to forget it.
+    retry_delays: ExponentialBackoff,
+    /// When to act next, or to forget the job.
     due: Instant,
     is_running: bool,
 }
 
 enum Stage {
     ToCreate(Creation),
-    /// The list has yet to show it.
+    /// The list has yet to show the machine.
     Created,
     Failed,
     ToDelete,
+}
+
+fn retry_delays() -> ExponentialBackoff {
+    retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY).build()
 }
 
 impl Job {
@@ -64,20 +71,29 @@ impl Job {
 impl Jobs {
     /// A deletion overtakes a creation, whichever comes first.
     pub fn add(&mut self, goal: Goal, now: Instant) {
-        let new = |stage| Job { stage, tried_in: None, attempts: 0, due: now, is_running: false };
+        let new = |stage| Job {
+            stage,
+            tried_in: None,
+            attempts: 0,
+            retry_delays: retry_delays(),
+            due: now,
+            is_running: false,
+        };
         match goal {
-            Goal::Create(machine) if self.doomed.contains_key(&machine.id) => {}
+            Goal::Create(machine) if self.scaled_in.contains_key(&machine.id) => {}
             Goal::Create(machine) => {
                 self.by_machine.entry(machine.id.clone()).or_insert_with(|| new(Stage::ToCreate(machine)));
             }
             Goal::Delete(id)
-                if self.doomed.get(&id).is_some_and(|at| at.is_some_and(|at| now < at + LIST_LAG)) => {}
+                if self.scaled_in.get(&id).is_some_and(|at| at.is_some_and(|at| now < at + LIST_LAG)) => {}
             Goal::Delete(id) => {
                 let job = self.by_machine.entry(id.clone()).or_insert_with(|| new(Stage::ToDelete));
                 if !matches!(std::mem::replace(&mut job.stage, Stage::ToDelete), Stage::ToDelete) {
-                    (job.attempts, job.due) = (0, now);
+                    job.attempts = 0;
+                    job.retry_delays = retry_delays();
+                    job.due = now;
                 }
-                self.doom(id);
+                self.remember_scale_in(id);
             }
             Goal::Withdraw(id) => {
                 if self.by_machine.get(&id).is_some_and(|job| matches!(job.stage, Stage::ToCreate(_))) {
@@ -87,14 +103,14 @@ impl Jobs {
         }
     }
 
-    fn doom(&mut self, id: WorkerId) {
-        if self.doomed.insert(id.clone(), None).is_none() {
-            self.doomed_oldest_first.push_back(id);
+    fn remember_scale_in(&mut self, id: WorkerId) {
+        if self.scaled_in.insert(id.clone(), None).is_none() {
+            self.scaled_in_oldest_first.push_back(id);
         }
-        if self.doomed.len() > DELETIONS_REMEMBERED
-            && let Some(oldest) = self.doomed_oldest_first.pop_front()
+        if self.scaled_in.len() > DELETIONS_REMEMBERED
+            && let Some(oldest) = self.scaled_in_oldest_first.pop_front()
         {
-            self.doomed.remove(&oldest);
+            self.scaled_in.remove(&oldest);
         }
     }
 
@@ -146,16 +162,20 @@ impl Jobs {
         job.is_running = false;
         match (task, &job.stage, outcome) {
             (Task::Create(_), Stage::ToDelete, _) => {}
-            (Task::Create(_), _, Ok(())) => (job.stage, job.due) = (Stage::Created, now + LIST_LAG),
+            (Task::Create(_), _, Ok(())) => {
+                job.stage = Stage::Created;
+                job.due = now + LIST_LAG;
+            }
             (Task::Create(_), _, Err(_)) if job.attempts + 1 == CREATE_ATTEMPTS => {
-                (job.stage, job.due) = (Stage::Failed, now + KEEP_FAILED);
+                job.stage = Stage::Failed;
+                job.due = now + KEEP_FAILED;
             }
             (Task::Delete(_), _, Ok(())) => {
                 self.by_machine.remove(id);
-                self.doomed.entry(id.clone()).and_modify(|deleted_at| *deleted_at = Some(now));
+                self.scaled_in.entry(id.clone()).and_modify(|deleted_at| *deleted_at = Some(now));
             }
             (_, _, Err(_)) => {
-                job.due = now + backoff(FIRST_RETRY, job.attempts, LONGEST_RETRY);
+                job.due = now + job.retry_delays.next().unwrap_or(MAX_RETRY_DELAY);
                 job.attempts = job.attempts.saturating_add(1);
             }
         }
@@ -194,14 +214,16 @@ mod tests {
     }
 
     fn given(goals: impl IntoIterator<Item = Goal>) -> (Jobs, Instant) {
-        let (mut jobs, now) = (Jobs::default(), Instant::now());
+        let mut jobs = Jobs::default();
+        let now = Instant::now();
         goals.into_iter().for_each(|goal| jobs.add(goal, now));
         (jobs, now)
     }
 
     #[test]
     fn a_creation_that_was_overtaken_or_is_done_already_runs_nothing() {
-        let (create, delete) = (Goal::Create(creation()), Goal::Delete(creation().id));
+        let create = Goal::Create(creation());
+        let delete = Goal::Delete(creation().id);
         for (goals, listed) in [
             ([create.clone(), delete.clone()], vec![]),
             ([delete, create.clone()], vec![]),
@@ -224,8 +246,8 @@ mod tests {
         assert_eq!(jobs.start_due(&[], 9, now), [Task::Delete(machine(MachineState::Booting))]);
     }
 
-    /// The seconds at which it tries, if every try fails.
-    fn tries(jobs: &mut Jobs, listed: &[Machine], start: Instant) -> Vec<u64> {
+    /// The seconds between tries, if every try fails.
+    fn gaps(jobs: &mut Jobs, listed: &[Machine], start: Instant) -> Vec<u64> {
         let tries_at = |&second: &u64| {
             let now = start + Duration::from_secs(second);
             jobs.start_due(listed, 9, now)
@@ -233,16 +255,24 @@ mod tests {
                 .map(|task| jobs.finish(&task, Err(anyhow!("no")), now))
                 .is_some()
         };
-        (0..40).filter(tries_at).collect()
+        let tries: Vec<_> = (0..40).filter(tries_at).collect();
+        tries.windows(2).map(|pair| pair[1] - pair[0]).collect()
+    }
+
+    /// Jitter takes up to half off each delay.
+    fn doubles(gaps: &[u64]) -> bool {
+        gaps.iter().enumerate().all(|(number, gap)| ((1 << number) / 2..=1 << number).contains(gap))
     }
 
     #[test]
     fn a_creation_backs_off_and_is_then_reported_as_failed_while_a_deletion_goes_on() {
         let (mut jobs, now) = given([Goal::Create(creation())]);
         assert_eq!(jobs.inventory(vec![]).machines, [machine(MachineState::Booting)]);
-        assert_eq!(tries(&mut jobs, &[], now), [0, 1, 3, 7]);
+        let of_creation = gaps(&mut jobs, &[], now);
+        assert!(of_creation.len() == 3 && doubles(&of_creation), "{of_creation:?}");
         assert_eq!(jobs.inventory(vec![]).machines, [machine(MachineState::Failed)]);
         let (mut jobs, now) = given([Goal::Delete(creation().id)]);
-        assert_eq!(tries(&mut jobs, &[machine(MachineState::Running)], now), [0, 1, 3, 7, 15, 31]);
+        let of_deletion = gaps(&mut jobs, &[machine(MachineState::Running)], now);
+        assert!(of_deletion.len() >= 5 && doubles(&of_deletion), "{of_deletion:?}");
     }
 }

@@ -22,7 +22,7 @@ const SECRETS: [&str; 5] = [
 pub enum JoinToken {
     None,
     Given(String),
-    /// It is read for each machine, so that the token can be replaced before it expires.
+    /// The file is read for each machine, so that the token can be replaced before it expires.
     InFile(PathBuf),
 }
 
@@ -50,7 +50,7 @@ impl JoinToken {
             command.env_remove(secret);
         }
         let nats = std::env::var(NATS_VARIABLE).ok().and_then(|url| url.parse::<NatsUrl>().ok());
-        // Its `Display` leaves the executor's own token out.
+        // The URL's `Display` leaves the executor's own token out.
         command.envs(nats.filter(|url| url.token().is_some()).map(|url| (NATS_VARIABLE, url.to_string())));
         command.envs(self.read()?.map(|token| (JOIN_TOKEN_VARIABLE, token)));
         Ok(())

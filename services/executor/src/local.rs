@@ -5,18 +5,20 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use rustix::process::{Pid, Signal, kill_process};
-use sandfleet_agent::{cannot_use, create_private, remove_sandboxes, take_folder};
 use sandfleet_events::agent::MAX_ROSTER;
 use sandfleet_events::executor::{Machine, MachineState};
 use sandfleet_events::{Creation, Resources, WorkerId};
 use tokio::process::Command;
 
-use crate::{JoinToken, Provider};
+use crate::joining::JoinToken;
+use crate::provider::Provider;
 
 /// Holds the machine's group.
 const MACHINE_FILE: &str = "machine";
@@ -25,30 +27,33 @@ const STARTED_FILE: &str = "started";
 const TRASH_FOLDER: &str = "trash";
 const LOG_FILE: &str = "agent.log";
 const STOP_CHECKS: u32 = 100;
-const STOP_PAUSE: Duration = Duration::from_millis(20);
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
-pub struct LocalProvider {
-    machines: PathBuf,
-    agent: Box<dyn Fn() -> Command + Send + Sync>,
-    join_token: JoinToken,
-    _lock: File,
+/// What the provider needs to know of the agent's program.
+pub trait Agents: Send + Sync + 'static {
+    /// The command for an agent of the pool, without what differs between machines.
+    fn command(&self) -> Command;
+
+    /// Ends the sandboxes that a stopped agent has left in its data folder.
+    fn remove_sandboxes(&self, data: &Path) -> impl Future<Output = anyhow::Result<()>> + Send;
 }
 
-impl LocalProvider {
-    /// `agent` gives the command for an agent of the pool, without what differs between machines.
-    pub fn new(
-        data: &Path,
-        join_token: JoinToken,
-        agent: impl Fn() -> Command + Send + Sync + 'static,
-    ) -> anyhow::Result<Self> {
-        let lock = take_folder(data, "executor", "run only one for each pool")?;
-        create_private(&data.join("machines")).with_context(|| cannot_use(data))?;
-        Ok(Self {
-            machines: data.join("machines").canonicalize()?,
-            agent: Box::new(agent),
-            join_token,
-            _lock: lock,
-        })
+pub struct LocalProvider<A> {
+    machines: PathBuf,
+    agents: A,
+    join_token: JoinToken,
+}
+
+fn create_private(folder: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+impl<A: Agents> LocalProvider<A> {
+    /// The caller must keep other executors out of `data`.
+    pub fn new(data: &Path, join_token: JoinToken, agents: A) -> io::Result<Self> {
+        let machines = data.join("machines");
+        create_private(&machines)?;
+        Ok(Self { machines: machines.canonicalize()?, agents, join_token })
     }
 
     fn folder(&self, id: &WorkerId) -> PathBuf {
@@ -60,7 +65,7 @@ impl LocalProvider {
     }
 
     /// By their machine's folder.
-    fn agents(&self) -> std::io::Result<HashMap<PathBuf, Pid>> {
+    fn agent_pids(&self) -> io::Result<HashMap<PathBuf, Pid>> {
         let agent = |process: fs::DirEntry| {
             let pid = Pid::from_raw(process.file_name().to_str()?.parse().ok()?)?;
             let input = fs::read_link(process.path().join("fd/0")).ok()?;
@@ -74,21 +79,21 @@ impl LocalProvider {
 
     async fn stop_agent(&self, folder: &Path) -> anyhow::Result<()> {
         for check in 0..2 * STOP_CHECKS {
-            let Some(&pid) = self.agents()?.get(folder) else { return Ok(()) };
+            let Some(&pid) = self.agent_pids()?.get(folder) else { return Ok(()) };
             let _ = kill_process(pid, if check < STOP_CHECKS { Signal::TERM } else { Signal::KILL });
-            tokio::time::sleep(STOP_PAUSE).await;
+            tokio::time::sleep(STOP_CHECK_INTERVAL).await;
         }
         bail!("its agent does not stop")
     }
 }
 
-impl Provider for LocalProvider {
+impl<A: Agents> Provider for LocalProvider<A> {
     async fn create(&self, machine: &Creation) -> anyhow::Result<()> {
         let folder = self.folder(&machine.id);
         create_private(&folder)?;
         fs::write(folder.join(MACHINE_FILE), machine.group.as_str())?;
         let log = File::create(folder.join(LOG_FILE))?;
-        let mut agent = (self.agent)();
+        let mut agent = self.agents.command();
         self.join_token.hand_to(&mut agent)?;
         agent.args(["--id", machine.id.as_str(), "--group", machine.group.as_str(), "--data"]).arg(&folder);
         let Resources { cpu_millis, memory_mib, slots, .. } = machine.capacity;
@@ -112,11 +117,11 @@ impl Provider for LocalProvider {
         let folder = self.folder(&machine.id);
         if machine.state == MachineState::Failed {
             let log = fs::read_to_string(folder.join(LOG_FILE)).unwrap_or_default();
-            tracing::warn!(last_words = ?log.lines().last().unwrap_or_default(), "the agent of machine {} had died", machine.id);
+            tracing::warn!(last_line = ?log.lines().last().unwrap_or_default(), "the agent of machine {} had died", machine.id);
         }
         self.stop_agent(&folder).await?;
-        // A lost machine may still run some, which would go with a real one.
-        remove_sandboxes(&folder).await?;
+        // A lost machine may still run sandboxes, which would end with a real machine.
+        self.agents.remove_sandboxes(&folder).await?;
         if !folder.exists() {
             return Ok(());
         }
@@ -128,9 +133,10 @@ impl Provider for LocalProvider {
     }
 
     async fn list(&self) -> anyhow::Result<Vec<Machine>> {
-        let agents = self.agents()?;
+        let agents = self.agent_pids()?;
         let machine = |folder: fs::DirEntry| {
-            let (id, folder) = (folder.file_name().to_str()?.parse().ok()?, folder.path());
+            let id = folder.file_name().to_str()?.parse().ok()?;
+            let folder = folder.path();
             let state = match agents.contains_key(&folder) {
                 true => MachineState::Running,
                 false => folder.join(STARTED_FILE).exists().then_some(MachineState::Failed)?,

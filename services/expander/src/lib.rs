@@ -2,10 +2,7 @@
 
 mod request;
 mod tls;
-
-mod wire {
-    include!(concat!(env!("OUT_DIR"), "/grpcplugin.rs"));
-}
+mod wire;
 
 use std::sync::Arc;
 
@@ -27,7 +24,7 @@ pub struct GrpcExpander {
 }
 
 impl GrpcExpander {
-    /// It does its work on the caller's runtime, so that the actors' thread only decides.
+    /// The expander works on the caller's runtime, so that the actors' thread only decides.
     pub fn new(settings: GrpcSettings) -> Self {
         Self { settings: Arc::new(settings), runtime: Handle::current() }
     }
@@ -44,7 +41,8 @@ impl RemoteExpander for GrpcExpander {
         pool: &PoolId,
         options: Vec<Expansion>,
     ) -> BoxFuture<'static, Result<Vec<GroupId>, String>> {
-        let (settings, pool) = (Arc::clone(&self.settings), pool.clone());
+        let settings = Arc::clone(&self.settings);
+        let pool = pool.clone();
         let asking = self.runtime.spawn(async move {
             let answer = tokio::time::timeout(settings.timeout, ask(&settings, &pool, &options)).await;
             answer.map_err(|_| {
@@ -63,7 +61,8 @@ async fn ask(settings: &GrpcSettings, pool: &PoolId, options: &[Expansion]) -> a
     let connected = tls::endpoint(settings)?.connect().await.map_err(anyhow::Error::from);
     let channel =
         connected.map_err(|error| anyhow!("cannot connect to {}: {}", settings.url, error.root_cause()))?;
-    let (mut client, mut request) = (Grpc::new(channel), tonic::Request::new(request::build(pool, options)));
+    let mut client = Grpc::new(channel);
+    let mut request = tonic::Request::new(request::build(pool, options));
     request.set_timeout(settings.timeout);
     client.ready().await.context("the connection broke")?;
     let codec = ProstCodec::<_, wire::BestOptionsResponse>::default();

@@ -71,7 +71,7 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         match self.usual.verify_server_cert(certificate, intermediates, name, ocsp, now) {
-            // Its dates are checked before its being an authority is, and give other errors.
+            // A certificate's dates are checked before its authority flag, and give other errors.
             Err(Error::InvalidCertificate(CertificateError::Other(_)))
                 if self.trusted.contains(certificate) =>
             {
@@ -129,7 +129,9 @@ mod tests {
 
     #[test]
     fn a_self_signed_authority_may_serve_only_if_it_is_trusted_current_and_rightly_named() {
-        let (trusted, other, expired) = (authority(3000), authority(3000), authority(2000));
+        let trusted = authority(3000);
+        let other = authority(3000);
+        let expired = authority(2000);
         assert!(is_accepted(&trusted, &trusted, "expander"));
         assert!(!is_accepted(&trusted, &trusted, "elsewhere"));
         assert!(!is_accepted(&trusted, &other, "expander"));

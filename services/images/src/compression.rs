@@ -10,7 +10,7 @@ use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 use sandfleet_events::Layer;
 
-use crate::Hashing;
+use crate::hashing::Hashing;
 
 const BUFFER_BYTES: usize = 128 << 10;
 const EMPTY_ZSTD_FRAME: [u8; 9] = [0x28, 0xb5, 0x2f, 0xfd, 0x20, 0, 1, 0, 0];
@@ -70,7 +70,8 @@ struct Zstd<R> {
 impl<R: BufRead> Zstd<R> {
     fn new(source: R) -> io::Result<Self> {
         // The decoder bounds a frame's window, and so its own memory, only from its second frame on.
-        let (mut decoder, mut first) = (FrameDecoder::new(), &EMPTY_ZSTD_FRAME[..]);
+        let mut decoder = FrameDecoder::new();
+        let mut first = &EMPTY_ZSTD_FRAME[..];
         decoder.reset(&mut first).map_err(io::Error::other)?;
         decoder.decode_blocks(&mut first, BlockDecodingStrategy::All).map_err(io::Error::other)?;
         Ok(Self { source, decoder })

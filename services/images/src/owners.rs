@@ -29,7 +29,8 @@ pub(crate) fn kept_xattr(name: &str, value: &[u8], root: Option<u32>) -> Option<
     if name != CAPABILITIES {
         return (name.starts_with("user.") && !name.starts_with("user.overlay.")).then(|| value.to_vec());
     }
-    let (is_effective, revision) = (value.first()? & 1, if root.is_some() { 3 } else { 2 });
+    let is_effective = value.first()? & 1;
+    let revision = if root.is_some() { 3 } else { 2 };
     let mut kept = vec![is_effective, 0, 0, revision];
     kept.extend(value.get(CAPABILITY_SETS)?);
     kept.extend(root.into_iter().flat_map(u32::to_le_bytes));

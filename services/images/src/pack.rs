@@ -13,7 +13,7 @@ use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat}
 use sandfleet_events::excerpt;
 use tar::{Builder, EntryType, Header};
 
-use crate::MAX_ENTRIES;
+use crate::limits::MAX_ENTRIES;
 use crate::owners::{OPAQUE, PAX_XATTR, kept_xattr, sandbox_id};
 
 /// These two leave room for the path of the folder that the layer is unpacked into.
@@ -30,13 +30,13 @@ pub(crate) fn pack_root(folder: &Path, out: impl Write) -> anyhow::Result<()> {
 }
 
 /// The upper folder of a sandbox's overlay, with its whiteouts, and with owners as the sandbox sees them.
-pub fn pack_upper(folder: &Path, out: impl Write, most_bytes: u64) -> anyhow::Result<()> {
-    Packer::new(folder, out, Kind::Upper, most_bytes)?.pack()
+pub fn pack_upper(folder: &Path, out: impl Write, max_bytes: u64) -> anyhow::Result<()> {
+    Packer::new(folder, out, Kind::Upper, max_bytes)?.pack()
 }
 
 /// The root of a sandbox without an image, less what is mounted in it and what its user has made unreadable.
-pub fn pack_bare(folder: &Path, out: impl Write, most_bytes: u64) -> anyhow::Result<()> {
-    Packer::new(folder, out, Kind::Bare, most_bytes)?.pack()
+pub fn pack_bare(folder: &Path, out: impl Write, max_bytes: u64) -> anyhow::Result<()> {
+    Packer::new(folder, out, Kind::Bare, max_bytes)?.pack()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,7 +51,7 @@ struct Packer<W: Write> {
     device: u64,
     tar: Builder<W>,
     kind: Kind,
-    most_bytes: u64,
+    max_bytes: u64,
     bytes: u64,
     entries: u64,
     first_names: HashMap<u64, PathBuf>,
@@ -60,14 +60,14 @@ struct Packer<W: Write> {
 }
 
 impl<W: Write> Packer<W> {
-    fn new(folder: &Path, out: W, kind: Kind, most_bytes: u64) -> io::Result<Self> {
+    fn new(folder: &Path, out: W, kind: Kind, max_bytes: u64) -> io::Result<Self> {
         let root = fs::open(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Self {
             device: fs::fstat(&root)?.st_dev,
             root,
             tar: Builder::new(out),
             kind,
-            most_bytes,
+            max_bytes,
             bytes: 0,
             entries: 0,
             first_names: HashMap::new(),
@@ -95,8 +95,8 @@ impl<W: Write> Packer<W> {
     }
 
     fn open(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
-        let (flags, resolve) =
-            (flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         Ok(fs::openat2(&self.root, path, flags, Mode::empty(), resolve)?)
     }
 
@@ -140,10 +140,10 @@ impl<W: Write> Packer<W> {
                     };
                     let size = stat.st_size.unsigned_abs();
                     self.bytes = self.bytes.saturating_add(size);
-                    let most_mib = self.most_bytes >> 20;
+                    let max_mib = self.max_bytes >> 20;
                     ensure!(
-                        self.bytes <= self.most_bytes,
-                        "the files are over {most_mib} MiB, with their holes: remove some"
+                        self.bytes <= self.max_bytes,
+                        "the files are over {max_mib} MiB, with their holes: remove some"
                     );
                     self.append_xattrs(&file)?;
                     header.set_size(size);

@@ -12,17 +12,19 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::figures::Figures;
+use super::nats;
+use super::options::{DEFAULT_CLAIMS, LONE_CLAIMS, Options};
 use super::placement::labelled;
 use super::round::Load;
-use super::{DEFAULT_CLAIMS, LONE_CLAIMS, Options, nats};
 
-/// No server leads it, so its log and subjects are free.
+/// No server leads this region, so its log and subjects are free.
 const REGION: &str = "bare";
 /// Leaves room for the headers.
 const MAX_FRAME_BYTES: usize = MAX_MESSAGE_BYTES / 2;
 
 pub async fn measure(url: &NatsUrl, options: &Options) -> anyhow::Result<Figures> {
-    let (region, (claim, _)): (RegionId, _) = (REGION.parse()?, labelled(&options.claim)?);
+    let region: RegionId = REGION.parse()?;
+    let (claim, _) = labelled(&options.claim)?;
     let bus = Bus::connect(url, region.clone(), "sandfleet bench").await?;
     ensure_streams(&bus, None).await?;
     let clients = nats::Clients::connect(url, &region, &TenantId::default(), options).await?;
@@ -32,21 +34,24 @@ pub async fn measure(url: &NatsUrl, options: &Options) -> anyhow::Result<Figures
         region,
         subject: clients.subject.clone(),
         reply: reply_like_a_sandbox(&claim)?,
-        most_in_frame: (MAX_FRAME_BYTES / request_bytes).max(1),
+        max_per_frame: (MAX_FRAME_BYTES / request_bytes).max(1),
     };
-    let (stop, (listening, is_listening)) = (CancellationToken::new(), oneshot::channel());
+    let stop = CancellationToken::new();
+    let (listening, is_listening) = oneshot::channel();
     let _stopping = stop.clone().drop_guard();
-    // It has a thread and a connection of its own, as a server has.
+    // The responder has a thread and a connection of its own, as a server has.
     let responding = tokio::task::spawn_blocking(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        // Without it, tokio would cut each batch at 128 requests.
+        // Otherwise tokio would cut each batch at 128 requests.
         let running = tokio::task::unconstrained(responder.run(listening));
         runtime.block_on(stop.run_until_cancelled(running)).transpose()
     });
 
     let measuring = async {
         is_listening.await.context("the responder did not start")?;
-        let (claims, mut lone, mut rounds) = (options.sandboxes.unwrap_or(DEFAULT_CLAIMS), None, Vec::new());
+        let claims = options.sandboxes.unwrap_or(DEFAULT_CLAIMS);
+        let mut lone = None;
+        let mut rounds = Vec::new();
         if options.has_lone_claims() {
             lone = Some(clients.run(&claim, Load::lone(LONE_CLAIMS)).await?);
         }
@@ -67,7 +72,9 @@ pub async fn measure(url: &NatsUrl, options: &Options) -> anyhow::Result<Figures
 
 /// So that NATS carries, and the client reads, as much as for a real placement.
 fn reply_like_a_sandbox(claim: &Claim) -> anyhow::Result<Bytes> {
-    let (uid, now, spec) = (Uid(rand::random()), SystemClock.now(), claim.clone().validate()?.spec);
+    let uid = Uid(rand::random());
+    let now = SystemClock.now();
+    let spec = claim.clone().validate()?.spec;
     let sandbox = json!({
         "id": uid, "uid": uid, "tenant": TenantId::default(), "version": 2, "created_at": now, "spec": spec,
         "status": {
@@ -89,7 +96,7 @@ struct Responder {
     region: RegionId,
     subject: Subject,
     reply: Bytes,
-    most_in_frame: usize,
+    max_per_frame: usize,
 }
 
 impl Responder {
@@ -97,7 +104,7 @@ impl Responder {
     async fn run(self, listening: oneshot::Sender<()>) -> anyhow::Result<()> {
         let bus = Bus::connect(&self.url, self.region, "sandfleet bare bus").await?;
         let log = EventLog::open(&bus).await?;
-        let mut batches = bus.nats.subscribe(self.subject).await?.ready_chunks(self.most_in_frame);
+        let mut batches = bus.nats.subscribe(self.subject).await?.ready_chunks(self.max_per_frame);
         // NATS has the subscription once it has answered this.
         let mut sequence = log.last_sequence().await?;
         let _ = listening.send(());

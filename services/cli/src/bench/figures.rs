@@ -6,8 +6,8 @@ use hdrhistogram::Histogram;
 use sandfleet_agent::DriverKind;
 use serde::Serialize;
 
+use super::options::{Options, Over};
 use super::round::Tally;
-use super::{Options, Over};
 use crate::output::{self, Shown};
 
 /// Over the bare bus, a claim counts as placed once it is stored and answered.
@@ -60,7 +60,8 @@ impl Figures {
         lone: Option<&Tally>,
         rounds: &[Tally],
     ) -> anyhow::Result<Self> {
-        let (mut placed, mut refused) = (Histogram::new(3)?, Histogram::new(3)?);
+        let mut placed = Histogram::new(3)?;
+        let mut refused = Histogram::new(3)?;
         for round in rounds {
             placed.add(&round.placed)?;
             refused.add(&round.refused)?;

@@ -1,33 +1,57 @@
 //! Claims over HTTP. The clients may share their cores with the fleet, so a claim costs them one write, one read and no allocation.
+//! The pooled client would cost several times that, and would not keep one connection for each client.
 
 use std::rc::Rc;
 
 use anyhow::{Context, anyhow, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use http_body_util::BodyExt;
-use hyper::header::CONTENT_LENGTH;
+use hyper::header::{CONTENT_LENGTH, HOST};
+use rustls::pki_types::ServerName;
 use sandfleet_events::{Claim, ErrorBody, MAX_MESSAGE_BYTES, Wait};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
 
 use super::round::{Load, Outcome, Round, Tally};
-use crate::client::{Call, Client};
-use crate::transport::Socket;
+use crate::client::{CONNECT_TIMEOUT, Call, Client};
 
 /// More could overflow the server's backlog.
 const CONNECTS_AT_ONCE: usize = 64;
 const USUAL_ANSWER_BYTES: usize = 2048;
 const MAX_HEADERS: usize = 32;
 
+trait Socket: AsyncRead + AsyncWrite + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Unpin> Socket for S {}
+
 pub async fn run(client: &Client, claim: &Claim, load: Load) -> anyhow::Result<Tally> {
     let request = request_bytes(client, claim).await?;
-    let connecting = stream::iter(0..load.clients).map(|_| client.socket());
+    let connecting = stream::iter(0..load.clients).map(|_| connect(client));
     let sockets: Vec<_> = connecting.buffer_unordered(CONNECTS_AT_ONCE).try_collect().await?;
-    let (round, mut clients) = (Round::begin(load)?, JoinSet::new());
+    let round = Round::begin(load)?;
+    let mut clients = JoinSet::new();
     for socket in sockets {
         clients.spawn_local(keep_claiming(socket, Rc::clone(&request), Rc::clone(&round)));
     }
     round.finish(clients).await
+}
+
+async fn connect(client: &Client) -> anyhow::Result<Box<dyn Socket>> {
+    let server = client.server();
+    let connecting = async {
+        let socket = TcpStream::connect(server.to_string()).await?;
+        socket.set_nodelay(true)?;
+        if !server.is_tls {
+            return anyhow::Ok(Box::new(socket) as Box<dyn Socket>);
+        }
+        let name = ServerName::try_from(server.host.trim_matches(['[', ']']).to_owned())?;
+        Ok(Box::new(TlsConnector::from(client.tls()).connect(name, socket).await?))
+    };
+    let connected = async { timeout(CONNECT_TIMEOUT, connecting).await? }.await;
+    connected
+        .with_context(|| format!("cannot open another connection to the server at {server}: lower --clients"))
 }
 
 async fn request_bytes(client: &Client, claim: &Claim) -> anyhow::Result<Rc<[u8]>> {
@@ -35,7 +59,9 @@ async fn request_bytes(client: &Client, claim: &Claim) -> anyhow::Result<Rc<[u8]
         client.request(&Call::post("sandboxes", claim).with("wait", [Wait::Placed]))?.into_parts();
     let body = body.collect().await?.to_bytes();
     head.headers.insert(CONTENT_LENGTH, body.len().into());
-    let mut bytes = format!("{} {} HTTP/1.1\r\n", head.method, head.uri).into_bytes();
+    let server = client.server();
+    head.headers.insert(HOST, server.to_string().parse()?);
+    let mut bytes = format!("{} {}{} HTTP/1.1\r\n", head.method, server.base_path, head.uri).into_bytes();
     for (name, value) in &head.headers {
         bytes.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
     }

@@ -4,133 +4,24 @@ mod bare;
 mod figures;
 mod http;
 mod nats;
+mod options;
 mod placement;
 mod round;
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
 
-use anyhow::ensure;
-use clap::{Args, ValueEnum, value_parser};
-use sandfleet_agent::{DRIVER_LABEL, DriverKind, MAX_COUNT};
-use sandfleet_events::{Claim, Encoding, Labels};
-use serde::Serialize;
+use sandfleet_agent::DriverKind;
 use tokio::task::LocalSet;
 
 use self::figures::Figures;
-use self::placement::Way;
+pub use self::options::Options;
+use self::options::Over;
+use self::placement::Carrier;
 use crate::arguments::Global;
 use crate::dev::{self, LocalFleet};
 use crate::output;
 use crate::signals::Signals;
-use crate::target::state_folder;
-
-const DEFAULT_CLAIMS: u64 = 50_000;
-const LONE_CLAIMS: u64 = 200;
-/// As many as a server accepts.
-const MAX_CONNECTIONS: u32 = 16_384;
-
-#[derive(Args)]
-#[command(
-    after_help = "It starts a throwaway fleet with fsync on, unless --url or --attach names a running one."
-)]
-pub struct Options {
-    /// What carries the claims
-    #[arg(long, value_enum, default_value_t)]
-    over: Over,
-    /// Simulated workers in the throwaway fleet. Each holds 64 sandboxes of the default size
-    #[arg(long, default_value_t = 1000, value_name = "N", conflicts_with = "attach", value_parser = value_parser!(u32).range(1..=MAX_COUNT as i64))]
-    workers: u32,
-    /// Claims under way at once
-    #[arg(long, default_value_t = 256, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
-    clients: u32,
-    /// Connections to NATS that the clients share [default: 1]. Over HTTP each has its own
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_CONNECTIONS as i64))]
-    connections: Option<u32>,
-    /// Claims in each round [default: 50000, or as many as fit]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000_000))]
-    sandboxes: Option<u64>,
-    /// Rounds. The sandboxes are released after each, and the rate is over all of them
-    #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u64).range(1..=1000))]
-    rounds: u64,
-    /// Offer this many claims a second, and count refusals. Those that are unsent when time is up are left out
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000_000))]
-    rate: Option<u64>,
-    /// What to ask for, such as '{"cpu_millis": 250, "ttl_seconds": 3600}'. The lease must outlast a round
-    #[arg(long, default_value = "{}", value_name = "JSON", value_parser = claim)]
-    claim: Claim,
-    /// Release nothing, and so leave the sandboxes in the running fleet
-    #[arg(long)]
-    keep: bool,
-    /// The throwaway server's settings, in TOML
-    #[arg(long, value_name = "FILE", conflicts_with = "attach")]
-    config: Option<PathBuf>,
-    /// Measure the running local fleet, on its simulated workers
-    #[arg(long)]
-    attach: bool,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize)]
-#[serde(rename_all = "kebab-case")]
-enum Over {
-    /// POST /v1/sandboxes
-    #[default]
-    Http,
-    /// Request and reply on api.TENANT.claim
-    Nats,
-    /// The same requests, but only stored and answered, with nothing placed. This is the ceiling
-    BareBus,
-}
-
-fn claim(text: &str) -> anyhow::Result<Claim> {
-    let mut claim: Claim = Encoding::Json.decode(text.as_bytes())?;
-    ensure!(
-        claim.id.is_none() && claim.wait.is_none(),
-        "leave out `id` and `wait`, which the benchmark decides"
-    );
-    // A fleet may have real workers too, and they must not be flooded.
-    let simulated = Labels::new([(DRIVER_LABEL, DriverKind::Simulated.to_string())])?;
-    claim.selector = Some(claim.selector.unwrap_or_default().overlaid_with(&simulated));
-    claim.clone().validate()?;
-    Ok(claim)
-}
-
-impl Options {
-    fn connections(&self) -> u32 {
-        if self.over == Over::Http { self.clients } else { self.connections.unwrap_or(1) }
-    }
-
-    /// Lone claims would be left behind, or hold up a load that must begin on time.
-    fn has_lone_claims(&self) -> bool {
-        !self.keep && self.rate.is_none()
-    }
-
-    fn check(&self, global: &Global, is_attached: bool) -> anyhow::Result<()> {
-        ensure!(
-            self.over != Over::Http || self.connections.is_none(),
-            "--connections is for NATS: add --over nats, or use --clients"
-        );
-        ensure!(
-            self.connections() <= self.clients,
-            "--connections is more than --clients: lower it to {}",
-            self.clients
-        );
-        ensure!(
-            self.connections() <= MAX_CONNECTIONS,
-            "each HTTP client has a connection: lower --clients to {MAX_CONNECTIONS}"
-        );
-        ensure!(is_attached || !self.keep, "--keep needs a running fleet: add --attach or --url");
-        ensure!(
-            !is_attached || self.over != Over::BareBus,
-            "--over bare-bus makes streams, and so needs a throwaway NATS: leave out --attach and --url"
-        );
-        ensure!(
-            self.over != Over::Nats || global.url.is_none() || global.nats.is_some(),
-            "--over nats needs the NATS of the fleet at --url: add --nats"
-        );
-        Ok(())
-    }
-}
+use crate::state_folder::state_folder;
 
 pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     let is_attached = options.attach || global.url.is_some();
@@ -149,15 +40,15 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
 }
 
 async fn attached(global: &Global, options: &Options) -> anyhow::Result<Figures> {
-    let way = match options.over {
-        Over::Http => Way::Http,
+    let carrier = match options.over {
+        Over::Http => Carrier::Http,
         _ => {
             let (url, region) = global.bus_with_token()?;
             let tenant = global.tenant.clone().unwrap_or_default();
-            Way::Nats(nats::Clients::connect(&url, &region, &tenant, options).await?)
+            Carrier::Nats(nats::Clients::connect(&url, &region, &tenant, options).await?)
         }
     };
-    placement::measure(&global.client()?, &way, options).await
+    placement::measure(&global.client()?, &carrier, options).await
 }
 
 async fn throwaway(options: &Options) -> anyhow::Result<Figures> {
@@ -176,17 +67,18 @@ async fn throwaway(options: &Options) -> anyhow::Result<Figures> {
         regions: Vec::new(),
     };
     let mut fleet = LocalFleet::start(fleet, Default::default(), Default::default()).await?;
-    let (client, about) = (fleet.client().clone(), fleet.describe());
+    let client = fleet.client().clone();
+    let about = fleet.describe();
     let measuring = async {
         let url = about.nats_url.parse()?;
-        let way = match options.over {
+        let carrier = match options.over {
             Over::BareBus => return bare::measure(&url, options).await,
-            Over::Http => Way::Http,
-            Over::Nats => {
-                Way::Nats(nats::Clients::connect(&url, &about.region, &Default::default(), options).await?)
-            }
+            Over::Http => Carrier::Http,
+            Over::Nats => Carrier::Nats(
+                nats::Clients::connect(&url, &about.region, &Default::default(), options).await?,
+            ),
         };
-        placement::measure(&client, &way, options).await
+        placement::measure(&client, &carrier, options).await
     };
     let figures = fleet.unless_a_child_exits(measuring).await;
     fleet.stop().await;

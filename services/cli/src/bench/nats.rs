@@ -15,7 +15,7 @@ use serde::Deserialize;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::Options;
+use super::options::Options;
 use super::round::{Load, Outcome, Round, Tally};
 
 pub struct Clients {
@@ -62,7 +62,9 @@ impl Clients {
                 inboxes,
             });
         }
-        let (request, round, mut clients) = (request_bytes(claim), Round::begin(load)?, JoinSet::new());
+        let request = request_bytes(claim);
+        let round = Round::begin(load)?;
+        let mut clients = JoinSet::new();
         for share in shares {
             clients.spawn_local(share.keep_claiming(
                 self.subject.clone(),

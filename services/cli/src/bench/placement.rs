@@ -7,28 +7,30 @@ use sandfleet_events::{Claim, Labels, ReleasedCount, Resources, SandboxState, Ui
 use serde::de::IgnoredAny;
 
 use super::figures::Figures;
+use super::options::{DEFAULT_CLAIMS, LONE_CLAIMS, Options};
 use super::round::{Load, Tally};
-use super::{DEFAULT_CLAIMS, LONE_CLAIMS, Options, http, nats};
+use super::{http, nats};
 use crate::client::{Call, Client};
 use crate::output;
 
 const LABEL: &str = "bench";
 /// Lets the stops of one round finish before the next is timed.
-const REST: Duration = Duration::from_secs(1);
+const ROUND_GAP: Duration = Duration::from_secs(1);
 
-pub enum Way {
+pub enum Carrier {
     Http,
     Nats(nats::Clients),
 }
 
 /// `claim` with a label that no other has, and that label.
 pub fn labelled(claim: &Claim) -> anyhow::Result<(Claim, String)> {
-    let (mut claim, label) = (claim.clone(), format!("{LABEL}={}", Uid(rand::random())));
+    let mut claim = claim.clone();
+    let label = format!("{LABEL}={}", Uid(rand::random()));
     claim.labels = Some(claim.labels.unwrap_or_default().overlaid_with(&Labels::from_pairs(&[&label])?));
     Ok((claim, label))
 }
 
-pub async fn measure(client: &Client, way: &Way, options: &Options) -> anyhow::Result<Figures> {
+pub async fn measure(client: &Client, carrier: &Carrier, options: &Options) -> anyhow::Result<Figures> {
     let (workers, room) = count_room(client, &options.claim).await?;
     ensure!(
         workers > 0,
@@ -47,12 +49,13 @@ pub async fn measure(client: &Client, way: &Way, options: &Options) -> anyhow::R
         room > 0 && (claims <= room || options.rate.is_some()),
         "the workers have room for {room} sandboxes a round: lower {too_high}, or add workers"
     );
-    let (mut lone, mut rounds) = (None, Vec::new());
+    let mut lone = None;
+    let mut rounds = Vec::new();
     if options.has_lone_claims() {
-        lone = Some(round(client, way, options, Load::lone(LONE_CLAIMS.min(room))).await?);
+        lone = Some(round(client, carrier, options, Load::lone(LONE_CLAIMS.min(room))).await?);
     }
     for load in Load::rounds(options, claims) {
-        rounds.push(round(client, way, options, load).await?);
+        rounds.push(round(client, carrier, options, load).await?);
     }
     if rounds.iter().any(|round| round.sent > room && round.placed.len() >= room) {
         output::note(format_args!(
@@ -62,18 +65,19 @@ pub async fn measure(client: &Client, way: &Way, options: &Options) -> anyhow::R
     Figures::new(options, workers, claims, lone.as_ref(), &rounds)
 }
 
-async fn round(client: &Client, way: &Way, options: &Options, load: Load) -> anyhow::Result<Tally> {
+async fn round(client: &Client, carrier: &Carrier, options: &Options, load: Load) -> anyhow::Result<Tally> {
     let (claim, label) = labelled(&options.claim)?;
     let checking = async {
-        let tally = match way {
-            Way::Http => http::run(client, &claim, load).await,
-            Way::Nats(clients) => clients.run(&claim, load).await,
+        let tally = match carrier {
+            Carrier::Http => http::run(client, &claim, load).await,
+            Carrier::Nats(clients) => clients.run(&claim, load).await,
         }?;
         let listing = Call::get("sandboxes").with("label", [&label]);
         let listing = listing.with("state", [SandboxState::Starting, SandboxState::Running]);
         let held = client.all::<IgnoredAny>(&listing).await?.items.len() as u64;
         // A claim that failed or had no answer may have been placed. One that was refused must not be.
-        let (placed, not_refused) = (tally.placed.len(), tally.sent - tally.refused.len());
+        let placed = tally.placed.len();
+        let not_refused = tally.sent - tally.refused.len();
         ensure!(
             (placed..=not_refused).contains(&held),
             "{placed} claims were answered as placed, but the workers hold {held} of the round's sandboxes: \
@@ -86,7 +90,7 @@ async fn round(client: &Client, way: &Way, options: &Options, load: Load) -> any
         return tally;
     }
     let releasing = client.call::<ReleasedCount>(&Call::delete("sandboxes").with("label", [&label])).await;
-    tokio::time::sleep(REST).await;
+    tokio::time::sleep(ROUND_GAP).await;
     tally.and_then(|tally| releasing.map(|_| tally))
 }
 

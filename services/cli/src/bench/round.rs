@@ -9,14 +9,14 @@ use hdrhistogram::Histogram;
 use sandfleet_events::{ApiError, ErrorCode};
 use tokio::task::JoinSet;
 
-use super::Options;
+use super::options::Options;
 use crate::output;
 
-const LOOK_PAUSE: Duration = Duration::from_millis(200);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// With no answer for this long, a round is given up.
-const PATIENCE: Duration = Duration::from_secs(90);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
 /// The same under `--rate`, where NATS may drop requests and nothing answers them.
-const PACED_PATIENCE: Duration = Duration::from_secs(10);
+const PACED_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub enum Outcome {
     Placed,
@@ -85,7 +85,8 @@ pub struct Round {
 impl Round {
     /// The clock starts now.
     pub fn begin(load: Load) -> anyhow::Result<Rc<Self>> {
-        let (placed, refused) = (Histogram::new(3)?, Histogram::new(3)?);
+        let placed = Histogram::new(3)?;
+        let refused = Histogram::new(3)?;
         let tally =
             Tally { sent: 0, placed, refused, failed: 0, sending: Duration::ZERO, took: Duration::ZERO };
         Ok(Rc::new(Self { load, began: Instant::now(), turns: Cell::new(0), tally: tally.into() }))
@@ -106,14 +107,17 @@ impl Round {
                 tokio::time::sleep_until(due(turn).into()).await;
             }
         }
-        let (now, mut tally) = (Instant::now(), self.tally.borrow_mut());
-        (tally.sent, tally.sending) = (tally.sent + 1, now - self.began);
+        let now = Instant::now();
+        let mut tally = self.tally.borrow_mut();
+        tally.sent = tally.sent + 1;
+        tally.sending = now - self.began;
         Some(now)
     }
 
     /// Without a rate, anything but a placement is an error.
     pub fn note(&self, sent: Instant, outcome: Outcome) -> anyhow::Result<()> {
-        let (now, mut tally) = (Instant::now(), self.tally.borrow_mut());
+        let now = Instant::now();
+        let mut tally = self.tally.borrow_mut();
         let micros = (now - sent).as_micros().try_into()?;
         tally.took = now - self.began;
         match outcome {
@@ -141,7 +145,7 @@ impl Round {
         tokio::select! {
             outcome = finishing => outcome?,
             () = self.until_answers_stop() => {
-                ensure!(self.load.rate.is_some(), "no claim was answered for {PATIENCE:?}: check the fleet");
+                ensure!(self.load.rate.is_some(), "no claim was answered for {ANSWER_TIMEOUT:?}: check the fleet");
             }
         }
         Ok(self.tally.borrow().clone())
@@ -149,9 +153,9 @@ impl Round {
 
     async fn until_answers_stop(&self) {
         let bar = output::progress(self.load.name.clone(), Some(self.load.claims));
-        let patience = if self.load.rate.is_some() { PACED_PATIENCE } else { PATIENCE };
-        while self.began.elapsed() < self.tally.borrow().took + patience {
-            tokio::time::sleep(LOOK_PAUSE).await;
+        let timeout = if self.load.rate.is_some() { PACED_ANSWER_TIMEOUT } else { ANSWER_TIMEOUT };
+        while self.began.elapsed() < self.tally.borrow().took + timeout {
+            tokio::time::sleep(PROGRESS_INTERVAL).await;
             bar.set_position(self.tally.borrow().answered());
         }
     }

@@ -50,7 +50,7 @@ impl Call {
         self.bytes(Encoding::Json.encode(body).into())
     }
 
-    /// Says that sending it twice does no harm.
+    /// Says that sending the request twice does no harm.
     pub fn repeatable(self) -> Self {
         Self { is_repeatable: true, ..self }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use bytes::Bytes;
-use hyper::body::Incoming;
+use reqwest::Body;
 use sandfleet_events::{ErrorCode, Sandbox, SandboxId, SandboxState, Uid};
 use sandfleet_guest::protocol::{
     ACKNOWLEDGE_BYTES, Acknowledgement, Connect, Events, Method, ProcessEvent, Reader, RpcCode, RpcError,
@@ -15,8 +15,10 @@ use serde::Serialize;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::answer::has_code;
+use super::api::Client;
+use super::call::Call;
 use super::outage::{Outage, SILENCE_TIMEOUT, unless_silent};
-use super::{Call, Client, has_code};
 
 const DETACH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -35,7 +37,7 @@ fn new_id() -> String {
 }
 
 /// An error that the guest gave, or that the stream broke with, holds an [`RpcError`].
-async fn next_event(events: &mut Events<Incoming>) -> anyhow::Result<ProcessEvent> {
+async fn next_event(events: &mut Events<Body>) -> anyhow::Result<ProcessEvent> {
     Ok(events.next().await?)
 }
 
@@ -43,18 +45,19 @@ fn rpc_code(error: &anyhow::Error) -> Option<RpcCode> {
     error.downcast_ref::<RpcError>().map(|error| error.code)
 }
 
-fn is_guests_last_word(error: &anyhow::Error) -> bool {
+fn is_final_error_of_guest(error: &anyhow::Error) -> bool {
     rpc_code(error).is_some_and(|code| code != RpcCode::Unavailable)
 }
 
 impl<'a> Command<'a> {
-    /// With `start.id`, it joins the command of that id if there is one.
+    /// With `start.id`, joins the command of that id if there is one.
     pub async fn start(
         client: &'a Client,
         sandbox: &'a SandboxId,
         mut start: Start,
-    ) -> anyhow::Result<(Self, Events<Incoming>)> {
-        let (is_named, id) = (start.id.is_some(), start.id.take().unwrap_or_else(new_id));
+    ) -> anyhow::Result<(Self, Events<Body>)> {
+        let is_named = start.id.is_some();
+        let id = start.id.take().unwrap_or_else(new_id);
         let mut command = Self {
             client,
             sandbox,
@@ -64,7 +67,8 @@ impl<'a> Command<'a> {
         };
         start.id = command.id.clone();
         start.reader = command.reader();
-        let (mut outage, mut may_run) = (Outage::new(client), false);
+        let mut outage = Outage::new(client);
+        let mut may_run = false;
         loop {
             let error = match unless_silent(command.open(Method::Start, start.encode())).await {
                 Ok((pid, events)) => {
@@ -83,7 +87,7 @@ impl<'a> Command<'a> {
                 // Nothing has run. The guest may be of a release that knows no ids.
                 start.id = None;
                 start.reader = None;
-            } else if command.id.is_none() || is_unreachable || is_guests_last_word(&error) {
+            } else if command.id.is_none() || is_unreachable || is_final_error_of_guest(&error) {
                 return Err(error);
             } else {
                 may_run = true;
@@ -96,13 +100,13 @@ impl<'a> Command<'a> {
         self.id.clone().map(|id| Reader { id, acknowledges: true })
     }
 
-    async fn call(&self, method: Method, body: Bytes) -> anyhow::Result<Incoming> {
+    async fn call(&self, method: Method, body: Bytes) -> anyhow::Result<Body> {
         let path = format!("sandboxes/{}/process/{method:?}", self.sandbox);
         self.client.open(&Call::new(hyper::Method::POST, path).bytes(body)).await
     }
 
     /// Gives the pid too.
-    async fn open(&self, method: Method, body: Bytes) -> anyhow::Result<(u32, Events<Incoming>)> {
+    async fn open(&self, method: Method, body: Bytes) -> anyhow::Result<(u32, Events<Body>)> {
         let mut events = Events::new(self.call(method, body).await?);
         loop {
             match next_event(&mut events).await? {
@@ -115,8 +119,8 @@ impl<'a> Command<'a> {
         }
     }
 
-    /// It replaces `events` if their stream breaks.
-    pub async fn next(&self, events: &mut Events<Incoming>) -> anyhow::Result<ProcessEvent> {
+    /// Replaces `events` if their stream breaks.
+    pub async fn next(&self, events: &mut Events<Body>) -> anyhow::Result<ProcessEvent> {
         let Some(reader) = self.reader() else { return next_event(events).await };
         let mut outage = Outage::new(self.client);
         loop {
@@ -132,7 +136,7 @@ impl<'a> Command<'a> {
             let connect =
                 envelope(&Connect { process: self.process.clone(), offset, reader: Some(reader.clone()) });
             *events = loop {
-                if is_guests_last_word(&error) {
+                if is_final_error_of_guest(&error) {
                     return Err(error);
                 }
                 outage.wait(error).await?;
@@ -161,13 +165,13 @@ impl<'a> Command<'a> {
         sandbox.is_ok_and(|sandbox| sandbox.status.state == SandboxState::Paused)
     }
 
-    /// For a method that is no stream. It takes effect once.
+    /// Calls a method that is no stream. The call takes effect once, however often it is sent.
     pub async fn send(&self, method: Method, request: &impl Serialize) -> anyhow::Result<()> {
         if self.id.is_none() {
             return self.call(method, to_json(request)).await.map(drop);
         }
-        let (body, mut outage) =
-            (to_json(&WithCallId { request, call_id: new_id() }), Outage::new(self.client));
+        let body = to_json(&WithCallId { request, call_id: new_id() });
+        let mut outage = Outage::new(self.client);
         loop {
             match timeout(SILENCE_TIMEOUT, self.call(method, body.clone())).await {
                 Ok(Ok(_)) => return Ok(()),
@@ -180,7 +184,8 @@ impl<'a> Command<'a> {
 
     /// Tells the guest what it need no longer keep. Without this, the command soon waits.
     pub async fn keep_acknowledging(&self) -> Infallible {
-        let (mut offsets, mut acknowledged) = (self.offset.subscribe(), 0);
+        let mut offsets = self.offset.subscribe();
+        let mut acknowledged = 0;
         while let Some(reader) = self.id.clone() {
             let due = offsets.wait_for(|&offset| offset >= acknowledged + ACKNOWLEDGE_BYTES).await;
             let Ok(offset) = due.map(|offset| *offset) else { break };

@@ -4,19 +4,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::anyhow;
+use backon::{BackoffBuilder, ExponentialBackoff};
+use sandfleet_bus::internal::retry_policy;
 use sandfleet_guest::protocol::RECONNECT_TIMEOUT;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Call, Client, OtherStatus, decode, is_passing, read};
+use super::answer::{OtherStatus, decode, is_passing, read};
+use super::api::Client;
+use super::call::Call;
+use super::transport::{ConnectFailed, Untrusted};
 use crate::output;
-use crate::transport::Untrusted;
 
 /// A server that says nothing for this long is taken for dead. On a stream, it sends a keepalive every 10 s.
 pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(35);
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
-/// A shorter outage is not worth a word.
+/// A shorter outage is not reported.
 const NOTICE_DELAY: Duration = Duration::from_secs(5);
 
 /// The fleet stayed out of reach. What ran there may still run.
@@ -28,13 +32,14 @@ pub struct OutOfReach(pub anyhow::Error);
 pub struct Outage<'a> {
     client: &'a Client,
     began: Option<Instant>,
-    delay: Duration,
+    delays: ExponentialBackoff,
     is_announced: bool,
 }
 
 impl<'a> Outage<'a> {
     pub fn new(client: &'a Client) -> Self {
-        Self { client, began: None, delay: FIRST_RETRY_DELAY, is_announced: false }
+        let delays = retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY).build();
+        Self { client, began: None, delays, is_announced: false }
     }
 
     pub fn end(&mut self) {
@@ -43,8 +48,10 @@ impl<'a> Outage<'a> {
 
     /// Returns when it is time to try again, or gives `error` back if that is of no use.
     pub async fn wait(&mut self, error: anyhow::Error) -> anyhow::Result<()> {
-        // A server that never answered is more likely a wrong URL than a restart.
-        if !may_pass(&error) || !self.client.has_answered.load(Relaxed) {
+        let has_connected = &self.client.has_connected;
+        has_connected.fetch_or(!error.is::<ConnectFailed>(), Relaxed);
+        // A server that never took a connection is more likely a wrong URL than a restart.
+        if !may_pass(&error) || !has_connected.load(Relaxed) {
             return Err(error);
         }
         let length = self.began.get_or_insert_with(Instant::now).elapsed();
@@ -55,8 +62,7 @@ impl<'a> Outage<'a> {
             output::note(format_args!("{error:#}. Still trying"));
         }
         self.client.move_on();
-        sleep(self.delay).await;
-        self.delay = (self.delay * 2).min(MAX_RETRY_DELAY);
+        sleep(self.delays.next().unwrap_or(MAX_RETRY_DELAY)).await;
         Ok(())
     }
 }

@@ -11,11 +11,11 @@ use sandfleet_events::{AddressRange, Epoch, GroupId, Labels, PoolId, WorkerId};
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
-use super::announce;
+use super::announce::announce;
 use crate::arguments::{Global, duration, word};
 use crate::metrics::MetricsOptions;
 use crate::signals::Signals;
-use crate::target::state_folder;
+use crate::state_folder::state_folder;
 
 #[derive(Args)]
 pub struct AgentOptions {

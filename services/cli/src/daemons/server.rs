@@ -11,7 +11,7 @@ use sandfleet_server::{Issuer, OLD_REGION_KEYS_VARIABLE, REGION_KEY_VARIABLE, Se
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
-use super::announce;
+use super::announce::announce;
 use crate::arguments::Global;
 use crate::signals::Signals;
 
@@ -36,13 +36,13 @@ pub struct ServerOptions {
     /// Serve HTTPS with this certificate chain, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
-    /// Its private key, in PEM
+    /// The certificate's private key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
     /// NATS as a user of its system account, for autopilot and for closing revoked connections
     #[arg(long, env = "SANDFLEET_NATS_SYSTEM", hide_env_values = true, value_name = "URL")]
     nats_system: Option<SecretString>,
-    /// Its name in health reports [default: the host's name]
+    /// The server's name in health reports [default: the host's name]
     #[arg(long)]
     name: Option<String>,
     /// What autopilot compares under enable_custom_upgrades, such as 2.1
@@ -88,7 +88,8 @@ pub async fn server(global: &Global, options: ServerOptions) -> anyhow::Result<(
         region_key: secret(REGION_KEY_VARIABLE),
         old_region_keys: secret(OLD_REGION_KEYS_VARIABLE),
     })?;
-    let (listen, mut signals) = (server.address()?, Signals::catch()?);
+    let listen = server.address()?;
+    let mut signals = Signals::catch()?;
     announce(global, &ServerIsUp { listen }, format_args!("listening on {scheme}://{listen}"));
     // A task, so that it runs on the same threads as those it starts.
     tokio::spawn(server.run(async move { _ = signals.next().await })).await?

@@ -5,43 +5,56 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::Context;
+use backon::{BackoffBuilder, ExponentialBackoff};
 use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
+use sandfleet_bus::internal::retry_policy;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::{Instant, sleep_until, timeout};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-const STOP_PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_RESTART_DELAY: Duration = Duration::from_millis(100);
+const MAX_RESTART_DELAY: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Child {
     pub name: String,
     process: tokio::process::Child,
-    /// What starts it again. It differs from the first command where that picked a free port.
-    again: Command,
+    /// Differs from the first command where that picked a free port.
+    restart_command: Command,
     started: Instant,
-    pause: Duration,
+    restart_delays: ExponentialBackoff,
+}
+
+fn restart_delays() -> ExponentialBackoff {
+    retry_policy(FIRST_RESTART_DELAY, MAX_RESTART_DELAY).build()
 }
 
 impl Child {
-    /// Call it on the main thread: the kernel ties the child to the thread that starts it.
+    /// Must run on the main thread: the kernel ties the child to the thread that starts it.
     pub fn spawn(name: impl Into<String>, command: Command) -> anyhow::Result<Self> {
-        let (name, mut command) = (name.into(), tied_to_this_process(command));
+        let name = name.into();
+        let mut command = tied_to_this_process(command);
         let process = command.spawn().with_context(|| format!("cannot start {name}"))?;
-        Ok(Self { name, process, again: command, started: Instant::now(), pause: FIRST_PAUSE })
+        Ok(Self {
+            name,
+            process,
+            restart_command: command,
+            started: Instant::now(),
+            restart_delays: restart_delays(),
+        })
     }
 
     pub fn restart_with(&mut self, command: Command) {
-        self.again = tied_to_this_process(command);
+        self.restart_command = tied_to_this_process(command);
     }
 
-    /// None while it is down.
+    /// None while the child is down.
     pub fn pid(&self) -> Option<u32> {
         self.process.id()
     }
 
-    /// The line that it prints when it is up.
+    /// The line that the child prints when it is up.
     pub async fn announcement<T: DeserializeOwned>(&mut self) -> anyhow::Result<T> {
         let stdout = self.process.stdout.take().context("its output has been read")?;
         let line = BufReader::new(stdout).lines().next_line().await?;
@@ -54,21 +67,20 @@ impl Child {
         self.process.wait().await
     }
 
-    /// Returns once it has exited and been started again. Quick exits lengthen the pause. Safe to cancel.
-    pub async fn revive(&mut self) -> anyhow::Result<()> {
+    /// Returns once the child has exited and been started again. Quick exits lengthen the delay. Safe to cancel.
+    pub async fn restart_after_exit(&mut self) -> anyhow::Result<()> {
         let was_running = self.pid().is_some();
         let status = self.exited().await?;
         if was_running {
             tracing::warn!("{} has stopped ({status}), and is started again", self.name);
-            self.pause = if self.started.elapsed() > LONGEST_PAUSE {
-                FIRST_PAUSE
-            } else {
-                (self.pause * 2).min(LONGEST_PAUSE)
-            };
-            self.started = Instant::now() + self.pause;
+            if self.started.elapsed() > MAX_RESTART_DELAY {
+                self.restart_delays = restart_delays();
+            }
+            self.started = Instant::now() + self.restart_delays.next().unwrap_or(MAX_RESTART_DELAY);
         }
         sleep_until(self.started).await;
-        self.process = self.again.spawn().with_context(|| format!("cannot start {} again", self.name))?;
+        self.process =
+            self.restart_command.spawn().with_context(|| format!("cannot start {} again", self.name))?;
         Ok(())
     }
 
@@ -76,7 +88,7 @@ impl Child {
         if let Some(pid) = self.pid().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
             let _ = kill_process(pid, Signal::TERM);
         }
-        if timeout(STOP_PATIENCE, self.exited()).await.is_err() {
+        if timeout(STOP_TIMEOUT, self.exited()).await.is_err() {
             let _ = self.process.kill().await;
         }
     }

@@ -15,7 +15,7 @@ use crate::private_file::write_private;
 const TOKEN_FILE: &str = "e2b-token";
 const TENANT: &str = "tenants/default";
 
-/// A token of tenant `default`, whose sandboxes the other commands see with no option. It is kept in `home`, and made
+/// A token of tenant `default`, whose sandboxes the other commands see with no option. The token is kept in `home`, and made
 /// anew if it has been revoked.
 pub(super) async fn tenant_token(client: &Client, home: &Path) -> anyhow::Result<String> {
     let exists = async |path: String| match client.call::<IgnoredAny>(&Call::get(path)).await {

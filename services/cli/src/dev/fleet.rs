@@ -16,12 +16,13 @@ use sandfleet_events::RegionId;
 use tokio::time::timeout;
 
 use super::child::Child;
-use super::folder::{DevFile, Folder};
+use super::folder::Folder;
 use super::nats::{self, Role};
+use super::options::{Options, reachable};
 use super::readiness::{wait_for_leader, wait_for_regions, wait_for_workers};
-use super::site::{Plot, Site};
-use super::{Options, reachable};
+use super::region::{LocalRegion, RegionLayout};
 use crate::client::Client;
+use crate::dev_file::DevFile;
 
 const MAX_REAL_WORKERS: u32 = 64;
 const MAX_REGIONS: usize = 16;
@@ -31,7 +32,7 @@ const JOIN_TIMEOUT: Duration = Duration::from_mins(2);
 
 pub struct LocalFleet {
     /// Never empty.
-    sites: Vec<Site>,
+    regions: Vec<LocalRegion>,
     hub: Option<(Child, SocketAddr)>,
     folder: Folder,
 }
@@ -58,12 +59,12 @@ impl Options {
         sandfleet_server::read_settings(self.config.as_deref()).map(drop)
     }
 
-    fn plots(&self, lone: RegionId, hub: Option<SocketAddr>) -> anyhow::Result<Vec<Plot>> {
+    fn layouts(&self, lone: RegionId, hub: Option<SocketAddr>) -> anyhow::Result<Vec<RegionLayout>> {
         let Self { listen, nats_listen, .. } = *self;
         if self.regions.is_empty() {
-            return Ok(vec![Plot { region: lone, home: PathBuf::new(), listen, nats_listen, hub }]);
+            return Ok(vec![RegionLayout { region: lone, home: PathBuf::new(), listen, nats_listen, hub }]);
         }
-        let plot = |(step, region): (u16, &RegionId)| {
+        let layout = |(step, region): (u16, &RegionId)| {
             let moved = |first: SocketAddr| {
                 let port = first.port().checked_add(if first.port() == 0 { 0 } else { step * PORT_STEP });
                 let port = port.with_context(|| {
@@ -72,7 +73,7 @@ impl Options {
                 anyhow::Ok(SocketAddr::new(first.ip(), port))
             };
             let home = Path::new("regions").join(region.as_str());
-            Ok(Plot {
+            Ok(RegionLayout {
                 region: region.clone(),
                 home,
                 listen: moved(listen)?,
@@ -80,7 +81,7 @@ impl Options {
                 hub,
             })
         };
-        (0..).zip(&self.regions).map(plot).collect()
+        (0..).zip(&self.regions).map(layout).collect()
     }
 }
 
@@ -91,22 +92,22 @@ impl LocalFleet {
         options.check(&security)?;
         let folder = Folder::open(options.data.clone())?;
         if !options.is_simulated() && options.workers > 0 {
-            // It works only while this process is alone in its cgroup. Each agent reports a failure itself.
+            // Preparing cgroups works only while this process is alone in its cgroup. Each agent reports a failure itself.
             let _ = Cgroups::prepare();
         }
-        let mut fleet = Self { sites: Vec::new(), hub: None, folder };
+        let mut fleet = Self { regions: Vec::new(), hub: None, folder };
         let leaves =
             if options.regions.is_empty() { None } else { Some(fleet.start_hub(options.nats_listen).await?) };
-        for plot in options.plots(lone, leaves)? {
-            fleet.sites.push(Site::start(plot, &fleet.folder, &options, &security).await?);
+        for layout in options.layouts(lone, leaves)? {
+            fleet.regions.push(LocalRegion::start(layout, &fleet.folder, &options, &security).await?);
         }
-        let clients: Vec<_> = fleet.sites.iter().map(|site| site.client.clone()).collect();
+        let clients: Vec<_> = fleet.regions.iter().map(|region| region.client.clone()).collect();
         let leading = async { try_join_all(clients.iter().map(wait_for_leader)).await };
         fleet.unless_a_child_exits(leading).await?;
 
         let mut epochs = Vec::new();
-        for site in &mut fleet.sites {
-            epochs.push(site.start_agents(&fleet.folder, &options, &security).await?);
+        for region in &mut fleet.regions {
+            epochs.push(region.start_agents(&fleet.folder, &options, &security).await?);
         }
         let joining = async {
             for (client, epochs) in clients.iter().zip(&epochs) {
@@ -141,7 +142,7 @@ impl LocalFleet {
         self.hub
             .iter_mut()
             .map(|(hub, _)| hub)
-            .chain(self.sites.iter_mut().flat_map(|site| &mut site.children))
+            .chain(self.regions.iter_mut().flat_map(|region| &mut region.children))
     }
 
     pub async fn unless_a_child_exits<T>(
@@ -158,27 +159,28 @@ impl LocalFleet {
 
     /// The first region's.
     pub fn client(&self) -> &Client {
-        &self.sites[0].client
+        &self.regions[0].client
     }
 
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
-        self.sites.iter().map(|site| &site.client)
+        self.regions.iter().map(|region| &region.client)
     }
 
     pub fn describe(&self) -> DevFile {
         let secrets = &self.folder.secrets;
-        let mut file = self.sites[0].describe(secrets);
+        let mut file = self.regions[0].describe(secrets);
         if let Some((hub, address)) = &self.hub {
-            let regions = self.sites.iter().map(|site| site.describe(secrets));
+            let regions = self.regions.iter().map(|region| region.describe(secrets));
             file.regions = regions.map(|own| (own.region.clone(), own)).collect();
-            (file.hub_url, file.hub_pid) = (Some(secrets.nats_url(*address)), hub.pid());
+            file.hub_url = Some(secrets.nats_url(*address));
+            file.hub_pid = hub.pid();
         }
         file
     }
 
     pub async fn get_e2b_tokens(&mut self) -> anyhow::Result<()> {
-        for site in &mut self.sites {
-            site.get_e2b_token(&self.folder).await.context("cannot make a key for E2B's SDKs")?;
+        for region in &mut self.regions {
+            region.get_e2b_token(&self.folder).await.context("cannot make a key for E2B's SDKs")?;
         }
         Ok(())
     }
@@ -194,8 +196,13 @@ impl LocalFleet {
     /// Starts again each child that exits.
     pub async fn supervise(&mut self) -> anyhow::Result<Infallible> {
         loop {
-            let sites = self.sites.iter_mut().map(|site| site.revive_one(&self.folder).boxed_local());
-            select_all(sites.chain(self.hub.iter_mut().map(|(hub, _)| hub.revive().boxed_local()))).await.0?;
+            let regions =
+                self.regions.iter_mut().map(|region| region.restart_next_exit(&self.folder).boxed_local());
+            select_all(
+                regions.chain(self.hub.iter_mut().map(|(hub, _)| hub.restart_after_exit().boxed_local())),
+            )
+            .await
+            .0?;
             if let Err(error) = self.folder.write_dev_file(&self.describe()) {
                 tracing::warn!("{error:#}");
             }

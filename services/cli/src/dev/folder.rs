@@ -1,66 +1,22 @@
 //! The data folder of `dev`: its lock, its secrets, and `dev.json`, by which other programs find the fleet.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use sandfleet_agent::{LOCK_FILE, cannot_use, create_private, take_folder};
-use sandfleet_events::RegionId;
+use sandfleet_agent::{cannot_use, create_private, take_folder};
 use sandfleet_server::{Issuer, REGION_KEY_VARIABLE};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::dev_file::{DEV_FILE, DevFile};
 use crate::private_file::{new_secret, write_private};
-use crate::target::state_folder;
+use crate::state_folder::state_folder;
 
-const DEV_FILE: &str = "dev.json";
 const SECRETS_FILE: &str = "secrets.json";
 const REGION_KEY_FILE: &str = "region-key";
-
-/// Only output: nothing reads it back at the next start. It has no `Debug`, since it holds secrets.
-#[derive(Default, Serialize, Deserialize)]
-pub struct DevFile {
-    pub url: String,
-    pub token: String,
-    pub region: RegionId,
-    pub nats_url: String,
-    /// For `doctor`, which reads NATS's settings.
-    pub nats_system_url: String,
-    /// The variables that point the E2B SDKs here.
-    #[serde(default)]
-    pub e2b: BTreeMap<String, String>,
-    pub server_pid: Option<u32>,
-    pub nats_pid: Option<u32>,
-    pub agent_pids: Vec<u32>,
-    /// With `--regions`, all of them. The fields above are the first one's.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub regions: BTreeMap<RegionId, Self>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub hub_url: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub hub_pid: Option<u32>,
-}
-
-impl DevFile {
-    pub fn has_server(&self, url: &str) -> bool {
-        self.regions.values().chain([self]).any(|region| region.url == url)
-    }
-
-    /// That of the running `dev` which started last, or else of one on the default folder.
-    pub fn find() -> Option<Self> {
-        let state = state_folder().ok()?;
-        [state.join(DEV_FILE), state.join("dev").join(DEV_FILE)].iter().find_map(|path| {
-            let path = path.canonicalize().ok()?;
-            // A `dev` that was killed leaves its file, and its port may be someone else's by now.
-            let lock = File::open(path.with_file_name(LOCK_FILE)).ok()?;
-            matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)).then_some(())?;
-            serde_json::from_slice(&fs::read(path).ok()?).ok()
-        })
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Secrets {
@@ -84,7 +40,7 @@ impl Secrets {
         format!("nats://system:{}@{address}", self.nats_system_password)
     }
 
-    /// It gives no right that the system account's password does not.
+    /// The issuer gives no right that the system account's password does not.
     pub fn issuer(&self) -> Issuer {
         Issuer::from_random(
             Sha256::new_with_prefix("issuer").chain_update(&self.nats_system_password).finalize().into(),
@@ -159,9 +115,8 @@ impl Folder {
             return Ok(());
         }
         create_private(&state)?;
-        let draft = state.join(format!("{DEV_FILE}.{}", std::process::id()));
-        std::os::unix::fs::symlink(self.path.join(DEV_FILE), &draft)?;
-        Ok(fs::rename(draft, state.join(DEV_FILE))?)
+        let link = |draft: &Path| std::os::unix::fs::symlink(self.path.join(DEV_FILE), draft);
+        Ok(tempfile::Builder::new().make_in(&state, link)?.persist(state.join(DEV_FILE))?)
     }
 }
 

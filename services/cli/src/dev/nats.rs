@@ -20,14 +20,14 @@ use crate::client::{Call, Client};
 const CONFIG: &str = include_str!("../../../../deploy/nats.conf");
 const REGION_CONFIG: &str = include_str!("../../../../deploy/nats-region.conf");
 const HUB_CONFIG: &str = include_str!("../../../../deploy/nats-hub.conf");
-const POLL_PAUSE: Duration = Duration::from_millis(10);
-const STUCK_CHECK_PAUSE: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const STUCK_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const STUCK_CHECKS: u32 = 4;
-const MOST_DOUBLINGS: u32 = 4;
+const MAX_DOUBLINGS: u32 = 4;
 const ROOM_TO_RESTART_BYTES: u64 = 4 << 20;
 const LOG_LINES_SHOWN: usize = 3;
 
-/// Its path and version: from `SANDFLEET_NATS_SERVER`, or else the first that is maintained, or else the first that works.
+/// The path and version of nats-server: from `SANDFLEET_NATS_SERVER`, or else the first that is maintained, or else the first that works.
 pub async fn find_nats_server() -> anyhow::Result<(PathBuf, String)> {
     if let Some(path) = std::env::var_os("SANDFLEET_NATS_SERVER").filter(|path| !path.is_empty()) {
         return with_version(path.into()).await.map_err(|why| {
@@ -113,7 +113,7 @@ impl Role<'_> {
     }
 }
 
-/// Returns once it listens, with the address that it got. `place` is within the data folder.
+/// Returns once NATS listens, with the address that it got. `place` is within the data folder.
 pub(super) async fn start(
     folder: &Folder,
     place: &Path,
@@ -125,7 +125,8 @@ pub(super) async fn start(
         tracing::warn!("{advice}");
     }
     let home = folder.subfolder(place.join("nats"))?;
-    let (config, log) = (home.join("nats.conf"), home.join("nats.log"));
+    let config = home.join("nats.conf");
+    let log = home.join("nats.log");
     let (text, variables) = role.config_and_variables(&folder.secrets.nats_password);
     fs::write(&config, format!("{text}\nlogfile_size_limit: 10MB\nlogfile_max_num: 2\n"))?;
     match role {
@@ -172,20 +173,20 @@ async fn announced_port(folder: &Path) -> u16 {
     loop {
         match read() {
             Some(port) => return port,
-            None => tokio::time::sleep(POLL_PAUSE).await,
+            None => tokio::time::sleep(POLL_INTERVAL).await,
         }
     }
 }
 
 /// Returns once NATS answers reads and has room on its disk, and yet no server can win an election.
 /// After one failed write, such as on a full disk, NATS refuses all others until it restarts.
-/// It waits longer after each of the `restarts` since a server last led, as the server may only be slow.
+/// Waits longer after each of the `restarts` since a server last led, as the server may only be slow.
 pub(super) async fn until_stuck(client: &Client, data: &Path, restarts: &mut u32) {
     let has_room =
         |disk: rustix::fs::StatVfs| disk.f_bavail.saturating_mul(disk.f_frsize) >= ROOM_TO_RESTART_BYTES;
     let mut in_a_row = 0;
-    while in_a_row < STUCK_CHECKS << MOST_DOUBLINGS.min(*restarts) {
-        tokio::time::sleep(STUCK_CHECK_PAUSE).await;
+    while in_a_row < STUCK_CHECKS << MAX_DOUBLINGS.min(*restarts) {
+        tokio::time::sleep(STUCK_CHECK_INTERVAL).await;
         let status = client.call::<ServerStatus>(&Call::get("status").with("stale", [true])).await;
         let is_led = status.ok().map(|status| status.leader.is_some());
         if is_led == Some(true) {

@@ -12,9 +12,9 @@ use crate::output;
 
 /// Marks the workers that `dev` started, so that a later run can tell which of them it no longer has.
 pub(super) const DEV_LABEL: &str = "sandfleet/dev";
-const POLL_PAUSE: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// It takes as long as the log takes to read.
+/// Takes as long as the log takes to read.
 pub(super) async fn wait_for_leader(client: &Client) -> anyhow::Result<()> {
     let spinner = output::progress("reading the log", None);
     loop {
@@ -28,7 +28,7 @@ pub(super) async fn wait_for_leader(client: &Client) -> anyhow::Result<()> {
             }
             Err(_) => {}
         }
-        sleep(POLL_PAUSE).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -54,7 +54,7 @@ pub(super) async fn wait_for_workers(client: &Client, epochs: &HashMap<String, E
             return Ok(());
         }
         bar.set_position(joined as u64);
-        sleep(POLL_PAUSE).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -66,6 +66,6 @@ pub(super) async fn wait_for_regions(client: &Client, names: &[RegionId]) -> any
         if names.iter().all(|name| regions.iter().any(|region| region.name == *name && !region.stale)) {
             return Ok(());
         }
-        sleep(POLL_PAUSE).await;
+        sleep(POLL_INTERVAL).await;
     }
 }

@@ -27,7 +27,7 @@ impl PlanOverHttp {
 }
 
 impl ControlPlane for PlanOverHttp {
-    const PAUSE: Duration = Duration::from_millis(500);
+    const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
     async fn read_goals(&mut self, add: impl FnMut(Goal)) -> anyhow::Result<()> {
         let call = Call::get(format_args!("pools/{}/plan", self.pool));

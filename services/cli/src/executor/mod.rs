@@ -1,27 +1,23 @@
 //! `sandfleet executor`
 
 mod http;
+mod local;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use clap::{Args, ValueEnum};
 use sandfleet_agent::DriverKind;
 use sandfleet_bus::internal::Bus;
 use sandfleet_events::executor::STALE_AFTER;
 use sandfleet_events::{PoolId, duration_within};
-use sandfleet_executor::{
-    CommandProvider, Decisions, JOIN_TOKEN_VARIABLE, JoinToken, LocalProvider, Programs, Provider,
-};
+use sandfleet_executor::{CommandProvider, Decisions, JOIN_TOKEN_VARIABLE, JoinToken, Programs, Provider};
 use sandfleet_server::read_toml;
-use secrecy::ExposeSecret;
-use tokio::process::Command;
 
 use crate::arguments::{Global, duration, word};
-use crate::daemons::until_stopped;
 use crate::metrics::MetricsOptions;
-use crate::target::{pass_on, state_folder};
+use crate::signals::Signals;
 use http::PlanOverHttp;
 
 #[derive(Args)]
@@ -74,7 +70,9 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
         global.bus_as_given().map_or_else(|_| global.region().unwrap_or_default(), |(_, region)| region);
     options.metrics.serve(&region, Some(&options.pool), sandfleet_executor::register_metrics).await?;
     let Some(path) = &options.config else {
-        return until_stopped(serve(global, &options, local_provider(global, &options, join_token)?)).await;
+        let provider =
+            local::provider(global, &options.pool, options.data.as_deref(), &options.driver, join_token)?;
+        return until_stopped(serve(global, &options, provider)).await;
     };
     ensure!(options.provider == ProviderKind::Command, "--config is for --provider command: leave it out");
     let provider = CommandProvider {
@@ -89,37 +87,17 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     until_stopped(serve(global, &options, provider)).await
 }
 
-fn local_provider(
-    global: &Global,
-    options: &Options,
-    join_token: JoinToken,
-) -> anyhow::Result<LocalProvider> {
-    let ((nats, region), program) = (global.bus_as_given()?, std::env::current_exe()?);
-    let (url, security) = (global.bus_with_token()?.0, global.security());
-    let nats = match join_token {
-        JoinToken::None if url.token().is_some() => {
-            bail!("its machines need a join token: pass --join-token-file")
-        }
-        JoinToken::None => nats,
-        _ => url.to_string().into(),
-    };
-    let (pool, drivers) = (options.pool.clone(), options.driver.clone());
-    let data = match &options.data {
-        Some(data) => data.clone(),
-        None => state_folder()?.join("executors").join(region.as_str()).join(pool.as_str()),
-    };
-    LocalProvider::new(&data, join_token, move || {
-        let mut agent = Command::new(&program);
-        agent.args(["agent", "--region", region.as_str(), "--pool", pool.as_str()]);
-        agent.args(drivers.iter().map(|driver| format!("--driver={driver}")));
-        agent.env("SANDFLEET_NATS", nats.expose_secret());
-        pass_on(&security, &mut agent);
-        agent
-    })
+/// An executor has nothing to save: what matters is in NATS.
+async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let mut signals = Signals::catch()?;
+    tokio::select! {
+        outcome = work => outcome,
+        _ = signals.next() => Ok(()),
+    }
 }
-
 async fn serve(global: &Global, options: &Options, provider: impl Provider) -> anyhow::Result<()> {
-    let (pool, interval) = (options.pool.clone(), options.interval);
+    let pool = options.pool.clone();
+    let interval = options.interval;
     if options.http {
         let client = global.client()?;
         tracing::info!(%pool, "the executor has started, and follows the plan over HTTP");

@@ -15,7 +15,9 @@ use sandfleet_server::Issuer;
 use serde::{Deserialize, Serialize};
 
 use super::files::{Cluster, RESTART_AFTER_FULL_DISK, Texts};
-use super::hosts::{Host, Layout};
+use super::hosts::Host;
+use super::layout::Layout;
+use super::secrets::{Purpose, Secrets};
 use crate::private_file::{new_secret, write_private};
 
 const FILE_NAME: &str = "authority.json";
@@ -23,34 +25,6 @@ const DAY: Duration = Duration::from_hours(24);
 const AUTHORITY_DAYS: u32 = 3650;
 /// Some clients refuse a longer one.
 const HOST_DAYS: u32 = 730;
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Secrets {
-    pub admin_token: String,
-    pub nats_password: String,
-    pub nats_system_password: String,
-    pub route_password: String,
-    /// Of a hub, for the regions' links.
-    #[serde(default = "new_secret")]
-    pub link_password: String,
-    pub issuer_seed: String,
-    pub issuer_key: String,
-    pub certificate: String,
-    key: String,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
-    /// It is also a client, of the other nodes.
-    Nats,
-    Server,
-}
-
-impl Purpose {
-    pub fn name(self) -> &'static str {
-        if self == Self::Nats { "nats" } else { "server" }
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Authority {
@@ -63,18 +37,19 @@ pub(super) struct Authority {
     generated: Texts,
 }
 
-/// It starts a day early, for clocks that are behind.
+/// A certificate starts a day early, for clocks that are behind.
 fn valid_for(days: u32, name: &str, mut params: CertificateParams) -> CertificateParams {
     let now = date_time_ymd(1970, 1, 1) + Duration::from_secs(SystemClock.now().as_millis() / 1000);
-    (params.not_before, params.not_after) = (now - DAY, now + DAY * days);
+    params.not_before = now - DAY;
+    params.not_after = now + DAY * days;
     params.distinguished_name.push(DnType::CommonName, name);
     params
 }
 
 fn own_params() -> CertificateParams {
     let mut params = valid_for(AUTHORITY_DAYS, "sandfleet authority", CertificateParams::default());
-    (params.is_ca, params.key_usages) =
-        (IsCa::Ca(BasicConstraints::Constrained(0)), vec![KeyUsagePurpose::KeyCertSign]);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     params
 }
 
@@ -131,20 +106,21 @@ impl Authority {
         names
             .extend((purpose == Purpose::Server && host.name != "localhost").then(|| "localhost".to_owned()));
         let mut params = valid_for(HOST_DAYS, purpose.name(), CertificateParams::new(names)?);
-        (params.use_authority_key_identifier_extension, params.key_usages) =
-            (true, vec![KeyUsagePurpose::DigitalSignature]);
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params
             .extended_key_usages
             .extend((purpose == Purpose::Nats).then_some(ExtendedKeyUsagePurpose::ClientAuth));
-        let (key, signer) =
-            (KeyPair::generate()?, rcgen::Issuer::new(own_params(), KeyPair::from_pem(&self.secrets.key)?));
+        let key = KeyPair::generate()?;
+        let signer = rcgen::Issuer::new(own_params(), KeyPair::from_pem(&self.secrets.key)?);
         Ok((params.signed_by(&key, &signer)?.pem(), key.serialize_pem()))
     }
 }
 
 fn new_secrets(admin_token: String) -> anyhow::Result<Secrets> {
-    let (key, issuer) = (KeyPair::generate()?, Issuer::from_random(rand::random()));
+    let key = KeyPair::generate()?;
+    let issuer = Issuer::from_random(rand::random());
     Ok(Secrets {
         admin_token,
         nats_password: new_secret(),

@@ -15,7 +15,8 @@ const TOKEN_VARIABLE: &str = "SANDFLEET_TOKEN";
 pub(super) fn files_to_write(root: &Path, before: &Texts, now: &Texts) -> anyhow::Result<Texts> {
     let mut changed = Texts::new();
     for (name, new) in now {
-        let (path, old) = (root.join(name), before.get(name));
+        let path = root.join(name);
+        let old = before.get(name);
         let present = match std::fs::read_to_string(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             read => Some(read.with_context(|| format!("cannot read {}", path.display()))?),
@@ -67,7 +68,8 @@ fn merge_variables(path: &Path, old: &str, present: &str, new: &str) -> String {
             lines.push(line);
             continue;
         };
-        let (was, wanted) = (line_of(old, variable), line_of(new, variable));
+        let was = line_of(old, variable);
+        let wanted = line_of(new, variable);
         if was == Some(line) {
             lines.extend(wanted);
             continue;

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::authority::{Purpose, Secrets};
-use super::hosts::{Host, Layout};
+use super::hosts::Host;
 use super::hub::{LINK_FILE, Link};
+use super::layout::Layout;
+use super::secrets::{Purpose, Secrets};
 
 pub const ACCOUNTS: &str = include_str!("../../../../deploy/nats-accounts.conf");
 pub const HUB_ACCOUNTS: &str = include_str!("../../../../deploy/nats-hub-accounts.conf");
@@ -104,7 +105,8 @@ impl Cluster<'_> {
     }
 
     fn node_files(&self, node: &Host) -> anyhow::Result<Vec<(&'static str, String)>> {
-        let (name, listen) = (node.label(Purpose::Nats.name()), node.listen());
+        let name = node.label(Purpose::Nats.name());
+        let listen = node.listen();
         let tags =
             node.zone.as_ref().map(|zone| format!("server_tags: [\"zone:{zone}\"]\n")).unwrap_or_default();
         let is_joined = self.layout.is_hub() || self.layout.hub.is_some();
@@ -117,7 +119,8 @@ impl Cluster<'_> {
              jetstream {{\n  store_dir: $SANDFLEET_NATS_DATA\n{domain}{sync}}}\n\ninclude nats-accounts.conf\n"
         );
         if self.layout.nodes.len() > 1 {
-            let (route, password) = (node.route()?, &self.secrets.route_password);
+            let route = node.route()?;
+            let password = &self.secrets.route_password;
             let others = self
                 .layout
                 .nodes

@@ -4,30 +4,12 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::Context;
-use sandfleet_bus::internal::HUB;
-use sandfleet_events::{RegionId, excerpt};
+use sandfleet_events::excerpt;
 use serde::{Deserialize, Serialize};
-
-use super::hub::Link;
 
 const ROUTE_PORT_OFFSET: u16 = 2000;
 /// From 4222 to 7442.
 const LINK_PORT_OFFSET: u16 = 3220;
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Layout {
-    pub region: RegionId,
-    pub nodes: Vec<Host>,
-    pub servers: Vec<Host>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub hub: Option<Link>,
-}
-
-impl Layout {
-    pub fn is_hub(&self) -> bool {
-        self.region.as_str() == HUB
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Host {
@@ -64,7 +46,7 @@ impl Host {
         read().with_context(|| format!("{} is not a host that others can reach: write a name or an address, as in 10.0.0.1:4222@zone-a", excerpt(text)))
     }
 
-    /// Where the other NATS nodes reach it.
+    /// Where the other NATS nodes reach this one.
     pub fn route(&self) -> anyhow::Result<Self> {
         self.higher_by(ROUTE_PORT_OFFSET)
     }
@@ -88,7 +70,7 @@ impl Host {
         SocketAddr::new(self.name.parse().unwrap_or(any.into()), self.port)
     }
 
-    /// Its folder, and its name among the peers.
+    /// The host's folder, and its name among the peers.
     pub fn label(&self, kind: &str) -> String {
         format!("{kind}-{}-{}", self.name.replace(['.', ':'], "-"), self.port)
     }

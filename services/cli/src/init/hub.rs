@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::Context;
-use sandfleet_events::Encoding;
+use sandfleet_events::{Encoding, text};
 use serde::{Deserialize, Serialize};
 
 use super::hosts::Host;
@@ -27,11 +27,12 @@ pub(super) struct Link {
 impl Link {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let path = if path.is_dir() { path.join(LINK_FILE) } else { path.to_owned() };
-        let mut text = String::new();
+        let mut bytes = Vec::new();
         let read =
-            std::fs::File::open(&path).and_then(|file| file.take(MAX_LINK_BYTES).read_to_string(&mut text));
+            std::fs::File::open(&path).and_then(|file| file.take(MAX_LINK_BYTES).read_to_end(&mut bytes));
         read.with_context(|| format!("--hub needs the folder that `sandfleet init --as-hub` wrote, or its {LINK_FILE}, and cannot read {}", path.display()))?;
-        let link = Encoding::Json.decode(text.as_bytes()).ok().filter(Self::is_plain);
+        let link = text::decode(&bytes).ok().and_then(|text| Encoding::Json.decode(text.as_bytes()).ok());
+        let link = link.filter(Self::is_plain);
         link.with_context(|| {
             format!(
                 "{} is not the {LINK_FILE} that `sandfleet init --as-hub` writes: copy it again",
@@ -40,7 +41,7 @@ impl Link {
         })
     }
 
-    /// Its parts go into configs and scripts.
+    /// A link's parts go into configs and scripts.
     fn is_plain(&self) -> bool {
         let is_word =
             |text: &String| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric());

@@ -5,15 +5,31 @@ use std::collections::HashSet;
 use anyhow::ensure;
 use sandfleet_bus::internal::HUB;
 use sandfleet_events::RegionId;
+use serde::{Deserialize, Serialize};
 
-use super::Options;
-use super::hosts::{Host, Layout};
+use super::hosts::Host;
 use super::hub::Link;
+use super::options::Options;
 use crate::arguments::Global;
 use crate::output;
 
 const NATS_PORT: u16 = 4222;
 const SERVER_PORT: u16 = 7420;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Layout {
+    pub region: RegionId,
+    pub nodes: Vec<Host>,
+    pub servers: Vec<Host>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hub: Option<Link>,
+}
+
+impl Layout {
+    pub fn is_hub(&self) -> bool {
+        self.region.as_str() == HUB
+    }
+}
 
 /// What is not given stays as it was.
 fn read_hosts(
@@ -24,7 +40,8 @@ fn read_hosts(
     let read = |texts: &[String], port| {
         texts.iter().map(|text| Host::parse(text, port)).collect::<anyhow::Result<Vec<_>>>()
     };
-    let (mut nodes, mut servers) = (read(node, NATS_PORT)?, read(server, SERVER_PORT)?);
+    let mut nodes = read(node, NATS_PORT)?;
+    let mut servers = read(server, SERVER_PORT)?;
     if nodes.is_empty() {
         let local =
             (NATS_PORT..NATS_PORT + 3).map(|port| Host { name: "127.0.0.1".to_owned(), port, zone: None });

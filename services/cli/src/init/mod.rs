@@ -6,12 +6,13 @@ mod files;
 mod hosts;
 mod hub;
 mod layout;
+mod options;
+mod secrets;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use clap::Args;
 use sandfleet_agent::create_private;
 use serde_json::json;
 
@@ -22,28 +23,7 @@ use authority::Authority;
 pub use files::{ACCOUNTS, HUB_ACCOUNTS};
 use hub::LINK_FILE;
 use layout::read_layout;
-
-#[derive(Args)]
-#[command(after_help = "With no --node, all of it runs on this machine, to rehearse on.\n\
-                        Run it again on the same folder to add or replace hosts, or to renew certificates: the rest stays, and so do your edits.\n\
-                        Example: sandfleet init --node 10.0.0.1@a --node 10.0.0.2@b --node 10.0.0.3@c")]
-pub struct Options {
-    /// Where to write
-    #[arg(default_value = "sandfleet-cluster", value_name = "DIR")]
-    folder: PathBuf,
-    /// A NATS node. Give one, or three or more. Its routes use the port 2,000 higher [default port: 4222]
-    #[arg(long, value_name = "HOST[:PORT][@ZONE]", value_delimiter = ',')]
-    node: Vec<String>,
-    /// A sandfleet server [default: one on each of the first two nodes, on port 7420]
-    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
-    server: Vec<String>,
-    /// Write the hub of several regions, which has NATS nodes alone. Regions connect 3,220 ports higher
-    #[arg(long, conflicts_with_all = ["server", "hub"])]
-    as_hub: bool,
-    /// Join this region to a hub: its folder, or the link.json in that. It needs --region
-    #[arg(long, value_name = "PATH")]
-    hub: Option<PathBuf>,
-}
+pub use options::Options;
 
 pub fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     let root = std::path::absolute(&options.folder)?;
@@ -59,7 +39,8 @@ pub fn run(global: &Global, options: Options) -> anyhow::Result<()> {
         edits::files_to_write(&root, &old_texts.unwrap_or_default(), &authority.generated(&root)?)?;
     let mut folders = Vec::new();
     for (host, purpose) in authority.cluster().hosts() {
-        let (folder, (certificate, key)) = (host.label(purpose.name()), authority.certify(host, purpose)?);
+        let folder = host.label(purpose.name());
+        let (certificate, key) = authority.certify(host, purpose)?;
         texts.extend([(format!("{folder}/cert.pem"), certificate), (format!("{folder}/key.pem"), key)]);
         folders.push(root.join(folder));
     }

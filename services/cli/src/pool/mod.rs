@@ -16,10 +16,10 @@ use crate::arguments::Global;
 use crate::client::{Call, Client};
 use crate::everywhere::{self, in_each_region, show_results};
 use crate::output::{self, or_empty};
-use settings::{apply_file, set};
+use settings::{apply_file, path, set};
 use show::{show_plan, show_pool};
 
-const POLL_PAUSE: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Subcommand)]
 pub enum PoolCommand {
@@ -88,10 +88,6 @@ pub async fn run(global: &Global, command: PoolCommand) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn path(pool: &PoolId) -> String {
-    format!("pools/{pool}")
-}
-
 fn plan_of(pool: &PoolId) -> Call {
     Call::get(format_args!("pools/{pool}/plan"))
 }
@@ -103,7 +99,7 @@ async fn wait_until_replaced(client: &Client, mut plan: Plan) -> anyhow::Result<
         let warning =
             or_empty(plan.warnings.first().map(|warning| format!("; {}", output::escaped(warning, &[]))));
         spinner.set_message(format!("{left} of {} old machines are left{warning}", old.len()));
-        let next = client.poll(&plan_of(&plan.pool), POLL_PAUSE).await;
+        let next = client.poll(&plan_of(&plan.pool), POLL_INTERVAL).await;
         plan = next.map_err(|error| {
             anyhow!("{error:#}. The roll goes on: see `sandfleet pool plan {}`", plan.pool)
         })?;

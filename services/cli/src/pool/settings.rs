@@ -10,12 +10,15 @@ use sandfleet_events::{ErrorCode, Pool, PoolId, PoolSettings, excerpt};
 use sandfleet_server::read_settings;
 use serde_json::{Map, Value};
 
-use super::path;
 use crate::arguments::Global;
 use crate::changes::key_and_value;
 use crate::client::{Call, Client, has_code};
 use crate::everywhere::{in_each_region, show_results};
 use crate::output;
+
+pub fn path(pool: &PoolId) -> String {
+    format!("pools/{pool}")
+}
 
 /// With no fields if there is no such pool.
 async fn read(client: &Client, pool: &PoolId) -> anyhow::Result<Map<String, Value>> {

@@ -37,7 +37,8 @@ impl Shown for Pool {
     }
 
     fn details(&self) -> Vec<(&'static str, String)> {
-        let (settings, time) = (&self.settings, |duration| humantime::format_duration(duration).to_string());
+        let settings = &self.settings;
+        let time = |duration| humantime::format_duration(duration).to_string();
         let more = [
             ("max_ttl", or_empty(settings.max_ttl.map(time))),
             ("max_sandboxes_per_machine", or_empty(settings.max_sandboxes_per_machine)),

@@ -147,7 +147,8 @@ async fn upload(remote: &Remote<'_>, local: PathBuf, path: &str) -> anyhow::Resu
         },
     };
     let (near, far) = tokio::io::duplex(PIECE_BYTES);
-    let (far, bar) = (SyncIoBridge::new(far), output::byte_progress("copying"));
+    let far = SyncIoBridge::new(far);
+    let bar = output::byte_progress("copying");
     let packing = tokio::task::spawn_blocking(move || {
         let mut archive = tar::Builder::new(BufWriter::with_capacity(PIECE_BYTES, bar.wrap_write(far)));
         archive.follow_symlinks(false);
@@ -171,7 +172,8 @@ async fn download(remote: &Remote<'_>, path: &str, local: PathBuf) -> anyhow::Re
     let target =
         own_name(Path::new(path)).filter(|_| is_into).map_or_else(|| local.clone(), |name| local.join(name));
     let archive = SyncIoBridge::new(StreamReader::new(remote.get("archive", path).await?));
-    let (archive, is_root) = (output::byte_progress("copying").wrap_read(archive), Path::new(path) == "/");
+    let archive = output::byte_progress("copying").wrap_read(archive);
+    let is_root = Path::new(path) == "/";
     let unpacked = tokio::task::spawn_blocking(move || unpack(archive, &target, is_root)).await?;
     unpacked.with_context(|| format!("cannot copy to {}", local.display()))
 }
@@ -195,7 +197,7 @@ fn unpack(archive: impl Read, target: &Path, is_root: bool) -> anyhow::Result<()
     Ok(merge(&tops[0].path(), target)?)
 }
 
-/// It follows no link, on either side.
+/// Follows no link, on either side.
 fn merge(from: &Path, to: &Path) -> io::Result<()> {
     if !(from.symlink_metadata()?.is_dir() && to.symlink_metadata().is_ok_and(|to| to.is_dir())) {
         return fs::rename(from, to);
@@ -230,7 +232,8 @@ mod tests {
     #[test]
     fn a_sandbox_writes_nowhere_but_the_target() {
         let folder = tempfile::tempdir().unwrap();
-        let (target, outside) = (folder.path().join("target"), folder.path().join("outside"));
+        let target = folder.path().join("target");
+        let outside = folder.path().join("outside");
         fs::create_dir(&outside).unwrap();
         let copy = |entries: &[_]| unpack(&archive(entries)[..], &target, false);
         assert!(copy(&[("a", None), (".bashrc", None)]).is_err());

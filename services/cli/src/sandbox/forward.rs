@@ -14,16 +14,16 @@ use sandfleet_guest::protocol::PORT_UPGRADE;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::describe_end;
 use crate::accepting::accept;
 use crate::arguments::Global;
 use crate::client::{Call, Client, accepted, is_passing};
+use crate::ending::describe_end;
 use crate::output;
 use crate::signals::Signals;
 
 /// For each port.
 const MAX_CONNECTIONS: usize = 128;
-const LOOK_PAUSE: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Options {
@@ -59,19 +59,20 @@ pub async fn run(
             true => output::json(&json!({"address": address, "port": port})),
             false => output::line(format_args!("{address} leads to port {port} of sandbox {id}")),
         }?;
-        let (client, call) = (client.clone(), Call::get(format_args!("sandboxes/{id}/ports/{port}")));
+        let client = client.clone();
+        let call = Call::get(format_args!("sandboxes/{id}/ports/{port}"));
         tokio::spawn(accept(listener, MAX_CONNECTIONS, move |socket| {
             serve(socket, client.clone(), call.clone())
         }));
     }
     loop {
-        let looking = async {
-            tokio::time::sleep(LOOK_PAUSE).await;
+        let polling = async {
+            tokio::time::sleep(POLL_INTERVAL).await;
             refuse_if_over(client, &id).await
         };
         tokio::select! {
             _ = signals.next() => return Ok(()),
-            outcome = looking => match outcome {
+            outcome = polling => match outcome {
                 Err(error) if error.is::<Over>() || !is_passing(&error) => return Err(error),
                 _ => {}
             },

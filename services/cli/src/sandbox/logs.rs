@@ -8,9 +8,9 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
-use super::describe_end;
 use crate::arguments::Global;
 use crate::client::{Call, Client};
+use crate::ending::describe_end;
 use crate::output;
 
 const SHORTEST_POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -21,7 +21,8 @@ const BUSY_BYTES: usize = 16 << 10;
 const MAX_UNPRINTED_ANSWERS: usize = 4096;
 
 pub async fn run(global: &Global, client: &Client, id: &SandboxId, follows: bool) -> anyhow::Result<()> {
-    let ((answers, mut unprinted), is_json) = (mpsc::channel(MAX_UNPRINTED_ANSWERS), global.json);
+    let (answers, mut unprinted) = mpsc::channel(MAX_UNPRINTED_ANSWERS);
+    let is_json = global.json;
     let printing = spawn_blocking(move || {
         let mut all = std::iter::from_fn(|| unprinted.blocking_recv()).enumerate();
         all.try_for_each(|(number, logs)| print(&logs, is_json, number == 0))
@@ -45,9 +46,10 @@ async fn read(
     follows: bool,
     answers: &mpsc::Sender<Logs>,
 ) -> anyhow::Result<Option<String>> {
-    let (mut state, follower) =
-        (Call::get(format_args!("sandboxes/{id}")), follows.then(|| Uid(rand::random())));
-    let (mut seen, mut interval) = (0, LONGEST_POLL_INTERVAL);
+    let mut state = Call::get(format_args!("sandboxes/{id}"));
+    let follower = follows.then(|| Uid(rand::random()));
+    let mut seen = 0;
+    let mut interval = LONGEST_POLL_INTERVAL;
     loop {
         // The state comes first, so that the last look at the output is after the end.
         let end = describe_end(&ask::<Sandbox>(client, &state, follows).await?);

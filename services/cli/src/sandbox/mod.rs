@@ -20,11 +20,11 @@ use strum::VariantNames;
 use crate::arguments::{Global, seconds, word};
 use crate::claiming::{self, ClaimOptions};
 use crate::client::{Call, Client};
+use crate::ending::describe_end;
 use crate::output::{self, or_empty};
 use crate::signals::Signals;
 use crate::terminal::Terminal;
 use crate::{everywhere, streaming};
-pub use show::describe_end;
 
 /// A login shell: bash where there is one.
 const SHELL: [&str; 3] = ["/bin/sh", "-c", r#"exec "$(command -v bash || echo /bin/sh)" -l"#];
@@ -39,7 +39,7 @@ pub enum SandboxCommand {
         /// How far it must get before this returns
         #[arg(long, default_value_t, value_parser = word::<Wait>())]
         wait: Wait,
-        /// Its main program. The sandbox ends when that exits
+        /// The sandbox's main program. The sandbox ends when the program exits
         #[arg(last = true)]
         command: Vec<String>,
     },

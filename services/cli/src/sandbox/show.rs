@@ -1,23 +1,9 @@
 //! How a sandbox is shown.
 
-use sandfleet_events::{Reason, ReleasedCount, Sandbox, SandboxUsage, Timestamp};
+use sandfleet_events::{ReleasedCount, Sandbox, SandboxUsage, Timestamp};
 
+use crate::ending::why;
 use crate::output::{Shown, or_empty, relative};
-
-/// Why it waits or ended, such as `exited with code 3`.
-fn why(sandbox: &Sandbox) -> String {
-    let status = &sandbox.status;
-    let reason = match (status.reason, status.exit_code) {
-        (Some(Reason::Exited), Some(code)) => Some(format!("exited with code {code}")),
-        (reason, _) => reason.map(|reason| reason.to_string()),
-    };
-    reason.into_iter().chain(status.message.clone()).collect::<Vec<_>>().join(": ")
-}
-
-/// Such as `has crashed: worker_lost`. None while it lives.
-pub fn describe_end(sandbox: &Sandbox) -> Option<String> {
-    (!sandbox.status.state.is_live()).then(|| format!("has {}: {}", sandbox.status.state, why(sandbox)))
-}
 
 impl Shown for Sandbox {
     const COLUMNS: &[&str] = &["id", "tenant", "state", "worker", "created", "ends", "why"];
@@ -35,7 +21,8 @@ impl Shown for Sandbox {
     }
 
     fn details(&self) -> Vec<(&'static str, String)> {
-        let (spec, status) = (&self.spec, &self.status);
+        let spec = &self.spec;
+        let status = &self.status;
         let time =
             |time: Option<Timestamp>| or_empty(time.map(|time| format!("{time} ({})", relative(time))));
         vec![

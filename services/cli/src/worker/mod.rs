@@ -17,7 +17,7 @@ use crate::events;
 use crate::everywhere;
 use crate::output;
 
-const POLL_PAUSE: Duration = Duration::from_millis(300);
+const POLL_INTERVAL: Duration = Duration::from_millis(300);
 
 #[derive(Subcommand)]
 pub enum WorkerCommand {
@@ -143,12 +143,16 @@ pub async fn run(global: &Global, command: WorkerCommand) -> anyhow::Result<()> 
         }
         WorkerCommand::Get { id } => Call::get(format_args!("workers/{id}")),
         WorkerCommand::Create { id, pool, changes } => {
-            let (mut worker, (labels, epoch)) = (NewWorker::new(id), changes.read()?);
-            (worker.pool, worker.labels, worker.epoch) = (pool, Some(labels), epoch);
+            let mut worker = NewWorker::new(id);
+            let (labels, epoch) = changes.read()?;
+            worker.pool = pool;
+            worker.labels = Some(labels);
+            worker.epoch = epoch;
             Call::post("workers", &worker)
         }
         WorkerCommand::Update { worker: Guarded { id, uid }, version, changes, remove_label } => {
-            let (path, (labels, epoch)) = (format!("workers/{id}"), changes.read()?);
+            let path = format!("workers/{id}");
+            let (labels, epoch) = changes.read()?;
             let mut worker: Worker = client.call(&Call::get(&path)).await?;
             if let Some(key) = remove_label.iter().find(|key| worker.labels.get(key).is_none()) {
                 bail!(
@@ -159,15 +163,17 @@ pub async fn run(global: &Global, command: WorkerCommand) -> anyhow::Result<()> 
                 worker.labels.iter().filter(|(key, _)| !remove_label.iter().any(|removed| removed == key));
             worker.labels = Labels::new(kept.chain(labels.iter()))?;
             worker.epoch = epoch.unwrap_or(worker.epoch);
-            (worker.uid, worker.version) = (uid.unwrap_or(worker.uid), version.unwrap_or(worker.version));
+            worker.uid = uid.unwrap_or(worker.uid);
+            worker.version = version.unwrap_or(worker.version);
             Call::new(Method::PUT, path).json(&worker)
         }
         WorkerCommand::Cordon(worker) => worker.action("cordon"),
         WorkerCommand::Uncordon(worker) => worker.action("uncordon"),
         WorkerCommand::Drain { worker, deadline, wait } => {
             let mut drain = Drain::default();
-            (drain.uid, drain.deadline_seconds, until_retired) =
-                (worker.uid.map(|uid| uid.to_string()), deadline, wait);
+            drain.uid = worker.uid.map(|uid| uid.to_string());
+            drain.deadline_seconds = deadline;
+            until_retired = wait;
             worker.action("drain").json(&drain)
         }
         WorkerCommand::Delete { worker, version } => {
@@ -196,7 +202,7 @@ async fn wait_until_retired(client: &Client, mut worker: Worker) -> anyhow::Resu
             0 => format!("worker {} is empty, and waits for its agent to say so", worker.id),
             count => format!("worker {} still holds {count} sandboxes", worker.id),
         });
-        tokio::time::sleep(POLL_PAUSE).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         worker = client.call(&Call::get(format_args!("workers/{}", worker.id))).await?;
     }
     if worker.status.state != WorkerState::Retired {

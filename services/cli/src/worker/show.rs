@@ -21,7 +21,8 @@ impl Shown for Worker {
         &["id", "pool", "state", "health", "epoch", "driver", "sandboxes", "cpu_millis", "memory_mib"];
 
     fn row(&self) -> Vec<String> {
-        let (used, all) = (self.status.allocated, self.status.capacity);
+        let used = self.status.allocated;
+        let all = self.status.capacity;
         vec![
             self.id.to_string(),
             self.pool.to_string(),

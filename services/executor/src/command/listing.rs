@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, bail};
-use sandfleet_events::excerpt;
 use sandfleet_events::executor::{Inventory, Machine, MachineState};
+use sandfleet_events::{excerpt, text};
 use serde::Deserialize;
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -13,7 +13,7 @@ pub(super) enum ListedState {
     Booting,
     Running,
     Failed,
-    /// It has been deleted, and the provider still shows it.
+    /// The machine has been deleted, and the provider still shows it.
     Gone,
 }
 
@@ -31,7 +31,7 @@ struct Rows {
 
 /// Lines of `ID GROUP STATE`, or JSON: a list of `{id, group, state}`, bare or under `machines`.
 pub(super) fn read(output: &[u8], states: &BTreeMap<String, ListedState>) -> anyhow::Result<Vec<Machine>> {
-    let text = str::from_utf8(output).context("the output is not UTF-8")?.trim_start_matches('\u{feff}');
+    let text = &*text::decode(output).ok().context("the output is not UTF-8")?;
     let not_json = "the output is not a JSON list of {id, group, state}, bare or under `machines`";
     let rows = match text.trim_start().chars().next() {
         Some('[') => serde_json::from_str(text).context(not_json)?,

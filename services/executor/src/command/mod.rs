@@ -64,7 +64,8 @@ fn fill(arguments: &[String], values: &[String]) -> anyhow::Result<Vec<String>> 
     let is_word =
         |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
     let fill_one = |argument: &String| {
-        let (mut filled, mut rest) = (String::new(), argument.as_str());
+        let mut filled = String::new();
+        let mut rest = argument.as_str();
         while let Some((before, after)) = rest.split_once('{') {
             filled.push_str(before);
             let Some((name, after)) =

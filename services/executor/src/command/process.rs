@@ -13,7 +13,7 @@ use crate::JoinToken;
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 const SHOWN_ERROR_BYTES: usize = 500;
 /// A program that has exited may have left a child that keeps its output open.
-const OUTPUT_PATIENCE: Duration = Duration::from_secs(1);
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Kills the program and its children, unless it has exited.
 struct Running(tokio::process::Child);
@@ -26,7 +26,7 @@ impl Drop for Running {
     }
 }
 
-/// Gives its standard output, if it succeeds.
+/// Gives the program's standard output, if the program succeeds.
 pub(super) async fn run(
     arguments: &[String],
     join_token: &JoinToken,
@@ -44,13 +44,14 @@ pub(super) async fn run(
     let mut running = Running(command.spawn().with_context(|| format!("cannot start {program}"))?);
     let (stdout, stderr) =
         running.0.stdout.take().zip(running.0.stderr.take()).context("it has no output")?;
-    let (mut output, mut errors) = (Vec::new(), Vec::new());
+    let mut output = Vec::new();
+    let mut errors = Vec::new();
     let finishing = async {
         let mut reading =
             std::pin::pin!(async { tokio::try_join!(read(stdout, &mut output), read(stderr, &mut errors)) });
         tokio::select! {
             read = &mut reading => read.map(drop)?,
-            _ = running.0.wait() => drop(tokio::time::timeout(OUTPUT_PATIENCE, reading).await.ok().transpose()?),
+            _ = running.0.wait() => drop(tokio::time::timeout(OUTPUT_TIMEOUT, reading).await.ok().transpose()?),
         }
         anyhow::Ok(running.0.wait().await?)
     };
@@ -61,8 +62,8 @@ pub(super) async fn run(
         );
     };
     let status = status.context(program.clone())?;
-    let last_words = String::from_utf8_lossy(&errors[errors.len().saturating_sub(SHOWN_ERROR_BYTES)..]);
-    ensure!(status.success(), "{program} failed ({status}): {:?}", last_words.trim());
+    let error_tail = String::from_utf8_lossy(&errors[errors.len().saturating_sub(SHOWN_ERROR_BYTES)..]);
+    ensure!(status.success(), "{program} failed ({status}): {:?}", error_tail.trim());
     Ok(output)
 }
 

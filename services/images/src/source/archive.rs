@@ -11,10 +11,11 @@ use anyhow::{Context, anyhow, bail, ensure};
 use sandfleet_events::{Digest, Image, Layer, excerpt};
 use serde::Deserialize;
 
-use super::Store;
-use super::oci::{self, Configuration, Platform};
-use crate::compression::is_compressed;
-use crate::{Hashing, MAX_LAYERS, decompress};
+use super::oci::{self, Platform};
+use super::store::Store;
+use crate::compression::{decompress, is_compressed};
+use crate::hashing::Hashing;
+use crate::limits::MAX_LAYERS;
 
 const DOCKER_MANIFEST: &str = "manifest.json";
 /// No file of an image lies deeper, so the files of a root folder need not be remembered.
@@ -66,6 +67,7 @@ pub(super) struct Archive {
     links: HashMap<PathBuf, PathBuf>,
 }
 
+/// An entry of the manifest of `docker save`, which is no part of OCI.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Saved {
@@ -98,13 +100,14 @@ impl Archive {
                 "it is not a whole tar file, plain, gzip or zstd: make it with `docker save` or `skopeo copy`"
             )
         };
-        let (mut archive, mut tar) =
-            (Self { files: HashMap::new(), links: HashMap::new() }, tar::Archive::new(whole.clone()));
+        let mut archive = Self { files: HashMap::new(), links: HashMap::new() };
+        let mut tar = tar::Archive::new(whole.clone());
         let mut is_empty = true;
         for entry in tar.entries_with_seek()? {
             let entry = entry.map_err(not_tar)?;
-            let (name, kind, position) =
-                (tidy(&entry.path()?), entry.header().entry_type(), entry.raw_file_position());
+            let name = tidy(&entry.path()?);
+            let kind = entry.header().entry_type();
+            let position = entry.raw_file_position();
             let end = position.saturating_add(entry.size());
             ensure!(end <= whole.end || kind.is_gnu_sparse(), "it is cut short: copy it again");
             is_empty = false;
@@ -144,16 +147,15 @@ impl Archive {
         let Ok(manifest) = self.file(DOCKER_MANIFEST) else { return Ok(None) };
         let saved: Vec<Saved> = oci::parse(DOCKER_MANIFEST, &oci::read_small(manifest)?)?;
         let [saved] = &saved[..] else { bail!("it holds {} images: save one alone", saved.len()) };
-        let config: Configuration =
-            oci::parse("configuration", &oci::read_small(self.file(&saved.config)?)?)?;
-        let promised = config.rootfs.as_ref().map(|rootfs| &rootfs.diff_ids[..]).unwrap_or_default();
+        let config = oci::parse_configuration(&oci::read_small(self.file(&saved.config)?)?)?;
+        let promised = config.rootfs().diff_ids();
         ensure!(
             promised.len() == saved.layers.len() && promised.len() <= MAX_LAYERS,
             "it has over {MAX_LAYERS} layers, or others than its configuration names"
         );
         let layers = saved.layers.iter().zip(promised).map(|(name, digest)| self.adopt(name, digest));
         let layers = layers.collect::<anyhow::Result<_>>()?;
-        config.image(layers, platform).map(Some)
+        oci::image(&config, layers, platform).map(Some)
     }
 
     /// Checks a layer of `docker save` against its digest when plain, and gives it the name that OCI would.

@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, anyhow};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use sandfleet_events::text;
 use serde::Deserialize;
 
 use super::reference::DOCKER_HUB;
@@ -56,8 +57,9 @@ pub(super) fn basic_for(host: &str) -> anyhow::Result<Option<String>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         json => json.with_context(|| format!("cannot read {}", path.display()))?,
     };
+    let json = text::decode(&json).with_context(|| format!("cannot read {}", path.display()))?;
     // The parser's own message could quote a password.
-    let config: Config = serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&json))
+    let config: Config = serde_json::from_str(&json)
         .map_err(|error| anyhow!("{} is malformed at line {}: mend it", path.display(), error.line()))?;
     let helper =
         config.cred_helpers.into_iter().find(|(key, _)| host_of(key) == host).map(|(_, helper)| helper);

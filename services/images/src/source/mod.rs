@@ -5,6 +5,7 @@ mod credentials;
 mod oci;
 mod reference;
 mod registry;
+mod store;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -15,10 +16,13 @@ use anyhow::{Context, ensure};
 use rustls::crypto::CryptoProvider;
 use sandfleet_events::{Digest, Image, Layer, excerpt};
 
-use crate::{Hashing, compress, pack_root};
+use crate::compression::compress;
+use crate::hashing::Hashing;
+use crate::pack::pack_root;
 use archive::{Archive, Span};
 pub use oci::Platform;
 use registry::Registry;
+use store::Store;
 
 /// An image whose JSON has been read and verified. Its layers are read when they are asked for.
 pub struct Source {
@@ -28,15 +32,6 @@ pub struct Source {
     /// Set for a root folder, or a tar of one, that does not look like one.
     pub lacks_programs: bool,
     store: Box<dyn Store>,
-}
-
-/// Gives bytes by their digest, unverified.
-trait Store: Send + Sync {
-    fn blob(&self, digest: Digest) -> anyhow::Result<Box<dyn Read + Send>>;
-
-    fn manifest(&self, digest: Digest) -> anyhow::Result<Box<dyn Read + Send>> {
-        self.blob(digest)
-    }
 }
 
 struct Layout(PathBuf);
@@ -67,7 +62,7 @@ impl Source {
             Err(error) if looks_like_path => Err(error.into()),
             Err(_) => text
                 .parse()
-                .and_then(|reference| Self::of_registry(Registry::new(reference, crypto), platform))
+                .and_then(|reference| Self::of_registry(Registry::new(reference, crypto)?, platform))
                 .context("no file or folder has that name, so it was taken for a registry's"),
         };
         opened.with_context(|| format!("cannot read the image {}", excerpt(text)))
@@ -75,8 +70,8 @@ impl Source {
 
     fn of_registry(registry: Registry, platform: &Platform) -> anyhow::Result<Self> {
         let top = registry.top_manifest()?;
-        let (image, name) =
-            (oci::resolve(&registry, &top, platform)?, registry.reference.pinned(Digest::of(&[&top])));
+        let image = oci::resolve(&registry, &top, platform)?;
+        let name = registry.reference.pinned(Digest::of(&[&top]));
         Ok(Self { image, name, lacks_programs: false, store: Box::new(registry) })
     }
 
@@ -108,7 +103,8 @@ impl Source {
     }
 
     fn of_archive(path: &Path, platform: &Platform) -> anyhow::Result<Self> {
-        let (name, stored) = (std::path::absolute(path)?.display().to_string(), File::open(path)?);
+        let name = std::path::absolute(path)?.display().to_string();
+        let stored = File::open(path)?;
         ensure!(stored.metadata()?.is_file(), "it is not a file: save it as one");
         let stored = Span::whole(stored)?;
         let mut archive = Archive::open(stored.clone())?;
@@ -134,7 +130,8 @@ struct Verified<R>(Hashing<R>, Layer);
 
 impl<R: Read> Read for Verified<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (length, Layer { digest, bytes, .. }) = (self.0.read(buffer)?, self.1);
+        let length = self.0.read(buffer)?;
+        let Layer { digest, bytes, .. } = self.1;
         let is_over = self.0.length() == bytes || (length == 0 && !buffer.is_empty());
         if is_over && (self.0.digest(), self.0.length()) != (digest, bytes) {
             let message = format!("layer {digest:.12} does not have its digest: its source is damaged");

@@ -5,12 +5,14 @@ use std::io::Read;
 use std::str::FromStr;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use oci_spec::image::{Arch, Descriptor, ImageConfiguration, ImageManifest, Os};
 use sandfleet_events::{Digest, Image, Layer, excerpt};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-use super::Store;
-use crate::MAX_LAYERS;
+use super::store::Store;
+use crate::limits::MAX_LAYERS;
 
 pub(super) const INDEX: &str = "index.json";
 /// As registries bound a manifest.
@@ -18,20 +20,15 @@ const MAX_JSON_BYTES: u64 = 4 << 20;
 const MAX_NESTED_INDEXES: usize = 4;
 
 /// Written `linux/amd64`. The default is this machine's.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Platform {
-    os: String,
-    architecture: String,
+    os: Os,
+    architecture: Arch,
 }
 
 impl Default for Platform {
     fn default() -> Self {
-        let architecture = match std::env::consts::ARCH {
-            "x86_64" => "amd64",
-            "aarch64" => "arm64",
-            other => other,
-        };
-        Self { os: "linux".to_owned(), architecture: architecture.to_owned() }
+        Self { os: Os::Linux, architecture: Arch::default() }
     }
 }
 
@@ -42,7 +39,7 @@ impl FromStr for Platform {
         let is_word = |word: &&str| !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric());
         let architecture =
             text.strip_prefix("linux/").filter(is_word).ok_or("write linux/amd64 or linux/arm64")?;
-        Ok(Self { architecture: architecture.to_owned(), ..Self::default() })
+        Ok(Self { os: Os::Linux, architecture: architecture.into() })
     }
 }
 
@@ -52,43 +49,18 @@ impl fmt::Display for Platform {
     }
 }
 
-/// An index if it has `manifests`, and otherwise a manifest.
+/// An index's entry. Only the chosen one must be a whole descriptor, as in other readers.
 #[derive(Deserialize)]
-struct Document {
-    manifests: Option<Vec<Descriptor>>,
-    config: Option<Descriptor>,
-    layers: Option<Vec<Descriptor>>,
-}
-
-#[derive(Deserialize)]
-struct Descriptor {
-    #[serde(rename = "mediaType", default)]
-    media_type: String,
+struct IndexEntry {
     digest: String,
-    size: u64,
-    platform: Option<Platform>,
+    platform: Option<oci_spec::image::Platform>,
 }
 
-#[derive(Deserialize)]
-pub(super) struct Configuration {
-    os: Option<String>,
-    architecture: Option<String>,
-    config: Option<Defaults>,
-    pub rootfs: Option<RootFs>,
-}
-
-#[derive(Deserialize)]
-pub(super) struct RootFs {
-    /// The digests of the layers when they are not compressed.
-    pub diff_ids: Vec<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Defaults {
-    env: Option<Vec<String>>,
-    user: Option<String>,
-    working_dir: Option<String>,
+impl IndexEntry {
+    fn platform(&self) -> Option<Platform> {
+        let platform = self.platform.as_ref()?;
+        Some(Platform { os: platform.os().clone(), architecture: platform.architecture().clone() })
+    }
 }
 
 pub(super) fn blob_path(digest: Digest) -> String {
@@ -109,9 +81,33 @@ pub(super) fn read_small(reader: impl Read) -> anyhow::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+fn malformed(what: &str, error: &serde_json::Error) -> anyhow::Error {
+    anyhow!("its {what} is malformed: {}", excerpt(&error.to_string()))
+}
+
 pub(super) fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> anyhow::Result<T> {
-    serde_json::from_slice(json)
-        .map_err(|error| anyhow!("its {what} is malformed: {}", excerpt(&error.to_string())))
+    serde_json::from_slice(json).map_err(|error| malformed(what, &error))
+}
+
+/// Image tools are written in Go, which takes a null or a missing field for an empty one. `oci-spec` refuses both,
+/// so nulls are dropped, and `defaults` has the required fields that an image can do without.
+fn typed<T: DeserializeOwned>(what: &str, mut document: Value, defaults: &Value) -> anyhow::Result<T> {
+    fill_in(&mut document, defaults);
+    serde_json::from_value(document).map_err(|error| malformed(what, &error))
+}
+
+fn fill_in(value: &mut Value, defaults: &Value) {
+    let Value::Object(fields) = value else { return };
+    fields.retain(|_, field| !field.is_null());
+    for (name, default) in defaults.as_object().into_iter().flatten() {
+        fields.entry(name).or_insert_with(|| default.clone());
+    }
+    fields.iter_mut().for_each(|(name, field)| fill_in(field, &defaults[name]));
+}
+
+pub(super) fn parse_configuration(json: &[u8]) -> anyhow::Result<ImageConfiguration> {
+    let defaults = json!({"os": "", "architecture": "", "rootfs": {"type": "layers", "diff_ids": []}});
+    typed("configuration", parse("configuration", json)?, &defaults)
 }
 
 pub(super) fn verified(digest: Digest, reader: impl Read) -> anyhow::Result<Vec<u8>> {
@@ -125,29 +121,33 @@ pub(super) fn verified(digest: Digest, reader: impl Read) -> anyhow::Result<Vec<
 
 /// Follows `top`, an index or a manifest, down to the image for the platform.
 pub(super) fn resolve(store: &dyn Store, top: &[u8], platform: &Platform) -> anyhow::Result<Image> {
-    let mut document: Document = parse("manifest", top)?;
+    let mut document: Value = parse("manifest", top)?;
     for _ in 0..MAX_NESTED_INDEXES {
-        let Some(manifests) = &document.manifests else { break };
-        let digest = parse_digest(&choose(manifests, platform)?.digest)?;
+        let Some(entries) = document.get_mut("manifests").filter(|entries| !entries.is_null()) else { break };
+        let entries: Vec<IndexEntry> = typed("index", entries.take(), &Value::Null)?;
+        let digest = parse_digest(&choose(&entries, platform)?.digest)?;
         document = parse("manifest", &verified(digest, store.manifest(digest)?)?)?;
     }
-    let (Some(config), Some(layers)) = (document.config, document.layers) else {
-        bail!("it has no manifest of OCI's or of Docker's schema 2: push or save it with a recent tool");
-    };
-    let layers = layers.iter().map(Descriptor::layer).collect::<anyhow::Result<_>>()?;
-    let digest = parse_digest(&config.digest)?;
-    parse::<Configuration>("configuration", &verified(digest, store.blob(digest)?)?)?.image(layers, platform)
+    ensure!(
+        !document["config"].is_null() && !document["layers"].is_null(),
+        "it has no manifest of OCI's or of Docker's schema 2: push or save it with a recent tool"
+    );
+    let manifest: ImageManifest =
+        typed("manifest", document, &json!({"schemaVersion": 2, "config": {"mediaType": ""}}))?;
+    let layers = manifest.layers().iter().map(layer).collect::<anyhow::Result<_>>()?;
+    let digest = parse_digest(manifest.config().digest().as_ref())?;
+    image(&parse_configuration(&verified(digest, store.blob(digest)?)?)?, layers, platform)
 }
 
-fn choose<'a>(manifests: &'a [Descriptor], wanted: &Platform) -> anyhow::Result<&'a Descriptor> {
-    if let Some(found) = manifests.iter().find(|manifest| manifest.platform.as_ref() == Some(wanted)) {
+fn choose<'a>(entries: &'a [IndexEntry], wanted: &Platform) -> anyhow::Result<&'a IndexEntry> {
+    if let Some(found) = entries.iter().find(|entry| entry.platform().as_ref() == Some(wanted)) {
         return Ok(found);
     }
-    let mut unmarked = manifests.iter().filter(|manifest| manifest.platform.is_none());
+    let mut unmarked = entries.iter().filter(|entry| entry.platform.is_none());
     let Some(first) = unmarked.next() else {
-        let offered = manifests.iter().filter_map(|manifest| Some(manifest.platform.as_ref()?.to_string()));
         let offered =
-            offered.filter(|platform| platform.starts_with("linux/")).collect::<Vec<_>>().join(", ");
+            entries.iter().filter_map(IndexEntry::platform).filter(|platform| platform.os == Os::Linux);
+        let offered = offered.map(|platform| platform.to_string()).collect::<Vec<_>>().join(", ");
         bail!(
             "it is not built for {wanted}, but for {}: pass --platform, as your workers are",
             excerpt(&offered)
@@ -157,40 +157,126 @@ fn choose<'a>(manifests: &'a [Descriptor], wanted: &Platform) -> anyhow::Result<
     Ok(first)
 }
 
-impl Descriptor {
-    fn layer(&self) -> anyhow::Result<Layer> {
-        let kind = &self.media_type;
-        ensure!(
-            ["tar", "tar.gzip", "tar+gzip", "tar+zstd"].iter().any(|end| kind.ends_with(end)),
-            "it has a layer of type {}, which is no tar file: name an image of a container",
-            excerpt(kind)
-        );
-        Ok(Layer::new(parse_digest(&self.digest)?, self.size))
-    }
+/// The endings are those of OCI's media types and of Docker's.
+fn layer(descriptor: &Descriptor) -> anyhow::Result<Layer> {
+    let kind: &str = descriptor.media_type().as_ref();
+    ensure!(
+        ["tar", "tar.gzip", "tar+gzip", "tar+zstd"].iter().any(|end| kind.ends_with(end)),
+        "it has a layer of type {}, which is no tar file: name an image of a container",
+        excerpt(kind)
+    );
+    Ok(Layer::new(parse_digest(descriptor.digest().as_ref())?, descriptor.size()))
 }
 
-impl Configuration {
-    pub fn image(self, layers: Vec<Layer>, wanted: &Platform) -> anyhow::Result<Image> {
-        let given = |text: Option<String>| text.filter(|text| !text.is_empty());
-        let platform = Platform {
-            os: given(self.os).unwrap_or_else(|| wanted.os.clone()),
-            architecture: given(self.architecture).unwrap_or_else(|| wanted.architecture.clone()),
-        };
-        ensure!(
-            platform == *wanted,
-            "it is built for {}, not {wanted}: pass --platform, as your workers are",
-            excerpt(&platform.to_string())
-        );
-        ensure!(
-            (1..=MAX_LAYERS).contains(&layers.len()),
-            "it has {} layers: use 1 to {MAX_LAYERS}",
-            layers.len()
-        );
-        let (Defaults { env, user, working_dir }, mut image) =
-            (self.config.unwrap_or_default(), Image::default());
-        let pairs = env.iter().flatten().filter_map(|pair| pair.split_once('='));
+/// A configuration that names no platform suits any.
+pub(super) fn image(
+    configuration: &ImageConfiguration,
+    layers: Vec<Layer>,
+    wanted: &Platform,
+) -> anyhow::Result<Image> {
+    let os = Some(configuration.os()).filter(|&os| *os != Os::from(""));
+    let architecture =
+        Some(configuration.architecture()).filter(|&architecture| *architecture != Arch::from(""));
+    let platform = Platform {
+        os: os.unwrap_or(&wanted.os).clone(),
+        architecture: architecture.unwrap_or(&wanted.architecture).clone(),
+    };
+    ensure!(
+        platform == *wanted,
+        "it is built for {}, not {wanted}: pass --platform, as your workers are",
+        excerpt(&platform.to_string())
+    );
+    ensure!(
+        (1..=MAX_LAYERS).contains(&layers.len()),
+        "it has {} layers: use 1 to {MAX_LAYERS}",
+        layers.len()
+    );
+    let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+    let mut image = Image::default();
+    image.layers = layers;
+    if let Some(config) = configuration.config() {
+        let pairs = config.env().iter().flatten().filter_map(|pair| pair.split_once('='));
         image.env = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        (image.layers, image.user, image.workdir) = (layers, given(user), given(working_dir));
-        Ok(image)
+        image.user = given(config.user());
+        image.workdir = given(config.working_dir());
+    }
+    Ok(image)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Blobs(HashMap<Digest, Vec<u8>>);
+
+    impl Store for Blobs {
+        fn blob(&self, digest: Digest) -> anyhow::Result<Box<dyn Read + Send>> {
+            Ok(Box::new(std::io::Cursor::new(self.0[&digest].clone())))
+        }
+    }
+
+    impl Blobs {
+        fn add(&mut self, kind: &str, content: &Value) -> Value {
+            let bytes = content.to_string().into_bytes();
+            let digest = Digest::of(&[&bytes]);
+            let descriptor = json!({
+                "mediaType": format!("application/vnd.docker.{kind}"),
+                "digest": format!("sha256:{digest}"),
+                "size": bytes.len(),
+            });
+            self.0.insert(digest, bytes);
+            descriptor
+        }
+    }
+
+    /// Through a manifest list with Docker's media types, which also has an attestation.
+    fn read(configuration: &Value) -> anyhow::Result<Image> {
+        let mut blobs = Blobs::default();
+        let manifest = json!({
+            "schemaVersion": 2,
+            "config": blobs.add("container.image.v1+json", configuration),
+            "layers": [blobs.add("image.rootfs.diff.tar.gzip", &json!("files"))],
+            "annotations": null,
+        });
+        let mut ours = blobs.add("distribution.manifest.v2+json", &manifest);
+        ours["platform"] = json!({"os": "linux", "architecture": "arm64", "variant": "v8"});
+        let mut attestation = blobs.add("distribution.manifest.v2+json", &json!({}));
+        attestation["platform"] = json!({"os": "unknown", "architecture": "unknown"});
+        let list = json!({"schemaVersion": 2, "manifests": [attestation, ours]});
+        resolve(&blobs, list.to_string().as_bytes(), &"linux/arm64".parse().unwrap())
+    }
+
+    #[test]
+    fn nulls_and_dockers_own_fields_leave_an_image_as_it_is() {
+        let mut expected = Image::default();
+        expected.layers.push(Layer::new(Digest::of(&[b"\"files\""]), 7));
+        for bare in
+            [json!({}), json!({"os": "", "config": null, "rootfs": {"diff_ids": null}, "history": null})]
+        {
+            assert_eq!(read(&bare).unwrap(), expected);
+        }
+        let of_docker = json!({
+            "architecture": "arm64", "os": "linux", "docker_version": "20.10.23", "container_config": {"Cmd": null},
+            "config": {
+                "Hostname": "", "User": "", "Env": ["A=b=c"], "Cmd": null, "Entrypoint": null, "OnBuild": null,
+                "Labels": null, "Volumes": {"/data": null}, "ExposedPorts": {"80/tcp": {}}, "WorkingDir": "/app",
+            },
+            "history": [{"created": "2024-01-01T00:00:00Z", "empty_layer": true}, {"created": null}],
+            "rootfs": {"type": "layers", "diff_ids": []},
+        });
+        expected.env = [("A".to_owned(), "b=c".to_owned())].into_iter().collect();
+        expected.workdir = Some("/app".to_owned());
+        assert_eq!(read(&of_docker).unwrap(), expected);
+    }
+
+    #[test]
+    fn another_platform_or_a_wrong_type_is_refused() {
+        let refusal = |configuration| read(&configuration).unwrap_err().to_string();
+        assert!(refusal(json!({"os": "windows"})).contains("windows/arm64"));
+        assert!(refusal(json!({"config": {"Env": 7}})).starts_with("its configuration is malformed"));
+        assert!(refusal(json!(7)).starts_with("its configuration is malformed"));
     }
 }

@@ -5,33 +5,61 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use reqwest::StatusCode;
+use reqwest::blocking::{Client, Response};
+use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderName, LOCATION, WWW_AUTHENTICATE};
+use reqwest::redirect::Policy;
 use rustls::crypto::CryptoProvider;
+use rustls::{ClientConfig, RootCertStore};
 use sandfleet_events::{Digest, excerpt};
-use serde_json::Value;
-use ureq::http::header::{ACCEPT, AUTHORIZATION, HeaderName, LOCATION, WWW_AUTHENTICATE};
-use ureq::http::{Response, StatusCode};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use url::Url;
 
+use super::credentials;
 use super::oci::{read_small, verified};
 use super::reference::{Reference, is_loopback};
-use super::{Store, credentials};
+use super::store::Store;
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
      application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 const MAX_REDIRECTS: usize = 10;
-/// For a connection, and then for each read.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// For an answer's head, and then for each read of its body.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Registry {
     pub reference: Reference,
-    agent: Agent,
+    /// Obeys `HTTPS_PROXY` and `NO_PROXY`.
+    proxied: Client,
+    /// For loopback.
+    direct: Client,
     /// What answered the last challenge.
     authorization: Mutex<Option<String>>,
 }
 
-fn header(response: &Response<Body>, name: HeaderName) -> Option<&str> {
+#[derive(Default, Deserialize)]
+struct TokenAnswer {
+    token: Option<String>,
+    /// OAuth's name for the same.
+    access_token: Option<String>,
+}
+
+/// `oci-spec` has this type too, but refuses the codes that registries add to the specification's.
+#[derive(Default, Deserialize)]
+struct Refusal {
+    errors: Vec<RefusalReason>,
+}
+
+#[derive(Deserialize)]
+struct RefusalReason {
+    message: String,
+}
+
+fn json_or_default<T: DeserializeOwned + Default>(response: Response) -> anyhow::Result<T> {
+    Ok(serde_json::from_slice(&read_small(response)?).unwrap_or_default())
+}
+
+fn header(response: &Response, name: HeaderName) -> Option<&str> {
     response.headers().get(name)?.to_str().ok()
 }
 
@@ -52,21 +80,24 @@ fn parameter<'a>(challenge: &'a str, wanted: &str) -> Option<&'a str> {
 }
 
 impl Registry {
-    pub fn new(reference: Reference, crypto: Arc<CryptoProvider>) -> Self {
-        let roots = rustls_native_certs::load_native_certs().certs;
-        let roots: Vec<_> = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::new_with_certs(&roots))
-            .unversioned_rustls_crypto_provider(crypto);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("sandfleet/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_resolve(Some(PATIENCE))
-            .timeout_connect(Some(PATIENCE))
-            .timeout_per_read(Some(PATIENCE));
-        Self { reference, agent: config.build().new_agent(), authorization: Mutex::default() }
+    pub fn new(reference: Reference, crypto: Arc<CryptoProvider>) -> anyhow::Result<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        let tls = ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions()?;
+        let tls = tls.with_root_certificates(roots).with_no_client_auth();
+        let builder = || {
+            Client::builder()
+                .tls_backend_preconfigured(tls.clone())
+                .user_agent(concat!("sandfleet/", env!("CARGO_PKG_VERSION")))
+                .redirect(Policy::none())
+                .timeout(READ_TIMEOUT)
+        };
+        Ok(Self {
+            reference,
+            proxied: builder().build()?,
+            direct: builder().no_proxy().build()?,
+            authorization: Mutex::default(),
+        })
     }
 
     /// What the reference names: an index or a manifest.
@@ -90,7 +121,7 @@ impl Registry {
             response = self.follow(url, authorization.as_deref())?.0;
         }
         let fix = match response.status() {
-            StatusCode::OK => return Ok(Box::new(response.into_body().into_reader())),
+            StatusCode::OK => return Ok(Box::new(response)),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                 &format!("check the name, or run `docker login {host}`")
             }
@@ -98,9 +129,8 @@ impl Registry {
             _ => "try again later",
         };
         let status = response.status();
-        let said = read_small(response.into_body().into_reader()).unwrap_or_default();
-        let said: Value = serde_json::from_slice(&said).unwrap_or_default();
-        let said = said["errors"][0]["message"].as_str().map(|said| format!(" ({})", excerpt(said)));
+        let refusal: Refusal = json_or_default(response).unwrap_or_default();
+        let said = refusal.errors.first().map(|error| format!(" ({})", excerpt(&error.message)));
         bail!("{host} answered {status}{} for {repository}/{path}: {fix}", said.unwrap_or_default())
     }
 
@@ -123,9 +153,8 @@ impl Registry {
             status.is_success(),
             "{host} gave no token ({status}): check the name, or run `docker login {host}`"
         );
-        let answer: Value =
-            serde_json::from_slice(&read_small(response.into_body().into_reader())?).unwrap_or_default();
-        let token = answer["token"].as_str().or(answer["access_token"].as_str());
+        let answer: TokenAnswer = json_or_default(response)?;
+        let token = answer.token.or(answer.access_token);
         Ok(Some(format!(
             "Bearer {}",
             token.with_context(|| format!("{host} gave an answer with no token in it"))?
@@ -133,26 +162,28 @@ impl Registry {
     }
 
     /// Credentials go to the first URL's origin alone. Also gives the URL that answered.
-    fn follow(&self, mut url: Url, authorization: Option<&str>) -> anyhow::Result<(Response<Body>, Url)> {
+    fn follow(&self, mut url: Url, authorization: Option<&str>) -> anyhow::Result<(Response, Url)> {
         let origin = url.origin();
         for _ in 0..=MAX_REDIRECTS {
             // The rest of a URL may be a secret.
-            let (place, is_local) = (url.origin().ascii_serialization(), is_loopback(&url));
+            let place = url.origin().ascii_serialization();
+            let is_local = is_loopback(&url);
             ensure!(
                 url.scheme() == "https"
                     || (url.scheme() == "http" && is_local && is_loopback(&self.reference.api)),
                 "the registry points to {}, which has no TLS: plain HTTP is for loopback alone",
                 excerpt(&place)
             );
-            let mut request = self.agent.get(url.as_str()).header(ACCEPT, MANIFEST_TYPES);
+            let client = if is_local { &self.direct } else { &self.proxied };
+            let mut request = client.get(url.clone()).header(ACCEPT, MANIFEST_TYPES);
             if let Some(authorization) = authorization.filter(|_| url.origin() == origin) {
                 request = request.header(AUTHORIZATION, authorization);
             }
-            if is_local {
-                request = request.config().proxy(None).build();
-            }
-            let response = request.call().map_err(|error| {
-                anyhow!("cannot reach {place} ({error}): check the name, and HTTPS_PROXY and SSL_CERT_FILE if you need them")
+            let response = request.send().map_err(|error| {
+                anyhow!(
+                    "cannot reach {place} ({}): check the name, and HTTPS_PROXY and SSL_CERT_FILE if you need them",
+                    anyhow!(error.without_url()).root_cause()
+                )
             })?;
             match header(&response, LOCATION).filter(|_| response.status().is_redirection()) {
                 Some(location) => url = url.join(location).context("the registry redirects to no URL")?,

@@ -8,8 +8,7 @@ use rustix::fs::{self, AtFlags, Gid, Mode, Timespec, Timestamps, Uid, XattrFlags
 use rustix::io::Errno;
 use tar::Entry;
 
-use crate::FIRST_HOST_ID;
-use crate::owners::{NOBODY, OPAQUE, PAX_XATTR, host_id, kept_xattr};
+use crate::owners::{FIRST_HOST_ID, NOBODY, OPAQUE, PAX_XATTR, host_id, kept_xattr};
 
 pub(super) struct Attributes {
     user: u32,
@@ -38,11 +37,13 @@ impl Attributes {
         // Some tools leave numbers blank.
         let [user, group] = [header.uid(), header.gid()].map(|id| host_id(id.unwrap_or(0)));
         let usable_bits = if user.and(group).is_some() { 0o7777 } else { 0o1777 };
-        let (mode, modified) = (header.mode().unwrap_or(0) & usable_bits, header.mtime().unwrap_or(0));
+        let mode = header.mode().unwrap_or(0) & usable_bits;
+        let modified = header.mtime().unwrap_or(0);
         let may_be_opaque = is_snapshot && header.entry_type().is_dir();
         let records = entry.pax_extensions()?.into_iter().flatten().flatten();
         let xattrs = records.filter_map(|record| {
-            let (name, value) = (record.key().ok()?.strip_prefix(PAX_XATTR)?, record.value_bytes());
+            let name = record.key().ok()?.strip_prefix(PAX_XATTR)?;
+            let value = record.value_bytes();
             let is_opaque = may_be_opaque && name == OPAQUE && value == b"y";
             let value =
                 if is_opaque { value.to_vec() } else { kept_xattr(name, value, Some(FIRST_HOST_ID))? };
@@ -68,7 +69,8 @@ impl Attributes {
     }
 
     pub fn give_to_link(&self, folder: impl AsFd, name: &OsStr) -> io::Result<()> {
-        let (user, group) = (Uid::from_raw(self.user), Gid::from_raw(self.group));
+        let user = Uid::from_raw(self.user);
+        let group = Gid::from_raw(self.group);
         fs::chownat(&folder, name, Some(user), Some(group), AtFlags::SYMLINK_NOFOLLOW)?;
         Ok(fs::utimensat(&folder, name, &times(self.modified), AtFlags::SYMLINK_NOFOLLOW)?)
     }

@@ -23,8 +23,9 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use sandfleet_events::excerpt;
 use tar::{Archive, Entry, EntryType};
 
-use crate::decompress;
+use crate::compression::decompress;
 use attributes::Attributes;
+pub use tree::Limits;
 use tree::{Budget, Folder, Tree};
 
 /// For one entry's long names and attributes, which the library reads into memory.
@@ -33,14 +34,7 @@ const BLOCK_BYTES: usize = 64 << 10;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
 
-/// For all the layers of one folder together.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub bytes: u64,
-    pub entries: u64,
-}
-
-/// It needs root, since it gives every file to the users of sandboxes.
+/// Unpacking needs root, since it gives every file to the users of sandboxes.
 pub struct Unpacker {
     tree: Tree,
     budget: Budget,
@@ -58,9 +52,9 @@ impl Written {
 }
 
 /// A reader that fails once it has given what it was allowed.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+struct Bounded<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for Bounded<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.0.read(buffer)?;
         let left = self.1.get().checked_sub(length as u64);
@@ -93,20 +87,20 @@ impl Unpacker {
     fn add(&mut self, layer: impl Read + Send, is_snapshot: bool) -> anyhow::Result<()> {
         const UNREADABLE: &str = "the layer is not a whole tar file, plain, gzip or zstd";
         self.written.0.clear();
-        let ration = Cell::new(MAX_HEADER_BYTES);
-        let mut archive = Archive::new(Rationed(decompress(layer).context(UNREADABLE)?, &ration));
+        let allowance = Cell::new(MAX_HEADER_BYTES);
+        let mut archive = Archive::new(Bounded(decompress(layer).context(UNREADABLE)?, &allowance));
         for entry in archive.entries()? {
             // The library's message quotes the layer.
             let mut entry =
                 entry.map_err(|error| anyhow::anyhow!("{UNREADABLE}: {}", excerpt(&error.to_string())))?;
             self.budget.spend(entry.size())?;
-            ration.set(u64::MAX);
+            allowance.set(u64::MAX);
             let added = self.add_entry(&mut entry, is_snapshot);
             added.with_context(|| {
                 format!("entry {}", excerpt(&String::from_utf8_lossy(&entry.path_bytes())))
             })?;
             io::copy(&mut entry, &mut io::sink()).context(UNREADABLE)?;
-            ration.set(MAX_HEADER_BYTES);
+            allowance.set(MAX_HEADER_BYTES);
         }
         Ok(self.tree.leave()?)
     }
@@ -116,7 +110,8 @@ impl Unpacker {
         if kind.is_pax_global_extensions() {
             return Ok(());
         }
-        let (path, attributes) = (inside(&entry.path_bytes())?, Attributes::of(entry, is_snapshot)?);
+        let path = inside(&entry.path_bytes())?;
+        let attributes = Attributes::of(entry, is_snapshot)?;
         // Old archives mark a folder only by a slash.
         let is_folder = kind.is_dir() || (kind.is_file() && entry.path_bytes().ends_with(b"/"));
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {
@@ -194,8 +189,9 @@ fn make(
 /// Blocks of zeros become holes. Gives the file's size.
 fn fill(file: &File, content: &mut Entry<impl Read>) -> io::Result<u64> {
     static ZEROS: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
-    let (mut block, mut size, mut written) =
-        (Vec::with_capacity(content.size().min(BLOCK_BYTES as u64) as usize), 0, 0);
+    let mut block = Vec::with_capacity(content.size().min(BLOCK_BYTES as u64) as usize);
+    let mut size = 0;
+    let mut written = 0;
     while content.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut block)? > 0 {
         if block != ZEROS {
             file.write_all_at(&block, size)?;

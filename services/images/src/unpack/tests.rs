@@ -9,7 +9,8 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::owners::{NOBODY, OPAQUE};
-use crate::{FIRST_HOST_ID, pack_root, pack_upper};
+use crate::pack::pack_root;
+use crate::{FIRST_HOST_ID, pack_upper};
 
 const ROOMY: Limits = Limits { bytes: 1 << 30, entries: 10_000 };
 
@@ -28,7 +29,8 @@ impl Layer {
             [("path", name.as_bytes())].into_iter().chain(is_link.then_some(("linkpath", text.as_bytes())));
         let names: Vec<_> = names.filter(|_| !name.is_empty()).collect();
         self.0.append_pax_extensions(names).unwrap();
-        let (mut header, content) = (Header::new_gnu(), if is_link { "" } else { text });
+        let mut header = Header::new_gnu();
+        let content = if is_link { "" } else { text };
         header.set_entry_type(kind);
         header.set_mode(0o755);
         header.set_size(content.len() as u64);
@@ -161,7 +163,8 @@ fn later_layers_replace_remove_and_write_through_links() {
 #[test]
 fn zeros_take_no_room_and_a_whiteout_removes_a_file_that_was_just_linked_to() {
     let scratch = scratch();
-    let (root, text) = (scratch.path().join("root"), format!("{0}x{0}", "\0".repeat(1 << 20)));
+    let root = scratch.path().join("root");
+    let text = format!("{0}x{0}", "\0".repeat(1 << 20));
     let first = Layer::new().with(EntryType::Regular, "a", &text, |_| ()).hard_link("a", "a");
     unpack(&root, ROOMY, [first, Layer::new().hard_link("b", "a").file(".wh.a")]).unwrap();
     assert!(fs::read_to_string(root.join("b")).unwrap() == text && !root.join("a").exists());
@@ -243,7 +246,8 @@ fn a_bomb_is_refused_by_the_bound_that_it_breaks() {
 #[test]
 fn an_upper_folder_comes_back_as_it_was_and_always_packs_to_the_same_bytes() {
     let scratch = scratch();
-    let (upper, copy) = (scratch.path().join("upper"), scratch.path().join("copy"));
+    let upper = scratch.path().join("upper");
+    let copy = scratch.path().join("copy");
     let long = format!("opaque/{}", "n".repeat(200));
     fs::create_dir_all(upper.join("opaque")).unwrap();
     for name in [&long, ".wh.plain"] {

@@ -9,7 +9,6 @@ use anyhow::{Context, ensure};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use super::Limits;
 use super::attributes::{Attributes, set_time};
 
 const AS_FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
@@ -19,6 +18,13 @@ const ENTRY_BYTES: u64 = 4096;
 const MAX_DEPTH: usize = 256;
 /// The kernel gives up on a path if anything on the machine is renamed or mounted meanwhile.
 const ATTEMPTS: usize = 64;
+
+/// For all the layers of one folder together.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub bytes: u64,
+    pub entries: u64,
+}
 
 pub(super) struct Budget {
     limits: Limits,
@@ -55,7 +61,7 @@ pub(super) struct Folder {
     pub fd: OwnedFd,
     /// On the host, with no link in it.
     pub path: PathBuf,
-    /// Its time, to be put back once its entries are made.
+    /// The folder's time, to be put back once its entries are made.
     modified: i64,
 }
 
@@ -73,10 +79,8 @@ impl Tree {
     }
 
     fn resolve(&self, path: &Path) -> rustix::io::Result<OwnedFd> {
-        let (path, how) = (
-            Path::new(".").join(path),
-            ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | ResolveFlags::NO_XDEV,
-        );
+        let path = Path::new(".").join(path);
+        let how = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | ResolveFlags::NO_XDEV;
         let mut attempts =
             (0..ATTEMPTS).map(|_| fs::openat2(&self.root, &path, AS_FOLDER, Mode::empty(), how));
         attempts.find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
@@ -109,7 +113,8 @@ impl Tree {
             Err(Errno::NOENT) => {}
             found => return Folder::of(found.context("its folder cannot be opened")?),
         }
-        let (mut folder, mut reached) = (Folder::of(self.root.try_clone()?)?, PathBuf::new());
+        let mut folder = Folder::of(self.root.try_clone()?)?;
+        let mut reached = PathBuf::new();
         for name in path {
             reached.push(name);
             if matches!(self.resolve(&reached), Err(Errno::NOENT)) {

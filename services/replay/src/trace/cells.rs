@@ -2,7 +2,7 @@
 
 use anyhow::{Context, bail, ensure};
 use chrono::{DateTime, NaiveDate, NaiveTime};
-use sandfleet_events::{Timestamp, excerpt};
+use sandfleet_events::{Timestamp, excerpt, text};
 
 /// Two-digit years come first, since `%Y` would take 26 for the year 26.
 const DATES: [&str; 10] = [
@@ -28,16 +28,9 @@ pub(super) enum DateOrder {
 
 /// With `\n` for every kind of line end. Only notes can be outside ASCII, so other 8-bit encodings lose nothing.
 pub(super) fn text(bytes: &[u8]) -> anyhow::Result<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
+    let text = text::decode_lossy(bytes);
     ensure!(!text.contains('\0'), "it is not text: save it as CSV, in UTF-8");
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// A file that is divided by commas has decimal points. Any other may have decimal commas.

@@ -21,7 +21,7 @@ const MAX_LINES_ABOVE: usize = 50;
 /// For a lifetime, and for the whole trace.
 const LONGEST: Duration = Duration::from_hours(366 * 24);
 
-/// It has at least one row, and they are in the order of arrival.
+/// A trace has at least one row, and its rows are in the order of arrival.
 #[derive(Debug, PartialEq)]
 pub struct Trace {
     pub(crate) rows: Vec<Row>,
@@ -39,7 +39,8 @@ pub(crate) struct Row {
 impl Row {
     pub fn claim(&self) -> Claim {
         let mut claim = Claim::default();
-        (claim.cpu_millis, claim.memory_mib) = (Some(self.size.cpu_millis), Some(self.size.memory_mib));
+        claim.cpu_millis = Some(self.size.cpu_millis);
+        claim.memory_mib = Some(self.size.memory_mib);
         claim.ttl_seconds = Some(self.ttl_seconds);
         claim
     }
@@ -78,7 +79,8 @@ impl Trace {
             (Err((line, error)), _) => bail!("line {line}: {error:#}"),
         };
         ensure!(!trace.rows.is_empty(), "it has no rows under its header");
-        let (start, end) = (trace.start(), trace.end());
+        let start = trace.start();
+        let end = trace.end();
         ensure!(
             end.since(start) <= LONGEST,
             "its arrivals run from {start} to {end}: keep them within a year"
@@ -136,8 +138,9 @@ impl Header {
         let body = text.splitn(self.line + 2, '\n').nth(self.line + 1).unwrap_or_default();
         let mut reader = csv::ReaderBuilder::new();
         reader.delimiter(self.delimiter as u8).has_headers(false).flexible(true).trim(csv::Trim::All);
-        let (mut reader, mut record, mut rows) =
-            (reader.from_reader(body.as_bytes()), csv::StringRecord::new(), Vec::new());
+        let mut reader = reader.from_reader(body.as_bytes());
+        let mut record = csv::StringRecord::new();
+        let mut rows = Vec::new();
         loop {
             // The reader passes over empty lines, and counts from before them.
             let position = reader.position();

@@ -12,16 +12,18 @@ use sandfleet_server::REGION_KEY_VARIABLE;
 use tokio::process::Command;
 
 use super::child::Child;
-use super::folder::{DevFile, Folder, Secrets};
+use super::e2b;
+use super::folder::{Folder, Secrets};
 use super::nats::{self, Role};
+use super::options::{Options, reachable};
 use super::readiness::DEV_LABEL;
-use super::{Options, e2b, reachable};
 use crate::client::Client;
 use crate::daemons::{ADMIN_TOKEN_VARIABLE, AgentIsUp, ISSUER_VARIABLE, ServerIsUp};
+use crate::dev_file::DevFile;
 use crate::target::pass_on;
 
-/// Where one region goes.
-pub(super) struct Plot {
+/// One region's folder and addresses.
+pub(super) struct RegionLayout {
     pub region: RegionId,
     /// Within the data folder.
     pub home: PathBuf,
@@ -31,11 +33,11 @@ pub(super) struct Plot {
     pub hub: Option<SocketAddr>,
 }
 
-pub(super) struct Site {
+pub(super) struct LocalRegion {
     /// NATS, the server, then the agents.
     pub children: Vec<Child>,
     pub client: Client,
-    plot: Plot,
+    layout: RegionLayout,
     nats: SocketAddr,
     http: SocketAddr,
     nats_restarts: u32,
@@ -53,28 +55,29 @@ fn daemon(name: &str, nats_url: String, region: &RegionId, security: &Security) 
     Ok(command)
 }
 
-impl Plot {
+impl RegionLayout {
     fn name_of(&self, child: &str) -> String {
         if self.hub.is_some() { format!("{child} of region {}", self.region) } else { child.to_owned() }
     }
 }
 
-impl Site {
+impl LocalRegion {
     /// Returns when the server listens.
     pub async fn start(
-        plot: Plot,
+        layout: RegionLayout,
         folder: &Folder,
         options: &Options,
         security: &Security,
     ) -> anyhow::Result<Self> {
-        let role = plot.hub.map_or(Role::Alone, |hub| Role::Region { name: &plot.region, hub });
-        let (mut nats_child, nats) = nats::start(folder, &plot.home, plot.nats_listen, role).await?;
-        nats_child.name = plot.name_of("nats-server");
-        let (nats, secrets) = (reachable(nats), &folder.secrets);
-        let region_key = folder.region_key(&plot.home)?;
+        let role = layout.hub.map_or(Role::Alone, |hub| Role::Region { name: &layout.region, hub });
+        let (mut nats_child, nats) = nats::start(folder, &layout.home, layout.nats_listen, role).await?;
+        nats_child.name = layout.name_of("nats-server");
+        let nats = reachable(nats);
+        let secrets = &folder.secrets;
+        let region_key = folder.region_key(&layout.home)?;
 
         let server_command = |listen: SocketAddr| {
-            let mut command = daemon("server", secrets.nats_url(nats), &plot.region, security)?;
+            let mut command = daemon("server", secrets.nats_url(nats), &layout.region, security)?;
             command
                 .env("SANDFLEET_NATS_SYSTEM", secrets.nats_system_url(nats))
                 .env(REGION_KEY_VARIABLE, region_key.trim())
@@ -83,7 +86,7 @@ impl Site {
             command.args(options.config.iter().flat_map(|config| ["--config".as_ref(), config.as_os_str()]));
             anyhow::Ok(command)
         };
-        let mut server = Child::spawn(plot.name_of("the server"), server_command(plot.listen)?)?;
+        let mut server = Child::spawn(layout.name_of("the server"), server_command(layout.listen)?)?;
         let ServerIsUp { listen } = server.announcement().await?;
         server.restart_with(server_command(listen)?);
 
@@ -92,7 +95,7 @@ impl Site {
         Ok(Self {
             children: vec![nats_child, server],
             client,
-            plot,
+            layout,
             nats,
             http,
             nats_restarts: 0,
@@ -100,9 +103,9 @@ impl Site {
         })
     }
 
-    /// Call it once the server leads.
+    /// The server must be leading.
     pub async fn get_e2b_token(&mut self, folder: &Folder) -> anyhow::Result<()> {
-        self.e2b_token = e2b::tenant_token(&self.client, &folder.path.join(&self.plot.home)).await?;
+        self.e2b_token = e2b::tenant_token(&self.client, &folder.path.join(&self.layout.home)).await?;
         Ok(())
     }
 
@@ -113,7 +116,8 @@ impl Site {
         options: &Options,
         security: &Security,
     ) -> anyhow::Result<HashMap<String, Epoch>> {
-        let (workers, is_simulated) = (options.workers, options.is_simulated());
+        let workers = options.workers;
+        let is_simulated = options.is_simulated();
         let drivers: Vec<_> = options.driver.iter().map(ToString::to_string).collect();
         let ids: Vec<_> = match is_simulated {
             true => (workers > 0).then(|| "sim".to_owned()).into_iter().collect(),
@@ -122,18 +126,18 @@ impl Site {
         let mut epochs = HashMap::new();
         for id in ids {
             let mut command =
-                daemon("agent", folder.secrets.nats_url(self.nats), &self.plot.region, security)?;
+                daemon("agent", folder.secrets.nats_url(self.nats), &self.layout.region, security)?;
             command.args(["--id", &id, "--label", &format!("{DEV_LABEL}=true")]);
             if !drivers.is_empty() {
                 command.args(["--driver", &drivers.join(",")]);
             }
-            command.arg("--data").arg(folder.subfolder(self.plot.home.join("agents"))?.join(&id));
+            command.arg("--data").arg(folder.subfolder(self.layout.home.join("agents"))?.join(&id));
             let mut names = vec![id.clone()];
             if is_simulated {
                 command.args(["--count", &workers.to_string()]);
                 names = (1..=workers).map(|number| format!("{id}-{number}")).collect();
             }
-            let mut agent = Child::spawn(self.plot.name_of(&format!("the agent {id}")), command)?;
+            let mut agent = Child::spawn(self.layout.name_of(&format!("the agent {id}")), command)?;
             let AgentIsUp { epoch, .. } = agent.announcement().await?;
             epochs.extend(names.into_iter().map(|name| (name, epoch)));
             self.children.push(agent);
@@ -147,7 +151,7 @@ impl Site {
             url,
             e2b: e2b::variables(self.http, &self.e2b_token),
             token: secrets.token.clone(),
-            region: self.plot.region.clone(),
+            region: self.layout.region.clone(),
             nats_url: secrets.nats_url(self.nats),
             nats_system_url: secrets.nats_system_url(self.nats),
             nats_pid: self.children[0].pid(),
@@ -158,10 +162,10 @@ impl Site {
     }
 
     /// Returns once a child has been started again. Safe to cancel.
-    pub async fn revive_one(&mut self, folder: &Folder) -> anyhow::Result<()> {
+    pub async fn restart_next_exit(&mut self, folder: &Folder) -> anyhow::Result<()> {
         loop {
             tokio::select! {
-                revived = select_all(self.children.iter_mut().map(|child| child.revive().boxed_local())).map(|first| first.0) => return revived,
+                restarted = select_all(self.children.iter_mut().map(|child| child.restart_after_exit().boxed_local())).map(|first| first.0) => return restarted,
                 () = nats::until_stuck(&self.client, &folder.path, &mut self.nats_restarts) => {
                     tracing::warn!("{} takes no writes though its disk has room, and is started again", self.children[0].name);
                     self.children[0].stop().await;

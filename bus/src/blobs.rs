@@ -6,7 +6,7 @@ use async_nats::Request;
 use async_nats::jetstream::context::PublishErrorKind;
 use async_nats::jetstream::message::PublishMessage;
 use bytes::{Buf, Bytes};
-use sandfleet_events::{ApiError, Digest, Encoding, TenantId, Uid, WorkerId};
+use sandfleet_events::{ApiError, Digest, Encoding, LogId, TenantId, Timestamp, Uid, WorkerId};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -29,12 +29,29 @@ pub struct Upload {
     pub id: Uid,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Says that an upload is whole and verified, and where its pieces are. A server of revision 1 knows three fields.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Seal {
     pub upload: Upload,
     pub bytes: u64,
     /// Set for a snapshot, which counts against it.
     pub tenant: Option<TenantId>,
+    /// The log that stored the blob.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log: Option<LogId>,
+    /// The URL of the bucket that has the pieces, in the folder of `log`. With none, they are in JetStream.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bucket: Option<String>,
+    /// Until then the blob is kept for a template that is yet to be added.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_until: Option<Timestamp>,
+}
+
+impl Seal {
+    /// Of an upload to JetStream.
+    pub fn new(upload: Upload, bytes: u64, tenant: Option<TenantId>) -> Self {
+        Self { upload, bytes, tenant, log: None, bucket: None, kept_until: None }
+    }
 }
 
 /// The last word on a blob. Whoever writes the next names this one, so of two leaders only one has its way.

@@ -6,6 +6,7 @@ mod load;
 mod nodes;
 mod process;
 mod regions;
+mod s3;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -27,6 +28,7 @@ pub use load::Load;
 pub use nodes::Nodes;
 pub use process::{Process, is_alive, processes_with, signal};
 pub use regions::Regions;
+pub use s3::{Fault, S3};
 
 pub const SANDFLEET: &str = env!("CARGO_BIN_EXE_sandfleet");
 pub const TOKEN: &str = "a-token-for-the-tests";
@@ -389,6 +391,7 @@ fn start_server(home: &Path, host: &str, nodes: usize, port: u16) -> (Process, H
     ]);
     command.arg(home.join("config.toml")).env("SANDFLEET_ADMIN_TOKEN", TOKEN).env("SANDFLEET_LOG", "debug");
     command.env("SANDFLEET_NATS_ISSUER", issuer().seed()).env("SANDFLEET_NATS_SYSTEM", url_as("system"));
+    command.envs(S3::KEYS);
     (
         Process::start(command, home.join(format!("server-{port}.log"))),
         Http::new(&format!("http://{host}:{port}"), TOKEN),

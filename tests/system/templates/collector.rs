@@ -46,7 +46,7 @@ async fn relay(server: TcpStream, nats: String, link: watch::Sender<Link>) -> st
 async fn store_unused(bus: &Bus, bytes: &[u8]) -> Upload {
     let upload = Upload { digest: Digest::of(&[bytes]), id: Uid(rand::random()) };
     bus.add_piece(upload, 0, bytes.to_vec().into()).await.unwrap();
-    bus.seal(Seal { upload, bytes: bytes.len() as u64, tenant: None }).await.unwrap();
+    bus.seal(Seal::new(upload, bytes.len() as u64, None)).await.unwrap();
     upload
 }
 

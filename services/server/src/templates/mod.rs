@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use sandfleet_actors::{Images, Settings};
+use sandfleet_blobs::{Blob, Bucket, Stores};
 use sandfleet_bus::internal::{Bus, Upload};
 use sandfleet_events::{ApiError, Digest, TenantId};
 use tokio::sync::Semaphore;
@@ -29,6 +30,7 @@ const RENEWAL_ATTEMPTS: usize = 4;
 
 pub(crate) struct Blobs {
     settings: OnceLock<Images>,
+    bucket: OnceLock<Bucket>,
     ledger: Arc<Mutex<Ledger>>,
     /// Held while a blob is deleted, and for a moment by whoever is about to rely on one.
     deleting: tokio::sync::Mutex<()>,
@@ -75,6 +77,7 @@ impl Default for Blobs {
         let (settings, ledger, deleting, renewing, admitting, editing) = Default::default();
         Self {
             settings,
+            bucket: OnceLock::new(),
             ledger,
             deleting,
             renewing,
@@ -88,6 +91,10 @@ impl Default for Blobs {
 impl Blobs {
     fn settings(&self) -> &Images {
         self.settings.get().expect("they are set before the server has a link to NATS")
+    }
+
+    pub fn bucket(&self) -> Option<&Bucket> {
+        self.bucket.get()
     }
 
     pub async fn hold(&self, digest: Digest) -> Hold {
@@ -119,6 +126,13 @@ impl Drop for Hold {
 }
 
 impl Api {
+    /// None if the blob is not stored. Damage has the code `internal`.
+    pub async fn read_blob(&self, digest: Digest) -> Result<Option<Blob>, ApiError> {
+        let bus = &self.link()?.bulk;
+        let Some(seal) = bus.seal_of(digest).await.map_err(try_again)? else { return Ok(None) };
+        Stores::new(bus.clone(), self.blobs.bucket().cloned()).read(&seal).await.map(Some)
+    }
+
     /// The size of a held blob, if it is there. No earlier leader can delete it after this.
     pub async fn blob_size(&self, hold: &Hold) -> Result<Option<u64>, ApiError> {
         let (bus, term) = (&self.link()?.bus, Some(self.view.position().head.term));

@@ -89,11 +89,7 @@ impl Api {
         }
         self.check_still_leads()?;
         promise.may_be_sealed = true;
-        promise
-            .bus
-            .seal(Seal { upload: promise.upload, bytes, tenant: tenant.cloned() })
-            .await
-            .map_err(try_again)
+        promise.bus.seal(Seal::new(promise.upload, bytes, tenant.cloned())).await.map_err(try_again)
     }
 
     /// Another leader knows nothing of what this one has promised and held.

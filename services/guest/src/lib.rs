@@ -6,16 +6,13 @@
 mod answer;
 mod descriptor;
 mod files;
-pub mod handover;
 mod init;
-pub mod lease;
 mod ports;
 mod processes;
-pub mod protocol;
 mod repeats;
 mod request;
 mod service;
-pub mod tail;
 mod users;
 
 pub use init::run;
+pub use sandfleet_guest_protocol::{self as protocol, handover, lease, tail};

@@ -22,7 +22,7 @@ pub enum RpcCode {
     FailedPrecondition,
     ResourceExhausted,
     OutOfRange,
-    /// Connect has no code for it, so only the status tells it apart.
+    /// Connect has no code for a full disk, so only the status tells it apart.
     #[serde(rename = "resource_exhausted", skip_deserializing)]
     DiskFull,
     DeadlineExceeded,
@@ -71,7 +71,7 @@ impl RpcError {
         Self { code, message: message.into() }
     }
 
-    pub(crate) fn invalid(message: impl ToString) -> Self {
+    pub fn invalid(message: impl ToString) -> Self {
         Self::new(RpcCode::InvalidArgument, message.to_string())
     }
 

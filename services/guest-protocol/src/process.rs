@@ -8,7 +8,7 @@ use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::envelope;
+use crate::envelope::envelope;
 
 const SERVICE: &str = "/process.Process/";
 
@@ -76,7 +76,7 @@ pub struct Start {
     pub capture: Option<Capture>,
 }
 
-/// One who connects again if its stream breaks. Until then the command waits rather than lose output.
+/// A client that connects again if its stream breaks. Until then the command waits rather than lose output.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Reader {
@@ -92,7 +92,7 @@ pub struct Reader {
 pub struct Capture {
     /// All of the command's input.
     pub stdin: Blob,
-    /// For each output, up to [`CAPTURED_BYTES`](super::CAPTURED_BYTES). One byte more is kept, to show that there was more.
+    /// For each output, up to [`CAPTURED_BYTES`](crate::CAPTURED_BYTES). One byte more is kept, to show that there was more.
     pub most_bytes: usize,
 }
 
@@ -216,7 +216,7 @@ pub struct Update {
 }
 
 impl Update {
-    /// It changes nothing yet.
+    /// An update that changes nothing yet.
     pub fn of(process: Selector) -> Self {
         Self { process, pty: None, acknowledge: None, detach: None }
     }

@@ -6,21 +6,20 @@ use hyper::body::Body;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_MESSAGE_BYTES, ProcessEvent, RpcCode, RpcError, to_json};
+use crate::error::{RpcCode, RpcError};
 
 const COMPRESSED_FLAG: u8 = 1;
 pub const LAST_FLAG: u8 = 2;
 pub const PREFIX_BYTES: usize = 5;
 
 #[derive(Serialize, Deserialize)]
-struct EventMessage {
-    event: ProcessEvent,
-}
-
-#[derive(Serialize, Deserialize)]
 struct LastMessage {
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<RpcError>,
+}
+
+pub fn to_json(value: &impl Serialize) -> Bytes {
+    serde_json::to_vec(value).expect("the protocol's types have string keys").into()
 }
 
 fn flagged(flag: u8, value: &impl Serialize) -> Bytes {
@@ -33,15 +32,11 @@ pub fn envelope(value: &impl Serialize) -> Bytes {
     flagged(0, value)
 }
 
-pub fn event_message(event: ProcessEvent) -> Bytes {
-    envelope(&EventMessage { event })
-}
-
 pub fn last_message(error: Option<RpcError>) -> Bytes {
     flagged(LAST_FLAG, &LastMessage { error })
 }
 
-fn broken(message: &str) -> RpcError {
+pub(crate) fn broken(message: &str) -> RpcError {
     RpcError::new(RpcCode::Unavailable, message)
 }
 
@@ -105,52 +100,5 @@ impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
             return Ok(Some(std::mem::take(&mut self.buffer).freeze()));
         }
         Ok((self.buffer.len() > end).then(|| self.buffer.split_to(end).freeze()))
-    }
-}
-
-/// Reads the answer to `Start` or `Connect`.
-pub struct Events<B>(Messages<B>);
-
-impl<B: Body<Data = Bytes> + Unpin> Events<B> {
-    pub fn new(body: B) -> Self {
-        Self(Messages::new(body, MAX_MESSAGE_BYTES))
-    }
-
-    /// Stop at [`ProcessEvent::End`]: a stream that ends before it is an error. Safe to cancel.
-    pub async fn next(&mut self) -> Result<ProcessEvent, RpcError> {
-        let message = self.0.next::<EventMessage>().await?;
-        message.map(|message| message.event).ok_or_else(|| broken("the stream ended before the command"))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use http_body_util::StreamBody;
-    use hyper::body::Frame;
-
-    use super::*;
-    use crate::protocol::{Blob, Output};
-
-    fn byte_by_byte(bytes: Vec<u8>) -> Events<impl Body<Data = Bytes> + Unpin> {
-        let frames = bytes.into_iter().map(|byte| Ok::<_, ()>(Frame::data(Bytes::from(vec![byte]))));
-        Events::new(StreamBody::new(futures::stream::iter(frames)))
-    }
-
-    #[tokio::test]
-    async fn events_survive_any_split_and_have_envds_shape() {
-        let event = ProcessEvent::Data(Output::Stdout(Blob(vec![0xff, 0])));
-        let error = RpcError::new(RpcCode::DeadlineExceeded, "too slow");
-        let message = event_message(event.clone());
-        assert_eq!(&message[..], b"\0\0\0\0\x24{\"event\":{\"data\":{\"stdout\":\"/wA=\"}}}");
-        let mut events = byte_by_byte([message, last_message(Some(error.clone()))].concat());
-        assert_eq!((events.next().await, events.next().await), (Ok(event), Err(error)));
-    }
-
-    #[tokio::test]
-    async fn a_huge_length_is_refused_before_anything_is_allocated() {
-        assert_eq!(
-            byte_by_byte(vec![0, 255, 255, 255, 255]).next().await.unwrap_err().code,
-            RpcCode::InvalidArgument
-        );
     }
 }

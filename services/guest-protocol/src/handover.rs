@@ -39,8 +39,7 @@ pub const BEGIN: &[u8] = b"begin\n";
 /// The guest's answer on standard output, just before it starts the main command. Until then a start
 /// can fail and be tried elsewhere.
 pub const READY: &[u8] = b"ready\n";
-/// A request for this path on the socket makes the guest act on its lease at once. No route leads to it.
-pub const READ_LEASE_PATH: &str = "/lease";
+pub use crate::routes::READ_LEASE_PATH;
 /// The user that everything in a sandbox without an image runs as, and its group.
 pub const USER_ID: u32 = 1000;
 pub const HOST_NAME: &str = "sandbox";

@@ -1,19 +1,11 @@
-//! What the guest serves on its socket: E2B's envd (Connect RPC with JSON, and `/files`), and a few paths of our own.
-
-mod error;
-pub mod filesystem;
-mod process;
-mod stream;
+//! The routes, headers and limits of a guest: E2B's envd (Connect RPC with JSON, and `/files`), and a few of our own.
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use error::{HttpError, RpcCode, RpcError};
-pub use filesystem::FilesystemMethod;
-pub use process::*;
-pub use stream::{Events, LAST_FLAG, Messages, PREFIX_BYTES, envelope, event_message, last_message};
+use crate::filesystem::FilesystemMethod;
+use crate::process::Method;
 
 /// `GET`: 204.
 pub const HEALTH_PATH: &str = "/health";
@@ -23,6 +15,8 @@ pub const FILES_PATH: &str = "/files";
 pub const ARCHIVE_PATH: &str = "/archive";
 /// `GET`: the sandbox's environment, as a JSON object.
 pub const ENVS_PATH: &str = "/envs";
+/// `POST`: the guest reads its [lease](crate::lease) and acts on it at once. Only an agent sends it.
+pub const READ_LEASE_PATH: &str = "/lease";
 /// `GET`: a [`Disk`].
 pub const DISK_PATH: &str = "/disk";
 /// `GET` with a port's number after it and `Upgrade: tcp`: 101, and then the bytes of a connection to that port.
@@ -42,15 +36,15 @@ pub const OFFSET_HEADER: &str = "sandfleet-offset";
 /// On a call that is no stream: the same id again gets the first answer, and does nothing. `callId` in the JSON beats it.
 /// On `WatchDir`: the same id again goes on with the first stream, from the request's [`OFFSET_HEADER`].
 pub const CALL_ID_HEADER: &str = "sandfleet-call-id";
-/// For how long a guest waits for a [`Reader`] whose stream has broken, and so for how long readers try.
+/// For how long a guest waits for a [`Reader`](crate::Reader) whose stream has broken, and so for how long readers try.
 pub const RECONNECT_TIMEOUT: Duration = Duration::from_mins(5);
-/// A [`Reader`] that has had the end of a longer output than this should detach, so that the guest can drop it.
+/// A [`Reader`](crate::Reader) that has had the end of a longer output than this should detach, so that the guest can drop it.
 pub const SMALL_OUTPUT_BYTES: u64 = 16 << 10;
-/// A [`Reader`] that acknowledges must do so at least once for this much output.
+/// A [`Reader`](crate::Reader) that acknowledges must do so at least once for this much output.
 pub const ACKNOWLEDGE_BYTES: u64 = 512 << 10;
-/// On the stream of a captured command: its [`Capture::most_bytes`], which a repeat cannot change.
+/// On the stream of a captured command: its [`Capture::most_bytes`](crate::Capture::most_bytes), which a repeat cannot change.
 pub const CAPTURE_HEADER: &str = "sandfleet-captured-bytes";
-/// The most that a [`Capture`] keeps of each output.
+/// The most that a [`Capture`](crate::Capture) keeps of each output.
 pub const CAPTURED_BYTES: usize = 1 << 20;
 /// For the id of a command, a reader or a call.
 pub const MAX_ID_BYTES: usize = 128;
@@ -82,7 +76,7 @@ impl Rpc {
         }
     }
 
-    /// Whether it is safe to send again only with a [call id](CALL_ID_HEADER).
+    /// Whether the call is safe to send again only with a [call id](CALL_ID_HEADER).
     pub fn needs_call_id(self) -> bool {
         !self.is_stream()
             && !matches!(
@@ -123,7 +117,3 @@ pub struct Disk {
 /// The JSON `{}`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Empty {}
-
-pub fn to_json(value: &impl Serialize) -> Bytes {
-    serde_json::to_vec(value).expect("the protocol's types have string keys").into()
-}

@@ -29,7 +29,7 @@ impl FilesystemMethod {
         serde_json::from_value(path.strip_prefix(SERVICE)?.into()).ok()
     }
 
-    /// Whether the request and the answer come in [envelopes](super::envelope).
+    /// Whether the request and the answer come in [envelopes](crate::envelope()).
     pub fn is_stream(self) -> bool {
         self == Self::WatchDir
     }

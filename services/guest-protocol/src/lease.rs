@@ -29,14 +29,14 @@ fn millis(duration: Duration) -> u64 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease {
     pub version: u64,
-    /// In the log's time, since the start of 1970. It is only told back to the server.
+    /// In the log's time, since the start of 1970. The agent only reports it back to the server.
     pub deadline_millis: u64,
     pub is_paused: bool,
-    /// It is paused, or its agent has found its lease run out.
+    /// The sandbox is paused, or its agent has found that the lease has run out.
     pub is_frozen: bool,
-    /// The [`uptime`] at which it is frozen.
+    /// The [`uptime`] at which the sandbox is frozen.
     pub runs_until: Duration,
-    /// The [`uptime`] at which it is ended.
+    /// The [`uptime`] at which the sandbox is ended.
     pub kept_until: Duration,
 }
 
@@ -84,11 +84,11 @@ impl Lease {
     }
 
     /// Zero once the sandbox must stand still.
-    pub(crate) fn time_to_run(self) -> Duration {
+    pub fn time_to_run(self) -> Duration {
         (self.runs_until + GRACE).saturating_sub(uptime())
     }
 
-    pub(crate) fn is_over(self) -> bool {
+    pub fn is_over(self) -> bool {
         self.kept_until + GRACE <= uptime()
     }
 }

@@ -7,7 +7,8 @@ use async_nats::jetstream::stream::Config;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::streams::StreamKind;
 
 const WHAT: &str = "use the stream of the access key";

@@ -13,10 +13,12 @@ use sandfleet_events::{
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::log::{EventLog, LogEntry};
+use crate::retry::Backoff;
 use crate::subjects::last_token;
 use crate::url::{NatsUrl, Security};
 use crate::verbs::{
@@ -24,12 +26,13 @@ use crate::verbs::{
 };
 
 /// How long an answer may take, beyond the time that the request asks the server to wait.
-const PATIENCE: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// A request to a server that dies is never answered, so `exec` asks for a sign of life this often.
 const EXEC_WAIT: Duration = Duration::from_secs(5);
 /// As long as a guest keeps a result for a caller that is away.
 const EXEC_RETRY_TIMEOUT: Duration = Duration::from_mins(5);
-const EXEC_RETRY_DELAY: Duration = Duration::from_millis(200);
+const FIRST_EXEC_RETRY_DELAY: Duration = Duration::from_millis(100);
+const MAX_EXEC_RETRY_DELAY: Duration = Duration::from_millis(400);
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -148,7 +151,8 @@ impl Client {
             is_repeat: false,
         };
         let (mut may_have_run, mut heard_at) = (false, Instant::now());
-        let give_up_at = heard_at + timeout + PATIENCE + EXEC_RETRY_TIMEOUT;
+        let give_up_at = heard_at + timeout + ANSWER_TIMEOUT + EXEC_RETRY_TIMEOUT;
+        let mut backoff = Backoff::new(FIRST_EXEC_RETRY_DELAY, MAX_EXEC_RETRY_DELAY);
         loop {
             let mut connection = self.bus.is_connected.clone();
             connection.mark_unchanged();
@@ -181,12 +185,12 @@ impl Client {
                     error
                 }
             };
-            let limit = if may_have_run { EXEC_RETRY_TIMEOUT } else { PATIENCE };
+            let limit = if may_have_run { EXEC_RETRY_TIMEOUT } else { ANSWER_TIMEOUT };
             if heard_at.elapsed() > limit || Instant::now() > give_up_at {
                 return Err(error);
             }
             request.is_repeat = may_have_run;
-            sleep(EXEC_RETRY_DELAY).await;
+            backoff.wait().await;
         }
     }
 
@@ -244,7 +248,7 @@ impl Client {
         wait: Duration,
     ) -> Result<T, ClientError> {
         let payload = Encoding::MessagePack.encode(body).into();
-        let request = Request::new().payload(payload).timeout(Some(wait.saturating_add(PATIENCE)));
+        let request = Request::new().payload(payload).timeout(Some(wait.saturating_add(ANSWER_TIMEOUT)));
         let answer = self.bus.nats.send_request(self.bus.subjects.api(&self.tenant, verb), request).await;
         let answer = answer.map_err(|error| match error.kind() {
             RequestErrorKind::NoResponders => ApiError::no_leader(format!(

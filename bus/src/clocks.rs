@@ -8,7 +8,8 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::streams::StreamKind;
 use crate::system::System;
 
@@ -39,9 +40,8 @@ impl Bus {
             ts: Timestamp,
             cluster: Option<crate::peers::RaftGroup>,
         }
-        let (subject, asked_at) =
-            (format!("STREAM.INFO.{}", StreamKind::Log.name(&self.subjects)), Instant::now());
-        let Info { ts, cluster } = self.ask(WHAT, subject, json!({})).await?;
+        let asked_at = Instant::now();
+        let Info { ts, cluster } = self.stream_info(StreamKind::Log, WHAT).await?;
         let node = cluster.map_or_else(|| self.nats.server_info().server_name, |group| group.leader);
         Ok(NodeClock { node, time: ts, asked_at, heard_at: Instant::now() })
     }

@@ -1,11 +1,11 @@
 //! A connection to NATS that comes back by itself.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::jetstream::response::Response;
 use async_nats::{ConnectError, ConnectErrorKind, ConnectOptions, Event};
+use backon::{BackoffBuilder, Retryable};
 use sandfleet_events::{ApiError, Encoding, ErrorBody, MAX_MESSAGE_BYTES, RegionId, TokenId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,32 +14,20 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use crate::drops::Drops;
-use crate::mirrors::HUB;
-use crate::subjects::{SHARED_API, Subjects};
+pub(crate) use crate::error::BusError;
+use crate::reminder::Reminder;
+use crate::retry::retry_policy;
+use crate::subjects::{HUB, SHARED_API, Subjects};
 use crate::url::NatsUrl;
 use crate::version::{MAINTAINED_NATS_VERSION, is_supported_version};
 
 pub(crate) const PING_INTERVAL: Duration = Duration::from_secs(5);
 /// A stream that has no leader does not answer at all.
 const API_TIMEOUT: Duration = Duration::from_secs(4);
-const RECONNECT_STEP: Duration = Duration::from_millis(50);
-const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_secs(1);
-
-#[derive(Debug, thiserror::Error)]
-pub enum BusError {
-    /// Trying again may work.
-    #[error("{0}")]
-    Unavailable(String),
-    /// An operator must change something.
-    #[error("{0}")]
-    Unusable(String),
-}
-
-impl BusError {
-    pub fn while_doing<E: fmt::Display>(what: &str) -> impl FnOnce(E) -> Self {
-        move |error| Self::Unavailable(format!("could not {what}: {error}"))
-    }
-}
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
+const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(1);
+/// A program that starts together with NATS should not be much later than NATS.
+const MAX_CONNECT_DELAY: Duration = Duration::from_millis(400);
 
 #[derive(Clone)]
 pub struct Bus {
@@ -75,7 +63,7 @@ impl Bus {
     }
 
     pub async fn sibling_patiently(&self, purpose: &str) -> Result<Self, BusError> {
-        patiently(|| self.sibling(purpose)).await
+        with_retries(|| self.sibling(purpose)).await
     }
 
     async fn connect_with(
@@ -90,11 +78,7 @@ impl Bus {
         let options = options
             .name(name)
             .ping_interval(PING_INTERVAL)
-            .reconnect_delay_callback(|attempts| {
-                RECONNECT_STEP
-                    .saturating_mul(attempts.saturating_sub(1).min(100) as u32)
-                    .min(LONGEST_RECONNECT_PAUSE)
-            })
+            .reconnect_delay_callback(reconnect_delay)
             .event_callback(move |event| {
                 note_event(&event, &connection, &drops_seen);
                 std::future::ready(())
@@ -129,7 +113,7 @@ impl Bus {
 
     /// Waits for NATS to come up. Only a fault that needs an operator is an error.
     pub async fn connect_patiently(url: &NatsUrl, region: &RegionId, name: &str) -> Result<Self, BusError> {
-        patiently(|| Self::connect(url, region.clone(), name)).await
+        with_retries(|| Self::connect(url, region.clone(), name)).await
     }
 
     /// What the subjects of JetStream's API start with.
@@ -185,20 +169,27 @@ impl Bus {
     }
 }
 
-async fn patiently<Connecting: Future<Output = Result<Bus, BusError>>>(
-    connect: impl Fn() -> Connecting,
+async fn with_retries<Connecting: Future<Output = Result<Bus, BusError>>>(
+    connect: impl FnMut() -> Connecting,
 ) -> Result<Bus, BusError> {
-    for attempt in 0u64.. {
-        match connect().await {
-            Err(BusError::Unavailable(why)) if attempt.is_multiple_of(60) => {
-                tracing::warn!("{why}. Still trying")
-            }
-            Err(BusError::Unavailable(_)) => {}
-            outcome => return outcome,
+    let mut reminder = Reminder::default();
+    let warn = move |error: &BusError, _| {
+        if reminder.is_due(&error.to_string()) {
+            tracing::warn!("{error}. Still trying");
         }
-        tokio::time::sleep(LONGEST_RECONNECT_PAUSE / 4).await;
-    }
-    unreachable!("the attempts outlast the universe")
+    };
+    connect
+        .retry(retry_policy(FIRST_RETRY_DELAY, MAX_CONNECT_DELAY))
+        .when(BusError::is_transient)
+        .notify(warn)
+        .await
+}
+
+/// The client counts its attempts from 1, and the first is made at once.
+fn reconnect_delay(attempt: usize) -> Duration {
+    let Some(retry) = attempt.checked_sub(2) else { return Duration::ZERO };
+    // The delays have stopped growing long before the 16th.
+    retry_policy(FIRST_RETRY_DELAY, MAX_RECONNECT_DELAY).build().nth(retry.min(16)).unwrap_or_default()
 }
 
 fn why_not_connected(url: &NatsUrl, error: &ConnectError) -> BusError {

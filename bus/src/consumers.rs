@@ -8,7 +8,8 @@ use sandfleet_events::PoolId;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::streams::StreamKind;
 
 /// Of each work queue.

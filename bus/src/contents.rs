@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::response::Response;
 use sandfleet_events::TenantId;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::streams::StreamKind;
 
 #[derive(Deserialize)]
@@ -22,6 +26,27 @@ struct State {
 }
 
 impl Bus {
+    pub(crate) async fn stream_info<T: DeserializeOwned>(
+        &self,
+        kind: StreamKind,
+        what: &str,
+    ) -> Result<T, BusError> {
+        self.ask(what, format!("STREAM.INFO.{}", kind.name(&self.subjects)), json!({})).await
+    }
+
+    /// None if NATS says that there is no such stream.
+    pub(crate) async fn find_stream<T: DeserializeOwned>(
+        &self,
+        kind: StreamKind,
+        what: &str,
+    ) -> Result<Option<T>, BusError> {
+        match self.call(what, format!("STREAM.INFO.{}", kind.name(&self.subjects)), json!({})).await? {
+            Response::Ok(info) => Ok(Some(info)),
+            Response::Err { error } if error.error_code() == ErrorCode::STREAM_NOT_FOUND => Ok(None),
+            Response::Err { error } => Err(BusError::while_doing(what)(error)),
+        }
+    }
+
     async fn state_of(&self, stream: StreamKind, query: Value, what: &str) -> Result<State, BusError> {
         let subject = format!("STREAM.INFO.{}", stream.name(&self.subjects));
         self.ask(what, subject, query).await.map(|Info { state }| state)

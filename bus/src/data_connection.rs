@@ -6,7 +6,8 @@ use std::thread::available_parallelism;
 
 use tokio::runtime::{Builder, Runtime};
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 
 /// Half of the cores, so that bulk cannot take them all. The threads keep the usual priority: they share locks with
 /// the threads that commit, and a starved holder would hold those up.

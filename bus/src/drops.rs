@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-const PAUSE: Duration = Duration::from_secs(5);
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Logs at most one line for each kind of message every 5 s, with the count so far.
 #[derive(Default)]
@@ -40,7 +40,7 @@ impl Drops {
         let (total, next_line) = kinds.entry(kind).or_insert((0, now));
         *total += 1;
         (*next_line <= now).then(|| {
-            *next_line = now + PAUSE;
+            *next_line = now + LOG_INTERVAL;
             *total
         })
     }
@@ -55,7 +55,7 @@ mod tests {
         let drops = Drops::default();
         assert_eq!([(); 3].map(|()| drops.count("reports")), [Some(1), None, None]);
         assert_eq!(drops.count("claims"), Some(1));
-        tokio::time::advance(PAUSE).await;
+        tokio::time::advance(LOG_INTERVAL).await;
         assert_eq!(drops.count("reports"), Some(4));
     }
 }

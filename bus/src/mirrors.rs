@@ -13,13 +13,12 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::log::EventLog;
 use crate::streams::{CLUSTER_REPLICAS, StreamKind};
-use crate::subjects::Subjects;
+use crate::subjects::{HUB, Subjects};
 
-/// The hub's JetStream domain. A region's is its own name.
-pub const HUB: &str = "hub";
 /// A region is known by its log, so that is made last, and deleted last.
 const MIRRORED: [StreamKind; 3] = [StreamKind::Snapshots, StreamKind::Decisions, StreamKind::Log];
 /// Says which log a copy is of. A region that starts afresh numbers its frames from 1 again.
@@ -86,12 +85,7 @@ impl Bus {
     }
 
     async fn info(&self, kind: StreamKind) -> Result<Option<Info>, BusError> {
-        const WHAT: &str = "look at a copy";
-        match self.call(WHAT, format!("STREAM.INFO.{}", kind.name(&self.subjects)), json!({})).await? {
-            Response::Ok(info) => Ok(Some(info)),
-            Response::Err { error } if error.error_code() == ErrorCode::STREAM_NOT_FOUND => Ok(None),
-            Response::Err { error } => Err(BusError::while_doing(WHAT)(error)),
-        }
+        self.find_stream(kind, "look at a copy").await
     }
 
     pub(crate) async fn is_copy(&self, kind: StreamKind) -> Result<bool, BusError> {

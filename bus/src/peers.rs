@@ -9,7 +9,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::streams::StreamKind;
 
 /// A Raft group, as its leader sees it.
@@ -64,8 +65,8 @@ pub fn peer_id(name: &str) -> String {
 
 impl Bus {
     pub async fn log_replicas(&self, setting: Option<usize>) -> Result<LogReplicas, BusError> {
-        let subject = format!("STREAM.INFO.{}", StreamKind::Log.name(&self.subjects));
-        let info: serde_json::Value = self.ask("ask NATS for the log's replicas", subject, json!({})).await?;
+        let info: serde_json::Value =
+            self.stream_info(StreamKind::Log, "ask NATS for the log's replicas").await?;
         let alone = || RaftGroup { leader: self.nats.server_info().server_name, replicas: Vec::new() };
         Ok(LogReplicas {
             group: RaftGroup::deserialize(&info["cluster"]).unwrap_or_else(|_| alone()),

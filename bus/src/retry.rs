@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use backon::ExponentialBuilder;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
 /// Delays from `first` up to `longest`, without end. Bound it with `with_max_times` or `with_total_delay`.
 pub fn retry_policy(first: Duration, longest: Duration) -> ExponentialBuilder {
@@ -14,10 +14,33 @@ pub fn retry_policy(first: Duration, longest: Duration) -> ExponentialBuilder {
         .without_max_times()
 }
 
+/// The delays of [`retry_policy`], for a loop that keeps state between its attempts.
+pub struct Backoff {
+    policy: ExponentialBuilder,
+    delays: ExponentialBackoff,
+}
+
+impl Backoff {
+    pub fn new(first: Duration, longest: Duration) -> Self {
+        let policy = retry_policy(first, longest);
+        Self { policy, delays: policy.build() }
+    }
+
+    pub fn next_delay(&mut self) -> Duration {
+        self.delays.next().expect("the policy has no end")
+    }
+
+    pub async fn wait(&mut self) {
+        tokio::time::sleep(self.next_delay()).await;
+    }
+
+    pub fn reset(&mut self) {
+        self.delays = self.policy.build();
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use backon::BackoffBuilder;
-
     use super::*;
 
     #[test]

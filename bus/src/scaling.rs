@@ -9,8 +9,9 @@ use sandfleet_events::{Encoding, PoolId, Timestamp};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
 use crate::consumers::executor_consumer;
+use crate::error::BusError;
 use crate::streams::{MAX_DECISIONS, StreamKind};
 
 /// A restart does not wait for this: it takes the open decisions again at once.
@@ -74,16 +75,5 @@ impl Bus {
         };
         let created = self.jetstream().create_consumer_on_stream(config, stream).await;
         created.map(drop).map_err(BusError::while_doing(OPENING))
-    }
-
-    pub(crate) async fn store(
-        &self,
-        subject: String,
-        message: PublishMessage,
-        what: &str,
-    ) -> Result<u64, BusError> {
-        let sent =
-            self.jetstream().send_publish(subject, message).await.map_err(BusError::while_doing(what))?;
-        Ok(sent.await.map_err(BusError::while_doing(what))?.sequence)
     }
 }

@@ -4,11 +4,14 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use sandfleet_events::text;
+
 const MAX_BYTES: u64 = 4096;
 
-/// Without the byte order mark and the line ending that an editor may have added.
+/// Without the line ending that an editor may have added.
 pub fn read_secret(path: &Path) -> io::Result<String> {
-    let mut text = String::new();
-    File::open(path)?.take(MAX_BYTES).read_to_string(&mut text)?;
-    Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_BYTES).read_to_end(&mut bytes)?;
+    let text = text::decode(&bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+    Ok(text.trim().to_owned())
 }

@@ -8,7 +8,8 @@ use sandfleet_events::Timestamp;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::streams::StreamKind;
 use crate::subjects::last_token;
 

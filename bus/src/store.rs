@@ -7,7 +7,8 @@ use async_nats::jetstream::response::Response;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::streams::StreamKind;
 
 const WHAT: &str = "measure NATS's store";
@@ -53,14 +54,10 @@ pub struct AccountUse {
 }
 
 impl Bus {
-    pub(crate) async fn stream_info(&self, kind: StreamKind, what: &str) -> Result<Value, BusError> {
-        self.ask(what, format!("STREAM.INFO.{}", kind.name(&self.subjects)), json!({})).await
-    }
-
     /// Sets these keys of a stream's config. It keeps those that this client does not know.
     pub(crate) async fn reconfigure(&self, kind: StreamKind, changes: Value) -> Result<(), BusError> {
         const WHAT: &str = "change a stream";
-        let before = self.stream_info(kind, WHAT).await?["config"].take();
+        let before = self.stream_info::<Value>(kind, WHAT).await?["config"].take();
         let mut config = before.as_object().cloned().unwrap_or_default();
         config.extend(changes.as_object().cloned().unwrap_or_default());
         if before.as_object() == Some(&config) {
@@ -75,7 +72,7 @@ impl Bus {
     }
 
     pub async fn account_use(&self) -> Result<AccountUse, BusError> {
-        let log = self.stream_info(StreamKind::Log, WHAT).await?;
+        let log = self.stream_info::<Value>(StreamKind::Log, WHAT).await?;
         let account: Value = self.ask(WHAT, "INFO".to_owned(), json!({})).await?;
         let replicas = log["config"]["num_replicas"].as_u64().unwrap_or(1).max(1);
         // An account's figures count every replica.
@@ -134,7 +131,7 @@ impl Bus {
     /// Keeps the work queues and the executors' streams to their parts of a store of `limit` bytes.
     pub async fn bound_queues(&self, limit: u64) -> Result<(), BusError> {
         for (kind, part, most) in SHARES {
-            let info = self.stream_info(kind, WHAT).await?;
+            let info = self.stream_info::<Value>(kind, WHAT).await?;
             // NATS drops the oldest messages to meet a lower limit.
             let held = info["state"]["bytes"].as_u64().unwrap_or(0);
             let bytes = (limit / part).clamp(MIB, most).max(held + held / 8);

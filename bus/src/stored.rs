@@ -6,6 +6,7 @@
 use std::ops::RangeInclusive;
 
 use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::response::Response;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -14,7 +15,9 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
+use crate::headers;
 use crate::streams::StreamKind;
 
 #[derive(Deserialize)]
@@ -35,37 +38,32 @@ fn from_base64<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D:
 }
 
 impl Stored {
-    /// None if the headers are not a plain version line and `Name: value` lines.
-    fn header_names(&self) -> Option<Vec<&str>> {
-        if self.headers.is_empty() {
-            return Some(Vec::new());
-        }
-        let lines = str::from_utf8(&self.headers).ok()?.strip_prefix("NATS/1.0\r\n")?.strip_suffix("\r\n")?;
-        let is_name = |name: &&str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic());
-        let names = lines.split_terminator("\r\n").map(|line| {
-            line.split_once(':')
-                .filter(|_| !line.contains(['\r', '\n']))
-                .map(|(name, _)| name)
-                .filter(is_name)
-        });
-        names.collect()
-    }
-
     pub fn has_header(&self, name: &str) -> bool {
-        self.header_names().is_some_and(|names| names.contains(&name))
+        headers::are_well_formed(&self.headers) && headers::value(&self.headers, name).is_some()
     }
 
     pub fn header(&self, name: &str) -> Option<String> {
-        let mut lines = str::from_utf8(&self.headers).ok()?.lines();
-        lines.find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
+        headers::value(&self.headers, name).map(str::to_owned)
     }
 
     fn is_deliverable(&self) -> bool {
-        self.subject.is_ascii() && self.header_names().is_some()
+        self.subject.is_ascii() && headers::are_well_formed(&self.headers)
     }
 }
 
 impl Bus {
+    /// Returns once NATS has stored the message, with its sequence.
+    pub(crate) async fn store(
+        &self,
+        subject: String,
+        message: PublishMessage,
+        what: &str,
+    ) -> Result<u64, BusError> {
+        let sent =
+            self.jetstream().send_publish(subject, message).await.map_err(BusError::while_doing(what))?;
+        Ok(sent.await.map_err(BusError::while_doing(what))?.sequence)
+    }
+
     /// The first message from `sequence` on.
     pub(crate) async fn stored_from(
         &self,

@@ -5,7 +5,8 @@ use std::time::Duration;
 use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, StorageType};
 use sandfleet_events::RegionId;
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::subjects::Subjects;
 
 pub(crate) const CLUSTER_REPLICAS: usize = 3;
@@ -22,6 +23,8 @@ const KEEP_HEARTBEATS: Duration = Duration::from_mins(10);
 const MAX_INVENTORIES: i64 = 2048;
 const KEEP_INVENTORIES: Duration = Duration::from_hours(1);
 const KEEP_DECISIONS: Duration = Duration::from_hours(7 * 24);
+/// One for each server.
+const MAX_RESTORE_EVIDENCE: i64 = 64;
 pub(crate) const MAX_DECISIONS: i64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +94,7 @@ impl StreamKind {
             Self::Blobs => Config { allow_direct: true, ..base(subjects.blobs()) },
             Self::Keys => Config { max_messages: 1, ..base(subjects.keys()) },
             Self::Testimonies => Config {
-                max_messages: crate::testimonies::MAX_TESTIMONIES,
+                max_messages: MAX_RESTORE_EVIDENCE,
                 ..latest(subjects.testimonies("*"), Duration::ZERO)
             },
             Self::Claims => queue(subjects.claims("*")),

@@ -7,6 +7,9 @@ use sandfleet_events::{RegionId, TokenId};
 /// Where the parts of JetStream's API are that NATS shares with a token's account.
 pub const SHARED_API: &str = "$SANDFLEET.API";
 
+/// The hub's JetStream domain. A region's is its own name.
+pub const HUB: &str = "hub";
+
 /// [`Subjects::presence`] of all regions.
 pub const EVERY_PRESENCE: &str = "sandfleet.*.presence";
 
@@ -71,6 +74,11 @@ impl Subjects {
     /// An agent asks any server here for a piece of a blob.
     pub fn pieces(&self, worker: impl Display) -> String {
         self.of(format_args!("pieces.{worker}"))
+    }
+
+    /// A server is asked here about uploads and snapshots.
+    pub fn jobs(&self, server: impl Display) -> String {
+        self.of(format_args!("jobs.{server}"))
     }
 
     /// The secret that the region's servers sign with.

@@ -4,20 +4,23 @@ use std::time::Duration;
 
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::response::Response;
+use backon::Retryable;
 use futures::StreamExt;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::peers::{RaftGroup, peer_id};
+use crate::retry::retry_policy;
 use crate::streams::StreamKind;
 
 /// How long a node may take to answer a question to all.
-const PATIENCE: Duration = Duration::from_secs(1);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 /// Once as many have answered as the cluster has members. A node that is no member may have been among them.
-const LAST_CALL: Duration = Duration::from_millis(50);
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(50);
 /// It outlasts an election, which takes NATS up to 9 s.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(12);
 const REMOVAL_RETRY_DELAY: Duration = Duration::from_millis(250);
@@ -66,14 +69,14 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
 impl System {
     async fn ask_node(&self, node: &str, kind: &str, body: Value) -> Option<Value> {
         let asking = self.0.nats.request(format!("$SYS.REQ.SERVER.{node}.{kind}"), body.to_string().into());
-        let answer = tokio::time::timeout(PATIENCE, asking).await.ok()?.ok()?;
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT, asking).await.ok()?.ok()?;
         Some(serde_json::from_slice::<Value>(&answer.payload).ok()?.get_mut("data")?.take())
     }
 
     /// JetStream's report from every node that answers in time.
     async fn reports(&self) -> Result<Vec<Value>, BusError> {
         const WHAT: &str = "ask NATS's nodes";
-        let (inbox, mut give_up_at) = (self.0.nats.new_inbox(), Instant::now() + PATIENCE);
+        let (inbox, mut give_up_at) = (self.0.nats.new_inbox(), Instant::now() + ANSWER_TIMEOUT);
         let mut answers = self.0.nats.subscribe(inbox.clone()).await.map_err(BusError::while_doing(WHAT))?;
         let question = json!({"accounts": true, "streams": true, "raft": true}).to_string();
         let asked = self.0.nats.publish_with_reply("$SYS.REQ.SERVER.PING.JSZ", inbox, question.into());
@@ -88,7 +91,7 @@ impl System {
                     .filter(|report| report["data"].is_object() && report["data"]["disabled"] != true),
             );
             if reports.len() >= expected {
-                give_up_at = give_up_at.min(Instant::now() + LAST_CALL);
+                give_up_at = give_up_at.min(Instant::now() + STRAGGLER_TIMEOUT);
             }
         }
         if reports.is_empty() {
@@ -180,12 +183,10 @@ impl System {
     /// From the cluster, for good. It is no fault if it is no member.
     pub async fn remove_node(&self, id: &str) -> Result<(), BusError> {
         let give_up_at = Instant::now() + REMOVAL_TIMEOUT;
-        loop {
-            match self.try_to_remove_node(id).await {
-                Err(_) if Instant::now() < give_up_at => tokio::time::sleep(REMOVAL_RETRY_DELAY).await,
-                outcome => return outcome,
-            }
-        }
+        (|| self.try_to_remove_node(id))
+            .retry(retry_policy(REMOVAL_RETRY_DELAY, REMOVAL_RETRY_DELAY))
+            .when(move |_| Instant::now() < give_up_at)
+            .await
     }
 
     /// NATS refuses while another change of members is under way, and does not answer during an election.
@@ -215,6 +216,18 @@ impl System {
 
     /// Every client's connection whose user `is_meant` picks, on the nodes that answer.
     pub async fn logins(&self, is_meant: impl Fn(&str) -> bool) -> Result<Vec<Login>, BusError> {
+        self.logins_by("authorized_user", is_meant).await
+    }
+
+    /// Closes the connections that were opened under `name`.
+    pub async fn close_named(&self, name: &str) -> Result<(), BusError> {
+        for login in self.logins_by("name", |own| own == name).await? {
+            self.close(&login).await;
+        }
+        Ok(())
+    }
+
+    async fn logins_by(&self, field: &str, is_meant: impl Fn(&str) -> bool) -> Result<Vec<Login>, BusError> {
         let mut logins = Vec::new();
         for report in self.reports().await? {
             let node = text(&report["server"]["id"]);
@@ -222,8 +235,8 @@ impl System {
                 let question = json!({"auth": true, "offset": offset, "limit": CONNECTIONS_PER_PAGE});
                 let page = self.ask_node(&node, "CONNZ", question).await.unwrap_or_default();
                 let found = items(&page["connections"]).filter_map(|connection| {
-                    let user =
-                        connection["authorized_user"].as_str().filter(|user| is_meant(user))?.to_owned();
+                    connection[field].as_str().filter(|value| is_meant(value))?;
+                    let user = text(&connection["authorized_user"]);
                     Some(Login { user, node: node.clone(), number: connection["cid"].as_u64()? })
                 });
                 logins.extend(found);

@@ -16,7 +16,7 @@ use sandfleet_events::TokenId;
 use secrecy::{ExposeSecret, SecretString};
 use tokio_rustls::TlsConnector;
 
-use crate::connection::BusError;
+use crate::error::BusError;
 use crate::subjects::inbox_of;
 
 /// How a connection is protected.

@@ -9,8 +9,9 @@ use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
 use crate::consumers::QUEUE_CONSUMER;
+use crate::error::BusError;
 use crate::raw::{Delivery, Outgoing, RawConnection};
 use crate::streams::StreamKind;
 

@@ -8,11 +8,13 @@ use async_nats::jetstream::publish::PublishAck;
 use async_nats::jetstream::response::Response;
 use async_nats::{HeaderMap, Request, RequestErrorKind};
 use bytes::Bytes;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use super::{EventLog, FRAME_HEADER, TIMEOUT};
+use super::range::TIMEOUT;
+use super::read::{EventLog, FRAME_HEADER};
 use crate::clocks::CLOCK_HEADER;
 use crate::packing::pack;
+use crate::retry::Backoff;
 
 /// No attempt starts later than this. It allows three that time out.
 const LAST_ATTEMPT: Duration = Duration::from_secs(5);
@@ -45,6 +47,7 @@ impl EventLog {
     pub async fn append(&self, after: u64, frame: Bytes) -> Result<u64, AppendError> {
         let (frame, began) = (pack(frame), Instant::now());
         let mut may_be_stored = false;
+        let mut backoff = Backoff::new(RETRY_DELAY, RETRY_DELAY);
         loop {
             let slot = self.try_append(after, frame.clone()).await?;
             match slot {
@@ -54,7 +57,7 @@ impl EventLog {
                     return if stored.payload == frame { Ok(after + 1) } else { Err(AppendError::Fenced) };
                 }
                 Slot::Taken => return Err(AppendError::Fenced),
-                Slot::Pending | Slot::Reserved => sleep(RETRY_DELAY).await,
+                Slot::Pending | Slot::Reserved => backoff.wait().await,
                 Slot::Unanswered => may_be_stored = true,
             }
             if began.elapsed() > LAST_ATTEMPT {

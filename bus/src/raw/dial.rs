@@ -12,7 +12,8 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWrite
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use crate::connection::{Bus, BusError};
+use crate::connection::Bus;
+use crate::error::BusError;
 use crate::url::NodeAddress;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

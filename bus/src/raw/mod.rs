@@ -7,20 +7,19 @@
 mod dial;
 mod wire;
 
-use std::any::Any;
 use std::io;
 
-use async_nats::Subject;
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::yield_now;
 use tokio::time::timeout;
 
-use crate::connection::{Bus, BusError, PING_INTERVAL};
+use crate::connection::{Bus, PING_INTERVAL};
+use crate::error::BusError;
 use dial::{Socket, dial};
-pub use wire::Delivery;
 use wire::Operation;
+pub use wire::{Delivery, Outgoing};
 
 const READ_BYTES: usize = 64 << 10;
 /// A flood must leave time for other tasks. But on a busy server their round is long, and a reader that took little
@@ -32,22 +31,6 @@ const SHORT_QUEUE: usize = 256;
 const MAX_UNSENT: usize = 65_536;
 /// Past this many, a ping or a pong is on its way already.
 const MAX_UNSENT_COMMANDS: usize = 16;
-
-/// A message to publish.
-pub struct Outgoing {
-    pub subject: Subject,
-    pub reply: Option<Subject>,
-    pub header: Option<(&'static str, String)>,
-    pub payload: Bytes,
-    /// Dropped once the message has left the queue.
-    pub guard: Option<Box<dyn Any + Send>>,
-}
-
-impl Outgoing {
-    pub fn new(subject: Subject, payload: Bytes) -> Self {
-        Self { subject, reply: None, header: None, payload, guard: None }
-    }
-}
 
 pub struct RawConnection {
     route: Route,

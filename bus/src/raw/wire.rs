@@ -1,12 +1,29 @@
 //! The part of NATS's client protocol that a subscriber needs. Only the lengths, which NATS writes itself, must be sound.
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::io::Write;
 
 use async_nats::{Message, Subject};
 use bytes::Bytes;
 
-use super::Outgoing;
+use crate::headers;
+
+/// A message to publish.
+pub struct Outgoing {
+    pub subject: Subject,
+    pub reply: Option<Subject>,
+    pub header: Option<(&'static str, String)>,
+    pub payload: Bytes,
+    /// Dropped once the message has left the queue.
+    pub guard: Option<Box<dyn Any + Send>>,
+}
+
+impl Outgoing {
+    pub fn new(subject: Subject, payload: Bytes) -> Self {
+        Self { subject, reply: None, header: None, payload, guard: None }
+    }
+}
 
 /// What NATS sends.
 pub(super) enum Operation<'a> {
@@ -27,29 +44,12 @@ pub struct Delivery<'a> {
 }
 
 impl<'a> Delivery<'a> {
-    /// None if they are not a plain version line and `Name: value` lines.
-    fn header_lines(&self) -> Option<impl Iterator<Item = Option<(&'a str, &'a str)>> + use<'a>> {
-        let lines = match self.headers {
-            [] => "",
-            headers => str::from_utf8(headers).ok()?.strip_prefix("NATS/1.0\r\n")?.strip_suffix("\r\n")?,
-        };
-        let is_name = |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic());
-        Some(
-            lines.split_inclusive('\n').map(move |line| {
-                line.strip_suffix("\r\n")?.split_once(':').filter(|(name, _)| is_name(name))
-            }),
-        )
-    }
-
     pub fn is_well_formed(&self) -> bool {
-        self.subject.is_ascii()
-            && self.header_lines().is_some_and(|mut lines| lines.all(|line| line.is_some()))
+        self.subject.is_ascii() && headers::are_well_formed(self.headers)
     }
 
-    /// The last one, since NATS adds its own headers after the sender's.
     pub fn header(&self, name: &str) -> Option<&'a str> {
-        let values = self.header_lines()?.flatten().filter(|(own, _)| *own == name);
-        values.last().map(|(_, value)| value.trim())
+        headers::value(self.headers, name)
     }
 
     /// The code and words with which NATS ends or refuses a request. A publisher can forge them, except on a

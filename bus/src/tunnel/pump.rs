@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::try_join;
+use futures::future::{BoxFuture, try_join};
 use futures::{FutureExt, Stream, StreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Notify, mpsc, watch};
+use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
-use super::TunnelError;
-use super::segment::Segment;
+use super::segment::{Segment, TunnelError};
 
 pub(super) const SEGMENT_BYTES: usize = 64 << 10;
 /// A read that fills its buffer gets a larger one next, so an idle tunnel holds little.
@@ -24,8 +24,8 @@ pub(super) const WINDOW: u64 = 512 << 10;
 pub const MIN_WINDOW: u64 = 16 << 10;
 /// A peer may report only each quarter of the widest window, so a sender must be able to run further ahead.
 const MIN_SEND_WINDOW: u64 = WINDOW / 4 + SEGMENT_BYTES as u64;
-const KEEPALIVE: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(15);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub trait Peer {
     fn send(&self, segment: Segment) -> impl Future<Output = Result<(), TunnelError>> + Send;
@@ -36,6 +36,11 @@ pub trait Meter: Send + Sync {
     fn window(&self) -> u64;
 
     fn note(&self, load: Load);
+
+    /// What a segment of this size must wait for before it is sent or delivered, if anything.
+    fn pace(&self, _bytes: usize) -> Option<BoxFuture<'_, ()>> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -147,6 +152,12 @@ impl<P: Peer> Pump<'_, P> {
         });
     }
 
+    async fn pace(&self, bytes: usize) {
+        if let Some(turn) = self.meter.pace(bytes) {
+            turn.await;
+        }
+    }
+
     /// Sets `is_blocked` for as long as `work` has to wait.
     async fn noting_block<T>(&self, is_blocked: &AtomicBool, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
@@ -181,9 +192,17 @@ impl<P: Peer> Pump<'_, P> {
             let room = self.noting_block(&self.is_sending_blocked, self.room_after(offset)).await;
             let mut bytes = Vec::with_capacity(read_bytes);
             // A local stream that fails has no more to say, like one that ends.
-            if reader.as_mut().take(room as u64).read_buf(&mut bytes).await.unwrap_or(0) == 0 {
+            let mut source = reader.as_mut().take(room.min(read_bytes) as u64);
+            let mut length = source.read_buf(&mut bytes).await.unwrap_or(0);
+            if length == 0 {
                 return self.peer.send(Segment::End { offset }).await;
             }
+            // A message costs more than its bytes, so a writer that has filled a small buffer gets a turn to add more.
+            while length >= MIN_WINDOW as usize && source.limit() > 0 {
+                yield_now().await;
+                length = source.read_buf(&mut bytes).now_or_never().and_then(Result::ok).unwrap_or(0);
+            }
+            self.pace(bytes.len()).await;
             read_bytes = (bytes.len() * 4).clamp(FIRST_READ_BYTES, SEGMENT_BYTES);
             let end = offset + bytes.len() as u64;
             self.peer.send(Segment::Data { offset, bytes: bytes.into() }).await?;
@@ -198,6 +217,8 @@ impl<P: Peer> Pump<'_, P> {
     ) -> Result<(), TunnelError> {
         let mut writer = pin!(writer);
         while let Some(bytes) = arrived.recv().await {
+            // The peer's credit follows delivery, so this paces the peer too.
+            self.pace(bytes.len()).await;
             if self.noting_block(&self.is_delivery_blocked, writer.write_all(&bytes)).await.is_err() {
                 // The local side has stopped reading, but what it wrote before must still get through.
                 drop(self.is_sent.subscribe().wait_for(|&is_sent| is_sent).await);
@@ -221,7 +242,7 @@ impl<P: Peer> Pump<'_, P> {
     ) -> TunnelError {
         let (mut inbound, mut arrivals, mut received) = (pin!(inbound), Some(arrivals), 0);
         let error = loop {
-            let segment = match timeout(PATIENCE, inbound.next()).await {
+            let segment = match timeout(SILENCE_TIMEOUT, inbound.next()).await {
                 Ok(Some(Ok(segment))) => segment,
                 Ok(Some(Err(error))) => break error,
                 Ok(None) | Err(_) => break broken("the other end fell silent"),
@@ -269,7 +290,7 @@ impl<P: Peer> Pump<'_, P> {
 
     async fn keep_alive(&self) -> TunnelError {
         loop {
-            sleep(KEEPALIVE).await;
+            sleep(KEEPALIVE_INTERVAL).await;
             if let Err(error) = self.announce().await {
                 return error;
             }
@@ -319,7 +340,7 @@ mod tests {
     async fn a_slow_reader_stops_the_writer_and_gets_every_byte_once() {
         let [(mut a, _), (mut b, outcome)] = tunnel(|_| 2);
         let writing = tokio::spawn(async move { a.write_all(&text(3 << 20)).await });
-        sleep(PATIENCE * 10).await;
+        sleep(SILENCE_TIMEOUT * 10).await;
         assert!(!writing.is_finished());
         let mut read = Vec::new();
         b.read_to_end(&mut read).await.unwrap();
@@ -352,7 +373,7 @@ mod tests {
             pump_within(MIN_WINDOW, &Unmetered, far, at_b.map(Segment::decode), &to_a),
         );
         assert_eq!(outcomes, (Ok(()), Ok(())));
-        assert!(at_near == sent && at_far == sent && began.elapsed() < KEEPALIVE);
+        assert!(at_near == sent && at_far == sent && began.elapsed() < KEEPALIVE_INTERVAL);
         assert!((1..=MIN_WINDOW).contains(&meter.0.load(Relaxed)));
     }
 

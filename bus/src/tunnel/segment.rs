@@ -2,9 +2,15 @@
 
 use bytes::{Buf, Bytes};
 
-use super::TunnelError;
-
 const MAX_REASON_BYTES: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum TunnelError {
+    #[error("its agent is not connected, or runs no commands")]
+    NoAgent,
+    #[error("{0}")]
+    Broken(String),
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Segment {

@@ -43,7 +43,7 @@ enum Source {
     Region(String),
 }
 
-struct Book {
+struct AddressBook {
     entries: HashMap<Source, Entry>,
     began: Instant,
     list: Vec<Ipv4Addr>,
@@ -57,7 +57,7 @@ struct Entry {
     heard_at: Instant,
 }
 
-impl Book {
+impl AddressBook {
     fn new() -> Self {
         let now = Instant::now();
         Self {
@@ -120,7 +120,7 @@ pub(crate) async fn serve(
     let (found, mut own) = watch::channel(Vec::new());
     tokio::spawn(find_own(bus.clone(), system, AddressFinder::new(nats), found));
     Ok(async move {
-        let (mut book, mut beat) = (Book::new(), interval(ADDRESS_INTERVAL));
+        let (mut book, mut beat) = (AddressBook::new(), interval(ADDRESS_INTERVAL));
         beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
@@ -154,7 +154,7 @@ async fn find_own(
     }
 }
 
-async fn announce(book: &mut Book, bus: &Bus, server: ServerId, own: Vec<Ipv4Addr>) {
+async fn announce(book: &mut AddressBook, bus: &Bus, server: ServerId, own: Vec<Ipv4Addr>) {
     book.note(Source::Server(server.clone()), own.clone());
     // While NATS is away nobody can be heard, and afterwards they need time to report.
     if !*bus.is_connected.borrow() {
@@ -172,7 +172,7 @@ async fn announce(book: &mut Book, bus: &Bus, server: ServerId, own: Vec<Ipv4Add
 }
 
 /// NATS lets an agent publish only under its own id, which is the subject's fourth word.
-fn hear_worker(book: &mut Book, message: &Message) {
+fn hear_worker(book: &mut AddressBook, message: &Message) {
     let report = Encoding::MessagePack.decode::<AddressReport>(&message.payload);
     if let (Some(worker), Ok(AddressReport { addresses, .. })) = (message.subject.split('.').nth(3), report) {
         book.note(
@@ -182,7 +182,7 @@ fn hear_worker(book: &mut Book, message: &Message) {
     }
 }
 
-fn hear_server(book: &mut Book, bus: &Bus, message: &Message) {
+fn hear_server(book: &mut AddressBook, bus: &Bus, message: &Message) {
     let Ok(Announcement { server, mut own, workers }) = Encoding::MessagePack.decode(&message.payload) else {
         return bus.drops.note("addresses", "a server's announcement cannot be read");
     };
@@ -199,7 +199,7 @@ fn hear_server(book: &mut Book, bus: &Bus, message: &Message) {
     book.note(Source::Server(server), own);
 }
 
-async fn answer(book: &mut Book, bus: &Bus, Message { reply, payload, .. }: Message) {
+async fn answer(book: &mut AddressBook, bus: &Bus, Message { reply, payload, .. }: Message) {
     match reply
         .filter(|reply| is_inbox(reply))
         .zip(Encoding::MessagePack.decode::<AddressReport>(&payload).ok())
@@ -219,7 +219,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_address_is_listed_until_its_machine_gives_it_up_or_has_long_been_silent() {
         let [a, b, c] = [1, 2, 3].map(|last| Ipv4Addr::new(203, 0, 113, last));
-        let (worker, mut book) = (|id: &str| Source::Worker(id.to_owned()), Book::new());
+        let (worker, mut book) = (|id: &str| Source::Worker(id.to_owned()), AddressBook::new());
         book.note(worker("w1"), vec![a]);
         book.note(worker("w2"), vec![a, b]);
         let first = book.answer(None);

@@ -10,8 +10,10 @@ use sandfleet_events::{ApiError, DataKey, Digest, Fields, KeyStatus, PeerKind, S
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::{Instant, sleep};
 
-use crate::Options;
-use crate::api::{Api, try_again};
+use crate::errors::try_again;
+use crate::logins::Issuer;
+use crate::options::Options;
+use crate::state::{Api, ServerKeys};
 
 pub const REGION_KEY_VARIABLE: &str = "SANDFLEET_REGION_KEY";
 pub const OLD_REGION_KEYS_VARIABLE: &str = "SANDFLEET_OLD_REGION_KEYS";
@@ -21,15 +23,6 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 const LISTENING_TIME: Duration = Duration::from_secs(3);
 /// A data key that was lost this long ago is no longer a matter of health.
 const LOSS_WARNING_TIME: Duration = Duration::from_hours(24);
-
-pub(crate) struct ServerKeys {
-    pub region: RegionKeys,
-    /// The variable that the first comes from.
-    source: Option<&'static str>,
-    /// Set if that is the admin token.
-    token: Option<Digest>,
-    opened: Mutex<Keys>,
-}
 
 impl ServerKeys {
     /// NATS has only the public half of the issuer, and the log only the SHA-256 of the token.
@@ -43,7 +36,7 @@ impl ServerKeys {
             "{REGION_KEY_VARIABLE} must be at least {SHORTEST_KEY} printable characters with no space: \
              make one with `openssl rand -hex 32`"
         );
-        let issuer = options.issuer.as_ref().map(crate::Issuer::seed);
+        let issuer = options.issuer.as_ref().map(Issuer::seed);
         let given = [
             (REGION_KEY_VARIABLE, own),
             ("SANDFLEET_NATS_ISSUER", issuer.as_deref()),
@@ -158,12 +151,12 @@ impl Api {
     }
 }
 
-/// A leader's chore. It moves the ring to a new region key once every server has that.
-pub(crate) async fn tend(api: Arc<Api>, fleet: Fleet) -> BusError {
+/// A leader's task. It moves the ring to a new region key once every server has that.
+pub(crate) async fn maintain(api: Arc<Api>, fleet: Fleet) -> BusError {
     api.recent_key_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     let (began, mut reminder, mut has_taken_over) = (Instant::now(), Reminder::default(), false);
     loop {
-        let tending = async {
+        let maintaining = async {
             if !has_taken_over {
                 take_over_access(&api, &fleet).await?;
                 has_taken_over = true;
@@ -177,7 +170,7 @@ pub(crate) async fn tend(api: Arc<Api>, fleet: Fleet) -> BusError {
             Ok::<_, ApiError>(())
         };
         if api.view.revision() >= 2
-            && let Err(error) = tending.await
+            && let Err(error) = maintaining.await
             && reminder.is_due(&error.message)
         {
             tracing::warn!("the key ring: {error}");

@@ -1,113 +1,65 @@
-//! The server. Private to the project.
+//! The server. Private to the project. Imports run downwards through these layers.
 //!
-//! `leadership` follows the log or leads it. While it leads, `intake` feeds the actors from the bus.
-//! `api` is what callers can do, whether they come by `http` or by request and reply,
-//! and `admission` which of it is taken on.
-//! `history` answers for the past, on a thread of its own.
-//! `logins` tells NATS what each token may do, `autopilot` looks after NATS's peers and the other servers,
-//! `regions` knows of the other regions, and `templates` stores their images.
+//! - `leadership` follows the log or leads it, and `intake` feeds the actors from the bus.
+//! - `http` has the routes, and `api` what callers can do, whether they come by HTTP or by request and reply.
+//! - `logins` tells NATS what each token may do, `autopilot` looks after NATS's peers and the other servers, `regions`
+//!   keeps in touch with the other regions, and `templates` stores images.
+//! - `state` holds what all of those share.
+//! - `data_plane` carries calls to sandboxes, `admission` decides which requests are taken on, and `history` answers
+//!   for the past. None of them knows who leads.
 
 mod addresses;
 mod admission;
 mod api;
 mod autopilot;
 mod clock;
+mod clock_sync;
 mod config;
+mod data_plane;
+mod errors;
+mod fold;
 mod history;
 mod http;
 mod intake;
 mod keys;
+mod lane;
 mod leadership;
+mod log_end;
 mod logins;
 mod metrics;
+mod options;
 mod regions;
 mod revision;
 mod snapshots;
+mod state;
 mod store;
 mod templates;
+mod tokens;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use sandfleet_actors::{RemoteExpander, Settings};
-use sandfleet_bus::internal::{Bus, HUB, NatsUrl, System};
-use sandfleet_events::{Digest, RegionId};
-use secrecy::{ExposeSecret, SecretString};
+use sandfleet_bus::internal::{Bus, HUB, System};
+use sandfleet_events::Digest;
+use secrecy::ExposeSecret;
 
-use api::Api;
 use autopilot::Identity;
 pub use config::{read_settings, read_toml};
 pub use keys::{OLD_REGION_KEYS_VARIABLE, REGION_KEY_VARIABLE};
 use leadership::Leadership;
 pub use logins::Issuer;
+pub use options::Options;
 pub use snapshots::read_base;
+use state::{Api, ServerKeys};
 
-const SHORTEST_SAFE_TOKEN: usize = 16;
 /// How long a stopping server may take to hand over.
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(1);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(1);
 /// After that it answers for this long, so that requests under way are finished by the next leader.
 const LINGER: Duration = Duration::from_millis(500);
 /// How long a stopping server lets commands, copies and connections to ports go on. Kubernetes allows 30 s by default.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
-
-pub struct Options {
-    pub nats: NatsUrl,
-    /// As a user of the system account.
-    pub nats_system: Option<NatsUrl>,
-    /// With it, tokens can log in to NATS.
-    pub issuer: Option<Issuer>,
-    pub region: RegionId,
-    pub listen: SocketAddr,
-    /// The certificate chain and its key, in PEM.
-    pub tls: Option<(PathBuf, PathBuf)>,
-    pub name: String,
-    pub upgrade_version: Option<String>,
-    pub settings: Settings,
-    /// What `grpc` stands for among a pool's expanders.
-    pub expander: Option<Arc<dyn RemoteExpander>>,
-    /// Becomes the first token, if the log has none.
-    pub admin_token: Option<SecretString>,
-    /// With none, the issuer stands in, or else the admin token.
-    pub region_key: Option<SecretString>,
-    /// Separated by white space.
-    pub old_region_keys: Option<SecretString>,
-}
-
-impl Options {
-    fn check(&self) -> anyhow::Result<()> {
-        if let Some(token) = &self.admin_token {
-            let token = token.expose_secret().trim();
-            let is_printable = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
-            ensure!(
-                is_printable,
-                "SANDFLEET_ADMIN_TOKEN must be printable ASCII with no space: try `openssl rand -hex 24`"
-            );
-            if token.len() < SHORTEST_SAFE_TOKEN {
-                tracing::warn!(
-                    "SANDFLEET_ADMIN_TOKEN is short enough to guess: make one with `openssl rand -hex 24`"
-                );
-            }
-        }
-        keys::ServerKeys::of(self)?;
-        let (listen, is_trusted) = (self.listen, self.nats.security().allow_plaintext);
-        ensure!(
-            self.tls.is_some() || listen.ip().is_loopback() || is_trusted,
-            "tokens would reach {listen} in the clear: pass --tls-cert and --tls-key, or --allow-plaintext"
-        );
-        ensure!(
-            self.nats.token().is_none(),
-            "a server cannot log in to NATS with a token: use the user and password"
-        );
-        ensure!(
-            self.issuer.is_none() || self.nats_system.is_some(),
-            "SANDFLEET_NATS_ISSUER needs SANDFLEET_NATS_SYSTEM, or a revoked token would stay connected: set both"
-        );
-        Ok(())
-    }
-}
 
 /// A server that has its port, and does not serve yet.
 pub struct Server {
@@ -118,6 +70,7 @@ pub struct Server {
 impl Server {
     pub fn bind(options: Options) -> anyhow::Result<Self> {
         options.check()?;
+        ServerKeys::of(&options)?;
         let listener = http::Listener::bind(options.listen, options.tls.as_ref())?;
         Ok(Self { options, listener })
     }
@@ -129,42 +82,37 @@ impl Server {
     /// Returns once it has handed over after `stop`, or for a fault that needs an operator.
     pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let (address, api) = (self.address()?, Arc::new(Api::new(self.options.region.clone())));
-        let routes = http::Routes::new(Arc::clone(&api)).with_e2b(&self.options.settings);
-        tokio::spawn(self.listener.serve(routes.clone()));
+        let gate = http::Gate::new(Arc::clone(&api), &self.options.settings);
+        tokio::spawn(self.listener.serve(gate.clone()));
         let stopping = async {
             stop.await;
             let give_up_at = tokio::time::Instant::now() + DRAIN_TIMEOUT;
             // With nobody to hand over to, it leads meanwhile, so that leases can be renewed.
-            if !api.has_colleagues() {
-                api.tunnels.drain(give_up_at).await;
+            if !api.has_other_servers() {
+                api.data_plane.drain(give_up_at).await;
             }
-            let _ = tokio::time::timeout(HANDOVER_PATIENCE, api.leave()).await;
-            if api.has_colleagues() {
+            let _ = tokio::time::timeout(HANDOVER_TIMEOUT, api.leave()).await;
+            if api.has_other_servers() {
                 tokio::time::sleep(LINGER).await;
-                api.tunnels.drain(give_up_at).await;
+                api.data_plane.drain(give_up_at).await;
             }
             tokio::time::sleep(LINGER / 10).await;
-            let _ = tokio::time::timeout(HANDOVER_PATIENCE, autopilot::say_goodbye(&api)).await;
+            let _ = tokio::time::timeout(HANDOVER_TIMEOUT, autopilot::say_goodbye(&api)).await;
         };
         tokio::select! {
-            outcome = work(self.options, address, &api, routes) => outcome,
+            outcome = work(self.options, address, &api, gate) => outcome,
             () = stopping => Ok(()),
         }
     }
 }
 
-async fn work(
-    options: Options,
-    address: SocketAddr,
-    api: &Arc<Api>,
-    routes: http::Routes,
-) -> anyhow::Result<()> {
-    let keys = keys::ServerKeys::of(&options)?;
+async fn work(options: Options, address: SocketAddr, api: &Arc<Api>, gate: http::Gate) -> anyhow::Result<()> {
+    let keys = ServerKeys::of(&options)?;
     api.server_keys.get_or_init(|| keys);
     api.store.settings.get_or_init(|| options.settings.snapshots.clone());
     let Options { nats, nats_system, issuer, region, name, upgrade_version, settings, expander, .. } =
         options;
-    let connection_name = format!("sandfleet server {}", api.server);
+    let connection_name = state::connection_name(&api.server);
     let bus = Bus::connect_patiently(&nats, &region, &connection_name).await?;
     if !bus.nats.server_info().auth_required {
         ensure!(
@@ -190,12 +138,13 @@ async fn work(
     let identity = Identity { name, address, upgrade_version };
     let bulk = bus.data_connection("bulk").await?;
     templates::start(api, &bulk, &settings).await?;
-    api.tunnels.attach(bus.data_connection("tunnels").await?);
     let forwarding = bus.sibling_patiently("forwarding").await?;
+    api.data_plane.connect(&forwarding).await?;
     api.attach(bus.clone(), forwarding.clone(), bulk, system.clone()).await?;
     api.history.start(nats.clone(), region.clone()).context("cannot start the thread for history")?;
-    tokio::spawn(http::serve_servers(&forwarding, &api.server, routes).await?);
-    tokio::spawn(clock::watch_nats(Arc::clone(api)));
+    tokio::spawn(http::serve_servers(&forwarding, &api.server, gate).await?);
+    tokio::spawn(intake::serve_guest_calls(Arc::clone(api), bus.clone()));
+    tokio::spawn(clock_sync::watch_nats(Arc::clone(api)));
     tokio::spawn(addresses::serve(forwarding.clone(), system.clone(), &nats, api.server.clone()).await?);
     tokio::spawn(store::watch(Arc::clone(api)));
     tokio::spawn(regions::exchange(Arc::clone(api), bus.clone()).await?);

@@ -1,47 +1,23 @@
 //! The revision gate. A leader writes nothing new until every server and region that reads its log can read it.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::BusError;
 use sandfleet_events::REVISION;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use crate::api::Api;
+use crate::state::Api;
 
-/// An older server that has fallen silent may only be restarting, so it holds the gate for this long.
-pub(crate) const HOLD_TIME: Duration = Duration::from_secs(30);
 /// Every server and region that lives has spoken several times by then.
 const LISTENING_TIME: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-const MAX_SERVERS: usize = 256;
-
-/// When each server of an earlier revision was last heard, by its name and address. Those outlast a restart.
-#[derive(Default)]
-pub(crate) struct OlderServers(Mutex<BTreeMap<String, Instant>>);
-
-impl OlderServers {
-    fn recent(&self) -> MutexGuard<'_, BTreeMap<String, Instant>> {
-        let mut servers = self.0.lock().expect("nothing panics under this lock");
-        servers.retain(|_, heard_at| heard_at.elapsed() < HOLD_TIME);
-        servers
-    }
-
-    pub fn hear(&self, server: String, reads_revision: u32) {
-        let mut servers = self.recent();
-        servers.remove(&server);
-        if reads_revision < REVISION && servers.len() < MAX_SERVERS {
-            servers.insert(server, Instant::now());
-        }
-    }
-}
 
 impl Api {
     /// Those who are known to read only an earlier revision.
     fn older_readers(&self) -> Vec<String> {
-        let servers: Vec<_> = self.older_servers.recent().keys().cloned().collect();
+        let servers = self.older_servers.names();
         let regions = self.regions.older().into_iter().map(|region| format!("region {region}"));
         servers.into_iter().chain(regions).collect()
     }
@@ -69,7 +45,7 @@ impl Api {
     }
 }
 
-/// A leader's chore. Its connection is as old as its term, so it has heard everyone who lives.
+/// A leader's task. Its connection is as old as its term, so it has heard everyone who lives.
 pub(crate) async fn raise_when_all_can_read(api: Arc<Api>, fleet: Fleet) -> BusError {
     if api.view.revision() < REVISION {
         sleep(LISTENING_TIME).await;

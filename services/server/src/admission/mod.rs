@@ -5,16 +5,17 @@
 
 mod rates;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::{ConcurrencyLimit, FairShares, Party, Share, text_bytes};
+use sandfleet_actors::{ConcurrencyLimit, FairShares, Party, Share, View, text_bytes};
 use sandfleet_bus::internal::Drops;
 use sandfleet_events::{ApiError, Role, SandboxId, SandboxKey, TenantId, Token, Wait};
-use strum::{EnumCount, IntoStaticStr, VariantArray};
+use strum::{EnumCount, VariantArray};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
-use crate::api::Api;
+use crate::lane::Lane;
 use crate::metrics::ACTIVITY;
 use rates::{Meter, Rates, Spending};
 
@@ -25,37 +26,6 @@ const RETRIES_AT_ONCE: u32 = 256;
 /// Text grows in JSON by its escapes.
 const ANSWER_GROWTH: usize = 2;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
-
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, EnumCount, IntoStaticStr, VariantArray, strum::VariantNames,
-)]
-#[strum(serialize_all = "snake_case")]
-pub(crate) enum Lane {
-    /// Heartbeats and reports.
-    Agents,
-    /// Everything about workers, pools, tokens and settings.
-    Operator,
-    /// Renewals, releases, pauses and resumptions.
-    Leases,
-    Claims,
-    /// Commands, files, ports, and reads of one thing.
-    Calls,
-    /// Lists, history and feeds.
-    History,
-    /// Calls that cannot be checked at once: signed URLs, and tokens of another region.
-    Unverified,
-}
-
-impl Lane {
-    /// One party gets half of it at most.
-    fn capacity(self) -> usize {
-        match self {
-            Self::Agents | Self::Claims | Self::Calls => 128 << 20,
-            Self::Operator | Self::Leases | Self::History => 64 << 20,
-            Self::Unverified => 32 << 20,
-        }
-    }
-}
 
 /// Work that may look at every sandbox, or at the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, VariantArray)]
@@ -76,7 +46,17 @@ impl Queue {
     }
 }
 
+/// `named` gives the tenant that the request names.
+pub(crate) fn party_of(token: &Token, named: impl FnOnce() -> Option<TenantId>) -> Party {
+    match (&token.tenant, token.role) {
+        (Some(tenant), _) => Party::Tenant(tenant.clone()),
+        (None, Role::Admin) => Party::Admins(named().unwrap_or_default()),
+        (None, _) => Party::Token(token.id.clone()),
+    }
+}
+
 pub(crate) struct Admission {
+    view: Arc<View>,
     memory: [FairShares; Lane::COUNT],
     queues: [ConcurrencyLimit; Queue::COUNT],
     refusals: ConcurrencyLimit,
@@ -86,9 +66,10 @@ pub(crate) struct Admission {
     warnings: Drops,
 }
 
-impl Default for Admission {
-    fn default() -> Self {
+impl Admission {
+    pub fn new(view: Arc<View>) -> Self {
         Self {
+            view,
             memory: std::array::from_fn(|lane| FairShares::new(Lane::VARIANTS[lane].capacity())),
             queues: std::array::from_fn(|queue| {
                 ConcurrencyLimit::new(Queue::VARIANTS[queue].turns_of_each_party())
@@ -100,18 +81,7 @@ impl Default for Admission {
             warnings: Drops::default(),
         }
     }
-}
 
-/// `named` gives the tenant that the request names.
-pub(crate) fn party_of(token: &Token, named: impl FnOnce() -> Option<TenantId>) -> Party {
-    match (&token.tenant, token.role) {
-        (Some(tenant), _) => Party::Tenant(tenant.clone()),
-        (None, Role::Admin) => Party::Admins(named().unwrap_or_default()),
-        (None, _) => Party::Token(token.id.clone()),
-    }
-}
-
-impl Admission {
     /// Counts a refusal, and now and then tells the operator whose it was.
     pub fn refuse(&self, lane: Lane, message: String) -> ApiError {
         let (refusal, name) = (ApiError::overloaded(message), <&str>::from(lane));
@@ -160,9 +130,7 @@ impl Admission {
             )
         })
     }
-}
 
-impl Api {
     /// `overhead` is the memory that the request takes besides its body.
     pub fn admit(
         &self,
@@ -171,8 +139,8 @@ impl Api {
         overhead: usize,
         body_bytes: usize,
     ) -> Result<Share, ApiError> {
-        let share = self.admission.memory[lane as usize].try_take(party, overhead + body_bytes);
-        let share = share.ok_or_else(|| self.admission.refuse_for_memory(party, lane))?;
+        let share = self.memory[lane as usize].try_take(party, overhead + body_bytes);
+        let share = share.ok_or_else(|| self.refuse_for_memory(party, lane))?;
         self.spend(party, lane, Spending { requests: 1, bytes: body_bytes })?;
         Ok(share)
     }
@@ -190,7 +158,7 @@ impl Api {
     /// For a further part of a body whose length was not declared.
     pub fn admit_more(&self, party: &Party, lane: Lane, share: &Share, bytes: usize) -> Result<(), ApiError> {
         if !share.try_grow(bytes) {
-            return Err(self.admission.refuse_for_memory(party, lane));
+            return Err(self.refuse_for_memory(party, lane));
         }
         self.spend(party, lane, Spending { requests: 0, bytes })
     }
@@ -198,13 +166,13 @@ impl Api {
     /// The rate is that at which claims were stored, so a backlog that gathered in an outage is not refused.
     pub fn admit_queued(&self, tenant: &TenantId, bytes: usize, stored_at: Duration) -> Result<(), ApiError> {
         let spent = self.spend_at(tenant, Meter::WorkQueue, Spending { requests: 1, bytes }, stored_at);
-        spent.map_err(|why| self.admission.refuse(Lane::Claims, why))
+        spent.map_err(|why| self.refuse(Lane::Claims, why))
     }
 
     fn spend(&self, party: &Party, lane: Lane, spending: Spending) -> Result<(), ApiError> {
         let Party::Tenant(tenant) = party else { return Ok(()) };
-        let spent = self.spend_at(tenant, Meter::Lane(lane), spending, self.admission.began.elapsed());
-        spent.map_err(|why| self.admission.refuse(lane, why))
+        let spent = self.spend_at(tenant, Meter::Lane(lane), spending, self.began.elapsed());
+        spent.map_err(|why| self.refuse(lane, why))
     }
 
     fn spend_at(
@@ -215,7 +183,7 @@ impl Api {
         now: Duration,
     ) -> Result<(), String> {
         let Some(limits) = self.view.limits_of(tenant) else { return Ok(()) };
-        self.admission.rates.spend(tenant, meter, &limits, spending, now)
+        self.rates.spend(tenant, meter, &limits, spending, now)
     }
 }
 
@@ -227,7 +195,7 @@ mod tests {
 
     #[test]
     fn a_retried_renewal_waits_behind_no_retried_claim() {
-        let (admission, party) = (Admission::default(), Party::Tenant(TenantId::default()));
+        let (admission, party) = (Admission::new(Arc::default()), Party::Tenant(TenantId::default()));
         let retry = |lane| admission.wait_for_retry(&party, lane).now_or_never();
         let _turns: Vec<_> = (0..RETRIES_AT_ONCE).map(|_| retry(Lane::Claims).unwrap()).collect();
         assert!(retry(Lane::Claims).is_none());

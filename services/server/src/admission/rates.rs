@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sandfleet_events::{TenantId, TenantLimits};
 
-use super::Lane;
+use crate::lane::Lane;
 
 /// Only deleted tenants can bring the table to this size. It then starts again.
 const MAX_METERS: usize = 100_000;

@@ -8,23 +8,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use sandfleet_actors::{ConcurrencyLimit, FairShares, Party, Position, text_bytes};
-use sandfleet_bus::internal::{BusError, EventLog};
+use sandfleet_actors::{Party, Position, text_bytes};
+use sandfleet_bus::internal::{Backoff, BusError, EventLog};
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{ApiError, Event, FeedFilter, FeedItem, SandboxChange, TokenId};
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::TryRecvError;
-use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, SemaphorePermit, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit, mpsc};
 use tokio::task::yield_now;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
-use super::{Api, Freshness, try_again};
-use crate::admission::{Lane, party_of};
+use crate::admission::party_of;
+use crate::errors::try_again;
+use crate::lane::Lane;
+use crate::state::{Api, Freshness};
 
-/// One party gets half of them at most.
-const MAX_FEEDS: usize = 2048;
-/// Parties that replay at the same moment.
-const MAX_REPLAYS: usize = 4;
 /// After this long a replay lets go of its frames, and the next has its turn.
 const REPLAY_TURN: Duration = Duration::from_millis(250);
 /// A replay asks for about this much at once, and for at most so many frames.
@@ -38,27 +36,6 @@ const LIVE_TIMEOUT: Duration = Duration::from_secs(1);
 const BATCH_BYTES: usize = 32 << 10;
 /// About what an item takes in memory, besides its user's text.
 const ITEM_BYTES: usize = 1 << 10;
-
-pub(super) struct Feeds {
-    open: FairShares,
-    /// So that a party's feeds use one core at most, however many they are.
-    selecting: ConcurrencyLimit,
-    replaying: ConcurrencyLimit,
-    replays: Semaphore,
-    log: OnceCell<EventLog>,
-}
-
-impl Default for Feeds {
-    fn default() -> Self {
-        Self {
-            open: FairShares::new(MAX_FEEDS),
-            selecting: ConcurrencyLimit::new(1),
-            replaying: ConcurrencyLimit::new(1),
-            replays: Semaphore::new(MAX_REPLAYS),
-            log: OnceCell::new(),
-        }
-    }
-}
 
 struct ReplayTurn<'a> {
     log: &'a EventLog,
@@ -159,6 +136,7 @@ impl Follower {
     async fn run(mut self, follow: bool) -> Result<(), BusError> {
         let mut end = self.api.view.position();
         let mut failing_since = None;
+        let mut backoff = Backoff::new(REPLAY_RETRY_DELAY, 2 * REPLAY_RETRY_DELAY);
         loop {
             // No frame is fetched or kept for a reader that has not taken the last batch.
             drop(self.batches.reserve().await);
@@ -173,7 +151,7 @@ impl Follower {
                 Err(BusError::Unavailable(_))
                     if failing_since.get_or_insert_with(Instant::now).elapsed() < REPLAY_TIMEOUT =>
                 {
-                    sleep(REPLAY_RETRY_DELAY).await;
+                    backoff.wait().await;
                 }
                 Err(error) => return Err(error),
             }

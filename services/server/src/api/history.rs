@@ -2,8 +2,8 @@
 
 use sandfleet_events::{ApiError, Timestamp};
 
-use super::{Api, Freshness};
 use crate::history::{Json, Question, Subject};
+use crate::state::{Api, Freshness};
 
 impl Api {
     pub async fn look_at(

@@ -7,18 +7,19 @@ use sandfleet_actors::{Caller, Changes, Control};
 use sandfleet_events::{ApiError, Peer, PeerKind, RaftConfiguration};
 use tokio::time::{Instant, timeout};
 
-use super::{Api, Freshness, try_again};
-use crate::autopilot::{self, Survey};
+use crate::autopilot;
+use crate::errors::try_again;
+use crate::state::{Api, Freshness, Survey};
 
-const SURVEY_PATIENCE: Duration = Duration::from_secs(8);
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(3);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(8);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Api {
     /// One that began after this call, or failing that the last.
     pub async fn new_survey(&self) -> Arc<Survey> {
         let (asked_at, mut surveys) = (Some(Instant::now()), self.survey.subscribe());
         self.survey_wanted.notify_one();
-        drop(timeout(SURVEY_PATIENCE, surveys.wait_for(|survey| survey.began >= asked_at)).await);
+        drop(timeout(SURVEY_TIMEOUT, surveys.wait_for(|survey| survey.began >= asked_at)).await);
         Arc::clone(&surveys.borrow())
     }
 
@@ -63,7 +64,7 @@ impl Api {
         // It is removed even if this cannot be logged, as when the peer was the one that this server used.
         let reason = "an operator asked".to_owned();
         let _ = fleet.control(Control::NotePeerRemoved { peer: peer.name.clone(), reason }).await;
-        let give_up_at = Instant::now() + SURVEY_PATIENCE;
+        let give_up_at = Instant::now() + SURVEY_TIMEOUT;
         while Instant::now() < give_up_at
             && self.new_survey().await.peers.iter().any(|other| other.id == peer.id)
         {}
@@ -72,7 +73,7 @@ impl Api {
 
     /// One late beat makes a voter unhealthy for a moment, which is no reason to refuse.
     async fn check_removal(&self, peer: &Peer, mut survey: Arc<Survey>) -> Result<(), ApiError> {
-        let (settings, give_up_at) = (self.view.autopilot().settings, Instant::now() + RECOVERY_PATIENCE);
+        let (settings, give_up_at) = (self.view.autopilot().settings, Instant::now() + RECOVERY_TIMEOUT);
         loop {
             let verdict = survey.check_removal(peer, &settings);
             if verdict.is_ok() || survey.health(&settings).healthy || Instant::now() >= give_up_at {

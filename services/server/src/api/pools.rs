@@ -6,7 +6,8 @@ use sandfleet_actors::{Caller, Reported};
 use sandfleet_events::executor::Inventory;
 use sandfleet_events::{ApiError, PoolId};
 
-use super::{Api, try_again};
+use crate::errors::try_again;
+use crate::state::Api;
 
 /// Covers the `scale_in`s that a broken consumer held back, and skew against NATS's clock.
 /// An older one is decided again after `boot_timeout`.

@@ -1,10 +1,9 @@
 //! Claiming, reading, renewing and releasing sandboxes.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt};
-use sandfleet_actors::{Caller, LeaseChange, SandboxFilter, SandboxRecord, View};
+use sandfleet_actors::{Caller, LeaseChange, SandboxFilter, SandboxRecord};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT};
 use sandfleet_events::agent::LEASE_GRACE;
 use sandfleet_events::{
@@ -12,9 +11,10 @@ use sandfleet_events::{
     TenantId, ValidClaim,
 };
 
-use super::guest::FROZEN;
-use super::{Api, Freshness, try_again};
+use crate::data_plane::FROZEN;
+use crate::errors::try_again;
 use crate::metrics::ACTIVITY;
+use crate::state::{Api, Freshness};
 
 const MAX_TIMEOUT: Duration = Duration::from_hours(1);
 const RELEASES_AT_ONCE: usize = 1024;
@@ -161,19 +161,5 @@ impl Api {
         let mut page = self.scan(freshness, move |view| view.list_sandboxes(&filter)).await??;
         page.items.iter_mut().for_each(|sandbox| note_if_frozen(sandbox, freshness));
         Ok(page)
-    }
-
-    pub async fn scan<T: Send + 'static>(
-        &self,
-        freshness: Freshness,
-        scan: impl FnOnce(&View) -> T + Send + 'static,
-    ) -> Result<T, ApiError> {
-        self.read(freshness).await?;
-        let (view, turn) = (Arc::clone(&self.view), Arc::clone(&self.scans).acquire_owned().await);
-        let scanning = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            scan(&view)
-        });
-        scanning.await.map_err(try_again)
     }
 }

@@ -2,7 +2,8 @@
 
 use sandfleet_events::{ApiError, TenantId};
 
-use super::{Api, try_again};
+use crate::errors::try_again;
+use crate::state::Api;
 
 impl Api {
     /// A queued claim names only a tenant, so it must not be left for the next one of that name.

@@ -1,227 +1,37 @@
-//! Tunnels to sandboxes: how many may be open, what they may hold, and why one broke.
+//! The data plane's calls that copies of a sandbox need.
 
-use std::collections::HashMap;
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::time::Duration;
+use std::sync::Arc;
 
-use sandfleet_actors::{Receipt, SandboxRecord, View};
-use sandfleet_bus::internal::{Bus, Tunnel, TunnelError, TunnelRequest};
-use sandfleet_events::{ApiError, ErrorCode, SandboxKey, TenantId, Uid};
-use tokio::sync::watch;
-use tokio::task::JoinHandle;
-use tokio::time::{Instant, timeout, timeout_at};
-use tokio_util::sync::CancellationToken;
+use sandfleet_actors::{Receipt, SandboxRecord};
+use sandfleet_bus::internal::{Tunnel, TunnelRequest};
+use sandfleet_events::{ApiError, SandboxKey};
+use serde::de::DeserializeOwned;
 
-use super::Api;
-use super::budget::Budget;
-use super::meter::TunnelMeter;
-
-/// When a stream breaks, the reason may take this long to reach the log.
-pub(crate) const END_PATIENCE: Duration = Duration::from_secs(1);
-pub(super) const NO_ANSWER: &str = "it gave no answer";
-
-const MAX_OF_SANDBOX: usize = 256;
-const MAX_OF_TENANT: usize = 4096;
-const MAX_OF_SERVER: usize = 16_384;
-/// The last of the server's tunnels are for tenants that have no more than one sandbox may.
-const RESERVED_TUNNELS: usize = 4096;
-const TENANT_TRANSIT_BYTES: usize = 96 << 20;
-const SERVER_TRANSIT_BYTES: usize = 128 << 20;
-const TENANT_RESULT_BYTES: usize = 16 << 20;
-const SERVER_RESULT_BYTES: usize = 48 << 20;
-
-#[derive(Clone)]
-pub(crate) struct Tunnels {
-    /// A connection of their own, so that no append or heartbeat waits behind their bytes.
-    bus: Arc<OnceLock<Bus>>,
-    counts: Arc<Mutex<Counts>>,
-    calls: watch::Sender<()>,
-    /// For requests, and for what has backed up in tunnels.
-    pub(super) transit: Budget,
-    /// For the results of `exec`.
-    pub(super) results: Budget,
-}
-
-/// A stopping server waits until none is left.
-pub(super) type OpenCall = watch::Receiver<()>;
-
-#[derive(Default)]
-struct Counts {
-    all: usize,
-    of_sandbox: HashMap<Uid, usize>,
-    of_tenant: HashMap<TenantId, TenantCount>,
-}
-
-#[derive(Default)]
-struct TenantCount {
-    open: usize,
-    busy: Arc<AtomicUsize>,
-}
-
-/// One tunnel's place in the counts.
-struct Pass {
-    tunnels: Tunnels,
-    tenant: TenantId,
-    sandbox: Uid,
-    busy: Arc<AtomicUsize>,
-}
-
-impl Default for Tunnels {
-    fn default() -> Self {
-        Self {
-            bus: Arc::default(),
-            counts: Arc::default(),
-            calls: watch::Sender::new(()),
-            transit: Budget::new(TENANT_TRANSIT_BYTES, SERVER_TRANSIT_BYTES),
-            results: Budget::new(TENANT_RESULT_BYTES, SERVER_RESULT_BYTES),
-        }
-    }
-}
-
-impl Tunnels {
-    pub fn attach(&self, bus: Bus) {
-        self.bus.get_or_init(|| bus);
-    }
-
-    pub(super) fn begin_call(&self) -> OpenCall {
-        self.calls.subscribe()
-    }
-
-    /// Returns once no call to a sandbox is under way, or at `give_up_at`.
-    pub async fn drain(&self, give_up_at: Instant) {
-        if !self.calls.is_closed() {
-            tracing::info!("stopping once the open calls to sandboxes have ended");
-            let _ = timeout_at(give_up_at, self.calls.closed()).await;
-        }
-    }
-
-    fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.counts.lock().expect("a panic ends the process")
-    }
-
-    /// So that no sandbox takes all of its agent's tunnels, and no few tenants all of the server's.
-    fn pass(&self, tenant: &TenantId, sandbox: Uid) -> Result<Pass, ApiError> {
-        let mut counts = self.counts();
-        let of_tenant = counts.of_tenant.get(tenant).map_or(0, |count| count.open);
-        let reserved = if of_tenant < MAX_OF_SANDBOX { 0 } else { RESERVED_TUNNELS };
-        for (who, open, most) in [
-            ("the sandbox", counts.of_sandbox.get(&sandbox).copied().unwrap_or(0), MAX_OF_SANDBOX),
-            ("the tenant", of_tenant, MAX_OF_TENANT),
-            ("this server", counts.all, MAX_OF_SERVER - reserved),
-        ] {
-            if open >= most {
-                return Err(ApiError::overloaded(format!("{who} has {open} streams open: try again later")));
-            }
-        }
-        counts.all += 1;
-        *counts.of_sandbox.entry(sandbox).or_default() += 1;
-        let count = counts.of_tenant.entry(tenant.clone()).or_default();
-        count.open += 1;
-        Ok(Pass { tunnels: self.clone(), tenant: tenant.clone(), sandbox, busy: Arc::clone(&count.busy) })
-    }
-
-    /// Cancelling `cut` breaks the tunnel. It is also cancelled from here, when the tunnel's memory is needed.
-    pub(super) async fn open(
-        &self,
-        view: &View,
-        sandbox: &SandboxRecord,
-        request: TunnelRequest,
-        cut: CancellationToken,
-    ) -> Result<Tunnel, ApiError> {
-        let pass = self.pass(&sandbox.key.tenant, sandbox.uid)?;
-        let worker = sandbox.worker().and_then(|worker| view.worker(worker).ok());
-        let agent = worker.and_then(|worker| worker.status.instance.map(|instance| (worker.id, instance)));
-        let (worker, instance) = agent
-            .ok_or_else(|| ApiError::not_found(format!("the worker of sandbox {} is gone", sandbox.key)))?;
-        let bus = self.bus.get().filter(|bus| *bus.is_connected.borrow());
-        let bus = bus.ok_or_else(|| unreachable_sandbox(&sandbox.key, "this server cannot reach NATS"))?;
-
-        let holding = self.transit.open(&sandbox.key.tenant);
-        let evicted = holding.until_cut();
-        let meter = TunnelMeter::new(holding, Arc::clone(&pass.busy));
-        let until_cut = async move {
-            let _pass = pass;
-            tokio::select! {
-                () = cut.cancelled() => "its caller has given up".to_owned(),
-                error = evicted => {
-                    cut.cancel();
-                    error.message
-                }
-            }
-        };
-
-        let tunnel =
-            Tunnel::open(bus, &worker, &instance, Uid(rand::random()), request, meter, until_cut).await;
-        tunnel.map_err(|error| unreachable_sandbox(&sandbox.key, &error.to_string()))
-    }
-}
-
-impl Drop for Pass {
-    fn drop(&mut self) {
-        let mut counts = self.tunnels.counts();
-        counts.all -= 1;
-        match counts.of_sandbox.get_mut(&self.sandbox) {
-            Some(open @ 2..) => *open -= 1,
-            _ => drop(counts.of_sandbox.remove(&self.sandbox)),
-        }
-        match counts.of_tenant.get_mut(&self.tenant) {
-            Some(TenantCount { open: open @ 2.., .. }) => *open -= 1,
-            _ => drop(counts.of_tenant.remove(&self.tenant)),
-        }
-    }
-}
+pub(super) use crate::data_plane::{NO_ANSWER, unreachable_sandbox, why_it_broke};
+use crate::state::Api;
 
 impl Api {
-    pub(super) async fn open_tunnel(
+    pub async fn once_started(&self, key: &SandboxKey) -> Result<Arc<SandboxRecord>, ApiError> {
+        self.data_plane.once_started(key).await
+    }
+
+    pub async fn open_tunnel(
         &self,
         sandbox: &SandboxRecord,
         request: TunnelRequest,
     ) -> Result<Tunnel, ApiError> {
-        self.tunnels.open(&self.view, sandbox, request, CancellationToken::new()).await
+        self.data_plane.open_tunnel(sandbox, request).await
     }
 
-    /// The likeliest reason for a broken stream is that the sandbox has ended.
+    pub async fn ask_agent<T: DeserializeOwned>(
+        &self,
+        sandbox: &SandboxRecord,
+        request: TunnelRequest,
+    ) -> Result<Result<T, String>, ApiError> {
+        self.data_plane.ask_agent(sandbox, request).await
+    }
+
     pub async fn explain(&self, sandbox: &Receipt, why: &str) -> ApiError {
-        let latest = self.view.wait_for(sandbox, END_PATIENCE, |sandbox| sandbox.ending().is_some()).await;
-        latest
-            .ok()
-            .and_then(|latest| latest.refusal_if_over())
-            .unwrap_or_else(|| unreachable_sandbox(&sandbox.key, why))
-    }
-}
-
-pub(super) fn unreachable_sandbox(key: &SandboxKey, why: &str) -> ApiError {
-    ApiError::new(ErrorCode::SandboxUnreachable, format!("cannot reach sandbox {key}: {why}"))
-}
-
-pub(super) async fn why_it_broke(outcome: JoinHandle<Result<(), TunnelError>>) -> String {
-    match timeout(END_PATIENCE, outcome).await {
-        Ok(Ok(Err(error))) => error.to_string(),
-        _ => NO_ANSWER.to_owned(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_sandbox_or_tenant_can_take_the_others_streams() {
-        let (tunnels, greedy) = (Tunnels::default(), TenantId::default());
-        let of_one: Vec<_> = (0..20_000).flat_map(|_| tunnels.pass(&greedy, Uid(0))).collect();
-        let of_many: Vec<_> = (1..20_000).flat_map(|uid| tunnels.pass(&greedy, Uid(uid))).collect();
-        assert_eq!((of_one.len(), of_many.len()), (256, 4096 - 256));
-        assert!(tunnels.pass(&"other".parse().unwrap(), Uid(30_000)).is_ok());
-
-        let fill = |tenant: u64| {
-            let uids = tenant * 100_000..tenant * 100_000 + 5000;
-            uids.flat_map(|uid| tunnels.pass(&Uid(tenant).into(), Uid(uid))).collect::<Vec<_>>()
-        };
-        let of_others = [1, 2, 3, 4].map(fill);
-        assert_eq!(of_others.each_ref().map(Vec::len), [4096, 4096, 256, 256]);
-        drop((of_one, of_many, of_others));
-        let counts = tunnels.counts();
-        assert!(counts.all == 0 && counts.of_sandbox.is_empty() && counts.of_tenant.is_empty());
+        self.data_plane.explain(sandbox, why).await
     }
 }

@@ -1,11 +1,10 @@
 //! Looks after NATS's peers and the other servers. JetStream's own Raft does the consensus.
 //!
-//! Every server hears `beacons`, asks NATS, and so keeps a `survey`. Only the leader acts on it, by the `rules`.
+//! Every server hears the other `members`, asks `nats`, and so keeps a survey. Only the leader acts on it, by the `rules`.
 
-mod beacons;
+mod members;
 mod nats;
 mod rules;
-mod survey;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,18 +15,15 @@ use sandfleet_bus::internal::{Bus, BusError};
 use sandfleet_events::{Peer, PeerKind};
 use tokio::time::{Instant, timeout};
 
-use crate::api::{Api, Interruption, Link};
-use beacons::Colleagues;
-pub(crate) use beacons::{Identity, announce_gone, say_goodbye};
+use crate::state::{Api, Interruption, Link, Survey};
+pub(crate) use members::{Identity, announce_gone, say_goodbye};
+use members::{Members, SURVEY_INTERVAL};
 use rules::Action;
-pub(crate) use survey::Survey;
 
-/// The servers are heard from, and a survey is taken, this often.
-const BEAT: Duration = Duration::from_secs(1);
 /// However many callers ask, surveys are this far apart.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const MIN_SURVEY_INTERVAL: Duration = Duration::from_millis(100);
 /// One action must show in the survey before the next is taken.
-const SETTLING: Duration = Duration::from_secs(5);
+const SETTLE_TIME: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(
     api: Arc<Api>,
@@ -35,15 +31,15 @@ pub(crate) async fn run(
     identity: Identity,
     replicas: Option<usize>,
 ) -> Result<impl Future<Output = ()>, BusError> {
-    let colleagues = Arc::new(Colleagues::default());
-    let own_name = beacons::describe_server(&identity.name, identity.address);
-    tokio::spawn(beacons::exchange(Arc::clone(&api), bus, identity, Arc::clone(&colleagues)).await?);
+    let members = Arc::new(Members::default());
+    let own_name = members::describe_server(&identity.name, identity.address);
+    tokio::spawn(members::exchange(Arc::clone(&api), bus, identity, Arc::clone(&members)).await?);
     Ok(async move {
         let mut may_act_at = Instant::now();
         loop {
             let alone = api.changing_peers.try_lock().ok();
-            let mut survey = look(&api, &colleagues, replicas).await;
-            survey.warnings.extend(api.witnesses.warnings(&own_name));
+            let mut survey = look(&api, &members, replicas).await;
+            survey.warnings.extend(api.peer_clocks.warnings(&own_name));
             let survey = Arc::new(survey);
             api.survey.send_replace(Arc::clone(&survey));
             if api.is_leader()
@@ -56,20 +52,20 @@ pub(crate) async fn run(
                 if let Err(error) = carry_out(&api, &survey, action).await {
                     tracing::warn!("autopilot: {error:#}");
                 }
-                may_act_at = Instant::now() + SETTLING;
+                may_act_at = Instant::now() + SETTLE_TIME;
             }
             drop(alone);
-            tokio::time::sleep(SHORTEST_PAUSE).await;
-            let _ = timeout(BEAT, api.survey_wanted.notified()).await;
+            tokio::time::sleep(MIN_SURVEY_INTERVAL).await;
+            let _ = timeout(SURVEY_INTERVAL, api.survey_wanted.notified()).await;
         }
     })
 }
 
-async fn look(api: &Api, colleagues: &Colleagues, replicas: Option<usize>) -> Survey {
+async fn look(api: &Api, members: &Members, replicas: Option<usize>) -> Survey {
     let (began, last, settings) =
         (Instant::now(), Arc::clone(&api.survey.borrow()), api.view.autopilot().settings);
     let mut survey = nats::look(api, replicas, &last, &settings).await;
-    survey.peers.extend(colleagues.peers(api, &settings));
+    survey.peers.extend(members.peers(api, &settings));
     survey.warnings.extend(api.revision_warning());
     survey.warnings.extend(api.recent_key_warnings().into_iter().chain(api.store.warning()));
     let before: HashMap<_, _> =

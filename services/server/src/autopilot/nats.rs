@@ -8,15 +8,14 @@ use sandfleet_bus::internal::{Follower, LogReplicas, Node, RaftGroup, peer_id};
 use sandfleet_events::{AutopilotSettings, Peer, PeerKind, Timestamp};
 use tokio::time::timeout;
 
-use super::Survey;
-use crate::api::Api;
+use crate::state::{Api, Survey};
 
 pub(super) const ZONE_TAG: &str = "zone:";
 const UPGRADE_TAG: &str = "upgrade_version:";
 /// Raft's leader looks each second, and sends a beat only if it has sent nothing for a whole one.
 const LONGEST_RAFT_BEAT: Duration = Duration::from_secs(2);
 /// With no leader, nobody answers.
-const LEADER_PATIENCE: Duration = Duration::from_secs(2);
+const LEADER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// By their ids.
 struct Peers<'a>(BTreeMap<String, Peer>, &'a Survey);
@@ -74,7 +73,7 @@ pub(super) async fn look(
     settings: &AutopilotSettings,
 ) -> Survey {
     let (link, mut warnings) = (api.link().ok(), Vec::new());
-    let asking_log = link.map(|link| timeout(LEADER_PATIENCE, link.bus.log_replicas(replicas)));
+    let asking_log = link.map(|link| timeout(LEADER_TIMEOUT, link.bus.log_replicas(replicas)));
     let asking_nodes = link.and_then(|link| link.system.as_ref()).map(|system| system.nodes());
     let (log, nodes) = tokio::join!(OptionFuture::from(asking_log), OptionFuture::from(asking_nodes));
     let log = log.and_then(|log| log.ok()?.ok()).filter(|log| !log.group.leader.is_empty());

@@ -4,7 +4,7 @@ use std::fmt;
 
 use sandfleet_events::{AutopilotSettings, Peer, PeerKind, Timestamp};
 
-use super::Survey;
+use crate::state::Survey;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Action<'a> {

@@ -1,15 +1,17 @@
 //! Answers for the past, from the log.
 //!
 //! One thread with a NATS connection of its own takes the questions in turn, so no claim waits behind one. Its
-//! `archive` reads the log only while it is asked. The `chronicle` folds each frame once, and leaves `series`,
+//! `reader` reads the log only while it is asked. The `index` folds each frame once, and leaves `series`,
 //! `decisions`, `mentions` and `checkpoints`, from which later questions need read little or nothing.
 
-mod archive;
-mod census;
 mod checkpoints;
-mod chronicle;
 mod decisions;
+mod index;
+mod json;
 mod mentions;
+mod overview;
+mod question;
+mod reader;
 mod series;
 mod source;
 mod timeline;
@@ -19,42 +21,26 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use sandfleet_bus::internal::NatsUrl;
-use sandfleet_events::{ApiError, Encoding, RegionId, SandboxKey, Timestamp};
-use serde::Serialize;
+use sandfleet_events::{ApiError, RegionId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use archive::Archive;
-pub(crate) use census::{Census, Subject, WorkerReport};
 pub(crate) use decisions::{DecisionQuery, PastDecision};
+pub(crate) use json::Json;
+pub(crate) use overview::{Overview, Subject, WorkerReport};
+pub(crate) use question::Question;
+use reader::Reader;
 pub(crate) use series::{Series, Window};
-use source::Source;
+use source::{Source, unavailable};
 pub(crate) use timeline::Timeline;
 
 const MAX_WAITING_QUESTIONS: usize = 32;
 /// From asking to the answer, the wait for a turn included.
-const PATIENCE: Duration = Duration::from_secs(30);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// With no question for this long, all that was read is let go.
 const KEEP_IDLE: Duration = Duration::from_hours(1);
 
-pub(crate) enum Question {
-    State(Subject, Timestamp),
-    Series(Window),
-    Decisions(DecisionQuery),
-    /// Only the events after this index.
-    Timeline(SandboxKey, u64),
-}
-
-/// An answer is encoded where it is made, since it can be too large for the serving thread.
-pub(crate) struct Json(pub Vec<u8>);
-
-impl Json {
-    fn of(value: &impl Serialize) -> Self {
-        Self(Encoding::Json.encode(value))
-    }
-}
-
-struct Asked {
+struct Request {
     question: Question,
     /// The sequence of the last frame that the answer must cover.
     last: u64,
@@ -63,15 +49,15 @@ struct Asked {
 
 #[derive(Default)]
 pub(crate) struct History {
-    questions: OnceLock<mpsc::Sender<Asked>>,
+    questions: OnceLock<mpsc::Sender<Request>>,
 }
 
 impl History {
     pub fn start(&self, nats: NatsUrl, region: RegionId) -> std::io::Result<()> {
-        let (questions, asked) = mpsc::channel(MAX_WAITING_QUESTIONS);
+        let (questions, requests) = mpsc::channel(MAX_WAITING_QUESTIONS);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let thread = std::thread::Builder::new().name("history".to_owned());
-        thread.spawn(move || runtime.block_on(serve(asked, &nats, &region)))?;
+        thread.spawn(move || runtime.block_on(serve(requests, &nats, &region)))?;
         self.questions.get_or_init(|| questions);
         Ok(())
     }
@@ -79,18 +65,18 @@ impl History {
     pub async fn ask(&self, question: Question, last: u64) -> Result<Json, ApiError> {
         let questions = self.questions.get().ok_or_else(|| unavailable("NATS has not been reached yet"))?;
         let (answer, answered) = oneshot::channel();
-        questions.try_send(Asked { question, last, answer }).map_err(|_| {
+        questions.try_send(Request { question, last, answer }).map_err(|_| {
             ApiError::overloaded(format!("{MAX_WAITING_QUESTIONS} questions about the past wait: try again"))
         })?;
-        let answer = timeout(PATIENCE, answered).await.map_err(|_| unavailable("it takes too long"))?;
+        let answer = timeout(ANSWER_TIMEOUT, answered).await.map_err(|_| unavailable("it takes too long"))?;
         answer.map_err(unavailable)?
     }
 }
 
-async fn serve(mut asked: mpsc::Receiver<Asked>, nats: &NatsUrl, region: &RegionId) {
+async fn serve(mut requests: mpsc::Receiver<Request>, nats: &NatsUrl, region: &RegionId) {
     let mut kept = None;
     loop {
-        let Asked { question, last, answer } = match timeout(KEEP_IDLE, asked.recv()).await {
+        let Request { question, last, answer } = match timeout(KEEP_IDLE, requests.recv()).await {
             Ok(Some(next)) => next,
             Ok(None) => return,
             Err(_) => {
@@ -102,17 +88,13 @@ async fn serve(mut asked: mpsc::Receiver<Asked>, nats: &NatsUrl, region: &Region
             continue;
         }
         let answering = async {
-            let archive = match &mut kept {
-                Some(archive) => archive,
-                None => kept.insert(Archive::new(Source::open(nats, region).await?)),
+            let reader = match &mut kept {
+                Some(reader) => reader,
+                None => kept.insert(Reader::new(Source::open(nats, region).await?)),
             };
-            archive.answer(question, last).await
+            reader.answer(question, last).await
         };
         // It goes on if its caller gives up, or a large snapshot might never be read to its end.
         let _ = answer.send(answering.await);
     }
-}
-
-fn unavailable(why: impl std::fmt::Display) -> ApiError {
-    ApiError::unavailable(format!("the log cannot be read ({why}): try again"))
 }

@@ -6,7 +6,6 @@ use sandfleet_events::{ApiError, Timestamp};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::chronicle::Beginning;
 use super::totals::Totals;
 
 /// Past this, the older half are merged in pairs.
@@ -35,6 +34,23 @@ pub(crate) struct Point {
     at: Timestamp,
     #[serde(flatten)]
     peak: Totals,
+}
+
+/// The earliest moment that the log can answer for.
+#[derive(Clone, Copy)]
+pub(super) struct Beginning {
+    pub at: Timestamp,
+    pub is_trimmed: bool,
+}
+
+impl Beginning {
+    pub fn check_covers(self, at: Timestamp) -> Result<(), ApiError> {
+        if at >= self.at {
+            return Ok(());
+        }
+        let why = if self.is_trimmed { "has been trimmed up to" } else { "begins at" };
+        Err(ApiError::invalid(format!("at: the log {why} {}: ask for that or later", self.at)))
+    }
 }
 
 pub(crate) struct Window {

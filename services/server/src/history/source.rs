@@ -9,7 +9,6 @@ use sandfleet_bus::internal::{Bus, EventLog, LogEntry, NatsUrl, SnapshotName};
 use sandfleet_events::frame::{Frame, FrameError};
 use sandfleet_events::{ApiError, ErrorCode, RegionId};
 
-use super::unavailable;
 use crate::snapshots::{read_base, read_snapshot};
 
 /// So few frames are fetched one by one, which spares NATS a consumer at every poll.
@@ -90,4 +89,8 @@ pub(super) fn fold(view: &View, sequence: u64, frame: Frame) -> Result<(), ApiEr
 
 pub(super) fn unreadable(sequence: u64, error: &FrameError) -> ApiError {
     ApiError::new(ErrorCode::Internal, format!("frame {sequence} of the log cannot be read: {error}"))
+}
+
+pub(super) fn unavailable(why: impl std::fmt::Display) -> ApiError {
+    ApiError::unavailable(format!("the log cannot be read ({why}): try again"))
 }

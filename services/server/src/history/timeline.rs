@@ -9,7 +9,7 @@ use sandfleet_events::{ApiError, FeedItem, SandboxKey, Timestamp};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::chronicle::Chronicle;
+use super::index::LogIndex;
 use super::source::Source;
 
 const MAX_EVENTS: usize = 500;
@@ -26,14 +26,14 @@ pub(crate) struct Timeline {
 
 pub(super) async fn read(
     source: &Source,
-    chronicle: &Chronicle,
+    log_index: &LogIndex,
     key: &SandboxKey,
     after: u64,
 ) -> Result<Timeline, ApiError> {
-    let (beginning, began, first) = (chronicle.beginning(), Instant::now(), source.first_sequence().await?);
-    let mut cut_at = chronicle.mentions.forgotten_before().max(beginning.is_trimmed.then_some(beginning.at));
+    let (beginning, began, first) = (log_index.beginning(), Instant::now(), source.first_sequence().await?);
+    let mut cut_at = log_index.mentions.forgotten_before().max(beginning.is_trimmed.then_some(beginning.at));
     let mut events = VecDeque::<FeedItem>::new();
-    for stretch in chronicle.mentions.of(key).take_while(|stretch| *stretch.end() >= first) {
+    for stretch in log_index.mentions.of(key).take_while(|stretch| *stretch.end() >= first) {
         if events.len() > MAX_EVENTS || !events.is_empty() && began.elapsed() > SEARCH_TIME {
             cut_at = events.front().map(|event| event.at);
             break;

@@ -7,6 +7,8 @@ use axum::response::{IntoResponse, Response};
 use sandfleet_events::{ApiError, Encoding, ErrorBody};
 use serde::Serialize;
 
+use crate::api::Progress;
+
 pub(super) type Answer = Result<Response, Refusal>;
 
 pub(super) struct Refusal(pub ApiError);
@@ -47,4 +49,12 @@ pub(super) fn json(status: StatusCode, value: &impl Serialize) -> Response {
 
 pub(super) fn ok(value: &impl Serialize) -> Answer {
     Ok(json(StatusCode::OK, value))
+}
+
+pub(super) fn claim_status(progress: Progress) -> StatusCode {
+    match progress {
+        Progress::Done => StatusCode::CREATED,
+        Progress::Repeated => StatusCode::OK,
+        Progress::UnderWay => StatusCode::ACCEPTED,
+    }
 }

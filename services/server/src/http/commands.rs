@@ -7,16 +7,16 @@ use axum::http::{HeaderMap, Request, StatusCode, Uri};
 use futures::StreamExt;
 use sandfleet_bus::internal::LogFollower;
 use sandfleet_events::{ApiError, Exec, ExecId, ExecResult, Logs, SandboxId, SandboxUsage};
-use sandfleet_guest::protocol::{
+use sandfleet_guest_protocol::{
     Connect, Method, OFFSET_HEADER, PREFIX_BYTES, RpcCode, RpcError, STREAM_TYPE, TIMEOUT_HEADER,
     last_message,
 };
 
 use super::answer::{Answer, ok, typed};
+use super::exec_result;
 use super::parameters::{AsTenant, InPath};
-use super::request::{Id, Query, read_bytes, read_json, word};
-use super::{State, exec_result};
-use crate::api::Guest;
+use super::request::{Id, Query, State, read_bytes, read_json, word};
+use crate::data_plane::Guest;
 
 /// Run a command to its end
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", tag = "sandboxes", request_body = Exec,
@@ -25,8 +25,8 @@ pub(super) async fn exec(api: State, Id(id): Id<SandboxId>, query: Query, body: 
     let exec = read_json(body).await?;
     query.finish()?;
     let key = query.key(id);
-    let answer = exec_result::answer(api.exec(&key, exec).await?);
-    Ok(answer.map(|body| api.tunnels.charge_unread(&key.tenant, body)))
+    let answer = exec_result::answer(api.data_plane.exec(&key, exec, query.token.id.clone()).await?);
+    Ok(answer.map(|body| api.data_plane.charge_unread(&key.tenant, body)))
 }
 
 /// Read the last 64 KiB of the main command's output
@@ -43,7 +43,7 @@ pub(super) async fn logs(api: State, Id(id): Id<SandboxId>, mut query: Query) ->
         (id, offset) => id.map(|id| LogFollower { id, offset: offset.unwrap_or(0) }),
     };
     query.finish()?;
-    let logs = api.logs(&query.key(id), follower).await?;
+    let logs = api.data_plane.logs(&query.key(id), follower).await?;
     match logs.offset.filter(|&offset| offset > logs.written) {
         Some(offset) => Err(ApiError::invalid(format!(
             "offset: {offset} is past the output's end: use at most {}",
@@ -59,7 +59,7 @@ pub(super) async fn logs(api: State, Id(id): Id<SandboxId>, mut query: Query) ->
     params(InPath, AsTenant), responses((status = 200, body = SandboxUsage, description = "As its worker measures it now")))]
 pub(super) async fn usage(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
     query.finish()?;
-    ok(&api.usage(&query.key(id)).await?)
+    ok(&api.data_plane.usage(&query.key(id)).await?)
 }
 
 /// Stream a command: call the guest's process service
@@ -91,12 +91,12 @@ pub(super) async fn process(
     };
     // A command that runs already still takes input and signals, and keeps its readers. They wait for the resumption.
     let sandbox = match method {
-        Method::Connect if is_resumption() => api.once_started(&query.key(id)).await?,
-        Method::Start | Method::Connect | Method::List => api.awake(&query.key(id)).await?,
-        _ => api.once_started(&query.key(id)).await?,
+        Method::Connect if is_resumption() => api.data_plane.once_started(&query.key(id)).await?,
+        Method::Start | Method::Connect | Method::List => api.data_plane.awake(&query.key(id)).await?,
+        _ => api.data_plane.once_started(&query.key(id)).await?,
     };
     let request = request.body(body.into()).expect("the path and header are well-formed");
-    relay_rpc(&api.guest(sandbox), request, method.is_stream()).await
+    relay_rpc(&query.guest(sandbox), request, method.is_stream()).await
 }
 
 /// The guest runs beside the user's code, so none of its headers is passed on as it came.

@@ -11,12 +11,14 @@ use sandfleet_events::ExecResult;
 use tokio::sync::mpsc;
 
 use super::answer::{json, typed};
-use crate::api::Finished;
+use crate::data_plane::Finished;
 
 const PIECE_BYTES: usize = 8 << 10;
 
 pub(super) fn answer(mut finished: Finished) -> Response {
-    let Some(holding) = finished.holding.take() else { return json(StatusCode::OK, &finished.into_result()) };
+    let Some(allocation) = finished.allocation.take() else {
+        return json(StatusCode::OK, &finished.into_result());
+    };
     let (sender, receiver) = mpsc::channel(1);
     // Nothing polls the body of a client that does not read, so only a task can let go of the result.
     tokio::spawn(async move {
@@ -28,12 +30,12 @@ pub(super) fn answer(mut finished: Finished) -> Response {
                 if sender.send(piece).await.is_err() {
                     return;
                 }
-                holding.note_progress();
+                allocation.note_progress();
             }
         };
         tokio::select! {
             () = sending => {}
-            _ = holding.until_cut() => {}
+            _ = allocation.until_cut() => {}
         }
     });
     let body = stream::try_unfold(receiver, |mut receiver| async move {

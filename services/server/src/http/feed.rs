@@ -8,34 +8,22 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::Response;
 use futures::{StreamExt, stream};
 use sandfleet_bus::internal::BusError;
-use sandfleet_events::{
-    ApiError, Encoding, FeedFilter, FeedItem, PoolId, SandboxId, TenantId, TokenId, WorkerId,
-};
+use sandfleet_events::{ApiError, Encoding, FeedFilter, FeedItem, PoolId, SandboxId, TenantId, WorkerId};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::State;
 use super::answer::{Answer, typed};
-use super::everywhere::merged_feed;
+use super::merged_feed::{FeedRequest, merged_feed};
 use super::parameters::Stale;
-use super::request::Query;
-use crate::api::Freshness;
+use super::paths::FEED_PATH;
+use super::request::{Query, State};
 
-pub(super) const PATH: &str = "/v1/events";
 /// A comment goes out after this much quiet, so that proxies keep the stream open.
-const KEEPALIVE: Duration = Duration::from_secs(15);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 const COMMENT: &[u8] = b":\n\n";
 
-/// What a caller asks of a feed, other than where it starts.
-pub(super) struct Wanted {
-    pub token: TokenId,
-    pub filter: FeedFilter,
-    pub follow: bool,
-    pub freshness: Freshness,
-}
-
 /// Follow every change, as server-sent events
-#[utoipa::path(get, path = PATH, tag = "events",
+#[utoipa::path(get, path = FEED_PATH, tag = "events",
     params(Stale,
         ("from" = Option<String>, Query, description = "Start after this index. 0 gives all that the log keeps. The default is now. With `region=*` it is as in `eu:812,us:40`."),
         ("Last-Event-ID" = Option<String>, Header, nullable = false, description = "The same as `from`, and it wins"),
@@ -55,7 +43,8 @@ pub(super) async fn events(api: State, mut query: Query, headers: HeaderMap) -> 
     if query.text("region")?.is_some_and(|region| region.trim() == "*") {
         let from = resumed.map(str::to_owned).or(query.text("from")?);
         let from = from.map(|text| text.parse().map_err(|error| ApiError::invalid(format!("from: {error}"))));
-        let wanted = Wanted { token: query.token.id.clone(), filter, follow, freshness: query.finish()? };
+        let wanted =
+            FeedRequest { token: query.token.id.clone(), filter, follow, freshness: query.finish()? };
         let (messages, following) = merged_feed(&api, &headers, wanted, from.transpose()?).await?;
         return Ok(respond(messages, std::convert::identity, following));
     }
@@ -73,7 +62,7 @@ fn respond<T: Send + 'static>(
     following: JoinHandle<Result<(), BusError>>,
 ) -> Response {
     let chunks = stream::unfold(batches, move |mut batches| async move {
-        let chunk = match tokio::time::timeout(KEEPALIVE, batches.recv()).await {
+        let chunk = match tokio::time::timeout(KEEPALIVE_INTERVAL, batches.recv()).await {
             Ok(batch) => write(batch?),
             Err(_) => COMMENT.to_vec(),
         };

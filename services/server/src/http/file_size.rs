@@ -5,8 +5,8 @@ use axum::http::Request;
 use sandfleet_actors::Party;
 use sandfleet_events::{ApiError, ErrorCode, SandboxKey, TemplateSettings};
 
-use super::ticket::may_name_region;
-use crate::api::Api;
+use super::request::may_name_region;
+use crate::state::Api;
 
 const DRIVER_LABEL: &str = "sandfleet/driver";
 /// Their sandboxes keep files in memory.

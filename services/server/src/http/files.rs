@@ -7,13 +7,12 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http_body_util::{BodyExt, Limited};
 use sandfleet_events::{ApiError, ErrorCode, SandboxId, excerpt};
-use sandfleet_guest::protocol::{ARCHIVE_PATH, FILES_PATH, FileQuery, FilesystemMethod, HttpError};
+use sandfleet_guest_protocol::{ARCHIVE_PATH, FILES_PATH, FileQuery, FilesystemMethod, HttpError};
 
-use super::State;
 use super::answer::{Answer, typed};
 use super::commands::relay_rpc;
 use super::parameters::{AsTenant, InPath, InSandbox};
-use super::request::{Id, Query, read_bytes, word};
+use super::request::{Id, Query, State, read_bytes, word};
 
 const BYTES_TYPE: &str = "application/octet-stream";
 const MAX_REFUSAL_BYTES: usize = 16 << 10;
@@ -68,7 +67,8 @@ async fn transfer(
     let request =
         Request::builder().method(method).uri(asked.at(route)).header(CONTENT_TYPE, BYTES_TYPE).body(body);
     let request = request.map_err(|_| ApiError::invalid("path: is too long"))?;
-    let (head, body) = api.guest(api.awake(&query.key(id)).await?).relay(request).await?.into_parts();
+    let (head, body) =
+        query.guest(api.data_plane.awake(&query.key(id)).await?).relay(request).await?.into_parts();
     if head.status.is_success() { Ok(body) } else { Err(refusal(head.status, body).await) }
 }
 
@@ -107,5 +107,5 @@ pub(super) async fn filesystem(
         request = request.header(AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(user + ":")));
     }
     let request = request.body(body.into()).expect("the path and header are well-formed");
-    relay_rpc(&api.guest(api.awake(&query.key(id)).await?), request, method.is_stream()).await
+    relay_rpc(&query.guest(api.data_plane.awake(&query.key(id)).await?), request, method.is_stream()).await
 }

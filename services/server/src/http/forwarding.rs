@@ -4,28 +4,28 @@
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
+use axum::http::Request;
 use axum::http::request::Parts;
-use axum::http::{Method, Request};
 use axum::response::Response;
 use bytes::Bytes;
-use sandfleet_bus::internal::{Bus, BusError, Listener, Tunnel, TunnelError};
+use sandfleet_bus::internal::{Backoff, Bus, Tunnel, TunnelError};
 use sandfleet_events::{ApiError, RegionId, ServerId, Uid};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
-use super::gate::{Origin, Routes};
+use super::paths::is_streamed;
 use super::request::read_bytes;
-use super::ticket::Peer;
-use crate::api::{Api, Duty, exchange, for_next_hop};
-use crate::regions::unreachable;
+use crate::data_plane::{exchange, for_next_hop};
+use crate::errors::region_unreachable;
+use crate::state::{Api, Duty, Link};
 
 /// How long a write waits for a leader. A frozen one is replaced within it.
-const LEADER_PATIENCE: Duration = Duration::from_secs(3);
-const RETRY_PAUSE: Duration = Duration::from_millis(10);
-const REASON_PATIENCE: Duration = Duration::from_secs(1);
-const BUFFER_BYTES: usize = 64 << 10;
+const LEADER_TIMEOUT: Duration = Duration::from_secs(3);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(100);
+const REASON_TIMEOUT: Duration = Duration::from_secs(1);
 /// The refusal of a tunnel. Nothing has been read from it.
-const NOT_LEADING: &str = "it does not lead";
+pub(super) const NOT_LEADING: &str = "it does not lead";
 /// How the refusal of a server that has all the tunnels that it takes ends.
 const TOO_MANY_STREAMS: &str = "streams open";
 
@@ -35,33 +35,33 @@ pub(super) enum Outcome {
 }
 
 /// Why a call to another region failed.
-pub(super) enum Miss {
+pub(super) enum ForwardError {
     NotSent(ApiError),
     /// The region may have acted on it.
     Sent(ApiError),
 }
 
-impl From<Miss> for ApiError {
-    fn from((Miss::NotSent(error) | Miss::Sent(error)): Miss) -> Self {
+impl From<ForwardError> for ApiError {
+    fn from((ForwardError::NotSent(error) | ForwardError::Sent(error)): ForwardError) -> Self {
         error
     }
 }
 
 /// What opens a tunnel.
 #[derive(Serialize, Deserialize)]
-struct Sender {
+pub(super) struct Sender {
     #[serde(default)]
-    is_from_another_region: bool,
+    pub is_from_another_region: bool,
 }
 
 /// A request that can be sent again, unless its body is a stream.
-struct Parcel {
+struct PendingRequest {
     head: Parts,
     kept: Option<Bytes>,
     streamed: Option<Body>,
 }
 
-impl Parcel {
+impl PendingRequest {
     async fn of(request: Request<Body>) -> Result<Self, ApiError> {
         let (mut head, body) = request.into_parts();
         let has_body = !body.is_end_stream();
@@ -78,41 +78,25 @@ impl Parcel {
     }
 }
 
-/// Those after `/v1/`.
-fn segments(path: &str) -> Vec<&str> {
-    path.split('/').skip(2).collect()
-}
-
-/// Whether its bodies may be too large to keep.
-pub(super) fn is_streamed(path: &str) -> bool {
-    matches!(
-        segments(path)[..],
-        ["operator", "snapshot"] | ["blobs", _] | ["sandboxes", _, "files" | "archive" | "ports", ..]
-    )
-}
-
-/// Every server reads the view and reaches sandboxes by itself.
-pub(super) fn is_for_leader<B>(request: &Request<B>) -> bool {
-    let is_read = [Method::GET, Method::HEAD].contains(request.method());
-    match segments(request.uri().path())[..] {
-        ["pools", _, "plan"] | ["blobs", _] => true,
-        ["sandboxes", _, "exec" | "process" | "filesystem" | "files" | "archive" | "ports", ..] => false,
-        _ => !is_read,
-    }
-}
-
 /// A request is sent again only if it is certain that no leader has read it.
 pub(super) async fn to_leader(api: &Api, request: Request<Body>) -> Result<Outcome, ApiError> {
-    let mut parcel = Parcel::of(request).await?;
-    let (give_up_at, mut duty) = (Instant::now() + LEADER_PATIENCE, api.duty());
+    let mut pending = PendingRequest::of(request).await?;
+    let (give_up_at, mut duty) = (Instant::now() + LEADER_TIMEOUT, api.duty());
+    let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
+    let is_bulk = is_streamed(pending.head.uri.path());
     loop {
-        let mut request = || parcel.request().ok_or_else(leader_changed);
+        let mut request = || pending.request().ok_or_else(leader_changed);
         let present = duty.borrow_and_update().clone();
         match present {
             Duty::Leader(..) => return Ok(Outcome::LeadsItself(request()?)),
             Duty::Standby(leader) => {
-                let sending =
-                    send(&api.link()?.forwarding, &leader, false, request()?, until_replaced(api, &leader));
+                let sending = send(
+                    connection_for(api.link()?, is_bulk),
+                    &leader,
+                    false,
+                    request()?,
+                    until_replaced(api, &leader),
+                );
                 if let Some(response) = sending.await.map_err(lost_by_leader)? {
                     return Ok(Outcome::Answered(response));
                 }
@@ -122,8 +106,13 @@ pub(super) async fn to_leader(api: &Api, request: Request<Body>) -> Result<Outco
         if Instant::now() >= give_up_at {
             return Err(api.readiness().err().unwrap_or_else(leader_changed));
         }
-        let _ = timeout(RETRY_PAUSE, duty.changed()).await;
+        let _ = timeout(backoff.next_delay(), duty.changed()).await;
     }
+}
+
+/// No forwarded claim waits behind a forwarded file.
+fn connection_for(link: &Link, is_bulk: bool) -> &Bus {
+    if is_bulk { &link.bulk } else { &link.forwarding }
 }
 
 async fn until_replaced(api: &Api, leader: &ServerId) -> &'static str {
@@ -157,22 +146,25 @@ pub(super) async fn to_region(
     api: &Api,
     region: &RegionId,
     request: Request<Body>,
-) -> Result<Response, Miss> {
+) -> Result<Response, ForwardError> {
     let is_read = request.method().is_safe();
-    let mut parcel = Parcel::of(request).await.map_err(Miss::NotSent)?;
+    let mut pending = PendingRequest::of(request).await.map_err(ForwardError::NotSent)?;
     let not_sent = |why: &str| {
-        Miss::NotSent(unreachable(format!("region {region} cannot be reached: {why}. Try again later")))
+        ForwardError::NotSent(region_unreachable(format!(
+            "region {region} cannot be reached: {why}. Try again later"
+        )))
     };
-    let servers = api.regions.servers_of(region).map_err(Miss::NotSent)?;
-    let bus = api.link().map_err(|_| not_sent("this server cannot reach NATS"))?.forwarding.of_region(region);
-    for (server, request) in servers.iter().zip(std::iter::from_fn(|| parcel.request())) {
+    let servers = api.regions.servers_of(region).map_err(ForwardError::NotSent)?;
+    let link = api.link().map_err(|_| not_sent("this server cannot reach NATS"))?;
+    let bus = connection_for(link, is_streamed(pending.head.uri.path())).of_region(region);
+    for (server, request) in servers.iter().zip(std::iter::from_fn(|| pending.request())) {
         let silence = async {
             api.regions.until_silent(region).await;
             "it has fallen silent"
         };
         let lost = |why| match is_read {
-            true => Miss::Sent(unreachable(format!("region {region} did not answer ({why})"))),
-            false => Miss::Sent(unreachable(unanswered(&format!("region {region}"), why))),
+            true => ForwardError::Sent(region_unreachable(format!("region {region} did not answer ({why})"))),
+            false => ForwardError::Sent(region_unreachable(unanswered(&format!("region {region}"), why))),
         };
         if let Some(response) = send(&bus, server, true, request, silence).await.map_err(lost)? {
             return Ok(response);
@@ -200,28 +192,11 @@ async fn send(
     };
     match answer {
         Ok(response) => Ok(Some(response.map(Body::new))),
-        Err(error) => match timeout(REASON_PATIENCE, outcome).await {
+        Err(error) => match timeout(REASON_TIMEOUT, outcome).await {
             Ok(Ok(Err(TunnelError::NoAgent))) => Ok(None),
             Ok(Ok(Err(TunnelError::Broken(why)))) if why == NOT_LEADING => Ok(None),
             Ok(Ok(Err(error))) => Err(error.to_string()),
             _ => Err(error.to_string()),
         },
     }
-}
-
-/// It outlasts each term, since a restore ends one in the middle of its request.
-pub(crate) async fn serve_servers(
-    bus: &Bus,
-    server: &ServerId,
-    routes: Routes,
-) -> Result<impl Future<Output = ()> + use<>, BusError> {
-    Ok(Listener::bind_as_server(bus, server).await?.serve(move |Sender { is_from_another_region }| {
-        let origin = if is_from_another_region { Origin::Region } else { Origin::Standby };
-        let connecting = (is_from_another_region || routes.api.is_leader()).then(|| {
-            let (near, far) = tokio::io::duplex(BUFFER_BYTES);
-            tokio::spawn(routes.clone().serve(far, Peer { origin, connection: None }));
-            near
-        });
-        std::future::ready(connecting.ok_or_else(|| NOT_LEADING.to_owned()))
-    }))
 }

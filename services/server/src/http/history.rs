@@ -3,12 +3,11 @@
 use axum::http::StatusCode;
 use sandfleet_events::{Page, PoolId, SandboxId, Timestamp, WorkerId};
 
-use super::State;
 use super::answer::{Answer, typed};
 use super::parameters::{AsTenant, InPath, Paged, Stale};
-use super::request::{Id, Query};
+use super::request::{Id, Query, State};
 use crate::history::{
-    Census, DecisionQuery, Json, PastDecision, Question, Series, Subject, Timeline, Window, WorkerReport,
+    DecisionQuery, Json, Overview, PastDecision, Question, Series, Subject, Timeline, Window, WorkerReport,
 };
 
 fn encoded(Json(bytes): Json) -> Answer {
@@ -18,7 +17,7 @@ fn encoded(Json(bytes): Json) -> Answer {
 /// Read every worker's fill, and the claims that wait, now or at a past moment
 #[utoipa::path(get, path = "/v1/fleet", operation_id = "get_fleet", tag = "history",
     params(("at" = Option<Timestamp>, Query, description = "An RFC 3339 time. The default is now."), Stale),
-    responses((status = 200, body = Census, description = "The fleet")))]
+    responses((status = 200, body = Overview, description = "The fleet")))]
 pub(super) async fn fleet(api: State, mut query: Query) -> Answer {
     let at = query.take("at")?;
     encoded(api.look_at(Subject::Fleet, at, query.finish()?).await?)

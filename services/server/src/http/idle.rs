@@ -2,7 +2,8 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, ready};
 
@@ -10,10 +11,11 @@ use axum::body::{Body, HttpBody};
 use axum::http::{HeaderValue, Request};
 use bytes::Bytes;
 use hyper::body::{Frame, Incoming, SizeHint};
+use sandfleet_actors::Party;
 use sandfleet_events::Digest;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-use super::serving::Refused;
+use crate::lane::Lane;
 
 const READ_BYTES: usize = 512;
 /// hyper reads the rest of a longer head.
@@ -24,9 +26,9 @@ const CREDENTIALS: [&str; 2] = ["authorization", "x-api-key"];
 
 /// What a request shares with its repeats. A proxy sends several callers' requests on one connection.
 #[derive(Debug, PartialEq)]
-pub(super) struct Likeness(Digest);
+pub(super) struct Fingerprint(Digest);
 
-impl Likeness {
+impl Fingerprint {
     fn new(method: &str, path: &str, credentials: [Option<&[u8]>; 2]) -> Self {
         let [token, key] = credentials.map(Option::unwrap_or_default);
         Self(Digest::of(&[method.as_bytes(), path.as_bytes(), token, key]))
@@ -38,6 +40,13 @@ impl Likeness {
     }
 }
 
+/// A tenant's last request was refused as one too many.
+pub(super) struct Refused {
+    pub party: Party,
+    pub lane: Lane,
+    pub request: Fingerprint,
+}
+
 /// Exchanges are numbered from 1. A late word from an earlier one's body then says nothing of the present one.
 #[derive(Default)]
 struct State {
@@ -45,7 +54,6 @@ struct State {
     read: u64,
     answered: u64,
     is_flushed: bool,
-
     refusal: Option<Refused>,
 }
 
@@ -218,12 +226,12 @@ impl<Io: AsyncRead + Unpin> Stream<Io> {
         Ok(())
     }
 
-    pub fn next_request(&self) -> Option<Likeness> {
+    pub fn next_request(&self) -> Option<Fingerprint> {
         self.parse(|request, _| {
             let header = |name: &str| {
                 Some(request.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?.value)
             };
-            Some(Likeness::new(request.method?, request.path?.split('?').next()?, CREDENTIALS.map(header)))
+            Some(Fingerprint::new(request.method?, request.path?.split('?').next()?, CREDENTIALS.map(header)))
         })
     }
 
@@ -280,7 +288,7 @@ mod tests {
     #[test]
     fn only_the_same_callers_same_route_is_a_repeat() {
         let refused = Request::post("/v1/sandboxes?wait=none").header("authorization", "Bearer a").body(());
-        let refused = Some(Likeness::of(&refused.unwrap()));
+        let refused = Some(Fingerprint::of(&refused.unwrap()));
         let is_repeat = |route: &str, token: &str| {
             let head = format!("{route} HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n");
             Stream::new(tokio::io::empty()).with_unread(head.as_bytes()).next_request() == refused

@@ -2,7 +2,8 @@
 
 use axum::http::{Method, Uri};
 
-use crate::admission::{Lane, Queue};
+use crate::admission::Queue;
+use crate::lane::Lane;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Class {

@@ -11,17 +11,17 @@ use rustix::process::{Resource, getrlimit};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use sandfleet_bus::internal::crypto_provider;
+use sandfleet_bus::internal::{Backoff, crypto_provider};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::connections::{Connection, Connections, Stage};
-use super::gate::{Origin, Routes};
+use super::gate::Gate;
+use super::peer::{Origin, Peer};
 use super::serving::IDLE_TIMEOUT;
 use super::socket::Socket;
-use super::ticket::Peer;
 
 /// A further one takes the place of another.
 const MAX_CONNECTIONS: usize = 16_384;
@@ -58,33 +58,34 @@ impl Listener {
         self.socket.local_addr()
     }
 
-    pub async fn serve(self, routes: Routes) {
+    pub async fn serve(self, gate: Gate) {
         // Within tokio's budget, a busy server would take a few connections a round, and keep the rest waiting.
-        tokio::task::unconstrained(self.accept_all(routes)).await;
+        tokio::task::unconstrained(self.accept_all(gate)).await;
     }
 
-    async fn accept_all(self, routes: Routes) {
+    async fn accept_all(self, gate: Gate) {
         let descriptors =
             usize::try_from(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)).unwrap_or(usize::MAX);
         let capacity =
             MAX_CONNECTIONS.min(descriptors.saturating_sub(OTHER_DESCRIPTORS).max(descriptors / 2));
         let (connections, descriptors) =
             (Connections::new(capacity), Arc::new(Semaphore::new(capacity + MAX_CLOSING)));
+        let mut backoff = Backoff::new(ACCEPT_RETRY_DELAY, ACCEPT_RETRY_DELAY);
         while let Ok(descriptor) = Arc::clone(&descriptors).acquire_owned().await {
             let (stream, address) = match self.socket.accept().await {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                    backoff.wait().await;
                     continue;
                 }
             };
             let connection = connections.add(address.ip());
-            let (routes, tls) = (routes.clone(), self.tls.clone());
+            let (gate, tls) = (gate.clone(), self.tls.clone());
             tokio::spawn(async move {
                 tokio::select! {
                     biased;
-                    () = serve_one(routes, tls, stream, Arc::clone(&connection), descriptor) => {}
+                    () = serve_one(gate, tls, stream, Arc::clone(&connection), descriptor) => {}
                     () = poll_fn(|context| connection.poll_evicted(context)) => {}
                 }
             });
@@ -93,7 +94,7 @@ impl Listener {
 }
 
 async fn serve_one(
-    routes: Routes,
+    gate: Gate,
     tls: Option<TlsAcceptor>,
     stream: TcpStream,
     connection: Arc<Connection>,
@@ -108,10 +109,10 @@ async fn serve_one(
     let _ = stream.set_nodelay(true);
     let socket = Socket::new(stream, Arc::clone(&connection), descriptor);
     let peer = Peer { origin: Origin::Client, connection: Some(connection) };
-    let Some(tls) = tls else { return Box::pin(routes.serve(socket, peer)).await };
+    let Some(tls) = tls else { return Box::pin(gate.serve(socket, peer)).await };
     let secured = async move {
         if let Ok(Ok(socket)) = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
-            routes.serve(socket, peer).await;
+            gate.serve(socket, peer).await;
         }
     };
     Box::pin(secured).await;

@@ -7,10 +7,9 @@ use sandfleet_events::{
     ApiError, AutopilotSettings, Health, Peer, RaftConfiguration, SchedulerSettings, Versioned,
 };
 
-use super::State;
 use super::answer::{Answer, json, ok};
 use super::parameters::{Cas, Stale};
-use super::request::{Query, read_json};
+use super::request::{Query, State, read_json};
 
 /// Read the scheduler's configuration
 #[utoipa::path(get, path = "/v1/operator/scheduler/configuration", operation_id = "get_scheduler", tag = "operator",

@@ -6,10 +6,9 @@ use sandfleet_events::{GroupId, Page, Plan, Pool, PoolId, PoolSettings, WorkerId
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::State;
 use super::answer::{Answer, ok};
 use super::parameters::{Cas, Paged, PoolInPath, Stale};
-use super::request::{Id, Query, read_json, read_no_fields};
+use super::request::{Id, Query, State, read_json, read_no_fields};
 
 /// List pools, by name
 #[utoipa::path(get, path = "/v1/pools", operation_id = "list_pools", tag = "pools",

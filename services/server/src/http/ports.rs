@@ -11,13 +11,13 @@ use axum::response::IntoResponse;
 use axum::routing::any;
 use axum::{Extension, Router};
 use sandfleet_events::{ApiError, SandboxId, SandboxKey, Token, excerpt};
-use sandfleet_guest::protocol::PORT_UPGRADE;
+use sandfleet_guest_protocol::PORT_UPGRADE;
 
 use super::answer::Answer;
 use super::parameters::{AsTenant, InPath};
-use super::request::{Id, Query, pairs};
-use super::{State, rights};
-use crate::api::Api;
+use super::request::{Id, Query, State, pairs};
+use super::rights;
+use crate::state::Api;
 
 /// Every other parameter is the sandbox's.
 const OWN_PARAMETERS: [&str; 2] = ["tenant", "region"];
@@ -53,7 +53,7 @@ pub(super) async fn connect(api: State, Id(id): Id<SandboxId>, query: Query, req
             "end the path with / for HTTP, or send `Connection: upgrade` and `Upgrade: tcp` for plain TCP";
         return Err(ApiError::invalid(format!("nothing says how to speak to port {port}: {fix}")).into());
     }
-    api.open_port(&api.awake(&query.key(id)).await?, port, request.map(drop)).await?;
+    query.guest(api.data_plane.awake(&query.key(id)).await?).open_port(port, request.map(drop)).await?;
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, PORT_UPGRADE)]).into_response())
 }
 
@@ -78,5 +78,6 @@ async fn proxy(
     if let Some(outer) = headers.insert(HOST, host) {
         headers.insert("x-forwarded-host", outer);
     }
-    Ok(api.relay_to_port(&api.awake(&key).await?, port, request).await?)
+    let guest = api.data_plane.guest(api.data_plane.awake(&key).await?, Some(token.id.clone()));
+    Ok(guest.relay_to_port(port, request).await?)
 }

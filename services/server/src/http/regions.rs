@@ -2,10 +2,9 @@
 
 use sandfleet_events::{Page, Region, RegionId};
 
-use super::State;
 use super::answer::{Answer, ok};
 use super::parameters::InPath;
-use super::request::{Id, Query};
+use super::request::{Id, Query, State};
 
 /// List the regions, with the reach and the lag of each. It answers with no leader too.
 #[utoipa::path(get, path = "/v1/regions", operation_id = "list_regions", tag = "regions",

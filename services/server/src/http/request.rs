@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequestParts, Path};
-use axum::http::Uri;
+use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, Uri};
 use bytes::Bytes;
 use futures::TryStreamExt;
 use http_body_util::BodyExt;
-use sandfleet_actors::Caller;
+use sandfleet_actors::{Caller, SandboxRecord};
 use sandfleet_events::{
-    ApiError, Encoding, ErrorCode, MAX_MESSAGE_BYTES, SandboxId, SandboxKey, TenantId, Token, excerpt,
+    ApiError, Digest, Encoding, ErrorCode, MAX_MESSAGE_BYTES, SandboxId, SandboxKey, TenantId, Token, excerpt,
 };
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -22,10 +23,14 @@ use serde::de::value::StrDeserializer;
 
 use super::answer::Refusal;
 use super::rights;
-use crate::api::{Api, Freshness, caller_with};
+use crate::data_plane::Guest;
+use crate::state::{Api, Freshness};
+use crate::tokens::caller_with;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_DISCARDED_BYTES: usize = 64 << 20;
+
+pub(super) type State = axum::extract::State<Arc<Api>>;
 
 /// The `{id}` or `{pool}` of the path.
 pub(super) struct Id<T>(pub T);
@@ -87,6 +92,27 @@ impl FromRequestParts<Arc<Api>> for Query {
 pub(super) fn pairs(uri: &Uri) -> Result<Vec<(String, String)>, ApiError> {
     serde_urlencoded::from_str(uri.query().unwrap_or_default())
         .map_err(|error| ApiError::invalid(format!("the query string is malformed: {error}")))
+}
+
+pub(super) fn named_tenant(uri: &Uri) -> Option<TenantId> {
+    uri.query().filter(|query| query.contains("tenant"))?;
+    pairs(uri).ok()?.into_iter().find(|(name, _)| name == "tenant")?.1.parse().ok()
+}
+
+/// A name can be written with escapes.
+pub(super) fn may_name_region(uri: &Uri) -> bool {
+    let is_region =
+        |pair: &str| pair.split('=').next().is_some_and(|name| name == "region" || name.contains('%'));
+    uri.query().is_some_and(|query| query.split('&').any(is_region))
+}
+
+pub(super) fn digest(headers: &HeaderMap) -> Result<Digest, ApiError> {
+    let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let bearer = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    bearer.map(|(_, secret)| Digest::of_token(secret)).ok_or_else(|| {
+        let message = "there is no bearer token: send the header `Authorization: Bearer TOKEN`";
+        ApiError::new(ErrorCode::Unauthenticated, message)
+    })
 }
 
 fn about<E: Display>(name: &str) -> impl FnOnce(E) -> ApiError {
@@ -155,8 +181,17 @@ impl Query {
     }
 
     /// An admin acts as tenant `default`, or as `?tenant`.
+    pub fn acting_tenant(&self) -> TenantId {
+        self.tenant.clone().unwrap_or_default()
+    }
+
     pub fn key(&self, id: SandboxId) -> SandboxKey {
-        SandboxKey { tenant: self.tenant.clone().unwrap_or_default(), id }
+        SandboxKey { tenant: self.acting_tenant(), id }
+    }
+
+    /// The way to a sandbox's guest, for as long as the caller's token is valid.
+    pub fn guest(&self, sandbox: Arc<SandboxRecord>) -> Guest {
+        self.api.data_plane.guest(sandbox, Some(self.token.id.clone()))
     }
 
     pub fn finish(&self) -> Result<Freshness, ApiError> {

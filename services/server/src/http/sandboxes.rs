@@ -10,13 +10,13 @@ use sandfleet_events::{
     ApiError, Claim, Labels, Page, ReleasedCount, Renewal, RequestId, Sandbox, SandboxId, SandboxQuery, Wait,
 };
 
-use super::State;
-use super::answer::{Answer, json, ok};
-use super::everywhere::Errand;
+use super::answer::{Answer, claim_status, json, ok};
 use super::parameters::{AsTenant, Confirmation, Filtered, InPath, Paged, Stale};
-use super::request::{Id, Query, read_json, read_no_fields, word};
+use super::region_request::RegionRequest;
+use super::request::{Id, Query, State, read_json, read_no_fields, word};
 use super::spill::Offer;
-use crate::api::{Api, IfFull, Progress};
+use crate::api::{IfFull, Progress};
+use crate::state::Api;
 
 pub(super) const PATH: &str = "/v1/sandboxes";
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -57,11 +57,13 @@ pub(super) async fn claim(api: State, mut query: Query, request: Request) -> Ans
         None => {
             // It holds on to the connection's read buffer, in whose place hyper would allocate another.
             drop(head);
-            claim_here(&api, &query, claim, if spills { IfFull::Spill } else { IfFull::Wait }).await?
+            let if_full = if spills { IfFull::Spill } else { IfFull::Wait };
+            let (progress, sandbox) = api.claim(&query.caller, query.acting_tenant(), claim, if_full).await?;
+            (claim_status(progress), sandbox)
         }
         Some(regions) => {
-            let errand = Errand::new(Method::POST, &head.uri, &head.headers)?;
-            Box::pin(Offer { api: &api, query: &query, errand, claim }.make(&regions)).await?
+            let region_request = RegionRequest::new(Method::POST, &head.uri, &head.headers)?;
+            Box::pin(Offer { api: &api, query: &query, region_request, claim }.make(&regions)).await?
         }
     };
     let mut response = json(status, &sandbox);
@@ -74,22 +76,6 @@ pub(super) async fn claim_directly(api: Arc<Api>, request: Request) -> Answer {
     let (mut head, body) = request.into_parts();
     let query = Query::from_request_parts(&mut head, &api).await?;
     claim(axum::extract::State(api), query, Request::from_parts(head, body)).await
-}
-
-pub(super) async fn claim_here(
-    api: &Api,
-    query: &Query,
-    claim: Claim,
-    if_full: IfFull,
-) -> Result<(StatusCode, Sandbox), ApiError> {
-    let (progress, sandbox) =
-        api.claim(&query.caller, query.tenant.clone().unwrap_or_default(), claim, if_full).await?;
-    let status = match progress {
-        Progress::Done => StatusCode::CREATED,
-        Progress::Repeated => StatusCode::OK,
-        Progress::UnderWay => StatusCode::ACCEPTED,
-    };
-    Ok((status, sandbox))
 }
 
 fn take_filter(query: &mut Query) -> Result<SandboxFilter, ApiError> {

@@ -17,16 +17,20 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use sandfleet_actors::Party;
+use sandfleet_bus::internal::{Bus, BusError, Listener};
+use sandfleet_events::ServerId;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{sleep, timeout};
 
 use super::connections::Connection;
-use super::gate::Routes;
-use super::idle::{Likeness, Progress, Stream};
-use super::ticket::{Peer, RefusedParty};
-use crate::admission::Lane;
-use crate::api::until_closed;
+use super::forwarding::{NOT_LEADING, Sender};
+use super::gate::Gate;
+use super::idle::{Fingerprint, Progress, Refused, Stream};
+use super::peer::{Origin, Peer};
+use super::permit::RefusedParty;
+use crate::data_plane::until_closed;
+use crate::lane::Lane;
 
 /// A connection that sends no whole request head for this long is closed.
 pub(super) const IDLE_TIMEOUT: Duration = Duration::from_mins(2);
@@ -35,14 +39,7 @@ const MAX_BUFFER_BYTES: usize = 64 << 10;
 /// A retry that has been let in, and waits for something, gives up its turn after this long.
 const RETRY_TURN: Duration = Duration::from_secs(1);
 
-/// A tenant's last request was refused as one too many.
-pub(super) struct Refused {
-    party: Party,
-    lane: Lane,
-    request: Likeness,
-}
-
-impl Routes {
+impl Gate {
     pub(super) async fn serve<Io>(self, io: Io, peer: Peer)
     where
         Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
@@ -126,17 +123,34 @@ impl Routes {
             progress.stop_watching();
             return Either::Left(self.answer_request(peer, request.map(Body::new)).map(Ok));
         }
-        let (progress, exchange, likeness) =
-            (Arc::clone(progress), progress.watch_exchange(), Likeness::of(&request));
+        let (progress, exchange, fingerprint) =
+            (Arc::clone(progress), progress.watch_exchange(), Fingerprint::of(&request));
         let answering = self.answer_request(peer, request.map(|body| progress.watch_request(exchange, body)));
         Either::Right(answering.map(move |mut response| {
             if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                 return Ok(response);
             }
             if let Some(RefusedParty(party @ Party::Tenant(_), lane)) = response.extensions_mut().remove() {
-                progress.note_refusal(Refused { party, lane, request: likeness });
+                progress.note_refusal(Refused { party, lane, request: fingerprint });
             }
             Ok(response.map(|body| progress.watch_answer(exchange, body)))
         }))
     }
+}
+
+/// Serves the requests that other servers pass on. This outlasts each term, since a restore ends one in the middle of its request.
+pub(crate) async fn serve_servers(
+    bus: &Bus,
+    server: &ServerId,
+    gate: Gate,
+) -> Result<impl Future<Output = ()> + use<>, BusError> {
+    Ok(Listener::bind_as_server(bus, server).await?.serve(move |Sender { is_from_another_region }| {
+        let origin = if is_from_another_region { Origin::Region } else { Origin::Standby };
+        let connecting = (is_from_another_region || gate.api.is_leader()).then(|| {
+            let (near, far) = tokio::io::duplex(MAX_BUFFER_BYTES);
+            tokio::spawn(gate.clone().serve(far, Peer { origin, connection: None }));
+            near
+        });
+        std::future::ready(connecting.ok_or_else(|| NOT_LEADING.to_owned()))
+    }))
 }

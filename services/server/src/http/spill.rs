@@ -4,17 +4,18 @@
 use axum::http::StatusCode;
 use sandfleet_events::{ApiError, Claim, Encoding, ErrorCode, MAX_REGIONS, RegionId, Sandbox};
 
-use super::everywhere::{Errand, read_answer};
-use super::forwarding::{self, Miss};
+use super::answer::claim_status;
+use super::forwarding::{self, ForwardError};
+use super::region_request::{RegionRequest, read_answer};
 use super::request::Query;
-use super::sandboxes::claim_here;
-use crate::api::{Api, IfFull};
-use crate::regions::{in_region, unreachable};
+use crate::api::IfFull;
+use crate::errors::{in_region, region_unreachable};
+use crate::state::Api;
 
 pub(super) struct Offer<'a> {
     pub api: &'a Api,
     pub query: &'a Query,
-    pub errand: Errand,
+    pub region_request: RegionRequest,
     pub claim: Claim,
 }
 
@@ -24,21 +25,21 @@ impl Offer<'_> {
         let mut body = self.claim.clone();
         // They travel in the query string.
         (body.wait, body.timeout) = (None, None);
-        self.errand.body = Encoding::Json.encode(&body).into();
+        self.region_request.body = Encoding::Json.encode(&body).into();
         let (mut full, mut declining, mut skipped) = (None, None, Vec::new());
         for region in regions {
             // Even a region that cannot be reached now may have taken an earlier try with this id.
             let may_skip = self.claim.id.is_none();
             match self.to(region, IfFull::Spill).await {
                 Ok(answer) => return Ok(answer),
-                Err(Miss::Sent(refusal)) if refusal.code == ErrorCode::Spilled => {
+                Err(ForwardError::Sent(refusal)) if refusal.code == ErrorCode::Spilled => {
                     full = full.or(Some(region))
                 }
-                Err(Miss::Sent(refusal)) if refusal.code == ErrorCode::Declined => {
+                Err(ForwardError::Sent(refusal)) if refusal.code == ErrorCode::Declined => {
                     declining = declining.or(Some(region))
                 }
-                Err(Miss::NotSent(error)) if may_skip => skipped.push(error.message),
-                Err(Miss::NotSent(ApiError { code, message, .. })) => {
+                Err(ForwardError::NotSent(error)) if may_skip => skipped.push(error.message),
+                Err(ForwardError::NotSent(ApiError { code, message, .. })) => {
                     let message = format!("{message}. Only a claim without an id skips such a region");
                     return Err(ApiError::new(code, message));
                 }
@@ -46,7 +47,9 @@ impl Offer<'_> {
             }
         }
         // Each region repeats its answer, so every try with this id ends up in the same one.
-        Ok(self.to(full.or(declining).ok_or_else(|| unreachable(skipped.join(". ")))?, IfFull::Wait).await?)
+        Ok(self
+            .to(full.or(declining).ok_or_else(|| region_unreachable(skipped.join(". ")))?, IfFull::Wait)
+            .await?)
     }
 
     fn check(&self, regions: &[RegionId]) -> Result<(), ApiError> {
@@ -65,20 +68,27 @@ impl Offer<'_> {
         Err(ApiError::invalid(format!("regions: {refusal}")))
     }
 
-    async fn to(&self, region: &RegionId, if_full: IfFull) -> Result<(StatusCode, Sandbox), Miss> {
+    async fn to(&self, region: &RegionId, if_full: IfFull) -> Result<(StatusCode, Sandbox), ForwardError> {
         let answer = if *region == self.api.region {
-            claim_here(self.api, self.query, self.claim.clone(), if_full).await
+            let claiming =
+                self.api.claim(&self.query.caller, self.query.acting_tenant(), self.claim.clone(), if_full);
+            claiming.await.map(|(progress, sandbox)| (claim_status(progress), sandbox))
         } else {
-            self.api.regions.servers_of(region).map_err(Miss::NotSent)?;
+            self.api.regions.servers_of(region).map_err(ForwardError::NotSent)?;
             if self.claim.id.is_none() && !self.api.regions.has_leader(region) {
-                return Err(Miss::NotSent(unreachable(format!("region {region} has no leader"))));
+                return Err(ForwardError::NotSent(region_unreachable(format!(
+                    "region {region} has no leader"
+                ))));
             }
-            let request =
-                self.errand.with("spill", if_full == IfFull::Spill).to(region).map_err(Miss::Sent)?;
+            let request = self
+                .region_request
+                .with("spill", if_full == IfFull::Spill)
+                .to(region)
+                .map_err(ForwardError::Sent)?;
             read_answer(forwarding::to_region(self.api, region, request).await?).await
         };
         let (status, mut sandbox): (_, Sandbox) =
-            answer.map_err(|refusal| Miss::Sent(in_region(region, refusal)))?;
+            answer.map_err(|refusal| ForwardError::Sent(in_region(region, refusal)))?;
         sandbox.region = Some(region.clone());
         Ok((status, sandbox))
     }

@@ -3,10 +3,9 @@
 use axum::http::StatusCode;
 use sandfleet_events::{ApiError, ErrorCode, ServerStatus};
 
-use super::State;
 use super::answer::{Answer, Refusal, ok, typed};
-use super::request::Query;
-use crate::api::Freshness;
+use super::request::{Query, State};
+use crate::state::Freshness;
 
 /// Read this server's role and position. It answers with no leader too.
 #[utoipa::path(get, path = "/v1/status", tag = "server", responses((status = 200, body = ServerStatus, description = "The status")))]

@@ -2,10 +2,9 @@
 
 use sandfleet_events::{KeyStatus, StoreStatus};
 
-use super::State;
 use super::answer::{Answer, ok};
 use super::parameters::Stale;
-use super::request::Query;
+use super::request::{Query, State};
 
 /// List the data keys, and say which of them the server that answers can open
 #[utoipa::path(get, path = "/v1/operator/keys", operation_id = "get_keys", tag = "operator",

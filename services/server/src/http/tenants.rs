@@ -4,10 +4,9 @@ use axum::body::Body;
 use sandfleet_actors::Control;
 use sandfleet_events::{Page, Tenant, TenantId, TenantLimits};
 
-use super::State;
 use super::answer::{Answer, ok};
 use super::parameters::{Cas, InPath, Paged, Stale};
-use super::request::{Id, Query, read_json};
+use super::request::{Id, Query, State, read_json};
 
 /// List tenants, by name
 #[utoipa::path(get, path = "/v1/tenants", operation_id = "list_tenants", tag = "tenants",

@@ -5,10 +5,9 @@ use axum::http::StatusCode;
 use sandfleet_actors::Control;
 use sandfleet_events::{IssuedToken, NewToken, Page, Token, TokenId};
 
-use super::State;
 use super::answer::{Answer, json, ok};
 use super::parameters::{InPath, Paged, Stale};
-use super::request::{Id, Query, read_json};
+use super::request::{Id, Query, State, read_json};
 
 /// Create a token, and its tenant if that is new
 #[utoipa::path(post, path = "/v1/tokens", operation_id = "create_token", tag = "tokens", request_body = NewToken,

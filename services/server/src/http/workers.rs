@@ -7,10 +7,9 @@ use axum::http::StatusCode;
 use sandfleet_actors::Operation;
 use sandfleet_events::{Binding, Drain, NewWorker, Page, PoolId, UidGuard, Worker, WorkerId, WorkerUpdate};
 
-use super::State;
 use super::answer::{Answer, json, ok};
 use super::parameters::{InPath, Paged, Stale};
-use super::request::{Id, Query, read_json};
+use super::request::{Id, Query, State, read_json};
 
 /// Register a worker ahead of its first heartbeat
 #[utoipa::path(post, path = "/v1/workers", operation_id = "register_worker", tag = "workers", request_body = NewWorker,

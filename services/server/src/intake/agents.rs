@@ -12,12 +12,12 @@ use sandfleet_events::{ApiError, Encoding, Timestamp};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::JoinSet;
 
-use super::{check_sender, closed, decode, follow_latest, note_dropped, note_malformed};
-use crate::admission::Lane;
-use crate::api::Api;
+use super::messages::{check_sender, closed, decode, follow_latest, note_dropped, note_malformed};
+use crate::lane::Lane;
+use crate::state::Api;
 
 /// How long reading the stored heartbeats may hold up the live ones.
-const STORED_PATIENCE: Duration = Duration::from_secs(2);
+const STORED_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// About what a message takes in memory while it waits, besides its payload.
 const MESSAGE_BYTES: usize = 1 << 10;
@@ -49,9 +49,9 @@ pub(super) fn start(
         let (kind, inbox) =
             if is_heartbeat { ("heartbeats", &to_heartbeats) } else { ("reports", &to_reports) };
         let worker = last_token(&delivery.subject).parse().map(Party::Worker);
-        match worker
-            .and_then(|worker| api.admit(&worker, Lane::Agents, MESSAGE_BYTES, delivery.payload.len()))
-        {
+        match worker.and_then(|worker| {
+            api.admission.admit(&worker, Lane::Agents, MESSAGE_BYTES, delivery.payload.len())
+        }) {
             Ok(share) => drop(inbox.send((delivery.to_message(), share))),
             Err(error) => note_dropped(&bus, kind, &delivery.subject, &error),
         }
@@ -68,11 +68,11 @@ async fn heartbeats(
 ) -> BusError {
     if let Some((after, max_age)) = stored {
         // Without them the leader only waits for the next.
-        let _ = tokio::time::timeout(STORED_PATIENCE, hear_stored(&bus, &fleet, after, max_age)).await;
+        let _ = tokio::time::timeout(STORED_TIMEOUT, hear_stored(&bus, &fleet, after, max_age)).await;
     }
     while let Some((message, _share)) = live.recv().await {
         let Some(heartbeat) = read_or_drop(&bus, &message) else { continue };
-        heartbeat.clock.inspect(|&time| api.witnesses.hear_worker(&heartbeat.worker, time));
+        heartbeat.clock.inspect(|&time| api.peer_clocks.hear_worker(&heartbeat.worker, time));
         fleet.heartbeat(heartbeat, Encoding::of(&message.payload), crate::clock::now()).await;
     }
     closed()

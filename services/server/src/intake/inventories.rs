@@ -8,7 +8,7 @@ use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
 use sandfleet_events::executor::Inventory;
 use sandfleet_events::{ApiError, Timestamp};
 
-use super::{closed, decode, follow_latest, note_dropped};
+use super::messages::{closed, decode, follow_latest, note_dropped};
 
 pub(super) async fn follow(bus: Bus, fleet: Fleet) -> Result<impl Future<Output = BusError>, BusError> {
     bus.clear(StreamKind::Machines, 1..=u64::MAX).await?;

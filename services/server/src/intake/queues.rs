@@ -11,8 +11,8 @@ use sandfleet_events::{ApiError, Claim, SandboxId, TenantId, TokenId, ValidClaim
 use serde::Deserialize;
 use tokio::sync::Semaphore;
 
-use super::{check_sender, closed, decode, note_dropped, note_malformed};
-use crate::api::Api;
+use super::messages::{check_sender, closed, decode, note_dropped, note_malformed};
+use crate::state::Api;
 
 /// No more is pulled while the messages that wait for their commit come to this much.
 const MAX_UNCOMMITTED_BYTES: usize = 16 << 20;
@@ -53,7 +53,7 @@ pub(super) async fn claims(
         // One that is delivered again may have been accepted the first time.
         let claim = claim.and_then(|claim| match &tenant {
             Ok(tenant) if !ack.is_redelivered => {
-                api.admit_queued(tenant, message.payload.len(), ack.stored_at).map(|()| claim)
+                api.admission.admit_queued(tenant, message.payload.len(), ack.stored_at).map(|()| claim)
             }
             _ => Ok(claim),
         });

@@ -13,14 +13,19 @@ use sandfleet_events::{
 };
 use serde::Deserialize;
 use tokio::sync::mpsc;
+use tracing::Instrument;
 
-use super::{decode, malformed, note_dropped, note_malformed};
-use crate::admission::{Lane, Queue, REQUEST_BYTES};
-use crate::api::{Api, Freshness, IfFull};
+use super::messages::{decode, malformed, note_dropped, note_malformed};
+use crate::admission::{Queue, REQUEST_BYTES};
+use crate::api::IfFull;
+use crate::lane::Lane;
 use crate::logins::token_of_user;
+use crate::state::{Api, Freshness};
 
 /// NATS names the user of a request that comes from another account, after any such header of the caller's own.
 const SENDER_HEADER: &str = "Nats-Request-Info";
+
+pub(super) const GUEST_VERBS: [&str; 2] = ["exec", "logs"];
 
 struct Responder {
     api: Arc<Api>,
@@ -54,16 +59,28 @@ pub(super) async fn subscribe(bus: &Bus) -> Result<RawConnection, BusError> {
 }
 
 /// A request is let in or refused as it is read, so none waits behind another party's flood.
-pub(super) async fn serve(bus: Bus, connection: RawConnection, api: Arc<Api>, fleet: Fleet) -> BusError {
+/// With `fleet` this is the leader's subscription to every verb, which leaves the calls to guests to their queue group.
+pub(super) async fn serve(
+    bus: Bus,
+    connection: RawConnection,
+    api: Arc<Api>,
+    fleet: Option<Fleet>,
+) -> BusError {
     let responder = Arc::new(Responder { api, bus, outbox: connection.outbox() });
     let serving = connection.serve(move |delivery| {
+        if fleet.is_some() && is_guest_call(&delivery.subject) {
+            return;
+        }
         let Some(inbox) = delivery.reply.filter(|reply| is_inbox(reply)).map(Subject::from) else {
             let error = ApiError::invalid("its reply subject must start with _INBOX");
             return note_dropped(&responder.bus, "requests", &delivery.subject, &error);
         };
-        match responder.admit(&fleet, &delivery) {
+        match responder.admit(fleet.as_ref(), &delivery) {
             // The task outlives the term, so that its caller hears that the server stepped down.
-            Ok(request) => drop(tokio::spawn(Arc::clone(&responder).respond(inbox, request))),
+            Ok(request) => {
+                let span = tracing::debug_span!("request", subject = ?delivery.subject);
+                tokio::spawn(Arc::clone(&responder).respond(inbox, request).instrument(span));
+            }
             Err(refusal) => {
                 let payload = Encoding::of(delivery.payload).encode(&ErrorBody::from(refusal));
                 if responder.outbox.try_send(Outgoing::new(inbox, payload.into())).is_err() {
@@ -76,6 +93,10 @@ pub(super) async fn serve(bus: Bus, connection: RawConnection, api: Arc<Api>, fl
         }
     });
     serving.await
+}
+
+fn is_guest_call(subject: &str) -> bool {
+    subject.split('.').nth(4).is_some_and(|verb| GUEST_VERBS.contains(&verb))
 }
 
 fn classify(subject: &str) -> Result<(Party, Lane), ApiError> {
@@ -92,18 +113,18 @@ fn classify(subject: &str) -> Result<(Party, Lane), ApiError> {
 }
 
 impl Responder {
-    fn admit(&self, fleet: &Fleet, delivery: &Delivery<'_>) -> Result<Admitted, ApiError> {
+    fn admit(&self, fleet: Option<&Fleet>, delivery: &Delivery<'_>) -> Result<Admitted, ApiError> {
         if !delivery.is_well_formed() {
             note_malformed(&self.bus, &delivery.subject);
             return Err(malformed());
         }
         let (party, lane) = classify(&delivery.subject)
             .inspect_err(|error| note_dropped(&self.bus, "requests", &delivery.subject, error))?;
-        // A claim that the door would refuse is not even decoded.
-        if lane == Lane::Claims && !fleet.has_room_for_claim(&party) {
+        // A claim that the actors would refuse is not even decoded.
+        if lane == Lane::Claims && fleet.is_some_and(|fleet| !fleet.has_room_for_claim(&party)) {
             return Err(self.api.admission.refuse_for_memory(&party, lane));
         }
-        let share = self.api.admit(&party, lane, REQUEST_BYTES, delivery.payload.len())?;
+        let share = self.api.admission.admit(&party, lane, REQUEST_BYTES, delivery.payload.len())?;
         let sender = delivery.header(SENDER_HEADER).map(str::to_owned);
         Ok(Admitted { message: delivery.to_message(), sender, party, lane, share })
     }
@@ -128,7 +149,7 @@ impl Responder {
         };
         if *lane == Lane::Leases
             && let Ok(Target { id }) = decode::<Target>(message)
-            && !share.try_grow(self.api.answer_bytes(party, id))
+            && !share.try_grow(self.api.admission.answer_bytes(party, id))
         {
             return Err(admission.refuse_for_memory(party, *lane));
         }
@@ -158,6 +179,10 @@ async fn answer(api: &Api, message: &Message, sender: Option<&str>) -> Result<Ve
             Box::pin(fleet.control(Control::Join { with, join })).await?;
         }
         Some("executors") => Box::pin(api.rewind_decisions(&named.parse()?)).await?,
+        // Boxed, so that its large future does not make every request's task large.
+        _ if is_guest_call(&message.subject) => {
+            return Box::pin(answer_guest_call(api, message, sender)).await;
+        }
         _ => return answer_tenant(api, &caller(api, sender)?, message).await,
     }
     Ok(Encoding::of(&message.payload).encode(&serde_json::Map::new()))
@@ -165,6 +190,11 @@ async fn answer(api: &Api, message: &Message, sender: Option<&str>) -> Result<Ve
 
 /// Nobody on the bus is an admin.
 fn caller(api: &Api, header: Option<&str>) -> Result<Caller, ApiError> {
+    Ok(Caller { token: valid_token_of(api, header)?.or_else(|| Some(TokenId::bus())), is_admin: false })
+}
+
+/// None for a sender that has the servers' own login.
+fn valid_token_of(api: &Api, header: Option<&str>) -> Result<Option<TokenId>, ApiError> {
     #[derive(Deserialize)]
     struct Sender<'a> {
         user: &'a str,
@@ -173,7 +203,20 @@ fn caller(api: &Api, header: Option<&str>) -> Result<Caller, ApiError> {
     let token = sender.and_then(|sender| token_of_user(&api.region, sender.user));
     // Its connection is closed a moment after it is revoked.
     token.as_ref().map(|token| api.valid_token(token)).transpose()?;
-    Ok(Caller { token: token.or_else(|| Some(TokenId::bus())), is_admin: false })
+    Ok(token)
+}
+
+async fn answer_guest_call(api: &Api, message: &Message, sender: Option<&str>) -> Result<Vec<u8>, ApiError> {
+    let tenant: TenantId = message.subject.rsplit('.').nth(1).unwrap_or_default().parse()?;
+    let data_plane = &api.data_plane;
+    data_plane.catch_up().await?;
+    let token = valid_token_of(api, sender)?;
+    let encoding = Encoding::of(&message.payload);
+    if last_token(&message.subject) == "exec" {
+        return Ok(encoding.encode(&data_plane.exec_over_bus(tenant, decode(message)?, token).await?));
+    }
+    let Named { id } = decode(message)?;
+    Ok(encoding.encode(&data_plane.logs(&SandboxKey { tenant, id }, None).await?))
 }
 
 async fn answer_tenant(api: &Api, caller: &Caller, message: &Message) -> Result<Vec<u8>, ApiError> {
@@ -199,9 +242,6 @@ async fn answer_tenant(api: &Api, caller: &Caller, message: &Message) -> Result<
             let change = if verb == "renew" { LeaseChange::Renew(lease) } else { LeaseChange::Resume(lease) };
             encoding.encode(&api.change_lease(caller, key(id), change, timeout).await?.1)
         }
-        // Boxed, so that their large futures do not make every request's task large.
-        "logs" => encoding.encode(&Box::pin(api.logs(&named()?, None)).await?),
-        "exec" => encoding.encode(&Box::pin(api.exec_over_bus(tenant.clone(), decode(message)?)).await?),
         _ => {
             let verbs = "claim, get, list, renew, pause, resume, release, exec or logs";
             return Err(ApiError::not_found(format!("{} is not a verb: use {verbs}", excerpt(verb))));

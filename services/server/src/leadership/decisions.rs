@@ -5,19 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_actors::{Fleet, View};
-use sandfleet_bus::internal::{Bus, BusError, ensure_streams};
+use sandfleet_bus::internal::{Backoff, Bus, BusError, ensure_streams};
 
-const RETRY_PAUSE: Duration = Duration::from_secs(2);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
 
 pub(super) async fn publish(bus: Bus, view: Arc<View>, fleet: Fleet, replicas: Option<usize>) -> BusError {
     loop {
         let mut through = 0;
+        let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
         for (index, decision) in view.unpublished_decisions().await {
             // Claims can be placed without this stream, so its trouble does not end the term.
             while let Err(error) = bus.publish_decision(&decision).await {
                 let error = ensure_streams(&bus, replicas).await.err().unwrap_or(error);
                 tracing::warn!("{error}. Still trying");
-                tokio::time::sleep(RETRY_PAUSE).await;
+                backoff.wait().await;
             }
             tracing::info!(pool = %decision.pool, "{}: {}", decision.summary(), decision.reason);
             through = index;

@@ -1,29 +1,27 @@
 //! A standby keeps its view up to date, and asks the leader whether it lives.
 
-use std::convert::Infallible;
 use std::time::Duration;
 
 use async_nats::{Request, RequestErrorKind};
 use futures::future::select_all;
-use futures::{FutureExt, StreamExt, TryStreamExt};
-use sandfleet_actors::View;
-use sandfleet_bus::internal::{Bus, BusError, EventLog, LogEntry};
-use sandfleet_events::frame::FrameError;
+use futures::{FutureExt, StreamExt};
+use sandfleet_bus::internal::BusError;
 use sandfleet_events::{Encoding, ServerId};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Leadership;
-use crate::api::Duty;
+use super::election::Leadership;
+use crate::fold::fold;
 use crate::snapshots;
+use crate::state::Duty;
 
-const PING_PAUSE: Duration = Duration::from_millis(250);
+const PING_INTERVAL: Duration = Duration::from_millis(250);
 /// A leader that has neither answered nor written for this long is taken to be frozen.
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// A reader that is behind, and gets nothing for this long, has gone with its NATS node.
-const READER_PATIENCE: Duration = Duration::from_secs(1);
+const READER_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long the others leave the election to a named successor.
-pub(super) const SUCCESSOR_PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const SUCCESSOR_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Has the log's time, in the leader's answer to a ping.
 pub(super) const TIME_HEADER: &str = "Sandfleet-Time";
@@ -33,27 +31,6 @@ pub(super) const TIME_HEADER: &str = "Sandfleet-Time";
 pub(super) struct Resignation {
     pub term: u64,
     pub successor: Option<ServerId>,
-}
-
-/// Folds the rest of the log into the view, and all that comes after.
-pub(crate) async fn fold(bus: &Bus, log: &EventLog, view: &View) -> Result<Infallible, BusError> {
-    let mut entries = log.read_after(view.position().sequence).await?;
-    while let Some(LogEntry { sequence, frame, .. }) = entries.try_next().await? {
-        let head = view.position().head;
-        match frame {
-            Ok(frame) if frame.first_index > head.index => view.apply(sequence, frame),
-            // Someone other than a leader published here. The chain proves that no event is missed.
-            Ok(_) | Err(FrameError::NotAFrame) => {
-                bus.drops.note("log", &format!("message {sequence} is no frame, or repeats one"));
-                view.pass(sequence);
-                Ok(())
-            }
-            Err(error) => Err(error),
-        }
-        .map_err(|error| BusError::Unusable(format!("cannot read frame {sequence} of the log: {error}")))?;
-        tokio::task::yield_now().await;
-    }
-    Err(BusError::Unavailable("NATS stopped sending the log".to_owned()))
 }
 
 impl Leadership {
@@ -110,12 +87,12 @@ impl Leadership {
         if last < read {
             return Err(BusError::Unavailable(format!("the log ends at frame {last}, before frame {read}")));
         }
-        if timeout(PING_PAUSE, view.reach(last)).await.is_ok() {
+        if timeout(PING_INTERVAL, view.reach(last)).await.is_ok() {
             return Ok(());
         }
         // What follows the last frame may never be delivered.
         let (last_frame, mut before) = (self.log.clear_tail(last).await?, view.position());
-        while timeout(READER_PATIENCE, view.reach(last_frame)).await.is_err() {
+        while timeout(READER_TIMEOUT, view.reach(last_frame)).await.is_err() {
             if std::mem::replace(&mut before, view.position()) == view.position() {
                 return Err(BusError::Unavailable("NATS stopped sending the log".to_owned()));
             }
@@ -139,13 +116,13 @@ impl Leadership {
                 return Ok(());
             }
             // Whoever may not lead still wants to know at once who does.
-            let pause = if is_vacant { PING_PAUSE / 10 } else { PING_PAUSE };
+            let pause = if is_vacant { PING_INTERVAL / 10 } else { PING_INTERVAL };
             if let Ok(Some(message)) = timeout(pause, resignations.next()).await
                 && let Ok(Resignation { term, successor }) = Encoding::MessagePack.decode(&message.payload)
             {
                 resigned_in = Some(term);
                 if successor.is_some_and(|successor| successor != self.api.server) {
-                    not_before = Instant::now() + SUCCESSOR_PATIENCE;
+                    not_before = Instant::now() + SUCCESSOR_TIMEOUT;
                 }
             }
         }
@@ -154,7 +131,7 @@ impl Leadership {
     /// NATS says at once that nobody listens, so a leader that died is replaced with no wait.
     /// A ping that reaches it while the kernel frees its memory is lost, so more follow until one has an outcome.
     async fn leader_answers(&self) -> bool {
-        let delays = (0..).map(|turn| PING_PAUSE * turn).take_while(|delay| *delay < PING_TIMEOUT);
+        let delays = (0..).map(|turn| PING_INTERVAL * turn).take_while(|delay| *delay < PING_TIMEOUT);
         let pings = delays.map(|delay| Box::pin(sleep(delay).then(|()| self.ping_leader())));
         select_all(pings).await.0
     }

@@ -12,18 +12,21 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, LocalSet};
 use tokio::time::timeout;
 
-use super::adapters::{BusLog, BusOutlet};
+use super::election::Leadership;
 use super::follower::{Resignation, TIME_HEADER};
-use super::{Leadership, consumers, decisions};
-use crate::api::{Duty, Interruption};
+use super::log::BusLog;
+use super::outlet::BusOutlet;
+use super::{consumers, decisions};
 use crate::clock::{self, LogClock};
+use crate::clock_sync::keep_in_step;
 use crate::intake::Intake;
 use crate::regions::keep_copies;
 use crate::revision::raise_when_all_can_read;
+use crate::state::{Duty, Interruption};
 
 /// How often a leader proves that it still leads, if nothing else makes it write.
-const CONFIRM_PAUSE: Duration = Duration::from_secs(1);
-const DRAIN_PATIENCE: Duration = Duration::from_millis(100);
+const CONFIRM_INTERVAL: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 
 fn unavailable(error: impl ToString) -> BusError {
     BusError::Unavailable(error.to_string())
@@ -38,7 +41,7 @@ enum End {
 impl Leadership {
     /// When it returns, no actor runs any more, and the view may have another writer. `Ok` means that it resigned.
     pub(super) async fn lead_until(&self, fault: impl Future<Output = BusError>) -> Result<(), BusError> {
-        let _in_office = self.api.in_office.lock().await;
+        let _in_office = self.api.term_lock.lock().await;
         // It comes first, and lasts through a restore, so that no standby takes the pause for a vacancy.
         let mut answering = JoinSet::new();
         answering.spawn(self.answer_pings(self.api.server.to_string()).await?);
@@ -97,7 +100,7 @@ impl Leadership {
             let (interrupt, mut interruptions) = mpsc::channel(1);
             self.api.set_duty(Duty::Leader(fleet.clone(), interrupt));
             intake.start(&mut tasks, &self.api, &self.bus, &fleet, &self.settings, stored_after);
-            self.start_chores(&mut tasks, &fleet);
+            self.start_tasks(&mut tasks, &fleet);
             let (head, mut is_leaving) = (self.api.view.position().head, self.api.is_leaving());
             tracing::info!(server = %self.api.server, term = head.term, index = head.index, "leading");
             let (end, why) = tokio::select! {
@@ -114,7 +117,7 @@ impl Leadership {
             self.api.set_duty(Duty::Waiting(why.to_owned()));
             // What has been let in is committed and answered first.
             for _ in 0..2 {
-                let _ = timeout(DRAIN_PATIENCE, fleet.confirm_leadership()).await;
+                let _ = timeout(DRAIN_TIMEOUT, fleet.confirm_leadership()).await;
             }
             Ok(end)
         };
@@ -130,7 +133,7 @@ impl Leadership {
         outcome
     }
 
-    fn start_chores(&self, tasks: &mut JoinSet<BusError>, fleet: &Fleet) {
+    fn start_tasks(&self, tasks: &mut JoinSet<BusError>, fleet: &Fleet) {
         let (bus, view) = (self.bus.clone(), Arc::clone(&self.api.view));
         tasks.spawn(decisions::publish(
             bus.clone(),
@@ -143,10 +146,10 @@ impl Leadership {
             tasks.spawn(consumers::delete_the_leaderless(bus.clone(), stream));
         }
         tasks.spawn(confirm_leadership(fleet.clone()));
-        tasks.spawn(clock::keep_in_step(Arc::clone(&self.api)));
+        tasks.spawn(keep_in_step(Arc::clone(&self.api)));
         tasks.spawn(raise_when_all_can_read(Arc::clone(&self.api), fleet.clone()));
         tasks.spawn(crate::snapshots::keep(Arc::clone(&self.api), fleet.clone()));
-        tasks.spawn(crate::keys::tend(Arc::clone(&self.api), fleet.clone()));
+        tasks.spawn(crate::keys::maintain(Arc::clone(&self.api), fleet.clone()));
     }
 
     fn candidate(&self, outlet: BusOutlet, restore: Option<Restore>) -> Candidate {
@@ -172,7 +175,7 @@ async fn confirm_leadership(fleet: Fleet) -> BusError {
         if let Err(error) = fleet.confirm_leadership().await {
             return unavailable(error);
         }
-        tokio::time::sleep(CONFIRM_PAUSE).await;
+        tokio::time::sleep(CONFIRM_INTERVAL).await;
     }
 }
 

@@ -1,69 +1,37 @@
 //! A server follows the log until no leader answers, and then tries to lead. Only the log's fence decides.
 
-mod adapters;
+mod committed;
 mod consumers;
+mod data_loss;
 mod decisions;
+mod election;
 mod follower;
 mod leader;
-mod loss;
-mod trail;
+mod log;
+mod outlet;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use sandfleet_actors::{RemoteExpander, Settings};
-use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder, ensure_streams};
-use sandfleet_events::Digest;
-use tokio::time::{Instant, sleep};
+use sandfleet_bus::internal::{Backoff, BusError, Reminder, ensure_streams};
+use tokio::time::Instant;
 
-use crate::api::{Api, Duty};
-pub(crate) use follower::fold;
+use crate::state::Duty;
+pub(crate) use election::Leadership;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-
-pub(crate) struct Leadership {
-    api: Arc<Api>,
-    bus: Bus,
-    log: EventLog,
-    settings: Arc<Settings>,
-    expander: Option<Arc<dyn RemoteExpander>>,
-    first_token: Option<Digest>,
-    has_led: AtomicBool,
-    /// Set until all have been opened. The log is the first, so it may be there while others are not.
-    lacks_streams: AtomicBool,
-}
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(20);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 impl Leadership {
-    pub async fn new(
-        api: Arc<Api>,
-        bus: Bus,
-        settings: Settings,
-        expander: Option<Arc<dyn RemoteExpander>>,
-        first_token: Option<Digest>,
-    ) -> Result<Self, BusError> {
-        let log = EventLog::open(&bus).await?.stamped_with(crate::clock::stamp);
-        Ok(Self {
-            api,
-            bus,
-            log,
-            settings: Arc::new(settings),
-            expander,
-            first_token,
-            has_led: AtomicBool::new(false),
-            lacks_streams: AtomicBool::new(true),
-        })
-    }
-
     /// Returns only for a fault that trying again cannot mend.
     pub async fn run(self) -> anyhow::Result<()> {
-        let (mut pause, mut reminder) = (FIRST_PAUSE, Reminder::default());
+        let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
+        let mut reminder = Reminder::default();
         let mut not_before = Instant::now();
         loop {
             let began = Instant::now();
             let Err(error) = self.take_a_turn(not_before).await else {
-                not_before = Instant::now() + follower::SUCCESSOR_PATIENCE;
+                not_before = Instant::now() + follower::SUCCESSOR_TIMEOUT;
                 continue;
             };
             let BusError::Unavailable(why) = error else { return Err(error.into()) };
@@ -71,9 +39,10 @@ impl Leadership {
                 tracing::warn!("not leading: {why}");
             }
             self.api.set_duty(Duty::Waiting(why));
-            pause =
-                if began.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
-            sleep(pause).await;
+            if began.elapsed() > MAX_RETRY_DELAY {
+                backoff.reset();
+            }
+            backoff.wait().await;
         }
     }
 
@@ -95,10 +64,10 @@ impl Leadership {
             self.follow_until_leaderless(not_before).await?;
             // A server that has the region's key goes first. A leader that fell silent while this one was
             // connected is not waited for. After a break this one knows no leader, and the last may live.
-            if !self.api.keys().has_newest() && self.api.has_colleagues_besides(self.api.status().leader) {
-                self.follow_until_leaderless(Instant::now() + follower::SUCCESSOR_PATIENCE).await?;
+            if !self.api.keys().has_newest() && self.api.has_other_servers_besides(self.api.status().leader) {
+                self.follow_until_leaderless(Instant::now() + follower::SUCCESSOR_TIMEOUT).await?;
             }
-            crate::clock::settle(&self.api, &self.bus).await
+            crate::clock_sync::settle(&self.api, &self.bus).await
         };
         tokio::select! {
             caught_up = following => caught_up?,

@@ -11,13 +11,13 @@ use sandfleet_bus::internal::Login;
 use sandfleet_events::TenantId;
 use tokio::time::{Instant, sleep};
 
-use super::token_of_user;
-use crate::api::Api;
+use super::users::token_of_user;
+use crate::state::Api;
 
-const CENSUS_INTERVAL: Duration = Duration::from_secs(1);
-/// A census lists every connection, so the wait for the next is this many times as long as it took.
+const RECOUNT_INTERVAL: Duration = Duration::from_secs(1);
+/// A recount lists every connection, so the wait for the next is this many times as long as it took.
 const REST_FACTOR: u32 = 5;
-/// Other servers grant logins too, so a census is due from this part of a limit on.
+/// Other servers grant logins too, so a recount is due from this part of a limit on.
 const NEAR_LIMIT_DIVISOR: u64 = 4;
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ impl ConnectionCounts {
 
     pub async fn keep_true(&self, api: &Api) {
         loop {
-            sleep(CENSUS_INTERVAL).await;
+            sleep(RECOUNT_INTERVAL).await;
             let is_near = |(tenant, &count): (&TenantId, &u64)| {
                 limit_of(api, tenant).is_some_and(|limit| count > limit / NEAR_LIMIT_DIVISOR)
             };

@@ -3,6 +3,7 @@
 mod counts;
 mod grants;
 mod issuer;
+mod users;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,32 +12,26 @@ use async_nats::Message;
 use futures::StreamExt;
 use futures::future::join_all;
 use sandfleet_bus::internal::{Bus, Subjects, System};
-use sandfleet_events::{Digest, RegionId, Role, TokenId};
+use sandfleet_events::{Digest, RegionId, Role};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::api::{Api, Duty};
+use crate::state::{Api, Duty};
 use counts::ConnectionCounts;
 use grants::Grant;
 pub use issuer::Issuer;
 use issuer::Question;
+pub(crate) use users::token_of_user;
+use users::user_of_token;
 
 const CALLOUT: &str = "$SYS.REQ.USER.AUTH";
 const MAX_AT_ONCE: usize = 4096;
 /// The token may be another region's, whose server must be heard first.
 const REFUSAL_DELAY: Duration = Duration::from_millis(300);
 /// NATS waits 3 s for the answer to a login.
-const COPY_PATIENCE: Duration = Duration::from_millis(1500);
-const REVOCATION_PAUSE: Duration = Duration::from_millis(200);
+const COPY_TIMEOUT: Duration = Duration::from_millis(1500);
+const REVOCATION_POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A login that raced with its revocation, or a node that did not answer, is caught by the next sweep.
-const SWEEP_PAUSE: Duration = Duration::from_secs(30);
-
-fn user_of_token(region: &RegionId, token: &TokenId) -> String {
-    format!("token.{region}.{token}")
-}
-
-pub(crate) fn token_of_user(region: &RegionId, user: &str) -> Option<TokenId> {
-    user.strip_prefix("token.")?.strip_prefix(region.as_str())?.strip_prefix('.')?.parse().ok()
-}
+const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Every server answers, once it has read the log.
 pub(crate) async fn serve(api: Arc<Api>, bus: Bus, issuer: Issuer) {
@@ -88,7 +83,7 @@ async fn answer(
 async fn regions_that_it_audits(api: &Api, digest: &Digest) -> Vec<Subjects> {
     let if_it_audits = async |region: RegionId| {
         let asking = async { api.replica_of(&region).await?.token(digest).await };
-        let token = timeout(COPY_PATIENCE, asking).await.ok()?.ok()?;
+        let token = timeout(COPY_TIMEOUT, asking).await.ok()?.ok()?;
         (token.role == Role::Auditor).then_some(Subjects(region))
     };
     let others = api.region_names().into_iter().filter(|region| *region != api.region);
@@ -99,9 +94,9 @@ async fn regions_that_it_audits(api: &Api, digest: &Digest) -> Vec<Subjects> {
 pub(crate) async fn close_revoked(api: Arc<Api>, system: System) {
     let mut swept: Option<(u64, Instant)> = None;
     loop {
-        sleep(REVOCATION_PAUSE).await;
+        sleep(REVOCATION_POLL_INTERVAL).await;
         let lost = api.view.tokens_lost();
-        if !api.is_leader() || swept.is_some_and(|(seen, at)| seen == lost && at.elapsed() < SWEEP_PAUSE) {
+        if !api.is_leader() || swept.is_some_and(|(seen, at)| seen == lost && at.elapsed() < SWEEP_INTERVAL) {
             continue;
         }
         let is_revoked = |user: &str| {

@@ -1,4 +1,4 @@
-//! The leader's chore: its log is mirrored at the hub, and every other log that the hub has is mirrored here.
+//! The leader's task: its log is mirrored at the hub, and every other log that the hub has is mirrored here.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,19 +8,17 @@ use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder};
 use sandfleet_events::{RegionId, Uid};
 use tokio::time::Instant;
 
-use super::HUB_IS_SILENT;
-use super::stock::Hub;
-use crate::api::Api;
+use crate::state::{Api, HUB_IS_SILENT, Hub};
 
 /// Copies that are in order are checked and trimmed this often.
-const TENDING_PAUSE: Duration = Duration::from_secs(10);
+const SYNC_INTERVAL: Duration = Duration::from_secs(10);
 /// The link to the hub comes up a moment after NATS does.
 const QUIET_FAILURES: u32 = 3;
 
-struct Keeper {
+struct MirrorSync {
     bus: Bus,
     replicas: Option<usize>,
-    tended_at: HashMap<RegionId, Instant>,
+    synced_at: HashMap<RegionId, Instant>,
 }
 
 /// No trouble with the hub ends the term.
@@ -28,12 +26,12 @@ pub(crate) async fn keep_copies(bus: Bus, api: Arc<Api>, replicas: Option<usize>
     let Some(log) = api.view.log_id() else {
         return std::future::pending().await;
     };
-    let (mut keeper, mut reminder, mut failures) =
-        (Keeper { bus, replicas, tended_at: HashMap::new() }, Reminder::default(), 0);
+    let (mut mirrors, mut reminder, mut failures) =
+        (MirrorSync { bus, replicas, synced_at: HashMap::new() }, Reminder::default(), 0);
     let mut looks = api.regions.hub.subscribe();
     loop {
         let hub = looks.borrow_and_update().clone();
-        match keeper.tend_all(log, hub).await {
+        match mirrors.sync_all(log, hub).await {
             Ok(()) if reminder.clear() => {
                 tracing::info!("the copies of the regions' logs are in order again")
             }
@@ -49,44 +47,44 @@ pub(crate) async fn keep_copies(bus: Bus, api: Arc<Api>, replicas: Option<usize>
     }
 }
 
-impl Keeper {
+impl MirrorSync {
     /// One region's trouble does not keep the others from their turn.
-    async fn tend_all(&mut self, log: Uid, hub: Hub) -> Result<(), BusError> {
+    async fn sync_all(&mut self, log: Uid, hub: Hub) -> Result<(), BusError> {
         let mut regions = match hub {
             Hub::Absent => return Ok(()),
             Hub::Silent => return Err(BusError::Unavailable(HUB_IS_SILENT.to_owned())),
             Hub::HasLogsOf(regions) => regions,
         };
         let own = self.bus.subjects.0.clone();
-        self.tended_at.retain(|region, at| regions.contains(region) && at.elapsed() < TENDING_PAUSE);
+        self.synced_at.retain(|region, at| regions.contains(region) && at.elapsed() < SYNC_INTERVAL);
         regions.retain(|region| *region != own);
         let mut outcome = Ok(());
         for region in [own.clone()].into_iter().chain(regions) {
-            if self.tended_at.contains_key(&region) {
+            if self.synced_at.contains_key(&region) {
                 continue;
             }
             let here = self.bus.of_region(&region);
-            let tended = match region == own {
-                true => self.tend(&here.at_hub(), &here, log).await,
-                false => self.tend_from_hub(&here).await,
+            let synced = match region == own {
+                true => self.sync(&here.at_hub(), &here, log).await,
+                false => self.sync_from_hub(&here).await,
             };
-            match tended {
-                Ok(()) => drop(self.tended_at.insert(region, Instant::now())),
+            match synced {
+                Ok(()) => drop(self.synced_at.insert(region, Instant::now())),
                 Err(error) => outcome = Err(BusError::Unavailable(format!("region {region}: {error}"))),
             }
         }
         outcome
     }
 
-    async fn tend_from_hub(&self, here: &Bus) -> Result<(), BusError> {
+    async fn sync_from_hub(&self, here: &Bus) -> Result<(), BusError> {
         match here.at_hub().copied_log().await? {
-            Some(log) => self.tend(here, &here.at_hub(), log).await,
+            Some(log) => self.sync(here, &here.at_hub(), log).await,
             None => Ok(()),
         }
     }
 
     /// `log` is what `source` holds.
-    async fn tend(&self, copies: &Bus, source: &Bus, log: Uid) -> Result<(), BusError> {
+    async fn sync(&self, copies: &Bus, source: &Bus, log: Uid) -> Result<(), BusError> {
         // A mirror whose first call finds its source with no leader tries again only after 40 s.
         EventLog::open(source).await?.extent().await?;
         copies.ensure_copies(source, log, self.replicas).await?;

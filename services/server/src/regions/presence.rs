@@ -1,41 +1,27 @@
 //! Servers tell the other regions that they can be reached, and how far their log has come.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_nats::Message;
 use futures::StreamExt;
 use sandfleet_bus::internal::{Bus, BusError, EVERY_PRESENCE};
-use sandfleet_events::{Encoding, MAX_REGIONS, REVISION, RegionId, ServerId, Uid};
-use serde::{Deserialize, Serialize};
+use sandfleet_events::{Encoding, MAX_REGIONS, REVISION, RegionId};
 use tokio::time::{Instant, sleep_until};
 
-use super::stock::take_stock;
-use crate::api::Api;
-
-pub(super) const BEAT: Duration = Duration::from_millis(500);
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Presence {
-    pub server: ServerId,
-    pub leads: bool,
-    pub log: Option<Uid>,
-    pub index: u64,
-    /// As in a beacon, since this server reads copies of the other regions' logs.
-    pub reads_revision: u32,
-}
+use super::discovery::discover_logs;
+use crate::state::{Api, PRESENCE_INTERVAL, Presence};
 
 /// A presence goes out each beat, when the duty changes, and to greet a newcomer.
 pub(crate) async fn exchange(api: Arc<Api>, bus: Bus) -> Result<impl Future<Output = ()>, BusError> {
     let heard = bus.nats.subscribe(EVERY_PRESENCE).await;
     let mut heard = heard.map_err(BusError::while_doing("listen for other regions"))?;
-    tokio::spawn(take_stock(Arc::clone(&api), bus.clone()));
+    tokio::spawn(discover_logs(Arc::clone(&api), bus.clone()));
     Ok(async move {
         let (mut next, mut duty) = (Instant::now(), api.duty());
         loop {
             tokio::select! {
                 () = sleep_until(next) => {
-                    next = Instant::now() + BEAT;
+                    next = Instant::now() + PRESENCE_INTERVAL;
                     announce(&api, &bus).await;
                 }
                 Ok(()) = duty.changed() => next = Instant::now(),

@@ -2,32 +2,19 @@
 //! view, so it is built when it is first asked for, and dropped when it is idle.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
-use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder};
+use sandfleet_bus::internal::{Backoff, Bus, BusError, EventLog, Reminder};
 use sandfleet_events::{ApiError, Digest, RegionId, Token};
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-use super::{Copied, unreachable};
-use crate::api::{Api, Freshness};
-use crate::{leadership, snapshots};
+use crate::errors::region_unreachable;
+use crate::snapshots;
+use crate::state::{Api, Copied, Freshness, Replica, Replicas};
 
 const KEEP_IDLE: Duration = Duration::from_mins(5);
-const CHECK_PAUSE: Duration = Duration::from_secs(1);
-
-pub(crate) struct Replica {
-    /// It serves reads, by that region's tokens, and never leads.
-    pub api: Arc<Api>,
-    folding: JoinHandle<()>,
-}
-
-impl Drop for Replica {
-    fn drop(&mut self) {
-        self.folding.abort();
-    }
-}
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Replica {
     /// The copy that it was reading has been deleted.
@@ -43,14 +30,20 @@ impl Replica {
     pub async fn token(&self, digest: &Digest) -> Result<Arc<Token>, ApiError> {
         let is_read = self.api.read(Freshness::Fresh).await.is_ok() && self.api.view.has_tokens();
         if !is_read {
-            return Err(unreachable("the copy of its log is missing, or has not been read yet".to_owned()));
+            return Err(region_unreachable(
+                "the copy of its log is missing, or has not been read yet".to_owned(),
+            ));
         }
         self.api.known_token(digest)
     }
 }
 
-#[derive(Default)]
-pub(super) struct Replicas(Mutex<HashMap<RegionId, (Arc<Replica>, Instant)>>);
+impl Api {
+    /// The region's state as this one's copy of its log has it. It may still be reading.
+    pub async fn replica_of(&self, region: &RegionId) -> Result<Arc<Replica>, ApiError> {
+        self.replicas.get(self.link()?.bus.of_region(region)).await
+    }
+}
 
 impl Replicas {
     fn all(&self) -> MutexGuard<'_, HashMap<RegionId, (Arc<Replica>, Instant)>> {
@@ -58,7 +51,7 @@ impl Replicas {
     }
 
     /// `bus` is that of the region.
-    pub async fn get(&self, bus: Bus) -> Result<Arc<Replica>, ApiError> {
+    async fn get(&self, bus: Bus) -> Result<Arc<Replica>, ApiError> {
         let region = bus.subjects.0.clone();
         if let Some((replica, used_at)) =
             self.all().get_mut(&region).filter(|(replica, _)| !replica.is_over())
@@ -69,7 +62,7 @@ impl Replicas {
         let api = Arc::new(Api::new(region.clone()));
         api.attach(bus.clone(), bus.clone(), bus.clone(), None)
             .await
-            .map_err(|error| unreachable(error.to_string()))?;
+            .map_err(|error| region_unreachable(error.to_string()))?;
         let replica = Arc::new(Replica { folding: tokio::spawn(follow(bus, Arc::clone(&api))), api });
         let mut all = self.all();
         // Another caller may have been quicker.
@@ -93,17 +86,18 @@ impl Replicas {
 async fn follow(bus: Bus, api: Arc<Api>) {
     let folding = async {
         let mut reminder = Reminder::default();
+        let mut backoff = Backoff::new(CHECK_INTERVAL / 2, CHECK_INTERVAL);
         loop {
             let error = fold(&bus, &api).await;
             if matches!(error, BusError::Unusable(_)) && reminder.is_due(&error.to_string()) {
                 tracing::warn!("the copy of region {}: {error}", api.region);
             }
-            sleep(CHECK_PAUSE).await;
+            backoff.wait().await;
         }
     };
     let replaced = async {
         loop {
-            sleep(CHECK_PAUSE).await;
+            sleep(CHECK_INTERVAL).await;
             let copied = bus.copied_log().await.ok().flatten();
             let is_another = copied.zip(api.view.log_id()).is_some_and(|(copied, read)| copied != read);
             if is_another || is_missing(&bus).await {
@@ -127,7 +121,7 @@ async fn fold(bus: &Bus, api: &Api) -> BusError {
             let loading = tokio::task::spawn_blocking(move || view.load(image));
             loading.await.map_err(BusError::while_doing("load a snapshot"))?;
         }
-        leadership::fold(bus, &log, &api.view).await
+        crate::fold::fold(bus, &log, &api.view).await
     };
     let Err(error) = folding.await;
     error

@@ -11,14 +11,13 @@ use sandfleet_actors::{Key, Keys, SandboxRecord};
 use sandfleet_events::{ApiError, Sandbox, TenantId, Timestamp, TokenId, Uid};
 use sha2::Sha256;
 use tokio::sync::Mutex;
-use tokio::time::timeout;
 
-use crate::api::{Api, Freshness, try_again};
+use crate::errors::try_again;
+use crate::state::{Api, Freshness};
 
 const MAC_DIGITS: usize = 64;
 /// A data key signs for the sandboxes that are claimed this long after it was made. Every server has it by then.
 const KEY_DELAY: Duration = Duration::from_mins(1);
-const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub(super) enum Access {
@@ -50,7 +49,8 @@ fn earlier_token(key: &[u8], access: Access, sandbox: Uid) -> String {
     )
 }
 
-fn holder_of(token: &[u8]) -> Option<TokenId> {
+/// The API key that got the token.
+pub(super) fn holder_of(token: &[u8]) -> Option<TokenId> {
     str::from_utf8(token.get(MAC_DIGITS..)?).ok()?.parse().ok()
 }
 
@@ -102,14 +102,6 @@ impl Signer {
             })
         });
         self.earlier_key.as_deref().filter(|_| is_good)
-    }
-
-    /// A standby may not have read yet of an API key that is new. No other token costs a question to NATS.
-    pub async fn catch_up_for(&self, token: Option<impl AsRef<[u8]>>) {
-        let holder = token.and_then(|token| holder_of(token.as_ref()));
-        if holder.is_some_and(|holder| self.api.view.token(&holder).is_err()) && !self.api.is_leader() {
-            let _ = timeout(CATCH_UP_TIMEOUT, self.api.read(Freshness::Fresh)).await;
-        }
     }
 
     pub fn accepts(&self, access: Access, uid: Uid, token: Option<impl AsRef<[u8]>>) -> bool {

@@ -13,18 +13,20 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::access::Issuer;
+use super::adapter::Adapter;
 use super::address::default_domain;
-use crate::api::{Api, Freshness};
 use crate::http::answer::Refusal;
-use crate::http::everywhere::read_answer;
-use crate::http::gate::{Origin, Routes, digest};
+use crate::http::peer::Origin;
+use crate::http::region_request::read_answer;
+use crate::http::request::{Query, digest};
 use crate::http::rights;
+use crate::state::{Api, Freshness};
 
 pub(super) const KEY_HEADER: &str = "x-api-key";
 
 #[derive(Clone)]
 pub(super) struct Call {
-    routes: Routes,
+    adapter: Arc<Adapter>,
     bearer: HeaderValue,
     pub token: Arc<Token>,
     /// An admin acts as tenant `default`.
@@ -60,9 +62,16 @@ pub(super) fn remove_own_tokens(api: &Api, headers: &mut HeaderMap) {
     }
 }
 
+/// Refuses the parameters that the route has not taken.
+pub(super) fn finish(query: &Query) -> Result<(), ApiError> {
+    let advise =
+        |error: ApiError| ApiError::invalid(error.message.replace("see /openapi.json", "leave it out"));
+    query.finish().map(drop).map_err(advise)
+}
+
 impl Call {
-    pub async fn admit(routes: Routes, headers: &HeaderMap) -> Result<Self, ApiError> {
-        let api = &routes.api;
+    pub async fn admit(adapter: Arc<Adapter>, headers: &HeaderMap) -> Result<Self, ApiError> {
+        let api = &adapter.routes.api;
         let bearer = bearer_of(api, headers).ok_or_else(|| {
             ApiError::new(ErrorCode::Unauthenticated, "there is no X-API-Key: set E2B_API_KEY to a token")
         })?;
@@ -75,22 +84,22 @@ impl Call {
             bearer,
             tenant: token.tenant.clone().unwrap_or_default(),
             token,
-            domain: routes.e2b.domain.clone().unwrap_or_else(|| default_domain(headers)),
+            domain: adapter.domain.clone().unwrap_or_else(|| default_domain(headers)),
             idempotency_key: headers.get("idempotency-key").cloned(),
-            routes,
+            adapter,
         })
     }
 
-    pub fn adapter(&self) -> &super::Adapter {
-        &self.routes.e2b
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
     }
 
     pub fn api(&self) -> &Arc<Api> {
-        &self.routes.api
+        &self.adapter.routes.api
     }
 
     pub async fn signer(&self) -> Result<Issuer, ApiError> {
-        Ok(Issuer { signer: self.routes.e2b.key.signer(self.api()).await?, holder: self.token.id.clone() })
+        Ok(Issuer { signer: self.adapter.signer().await?, holder: self.token.id.clone() })
     }
 
     /// Whether the caller may use this native route.
@@ -108,7 +117,7 @@ impl Call {
         Some(format!("e2b-{digest:.32}"))
     }
 
-    /// Through the gate, so that rights, quotas, the audit and forwarding to the leader all hold.
+    /// Through the native routes, so that rights, quotas, the audit and forwarding to the leader all hold.
     pub async fn native<T: DeserializeOwned>(
         &self,
         method: Method,
@@ -119,7 +128,7 @@ impl Call {
         let request =
             request.header(AUTHORIZATION, &self.bearer).body(Body::from(Encoding::Json.encode(body)));
         let request = request.expect("paths are made of checked ids");
-        let response = self.routes.clone().answer(request, Origin::Client).await;
+        let response = Box::pin(self.adapter.routes.answer(request, Origin::Client)).await;
         Ok(read_answer(response.map_err(|Refusal(error)| error)?).await?.1)
     }
 

@@ -1,14 +1,17 @@
 //! The routes of the control plane.
 
+use std::sync::Arc;
+
 use axum::body::Body;
 use axum::extract::FromRequestParts;
 use axum::http::{Method, Request, StatusCode};
 use sandfleet_events::{ApiError, excerpt};
 
+use super::adapter::Adapter;
+pub(super) use super::call::finish;
 use super::call::{Call, KEY_HEADER};
 use super::failure::{Failure, Outcome};
 use super::{create, lifecycle, listing, network, snapshots};
-use crate::http::gate::Routes;
 use crate::http::request::Query;
 
 const PREFIXES: [&str; 4] = ["/sandboxes", "/v2/sandboxes", "/snapshots", "/templates"];
@@ -21,16 +24,9 @@ pub(super) fn owns<B>(request: &Request<B>) -> bool {
             || PREFIXES.iter().any(|prefix| path.starts_with(prefix)))
 }
 
-/// Refuses the parameters that the route has not taken.
-pub(super) fn finish(query: &Query) -> Result<(), ApiError> {
-    let advise =
-        |error: ApiError| ApiError::invalid(error.message.replace("see /openapi.json", "leave it out"));
-    query.finish().map(drop).map_err(advise)
-}
-
-pub(super) async fn answer(routes: Routes, request: Request<Body>) -> Outcome {
+pub(super) async fn answer(adapter: Arc<Adapter>, request: Request<Body>) -> Outcome {
     let (mut head, body) = request.into_parts();
-    let call = Call::admit(routes, &head.headers).await?;
+    let call = Call::admit(adapter, &head.headers).await?;
     call.may(Method::GET, "sandboxes")?;
     head.extensions.insert(call.token.clone());
     let query = Query::from_request_parts(&mut head, call.api()).await?;

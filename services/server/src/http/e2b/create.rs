@@ -13,9 +13,9 @@ use super::network::NetworkConfig;
 use super::shapes::{self, BASE_TEMPLATE};
 use super::starting::{BRIEFLY, start_all};
 use super::timeouts::ttl_of;
-use crate::api::Freshness;
 use crate::http::answer::json;
 use crate::http::request::read_json;
+use crate::state::Freshness;
 
 /// How often one `Idempotency-Key` may find no room, before those claims are forgotten.
 const MAX_ATTEMPTS: usize = 16;

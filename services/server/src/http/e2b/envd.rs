@@ -4,12 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, AUTHORIZATION};
+use axum::http::header::{
+    ACCESS_CONTROL_ALLOW_ORIGIN, AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, SET_COOKIE,
+    X_CONTENT_TYPE_OPTIONS,
+};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
 use axum::response::Response;
 use sandfleet_actors::SandboxRecord;
-use sandfleet_events::{ApiError, ErrorCode, excerpt};
-use sandfleet_guest::protocol::{
+use sandfleet_events::{ApiError, ErrorCode, TokenId, excerpt};
+use sandfleet_guest_protocol::{
     FILES_PATH, HEALTH_PATH, KEEPALIVE_HEADER, METADATA_PREFIX, Rpc, STREAM_TYPE, TIMEOUT_HEADER,
 };
 use tokio::time::timeout;
@@ -17,12 +20,11 @@ use tokio::time::timeout;
 use super::failure::Failure;
 use super::signed::FileUrl;
 use super::stream::{until_it_stops, while_it_runs};
-use super::traffic::defuse;
-use crate::api::Api;
 use crate::http::answer::typed;
+use crate::state::Api;
 
 /// The SDKs give a health check 5 s.
-const PROBE_PATIENCE: Duration = Duration::from_secs(4);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
 const TO_GUEST: [&str; 8] = [
     "content-type",
     "content-length",
@@ -91,11 +93,12 @@ fn for_guest(route: &Route, request: Request<Body>) -> Result<Request<Body>, Api
 pub(super) async fn relay(
     api: &Arc<Api>,
     sandbox: Arc<SandboxRecord>,
+    holder: Option<TokenId>,
     route: Route,
     request: Request<Body>,
 ) -> Result<Response, ApiError> {
     let is_download = request.method() == Method::GET;
-    let (guest, request) = (api.guest(Arc::clone(&sandbox)), for_guest(&route, request)?);
+    let (guest, request) = (api.data_plane.guest(Arc::clone(&sandbox), holder), for_guest(&route, request)?);
     let asking = async {
         if !matches!(route, Route::Rpc { is_stream: true }) {
             return guest.relay(request).await;
@@ -138,9 +141,21 @@ fn unreachable(sandbox: &SandboxRecord) -> ApiError {
 /// Whether the guest answers.
 pub(super) async fn probe(api: &Api, sandbox: &Arc<SandboxRecord>) -> Result<(), ApiError> {
     let request = Request::get(HEALTH_PATH).body(Body::empty()).expect("the path is well-formed");
-    match timeout(PROBE_PATIENCE, api.guest(Arc::clone(sandbox)).relay(request)).await {
+    match timeout(PROBE_TIMEOUT, api.data_plane.guest(Arc::clone(sandbox), None).relay(request)).await {
         Ok(Ok(answer)) if answer.status().is_success() => Ok(()),
         Ok(Err(error)) if error.code != ErrorCode::SandboxUnreachable => Err(error),
         _ => Err(unreachable(sandbox)),
+    }
+}
+
+/// A sandbox's content may come from the dashboard's origin. No browser is to run it, and no cache to keep it.
+pub(super) fn defuse(headers: &mut HeaderMap) {
+    headers.remove(SET_COOKIE);
+    for (name, value) in [
+        (CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (CACHE_CONTROL, "no-store"),
+    ] {
+        headers.insert(name, HeaderValue::from_static(value));
     }
 }

@@ -6,7 +6,7 @@ use axum::http::header::RETRY_AFTER;
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use sandfleet_events::ApiError;
-use sandfleet_guest::protocol::HttpError;
+use sandfleet_guest_protocol::HttpError;
 
 use crate::http::answer::{Refusal, json};
 

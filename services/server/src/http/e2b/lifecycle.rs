@@ -6,7 +6,7 @@ use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
 use sandfleet_events::{ApiError, ErrorCode, OnDeadline, Renewal, Sandbox, SandboxState};
-use sandfleet_guest::protocol::Empty;
+use sandfleet_guest_protocol::Empty;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 

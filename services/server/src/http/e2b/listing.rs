@@ -6,13 +6,12 @@ use sandfleet_events::{ApiError, Labels, Sandbox, SandboxState, Timestamp, excer
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::call::Call;
-use super::control::finish;
+use super::call::{Call, finish};
 use super::failure::Outcome;
 use super::shapes;
-use crate::api::Freshness;
 use crate::http::answer::json;
 use crate::http::request::{Query, word};
+use crate::state::Freshness;
 
 const MAX_PAGE_SIZE: u64 = 100;
 /// A range of time that ends "now" has been rounded, by another clock, before the call came.
@@ -136,7 +135,7 @@ pub(super) async fn metrics(call: &Call, id: &str, mut query: Query) -> Outcome 
     if !is_in_range || sandbox.status.state != SandboxState::Running {
         return Ok(json(StatusCode::OK, &json!([])));
     }
-    let (usage, cpu_count) = (call.api().usage(&record.key).await?, shapes::cpu_count(&sandbox));
+    let (usage, cpu_count) = (call.api().data_plane.usage(&record.key).await?, shapes::cpu_count(&sandbox));
     let sample = json!({
         "timestamp": now,
         "timestampUnix": seconds,

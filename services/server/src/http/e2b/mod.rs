@@ -4,6 +4,7 @@
 //! `traffic` answers what they send to `E2B_SANDBOX_URL`, by passing it on to a sandbox.
 
 mod access;
+mod adapter;
 mod address;
 mod admission;
 mod call;
@@ -22,34 +23,17 @@ mod stream;
 mod timeouts;
 mod traffic;
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use axum::body::Body;
 use axum::http::Request;
 use axum::response::{IntoResponse, Response};
-use sandfleet_actors::Settings;
 
-use super::gate::Routes;
+pub(super) use adapter::Adapter;
 pub(super) use admission::{classify, refusal};
 
-#[derive(Default)]
-pub(super) struct Adapter {
-    /// What `get_host` ends in. With none, the name by which the caller reached this server.
-    domain: Option<String>,
-    allow_offline: bool,
-    max_ttl: Duration,
-    key: access::EarlierKey,
-}
-
-impl Adapter {
-    pub fn new(Settings { e2b, leases, .. }: &Settings) -> Self {
-        Self {
-            domain: e2b.domain.clone(),
-            allow_offline: e2b.allow_offline,
-            max_ttl: leases.max_ttl,
-            ..Self::default()
-        }
-    }
+pub(super) fn is_for_sandbox<B>(request: &Request<B>) -> bool {
+    traffic::owns(request)
 }
 
 /// Such a request does not pass the gate: the adapter checks its key or access token.
@@ -57,9 +41,9 @@ pub(super) fn owns<B>(request: &Request<B>) -> bool {
     traffic::owns(request) || control::owns(request)
 }
 
-pub(super) async fn answer(routes: Routes, request: Request<Body>) -> Response {
+pub(super) async fn answer(adapter: Arc<Adapter>, request: Request<Body>) -> Response {
     match traffic::owns(&request) {
-        true => traffic::answer(&routes, request).await.into_response(),
-        false => control::answer(routes, request).await.into_response(),
+        true => traffic::answer(&adapter, request).await.into_response(),
+        false => control::answer(adapter, request).await.into_response(),
     }
 }

@@ -8,13 +8,13 @@ use base64::prelude::BASE64_STANDARD_NO_PAD;
 use hmac::digest::CtOutput;
 use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{ApiError, ErrorCode, Uid};
-use sandfleet_guest::protocol::FileQuery;
+use sandfleet_guest_protocol::FileQuery;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
 use super::access::Signer;
-use crate::api::{Api, Freshness};
+use crate::state::Api;
 
 /// Anyone can start a search, so all of them together get one thread, and not the turns of lists.
 static SEARCHING: Semaphore = Semaphore::const_new(1);
@@ -112,7 +112,6 @@ impl Signature {
         let _place = WAITING
             .try_acquire()
             .map_err(|_| ApiError::overloaded("too many signed URLs are being checked: try again"))?;
-        api.read(Freshness::Fresh).await?;
         let (view, turn) = (Arc::clone(&api.view), SEARCHING.acquire().await);
         let searching = tokio::task::spawn_blocking(move || {
             let _turn = turn;

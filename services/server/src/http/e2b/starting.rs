@@ -6,7 +6,7 @@ use axum::http::Method;
 use futures::future::join_all;
 use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{ApiError, ErrorCode, Sandbox, SandboxState, Wait};
-use sandfleet_guest::protocol::Empty;
+use sandfleet_guest_protocol::Empty;
 use serde::de::IgnoredAny;
 use tokio::sync::oneshot;
 
@@ -14,9 +14,9 @@ use super::call::Call;
 
 /// The query of a native claim. Most start within it, and the rest are followed here, whoever leads meanwhile.
 pub(super) const BRIEFLY: &str = "timeout=1s";
-const ROOM_PATIENCE: Duration = Duration::from_secs(15);
+const ROOM_TIMEOUT: Duration = Duration::from_secs(15);
 /// A worker may have to fetch an image. Together with the above, it is within the 60 s that the SDKs wait.
-const START_PATIENCE: Duration = Duration::from_secs(40);
+const START_TIMEOUT: Duration = Duration::from_secs(40);
 
 type Started = Vec<Result<Sandbox, ApiError>>;
 
@@ -57,7 +57,7 @@ async fn give_up(call: &Call, claim: &Sandbox) {
 
 /// The sandbox, once it runs or is paused.
 pub(super) async fn once_started(call: &Call, mut sandbox: Sandbox) -> Result<Sandbox, ApiError> {
-    for (wait, patience) in [(Wait::Placed, ROOM_PATIENCE), (Wait::Running, START_PATIENCE)] {
+    for (wait, patience) in [(Wait::Placed, ROOM_TIMEOUT), (Wait::Running, START_TIMEOUT)] {
         if wait.is_met_by(sandbox.status.state) {
             continue;
         }
@@ -75,11 +75,11 @@ pub(super) async fn once_started(call: &Call, mut sandbox: Sandbox) -> Result<Sa
     let message = match status.state {
         SandboxState::Running | SandboxState::Paused => return Ok(sandbox),
         _ if status.worker.is_none() => {
-            format!("no worker could take the sandbox in {ROOM_PATIENCE:?}: {why}")
+            format!("no worker could take the sandbox in {ROOM_TIMEOUT:?}: {why}")
         }
         SandboxState::Starting => {
             format!(
-                "the sandbox did not start in {START_PATIENCE:?}: try again once its worker has fetched the image"
+                "the sandbox did not start in {START_TIMEOUT:?}: try again once its worker has fetched the image"
             )
         }
         _ => format!("the sandbox did not start: {why}"),

@@ -8,10 +8,11 @@ use axum::body::Body;
 use futures::{FutureExt, StreamExt};
 use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{SandboxState, Uid};
-use sandfleet_guest::protocol::{LAST_FLAG, RpcCode, RpcError, last_message};
+use sandfleet_guest_protocol::{LAST_FLAG, RpcCode, RpcError, last_message};
 use tokio::time::timeout;
 
-use crate::api::{Api, END_PATIENCE, GuestStream};
+use crate::data_plane::{END_TIMEOUT, GuestStream};
+use crate::state::Api;
 
 /// No lease is longer.
 const LONGEST_WAIT: Duration = Duration::from_hours(365 * 24);
@@ -52,7 +53,7 @@ pub(super) fn while_it_runs(api: Arc<Api>, sandbox: Arc<SandboxRecord>, stream: 
                 let has_more = message[0] & LAST_FLAG == 0;
                 return Some((Ok::<_, Infallible>(message), has_more.then_some((messages, stopped))));
             }
-            Ok(Some(Err(error))) => timeout(END_PATIENCE, stopped).await.unwrap_or(error.message),
+            Ok(Some(Err(error))) => timeout(END_TIMEOUT, stopped).await.unwrap_or(error.message),
             Err(why) => why,
         };
         Some((Ok(last_message(Some(RpcError::new(RpcCode::Unavailable, why)))), None))

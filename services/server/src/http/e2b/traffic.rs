@@ -1,23 +1,23 @@
-//! The data plane: finds the sandbox, checks the token, and passes the request on to its guest or a port.
+//! Calls to a sandbox: finds the sandbox, checks the token, and passes the request on to its guest or a port.
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, HOST, SET_COOKIE, X_CONTENT_TYPE_OPTIONS};
-use axum::http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
+use axum::http::header::HOST;
+use axum::http::{Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
 use sandfleet_actors::SandboxRecord;
-use sandfleet_events::{ApiError, ErrorCode, SandboxState, Uid};
+use sandfleet_events::{ApiError, ErrorCode, SandboxState, TokenId, Uid};
 
-use super::access::{Access, Signer};
+use super::access::{Access, Signer, holder_of};
+use super::adapter::Adapter;
 use super::address::{Address, ID_HEADER, PORT_HEADER};
 use super::call::remove_own_tokens;
-use super::envd::{self, Route};
+use super::envd::{self, Route, defuse};
 use super::failure::{Failure, Outcome};
 use super::stream::why_not_running;
-use crate::api::{Api, Freshness};
-use crate::http::gate::Routes;
+use crate::state::Api;
 
 pub(super) const ACCESS_HEADER: &str = "x-access-token";
 pub(super) const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
@@ -37,14 +37,15 @@ fn bad_gateway(error: ApiError) -> Failure {
     }
 }
 
-pub(super) async fn answer(routes: &Routes, request: Request<Body>) -> Outcome {
+pub(super) async fn answer(adapter: &Adapter, request: Request<Body>) -> Outcome {
     let (head, body) = request.into_parts();
-    let (api, headers) = (&routes.api, &head.headers);
+    let (api, headers) = (&adapter.routes.api, &head.headers);
     let in_host = Address::in_host(headers);
     let address =
         in_host.map_or_else(|| Address::in_headers(headers), |own| Ok(Some(own))).map_err(bad_gateway)?;
-    let signer = routes.e2b.key.signer(api).await?;
-    signer.catch_up_for(headers.get(ACCESS_HEADER).or(headers.get(TRAFFIC_HEADER))).await;
+    api.data_plane.catch_up().await?;
+    let signer = adapter.signer().await?;
+    let holder = |name: &str| holder_of(headers.get(name)?.as_bytes());
     let has_token = |uid| signer.accepts(Access::Envd, uid, headers.get(ACCESS_HEADER));
 
     if let Some(Address { sandbox, port: Some(port) }) = address {
@@ -53,8 +54,9 @@ pub(super) async fn answer(routes: &Routes, request: Request<Body>) -> Outcome {
                 format!("no port is public: send the sandbox's traffic access token in {TRAFFIC_HEADER}");
             return Err(Failure::new(StatusCode::FORBIDDEN, message));
         }
+        let holder = holder(if has_token(sandbox) { ACCESS_HEADER } else { TRAFFIC_HEADER });
         let request = Request::from_parts(head, body);
-        return to_port(api, sandbox, port, in_host.is_some(), request).await.map_err(bad_gateway);
+        return to_port(api, sandbox, port, holder, in_host.is_some(), request).await.map_err(bad_gateway);
     }
 
     let (route, named) = (Route::of(&head.method, &head.uri)?, address.map(|address| address.sandbox));
@@ -64,7 +66,8 @@ pub(super) async fn answer(routes: &Routes, request: Request<Body>) -> Outcome {
         _ => signed_for(api, &signer, named, &route, &head.method).await?,
     };
     let sandbox = awake(api, uid).await.map_err(bad_gateway)?;
-    envd::relay(api, sandbox, route, Request::from_parts(head, body)).await.map_err(bad_gateway)
+    let holder = holder(ACCESS_HEADER).filter(|_| has_token(uid));
+    envd::relay(api, sandbox, holder, route, Request::from_parts(head, body)).await.map_err(bad_gateway)
 }
 
 /// The sandbox that a request without a token may use.
@@ -92,14 +95,17 @@ async fn signed_for(
 async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
     let known = match api.view.sandbox_by_uid(uid) {
         Some(known) => Some(known),
-        None => api.read(Freshness::Fresh).await?.sandbox_by_uid(uid),
+        None => {
+            api.data_plane.confirm_view().await?;
+            api.view.sandbox_by_uid(uid)
+        }
     };
     let gone = |sandbox: Option<&SandboxRecord>| ApiError::not_found(why_not_running(uid, sandbox));
     let known = match known {
         Some(known) if known.state().is_live() => known,
         other => return Err(gone(other.as_deref())),
     };
-    match api.awake(&known.key).await {
+    match api.data_plane.awake(&known.key).await {
         // The token is for this sandbox, and not for a later one of the same name.
         Ok(sandbox) => Some(sandbox).filter(|sandbox| sandbox.uid == uid).ok_or_else(|| gone(None)),
         Err(error) if error.code == ErrorCode::Conflict => match api.view.sandbox_by_uid(uid) {
@@ -112,7 +118,7 @@ async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
 
 /// It never resumes a sandbox. Without the token, it says only whether the log has it running.
 async fn health(api: &Api, uid: Uid, has_token: bool) -> Result<Response, ApiError> {
-    api.catch_up_for(api.view.sandbox_by_uid(uid).map(|known| known.state())).await?;
+    api.data_plane.confirm_unless_running(api.view.sandbox_by_uid(uid).map(|known| known.state())).await?;
     match api.view.sandbox_by_uid(uid) {
         Some(sandbox) if sandbox.state() == SandboxState::Running => {
             if has_token {
@@ -128,6 +134,7 @@ async fn to_port(
     api: &Api,
     uid: Uid,
     port: NonZeroU16,
+    holder: Option<TokenId>,
     has_own_origin: bool,
     mut request: Request<Body>,
 ) -> Result<Response, ApiError> {
@@ -139,21 +146,10 @@ async fn to_port(
     if !has_own_origin {
         headers.insert(HOST, format!("localhost:{port}").parse().expect("a port is digits"));
     }
-    let mut response = api.relay_to_port(&awake(api, uid).await?, port, request).await?;
+    let guest = api.data_plane.guest(awake(api, uid).await?, holder);
+    let mut response = guest.relay_to_port(port, request).await?;
     if !has_own_origin {
         defuse(response.headers_mut());
     }
     Ok(response)
-}
-
-/// A sandbox's content may come from the dashboard's origin. No browser is to run it, and no cache to keep it.
-pub(super) fn defuse(headers: &mut HeaderMap) {
-    headers.remove(SET_COOKIE);
-    for (name, value) in [
-        (CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'"),
-        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (CACHE_CONTROL, "no-store"),
-    ] {
-        headers.insert(name, HeaderValue::from_static(value));
-    }
 }

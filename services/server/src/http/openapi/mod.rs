@@ -7,8 +7,8 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, Secur
 use utoipa::openapi::{Content, Info, Ref, ResponseBuilder};
 use utoipa::{IntoParams, OpenApi, ToSchema};
 
-use super::OPEN_PATHS;
 use super::parameters::InRegion;
+use super::paths::OPEN_PATHS;
 
 const SCHEME: &str = "token";
 

@@ -1,0 +1,301 @@
+//! One request to a sandbox's guest, which outlasts a restart of NATS or the agent and takes effect at most once.
+//! It needs only the view and a way to the agent: no leader, and no quorum.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use hyper::body::Incoming;
+use hyper::header::{CONTENT_LENGTH, HOST, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::{Request, Response, Version};
+use sandfleet_actors::{SandboxRecord, View};
+use sandfleet_bus::internal::{Backoff, Service, Tunnel, TunnelError, TunnelRequest};
+use sandfleet_events::{ApiError, ErrorCode, TokenId, Uid};
+use sandfleet_guest_protocol::{
+    CALL_ID_HEADER, HEALTH_PATH, Method, RECONNECT_TIMEOUT, REVISION_HEADER, Rpc,
+};
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::budget::Allocation;
+use super::exchange::exchange_until;
+use super::tunnels::{END_TIMEOUT, NO_ANSWER, OpenCall, Tunnels, unreachable_sandbox};
+
+/// How long an agent or guest may take beyond what it was asked to wait.
+pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a call that has not left this server waits for NATS or the agent.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// Bodies up to these sizes are kept, so that they can be sent again.
+const KEPT_RPC_BYTES: usize = 1 << 20;
+const KEPT_UPLOAD_BYTES: usize = 128 << 10;
+const FREE_REQUEST_BYTES: usize = 16 << 10;
+const DRIVER_LABEL: &str = "sandfleet/driver";
+
+/// The way to one sandbox's guest. The guest runs beside the user's code, so nothing in its answers is to be trusted.
+#[derive(Clone)]
+pub(crate) struct Guest {
+    pub(super) view: Arc<View>,
+    pub(super) tunnels: Tunnels,
+    pub(super) sandbox: Arc<SandboxRecord>,
+    pub(super) token: Option<TokenId>,
+    /// For the head of an answer, once the request is on its way.
+    pub(super) answer_timeout: Option<Duration>,
+}
+
+pub(super) enum Payload {
+    Kept(Bytes),
+    Streamed(Body),
+}
+
+/// Whether a request that may have arrived can be sent again.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Repeat {
+    Safe,
+    /// It is safe, and goes on with a call that the guest has had.
+    Resumption,
+    /// Only to a guest that knows call ids.
+    WithCallId,
+    Never,
+}
+
+enum Failure {
+    Refused(ApiError),
+    NotSent(ApiError),
+    Broken(String),
+}
+
+/// Whether the answer is from a guest that knows ids, offsets and readers.
+pub(super) fn knows_ids<B>(answer: &Response<B>) -> bool {
+    answer.headers().contains_key(REVISION_HEADER)
+}
+
+pub(super) fn new_id() -> String {
+    format!("{}{}", Uid(rand::random()), Uid(rand::random()))
+}
+
+pub(super) fn head_for(method: hyper::Method, path: &str) -> Parts {
+    let request = Request::builder().method(method).uri(path).body(());
+    request.expect("the path is well-formed").into_parts().0
+}
+
+fn broke_off() -> ApiError {
+    ApiError::invalid("the request's body broke off: send it again")
+}
+
+impl Guest {
+    /// The answer's body streams.
+    pub async fn relay(&self, request: Request<Body>) -> Result<Response<Body>, ApiError> {
+        let (call, allocation) = (self.tunnels.begin_call(), self.allocation());
+        let (mut head, body) = request.into_parts();
+        let repeat = match Rpc::at(head.uri.path()).is_some_and(Rpc::needs_call_id) {
+            true => Repeat::WithCallId,
+            false => Repeat::Safe,
+        };
+        if repeat == Repeat::WithCallId {
+            head.headers.insert(CALL_ID_HEADER, new_id().try_into().expect("an id is digits"));
+        }
+        let answer = match read_if_small(&head, body, &allocation).await? {
+            Payload::Kept(bytes) => self.send(&head, bytes, repeat, Some(&call)).await?,
+            Payload::Streamed(body) => self.send_streamed(&head, body).await?,
+        };
+        Ok(answer
+            .map(|body| self.tunnels.charge_unread_of(Some(call), &self.sandbox.key.tenant, Body::new(body))))
+    }
+
+    /// For an answer that streams to a client.
+    pub fn charge_unread(&self, body: Body) -> Body {
+        self.tunnels.charge_unread(&self.sandbox.key.tenant, body)
+    }
+
+    /// For bytes on their way to or from this sandbox.
+    pub(super) fn allocation(&self) -> Allocation {
+        self.tunnels.transit.open(&self.sandbox.key.tenant)
+    }
+
+    /// The body cannot be sent twice, so it waits until the guest can be reached.
+    pub(super) async fn send_streamed(
+        &self,
+        head: &Parts,
+        body: Body,
+    ) -> Result<Response<Incoming>, ApiError> {
+        self.send(&head_for(hyper::Method::GET, HEALTH_PATH), Bytes::new(), Repeat::Safe, None).await?;
+        match self.attempt(head, body, None).await {
+            Ok(answer) => Ok(answer),
+            Err(Failure::Refused(error) | Failure::NotSent(error)) => Err(error),
+            Err(Failure::Broken(why)) => Err(self.explain(&why).await),
+        }
+    }
+
+    /// `call` stays open for as long as the connection does, also after an upgrade.
+    pub(super) async fn send(
+        &self,
+        head: &Parts,
+        body: Bytes,
+        repeat: Repeat,
+        call: Option<&OpenCall>,
+    ) -> Result<Response<Incoming>, ApiError> {
+        let (mut head, allocation) = (head.clone(), self.allocation());
+        head.headers.remove(CONTENT_LENGTH);
+        // To cut a small request would free nothing.
+        allocation.set(if body.len() > FREE_REQUEST_BYTES { body.len() } else { 0 });
+        tokio::select! {
+            answer = self.keep_trying(&head, body, repeat, call) => answer,
+            error = allocation.until_cut() => Err(error),
+        }
+    }
+
+    async fn keep_trying(
+        &self,
+        head: &Parts,
+        body: Bytes,
+        repeat: Repeat,
+        call: Option<&OpenCall>,
+    ) -> Result<Response<Incoming>, ApiError> {
+        let mut may_have_arrived = repeat == Repeat::Resumption;
+        let mut failing_since = None;
+        let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
+        loop {
+            let trying = async {
+                if may_have_arrived && repeat == Repeat::WithCallId {
+                    let health = head_for(hyper::Method::GET, HEALTH_PATH);
+                    if !knows_ids(&self.attempt(&health, Body::empty(), None).await?) {
+                        let why = "the connection broke, and the call may or may not have taken effect";
+                        return Err(Failure::Refused(unreachable_sandbox(&self.sandbox.key, why)));
+                    }
+                }
+                self.attempt(head, body.clone().into(), call.cloned()).await
+            };
+            let error = match trying.await {
+                Ok(answer) => return Ok(answer),
+                // Tunnels that have broken count against the limits until that is noticed.
+                Err(Failure::Refused(error)) if may_have_arrived && error.code == ErrorCode::Overloaded => {
+                    error
+                }
+                Err(Failure::Refused(error)) => return Err(error),
+                Err(Failure::NotSent(error)) => error,
+                Err(Failure::Broken(why)) if repeat == Repeat::Never => return Err(self.explain(&why).await),
+                Err(Failure::Broken(why)) => {
+                    may_have_arrived = true;
+                    unreachable_sandbox(&self.sandbox.key, &why)
+                }
+            };
+            if let Some(ended) = self.refusal_if_over_within(backoff.next_delay()).await {
+                return Err(ended);
+            }
+            let limit = if may_have_arrived { RECONNECT_TIMEOUT } else { CONNECT_TIMEOUT };
+            if failing_since.get_or_insert_with(Instant::now).elapsed() > limit {
+                return Err(error);
+            }
+        }
+    }
+
+    async fn attempt(
+        &self,
+        head: &Parts,
+        body: Body,
+        call: Option<OpenCall>,
+    ) -> Result<Response<Incoming>, Failure> {
+        let mut request = Request::from_parts(head.clone(), body);
+        request.headers_mut().insert(HOST, HeaderValue::from_static("guest"));
+        *request.version_mut() = Version::HTTP_11;
+        let cut = CancellationToken::new();
+        // A frozen guest closes nothing, so the tunnel of a caller who gives up must be ended from here.
+        let unanswered = cut.clone().drop_guard();
+        let wanted = TunnelRequest::new(self.sandbox.uid, Service::Guest);
+        let opened = self.tunnels.open(&self.sandbox, wanted, self.token.clone(), cut.clone()).await;
+        let Tunnel { stream, outcome } = opened.map_err(|error| match error.code {
+            ErrorCode::NoLeader | ErrorCode::SandboxUnreachable | ErrorCode::NotFound => {
+                Failure::NotSent(error)
+            }
+            _ => Failure::Refused(error),
+        })?;
+        let until_cut = async move {
+            let _call = call;
+            cut.cancelled().await;
+        };
+        let limit = self.answer_timeout.unwrap_or(Duration::MAX);
+        let key = &self.sandbox.key;
+        match timeout(limit, exchange_until(stream, request, until_cut)).await {
+            Ok(Ok(mut answer)) => {
+                // For whoever takes the connection over.
+                answer.extensions_mut().insert(unanswered.disarm());
+                Ok(answer)
+            }
+            Err(_) => Err(Failure::Refused(unreachable_sandbox(key, &format!("{NO_ANSWER} in {limit:?}")))),
+            Ok(Err(error)) if error.is_user() && is_from_body(&error) => Err(Failure::Refused(broke_off())),
+            Ok(Err(_)) => Err(match timeout(END_TIMEOUT, outcome).await {
+                Ok(Ok(Err(error @ TunnelError::NoAgent))) => {
+                    let error = unreachable_sandbox(key, &error.to_string());
+                    if self.has_guest() { Failure::NotSent(error) } else { Failure::Refused(error) }
+                }
+                Ok(Ok(Err(error))) => Failure::Broken(error.to_string()),
+                _ => Failure::Broken(NO_ANSWER.to_owned()),
+            }),
+        }
+    }
+
+    /// A simulated worker, or another program's agent, never listens for tunnels.
+    fn has_guest(&self) -> bool {
+        let worker = self.sandbox.worker().and_then(|worker| self.view.worker(worker).ok());
+        worker.is_none_or(|worker| {
+            worker.status.labels.get(DRIVER_LABEL).is_some_and(|driver| driver != "simulated")
+        })
+    }
+
+    async fn refusal_if_over_within(&self, wait: Duration) -> Option<ApiError> {
+        let has_ended = |sandbox: &SandboxRecord| sandbox.ending().is_some();
+        let latest = self.view.wait_for(&self.sandbox.receipt(false), wait, has_ended).await;
+        latest.map_or_else(Some, |latest| latest.refusal_if_over())
+    }
+
+    /// The likeliest reason for a broken stream is that the sandbox has ended.
+    pub(super) async fn explain(&self, why: &str) -> ApiError {
+        let ended = self.refusal_if_over_within(END_TIMEOUT).await;
+        ended.unwrap_or_else(|| unreachable_sandbox(&self.sandbox.key, why))
+    }
+}
+
+/// hyper also blames its user when the connection's task is dropped, as when a tunnel is cut.
+fn is_from_body(error: &hyper::Error) -> bool {
+    error.is_body_write_aborted()
+        || std::error::Error::source(error).is_some_and(|cause| cause.is::<axum::Error>())
+}
+
+pub(super) async fn read_if_small(
+    head: &Parts,
+    body: Body,
+    allocation: &Allocation,
+) -> Result<Payload, ApiError> {
+    let most_bytes = match Rpc::at(head.uri.path()) {
+        Some(Rpc::Process(Method::StreamInput)) => return Ok(Payload::Streamed(body)),
+        Some(_) => KEPT_RPC_BYTES,
+        None => KEPT_UPLOAD_BYTES,
+    };
+    if body.size_hint().lower() > most_bytes as u64 {
+        return Ok(Payload::Streamed(body));
+    }
+    let (mut pieces, mut start) = (body.into_data_stream(), Vec::new());
+    let reading = async {
+        while start.len() <= most_bytes {
+            let Some(piece) = pieces.try_next().await.map_err(|_| broke_off())? else { return Ok(true) };
+            start.extend_from_slice(&piece);
+            allocation.note_progress();
+            allocation.set(start.len());
+        }
+        Ok(false)
+    };
+    let is_whole = tokio::select! {
+        is_whole = reading => is_whole,
+        error = allocation.until_cut() => Err(error),
+    }?;
+    allocation.set(0);
+    Ok(match is_whole {
+        true => Payload::Kept(start.into()),
+        false => Payload::Streamed(Body::from_stream(stream::iter([Ok(Bytes::from(start))]).chain(pieces))),
+    })
+}

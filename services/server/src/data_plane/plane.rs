@@ -1,0 +1,101 @@
+//! The data plane of one server, as the rest of the server sees it.
+
+use std::sync::{Arc, OnceLock};
+
+use axum::body::Body;
+use sandfleet_actors::{Receipt, SandboxRecord, View};
+use sandfleet_bus::internal::{Bus, BusError, EventLog, Tunnel, TunnelRequest};
+use sandfleet_events::{ApiError, TenantId, TokenId};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::catch_up::{CatchUp, ViewStatus};
+use super::guest::Guest;
+use super::tunnels::{END_TIMEOUT, Tunnels, unreachable_sandbox};
+use crate::log_end::LogEnd;
+
+pub(crate) struct DataPlane {
+    pub(super) view: Arc<View>,
+    pub(super) tunnels: Tunnels,
+    /// For its few small requests, which must not wait behind the tunnels' bytes.
+    pub(super) requests: OnceLock<Bus>,
+    catch_up: CatchUp,
+}
+
+impl DataPlane {
+    pub fn new(view: Arc<View>) -> Self {
+        Self {
+            tunnels: Tunnels::new(Arc::clone(&view)),
+            requests: OnceLock::new(),
+            catch_up: CatchUp::new(Arc::clone(&view)),
+            view,
+        }
+    }
+
+    /// Opens the connection for tunnels. `requests` must not be the connection that carries appends.
+    pub async fn connect(&self, requests: &Bus) -> Result<(), BusError> {
+        self.tunnels.attach(requests.data_connection("tunnels").await?);
+        self.catch_up.attach(LogEnd::new(EventLog::open(requests).await?, None));
+        self.requests.get_or_init(|| requests.clone());
+        Ok(())
+    }
+
+    pub fn set_view_status(&self, status: ViewStatus) {
+        self.catch_up.set_status(status);
+    }
+
+    /// Call it once for each call to a sandbox, before its token is checked. The view then has what any server has
+    /// answered so far, if NATS can tell that at once. An error means that the view is known to be too far behind.
+    pub async fn catch_up(&self) -> Result<(), ApiError> {
+        self.catch_up.if_possible().await
+    }
+
+    /// For a call that the view would refuse. An error means that the view may be out of date.
+    pub async fn confirm_view(&self) -> Result<(), ApiError> {
+        self.catch_up.for_certain().await
+    }
+
+    /// Its calls are cut once `token` is no longer valid.
+    pub fn guest(&self, sandbox: Arc<SandboxRecord>, token: Option<TokenId>) -> Guest {
+        Guest {
+            view: Arc::clone(&self.view),
+            tunnels: self.tunnels.clone(),
+            sandbox,
+            token,
+            answer_timeout: None,
+        }
+    }
+
+    pub async fn open_tunnel(
+        &self,
+        sandbox: &SandboxRecord,
+        request: TunnelRequest,
+    ) -> Result<Tunnel, ApiError> {
+        self.tunnels.open(sandbox, request, None, CancellationToken::new()).await
+    }
+
+    /// For bytes in bulk that take no tunnel: waits until that many may move.
+    #[allow(dead_code)]
+    pub async fn pace(&self, bytes: usize) {
+        self.tunnels.pacer.wait(bytes).await;
+    }
+
+    /// For an answer that streams to a client. Call it from the task that serves the connection.
+    pub fn charge_unread(&self, tenant: &TenantId, body: Body) -> Body {
+        self.tunnels.charge_unread(tenant, body)
+    }
+
+    /// Returns once no call to a sandbox is under way, or at `give_up_at`.
+    pub async fn drain(&self, give_up_at: Instant) {
+        self.tunnels.drain(give_up_at).await;
+    }
+
+    /// The likeliest reason for a broken stream is that the sandbox has ended.
+    pub async fn explain(&self, sandbox: &Receipt, why: &str) -> ApiError {
+        let latest = self.view.wait_for(sandbox, END_TIMEOUT, |sandbox| sandbox.ending().is_some()).await;
+        latest
+            .ok()
+            .and_then(|latest| latest.refusal_if_over())
+            .unwrap_or_else(|| unreachable_sandbox(&sandbox.key, why))
+    }
+}

@@ -1,0 +1,97 @@
+//! One pass over the log, and all that is kept of it.
+
+use sandfleet_actors::View;
+use sandfleet_events::frame::{Frame, Head};
+use sandfleet_events::{ApiError, Event, OperatorChange, Timestamp};
+
+use super::checkpoints::Checkpoints;
+use super::decisions::Decisions;
+use super::mentions::Mentions;
+use super::series::{Beginning, Samples};
+use super::source::{fold, is_new, unreadable};
+use super::totals::{Tally, Touched};
+
+pub(super) struct LogIndex {
+    view: View,
+    tally: Tally,
+    checkpoints: Checkpoints,
+    pub samples: Samples,
+    pub decisions: Decisions,
+    pub mentions: Mentions,
+}
+
+impl LogIndex {
+    pub fn starting_at(base: View) -> Self {
+        let (tally, head, mut samples) = (Tally::of(&base), base.position().head, Samples::default());
+        if head.index > 0 {
+            samples.note(head.at, tally.totals(&base));
+        }
+        let (view, decisions, mentions) = (base.fork(), Decisions::default(), Mentions::default());
+        Self { view, tally, checkpoints: Checkpoints::starting_at(base), samples, decisions, mentions }
+    }
+
+    /// The log has been trimmed, and `base` stands for what is gone.
+    pub fn rebase(&mut self, base: View) {
+        if base.position().sequence > self.sequence() {
+            *self = Self::starting_at(base);
+        } else if base.position().sequence >= self.checkpoints.base().position().sequence {
+            self.checkpoints.rebase(base);
+        }
+    }
+
+    pub fn take(&mut self, sequence: u64, frame: Frame) -> Result<(), ApiError> {
+        if !is_new(&self.view, &frame) {
+            return Ok(());
+        }
+        // Nothing is noted of a frame that the fold would refuse.
+        self.head().follow(&frame).map_err(|error| unreadable(sequence, &error))?;
+        self.mentions.note(sequence, &frame);
+        self.decisions.note(&frame);
+        let (touched, is_restoring) = (Touched::by(&frame), frame.events.iter().any(is_part_of_restore));
+        let lineage = self.view.lineage();
+        let is_time_set_back = frame.at < self.head().at;
+        fold(&self.view, sequence, frame)?;
+        // The past of a state from another log is not in this one, so it is as good as trimmed.
+        if lineage.is_some() && lineage != self.view.lineage() {
+            *self = Self::starting_at(self.view.fork());
+            return Ok(());
+        }
+        self.tally.update(&self.view, touched);
+        // The dates before this frame come again, so no question by time can mean them.
+        if is_time_set_back {
+            self.checkpoints = Checkpoints::starting_at(self.view.fork());
+            self.samples = Samples::default();
+        }
+        let totals = self.tally.totals(&self.view);
+        self.samples.note(self.head().at, totals);
+        // A fork would lack the chunks that have come so far.
+        if !is_restoring {
+            self.checkpoints.offer(&self.view, self.tally.workers() + totals.demand.slots);
+        }
+        Ok(())
+    }
+
+    pub fn sequence(&self) -> u64 {
+        self.view.position().sequence
+    }
+
+    pub fn head(&self) -> Head {
+        self.view.position().head
+    }
+
+    pub fn beginning(&self) -> Beginning {
+        let base = self.checkpoints.base().position().head;
+        let is_trimmed = base.index > 0;
+        Beginning { at: if is_trimmed { base.at } else { self.samples.first_at() }, is_trimmed }
+    }
+
+    /// The latest state at hand that is no later than `at`.
+    pub fn state_before(&self, at: Timestamp) -> &View {
+        if self.head().at <= at { &self.view } else { self.checkpoints.before(at) }
+    }
+}
+
+fn is_part_of_restore(event: &Event) -> bool {
+    let Event::Operator(event) = event else { return false };
+    matches!(event.change, OperatorChange::RestoreChunk { .. } | OperatorChange::RestoreEnv { .. })
+}

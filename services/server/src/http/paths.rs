@@ -1,0 +1,41 @@
+//! What a request's path says of where it is answered.
+
+use axum::http::{Method, Request};
+
+/// These need no token.
+pub(super) const OPEN_PATHS: [&str; 3] = ["/healthz", "/readyz", "/openapi.json"];
+pub(super) const FEED_PATH: &str = "/v1/events";
+
+/// Those after `/v1/`.
+fn segments(path: &str) -> Vec<&str> {
+    path.split('/').skip(2).collect()
+}
+
+/// Whether its bodies may be too large to keep.
+pub(super) fn is_streamed(path: &str) -> bool {
+    matches!(
+        segments(path)[..],
+        ["operator", "snapshot"] | ["blobs", _] | ["sandboxes", _, "files" | "archive" | "ports", ..]
+    )
+}
+
+pub(super) fn is_for_data_plane(path: &str) -> bool {
+    matches!(
+        segments(path)[..],
+        [
+            "sandboxes",
+            _,
+            "exec" | "process" | "logs" | "usage" | "filesystem" | "files" | "archive" | "ports",
+            ..
+        ]
+    )
+}
+
+/// Every server reads the view and reaches sandboxes by itself.
+pub(super) fn is_for_leader<B>(request: &Request<B>) -> bool {
+    let is_read = [Method::GET, Method::HEAD].contains(request.method());
+    match segments(request.uri().path())[..] {
+        ["pools", _, "plan"] | ["blobs", _] => true,
+        _ => !is_read && !is_for_data_plane(request.uri().path()),
+    }
+}

@@ -1,0 +1,113 @@
+//! Sends the orders of each commit to the agents.
+
+use std::sync::Arc;
+
+use sandfleet_actors::{Addressee, Leases, Outlet, View};
+use sandfleet_bus::internal::{Bus, BusError, Drops};
+use sandfleet_events::agent::{Order, Orders};
+use sandfleet_events::frame::Frame;
+use sandfleet_events::{Fields, MAX_MESSAGE_BYTES, Timestamp, Uid};
+use tokio::sync::mpsc;
+
+/// Commits whose orders wait for NATS. Past it they are dropped, and sent again later.
+const MAX_UNSENT_COMMITS: usize = 1024;
+
+pub(super) struct BusOutlet {
+    unsent: mpsc::Sender<Vec<(Addressee, Vec<Order>)>>,
+    drops: Arc<Drops>,
+    view: Arc<View>,
+}
+
+impl BusOutlet {
+    /// The future does the sending.
+    pub fn new(
+        bus: &Bus,
+        view: &Arc<View>,
+        leases: &Leases,
+    ) -> (Self, impl Future<Output = BusError> + use<>) {
+        let (unsent, mut commits) = mpsc::channel::<Vec<(Addressee, Vec<Order>)>>(MAX_UNSENT_COMMITS);
+        let outlet = Self { unsent, drops: Arc::clone(&bus.drops), view: Arc::clone(view) };
+        let (bus, view, leases) = (bus.clone(), Arc::clone(view), leases.clone());
+        let sending = async move {
+            while let Some((bundles, letterhead)) = commits.recv().await.zip(view.letterhead()) {
+                let merged_logs = view.merged_logs();
+                for (to, orders) in bundles {
+                    for message in encode(&to, letterhead, &merged_logs, &leases, orders) {
+                        if let Err(error) =
+                            bus.nats.publish(bus.subjects.orders(&to.worker), message.into()).await
+                        {
+                            bus.drops.note("orders", &error.to_string());
+                        }
+                    }
+                }
+            }
+            BusError::Unavailable("the actors have stopped".to_owned())
+        };
+        (outlet, sending)
+    }
+}
+
+/// One message if it fits, and otherwise halves until they do. The limits on a claim make one order fit.
+fn encode(
+    to: &Addressee,
+    letterhead: (Uid, Timestamp),
+    merged_logs: &[Uid],
+    leases: &Leases,
+    orders: Vec<Order>,
+) -> Vec<Vec<u8>> {
+    let (log, elected_at) = letterhead;
+    let mut message: Orders = Fields::<Orders> {
+        instance: to.instance.clone(),
+        log,
+        merged_logs: merged_logs.to_vec(),
+        elected_at,
+        sent_at: Some(crate::clock::now()),
+        max_outage_seconds: Some(leases.max_outage.as_secs()),
+        max_paused_seconds: Some(leases.max_paused.as_secs()),
+        orders,
+    }
+    .into();
+    let bytes = to.encoding.encode(&message);
+    if bytes.len() <= MAX_MESSAGE_BYTES || message.orders.len() == 1 {
+        return vec![bytes];
+    }
+    drop(bytes);
+    let later = message.orders.split_off(message.orders.len() / 2);
+    [message.orders, later]
+        .into_iter()
+        .flat_map(|half| encode(to, letterhead, merged_logs, leases, half))
+        .collect()
+}
+
+impl Outlet for BusOutlet {
+    fn send_orders(&self, orders: Vec<(Addressee, Vec<Order>)>) {
+        if let Err(mpsc::error::TrySendError::Full(_)) = self.unsent.try_send(orders) {
+            self.drops.note("orders", "NATS takes them too slowly");
+        }
+    }
+
+    fn note_committed(&self, frame: &Frame) {
+        super::committed::note(frame, &self.view);
+    }
+
+    fn note_dropped(&self, kind: &'static str, why: &str) {
+        self.drops.note(kind, why);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandfleet_events::Encoding;
+
+    use super::*;
+
+    #[test]
+    fn orders_too_large_for_one_message_are_split_and_keep_their_order() {
+        let to = Addressee { worker: Uid(1).into(), instance: Uid(2).into(), encoding: Encoding::Json };
+        let orders: Vec<_> = (0..9).map(|number| Order::notice(number.to_string().repeat(400_000))).collect();
+        let messages = encode(&to, (Uid(3), Timestamp::MIN), &[], &Leases::default(), orders.clone());
+        let read =
+            messages.iter().flat_map(|message| Encoding::Json.decode::<Orders>(message).unwrap().orders);
+        assert!(read.eq(orders));
+    }
+}

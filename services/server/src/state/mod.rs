@@ -1,0 +1,25 @@
+//! What a server knows and holds, in [`Api`], and the few things that every part asks of it: who leads, a fresh
+//! read, and a token's holder. The tasks that keep this state up to date are above it.
+
+mod api;
+mod feeds;
+mod leadership;
+mod link;
+mod neighbour;
+mod older_servers;
+mod peer_clocks;
+mod reads;
+mod regions;
+mod role;
+mod server_keys;
+mod survey;
+mod tokens;
+
+pub(crate) use api::{Api, MAX_TRANSFERS, Replica, Replicas};
+pub(crate) use link::{GUEST_CALLS, Link, connection_name};
+pub(crate) use neighbour::{Copied, PRESENCE_INTERVAL, Presence};
+pub(crate) use reads::Freshness;
+pub(crate) use regions::{HUB_IS_SILENT, Hub};
+pub(crate) use role::{Duty, Interruption};
+pub(crate) use server_keys::ServerKeys;
+pub(crate) use survey::Survey;

@@ -1,0 +1,15 @@
+//! This server's region keys, and the data keys that it has opened with them.
+
+use std::sync::Mutex;
+
+use sandfleet_actors::{Keys, RegionKeys};
+use sandfleet_events::Digest;
+
+pub(crate) struct ServerKeys {
+    pub region: RegionKeys,
+    /// The variable that the first comes from.
+    pub source: Option<&'static str>,
+    /// Set if that is the admin token.
+    pub token: Option<Digest>,
+    pub opened: Mutex<Keys>,
+}

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::sync::LazyLock;
 use std::thread::available_parallelism;
 
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::connection::Bus;
 use crate::error::BusError;
@@ -16,15 +16,20 @@ static DATA_THREADS: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
     Builder::new_multi_thread().worker_threads(threads).thread_name("data").enable_all().build()
 });
 
+/// The process's threads for bytes in bulk. They start at the first call.
+pub fn data_threads() -> Result<Handle, BusError> {
+    match &*DATA_THREADS {
+        Ok(threads) => Ok(threads.handle().clone()),
+        Err(error) => Err(BusError::Unusable(format!("cannot start the threads for data: {error}"))),
+    }
+}
+
 impl Bus {
     /// A [sibling](Self::sibling) on the process's data threads. Waits for NATS to come up.
     /// Spawn whatever moves its bytes on its [`runtime`](Self::runtime).
     pub async fn data_connection(&self, purpose: &'static str) -> Result<Self, BusError> {
-        let threads = DATA_THREADS
-            .as_ref()
-            .map_err(|error| BusError::Unusable(format!("cannot start the threads for data: {error}")))?;
         let bus = self.clone();
-        let connecting = threads.spawn(async move { bus.sibling_patiently(purpose).await });
+        let connecting = data_threads()?.spawn(async move { bus.sibling_patiently(purpose).await });
         connecting.await.map_err(BusError::while_doing("connect to NATS"))?
     }
 }

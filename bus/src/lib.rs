@@ -60,6 +60,7 @@ pub mod internal {
     pub use crate::blobs::{PIECE_BYTES, PieceRequest, Seal, Upload, encode_piece};
     pub use crate::connection::Bus;
     pub use crate::consumers::{QUEUE_CONSUMER, executor_consumer};
+    pub use crate::data_connection::data_threads;
     pub use crate::drops::Drops;
     pub use crate::error::BusError;
     pub use crate::log::{AppendError, EventLog, LogEntry};

@@ -139,7 +139,7 @@ async fn work(options: Options, address: SocketAddr, api: &Arc<Api>, gate: http:
     let bulk = bus.data_connection("bulk").await?;
     templates::start(api, &bulk, &settings).await?;
     let forwarding = bus.sibling_patiently("forwarding").await?;
-    api.data_plane.connect(&forwarding).await?;
+    api.data_plane.attach(bus.data_connection("tunnels").await?, &forwarding).await?;
     api.attach(bus.clone(), forwarding.clone(), bulk, system.clone()).await?;
     api.history.start(nats.clone(), region.clone()).context("cannot start the thread for history")?;
     tokio::spawn(http::serve_servers(&forwarding, &api.server, gate).await?);

@@ -32,9 +32,9 @@ impl DataPlane {
         }
     }
 
-    /// Opens the connection for tunnels. `requests` must not be the connection that carries appends.
-    pub async fn connect(&self, requests: &Bus) -> Result<(), BusError> {
-        self.tunnels.attach(requests.data_connection("tunnels").await?);
+    /// Neither may be the connection that carries appends.
+    pub async fn attach(&self, tunnels: Bus, requests: &Bus) -> Result<(), BusError> {
+        self.tunnels.attach(tunnels);
         self.catch_up.attach(LogEnd::new(EventLog::open(requests).await?, None));
         self.requests.get_or_init(|| requests.clone());
         Ok(())

@@ -1,4 +1,4 @@
-//! The door to the actors. Mailboxes have no limit of their own, so the work is bounded here.
+//! The only way to the actors. Mailboxes have no limit of their own, so the work is bounded here.
 //!
 //! Agents, the operator, leases and claims each have a lane, and within one each party has a fair share.
 
@@ -8,18 +8,18 @@ use actix::Addr;
 use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
 use sandfleet_events::{
     ApiError, Encoding, NewWorker, Plan, PoolId, RegionChange, SandboxId, SandboxKey, TenantId, Timestamp,
-    TokenId, Uid, ValidClaim, Worker, WorkerId,
+    ValidClaim, Worker, WorkerId,
+};
+use sandfleet_model::deciders::{Action, Batch, RegionCommand, Reply, Request, Signal};
+use sandfleet_model::{
+    Caller, Changes, Control, KeyChange, LeaseChange, MAX_REQUESTS, Operation, Receipt, Reported, text_bytes,
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use crate::journal::{Batch, Confirmed, Journal, Reply};
-use crate::region::{Changes, Control, RegionActor, RegionCommand};
-use crate::sandbox::{Action, LeaseChange, Request};
-use crate::worker::{Operation, Signal};
-use crate::{ConcurrencyLimit, FairShares, Party, Reported, text_bytes};
+use crate::fairness::{ConcurrencyLimit, FairShares, Party};
+use crate::journal::writer::{Confirmed, Journal, Submit};
+use crate::mailboxes::{Mail, RegionActor};
 
-/// One party's requests that a lane takes at once. Past it, the answer is `overloaded`.
-pub(crate) const MAX_REQUESTS: usize = 8192;
 /// So many of them are with the actors, and so ahead of others' work. It is enough to keep the frames full.
 const MAX_HANDED_OVER: u32 = 512;
 /// Changes to settings commit one at a time, so fewer of those may be ahead.
@@ -31,33 +31,15 @@ const MAX_SIGNALS: usize = 1024;
 /// Epochs, and the leader's own writes.
 const MAX_INTERNAL: usize = 4096;
 
-/// Says that a request about a sandbox is committed. The view has the sandbox itself.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Receipt {
-    pub key: SandboxKey,
-    pub uid: Uid,
-    pub version: u64,
-    /// False if the request was a repeat, and changed nothing.
-    pub is_new: bool,
-}
-
-/// Whose request it is. The default is sandfleet's own.
-#[derive(Clone, Debug, Default)]
-pub struct Caller {
-    pub token: Option<TokenId>,
-    /// It may claim while `reject_claims` is set.
-    pub is_admin: bool,
-}
-
 /// A call that has been handed over is carried out even if its future is dropped. It waits for that only behind
 /// its own party's.
 #[derive(Clone)]
 pub struct Fleet {
-    door: Arc<Door>,
+    lanes: Arc<Lanes>,
     caller: Caller,
 }
 
-struct Door {
+struct Lanes {
     region: Addr<RegionActor>,
     journal: Addr<Journal>,
     signals: Arc<Semaphore>,
@@ -89,7 +71,7 @@ fn weight(claim: &ValidClaim) -> u32 {
 
 impl Fleet {
     pub(crate) fn new(region: Addr<RegionActor>, journal: Addr<Journal>) -> Self {
-        let door = Door {
+        let lanes = Lanes {
             region,
             journal,
             signals: Arc::new(Semaphore::new(MAX_SIGNALS)),
@@ -98,17 +80,17 @@ impl Fleet {
             leases: Lane::new("renewals and releases", MAX_HANDED_OVER),
             claims: Lane::new("claims", MAX_HANDED_OVER),
         };
-        Self { door: Arc::new(door), caller: Caller::default() }
+        Self { lanes: Arc::new(lanes), caller: Caller::default() }
     }
 
     #[must_use]
     pub fn on_behalf_of(&self, caller: Caller) -> Self {
-        Self { door: Arc::clone(&self.door), caller }
+        Self { lanes: Arc::clone(&self.lanes), caller }
     }
 
-    /// Whether the door would let in another claim of this party now.
+    /// Whether another claim of this party would be let in now.
     pub fn has_room_for_claim(&self, party: &Party) -> bool {
-        self.door.claims.shares.has_room(party)
+        self.lanes.claims.shares.has_room(party)
     }
 
     /// The view has the result.
@@ -117,7 +99,7 @@ impl Fleet {
     }
 
     /// The view has the result.
-    pub async fn change_keys(&self, change: crate::KeyChange) -> Result<(), ApiError> {
+    pub async fn change_keys(&self, change: KeyChange) -> Result<(), ApiError> {
         self.ask(|reply| RegionCommand::ChangeKeys(change, reply)).await
     }
 
@@ -128,7 +110,7 @@ impl Fleet {
 
     pub async fn claim(&self, tenant: TenantId, claim: ValidClaim) -> Result<Receipt, ApiError> {
         let (party, weight, claim) = (self.party_in(&tenant), weight(&claim), Box::new(claim));
-        self.ask_in(&self.door.claims, party, weight, |reply| RegionCommand::Claim { tenant, claim, reply })
+        self.ask_in(&self.lanes.claims, party, weight, |reply| RegionCommand::Claim { tenant, claim, reply })
             .await
     }
 
@@ -141,11 +123,11 @@ impl Fleet {
         claim: Result<ValidClaim, ApiError>,
     ) -> Result<(), ApiError> {
         let party = self.party_in(&tenant);
-        let wait_for_turn = |weight| self.door.claims.handed_over.acquire(&party, weight);
+        let wait_for_turn = |weight| self.lanes.claims.handed_over.acquire(&party, weight);
         let error = match claim {
             Ok(claim) => {
                 let (reply, answer) = Reply::new(self.caller.clone(), wait_for_turn(weight(&claim)).await);
-                self.door.region.do_send(RegionCommand::Claim {
+                self.tell_region(RegionCommand::Claim {
                     tenant: tenant.clone(),
                     claim: Box::new(claim),
                     reply,
@@ -171,7 +153,7 @@ impl Fleet {
 
     async fn act_on(&self, key: SandboxKey, action: Action) -> Result<Receipt, ApiError> {
         let party = self.party_in(&key.tenant);
-        self.ask_in(&self.door.leases, party, 1, |reply| {
+        self.ask_in(&self.lanes.leases, party, 1, |reply| {
             RegionCommand::Request(Request { key, action, reply })
         })
         .await
@@ -199,8 +181,8 @@ impl Fleet {
     }
 
     pub async fn inventory(&self, pool: PoolId, reported: Reported) -> Result<(), ApiError> {
-        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.door.signals).await);
-        self.door.region.do_send(RegionCommand::Inventory { pool, reported, reply });
+        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.lanes.signals).await);
+        self.tell_region(RegionCommand::Inventory { pool, reported, reply });
         answer.await.map_err(stepped_down)?
     }
 
@@ -226,7 +208,7 @@ impl Fleet {
 
     /// Returns once the rise, if it is one, is committed.
     pub async fn bump_epoch(&self, bump: EpochBump) -> Result<(), ApiError> {
-        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.door.internal).await);
+        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.lanes.internal).await);
         self.signal(bump.worker.clone(), Signal::EpochBump { bump, reply }).await;
         answer.await.map_err(stepped_down)?
     }
@@ -235,24 +217,28 @@ impl Fleet {
     /// Once called, it must be called each second: a longer gap counts as an outage.
     pub async fn confirm_leadership(&self) -> Result<(), ApiError> {
         self.commit(Batch::default()).await?;
-        self.door.journal.do_send(Confirmed);
+        self.lanes.journal.do_send(Confirmed);
         Ok(())
     }
 
     async fn commit(&self, batch: Batch) -> Result<(), ApiError> {
-        self.commit_with(admit(&self.door.internal).await, batch).await
+        self.commit_with(admit(&self.lanes.internal).await, batch).await
     }
 
     async fn commit_with(&self, pass: OwnedSemaphorePermit, mut batch: Batch) -> Result<(), ApiError> {
         let (reply, answer) = Reply::new(self.caller.clone(), pass);
         batch.reply(reply, Ok(()));
-        self.door.journal.do_send(batch);
+        self.lanes.journal.do_send(Submit(batch));
         answer.await.map_err(stepped_down)?
     }
 
     async fn signal(&self, worker: WorkerId, signal: Signal) {
-        let pass = admit(&self.door.signals).await;
-        self.door.region.do_send(RegionCommand::Signal { worker, signal, pass });
+        let pass = admit(&self.lanes.signals).await;
+        self.tell_region(RegionCommand::Signal { worker, signal, pass });
+    }
+
+    fn tell_region(&self, command: RegionCommand) {
+        self.lanes.region.do_send(Mail(command));
     }
 
     fn party_in(&self, tenant: &TenantId) -> Party {
@@ -262,7 +248,7 @@ impl Fleet {
     async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> RegionCommand) -> Result<T, ApiError> {
         let party =
             self.caller.token.clone().map_or_else(|| Party::Admins(TenantId::default()), Party::Token);
-        self.ask_in(&self.door.controls, party, 1, command).await
+        self.ask_in(&self.lanes.controls, party, 1, command).await
     }
 
     async fn ask_in<T>(
@@ -279,13 +265,13 @@ impl Fleet {
             ))
         })?;
         let (reply, answer) = Reply::new(self.caller.clone(), lane.handed_over.acquire(&party, weight).await);
-        self.door.region.do_send(command(reply));
+        self.tell_region(command(reply));
         answer.await.map_err(stepped_down)?
     }
 }
 
-async fn admit(door: &Arc<Semaphore>) -> OwnedSemaphorePermit {
-    Arc::clone(door).acquire_owned().await.expect("the door is never closed")
+async fn admit(lane: &Arc<Semaphore>) -> OwnedSemaphorePermit {
+    Arc::clone(lane).acquire_owned().await.expect("a lane is never closed")
 }
 
 fn stepped_down(_: oneshot::error::RecvError) -> ApiError {

@@ -19,7 +19,6 @@ pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// serde_json takes a map whose first key starts so for one of its own, and could not read it back.
 pub(crate) const RESERVED_KEY: &str = "$serde_json::";
 const MAX_ERROR_CHARS: usize = 600;
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -62,7 +61,7 @@ impl Encoding {
 }
 
 fn json_text(message: &[u8]) -> &[u8] {
-    message.strip_prefix(BYTE_ORDER_MARK).unwrap_or(message).trim_ascii_start()
+    crate::text::without_mark(message).trim_ascii_start()
 }
 
 // Tracking the path costs time, so both decoders do it only on a second pass over a bad message.

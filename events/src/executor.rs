@@ -8,8 +8,8 @@ use utoipa::ToSchema;
 
 use crate::pool::MAX_MACHINES;
 use crate::{
-    ApiError, Event, GroupId, Labels, Owner, PoolChange, PoolId, Resources, Timestamp, Uid, WorkerChange,
-    WorkerId,
+    ApiError, Event, GroupId, Labels, LogId, Owner, PoolChange, PoolId, Resources, Timestamp, Uid,
+    WorkerChange, WorkerId, WorkerUid,
 };
 
 /// An inventory older than this no longer lets the planner remove a machine that has run.
@@ -134,19 +134,25 @@ pub enum Action {
 impl Decision {
     /// The decision that the event at `index` of log `log` is, if it is one.
     #[doc(hidden)]
-    pub fn of(log: Uid, index: u64, at: Timestamp, event: &Event) -> Option<Self> {
+    pub fn of(log: LogId, index: u64, at: Timestamp, event: &Event) -> Option<Self> {
         let (pool, action, reason) = match event {
             Event::Pool(event) => match event.change.clone() {
                 PoolChange::ScaledOut { group, machines, capacity, labels, reason, .. } => {
                     (&event.pool, Action::ScaleOut { group, machines, capacity, labels }, reason)
                 }
                 PoolChange::ScaledIn { machine, uid, reason } => {
-                    (&event.pool, Action::ScaleIn { machine, uid }, reason)
+                    (&event.pool, Action::ScaleIn { machine, uid: uid.map(WorkerUid::plain) }, reason)
                 }
-                _ => return None,
+                PoolChange::Configured { .. }
+                | PoolChange::RollStarted {}
+                | PoolChange::MachineAdopted { .. }
+                | PoolChange::MachineBooted { .. }
+                | PoolChange::SuccessorChosen { .. }
+                | PoolChange::MachineGone { .. }
+                | PoolChange::GroupBackedOff { .. } => return None,
             },
             Event::Worker(event) => {
-                let (machine, uid) = (event.worker.clone(), event.uid);
+                let (machine, uid) = (event.worker.clone(), event.uid.plain());
                 let (action, reason) = match &event.change {
                     WorkerChange::Cordoned { reason, .. } => {
                         (Action::Cordon { machine, uid }, reason.clone())
@@ -155,11 +161,31 @@ impl Decision {
                         (Action::Uncordon { machine, uid }, reason.clone())
                     }
                     &WorkerChange::Draining { deadline } => (Action::Drain { machine, uid, deadline }, None),
-                    _ => return None,
+                    WorkerChange::Registered { .. }
+                    | WorkerChange::Described { .. }
+                    | WorkerChange::Ready {}
+                    | WorkerChange::NotReady {}
+                    | WorkerChange::Lost {}
+                    | WorkerChange::Relabelled { .. }
+                    | WorkerChange::EpochRaised { .. }
+                    | WorkerChange::EpochObserved { .. }
+                    | WorkerChange::Retired {}
+                    | WorkerChange::Tombstoned {}
+                    | WorkerChange::SetAside { .. }
+                    | WorkerChange::Reinstated {}
+                    | WorkerChange::WarmShared { .. }
+                    | WorkerChange::WarmCleared {}
+                    | WorkerChange::StrayFound { .. }
+                    | WorkerChange::StraySpared { .. }
+                    | WorkerChange::Unverified {}
+                    | WorkerChange::Verified {}
+                    | WorkerChange::StopsSettled { .. }
+                    | WorkerChange::Deleting { .. }
+                    | WorkerChange::Deleted {} => return None,
                 };
                 (&event.pool, action, reason.unwrap_or_else(|| format!("an {} asked", Owner::Operator)))
             }
-            _ => return None,
+            Event::Region(_) | Event::Operator(_) | Event::Sandbox(_) => return None,
         };
         Some(Self { id: format!("{log}-{index}"), action, pool: pool.clone(), at, reason })
     }
@@ -191,11 +217,14 @@ mod tests {
 
     #[test]
     fn a_decision_is_one_flat_map_and_an_unknown_kind_can_be_read() {
-        let change =
-            PoolChange::ScaledIn { machine: "m1".parse().unwrap(), uid: Some(Uid(2)), reason: "why".into() };
+        let change = PoolChange::ScaledIn {
+            machine: "m1".parse().unwrap(),
+            uid: Some(WorkerUid::new(2)),
+            reason: "why".into(),
+        };
         let event = PoolEvent::new(PoolId::default(), change).into();
         let mut written =
-            serde_json::to_value(Decision::of(Uid(1), 7, Timestamp::from_millis(0), &event)).unwrap();
+            serde_json::to_value(Decision::of(LogId::new(1), 7, Timestamp::from_millis(0), &event)).unwrap();
         assert_eq!(
             written,
             json!({"id": "0000000000000001-7", "kind": "scale_in", "machine": "m1", "uid": "0000000000000002",

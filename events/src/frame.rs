@@ -200,7 +200,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{Claim, MAX_MESSAGE_BYTES, Uid};
+    use crate::{Claim, MAX_MESSAGE_BYTES, SandboxUid, Uid};
 
     fn claimed(body: serde_json::Value) -> Event {
         let claim = serde_json::from_value::<Claim>(body).unwrap().validate().unwrap();
@@ -209,7 +209,7 @@ mod tests {
             asked_by: None,
             sandbox: "a".parse().unwrap(),
             tenant: Default::default(),
-            uid: Uid(1),
+            uid: SandboxUid::new(1),
             pool: Default::default(),
             worker: None,
             version: 1,
@@ -264,7 +264,8 @@ mod tests {
             change: SandboxChange::Claimed { env_digest, env, .. }, ..
         }) = &mut event
         {
-            (*env_digest, *env) = (Some(stored.digest()), Some(stored.into()));
+            *env_digest = Some(stored.digest());
+            *env = Some(stored.into());
         }
         let mut builder = FrameBuilder::default();
         [claimed(json!({"env": {"KEY": "b"}})), event].into_iter().for_each(|event| builder.push(event));

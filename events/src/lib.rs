@@ -18,7 +18,8 @@ mod egress;
 mod encoding;
 mod env;
 mod error;
-#[allow(clippy::exhaustive_structs)]
+// A match on these has no `_` arm, so a new kind of event fails to compile wherever it must be handled.
+#[allow(clippy::exhaustive_enums, clippy::exhaustive_structs)]
 mod event;
 mod exec;
 pub mod executor;
@@ -113,5 +114,5 @@ pub use {
     pool::known_settings,
     sandbox::SandboxKey,
     time::{backoff, duration_within},
-    uid::{KeyId, LogId, RevocationProof, SandboxUid, WorkerUid},
+    uid::{LogId, RevocationProof, SandboxUid, WorkerUid},
 };

@@ -24,7 +24,8 @@ impl<T> Versioned<T> {
     /// Takes the settings that the event at `index` has.
     #[doc(hidden)]
     pub fn set(&mut self, settings: T, index: u64) {
-        (self.settings, self.modify_index) = (settings, index);
+        self.settings = settings;
+        self.modify_index = index;
         if self.create_index == 0 {
             self.create_index = index;
         }

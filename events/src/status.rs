@@ -52,5 +52,11 @@ growing! {
         pub held_claims: u64,
         /// The backup says that the token which asked was revoked, so it works no more.
         pub is_caller_revoked: bool,
+        /// How many blobs the backup held.
+        #[serde(default)]
+        pub blobs: u64,
+        /// One line for each template or image that cannot start, since a blob of it is neither in the backup nor in the store. At most 100.
+        #[serde(default)]
+        pub missing_blobs: Vec<String>,
     }
 }

@@ -21,5 +21,11 @@ growing! {
         pub keeps_all_history: bool,
         /// False while only the reserve is left.
         pub takes_claims: bool,
+        /// With S3, the last event that this server knows to be archived.
+        #[serde(default)]
+        pub archived_index: Option<u64>,
+        /// Why the log cannot be archived now. Nothing newer is trimmed meanwhile.
+        #[serde(default)]
+        pub archive_error: Option<String>,
     }
 }

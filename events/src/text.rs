@@ -17,6 +17,11 @@ pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
 }
 
+/// What follows the byte order mark, for bytes that may be no text at all.
+pub(crate) fn without_mark(bytes: &[u8]) -> &[u8] {
+    encoding_rs::Encoding::for_bom(bytes).map_or(bytes, |(_, length)| &bytes[length..])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

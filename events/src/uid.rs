@@ -2,17 +2,20 @@
 //!
 //! The public messages keep the plain [`Uid`], which programs already use. Convert where they are read or built.
 
+use std::borrow::Cow;
 use std::fmt;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::openapi::{RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
 
-use crate::Uid;
+use crate::{ApiError, SandboxId, Uid};
 
 macro_rules! uid {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[serde(transparent)]
         pub struct $name(Uid);
 
@@ -33,6 +36,26 @@ macro_rules! uid {
         impl From<Uid> for $name {
             fn from(uid: Uid) -> Self {
                 Self(uid)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = ApiError;
+
+            fn from_str(text: &str) -> Result<Self, ApiError> {
+                text.parse().map(Self)
+            }
+        }
+
+        impl PartialSchema for $name {
+            fn schema() -> RefOr<Schema> {
+                Uid::schema()
+            }
+        }
+
+        impl ToSchema for $name {
+            fn name() -> Cow<'static, str> {
+                Uid::name()
             }
         }
 
@@ -57,10 +80,13 @@ uid!(
     LogId
 );
 uid!(
-    /// A region key or a data key.
-    KeyId
-);
-uid!(
     /// Shows that a token was revoked, and can be known only from the leader that revoked it.
     RevocationProof
 );
+
+/// The id of a sandbox that was claimed without one.
+impl From<SandboxUid> for SandboxId {
+    fn from(uid: SandboxUid) -> Self {
+        uid.plain().into()
+    }
+}

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use sandfleet_actors::Settings;
 use sandfleet_bus::internal::{Bus, EventLog};
 use sandfleet_events::Encoding;
 use sandfleet_executor::Programs;
+use sandfleet_model::Settings;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value, json};

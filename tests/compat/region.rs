@@ -151,9 +151,9 @@ async fn a_whole_log_is_replayed_in_place_of_a_snapshot_that_has_no_usage() {
     cluster.server.start_again();
     cluster.http.until_leading().await;
     let backup = cluster.http.send("GET", "operator/snapshot", &[], "").await.unwrap().into_body();
-    let mut decoder = sandfleet_actors::Decoder::default();
+    let mut decoder = sandfleet_model::Decoder::default();
     decoder.push(&http_body_util::BodyExt::collect(backup).await.unwrap().to_bytes());
-    let (view, end) = (sandfleet_actors::View::default(), sandfleet_events::Timestamp::MAX);
+    let (view, end) = (sandfleet_model::View::default(), sandfleet_events::Timestamp::MAX);
     view.load(decoder.finish().unwrap());
     view.meter_usage(sandfleet_events::Timestamp::MIN..end);
     assert_eq!(view.metered_usage(None, end).unwrap().gaps, []);

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use sandfleet_actors::{Checker, View};
 use sandfleet_events::frame::FrameBuilder;
 use sandfleet_events::{
     Claim, Digest, Event, OperatorChange, RegionChange, SandboxChange, SandboxSpec, StoredEnv, TokenId, Uid,
 };
+use sandfleet_model::{Checker, View};
 use serde_json::{Value, from_value, json};
 
 use crate::harness::repository;
@@ -135,7 +135,7 @@ impl Story {
     }
 
     fn restore(&self) -> Vec<Event> {
-        let mut image = self.view.image();
+        let mut image = self.view.snapshot();
         let envs = image.take_envs().into_iter();
         let envs = envs.map(|(uid, env)| OperatorChange::RestoreEnv {
             uid,

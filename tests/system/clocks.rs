@@ -4,8 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sandfleet_actors::{CLOCK_TOLERANCE, Clock, SystemClock};
+use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_events::Timestamp;
+use sandfleet_model::CLOCK_TOLERANCE;
 use serde_json::{Value, json};
 use tokio::process::Command;
 

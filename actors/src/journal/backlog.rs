@@ -3,9 +3,8 @@
 use std::collections::VecDeque;
 
 use sandfleet_events::frame::FrameBuilder;
+use sandfleet_model::deciders::{Batch, Effect};
 use tokio::sync::oneshot;
-
-use super::batch::{Batch, Effect};
 
 /// The events of one frame, and the effects that wait for it.
 #[derive(Default)]

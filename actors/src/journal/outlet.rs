@@ -2,15 +2,7 @@
 
 use sandfleet_events::agent::Order;
 use sandfleet_events::frame::Frame;
-use sandfleet_events::{Encoding, InstanceId, WorkerId};
-
-/// The agent that orders are for.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Addressee {
-    pub worker: WorkerId,
-    pub instance: InstanceId,
-    pub encoding: Encoding,
-}
+use sandfleet_model::Addressee;
 
 /// No call may block.
 pub trait Outlet: Send + Sync {

@@ -1,6 +1,6 @@
 use futures::future::join_all;
-use sandfleet_actors::Control;
 use sandfleet_events::{Claim, ErrorCode, TenantId, ValidClaim};
+use sandfleet_model::Control;
 use serde_json::{Value, json};
 use tokio::task::unconstrained;
 

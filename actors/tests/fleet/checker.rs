@@ -1,8 +1,8 @@
 //! The checker must be able to fail: each test spoils a good log in one way.
 
-use sandfleet_actors::{Checker, Operation};
 use sandfleet_events::frame::{FrameBuilder, Head};
 use sandfleet_events::{Event, Owner, SandboxChange, WorkerChange};
+use sandfleet_model::{Checker, Operation};
 use serde_json::json;
 
 use crate::cloud::Cloud;

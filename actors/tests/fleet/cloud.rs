@@ -5,9 +5,9 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use futures::FutureExt;
-use sandfleet_actors::{Reported, Settings};
 use sandfleet_events::executor::{Action, Decision, Inventory, Machine, MachineState};
 use sandfleet_events::{ApiError, Plan, PoolId, SandboxState, Timestamp, WorkerState};
+use sandfleet_model::{Reported, Settings};
 use serde_json::{Value, json};
 
 use crate::world::{Manner, World, pass, seconds};

@@ -3,8 +3,9 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use sandfleet_actors::{Expansion, RemoteExpander};
+use sandfleet_actors::RemoteExpander;
 use sandfleet_events::{GroupId, PoolId, SandboxState};
+use sandfleet_model::Expansion;
 use serde_json::{Value, json};
 
 use crate::cloud::{Cloud, group};

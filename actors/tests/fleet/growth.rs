@@ -1,5 +1,5 @@
-use sandfleet_actors::{LeaseChange, Operation};
 use sandfleet_events::{ErrorCode, SandboxState, WorkerState};
+use sandfleet_model::{LeaseChange, Operation};
 use serde_json::json;
 
 use crate::cloud::{Cloud, Reporting, group};

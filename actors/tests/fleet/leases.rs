@@ -1,6 +1,6 @@
-use sandfleet_actors::{LeaseChange, Operation};
 use sandfleet_events::agent::{DEFAULT_MAX_OUTAGE, Order};
 use sandfleet_events::{ErrorCode, LeaseRequest, Reason, SandboxState};
+use sandfleet_model::{LeaseChange, Operation};
 use serde_json::json;
 
 use crate::world::{Manner, World, key, pass, seconds};

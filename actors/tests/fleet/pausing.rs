@@ -1,6 +1,6 @@
-use sandfleet_actors::{LeaseChange, Operation};
 use sandfleet_events::agent::Order;
 use sandfleet_events::{ErrorCode, LeaseRequest, Reason, SandboxState, WorkerState};
+use sandfleet_model::{LeaseChange, Operation};
 use serde_json::json;
 
 use crate::world::{Manner, World, pass, seconds};

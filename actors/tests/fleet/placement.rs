@@ -1,7 +1,7 @@
 use futures::future::join_all;
-use sandfleet_actors::Operation;
 use sandfleet_events::Algorithm;
 use sandfleet_events::{ErrorCode, Reason, Resources, SandboxState};
+use sandfleet_model::Operation;
 use serde_json::json;
 
 use crate::world::{Manner, World, pass};

@@ -1,6 +1,6 @@
 use futures::future::join;
-use sandfleet_actors::Settings;
 use sandfleet_events::{ErrorCode, PoolId};
+use sandfleet_model::Settings;
 use serde_json::{Value, json};
 
 use crate::cloud::Cloud;

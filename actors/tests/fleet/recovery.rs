@@ -1,7 +1,8 @@
 use futures::FutureExt;
-use sandfleet_actors::{LogError, Operation, Settings};
+use sandfleet_actors::LogError;
 use sandfleet_events::agent::Order;
 use sandfleet_events::{Algorithm, ErrorCode, Reason, Resources, SandboxState, WorkerState};
+use sandfleet_model::{Operation, Settings};
 use serde_json::json;
 
 use crate::world::{Manner, World, key, pass, seconds};

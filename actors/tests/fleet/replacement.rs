@@ -1,5 +1,5 @@
-use sandfleet_actors::Operation;
 use sandfleet_events::{PoolId, Reason, WorkerState};
+use sandfleet_model::Operation;
 use serde_json::{Value, json};
 
 use crate::cloud::{Cloud, Fate, group, overlaid};

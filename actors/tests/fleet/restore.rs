@@ -1,10 +1,10 @@
-use sandfleet_actors::{Control, Decoder, ImageError, Operation};
 use sandfleet_events::agent::{
     Finished, Living, Order, Origin, Recollection, Reports, Roster, RosterEntry, Tenancy,
 };
 use sandfleet_events::{
     ErrorCode, NewToken, Reason, Resources, Role, Sandbox, SandboxState, Uid, WorkerState,
 };
+use sandfleet_model::{Control, Decoder, Operation, SnapshotError};
 use serde_json::{Value, json};
 
 use crate::cloud::Cloud;
@@ -18,12 +18,12 @@ async fn a_backup_gives_an_empty_region_the_same_state_and_no_event_has_an_env_v
     old.join_all(&["w1"]).await;
     old.claim("runs", json!({})).await;
     old.claim("waits", json!({"pool": "other", "env": {"KEY": "hunter2"}})).await;
-    let backup = old.leader.view.image();
+    let backup = old.leader.view.snapshot();
 
     let mut new = old.successor().await;
     new.restore(through_bytes(&backup), false).await.unwrap();
     new.restart_after(1).await;
-    let (before, mut after) = (backup.show(), new.leader.view.image().show());
+    let (before, mut after) = (backup.show(), new.leader.view.snapshot().show());
     let why =
         std::mem::replace(&mut after.sandboxes[1].status.message, before.sandboxes[1].status.message.clone());
     assert!(why.unwrap().contains("holds it back"));
@@ -59,19 +59,22 @@ async fn any_flipped_byte_and_any_cut_is_caught() {
     let world = World::new().await;
     world.join_all(&["w1"]).await;
     world.claim("a", json!({})).await;
-    let bytes = world.leader.view.image().pieces().flatten().collect::<Vec<_>>();
+    let bytes = world.leader.view.snapshot().pieces().flatten().collect::<Vec<_>>();
     let read = |bytes: &[u8]| {
         let mut decoder = Decoder::default();
         bytes.chunks(700).for_each(|piece| decoder.push(piece));
         decoder.finish().err()
     };
     assert_eq!(read(&bytes), None);
-    assert_eq!(read(&[&bytes[..], b"\n"].concat()), Some(ImageError::Damaged));
+    assert_eq!(read(&[&bytes[..], b"\n"].concat()), Some(SnapshotError::Damaged));
     for position in 0..bytes.len() {
         let mut flipped = bytes.clone();
         flipped[position] ^= 1;
         for bad in [&flipped, &bytes[..position]] {
-            assert!(matches!(read(bad), Some(ImageError::Damaged | ImageError::NotAnImage)), "{position}");
+            assert!(
+                matches!(read(bad), Some(SnapshotError::Damaged | SnapshotError::NotASnapshot)),
+                "{position}"
+            );
         }
     }
 }
@@ -82,7 +85,7 @@ async fn an_unfinished_snapshot_is_known_by_its_last_piece() {
     for number in 0..60 {
         world.claim(&format!("s{number}"), json!({"env": {"KEY": "x".repeat(10_000)}})).await;
     }
-    let pieces: Vec<_> = world.leader.view.image().pieces().collect();
+    let pieces: Vec<_> = world.leader.view.snapshot().pieces().collect();
     assert_eq!(
         pieces.iter().map(|piece| Decoder::may_end_with(piece)).collect::<Vec<_>>(),
         [false, false, true]
@@ -98,7 +101,7 @@ async fn a_snapshot_that_is_decoded_in_several_batches_reads_back_the_same() {
         let claim = json!({"env": {"KEY": "x".repeat(10_000)}});
         world.submit(&format!("s{number}"), claim).await.unwrap();
     }
-    let image = world.leader.view.image();
+    let image = world.leader.view.snapshot();
     assert!(through_bytes(&image).pieces().eq(image.pieces()));
 }
 
@@ -169,7 +172,7 @@ async fn a_backup_of_the_logs_own_past_brings_back_its_settings_and_leaves_the_s
     world.claim("first", json!({"cpu_millis": 2000})).await;
     world.claim("ran", json!({})).await;
     world.claim("waits", json!({"pool": "other"})).await;
-    let backup = world.leader.view.image();
+    let backup = world.leader.view.snapshot();
     world.release("first").await;
     world.release("ran").await;
     pass(700).await;
@@ -192,7 +195,7 @@ async fn a_backup_of_the_logs_own_past_brings_back_its_settings_and_leaves_the_s
 async fn what_happened_after_the_backup_is_learned_from_the_agent_and_ends_no_sandbox() {
     let old = limited(json!({"max_sandboxes": 3})).await;
     old.claim("known", json!({"ttl_seconds": 10})).await;
-    let backup = old.leader.view.image();
+    let backup = old.leader.view.snapshot();
     old.renew("known", 500).await.unwrap();
     let renewed = old.renew("known", 600).await.unwrap();
     let newer = old.claim("newer", json!({"cpu_millis": 1500, "labels": {"a": "b"}})).await;
@@ -226,10 +229,10 @@ async fn a_waiting_claim_is_placed_again_only_if_a_server_or_an_admin_vouches_fo
     for id in ["runs", "ran", "unwanted", "waits"] {
         old.claim(id, json!({"cpu_millis": if id.starts_with('r') { 500 } else { 4000 }})).await;
     }
-    let backup = old.leader.view.image();
+    let backup = old.leader.view.snapshot();
     old.join_all(&["w1"]).await;
     let (mut runs, ran) = (old.sandbox("runs"), old.sandbox("ran"));
-    let last_state = old.leader.view.image();
+    let last_state = old.leader.view.snapshot();
     let large = json!({"capacity": {"cpu_millis": 64_000, "memory_mib": 64_000, "slots": 10}});
 
     let mut world = old.successor().await;
@@ -249,7 +252,7 @@ async fn a_waiting_claim_is_placed_again_only_if_a_server_or_an_admin_vouches_fo
 
     for (server, vouched) in [(Uid(99).into(), 0), (old.leader.view.leader().unwrap(), 2)] {
         let mut world = old.successor().await;
-        let testimony = last_state.testimony(&server);
+        let testimony = last_state.last_known_state(&server);
         world.restore_with(through_bytes(&backup), vec![testimony], false).await.unwrap();
         world.join("w2", Manner::Obedient, large.clone()).await;
         assert_eq!(
@@ -265,7 +268,7 @@ async fn a_token_is_held_back_unless_a_server_vouches_for_it_and_an_agent_can_pr
     old.join("w1", Manner::Obedient, json!({"last_revocation": Uid(0)})).await;
     let (good, revoked) =
         (create_token(&old, 1, Role::Viewer).await, create_token(&old, 2, Role::Viewer).await);
-    let backup = old.leader.view.image();
+    let backup = old.leader.view.snapshot();
     old.control(Control::RevokeToken(revoked.clone())).await.unwrap();
     pass(5).await;
     let Some(Order::Revoked { proofs, .. }) = old.agent("w1", |agent| agent.orders.pop()) else { panic!() };
@@ -285,7 +288,7 @@ async fn a_token_is_held_back_unless_a_server_vouches_for_it_and_an_agent_can_pr
     assert_eq!(held(&world), [Some(false), None]);
 
     let mut world = old.successor().await;
-    let testimony = old.leader.view.image().testimony(&old.leader.view.leader().unwrap());
+    let testimony = old.leader.view.snapshot().last_known_state(&old.leader.view.leader().unwrap());
     world.restore_with(backup, vec![testimony], false).await.unwrap();
     assert_eq!(held(&world), [Some(false), None]);
 }
@@ -297,15 +300,15 @@ async fn a_restore_that_would_leave_no_admin_is_refused() {
     old.control(Control::RevokeToken(first)).await.unwrap();
     let mut world = old.successor().await;
     create_token(&world, 1, Role::Admin).await;
-    assert_eq!(world.restore(old.leader.view.image(), false).await.unwrap_err().code, ErrorCode::Conflict);
+    assert_eq!(world.restore(old.leader.view.snapshot(), false).await.unwrap_err().code, ErrorCode::Conflict);
     create_token(&world, 3, Role::Admin).await;
-    assert_eq!(world.restore(old.leader.view.image(), false).await.unwrap().held_tokens, 1);
+    assert_eq!(world.restore(old.leader.view.snapshot(), false).await.unwrap().held_tokens, 1);
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn a_found_sandbox_goes_to_no_other_tenant_and_takes_no_id_that_is_in_use() {
     let old = limited(json!({})).await;
-    let backup = old.leader.view.image();
+    let backup = old.leader.view.snapshot();
     let (mut taken, reused) = (old.claim("taken", json!({})).await, old.claim("reused", json!({})).await);
     let mut world = old.successor().await;
     world.restore(through_bytes(&backup), false).await.unwrap();
@@ -339,7 +342,7 @@ async fn what_an_empty_log_has_started_is_kept_beside_the_backups_sandboxes() {
     world.join_all(&["w1"]).await;
     let after = world.claim("after", json!({})).await;
     let own_log = world.leader.view.log_id().unwrap();
-    world.restore(old.leader.view.image(), true).await.unwrap();
+    world.restore(old.leader.view.snapshot(), true).await.unwrap();
     assert_eq!(world.live_sandboxes(), [before, after]);
     assert_eq!((world.worker("w1").status.sandboxes, world.leader.view.merged_logs()), (2, vec![own_log]));
 }
@@ -351,7 +354,7 @@ async fn tombstones_revocations_later_tokens_and_epochs_survive_a_restore() {
     let revoked = create_token(&cloud, 1, Role::Viewer).await;
     cloud.claim_all(0..1, json!({})).await;
     cloud.until(|cloud| cloud.running() == 1).await;
-    let (backup, machine) = (cloud.leader.view.image(), cloud.worker_of("s0"));
+    let (backup, machine) = (cloud.leader.view.snapshot(), cloud.worker_of("s0"));
     cloud.control(Control::RevokeToken(revoked.clone())).await.unwrap();
     let later = create_token(&cloud, 2, Role::Viewer).await;
     cloud.join("own", Manner::Silent, json!({"pool": "other", "epoch": 5})).await;
@@ -375,7 +378,7 @@ async fn an_old_backup_ends_nothing_by_its_own_clock_while_no_agent_has_reported
     pass(400).await;
     world.claim("runs", json!({"ttl_seconds": 10})).await;
     world.claim("waits", json!({"pool": "other"})).await;
-    let backup = world.leader.view.image();
+    let backup = world.leader.view.snapshot();
     assert!(world.worker("lost").status.lost);
     pass(3600).await;
     let mut world = world.successor().await;
@@ -394,7 +397,7 @@ async fn a_lease_that_nobody_could_renew_since_the_loss_is_kept_until_a_minute_a
     let token = request.validate(Uid(1).into(), old.now()).unwrap();
     old.control(Control::CreateToken { token, digest: Default::default() }).await.unwrap();
     let known = old.claim("known", json!({"ttl_seconds": 10})).await;
-    let backup = old.leader.view.image();
+    let backup = old.leader.view.snapshot();
     let newer = old.claim("newer", json!({"ttl_seconds": 10})).await;
     let mut world = old.successor().await;
     world.restore(backup, false).await.unwrap();
@@ -415,7 +418,7 @@ async fn a_worker_that_the_backup_has_as_retired_keeps_the_sandboxes_that_it_has
     old.join_all(&["w1"]).await;
     old.operate("w1", Operation::Drain { uid: None, within: None }).await.unwrap();
     assert_eq!(old.worker("w1").status.state, WorkerState::Retired);
-    let backup = old.leader.view.image();
+    let backup = old.leader.view.snapshot();
     old.operate("w1", Operation::Uncordon { uid: None }).await.unwrap();
     let newer = old.claim("newer", json!({})).await;
     let mut world = old.successor().await;
@@ -432,7 +435,7 @@ async fn a_start_that_failed_after_the_backup_is_not_tried_again_and_the_copy_th
     let old = World::new().await;
     old.join("w2", Manner::Deaf, json!({})).await;
     old.claim("a", json!({})).await;
-    let backup = old.leader.view.image();
+    let backup = old.leader.view.snapshot();
     old.join_all(&["w1"]).await;
     old.turn("w2", Manner::FailsStarts);
     pass(5).await;
@@ -453,7 +456,7 @@ async fn a_start_that_failed_after_the_backup_is_not_tried_again_and_the_copy_th
 async fn a_retry_just_after_a_restore_waits_for_the_agents_and_finds_its_sandbox() {
     let old = World::new().await;
     old.join_all(&["w1"]).await;
-    let backup = old.leader.view.image();
+    let backup = old.leader.view.snapshot();
     let newer = old.claim("a", json!({})).await;
 
     let mut new = old.successor().await;
@@ -465,7 +468,7 @@ async fn a_retry_just_after_a_restore_waits_for_the_agents_and_finds_its_sandbox
     pass(2).await;
     report_running(&new, &[&newer], Recollection::default()).await;
     let retry = retry.await.unwrap().unwrap();
-    assert_eq!((retry.uid, retry.is_new), (newer.uid, false));
+    assert_eq!((retry.uid.plain(), retry.is_new), (newer.uid, false));
     assert!(other.await.unwrap().unwrap().is_new);
     assert_eq!(new.live_sandboxes().len(), 2);
 }
@@ -475,7 +478,7 @@ async fn a_sandbox_that_started_only_in_a_later_epoch_than_the_backup_has_runs_o
     let old = World::new().await;
     old.join("w1", Manner::Deaf, json!({})).await;
     old.claim("a", json!({})).await;
-    let backup = old.leader.view.image();
+    let backup = old.leader.view.snapshot();
     old.join("w1", Manner::Obedient, json!({"epoch": 2, "earlier_starts": {"since": 1, "uids": []}})).await;
     let running = old.sandbox("a");
 

@@ -1,6 +1,6 @@
-use sandfleet_actors::{LeaseChange, Operation, Settings};
 use sandfleet_events::executor::{Action, Machine, MachineState};
 use sandfleet_events::{ErrorCode, NewWorker, Owner, SandboxState, WorkerState};
+use sandfleet_model::{LeaseChange, Operation, Settings};
 use serde_json::{Value, json};
 
 use crate::cloud::{Cloud, Reporting};

@@ -1,6 +1,6 @@
-use sandfleet_actors::{Caller, Control};
 use sandfleet_events::agent::Order;
 use sandfleet_events::{Claim, ErrorCode, Reason, SandboxState, TokenId};
+use sandfleet_model::{Caller, Control};
 use serde_json::{Value, json};
 
 use crate::cloud::Cloud;

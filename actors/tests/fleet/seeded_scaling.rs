@@ -3,9 +3,9 @@
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use sandfleet_actors::Operation;
 use sandfleet_events::executor::MachineState;
 use sandfleet_events::{PoolId, WorkerState};
+use sandfleet_model::Operation;
 use serde_json::json;
 
 use crate::cloud::{Cloud, Fate, Reporting, group};

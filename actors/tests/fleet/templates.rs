@@ -1,5 +1,5 @@
-use sandfleet_actors::Control;
 use sandfleet_events::{Claim, Digest, ErrorCode, SandboxState, TenantId};
+use sandfleet_model::Control;
 use serde_json::{Value, json};
 
 use crate::world::{Manner, World, able, key, template, through_bytes};
@@ -73,7 +73,7 @@ async fn a_claim_that_is_pinned_already_needs_no_template_and_is_found_by_its_ui
     let view = &world.leader.view;
     assert_eq!(view.sandbox_by_uid(receipt.uid).unwrap().key, key("a"));
     let newest_first: Vec<_> = view.live_sandboxes(None, true).collect();
-    assert_eq!(newest_first[0].1.uid, second.uid);
+    assert_eq!(newest_first[0].1.uid, second.uid.into());
     let rest: Vec<_> =
         view.live_sandboxes(Some(newest_first[0].0), true).map(|(_, record)| record.uid).collect();
     assert_eq!(rest, [receipt.uid]);
@@ -136,7 +136,7 @@ async fn settings_that_cannot_work_and_warm_pools_past_a_tenants_limits_are_refu
 async fn a_restore_keeps_the_present_templates_since_only_their_images_are_stored() {
     let mut world = World::new().await;
     world.save("one", json!({})).await;
-    let backup = through_bytes(&world.leader.view.image());
+    let backup = through_bytes(&world.leader.view.snapshot());
     world.save("two", json!({})).await;
     save(&world, "later", "red", json!({})).await.unwrap();
     world.restore(backup, false).await.unwrap();

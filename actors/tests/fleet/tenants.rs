@@ -1,9 +1,9 @@
 use futures::future::join_all;
-use sandfleet_actors::{Caller, Control};
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{
     Claim, Digest, ErrorCode, Event, Join, NewToken, Role, SandboxEvent, TenantId, TokenId, Uid,
 };
+use sandfleet_model::{Caller, Control};
 use serde_json::{Value, json};
 
 use crate::world::{Manner, World, key, pass, template};
@@ -103,7 +103,7 @@ async fn a_tenant_is_deleted_only_when_nothing_of_it_lives_and_no_restore_brings
     world.control(Control::SaveTemplate(own.clone())).await.unwrap();
     world.claim("runs", json!({})).await;
     world.claim("waits", json!({"pool": "other"})).await;
-    let backup = world.leader.view.image();
+    let backup = world.leader.view.snapshot();
     world.control(Control::DeleteTemplate(own.key())).await.unwrap();
     for id in ["runs", "waits"] {
         assert_eq!(delete(&world).await, Err(ErrorCode::Conflict));
@@ -117,7 +117,7 @@ async fn a_tenant_is_deleted_only_when_nothing_of_it_lives_and_no_restore_brings
     world.release("late").await;
     create(&world).await.unwrap();
     let (mut successor, view) = (world.successor().await, &world.leader.view);
-    let testimony = view.image().testimony(&view.leader().unwrap());
+    let testimony = view.snapshot().last_known_state(&view.leader().unwrap());
     successor.restore_with(crate::world::through_bytes(&backup), vec![testimony], false).await.unwrap();
     world.restore(backup, false).await.unwrap();
     for view in [&world.leader.view, &successor.leader.view] {
@@ -161,7 +161,7 @@ async fn a_retry_runs_nothing_though_later_ends_have_pushed_its_record_out() {
         let others = (0..1000).flat_map(|number| {
             let uid = Uid(thousands * 1000 + number);
             [&own[0], &own[own.len() - 1]]
-                .map(|event| SandboxEvent { sandbox: uid.into(), uid, ..event.clone() }.into())
+                .map(|event| SandboxEvent { sandbox: uid.into(), uid: uid.into(), ..event.clone() }.into())
         });
         let head = view.position().head;
         let (first_index, previous) = (head.index + 1, head.hash);

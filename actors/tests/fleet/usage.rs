@@ -1,5 +1,5 @@
-use sandfleet_actors::{Gap, View};
 use sandfleet_events::{TenantId, Timestamp};
+use sandfleet_model::{Gap, View};
 use serde_json::json;
 
 use crate::world::{World, pass, through_bytes};
@@ -9,7 +9,7 @@ fn usage(world: &World) -> (u64, u64, Vec<Gap>) {
     let (replayed, loaded, always) = (View::default(), View::default(), Timestamp::MIN..Timestamp::MAX);
     replayed.meter_usage(always.clone());
     world.frames().into_iter().for_each(|frame| replayed.apply(0, frame).unwrap());
-    loaded.load(through_bytes(&world.leader.view.image()));
+    loaded.load(through_bytes(&world.leader.view.snapshot()));
     loaded.meter_usage(always);
     let [replayed, loaded] = [replayed, loaded].map(|view| {
         let report = view.metered_usage(None, world.now()).unwrap();
@@ -37,14 +37,14 @@ async fn a_backup_carries_usage_into_another_log_once_and_the_time_between_is_a_
     old.release("runs").await;
     pass(700).await;
     assert_eq!(usage(&old), (2, 200, vec![]));
-    let (backup, mut new) = (old.leader.view.image(), old.successor().await);
+    let (backup, mut new) = (old.leader.view.snapshot(), old.successor().await);
     for _ in 0..2 {
         new.restore(through_bytes(&backup), false).await.unwrap();
         let (sandboxes, seconds, gaps) = usage(&new);
         assert_eq!((sandboxes, seconds, gaps.len(), gaps[0].from), (2, 200, 1, Some(backup.head().at)));
     }
     let (mut vouched, testimony) =
-        (old.successor().await, backup.testimony(&old.leader.view.leader().unwrap()));
+        (old.successor().await, backup.last_known_state(&old.leader.view.leader().unwrap()));
     vouched.restore_with(backup, vec![testimony], false).await.unwrap();
     assert_eq!(usage(&vouched), (2, 200, vec![]), "the last leader knows that nothing came after it");
 }
@@ -52,7 +52,7 @@ async fn a_backup_carries_usage_into_another_log_once_and_the_time_between_is_a_
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn a_restore_of_its_own_backup_makes_a_log_forget_no_usage_and_count_none_twice() {
     let mut world = with_two_sandboxes().await;
-    let backup = world.leader.view.image();
+    let backup = world.leader.view.snapshot();
     world.claim("newer", json!({"ttl_seconds": 9000})).await;
     pass(100).await;
     world.release("ends").await;
@@ -82,7 +82,7 @@ async fn a_backup_of_frames_that_its_own_log_has_lost_leaves_a_gap() {
     whole.release("lost").await;
     let mut cut = World::after(kept, Default::default()).await;
     pass(300).await;
-    cut.restore(through_bytes(&whole.leader.view.image()), true).await.unwrap();
+    cut.restore(through_bytes(&whole.leader.view.snapshot()), true).await.unwrap();
     let gaps = usage(&cut).2;
     assert!(gaps.len() == 1 && gaps[0].from <= Some(claimed_at), "{gaps:?}");
 }
@@ -90,7 +90,7 @@ async fn a_backup_of_frames_that_its_own_log_has_lost_leaves_a_gap() {
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn a_sandbox_whose_machine_a_restore_finds_replaced_keeps_its_usage() {
     let old = with_two_sandboxes().await;
-    let (backup, mut new) = (old.leader.view.image(), old.successor().await);
+    let (backup, mut new) = (old.leader.view.snapshot(), old.successor().await);
     new.join("w1", crate::world::Manner::Obedient, json!({"instance": "another"})).await;
     new.restore(through_bytes(&backup), false).await.unwrap();
     assert_eq!(new.reason("runs"), Some(sandfleet_events::Reason::WorkerRestarted));

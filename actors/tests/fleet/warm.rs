@@ -1,6 +1,6 @@
-use sandfleet_actors::{Control, Operation};
 use sandfleet_events::agent::Order;
 use sandfleet_events::{PoolId, SandboxState, WorkerState};
+use sandfleet_model::{Control, Operation};
 use serde_json::json;
 
 use crate::cloud::overlaid;
@@ -112,7 +112,7 @@ async fn an_agent_that_is_behind_or_ahead_of_the_log_is_brought_in_line() {
     world.join("w1", Manner::Obedient, overlaid(able(), json!({"epoch": 2}))).await;
     assert_eq!(held(&world, "w1"), 2);
 
-    let backup = through_bytes(&world.leader.view.image());
+    let backup = through_bytes(&world.leader.view.snapshot());
     for warm in [1, 3, 1, 4] {
         world.save("one", json!({"warm": warm})).await;
         pass(1).await;

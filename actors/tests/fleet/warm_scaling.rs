@@ -1,5 +1,5 @@
-use sandfleet_actors::LeaseChange;
 use sandfleet_events::PoolId;
+use sandfleet_model::LeaseChange;
 use serde_json::{Value, json};
 
 use crate::cloud::Cloud;

@@ -1,6 +1,6 @@
-use sandfleet_actors::Operation;
 use sandfleet_events::agent::{EpochBump, Order, Report, ReportedState, Reports};
 use sandfleet_events::{ErrorCode, NewWorker, Reason, SandboxState, WorkerState};
+use sandfleet_model::Operation;
 use serde_json::json;
 
 use crate::world::{Manner, World, pass, seconds};

@@ -12,15 +12,17 @@ use futures::future::BoxFuture;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use sandfleet_actors::{
-    Addressee, Candidate, Checker, Clock, Control, Decoder, Fleet, Image, LeaseChange, Log, LogError,
-    MemoryLog, Operation, Outlet, Receipt, RemoteExpander, Restore, Settings, Testimony, View, VirtualClock,
-    Witnesses,
+    Candidate, Clock, Fleet, Log, LogError, MemoryLog, Outlet, RemoteExpander, Restore, VirtualClock,
 };
 use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
 use sandfleet_events::frame::{Frame, FrameBuilder, Head};
 use sandfleet_events::{
     Ability, ApiError, Claim, Digest, Encoding, Event, Fields, LeaseRequest, Reason, RegionChange, Restored,
     Sandbox, SandboxKey, SandboxState, Template, TemplateKey, Timestamp, Uid, WarmStock, Worker, WorkerId,
+};
+use sandfleet_model::{
+    Addressee, Checker, Control, Decoder, LastKnownState, LeaseChange, Operation, Receipt, RestoreEvidence,
+    Settings, Snapshot, View,
 };
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -168,8 +170,12 @@ impl World {
     pub async fn successor(&self) -> Self {
         let mut builder = FrameBuilder::default();
         builder.push(
-            RegionChange::LeaderElected { server: Uid(0).into(), term: 1, log: Uid(self.now().as_millis()) }
-                .into(),
+            RegionChange::LeaderElected {
+                server: Uid(0).into(),
+                term: 1,
+                log: Uid(self.now().as_millis()).into(),
+            }
+            .into(),
         );
         builder.push(RegionChange::RevisionRaised { revision: sandfleet_events::REVISION }.into());
         Self::after(vec![builder.finish(&Head::default(), 1, self.now()).1], (*self.settings).clone()).await
@@ -220,20 +226,20 @@ impl World {
         pass(0).await;
     }
 
-    pub async fn restore(&mut self, backup: Image, is_forced: bool) -> Result<Restored, ApiError> {
+    pub async fn restore(&mut self, backup: Snapshot, is_forced: bool) -> Result<Restored, ApiError> {
         self.restore_with(backup, Vec::new(), is_forced).await
     }
 
     pub async fn restore_with(
         &mut self,
-        backup: Image,
-        testimonies: Vec<Testimony>,
+        backup: Snapshot,
+        testimonies: Vec<LastKnownState>,
         is_forced: bool,
     ) -> Result<Restored, ApiError> {
         let is_forked = self.frames().iter().all(|frame| frame.hash != backup.head().hash);
-        let witnesses = Witnesses { is_forked, testimonies };
+        let evidence = RestoreEvidence { is_forked, last_known: testimonies };
         let (answer, answered) = oneshot::channel();
-        self.restore = Some(Restore { backup, witnesses, is_forced, asked_by: None, answer });
+        self.restore = Some(Restore { backup, evidence, is_forced, asked_by: None, answer });
         self.restart_after(0).await;
         answered.await.unwrap()
     }
@@ -394,7 +400,7 @@ impl Drop for World {
     }
 }
 
-pub fn through_bytes(image: &Image) -> Image {
+pub fn through_bytes(image: &Snapshot) -> Snapshot {
     let mut decoder = Decoder::default();
     image.pieces().for_each(|piece| decoder.push(&piece));
     decoder.finish().unwrap()
@@ -407,7 +413,7 @@ fn assert_a_snapshot_stands_for_the_log(frames: Vec<Frame>) {
     for (sequence, frame) in (1..).zip(frames) {
         whole.apply(sequence, frame.clone()).unwrap();
         if sequence == half {
-            let image = through_bytes(&whole.image().with_sandboxes_by_worker());
+            let image = through_bytes(&whole.snapshot().with_sandboxes_by_worker());
             checker = Checker::after(&image);
             resumed.load(image);
         } else if sequence > half {
@@ -415,8 +421,8 @@ fn assert_a_snapshot_stands_for_the_log(frames: Vec<Frame>) {
             resumed.apply(sequence, frame).unwrap();
         }
     }
-    assert_eq!(whole.image().show(), resumed.image().show());
-    let size = |view: &View| view.image().pieces().map(|piece| piece.len()).sum::<usize>();
+    assert_eq!(whole.snapshot().show(), resumed.snapshot().show());
+    let size = |view: &View| view.snapshot().pieces().map(|piece| piece.len()).sum::<usize>();
     assert_eq!(size(&whole), size(&resumed));
 }
 
@@ -439,7 +445,7 @@ async fn elect(
     let seed = view.position().head.index;
     let candidate = Candidate {
         server: Uid(seed).into(),
-        region_keys: sandfleet_actors::RegionKeys::new("simulated", []),
+        region_keys: sandfleet_model::RegionKeys::new("simulated", []),
         first_token: None,
         first_revision: sandfleet_events::REVISION,
         restore,

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 use utoipa::ToSchema;
 
-use crate::{Digest, SandboxId, StoredEnv, TenantId, TokenId};
+use crate::{Digest, SandboxId, StoredEnv, TenantId, TokenId, WorkerId};
 pub use operator::{OperatorChange, OperatorEvent};
 pub use pool::{PoolChange, PoolEvent};
 pub use region::RegionChange;
@@ -27,7 +27,6 @@ pub const REVISION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Event {
     Region(RegionChange),
     Operator(Box<OperatorEvent>),
@@ -80,21 +79,43 @@ impl Event {
                 RegionChange::ClaimSpilled { tenant, sandbox, .. }
                 | RegionChange::ClaimRefused { tenant, sandbox: Some(sandbox), .. },
             ) => Some((tenant, sandbox)),
-            _ => None,
+            Self::Region(
+                RegionChange::ClaimRefused { sandbox: None, .. }
+                | RegionChange::LeaderElected { .. }
+                | RegionChange::TokenSeeded { .. }
+                | RegionChange::EndedSandboxesDropped { .. }
+                | RegionChange::DecisionsPublished { .. }
+                | RegionChange::RevisionRaised { .. },
+            )
+            | Self::Operator(_)
+            | Self::Pool(_)
+            | Self::Worker(_) => None,
+        }
+    }
+
+    /// The workers or machines that it is about. A sandbox's event is about none.
+    pub fn machines(&self) -> &[WorkerId] {
+        match self {
+            Self::Worker(event) => std::slice::from_ref(&event.worker),
+            Self::Pool(event) => event.change.machines(),
+            Self::Region(_) | Self::Operator(_) | Self::Sandbox(_) => &[],
         }
     }
 
     /// The digest of its `env` values, and their place, if it has any.
     pub(crate) fn env_slot(&mut self) -> Option<(Digest, &mut Option<Arc<StoredEnv>>)> {
         match self {
-            Self::Sandbox(SandboxEvent {
-                change: SandboxChange::Claimed { env_digest, env, .. }, ..
-            }) => Some(((*env_digest)?, env)),
-            Self::Operator(event) => match &mut event.change {
-                OperatorChange::RestoreEnv { env_digest, env, .. } => Some((*env_digest, env)),
-                _ => None,
-            },
-            _ => None,
+            Self::Sandbox(event) => {
+                let SandboxChange::Claimed { env_digest, env, .. } = &mut event.change else { return None };
+                Some(((*env_digest)?, env))
+            }
+            Self::Operator(event) => {
+                let OperatorChange::RestoreEnv { env_digest, env, .. } = &mut event.change else {
+                    return None;
+                };
+                Some((*env_digest, env))
+            }
+            Self::Region(_) | Self::Pool(_) | Self::Worker(_) => None,
         }
     }
 }

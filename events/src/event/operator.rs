@@ -8,8 +8,8 @@ use utoipa::ToSchema;
 
 use super::Event;
 use crate::{
-    AutopilotSettings, Digest, KeyRing, SchedulerSettings, StoredEnv, Template, TemplateKey, TenantId,
-    TenantLimits, Timestamp, Token, TokenId, Uid,
+    AutopilotSettings, Digest, KeyRing, SandboxUid, SchedulerSettings, StoredEnv, Template, TemplateKey,
+    TenantId, TenantLimits, Timestamp, Token, TokenId, Uid,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -20,7 +20,6 @@ pub struct OperatorEvent {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
-#[non_exhaustive]
 pub enum OperatorChange {
     SchedulerConfigured {
         #[serde(deserialize_with = "crate::settings::known_fields")]
@@ -85,7 +84,7 @@ pub enum OperatorChange {
     },
     /// The `env` of a sandbox in that state, which travels as that of a claim does.
     RestoreEnv {
-        uid: Uid,
+        uid: SandboxUid,
         env_digest: Digest,
         #[serde(skip)]
         env: Option<Arc<StoredEnv>>,
@@ -98,7 +97,7 @@ pub enum OperatorChange {
     /// A restore had held these back. Each claim's `SandboxWaiting` follows.
     HeldApproved {
         tokens: Vec<TokenId>,
-        claims: Vec<Uid>,
+        claims: Vec<SandboxUid>,
     },
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 use utoipa::ToSchema;
 
-use crate::{GroupId, Labels, PoolId, PoolSettings, Resources, Timestamp, TokenId, Uid, WorkerId};
+use crate::{GroupId, Labels, PoolId, PoolSettings, Resources, Timestamp, TokenId, WorkerId, WorkerUid};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct PoolEvent {
@@ -24,7 +24,6 @@ impl PoolEvent {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[strum(prefix = "Pool")]
-#[non_exhaustive]
 pub enum PoolChange {
     Configured {
         #[serde(deserialize_with = "crate::pool::known_settings")]
@@ -54,7 +53,7 @@ pub enum PoolChange {
     /// `successor` will take the place of `machine`.
     SuccessorChosen { machine: WorkerId, successor: WorkerId },
     /// It is also the tombstone: no worker can register under this id again.
-    ScaledIn { machine: WorkerId, uid: Option<Uid>, reason: String },
+    ScaledIn { machine: WorkerId, uid: Option<WorkerUid>, reason: String },
     /// Neither the inventory nor a worker is left of it.
     MachineGone { machine: WorkerId },
     /// Other groups are tried first up to `until`, and this one not at all before `retry_at`.

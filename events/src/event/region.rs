@@ -4,13 +4,12 @@ use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 use utoipa::ToSchema;
 
-use crate::{ApiError, Digest, SandboxId, ServerId, TenantId, Timestamp, Uid};
+use crate::{ApiError, Digest, LogId, SandboxId, ServerId, TenantId, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
-#[non_exhaustive]
 pub enum RegionChange {
     /// `log` is chosen by the first leader, and tells this log from any other.
-    LeaderElected { server: ServerId, term: u64, log: Uid },
+    LeaderElected { server: ServerId, term: u64, log: LogId },
     /// The first token, which has role `admin`.
     TokenSeeded { digest: Digest },
     /// A claim from the work queue, which has nobody to answer to, was not accepted.

@@ -7,15 +7,15 @@ use strum::{IntoStaticStr, VariantNames};
 use utoipa::ToSchema;
 
 use crate::{
-    Digest, Epoch, PoolId, Reason, RequestId, Resources, SandboxId, SandboxKey, SandboxSpec, StoredEnv,
-    TenantId, Timestamp, TokenId, Uid, WorkerId,
+    Digest, Epoch, PoolId, Reason, RequestId, Resources, SandboxId, SandboxKey, SandboxSpec, SandboxUid,
+    StoredEnv, TenantId, Timestamp, TokenId, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct SandboxEvent {
     pub sandbox: SandboxId,
     pub tenant: TenantId,
-    pub uid: Uid,
+    pub uid: SandboxUid,
     pub pool: PoolId,
     /// The worker that it is bound to, before or by this event.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -35,7 +35,6 @@ impl SandboxEvent {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[strum(prefix = "Sandbox")]
-#[non_exhaustive]
 pub enum SandboxChange {
     Claimed {
         created_at: Timestamp,
@@ -123,23 +122,35 @@ pub struct Ending {
     pub needs_stop: bool,
     /// The uid of the claim that its room went to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub preempted_by: Option<Uid>,
+    pub preempted_by: Option<SandboxUid>,
 }
 
 impl SandboxChange {
     pub fn ending(&self) -> Option<&Ending> {
         match self {
             Self::Crashed(ending) | Self::Ended(ending) => Some(ending),
-            _ => None,
+            Self::Claimed { .. }
+            | Self::Waiting { .. }
+            | Self::Bound { .. }
+            | Self::Delayed { .. }
+            | Self::Started { .. }
+            | Self::Renewed { .. }
+            | Self::Paused { .. }
+            | Self::Resumed { .. }
+            | Self::LeaseConfirmed { .. }
+            | Self::LeaseAdopted { .. }
+            | Self::Strained { .. }
+            | Self::Requeued { .. } => None,
         }
     }
 }
 
 impl From<Ending> for SandboxChange {
     fn from(ending: Ending) -> Self {
-        match ending.reason.state() {
-            crate::SandboxState::Crashed => Self::Crashed(ending),
-            _ => Self::Ended(ending),
+        if ending.reason.state() == crate::SandboxState::Crashed {
+            Self::Crashed(ending)
+        } else {
+            Self::Ended(ending)
         }
     }
 }

@@ -7,12 +7,14 @@ use strum::{IntoStaticStr, VariantNames};
 use utoipa::ToSchema;
 
 use crate::agent::{AgentProfile, RosterEntry};
-use crate::{Epoch, Labels, Owner, PoolId, Reason, Timestamp, TokenId, Uid, WarmShare, WorkerId};
+use crate::{
+    Epoch, Labels, Owner, PoolId, Reason, SandboxUid, Timestamp, TokenId, WarmShare, WorkerId, WorkerUid,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct WorkerEvent {
     pub worker: WorkerId,
-    pub uid: Uid,
+    pub uid: WorkerUid,
     pub pool: PoolId,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub asked_by: Option<TokenId>,
@@ -21,7 +23,6 @@ pub struct WorkerEvent {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[strum(prefix = "Worker")]
-#[non_exhaustive]
 pub enum WorkerChange {
     Registered {
         epoch: Epoch,
@@ -89,7 +90,7 @@ pub enum WorkerChange {
     Verified {},
     /// These sandboxes are no concern of it any more: the agent says that they are gone, or their leases ran out.
     StopsSettled {
-        uids: Vec<Uid>,
+        uids: Vec<SandboxUid>,
     },
     /// It will be deleted once its sandboxes have crashed for this reason.
     Deleting {

@@ -111,11 +111,31 @@ impl FeedFilter {
             Event::Region(RegionChange::ClaimSpilled { tenant, sandbox, .. }) => {
                 (Some(tenant), Some(sandbox), None, None)
             }
-            Event::Region(_) => (None, None, None, None),
+            Event::Region(
+                RegionChange::LeaderElected { .. }
+                | RegionChange::TokenSeeded { .. }
+                | RegionChange::EndedSandboxesDropped { .. }
+                | RegionChange::DecisionsPublished { .. }
+                | RegionChange::RevisionRaised { .. },
+            ) => (None, None, None, None),
             Event::Operator(event) => match &event.change {
                 OperatorChange::TemplateSaved { template } => (template.tenant.as_ref(), None, None, None),
                 OperatorChange::TemplateDeleted { template } => (template.tenant.as_ref(), None, None, None),
-                _ => (None, None, None, None),
+                OperatorChange::SchedulerConfigured { .. }
+                | OperatorChange::AutopilotConfigured { .. }
+                | OperatorChange::TenantConfigured { .. }
+                | OperatorChange::TenantDeleted { .. }
+                | OperatorChange::TokenCreated { .. }
+                | OperatorChange::TokenRevoked { .. }
+                | OperatorChange::PeerRemoved { .. }
+                | OperatorChange::KeysChanged { .. }
+                | OperatorChange::StoreFilling { .. }
+                | OperatorChange::LogTrimmed { .. }
+                | OperatorChange::LogPadded { .. }
+                | OperatorChange::RestoreChunk { .. }
+                | OperatorChange::RestoreEnv { .. }
+                | OperatorChange::Restored { .. }
+                | OperatorChange::HeldApproved { .. } => (None, None, None, None),
             },
             Event::Pool(event) => {
                 let machine = self.worker.as_ref().filter(|id| event.change.machines().contains(id));
@@ -139,13 +159,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{Uid, WorkerChange, WorkerEvent};
+    use crate::{WorkerChange, WorkerEvent, WorkerUid};
 
     fn raised() -> Event {
         let change = WorkerChange::EpochRaised { epoch: 5.into() };
         WorkerEvent {
             worker: "w1".parse().unwrap(),
-            uid: Uid(1),
+            uid: WorkerUid::new(1),
             pool: PoolId::default(),
             asked_by: None,
             change,

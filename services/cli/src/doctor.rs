@@ -4,11 +4,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use sandfleet_actors::{CLOCK_TOLERANCE, Clock, SystemClock};
+use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Bus, System};
 use sandfleet_events::{
     Driver, PeerKind, Plan, Pool, Region, SchedulerSettings, ServerStatus, Versioned, Worker, WorkerState,
 };
+use sandfleet_model::CLOCK_TOLERANCE;
 use secrecy::SecretString;
 use serde::Serialize;
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use sandfleet_actors::{Expansion, Want};
 use sandfleet_events::{Labels, PoolId, Resources};
+use sandfleet_model::{Expansion, Want};
 
 use crate::wire::{
     self, BestOptionsRequest, Container, Node, NodeStatus, ObjectMeta, Pod, PodSpec, Quantity,

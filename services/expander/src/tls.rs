@@ -12,7 +12,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
-use sandfleet_actors::GrpcSettings;
+use sandfleet_model::GrpcSettings;
 use tonic::transport::{ClientTlsConfig, Endpoint, Identity};
 
 const MAX_PEM_BYTES: u64 = 4 << 20;

@@ -6,10 +6,11 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
-use sandfleet_actors::{Addressee, Clock, Outlet, Reported};
+use sandfleet_actors::{Clock, Outlet};
 use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
 use sandfleet_events::executor::{Action, Inventory, Machine, MachineState};
 use sandfleet_events::{ApiError, Creation, Encoding, Fields, GroupId, Timestamp, WorkerId};
+use sandfleet_model::{Addressee, Reported};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
@@ -129,7 +130,9 @@ impl Cloud {
         sleep(self.boot).await;
         let instance = "simulated".parse().expect("the word is an id");
         let mut heartbeat = Heartbeat::new(id.clone(), instance, 1.into(), capacity);
-        (heartbeat.pool, heartbeat.labels, heartbeat.group) = (self.region.pool.clone(), labels, Some(group));
+        heartbeat.pool = self.region.pool.clone();
+        heartbeat.labels = labels;
+        heartbeat.group = Some(group);
         let first = self
             .machines
             .borrow_mut()

@@ -5,9 +5,10 @@ use std::sync::{Mutex, MutexGuard};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, ready};
-use sandfleet_actors::{Checker, Log, LogError};
+use sandfleet_actors::{Log, LogError};
 use sandfleet_events::FeedFilter;
 use sandfleet_events::frame::Frame;
+use sandfleet_model::Checker;
 
 pub(crate) type Sink = Box<dyn Write + Send>;
 

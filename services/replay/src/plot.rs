@@ -59,7 +59,8 @@ fn columns(steps: &Steps, start: Timestamp, end: Timestamp) -> Vec<f64> {
     let column = |x: usize| {
         let (until, mut highest) = (start + end.since(start).mul_f64((x + 1) as f64 / WIDTH as f64), level);
         while let Some(&(_, value)) = steps.next_if(|&&(at, _)| at <= until) {
-            (level, highest) = (value, value.max(highest));
+            level = value;
+            highest = value.max(highest);
         }
         highest
     };

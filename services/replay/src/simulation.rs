@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use sandfleet_actors::{Candidate, Clock, Fleet, Settings, View, VirtualClock};
+use sandfleet_actors::{Candidate, Clock, Fleet, VirtualClock};
 use sandfleet_events::{Group, PoolId, PoolSettings, Resources, Timestamp, Uid};
+use sandfleet_model::{Settings, View};
 use tokio::sync::mpsc;
 
 use crate::cloud::{Cloud, Wire};
@@ -80,18 +81,21 @@ impl Simulation {
     async fn play(mut self, trace: &Trace) -> anyhow::Result<Outcome> {
         let (pool, settings) = self.pool()?;
         let mut one_machine = settings.clone();
-        (one_machine.min_machines, one_machine.max_machines, one_machine.spare_machines) = (1, 1, 0);
+        one_machine.min_machines = 1;
+        one_machine.max_machines = 1;
+        one_machine.spare_machines = 0;
         self.settings.pools = [(pool.clone(), Arc::new(one_machine))].into();
 
         // The run is about cost, and these two would only stop it.
-        (self.settings.scheduler.pause_placement, self.settings.scheduler.reject_claims) = (false, false);
+        self.settings.scheduler.pause_placement = false;
+        self.settings.scheduler.reject_claims = false;
         let clock = Arc::new(VirtualClock::starting_at(trace.start() - self.boot - WARM_UP));
         let (view, log) = (Arc::<View>::default(), Arc::new(CheckedLog::new(self.log)));
         let ((wire, orders), pace) = (mpsc::unbounded_channel(), self.settings.heartbeats.pace());
         let max_wait = self.settings.leases.max_wait;
         let candidate = Candidate {
             server: Uid(self.seed).into(),
-            region_keys: sandfleet_actors::RegionKeys::new("simulated", []),
+            region_keys: sandfleet_model::RegionKeys::new("simulated", []),
             first_token: None,
             first_revision: sandfleet_events::REVISION,
             restore: None,

@@ -3,9 +3,11 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use sandfleet_actors::{Clock, LeaseChange, Receipt};
+use sandfleet_actors::Clock;
 use sandfleet_events::{ApiError, ErrorCode, LeaseRequest, SandboxState, TenantId, Timestamp};
+use sandfleet_model::{LeaseChange, Receipt};
 use tokio::task::{JoinSet, spawn_local};
+use tokio::time::sleep;
 
 use crate::simulation::Region;
 use crate::trace::{Row, Trace};
@@ -47,8 +49,10 @@ pub(crate) async fn play(
 }
 
 async fn wait_for_room(region: Rc<Region>, row: Row, receipt: Receipt) -> Result<Wait, ApiError> {
-    let sandbox =
-        region.view.wait_for(&receipt, PATIENCE, |sandbox| sandbox.state() != SandboxState::Pending).await?;
+    let sandbox = region
+        .view
+        .wait_for(&receipt, sleep(PATIENCE), |sandbox| sandbox.state() != SandboxState::Pending)
+        .await?;
     let (now, is_served) = (region.clock.now(), sandbox.worker().is_some());
     if is_served {
         spawn_local(work(region, receipt, row.ttl_seconds, now + row.lifetime));

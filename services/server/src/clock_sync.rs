@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::{CLOCK_TOLERANCE, Clock, SystemClock, TimeEvidence, agreed_time};
+use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Bus, BusError};
+use sandfleet_model::{CLOCK_TOLERANCE, TimeEvidence, agreed_time};
 use tokio::time::sleep;
 
 use crate::clock::{known, now, set, set_to_wall_clock, shift, time_by_stamp};

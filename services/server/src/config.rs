@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
-use sandfleet_actors::Settings;
+use sandfleet_model::Settings;
 use serde::de::DeserializeOwned;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;

@@ -3,9 +3,9 @@
 use std::convert::Infallible;
 
 use futures::TryStreamExt;
-use sandfleet_actors::View;
 use sandfleet_bus::internal::{Bus, BusError, EventLog, LogEntry};
 use sandfleet_events::frame::FrameError;
+use sandfleet_model::View;
 
 /// Folds the rest of the log into the view, and all that comes after.
 pub(crate) async fn fold(bus: &Bus, log: &EventLog, view: &View) -> Result<Infallible, BusError> {

@@ -4,9 +4,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::ensure;
-use sandfleet_actors::{Caller, Fleet, Image, KeyChange, Keys, RegionKeys, View};
+use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::{BusError, Reminder};
 use sandfleet_events::{ApiError, DataKey, Digest, Fields, KeyStatus, PeerKind, StoredKey, Uid};
+use sandfleet_model::{Caller, KeyChange, Keys, RegionKeys, Snapshot, View};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::{Instant, sleep};
 
@@ -72,8 +73,8 @@ impl Api {
     }
 
     /// An image that is fit to be stored. Call it where blocking is allowed.
-    pub fn image_of(&self, view: &View) -> Image {
-        let mut image = view.image();
+    pub fn image_of(&self, view: &View) -> Snapshot {
+        let mut image = view.snapshot();
         image.encrypt_envs(&self.keys());
         image
     }

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::ensure;
-use sandfleet_actors::{RemoteExpander, Settings};
+use sandfleet_actors::RemoteExpander;
 use sandfleet_bus::internal::NatsUrl;
 use sandfleet_events::RegionId;
+use sandfleet_model::Settings;
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::logins::Issuer;

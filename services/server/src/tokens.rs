@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use sandfleet_actors::Caller;
 use sandfleet_events::{ApiError, ErrorCode, Role, Token, TokenId, Uid};
+use sandfleet_model::Caller;
 
 pub(crate) fn caller_with(token: &Token) -> Caller {
     Caller { token: Some(token.id.clone()), is_admin: token.role == Role::Admin }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use sandfleet_actors::{Addressee, Candidate, Fleet, MemoryLog, Outlet, Restore, View, VirtualClock};
+use sandfleet_actors::{Candidate, Fleet, MemoryLog, Outlet, Restore, VirtualClock};
 use sandfleet_events::Uid;
 use sandfleet_events::agent::Order;
 use sandfleet_events::frame::Frame;
+use sandfleet_model::{Addressee, View};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::LocalSet;
 
@@ -36,7 +37,7 @@ pub(crate) fn lead(view: View, restore: Option<Restore>, act: impl AsyncFnOnce(&
     LocalSet::new().block_on(&paused_runtime(), async {
         let candidate = Candidate {
             server: Uid(1).into(),
-            region_keys: sandfleet_actors::RegionKeys::new("simulated", []),
+            region_keys: sandfleet_model::RegionKeys::new("simulated", []),
             first_token: None,
             first_revision: sandfleet_events::REVISION,
             restore,

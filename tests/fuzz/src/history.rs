@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, LazyLock};
 
-use sandfleet_actors::View;
 use sandfleet_events::frame::{Frame, FrameBuilder, Head};
 use sandfleet_events::{Claim, Digest, Event, SandboxChange, StoredEnv, Timestamp, Uid};
+use sandfleet_model::View;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rand::RngExt;
-use sandfleet_actors::{LeaseChange, Operation};
 use sandfleet_events::{Claim, Digest, LeaseRequest, PoolId, SandboxKey, Template, Timestamp, Token, Worker};
+use sandfleet_model::{LeaseChange, Operation};
 use serde_json::json;
 use tokio::task::spawn_local;
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use sandfleet_actors::TimeEvidence;
 use sandfleet_events::Timestamp;
+use sandfleet_model::TimeEvidence;
 
 use crate::plants::Plant;
 use crate::weather::Fault;

@@ -107,7 +107,7 @@ struct Consumer {
 }
 
 impl ControlPlane for Consumer {
-    const PAUSE: Duration = Duration::from_secs(1);
+    const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
     async fn read_goals(&mut self, add: impl FnMut(Goal)) -> anyhow::Result<()> {
         let goals = self.shared.with(|world| {

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use sandfleet_actors::{Checker, Log, LogError, View};
+use sandfleet_actors::{Log, LogError};
 use sandfleet_events::frame::Frame;
+use sandfleet_model::{Checker, View};
 use tokio::sync::oneshot;
 
 use crate::checks::Rule;

@@ -86,7 +86,7 @@ impl World {
                         uid, change: change @ SandboxChange::Started { .. }, ..
                     }),
                 ) => {
-                    let life = &self.history.sandboxes[uid];
+                    let life = &self.history.sandboxes[&uid.plain()];
                     let (epoch, size, deadline) = (life.epoch, life.size, frame.at);
                     *change =
                         SandboxChange::Bound { epoch, size, bound_at: frame.at, deadline, is_pinned: false };
@@ -111,7 +111,7 @@ impl World {
                 ) if self
                     .history
                     .sandboxes
-                    .get(uid)
+                    .get(&uid.plain())
                     .and_then(|life| life.deadline())
                     .is_some_and(|deadline| deadline < frame.at) =>
                 {

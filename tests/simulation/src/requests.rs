@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use sandfleet_actors::{Caller, Changes, Control, Fleet, LeaseChange, Operation, Receipt};
+use sandfleet_actors::Fleet;
 use sandfleet_events::{
     ApiError, Approval, Claim, Digest, ErrorCode, SandboxKey, Template, TemplateKey, TenantId, Token,
     TokenId, WorkerId,
 };
+use sandfleet_model::{Caller, Changes, Control, LeaseChange, Operation, Receipt};
 use tokio::sync::mpsc;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::checks::Rule;
 use crate::cloud::scaled_pool;
@@ -147,7 +148,7 @@ async fn carry_out(seat: &Seat, fleet: &Fleet, tenant: TenantId, request: Reques
         Request::Change(key, change) => {
             let receipt = fleet.change_lease(key, change).await?;
             acknowledge(receipt.clone());
-            let waiting = seat.view.wait_for(&receipt, CONFIRM_PATIENCE, |sandbox| {
+            let waiting = seat.view.wait_for(&receipt, sleep(CONFIRM_PATIENCE), |sandbox| {
                 sandbox.has_confirmed(&receipt) || sandbox.ending().is_some()
             });
             if waiting

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use sandfleet_actors::{Decoder, Image, Restore, State, Testimony, Witnesses};
+use sandfleet_actors::Restore;
 use sandfleet_events::{Approval, SandboxKey, Uid};
+use sandfleet_model::{Decoder, LastKnownState, RestoreEvidence, Snapshot, State};
 use serde_json::json;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -25,10 +26,10 @@ pub struct Restores {
     /// From the fault until the restore that follows it.
     pub is_losing: bool,
     pub has_lost: bool,
-    testimonies: Vec<Testimony>,
+    testimonies: Vec<LastKnownState>,
 }
 
-pub fn decode(pieces: &[Vec<u8>]) -> Image {
+pub fn decode(pieces: &[Vec<u8>]) -> Snapshot {
     let mut decoder = Decoder::default();
     pieces.iter().for_each(|piece| decoder.push(piece));
     decoder.finish().expect("a snapshot can be read back")
@@ -55,7 +56,7 @@ impl World {
             return;
         }
         if self.chance(0.03) {
-            let pieces: Vec<_> = self.disk.view.image().pieces().collect();
+            let pieces: Vec<_> = self.disk.view.snapshot().pieces().collect();
             self.check_has_no_secret("a backup", &pieces.concat());
             self.restores.backups.push(pieces);
         }
@@ -80,7 +81,7 @@ impl World {
         self.note(format_args!("NATS is empty, and backup {backup} will be restored"));
         if self.chance(0.4) {
             let survivor = self.pick(&Vec::from_iter(0..self.servers.len() as u64)).unwrap_or_default();
-            self.restores.testimonies.push(self.disk.view.image().testimony(&Uid(survivor).into()));
+            self.restores.testimonies.push(self.disk.view.snapshot().last_known_state(&Uid(survivor).into()));
         }
         // Later ones are lost too, or a second restore could bring news of a tenant that the first has revived.
         self.restores.backups.truncate(backup + 1);
@@ -105,14 +106,14 @@ impl World {
             [(Plant::BackupVouchesForItsTokens, "waiting"), (Plant::BackupVouchesForItsClaims, "tokens")]
         {
             if self.has(plant) {
-                let mut own = json!(backup.testimony(&Uid(0).into()));
+                let mut own = json!(backup.last_known_state(&Uid(0).into()));
                 own["did_lead"] = true.into();
                 own[other] = json!([]);
                 testimonies = vec![parsed(own)];
             }
         }
-        let witnesses = Witnesses { is_forked, testimonies };
-        Some(Restore { backup, witnesses, is_forced: true, asked_by: None, answer: oneshot::channel().0 })
+        let evidence = RestoreEvidence { is_forked, last_known: testimonies };
+        Some(Restore { backup, evidence, is_forced: true, asked_by: None, answer: oneshot::channel().0 })
     }
 
     /// The restored state as a leader would have written it that took the backup's sandboxes alone.

@@ -5,8 +5,8 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use rand::RngExt;
-use sandfleet_actors::Settings;
 use sandfleet_events::Resources;
+use sandfleet_model::Settings;
 use serde_json::json;
 use tokio::task::{LocalSet, spawn_local};
 

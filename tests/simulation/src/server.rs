@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use sandfleet_actors::{Addressee, Candidate, Clock, Fleet, Outlet, Reported, Settings, Term, View};
+use sandfleet_actors::{Candidate, Clock, Fleet, Outlet, Term};
 use sandfleet_events::agent::{EpochBump, Heartbeat, Order, Orders, Reports};
 use sandfleet_events::executor::Inventory;
 use sandfleet_events::{Encoding, Fields, Timestamp, Uid, WorkerId};
+use sandfleet_model::{Addressee, Reported, Settings, View};
 use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{Instant, sleep};
@@ -251,7 +252,7 @@ async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings
             }
             world.catch_up(&view);
             if world.disk.last() > 0 && world.chance(0.3) {
-                let pieces: Vec<_> = view.image().pieces().collect();
+                let pieces: Vec<_> = view.snapshot().pieces().collect();
                 world.check_has_no_secret("a snapshot", &pieces.concat());
                 world.disk.snapshot = Some(pieces);
             }
@@ -261,7 +262,7 @@ async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings
         let seat = Seat { shared: shared.clone(), office, view: Arc::clone(&view) };
         let candidate = Candidate {
             server: Uid(server as u64).into(),
-            region_keys: sandfleet_actors::RegionKeys::new("simulated", []),
+            region_keys: sandfleet_model::RegionKeys::new("simulated", []),
             first_token: None,
             first_revision: shared.with(|world| world.first_revision()),
             restore,
@@ -368,7 +369,8 @@ impl Clock for Seat {
 
 impl Outlet for Seat {
     fn send_orders(&self, bundles: Vec<(Addressee, Vec<Order>)>) {
-        let Some((log, elected_at)) = self.view.letterhead() else { return };
+        let Some(header) = self.view.order_header() else { return };
+        let (log, elected_at) = (header.log.plain(), header.term_began);
         let sent_at = Some(self.now());
         self.shared.with(|world| {
             for (Addressee { worker, instance, .. }, mut orders) in bundles {
@@ -379,7 +381,7 @@ impl Outlet for Seat {
                     let orders = Fields::<Orders> {
                         instance,
                         log,
-                        merged_logs: self.view.merged_logs(),
+                        merged_logs: self.view.merged_logs().into_iter().map(|log| log.plain()).collect(),
                         elected_at,
                         sent_at,
                         max_outage_seconds: Some(world.max_outage_as_ordered().as_secs()),

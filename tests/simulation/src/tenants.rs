@@ -3,8 +3,9 @@
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use sandfleet_actors::{Fleet, SandboxFilter};
+use sandfleet_actors::Fleet;
 use sandfleet_events::{Claim, NewToken, PoolId, Role, SandboxKey, TenantId, Token, Uid};
+use sandfleet_model::SandboxFilter;
 use serde_json::json;
 use tokio::task::spawn_local;
 
@@ -94,7 +95,7 @@ impl World {
 
     /// Tokens first, and the rest only once those are gone.
     fn steps_to_evict(&self, name: &TenantId) -> Vec<Request> {
-        let state = self.disk.view.image().show();
+        let state = self.disk.view.snapshot().show();
         let tokens = state.tokens.iter().filter(|token| token.tenant.as_ref() == Some(name));
         let mut steps: Vec<_> = tokens.map(|token| Request::Revoke(token.id.clone())).collect();
         if steps.is_empty() {

@@ -14,9 +14,9 @@ use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use futures::StreamExt;
-use sandfleet_actors::Checker;
 use sandfleet_bus::internal::{Bus, EventLog};
 use sandfleet_events::frame::FrameError;
+use sandfleet_model::Checker;
 use sandfleet_server::Issuer;
 use serde_json::{Value, json};
 use tempfile::TempDir;

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use futures::TryStreamExt;
-use sandfleet_actors::Image;
 use sandfleet_bus::internal::{Bus, EventLog, LogEntry};
 use sandfleet_events::frame::{Frame, FrameError, Head};
 use sandfleet_events::{Event, OperatorChange, Timestamp};
+use sandfleet_model::Snapshot;
 use sandfleet_replay::audit::{Entry, Importer, Reader};
 use sandfleet_server::read_base;
 
@@ -55,7 +55,7 @@ fn bad_frame(place: std::fmt::Arguments<'_>, head: Head) -> String {
     format!("stopped at the frame after event {}, {place}", head.index)
 }
 
-fn begin(reader: &mut impl Reader, base: Image) -> anyhow::Result<()> {
+fn begin(reader: &mut impl Reader, base: Snapshot) -> anyhow::Result<()> {
     let Head { index, at, .. } = base.head();
     output::note(format_args!(
         "the log has been trimmed up to event {index}, at {at}: it now begins with event {}",

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use clap::Args;
-use sandfleet_actors::{GrpcSettings, RemoteExpander};
+use sandfleet_actors::RemoteExpander;
+use sandfleet_model::GrpcSettings;
 use sandfleet_server::{Issuer, OLD_REGION_KEYS_VARIABLE, REGION_KEY_VARIABLE, Server, read_settings};
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};

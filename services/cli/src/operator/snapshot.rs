@@ -14,8 +14,8 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::Method;
 use hyper::body::Frame;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
-use sandfleet_actors::{Decoder, Image, State};
 use sandfleet_events::{KeyStatus, Restored};
+use sandfleet_model::{Decoder, Snapshot, State};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -93,7 +93,7 @@ fn pieces(mut file: File) -> impl Iterator<Item = std::io::Result<Bytes>> {
 }
 
 /// The image, and its `Digest` header.
-fn inspect(path: &Path) -> anyhow::Result<(Image, String)> {
+fn inspect(path: &Path) -> anyhow::Result<(Snapshot, String)> {
     let read = || {
         let (mut decoder, mut sum) = (Decoder::default(), Sha256::new());
         ensure!(path.metadata()?.is_file(), "it is not a file");

@@ -3,13 +3,13 @@
 use std::collections::{HashMap, VecDeque};
 
 use anyhow::{bail, ensure};
-use sandfleet_actors::{Image, seeded_token};
 use sandfleet_events::executor::Decision;
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{
-    Event, FeedItem, OperatorChange, Owner, PoolChange, PoolId, Reason, RegionChange, SandboxChange,
-    SandboxEvent, SandboxKey, Timestamp, Token, TokenId, Uid, WorkerChange, WorkerId,
+    Event, FeedItem, LogId, OperatorChange, Owner, PoolChange, PoolId, Reason, RegionChange, SandboxChange,
+    SandboxEvent, SandboxKey, SandboxUid, Timestamp, Token, TokenId, WorkerChange, WorkerId,
 };
+use sandfleet_model::{Snapshot, seeded_token};
 use serde::Serialize;
 
 use super::Reader;
@@ -24,7 +24,7 @@ pub enum Subject {
     Sandbox(SandboxKey),
     Worker(WorkerId),
     /// The log, if the id names it, and the index of the event.
-    Decision(Option<Uid>, u64),
+    Decision(Option<LogId>, u64),
 }
 
 #[derive(Serialize)]
@@ -46,12 +46,12 @@ struct Logged {
 pub struct Explainer {
     subject: Subject,
     steps: VecDeque<Step>,
-    log: Option<Uid>,
+    log: Option<LogId>,
     tokens: HashMap<TokenId, String>,
     of_machine: HashMap<WorkerId, VecDeque<Logged>>,
     /// The last change to each pool's settings, and the last claim that had to wait in it.
     of_pool: HashMap<PoolId, [Option<Logged>; 2]>,
-    claims: VecDeque<(Uid, Logged)>,
+    claims: VecDeque<(SandboxUid, Logged)>,
     /// The last change to the scheduler, if it paused placement.
     pause: Option<Logged>,
     /// Those that the decision names, once it has been met.
@@ -60,23 +60,24 @@ pub struct Explainer {
     mistake: Option<anyhow::Error>,
 }
 
-fn machines_in(event: &Event) -> &[WorkerId] {
-    match event {
-        Event::Worker(event) => std::slice::from_ref(&event.worker),
-        Event::Pool(event) => event.change.machines(),
-        _ => &[],
-    }
-}
-
 fn is_routine(event: &Event) -> bool {
     matches!(event, Event::Worker(event) if matches!(event.change, WorkerChange::StopsSettled { .. }))
 }
 
 impl Explainer {
     pub fn new(subject: Subject) -> Self {
-        let (steps, log, tokens, of_machine, of_pool, claims, pause, decided_machines, mistake) =
-            Default::default();
-        Self { subject, steps, log, tokens, of_machine, of_pool, claims, pause, decided_machines, mistake }
+        Self {
+            subject,
+            steps: VecDeque::new(),
+            log: None,
+            tokens: HashMap::new(),
+            of_machine: HashMap::new(),
+            of_pool: HashMap::new(),
+            claims: VecDeque::new(),
+            pause: None,
+            decided_machines: Vec::new(),
+            mistake: None,
+        }
     }
 
     pub fn finish(self) -> anyhow::Result<Vec<Step>> {
@@ -130,16 +131,46 @@ impl Explainer {
             Event::Pool(event) if matches!(event.change, PoolChange::ScaledOut { .. }) => {
                 return self.of_pool.get(&event.pool)?.iter().flatten().max_by_key(|logged| logged.index);
             }
-            _ => match event.kind() {
-                "WorkerRegistered" | "PoolMachineBooted" => &["PoolScaledOut"],
-                "WorkerLost" => &["WorkerNotReady"],
-                "WorkerEpochObserved" => &["WorkerEpochRaised"],
-                "WorkerRetired" | "PoolScaledIn" => &["WorkerCordoned", "WorkerDraining", "PoolScaledOut"],
-                "WorkerDeleted" => &["WorkerDeleting"],
-                _ => &[],
+            Event::Pool(event) => match event.change {
+                PoolChange::MachineBooted { .. } => &["PoolScaledOut"],
+                PoolChange::ScaledIn { .. } => &["WorkerCordoned", "WorkerDraining", "PoolScaledOut"],
+                PoolChange::Configured { .. }
+                | PoolChange::RollStarted {}
+                | PoolChange::ScaledOut { .. }
+                | PoolChange::MachineAdopted { .. }
+                | PoolChange::SuccessorChosen { .. }
+                | PoolChange::MachineGone { .. }
+                | PoolChange::GroupBackedOff { .. } => return None,
             },
+            Event::Worker(event) => match event.change {
+                WorkerChange::Registered { .. } => &["PoolScaledOut"],
+                WorkerChange::Lost {} => &["WorkerNotReady"],
+                WorkerChange::EpochObserved { .. } => &["WorkerEpochRaised"],
+                WorkerChange::Retired {} => &["WorkerCordoned", "WorkerDraining", "PoolScaledOut"],
+                WorkerChange::Deleted {} => &["WorkerDeleting"],
+                WorkerChange::Described { .. }
+                | WorkerChange::Ready {}
+                | WorkerChange::NotReady {}
+                | WorkerChange::Relabelled { .. }
+                | WorkerChange::EpochRaised { .. }
+                | WorkerChange::Cordoned { .. }
+                | WorkerChange::Uncordoned { .. }
+                | WorkerChange::Draining { .. }
+                | WorkerChange::Tombstoned {}
+                | WorkerChange::SetAside { .. }
+                | WorkerChange::Reinstated {}
+                | WorkerChange::WarmShared { .. }
+                | WorkerChange::WarmCleared {}
+                | WorkerChange::StrayFound { .. }
+                | WorkerChange::StraySpared { .. }
+                | WorkerChange::Unverified {}
+                | WorkerChange::Verified {}
+                | WorkerChange::StopsSettled { .. }
+                | WorkerChange::Deleting { .. } => return None,
+            },
+            Event::Region(_) | Event::Operator(_) => return None,
         };
-        self.last_of(machines_in(event).first()?, kinds)
+        self.last_of(event.machines().first()?, kinds)
     }
 
     fn cause_of_sandbox(&self, event: &SandboxEvent) -> Option<&Logged> {
@@ -172,9 +203,11 @@ impl Explainer {
             (Subject::Worker(id), Event::Operator(event)) => {
                 matches!(&event.change, OperatorChange::TokenCreated { token, .. } if token.worker.as_ref() == Some(id))
             }
-            (Subject::Worker(id), _) => machines_in(event).contains(id),
+            (Subject::Worker(id), Event::Region(_) | Event::Pool(_) | Event::Worker(_)) => {
+                event.machines().contains(id)
+            }
             (&Subject::Decision(log, wanted), _) if wanted == *index => {
-                let own = self.log.unwrap_or(Uid(0));
+                let own = self.log.unwrap_or(LogId::MIN);
                 ensure!(
                     log.is_none_or(|log| log == own),
                     "that decision is of another log than this one, {own}"
@@ -184,18 +217,20 @@ impl Explainer {
                     "event {index} is a {}, and no decision",
                     event.kind()
                 );
-                self.decided_machines = machines_in(event).to_vec();
+                self.decided_machines = event.machines().to_vec();
                 let earlier =
                     self.decided_machines.iter().filter_map(|machine| self.of_machine.get(machine)).flatten();
                 self.steps = earlier.map(|logged| self.step(logged, None)).collect();
                 true
             }
-            _ => machines_in(event).iter().any(|machine| self.decided_machines.contains(machine)),
+            (Subject::Decision(..), _) => {
+                event.machines().iter().any(|machine| self.decided_machines.contains(machine))
+            }
         })
     }
 
     fn remember(&mut self, logged: Logged) {
-        for machine in machines_in(&logged.event) {
+        for machine in logged.event.machines() {
             let recent = self.of_machine.entry(machine.clone()).or_default();
             recent.drain(..recent.len().saturating_sub(RECENT_OF_MACHINE - 1));
             recent.push_back(logged.clone());
@@ -204,30 +239,34 @@ impl Explainer {
             }
         }
         match &logged.event {
-            Event::Region(RegionChange::LeaderElected { log, .. }) => self.log = Some(*log),
-            Event::Region(RegionChange::TokenSeeded { digest }) => {
-                self.note_token(&seeded_token(*digest, logged.at))
-            }
-            Event::Operator(event) => match &event.change {
-                OperatorChange::TokenCreated { token, .. } => self.note_token(token),
-                OperatorChange::SchedulerConfigured { settings } => {
-                    self.pause = settings.pause_placement.then_some(logged)
+            Event::Region(change) => {
+                if let RegionChange::LeaderElected { log, .. } = change {
+                    self.log = Some(*log);
+                } else if let RegionChange::TokenSeeded { digest } = change {
+                    self.note_token(&seeded_token(*digest, logged.at));
                 }
-                _ => {}
-            },
-            Event::Pool(event)
-                if matches!(event.change, PoolChange::Configured { .. } | PoolChange::RollStarted {}) =>
-            {
-                self.of_pool.entry(event.pool.clone()).or_default()[0] = Some(logged.clone());
             }
-            Event::Sandbox(SandboxEvent { pool, change: SandboxChange::Waiting { .. }, .. }) => {
-                self.of_pool.entry(pool.clone()).or_default()[1] = Some(logged.clone());
+            Event::Operator(event) => {
+                if let OperatorChange::TokenCreated { token, .. } = &event.change {
+                    self.note_token(token);
+                } else if let OperatorChange::SchedulerConfigured { settings } = &event.change {
+                    self.pause = settings.pause_placement.then_some(logged);
+                }
             }
-            Event::Sandbox(SandboxEvent { uid, change: SandboxChange::Claimed { .. }, .. }) => {
-                self.claims.drain(..self.claims.len().saturating_sub(RECENT_CLAIMS - 1));
-                self.claims.push_back((*uid, logged));
+            Event::Pool(event) => {
+                if let PoolChange::Configured { .. } | PoolChange::RollStarted {} = event.change {
+                    self.of_pool.entry(event.pool.clone()).or_default()[0] = Some(logged.clone());
+                }
             }
-            _ => {}
+            Event::Sandbox(event) => {
+                if let SandboxChange::Waiting { .. } = event.change {
+                    self.of_pool.entry(event.pool.clone()).or_default()[1] = Some(logged.clone());
+                } else if let SandboxChange::Claimed { .. } = event.change {
+                    self.claims.drain(..self.claims.len().saturating_sub(RECENT_CLAIMS - 1));
+                    self.claims.push_back((event.uid, logged));
+                }
+            }
+            Event::Worker(_) => {}
         }
     }
 }
@@ -238,7 +277,9 @@ fn decider(event: &Event) -> &'static str {
     const PLANNER: &str = "the planner";
     const SERVER: &str = "the server";
     match event {
-        Event::Pool(event) if !matches!(event.change, PoolChange::Configured { .. }) => PLANNER,
+        Event::Region(_) | Event::Operator(_) => SERVER,
+        Event::Pool(event) if matches!(event.change, PoolChange::Configured { .. }) => SERVER,
+        Event::Pool(_) => PLANNER,
         Event::Worker(event) => match event.change {
             WorkerChange::Cordoned { by: Owner::Planner, .. }
             | WorkerChange::Uncordoned { by: Owner::Planner, .. }
@@ -247,26 +288,49 @@ fn decider(event: &Event) -> &'static str {
             | WorkerChange::Described { .. }
             | WorkerChange::Ready {}
             | WorkerChange::EpochRaised { .. } => AGENT,
-            _ => SERVER,
+            WorkerChange::NotReady {}
+            | WorkerChange::Lost {}
+            | WorkerChange::Relabelled { .. }
+            | WorkerChange::EpochObserved { .. }
+            | WorkerChange::Cordoned { .. }
+            | WorkerChange::Uncordoned { .. }
+            | WorkerChange::Draining { .. }
+            | WorkerChange::Retired {}
+            | WorkerChange::SetAside { .. }
+            | WorkerChange::Reinstated {}
+            | WorkerChange::WarmShared { .. }
+            | WorkerChange::WarmCleared {}
+            | WorkerChange::StrayFound { .. }
+            | WorkerChange::StraySpared { .. }
+            | WorkerChange::Unverified {}
+            | WorkerChange::Verified {}
+            | WorkerChange::StopsSettled { .. }
+            | WorkerChange::Deleting { .. }
+            | WorkerChange::Deleted {} => SERVER,
         },
-        Event::Sandbox(event) => match (&event.change, event.change.ending().map(|ending| ending.reason)) {
-            (SandboxChange::Waiting { .. } | SandboxChange::Bound { .. }, _)
-            | (_, Some(Reason::Preempted | Reason::NoCapacity)) => PLANNER,
-            (
-                SandboxChange::Started { .. }
-                | SandboxChange::LeaseConfirmed { .. }
-                | SandboxChange::Requeued { .. },
-                _,
-            )
-            | (_, Some(Reason::Exited | Reason::OutOfMemory | Reason::StartFailed)) => AGENT,
-            _ => SERVER,
+        Event::Sandbox(event) => match &event.change {
+            SandboxChange::Waiting { .. } | SandboxChange::Bound { .. } => PLANNER,
+            SandboxChange::Started { .. }
+            | SandboxChange::LeaseConfirmed { .. }
+            | SandboxChange::Requeued { .. } => AGENT,
+            SandboxChange::Crashed(ending) | SandboxChange::Ended(ending) => match ending.reason {
+                Reason::Preempted | Reason::NoCapacity => PLANNER,
+                Reason::Exited | Reason::OutOfMemory | Reason::StartFailed => AGENT,
+                _ => SERVER,
+            },
+            SandboxChange::Claimed { .. }
+            | SandboxChange::Delayed { .. }
+            | SandboxChange::Renewed { .. }
+            | SandboxChange::Paused { .. }
+            | SandboxChange::Resumed { .. }
+            | SandboxChange::LeaseAdopted { .. }
+            | SandboxChange::Strained { .. } => SERVER,
         },
-        _ => SERVER,
     }
 }
 
 impl Reader for Explainer {
-    fn begin(&mut self, base: Image) -> anyhow::Result<()> {
+    fn begin(&mut self, base: Snapshot) -> anyhow::Result<()> {
         let state = base.show();
         state.tokens.iter().for_each(|token| self.note_token(token));
         self.log = state.log;

@@ -7,9 +7,9 @@ use std::io::Write;
 use anyhow::Context;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use sandfleet_actors::Image;
 use sandfleet_events::Timestamp;
 use sandfleet_events::frame::Frame;
+use sandfleet_model::Snapshot;
 use serde_json::{Value, json};
 
 use super::Reader;
@@ -52,7 +52,7 @@ impl<W: Write> Exporter<W> {
 }
 
 impl<W: Write> Reader for Exporter<W> {
-    fn begin(&mut self, mut base: Image) -> anyhow::Result<()> {
+    fn begin(&mut self, mut base: Snapshot) -> anyhow::Result<()> {
         base.take_envs();
         for piece in base.pieces() {
             let data = ("data".to_owned(), BASE64_STANDARD.encode(piece).into());

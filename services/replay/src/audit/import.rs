@@ -5,9 +5,9 @@ use std::io::{BufRead, Read};
 use anyhow::{Context, anyhow, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use sandfleet_actors::{Decoder, Image};
 use sandfleet_events::frame::{Frame, FrameError};
 use sandfleet_events::{Digest, excerpt};
+use sandfleet_model::{Decoder, Snapshot};
 use serde_json::{Value, json};
 
 use super::shape::{Envelope, Fields, SNAPSHOT, nest};
@@ -16,7 +16,7 @@ use super::shape::{Envelope, Fields, SNAPSHOT, nest};
 const MAX_BYTES: u64 = 16 << 20;
 
 pub enum Entry {
-    Base(Box<Image>),
+    Base(Box<Snapshot>),
     Frame(Frame, Vec<u8>),
 }
 
@@ -63,12 +63,14 @@ impl<R: BufRead> Importer<R> {
                 );
                 return Ok(None);
             }
-            (self.line_number, self.bytes_read) = (self.line_number + 1, self.bytes_read + length as u64);
+            self.line_number = self.line_number + 1;
+            self.bytes_read = self.bytes_read + length as u64;
         }
         ensure!(!self.has_ended, "more follows the export's end: keep each export in a file of its own");
-        ensure!(!bytes.contains(&0), "it is not text in UTF-8: give the file as `audit export` wrote it");
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let mut fields: Fields = serde_json::from_slice(text).map_err(|error| {
+        let text = sandfleet_events::text::decode(&bytes).ok().filter(|_| !bytes.contains(&0));
+        let text =
+            text.ok_or_else(|| anyhow!("it is not text in UTF-8: give the file as `audit export` wrote it"))?;
+        let mut fields: Fields = serde_json::from_str(&text).map_err(|error| {
             anyhow!(
                 "the line is not a JSON object, at column {}: it is altered, or no export",
                 error.column()

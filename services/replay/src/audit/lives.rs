@@ -5,11 +5,11 @@ use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
-use sandfleet_actors::{Image, Leases, Staged};
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{
-    Event, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent, SandboxSpec, Timestamp, Uid,
+    Event, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent, SandboxSpec, SandboxUid, Timestamp,
 };
+use sandfleet_model::{Leases, Snapshot, StagedRestore};
 
 use super::Reader;
 use crate::trace::COLUMNS;
@@ -26,16 +26,16 @@ struct Life {
 
 #[derive(Default)]
 struct Lives {
-    open: HashMap<Uid, Life>,
+    open: HashMap<SandboxUid, Life>,
     /// Those of them that a restore has dropped, by their deadlines.
-    dropped: BTreeSet<(Timestamp, Uid)>,
-    staged: Staged,
+    dropped: BTreeSet<(Timestamp, SandboxUid)>,
+    staged: StagedRestore,
 }
 
 impl Lives {
     /// What a snapshot or a restore brings in counts from then. What a restore drops finishes its lease.
-    fn adopt(&mut self, image: &Image) {
-        let (mut before, state) = (std::mem::take(&mut self.open), image.show());
+    fn adopt(&mut self, snapshot: &Snapshot) {
+        let (mut before, state) = (std::mem::take(&mut self.open), snapshot.show());
         for sandbox in state.sandboxes {
             let (spec, ends_at) = (sandbox.spec, sandbox.status.deadline);
             let first_lease = ends_at.map(|deadline| state.at..deadline);
@@ -46,7 +46,8 @@ impl Lives {
                 ends_at: ends_at.unwrap_or_default(),
                 reason: None,
             };
-            self.open.insert(sandbox.uid, before.remove(&sandbox.uid).unwrap_or(new));
+            let uid = sandbox.uid.into();
+            self.open.insert(uid, before.remove(&uid).unwrap_or(new));
         }
         self.dropped = before.iter().map(|(&uid, life)| (life.ends_at, uid)).collect();
         self.open.extend(before);
@@ -56,44 +57,47 @@ impl Lives {
     fn follow(&mut self, frame: Frame) -> anyhow::Result<Vec<Life>> {
         let mut ended = Vec::new();
         for event in frame.events {
-            if let Some(image) = self.staged.take(&event)? {
-                self.adopt(&image);
+            if let Some(snapshot) = self.staged.take(&event)? {
+                self.adopt(&snapshot);
             } else if let Event::Sandbox(event) = event {
                 ended.extend(self.follow_sandbox(event));
             }
         }
-        let over = self.dropped.extract_if(..=(frame.at, Uid(u64::MAX)), |_| true);
+        let over = self.dropped.extract_if(..=(frame.at, SandboxUid::MAX), |_| true);
         ended.extend(over.filter_map(|(_, uid)| self.open.remove(&uid)));
         Ok(ended)
     }
 
     fn follow_sandbox(&mut self, SandboxEvent { uid, change, .. }: SandboxEvent) -> Option<Life> {
-        match (change, self.open.get_mut(&uid)) {
-            (SandboxChange::Claimed { created_at: claimed_at, spec, .. }, _) => {
+        match change {
+            SandboxChange::Claimed { created_at: claimed_at, spec, .. } => {
                 self.open.insert(
                     uid,
                     Life { spec, claimed_at, first_lease: None, ends_at: claimed_at, reason: None },
                 );
             }
-            (SandboxChange::Bound { bound_at, deadline, .. }, Some(life)) => {
-                (life.first_lease, life.ends_at) = (Some(bound_at..deadline), deadline);
+            SandboxChange::Bound { bound_at, deadline, .. } => {
+                let life = self.open.get_mut(&uid)?;
+                life.first_lease = Some(bound_at..deadline);
+                life.ends_at = deadline;
             }
-            (SandboxChange::Requeued { .. }, Some(life)) => life.first_lease = None,
-            (
-                SandboxChange::Started { deadline: Some(deadline), .. }
-                | SandboxChange::Delayed { deadline }
-                | SandboxChange::Renewed { deadline }
-                | SandboxChange::Paused { deadline }
-                | SandboxChange::Resumed { deadline }
-                | SandboxChange::LeaseAdopted { deadline, .. },
-                Some(life),
-            ) => life.ends_at = deadline,
-            (SandboxChange::Crashed(ending) | SandboxChange::Ended(ending), Some(life)) => {
-                // With no leader, its agent ends it at the deadline, and the log hears later.
-                (life.ends_at, life.reason) = (life.ends_at.min(ending.ended_at), Some(ending.reason));
-                return self.open.remove(&uid);
+            SandboxChange::Requeued { .. } => self.open.get_mut(&uid)?.first_lease = None,
+            SandboxChange::Crashed(ending) | SandboxChange::Ended(ending) => {
+                let mut life = self.open.remove(&uid)?;
+                // With no leader, the agent ends the sandbox at its deadline, and the log hears later.
+                life.ends_at = life.ends_at.min(ending.ended_at);
+                life.reason = Some(ending.reason);
+                return Some(life);
             }
-            _ => {}
+            SandboxChange::Waiting { .. }
+            | SandboxChange::LeaseConfirmed { .. }
+            | SandboxChange::Strained { .. } => {}
+            SandboxChange::Started { deadline, .. } => self.open.get_mut(&uid)?.ends_at = deadline?,
+            SandboxChange::Delayed { deadline }
+            | SandboxChange::Renewed { deadline }
+            | SandboxChange::Paused { deadline }
+            | SandboxChange::Resumed { deadline }
+            | SandboxChange::LeaseAdopted { deadline, .. } => self.open.get_mut(&uid)?.ends_at = deadline,
         }
         None
     }
@@ -145,7 +149,7 @@ impl<W: Write> TraceWriter<W> {
 }
 
 impl<W: Write> Reader for TraceWriter<W> {
-    fn begin(&mut self, base: Image) -> anyhow::Result<()> {
+    fn begin(&mut self, base: Snapshot) -> anyhow::Result<()> {
         self.lives.adopt(&base);
         Ok(())
     }

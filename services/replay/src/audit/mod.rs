@@ -9,8 +9,8 @@ mod state;
 mod usage;
 mod verify;
 
-use sandfleet_actors::Image;
 use sandfleet_events::frame::Frame;
+use sandfleet_model::Snapshot;
 
 pub use explain::{Explainer, Step, Subject};
 pub use export::Exporter;
@@ -23,7 +23,7 @@ pub use verify::{Counter, Verdict, Verifier};
 /// Is given a log in order. Whoever gives it has checked that each frame follows from the last.
 pub trait Reader {
     /// Comes first if the log has been trimmed, and stands for what is gone.
-    fn begin(&mut self, base: Image) -> anyhow::Result<()>;
+    fn begin(&mut self, base: Snapshot) -> anyhow::Result<()>;
 
     fn take(&mut self, frame: Frame, bytes: &[u8]) -> anyhow::Result<()>;
 

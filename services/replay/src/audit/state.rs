@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{bail, ensure};
-use sandfleet_actors::{Image, State, View};
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{ApiError, Timestamp};
+use sandfleet_model::{Snapshot, State, View};
 
 use super::Reader;
 
@@ -55,13 +55,13 @@ impl Rewinder {
                 bail!("the log ends at event {last}: ask for that or less")
             }
             Some(moment) if last == 0 => bail!("the log begins after {moment}: ask for a later moment"),
-            _ => Ok(self.view.image().show()),
+            _ => Ok(self.view.snapshot().show()),
         }
     }
 }
 
 impl Reader for Rewinder {
-    fn begin(&mut self, base: Image) -> anyhow::Result<()> {
+    fn begin(&mut self, base: Snapshot) -> anyhow::Result<()> {
         let head = base.head();
         let is_kept = match self.moment {
             Some(Moment::Index(index)) => index >= head.index,

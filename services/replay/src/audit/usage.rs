@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use anyhow::anyhow;
-use sandfleet_actors::{Gap, Image, Sum, View};
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{TenantId, Timestamp};
+use sandfleet_model::{Gap, Snapshot, Sum, View};
 use serde::Serialize;
 
 use super::Reader;
@@ -52,7 +52,7 @@ impl UsageMeter {
 }
 
 impl Reader for UsageMeter {
-    fn begin(&mut self, base: Image) -> anyhow::Result<()> {
+    fn begin(&mut self, base: Snapshot) -> anyhow::Result<()> {
         self.view.load(base);
         self.view.meter_usage(self.period.clone());
         Ok(())

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::bail;
-use sandfleet_actors::{Checker, Image};
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{Digest, Timestamp};
+use sandfleet_model::{Checker, Snapshot};
 use serde::Serialize;
 
 use super::Reader;
@@ -67,8 +67,9 @@ impl Verifier {
 }
 
 impl Reader for Verifier {
-    fn begin(&mut self, base: Image) -> anyhow::Result<()> {
-        (self.checker, self.trimmed_through) = (Checker::after(&base), base.head().index);
+    fn begin(&mut self, base: Snapshot) -> anyhow::Result<()> {
+        self.checker = Checker::after(&base);
+        self.trimmed_through = base.head().index;
         self.look_for_earlier_head();
         Ok(())
     }
@@ -86,7 +87,7 @@ impl Reader for Verifier {
 pub struct Counter(pub BTreeMap<&'static str, u64>);
 
 impl Reader for Counter {
-    fn begin(&mut self, _: Image) -> anyhow::Result<()> {
+    fn begin(&mut self, _: Snapshot) -> anyhow::Result<()> {
         Ok(())
     }
 

@@ -8,9 +8,10 @@ mod rates;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::{ConcurrencyLimit, FairShares, Party, Share, View, text_bytes};
+use sandfleet_actors::{ConcurrencyLimit, FairShares, Party, Share};
 use sandfleet_bus::internal::Drops;
 use sandfleet_events::{ApiError, Role, SandboxId, SandboxKey, TenantId, Token, Wait};
+use sandfleet_model::{View, text_bytes};
 use strum::{EnumCount, VariantArray};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};

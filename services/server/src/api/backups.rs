@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
-use sandfleet_actors::{Caller, Decoder, Image, Restore, Witnesses};
+use sandfleet_actors::Restore;
 use sandfleet_events::{ApiError, Encoding, ErrorCode, Restored};
+use sandfleet_model::{Caller, Decoder, RestoreEvidence, Snapshot};
 use sha2::{Digest as _, Sha256};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::task::spawn_blocking;
@@ -57,8 +58,9 @@ impl Api {
     pub async fn testify(&self, replicas: Option<usize>) -> bool {
         let (view, server) = (Arc::clone(&self.view), self.server.clone());
         let storing = async {
-            let testimony =
-                spawn_blocking(move || Encoding::MessagePack.encode(&view.image().testimony(&server)));
+            let testimony = spawn_blocking(move || {
+                Encoding::MessagePack.encode(&view.snapshot().last_known_state(&server))
+            });
             let testimony = testimony.await.map_err(try_again)?;
             self.link()?.bus.store_testimony(&self.server, testimony, replicas).await.map_err(try_again)
         };
@@ -72,7 +74,7 @@ impl Api {
         stored.is_ok()
     }
 
-    async fn witnesses_to(&self, backup: &Image) -> Result<Witnesses, ApiError> {
+    async fn witnesses_to(&self, backup: &Snapshot) -> Result<RestoreEvidence, ApiError> {
         let link = self.link()?;
         let entry = link.log.entry(backup.sequence().max(1)).await.map_err(try_again)?;
         let is_forked =
@@ -80,7 +82,7 @@ impl Api {
         let stored = link.bus.testimonies().await.map_err(try_again)?;
         let testimonies =
             stored.iter().filter_map(|bytes| Encoding::MessagePack.decode(bytes).ok()).collect();
-        Ok(Witnesses { is_forked, testimonies })
+        Ok(RestoreEvidence { is_forked, last_known: testimonies })
     }
 
     /// Nothing changes unless the whole file is sound.
@@ -118,8 +120,8 @@ impl Api {
         self.fleet(caller).await?;
         self.view.check_may_restore(is_forced)?;
         let (answer, answered) = oneshot::channel();
-        let witnesses = self.witnesses_to(&backup).await?;
-        let restore = Restore { backup, witnesses, is_forced, asked_by: caller.token.clone(), answer };
+        let evidence = self.witnesses_to(&backup).await?;
+        let restore = Restore { backup, evidence, is_forced, asked_by: caller.token.clone(), answer };
         self.interrupt(Interruption::Restore(Box::new(restore)))?;
         let restored = answered.await.map_err(|_| {
             ApiError::no_leader("the server stepped down during the restore, which took effect wholly or not at all: try again")

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sandfleet_actors::{Caller, Control, Fleet, Receipt, SandboxRecord};
+use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, Service, Tunnel, TunnelRequest};
 use sandfleet_events::{
     ApiError, Claim, Encoding, Env, ErrorCode, Fields, Fork, Image, Layer, Pin, Sandbox, SandboxId,
     SandboxKey, SandboxSpec, Template, TemplateId, TemplateKey, TemplateSettings, Uid, Wait,
 };
 use sandfleet_images::MAX_SNAPSHOT_DEPTH;
+use sandfleet_model::{Caller, Control, Receipt, SandboxRecord};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::io::ReaderStream;
 
 use super::sandboxes::patience;
@@ -106,7 +107,7 @@ impl Api {
     /// Or as it stands after `patience`.
     async fn once_running(&self, copy: &Receipt, patience: Duration) -> Result<Sandbox, ApiError> {
         let is_done = |copy: &SandboxRecord| Wait::Running.is_met_by(copy.state());
-        Ok(self.view.wait_for(copy, patience, is_done).await?.show())
+        Ok(self.view.wait_for(copy, sleep(patience), is_done).await?.show())
     }
 
     /// The log has only the names, once a sandbox has started.
@@ -116,7 +117,7 @@ impl Api {
             return Ok(Env::default());
         }
         let values = self
-            .ask_agent::<BTreeMap<String, String>>(sandbox, TunnelRequest::new(sandbox.uid, Service::Env))
+            .ask_agent::<BTreeMap<String, String>>(sandbox, TunnelRequest::new(sandbox.uid.plain(), Service::Env))
             .await?;
         let env = values.and_then(|mut values| {
             names
@@ -163,7 +164,7 @@ impl Api {
 
     async fn store_layer(&self, sandbox: &SandboxRecord, most_bytes: u64) -> Result<(Layer, Hold), ApiError> {
         let Tunnel { stream, outcome } = self
-            .open_tunnel(sandbox, TunnelRequest::new(sandbox.uid, Service::Snapshot { most_bytes }))
+            .open_tunnel(sandbox, TunnelRequest::new(sandbox.uid.plain(), Service::Snapshot { most_bytes }))
             .await?;
         let (mut stream, mut preface) = (BufReader::new(stream), Vec::new());
         let mut start = (&mut stream).take(MAX_PREFACE_BYTES);

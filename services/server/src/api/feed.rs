@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use sandfleet_actors::{Party, Position, text_bytes};
+use sandfleet_actors::Party;
 use sandfleet_bus::internal::{Backoff, BusError, EventLog};
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{ApiError, Event, FeedFilter, FeedItem, SandboxChange, TokenId};
+use sandfleet_model::{Position, text_bytes};
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::TryRecvError;
 use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit, mpsc};

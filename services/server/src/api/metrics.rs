@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use prometheus::{GaugeVec, IntCounterVec, Registry, Result, TextEncoder, opts};
-use sandfleet_actors::{Caller, Occupancy};
 use sandfleet_events::{Plan, PoolId, SandboxState, Standing, WarmPool, WorkerState};
+use sandfleet_model::{Caller, Occupancy};
 use strum::VariantNames;
 use tokio::time::timeout;
 

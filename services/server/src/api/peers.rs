@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::{Caller, Changes, Control};
 use sandfleet_events::{ApiError, Peer, PeerKind, RaftConfiguration};
+use sandfleet_model::{Caller, Changes, Control};
 use tokio::time::{Instant, timeout};
 
 use crate::autopilot;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use sandfleet_actors::{Caller, Reported};
 use sandfleet_events::executor::Inventory;
 use sandfleet_events::{ApiError, PoolId};
+use sandfleet_model::{Caller, Reported};
 
 use crate::errors::try_again;
 use crate::state::Api;

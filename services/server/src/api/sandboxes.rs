@@ -1,15 +1,17 @@
 //! Claiming, reading, renewing and releasing sandboxes.
 
+use std::future::ready;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt};
-use sandfleet_actors::{Caller, LeaseChange, SandboxFilter, SandboxRecord};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT};
 use sandfleet_events::agent::LEASE_GRACE;
 use sandfleet_events::{
     ApiError, Claim, ErrorCode, Fields, Page, Reason, ReleasedCount, Sandbox, SandboxKey, SandboxState,
     TenantId, ValidClaim,
 };
+use sandfleet_model::{Caller, LeaseChange, SandboxFilter, SandboxRecord};
+use tokio::time::sleep;
 
 use crate::data_plane::FROZEN;
 use crate::errors::try_again;
@@ -82,7 +84,7 @@ impl Api {
         let receipt = self.fleet(caller).await?.claim(tenant, claim).await?;
         drop(room);
         let sandbox =
-            self.view.wait_for(&receipt, patience, |sandbox| wait.is_met_by(sandbox.state())).await?;
+            self.view.wait_for(&receipt, sleep(patience), |sandbox| wait.is_met_by(sandbox.state())).await?;
         if let Some(ending) = sandbox.ending().filter(|ending| ending.reason == Reason::NoCapacity) {
             let why = ending.message.as_deref().unwrap_or_default();
             let message =
@@ -110,7 +112,9 @@ impl Api {
         let is_confirmed = |sandbox: &SandboxRecord| sandbox.has_confirmed(&receipt);
         let sandbox = self
             .view
-            .wait_for(&receipt, patience, |sandbox| is_confirmed(sandbox) || sandbox.ending().is_some())
+            .wait_for(&receipt, sleep(patience), |sandbox| {
+                is_confirmed(sandbox) || sandbox.ending().is_some()
+            })
             .await?;
         if let Some(refusal) = sandbox.refusal_if_over() {
             return Err(refusal);
@@ -120,7 +124,7 @@ impl Api {
 
     pub async fn release(&self, caller: &Caller, key: SandboxKey) -> Result<Sandbox, ApiError> {
         let receipt = self.fleet(caller).await?.release(key).await?;
-        Ok(self.view.wait_for(&receipt, Duration::ZERO, |_| true).await?.show())
+        Ok(self.view.wait_for(&receipt, ready(()), |_| true).await?.show())
     }
 
     /// If it fails part of the way, it is safe to repeat.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use sandfleet_actors::{Caller, Control, View};
 use sandfleet_events::{ApiError, Template, TemplateChanges, TemplateId, TemplateKey, TenantId};
+use sandfleet_model::{Caller, Control, View};
 
 use super::Api;
 use crate::templates::check_image;

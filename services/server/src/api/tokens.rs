@@ -1,7 +1,7 @@
 //! New tokens.
 
-use sandfleet_actors::{Caller, Control};
 use sandfleet_events::{ApiError, Digest, IssuedToken, NewToken, TokenId};
+use sandfleet_model::{Caller, Control};
 
 use crate::state::Api;
 use crate::tokens::new_secret;

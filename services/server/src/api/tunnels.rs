@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use sandfleet_actors::{Receipt, SandboxRecord};
 use sandfleet_bus::internal::{Tunnel, TunnelRequest};
 use sandfleet_events::{ApiError, SandboxKey};
+use sandfleet_model::{Receipt, SandboxRecord};
 use serde::de::DeserializeOwned;
 
 pub(super) use crate::data_plane::{NO_ANSWER, unreachable_sandbox, why_it_broke};

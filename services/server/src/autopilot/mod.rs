@@ -10,9 +10,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::{Caller, Control};
 use sandfleet_bus::internal::{Bus, BusError};
 use sandfleet_events::{Peer, PeerKind};
+use sandfleet_model::{Caller, Control};
 use tokio::time::{Instant, timeout};
 
 use crate::state::{Api, Interruption, Link, Survey};

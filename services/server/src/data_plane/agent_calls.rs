@@ -1,8 +1,8 @@
 //! A sandbox's main command's output, and what it uses. Both come through a tunnel from its agent.
 
-use sandfleet_actors::SandboxRecord;
 use sandfleet_bus::internal::{LogFollower, Service, Tunnel, TunnelRequest};
 use sandfleet_events::{ApiError, Encoding, Logs, MAX_MESSAGE_BYTES, SandboxKey, SandboxState, SandboxUsage};
+use sandfleet_model::SandboxRecord;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
@@ -17,7 +17,7 @@ impl DataPlane {
         if sandbox.worker().is_none() || sandbox.state() == SandboxState::Starting {
             return Ok(Logs::default());
         }
-        let request = TunnelRequest { follower, ..TunnelRequest::new(sandbox.uid, Service::Logs) };
+        let request = TunnelRequest { follower, ..TunnelRequest::new(sandbox.uid.plain(), Service::Logs) };
         self.ask_agent(&sandbox, request).await?.map_err(|why| match sandbox.ending() {
             Some(_) => ApiError::not_found(format!("sandbox {key} has no output to show: {why}")),
             None => unreachable_sandbox(key, &why),
@@ -27,7 +27,7 @@ impl DataPlane {
     /// It resumes nothing.
     pub async fn usage(&self, key: &SandboxKey) -> Result<SandboxUsage, ApiError> {
         let sandbox = self.once_started(key).await?;
-        match self.ask_agent(&sandbox, TunnelRequest::new(sandbox.uid, Service::Usage)).await? {
+        match self.ask_agent(&sandbox, TunnelRequest::new(sandbox.uid.plain(), Service::Usage)).await? {
             Ok(usage) => Ok(usage),
             Err(why) => Err(self.explain(&sandbox.receipt(false), &why).await),
         }

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use sandfleet_actors::View;
 use sandfleet_bus::internal::Backoff;
 use sandfleet_events::ApiError;
+use sandfleet_model::View;
 use tokio::time::{Instant, timeout};
 
 use crate::log_end::LogEnd;

@@ -5,13 +5,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::Request;
-use sandfleet_actors::SandboxRecord;
 use sandfleet_bus::internal::{ExecAnswer, ExecRequest};
 use sandfleet_events::{ApiError, Exec, ExecResult, SandboxKey, SandboxState, TenantId, TokenId};
 use sandfleet_guest_protocol::{
     Blob, CAPTURED_BYTES, Capture, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent,
     Program, RECONNECT_TIMEOUT, RpcCode, Selector, SendInput, Start, TIMEOUT_HEADER, to_json,
 };
+use sandfleet_model::SandboxRecord;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
@@ -74,7 +74,7 @@ impl DataPlane {
                 let is_thawed =
                     |sandbox: &SandboxRecord| sandbox.state() != SandboxState::Paused && !has_lapsed(sandbox);
                 self.view
-                    .wait_for(&sandbox.receipt(false), time_limit + RECONNECT_TIMEOUT, is_thawed)
+                    .wait_for(&sandbox.receipt(false), sleep(time_limit + RECONNECT_TIMEOUT), is_thawed)
                     .await?;
             }
             self.exec_in(self.guest(self.awake(&key).await?, token), exec, time_limit, BUS_OUTPUT_BYTES).await
@@ -97,7 +97,8 @@ impl DataPlane {
             sleep(time_limit + ANSWER_TIMEOUT * 3).await;
             // An outage may have kept the result back, or frozen the sandbox.
             let is_paused = |sandbox: &SandboxRecord| sandbox.state() == SandboxState::Paused;
-            let _ = self.view.wait_for(&guest.sandbox.receipt(false), RECONNECT_TIMEOUT, is_paused).await;
+            let _ =
+                self.view.wait_for(&guest.sandbox.receipt(false), sleep(RECONNECT_TIMEOUT), is_paused).await;
         };
         tokio::select! {
             finished = guest.exec(exec, time_limit, most_bytes) => finished,

@@ -11,13 +11,13 @@ use hyper::body::Incoming;
 use hyper::header::{CONTENT_LENGTH, HOST, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Request, Response, Version};
-use sandfleet_actors::{SandboxRecord, View};
 use sandfleet_bus::internal::{Backoff, Service, Tunnel, TunnelError, TunnelRequest};
 use sandfleet_events::{ApiError, ErrorCode, TokenId, Uid};
 use sandfleet_guest_protocol::{
     CALL_ID_HEADER, HEALTH_PATH, Method, RECONNECT_TIMEOUT, REVISION_HEADER, Rpc,
 };
-use tokio::time::{Instant, timeout};
+use sandfleet_model::{SandboxRecord, View};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::budget::Allocation;
@@ -206,7 +206,7 @@ impl Guest {
         let cut = CancellationToken::new();
         // A frozen guest closes nothing, so the tunnel of a caller who gives up must be ended from here.
         let unanswered = cut.clone().drop_guard();
-        let wanted = TunnelRequest::new(self.sandbox.uid, Service::Guest);
+        let wanted = TunnelRequest::new(self.sandbox.uid.plain(), Service::Guest);
         let opened = self.tunnels.open(&self.sandbox, wanted, self.token.clone(), cut.clone()).await;
         let Tunnel { stream, outcome } = opened.map_err(|error| match error.code {
             ErrorCode::NoLeader | ErrorCode::SandboxUnreachable | ErrorCode::NotFound => {
@@ -249,7 +249,7 @@ impl Guest {
 
     async fn refusal_if_over_within(&self, wait: Duration) -> Option<ApiError> {
         let has_ended = |sandbox: &SandboxRecord| sandbox.ending().is_some();
-        let latest = self.view.wait_for(&self.sandbox.receipt(false), wait, has_ended).await;
+        let latest = self.view.wait_for(&self.sandbox.receipt(false), sleep(wait), has_ended).await;
         latest.map_or_else(Some, |latest| latest.refusal_if_over())
     }
 

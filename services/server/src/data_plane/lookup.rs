@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::SandboxRecord;
 use sandfleet_bus::internal::RenewRequest;
 use sandfleet_events::{ApiError, SandboxKey, SandboxState};
+use sandfleet_model::SandboxRecord;
 use serde::de::IgnoredAny;
+use tokio::time::sleep;
 
 use super::guest::ANSWER_TIMEOUT;
 use super::plane::DataPlane;
@@ -47,8 +48,10 @@ impl DataPlane {
         let mut sandbox = self.once_started(key).await?;
         if has_lapsed(&sandbox) {
             // It may be about to end, be paused or be renewed.
-            sandbox =
-                self.view.wait_for(&sandbox.receipt(false), ANSWER_TIMEOUT, |now| !has_lapsed(now)).await?;
+            sandbox = self
+                .view
+                .wait_for(&sandbox.receipt(false), sleep(ANSWER_TIMEOUT), |now| !has_lapsed(now))
+                .await?;
             if has_lapsed(&sandbox) {
                 return Err(ApiError::conflict(format!("sandbox {key} {FROZEN}")));
             }
@@ -63,7 +66,7 @@ impl DataPlane {
             let latest = self.view.sandbox(key)?.receipt(false);
             let is_settled =
                 |sandbox: &SandboxRecord| sandbox.has_confirmed(&latest) || sandbox.ending().is_some();
-            sandbox = self.view.wait_for(&latest, ANSWER_TIMEOUT, is_settled).await?;
+            sandbox = self.view.wait_for(&latest, sleep(ANSWER_TIMEOUT), is_settled).await?;
         }
         match sandbox.state() {
             SandboxState::Paused => {
@@ -90,7 +93,7 @@ impl DataPlane {
     pub async fn once_started(&self, key: &SandboxKey) -> Result<Arc<SandboxRecord>, ApiError> {
         let receipt = self.locate(key).await?.receipt(false);
         let is_past_start = |sandbox: &SandboxRecord| sandbox.state() != SandboxState::Starting;
-        let sandbox = self.view.wait_for(&receipt, START_TIMEOUT, is_past_start).await?;
+        let sandbox = self.view.wait_for(&receipt, sleep(START_TIMEOUT), is_past_start).await?;
         match sandbox.state() {
             state @ (SandboxState::Pending | SandboxState::Starting) => {
                 Err(ApiError::conflict(format!("sandbox {key} is still {state}: wait until it runs")))

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::available_parallelism;
 use std::time::Duration;
 
-use sandfleet_actors::View;
+use sandfleet_model::View;
 use tokio::time::{Instant, sleep_until};
 
 /// In bytes a second, for each core of the server.

@@ -3,10 +3,10 @@
 use std::sync::{Arc, OnceLock};
 
 use axum::body::Body;
-use sandfleet_actors::{Receipt, SandboxRecord, View};
 use sandfleet_bus::internal::{Bus, BusError, EventLog, Tunnel, TunnelRequest};
 use sandfleet_events::{ApiError, TenantId, TokenId};
-use tokio::time::Instant;
+use sandfleet_model::{Receipt, SandboxRecord, View};
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::catch_up::{CatchUp, ViewStatus};
@@ -92,7 +92,8 @@ impl DataPlane {
 
     /// The likeliest reason for a broken stream is that the sandbox has ended.
     pub async fn explain(&self, sandbox: &Receipt, why: &str) -> ApiError {
-        let latest = self.view.wait_for(sandbox, END_TIMEOUT, |sandbox| sandbox.ending().is_some()).await;
+        let latest =
+            self.view.wait_for(sandbox, sleep(END_TIMEOUT), |sandbox| sandbox.ending().is_some()).await;
         latest
             .ok()
             .and_then(|latest| latest.refusal_if_over())

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use sandfleet_actors::{SandboxRecord, View};
 use sandfleet_bus::internal::{Bus, Tunnel, TunnelError, TunnelRequest};
 use sandfleet_events::{ApiError, ErrorCode, SandboxKey, TenantId, TokenId, Uid};
+use sandfleet_model::{SandboxRecord, View};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -135,7 +135,7 @@ impl Tunnels {
     ) -> Result<Tunnel, ApiError> {
         let view = Arc::clone(&self.view);
         check_token(&view, token.as_ref())?;
-        let slot = self.take_slot(&sandbox.key.tenant, sandbox.uid)?;
+        let slot = self.take_slot(&sandbox.key.tenant, sandbox.uid.plain())?;
         let worker = sandbox.worker().and_then(|worker| view.worker(worker).ok());
         let agent = worker.and_then(|worker| worker.status.instance.map(|instance| (worker.id, instance)));
         let (worker, instance) = agent

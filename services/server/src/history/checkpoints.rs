@@ -1,7 +1,7 @@
 //! States to replay from. They lie close together in the recent past, and further apart before it.
 
-use sandfleet_actors::View;
 use sandfleet_events::Timestamp;
+use sandfleet_model::View;
 
 const MAX_CHECKPOINTS: usize = 64;
 /// Workers and live sandboxes, over all checkpoints but the base.

@@ -1,8 +1,8 @@
 //! One pass over the log, and all that is kept of it.
 
-use sandfleet_actors::View;
 use sandfleet_events::frame::{Frame, Head};
 use sandfleet_events::{ApiError, Event, OperatorChange, Timestamp};
+use sandfleet_model::View;
 
 use super::checkpoints::Checkpoints;
 use super::decisions::Decisions;

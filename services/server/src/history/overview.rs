@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use sandfleet_actors::View;
 use sandfleet_events::{
     ApiError, Binding, PoolId, Resources, Sandbox, SandboxId, TenantId, Timestamp, Worker, WorkerId,
     WorkerState, WorkerStatus,
 };
+use sandfleet_model::View;
 use serde::Serialize;
 use utoipa::ToSchema;
 

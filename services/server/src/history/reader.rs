@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use futures::TryStreamExt;
-use sandfleet_actors::View;
 use sandfleet_events::{ApiError, Timestamp};
+use sandfleet_model::View;
 
 use super::index::LogIndex;
 use super::json::Json;

@@ -4,10 +4,10 @@ use std::ops::RangeInclusive;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt, future};
-use sandfleet_actors::{Image, View};
 use sandfleet_bus::internal::{Bus, EventLog, LogEntry, NatsUrl, SnapshotName};
 use sandfleet_events::frame::{Frame, FrameError};
 use sandfleet_events::{ApiError, ErrorCode, RegionId};
+use sandfleet_model::{Snapshot, View};
 
 use crate::snapshots::{read_base, read_snapshot};
 
@@ -68,7 +68,7 @@ impl Source {
     }
 }
 
-fn view_of(image: Image) -> View {
+fn view_of(image: Snapshot) -> View {
     let view = View::default();
     view.load(image);
     view.forget_ended();

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use sandfleet_actors::View;
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{Event, OperatorChange, Resources, Worker, WorkerId, WorkerState};
+use sandfleet_model::View;
 use serde::Serialize;
 use utoipa::ToSchema;
 

@@ -8,8 +8,8 @@ use axum::http::{HeaderMap, StatusCode};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures::{StreamExt, stream};
-use sandfleet_actors::{Control, View};
 use sandfleet_events::{ApiError, Approval, Held, Restored};
+use sandfleet_model::{Control, View};
 
 use super::State;
 use super::answer::{Answer, ok, typed};

@@ -8,8 +8,8 @@ use axum::http::{Method, Request};
 use axum::response::{IntoResponse, Response};
 use futures::FutureExt;
 use futures::future::Either;
-use sandfleet_actors::Settings;
 use sandfleet_events::ApiError;
+use sandfleet_model::Settings;
 use tracing::Instrument;
 
 use super::all_regions::{self, Scope};

@@ -2,10 +2,10 @@
 
 use axum::body::Body;
 use axum::http::StatusCode;
-use sandfleet_actors::Control;
 use sandfleet_events::{
     ApiError, AutopilotSettings, Health, Peer, RaftConfiguration, SchedulerSettings, Versioned,
 };
+use sandfleet_model::Control;
 
 use super::answer::{Answer, json, ok};
 use super::parameters::{Cas, Stale};

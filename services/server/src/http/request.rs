@@ -13,10 +13,10 @@ use axum::http::{HeaderMap, Uri};
 use bytes::Bytes;
 use futures::TryStreamExt;
 use http_body_util::BodyExt;
-use sandfleet_actors::{Caller, SandboxRecord};
 use sandfleet_events::{
     ApiError, Digest, Encoding, ErrorCode, MAX_MESSAGE_BYTES, SandboxId, SandboxKey, TenantId, Token, excerpt,
 };
+use sandfleet_model::{Caller, SandboxRecord};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde::de::value::StrDeserializer;

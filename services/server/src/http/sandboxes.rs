@@ -5,10 +5,10 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::extract::{FromRequestParts, Request};
 use axum::http::{HeaderName, Method, StatusCode};
-use sandfleet_actors::{LeaseChange, SandboxFilter};
 use sandfleet_events::{
     ApiError, Claim, Labels, Page, ReleasedCount, Renewal, RequestId, Sandbox, SandboxId, SandboxQuery, Wait,
 };
+use sandfleet_model::{LeaseChange, SandboxFilter};
 
 use super::answer::{Answer, claim_status, json, ok};
 use super::parameters::{AsTenant, Confirmation, Filtered, InPath, Paged, Stale};

@@ -1,8 +1,8 @@
 //! `/v1/tenants`
 
 use axum::body::Body;
-use sandfleet_actors::Control;
 use sandfleet_events::{Page, Tenant, TenantId, TenantLimits};
+use sandfleet_model::Control;
 
 use super::answer::{Answer, ok};
 use super::parameters::{Cas, InPath, Paged, Stale};

@@ -2,8 +2,8 @@
 
 use axum::body::Body;
 use axum::http::StatusCode;
-use sandfleet_actors::Control;
 use sandfleet_events::{IssuedToken, NewToken, Page, Token, TokenId};
+use sandfleet_model::Control;
 
 use super::answer::{Answer, json, ok};
 use super::parameters::{InPath, Paged, Stale};

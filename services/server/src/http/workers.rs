@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::StatusCode;
-use sandfleet_actors::Operation;
 use sandfleet_events::{Binding, Drain, NewWorker, Page, PoolId, UidGuard, Worker, WorkerId, WorkerUpdate};
+use sandfleet_model::Operation;
 
 use super::answer::{Answer, json, ok};
 use super::parameters::{InPath, Paged, Stale};

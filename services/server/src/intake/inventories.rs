@@ -3,10 +3,11 @@
 use async_nats::Message;
 
 use futures::StreamExt;
-use sandfleet_actors::{Fleet, Reported};
+use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::{Bus, BusError, StreamKind, last_token};
 use sandfleet_events::executor::Inventory;
 use sandfleet_events::{ApiError, Timestamp};
+use sandfleet_model::Reported;
 
 use super::messages::{closed, decode, follow_latest, note_dropped};
 

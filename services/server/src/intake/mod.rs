@@ -13,9 +13,10 @@ mod requests;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::{Fleet, Settings};
+use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::{Backoff, Bus, BusError, RawConnection, Reminder, ensure_streams};
 use sandfleet_events::Timestamp;
+use sandfleet_model::Settings;
 use tokio::task::JoinSet;
 
 use crate::state::Api;

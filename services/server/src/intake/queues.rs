@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use async_nats::Message;
 use futures::{TryStreamExt, stream};
-use sandfleet_actors::{Caller, Fleet};
+use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::{Ack, Bus, BusError, Queued, StreamKind, WorkQueue, last_token};
 use sandfleet_events::agent::EpochBump;
 use sandfleet_events::{ApiError, Claim, SandboxId, TenantId, TokenId, ValidClaim};
+use sandfleet_model::Caller;
 use serde::Deserialize;
 use tokio::sync::Semaphore;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_nats::{Message, Subject};
-use sandfleet_actors::{Caller, Control, Fleet, LeaseChange, Party, SandboxFilter, Share};
+use sandfleet_actors::{Fleet, Party, Share};
 use sandfleet_bus::internal::{
     Bus, BusError, Delivery, Named, Outgoing, RawConnection, RenewRequest, is_inbox, last_token,
 };
@@ -11,6 +11,7 @@ use sandfleet_events::{
     ApiError, Claim, Encoding, ErrorBody, ErrorCode, LeaseRequest, MAX_MESSAGE_BYTES, SandboxId, SandboxKey,
     TenantId, TokenId, excerpt,
 };
+use sandfleet_model::{Caller, Control, LeaseChange, SandboxFilter};
 use serde::Deserialize;
 use tokio::sync::mpsc;
 use tracing::Instrument;

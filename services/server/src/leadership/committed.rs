@@ -1,8 +1,8 @@
 //! What the leader tells metrics and its log of each committed frame.
 
-use sandfleet_actors::View;
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{Event, RequestId, SandboxChange, SandboxEvent};
+use sandfleet_model::View;
 
 use crate::metrics::ACTIVITY;
 

@@ -4,8 +4,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::{Fleet, View};
+use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::{Backoff, Bus, BusError, ensure_streams};
+use sandfleet_model::View;
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use sandfleet_actors::{RemoteExpander, Settings};
+use sandfleet_actors::RemoteExpander;
 use sandfleet_bus::internal::{Bus, BusError, EventLog};
 use sandfleet_events::Digest;
+use sandfleet_model::Settings;
 
 use crate::state::Api;
 

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use sandfleet_actors::{Addressee, Leases, Outlet, View};
+use sandfleet_actors::Outlet;
 use sandfleet_bus::internal::{Bus, BusError, Drops};
 use sandfleet_events::agent::{Order, Orders};
 use sandfleet_events::frame::Frame;
-use sandfleet_events::{Fields, MAX_MESSAGE_BYTES, Timestamp, Uid};
+use sandfleet_events::{Fields, LogId, MAX_MESSAGE_BYTES};
+use sandfleet_model::{Addressee, Leases, OrderHeader, View};
 use tokio::sync::mpsc;
 
 /// Commits whose orders wait for NATS. Past it they are dropped, and sent again later.
@@ -29,10 +30,10 @@ impl BusOutlet {
         let outlet = Self { unsent, drops: Arc::clone(&bus.drops), view: Arc::clone(view) };
         let (bus, view, leases) = (bus.clone(), Arc::clone(view), leases.clone());
         let sending = async move {
-            while let Some((bundles, letterhead)) = commits.recv().await.zip(view.letterhead()) {
+            while let Some((bundles, header)) = commits.recv().await.zip(view.order_header()) {
                 let merged_logs = view.merged_logs();
                 for (to, orders) in bundles {
-                    for message in encode(&to, letterhead, &merged_logs, &leases, orders) {
+                    for message in encode(&to, header, &merged_logs, &leases, orders) {
                         if let Err(error) =
                             bus.nats.publish(bus.subjects.orders(&to.worker), message.into()).await
                         {
@@ -50,17 +51,16 @@ impl BusOutlet {
 /// One message if it fits, and otherwise halves until they do. The limits on a claim make one order fit.
 fn encode(
     to: &Addressee,
-    letterhead: (Uid, Timestamp),
-    merged_logs: &[Uid],
+    header: OrderHeader,
+    merged_logs: &[LogId],
     leases: &Leases,
     orders: Vec<Order>,
 ) -> Vec<Vec<u8>> {
-    let (log, elected_at) = letterhead;
     let mut message: Orders = Fields::<Orders> {
         instance: to.instance.clone(),
-        log,
-        merged_logs: merged_logs.to_vec(),
-        elected_at,
+        log: header.log.plain(),
+        merged_logs: merged_logs.iter().map(|log| log.plain()).collect(),
+        elected_at: header.term_began,
         sent_at: Some(crate::clock::now()),
         max_outage_seconds: Some(leases.max_outage.as_secs()),
         max_paused_seconds: Some(leases.max_paused.as_secs()),
@@ -75,7 +75,7 @@ fn encode(
     let later = message.orders.split_off(message.orders.len() / 2);
     [message.orders, later]
         .into_iter()
-        .flat_map(|half| encode(to, letterhead, merged_logs, leases, half))
+        .flat_map(|half| encode(to, header, merged_logs, leases, half))
         .collect()
 }
 
@@ -98,6 +98,7 @@ impl Outlet for BusOutlet {
 #[cfg(test)]
 mod tests {
     use sandfleet_events::Encoding;
+    use sandfleet_events::{Timestamp, Uid};
 
     use super::*;
 
@@ -105,7 +106,13 @@ mod tests {
     fn orders_too_large_for_one_message_are_split_and_keep_their_order() {
         let to = Addressee { worker: Uid(1).into(), instance: Uid(2).into(), encoding: Encoding::Json };
         let orders: Vec<_> = (0..9).map(|number| Order::notice(number.to_string().repeat(400_000))).collect();
-        let messages = encode(&to, (Uid(3), Timestamp::MIN), &[], &Leases::default(), orders.clone());
+        let messages = encode(
+            &to,
+            OrderHeader { log: LogId::new(3), term_began: Timestamp::MIN },
+            &[],
+            &Leases::default(),
+            orders.clone(),
+        );
         let read =
             messages.iter().flat_map(|message| Encoding::Json.decode::<Orders>(message).unwrap().orders);
         assert!(read.eq(orders));

@@ -31,7 +31,7 @@ pub(crate) async fn keep_copies(bus: Bus, api: Arc<Api>, replicas: Option<usize>
     let mut looks = api.regions.hub.subscribe();
     loop {
         let hub = looks.borrow_and_update().clone();
-        match mirrors.sync_all(log, hub).await {
+        match mirrors.sync_all(log.plain(), hub).await {
             Ok(()) if reminder.clear() => {
                 tracing::info!("the copies of the regions' logs are in order again")
             }

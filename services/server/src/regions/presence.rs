@@ -34,7 +34,7 @@ pub(crate) async fn exchange(api: Arc<Api>, bus: Bus) -> Result<impl Future<Outp
 }
 
 async fn announce(api: &Api, bus: &Bus) {
-    let (log, index) = (api.view.log_id(), api.view.position().head.index);
+    let (log, index) = (api.view.log_id().map(|log| log.plain()), api.view.position().head.index);
     let presence =
         Presence { server: api.server.clone(), leads: api.is_leader(), log, index, reads_revision: REVISION };
     if *bus.is_connected.borrow() && !*api.is_leaving().borrow() {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use sandfleet_actors::{Caller, KeyChange};
 use sandfleet_bus::internal::{BusError, FILE_BYTES, SnapshotName};
 use sandfleet_events::{ApiError, OperatorChange, StoreStatus};
+use sandfleet_model::{Caller, KeyChange};
 
 use super::Keeper;
 use crate::api::{Api, try_again};

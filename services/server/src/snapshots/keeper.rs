@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::TryStreamExt;
-use sandfleet_actors::{CLOCK_TOLERANCE, Fleet, Image, Snapshots};
+use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::{Bus, BusError, EventLog, Fill, Reminder, SnapshotName, pack};
 use sandfleet_events::frame::Head;
 use sandfleet_events::{OperatorChange, Timestamp};
+use sandfleet_model::{CLOCK_TOLERANCE, Snapshot, Snapshots};
 use sha2::{Digest as _, Sha256};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
@@ -168,7 +169,7 @@ impl Keeper {
     /// One that cannot be stored, or does not read back as it was written, is deleted.
     pub(super) async fn store(
         &self,
-        image: Image,
+        image: Snapshot,
         taken_at: Timestamp,
         within: Mark,
     ) -> Result<SnapshotName, BusError> {

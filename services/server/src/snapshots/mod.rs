@@ -8,9 +8,9 @@ mod room;
 use std::pin::pin;
 
 use futures::TryStreamExt;
-use sandfleet_actors::{Decoder, Image, View};
 use sandfleet_bus::internal::{Bus, BusError, EventLog, SnapshotName, unpack};
 use sandfleet_events::frame::Head;
+use sandfleet_model::{Decoder, Snapshot, View};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
@@ -24,7 +24,7 @@ pub(crate) async fn read_snapshot(
     bus: &Bus,
     log: &EventLog,
     name: SnapshotName,
-) -> Result<Result<Image, String>, BusError> {
+) -> Result<Result<Snapshot, String>, BusError> {
     if bus.last_piece_of(name).await?.is_some_and(|piece| !Decoder::may_end_with(&unpack(piece.into()))) {
         return Ok(Err("it was never finished".to_owned()));
     }
@@ -57,7 +57,7 @@ pub async fn read_base(
     log: &EventLog,
     first: u64,
     warn: impl Fn(String),
-) -> Result<Option<Image>, BusError> {
+) -> Result<Option<Snapshot>, BusError> {
     let start = log.entry(first).await?.and_then(|entry| entry.frame.ok());
     if start.is_none_or(|frame| frame.first_index == 1) {
         return Ok(None);
@@ -75,7 +75,11 @@ pub async fn read_base(
 
 /// The newest sound snapshot that is ahead of the view. One that a release of revision 1 wrote lacks usage and deleted
 /// tenants, so the log is replayed instead, from the oldest such snapshot if it has been trimmed.
-pub(crate) async fn newest_after(bus: &Bus, log: &EventLog, view: &View) -> Result<Option<Image>, BusError> {
+pub(crate) async fn newest_after(
+    bus: &Bus,
+    log: &EventLog,
+    view: &View,
+) -> Result<Option<Snapshot>, BusError> {
     let read = view.position().sequence;
     let (needs_base, mut chosen) = (read + 1 < *log.extent().await?.start(), None);
     for name in bus.snapshots().await?.into_iter().rev().take_while(|name| name.sequence > read) {

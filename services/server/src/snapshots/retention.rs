@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use sandfleet_actors::Snapshots;
 use sandfleet_bus::internal::SnapshotName;
 use sandfleet_events::Timestamp;
+use sandfleet_model::Snapshots;
 
 /// One snapshot is kept for each such part of the retention, so the log is at most that much longer than it must be.
 const PARTS: u32 = 4;

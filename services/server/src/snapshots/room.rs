@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use futures::TryStreamExt;
-use sandfleet_actors::{Image, View};
 use sandfleet_bus::internal::{Bus, BusError, EventLog, Fill, SnapshotName, StreamKind, pack};
 use sandfleet_events::frame::{Frame, FrameError};
+use sandfleet_model::{Snapshot, View};
 use tokio::task::spawn_blocking;
 
 use super::{Keeper, read_base, read_snapshot};
@@ -127,7 +127,7 @@ impl Keeper {
     }
 
     /// With the bytes that it would take.
-    async fn measured_image(&self, view: &Arc<View>) -> Result<(Image, u64), BusError> {
+    async fn measured_image(&self, view: &Arc<View>) -> Result<(Snapshot, u64), BusError> {
         let (api, view) = (Arc::clone(&self.api), Arc::clone(view));
         let measuring = spawn_blocking(move || {
             let image = api.image_of(&view).with_sandboxes_by_worker();

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use sandfleet_actors::View;
 use sandfleet_bus::internal::{Bus, BusError, EventLog, System};
 use sandfleet_events::{ApiError, RegionId, ServerId, Uid};
+use sandfleet_model::View;
 use tokio::sync::{Mutex, Notify, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use sandfleet_actors::{Caller, Fleet};
+use sandfleet_actors::Fleet;
 use sandfleet_events::{ApiError, Fields, PeerKind, ServerId, ServerStatus};
+use sandfleet_model::Caller;
 use tokio::sync::watch;
 use tokio::time::timeout;
 

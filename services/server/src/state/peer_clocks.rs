@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use sandfleet_actors::{CLOCK_TOLERANCE, Clock, SystemClock, agreed_time};
+use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_events::{Timestamp, WorkerId};
+use sandfleet_model::{CLOCK_TOLERANCE, agreed_time};
 use tokio::time::Instant;
 
 use crate::clock::{known, now};

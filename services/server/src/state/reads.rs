@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::View;
 use sandfleet_events::{ApiError, ErrorCode};
+use sandfleet_model::View;
 
 use super::api::Api;
 use crate::errors::try_again;

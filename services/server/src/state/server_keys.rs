@@ -2,8 +2,8 @@
 
 use std::sync::Mutex;
 
-use sandfleet_actors::{Keys, RegionKeys};
 use sandfleet_events::Digest;
+use sandfleet_model::{Keys, RegionKeys};
 
 pub(crate) struct ServerKeys {
     pub region: RegionKeys,

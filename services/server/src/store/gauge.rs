@@ -74,6 +74,8 @@ impl Api {
             try_again("without SANDFLEET_NATS_SYSTEM only the leader knows the limit, once NATS has told it")
         })?;
         Ok(Fields::<StoreStatus> {
+            archived_index: None,
+            archive_error: None,
             used_bytes: used,
             limit_bytes: limit,
             log_bytes: self.store.gauge.lock().await.log_bytes,

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use sandfleet_actors::Snapshots;
 use sandfleet_bus::internal::Fill;
 use sandfleet_events::{ApiError, ErrorCode, SandboxKey, TenantId, ValidClaim};
+use sandfleet_model::Snapshots;
 use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, sleep};
 

@@ -8,9 +8,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_actors::View;
 use sandfleet_bus::internal::{Bus, Upload};
 use sandfleet_events::{ApiError, Digest};
+use sandfleet_model::View;
 use tokio::time::{Instant, sleep};
 
 use super::{lock, manifests};

@@ -10,10 +10,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use sandfleet_actors::{Images, Settings};
 use sandfleet_blobs::{Blob, Bucket, Stores};
 use sandfleet_bus::internal::{Bus, Upload};
 use sandfleet_events::{ApiError, Digest, TenantId};
+use sandfleet_model::{Images, Settings};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 

@@ -2,9 +2,9 @@
 
 use std::io::sink;
 
-use sandfleet_actors::View;
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{SandboxKey, Timestamp};
+use sandfleet_model::View;
 use sandfleet_replay::audit::{
     Entry, Explainer, Exporter, Importer, Reader, Subject, TraceWriter, UsageMeter, Verifier,
 };
@@ -15,7 +15,7 @@ use crate::history::{every_event, frame_after, present, typed};
 fn export(base: Option<&View>, frame: &Frame, bytes: &[u8]) -> Vec<u8> {
     let mut text = Vec::new();
     let mut exporter = Exporter::new(&mut text);
-    base.into_iter().for_each(|view| exporter.begin(view.image()).expect("an image can be exported"));
+    base.into_iter().for_each(|view| exporter.begin(view.snapshot()).expect("an image can be exported"));
     exporter.take(frame.clone(), bytes).expect("a frame can be exported");
     exporter.finish().expect("a Vec takes any write");
     text
@@ -51,7 +51,7 @@ pub(super) fn survives_export(frame: &Frame, bytes: &[u8]) {
 /// A reader may refuse, but not panic.
 pub(super) fn question(base: &View, frame: &Frame, bytes: &[u8]) {
     fn after<R: Reader>(mut reader: R, (base, frame, bytes): (&View, &Frame, &[u8])) -> Option<R> {
-        reader.begin(base.image()).and_then(|()| reader.take(frame.clone(), bytes)).ok().map(|()| reader)
+        reader.begin(base.snapshot()).and_then(|()| reader.take(frame.clone(), bytes)).ok().map(|()| reader)
     }
     let log = (base, frame, bytes);
     after(Verifier::default(), log).map(Verifier::finish);

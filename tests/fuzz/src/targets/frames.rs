@@ -67,7 +67,7 @@ pub(super) fn body(input: &[u8]) -> bool {
     audit::survives_export(&frame, &bytes);
     audit::question(&view, &frame, &bytes);
     if view.apply(2, frame).is_ok() {
-        Encoding::Json.encode(&view.image().show());
+        Encoding::Json.encode(&view.snapshot().show());
     }
     true
 }

@@ -2,8 +2,9 @@
 
 use std::sync::LazyLock;
 
-use sandfleet_actors::{Decoder, Image, ImageError, Restore, View};
+use sandfleet_actors::Restore;
 use sandfleet_events::{Digest, Encoding, frame};
+use sandfleet_model::{Decoder, Snapshot, SnapshotError, View};
 use serde_json::{Map, Value, json};
 
 use super::{audit, messages};
@@ -15,11 +16,11 @@ const CHECKSUM_BYTES: usize = 32;
 
 static PARTS: LazyLock<Vec<Vec<u8>>> = LazyLock::new(parts);
 
-fn encode(image: &Image) -> Vec<u8> {
+fn encode(image: &Snapshot) -> Vec<u8> {
     image.pieces().collect::<Vec<_>>().concat()
 }
 
-fn decode(bytes: &[u8], piece_bytes: usize) -> Result<Image, ImageError> {
+fn decode(bytes: &[u8], piece_bytes: usize) -> Result<Snapshot, SnapshotError> {
     let mut decoder = Decoder::default();
     bytes.chunks(piece_bytes).for_each(|piece| decoder.push(piece));
     decoder.finish()
@@ -56,7 +57,7 @@ pub(super) fn whole(input: &[u8]) -> bool {
 
 /// The present state, with one item to a part, and in an order that no hash table has a say in.
 pub(super) fn parts() -> Vec<Vec<u8>> {
-    let (bytes, mut parts) = (encode(&present().image()), Vec::new());
+    let (bytes, mut parts) = (encode(&present().snapshot()), Vec::new());
     let mut rest = &bytes[FIRST_LINE.len()..];
     while let Some((length, after)) = rest.split_first_chunk().filter(|(length, _)| **length != [0; 4]) {
         let (part, after) = after.split_at(u32::from_be_bytes(*length) as usize);
@@ -97,7 +98,7 @@ pub(super) fn part(input: &[u8]) -> bool {
 
     let restore = Restore {
         backup,
-        witnesses: Default::default(),
+        evidence: Default::default(),
         is_forced: true,
         asked_by: None,
         answer: tokio::sync::oneshot::channel().0,

@@ -1,12 +1,13 @@
 //! Bus messages and request bodies, in MessagePack and JSON. An input's first byte says which type it is.
 
-use sandfleet_actors::{Changes, Fleet};
+use sandfleet_actors::Fleet;
 use sandfleet_bus::internal::{ExecRequest, Named, PieceRequest, RenewRequest, TunnelRequest};
 use sandfleet_events::agent::{EpochBump, Heartbeat, Orders, Reports};
 use sandfleet_events::executor::{Decision, Inventory};
 use sandfleet_events::{
     Claim, Digest, Encoding, ErrorBody, Join, NewToken, Pool, Sandbox, SandboxQuery, Uid,
 };
+use sandfleet_model::Changes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -44,7 +45,7 @@ const TYPES: [Type; 18] = [
     (reads::<PieceRequest>, || json!({"digest": Digest::default(), "number": 1})),
     (reads::<TunnelRequest>, || json!({"sandbox": Uid(1), "service": {"snapshot": {"most_bytes": 9}}})),
     (reads::<NewToken>, || json!({"role": "join", "pool": "p", "ttl": "1day 2h"})),
-    (reads::<Sandbox>, || json!(present().image().show().sandboxes[0])),
+    (reads::<Sandbox>, || json!(present().snapshot().show().sandboxes[0])),
     (reads::<ErrorBody>, || json!({"error": {"code": "invalid", "message": "why"}})),
 ];
 /// The first few go on to the actors, in [`act`].

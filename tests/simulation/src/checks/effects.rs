@@ -1,9 +1,9 @@
 //! Checks of all that leaves a server or an executor: orders, replies, decisions and calls to the provider.
 
-use sandfleet_actors::Receipt;
 use sandfleet_events::agent::{Order, Target};
 use sandfleet_events::executor::{Action, Decision};
 use sandfleet_events::{Worker, WorkerId};
+use sandfleet_model::Receipt;
 
 use super::Rule;
 use crate::tally::Sight;
@@ -50,7 +50,7 @@ impl World {
     }
 
     pub fn check_receipt(&mut self, receipt: &Receipt) {
-        let life = self.history.sandboxes.get_mut(&receipt.uid);
+        let life = self.history.sandboxes.get_mut(&receipt.uid.plain());
         // The backup may have it as ended, at a version of its own.
         let life = life
             .filter(|life| life.key == receipt.key && receipt.version <= life.version || life.is_forgotten);

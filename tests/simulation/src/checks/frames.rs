@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use sandfleet_actors::View;
 use sandfleet_events::agent::Heartbeat;
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{
     Event, PoolChange, PoolEvent, RegionChange, SandboxChange, SandboxEvent, Timestamp, WorkerChange,
     WorkerEvent, WorkerId,
 };
+use sandfleet_model::View;
 use tokio::time::Instant;
 
 use super::Rule;
@@ -84,7 +84,7 @@ impl World {
     pub fn check_folded(&mut self, frame: &Frame) {
         let has = |kinds: &[&str]| frame.events.iter().any(|event| kinds.contains(&event.kind()));
         if has(&["Restored"]) {
-            let mut state = self.disk.view.image().show();
+            let mut state = self.disk.view.snapshot().show();
             if self.has(Plant::RestoreForgetsThePresent) {
                 self.keep_only_the_backups(&mut state);
             }
@@ -108,7 +108,7 @@ impl World {
 
     fn check_is_no_repeat(&mut self, event: &SandboxEvent) {
         let SandboxChange::Claimed { spec, .. } = &event.change else { return };
-        if self.history.sandboxes.contains_key(&event.uid) {
+        if self.history.sandboxes.contains_key(&event.uid.plain()) {
             return self.tally.count(Sight::NewerSandboxAdopted);
         }
         let Some(claim) = spec.labels.get("claim") else { return };
@@ -154,7 +154,7 @@ impl World {
     /// `view` has read the whole log, by whatever mix of snapshot, following and leading.
     pub fn check_view(&mut self, view: &View) {
         let lost = self.history.sandboxes.iter().find(|&(&uid, life)| {
-            let version = view.sandbox_by_uid(uid).map(|sandbox| sandbox.receipt(false).version);
+            let version = view.sandbox_by_uid(uid.into()).map(|sandbox| sandbox.receipt(false).version);
             life.ended_at.is_none() && !life.is_forgotten && life.acknowledged > version.unwrap_or(0)
         });
         if let Some((&uid, version)) = lost.map(|(uid, life)| (uid, life.acknowledged)) {
@@ -164,7 +164,7 @@ impl World {
                 format_args!("a server lacks version {version} of sandbox {uid}"),
             );
         }
-        let (own, logged) = (view.image(), self.disk.view.image());
+        let (own, logged) = (view.snapshot(), self.disk.view.snapshot());
         let sizes = [&own, &logged].map(|image| image.pieces().map(|piece| piece.len()).sum::<usize>());
         let (own, logged) = (own.show(), logged.show());
         self.require(

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use sandfleet_actors::{Operation, State};
 use sandfleet_events::{
     Epoch, Event, OperatorChange, PoolChange, Reason, RegionChange, Resources, SandboxChange, SandboxEvent,
     SandboxKey, TenantId, Timestamp, TokenId, Uid, WorkerChange, WorkerEvent, WorkerId, WorkerState,
 };
+use sandfleet_model::{Operation, State};
 
 use crate::requests::Request;
 
@@ -175,7 +175,7 @@ impl History {
         let career = self.workers.entry(event.worker.clone()).or_default();
         match event.change {
             WorkerChange::Registered { epoch, .. } => {
-                career.records.insert(event.uid);
+                career.records.insert(event.uid.plain());
                 career.highest_epoch = career.highest_epoch.max(epoch);
                 (career.is_registered, career.is_lost, career.is_retired) = (true, false, false);
                 career.is_unverified = false;
@@ -198,7 +198,7 @@ impl History {
 
     fn apply_sandbox(&mut self, event: &SandboxEvent) {
         if let (SandboxChange::Claimed { .. }, Some(life)) =
-            (&event.change, self.sandboxes.get_mut(&event.uid))
+            (&event.change, self.sandboxes.get_mut(&event.uid.plain()))
         {
             life.begin_again(event.version);
             life.key = event.key();
@@ -226,9 +226,9 @@ impl History {
                 holds_its_id,
                 ran_on,
             };
-            self.sandboxes.insert(event.uid, life);
+            self.sandboxes.insert(event.uid.plain(), life);
         }
-        let Some(life) = self.sandboxes.get_mut(&event.uid) else { return };
+        let Some(life) = self.sandboxes.get_mut(&event.uid.plain()) else { return };
         life.version = event.version;
         match event.change {
             SandboxChange::Bound { epoch, deadline, .. } => {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use sandfleet_actors::RENEWAL_WINDOW;
 use sandfleet_agent::internal::Lease;
 use sandfleet_events::{OnDeadline, Timestamp, Uid};
+use sandfleet_model::RENEWAL_WINDOW;
 
 use super::Rule;
 use crate::clocks::Offset;

@@ -1,8 +1,8 @@
 //! Checks of how each sandbox starts, lives and ends, on its host and in the log.
 
-use sandfleet_actors::Receipt;
 use sandfleet_agent::internal::{Lease, Tag};
 use sandfleet_events::{Reason, Resources, SandboxChange, SandboxEvent, Uid};
+use sandfleet_model::Receipt;
 
 use super::Rule;
 use crate::driver::ProcessId;
@@ -53,11 +53,13 @@ impl World {
 
     /// The change is being answered with 200.
     pub fn check_renewal_holds(&mut self, &Receipt { uid, version, is_new, .. }: &Receipt) {
-        let Some(life) = self.history.sandboxes.get(&uid).filter(|_| is_new) else {
+        let Some(life) = self.history.sandboxes.get(&uid.plain()).filter(|_| is_new) else {
             return;
         };
-        let is_behind =
-            self.processes.living().any(|(id, process)| id.1 == uid && process.lease.version < version);
+        let is_behind = self
+            .processes
+            .living()
+            .any(|(id, process)| id.1 == uid.plain() && process.lease.version < version);
         let holds = version <= life.in_force && !is_behind;
         self.require(
             holds,
@@ -95,7 +97,7 @@ impl World {
         };
         let (uid, wishes) = (event.uid, &self.wishes);
         let (Some(reason), Some(worker), Some(life)) =
-            (reason, &event.worker, self.history.sandboxes.get(&uid))
+            (reason, &event.worker, self.history.sandboxes.get(&uid.plain()))
         else {
             return;
         };
@@ -106,10 +108,10 @@ impl World {
         let is_dead = self
             .processes
             .living()
-            .all(|(id, process)| id.1 != uid || is_bound_anew(id.0, process.tag.epoch));
+            .all(|(id, process)| id.1 != uid.plain() || is_bound_anew(id.0, process.tag.epoch));
         let is_justified = match reason {
             // Its agent may have gone by a shorter lease than the backup has.
-            Reason::Expired => self.has_run_out(uid) || is_dead && life.is_of_lost_log,
+            Reason::Expired => self.has_run_out(uid.plain()) || is_dead && life.is_of_lost_log,
             Reason::Released => wishes.released.contains(&life.key),
             Reason::Drained => wishes.drained_by_force.contains(worker),
             Reason::WorkerDeleted => {
@@ -131,7 +133,7 @@ impl World {
         if let Some(ending) =
             event.change.ending().filter(|ending| reason == Reason::Expired && ending.needs_stop)
         {
-            self.check_had_its_chance(office, uid, ending.ended_at);
+            self.check_had_its_chance(office, uid.plain(), ending.ended_at);
         }
     }
 }

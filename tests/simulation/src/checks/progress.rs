@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures::future::join_all;
-use sandfleet_actors::{Operation, View};
 use sandfleet_events::{Owner, PoolId, Sandbox, SandboxKey, SandboxState, Worker, WorkerState};
+use sandfleet_model::{Operation, View};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 

@@ -1,8 +1,8 @@
 //! Checks of the state that a restore puts in place.
 
 use anyhow::ensure;
-use sandfleet_actors::State;
 use sandfleet_events::SandboxState;
+use sandfleet_model::State;
 
 use super::Rule;
 use crate::tally::Sight;

@@ -1,7 +1,7 @@
 //! Checks that nothing of one tenant reaches another, or costs it anything, and that no secret is stored.
 
-use sandfleet_actors::SandboxFilter;
 use sandfleet_events::{ApiError, ErrorCode, Event, SandboxState, Token};
+use sandfleet_model::SandboxFilter;
 
 use super::Rule;
 use crate::plants::Plant;
@@ -14,7 +14,7 @@ pub const SECRET: &str = "a-value-that-nobody-may-read";
 impl World {
     /// All that each working token could read was made with that token.
     pub fn check_tenants(&mut self) {
-        let state = self.disk.view.image().show();
+        let state = self.disk.view.snapshot().show();
         for token in state.tokens.iter().filter(|token| token.tenant.is_some() && !token.held) {
             let templates = state.templates.iter().filter(|template| template.tenant == token.tenant);
             let mut seen: Vec<_> =
@@ -42,7 +42,7 @@ impl World {
         let events = self.disk.frames.iter().flat_map(|frame| frame.indexed());
         let in_feed = events.filter_map(|(index, event)| match event {
             Event::Sandbox(event) if index > hidden && Some(&event.tenant) == token.tenant.as_ref() => {
-                Some(("an event", event.uid))
+                Some(("an event", event.uid.plain()))
             }
             _ => None,
         });

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
-use sandfleet_actors::{foreign_page_token, page_size};
 use sandfleet_events::{ApiError, Cursor, ErrorCode, MergedPage, Page, RegionId};
+use sandfleet_model::{foreign_page_token, page_size};
 use serde_json::Value;
 
 use super::ask::ask;

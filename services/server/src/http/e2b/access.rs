@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use hmac::digest::CtOutput;
 use hmac::{Hmac, KeyInit, Mac};
-use sandfleet_actors::{Key, Keys, SandboxRecord};
-use sandfleet_events::{ApiError, Sandbox, TenantId, Timestamp, TokenId, Uid};
+use sandfleet_events::{ApiError, LogId, Sandbox, TenantId, Timestamp, TokenId, Uid};
+use sandfleet_model::{Key, Keys, SandboxRecord};
 use sha2::Sha256;
 use tokio::sync::Mutex;
 
@@ -106,7 +106,7 @@ impl Signer {
 
     pub fn accepts(&self, access: Access, uid: Uid, token: Option<impl AsRef<[u8]>>) -> bool {
         let Some(token) = token.as_ref().map(AsRef::as_ref) else { return false };
-        let sandbox = self.api.view.sandbox_by_uid(uid);
+        let sandbox = self.api.view.sandbox_by_uid(uid.into());
         let Some(holder) = holder_of(token) else {
             let key = self.earlier_key_for(sandbox.as_deref());
             return key.is_some_and(|key| is_same(&earlier_token(key, access, uid), token));
@@ -136,16 +136,16 @@ impl Signer {
         let key = self.key_for(sandbox.created_at());
         let tokens = holders
             .iter()
-            .filter_map(move |holder| Some(token_under(key?, Access::Envd, sandbox.uid, holder)));
+            .filter_map(move |holder| Some(token_under(key?, Access::Envd, sandbox.uid.plain(), holder)));
         tokens.chain(
-            self.earlier_key_for(Some(sandbox)).map(|key| earlier_token(key, Access::Envd, sandbox.uid)),
+            self.earlier_key_for(Some(sandbox)).map(|key| earlier_token(key, Access::Envd, sandbox.uid.plain())),
         )
     }
 }
 
 /// The key of revision 1, with the log that it was read for. A new log may mean a new NATS.
 #[derive(Default)]
-pub(super) struct EarlierKey(Mutex<Option<(Option<Uid>, Vec<u8>)>>);
+pub(super) struct EarlierKey(Mutex<Option<(Option<LogId>, Vec<u8>)>>);
 
 impl EarlierKey {
     pub async fn signer(&self, api: &Arc<Api>) -> Result<Signer, ApiError> {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use sandfleet_actors::Settings;
 use sandfleet_events::ApiError;
+use sandfleet_model::Settings;
 
 use super::access::{EarlierKey, Signer};
 use crate::http::routes::Routes;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, HeaderValue, Method, Request};
-use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{
     ApiError, Digest, Encoding, ErrorCode, Sandbox, SandboxKey, TenantId, Token, excerpt, secret_in_e2b_key,
 };
+use sandfleet_model::SandboxRecord;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -10,11 +10,11 @@ use axum::http::header::{
 };
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
 use axum::response::Response;
-use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{ApiError, ErrorCode, TokenId, excerpt};
 use sandfleet_guest_protocol::{
     FILES_PATH, HEALTH_PATH, KEEPALIVE_HEADER, METADATA_PREFIX, Rpc, STREAM_TYPE, TIMEOUT_HEADER,
 };
+use sandfleet_model::SandboxRecord;
 use tokio::time::timeout;
 
 use super::failure::Failure;

@@ -3,8 +3,8 @@
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use sandfleet_actors::View;
 use sandfleet_events::{AddressRange, ApiError, Egress, Network, OUTBOUND_LABEL, PoolId, Worker};
+use sandfleet_model::View;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};

@@ -6,9 +6,9 @@ use axum::http::{Method, Uri};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use hmac::digest::CtOutput;
-use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{ApiError, ErrorCode, Uid};
 use sandfleet_guest_protocol::FileQuery;
+use sandfleet_model::SandboxRecord;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
@@ -93,7 +93,7 @@ impl Signature {
         for sandbox in sandboxes {
             let own = holders.get(&sandbox.key.tenant).map_or(&[][..], Vec::as_slice);
             if signer.tokens_of(&sandbox, own).any(|token| self.is_by(&token)) {
-                return Some(sandbox.uid);
+                return Some(sandbox.uid.plain());
             }
             tried += own.len().max(1);
             if tried >= MAX_TOKENS_TRIED {
@@ -105,7 +105,7 @@ impl Signature {
 
     /// Only `named` is tried, if the request names a sandbox.
     pub async fn find_sandbox(self, api: &Api, signer: Signer, named: Option<Uid>) -> Result<Uid, ApiError> {
-        let known = named.and_then(|uid| api.view.sandbox_by_uid(uid));
+        let known = named.and_then(|uid| api.view.sandbox_by_uid(uid.into()));
         if let Some(uid) = known.and_then(|sandbox| self.search([sandbox].into_iter(), &signer)) {
             return Ok(uid);
         }
@@ -116,7 +116,7 @@ impl Signature {
         let searching = tokio::task::spawn_blocking(move || {
             let _turn = turn;
             match named {
-                Some(uid) => self.search(view.sandbox_by_uid(uid).into_iter(), &signer),
+                Some(uid) => self.search(view.sandbox_by_uid(uid.into()).into_iter(), &signer),
                 None => self.search(view.live_sandboxes(None, true).map(|(_, sandbox)| sandbox), &signer),
             }
         });

@@ -3,9 +3,9 @@
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use sandfleet_actors::View;
 use sandfleet_events::{ApiError, Fork, Forked, Forks, Template, TemplateId, TemplateKey, TenantId, Uid};
 use sandfleet_guest::protocol::Empty;
+use sandfleet_model::View;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};

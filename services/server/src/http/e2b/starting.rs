@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use axum::http::Method;
 use futures::future::join_all;
-use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{ApiError, ErrorCode, Sandbox, SandboxState, Wait};
 use sandfleet_guest_protocol::Empty;
+use sandfleet_model::SandboxRecord;
 use serde::de::IgnoredAny;
 use tokio::sync::oneshot;
+use tokio::time::sleep;
 
 use super::call::Call;
 
@@ -64,7 +65,7 @@ pub(super) async fn once_started(call: &Call, mut sandbox: Sandbox) -> Result<Sa
         let found = call.find(sandbox.id.as_str()).await?;
         let found = found.ok_or_else(|| ApiError::not_found("the claim was lost in a restore: try again"))?;
         let is_met = |latest: &SandboxRecord| wait.is_met_by(latest.state());
-        sandbox = call.api().view.wait_for(&found.receipt(false), patience, is_met).await?.show();
+        sandbox = call.api().view.wait_for(&found.receipt(false), sleep(patience), is_met).await?.show();
         if sandbox.status.state == SandboxState::Pending {
             break;
         }

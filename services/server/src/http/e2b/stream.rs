@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use axum::body::Body;
 use futures::{FutureExt, StreamExt};
-use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{SandboxState, Uid};
 use sandfleet_guest_protocol::{LAST_FLAG, RpcCode, RpcError, last_message};
-use tokio::time::timeout;
+use sandfleet_model::SandboxRecord;
+use tokio::time::{sleep, timeout};
 
 use crate::data_plane::{END_TIMEOUT, GuestStream};
 use crate::state::Api;
@@ -34,8 +34,8 @@ pub(super) fn why_not_running(uid: Uid, sandbox: Option<&SandboxRecord>) -> Stri
 /// Gives the reason. A frozen guest or a dead worker closes nothing, so only the log can tell.
 pub(super) async fn until_it_stops(api: Arc<Api>, sandbox: Arc<SandboxRecord>) -> String {
     let has_stopped = |latest: &SandboxRecord| latest.state() != SandboxState::Running;
-    let latest = api.view.wait_for(&sandbox.receipt(false), LONGEST_WAIT, has_stopped).await;
-    why_not_running(sandbox.uid, latest.as_deref().ok())
+    let latest = api.view.wait_for(&sandbox.receipt(false), sleep(LONGEST_WAIT), has_stopped).await;
+    why_not_running(sandbox.uid.plain(), latest.as_deref().ok())
 }
 
 pub(super) fn while_it_runs(api: Arc<Api>, sandbox: Arc<SandboxRecord>, stream: GuestStream) -> Body {

@@ -7,8 +7,8 @@ use axum::body::Body;
 use axum::http::header::HOST;
 use axum::http::{Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
-use sandfleet_actors::SandboxRecord;
 use sandfleet_events::{ApiError, ErrorCode, SandboxState, TokenId, Uid};
+use sandfleet_model::SandboxRecord;
 
 use super::access::{Access, Signer, holder_of};
 use super::adapter::Adapter;
@@ -93,11 +93,11 @@ async fn signed_for(
 }
 
 async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
-    let known = match api.view.sandbox_by_uid(uid) {
+    let known = match api.view.sandbox_by_uid(uid.into()) {
         Some(known) => Some(known),
         None => {
             api.data_plane.confirm_view().await?;
-            api.view.sandbox_by_uid(uid)
+            api.view.sandbox_by_uid(uid.into())
         }
     };
     let gone = |sandbox: Option<&SandboxRecord>| ApiError::not_found(why_not_running(uid, sandbox));
@@ -107,8 +107,8 @@ async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
     };
     match api.data_plane.awake(&known.key).await {
         // The token is for this sandbox, and not for a later one of the same name.
-        Ok(sandbox) => Some(sandbox).filter(|sandbox| sandbox.uid == uid).ok_or_else(|| gone(None)),
-        Err(error) if error.code == ErrorCode::Conflict => match api.view.sandbox_by_uid(uid) {
+        Ok(sandbox) => Some(sandbox).filter(|sandbox| sandbox.uid == uid.into()).ok_or_else(|| gone(None)),
+        Err(error) if error.code == ErrorCode::Conflict => match api.view.sandbox_by_uid(uid.into()) {
             Some(frozen) if frozen.state() == SandboxState::Running => Err(error),
             latest => Err(gone(latest.as_deref())),
         },
@@ -118,8 +118,8 @@ async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
 
 /// It never resumes a sandbox. Without the token, it says only whether the log has it running.
 async fn health(api: &Api, uid: Uid, has_token: bool) -> Result<Response, ApiError> {
-    api.data_plane.confirm_unless_running(api.view.sandbox_by_uid(uid).map(|known| known.state())).await?;
-    match api.view.sandbox_by_uid(uid) {
+    api.data_plane.confirm_unless_running(api.view.sandbox_by_uid(uid.into()).map(|known| known.state())).await?;
+    match api.view.sandbox_by_uid(uid.into()) {
         Some(sandbox) if sandbox.state() == SandboxState::Running => {
             if has_token {
                 envd::probe(api, &sandbox).await?;

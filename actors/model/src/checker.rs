@@ -1,0 +1,368 @@
+//! Checks a log against the invariants. It shares no state or fold with the actors, so it cannot share their faults.
+
+#![warn(clippy::wildcard_enum_match_arm)]
+
+use std::collections::{HashMap, HashSet};
+
+use sandfleet_events::frame::{Frame, Head};
+use sandfleet_events::{
+    Epoch, Event, Owner, PoolChange, PoolEvent, PoolId, RegionChange, Resources, SandboxChange, SandboxEvent,
+    SandboxKey, SandboxUid, WarmShare, WorkerChange, WorkerEvent, WorkerId, WorkerState, WorkerUid,
+};
+
+use crate::records::worker::Liveness;
+use crate::snapshot::Snapshot;
+use crate::snapshot::staging::StagedRestore;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("event {index}: {rule}")]
+pub struct Violation {
+    pub index: u64,
+    pub rule: String,
+}
+
+/// Give it every frame in order. Its memory follows the live workers and sandboxes, and the tombstones.
+#[derive(Default)]
+pub struct Checker {
+    head: Head,
+    staged: StagedRestore,
+    workers: HashMap<WorkerId, Worker>,
+    sandboxes: HashMap<SandboxKey, Sandbox>,
+    machines: HashSet<(PoolId, WorkerId)>,
+    tombstones: HashSet<WorkerId>,
+}
+
+struct Worker {
+    uid: WorkerUid,
+    pool: PoolId,
+    epoch: Epoch,
+    capacity: Resources,
+    is_open: bool,
+    is_ready: bool,
+    is_retired: bool,
+    is_held_by_operator: bool,
+    bindings: HashMap<SandboxUid, (Epoch, Resources)>,
+    allocated: Resources,
+    /// Found running after a restore. Binding one gives the worker nothing that it did not have.
+    spared: HashSet<SandboxUid>,
+    /// The room of the warm sandboxes that it is to keep.
+    warm: Resources,
+    may_hold_warm: bool,
+    is_lost: bool,
+}
+
+impl Worker {
+    fn check_room(&self) -> Result<(), &'static str> {
+        require(
+            self.capacity.holds(self.allocated + self.warm),
+            "a worker is never given more than its capacity",
+        )
+    }
+
+    /// A lost worker can report nothing.
+    fn check_is_cold(&self) -> Result<(), &'static str> {
+        require(
+            !self.may_hold_warm || self.is_lost,
+            "a worker goes only once its agent has reported no warm sandbox",
+        )
+    }
+}
+
+struct Sandbox {
+    uid: SandboxUid,
+    version: u64,
+    worker: Option<WorkerId>,
+}
+
+fn require(holds: bool, rule: &'static str) -> Result<(), &'static str> {
+    if holds { Ok(()) } else { Err(rule) }
+}
+
+impl Checker {
+    /// Takes a snapshot on trust, and checks what follows it.
+    pub fn after(snapshot: &Snapshot) -> Self {
+        let workers = snapshot.workers.iter().map(|record| {
+            let worker = Worker {
+                uid: record.uid,
+                pool: record.pool.clone(),
+                epoch: record.epoch,
+                capacity: record.agent.as_ref().map(|agent| agent.capacity).unwrap_or_default(),
+                is_open: record.state == WorkerState::Active && record.deleting.is_none(),
+                is_ready: record.liveness == Liveness::Ready,
+                is_retired: record.state == WorkerState::Retired,
+                is_held_by_operator: record.state == WorkerState::Draining
+                    || record.cordoned_by == Some(Owner::Operator),
+                bindings: record
+                    .bindings
+                    .iter()
+                    .map(|(&uid, allocation)| (uid, (allocation.epoch, allocation.size)))
+                    .collect(),
+                allocated: record.allocated,
+                spared: record.spared.keys().copied().collect(),
+                warm: WarmShare::room(&record.warm.shares),
+                may_hold_warm: record.warm.may_be_held,
+                is_lost: record.liveness == Liveness::Lost,
+            };
+            (record.id.clone(), worker)
+        });
+        let sandboxes = snapshot.live_sandboxes().map(|record| {
+            (
+                record.key.clone(),
+                Sandbox { uid: record.uid, version: record.version, worker: record.worker().cloned() },
+            )
+        });
+        let machines = snapshot
+            .pools
+            .iter()
+            .flat_map(|(pool, entry)| entry.record.machine_ids().map(|id| (pool.clone(), id.clone())));
+        Self {
+            head: snapshot.head(),
+            staged: StagedRestore::default(),
+            workers: workers.collect(),
+            sandboxes: sandboxes.collect(),
+            machines: machines.collect(),
+            tombstones: snapshot.tombstones.iter().cloned().collect(),
+        }
+    }
+
+    pub fn head(&self) -> Head {
+        self.head
+    }
+
+    pub fn check(&mut self, frame: &Frame) -> Result<(), Violation> {
+        let broken = |rule: String| Violation { index: frame.first_index, rule };
+        let head = self.head.follow(frame).map_err(|error| broken(error.to_string()))?;
+        let is_election =
+            matches!(frame.events.first(), Some(Event::Region(RegionChange::LeaderElected { .. })));
+        if frame.term != self.head.term + u64::from(is_election) || frame.term == 0 {
+            return Err(broken("a term has one writer, and begins with its election".to_owned()));
+        }
+        for (index, event) in frame.indexed() {
+            let broken =
+                |rule: &dyn std::fmt::Display| Violation { index, rule: format!("{}: {rule}", event.kind()) };
+            if let Some(snapshot) = self.staged.take(event).map_err(|error| broken(&error))? {
+                self.check_restore(&snapshot).map_err(|rule| broken(&rule))?;
+            }
+            self.check_event(event).map_err(|rule| broken(&rule))?;
+        }
+        self.head = head;
+        Ok(())
+    }
+
+    fn check_restore(&mut self, snapshot: &Snapshot) -> Result<(), &'static str> {
+        let before = std::mem::replace(self, Self::after(snapshot));
+        let has_fallen = |(id, old): (&WorkerId, &Worker)| {
+            self.workers.get(id).is_some_and(|new| new.uid == old.uid && new.epoch < old.epoch)
+        };
+        require(!before.workers.iter().any(has_fallen), "an epoch only rises")?;
+        let returns = |(id, worker): (&WorkerId, &Worker)| worker.is_open && before.tombstones.contains(id);
+        require(!self.workers.iter().any(returns), "a machine that was scaled in never returns")?;
+        self.tombstones.extend(before.tombstones);
+        Ok(())
+    }
+
+    fn check_event(&mut self, event: &Event) -> Result<(), &'static str> {
+        match event {
+            Event::Pool(event) => self.check_pool(event),
+            Event::Worker(event) => self.check_worker(event),
+            Event::Sandbox(event) => self.check_sandbox(event),
+            Event::Region(_) | Event::Operator(_) => Ok(()),
+        }
+    }
+
+    fn check_pool(&mut self, PoolEvent { pool, change, .. }: &PoolEvent) -> Result<(), &'static str> {
+        for id in change.machines() {
+            let machine = (pool.clone(), id.clone());
+            match change {
+                PoolChange::ScaledOut { .. } => {
+                    let is_unused = !self.tombstones.contains(id) && !self.workers.contains_key(id);
+                    require(is_unused && self.machines.insert(machine), "the planner never reuses an id")?;
+                }
+                PoolChange::MachineAdopted { .. } => drop(self.machines.insert(machine)),
+                PoolChange::MachineGone { .. } => drop(self.machines.remove(&machine)),
+                PoolChange::ScaledIn { uid, .. } => {
+                    require(self.machines.contains(&machine), "a scale_in names a machine of its pool")?;
+                    if let Some(worker) = self.workers.get(id) {
+                        let is_named = worker.pool == *pool && Some(worker.uid) == *uid;
+                        require(is_named, "a scale_in names the machine's worker, which is in its pool")?;
+                        let is_final = worker.is_retired && self.tombstones.contains(id);
+                        require(is_final, "a scale_in follows its worker's retiring and tombstone")?;
+                    }
+                    self.tombstones.insert(id.clone());
+                }
+                PoolChange::Configured { .. }
+                | PoolChange::RollStarted {}
+                | PoolChange::MachineBooted { .. }
+                | PoolChange::SuccessorChosen { .. }
+                | PoolChange::GroupBackedOff { .. } => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn check_worker(&mut self, event: &WorkerEvent) -> Result<(), &'static str> {
+        if matches!(event.change, WorkerChange::Registered { .. } | WorkerChange::Uncordoned { .. }) {
+            require(!self.tombstones.contains(&event.worker), "a machine that was scaled in never returns")?;
+        }
+        if let WorkerChange::Registered { epoch, .. } = event.change {
+            let worker = Worker {
+                uid: event.uid,
+                epoch,
+                capacity: Resources::default(),
+                is_open: true,
+                is_ready: false,
+                is_retired: false,
+                is_held_by_operator: false,
+                pool: event.pool.clone(),
+                bindings: HashMap::new(),
+                allocated: Resources::default(),
+                spared: HashSet::new(),
+                warm: Resources::default(),
+                may_hold_warm: false,
+                is_lost: false,
+            };
+            return require(
+                self.workers.insert(event.worker.clone(), worker).is_none(),
+                "an id names one worker",
+            );
+        }
+        let worker = self.workers.get_mut(&event.worker).filter(|worker| worker.uid == event.uid);
+        let worker = worker.ok_or("a worker's events lie between its registration and its deletion")?;
+        match &event.change {
+            WorkerChange::Described { agent } => worker.capacity = agent.capacity,
+            WorkerChange::Ready {} => {
+                worker.is_ready = true;
+                worker.is_lost = false;
+            }
+            WorkerChange::NotReady {} => worker.is_ready = false,
+            WorkerChange::Lost {} => {
+                worker.is_ready = false;
+                worker.is_lost = true;
+            }
+            WorkerChange::WarmShared { shares, .. } => {
+                worker.warm = WarmShare::room(shares);
+                if !shares.is_empty() {
+                    require(
+                        worker.is_open && worker.is_ready,
+                        "only a ready, active worker keeps sandboxes warm",
+                    )?;
+                    worker.may_hold_warm = true;
+                    worker.check_room()?;
+                }
+            }
+            WorkerChange::WarmCleared {} => {
+                require(worker.warm.slots == 0, "a worker is cleared only once its shares are withdrawn")?;
+                worker.may_hold_warm = false;
+            }
+            &WorkerChange::Cordoned { by, .. } | &WorkerChange::Uncordoned { by, .. } => {
+                let is_allowed = by == Owner::Operator || !worker.is_held_by_operator;
+                require(is_allowed, "the planner leaves an operator's cordon alone")?;
+                worker.is_open = matches!(event.change, WorkerChange::Uncordoned { .. });
+                worker.is_retired = false;
+                worker.is_held_by_operator = by == Owner::Operator && !worker.is_open;
+            }
+            WorkerChange::Draining { .. } => {
+                worker.is_open = false;
+                worker.is_held_by_operator = true;
+            }
+            WorkerChange::StraySpared { stray } => drop(worker.spared.insert(stray.uid.into())),
+            WorkerChange::StopsSettled { uids } => uids.iter().for_each(|uid| _ = worker.spared.remove(uid)),
+            WorkerChange::Deleting { .. } => worker.is_open = false,
+            WorkerChange::Tombstoned {} => {
+                worker.check_is_cold()?;
+                self.tombstones.insert(event.worker.clone());
+            }
+            &WorkerChange::EpochRaised { epoch } => {
+                require(epoch > worker.epoch, "an epoch only rises")?;
+                worker.epoch = epoch;
+            }
+            &WorkerChange::EpochObserved { epoch } => {
+                require(epoch <= worker.epoch, "the observed epoch never passes the epoch")?;
+                let is_clear = worker.bindings.values().all(|&(bound_in, _)| bound_in >= epoch);
+                require(is_clear, "an epoch is observed only when no earlier binding is left")?;
+            }
+            WorkerChange::Retired {} => {
+                require(
+                    worker.bindings.is_empty() && !worker.is_open,
+                    "only an empty, cordoned worker retires",
+                )?;
+                worker.check_is_cold()?;
+                worker.is_retired = true;
+            }
+            WorkerChange::Deleted {} => {
+                require(worker.bindings.is_empty(), "only an empty worker is deleted")?;
+                self.workers.remove(&event.worker);
+            }
+            WorkerChange::Registered { .. }
+            | WorkerChange::Relabelled { .. }
+            | WorkerChange::SetAside { .. }
+            | WorkerChange::Reinstated {}
+            | WorkerChange::StrayFound { .. }
+            | WorkerChange::Unverified {}
+            | WorkerChange::Verified {} => {}
+        }
+        Ok(())
+    }
+
+    fn check_sandbox(&mut self, event: &SandboxEvent) -> Result<(), &'static str> {
+        if let SandboxChange::Claimed { .. } = event.change {
+            let sandbox = Sandbox { uid: event.uid, version: event.version, worker: None };
+            return require(
+                self.sandboxes.insert(event.key(), sandbox).is_none(),
+                "an id names one live sandbox",
+            );
+        }
+        let sandbox = self.sandboxes.get_mut(&event.key()).filter(|sandbox| sandbox.uid == event.uid);
+        let sandbox = sandbox.ok_or("a sandbox's events lie between its claim and its end")?;
+        let rise = event.version.saturating_sub(sandbox.version);
+        let may_leap = matches!(event.change, SandboxChange::LeaseAdopted { .. });
+        require(rise == 1 || (rise > 1 && may_leap), "a sandbox's version rises by one")?;
+        sandbox.version = event.version;
+        let worker = event.worker.as_ref().and_then(|id| self.workers.get_mut(id));
+
+        if let SandboxChange::Bound { epoch, size, .. } = event.change {
+            require(sandbox.worker.is_none(), "a sandbox is bound to at most one worker")?;
+            let is_adopted = worker.as_ref().is_some_and(|worker| worker.spared.contains(&event.uid));
+            let worker = worker.filter(|worker| is_adopted || worker.is_open && worker.is_ready);
+            let worker = worker.ok_or("only a ready, active worker is given a sandbox")?;
+            require(epoch == worker.epoch, "a binding is stamped with its worker's epoch")?;
+            worker.allocated = worker.allocated + size;
+            if !worker.spared.remove(&event.uid) {
+                worker.check_room()?;
+            }
+            worker.bindings.insert(event.uid, (epoch, size));
+            sandbox.worker.clone_from(&event.worker);
+            return Ok(());
+        }
+        require(event.worker == sandbox.worker, "an event names the worker that its sandbox is bound to")?;
+        let suits_its_phase = match event.change {
+            SandboxChange::Claimed { .. } | SandboxChange::Waiting { .. } | SandboxChange::Bound { .. } => {
+                worker.is_none()
+            }
+            SandboxChange::Delayed { .. }
+            | SandboxChange::Started { .. }
+            | SandboxChange::Renewed { .. }
+            | SandboxChange::Paused { .. }
+            | SandboxChange::Resumed { .. }
+            | SandboxChange::LeaseConfirmed { .. }
+            | SandboxChange::LeaseAdopted { .. }
+            | SandboxChange::Strained { .. }
+            | SandboxChange::Requeued { .. } => worker.is_some(),
+            SandboxChange::Crashed(_) | SandboxChange::Ended(_) => true,
+        };
+        require(suits_its_phase, "only a pending claim waits, and only a bound one runs")?;
+        let is_over = event.change.ending().is_some();
+        if is_over || matches!(event.change, SandboxChange::Requeued { .. }) {
+            sandbox.worker = None;
+            if let Some(worker) = worker
+                && let Some((_, size)) = worker.bindings.remove(&event.uid)
+            {
+                worker.allocated = worker.allocated - size;
+            }
+        }
+        if is_over {
+            self.sandboxes.remove(&event.key());
+        }
+        Ok(())
+    }
+}

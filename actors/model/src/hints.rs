@@ -1,0 +1,24 @@
+//! What the Workers and Sandboxes need to know of the Region's state.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use sandfleet_events::agent::Tenancy;
+use sandfleet_events::{SandboxUid, TenantId};
+
+use crate::state::deletions::Deletions;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Hints {
+    pub(crate) deletions: Deletions,
+    /// Those that were held when this term began.
+    pub(crate) held_claims: Arc<[SandboxUid]>,
+    /// Those whose tokens are all held back.
+    pub(crate) locked_out: Arc<BTreeSet<TenantId>>,
+}
+
+impl Hints {
+    pub(crate) fn tenancy_of(&self, tenant: &TenantId) -> Tenancy {
+        Tenancy::new(tenant.clone(), self.deletions.get(tenant).map(|deletion| deletion.at))
+    }
+}

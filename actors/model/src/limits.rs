@@ -1,0 +1,6 @@
+//! Bounds that more than one part relies on.
+
+/// No version or index is higher, so none can overflow.
+pub(crate) const MAX_VERSION: u64 = 1 << 53;
+/// One party's requests that a lane takes at once. Past it, the answer is `overloaded`.
+pub const MAX_REQUESTS: usize = 8192;

@@ -1,0 +1,9 @@
+//! The record of each sandbox, worker and pool, and how events change it.
+
+#![warn(clippy::wildcard_enum_match_arm)]
+
+pub(crate) mod lease;
+pub(crate) mod pool;
+pub(crate) mod sandbox;
+mod stored;
+pub(crate) mod worker;

@@ -1,0 +1,141 @@
+//! What callers, agents and executors ask for.
+
+use std::time::Duration;
+
+use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
+use sandfleet_events::executor::Inventory;
+use sandfleet_events::{
+    ApiError, Approval, Digest, Encoding, Join, LeaseRequest, SandboxKey, Template, TemplateKey, TenantId,
+    Timestamp, Token, TokenId, WorkerUpdate,
+};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use crate::records::sandbox::Receipt;
+
+/// Whose request it is. The default is sandfleet's own.
+#[derive(Clone, Debug, Default)]
+pub struct Caller {
+    pub token: Option<TokenId>,
+    /// It may claim while `reject_claims` is set.
+    pub is_admin: bool,
+}
+
+/// The way back to a caller. It holds the caller's place in its lane until it is used or dropped.
+pub struct Reply<T> {
+    pub caller: Caller,
+    answer: oneshot::Sender<Result<T, ApiError>>,
+    _pass: OwnedSemaphorePermit,
+}
+
+impl<T> Reply<T> {
+    pub fn new(caller: Caller, pass: OwnedSemaphorePermit) -> (Self, oneshot::Receiver<Result<T, ApiError>>) {
+        let (answer, answered) = oneshot::channel();
+        (Self { caller, answer, _pass: pass }, answered)
+    }
+
+    pub(super) fn send(self, answer: Result<T, ApiError>) {
+        // A caller that hung up needs no answer.
+        let _ = self.answer.send(answer);
+    }
+}
+
+/// What a caller asks of a sandbox. It follows the claim from actor to actor, and only the holder answers.
+pub struct Request {
+    pub key: SandboxKey,
+    pub action: Action,
+    pub reply: Reply<Receipt>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    Release,
+    /// The Worker sets `not_after` to its drain deadline, so that no new lease promises more.
+    Change {
+        change: LeaseChange,
+        not_after: Option<Timestamp>,
+    },
+}
+
+/// Each gives a bound sandbox a new lease, which its worker must confirm.
+#[derive(Clone, Copy, Debug)]
+pub enum LeaseChange {
+    Renew(LeaseRequest),
+    Pause,
+    /// The default is the ttl that the sandbox was claimed with.
+    Resume(LeaseRequest),
+}
+
+/// Each acts only if its `uid` and `version`, where given, are the record's.
+#[derive(Clone, Debug)]
+pub enum Operation {
+    Update(Box<WorkerUpdate>),
+    Cordon { uid: Option<String> },
+    Uncordon { uid: Option<String> },
+    Drain { uid: Option<String>, within: Option<Duration> },
+    Delete { uid: Option<String>, version: Option<u64> },
+}
+
+/// New values, by the name of the setting.
+pub type Changes = serde_json::Map<String, serde_json::Value>;
+
+/// Each `cas`, if it is given, must be the present `modify_index`.
+pub enum Control {
+    ConfigureScheduler {
+        changes: Changes,
+        cas: Option<u64>,
+    },
+    ConfigureAutopilot {
+        changes: Changes,
+        cas: Option<u64>,
+    },
+    ConfigureTenant {
+        tenant: TenantId,
+        changes: Changes,
+        cas: Option<u64>,
+    },
+    DeleteTenant(TenantId),
+    CreateToken {
+        token: Token,
+        digest: Digest,
+    },
+    RevokeToken(TokenId),
+    /// Lets through what a restore has held back.
+    Approve(Approval),
+    /// It replaces any of the same name and tenant.
+    SaveTemplate(Template),
+    DeleteTemplate(TemplateKey),
+    Join {
+        with: TokenId,
+        join: Join,
+    },
+    NotePeerRemoved {
+        peer: String,
+        reason: String,
+    },
+}
+
+/// An inventory, as its stream has it.
+pub struct Reported {
+    pub inventory: Inventory,
+    /// Its place in the stream. It may arrive twice, and after a later one.
+    pub sequence: u64,
+    pub at: Timestamp,
+}
+
+/// A message from an agent.
+pub enum Signal {
+    Heartbeat { heartbeat: Box<Heartbeat>, encoding: Encoding, heard_at: Timestamp },
+    EpochBump { bump: EpochBump, reply: Reply<()> },
+    Reports(Reports),
+}
+
+impl Signal {
+    /// Its name in the count of dropped messages.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Heartbeat { .. } => "heartbeats",
+            Self::EpochBump { .. } => "epochs",
+            Self::Reports(_) => "reports",
+        }
+    }
+}

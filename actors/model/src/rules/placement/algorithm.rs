@@ -1,0 +1,58 @@
+//! Which of the workers with room is given a claim.
+
+use sandfleet_events::{Algorithm, Timestamp, WorkerUid};
+
+use super::fit_tree::End;
+use super::index::amounts;
+use super::members::{By, Members};
+use crate::records::sandbox::SandboxRecord;
+
+/// A worker that is held for long keeps this part of a machine free for other long leases.
+const KEPT_FOR_LONG_LEASES: u32 = 10;
+
+impl Members {
+    /// `deadline` is when the claim's lease would end.
+    pub(super) fn choose(
+        &mut self,
+        algorithm: Algorithm,
+        claim: &SandboxRecord,
+        deadline: Timestamp,
+        now: Timestamp,
+    ) -> Option<WorkerUid> {
+        let need = amounts(claim.spec.size());
+        let chosen = match algorithm {
+            Algorithm::Binpack => self.find(By::Room, End::First, claim, need).map(|member| member.uid),
+            Algorithm::Spread => self.find(By::Room, End::Last, claim, need).map(|member| member.uid),
+            _ => self.choose_by_lease(claim, deadline, now),
+        };
+        // Each new lease on an outdated machine would hold its replacement up.
+        chosen.or_else(|| self.find(By::RoomOfOutdated, End::First, claim, need).map(|member| member.uid))
+    }
+
+    /// A machine is paid for up to its horizon, so a claim should move a horizon as little as it can.
+    fn choose_by_lease(
+        &mut self,
+        claim: &SandboxRecord,
+        deadline: Timestamp,
+        now: Timestamp,
+    ) -> Option<WorkerUid> {
+        let (ttl, need, mean) = (deadline.since(now), amounts(claim.spec.size()), self.mean_capacity());
+        let with_margin = (
+            need.0.saturating_add(mean.cpu_millis / KEPT_FOR_LONG_LEASES),
+            need.1.saturating_add(mean.memory_mib / KEPT_FOR_LONG_LEASES),
+        );
+        let mut find =
+            |by, end, need| self.find(by, end, claim, need).map(|member| (member.uid, member.horizon()));
+
+        let fullest = find(By::Room, End::First, need)?;
+        let outlasting = By::Horizon(deadline..=deadline + ttl);
+        let outlasting_by_far = By::Horizon(deadline + ttl..=Timestamp::MAX);
+        let chosen = find(outlasting, End::First, need)
+            .or_else(|| find(outlasting_by_far, End::First, with_margin))
+            // Among like leases, filling one worker at a time lets the others empty.
+            .or_else(|| (now + ttl / 2..deadline).contains(&fullest.1).then_some(fullest))
+            .or_else(|| find(By::Horizon(now..=deadline), End::Last, need))
+            .or_else(|| find(By::Horizon(Timestamp::MIN..=now), End::First, need));
+        Some(chosen.unwrap_or(fullest).0)
+    }
+}

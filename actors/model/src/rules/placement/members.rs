@@ -1,0 +1,244 @@
+//! A pool's workers, and the room that is reserved on them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use sandfleet_events::{Labels, PoolSettings, Resources, SandboxUid, Timestamp, WorkerUid};
+
+use super::fit_tree::{Amounts, End};
+use super::index::{ANY_TIME, Index, NO_TIME, amounts};
+use crate::maps::{SandboxMap, WorkerMap};
+use crate::records::sandbox::SandboxRecord;
+use crate::rules::commands::notices::{Availability, Reservation};
+use crate::rules::load::Load;
+
+#[derive(Default)]
+pub(crate) struct Members {
+    by_uid: WorkerMap<Member>,
+    /// Each claim that has been offered or bound.
+    pub(crate) reservations: SandboxMap<Reservation>,
+    /// All but the last hold only workers that take claims. An outdated one is not in the first two.
+    by_room: Index,
+    by_horizon: Index,
+    outdated_by_room: Index,
+    by_capacity: Index,
+    all_by_capacity: Index,
+    /// Those that hold something, by the lowest priority among it.
+    pub(crate) by_lowest_priority: BTreeSet<(u32, WorkerUid)>,
+    /// Those whose machines await their replacement.
+    outdated: BTreeSet<WorkerUid>,
+    /// What all the reservations take.
+    pub load: Load,
+    total_capacity: Load,
+}
+
+pub(crate) struct Member {
+    pub uid: WorkerUid,
+    pub availability: Availability,
+    /// Its capacity within the pool's caps.
+    pub(crate) usable: Resources,
+    pub reserved: Resources,
+    deadlines: BTreeSet<(Timestamp, SandboxUid)>,
+    /// How many of its reservations have each priority.
+    priorities: BTreeMap<u32, u32>,
+    /// When it joined, changed its state, or last lost a sandbox.
+    pub quiet_since: Timestamp,
+}
+
+/// What workers are searched by.
+pub(crate) enum By {
+    Room,
+    RoomOfOutdated,
+    /// The horizon, if it is within these times, and then the room.
+    Horizon(RangeInclusive<Timestamp>),
+    /// The room that they would have if they were empty.
+    Capacity,
+    /// Likewise, whether or not they take claims now.
+    CapacityOfAll,
+}
+
+impl Member {
+    pub(crate) fn sandboxes(&self) -> impl Iterator<Item = SandboxUid> {
+        self.deadlines.iter().map(|&(_, sandbox)| sandbox)
+    }
+
+    fn lowest_priority(&self) -> Option<(u32, WorkerUid)> {
+        self.priorities.first_key_value().map(|(&priority, _)| (priority, self.uid))
+    }
+
+    pub fn room(&self) -> Resources {
+        self.usable - self.reserved
+    }
+
+    /// When its last lease ends. The earliest time of all, if it is empty.
+    pub fn horizon(&self) -> Timestamp {
+        self.deadlines.last().map_or(Timestamp::MIN, |&(deadline, _)| deadline)
+    }
+}
+
+impl Members {
+    pub fn get(&self, uid: WorkerUid) -> Option<&Member> {
+        self.by_uid.get(&uid)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Member> {
+        self.by_uid.values()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_uid.is_empty()
+    }
+
+    pub(crate) fn has_reservations(&self) -> bool {
+        !self.reservations.is_empty()
+    }
+
+    pub(crate) fn any_takes_claims(&self) -> bool {
+        !self.by_capacity.is_empty()
+    }
+
+    pub(crate) fn mean_capacity(&self) -> Resources {
+        self.total_capacity.shared_by(self.by_uid.len())
+    }
+
+    pub(crate) fn worker_of(&self, sandbox: SandboxUid) -> Option<WorkerUid> {
+        self.reservations.get(&sandbox).map(|reservation| reservation.worker)
+    }
+
+    /// Adds a worker, or changes what is known of it.
+    pub(crate) fn set(
+        &mut self,
+        uid: WorkerUid,
+        availability: Availability,
+        caps: &PoolSettings,
+        now: Timestamp,
+    ) {
+        let before = self.remove(uid);
+        let is_same_state = |member: &&Member| member.availability.state == availability.state;
+        let quiet_since = before.as_ref().filter(is_same_state).map_or(now, |member| member.quiet_since);
+        let (reserved, deadlines, priorities) =
+            before.map(|member| (member.reserved, member.deadlines, member.priorities)).unwrap_or_default();
+        let usable = caps.usable(availability.capacity);
+        let member = Member { uid, availability, usable, reserved, deadlines, priorities, quiet_since };
+        self.by_lowest_priority.extend(member.lowest_priority());
+        let labels = &member.availability.labels;
+        if member.availability.takes_claims {
+            if self.outdated.contains(&uid) {
+                self.outdated_by_room.insert(uid, labels.clone(), NO_TIME, member.room());
+            } else {
+                self.by_room.insert(uid, labels.clone(), NO_TIME, member.room());
+                self.by_horizon.insert(uid, labels.clone(), member.horizon(), member.room());
+            }
+            self.by_capacity.insert(uid, labels.clone(), NO_TIME, usable);
+        }
+        self.all_by_capacity.insert(uid, labels.clone(), NO_TIME, usable);
+        self.total_capacity = self.total_capacity + usable.into();
+        self.by_uid.insert(uid, member);
+    }
+
+    pub(crate) fn set_outdated(
+        &mut self,
+        outdated: BTreeSet<WorkerUid>,
+        caps: &PoolSettings,
+        now: Timestamp,
+    ) {
+        let before = std::mem::replace(&mut self.outdated, outdated);
+        for uid in before.symmetric_difference(&self.outdated).copied().collect::<Vec<_>>() {
+            if let Some(member) = self.get(uid) {
+                self.set(uid, member.availability.clone(), caps, now);
+            }
+        }
+    }
+
+    pub(crate) fn remove(&mut self, uid: WorkerUid) -> Option<Member> {
+        let member = self.by_uid.remove(&uid)?;
+        for index in [
+            &mut self.by_room,
+            &mut self.by_horizon,
+            &mut self.outdated_by_room,
+            &mut self.by_capacity,
+            &mut self.all_by_capacity,
+        ] {
+            index.remove(uid);
+        }
+        member.lowest_priority().map(|entry| self.by_lowest_priority.remove(&entry));
+        self.total_capacity = self.total_capacity - member.usable.into();
+        Some(member)
+    }
+
+    /// All of them are on `worker`, which then moves in the indexes once.
+    pub(crate) fn reserve(&mut self, worker: WorkerUid, sandboxes: &[(SandboxUid, Reservation)]) {
+        for &(sandbox, reservation) in sandboxes {
+            self.reservations.insert(sandbox, reservation);
+            self.load = self.load + reservation.size.into();
+        }
+        self.change(worker, |member| {
+            for &(sandbox, reservation) in sandboxes {
+                member.reserved = member.reserved + reservation.size;
+                member.deadlines.insert((reservation.deadline, sandbox));
+                *member.priorities.entry(reservation.priority).or_default() += 1;
+            }
+        });
+    }
+
+    pub(crate) fn unreserve(&mut self, sandbox: SandboxUid, now: Timestamp) -> Option<Reservation> {
+        let reservation = self.reservations.remove(&sandbox)?;
+        self.load = self.load - reservation.size.into();
+        self.change(reservation.worker, |member| {
+            member.reserved = member.reserved - reservation.size;
+            member.quiet_since = now;
+            member.deadlines.remove(&(reservation.deadline, sandbox));
+            match member.priorities.get_mut(&reservation.priority) {
+                Some(count @ 2..) => *count -= 1,
+                _ => drop(member.priorities.remove(&reservation.priority)),
+            }
+        });
+        Some(reservation)
+    }
+
+    pub(crate) fn move_deadline(&mut self, sandbox: SandboxUid, deadline: Timestamp) {
+        let Some(reservation) = self.reservations.get_mut(&sandbox) else { return };
+        let (worker, before) = (reservation.worker, std::mem::replace(&mut reservation.deadline, deadline));
+        self.change(worker, |member| {
+            member.deadlines.remove(&(before, sandbox));
+            member.deadlines.insert((deadline, sandbox));
+        });
+    }
+
+    fn change(&mut self, worker: WorkerUid, change: impl FnOnce(&mut Member)) {
+        if let Some(member) = self.by_uid.get_mut(&worker) {
+            let lowest = member.lowest_priority();
+            change(member);
+            if lowest != member.lowest_priority() {
+                lowest.map(|entry| self.by_lowest_priority.remove(&entry));
+                self.by_lowest_priority.extend(member.lowest_priority());
+            }
+            self.by_room.update(worker, NO_TIME, member.room());
+            self.outdated_by_room.update(worker, NO_TIME, member.room());
+            self.by_horizon.update(worker, member.horizon(), member.room());
+        }
+    }
+
+    /// The first or last worker that has the labels that the claim requires, has `need`, and has not failed to start it.
+    pub(crate) fn find(&mut self, by: By, end: End, claim: &SandboxRecord, need: Amounts) -> Option<&Member> {
+        let (index, times) = match by {
+            By::Room => (&mut self.by_room, ANY_TIME),
+            By::RoomOfOutdated => (&mut self.outdated_by_room, ANY_TIME),
+            By::Horizon(times) => (&mut self.by_horizon, times),
+            By::Capacity => (&mut self.by_capacity, ANY_TIME),
+            By::CapacityOfAll => (&mut self.all_by_capacity, ANY_TIME),
+        };
+        let is_untried =
+            |uid| claim.failed_starts.is_empty() || !claim.has_failed_on(&self.by_uid[&uid].availability.id);
+        index.find(times, end, need, &claim.spec.required_labels(), is_untried).map(|uid| &self.by_uid[&uid])
+    }
+
+    /// Whether any worker that takes claims has these labels.
+    pub(crate) fn any_has(&mut self, labels: &Labels) -> bool {
+        self.by_capacity.find(ANY_TIME, End::First, (0, 0), labels, |_| true).is_some()
+    }
+
+    pub(crate) fn any_holds(&mut self, by: By, claim: &SandboxRecord) -> bool {
+        self.find(by, End::First, claim, amounts(claim.spec.size())).is_some()
+    }
+}

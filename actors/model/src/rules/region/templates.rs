@@ -1,0 +1,108 @@
+//! Which templates may be saved, and what a claim's template stands for.
+
+use std::sync::Arc;
+
+use sandfleet_events::{
+    ApiError, ErrorCode, OperatorChange, Template, TemplateSettings, TenantId, TenantLimits, ValidClaim,
+};
+
+use crate::records::sandbox::SandboxRecord;
+use crate::state::controls::Controls;
+use crate::view::View;
+
+/// Each for one owner, and then for the region. The shared templates count as one owner's.
+const MAX_TEMPLATES: [usize; 2] = [2000, 50_000];
+/// A worker's shares are one event and one order, which this keeps small.
+const MAX_WARM_TEMPLATES: [usize; 2] = [32, 256];
+
+pub(super) fn save_template(controls: &Controls, template: Template) -> Result<OperatorChange, ApiError> {
+    template.check()?;
+    let is_another =
+        |other: &&Arc<Template>| (&other.name, &other.tenant) != (&template.name, &template.tenant);
+    check_count(
+        controls.templates.iter().filter(is_another),
+        &template,
+        MAX_TEMPLATES,
+        "templates: delete one",
+    )?;
+    if template.settings.warm > 0 {
+        let others = || controls.templates.warm().filter(is_another);
+        check_count(others(), &template, MAX_WARM_TEMPLATES, "warm templates: set warm to 0 in one")?;
+        if let Some((tenant, limits)) =
+            template.tenant.as_ref().and_then(|id| controls.tenants.get_key_value(id))
+        {
+            let own = others().filter(|other| other.tenant == template.tenant).map(|other| &other.settings);
+            check_warm_limits(tenant, &limits.settings, &template.settings, own.collect())?;
+        }
+    }
+    Ok(OperatorChange::TemplateSaved { template: Arc::new(template) })
+}
+
+fn check_count<'a>(
+    others: impl Iterator<Item = &'a Arc<Template>>,
+    template: &Template,
+    [most_owned, most]: [usize; 2],
+    what_and_fix: &str,
+) -> Result<(), ApiError> {
+    let (owned, all) = others
+        .fold((0, 0), |(owned, all), other| (owned + usize::from(other.tenant == template.tenant), all + 1));
+    let message = match &template.tenant {
+        Some(tenant) if owned >= most_owned => format!("tenant {tenant} has {most_owned} {what_and_fix}"),
+        None if owned >= most_owned => format!("there are {most_owned} shared {what_and_fix}"),
+        _ if all >= most => format!("the region has {most} {what_and_fix}"),
+        _ => return Ok(()),
+    };
+    Err(ApiError::new(ErrorCode::Quota, message))
+}
+
+/// Warm sandboxes cost machines, so a tenant keeps no more of them than it could claim.
+fn check_warm_limits(
+    tenant: &TenantId,
+    limits: &TenantLimits,
+    new: &TemplateSettings,
+    others: Vec<&TemplateSettings>,
+) -> Result<(), ApiError> {
+    if limits.pools.as_ref().is_some_and(|pools| !pools.contains(&new.warm_pool)) {
+        let message =
+            format!("warm_pool: tenant {tenant} may not use {}: name one of its pools", new.warm_pool);
+        return Err(ApiError::new(ErrorCode::Forbidden, message));
+    }
+    let total = |amount: fn(&TemplateSettings) -> u32| -> u64 {
+        others
+            .iter()
+            .chain([&new])
+            .map(|settings| u64::from(settings.warm) * u64::from(amount(settings)))
+            .sum()
+    };
+    for (name, most, wanted) in [
+        ("sandboxes", limits.max_sandboxes, total(|_| 1)),
+        ("cpu_millis", limits.max_cpu_millis, total(|settings| settings.cpu_millis)),
+        ("memory_mib", limits.max_memory_mib, total(|settings| settings.memory_mib)),
+    ] {
+        if let Some(most) = most.filter(|&most| wanted > most) {
+            let message = format!(
+                "warm: tenant {tenant} would keep {wanted} {name} warm, and may have {most}: \
+                 keep fewer, or have max_{name} raised"
+            );
+            return Err(ApiError::new(ErrorCode::Quota, message));
+        }
+    }
+    Ok(())
+}
+
+/// A claim for an id that is taken goes by what its template stood for then, so a repeat stays a repeat.
+pub(super) fn pin_as_before(claim: &mut ValidClaim, existing: &SandboxRecord) {
+    let is_to_be_pinned = claim.spec.template.is_some() && claim.spec.pin.is_none();
+    if let Some(pin) = existing.spec.pin.as_deref().filter(|_| is_to_be_pinned) {
+        // What does not suit these sizes is another body, and is refused as that.
+        let _ = claim.start_from(*pin, existing.spec.size());
+    }
+}
+
+pub(super) fn pin(claim: &mut ValidClaim, tenant: &TenantId, view: &View) -> Result<(), ApiError> {
+    let Some(name) = claim.spec.template.as_ref().filter(|_| claim.spec.pin.is_none()) else { return Ok(()) };
+    let template = view
+        .template(tenant, name)
+        .map_err(|error| ApiError::invalid(format!("template: {}", error.message)))?;
+    claim.start_from(template.pin(), template.settings.size())
+}

@@ -1,0 +1,170 @@
+//! Takes a Worker's commands, and passes each to its rule.
+
+use std::sync::Arc;
+
+use sandfleet_events::{SandboxEvent, SandboxState, SandboxUid, Timestamp};
+
+use super::memory::Memory;
+use super::step::Step;
+use crate::records::sandbox::SandboxRecord;
+use crate::records::worker::WorkerRecord;
+use crate::rules::commands::actors::{PlannerCommand, RegionCommand, SandboxCommand, WorkerCommand};
+use crate::rules::commands::output::{Output, WorkerTell};
+use crate::rules::commands::requests::{Action, Request, Signal};
+use crate::settings::Settings;
+
+pub struct WorkerDecider {
+    record: WorkerRecord,
+    memory: Memory,
+    next_wake: Option<Timestamp>,
+}
+
+impl WorkerDecider {
+    /// `bound` are the worker's sandboxes.
+    pub fn new(
+        record: WorkerRecord,
+        bound: &[Arc<SandboxRecord>],
+        settings: &Settings,
+        now: Timestamp,
+    ) -> Self {
+        let mut memory = Memory::new(now);
+        for sandbox in bound.iter().filter(|sandbox| sandbox.state() == SandboxState::Starting) {
+            memory.prepare_start(sandbox, settings);
+        }
+        Self { record, memory, next_wake: None }
+    }
+
+    pub fn record(&self) -> &WorkerRecord {
+        &self.record
+    }
+
+    pub fn next_wake(&self) -> Option<Timestamp> {
+        self.next_wake
+    }
+
+    /// Takes up what the last leader left.
+    pub fn begin(&mut self, settings: &Settings, now: Timestamp) -> Output<WorkerTell> {
+        self.step(settings, now, |step| {
+            step.resume_orders();
+            if !step.worker.warm.shares.is_empty() {
+                step.tell_planner_the_shares();
+            }
+            step.settle();
+        })
+    }
+
+    pub fn decide(
+        &mut self,
+        command: WorkerCommand,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> Output<WorkerTell> {
+        self.step(settings, now, |step| step.decide(command))
+    }
+
+    /// The timer was set for `due`.
+    pub fn wake(&mut self, due: Timestamp, settings: &Settings, now: Timestamp) -> Output<WorkerTell> {
+        self.step(settings, now, |step| step.wake(due))
+    }
+
+    fn step(
+        &mut self,
+        settings: &Settings,
+        now: Timestamp,
+        rule: impl FnOnce(&mut Step<'_>),
+    ) -> Output<WorkerTell> {
+        let mut step = Step::new(&mut self.record, &mut self.memory, settings, now);
+        rule(&mut step);
+        self.next_wake = step.next_wake();
+        Output { batch: step.batch, tells: step.tells }
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn decide(&mut self, command: WorkerCommand) {
+        match command {
+            WorkerCommand::Bind(claim) => self.bind(claim),
+            WorkerCommand::Preempt { claim, victims } => self.preempt(claim, victims),
+            WorkerCommand::Request(uid, request) => self.pass_on(uid, request),
+            WorkerCommand::Missed(request) => self.hand_back(request),
+            WorkerCommand::Changed { event, requeued } => self.follow(&event, requeued),
+            WorkerCommand::Adopt(adoption) => self.adopt(*adoption),
+            WorkerCommand::Disown(stray) => self.disown(stray),
+            WorkerCommand::GiveUp => self.give_up(),
+            WorkerCommand::Direct(directive) => self.obey(directive),
+            WorkerCommand::KeepWarm(_) if self.memory.is_deleted => {}
+            WorkerCommand::KeepWarm(shares) => self.keep_warm(shares),
+            WorkerCommand::Operate(operation, reply) => self.operate(operation, reply),
+            WorkerCommand::Signal(signal, pass) if self.is_being_replaced_or_deleted(&signal) => {
+                let worker = self.worker.id.clone();
+                self.defer(RegionCommand::Signal { worker, signal, pass });
+            }
+            WorkerCommand::Signal(Signal::Heartbeat { heartbeat, encoding, heard_at }, _) => {
+                self.hear(*heartbeat, encoding, heard_at);
+            }
+            WorkerCommand::Signal(Signal::EpochBump { bump, reply }, _) => {
+                self.bump_epoch(&bump);
+                self.batch.reply(reply, Ok(()));
+            }
+            WorkerCommand::Signal(Signal::Reports(reports), _) => self.read_reports(reports),
+        }
+        self.settle();
+    }
+
+    pub(super) fn wake(&mut self, due: Timestamp) {
+        if !self.memory.is_deleted {
+            self.check_silence(due);
+            self.reinstate_when_due();
+            self.resend_when_due();
+            self.set_aside_if_unanswering();
+        }
+        self.settle();
+    }
+
+    fn next_wake(&self) -> Option<Timestamp> {
+        let drain_deadline = self.worker.drain_deadline.filter(|&deadline| deadline > self.now);
+        let times = [
+            self.next_silence_check(),
+            self.worker.set_aside_until,
+            drain_deadline,
+            self.memory.resending.due,
+        ];
+        times.into_iter().flatten().min().filter(|_| !self.memory.is_deleted)
+    }
+
+    fn pass_on(&mut self, uid: SandboxUid, mut request: Request) {
+        if !self.worker.bindings.contains_key(&uid) {
+            return self.hand_back(request);
+        }
+        if let Action::Change { not_after, .. } = &mut request.action {
+            // Past the deadline, the eviction must be ahead of the renewal in the Sandbox's mailbox.
+            self.settle_drain();
+            *not_after = self.worker.drain_deadline;
+        }
+        self.tells.push(WorkerTell::Sandbox(uid, SandboxCommand::Request(request)));
+    }
+
+    /// The claim has ended or gone back to the Planner. Once that is committed, the Region knows which.
+    fn hand_back(&mut self, request: Request) {
+        self.tell_planner(PlannerCommand::Missed(request));
+    }
+
+    fn follow(&mut self, event: &SandboxEvent, requeued: Option<Box<SandboxRecord>>) {
+        let did_fail_starts = self.worker.times_set_aside > 0;
+        self.worker.apply_sandbox(event);
+        self.has_availability_changed |= did_fail_starts && self.worker.times_set_aside == 0;
+        self.order_what_follows_from(event);
+        if let Some(allocation) = self.worker.bindings.get(&event.uid) {
+            if allocation.lease.ordered == event.version {
+                self.tell_planner(PlannerCommand::Leased(event.uid, allocation.lease.deadline));
+            }
+            return;
+        }
+        self.memory.evicting.remove(&event.uid);
+        self.tells.push(WorkerTell::Forget(event.uid));
+        // The Planner must not fill the freed room if this failure sets the worker aside.
+        self.set_aside_if_failing();
+        self.tell_planner_if_changed();
+        self.tell_planner(requeued.map_or(PlannerCommand::Freed(event.uid), PlannerCommand::Returned));
+    }
+}

@@ -1,0 +1,136 @@
+//! Orders follow from the state, and are sent again until a report echoes their version.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandfleet_events::agent::Order;
+use sandfleet_events::{SandboxChange, SandboxEvent, SandboxUid, WorkerChange};
+
+use super::memory::{Memory, PendingStart, Resending};
+use super::step::Step;
+use crate::keys::env::LOCKED_ENV;
+use crate::records::lease::LeasePhase;
+use crate::records::sandbox::SandboxRecord;
+use crate::records::worker::Liveness;
+use crate::settings::Settings;
+
+const FIRST_RESEND: Duration = Duration::from_millis(500);
+const LATER_RESEND: Duration = Duration::from_secs(2);
+/// Bounds a round of resending. The rest get their turn as these are confirmed.
+const MAX_RESENT: usize = 4096;
+/// This long after a lease and `max_outage`, the agent has ended the sandbox alone, and `stop` is not sent again.
+const STOP_TIMEOUT: Duration = Duration::from_mins(1);
+
+impl Memory {
+    /// An agent limits memory by `memory_max_mib` if the order has it.
+    pub(super) fn prepare_start(&mut self, sandbox: &SandboxRecord, settings: &Settings) {
+        let mut spec = Arc::clone(&sandbox.spec);
+        if !spec.env.is_empty() {
+            // With no `start`, its agent says whether an earlier leader's has come. If not, it has vanished.
+            let Some(values) = settings.keys.env_of(sandbox) else {
+                return tracing::warn!("sandbox {} is not started: {}", sandbox.key, LOCKED_ENV);
+            };
+            Arc::make_mut(&mut spec).env = values;
+        }
+        if spec.memory_max_mib.is_some() && !settings.scheduler.memory_oversubscription {
+            Arc::make_mut(&mut spec).memory_max_mib = None;
+        }
+        let start =
+            PendingStart { spec, request_id: sandbox.request_id.clone(), created_at: sandbox.created_at };
+        self.starting.insert(sandbox.uid, start);
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn order_what_follows_from(&mut self, event: &SandboxEvent) {
+        let calls_for_order = match event.change {
+            SandboxChange::Bound { .. } | SandboxChange::Delayed { .. } | SandboxChange::Renewed { .. } => {
+                true
+            }
+            SandboxChange::Claimed { .. }
+            | SandboxChange::Waiting { .. }
+            | SandboxChange::LeaseConfirmed { .. }
+            | SandboxChange::Strained { .. } => false,
+            SandboxChange::Started { deadline, .. } => {
+                self.memory.starting.remove(&event.uid);
+                deadline.is_some()
+            }
+            SandboxChange::Paused { .. }
+            | SandboxChange::Resumed { .. }
+            | SandboxChange::LeaseAdopted { .. }
+            | SandboxChange::Requeued { .. }
+            | SandboxChange::Crashed(_)
+            | SandboxChange::Ended(_) => {
+                self.memory.starting.remove(&event.uid);
+                true
+            }
+        };
+        if calls_for_order {
+            self.send_order(event.uid);
+        }
+    }
+
+    /// Sends what the agent should be doing about this sandbox, if anything.
+    pub(super) fn send_order(&mut self, uid: SandboxUid) {
+        let allocation =
+            self.worker.bindings.get(&uid).filter(|allocation| allocation.epoch == self.worker.epoch);
+        let order = match (allocation, self.memory.starting.get(&uid), self.worker.stopping.get(&uid)) {
+            (Some(allocation), Some(PendingStart { spec, request_id, created_at }), _) => {
+                let mut tenancy = self.settings.hints.tenancy_of(&allocation.key.tenant);
+                tenancy.created_at = Some(*created_at);
+                Order::start(allocation.target(uid), Arc::clone(spec), request_id.clone(), tenancy)
+            }
+            (Some(allocation), None, _) => match allocation.lease.phase {
+                LeasePhase::Starting | LeasePhase::FetchingImage | LeasePhase::Running => {
+                    Order::Renew(allocation.target(uid))
+                }
+                LeasePhase::Paused => Order::Pause(allocation.target(uid)),
+                LeasePhase::Resuming => Order::Resume(allocation.target(uid)),
+            },
+            (None, _, Some(target)) => Order::Stop(target.clone()),
+            (None, _, None) => return,
+        };
+        self.order(order);
+        self.memory.resending.due.get_or_insert(self.now + FIRST_RESEND);
+    }
+
+    pub(super) fn unconfirmed(&self) -> impl Iterator<Item = (SandboxUid, u64)> {
+        let allocations =
+            self.worker.bindings.iter().filter(|(_, allocation)| !allocation.lease.is_confirmed());
+        let stops = self.worker.stopping.iter().map(|(&uid, target)| (uid, target.version));
+        allocations.map(|(&uid, allocation)| (uid, allocation.lease.ordered)).chain(stops)
+    }
+
+    /// The last leader may have sent none of what is unconfirmed.
+    pub(super) fn resume_orders(&mut self) {
+        self.memory.resending = Resending { due: Some(self.now), overdue: self.unconfirmed().collect() };
+    }
+
+    pub(super) fn resend_when_due(&mut self) {
+        if self.memory.resending.due.is_none_or(|due| due > self.now) {
+            return;
+        }
+        let timeout = self.settings.leases.max_outage + STOP_TIMEOUT;
+        let lapsed = self.worker.stopping.values().filter(|target| target.deadline + timeout <= self.now);
+        self.settle_stops(lapsed.map(|target| target.uid.into()).take(MAX_RESENT).collect());
+
+        let unconfirmed: BTreeSet<_> = self.unconfirmed().collect();
+        let overdue: Vec<_> =
+            unconfirmed.intersection(&self.memory.resending.overdue).take(MAX_RESENT).copied().collect();
+        if self.worker.liveness == Liveness::Ready && !self.worker.is_unverified {
+            for &(uid, _) in &overdue {
+                self.send_order(uid);
+            }
+        }
+        let delay = if overdue.is_empty() { FIRST_RESEND } else { LATER_RESEND };
+        self.memory.resending =
+            Resending { due: (!unconfirmed.is_empty()).then(|| self.now + delay), overdue: unconfirmed };
+    }
+
+    pub(super) fn settle_stops(&mut self, uids: Vec<SandboxUid>) {
+        for uids in uids.chunks(MAX_RESENT) {
+            self.record(WorkerChange::StopsSettled { uids: uids.to_vec() });
+        }
+    }
+}

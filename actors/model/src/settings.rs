@@ -1,0 +1,331 @@
+//! The settings that decisions follow, with their defaults.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use sandfleet_events::agent::{DEFAULT_HEARTBEAT_INTERVAL, DEFAULT_MAX_OUTAGE};
+use sandfleet_events::{
+    ApiError, Encoding, PoolId, PoolSettings, SchedulerSettings, Timestamp, duration_within, excerpt,
+};
+use serde::Deserialize;
+
+use crate::hints::Hints;
+use crate::keys::ring::Keys;
+use crate::state::region::Milestones;
+
+const SECOND: Duration = Duration::from_secs(1);
+const YEAR: Duration = Duration::from_hours(365 * 24);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+const MOST_SNAPSHOTS: usize = 100;
+const MOST_WAITING: usize = 1_000_000;
+const MOST_IMAGE_MIB: u64 = 1 << 30;
+const MAX_HOST_BYTES: usize = 253;
+/// Only a worker can bring a pool into being once there are this many.
+pub(crate) const MAX_POOLS: usize = 1024;
+/// The file's pools are logged in the first frame.
+const MAX_SEED_BYTES: usize = 512 << 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub leases: Leases,
+    pub heartbeats: Heartbeats,
+    pub snapshots: Snapshots,
+    pub cluster: Cluster,
+    /// Like `pools`, it only seeds the log.
+    pub scheduler: SchedulerSettings,
+    /// Those of the file seed an empty log. The actors go by those of the log.
+    pub pools: BTreeMap<PoolId, Arc<PoolSettings>>,
+    pub expander: Expanders,
+    pub images: Images,
+    /// With none, blobs are kept in JetStream.
+    pub blobs: Option<BlobSettings>,
+    pub e2b: E2b,
+    #[serde(skip)]
+    pub milestones: Milestones,
+    #[serde(skip)]
+    pub hints: Hints,
+    /// Like `milestones`, they come from the log.
+    #[serde(skip)]
+    pub keys: Keys,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Leases {
+    #[serde(with = "sandfleet_events::duration")]
+    pub default_ttl: Duration,
+    #[serde(with = "sandfleet_events::duration")]
+    pub max_ttl: Duration,
+    #[serde(with = "sandfleet_events::duration")]
+    pub max_wait: Duration,
+    #[serde(with = "sandfleet_events::duration")]
+    pub max_paused: Duration,
+    /// How long an agent keeps a sandbox frozen past its deadline, while no server tells it what to do.
+    #[serde(with = "sandfleet_events::duration")]
+    pub max_outage: Duration,
+    /// How many claims may wait in the region.
+    pub max_waiting: usize,
+    #[serde(with = "sandfleet_events::duration")]
+    pub keep_ended: Duration,
+}
+
+impl Default for Leases {
+    fn default() -> Self {
+        Self {
+            default_ttl: Duration::from_mins(5),
+            max_ttl: Duration::from_hours(24),
+            max_wait: Duration::from_mins(15),
+            max_paused: Duration::from_hours(24),
+            max_outage: DEFAULT_MAX_OUTAGE,
+            max_waiting: 10_000,
+            keep_ended: Duration::from_mins(10),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Heartbeats {
+    #[serde(with = "sandfleet_events::duration")]
+    pub interval: Duration,
+    #[serde(with = "sandfleet_events::duration")]
+    pub not_ready_after: Duration,
+    #[serde(with = "sandfleet_events::duration")]
+    pub lost_after: Duration,
+}
+
+impl Default for Heartbeats {
+    fn default() -> Self {
+        Self {
+            interval: DEFAULT_HEARTBEAT_INTERVAL,
+            not_ready_after: Duration::from_secs(15),
+            lost_after: Duration::from_mins(5),
+        }
+    }
+}
+
+impl Heartbeats {
+    /// The interval that agents are asked for: short enough that one lost heartbeat changes nothing.
+    pub fn pace(&self) -> Duration {
+        self.interval.min(self.not_ready_after / 3)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Snapshots {
+    #[serde(with = "sandfleet_events::duration")]
+    pub interval: Duration,
+    /// One is taken early once the log has grown by this many.
+    pub after_events: u64,
+    pub keep: usize,
+    /// With none, the log is trimmed only when the store needs the room.
+    #[serde(with = "sandfleet_events::duration")]
+    pub log_retention: Option<Duration>,
+    /// Claims are then refused where the log would be trimmed to make room.
+    pub keep_all_history: bool,
+}
+
+impl Default for Snapshots {
+    fn default() -> Self {
+        Self {
+            interval: Duration::from_mins(5),
+            after_events: 1_000_000,
+            keep: 3,
+            log_retention: None,
+            keep_all_history: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cluster {
+    /// Of each stream. With none, 3 if NATS is a cluster, and otherwise 1.
+    pub replicas: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Images {
+    /// All of the region's images together.
+    pub max_mib: u64,
+    /// One tenant's.
+    pub max_tenant_mib: u64,
+    /// How long a layer is kept once no template or sandbox uses it.
+    #[serde(with = "sandfleet_events::duration")]
+    pub keep_unused: Duration,
+}
+
+impl Default for Images {
+    fn default() -> Self {
+        Self { max_mib: 32_768, max_tenant_mib: 8192, keep_unused: Duration::from_mins(5) }
+    }
+}
+
+impl Images {
+    fn check(&self) -> Result<(), ApiError> {
+        for (key, mib) in [("max_mib", self.max_mib), ("max_tenant_mib", self.max_tenant_mib)] {
+            if !(1..=MOST_IMAGE_MIB).contains(&mib) {
+                return Err(ApiError::invalid(format!("images.{key} is {mib}: use 1 to {MOST_IMAGE_MIB}")));
+            }
+        }
+        duration_within("images.keep_unused", self.keep_unused, SHORTEST_INTERVAL, YEAR)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BlobSettings {
+    /// `s3://BUCKET/PREFIX`
+    pub url: String,
+    /// With none, AWS's own.
+    pub endpoint: Option<String>,
+    /// New blobs go to JetStream, and those in the bucket are still read.
+    #[serde(default)]
+    pub drain: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct E2b {
+    /// What `get_host` of the E2B SDKs ends in.
+    pub domain: Option<String>,
+    /// Whether a sandbox that asks for the internet starts without it, if no worker offers it.
+    pub allow_offline: bool,
+}
+
+impl E2b {
+    fn check(&self) -> Result<(), ApiError> {
+        let is_plain = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b':' | b'-');
+        let is_host =
+            |domain: &str| (1..=MAX_HOST_BYTES).contains(&domain.len()) && domain.bytes().all(is_plain);
+        match self.domain.as_deref().filter(|domain| !is_host(domain)) {
+            Some(domain) => Err(ApiError::invalid(format!(
+                "e2b.domain is {}: write a host name such as sandboxes.example.com, with a port if it needs one",
+                excerpt(domain)
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Expanders {
+    pub grpc: Option<GrpcSettings>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GrpcSettings {
+    pub url: String,
+    /// What the server's certificate must be, or be signed by.
+    pub ca_file: PathBuf,
+    #[serde(default = "grpc_timeout", with = "sandfleet_events::duration")]
+    pub timeout: Duration,
+    /// Both, for mutual TLS.
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+}
+
+fn grpc_timeout() -> Duration {
+    Duration::from_secs(5)
+}
+
+impl GrpcSettings {
+    fn check(&self) -> Result<(), ApiError> {
+        if self.url.split_once("://").is_some_and(|(scheme, _)| scheme != "https") {
+            return Err(ApiError::invalid("expander.grpc.url: TLS is required: write https://HOST:PORT"));
+        }
+        if self.cert_file.is_some() != self.key_file.is_some() {
+            return Err(ApiError::invalid("expander.grpc: mutual TLS needs both cert_file and key_file"));
+        }
+        duration_within("expander.grpc.timeout", self.timeout, SHORTEST_INTERVAL, Duration::from_mins(1))
+    }
+}
+
+impl Settings {
+    /// The defaults, for a pool that has no settings.
+    pub fn pool(&self, pool: &PoolId) -> &PoolSettings {
+        static DEFAULTS: LazyLock<PoolSettings> = LazyLock::new(PoolSettings::default);
+        self.pools.get(pool).map_or(&DEFAULTS, |settings| settings)
+    }
+
+    pub(crate) fn max_ttl(&self, pool: &PoolId) -> Duration {
+        self.pool(pool).max_ttl.unwrap_or(Duration::MAX).min(self.leases.max_ttl)
+    }
+
+    /// Whether a sandbox that the last restore knew nothing of may still be within its lease.
+    pub(crate) fn is_after_restore(&self, now: Timestamp) -> bool {
+        let longest = self.leases.max_ttl.max(self.leases.max_paused);
+        self.milestones.restored_at.is_some_and(|restored_at| now < restored_at + longest)
+    }
+
+    /// Refuses values that could not work, by their key.
+    pub fn check(&self) -> Result<(), ApiError> {
+        let Self { leases, heartbeats, snapshots, .. } = self;
+        duration_within("leases.default_ttl", leases.default_ttl, SECOND, YEAR)?;
+        duration_within("leases.max_ttl", leases.max_ttl, SECOND, YEAR)?;
+        duration_within("leases.max_wait", leases.max_wait, Duration::ZERO, YEAR)?;
+        duration_within("leases.max_paused", leases.max_paused, SECOND, YEAR)?;
+        duration_within("leases.max_outage", leases.max_outage, Duration::ZERO, YEAR)?;
+        duration_within("leases.keep_ended", leases.keep_ended, SECOND, YEAR)?;
+        duration_within(
+            "heartbeats.interval",
+            heartbeats.interval,
+            SHORTEST_INTERVAL,
+            Duration::from_hours(1),
+        )?;
+        duration_within("heartbeats.lost_after", heartbeats.lost_after, SHORTEST_INTERVAL * 3, YEAR)?;
+        duration_within(
+            "heartbeats.not_ready_after",
+            heartbeats.not_ready_after,
+            SHORTEST_INTERVAL * 3,
+            heartbeats.lost_after,
+        )
+        .map_err(|error| ApiError::invalid(format!("{error}, which is heartbeats.lost_after")))?;
+        if leases.max_waiting > MOST_WAITING {
+            let waiting = leases.max_waiting;
+            return Err(ApiError::invalid(format!(
+                "leases.max_waiting is {waiting}: use at most {MOST_WAITING}"
+            )));
+        }
+        duration_within("snapshots.interval", snapshots.interval, SHORTEST_INTERVAL, YEAR)?;
+        duration_within(
+            "snapshots.log_retention",
+            snapshots.log_retention.unwrap_or(SECOND),
+            SECOND,
+            100 * YEAR,
+        )?;
+        if !(2..=MOST_SNAPSHOTS).contains(&snapshots.keep) {
+            return Err(ApiError::invalid(format!(
+                "snapshots.keep is {}: use 2 to {MOST_SNAPSHOTS}, so that a damaged one has another behind it",
+                snapshots.keep
+            )));
+        }
+        if let Some(replicas) = self.cluster.replicas.filter(|replicas| ![1, 3, 5].contains(replicas)) {
+            return Err(ApiError::invalid(format!("cluster.replicas is {replicas}: use 1, 3 or 5")));
+        }
+        if self.pools.len() > MAX_POOLS || Encoding::MessagePack.encode(&self.pools).len() > MAX_SEED_BYTES {
+            return Err(ApiError::invalid(format!(
+                "pools: are too many for one file: keep to {MAX_POOLS} and {MAX_SEED_BYTES} bytes"
+            )));
+        }
+        for (name, pool) in &self.pools {
+            self.check_pool(pool).map_err(|error| ApiError::invalid(format!("pools.{name}.{error}")))?;
+        }
+        self.images.check()?;
+        self.e2b.check()?;
+        self.expander.grpc.iter().try_for_each(GrpcSettings::check)
+    }
+
+    pub(crate) fn check_pool(&self, pool: &PoolSettings) -> Result<(), ApiError> {
+        pool.check()?;
+        duration_within("max_ttl", pool.max_ttl.unwrap_or(SECOND), SECOND, self.leases.max_ttl)
+            .map_err(|error| ApiError::invalid(format!("{error}, which is leases.max_ttl")))
+    }
+}

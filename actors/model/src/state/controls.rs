@@ -1,0 +1,47 @@
+//! What operators set: the scheduler's and autopilot's settings, tenants, tokens and templates.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sandfleet_events::{ApiError, AutopilotSettings, SchedulerSettings, TenantId, TenantLimits, Versioned};
+
+use super::deletions::{Deletion, Deletions};
+use super::templates::Templates;
+use super::tokens::Tokens;
+
+/// Past this many names, the oldest that no tenant has is forgotten. Changing it changes what a log replays to.
+const MAX_NAMES: usize = 100_000;
+
+#[derive(Default)]
+pub(crate) struct Controls {
+    pub scheduler: Versioned<SchedulerSettings>,
+    pub autopilot: Versioned<AutopilotSettings>,
+    pub tenants: BTreeMap<TenantId, Versioned<TenantLimits>>,
+    pub deletions: Deletions,
+    pub tokens: Tokens,
+    pub templates: Templates,
+}
+
+impl Controls {
+    pub fn tenant(&self, id: &TenantId) -> Result<&Versioned<TenantLimits>, ApiError> {
+        let missing =
+            || ApiError::not_found(format!("there is no tenant {id}: list the tenants to see their names"));
+        self.tenants.get(id).ok_or_else(missing)
+    }
+
+    pub(crate) fn delete_tenant(&mut self, tenant: &TenantId, deletion: Deletion) {
+        self.tenants.remove(tenant);
+        let deletions = Arc::make_mut(&mut self.deletions);
+        deletions.insert(tenant.clone(), deletion);
+        if deletions.len() > MAX_NAMES {
+            let unused = deletions.iter().filter(|(name, _)| !self.tenants.contains_key(name));
+            let oldest = unused.min_by_key(|(_, deletion)| deletion.at).map(|(name, _)| name.clone());
+            oldest.map(|name| deletions.remove(&name));
+        }
+    }
+
+    /// Once names are being forgotten, any may have had a tenant.
+    pub fn may_have_been_deleted(&self, tenant: &TenantId) -> bool {
+        self.deletions.contains_key(tenant) || self.deletions.len() >= MAX_NAMES
+    }
+}

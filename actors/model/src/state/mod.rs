@@ -1,0 +1,18 @@
+//! The tables that the committed state consists of. The view holds them, and a snapshot stores them.
+
+#![warn(clippy::wildcard_enum_match_arm)]
+
+pub(crate) mod controls;
+pub(crate) mod deletions;
+pub(crate) mod ended;
+pub(crate) mod keys;
+pub(crate) mod locks;
+pub(crate) mod pools;
+pub(crate) mod region;
+pub(crate) mod sandboxes;
+pub(crate) mod spills;
+pub(crate) mod templates;
+pub(crate) mod tokens;
+pub(crate) mod tombstones;
+pub(crate) mod used_ids;
+pub(crate) mod workers;

@@ -1,0 +1,63 @@
+//! Reads of the scheduler's and autopilot's settings, and of the tenants.
+
+use std::sync::RwLockReadGuard;
+
+use sandfleet_events::{
+    ApiError, AutopilotSettings, Page, SchedulerSettings, Tenant, TenantId, TenantLimits, Token, Versioned,
+};
+
+use super::View;
+use crate::state::controls::Controls;
+use crate::state::locks::read;
+
+impl View {
+    /// Whether creating this tenant would give it the name of an earlier one.
+    pub fn would_reuse(&self, name: &TenantId) -> bool {
+        let controls = self.controls();
+        !controls.tenants.contains_key(name) && controls.may_have_been_deleted(name)
+    }
+
+    /// The last event that this token must not see, because it may be that of an earlier tenant of its name.
+    pub fn hidden_through(&self, token: &Token) -> u64 {
+        let controls = self.controls();
+        token
+            .tenant
+            .as_ref()
+            .and_then(|name| controls.deletions.get(name))
+            .map_or(0, |deletion| deletion.index)
+    }
+
+    pub(crate) fn controls(&self) -> RwLockReadGuard<'_, Controls> {
+        read(&self.controls)
+    }
+
+    pub fn scheduler(&self) -> Versioned<SchedulerSettings> {
+        self.controls().scheduler.clone()
+    }
+
+    pub fn autopilot(&self) -> Versioned<AutopilotSettings> {
+        self.controls().autopilot.clone()
+    }
+
+    /// None for a tenant that was never created, which has no limits.
+    pub fn limits_of(&self, tenant: &TenantId) -> Option<TenantLimits> {
+        self.controls().tenants.get(tenant).map(|limits| limits.settings.clone())
+    }
+
+    pub fn tenant(&self, id: &TenantId) -> Result<Tenant, ApiError> {
+        Ok(Tenant::new(id.clone(), self.usage_of(id), self.controls().tenant(id)?.clone()))
+    }
+
+    /// In the order of their names.
+    pub fn list_tenants(
+        &self,
+        page_size: Option<u64>,
+        page_token: Option<&str>,
+    ) -> Result<Page<Tenant>, ApiError> {
+        let (paging, controls) = (self.paging::<TenantId>(page_size, page_token)?, self.controls());
+        let show = |(id, limits): (&TenantId, &Versioned<TenantLimits>)| {
+            (id.clone(), Tenant::new(id.clone(), self.usage_of(id), limits.clone()))
+        };
+        Ok(paging.fill(controls.tenants.range(paging.rest()).map(show)))
+    }
+}

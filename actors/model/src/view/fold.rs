@@ -1,0 +1,179 @@
+//! Applies committed events to the view.
+//!
+//! The fold uses no clock, random number or I/O. It has one writer at a time: the Journal while the
+//! server leads, and the reader of the log while it does not.
+
+use std::sync::Arc;
+
+use sandfleet_events::frame::{Frame, FrameError};
+use sandfleet_events::{
+    Event, OperatorChange, PoolChange, PoolEvent, REVISION, RegionChange, SandboxKey, TenantId, Timestamp,
+    WorkerChange, WorkerEvent,
+};
+
+use super::View;
+use crate::records::worker::WorkerRecord;
+use crate::snapshot::Snapshot;
+use crate::state::deletions::Deletion;
+use crate::state::locks::{read, write};
+use crate::state::region::Position;
+use crate::state::spills::Spill;
+
+impl View {
+    /// Folds the next frame. One that does not follow from the last changes nothing.
+    pub fn apply(&self, sequence: u64, frame: impl Into<Arc<Frame>>) -> Result<(), FrameError> {
+        let frame = frame.into();
+        let mut staged = self.between_frames();
+        let head = self.position().head.follow(&frame)?;
+        frame.events.iter().try_for_each(check_revision)?;
+        for (index, event) in frame.indexed() {
+            let restored = staged.take(event).map_err(FrameError::from)?;
+            match event {
+                Event::Region(change) => self.apply_region(frame.at, change),
+                Event::Operator(event) => self.apply_operator(index, frame.at, &event.change, restored),
+                Event::Pool(pool_event) => {
+                    self.apply_pool(index, pool_event);
+                    self.keep_if_decision(index, frame.at, event);
+                }
+                Event::Worker(worker_event) => {
+                    self.apply_worker(worker_event);
+                    self.keep_if_decision(index, frame.at, event);
+                }
+                Event::Sandbox(event) => {
+                    self.apply_to_usage(frame.at, event);
+                    self.workers.apply_sandbox(event);
+                    self.sandboxes.apply(index + read(&self.region).arrival_offset, event);
+                }
+            }
+        }
+        self.position.send_replace(Position::after(sequence, head));
+        // It is no fault that nobody follows the feed.
+        let _ = self.frames.send(frame);
+        Ok(())
+    }
+
+    /// Moves past a message in the stream that is no part of the chain.
+    pub fn pass(&self, sequence: u64) {
+        self.position.send_modify(|position| position.sequence = position.sequence.max(sequence));
+    }
+
+    fn apply_region(&self, at: Timestamp, change: &RegionChange) {
+        match change {
+            RegionChange::LeaderElected { server, log, .. } => {
+                let mut region = write(&self.region);
+                region.leader = Some(server.clone());
+                region.log = Some(*log);
+                region.elected_at = at;
+                region.lineage.get_or_insert(*log);
+            }
+            &RegionChange::TokenSeeded { digest } => write(&self.controls).tokens.seed(digest, at),
+            RegionChange::EndedSandboxesDropped { ended_before } => {
+                self.sandboxes.drop_ended_before(*ended_before);
+                write(&self.spills).forget_old(at);
+            }
+            &RegionChange::ClaimSpilled { ref tenant, ref sandbox, until, may_wait, .. } => {
+                let key = SandboxKey { tenant: tenant.clone(), id: sandbox.clone() };
+                write(&self.spills).add(Spill { until, key, may_wait }, at);
+            }
+            &RegionChange::DecisionsPublished { through } => self.drop_decisions(through),
+            &RegionChange::RevisionRaised { revision } => {
+                write(&self.region).revision = Some(revision);
+                self.sandboxes.bound_ended_by_tenant();
+            }
+            RegionChange::ClaimRefused { .. } => {}
+        }
+    }
+
+    /// `restored` is the state that a `Restored` puts in place.
+    fn apply_operator(&self, index: u64, at: Timestamp, change: &OperatorChange, restored: Option<Snapshot>) {
+        let controls = || write(&self.controls);
+        match change {
+            OperatorChange::SchedulerConfigured { settings } => {
+                let mut controls = controls();
+                if controls.scheduler.settings.pause_placement && !settings.pause_placement {
+                    write(&self.region).milestones.resumed_at = at;
+                }
+                controls.scheduler.set(settings.clone(), index);
+            }
+            OperatorChange::AutopilotConfigured { settings } => {
+                controls().autopilot.set(settings.clone(), index)
+            }
+            OperatorChange::TenantConfigured { tenant, limits } => {
+                controls().tenants.entry(tenant.clone()).or_default().set(limits.clone(), index);
+            }
+            OperatorChange::TenantDeleted { tenant } => {
+                controls().delete_tenant(tenant, Deletion { at, index });
+                self.drop_records_of(tenant);
+            }
+            OperatorChange::HeldApproved { tokens, claims } => {
+                let mut controls = controls();
+                tokens.iter().for_each(|token| controls.tokens.approve(token));
+                if !claims.is_empty() {
+                    write(&self.region).milestones.resumed_at = at;
+                }
+            }
+            OperatorChange::TokenCreated { token, digest } => {
+                controls().tokens.create(token.clone(), *digest)
+            }
+            OperatorChange::TokenRevoked { token } => {
+                self.end_earlier_access_of(token);
+                controls().tokens.revoke(token);
+            }
+            OperatorChange::TemplateSaved { template } => controls().templates.save(Arc::clone(template)),
+            OperatorChange::TemplateDeleted { template } => controls().templates.delete(template),
+            OperatorChange::KeysChanged { data, .. } => write(&self.keys).ring = Arc::clone(data),
+            &OperatorChange::Restored { backup_at, .. } => {
+                if let Some(snapshot) = restored {
+                    self.restore(snapshot, backup_at, at);
+                }
+            }
+            // These are staged until their `Restored`.
+            OperatorChange::RestoreChunk { .. } | OperatorChange::RestoreEnv { .. } => {}
+            // These tell of what was done to NATS.
+            OperatorChange::PeerRemoved { .. }
+            | OperatorChange::StoreFilling { .. }
+            | OperatorChange::LogTrimmed { .. }
+            | OperatorChange::LogPadded { .. } => {}
+        }
+    }
+
+    /// In revision 1 a deletion left the tenant's records, and an old log must replay as it did.
+    fn drop_records_of(&self, tenant: &TenantId) {
+        if self.revision() >= 2 {
+            self.sandboxes.drop_ended_of(tenant);
+            write(&self.spills).forget_tenant(tenant);
+        }
+    }
+
+    fn apply_pool(&self, index: u64, event: &PoolEvent) {
+        if let PoolChange::ScaledIn { machine, .. } | PoolChange::MachineGone { machine } = &event.change {
+            write(&self.controls).tokens.revoke_of_machine(machine, &event.pool);
+        }
+        write(&self.pools).apply(index, event);
+    }
+
+    fn apply_worker(&self, event: &WorkerEvent) {
+        if let Some(record) = WorkerRecord::registered(event) {
+            write(&self.pools).add_worker(&event.pool);
+            return self.workers.add(record);
+        }
+        if let WorkerChange::Deleted {} = event.change {
+            write(&self.pools).remove_worker(&event.pool);
+            return self.workers.remove(&event.worker);
+        }
+        if let WorkerChange::Tombstoned {} = event.change {
+            write(&self.pools).tombstones.add(event.worker.clone());
+        }
+        self.workers.apply(event);
+    }
+}
+
+/// A later revision may give a known event another meaning, so a reader stops where one begins.
+fn check_revision(event: &Event) -> Result<(), FrameError> {
+    if let Event::Region(RegionChange::RevisionRaised { revision }) = event
+        && *revision > REVISION
+    {
+        return Err(FrameError::Unknown(format!("revision {revision}")));
+    }
+    Ok(())
+}

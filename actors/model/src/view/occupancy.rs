@@ -1,0 +1,56 @@
+//! What the view says of itself to metrics and logs.
+
+use std::collections::{BTreeMap, HashMap};
+
+use sandfleet_events::{PoolId, RequestId, SandboxEvent, SandboxState, Timestamp, WorkerState};
+
+use super::View;
+use crate::state::locks::read;
+
+/// Sums are in the order of `Resources`' fields.
+#[derive(Default)]
+pub struct Occupancy {
+    pub sandboxes: HashMap<SandboxState, u64>,
+    pub oldest_waiting: Option<Timestamp>,
+    /// By state, and whether they are ready.
+    pub workers: HashMap<(WorkerState, bool), u64>,
+    /// Of the workers that are ready.
+    pub capacity: [u64; 3],
+    pub allocated: [u64; 3],
+}
+
+impl View {
+    /// The first `most` pools that have settings or workers are counted by name, and all others under `None`.
+    /// It looks at every sandbox, so call it where blocking is allowed.
+    pub fn occupancy(&self, most: usize) -> BTreeMap<Option<PoolId>, Occupancy> {
+        let named: Vec<_> = read(&self.pools).by_id.keys().take(most).cloned().collect();
+        let mut pools: BTreeMap<_, Occupancy> =
+            named.iter().cloned().map(Some).chain([None]).map(|pool| (pool, Occupancy::default())).collect();
+        let name = |pool: &PoolId| named.binary_search(pool).is_ok().then(|| pool.clone());
+        for sandbox in self.sandboxes.scan(0).filter(|sandbox| sandbox.state().is_live()) {
+            let pool = pools.entry(name(&sandbox.spec.pool)).or_default();
+            *pool.sandboxes.entry(sandbox.state()).or_default() += 1;
+            if sandbox.state() == SandboxState::Pending {
+                pool.oldest_waiting.get_or_insert(sandbox.created_at);
+            }
+        }
+        for worker in self.workers() {
+            let (pool, status) = (pools.entry(name(&worker.pool)).or_default(), worker.status);
+            *pool.workers.entry((status.state, status.ready)).or_default() += 1;
+            for (sums, size) in
+                [(&mut pool.capacity, status.capacity), (&mut pool.allocated, status.allocated)]
+            {
+                let amounts = [size.cpu_millis, size.memory_mib, size.slots]
+                    .map(|amount| u64::from(amount) * u64::from(status.ready));
+                sums.iter_mut().zip(amounts).for_each(|(sum, amount)| *sum += amount);
+            }
+        }
+        pools
+    }
+
+    /// When the event's sandbox was claimed, and under which request id.
+    pub fn origin_of(&self, event: &SandboxEvent) -> Option<(Timestamp, Option<RequestId>)> {
+        let sandbox = self.sandboxes.with_uid(event.uid)?;
+        Some((sandbox.created_at, sandbox.request_id.clone()))
+    }
+}

@@ -1,0 +1,162 @@
+//! Reads of the sandboxes, and waits for their changes.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use futures::future::Either;
+use sandfleet_events::{
+    ApiError, Page, Sandbox, SandboxKey, SandboxQuery, SandboxState, SandboxUid, TenantId, Timestamp, Usage,
+};
+use tokio::sync::oneshot;
+
+use super::View;
+use crate::errors::no_such_sandbox;
+use crate::records::sandbox::{Receipt, SandboxRecord};
+use crate::state::ended::text_bytes;
+use crate::state::locks::read;
+
+/// A page ends early once its sandboxes have this much of their users' text.
+const MAX_PAGE_TEXT_BYTES: usize = 8 << 20;
+
+/// Which sandboxes to list.
+#[derive(Clone, Debug, Default)]
+pub struct SandboxFilter {
+    /// With none, every tenant's.
+    pub tenant: Option<TenantId>,
+    pub query: SandboxQuery,
+}
+
+impl SandboxFilter {
+    fn passes(&self, record: &SandboxRecord) -> bool {
+        let SandboxQuery { state: states, worker, pool, labels, .. } = &self.query;
+        (if states.is_empty() { record.state().is_live() } else { states.contains(&record.state()) })
+            && self.tenant.as_ref().is_none_or(|tenant| *tenant == record.key.tenant)
+            && worker.as_ref().is_none_or(|worker| Some(worker) == record.worker())
+            && pool.as_ref().is_none_or(|pool| *pool == record.spec.pool)
+            && record.spec.labels.satisfy(labels)
+    }
+}
+
+impl View {
+    pub fn sandbox(&self, key: &SandboxKey) -> Result<Arc<SandboxRecord>, ApiError> {
+        self.sandboxes.get(key).ok_or_else(|| no_such_sandbox(key))
+    }
+
+    /// For an id that names no record. An end before `since` has freed it.
+    pub(crate) fn check_id_is_free(&self, key: &SandboxKey, since: Timestamp) -> Result<(), ApiError> {
+        read(&self.sandboxes.used_ids).check_is_free(key, since)
+    }
+
+    /// Whichever tenant's it is. A sandbox that was claimed without an id has its uid for one.
+    pub fn sandbox_by_uid(&self, uid: SandboxUid) -> Option<Arc<SandboxRecord>> {
+        self.sandboxes.with_uid(uid)
+    }
+
+    /// The sandbox once `is_done` holds for it, or as it stands when `give_up` ends. The model has no clock.
+    pub async fn wait_for(
+        &self,
+        sandbox: &Receipt,
+        give_up: impl Future<Output = ()>,
+        is_done: impl Fn(&SandboxRecord) -> bool,
+    ) -> Result<Arc<SandboxRecord>, ApiError> {
+        let mut give_up = std::pin::pin!(give_up);
+        let mut has_given_up = false;
+        loop {
+            let changed = {
+                let entry = self.sandboxes.by_uid.get_mut(&sandbox.uid);
+                let mut entry = entry.ok_or_else(|| no_such_sandbox(&sandbox.key))?;
+                if has_given_up || is_done(&entry.record) {
+                    return Ok(Arc::clone(&entry.record));
+                }
+                let (watcher, changed) = oneshot::channel();
+                entry.watchers.retain(|watcher| !watcher.is_closed());
+                entry.watchers.push(watcher);
+                changed
+            };
+            match futures::future::select(changed, give_up.as_mut()).await {
+                Either::Left((Ok(record), _)) if is_done(&record) => return Ok(record),
+                Either::Left(_) => {}
+                Either::Right(_) => has_given_up = true,
+            }
+        }
+    }
+
+    /// Oldest first. It may look at every sandbox, so call it where blocking is allowed.
+    pub fn list_sandboxes(&self, filter: &SandboxFilter) -> Result<Page<Sandbox>, ApiError> {
+        let paging = self.paging(filter.query.page_size, filter.query.page_token.as_deref())?;
+        let found = self.sandboxes.scan(paging.after.unwrap_or(0)).filter(|record| filter.passes(record));
+        let mut bytes = 0;
+        let is_full = |sandbox: &Sandbox| {
+            bytes += text_bytes(&sandbox.spec);
+            bytes >= MAX_PAGE_TEXT_BYTES
+        };
+        Ok(paging.fill_until(found.map(|record| (record.arrival, record.show())), is_full))
+    }
+
+    /// Each with its place in the order of arrival, from beyond `after`. Call it where blocking is allowed.
+    pub fn live_sandboxes(
+        &self,
+        after: Option<u64>,
+        is_newest_first: bool,
+    ) -> impl Iterator<Item = (u64, Arc<SandboxRecord>)> {
+        let all =
+            self.sandboxes.scan_beyond(after.map_or(Bound::Unbounded, Bound::Excluded), is_newest_first);
+        all.filter(|record| record.state().is_live()).map(|record| (record.arrival, record))
+    }
+
+    /// The live sandboxes that pass `filter` now. Call it where blocking is allowed.
+    pub fn live_keys(&self, filter: &SandboxFilter) -> Vec<SandboxKey> {
+        let last = self.last_arrival();
+        let present = self.sandboxes.scan(0).take_while(|record| record.arrival <= last);
+        present
+            .filter(|record| record.state().is_live() && filter.passes(record))
+            .map(|record| record.key.clone())
+            .collect()
+    }
+
+    /// Oldest first. It may look at every sandbox, so call it where blocking is allowed.
+    pub fn waiting_claims(&self) -> impl Iterator<Item = Sandbox> {
+        let last = self.last_arrival();
+        let present = self.sandboxes.scan(0).take_while(move |record| record.arrival <= last);
+        present.filter(|record| record.state() == SandboxState::Pending).map(|record| record.show())
+    }
+
+    /// What all live sandboxes ask for, placed or not.
+    pub fn demand(&self) -> Usage {
+        read(&self.sandboxes.usage).values().fold(Usage::default(), |mut sum, usage| {
+            sum.sandboxes += usage.sandboxes;
+            sum.cpu_millis += usage.cpu_millis;
+            sum.memory_mib += usage.memory_mib;
+            sum
+        })
+    }
+
+    /// For a view that replays the past, and so answers for no ended sandbox.
+    pub fn forget_ended(&self) {
+        self.sandboxes.drop_ended_before(Timestamp::MAX);
+    }
+
+    pub(crate) fn usage_of(&self, tenant: &TenantId) -> Usage {
+        read(&self.sandboxes.usage).get(tenant).copied().unwrap_or_default()
+    }
+
+    pub fn check_may_restore(&self, is_forced: bool) -> Result<(), ApiError> {
+        match read(&self.sandboxes.usage).values().map(|usage| usage.sandboxes).sum::<u64>() {
+            live @ 1.. if !is_forced => Err(ApiError::conflict(format!(
+                "the region has live sandboxes ({live}): release them, or restore by force"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn pending_claims(&self) -> Vec<SandboxRecord> {
+        let pending =
+            self.sandboxes.by_uid.iter().filter(|entry| entry.record.state() == SandboxState::Pending);
+        pending.map(|entry| (*entry.record).clone()).collect()
+    }
+
+    pub(crate) fn earliest_end(&self) -> Option<Timestamp> {
+        let of_ids = read(&self.sandboxes.used_ids).earliest_batch_end();
+        read(&self.sandboxes.ended).earliest_end().into_iter().chain(of_ids).min()
+    }
+}

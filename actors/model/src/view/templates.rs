@@ -1,0 +1,79 @@
+//! Reads of the templates.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::Bound;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use sandfleet_events::{
+    ApiError, Digest, Page, PoolId, Template, TemplateId, TemplateKey, TenantId, WarmShare,
+};
+
+use super::View;
+
+/// A key in a page token: `name`, or `name.tenant`.
+struct Place(TemplateKey);
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.0.name)?;
+        self.0.tenant.iter().try_for_each(|tenant| write!(f, ".{tenant}"))
+    }
+}
+
+impl FromStr for Place {
+    type Err = ApiError;
+
+    fn from_str(text: &str) -> Result<Self, ApiError> {
+        let (name, tenant) = text.split_once('.').map_or((text, None), |(name, tenant)| (name, Some(tenant)));
+        Ok(Self(TemplateKey { name: name.parse()?, tenant: tenant.map(str::parse).transpose()? }))
+    }
+}
+
+impl View {
+    /// The tenant's own, or else the shared one.
+    pub fn template(&self, tenant: &TenantId, name: &TemplateId) -> Result<Arc<Template>, ApiError> {
+        self.controls().templates.seen_by(tenant, name).cloned()
+    }
+
+    pub fn template_at(&self, key: &TemplateKey) -> Result<Arc<Template>, ApiError> {
+        self.controls().templates.get(key).cloned()
+    }
+
+    /// Those that the tenant's claims can name, or with no tenant all, in the order of their names.
+    pub fn list_templates(
+        &self,
+        tenant: Option<&TenantId>,
+        page_size: Option<u64>,
+        page_token: Option<&str>,
+    ) -> Result<Page<Template>, ApiError> {
+        let (paging, controls) = (self.paging::<Place>(page_size, page_token)?, self.controls());
+        let templates = &controls.templates;
+        let is_seen = |template: &&Arc<Template>| {
+            tenant.is_none_or(|tenant| {
+                templates.seen_by(tenant, &template.name).is_ok_and(|seen| Arc::ptr_eq(seen, template))
+            })
+        };
+        let rest = templates.by_key.range((paging.rest().0.map(|place| &place.0), Bound::Unbounded));
+        let found = rest.map(|(_, template)| template).filter(is_seen);
+        Ok(paging.fill(found.map(|template| (Place(template.key()), (**template).clone()))))
+    }
+
+    /// Those of every template and live sandbox. It looks at every sandbox, so call it where blocking is allowed.
+    pub fn images_in_use(&self) -> BTreeSet<Digest> {
+        // Templates first: one that is deleted meanwhile may have left a sandbox.
+        let mut images: BTreeSet<_> =
+            self.controls().templates.iter().map(|template| template.image).collect();
+        let live = self.sandboxes.scan(0).filter(|sandbox| sandbox.state().is_live());
+        images.extend(live.filter_map(|sandbox| Some(sandbox.spec.pin.as_ref()?.image)));
+        images
+    }
+
+    /// What templates ask to have kept warm, and where, in the order of their keys.
+    pub(crate) fn warm_wanted(&self) -> Vec<(PoolId, WarmShare)> {
+        let wanted =
+            |template: &Arc<Template>| (template.settings.warm_pool.clone(), WarmShare::all_of(template));
+        self.controls().templates.warm().map(wanted).collect()
+    }
+}

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import random
 import subprocess
 import urllib.parse
 from collections.abc import Iterator
@@ -108,6 +109,38 @@ def fleet(sandfleet: Path, data: Path, driver: str, workers: int) -> Iterator[Fl
         if dev.poll() is not None:
             raise RuntimeError(f"sandfleet dev exited:\n{log.read_text()}")
         yield Fleet(sandfleet, data, dev)
+
+
+@contextlib.contextmanager
+def three_nodes(sandfleet: Path, data: Path) -> Iterator[Fleet]:
+    """The NATS nodes of `sandfleet init`, with TLS, and one server that speaks plain HTTP."""
+    host = "127." + ".".join(str(random.randint(2, 254)) for _ in range(3))
+    nodes = [f"{host}:{port}" for port in (4222, 4223, 4224)]
+    folders = json.loads(output(sandfleet, "init", data, "--node", ",".join(nodes), "--json"))["folders"]
+    secrets = json.loads((data / "authority.json").read_text())
+    os.environ.update(SANDFLEET_CA_FILE=str(data / "ca.pem"), PATH=f"{sandfleet.parent}:{os.environ['PATH']}")
+    with data.with_suffix(".log").open("a") as log, contextlib.ExitStack() as stack:
+        for folder in folders[:3]:
+            stack.enter_context(started(Path(folder) / "start", stdout=log, stderr=log))
+        script = f'cd "$1"; . ./server.env; exec "$2" server --listen {host}:7420'
+        server = stack.enter_context(
+            started("sh", "-c", script, "sh", folders[3], sandfleet, stdout=log, stderr=log)
+        )
+        nats_url = ",".join(f"tls://sandfleet:{secrets['nats_password']}@{node}" for node in nodes)
+        dev = {"url": f"http://{host}:7420", "token": secrets["admin_token"], "nats_url": nats_url}
+        (data / "dev.json").write_text(json.dumps(dev | {"server_pid": server.pid}))
+        ours = Fleet(sandfleet, data, server)
+
+        def is_healthy() -> bool:
+            with contextlib.suppress(OSError, RuntimeError):
+                return bool(ours.call("GET", "operator/autopilot/health")["healthy"])
+            return False
+
+        wait_until("the cluster to be healthy", is_healthy, 0.5)
+        stack.enter_context(
+            ours.daemon("agent", "--id", "real", "--driver", "bubblewrap", "--data", data / "real")
+        )
+        yield ours
 
 
 def warnings(ours: Fleet) -> list[str]:

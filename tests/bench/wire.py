@@ -7,6 +7,7 @@ import json
 import selectors
 import socket
 import ssl
+import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,11 @@ from typing import Any
 
 TIMEOUT_S = 30
 Address = tuple[str, int]
+
+
+def address_of(url: str) -> Address:
+    parts = urllib.parse.urlsplit(url.split(",")[0])
+    return parts.hostname or "", parts.port or 0
 
 
 @dataclass(frozen=True)
@@ -27,10 +33,17 @@ class Tenant:
     # Set if NATS uses TLS.
     ca_file: Path | None
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.token}"}
+
+    def connect(self, timeout: float = TIMEOUT_S) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection(*self.server, timeout=timeout)
+
     def call(self, method: str, path: str, body: object = None) -> tuple[int, Any]:
-        with contextlib.closing(http.client.HTTPConnection(*self.server, timeout=TIMEOUT_S)) as connection:
+        with contextlib.closing(self.connect()) as connection:
             text = None if body is None else json.dumps(body).encode()
-            connection.request(method, f"/v1/{path}", text, {"Authorization": f"Bearer {self.token}"})
+            connection.request(method, f"/v1/{path}", text, self.headers)
             reply = connection.getresponse()
             return reply.status, json.load(reply)
 

@@ -16,6 +16,7 @@ mod commands;
 mod compat;
 mod consumers;
 mod dashboard;
+mod data_plane;
 mod downgrades;
 mod drivers;
 mod durability;

@@ -39,9 +39,9 @@ fixtures: ## Write the stored formats' fixtures for a new revision
 	scripts/setup.sh test
 	cargo test --workspace --locked --test system -- --ignored compat::write
 
-schemas: ## Write the copies of the OpenAPI file, the wire schemas, the commands and the config keys anew
+schemas: ## Write the copies of the interface, and docs/reference, anew
 	scripts/setup.sh test
-	UPDATE_SCHEMAS=1 cargo test --workspace --locked --test system compat::schemas
+	UPDATE_SCHEMAS=1 cargo test --workspace --locked --test system -- compat::schemas compat::reference
 
 check-deploy: ## Check the units, and run the NATS configs, compose and the manifests (needs root and micromamba)
 	scripts/setup.sh deploy

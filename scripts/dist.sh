@@ -37,6 +37,7 @@ stage() {
     "$binary" completions fish | put /dev/stdin "$prefix/share/fish/vendor_completions.d/sandfleet.fish"
 
     install -D -m 644 -t "$doc/docs" docs/*.md
+    install -D -m 644 -t "$doc/docs/reference" docs/reference/*.md
     install -m 644 -t "$doc" README.md deploy/debian/copyright
     scripts/dependencies.py notices | gzip -9n >"$doc/third-party-notices.gz"
 }

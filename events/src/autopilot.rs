@@ -16,15 +16,17 @@ const HOUR: Duration = Duration::from_hours(1);
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct AutopilotSettings {
-    /// Remove a dead peer once a stable one can take its place, and forget dead servers.
+    /// Remove a dead voter once a stable spare can take its place, and forget dead spares and servers.
     pub cleanup_dead_servers: bool,
-    /// How late a beat may be. A server's are 1 s apart, and a voter's up to 2 s.
+    /// How late a healthy peer's or server's heartbeat may be. A server's are 1 s apart, and a voter's up to
+    /// 2 s.
     #[serde(with = "crate::duration")]
     #[schema(value_type = String, format = "humantime")]
     pub last_contact_threshold: Duration,
-    /// How many frames of the log a healthy peer or server may lack.
+    /// How many frames of the log a healthy peer or server may lack. A replica that is behind must also have
+    /// stored one within 5 s.
     pub max_trailing_logs: u64,
-    /// No peer is removed if fewer than this would be left.
+    /// No peer is removed, even by an operator, if fewer than this would be left.
     #[schema(maximum = 255)]
     pub min_quorum: u32,
     /// How long a peer or server must have been healthy, or dead, before that is acted on.
@@ -35,7 +37,8 @@ pub struct AutopilotSettings {
     pub enable_redundancy_zones: bool,
     /// Do not move leadership to newer servers.
     pub disable_upgrade_migration: bool,
-    /// Tell what is newer by `upgrade_version`, and not by the release.
+    /// Tell what is newer by `server --upgrade-version` and NATS's tag `upgrade_version:1.2`, and not by the
+    /// release.
     pub enable_custom_upgrades: bool,
 }
 

@@ -26,6 +26,7 @@ pub struct Claim {
     /// Makes the claim safe to repeat. Generated if absent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<SandboxId>,
+    /// What its files start from. The default is the worker's own `/usr`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<TemplateId>,
     /// Default 500, or the template's.
@@ -46,27 +47,32 @@ pub struct Claim {
     /// The lease's end, rounded up to a whole second. It beats `ttl_seconds`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shutdown_time: Option<Timestamp>,
-    /// 1 to 100, default 50. Higher claims leave the queue first.
+    /// Higher claims leave the queue first. The default is 50.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(minimum = 1, maximum = 100)]
     pub priority: Option<u32>,
+    /// Which of the scheduler's preemption settings applies. The default is `service`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub class: Option<Class>,
+    /// The pool to run in. The default is `default`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool: Option<PoolId>,
     /// Labels that the worker must have.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<Labels>,
+    /// Labels for filters: at most 64 pairs, and 8 KiB in all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub labels: Option<Labels>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub env: Option<Env>,
-    /// The main program. The sandbox ends when it exits.
+    /// The main program and its arguments, in at most 64 KiB. The sandbox ends when it exits.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(max_items = 4096)]
     pub command: Option<Vec<String>>,
+    /// What the sandbox can reach. The default is `none`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
+    /// What happens when the lease runs out. The default is `end`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_deadline: Option<OnDeadline>,
     /// Narrows the network `outbound`.

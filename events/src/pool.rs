@@ -47,11 +47,14 @@ pub struct PoolSettings {
     #[serde(with = "crate::duration")]
     #[schema(value_type = Option<String>, format = "humantime")]
     pub max_ttl: Option<Duration>,
+    /// This many machines are always kept in service.
     #[schema(maximum = 10000)]
     pub min_machines: u32,
+    /// The pool never has more, even during a replacement. A machine counts from its `scale_out` until the
+    /// inventory loses it.
     #[schema(maximum = 10000)]
     pub max_machines: u32,
-    /// Kept empty, on top of the planner's own headroom.
+    /// This many machines are kept empty, on top of the planner's own headroom.
     #[schema(maximum = 10000)]
     pub spare_machines: u32,
     /// No worker is given more sandboxes than this.
@@ -60,6 +63,8 @@ pub struct PoolSettings {
     /// No worker is given more than this share of its memory.
     #[schema(minimum = 1, maximum = 100)]
     pub max_memory_percent: u32,
+    /// How often the planner plans. It also plans 250 ms after a claim starts to wait, or a worker or the
+    /// inventory changes.
     #[serde(with = "crate::duration")]
     #[schema(value_type = String, format = "humantime")]
     pub plan_interval: Duration,
@@ -67,7 +72,7 @@ pub struct PoolSettings {
     #[serde(with = "crate::duration")]
     #[schema(value_type = String, format = "humantime")]
     pub empty_grace: Duration,
-    /// It is removed once it has been cordoned and empty this long.
+    /// A machine is removed once it has been cordoned and empty this long.
     #[serde(with = "crate::duration")]
     #[schema(value_type = String, format = "humantime")]
     pub drain_grace: Duration,
@@ -83,13 +88,14 @@ pub struct PoolSettings {
     #[serde(with = "crate::duration")]
     #[schema(value_type = String, format = "humantime")]
     pub headroom_window: Duration,
-    /// The share of the machines that may be on their way out at once. One always may.
+    /// The share of the machines that may be on their way out at once, counted apart for idle, faulty, dead
+    /// and outdated ones. One always may.
     #[schema(maximum = 100)]
     pub budget_percent: u32,
-    /// They choose among the groups, from left to right, until one is left.
+    /// These choose among the groups, from left to right, until one is left.
     #[schema(max_items = 8)]
     pub expanders: Vec<ExpanderKind>,
-    /// A pool without groups is never scaled.
+    /// The shapes of machine that the pool can grow by. A pool without groups is never scaled.
     pub groups: BTreeMap<GroupId, Group>,
 }
 
@@ -120,14 +126,17 @@ impl Default for PoolSettings {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Group {
-    /// What its agent offers, which is less than the machine has.
+    /// The CPU that a machine's agent offers, in thousandths.
     #[schema(minimum = 1, maximum = 1000000000)]
     pub cpu_millis: u32,
+    /// The memory that a machine's agent offers, which is less than the machine has.
     #[schema(minimum = 1, maximum = 1000000000)]
     pub memory_mib: u32,
+    /// How many sandboxes a machine's agent holds.
     #[serde(default = "default_slots")]
     #[schema(minimum = 1, maximum = 1000000)]
     pub slots: u32,
+    /// A limit for this group alone.
     #[serde(default)]
     #[schema(maximum = 10000)]
     pub max_machines: Option<u32>,
@@ -138,7 +147,8 @@ pub struct Group {
     /// For the `priority` expander. The highest wins.
     #[serde(default)]
     pub priority: i32,
-    /// What its agents are started with, for selectors to match.
+    /// The labels that the group's agents are started with. Only these count for a selector before a machine
+    /// exists.
     #[serde(default)]
     pub labels: Labels,
 }

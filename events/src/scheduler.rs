@@ -10,12 +10,15 @@ use crate::words::words;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct SchedulerSettings {
+    /// How a claim's worker is chosen.
     pub algorithm: Algorithm,
-    /// Sandboxes are placed by `memory_mib`, and limited by `memory_max_mib`.
+    /// Place sandboxes by `memory_mib`, and limit those that start from now on by `memory_max_mib`. If many
+    /// use that much, the machine's kernel kills some.
     pub memory_oversubscription: bool,
-    /// Only admins may claim.
+    /// Refuse new claims with 403, unless an admin sends them over HTTP.
     pub reject_claims: bool,
-    /// Claims queue, and no machine is added or removed. Renewals, releases and reaping go on.
+    /// Claims queue, and no machine is added or removed. Renewals, releases and reaping go on. Once this is
+    /// lifted, each claim has a whole `max_wait` again.
     pub pause_placement: bool,
     pub preemption: Preemption,
 }
@@ -25,7 +28,9 @@ pub struct SchedulerSettings {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Preemption {
+    /// Claims of class `service` may preempt.
     pub service: bool,
+    /// Claims of class `batch` may preempt.
     pub batch: bool,
 }
 

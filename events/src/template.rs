@@ -155,7 +155,7 @@ pub struct TemplateSettings {
     /// For claims that name no size, and for warm sandboxes. Default 500.
     #[schema(minimum = 1, maximum = 1000000000)]
     pub cpu_millis: u32,
-    /// Likewise. Default 512.
+    /// For claims that name no size, and for warm sandboxes. Default 512.
     #[schema(minimum = 1, maximum = 1000000000)]
     pub memory_mib: u32,
     /// How much a sandbox may write over the image. Default 10,240.

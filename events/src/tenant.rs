@@ -29,20 +29,24 @@ impl Tenant {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TenantLimits {
+    /// Live sandboxes, waiting claims included. A claim past this gets 429 `quota`.
     pub max_sandboxes: Option<u64>,
+    /// The CPU of those sandboxes together, in thousandths.
     pub max_cpu_millis: Option<u64>,
+    /// The memory of those sandboxes together. A claim whose `memory_max_mib` is above this gets 403.
     pub max_memory_mib: Option<u64>,
-    /// Claims that found no room.
+    /// Claims that wait for room. A further one that finds no room gets 429 `quota`.
     pub max_waiting: Option<u64>,
+    /// A claim of higher priority gets 403. This also lowers the default priority of 50.
     #[schema(minimum = 1, maximum = 100)]
     pub max_priority: u32,
-    /// The pools that it may claim in.
+    /// The pools that the tenant may claim in. A claim for another gets 403.
     #[schema(max_items = 64)]
     pub pools: Option<Vec<PoolId>>,
-    /// On each server, and in each lane: renewals, claims, other calls, and lists.
+    /// Requests on each server and in each lane. The work queue counts as a lane.
     #[schema(minimum = 1)]
     pub max_requests_per_second: Option<u64>,
-    /// Likewise for the bodies of requests, other than files and ports.
+    /// The bodies of those requests, other than files and ports.
     #[schema(minimum = 1)]
     pub max_mib_per_second: Option<u64>,
     /// HTTP connections to each server, and apart from those, connections to NATS.

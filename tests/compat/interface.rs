@@ -101,7 +101,7 @@ pub async fn bus(cluster: &Cluster) -> Value {
 }
 
 /// The entries of each section of a help text, each on one line.
-fn entries(help: &str) -> Vec<(&str, String)> {
+pub fn entries(help: &str) -> Vec<(&str, String)> {
     let (mut entries, mut section) = (Vec::<(&str, String)>::new(), "");
     for line in help.lines().filter(|line| !line.is_empty()) {
         match (line.len() - line.trim_start().len(), entries.last_mut()) {

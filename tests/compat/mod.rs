@@ -5,6 +5,7 @@ mod gate;
 mod interface;
 mod later;
 mod program;
+mod reference;
 mod region;
 mod schemas;
 mod story;

@@ -9,7 +9,8 @@ use sandfleet_events::agent::{DEFAULT_HEARTBEAT_INTERVAL, DEFAULT_MAX_OUTAGE};
 use sandfleet_events::{
     ApiError, Encoding, PoolId, PoolSettings, SchedulerSettings, Timestamp, duration_within, excerpt,
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::hints::Hints;
 use crate::keys::ring::Keys;
@@ -27,21 +28,30 @@ pub(crate) const MAX_POOLS: usize = 1024;
 /// The file's pools are logged in the first frame.
 const MAX_SEED_BYTES: usize = 512 << 10;
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// How long sandboxes live, and how long claims wait.
     pub leases: Leases,
+    /// When a silent worker is given up.
     pub heartbeats: Heartbeats,
+    /// Snapshots of the state, and how much of the log is kept.
     pub snapshots: Snapshots,
+    /// How NATS stores the region's streams.
     pub cluster: Cluster,
-    /// Like `pools`, it only seeds the log.
+    /// These only seed an empty log. After that, change them with `sandfleet operator scheduler set`.
     pub scheduler: SchedulerSettings,
-    /// Those of the file seed an empty log. The actors go by those of the log.
+    /// These only seed an empty log. After that, change them with `sandfleet pool set`. A pool needs no
+    /// entry, since a worker or a claim may name any.
     pub pools: BTreeMap<PoolId, Arc<PoolSettings>>,
+    /// Expanders that need settings.
     pub expander: Expanders,
+    /// How much room the layers of templates and snapshots may take.
     pub images: Images,
-    /// With none, blobs are kept in JetStream.
+    /// Keep blobs, and an archive of the log, in an S3 bucket. Without this table, blobs are kept in
+    /// JetStream.
     pub blobs: Option<BlobSettings>,
+    /// The routes for E2B's SDKs.
     pub e2b: E2b,
     #[serde(skip)]
     pub milestones: Milestones,
@@ -52,22 +62,27 @@ pub struct Settings {
     pub keys: Keys,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Leases {
+    /// The lease of a claim or renewal that names none.
     #[serde(with = "sandfleet_events::duration")]
     pub default_ttl: Duration,
+    /// A longer lease is shortened to this.
     #[serde(with = "sandfleet_events::duration")]
     pub max_ttl: Duration,
+    /// A claim that has waited this long ends as `no_capacity`.
     #[serde(with = "sandfleet_events::duration")]
     pub max_wait: Duration,
+    /// The lease of a paused sandbox.
     #[serde(with = "sandfleet_events::duration")]
     pub max_paused: Duration,
     /// How long an agent keeps a sandbox frozen past its deadline, while no server tells it what to do.
     #[serde(with = "sandfleet_events::duration")]
     pub max_outage: Duration,
-    /// How many claims may wait in the region.
+    /// How many claims may wait in the region. Further claims that find no room get 429.
     pub max_waiting: usize,
+    /// How long an ended sandbox can be read, and keeps its id.
     #[serde(with = "sandfleet_events::duration")]
     pub keep_ended: Duration,
 }
@@ -86,13 +101,16 @@ impl Default for Leases {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Heartbeats {
+    /// How often agents send a heartbeat. If a third of `not_ready_after` is shorter, that is used.
     #[serde(with = "sandfleet_events::duration")]
     pub interval: Duration,
+    /// A worker that is silent this long gets no new sandboxes.
     #[serde(with = "sandfleet_events::duration")]
     pub not_ready_after: Duration,
+    /// A worker that is silent this long is lost, and its sandboxes crash.
     #[serde(with = "sandfleet_events::duration")]
     pub lost_after: Duration,
 }
@@ -114,18 +132,21 @@ impl Heartbeats {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Snapshots {
+    /// How often the leader takes a snapshot, if anything has changed and the store has room.
     #[serde(with = "sandfleet_events::duration")]
     pub interval: Duration,
-    /// One is taken early once the log has grown by this many.
+    /// A snapshot is taken early once the log has grown by this many events.
     pub after_events: u64,
+    /// How many snapshots are kept, from 2 to 100.
     pub keep: usize,
-    /// With none, the log is trimmed only when the store needs the room.
+    /// History older than this is trimmed, though it can stay a quarter longer. With none, the log is trimmed
+    /// only when the store needs the room.
     #[serde(with = "sandfleet_events::duration")]
     pub log_retention: Option<Duration>,
-    /// Claims are then refused where the log would be trimmed to make room.
+    /// Never trim the log to make room, and refuse claims instead.
     pub keep_all_history: bool,
 }
 
@@ -141,19 +162,20 @@ impl Default for Snapshots {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cluster {
-    /// Of each stream. With none, 3 if NATS is a cluster, and otherwise 1.
+    /// How many copies NATS keeps of each stream: 1, 3 or 5. With none, 3 if NATS is a cluster, and otherwise
+    /// 1.
     pub replicas: Option<usize>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Images {
-    /// All of the region's images together.
+    /// The most that all of the region's layers may take.
     pub max_mib: u64,
-    /// One tenant's.
+    /// The most that one tenant's snapshots and forks may take, until they are collected.
     pub max_tenant_mib: u64,
     /// How long a layer is kept once no template or sandbox uses it.
     #[serde(with = "sandfleet_events::duration")]
@@ -177,24 +199,26 @@ impl Images {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BlobSettings {
-    /// `s3://BUCKET/PREFIX`
+    /// The bucket, as `s3://BUCKET/PREFIX`. Its keys come from the usual AWS variables.
     pub url: String,
-    /// With none, AWS's own.
+    /// The S3 service's URL. With none, AWS's own.
     pub endpoint: Option<String>,
-    /// New blobs go to JetStream, and those in the bucket are still read.
+    /// Store new blobs in JetStream, and still read those in the bucket, so as to leave S3.
     #[serde(default)]
     pub drain: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct E2b {
-    /// What `get_host` of the E2B SDKs ends in.
+    /// What `get_host` of the E2B SDKs ends in. With none, it is the host and port by which the SDK reached
+    /// the server, with `localhost` in place of an address.
     pub domain: Option<String>,
-    /// Whether a sandbox that asks for the internet starts without it, if no worker offers it.
+    /// Start a sandbox that asks for the internet without it, if none of the pool's first 32 workers offers
+    /// `outbound`. `get_info` then shows `allow_internet_access` as false.
     pub allow_offline: bool,
 }
 
@@ -213,22 +237,29 @@ impl E2b {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Expanders {
+    /// The server that the `grpc` expander asks.
     pub grpc: Option<GrpcSettings>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GrpcSettings {
+    /// The server, as `https://HOST:PORT`. Its certificate must name that host.
     pub url: String,
-    /// What the server's certificate must be, or be signed by.
+    /// The certificate that the server must have, or be signed by.
+    #[schema(value_type = String)]
     pub ca_file: PathBuf,
+    /// How long to wait for an answer, before the next expander decides.
     #[serde(default = "grpc_timeout", with = "sandfleet_events::duration")]
     pub timeout: Duration,
-    /// Both, for mutual TLS.
+    /// A client certificate, for mutual TLS.
+    #[schema(value_type = Option<String>)]
     pub cert_file: Option<PathBuf>,
+    /// The private key of `cert_file`.
+    #[schema(value_type = Option<String>)]
     pub key_file: Option<PathBuf>,
 }
 

@@ -21,67 +21,48 @@ pub struct OperatorEvent {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 pub enum OperatorChange {
+    /// The scheduler has new settings.
     SchedulerConfigured {
         #[serde(deserialize_with = "crate::settings::known_fields")]
         settings: SchedulerSettings,
     },
+    /// Autopilot has new settings.
     AutopilotConfigured {
         #[serde(deserialize_with = "crate::settings::known_fields")]
         settings: AutopilotSettings,
     },
+    /// A tenant was created, or has new limits.
     TenantConfigured {
         tenant: TenantId,
         #[serde(deserialize_with = "crate::settings::known_fields")]
         limits: TenantLimits,
     },
-    TenantDeleted {
-        tenant: TenantId,
-    },
-    TokenCreated {
-        token: Token,
-        digest: Digest,
-    },
-    TokenRevoked {
-        token: TokenId,
-    },
-    /// It replaces any template of the same name and tenant.
-    TemplateSaved {
-        template: Arc<Template>,
-    },
-    TemplateDeleted {
-        template: TemplateKey,
-    },
-    /// It only tells of what NATS was asked to do.
-    PeerRemoved {
-        peer: String,
-        reason: String,
-    },
-    /// It replaces the key ring. `region_key` wraps the newest data key.
+    /// A tenant was deleted, with its ended sandboxes.
+    TenantDeleted { tenant: TenantId },
+    /// A token was created.
+    TokenCreated { token: Token, digest: Digest },
+    /// A token works no more.
+    TokenRevoked { token: TokenId },
+    /// A template was added, in place of any with the same name and tenant.
+    TemplateSaved { template: Arc<Template> },
+    /// A template was deleted.
+    TemplateDeleted { template: TemplateKey },
+    /// NATS was asked to remove a peer.
+    PeerRemoved { peer: String, reason: String },
+    /// The key ring was replaced. `region_key` wraps the newest data key.
     KeysChanged {
         region_key: Option<Uid>,
         #[schema(value_type = Object)]
         data: Arc<KeyRing>,
     },
     /// NATS's store is over half full. Unless `keeps_all_history` is set, the log will be trimmed.
-    StoreFilling {
-        used_bytes: u64,
-        limit_bytes: u64,
-        keeps_all_history: bool,
-    },
+    StoreFilling { used_bytes: u64, limit_bytes: u64, keeps_all_history: bool },
     /// The events up to `through` are gone, and a snapshot stands for them.
-    LogTrimmed {
-        through: u64,
-        through_at: Timestamp,
-        reason: String,
-    },
+    LogTrimmed { through: u64, through_at: Timestamp, reason: String },
     /// Random text, which makes NATS begin a new file, so that a trim deletes the last one whole.
-    LogPadded {
-        data: String,
-    },
+    LogPadded { data: String },
     /// A piece of the state that a restore will put in place, in base64.
-    RestoreChunk {
-        data: String,
-    },
+    RestoreChunk { data: String },
     /// The `env` of a sandbox in that state, which travels as that of a claim does.
     RestoreEnv {
         uid: SandboxUid,
@@ -90,15 +71,9 @@ pub enum OperatorChange {
         env: Option<Arc<StoredEnv>>,
     },
     /// The state is now the one in this term's chunks. Whoever follows the feed must list again.
-    Restored {
-        backup_index: u64,
-        backup_at: Timestamp,
-    },
+    Restored { backup_index: u64, backup_at: Timestamp },
     /// A restore had held these back. Each claim's `SandboxWaiting` follows.
-    HeldApproved {
-        tokens: Vec<TokenId>,
-        claims: Vec<SandboxUid>,
-    },
+    HeldApproved { tokens: Vec<TokenId>, claims: Vec<SandboxUid> },
 }
 
 impl OperatorChange {

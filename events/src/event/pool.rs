@@ -25,13 +25,14 @@ impl PoolEvent {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[strum(prefix = "Pool")]
 pub enum PoolChange {
+    /// The pool has new settings.
     Configured {
         #[serde(deserialize_with = "crate::pool::known_settings")]
         settings: Arc<PoolSettings>,
     },
-    /// Every machine that it has now is to be replaced.
+    /// Every machine that the pool has now is to be replaced.
     RollStarted {},
-    /// `capacity` and `labels` are the group's.
+    /// The planner asked for machines. `capacity` and `labels` are the group's.
     ScaledOut {
         group: GroupId,
         machines: Vec<WorkerId>,
@@ -42,7 +43,7 @@ pub enum PoolChange {
     },
     /// The inventory has a machine that the planner did not ask for.
     MachineAdopted { machine: WorkerId, group: GroupId, found_at: Timestamp },
-    /// Its worker is ready for the first time.
+    /// The machine's worker is ready for the first time.
     MachineBooted {
         machine: WorkerId,
         booted_at: Timestamp,
@@ -52,9 +53,9 @@ pub enum PoolChange {
     },
     /// `successor` will take the place of `machine`.
     SuccessorChosen { machine: WorkerId, successor: WorkerId },
-    /// It is also the tombstone: no worker can register under this id again.
+    /// The machine is to be deleted. No worker can register under its id again.
     ScaledIn { machine: WorkerId, uid: Option<WorkerUid>, reason: String },
-    /// Neither the inventory nor a worker is left of it.
+    /// The machine has left the inventory, and has no worker.
     MachineGone { machine: WorkerId },
     /// Other groups are tried first up to `until`, and this one not at all before `retry_at`.
     GroupBackedOff { group: GroupId, since: Timestamp, retry_at: Timestamp, until: Timestamp, reason: String },

@@ -8,7 +8,7 @@ use crate::{ApiError, Digest, LogId, SandboxId, ServerId, TenantId, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 pub enum RegionChange {
-    /// `log` is chosen by the first leader, and tells this log from any other.
+    /// A server began to lead. `log` is chosen by the first leader, and tells this log from any other.
     LeaderElected { server: ServerId, term: u64, log: LogId },
     /// The first token, which has role `admin`.
     TokenSeeded { digest: Digest },

@@ -36,6 +36,7 @@ impl SandboxEvent {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[strum(prefix = "Sandbox")]
 pub enum SandboxChange {
+    /// A claim was accepted.
     Claimed {
         created_at: Timestamp,
         spec: Arc<SandboxSpec>,
@@ -49,10 +50,9 @@ pub enum SandboxChange {
         #[serde(skip)]
         env: Option<Arc<StoredEnv>>,
     },
-    /// It found no room, or now waits for another reason.
-    Waiting {
-        message: String,
-    },
+    /// The claim found no room, or now waits for another reason.
+    Waiting { message: String },
+    /// The claim was given to a worker, and its lease began.
     Bound {
         epoch: Epoch,
         size: Resources,
@@ -62,50 +62,41 @@ pub enum SandboxChange {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_pinned: bool,
     },
-    /// Its agent is still getting its image ready, which does not count against a ttl.
-    Delayed {
-        deadline: Timestamp,
-    },
-    /// `deadline` is set if a slow start was given back.
+    /// The agent is still getting the image ready, which does not count against a ttl.
+    Delayed { deadline: Timestamp },
+    /// The sandbox runs. `deadline` is set if the time of a slow start was given back.
     Started {
         /// The version that the agent echoed.
         confirmed: u64,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         deadline: Option<Timestamp>,
     },
-    Renewed {
-        deadline: Timestamp,
-    },
-    /// Its lease is replaced by one of `max_paused`.
-    Paused {
-        deadline: Timestamp,
-    },
-    Resumed {
-        deadline: Timestamp,
-    },
+    /// The lease has a new deadline.
+    Renewed { deadline: Timestamp },
+    /// The sandbox is to be paused, and its lease is replaced by one of `max_paused`.
+    Paused { deadline: Timestamp },
+    /// The sandbox is to run again, on a new lease.
+    Resumed { deadline: Timestamp },
     /// The agent has carried out the order of this version.
-    LeaseConfirmed {
-        confirmed: u64,
-    },
-    /// After a restore, its agent has a later lease than the backup. The version leaps to the agent's.
-    LeaseAdopted {
-        deadline: Timestamp,
-        is_paused: bool,
-    },
-    /// It has hit one of its limits, and lives on. With no message, that is over.
+    LeaseConfirmed { confirmed: u64 },
+    /// After a restore, the agent has a later lease than the backup. The version leaps to the agent's.
+    LeaseAdopted { deadline: Timestamp, is_paused: bool },
+    /// The sandbox has hit one of its limits, and lives on. With no message, that is over.
     Strained {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         message: Option<String>,
         since: Timestamp,
     },
-    /// It did not start, and waits for a worker again.
+    /// The sandbox did not start, and waits for a worker again.
     Requeued {
         message: String,
         /// Its agent never had the order, so the same worker may be tried again.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_untried: bool,
     },
+    /// The sandbox was lost, or could not start.
     Crashed(Ending),
+    /// The sandbox ended in order. `preempted_by` is the uid of a claim that took its room.
     Ended(Ending),
 }
 

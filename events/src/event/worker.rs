@@ -24,77 +24,64 @@ pub struct WorkerEvent {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantNames, ToSchema)]
 #[strum(prefix = "Worker")]
 pub enum WorkerChange {
-    Registered {
-        epoch: Epoch,
-        labels: Labels,
-    },
-    /// Its agent appeared, or now says something else of itself.
-    Described {
-        agent: Arc<AgentProfile>,
-    },
+    /// A new worker was recorded.
+    Registered { epoch: Epoch, labels: Labels },
+    /// The worker's agent appeared, or now says something else of itself.
+    Described { agent: Arc<AgentProfile> },
+    /// The worker's heartbeats arrive.
     Ready {},
+    /// The worker has been silent for `not_ready_after`.
     NotReady {},
+    /// The worker has been silent for `lost_after`, and its sandboxes crash.
     Lost {},
-    Relabelled {
-        labels: Labels,
-    },
-    EpochRaised {
-        epoch: Epoch,
-    },
-    EpochObserved {
-        epoch: Epoch,
-    },
-    /// Only the planner gives a reason.
+    /// An operator changed the worker's labels.
+    Relabelled { labels: Labels },
+    /// The sandboxes of earlier epochs are dead.
+    EpochRaised { epoch: Epoch },
+    /// No binding of an earlier epoch is left.
+    EpochObserved { epoch: Epoch },
+    /// The worker gets no more claims. Only the planner gives a reason.
     Cordoned {
         #[serde(default)]
         by: Owner,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         reason: Option<String>,
     },
+    /// The worker takes claims again.
     Uncordoned {
         #[serde(default)]
         by: Owner,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         reason: Option<String>,
     },
-    Draining {
-        deadline: Option<Timestamp>,
-    },
+    /// The worker retires once it is empty.
+    Draining { deadline: Option<Timestamp> },
+    /// The worker is empty, and out of service.
     Retired {},
-    /// Its machine is being scaled in, so it stays retired for good.
+    /// The worker's machine is being scaled in, so it stays retired for good.
     Tombstoned {},
-    /// It kept failing starts.
-    SetAside {
-        until: Timestamp,
-    },
+    /// The worker kept failing starts, and gets no claims for a while.
+    SetAside { until: Timestamp },
+    /// The worker is no longer set aside.
     Reinstated {},
-    /// The warm sandboxes that it is to keep, in place of any before.
-    WarmShared {
-        version: u64,
-        shares: Vec<WarmShare>,
-    },
-    /// It is to keep no warm sandbox, and its agent has said that it holds none.
+    /// The warm sandboxes that the worker is to keep, in place of any before.
+    WarmShared { version: u64, shares: Vec<WarmShare> },
+    /// The worker is to keep no warm sandbox, and its agent has said that it holds none.
     WarmCleared {},
-    /// Its roster has a sandbox that is not bound to it, which will be stopped.
-    StrayFound {
-        stray: RosterEntry,
-        give_up_at: Timestamp,
-    },
-    /// After a restore, its roster has a sandbox that the backup lacks. That keeps its room, and finishes its lease.
-    StraySpared {
-        stray: RosterEntry,
-    },
-    /// After a restore, it joined with sandboxes. It is left alone until its agent has said which.
+    /// The agent holds a sandbox that is not bound to its worker, which will be stopped.
+    StrayFound { stray: RosterEntry, give_up_at: Timestamp },
+    /// After a restore, the agent holds a sandbox that the backup lacks. That keeps its room, and finishes
+    /// its lease.
+    StraySpared { stray: RosterEntry },
+    /// A restore brought the worker back with sandboxes. It is left alone until its agent has reported.
     Unverified {},
-    /// Its agent has reported since the restore.
+    /// The worker's agent has reported since the restore.
     Verified {},
-    /// These sandboxes are no concern of it any more: the agent says that they are gone, or their leases ran out.
-    StopsSettled {
-        uids: Vec<SandboxUid>,
-    },
-    /// It will be deleted once its sandboxes have crashed for this reason.
-    Deleting {
-        reason: Reason,
-    },
+    /// These sandboxes need no more `stop` orders: the agent says that they are gone, or their leases ran
+    /// out.
+    StopsSettled { uids: Vec<SandboxUid> },
+    /// The worker will be deleted once its sandboxes have crashed for this reason.
+    Deleting { reason: Reason },
+    /// The worker's record is gone.
     Deleted {},
 }

@@ -1,4 +1,4 @@
-//! A target gives any bytes to one of sandfleet's parsers, and panics if a property fails. See docs/fuzzing.md.
+//! A target gives any bytes to one of sandfleet's parsers, and panics if a property fails. See docs/testing.md.
 
 mod actors;
 mod allocation;

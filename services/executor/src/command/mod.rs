@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use sandfleet_events::executor::Machine;
 use sandfleet_events::{Creation, PoolId, duration_within};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{JoinToken, Provider};
 use listing::ListedState;
@@ -20,16 +21,22 @@ const FOR_LIST: usize = 1;
 const FOR_DELETE: usize = 3;
 
 /// Each program is a list of arguments, in which a placeholder such as `{id}` stands for its value.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Programs {
+    /// The program that starts a machine, and its arguments. It must have `{id}`, and may have `{group}`,
+    /// `{pool}`, `{cpu_millis}`, `{memory_mib}`, `{slots}`, and `{labels}` as `a=1,b=2`.
     create: Vec<String>,
+    /// The program that deletes a machine. It must have `{id}`, and may have `{group}` and `{pool}`.
     delete: Vec<String>,
+    /// The program that prints the pool's machines. It may have `{pool}`.
     list: Vec<String>,
+    /// A program that takes longer is killed, with its children.
     #[serde(default = "default_timeout", with = "sandfleet_events::duration")]
     timeout: Duration,
-    /// What the provider's own words for states mean.
+    /// What the provider's own words for states mean: `booting`, `running`, `failed` or `gone`.
     #[serde(default)]
+    #[schema(value_type = BTreeMap<String, String>)]
     states: BTreeMap<String, ListedState>,
 }
 

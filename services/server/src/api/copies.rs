@@ -117,7 +117,10 @@ impl Api {
             return Ok(Env::default());
         }
         let values = self
-            .ask_agent::<BTreeMap<String, String>>(sandbox, TunnelRequest::new(sandbox.uid.plain(), Service::Env))
+            .ask_agent::<BTreeMap<String, String>>(
+                sandbox,
+                TunnelRequest::new(sandbox.uid.plain(), Service::Env),
+            )
             .await?;
         let env = values.and_then(|mut values| {
             names

@@ -102,7 +102,8 @@ async fn follow(bus: Bus, api: Arc<Api>) {
         loop {
             sleep(CHECK_INTERVAL).await;
             let copied = bus.copied_log().await.ok().flatten();
-            let is_another = copied.zip(api.view.log_id()).is_some_and(|(copied, read)| copied != read.plain());
+            let is_another =
+                copied.zip(api.view.log_id()).is_some_and(|(copied, read)| copied != read.plain());
             if is_another || is_missing(&bus).await {
                 return;
             }

@@ -138,7 +138,8 @@ impl Signer {
             .iter()
             .filter_map(move |holder| Some(token_under(key?, Access::Envd, sandbox.uid.plain(), holder)));
         tokens.chain(
-            self.earlier_key_for(Some(sandbox)).map(|key| earlier_token(key, Access::Envd, sandbox.uid.plain())),
+            self.earlier_key_for(Some(sandbox))
+                .map(|key| earlier_token(key, Access::Envd, sandbox.uid.plain())),
         )
     }
 }

@@ -118,7 +118,9 @@ async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
 
 /// It never resumes a sandbox. Without the token, it says only whether the log has it running.
 async fn health(api: &Api, uid: Uid, has_token: bool) -> Result<Response, ApiError> {
-    api.data_plane.confirm_unless_running(api.view.sandbox_by_uid(uid.into()).map(|known| known.state())).await?;
+    api.data_plane
+        .confirm_unless_running(api.view.sandbox_by_uid(uid.into()).map(|known| known.state()))
+        .await?;
     match api.view.sandbox_by_uid(uid.into()) {
         Some(sandbox) if sandbox.state() == SandboxState::Running => {
             if has_token {

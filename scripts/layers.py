@@ -31,9 +31,10 @@ LAYERS = {
     "blobs": "events bus",
     "guest-protocol": "events",
     "images": "events",
+    "telemetry": "events",
     # The edges, none of which knows another.
-    "server": "events model actors bus blobs guest-protocol images",
-    "agent": "events bus blobs guest-protocol images",
+    "server": "events model actors bus blobs guest-protocol images telemetry",
+    "agent": "events bus blobs guest-protocol images telemetry",
     "guest": "events guest-protocol",
     "executor": "events bus",
     "expander": "events model actors",

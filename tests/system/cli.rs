@@ -276,7 +276,7 @@ async fn calls_share_a_connection_and_the_token_goes_to_no_proxy_and_follows_no_
     };
     let (url, requests) = noting_server(|query| {
         let next = (!query.contains("page_token")).then_some("2");
-        Response::new(json!({"items": [], "next_page_token": next}).to_string())
+        Response::new(json!({"items": [], "index": 1, "next_page_token": next}).to_string())
     })
     .await;
     let (code, _, said) = outcome(&mut list(&url)).await;

@@ -4,7 +4,7 @@ use std::io;
 use std::process::ExitCode;
 
 use futures::future::OptionFuture;
-use sandfleet_guest::protocol::Signal;
+use sandfleet_guest_protocol::Signal;
 use tokio::signal::unix::{self, SignalKind};
 
 /// From its creation on, these signals no longer end the process.

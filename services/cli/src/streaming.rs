@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use rustix::stdio::{stderr, stdout};
 use sandfleet_events::{ErrorCode, ExecId, Sandbox, SandboxId};
-use sandfleet_guest::protocol::{
+use sandfleet_guest_protocol::{
     Blob, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent, Program, RpcCode, RpcError,
     Selector, SendInput, SendSignal, Signal, Start, Update,
 };

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
-use sandfleet_guest::protocol::{Pty, Size};
+use sandfleet_guest_protocol::{Pty, Size};
 
 /// Every image that has any terminal's description has this one's.
 pub const TERM: &str = "xterm-256color";

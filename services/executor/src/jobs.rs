@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBackoff};
-use sandfleet_bus::internal::retry_policy;
+use sandfleet_bus::internal::Backoff;
 use sandfleet_events::executor::{Inventory, Machine, MachineState};
 use sandfleet_events::{Creation, GroupId, WorkerId};
 use tokio::time::Instant;
@@ -40,7 +39,7 @@ struct Job {
     /// Set once a creation has been tried, after which the machine may exist without being listed.
     tried_in: Option<GroupId>,
     attempts: u32,
-    retry_delays: ExponentialBackoff,
+    backoff: Backoff,
     /// When to act next, or to forget the job.
     due: Instant,
     is_running: bool,
@@ -52,10 +51,6 @@ enum Stage {
     Created,
     Failed,
     ToDelete,
-}
-
-fn retry_delays() -> ExponentialBackoff {
-    retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY).build()
 }
 
 impl Job {
@@ -75,7 +70,7 @@ impl Jobs {
             stage,
             tried_in: None,
             attempts: 0,
-            retry_delays: retry_delays(),
+            backoff: Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY),
             due: now,
             is_running: false,
         };
@@ -90,7 +85,7 @@ impl Jobs {
                 let job = self.by_machine.entry(id.clone()).or_insert_with(|| new(Stage::ToDelete));
                 if !matches!(std::mem::replace(&mut job.stage, Stage::ToDelete), Stage::ToDelete) {
                     job.attempts = 0;
-                    job.retry_delays = retry_delays();
+                    job.backoff.reset();
                     job.due = now;
                 }
                 self.remember_scale_in(id);
@@ -175,7 +170,7 @@ impl Jobs {
                 self.scaled_in.entry(id.clone()).and_modify(|deleted_at| *deleted_at = Some(now));
             }
             (_, _, Err(_)) => {
-                job.due = now + job.retry_delays.next().unwrap_or(MAX_RETRY_DELAY);
+                job.due = now + job.backoff.next_delay();
                 job.attempts = job.attempts.saturating_add(1);
             }
         }

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::BackoffBuilder;
-use sandfleet_bus::internal::{Reminder, retry_policy};
+use sandfleet_bus::internal::{Backoff, Reminder};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tracing::{Instrument, info_span};
@@ -37,16 +36,16 @@ pub async fn run<C: ControlPlane>(plane: C, provider: impl Provider, interval: D
         running: JoinSet::new(),
         next_report: Instant::now(),
     };
-    let policy = retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
+    let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
     let mut reminder = Reminder::default();
     loop {
-        let mut delays = policy.build();
+        backoff.reset();
         while let Err(error) = executor.reconcile().await {
             let why = format!("{error:#}");
             if reminder.is_due(&why) {
                 tracing::warn!("{why}. Still trying");
             }
-            sleep(delays.next().unwrap_or(MAX_RETRY_DELAY)).await;
+            backoff.wait().await;
         }
         if reminder.clear() {
             tracing::info!("working again");

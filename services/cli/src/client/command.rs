@@ -7,7 +7,7 @@ use anyhow::anyhow;
 use bytes::Bytes;
 use reqwest::Body;
 use sandfleet_events::{ErrorCode, Sandbox, SandboxId, SandboxState, Uid};
-use sandfleet_guest::protocol::{
+use sandfleet_guest_protocol::{
     ACKNOWLEDGE_BYTES, Acknowledgement, Connect, Events, Method, ProcessEvent, Reader, RpcCode, RpcError,
     SMALL_OUTPUT_BYTES, Selector, Start, Update, WithCallId, envelope, to_json,
 };

@@ -4,11 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use backon::{BackoffBuilder, ExponentialBackoff};
-use sandfleet_bus::internal::retry_policy;
-use sandfleet_guest::protocol::RECONNECT_TIMEOUT;
+use sandfleet_bus::internal::Backoff;
+use sandfleet_guest_protocol::RECONNECT_TIMEOUT;
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::answer::{OtherStatus, decode, is_passing, read};
 use super::api::Client;
@@ -32,14 +31,14 @@ pub struct OutOfReach(pub anyhow::Error);
 pub struct Outage<'a> {
     client: &'a Client,
     began: Option<Instant>,
-    delays: ExponentialBackoff,
+    backoff: Backoff,
     is_announced: bool,
 }
 
 impl<'a> Outage<'a> {
     pub fn new(client: &'a Client) -> Self {
-        let delays = retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY).build();
-        Self { client, began: None, delays, is_announced: false }
+        let backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
+        Self { client, began: None, backoff, is_announced: false }
     }
 
     pub fn end(&mut self) {
@@ -62,7 +61,7 @@ impl<'a> Outage<'a> {
             output::note(format_args!("{error:#}. Still trying"));
         }
         self.client.move_on();
-        sleep(self.delays.next().unwrap_or(MAX_RETRY_DELAY)).await;
+        self.backoff.wait().await;
         Ok(())
     }
 }

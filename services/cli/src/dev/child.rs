@@ -5,9 +5,8 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::Context;
-use backon::{BackoffBuilder, ExponentialBackoff};
 use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
-use sandfleet_bus::internal::retry_policy;
+use sandfleet_bus::internal::Backoff;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
@@ -23,11 +22,7 @@ pub(super) struct Child {
     /// Differs from the first command where that picked a free port.
     restart_command: Command,
     started: Instant,
-    restart_delays: ExponentialBackoff,
-}
-
-fn restart_delays() -> ExponentialBackoff {
-    retry_policy(FIRST_RESTART_DELAY, MAX_RESTART_DELAY).build()
+    backoff: Backoff,
 }
 
 impl Child {
@@ -41,7 +36,7 @@ impl Child {
             process,
             restart_command: command,
             started: Instant::now(),
-            restart_delays: restart_delays(),
+            backoff: Backoff::new(FIRST_RESTART_DELAY, MAX_RESTART_DELAY),
         })
     }
 
@@ -74,9 +69,9 @@ impl Child {
         if was_running {
             tracing::warn!("{} has stopped ({status}), and is started again", self.name);
             if self.started.elapsed() > MAX_RESTART_DELAY {
-                self.restart_delays = restart_delays();
+                self.backoff.reset();
             }
-            self.started = Instant::now() + self.restart_delays.next().unwrap_or(MAX_RESTART_DELAY);
+            self.started = Instant::now() + self.backoff.next_delay();
         }
         sleep_until(self.started).await;
         self.process =

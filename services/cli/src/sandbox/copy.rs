@@ -14,7 +14,7 @@ use hyper::Method;
 use hyper::body::Frame;
 use hyper::header::CONTENT_TYPE;
 use sandfleet_events::{ApiError, SandboxId};
-use sandfleet_guest::protocol::filesystem::{AtPath, FileType, OneEntry};
+use sandfleet_guest_protocol::filesystem::{AtPath, FileType, OneEntry};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use crate::client::{Call, Client, OtherStatus, accepted};

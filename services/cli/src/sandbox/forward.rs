@@ -10,7 +10,7 @@ use hyper::StatusCode;
 use hyper::header::{CONNECTION, HeaderValue, UPGRADE};
 use hyper_util::rt::TokioIo;
 use sandfleet_events::{Sandbox, SandboxId};
-use sandfleet_guest::protocol::PORT_UPGRADE;
+use sandfleet_guest_protocol::PORT_UPGRADE;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 

@@ -7,11 +7,14 @@ use futures::{StreamExt, TryStreamExt};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT};
 use sandfleet_events::agent::LEASE_GRACE;
 use sandfleet_events::{
-    ApiError, Claim, ErrorCode, Fields, Page, Reason, ReleasedCount, Sandbox, SandboxKey, SandboxState,
-    TenantId, ValidClaim,
+    ApiError, Claim, ErrorCode, Fields, Page, Reason, ReleasedCount, RequestId, Sandbox, SandboxKey,
+    SandboxState, TenantId, ValidClaim,
 };
 use sandfleet_model::{Caller, LeaseChange, SandboxFilter, SandboxRecord};
+use sandfleet_telemetry::mark_failed;
 use tokio::time::sleep;
+use tracing::Span;
+use tracing::field::{Empty, display};
 
 use crate::data_plane::FROZEN;
 use crate::errors::try_again;
@@ -65,7 +68,17 @@ impl Api {
         if_full: IfFull,
     ) -> Result<(Progress, Sandbox), ApiError> {
         let (wait, began) = (claim.wait.unwrap_or_default(), Instant::now());
-        let answer = self.claim_and_wait(caller, tenant, claim, if_full).await;
+        let span = tracing::info_span!(
+            "claim",
+            sandfleet.tenant = %tenant,
+            sandfleet.request_id = claim.request_id.as_ref().map(RequestId::as_str),
+            sandfleet.sandbox.id = Empty,
+            sandfleet.sandbox.uid = Empty,
+        );
+        let answer = self.claim_and_wait(caller, tenant, claim, if_full, &span).await;
+        if let Err(error) = &answer {
+            mark_failed(&span, error.code);
+        }
         ACTIVITY.note_claim(wait, answer.as_ref().err(), began.elapsed());
         answer
     }
@@ -76,12 +89,19 @@ impl Api {
         tenant: TenantId,
         claim: Claim,
         if_full: IfFull,
+        span: &Span,
     ) -> Result<(Progress, Sandbox), ApiError> {
         let (wait, patience) =
             (claim.wait.unwrap_or_default(), patience(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?);
         let claim = ValidClaim { spills: if_full == IfFull::Spill, ..claim.validate()? };
         let room = self.admit_claim(&tenant, &claim).await?;
+        let traced = self.claim_traces.begin(span);
         let receipt = self.fleet(caller).await?.claim(tenant, claim).await?;
+        if let Some(traced) = traced {
+            traced.accept(receipt.uid);
+            span.record("sandfleet.sandbox.id", receipt.key.id.as_str());
+            span.record("sandfleet.sandbox.uid", display(receipt.uid));
+        }
         drop(room);
         let sandbox =
             self.view.wait_for(&receipt, sleep(patience), |sandbox| wait.is_met_by(sandbox.state())).await?;

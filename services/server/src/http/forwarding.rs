@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout};
 
 use super::paths::is_streamed;
 use super::request::read_bytes;
+use super::spans;
 use crate::data_plane::{exchange, for_next_hop};
 use crate::errors::region_unreachable;
 use crate::state::{Api, Duty, Link};
@@ -66,6 +67,7 @@ impl PendingRequest {
         let (mut head, body) = request.into_parts();
         let has_body = !body.is_end_stream();
         for_next_hop(&mut head.headers);
+        spans::pass_on(&mut head.headers);
         Ok(match has_body && is_streamed(head.uri.path()) {
             true => Self { head, kept: None, streamed: Some(body) },
             false => Self { head, kept: Some(read_bytes(body).await?), streamed: None },

@@ -19,8 +19,9 @@ use super::paths::{FEED_PATH, OPEN_PATHS};
 use super::peer::{Origin, Peer};
 use super::permit::Permit;
 use super::request::{digest, may_name_region, named_tenant};
+use super::router::native_route;
 use super::routes::{Routes, authorize};
-use super::{e2b, forwarding, sandboxes, ui};
+use super::{e2b, forwarding, sandboxes, spans, ui};
 use crate::admission::party_of;
 use crate::lane::Lane;
 use crate::state::Api;
@@ -43,13 +44,15 @@ impl Gate {
         peer: &Peer,
         request: Request<Body>,
     ) -> impl Future<Output = Response> + use<> {
-        let span = tracing::debug_span!("request", method = %request.method(), path = route_of(&request));
+        let span = spans::of_request(&request, || route_of(&request));
         // E2B comes first, since any path under a sandbox's host name is the sandbox's.
         let answering = match peer.origin == Origin::Client && e2b::owns(&request) {
             true => Either::Right(self.clone().answer_e2b(peer.clone(), request).boxed()),
             false => Either::Left(self.answer_native(peer, request)),
         };
-        answering.instrument(span)
+        answering
+            .instrument(span.clone())
+            .inspect(move |response| spans::note_status(&span, response.status()))
     }
 
     async fn answer_e2b(self, peer: Peer, request: Request<Body>) -> Response {
@@ -119,8 +122,10 @@ impl Gate {
     }
 }
 
-/// The path, without the part that goes to a sandbox's port, which may hold a user's secret.
-fn route_of<B>(request: &Request<B>) -> &str {
-    let path = request.uri().path();
-    if e2b::is_for_sandbox(request) { "(a sandbox's)" } else { path.split("/ports/").next().unwrap_or(path) }
+/// None for probes, the dashboard, unknown routes and the traffic to a sandbox's ports, which have no spans.
+fn route_of<B>(request: &Request<B>) -> Option<&'static str> {
+    match e2b::owns(request) {
+        true => (!e2b::is_for_sandbox(request)).then_some("(E2B)"),
+        false => native_route(request.uri().path()),
+    }
 }

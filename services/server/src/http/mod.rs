@@ -36,6 +36,7 @@ mod routes;
 mod sandboxes;
 mod serving;
 mod socket;
+mod spans;
 mod spill;
 mod stall;
 mod status;

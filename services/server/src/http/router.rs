@@ -18,13 +18,35 @@ use super::{
 };
 use crate::state::Api;
 
-pub(super) fn router(api: Arc<Api>) -> Router {
-    // Each read of a region's copy asks for one, so the OpenAPI file and the dashboard's digests are made once.
-    static ROUTES: LazyLock<Router<Arc<Api>>> = LazyLock::new(all_routes);
-    ROUTES.clone().with_state(api)
+/// Each read of a region's copy asks for a router, so the OpenAPI file and the dashboard's digests are made once.
+static ROUTES: LazyLock<AllRoutes> = LazyLock::new(all_routes);
+
+struct AllRoutes {
+    router: Router<Arc<Api>>,
+    /// Those under `/v1/`, as in `/v1/sandboxes/{id}`.
+    templates: Vec<String>,
 }
 
-fn all_routes() -> Router<Arc<Api>> {
+pub(super) fn router(api: Arc<Api>) -> Router {
+    ROUTES.router.clone().with_state(api)
+}
+
+/// The template that `path` fits. A word beats a parameter, as in the router.
+pub(super) fn native_route(path: &str) -> Option<&'static str> {
+    let fits = |template: &&String| {
+        let is_same = |(wanted, given): (&str, &str)| wanted == given || wanted.starts_with('{');
+        template.split('/').zip(path.split('/')).all(is_same)
+            && template.split('/').count() == path.split('/').count()
+    };
+    ROUTES
+        .templates
+        .iter()
+        .filter(fits)
+        .min_by_key(|template| template.matches('{').count())
+        .map(String::as_str)
+}
+
+fn all_routes() -> AllRoutes {
     let (router, document) = OpenApiRouter::new()
         .routes(routes!(sandboxes::claim, sandboxes::list, sandboxes::release_all))
         .routes(routes!(sandboxes::get, sandboxes::release))
@@ -81,8 +103,9 @@ fn all_routes() -> Router<Arc<Api>> {
         .routes(routes!(status::health))
         .routes(routes!(status::readiness))
         .split_for_parts();
+    let templates = document.paths.paths.keys().filter(|path| path.starts_with("/v1/")).cloned().collect();
     let document = Bytes::from(Encoding::Json.encode(&openapi::complete(document)));
-    router
+    let router = router
         .route("/openapi.json", get(async move || ([(CONTENT_TYPE, "application/json")], document)))
         .merge(ports::router())
         .merge(ui::router())
@@ -93,5 +116,6 @@ fn all_routes() -> Router<Arc<Api>> {
             let message =
                 format!("this route does not take {}: see the Allow header", excerpt(method.as_str()));
             Refusal(ApiError::new(ErrorCode::MethodNotAllowed, message))
-        })
+        });
+    AllRoutes { router, templates }
 }

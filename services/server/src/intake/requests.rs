@@ -12,9 +12,10 @@ use sandfleet_events::{
     TenantId, TokenId, excerpt,
 };
 use sandfleet_model::{Caller, Control, LeaseChange, SandboxFilter};
+use sandfleet_telemetry::{TRACEPARENT_HEADER, TraceParent, continue_trace, mark_failed};
 use serde::Deserialize;
 use tokio::sync::mpsc;
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use super::messages::{decode, malformed, note_dropped, note_malformed};
 use crate::admission::{Queue, REQUEST_BYTES};
@@ -79,7 +80,7 @@ pub(super) async fn serve(
         match responder.admit(fleet.as_ref(), &delivery) {
             // The task outlives the term, so that its caller hears that the server stepped down.
             Ok(request) => {
-                let span = tracing::debug_span!("request", subject = ?delivery.subject);
+                let span = span_of(&delivery);
                 tokio::spawn(Arc::clone(&responder).respond(inbox, request).instrument(span));
             }
             Err(refusal) => {
@@ -94,6 +95,17 @@ pub(super) async fn serve(
         }
     });
     serving.await
+}
+
+/// Named for the verb of `api.<tenant>.<verb>`, or else for `join` or `executors`.
+fn span_of(delivery: &Delivery<'_>) -> Span {
+    let word = |index| delivery.subject.split('.').nth(index);
+    let span = tracing::info_span!(
+        "request",
+        otel.name = format!("NATS {:.10}", word(4).or(word(2)).unwrap_or_default()),
+        otel.kind = "server",
+    );
+    continue_trace(span, || TraceParent::parse(delivery.header(TRACEPARENT_HEADER)?))
 }
 
 fn is_guest_call(subject: &str) -> bool {
@@ -132,6 +144,7 @@ impl Responder {
 
     async fn respond(self: Arc<Self>, inbox: Subject, request: Admitted) {
         let payload = self.answer_in_turn(&request).await.unwrap_or_else(|error| {
+            mark_failed(&Span::current(), error.code);
             if error.code == ErrorCode::Invalid {
                 note_dropped(&self.bus, "requests", &request.message.subject, &error);
             }

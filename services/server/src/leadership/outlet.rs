@@ -2,19 +2,30 @@
 
 use std::sync::Arc;
 
+use async_nats::HeaderMap;
 use sandfleet_actors::Outlet;
 use sandfleet_bus::internal::{Bus, BusError, Drops};
 use sandfleet_events::agent::{Order, Orders};
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{Fields, LogId, MAX_MESSAGE_BYTES};
 use sandfleet_model::{Addressee, Leases, OrderHeader, View};
+use sandfleet_telemetry::{ClaimTraces, START_TRACES_HEADER};
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
 /// Commits whose orders wait for NATS. Past it they are dropped, and sent again later.
 const MAX_UNSENT_COMMITS: usize = 1024;
 
+/// For the rest of a message's headers, beside one value.
+const HEADER_OVERHEAD_BYTES: usize = 64;
+
+struct Commit {
+    orders: Vec<(Addressee, Vec<Order>)>,
+    at: Instant,
+}
+
 pub(super) struct BusOutlet {
-    unsent: mpsc::Sender<Vec<(Addressee, Vec<Order>)>>,
+    unsent: mpsc::Sender<Commit>,
     drops: Arc<Drops>,
     view: Arc<View>,
 }
@@ -25,18 +36,31 @@ impl BusOutlet {
         bus: &Bus,
         view: &Arc<View>,
         leases: &Leases,
+        traces: &Arc<ClaimTraces>,
     ) -> (Self, impl Future<Output = BusError> + use<>) {
-        let (unsent, mut commits) = mpsc::channel::<Vec<(Addressee, Vec<Order>)>>(MAX_UNSENT_COMMITS);
+        let (unsent, mut commits) = mpsc::channel::<Commit>(MAX_UNSENT_COMMITS);
         let outlet = Self { unsent, drops: Arc::clone(&bus.drops), view: Arc::clone(view) };
         let (bus, view, leases) = (bus.clone(), Arc::clone(view), leases.clone());
+        let traces = Arc::clone(traces);
         let sending = async move {
-            while let Some((bundles, header)) = commits.recv().await.zip(view.order_header()) {
+            while let Some((commit, header)) = commits.recv().await.zip(view.order_header()) {
                 let merged_logs = view.merged_logs();
-                for (to, orders) in bundles {
+                for (to, orders) in commit.orders {
+                    let traced = trace_header(&traces, &orders, commit.at).await;
                     for message in encode(&to, header, &merged_logs, &leases, orders) {
-                        if let Err(error) =
-                            bus.nats.publish(bus.subjects.orders(&to.worker), message.into()).await
-                        {
+                        let subject = bus.subjects.orders(&to.worker);
+                        let fits = |value: &&String| {
+                            message.len() + value.len() + HEADER_OVERHEAD_BYTES <= MAX_MESSAGE_BYTES
+                        };
+                        let sent = match traced.as_ref().filter(fits) {
+                            None => bus.nats.publish(subject, message.into()).await,
+                            Some(value) => {
+                                let mut headers = HeaderMap::new();
+                                headers.insert(START_TRACES_HEADER, value.as_str());
+                                bus.nats.publish_with_headers(subject, headers, message.into()).await
+                            }
+                        };
+                        if let Err(error) = sent {
                             bus.drops.note("orders", &error.to_string());
                         }
                     }
@@ -46,6 +70,18 @@ impl BusOutlet {
         };
         (outlet, sending)
     }
+}
+
+/// None unless spans are exported, and one of `orders` starts a sandbox that was claimed on this server.
+async fn trace_header(traces: &ClaimTraces, orders: &[Order], committed_at: Instant) -> Option<String> {
+    if !traces.is_in_use() {
+        return None;
+    }
+    let started =
+        |order: &Order| if let Order::Start { target, .. } = order { Some(target.uid.into()) } else { None };
+    let starts: Vec<_> = orders.iter().filter_map(started).collect();
+    let found = traces.of_starts(&starts, committed_at).await;
+    (!found.is_empty()).then(|| found.to_string())
 }
 
 /// One message if it fits, and otherwise halves until they do. The limits on a claim make one order fit.
@@ -81,7 +117,9 @@ fn encode(
 
 impl Outlet for BusOutlet {
     fn send_orders(&self, orders: Vec<(Addressee, Vec<Order>)>) {
-        if let Err(mpsc::error::TrySendError::Full(_)) = self.unsent.try_send(orders) {
+        if let Err(mpsc::error::TrySendError::Full(_)) =
+            self.unsent.try_send(Commit { orders, at: Instant::now() })
+        {
             self.drops.note("orders", "NATS takes them too slowly");
         }
     }

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use sandfleet_bus::internal::{Bus, BusError, EventLog, System};
 use sandfleet_events::{ApiError, RegionId, ServerId, Uid};
 use sandfleet_model::View;
+use sandfleet_telemetry::ClaimTraces;
 use tokio::sync::{Mutex, Notify, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -51,6 +52,7 @@ pub(crate) struct Api {
     /// Held for as long as this server may write.
     pub term_lock: Mutex<()>,
     pub feeds: Feeds,
+    pub claim_traces: Arc<ClaimTraces>,
     pub transfers: Arc<Semaphore>,
     pub(super) duty: watch::Sender<Duty>,
     pub(super) is_leaving: watch::Sender<bool>,
@@ -98,6 +100,7 @@ impl Api {
             changing_peers: Mutex::default(),
             term_lock: Mutex::default(),
             feeds: Feeds::default(),
+            claim_traces: Arc::default(),
             transfers: Arc::new(Semaphore::new(MAX_TRANSFERS)),
             duty: watch::Sender::new(Duty::Waiting(why.to_owned())),
             is_leaving: watch::Sender::new(false),

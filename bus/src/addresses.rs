@@ -43,12 +43,12 @@ pub struct AddressList {
 }
 
 impl Subjects {
-    /// It is among those of tunnels, which the NATS configuration of every release lets an agent publish on.
+    /// This subject is among those of tunnels, which the NATS configuration of every release lets an agent publish on.
     pub fn worker_addresses(&self, worker: impl std::fmt::Display) -> String {
         self.tunnel_to_server(worker, "addresses")
     }
 
-    /// Servers tell each other here. It is among those of forwarding, which every hub passes between regions.
+    /// Servers tell each other here. This subject is among those of forwarding, which every hub passes between regions.
     pub fn server_addresses(region: impl std::fmt::Display) -> String {
         format!("sandfleet.{region}.forwarding.addresses")
     }
@@ -124,7 +124,8 @@ impl AddressFinder {
 impl System {
     /// The other nodes and the hub, as the node that this connection is to sees them.
     pub async fn node_addresses(&self) -> Vec<Ipv4Addr> {
-        let (node, mut found) = (self.0.nats.server_info().server_id, Vec::new());
+        let node = self.0.nats.server_info().server_id;
+        let mut found = Vec::new();
         for (kind, field) in [("ROUTEZ", "routes"), ("LEAFZ", "leafs")] {
             let asking = self.0.nats.request(format!("$SYS.REQ.SERVER.{node}.{kind}"), Default::default());
             let Ok(Ok(answer)) = timeout(ANSWER_TIMEOUT, asking).await else { continue };
@@ -153,7 +154,8 @@ fn as_v4(address: IpAddr) -> Option<Ipv4Addr> {
 
 /// In the kernel's listing each address is followed by its routes.
 fn local_addresses(tables: &str) -> BTreeSet<Ipv4Addr> {
-    let (mut found, mut address) = (BTreeSet::new(), None);
+    let mut found = BTreeSet::new();
+    let mut address = None;
     for line in tables.lines().map(str::trim) {
         match line.strip_prefix("|-- ") {
             Some(text) => address = parse(text),

@@ -114,7 +114,7 @@ impl Client {
         self.grant("renew", id, renewal).await
     }
 
-    /// It is in force only if the answer's `status.confirmed` is true.
+    /// The pause is in force only if the answer's `status.confirmed` is true.
     pub async fn pause(&self, id: &SandboxId) -> Result<Sandbox, ClientError> {
         self.request("pause", &Named { id: id.clone() }, DEFAULT_RENEW_TIMEOUT).await
     }
@@ -135,7 +135,7 @@ impl Client {
         self.request("release", &Named { id: id.clone() }, Duration::ZERO).await
     }
 
-    /// It runs the command once, and asks for the result again if a server, NATS or the agent restarts meanwhile.
+    /// Runs the command once, and asks for the result again if a server, NATS or the agent restarts meanwhile.
     /// After an error, only a call with the same `exec.id` is sure not to run it again.
     pub async fn exec(&self, id: &SandboxId, exec: Exec) -> Result<ExecResult, ClientError> {
         let timeout = exec.validate()?;
@@ -150,7 +150,8 @@ impl Client {
             wait: Some(EXEC_WAIT),
             is_repeat: false,
         };
-        let (mut may_have_run, mut heard_at) = (false, Instant::now());
+        let mut may_have_run = false;
+        let mut heard_at = Instant::now();
         let give_up_at = heard_at + timeout + ANSWER_TIMEOUT + EXEC_RETRY_TIMEOUT;
         let mut backoff = Backoff::new(FIRST_EXEC_RETRY_DELAY, MAX_EXEC_RETRY_DELAY);
         loop {

@@ -33,7 +33,7 @@ pub struct FrameStamp {
 }
 
 impl Bus {
-    /// That of the node which leads the log.
+    /// The clock of the node that leads the log.
     pub async fn log_leaders_clock(&self) -> Result<NodeClock, BusError> {
         #[derive(Deserialize)]
         struct Info {
@@ -67,8 +67,10 @@ impl System {
             name: String,
             time: Timestamp,
         }
-        let (nats, mut clocks) = (&self.0.nats, Vec::new());
-        let (inbox, asked_at) = (nats.new_inbox(), Instant::now());
+        let nats = &self.0.nats;
+        let mut clocks = Vec::new();
+        let inbox = nats.new_inbox();
+        let asked_at = Instant::now();
         let mut answers = nats.subscribe(inbox.clone()).await.map_err(BusError::while_doing(WHAT))?;
         let asking = nats.publish_with_reply("$SYS.REQ.SERVER.PING", inbox, "{}".into());
         asking.await.map_err(BusError::while_doing(WHAT))?;

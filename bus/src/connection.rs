@@ -34,13 +34,13 @@ pub struct Bus {
     pub nats: async_nats::Client,
     pub subjects: Subjects,
     pub drops: Arc<Drops>,
-    /// Set if it logged in with a sandfleet token, and so has only that role's subjects.
+    /// Set if the connection logged in with a sandfleet token, and so has only that role's subjects.
     pub token: Option<TokenId>,
     /// Changes whenever the connection is lost or regained.
     pub is_connected: watch::Receiver<bool>,
     /// The threads that read and write the connection.
     pub runtime: Handle,
-    /// Its streams are those that the hub has.
+    /// Whether calls about streams go to the hub.
     pub(crate) is_at_hub: bool,
     pub(crate) url: Arc<NatsUrl>,
     pub(crate) name: Arc<str>,
@@ -56,7 +56,8 @@ impl Bus {
     /// on the same NATS node, so that the loss of another node breaks neither.
     pub async fn sibling(&self, purpose: &str) -> Result<Self, BusError> {
         let url = self.url.starting_at(&self.nats.server_info());
-        let (options, name) = (url.options()?.retain_servers_order(), format!("{} {purpose}", self.name));
+        let options = url.options()?.retain_servers_order();
+        let name = format!("{} {purpose}", self.name);
         let sibling =
             Self::connect_with(options, &url, self.subjects.0.clone(), &name, Arc::clone(&self.drops));
         Ok(Self { is_at_hub: self.is_at_hub, ..sibling.await? })
@@ -155,7 +156,7 @@ impl Bus {
         self.jetstream().request(subject, &body).await.map_err(BusError::while_doing(what))
     }
 
-    /// Likewise, where a refusal is an error.
+    /// As [`Self::call`], where a refusal is an error.
     pub(crate) async fn ask<T: DeserializeOwned>(
         &self,
         what: &str,

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::response::Response;
 use async_nats::jetstream::stream::{Config, External, Source};
-use sandfleet_events::{MAX_REGIONS, RegionId, Uid};
+use sandfleet_events::{LogId, MAX_REGIONS, RegionId};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -58,7 +58,7 @@ impl Bus {
         Self { subjects: Subjects(region.clone()), ..self.clone() }
     }
 
-    /// Likewise, for the hub's copies.
+    /// This connection, for the hub's copies.
     #[must_use]
     pub fn at_hub(&self) -> Self {
         Self { is_at_hub: true, ..self.clone() }
@@ -93,7 +93,7 @@ impl Bus {
     }
 
     /// The id of the log that this region's stream is a copy of. None if it is missing, or is no copy.
-    pub async fn copied_log(&self) -> Result<Option<Uid>, BusError> {
+    pub async fn copied_log(&self) -> Result<Option<LogId>, BusError> {
         let info = self.info(StreamKind::Log).await?;
         Ok(info.and_then(|info| info.config.metadata.get(LOG_KEY)?.parse().ok()))
     }
@@ -102,7 +102,7 @@ impl Bus {
     pub async fn ensure_copies(
         &self,
         source: &Self,
-        log: Uid,
+        log: LogId,
         replicas: Option<usize>,
     ) -> Result<(), BusError> {
         const WHAT: &str = "make a copy";
@@ -169,13 +169,16 @@ impl Bus {
 
     /// Drops from these copies what `source` has dropped, which a mirror does not do by itself.
     pub async fn trim_copies_like(&self, source: &Self) -> Result<(), BusError> {
-        let (copy, original) = (EventLog::open(self).await?, EventLog::open(source).await?);
+        let copy = EventLog::open(self).await?;
+        let original = EventLog::open(source).await?;
         let last_piece =
             async |bus: &Self| Ok(bus.info(StreamKind::Snapshots).await?.map(|info| info.state.last_seq));
         // In this order, whatever the copies have and the source lacks has been deleted there.
-        let (names, kept, copied) = (self.snapshots().await?, copy.extent().await?, last_piece(self).await?);
-        let (wanted_names, (first, last)) =
-            (source.snapshots().await?, original.extent().await?.into_inner());
+        let names = self.snapshots().await?;
+        let kept = copy.extent().await?;
+        let copied = last_piece(self).await?;
+        let wanted_names = source.snapshots().await?;
+        let (first, last) = original.extent().await?.into_inner();
         // A copy that is ahead has what its source has lost, or has yet to fetch again.
         if copied > last_piece(source).await? || !(first..=last).contains(kept.end()) {
             return Ok(());

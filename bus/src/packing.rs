@@ -1,6 +1,6 @@
 //! How a frame or a piece of a snapshot is stored. A large one is compressed, since NATS pays for each byte in every replica and copy.
 //!
-//! It is then the byte 0xC1, which starts no MessagePack, its length in 4 little-endian bytes, and one LZ4 block.
+//! A compressed one is the byte 0xC1, which starts no MessagePack, its length in 4 little-endian bytes, and one LZ4 block.
 
 use bytes::Bytes;
 use sandfleet_events::MAX_MESSAGE_BYTES;

@@ -27,7 +27,8 @@ impl Bus {
     }
 
     pub async fn testimonies(&self) -> Result<Vec<Vec<u8>>, BusError> {
-        let (mut all, mut next) = (Vec::new(), 1);
+        let mut all = Vec::new();
+        let mut next = 1;
         if self.find_stream::<IgnoredAny>(STREAM, "look for what servers knew").await?.is_none() {
             return Ok(all);
         }

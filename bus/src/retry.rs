@@ -45,7 +45,8 @@ mod tests {
 
     #[test]
     fn delays_grow_and_differ_and_never_pass_the_longest() {
-        let (first, longest) = (Duration::from_millis(100), Duration::from_secs(2));
+        let first = Duration::from_millis(100);
+        let longest = Duration::from_secs(2);
         let delays: Vec<_> = retry_policy(first, longest).with_jitter_seed(1).build().take(100).collect();
         assert!((first / 2..=first).contains(&delays[0]));
         assert!(delays[10..].iter().all(|delay| (longest / 2..=longest).contains(delay)));

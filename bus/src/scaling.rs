@@ -42,14 +42,16 @@ impl Bus {
             let answer = self.request(self.subjects.executors(pool), &json!({})).await?;
             let IgnoredAny = answer.map_err(BusError::while_doing(OPENING))?;
         }
-        let (stream, name) = (StreamKind::Decisions.name(&self.subjects), executor_consumer(pool));
+        let stream = StreamKind::Decisions.name(&self.subjects);
+        let name = executor_consumer(pool);
         self.jetstream().get_consumer_from_stream(name, stream).await.map_err(BusError::while_doing(OPENING))
     }
 
     /// With decisions open, the consumer starts again at the first, so that what overtook them comes again too.
     /// If there is no consumer, nothing says what has been carried out, and it starts at `needed_since`.
     pub async fn rewind_decisions(&self, pool: &PoolId, needed_since: Timestamp) -> Result<(), BusError> {
-        let (stream, name) = (StreamKind::Decisions.name(&self.subjects), executor_consumer(pool));
+        let stream = StreamKind::Decisions.name(&self.subjects);
+        let name = executor_consumer(pool);
         let start_sequence = match self.consumer(StreamKind::Decisions, &name).await? {
             None => self.first_stored_since(StreamKind::Decisions, needed_since).await?,
             Some(info) if info.num_ack_pending == 0 => return Ok(()),

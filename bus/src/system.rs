@@ -21,7 +21,7 @@ use crate::streams::StreamKind;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 /// Once as many have answered as the cluster has members. A node that is no member may have been among them.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(50);
-/// It outlasts an election, which takes NATS up to 9 s.
+/// Longer than an election, which takes NATS up to 9 s.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(12);
 const REMOVAL_RETRY_DELAY: Duration = Duration::from_millis(250);
 const CONNECTIONS_PER_PAGE: usize = 1024;
@@ -37,9 +37,9 @@ pub struct Node {
     pub address: Option<String>,
     pub version: String,
     pub tags: Vec<String>,
-    /// Set if it leads the cluster itself, which has every node as a member.
+    /// Set if the node leads the cluster itself, which has every node as a member.
     pub cluster: Option<RaftGroup>,
-    /// Set if it has a replica of the log.
+    /// Set if the node has a replica of the log.
     pub log: Option<Replica>,
 }
 
@@ -76,12 +76,14 @@ impl System {
     /// JetStream's report from every node that answers in time.
     async fn reports(&self) -> Result<Vec<Value>, BusError> {
         const WHAT: &str = "ask NATS's nodes";
-        let (inbox, mut give_up_at) = (self.0.nats.new_inbox(), Instant::now() + ANSWER_TIMEOUT);
+        let inbox = self.0.nats.new_inbox();
+        let mut give_up_at = Instant::now() + ANSWER_TIMEOUT;
         let mut answers = self.0.nats.subscribe(inbox.clone()).await.map_err(BusError::while_doing(WHAT))?;
         let question = json!({"accounts": true, "streams": true, "raft": true}).to_string();
         let asked = self.0.nats.publish_with_reply("$SYS.REQ.SERVER.PING.JSZ", inbox, question.into());
         asked.await.map_err(BusError::while_doing(WHAT))?;
-        let (mut reports, mut expected) = (Vec::new(), 1);
+        let mut reports = Vec::new();
+        let mut expected = 1;
         while let Ok(Some(answer)) = timeout_at(give_up_at, answers.next()).await {
             let report: Value = serde_json::from_slice(&answer.payload).unwrap_or_default();
             expected =
@@ -144,8 +146,10 @@ impl System {
     }
 
     async fn describe(&self, report: &Value) -> Node {
-        let (server, data) = (&report["server"], &report["data"]);
-        let (id, name) = (text(&server["id"]), text(&server["name"]));
+        let server = &report["server"];
+        let data = &report["data"];
+        let id = text(&server["id"]);
+        let name = text(&server["name"]);
         let mut log = None;
         if let Some((account, stream)) = self.log_in(report) {
             let mut term = None;
@@ -161,7 +165,7 @@ impl System {
         }
         let address = self.ask_node(&id, "VARZ", json!({})).await.map(|settings| {
             match text(&settings["host"]).as_str() {
-                // It lists its own addresses before those of the other nodes.
+                // A node lists its own addresses before those of the other nodes.
                 "0.0.0.0" | "::" if settings["connect_urls"][0].is_string() => {
                     text(&settings["connect_urls"][0])
                 }
@@ -180,7 +184,7 @@ impl System {
         }
     }
 
-    /// From the cluster, for good. It is no fault if it is no member.
+    /// Removes a node from the cluster for good. A node that is no member is no error.
     pub async fn remove_node(&self, id: &str) -> Result<(), BusError> {
         let give_up_at = Instant::now() + REMOVAL_TIMEOUT;
         (|| self.try_to_remove_node(id))
@@ -248,7 +252,7 @@ impl System {
         Ok(logins)
     }
 
-    /// It is no fault if the connection has gone already.
+    /// A connection that has gone already is no error.
     pub async fn close(&self, login: &Login) {
         self.ask_node(&login.node, "KICK", json!({"cid": login.number})).await;
     }

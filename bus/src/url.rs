@@ -100,7 +100,8 @@ impl FromStr for NatsUrl {
             let host = url.host_str().ok_or_else(malformed)?;
             parsed.addresses.push(format!("{}://{host}:{}", url.scheme(), url.port().unwrap_or(4222)));
             if !url.username().is_empty() {
-                (parsed.user, parsed.password) = (Some(secret(url.username())), url.password().map(secret));
+                parsed.user = Some(secret(url.username()));
+                parsed.password = url.password().map(secret);
             }
         }
         Ok(parsed)
@@ -194,7 +195,7 @@ impl NatsUrl {
         nodes
     }
 
-    /// With its addresses in the order of [`Self::nodes`].
+    /// This URL, with its addresses in the order of [`Self::nodes`].
     pub(crate) fn starting_at(&self, info: &ServerInfo) -> Self {
         let scheme = if self.has_tls_scheme() { "tls" } else { "nats" };
         let nodes = self.nodes(info).into_iter().filter(|node| node.certified_as == node.host);

@@ -47,7 +47,7 @@ enum Arrival {
 
 pub struct Queued {
     pub message: Message,
-    /// Whether its subject and headers can be read.
+    /// Whether the message's subject and headers can be read.
     pub is_well_formed: bool,
     pub ack: Ack,
 }
@@ -95,7 +95,8 @@ impl WorkQueue {
             max_ack_pending: MAX_UNACKNOWLEDGED,
             ..Default::default()
         };
-        let (stream, inbox) = (queue.name(&bus.subjects), bus.nats.new_inbox());
+        let stream = queue.name(&bus.subjects);
+        let inbox = bus.nats.new_inbox();
         let created = bus.jetstream().create_consumer_on_stream(config, &stream).await;
         created.map_err(BusError::while_doing("open a work queue"))?;
         let connection = RawConnection::open(bus, &stream, vec![inbox.clone()]).await?;
@@ -130,7 +131,7 @@ impl WorkQueue {
         Ok((queue, reading))
     }
 
-    /// It pulls another batch only once the last has been taken. After an error, open the queue again.
+    /// Pulls another batch only once the last has been taken. After an error, open the queue again.
     pub async fn next(&mut self) -> Result<Queued, BusError> {
         const WHAT: &str = "read a work queue";
         loop {

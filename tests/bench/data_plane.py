@@ -136,10 +136,11 @@ def measure(args: argparse.Namespace, scratch: Path) -> bool:
         memory_mib = 64 if args.image else args.mib * 3 // 2 + 64
         claim = {"pool": "files", "cpu_millis": 250, "memory_mib": max(memory_mib, 512), "ttl_seconds": 7200}
         room = ["--cpu-millis", 250 * FILES, "--memory-mib", max(memory_mib, 512) * FILES]
-        for pool, options in {
+        agents: dict[str, list[object]] = {
             PROBE_POOL: ["--driver", "simulated"],
             "files": ["--driver", "runc" if args.image else "bubblewrap", *room],
-        }.items():
+        }
+        for pool, options in agents.items():
             stack.enter_context(
                 ours.daemon("agent", "--id", pool, "--pool", pool, "--data", scratch / pool, *options)
             )

@@ -45,7 +45,8 @@ impl EventLog {
     /// Wait for the outcome before the next call. With two in flight, a deposed writer's second append
     /// would match the sequence that the new leader has just made.
     pub async fn append(&self, after: u64, frame: Bytes) -> Result<u64, AppendError> {
-        let (frame, began) = (pack(frame), Instant::now());
+        let frame = pack(frame);
+        let began = Instant::now();
         let mut may_be_stored = false;
         let mut backoff = Backoff::new(RETRY_DELAY, RETRY_DELAY);
         loop {

@@ -37,13 +37,14 @@ pub struct LogEntry {
     /// [`FrameError::NotAFrame`] means that no server wrote it. The hash chain shows that passing it loses nothing.
     pub frame: Result<Frame, FrameError>,
     pub bytes: Bytes,
-    /// What it takes in the store.
+    /// The size of the message as NATS stores it.
     pub stored_bytes: usize,
 }
 
 impl LogEntry {
     fn new(sequence: u64, has_header: bool, stored: Bytes) -> Self {
-        let (stored_bytes, bytes) = (stored.len(), unpack(stored));
+        let stored_bytes = stored.len();
+        let bytes = unpack(stored);
         let frame = match has_header.then(|| Frame::decode(&bytes)) {
             None => Err(FrameError::NotAFrame),
             Some(Err(FrameError::NotAFrame)) => Err(FrameError::Damaged("it cannot be read".into())),
@@ -111,7 +112,7 @@ impl EventLog {
         matches!(tokio::time::timeout(TIMEOUT / 4, finding).await, Ok(Ok(None)))
     }
 
-    /// None if it has been trimmed or deleted, or is yet to come.
+    /// None if the message has been trimmed or deleted, or is yet to come.
     pub async fn entry(&self, sequence: u64) -> Result<Option<LogEntry>, BusError> {
         let message = self.bus.stored(StreamKind::Log, json!({"seq": sequence})).await?;
         Ok(message
@@ -157,8 +158,8 @@ impl EventLog {
     /// Deletes everything before `sequence`.
     pub async fn trim_to(&self, sequence: u64) -> Result<(), BusError> {
         // NATS takes 0 to mean all of it.
-        let (subject, sequence) =
-            (format!("STREAM.PURGE.{}", StreamKind::Log.name(&self.bus.subjects)), sequence.max(1));
+        let subject = format!("STREAM.PURGE.{}", StreamKind::Log.name(&self.bus.subjects));
+        let sequence = sequence.max(1);
         self.bus.ask::<IgnoredAny>("trim the log", subject, json!({"seq": sequence})).await.map(drop)
     }
 
@@ -218,7 +219,8 @@ impl EventLog {
 
     /// A sequence, at most `last`, from which [`Self::read_after`] gives every event after `index`.
     pub async fn seek(&self, index: u64, last: u64) -> Result<u64, BusError> {
-        let (mut low, mut high) = (0, if index == 0 { 0 } else { last });
+        let mut low = 0;
+        let mut high = if index == 0 { 0 } else { last };
         while low < high {
             let middle = high - (high - low) / 2;
             // What is no frame moves the answer earlier, which is always safe.

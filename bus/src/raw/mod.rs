@@ -76,11 +76,13 @@ impl RawConnection {
     async fn run(self, deliver: impl FnMut(Delivery<'_>), stopped: oneshot::Receiver<()>) -> BusError {
         let Self { route, mut link, outbox, mut unsent } = self;
         // While it listens it has an outbox of its own, so the writer does not end.
-        let (mut listener, mut stopped) = (Some((deliver, outbox)), stopped);
+        let mut listener = Some((deliver, outbox));
+        let mut stopped = stopped;
         loop {
             let (mut reader, writer) = tokio::io::split(link.socket);
             let (commands, unsent_commands) = mpsc::channel(MAX_UNSENT_COMMANDS);
-            let (bus, unread) = (&route.bus, &mut link.unread);
+            let bus = &route.bus;
+            let unread = &mut link.unread;
             let reading = async {
                 let Some((deliver, _)) = &mut listener else { return Ok(()) };
                 tokio::select! {
@@ -165,7 +167,8 @@ async fn read(
     until: Until,
     deliver: &mut impl FnMut(Delivery<'_>),
 ) -> io::Result<()> {
-    let (mut silences, mut since_yield) = (0, 0);
+    let mut silences = 0;
+    let mut since_yield = 0;
     loop {
         while let Some((operation, length)) = wire::parse(unread)? {
             let is_last = until == Until::Pong && matches!(operation, Operation::Pong);

@@ -47,8 +47,8 @@ impl Listener {
     }
 
     pub async fn bind_as_server(bus: &Bus, server: &ServerId) -> Result<Self, BusError> {
-        let (down, up) =
-            (bus.subjects.forwarding(server, "down", "*"), bus.subjects.forwarding(server, "up", ""));
+        let down = bus.subjects.forwarding(server, "down", "*");
+        let up = bus.subjects.forwarding(server, "up", "");
         Self::listen(bus, down, up, MAX_FORWARDED).await
     }
 
@@ -106,7 +106,8 @@ impl Listener {
             self.open.retain(|_, tunnel| !tunnel.is_closed());
         }
         let (tunnel, inbound) = mpsc::channel(MAX_UNREAD_SEGMENTS);
-        let (has_room, most) = (self.open.len() < self.most, self.most);
+        let has_room = self.open.len() < self.most;
+        let most = self.most;
         if has_room {
             self.open.insert(id, tunnel);
         }

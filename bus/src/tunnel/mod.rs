@@ -1,5 +1,5 @@
 //! A flow-controlled byte stream from a server to an agent, or to another server, over NATS.
-//! It never enters the log.
+//! Nothing of a tunnel enters the log.
 //!
 //! The server sends `Open` and its first data without waiting for an answer. A repeated segment is
 //! ignored. A lost one breaks the tunnel with an error, and never alters the stream.

@@ -31,8 +31,8 @@ impl Tunnel {
         meter: impl Meter + 'static,
         cut: impl Future<Output = String> + Send + 'static,
     ) -> Result<Self, BusError> {
-        let (down, up) =
-            (bus.subjects.tunnel_to_agent(worker, instance, id), bus.subjects.tunnel_to_server(worker, id));
+        let down = bus.subjects.tunnel_to_agent(worker, instance, id);
+        let up = bus.subjects.tunnel_to_server(worker, id);
         Self::between(bus, down, up, &request, meter, cut).await
     }
 

@@ -186,7 +186,8 @@ impl<P: Peer> Pump<'_, P> {
     }
 
     async fn send(&self, reader: impl AsyncRead) -> Result<(), TunnelError> {
-        let (mut reader, mut read_bytes) = (pin!(reader), FIRST_READ_BYTES);
+        let mut reader = pin!(reader);
+        let mut read_bytes = FIRST_READ_BYTES;
         loop {
             let offset = self.sent.load(Relaxed);
             let room = self.noting_block(&self.is_sending_blocked, self.room_after(offset)).await;
@@ -240,7 +241,9 @@ impl<P: Peer> Pump<'_, P> {
         inbound: impl Stream<Item = Result<Segment, TunnelError>>,
         arrivals: mpsc::UnboundedSender<Bytes>,
     ) -> TunnelError {
-        let (mut inbound, mut arrivals, mut received) = (pin!(inbound), Some(arrivals), 0);
+        let mut inbound = pin!(inbound);
+        let mut arrivals = Some(arrivals);
+        let mut received = 0;
         let error = loop {
             let segment = match timeout(SILENCE_TIMEOUT, inbound.next()).await {
                 Ok(Some(Ok(segment))) => segment,
@@ -298,7 +301,8 @@ impl<P: Peer> Pump<'_, P> {
     }
 
     async fn announce(&self) -> Result<(), TunnelError> {
-        let (consumed, window) = (self.consumed.load(Relaxed), self.meter.window().clamp(MIN_WINDOW, WINDOW));
+        let consumed = self.consumed.load(Relaxed);
+        let window = self.meter.window().clamp(MIN_WINDOW, WINDOW);
         self.announce_at.store(consumed + window / 4, Relaxed);
         let limit = Some(consumed + window);
         self.peer.send(Segment::Progress { sent: self.sent.load(Relaxed), consumed, limit }).await
@@ -324,7 +328,8 @@ mod tests {
     }
 
     fn tunnel(copies: fn(&Segment) -> usize) -> [(DuplexStream, JoinHandle<Result<(), TunnelError>>); 2] {
-        let ((to_a, at_a), (to_b, at_b)) = (unbounded(), unbounded());
+        let (to_a, at_a) = unbounded();
+        let (to_b, at_b) = unbounded();
         [(to_b, at_a), (to_a, at_b)].map(|(outbound, inbound)| {
             let (near, far) = duplex(SEGMENT_BYTES);
             let inbound = inbound.map(Segment::decode).chain(futures::stream::pending());
@@ -364,9 +369,15 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_narrow_window_bounds_the_queue_and_never_waits_for_a_keepalive() {
-        let ((to_a, at_a), (to_b, at_b), meter) = (unbounded(), unbounded(), Narrow(AtomicU64::new(0)));
-        let (to_a, to_b, sent) = (Wire(to_a, |_| 1), Wire(to_b, |_| 1), text(3 << 20));
-        let (mut at_near, mut at_far, began) = (Vec::new(), Vec::new(), tokio::time::Instant::now());
+        let (to_a, at_a) = unbounded();
+        let (to_b, at_b) = unbounded();
+        let meter = Narrow(AtomicU64::new(0));
+        let to_a = Wire(to_a, |_| 1);
+        let to_b = Wire(to_b, |_| 1);
+        let sent = text(3 << 20);
+        let mut at_near = Vec::new();
+        let mut at_far = Vec::new();
+        let began = tokio::time::Instant::now();
         let [near, far] = [&mut at_near, &mut at_far].map(|read| tokio::io::join(&sent[..], read));
         let outcomes = tokio::join!(
             pump_within(WINDOW, &meter, near, at_a.map(Segment::decode), &to_b),

@@ -13,9 +13,9 @@ pub enum Service {
     Guest,
     /// The agent writes the sandbox's `Logs` as JSON.
     Logs,
-    /// Likewise its `SandboxUsage`.
+    /// The agent writes the sandbox's `SandboxUsage` as JSON.
     Usage,
-    /// Likewise the values of its `env`, which only its guest still has.
+    /// The agent writes the values of the sandbox's `env` as JSON, which only the guest still has.
     Env,
     /// The agent writes a line of JSON, `{"Ok": Layer}` or `{"Err": why}`, and then the layer: the sandbox's files.
     Snapshot { most_bytes: u64 },

@@ -29,7 +29,7 @@ const REBUILD_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(Serialize, Deserialize)]
 struct Announcement {
     server: ServerId,
-    /// Its own machine's, and NATS's.
+    /// The addresses of the server's own machine, and of NATS.
     own: Vec<Ipv4Addr>,
     /// The public ones of its region's workers.
     workers: Vec<Ipv4Addr>,
@@ -120,7 +120,8 @@ pub(crate) async fn serve(
     let (found, mut own) = watch::channel(Vec::new());
     tokio::spawn(find_own(bus.clone(), system, AddressFinder::new(nats), found));
     Ok(async move {
-        let (mut book, mut beat) = (AddressBook::new(), interval(ADDRESS_INTERVAL));
+        let mut book = AddressBook::new();
+        let mut beat = interval(ADDRESS_INTERVAL);
         beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
@@ -219,7 +220,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_address_is_listed_until_its_machine_gives_it_up_or_has_long_been_silent() {
         let [a, b, c] = [1, 2, 3].map(|last| Ipv4Addr::new(203, 0, 113, last));
-        let (worker, mut book) = (|id: &str| Source::Worker(id.to_owned()), AddressBook::new());
+        let worker = |id: &str| Source::Worker(id.to_owned());
+        let mut book = AddressBook::new();
         book.note(worker("w1"), vec![a]);
         book.note(worker("w2"), vec![a, b]);
         let first = book.answer(None);

@@ -60,14 +60,15 @@ pub(crate) fn shift(micros: i64) {
 
 /// The leader's clock showed `time` within the last `round_trip`.
 pub(crate) fn follow(time: Timestamp, round_trip: Duration) {
-    let (own, latest) = (now(), time + round_trip + Duration::from_millis(1));
+    let own = now();
+    let latest = time + round_trip + Duration::from_millis(1);
     if own < time || latest < own {
         set(own.clamp(time, latest));
     }
     IS_SET.store(true, Ordering::Relaxed);
 }
 
-/// It goes with each frame, so that a server which starts on this machine can go on from it.
+/// The stamp goes with each frame, so that a server which starts on this machine can go on from it.
 pub(crate) fn stamp() -> Option<String> {
     Some(format!("{} {}", BOOT.as_ref()?, BOOT_TIME.load(Ordering::Relaxed)))
 }

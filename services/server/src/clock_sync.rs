@@ -56,7 +56,8 @@ pub(crate) async fn keep_in_step(api: Arc<Api>) -> BusError {
     let mut checks_apart = 0;
     while checks_apart < CHECKS_BEFORE_STEP {
         sleep(CHECK_INTERVAL).await;
-        let (agreed, own) = (agreed_time(&api.peer_clocks.clocks()), now());
+        let agreed = agreed_time(&api.peer_clocks.clocks());
+        let own = now();
         let gap = agreed.map_or(Duration::ZERO, |agreed| agreed.distance(own));
         if gap > NOISE {
             shift(if agreed > Some(own) { SLEW_MICROS } else { -SLEW_MICROS });

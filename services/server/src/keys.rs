@@ -31,7 +31,8 @@ impl ServerKeys {
         fn text(secret: Option<&SecretString>) -> Option<&str> {
             secret.map(|secret| secret.expose_secret().trim()).filter(|text| !text.is_empty())
         }
-        let (own, token) = (text(options.region_key.as_ref()), text(options.admin_token.as_ref()));
+        let own = text(options.region_key.as_ref());
+        let token = text(options.admin_token.as_ref());
         ensure!(
             own.is_none_or(|key| key.len() >= SHORTEST_KEY && key.bytes().all(|byte| byte.is_ascii_graphic())),
             "{REGION_KEY_VARIABLE} must be at least {SHORTEST_KEY} printable characters with no space: \
@@ -60,8 +61,8 @@ impl Api {
     /// The data keys that this server can open. For another region's copy there are none.
     pub fn keys(&self) -> Keys {
         let Some(keys) = self.server_keys.get() else { return Keys::default() };
-        let (ring, mut opened) =
-            (self.view.key_ring(), keys.opened.lock().expect("a panic ends the process"));
+        let ring = self.view.key_ring();
+        let mut opened = keys.opened.lock().expect("a panic ends the process");
         if !Arc::ptr_eq(&ring, &opened.ring) {
             *opened = keys.region.open(ring);
         }
@@ -96,7 +97,8 @@ impl Api {
         let Some(own) = self.server_keys.get().filter(|_| self.view.revision() >= 2) else {
             return Vec::new();
         };
-        let (keys, since) = (self.keys(), self.view.position().head.at - within);
+        let keys = self.keys();
+        let since = self.view.position().head.at - within;
         let stored = &keys.ring.data_keys;
         let is_missed = |&(place, key): &(usize, &StoredKey)| {
             keys.get(key.id).is_none() && stored.get(place + 1).is_none_or(|next| next.created_at >= since)
@@ -129,7 +131,9 @@ impl Api {
             .ok_or_else(|| ApiError::invalid("a region's copy has no keys: ask that region"))?;
         let keys = self.keys();
         let show = |stored: &StoredKey| {
-            let (id, created_at, region_key) = (stored.id, stored.created_at, stored.key.under);
+            let id = stored.id;
+            let created_at = stored.created_at;
+            let region_key = stored.key.under;
             Fields::<DataKey> { id, created_at, region_key, is_open: keys.get(id).is_some() }.into()
         };
         Ok(Fields::<KeyStatus> {
@@ -155,7 +159,9 @@ impl Api {
 /// A leader's task. It moves the ring to a new region key once every server has that.
 pub(crate) async fn maintain(api: Arc<Api>, fleet: Fleet) -> BusError {
     api.recent_key_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-    let (began, mut reminder, mut has_taken_over) = (Instant::now(), Reminder::default(), false);
+    let began = Instant::now();
+    let mut reminder = Reminder::default();
+    let mut has_taken_over = false;
     loop {
         let maintaining = async {
             if !has_taken_over {

@@ -79,9 +79,10 @@ impl Server {
         self.listener.address()
     }
 
-    /// Returns once it has handed over after `stop`, or for a fault that needs an operator.
+    /// Returns once the server has handed over after `stop`, or for a fault that needs an operator.
     pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-        let (address, api) = (self.address()?, Arc::new(Api::new(self.options.region.clone())));
+        let address = self.address()?;
+        let api = Arc::new(Api::new(self.options.region.clone()));
         let gate = http::Gate::new(Arc::clone(&api), &self.options.settings);
         tokio::spawn(self.listener.serve(gate.clone()));
         let stopping = async {

@@ -169,27 +169,57 @@ impl Activity {
     pub fn note_event(&self, event: &Event, claimed_at: Option<Timestamp>) {
         self.events.inc();
         match event {
-            Event::Sandbox(event) => match (&event.change, claimed_at) {
-                (SandboxChange::Bound { bound_at, .. }, Some(claimed_at)) => {
-                    self.placement_wait.observe(bound_at.since(claimed_at).as_secs_f64())
+            Event::Sandbox(event) => self.note_sandbox_change(&event.change, claimed_at),
+            Event::Pool(event) => self.note_pool_change(&event.change),
+            Event::Worker(event) => {
+                if matches!(event.change, WorkerChange::Lost {}) {
+                    self.workers_lost.inc();
                 }
-                (SandboxChange::Crashed(ending), _) => {
-                    self.crashed.with_label_values(&[<&str>::from(ending.reason)]).inc()
+            }
+            Event::Region(_) | Event::Operator(_) => {}
+        }
+    }
+
+    fn note_sandbox_change(&self, change: &SandboxChange, claimed_at: Option<Timestamp>) {
+        match change {
+            SandboxChange::Bound { bound_at, .. } => {
+                if let Some(claimed_at) = claimed_at {
+                    self.placement_wait.observe(bound_at.since(claimed_at).as_secs_f64());
                 }
-                (SandboxChange::Ended(ending), _) => {
-                    self.ended.with_label_values(&[<&str>::from(ending.reason)]).inc()
-                }
-                _ => {}
-            },
-            Event::Pool(event) => match &event.change {
-                PoolChange::ScaledOut { machines, .. } => {
-                    self.machines.with_label_values(&["out"]).inc_by(machines.len() as u64)
-                }
-                PoolChange::ScaledIn { .. } => self.machines.with_label_values(&["in"]).inc(),
-                _ => {}
-            },
-            Event::Worker(event) if matches!(event.change, WorkerChange::Lost {}) => self.workers_lost.inc(),
-            _ => {}
+            }
+            SandboxChange::Crashed(ending) => {
+                self.crashed.with_label_values(&[<&str>::from(ending.reason)]).inc()
+            }
+            SandboxChange::Ended(ending) => {
+                self.ended.with_label_values(&[<&str>::from(ending.reason)]).inc()
+            }
+            SandboxChange::Claimed { .. }
+            | SandboxChange::Waiting { .. }
+            | SandboxChange::Delayed { .. }
+            | SandboxChange::Started { .. }
+            | SandboxChange::Renewed { .. }
+            | SandboxChange::Paused { .. }
+            | SandboxChange::Resumed { .. }
+            | SandboxChange::LeaseConfirmed { .. }
+            | SandboxChange::LeaseAdopted { .. }
+            | SandboxChange::Strained { .. }
+            | SandboxChange::Requeued { .. } => {}
+        }
+    }
+
+    fn note_pool_change(&self, change: &PoolChange) {
+        match change {
+            PoolChange::ScaledOut { machines, .. } => {
+                self.machines.with_label_values(&["out"]).inc_by(machines.len() as u64)
+            }
+            PoolChange::ScaledIn { .. } => self.machines.with_label_values(&["in"]).inc(),
+            PoolChange::Configured { .. }
+            | PoolChange::RollStarted { .. }
+            | PoolChange::MachineAdopted { .. }
+            | PoolChange::MachineBooted { .. }
+            | PoolChange::SuccessorChosen { .. }
+            | PoolChange::MachineGone { .. }
+            | PoolChange::GroupBackedOff { .. } => {}
         }
     }
 }

@@ -19,7 +19,7 @@ pub struct Options {
     pub nats: NatsUrl,
     /// As a user of the system account.
     pub nats_system: Option<NatsUrl>,
-    /// With it, tokens can log in to NATS.
+    /// With an issuer, tokens can log in to NATS.
     pub issuer: Option<Issuer>,
     pub region: RegionId,
     pub listen: SocketAddr,
@@ -53,7 +53,8 @@ impl Options {
                 );
             }
         }
-        let (listen, is_trusted) = (self.listen, self.nats.security().allow_plaintext);
+        let listen = self.listen;
+        let is_trusted = self.nats.security().allow_plaintext;
         ensure!(
             self.tls.is_some() || listen.ip().is_loopback() || is_trusted,
             "tokens would reach {listen} in the clear: pass --tls-cert and --tls-key, or --allow-plaintext"

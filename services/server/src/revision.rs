@@ -34,7 +34,8 @@ impl Api {
     }
 
     pub fn revision_warning(&self) -> Option<String> {
-        let (revision, holders) = (self.view.revision(), self.gate_holders());
+        let revision = self.view.revision();
+        let holders = self.gate_holders();
         (revision < REVISION && !holders.is_empty()).then(|| {
             format!(
                 "the log stays at revision {revision}, without the features of {REVISION}, for {}: upgrade each, \

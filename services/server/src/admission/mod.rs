@@ -34,7 +34,7 @@ pub(crate) enum Queue {
     Lists,
     Releases,
     History,
-    /// It waits for other regions, so it must not hold a turn that their calls to this one need.
+    /// A call to other regions waits for them, so it must not hold a turn that their calls to this one need.
     Regions,
 }
 
@@ -85,7 +85,8 @@ impl Admission {
 
     /// Counts a refusal, and now and then tells the operator whose it was.
     pub fn refuse(&self, lane: Lane, message: String) -> ApiError {
-        let (refusal, name) = (ApiError::overloaded(message), <&str>::from(lane));
+        let refusal = ApiError::overloaded(message);
+        let name = <&str>::from(lane);
         ACTIVITY.note_refusal(name);
         if lane == Lane::Claims {
             ACTIVITY.note_claim(Wait::None, Some(&refusal), Duration::ZERO);
@@ -196,7 +197,8 @@ mod tests {
 
     #[test]
     fn a_retried_renewal_waits_behind_no_retried_claim() {
-        let (admission, party) = (Admission::new(Arc::default()), Party::Tenant(TenantId::default()));
+        let admission = Admission::new(Arc::default());
+        let party = Party::Tenant(TenantId::default());
         let retry = |lane| admission.wait_for_retry(&party, lane).now_or_never();
         let _turns: Vec<_> = (0..RETRIES_AT_ONCE).map(|_| retry(Lane::Claims).unwrap()).collect();
         assert!(retry(Lane::Claims).is_none());

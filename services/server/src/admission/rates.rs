@@ -78,11 +78,13 @@ mod tests {
 
     #[test]
     fn a_bucket_gives_one_seconds_worth_at_once_and_then_its_rate_even_if_the_clock_goes_back() {
-        let (rates, mut limits) = (Rates::default(), TenantLimits::default());
+        let rates = Rates::default();
+        let mut limits = TenantLimits::default();
         limits.max_requests_per_second = Some(10);
         limits.max_mib_per_second = Some(2);
         let granted = |lane, bytes, millis| {
-            let (spending, now) = (Spending { requests: 1, bytes }, Duration::from_millis(millis));
+            let spending = Spending { requests: 1, bytes };
+            let now = Duration::from_millis(millis);
             let spend = || rates.spend(&TenantId::default(), Meter::Lane(lane), &limits, spending, now).ok();
             std::iter::from_fn(spend).count()
         };

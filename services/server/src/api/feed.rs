@@ -29,7 +29,7 @@ const REPLAY_TURN: Duration = Duration::from_millis(250);
 /// A replay asks for about this much at once, and for at most so many frames.
 const FETCH_BYTES: usize = 1 << 20;
 const MAX_FETCHED_FRAMES: usize = 16;
-/// It outlasts the election that follows the loss of a NATS node.
+/// Longer than the election that follows the loss of a NATS node.
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(20);
 const REPLAY_RETRY_DELAY: Duration = Duration::from_millis(250);
 /// A feed that has not sent its live frames within this long lets go of them, and replays them later.
@@ -240,7 +240,8 @@ impl Follower {
 
     /// One batch. It takes out the frames that it has got through.
     fn select(&mut self, frames: &mut VecDeque<Arc<Frame>>) -> Result<Vec<FeedItem>, BusError> {
-        let (mut items, mut bytes) = (Vec::new(), 0);
+        let mut items = Vec::new();
+        let mut bytes = 0;
         while let Some(frame) = frames.front() {
             if (1..frame.first_index - 1).contains(&self.cursor) {
                 return Err(ends_the_feed("the feed has fallen behind what the log keeps"));

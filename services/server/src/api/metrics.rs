@@ -96,7 +96,8 @@ async fn describe(api: &Api, registry: &Registry) -> Result<()> {
 }
 
 fn describe_server(api: &Api, gauges: &Gauges<'_>) -> Result<()> {
-    let (status, head) = (api.status(), api.view.position().head);
+    let status = api.status();
+    let head = api.view.position().head;
     gauges.gauge("sandfleet_server_info", "Always 1.", ["version"])?([env!("CARGO_PKG_VERSION")], 1.0);
     gauges.value("sandfleet_server_is_leader", "1 if this server leads.", status.is_leader)?;
     gauges.value("sandfleet_log_index", "The last event that this server has applied.", head.index as f64)?;

@@ -17,7 +17,8 @@ const RECOVERY_TIMEOUT: Duration = Duration::from_secs(3);
 impl Api {
     /// One that began after this call, or failing that the last.
     pub async fn new_survey(&self) -> Arc<Survey> {
-        let (asked_at, mut surveys) = (Some(Instant::now()), self.survey.subscribe());
+        let asked_at = Some(Instant::now());
+        let mut surveys = self.survey.subscribe();
         self.survey_wanted.notify_one();
         drop(timeout(SURVEY_TIMEOUT, surveys.wait_for(|survey| survey.began >= asked_at)).await);
         Arc::clone(&surveys.borrow())
@@ -42,7 +43,8 @@ impl Api {
         address: Option<String>,
     ) -> Result<Peer, ApiError> {
         let _alone = self.changing_peers.lock().await;
-        let (fleet, survey) = (self.fleet(caller).await?, self.new_survey().await);
+        let fleet = self.fleet(caller).await?;
+        let survey = self.new_survey().await;
         let is_meant = |peer: &&Peer| {
             id.as_ref().map_or(peer.address == address, |id| [&peer.id, &peer.name].contains(&id))
         };
@@ -61,7 +63,7 @@ impl Api {
         }
         self.check_removal(peer, Arc::clone(&survey)).await?;
         autopilot::remove(self.link()?, peer).await.map_err(try_again)?;
-        // It is removed even if this cannot be logged, as when the peer was the one that this server used.
+        // The peer is removed even if this cannot be logged, as when the peer was the one that this server used.
         let reason = "an operator asked".to_owned();
         let _ = fleet.control(Control::NotePeerRemoved { peer: peer.name.clone(), reason }).await;
         let give_up_at = Instant::now() + SURVEY_TIMEOUT;
@@ -73,7 +75,8 @@ impl Api {
 
     /// One late beat makes a voter unhealthy for a moment, which is no reason to refuse.
     async fn check_removal(&self, peer: &Peer, mut survey: Arc<Survey>) -> Result<(), ApiError> {
-        let (settings, give_up_at) = (self.view.autopilot().settings, Instant::now() + RECOVERY_TIMEOUT);
+        let settings = self.view.autopilot().settings;
+        let give_up_at = Instant::now() + RECOVERY_TIMEOUT;
         loop {
             let verdict = survey.check_removal(peer, &settings);
             if verdict.is_ok() || survey.health(&settings).healthy || Instant::now() >= give_up_at {
@@ -90,7 +93,8 @@ impl Api {
         changes: Changes,
         cas: Option<u64>,
     ) -> Result<(), ApiError> {
-        let (fleet, before) = (self.fleet(caller).await?, self.view.autopilot());
+        let fleet = self.fleet(caller).await?;
+        let before = self.view.autopilot();
         self.new_survey().await.check_settings(&before.settings, &before.changed_by(changes.clone())?)?;
         fleet.control(Control::ConfigureAutopilot { changes, cas }).await
     }

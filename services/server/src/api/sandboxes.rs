@@ -28,7 +28,7 @@ const RELEASES_AT_ONCE: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Progress {
     Done,
-    /// It had been made before.
+    /// The request had been made before.
     Repeated,
     UnderWay,
 }
@@ -37,7 +37,7 @@ pub(crate) enum Progress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IfFull {
     Wait,
-    /// It is refused as `spilled`, so that another region can be asked.
+    /// The claim is refused as `spilled`, so that another region can be asked.
     Spill,
 }
 
@@ -67,7 +67,8 @@ impl Api {
         claim: Claim,
         if_full: IfFull,
     ) -> Result<(Progress, Sandbox), ApiError> {
-        let (wait, began) = (claim.wait.unwrap_or_default(), Instant::now());
+        let wait = claim.wait.unwrap_or_default();
+        let began = Instant::now();
         let span = tracing::info_span!(
             "claim",
             sandfleet.tenant = %tenant,
@@ -91,8 +92,8 @@ impl Api {
         if_full: IfFull,
         span: &Span,
     ) -> Result<(Progress, Sandbox), ApiError> {
-        let (wait, patience) =
-            (claim.wait.unwrap_or_default(), patience(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?);
+        let wait = claim.wait.unwrap_or_default();
+        let patience = patience(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?;
         let claim = ValidClaim { spills: if_full == IfFull::Spill, ..claim.validate()? };
         let room = self.admit_claim(&tenant, &claim).await?;
         let traced = self.claim_traces.begin(span);
@@ -119,7 +120,7 @@ impl Api {
         Ok((progress, sandbox.show()))
     }
 
-    /// It is done once the worker has confirmed it, because only then is it certain to be honoured.
+    /// A change is done once the worker has confirmed it, because only then is it certain to be honoured.
     pub async fn change_lease(
         &self,
         caller: &Caller,
@@ -147,7 +148,7 @@ impl Api {
         Ok(self.view.wait_for(&receipt, ready(()), |_| true).await?.show())
     }
 
-    /// If it fails part of the way, it is safe to repeat.
+    /// A call that fails part of the way is safe to repeat.
     pub async fn release_all(
         &self,
         caller: &Caller,

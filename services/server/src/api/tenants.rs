@@ -16,7 +16,7 @@ impl Api {
         Ok(())
     }
 
-    /// Call it before anything that would create this tenant.
+    /// Call this before anything that would create this tenant.
     pub async fn check_may_create(&self, tenant: &TenantId) -> Result<(), ApiError> {
         if self.view.would_reuse(tenant) { self.check_queue_is_empty(tenant).await } else { Ok(()) }
     }

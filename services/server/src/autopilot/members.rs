@@ -42,10 +42,10 @@ struct Announcement {
     region_key: Option<sandfleet_events::Uid>,
     term: u64,
     sequence: u64,
-    /// How many frames it lacked when it last looked.
+    /// How many frames the server lacked when it last looked.
     lag: u64,
     knows_leader: bool,
-    /// Its machine's wall clock.
+    /// The wall clock of the server's machine.
     clock: Option<Timestamp>,
     /// Set by the leader: the workers whose clocks are wrong, with what those show.
     wrong_workers: Option<Vec<(String, Timestamp)>>,
@@ -83,7 +83,7 @@ impl Members {
         self.0.lock().expect("nothing panics under this lock")
     }
 
-    /// Says whether it is new.
+    /// Says whether the server is new.
     fn hear(&self, announcement: Announcement) -> bool {
         let mut all = self.all();
         let is_new = all.remove(&announcement.id).is_none();
@@ -117,18 +117,23 @@ impl Members {
         }
         let leader = api.status().leader;
         let describe = |Member { announcement, heard_at, .. }: &Member| {
-            let (mut peer, announcement, silence) =
-                (Peer::default(), announcement.clone(), heard_at.elapsed());
+            let mut peer = Peer::default();
+            let announcement = announcement.clone();
+            let silence = heard_at.elapsed();
             peer.healthy = announcement.knows_leader
                 && silence <= SURVEY_INTERVAL + settings.last_contact_threshold
                 && announcement.lag <= settings.max_trailing_logs;
             peer.leader = leader.as_ref().is_some_and(|leader| leader.as_str() == announcement.id);
-            (peer.kind, peer.id, peer.name, peer.address) =
-                (PeerKind::Sandfleet, announcement.id, announcement.name, Some(announcement.address));
-            (peer.version, peer.upgrade_version) = (Some(announcement.version), announcement.upgrade_version);
+            peer.kind = PeerKind::Sandfleet;
+            peer.id = announcement.id;
+            peer.name = announcement.name;
+            peer.address = Some(announcement.address);
+            peer.version = Some(announcement.version);
+            peer.upgrade_version = announcement.upgrade_version;
             peer.region_key = announcement.region_key;
             peer.reads_revision = Some(announcement.reads_revision);
-            (peer.term, peer.index) = (Some(announcement.term), Some(announcement.sequence));
+            peer.term = Some(announcement.term);
+            peer.index = Some(announcement.sequence);
             peer.last_contact = Some(Duration::from_millis(silence.as_millis() as u64));
             peer
         };
@@ -170,8 +175,8 @@ pub(super) async fn exchange(
     members: Arc<Members>,
 ) -> Result<impl Future<Output = ()>, BusError> {
     let heard = bus.nats.subscribe(bus.subjects.beacons()).await;
-    let (mut heard, mut duty) =
-        (heard.map_err(BusError::while_doing("listen for other servers"))?, api.duty());
+    let mut heard = heard.map_err(BusError::while_doing("listen for other servers"))?;
+    let mut duty = api.duty();
     Ok(async move {
         let mut next = Instant::now();
         let mut next_round = Instant::now();

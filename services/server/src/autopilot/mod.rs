@@ -62,8 +62,9 @@ pub(crate) async fn run(
 }
 
 async fn look(api: &Api, members: &Members, replicas: Option<usize>) -> Survey {
-    let (began, last, settings) =
-        (Instant::now(), Arc::clone(&api.survey.borrow()), api.view.autopilot().settings);
+    let began = Instant::now();
+    let last = Arc::clone(&api.survey.borrow());
+    let settings = api.view.autopilot().settings;
     let mut survey = nats::look(api, replicas, &last, &settings).await;
     survey.peers.extend(members.peers(api, &settings));
     survey.warnings.extend(api.revision_warning());

@@ -26,9 +26,13 @@ impl Peers<'_> {
             let mut peer =
                 self.1.of_kind(PeerKind::Nats).find(|peer| peer.id == *id).cloned().unwrap_or_default();
             if peer.id.is_empty() || peer_id(name) == *id {
-                (peer.id, peer.name) = (id.clone(), name.to_owned());
+                peer.id = id.clone();
+                peer.name = name.to_owned();
             }
-            (peer.leader, peer.voter, peer.healthy, peer.last_contact) = Default::default();
+            peer.leader = false;
+            peer.voter = false;
+            peer.healthy = false;
+            peer.last_contact = None;
             peer
         })
     }
@@ -36,12 +40,14 @@ impl Peers<'_> {
     fn add_node(&mut self, node: &Node) {
         let peer = self.entry(peer_id(&node.name), &node.name);
         let tag = |prefix| node.tags.iter().find_map(|tag| tag.strip_prefix(prefix)).map(str::to_owned);
-        (peer.version, peer.zone, peer.upgrade_version) =
-            (Some(node.version.clone()), tag(ZONE_TAG), tag(UPGRADE_TAG));
+        peer.version = Some(node.version.clone());
+        peer.zone = tag(ZONE_TAG);
+        peer.upgrade_version = tag(UPGRADE_TAG);
         peer.address = node.address.clone().or(peer.address.take());
-        (peer.term, peer.index) =
-            node.log.as_ref().map_or((None, None), |log| (log.term, Some(log.last_sequence)));
-        (peer.healthy, peer.last_contact) = (true, Some(Duration::ZERO));
+        peer.term = node.log.as_ref().and_then(|log| log.term);
+        peer.index = node.log.as_ref().map(|log| log.last_sequence);
+        peer.healthy = true;
+        peer.last_contact = Some(Duration::ZERO);
     }
 
     fn add_voters(
@@ -50,11 +56,15 @@ impl Peers<'_> {
         settings: &AutopilotSettings,
     ) {
         let leader = self.entry(peer_id(&group.leader), &group.leader);
-        (leader.leader, leader.voter, leader.healthy) = (true, true, true);
-        (leader.last_contact, leader.index) = (Some(Duration::ZERO), Some(*last_sequence));
+        leader.leader = true;
+        leader.voter = true;
+        leader.healthy = true;
+        leader.last_contact = Some(Duration::ZERO);
+        leader.index = Some(*last_sequence);
         for follower @ Follower { name, id, offline, lag, .. } in &group.replicas {
             let peer = self.entry(id.clone(), name);
-            (peer.voter, peer.last_contact) = (true, follower.last_contact());
+            peer.voter = true;
+            peer.last_contact = follower.last_contact();
             peer.healthy = !offline
                 && *lag <= settings.max_trailing_logs
                 && peer
@@ -72,7 +82,8 @@ pub(super) async fn look(
     last: &Survey,
     settings: &AutopilotSettings,
 ) -> Survey {
-    let (link, mut warnings) = (api.link().ok(), Vec::new());
+    let link = api.link().ok();
+    let mut warnings = Vec::new();
     let asking_log = link.map(|link| timeout(LEADER_TIMEOUT, link.bus.log_replicas(replicas)));
     let asking_nodes = link.and_then(|link| link.system.as_ref()).map(|system| system.nodes());
     let (log, nodes) = tokio::join!(OptionFuture::from(asking_log), OptionFuture::from(asking_nodes));

@@ -129,13 +129,18 @@ mod tests {
     fn action(peers: &[&str], settings: Value) -> String {
         let now = Timestamp::from_millis(100_000);
         let describe = |text: &&str| {
-            let (mut peer, words) = (Peer::default(), text.split(' ').collect::<Vec<_>>());
+            let mut peer = Peer::default();
+            let words = text.split(' ').collect::<Vec<_>>();
             let has = |word| words.contains(&word);
             let value = |key| words.iter().find_map(|word| word.strip_prefix(key)).map(str::to_owned);
-            (peer.id, peer.name) = (words[0].to_owned(), words[0].to_owned());
+            peer.id = words[0].to_owned();
+            peer.name = words[0].to_owned();
             peer.kind = if has("server") { PeerKind::Sandfleet } else { PeerKind::Nats };
-            (peer.leader, peer.voter) = (has("leads"), has("votes") || (has("leads") && !has("server")));
-            (peer.zone, peer.version, peer.upgrade_version) = (value("zone="), value("v="), value("custom="));
+            peer.leader = has("leads");
+            peer.voter = has("votes") || (has("leads") && !has("server"));
+            peer.zone = value("zone=");
+            peer.version = value("v=");
+            peer.upgrade_version = value("custom=");
             peer.healthy = !has("dead") && !has("lags");
             peer.stable_since = if has("new") { now } else { Timestamp::MIN };
             peer
@@ -176,10 +181,8 @@ mod tests {
 
     #[test]
     fn with_zones_a_replica_moves_to_a_free_one_and_no_spare_in_a_taken_one_counts() {
-        let (on, crowded) = (
-            json!({"enable_redundancy_zones": true}),
-            ["a leads zone=1", "b votes zone=1", "c votes zone=2", "d zone=2", "e zone=3"],
-        );
+        let on = json!({"enable_redundancy_zones": true});
+        let crowded = ["a leads zone=1", "b votes zone=1", "c votes zone=2", "d zone=2", "e zone=3"];
         assert_eq!(action(&crowded, on.clone()), "moving the log's replica on b to zone 3");
         assert_eq!(action(&crowded, json!({})), "");
         assert_eq!(action(&["a leads zone=1", "b votes zone=2", "c votes dead zone=3", "d zone=2"], on), "");

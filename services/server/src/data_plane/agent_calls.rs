@@ -24,7 +24,7 @@ impl DataPlane {
         })
     }
 
-    /// It resumes nothing.
+    /// A paused sandbox stays paused.
     pub async fn usage(&self, key: &SandboxKey) -> Result<SandboxUsage, ApiError> {
         let sandbox = self.once_started(key).await?;
         match self.ask_agent(&sandbox, TunnelRequest::new(sandbox.uid.plain(), Service::Usage)).await? {

@@ -99,7 +99,7 @@ impl Budget {
         self.0.ledger.lock().expect("a panic ends the process")
     }
 
-    /// It holds nothing yet.
+    /// The new allocation holds no bytes yet.
     pub fn open(&self, tenant: &TenantId) -> Allocation {
         self.open_with(tenant, CancellationToken::new())
     }
@@ -136,7 +136,7 @@ impl Budget {
 }
 
 impl Allocation {
-    /// For bytes that have arrived already, and so cannot wait. It may cut any call, this one too.
+    /// For bytes that have arrived already, and so cannot wait. Making room may cut any call, this one too.
     pub fn set(&self, bytes: usize) {
         let mut ledger = self.budget.ledger();
         let Some(charge) = ledger.charge(&self.tenant, self.key) else { return };

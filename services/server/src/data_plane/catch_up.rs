@@ -92,7 +92,8 @@ impl CatchUp {
         let log_end = self.log_end.get().filter(|_| !self.is_nats_silent.load(Relaxed))?;
         let end = timeout(ASK_TIMEOUT, log_end.ask()).await.ok().flatten();
         if end.is_none() && !self.is_nats_silent.swap(true, Relaxed) {
-            let (log_end, is_nats_silent) = (log_end.clone(), Arc::clone(&self.is_nats_silent));
+            let log_end = log_end.clone();
+            let is_nats_silent = Arc::clone(&self.is_nats_silent);
             tokio::spawn(async move {
                 let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
                 while log_end.ask().await.is_none() {

@@ -25,13 +25,14 @@ pub(crate) async fn exchange(
     exchange_until(io, request, std::future::pending()).await
 }
 
-/// Likewise, but the connection and its buffers are dropped once `cut` returns, even if nobody reads them.
+/// As [`exchange`], but the connection and its buffers are dropped once `cut` returns, even if nobody reads them.
 pub(super) async fn exchange_until(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     mut request: Request<Body>,
     cut: impl Future<Output = ()> + Send + 'static,
 ) -> hyper::Result<Response<Incoming>> {
-    let (client, cut) = (request.extensions_mut().remove::<OnUpgrade>(), cut.boxed().shared());
+    let client = request.extensions_mut().remove::<OnUpgrade>();
+    let cut = cut.boxed().shared();
     let (mut peer, connection) =
         Builder::new().max_buf_size(MAX_BUFFER_BYTES).handshake(TokioIo::new(io)).await?;
     tokio::spawn(select(Box::pin(connection.with_upgrades()), cut.clone()).map(drop));

@@ -29,7 +29,7 @@ const FREE_BYTES: usize = 32 << 10;
 
 /// A command's result, whose outputs are still bytes.
 pub(crate) struct Finished {
-    /// Without its outputs.
+    /// The result, without its outputs.
     pub result: ExecResult,
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
@@ -63,7 +63,8 @@ impl DataPlane {
         if wait.is_some() && exec_id.is_none() {
             return Err(ApiError::invalid("wait: needs an exec_id, with which to ask again"));
         }
-        let (key, mut exec) = (SandboxKey { tenant, id }, Exec::new(command));
+        let key = SandboxKey { tenant, id };
+        let mut exec = Exec::new(command);
         exec.id = exec_id;
         exec.stdin = stdin;
         exec.timeout_seconds = timeout_seconds;
@@ -168,7 +169,8 @@ impl Guest {
         most_bytes: usize,
     ) -> Result<Finished, ApiError> {
         let most_bytes = stream.capture_limit.map_or(most_bytes, |limit| most_bytes.min(limit as usize));
-        let (is_captured, mut has_started) = (started.is_none(), false);
+        let is_captured = started.is_none();
+        let mut has_started = false;
         let mut finished = Finished {
             result: ExecResult::default(),
             stdout: Vec::new(),
@@ -214,7 +216,8 @@ impl Guest {
             }
             let kept =
                 if matches!(output, Output::Stderr(_)) { &mut finished.stderr } else { &mut finished.stdout };
-            let (bytes, room) = (output.bytes(), most_bytes - kept.len());
+            let bytes = output.bytes();
+            let room = most_bytes - kept.len();
             finished.result.truncated |= bytes.len() > room;
             kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
             if !is_captured {

@@ -1,5 +1,5 @@
 //! One request to a sandbox's guest, which outlasts a restart of NATS or the agent and takes effect at most once.
-//! It needs only the view and a way to the agent: no leader, and no quorum.
+//! A request needs only the view and a way to the agent: no leader, and no quorum.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,7 +56,7 @@ pub(super) enum Payload {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Repeat {
     Safe,
-    /// It is safe, and goes on with a call that the guest has had.
+    /// Safe too: the request goes on with a call that the guest has had.
     Resumption,
     /// Only to a guest that knows call ids.
     WithCallId,
@@ -90,7 +90,8 @@ fn broke_off() -> ApiError {
 impl Guest {
     /// The answer's body streams.
     pub async fn relay(&self, request: Request<Body>) -> Result<Response<Body>, ApiError> {
-        let (call, allocation) = (self.tunnels.begin_call(), self.allocation());
+        let call = self.tunnels.begin_call();
+        let allocation = self.allocation();
         let (mut head, body) = request.into_parts();
         let repeat = match Rpc::at(head.uri.path()).is_some_and(Rpc::needs_call_id) {
             true => Repeat::WithCallId,
@@ -139,7 +140,8 @@ impl Guest {
         repeat: Repeat,
         call: Option<&OpenCall>,
     ) -> Result<Response<Incoming>, ApiError> {
-        let (mut head, allocation) = (head.clone(), self.allocation());
+        let mut head = head.clone();
+        let allocation = self.allocation();
         head.headers.remove(CONTENT_LENGTH);
         // To cut a small request would free nothing.
         allocation.set(if body.len() > FREE_REQUEST_BYTES { body.len() } else { 0 });
@@ -279,7 +281,8 @@ pub(super) async fn read_if_small(
     if body.size_hint().lower() > most_bytes as u64 {
         return Ok(Payload::Streamed(body));
     }
-    let (mut pieces, mut start) = (body.into_data_stream(), Vec::new());
+    let mut pieces = body.into_data_stream();
+    let mut start = Vec::new();
     let reading = async {
         while start.len() <= most_bytes {
             let Some(piece) = pieces.try_next().await.map_err(|_| broke_off())? else { return Ok(true) };

@@ -19,7 +19,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(10);
 const LEAST_RESUMED_SECONDS: u64 = 300;
 pub(crate) const FROZEN: &str = "is frozen, as its lease ran out while nobody could renew it: renew it first";
 
-/// Whether the log has it running past its deadline, as after an outage.
+/// Whether the log has the sandbox running past its deadline, as after an outage.
 pub(super) fn has_lapsed(sandbox: &SandboxRecord) -> bool {
     let status = sandbox.show().status;
     status.state == SandboxState::Running
@@ -47,7 +47,7 @@ impl DataPlane {
     pub async fn awake(&self, key: &SandboxKey) -> Result<Arc<SandboxRecord>, ApiError> {
         let mut sandbox = self.once_started(key).await?;
         if has_lapsed(&sandbox) {
-            // It may be about to end, be paused or be renewed.
+            // The sandbox may be about to end, be paused or be renewed.
             sandbox = self
                 .view
                 .wait_for(&sandbox.receipt(false), sleep(ANSWER_TIMEOUT), |now| !has_lapsed(now))

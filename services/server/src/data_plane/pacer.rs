@@ -125,7 +125,9 @@ mod tests {
     fn settled_rate(cores: f64, core_seconds: f64) -> f64 {
         let start = Instant::now();
         let mut schedule = Schedule::new(64.0 * MIB, start);
-        let (mut now, mut moved, mut moved_lately) = (start, 0.0, 0.0);
+        let mut now = start;
+        let mut moved = 0.0;
+        let mut moved_lately = 0.0;
         while now < start + Duration::from_secs(10) {
             let idle = (now - start).as_secs_f64() * cores - moved * core_seconds;
             now = now.max(schedule.reserve(1 << 18, now, || Some(idle)));

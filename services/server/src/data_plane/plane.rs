@@ -44,7 +44,7 @@ impl DataPlane {
         self.catch_up.set_status(status);
     }
 
-    /// Call it once for each call to a sandbox, before its token is checked. The view then has what any server has
+    /// Call this once for each call to a sandbox, before its token is checked. The view then has what any server has
     /// answered so far, if NATS can tell that at once. An error means that the view is known to be too far behind.
     pub async fn catch_up(&self) -> Result<(), ApiError> {
         self.catch_up.if_possible().await
@@ -55,7 +55,7 @@ impl DataPlane {
         self.catch_up.for_certain().await
     }
 
-    /// Its calls are cut once `token` is no longer valid.
+    /// Calls to the guest are cut once `token` is no longer valid.
     pub fn guest(&self, sandbox: Arc<SandboxRecord>, token: Option<TokenId>) -> Guest {
         Guest {
             view: Arc::clone(&self.view),
@@ -80,7 +80,7 @@ impl DataPlane {
         self.tunnels.pacer.wait(bytes).await;
     }
 
-    /// For an answer that streams to a client. Call it from the task that serves the connection.
+    /// For an answer that streams to a client. Call this from the task that serves the connection.
     pub fn charge_unread(&self, tenant: &TenantId, body: Body) -> Body {
         self.tunnels.charge_unread(tenant, body)
     }

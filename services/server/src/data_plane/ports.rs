@@ -58,7 +58,8 @@ impl Guest {
         for_next_hop(answer.headers_mut());
         let (mut head, body) = answer.into_parts();
         // The client's connection is this server's own, and outlasts the request.
-        (head.version, head.extensions) = (Version::HTTP_11, Default::default());
+        head.version = Version::HTTP_11;
+        head.extensions = Default::default();
         Ok(Response::from_parts(head, self.charge_unread(Body::new(body))))
     }
 }

@@ -201,7 +201,8 @@ impl Guest {
     }
 
     fn resume_point(&self, source: Source, process: Selector) -> ResumePoint {
-        let (guest, reader) = (self.clone(), new_id());
+        let guest = self.clone();
+        let reader = new_id();
         ResumePoint {
             guest,
             source,
@@ -232,7 +233,8 @@ impl Guest {
     ) -> Result<GuestStream, ApiError> {
         let number =
             |name| answer.headers().get(name).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
-        let (offset, capture_limit) = (number(OFFSET_HEADER), number(CAPTURE_HEADER));
+        let offset = number(OFFSET_HEADER);
+        let capture_limit = number(CAPTURE_HEADER);
         let resume_point = resume_point.and_then(|mut resume_point| {
             // Without an offset the guest has refused, or is an old one.
             resume_point.detaches &= offset.is_some();
@@ -284,7 +286,7 @@ impl GuestStream {
         }
     }
 
-    /// It reads on only as the caller does.
+    /// The guest's stream is read only as the caller does.
     pub fn into_messages(self) -> BoxStream<'static, Result<Bytes, ApiError>> {
         let keepalive = self.keepalive.clone();
         let messages = stream::unfold(Some(self), |stream| async move {
@@ -353,7 +355,8 @@ impl ResumePoint {
         sleep(FIRST_RETRY_DELAY).await;
         let (mut head, body) = match &self.source {
             Source::Command => {
-                let (process, offset) = (self.process.clone(), Some(self.offset));
+                let process = self.process.clone();
+                let offset = Some(self.offset);
                 let connect = Connect { process, offset, reader: Some(self.reader()) };
                 (head_for(hyper::Method::POST, &Method::Connect.path()), envelope(&connect))
             }
@@ -379,7 +382,7 @@ impl Drop for ResumePoint {
         let guest = Guest { token: None, ..self.guest.clone() };
         runtime.spawn(async move {
             let head = head_for(hyper::Method::POST, &Method::Update.path());
-            // If it is lost, the guest stops waiting by itself.
+            // If the update is lost, the guest stops waiting by itself.
             let _ =
                 timeout(DETACH_TIMEOUT, guest.send(&head, to_json(&update), Repeat::Resumption, None)).await;
         });

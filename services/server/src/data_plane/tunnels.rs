@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use sandfleet_bus::internal::{Bus, Tunnel, TunnelError, TunnelRequest};
-use sandfleet_events::{ApiError, ErrorCode, SandboxKey, TenantId, TokenId, Uid};
+use sandfleet_events::{ApiError, ErrorCode, SandboxKey, SandboxUid, TenantId, TokenId, Uid};
 use sandfleet_model::{SandboxRecord, View};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -52,7 +52,7 @@ pub(super) type OpenCall = watch::Receiver<()>;
 #[derive(Default)]
 struct Counts {
     all: usize,
-    of_sandbox: HashMap<Uid, usize>,
+    of_sandbox: HashMap<SandboxUid, usize>,
     of_tenant: HashMap<TenantId, TenantCount>,
 }
 
@@ -66,7 +66,7 @@ struct TenantCount {
 struct Slot {
     tunnels: Tunnels,
     tenant: TenantId,
-    sandbox: Uid,
+    sandbox: SandboxUid,
     load: Arc<TenantLoad>,
 }
 
@@ -104,7 +104,7 @@ impl Tunnels {
     }
 
     /// So that no sandbox takes all of its agent's tunnels, and no few tenants all of the server's.
-    fn take_slot(&self, tenant: &TenantId, sandbox: Uid) -> Result<Slot, ApiError> {
+    fn take_slot(&self, tenant: &TenantId, sandbox: SandboxUid) -> Result<Slot, ApiError> {
         let mut counts = self.counts();
         let of_tenant = counts.of_tenant.get(tenant).map_or(0, |count| count.open);
         let reserved = if of_tenant < MAX_OF_SANDBOX { 0 } else { RESERVED_TUNNELS };
@@ -135,7 +135,7 @@ impl Tunnels {
     ) -> Result<Tunnel, ApiError> {
         let view = Arc::clone(&self.view);
         check_token(&view, token.as_ref())?;
-        let slot = self.take_slot(&sandbox.key.tenant, sandbox.uid.plain())?;
+        let slot = self.take_slot(&sandbox.key.tenant, sandbox.uid)?;
         let worker = sandbox.worker().and_then(|worker| view.worker(worker).ok());
         let agent = worker.and_then(|worker| worker.status.instance.map(|instance| (worker.id, instance)));
         let (worker, instance) = agent
@@ -208,15 +208,19 @@ mod tests {
 
     #[test]
     fn no_sandbox_or_tenant_can_take_the_others_streams() {
-        let (tunnels, greedy) = (Tunnels::new(Arc::default()), TenantId::default());
-        let of_one: Vec<_> = (0..20_000).flat_map(|_| tunnels.take_slot(&greedy, Uid(0))).collect();
-        let of_many: Vec<_> = (1..20_000).flat_map(|uid| tunnels.take_slot(&greedy, Uid(uid))).collect();
+        let tunnels = Tunnels::new(Arc::default());
+        let greedy = TenantId::default();
+        let of_one: Vec<_> =
+            (0..20_000).flat_map(|_| tunnels.take_slot(&greedy, SandboxUid::new(0))).collect();
+        let of_many: Vec<_> =
+            (1..20_000).flat_map(|uid| tunnels.take_slot(&greedy, SandboxUid::new(uid))).collect();
         assert_eq!((of_one.len(), of_many.len()), (256, 4096 - 256));
-        assert!(tunnels.take_slot(&"other".parse().unwrap(), Uid(30_000)).is_ok());
+        assert!(tunnels.take_slot(&"other".parse().unwrap(), SandboxUid::new(30_000)).is_ok());
 
         let fill = |tenant: u64| {
             let uids = tenant * 100_000..tenant * 100_000 + 5000;
-            uids.flat_map(|uid| tunnels.take_slot(&Uid(tenant).into(), Uid(uid))).collect::<Vec<_>>()
+            uids.flat_map(|uid| tunnels.take_slot(&Uid(tenant).into(), SandboxUid::new(uid)))
+                .collect::<Vec<_>>()
         };
         let of_others = [1, 2, 3, 4].map(fill);
         assert_eq!(of_others.each_ref().map(Vec::len), [4096, 4096, 256, 256]);

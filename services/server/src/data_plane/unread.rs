@@ -43,7 +43,7 @@ struct Charged {
 }
 
 impl Tunnels {
-    /// Call it from the task that serves the connection.
+    /// Call this from the task that serves the connection.
     pub fn charge_unread(&self, tenant: &TenantId, body: Body) -> Body {
         self.charge_unread_of(None, tenant, body)
     }

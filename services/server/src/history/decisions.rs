@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use sandfleet_events::executor::{Action, Decision};
 use sandfleet_events::frame::Frame;
-use sandfleet_events::{ApiError, Event, GroupId, Page, PoolId, Timestamp, TokenId, Uid, WorkerId};
+use sandfleet_events::{ApiError, Event, GroupId, LogId, Page, PoolId, Timestamp, TokenId, WorkerId};
 use sandfleet_model::{foreign_page_token, page_size};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -33,12 +33,8 @@ pub(crate) struct PastDecision {
 impl PastDecision {
     fn of(index: u64, at: Timestamp, event: &Event) -> Option<Self> {
         // The log's id goes only into the decision's own, which is not shown.
-        let decision = Decision::of(Uid(0).into(), index, at, event)?;
-        let machines = match event {
-            Event::Pool(event) => event.change.machines(),
-            Event::Worker(event) => std::slice::from_ref(&event.worker),
-            _ => &[],
-        };
+        let decision = Decision::of(LogId::MIN, index, at, event)?;
+        let machines = event.machines();
         Some(Self {
             index,
             at,

@@ -22,11 +22,15 @@ pub(super) struct LogIndex {
 
 impl LogIndex {
     pub fn starting_at(base: View) -> Self {
-        let (tally, head, mut samples) = (Tally::of(&base), base.position().head, Samples::default());
+        let tally = Tally::of(&base);
+        let head = base.position().head;
+        let mut samples = Samples::default();
         if head.index > 0 {
             samples.note(head.at, tally.totals(&base));
         }
-        let (view, decisions, mentions) = (base.fork(), Decisions::default(), Mentions::default());
+        let view = base.fork();
+        let decisions = Decisions::default();
+        let mentions = Mentions::default();
         Self { view, tally, checkpoints: Checkpoints::starting_at(base), samples, decisions, mentions }
     }
 
@@ -47,7 +51,8 @@ impl LogIndex {
         self.head().follow(&frame).map_err(|error| unreadable(sequence, &error))?;
         self.mentions.note(sequence, &frame);
         self.decisions.note(&frame);
-        let (touched, is_restoring) = (Touched::by(&frame), frame.events.iter().any(is_part_of_restore));
+        let touched = Touched::by(&frame);
+        let is_restoring = frame.events.iter().any(is_part_of_restore);
         let lineage = self.view.lineage();
         let is_time_set_back = frame.at < self.head().at;
         fold(&self.view, sequence, frame)?;

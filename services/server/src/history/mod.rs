@@ -94,7 +94,7 @@ async fn serve(mut requests: mpsc::Receiver<Request>, nats: &NatsUrl, region: &R
             };
             reader.answer(question, last).await
         };
-        // It goes on if its caller gives up, or a large snapshot might never be read to its end.
+        // The reading goes on if its caller gives up, or a large snapshot might never be read to its end.
         let _ = answer.send(answering.await);
     }
 }

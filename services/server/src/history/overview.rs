@@ -23,7 +23,7 @@ pub(crate) enum Subject {
 }
 
 impl Subject {
-    /// It may look at every worker and sandbox, so call it where blocking is allowed.
+    /// May look at every worker and sandbox, so call this where blocking is allowed.
     pub fn describe(&self, view: &View) -> Result<Json, ApiError> {
         Ok(match self {
             Self::Fleet => Json::of(&Overview::of(view)),
@@ -125,7 +125,8 @@ impl Condition {
 
 impl Overview {
     fn of(view: &View) -> Self {
-        let (head, mut workers) = (view.position().head, view.workers().collect::<Vec<_>>());
+        let head = view.position().head;
+        let mut workers = view.workers().collect::<Vec<_>>();
         workers.sort_by_key(|worker| worker.id.as_str().len());
         let totals = workers.iter().map(Totals::of).reduce(|sum, one| sum.combine(one, u64::saturating_add));
         let totals = totals.unwrap_or_default().with_demand_of(view);
@@ -147,7 +148,9 @@ impl Overview {
 }
 
 fn columns(workers: Vec<Worker>) -> (Vec<Resources>, Vec<PoolColumns>) {
-    let (mut shapes, mut places, mut pools) = (Vec::new(), HashMap::new(), BTreeMap::new());
+    let mut shapes = Vec::new();
+    let mut places = HashMap::new();
+    let mut pools = BTreeMap::new();
     for Worker { id, pool, status, .. } in workers {
         let columns = pools.entry(pool.clone()).or_insert_with(|| PoolColumns { pool, ..Default::default() });
         columns.ids.push(id);
@@ -164,19 +167,23 @@ fn columns(workers: Vec<Worker>) -> (Vec<Resources>, Vec<PoolColumns>) {
 }
 
 fn waiting(oldest_first: impl Iterator<Item = Sandbox>) -> (Vec<WaitingReason>, Vec<WaitingClaim>) {
-    let (mut reasons, mut claims) = (Vec::<WaitingReason>::new(), Vec::new());
+    let mut reasons = Vec::<WaitingReason>::new();
+    let mut claims = Vec::new();
     for Sandbox { id, tenant, created_at, spec, status, .. } in oldest_first {
-        let (pool, message) = (spec.pool.clone(), status.message);
+        let pool = spec.pool.clone();
+        let message = status.message;
         match reasons.iter().position(|reason| reason.pool == pool && reason.message == message) {
             Some(place) => reasons[place].count += 1,
             None if reasons.len() < MAX_REASONS => {
-                let (pool, message) = (pool.clone(), message.clone());
+                let pool = pool.clone();
+                let message = message.clone();
                 reasons.push(WaitingReason { pool, message, count: 1, since: created_at });
             }
             None => {}
         }
         if claims.len() < MAX_LISTED_CLAIMS {
-            let (priority, size) = (spec.priority, spec.size());
+            let priority = spec.priority;
+            let size = spec.size();
             claims.push(WaitingClaim { id, tenant, pool, priority, size, created_at, message });
         }
     }

@@ -57,12 +57,13 @@ impl Reader {
         let first = self.source.first_sequence().await?;
         if first != self.first {
             self.log_index.rebase(self.source.base(first).await?);
-            (self.first, self.cursor) = (first, None);
+            self.first = first;
+            self.cursor = None;
         }
         Ok(())
     }
 
-    /// Whether it got there in time.
+    /// Whether the index reached `last` in time.
     async fn catch_up(&mut self, last: u64) -> Result<bool, ApiError> {
         let began = Instant::now();
         let mut frames = self.source.frames(self.log_index.sequence() + 1..=last).await?;
@@ -89,7 +90,8 @@ impl Reader {
             let start = self.snapshot_before(at, cursor).await?;
             start.ok_or_else(|| still_reading(self.log_index.sequence(), last))?
         };
-        let (view, began) = (&*self.cursor.insert(start), Instant::now());
+        let view = &*self.cursor.insert(start);
+        let began = Instant::now();
         let mut frames = self.source.frames(view.position().sequence + 1..=last).await?;
         while let Some((sequence, frame)) = frames.try_next().await?
             && frame.at <= at

@@ -159,7 +159,8 @@ mod tests {
 
     #[test]
     fn samples_are_bounded_and_merging_keeps_an_old_peak() {
-        let (mut samples, seconds) = (Samples::default(), 4 * MAX_SAMPLES as u64);
+        let mut samples = Samples::default();
+        let seconds = 4 * MAX_SAMPLES as u64;
         for second in 0..seconds {
             let count = if second == 7 { 99 } else { second % 2 };
             samples.note(Timestamp::from_millis(second * 1000), waiting(count));

@@ -61,7 +61,7 @@ impl Source {
         self.bus.snapshots().await.map_err(unavailable)
     }
 
-    /// None if it is not sound.
+    /// None if the snapshot is not sound.
     pub async fn snapshot(&self, name: SnapshotName) -> Result<Option<View>, ApiError> {
         let image = read_snapshot(&self.bus, &self.log, name).await.map_err(unavailable)?;
         Ok(image.ok().map(view_of))

@@ -30,7 +30,9 @@ pub(super) async fn read(
     key: &SandboxKey,
     after: u64,
 ) -> Result<Timeline, ApiError> {
-    let (beginning, began, first) = (log_index.beginning(), Instant::now(), source.first_sequence().await?);
+    let beginning = log_index.beginning();
+    let began = Instant::now();
+    let first = source.first_sequence().await?;
     let mut cut_at = log_index.mentions.forgotten_before().max(beginning.is_trimmed.then_some(beginning.at));
     let mut events = VecDeque::<FeedItem>::new();
     for stretch in log_index.mentions.of(key).take_while(|stretch| *stretch.end() >= first) {
@@ -65,7 +67,8 @@ async fn events_in(
     sequences: RangeInclusive<u64>,
     key: &SandboxKey,
 ) -> Result<VecDeque<FeedItem>, ApiError> {
-    let (mut frames, mut events) = (source.frames(sequences).await?, VecDeque::<FeedItem>::new());
+    let mut frames = source.frames(sequences).await?;
+    let mut events = VecDeque::<FeedItem>::new();
     while let Some((_, frame)) = frames.try_next().await? {
         let last = events.back().map_or(0, |event| event.index);
         for (index, event) in frame.indexed() {

@@ -93,7 +93,7 @@ impl Touched {
                 Event::Operator(event) if matches!(event.change, OperatorChange::Restored { .. }) => {
                     return Self::All;
                 }
-                _ => {}
+                Event::Operator(_) | Event::Pool(_) | Event::Region(_) => {}
             }
         }
         Self::These(ids)

@@ -25,7 +25,7 @@ pub(super) struct Upload<Charge> {
     body: Body,
     charge: Charge,
     timer: StallTimer,
-    /// Why it was broken off, which the route that reads it cannot tell.
+    /// Why the body was broken off, which the route that reads it cannot tell.
     fault: Arc<OnceLock<ApiError>>,
 }
 
@@ -87,7 +87,7 @@ impl Download {
         Self { _share: share, _busy: busy, ..self }
     }
 
-    /// Its length, if all of it is in memory. A stream may know its length too.
+    /// The body's length, if all of it is in memory. A stream may know its length too.
     pub fn whole_length(&mut self) -> Option<usize> {
         let length = self.rest.size_hint().exact()?;
         match self.rest.frame().now_or_never()??.map(Frame::into_data) {

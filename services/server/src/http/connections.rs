@@ -21,11 +21,11 @@ const STRANGERS_FEW_BELOW: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, EnumCount)]
 pub(super) enum Stage {
-    /// It has sent nothing, and so takes next to no memory.
+    /// The connection has sent nothing, and so takes next to no memory.
     Silent,
-    /// It has sent no token that is known.
+    /// The connection has sent no token that is known.
     Unverified,
-    /// Likewise, and it has made the server's buffers grow.
+    /// The connection has sent no known token, and has made the server's buffers grow.
     Bulky,
     Known,
 }
@@ -58,7 +58,7 @@ pub(super) struct Connection {
     pub address: Party,
     place: Mutex<(Stage, Party)>,
     signals: Arc<Signals>,
-    /// Whether its present answer is a stream, whose reader may take its time.
+    /// Whether the present answer is a stream, whose reader may take its time.
     is_streaming: AtomicBool,
 }
 
@@ -146,7 +146,9 @@ impl Connections {
     }
 
     pub fn add(self: &Arc<Self>, address: IpAddr) -> Arc<Connection> {
-        let (id, address, signals) = (self.next_id.fetch_add(1, Relaxed), party_at(address), Arc::default());
+        let id = self.next_id.fetch_add(1, Relaxed);
+        let address = party_at(address);
+        let signals = Arc::default();
         self.open.fetch_add(1, Relaxed);
         let mut stages = self.stages();
         let [strangers @ .., known] = &mut *stages;
@@ -175,7 +177,7 @@ impl Connection {
     }
 
     fn move_to(&self, stages: &mut [Groups], place: &mut (Stage, Party), stage: Stage, party: &Party) {
-        // It is absent if it has been evicted.
+        // An evicted connection is in no group.
         if let Some(signals) = stages[place.0 as usize].remove(&place.1, self.id) {
             stages[stage as usize].insert(party, self.id, signals);
         }
@@ -189,21 +191,22 @@ impl Connection {
             return;
         }
         let mut stages = self.all.stages();
-        let (groups, most) =
-            (&mut stages[stage as usize], if stage == Stage::Bulky { MAX_BULKY } else { MAX_UNVERIFIED });
+        let groups = &mut stages[stage as usize];
+        let most = if stage == Stage::Bulky { MAX_BULKY } else { MAX_UNVERIFIED };
         if groups.count >= most {
             groups.evict_idle_of_largest();
         }
         self.move_to(&mut *stages, &mut place, stage, &self.address);
     }
 
-    /// Counts it as this party's. At `limit`, an idle one of the party's makes way, and if there is none it is refused.
+    /// Counts the connection as this party's. At `limit`, an idle one of the party's makes way, and if there is none it is refused.
     pub fn identify(&self, party: &Party, limit: impl FnOnce() -> Option<u64>) -> bool {
         let mut place = self.place();
         if place.0 == Stage::Known && place.1 == *party {
             return true;
         }
-        let (limit, mut stages) = (limit(), self.all.stages());
+        let limit = limit();
+        let mut stages = self.all.stages();
         let known = &mut stages[Stage::Known as usize];
         let has_room = limit.is_none_or(|limit| (known.size_of(party) as u64) < limit)
             || known.evict_oldest_idle_of(party).is_some();
@@ -222,7 +225,7 @@ impl Connection {
         Busy(Arc::clone(&self.signals))
     }
 
-    /// It speaks another protocol from now on, so it is never known to be idle.
+    /// The connection speaks another protocol from now on, so it is never known to be idle.
     pub fn upgrade(&self) {
         self.signals.requests.fetch_add(1, Relaxed);
         self.set_streaming(true);
@@ -279,7 +282,8 @@ mod tests {
     #[test]
     fn a_crowd_of_strangers_displaces_only_its_own_oldest() {
         let all = Connections::new(100);
-        let (slow, idle) = (from(&all, 2), of(&all, "quiet", 9).unwrap().0);
+        let slow = from(&all, 2);
+        let idle = of(&all, "quiet", 9).unwrap().0;
         let crowd: Vec<_> = (0..1000).map(|_| from(&all, 1)).collect();
         assert!(!is_evicted(&slow) && !is_evicted(&idle));
         assert!(crowd.iter().enumerate().all(|(number, one)| is_evicted(one) == (number < 902)));
@@ -303,7 +307,8 @@ mod tests {
     #[test]
     fn at_its_limit_a_tenant_loses_an_idle_connection_or_is_refused() {
         let all = Connections::new(100);
-        let (_busy, idle) = (of(&all, "a", 2).unwrap(), of(&all, "a", 2).unwrap().0);
+        let _busy = of(&all, "a", 2).unwrap();
+        let idle = of(&all, "a", 2).unwrap().0;
         let third = of(&all, "a", 2);
         assert!(third.is_some() && of(&all, "a", 2).is_none());
         assert!(is_evicted(&idle));

@@ -35,8 +35,9 @@ const COMMENT: &[u8] = b":\n\n";
 pub(super) async fn events(api: State, mut query: Query, headers: HeaderMap) -> Answer {
     let mut filter = FeedFilter::default();
     query.words("type").iter().try_for_each(|kind| filter.allow_kind(kind))?;
-    (filter.sandbox, filter.worker, filter.pool) =
-        (query.take("sandbox")?, query.take("worker")?, query.take("pool")?);
+    filter.sandbox = query.take("sandbox")?;
+    filter.worker = query.take("worker")?;
+    filter.pool = query.take("pool")?;
     filter.tenant = query.tenant.clone();
     let resumed = headers.get("last-event-id").map(|value| value.to_str().unwrap_or_default().trim());
     let follow = query.flag("follow")?.unwrap_or(true);

@@ -9,7 +9,7 @@ use super::request::may_name_region;
 use crate::state::Api;
 
 const DRIVER_LABEL: &str = "sandfleet/driver";
-/// Their sandboxes keep files in memory.
+/// The sandboxes of these drivers keep files in memory.
 const DISKLESS_DRIVERS: [&str; 2] = ["bubblewrap", "simulated"];
 
 pub(super) fn check_file_fits(api: &Api, party: &Party, request: &Request<Body>) -> Result<(), ApiError> {

@@ -83,7 +83,8 @@ impl PendingRequest {
 /// A request is sent again only if it is certain that no leader has read it.
 pub(super) async fn to_leader(api: &Api, request: Request<Body>) -> Result<Outcome, ApiError> {
     let mut pending = PendingRequest::of(request).await?;
-    let (give_up_at, mut duty) = (Instant::now() + LEADER_TIMEOUT, api.duty());
+    let give_up_at = Instant::now() + LEADER_TIMEOUT;
+    let mut duty = api.duty();
     let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
     let is_bulk = is_streamed(pending.head.uri.path());
     loop {

@@ -59,7 +59,7 @@ struct State {
 
 #[derive(Default)]
 pub(super) struct Progress {
-    /// Whether the present exchange is. The state is not touched otherwise.
+    /// Whether the present exchange is watched. The state is not touched otherwise.
     is_watched: AtomicBool,
     state: Mutex<State>,
 }
@@ -73,7 +73,7 @@ impl Progress {
         self.is_watched.load(Relaxed).then(|| self.state())
     }
 
-    /// It is not idle again until a further exchange has been watched.
+    /// The connection is not idle again until a further exchange has been watched.
     pub fn stop_watching(&self) {
         self.is_watched.store(false, Relaxed);
     }
@@ -161,7 +161,7 @@ impl HttpBody for RequestBody {
     }
 }
 
-/// hyper drops it once it has all of it in its buffer.
+/// hyper drops this once the whole answer is in its buffer.
 struct AnswerBody {
     body: Body,
     progress: Arc<Progress>,

@@ -14,11 +14,11 @@ pub(super) struct Class {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum BodyKind {
-    /// It is read into memory.
+    /// The body is read into memory.
     Whole,
-    /// It is passed on as it comes.
+    /// The body is passed on as it comes.
     Upload,
-    /// Likewise, and it may be silent for long unless it has a length.
+    /// The body is passed on as it comes, and may be silent for long unless it has a length.
     Duplex,
 }
 

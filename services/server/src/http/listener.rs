@@ -68,8 +68,8 @@ impl Listener {
             usize::try_from(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)).unwrap_or(usize::MAX);
         let capacity =
             MAX_CONNECTIONS.min(descriptors.saturating_sub(OTHER_DESCRIPTORS).max(descriptors / 2));
-        let (connections, descriptors) =
-            (Connections::new(capacity), Arc::new(Semaphore::new(capacity + MAX_CLOSING)));
+        let connections = Connections::new(capacity);
+        let descriptors = Arc::new(Semaphore::new(capacity + MAX_CLOSING));
         let mut backoff = Backoff::new(ACCEPT_RETRY_DELAY, ACCEPT_RETRY_DELAY);
         while let Ok(descriptor) = Arc::clone(&descriptors).acquire_owned().await {
             let (stream, address) = match self.socket.accept().await {
@@ -81,7 +81,8 @@ impl Listener {
                 }
             };
             let connection = connections.add(address.ip());
-            let (gate, tls) = (gate.clone(), self.tls.clone());
+            let gate = gate.clone();
+            let tls = self.tls.clone();
             tokio::spawn(async move {
                 tokio::select! {
                     biased;

@@ -8,8 +8,8 @@ use axum::http::{HeaderMap, Method, Uri};
 use futures::future::join_all;
 use sandfleet_bus::internal::{Backoff, BusError};
 use sandfleet_events::{
-    ApiError, Cursor, Digest, Encoding, ErrorCode, FeedFilter, FeedItem, Fields, RegionId, ServerStatus,
-    TokenId, Uid,
+    ApiError, Cursor, Digest, Encoding, ErrorCode, FeedFilter, FeedItem, Fields, LogId, RegionId,
+    ServerStatus, TokenId,
 };
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
@@ -40,7 +40,7 @@ pub(super) struct FeedRequest {
 
 enum Update {
     Events(Vec<FeedItem>),
-    /// None once it is up to date again.
+    /// Why the region's copy is stale, or None once it is up to date again.
     Stale(Option<String>),
 }
 
@@ -63,8 +63,10 @@ pub(super) async fn merged_feed(
     let (messages, received) = mpsc::channel(1);
 
     let merging = async move {
-        let (mut readers, mut known) = (JoinSet::new(), BTreeSet::from([template.api.region.clone()]));
-        let (mut checks, mut has_own) = (interval(CHECK_INTERVAL), true);
+        let mut readers = JoinSet::new();
+        let mut known = BTreeSet::from([template.api.region.clone()]);
+        let mut checks = interval(CHECK_INTERVAL);
+        let mut has_own = true;
         let mut look_for_regions = |readers: &mut JoinSet<()>, cursor: &Cursor| {
             for region in template
                 .api
@@ -128,7 +130,8 @@ fn write(region: &RegionId, update: Update, cursor: &mut Cursor) -> Vec<u8> {
             }
         }
         Update::Stale(why) => {
-            let (index, at) = (cursor.0.get(region).copied().unwrap_or(0), crate::clock::now());
+            let index = cursor.0.get(region).copied().unwrap_or(0);
+            let at = crate::clock::now();
             let kind = if why.is_some() { "RegionStale" } else { "RegionFresh" }.to_owned();
             let fields = Map::from_iter(why.map(|why| ("message".to_owned(), Value::from(why))));
             add(
@@ -154,13 +157,13 @@ struct Progress {
     region: RegionId,
     after: u64,
     /// The log that `after` counts in, once that is known.
-    log: Option<Uid>,
+    log: Option<LogId>,
     /// What the caller has been told.
     staleness: Option<String>,
 }
 
 impl Reader {
-    /// It tries again for as long as the feed is open. A feed that is to end waits a while for index `end`.
+    /// Tries again for as long as the feed is open. A feed that is to end waits a while for index `end`.
     async fn run(self, region: RegionId, after: u64, end: u64) {
         let mut progress = Progress { region, after, log: None, staleness: None };
         let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
@@ -200,7 +203,8 @@ impl Reader {
             return Err(region_unreachable("no such region is known here".to_owned()));
         }
         let replica = self.api.replica_of(&progress.region).await?;
-        let (needed, give_up_at) = (progress.after.max(end), Instant::now() + CATCH_UP_TIMEOUT);
+        let needed = progress.after.max(end);
+        let give_up_at = Instant::now() + CATCH_UP_TIMEOUT;
         let is_coming = |region| self.api.regions.servers_of(region).is_ok() && Instant::now() < give_up_at;
         while replica.copied().index < needed.max(1) && is_coming(&progress.region) {
             sleep(CHECK_INTERVAL / 50).await;

@@ -22,7 +22,8 @@ pub(super) async fn scheduler(api: State, query: Query) -> Answer {
 #[utoipa::path(put, path = "/v1/operator/scheduler/configuration", tag = "operator", request_body = SchedulerSettings,
     params(Cas), responses((status = 200, body = Versioned<SchedulerSettings>, description = "The configuration")))]
 pub(super) async fn configure_scheduler(api: State, mut query: Query, body: Body) -> Answer {
-    let (changes, cas) = (read_json(body).await?, query.number("cas")?);
+    let changes = read_json(body).await?;
+    let cas = query.number("cas")?;
     query.finish()?;
     api.fleet(&query.caller).await?.control(Control::ConfigureScheduler { changes, cas }).await?;
     ok(&api.view.scheduler())
@@ -46,7 +47,8 @@ pub(super) async fn autopilot(api: State, query: Query) -> Answer {
 #[utoipa::path(put, path = "/v1/operator/autopilot/configuration", tag = "operator", request_body = AutopilotSettings,
     params(Cas), responses((status = 200, body = Versioned<AutopilotSettings>, description = "The configuration")))]
 pub(super) async fn configure_autopilot(api: State, mut query: Query, body: Body) -> Answer {
-    let (changes, cas) = (read_json(body).await?, query.number("cas")?);
+    let changes = read_json(body).await?;
+    let cas = query.number("cas")?;
     query.finish()?;
     api.configure_autopilot(&query.caller, changes, cas).await?;
     ok(&api.view.autopilot())
@@ -76,7 +78,8 @@ pub(super) async fn remove_peer(api: State, mut query: Query) -> Answer {
     let mut given = |name| {
         query.text(name).map(|text| text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty()))
     };
-    let (id, address) = (given("id")?, given("address")?);
+    let id = given("id")?;
+    let address = given("address")?;
     query.finish()?;
     if id.is_some() == address.is_some() {
         return Err(ApiError::invalid("name the peer by exactly one of ?id and ?address").into());

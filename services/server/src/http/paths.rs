@@ -11,7 +11,7 @@ fn segments(path: &str) -> Vec<&str> {
     path.split('/').skip(2).collect()
 }
 
-/// Whether its bodies may be too large to keep.
+/// Whether the route's bodies may be too large to keep.
 pub(super) fn is_streamed(path: &str) -> bool {
     matches!(
         segments(path)[..],

@@ -7,9 +7,9 @@ use super::connections::Connection;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Origin {
     Client,
-    /// Its requests may go on to this region's leader, and to no other region.
+    /// Another region, whose requests may go on to this region's leader, and to no other region.
     Region,
-    /// Its requests are never forwarded again.
+    /// A standby of this region, whose requests are never forwarded again.
     Standby,
 }
 

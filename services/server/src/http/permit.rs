@@ -58,7 +58,7 @@ async fn pace(api: &Api, refused: RefusedParty, mut refusal: Response) -> Respon
 }
 
 impl Permit {
-    /// It is a stranger's until [`Self::admit`] is called.
+    /// The request counts as a stranger's until [`Self::admit`] is called.
     pub fn new<B>(
         api: &Arc<Api>,
         peer: &Peer,
@@ -77,7 +77,7 @@ impl Permit {
         }
     }
 
-    /// If it is refused, [`Self::answer`] says so.
+    /// If the request is refused, [`Self::answer`] says so.
     pub fn admit(&mut self, party: Party, mut class: Class, origin: Origin, request: &mut Request<Body>) {
         if origin == Origin::Client && may_name_region(request.uri()) {
             class.queue = class.queue.filter(|_| class.lane != Lane::Unverified).map(|_| Queue::Regions);
@@ -150,15 +150,18 @@ impl Permit {
     }
 
     fn watch_upload(&mut self, grant: &Grant, request: &mut Request<Body>) {
-        let (body, has_length) = (request.body(), request.body().size_hint().exact().is_some());
+        let body = request.body();
+        let has_length = request.body().size_hint().exact().is_some();
         let is_charged = match (grant.class.body, has_length) {
             _ if body.is_end_stream() => return,
             // `read_bytes` gives the one a time limit, and the other has none.
             (BodyKind::Whole, true) | (BodyKind::Duplex, false) => return,
             (kind, _) => kind == BodyKind::Whole,
         };
-        let (api, party, lane, share) =
-            (Arc::clone(&self.api), grant.party.clone(), grant.class.lane, Arc::downgrade(&grant.share));
+        let api = Arc::clone(&self.api);
+        let party = grant.party.clone();
+        let lane = grant.class.lane;
+        let share = Arc::downgrade(&grant.share);
         let mut room = if is_charged { MAX_MESSAGE_BYTES } else { 0 };
         let charge = move |length: usize| {
             let kept = length.min(room);

@@ -30,7 +30,8 @@ pub(super) async fn get(api: State, Id(pool): Id<PoolId>, query: Query) -> Answe
     params(PoolInPath, Cas),
     responses((status = 200, body = Pool, description = "The pool")))]
 pub(super) async fn configure(api: State, Id(pool): Id<PoolId>, mut query: Query, body: Body) -> Answer {
-    let (changes, cas) = (read_json(body).await?, query.number("cas")?);
+    let changes = read_json(body).await?;
+    let cas = query.number("cas")?;
     query.finish()?;
     api.fleet(&query.caller).await?.configure(pool.clone(), changes, cas).await?;
     ok(&api.view.pool(&pool)?)

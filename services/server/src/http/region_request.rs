@@ -53,7 +53,8 @@ impl RegionRequest {
         let uri = format!("{}?{query}", self.path).parse();
         let mut request = Request::new(self.body.clone().into());
         *request.uri_mut() = uri.map_err(|_| ApiError::invalid("the query string is too long: send less"))?;
-        (*request.method_mut(), *request.headers_mut()) = (self.method.clone(), self.headers.clone());
+        *request.method_mut() = self.method.clone();
+        *request.headers_mut() = self.headers.clone();
         Ok(request)
     }
 }

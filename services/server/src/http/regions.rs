@@ -10,7 +10,7 @@ use super::request::{Id, Query, State};
 #[utoipa::path(get, path = "/v1/regions", operation_id = "list_regions", tag = "regions",
     responses((status = 200, body = Page<Region>, description = "All of them")))]
 pub(super) async fn list(api: State, mut query: Query) -> Answer {
-    // They all fit one page, and a client that pages every list may say so.
+    // The regions all fit one page, and a client that pages every list may say so.
     query.page()?;
     query.finish()?;
     ok(&page(&api).await)

@@ -81,7 +81,8 @@ impl FromRequestParts<Arc<Api>> for Query {
         // The gate has sent on what is for elsewhere. If some is left, no route asks for it.
         query.rest.retain(|(name, value)| name != "region" || value.trim() != api.region.as_str());
         let named: Option<TenantId> = query.take("tenant")?;
-        (query.names_tenant, query.tenant) = (named.is_some(), rights::tenant_of(&query.token, named)?);
+        query.names_tenant = named.is_some();
+        query.tenant = rights::tenant_of(&query.token, named)?;
         if query.flag("stale")? == Some(true) {
             query.freshness = Freshness::Stale;
         }
@@ -130,7 +131,7 @@ impl Query {
         self.rest.extract_if(.., |(key, _)| key == name).map(|(_, value)| value).collect()
     }
 
-    /// Likewise, where values may also be joined by commas.
+    /// As [`Self::all`], where values may also be joined by commas.
     pub fn words(&mut self, name: &str) -> Vec<String> {
         self.all(name).iter().flat_map(|value| value.split(',')).map(str::to_owned).collect()
     }
@@ -216,7 +217,8 @@ pub(super) fn discard(body: Body) {
         return;
     }
     tokio::spawn(tokio::time::timeout(BODY_TIMEOUT, async move {
-        let (mut chunks, mut length) = (body.into_data_stream(), 0);
+        let mut chunks = body.into_data_stream();
+        let mut length = 0;
         while length <= MAX_DISCARDED_BYTES
             && let Ok(Some(chunk)) = chunks.try_next().await
         {

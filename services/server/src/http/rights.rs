@@ -44,7 +44,9 @@ pub(super) fn check(token: &Token, method: &Method, path: &str) -> Result<(), Ap
     if is_allowed {
         return Ok(());
     }
-    let (id, role, route) = (&token.id, token.role, excerpt(&format!("{method} {path}")));
+    let id = &token.id;
+    let role = token.role;
+    let route = excerpt(&format!("{method} {path}"));
     let scope = token.tenant.as_ref().map(|tenant| format!(" in tenant {tenant}"));
     let scope =
         scope.or_else(|| token.pool.as_ref().map(|pool| format!(" in pool {pool}"))).unwrap_or_default();

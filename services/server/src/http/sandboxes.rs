@@ -46,7 +46,8 @@ pub(super) async fn claim(api: State, mut query: Query, request: Request) -> Ans
         let given = String::from_utf8_lossy(header.as_bytes()).parse();
         claim.request_id = Some(given.map_err(|error| ApiError::invalid(format!("X-Request-Id: {error}")))?);
     }
-    let (request_id, regions) = (claim.request_id.clone(), claim.regions.take());
+    let request_id = claim.request_id.clone();
+    let regions = claim.regions.take();
     let spill = query.flag("spill")?;
     if spill.is_some() && regions.is_some() {
         return Err(ApiError::invalid("spill: a claim with `regions` spills by itself: leave it out").into());
@@ -55,7 +56,7 @@ pub(super) async fn claim(api: State, mut query: Query, request: Request) -> Ans
     query.finish()?;
     let (status, sandbox) = match regions {
         None => {
-            // It holds on to the connection's read buffer, in whose place hyper would allocate another.
+            // The head holds on to the connection's read buffer, in whose place hyper would allocate another.
             drop(head);
             let if_full = if spills { IfFull::Spill } else { IfFull::Wait };
             let (progress, sandbox) = api.claim(&query.caller, query.acting_tenant(), claim, if_full).await?;
@@ -82,7 +83,8 @@ fn take_filter(query: &mut Query) -> Result<SandboxFilter, ApiError> {
     let mut wanted = SandboxQuery::default();
     wanted.state = query.words("state").iter().map(|text| word("state", text)).collect::<Result<_, _>>()?;
     wanted.labels = Labels::from_pairs(&query.all("label"))?;
-    (wanted.worker, wanted.pool) = (query.take("worker")?, query.take("pool")?);
+    wanted.worker = query.take("worker")?;
+    wanted.pool = query.take("pool")?;
     Ok(SandboxFilter { tenant: query.tenant.clone(), query: wanted })
 }
 

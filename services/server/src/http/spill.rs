@@ -23,10 +23,13 @@ impl Offer<'_> {
     pub async fn make(mut self, regions: &[RegionId]) -> Result<(StatusCode, Sandbox), ApiError> {
         self.check(regions)?;
         let mut body = self.claim.clone();
-        // They travel in the query string.
-        (body.wait, body.timeout) = (None, None);
+        // These two travel in the query string.
+        body.wait = None;
+        body.timeout = None;
         self.region_request.body = Encoding::Json.encode(&body).into();
-        let (mut full, mut declining, mut skipped) = (None, None, Vec::new());
+        let mut full = None;
+        let mut declining = None;
+        let mut skipped = Vec::new();
         for region in regions {
             // Even a region that cannot be reached now may have taken an earlier try with this id.
             let may_skip = self.claim.id.is_none();

@@ -8,7 +8,7 @@ use tokio::time::{Sleep, sleep};
 
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// It runs only while the server waits for the client.
+/// Runs only while the server waits for the client.
 #[derive(Default)]
 pub(super) struct StallTimer(Option<Pin<Box<Sleep>>>);
 

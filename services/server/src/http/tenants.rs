@@ -27,7 +27,8 @@ pub(super) async fn get(api: State, Id(id): Id<TenantId>, query: Query) -> Answe
 #[utoipa::path(put, path = "/v1/tenants/{id}", operation_id = "configure_tenant", tag = "tenants", request_body = TenantLimits,
     params(InPath, Cas), responses((status = 200, body = Tenant, description = "The tenant")))]
 pub(super) async fn configure(api: State, Id(id): Id<TenantId>, mut query: Query, body: Body) -> Answer {
-    let (changes, cas) = (read_json(body).await?, query.number("cas")?);
+    let changes = read_json(body).await?;
+    let cas = query.number("cas")?;
     query.finish()?;
     api.check_may_create(&id).await?;
     api.fleet(&query.caller)
@@ -42,7 +43,8 @@ pub(super) async fn configure(api: State, Id(id): Id<TenantId>, mut query: Query
     params(InPath), responses((status = 200, body = Tenant, description = "The tenant as it was")))]
 pub(super) async fn delete(api: State, Id(id): Id<TenantId>, query: Query) -> Answer {
     query.finish()?;
-    let (fleet, tenant) = (api.fleet(&query.caller).await?, api.view.tenant(&id));
+    let fleet = api.fleet(&query.caller).await?;
+    let tenant = api.view.tenant(&id);
     api.check_queue_is_empty(&id).await?;
     fleet.control(Control::DeleteTenant(id)).await?;
     ok(&tenant?)

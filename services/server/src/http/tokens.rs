@@ -38,7 +38,8 @@ pub(super) async fn get(api: State, Id(id): Id<TokenId>, query: Query) -> Answer
     params(InPath), responses((status = 200, body = Token, description = "The token as it was")))]
 pub(super) async fn revoke(api: State, Id(id): Id<TokenId>, query: Query) -> Answer {
     query.finish()?;
-    let (fleet, token) = (api.fleet(&query.caller).await?, api.view.token(&id));
+    let fleet = api.fleet(&query.caller).await?;
+    let token = api.view.token(&id);
     fleet.control(Control::RevokeToken(id)).await?;
     ok(&token?)
 }

@@ -24,7 +24,8 @@ pub(super) async fn register(api: State, query: Query, body: Body) -> Answer {
 #[utoipa::path(get, path = "/v1/workers", operation_id = "list_workers", tag = "workers",
     params(("pool" = Option<PoolId>, Query), Paged, Stale), responses((status = 200, body = Page<Worker>, description = "One page")))]
 pub(super) async fn list(api: State, mut query: Query) -> Answer {
-    let (pool, (size, token)) = (query.take::<PoolId>("pool")?, query.page()?);
+    let pool = query.take::<PoolId>("pool")?;
+    let (size, token) = query.page()?;
     ok(&api.read(query.finish()?).await?.list_workers(pool.as_ref(), size, token.as_deref())?)
 }
 

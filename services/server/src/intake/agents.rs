@@ -37,10 +37,12 @@ pub(super) fn start(
     fleet: &Fleet,
     stored: Option<(Timestamp, Duration)>,
 ) {
-    let ((to_heartbeats, live), (to_reports, reported)) = (unbounded_channel(), unbounded_channel());
+    let (to_heartbeats, live) = unbounded_channel();
+    let (to_reports, reported) = unbounded_channel();
     tasks.spawn(heartbeats(bus.clone(), live, Arc::clone(api), fleet.clone(), stored));
     tasks.spawn(reports(bus.clone(), reported, fleet.clone()));
-    let (api, bus) = (Arc::clone(api), bus.clone());
+    let api = Arc::clone(api);
+    let bus = bus.clone();
     tasks.spawn(connection.serve(move |delivery| {
         if !delivery.is_well_formed() {
             return note_malformed(&bus, &delivery.subject);

@@ -24,7 +24,8 @@ pub(super) async fn follow_latest(
     let bus = bus.sibling(&stream.name(&bus.subjects)).await?;
     let mut is_connected = bus.is_connected.clone();
     let broken = Box::pin(async move { drop(is_connected.changed().await) });
-    let (name, deliver_subject) = (stream.name(&bus.subjects), bus.nats.new_inbox());
+    let name = stream.name(&bus.subjects);
+    let deliver_subject = bus.nats.new_inbox();
     let what = format!("read stream {name}");
     let deliver_policy = DeliverPolicy::LastPerSubject;
     let config =

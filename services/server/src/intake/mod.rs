@@ -54,7 +54,9 @@ impl Intake {
         agents::start(tasks, self.agents, api, bus, fleet, stored);
         tasks.spawn(requests::serve(bus.clone(), self.requests, Arc::clone(api), Some(fleet.clone())));
         tasks.spawn(requests::serve(bus.clone(), self.guest_calls, Arc::clone(api), None));
-        let (bus, fleet, replicas) = (bus.clone(), fleet.clone(), settings.cluster.replicas);
+        let bus = bus.clone();
+        let fleet = fleet.clone();
+        let replicas = settings.cluster.replicas;
         tasks.spawn(keep_reading(bus.clone(), fleet.clone(), replicas, inventories::follow));
         tasks.spawn(keep_reading(bus.clone(), fleet.clone(), replicas, queues::epochs));
         let api = Arc::clone(api);

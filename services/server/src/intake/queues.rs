@@ -44,7 +44,8 @@ pub(super) async fn claims(
     }
 
     consume(bus.clone(), StreamKind::Claims, move |message, ack| {
-        let (tenant, claim) = (last_token(&message.subject).parse::<TenantId>(), read_claim(message));
+        let tenant = last_token(&message.subject).parse::<TenantId>();
+        let claim = read_claim(message);
         if let Some(error) = tenant.as_ref().err().or(claim.as_ref().err()) {
             note_dropped(&bus, "claims", &message.subject, error);
         }
@@ -58,7 +59,9 @@ pub(super) async fn claims(
             }
             _ => Ok(claim),
         });
-        let (fleet, api, bytes) = (fleet.clone(), api.clone(), message.payload.len());
+        let fleet = fleet.clone();
+        let api = api.clone();
+        let bytes = message.payload.len();
         async move {
             let Ok(tenant) = tenant else { return Ok(()) };
             let _room = api.until_room_for(bytes).await;

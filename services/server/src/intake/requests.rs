@@ -114,7 +114,8 @@ fn is_guest_call(subject: &str) -> bool {
 
 fn classify(subject: &str) -> Result<(Party, Lane), ApiError> {
     let mut tokens = subject.split('.').skip(2);
-    let (kind, name) = (tokens.next(), tokens.next().unwrap_or_default());
+    let kind = tokens.next();
+    let name = tokens.next().unwrap_or_default();
     let lane = match tokens.next().filter(|_| kind == Some("api")) {
         None => return Ok((Party::Token(name.parse()?), Lane::Operator)),
         Some("renew" | "release" | "pause" | "resume") => Lane::Leases,
@@ -215,7 +216,7 @@ fn valid_token_of(api: &Api, header: Option<&str>) -> Result<Option<TokenId>, Ap
     }
     let sender = header.and_then(|header| serde_json::from_str::<Sender<'_>>(header).ok());
     let token = sender.and_then(|sender| token_of_user(&api.region, sender.user));
-    // Its connection is closed a moment after it is revoked.
+    // A token's connection is closed only a moment after the token is revoked.
     token.as_ref().map(|token| api.valid_token(token)).transpose()?;
     Ok(token)
 }
@@ -235,7 +236,8 @@ async fn answer_guest_call(api: &Api, message: &Message, sender: Option<&str>) -
 
 async fn answer_tenant(api: &Api, caller: &Caller, message: &Message) -> Result<Vec<u8>, ApiError> {
     let mut tokens = message.subject.rsplit('.');
-    let (verb, tenant) = (tokens.next().unwrap_or_default(), tokens.next().unwrap_or_default());
+    let verb = tokens.next().unwrap_or_default();
+    let tenant = tokens.next().unwrap_or_default();
     let tenant: TenantId = tenant.parse()?;
     let key = |id| SandboxKey { tenant: tenant.clone(), id };
     let named = || decode(message).map(|Named { id }| key(id));

@@ -28,7 +28,8 @@ impl Leadership {
         let mut objection = JoinSet::new();
         objection.spawn(self.answer_pings(String::new()).await?);
         self.api.set_duty(Duty::Waiting(loss.clone()));
-        let (mut reminder, mut checks) = (Reminder::default(), 0u64);
+        let mut reminder = Reminder::default();
+        let mut checks = 0u64;
         let mut has_testified = false;
         loop {
             sleep(CHECK_INTERVAL).await;
@@ -58,9 +59,11 @@ impl Leadership {
 
     /// The inner error says what is lost. By the hash chain, the last frame that was read stands for them all.
     async fn look_for_loss(&self) -> Result<Result<RangeInclusive<u64>, String>, BusError> {
-        let (read, extent) = (self.api.view.position(), self.log.extent().await?);
+        let read = self.api.view.position();
+        let extent = self.log.extent().await?;
         if *extent.end() < read.sequence {
-            let (last, read) = (extent.end(), read.sequence);
+            let last = extent.end();
+            let read = read.sequence;
             return Ok(Err(format!("the log ends at frame {last}, but this server has read {read}")));
         }
         if extent.contains(&read.frame_sequence) {

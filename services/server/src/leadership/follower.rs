@@ -67,7 +67,8 @@ impl Leadership {
 
     /// A frame that does not follow may only mean that the log was trimmed since it began at `first`.
     async fn explain(&self, first: u64, why: String) -> Result<BusError, BusError> {
-        let (start, next) = (*self.log.extent().await?.start(), self.api.view.position().sequence + 1);
+        let start = *self.log.extent().await?.start();
+        let next = self.api.view.position().sequence + 1;
         Ok(if start <= next {
             BusError::Unusable(why)
         } else if start > first {
@@ -82,7 +83,8 @@ impl Leadership {
 
     pub(super) async fn catch_up(&self) -> Result<(), BusError> {
         let view = &self.api.view;
-        let (read, last) = (view.position().sequence, self.log.last_sequence().await?);
+        let read = view.position().sequence;
+        let last = self.log.last_sequence().await?;
         // Or else it would follow another leader with a history that the log has lost.
         if last < read {
             return Err(BusError::Unavailable(format!("the log ends at frame {last}, before frame {read}")));
@@ -91,7 +93,8 @@ impl Leadership {
             return Ok(());
         }
         // What follows the last frame may never be delivered.
-        let (last_frame, mut before) = (self.log.clear_tail(last).await?, view.position());
+        let last_frame = self.log.clear_tail(last).await?;
+        let mut before = view.position();
         while timeout(READER_TIMEOUT, view.reach(last_frame)).await.is_err() {
             if std::mem::replace(&mut before, view.position()) == view.position() {
                 return Err(BusError::Unavailable("NATS stopped sending the log".to_owned()));
@@ -137,7 +140,8 @@ impl Leadership {
     }
 
     async fn ping_leader(&self) -> bool {
-        let (ping, asked_at) = (Request::new().timeout(Some(PING_TIMEOUT)), Instant::now());
+        let ping = Request::new().timeout(Some(PING_TIMEOUT));
+        let asked_at = Instant::now();
         match self.bus.nats.send_request(self.bus.subjects.leader(), ping).await {
             Ok(answer) => {
                 // A candidate answers too, and may yet lose.

@@ -39,13 +39,14 @@ enum End {
 }
 
 impl Leadership {
-    /// When it returns, no actor runs any more, and the view may have another writer. `Ok` means that it resigned.
+    /// On return, no actor runs any more, and the view may have another writer. `Ok` means that this server resigned.
     pub(super) async fn lead_until(&self, fault: impl Future<Output = BusError>) -> Result<(), BusError> {
         let _in_office = self.api.term_lock.lock().await;
-        // It comes first, and lasts through a restore, so that no standby takes the pause for a vacancy.
+        // Answering pings comes first, and lasts through a restore, so that no standby takes the pause for a vacancy.
         let mut answering = JoinSet::new();
         answering.spawn(self.answer_pings(self.api.server.to_string()).await?);
-        let (mut fault, mut restore) = (std::pin::pin!(fault), None);
+        let mut fault = std::pin::pin!(fault);
+        let mut restore = None;
         let successor = loop {
             match self.serve_a_term(restore.take(), &mut fault).await? {
                 End::Restore(next) => restore = Some(*next),
@@ -102,7 +103,8 @@ impl Leadership {
             self.api.set_duty(Duty::Leader(fleet.clone(), interrupt));
             intake.start(&mut tasks, &self.api, &self.bus, &fleet, &self.settings, stored_after);
             self.start_tasks(&mut tasks, &fleet);
-            let (head, mut is_leaving) = (self.api.view.position().head, self.api.is_leaving());
+            let head = self.api.view.position().head;
+            let mut is_leaving = self.api.is_leaving();
             tracing::info!(server = %self.api.server, term = head.term, index = head.index, "leading");
             let (end, why) = tokio::select! {
                 biased;
@@ -135,7 +137,8 @@ impl Leadership {
     }
 
     fn start_tasks(&self, tasks: &mut JoinSet<BusError>, fleet: &Fleet) {
-        let (bus, view) = (self.bus.clone(), Arc::clone(&self.api.view));
+        let bus = self.bus.clone();
+        let view = Arc::clone(&self.api.view);
         tasks.spawn(decisions::publish(
             bus.clone(),
             Arc::clone(&view),
@@ -187,7 +190,8 @@ struct ActorThread {
 
 impl ActorThread {
     fn spawn(candidate: Candidate) -> std::io::Result<(Self, oneshot::Receiver<Result<Term, LogError>>)> {
-        let ((stop, must_stop), (has_stopped, stopped)) = (oneshot::channel(), oneshot::channel::<()>());
+        let (stop, must_stop) = oneshot::channel();
+        let (has_stopped, stopped) = oneshot::channel::<()>();
         let (announce, elected) = oneshot::channel();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
         std::thread::Builder::new().name("actors".to_owned()).spawn(move || {

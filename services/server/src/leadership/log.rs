@@ -37,9 +37,11 @@ impl BusLog {
 
 impl Log for BusLog {
     fn append(&self, after: u64, frame: Vec<u8>) -> BoxFuture<'static, Result<u64, LogError>> {
-        let (log, api) = (Arc::clone(&self.log), Arc::clone(&self.api));
+        let log = Arc::clone(&self.log);
+        let api = Arc::clone(&self.api);
         self.start(async move {
-            let (bytes, began) = (frame.len(), Instant::now());
+            let bytes = frame.len();
+            let began = Instant::now();
             let stored = log.append(after, frame.into()).await;
             ACTIVITY.note_commit(if stored.is_ok() { bytes } else { 0 }, began.elapsed());
             api.store.note_written(if stored.is_ok() { bytes } else { 0 });
@@ -51,7 +53,8 @@ impl Log for BusLog {
     }
 
     fn last_sequence(&self) -> BoxFuture<'static, Result<u64, LogError>> {
-        let (log, api) = (Arc::clone(&self.log), Arc::clone(&self.api));
+        let log = Arc::clone(&self.log);
+        let api = Arc::clone(&self.api);
         self.start(async move {
             let system = api.link().ok().and_then(|link| link.system.as_ref());
             log.confirmed_last_sequence(system)

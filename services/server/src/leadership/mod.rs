@@ -89,7 +89,8 @@ impl Leadership {
         if self.api.view.log_id().is_none() || self.has_led.load(Ordering::Relaxed) {
             return;
         }
-        let (given, logged) = (&self.settings.scheduler, self.api.view.scheduler());
+        let given = &self.settings.scheduler;
+        let logged = self.api.view.scheduler();
         if *given != Default::default() && logged.create_index > 0 && *given != logged.settings {
             tracing::warn!(
                 "[scheduler] in the file differs from the log, and is ignored: it only seeds an empty log. \

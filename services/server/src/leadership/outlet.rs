@@ -40,7 +40,9 @@ impl BusOutlet {
     ) -> (Self, impl Future<Output = BusError> + use<>) {
         let (unsent, mut commits) = mpsc::channel::<Commit>(MAX_UNSENT_COMMITS);
         let outlet = Self { unsent, drops: Arc::clone(&bus.drops), view: Arc::clone(view) };
-        let (bus, view, leases) = (bus.clone(), Arc::clone(view), leases.clone());
+        let bus = bus.clone();
+        let view = Arc::clone(view);
+        let leases = leases.clone();
         let traces = Arc::clone(traces);
         let sending = async move {
             while let Some((commit, header)) = commits.recv().await.zip(view.order_header()) {

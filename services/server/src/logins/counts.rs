@@ -33,7 +33,8 @@ impl ConnectionCounts {
     }
 
     pub fn admit(&self, api: &Api, tenant: &TenantId) -> Result<(), String> {
-        let (limit, mut counts) = (limit_of(api, tenant), self.counts());
+        let limit = limit_of(api, tenant);
+        let mut counts = self.counts();
         let count = counts.entry(tenant.clone()).or_default();
         if let Some(limit) = limit.filter(|&limit| *count >= limit) {
             return Err(format!(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_bus::internal::{Bus, BusError, EventLog, Reminder};
-use sandfleet_events::{RegionId, Uid};
+use sandfleet_events::{LogId, RegionId};
 use tokio::time::Instant;
 
 use crate::state::{Api, HUB_IS_SILENT, Hub};
@@ -26,12 +26,13 @@ pub(crate) async fn keep_copies(bus: Bus, api: Arc<Api>, replicas: Option<usize>
     let Some(log) = api.view.log_id() else {
         return std::future::pending().await;
     };
-    let (mut mirrors, mut reminder, mut failures) =
-        (MirrorSync { bus, replicas, synced_at: HashMap::new() }, Reminder::default(), 0);
+    let mut mirrors = MirrorSync { bus, replicas, synced_at: HashMap::new() };
+    let mut reminder = Reminder::default();
+    let mut failures = 0;
     let mut looks = api.regions.hub.subscribe();
     loop {
         let hub = looks.borrow_and_update().clone();
-        match mirrors.sync_all(log.plain(), hub).await {
+        match mirrors.sync_all(log, hub).await {
             Ok(()) if reminder.clear() => {
                 tracing::info!("the copies of the regions' logs are in order again")
             }
@@ -49,7 +50,7 @@ pub(crate) async fn keep_copies(bus: Bus, api: Arc<Api>, replicas: Option<usize>
 
 impl MirrorSync {
     /// One region's trouble does not keep the others from their turn.
-    async fn sync_all(&mut self, log: Uid, hub: Hub) -> Result<(), BusError> {
+    async fn sync_all(&mut self, log: LogId, hub: Hub) -> Result<(), BusError> {
         let mut regions = match hub {
             Hub::Absent => return Ok(()),
             Hub::Silent => return Err(BusError::Unavailable(HUB_IS_SILENT.to_owned())),
@@ -84,11 +85,11 @@ impl MirrorSync {
     }
 
     /// `log` is what `source` holds.
-    async fn sync(&self, copies: &Bus, source: &Bus, log: Uid) -> Result<(), BusError> {
+    async fn sync(&self, copies: &Bus, source: &Bus, log: LogId) -> Result<(), BusError> {
         // A mirror whose first call finds its source with no leader tries again only after 40 s.
         EventLog::open(source).await?.extent().await?;
         copies.ensure_copies(source, log, self.replicas).await?;
-        // It may be all that is left of a region that lost its data, so only an operator deletes it.
+        // The copy may be all that is left of a region that lost its data, so only an operator deletes it.
         if copies.copied_log().await? != Some(log) {
             return Err(BusError::Unavailable(format!(
                 "its copy is of an earlier log. Export that if you need it, and then run \

@@ -31,10 +31,15 @@ impl Api {
     }
 
     fn describe_own_region(&self) -> Region {
-        let (mut region, status) = (Region::default(), self.status());
-        (region.name, region.local, region.reachable) = (status.region, true, true);
-        (region.leader, region.last_heard_at) = (status.leader, Some(crate::clock::now()));
-        (region.index, region.mirrored_index) = (status.index, status.index);
+        let mut region = Region::default();
+        let status = self.status();
+        region.name = status.region;
+        region.local = true;
+        region.reachable = true;
+        region.leader = status.leader;
+        region.last_heard_at = Some(crate::clock::now());
+        region.index = status.index;
+        region.mirrored_index = status.index;
         region.message = self.regions.hub_fault().map(str::to_owned);
         region
     }

@@ -17,7 +17,8 @@ pub(crate) async fn exchange(api: Arc<Api>, bus: Bus) -> Result<impl Future<Outp
     let mut heard = heard.map_err(BusError::while_doing("listen for other regions"))?;
     tokio::spawn(discover_logs(Arc::clone(&api), bus.clone()));
     Ok(async move {
-        let (mut next, mut duty) = (Instant::now(), api.duty());
+        let mut next = Instant::now();
+        let mut duty = api.duty();
         loop {
             tokio::select! {
                 () = sleep_until(next) => {
@@ -34,7 +35,8 @@ pub(crate) async fn exchange(api: Arc<Api>, bus: Bus) -> Result<impl Future<Outp
 }
 
 async fn announce(api: &Api, bus: &Bus) {
-    let (log, index) = (api.view.log_id().map(|log| log.plain()), api.view.position().head.index);
+    let log = api.view.log_id();
+    let index = api.view.position().head.index;
     let presence =
         Presence { server: api.server.clone(), leads: api.is_leader(), log, index, reads_revision: REVISION };
     if *bus.is_connected.borrow() && !*api.is_leaving().borrow() {

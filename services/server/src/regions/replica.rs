@@ -23,10 +23,7 @@ impl Replica {
     }
 
     pub fn copied(&self) -> Copied {
-        Copied {
-            log: self.api.view.log_id().map(|log| log.plain()),
-            index: self.api.view.position().head.index,
-        }
+        Copied { log: self.api.view.log_id(), index: self.api.view.position().head.index }
     }
 
     /// Who a secret stands for in that region, by all that the copy has.
@@ -102,8 +99,7 @@ async fn follow(bus: Bus, api: Arc<Api>) {
         loop {
             sleep(CHECK_INTERVAL).await;
             let copied = bus.copied_log().await.ok().flatten();
-            let is_another =
-                copied.zip(api.view.log_id()).is_some_and(|(copied, read)| copied != read.plain());
+            let is_another = copied.zip(api.view.log_id()).is_some_and(|(copied, read)| copied != read);
             if is_another || is_missing(&bus).await {
                 return;
             }

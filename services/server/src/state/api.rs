@@ -62,7 +62,7 @@ pub(crate) struct Api {
 
 /// Another region's state, folded from the copy of its log.
 pub(crate) struct Replica {
-    /// It serves reads, by that region's tokens, and never leads.
+    /// Serves reads, by that region's tokens, and never leads.
     pub api: Arc<Api>,
     pub folding: JoinHandle<()>,
 }

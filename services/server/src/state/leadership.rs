@@ -73,7 +73,7 @@ impl Api {
         }
     }
 
-    /// From now on it never leads. Returns once it does not.
+    /// From now on this server never leads. Returns once its term has ended.
     pub async fn leave(&self) {
         self.is_leaving.send_replace(true);
         drop(self.term_lock.lock().await);

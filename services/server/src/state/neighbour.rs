@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use sandfleet_events::{REVISION, Region, RegionId, ServerId, Timestamp, Uid};
+use sandfleet_events::{LogId, REVISION, Region, RegionId, ServerId, Timestamp};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -23,7 +23,7 @@ const MAX_ANNOUNCEMENTS: usize = 1024;
 pub(crate) struct Presence {
     pub server: ServerId,
     pub leads: bool,
-    pub log: Option<Uid>,
+    pub log: Option<LogId>,
     pub index: u64,
     /// As in an announcement, since this server reads copies of the other regions' logs.
     pub reads_revision: u32,
@@ -32,24 +32,24 @@ pub(crate) struct Presence {
 /// How far a copy of a log has come.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Copied {
-    pub log: Option<Uid>,
+    pub log: Option<LogId>,
     pub index: u64,
 }
 
 struct Heard {
     at: Instant,
     leads: bool,
-    log: Option<Uid>,
+    log: Option<LogId>,
 }
 
 #[derive(Default)]
 pub(crate) struct Neighbour {
     servers: BTreeMap<ServerId, Heard>,
     last_heard: Option<(Instant, Timestamp)>,
-    log: Option<Uid>,
-    /// What its leader said last. Unlike the others, it can fall.
+    log: Option<LogId>,
+    /// What the region's leader said last. Unlike the others, this index can fall.
     leaders_index: Option<u64>,
-    /// Each index that it has told of, and when it first did.
+    /// Each index that the region has told of, and when it first did.
     announced: VecDeque<(u64, Instant)>,
     /// When one of its servers last said that it reads only an earlier revision.
     older_heard_at: Option<Instant>,
@@ -62,11 +62,12 @@ impl Neighbour {
         if presence.reads_revision < REVISION {
             self.older_heard_at = Some(now);
         }
-        // What it tells of after a silence may be as old as that.
+        // What a region tells of after a silence may be as old as the silence.
         let before = self.last_heard.replace((now, time)).map(|(at, _)| at);
         let since = before.filter(|&before| now - before > SILENCE).unwrap_or(now);
         if presence.log.is_some() && std::mem::replace(&mut self.log, presence.log) != presence.log {
-            (self.announced, self.leaders_index) = Default::default();
+            self.announced.clear();
+            self.leaders_index = None;
         }
         self.leaders_index = presence.leads.then_some(presence.index).or(self.leaders_index);
         if presence.index > self.index() {
@@ -119,8 +120,8 @@ impl Neighbour {
         if self.has_two_logs(now) {
             return Err(TWO_LOGS.to_owned());
         }
-        let (leader, mut servers) =
-            (self.leader(now), Vec::from_iter(self.live(now).map(|(server, _)| server.clone())));
+        let leader = self.leader(now);
+        let mut servers = Vec::from_iter(self.live(now).map(|(server, _)| server.clone()));
         servers.sort_by_key(|server| Some(server) != leader);
         match self.last_heard {
             _ if !servers.is_empty() => Ok(servers),
@@ -129,7 +130,7 @@ impl Neighbour {
         }
     }
 
-    /// Its leader lacks an event that it had a while ago, as after a return to an older copy of its data.
+    /// Whether the region's leader lacks an event that it had a while ago, as after a return to an older copy of its data.
     fn has_gone_back(&self, now: Instant) -> bool {
         let settled = self.announced.iter().rev().find(|&&(_, at)| now - at > STALE_AFTER);
         settled.zip(self.leaders_index).is_some_and(|(&(earlier, _), present)| present < earlier)
@@ -146,11 +147,13 @@ impl Neighbour {
         let lag = lacking_since.or(silent_since).map_or(Duration::ZERO, |since| now - since);
 
         let mut region = Region::default();
-        (region.name, region.reachable, region.leader) =
-            (name.clone(), silence.is_none(), self.leader(now).cloned());
-        (region.last_heard_at, region.lag_seconds) =
-            (self.last_heard.map(|(_, time)| time), lag.as_millis() as f64 / 1e3);
-        (region.index, region.mirrored_index) = (self.index().max(mirrored), mirrored);
+        region.name = name.clone();
+        region.reachable = silence.is_none();
+        region.leader = self.leader(now).cloned();
+        region.last_heard_at = self.last_heard.map(|(_, time)| time);
+        region.lag_seconds = lag.as_millis() as f64 / 1e3;
+        region.index = self.index().max(mirrored);
+        region.mirrored_index = mirrored;
         region.lag_events = region.index - mirrored;
         region.message = if is_another_log && !self.has_two_logs(now) {
             Some(format!(
@@ -169,15 +172,23 @@ impl Neighbour {
 
 #[cfg(test)]
 mod tests {
+    use sandfleet_events::Uid;
+
     use super::*;
 
     /// One server, which is heard each second and has as many events. Gives how it looks at `second`.
     fn seen_at(second: u64, heard_until: u64, copied: Copied) -> Region {
-        let (start, mut neighbour) = (Instant::now(), Neighbour::default());
+        let start = Instant::now();
+        let mut neighbour = Neighbour::default();
         let at = |second| start + Duration::from_secs(second);
         for index in 1..=heard_until {
-            let presence =
-                Presence { server: Uid(1).into(), leads: true, log: Some(Uid(7)), index, reads_revision: 1 };
+            let presence = Presence {
+                server: Uid(1).into(),
+                leads: true,
+                log: Some(LogId::new(7)),
+                index,
+                reads_revision: 1,
+            };
             neighbour.hear(presence, at(index), Timestamp::MIN);
         }
         assert!(neighbour.announced.len() <= MAX_ANNOUNCEMENTS);
@@ -187,7 +198,7 @@ mod tests {
     #[test]
     fn lag_counts_from_the_first_event_that_the_copy_lacks_or_else_from_silence() {
         let look = |second, index| {
-            let region = seen_at(second, 20, Copied { log: Some(Uid(7)), index });
+            let region = seen_at(second, 20, Copied { log: Some(LogId::new(7)), index });
             (region.reachable, region.lag_events, region.lag_seconds, region.stale)
         };
         assert_eq!(look(21, 20), (true, 0, 0.0, false));
@@ -199,14 +210,15 @@ mod tests {
     #[test]
     fn a_leader_that_has_lost_events_makes_the_copy_stale_and_a_standby_that_lags_does_not() {
         for leads in [true, false] {
-            let (start, mut neighbour) = (Instant::now(), Neighbour::default());
+            let start = Instant::now();
+            let mut neighbour = Neighbour::default();
             let later = start + STALE_AFTER * 2;
             for (leads, index, at) in [(true, 9, start), (leads, 4, later)] {
                 neighbour.hear(
                     Presence {
                         server: Uid(index).into(),
                         leads,
-                        log: Some(Uid(7)),
+                        log: Some(LogId::new(7)),
                         index,
                         reads_revision: 1,
                     },
@@ -215,7 +227,9 @@ mod tests {
                 );
             }
             assert_eq!(
-                neighbour.describe(&RegionId::default(), Copied { log: Some(Uid(7)), index: 9 }, later).stale,
+                neighbour
+                    .describe(&RegionId::default(), Copied { log: Some(LogId::new(7)), index: 9 }, later)
+                    .stale,
                 leads
             );
         }
@@ -223,13 +237,14 @@ mod tests {
 
     #[test]
     fn two_clusters_of_one_name_get_no_call_and_no_advice_to_forget_either() {
-        let (now, mut neighbour) = (Instant::now(), Neighbour::default());
+        let now = Instant::now();
+        let mut neighbour = Neighbour::default();
         for log in [7, 8] {
             neighbour.hear(
                 Presence {
                     server: Uid(log).into(),
                     leads: true,
-                    log: Some(Uid(log)),
+                    log: Some(LogId::new(log)),
                     index: 1,
                     reads_revision: 1,
                 },
@@ -237,23 +252,32 @@ mod tests {
                 Timestamp::MIN,
             );
         }
-        let region = neighbour.describe(&RegionId::default(), Copied { log: Some(Uid(7)), index: 1 }, now);
+        let region =
+            neighbour.describe(&RegionId::default(), Copied { log: Some(LogId::new(7)), index: 1 }, now);
         assert_eq!((region.reachable, region.message.as_deref()), (false, Some(TWO_LOGS)));
     }
 
     #[test]
     fn a_copy_stays_stale_after_a_cut_until_it_has_caught_up() {
-        let (start, mut neighbour) = (Instant::now(), Neighbour::default());
+        let start = Instant::now();
+        let mut neighbour = Neighbour::default();
         let healed = start + Duration::from_secs(60);
         for (index, at) in [(1, start), (900, healed)] {
             neighbour.hear(
-                Presence { server: Uid(1).into(), leads: true, log: Some(Uid(7)), index, reads_revision: 1 },
+                Presence {
+                    server: Uid(1).into(),
+                    leads: true,
+                    log: Some(LogId::new(7)),
+                    index,
+                    reads_revision: 1,
+                },
                 at,
                 Timestamp::MIN,
             );
         }
-        let seen =
-            |index| neighbour.describe(&RegionId::default(), Copied { log: Some(Uid(7)), index }, healed);
+        let seen = |index| {
+            neighbour.describe(&RegionId::default(), Copied { log: Some(LogId::new(7)), index }, healed)
+        };
         assert_eq!(
             [1, 900].map(seen).map(|region| (region.stale, region.lag_seconds)),
             [(true, 60.0), (false, 0.0)]
@@ -262,7 +286,7 @@ mod tests {
 
     #[test]
     fn a_long_lag_is_still_known_and_a_copy_of_another_log_counts_for_nothing() {
-        let region = seen_at(5000, 5000, Copied { log: Some(Uid(8)), index: 9000 });
+        let region = seen_at(5000, 5000, Copied { log: Some(LogId::new(8)), index: 9000 });
         assert_eq!((region.mirrored_index, region.lag_seconds, region.stale), (0, 4999.0, true));
         assert!(region.message.unwrap().contains("region forget"));
     }

@@ -40,7 +40,8 @@ impl Api {
         scan: impl FnOnce(&View) -> T + Send + 'static,
     ) -> Result<T, ApiError> {
         self.read(freshness).await?;
-        let (view, turn) = (Arc::clone(&self.view), Arc::clone(&self.scans).acquire_owned().await);
+        let view = Arc::clone(&self.view);
+        let turn = Arc::clone(&self.scans).acquire_owned().await;
         let scanning = tokio::task::spawn_blocking(move || {
             let _turn = turn;
             scan(&view)

@@ -37,7 +37,7 @@ impl Regions {
         (*self.hub.borrow() == Hub::Silent).then_some(HUB_IS_SILENT)
     }
 
-    /// The servers of it that were heard lately, its leader first.
+    /// The region's servers that were heard lately, its leader first.
     pub fn servers_of(&self, region: &RegionId) -> Result<Vec<ServerId>, ApiError> {
         let why = match self.neighbours().get(region).map(|neighbour| neighbour.servers(Instant::now())) {
             Some(Ok(servers)) => return Ok(servers),
@@ -73,7 +73,7 @@ impl Regions {
         }
     }
 
-    /// None once it has been forgotten.
+    /// None once the region has been forgotten.
     pub fn describe(&self, region: &RegionId, copied: Copied) -> Option<Region> {
         Some(self.neighbours().get(region)?.describe(region, copied, Instant::now()))
     }

@@ -9,7 +9,7 @@ pub(crate) enum Duty {
     /// The channel closes with the term.
     Leader(Fleet, mpsc::Sender<Interruption>),
     Standby(ServerId),
-    /// It knows of no leader, for this reason.
+    /// The server knows of no leader, for this reason.
     Waiting(String),
 }
 

@@ -78,7 +78,8 @@ impl Survey {
 
     pub fn health(&self, settings: &AutopilotSettings) -> Health {
         let mut health = Health::default();
-        let (voters, has_quorum) = (self.voters().count(), self.leader(PeerKind::Nats).is_some());
+        let voters = self.voters().count();
+        let has_quorum = self.leader(PeerKind::Nats).is_some();
         let faults = [
             (!has_quorum, "the log's replicas have no leader: most of them must be up".to_owned()),
             (self.leader(PeerKind::Sandfleet).is_none(), "no server leads".to_owned()),
@@ -119,8 +120,8 @@ impl Survey {
         });
         health.warnings = said.chain(mute).chain(stuck).chain(self.warnings.iter().cloned()).collect();
         let spare_votes = self.voters().filter(|peer| peer.healthy).count().saturating_sub(self.quorum());
-        (health.failure_tolerance, health.servers) =
-            (if has_quorum { spare_votes as u32 } else { 0 }, self.peers.clone());
+        health.failure_tolerance = if has_quorum { spare_votes as u32 } else { 0 };
+        health.servers = self.peers.clone();
         health
     }
 
@@ -194,7 +195,9 @@ mod tests {
     fn a_node_that_answers_and_is_not_heard_in_raft_is_named() {
         let voter = |(name, silence): (&str, u64)| {
             let mut peer = Peer::default();
-            (peer.id, peer.name, peer.voter) = (name.to_owned(), name.to_owned(), true);
+            peer.id = name.to_owned();
+            peer.name = name.to_owned();
+            peer.voter = true;
             peer.last_contact = Some(Duration::from_secs(silence));
             peer
         };

@@ -22,7 +22,7 @@ impl Api {
         if_valid(self.view.token(id).ok())
     }
 
-    /// It sees a token that another server has just created or revoked.
+    /// Also sees a token that another server has just created or revoked.
     pub async fn fresh_token(&self, digest: &Digest) -> Result<Arc<Token>, ApiError> {
         let reading = tokio::time::timeout(CATCH_UP_TIMEOUT, self.read(Freshness::Fresh)).await;
         let is_fresh = matches!(reading, Ok(Ok(_))) && self.view.has_tokens();

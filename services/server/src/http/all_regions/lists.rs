@@ -36,7 +36,7 @@ impl PageToken {
 /// One region's part of a page.
 struct RegionPage {
     page: Option<Page<Value>>,
-    /// Why it is from a copy, or is missing.
+    /// Why the page is from a copy, or is missing.
     warning: Option<String>,
 }
 
@@ -46,8 +46,10 @@ pub(super) async fn merge(routes: &Routes, mut region_request: RegionRequest) ->
         page_size(size.map_err(|_| ApiError::invalid("page_size: must be a whole number, 0 or more"))?);
     let token = region_request.take("page_token").filter(|token| !token.is_empty());
     let token = token.as_deref().map(PageToken::parse).transpose()?;
-    let (mut merged, mut regions) = (MergedPage::default(), routes.api.region_names());
-    let (mut ready, mut within) = (BTreeMap::new(), String::new());
+    let mut merged = MergedPage::default();
+    let mut regions = routes.api.region_names();
+    let mut ready = BTreeMap::new();
+    let mut within = String::new();
     if let Some(token) = token {
         regions.retain(|region| *region >= token.region);
         within.extend(regions.contains(&token.region).then_some(token.within));
@@ -137,8 +139,8 @@ async fn from_copy(
     index: u64,
 ) -> Result<Page<Value>, ApiError> {
     region_request.take("stale");
-    let (request, digest) =
-        (region_request.with("stale", true).to(region)?, digest(&region_request.headers)?);
+    let request = region_request.with("stale", true).to(region)?;
+    let digest = digest(&region_request.headers)?;
     let answer = if *region == routes.api.region {
         routes.answer_as(routes.api.known_token(&digest)?, request).await
     } else {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hmac::digest::CtOutput;
 use hmac::{Hmac, KeyInit, Mac};
-use sandfleet_events::{ApiError, LogId, Sandbox, TenantId, Timestamp, TokenId, Uid};
+use sandfleet_events::{ApiError, LogId, Sandbox, SandboxUid, TenantId, Timestamp, TokenId};
 use sandfleet_model::{Key, Keys, SandboxRecord};
 use sha2::Sha256;
 use tokio::sync::Mutex;
@@ -36,16 +36,19 @@ impl Access {
     }
 }
 
-fn token_under(key: &Key, access: Access, sandbox: Uid, holder: &TokenId) -> String {
-    let mac = key.sign(access.purpose(), &[&sandbox.0.to_be_bytes(), holder.as_str().as_bytes()]);
+fn token_under(key: &Key, access: Access, sandbox: SandboxUid, holder: &TokenId) -> String {
+    let mac = key.sign(access.purpose(), &[&sandbox.plain().0.to_be_bytes(), holder.as_str().as_bytes()]);
     hex::encode(mac) + holder.as_str()
 }
 
 /// As revision 1 makes them. They name no API key.
-fn earlier_token(key: &[u8], access: Access, sandbox: Uid) -> String {
+fn earlier_token(key: &[u8], access: Access, sandbox: SandboxUid) -> String {
     let mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
     hex::encode(
-        mac.chain_update(access.purpose()).chain_update(sandbox.0.to_be_bytes()).finalize().into_bytes(),
+        mac.chain_update(access.purpose())
+            .chain_update(sandbox.plain().0.to_be_bytes())
+            .finalize()
+            .into_bytes(),
     )
 }
 
@@ -77,11 +80,11 @@ pub(super) struct Issuer {
 impl Issuer {
     pub fn token(&self, access: Access, sandbox: &Sandbox) -> String {
         match self.signer.key_for(sandbox.created_at).filter(|_| self.signer.keys.ring.signs_access) {
-            Some(key) => token_under(key, access, sandbox.uid, &self.holder),
+            Some(key) => token_under(key, access, sandbox.uid.into(), &self.holder),
             None => earlier_token(
                 self.signer.earlier_key.as_ref().expect("a signer has one of the two"),
                 access,
-                sandbox.uid,
+                sandbox.uid.into(),
             ),
         }
     }
@@ -104,9 +107,9 @@ impl Signer {
         self.earlier_key.as_deref().filter(|_| is_good)
     }
 
-    pub fn accepts(&self, access: Access, uid: Uid, token: Option<impl AsRef<[u8]>>) -> bool {
+    pub fn accepts(&self, access: Access, uid: SandboxUid, token: Option<impl AsRef<[u8]>>) -> bool {
         let Some(token) = token.as_ref().map(AsRef::as_ref) else { return false };
-        let sandbox = self.api.view.sandbox_by_uid(uid.into());
+        let sandbox = self.api.view.sandbox_by_uid(uid);
         let Some(holder) = holder_of(token) else {
             let key = self.earlier_key_for(sandbox.as_deref());
             return key.is_some_and(|key| is_same(&earlier_token(key, access, uid), token));
@@ -115,7 +118,7 @@ impl Signer {
         self.api.valid_token(&holder).is_ok()
             && match sandbox {
                 Some(sandbox) => self.key_for(sandbox.created_at()).is_some_and(is_under),
-                // It has long ended, or this standby has yet to read of it.
+                // The sandbox has long ended, or this standby has yet to read of it.
                 None => self.keys.all().rev().take(2).any(is_under),
             }
     }
@@ -136,10 +139,9 @@ impl Signer {
         let key = self.key_for(sandbox.created_at());
         let tokens = holders
             .iter()
-            .filter_map(move |holder| Some(token_under(key?, Access::Envd, sandbox.uid.plain(), holder)));
+            .filter_map(move |holder| Some(token_under(key?, Access::Envd, sandbox.uid, holder)));
         tokens.chain(
-            self.earlier_key_for(Some(sandbox))
-                .map(|key| earlier_token(key, Access::Envd, sandbox.uid.plain())),
+            self.earlier_key_for(Some(sandbox)).map(|key| earlier_token(key, Access::Envd, sandbox.uid)),
         )
     }
 }
@@ -167,7 +169,8 @@ impl EarlierKey {
     }
 
     async fn read_or_make(&self, api: &Api) -> Result<Vec<u8>, ApiError> {
-        let (mut kept, log) = (self.0.lock().await, api.view.log_id());
+        let mut kept = self.0.lock().await;
+        let log = api.view.log_id();
         if let Some((_, key)) = kept.as_ref().filter(|(read_with, _)| *read_with == log) {
             return Ok(key.clone());
         }
@@ -185,20 +188,22 @@ impl EarlierKey {
 
 #[cfg(test)]
 mod tests {
+    use sandfleet_events::Uid;
+
     use super::*;
 
     #[test]
     fn a_token_is_for_one_sandbox_one_purpose_one_api_key_and_one_data_key() {
-        let ([one, two], [a, b]) =
-            (["one", "two"].map(Key::from_secret), [1, 2].map(|id| TokenId::from(Uid(id))));
-        let token = token_under(&one, Access::Traffic, Uid(1), &a);
+        let [one, two] = ["one", "two"].map(Key::from_secret);
+        let [a, b] = [1, 2].map(|id| TokenId::from(Uid(id)));
+        let token = token_under(&one, Access::Traffic, SandboxUid::new(1), &a);
         assert_eq!(holder_of(token.as_bytes()), Some(a.clone()));
         assert!(is_same(&token, token.as_bytes()));
         for other in [
-            token_under(&one, Access::Traffic, Uid(2), &a),
-            token_under(&one, Access::Envd, Uid(1), &a),
-            token_under(&one, Access::Traffic, Uid(1), &b),
-            token_under(&two, Access::Traffic, Uid(1), &a),
+            token_under(&one, Access::Traffic, SandboxUid::new(2), &a),
+            token_under(&one, Access::Envd, SandboxUid::new(1), &a),
+            token_under(&one, Access::Traffic, SandboxUid::new(1), &b),
+            token_under(&two, Access::Traffic, SandboxUid::new(1), &a),
         ] {
             assert_ne!(token[..MAC_DIGITS], other[..MAC_DIGITS]);
         }

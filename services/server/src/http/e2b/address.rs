@@ -6,7 +6,7 @@ use std::num::NonZeroU16;
 use axum::http::HeaderMap;
 use axum::http::header::HOST;
 use axum::http::uri::Authority;
-use sandfleet_events::{ApiError, Uid, excerpt};
+use sandfleet_events::{ApiError, SandboxUid, excerpt};
 
 pub(super) const ID_HEADER: &str = "e2b-sandbox-id";
 pub(super) const PORT_HEADER: &str = "e2b-sandbox-port";
@@ -14,13 +14,13 @@ const ENVD_PORT: u16 = 49983;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Address {
-    pub sandbox: Uid,
+    pub sandbox: SandboxUid,
     /// With none, it is for the guest.
     pub port: Option<NonZeroU16>,
 }
 
 impl Address {
-    fn new(sandbox: Uid, port: Option<NonZeroU16>) -> Self {
+    fn new(sandbox: SandboxUid, port: Option<NonZeroU16>) -> Self {
         Self { sandbox, port: port.filter(|port| port.get() != ENVD_PORT) }
     }
 

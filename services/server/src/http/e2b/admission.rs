@@ -47,9 +47,9 @@ async fn tenant_with_access(
     address: Option<Address>,
     headers: &HeaderMap,
 ) -> Option<TenantId> {
-    let sandbox = adapter.routes.api.view.sandbox_by_uid(address?.sandbox.into())?;
+    let sandbox = adapter.routes.api.view.sandbox_by_uid(address?.sandbox)?;
     let signer = adapter.signer().await.ok()?;
-    let has_access = signer.accepts(Access::Envd, sandbox.uid.plain(), headers.get(ACCESS_HEADER))
-        || signer.accepts(Access::Traffic, sandbox.uid.plain(), headers.get(TRAFFIC_HEADER));
+    let has_access = signer.accepts(Access::Envd, sandbox.uid, headers.get(ACCESS_HEADER))
+        || signer.accepts(Access::Traffic, sandbox.uid, headers.get(TRAFFIC_HEADER));
     has_access.then(|| sandbox.key.tenant.clone())
 }

@@ -33,7 +33,8 @@ pub(super) async fn answer(adapter: Arc<Adapter>, request: Request<Body>) -> Out
     if query.names_tenant {
         return Err(ApiError::invalid("tenant: is no parameter of E2B's: use a key of that tenant").into());
     }
-    let (method, path) = (head.method.as_str(), head.uri.path());
+    let method = head.method.as_str();
+    let path = head.uri.path();
     let segments: Vec<_> = path.split('/').skip(1).collect();
     if method != "GET" && segments.contains(&"sandboxes") {
         finish(&query)?;

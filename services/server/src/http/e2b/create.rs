@@ -75,14 +75,17 @@ impl NewSandbox {
         };
         claim.ttl_seconds = Some(ttl_of(call, &PoolId::default(), self.timeout)?);
         claim.cpu_millis = self.cpu_count.map(|count| count.saturating_mul(1000));
-        (claim.memory_mib, claim.labels, claim.env) = (self.memory_mb, self.metadata, self.env_vars);
+        claim.memory_mib = self.memory_mb;
+        claim.labels = self.metadata;
+        claim.env = self.env_vars;
         claim.on_deadline = self.auto_pause.then_some(OnDeadline::Pause);
         claim.auto_resume = self.auto_resume.map(|switch| switch.enabled);
 
         let mut network = self.network.unwrap_or_default();
         network.allow_internet_access = self.allow_internet_access.or(network.allow_internet_access);
         let (network, egress) = network.for_claim(view, call.adapter().allow_offline)?;
-        (claim.network, claim.egress) = (Some(network), egress);
+        claim.network = Some(network);
+        claim.egress = egress;
         Ok(claim)
     }
 }
@@ -93,7 +96,8 @@ pub(super) async fn create(call: Call, body: Body) -> Outcome {
     if let Some(name) = call.repeatable_name("create") {
         claim.id = Some(next_attempt(&call, &name).await?.parse()?);
     }
-    let (signer, caller) = (call.signer().await?, call.clone());
+    let signer = call.signer().await?;
+    let caller = call.clone();
     let claiming = async move {
         let claimed = caller.native(Method::POST, &format!("sandboxes?{BRIEFLY}"), &claim).await?;
         Ok(vec![Ok(claimed)])

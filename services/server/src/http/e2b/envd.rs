@@ -98,7 +98,8 @@ pub(super) async fn relay(
     request: Request<Body>,
 ) -> Result<Response, ApiError> {
     let is_download = request.method() == Method::GET;
-    let (guest, request) = (api.data_plane.guest(Arc::clone(&sandbox), holder), for_guest(&route, request)?);
+    let guest = api.data_plane.guest(Arc::clone(&sandbox), holder);
+    let request = for_guest(&route, request)?;
     let asking = async {
         if !matches!(route, Route::Rpc { is_stream: true }) {
             return guest.relay(request).await;

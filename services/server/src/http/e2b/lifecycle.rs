@@ -40,7 +40,7 @@ pub(super) async fn connect(call: &Call, id: &str, body: Body) -> Outcome {
         #[serde(rename = "memoryMB")]
         memory_mb: Option<u32>,
     }
-    // It may need no write, and yet it gives out the tokens.
+    // Connecting may need no write, and yet it gives out the tokens.
     call.may(Method::POST, "sandboxes")?;
     let Connect { timeout, memory, cpu_count, memory_mb } = read_json(body).await?;
     let sandbox = once_started(call, call.live(id).await?.show()).await?;
@@ -51,11 +51,12 @@ pub(super) async fn connect(call: &Call, id: &str, body: Body) -> Outcome {
     refuse_if(is_paused && memory == Some(false), "memory: false", DISK_ONLY_ADVICE)?;
 
     let ttl = ttl_of(call, &sandbox.spec.pool, timeout)?;
-    let (renewal, end) = (Renewal::new(Some(ttl), None), crate::clock::now() + Duration::from_secs(ttl));
+    let renewal = Renewal::new(Some(ttl), None);
+    let end = crate::clock::now() + Duration::from_secs(ttl);
     if is_paused || sandbox.status.deadline < Some(end) {
         let outcome = call.act_on::<Sandbox>(&sandbox, if is_paused { "resume" } else { "renew" }, &renewal);
         let renewed = match outcome.await {
-            // Its timeout has paused it meanwhile.
+            // The sandbox's timeout has paused it meanwhile.
             Err(error) if error.code == ErrorCode::Conflict => {
                 call.act_on(&sandbox, "resume", &renewal).await?
             }

@@ -91,14 +91,16 @@ pub(super) fn page(mut found: Vec<(String, Value)>, size: usize) -> Outcome {
 }
 
 pub(super) async fn list(call: &Call, mut query: Query) -> Outcome {
-    let (filter, size) = (Filter::take(&mut query)?, page_size(&mut query)?);
+    let filter = Filter::take(&mut query)?;
+    let size = page_size(&mut query)?;
     let order = query.text("order")?.map(|text| word("order", &text)).transpose()?.unwrap_or(Order::Desc);
     let after = query.text("nextToken")?.filter(|token| !token.is_empty()).map(|token| {
         let refusal =
             format!("nextToken: {} is not from this list: send X-Next-Token as it came", excerpt(&token));
         token.parse().map_err(|_| ApiError::invalid(refusal))
     });
-    let (after, tenant) = (after.transpose()?, call.tenant.clone());
+    let after = after.transpose()?;
+    let tenant = call.tenant.clone();
     finish(&query)?;
     let scanning = call.api().scan(Freshness::Fresh, move |view| {
         let own = view
@@ -124,10 +126,12 @@ pub(super) async fn inspect(call: &Call, id: &str, query: Query) -> Outcome {
 
 /// No samples are kept, so there is one, of the present, or none.
 pub(super) async fn metrics(call: &Call, id: &str, mut query: Query) -> Outcome {
-    let (start, end) = (query.number("start")?, query.number("end")?);
+    let start = query.number("start")?;
+    let end = query.number("end")?;
     finish(&query)?;
     let record = call.live(id).await?;
-    let (sandbox, now) = (record.show(), crate::clock::now());
+    let sandbox = record.show();
+    let now = crate::clock::now();
     call.may(Method::GET, &format!("sandboxes/{}/usage", sandbox.id))?;
     let seconds = now.as_millis() / 1000;
     let is_in_range = start.is_none_or(|start| start <= seconds + CLOCK_SLACK_SECONDS)
@@ -135,7 +139,8 @@ pub(super) async fn metrics(call: &Call, id: &str, mut query: Query) -> Outcome 
     if !is_in_range || sandbox.status.state != SandboxState::Running {
         return Ok(json(StatusCode::OK, &json!([])));
     }
-    let (usage, cpu_count) = (call.api().data_plane.usage(&record.key).await?, shapes::cpu_count(&sandbox));
+    let usage = call.api().data_plane.usage(&record.key).await?;
+    let cpu_count = shapes::cpu_count(&sandbox);
     let sample = json!({
         "timestamp": now,
         "timestampUnix": seconds,

@@ -49,10 +49,11 @@ impl NetworkConfig {
         Ok(())
     }
 
-    /// None if it may reach nothing.
+    /// None if the sandbox may reach nothing.
     fn into_egress(self) -> Result<Option<Egress>, ApiError> {
         self.check()?;
-        let (everything, mut deny) = ("0.0.0.0/0".parse()?, self.deny_out);
+        let everything = "0.0.0.0/0".parse()?;
+        let mut deny = self.deny_out;
         if self.allow_internet_access == Some(false) && !deny.contains(&everything) {
             deny.push(everything);
         }
@@ -102,7 +103,7 @@ fn offers_outbound(view: &View) -> Result<Offer, ApiError> {
     Ok(if is_scaled || page.next_page_token.is_some() { Offer::NoneSoFar } else { Offer::No })
 }
 
-/// It can only confirm what the sandbox has.
+/// An update can only confirm what the sandbox has.
 pub(super) async fn update(call: &Call, id: &str, body: Body) -> Outcome {
     call.may(Method::POST, "sandboxes")?;
     let wanted = read_json::<NetworkConfig>(body).await?.into_egress()?;

@@ -46,7 +46,8 @@ pub(super) fn handle(sandbox: &Sandbox, signer: &Issuer, domain: &str) -> Value 
 }
 
 pub(super) fn listed(sandbox: &Sandbox) -> Value {
-    let (is_paused, deadline) = (sandbox.status.state == SandboxState::Paused, sandbox.status.deadline);
+    let is_paused = sandbox.status.state == SandboxState::Paused;
+    let deadline = sandbox.status.deadline;
     let more = json!({
         "state": if is_paused { "paused" } else { "running" },
         "startedAt": sandbox.created_at,
@@ -72,7 +73,8 @@ pub(super) fn detail(sandbox: &Sandbox, signer: Option<&Issuer>, domain: &str) -
         "lifecycle": {"onTimeout": on_timeout, "autoResume": spec.auto_resume},
     });
     if let Some(egress) = &spec.egress {
-        (more["network"]["allowOut"], more["network"]["denyOut"]) = (json!(egress.allow), json!(egress.deny));
+        more["network"]["allowOut"] = json!(egress.allow);
+        more["network"]["denyOut"] = json!(egress.deny);
     }
     if let Some(signer) = signer {
         more["envdAccessToken"] = signer.token(Access::Envd, sandbox).into();

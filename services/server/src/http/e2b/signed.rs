@@ -6,7 +6,7 @@ use axum::http::{Method, Uri};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use hmac::digest::CtOutput;
-use sandfleet_events::{ApiError, ErrorCode, Uid};
+use sandfleet_events::{ApiError, ErrorCode, SandboxUid};
 use sandfleet_guest_protocol::FileQuery;
 use sandfleet_model::SandboxRecord;
 use serde::Deserialize;
@@ -88,12 +88,17 @@ impl Signature {
             == self.given
     }
 
-    fn search(&self, sandboxes: impl Iterator<Item = Arc<SandboxRecord>>, signer: &Signer) -> Option<Uid> {
-        let (holders, mut tried) = (signer.holders(), 0);
+    fn search(
+        &self,
+        sandboxes: impl Iterator<Item = Arc<SandboxRecord>>,
+        signer: &Signer,
+    ) -> Option<SandboxUid> {
+        let holders = signer.holders();
+        let mut tried = 0;
         for sandbox in sandboxes {
             let own = holders.get(&sandbox.key.tenant).map_or(&[][..], Vec::as_slice);
             if signer.tokens_of(&sandbox, own).any(|token| self.is_by(&token)) {
-                return Some(sandbox.uid.plain());
+                return Some(sandbox.uid);
             }
             tried += own.len().max(1);
             if tried >= MAX_TOKENS_TRIED {
@@ -104,19 +109,25 @@ impl Signature {
     }
 
     /// Only `named` is tried, if the request names a sandbox.
-    pub async fn find_sandbox(self, api: &Api, signer: Signer, named: Option<Uid>) -> Result<Uid, ApiError> {
-        let known = named.and_then(|uid| api.view.sandbox_by_uid(uid.into()));
+    pub async fn find_sandbox(
+        self,
+        api: &Api,
+        signer: Signer,
+        named: Option<SandboxUid>,
+    ) -> Result<SandboxUid, ApiError> {
+        let known = named.and_then(|uid| api.view.sandbox_by_uid(uid));
         if let Some(uid) = known.and_then(|sandbox| self.search([sandbox].into_iter(), &signer)) {
             return Ok(uid);
         }
         let _place = WAITING
             .try_acquire()
             .map_err(|_| ApiError::overloaded("too many signed URLs are being checked: try again"))?;
-        let (view, turn) = (Arc::clone(&api.view), SEARCHING.acquire().await);
+        let view = Arc::clone(&api.view);
+        let turn = SEARCHING.acquire().await;
         let searching = tokio::task::spawn_blocking(move || {
             let _turn = turn;
             match named {
-                Some(uid) => self.search(view.sandbox_by_uid(uid.into()).into_iter(), &signer),
+                Some(uid) => self.search(view.sandbox_by_uid(uid).into_iter(), &signer),
                 None => self.search(view.live_sandboxes(None, true).map(|(_, sandbox)| sandbox), &signer),
             }
         });

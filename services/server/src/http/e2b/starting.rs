@@ -21,12 +21,13 @@ const START_TIMEOUT: Duration = Duration::from_secs(40);
 
 type Started = Vec<Result<Sandbox, ApiError>>;
 
-/// It works in a task of its own, so that a caller who hangs up leaves no claim behind either.
+/// Runs in a task of its own, so that a caller who hangs up leaves no claim behind either.
 pub(super) async fn start_all(
     call: &Call,
     claiming: impl Future<Output = Result<Started, ApiError>> + Send + 'static,
 ) -> Result<Started, ApiError> {
-    let (call, (mut reply, answer)) = (call.clone(), oneshot::channel());
+    let call = call.clone();
+    let (mut reply, answer) = oneshot::channel();
     tokio::spawn(async move {
         let claims = match claiming.await {
             Ok(claims) => claims,
@@ -58,14 +59,14 @@ async fn give_up(call: &Call, claim: &Sandbox) {
 
 /// The sandbox, once it runs or is paused.
 pub(super) async fn once_started(call: &Call, mut sandbox: Sandbox) -> Result<Sandbox, ApiError> {
-    for (wait, patience) in [(Wait::Placed, ROOM_TIMEOUT), (Wait::Running, START_TIMEOUT)] {
+    for (wait, limit) in [(Wait::Placed, ROOM_TIMEOUT), (Wait::Running, START_TIMEOUT)] {
         if wait.is_met_by(sandbox.status.state) {
             continue;
         }
         let found = call.find(sandbox.id.as_str()).await?;
         let found = found.ok_or_else(|| ApiError::not_found("the claim was lost in a restore: try again"))?;
         let is_met = |latest: &SandboxRecord| wait.is_met_by(latest.state());
-        sandbox = call.api().view.wait_for(&found.receipt(false), sleep(patience), is_met).await?.show();
+        sandbox = call.api().view.wait_for(&found.receipt(false), sleep(limit), is_met).await?.show();
         if sandbox.status.state == SandboxState::Pending {
             break;
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use futures::{FutureExt, StreamExt};
-use sandfleet_events::{SandboxState, Uid};
+use sandfleet_events::{SandboxState, SandboxUid};
 use sandfleet_guest_protocol::{LAST_FLAG, RpcCode, RpcError, last_message};
 use sandfleet_model::SandboxRecord;
 use tokio::time::{sleep, timeout};
@@ -18,7 +18,7 @@ use crate::state::Api;
 const LONGEST_WAIT: Duration = Duration::from_hours(365 * 24);
 
 /// The SDKs go by the words "was not found" and "sandbox was killed or reached its end of life".
-pub(super) fn why_not_running(uid: Uid, sandbox: Option<&SandboxRecord>) -> String {
+pub(super) fn why_not_running(uid: SandboxUid, sandbox: Option<&SandboxRecord>) -> String {
     let why = match sandbox.map(|sandbox| (sandbox.state(), sandbox.ending())) {
         Some((_, Some(ending))) => {
             let more = ending.message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
@@ -35,7 +35,7 @@ pub(super) fn why_not_running(uid: Uid, sandbox: Option<&SandboxRecord>) -> Stri
 pub(super) async fn until_it_stops(api: Arc<Api>, sandbox: Arc<SandboxRecord>) -> String {
     let has_stopped = |latest: &SandboxRecord| latest.state() != SandboxState::Running;
     let latest = api.view.wait_for(&sandbox.receipt(false), sleep(LONGEST_WAIT), has_stopped).await;
-    why_not_running(sandbox.uid.plain(), latest.as_deref().ok())
+    why_not_running(sandbox.uid, latest.as_deref().ok())
 }
 
 pub(super) fn while_it_runs(api: Arc<Api>, sandbox: Arc<SandboxRecord>, stream: GuestStream) -> Body {

@@ -7,7 +7,7 @@ use axum::body::Body;
 use axum::http::header::HOST;
 use axum::http::{Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
-use sandfleet_events::{ApiError, ErrorCode, SandboxState, TokenId, Uid};
+use sandfleet_events::{ApiError, ErrorCode, SandboxState, SandboxUid, TokenId};
 use sandfleet_model::SandboxRecord;
 
 use super::access::{Access, Signer, holder_of};
@@ -39,7 +39,8 @@ fn bad_gateway(error: ApiError) -> Failure {
 
 pub(super) async fn answer(adapter: &Adapter, request: Request<Body>) -> Outcome {
     let (head, body) = request.into_parts();
-    let (api, headers) = (&adapter.routes.api, &head.headers);
+    let api = &adapter.routes.api;
+    let headers = &head.headers;
     let in_host = Address::in_host(headers);
     let address =
         in_host.map_or_else(|| Address::in_headers(headers), |own| Ok(Some(own))).map_err(bad_gateway)?;
@@ -59,7 +60,8 @@ pub(super) async fn answer(adapter: &Adapter, request: Request<Body>) -> Outcome
         return to_port(api, sandbox, port, holder, in_host.is_some(), request).await.map_err(bad_gateway);
     }
 
-    let (route, named) = (Route::of(&head.method, &head.uri)?, address.map(|address| address.sandbox));
+    let route = Route::of(&head.method, &head.uri)?;
+    let named = address.map(|address| address.sandbox);
     let uid = match (named, &route) {
         (Some(uid), Route::Health) => return health(api, uid, has_token(uid)).await.map_err(bad_gateway),
         (Some(uid), _) if has_token(uid) => uid,
@@ -74,10 +76,10 @@ pub(super) async fn answer(adapter: &Adapter, request: Request<Body>) -> Outcome
 async fn signed_for(
     api: &Api,
     signer: &Signer,
-    named: Option<Uid>,
+    named: Option<SandboxUid>,
     route: &Route,
     method: &Method,
-) -> Result<Uid, ApiError> {
+) -> Result<SandboxUid, ApiError> {
     let signature = match route {
         Route::Files(url) => url.signature(method)?,
         _ => None,
@@ -92,12 +94,12 @@ async fn signed_for(
     Err(ApiError::new(ErrorCode::Unauthenticated, refusal))
 }
 
-async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
-    let known = match api.view.sandbox_by_uid(uid.into()) {
+async fn awake(api: &Api, uid: SandboxUid) -> Result<Arc<SandboxRecord>, ApiError> {
+    let known = match api.view.sandbox_by_uid(uid) {
         Some(known) => Some(known),
         None => {
             api.data_plane.confirm_view().await?;
-            api.view.sandbox_by_uid(uid.into())
+            api.view.sandbox_by_uid(uid)
         }
     };
     let gone = |sandbox: Option<&SandboxRecord>| ApiError::not_found(why_not_running(uid, sandbox));
@@ -107,8 +109,8 @@ async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
     };
     match api.data_plane.awake(&known.key).await {
         // The token is for this sandbox, and not for a later one of the same name.
-        Ok(sandbox) => Some(sandbox).filter(|sandbox| sandbox.uid == uid.into()).ok_or_else(|| gone(None)),
-        Err(error) if error.code == ErrorCode::Conflict => match api.view.sandbox_by_uid(uid.into()) {
+        Ok(sandbox) => Some(sandbox).filter(|sandbox| sandbox.uid == uid).ok_or_else(|| gone(None)),
+        Err(error) if error.code == ErrorCode::Conflict => match api.view.sandbox_by_uid(uid) {
             Some(frozen) if frozen.state() == SandboxState::Running => Err(error),
             latest => Err(gone(latest.as_deref())),
         },
@@ -116,12 +118,10 @@ async fn awake(api: &Api, uid: Uid) -> Result<Arc<SandboxRecord>, ApiError> {
     }
 }
 
-/// It never resumes a sandbox. Without the token, it says only whether the log has it running.
-async fn health(api: &Api, uid: Uid, has_token: bool) -> Result<Response, ApiError> {
-    api.data_plane
-        .confirm_unless_running(api.view.sandbox_by_uid(uid.into()).map(|known| known.state()))
-        .await?;
-    match api.view.sandbox_by_uid(uid.into()) {
+/// Never resumes a sandbox. Without the token, the answer says only whether the log has the sandbox running.
+async fn health(api: &Api, uid: SandboxUid, has_token: bool) -> Result<Response, ApiError> {
+    api.data_plane.confirm_unless_running(api.view.sandbox_by_uid(uid).map(|known| known.state())).await?;
+    match api.view.sandbox_by_uid(uid) {
         Some(sandbox) if sandbox.state() == SandboxState::Running => {
             if has_token {
                 envd::probe(api, &sandbox).await?;
@@ -134,7 +134,7 @@ async fn health(api: &Api, uid: Uid, has_token: bool) -> Result<Response, ApiErr
 
 async fn to_port(
     api: &Api,
-    uid: Uid,
+    uid: SandboxUid,
     port: NonZeroU16,
     holder: Option<TokenId>,
     has_own_origin: bool,

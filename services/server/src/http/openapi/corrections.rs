@@ -54,7 +54,8 @@ fn resolved<'a>(schema: &'a Value, document: &'a Value) -> &'a Value {
 /// `serde(flatten)` is derived as `allOf`, which nothing satisfies if one part forbids the fields of the others.
 fn flatten(schema: &mut Map<String, Value>, document: &Value) {
     let Some(Value::Array(parts)) = schema.shift_remove("allOf") else { return };
-    let (mut properties, mut required) = (Map::new(), Vec::new());
+    let mut properties = Map::new();
+    let mut required = Vec::new();
     for part in &parts {
         let mut part = resolved(part, document).as_object().cloned().unwrap_or_default();
         flatten(&mut part, document);

@@ -88,9 +88,10 @@ chaos: build ## Put clusters through real faults: RUNS=20 JOBS=1 SEED= FAULTS= (
 lint: ## Check formatting, lints, types, dependencies, layers and links
 	scripts/setup.sh lint
 	cargo fmt --all --check
-	python3 -B -m doctest scripts/dependencies.py scripts/layers.py scripts/links.py
+	python3 -B -m doctest scripts/arms.py scripts/dependencies.py scripts/layers.py scripts/links.py
 	scripts/dependencies.py check
 	scripts/layers.py
+	scripts/arms.py
 	scripts/links.py
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p sandfleet --no-default-features --locked -- -D warnings

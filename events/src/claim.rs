@@ -6,15 +6,13 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::exec::check_command;
-use crate::resources::within;
+use crate::resources::{DEFAULT_CPU_MILLIS, DEFAULT_MEMORY_MIB, within};
 use crate::words::words;
 use crate::{
-    ApiError, Class, Egress, Env, Labels, Network, OnDeadline, Pin, PoolId, RegionId, RequestId, Resources,
-    SandboxId, SandboxSpec, SandboxState, TemplateId, Timestamp,
+    ApiError, Class, Egress, Env, Labels, LeaseRequest, Network, OnDeadline, Pin, PoolId, RegionId,
+    RequestId, Resources, SandboxId, SandboxSpec, SandboxState, TemplateId, Timestamp,
 };
 
-pub(crate) const DEFAULT_CPU_MILLIS: u32 = 500;
-pub(crate) const DEFAULT_MEMORY_MIB: u32 = 512;
 const DEFAULT_PRIORITY: u32 = 50;
 pub(crate) const MAX_PRIORITY: u32 = 100;
 
@@ -240,26 +238,6 @@ impl Renewal {
     #[doc(hidden)]
     pub fn lease(&self) -> LeaseRequest {
         LeaseRequest::new(self.ttl_seconds, self.shutdown_time)
-    }
-}
-
-/// What a claim or a renewal asks of a lease, before any limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(clippy::exhaustive_enums)]
-pub enum LeaseRequest {
-    Default,
-    For(Duration),
-    /// As it was sent. A grant rounds it up to a whole second.
-    Until(Timestamp),
-}
-
-impl LeaseRequest {
-    pub fn new(ttl_seconds: Option<u64>, shutdown_time: Option<Timestamp>) -> Self {
-        match (shutdown_time, ttl_seconds) {
-            (Some(time), _) => Self::Until(time),
-            (None, None | Some(0)) => Self::Default,
-            (None, Some(seconds)) => Self::For(Duration::from_secs(seconds)),
-        }
     }
 }
 

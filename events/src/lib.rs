@@ -24,6 +24,7 @@ mod event;
 mod exec;
 pub mod executor;
 mod feed;
+mod fields;
 mod fork;
 #[doc(hidden)]
 #[allow(clippy::exhaustive_enums, clippy::exhaustive_structs)]
@@ -33,6 +34,7 @@ mod held;
 mod id;
 mod keys;
 mod labels;
+mod lease;
 mod needs;
 mod page;
 mod plan;
@@ -101,7 +103,7 @@ pub use worker::{
 // No part of the API.
 #[doc(hidden)]
 pub use {
-    claim::{LeaseRequest, ValidClaim},
+    claim::ValidClaim,
     env::{EnvFingerprint, StoredEnv},
     error::excerpt,
     event::{
@@ -110,6 +112,7 @@ pub use {
     },
     growing::Fields,
     keys::{KeyRing, StoredKey, Wrapped},
+    lease::LeaseRequest,
     needs::Ability,
     pool::known_settings,
     sandbox::SandboxKey,

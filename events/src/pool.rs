@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::feed::object;
+use crate::fields::object;
 use crate::growing::growing;
 use crate::resources::within;
 use crate::words::words;

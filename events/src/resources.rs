@@ -8,6 +8,9 @@ use utoipa::ToSchema;
 
 use crate::ApiError;
 
+pub(crate) const DEFAULT_CPU_MILLIS: u32 = 500;
+pub(crate) const DEFAULT_MEMORY_MIB: u32 = 512;
+
 /// A capacity, an allocation or a sandbox's size. Arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::ApiError;
 use crate::encoding::explain;
-use crate::feed::object;
+use crate::fields::object;
 
 /// Settings, with the events that first and last set them. `?cas` takes `modify_index`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

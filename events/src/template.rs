@@ -172,8 +172,8 @@ impl Default for TemplateSettings {
     fn default() -> Self {
         Self {
             driver: None,
-            cpu_millis: crate::claim::DEFAULT_CPU_MILLIS,
-            memory_mib: crate::claim::DEFAULT_MEMORY_MIB,
+            cpu_millis: crate::resources::DEFAULT_CPU_MILLIS,
+            memory_mib: crate::resources::DEFAULT_MEMORY_MIB,
             disk_mib: 10_240,
             warm: 0,
             warm_pool: PoolId::default(),

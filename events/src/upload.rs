@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::feed::object;
+use crate::fields::object;
 use crate::growing::growing;
 use crate::settings::from_fields;
 use crate::{ApiError, Digest, Image, TemplateSettings, excerpt};

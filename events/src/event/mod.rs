@@ -120,6 +120,12 @@ impl Event {
     }
 }
 
+impl OperatorChange {
+    pub fn asked_by(self, asked_by: Option<TokenId>) -> Event {
+        Event::Operator(Box::new(OperatorEvent { asked_by, change: self }))
+    }
+}
+
 impl From<RegionChange> for Event {
     fn from(change: RegionChange) -> Self {
         Self::Region(change)

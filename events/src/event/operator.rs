@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 use utoipa::ToSchema;
 
-use super::Event;
 use crate::{
     AutopilotSettings, Digest, KeyRing, SandboxUid, SchedulerSettings, StoredEnv, Template, TemplateKey,
     TenantId, TenantLimits, Timestamp, Token, TokenId, Uid,
@@ -74,10 +73,4 @@ pub enum OperatorChange {
     Restored { backup_index: u64, backup_at: Timestamp },
     /// A restore had held these back. Each claim's `SandboxWaiting` follows.
     HeldApproved { tokens: Vec<TokenId>, claims: Vec<SandboxUid> },
-}
-
-impl OperatorChange {
-    pub fn asked_by(self, asked_by: Option<TokenId>) -> Event {
-        Event::Operator(Box::new(OperatorEvent { asked_by, change: self }))
-    }
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use crate::fields::object;
 use crate::frame::{Frame, Head};
 use crate::growing::growing;
 use crate::{
@@ -49,13 +50,6 @@ impl FeedItem {
     fn without_secrets(index: u64, at: Timestamp, kind: String, mut fields: Map<String, Value>) -> Self {
         fields.retain(|name, _| !matches!(name.as_str(), "digest" | "data"));
         Self { index, at, kind, fields }
-    }
-}
-
-pub(crate) fn object(value: &impl Serialize) -> Map<String, Value> {
-    match serde_json::to_value(value) {
-        Ok(Value::Object(fields)) => fields,
-        _ => unreachable!("every event is written as an object"),
     }
 }
 

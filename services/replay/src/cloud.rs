@@ -14,9 +14,9 @@ use sandfleet_model::{Addressee, Reported};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-use crate::simulation::Region;
+use crate::region::Region;
 
-const INVENTORY_PAUSE: Duration = Duration::from_mins(1);
+const INVENTORY_INTERVAL: Duration = Duration::from_mins(1);
 
 type Orders = Vec<(Addressee, Vec<Order>)>;
 
@@ -94,8 +94,9 @@ impl Cloud {
                 )
                 .await?;
 
-            let decisions =
-                tokio::time::timeout(INVENTORY_PAUSE, view.unpublished_decisions()).await.unwrap_or_default();
+            let decisions = tokio::time::timeout(INVENTORY_INTERVAL, view.unpublished_decisions())
+                .await
+                .unwrap_or_default();
             if let Some(&(through, _)) = decisions.last() {
                 decisions.into_iter().for_each(|(_, decision)| self.carry_out(decision.action));
                 fleet.note_published(through).await?;

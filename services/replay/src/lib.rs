@@ -8,6 +8,7 @@ mod cloud;
 mod log;
 mod outcome;
 mod plot;
+mod region;
 mod simulation;
 mod trace;
 mod users;

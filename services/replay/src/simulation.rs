@@ -7,13 +7,14 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use sandfleet_actors::{Candidate, Clock, Fleet, VirtualClock};
-use sandfleet_events::{Group, PoolId, PoolSettings, Resources, Timestamp, Uid};
+use sandfleet_actors::{Candidate, VirtualClock};
+use sandfleet_events::{Group, PoolId, PoolSettings, Resources, Uid};
 use sandfleet_model::{Settings, View};
 use tokio::sync::mpsc;
 
 use crate::cloud::{Cloud, Wire};
 use crate::log::{CheckedLog, Sink};
+use crate::region::Region;
 use crate::{Outcome, Trace, users};
 
 /// The group of a pool whose settings name none.
@@ -31,22 +32,6 @@ pub struct Simulation {
     pub seed: u64,
     /// Is given each event as a line of JSON.
     pub log: Option<Sink>,
-}
-
-/// The ways into the running actors.
-pub(crate) struct Region {
-    pub fleet: Fleet,
-    pub view: Arc<View>,
-    pub pool: PoolId,
-    pub clock: Arc<VirtualClock>,
-}
-
-impl Region {
-    pub async fn sleep_until(&self, time: Timestamp) {
-        if time > self.clock.now() {
-            tokio::time::sleep(time.since(self.clock.now())).await;
-        }
-    }
 }
 
 impl Simulation {

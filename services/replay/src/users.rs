@@ -9,11 +9,11 @@ use sandfleet_model::{LeaseChange, Receipt};
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::sleep;
 
-use crate::simulation::Region;
+use crate::region::Region;
 use crate::trace::{Row, Trace};
 
 /// Longer than `max_wait` can be.
-const PATIENCE: Duration = Duration::from_hours(400 * 24);
+const PLACEMENT_TIMEOUT: Duration = Duration::from_hours(400 * 24);
 
 /// How one claim fared.
 pub(crate) struct Wait {
@@ -51,7 +51,7 @@ pub(crate) async fn play(
 async fn wait_for_room(region: Rc<Region>, row: Row, receipt: Receipt) -> Result<Wait, ApiError> {
     let sandbox = region
         .view
-        .wait_for(&receipt, sleep(PATIENCE), |sandbox| sandbox.state() != SandboxState::Pending)
+        .wait_for(&receipt, sleep(PLACEMENT_TIMEOUT), |sandbox| sandbox.state() != SandboxState::Pending)
         .await?;
     let (now, is_served) = (region.clock.now(), sandbox.worker().is_some());
     if is_served {

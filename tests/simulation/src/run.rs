@@ -66,6 +66,8 @@ impl Run {
     pub fn play(self, trace: Trace) -> Outcome {
         watch_for_panics();
         PLAYING.set(Some(self));
+        // The jitter of retries comes from this thread's generator.
+        fastrand::seed(self.seed);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
         let runtime = runtime.expect("a runtime without I/O can be built");
         let mut outcome = LocalSet::new().block_on(&runtime, async {

@@ -3,12 +3,13 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SANDFLEET := $(TARGET)/release/sandfleet
 SDK_PYTHON := tests/e2b/.venvs/new/bin/python
 CHECKS := units cloud_init nats compose kubernetes
-LAST_RELEASE := 12dab12
-PREVIOUS ?= $(TARGET)/releases/$(LAST_RELEASE)/bin/sandfleet
+# The last release's binary, which is otherwise built.
+PREVIOUS ?= $(SANDFLEET_PREVIOUS)
+export SANDFLEET_PREVIOUS := $(abspath $(PREVIOUS))
 CURRENT ?= $(TARGET)/debug/sandfleet
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test fixtures schemas check-deploy check-api fuzz check-dist check-upgrade simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling bench-scale-out bench-tenants base-template setup
+.PHONY: build dist demo test test-quick fixtures schemas check-deploy check-api fuzz check-dist check-upgrade simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling bench-scale-out bench-tenants bench-data-plane base-template setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -28,10 +29,15 @@ $(TARGET)/base-template: scripts/base-template.sh
 demo: build ## Start a fleet, and show what it does
 	scripts/demo.sh "$(SANDFLEET)"
 
-test: ## Run every test
+test-quick: ## Run the tests that need no root and take little time
+	scripts/setup.sh
+	scripts/test-quick.sh
+
+test: ## Run every test (needs root)
 	scripts/setup.sh test
 	scripts/setup-ui.sh test
 	tests/e2b/setup.sh
+	scripts/setup.sh release
 	cargo test --workspace --locked
 	npm --prefix tests/ui test
 
@@ -62,18 +68,10 @@ check-dist: dist ## Install the packages and the last commit, and follow docs/de
 	cargo install --locked --debug --git "file://$(CURDIR)" sandfleet --root "$(TARGET)/dist/cargo"
 	tests/deploy/check.py --sandfleet "$(SANDFLEET)" --dist "$(TARGET)/dist" package installs guide restarts
 
-check-upgrade: $(PREVIOUS) ## Upgrade a cluster of the last release under load: PREVIOUS= and CURRENT= name built binaries (needs root)
+check-upgrade: ## Upgrade a cluster of the last release under load: PREVIOUS= and CURRENT= name built binaries (needs root)
 	scripts/setup.sh upgrade
 	$(if $(filter file,$(origin CURRENT)),cargo test --workspace --locked --no-run --test system)
-	tests/deploy/check.py --sandfleet "$(CURRENT)" --previous "$(PREVIOUS)" upgrade
-
-$(TARGET)/releases/%/bin/sandfleet:
-	git cat-file -e "$*^{commit}" || { echo "this clone lacks commit $*: run git fetch --unshallow, or name its binary in PREVIOUS" >&2; exit 1; }
-	mkdir -p "$(TARGET)/releases/$*/source"
-	git archive "$*" | tar --extract --directory "$(TARGET)/releases/$*/source"
-	cargo install --locked --debug --path "$(TARGET)/releases/$*/source/services/cli" \
-		--target-dir "$(TARGET)/releases/$*/source/target" --root "$(TARGET)/releases/$*"
-	rm -rf "$(TARGET)/releases/$*/source"
+	tests/deploy/check.py --sandfleet "$(CURRENT)" --previous "$(or $(SANDFLEET_PREVIOUS),$(TOOLS)/release/bin/sandfleet)" upgrade
 
 simulation: ## Simulate faults: SEEDS=10000 FIRST=0, or SEED= for one with its trace, and PLANT=
 	cargo build --profile quick --locked --workspace --bin sandfleet-simulation
@@ -135,6 +133,9 @@ bench-scale-out: build ## Measure how soon a scale-out reaches its executor, on 
 
 bench-tenants: build ## Misuse a fleet in seven ways beside a well-behaved tenant: THREE_NODES=1 for a NATS cluster
 	python3 tests/bench/tenants.py "$(SANDFLEET)" $(if $(THREE_NODES),--three-nodes)
+
+bench-data-plane: build ## Measure claims while four 1 GiB files move: THREE_NODES=1 for a NATS cluster
+	python3 tests/bench/data_plane.py "$(SANDFLEET)" $(if $(THREE_NODES),--three-nodes)
 
 setup: ## Install what is missing
 	scripts/setup.sh

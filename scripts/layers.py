@@ -45,9 +45,10 @@ LAYERS = {
     "simulation": "*",
 }
 NETWORK = {"async-nats", "axum", "h2", "http", "hyper", "object_store", "reqwest", "tonic", "ureq"}
-RUNTIMES = {"actix", "tokio"}
 # The libraries that a crate may not reach, even through others.
-BANNED = {"events": NETWORK | RUNTIMES, "model": NETWORK | RUNTIMES, "actors": NETWORK}
+BANNED = {"events": NETWORK | {"actix", "tokio"}, "model": NETWORK | {"actix"}, "actors": NETWORK}
+# The only features that a crate may ask of a library. The model has channels, and no clock or task.
+FEATURES = {("model", "tokio"): {"sync"}}
 
 TOKEN = re.compile(
     r"""//[^\n]* | /\*.*?\*/
@@ -87,10 +88,10 @@ def path_to(goal: Callable[[Any], bool], start: Any, edges: Callable[[Any], Any]
 def layer_faults(crate: str, dependencies: dict[str, set[str]]) -> Iterator[str]:
     """What is wrong with the dependencies of one crate.
 
-    >>> uses = {"sandfleet-model": {"sandfleet-bus", "x"}, "sandfleet-bus": set(), "x": {"tokio"}}
-    >>> for fault in layer_faults("sandfleet-model", uses | {"tokio": set()}): print(fault)
+    >>> uses = {"sandfleet-model": {"sandfleet-bus", "x"}, "sandfleet-bus": set(), "x": {"actix"}}
+    >>> for fault in layer_faults("sandfleet-model", uses | {"actix": set()}): print(fault)
     sandfleet-model may not depend on sandfleet-bus: move what they share to a lower layer
-    sandfleet-model may not reach tokio: sandfleet-model -> x -> tokio
+    sandfleet-model may not reach actix: sandfleet-model -> x -> actix
     >>> list(layer_faults("sandfleet-bus", uses))
     []
     >>> list(layer_faults("sandfleet-new", uses))
@@ -107,6 +108,20 @@ def layer_faults(crate: str, dependencies: dict[str, set[str]]) -> Iterator[str]
     for library in sorted(BANNED.get(name, ())):
         if way := path_to(library.__eq__, crate, dependencies.__getitem__):
             yield f"{crate} may not reach {library}: {' -> '.join(way)}"
+
+
+def feature_faults(crate: Json) -> Iterator[str]:
+    """The features that a crate asks for, and may not.
+
+    >>> tokio = {"name": "tokio", "kind": None, "features": ["sync", "time"]}
+    >>> list(feature_faults({"name": "sandfleet-model", "dependencies": [tokio, tokio | {"kind": "dev"}]}))
+    ["sandfleet-model may not use tokio's feature time"]
+    """
+    for library in crate["dependencies"]:
+        allowed = FEATURES.get((crate["name"].removeprefix("sandfleet-"), library["name"]))
+        if allowed is not None and library["kind"] != "dev":
+            for feature in sorted(set(library["features"]) - allowed):
+                yield f"{crate['name']} may not use {library['name']}'s feature {feature}"
 
 
 def tokens_of(source: str) -> list[str]:
@@ -415,7 +430,7 @@ def main() -> None:
     faults: list[str] = []
     for crate in crates:
         if is_wanted(manifests[crate["name"]]):
-            faults += layer_faults(crate["name"], dependencies)
+            faults += [*layer_faults(crate["name"], dependencies), *feature_faults(crate)]
         for target in crate["targets"]:
             if {"lib", "bin"} & set(target["kind"]):
                 root = Path(target["src_path"]).relative_to(metadata["workspace_root"])

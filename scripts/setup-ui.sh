@@ -2,17 +2,12 @@
 # Installs what the dashboard's checks need, and says what it installs. Building needs none of it.
 #     scripts/setup-ui.sh [test|lint]
 set -euo pipefail
-cd "$(dirname "$0")/../tests/ui"
+cd "$(dirname "$0")/.."
+# shellcheck source=scripts/common.sh
+. scripts/common.sh
+cd tests/ui
 purpose=${1:-test}
 readonly min_node=20.11.0
-
-say() { echo "setup: $*"; }
-fail() { echo "setup: $*" >&2; exit 1; }
-has() { command -v "$1" >/dev/null; }
-
-as_root() {
-    if [ "$(id -u)" = 0 ]; then "$@"; else has sudo && sudo "$@"; fi
-}
 
 has_browser() {
     [ -n "${CHROMIUM:-}" ] || has chromium || has chromium-browser || has google-chrome
@@ -22,14 +17,7 @@ missing=()
 has node || missing+=(nodejs)
 has npm || missing+=(npm)
 [ "$purpose" = lint ] || has_browser || missing+=(chromium fonts-dejavu-core)
-if [ ${#missing[@]} != 0 ]; then
-    has apt-get || fail "these are missing: ${missing[*]}. Install them with your package manager, and run this again"
-    say "installing with apt: ${missing[*]}"
-    {
-        as_root apt-get -qq update &&
-            as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}"
-    } >/dev/null || fail "could not install them. As root, run: apt-get install ${missing[*]}"
-fi
+[ ${#missing[@]} = 0 ] || install_packages --no-install-recommends "${missing[@]}"
 printf '%s\n' "v$min_node" "$(node --version)" | sort --version-sort --check=quiet ||
     fail "Node.js is $(node --version), and $min_node or later is needed: install it from https://nodejs.org"
 

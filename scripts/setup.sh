@@ -1,32 +1,19 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says what it installs. Whatever needs no root goes into .tools/.
-#     scripts/setup.sh [nats|test|lint|bench|monitoring|dist|deploy|hosts|regions|upgrade|images|fuzz]
+#     scripts/setup.sh [nats|test|release|lint|bench|monitoring|dist|deploy|hosts|regions|upgrade|images|fuzz]
 set -euo pipefail
 cd "$(dirname "$0")/.."
+# shellcheck source=scripts/common.sh
+. scripts/common.sh
 purpose=${1:-run} tools=$PWD/.tools
 # The same release of NATS is in deploy/Dockerfile and bus/src/version.rs.
-readonly nats_version=2.15.1 min_bwrap=0.8.0
-
-say() { echo "setup: $*"; }
-fail() { echo "setup: $*" >&2; exit 1; }
-has() { command -v "$1" >/dev/null; }
+readonly nats_version=2.15.1 min_bwrap=0.8.0 last_release=12dab12
 
 # is_recent PROGRAM VERSION: whether it runs, and is that version or later.
 is_recent() {
     local found
     found=$("$1" --version 2>/dev/null | grep -oE '[0-9]+\.[0-9]+\.[0-9]+' | sed -n 1p) || return 1
     printf '%s\n' "$2" "$found" | sort --version-sort --check=quiet
-}
-
-as_root() {
-    if [ "$(id -u)" = 0 ]; then "$@"; else has sudo && sudo "$@"; fi
-}
-
-install_packages() {
-    has apt-get || fail "these are missing: $*. Install them with your package manager, and run this again"
-    say "installing with apt: $*"
-    { as_root apt-get -qq update && as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install "$@"; } >/dev/null ||
-        fail "could not install them. As root, run: apt-get install $*"
 }
 
 debian_mirror() {
@@ -41,7 +28,7 @@ unpack_later() (
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
     cd "$scratch" || return 1
-    [ -n "$(debian_mirror)" ] || as_root apt-get -qq update || return 1
+    [ -n "$(debian_mirror)" ] || update_package_lists || return 1
     apt=(apt-get -qq -o "APT::Sandbox::User=$(id -un)")
     if [ -n "$(debian_mirror)" ]; then
         mkdir -p lists/partial cache/archives/partial
@@ -94,7 +81,7 @@ unpack() (
     trap 'rm -rf "$scratch"' EXIT
     cd "$scratch" || return 1
     download=(apt-get -qq -o "APT::Sandbox::User=$(id -un)" download "$@")
-    "${download[@]}" 2>/dev/null || { as_root apt-get -qq update && "${download[@]}"; } || return 1
+    "${download[@]}" 2>/dev/null || { update_package_lists && "${download[@]}"; } || return 1
     mkdir -p "$folder"
     for package in *.deb; do dpkg-deb -x "$package" "$folder" || return 1; done
 )
@@ -118,20 +105,56 @@ provide_python_packages() {
     cp scripts/requirements.txt "$tools/venv/"
 }
 
+# from_conda_forge FOLDER PACKAGE...
+from_conda_forge() {
+    local folder=$1 program && shift
+    for program in micromamba mamba conda; do
+        has "$program" || continue
+        say "installing into .tools/$folder: $*"
+        "$program" create -q -y -p "$tools/$folder" --override-channels -c conda-forge "$@"
+        return
+    done
+    fail "these come from conda-forge: $*. Install micromamba, mamba or conda, and run this again"
+}
+
+provide_s3() {
+    [ -x "$tools/s3/bin/minio" ] && return
+    rm -rf "$tools/s3"
+    if has minio; then
+        mkdir -p "$tools/s3/bin"
+        ln -s "$(command -v minio)" "$tools/s3/bin/minio"
+    elif has micromamba || has mamba || has conda; then
+        from_conda_forge s3 minio-server
+    else
+        fail "the tests of S3 need the server minio. Put it on your PATH, or install micromamba, mamba or conda," \
+            "with which this script gets conda-forge's. \`make test-quick\` needs neither"
+    fi
+}
+
+# The binary that upgrades start from. It is built beside this checkout's libraries, most of which it shares.
+# Taken from git, its own crates are never mistaken for this checkout's, which have the same names and paths.
+provide_last_release() {
+    local root=$tools/release
+    [ -z "${SANDFLEET_PREVIOUS:-}" ] || return 0
+    [ -x "$root/bin/sandfleet" ] && [ "$(cat "$root/commit" 2>/dev/null)" = "$last_release" ] && return
+    git cat-file -e "$last_release^{commit}" 2>/dev/null ||
+        fail "this clone lacks commit $last_release: run git fetch --unshallow, or name its binary in SANDFLEET_PREVIOUS"
+    say "building the last release, $last_release, into .tools/release"
+    CARGO_BUILD_BUILD_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}") cargo install --force --locked --debug \
+        --no-default-features --git "file://$PWD" --rev "$(git rev-parse "$last_release")" \
+        --target-dir "$root/target" --root "$root" sandfleet
+    rm -rf "$root/target"
+    echo "$last_release" >"$root/commit"
+}
+
 provide_peers() {
-    [ -x "$tools/peers/bin/nomad" ] && return
-    has micromamba || fail "the peers come from conda-forge: install micromamba, and run this again"
-    say "installing into .tools/peers: nomad kubernetes-server etcd"
-    micromamba create -q -y -p "$tools/peers" -c conda-forge nomad kubernetes-server etcd
+    [ -x "$tools/peers/bin/nomad" ] || from_conda_forge peers nomad kubernetes-server etcd
 }
 
 provide_validators() {
     [ -x "$tools/debian/usr/bin/cloud-init" ] || unpack "$tools/debian" cloud-init || fail "could not get cloud-init"
-    [ -x "$tools/kubernetes/bin/kube-apiserver" ] && return
-    has micromamba || fail "Kubernetes and compose come from conda-forge: install micromamba, and run this again"
-    local packages=(kubernetes-server kubernetes-client etcd docker-compose)
-    say "installing into .tools/kubernetes: ${packages[*]}"
-    micromamba create -q -y -p "$tools/kubernetes" -c conda-forge "${packages[@]}"
+    [ -x "$tools/kubernetes/bin/kube-apiserver" ] ||
+        from_conda_forge kubernetes kubernetes-server kubernetes-client etcd docker-compose
 }
 
 # A small Debian for the tests' hosts to boot, and a kernel that needs no initrd for the virtual one.
@@ -208,8 +231,9 @@ mkdir -p "$tools"
 provide_nats
 case $purpose in
 run | dist | fuzz | regions) ;;
-test) provide_python_packages; provide_monitoring; provide_runsc; provide_old_nats ;;
-upgrade) provide_old_nats ;;
+test) provide_python_packages; provide_monitoring; provide_runsc; provide_old_nats; provide_s3 ;;
+release) provide_last_release ;;
+upgrade) provide_old_nats; provide_last_release ;;
 lint) provide_python_packages ;;
 bench) provide_python_packages; provide_peers ;;
 monitoring) provide_monitoring ;;

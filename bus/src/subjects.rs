@@ -91,6 +91,11 @@ impl Subjects {
         self.of(format_args!("forwarding.{server}.{way}.{tunnel}"))
     }
 
+    /// An auditor asks any server here for the log's archive.
+    pub fn archive(&self) -> String {
+        self.of(format_args!("archive"))
+    }
+
     pub fn join(&self, token: impl Display) -> String {
         self.of(format_args!("join.{token}"))
     }

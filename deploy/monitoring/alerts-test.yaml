@@ -204,7 +204,16 @@ tests:
       - {series: 'sandfleet_store_used_bytes{region="ok"}', values: 54x20 78x20}
       - {series: 'sandfleet_store_limit_bytes{region="bad"}', values: 100x41}
       - {series: 'sandfleet_store_limit_bytes{region="ok"}', values: 100x41}
+      - {series: 'sandfleet_archive_failing{region="bad"}', values: 1x41}
+      - {series: 'sandfleet_archive_failing{region="ok"}', values: 0x12 1x2 0x20}
     alert_rule_test:
+      - alertname: SandfleetArchiveFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {region: bad, severity: warning}
+            exp_annotations:
+              summary: 'The log of region bad cannot be archived, so its newest part is not trimmed.'
+              description: 'Run `sandfleet operator store show` for the cause, and mend S3 before the store fills.'
       - alertname: SandfleetStoreFilling
         eval_time: 15m
         exp_alerts:

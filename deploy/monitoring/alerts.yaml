@@ -52,6 +52,13 @@ groups:
         annotations:
           summary: 'Only the reserve is left of NATS''s store in region {{ $labels.region }}, so claims are refused.'
           description: 'Run `sandfleet operator store show`, and give NATS more disk.'
+      - alert: SandfleetArchiveFailing
+        expr: 'max by (region) (sandfleet_archive_failing) == 1'
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The log of region {{ $labels.region }} cannot be archived, so its newest part is not trimmed.'
+          description: 'Run `sandfleet operator store show` for the cause, and mend S3 before the store fills.'
       - alert: SandfleetOverloaded
         expr: >-
           sum by (region) (rate(sandfleet_claims_total{outcome="overloaded"}[5m])) / sum by (region)

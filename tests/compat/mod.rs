@@ -6,7 +6,7 @@ mod interface;
 mod later;
 mod program;
 mod reference;
-mod region;
+pub mod region;
 mod schemas;
 mod story;
 mod write;

@@ -5,6 +5,7 @@
 mod access;
 mod admission;
 mod agent;
+mod archive;
 mod audit;
 mod autopilot;
 mod backups;
@@ -46,4 +47,5 @@ mod store;
 mod templates;
 mod three_nodes;
 mod tokens;
+mod upgrade;
 mod warm;

@@ -16,7 +16,7 @@ use crate::harness::{
 };
 
 /// No power of two, which a probe would hit at its first try.
-const STORE_MIB: usize = 14;
+pub const STORE_MIB: usize = 14;
 /// Of a claim's `env`, which no compression shrinks once it is encrypted.
 const CLAIM_BYTES: usize = 60 << 10;
 
@@ -37,7 +37,7 @@ async fn limit_store(cluster: &mut Cluster, mib: usize) {
     cluster.nats = Process::start(command, home.join("nats.log"));
 }
 
-async fn small_cluster(config: &str) -> Cluster {
+pub async fn small_cluster(config: &str) -> Cluster {
     let mut cluster = Cluster::start(config).await;
     limit_store(&mut cluster, STORE_MIB).await;
     cluster.http.until("operator/store", json!({"limit_bytes": STORE_MIB << 20})).await;
@@ -45,12 +45,12 @@ async fn small_cluster(config: &str) -> Cluster {
     cluster
 }
 
-fn large_claim() -> Value {
+pub fn large_claim() -> Value {
     json!({"cpu_millis": 1, "memory_mib": 1, "env": {"KEY": "x".repeat(CLAIM_BYTES)}})
 }
 
 /// Claims and releases sandboxes of this many MiB in all.
-async fn churn(http: &Http, mib: usize) {
+pub async fn churn(http: &Http, mib: usize) {
     let client = async |_| {
         for _ in 0..(mib << 20) / CLAIM_BYTES / 4 {
             let sandbox = http.claim(large_claim()).await;

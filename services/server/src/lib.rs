@@ -3,7 +3,8 @@
 //! - `leadership` follows the log or leads it, and `intake` feeds the actors from the bus.
 //! - `http` has the routes, and `api` what callers can do, whether they come by HTTP or by request and reply.
 //! - `logins` tells NATS what each token may do, `autopilot` looks after NATS's peers and the other servers, `regions`
-//!   keeps in touch with the other regions, and `templates` stores images.
+//!   keeps in touch with the other regions, `templates` stores images, `backup` saves and restores them with the
+//!   state, `snapshots` trims the log, and `archive` keeps what is trimmed.
 //! - `state` holds what all of those share.
 //! - `data_plane` carries calls to sandboxes, `admission` decides which requests are taken on, and `history` answers
 //!   for the past. None of them knows who leads.
@@ -11,7 +12,9 @@
 mod addresses;
 mod admission;
 mod api;
+pub mod archive;
 mod autopilot;
+mod backup;
 mod clock;
 mod clock_sync;
 mod config;
@@ -46,13 +49,14 @@ use sandfleet_events::Digest;
 use secrecy::ExposeSecret;
 
 use autopilot::Identity;
+pub use backup::{BackupContents, BackupReader};
 pub use config::{read_settings, read_toml};
 pub use keys::{OLD_REGION_KEYS_VARIABLE, REGION_KEY_VARIABLE};
 use leadership::Leadership;
 pub use logins::Issuer;
 pub use options::Options;
-pub use snapshots::read_base;
 use state::{Api, ServerKeys};
+pub use store::read_base;
 
 /// How long a stopping server may take to hand over.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -141,13 +145,14 @@ async fn work(options: Options, address: SocketAddr, api: &Arc<Api>, gate: http:
     templates::start(api, &bulk, &settings).await?;
     let forwarding = bus.sibling_patiently("forwarding").await?;
     api.data_plane.attach(bus.data_connection("tunnels").await?, &forwarding).await?;
+    bulk.runtime.spawn(archive::serve(Arc::clone(api), bulk.clone()));
     api.attach(bus.clone(), forwarding.clone(), bulk, system.clone()).await?;
     api.history.start(nats.clone(), region.clone()).context("cannot start the thread for history")?;
     tokio::spawn(http::serve_servers(&forwarding, &api.server, gate).await?);
     tokio::spawn(intake::serve_guest_calls(Arc::clone(api), bus.clone()));
     tokio::spawn(clock_sync::watch_nats(Arc::clone(api)));
     tokio::spawn(addresses::serve(forwarding.clone(), system.clone(), &nats, api.server.clone()).await?);
-    tokio::spawn(store::watch(Arc::clone(api)));
+    tokio::spawn(snapshots::watch_store(Arc::clone(api)));
     tokio::spawn(regions::exchange(Arc::clone(api), bus.clone()).await?);
     tokio::spawn(autopilot::run(Arc::clone(api), bus.clone(), identity, settings.cluster.replicas).await?);
     if let Some((issuer, system)) = issuer.zip(system) {

@@ -1,5 +1,7 @@
 //! `sandfleet audit`
 
+mod archive;
+mod chain;
 mod source;
 
 use std::io::BufWriter;
@@ -17,16 +19,19 @@ use serde_json::json;
 use crate::arguments::Global;
 use crate::output::{self, Shown, or_empty};
 use crate::{events, operator};
-use source::Source;
+use source::{Source, THE_END};
 
 #[derive(Args)]
 #[command(
-    after_help = "It reads the log from --nats, with a token of role auditor, or from an export's --file."
+    after_help = "An audit reads the log from --nats, with a token of role auditor, or from --file. With S3, it also reads what has been trimmed, through a server."
 )]
 pub struct Options {
-    /// What `audit export` wrote, or - for standard input
+    /// What `audit export` wrote, - for standard input, or a folder with a copy of the log's archive
     #[arg(long, global = true, value_name = "FILE")]
     file: Option<PathBuf>,
+    /// Read only what NATS has, and not the archive in S3
+    #[arg(long, global = true)]
+    no_archive: bool,
     #[command(subcommand)]
     command: AuditCommand,
 }
@@ -83,8 +88,15 @@ enum Explained {
     Decision { id: String },
 }
 
-pub async fn run(global: &Global, Options { file, command }: Options) -> anyhow::Result<()> {
-    let (source, stdout) = (Source { global, file }, || BufWriter::new(std::io::stdout()));
+pub async fn run(global: &Global, Options { file, no_archive, command }: Options) -> anyhow::Result<()> {
+    let since = match &command {
+        _ if no_archive => THE_END,
+        AuditCommand::State { at } => at.unwrap_or(THE_END),
+        AuditCommand::Usage { from: Some(from), .. } => Moment::Time(*from),
+        _ => Moment::Index(0),
+    };
+    let source = Source { global, file, since };
+    let stdout = || BufWriter::new(std::io::stdout());
     match command {
         AuditCommand::Verify { head } => {
             output::one(global, &source.feed(Verifier::new(head)).await?.finish()?)?
@@ -94,7 +106,7 @@ pub async fn run(global: &Global, Options { file, command }: Options) -> anyhow:
             source.feed(TraceWriter::new(stdout(), pool)?).await?.finish()?
         }
         AuditCommand::State { at } => {
-            operator::show_state(global, &source.feed(Rewinder::new(at)).await?.finish()?, true)?
+            operator::show_state(global, &source.feed(Rewinder::new(at)).await?.finish()?)?
         }
         AuditCommand::Explain(explained) => {
             let steps = source.feed(Explainer::new(subject(global, explained)?)).await?.finish()?;

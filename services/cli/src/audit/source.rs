@@ -1,4 +1,4 @@
-//! Gives a log to a reader, from NATS or from an export, and stops at the first frame that breaks the chain.
+//! Gives a log to a reader: from the archive and NATS, or from an export.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -7,29 +7,38 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use futures::TryStreamExt;
 use sandfleet_bus::internal::{Bus, EventLog, LogEntry};
-use sandfleet_events::frame::{Frame, FrameError, Head};
-use sandfleet_events::{Event, OperatorChange, Timestamp};
-use sandfleet_model::Snapshot;
-use sandfleet_replay::audit::{Entry, Importer, Reader};
+use sandfleet_events::Timestamp;
+use sandfleet_events::frame::{FrameError, Head};
+use sandfleet_replay::audit::{Entry, Importer, Moment, Reader};
 use sandfleet_server::read_base;
 
+use super::archive;
+use super::chain::Chain;
 use crate::arguments::Global;
 use crate::output;
+
+/// Later than any event.
+pub const THE_END: Moment = Moment::Index(u64::MAX);
 
 pub struct Source<'a> {
     pub global: &'a Global,
     pub file: Option<PathBuf>,
+    /// The earliest moment that is asked about. The archive is read only if NATS has nothing that early.
+    pub since: Moment,
 }
 
 impl Source<'_> {
-    pub async fn feed<R: Reader>(&self, mut reader: R) -> anyhow::Result<R> {
+    pub async fn feed<R: Reader>(&self, reader: R) -> anyhow::Result<R> {
+        let mut chain = Chain::new(reader);
+        let cannot_use = |path: &Path| format!("cannot use {}", path.display());
         match &self.file {
-            Some(path) => {
-                read_export(path, &mut reader).with_context(|| format!("cannot use {}", path.display()))?
+            Some(path) if path.is_dir() => {
+                archive::read_folder(&mut chain, path).await.with_context(|| cannot_use(path))?
             }
-            None => read_log(self.global, &mut reader).await?,
+            Some(path) => read_export(path, &mut chain).with_context(|| cannot_use(path))?,
+            None => self.read_log(&mut chain).await?,
         }
-        Ok(reader)
+        Ok(chain.reader)
     }
 
     /// The log's time, whatever this machine's clock shows: its last frame's, and that frame's age by NATS's clock.
@@ -49,106 +58,116 @@ impl Source<'_> {
         }
         Ok(None)
     }
-}
 
-fn bad_frame(place: std::fmt::Arguments<'_>, head: Head) -> String {
-    format!("stopped at the frame after event {}, {place}", head.index)
-}
-
-fn begin(reader: &mut impl Reader, base: Snapshot) -> anyhow::Result<()> {
-    let Head { index, at, .. } = base.head();
-    output::note(format_args!(
-        "the log has been trimmed up to event {index}, at {at}: it now begins with event {}",
-        index + 1
-    ));
-    reader.begin(base)
-}
-
-fn take(reader: &mut impl Reader, frame: Frame, bytes: &[u8]) -> anyhow::Result<()> {
-    for (index, event) in frame.indexed() {
-        if let Event::Operator(event) = event
-            && let OperatorChange::Restored { backup_at, .. } = event.change
-        {
-            output::note(format_args!(
-                "event {index} restored a backup of {backup_at}: if that came from another log, its events are not in this one"
-            ));
+    async fn read_log(&self, chain: &mut Chain<impl Reader>) -> anyhow::Result<()> {
+        let (url, region) = self.global.bus_with_token()?;
+        let bus = Bus::connect(&url, region.clone(), "sandfleet audit").await?;
+        let log = EventLog::open(&bus).await?;
+        let no_log = || {
+            format!(
+                "cannot read the log of region {region}: check --region, and that a token has role auditor in that region"
+            )
+        };
+        let mut kept = log.extent().await.with_context(no_log)?;
+        let end = *kept.end();
+        // A trim can overtake the audit, which then goes back to the archive for what it has missed.
+        while !chain.reader.is_done() {
+            let first = self.read_trimmed(chain, &bus, &log, *kept.start()).await?;
+            let unread = read_frames(chain, &log, first, end).await?;
+            kept = log.extent().await?;
+            if unread > end || *kept.start() <= unread {
+                break;
+            }
         }
+        ensure!(chain.has_begun() || chain.reader.is_done(), "the log of region {region} is empty");
+        Ok(())
     }
-    reader.take(frame, bytes)
+
+    /// Gives the chain what it lacks of the frames before sequence `first`. The result is the sequence to go on from.
+    async fn read_trimmed(
+        &self,
+        chain: &mut Chain<impl Reader>,
+        bus: &Bus,
+        log: &EventLog,
+        first: u64,
+    ) -> anyhow::Result<u64> {
+        let frame = log.entry(first).await?.and_then(|entry| entry.frame.ok());
+        let Some(frame) = frame.filter(|frame| frame.first_index > chain.head.index + 1) else {
+            return Ok(first);
+        };
+        let start = Head::of(&frame);
+        let is_asked_about = match self.since {
+            Moment::Index(index) => index < start.index,
+            Moment::Time(time) => time < start.at,
+        };
+        if is_asked_about || chain.has_begun() {
+            let read = archive::read_remote(chain, bus, log, frame.first_index).await;
+            match read.context("cannot read the archive, which --no-archive leaves out")? {
+                Some(last_read) => return Ok(first.max(last_read + 1)),
+                None => output::note("no server offers an archive of what has been trimmed"),
+            }
+        }
+        ensure!(!chain.has_begun(), "the log was trimmed while it was read: try again");
+        let Some(base) = read_base(bus, log, first, output::note).await? else { return Ok(first) };
+        let next = base.sequence() + 1;
+        chain.begin(base).map(|()| next)
+    }
 }
 
-fn read_export(path: &Path, reader: &mut impl Reader) -> anyhow::Result<()> {
+/// Gives the first sequence that it has not read, as when a trim has overtaken it.
+async fn read_frames(
+    chain: &mut Chain<impl Reader>,
+    log: &EventLog,
+    first: u64,
+    last: u64,
+) -> anyhow::Result<u64> {
+    let bar = output::progress("frames", Some((last + 1).saturating_sub(first)));
+    let mut entries = log.read(first..=last).await?;
+    let mut unread = first;
+    let mut junk = 0;
+    while !chain.reader.is_done()
+        && let Some(LogEntry { sequence, frame, bytes, .. }) = entries.try_next().await?
+    {
+        if sequence > unread && *log.extent().await?.start() > unread {
+            break;
+        }
+        match frame {
+            // Servers pass over these too.
+            Err(FrameError::NotAFrame) => junk += 1,
+            Ok(frame) if frame.first_index <= chain.head.index => junk += 1,
+            frame => {
+                let taken = frame.map_err(Into::into).and_then(|frame| chain.take(frame, &bytes));
+                taken.with_context(|| chain.stopped(format_args!("which is frame {sequence} of the log")))?;
+            }
+        }
+        unread = sequence + 1;
+        bar.set_position(unread - first);
+    }
+    bar.finish_and_clear();
+    if junk > 0 {
+        output::note(format_args!("messages in the log that are no part of its chain: {junk}"));
+    }
+    Ok(unread)
+}
+
+fn read_export(path: &Path, chain: &mut Chain<impl Reader>) -> anyhow::Result<()> {
     let (source, length): (Box<dyn BufRead>, _) = match path.to_str() {
         Some("-") => (Box::new(std::io::stdin().lock()), None),
         _ => (Box::new(BufReader::new(File::open(path)?)), Some(path.metadata()?.len())),
     };
-    let (mut importer, mut head, bar) =
-        (Importer::new(source), Head::default(), output::progress("bytes", length));
-    while !reader.is_done() {
+    let mut importer = Importer::new(source);
+    let bar = output::progress("bytes", length);
+    while !chain.reader.is_done() {
         let taken = importer.next_entry().and_then(|entry| match entry {
-            Some(Entry::Base(base)) => {
-                ensure!(head == Head::default(), "a snapshot stands in the middle of the log");
-                let next = base.head();
-                begin(reader, *base).map(|()| Some(next))
-            }
-            Some(Entry::Frame(frame, bytes)) => {
-                let next = head.follow(&frame)?;
-                take(reader, frame, &bytes).map(|()| Some(next))
-            }
-            None => Ok(None),
+            Some(Entry::Base(base)) => chain.begin(*base).map(|()| true),
+            Some(Entry::Frame(frame, bytes)) => chain.take(frame, &bytes).map(|()| true),
+            None => Ok(false),
         });
-        match taken.with_context(|| bad_frame(format_args!("by line {}", importer.line_number), head))? {
-            Some(next) => head = next,
-            None => break,
+        if !taken.with_context(|| chain.stopped(format_args!("by line {}", importer.line_number)))? {
+            break;
         }
         bar.set_position(importer.bytes_read);
     }
     bar.finish_and_clear();
-    Ok(())
-}
-
-async fn read_log(global: &Global, reader: &mut impl Reader) -> anyhow::Result<()> {
-    let (url, region) = global.bus_with_token()?;
-    let bus = Bus::connect(&url, region.clone(), "sandfleet audit").await?;
-    let log = EventLog::open(&bus).await?;
-    let no_log = || {
-        format!(
-            "cannot read the log of region {region}: check --region, and that a token has role auditor in that region"
-        )
-    };
-    let (mut first, last) = log.extent().await.with_context(no_log)?.into_inner();
-    let mut head = Head::default();
-    if let Some(base) = read_base(&bus, &log, first, output::note).await? {
-        (first, head) = (base.sequence() + 1, base.head());
-        begin(reader, base)?;
-    }
-    let (bar, mut junk) = (output::progress("frames", Some((last + 1).saturating_sub(first))), 0);
-    let mut entries = log.read(first..=last).await?;
-    while !reader.is_done()
-        && let Some(LogEntry { sequence, frame, bytes, .. }) = entries.try_next().await?
-    {
-        let taken = match frame {
-            // Servers pass over these too.
-            Err(FrameError::NotAFrame) => None,
-            Ok(frame) if frame.first_index <= head.index => None,
-            frame => Some(frame.map_err(Into::into).and_then(|frame| {
-                let next = head.follow(&frame)?;
-                take(reader, frame, &bytes).map(|()| next)
-            })),
-        };
-        match taken
-            .transpose()
-            .with_context(|| bad_frame(format_args!("which is frame {sequence} of the log"), head))?
-        {
-            Some(next) => head = next,
-            None => junk += 1,
-        }
-        bar.set_position(sequence + 1 - first);
-    }
-    bar.finish_and_clear();
-    ensure!(head.index > 0, "the log of region {region} is empty");
-    if junk > 0 {
-        output::note(format_args!("messages in the log that are no part of its chain: {junk}"));
-    }
     Ok(())
 }

@@ -3,21 +3,22 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use clap::Subcommand;
+use futures::{StreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::Method;
 use hyper::body::Frame;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use sandfleet_events::{KeyStatus, Restored};
 use sandfleet_model::{Decoder, Snapshot, State};
+use sandfleet_server::{BackupContents, BackupReader};
+use serde::Serialize;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
 use crate::arguments::Global;
 use crate::client::{Call, accepted, read_json};
@@ -26,61 +27,100 @@ use crate::{changes, output};
 
 const PATH: &str = "operator/snapshot";
 const PIECE_BYTES: usize = 256 << 10;
-const STALL: Duration = Duration::from_mins(1);
+const NO_LAYERS: &str = "this backup has no layers, so its templates and snapshots start only where the blob store still has them";
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
-    /// Save the whole state to a file, with mode 0600. With no leader, add --stale
-    Save { file: PathBuf },
-    /// Replace the state with that of a file
+    /// Save the state and the layers of its templates and snapshots to a file, with mode 0600. With no leader, add --stale
+    Save {
+        file: PathBuf,
+        /// Leave the layers out. Templates and snapshots then start only where the blob store still has them
+        #[arg(long)]
+        no_blobs: bool,
+    },
+    /// Store a backup's layers, and replace the state with that of the backup
     Restore {
         file: PathBuf,
         /// Even while sandboxes live. They all run on
         #[arg(long)]
         force: bool,
+        /// Do not store the backup's layers, as when the blob store is down or has no room
+        #[arg(long)]
+        no_blobs: bool,
     },
-    /// Check a file, and show what it holds. It needs no server
+    /// Check a backup, and show what it holds. This needs no server
     Inspect { file: PathBuf },
 }
 
 pub async fn run(global: &Global, command: SnapshotCommand) -> anyhow::Result<()> {
+    let without = |call: Call, no_blobs: bool| call.with("blobs", no_blobs.then_some(false));
     match command {
-        SnapshotCommand::Save { file } => save(global, &file).await,
-        SnapshotCommand::Restore { file, force } => restore(global, &file, force).await,
-        SnapshotCommand::Inspect { file } => show_state(global, &inspect(&file)?.0.show(), false),
+        SnapshotCommand::Save { file, no_blobs } => {
+            save(global, &file, without(Call::get(PATH), no_blobs)).await
+        }
+        SnapshotCommand::Restore { file, force, no_blobs } => {
+            let call = Call::new(Method::PUT, PATH).with("force", force.then_some(true));
+            restore(global, &file, without(call, no_blobs)).await
+        }
+        SnapshotCommand::Inspect { file } => inspect(global, &file).await,
     }
 }
 
-fn digest_header(sum: Sha256) -> String {
-    format!("sha-256={}", BASE64_STANDARD.encode(sum.finalize()))
+fn digest_header(contents: &BackupContents) -> String {
+    format!("sha-256={}", BASE64_STANDARD.encode(contents.sha256))
 }
 
 /// An earlier file of that name is replaced only by a whole one.
-async fn save(global: &Global, path: &Path) -> anyhow::Result<()> {
+async fn save(global: &Global, path: &Path, call: Call) -> anyhow::Result<()> {
     let cannot_write = || format!("cannot write {}", path.display());
     ensure!(!path.exists() || path.is_file(), "{} is not a file: name one", path.display());
     let mut draft = draft_for(path).with_context(cannot_write)?;
-    let answer = global.client()?.send(&Call::get(PATH), |request| request).await?;
+    let client = global.client()?;
+    let answer = client.send(&call, |mut request| {
+        // The file's own checksum is checked as it arrives, which spares the server a pass over every layer.
+        request.headers_mut().insert("want-digest", HeaderValue::from_static("sha-256;q=0"));
+        request
+    });
+    let answer = answer.await?;
     let promised = answer.headers().get("digest").cloned();
-    let (mut body, mut sum, mut bytes) = (accepted(answer).await?, Sha256::new(), 0);
-    while let Some(frame) =
-        tokio::time::timeout(STALL, body.frame()).await.context("the backup stopped arriving")?
-    {
-        let piece = frame.context("the backup broke off")?.into_data().unwrap_or_default();
-        sum.update(&piece);
-        draft.write_all(&piece).with_context(cannot_write)?;
-        bytes += piece.len();
-    }
-    let digest = digest_header(sum);
+    let lacks_all_blobs =
+        answer.headers().get("sandfleet-missing-blobs").is_some_and(|missing| missing == "all");
+    let bar = output::byte_progress("saving");
+    let chunks = accepted(answer).await?.into_data_stream().map(|chunk| {
+        let chunk = chunk.context("it broke off")?;
+        draft.write_all(&chunk).map_err(|error| anyhow!("{}: {error}", cannot_write()))?;
+        bar.inc(chunk.len() as u64);
+        anyhow::Ok(chunk)
+    });
+    let mut reader = BackupReader::new(chunks);
+    reader.read_state(|_| {}).await.context("the backup was not saved")?;
+    let has_checksum = reader.has_blobs();
+    let contents = reader.finish().await.context("the backup was not saved")?;
+    bar.finish_and_clear();
+    let digest = digest_header(&contents);
     ensure!(
-        promised.is_some_and(|promised| promised == digest),
+        promised.map_or(has_checksum, |promised| promised == digest),
         "the backup does not match its digest: save it again"
     );
     draft.as_file().sync_all().with_context(cannot_write)?;
-    draft.persist(path).with_context(cannot_write)?;
+    let bytes = draft.persist(path).with_context(cannot_write)?.metadata()?.len();
+
+    let BackupContents { blobs, blob_bytes, missing_blobs, .. } = contents;
+    missing_blobs.iter().for_each(output::note);
+    if lacks_all_blobs {
+        output::note(format_args!(
+            "{NO_LAYERS}. They are left out by --no-blobs, and until an upgrade is finished"
+        ));
+    }
     Ok(match global.json {
-        true => output::json(&json!({"file": path, "bytes": bytes, "digest": digest})),
-        false => output::line(format_args!("saved {bytes} bytes to {}, with {digest}", path.display())),
+        true => output::json(&json!({
+            "file": path, "bytes": bytes, "digest": digest,
+            "blobs": blobs, "blob_bytes": blob_bytes, "missing_blobs": missing_blobs,
+        })),
+        false => output::line(format_args!(
+            "saved {bytes} bytes to {}, with {blobs} blobs and {digest}",
+            path.display()
+        )),
     }?)
 }
 
@@ -92,32 +132,69 @@ fn pieces(mut file: File) -> impl Iterator<Item = std::io::Result<Bytes>> {
     })
 }
 
-/// The image, and its `Digest` header.
-fn inspect(path: &Path) -> anyhow::Result<(Snapshot, String)> {
-    let read = || {
-        let (mut decoder, mut sum) = (Decoder::default(), Sha256::new());
-        ensure!(path.metadata()?.is_file(), "it is not a file");
-        for piece in pieces(File::open(path)?) {
-            let piece = piece?;
-            sum.update(&piece);
-            decoder.push(&piece);
-        }
-        anyhow::Ok((decoder.finish()?, digest_header(sum)))
-    };
-    read().with_context(|| format!("cannot use {}", path.display()))
+struct Checked {
+    state: Snapshot,
+    contents: BackupContents,
+    has_blobs: bool,
 }
 
-async fn restore(global: &Global, path: &Path, is_forced: bool) -> anyhow::Result<()> {
-    let (client, digest) = (global.client()?, HeaderValue::try_from(inspect(path)?.1)?);
-    let body =
-        StreamBody::new(futures::stream::iter(pieces(File::open(path)?).map(|piece| piece.map(Frame::data))));
-    let call = Call::new(Method::PUT, PATH).with("force", is_forced.then_some(true));
+async fn check(path: &Path) -> anyhow::Result<Checked> {
+    let checking = async {
+        ensure!(path.metadata()?.is_file(), "it is not a file");
+        let bar = output::byte_progress("checking");
+        let mut reader = BackupReader::new(stream::iter(pieces(File::open(path)?)).inspect(|piece| {
+            bar.inc(piece.as_ref().map_or(0, |piece| piece.len() as u64));
+        }));
+        let mut decoder = Decoder::default();
+        reader.read_state(|piece| decoder.push(piece)).await?;
+        let has_blobs = reader.has_blobs();
+        let checked = Checked { state: decoder.finish()?, contents: reader.finish().await?, has_blobs };
+        bar.finish_and_clear();
+        anyhow::Ok(checked)
+    };
+    checking.await.with_context(|| format!("cannot use {}", path.display()))
+}
+
+async fn inspect(global: &Global, path: &Path) -> anyhow::Result<()> {
+    #[derive(Serialize)]
+    struct Inspected {
+        #[serde(flatten)]
+        state: State,
+        #[serde(flatten)]
+        contents: BackupContents,
+    }
+    let Checked { state, contents, has_blobs } = check(path).await?;
+    contents.missing_blobs.iter().for_each(output::note);
+    if !has_blobs && !state.images_in_use().is_empty() {
+        output::note(NO_LAYERS);
+    }
+    let state = state.show();
+    if global.json {
+        return Ok(output::json(&Inspected { state, contents })?);
+    }
+    let blobs = format!("{}, of {} MiB", contents.blobs, contents.blob_bytes.div_ceil(1 << 20));
+    let rows =
+        [vec!["templates".to_owned(), state.templates.len().to_string()], vec!["blobs".to_owned(), blobs]];
+    Ok(output::table(summary(&state).into_iter().chain(rows))?)
+}
+
+/// The file is checked here first, so that a damaged one does not even reach the blob store.
+async fn restore(global: &Global, path: &Path, call: Call) -> anyhow::Result<()> {
+    let client = global.client()?;
+    let digest = HeaderValue::try_from(digest_header(&check(path).await?.contents))?;
+    let bar = output::byte_progress("restoring");
+    let sent = bar.clone();
+    let frames = pieces(File::open(path)?)
+        .map(move |piece| piece.inspect(|piece| sent.inc(piece.len() as u64)).map(Frame::data));
     let answer = client.send(&call, |mut request| {
         request.headers_mut().insert("digest", digest);
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
-        request.map(|_| body)
+        request.map(|_| StreamBody::new(stream::iter(frames)))
     });
-    let restored: Restored = read_json(accepted(answer.await?).await?).await?;
+    let answer = answer.await;
+    bar.finish_and_clear();
+    let restored: Restored = read_json(accepted(answer?).await?).await?;
+    restored.missing_blobs.iter().for_each(output::note);
     let Restored {
         index,
         workers,
@@ -126,6 +203,7 @@ async fn restore(global: &Global, path: &Path, is_forced: bool) -> anyhow::Resul
         held_tokens,
         held_claims,
         is_caller_revoked,
+        blobs,
         ..
     } = restored;
     // The backup may have come from servers with another region key.
@@ -146,27 +224,28 @@ async fn restore(global: &Global, path: &Path, is_forced: bool) -> anyhow::Resul
     Ok(match global.json {
         true => output::json(&restored),
         false => output::line(format_args!(
-            "restored {workers} workers and {sandboxes} live sandboxes, and kept {newer_sandboxes} newer ones, at event {index}"
+            "restored {blobs} blobs, {workers} workers and {sandboxes} live sandboxes, and kept {newer_sandboxes} newer ones, at event {index}"
         )),
     }?)
 }
 
-/// JSON always has everything.
-pub fn show_state(global: &Global, state: &State, in_full: bool) -> anyhow::Result<()> {
-    if global.json {
-        return Ok(output::json(state)?);
-    }
+fn summary(state: &State) -> Vec<Vec<String>> {
     let summary = json!({
         "log": state.log, "index": state.index, "at": state.at, "term": state.term, "workers": state.workers.len(),
         "live sandboxes": state.sandboxes.len(), "pools": state.pools.len(), "tenants": state.tenants.len(),
         "tokens": state.tokens.len(), "scheduler": state.scheduler.settings,
     });
-    output::table(summary.as_object().map(|fields| changes::rows("", fields)).unwrap_or_default())?;
-    if in_full {
-        output::line("")?;
-        output::rows(&state.workers)?;
-        output::line("")?;
-        output::rows(&state.sandboxes)?;
+    summary.as_object().map(|fields| changes::rows("", fields)).unwrap_or_default()
+}
+
+/// JSON has more than the tables.
+pub fn show_state(global: &Global, state: &State) -> anyhow::Result<()> {
+    if global.json {
+        return Ok(output::json(state)?);
     }
-    Ok(())
+    output::table(summary(state))?;
+    output::line("")?;
+    output::rows(&state.workers)?;
+    output::line("")?;
+    Ok(output::rows(&state.sandboxes)?)
 }

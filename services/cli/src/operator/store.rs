@@ -21,13 +21,16 @@ pub enum KeysCommand {
 
 #[derive(Subcommand)]
 pub enum StoreCommand {
-    /// Show how full it is, and where the log begins
+    /// Show how full NATS's store is, and where the log begins
     Show,
-    /// Delete all history behind a new snapshot, from NATS's files and the other regions' copies too
+    /// Delete all history behind a new snapshot, from NATS's files and the other regions' copies too. With S3, the archive keeps it
     Trim {
         /// Confirm that the history may go. `audit export` saves it
         #[arg(long)]
         force: bool,
+        /// With S3, do not archive the history first. What the archive lacks is then lost
+        #[arg(long)]
+        no_archive: bool,
     },
 }
 
@@ -43,12 +46,12 @@ pub async fn keys(global: &Global, command: KeysCommand) -> anyhow::Result<()> {
 pub async fn store(global: &Global, command: StoreCommand) -> anyhow::Result<()> {
     let call = match command {
         StoreCommand::Show => Call::get("operator/store"),
-        StoreCommand::Trim { force } => {
+        StoreCommand::Trim { force, no_archive } => {
             ensure!(
                 force,
-                "this deletes every past event: save them with `sandfleet audit export`, and add --force"
+                "this deletes every past event from NATS: save them with `sandfleet audit export`, and add --force"
             );
-            Call::new(Method::POST, "operator/store/trim")
+            Call::new(Method::POST, "operator/store/trim").with("archive", no_archive.then_some(false))
         }
     };
     Ok(output::one(global, &global.client()?.call::<StoreStatus>(&call).await?)?)
@@ -76,7 +79,8 @@ impl Shown for DataKey {
 }
 
 impl Shown for StoreStatus {
-    const COLUMNS: &[&str] = &["used", "log", "first event", "keeps all history", "takes claims"];
+    const COLUMNS: &[&str] =
+        &["used", "log", "first event", "keeps all history", "takes claims", "archived", "archive error"];
 
     fn row(&self) -> Vec<String> {
         vec![
@@ -85,6 +89,8 @@ impl Shown for StoreStatus {
             format!("{}{}", self.first_index, or_empty(self.first_at.map(|at| format!(", at {at}")))),
             self.keeps_all_history.to_string(),
             self.takes_claims.to_string(),
+            or_empty(self.archived_index.map(|index| format!("up to event {index}"))),
+            or_empty(self.archive_error.as_ref()),
         ]
     }
 }

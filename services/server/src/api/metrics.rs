@@ -106,6 +106,12 @@ fn describe_server(api: &Api, gauges: &Gauges<'_>) -> Result<()> {
         gauges.value("sandfleet_store_used_bytes", "What the fullest NATS node stores.", fill.used as f64)?;
         gauges.value("sandfleet_store_limit_bytes", "What that node may store.", fill.limit as f64)?;
     }
+    let is_failing = status.is_leader && api.store.archived.error().is_some();
+    gauges.value(
+        "sandfleet_archive_failing",
+        "1 while the leader cannot archive the log in S3.",
+        is_failing,
+    )?;
     let survey = api.survey.borrow().clone();
     gauges.value(
         "sandfleet_log_lag_frames",

@@ -8,6 +8,7 @@ mod metrics;
 mod peers;
 mod pools;
 mod sandboxes;
+mod store;
 mod templates;
 mod tenants;
 mod tokens;
@@ -17,4 +18,4 @@ pub(crate) use sandboxes::{IfFull, Progress};
 pub(crate) use templates::key_of;
 
 pub(crate) use crate::errors::try_again;
-pub(crate) use crate::state::{Api, Duty, Freshness, Interruption, MAX_TRANSFERS};
+pub(crate) use crate::state::{Api, Duty, Freshness};

@@ -68,7 +68,7 @@ async fn look(api: &Api, members: &Members, replicas: Option<usize>) -> Survey {
     let mut survey = nats::look(api, replicas, &last, &settings).await;
     survey.peers.extend(members.peers(api, &settings));
     survey.warnings.extend(api.revision_warning());
-    survey.warnings.extend(api.recent_key_warnings().into_iter().chain(api.store.warning()));
+    survey.warnings.extend(api.recent_key_warnings().into_iter().chain(api.store.warnings()));
     let before: HashMap<_, _> =
         last.peers.iter().map(|peer| ((&peer.id, peer.healthy), peer.stable_since)).collect();
     for peer in &mut survey.peers {

@@ -9,7 +9,7 @@ use sandfleet_events::frame::{Frame, FrameError};
 use sandfleet_events::{ApiError, ErrorCode, RegionId};
 use sandfleet_model::{Snapshot, View};
 
-use crate::snapshots::{read_base, read_snapshot};
+use crate::store::{read_base, read_snapshot};
 
 /// So few frames are fetched one by one, which spares NATS a consumer at every poll.
 const FEW_FRAMES: u64 = 32;

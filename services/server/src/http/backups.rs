@@ -4,43 +4,67 @@ use std::convert::Infallible;
 
 use axum::body::Body;
 use axum::http::header::CONTENT_LENGTH;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures::{StreamExt, stream};
 use sandfleet_events::{ApiError, Approval, Held, Restored};
 use sandfleet_model::{Control, View};
+use sha2::Digest as _;
+use tracing::Instrument;
 
 use super::State;
 use super::answer::{Answer, ok, typed};
 use super::parameters::Stale;
-use super::request::{Query, read_json};
+use super::request::{Query, discard, read_json};
+use crate::backup::{self, RestoreOptions, SaveOptions};
 
 const PATH: &str = "/v1/operator/snapshot";
 const DIGEST: &str = "digest";
+const WANT_DIGEST: &str = "want-digest";
+const MISSING_BLOBS: &str = "sandfleet-missing-blobs";
 
-/// Save the whole state. `env` values are in it only under the region's key
-#[utoipa::path(get, path = PATH, operation_id = "save_snapshot", tag = "operator", params(Stale),
+/// Stream a backup of the state, with the layers of its templates and snapshots. `env` values are in it only under the region's key
+#[utoipa::path(get, path = PATH, operation_id = "save_snapshot", tag = "operator",
+    params(Stale,
+        ("blobs" = Option<bool>, Query, description = "Whether the backup holds the layers. By default it does, once the log is at revision 2."),
+        ("Want-Digest" = Option<String>, Header, nullable = false,
+            description = "With `sha-256;q=0`, a backup that holds layers has no `Digest`, and begins at once. Otherwise the server first reads every layer. The file has a checksum of its own.")),
     responses((status = 200, description = "The backup", content_type = "application/octet-stream",
-        headers(("Digest" = String, description = "`sha-256=BASE64`")))))]
-pub(super) async fn save(api: State, query: Query) -> Answer {
-    let mut backup = api.back_up(query.finish()?).await?;
-    let digest = format!("sha-256={}", BASE64_STANDARD.encode(backup.sha256));
-    let pieces = stream::poll_fn(move |context| backup.pieces.poll_recv(context)).map(Ok::<_, Infallible>);
-    let mut response = typed(StatusCode::OK, "application/octet-stream", Body::from_stream(pieces));
-    response.headers_mut().insert(CONTENT_LENGTH, backup.length.into());
-    response.headers_mut().insert(DIGEST, digest.parse().expect("base64 is a valid header value"));
+        headers(("Digest" = Option<String>, description = "`sha-256=BASE64`"),
+            ("Sandfleet-Missing-Blobs" = Option<String>, description = "With `Digest`, how many blobs the state names and the backup lacks, or `all`")))))]
+pub(super) async fn save(api: State, mut query: Query, headers: HeaderMap) -> Answer {
+    let with_blobs = query.flag("blobs")?;
+    let wants_digest = headers.get(WANT_DIGEST).is_none_or(|wanted| wanted != "sha-256;q=0");
+    let options = SaveOptions { freshness: query.finish()?, with_blobs, wants_digest };
+    let backup = backup::save(&api, options).await?;
+    let mut pieces = backup.pieces;
+    let body = stream::poll_fn(move |context| pieces.poll_recv(context)).map(Ok::<_, Infallible>);
+    let mut response = typed(StatusCode::OK, "application/octet-stream", Body::from_stream(body));
+    if let Some(measure) = backup.measure {
+        let digest = format!("sha-256={}", BASE64_STANDARD.encode(measure.sum.finalize()));
+        let missing = match backup.leaves_out_blobs {
+            true => HeaderValue::from_static("all"),
+            false => measure.missing_blobs.into(),
+        };
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_LENGTH, measure.length.into());
+        headers.insert(DIGEST, digest.parse().expect("base64 is a valid header value"));
+        headers.insert(MISSING_BLOBS, missing);
+    }
     Ok(response)
 }
 
-/// Replace the state with that of a backup
+/// Store a backup's layers, and lay its state over the present one
 #[utoipa::path(put, path = PATH, operation_id = "restore_snapshot", tag = "operator",
     request_body(description = "The backup", content_type = "application/octet-stream"),
     params(("force" = Option<bool>, Query, description = "Even while sandboxes live"),
+        ("blobs" = Option<bool>, Query, description = "With false, the backup's layers are not stored."),
         ("Digest" = Option<String>, Header, nullable = false, description = "`sha-256=BASE64`. The file has a checksum of its own too.")),
-    responses((status = 200, body = Restored, description = "It is restored")))]
+    responses((status = 200, body = Restored, description = "The backup is restored")))]
 pub(super) async fn restore(api: State, mut query: Query, headers: HeaderMap, body: Body) -> Answer {
     let is_forced = query.flag("force")?.unwrap_or(false);
+    let with_blobs = query.flag("blobs")?.unwrap_or(true);
     query.finish()?;
     let promised = headers.get(DIGEST).map(|value| {
         let parts = value.to_str().ok().and_then(|text| text.split_once('='));
@@ -49,7 +73,14 @@ pub(super) async fn restore(api: State, mut query: Query, headers: HeaderMap, bo
             .and_then(|(_, digits)| BASE64_STANDARD.decode(digits).ok())
             .ok_or_else(|| ApiError::invalid("Digest: write sha-256=BASE64"))
     });
-    ok(&api.restore(&query.caller, body.into_data_stream(), promised.transpose()?, is_forced).await?)
+    let options = RestoreOptions { is_forced, with_blobs, sha256: promised.transpose()? };
+    let mut chunks = body.into_data_stream();
+    let restoring = backup::restore(&api, &query.caller, &mut chunks, options);
+    let restored = restoring.instrument(tracing::info_span!("restore")).await;
+    if restored.is_err() {
+        discard(Body::from_stream(chunks));
+    }
+    ok(&restored?)
 }
 
 /// List the tokens and waiting claims that a restore has held back

@@ -30,10 +30,12 @@ pub(super) async fn store(api: State, query: Query) -> Answer {
     ok(&api.store_status().await?)
 }
 
-/// Delete all history behind a new snapshot, from NATS's files and the other regions' copies too
+/// Delete all history behind a new snapshot, from NATS's files and the other regions' copies too. With S3, it is archived first
 #[utoipa::path(post, path = "/v1/operator/store/trim", operation_id = "trim_log", tag = "operator",
+    params(("archive" = Option<bool>, Query, description = "With false, what the archive lacks is given up, as when S3 is down.")),
     responses((status = 200, body = StoreStatus, description = "The store")))]
-pub(super) async fn trim(api: State, query: Query) -> Answer {
+pub(super) async fn trim(api: State, mut query: Query) -> Answer {
+    let skips_archive = query.flag("archive")? == Some(false);
     query.finish()?;
-    ok(&api.trim_whole_log(&query.caller).await?)
+    ok(&api.trim_whole_log(&query.caller, skips_archive).await?)
 }

@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::election::Leadership;
 use crate::fold::fold;
-use crate::snapshots;
 use crate::state::Duty;
+use crate::store;
 
 const PING_INTERVAL: Duration = Duration::from_millis(250);
 /// A leader that has neither answered nor written for this long is taken to be frozen.
@@ -39,7 +39,7 @@ impl Leadership {
         let (first, last) = self.wait_until_nothing_is_lost().await?.into_inner();
         let read = self.api.view.position().sequence;
         if (read == 0 || read + 1 < first)
-            && let Some(image) = snapshots::newest_after(&self.bus, &self.log, &self.api.view).await?
+            && let Some(image) = store::newest_after(&self.bus, &self.log, &self.api.view).await?
         {
             self.api.view.load(image);
         }

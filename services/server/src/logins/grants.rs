@@ -52,7 +52,8 @@ impl Grant {
                 });
                 let calls =
                     |stream| ["INFO", "MSG.GET"].map(|call| format!("{SHARED_API}.STREAM.{call}.{stream}"));
-                ("AUDITORS", streams.flat_map(calls).collect(), Vec::new())
+                let archives = other_regions.iter().chain([subjects]).map(Subjects::archive);
+                ("AUDITORS", streams.flat_map(calls).chain(archives).collect(), Vec::new())
             }
             _ => return None,
         };

@@ -10,8 +10,8 @@ use sandfleet_events::{ApiError, Digest, RegionId, Token};
 use tokio::time::{Instant, sleep};
 
 use crate::errors::region_unreachable;
-use crate::snapshots;
 use crate::state::{Api, Copied, Freshness, Replica, Replicas};
+use crate::store;
 
 const KEEP_IDLE: Duration = Duration::from_mins(5);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -115,7 +115,7 @@ async fn follow(bus: Bus, api: Arc<Api>) {
 async fn fold(bus: &Bus, api: &Api) -> BusError {
     let folding = async {
         let log = EventLog::open(bus).await?;
-        if let Some(image) = snapshots::newest_after(bus, &log, &api.view).await? {
+        if let Some(image) = store::newest_after(bus, &log, &api.view).await? {
             // This server may be leading meanwhile.
             let view = Arc::clone(&api.view);
             let loading = tokio::task::spawn_blocking(move || view.load(image));

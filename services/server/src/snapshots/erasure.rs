@@ -11,16 +11,17 @@ use sandfleet_bus::internal::{BusError, FILE_BYTES, SnapshotName};
 use sandfleet_events::{ApiError, OperatorChange, StoreStatus};
 use sandfleet_model::{Caller, KeyChange};
 
-use super::Keeper;
-use crate::api::{Api, try_again};
+use super::keeper::Keeper;
+use crate::errors::try_again;
+use crate::state::Api;
 use crate::store::Mark;
 
-/// It leaves a frame room for the events that came before it.
+/// A piece leaves a frame room for the events that came before it.
 const PIECE_BYTES: usize = 256 << 10;
 const PIECES: usize = FILE_BYTES / PIECE_BYTES + 2;
 const REASON: &str = "an operator asked for it";
 
-/// No compression shrinks it.
+/// Text that no compression shrinks.
 fn padding() -> String {
     let mut bytes = vec![0u8; PIECE_BYTES / 4 * 3];
     rand::fill(&mut bytes[..]);
@@ -28,10 +29,26 @@ fn padding() -> String {
 }
 
 impl Api {
-    pub async fn trim_whole_log(self: &Arc<Self>, caller: &Caller) -> Result<StoreStatus, ApiError> {
+    /// With `skips_archive`, what the archive lacks is lost.
+    pub async fn trim_whole_log(
+        self: &Arc<Self>,
+        caller: &Caller,
+        skips_archive: bool,
+    ) -> Result<StoreStatus, ApiError> {
         let fleet = self.fleet(caller).await?;
         fleet.change_keys(KeyChange::Ensure).await?;
-        let keeper = Keeper::new(self, Some(fleet)).await.map_err(try_again)?;
+        let mut keeper = Keeper::new(self, Some(fleet)).await.map_err(try_again)?;
+        if skips_archive {
+            keeper.archiver = None;
+        }
+        // A bucket that is down then costs no padding.
+        if let Some(archiver) = &keeper.archiver {
+            archiver.archive_through(self.view.position().frame_sequence).await.map_err(|error| {
+                ApiError::unavailable(format!(
+                    "{error}. Try again, or give that history up with --no-archive"
+                ))
+            })?;
+        }
         // A task of its own, so that a caller who hangs up does not leave it half done.
         tokio::spawn(async move { keeper.erase().await }).await.map_err(try_again)?.map_err(try_again)?;
         self.store_status().await
@@ -52,7 +69,7 @@ impl Keeper {
                  for a moment, so give NATS more disk"
             )));
         }
-        // It is of no frame, so it goes with the old snapshots.
+        // The filler is of no frame, so it goes with the old snapshots.
         let filler = SnapshotName { sequence: 0, taken_at: crate::clock::now() };
         for _ in 0..PIECES {
             self.note(OperatorChange::LogPadded { data: padding() }).await?;
@@ -60,7 +77,7 @@ impl Keeper {
         }
         let first = self.trim_to_the_present().await?;
         self.bus.mark_erased(first).await?;
-        // So that the one which stands for the log has another behind it.
+        // So that the snapshot which stands for the log has another behind it.
         self.take(Mark::Reserve).await.map(drop)
     }
 

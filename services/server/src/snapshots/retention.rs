@@ -9,7 +9,7 @@ use sandfleet_model::Snapshots;
 /// One snapshot is kept for each such part of the retention, so the log is at most that much longer than it must be.
 const PARTS: u32 = 4;
 
-/// The snapshot up to which the log may now be trimmed. It is never the newest, so that each has another to fall back on.
+/// The snapshot up to which the log may now be trimmed. That is never the newest, so that each has another to fall back on.
 pub(super) fn next_base(
     names: &[SnapshotName],
     log: &RangeInclusive<u64>,
@@ -35,7 +35,7 @@ pub(super) fn needless(
     };
     let mut last_part = None;
     for name in &usable[..usable.len().saturating_sub(settings.keep)] {
-        // An audit starts from the one at which a trimmed log does.
+        // An audit starts from the snapshot at which a trimmed log does.
         let is_base = name.sequence == *log.start() && name.sequence > 1;
         if std::mem::replace(&mut last_part, part(name)) == part(name) && !is_base {
             needless.push(*name);
@@ -50,10 +50,11 @@ mod tests {
 
     use super::*;
 
-    /// Takes one a minute for ten hours, and gives those that are left, and where the log starts.
+    /// Takes a snapshot a minute for ten hours, and gives those that are left, and where the log starts.
     fn after_ten_hours(log_retention: Option<Duration>) -> (Vec<u64>, u64) {
-        let (settings, mut names, mut start) =
-            (Snapshots { log_retention, ..Snapshots::default() }, Vec::new(), 1);
+        let settings = Snapshots { log_retention, ..Snapshots::default() };
+        let mut names = Vec::new();
+        let mut start = 1;
         for minute in 2..=600 {
             let now = Timestamp::from_millis(minute * 60_000);
             names.push(SnapshotName { sequence: minute, taken_at: now });

@@ -9,13 +9,26 @@ use sandfleet_events::frame::{Frame, FrameError};
 use sandfleet_model::{Snapshot, View};
 use tokio::task::spawn_blocking;
 
-use super::{Keeper, read_base, read_snapshot};
-use crate::store::Mark;
+use super::keeper::Keeper;
+use crate::store::{Mark, read_base, read_snapshot};
 
 const WHAT: &str = "trim the log";
 const REASON: &str = "NATS's store needed the room";
 /// No history is given up for less than this part of the store.
 const LEAST_GAIN: u64 = 50;
+
+/// A log in this store, which may be a copy of another region's.
+struct StoredLog {
+    bus: Bus,
+    bytes: u64,
+    is_own: bool,
+}
+
+struct Measured {
+    snapshot: Snapshot,
+    /// What the snapshot would take in the store.
+    bytes: u64,
+}
 
 /// No snapshot can stand between the chunks of a restore.
 fn ends_within_restore(frame: &Frame) -> bool {
@@ -39,11 +52,12 @@ impl Keeper {
             let is_own = region == self.api.region;
             // Two regions can share one NATS. Each then trims its own.
             if is_own && !store.keeps_all_history() || !is_own && bus.copied_log().await?.is_some() {
-                logs.push((bus.stream_bytes(StreamKind::Log).await?, is_own, bus));
+                let bytes = bus.stream_bytes(StreamKind::Log).await?;
+                logs.push(StoredLog { bus, bytes, is_own });
             }
         }
-        logs.sort_by_key(|&(bytes, ..)| Reverse(bytes));
-        for (bytes, is_own, bus) in logs {
+        logs.sort_by_key(|log| Reverse(log.bytes));
+        for StoredLog { bus, bytes, is_own } in logs {
             let has_trimmed = match is_own {
                 true => self.trim_oldest(bytes).await?,
                 false => bytes > self.margin() && trim_copy(&bus).await?,
@@ -70,10 +84,12 @@ impl Keeper {
                 Err(error) => tracing::warn!("{error}"),
             }
         }
-        // With no room for another snapshot, one that is there must do. It may cost more history, so it is the last resort.
+        // With no room for another snapshot, one that is there must do. That may cost more history, so it is the last resort.
         let first = *self.log.extent().await?.start();
         if self.api.store.would_pass(Mark::Reserve, self.margin()) {
-            for base in self.bus.snapshots().await?.into_iter().filter(|name| name.sequence > first) {
+            let usable = first + 1..=self.trim_limit();
+            for base in self.bus.snapshots().await?.into_iter().filter(|name| usable.contains(&name.sequence))
+            {
                 if self.trim_behind(base, REASON).await? {
                     return Ok(true);
                 }
@@ -82,19 +98,25 @@ impl Keeper {
         Ok(false)
     }
 
-    /// Replays the oldest `wanted` bytes of the log, and stores the state at that point. It goes further if that state
+    /// Replays the oldest `wanted` bytes of the log, and stores the state at that point. The replay goes further if that state
     /// is too large to make room, as while it holds many sandboxes that have just ended.
     async fn snapshot_of_the_past(&self, wanted: u64) -> Result<Option<SnapshotName>, BusError> {
-        let (view, first) = (Arc::new(View::default()), *self.log.extent().await?.start());
+        let first = *self.log.extent().await?.start();
+        let last = self.api.view.position().frame_sequence.min(self.trim_limit());
+        if last <= first {
+            return Ok(None);
+        }
+        let view = Arc::new(View::default());
         if let Some(base) =
             read_base(&self.bus, &self.log, first, |warning| tracing::warn!("{warning}")).await?
         {
             let view = Arc::clone(&view);
             spawn_blocking(move || view.load(base)).await.map_err(BusError::while_doing(WHAT))?;
         }
-        let last = self.api.view.position().frame_sequence;
         let mut entries = self.log.read(view.position().sequence + 1..=last).await?;
-        let (mut replayed, mut next_try, mut may_hurry) = (0, wanted, true);
+        let mut replayed = 0;
+        let mut next_try = wanted;
+        let mut may_hurry = true;
         while let Some(entry) = entries.try_next().await? {
             replayed += entry.stored_bytes as u64;
             let frame = match entry.frame {
@@ -102,7 +124,8 @@ impl Keeper {
                 Ok(_) | Err(FrameError::NotAFrame) => continue,
                 Err(error) => return Err(BusError::while_doing(WHAT)(error)),
             };
-            let (is_last, may_stop) = (entry.sequence == last, !ends_within_restore(&frame));
+            let is_last = entry.sequence == last;
+            let may_stop = !ends_within_restore(&frame);
             view.apply(entry.sequence, frame).map_err(BusError::while_doing(WHAT))?;
             tokio::task::yield_now().await;
             // Claims wait meanwhile.
@@ -110,7 +133,7 @@ impl Keeper {
             if !may_stop || replayed < next_try && !is_last && !is_urgent {
                 continue;
             }
-            let (image, bytes) = self.measured_image(&view).await?;
+            let Measured { snapshot, bytes } = self.measured_snapshot(&view).await?;
             let gains = match is_last {
                 true => {
                     replayed + self.bus.stream_bytes(StreamKind::Snapshots).await? >= bytes + self.margin()
@@ -118,21 +141,22 @@ impl Keeper {
                 false => bytes <= replayed / 2,
             };
             if gains && !self.api.store.would_pass(Mark::Full, bytes) {
-                let taken_at = image.head().at;
-                return self.store(image, taken_at, Mark::Full).await.map(Some);
+                let taken_at = snapshot.head().at;
+                return self.store(snapshot, taken_at, Mark::Full).await.map(Some);
             }
-            (next_try, may_hurry) = (replayed + replayed / 2, false);
+            next_try = replayed + replayed / 2;
+            may_hurry = false;
         }
         Ok(None)
     }
 
-    /// With the bytes that it would take.
-    async fn measured_image(&self, view: &Arc<View>) -> Result<(Snapshot, u64), BusError> {
-        let (api, view) = (Arc::clone(&self.api), Arc::clone(view));
+    async fn measured_snapshot(&self, view: &Arc<View>) -> Result<Measured, BusError> {
+        let api = Arc::clone(&self.api);
+        let view = Arc::clone(view);
         let measuring = spawn_blocking(move || {
-            let image = api.image_of(&view).with_sandboxes_by_worker();
-            let bytes = image.pieces().map(|piece| pack(piece.into()).len() as u64).sum();
-            (image, bytes)
+            let snapshot = api.image_of(&view).with_sandboxes_by_worker();
+            let bytes = snapshot.pieces().map(|piece| pack(piece.into()).len() as u64).sum();
+            Measured { snapshot, bytes }
         });
         measuring.await.map_err(BusError::while_doing(WHAT))
     }

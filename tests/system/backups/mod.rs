@@ -1,5 +1,8 @@
 //! Saving and restoring the whole state.
 
+mod blobs;
+mod client;
+
 use std::path::PathBuf;
 
 use base64::Engine;
@@ -7,14 +10,10 @@ use http_body_util::BodyExt;
 use sandfleet_bus::internal::QUEUE_CONSUMER;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::harness::{
-    Cluster, Http, Process, assert_has, assert_says, json_of, outcome, refusal_of, soon, until,
-};
-
-const SNAPSHOT: &str = "operator/snapshot";
+use crate::harness::{Cluster, Http, Process, assert_has, assert_says, json_of, outcome, refusal_of, until};
+use client::{SNAPSHOT, exchange};
 
 #[tokio::test]
 async fn a_backup_restored_into_an_empty_nats_gives_the_same_fleet_and_its_sandboxes_run_on() {
@@ -219,14 +218,6 @@ async fn a_server_that_outlives_its_nats_vouches_for_tokens_and_waiting_claims()
     fleet.cluster.server.kill().await;
     assert_has(&fleet.restore().await, json!({"held_tokens": 0, "held_claims": 2}));
     fleet.assert_all_is_in_order().await;
-}
-
-/// Sends some of a request, and gives the first of what comes back.
-async fn exchange(stream: &mut TcpStream, text: &str) -> String {
-    stream.write_all(text.as_bytes()).await.unwrap();
-    let mut answer = Vec::with_capacity(4096);
-    soon("the server answers", stream.read_buf(&mut answer)).await.unwrap();
-    String::from_utf8_lossy(&answer).into_owned()
 }
 
 #[tokio::test]

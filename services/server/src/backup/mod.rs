@@ -1,0 +1,10 @@
+//! Backups: the state, and the blobs that its templates and sandboxes start from.
+
+mod file;
+mod needs;
+mod restore;
+mod save;
+
+pub use file::{BackupContents, BackupReader};
+pub(crate) use restore::{RestoreOptions, restore};
+pub(crate) use save::{SaveOptions, save};

@@ -1,0 +1,236 @@
+//! Streams a backup, which is never whole in memory.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use futures::TryStreamExt;
+use sandfleet_events::{ApiError, Digest};
+use sandfleet_model::Snapshot;
+use sha2::{Digest as _, Sha256};
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::spawn_blocking;
+use tracing::Instrument;
+
+use super::file::{BlobHead, Encoder, MAX_RECORD_BYTES, Tag};
+use super::needs::{Needs, images_of, is_outage};
+use crate::errors::try_again;
+use crate::state::{Api, Freshness};
+
+const PIECES_AHEAD: usize = 2;
+/// A client that takes nothing for this long is given up.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) struct SaveOptions {
+    pub freshness: Freshness,
+    /// By default a backup has them, once no server could go back to a release that cannot read it.
+    pub with_blobs: Option<bool>,
+    /// To give the digest before the bytes takes a pass of its own over every blob.
+    pub wants_digest: bool,
+}
+
+pub(crate) struct Backup {
+    pub measure: Option<Measure>,
+    /// Whether the state names blobs, and the backup is not meant to have them.
+    pub leaves_out_blobs: bool,
+    pub pieces: mpsc::Receiver<Bytes>,
+}
+
+#[derive(Default)]
+pub(crate) struct Measure {
+    pub length: u64,
+    pub sum: Sha256,
+    pub missing_blobs: u64,
+}
+
+pub(crate) async fn save(api: &Arc<Api>, options: SaveOptions) -> Result<Backup, ApiError> {
+    let permit = api.begin_transfer()?;
+    api.read(options.freshness).await?;
+    let taking = spawn_blocking({
+        let api = Arc::clone(api);
+        move || {
+            let state = api.image_of(&api.view);
+            (images_of(&state), state)
+        }
+    });
+    let (images, state) = taking.await.map_err(try_again)?;
+    let with_blobs = options.with_blobs.unwrap_or(state.revision() >= 2);
+    let leaves_out_blobs = !with_blobs && !images.is_empty();
+    let needs = if with_blobs && !images.is_empty() { Some(Needs::hold(api, images).await) } else { None };
+    let is_measured = options.wants_digest || needs.is_none();
+    let source = Source {
+        api: Arc::clone(api),
+        state: Arc::new(state),
+        needs,
+        outlasts_outage: options.freshness == Freshness::Stale,
+    };
+    source.check_manifests()?;
+
+    let (sender, pieces) = mpsc::channel(PIECES_AHEAD);
+    let (tell_measure, measured) = oneshot::channel();
+    let writing = async move {
+        let _permit = permit;
+        let measure = tokio::select! {
+            measure = source.measure(is_measured) => measure,
+            () = sender.closed() => return,
+        };
+        let may_go_on = measure.is_ok();
+        if tell_measure.send(measure).is_ok()
+            && may_go_on
+            && let Err(error) = source.write(&mut Sink::Client(sender)).await
+        {
+            tracing::warn!("a backup was not finished: {error}");
+        }
+    };
+    let threads = api.link().map_or_else(|_| Handle::current(), |link| link.bulk.runtime.clone());
+    threads.spawn(writing.instrument(tracing::info_span!("backup")));
+    Ok(Backup { measure: measured.await.map_err(try_again)??, leaves_out_blobs, pieces })
+}
+
+enum Sink<'a> {
+    Measure(&'a mut Measure),
+    Client(mpsc::Sender<Bytes>),
+}
+
+impl Sink<'_> {
+    async fn put(&mut self, bytes: Bytes) -> Result<(), ApiError> {
+        match self {
+            Self::Measure(measure) => {
+                measure.length += bytes.len() as u64;
+                measure.sum.update(&bytes);
+                tokio::task::yield_now().await;
+                Ok(())
+            }
+            Self::Client(client) => {
+                let sent = client.send_timeout(bytes, STALL_TIMEOUT).await;
+                sent.map_err(|_| ApiError::invalid("its client stopped reading"))
+            }
+        }
+    }
+}
+
+/// Gives the same bytes each time, unless the blob store changes its answers.
+struct Source {
+    api: Arc<Api>,
+    state: Arc<Snapshot>,
+    /// None if the backup is the snapshot alone.
+    needs: Option<Needs>,
+    /// A stale backup is a rescue, which must save the state whatever else is lost.
+    outlasts_outage: bool,
+}
+
+fn gave_up(error: &ApiError) -> ApiError {
+    ApiError::unavailable(format!(
+        "the backup's blobs cannot be read: {error}. To save the state alone, add --no-blobs, or ?blobs=false"
+    ))
+}
+
+impl Source {
+    fn is_fatal(&self, error: &ApiError) -> bool {
+        is_outage(error) && !self.outlasts_outage
+    }
+
+    /// So that most outages are told by the answer's status.
+    fn check_manifests(&self) -> Result<(), ApiError> {
+        let images = self.needs.iter().flat_map(|needs| &needs.images);
+        let mut errors = images.filter_map(|image| image.blobs.as_ref().err());
+        errors.find(|error| self.is_fatal(error)).map_or(Ok(()), |error| Err(gave_up(error)))
+    }
+
+    async fn measure(&self, is_wanted: bool) -> Result<Option<Measure>, ApiError> {
+        if !is_wanted {
+            return Ok(None);
+        }
+        let mut measure = Measure::default();
+        let missing_blobs = self.write(&mut Sink::Measure(&mut measure)).await?;
+        Ok(Some(Measure { missing_blobs, ..measure }))
+    }
+
+    /// Gives the number of blobs that are missing.
+    async fn write(&self, sink: &mut Sink<'_>) -> Result<u64, ApiError> {
+        let state = Arc::clone(&self.state);
+        let (sender, mut pieces) = mpsc::channel(PIECES_AHEAD);
+        spawn_blocking(move || state.pieces().try_for_each(|piece| sender.blocking_send(piece)));
+        let mut encoder = Encoder::new();
+        while let Some(piece) = pieces.recv().await {
+            if self.needs.is_none() {
+                sink.put(piece.into()).await?;
+                continue;
+            }
+            for part in piece.chunks(MAX_RECORD_BYTES) {
+                sink.put(encoder.record(Tag::State, part)).await?;
+            }
+        }
+        let Some(needs) = &self.needs else { return Ok(0) };
+        let missing = self.write_blobs(needs, &mut encoder, sink).await?;
+        sink.put(encoder.end()).await?;
+        Ok(missing)
+    }
+
+    async fn write_blobs(
+        &self,
+        needs: &Needs,
+        encoder: &mut Encoder,
+        sink: &mut Sink<'_>,
+    ) -> Result<u64, ApiError> {
+        let mut written = HashSet::new();
+        let mut outage: Option<ApiError> = None;
+        let mut missing = 0;
+        for image in &needs.images {
+            let blobs = image.blobs.as_deref().unwrap_or(std::slice::from_ref(&image.digest));
+            for &digest in blobs {
+                if !written.insert(digest) {
+                    continue;
+                }
+                let outcome = match image.blobs.as_ref().err().or(outage.as_ref()) {
+                    Some(error) => Err(error.clone()),
+                    None => self.write_blob(digest, encoder, sink).await?,
+                };
+                let Err(error) = outcome else { continue };
+                if self.is_fatal(&error) {
+                    let error = gave_up(&error);
+                    sink.put(encoder.record(Tag::Failed, error.message.as_bytes())).await?;
+                    return Err(error);
+                }
+                let why = format!("blob {digest:.12} of {} is not in the backup: {error}", image.user);
+                sink.put(encoder.record(Tag::Missing, why.as_bytes())).await?;
+                missing += 1;
+                outage = outage.or(Some(error).filter(is_outage));
+            }
+        }
+        Ok(missing)
+    }
+
+    /// The inner error is the blob store's.
+    async fn write_blob(
+        &self,
+        digest: Digest,
+        encoder: &mut Encoder,
+        sink: &mut Sink<'_>,
+    ) -> Result<Result<(), ApiError>, ApiError> {
+        let mut blob = match self.api.read_blob(digest).await {
+            Ok(Some(blob)) => blob,
+            Ok(None) => return Ok(Err(ApiError::not_found("the region does not have it"))),
+            Err(error) => return Ok(Err(error)),
+        };
+        sink.put(encoder.blob(&BlobHead { digest, bytes: blob.bytes, tenant: blob.tenant.take() })).await?;
+        // Records are of one size however the store cuts a blob, so that both passes agree.
+        let mut unsent = BytesMut::new();
+        loop {
+            match blob.body.try_next().await {
+                Ok(Some(chunk)) => {
+                    self.api.data_plane.pace(chunk.len()).await;
+                    unsent.extend_from_slice(&chunk);
+                }
+                Ok(None) => return sink.put(encoder.record(Tag::Data, &unsent)).await.map(Ok),
+                Err(error) => return Ok(Err(error)),
+            }
+            // The last bytes wait for the store's verdict on the whole blob.
+            while unsent.len() > MAX_RECORD_BYTES {
+                sink.put(encoder.record(Tag::Data, &unsent.split_to(MAX_RECORD_BYTES))).await?;
+            }
+        }
+    }
+}

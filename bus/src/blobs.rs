@@ -1,4 +1,5 @@
-//! Blobs, as their stream keeps them: the pieces of each upload, and a seal that names the one that was verified.
+//! Blobs, as their stream keeps them: a seal that names the upload that was verified, and the pieces of uploads that
+//! are not in S3. Agents may not read the stream, and ask a server.
 
 use std::time::Duration;
 
@@ -17,9 +18,10 @@ use crate::streams::StreamKind;
 /// Every piece but a blob's last has this size.
 pub const PIECE_BYTES: usize = 512 << 10;
 /// A server answers a few agents at a time.
-const PIECE_PATIENCE: Duration = Duration::from_secs(30);
-const READ_PATIENCE: Duration = Duration::from_secs(4);
+const PIECE_TIMEOUT: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(4);
 const PIECE: u8 = b'P';
+const OBJECT: u8 = b'U';
 const REFUSAL: u8 = b'E';
 
 /// One attempt to store a blob. Another, even of the same blob, never touches its pieces.
@@ -54,7 +56,7 @@ impl Seal {
     }
 }
 
-/// The last word on a blob. Whoever writes the next names this one, so of two leaders only one has its way.
+/// A seal as it was read. A change succeeds only if there has been no other since, so of two writers one fails.
 pub struct SealState {
     digest: Digest,
     /// 0 if nothing has been written.
@@ -68,13 +70,36 @@ pub struct SealState {
 pub struct PieceRequest {
     pub digest: Digest,
     pub number: u64,
+    /// For a blob in S3, asks for the URL of the object that begins with this piece. An earlier agent gets bytes.
+    #[serde(default)]
+    pub takes_url: bool,
 }
 
 /// A server's answer to a [`PieceRequest`].
-pub fn encode_piece(answer: Result<Bytes, ApiError>) -> Bytes {
+pub enum Piece {
+    Bytes(Bytes),
+    Object(SignedObject),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SignedObject {
+    pub url: String,
+    pub bytes: u64,
+}
+
+pub fn encode_piece(answer: Result<Piece, ApiError>) -> Bytes {
     match answer {
-        Ok(piece) => [&[PIECE], &piece[..]].concat().into(),
+        Ok(Piece::Bytes(piece)) => [&[PIECE], &piece[..]].concat().into(),
+        Ok(Piece::Object(object)) => [vec![OBJECT], Encoding::MessagePack.encode(&object)].concat().into(),
         Err(refusal) => [vec![REFUSAL], Encoding::MessagePack.encode(&refusal)].concat().into(),
+    }
+}
+
+fn decode_piece(mut answer: Bytes) -> Result<Piece, ApiError> {
+    match answer.try_get_u8() {
+        Ok(PIECE) => Ok(Piece::Bytes(answer)),
+        Ok(OBJECT) => Encoding::MessagePack.decode(&answer).map(Piece::Object),
+        _ => Err(Encoding::MessagePack.decode(&answer)?),
     }
 }
 
@@ -87,11 +112,6 @@ impl Bus {
     pub async fn add_piece(&self, upload: Upload, number: u64, piece: Bytes) -> Result<(), BusError> {
         let subject = self.subjects.blob_piece(upload.digest, upload.id, number);
         self.store(subject, PublishMessage::build().payload(piece), "store a piece of a blob").await.map(drop)
-    }
-
-    pub async fn seal(&self, seal: Seal) -> Result<(), BusError> {
-        let message = PublishMessage::build().payload(Encoding::MessagePack.encode(&seal).into());
-        self.store(self.subjects.blob_seal(seal.upload.digest), message, "seal a blob").await.map(drop)
     }
 
     /// None unless the blob is whole.
@@ -107,10 +127,17 @@ impl Bus {
         Ok(SealState { digest, sequence, seal })
     }
 
-    /// Writes the seal again, so that a deletion which an earlier leader still has on its way fails.
-    /// False if the seal has changed since `state` was read.
-    pub async fn renew_seal(&self, state: &SealState) -> Result<bool, BusError> {
-        Ok(self.replace_seal(state, state.seal.as_ref()).await?.is_some())
+    /// False if the seal has changed since `state` was read. Writing even the same seal again makes a deletion fail
+    /// that an earlier leader still has on its way.
+    pub async fn write_seal(&self, state: &SealState, seal: &Seal) -> Result<bool, BusError> {
+        let is_written = self.replace_seal(state, Some(seal)).await?.is_some();
+        if is_written && state.sequence > 0 {
+            let earlier = json!({"seq": state.sequence, "no_erase": true});
+            // If this fails, the earlier seal goes with the blob.
+            let _ =
+                self.ask::<IgnoredAny>("delete a seal", self.blobs_api("STREAM.MSG.DELETE"), earlier).await;
+        }
+        Ok(is_written)
     }
 
     /// From then on the blob is not there. False if the seal has changed since `state` was read.
@@ -145,7 +172,7 @@ impl Bus {
         // With `last_by_subj`, NATS would keep every block that it has read in memory for seconds.
         let query = json!({"seq": 1, "next_by_subj": subject});
         // Any replica answers this, and with no base64. One that lags leaves it to the stream's leader.
-        let direct = Request::new().payload(query.to_string().into()).timeout(Some(READ_PATIENCE));
+        let direct = Request::new().payload(query.to_string().into()).timeout(Some(READ_TIMEOUT));
         match self.nats.send_request(format!("$JS.API.{}", self.blobs_api("DIRECT.GET")), direct).await {
             Ok(answer) if !answer.payload.is_empty() => Ok(Some(answer.payload)),
             _ => {
@@ -155,25 +182,26 @@ impl Bus {
         }
     }
 
-    /// Likewise for an agent, which may not read the stream. The inner error is the server's refusal.
-    pub async fn ask_for_piece(
-        &self,
-        worker: &WorkerId,
-        request: PieceRequest,
-    ) -> Result<Result<Bytes, ApiError>, BusError> {
-        const WHAT: &str = "get a piece of an image from a server";
+    /// Asks any server, as an agent does.
+    pub async fn ask_for_piece(&self, worker: &WorkerId, request: PieceRequest) -> Result<Piece, ApiError> {
         let request = Request::new()
             .payload(Encoding::MessagePack.encode(&request).into())
-            .timeout(Some(PIECE_PATIENCE));
-        let answer = self.nats.send_request(self.subjects.pieces(worker), request).await;
-        let mut answer = answer.map_err(BusError::while_doing(WHAT))?.payload;
-        match answer.try_get_u8() {
-            Ok(PIECE) => Ok(Ok(answer)),
-            _ => Encoding::MessagePack.decode(&answer).map(Err).map_err(BusError::while_doing(WHAT)),
-        }
+            .timeout(Some(PIECE_TIMEOUT));
+        let answer =
+            self.nats.send_request(self.subjects.pieces(worker), request).await.map_err(|error| {
+                ApiError::unavailable(format!("could not get a piece of an image from a server: {error}"))
+            })?;
+        decode_piece(answer.payload)
     }
 
-    /// Of all uploads together, finished or not.
+    /// The blobs that have a seal, or have just lost it. NATS lists at most 100,000.
+    pub async fn sealed_blobs(&self) -> Result<Vec<Digest>, BusError> {
+        let seals = self.subjects.blob_seal("*");
+        let digest = |subject: String| subject.rsplit('.').nth(1)?.parse().ok();
+        Ok(self.subjects_in(StreamKind::Blobs, &seals, "list the blobs").await?.filter_map(digest).collect())
+    }
+
+    /// The size of the stream, with the uploads that are not finished.
     pub async fn blob_bytes(&self) -> Result<u64, BusError> {
         self.bytes_in(StreamKind::Blobs, "measure the blobs").await
     }
@@ -193,7 +221,7 @@ impl Bus {
             .collect())
     }
 
-    /// Its pieces. If it is sealed, [`Self::break_seal`] must come first, so that no blob is sealed and not whole.
+    /// For an upload that is sealed, [`Self::break_seal`] must come first, so that no blob is sealed and not whole.
     pub async fn delete_upload(&self, upload: Upload) -> Result<(), BusError> {
         let pieces = json!({"filter": self.subjects.blob_piece(upload.digest, upload.id, "*")});
         self.ask::<IgnoredAny>("delete a blob", self.blobs_api("STREAM.PURGE"), pieces).await.map(drop)

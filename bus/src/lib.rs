@@ -57,7 +57,7 @@ pub mod internal {
     pub use crate::addresses::{
         ADDRESS_INTERVAL, AddressFinder, AddressList, AddressReport, MAX_REPORTED_ADDRESSES,
     };
-    pub use crate::blobs::{PIECE_BYTES, PieceRequest, Seal, Upload, encode_piece};
+    pub use crate::blobs::{PIECE_BYTES, Piece, PieceRequest, Seal, SignedObject, Upload, encode_piece};
     pub use crate::connection::Bus;
     pub use crate::consumers::{QUEUE_CONSUMER, executor_consumer};
     pub use crate::data_connection::data_threads;

@@ -107,8 +107,8 @@ pub use {
     env::{EnvFingerprint, StoredEnv},
     error::excerpt,
     event::{
-        Ending, Event, OperatorChange, OperatorEvent, PoolChange, PoolEvent, REVISION, RegionChange,
-        SandboxChange, SandboxEvent, WorkerChange, WorkerEvent,
+        Capture, Ending, Event, OperatorChange, OperatorEvent, PoolChange, PoolEvent, REVISION, RegionChange,
+        SandboxChange, SandboxEvent, SnapshotJob, SnapshotPurpose, UploadJob, WorkerChange, WorkerEvent,
     },
     growing::Fields,
     keys::{KeyRing, StoredKey, Wrapped},
@@ -117,5 +117,5 @@ pub use {
     pool::known_settings,
     sandbox::SandboxKey,
     time::{backoff, duration_within},
-    uid::{LogId, RevocationProof, SandboxUid, WorkerUid},
+    uid::{JobId, LogId, RevocationProof, SandboxUid, WorkerUid},
 };

@@ -90,3 +90,7 @@ impl From<SandboxUid> for SandboxId {
         uid.plain().into()
     }
 }
+uid!(
+    /// One upload or snapshot, from its start to its end.
+    JobId
+);

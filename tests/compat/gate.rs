@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::region::{CONFIG, STORE, nats_with};
 use super::set_of;
 use super::story::ADMIN_TOKEN;
-use crate::harness::{Cluster, assert_says, json_of, refusal_of, until};
+use crate::harness::{Cluster, S3, assert_says, json_of, refusal_of, until};
 
 async fn until_held_by(cluster: &Cluster, reader: &str) {
     until(&format!("health names {reader}"), async || {
@@ -69,6 +69,29 @@ async fn an_older_region_holds_the_revision() {
     let _presence = keep_saying(&cluster, "sandfleet.eu.presence", presence).await;
     cluster.server.start_again();
     until_held_by(&cluster, "region eu").await;
+}
+
+#[tokio::test]
+async fn at_revision_1_a_snapshot_goes_to_jetstream_and_logs_no_job() {
+    let s3 = S3::start().await;
+    let mut cluster = nats_with(&format!("{CONFIG}\n{}", s3.config()), Some(&set_of(1).join(STORE))).await;
+    let presence = json!({"server": "a", "leads": true, "log": null, "index": 0, "reads_revision": 1});
+    let _presence = keep_saying(&cluster, "sandfleet.eu.presence", presence).await;
+    cluster.server.start_again();
+    until_held_by(&cluster, "region eu").await;
+    let _agent = cluster.start_agent("real", "--driver bubblewrap --label real=true");
+    let http = &cluster.http;
+    http.put("operator/scheduler/configuration", json!({"pause_placement": false})).await;
+    http.claim(json!({"id": "source", "selector": {"real": "true"}})).await;
+    http.shell("source", "echo saved >note").await;
+    let (status, answer) = http.post("sandboxes/source/snapshot", json!({"name": "saved"})).await;
+    assert_eq!(status, 201, "{answer}");
+    http.claim(json!({"id": "copy", "template": "saved", "selector": {"real": "true"}})).await;
+    assert_eq!(http.shell("copy", "cat note").await["stdout"], "saved\n");
+    assert_eq!(http.get("status").await.1["revision"], 1);
+    assert!(
+        http.history("type=UploadStarted,SnapshotStarted").await.is_empty() && s3.objects().await.is_empty()
+    );
 }
 
 #[tokio::test]

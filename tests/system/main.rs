@@ -9,6 +9,7 @@ mod archive;
 mod audit;
 mod autopilot;
 mod backups;
+mod blobs;
 mod bus;
 mod cli;
 mod clocks;

@@ -46,8 +46,10 @@ const ROUTES: &str = "
     GET /v1/templates/{id}                      viewer viewer@t tenant
     PUT /v1/templates/{id}
     DELETE /v1/templates/{id}                   tenant
+    GET /v1/blobs
     GET /v1/blobs/{id}
     PUT /v1/blobs/{id}
+    POST /v1/blobs/{id}/copy
     GET /v1/workers                             viewer
     POST /v1/workers
     GET /v1/workers/{id}                        viewer

@@ -37,6 +37,7 @@ pub use snapshot::evidence::{LastKnownState, RestoreEvidence};
 pub use snapshot::staging::StagedRestore;
 pub use snapshot::{Snapshot, State};
 pub use state::ended::text_bytes;
+pub use state::jobs::{JOBS_REVISION, JobStep, Jobs, SnapshotRecord, UploadPhase, UploadRecord};
 pub use state::region::Position;
 pub use state::tokens::seeded_token;
 pub use timekeeping::{CLOCK_TOLERANCE, TimeEvidence, agreed_time};

@@ -17,8 +17,13 @@ pub enum Service {
     Usage,
     /// The agent writes the values of the sandbox's `env` as JSON, which only the guest still has.
     Env,
-    /// The agent writes a line of JSON, `{"Ok": Layer}` or `{"Err": why}`, and then the layer: the sandbox's files.
-    Snapshot { most_bytes: u64 },
+    /// The agent hands over the sandbox's files, as `sandfleet_blobs::handoff` describes.
+    Snapshot {
+        most_bytes: u64,
+        /// The agent may store them in S3 itself. An agent of release 0.1.0 ignores it.
+        #[serde(default)]
+        offers_urls: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

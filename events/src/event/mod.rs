@@ -2,6 +2,7 @@
 //!
 //! `asked_by` is the token whose request an event answers. Without it, sandfleet decided or an agent reported.
 
+mod job;
 mod operator;
 mod pool;
 mod region;
@@ -15,6 +16,7 @@ use strum::VariantNames;
 use utoipa::ToSchema;
 
 use crate::{Digest, SandboxId, StoredEnv, TenantId, TokenId, WorkerId};
+pub use job::{Capture, SnapshotJob, SnapshotPurpose, UploadJob};
 pub use operator::{OperatorChange, OperatorEvent};
 pub use pool::{PoolChange, PoolEvent};
 pub use region::RegionChange;

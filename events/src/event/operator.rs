@@ -1,4 +1,4 @@
-//! Events about settings, tenants, tokens, templates and restores.
+//! Events about settings, tenants, tokens, templates, jobs and restores.
 
 use std::sync::Arc;
 
@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 use utoipa::ToSchema;
 
+use super::job::{Capture, SnapshotJob, UploadJob};
 use crate::{
-    AutopilotSettings, Digest, KeyRing, SandboxUid, SchedulerSettings, StoredEnv, Template, TemplateKey,
-    TenantId, TenantLimits, Timestamp, Token, TokenId, Uid,
+    ApiError, AutopilotSettings, Digest, JobId, KeyRing, SandboxUid, SchedulerSettings, ServerId, StoredEnv,
+    Template, TemplateKey, TenantId, TenantLimits, Timestamp, Token, TokenId, Uid,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -46,6 +47,20 @@ pub enum OperatorChange {
     TemplateSaved { template: Arc<Template> },
     /// A template was deleted.
     TemplateDeleted { template: TemplateKey },
+    /// A server was granted the room for a blob, and began to store it.
+    UploadStarted { upload: UploadJob },
+    /// The blob is stored whole, and has its digest. Any leader can now finish the upload.
+    UploadVerified { job: JobId },
+    /// The blob can be used. With an `error`, the upload was rolled back instead.
+    UploadEnded { job: JobId, error: Option<ApiError> },
+    /// A server began to save a sandbox's files, for a template or a fork.
+    SnapshotStarted { snapshot: SnapshotJob },
+    /// The agent has packed the sandbox's files. The capture replaces any earlier one of the job.
+    SnapshotCaptured { job: JobId, server: ServerId, capture: Capture },
+    /// The job's server has stopped working on the snapshot, and `server` goes on with it.
+    SnapshotTakenOver { job: JobId, server: ServerId },
+    /// The template is saved, or the fork's copies are claimed. With an `error`, the snapshot has failed instead.
+    SnapshotEnded { job: JobId, server: ServerId, error: Option<ApiError> },
     /// NATS was asked to remove a peer.
     PeerRemoved { peer: String, reason: String },
     /// The key ring was replaced. `region_key` wraps the newest data key.

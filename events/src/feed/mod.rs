@@ -121,6 +121,13 @@ impl FeedFilter {
                 | OperatorChange::TenantDeleted { .. }
                 | OperatorChange::TokenCreated { .. }
                 | OperatorChange::TokenRevoked { .. }
+                | OperatorChange::UploadStarted { .. }
+                | OperatorChange::UploadVerified { .. }
+                | OperatorChange::UploadEnded { .. }
+                | OperatorChange::SnapshotStarted { .. }
+                | OperatorChange::SnapshotCaptured { .. }
+                | OperatorChange::SnapshotTakenOver { .. }
+                | OperatorChange::SnapshotEnded { .. }
                 | OperatorChange::PeerRemoved { .. }
                 | OperatorChange::KeysChanged { .. }
                 | OperatorChange::StoreFilling { .. }

@@ -57,8 +57,8 @@ impl Outputs {
             Service::Guest => {
                 return Ok(Box::new(driver.connect(sandbox).await.map_err(|_| "it no longer runs")?));
             }
-            Service::Snapshot { most_bytes } => {
-                return Ok(Box::new(snapshot::serve(driver, sandbox, most_bytes)));
+            Service::Snapshot { most_bytes, offers_urls } => {
+                return Ok(Box::new(snapshot::serve(driver, sandbox, most_bytes, offers_urls)));
             }
             Service::Logs => Encoding::Json.encode(&self.logs(&driver, sandbox, follower)?),
             Service::Usage => Encoding::Json.encode(&driver.usage(sandbox).await.map_err(why)?),

@@ -12,11 +12,21 @@ pub(crate) fn nats_failed(error: BusError) -> ApiError {
     ApiError::unavailable(format!("{error}: try again"))
 }
 
-pub(crate) fn damaged(digest: Digest, store: &str, why: impl Display) -> ApiError {
-    let message = format!(
-        "blob {digest:.12} is damaged in {store}, since {why}: add its template again with --upload-all"
-    );
-    ApiError::new(ErrorCode::Internal, message)
+/// What to do about damage, which depends on when it is found.
+#[derive(Clone, Copy, strum::Display)]
+pub(crate) enum Remedy {
+    #[strum(to_string = "add its template again with --upload-all")]
+    UploadAgain,
+    /// The blob has only just been written.
+    #[strum(to_string = "check the service, and try again")]
+    CheckService,
+}
+
+pub(crate) fn damaged(digest: Digest, store: &str, why: impl Display, remedy: Remedy) -> ApiError {
+    ApiError::new(
+        ErrorCode::Internal,
+        format!("blob {digest:.12} is damaged in {store}, since {why}: {remedy}"),
+    )
 }
 
 /// The innermost error, such as "Connection refused". Those around it only repeat the request.

@@ -6,6 +6,7 @@
 
 mod bucket;
 mod errors;
+mod handoff;
 mod jetstream;
 mod listing;
 mod s3;
@@ -15,6 +16,7 @@ mod stores;
 mod transfer;
 
 pub use bucket::{Bucket, Object};
+pub use handoff::{SnapshotOffer, read_line, send_by_urls, sign_for_agent, write_line};
 pub use listing::{BlobEntry, StoreKind};
 pub use s3::{OBJECT_BYTES, S3Store};
 pub use signed::UrlClient;

@@ -21,6 +21,8 @@ use crate::errors::{root_cause, without_xml};
 pub(crate) const CHECKSUM_HEADER: HeaderName = HeaderName::from_static("x-amz-checksum-sha256");
 /// For S3 to begin an answer, or to go on with one.
 pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// The caller retries a read, so a connection that hangs is given up sooner.
+const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(5);
 const MIN_BYTES_PER_SECOND: u64 = 100 << 10;
 
 /// How long one request that carries `bytes` may take.
@@ -117,7 +119,7 @@ impl UrlClient {
     /// The object must have exactly `bytes`, which are held in memory.
     pub async fn get(&self, url: &str, bytes: u64) -> Result<Bytes, ApiError> {
         let (client, service) = self.client_for(url).await?;
-        let answer = service.send(client.get(url), ANSWER_TIMEOUT).await?;
+        let answer = service.send(client.get(url), FIRST_BYTE_TIMEOUT).await?;
         service.within(transfer_timeout(bytes), service.read(answer, bytes)).await?
     }
 

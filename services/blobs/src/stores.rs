@@ -10,6 +10,7 @@ use sandfleet_bus::internal::{Bus, Seal};
 use sandfleet_events::{ApiError, ErrorCode, TenantId};
 
 use crate::bucket::Bucket;
+use crate::errors::Remedy;
 use crate::jetstream::JetStreamStore;
 use crate::s3::S3Store;
 use crate::store::Store;
@@ -58,7 +59,7 @@ impl Stores {
     }
 
     /// Whether the blob was stored in a bucket of another name than this server's.
-    pub fn is_in_another_bucket(&self, seal: &Seal) -> bool {
+    fn is_in_another_bucket(&self, seal: &Seal) -> bool {
         seal.bucket.as_deref().is_some_and(|url| self.bucket.as_ref().is_none_or(|own| own.url() != url))
     }
 
@@ -73,14 +74,19 @@ impl Stores {
 
     pub async fn read(&self, seal: &Seal) -> Result<Blob, ApiError> {
         self.check_bucket(seal).await?;
-        let body = transfer::read(self.of(seal)?, seal.upload, seal.bytes);
+        let body = transfer::read(self.of(seal)?, seal.upload, seal.bytes, Remedy::UploadAgain);
         Ok(Blob { bytes: seal.bytes, tenant: seal.tenant.clone(), body })
+    }
+
+    /// As [`Self::read`], for an upload that is not sealed yet.
+    pub fn read_back(&self, seal: &Seal) -> Result<BoxStream<'static, Result<Bytes, ApiError>>, ApiError> {
+        Ok(transfer::read(self.of(seal)?, seal.upload, seal.bytes, Remedy::CheckService))
     }
 
     /// `range` lies within one piece. Only its length is verified.
     pub async fn read_range(&self, seal: &Seal, range: Range<u64>) -> Result<Bytes, ApiError> {
         self.check_bucket(seal).await?;
-        transfer::read_range(&*self.of(seal)?, seal.upload, range).await
+        transfer::read_range(&*self.of(seal)?, seal.upload, range, Remedy::UploadAgain).await
     }
 
     /// Whether the store still has the blob's last byte.

@@ -12,7 +12,7 @@ use sandfleet_events::{ApiError, Digest};
 use sha2::{Digest as _, Sha256};
 use tokio::time::timeout;
 
-use crate::errors::damaged;
+use crate::errors::{Remedy, damaged};
 use crate::store::Store;
 
 /// A transfer has this many pieces in memory.
@@ -92,6 +92,7 @@ pub(crate) async fn read_range(
     store: &dyn Store,
     upload: Upload,
     range: Range<u64>,
+    remedy: Remedy,
 ) -> Result<Bytes, ApiError> {
     let number = range.start / store.piece_bytes();
     let start = range.start % store.piece_bytes();
@@ -101,7 +102,7 @@ pub(crate) async fn read_range(
         Some(bytes) => format!("piece {number} is short, with {} of {wanted} bytes", bytes.len()),
         None => format!("piece {number} is missing"),
     };
-    Err(damaged(upload.digest, store.name(), why))
+    Err(damaged(upload.digest, store.name(), why, remedy))
 }
 
 /// A damaged blob ends with an error in place of its last piece.
@@ -109,12 +110,13 @@ pub(crate) fn read(
     store: Arc<dyn Store>,
     upload: Upload,
     bytes: u64,
+    remedy: Remedy,
 ) -> BoxStream<'static, Result<Bytes, ApiError>> {
     let name = store.name().to_owned();
     let size = store.piece_bytes();
     let pieces = stream::iter(0..bytes.div_ceil(size)).map(move |number| {
         let store = Arc::clone(&store);
-        async move { read_range(&*store, upload, number * size..bytes.min((number + 1) * size)).await }
+        async move { read_range(&*store, upload, number * size..bytes.min((number + 1) * size), remedy).await }
     });
     let mut sum = Sha256::new();
     let mut left = bytes;
@@ -123,7 +125,7 @@ pub(crate) fn read(
         sum.update(&piece);
         left -= piece.len() as u64;
         if left == 0 && digest_of(&sum) != upload.digest {
-            return Err(damaged(upload.digest, &name, "its bytes have the wrong digest"));
+            return Err(damaged(upload.digest, &name, "its bytes have the wrong digest", remedy));
         }
         Ok(piece)
     };
@@ -186,7 +188,7 @@ mod tests {
         for chunk in 1..=TEXT.len() {
             let store = Arc::new(Memory::default());
             write(&*store, upload(), 10, body(TEXT, chunk)).await.unwrap();
-            let pieces: Vec<_> = read(store, upload(), 10).try_collect().await.unwrap();
+            let pieces: Vec<_> = read(store, upload(), 10, Remedy::UploadAgain).try_collect().await.unwrap();
             assert_eq!(pieces, ["ten ", "byte", "s."]);
         }
     }
@@ -213,7 +215,8 @@ mod tests {
                 Some(piece) => store.0.lock().unwrap().insert(1, piece.into()),
                 None => store.0.lock().unwrap().remove(&1),
             };
-            let outcome: Result<Vec<_>, _> = read(store, upload(), 10).try_collect().await;
+            let outcome: Result<Vec<_>, _> =
+                read(store, upload(), 10, Remedy::UploadAgain).try_collect().await;
             assert!(outcome.unwrap_err().message.contains(why), "{why}");
         }
     }

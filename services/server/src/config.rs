@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
+use sandfleet_events::text;
 use sandfleet_model::Settings;
 use serde::de::DeserializeOwned;
 
@@ -33,11 +34,9 @@ pub fn read_toml<T: DeserializeOwned>(
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
-    let text = str::from_utf8(bytes)
-        .ok()
-        .filter(|text| !text.contains('\0'))
-        .context("it is not UTF-8: save it as UTF-8")?;
-    toml::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+    let text = text::decode(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.context("it is not UTF-8: save it as UTF-8")?;
+    toml::from_str(&text).map_err(|error| {
         anyhow!("{}{}", error.to_string().trim_end(), advice(error.message()).unwrap_or_default())
     })
 }
@@ -53,10 +52,11 @@ fn advice(message: &str) -> Option<String> {
         toml::from_str::<Settings>(&format!("{section}.{unknown} = []"))
             .is_err_and(|error| !error.message().starts_with("unknown "))
     };
-    if let Some(section) = ["leases", "heartbeats", "snapshots", "cluster", "scheduler", "pools.default"]
-        .into_iter()
-        .find(has_it)
-        .filter(|_| names.clone().any(|name| name == "leases"))
+    if let Some(section) =
+        ["leases", "heartbeats", "snapshots", "cluster", "scheduler", "pools.default", "images", "blobs"]
+            .into_iter()
+            .find(has_it)
+            .filter(|_| names.clone().any(|name| name == "leases"))
     {
         return Some(format!("\nput it under [{section}]"));
     }

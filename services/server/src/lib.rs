@@ -117,6 +117,7 @@ async fn work(options: Options, address: SocketAddr, api: &Arc<Api>, gate: http:
     api.store.settings.get_or_init(|| options.settings.snapshots.clone());
     let Options { nats, nats_system, issuer, region, name, upgrade_version, settings, expander, .. } =
         options;
+    api.blobs.configure(&settings, &region, nats.security().allow_plaintext)?;
     let connection_name = state::connection_name(&api.server);
     let bus = Bus::connect_patiently(&nats, &region, &connection_name).await?;
     if !bus.nats.server_info().auth_required {
@@ -142,7 +143,7 @@ async fn work(options: Options, address: SocketAddr, api: &Arc<Api>, gate: http:
     };
     let identity = Identity { name, address, upgrade_version };
     let bulk = bus.data_connection("bulk").await?;
-    templates::start(api, &bulk, &settings).await?;
+    templates::start(api, &bulk).await?;
     let forwarding = bus.sibling_patiently("forwarding").await?;
     api.data_plane.attach(bus.data_connection("tunnels").await?, &forwarding).await?;
     bulk.runtime.spawn(archive::serve(Arc::clone(api), bulk.clone()));

@@ -145,6 +145,21 @@ pub(crate) fn sequels() -> Vec<Event> {
         operator(json!({"HeldApproved": {"tokens": ["kept"], "claims": [Uid(4)]}})),
         operator(json!({"TenantDeleted": {"tenant": "default"}})),
         operator(json!({"TemplateDeleted": {"template": {"name": "t"}}})),
+        operator(
+            json!({"UploadStarted": {"upload": {"id": Uid(1), "server": "s", "blob": Digest::default(), "bytes": 1, "awaits_template": true}}}),
+        ),
+        operator(json!({"UploadVerified": {"job": Uid(1)}})),
+        operator(json!({"UploadEnded": {"job": Uid(1)}})),
+        operator(
+            json!({"SnapshotStarted": {"snapshot": {"id": Uid(2), "server": "s", "tenant": "t", "sandbox": "s", "uid": Uid(4),
+            "purpose": {"fork": {"count": 2}}, "is_admin": false}}}),
+        ),
+        operator(
+            json!({"SnapshotCaptured": {"job": Uid(2), "server": "s", "capture": {"layer": {"digest": Digest::default(), "bytes": 1},
+            "template": {"name": "t", "created_at": NOW, "image": Digest::default(), "is_on_host": true, "bytes": 1, "source": "", "settings": {}}}}}),
+        ),
+        operator(json!({"SnapshotTakenOver": {"job": Uid(2), "server": "t"}})),
+        operator(json!({"SnapshotEnded": {"job": Uid(2), "server": "t"}})),
         operator(json!({"KeysChanged": {"region_key": Uid(1), "data": {"signs_access": true}}})),
         operator(json!({"StoreFilling": {"used_bytes": 6, "limit_bytes": 10, "keeps_all_history": false}})),
         operator(json!({"LogTrimmed": {"through": 1, "through_at": NOW, "reason": "room"}})),

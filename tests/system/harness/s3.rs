@@ -123,11 +123,6 @@ impl S3 {
         self.proxy.fault.send_replace(fault);
     }
 
-    /// Returns once [`Fault::Silent`] holds a request back.
-    pub async fn until_a_request_waits(&self) {
-        until("a request waits for S3", async || self.proxy.fault.receiver_count() > 0).await;
-    }
-
     /// The path and query of each signed URL that has been used with `method`.
     pub fn signed_urls(&self, method: Method) -> Vec<String> {
         let signed = self.proxy.signed.lock().unwrap();

@@ -1,7 +1,8 @@
 //! A blob that comes into use while it is being collected.
 
+use rustix::process::Signal;
 use sandfleet_bus::internal::{Bus, Seal, Upload};
-use sandfleet_events::{Digest, Uid};
+use sandfleet_events::{Digest, LogId, Uid};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -46,7 +47,8 @@ async fn relay(server: TcpStream, nats: String, link: watch::Sender<Link>) -> st
 async fn store_unused(bus: &Bus, bytes: &[u8]) -> Upload {
     let upload = Upload { digest: Digest::of(&[bytes]), id: Uid(rand::random()) };
     bus.add_piece(upload, 0, bytes.to_vec().into()).await.unwrap();
-    bus.seal(Seal::new(upload, bytes.len() as u64, None)).await.unwrap();
+    let state = bus.seal_state(upload.digest).await.unwrap();
+    assert!(bus.write_seal(&state, &Seal::new(upload, bytes.len() as u64, None)).await.unwrap());
     upload
 }
 
@@ -68,11 +70,13 @@ async fn a_deletion_that_arrives_after_the_next_leader_has_used_the_layer_does_n
             tokio::spawn(relay(server, nats.clone(), relays_link.clone()));
         }
     });
-    let (_deposed, deposed) = cluster.server_on(&host);
+    let (old_leader, deposed) = cluster.server_on(&host);
     let reaches = async |state| {
         soon("the link changes", link.subscribe().wait_for(|link| *link == state)).await.is_ok()
     };
     assert!(reaches(Link::Stalled).await);
+    // Only the connection for blobs is stalled, so the server would go on leading.
+    old_leader.signal(Signal::STOP);
 
     std::fs::write(cluster.home.path().join("config.toml"), "").unwrap();
     cluster.server.start_again();
@@ -80,6 +84,7 @@ async fn a_deletion_that_arrives_after_the_next_leader_has_used_the_layer_does_n
     assert_eq!(cluster.http.put("templates/late", image_of(&layer)).await.0, 201);
     link.send_replace(Link::Released);
     assert!(reaches(Link::Delivered).await);
+    old_leader.signal(Signal::CONT);
     deposed.until("templates/late", json!({"name": "late"})).await;
     assert_eq!(cluster.http.get(&format!("blobs/{}", digest(&layer))).await.0, 200);
     assert_eq!(bus.read_piece(upload, 0).await.unwrap().unwrap(), layer);
@@ -104,4 +109,20 @@ async fn a_layer_that_awaits_its_template_is_kept_though_its_last_user_goes() {
         until_rounds_have_passed().await;
     }
     assert_eq!(http.put("templates/new", image_of(&shared)).await.0, 201);
+}
+
+#[tokio::test]
+async fn what_a_lost_log_has_left_in_jetstream_waits_for_its_restore() {
+    let cluster = Cluster::start("[images]\nkeep_unused = '200ms'").await;
+    let bus = cluster.bus().await;
+    let layer = noise(1000);
+    let upload = Upload { digest: Digest::of(&[&layer]), id: Uid(1) };
+    let seal = Seal { log: Some(LogId::new(1)), ..Seal::new(upload, 1000, None) };
+    assert!(bus.write_seal(&bus.seal_state(upload.digest).await.unwrap(), &seal).await.unwrap());
+    bus.add_piece(upload, 0, layer.clone().into()).await.unwrap();
+    until("the collector has come to it", async || {
+        bus.seal_of(upload.digest).await.unwrap().expect("it was deleted").kept_until.is_some()
+    })
+    .await;
+    assert_eq!(bus.read_piece(upload, 0).await.unwrap().unwrap(), layer);
 }

@@ -24,6 +24,7 @@ use crate::records::worker::WorkerRecord;
 use crate::state::controls::Controls;
 use crate::state::deletions::Deletions;
 use crate::state::ended::EndedEntry;
+use crate::state::jobs::Jobs;
 use crate::state::keys::KeyRecord;
 use crate::state::pools::PoolEntry;
 use crate::state::region::{Position, RegionRecord};
@@ -69,6 +70,9 @@ pub(crate) struct Header {
     pub deletions: Deletions,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub revocations: Vec<RevocationProof>,
+    /// A restore keeps the present ones, and never takes the backup's.
+    #[serde(default, skip_serializing_if = "Jobs::is_empty")]
+    pub jobs: Arc<Jobs>,
 }
 
 impl Header {
@@ -89,6 +93,7 @@ impl Header {
             autopilot,
             deletions,
             revocations,
+            jobs: Arc::clone(&controls.jobs),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What operators set: the scheduler's and autopilot's settings, tenants, tokens and templates.
+//! What operators set: the scheduler's and autopilot's settings, tenants, tokens and templates, and the jobs that make those.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use sandfleet_events::{ApiError, AutopilotSettings, SchedulerSettings, TenantId, TenantLimits, Versioned};
 
 use super::deletions::{Deletion, Deletions};
+use super::jobs::Jobs;
 use super::templates::Templates;
 use super::tokens::Tokens;
 
@@ -20,6 +21,7 @@ pub(crate) struct Controls {
     pub deletions: Deletions,
     pub tokens: Tokens,
     pub templates: Templates,
+    pub jobs: Arc<Jobs>,
 }
 
 impl Controls {

@@ -5,6 +5,7 @@
 pub(crate) mod controls;
 pub(crate) mod deletions;
 pub(crate) mod ended;
+pub(crate) mod jobs;
 pub(crate) mod keys;
 pub(crate) mod locks;
 pub(crate) mod pools;

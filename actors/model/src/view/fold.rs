@@ -15,6 +15,7 @@ use super::View;
 use crate::records::worker::WorkerRecord;
 use crate::snapshot::Snapshot;
 use crate::state::deletions::Deletion;
+use crate::state::jobs::JobStep;
 use crate::state::locks::{read, write};
 use crate::state::region::Position;
 use crate::state::spills::Spill;
@@ -87,6 +88,7 @@ impl View {
     /// `restored` is the state that a `Restored` puts in place.
     fn apply_operator(&self, index: u64, at: Timestamp, change: &OperatorChange, restored: Option<Snapshot>) {
         let controls = || write(&self.controls);
+        let advance = |step| Arc::make_mut(&mut controls().jobs).apply(step);
         match change {
             OperatorChange::SchedulerConfigured { settings } => {
                 let mut controls = controls();
@@ -121,6 +123,23 @@ impl View {
             }
             OperatorChange::TemplateSaved { template } => controls().templates.save(Arc::clone(template)),
             OperatorChange::TemplateDeleted { template } => controls().templates.delete(template),
+            OperatorChange::UploadStarted { upload } => advance(JobStep::StartUpload(upload.clone())),
+            &OperatorChange::UploadVerified { job } => advance(JobStep::VerifyUpload(job)),
+            OperatorChange::UploadEnded { job, error } => {
+                advance(JobStep::EndUpload { job: *job, error: error.clone() })
+            }
+            OperatorChange::SnapshotStarted { snapshot } => advance(JobStep::StartSnapshot(snapshot.clone())),
+            OperatorChange::SnapshotCaptured { job, server, capture } => advance(JobStep::CaptureSnapshot {
+                job: *job,
+                server: server.clone(),
+                capture: capture.clone(),
+            }),
+            OperatorChange::SnapshotTakenOver { job, server } => {
+                advance(JobStep::TakeOverSnapshot { job: *job, server: server.clone() })
+            }
+            OperatorChange::SnapshotEnded { job, server, error } => {
+                advance(JobStep::EndSnapshot { job: *job, server: server.clone(), error: error.clone() })
+            }
             OperatorChange::KeysChanged { data, .. } => write(&self.keys).ring = Arc::clone(data),
             &OperatorChange::Restored { backup_at, .. } => {
                 if let Some(snapshot) = restored {

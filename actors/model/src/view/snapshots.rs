@@ -64,7 +64,7 @@ impl View {
         let taken_at = snapshot.head().at;
         *write(&self.usage) = snapshot.usage.unwrap_or_else(|| Ledger::unknown_before(taken_at));
         *write(&self.keys) = snapshot.keys;
-        let Header { region, scheduler, autopilot, deletions, revocations, .. } = snapshot.header;
+        let Header { region, scheduler, autopilot, deletions, revocations, jobs, .. } = snapshot.header;
         let mut tokens = Tokens::default();
         tokens.revoked = snapshot.revoked.into_iter().collect();
         tokens.losses = self.tokens_lost() + 1;
@@ -77,6 +77,7 @@ impl View {
             deletions,
             tokens,
             templates: snapshot.templates.into_iter().collect(),
+            jobs,
         };
         *write(&self.region) = region;
         *write(&self.pools) = Pools::new(snapshot.pools, snapshot.tombstones.into_iter().collect());

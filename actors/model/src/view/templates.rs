@@ -7,10 +7,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Digest, Page, PoolId, Template, TemplateId, TemplateKey, TenantId, WarmShare,
+    ApiError, Digest, Page, PoolId, Template, TemplateId, TemplateKey, TenantId, WarmShare, WorkerId,
 };
 
 use super::View;
+use crate::state::jobs::Jobs;
 
 /// A key in a page token: `name`, or `name.tenant`.
 struct Place(TemplateKey);
@@ -68,6 +69,21 @@ impl View {
         let live = self.sandboxes.scan(0).filter(|sandbox| sandbox.state().is_live());
         images.extend(live.filter_map(|sandbox| Some(sandbox.spec.pin.as_ref()?.image)));
         images
+    }
+
+    /// Those of the sandboxes that are bound to a worker, and of its warm pools.
+    pub fn images_of_worker(&self, id: &WorkerId) -> BTreeSet<Digest> {
+        let Some(worker) = self.workers.by_id.get(id).map(|record| Arc::clone(&record)) else {
+            return BTreeSet::new();
+        };
+        let bound = worker.bindings.keys().filter_map(|&uid| self.sandboxes.with_uid(uid));
+        let pinned = bound.filter_map(|sandbox| Some(sandbox.spec.pin.as_ref()?.image));
+        pinned.chain(worker.warm.shares.iter().map(|share| share.pin.image)).collect()
+    }
+
+    /// The uploads and snapshots that are under way.
+    pub fn jobs(&self) -> Arc<Jobs> {
+        Arc::clone(&self.controls().jobs)
     }
 
     /// What templates ask to have kept warm, and where, in the order of their keys.

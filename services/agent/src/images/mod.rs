@@ -14,6 +14,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use sandfleet_blobs::UrlClient;
 use sandfleet_bus::internal::Bus;
 use sandfleet_events::{Digest, Image, Layer, WorkerId};
 use sandfleet_images::{Limits, MAX_ENTRIES, MAX_SNAPSHOT_DEPTH, Unpacker};
@@ -22,7 +23,7 @@ use tokio::task::spawn_blocking;
 
 use crate::space::Space;
 use cache::{Cache, Part};
-use fetch::Link;
+use fetch::Downloader;
 
 pub const DEFAULT_CACHE_MIB: u64 = 20_480;
 /// What one part may unpack to.
@@ -34,7 +35,8 @@ const EXPANSION: u64 = 4;
 pub(crate) struct Images {
     cache: Arc<Cache>,
     space: Arc<Space>,
-    link: OnceLock<Link>,
+    link: OnceLock<Arc<Downloader>>,
+    s3: Arc<UrlClient>,
     /// One image and one snapshot are unpacked at a time, so that no fork waits for a large image.
     unpacks: [Semaphore; 2],
     snapshots: Semaphore,
@@ -101,12 +103,12 @@ impl Images {
         let cache = Cache::open(folder, most_bytes)
             .with_context(|| format!("cannot use {} for images", folder.display()))?;
         let (unpacks, snapshots) = ([1, 1].map(Semaphore::new), Semaphore::new(snapshot::AT_ONCE));
-        Ok(Arc::new(Self { cache, space, link: OnceLock::new(), unpacks, snapshots }))
+        Ok(Arc::new(Self { cache, space, link: OnceLock::new(), s3: Arc::default(), unpacks, snapshots }))
     }
 
     /// From now on it fetches and evicts, so the images of adopted sandboxes must be held by now.
     pub fn connect(&self, bus: Bus, worker: WorkerId) {
-        if self.link.set(Link { bus, worker }).is_ok() {
+        if self.link.set(Arc::new(Downloader::new(bus, worker, Arc::clone(&self.s3)))).is_ok() {
             tokio::spawn(Arc::clone(&self.cache).keep_trimmed());
             tokio::spawn(give_way(Arc::clone(&self.cache), Arc::clone(&self.space)));
         }

@@ -5,9 +5,10 @@ use std::io::{self, BufWriter, Read, Seek};
 use std::sync::Arc;
 
 use anyhow::Context;
-use sandfleet_events::{Encoding, Layer, Uid};
+use sandfleet_blobs::{SnapshotOffer, send_by_urls, write_line};
+use sandfleet_events::{Layer, Uid};
 use sandfleet_images::{compress, pack_bare, pack_upper};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream};
 use tokio::task::spawn_blocking;
 
 use super::Images;
@@ -20,9 +21,14 @@ const BUFFER_BYTES: usize = 128 << 10;
 const MAX_REASON_CHARS: usize = 512;
 
 /// Answers `Service::Snapshot`. The stream is there at once, since a tunnel that is silent for long breaks.
-pub(crate) fn serve(driver: Arc<impl Guests>, sandbox: Uid, most_bytes: u64) -> DuplexStream {
+pub(crate) fn serve(
+    driver: Arc<impl Guests>,
+    sandbox: Uid,
+    most_bytes: u64,
+    offers_urls: bool,
+) -> DuplexStream {
     let (near, far) = tokio::io::duplex(BUFFER_BYTES);
-    tokio::spawn(async move { answer(&*driver, sandbox, most_bytes, far).await });
+    tokio::spawn(async move { answer(&*driver, sandbox, most_bytes, offers_urls, far).await });
     near
 }
 
@@ -30,6 +36,7 @@ async fn answer(
     driver: &impl Guests,
     sandbox: Uid,
     most_bytes: u64,
+    offers_urls: bool,
     mut server: DuplexStream,
 ) -> anyhow::Result<()> {
     let images = driver.images().context("its driver has no files")?;
@@ -38,15 +45,19 @@ async fn answer(
         _ = server.read_u8() => return Ok(()),
     };
     let captured = capture(images, driver, sandbox, most_bytes).await;
-    let preface = match &captured {
-        Ok((layer, _)) => Ok(layer),
+    let offer = match &captured {
+        Ok((layer, _)) => Ok(SnapshotOffer { layer: *layer, wants_urls: offers_urls }),
         Err(error) => Err(format!("{error:#}").chars().take(MAX_REASON_CHARS).collect::<String>()),
     };
-    server.write_all(&[Encoding::Json.encode(&preface), b"\n".into()].concat()).await?;
+    write_line(&mut server, &offer).await?;
     let mut file = captured?.1;
-    while let Some((piece, rest)) = read_piece(file).await? {
-        server.write_all(&piece).await?;
-        file = rest;
+    if offers_urls {
+        send_by_urls(&mut BufReader::new(server), file, &images.s3).await?;
+    } else {
+        while let Some((piece, rest)) = read_piece(file).await? {
+            server.write_all(&piece).await?;
+            file = rest;
+        }
     }
     drop(turn);
     Ok(())

@@ -51,6 +51,13 @@ fn daemon(name: &str, nats_url: String, region: &RegionId, security: &Security) 
     for variable in ["SANDFLEET_TOKEN", "SANDFLEET_JOIN_TOKEN"] {
         command.env_remove(variable);
     }
+    // Only the server may have the keys of S3.
+    let variables = std::env::vars_os().map(|(variable, _)| variable);
+    for variable in
+        variables.filter(|variable| name != "server" && variable.as_encoded_bytes().starts_with(b"AWS_"))
+    {
+        command.env_remove(variable);
+    }
     pass_on(security, &mut command);
     Ok(command)
 }

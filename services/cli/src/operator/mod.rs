@@ -1,5 +1,6 @@
 //! `sandfleet operator`
 
+mod blobs;
 mod held;
 mod snapshot;
 mod store;
@@ -42,6 +43,9 @@ pub enum OperatorCommand {
     /// NATS's store, and the history in it
     #[command(subcommand)]
     Store(store::StoreCommand),
+    /// The layers of templates and snapshots, and the store that has each
+    #[command(subcommand)]
+    Blobs(blobs::BlobsCommand),
 }
 
 #[derive(Subcommand)]
@@ -90,6 +94,7 @@ pub enum RaftCommand {
 pub async fn run(global: &Global, command: OperatorCommand) -> anyhow::Result<ExitCode> {
     match command {
         OperatorCommand::Snapshot(command) => snapshot::run(global, command).await?,
+        OperatorCommand::Blobs(command) => blobs::run(global, command).await?,
         OperatorCommand::Held(command) => held::run(global, command).await?,
         OperatorCommand::Keys(command) => store::keys(global, command).await?,
         OperatorCommand::Store(command) => store::store(global, command).await?,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use backon::Retryable;
 use bytes::Bytes;
 use futures::StreamExt;
 use http_body_util::StreamBody;
@@ -12,7 +13,7 @@ use hyper::Method;
 use hyper::body::Frame;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use sandfleet_bus::internal::crypto_provider;
+use sandfleet_bus::internal::{crypto_provider, retry_policy};
 use sandfleet_events::{ErrorCode, Layer, StoredBlob};
 use sandfleet_images::{Platform, Source};
 use tokio::sync::mpsc;
@@ -22,8 +23,9 @@ use crate::client::{Call, Client, accepted, has_code, is_passing};
 use crate::output;
 
 const CHUNK_BYTES: usize = 256 << 10;
-const ATTEMPTS: u32 = 5;
-const RETRY_PAUSE: Duration = Duration::from_secs(2);
+const MAX_RETRIES: usize = 4;
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
 
 async fn is_stored(client: &Client, layer: Layer) -> anyhow::Result<bool> {
     match client.call::<StoredBlob>(&Call::get(format!("blobs/{}", layer.digest))).await {
@@ -49,7 +51,8 @@ pub async fn upload(
             "it has no /bin or /usr at its top, so few commands will run: is it a root file system?",
         );
     }
-    let (layers, mut sent) = (&source.image.layers, Vec::new());
+    let layers = &source.image.layers;
+    let mut sent = Vec::new();
     for (number, &layer) in (1..).zip(layers) {
         if !upload_all && is_stored(client, layer).await? {
             continue;
@@ -57,7 +60,7 @@ pub async fn upload(
         let style = ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes} {bytes_per_sec}")?;
         let bar = output::progress(format!("layer {number} of {}", layers.len()), Some(layer.bytes))
             .with_style(style);
-        let outcome = send_patiently(client, &source, layer, &bar).await;
+        let outcome = send_with_retries(client, &source, layer, &bar).await;
         bar.finish_and_clear();
         sent.push(outcome.map(|()| layer.bytes)?);
     }
@@ -66,7 +69,7 @@ pub async fn upload(
     Ok(source)
 }
 
-async fn send_patiently(
+async fn send_with_retries(
     client: &Client,
     source: &Arc<Source>,
     layer: Layer,
@@ -79,18 +82,15 @@ async fn send_patiently(
                 .downcast_ref::<io::Error>()
                 .is_some_and(|error| error.kind() == io::ErrorKind::InvalidData)
     };
-    for _ in 1..ATTEMPTS {
-        match send(client, source, layer, bar).await {
-            Err(error) if !is_lasting(&error) => {
-                bar.suspend(|| output::note(format_args!("{error:#}. Trying again")))
-            }
-            outcome => return outcome,
-        }
-        client.move_on();
-        bar.reset();
-        tokio::time::sleep(RETRY_PAUSE).await;
-    }
-    send(client, source, layer, bar).await
+    (|| send(client, source, layer, bar))
+        .retry(retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY).with_max_times(MAX_RETRIES))
+        .when(|error| !is_lasting(error))
+        .notify(|error, _| {
+            bar.suspend(|| output::note(format_args!("{error:#}. Trying again")));
+            client.move_on();
+            bar.reset();
+        })
+        .await
 }
 
 async fn send(client: &Client, source: &Arc<Source>, layer: Layer, bar: &ProgressBar) -> anyhow::Result<()> {

@@ -12,10 +12,6 @@ mod store;
 mod templates;
 mod tenants;
 mod tokens;
-mod tunnels;
 
 pub(crate) use sandboxes::{IfFull, Progress};
 pub(crate) use templates::key_of;
-
-pub(crate) use crate::errors::try_again;
-pub(crate) use crate::state::{Api, Duty, Freshness};

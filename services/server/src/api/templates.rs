@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sandfleet_events::{ApiError, Template, TemplateChanges, TemplateId, TemplateKey, TenantId};
 use sandfleet_model::{Caller, Control, View};
 
-use super::Api;
+use crate::state::Api;
 use crate::templates::check_image;
 
 /// Which template a change is for: the tenant's own. With no tenant the shared one, or else that of tenant `default`.
@@ -18,7 +18,7 @@ pub(crate) fn key_of(view: &View, tenant: Option<TenantId>, name: TemplateId) ->
 }
 
 impl Api {
-    /// Also says whether it is new.
+    /// Also says whether the template is new.
     pub async fn change_template(
         &self,
         caller: &Caller,
@@ -30,12 +30,12 @@ impl Api {
         let mut holds = Vec::new();
         if let Some(image) = &changes.image {
             check_image(image)?;
-            holds = self.store_image(image, None).await?;
+            holds = self.store_image(image).await?;
         }
         let _alone = self.blobs.editing.lock().await;
         let present = self.own_template(&key);
-        let (is_new, settings) =
-            (present.is_err(), present.as_ref().map(|present| present.settings.clone()).ok());
+        let is_new = present.is_err();
+        let settings = present.as_ref().map(|present| present.settings.clone()).ok();
         let mut template = match changes.image.as_ref().zip(holds.first()) {
             Some((image, hold)) if !present.as_ref().is_ok_and(|present| present.image == hold.digest) => {
                 Template::new(key, hold.digest, image, String::new(), crate::clock::now())
@@ -48,13 +48,14 @@ impl Api {
         Ok((template, is_new))
     }
 
-    /// Its sandboxes run on, and so do snapshots of them.
+    /// The template's sandboxes run on, and so do snapshots of them.
     pub async fn delete_template(
         &self,
         caller: &Caller,
         key: TemplateKey,
     ) -> Result<Arc<Template>, ApiError> {
-        let (fleet, _alone) = (self.fleet(caller).await?, self.blobs.editing.lock().await);
+        let fleet = self.fleet(caller).await?;
+        let _alone = self.blobs.editing.lock().await;
         let template = self.own_template(&key)?;
         fleet.control(Control::DeleteTemplate(key)).await.map(|_| template)
     }

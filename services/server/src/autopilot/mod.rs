@@ -69,6 +69,7 @@ async fn look(api: &Api, members: &Members, replicas: Option<usize>) -> Survey {
     survey.peers.extend(members.peers(api, &settings));
     survey.warnings.extend(api.revision_warning());
     survey.warnings.extend(api.recent_key_warnings().into_iter().chain(api.store.warnings()));
+    survey.warnings.extend(api.blobs.warnings());
     let before: HashMap<_, _> =
         last.peers.iter().map(|peer| ((&peer.id, peer.healthy), peer.stable_since)).collect();
     for peer in &mut survey.peers {

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use sandfleet_events::{ApiError, Digest, ErrorCode};
 use sandfleet_model::Snapshot;
 
-use crate::state::Api;
-use crate::templates::Hold;
+use crate::state::{Api, Hold};
 
 /// An image that a template or a live sandbox starts from.
 pub(super) struct NeededImage {

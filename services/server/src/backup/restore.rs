@@ -15,8 +15,8 @@ use tokio::task::spawn_blocking;
 use super::file::{BackupReader, BlobHead, MAX_LISTED};
 use super::needs::{NeededImage, Needs, images_of, is_outage};
 use crate::errors::try_again;
-use crate::state::{Api, Freshness};
-use crate::templates::{Hold, Incoming};
+use crate::state::{Api, Freshness, Hold};
+use crate::templates::Incoming;
 
 pub(crate) struct RestoreOptions {
     pub is_forced: bool,

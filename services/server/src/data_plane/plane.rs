@@ -75,7 +75,6 @@ impl DataPlane {
     }
 
     /// For bytes in bulk that take no tunnel: waits until that many may move.
-    #[allow(dead_code)]
     pub async fn pace(&self, bytes: usize) {
         self.tunnels.pacer.wait(bytes).await;
     }

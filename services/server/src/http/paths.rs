@@ -1,6 +1,7 @@
 //! What a request's path says of where it is answered.
 
 use axum::http::{Method, Request};
+use sandfleet_model::{JOBS_REVISION, View};
 
 /// These need no token.
 pub(super) const OPEN_PATHS: [&str; 3] = ["/healthz", "/readyz", "/openapi.json"];
@@ -32,10 +33,12 @@ pub(super) fn is_for_data_plane(path: &str) -> bool {
 }
 
 /// Every server reads the view and reaches sandboxes by itself.
-pub(super) fn is_for_leader<B>(request: &Request<B>) -> bool {
+pub(super) fn is_for_leader<B>(request: &Request<B>, view: &View) -> bool {
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
     match segments(request.uri().path())[..] {
-        ["pools", _, "plan"] | ["blobs", _] => true,
+        ["pools", _, "plan"] => true,
+        // Any server runs a job, once the log can tell the leader of it.
+        ["blobs", _, ..] | ["sandboxes", _, "snapshot" | "fork"] => view.revision() < JOBS_REVISION,
         _ => !is_read && !is_for_data_plane(request.uri().path()),
     }
 }

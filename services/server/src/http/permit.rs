@@ -131,7 +131,7 @@ impl Permit {
     ) -> Result<Share, ApiError> {
         let is_forwarded = origin != Origin::Client
             || may_name_region(request.uri())
-            || !self.api.is_leader() && is_for_leader(request);
+            || !self.api.is_leader() && is_for_leader(request, &self.api.view);
         let overhead = match class.lane {
             Lane::Unverified => UNVERIFIED_BYTES,
             _ if is_forwarded => FORWARDED_BYTES,

@@ -51,8 +51,10 @@ impl Routes {
             api.data_plane.catch_up().await?;
         }
         // The leader checks again, and with no leader there is nothing newer to learn.
-        let needs_no_read =
-            is_for_data_plane || is_for_leader(request) || api.is_leader() || api.readiness().is_err();
+        let needs_no_read = is_for_data_plane
+            || is_for_leader(request, &api.view)
+            || api.is_leader()
+            || api.readiness().is_err();
         let token = match api.known_token(&digest) {
             Ok(token) if needs_no_read => token,
             _ => api.fresh_token(&digest).await.map_err(|refusal| self.about_token(refusal))?,
@@ -70,7 +72,7 @@ impl Routes {
 
     /// For a request that has its token.
     pub async fn dispatch(&self, mut request: Request<Body>, origin: Origin) -> Answer {
-        if is_for_leader(&request) && origin != Origin::Standby {
+        if is_for_leader(&request, &self.api.view) && origin != Origin::Standby {
             request = match forwarding::to_leader(&self.api, request).await? {
                 Outcome::Answered(response) => return Ok(response),
                 Outcome::LeadsItself(request) => request,

@@ -7,28 +7,32 @@ use axum::body::Body;
 use axum::http::header::CONTENT_LENGTH;
 use axum::http::{HeaderMap, StatusCode};
 use futures::StreamExt;
+use sandfleet_blobs::{BlobEntry, StoreKind};
 use sandfleet_events::{
     ApiError, Digest, Fields, Fork, Forks, NewSnapshot, Page, SandboxId, StoredBlob, Template,
     TemplateChanges, TemplateId, TemplateKey,
 };
+use sandfleet_model::page_size;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::State;
 use super::answer::{Answer, json, ok};
 use super::parameters::{AsTenant, DigestInPath, InPath, Paged, Stale};
-use super::request::{Id, Query, read_json};
-use crate::api::{Api, key_of};
-use crate::templates::Incoming;
+use super::request::{Id, Query, State, read_json, word};
+use crate::api::key_of;
+use crate::errors::try_again;
+use crate::state::Api;
 
 /// A refused upload is read on for this long, since a connection that closes takes the refusal with it.
-const DISCARD_FOR: Duration = Duration::from_secs(5);
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Api>> {
     OpenApiRouter::new()
         .routes(routes!(list))
         .routes(routes!(get, change, delete))
+        .routes(routes!(list_blobs))
         .routes(routes!(get_blob, put_blob))
+        .routes(routes!(copy_blob))
         .routes(routes!(snapshot))
         .routes(routes!(fork))
 }
@@ -76,15 +80,34 @@ async fn delete(api: State, Id(name): Id<TemplateId>, query: Query) -> Answer {
     ok(&api.delete_template(&query.caller, key_of(&api.view, query.tenant, name)).await?)
 }
 
+/// List the stored blobs, by digest, with the store that has each
+#[utoipa::path(get, path = "/v1/blobs", operation_id = "list_blobs", tag = "templates",
+    params(Paged), responses((status = 200, body = Page<BlobEntry>, description = "One page")))]
+async fn list_blobs(api: State, mut query: Query) -> Answer {
+    let (size, token) = query.page()?;
+    query.finish()?;
+    ok(&api.list_blobs(page_size(size), token.as_deref()).await?)
+}
+
+/// Copy a blob to the other store, verify it there, and use it from there. The old copy is collected later
+#[utoipa::path(post, path = "/v1/blobs/{id}/copy", operation_id = "copy_blob", tag = "templates",
+    params(DigestInPath, ("to" = StoreKind, Query, description = "The store that is to have the blob")),
+    responses((status = 200, body = BlobEntry, description = "The blob is in that store, or was there already")))]
+async fn copy_blob(api: State, Id(digest): Id<Digest>, mut query: Query) -> Answer {
+    let to = query.text("to")?.ok_or_else(|| ApiError::invalid("to: is missing: name s3 or jetstream"))?;
+    let to = word("to", &to)?;
+    query.finish()?;
+    let data_threads = api.link()?.bulk.runtime.clone();
+    ok(&data_threads.spawn(async move { api.copy_blob(digest, to).await }).await.map_err(try_again)??)
+}
+
 /// Learn whether the blob with this SHA-256 is stored, and if so have it kept for an hour
 #[utoipa::path(get, path = "/v1/blobs/{id}", operation_id = "get_blob", tag = "templates",
     params(DigestInPath), responses((status = 200, body = StoredBlob, description = "It is stored")))]
 async fn get_blob(api: State, Id(digest): Id<Digest>, query: Query) -> Answer {
     query.finish()?;
-    let hold = api.blobs.hold(digest).await;
     let missing = || ApiError::not_found(format!("blob {digest} is not stored: PUT it"));
-    let bytes = api.blob_size(&hold).await?.ok_or_else(missing)?;
-    hold.await_template();
+    let bytes = api.keep_for_template(digest).await?.ok_or_else(missing)?;
     ok(&StoredBlob::from(Fields::<StoredBlob> { digest, bytes }))
 }
 
@@ -99,24 +122,24 @@ async fn put_blob(
     headers: HeaderMap,
     body: Body,
 ) -> Answer {
-    let mut body = body.into_data_stream();
-    let storing = async {
-        query.finish()?;
-        let bytes = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-        let bytes =
-            bytes.ok_or_else(|| ApiError::invalid("Content-Length: is missing: send the blob's size"))?;
-        api.fleet(&query.caller).await?;
-        let hold = api.blobs.hold(digest).await;
-        api.store_blob(&hold, Incoming { bytes, tenant: None, body: &mut body }).await?;
-        hold.await_template();
-        Ok::<_, ApiError>(StoredBlob::from(Fields::<StoredBlob> { digest, bytes }))
+    let length = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+    let length = length.ok_or_else(|| ApiError::invalid("Content-Length: is missing: send the blob's size"));
+    let length = query.finish().and(length);
+    let data_threads = api.link()?.bulk.runtime.clone();
+    let storing = async move {
+        let mut body = body.into_data_stream();
+        let stored = match length {
+            Ok(bytes) => api.store_layer(digest, bytes, &mut body).await.map(|()| bytes),
+            Err(refusal) => Err(refusal),
+        };
+        if stored.is_err() {
+            let discarding = async move { while let Some(Ok(_)) = body.next().await {} };
+            tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, discarding));
+        }
+        stored
     };
-    let stored = storing.await;
-    if stored.is_err() {
-        let discarding = async move { while let Some(Ok(_)) = body.next().await {} };
-        tokio::spawn(tokio::time::timeout(DISCARD_FOR, discarding));
-    }
-    Ok(json(StatusCode::CREATED, &stored?))
+    let bytes = data_threads.spawn(storing).await.map_err(try_again)??;
+    Ok(json(StatusCode::CREATED, &StoredBlob::from(Fields::<StoredBlob> { digest, bytes })))
 }
 
 /// Save a sandbox's files, and not its memory, as a template of its tenant. It replaces one of that name

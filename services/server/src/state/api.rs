@@ -11,6 +11,7 @@ use tokio::sync::{Mutex, Notify, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
+use super::blobs::Blobs;
 use super::feeds::Feeds;
 use super::link::Link;
 use super::older_servers::OlderServers;
@@ -23,7 +24,6 @@ use crate::admission::Admission;
 use crate::data_plane::DataPlane;
 use crate::history::History;
 use crate::log_end::LogEnd;
-use crate::templates::Blobs;
 
 /// Lists that may look at every sandbox run this many at a time.
 const MAX_SCANS: usize = 4;

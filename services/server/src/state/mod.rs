@@ -2,6 +2,7 @@
 //! read, and a token's holder. The tasks that keep this state up to date are above it.
 
 mod api;
+mod blobs;
 mod feeds;
 mod leadership;
 mod link;
@@ -16,6 +17,7 @@ mod survey;
 mod tokens;
 
 pub(crate) use api::{Api, MAX_TRANSFERS, Replica, Replicas};
+pub(crate) use blobs::{Catalog, Hold, Running, STANDBY_TIMEOUT, Standby};
 pub(crate) use link::{GUEST_CALLS, Link, connection_name};
 pub(crate) use neighbour::{Copied, PRESENCE_INTERVAL, Presence};
 pub(crate) use reads::Freshness;

@@ -1,152 +1,212 @@
-//! The leader deletes the blobs that no template or live sandbox has needed for a while, and unfinished uploads.
+//! The leader deletes the blobs that the log has not named for a while, and the uploads that no seal or job names.
 //!
-//! A deletion can reach NATS after another server has taken over. So it starts by breaking the very seal that was read
-//! while this server led, and a later leader renews that seal before it relies on the blob.
+//! In a bucket it lists and deletes only in its own log's folder.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_bus::internal::{Bus, Upload};
-use sandfleet_events::{ApiError, Digest};
-use sandfleet_model::View;
+use sandfleet_blobs::{S3Store, Store};
+use sandfleet_bus::internal::{Seal, Upload};
+use sandfleet_events::{ApiError, Digest, JobId};
 use tokio::time::{Instant, sleep};
 
-use super::{lock, manifests};
-use crate::api::{Api, Duty, Freshness, try_again};
+use super::named::{Named, Names};
+use crate::errors::try_again;
+use crate::state::Api;
 
-const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_mins(1)];
+const MIN_ROUND_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_ROUND_INTERVAL: Duration = Duration::from_mins(1);
+/// What a lost log has left in JetStream waits this long for the restore that names it.
+const RESTORE_TIMEOUT: Duration = Duration::from_hours(7 * 24);
 
-/// It lasts for one term, and remembers what never changes, so that a round reads only what is new.
-struct Collector<'a> {
-    api: &'a Api,
-    bus: &'a Bus,
-    layers: HashMap<Digest, Vec<Digest>>,
-    sealed: HashSet<Upload>,
-    /// A seal may still be on its way to NATS, so these get the same time as an unused blob.
-    unsealed_since: HashMap<Upload, Instant>,
+pub(super) fn round_interval(keep_unused: Duration) -> Duration {
+    (keep_unused / 4).clamp(MIN_ROUND_INTERVAL, MAX_ROUND_INTERVAL)
 }
 
-pub(super) async fn run(api: Arc<Api>, bus: Bus) {
-    let (mut duty, leads) = (api.duty(), |duty: &Duty| matches!(duty, Duty::Leader(..)));
-    while duty.wait_for(leads).await.is_ok() {
-        let (layers, sealed, unsealed_since) = Default::default();
-        let collector = Collector { api: &api, bus: &bus, layers, sealed, unsealed_since };
-        // A round ends with its term, since a restore or another leader may need what it has found unused.
-        tokio::select! {
-            biased;
-            _ = duty.changed() => {}
-            never = collector.keep_collecting() => match never {},
+/// It lasts for one term.
+struct Collector<'a> {
+    api: &'a Api,
+    keep_unused: Duration,
+    names: Names,
+    /// A server of revision 1 logs no job, and its seal may be on its way. So these wait as an unused blob does.
+    unsealed_since: HashMap<Upload, Instant>,
+    /// The last look at the names found no blob missing.
+    lacks_nothing: bool,
+}
+
+pub(super) async fn keep_collecting(api: &Api) -> Infallible {
+    let keep_unused = api.blobs.config().map_or(Duration::MAX, |config| config.limits.keep_unused);
+    let mut collector = Collector {
+        api,
+        keep_unused,
+        names: Names::default(),
+        unsealed_since: HashMap::new(),
+        lacks_nothing: false,
+    };
+    let mut has_failed = false;
+    loop {
+        let error = collector.round().await.err();
+        // One failed round is no news, since any election of NATS causes one.
+        let had_failed = std::mem::replace(&mut has_failed, error.is_some());
+        let failure =
+            error.filter(|_| had_failed).map(|error| format!("unused blobs are not collected: {error}"));
+        if let Some(failure) =
+            failure.as_ref().filter(|failure| !api.blobs.memory().warnings.contains(failure))
+        {
+            tracing::warn!("{failure}");
         }
-        let mut ledger = lock(&api.blobs.ledger);
-        ledger.uses.retain(|_, usage| usage.holds > 0);
-        ledger.charges.clear();
+        let warnings =
+            misplaced(api).await.into_iter().chain(collector.names.warning()).chain(failure).collect();
+        api.blobs.memory().warnings = warnings;
+        sleep(round_interval(keep_unused)).await;
     }
+}
+
+/// A warning if some blobs are not where new ones go.
+async fn misplaced(api: &Api) -> Option<String> {
+    let catalog = api.blobs.catalog.lock().await;
+    let in_s3 = catalog.seals.values().filter(|seal| seal.bucket.is_some()).count();
+    let in_jetstream = catalog.seals.len() - in_s3;
+    let copy = "run `sandfleet operator blobs copy --to";
+    if api.bucket_for_uploads().is_some() {
+        return (in_jetstream > 0)
+            .then(|| format!("{in_jetstream} blobs are still in JetStream: {copy} s3`"));
+    }
+    let url = catalog.seals.values().find_map(|seal| seal.bucket.as_ref())?;
+    Some(match api.blobs.bucket() {
+        Some(_) => format!("{in_s3} blobs are still in S3: {copy} jetstream`"),
+        None => {
+            format!("{in_s3} blobs are in {url}, and the leader has no [blobs] to read them: put it back")
+        }
+    })
 }
 
 impl Collector<'_> {
-    async fn keep_collecting(mut self) -> Infallible {
-        let pause = (self.api.blobs.settings().keep_unused / 4).clamp(PAUSES[0], PAUSES[1]);
-        loop {
-            if let Err(error) = self.round().await {
-                tracing::debug!("could not collect unused blobs: {error}");
-            }
-            sleep(pause).await;
-        }
+    /// This log's folder in the bucket.
+    fn own_s3(&self) -> Option<Arc<dyn Store>> {
+        Some(Arc::new(S3Store::new(self.api.blobs.bucket()?.clone(), self.api.view.log_id()?)))
     }
 
     async fn round(&mut self) -> Result<(), ApiError> {
-        let (began, uploads) = (Instant::now(), self.bus.uploads().await.map_err(try_again)?);
-        let mut copies = HashMap::<Digest, usize>::new();
-        uploads.iter().for_each(|upload| *copies.entry(upload.digest).or_default() += 1);
-        lock(&self.api.blobs.ledger).uses.retain(|digest, usage| {
-            usage.holds > 0 || usage.kept_until.is_some_and(|end| end > began) || copies.contains_key(digest)
+        let began = Instant::now();
+        let api = self.api;
+        // A job is logged before its first piece is stored, and its seal is written before it ends.
+        // So an upload is not missed if they are read in this order: uploads, jobs, seals.
+        let mut uploads = Vec::new();
+        let mut outcome = Ok(());
+        let stores: Vec<_> = [api.blobs.stores()?.jetstream()].into_iter().chain(self.own_s3()).collect();
+        for store in stores {
+            match store.uploads().await {
+                Ok(found) => uploads.extend(found.into_iter().map(|upload| (upload, Arc::clone(&store)))),
+                Err(error) => outcome = Err(error),
+            }
+        }
+        let sealed: HashMap<Digest, Upload> = {
+            let mut catalog = api.blobs.catalog.lock().await;
+            api.refresh_catalog(&mut catalog).await?;
+            catalog.seals.values().map(|seal| (seal.upload.digest, seal.upload)).collect()
+        };
+        // The names take a look at every sandbox. With nothing stored, they matter only for what is missing.
+        if uploads.is_empty() && sealed.is_empty() && self.lacks_nothing {
+            return outcome;
+        }
+        let digests: HashSet<_> = sealed.keys().copied().collect();
+        let named = self.names.read(api, &digests).await?;
+        self.lacks_nothing = named.doubt.is_none() && self.names.warning().is_none();
+
+        for digest in self.stale_blobs(&digests, &named, began) {
+            outcome = self.delete_blob(digest).await.and(outcome);
+        }
+        let jobs = api.jobs();
+        uploads.retain(|(upload, _)| match sealed.get(&upload.digest) {
+            _ if jobs.has(JobId::from(upload.id)) => false,
+            Some(whole) => whole != upload,
+            // It may be all that is left of a blob.
+            None => named.doubt.is_none() && !named.blobs.contains(&upload.digest),
         });
-        self.unsealed_since.retain(|upload, _| copies.contains_key(&upload.digest));
-        if uploads.is_empty() {
+        drop(jobs);
+        let unsealed: HashSet<_> = uploads.iter().map(|(upload, _)| *upload).collect();
+        self.unsealed_since.retain(|upload, _| unsealed.contains(upload));
+        for (upload, store) in uploads {
+            let since = *self.unsealed_since.entry(upload).or_insert_with(Instant::now);
+            if began.saturating_duration_since(since) >= self.keep_unused {
+                outcome = self.delete_upload(upload, &*store).await.and(outcome);
+            }
+        }
+        named.doubt.map_or(outcome, Err)
+    }
+
+    /// Those that every round for `images.keep_unused` has found unused.
+    fn stale_blobs(&self, sealed: &HashSet<Digest>, named: &Named, began: Instant) -> Vec<Digest> {
+        let mut memory = self.api.blobs.memory();
+        let is_unused = |digest: &&Digest| {
+            named.doubt.is_none() && !named.blobs.contains(*digest) && !memory.holds.contains_key(*digest)
+        };
+        let since = |digest: &Digest| memory.unused_since.get(digest).copied().unwrap_or_else(Instant::now);
+        let unused: HashMap<_, _> =
+            sealed.iter().filter(is_unused).map(|digest| (*digest, since(digest))).collect();
+        let stale =
+            unused.iter().filter(|(_, since)| began.saturating_duration_since(**since) >= self.keep_unused);
+        let stale = stale.map(|(digest, _)| *digest).collect();
+        memory.unused_since = unused;
+        stale
+    }
+
+    async fn delete_blob(&self, digest: Digest) -> Result<(), ApiError> {
+        let Some(seal) = self.break_seal(digest).await? else { return Ok(()) };
+        tracing::debug!(blob = %digest, "deleted an unused blob");
+        let store = match seal.bucket {
+            None => Some(self.api.blobs.stores()?.jetstream()),
+            Some(_) => self.own_s3(),
+        };
+        // If this fails, or the pieces are in another bucket, whichever leader lists them deletes them.
+        match store {
+            Some(store) => store.delete(seal.upload).await,
+            None => Ok(()),
+        }
+    }
+
+    /// None if the blob turns out to be wanted.
+    async fn break_seal(&self, digest: Digest) -> Result<Option<Seal>, ApiError> {
+        let api = self.api;
+        let bus = &api.link()?.bulk;
+        let now = crate::clock::now();
+        let mut catalog = api.blobs.catalog.lock().await;
+        let is_awaited = |seal: &Seal| seal.kept_until > Some(now);
+        if catalog.seals.get(&digest).is_some_and(is_awaited) {
+            return Ok(None);
+        }
+        let state = bus.seal_state(digest).await.map_err(try_again)?;
+        let Some(mut seal) = state.seal.clone() else { return Ok(None) };
+        // So no later leader had renewed the seal that was read.
+        api.confirm_leading().await?;
+        if !api.blobs.memory().unused_since.contains_key(&digest) {
+            return Ok(None);
+        }
+        if seal.bucket.is_none() && seal.log.is_some() && seal.log != api.view.log_id() {
+            seal.log = api.view.log_id();
+            seal.kept_until = Some(now + RESTORE_TIMEOUT);
+            bus.write_seal(&state, &seal).await.map_err(try_again)?;
+        }
+        if is_awaited(&seal) {
+            catalog.seals.insert(digest, seal);
+            return Ok(None);
+        }
+        if !bus.break_seal(&state).await.map_err(try_again)? {
+            return Ok(None);
+        }
+        catalog.seals.remove(&digest);
+        Ok(Some(seal))
+    }
+
+    /// With no job, an upload can never be sealed again. A reader may still have its old seal, and then has a hold.
+    async fn delete_upload(&self, upload: Upload, store: &dyn Store) -> Result<(), ApiError> {
+        let is_sealed = self.api.seal_of(upload.digest).await?.is_some_and(|seal| seal.upload == upload);
+        if is_sealed || self.api.blobs.memory().holds.contains_key(&upload.digest) {
             return Ok(());
         }
-        let needed = self.needed().await?;
-        for upload in uploads {
-            let _alone = self.api.blobs.deleting.lock().await;
-            let Some(is_stale) = self.is_stale(upload.digest, needed.contains(&upload.digest), began) else {
-                continue;
-            };
-            // Only a later upload of the same blob takes an upload's seal away.
-            let is_known_sealed = self.sealed.contains(&upload) && copies[&upload.digest] == 1;
-            if is_stale || (!is_known_sealed && self.is_abandoned(upload, began).await?) {
-                self.delete(upload, is_stale).await?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn needed(&mut self) -> Result<HashSet<Digest>, ApiError> {
-        let images = self.api.scan(Freshness::Fresh, View::images_in_use).await?;
-        self.layers.retain(|image, _| images.contains(image));
-        for &digest in &images {
-            if !self.layers.contains_key(&digest)
-                && let Some(image) = manifests::read(self.bus, digest).await?
-            {
-                self.layers.insert(digest, image.layers.iter().map(|layer| layer.digest).collect());
-            }
-        }
-        Ok(self.layers.values().flatten().copied().chain(images).collect())
-    }
-
-    fn has_waited(&self, since: Instant, began: Instant) -> bool {
-        began.saturating_duration_since(since) >= self.api.blobs.settings().keep_unused
-    }
-
-    /// Whether it has been unused for long enough. None while it is held, as by an upload.
-    fn is_stale(&self, digest: Digest, is_needed: bool, began: Instant) -> Option<bool> {
-        let mut ledger = lock(&self.api.blobs.ledger);
-        let usage = Some(ledger.uses.entry(digest).or_default()).filter(|usage| usage.holds == 0)?;
-        let is_kept = is_needed || usage.kept_until.is_some_and(|end| end > began);
-        // A hold clears the time. So one that ended after the view was read starts the wait again.
-        usage.unused_since = (!is_kept).then(|| usage.unused_since.unwrap_or_else(Instant::now));
-        Some(usage.unused_since.is_some_and(|since| self.has_waited(since, began)))
-    }
-
-    /// Whether it has been without a seal for long enough.
-    async fn is_abandoned(&mut self, upload: Upload, began: Instant) -> Result<bool, ApiError> {
-        match self.bus.seal_of(upload.digest).await.map_err(try_again)? {
-            Some(seal) if seal.upload == upload => {
-                self.sealed.insert(upload);
-                self.unsealed_since.remove(&upload);
-                let charge = seal.tenant.map(|tenant| (upload, (tenant, seal.bytes)));
-                lock(&self.api.blobs.ledger).charges.extend(charge);
-                Ok(false)
-            }
-            // Another upload has replaced it.
-            Some(_) if self.sealed.contains(&upload) => Ok(true),
-            _ => {
-                let since = *self.unsealed_since.entry(upload).or_insert_with(Instant::now);
-                Ok(self.has_waited(since, began))
-            }
-        }
-    }
-
-    async fn delete(&mut self, upload: Upload, is_unused: bool) -> Result<(), ApiError> {
-        let state = self.bus.seal_state(upload.digest).await.map_err(try_again)?;
-        // A leader that was deposed unawares finds out here. So no later one had touched the seal that was read.
-        self.api.read(Freshness::Fresh).await?;
-        if !self.api.is_leader() {
-            return Err(ApiError::no_leader("the leader has changed"));
-        }
-        if state.seal.as_ref().is_some_and(|seal| seal.upload == upload) {
-            // If NATS does not answer, the seal may yet break, so the next use must renew it.
-            lock(&self.api.blobs.ledger).uses.entry(upload.digest).or_default().renewed_in = None;
-            if !is_unused || !self.bus.break_seal(&state).await.map_err(try_again)? {
-                return Ok(());
-            }
-        }
-        self.bus.delete_upload(upload).await.map_err(try_again)?;
-        self.sealed.remove(&upload);
-        self.unsealed_since.remove(&upload);
-        lock(&self.api.blobs.ledger).charges.remove(&upload);
-        tracing::debug!(blob = %upload.digest, "deleted an unused blob");
-        Ok(())
+        store.delete(upload).await
     }
 }

@@ -1,20 +1,36 @@
-//! An image's JSON, which is a blob like its layers.
+//! An image's manifest: its JSON, which is a blob like its layers.
 
 use std::convert::Infallible;
 
-use sandfleet_bus::internal::Bus;
-use sandfleet_events::{ApiError, Digest, Encoding, Image, TenantId};
+use bytes::Bytes;
+use futures::TryStreamExt;
+use sandfleet_events::{ApiError, Digest, Encoding, ErrorCode, Image, TenantId};
 use sandfleet_images::{MAX_LAYERS, MAX_MANIFEST_BYTES, MAX_SNAPSHOT_DEPTH};
 
-use super::{Hold, Incoming};
-use crate::api::{Api, try_again};
+use crate::state::{Api, Hold};
 
 /// Every sandbox's guest is given these.
 const MAX_SETUP_BYTES: usize = 64 << 10;
 
+pub(super) struct Manifest {
+    pub digest: Digest,
+    json: Bytes,
+}
+
+impl Manifest {
+    pub fn of(image: &Image) -> Result<Self, ApiError> {
+        let json = Encoding::Json.encode(image);
+        if json.len() as u64 > MAX_MANIFEST_BYTES {
+            return Err(ApiError::invalid("image: is over 256 KiB as JSON: shorten its env"));
+        }
+        Ok(Self { digest: Digest::of(&[&json]), json: json.into() })
+    }
+}
+
 pub(super) fn missing(digest: Digest) -> ApiError {
     ApiError::not_found(format!(
-        "this region does not have blob {digest:.12}, as after a restore from a backup: add the template again"
+        "this region does not have blob {digest:.12}, as after the restore of a backup with no blobs: \
+         add the template again"
     ))
 }
 
@@ -43,29 +59,43 @@ pub(crate) fn check_image(image: &Image) -> Result<(), ApiError> {
     }
 }
 
-/// None if it is not stored, or is damaged.
-pub(super) async fn read(bus: &Bus, digest: Digest) -> Result<Option<Image>, ApiError> {
-    let Some(seal) = bus.seal_of(digest).await.map_err(try_again)? else { return Ok(None) };
-    let json = bus.read_piece(seal.upload, 0).await.map_err(try_again)?;
-    Ok(json.filter(|json| Digest::of(&[json]) == digest).and_then(|json| serde_json::from_slice(&json).ok()))
-}
-
 impl Api {
+    /// An image that the region lacks has the code `not_found`, and a damaged one `internal`.
     pub async fn image(&self, digest: Digest) -> Result<Image, ApiError> {
-        read(&self.link()?.bus, digest).await?.ok_or_else(|| missing(digest))
+        let unsound = || {
+            ApiError::new(
+                ErrorCode::Internal,
+                format!("blob {digest:.12} is no image: add the template again"),
+            )
+        };
+        let blob = self.read_blob(digest).await?.ok_or_else(|| missing(digest))?;
+        if blob.bytes > MAX_MANIFEST_BYTES {
+            return Err(unsound());
+        }
+        let json: Vec<Bytes> = blob.body.try_collect().await?;
+        serde_json::from_slice(&json.concat()).map_err(|_| unsound())
     }
 
-    /// Stores an image whose layers are all there. The first hold is on its JSON, and the rest on those.
-    pub async fn store_image(&self, image: &Image, tenant: Option<&TenantId>) -> Result<Vec<Hold>, ApiError> {
-        let json = Encoding::Json.encode(image);
-        let (digest, bytes) = (Digest::of(&[&json]), json.len() as u64);
-        if bytes > MAX_MANIFEST_BYTES {
-            return Err(ApiError::invalid("image: is over 256 KiB as JSON: shorten its env"));
+    /// It is stored anew unless it can be read. The caller keeps the collector off it.
+    pub(super) async fn store_manifest(
+        &self,
+        manifest: Manifest,
+        tenant: Option<&TenantId>,
+    ) -> Result<(), ApiError> {
+        if self.image(manifest.digest).await.is_ok() {
+            return Ok(());
         }
-        let mut holds = vec![self.blobs.hold(digest).await];
+        let job = self.upload_job(manifest.digest, manifest.json.len() as u64, tenant);
+        self.upload(job, futures::stream::iter([Ok::<_, Infallible>(manifest.json)])).await
+    }
+
+    /// Stores an image whose layers are all there. The first hold is on its manifest, and the rest on those.
+    pub async fn store_image(&self, image: &Image) -> Result<Vec<Hold>, ApiError> {
+        let manifest = Manifest::of(image)?;
+        let mut holds = vec![self.blobs.hold(manifest.digest).await];
         for layer in &image.layers {
             let hold = self.blobs.hold(layer.digest).await;
-            if self.blob_size(&hold).await? != Some(layer.bytes) {
+            if self.renew_seal(&hold, |_| {}).await?.is_none_or(|seal| seal.bytes != layer.bytes) {
                 return Err(ApiError::conflict(format!(
                     "image: layer {} of {} bytes is not stored: PUT it to /v1/blobs first",
                     layer.digest, layer.bytes
@@ -73,12 +103,12 @@ impl Api {
             }
             holds.push(hold);
         }
-        if self.blob_size(&holds[0]).await?.is_none() || read(&self.link()?.bus, digest).await?.is_none() {
-            let body = futures::stream::iter([Ok::<_, Infallible>(json.into())]);
-            self.store_blob(&holds[0], Incoming { bytes, tenant, body }).await?;
+        self.renew_seal(&holds[0], |_| {}).await?;
+        self.store_manifest(manifest, None).await?;
+        // The template that the layers awaited has come.
+        for hold in &holds {
+            self.renew_seal(hold, |seal| seal.kept_until = None).await?;
         }
-        // A snapshot is not what a layer awaits, though it may lie on that layer.
-        holds.iter().filter(|_| tenant.is_none()).for_each(Hold::stop_awaiting);
         Ok(holds)
     }
 }

@@ -1,63 +1,200 @@
-//! Hands pieces of blobs to agents. An agent must know a blob's digest, and can list none.
+//! Hands blobs to agents, piece by piece or as signed URLs. An agent must know a blob's digest, and can list none.
+//! From S3 it gets only the images of its own sandboxes and warm pools.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use async_nats::Message;
-use bytes::Bytes;
+use backon::Retryable;
+use futures::StreamExt;
 use sandfleet_actors::{FairShares, Party};
+use sandfleet_blobs::OBJECT_BYTES;
 use sandfleet_bus::internal::{
-    Bus, BusError, Outgoing, PieceRequest, RawConnection, encode_piece, is_inbox, last_token,
+    Bus, BusError, Outgoing, PIECE_BYTES, Piece, PieceRequest, RawConnection, Seal, SignedObject,
+    encode_piece, is_inbox, last_token, retry_policy,
 };
-use sandfleet_events::{ApiError, Encoding};
-use tokio::sync::{Semaphore, mpsc};
+use sandfleet_events::{ApiError, Digest, Encoding, ErrorCode, WorkerId};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::timeout;
 
-use crate::api::try_again;
+use super::manifests::missing;
+use crate::state::{Api, Freshness};
 
-/// However many agents fetch, no more than this is ever ahead of an append's answer on the server's connection.
-const AT_ONCE: usize = 4;
+/// However many agents fetch, NATS is asked for no more pieces than this.
+const MAX_NATS_READS: usize = 4;
+/// S3 has turns of its own, so that it holds up nothing else when it is slow.
+const MAX_S3_READS: usize = 32;
+/// Less than an agent waits for its answer.
+const S3_TURN_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_WAITING: usize = 65_536;
 const MAX_REQUEST_BYTES: usize = 1 << 10;
-const RETRY_DELAY: Duration = Duration::from_millis(250);
+const MAX_CACHED_IMAGES: usize = 8192;
+const MANIFESTS_AT_ONCE: usize = 8;
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(100);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 
-pub(super) async fn serve(bus: Bus) {
-    loop {
-        let Err(error) = serve_until_broken(&bus).await;
-        tracing::debug!("cannot serve pieces of images: {error}");
-        tokio::time::sleep(RETRY_DELAY).await;
-    }
+struct Pieces {
+    api: Arc<Api>,
+    nats_turns: Arc<Semaphore>,
+    s3_turns: Arc<Semaphore>,
+    /// The layers of each image. It starts again when it is full.
+    layers: Mutex<HashMap<Digest, Vec<Digest>>>,
 }
 
-async fn serve_until_broken(bus: &Bus) -> Result<std::convert::Infallible, BusError> {
+/// The turn lasts until the piece has been sent, which bounds the pieces in memory.
+struct Answer {
+    piece: Piece,
+    turn: OwnedSemaphorePermit,
+}
+
+pub(super) async fn serve(api: Arc<Api>, bus: Bus) {
+    let pieces = Arc::new(Pieces {
+        api,
+        nats_turns: Arc::new(Semaphore::new(MAX_NATS_READS)),
+        s3_turns: Arc::new(Semaphore::new(MAX_S3_READS)),
+        layers: Mutex::default(),
+    });
+    let _ = (|| serve_until_broken(Arc::clone(&pieces), &bus))
+        .retry(retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY))
+        .notify(|error: &BusError, _| tracing::debug!("cannot serve pieces of images: {error}"))
+        .await;
+}
+
+async fn serve_until_broken(pieces: Arc<Pieces>, bus: &Bus) -> Result<Infallible, BusError> {
     let requests =
         RawConnection::open(bus, "pieces", vec![format!("{} servers", bus.subjects.pieces("*"))]).await?;
-    let (bus, outbox) = (Arc::new(bus.clone()), requests.outbox());
-    let (waiting, turns) = (FairShares::new(MAX_WAITING), Arc::new(Semaphore::new(AT_ONCE)));
+    let outbox = requests.outbox();
+    let drops = Arc::clone(&bus.drops);
+    let waiting = FairShares::new(MAX_WAITING);
     let serving = requests.serve(move |request| {
         let is_sound = request.reply.is_some_and(is_inbox) && request.payload.len() <= MAX_REQUEST_BYTES;
-        let worker = last_token(&request.subject).parse().ok().filter(|_| is_sound).map(Party::Worker);
-        let Some(share) = worker.and_then(|worker| waiting.try_take(&worker, 1)) else {
-            return bus.drops.note("pieces", "a request is malformed, or its worker has too many waiting");
+        let worker = last_token(&request.subject).parse::<WorkerId>().ok().filter(|_| is_sound);
+        let share = worker.as_ref().and_then(|worker| waiting.try_take(&Party::Worker(worker.clone()), 1));
+        let Some((worker, share)) = worker.zip(share) else {
+            return drops.note("pieces", "a request is malformed, or its worker has too many waiting");
         };
-        let answering = answer(Arc::clone(&bus), Arc::clone(&turns), outbox.clone(), request.to_message());
+        let replying = Arc::clone(&pieces).reply(worker, request.to_message(), outbox.clone());
         tokio::spawn(async move {
-            answering.await;
+            replying.await;
             drop(share);
         });
     });
     Err(serving.await)
 }
 
-async fn answer(bus: Arc<Bus>, turns: Arc<Semaphore>, outbox: mpsc::Sender<Outgoing>, request: Message) {
-    let (Some(inbox), turn) = (request.reply, turns.acquire_owned().await) else { return };
-    let mut reply = Outgoing::new(inbox, encode_piece(Box::pin(read(&bus, &request.payload)).await));
-    reply.guard = Some(Box::new(turn));
-    let _ = outbox.send(reply).await;
+/// The bytes of a blob that begin with piece `number`, and are at most `length`.
+fn range_of(seal: &Seal, number: u64, length: u64) -> Result<Range<u64>, ApiError> {
+    let start = number.checked_mul(PIECE_BYTES as u64).filter(|&start| start < seal.bytes);
+    let start = start.ok_or_else(|| {
+        ApiError::not_found(format!("blob {:.12} has no piece {number}", seal.upload.digest))
+    })?;
+    Ok(start..seal.bytes.min(start + length))
 }
 
-async fn read(bus: &Bus, request: &[u8]) -> Result<Bytes, ApiError> {
-    let PieceRequest { digest, number } = Encoding::MessagePack.decode(request)?;
-    let missing = || super::manifests::missing(digest);
-    let seal = bus.seal_of(digest).await.map_err(try_again)?.ok_or_else(missing)?;
-    bus.read_piece(seal.upload, number).await.map_err(try_again)?.ok_or_else(missing)
+async fn take_turn(turns: &Arc<Semaphore>) -> OwnedSemaphorePermit {
+    Arc::clone(turns).acquire_owned().await.expect("the turns are never closed")
+}
+
+impl Pieces {
+    async fn reply(self: Arc<Self>, worker: WorkerId, request: Message, outbox: mpsc::Sender<Outgoing>) {
+        let Some(inbox) = request.reply else { return };
+        // In a box, so that a request that waits takes little room.
+        let turn = take_turn(&self.nats_turns).await;
+        let reply = match Box::pin(self.answer(&worker, &request.payload, turn)).await {
+            Ok(Answer { piece, turn }) => {
+                let mut reply = Outgoing::new(inbox, encode_piece(Ok(piece)));
+                reply.guard = Some(Box::new(turn));
+                reply
+            }
+            Err(refusal) => Outgoing::new(inbox, encode_piece(Err(refusal))),
+        };
+        let _ = outbox.send(reply).await;
+    }
+
+    async fn answer(
+        &self,
+        worker: &WorkerId,
+        request: &[u8],
+        mut turn: OwnedSemaphorePermit,
+    ) -> Result<Answer, ApiError> {
+        let PieceRequest { digest, number, takes_url } = Encoding::MessagePack.decode(request)?;
+        let seal = self.api.seal_of(digest).await?.ok_or_else(|| missing(digest))?;
+        let stores = self.api.blobs.stores()?;
+        if let Some(s3) = stores.s3_of(&seal)? {
+            drop(turn);
+            turn = timeout(S3_TURN_TIMEOUT, take_turn(&self.s3_turns)).await.map_err(|_| {
+                ApiError::unavailable("S3 is too slow for all that agents ask of it: check the service")
+            })?;
+            self.check_needs(worker, digest).await?;
+            let object = range_of(&seal, number, OBJECT_BYTES)?;
+            if takes_url && object.start.is_multiple_of(OBJECT_BYTES) {
+                stores.check_bucket(&seal).await?;
+                let url = s3.url_for_get(seal.upload, object.start / OBJECT_BYTES).await?;
+                return Ok(Answer {
+                    piece: Piece::Object(SignedObject { url, bytes: object.end - object.start }),
+                    turn,
+                });
+            }
+        }
+        let range = range_of(&seal, number, PIECE_BYTES as u64)?;
+        self.api.data_plane.pace((range.end - range.start) as usize).await;
+        Ok(Answer { piece: Piece::Bytes(stores.read_range(&seal, range).await?), turn })
+    }
+
+    fn layers(&self) -> MutexGuard<'_, HashMap<Digest, Vec<Digest>>> {
+        self.layers.lock().expect("a panic ends the process")
+    }
+
+    async fn check_needs(&self, worker: &WorkerId, blob: Digest) -> Result<(), ApiError> {
+        if self.needs(worker, blob).await? {
+            return Ok(());
+        }
+        // An order can reach its agent before a standby has read its cause.
+        self.api.read(Freshness::Fresh).await?;
+        let refusal = format!("no sandbox or warm pool of worker {worker} needs blob {blob:.12}");
+        self.needs(worker, blob)
+            .await?
+            .then_some(())
+            .ok_or_else(|| ApiError::new(ErrorCode::Forbidden, refusal))
+    }
+
+    /// An image that cannot be read is an error only if no other has the blob.
+    async fn needs(&self, worker: &WorkerId, blob: Digest) -> Result<bool, ApiError> {
+        let images = self.api.view.images_of_worker(worker);
+        if images.contains(&blob) {
+            return Ok(true);
+        }
+        let mut unread = Vec::new();
+        for image in images {
+            match self.layers().get(&image) {
+                Some(layers) if layers.contains(&blob) => return Ok(true),
+                Some(_) => {}
+                None => unread.push(image),
+            }
+        }
+        let reads = futures::stream::iter(unread).map(|digest| self.read_layers(digest));
+        let mut reads = reads.buffer_unordered(MANIFESTS_AT_ONCE).boxed();
+        let mut outcome = Ok(false);
+        while let Some(layers) = reads.next().await {
+            match layers {
+                Ok(layers) if layers.contains(&blob) => return Ok(true),
+                Ok(_) => {}
+                Err(error) => outcome = Err(error),
+            }
+        }
+        outcome
+    }
+
+    async fn read_layers(&self, image: Digest) -> Result<Vec<Digest>, ApiError> {
+        let layers: Vec<_> = self.api.image(image).await?.layers.iter().map(|layer| layer.digest).collect();
+        let mut cache = self.layers();
+        if cache.len() >= MAX_CACHED_IMAGES {
+            cache.clear();
+        }
+        cache.insert(image, layers.clone());
+        Ok(layers)
+    }
 }

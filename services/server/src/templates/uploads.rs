@@ -1,26 +1,18 @@
-//! Stores a blob, within the store's bounds, and seals it once it has proved to have its digest.
+//! Stores a blob, on any server. The leader grants the room first, and seals the blob once it is verified.
 
 use std::fmt::Display;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::pin::pin;
 
-use bytes::{Bytes, BytesMut};
-use futures::{Stream, StreamExt};
-use sandfleet_bus::internal::{Bus, PIECE_BYTES, Seal, Upload};
-use sandfleet_events::{ApiError, Digest, ErrorCode, TenantId, Uid};
-use sha2::{Digest as _, Sha256};
-use tokio::time::{Instant, sleep, timeout};
+use bytes::Bytes;
+use futures::{Stream, TryStreamExt};
+use sandfleet_blobs::{BlobEntry, StoreKind};
+use sandfleet_bus::internal::Seal;
+use sandfleet_events::{ApiError, Digest, ErrorCode, JobId, TenantId, UploadJob};
+use sandfleet_model::JOBS_REVISION;
+use tracing::Instrument;
 
-use super::{Hold, Ledger, lock};
-use crate::api::{Api, try_again};
-
-/// Each has up to two pieces in memory.
-const MAX_UPLOADS: usize = 64;
-/// An upload that stands still this long is given up.
-const STALL: Duration = Duration::from_secs(60);
-/// It outlasts the election that follows the loss of a NATS node.
-const PIECE_PATIENCE: Duration = Duration::from_secs(20);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
+use super::calls::Call;
+use crate::state::{Api, Hold, Running};
 
 pub(crate) struct Incoming<'a, S> {
     pub bytes: u64,
@@ -29,144 +21,178 @@ pub(crate) struct Incoming<'a, S> {
     pub body: S,
 }
 
-/// Room that is promised to an upload. Unless that was sealed, its pieces go when this does.
-struct Promise {
-    ledger: Arc<Mutex<Ledger>>,
-    bus: Bus,
-    upload: Upload,
-    may_be_sealed: bool,
+/// An upload that has its room. If it is dropped, the leader rolls it back.
+pub(super) struct OpenUpload {
+    job: UploadJob,
+    /// Not written yet.
+    pub seal: Seal,
+    _running: Running,
 }
 
-impl Drop for Promise {
-    fn drop(&mut self) {
-        let (mut ledger, upload) = (lock(&self.ledger), self.upload);
-        ledger.promised.remove(&upload);
-        if !self.may_be_sealed {
-            ledger.charges.remove(&upload);
-            let bus = self.bus.clone();
-            // If this fails, the collector finds them.
-            tokio::spawn(async move { bus.delete_upload(upload).await });
-        }
-    }
+fn not_stored(digest: Digest, why: impl Display) -> ApiError {
+    ApiError::invalid(format!("blob {digest:.12} was not stored: {why}"))
 }
 
-fn mib(bytes: u64) -> u64 {
-    bytes.div_ceil(1 << 20)
+fn span_of(job: &UploadJob) -> tracing::Span {
+    tracing::info_span!("upload", job = %job.id, blob = %job.blob, bytes = job.bytes)
 }
 
 impl Api {
-    /// It replaces a blob that is there, and so mends a damaged one.
-    pub async fn store_blob<E: Display>(
+    /// The URL of the bucket that new blobs go to. A server of revision 1 could not read them there.
+    pub(super) fn bucket_for_uploads(&self) -> Option<String> {
+        let is_open = self.blobs.config().is_ok_and(|config| !config.is_draining);
+        self.blobs.bucket_url().filter(|_| is_open && self.view.revision() >= JOBS_REVISION)
+    }
+
+    pub(super) fn upload_job(&self, blob: Digest, bytes: u64, tenant: Option<&TenantId>) -> UploadJob {
+        UploadJob {
+            id: JobId::new(rand::random()),
+            server: self.server.clone(),
+            blob,
+            bytes,
+            tenant: tenant.cloned(),
+            bucket: self.bucket_for_uploads(),
+            awaits_template: false,
+        }
+    }
+
+    pub(super) async fn begin_upload(&self, job: UploadJob) -> Result<OpenUpload, ApiError> {
+        if job.bytes == 0 {
+            return Err(not_stored(job.blob, "it is empty"));
+        }
+        self.link()?;
+        let upload = OpenUpload { seal: self.seal_for(&job)?, _running: self.blobs.run(job.id), job };
+        self.ask_leader::<()>(&Call::StartUpload(upload.job.clone())).await?;
+        Ok(upload)
+    }
+
+    /// `outcome` says whether the upload's pieces are stored and verified.
+    pub(super) async fn end_upload(
         &self,
-        hold: &Hold,
-        Incoming { bytes, tenant, mut body }: Incoming<'_, impl Stream<Item = Result<Bytes, E>> + Unpin>,
+        upload: OpenUpload,
+        outcome: Result<(), ApiError>,
     ) -> Result<(), ApiError> {
-        let digest = hold.digest;
-        let unusable =
-            |why: &dyn Display| ApiError::invalid(format!("blob {digest:.12} was not stored: {why}"));
-        if bytes == 0 {
-            return Err(unusable(&"it is empty"));
+        let job = upload.job.clone();
+        if let Err(error) = outcome {
+            // If this is lost, the leader notices by itself.
+            let _ = self.ask_leader_once::<()>(&Call::RollBackUpload { job, error: error.clone() }).await;
+            return Err(error);
         }
-        let mut promise = self.promise(Upload { digest, id: Uid(rand::random()) }, bytes, tenant).await?;
-        let (mut sum, mut unsent, mut received, mut number) = (Sha256::new(), BytesMut::new(), 0, 0);
-        while received < bytes {
-            let chunk = timeout(STALL, body.next()).await.map_err(|_| unusable(&"it stopped arriving"))?;
-            let chunk = chunk.ok_or_else(|| unusable(&"it broke off"))?.map_err(|error| unusable(&error))?;
-            received += chunk.len() as u64;
-            sum.update(&chunk);
-            unsent.extend_from_slice(&chunk);
-            while unsent.len() >= PIECE_BYTES || (received >= bytes && !unsent.is_empty()) {
-                let piece = unsent.split_to(unsent.len().min(PIECE_BYTES)).freeze();
-                self.store_piece(&promise, number, piece).await?;
-                number += 1;
+        self.ask_leader(&Call::FinishUpload(job)).await.map_err(|error| match error.code {
+            ErrorCode::Conflict => {
+                ApiError::no_leader(format!("{error}, since the leader lost touch with it: try again"))
             }
-        }
-        let found = Digest::from(<[u8; 32]>::from(sum.finalize()));
-        if (found, received) != (digest, bytes) {
-            return Err(unusable(&format_args!(
-                "its bytes have the digest {found}: check where they came from"
-            )));
-        }
-        self.check_still_leads()?;
-        promise.may_be_sealed = true;
-        promise.bus.seal(Seal::new(promise.upload, bytes, tenant.cloned())).await.map_err(try_again)
+            _ => error,
+        })
     }
 
-    /// Another leader knows nothing of what this one has promised and held.
-    fn check_still_leads(&self) -> Result<(), ApiError> {
-        self.is_leader().then_some(()).ok_or_else(|| ApiError::no_leader("the leader has changed: try again"))
+    async fn write(
+        &self,
+        seal: &Seal,
+        body: impl Stream<Item = Result<Bytes, ApiError>>,
+    ) -> Result<(), ApiError> {
+        let is_for_nats = seal.bucket.is_none();
+        let body = body.and_then(move |chunk: Bytes| async move {
+            if is_for_nats {
+                let _room = self.store.admit(chunk.len()).await?;
+                self.store.note_written(chunk.len());
+            }
+            Ok(chunk)
+        });
+        self.blobs.stores()?.write(seal, pin!(body)).await
     }
 
-    async fn store_piece(&self, promise: &Promise, number: u64, piece: Bytes) -> Result<(), ApiError> {
-        let _room = self.store.admit(piece.len()).await?;
-        let _turn = self.blobs.pieces.acquire().await;
-        let give_up_at = Instant::now() + PIECE_PATIENCE;
-        loop {
-            self.check_still_leads()?;
-            match promise.bus.add_piece(promise.upload, number, piece.clone()).await {
-                Ok(()) => break,
-                Err(error) if Instant::now() >= give_up_at => return Err(try_again(error)),
-                Err(_) => sleep(RETRY_PAUSE).await,
-            }
+    /// Reads an upload back.
+    pub(super) async fn verify(&self, seal: &Seal) -> Result<(), ApiError> {
+        let mut chunks = self.blobs.stores()?.read_back(seal)?;
+        while let Some(chunk) = chunks.try_next().await? {
+            self.data_plane.pace(chunk.len()).await;
         }
-        self.store.note_written(piece.len());
-        let stored = |left: &mut u64| *left = left.saturating_sub(piece.len() as u64);
-        lock(&promise.ledger).promised.entry(promise.upload).and_modify(stored);
         Ok(())
     }
 
-    async fn promise(
+    /// It replaces a blob that is there, and so mends a damaged one.
+    pub(super) async fn upload<E: Display>(
         &self,
-        upload: Upload,
-        bytes: u64,
-        tenant: Option<&TenantId>,
-    ) -> Result<Promise, ApiError> {
-        let (link, _alone) = (self.link()?, self.blobs.admitting.lock().await);
-        let settings = self.blobs.settings();
-        let mut most = (settings.max_mib.saturating_mul(1 << 20), "raise images.max_mib");
-        // The other half is the log's.
-        if self.store.fill().is_none() {
-            let _ = self.measure_store(true).await;
-        }
-        if let Some(store) = self.store.fill() {
-            most = most.min((store.limit / 2, "give NATS more disk, of which images get half"));
-        }
-        // In this order, a piece that is stored meanwhile counts twice and not never.
-        let promised: u64 = lock(&self.blobs.ledger).promised.values().sum();
-        let taken = promised + link.bus.blob_bytes().await.map_err(try_again)?;
-        let full = |whose: String, taken, (most, fix): (u64, &str)| {
-            let (bytes, taken, most) = (mib(bytes), mib(taken), most >> 20);
-            let wait = humantime::format_duration(settings.keep_unused);
-            let message = format!(
-                "there is no room for {bytes} MiB more: {whose} take {taken} of {most} MiB. \
-                 Delete templates and wait {wait}, or {fix}"
-            );
-            Err(ApiError::new(ErrorCode::Quota, message))
+        job: UploadJob,
+        body: impl Stream<Item = Result<Bytes, E>>,
+    ) -> Result<(), ApiError> {
+        let (digest, span) = (job.blob, span_of(&job));
+        let uploading = async move {
+            let upload = self.begin_upload(job).await?;
+            let outcome =
+                self.write(&upload.seal, body.map_err(move |error| not_stored(digest, error))).await;
+            self.end_upload(upload, outcome).await
         };
-        if taken.saturating_add(bytes) > most.0 {
-            return full("the region's images".to_owned(), taken, most);
-        }
-        let mut ledger = lock(&self.blobs.ledger);
-        if ledger.promised.len() >= MAX_UPLOADS {
-            return Err(ApiError::overloaded(format!(
-                "{MAX_UPLOADS} uploads are under way: try again later"
-            )));
-        }
-        if let Some(tenant) = tenant {
-            let own =
-                ledger.charges.values().filter(|(owner, _)| owner == tenant).map(|(_, bytes)| bytes).sum();
-            let most = (settings.max_tenant_mib.saturating_mul(1 << 20), "have images.max_tenant_mib raised");
-            if bytes.saturating_add(own) > most.0 {
-                return full(format!("the snapshots of tenant {tenant}"), own, most);
+        uploading.instrument(span).await
+    }
+
+    /// As [`Self::upload`], for a blob that is held.
+    pub async fn store_blob<E: Display>(
+        &self,
+        hold: &Hold,
+        Incoming { bytes, tenant, body }: Incoming<'_, impl Stream<Item = Result<Bytes, E>> + Unpin>,
+    ) -> Result<(), ApiError> {
+        self.upload(self.upload_job(hold.digest, bytes, tenant), body).await
+    }
+
+    /// As [`Self::upload`], for a layer whose template is yet to be added.
+    pub async fn store_layer<E: Display>(
+        &self,
+        digest: Digest,
+        bytes: u64,
+        body: impl Stream<Item = Result<Bytes, E>>,
+    ) -> Result<(), ApiError> {
+        let paced = body.and_then(move |chunk: Bytes| async move {
+            self.data_plane.pace(chunk.len()).await;
+            Ok(chunk)
+        });
+        self.upload(UploadJob { awaits_template: true, ..self.upload_job(digest, bytes, None) }, paced).await
+    }
+
+    /// Stores the bytes of `source` anew, in `bucket` or else in JetStream. The copy is read back before it is sealed,
+    /// since the source is collected after that.
+    pub(super) async fn copy_upload(&self, source: &Seal, bucket: Option<String>) -> Result<(), ApiError> {
+        let job = UploadJob {
+            bucket,
+            ..self.upload_job(source.upload.digest, source.bytes, source.tenant.as_ref())
+        };
+        let span = span_of(&job);
+        let copying = async move {
+            let body = self.blobs.stores()?.read(source).await?.body;
+            let upload = self.begin_upload(job).await?;
+            let paced = body.and_then(move |chunk: Bytes| async move {
+                self.data_plane.pace(chunk.len()).await;
+                Ok(chunk)
+            });
+            let outcome = match self.write(&upload.seal, paced).await {
+                Ok(()) => self.verify(&upload.seal).await,
+                failure => failure,
+            };
+            self.end_upload(upload, outcome).await
+        };
+        copying.instrument(span).await
+    }
+
+    /// It does nothing to a blob that is in that store already.
+    pub async fn copy_blob(&self, digest: Digest, to: StoreKind) -> Result<BlobEntry, ApiError> {
+        let bucket = match to {
+            StoreKind::JetStream => None,
+            StoreKind::S3 if self.view.revision() < JOBS_REVISION => {
+                return Err(ApiError::conflict(
+                    "an earlier server could not read S3: finish the upgrade first",
+                ));
             }
-            ledger.charges.insert(upload, (tenant.clone(), bytes));
+            StoreKind::S3 => Some(self.blobs.bucket_url().ok_or_else(|| {
+                ApiError::conflict("this server has no [blobs]: give it to every server, and restart them")
+            })?),
+        };
+        let _hold = self.blobs.hold(digest).await;
+        let missing = || ApiError::not_found(format!("blob {digest} is not stored"));
+        let source = self.seal_of(digest).await?.ok_or_else(missing)?;
+        if StoreKind::of(&source) != to {
+            self.copy_upload(&source, bucket).await?;
         }
-        ledger.promised.insert(upload, bytes);
-        Ok(Promise {
-            ledger: Arc::clone(&self.blobs.ledger),
-            bus: link.bus.clone(),
-            upload,
-            may_be_sealed: false,
-        })
+        Ok(self.seal_of(digest).await?.ok_or_else(missing)?.into())
     }
 }

@@ -11,6 +11,7 @@ use sandfleet_events::{
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::records::sandbox::Receipt;
+use crate::state::jobs::JobStep;
 
 /// Whose request it is. The default is sandfleet's own.
 #[derive(Clone, Debug, Default)]
@@ -104,6 +105,11 @@ pub enum Control {
     /// It replaces any of the same name and tenant.
     SaveTemplate(Template),
     DeleteTemplate(TemplateKey),
+    /// The step and the template that it `saves` are committed together, or neither is.
+    AdvanceJob {
+        step: Box<JobStep>,
+        saves: Option<Template>,
+    },
     Join {
         with: TokenId,
         join: Join,

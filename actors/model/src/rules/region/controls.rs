@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::state::RegionDecider;
-use super::templates::save_template;
+use super::templates::{advance_job, save_template};
 use crate::errors::scaled_in;
 use crate::rules::commands::actors::{PlannerCommand, RegionCommand};
 use crate::rules::commands::batch::Batch;
@@ -111,6 +111,9 @@ impl RegionDecider {
                 return self.approve(&approval, caller).map(|()| Vec::new());
             }
             Control::SaveTemplate(template) => save_template(controls, template)?,
+            Control::AdvanceJob { step, saves } => {
+                return advance_job(controls, shared.view.revision(), *step, saves);
+            }
             Control::DeleteTemplate(template) => {
                 controls.templates.get(&template)?;
                 OperatorChange::TemplateDeleted { template }

@@ -8,6 +8,7 @@ use sandfleet_events::{
 
 use crate::records::sandbox::SandboxRecord;
 use crate::state::controls::Controls;
+use crate::state::jobs::{JOBS_REVISION, JobStep};
 use crate::view::View;
 
 /// Each for one owner, and then for the region. The shared templates count as one owner's.
@@ -36,6 +37,22 @@ pub(super) fn save_template(controls: &Controls, template: Template) -> Result<O
         }
     }
     Ok(OperatorChange::TemplateSaved { template: Arc::new(template) })
+}
+
+pub(super) fn advance_job(
+    controls: &Controls,
+    revision: u32,
+    step: JobStep,
+    saves: Option<Template>,
+) -> Result<Vec<OperatorChange>, ApiError> {
+    if revision < JOBS_REVISION {
+        return Err(ApiError::conflict("the log has no jobs at revision 1: finish the upgrade first"));
+    }
+    if !controls.jobs.check(&step)? {
+        return Ok(Vec::new());
+    }
+    let saved = saves.map(|template| save_template(controls, template)).transpose()?;
+    Ok(saved.into_iter().chain([step.into_event()]).collect())
 }
 
 fn check_count<'a>(

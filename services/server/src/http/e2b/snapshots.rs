@@ -4,7 +4,7 @@ use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
 use sandfleet_events::{ApiError, Fork, Forked, Forks, Template, TemplateId, TemplateKey, TenantId, Uid};
-use sandfleet_guest::protocol::Empty;
+use sandfleet_guest_protocol::Empty;
 use sandfleet_model::View;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -17,9 +17,9 @@ use super::listing::{page, page_size};
 use super::shapes;
 use super::starting::{BRIEFLY, start_all};
 use super::timeouts::ttl_of;
-use crate::api::Freshness;
 use crate::http::answer::json;
 use crate::http::request::{Query, read_json};
+use crate::state::Freshness;
 
 fn shown(snapshot: &Template) -> Value {
     json!({"snapshotID": snapshot.name, "names": [snapshot.name]})

@@ -7,7 +7,7 @@ use futures::future::OptionFuture;
 use sandfleet_guest_protocol::Signal;
 use tokio::signal::unix::{self, SignalKind};
 
-/// From its creation on, these signals no longer end the process.
+/// Once this exists, these signals no longer end the process.
 pub struct Signals {
     interrupt: unix::Signal,
     terminate: unix::Signal,

@@ -17,7 +17,7 @@ const SHORTEST_POLL_INTERVAL: Duration = Duration::from_millis(1);
 const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// After an answer of this size the command may be waiting for its follower.
 const BUSY_BYTES: usize = 16 << 10;
-/// Of up to 64 KiB each. They wait here for a reader such as a pager, and the command goes on.
+/// Answers of up to 64 KiB each wait here for a reader such as a pager, and the command goes on.
 const MAX_UNPRINTED_ANSWERS: usize = 4096;
 
 pub async fn run(global: &Global, client: &Client, id: &SandboxId, follows: bool) -> anyhow::Result<()> {

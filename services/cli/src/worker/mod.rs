@@ -8,7 +8,8 @@ use anyhow::{Context, bail};
 use clap::{Args, Subcommand};
 use hyper::Method;
 use sandfleet_events::{
-    Binding, Drain, Epoch, Event, Labels, NewWorker, PoolId, Uid, UidGuard, Worker, WorkerId, WorkerState,
+    Binding, Drain, Epoch, Event, Labels, NewWorker, PoolId, UidGuard, Worker, WorkerId, WorkerState,
+    WorkerUid,
 };
 
 use crate::arguments::{Global, seconds};
@@ -87,7 +88,7 @@ pub struct Guarded {
     id: WorkerId,
     /// Act only on the record with this uid
     #[arg(long)]
-    uid: Option<Uid>,
+    uid: Option<WorkerUid>,
 }
 
 #[derive(Args)]
@@ -163,7 +164,7 @@ pub async fn run(global: &Global, command: WorkerCommand) -> anyhow::Result<()> 
                 worker.labels.iter().filter(|(key, _)| !remove_label.iter().any(|removed| removed == key));
             worker.labels = Labels::new(kept.chain(labels.iter()))?;
             worker.epoch = epoch.unwrap_or(worker.epoch);
-            worker.uid = uid.unwrap_or(worker.uid);
+            worker.uid = uid.map_or(worker.uid, WorkerUid::plain);
             worker.version = version.unwrap_or(worker.version);
             Call::new(Method::PUT, path).json(&worker)
         }

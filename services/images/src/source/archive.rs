@@ -142,7 +142,11 @@ impl Archive {
     /// None if it holds no image, and so is itself a root folder.
     pub fn image(&mut self, platform: &Platform) -> anyhow::Result<Option<Image>> {
         if let (Ok(_), Ok(index)) = (self.file("oci-layout"), self.file(oci::INDEX)) {
-            return oci::resolve(self, &oci::read_small(index)?, platform).map(Some);
+            let index = oci::read_small(index)?;
+            // Docker 25 leaves an image that has no tag out of the index.
+            if oci::lists_manifests(&index)? || self.file(DOCKER_MANIFEST).is_err() {
+                return oci::resolve(self, &index, platform).map(Some);
+            }
         }
         let Ok(manifest) = self.file(DOCKER_MANIFEST) else { return Ok(None) };
         let saved: Vec<Saved> = oci::parse(DOCKER_MANIFEST, &oci::read_small(manifest)?)?;
@@ -180,5 +184,34 @@ impl Archive {
 impl Store for Archive {
     fn blob(&self, digest: Digest) -> anyhow::Result<Box<dyn Read + Send>> {
         Ok(Box::new(self.file(oci::blob_path(digest))?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_image_that_docker_saved_without_a_tag_is_read_though_the_index_is_empty() {
+        let layer = Layer::new(Digest::of(&[b"{}"]), 2);
+        for manifests in [json!(null), json!([])] {
+            let mut tar = tar::Builder::new(tempfile::tempfile().unwrap());
+            for (name, content) in [
+                ("oci-layout", json!({})),
+                (oci::INDEX, json!({"schemaVersion": 2, "manifests": manifests})),
+                (DOCKER_MANIFEST, json!([{"Config": "config", "RepoTags": null, "Layers": ["layer"]}])),
+                ("config", json!({"rootfs": {"diff_ids": [format!("sha256:{}", layer.digest)]}})),
+                ("layer", json!({})),
+            ] {
+                let content = content.to_string();
+                let mut header = tar::Header::new_gnu();
+                header.set_size(content.len() as u64);
+                tar.append_data(&mut header, name, content.as_bytes()).unwrap();
+            }
+            let mut archive = Archive::open(Span::whole(tar.into_inner().unwrap()).unwrap()).unwrap();
+            assert_eq!(archive.image(&Platform::default()).unwrap().unwrap().layers, [layer]);
+        }
     }
 }

@@ -119,6 +119,10 @@ pub(super) fn verified(digest: Digest, reader: impl Read) -> anyhow::Result<Vec<
     Ok(json)
 }
 
+pub(super) fn lists_manifests(index: &[u8]) -> anyhow::Result<bool> {
+    Ok(!parse::<Value>("index", index)?["manifests"][0].is_null())
+}
+
 /// Follows `top`, an index or a manifest, down to the image for the platform.
 pub(super) fn resolve(store: &dyn Store, top: &[u8], platform: &Platform) -> anyhow::Result<Image> {
     let mut document: Value = parse("manifest", top)?;

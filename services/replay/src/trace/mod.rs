@@ -30,7 +30,7 @@ pub struct Trace {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Row {
     pub arrival: Timestamp,
-    /// From its placement. If it is longer than the ttl, the lease is renewed.
+    /// From the sandbox's placement. If this is longer than the ttl, the lease is renewed.
     pub lifetime: Duration,
     pub ttl_seconds: u64,
     pub size: Resources,

@@ -86,6 +86,7 @@ chaos: build ## Put clusters through real faults: RUNS=20 JOBS=1 SEED= FAULTS= (
 lint: ## Check formatting, lints, types, dependencies, layers and links
 	scripts/setup.sh lint
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 services/agent/src/runtimes/*/mod.rs # A macro declares some, which cargo misses
 	python3 -B -m doctest scripts/arms.py scripts/dependencies.py scripts/layers.py scripts/links.py
 	scripts/dependencies.py check
 	scripts/layers.py

@@ -226,6 +226,12 @@ class Module:
 
     def parse_child(self, tokens: deque[str], read: Callable[[Path], str | None]) -> None:
         name = tokens.popleft()
+        if name == "$":
+            # A macro declares a module for each further folder.
+            for file in sorted(self.folder.glob("*/mod.rs")):
+                if file.parent.name not in self.children:
+                    self.parse_child(deque([file.parent.name, ";"]), read)
+            return None
         child = self.children[name] = Module(self.file, self.folder / name, self)
         if tokens.popleft() == "{":
             return child.parse(tokens, read)

@@ -13,14 +13,15 @@ pub enum Ability {
     Outbound,
 }
 
+macro_rules! all_abilities {
+    ($($driver:ident $folder:ident),*) => {
+        pub const ALL: [Self; [$(Driver::$driver),*].len() + 2] =
+            [$(Self::Driver(Driver::$driver),)* Self::Images, Self::Outbound];
+    };
+}
+
 impl Ability {
-    pub const ALL: [Self; 5] = [
-        Self::Driver(Driver::Bubblewrap),
-        Self::Driver(Driver::Runc),
-        Self::Driver(Driver::Runsc),
-        Self::Images,
-        Self::Outbound,
-    ];
+    crate::for_each_driver!(all_abilities);
 
     /// A worker that has the ability has this label, as `true`.
     pub fn label(self) -> Cow<'static, str> {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use futures::StreamExt;
 use sandfleet_events::Encoding;
-use sandfleet_guest::tail::Tail;
+use sandfleet_guest_protocol::tail::Tail;
 use serde_json::{Value, json};
 use tokio::process::Command;
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::process::Signal;
 use sandfleet_bus::internal::{EventLog, ensure_streams};
 use sandfleet_events::{Digest, REVISION, Timestamp, TokenId};
-use sandfleet_guest::lease::Lease;
+use sandfleet_guest_protocol::lease::Lease;
 use serde_json::{Value, json};
 
 use super::folders::{told_by_agent, told_by_executor};

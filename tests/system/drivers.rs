@@ -1,5 +1,6 @@
 //! One suite that every real driver must pass. Those of runc and runsc need root.
 
+mod channel;
 mod full_disk;
 mod isolation;
 mod life;
@@ -21,7 +22,7 @@ use crate::harness::{
 const DISK_MIB: u64 = 192;
 
 macro_rules! on_every_driver {
-    ($($driver:ident),*) => {$(
+    ($($variant:ident $driver:ident),*) => {$(
         mod $driver {
             use super::*;
 
@@ -45,6 +46,13 @@ macro_rules! on_every_driver {
             }
 
             #[tokio::test]
+            async fn keeps_its_guests_channel_through_stalls_and_breaks() {
+                let mut bench = Bench::start(stringify!($driver), "").await;
+                channel::no_stream_holds_up_another_and_a_new_agent_takes_the_channel_up(&mut bench).await;
+                bench.release_all_and_find_nothing_left().await;
+            }
+
+            #[tokio::test]
             async fn freezes_and_keeps_its_sandboxes_through_outages() {
                 let mut bench = Bench::start(stringify!($driver), "").await;
                 outages::the_agent_freezes_what_runs_out(&mut bench).await;
@@ -62,7 +70,7 @@ macro_rules! on_every_driver {
     )*};
 }
 
-on_every_driver!(bubblewrap, runc, runsc);
+sandfleet_events::for_each_driver!(on_every_driver);
 
 /// A fleet with one worker of one driver. If that runs images, there is a template `static`.
 struct Bench {

@@ -35,7 +35,8 @@ async fn a_lease_that_runs_out_while_its_server_is_stopped_can_be_renewed_when_t
     assert_eq!(cluster.http.post("sandboxes/a/renew?timeout=60s", json!({"ttl_seconds": 4})).await.0, 200);
     cluster.server.signal(rustix::process::Signal::STOP);
     let lease = std::fs::File::open(sandbox_folders(&cluster.agent_folder("w1"))[0].join("lease")).unwrap();
-    until("it is frozen", async || sandfleet_guest::lease::Lease::read(&lease).unwrap().is_frozen).await;
+    until("it is frozen", async || sandfleet_guest_protocol::lease::Lease::read(&lease).unwrap().is_frozen)
+        .await;
     cluster.server.signal(rustix::process::Signal::CONT);
     until("its status says so", async || {
         cluster.http.get("sandboxes/a").await.1["status"]["message"].to_string().contains("is frozen")

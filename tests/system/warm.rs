@@ -15,7 +15,7 @@ use crate::harness::{
 
 const QUICK_BEATS: &str = "[heartbeats]\ninterval = '200ms'\n";
 
-fn blanks(cluster: &Cluster) -> Vec<PathBuf> {
+fn prepared_folders(cluster: &Cluster) -> Vec<PathBuf> {
     let folders = fs::read_dir(cluster.agent_folder("w1").join("blanks")).into_iter().flatten();
     folders.map(|entry| entry.unwrap().path()).collect()
 }
@@ -24,7 +24,7 @@ fn blanks(cluster: &Cluster) -> Vec<PathBuf> {
 async fn until_ready(cluster: &Cluster, count: usize, gone: &BTreeSet<u32>) -> BTreeSet<u32> {
     let pid_of = |folder: &PathBuf| fs::read_to_string(folder.join("pid")).ok()?.trim().parse().ok();
     eventually(&format!("{count} are warm"), async || {
-        let pids: BTreeSet<u32> = blanks(cluster).iter().map(pid_of).collect::<Option<_>>()?;
+        let pids: BTreeSet<u32> = prepared_folders(cluster).iter().map(pid_of).collect::<Option<_>>()?;
         let is_full = pids.len() == count && pids.is_disjoint(gone);
         // A heartbeat from before they were replaced may have made the plan.
         let is_known = cluster.http.get("pools/default/plan").await.1["warm"][0]["ready"] == count;
@@ -85,13 +85,13 @@ async fn each_warm_sandbox_is_given_out_once_and_none_outlasts_its_use() {
 
     let killed = *refilled.first().unwrap();
     signal(killed, Signal::KILL);
-    let mended = until_ready(&cluster, 2, &[killed].into()).await;
+    let replaced = until_ready(&cluster, 2, &[killed].into()).await;
     add_template(&cluster, "two").await;
-    let changed = until_ready(&cluster, 2, &mended).await;
+    let changed = until_ready(&cluster, 2, &replaced).await;
     assert!(changed.contains(&claim(&cluster, json!({"template": "t"}), "two").await));
 
     http.claim(json!({"id": "large", "cpu_millis": 1400})).await;
-    until("they have given way", async || blanks(&cluster).is_empty()).await;
+    until("they have given way", async || prepared_folders(&cluster).is_empty()).await;
     assert_eq!(http.delete("sandboxes?pool=default").await.1["released"], 5);
     let before_the_rise = until_ready(&cluster, 2, &changed).await;
     let mut worker = http.get("workers/w1").await.1;
@@ -99,15 +99,16 @@ async fn each_warm_sandbox_is_given_out_once_and_none_outlasts_its_use() {
     assert_eq!(http.put("workers/w1", worker).await.0, 200);
     let before_the_crash = until_ready(&cluster, 2, &before_the_rise).await;
 
-    let mut cgroups: Vec<_> = blanks(&cluster).iter().flat_map(|folder| cgroups_of(folder)).collect();
+    let mut cgroups: Vec<_> =
+        prepared_folders(&cluster).iter().flat_map(|folder| cgroups_of(folder)).collect();
     agent.kill().await;
     until("they die with their agent", async || !before_the_crash.iter().any(|&pid| is_alive(pid))).await;
     agent.start_again();
     let last = until_ready(&cluster, 2, &before_the_crash).await;
-    cgroups.extend(blanks(&cluster).iter().flat_map(|folder| cgroups_of(folder)));
+    cgroups.extend(prepared_folders(&cluster).iter().flat_map(|folder| cgroups_of(folder)));
     http.post("workers/w1/drain", json!({})).await;
     http.until("workers/w1", json!({"status": {"state": "retired", "warm": 0}})).await;
-    assert_eq!(blanks(&cluster), [] as [PathBuf; 0]);
+    assert_eq!(prepared_folders(&cluster), [] as [PathBuf; 0]);
     assert!(!last.iter().any(|&pid| is_alive(pid)) && !cgroups.iter().any(|cgroup| cgroup.exists()));
     cluster.check_log().await;
 }
@@ -137,5 +138,5 @@ async fn a_status_names_the_limit_that_was_hit_and_a_plan_the_template_that_cann
     until("one is warm", async || http.get("pools/default/plan").await.1["warm"][0]["ready"] == 1).await;
 
     agent.signal(Signal::TERM);
-    assert_eq!((agent.exit_code().await, blanks(&cluster)), (Some(0), vec![]));
+    assert_eq!((agent.exit_code().await, prepared_folders(&cluster)), (Some(0), vec![]));
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use sandfleet_events::Resources;
 use sandfleet_events::agent::MAX_ROSTER;
 
-use crate::Cgroups;
+use crate::cgroups::Cgroups;
 
 /// A tenth of the memory, up to this, is kept for the system and the agent.
 const MOST_RESERVED_MIB: u64 = 1024;
@@ -39,7 +39,7 @@ impl CapacityOverrides {
     }
 }
 
-/// It honours the agent's own CPU limit, and the memory limit of the cgroup that holds the sandboxes.
+/// The result honours the agent's own CPU limit, and the memory limit of the cgroup that holds the sandboxes.
 pub(crate) fn detect(cgroup: Option<&Path>) -> anyhow::Result<Resources> {
     let cpus = std::thread::available_parallelism().context("cannot count the CPUs")?.get();
     let system = rustix::system::sysinfo();

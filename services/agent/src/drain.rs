@@ -11,9 +11,9 @@ use tokio::time::Instant;
 /// The label of a worker whose agent drains it.
 pub(crate) const DRAINING_LABEL: &str = "sandfleet/draining";
 /// How long an empty worker waits to hear that no start is on its way, and for its last messages to leave.
-pub(crate) const SERVER_PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const SERVER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Once it has a value, the agent gives its sandboxes that long to end, ends the rest, and returns.
+/// Once this has a value, the agent gives its sandboxes that long to end, ends the rest, and returns.
 pub type DrainRequest = watch::Receiver<Option<Duration>>;
 
 pub(crate) async fn requested(request: &mut DrainRequest) -> Duration {
@@ -40,13 +40,13 @@ impl Drain {
     }
 
     pub fn expects_starts(&self) -> bool {
-        !self.is_heard && self.began.elapsed() < SERVER_PATIENCE
+        !self.is_heard && self.began.elapsed() < SERVER_TIMEOUT
     }
 
     /// Returns when one of those two changes by time alone.
     pub async fn next_change(&self) {
         let elapsed = self.began.elapsed();
-        match [self.limit, SERVER_PATIENCE].into_iter().filter(|&after| after > elapsed).min() {
+        match [self.limit, SERVER_TIMEOUT].into_iter().filter(|&after| after > elapsed).min() {
             Some(after) => tokio::time::sleep(after - elapsed).await,
             None => std::future::pending().await,
         }

@@ -4,64 +4,64 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use sandfleet_bus::internal::LogFollower;
-use sandfleet_events::{ExecId, Uid};
-use sandfleet_guest::tail::FOLLOWER_TIMEOUT;
+use sandfleet_events::{ExecId, SandboxUid};
+use sandfleet_guest_protocol::tail::FOLLOWER_TIMEOUT;
 use tokio::time::{Instant, sleep_until};
 
-use crate::driver::Guests;
+use crate::runtime::Instance;
 
-/// Of one sandbox. Further ones are served, and hold nothing back.
+/// For one sandbox. Further followers are served, and hold nothing back.
 const MAX_FOLLOWERS: usize = 16;
 
-struct Place {
+struct Cursor {
     offset: u64,
     expires_at: Instant,
 }
 
-type Places = HashMap<Uid, HashMap<ExecId, Place>>;
+type Cursors = HashMap<SandboxUid, HashMap<ExecId, Cursor>>;
 
 #[derive(Default)]
-pub(crate) struct Followers(Mutex<Places>);
+pub(crate) struct Followers(Mutex<Cursors>);
 
 impl Followers {
-    fn places(&self) -> MutexGuard<'_, Places> {
+    fn cursors(&self) -> MutexGuard<'_, Cursors> {
         self.0.lock().expect("nothing panics under this lock")
     }
 
-    pub fn note(
-        self: &Arc<Self>,
-        driver: &Arc<impl Guests>,
-        sandbox: Uid,
-        LogFollower { id, offset }: LogFollower,
-    ) {
-        let mut all = self.places();
+    pub fn note(self: &Arc<Self>, sandbox: SandboxUid, instance: &Arc<dyn Instance>, follower: LogFollower) {
+        let LogFollower { id, offset } = follower;
+        let mut all = self.cursors();
         let is_first = !all.contains_key(&sandbox);
-        let places = all.entry(sandbox).or_default();
-        if places.len() < MAX_FOLLOWERS || places.contains_key(&id) {
-            places.insert(id, Place { offset, expires_at: Instant::now() + FOLLOWER_TIMEOUT });
+        let cursors = all.entry(sandbox).or_default();
+        if cursors.len() < MAX_FOLLOWERS || cursors.contains_key(&id) {
+            cursors.insert(id, Cursor { offset, expires_at: Instant::now() + FOLLOWER_TIMEOUT });
         }
         drop(all);
-        let next_expiry = self.update_guest(&**driver, sandbox);
+        let next_expiry = self.update_guest(&**instance, sandbox);
         if is_first {
-            tokio::spawn(Arc::clone(self).expire(Arc::clone(driver), sandbox, next_expiry));
+            tokio::spawn(Arc::clone(self).expire(Arc::clone(instance), sandbox, next_expiry));
         }
     }
 
-    async fn expire(self: Arc<Self>, driver: Arc<impl Guests>, sandbox: Uid, mut next: Option<Instant>) {
+    async fn expire(
+        self: Arc<Self>,
+        instance: Arc<dyn Instance>,
+        sandbox: SandboxUid,
+        mut next: Option<Instant>,
+    ) {
         while let Some(expiry) = next {
             sleep_until(expiry).await;
-            next = self.update_guest(&*driver, sandbox);
+            next = self.update_guest(&*instance, sandbox);
         }
     }
 
     /// Gives when the next follower expires.
-    fn update_guest(&self, driver: &impl Guests, sandbox: Uid) -> Option<Instant> {
-        let mut all = self.places();
-        let places = all.get_mut(&sandbox)?;
-        places.retain(|_, place| place.expires_at > Instant::now());
-        // A sandbox that has ended has no file, and writes no more.
-        let _ = driver.keep_output_from(sandbox, places.values().map(|place| place.offset).min());
-        let next = places.values().map(|place| place.expires_at).min();
+    fn update_guest(&self, instance: &dyn Instance, sandbox: SandboxUid) -> Option<Instant> {
+        let mut all = self.cursors();
+        let cursors = all.get_mut(&sandbox)?;
+        cursors.retain(|_, cursor| cursor.expires_at > Instant::now());
+        instance.keep_output_from(cursors.values().map(|cursor| cursor.offset).min());
+        let next = cursors.values().map(|cursor| cursor.expires_at).min();
         if next.is_none() {
             all.remove(&sandbox);
         }

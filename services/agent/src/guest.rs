@@ -1,23 +1,96 @@
-//! Requests to a guest, each on a connection of its own. It runs beside the user's code, so callers limit the time.
+//! What the agent itself says to a guest, on streams of its channel. Any runtime can use it.
+//!
+//! A guest runs beside the user's code, so every answer is bounded, and callers limit the time.
 
-use anyhow::{anyhow, bail};
+use std::fs::File;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper::body::{Body, Incoming};
-use hyper::header::{HOST, HeaderValue};
+use futures::TryStreamExt;
+use http_body_util::{BodyExt, Empty, Limited, StreamBody};
+use hyper::body::{Body, Frame, Incoming};
+use hyper::header::{CONTENT_ENCODING, HOST, HeaderValue};
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
-use sandfleet_events::{MAX_MESSAGE_BYTES, excerpt};
-use tokio::net::UnixStream;
+use sandfleet_events::{Image, MAX_MESSAGE_BYTES, Network, SandboxSpec, excerpt};
+use sandfleet_guest_protocol::handover::{BEGIN, READY, Setup};
+use sandfleet_guest_protocol::{ARCHIVE_PATH, FileQuery};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
+use tokio_util::io::ReaderStream;
+
+use crate::network::RESOLV_CONF;
+use crate::runtime::Io;
+
+/// For each step of a start.
+pub(crate) const STEP_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const ENDED_EARLY: &str = "the guest ended before it was ready";
+const UNPACK_TIMEOUT: Duration = Duration::from_mins(10);
+const PIECE_BYTES: usize = 256 << 10;
+
+/// The first stream of a guest's channel. If it is dropped before the guest is ready, the guest exits.
+pub(crate) struct Handover(pub Box<dyn Io>);
+
+impl Handover {
+    pub async fn send_setup(&mut self, setup: &Setup) -> anyhow::Result<()> {
+        self.send(&[serde_json::to_vec(setup)?, b"\n".into()].concat()).await
+    }
+
+    /// Follows a setup that `awaits_files`.
+    pub async fn send_begin(&mut self) -> anyhow::Result<()> {
+        self.send(BEGIN).await
+    }
+
+    async fn send(&mut self, line: &[u8]) -> anyhow::Result<()> {
+        let sent = timeout(STEP_TIMEOUT, self.0.write_all(line)).await;
+        sent.context("the guest does not listen")?.context(ENDED_EARLY)
+    }
+
+    /// Once this succeeds the command may have run, so the start must not fail any more.
+    pub async fn until_ready(&mut self) -> anyhow::Result<()> {
+        let mut answer = [0; READY.len()];
+        let heard = timeout(STEP_TIMEOUT, self.0.read_exact(&mut answer)).await;
+        let heard = heard.map_err(|_| anyhow!("it did not start in {STEP_TIMEOUT:?}"))?;
+        ensure!(heard.is_ok() && answer == READY, ENDED_EARLY);
+        Ok(())
+    }
+}
+
+/// The part of a setup that follows from the claim and its image, whatever the runtime.
+pub(crate) fn setup_for(spec: &SandboxSpec, image: Option<&Image>) -> Setup {
+    let mut env = image.map(|image| image.env.clone()).unwrap_or_default();
+    env.extend(spec.env.expose().clone());
+    Setup {
+        command: spec.command.clone(),
+        env,
+        user: image.and_then(|image| image.user.clone()),
+        workdir: image.and_then(|image| image.workdir.clone()),
+        has_image: image.is_some_and(|image| !image.is_on_host),
+        resolv_conf: (spec.network == Network::Outbound).then(|| RESOLV_CONF.to_owned()),
+        ..Setup::default()
+    }
+}
+
+/// Has the guest unpack a gzipped tar into its root, which keeps the work within the sandbox's limits.
+pub(crate) async fn unpack(guest: Box<dyn Io>, archive: File) -> anyhow::Result<()> {
+    let pieces = ReaderStream::with_capacity(tokio::fs::File::from(archive), PIECE_BYTES);
+    let query = FileQuery { path: Some("/".to_owned()), username: None, keep_owners: true };
+    let request = Request::put(query.at(ARCHIVE_PATH)).header(CONTENT_ENCODING, "gzip");
+    let sending = send(guest, request.body(StreamBody::new(pieces.map_ok(Frame::data)))?);
+    let answer = timeout(UNPACK_TIMEOUT, sending).await;
+    let answer = answer.with_context(|| format!("its files took over {UNPACK_TIMEOUT:?}"))?;
+    answer.map(drop).context("cannot restore the snapshot's files")
+}
 
 /// For a request with no body, whose answer is small.
-pub(crate) async fn ask(guest: UnixStream, method: Method, path: &str) -> anyhow::Result<Bytes> {
+pub(crate) async fn ask(guest: Box<dyn Io>, method: Method, path: &str) -> anyhow::Result<Bytes> {
     let request = Request::builder().method(method).uri(path).body(Empty::new())?;
     read_small(send(guest, request).await?).await
 }
 
 /// The body of the guest's answer, unless that is a refusal.
-pub(crate) async fn send<B>(guest: UnixStream, mut request: Request<B>) -> anyhow::Result<Incoming>
+async fn send<B>(guest: Box<dyn Io>, mut request: Request<B>) -> anyhow::Result<Incoming>
 where
     B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
 {

@@ -1,4 +1,4 @@
-//! Who this agent is. It is kept in the data folder, which one agent at a time may use.
+//! Who this agent is. That is kept in the data folder, which one agent at a time may use.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, bail};
-use sandfleet_events::{Epoch, InstanceId, Uid, WorkerId};
+use sandfleet_events::{Epoch, InstanceId, TokenId, Uid, WorkerId};
 use serde::{Deserialize, Serialize};
 
-use crate::login::OwnToken;
-use crate::{cannot_use, take_folder};
+use crate::data_folder::{cannot_use, take_folder};
 
 /// The format of the whole data folder.
 const FORMAT: u32 = 2;
@@ -23,13 +22,21 @@ struct Stored {
     format: u32,
     id: WorkerId,
     instance: InstanceId,
-    /// The highest of any of its workers.
+    /// The highest of any of the agent's workers.
     epoch: Epoch,
-    /// Its own on NATS, and while it joins again the one before.
+    /// The token for NATS, and while the agent joins again, the one before.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     tokens: Vec<OwnToken>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     boot: Option<Boot>,
+}
+
+/// The agent's own token. It is saved before it is sent, so that a crash cannot lose a token that the server has accepted.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct OwnToken {
+    pub secret: String,
+    pub joined_with: TokenId,
+    pub is_accepted: bool,
 }
 
 /// The machine's present boot. Files that are not synced are whole only from then on.
@@ -117,7 +124,7 @@ impl Identity {
         self.save(&stored)
     }
 
-    /// It is on disk when this returns, so that no restart can reuse an epoch.
+    /// The epoch is on disk when this returns, so that no restart can reuse an epoch.
     pub fn raise_epoch(&self, epoch: Epoch) -> anyhow::Result<()> {
         let mut stored = self.stored();
         if epoch <= stored.epoch {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandfleet_events::agent::{DEFAULT_MAX_OUTAGE, LEASE_GRACE, Orders, Target};
-use sandfleet_events::{OnDeadline, Timestamp, Uid};
+use sandfleet_events::{LogId, OnDeadline, Timestamp};
 
 /// Two machines' monotonic clocks drift apart by less than one part in this many.
 const DRIFT: u32 = 1000;
@@ -11,12 +11,12 @@ const DRIFT: u32 = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease {
     pub version: u64,
-    /// In the log's time. It is only told back to the server.
+    /// In the log's time. The agent only reports it back to the server.
     pub deadline: Timestamp,
     pub is_paused: bool,
-    /// It has run out, and the sandbox is frozen until an order says what becomes of it.
+    /// The lease has run out, and the sandbox is frozen until an order says what becomes of it.
     pub is_lapsed: bool,
-    /// The uptime at its deadline.
+    /// The uptime at the deadline.
     pub runs_until: Duration,
     /// The uptime at which a sandbox that no order has come for is ended.
     pub kept_until: Duration,
@@ -49,7 +49,7 @@ impl Lease {
         (self.kept_until + LEASE_GRACE).saturating_sub(uptime)
     }
 
-    /// Until it lapses, or once it has, until it is ended.
+    /// Until the lease lapses, or once it has, until the sandbox is ended.
     pub(crate) fn time_to_next_step(self, uptime: Duration) -> Duration {
         if self.is_lapsed {
             self.time_to_keep(uptime)
@@ -66,11 +66,17 @@ struct Reading {
     uptime: Duration,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+struct Term {
+    log: LogId,
+    elected_at: Timestamp,
+}
+
 /// What the latest message of orders says of time.
 #[derive(Default)]
 pub(crate) struct LeaseClock {
-    /// The log and the election of the leader that `quickest` is from.
-    term: Option<(Uid, Timestamp)>,
+    /// The leader that `quickest` is from.
+    term: Option<Term>,
     /// From the message that took the least time on its way, so that a late one does not stretch a lease.
     quickest: Reading,
     now: Reading,
@@ -81,7 +87,7 @@ pub(crate) struct LeaseClock {
 impl LeaseClock {
     /// `wall_clock` is read only for a server that does not say its time.
     pub fn set(&mut self, orders: &Orders, uptime: Duration, wall_clock: impl FnOnce() -> Timestamp) {
-        let term = orders.sent_at.map(|_| (orders.log, orders.elected_at));
+        let term = orders.sent_at.map(|_| Term { log: orders.log.into(), elected_at: orders.elected_at });
         let said = Reading { time: orders.sent_at.unwrap_or_else(wall_clock), uptime };
         let elapsed = uptime.saturating_sub(self.quickest.uptime);
         let carried = self.quickest.time + (elapsed - elapsed / DRIFT);
@@ -126,7 +132,7 @@ fn bounded(seconds: u64) -> Duration {
 
 #[cfg(test)]
 mod tests {
-    use sandfleet_events::Fields;
+    use sandfleet_events::{Fields, Uid};
     use serde_json::{from_value, json};
 
     use super::*;

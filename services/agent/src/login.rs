@@ -1,27 +1,21 @@
 //! How an agent gets onto NATS: with the credentials of its URL, or with a token of its own, for which it
 //! trades a join token once.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use sandfleet_bus::internal::{Bus, BusError, Reminder};
+use backon::Retryable;
+use sandfleet_bus::internal::{Bus, BusError, Reminder, retry_policy};
 use sandfleet_events::{Digest, Join, TokenId, Uid};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
 
-use crate::Options;
-use crate::identity::Identity;
+use crate::identity::{Identity, OwnToken};
+use crate::options::Options;
 
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
-
-/// It is saved before it is sent, so that a crash cannot lose a token that the server has accepted.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct OwnToken {
-    secret: String,
-    joined_with: TokenId,
-    is_accepted: bool,
-}
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
+const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 pub(crate) async fn connect(options: &Options, identity: &Identity) -> anyhow::Result<Bus> {
     let name = format!("sandfleet agent {}", identity.id());
@@ -37,8 +31,8 @@ pub(crate) async fn connect(options: &Options, identity: &Identity) -> anyhow::R
         options.count.is_none(),
         "a token speaks for one worker: leave out --count, or use the servers' NATS login"
     );
-    if let Some(invitation) = &options.join_token {
-        let joined_with = TokenId::in_secret(invitation.expose_secret()).context(
+    if let Some(join_token) = &options.join_token {
+        let joined_with = TokenId::in_secret(join_token.expose_secret()).context(
             "the join token is malformed: copy all of it, from `sandfleet token create --role join`",
         )?;
         // A revoked agent does not come back by itself with the join token that it has used.
@@ -49,39 +43,48 @@ pub(crate) async fn connect(options: &Options, identity: &Identity) -> anyhow::R
             identity.keep_tokens(tokens.clone())?;
         }
     }
-    let mut reminders = [Reminder::default(), Reminder::default()];
-    loop {
-        for (token, reminder) in tokens.iter().zip(&mut reminders) {
-            let refusal = match options.join_token.as_ref().filter(|_| !token.is_accepted) {
-                Some(invitation) => join(options, identity, invitation, token).await.err(),
-                None => None,
-            };
-            let url = options.nats.with_token(token.secret.as_str().into());
-            let error = match Bus::connect(&url, options.region.clone(), &name).await {
-                Ok(bus) => {
-                    return identity
-                        .keep_tokens(vec![OwnToken { is_accepted: true, ..token.clone() }])
-                        .map(|()| bus);
-                }
-                Err(error) => refusal.unwrap_or(error),
-            };
-            match error {
-                BusError::Unusable(_) if tokens.len() == 1 => return Err(error.into()),
-                _ if reminder.is_due(&error.to_string()) => tracing::warn!("{error}. Still trying"),
-                _ => {}
+    let reminders = Mutex::new([Reminder::default(), Reminder::default()]);
+    let is_final = |error: &BusError| matches!(error, BusError::Unusable(_)) && tokens.len() == 1;
+    let try_each_token = || async {
+        let mut outcome = Err(BusError::Unusable("the agent has no token: give it a join token".to_owned()));
+        for (position, token) in tokens.iter().enumerate() {
+            outcome = log_in(options, identity, token, &name).await.map(|bus| (bus, token));
+            let Some(error) = outcome.as_ref().err().filter(|error| !is_final(error)) else { break };
+            let mut reminders = reminders.lock().expect("nothing panics under this lock");
+            if reminders.get_mut(position).is_some_and(|reminder| reminder.is_due(&error.to_string())) {
+                tracing::warn!("{error}. Still trying");
             }
         }
-        tokio::time::sleep(RETRY_PAUSE).await;
-    }
+        outcome
+    };
+    let policy = retry_policy(FIRST_RETRY_DELAY, LONGEST_RETRY_DELAY);
+    let (bus, token) = try_each_token.retry(policy).when(|error| !is_final(error)).await?;
+    identity.keep_tokens(vec![OwnToken { is_accepted: true, ..token.clone() }])?;
+    Ok(bus)
+}
+
+/// A join that is refused may have succeeded before, so the login is tried in any case.
+async fn log_in(
+    options: &Options,
+    identity: &Identity,
+    token: &OwnToken,
+    name: &str,
+) -> Result<Bus, BusError> {
+    let refusal = match options.join_token.as_ref().filter(|_| !token.is_accepted) {
+        Some(join_token) => join(options, identity, join_token, token).await.err(),
+        None => None,
+    };
+    let url = options.nats.with_token(token.secret.as_str().into());
+    Bus::connect(&url, options.region.clone(), name).await.map_err(|error| refusal.unwrap_or(error))
 }
 
 async fn join(
     options: &Options,
     identity: &Identity,
-    invitation: &SecretString,
+    join_token: &SecretString,
     token: &OwnToken,
 ) -> Result<(), BusError> {
-    let url = options.nats.with_token(invitation.clone());
+    let url = options.nats.with_token(join_token.clone());
     let bus =
         Bus::connect(&url, options.region.clone(), &format!("sandfleet agent {} joining", identity.id()))
             .await?;

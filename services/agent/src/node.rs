@@ -9,18 +9,22 @@ use sandfleet_events::agent::{
     Target, Tenancy,
 };
 use sandfleet_events::{
-    Epoch, Fields, GroupId, InstanceId, Labels, PoolId, RequestId, Resources, SandboxSpec, Uid, WorkerId,
+    Epoch, Fields, GroupId, InstanceId, Labels, LogId, PoolId, RequestId, Resources, SandboxSpec, SandboxUid,
+    WorkerId,
 };
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
+use tracing::{Span, info_span};
 
-use crate::drain::{self, DRAINING_LABEL, Drain, DrainRequest, SERVER_PATIENCE};
-use crate::driver::{Blank, Driver, Survivors, Tag};
+use crate::drain::{self, DRAINING_LABEL, Drain, DrainRequest, SERVER_TIMEOUT};
+use crate::driver::{Driver, Survivors};
+use crate::instances::Instances;
 use crate::ledger::Ledger;
 use crate::link::{Incoming, Link};
-use crate::outputs::Outputs;
+use crate::runtime::{Adopted, Allocation, BootSpec, Ended};
 use crate::start::Start;
-use crate::tend::{News, Newswire, tend};
+use crate::status::StatusUpdate;
+use crate::supervisor::Supervisor;
 use crate::warm::Warm;
 
 /// With the longest ids and messages, this many still fit one message.
@@ -28,9 +32,9 @@ const REPORTS_PER_MESSAGE: usize = 256;
 /// Four times the most slots that a worker has by default, so that it holds every start whose report may be lost.
 const MAX_EARLIER_STARTS: usize = 4096;
 const PACE_MILLIS: std::ops::RangeInclusive<u64> = 10..=3_600_000;
-const NOTICE_PAUSE: Duration = Duration::from_mins(1);
+const NOTICE_INTERVAL: Duration = Duration::from_mins(1);
 /// A change in the warm sandboxes brings the next heartbeat forward to this.
-const WARM_NEWS_DELAY: Duration = Duration::from_millis(200);
+const WARM_HEARTBEAT_DELAY: Duration = Duration::from_millis(200);
 
 pub struct Profile {
     pub worker: WorkerId,
@@ -38,7 +42,7 @@ pub struct Profile {
     pub group: Option<GroupId>,
     pub labels: Labels,
     pub capacity: Resources,
-    /// From 0 to 1. It spreads the heartbeats of one agent's workers over the interval.
+    /// From 0 to 1. The phase spreads the heartbeats of one agent's workers over the interval.
     pub phase: f64,
 }
 
@@ -50,23 +54,42 @@ pub struct Node<D: Driver, L> {
     ledger: Ledger,
     warm: Warm<D>,
     slots_on_disk: watch::Receiver<u32>,
-    /// They ride each heartbeat until an order shows that the server has heard one. Sent as reports, they
-    /// could be overtaken by the new epoch.
+    /// These ride each heartbeat until an order shows that the server has heard one. Sent apart from the new epoch,
+    /// they could be overtaken by it. That is also why the epoch is not published on `epochs.<worker>`.
     earlier_exits: Vec<Report>,
     /// Likewise.
     earlier_starts: Option<EarlierStarts>,
-    pub(crate) outputs: Arc<Outputs>,
-    wire: Newswire,
-    news: mpsc::UnboundedReceiver<(Uid, News)>,
+    supervisor: Arc<Supervisor<D>>,
+    updates: mpsc::UnboundedReceiver<(SandboxUid, StatusUpdate)>,
     interval: Duration,
     next_beat: Instant,
     next_notice: Instant,
     drain: Option<Drain>,
 }
 
+fn span_of(order: &Order) -> Span {
+    let (kind, target) = match order {
+        Order::Start { target, .. } => ("start", Some(target)),
+        Order::Renew(target) => ("renew", Some(target)),
+        Order::Pause(target) => ("pause", Some(target)),
+        Order::Resume(target) => ("resume", Some(target)),
+        Order::Stop(target) => ("stop", Some(target)),
+        Order::Epoch { .. } => ("epoch", None),
+        Order::Roster { .. } => ("roster", None),
+        Order::Revoked { .. } => ("revoked", None),
+        Order::Warm { .. } => ("warm", None),
+        Order::Pace { .. } => ("pace", None),
+        Order::Notice { .. } => ("notice", None),
+        _ => ("unknown", None),
+    };
+    info_span!("order", kind, uid = target.map(|target| tracing::field::display(target.uid)))
+}
+
 impl<D: Driver, L: Link> Node<D, L> {
     pub fn new(profile: Profile, link: L, driver: Arc<D>) -> Self {
-        let (wire, news) = mpsc::unbounded_channel();
+        let (sender, updates) = mpsc::unbounded_channel();
+        let supervisor =
+            Supervisor { driver: Arc::clone(&driver), instances: Arc::default(), updates: sender };
         Self {
             ledger: Ledger::new(link.epoch(), profile.capacity.slots),
             warm: Warm::new(Arc::clone(&driver), profile.capacity),
@@ -74,7 +97,7 @@ impl<D: Driver, L: Link> Node<D, L> {
             instance: link.instance(),
             earlier_exits: Vec::new(),
             earlier_starts: None,
-            outputs: Arc::default(),
+            supervisor: Arc::new(supervisor),
             interval: DEFAULT_HEARTBEAT_INTERVAL,
             next_beat: Instant::now(),
             next_notice: Instant::now(),
@@ -82,21 +105,20 @@ impl<D: Driver, L: Link> Node<D, L> {
             profile,
             link,
             driver,
-            wire,
-            news,
+            updates,
         }
     }
 
-    pub async fn run(
-        mut self,
-        survivors: Survivors<D::Sandbox>,
-        mut drain: DrainRequest,
-    ) -> anyhow::Result<()> {
+    pub(crate) fn instances(&self) -> &Arc<Instances> {
+        &self.supervisor.instances
+    }
+
+    pub async fn run(mut self, survivors: Survivors, mut drain: DrainRequest) -> anyhow::Result<()> {
         self.adopt(survivors);
         self.beat().await?;
         self.next_beat -= self.interval.mul_f64(self.profile.phase);
 
-        let mut heard = Vec::new();
+        let mut received = Vec::new();
         loop {
             tokio::select! {
                 // Only orders have no bound, so they come last, and a flood of them holds up nothing else.
@@ -104,7 +126,7 @@ impl<D: Driver, L: Link> Node<D, L> {
                 () = sleep_until(self.next_beat) => self.beat().await?,
                 limit = drain::requested(&mut drain), if self.drain.is_none() => self.begin_drain(limit),
                 Some(()) = OptionFuture::from(self.drain.as_ref().map(Drain::next_change)) => {}
-                _ = self.news.recv_many(&mut heard, REPORTS_PER_MESSAGE) => heard.drain(..).for_each(|(uid, news)| self.hear(uid, news)),
+                _ = self.updates.recv_many(&mut received, REPORTS_PER_MESSAGE) => received.drain(..).for_each(|(uid, update)| self.apply(uid, update)),
                 () = self.warm.changed() => {}
                 Ok(()) = self.slots_on_disk.changed() => self.next_beat = Instant::now(),
                 incoming = self.link.receive() => match incoming? {
@@ -117,7 +139,7 @@ impl<D: Driver, L: Link> Node<D, L> {
             if self.has_drained() {
                 self.beat().await?;
                 // If they are lost, the next agent's epoch or this one's silence tells the server.
-                let _ = tokio::time::timeout(SERVER_PATIENCE, self.link.flush()).await;
+                let _ = tokio::time::timeout(SERVER_TIMEOUT, self.link.flush()).await;
                 tracing::info!("the worker is empty, so the agent stops");
                 return Ok(());
             }
@@ -127,8 +149,8 @@ impl<D: Driver, L: Link> Node<D, L> {
     /// A draining agent has no slots, so it keeps none warm.
     fn restock(&mut self) {
         self.warm.restock(|| self.profile.capacity - self.ledger.load());
-        if std::mem::take(&mut self.warm.has_news) {
-            self.next_beat = self.next_beat.min(Instant::now() + WARM_NEWS_DELAY);
+        if std::mem::take(&mut self.warm.has_changed) {
+            self.next_beat = self.next_beat.min(Instant::now() + WARM_HEARTBEAT_DELAY);
         }
     }
 
@@ -139,7 +161,8 @@ impl<D: Driver, L: Link> Node<D, L> {
         if let Ok(marked) = Labels::new(labels.iter().chain([(DRAINING_LABEL, "true")])) {
             *labels = marked;
         }
-        (self.drain, self.next_beat) = (Some(Drain::begin(limit)), Instant::now());
+        self.drain = Some(Drain::begin(limit));
+        self.next_beat = Instant::now();
         tracing::info!(sandboxes = self.ledger.count(), "draining, for at most {limit:?}");
     }
 
@@ -151,90 +174,103 @@ impl<D: Driver, L: Link> Node<D, L> {
         self.ledger.count() == 0 && self.warm.held() == 0 && !drain.expects_starts()
     }
 
-    fn adopt(&mut self, survivors: Survivors<D::Sandbox>) {
+    fn adopt(&mut self, survivors: Survivors) {
         let is_restart = survivors.living.is_empty();
-        let latest = survivors.attempted.iter().rev().take(MAX_EARLIER_STARTS).copied();
+        let latest = survivors.attempted.iter().rev().take(MAX_EARLIER_STARTS).map(|uid| uid.plain());
         self.earlier_starts = survivors
             .attempted_since
             .filter(|&since| is_restart && since < self.ledger.epoch)
             .map(|since| EarlierStarts::new(since, latest.collect()));
         self.ledger.attempted.extend(survivors.attempted);
         survivors.exits.iter().for_each(|exit| self.ledger.remember(exit.clone()));
-        for (tag, lease, exit) in survivors.ended {
+        for Ended { allocation, lease, exit } in survivors.ended {
             // The new epoch tells of those that were killed along with the agent.
             if !(is_restart && exit.is_as_in_a_shutdown()) {
-                let uid = tag.uid;
-                self.ledger.hold(tag, lease);
-                self.hear(uid, News::Exited(Box::new(exit)));
+                let uid = allocation.uid;
+                self.ledger.hold(allocation, lease);
+                self.apply(uid, StatusUpdate::Exited(Box::new(exit)));
             }
         }
         if is_restart {
             let exits = self.ledger.reports.drain(..).chain(survivors.exits.into_iter().rev());
             self.earlier_exits = exits.take(REPORTS_PER_MESSAGE).collect();
         }
-        for (tag, lease, sandbox) in survivors.living {
-            let (driver, uid, wishes) = (Arc::clone(&self.driver), tag.uid, self.ledger.hold(tag, lease));
-            tokio::spawn(tend(driver, uid, sandbox, lease, wishes, self.wire.clone()));
+        for Adopted { allocation, lease, instance } in survivors.living {
+            let (supervisor, uid) = (Arc::clone(&self.supervisor), allocation.uid);
+            let desired = self.ledger.hold(allocation, lease);
+            tokio::spawn(async move { supervisor.supervise(uid, instance, lease, desired).await });
         }
         // The last run may have died after taking an epoch, and before stopping the earlier sandboxes.
         self.ledger.enter(self.ledger.epoch);
     }
 
-    fn hear(&mut self, uid: Uid, mut news: News) {
-        if let (News::Exited(exit), true) = (&mut news, D::HAS_GUEST) {
-            self.outputs.keep(uid, std::mem::take(&mut exit.output));
+    fn apply(&mut self, uid: SandboxUid, mut update: StatusUpdate) {
+        if let (StatusUpdate::Exited(exit), true) = (&mut update, D::HAS_GUEST) {
+            self.instances().retire(uid, std::mem::take(&mut exit.output));
         }
-        if matches!(news, News::Holds(_)) && self.ledger.is_starting(uid) {
+        if matches!(update, StatusUpdate::LeaseInForce(_)) && self.ledger.is_starting(uid) {
             self.warm.note_start();
         }
-        let has_exit_code = matches!(&news, News::Exited(exit) if exit.exit_code.is_some());
-        self.ledger.hear(uid, news);
-        if let Some(exit) = self.ledger.reports.last().filter(|report| has_exit_code && report.uid == uid) {
+        let has_exit_code = matches!(&update, StatusUpdate::Exited(exit) if exit.exit_code.is_some());
+        self.ledger.apply(uid, update);
+        if let Some(exit) =
+            self.ledger.reports.last().filter(|report| has_exit_code && report.uid == uid.plain())
+        {
             self.driver.note_exit(exit);
         }
     }
 
     async fn read_orders(&mut self, message: Orders) -> anyhow::Result<()> {
-        let (log, sent_at) = (message.log, message.sent_at.unwrap_or_else(|| self.driver.wall_clock()));
+        let log = LogId::from(message.log);
+        let sent_at = message.sent_at.unwrap_or_else(|| self.driver.wall_clock());
         if message.instance != self.instance || !self.ledger.follows(log, message.elected_at, sent_at) {
             return Ok(());
         }
         self.ledger.clock.set(&message, self.driver.uptime(), || sent_at);
-        self.ledger.merged_logs = message.merged_logs;
+        self.ledger.merged_logs = message.merged_logs.into_iter().map(LogId::from).collect();
         for order in message.orders {
-            match order {
-                Order::Start { target, spec, request_id, tenancy, .. } => {
-                    self.start(&target, spec, request_id, tenancy, log)
-                }
-                Order::Renew(target) | Order::Resume(target) => self.ledger.renew(&target),
-                Order::Pause(target) => self.ledger.pause(&target),
-                Order::Stop(target) => self.ledger.stop(&target),
-                Order::Epoch { epoch, .. } => {
-                    self.earlier_exits.clear();
-                    self.earlier_starts = None;
-                    self.enter(epoch);
-                }
-                Order::Roster { nonce, expected, recall, .. } => {
-                    let mut roster = self.ledger.roster(nonce, &expected);
-                    roster.recollection = recall.map(|uids| self.ledger.recall(&uids));
-                    self.send_reports(Some(roster)).await?;
-                }
-                Order::Revoked { proofs, .. } => self.ledger.revocations.add(&proofs),
-                Order::Warm { version, shares, .. } => self.warm.follow_order(version, shares),
-                Order::Pace { interval_millis, .. } if PACE_MILLIS.contains(&interval_millis) => {
-                    self.drain.iter_mut().for_each(|drain| drain.is_heard = true);
-                    self.interval = Duration::from_millis(interval_millis);
-                    self.next_beat =
-                        self.next_beat.min(Instant::now() + self.interval.mul_f64(1.0 - self.profile.phase));
-                }
-                Order::Notice { message, .. } if self.next_notice <= Instant::now() => {
-                    self.next_notice = Instant::now() + NOTICE_PAUSE;
-                    tracing::warn!(worker = %self.profile.worker, says = ?message, "the server objects");
-                }
-                _ => {}
+            if let Some(roster) = span_of(&order).in_scope(|| self.follow(order, log)) {
+                self.send_reports(Some(roster)).await?;
             }
         }
         Ok(())
+    }
+
+    /// Gives the roster, if the order asks for one.
+    fn follow(&mut self, order: Order, log: LogId) -> Option<Roster> {
+        match order {
+            Order::Start { target, spec, request_id, tenancy, .. } => {
+                self.start(&target, spec, request_id, tenancy, log)
+            }
+            Order::Renew(target) | Order::Resume(target) => self.ledger.renew(&target),
+            Order::Pause(target) => self.ledger.pause(&target),
+            Order::Stop(target) => self.ledger.stop(&target),
+            Order::Epoch { epoch, .. } => {
+                self.earlier_exits.clear();
+                self.earlier_starts = None;
+                self.enter(epoch);
+            }
+            Order::Roster { nonce, expected, recall, .. } => {
+                let mut roster = self.ledger.roster(nonce, &expected);
+                roster.recollection = recall.map(|uids| self.ledger.recall(&uids));
+                return Some(roster);
+            }
+            Order::Revoked { proofs, .. } => self.ledger.revocations.add(proofs.into_iter().map(Into::into)),
+            Order::Warm { version, shares, .. } => self.warm.follow_order(version, shares),
+            Order::Pace { interval_millis, .. } if PACE_MILLIS.contains(&interval_millis) => {
+                self.drain.iter_mut().for_each(|drain| drain.is_heard = true);
+                self.interval = Duration::from_millis(interval_millis);
+                self.next_beat =
+                    self.next_beat.min(Instant::now() + self.interval.mul_f64(1.0 - self.profile.phase));
+            }
+            Order::Notice { message, .. } if self.next_notice <= Instant::now() => {
+                self.next_notice = Instant::now() + NOTICE_INTERVAL;
+                tracing::warn!(worker = %self.profile.worker, says = ?message, "the server objects");
+            }
+            // The wire's enum is open: a later release may add kinds, which an agent skips.
+            _ => {}
+        }
+        None
     }
 
     fn start(
@@ -243,7 +279,7 @@ impl<D: Driver, L: Link> Node<D, L> {
         spec: Arc<SandboxSpec>,
         request_id: Option<RequestId>,
         tenancy: Option<Tenancy>,
-        log: Uid,
+        log: LogId,
     ) {
         self.enter(target.epoch);
         if target.epoch == self.ledger.epoch {
@@ -252,9 +288,9 @@ impl<D: Driver, L: Link> Node<D, L> {
         if !self.ledger.should_start(target) {
             return;
         }
-        let tag = Tag {
+        let allocation = Allocation {
             id: target.id.clone(),
-            uid: target.uid,
+            uid: target.uid.into(),
             epoch: self.ledger.epoch,
             log,
             origin: tenancy.map(|tenancy| Origin::new(tenancy, Arc::clone(&spec))),
@@ -262,11 +298,10 @@ impl<D: Driver, L: Link> Node<D, L> {
             memory_max_mib: spec.memory_max_mib,
             on_deadline: spec.on_deadline,
         };
-        let lease = self.ledger.clock.lease(target, tag.on_deadline, false);
-        let wishes = self.ledger.hold(tag.clone(), lease);
-        let warm = self.warm.take(&Blank::of(&tag, &spec));
-        let start = Start { driver: Arc::clone(&self.driver), tag, request_id, wire: self.wire.clone() };
-        tokio::spawn(start.run(spec, warm, wishes));
+        let lease = self.ledger.clock.lease(target, allocation.on_deadline, false);
+        let desired = self.ledger.hold(allocation.clone(), lease);
+        let warm = self.warm.take(&BootSpec::of(&allocation, &spec));
+        Start { supervisor: Arc::clone(&self.supervisor), allocation, request_id }.spawn(spec, warm, desired);
     }
 
     fn enter(&mut self, epoch: Epoch) {
@@ -279,7 +314,7 @@ impl<D: Driver, L: Link> Node<D, L> {
         }
         tracing::info!(worker = %self.profile.worker, %epoch, "took a new epoch, and stops the earlier sandboxes");
         self.ledger.enter(epoch);
-        self.warm.start_afresh();
+        self.warm.discard_all();
         self.next_beat = Instant::now();
     }
 
@@ -307,7 +342,7 @@ impl<D: Driver, L: Link> Node<D, L> {
             earlier_starts: self.earlier_starts.clone(),
             warm: Some(self.warm.stock()),
             clock: Some(self.driver.wall_clock()),
-            last_revocation: Some(self.ledger.revocations.last()),
+            last_revocation: Some(self.ledger.revocations.last().plain()),
         }
         .into();
         self.link.send_heartbeat(heartbeat).await

@@ -4,48 +4,49 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use futures::future::OptionFuture;
 use sandfleet_events::agent::Cause;
 use sandfleet_events::{Network, OnDeadline, RequestId, SandboxSpec};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use tracing::{Instrument, Span, info_span};
 
-use crate::driver::{Blank, Driver, Exit, Prepared, Tag};
+use crate::driver::Driver;
 use crate::lease::Lease;
 use crate::metrics::METRICS;
-use crate::tend::{News, Newswire, Wish, tend};
+use crate::runtime::{Allocation, BootSpec, Exit, Instance, Prepared, Purpose};
+use crate::status::{DesiredState, StatusUpdate};
+use crate::supervisor::Supervisor;
+use crate::warm::Taken;
 
-/// The server is told of a start that takes longer than the first, and again after each of the second, so that
-/// it neither lets the ttl run out nor takes the agent for deaf.
-const FIRST_WORD: Duration = Duration::from_millis(250);
-const LATER_WORD: Duration = Duration::from_secs(2);
+/// The server is told of a slow start, so that it neither lets the ttl run out nor takes the agent for deaf.
+const FIRST_PROGRESS_DELAY: Duration = Duration::from_millis(250);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
-pub(crate) struct Start<D: Driver> {
-    pub driver: Arc<D>,
-    pub tag: Tag,
+pub(crate) struct Start<D> {
+    pub supervisor: Arc<Supervisor<D>>,
+    pub allocation: Allocation,
     pub request_id: Option<RequestId>,
-    pub wire: Newswire,
 }
 
-enum Outcome<S> {
-    Running(S, Lease),
-    /// It was stopped, or its lease ran out, before it ran.
+enum Outcome {
+    Running(Arc<dyn Instance>, Lease),
+    /// The sandbox was stopped, or its lease ran out, before it ran.
     Dropped(Option<Cause>),
 }
 
 /// Gives the latest lease once `is_awaited` holds of it. None once the sandbox is to stop, or can be kept no longer.
 async fn await_lease(
-    wishes: &mut watch::Receiver<Wish>,
+    desired: &mut watch::Receiver<DesiredState>,
     uptime: impl Fn() -> Duration,
     is_awaited: fn(Lease) -> bool,
 ) -> Option<Lease> {
     loop {
-        let Wish::Run(lease) = *wishes.borrow_and_update() else { return None };
+        let DesiredState::Run(lease) = *desired.borrow_and_update() else { return None };
         let (lease, left) = (lease.as_of(uptime()), lease.time_to_keep(uptime()));
         if is_awaited(lease) {
             return Some(lease);
         }
-        if left.is_zero() || matches!(timeout(left, wishes.changed()).await, Ok(Err(_))) {
+        if left.is_zero() || matches!(timeout(left, desired.changed()).await, Ok(Err(_))) {
             return None;
         }
     }
@@ -63,120 +64,152 @@ fn check_understood(spec: &SandboxSpec) -> anyhow::Result<()> {
 }
 
 impl<D: Driver> Start<D> {
-    /// Starts the sandbox, and tends it. `token` is dropped once the start is over.
-    pub async fn run(
+    /// Starts the sandbox in a task of its own, which then supervises it.
+    pub fn spawn(self, spec: Arc<SandboxSpec>, warm: Taken, desired: watch::Receiver<DesiredState>) {
+        let Allocation { id, uid, .. } = &self.allocation;
+        let span = info_span!("start_sandbox", sandbox = %id, %uid, is_warm = warm.prepared.is_some());
+        tokio::spawn(self.run(spec, warm, desired, span));
+    }
+
+    async fn run(
         self,
         spec: Arc<SandboxSpec>,
-        (warm, token): (Option<D::Prepared>, Arc<()>),
-        mut wishes: watch::Receiver<Wish>,
+        Taken { prepared, start_token }: Taken,
+        mut desired: watch::Receiver<DesiredState>,
+        span: Span,
     ) {
-        let (uid, began) = (self.tag.uid, Instant::now());
+        let (uid, began) = (self.allocation.uid, Instant::now());
         // In a box, so that the task of a running sandbox does not keep the room that its start took.
-        let outcome = Box::pin(async {
+        let starting = Box::pin(async {
             tokio::select! {
                 biased;
-                outcome = self.start(&spec, warm, &mut wishes) => outcome,
-                never = self.say_it_is_starting(), if spec.pin.is_some() => match never {},
+                outcome = self.start(&spec, prepared, &mut desired) => outcome,
+                never = self.report_progress(), if spec.pin.is_some() => match never {},
             }
-        })
-        .await;
-        drop((token, spec));
-        let news = match outcome {
-            Ok(Outcome::Running(sandbox, lease)) => {
+        });
+        let outcome = starting.instrument(span).await;
+        drop((start_token, spec));
+        let update = match outcome {
+            Ok(Outcome::Running(instance, lease)) => {
                 METRICS.start_duration.observe(began.elapsed().as_secs_f64());
-                self.say("a sandbox has started");
-                tend(Arc::clone(&self.driver), uid, sandbox, lease, wishes, self.wire.clone()).await;
-                return self.say("a sandbox has ended");
+                self.log("a sandbox has started");
+                self.supervisor.supervise(uid, instance, lease, desired).await;
+                return self.log("a sandbox has ended");
             }
-            Ok(Outcome::Dropped(cause)) => News::Exited(Box::new(Exit { cause, ..Exit::default() })),
+            Ok(Outcome::Dropped(cause)) => StatusUpdate::Exited(Box::new(Exit { cause, ..Exit::default() })),
             Err(error) => {
-                // It may now be tried elsewhere. If this fails too, the disk is the likely cause of both.
-                let _ = self.driver.note_attempt(uid);
+                // The claim may now be tried elsewhere. If this fails too, the disk is the likely cause of both.
+                let _ = self.supervisor.driver.note_attempt(uid);
                 METRICS.failed_starts.inc();
-                tracing::warn!(request_id = %self.request_id(), sandbox = %self.tag.id, %uid, "a sandbox failed to start: {error:#}");
-                News::Failed(format!("{error:#}"))
+                tracing::warn!(request_id = %self.request_id(), sandbox = %self.allocation.id, %uid, "a sandbox failed to start: {error:#}");
+                StatusUpdate::Failed(format!("{error:#}"))
             }
         };
-        let _ = self.wire.send((uid, news));
+        self.supervisor.send(uid, update);
     }
 
     async fn start(
         &self,
-        spec: &Arc<SandboxSpec>,
-        warm: Option<D::Prepared>,
-        wishes: &mut watch::Receiver<Wish>,
-    ) -> anyhow::Result<Outcome<D::Sandbox>> {
+        spec: &SandboxSpec,
+        warm: Option<Box<dyn Prepared>>,
+        desired: &mut watch::Receiver<DesiredState>,
+    ) -> anyhow::Result<Outcome> {
         if let Err(error) = check_understood(spec) {
-            OptionFuture::from(warm.map(Prepared::discard)).await;
+            if let Some(prepared) = warm {
+                prepared.discard().await;
+            }
             return Err(error);
         }
         if let Some(prepared) = warm {
-            match self.activate(spec, prepared, wishes).await {
+            match self.activate(spec, prepared, desired).await {
                 Ok(outcome) => {
                     METRICS.note_template_start(true);
                     return Ok(outcome);
                 }
                 Err(error) => {
-                    tracing::warn!(uid = %self.tag.uid, "a warm sandbox failed, so a new one is started: {error:#}")
+                    tracing::warn!(uid = %self.allocation.uid, "a warm sandbox failed, so a new one is started: {error:#}")
                 }
             }
         }
-        let blank = Blank::of(&self.tag, spec);
-        if blank.pin.is_some() {
+        let (driver, boot) = (&self.supervisor.driver, BootSpec::of(&self.allocation, spec));
+        if boot.pin.is_some() {
             METRICS.note_template_start(false);
         }
         tokio::select! {
             biased;
-            fetched = self.driver.fetch(&blank) => fetched?,
-            _ = wishes.wait_for(|wish| *wish == Wish::Stop) => return Ok(Outcome::Dropped(None)),
+            fetched = driver.fetch(&boot) => fetched?,
+            _ = desired.wait_for(|state| *state == DesiredState::Stop) => return Ok(Outcome::Dropped(None)),
         }
-        let prepared = self.driver.prepare(&blank).await?;
-        self.activate(spec, prepared, wishes).await
+        let prepared = driver.runtime_for(&boot)?.start(boot, Purpose::Claim).await?;
+        self.activate(spec, prepared, desired).await
     }
 
-    /// It goes by the latest order, since the first may be minutes old.
     async fn activate(
         &self,
-        spec: &Arc<SandboxSpec>,
-        mut prepared: D::Prepared,
-        wishes: &mut watch::Receiver<Wish>,
-    ) -> anyhow::Result<Outcome<D::Sandbox>> {
-        let uptime = || self.driver.uptime();
-        let is_unpacked = tokio::select! {
-            biased;
-            () = self.driver.unpack(&mut prepared, &self.tag, spec) => true,
-            _ = await_lease(wishes, uptime, |_| false) => false,
-        };
-        // A lease that has run out in an outage may yet be renewed.
-        let Some(lease) = await_lease(wishes, uptime, |lease| !lease.is_lapsed).await.filter(|_| is_unpacked)
-        else {
-            let cause = (*wishes.borrow() != Wish::Stop).then_some(Cause::Expired);
-            prepared.discard().await;
-            return Ok(Outcome::Dropped(cause));
-        };
-        if let Err(error) = self.driver.note_attempt(self.tag.uid) {
-            prepared.discard().await;
-            return Err(error);
+        spec: &SandboxSpec,
+        mut prepared: Box<dyn Prepared>,
+        desired: &mut watch::Receiver<DesiredState>,
+    ) -> anyhow::Result<Outcome> {
+        match self.make_ready(spec, &mut *prepared, desired).await {
+            Ok(Some(lease)) => {
+                Ok(Outcome::Running(prepared.activate(&self.allocation, lease, spec).await?, lease))
+            }
+            not_ready => {
+                let cause = (*desired.borrow() != DesiredState::Stop).then_some(Cause::Expired);
+                prepared.discard().await;
+                not_ready.map(|_| Outcome::Dropped(cause))
+            }
         }
-        let sandbox = self.driver.activate(prepared, &self.tag, lease, Arc::clone(spec)).await?;
-        Ok(Outcome::Running(sandbox, lease))
     }
 
-    async fn say_it_is_starting(&self) -> std::convert::Infallible {
-        sleep(FIRST_WORD).await;
+    /// Gives the lease of the latest order, since the first may be minutes old. None if the sandbox is not to run.
+    async fn make_ready(
+        &self,
+        spec: &SandboxSpec,
+        prepared: &mut dyn Prepared,
+        desired: &mut watch::Receiver<DesiredState>,
+    ) -> anyhow::Result<Option<Lease>> {
+        let driver = &self.supervisor.driver;
+        let uptime = || driver.uptime();
+        let restoring = async {
+            match driver.checkpoint_for(&BootSpec::of(&self.allocation, spec)).await? {
+                Some(checkpoint) => {
+                    prepared
+                        .restore(checkpoint, &self.allocation, spec)
+                        .instrument(info_span!("restore"))
+                        .await
+                }
+                None => Ok(()),
+            }
+        };
+        tokio::select! {
+            biased;
+            restored = restoring => restored?,
+            _ = await_lease(desired, uptime, |_| false) => return Ok(None),
+        }
+        // A lease that has run out in an outage may yet be renewed.
+        let Some(lease) = await_lease(desired, uptime, |lease| !lease.is_lapsed).await else {
+            return Ok(None);
+        };
+        driver.note_attempt(self.allocation.uid)?;
+        Ok(Some(lease))
+    }
+
+    async fn report_progress(&self) -> std::convert::Infallible {
+        sleep(FIRST_PROGRESS_DELAY).await;
         loop {
-            let _ = self.wire.send((self.tag.uid, News::Starting));
-            sleep(LATER_WORD).await;
+            self.supervisor.send(self.allocation.uid, StatusUpdate::Starting);
+            sleep(PROGRESS_INTERVAL).await;
         }
     }
 
     /// The log follows a sandbox by its claim's request id, or else by its uid.
     fn request_id(&self) -> RequestId {
-        self.request_id.clone().unwrap_or_else(|| self.tag.uid.into())
+        self.request_id.clone().unwrap_or_else(|| self.allocation.uid.plain().into())
     }
 
-    fn say(&self, what: &str) {
-        let Tag { id, uid, .. } = &self.tag;
+    fn log(&self, what: &str) {
+        let Allocation { id, uid, .. } = &self.allocation;
         // The simulated driver starts thousands a second.
         if D::HAS_GUEST || self.request_id.is_some() {
             tracing::info!(request_id = %self.request_id(), sandbox = %id, %uid, "{what}");
@@ -196,13 +229,16 @@ mod tests {
     async fn a_start_whose_lease_has_lapsed_waits_for_a_renewal_a_stop_or_the_end_of_its_keeping() {
         let at = Duration::from_secs;
         let (renewed, over) = (Lease::until(at(200)), Lease::until(at(50)));
-        for (last, outcome) in
-            [(Wish::Run(renewed), Some(renewed)), (Wish::Stop, None), (Wish::Run(over), None)]
-        {
-            let (wish, mut wishes) = watch::channel(Wish::Run(Lease { kept_until: at(900), ..over }));
-            let mut waiting = std::pin::pin!(await_lease(&mut wishes, || at(100), |lease| !lease.is_lapsed));
+        for (last, outcome) in [
+            (DesiredState::Run(renewed), Some(renewed)),
+            (DesiredState::Stop, None),
+            (DesiredState::Run(over), None),
+        ] {
+            let (sender, mut desired) =
+                watch::channel(DesiredState::Run(Lease { kept_until: at(900), ..over }));
+            let mut waiting = std::pin::pin!(await_lease(&mut desired, || at(100), |lease| !lease.is_lapsed));
             assert_eq!(waiting.as_mut().now_or_never(), None);
-            wish.send_replace(last);
+            sender.send_replace(last);
             assert_eq!(waiting.now_or_never(), Some(outcome));
         }
     }

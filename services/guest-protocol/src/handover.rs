@@ -1,29 +1,29 @@
-//! What an agent hands to a guest, and what it gets back. A guest outlives an upgrade of its agent,
-//! so the files' formats must stay readable.
+//! What an agent hands to a guest as it starts, and what it gets back.
 //!
-//! Everything comes as an open descriptor, so a sandbox needs no path into the agent's folder.
+//! A guest's standard input and output are its [channel](crate::channel), and the first stream of that carries the
+//! [`Setup`]. Three small files stand beside the channel, since they must work when nobody is at its other end: a lease
+//! holds, and output and an exit status are kept, while the agent is dead and the guest is frozen or killed.
+//! They come as open descriptors, so a sandbox needs no path into the agent's folder.
 
 use std::collections::BTreeMap;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::{fs, io};
 
-use std::os::fd::RawFd;
-
+use rustix::io::{FdFlags, fcntl_setfd};
 use serde::{Deserialize, Serialize};
 
-/// A unix socket that listens already.
-pub const SOCKET_FD: RawFd = 3;
-/// A guest that is given no socket makes one in this folder, named [`SOCKET_NAME`].
-pub const DOOR_FOLDER: &str = "/dev/.door";
-pub const SOCKET_NAME: &str = "guest.sock";
 /// An empty folder that a runtime may have needed. The guest removes it.
 pub const PLACEHOLDER: &str = "/tmp/.sandfleet";
+/// The guest's own program.
+pub const PROGRAM_FD: RawFd = 3;
 /// A [`Lease`](crate::lease::Lease), read-only.
 pub const LEASE_FD: RawFd = 4;
 /// The [tail](crate::tail) of the main command's output.
 pub const OUTPUT_FD: RawFd = 5;
 /// The [`Outcome`], as JSON. The guest also holds a lock on it, which shows that it lives.
 pub const OUTCOME_FD: RawFd = 6;
-/// The guest's own program.
-pub const PROGRAM_FD: RawFd = 7;
+/// All of a guest's descriptors but the standard three. They follow those with no gap.
+pub const GUEST_FDS: [RawFd; 4] = [PROGRAM_FD, LEASE_FD, OUTPUT_FD, OUTCOME_FD];
 
 /// `sandfleet guest keep FREEZE THAW` is the keeper of a guest. It gets the lease, output and outcome as a guest does.
 pub const KEEPER_WORD: &str = "keep";
@@ -32,19 +32,18 @@ pub const KEPT_FD: RawFd = 3;
 /// For a keeper: the file to which it writes FREEZE or THAW.
 pub const SWITCH_FD: RawFd = 7;
 
-/// The guest's first line on standard output. It then waits for its [`Setup`].
-pub const BOOTED: &[u8] = b"booted\n";
 /// The line that follows a [`Setup`] with `awaits_files`, once they are there.
 pub const BEGIN: &[u8] = b"begin\n";
-/// The guest's answer on standard output, just before it starts the main command. Until then a start
+/// The guest's answer to its [`Setup`], just before it starts the main command. Until then a start
 /// can fail and be tried elsewhere.
 pub const READY: &[u8] = b"ready\n";
-pub use crate::routes::READ_LEASE_PATH;
 /// The user that everything in a sandbox without an image runs as, and its group.
 pub const USER_ID: u32 = 1000;
 pub const HOST_NAME: &str = "sandbox";
+/// The exit code of a command that got SIGKILL.
+pub const KILLED: i32 = 128 + 9;
 
-/// Comes as a line of JSON on standard input, which keeps secrets out of arguments and off the disk.
+/// Comes as a line of JSON on the first stream, which keeps secrets out of arguments and off the disk.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Setup {
     pub command: Vec<String>,
@@ -55,12 +54,12 @@ pub struct Setup {
     /// Where commands start. With none, in their user's home.
     #[serde(default)]
     pub workdir: Option<String>,
-    /// Without one, the guest makes a user and a home.
+    /// Without an image, the guest makes a user and a home.
     pub has_image: bool,
-    /// The guest serves its socket, but starts nothing before [`BEGIN`].
+    /// The guest serves its routes, but starts nothing before [`BEGIN`].
     pub awaits_files: bool,
     pub resolv_conf: Option<String>,
-    /// A keeper counts its lease, because its kernel has a clock of its own.
+    /// A keeper counts the lease, because the sandbox's kernel has a clock of its own.
     #[serde(default)]
     pub has_keeper: bool,
 }
@@ -71,4 +70,14 @@ pub struct Setup {
 pub enum Outcome {
     Exited { exit_code: i32, message: Option<String> },
     Expired,
+}
+
+/// Owns a descriptor that this process was started with. Call it once for each number, before any file is opened.
+#[expect(unsafe_code, reason = "the standard library has no safe way to own an inherited descriptor")]
+pub fn inherit(number: RawFd) -> io::Result<OwnedFd> {
+    fs::symlink_metadata(format!("/proc/self/fd/{number}"))?;
+    // SAFETY: the descriptor is open, as just checked, and nothing else in the process has taken it.
+    let descriptor = unsafe { OwnedFd::from_raw_fd(number) };
+    fcntl_setfd(&descriptor, FdFlags::CLOEXEC)?;
+    Ok(descriptor)
 }

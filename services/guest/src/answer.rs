@@ -9,9 +9,8 @@ use http_body_util::{Either, Full, StreamBody};
 use hyper::body::Frame;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
+use sandfleet_guest_protocol::{HttpError, RpcError, STREAM_TYPE, last_message, to_json};
 use serde::Serialize;
-
-use crate::protocol::{HttpError, RpcError, STREAM_TYPE, last_message, to_json};
 
 pub(crate) type Body = Either<Full<Bytes>, StreamBody<LocalBoxStream<'static, io::Result<Frame<Bytes>>>>>;
 pub(crate) type Answer = Response<Body>;
@@ -54,7 +53,7 @@ pub(crate) fn rpc_refusal(error: RpcError, is_stream: bool) -> Answer {
     }
 }
 
-pub(crate) fn plain_refusal(error: RpcError) -> Answer {
+pub(crate) fn http_refusal(error: RpcError) -> Answer {
     let status = error.code.status();
     with_status(status, json(&HttpError { code: status.as_u16(), message: error.message }))
 }

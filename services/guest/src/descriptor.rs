@@ -2,10 +2,12 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
 use rustix::buffer::spare_capacity;
-use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::task::coop::consume_budget;
 
 const READ_BYTES: usize = 64 << 10;
@@ -28,7 +30,7 @@ impl Descriptor {
         self.0.async_io(Interest::READABLE, |_| read()).await
     }
 
-    /// None at the end. It holds no buffer while it waits, and is safe to cancel.
+    /// None at the end. No buffer is held during the wait. Safe to cancel.
     pub async fn read(&self) -> Option<Vec<u8>> {
         self.when_readable(|| self.read_now()).await.ok().filter(|bytes| !bytes.is_empty())
     }
@@ -57,5 +59,47 @@ impl Descriptor {
 impl AsFd for Descriptor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+/// Tokio's own readers stop at a short read. Under gVisor they then miss an end that came with it.
+impl AsyncRead for Descriptor {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        loop {
+            let mut guard = ready!(self.0.poll_read_ready(context))?;
+            let was_closed = guard.ready().is_read_closed();
+            match guard.try_io(|descriptor| Ok(rustix::io::read(descriptor, out.initialize_unfilled())?)) {
+                Ok(read) => return Poll::Ready(read.map(|length| out.advance(length))),
+                // A named pipe has a new writer, and would seem ready for ever.
+                Err(_) if was_closed => return Poll::Ready(Ok(())),
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+impl AsyncWrite for Descriptor {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        loop {
+            let mut guard = ready!(self.0.poll_write_ready(context))?;
+            let was_closed = guard.ready().is_write_closed();
+            match guard.try_io(|descriptor| Ok(rustix::io::write(descriptor, bytes)?)) {
+                Ok(written) => return Poll::Ready(written),
+                Err(_) if was_closed => return Poll::Ready(Err(ErrorKind::BrokenPipe.into())),
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(rustix::net::shutdown(&*self, rustix::net::Shutdown::Write)?))
     }
 }

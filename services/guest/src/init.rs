@@ -1,29 +1,28 @@
 //! The life of a guest.
 
 mod expiry;
-mod furnish;
 mod keeper;
+mod root;
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
-use std::os::unix::net::UnixListener;
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
 use std::rc::Rc;
 
 use rustix::fs::Mode;
-use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, umask};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::{LocalSet, spawn_blocking, spawn_local};
-
-use crate::handover::{
-    BEGIN, BOOTED, DOOR_FOLDER, KEEPER_WORD, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY,
-    SOCKET_FD, SOCKET_NAME, Setup,
+use sandfleet_guest_protocol::handover::{
+    BEGIN, KEEPER_WORD, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY, Setup, inherit,
 };
+use sandfleet_guest_protocol::tail::TailWriter;
+use sandfleet_guest_protocol::{RpcError, to_json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::task::{LocalSet, spawn_local, yield_now};
+
+use crate::channel::Transport;
 use crate::processes::{Process, Processes};
-use crate::protocol::{RpcError, to_json};
 use crate::service::serve;
-use crate::tail::TailWriter;
 
 /// Returns when the sandbox is to end.
 pub fn run() -> io::Result<()> {
@@ -39,43 +38,32 @@ pub fn run() -> io::Result<()> {
     // Commands run as the same user. This keeps them from tracing the guest or opening its descriptors.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     drop(inherit(PROGRAM_FD)?);
-    let socket = inherit(SOCKET_FD);
     let [lease, output, mut outcome] =
         [inherit(LEASE_FD)?, inherit(OUTPUT_FD)?, inherit(OUTCOME_FD)?].map(File::from);
-    let listener = match socket {
-        Ok(socket) => UnixListener::from(socket),
-        Err(_) => UnixListener::bind(format!("{DOOR_FOLDER}/{SOCKET_NAME}"))?,
-    };
+    let transport = Transport::take_stdio()?;
     umask(Mode::WGRP | Mode::WOTH);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    LocalSet::new().block_on(&runtime, async {
+        let ended = live(transport, lease, TailWriter::new(output)).await?;
+        outcome.write_all(&to_json(&ended))?;
+        // The channel gets a turn to send the answers that it has been given.
+        yield_now().await;
+        Ok(())
+    })
+}
 
-    say(BOOTED)?;
-    // If the agent dies before it has activated this sandbox, the input is cut short and the sandbox ends here.
+async fn live(transport: Transport, lease: File, output: TailWriter) -> io::Result<Outcome> {
+    let (accepted, mut streams) = mpsc::unbounded_channel();
+    spawn_local(transport.serve(accepted));
+    // If the agent dies before it has activated this sandbox, the handover breaks, and the sandbox ends here.
+    let mut handover = BufReader::new(streams.recv().await.ok_or(ErrorKind::NotConnected)?);
     let mut line = String::new();
-    io::stdin().read_line(&mut line)?;
+    handover.read_line(&mut line).await?;
     let setup: Setup = serde_json::from_str(&line)?;
     if !setup.has_image {
-        furnish::bare_root()?;
+        root::make_bare()?;
     }
 
-    let ended = LocalSet::new().block_on(&runtime, live(setup, listener, lease, TailWriter::new(output)))?;
-    outcome.write_all(&to_json(&ended))
-}
-
-fn say(line: &[u8]) -> io::Result<()> {
-    io::stdout().write_all(line).and_then(|()| io::stdout().flush())
-}
-
-#[expect(unsafe_code, reason = "the standard library has no safe way to own an inherited descriptor")]
-fn inherit(number: RawFd) -> io::Result<OwnedFd> {
-    fs::symlink_metadata(format!("/proc/self/fd/{number}"))?;
-    // SAFETY: it is open, as just checked, and each number is taken once, before anything else opens a file.
-    let descriptor = unsafe { OwnedFd::from_raw_fd(number) };
-    fcntl_setfd(&descriptor, FdFlags::CLOEXEC)?;
-    Ok(descriptor)
-}
-
-async fn live(setup: Setup, listener: UnixListener, lease: File, output: TailWriter) -> io::Result<Outcome> {
     let processes = Rc::new(Processes::new(&setup, lease));
     let mut children = signal(SignalKind::child())?;
     let reaper = Rc::clone(&processes);
@@ -84,15 +72,17 @@ async fn live(setup: Setup, listener: UnixListener, lease: File, output: TailWri
             reaper.reap();
         }
     });
-    listener.set_nonblocking(true)?;
-    spawn_local(serve(tokio::net::UnixListener::from_std(listener)?, Rc::clone(&processes)));
+    spawn_local(serve(streams, Rc::clone(&processes)));
 
     if setup.awaits_files {
-        spawn_blocking(|| io::stdin().read_exact(&mut [0; BEGIN.len()])).await??;
+        handover.read_exact(&mut [0; BEGIN.len()]).await?;
     }
-    furnish::finish(&setup);
-    // An agent that has died by now adopts the sandbox when it returns.
-    let _ = say(READY);
+    root::finish(&setup);
+    // The word must have left before the command can end the sandbox. An agent that has died by now adopts it later.
+    if handover.write_all(READY).await.is_ok() {
+        let _ = handover.shutdown().await;
+    }
+    drop((handover, line));
     let main = (!setup.command.is_empty()).then(|| processes.start_main(&setup.command));
     tokio::select! {
         outcome = follow_main(main, output) => Ok(outcome),

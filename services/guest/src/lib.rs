@@ -1,11 +1,13 @@
 //! The guest is PID 1 of every sandbox. Private to the project.
 //!
-//! It runs the main command, serves further commands, files and ports on a unix socket, and ends the sandbox after its
+//! It runs the main command, serves further commands, files and ports on its channel, and ends the sandbox after its
 //! deadline if the agent does not. When it exits, the kernel ends everything else in the sandbox.
 
 mod answer;
+mod channel;
 mod descriptor;
 mod files;
+mod guard;
 mod init;
 mod ports;
 mod processes;
@@ -15,4 +17,3 @@ mod service;
 mod users;
 
 pub use init::run;
-pub use sandfleet_guest_protocol::{self as protocol, handover, lease, tail};

@@ -10,17 +10,21 @@ use hyper::header::{CONNECTION, HeaderValue, UPGRADE};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use rustix::net::{Shutdown, shutdown};
-use tokio::net::{TcpStream, UnixStream};
+use sandfleet_guest_protocol::{PORT_UPGRADE, RpcCode, RpcError};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::answer::{Answer, empty};
 use crate::descriptor::Descriptor;
-use crate::protocol::{PORT_UPGRADE, RpcCode, RpcError};
 use crate::request::{Request, header};
 
 const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// On loopback only a listener with a full backlog makes a client wait.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(4);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// A read that fills its buffer gets a larger one next, so an idle connection holds little.
+const FIRST_READ_BYTES: usize = 2 << 10;
+const LONGEST_READ_BYTES: usize = 64 << 10;
 
 pub(crate) async fn connect(port: &str, request: Request) -> Result<Answer, RpcError> {
     let port: NonZeroU16 =
@@ -39,7 +43,7 @@ pub(crate) async fn connect(port: &str, request: Request) -> Result<Answer, RpcE
 
 async fn reach(port: u16) -> Result<TcpStream, RpcError> {
     for address in LOOPBACKS {
-        if let Ok(Ok(stream)) = timeout(CONNECT_PATIENCE, TcpStream::connect((address, port))).await {
+        if let Ok(Ok(stream)) = timeout(CONNECT_TIMEOUT, TcpStream::connect((address, port))).await {
             return Ok(stream);
         }
     }
@@ -48,21 +52,27 @@ async fn reach(port: u16) -> Result<TcpStream, RpcError> {
     Err(RpcError::new(RpcCode::Unavailable, message))
 }
 
-/// Tokio's own reads stop at a short one. Under gVisor they then miss an end that came with it.
 async fn splice(upgrade: OnUpgrade, inside: TcpStream) -> io::Result<()> {
-    let upgraded = upgrade.await.map_err(io::Error::other)?;
-    let parts = upgraded.downcast::<TokioIo<UnixStream>>().map_err(|_| io::ErrorKind::Unsupported)?;
-    let outside = Descriptor::new(parts.io.into_inner().into_std()?)?;
+    let outside = TokioIo::new(upgrade.await.map_err(io::Error::other)?);
+    let (mut from_outside, mut to_outside) = tokio::io::split(outside);
     let inside = Descriptor::new(inside.into_std()?)?;
     // A server may answer and close before it has read everything, and its answer must still get out.
-    let inward = async { pass_on(&parts.read_buf, &outside, &inside).await.or(Ok(())) };
-    tokio::try_join!(inward, pass_on(&[], &inside, &outside)).map(drop)
-}
-
-async fn pass_on(read_already: &[u8], from: &Descriptor, to: &Descriptor) -> io::Result<()> {
-    to.write_all(read_already).await?;
-    while let Some(bytes) = from.read().await {
-        to.write_all(&bytes).await?;
-    }
-    Ok(shutdown(to, Shutdown::Write)?)
+    let inward = async {
+        let mut bytes = Vec::with_capacity(FIRST_READ_BYTES);
+        while let Ok(length @ 1..) = from_outside.read_buf(&mut bytes).await
+            && inside.write_all(&bytes).await.is_ok()
+        {
+            bytes.clear();
+            bytes.reserve_exact((2 * length).min(LONGEST_READ_BYTES));
+        }
+        let _ = shutdown(&inside, Shutdown::Write);
+        Ok(())
+    };
+    let outward = async {
+        while let Some(bytes) = inside.read().await {
+            to_outside.write_all(&bytes).await?;
+        }
+        to_outside.shutdown().await
+    };
+    tokio::try_join!(inward, outward).map(drop)
 }

@@ -21,7 +21,7 @@ type Kept = Rc<SetOnce<(StatusCode, Bytes)>>;
 pub(crate) struct Repeats(RefCell<VecDeque<(String, Kept)>>);
 
 impl Repeats {
-    /// `work` gives JSON. It is a task of its own, so a caller that hangs up cannot leave it half done.
+    /// `work` gives JSON. The work is a task of its own, so a caller that hangs up cannot leave it half done.
     pub async fn once(&self, id: String, work: impl Future<Output = Answer> + 'static) -> Answer {
         let known = self.0.borrow().iter().find(|(known, _)| *known == id).map(|(_, kept)| Rc::clone(kept));
         let kept = known.unwrap_or_else(|| {

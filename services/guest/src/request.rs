@@ -9,28 +9,27 @@ use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::HeaderMap;
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, AsHeaderName};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-
-use crate::protocol::{
+use sandfleet_guest_protocol::{
     CALL_ID_HEADER, KEEPALIVE_HEADER, MAX_ID_BYTES, MAX_REQUEST_BYTES, Messages, OFFSET_HEADER, RpcError,
     TIMEOUT_HEADER,
 };
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 pub(crate) type Request = hyper::Request<Incoming>;
 
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
 /// Most clients read no answer until they have sent everything, so a refused body is read for this long.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(30);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Empty if it is absent.
+/// Empty if the header is absent.
 pub(crate) fn header(headers: &HeaderMap, name: impl AsHeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().trim()
 }
 
 pub(crate) async fn drain(mut body: Incoming) {
     let _ =
-        tokio::time::timeout(DRAIN_PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+        tokio::time::timeout(DRAIN_TIMEOUT, async { while let Some(Ok(_)) = body.frame().await {} }).await;
 }
 
 pub(crate) fn check_id(field: &str, id: Option<&str>) -> Result<(), RpcError> {
@@ -74,7 +73,7 @@ impl Call {
         message.ok_or_else(|| RpcError::invalid("the request is empty: send one message"))
     }
 
-    /// The id that makes it safe to send again.
+    /// The id that makes the call safe to send again.
     pub fn id(&self) -> Result<Option<String>, RpcError> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]

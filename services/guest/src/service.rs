@@ -1,40 +1,33 @@
-//! Routes the requests on the guest's socket.
+//! Routes the requests on the streams of the guest's channel.
 
 use std::convert::Infallible;
 use std::rc::Rc;
-use std::time::Duration;
 
 use hyper::server::conn::http1;
 use hyper::{Method as Verb, StatusCode};
 use hyper_util::rt::TokioIo;
-use tokio::net::UnixListener;
+use sandfleet_guest_protocol::channel::Stream;
+use sandfleet_guest_protocol::{
+    ARCHIVE_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, HEALTH_PATH, Method, PORTS_PATH,
+    READ_LEASE_PATH, REVISION, REVISION_HEADER, Rpc, RpcCode, RpcError,
+};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::spawn_local;
 
-use crate::answer::{Answer, empty, json, plain_refusal, rpc_refusal};
+use crate::answer::{Answer, empty, http_refusal, json, rpc_refusal};
 use crate::files::{self, Watchers};
-use crate::handover::READ_LEASE_PATH;
 use crate::ports;
 use crate::processes::{self, Processes};
-use crate::protocol::{
-    ARCHIVE_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, HEALTH_PATH, Method, PORTS_PATH,
-    REVISION, REVISION_HEADER, Rpc, RpcCode, RpcError,
-};
 use crate::repeats::Repeats;
 use crate::request::{Call, Request};
 
-/// After a failed accept, which means that descriptors have run out.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// For each direction of a connection.
 const MAX_BUFFER_BYTES: usize = 128 << 10;
 
-/// The agent bounds the number of connections.
-pub(crate) async fn serve(listener: UnixListener, processes: Rc<Processes>) {
+/// Each stream is an HTTP connection.
+pub(crate) async fn serve(mut streams: UnboundedReceiver<Stream>, processes: Rc<Processes>) {
     let service = Rc::new(Service { processes, watchers: Watchers::default(), repeats: Repeats::default() });
-    loop {
-        let Ok((socket, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-            continue;
-        };
+    while let Some(stream) = streams.recv().await {
         let service = Rc::clone(&service);
         let service = hyper::service::service_fn(move |request| {
             let service = Rc::clone(&service);
@@ -48,7 +41,7 @@ pub(crate) async fn serve(listener: UnixListener, processes: Rc<Processes>) {
         spawn_local(
             builder
                 .max_buf_size(MAX_BUFFER_BYTES)
-                .serve_connection(TokioIo::new(socket), service)
+                .serve_connection(TokioIo::new(stream), service)
                 .with_upgrades(),
         );
     }
@@ -66,7 +59,7 @@ impl Service {
             Some(rpc) => {
                 self.read(rpc, request).await.unwrap_or_else(|error| rpc_refusal(error, rpc.is_stream()))
             }
-            None => route_plain(request, &self.processes).await.unwrap_or_else(plain_refusal),
+            None => route_plain(request, &self.processes).await.unwrap_or_else(http_refusal),
         }
     }
 

@@ -5,10 +5,10 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::OFlags;
 use rustix::process::{getegid, geteuid};
+use sandfleet_guest_protocol::handover::Setup;
+use sandfleet_guest_protocol::{RpcCode, RpcError};
 
-use crate::files::guard;
-use crate::handover::Setup;
-use crate::protocol::{RpcCode, RpcError};
+use crate::guard;
 
 const USUAL_NAME: &str = "user";
 const MAX_FILE_BYTES: u64 = 1 << 20;

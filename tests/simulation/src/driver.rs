@@ -6,9 +6,13 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::ensure;
-use sandfleet_agent::internal::{Blank, Driver, Exit, Lease, Prepared, Sandbox, Survivors, Tag};
+use futures::future::BoxFuture;
+use sandfleet_agent::internal::{
+    Adopted, Allocation, BootSpec, Capabilities, Driver, Ended, Exit, Instance, Lease, Prepared, Purpose,
+    Runtime, Survivors,
+};
 use sandfleet_events::agent::{Cause, Report};
-use sandfleet_events::{SandboxSpec, Timestamp, Uid};
+use sandfleet_events::{SandboxSpec, SandboxUid, Timestamp, Uid};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
@@ -29,7 +33,7 @@ pub type ProcessId = (usize, Uid);
 pub struct Processes(pub BTreeMap<ProcessId, Process>);
 
 pub struct Process {
-    pub tag: Tag,
+    pub allocation: Allocation,
     pub lease: Lease,
     /// Its exit code, or why it has none. Its folder stays until an agent removes it.
     pub end: Option<Result<i32, Cause>>,
@@ -69,22 +73,25 @@ impl Processes {
 }
 
 impl World {
-    pub fn survivors(&mut self, place: &Place) -> Survivors<Handle> {
+    pub fn survivors(&mut self, place: &Place) -> Survivors {
         let mut survivors = Survivors {
-            attempted: self.hosts[place.host].attempted.clone(),
+            attempted: self.hosts[place.host].attempted.iter().copied().map(SandboxUid::from).collect(),
             attempted_since: Some(self.hosts[place.host].first_epoch_of_boot),
             exits: self.hosts[place.host].exits.clone(),
             ..Survivors::default()
         };
         for process in self.processes.on(place.host) {
-            let (tag, lease) = (process.tag.clone(), process.lease);
+            let (allocation, lease) = (process.allocation.clone(), process.lease);
             if process.end.is_some() {
-                survivors.ended.push((tag, lease, process.exit()));
+                survivors.ended.push(Ended { allocation, lease, exit: process.exit() });
             } else {
                 process.has_ended = Arc::default();
-                let handle =
-                    Handle { place: place.clone(), uid: tag.uid, has_ended: Arc::clone(&process.has_ended) };
-                survivors.living.push((tag, lease, handle));
+                let handle = Handle {
+                    place: place.clone(),
+                    uid: allocation.uid.plain(),
+                    has_ended: Arc::clone(&process.has_ended),
+                };
+                survivors.living.push(Adopted { allocation, lease, instance: Arc::new(handle) });
                 self.tally.count(Sight::SandboxAdopted);
             }
         }
@@ -97,10 +104,10 @@ impl World {
         let living: Vec<_> = self.processes.living().map(|(id, _)| id).collect();
         for id in living {
             let (host, process) = (&self.hosts[id.0], &self.processes.0[&id]);
-            let is_tended =
+            let is_supervised =
                 host.agent.as_ref().is_some_and(|agent| agent.since.elapsed() > Duration::from_secs(1));
             let is_alone_past = |uptime| {
-                (!is_tended || process.has_missed_a_lease) && uptime + GUEST_GRACE <= self.uptime(id.0)
+                (!is_supervised || process.has_missed_a_lease) && uptime + GUEST_GRACE <= self.uptime(id.0)
             };
             let is_frozen = process.lease.is_frozen() || is_alone_past(process.lease.runs_until);
             let end = if !is_frozen && process.exits_at.is_some_and(|at| at <= Instant::now()) {
@@ -136,26 +143,30 @@ impl World {
     }
 }
 
-pub struct Runtime {
+/// The driver, and its one runtime.
+pub struct Machine {
     pub place: Place,
     pub warmth: Weak<()>,
 }
 
-pub struct Guest {
+struct Guest {
+    place: Place,
+    machine_warmth: Weak<()>,
     warmth: Option<Arc<()>>,
 }
 
-pub struct Handle {
+struct Handle {
     place: Place,
     uid: Uid,
     has_ended: Arc<Notify>,
 }
 
-impl Driver for Runtime {
-    type Prepared = Guest;
-    type Sandbox = Handle;
-
+impl Driver for Machine {
     const HAS_GUEST: bool = false;
+
+    fn runtime_for(&self, _: &BootSpec) -> anyhow::Result<&dyn Runtime> {
+        Ok(self)
+    }
 
     fn uptime(&self) -> Duration {
         self.place.shared.with(|world| world.uptime(self.place.host))
@@ -165,63 +176,65 @@ impl Driver for Runtime {
         self.place.shared.with(|world| world.clock(world.hosts[self.place.host].clock_offset))
     }
 
-    async fn prepare(&self, _: &Blank) -> anyhow::Result<Guest> {
-        let span = self.place.call(|world| {
-            let longest = if world.strikes(Fault::StartSlow) { 12_000 } else { 50 };
-            world.span(1..=longest)
-        });
-        sleep(span.await).await;
-        Ok(Guest { warmth: None })
-    }
-
-    async fn warm_up(&self, guest: &mut Guest) {
-        guest.warmth = self.warmth.upgrade();
-    }
-
-    fn note_attempt(&self, uid: Uid) -> anyhow::Result<()> {
-        self.place.if_alive(|world| world.hosts[self.place.host].attempted.push(uid));
+    fn note_attempt(&self, uid: SandboxUid) -> anyhow::Result<()> {
+        self.place.if_alive(|world| world.hosts[self.place.host].attempted.push(uid.plain()));
         Ok(())
     }
 
     fn note_exit(&self, exit: &Report) {
         self.place.if_alive(|world| world.hosts[self.place.host].exits.push(exit.clone()));
     }
+}
 
-    async fn activate(
+impl Runtime for Machine {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+
+    fn start(&self, _: BootSpec, _: Purpose) -> BoxFuture<'_, anyhow::Result<Box<dyn Prepared>>> {
+        Box::pin(async {
+            let span = self.place.call(|world| {
+                let longest = if world.strikes(Fault::StartSlow) { 12_000 } else { 50 };
+                world.span(1..=longest)
+            });
+            sleep(span.await).await;
+            let guest =
+                Guest { place: self.place.clone(), machine_warmth: self.warmth.clone(), warmth: None };
+            Ok(Box::new(guest) as Box<dyn Prepared>)
+        })
+    }
+}
+
+impl Guest {
+    fn begin(
         &self,
-        guest: Guest,
-        tag: &Tag,
+        world: &mut World,
+        allocation: &Allocation,
         lease: Lease,
-        spec: Arc<SandboxSpec>,
+        spec: &SandboxSpec,
     ) -> anyhow::Result<Handle> {
-        let (place, has_ended) = (self.place.clone(), Arc::<Notify>::default());
-        let starting = place.call(|world| {
-            ensure!(
-                !world.hosts[place.host].is_broken && !world.strikes(Fault::StartFailed),
-                "it did not start"
-            );
-            world.note(format_args!("host {}: sandbox {} starts, {lease:?}", place.host, tag.uid));
-            world.check_start(&place, tag, lease);
-            let is_whole = spec.env.expose().values().all(|value| value == SECRET);
-            world.require(
-                is_whole,
-                Rule::NothingLost,
-                format_args!("sandbox {} starts without its env", tag.uid),
-            );
-            if guest.warmth.is_some() {
-                world.tally.count(Sight::WarmSandboxTaken);
-            }
-            let exits_at = (!world.weather.is_calm && world.chance(0.2))
-                .then(|| Instant::now() + world.span(0..=20_000));
-            let (tag, has_ended) = (tag.clone(), Arc::clone(&has_ended));
-            let process = Process { tag, lease, end: None, exits_at, has_missed_a_lease: false, has_ended };
-            world.processes.0.insert((place.host, process.tag.uid), process);
-            Ok(())
-        });
-        starting.await?;
-        drop(guest);
-        place.shared.pause(1..=20).await;
-        Ok(Handle { place, uid: tag.uid, has_ended })
+        let (host, uid) = (self.place.host, allocation.uid.plain());
+        ensure!(!world.hosts[host].is_broken && !world.strikes(Fault::StartFailed), "it did not start");
+        world.note(format_args!("host {host}: sandbox {uid} starts, {lease:?}"));
+        world.check_start(&self.place, allocation, lease);
+        let is_whole = spec.env.expose().values().all(|value| value == SECRET);
+        world.require(is_whole, Rule::NothingLost, format_args!("sandbox {uid} starts without its env"));
+        if self.warmth.is_some() {
+            world.tally.count(Sight::WarmSandboxTaken);
+        }
+        let exits_at =
+            (!world.weather.is_calm && world.chance(0.2)).then(|| Instant::now() + world.span(0..=20_000));
+        let has_ended = Arc::<Notify>::default();
+        let process = Process {
+            allocation: allocation.clone(),
+            lease,
+            end: None,
+            exits_at,
+            has_missed_a_lease: false,
+            has_ended: Arc::clone(&has_ended),
+        };
+        world.processes.0.insert((host, uid), process);
+        Ok(Handle { place: self.place.clone(), uid, has_ended })
     }
 }
 
@@ -230,13 +243,34 @@ impl Prepared for Guest {
         true
     }
 
-    async fn discard(self) {
-        sleep(Duration::from_millis(5)).await;
+    fn warm_up(&mut self) -> BoxFuture<'_, ()> {
+        Box::pin(async { self.warmth = self.machine_warmth.upgrade() })
+    }
+
+    fn activate<'a>(
+        self: Box<Self>,
+        allocation: &'a Allocation,
+        lease: Lease,
+        spec: &'a SandboxSpec,
+    ) -> BoxFuture<'a, anyhow::Result<Arc<dyn Instance>>> {
+        Box::pin(async move {
+            let handle = self.place.call(|world| self.begin(world, allocation, lease, spec)).await?;
+            drop(self);
+            handle.place.shared.pause(1..=20).await;
+            Ok(Arc::new(handle) as Arc<dyn Instance>)
+        })
+    }
+
+    fn discard(self: Box<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            sleep(Duration::from_millis(5)).await;
+            drop(self);
+        })
     }
 }
 
-impl Sandbox for Handle {
-    async fn set_lease(&mut self, lease: Lease) -> io::Result<()> {
+impl Handle {
+    async fn set_lease(&self, lease: Lease) -> io::Result<()> {
         self.place.shared.pause(1..=20).await;
         let id = (self.place.host, self.uid);
         let setting = self.place.call(|world| {
@@ -256,24 +290,32 @@ impl Sandbox for Handle {
         });
         setting.await
     }
+}
 
-    async fn ended(&mut self) {
-        self.has_ended.notified().await;
+impl Instance for Handle {
+    fn run(&self, lease: Lease) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(self.set_lease(lease))
     }
 
-    fn strain(&mut self) -> Option<String> {
-        None
+    fn freeze(&self, lease: Lease) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(self.set_lease(lease))
     }
 
-    async fn remove(self) -> Exit {
-        let id = (self.place.host, self.uid);
-        let removing = self.place.call(|world| {
-            world.note(format_args!("host {}: sandbox {} is removed", id.0, id.1));
-            world.check_removal(id);
-            world.processes.0.remove(&id).map(|process| process.exit()).unwrap_or_default()
-        });
-        let exit = removing.await;
-        self.place.shared.pause(1..=20).await;
-        exit
+    fn ended(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.has_ended.notified())
+    }
+
+    fn end(&self) -> BoxFuture<'_, Exit> {
+        Box::pin(async {
+            let id = (self.place.host, self.uid);
+            let removing = self.place.call(|world| {
+                world.note(format_args!("host {}: sandbox {} is removed", id.0, id.1));
+                world.check_removal(id);
+                world.processes.0.remove(&id).map(|process| process.exit()).unwrap_or_default()
+            });
+            let exit = removing.await;
+            self.place.shared.pause(1..=20).await;
+            exit
+        })
     }
 }

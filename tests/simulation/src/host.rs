@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use crate::checks::target_of;
 use crate::clocks::Offset;
 use crate::cloud::{Rental, scaled_pool};
-use crate::driver::Runtime;
+use crate::driver::Machine;
 use crate::plants::Plant;
 use crate::server::Mail;
 use crate::weather::Fault;
@@ -125,13 +125,13 @@ impl World {
         let bump = EpochBump::new(machine.id.clone(), machine.instance.clone(), machine.epoch);
         let ((inbox, incoming), warmth) = (mpsc::unbounded_channel(), Arc::new(()));
         let (instance, epoch) = (machine.instance.clone(), machine.epoch);
-        let runtime = Arc::new(Runtime { place: place.clone(), warmth: Arc::downgrade(&warmth) });
+        let driver = Arc::new(Machine { place: place.clone(), warmth: Arc::downgrade(&warmth) });
         let wire = Wire { place, instance, epoch, incoming };
-        let node = Node::new(profile, wire, runtime);
+        let node = Node::new(profile, wire, driver);
         let task = tokio::spawn(node.run(survivors, watch::channel(None).1)).abort_handle();
         machine.agent = Some(Agent { since: Instant::now(), warmth, inbox, task });
         self.note(format_args!("host {host} starts its agent in epoch {epoch}"));
-        // Other agents than sandfleet's own may use this way.
+        // Agents with no earlier exits or starts to tell, such as the example in Python, may use this way.
         if self.chance(0.2) {
             self.send_from(host, Mail::EpochBump(bump));
         }

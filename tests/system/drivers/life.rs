@@ -10,7 +10,7 @@ use super::Bench;
 use crate::harness::{assert_has, cgroups_of, guest_pid, is_alive, json_of, soon, until};
 
 /// It has a timer send it SIGCONT every millisecond, and notes the longest that it has stood still.
-pub const RESTLESS: &str = "
+pub const WAKES_ITSELF: &str = "
 import ctypes, os, signal, struct, time
 libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
 assert libc.timer_create(1, struct.pack('Pii48x', 0, signal.SIGCONT, 0), ctypes.byref(timer)) == 0
@@ -28,7 +28,7 @@ print(longest)
 
 pub async fn a_paused_sandbox_cannot_wake_itself_and_is_adopted(bench: &mut Bench) {
     let http = bench.cluster.http.clone();
-    bench.claim_as_is(json!({"id": "restless", "command": ["python3", "-c", RESTLESS]})).await;
+    bench.claim_as_is(json!({"id": "restless", "command": ["python3", "-c", WAKES_ITSELF]})).await;
     bench.claim(json!({"id": "files"})).await;
     bench.run("files", "echo kept > /tmp/note").await;
     bench.run("restless", "until [ -e began ]; do sleep 0.02; done").await;

@@ -4,12 +4,12 @@ use std::fs::File;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use sandfleet_guest::lease::Lease;
-use sandfleet_guest::tail::Tail;
+use sandfleet_guest_protocol::lease::Lease;
+use sandfleet_guest_protocol::tail::Tail;
 use serde_json::json;
 
 use super::Bench;
-use super::life::RESTLESS;
+use super::life::WAKES_ITSELF;
 use crate::harness::{assert_has, guest_pid, is_alive, until};
 
 const COUNTS: &str = "n=0; while sleep 0.05; do n=$((n + 1)); echo $n; done";
@@ -63,7 +63,7 @@ async fn until_it_stands_still(folder: &Path) -> Vec<u8> {
     until("it stands still", async || {
         let before = output_in(folder);
         tokio::time::sleep(Duration::from_secs(1)).await;
-        lease_in(folder).runs_until < sandfleet_guest::lease::uptime() && output_in(folder) == before
+        lease_in(folder).runs_until < sandfleet_guest_protocol::lease::uptime() && output_in(folder) == before
     })
     .await;
     output_in(folder)
@@ -71,7 +71,8 @@ async fn until_it_stands_still(folder: &Path) -> Vec<u8> {
 
 pub async fn the_agent_freezes_what_runs_out(bench: &mut Bench) {
     let http = bench.cluster.http.clone();
-    let restless = bench.claim_as_is(json!({"id": "restless", "command": ["python3", "-c", RESTLESS]})).await;
+    let restless =
+        bench.claim_as_is(json!({"id": "restless", "command": ["python3", "-c", WAKES_ITSELF]})).await;
     let pauses =
         bench.claim(json!({"id": "pauses", "on_deadline": "pause", "command": ["sh", "-c", COUNTS]})).await;
     bench.run("restless", "until [ -e began ]; do sleep 0.02; done").await;

@@ -1,6 +1,4 @@
-//! A client of a guest's socket that shares no code with the product.
-
-use std::path::PathBuf;
+//! A client of a guest's routes that shares none of their code with the product. It comes by tunnel, as a server does.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -9,14 +7,29 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
+use sandfleet_bus::internal::{Bus, Load, Meter, Service, Tunnel, TunnelRequest};
+use sandfleet_events::{InstanceId, Uid};
 use serde_json::{Value, json};
+use tokio::io::DuplexStream;
 
-use crate::harness::soon;
+use crate::harness::{Cluster, soon};
 
 pub type Headers<'a> = &'a [(&'a str, &'a str)];
 
 pub struct Guest {
-    pub socket: PathBuf,
+    bus: Bus,
+    instance: InstanceId,
+    sandbox: Uid,
+}
+
+struct WidestWindow;
+
+impl Meter for WidestWindow {
+    fn window(&self) -> u64 {
+        512 << 10
+    }
+
+    fn note(&self, _: Load) {}
 }
 
 pub struct Stream {
@@ -38,8 +51,34 @@ pub fn shell(script: &str) -> Value {
 }
 
 impl Guest {
+    /// The sandbox must be on worker `w1`.
+    pub async fn of(cluster: &Cluster, id: &str) -> Self {
+        let worker = cluster.http.get("workers/w1").await.1;
+        let sandbox = cluster.http.get(&format!("sandboxes/{id}")).await.1;
+        Self {
+            bus: cluster.bus().await,
+            instance: worker["status"]["instance"].as_str().unwrap().parse().unwrap(),
+            sandbox: sandbox["uid"].as_str().unwrap().parse().unwrap(),
+        }
+    }
+
+    pub async fn connect(&self) -> DuplexStream {
+        let (worker, id) = ("w1".parse().unwrap(), Uid(rand::random()));
+        let request = TunnelRequest::new(self.sandbox, Service::Guest);
+        let opening = Tunnel::open(
+            &self.bus,
+            &worker,
+            &self.instance,
+            id,
+            request,
+            WidestWindow,
+            std::future::pending(),
+        );
+        opening.await.unwrap().stream
+    }
+
     pub async fn send(&self, line: &str, headers: Headers<'_>, body: impl Into<Bytes>) -> Response<Incoming> {
-        let socket = tokio::net::UnixStream::connect(&self.socket).await.unwrap();
+        let socket = self.connect().await;
         let (mut connection, io) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.unwrap();
         tokio::spawn(io.with_upgrades());
         let (method, path) = line.split_once(' ').unwrap();

@@ -9,15 +9,15 @@ mod users;
 use serde_json::json;
 
 use self::client::Guest;
-use crate::harness::{Cluster, Process, outcome, sandbox_folders};
+use crate::harness::{Cluster, Process, outcome};
 
 /// Sandbox `a`. Its memory is so small that a guest which held what passes through it would be killed.
 async fn sandbox() -> (Cluster, Process, Guest) {
     let cluster = Cluster::start("").await;
     let agent = cluster.real_worker().await;
     cluster.http.claim(json!({"id": "a", "memory_mib": 64, "env": {"FROM_CLAIM": "1"}})).await;
-    let socket = sandbox_folders(&cluster.agent_folder("w1"))[0].join("guest.sock");
-    (cluster, agent, Guest { socket })
+    let guest = Guest::of(&cluster, "a").await;
+    (cluster, agent, guest)
 }
 
 #[tokio::test]
@@ -63,8 +63,7 @@ async fn in_an_image_the_guest_acts_for_each_of_its_users() {
         let (code, _, complaint) = outcome(&mut cluster.cli(&add)).await;
         assert_eq!(code, 0, "{complaint}");
         cluster.http.claim(json!({"id": driver, "template": driver})).await;
-        let socket = sandbox_folders(&cluster.agent_folder("w1"))[0].join("guest.sock");
-        let guest = Guest { socket };
+        let guest = Guest::of(&cluster, driver).await;
         users::each_call_acts_for_its_user(&guest).await;
         uploads::one_that_succeeds_keeps_the_mode_and_the_links(&guest).await;
         processes::a_terminal_takes_keys_and_changes_size(&guest).await;

@@ -1,17 +1,16 @@
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
 use super::client::Guest;
 use super::files::{FORM, form};
 use crate::harness::soon;
 
 /// An upload that has sent half of the body that it declares.
-struct Stalled(UnixStream);
+struct Stalled(DuplexStream);
 
 impl Stalled {
     async fn begin(guest: &Guest, line: &str, content_type: &str, body: &[u8]) -> Self {
-        let mut socket = UnixStream::connect(&guest.socket).await.unwrap();
+        let mut socket = guest.connect().await;
         let head = format!(
             "{line} HTTP/1.1\r\ncontent-type: {content_type}\r\ncontent-length: {}\r\n\r\n",
             body.len()

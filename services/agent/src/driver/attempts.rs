@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use sandfleet_events::Uid;
+use sandfleet_events::SandboxUid;
 use sandfleet_events::agent::Report;
 
 /// At least this many of the latest are remembered.
@@ -28,11 +28,11 @@ impl Attempts {
         }
     }
 
-    pub fn note(&mut self, uid: Uid) -> io::Result<()> {
+    pub fn note(&mut self, uid: SandboxUid) -> io::Result<()> {
         self.starts.append(&uid.to_string())
     }
 
-    pub fn read(&self) -> io::Result<Vec<Uid>> {
+    pub fn read(&self) -> io::Result<Vec<SandboxUid>> {
         self.starts.read(|line| line.parse().ok())
     }
 
@@ -87,12 +87,12 @@ mod tests {
         let mut attempts = Attempts::new(data.path());
         assert_eq!(attempts.read().unwrap(), []);
         fs::write(data.path().join("attempts"), b"\n5fa3\xff").unwrap();
-        attempts.note(Uid(1)).unwrap();
-        assert_eq!(attempts.read().unwrap(), [Uid(1)]);
+        attempts.note(SandboxUid::new(1)).unwrap();
+        assert_eq!(attempts.read().unwrap(), [SandboxUid::new(1)]);
 
         let last = 2 * MOST_IN_A_FILE + 1;
-        (2..=last).for_each(|uid| attempts.note(Uid(uid)).unwrap());
+        (2..=last).for_each(|uid| attempts.note(SandboxUid::new(uid)).unwrap());
         let kept = Attempts::new(data.path()).read().unwrap();
-        assert_eq!(kept, (MOST_IN_A_FILE + 1..=last).map(Uid).collect::<Vec<_>>());
+        assert_eq!(kept, (MOST_IN_A_FILE + 1..=last).map(SandboxUid::new).collect::<Vec<_>>());
     }
 }

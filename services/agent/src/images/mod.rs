@@ -5,7 +5,6 @@
 
 mod cache;
 mod fetch;
-mod restore;
 pub(crate) mod snapshot;
 
 use std::fs::File;
@@ -28,6 +27,8 @@ use fetch::Downloader;
 pub const DEFAULT_CACHE_MIB: u64 = 20_480;
 /// What one part may unpack to.
 const MAX_PART_BYTES: u64 = 64 << 30;
+/// Each takes a core, and room on the disk.
+const SNAPSHOTS_AT_ONCE: usize = 2;
 const SHORTFALL_INTERVAL: Duration = Duration::from_secs(1);
 /// Images are evicted to leave the disk this many times a download, which is about what it unpacks to.
 const EXPANSION: u64 = 4;
@@ -49,6 +50,15 @@ pub(crate) struct Unpacked {
     pub layers: Vec<PathBuf>,
     /// Its JSON, and then the rest from the bottom up.
     parts: Vec<Arc<Part>>,
+}
+
+impl Unpacked {
+    /// The one layer of an image that `is_on_host`, as it is stored. It is restored into a sandbox, and not mounted.
+    pub fn open_archive(&self) -> anyhow::Result<Option<File>> {
+        let Some(archive) = self.parts.get(1).filter(|_| self.image.is_on_host) else { return Ok(None) };
+        ensure!(self.parts.len() == 2, "a snapshot on the host's /usr has one layer, and this has more");
+        Ok(Some(File::open(&archive.content)?))
+    }
 }
 
 /// How a part is made.
@@ -102,7 +112,7 @@ impl Images {
     pub fn open(folder: &Path, most_bytes: u64, space: Arc<Space>) -> anyhow::Result<Arc<Self>> {
         let cache = Cache::open(folder, most_bytes)
             .with_context(|| format!("cannot use {} for images", folder.display()))?;
-        let (unpacks, snapshots) = ([1, 1].map(Semaphore::new), Semaphore::new(snapshot::AT_ONCE));
+        let (unpacks, snapshots) = ([1, 1].map(Semaphore::new), Semaphore::new(SNAPSHOTS_AT_ONCE));
         Ok(Arc::new(Self { cache, space, link: OnceLock::new(), s3: Arc::default(), unpacks, snapshots }))
     }
 

@@ -65,7 +65,7 @@ impl FleetList {
 }
 
 /// The agent's side.
-struct Follower {
+struct AddressUpdater {
     bus: Bus,
     worker: WorkerId,
     finder: AddressFinder,
@@ -79,7 +79,7 @@ struct Follower {
 /// Returns once the servers have been asked, so that the first sandbox finds the list. It then goes on asking.
 pub(crate) async fn follow_fleet(bus: &Bus, nats: &NatsUrl, worker: &WorkerId, data: &Path) {
     let folder = data.join(FOLDER);
-    let mut follower = Follower {
+    let mut updater = AddressUpdater {
         bus: bus.clone(),
         worker: worker.clone(),
         finder: AddressFinder::new(nats),
@@ -88,16 +88,16 @@ pub(crate) async fn follow_fleet(bus: &Bus, nats: &NatsUrl, worker: &WorkerId, d
         digest: None,
         is_saved: true,
     };
-    let mut is_answered = follower.ask().await;
+    let mut is_answered = updater.ask().await;
     tokio::spawn(async move {
         loop {
             sleep(if is_answered { ADDRESS_INTERVAL } else { RETRY_DELAY }).await;
-            is_answered = follower.ask().await;
+            is_answered = updater.ask().await;
         }
     });
 }
 
-impl Follower {
+impl AddressUpdater {
     async fn ask(&mut self) -> bool {
         let own = self.finder.find(&self.bus).await;
         let report = AddressReport { addresses: own.clone(), known: self.digest };

@@ -8,9 +8,9 @@ use etherparse::{
     SlicedPacket, TransportSlice,
 };
 
-use super::SANDBOX;
+use super::addresses::SANDBOX;
 
-/// The one that slirp gives the gateway.
+/// The address that slirp gives the gateway.
 const GATEWAY_MAC: [u8; 6] = [0x52, 0x55, 198, 19, 0, 2];
 const TIME_TO_LIVE: u8 = 64;
 /// An ICMP error quotes the IP header and the 8 bytes after it.

@@ -13,7 +13,7 @@ const INET: u8 = libc::AF_INET as u8;
 /// The place of `rtm_type` in an answer.
 const ROUTE_TYPE_AT: usize = HEADER_BYTES + 7;
 
-/// It stays in the network namespace where it was opened.
+/// The socket stays in the network namespace where it was opened.
 pub(super) struct Netlink(OwnedFd);
 
 impl Netlink {

@@ -17,7 +17,7 @@ use super::slirp::{Launcher, Slirp};
 /// More than the MTU and a header.
 const MAX_FRAME_BYTES: usize = 1 << 16;
 /// Until then connections are refused. A start fails when the sandbox has used up its processes or memory.
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+const START_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 pub(super) struct Relay {
     tap: OwnedFd,
@@ -58,7 +58,8 @@ impl Relay {
                 self.rules.fleet = addresses;
             }
             if slirp.intersects(PollFlags::HUP | PollFlags::ERR) {
-                (self.slirp, self.held) = (None, None);
+                self.slirp = None;
+                self.held = None;
             } else if slirp.contains(PollFlags::IN) {
                 self.carry_in(&mut buffer);
             }
@@ -110,11 +111,11 @@ impl Relay {
         }
     }
 
-    /// Starts it if need be.
+    /// Starts slirp if need be.
     fn has_slirp(&mut self) -> bool {
         if self.slirp.is_none() && Instant::now() >= self.next_start {
             self.slirp = self.launcher.start().ok();
-            self.next_start = Instant::now() + RETRY_AFTER;
+            self.next_start = Instant::now() + START_RETRY_DELAY;
         }
         self.slirp.is_some()
     }

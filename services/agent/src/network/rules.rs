@@ -3,8 +3,9 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use sandfleet_events::{AddressRange, Egress};
+use serde::{Deserialize, Serialize};
 
-use super::{GATEWAY, LINK, LINK_PREFIX, Options, RESOLVER};
+use super::addresses::{GATEWAY, LINK, LINK_PREFIX, RESOLVER};
 
 const DNS_PORT: u16 = 53;
 
@@ -34,6 +35,16 @@ const NOT_PUBLIC: [(Ipv4Addr, u8); 12] = [
     (Ipv4Addr::new(198, 18, 0, 0), 15),
     (Ipv4Addr::new(240, 0, 0, 0), 4),
 ];
+
+/// What the operator decides.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Options {
+    pub is_off: bool,
+    pub allow: Vec<AddressRange>,
+    pub deny: Vec<AddressRange>,
+    /// With none, the host's own name server.
+    pub dns: Option<Ipv4Addr>,
+}
 
 /// Where the host would send a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

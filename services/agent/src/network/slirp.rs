@@ -1,6 +1,6 @@
 //! slirp4netns, which turns a sandbox's frames into ordinary sockets of the host's.
 //!
-//! It parses what a sandbox sends, in C, so it runs under bubblewrap with no files but its libraries.
+//! slirp parses what a sandbox sends, in C, so it runs under bubblewrap with no files but its libraries.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
@@ -8,9 +8,10 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
+use backon::BlockingRetryable;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd, write};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
@@ -18,18 +19,19 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
     Pid, PidfdFlags, Resource, Rlimit, Signal, getrlimit, pidfd_open, pidfd_send_signal, prlimit,
 };
+use sandfleet_bus::internal::retry_policy;
 use serde::{Deserialize, Serialize};
 
-use super::{LINK, LINK_PREFIX, MTU};
+use super::addresses::{LINK, LINK_PREFIX, MTU};
 
 const LIBRARIES: [&str; 4] = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"];
 const RESOLV_CONF_PATH: &str = "/etc/resolv.conf";
 /// These two are in its own root, which is in memory.
 const PROGRAM_PATH: &str = "/slirp4netns";
 const SOCKET_PATH: &str = "/frames";
-/// It shares the sandbox's CPU limit, which can be small.
+/// slirp shares the sandbox's CPU limit, which can be small.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
-const START_POLL: Duration = Duration::from_millis(1);
+const CONNECT_RETRY_DELAY: Duration = Duration::from_millis(1);
 /// A connection takes one descriptor. The bound on memory is for workers without cgroups.
 const LIMITS: [(Resource, u64); 2] = [(Resource::Nofile, 4096), (Resource::As, 2 << 30)];
 const BLANK_FRAME: [u8; 14] = [0; _];
@@ -58,14 +60,14 @@ pub(super) struct Launcher {
     pub opens_loopback: bool,
 }
 
-/// Dropping it ends it, and so does the death of this process.
+/// Dropping this ends slirp, and so does the death of this process.
 pub(super) struct Slirp {
     /// Each message is one frame.
     pub socket: OwnedFd,
     bwrap: Child,
     /// A pidfd of slirp4netns itself.
     process: Option<OwnedFd>,
-    /// Its standard error, which loses what does not fit.
+    /// slirp's standard error, which loses what does not fit.
     complaints: File,
 }
 
@@ -85,7 +87,7 @@ impl Launcher {
         let mut slirp = Slirp { socket, bwrap, process: None, complaints: complaints.into() };
         let Err(error) = slirp.connect(info.into()) else { return Ok(slirp) };
         let mut said = String::new();
-        // It stops, with what there is, once the pipe is empty.
+        // The read stops, with what there is, once the pipe is empty.
         let _ = (&slirp.complaints).take(MAX_COMPLAINT_BYTES).read_to_string(&mut said);
         let said = said.lines().next().unwrap_or_default();
         bail!("cannot start slirp4netns, which must be 1.2 or later: {error:#}. {said}")
@@ -98,7 +100,7 @@ impl Launcher {
         command.args(["--cap-drop", "ALL", "--info-fd", &info.as_raw_fd().to_string()]);
         command.args(LIBRARIES.into_iter().flat_map(|path| ["--ro-bind-try", path, path]));
         command.arg("--ro-bind").arg(&self.programs.slirp4netns).arg(PROGRAM_PATH);
-        // It sends what is meant for the resolver to the first IPv4 server in this file.
+        // slirp sends what is meant for the resolver to the first IPv4 server in this file.
         let resolv_conf = self.dns.map(resolv_conf_naming).transpose()?;
         match &resolv_conf {
             None => command.args(["--ro-bind-try", RESOLV_CONF_PATH, RESOLV_CONF_PATH]),
@@ -125,15 +127,20 @@ impl Slirp {
         let pid = started.and_then(|started| Pid::from_raw(started.pid)).context("bwrap failed")?;
         self.process = Some(pidfd_open(pid, PidfdFlags::empty())?);
 
-        // It gives no sign of when it listens.
+        // slirp gives no sign of when it listens.
         let address = SocketAddrUnix::new(format!("/proc/{}/root{SOCKET_PATH}", pid.as_raw_pid()))?;
-        let deadline = Instant::now() + START_TIMEOUT;
-        while connect(&self.socket, &address).is_err() {
-            ensure!(self.bwrap.try_wait()?.is_none(), "it ended at once");
-            ensure!(Instant::now() < deadline, "it did not listen in {START_TIMEOUT:?}");
-            std::thread::sleep(START_POLL);
+        let connected = (|| connect(&self.socket, &address))
+            .retry(
+                retry_policy(CONNECT_RETRY_DELAY, CONNECT_RETRY_DELAY).with_total_delay(Some(START_TIMEOUT)),
+            )
+            .when(|_| matches!(self.bwrap.try_wait(), Ok(None)))
+            .call();
+        match (connected, self.bwrap.try_wait()?) {
+            (Ok(()), _) => {}
+            (Err(_), Some(_)) => bail!("it ended at once"),
+            (Err(_), None) => bail!("it did not listen in {START_TIMEOUT:?}"),
         }
-        // Its clock reads 0 until it has had a frame, so it would take a first UDP socket for long expired.
+        // slirp's clock reads 0 until it has had a frame, so it would take a first UDP socket for long expired.
         write(&self.socket, &BLANK_FRAME)?;
         for (resource, most) in LIMITS {
             let most = Some(most.min(getrlimit(resource).maximum.unwrap_or(most)));

@@ -16,8 +16,8 @@ use rustix::net::{
 use rustix::process::{Uid, WaitOptions, geteuid, wait};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space, set_thread_res_uid};
 
+use super::addresses::{GATEWAY, LINK_PREFIX, MTU, SANDBOX};
 use super::netlink::Netlink;
-use super::{GATEWAY, LINK_PREFIX, MTU, SANDBOX};
 
 const DEVICE: &str = "eth0";
 const TUN: &str = "/dev/net/tun";
@@ -45,7 +45,7 @@ fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
 
 #[expect(unsafe_code, reason = "there is no safe unshare")]
 fn enter_new_namespace() -> anyhow::Result<()> {
-    // SAFETY: it takes no pointer, and these flags leave descriptors and memory as they are.
+    // SAFETY: the call takes no pointer, and these flags leave descriptors and memory as they are.
     let outcome = checked(unsafe { libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNET) });
     outcome.map(drop).context("cannot make a user namespace: see sysctl user.max_user_namespaces")
 }
@@ -78,7 +78,7 @@ fn user_of(pid: u32) -> Option<Uid> {
 /// Not the user namespace that the sandbox's processes are in, which bubblewrap nests inside this one.
 #[expect(unsafe_code, reason = "there is no safe form of this ioctl")]
 fn owner_of(namespace: &File) -> io::Result<OwnedFd> {
-    // SAFETY: it takes no argument.
+    // SAFETY: the call takes no argument.
     let owner = checked(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS) })?;
     // SAFETY: the descriptor is new, and nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(owner) })

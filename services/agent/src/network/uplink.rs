@@ -1,6 +1,6 @@
 //! The life of an uplink: `sandfleet uplink`, which only an agent starts.
 //!
-//! It reads an `Order`, makes the device, answers `READY`, and then reads the sandbox's own lists.
+//! An uplink reads its `Config`, makes the device, says that it is ready, and then reads the sandbox's own lists.
 //! If its input ends before those, so does the uplink, having passed nothing.
 
 use std::fs::File;
@@ -17,15 +17,14 @@ use serde::{Deserialize, Serialize};
 
 use super::fleet::FleetList;
 use super::relay::Relay;
-use super::rules::Rules;
+use super::rules::{Options, Rules};
 use super::slirp::{Launcher, Programs};
-use super::{Options, tap};
+use super::tap;
+use crate::child::say_ready;
 use crate::host_users::uplink_user;
 
-pub(super) const READY: u8 = b'\n';
-
 #[derive(Serialize, Deserialize)]
-pub(super) struct Order {
+pub(super) struct Config {
     pub target: Target,
     pub options: Options,
     pub programs: Programs,
@@ -35,7 +34,7 @@ pub(super) struct Order {
 pub(super) enum Target {
     Sandbox {
         pid: u32,
-        doors: Vec<PathBuf>,
+        cgroup_join_files: Vec<PathBuf>,
         fleet_folder: PathBuf,
     },
     /// Take every step on an empty namespace, and end.
@@ -45,27 +44,27 @@ pub(super) enum Target {
 /// Returns when the sandbox has ended. Call it before any thread is started or file is opened.
 pub fn run_uplink() -> anyhow::Result<()> {
     leave_agent();
-    let Order { target, options, programs } = receive().context("only an agent starts an uplink")?;
+    let Config { target, options, programs } = receive().context("only an agent starts an uplink")?;
     let launcher = Launcher { programs, dns: options.dns, opens_loopback: options.opens_loopback() };
-    let Target::Sandbox { pid, doors, fleet_folder } = target else {
+    let Target::Sandbox { pid, cgroup_join_files, fleet_folder } = target else {
         let _tap = tap::create(None)?;
         give_up_root()?;
         launcher.start()?;
-        return Ok(answer()?);
+        return Ok(say_ready()?);
     };
 
     let process = Pid::from_raw(pid.try_into()?).context("0 is no process")?;
     let sandbox = pidfd_open(process, PidfdFlags::empty()).context("the sandbox has ended")?;
-    let open = |door: &PathBuf| {
-        File::options().write(true).open(door).with_context(|| format!("cannot open {}", door.display()))
+    let open = |path: &PathBuf| {
+        File::options().write(true).open(path).with_context(|| format!("cannot open {}", path.display()))
     };
-    let doors: Vec<_> = doors.iter().map(open).collect::<Result<_, _>>()?;
+    let cgroup_join_files: Vec<_> = cgroup_join_files.iter().map(open).collect::<Result<_, _>>()?;
     let fleet =
         FleetList::open(&fleet_folder).with_context(|| format!("cannot open {}", fleet_folder.display()))?;
     let tap = tap::create(Some(pid))?;
     // Joining a cgroup can take milliseconds, so the sandbox starts meanwhile. Its frames wait in the device.
-    answer()?;
-    doors.into_iter().try_for_each(|mut door| door.write_all(b"0"))?;
+    say_ready()?;
+    cgroup_join_files.into_iter().try_for_each(|mut file| file.write_all(b"0"))?;
     give_up_root()?;
 
     let input = io::stdin();
@@ -81,9 +80,9 @@ pub fn run_uplink() -> anyhow::Result<()> {
 /// Keeps Ctrl-C at the agent's terminal away, and closes whatever the agent itself inherited.
 #[expect(unsafe_code, reason = "there is no safe way to close descriptors that nothing owns")]
 fn leave_agent() {
-    // It fails only for one that a shell has started.
+    // This fails only for an uplink that a shell has started.
     let _ = setsid();
-    // SAFETY: it takes no pointer, and nothing in this process has opened a file yet.
+    // SAFETY: the call takes no pointer, and nothing in this process has opened a file yet.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
 
@@ -91,11 +90,6 @@ fn receive<T: DeserializeOwned>() -> anyhow::Result<T> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)
-}
-
-fn answer() -> io::Result<()> {
-    io::stdout().write_all(&[READY])?;
-    io::stdout().flush()
 }
 
 fn give_up_root() -> anyhow::Result<()> {

@@ -4,30 +4,31 @@
 //! worker can spare. All of that is allocated on the host, so no other writer can take it.
 
 mod ballast;
+mod free;
 mod shares;
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
+use backon::Retryable;
+use sandfleet_bus::internal::retry_policy;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 pub(crate) use ballast::release_ballast_if_full;
+use free::{MIB, free_bytes_in};
 use shares::{Pool, Tally, slots_to_offer};
 pub(crate) use shares::{Resize, Usage};
 
+use crate::data_folder::cannot_use;
 use crate::metrics::METRICS;
 
-const MIB: u64 = 1 << 20;
 /// A sandbox's folder, with the output of its main command.
 const FOLDER_BYTES: u64 = 256 << 10;
-/// What a sandbox with no disk must leave free. It writes next to nothing, so it may use most of the reserve.
+/// What a sandbox with no disk must leave free. Such a sandbox writes next to nothing, so it may use most of the reserve.
 const FOLDER_MARGIN_BYTES: u64 = 4 * MIB;
-/// A file system with fewer inodes left counts as full.
-const LEAST_FREE_INODES: u64 = 64;
 /// Where the data folder is in memory, what a disk borrows is memory too.
 const MOST_LENT_IN_MEMORY: u64 = 256 * MIB;
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -67,16 +68,10 @@ fn locked(tally: &Mutex<Tally>) -> MutexGuard<'_, Tally> {
     tally.lock().expect("nothing panics under this lock")
 }
 
-fn free_bytes_in(folder: &Path) -> io::Result<u64> {
-    let disk = rustix::fs::statvfs(folder)?;
-    let has_inodes = disk.f_files == 0 || disk.f_favail >= LEAST_FREE_INODES;
-    Ok(if has_inodes { disk.f_bavail.saturating_mul(disk.f_frsize) } else { 0 })
-}
-
 impl Space {
     /// With no `min_disk_mib`, the promise goes by the size of the file system.
     pub fn open(folder: &Path, min_disk_mib: Option<u32>) -> anyhow::Result<Arc<Self>> {
-        let disk = rustix::fs::statfs(folder).with_context(|| crate::cannot_use(folder))?;
+        let disk = rustix::fs::statfs(folder).with_context(|| cannot_use(folder))?;
         let total_bytes = disk.f_blocks.saturating_mul(u64::try_from(disk.f_frsize)?);
         let usual_promise = (total_bytes / 64).clamp(16 * MIB, 64 * MIB);
         Ok(Arc::new(Self {
@@ -140,19 +135,19 @@ impl Space {
     /// Sets aside what a new sandbox needs, until [`Account::settle`].
     pub async fn admit(self: &Arc<Self>, need: Need, may_borrow: bool) -> anyhow::Result<Account> {
         let account = self.enter(need.disk_mib.is_some(), may_borrow);
-        let give_up_at = Instant::now() + ADMIT_TIMEOUT;
         account.change(|own, _| own.awaited_bytes = need.bytes);
-        while !account.set_aside_within(need.bytes, need.margin_bytes) {
-            if Instant::now() >= give_up_at {
-                bail!(
-                    "it needs {} MiB of the worker's disk, which has {} MiB to spare: free some in {}",
-                    need.bytes.div_ceil(MIB),
-                    self.spare_bytes() / MIB,
-                    self.folder.display()
-                );
-            }
-            sleep(ADMIT_RETRY_DELAY).await;
-        }
+        let set_aside = || async {
+            ensure!(
+                account.set_aside_within(need.bytes, need.margin_bytes),
+                "it needs {} MiB of the worker's disk, which has {} MiB to spare: free some in {}",
+                need.bytes.div_ceil(MIB),
+                self.spare_bytes() / MIB,
+                self.folder.display()
+            );
+            Ok(())
+        };
+        let policy = retry_policy(ADMIT_RETRY_DELAY, ADMIT_RETRY_DELAY).with_total_delay(Some(ADMIT_TIMEOUT));
+        set_aside.retry(policy).await?;
         Ok(account)
     }
 

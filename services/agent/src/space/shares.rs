@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Sub};
 
-use super::MIB;
+use super::free::MIB;
 
 /// A disk may borrow this much, a fifth of its size, or as much as it holds, whichever is most.
 const USUAL_LOAN_BYTES: u64 = 1024 * MIB;
@@ -92,7 +92,7 @@ impl Pool {
     }
 }
 
-/// Never more than there is `room` for. Each change is an event in the log, so it keeps what it `offered` if it can.
+/// Never more than there is `room` for. Each change is an event in the log, so what was `offered` stays if it can.
 pub(super) fn slots_to_offer(offered: u32, held: u32, room: u32) -> u32 {
     let fair = held.saturating_add(room.div_ceil(2))..=held.saturating_add(room);
     if fair.contains(&offered) { offered } else { held.saturating_add(room - room / 4) }

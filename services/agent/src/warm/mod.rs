@@ -1,6 +1,6 @@
 //! The warm sandboxes of one worker: guests that have booted, and wait for a claim.
 
-mod shelf;
+mod pool;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,17 +9,19 @@ use futures::future::OptionFuture;
 use sandfleet_events::{Fields, Resources, WarmShare, WarmStock};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
+use tracing::{Instrument, info_span};
 
-use crate::driver::{Blank, Driver, Prepared};
+use crate::driver::Driver;
 use crate::metrics::METRICS;
-use shelf::{Fetch, Shelf};
+use crate::runtime::{BootSpec, Prepared, Purpose};
+use pool::{Fetch, Pool};
 
 /// A refill waits until no claim has started for this long, so that it slows no start and no first command.
-const QUIET: Duration = Duration::from_millis(100);
-/// Under a steady stream of claims it waits no longer than this, or than `QUIET` once half have gone.
+const QUIET_TIME: Duration = Duration::from_millis(100);
+/// Under a steady stream of claims a refill waits no longer than this, or than `QUIET_TIME` once half have gone.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
-const CHECK_PERIOD: Duration = Duration::from_secs(1);
-/// One is booted at a time for each this many CPUs that the worker offers, up to the most.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// One guest is booted at a time for each this many CPUs that the worker offers, up to the most.
 const CPU_MILLIS_PER_BOOT: u32 = 8000;
 const MOST_BOOTS: u32 = 4;
 
@@ -27,9 +29,9 @@ pub(crate) struct Warm<D: Driver> {
     driver: Arc<D>,
     version: u64,
     /// One for each share of the latest order.
-    shelves: Vec<Shelf<D::Prepared>>,
-    shelves_ever: u64,
-    jobs: JoinSet<Done<D::Prepared>>,
+    pools: Vec<Pool>,
+    last_pool_id: u64,
+    jobs: JoinSet<Done>,
     most_boots: u32,
     booting: u32,
     leaving: u32,
@@ -38,19 +40,27 @@ pub(crate) struct Warm<D: Driver> {
     quiet_at: Instant,
     wake_at: Option<Instant>,
     next_check: Instant,
-    /// The server should hear of it before the next heartbeat is due.
-    pub has_news: bool,
+    /// Whether the server should hear of the stock before the next heartbeat is due.
+    pub has_changed: bool,
 }
 
-enum Done<P> {
+/// What the start of a claim gets.
+pub(crate) struct Taken {
+    /// A warm sandbox, if one suits the claim.
+    pub prepared: Option<Box<dyn Prepared>>,
+    /// Refills wait until this is dropped.
+    pub start_token: Arc<()>,
+}
+
+enum Done {
     Fetched(u64, anyhow::Result<()>),
-    Booted(u64, anyhow::Result<P>),
+    Booted(u64, anyhow::Result<Box<dyn Prepared>>),
     Discarded(u32),
 }
 
-async fn boot<D: Driver>(driver: &D, blank: &Blank) -> anyhow::Result<D::Prepared> {
-    let mut prepared = driver.prepare(blank).await?;
-    driver.warm_up(&mut prepared).await;
+async fn boot<D: Driver>(driver: &D, spec: &BootSpec) -> anyhow::Result<Box<dyn Prepared>> {
+    let mut prepared = driver.runtime_for(spec)?.start(*spec, Purpose::Claim).await?;
+    prepared.warm_up().await;
     if !prepared.is_alive() {
         prepared.discard().await;
         anyhow::bail!("its guest ended as it booted: try a larger memory_mib");
@@ -63,8 +73,8 @@ impl<D: Driver> Warm<D> {
         Self {
             driver,
             version: 0,
-            shelves: Vec::new(),
-            shelves_ever: 0,
+            pools: Vec::new(),
+            last_pool_id: 0,
             jobs: JoinSet::new(),
             most_boots: (capacity.cpu_millis / CPU_MILLIS_PER_BOOT).clamp(1, MOST_BOOTS),
             booting: 0,
@@ -73,17 +83,17 @@ impl<D: Driver> Warm<D> {
             quiet_at: Instant::now(),
             wake_at: None,
             next_check: Instant::now(),
-            has_news: false,
+            has_changed: false,
         }
     }
 
     pub fn held(&self) -> u32 {
-        self.shelves.iter().map(Shelf::stock).sum::<u32>() + self.booting + self.leaving
+        self.pools.iter().map(Pool::stock).sum::<u32>() + self.booting + self.leaving
     }
 
     pub fn stock(&self) -> WarmStock {
-        let trouble = self.shelves.iter().find_map(|shelf| shelf.trouble.clone()).map(|(why, _)| why);
-        let ready = self.shelves.iter().map(Shelf::stock).collect();
+        let trouble = self.pools.iter().find_map(|pool| Some(pool.last_failure.as_ref()?.message.clone()));
+        let ready = self.pools.iter().map(Pool::stock).collect();
         Fields::<WarmStock> { version: self.version, held: self.held(), ready, trouble }.into()
     }
 
@@ -91,40 +101,40 @@ impl<D: Driver> Warm<D> {
         if version < self.version {
             return;
         }
-        self.has_news |= std::mem::replace(&mut self.version, version) != version;
-        let mut before = std::mem::take(&mut self.shelves);
+        self.has_changed |= std::mem::replace(&mut self.version, version) != version;
+        let mut before = std::mem::take(&mut self.pools);
         for share in shares {
-            let shelf = match before.iter().position(|shelf| shelf.share.is_like(&share)) {
-                Some(position) => Shelf { share, ..before.swap_remove(position) },
-                None => self.new_shelf(share),
+            let pool = match before.iter().position(|pool| pool.share.is_like(&share)) {
+                Some(position) => Pool { share, ..before.swap_remove(position) },
+                None => self.new_pool(share),
             };
-            self.shelves.push(shelf);
+            self.pools.push(pool);
         }
-        before.into_iter().for_each(|shelf| self.clear(shelf));
+        before.into_iter().for_each(|pool| self.clear(pool));
     }
 
     /// Nothing that was booted before is given out after.
-    pub fn start_afresh(&mut self) {
-        for shelf in std::mem::take(&mut self.shelves) {
-            let fresh = self.new_shelf(shelf.share.clone());
-            self.shelves.push(fresh);
-            self.clear(shelf);
+    pub fn discard_all(&mut self) {
+        for pool in std::mem::take(&mut self.pools) {
+            let fresh = self.new_pool(pool.share.clone());
+            self.pools.push(fresh);
+            self.clear(pool);
         }
     }
 
-    fn new_shelf(&mut self, share: WarmShare) -> Shelf<D::Prepared> {
-        self.shelves_ever += 1;
-        Shelf::new(self.shelves_ever, share)
+    fn new_pool(&mut self, share: WarmShare) -> Pool {
+        self.last_pool_id += 1;
+        Pool::new(self.last_pool_id, share)
     }
 
-    fn clear(&mut self, shelf: Shelf<D::Prepared>) {
-        if let Fetch::UnderWay(job) = shelf.image {
+    fn clear(&mut self, pool: Pool) {
+        if let Fetch::UnderWay(job) = pool.image {
             job.abort();
         }
-        self.discard(shelf.ready.into());
+        self.discard(pool.ready.into());
     }
 
-    fn discard(&mut self, unwanted: Vec<D::Prepared>) {
+    fn discard(&mut self, unwanted: Vec<Box<dyn Prepared>>) {
         let count = unwanted.len() as u32;
         if count > 0 {
             self.leaving += count;
@@ -138,35 +148,35 @@ impl<D: Driver> Warm<D> {
         }
     }
 
-    /// For a claim: a warm sandbox if one suits it, and a token that holds refills back until it is dropped.
-    pub fn take(&mut self, wanted: &Blank) -> (Option<D::Prepared>, Arc<()>) {
+    pub fn take(&mut self, wanted: &BootSpec) -> Taken {
         let found =
-            self.shelves.iter_mut().filter(|shelf| shelf.blank().fits(wanted)).find_map(Shelf::take_living);
+            self.pools.iter_mut().filter(|pool| pool.boot_spec().fits(wanted)).find_map(Pool::take_living);
         METRICS.warm.sub(found.is_some().into());
-        (found, Arc::clone(&self.starts))
+        Taken { prepared: found, start_token: Arc::clone(&self.starts) }
     }
 
-    /// Call it after anything has happened. `room` gives what the worker's sandboxes leave free.
+    /// Call this after anything has happened. `room` gives what the worker's sandboxes leave free.
     pub fn restock(&mut self, room: impl FnOnce() -> Resources) {
         self.wake_at = None;
-        if self.shelves.is_empty() {
+        if self.pools.is_empty() {
             return;
         }
         let (now, mut room, mut unwanted) = (Instant::now(), room(), Vec::new());
         if self.next_check <= now {
-            self.next_check = now + CHECK_PERIOD;
-            unwanted.extend(self.shelves.iter_mut().flat_map(Shelf::take_dead));
+            self.next_check = now + CHECK_INTERVAL;
+            unwanted.extend(self.pools.iter_mut().flat_map(Pool::take_dead));
         }
         self.wake_at = Some(self.next_check);
         let mut short = Vec::new();
-        for (position, shelf) in self.shelves.iter_mut().enumerate() {
-            let allowed = shelf.share.count.min(room.count_of(shelf.share.size));
-            room = room - shelf.share.size.times(allowed);
-            unwanted.extend(shelf.ready.drain(shelf.ready.len().min(allowed as usize)..));
-            if shelf.stock() >= allowed {
-                (shelf.short_since, shelf.trouble) = (None, None);
+        for (position, pool) in self.pools.iter_mut().enumerate() {
+            let allowed = pool.share.count.min(room.count_of(pool.share.size));
+            room = room - pool.share.size.times(allowed);
+            unwanted.extend(pool.ready.drain(pool.ready.len().min(allowed as usize)..));
+            if pool.stock() >= allowed {
+                pool.short_since = None;
+                pool.last_failure = None;
             } else {
-                short.push((shelf.stock(), position, allowed));
+                short.push((pool.stock(), position, allowed));
             }
         }
         self.discard(unwanted);
@@ -177,35 +187,38 @@ impl<D: Driver> Warm<D> {
     }
 
     fn refill(&mut self, position: usize, allowed: u32, now: Instant) {
-        let shelf = &mut self.shelves[position];
-        let patience = if shelf.stock() * 2 > allowed { LONGEST_WAIT } else { QUIET };
-        let mut due = *shelf.short_since.get_or_insert(now) + patience;
+        let pool = &mut self.pools[position];
+        let longest_wait = if pool.stock() * 2 > allowed { LONGEST_WAIT } else { QUIET_TIME };
+        let mut due = *pool.short_since.get_or_insert(now) + longest_wait;
         if Arc::strong_count(&self.starts) == 1 {
             due = due.min(self.quiet_at);
         }
-        due = shelf.trouble.as_ref().map_or(due, |&(_, retry_at)| due.max(retry_at));
+        due = pool.last_failure.as_ref().map_or(due, |failure| due.max(failure.retry_at));
         if now < due {
             return self.wake_at = self.wake_at.min(Some(due));
         }
-        let (id, blank) = (shelf.id, shelf.blank());
-        if matches!(shelf.image, Fetch::Due) {
+        let (id, spec) = (pool.id, pool.boot_spec());
+        if matches!(pool.image, Fetch::Due) {
             let driver = Arc::clone(&self.driver);
-            let fetching = async move { Done::Fetched(id, driver.fetch(&blank).await) };
-            shelf.image = Fetch::UnderWay(self.jobs.spawn(fetching));
+            let fetching = async move { Done::Fetched(id, driver.fetch(&spec).await) };
+            let span = info_span!("fetch_warm_image", template = %pool.share.template);
+            pool.image = Fetch::UnderWay(self.jobs.spawn(fetching.instrument(span)));
         }
-        while matches!(shelf.image, Fetch::Done)
+        while matches!(pool.image, Fetch::Done)
             && self.booting < self.most_boots
-            && shelf.stock() + shelf.booting < allowed
+            && pool.stock() + pool.booting < allowed
         {
-            (self.booting, shelf.booting) = (self.booting + 1, shelf.booting + 1);
+            self.booting += 1;
+            pool.booting += 1;
             let driver = Arc::clone(&self.driver);
-            self.jobs.spawn(async move { Done::Booted(id, boot(&*driver, &blank).await) });
+            let span = info_span!("boot_warm_sandbox", template = %pool.share.template);
+            self.jobs.spawn(async move { Done::Booted(id, boot(&*driver, &spec).await) }.instrument(span));
         }
     }
 
     /// A claim has started, and its first command is likely on its way.
     pub fn note_start(&mut self) {
-        self.quiet_at = Instant::now() + QUIET;
+        self.quiet_at = Instant::now() + QUIET_TIME;
     }
 
     /// Returns when [`Self::restock`] has something to do. Safe to cancel.
@@ -219,29 +232,29 @@ impl<D: Driver> Warm<D> {
         }
     }
 
-    fn finish(&mut self, done: Done<D::Prepared>) {
-        self.has_news = true;
+    fn finish(&mut self, done: Done) {
+        self.has_changed = true;
         match done {
             Done::Discarded(count) => self.leaving -= count,
             Done::Fetched(id, outcome) => {
-                if let Some(shelf) = self.shelves.iter_mut().find(|shelf| shelf.id == id) {
-                    shelf.image = if outcome.is_ok() { Fetch::Done } else { Fetch::Due };
-                    outcome.unwrap_or_else(|error| shelf.fail(format!("{error:#}")));
+                if let Some(pool) = self.pools.iter_mut().find(|pool| pool.id == id) {
+                    pool.image = if outcome.is_ok() { Fetch::Done } else { Fetch::Due };
+                    outcome.unwrap_or_else(|error| pool.fail(format!("{error:#}")));
                 }
             }
             Done::Booted(id, outcome) => {
                 self.booting -= 1;
                 METRICS.warm.add(outcome.is_ok().into());
-                let Some(shelf) = self.shelves.iter_mut().find(|shelf| shelf.id == id) else {
+                let Some(pool) = self.pools.iter_mut().find(|pool| pool.id == id) else {
                     return self.discard(outcome.into_iter().collect());
                 };
-                shelf.booting -= 1;
+                pool.booting -= 1;
                 match outcome {
                     Ok(prepared) => {
-                        shelf.ready.push_back(prepared);
-                        shelf.trouble = None;
+                        pool.ready.push_back(prepared);
+                        pool.last_failure = None;
                     }
-                    Err(error) => shelf.fail(format!("{error:#}")),
+                    Err(error) => pool.fail(format!("{error:#}")),
                 }
             }
         }

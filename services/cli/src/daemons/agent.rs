@@ -169,6 +169,6 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
     };
     tokio::select! {
         outcome = sandfleet_agent::run(options, connected) => outcome,
-        () = stopped => sandfleet_agent::remove_blanks(&data).await,
+        () = stopped => sandfleet_agent::remove_prepared(&data).await,
     }
 }

@@ -10,8 +10,7 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{XattrFlags, flistxattr, flistxattr_query, fremovexattr, fsetxattr};
 use rustix::fs::{lgetxattr, lgetxattr_query, llistxattr, llistxattr_query};
 use rustix::io::Errno;
-
-use crate::protocol::{METADATA_PREFIX, RpcError};
+use sandfleet_guest_protocol::{METADATA_PREFIX, RpcError};
 
 pub(super) type Metadata = BTreeMap<String, String>;
 

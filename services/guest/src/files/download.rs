@@ -13,10 +13,11 @@ use hyper::header::{
 };
 use hyper::{HeaderMap, StatusCode};
 use rustix::fs::OFlags;
+use sandfleet_guest_protocol::{HttpError, RpcError};
 
-use super::{CHUNK_BYTES, Target, cannot, guard, threads};
+use super::{CHUNK_BYTES, Target, cannot, threads};
 use crate::answer::{Answer, json, typed, whole, with_status};
-use crate::protocol::{HttpError, RpcError};
+use crate::guard;
 use crate::request::header;
 
 const BYTES_TYPE: &str = "application/octet-stream";

@@ -6,9 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use chrono::DateTime;
+use sandfleet_guest_protocol::filesystem::{Entry, FileType};
 
 use super::attributes::metadata_of;
-use crate::protocol::filesystem::{Entry, FileType};
 use crate::users::Accounts;
 
 /// The end of the year 9999, past which protobuf has no time.

@@ -6,7 +6,6 @@
 mod attributes;
 mod download;
 mod entry;
-pub(crate) mod guard;
 mod multipart;
 mod new_file;
 mod pack;
@@ -24,13 +23,14 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, lchown};
 use std::path::Path;
 
+use sandfleet_guest_protocol::{Disk, FileQuery, RpcCode, RpcError};
+
 pub(crate) use self::download::download;
 pub(crate) use self::pack::send_archive;
 pub(crate) use self::rpc::call;
 pub(crate) use self::unpack::receive_archive;
 pub(crate) use self::upload::upload;
 pub(crate) use self::watchers::Watchers;
-use crate::protocol::{Disk, FileQuery, RpcCode, RpcError};
 use crate::users::{User, is_root};
 
 /// As much as is read or written at a time.

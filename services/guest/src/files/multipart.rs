@@ -10,9 +10,9 @@ use std::task::{Context, Poll, Waker};
 use bytes::{Buf, Bytes};
 use futures::channel::mpsc;
 use multer::{Field, Multipart};
+use sandfleet_guest_protocol::RpcError;
 
 use super::CHUNK_BYTES;
-use crate::protocol::RpcError;
 
 /// How many chunks the parser may take for one step, such as a part's headers.
 const MAX_CHUNKS: usize = 4;

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use rustix::fs::OFlags;
 
-use super::guard;
+use crate::guard;
 
 /// The device, and the number on it.
 type Inode = (u64, u64);
@@ -25,7 +25,7 @@ fn inode_of(metadata: &Metadata) -> Inode {
     (metadata.dev(), metadata.ino())
 }
 
-/// Unless it is kept, it is removed when dropped: a part of a file is of no use, and may be what fills the disk.
+/// Unless it is kept, the file is removed when this is dropped: a part of a file is of no use, and may be what fills the disk.
 pub(super) struct NewFile {
     pub file: File,
     path: PathBuf,
@@ -34,7 +34,7 @@ pub(super) struct NewFile {
 }
 
 impl NewFile {
-    /// It fails with `AlreadyExists` if anything has that name.
+    /// Fails with `AlreadyExists` if anything has that name.
     pub fn create(path: &Path) -> io::Result<Self> {
         let mut unfinished = unfinished();
         let file = guard::open_unfollowed(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;

@@ -8,13 +8,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
+use sandfleet_guest_protocol::RpcError;
 use tar::{Builder, EntryType, Header};
 
 use super::attributes::{self, PAX_PREFIX, USER_SPACE};
 use super::walk::{Walk, is_out_of_reach, mount_points};
-use super::{CHUNK_BYTES, Target, cannot, guard, threads};
+use super::{CHUNK_BYTES, Target, cannot, threads};
 use crate::answer::{Answer, typed};
-use crate::protocol::RpcError;
+use crate::guard;
 
 /// Past so many files with several names, each name gets a copy.
 const MAX_LINKED_FILES: usize = 100_000;
@@ -38,7 +39,7 @@ fn ensure_readable(path: &Path) -> io::Result<()> {
 
 /// Returns how many entries it left out: mount points, pipes, sockets, devices and what is out of reach.
 pub(super) fn pack(path: &Path, archive: &mut dyn Write) -> io::Result<usize> {
-    // Dropping it would end the archive, and one that has failed must not look whole.
+    // Dropping the builder would end the archive, and one that has failed must not look whole.
     let mut builder = ManuallyDrop::new(Builder::new(archive));
     let mut packer = Packer { builder: &mut builder, linked: HashMap::new() };
     let (top, found) = (Path::new(path.file_name().unwrap_or_default()), fs::symlink_metadata(path)?);
@@ -70,7 +71,7 @@ struct Packer<'a, W: Write> {
 }
 
 impl<W: Write> Packer<'_, W> {
-    /// False if it is left out.
+    /// False if the entry is left out.
     fn add(&mut self, path: &Path, name: &Path, found: &Metadata) -> io::Result<bool> {
         let added = match found.file_type() {
             kind if kind.is_dir() => self.add_attributes(path).and_then(|()| {
@@ -109,7 +110,7 @@ impl<W: Write> Packer<'_, W> {
         self.add_attributes(path)?;
         let (mut header, size) = (header(found, EntryType::Regular), file.metadata()?.len());
         header.set_size(size);
-        // A command may be changing it, and the entry must be as long as its header says.
+        // A command may be changing the file, and the entry must be as long as its header says.
         let content = BufReader::with_capacity(CHUNK_BYTES, file).chain(io::repeat(0)).take(size);
         self.builder.append_data(&mut header, name, content).map(|()| true)
     }

@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use futures::{StreamExt, TryStreamExt, stream};
+use sandfleet_guest_protocol::filesystem::{AtPath, Changes, ListDir, Move, OneEntry, WatchEvent, WatcherId};
+use sandfleet_guest_protocol::{Empty, FilesystemMethod as Method, RpcCode, RpcError, envelope};
 
 use super::walk::Walk;
 use super::watch::Watcher;
-use super::{Watchers, cannot, entry, guard, is_missing, make_folders, make_parents, pack, threads, unpack};
+use super::{Watchers, cannot, entry, is_missing, make_folders, make_parents, pack, threads, unpack};
 use crate::answer::{Answer, JSON_TYPE, json, rpc_stream, typed};
+use crate::guard;
 use crate::processes::{Processes, resumable};
-use crate::protocol::filesystem::{AtPath, Changes, ListDir, Move, OneEntry, WatchEvent, WatcherId};
-use crate::protocol::{Empty, FilesystemMethod as Method, RpcCode, RpcError, envelope};
 use crate::request::Call;
 use crate::users::{Accounts, User};
 
@@ -158,6 +159,6 @@ async fn watch(call: &Call, user: &User, processes: Rc<Processes>) -> Result<Ans
     let keepalive = envelope(&WatchEvent::Keepalive {});
     match call.id_in_header()? {
         Some(id) => resumable(call, id, processes, opening, keepalive).await,
-        None => Ok(rpc_stream(opening.await?, processes.outrun(time_limit), idle, keepalive)),
+        None => Ok(rpc_stream(opening.await?, processes.time_limit_passed(time_limit), idle, keepalive)),
     }
 }

@@ -107,7 +107,7 @@ pub(super) fn put_in_place(path: &Path, make: impl FnOnce(&Path) -> io::Result<(
     let placed = make(&new)
         .and_then(|()| if old.is_dir() { fs::remove_dir(path) } else { Ok(()) })
         .and_then(|()| new_file::rename(&new, path));
-    // It is also left if both were names of one file.
+    // The new name is also left if both were names of one file.
     let _ = fs::remove_file(&new);
     placed
 }

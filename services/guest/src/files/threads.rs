@@ -10,12 +10,12 @@ use flate2::read::MultiGzDecoder;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::header::CONTENT_ENCODING;
+use sandfleet_guest_protocol::{RpcCode, RpcError};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::CHUNK_BYTES;
 use crate::answer::{Body, streamed};
-use crate::protocol::{RpcCode, RpcError};
 use crate::request::{Request, drain, header};
 
 /// Further calls wait for their turn.
@@ -44,7 +44,7 @@ pub(super) async fn run<T: Send + 'static>(
     outcome.await.map_err(|_| RpcError::new(RpcCode::Internal, "the call's thread ended early"))?
 }
 
-/// A body of what `work` writes. It waits for the client, and fails once that is gone.
+/// A body of what `work` writes. The writer waits for the client, and fails once that is gone.
 pub(super) async fn produce(
     work: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
 ) -> Result<Body, RpcError> {

@@ -13,15 +13,16 @@ use std::time::{Duration, SystemTime};
 
 use hyper::StatusCode;
 use rustix::fs::{Mode, OFlags, XattrFlags, fsetxattr};
+use sandfleet_guest_protocol::RpcError;
 use tar::{Archive, Entry, EntryType};
 
 use super::attributes::{PAX_PREFIX, USER_SPACE};
 use super::new_file::NewFile;
 use super::staging::put_in_place;
 use super::walk::mount_points;
-use super::{CHUNK_BYTES, Target, cannot, guard, make_folders, threads};
+use super::{CHUNK_BYTES, Target, cannot, make_folders, threads};
 use crate::answer::{Answer, empty};
-use crate::protocol::RpcError;
+use crate::guard;
 use crate::request::Request;
 use crate::users::{User, is_root};
 
@@ -57,7 +58,7 @@ pub(super) fn unpack(
     mounted.retain(|point| !root.starts_with(point));
     let mut unpacker = Unpacker { root, user, keep_owners, unfinished: Vec::new() };
     let allowance = Cell::new(MAX_HEADER_BYTES);
-    let mut archive = Archive::new(Rationed { archive, allowance: &allowance });
+    let mut archive = Archive::new(LimitedReader { archive, allowance: &allowance });
     for entry in archive.entries()? {
         // The parser's words may quote the bytes that it could not read.
         let mut entry = entry
@@ -82,10 +83,10 @@ struct Unpacker<'a> {
     user: &'a User,
     keep_owners: bool,
     /// Folders that are still being filled, outermost first. Their modes may forbid that, so they come last.
-    unfinished: Vec<(PathBuf, Traits)>,
+    unfinished: Vec<(PathBuf, Properties)>,
 }
 
-struct Traits {
+struct Properties {
     owner: Option<(u32, u32)>,
     mode: u32,
     modified: Option<SystemTime>,
@@ -113,9 +114,9 @@ impl Unpacker<'_> {
         }
         self.finish_folders(path)?;
         super::make_parents(path, self.user)?;
-        let traits = self.traits_of(entry)?;
+        let properties = self.properties_of(entry)?;
         if kind.is_dir() {
-            return self.add_folder(path, traits);
+            return self.add_folder(path, properties);
         }
         let target = entry.link_name()?.unwrap_or_default().into_owned();
         let original = kind.is_hard_link().then(|| self.place(&target)).transpose()?;
@@ -129,17 +130,17 @@ impl Unpacker<'_> {
             }
             if kind.is_symlink() {
                 symlink(target, path)?;
-                return traits.owner.map_or(Ok(()), |(uid, gid)| lchown(path, Some(uid), Some(gid)));
+                return properties.owner.map_or(Ok(()), |(uid, gid)| lchown(path, Some(uid), Some(gid)));
             }
             let new = NewFile::create(path)?;
             fill(&new.file, entry)?;
-            traits.apply(&new.file)?;
+            properties.apply(&new.file)?;
             new.keep();
             Ok(())
         })
     }
 
-    fn add_folder(&mut self, path: &Path, traits: Traits) -> io::Result<()> {
+    fn add_folder(&mut self, path: &Path, properties: Properties) -> io::Result<()> {
         if !path.is_dir() {
             clear(path)?;
             fs::create_dir(path)?;
@@ -147,22 +148,22 @@ impl Unpacker<'_> {
             // A copy into `/` must not make `/tmp` the user's.
             return Ok(());
         }
-        self.unfinished.push((path.to_owned(), traits));
+        self.unfinished.push((path.to_owned(), properties));
         Ok(())
     }
 
     /// All but those that `next` lies in.
     fn finish_folders(&mut self, next: &Path) -> io::Result<()> {
-        while let Some((path, traits)) =
+        while let Some((path, properties)) =
             self.unfinished.pop_if(|(folder, _)| next == folder || !next.starts_with(folder))
         {
             let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            traits.apply(&rustix::fs::open(path, flags, Mode::empty())?.into())?;
+            properties.apply(&rustix::fs::open(path, flags, Mode::empty())?.into())?;
         }
         Ok(())
     }
 
-    fn traits_of(&self, entry: &mut Entry<impl Read>) -> io::Result<Traits> {
+    fn properties_of(&self, entry: &mut Entry<impl Read>) -> io::Result<Properties> {
         let records = entry.pax_extensions()?.into_iter().flatten().flatten();
         let attributes = records.filter_map(|record| {
             let name =
@@ -171,7 +172,7 @@ impl Unpacker<'_> {
         });
         let (attributes, header) = (attributes.collect(), entry.header());
         let id = |number: u64| u32::try_from(number).map_err(io::Error::other);
-        Ok(Traits {
+        Ok(Properties {
             owner: match (is_root(), self.keep_owners) {
                 (false, _) => None,
                 (true, false) => Some((self.user.uid, self.user.gid)),
@@ -188,7 +189,7 @@ impl Unpacker<'_> {
     }
 }
 
-impl Traits {
+impl Properties {
     fn apply(&self, file: &File) -> io::Result<()> {
         for (name, value) in &self.attributes {
             // Not every file system keeps them.
@@ -215,12 +216,12 @@ fn fill(file: &File, entry: &mut Entry<impl Read>) -> io::Result<()> {
     }
 }
 
-struct Rationed<'a> {
+struct LimitedReader<'a> {
     archive: &'a mut dyn Read,
     allowance: &'a Cell<u64>,
 }
 
-impl Read for Rationed<'_> {
+impl Read for LimitedReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.archive.read(buffer)?;
         let left = self.allowance.get().checked_sub(length as u64);

@@ -6,15 +6,16 @@ use std::os::unix::fs::fchown;
 use std::path::Path;
 
 use hyper::header::CONTENT_TYPE;
+use sandfleet_guest_protocol::RpcError;
 use serde::Serialize;
 
 use super::attributes::{Metadata, metadata_in, replace_metadata};
 use super::multipart::Form;
 use super::new_file::{NewFile, open_finished};
 use super::staging::Staged;
-use super::{CHUNK_BYTES, Target, cannot, entry, guard, make_parents, threads};
+use super::{CHUNK_BYTES, Target, cannot, entry, make_parents, threads};
 use crate::answer::{Answer, json};
-use crate::protocol::RpcError;
+use crate::guard;
 use crate::request::{Request, header};
 use crate::users::{User, is_root};
 

@@ -6,12 +6,13 @@ use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use super::{guard, is_missing};
+use super::is_missing;
+use crate::guard;
 
 /// In one folder. They are all in memory while they are sorted.
 const MAX_NAMES: usize = 1_000_000;
 
-/// Gives paths from the root. It goes into only those folders that it is told to [enter](Self::enter_if_possible).
+/// Gives paths from the root. A walk goes into only those folders that it is told to [enter](Self::enter_if_possible).
 pub(super) struct Walk {
     root: PathBuf,
     /// Each open folder, and the names still to come in it.
@@ -29,12 +30,12 @@ impl Walk {
         Ok(walk)
     }
 
-    /// It has no links in it.
+    /// The root has no links in it.
     pub fn root(&self) -> &Path {
         &self.root
     }
 
-    /// That of the latest entry. The root's own entries are at 1.
+    /// The depth of the latest entry. The root's own entries are at 1.
     pub fn depth(&self) -> usize {
         self.open.len()
     }

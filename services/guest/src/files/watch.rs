@@ -11,14 +11,14 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
+use sandfleet_guest_protocol::filesystem::{Change, ChangeKind, Watch};
+use sandfleet_guest_protocol::{RpcCode, RpcError};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::staging::is_staging;
 use super::walk::{Walk, is_out_of_reach};
 use super::{cannot, entry, threads};
 use crate::descriptor::Descriptor;
-use crate::protocol::filesystem::{Change, ChangeKind, Watch};
-use crate::protocol::{RpcCode, RpcError};
 use crate::users::{Accounts, User};
 
 const MAX_WATCHERS: usize = 64;

@@ -4,11 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use sandfleet_guest_protocol::filesystem::{Change, WatcherId};
+use sandfleet_guest_protocol::{RpcCode, RpcError};
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::watch::{Watcher, lost};
-use crate::protocol::filesystem::{Change, WatcherId};
-use crate::protocol::{RpcCode, RpcError};
 
 const MAX_WAITING_CHANGES: usize = 10_000;
 /// A command that never stops writing must not keep a poll from its answer.
@@ -45,7 +45,7 @@ impl Watchers {
         WatcherId { watcher_id }
     }
 
-    /// It includes all that happened before the call.
+    /// The result includes all that happened before the call.
     pub(super) fn drain(&self, id: &WatcherId) -> Result<Vec<Change>, RpcError> {
         let all = self.kept.borrow();
         let (kept, _) = all.get(&id.watcher_id).ok_or_else(|| unknown(id))?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::processes::{Processes, table};
+use crate::processes::{Processes, procfs};
 
 /// A lease can be shortened, so it is read again at least this often.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -26,8 +26,8 @@ pub(super) async fn until_over(processes: &Processes) -> io::Result<()> {
     let mut overdue: Option<Overdue> = None;
     loop {
         if let Some(overdue) = &mut overdue {
-            overdue.polls_awake += u32::from(table::is_any_awake());
-            let cpu_ticks = table::cpu_ticks().saturating_sub(overdue.cpu_ticks_before);
+            overdue.polls_awake += u32::from(procfs::is_any_awake());
+            let cpu_ticks = procfs::cpu_ticks().saturating_sub(overdue.cpu_ticks_before);
             if overdue.polls_awake > MOST_POLLS_AWAKE || cpu_ticks > MOST_CPU_TICKS {
                 return Ok(());
             }
@@ -38,7 +38,7 @@ pub(super) async fn until_over(processes: &Processes) -> io::Result<()> {
         } else if lease.is_over() {
             return Ok(());
         } else if lease.time_to_run().is_zero() {
-            overdue.get_or_insert_with(|| Overdue { polls_awake: 0, cpu_ticks_before: table::cpu_ticks() });
+            overdue.get_or_insert_with(|| Overdue { polls_awake: 0, cpu_ticks_before: procfs::cpu_ticks() });
             sleep(OVERDUE_POLL_INTERVAL).await;
         } else {
             overdue = None;

@@ -1,5 +1,5 @@
-//! Stands in for a guest that is frozen, or that its sandbox can tamper with. It runs outside the sandbox, and
-//! holds it to its lease.
+//! Stands in for a guest that is frozen, or that its sandbox can tamper with. A keeper runs outside the sandbox, and
+//! holds the sandbox to its lease.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -8,30 +8,29 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, pidfd_send_signal};
+use sandfleet_guest_protocol::handover::{
+    KEPT_FD, KILLED, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SWITCH_FD, inherit,
+};
+use sandfleet_guest_protocol::lease::Lease;
+use sandfleet_guest_protocol::to_json;
 
-use super::inherit;
-use crate::handover::{KEPT_FD, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SWITCH_FD};
-use crate::lease::Lease;
-use crate::protocol::to_json;
-
-const ROUND: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Far more than a guest writes to either of its files, which are on the host's disk.
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const BYTES_PER_BLOCK: u64 = 512;
-const KILLED: i32 = 128 + 9;
 
 /// `freeze` and `thaw` are the words that the freezer's switch takes.
 pub(super) fn run(freeze: &[u8], thaw: &[u8]) -> io::Result<()> {
     let guest = inherit(KEPT_FD)?;
     let [lease, output, mut outcome, mut switch] =
         [inherit(LEASE_FD)?, inherit(OUTPUT_FD)?, inherit(OUTCOME_FD)?, inherit(SWITCH_FD)?].map(File::from);
-    let is_swollen =
+    let is_too_large =
         |file: &File| file.metadata().is_ok_and(|file| file.blocks() * BYTES_PER_BLOCK > MAX_FILE_BYTES);
-    let round = Timespec::try_from(ROUND).map_err(io::Error::other)?;
+    let interval = Timespec::try_from(POLL_INTERVAL).map_err(io::Error::other)?;
     let mut has_frozen = false;
     let verdict = loop {
-        let is_gone = poll(&mut [PollFd::new(&guest, PollFlags::IN)], Some(&round)) == Ok(1);
-        // The agent dismisses it by removing the file that is its standard input.
+        let is_gone = poll(&mut [PollFd::new(&guest, PollFlags::IN)], Some(&interval)) == Ok(1);
+        // The agent dismisses a keeper by removing the file that is its standard input.
         if is_gone || rustix::fs::fstat(io::stdin())?.st_nlink == 0 {
             return Ok(());
         }
@@ -39,13 +38,13 @@ pub(super) fn run(freeze: &[u8], thaw: &[u8]) -> io::Result<()> {
         if lease.is_over() {
             break Outcome::Expired;
         }
-        // The freezer is the agent's to set once the lease says that it is frozen.
+        // The freezer is the agent's to set once the lease says that the sandbox is frozen.
         let must_freeze = !lease.is_frozen && lease.time_to_run().is_zero();
         if must_freeze || (has_frozen && !lease.is_frozen) {
             switch.write_all(if must_freeze { freeze } else { thaw })?;
         }
         has_frozen = must_freeze;
-        if is_swollen(&output) || is_swollen(&outcome) {
+        if is_too_large(&output) || is_too_large(&outcome) {
             let _ = output.set_len(0);
             let message = Some("it was killed for flooding its guest's own files".to_owned());
             break Outcome::Exited { exit_code: KILLED, message };

@@ -5,13 +5,14 @@ use std::pin::pin;
 use std::rc::Rc;
 
 use rustix::process::{Pid, kill_process, kill_process_group};
+use sandfleet_guest_protocol::{End, Input, ProcessInfo, RpcCode, RpcError, Selector, Signal, Size};
 use tokio::sync::{Mutex, SetOnce};
 
 use super::history::{Entry, History, take_turn};
-use super::table::{pids, session_of};
-use super::{Process, spawn, unknown};
+use super::output::Process;
+use super::procfs::{pids, session_of};
+use super::spawn;
 use crate::descriptor::Descriptor;
-use crate::protocol::{End, Input, ProcessInfo, RpcCode, RpcError, Selector, Signal, Size};
 
 pub(super) struct Command {
     pub info: ProcessInfo,
@@ -19,8 +20,12 @@ pub(super) struct Command {
     pub exit: Rc<SetOnce<End>>,
     has_terminal: bool,
     input: RefCell<Option<Rc<Descriptor>>>,
-    /// Keeps each piece of input whole, and the pieces in order. It counts their bytes.
+    /// Keeps each piece of input whole, and the pieces in order. The number counts their bytes.
     turn: Mutex<u64>,
+}
+
+pub(super) fn unknown(selector: &Selector) -> RpcError {
+    RpcError::new(RpcCode::NotFound, format!("no running command has the {selector}"))
 }
 
 impl Command {
@@ -129,7 +134,7 @@ impl Command {
     pub fn signal(&self, signal: Signal) -> Result<(), RpcError> {
         let pid = Pid::from_raw(self.info.pid.cast_signed()).filter(|_| !self.exit.initialized());
         let target = pid.zip(rustix::process::Signal::from_named_raw(signal as i32));
-        // It may have left its group.
+        // The process may have left its group.
         let send =
             |(pid, signal)| kill_process_group(pid, signal).or_else(|_| kill_process(pid, signal)).ok();
         target.and_then(send).ok_or_else(|| unknown(&Selector::Pid(self.info.pid)))

@@ -6,11 +6,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::time::Duration;
 
+use sandfleet_guest_protocol::{RpcCode, RpcError, SMALL_OUTPUT_BYTES, Selector};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::output_log::{IN_FLIGHT_BYTES, Outcome, OutputLog};
-use crate::protocol::{RpcCode, RpcError, SMALL_OUTPUT_BYTES, Selector};
 
 /// Running commands share this evenly. Each gets at least [`IN_FLIGHT_BYTES`], and at most half.
 const RUNNING_BYTES: usize = 8 << 20;
@@ -96,7 +96,7 @@ impl History {
         self.prune();
     }
 
-    /// One that runs, or else the last that ended. It is an error if the command has run and is forgotten.
+    /// A command that runs, or else the last that ended. It is an error if the command has run and is forgotten.
     pub fn find(&self, selector: &Selector) -> Result<Option<Rc<Entry>>, RpcError> {
         let (running, ended) = (self.running.borrow(), self.ended.borrow());
         match (running.iter().chain(&*ended).find(|entry| entry.is_named_by(selector)), selector) {
@@ -165,7 +165,7 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
-    use crate::protocol::{Blob, End, Output};
+    use sandfleet_guest_protocol::{Blob, End, Output};
 
     fn run(history: &History, id: &str, bytes: usize) {
         let entry =

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
+use sandfleet_guest_protocol::{
+    CAPTURE_HEADER, OFFSET_HEADER, ProcessEvent, RECONNECT_TIMEOUT, Reader, RpcError, event_message,
+};
 
 use super::Processes;
 use super::history::Entry;
 use super::output_log::CursorKey;
 use crate::answer::{Answer, rpc_stream};
-use crate::protocol::{
-    CAPTURE_HEADER, OFFSET_HEADER, ProcessEvent, RECONNECT_TIMEOUT, Reader, RpcError, event_message,
-};
 
 pub(super) struct Listener {
     processes: Rc<Processes>,
@@ -43,7 +43,7 @@ impl Listener {
         time_limit: Option<Duration>,
         idle: Duration,
     ) -> Answer {
-        let (offset, deadline) = (self.offset, Rc::clone(&self.processes).outrun(time_limit));
+        let (offset, deadline) = (self.offset, Rc::clone(&self.processes).time_limit_passed(time_limit));
         let capture_limit = self.entry.log.capture_limit();
         let start = stream::iter(self.entry.pid.map(|pid| Ok(ProcessEvent::Start { pid })));
         let rest = stream::unfold(Some(self), async |listener| {

@@ -6,10 +6,10 @@ mod listener;
 mod output;
 mod output_log;
 mod pause;
+pub(crate) mod procfs;
 mod resumable;
 mod rpc;
 mod spawn;
-pub(crate) mod table;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
@@ -19,25 +19,25 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::process::{WaitOptions, WaitStatus};
+use sandfleet_guest_protocol::handover::Setup;
+use sandfleet_guest_protocol::lease::Lease;
+use sandfleet_guest_protocol::{End, Program, RpcCode, RpcError, Selector};
 use tokio::sync::SetOnce;
 
-use self::command::Command;
+use self::command::{Command, unknown};
 use self::history::History;
 pub(crate) use self::output::Process;
 use self::pause::Pause;
 pub(crate) use self::resumable::resumable;
 pub(crate) use self::rpc::{call, stream_input};
-use self::spawn::Wiring;
+use self::spawn::StdioMode;
 use crate::descriptor::Descriptor;
-use crate::handover::Setup;
-use crate::lease::Lease;
-use crate::protocol::{End, Program, RpcCode, RpcError, Selector};
 use crate::users::{User, Users};
 
 pub(crate) struct Processes {
     pub users: Users,
     pub env: BTreeMap<String, String>,
-    /// Of each child that has not been reaped.
+    /// The exit of each child that has not been reaped.
     exits: RefCell<HashMap<u32, Rc<SetOnce<End>>>>,
     /// Those of them that a client has started. The main command is not one.
     commands: RefCell<BTreeMap<u32, Rc<Command>>>,
@@ -69,14 +69,14 @@ impl Processes {
     }
 
     /// Returns once the sandbox has run for `limit`, and never if there is none.
-    pub async fn outrun(self: Rc<Self>, limit: Option<Duration>) -> RpcError {
+    pub async fn time_limit_passed(self: Rc<Self>, limit: Option<Duration>) -> RpcError {
         let Some(limit) = limit else { return std::future::pending().await };
         self.pause.run_for(limit).await;
         RpcError::new(RpcCode::DeadlineExceeded, format!("the time limit of {limit:?} has passed"))
     }
 
     pub fn start_main(&self, command: &[String]) -> Result<Process, RpcError> {
-        Ok(self.start(&Program::of(command), &self.users.find(None)?, Wiring::Main)?.0)
+        Ok(self.start(&Program::of(command), &self.users.find(None)?, StdioMode::Main)?.0)
     }
 
     /// Also gives the process's input, if it has one.
@@ -84,12 +84,12 @@ impl Processes {
         &self,
         program: &Program,
         user: &User,
-        wiring: Wiring,
+        mode: StdioMode,
     ) -> Result<(Process, Option<Rc<Descriptor>>), RpcError> {
         if self.pause.is_on() {
             return Err(RpcError::new(RpcCode::FailedPrecondition, "the sandbox is paused: resume it first"));
         }
-        let (pid, ends) = spawn::spawn(program, &self.env, user, wiring)?;
+        let (pid, ends) = spawn::spawn(program, &self.env, user, mode)?;
         let exit = Rc::new(SetOnce::new());
         self.exits.borrow_mut().insert(pid, Rc::clone(&exit));
         Ok((Process { pid, sources: ends.sources, exit }, ends.input))
@@ -107,7 +107,7 @@ impl Processes {
         command.cloned().ok_or_else(|| unknown(selector))
     }
 
-    /// Call it after each SIGCHLD.
+    /// Call this after each SIGCHLD.
     pub fn reap(&self) {
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             let pid = pid.as_raw_pid().cast_unsigned();
@@ -117,10 +117,6 @@ impl Processes {
             }
         }
     }
-}
-
-fn unknown(selector: &Selector) -> RpcError {
-    RpcError::new(RpcCode::NotFound, format!("no running command has the {selector}"))
 }
 
 fn end_of(status: WaitStatus) -> End {

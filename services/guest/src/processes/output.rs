@@ -3,11 +3,11 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use sandfleet_guest_protocol::{Blob, End, Output};
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout_at};
 
 use crate::descriptor::Descriptor;
-use crate::protocol::{Blob, End, Output};
 
 /// How long after a command's exit its outputs are read, if something keeps them open.
 const LINGER: Duration = Duration::from_millis(250);
@@ -65,7 +65,7 @@ impl Source {
         }
     }
 
-    /// A child in the background may hold it open, so this takes only what is in it now.
+    /// A child in the background may hold the source open, so this takes only what is in it now.
     async fn finish(self, sink: &mut impl AsyncFnMut(Output)) {
         let mut unread = match self.kind {
             Kind::Terminal => TERMINAL_BYTES,

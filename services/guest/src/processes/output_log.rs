@@ -7,18 +7,17 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 
-use tokio::sync::Notify;
-
-use crate::protocol::{
+use sandfleet_guest_protocol::{
     Blob, CAPTURED_BYTES, End, Output, ProcessEvent, Reader, RpcCode, RpcError, SMALL_OUTPUT_BYTES,
 };
+use tokio::sync::Notify;
 
 const MAX_LISTENERS: usize = 16;
 /// Readers that are connected or away. Past this, the one that left first is forgotten.
 const MAX_CURSORS: usize = 64;
 /// The command waits while every listener is this far behind.
 const PACE_BYTES: u64 = 128 << 10;
-/// More than the guest's socket and a tunnel hold, and so can lose when they break.
+/// More than a stream of the guest's channel and a tunnel hold, and so can lose when they break.
 pub(super) const IN_FLIGHT_BYTES: usize = 1 << 20;
 /// Short pieces of output are joined up to this length.
 const CHUNK_BYTES: usize = 32 << 10;
@@ -98,7 +97,7 @@ impl State {
         (self.end - self.start) as usize + self.chunks.len() * CHUNK_OVERHEAD_BYTES
     }
 
-    /// Those that are connected, or else those that are away. One that has lost its place is neither.
+    /// The cursors that are connected, or else those that are away. A cursor that has lost its place is neither.
     fn pace_setters(&self) -> impl Iterator<Item = &Cursor> {
         let in_reach = || self.cursors.iter().filter(|cursor| cursor.sent >= self.start);
         let has_listener = in_reach().any(|cursor| cursor.is_connected);
@@ -183,7 +182,7 @@ impl State {
 }
 
 impl OutputLog {
-    /// It keeps the first `most_bytes` of each output, and gives them only once the command has ended.
+    /// A log that keeps the first `most_bytes` of each output, and gives them only once the command has ended.
     pub fn capturing(most_bytes: usize) -> Self {
         let captured = Some(Captured { most_bytes: most_bytes.min(CAPTURED_BYTES), kept: [0; 2] });
         Self { state: RefCell::new(State { captured, ..State::default() }), ..Self::default() }
@@ -195,7 +194,7 @@ impl OutputLog {
         result
     }
 
-    /// Returns once `holds` does. It is asked again after each change of the log.
+    /// Returns once `holds` does. `holds` is asked again after each change of the log.
     pub async fn until(&self, holds: impl Fn(&Self) -> bool) {
         while !holds(self) {
             self.changed.notified().await;

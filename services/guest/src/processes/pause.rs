@@ -7,12 +7,12 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::time::{Instant, sleep};
 
-use super::table::{is_stopped, pids};
+use super::procfs::{is_stopped, pids};
 
 const SHORTEST_TICK: Duration = Duration::from_millis(50);
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 
-/// During a pause it holds the processes that were stopped before, and so are to stay stopped.
+/// During a pause this holds the processes that were stopped before, and so are to stay stopped.
 #[derive(Default)]
 pub(super) struct Pause(RefCell<Option<BTreeSet<i32>>>);
 
@@ -24,7 +24,7 @@ impl Pause {
     pub fn set(&self, is_on: bool) {
         if is_on {
             self.0.borrow_mut().get_or_insert_with(|| pids().into_iter().filter(is_stopped).collect());
-            // Process group 1 means every other process. It fails only if there is none.
+            // Process group 1 means every other process. The call fails only if there is none.
             let _ = kill_process_group(Pid::INIT, Signal::STOP);
         } else if let Some(stopped_before) = self.0.take() {
             let all = pids();
@@ -39,7 +39,7 @@ impl Pause {
         }
     }
 
-    /// It counts in ticks, so a pause costs at most one of them even where the guest is frozen too.
+    /// Returns once the sandbox has run for that long. Time is counted in ticks, so a pause costs at most one of them even where the guest is frozen too.
     pub async fn run_for(&self, mut left: Duration) {
         while !left.is_zero() || self.is_on() {
             let tick = if self.is_on() {

@@ -5,13 +5,13 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
+use sandfleet_guest_protocol::{Blob, End, Output, ProcessEvent, Reader, RpcCode, RpcError, Selector};
 
 use super::Processes;
 use super::history::Entry;
 use super::listener::Listener;
 use super::output_log::OutputLog;
 use crate::answer::Answer;
-use crate::protocol::{Blob, End, Output, ProcessEvent, Reader, RpcCode, RpcError, Selector};
 use crate::request::Call;
 
 /// `id` names both the stream and its reader, and the offset counts the bytes of its messages.

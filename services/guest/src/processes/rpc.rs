@@ -3,6 +3,11 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use sandfleet_guest_protocol::{
+    CloseStdin, Connect, Empty, Input, MAX_REQUEST_BYTES, Messages, Method, ProcessInfo, ProcessList,
+    RpcCode, RpcError, STREAM_TYPE, Selector, SendInput, SendSignal, Signal, Start, StreamInput, Update,
+    envelope, last_message,
+};
 use tokio::task::spawn_local;
 
 use super::Processes;
@@ -10,17 +15,12 @@ use super::command::Command;
 use super::history::Entry;
 use super::listener::Listener;
 use super::output_log::OutputLog;
-use super::spawn::Wiring;
+use super::spawn::StdioMode;
 use crate::answer::{Answer, json, typed, whole};
-use crate::protocol::{
-    CloseStdin, Connect, Empty, Input, MAX_REQUEST_BYTES, Messages, Method, ProcessInfo, ProcessList,
-    RpcCode, RpcError, STREAM_TYPE, Selector, SendInput, SendSignal, Signal, Start, StreamInput, Update,
-    envelope, last_message,
-};
 use crate::request::{Call, Request, check_id};
 
 /// How long the answer to a SIGKILL waits for the process to be gone.
-const KILL_PATIENCE: Duration = Duration::from_secs(1);
+const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) async fn call(method: Method, call: Call, processes: Rc<Processes>) -> Result<Answer, RpcError> {
     match method {
@@ -46,7 +46,7 @@ pub(crate) async fn call(method: Method, call: Call, processes: Rc<Processes>) -
             let command = processes.select(&process)?;
             command.signal(signal)?;
             if signal == Signal::Kill {
-                let _ = tokio::time::timeout(KILL_PATIENCE, command.exit.wait()).await;
+                let _ = tokio::time::timeout(KILL_TIMEOUT, command.exit.wait()).await;
             }
         }
     }
@@ -69,7 +69,7 @@ fn update(
     pty.map_or(Ok(()), |pty| command.resize(pty.size))
 }
 
-/// Also a command that has ended.
+/// Also finds a command that has ended.
 fn find(selector: &Selector, processes: &Processes) -> Result<Rc<Entry>, RpcError> {
     let unknown =
         || RpcError::new(RpcCode::NotFound, format!("no running or recent command has the {selector}"));
@@ -93,13 +93,13 @@ fn launch(start: Start, call: &Call, processes: &Rc<Processes>) -> Result<Rc<Ent
     let Start { process: config, pty, tag, stdin, id, reader: _, capture } = start;
     let time_limit = call.time_limit()?;
     let user = processes.users.find(call.user_name()?.as_deref())?;
-    let wiring = match (pty, stdin) {
-        (Some(pty), _) => Wiring::Terminal(pty.size),
-        (None, Some(false)) => Wiring::WithoutInput,
-        (None, _) => Wiring::WithInput,
+    let mode = match (pty, stdin) {
+        (Some(pty), _) => StdioMode::Terminal(pty.size),
+        (None, Some(false)) => StdioMode::WithoutInput,
+        (None, _) => StdioMode::WithInput,
     };
     let log = capture.as_ref().map(|capture| OutputLog::capturing(capture.most_bytes)).unwrap_or_default();
-    let (process, input) = match processes.start(&config, &user, wiring) {
+    let (process, input) = match processes.start(&config, &user, mode) {
         // To a caller this is the command's result, and so a repeat gets it too.
         Err(error) if id.is_some() && error.exit_code().is_some() => {
             let entry = processes.history.begin(Entry { id, pid: None, tag: None, log });
@@ -121,10 +121,12 @@ fn launch(start: Start, call: &Call, processes: &Rc<Processes>) -> Result<Rc<Ent
             let _ = command.close_stdin();
         });
     }
-    // It is a task of its own, so a client that hangs up does not end the process or lift its deadline.
+    // Supervision is a task of its own, so a client that hangs up does not end the process or lift its deadline.
     let processes = Rc::clone(processes);
     spawn_local(async move {
-        command.supervise(process, &processes.history, Rc::clone(&processes).outrun(time_limit)).await;
+        command
+            .supervise(process, &processes.history, Rc::clone(&processes).time_limit_passed(time_limit))
+            .await;
     });
     Ok(entry)
 }

@@ -13,10 +13,10 @@ use rustix::process::{Gid, Uid};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use rustix::termios::{InputModes, OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetwinsize};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+use sandfleet_guest_protocol::{Program, RpcCode, RpcError, Size};
 
 use super::output::{Kind, Source};
 use crate::descriptor::Descriptor;
-use crate::protocol::{Program, RpcCode, RpcError, Size};
 use crate::users::{User, is_root};
 
 const BASE_ENV: [(&str, &str); 2] =
@@ -25,7 +25,7 @@ const TERMINAL_TYPE: &str = "xterm-256color";
 const USUAL_SIZE: Size = Size { cols: 80, rows: 24 };
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Wiring {
+pub(super) enum StdioMode {
     /// No input, and both outputs on one pipe, which keeps their order.
     Main,
     WithInput,
@@ -43,7 +43,7 @@ pub(super) fn spawn(
     program: &Program,
     env: &BTreeMap<String, String>,
     user: &User,
-    wiring: Wiring,
+    mode: StdioMode,
 ) -> Result<(u32, Ends), RpcError> {
     let failed = |error: io::Error| {
         let code = match error.raw_os_error() {
@@ -66,7 +66,7 @@ pub(super) fn spawn(
         };
         RpcError::new(code, format!("cannot run {:?}: {error}{hint}", program.cmd))
     };
-    let has_terminal = matches!(wiring, Wiring::Terminal(_));
+    let has_terminal = matches!(mode, StdioMode::Terminal(_));
     let mut command = Command::new(&program.cmd);
     command
         .args(&program.args)
@@ -77,15 +77,15 @@ pub(super) fn spawn(
         .env("USER", &user.name)
         .envs(env.iter().chain(&program.envs))
         .current_dir(starting_folder(program, user)?);
-    let ends = match wiring {
-        Wiring::Terminal(size) => wire_terminal(&mut command, size, user).map_err(|error| {
+    let ends = match mode {
+        StdioMode::Terminal(size) => attach_terminal(&mut command, size, user).map_err(|error| {
             RpcError::new(RpcCode::FailedPrecondition, format!("cannot open a terminal: {error}"))
         })?,
-        _ => wire_pipes(&mut command, wiring, user).map_err(failed)?,
+        _ => attach_pipes(&mut command, mode, user).map_err(failed)?,
     };
     prepare_child(&mut command, user, has_terminal);
     let pid = command.spawn().map_err(failed)?.id();
-    // When memory runs out the kernel should pick a command, and not the guest. It is only a hint.
+    // When memory runs out the kernel should pick a command, and not the guest. This is only a hint.
     let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "1000");
     Ok((pid, ends))
 }
@@ -99,19 +99,19 @@ fn starting_folder(program: &Program, user: &User) -> Result<PathBuf, RpcError> 
     }
 }
 
-fn wire_pipes(command: &mut Command, wiring: Wiring, user: &User) -> io::Result<Ends> {
-    let pipe = || io::pipe().inspect(|(reader, _)| hand_to(reader, user));
+fn attach_pipes(command: &mut Command, mode: StdioMode, user: &User) -> io::Result<Ends> {
+    let pipe = || io::pipe().inspect(|(reader, _)| give_to(reader, user));
     let output = |kind| {
         let (reader, writer) = pipe()?;
         io::Result::Ok((Some(Source { descriptor: Rc::new(Descriptor::new(reader)?), kind }), writer))
     };
     let (stdout, stdout_for_child) = output(Kind::Stdout)?;
-    let (stderr, stderr_for_child) = match wiring {
-        Wiring::Main => (None, stdout_for_child.try_clone()?),
+    let (stderr, stderr_for_child) = match mode {
+        StdioMode::Main => (None, stdout_for_child.try_clone()?),
         _ => output(Kind::Stderr)?,
     };
-    let (input, stdin_for_child) = match wiring {
-        Wiring::WithInput => {
+    let (input, stdin_for_child) = match mode {
+        StdioMode::WithInput => {
             let (reader, writer) = pipe()?;
             (Some(Rc::new(Descriptor::new(writer)?)), reader.into())
         }
@@ -121,7 +121,7 @@ fn wire_pipes(command: &mut Command, wiring: Wiring, user: &User) -> io::Result<
     Ok(Ends { input, sources: [stdout, stderr] })
 }
 
-fn wire_terminal(command: &mut Command, size: Size, user: &User) -> io::Result<Ends> {
+fn attach_terminal(command: &mut Command, size: Size, user: &User) -> io::Result<Ends> {
     let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     unlockpt(&master)?;
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -132,7 +132,7 @@ fn wire_terminal(command: &mut Command, size: Size, user: &User) -> io::Result<E
         settings.input_modes |= InputModes::IUTF8;
         let _ = tcsetattr(&slave, OptionalActions::Now, &settings);
     }
-    hand_to(&slave, user);
+    give_to(&slave, user);
     command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
     let master = Rc::new(Descriptor::new(master)?);
     Ok(Ends {
@@ -141,8 +141,8 @@ fn wire_terminal(command: &mut Command, size: Size, user: &User) -> io::Result<E
     })
 }
 
-/// Only its owner can open it again, as `/dev/stdout` for one. Not every kernel lets the owner change.
-fn hand_to(end: impl AsFd, user: &User) {
+/// Only the owner of a pipe or a terminal can open it again, as `/dev/stdout` for one. Not every kernel lets the owner change.
+fn give_to(end: impl AsFd, user: &User) {
     if is_root() {
         let _ = std::os::unix::fs::fchown(end, Some(user.uid), None);
     }

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use futures::{FutureExt, stream};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
-use sandfleet_guest::protocol::filesystem::WatchEvent;
-use sandfleet_guest::protocol::{
+use sandfleet_guest_protocol::filesystem::WatchEvent;
+use sandfleet_guest_protocol::{
     MAX_REQUEST_BYTES, Messages, ProcessEvent, RpcError, Start, StreamInput, envelope, last_message,
 };
 use serde::de::DeserializeOwned;

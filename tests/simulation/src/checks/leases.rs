@@ -29,13 +29,13 @@ impl World {
 
     /// Its deadline by the true time, at the latest. An agent counts a lease from when its order arrives.
     fn latest_end(&self, process: &Process) -> Timestamp {
-        let delay = self.history.order_delays.get(&(process.tag.uid, process.lease.version));
+        let delay = self.history.order_delays.get(&(process.allocation.uid.plain(), process.lease.version));
         process.lease.deadline + self.weather.skew + delay.copied().unwrap_or_default() + SLACK
     }
 
     fn kept_for(&self, process: &Process) -> Duration {
         let leases = &self.settings.leases;
-        let pauses = process.tag.on_deadline == OnDeadline::Pause && !process.lease.is_paused;
+        let pauses = process.allocation.on_deadline == OnDeadline::Pause && !process.lease.is_paused;
         if pauses { leases.max_paused.max(leases.max_outage) } else { leases.max_outage }
     }
 

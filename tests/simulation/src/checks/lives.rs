@@ -1,6 +1,6 @@
 //! Checks of how each sandbox starts, lives and ends, on its host and in the log.
 
-use sandfleet_agent::internal::{Lease, Tag};
+use sandfleet_agent::internal::{Allocation, Lease};
 use sandfleet_events::{Reason, Resources, SandboxChange, SandboxEvent, Uid};
 use sandfleet_model::Receipt;
 
@@ -11,8 +11,8 @@ use crate::tally::Sight;
 use crate::world::World;
 
 impl World {
-    pub fn check_start(&mut self, &Place { host, .. }: &Place, tag: &Tag, lease: Lease) {
-        let (uid, worker) = (tag.uid, self.hosts[host].id.clone());
+    pub fn check_start(&mut self, &Place { host, .. }: &Place, allocation: &Allocation, lease: Lease) {
+        let (uid, worker) = (allocation.uid.plain(), self.hosts[host].id.clone());
         self.check_lease((host, uid), lease);
         let Some(life) = self.history.sandboxes.get_mut(&uid) else { return };
         match life.ran_on.replace(host) {
@@ -25,12 +25,13 @@ impl World {
             None => {}
         }
         // What the log has ended may linger until its `stop` arrives.
-        let others = self.processes.living().filter(|(id, _)| id.0 == host).map(|(_, process)| &process.tag);
+        let others =
+            self.processes.living().filter(|(id, _)| id.0 == host).map(|(_, process)| &process.allocation);
         // An empty log gives out room before the agent has told it of a lost log's sandboxes.
         let is_counted =
             |uid| self.history.is_bound_to(uid, &worker) && !self.history.sandboxes[&uid].is_of_lost_log;
-        let bound = others.chain([tag]).filter(|tag| is_counted(tag.uid));
-        let load = bound.fold(Resources::default(), |sum, tag| sum + tag.size);
+        let bound = others.chain([allocation]).filter(|allocation| is_counted(allocation.uid.plain()));
+        let load = bound.fold(Resources::default(), |sum, allocation| sum + allocation.size);
         let capacity = self.hosts[host].capacity;
         self.require(
             capacity.holds(load),
@@ -81,7 +82,7 @@ impl World {
             true => life.has_ever_ended || self.history.deleted_since_loss.contains(&life.key.tenant),
             false => !self.history.is_bound_to(uid, worker),
         };
-        let is_ordered = is_disowned || process.tag.epoch < self.history.workers[worker].highest_epoch;
+        let is_ordered = is_disowned || process.allocation.epoch < self.history.workers[worker].highest_epoch;
         self.require(
             is_ordered || self.is_kept_long_enough(process),
             Rule::Survival,
@@ -108,7 +109,7 @@ impl World {
         let is_dead = self
             .processes
             .living()
-            .all(|(id, process)| id.1 != uid.plain() || is_bound_anew(id.0, process.tag.epoch));
+            .all(|(id, process)| id.1 != uid.plain() || is_bound_anew(id.0, process.allocation.epoch));
         let is_justified = match reason {
             // Its agent may have gone by a shorter lease than the backup has.
             Reason::Expired => self.has_run_out(uid.plain()) || is_dead && life.is_of_lost_log,

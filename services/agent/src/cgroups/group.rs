@@ -1,0 +1,199 @@
+//! One cgroup: its limits, its counters and its freezer.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use backon::Retryable;
+use sandfleet_bus::internal::retry_policy;
+use serde::{Deserialize, Serialize};
+
+/// Processes and threads in one sandbox.
+pub(crate) const MAX_TASKS: u32 = 1024;
+const CPU_PERIOD_MICROS: u64 = 100_000;
+const LEAST_CPU_QUOTA_MICROS: u64 = 1000;
+/// A group stays busy for a moment after its last process is killed.
+const REMOVE_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(1);
+const LONGEST_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// A group of either version: the agent's own, or a sandbox's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Cgroup {
+    V2(PathBuf),
+    /// `cpuacct` is set only where it is mounted apart from `cpu`.
+    V1 {
+        cpu: PathBuf,
+        memory: PathBuf,
+        pids: PathBuf,
+        cpuacct: Option<PathBuf>,
+        freezer: Option<PathBuf>,
+    },
+}
+
+/// The file that freezes a group, and the words that it takes.
+pub(crate) struct Switch {
+    pub path: PathBuf,
+    pub freeze: &'static str,
+    pub thaw: &'static str,
+}
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    pub total: u64,
+    /// Files that can be dropped.
+    pub cache: u64,
+    /// Files that are nowhere else.
+    pub shared: u64,
+}
+
+pub(super) fn about(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
+}
+
+pub(super) fn set(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
+    let path = folder.join(file);
+    fs::write(&path, value.to_string()).map_err(about(&path))
+}
+
+/// Swap is accounted only on some kernels.
+fn set_if_present(folder: &Path, file: &str, value: u64) -> io::Result<()> {
+    if folder.join(file).exists() { set(folder, file, value) } else { Ok(()) }
+}
+
+fn read(folder: &Path, file: &str) -> String {
+    fs::read_to_string(folder.join(file)).unwrap_or_default()
+}
+
+/// The number after `key`, on the first line that starts so.
+fn number(text: &str, key: &str) -> u64 {
+    text.lines().find_map(|line| line.strip_prefix(key)?.parse().ok()).unwrap_or(0)
+}
+
+impl Cgroup {
+    pub(super) fn folders(&self) -> Vec<&Path> {
+        match self {
+            Self::V2(folder) => vec![folder],
+            Self::V1 { cpu, memory, pids, cpuacct, freezer } => {
+                [cpu, memory, pids].into_iter().chain(cpuacct).chain(freezer).map(PathBuf::as_path).collect()
+            }
+        }
+    }
+
+    fn pids(&self) -> &Path {
+        let (Self::V2(folder) | Self::V1 { pids: folder, .. }) = self;
+        folder
+    }
+
+    pub fn create(&self, memory_mib: u32, tasks: u32) -> io::Result<()> {
+        for folder in self.folders() {
+            fs::create_dir_all(folder).map_err(about(folder))?;
+        }
+        let bytes = u64::from(memory_mib) << 20;
+        match self {
+            Self::V2(folder) => {
+                set(folder, "memory.max", bytes)?;
+                set_if_present(folder, "memory.swap.max", 0)?;
+            }
+            Self::V1 { memory, .. } => {
+                set(memory, "memory.limit_in_bytes", bytes)?;
+                set_if_present(memory, "memory.memsw.limit_in_bytes", bytes)?;
+            }
+        }
+        set(self.pids(), "pids.max", tasks)
+    }
+
+    /// None lifts the limit.
+    pub fn limit_cpu(&self, millis: Option<u32>) -> io::Result<()> {
+        let quota = millis.map(|millis| {
+            (u64::from(millis) * CPU_PERIOD_MICROS / 1000).max(LEAST_CPU_QUOTA_MICROS).to_string()
+        });
+        match self {
+            Self::V2(folder) if !folder.join("cpu.max").exists() => Ok(()),
+            Self::V2(folder) => {
+                set(folder, "cpu.max", format!("{} {CPU_PERIOD_MICROS}", quota.as_deref().unwrap_or("max")))
+            }
+            Self::V1 { cpu, .. } => set(cpu, "cpu.cfs_quota_us", quota.as_deref().unwrap_or("-1")),
+        }
+    }
+
+    /// A process joins by writing `0` to each. Under v1, `tasks` avoids a lock that costs milliseconds.
+    pub fn join_files(&self) -> Vec<PathBuf> {
+        let file = if matches!(self, Self::V2(_)) { "cgroup.procs" } else { "tasks" };
+        self.folders().into_iter().map(|folder| folder.join(file)).collect()
+    }
+
+    pub fn members(&self) -> Vec<i32> {
+        read(self.pids(), "cgroup.procs").lines().filter_map(|pid| pid.parse().ok()).collect()
+    }
+
+    pub fn switch(&self) -> Option<Switch> {
+        Some(match self {
+            Self::V2(folder) => Switch { path: folder.join("cgroup.freeze"), freeze: "1", thaw: "0" },
+            Self::V1 { freezer, .. } => {
+                Switch { path: freezer.as_ref()?.join("freezer.state"), freeze: "FROZEN", thaw: "THAWED" }
+            }
+        })
+    }
+
+    /// Whether the last of the group's processes has come to a halt.
+    pub fn is_frozen(&self) -> bool {
+        match self {
+            Self::V2(folder) => number(&read(folder, "cgroup.events"), "frozen ") == 1,
+            Self::V1 { freezer, .. } => {
+                freezer.as_ref().is_some_and(|folder| read(folder, "freezer.state").trim() == "FROZEN")
+            }
+        }
+    }
+
+    pub fn kills_for_memory(&self) -> u64 {
+        let counters = match self {
+            Self::V2(folder) => read(folder, "memory.events"),
+            Self::V1 { memory, .. } => read(memory, "memory.oom_control"),
+        };
+        number(&counters, "oom_kill ")
+    }
+
+    pub fn refused_forks(&self) -> u64 {
+        number(&read(self.pids(), "pids.events"), "max ")
+    }
+
+    pub fn tasks(&self) -> u64 {
+        number(&read(self.pids(), "pids.current"), "")
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        match self {
+            Self::V2(folder) => Duration::from_micros(number(&read(folder, "cpu.stat"), "usage_usec ")),
+            Self::V1 { cpu, cpuacct, .. } => {
+                Duration::from_nanos(number(&read(cpuacct.as_ref().unwrap_or(cpu), "cpuacct.usage"), ""))
+            }
+        }
+    }
+
+    pub fn memory(&self) -> Memory {
+        let (folder, total, files) = match self {
+            Self::V2(folder) => (folder, "memory.current", "file "),
+            Self::V1 { memory, .. } => (memory, "memory.usage_in_bytes", "cache "),
+        };
+        let counters = read(folder, "memory.stat");
+        let shared = number(&counters, "shmem ");
+        let cache = number(&counters, files).saturating_sub(shared);
+        Memory { total: number(&read(folder, total), ""), cache, shared }
+    }
+
+    pub async fn remove(&self) -> io::Result<()> {
+        let policy =
+            retry_policy(FIRST_RETRY_DELAY, LONGEST_RETRY_DELAY).with_total_delay(Some(REMOVE_TIMEOUT));
+        for folder in self.folders() {
+            let remove = || async { fs::remove_dir(folder) };
+            match remove.retry(policy).when(|error| error.kind() == ErrorKind::ResourceBusy).await {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                removed => removed?,
+            }
+        }
+        Ok(())
+    }
+}

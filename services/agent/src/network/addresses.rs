@@ -1,0 +1,15 @@
+//! The link between a sandbox and its uplink.
+
+use std::net::Ipv4Addr;
+
+/// Every sandbox sees the same link, in a range that is set aside for benchmarks and so hides no real network.
+pub(super) const LINK: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
+pub(super) const LINK_PREFIX: u8 = 24;
+/// slirp4netns puts these three at 2, 3 and 100.
+pub(super) const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 2);
+pub(super) const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 3);
+pub(super) const SANDBOX: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 100);
+/// The most that slirp4netns takes. Frames go no further than it, and large ones cost less.
+pub(super) const MTU: u32 = 65_520;
+/// What a sandbox's `/etc/resolv.conf` must hold.
+pub(crate) const RESOLV_CONF: &str = "nameserver 198.19.0.3\n";

@@ -1,0 +1,10 @@
+//! What the runtimes of the OCI specification share. Each sandbox has a disk of its own, as a layer over an image or
+//! with the host's `/usr`, and its users are not the host's.
+
+mod launcher;
+mod loader;
+mod loop_disk;
+pub(super) mod spec;
+pub(super) mod stage;
+
+pub(super) use launcher::{Flavor, OciLauncher};

@@ -1,0 +1,106 @@
+//! The way to a guest: its channel, over two named pipes in the sandbox's folder.
+//!
+//! The guest has the pipes as its standard input and output, which are all that gVisor keeps through a checkpoint.
+//! They have names so that the agent's next run can open them again.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, Mode, OFlags, mkfifoat};
+use sandfleet_guest_protocol::channel::Channel;
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe::{Receiver, Sender};
+use tokio::runtime::Handle;
+
+use crate::runtime::Io;
+
+const TO_GUEST: &str = "to-guest";
+const FROM_GUEST: &str = "from-guest";
+const LEGACY_SOCKET: &str = "guest.sock";
+
+pub(super) enum Connection {
+    Channel(Channel),
+    /// The folder of a sandbox that release 0.1.0 started. Its guest has no channel, and takes each HTTP connection
+    /// on a socket there.
+    LegacySocket(PathBuf),
+}
+
+/// The guest's ends.
+pub(super) struct GuestPipes {
+    pub input: File,
+    pub output: File,
+}
+
+/// Without `NONBLOCK`, opening one end would wait for the other. With it, the reading end must be open first.
+fn open(pipe: &Path, access: OFlags) -> io::Result<File> {
+    Ok(rustix::fs::open(pipe, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
+/// The agent's ends, which belong to the threads that are current.
+fn open_own_ends(folder: &Path) -> io::Result<(Receiver, Sender)> {
+    let reader = Receiver::from_file(open(&folder.join(FROM_GUEST), OFlags::RDONLY)?)?;
+    Ok((reader, Sender::from_file(open(&folder.join(TO_GUEST), OFlags::WRONLY)?)?))
+}
+
+impl Connection {
+    pub fn create(folder: &Path, threads: &Handle) -> io::Result<(Self, GuestPipes)> {
+        for name in [TO_GUEST, FROM_GUEST] {
+            mkfifoat(CWD, folder.join(name), Mode::RUSR | Mode::WUSR)?;
+        }
+        let _context = threads.enter();
+        let input = open(&folder.join(TO_GUEST), OFlags::RDONLY)?;
+        let (reader, writer) = open_own_ends(folder)?;
+        let output = open(&folder.join(FROM_GUEST), OFlags::WRONLY)?;
+        let (channel, io) = Channel::new(reader, writer);
+        threads.spawn(io);
+        Ok((Self::Channel(channel), GuestPipes { input, output }))
+    }
+
+    /// For a guest that an earlier run of the agent started.
+    pub fn resume(folder: &Path, threads: &Handle) -> io::Result<Self> {
+        if !folder.join(TO_GUEST).try_exists()? {
+            return Ok(Self::LegacySocket(folder.to_owned()));
+        }
+        let _context = threads.enter();
+        let (reader, writer) = open_own_ends(folder)?;
+        let (channel, io) = Channel::resume(reader, writer);
+        threads.spawn(io);
+        Ok(Self::Channel(channel))
+    }
+
+    /// It may wait for a guest that is frozen, so callers limit the time.
+    pub async fn open_stream(&self) -> io::Result<Box<dyn Io>> {
+        match self {
+            Self::Channel(channel) => Ok(Box::new(channel.open().await?)),
+            Self::LegacySocket(folder) => {
+                // A socket's path may have 107 bytes, so it is reached through a descriptor of its folder.
+                let folder = File::open(folder)?;
+                let path = format!("/proc/self/fd/{}/{LEGACY_SOCKET}", folder.as_raw_fd());
+                Ok(Box::new(UnixStream::connect(path).await?))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::UnixListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_guest_with_no_channel_is_reached_on_its_socket_however_long_the_path() {
+        let home = tempfile::tempdir().unwrap();
+        let (short, long) = (home.path().join("a"), home.path().join("a".repeat(200)));
+        std::fs::create_dir(&short).unwrap();
+        let listener = UnixListener::bind(short.join(LEGACY_SOCKET)).unwrap();
+        std::fs::rename(short, &long).unwrap();
+
+        let connection = Connection::resume(&long, &Handle::current()).unwrap();
+        connection.open_stream().await.unwrap().write_u8(7).await.unwrap();
+        assert_eq!(listener.accept().await.unwrap().0.read_u8().await.unwrap(), 7);
+    }
+}

@@ -1,0 +1,70 @@
+//! The parts of an active sandbox that any task may use.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::Context;
+use bytes::Bytes;
+use hyper::Method;
+use tokio::time::timeout;
+
+use super::connection::Connection;
+use super::disk::Disk;
+use super::folder::Folder;
+use super::freezer::Freezer;
+use super::pidfd::Pidfd;
+use super::resources::HostResources;
+use crate::cgroups::Cgroup;
+use crate::guest;
+use crate::runtime::{BootSpec, Io};
+
+pub(super) const GONE: &str = "it no longer runs";
+/// For the agent's own small requests.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+/// Only the first stream after a break waits for the guest. A tunnel that is silent for longer breaks anyway.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(12);
+
+pub(super) struct Handles {
+    pub folder: Folder,
+    pub spec: BootSpec,
+    pub cgroup: Option<Cgroup>,
+    pub freezer: Option<Arc<Freezer>>,
+    pub guest: Option<Pidfd>,
+    /// Held while the processes are stopped for a save, where there is no freezer.
+    pub stopping: tokio::sync::Mutex<()>,
+    /// A caller that outlasts the sandbox must not keep its disk mounted.
+    disk: Weak<Disk>,
+    /// None if the guest has ended.
+    connection: Option<Connection>,
+}
+
+impl Handles {
+    pub fn new(resources: &HostResources, connection: Option<Connection>) -> Self {
+        Self {
+            folder: resources.folder.clone(),
+            spec: resources.record.spec,
+            cgroup: resources.record.cgroup.clone(),
+            freezer: resources.freezer.clone(),
+            guest: resources.guest.clone(),
+            stopping: Default::default(),
+            disk: resources.disk.as_ref().map(Arc::downgrade).unwrap_or_default(),
+            connection,
+        }
+    }
+
+    pub fn disk(&self) -> Option<Arc<Disk>> {
+        self.disk.upgrade()
+    }
+
+    pub async fn connect(&self) -> anyhow::Result<Box<dyn Io>> {
+        let opening = self.connection.as_ref().context(GONE)?.open_stream();
+        match timeout(CONNECT_TIMEOUT, opening).await.context("its guest does not answer")? {
+            Err(error) if error.kind() == std::io::ErrorKind::QuotaExceeded => Err(error.into()),
+            opened => opened.ok().context(GONE),
+        }
+    }
+
+    pub async fn ask_guest(&self, method: Method, path: &str) -> anyhow::Result<Bytes> {
+        timeout(ANSWER_TIMEOUT, async { guest::ask(self.connect().await?, method, path).await }).await?
+    }
+}

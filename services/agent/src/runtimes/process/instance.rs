@@ -1,0 +1,201 @@
+//! An active sandbox: its lease, its pauses and its end.
+
+use std::io;
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use anyhow::Context;
+use futures::future::BoxFuture;
+use hyper::Method;
+use sandfleet_events::SandboxUsage;
+use sandfleet_events::agent::Cause;
+use sandfleet_guest_protocol::READ_LEASE_PATH;
+use sandfleet_guest_protocol::handover::{KILLED, Outcome};
+use sandfleet_guest_protocol::tail::Tail;
+
+use super::connection::Connection;
+use super::freezer::{Freezer, Override};
+use super::handles::Handles;
+use super::resources::HostResources;
+use super::usage::{self, LimitsHit};
+use super::{files, pidfd};
+use crate::lease::Lease;
+use crate::runtime::{Capabilities, Checkpoint, Exit, Instance, Io, SaveLimits};
+
+pub(super) struct ProcessInstance {
+    capabilities: Capabilities,
+    handles: Handles,
+    state: Mutex<State>,
+    /// Set before the folder is removed.
+    last_output: OnceLock<Tail>,
+}
+
+struct State {
+    /// None once the sandbox is being removed.
+    resources: Option<HostResources>,
+    limits_hit: LimitsHit,
+    /// The lease on disk, once it has been changed or taken over.
+    written: Option<Lease>,
+    /// Whether the guest may have stopped its processes.
+    may_be_stopped: bool,
+}
+
+impl ProcessInstance {
+    pub fn new(capabilities: Capabilities, resources: HostResources, connection: Option<Connection>) -> Self {
+        let handles = Handles::new(&resources, connection);
+        let state = State {
+            resources: Some(resources),
+            limits_hit: LimitsHit::default(),
+            written: None,
+            may_be_stopped: false,
+        };
+        Self { capabilities, handles, state: Mutex::new(state), last_output: OnceLock::new() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nothing panics under this lock")
+    }
+
+    /// An earlier run of the agent may have died while it held the sandbox frozen, or awake.
+    pub fn take_over(&self, lease: Lease) -> io::Result<()> {
+        // An earlier release wrote less than a keeper reads.
+        let written = self.write_lease(lease);
+        written.and(self.set_paused(lease.is_frozen()))
+    }
+
+    fn set_paused(&self, is_paused: bool) -> io::Result<()> {
+        self.handles.freezer.as_ref().map_or(Ok(()), |freezer| freezer.set_paused(is_paused))
+    }
+
+    fn write_lease(&self, lease: Lease) -> io::Result<()> {
+        let mut state = self.state();
+        state.may_be_stopped |= lease.is_frozen();
+        self.handles.folder.write_lease(lease)?;
+        state.written = Some(lease);
+        Ok(())
+    }
+
+    async fn have_guest_read_lease(&self) -> io::Result<()> {
+        self.handles.ask_guest(Method::POST, READ_LEASE_PATH).await.map(drop).map_err(io::Error::other)
+    }
+
+    /// The guest is frozen before its lease says so. It would stop its processes, which their parents can notice.
+    async fn freeze_with(&self, freezer: &Freezer, lease: Lease) -> io::Result<()> {
+        let written = self.state().written;
+        let is_paused = written.is_some_and(|was| was.is_paused);
+        let is_lapsed = written.is_some_and(|was| was.is_lapsed);
+        self.write_lease(Lease { is_paused, is_lapsed, ..lease })?;
+        let frozen = async {
+            freezer.set_paused(true)?;
+            freezer.until_still().await?;
+            self.write_lease(lease)
+        };
+        frozen.await.inspect_err(|_| drop(freezer.set_paused(is_paused || lease.is_lapsed)))
+    }
+}
+
+fn explain_exit(resources: &HostResources) -> Exit {
+    let exit = Exit { output: resources.folder.read_output().unwrap_or_default(), ..Exit::default() };
+    match resources.folder.read_outcome() {
+        None | Some(Outcome::Exited { exit_code: KILLED, .. }) if resources.ran_out_of_memory() => {
+            let allocation = resources.record.allocation.as_ref();
+            let message = format!(
+                "it needed more than its {} MiB: raise {}",
+                resources.record.spec.limits.memory_mib,
+                allocation.and_then(|it| it.memory_max_mib).map_or("memory_mib", |_| "memory_max_mib")
+            );
+            Exit { exit_code: Some(KILLED), message: Some(message), cause: Some(Cause::OutOfMemory), ..exit }
+        }
+        Some(Outcome::Exited { exit_code, message }) => Exit { exit_code: Some(exit_code), message, ..exit },
+        Some(Outcome::Expired) => Exit { cause: Some(Cause::Expired), ..exit },
+        None => {
+            let message = Some("its guest was killed from outside".to_owned());
+            Exit { message, cause: Some(Cause::Vanished), ..exit }
+        }
+    }
+}
+
+impl Instance for ProcessInstance {
+    fn run(&self, lease: Lease) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(async move {
+            self.write_lease(lease)?;
+            // The guest finds a new deadline by itself in time, so a renewal does not depend on its answer.
+            let may_be_stopped = self.state().may_be_stopped;
+            if may_be_stopped {
+                self.set_paused(false)?;
+                self.have_guest_read_lease().await?;
+                self.state().may_be_stopped = false;
+            }
+            Ok(())
+        })
+    }
+
+    fn freeze(&self, lease: Lease) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(async move {
+            match &self.handles.freezer {
+                Some(freezer) => self.freeze_with(freezer, lease).await,
+                None => {
+                    self.write_lease(lease)?;
+                    self.have_guest_read_lease().await
+                }
+            }
+        })
+    }
+
+    fn save(&self, checkpoint: Checkpoint, limits: SaveLimits) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async move {
+            self.capabilities.check(&checkpoint)?;
+            files::save(&self.handles, checkpoint.files, limits).await
+        })
+    }
+
+    fn usage(&self) -> BoxFuture<'_, anyhow::Result<SandboxUsage>> {
+        Box::pin(async { Ok(usage::measure(&self.handles).await) })
+    }
+
+    fn limit_message(&self) -> Option<String> {
+        let mut state = self.state();
+        state.resources.as_ref()?.revive_monitor();
+        state.limits_hit.message(&self.handles)
+    }
+
+    fn connect(&self) -> BoxFuture<'_, anyhow::Result<Box<dyn Io>>> {
+        Box::pin(self.handles.connect())
+    }
+
+    fn wake_guest(&self) -> BoxFuture<'_, anyhow::Result<Box<dyn Send>>> {
+        Box::pin(async {
+            let freezer = self.handles.freezer.as_ref().filter(|freezer| freezer.is_paused());
+            let thawed = freezer.map(|freezer| freezer.apply(Override::Thaw)).transpose()?;
+            if thawed.is_some() {
+                let answered = self.have_guest_read_lease().await;
+                answered.context("the guest of the paused sandbox does not answer: try again")?;
+            }
+            Ok(Box::new(thawed) as Box<dyn Send>)
+        })
+    }
+
+    fn output(&self) -> io::Result<Tail> {
+        self.handles.folder.read_output().or_else(|error| self.last_output.get().cloned().ok_or(error))
+    }
+
+    fn keep_output_from(&self, offset: Option<u64>) {
+        // A sandbox that has ended has no file, and writes no more.
+        let _ = self.handles.folder.keep_output_from(offset);
+    }
+
+    fn ended(&self) -> BoxFuture<'_, ()> {
+        Box::pin(pidfd::until_gone(self.handles.guest.as_ref()))
+    }
+
+    fn end(&self) -> BoxFuture<'_, Exit> {
+        Box::pin(async {
+            let resources = self.state().resources.take();
+            let Some(mut resources) = resources else { return Exit::default() };
+            resources.kill().await;
+            let exit = explain_exit(&resources);
+            let _ = self.last_output.set(exit.output.clone());
+            resources.clear().await;
+            exit
+        })
+    }
+}

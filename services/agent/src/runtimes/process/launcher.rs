@@ -1,0 +1,116 @@
+//! What differs between the runtimes whose sandboxes are processes: how a guest comes to run in isolation.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use sandfleet_events::Driver;
+use sandfleet_guest_protocol::handover::{LEASE_FD, OUTCOME_FD, OUTPUT_FD, PROGRAM_FD};
+use tokio::process::Child;
+
+use super::connection::GuestPipes;
+use super::disk::Disk;
+use super::folder::{Folder, GuestFiles};
+use crate::child;
+use crate::images::Unpacked;
+use crate::machine::Machine;
+use crate::runtime::{BootSpec, Capabilities};
+
+/// Shown read-only to a sandbox without an image, where the host has them. Nothing else of the host is visible.
+const SYSTEM_PATHS: [&str; 10] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/etc/alternatives",
+    "/etc/ld.so.cache",
+    "/etc/ssl/certs",
+    "/etc/os-release",
+];
+
+/// All that the shared code must know of such a runtime.
+pub(crate) struct Profile {
+    pub driver: Driver,
+    /// An error says what the machine lacks.
+    pub new_launcher: fn(&Machine) -> anyhow::Result<Arc<dyn Launcher>>,
+    /// Follows the words "It needs".
+    pub requirements: &'static str,
+    /// The launcher gives each sandbox a disk, and can lay that over an image.
+    pub runs_images: bool,
+    /// The launcher's process exits once the guest runs. Otherwise it stays for as long as the guest.
+    pub detaches: bool,
+    /// The guest has a clock of its own, and its sandbox can stop or trace it. So a keeper always holds its lease.
+    pub has_own_kernel: bool,
+    /// The sandbox's loopback is down until it is given an uplink.
+    pub leaves_loopback_down: bool,
+}
+
+impl Profile {
+    pub(super) fn capabilities(&self, machine: &Machine) -> Capabilities {
+        Capabilities {
+            runs_images: self.runs_images,
+            has_disk: self.runs_images,
+            enforces_freeze: machine.can_freeze(),
+            measures_usage: true,
+            saves_files: true,
+            saves_memory: false,
+        }
+    }
+}
+
+pub(crate) trait Launcher: Send + Sync {
+    /// Starts `sandfleet guest` as the sandbox's first process, by [`Launch::spawn`], and has its pid written where
+    /// [`Folder::read_pid`] looks. It may block.
+    fn launch(&self, launch: Launch) -> anyhow::Result<Launched>;
+}
+
+pub(crate) struct Launch {
+    pub spec: BootSpec,
+    pub folder: Folder,
+    pub image: Option<Arc<Unpacked>>,
+    /// The size of the sandbox's disk, if the runtime gives it one.
+    pub disk_mib: Option<u32>,
+    /// Whether the sandbox may be given the network `outbound`, once it has booted.
+    pub may_get_uplink: bool,
+    pub(super) program: File,
+    pub(super) pipes: GuestPipes,
+    pub(super) files: GuestFiles,
+    pub(super) cgroup_join_files: Vec<File>,
+}
+
+pub(crate) struct Launched {
+    pub child: Child,
+    pub disk: Option<Disk>,
+}
+
+impl Launch {
+    /// Runs the launcher's command in the sandbox's cgroups. The command must pass its standard input and output and
+    /// the descriptors of the handover on to the guest. It also gets `own_files`, under their numbers.
+    pub fn spawn(
+        self,
+        mut command: Command,
+        own_files: impl IntoIterator<Item = (RawFd, File)>,
+    ) -> io::Result<Child> {
+        let GuestFiles { lease, output, outcome } = self.files;
+        let handed_over =
+            [(PROGRAM_FD, self.program), (LEASE_FD, lease), (OUTPUT_FD, output), (OUTCOME_FD, outcome)];
+        let inherited = handed_over.into_iter().chain(own_files);
+        let inherited = inherited.map(|(number, file)| (number, OwnedFd::from(file)));
+        child::detach(&mut command, self.cgroup_join_files, inherited)?;
+        command.stdin(self.pipes.input).stdout(self.pipes.output).stderr(Stdio::piped());
+        tokio::process::Command::from(command).spawn()
+    }
+}
+
+/// Each path comes with its target if it is only a link into `/usr`.
+pub(crate) fn system_paths() -> impl Iterator<Item = (&'static Path, Option<PathBuf>)> {
+    SYSTEM_PATHS.into_iter().map(Path::new).filter(|path| path.exists()).map(|path| {
+        let is_in_usr = path.canonicalize().is_ok_and(|real| real.starts_with("/usr"));
+        (path, fs::read_link(path).ok().filter(|_| is_in_usr))
+    })
+}

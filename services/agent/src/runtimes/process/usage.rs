@@ -1,0 +1,108 @@
+//! What a sandbox uses, and which of its limits it has hit.
+
+use std::time::{Duration, Instant};
+
+use hyper::Method;
+use sandfleet_events::SandboxUsage;
+use sandfleet_guest_protocol::{DISK_PATH, Disk as DiskSize};
+use tokio::time::sleep;
+
+use super::handles::Handles;
+use super::monitor::Readings;
+use crate::cgroups::MAX_TASKS;
+
+/// One period of the CPU limit.
+const CPU_SAMPLE: Duration = Duration::from_millis(100);
+const REMEMBER_FOR: Duration = Duration::from_mins(1);
+/// A disk with less room counts as full.
+const LEAST_FREE_BYTES: u64 = 1 << 20;
+
+pub(super) async fn measure(sandbox: &Handles) -> SandboxUsage {
+    let mut usage = SandboxUsage::default();
+    usage.memory_limit_bytes = sandbox.spec.memory_bytes();
+    if let Some(cgroup) = &sandbox.cgroup {
+        let (began, before) = (Instant::now(), cgroup.cpu_time());
+        sleep(CPU_SAMPLE).await;
+        usage.cpu_millis =
+            (cgroup.cpu_time().saturating_sub(before).div_duration_f64(began.elapsed()) * 1000.0) as u32;
+        let memory = cgroup.memory();
+        usage.memory_bytes = memory.total.saturating_sub(memory.cache);
+        usage.cache_bytes = memory.cache;
+        usage.tasks = cgroup.tasks().try_into().unwrap_or(u32::MAX);
+    } else {
+        let readings = Readings::of(&sandbox.folder);
+        usage.memory_bytes = readings.memory_bytes;
+        usage.tasks = readings.tasks.try_into().unwrap_or(u32::MAX);
+    }
+    let DiskSize { used, total } = ask_for_disk(sandbox).await.unwrap_or_else(|| disk_size(sandbox));
+    usage.disk_bytes = used;
+    usage.disk_limit_bytes = total;
+    usage
+}
+
+async fn ask_for_disk(sandbox: &Handles) -> Option<DiskSize> {
+    if sandbox.disk().is_some() || sandbox.freezer.as_ref().is_some_and(|freezer| freezer.is_paused()) {
+        return None;
+    }
+    serde_json::from_slice(&sandbox.ask_guest(Method::GET, DISK_PATH).await.ok()?).ok()
+}
+
+/// The disk as the host sees it. Of a root in memory the host knows only the sum with `/dev/shm`.
+fn disk_size(sandbox: &Handles) -> DiskSize {
+    if let Some(disk) = sandbox.disk() {
+        return disk.size().unwrap_or_default();
+    }
+    let total = sandbox.spec.memory_disk_bytes();
+    DiskSize { used: sandbox.cgroup.as_ref().map_or(0, |cgroup| cgroup.memory().shared).min(total), total }
+}
+
+/// The kernel only counts how often a limit was hit, so this remembers when each count last rose.
+#[derive(Default)]
+pub(super) struct LimitsHit {
+    forks: Counter,
+    kills: Counter,
+}
+
+#[derive(Default)]
+struct Counter {
+    count: u64,
+    rose_at: Option<Instant>,
+}
+
+impl Counter {
+    fn rose_lately(&mut self, count: u64) -> bool {
+        if count > self.count {
+            *self = Self { count, rose_at: Some(Instant::now()) };
+        }
+        self.rose_at.is_some_and(|time| time.elapsed() < REMEMBER_FOR)
+    }
+}
+
+impl LimitsHit {
+    pub fn message(&mut self, sandbox: &Handles) -> Option<String> {
+        let (refused_forks, kills_for_memory) = match &sandbox.cgroup {
+            Some(cgroup) => (cgroup.refused_forks(), cgroup.kills_for_memory()),
+            None => {
+                let readings = Readings::of(&sandbox.folder);
+                (readings.times_at_task_limit, readings.kills_for_memory)
+            }
+        };
+        let mut causes = Vec::new();
+        if self.forks.rose_lately(refused_forks) {
+            causes.push(format!("it reached its limit of {MAX_TASKS} processes and threads"));
+        }
+        if self.kills.rose_lately(kills_for_memory) {
+            let limit = sandbox.spec.limits.memory_mib;
+            causes.push(format!("a process was killed because it ran out of its {limit} MiB of memory"));
+        }
+        let DiskSize { used, total } = disk_size(sandbox);
+        if used > 0 && total.saturating_sub(used) < LEAST_FREE_BYTES {
+            causes.push(format!("its disk of {} MiB is full", total >> 20));
+        } else if let Some(Ok(usage)) = sandbox.disk().map(|disk| disk.usage())
+            && usage.free_bytes < LEAST_FREE_BYTES
+        {
+            causes.push("its worker's disk is full".to_owned());
+        }
+        (!causes.is_empty()).then(|| causes.join("; "))
+    }
+}

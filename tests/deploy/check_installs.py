@@ -6,7 +6,7 @@ from pathlib import Path
 
 from guide import commands
 from host import USER, Host
-from lab import NATS_SERVER, PATIENCE_SECONDS, Lab, succeeds, until
+from lab import NATS_SERVER, TIMEOUT_SECONDS, Lab, succeeds, until
 
 
 def try_out(host: Host, user: str) -> None:
@@ -15,7 +15,7 @@ def try_out(host: Host, user: str) -> None:
     until("dev is up", lambda: succeeds(*host.words("sandfleet worker list", user)))
     assert host.run("sandfleet run -- id --user --name", user) == "user\n"
     host.run('kill "$(cat dev.pid)"', user)
-    assert dev.wait(PATIENCE_SECONDS) == 0
+    assert dev.wait(TIMEOUT_SECONDS) == 0
 
 
 def install(lab: Lab, name: str, address: str, file: Path, script: str) -> Host:
@@ -37,7 +37,7 @@ def check(lab: Lab) -> None:
     # `make check-dist` has run `cargo install`, which needs the registry.
     script = "sudo install sandfleet /usr/local/bin"
     cargo = install(lab, "cargo", "10.0.0.3", lab.package("cargo/bin/sandfleet"), script)
-    refusal = subprocess.run(cargo.words("sandfleet dev"), capture_output=True, timeout=PATIENCE_SECONDS)
+    refusal = subprocess.run(cargo.words("sandfleet dev"), capture_output=True, timeout=TIMEOUT_SECONDS)
     assert b"nats-server was not found: put version" in refusal.stderr, refusal
     shutil.copy(NATS_SERVER, cargo.path("/usr/sbin/nats-server"))
 

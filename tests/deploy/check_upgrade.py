@@ -15,7 +15,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from lab import NATS_SERVER, PATIENCE_SECONDS, TOOLS, Lab, Words, once_healthy, run, until
+from lab import NATS_SERVER, TIMEOUT_SECONDS, TOOLS, Lab, Words, once_healthy, run, until
 from regions import Admin, host_of, on
 
 NODES = ["10.0.0.1", "10.0.0.2", "10.0.0.3"]
@@ -79,7 +79,7 @@ class Cluster(Admin):
         """With no variables, it is the new release."""
         self.assert_nothing_has_exited()
         self.processes[host].terminate()
-        self.processes[host].wait(PATIENCE_SECONDS)
+        self.processes[host].wait(TIMEOUT_SECONDS)
         self.start(host, variables)
         self.until_whole()
 

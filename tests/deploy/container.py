@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lab import DEPLOY, NATS_SERVER, PATIENCE_SECONDS, Lab, child_of, run, until
+from lab import DEPLOY, NATS_SERVER, TIMEOUT_SECONDS, Lab, child_of, run, until
 
 
 def from_image(instruction: str) -> str:
@@ -59,7 +59,7 @@ class Container:
         os.kill(int(first), signal.SIGTERM)
 
     def wait(self) -> int:
-        return self.process.wait(PATIENCE_SECONDS)
+        return self.process.wait(TIMEOUT_SECONDS)
 
 
 def assert_drains(agent: Container, sandfleet: Callable[..., list[str]]) -> None:

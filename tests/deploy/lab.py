@@ -17,7 +17,7 @@ NATS_SERVER = Path(
     shutil.which(os.environ.get("SANDFLEET_NATS_SERVER") or TOOLS / "nats-server") or "nats-server"
 )
 # Only a failing check waits this long.
-PATIENCE_SECONDS = int(os.environ.get("SANDFLEET_PATIENCE_SECONDS", 180))
+TIMEOUT_SECONDS = int(os.environ.get("SANDFLEET_TIMEOUT_SECONDS", 180))
 LOG_LINES_SHOWN = 20
 OWN_ADDRESS = "10.0.0.254"
 
@@ -25,7 +25,7 @@ Words = Sequence[str | Path]
 T = TypeVar("T")
 
 
-def run(*words: str | Path, timeout: float = PATIENCE_SECONDS, **options: Any) -> str:
+def run(*words: str | Path, timeout: float = TIMEOUT_SECONDS, **options: Any) -> str:
     """Its output, which is shown if it fails."""
     options.setdefault("input", "")
     done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, **options)
@@ -34,11 +34,11 @@ def run(*words: str | Path, timeout: float = PATIENCE_SECONDS, **options: Any) -
 
 
 def succeeds(*words: str | Path) -> bool:
-    done = subprocess.run(words, input=b"", capture_output=True, timeout=PATIENCE_SECONDS)
+    done = subprocess.run(words, input=b"", capture_output=True, timeout=TIMEOUT_SECONDS)
     return done.returncode == 0
 
 
-def until(what: str, probe: Callable[[], T | None], seconds: float = PATIENCE_SECONDS) -> T:
+def until(what: str, probe: Callable[[], T | None], seconds: float = TIMEOUT_SECONDS) -> T:
     deadline = time.monotonic() + seconds
     while not (found := probe()):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
@@ -51,7 +51,7 @@ def once_healthy(sandfleet: Callable[..., Words]) -> Any:
 
     def probe() -> Any:
         words = sandfleet("operator", "autopilot", "health", "--json")
-        done = subprocess.run(words, input=b"", capture_output=True, timeout=PATIENCE_SECONDS)
+        done = subprocess.run(words, input=b"", capture_output=True, timeout=TIMEOUT_SECONDS)
         return done.returncode == 0 and json.loads(done.stdout)
 
     return until("the cluster is healthy", probe)

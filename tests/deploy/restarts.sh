@@ -3,12 +3,12 @@
 # It installs and purges ./sandfleet.deb, so it is for the throwaway machine of check_restarts.py.
 set -Eeuo pipefail
 trap 'journalctl --no-pager --lines=12 --unit="sandfleet-*"; echo "line $LINENO failed: $BASH_COMMAND"' ERR
-readonly patience_seconds=180 cgroups=/sys/fs/cgroup/system.slice/sandfleet-sandboxes.service
+readonly timeout_seconds=180 cgroups=/sys/fs/cgroup/system.slice/sandfleet-sandboxes.service
 # A sandbox's name for this machine's loopback, which is all the network that there is.
 readonly page=http://198.19.0.2:8080/page
 
 eventually() {
-    local deadline=$((SECONDS + patience_seconds))
+    local deadline=$((SECONDS + timeout_seconds))
     until "$@" >/tmp/said 2>&1; do
         ((SECONDS < deadline)) || { cat /tmp/said; echo "gave up waiting for: $*"; return 1; }
         sleep 1

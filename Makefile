@@ -2,6 +2,9 @@ TOOLS := $(CURDIR)/.tools
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SANDFLEET := $(TARGET)/release/sandfleet
 SDK_PYTHON := tests/e2b/.venvs/new/bin/python
+# For test-quick: the system tests that it runs, and what it leaves out since that needs root or takes long.
+QUICK_SYSTEM := access:: audit:: cli:: compat::later compat::schemas guest::the_guest http:: isolation:: pools:: rights:: simulate:: tokens::
+NOT_QUICK := unpack::tests drivers:: seed cli::dev_is_ready
 CHECKS := units cloud_init nats compose kubernetes
 # The last release's binary, which is otherwise built.
 PREVIOUS ?= $(SANDFLEET_PREVIOUS)
@@ -31,7 +34,8 @@ demo: build ## Start a fleet, and show what it does
 
 test-quick: ## Run the tests that need no root and take little time
 	scripts/setup.sh
-	scripts/test-quick.sh
+	cargo test --workspace --locked --lib --bins --test fleet -- --quiet $(NOT_QUICK:%=--skip %)
+	cargo test --workspace --locked --test system -- --quiet --test-threads 4 $(QUICK_SYSTEM) $(NOT_QUICK:%=--skip %)
 
 test: ## Run every test (needs root)
 	scripts/setup.sh test

@@ -99,8 +99,9 @@ async fn while_s3_fails_only_what_is_archived_is_trimmed_and_leases_go_on() {
     let _agent = cluster.simulated_workers(1).await;
     http.claim(json!({"id": "kept"})).await;
     churn(http, STORE_MIB / 2).await;
+    let index = http.get("status").await.1["index"].as_u64().unwrap();
     until("most of the log is archived ahead of any trim", async || {
-        s3.objects().await.iter().map(|(_, bytes)| bytes).sum::<u64>() > 100_000
+        http.get("operator/store").await.1["archived_index"].as_u64() > Some(index * 3 / 4)
     })
     .await;
 

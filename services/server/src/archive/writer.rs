@@ -179,8 +179,10 @@ impl Archiver {
         let mut head = before.head;
         let mut sequence = before.sequence;
         let mut records = Records::default();
+        // Frames count with their `env` values, which a piece lacks, since it is NATS's room that a piece frees.
+        let mut stored_bytes = 0;
         let mut entries = self.log.read(before.sequence + 1..=through).await?;
-        while records.bytes() < full
+        while stored_bytes.max(records.bytes()) < full
             && let Some(entry) = entries.try_next().await?
         {
             let unreadable =
@@ -194,9 +196,10 @@ impl Archiver {
             };
             records.push_frame(&entry.bytes).map_err(unreadable)?;
             sequence = entry.sequence;
+            stored_bytes += entry.stored_bytes;
         }
         drop(entries);
-        if rest == Rest::Leave && records.bytes() < full || before.sequence >= through {
+        if rest == Rest::Leave && stored_bytes.max(records.bytes()) < full || before.sequence >= through {
             return Ok(false);
         }
         if sequence == before.sequence {

@@ -48,5 +48,6 @@ mod store;
 mod templates;
 mod three_nodes;
 mod tokens;
+mod tracing;
 mod upgrade;
 mod warm;

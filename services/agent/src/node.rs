@@ -12,6 +12,7 @@ use sandfleet_events::{
     Epoch, Fields, GroupId, InstanceId, Labels, LogId, PoolId, RequestId, Resources, SandboxSpec, SandboxUid,
     WorkerId,
 };
+use sandfleet_telemetry::continue_trace;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 use tracing::{Span, info_span};
@@ -67,7 +68,7 @@ pub struct Node<D: Driver, L> {
     drain: Option<Drain>,
 }
 
-fn span_of(order: &Order) -> Span {
+fn span_of(order: &Order, worker: &WorkerId, link: &impl Link) -> Span {
     let (kind, target) = match order {
         Order::Start { target, .. } => ("start", Some(target)),
         Order::Renew(target) => ("renew", Some(target)),
@@ -82,7 +83,9 @@ fn span_of(order: &Order) -> Span {
         Order::Notice { .. } => ("notice", None),
         _ => ("unknown", None),
     };
-    info_span!("order", kind, uid = target.map(|target| tracing::field::display(target.uid)))
+    let span =
+        info_span!("order", kind, %worker, uid = target.map(|target| tracing::field::display(target.uid)));
+    continue_trace(span, || link.trace_of(target?.uid.into()))
 }
 
 impl<D: Driver, L: Link> Node<D, L> {
@@ -229,7 +232,8 @@ impl<D: Driver, L: Link> Node<D, L> {
         self.ledger.clock.set(&message, self.driver.uptime(), || sent_at);
         self.ledger.merged_logs = message.merged_logs.into_iter().map(LogId::from).collect();
         for order in message.orders {
-            if let Some(roster) = span_of(&order).in_scope(|| self.follow(order, log)) {
+            let span = span_of(&order, &self.profile.worker, &self.link);
+            if let Some(roster) = span.in_scope(|| self.follow(order, log)) {
                 self.send_reports(Some(roster)).await?;
             }
         }

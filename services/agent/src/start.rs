@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use sandfleet_events::agent::Cause;
 use sandfleet_events::{Network, OnDeadline, RequestId, SandboxSpec};
+use sandfleet_telemetry::mark_failed;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, Span, info_span};
@@ -87,8 +88,11 @@ impl<D: Driver> Start<D> {
                 never = self.report_progress(), if spec.pin.is_some() => match never {},
             }
         });
-        let outcome = starting.instrument(span).await;
-        drop((start_token, spec));
+        let outcome = starting.instrument(span.clone()).await;
+        if outcome.is_err() {
+            mark_failed(&span, "start_failed");
+        }
+        drop((start_token, spec, span));
         let update = match outcome {
             Ok(Outcome::Running(instance, lease)) => {
                 METRICS.start_duration.observe(began.elapsed().as_secs_f64());

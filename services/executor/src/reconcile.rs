@@ -81,11 +81,11 @@ impl<C: ControlPlane, P: Provider> Executor<C, P> {
         self.running.spawn(async move {
             let outcome = match &task {
                 Task::Create(machine) => {
-                    let span = info_span!("create machine", sandfleet.worker = %machine.id);
+                    let span = info_span!("create_machine", worker = %machine.id);
                     METRICS.measure("create", provider.create(machine)).instrument(span).await
                 }
                 Task::Delete(machine) => {
-                    let span = info_span!("delete machine", sandfleet.worker = %machine.id);
+                    let span = info_span!("delete_machine", worker = %machine.id);
                     METRICS.measure("delete", provider.delete(machine)).instrument(span).await
                 }
             };

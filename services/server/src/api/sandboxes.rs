@@ -71,10 +71,10 @@ impl Api {
         let began = Instant::now();
         let span = tracing::info_span!(
             "claim",
-            sandfleet.tenant = %tenant,
-            sandfleet.request_id = claim.request_id.as_ref().map(RequestId::as_str),
-            sandfleet.sandbox.id = Empty,
-            sandfleet.sandbox.uid = Empty,
+            %tenant,
+            request_id = claim.request_id.as_ref().map(RequestId::as_str),
+            sandbox = Empty,
+            uid = Empty,
         );
         let answer = self.claim_and_wait(caller, tenant, claim, if_full, &span).await;
         if let Err(error) = &answer {
@@ -100,8 +100,8 @@ impl Api {
         let receipt = self.fleet(caller).await?.claim(tenant, claim).await?;
         if let Some(traced) = traced {
             traced.accept(receipt.uid);
-            span.record("sandfleet.sandbox.id", receipt.key.id.as_str());
-            span.record("sandfleet.sandbox.uid", display(receipt.uid));
+            span.record("sandbox", receipt.key.id.as_str());
+            span.record("uid", display(receipt.uid));
         }
         drop(room);
         let sandbox =

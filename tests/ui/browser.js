@@ -8,7 +8,7 @@ import { chromium } from "playwright-core";
 /** @import { Browser } from "playwright-core" */
 
 /** Only a failing test waits this long. */
-export const PATIENCE_MS = 60_000;
+export const WAIT_TIMEOUT_MS = 60_000;
 
 export function launch() {
   const folders = (process.env.PATH ?? "").split(delimiter);
@@ -29,7 +29,7 @@ export async function openPage(browser) {
   /** @type {string[]} */
   const faults = [];
   let origin = "";
-  page.setDefaultTimeout(PATIENCE_MS);
+  page.setDefaultTimeout(WAIT_TIMEOUT_MS);
   page.on("pageerror", (error) => faults.push(error.stack ?? error.message));
   page.on("console", (message) => {
     // The page shows a refused request by itself.

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
 import { setTimeout as pause } from "node:timers/promises";
-import { PATIENCE_MS, launch, openPage } from "./browser.js";
+import { WAIT_TIMEOUT_MS, launch, openPage } from "./browser.js";
 import { startFleet } from "./fleet.js";
 
 /** @import { Browser, Locator, Page } from "playwright-core" */
@@ -41,7 +41,7 @@ function pageTest(name, body) {
 
 /** @param {string} what @param {() => Promise<boolean> | boolean} holds */
 async function until(what, holds) {
-  const giveUpAt = Date.now() + PATIENCE_MS;
+  const giveUpAt = Date.now() + WAIT_TIMEOUT_MS;
   while (!(await holds())) {
     assert.ok(Date.now() < giveUpAt, `gave up waiting until ${what}`);
     await pause(20);

@@ -9,9 +9,9 @@ use sandfleet_model::{LeaseChange, Operation};
 use serde_json::json;
 use tokio::task::spawn_local;
 
-use crate::checks::SECRET;
-use crate::cloud::scaled_pool;
-use crate::requests::{Request, ask, ask_as, tenant_of};
+use crate::requests::{ask, ask_as, tenant_of};
+use crate::state::calls::Request;
+use crate::state::scenario::{SECRET, scaled_pool};
 use crate::world::{Shared, World, parsed};
 
 const CLAIM_ATTEMPTS: usize = 6;

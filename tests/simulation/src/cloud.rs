@@ -4,49 +4,20 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use sandfleet_events::executor::{Decision, Inventory, Machine, MachineState};
-use sandfleet_events::{Creation, GroupId, PoolId, WorkerId};
+use sandfleet_events::{Creation, WorkerId};
 use sandfleet_executor::{ControlPlane, Goal, Provider};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::plants::Plant;
-use crate::server::Mail;
+use crate::state::hosts::Rental;
+use crate::state::plant::Plant;
+use crate::state::scenario::scaled_pool;
+use crate::state::servers::Mail;
 use crate::tally::Sight;
 use crate::weather::Fault;
 use crate::world::{Shared, World};
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
-
-pub fn scaled_pool() -> PoolId {
-    "cloud".parse().expect("the word is an id")
-}
-
-/// What JetStream keeps: every decision, and the last inventory.
-#[derive(Default)]
-pub struct Streams {
-    /// The goals of each decision, and whether it has been acknowledged.
-    decisions: Vec<(Vec<Goal>, bool)>,
-    pub inventory: Option<Mail>,
-    inventories_ever: u64,
-    /// Until the operator has restarted the executor.
-    pub is_lost: bool,
-}
-
-impl Streams {
-    /// The decisions keep their places, since the executor counts on those.
-    pub fn lose(&mut self) {
-        self.decisions.iter_mut().for_each(|decision| *decision = (Vec::new(), true));
-        self.inventory = None;
-        self.is_lost = true;
-    }
-}
-
-pub struct Rental {
-    pub group: GroupId,
-    state: MachineState,
-    /// The provider's list lags.
-    listed_at: Instant,
-}
 
 impl World {
     /// False if NATS is down.

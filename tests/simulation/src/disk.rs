@@ -7,28 +7,15 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use sandfleet_actors::{Log, LogError};
 use sandfleet_events::frame::Frame;
-use sandfleet_model::{Checker, View};
 use tokio::sync::oneshot;
 
-use crate::checks::Rule;
-use crate::plants::Plant;
-use crate::server::Blow;
+use crate::state::plant::Plant;
+use crate::state::rules::Rule;
+use crate::state::servers::Blow;
+use crate::state::store::LONGEST_APPEND;
 use crate::tally::Sight;
 use crate::weather::Fault;
 use crate::world::{Shared, World};
-
-/// Each way.
-pub const LONGEST_APPEND: Duration = Duration::from_secs(3);
-
-#[derive(Default)]
-pub struct Disk {
-    /// Decoded from the bytes that were appended. The frame at position `n` has sequence `n + 1`.
-    pub frames: Vec<Arc<Frame>>,
-    /// All of them folded, on no server.
-    pub view: View,
-    pub checker: Checker,
-    pub snapshot: Option<Vec<Vec<u8>>>,
-}
 
 type Answer = oneshot::Sender<Result<u64, LogError>>;
 
@@ -68,12 +55,6 @@ impl Log for Cable {
                 let _ = answer.send(Ok(last));
             });
         })
-    }
-}
-
-impl Disk {
-    pub fn last(&self) -> u64 {
-        self.frames.len() as u64
     }
 }
 

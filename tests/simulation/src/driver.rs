@@ -1,6 +1,5 @@
 //! A modelled driver. Its sandboxes run nothing, but they outlive the agent, exit, and end at their deadlines.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -16,61 +15,14 @@ use sandfleet_events::{SandboxSpec, SandboxUid, Timestamp, Uid};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use crate::checks::{Rule, SECRET};
-use crate::host::Place;
-use crate::plants::Plant;
+use crate::place::Place;
+use crate::state::hosts::{GUEST_GRACE, Process, ProcessId};
+use crate::state::plant::Plant;
+use crate::state::rules::Rule;
+use crate::state::scenario::SECRET;
 use crate::tally::Sight;
 use crate::weather::Fault;
 use crate::world::World;
-
-/// How long past its deadline a guest waits for its agent, as in `services/guest`.
-pub const GUEST_GRACE: Duration = Duration::from_secs(2);
-
-/// Its host, and its sandbox.
-pub type ProcessId = (usize, Uid);
-
-#[derive(Default)]
-pub struct Processes(pub BTreeMap<ProcessId, Process>);
-
-pub struct Process {
-    pub allocation: Allocation,
-    pub lease: Lease,
-    /// Its exit code, or why it has none. Its folder stays until an agent removes it.
-    pub end: Option<Result<i32, Cause>>,
-    exits_at: Option<Instant>,
-    /// A change of its lease has failed, so its agent may think that it has longer.
-    has_missed_a_lease: bool,
-    has_ended: Arc<Notify>,
-}
-
-impl Process {
-    pub fn finish(&mut self, end: Result<i32, Cause>) {
-        self.end.get_or_insert(end);
-        self.has_ended.notify_one();
-    }
-
-    fn exit(&self) -> Exit {
-        Exit {
-            exit_code: self.end.and_then(Result::ok),
-            cause: self.end.and_then(Result::err),
-            ..Exit::default()
-        }
-    }
-}
-
-impl Processes {
-    pub fn living(&self) -> impl Iterator<Item = (ProcessId, &Process)> {
-        self.0.iter().filter(|(_, process)| process.end.is_none()).map(|(&id, process)| (id, process))
-    }
-
-    pub fn on(&mut self, host: usize) -> impl Iterator<Item = &mut Process> {
-        self.0.range_mut((host, Uid(0))..=(host, Uid(u64::MAX))).map(|(_, process)| process)
-    }
-
-    pub fn wipe(&mut self, host: usize) {
-        self.0.retain(|id, _| id.0 != host);
-    }
-}
 
 impl World {
     pub fn survivors(&mut self, place: &Place) -> Survivors {

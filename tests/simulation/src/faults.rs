@@ -8,8 +8,8 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
 use crate::cloud;
-use crate::host::Host;
-use crate::server::{Blow, Mail};
+use crate::state::hosts::Host;
+use crate::state::servers::{Blow, Mail};
 use crate::weather::Fault;
 use crate::world::{Shared, World};
 

@@ -6,61 +6,19 @@ use std::time::Duration;
 use anyhow::Context;
 use rand::RngExt;
 use sandfleet_agent::internal::{Incoming, Link, Node, Profile};
-use sandfleet_events::agent::{EpochBump, Heartbeat, Orders, Report, Reports};
-use sandfleet_events::{Ability, Encoding, Epoch, InstanceId, PoolId, Resources, Uid, WorkerId};
+use sandfleet_events::agent::{EpochBump, Heartbeat, Orders, Reports};
+use sandfleet_events::{Ability, Encoding, Epoch, InstanceId, Resources, Uid, WorkerId};
 use tokio::sync::{mpsc, watch};
-use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
-use crate::checks::target_of;
-use crate::clocks::Offset;
-use crate::cloud::{Rental, scaled_pool};
 use crate::driver::Machine;
-use crate::plants::Plant;
-use crate::server::Mail;
+use crate::place::Place;
+use crate::state::history::target_of;
+use crate::state::hosts::{Agent, Host, Rental};
+use crate::state::plant::Plant;
+use crate::state::servers::Mail;
 use crate::weather::Fault;
 use crate::world::{Shared, World};
-
-pub struct Host {
-    pub id: WorkerId,
-    pub capacity: Resources,
-    /// Set if the provider made it.
-    pub rental: Option<Rental>,
-    pub instance: InstanceId,
-    pub epoch: Epoch,
-    /// The starts that its data folder remembers.
-    pub attempted: Vec<Uid>,
-    /// And the exits.
-    pub exits: Vec<Report>,
-    pub first_epoch_of_boot: Epoch,
-    pub clock_offset: Offset,
-    pub agent: Option<Agent>,
-    /// Counts its agent's starts and ends, so that no task of an earlier one can act.
-    pub run: u64,
-    pub deaf_until: Instant,
-    pub mute_until: Instant,
-    /// Every start fails.
-    pub is_broken: bool,
-    pub is_gone: bool,
-}
-
-pub struct Agent {
-    pub since: Instant,
-    /// Each warm sandbox holds a clone.
-    pub warmth: Arc<()>,
-    inbox: mpsc::UnboundedSender<Incoming>,
-    task: AbortHandle,
-}
-
-impl Host {
-    pub fn pool(&self) -> PoolId {
-        self.rental.as_ref().map_or_else(PoolId::default, |_| scaled_pool())
-    }
-
-    pub fn warm_sandboxes(&self) -> usize {
-        self.agent.as_ref().map_or(0, |agent| Arc::strong_count(&agent.warmth) - 1)
-    }
-}
 
 impl World {
     pub fn add_host(&mut self, id: WorkerId, capacity: Resources, rental: Option<Rental>) -> usize {
@@ -178,27 +136,6 @@ impl World {
         if self.hosts[host].mute_until <= Instant::now() {
             self.carry(format_args!("host {host}"), mail, Self::post_to_all);
         }
-    }
-}
-
-/// One run of one host's agent.
-#[derive(Clone)]
-pub struct Place {
-    pub shared: Shared,
-    pub host: usize,
-    pub run: u64,
-}
-
-impl Place {
-    /// None once that agent has been killed.
-    pub fn if_alive<T>(&self, work: impl FnOnce(&mut World) -> T) -> Option<T> {
-        self.shared.with(|world| (world.hosts[self.host].run == self.run).then(|| work(world)))
-    }
-
-    /// It never returns to an agent that has been killed.
-    pub async fn call<T>(&self, work: impl FnOnce(&mut World) -> T) -> T {
-        let Some(result) = self.if_alive(work) else { return std::future::pending().await };
-        result
     }
 }
 

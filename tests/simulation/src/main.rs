@@ -10,13 +10,18 @@ mod cloud;
 mod disk;
 mod driver;
 mod faults;
+mod flood;
 mod host;
 mod network;
+mod place;
 mod plants;
+mod progress;
 mod requests;
 mod restores;
 mod run;
+mod seat;
 mod server;
+mod state;
 mod tally;
 mod tenants;
 #[cfg(test)]
@@ -24,16 +29,14 @@ mod tests;
 mod weather;
 mod world;
 
-use std::fmt::Arguments;
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, value_parser};
 
-use plants::Plant;
 use run::Run;
+use state::plant::Plant;
 use tally::Tally;
-use world::Trace;
+use world::{Trace, print};
 
 /// It gives up after this many seeds have failed.
 const MOST_FAILURES: usize = 20;
@@ -74,11 +77,4 @@ fn main() -> ExitCode {
     let stopped = if played < seeds { ", so the rest were not run" } else { "" };
     print(format_args!("{} of {played} seeds from {first} failed{stopped}", failures.len()));
     if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
-/// A closed pipe is no panic, which would be blamed on the seed.
-fn print(line: Arguments<'_>) {
-    if writeln!(std::io::stdout(), "{line}").is_err() {
-        std::process::exit(141);
-    }
 }

@@ -3,10 +3,9 @@
 use std::fmt::{Arguments, Debug};
 use std::time::Duration;
 
+use crate::state::scenario::LONGEST_DELAY_MILLIS;
 use crate::weather::Fault;
 use crate::world::World;
-
-pub const LONGEST_DELAY_MILLIS: u64 = 8000;
 
 impl World {
     pub fn carry<T: Clone + Debug + Send + 'static>(

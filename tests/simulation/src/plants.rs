@@ -9,61 +9,9 @@ use sandfleet_events::frame::Frame;
 use sandfleet_events::{Event, Reason, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent};
 use serde_json::json;
 
-use crate::weather::Fault;
+use crate::state::history::target_of;
+use crate::state::plant::Plant;
 use crate::world::{World, parsed};
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, strum::Display)]
-#[strum(serialize_all = "kebab-case")]
-pub enum Plant {
-    FoldReadsTheClock,
-    FoldForgetsSandboxes,
-    LogAcknowledgesEarly,
-    LogHasNoFence,
-    LeadershipIsNeverConfirmed,
-    CapacityIsOverstated,
-    BindingIsMadeTwice,
-    EpochKeepsItsBindings,
-    ScaleInSkipsRetiring,
-    CordonIsPublishedAsScaleIn,
-    AgentEndsLeasesEarly,
-    AgentEndsLeasesLate,
-    GuestIgnoresRenewals,
-    LeaderReapsLate,
-    OrdersAreSentOnce,
-    ClaimsLoseTheirIds,
-    ExecutorRemovesIdleMachines,
-    AgentAdoptsNothing,
-    NotReadyIsTakenForLost,
-    LeaderTrustsItsClock,
-    AgentCountsOnItsWallClock,
-    FrozenIsKeptForEver,
-    AgentKeepsNothingFrozen,
-    LateRenewalIsRefused,
-    TenantsShareOneLane,
-    EnvIsNotEncrypted,
-    EnvIsLost,
-    DeletionLeavesRecords,
-    FeedShowsEarlierTenants,
-    TokenIsCheckedOnlyOnce,
-    BackupVouchesForItsTokens,
-    BackupVouchesForItsClaims,
-    AgentRecallsNothing,
-    RestoreForgetsThePresent,
-}
-
-impl Plant {
-    pub fn fault_that_shows_it(self) -> Option<Fault> {
-        use Plant::*;
-        match self {
-            TenantsShareOneLane => Some(Fault::TenantFlooded),
-            FrozenIsKeptForEver => Some(Fault::LongOutage),
-            BackupVouchesForItsTokens | BackupVouchesForItsClaims | AgentRecallsNothing => {
-                Some(Fault::NatsEmptied)
-            }
-            _ => None,
-        }
-    }
-}
 
 /// It takes an event's place, so that the indexes stay as they are.
 fn nothing() -> Event {
@@ -182,7 +130,7 @@ impl World {
 
     pub fn is_withheld_by_plant(&mut self, order: &Order) -> bool {
         self.has(Plant::OrdersAreSentOnce)
-            && crate::checks::target_of(order)
+            && target_of(order)
                 .is_some_and(|target| !self.history.ordered.insert((target.uid, target.version)))
     }
 }

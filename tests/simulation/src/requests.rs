@@ -3,58 +3,23 @@
 use std::time::Duration;
 
 use sandfleet_actors::Fleet;
-use sandfleet_events::{
-    ApiError, Approval, Claim, Digest, ErrorCode, SandboxKey, Template, TemplateKey, TenantId, Token,
-    TokenId, WorkerId,
-};
-use sandfleet_model::{Caller, Changes, Control, LeaseChange, Operation, Receipt};
+use sandfleet_events::{Digest, ErrorCode, TenantId, Token};
+use sandfleet_model::{Caller, Control, Receipt};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::checks::Rule;
-use crate::cloud::scaled_pool;
-use crate::plants::Plant;
-use crate::server::{Mail, Seat};
-use crate::tenants::flood;
+use crate::flood::flood;
+use crate::seat::Seat;
+use crate::state::calls::{Answer, Call, Request};
+use crate::state::plant::Plant;
+use crate::state::rules::Rule;
+use crate::state::scenario::scaled_pool;
+use crate::state::servers::Mail;
 use crate::weather::Fault;
 use crate::world::Shared;
 
-const CONFIRM_PATIENCE: Duration = Duration::from_secs(2);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(3);
-
-#[derive(Clone, Debug)]
-pub enum Request {
-    Claim(Claim),
-    /// A claim on the work queue.
-    Queue(Claim),
-    Release(SandboxKey),
-    Change(SandboxKey, LeaseChange),
-    Operate(WorkerId, Operation),
-    Save(Template),
-    Schedule(Changes),
-    Roll,
-    CreateToken(Token),
-    Revoke(TokenId),
-    DeleteTemplate(TemplateKey),
-    DeleteTenant(TenantId),
-    Approve(Approval),
-}
-
-type Answer = Result<Option<Receipt>, ApiError>;
-
-#[derive(Clone)]
-pub struct Call {
-    request: Request,
-    token: Option<Token>,
-    answers: mpsc::UnboundedSender<Answer>,
-}
-
-/// A channel shows its address, which differs from run to run.
-impl std::fmt::Debug for Call {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.request.fmt(f)
-    }
-}
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn tenant_of(token: Option<&Token>) -> TenantId {
     token.and_then(|token| token.tenant.clone()).unwrap_or_default()
@@ -77,7 +42,7 @@ pub async fn ask_as(shared: &Shared, token: Option<Token>, request: Request) -> 
                 .for_each(|office| world.post(office, Mail::Call(Box::new(call.clone()))));
         });
     });
-    timeout(ANSWER_PATIENCE, answered.recv()).await.ok().flatten()
+    timeout(ANSWER_TIMEOUT, answered.recv()).await.ok().flatten()
 }
 
 pub async fn serve(seat: Seat, mut fleet: Fleet, Call { request, token, answers }: Call) {
@@ -148,7 +113,7 @@ async fn carry_out(seat: &Seat, fleet: &Fleet, tenant: TenantId, request: Reques
         Request::Change(key, change) => {
             let receipt = fleet.change_lease(key, change).await?;
             acknowledge(receipt.clone());
-            let waiting = seat.view.wait_for(&receipt, sleep(CONFIRM_PATIENCE), |sandbox| {
+            let waiting = seat.view.wait_for(&receipt, sleep(CONFIRM_TIMEOUT), |sandbox| {
                 sandbox.has_confirmed(&receipt) || sandbox.ending().is_some()
             });
             if waiting

@@ -4,50 +4,23 @@ use std::time::Duration;
 
 use sandfleet_actors::Restore;
 use sandfleet_events::{Approval, SandboxKey, Uid};
-use sandfleet_model::{Decoder, LastKnownState, RestoreEvidence, Snapshot, State};
+use sandfleet_model::{Decoder, RestoreEvidence, Snapshot, State};
 use serde_json::json;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::disk::Disk;
-use crate::network::LONGEST_DELAY_MILLIS;
-use crate::plants::Plant;
-use crate::requests::Request;
+use crate::state::calls::Request;
+use crate::state::plant::Plant;
+use crate::state::scenario::LONGEST_DELAY_MILLIS;
+use crate::state::store::Disk;
 use crate::tally::Sight;
 use crate::weather::Fault;
 use crate::world::{World, parsed};
-
-#[derive(Default)]
-pub struct Restores {
-    /// Each as its pieces, oldest first.
-    backups: Vec<Vec<Vec<u8>>>,
-    /// The backup that the next leader is to restore, and from when on.
-    wanted: Option<(usize, Instant)>,
-    /// From the fault until the restore that follows it.
-    pub is_losing: bool,
-    pub has_lost: bool,
-    testimonies: Vec<LastKnownState>,
-}
 
 pub fn decode(pieces: &[Vec<u8>]) -> Snapshot {
     let mut decoder = Decoder::default();
     pieces.iter().for_each(|piece| decoder.push(piece));
     decoder.finish().expect("a snapshot can be read back")
-}
-
-impl Restores {
-    pub fn is_due(&self) -> bool {
-        self.wanted.is_some_and(|(_, from)| from <= Instant::now())
-    }
-
-    pub fn is_over(&self) -> bool {
-        !self.is_losing && self.wanted.is_none()
-    }
-
-    pub fn note_restored(&mut self) {
-        self.wanted = None;
-        self.is_losing = false;
-    }
 }
 
 impl World {

@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::{Arc, Once};
-use std::time::Duration;
 
 use rand::RngExt;
 use sandfleet_events::Resources;
@@ -10,15 +9,14 @@ use sandfleet_model::Settings;
 use serde_json::json;
 use tokio::task::{LocalSet, spawn_local};
 
-use crate::checks::{Failure, Rule, require_progress};
-use crate::cloud::scaled_pool;
-use crate::plants::Plant;
+use crate::progress::require_progress;
+use crate::state::plant::Plant;
+use crate::state::rules::{Failure, Rule};
+use crate::state::scenario::{LOST_AFTER, MIN_MACHINES, scaled_pool};
 use crate::tally::Tally;
 use crate::world::{Shared, Trace, World, parsed};
 use crate::{clients, faults, server, tenants};
 
-pub const LOST_AFTER: Duration = Duration::from_secs(30);
-pub const MIN_MACHINES: usize = 1;
 const STORM_MILLIS: std::ops::RangeInclusive<u64> = 40_000..=120_000;
 
 thread_local! {

@@ -1,29 +1,27 @@
 //! A server around the real actors. It models `services/server`: follow the log, lead when nobody answers, feed
 //! the actors, publish their decisions, and throw them away when an append fails.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use sandfleet_actors::{Candidate, Clock, Fleet, Outlet, Term};
-use sandfleet_events::agent::{EpochBump, Heartbeat, Order, Orders, Reports};
-use sandfleet_events::executor::Inventory;
-use sandfleet_events::{Encoding, Fields, Timestamp, Uid, WorkerId};
+use sandfleet_events::agent::{Order, Orders};
+use sandfleet_events::{Encoding, Fields, Timestamp, Uid};
 use sandfleet_model::{Addressee, Reported, Settings, View};
 use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{Instant, sleep};
 
-use crate::clocks::Offset;
-use crate::cloud::scaled_pool;
 use crate::disk::Cable;
-use crate::plants::Plant;
-use crate::requests::{self, Call};
+use crate::requests;
 use crate::restores::decode;
+use crate::seat::Seat;
+use crate::state::plant::Plant;
+use crate::state::scenario::scaled_pool;
+use crate::state::servers::{Blow, Mail, Office, Server};
 use crate::tally::Sight;
 use crate::weather::Fault;
 use crate::world::{Shared, World};
@@ -33,56 +31,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// A leader that cannot confirm its leadership for 3 s has had an outage. The checks leave a margin either way.
 const SHORTEST_OUTAGE: Duration = Duration::from_millis(2500);
 const CERTAIN_OUTAGE: Duration = Duration::from_millis(3500);
-const CONFIRM_PAUSE: Duration = Duration::from_secs(1);
-
-pub struct Server {
-    /// None until it has heard a leader, or has stood for election.
-    pub log_time: Option<Offset>,
-    pub blows: mpsc::UnboundedSender<Blow>,
-    pub frozen_since: Option<Instant>,
-    /// From a blow until it runs again.
-    pub is_hit: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Blow {
-    Kill,
-    Freeze,
-}
-
-/// One attempt to lead, from the subscriptions that come before the election to the end of the term.
-pub struct Office {
-    pub server: usize,
-    pub inbox: Option<mpsc::UnboundedSender<Mail>>,
-    pub opened_at: Instant,
-    /// Once its election is in the log.
-    pub term: Option<u64>,
-    pub last_written: u64,
-    pub log_time: Offset,
-    /// When it certainly could renew no lease.
-    pub outages: Vec<Range<Timestamp>>,
-    has_confirmed: bool,
-    pub heard_at: BTreeMap<WorkerId, Instant>,
-    /// Workers that it has gone without for long enough to lose them.
-    pub missed: BTreeSet<WorkerId>,
-}
-
-impl Office {
-    pub fn is_open(&self) -> bool {
-        self.inbox.is_some()
-    }
-}
-
-#[derive(Clone, Debug)]
-pub enum Mail {
-    Heartbeat(Box<Heartbeat>),
-    Reports(WorkerId, Reports),
-    EpochBump(EpochBump),
-    /// With its sequence, and when it was stored.
-    Inventory(Inventory, u64, Instant),
-    Call(Box<Call>),
-    Disconnected,
-}
+const CONFIRM_INTERVAL: Duration = Duration::from_secs(1);
 
 impl World {
     pub fn open_offices(&self) -> Vec<usize> {
@@ -283,14 +232,6 @@ async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings
     }
 }
 
-/// What the tasks of one office share.
-#[derive(Clone)]
-pub struct Seat {
-    pub shared: Shared,
-    pub office: usize,
-    pub view: Arc<View>,
-}
-
 impl Seat {
     async fn serve(&self, candidate: Candidate, mail: mpsc::UnboundedReceiver<Mail>) {
         let Ok(Term { fleet, deposed }) = candidate.lead().await else { return };
@@ -352,7 +293,7 @@ impl Seat {
             if is_restoring {
                 return;
             }
-            sleep(CONFIRM_PAUSE).await;
+            sleep(CONFIRM_INTERVAL).await;
         }
     }
 }

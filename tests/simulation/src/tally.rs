@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::fmt::Debug;
 
 use sandfleet_events::Event;
 use strum::VariantArray;

@@ -1,21 +1,15 @@
 //! Tenants that come and go under one name, and a neighbour who floods the leader.
 
 use futures::future::join_all;
-use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt};
-use sandfleet_actors::Fleet;
-use sandfleet_events::{Claim, NewToken, PoolId, Role, SandboxKey, TenantId, Token, Uid};
+use sandfleet_events::{Claim, NewToken, PoolId, Role, TenantId, Token, Uid};
 use sandfleet_model::SandboxFilter;
 use serde_json::json;
 use tokio::task::spawn_local;
 
 use crate::clients::{template, use_a_sandbox};
-use crate::plants::Plant;
-use crate::requests::{Request, ask, ask_as};
+use crate::requests::{ask, ask_as};
+use crate::state::calls::Request;
 use crate::world::{Shared, World, parsed};
-
-/// More than a leader takes at once.
-const FLOOD: u64 = 20_000;
 
 /// Each tenant has one token, and labels its sandboxes and templates with that token's id.
 pub async fn let_a_name(shared: Shared, name: TenantId) {
@@ -106,19 +100,4 @@ impl World {
         }
         steps
     }
-}
-
-/// Fills the leader's door with another tenant's releases.
-pub fn flood(shared: &Shared, fleet: &Fleet, victim: &TenantId) {
-    let tenant: TenantId = shared.with(|world| {
-        world.allow_for_a_flood();
-        if world.has(Plant::TenantsShareOneLane) { victim.clone() } else { parsed(json!("loud")) }
-    });
-    let release = |number| {
-        let (fleet, key) = (fleet.clone(), SandboxKey { tenant: tenant.clone(), id: Uid(number).into() });
-        let mut call = Box::pin(tokio::task::unconstrained(async move { fleet.release(key).await }));
-        call.as_mut().now_or_never().is_none().then_some(call)
-    };
-    let calls: FuturesUnordered<_> = (0..FLOOD).filter_map(release).collect();
-    spawn_local(calls.count());
 }

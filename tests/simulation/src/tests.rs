@@ -4,9 +4,9 @@ use clap::ValueEnum;
 use sandfleet_events::Reason;
 use strum::{VariantArray, VariantNames};
 
-use crate::checks::Rule;
-use crate::plants::Plant;
 use crate::run::Run;
+use crate::state::plant::Plant;
+use crate::state::rules::Rule;
 use crate::tally::{Sight, Tally};
 use crate::weather::Fault;
 use crate::world::Trace;

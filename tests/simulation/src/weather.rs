@@ -1,5 +1,6 @@
 //! The kinds of fault, and how often each strikes in one run.
 
+use std::fmt::Debug;
 use std::time::Duration;
 
 use rand::RngExt;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Arguments;
+use std::io::Write;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,15 +16,13 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use crate::checks::{Failure, History, Rule, Wishes};
-use crate::clocks::Clocks;
-use crate::cloud::Streams;
-use crate::disk::Disk;
-use crate::driver::Processes;
-use crate::host::Host;
-use crate::plants::Plant;
-use crate::restores::Restores;
-use crate::server::{Office, Server};
+use crate::state::clocks::Clocks;
+use crate::state::history::{History, Wishes};
+use crate::state::hosts::{Host, Processes};
+use crate::state::plant::Plant;
+use crate::state::rules::{Failure, Rule};
+use crate::state::servers::{Office, Server};
+use crate::state::store::{Disk, Restores, Streams};
 use crate::tally::Tally;
 use crate::weather::{Fault, Weather};
 
@@ -64,7 +63,7 @@ pub struct World {
     /// By time, and then in the order in which they were put there.
     agenda: BTreeMap<(Instant, u64), Step>,
     steps_ever: u64,
-    has_news: Arc<Notify>,
+    changed: Arc<Notify>,
 }
 
 /// Everything runs on one thread. The lock is only there because the product's seams ask for `Send`.
@@ -97,7 +96,7 @@ impl Shared {
             began,
             agenda: BTreeMap::new(),
             steps_ever: 0,
-            has_news: Arc::default(),
+            changed: Arc::default(),
         })))
     }
 
@@ -111,9 +110,9 @@ impl Shared {
 
     /// Takes each step when it is due. It returns at the first failure.
     pub async fn follow_agenda(&self) {
-        let has_news = self.with(|world| Arc::clone(&world.has_news));
+        let changed = self.with(|world| Arc::clone(&world.changed));
         while let Some(next) = self.with(World::take_due_steps) {
-            let _ = timeout_at(next, has_news.notified()).await;
+            let _ = timeout_at(next, changed.notified()).await;
         }
     }
 
@@ -141,7 +140,7 @@ impl World {
         self.steps_ever += 1;
         let place = (Instant::now() + delay, self.steps_ever);
         if self.agenda.first_key_value().is_none_or(|(first, _)| place < *first) {
-            self.has_news.notify_one();
+            self.changed.notify_one();
         }
         self.agenda.insert(place, Box::new(step));
     }
@@ -190,7 +189,7 @@ impl World {
         let line = |now: Timestamp| format!("{now:?} {what}");
         match self.trace {
             Trace::Off => {}
-            Trace::Printed => crate::print(format_args!("{}", line(self.now()))),
+            Trace::Printed => print(format_args!("{}", line(self.now()))),
             #[cfg(test)]
             Trace::Kept(_) => {
                 let line = line(self.now());
@@ -206,11 +205,18 @@ impl World {
         if !holds && self.failure.is_none() {
             self.note(format_args!("FAILED {rule}: {otherwise}"));
             self.failure = Some(Failure { rule, why: format!("at {:?}, {otherwise}", self.now()) });
-            self.has_news.notify_one();
+            self.changed.notify_one();
         }
     }
 }
 
 pub fn parsed<T: DeserializeOwned>(value: serde_json::Value) -> T {
     serde_json::from_value(value).expect("the simulation's own requests are well formed")
+}
+
+/// A closed pipe is no panic, which would be blamed on the seed.
+pub fn print(line: Arguments<'_>) {
+    if writeln!(std::io::stdout(), "{line}").is_err() {
+        std::process::exit(141);
+    }
 }

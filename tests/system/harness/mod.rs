@@ -35,7 +35,7 @@ pub const TOKEN: &str = "a-token-for-the-tests";
 pub const NATS_PASSWORD: &str = "password-for-tests";
 const NATS_PORT: usize = 4222;
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A pool that scales within seconds. Settings may follow, and then groups.
 pub const QUICK_POOL: &str = "[heartbeats]\ninterval = '200ms'\n[pools.default]\nmin_machines = 0\n\
@@ -81,7 +81,7 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 }
 
 pub async fn soon<T>(what: &str, work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("gave up waiting until {what}"))
+    tokio::time::timeout(WAIT_TIMEOUT, work).await.unwrap_or_else(|_| panic!("gave up waiting until {what}"))
 }
 
 /// The binary, with nothing of the developer's own fleet in its environment.

@@ -204,7 +204,7 @@ impl Decoder {
         }
         let read = unread.len() - rest.len();
         self.unread = unread;
-        self.bytes_read = self.bytes_read + read;
+        self.bytes_read += read;
         self.unread.drain(..read);
     }
 

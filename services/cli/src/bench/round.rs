@@ -109,7 +109,7 @@ impl Round {
         }
         let now = Instant::now();
         let mut tally = self.tally.borrow_mut();
-        tally.sent = tally.sent + 1;
+        tally.sent += 1;
         tally.sending = now - self.began;
         Some(now)
     }

@@ -63,8 +63,8 @@ impl<R: BufRead> Importer<R> {
                 );
                 return Ok(None);
             }
-            self.line_number = self.line_number + 1;
-            self.bytes_read = self.bytes_read + length as u64;
+            self.line_number += 1;
+            self.bytes_read += length as u64;
         }
         ensure!(!self.has_ended, "more follows the export's end: keep each export in a file of its own");
         let text = sandfleet_events::text::decode(&bytes).ok().filter(|_| !bytes.contains(&0));

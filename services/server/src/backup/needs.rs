@@ -1,6 +1,7 @@
 //! The blobs that a state needs, held so that none is collected while a backup or a restore relies on it.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use sandfleet_events::{ApiError, Digest, ErrorCode};
 use sandfleet_model::Snapshot;
@@ -68,9 +69,8 @@ impl Needs {
     }
 
     async fn hold_blob(&mut self, api: &Api, digest: Digest) {
-        if !self.holds.contains_key(&digest) {
-            let hold = api.blobs.hold(digest).await;
-            self.holds.insert(digest, hold);
+        if let Entry::Vacant(entry) = self.holds.entry(digest) {
+            entry.insert(api.blobs.hold(digest).await);
         }
     }
 }

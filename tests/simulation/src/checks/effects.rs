@@ -1,24 +1,14 @@
 //! Checks of all that leaves a server or an executor: orders, replies, decisions and calls to the provider.
 
-use sandfleet_events::agent::{Order, Target};
+use sandfleet_events::agent::Order;
 use sandfleet_events::executor::{Action, Decision};
 use sandfleet_events::{Worker, WorkerId};
 use sandfleet_model::Receipt;
 
-use super::Rule;
+use crate::state::history::target_of;
+use crate::state::rules::Rule;
 use crate::tally::Sight;
 use crate::world::World;
-
-pub fn target_of(order: &Order) -> Option<&Target> {
-    match order {
-        Order::Start { target, .. }
-        | Order::Renew(target)
-        | Order::Pause(target)
-        | Order::Resume(target)
-        | Order::Stop(target) => Some(target),
-        _ => None,
-    }
-}
 
 impl World {
     pub fn check_order(&mut self, worker: &WorkerId, order: &Order) {

@@ -11,10 +11,10 @@ use sandfleet_events::{
 use sandfleet_model::View;
 use tokio::time::Instant;
 
-use super::Rule;
-use crate::disk::LONGEST_APPEND;
-use crate::plants::Plant;
-use crate::run::LOST_AFTER;
+use crate::state::plant::Plant;
+use crate::state::rules::Rule;
+use crate::state::scenario::LOST_AFTER;
+use crate::state::store::LONGEST_APPEND;
 use crate::tally::Sight;
 use crate::world::World;
 

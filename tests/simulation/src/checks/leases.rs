@@ -6,9 +6,9 @@ use sandfleet_agent::internal::Lease;
 use sandfleet_events::{OnDeadline, Timestamp, Uid};
 use sandfleet_model::RENEWAL_WINDOW;
 
-use super::Rule;
-use crate::clocks::Offset;
-use crate::driver::{GUEST_GRACE, Process, ProcessId};
+use crate::state::clocks::Offset;
+use crate::state::hosts::{GUEST_GRACE, Process, ProcessId};
+use crate::state::rules::Rule;
 use crate::tally::Sight;
 use crate::world::World;
 

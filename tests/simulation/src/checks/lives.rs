@@ -4,9 +4,9 @@ use sandfleet_agent::internal::{Allocation, Lease};
 use sandfleet_events::{Reason, Resources, SandboxChange, SandboxEvent, Uid};
 use sandfleet_model::Receipt;
 
-use super::Rule;
-use crate::driver::ProcessId;
-use crate::host::Place;
+use crate::place::Place;
+use crate::state::hosts::ProcessId;
+use crate::state::rules::Rule;
 use crate::tally::Sight;
 use crate::world::World;
 

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use sandfleet_events::SandboxState;
 use sandfleet_model::State;
 
-use super::Rule;
+use crate::state::rules::Rule;
 use crate::tally::Sight;
 use crate::world::World;
 

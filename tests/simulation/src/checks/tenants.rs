@@ -3,13 +3,11 @@
 use sandfleet_events::{ApiError, ErrorCode, Event, SandboxState, Token};
 use sandfleet_model::SandboxFilter;
 
-use super::Rule;
-use crate::plants::Plant;
+use crate::state::plant::Plant;
+use crate::state::rules::Rule;
+use crate::state::scenario::SECRET;
 use crate::tally::Sight;
 use crate::world::World;
-
-/// The value of every `env`.
-pub const SECRET: &str = "a-value-that-nobody-may-read";
 
 impl World {
     /// All that each working token could read was made with that token.

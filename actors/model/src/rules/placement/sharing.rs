@@ -148,7 +148,7 @@ impl Sharing<'_> {
             for opening in fitting.iter_mut().take(left as usize) {
                 let given = opening.room.count_of(wanted.size).min(if takes_turns { 1 } else { left });
                 opening.room = opening.room - wanted.size.times(given);
-                opening.taken_slots = opening.taken_slots + given;
+                opening.taken_slots += given;
                 *holders.entry(opening.worker).or_default() += given;
                 left -= given;
             }

@@ -91,8 +91,15 @@ impl RegionDecider {
             let message = format!("worker {} exists: update it, or delete it first", worker.id);
             return Err(ApiError::new(ErrorCode::AlreadyExists, message));
         }
-        if self.tombstones.contains(&worker.id) {
+        if self.shared.view.is_tombstoned(&worker.id) {
             return Err(scaled_in(&worker.id));
+        }
+        // The log may not have the `scale_in` yet, so this refusal claims no more than the Region knows.
+        if self.tombstones.contains(&worker.id) {
+            return Err(ApiError::conflict(format!(
+                "machine {} is about to be scaled in: use another id",
+                worker.id
+            )));
         }
         let joined = self.shared.view.controls().tokens.of_worker(&worker.id).cloned();
         if let Some(token) =

@@ -146,7 +146,7 @@ impl<'a> Round<'a> {
         let mut missing = (least as usize).saturating_sub(counted);
         for bin in bins.iter_mut().filter(|bin| bin.counts_as_machine && bin.need.is_none()).take(missing) {
             bin.need = Some(need);
-            missing = missing - 1;
+            missing -= 1;
         }
         while missing > 0 && may_add {
             let order = Growth::Machines { count: missing as u32, like: None };

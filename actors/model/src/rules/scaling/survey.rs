@@ -72,8 +72,8 @@ impl<'a> Round<'a> {
             let most = settings.groups.get(&machine.record.group).and_then(|group| group.max_machines);
             let kept_in_group = kept_by_group.entry(machine.record.group.clone()).or_insert(0);
             if kept < settings.max_machines && most.is_none_or(|most| *kept_in_group < most) {
-                kept = kept + 1;
-                *kept_in_group = *kept_in_group + 1;
+                kept += 1;
+                *kept_in_group += 1;
             } else {
                 machine.flaw = Some(Flaw::OverMaximum);
                 machine.standing = Standing::Leaving;

@@ -9,11 +9,11 @@ use sandfleet_model::{Operation, View};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::Rule;
 use crate::clients::template;
-use crate::network::LONGEST_DELAY_MILLIS;
-use crate::requests::{Request, ask};
-use crate::run::{LOST_AFTER, MIN_MACHINES};
+use crate::requests::ask;
+use crate::state::calls::Request;
+use crate::state::rules::Rule;
+use crate::state::scenario::{LONGEST_DELAY_MILLIS, LOST_AFTER, MIN_MACHINES};
 use crate::tally::Sight;
 use crate::world::{Shared, World, parsed};
 

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use sandfleet_events::agent::{Order, Target};
 use sandfleet_events::{
     Epoch, Event, OperatorChange, PoolChange, Reason, RegionChange, Resources, SandboxChange, SandboxEvent,
     SandboxKey, TenantId, Timestamp, TokenId, Uid, WorkerChange, WorkerEvent, WorkerId, WorkerState,
 };
 use sandfleet_model::{Operation, State};
 
-use crate::requests::Request;
+use super::calls::Request;
 
 #[derive(Default)]
 pub struct History {
@@ -286,5 +287,16 @@ impl Wishes {
             }
             _ => {}
         }
+    }
+}
+
+pub fn target_of(order: &Order) -> Option<&Target> {
+    match order {
+        Order::Start { target, .. }
+        | Order::Renew(target)
+        | Order::Pause(target)
+        | Order::Resume(target)
+        | Order::Stop(target) => Some(target),
+        _ => None,
     }
 }

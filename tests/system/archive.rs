@@ -96,6 +96,7 @@ async fn while_s3_fails_only_what_is_archived_is_trimmed_and_leases_go_on() {
     let s3 = S3::start().await;
     let cluster = small_cluster(&s3.config()).await;
     let http = &cluster.http;
+    let (_standby, standby) = cluster.another_server();
     let _agent = cluster.simulated_workers(1).await;
     http.claim(json!({"id": "kept"})).await;
     churn(http, STORE_MIB / 2).await;
@@ -118,7 +119,14 @@ async fn while_s3_fails_only_what_is_archived_is_trimmed_and_leases_go_on() {
     let first_index = store["first_index"].as_u64().unwrap();
     assert!(first_index > 1 && Some(first_index) <= store["archived_index"].as_u64(), "{store}");
     assert_says(&store["archive_error"].to_string(), "S3 could not");
-    assert_says(&http.get("operator/autopilot/health").await.1["warnings"].to_string(), "archive the log");
+    for server in [http, &standby] {
+        until("the health report names the archive", async || {
+            server.get("operator/autopilot/health").await.1["warnings"]
+                .to_string()
+                .contains("archive the log")
+        })
+        .await;
+    }
     assert_eq!(http.post("sandboxes/kept/renew?timeout=60s", json!({})).await.0, 200);
 
     s3.set_fault(Fault::None);

@@ -45,10 +45,11 @@ fn dev(binary: &Path, home: &Home) -> Command {
 
 fn busybox_root(home: &Home) -> PathBuf {
     let root = home.path().join("root");
-    for folder in ["bin", "tmp"] {
+    for folder in ["bin", "etc", "root", "tmp"] {
         fs::create_dir_all(root.join(folder)).unwrap();
     }
     fs::copy(which::which("busybox").expect("install busybox-static"), root.join("bin/busybox")).unwrap();
+    fs::write(root.join("etc/passwd"), "root:x:0:0::/root:/bin/sh\n").unwrap();
     symlink("busybox", root.join("bin/sh")).unwrap();
     root
 }
@@ -143,6 +144,12 @@ async fn a_dev_folder_a_backup_and_running_sandboxes_of_the_last_release_work_un
     let (new_file, http) = &dev_file(home.path(), old_file).await;
     assert_eq!(new_file["token"], old_file["token"]);
     http.until("status", json!({"revision": sandfleet_events::REVISION})).await;
+    // The folder alone must have brought these, so the backup is restored only afterwards.
+    let from_the_folder = async |driver: &str| {
+        assert_it_works(http, driver, "upgraded").await;
+        assert_snapshot_starts(http, &format!("old-{driver}"), "before").await;
+    };
+    join_all(DRIVERS.map(from_the_folder)).await;
     let restored = json_of(command(new, home, "operator snapshot restore --force").arg(&old_backup)).await;
     assert_has(&restored, json!({"sandboxes": 2 * DRIVERS.len(), "missing_blobs": []}));
     let after_the_upgrade = async |driver: &str| {
@@ -156,7 +163,6 @@ async fn a_dev_folder_a_backup_and_running_sandboxes_of_the_last_release_work_un
         post(http, driver, "renew?timeout=60s", json!({"ttl_seconds": 3600})).await;
         http.until(&format!("sandboxes/{driver}"), json!({"status": {"confirmed": true}})).await;
         post(http, driver, "snapshot", json!({"name": format!("new-{driver}")})).await;
-        assert_snapshot_starts(http, &format!("old-{driver}"), "before").await;
         assert_snapshot_starts(http, &format!("new-{driver}"), "again").await;
         post(http, &paused, "renew", json!({"ttl_seconds": 1})).await;
         http.until(&format!("sandboxes/{paused}"), json!({"status": {"reason": "expired"}})).await;

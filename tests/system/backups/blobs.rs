@@ -53,11 +53,12 @@ async fn assert_a_snapshot_starts_after_a_restore(old_config: &str, new: &Cluste
     let file = new.home.path().join("backup");
     let old = Cluster::start(old_config).await;
     let agent = old.real_worker().await;
-    old.http.claim(json!({"id": "a"})).await;
-    let sum =
-        old.http.shell("a", "head -c 5000000 /dev/urandom >data; sha256sum data").await["stdout"].clone();
-    assert_eq!(old.http.post("sandboxes/a/snapshot", json!({"name": "deps"})).await.0, 201);
-    old.http.delete("sandboxes/a").await;
+    let token = old.token(json!({"role": "tenant", "tenant": "acme"})).await;
+    let acme = Http::new(&old.http.url, &token);
+    acme.claim(json!({"id": "a"})).await;
+    let sum = acme.shell("a", "head -c 5000000 /dev/urandom >data; sha256sum data").await["stdout"].clone();
+    assert_eq!(acme.post("sandboxes/a/snapshot", json!({"name": "deps"})).await.0, 201);
+    acme.delete("sandboxes/a").await;
     old.until_worker_is_clean().await;
     assert_has(&save(&old, "", &file).await, json!({"blobs": 2, "missing_blobs": []}));
     drop((agent, old));
@@ -66,9 +67,12 @@ async fn assert_a_snapshot_starts_after_a_restore(old_config: &str, new: &Cluste
     assert_has(&restore(new, "", &file).await, json!({"blobs": 2, "missing_blobs": []}));
     let _agent = new.start_agent("w2", "--cpu-millis 16000 --memory-mib 16000");
     new.http.delete("workers/w1").await;
-    new.http.claim(json!({"id": "b", "template": "deps"})).await;
-    assert_eq!(new.http.shell("b", "sha256sum data").await["stdout"], sum);
-    new.http.delete("sandboxes/b").await;
+    json_of(&mut new.cli("operator held approve --all-tokens")).await;
+    let acme = Http::new(&new.http.url, &token);
+    acme.claim(json!({"id": "b", "template": "deps"})).await;
+    assert_eq!(acme.shell("b", "sha256sum data").await["stdout"], sum);
+    acme.delete("sandboxes/b").await;
+    assert!(new.http.list("blobs?").await.iter().all(|blob| blob["tenant"] == "acme"));
     new.check_log().await;
 }
 
@@ -116,10 +120,11 @@ async fn a_bad_file_leaves_no_blob_behind_and_a_restore_names_the_blobs_that_are
     let (_, _, warning) = outcome(old.cli("operator snapshot save --no-blobs").arg(&file)).await;
     assert_says(&warning, "this backup has no layers");
     assert_says(&restore(&new, "", &file).await["missing_blobs"].to_string(), "template base cannot start");
-    assert_says(
-        &save(&new, "", &file).await["missing_blobs"].to_string(),
-        "template base is not in the backup",
-    );
+    let earlier = fs::read(&file).unwrap();
+    let refusal = refusal_of(new.cli("operator snapshot save").arg(&file)).await;
+    assert_says(&refusal, "template base is not in the backup");
+    assert_eq!(fs::read(&file).unwrap(), earlier);
+    json_of(new.cli("operator snapshot inspect").arg(file.with_extension("incomplete"))).await;
 
     let (_standby, standby) = new.another_server();
     standby.until("templates/base", json!({"name": "base"})).await;
@@ -182,7 +187,9 @@ async fn a_failing_s3_fails_the_backup_but_not_a_rescue_and_a_restore_mends_a_da
     let digest = layer.strip_prefix("blobs/").unwrap();
     let objects = s3.objects().await;
     s3.put(&objects.iter().find(|(key, _)| key.contains(digest)).unwrap().0, vec![0; 100_000]).await;
-    let damaged = save(&cluster, "", &other).await;
+    assert_says(&refusal_of(cluster.cli("operator snapshot save").arg(&file)).await, "--allow-missing");
+    assert_eq!(fs::read(&file).unwrap(), saved);
+    let damaged = save(&cluster, "--allow-missing", &other).await;
     assert_eq!(damaged["blobs"], 1);
     assert_says(&damaged["missing_blobs"].to_string(), "is damaged");
     assert_says(&outcome(cluster.cli("operator snapshot inspect").arg(&other)).await.2, "is damaged");

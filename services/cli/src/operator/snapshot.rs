@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
@@ -37,6 +37,9 @@ pub enum SnapshotCommand {
         /// Leave the layers out. Templates and snapshots then start only where the blob store still has them
         #[arg(long)]
         no_blobs: bool,
+        /// Save the rest if a layer is damaged or missing, even in place of an earlier file, which may have that layer
+        #[arg(long)]
+        allow_missing: bool,
     },
     /// Store a backup's layers, and replace the state with that of the backup
     Restore {
@@ -55,8 +58,9 @@ pub enum SnapshotCommand {
 pub async fn run(global: &Global, command: SnapshotCommand) -> anyhow::Result<()> {
     let without = |call: Call, no_blobs: bool| call.with("blobs", no_blobs.then_some(false));
     match command {
-        SnapshotCommand::Save { file, no_blobs } => {
-            save(global, &file, without(Call::get(PATH), no_blobs)).await
+        SnapshotCommand::Save { file, no_blobs, allow_missing } => {
+            let call = Call::get(PATH).with("allow_missing", allow_missing.then_some(true));
+            save(global, &file, without(call, no_blobs), allow_missing).await
         }
         SnapshotCommand::Restore { file, force, no_blobs } => {
             let call = Call::new(Method::PUT, PATH).with("force", force.then_some(true));
@@ -71,7 +75,7 @@ fn digest_header(contents: &BackupContents) -> String {
 }
 
 /// An earlier file of that name is replaced only by a whole one.
-async fn save(global: &Global, path: &Path, call: Call) -> anyhow::Result<()> {
+async fn save(global: &Global, path: &Path, call: Call, allows_missing: bool) -> anyhow::Result<()> {
     let cannot_write = || format!("cannot write {}", path.display());
     ensure!(!path.exists() || path.is_file(), "{} is not a file: name one", path.display());
     let mut draft = draft_for(path).with_context(cannot_write)?;
@@ -103,10 +107,19 @@ async fn save(global: &Global, path: &Path, call: Call) -> anyhow::Result<()> {
         "the backup does not match its digest: save it again"
     );
     draft.as_file().sync_all().with_context(cannot_write)?;
-    let bytes = draft.persist(path).with_context(cannot_write)?.metadata()?.len();
-
     let BackupContents { blobs, blob_bytes, missing_blobs, .. } = contents;
     missing_blobs.iter().for_each(output::note);
+    if !missing_blobs.is_empty() && !allows_missing && path.exists() {
+        let beside = path.with_added_extension("incomplete");
+        draft.persist(&beside).with_context(cannot_write)?;
+        bail!(
+            "the backup lacks blobs that {} may have, so it was saved to {}: \
+             restore or delete those templates, or add --allow-missing",
+            path.display(),
+            beside.display()
+        );
+    }
+    let bytes = draft.persist(path).with_context(cannot_write)?.metadata()?.len();
     if lacks_all_blobs {
         output::note(format_args!(
             "{NO_LAYERS}. They are left out by --no-blobs, and until an upgrade is finished"

@@ -21,7 +21,7 @@ use super::chain::first_in_log;
 use super::folder::{Folder, unavailable};
 use super::piece::{MAX_PIECE_BYTES, Piece, PieceKind, Records};
 use crate::state::Api;
-use crate::store::read_base;
+use crate::store::{Archived, read_base};
 
 /// A piece is cut at this part of NATS's store, within the next two bounds.
 const PIECES_PER_STORE: u64 = 32;
@@ -46,6 +46,15 @@ enum Rest {
     Leave,
 }
 
+/// A server that no longer leads would never learn that the archive works again.
+struct ForgetError<'a>(&'a Archived);
+
+impl Drop for ForgetError<'_> {
+    fn drop(&mut self) {
+        self.0.lock().error = None;
+    }
+}
+
 impl Archiver {
     /// None if the blob store is JetStream.
     pub fn new(api: &Arc<Api>, bus: &Bus, log: &EventLog) -> Option<Self> {
@@ -56,6 +65,7 @@ impl Archiver {
     /// Archives each piece's worth of the log as it is written.
     pub async fn keep_up(&self) -> Infallible {
         let store = &self.api.store;
+        let _term = ForgetError(&store.archived);
         let mut reminder = Reminder::default();
         loop {
             let written = store.bytes_written();

@@ -86,7 +86,9 @@ async fn store_blob<E: Display>(
     let stored = match is_intact(api, hold).await {
         Ok(false) => {
             let chunks = stream::try_unfold(&mut *file, |file| async move {
-                Ok::<_, ApiError>(file.next_chunk().await?.map(|chunk| (chunk, file)))
+                let chunk = file.next_chunk().await?;
+                api.data_plane.pace(chunk.as_ref().map_or(0, Bytes::len)).await;
+                Ok::<_, ApiError>(chunk.map(|chunk| (chunk, file)))
             });
             let body = pin!(chunks);
             api.store_blob(hold, Incoming { bytes: head.bytes, tenant: head.tenant.as_ref(), body }).await
@@ -113,7 +115,9 @@ async fn is_intact(api: &Api, hold: &Hold) -> Result<bool, ApiError> {
             return Ok(false);
         }
         let Some(mut blob) = api.read_blob(hold.digest).await? else { return Ok(false) };
-        while blob.body.try_next().await?.is_some() {}
+        while let Some(chunk) = blob.body.try_next().await? {
+            api.data_plane.pace(chunk.len()).await;
+        }
         Ok::<_, ApiError>(true)
     };
     reading.await.or_else(|error| if is_outage(&error) { Err(error) } else { Ok(false) })

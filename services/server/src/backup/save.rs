@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures::TryStreamExt;
-use sandfleet_events::{ApiError, Digest};
+use sandfleet_events::{ApiError, Digest, ErrorCode};
 use sandfleet_model::Snapshot;
 use sha2::{Digest as _, Sha256};
 use tokio::runtime::Handle;
@@ -27,6 +27,8 @@ pub(crate) struct SaveOptions {
     pub freshness: Freshness,
     /// By default a backup has them, once no server could go back to a release that cannot read it.
     pub with_blobs: Option<bool>,
+    /// A blob that the store gives back damaged is then left out, and does not fail the backup.
+    pub allows_missing: bool,
     /// To give the digest before the bytes takes a pass of its own over every blob.
     pub wants_digest: bool,
 }
@@ -64,7 +66,8 @@ pub(crate) async fn save(api: &Arc<Api>, options: SaveOptions) -> Result<Backup,
         api: Arc::clone(api),
         state: Arc::new(state),
         needs,
-        outlasts_outage: options.freshness == Freshness::Stale,
+        is_rescue: options.freshness == Freshness::Stale,
+        allows_missing: options.allows_missing,
     };
     source.check_manifests()?;
 
@@ -118,18 +121,23 @@ struct Source {
     /// None if the backup is the snapshot alone.
     needs: Option<Needs>,
     /// A stale backup is a rescue, which must save the state whatever else is lost.
-    outlasts_outage: bool,
+    is_rescue: bool,
+    allows_missing: bool,
 }
 
 fn gave_up(error: &ApiError) -> ApiError {
-    ApiError::unavailable(format!(
-        "the backup's blobs cannot be read: {error}. To save the state alone, add --no-blobs, or ?blobs=false"
-    ))
+    let fix = match is_outage(error) {
+        true => "To save the state alone, add --no-blobs, or ?blobs=false",
+        false => "To save all else, add --allow-missing, or ?allow_missing",
+    };
+    ApiError::unavailable(format!("the backup's blobs cannot be read: {error}. {fix}"))
 }
 
 impl Source {
     fn is_fatal(&self, error: &ApiError) -> bool {
-        is_outage(error) && !self.outlasts_outage
+        // A blob that the region never had, as after a restore from revision 1, would fail every backup.
+        let is_allowed = error.code == ErrorCode::NotFound || self.allows_missing && !is_outage(error);
+        !is_allowed && !self.is_rescue
     }
 
     /// So that most outages are told by the answer's status.

@@ -18,6 +18,7 @@ use super::answer::{Answer, ok, typed};
 use super::parameters::Stale;
 use super::request::{Query, discard, read_json};
 use crate::backup::{self, RestoreOptions, SaveOptions};
+use crate::errors::try_again;
 
 const PATH: &str = "/v1/operator/snapshot";
 const DIGEST: &str = "digest";
@@ -28,6 +29,7 @@ const MISSING_BLOBS: &str = "sandfleet-missing-blobs";
 #[utoipa::path(get, path = PATH, operation_id = "save_snapshot", tag = "operator",
     params(Stale,
         ("blobs" = Option<bool>, Query, description = "Whether the backup holds the layers. By default it does, once the log is at revision 2."),
+        ("allow_missing" = Option<bool>, Query, description = "Leave out a layer that the blob store gives back damaged, instead of failing."),
         ("Want-Digest" = Option<String>, Header, nullable = false,
             description = "With `sha-256;q=0`, a backup that holds layers has no `Digest`, and begins at once. Otherwise the server first reads every layer. The file has a checksum of its own.")),
     responses((status = 200, description = "The backup", content_type = "application/octet-stream",
@@ -35,8 +37,9 @@ const MISSING_BLOBS: &str = "sandfleet-missing-blobs";
             ("Sandfleet-Missing-Blobs" = Option<String>, description = "With `Digest`, how many blobs the state names and the backup lacks, or `all`")))))]
 pub(super) async fn save(api: State, mut query: Query, headers: HeaderMap) -> Answer {
     let with_blobs = query.flag("blobs")?;
+    let allows_missing = query.flag("allow_missing")?.unwrap_or(false);
     let wants_digest = headers.get(WANT_DIGEST).is_none_or(|wanted| wanted != "sha-256;q=0");
-    let options = SaveOptions { freshness: query.finish()?, with_blobs, wants_digest };
+    let options = SaveOptions { freshness: query.finish()?, with_blobs, allows_missing, wants_digest };
     let backup = backup::save(&api, options).await?;
     let mut pieces = backup.pieces;
     let body = stream::poll_fn(move |context| pieces.poll_recv(context)).map(Ok::<_, Infallible>);
@@ -74,13 +77,19 @@ pub(super) async fn restore(api: State, mut query: Query, headers: HeaderMap, bo
             .ok_or_else(|| ApiError::invalid("Digest: write sha-256=BASE64"))
     });
     let options = RestoreOptions { is_forced, with_blobs, sha256: promised.transpose()? };
-    let mut chunks = body.into_data_stream();
-    let restoring = backup::restore(&api, &query.caller, &mut chunks, options);
-    let restored = restoring.instrument(tracing::info_span!("restore")).await;
-    if restored.is_err() {
-        discard(Body::from_stream(chunks));
-    }
-    ok(&restored?)
+    let data_threads = api.link()?.bulk.runtime.clone();
+    let restoring = async move {
+        let mut chunks = body.into_data_stream();
+        let restored = backup::restore(&api, &query.caller, &mut chunks, options).await;
+        if restored.is_err() {
+            discard(Body::from_stream(chunks));
+        }
+        restored
+    };
+    ok(&data_threads
+        .spawn(restoring.instrument(tracing::info_span!("restore")))
+        .await
+        .map_err(try_again)??)
 }
 
 /// List the tokens and waiting claims that a restore has held back

@@ -5,6 +5,7 @@ mod gauge;
 mod room;
 mod snapshots;
 
+pub(crate) use archived::Archived;
 pub(crate) use room::{Mark, Room, Store};
 pub use snapshots::read_base;
 pub(crate) use snapshots::{PIECES_AHEAD, newest_after, read_snapshot};

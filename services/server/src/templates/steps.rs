@@ -53,7 +53,8 @@ impl Api {
                     .memory()
                     .standbys
                     .insert(server, Standby { heard_at: Instant::now(), bucket, running });
-                encode(Ok(self.blobs.warnings()))
+                let warnings = self.blobs.warnings().into_iter().chain(self.store.archived.error());
+                encode(Ok(warnings.collect::<Vec<_>>()))
             }
             Call::Hold(digests) => {
                 let mut memory = self.blobs.memory();

@@ -154,6 +154,10 @@ async fn where_all_history_is_kept_claims_images_and_the_queue_stop_and_leases_g
     assert!((1..40).contains(&queued), "{queued}");
     assert_eq!(http.post("sandboxes", json!({"id": "kept"})).await.0, 200);
     assert_eq!(http.post("sandboxes/kept/renew?timeout=60s", json!({})).await.0, 200);
+    until("snapshots, which log their steps, are refused too", async || {
+        http.post("sandboxes/kept/snapshot", json!({})).await.1.to_string().contains("keep_all_history")
+    })
+    .await;
     assert_eq!(http.delete("sandboxes/kept").await.0, 200);
     assert_has(&json_of(&mut cluster.cli("operator store show")).await, json!({"first_index": 1}));
     assert_says(&http.get("operator/autopilot/health").await.1["warnings"].to_string(), "claims are refused");

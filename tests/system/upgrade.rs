@@ -20,7 +20,7 @@ const DRIVERS: [&str; 3] = ["bubblewrap", "runc", "runsc"];
 const MAIN: &str = "echo started; busybox httpd -p 127.0.0.1:8000 -h /tmp; \
                     while busybox sleep 0.1; do [ -e /tmp/say ] && busybox cat /tmp/say && busybox rm /tmp/say; done";
 
-fn last_release() -> PathBuf {
+pub fn last_release() -> PathBuf {
     let built = || repository().join(".tools/release/bin/sandfleet");
     let path = std::env::var_os("SANDFLEET_PREVIOUS")
         .filter(|path| !path.is_empty())

@@ -46,6 +46,7 @@ pub use usage::span::Sum;
 pub use view::occupancy::Occupancy;
 pub use view::paging::{foreign_page_token, page_size};
 pub use view::sandboxes::SandboxFilter;
+pub use view::templates::ImageUser;
 pub use view::{OrderHeader, View};
 
 /// What the actors need to run the rules.

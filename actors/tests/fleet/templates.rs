@@ -1,5 +1,5 @@
-use sandfleet_events::{Claim, Digest, ErrorCode, SandboxState, TenantId};
-use sandfleet_model::Control;
+use sandfleet_events::{Claim, Digest, ErrorCode, SandboxState, SnapshotJob, TenantId};
+use sandfleet_model::{Control, JobStep};
 use serde_json::{Value, json};
 
 use crate::world::{Manner, World, able, key, template, through_bytes};
@@ -141,4 +141,54 @@ async fn a_restore_keeps_the_present_templates_since_only_their_images_are_store
     save(&world, "later", "red", json!({})).await.unwrap();
     world.restore(backup, false).await.unwrap();
     assert_eq!(world.leader.view.images_in_use(), [digest("two"), digest("red")].into());
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_snapshots_job_keeps_its_tenant_until_it_ends_with_its_template_or_not_at_all() {
+    let world = World::new().await;
+    configure_tenant(&world, "red", json!({})).await;
+    let job = json!({"id": "0000000000000001", "server": "a", "tenant": "red", "sandbox": "s",
+                     "uid": "0000000000000002", "purpose": {"template": {"name": "t"}}, "is_admin": true});
+    let job: SnapshotJob = serde_json::from_value(job).unwrap();
+    let control = async |control| world.leader.fleet.control(control).await.map_err(|error| error.code);
+    let advance = |step, saves| Control::AdvanceJob { step: Box::new(step), saves };
+    let end = |settings| {
+        let step = JobStep::EndSnapshot { job: job.id, server: job.server.clone(), error: None };
+        advance(step, Some(template("t", "red", "files", settings)))
+    };
+    assert_eq!(control(advance(JobStep::StartSnapshot(job.clone()), None)).await, Ok(()));
+    assert_eq!(control(Control::DeleteTenant(job.tenant.clone())).await, Err(ErrorCode::Conflict));
+    assert_eq!(control(end(json!({"disk_mib": 0}))).await, Err(ErrorCode::Invalid));
+    assert!(world.leader.view.fork().jobs().has(job.id));
+
+    assert_eq!(control(end(json!({}))).await, Ok(()));
+    assert!(world.leader.view.jobs().is_empty());
+    assert_eq!(control(delete("t", "red")).await, Ok(()));
+    assert_eq!(control(end(json!({}))).await, Err(ErrorCode::Conflict));
+    assert_eq!(control(Control::DeleteTenant(job.tenant.clone())).await, Ok(()));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_snapshot_that_was_taken_over_undoes_no_later_change_of_its_template() {
+    let world = World::new().await;
+    let advance = async |step, saves| {
+        let control = Control::AdvanceJob { step: Box::new(step), saves };
+        world.leader.fleet.control(control).await.map_err(|error| error.code)
+    };
+    for (number, changed, is_taken_over, outcome) in
+        [(1, "t", true, Err(ErrorCode::Conflict)), (2, "other", true, Ok(())), (3, "t", false, Ok(()))]
+    {
+        let job = json!({"id": format!("{number:016}"), "server": "a", "tenant": "red", "sandbox": "s",
+                         "uid": "0000000000000002", "purpose": {"template": {"name": "t"}}, "is_admin": true});
+        let job: SnapshotJob = serde_json::from_value(job).unwrap();
+        advance(JobStep::StartSnapshot(job.clone()), None).await.unwrap();
+        if is_taken_over {
+            advance(JobStep::TakeOverSnapshot { job: job.id, server: job.server.clone() }, None)
+                .await
+                .unwrap();
+        }
+        save(&world, changed, "red", json!({})).await.unwrap();
+        let end = JobStep::EndSnapshot { job: job.id, server: job.server, error: None };
+        assert_eq!(advance(end, Some(template("t", "red", "files", json!({})))).await, outcome, "{number}");
+    }
 }

@@ -91,7 +91,7 @@ fn check_endpoint(endpoint: &str, allow_plaintext: bool) -> Result<bool, ApiErro
 }
 
 impl Bucket {
-    /// It sends nothing yet. Keys and all other settings come from the usual `AWS_` variables.
+    /// Sends nothing yet. Keys and all other settings come from the usual `AWS_` variables.
     pub fn open(
         url: &str,
         endpoint: Option<&str>,

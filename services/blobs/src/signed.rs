@@ -40,11 +40,11 @@ pub(crate) fn install_tls() {
     let _ = Arc::unwrap_or_clone(crypto_provider()).install_default();
 }
 
-/// It tries once. A failure is for the caller to retry, with a new URL.
+/// Each call tries once. A failure is for the caller to retry, with a new URL.
 #[derive(Default)]
 pub struct UrlClient {
     https: OnceCell<Client>,
-    /// It needs no certificates on the machine.
+    /// This client needs no certificates on the machine.
     http: OnceCell<Client>,
 }
 

@@ -1,5 +1,6 @@
 //! Whole blobs into and out of any store, verified both ways.
 
+use std::cmp::Ordering;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -97,12 +98,29 @@ pub(crate) async fn read_range(
     let number = range.start / store.piece_bytes();
     let start = range.start % store.piece_bytes();
     let wanted = range.end - range.start;
-    let why = match store.get(upload, number, start..start + wanted).await? {
-        Some(bytes) if bytes.len() as u64 == wanted => return Ok(bytes),
-        Some(bytes) => format!("piece {number} is short, with {} of {wanted} bytes", bytes.len()),
-        None => format!("piece {number} is missing"),
-    };
-    Err(damaged(upload.digest, store.name(), why, remedy))
+    let found = store.get(upload, number, start..start + wanted).await?;
+    check_length(found, wanted, number).map_err(|why| damaged(upload.digest, store.name(), why, remedy))
+}
+
+/// Asks for one byte too many, so that an object with more in it is not taken for sound.
+async fn read_piece(
+    store: &dyn Store,
+    upload: Upload,
+    number: u64,
+    wanted: u64,
+    remedy: Remedy,
+) -> Result<Bytes, ApiError> {
+    let found = store.get(upload, number, 0..wanted + 1).await?;
+    check_length(found, wanted, number).map_err(|why| damaged(upload.digest, store.name(), why, remedy))
+}
+
+fn check_length(found: Option<Bytes>, wanted: u64, number: u64) -> Result<Bytes, String> {
+    let bytes = found.ok_or_else(|| format!("piece {number} is missing"))?;
+    match (bytes.len() as u64).cmp(&wanted) {
+        Ordering::Equal => Ok(bytes),
+        Ordering::Less => Err(format!("piece {number} is short, with {} of {wanted} bytes", bytes.len())),
+        Ordering::Greater => Err(format!("piece {number} is long, with over {wanted} bytes")),
+    }
 }
 
 /// A damaged blob ends with an error in place of its last piece.
@@ -116,7 +134,7 @@ pub(crate) fn read(
     let size = store.piece_bytes();
     let pieces = stream::iter(0..bytes.div_ceil(size)).map(move |number| {
         let store = Arc::clone(&store);
-        async move { read_range(&*store, upload, number * size..bytes.min((number + 1) * size), remedy).await }
+        async move { read_piece(&*store, upload, number, size.min(bytes - number * size), remedy).await }
     });
     let mut sum = Sha256::new();
     let mut left = bytes;
@@ -162,8 +180,11 @@ mod tests {
             Box::pin(async { Ok(()) })
         }
 
-        fn get(&self, _: Upload, number: u64, _: Range<u64>) -> Call<'_, Option<Bytes>> {
-            Box::pin(std::future::ready(Ok(self.0.lock().unwrap().get(&number).cloned())))
+        fn get(&self, _: Upload, number: u64, range: Range<u64>) -> Call<'_, Option<Bytes>> {
+            let piece = self.0.lock().unwrap().get(&number).cloned();
+            let part =
+                piece.map(|piece| piece.slice(range.start as usize..piece.len().min(range.end as usize)));
+            Box::pin(std::future::ready(Ok(part)))
         }
 
         fn uploads(&self) -> Call<'_, Vec<Upload>> {
@@ -208,7 +229,12 @@ mod tests {
 
     #[tokio::test]
     async fn a_damaged_blob_never_reads_to_its_end() {
-        for (piece, why) in [(Some("bite"), "wrong digest"), (Some("by"), "short"), (None, "missing")] {
+        for (piece, why) in [
+            (Some("bite"), "wrong digest"),
+            (Some("by"), "short"),
+            (Some("bytes"), "long"),
+            (None, "missing"),
+        ] {
             let store = Arc::new(Memory::default());
             write(&*store, upload(), 10, body(TEXT, 10)).await.unwrap();
             match piece {

@@ -1,11 +1,13 @@
 //! An S3 service that fails costs only the work that needs it, and says why.
 
+use sandfleet_bus::internal::Upload;
+use sandfleet_events::Uid;
 use serde_json::{Value, json};
 
 use super::steps::{
     Layer, checksum, cluster_on, restart_with, sandbox_with_file, snapshot, until_health_warns,
 };
-use crate::harness::{Fault, Http, S3, assert_says};
+use crate::harness::{Fault, Http, S3, assert_says, until};
 
 #[track_caller]
 fn assert_refused((status, answer): (u16, Value), expected: u16, words: &str) {
@@ -39,9 +41,16 @@ async fn a_wrong_or_short_object_is_never_unpacked_and_gets_no_layer_collected()
     http.shell("a", "echo changed >other").await;
     assert_refused(http.post("sandboxes/a/snapshot", json!({})).await, 500, "wrong digest");
 
-    // A new leader cannot tell which layers the template has, so it keeps all.
+    // A new leader cannot tell which layers the template has, so it keeps all that there are.
     restart_with(&mut cluster, &s3.config()).await;
     until_health_warns(http, "unused blobs are not collected").await;
+    until_health_warns(http, "template saved of tenant default").await;
+    // What is stored after that cannot be one of them.
+    let later = Layer::random(1000);
+    let bus = cluster.bus().await;
+    let upload = Upload { digest: later.digest, id: Uid(1) };
+    bus.add_piece(upload, 0, later.bytes.into()).await.unwrap();
+    until("a later upload is collected", async || bus.uploads().await.unwrap().is_empty()).await;
     let objects = s3.objects().await;
     assert!(stored.iter().all(|object| objects.contains(object)), "{objects:?}");
     s3.set_fault(Fault::None);

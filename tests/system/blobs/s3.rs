@@ -9,7 +9,10 @@ use super::steps::{
     LARGE, Layer, QUICK_COLLECTION, checksum, cluster_on, fetch_by_pieces, restart_with, sandbox_with_file,
     snapshot, standby, until_health_warns,
 };
-use crate::harness::{Cluster, S3, assert_says, json_of, refusal_of, until};
+use crate::harness::{
+    Cluster, Process, S3, assert_says, eventually, in_clean_environment, json_of, refusal_of, until,
+};
+use crate::upgrade::last_release;
 
 #[tokio::test]
 async fn agents_write_and_read_by_signed_urls_and_nats_holds_no_layer() {
@@ -42,6 +45,11 @@ async fn agents_write_and_read_by_signed_urls_and_nats_holds_no_layer() {
     assert_eq!(Digest::of(&[&fetch_by_pieces(&bus, "w1", digest, bytes).await.unwrap()]), digest);
     assert_eq!(fetch_by_pieces(&bus, "w2", digest, bytes).await.unwrap_err().code, ErrorCode::Forbidden);
 
+    // Recovered without its seal, the layer still counts against its tenant.
+    assert!(bus.break_seal(&bus.seal_state(digest).await.unwrap()).await.unwrap());
+    let recovered = eventually("the layer is recovered", async || bus.seal_of(digest).await.unwrap()).await;
+    assert_eq!(recovered.tenant, Some(Default::default()));
+
     // The same object, as another region and another log of this one would have it.
     let key = key_in(&writes[0]);
     let log = key.split('/').nth(2).unwrap();
@@ -58,6 +66,26 @@ async fn agents_write_and_read_by_signed_urls_and_nats_holds_no_layer() {
     http.delete("sandboxes/a").await;
     cluster.until_worker_is_clean().await;
     cluster.check_log().await;
+}
+
+#[tokio::test]
+async fn an_agent_of_the_last_release_sends_and_gets_layers_through_a_server() {
+    let s3 = S3::start().await;
+    let cluster = cluster_on(&s3).await;
+    let http = &cluster.http;
+    let mut command = in_clean_environment(last_release().to_str().unwrap(), cluster.home.path());
+    command.args(["agent", "--id", "w1", "--driver", "bubblewrap", "--data"]).arg(cluster.agent_folder("w1"));
+    command.env("SANDFLEET_NATS", format!("nats://{}:4222", cluster.host));
+    command.env("SANDFLEET_JOIN_TOKEN", cluster.token(json!({"role": "join"})).await);
+    let _agent = Process::start(command, cluster.home.path().join("agent.log"));
+    let sum = sandbox_with_file(http, "a", LARGE).await;
+    snapshot(http, "a", "saved").await;
+    http.claim(json!({"id": "b", "template": "saved"})).await;
+    assert_eq!(checksum(http, "b").await, sum);
+    assert_eq!(s3.objects().await.len(), 3);
+    assert!(s3.signed_urls(Method::GET).is_empty() && s3.signed_urls(Method::PUT).is_empty());
+    http.delete("sandboxes?tenant=default").await;
+    cluster.until_worker_is_clean().await;
 }
 
 fn key_in(url: &str) -> &str {

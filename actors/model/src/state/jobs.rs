@@ -1,8 +1,11 @@
 //! The uploads and snapshots that are under way, and the steps that each may take.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use sandfleet_events::{ApiError, Capture, JobId, OperatorChange, ServerId, SnapshotJob, UploadJob};
+use sandfleet_events::{
+    ApiError, Capture, JobId, OperatorChange, ServerId, SnapshotJob, SnapshotPurpose, TemplateKey, UploadJob,
+};
 use serde::{Deserialize, Serialize};
 
 /// The first revision with events for jobs, and with blobs in S3.
@@ -37,6 +40,15 @@ pub struct SnapshotRecord {
     pub job: SnapshotJob,
     pub capture: Option<Capture>,
     pub takeovers: u32,
+    /// A template of the snapshot's name has been saved or deleted since the job began.
+    pub is_superseded: bool,
+}
+
+impl SnapshotRecord {
+    fn saves(&self, key: &TemplateKey) -> bool {
+        let is_named = matches!(&self.job.purpose, SnapshotPurpose::Template { name } if *name == key.name);
+        is_named && key.tenant.as_ref() == Some(&self.job.tenant)
+    }
 }
 
 /// Only the server that has a snapshot's job takes its steps, so each names its `server`.
@@ -102,6 +114,15 @@ impl Jobs {
         self.uploads.contains_key(&job) || self.snapshots.contains_key(&job)
     }
 
+    /// The template of this key has been saved or deleted.
+    pub(crate) fn supersede(self: &mut Arc<Self>, key: &TemplateKey) {
+        if self.snapshots.values().any(|snapshot| snapshot.saves(key)) {
+            for snapshot in Arc::make_mut(self).snapshots.values_mut() {
+                snapshot.is_superseded |= snapshot.saves(key);
+            }
+        }
+    }
+
     /// False for a repeat, which changes nothing. A step that comes too late is a conflict.
     pub fn check(&self, step: &JobStep) -> Result<bool, ApiError> {
         let id = step.job();
@@ -142,7 +163,14 @@ impl Jobs {
             JobStep::TakeOverSnapshot { .. } => {
                 self.snapshots.get(&id).map(|_| true).ok_or_else(|| too_late("has ended"))
             }
-            JobStep::EndSnapshot { server, .. } => snapshot_of(server).map(|_| true),
+            JobStep::EndSnapshot { server, error, .. } => {
+                let snapshot = snapshot_of(server)?;
+                // A job that was taken over has lost its caller, who may have tried again and gone on.
+                if error.is_none() && snapshot.is_superseded && snapshot.takeovers > 0 {
+                    return Err(too_late("would undo a later change of its template"));
+                }
+                Ok(true)
+            }
         }
     }
 
@@ -156,7 +184,10 @@ impl Jobs {
             }
             JobStep::EndUpload { job, .. } => drop(self.uploads.remove(&job)),
             JobStep::StartSnapshot(job) => {
-                self.snapshots.insert(job.id, SnapshotRecord { job, capture: None, takeovers: 0 });
+                self.snapshots.insert(
+                    job.id,
+                    SnapshotRecord { job, capture: None, takeovers: 0, is_superseded: false },
+                );
             }
             JobStep::CaptureSnapshot { job, capture, .. } => {
                 self.snapshots.entry(job).and_modify(|snapshot| snapshot.capture = Some(capture));
@@ -174,7 +205,7 @@ impl Jobs {
 
 #[cfg(test)]
 mod tests {
-    use sandfleet_events::{Digest, ErrorCode, SandboxUid, SnapshotPurpose};
+    use sandfleet_events::{Digest, ErrorCode, SandboxUid};
 
     use super::*;
 

@@ -121,8 +121,16 @@ impl View {
                 self.end_earlier_access_of(token);
                 controls().tokens.revoke(token);
             }
-            OperatorChange::TemplateSaved { template } => controls().templates.save(Arc::clone(template)),
-            OperatorChange::TemplateDeleted { template } => controls().templates.delete(template),
+            OperatorChange::TemplateSaved { template } => {
+                let mut controls = controls();
+                controls.jobs.supersede(&template.key());
+                controls.templates.save(Arc::clone(template));
+            }
+            OperatorChange::TemplateDeleted { template } => {
+                let mut controls = controls();
+                controls.jobs.supersede(template);
+                controls.templates.delete(template);
+            }
             OperatorChange::UploadStarted { upload } => advance(JobStep::StartUpload(upload.clone())),
             &OperatorChange::UploadVerified { job } => advance(JobStep::VerifyUpload(job)),
             OperatorChange::UploadEnded { job, error } => {

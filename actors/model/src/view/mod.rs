@@ -12,7 +12,7 @@ pub(crate) mod paging;
 mod pools;
 pub(crate) mod sandboxes;
 mod snapshots;
-mod templates;
+pub(crate) mod templates;
 mod tokens;
 mod usage;
 mod workers;

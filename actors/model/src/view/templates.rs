@@ -1,17 +1,42 @@
 //! Reads of the templates.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::Bound;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Digest, Page, PoolId, Template, TemplateId, TemplateKey, TenantId, WarmShare, WorkerId,
+    ApiError, Digest, Page, PoolId, SandboxKey, Template, TemplateId, TemplateKey, TenantId, WarmShare,
+    WorkerId,
 };
 
 use super::View;
 use crate::state::jobs::Jobs;
+
+pub enum ImageUser {
+    Template(TemplateKey),
+    Sandbox(SandboxKey),
+}
+
+impl ImageUser {
+    /// None for a shared template.
+    pub fn tenant(&self) -> Option<&TenantId> {
+        match self {
+            Self::Template(key) => key.tenant.as_ref(),
+            Self::Sandbox(key) => Some(&key.tenant),
+        }
+    }
+}
+
+impl fmt::Display for ImageUser {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Template(key) => write!(f, "template {key}"),
+            Self::Sandbox(key) => write!(f, "sandbox {key}"),
+        }
+    }
+}
 
 /// A key in a page token: `name`, or `name.tenant`.
 struct Place(TemplateKey);
@@ -63,12 +88,22 @@ impl View {
 
     /// Those of every template and live sandbox. It looks at every sandbox, so call it where blocking is allowed.
     pub fn images_in_use(&self) -> BTreeSet<Digest> {
+        self.image_users().into_keys().collect()
+    }
+
+    /// As [`Self::images_in_use`], with a template that has each, or else a sandbox.
+    pub fn image_users(&self) -> BTreeMap<Digest, ImageUser> {
         // Templates first: one that is deleted meanwhile may have left a sandbox.
-        let mut images: BTreeSet<_> =
-            self.controls().templates.iter().map(|template| template.image).collect();
-        let live = self.sandboxes.scan(0).filter(|sandbox| sandbox.state().is_live());
-        images.extend(live.filter_map(|sandbox| Some(sandbox.spec.pin.as_ref()?.image)));
-        images
+        let mut users = BTreeMap::new();
+        for template in self.controls().templates.iter() {
+            users.entry(template.image).or_insert_with(|| ImageUser::Template(template.key()));
+        }
+        for sandbox in self.sandboxes.scan(0).filter(|sandbox| sandbox.state().is_live()) {
+            if let Some(pin) = &sandbox.spec.pin {
+                users.entry(pin.image).or_insert_with(|| ImageUser::Sandbox(sandbox.key.clone()));
+            }
+        }
+        users
     }
 
     /// Those of the sandboxes that are bound to a worker, and of its warm pools.

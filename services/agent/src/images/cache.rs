@@ -36,7 +36,7 @@ pub(super) struct Part {
 
 enum Slot {
     Making(Shared<BoxFuture<'static, Result<Arc<Part>, String>>>),
-    /// It is in use while anyone else holds it.
+    /// The part is in use while anyone else holds it.
     Ready {
         part: Arc<Part>,
         used_at: SystemTime,
@@ -66,9 +66,9 @@ impl Cache {
                 None => fs::rename(home, cache.scratch_name())?,
             }
         }
-        let rubbish: Vec<_> = cache.scratch.read_dir()?.flatten().map(|entry| entry.path()).collect();
-        if !rubbish.is_empty() {
-            std::thread::spawn(move || remove(rubbish));
+        let garbage: Vec<_> = cache.scratch.read_dir()?.flatten().map(|entry| entry.path()).collect();
+        if !garbage.is_empty() {
+            std::thread::spawn(move || remove(garbage));
         }
         Ok(Arc::new(cache))
     }
@@ -125,7 +125,8 @@ impl Cache {
     where
         Making: Future<Output = anyhow::Result<u64>> + Send + 'static,
     {
-        let (cache, draft) = (Arc::clone(self), self.scratch_name());
+        let cache = Arc::clone(self);
+        let draft = self.scratch_name();
         let making = make(draft.join(CONTENT));
         let task = tokio::spawn(async move {
             let made = async {
@@ -153,7 +154,8 @@ impl Cache {
     }
 
     async fn keep(&self, key: Digest, draft: &Path, bytes: u64) -> anyhow::Result<Arc<Part>> {
-        let (home, bytes) = (self.parts.join(key.to_string()), bytes + OVERHEAD_BYTES);
+        let home = self.parts.join(key.to_string());
+        let bytes = bytes + OVERHEAD_BYTES;
         fs::write(draft.join(UNSYNCED), &self.boot)?;
         fs::write(draft.join(BYTES), bytes.to_string())?;
         // The mark must reach the disk before the name does. The content need not, so no start waits for that.
@@ -165,14 +167,16 @@ impl Cache {
 
     /// Evicts until `wanted_bytes` more would fit and `lacking_bytes` have gone, or all that is left is in use.
     pub async fn trim(&self, wanted_bytes: u64, lacking_bytes: u64) {
-        let rubbish = self.evict(self.most_bytes.saturating_sub(wanted_bytes), lacking_bytes);
-        if !rubbish.is_empty() {
-            let _ = spawn_blocking(|| remove(rubbish)).await;
+        let garbage = self.evict(self.most_bytes.saturating_sub(wanted_bytes), lacking_bytes);
+        if !garbage.is_empty() {
+            let _ = spawn_blocking(|| remove(garbage)).await;
         }
     }
 
     fn evict(&self, most_bytes: u64, lacking_bytes: u64) -> Vec<PathBuf> {
-        let (mut slots, mut total, mut unused) = (self.slots(), 0u64, Vec::new());
+        let mut slots = self.slots();
+        let mut total = 0u64;
+        let mut unused = Vec::new();
         for (key, slot) in slots.iter_mut() {
             let Slot::Ready { part, used_at } = slot else { continue };
             total += part.bytes;
@@ -182,14 +186,15 @@ impl Cache {
             }
         }
         unused.sort_unstable();
-        let (most_bytes, mut rubbish) = (most_bytes.min(total.saturating_sub(lacking_bytes)), Vec::new());
+        let most_bytes = most_bytes.min(total.saturating_sub(lacking_bytes));
+        let mut garbage = Vec::new();
         for (_, key, bytes) in unused {
             if total <= most_bytes {
                 break;
             }
             let bin = self.scratch_name();
             match fs::rename(self.parts.join(key.to_string()), &bin) {
-                Ok(()) => rubbish.push(bin),
+                Ok(()) => garbage.push(bin),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 Err(error) => {
                     tracing::warn!("cannot evict part {key} of an image: {error}");
@@ -199,7 +204,7 @@ impl Cache {
             total -= bytes;
             slots.remove(&key);
         }
-        rubbish
+        garbage
     }
 
     /// Parts fall out of use with no word to the cache. It also saves what the agent's next run needs.
@@ -235,8 +240,8 @@ fn save(parts: &[(Arc<Part>, SystemTime)]) -> io::Result<()> {
     })
 }
 
-fn remove(rubbish: Vec<PathBuf>) {
-    for path in rubbish {
+fn remove(garbage: Vec<PathBuf>) {
+    for path in garbage {
         let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
         if let Some(error) = removed.err().filter(|error| error.kind() != io::ErrorKind::NotFound) {
             tracing::warn!("cannot remove {}: {error}", path.display());

@@ -36,7 +36,7 @@ const EXPANSION: u64 = 4;
 pub(crate) struct Images {
     cache: Arc<Cache>,
     space: Arc<Space>,
-    link: OnceLock<Arc<Downloader>>,
+    downloader: OnceLock<Arc<Downloader>>,
     s3: Arc<UrlClient>,
     /// One image and one snapshot are unpacked at a time, so that no fork waits for a large image.
     unpacks: [Semaphore; 2],
@@ -48,7 +48,7 @@ pub(crate) struct Unpacked {
     pub image: Image,
     /// The lower folders of an overlay, top first. There are none if the image `is_on_host`.
     pub layers: Vec<PathBuf>,
-    /// Its JSON, and then the rest from the bottom up.
+    /// The image's JSON, and then the rest from the bottom up.
     parts: Vec<Arc<Part>>,
 }
 
@@ -97,7 +97,7 @@ impl Recipe {
 }
 
 /// Evicts unused images while sandboxes are short of space.
-async fn give_way(cache: Arc<Cache>, space: Arc<Space>) {
+async fn evict_when_short(cache: Arc<Cache>, space: Arc<Space>) {
     loop {
         tokio::time::sleep(SHORTFALL_INTERVAL).await;
         match space.shortfall_bytes() {
@@ -112,15 +112,23 @@ impl Images {
     pub fn open(folder: &Path, most_bytes: u64, space: Arc<Space>) -> anyhow::Result<Arc<Self>> {
         let cache = Cache::open(folder, most_bytes)
             .with_context(|| format!("cannot use {} for images", folder.display()))?;
-        let (unpacks, snapshots) = ([1, 1].map(Semaphore::new), Semaphore::new(SNAPSHOTS_AT_ONCE));
-        Ok(Arc::new(Self { cache, space, link: OnceLock::new(), s3: Arc::default(), unpacks, snapshots }))
+        let unpacks = [1, 1].map(Semaphore::new);
+        let snapshots = Semaphore::new(SNAPSHOTS_AT_ONCE);
+        Ok(Arc::new(Self {
+            cache,
+            space,
+            downloader: OnceLock::new(),
+            s3: Arc::default(),
+            unpacks,
+            snapshots,
+        }))
     }
 
     /// From now on it fetches and evicts, so the images of adopted sandboxes must be held by now.
     pub fn connect(&self, bus: Bus, worker: WorkerId) {
-        if self.link.set(Arc::new(Downloader::new(bus, worker, Arc::clone(&self.s3)))).is_ok() {
+        if self.downloader.set(Arc::new(Downloader::new(bus, worker, Arc::clone(&self.s3)))).is_ok() {
             tokio::spawn(Arc::clone(&self.cache).keep_trimmed());
-            tokio::spawn(give_way(Arc::clone(&self.cache), Arc::clone(&self.space)));
+            tokio::spawn(evict_when_short(Arc::clone(&self.cache), Arc::clone(&self.space)));
         }
     }
 
@@ -143,7 +151,7 @@ impl Images {
         getting.await.with_context(|| format!("cannot get image {digest:.12}"))
     }
 
-    /// Likewise, but only if it is on the disk. Call it before `connect`.
+    /// As `get`, but only for an image that is on the disk. Call it before `connect`.
     pub fn pin(self: &Arc<Self>, digest: Digest) -> Option<Arc<Unpacked>> {
         futures::FutureExt::now_or_never(self.get(digest))?.ok()
     }
@@ -155,11 +163,16 @@ impl Images {
 
     /// Gives the size of what it has made at `content`.
     async fn make(&self, recipe: Recipe, content: PathBuf) -> anyhow::Result<u64> {
-        let link = self.link.get().context("it is not on this disk, and NATS has not answered yet")?;
+        let downloader =
+            self.downloader.get().context("it is not on this disk, and NATS has not answered yet")?;
         let (layers, is_snapshot) = match recipe {
             Recipe::Blob(digest, bytes) => {
                 self.make_room(bytes.unwrap_or(0)).await?;
-                return Ok(link.download(digest, bytes, File::create_new(content)?).await?.metadata()?.len());
+                return Ok(downloader
+                    .download(digest, bytes, File::create_new(content)?)
+                    .await?
+                    .metadata()?
+                    .len());
             }
             Recipe::Base(layers) => (layers, false),
             Recipe::Snapshot(layer) => (vec![layer], true),
@@ -170,7 +183,7 @@ impl Images {
         let mut unpacker = Unpacker::create(&content, Limits { bytes: room, entries: MAX_ENTRIES })?;
         for Layer { digest, bytes, .. } in layers {
             // Nothing is unpacked before all of it has been verified.
-            let file = link.download(digest, Some(bytes), self.cache.spool()?).await?;
+            let file = downloader.download(digest, Some(bytes), self.cache.spool()?).await?;
             let unpacking = spawn_blocking(move || {
                 if is_snapshot { unpacker.add_snapshot(file) } else { unpacker.add_layer(file) }
                     .map(|()| unpacker)

@@ -57,9 +57,10 @@ async fn answer(
 }
 
 async fn capture(images: &Images, instance: &dyn Instance, most_bytes: u64) -> anyhow::Result<(Layer, File)> {
-    // It is on the disk twice.
+    // The files are on the disk twice: as a tar, and compressed.
     let room = images.make_room(0).await? / 2;
-    let (mut tar, gzip) = (images.cache.spool()?, images.cache.spool()?);
+    let mut tar = images.cache.spool()?;
+    let gzip = images.cache.spool()?;
     let limits = SaveLimits { files_bytes: most_bytes, room_bytes: room };
     instance.save(Checkpoint { files: tar.try_clone()?, memory: None }, limits).await?;
     let compressing = spawn_blocking(move || {

@@ -5,7 +5,7 @@ use sandfleet_events::{Page, Template, Worker};
 use crate::client::{Call, Client};
 use crate::output;
 
-/// It says nothing of what the caller may not read.
+/// Says nothing of what the caller may not read.
 pub async fn advise(client: &Client, template: &Template) {
     let templates =
         client.all::<Template>(&Call::get("templates")).await.map(|page| page.items).unwrap_or_default();
@@ -20,7 +20,8 @@ fn hiding(template: &Template, all: &[Template]) -> Option<String> {
         other.name == template.name && other.tenant.is_some() != template.tenant.is_some()
     };
     let other = all.iter().find(is_counterpart)?;
-    let (name, tenant) = (&template.name, template.tenant.as_ref().or(other.tenant.as_ref())?);
+    let name = &template.name;
+    let tenant = template.tenant.as_ref().or(other.tenant.as_ref())?;
     Some(format!(
         "claims of tenant {tenant} get its own template {name}, and not the shared one. \
          To undo that: sandfleet template delete {name} --tenant {tenant}"

@@ -26,7 +26,7 @@ pub enum TemplateCommand {
         /// A registry's reference, an archive of OCI or `docker save`, an OCI layout, or a root folder
         #[arg(long, value_name = "REF")]
         image: String,
-        /// That of the workers
+        /// The workers' platform, which picks an image from an index
         #[arg(long, default_value_t)]
         platform: Platform,
         /// Also upload the layers that the region has, to mend a damaged one
@@ -61,13 +61,13 @@ pub struct Settings {
     /// How many sandboxes to keep started, for claims to take [default: 0]
     #[arg(long, value_name = "COUNT")]
     warm: Option<u32>,
-    /// Where to keep them [default: default]
+    /// The pool that keeps the warm sandboxes [default: default]
     #[arg(long)]
     pool: Option<PoolId>,
-    /// For warm sandboxes, and claims that name no size [default: 500]
+    /// The CPU of warm sandboxes, and of claims that name no size [default: 500]
     #[arg(long, value_name = "N")]
     cpu_millis: Option<u32>,
-    /// Likewise [default: 512]
+    /// The memory of warm sandboxes, and of claims that name no size [default: 512]
     #[arg(long, value_name = "N")]
     memory_mib: Option<u32>,
     /// How much a sandbox may write over the image [default: 10240]
@@ -101,7 +101,8 @@ impl Settings {
 }
 
 pub async fn run(global: &Global, command: TemplateCommand) -> anyhow::Result<()> {
-    let (client, path) = (global.client()?, |name: &TemplateId| format!("templates/{name}"));
+    let client = global.client()?;
+    let path = |name: &TemplateId| format!("templates/{name}");
     let put =
         |name, changes: TemplateChanges| Call::new(Method::PUT, path(&name)).json(&changes).repeatable();
     let call = match command {
@@ -116,7 +117,8 @@ pub async fn run(global: &Global, command: TemplateCommand) -> anyhow::Result<()
         TemplateCommand::Add { name, image, platform, upload_all, settings } => {
             let mut changes = settings.changes()?;
             let source = upload(&client, image, platform, upload_all).await?;
-            (changes.image, changes.source) = (Some(source.image.clone()), Some(source.name.clone()));
+            changes.image = Some(source.image.clone());
+            changes.source = Some(source.name.clone());
             put(name, changes)
         }
         TemplateCommand::Delete { name } => {

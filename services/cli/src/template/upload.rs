@@ -64,7 +64,8 @@ pub async fn upload(
         bar.finish_and_clear();
         sent.push(outcome.map(|()| layer.bytes)?);
     }
-    let (count, bytes) = (sent.len(), HumanBytes(sent.iter().sum()));
+    let count = sent.len();
+    let bytes = HumanBytes(sent.iter().sum());
     output::note(format_args!("uploaded {count} of {} layers, {bytes}", layers.len()));
     Ok(source)
 }
@@ -94,7 +95,9 @@ async fn send_with_retries(
 }
 
 async fn send(client: &Client, source: &Arc<Source>, layer: Layer, bar: &ProgressBar) -> anyhow::Result<()> {
-    let ((chunks, mut unsent), source, bar) = (mpsc::channel::<Bytes>(2), Arc::clone(source), bar.clone());
+    let (chunks, mut unsent) = mpsc::channel::<Bytes>(2);
+    let source = Arc::clone(source);
+    let bar = bar.clone();
     let reading = spawn_blocking(move || {
         let mut content = bar.wrap_read(source.read(layer)?);
         loop {

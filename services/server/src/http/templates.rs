@@ -158,7 +158,8 @@ async fn snapshot(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -
     params(InPath, AsTenant, ("timeout" = Option<String>, Query, format = "humantime", description = "How long to wait for the copies to run, as for a claim")),
     responses((status = 200, body = Forks, description = "Each copy, or why it was refused")))]
 async fn fork(api: State, Id(id): Id<SandboxId>, mut query: Query, body: Body) -> Answer {
-    let (request, timeout) = (read_json(body).await?, query.duration("timeout")?);
+    let request = read_json(body).await?;
+    let timeout = query.duration("timeout")?;
     query.finish()?;
     let copies = api.fork(&query.caller, &query.key(id), request, timeout).await?;
     ok(&Forks::from(Fields::<Forks> { items: copies.into_iter().map(Into::into).collect() }))

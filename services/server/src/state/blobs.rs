@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use sandfleet_blobs::{Bucket, Stores};
-use sandfleet_bus::internal::Seal;
+use sandfleet_bus::internal::{Seal, Upload};
 use sandfleet_events::{ApiError, Digest, JobId, RegionId, ServerId};
 use sandfleet_model::{Images, Jobs, Settings};
 use tokio::time::Instant;
@@ -44,6 +44,9 @@ pub(crate) struct Memory {
     pub holds: HashMap<Digest, usize>,
     /// When the collector first found each blob unused. A hold starts the wait again.
     pub unused_since: HashMap<Digest, Instant>,
+    /// When the collector first found each upload with no seal or job. A server of revision 1 may yet seal it, and a
+    /// reader with a hold may still go by a seal that has been replaced.
+    pub unsealed_since: HashMap<Upload, Instant>,
     /// The jobs that this server is working on.
     pub running: HashSet<JobId>,
     /// While the log is at revision 1, which has no events for them, the leader keeps jobs here.
@@ -117,7 +120,7 @@ impl Blobs {
         lock(&self.memory)
     }
 
-    /// It waits for a deletion that is under way.
+    /// Waits for a deletion that is under way.
     pub async fn hold(&self, digest: Digest) -> Hold {
         let _no_deletion = self.catalog.lock().await;
         let mut memory = self.memory();

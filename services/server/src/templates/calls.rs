@@ -32,7 +32,7 @@ pub(super) enum Call {
         running: HashSet<JobId>,
     },
     /// The wait for the collection of each starts again.
-    Hold(Vec<Digest>),
+    Hold(HashSet<Digest>),
     StartUpload(UploadJob),
     FinishUpload(UploadJob),
     RollBackUpload {

@@ -25,13 +25,31 @@ pub(super) fn round_interval(keep_unused: Duration) -> Duration {
     (keep_unused / 4).clamp(MIN_ROUND_INTERVAL, MAX_ROUND_INTERVAL)
 }
 
-/// It lasts for one term.
+/// The blobs that may be layers of an image whose manifest cannot be read: all that were stored when that was first
+/// seen. Later ones are still collected, so that one damaged manifest does not fill the store.
+#[derive(Default)]
+struct Suspects {
+    images: HashSet<Digest>,
+    blobs: HashSet<Digest>,
+}
+
+impl Suspects {
+    fn update(&mut self, unknown: &HashSet<Digest>, stored: Vec<Digest>) {
+        if unknown.is_empty() {
+            self.blobs.clear();
+        } else if !unknown.is_subset(&self.images) {
+            self.blobs.extend(stored);
+        }
+        self.images.clone_from(unknown);
+    }
+}
+
+/// What the collector keeps for one term.
 struct Collector<'a> {
     api: &'a Api,
     keep_unused: Duration,
     names: Names,
-    /// A server of revision 1 logs no job, and its seal may be on its way. So these wait as an unused blob does.
-    unsealed_since: HashMap<Upload, Instant>,
+    suspects: Suspects,
     /// The last look at the names found no blob missing.
     lacks_nothing: bool,
 }
@@ -42,7 +60,7 @@ pub(super) async fn keep_collecting(api: &Api) -> Infallible {
         api,
         keep_unused,
         names: Names::default(),
-        unsealed_since: HashMap::new(),
+        suspects: Suspects::default(),
         lacks_nothing: false,
     };
     let mut has_failed = false;
@@ -51,7 +69,7 @@ pub(super) async fn keep_collecting(api: &Api) -> Infallible {
         // One failed round is no news, since any election of NATS causes one.
         let had_failed = std::mem::replace(&mut has_failed, error.is_some());
         let failure =
-            error.filter(|_| had_failed).map(|error| format!("unused blobs are not collected: {error}"));
+            error.filter(|_| had_failed).map(|error| format!("some unused blobs are not collected: {error}"));
         if let Some(failure) =
             failure.as_ref().filter(|failure| !api.blobs.memory().warnings.contains(failure))
         {
@@ -116,6 +134,15 @@ impl Collector<'_> {
         let named = self.names.read(api, &digests).await?;
         self.lacks_nothing = named.doubt.is_none() && self.names.warning().is_none();
 
+        // The lists above are older than the names, so the catalog may have gained a layer of such an image since.
+        let mut stored: Vec<_> = api.blobs.catalog.lock().await.seals.keys().copied().collect();
+        stored.extend(uploads.iter().map(|(upload, _)| upload.digest));
+        self.suspects.update(&named.unknown, stored);
+        if outcome.is_err() {
+            // A store was not listed, so the next round looks for suspects again.
+            self.suspects.images.clear();
+        }
+
         for digest in self.stale_blobs(&digests, &named, began) {
             outcome = self.delete_blob(digest).await.and(outcome);
         }
@@ -123,14 +150,14 @@ impl Collector<'_> {
         uploads.retain(|(upload, _)| match sealed.get(&upload.digest) {
             _ if jobs.has(JobId::from(upload.id)) => false,
             Some(whole) => whole != upload,
-            // It may be all that is left of a blob.
-            None => named.doubt.is_none() && !named.blobs.contains(&upload.digest),
+            // The upload may be all that is left of a blob.
+            None => !self.may_be_needed(&named, &upload.digest),
         });
         drop(jobs);
         let unsealed: HashSet<_> = uploads.iter().map(|(upload, _)| *upload).collect();
-        self.unsealed_since.retain(|upload, _| unsealed.contains(upload));
+        api.blobs.memory().unsealed_since.retain(|upload, _| unsealed.contains(upload));
         for (upload, store) in uploads {
-            let since = *self.unsealed_since.entry(upload).or_insert_with(Instant::now);
+            let since = *api.blobs.memory().unsealed_since.entry(upload).or_insert_with(Instant::now);
             if began.saturating_duration_since(since) >= self.keep_unused {
                 outcome = self.delete_upload(upload, &*store).await.and(outcome);
             }
@@ -138,12 +165,15 @@ impl Collector<'_> {
         named.doubt.map_or(outcome, Err)
     }
 
+    fn may_be_needed(&self, named: &Named, blob: &Digest) -> bool {
+        named.blobs.contains(blob) || self.suspects.blobs.contains(blob)
+    }
+
     /// Those that every round for `images.keep_unused` has found unused.
     fn stale_blobs(&self, sealed: &HashSet<Digest>, named: &Named, began: Instant) -> Vec<Digest> {
         let mut memory = self.api.blobs.memory();
-        let is_unused = |digest: &&Digest| {
-            named.doubt.is_none() && !named.blobs.contains(*digest) && !memory.holds.contains_key(*digest)
-        };
+        let is_unused =
+            |digest: &&Digest| !self.may_be_needed(named, digest) && !memory.holds.contains_key(*digest);
         let since = |digest: &Digest| memory.unused_since.get(digest).copied().unwrap_or_else(Instant::now);
         let unused: HashMap<_, _> =
             sealed.iter().filter(is_unused).map(|digest| (*digest, since(digest))).collect();
@@ -201,7 +231,7 @@ impl Collector<'_> {
         Ok(Some(seal))
     }
 
-    /// With no job, an upload can never be sealed again. A reader may still have its old seal, and then has a hold.
+    /// With no job, an upload can never be sealed again.
     async fn delete_upload(&self, upload: Upload, store: &dyn Store) -> Result<(), ApiError> {
         let is_sealed = self.api.seal_of(upload.digest).await?.is_some_and(|seal| seal.upload == upload);
         if is_sealed || self.api.blobs.memory().holds.contains_key(&upload.digest) {

@@ -76,7 +76,7 @@ impl Api {
         serde_json::from_slice(&json.concat()).map_err(|_| unsound())
     }
 
-    /// It is stored anew unless it can be read. The caller keeps the collector off it.
+    /// Stores the manifest anew unless it can be read. The caller keeps the collector off it.
     pub(super) async fn store_manifest(
         &self,
         manifest: Manifest,

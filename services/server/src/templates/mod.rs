@@ -51,6 +51,7 @@ async fn lead(api: Arc<Api>) {
         }
         let mut memory = api.blobs.memory();
         memory.unused_since.clear();
+        memory.unsealed_since.clear();
         memory.standbys.clear();
         memory.unlogged = Default::default();
     }

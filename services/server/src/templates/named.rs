@@ -1,10 +1,10 @@
 //! Which blobs the log names. It names an image's manifest, and only that names the layers.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use futures::StreamExt;
 use sandfleet_events::{ApiError, Digest, ErrorCode, Layer};
-use sandfleet_model::View;
+use sandfleet_model::{ImageUser, SnapshotRecord, View};
 
 use super::recovery::{Recovery, Wanted};
 use crate::state::{Api, Freshness};
@@ -15,11 +15,13 @@ const MAX_SHOWN: usize = 10;
 
 pub(super) struct Named {
     pub blobs: HashSet<Digest>,
-    /// Why an image's layers are not known. Any blob may then be one of them.
+    /// The images whose layers are not known.
+    pub unknown: HashSet<Digest>,
+    /// Why that is so, for one of them.
     pub doubt: Option<ApiError>,
 }
 
-/// It lasts for one term, and remembers what never changes, so that a round reads only what is new.
+/// Remembers for one term what never changes, so that a round reads only what is new.
 #[derive(Default)]
 pub(super) struct Names {
     layers: HashMap<Digest, Vec<Layer>>,
@@ -41,49 +43,88 @@ impl Names {
         })
     }
 
-    /// On the way it recovers the named blobs that are not among the `sealed`.
+    /// Also recovers the named blobs that are not among the `sealed`.
     pub async fn read(&mut self, api: &Api, sealed: &HashSet<Digest>) -> Result<Named, ApiError> {
         // Jobs come first, since one that ends meanwhile leaves a template or a sandbox.
         api.read(Freshness::Fresh).await?;
         let jobs = api.jobs();
-        let mut images = api.scan(Freshness::Stale, View::images_in_use).await?;
-        images.extend(jobs.snapshots.values().filter_map(|snapshot| snapshot.job.base));
-        let captures = jobs.snapshots.values().filter_map(|snapshot| snapshot.capture.as_ref());
-        let mut blobs: HashSet<_> =
-            captures.flat_map(|capture| [capture.layer.digest, capture.template.image]).collect();
-        blobs.extend(jobs.uploads.values().map(|upload| upload.job.blob));
-        blobs.extend(&images);
+        let mut users = api.scan(Freshness::Stale, View::image_users).await?;
+        let mut blobs: HashSet<_> = jobs.uploads.values().map(|upload| upload.job.blob).collect();
+        for SnapshotRecord { job, capture, .. } in jobs.snapshots.values() {
+            blobs.extend(capture.iter().flat_map(|capture| [capture.layer.digest, capture.template.image]));
+            if let Some(base) = job.base {
+                users.entry(base).or_insert_with(|| ImageUser::Sandbox(job.source()));
+            }
+        }
+        blobs.extend(users.keys());
         drop(jobs);
 
-        let lost = images.iter().filter(|image| !sealed.contains(image));
-        let lost = lost.map(|&digest| Wanted { digest, bytes: None }).collect();
-        let mut doubt = self.recovery.recover(api, lost).await.err();
+        let mut lost = Vec::new();
+        for (&digest, user) in users.iter().filter(|(image, _)| !sealed.contains(*image)) {
+            lost.push(Wanted { digest, bytes: None, tenant: user.tenant().cloned() });
+        }
+        let recovered = self.recovery.recover(api, lost).await;
+        let mut named = self.read_manifests(api, &users, recovered.err()).await;
+        named.blobs = blobs;
 
-        self.layers.retain(|image, _| images.contains(image));
-        let unread: Vec<_> = images.into_iter().filter(|image| !self.layers.contains_key(image)).collect();
+        let mut lost = Vec::new();
+        let mut layers = HashSet::new();
+        for (image, layers_of_image) in &self.layers {
+            for layer in layers_of_image {
+                if layers.insert(layer.digest) && !sealed.contains(&layer.digest) {
+                    let tenant = users[image].tenant().filter(|_| layer.is_snapshot).cloned();
+                    lost.push(Wanted { digest: layer.digest, bytes: Some(layer.bytes), tenant });
+                }
+            }
+        }
+        named.blobs.extend(layers);
+        if named.doubt.as_ref().is_none_or(|doubt| doubt.code == ErrorCode::Internal)
+            && let Err(error) = self.recovery.recover(api, lost).await
+        {
+            tracing::debug!("could not recover a layer: {error}");
+        }
+        self.recovery.forget_settled(&named.blobs, sealed);
+        Ok(named)
+    }
+
+    /// Reads those that are new to this term. `unrecovered` says why a manifest with no seal may yet come back.
+    async fn read_manifests(
+        &mut self,
+        api: &Api,
+        users: &BTreeMap<Digest, ImageUser>,
+        unrecovered: Option<ApiError>,
+    ) -> Named {
+        self.layers.retain(|image, _| users.contains_key(image));
+        let mut unknown: HashSet<_> =
+            users.keys().filter(|image| !self.layers.contains_key(*image)).copied().collect();
+        let unread: Vec<_> = unknown.iter().copied().collect();
         let reads =
             futures::stream::iter(unread).map(|digest| async move { (digest, api.image(digest).await) });
         let mut reads = reads.buffer_unordered(READS_AT_ONCE).boxed();
+        let mut doubt = None;
         while let Some((digest, image)) = reads.next().await {
-            match image {
-                Ok(image) => drop(self.layers.insert(digest, image.layers)),
-                // No store has any of it, so it can never name a layer.
-                Err(error) if error.code == ErrorCode::NotFound => {}
-                Err(error) if error.code == ErrorCode::Internal => doubt = Some(error),
-                // The other reads would wait for the same outage.
-                Err(error) => return Ok(Named { blobs, doubt: Some(error) }),
+            let error = match image {
+                Ok(image) => {
+                    self.layers.insert(digest, image.layers);
+                    None
+                }
+                // With no error of recovery, no store has any of the manifest, so it can never name a layer.
+                Err(error) if error.code == ErrorCode::NotFound => unrecovered.clone(),
+                Err(error) => Some(error),
+            };
+            let Some(error) = error else {
+                unknown.remove(&digest);
+                continue;
+            };
+            let user = &users[&digest];
+            let message =
+                format!("the layers of {user} are not known ({error}). If that cannot be mended, delete it");
+            doubt = Some(ApiError::new(error.code, message));
+            // The other reads would wait for the same outage.
+            if error.code != ErrorCode::Internal {
+                break;
             }
         }
-
-        let layers: HashMap<_, _> =
-            self.layers.values().flatten().map(|layer| (layer.digest, layer.bytes)).collect();
-        blobs.extend(layers.keys());
-        let lost = layers.into_iter().filter(|(digest, _)| !sealed.contains(digest));
-        let lost = lost.map(|(digest, bytes)| Wanted { digest, bytes: Some(bytes) }).collect();
-        if let Err(error) = self.recovery.recover(api, lost).await {
-            tracing::debug!("could not recover a layer: {error}");
-        }
-        self.recovery.forget_settled(&blobs, sealed);
-        Ok(Named { blobs, doubt })
+        Named { blobs: HashSet::new(), unknown, doubt }
     }
 }

@@ -101,8 +101,8 @@ async fn take_turn(turns: &Arc<Semaphore>) -> OwnedSemaphorePermit {
 impl Pieces {
     async fn reply(self: Arc<Self>, worker: WorkerId, request: Message, outbox: mpsc::Sender<Outgoing>) {
         let Some(inbox) = request.reply else { return };
-        // In a box, so that a request that waits takes little room.
         let turn = take_turn(&self.nats_turns).await;
+        // In a box, so that a request that waits for its turn takes little room.
         let reply = match Box::pin(self.answer(&worker, &request.payload, turn)).await {
             Ok(Answer { piece, turn }) => {
                 let mut reply = Outgoing::new(inbox, encode_piece(Ok(piece)));

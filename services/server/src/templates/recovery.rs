@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use sandfleet_blobs::{S3Store, Store};
 use sandfleet_bus::internal::Seal;
-use sandfleet_events::{ApiError, Digest, LogId, Uid};
+use sandfleet_events::{ApiError, Digest, LogId, TenantId, Uid};
 use sandfleet_images::MAX_MANIFEST_BYTES;
 use tokio::time::Instant;
 
@@ -21,6 +21,8 @@ pub(super) struct Wanted {
     pub digest: Digest,
     /// A manifest's size is not known.
     pub bytes: Option<u64>,
+    /// The tenant that a snapshot counts against.
+    pub tenant: Option<TenantId>,
 }
 
 enum Attempt {
@@ -37,7 +39,7 @@ impl Recovery {
         self.0.retain(|digest, _| named.contains(digest) && !sealed.contains(digest));
     }
 
-    /// Those that it has looked for in vain, in order.
+    /// The blobs that were looked for in vain, in order.
     pub fn lost(&self) -> Vec<Digest> {
         let mut lost: Vec<_> = self.0.keys().copied().collect();
         lost.sort_unstable();
@@ -106,6 +108,7 @@ async fn recover_one(api: &Api, wanted: &Wanted, candidates: Vec<Seal>) -> Resul
         let store = api.blobs.stores()?.of(&source)?;
         let Some(start) = store.get(source.upload, 0, 0..MAX_MANIFEST_BYTES).await? else { continue };
         source.bytes = wanted.bytes.unwrap_or(start.len() as u64);
+        source.tenant.clone_from(&wanted.tenant);
         match api.copy_upload(&source, api.bucket_for_uploads()).await {
             Ok(()) => return Ok(true),
             Err(error) => outcome = Err(error),

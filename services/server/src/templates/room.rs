@@ -9,7 +9,6 @@ use crate::state::{Api, Catalog};
 #[derive(Default)]
 struct Usage {
     all: u64,
-    in_jetstream: u64,
     of_tenant: u64,
 }
 
@@ -28,21 +27,18 @@ fn mib(bytes: u64) -> u64 {
 impl Api {
     fn usage_beside(&self, catalog: &Catalog, new: &UploadJob) -> Usage {
         let mut usage = Usage::default();
-        let mut add = |bytes: u64, bucket: Option<&str>, tenant: Option<&TenantId>| {
+        let mut add = |bytes: u64, tenant: Option<&TenantId>| {
             usage.all += bytes;
-            if bucket.is_none() {
-                usage.in_jetstream += bytes;
-            }
             if tenant == new.tenant.as_ref() {
                 usage.of_tenant += bytes;
             }
         };
         // The upload replaces a blob of its own digest, so a full store can still be mended and copied.
         for seal in catalog.seals.values().filter(|seal| seal.upload.digest != new.blob) {
-            add(seal.bytes, seal.bucket.as_deref(), seal.tenant.as_ref());
+            add(seal.bytes, seal.tenant.as_ref());
         }
         for upload in self.jobs().uploads.values().filter(|upload| upload.job.id != new.id) {
-            add(upload.job.bytes, upload.job.bucket.as_deref(), upload.job.tenant.as_ref());
+            add(upload.job.bytes, upload.job.tenant.as_ref());
         }
         usage
     }
@@ -60,10 +56,14 @@ impl Api {
             let _ = self.measure_store(true).await;
         }
         if let Some(store) = self.store.fill().filter(|_| job.bucket.is_none()) {
+            // What an upload has stored so far counts twice, and not never.
+            let jobs = self.jobs();
+            let others =
+                jobs.uploads.values().filter(|other| other.job.bucket.is_none() && other.job.id != job.id);
+            let promised: u64 = others.map(|other| other.job.bytes).sum();
             limits.push(Limit {
                 subject: "the region's images".to_owned(),
-                // The stream also has what is yet to be collected.
-                taken: usage.in_jetstream.max(self.link()?.bulk.blob_bytes().await.map_err(try_again)?),
+                taken: promised + self.link()?.bulk.blob_bytes().await.map_err(try_again)?,
                 // The other half is the log's.
                 bytes: store.limit / 2,
                 fix: "give NATS more disk, of which images get half",

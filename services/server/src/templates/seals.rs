@@ -34,7 +34,7 @@ impl Api {
         self.link()?.bulk.seal_of(digest).await.map_err(try_again)
     }
 
-    async fn seals_of(&self, digests: Vec<Digest>) -> Result<Vec<Seal>, ApiError> {
+    pub(super) async fn seals_of(&self, digests: Vec<Digest>) -> Result<Vec<Seal>, ApiError> {
         let reads = futures::stream::iter(digests).map(|digest| self.seal_of(digest)).buffered(READS_AT_ONCE);
         let seals: Vec<_> = reads.boxed().try_collect().await?;
         Ok(seals.into_iter().flatten().collect())
@@ -107,7 +107,7 @@ impl Api {
         catalog.term == Some(self.view.position().head.term)
     }
 
-    /// It reads only the seals that are new to this term.
+    /// Reads only the seals that are new to this term.
     pub(super) async fn refresh_catalog(&self, catalog: &mut Catalog) -> Result<(), ApiError> {
         let term = self.view.position().head.term;
         if !self.is_current(catalog) {

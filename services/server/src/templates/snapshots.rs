@@ -17,7 +17,7 @@ use tokio_util::io::ReaderStream;
 use tracing::Instrument;
 
 use super::calls::{Call, Finished};
-use super::manifests::Manifest;
+use super::manifests::{Manifest, missing};
 use crate::data_plane::{NO_ANSWER, unreachable_sandbox, why_it_broke};
 use crate::errors::try_again;
 use crate::state::{Api, Freshness};
@@ -150,7 +150,12 @@ impl Api {
                 job.source()
             )));
         }
-        Ok(image)
+        let layers: Vec<_> = image.layers.iter().map(|layer| layer.digest).collect();
+        let seals = self.seals_of(layers.clone()).await?;
+        match layers.into_iter().find(|&layer| seals.iter().all(|seal| seal.upload.digest != layer)) {
+            Some(lost) => Err(ApiError::conflict(missing(lost).message)),
+            None => Ok(image),
+        }
     }
 
     /// The log has only the names, once a sandbox has started.

@@ -37,6 +37,6 @@ pub(super) async fn keep_checking_in(api: Arc<Api>) {
 async fn renew_holds(api: &Api) {
     let held: Vec<_> = api.blobs.memory().holds.keys().copied().collect();
     for digests in held.chunks(HOLDS_PER_CALL) {
-        let _ = api.ask_leader_once::<()>(&Call::Hold(digests.to_vec())).await;
+        let _ = api.ask_leader_once::<()>(&Call::Hold(digests.iter().copied().collect())).await;
     }
 }

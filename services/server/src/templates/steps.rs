@@ -17,6 +17,9 @@ use super::seals::{SEAL_ATTEMPTS, contended, template_deadline};
 use crate::errors::try_again;
 use crate::state::{Api, Freshness, Standby};
 
+/// What the events of one snapshot take in the log.
+const SNAPSHOT_EVENT_BYTES: usize = 8 << 10;
+
 /// Only servers can publish to the subject, and each has a bounded number of jobs.
 pub(super) async fn serve(api: Arc<Api>, bus: &Bus) -> Result<impl Future<Output = ()> + use<>, BusError> {
     let subscribing = bus.nats.subscribe(bus.subjects.jobs(&api.server)).await;
@@ -25,7 +28,8 @@ pub(super) async fn serve(api: Arc<Api>, bus: &Bus) -> Result<impl Future<Output
     Ok(async move {
         while let Some(call) = calls.next().await {
             let Some(inbox) = call.reply else { continue };
-            let (api, nats) = (Arc::clone(&api), nats.clone());
+            let api = Arc::clone(&api);
+            let nats = nats.clone();
             tokio::spawn(async move {
                 let answer =
                     api.answer_call(&call.payload).await.unwrap_or_else(|error| encode::<()>(Err(error)));
@@ -58,17 +62,14 @@ impl Api {
             }
             Call::Hold(digests) => {
                 let mut memory = self.blobs.memory();
-                for digest in digests {
-                    memory.unused_since.remove(&digest);
-                }
+                memory.unused_since.retain(|digest, _| !digests.contains(digest));
+                memory.unsealed_since.retain(|upload, _| !digests.contains(&upload.digest));
                 encode(Ok(()))
             }
             Call::StartUpload(job) => encode(self.start_upload(job).await),
             Call::FinishUpload(job) => encode(self.finish_upload(&job).await),
             Call::RollBackUpload { job, error } => encode(self.roll_back_upload(&job, error).await),
-            Call::StartSnapshot(job) => {
-                encode(self.advance_for(&caller_of(&job), JobStep::StartSnapshot(job), None).await)
-            }
+            Call::StartSnapshot(job) => encode(self.start_snapshot(job).await),
             Call::CaptureSnapshot { job, server, capture } => {
                 encode(self.note_capture(job, server, *capture).await)
             }
@@ -143,6 +144,12 @@ impl Api {
             tokio::spawn(async move { api.blobs.stores()?.of(&seal)?.delete(seal.upload).await });
         }
         Ok(())
+    }
+
+    /// Even a snapshot that fails logs its steps, so a tenant's must not take from the store's reserve.
+    async fn start_snapshot(&self, job: SnapshotJob) -> Result<(), ApiError> {
+        let _room = self.store.admit(SNAPSHOT_EVENT_BYTES).await?;
+        self.advance_for(&caller_of(&job), JobStep::StartSnapshot(job), None).await
     }
 
     async fn note_capture(&self, job: JobId, server: ServerId, capture: Capture) -> Result<(), ApiError> {

@@ -111,13 +111,14 @@ impl Api {
         Ok(())
     }
 
-    /// It replaces a blob that is there, and so mends a damaged one.
+    /// The upload replaces a blob that is there, and so mends a damaged one.
     pub(super) async fn upload<E: Display>(
         &self,
         job: UploadJob,
         body: impl Stream<Item = Result<Bytes, E>>,
     ) -> Result<(), ApiError> {
-        let (digest, span) = (job.blob, span_of(&job));
+        let digest = job.blob;
+        let span = span_of(&job);
         let uploading = async move {
             let upload = self.begin_upload(job).await?;
             let outcome =
@@ -174,7 +175,7 @@ impl Api {
         copying.instrument(span).await
     }
 
-    /// It does nothing to a blob that is in that store already.
+    /// Does nothing to a blob that is in that store already.
     pub async fn copy_blob(&self, digest: Digest, to: StoreKind) -> Result<BlobEntry, ApiError> {
         let bucket = match to {
             StoreKind::JetStream => None,

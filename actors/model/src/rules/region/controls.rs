@@ -211,6 +211,13 @@ fn clear_name(
     {
         return refuse(format!("template {}: delete its templates first", template.name));
     }
+    // A snapshot outlives its sandbox, and its template must not go to a later tenant of this name.
+    if let Some(snapshot) = controls.jobs.snapshots.values().find(|snapshot| snapshot.job.tenant == tenant) {
+        return refuse(format!(
+            "a snapshot of sandbox {} under way: wait until it ends",
+            snapshot.job.sandbox
+        ));
+    }
     let live = shared.view.usage_of(&tenant).sandboxes + shared.uncommitted.of(&tenant).sandboxes;
     if live > 0 {
         return refuse(format!("live sandboxes ({live}): release them first"));

@@ -52,7 +52,8 @@ pub(super) async fn take(call: &Call, id: &str, body: Body) -> Outcome {
 
 /// In the order of their names.
 fn templates_of(view: &View, tenant: &TenantId) -> Result<Vec<Template>, ApiError> {
-    let (mut templates, mut token) = (Vec::new(), None);
+    let mut templates = Vec::new();
+    let mut token = None;
     loop {
         let page = view.list_templates(Some(tenant), None, token.as_deref())?;
         templates.extend(page.items.into_iter().filter(|template| template.tenant.as_ref() == Some(tenant)));
@@ -65,7 +66,9 @@ fn templates_of(view: &View, tenant: &TenantId) -> Result<Vec<Template>, ApiErro
 
 pub(super) async fn list(call: &Call, mut query: Query) -> Outcome {
     call.may(Method::GET, "templates")?;
-    let (name, after, size) = (query.text("name")?, query.text("nextToken")?, page_size(&mut query)?);
+    let name = query.text("name")?;
+    let after = query.text("nextToken")?;
+    let size = page_size(&mut query)?;
     let source = match query.text("sandboxID")? {
         Some(id) => Some(call.find(&id).await?.map_or(id, |sandbox| sandbox.key.id.to_string())),
         None => None,
@@ -82,7 +85,7 @@ pub(super) async fn list(call: &Call, mut query: Query) -> Outcome {
     page(found.take(size + 1).map(|snapshot| (snapshot.name.to_string(), shown(snapshot))).collect(), size)
 }
 
-/// It never reaches a shared template.
+/// This never reaches a shared template.
 pub(super) async fn delete(call: &Call, name: &str, query: Query) -> Outcome {
     finish(&query)?;
     let name: TemplateId = name.parse().map_err(|error: ApiError| ApiError::not_found(error.message))?;
@@ -99,7 +102,9 @@ pub(super) async fn fork(call: &Call, id: &str, body: Body) -> Outcome {
         timeout: Option<u64>,
     }
     let NewForks { count, timeout } = read_json(body).await?;
-    let (source, signer, caller) = (call.live(id).await?.show(), call.signer().await?, call.clone());
+    let source = call.live(id).await?.show();
+    let signer = call.signer().await?;
+    let caller = call.clone();
     let mut wanted = Fork::new(count, Some(ttl_of(call, &source.spec.pool, timeout)?));
     wanted.id = call.repeatable_name(&format!("fork {}", source.uid)).map(|id| id.parse()).transpose()?;
     let claiming = async move {

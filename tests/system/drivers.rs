@@ -117,8 +117,8 @@ impl Bench {
     }
 
     fn folders(&self) -> Vec<PathBuf> {
-        let blanks = fs::read_dir(self.cluster.agent_folder("w1").join("blanks")).unwrap();
-        blanks
+        let prepared = fs::read_dir(self.cluster.agent_folder("w1").join("blanks")).unwrap();
+        prepared
             .map(|entry| entry.unwrap().path())
             .chain(sandbox_folders(&self.cluster.agent_folder("w1")))
             .collect()

@@ -25,7 +25,7 @@ use crate::lease::Lease;
 pub trait Runtime: Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
-    /// Boots a guest that runs nothing yet. It needs no lease, because it dies with the agent until it is activated.
+    /// Boots a guest that runs nothing yet. The guest needs no lease, because it dies with the agent until it is activated.
     /// An error leaves nothing behind. Not safe to cancel.
     fn start(&self, spec: BootSpec, purpose: Purpose) -> BoxFuture<'_, anyhow::Result<Box<dyn Prepared>>>;
 }
@@ -39,7 +39,7 @@ pub trait Prepared: Send + Sync {
         Box::pin(async {})
     }
 
-    /// Puts back what [`Instance::save`] kept, within the claim's limits. It can take minutes. If it fails or is
+    /// Puts back what [`Instance::save`] kept, within the claim's limits. A restore can take minutes. If it fails or is
     /// cancelled, discard the sandbox. Files that are layers of the sandbox's image need no restore.
     fn restore<'a>(
         &'a mut self,
@@ -70,7 +70,7 @@ pub trait Instance: Send + Sync {
     /// Once this returns, the sandbox stands still, and is ended when `lease` says, even if the agent dies.
     fn freeze(&self, lease: Lease) -> BoxFuture<'_, io::Result<()>>;
 
-    /// Writes the sandbox as it is at one instant. It then runs or is frozen as before, also if the save fails.
+    /// Writes the sandbox as it is at one instant. The sandbox then runs or is frozen as before, also if the save fails.
     fn save(&self, _: Checkpoint, _: SaveLimits) -> BoxFuture<'_, anyhow::Result<()>> {
         unsupported("save a sandbox")
     }
@@ -94,7 +94,7 @@ pub trait Instance: Send + Sync {
         unsupported("reach a guest")
     }
 
-    /// The end of the main command's output. It can be read while the sandbox is frozen, and after its end.
+    /// The end of the main command's output, which can be read while the sandbox is frozen, and after its end.
     fn output(&self) -> io::Result<Tail> {
         Ok(Tail::default())
     }
@@ -127,7 +127,7 @@ pub struct Capabilities {
     /// Nothing in a frozen sandbox can make it run. Otherwise its processes are only asked to stop.
     pub enforces_freeze: bool,
     pub measures_usage: bool,
-    /// It can save and restore [`Checkpoint::files`].
+    /// The runtime can save and restore [`Checkpoint::files`].
     pub saves_files: bool,
     /// Likewise [`Checkpoint::memory`].
     pub saves_memory: bool,

@@ -124,8 +124,8 @@ async fn memory_and_processes_are_limited_and_snapshots_are_whole() {
     snapshots::one_without_an_image_is_of_one_instant(http).await;
 
     // The limit holds while the agent is dead. A sandbox with no monitor, as from an earlier release, gets one.
-    let patient = python("while not os.path.exists('go'): time.sleep(0.02)\nkept = b'x' * (700 << 20)");
-    let main = http.claim(json!({"id": "main", "memory_mib": 64, "command": patient})).await;
+    let late_hog = python("while not os.path.exists('go'): time.sleep(0.02)\nkept = b'x' * (700 << 20)");
+    let main = http.claim(json!({"id": "main", "memory_mib": 64, "command": late_hog})).await;
     let [small, main] =
         [small, main].map(|it| guest_pid(&data.join("sandboxes").join(it["uid"].as_str().unwrap())));
     agent.kill().await;

@@ -28,7 +28,7 @@ const MOST_BOOTS: u32 = 4;
 pub(crate) struct Warm<D: Driver> {
     driver: Arc<D>,
     version: u64,
-    /// One for each share of the latest order.
+    /// A pool for each share of the latest order.
     pools: Vec<Pool>,
     last_pool_id: u64,
     jobs: JoinSet<Done>,
@@ -277,7 +277,7 @@ mod tests {
         vec![Fields::<WarmShare> { template, pin, size: SIZE, count }.into()]
     }
 
-    /// How many it holds once its jobs are done, with room for this many.
+    /// How many `warm` holds once its jobs are done, with room for this many.
     async fn settled(warm: &mut Warm<Simulated>, room: u32) -> u32 {
         loop {
             warm.restock(|| SIZE.times(room));

@@ -54,7 +54,7 @@ impl Session {
         }
     }
 
-    /// It never waits for a stream's reader, since credit has reserved the room.
+    /// Never waits for a stream's reader, since credit has reserved the room.
     async fn receive_frames(
         &self,
         codec: &mut Codec,

@@ -15,6 +15,11 @@ use super::input::Break;
 pub const WINDOW_BYTES: usize = 256 << 10;
 /// Open streams on one channel. It is more than all servers of a region together allow one sandbox.
 pub const MAX_STREAMS: usize = 2048;
+/// What all streams together may have waiting for the transport. Without this bound, a guest that has stopped reading
+/// would make its agent keep a window for every stream that was ever given up.
+pub(super) const SHARED_UNSENT_BYTES: usize = 1 << 20;
+/// What each stream may have waiting in any case, so that none waits for the others.
+pub(super) const OWN_UNSENT_BYTES: usize = 4 << 10;
 /// Less credit is not worth a frame.
 const LEAST_CREDIT_BYTES: usize = WINDOW_BYTES / 4;
 
@@ -35,6 +40,8 @@ pub(super) struct Table {
     ready: VecDeque<StreamId>,
     /// The streams whose `Finish` is in the batch that is being written.
     finishing: Vec<StreamId>,
+    /// The sum over all streams.
+    unsent_bytes: usize,
     sender: Option<Waker>,
     is_broken: bool,
 }
@@ -120,13 +127,17 @@ impl Table {
         if entry.peer == PeerSide::Closed || entry.own != OwnSide::Open {
             return Poll::Ready(Err(ErrorKind::BrokenPipe.into()));
         }
-        if entry.outstanding_bytes == WINDOW_BYTES {
+        let own_room = OWN_UNSENT_BYTES.saturating_sub(entry.unsent.len());
+        let room = own_room.max(SHARED_UNSENT_BYTES.saturating_sub(self.unsent_bytes));
+        let room = room.min(WINDOW_BYTES - entry.outstanding_bytes);
+        if room == 0 {
             entry.writer = Some(waker.clone());
             return Poll::Pending;
         }
-        let length = bytes.len().min(WINDOW_BYTES - entry.outstanding_bytes);
+        let length = bytes.len().min(room);
         entry.unsent.extend_from_slice(&bytes[..length]);
         entry.outstanding_bytes += length;
+        self.unsent_bytes += length;
         self.schedule(id);
         Poll::Ready(Ok(length))
     }
@@ -199,7 +210,7 @@ impl Table {
             }
             (Frame::Close, PeerSide::Open | PeerSide::Finished) => {
                 entry.peer = PeerSide::Closed;
-                entry.unsent = BytesMut::new();
+                self.unsent_bytes -= std::mem::take(&mut entry.unsent).len();
                 wake(&mut entry.reader);
                 wake(&mut entry.writer);
             }
@@ -216,7 +227,7 @@ impl Table {
             && let Some(id) = self.ready.pop_front()
         {
             let Some(entry) = self.streams.get_mut(&id) else { continue };
-            entry.encode_turn(|frame| codec.encode(id, frame, batch));
+            self.unsent_bytes -= entry.encode_turn(|frame| codec.encode(id, frame, batch));
             entry.is_in_ready = !entry.unsent.is_empty();
             match entry.own {
                 _ if entry.is_in_ready => self.ready.push_back(id),
@@ -264,8 +275,8 @@ impl Entry {
         self.consumed_bytes >= LEAST_CREDIT_BYTES && self.peer == PeerSide::Open
     }
 
-    /// A turn has at most one frame of data.
-    fn encode_turn(&mut self, mut encode: impl FnMut(Frame<'_>)) {
+    /// A turn has at most one frame of data. Gives the length of that.
+    fn encode_turn(&mut self, mut encode: impl FnMut(Frame<'_>)) -> usize {
         if std::mem::take(&mut self.must_send_open) {
             encode(Frame::Open);
         }
@@ -276,6 +287,8 @@ impl Entry {
         if length > 0 {
             encode(Frame::Data(&self.unsent[..length]));
             self.unsent.advance(length);
+            wake(&mut self.writer);
         }
+        length
     }
 }

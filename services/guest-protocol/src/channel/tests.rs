@@ -21,6 +21,7 @@ use tokio::time::{sleep, timeout};
 use super::frame::{Codec, Frame, MAX_FRAME_BYTES, MAX_PAYLOAD_BYTES};
 use super::handshake::{self, HELLO};
 use super::input::Input;
+use super::table::{OWN_UNSENT_BYTES, SHARED_UNSENT_BYTES};
 use super::{Channel, Listener, MAX_STREAMS, Stream, WINDOW_BYTES};
 
 /// Only a failing test waits this long.
@@ -387,6 +388,28 @@ async fn misbehave(mut guest: DuplexStream, frames: Vec<Frame<'static>>) -> Dupl
     frames.into_iter().for_each(|frame| codec.encode(1, frame, &mut bytes));
     guest.write_all(&bytes).await.unwrap();
     guest
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_guest_that_stops_reading_makes_its_agent_keep_a_bounded_amount() {
+    const STREAMS: usize = 40;
+    let (agent, guest) = tokio::io::duplex(100);
+    let (reader, writer) = tokio::io::split(agent);
+    let (channel, io) = Channel::new(reader, writer);
+    tokio::spawn(io);
+    let (_first, _guest) = tokio::join!(channel.open(), misbehave(guest, Vec::new()));
+    let mut kept = 0;
+    for _ in 0..STREAMS {
+        let taken = write_until_stalled(&mut channel.open().await.unwrap()).await;
+        assert!(taken >= OWN_UNSENT_BYTES);
+        kept += taken;
+    }
+    assert!(kept <= SHARED_UNSENT_BYTES + STREAMS * OWN_UNSENT_BYTES + 2 * MAX_FRAME_BYTES, "{kept}");
+}
+
+#[tokio::test]
+async fn more_streams_than_share_the_room_all_get_through() {
+    outlive_agents(Medium::Pipes, &[WINDOW_BYTES + 1; 20], &[]).await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -37,7 +37,7 @@ fn names(list: Option<Vec<u8>>, space: &str) -> Vec<String> {
     names.filter(|name| name.starts_with(space)).map(str::to_owned).collect()
 }
 
-/// Those whose names start with `space`.
+/// The attributes whose names start with `space`.
 pub(super) fn read(path: &Path, space: &str) -> Vec<(String, Vec<u8>)> {
     let list = sized(llistxattr_query(path), |list| llistxattr(path, spare_capacity(list)));
     let with_value = |name: String| {

@@ -14,7 +14,7 @@ use crate::guard;
 /// The device, and the number on it.
 type Inode = (u64, u64);
 
-/// Its lock also keeps a name from changing between a look at it and its removal.
+/// This lock also keeps a name from changing between a look at it and its removal.
 static UNFINISHED: Mutex<BTreeSet<Inode>> = Mutex::new(BTreeSet::new());
 
 fn unfinished() -> MutexGuard<'static, BTreeSet<Inode>> {

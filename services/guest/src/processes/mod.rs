@@ -39,7 +39,7 @@ pub(crate) struct Processes {
     pub env: BTreeMap<String, String>,
     /// The exit of each child that has not been reaped.
     exits: RefCell<HashMap<u32, Rc<SetOnce<End>>>>,
-    /// Those of them that a client has started. The main command is not one.
+    /// The children that a client has started, which the main command is not.
     commands: RefCell<BTreeMap<u32, Rc<Command>>>,
     history: History,
     lease: File,

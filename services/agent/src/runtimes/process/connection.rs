@@ -70,7 +70,7 @@ impl Connection {
         Ok(Self::Channel(channel))
     }
 
-    /// It may wait for a guest that is frozen, so callers limit the time.
+    /// This may wait for a guest that is frozen, so callers limit the time.
     pub async fn open_stream(&self) -> io::Result<Box<dyn Io>> {
         match self {
             Self::Channel(channel) => Ok(Box::new(channel.open().await?)),

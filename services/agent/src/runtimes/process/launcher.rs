@@ -65,7 +65,7 @@ impl Profile {
 
 pub(crate) trait Launcher: Send + Sync {
     /// Starts `sandfleet guest` as the sandbox's first process, by [`Launch::spawn`], and has its pid written where
-    /// [`Folder::read_pid`] looks. It may block.
+    /// [`Folder::read_pid`] looks. This may block.
     fn launch(&self, launch: Launch) -> anyhow::Result<Launched>;
 }
 

@@ -9,7 +9,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// That of a guest turns readable once the guest, and with it every process in the sandbox, is gone.
+/// A guest's pidfd turns readable once the guest, and with it every process in the sandbox, is gone.
 pub(super) type Pidfd = Arc<AsyncFd<OwnedFd>>;
 
 pub(super) fn open(pid: i32) -> io::Result<OwnedFd> {
@@ -28,7 +28,7 @@ pub(super) fn is_alive(process: &Pidfd) -> bool {
     poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
 }
 
-/// With no process, it returns at once.
+/// With no process, this returns at once.
 pub(super) async fn until_gone(process: Option<&Pidfd>) {
     if let Some(process) = process {
         let _ = process.readable().await;

@@ -11,9 +11,9 @@ pub(super) struct Process {
     pub pid: u32,
     pub parent: u32,
     pub threads: u64,
-    /// That of a thread which lives. The first may have ended before the others.
+    /// The folder of a thread which lives. The first may have ended before the others.
     pub folder: PathBuf,
-    /// Its own pages, and those that it shares since a fork.
+    /// The process's own pages, and those that it shares since a fork.
     pub anonymous_bytes: u64,
     pub shared_bytes: u64,
     pub page_table_bytes: u64,
@@ -83,7 +83,7 @@ pub(super) fn is_running(pid: u32) -> bool {
         .any(|thread| word(&read(thread.join("status")), "State:").is_some_and(|state| state != "Z"))
 }
 
-/// It fails only if the process has gone.
+/// The signal fails only if the process has gone.
 pub(super) fn signal(pid: u32, signal: Signal) {
     let _ = File::open(pid.to_string()).map(|folder| pidfd_send_signal(folder, signal));
 }

@@ -41,6 +41,9 @@ pub trait Prepared: Send + Sync {
 
     /// Puts back what [`Instance::save`] kept, within the claim's limits. A restore can take minutes. If it fails or is
     /// cancelled, discard the sandbox. Files that are layers of the sandbox's image need no restore.
+    ///
+    /// With memory, the saved guest takes the place of the booted one, in the folder, limits, disk and network that
+    /// the start has made. Its command runs already, so `activate` then only gives it its lease and lets it go on.
     fn restore<'a>(
         &'a mut self,
         _: Checkpoint,

@@ -4,6 +4,10 @@
 //! [`Setup`]. Three small files stand beside the channel, since they must work when nobody is at its other end: a lease
 //! holds, and output and an exit status are kept, while the agent is dead and the guest is frozen or killed.
 //! They come as open descriptors, so a sandbox needs no path into the agent's folder.
+//!
+//! The guest only reads and writes these files at fixed offsets, so a runtime that restores memory can give it new
+//! ones. gVisor keeps no passed descriptor through a checkpoint, and a virtual machine inherits none: there they must
+//! come as bind mounts or as small disks, which the guest cannot open yet.
 
 use std::collections::BTreeMap;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};

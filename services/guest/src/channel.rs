@@ -34,8 +34,7 @@ impl Transport {
     /// Passes on the streams of one agent after another. The agent bounds their number.
     ///
     /// Returns only if the first agent has gone before it opened any.
-    pub async fn serve(self, streams: UnboundedSender<Stream>) {
-        let mut listener = Listener::default();
+    pub async fn serve(self, mut listener: Listener, streams: UnboundedSender<Stream>) {
         let mut has_had_stream = false;
         loop {
             let accept = |stream| {

@@ -7,9 +7,11 @@ mod root;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::rc::Rc;
+use std::time::Duration;
 
 use rustix::fs::Mode;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, umask};
+use sandfleet_guest_protocol::channel::{Listener, Stream};
 use sandfleet_guest_protocol::handover::{
     BEGIN, KEEPER_WORD, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY, Setup, inherit,
 };
@@ -18,11 +20,15 @@ use sandfleet_guest_protocol::{RpcError, to_json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
-use tokio::task::{LocalSet, spawn_local, yield_now};
+use tokio::task::{LocalSet, spawn_local};
+use tokio::time::timeout;
 
 use crate::channel::Transport;
 use crate::processes::{Process, Processes};
 use crate::service::serve;
+
+/// How long the end of a sandbox waits for answers that are on their way out.
+const BACKLOG_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Returns when the sandbox is to end.
 pub fn run() -> io::Result<()> {
@@ -44,17 +50,21 @@ pub fn run() -> io::Result<()> {
     umask(Mode::WGRP | Mode::WOTH);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
-        let ended = live(transport, lease, TailWriter::new(output)).await?;
+        let (listener, (accepted, streams)) = (Listener::default(), mpsc::unbounded_channel());
+        let backlog = listener.backlog();
+        spawn_local(transport.serve(listener, accepted));
+        let ended = live(streams, lease, TailWriter::new(output)).await?;
         outcome.write_all(&to_json(&ended))?;
-        // The channel gets a turn to send the answers that it has been given.
-        yield_now().await;
+        let _ = timeout(BACKLOG_TIMEOUT, backlog.until_sent()).await;
         Ok(())
     })
 }
 
-async fn live(transport: Transport, lease: File, output: TailWriter) -> io::Result<Outcome> {
-    let (accepted, mut streams) = mpsc::unbounded_channel();
-    spawn_local(transport.serve(accepted));
+async fn live(
+    mut streams: mpsc::UnboundedReceiver<Stream>,
+    lease: File,
+    output: TailWriter,
+) -> io::Result<Outcome> {
     // If the agent dies before it has activated this sandbox, the handover breaks, and the sandbox ends here.
     let mut handover = BufReader::new(streams.recv().await.ok_or(ErrorKind::NotConnected)?);
     let mut line = String::new();

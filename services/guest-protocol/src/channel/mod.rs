@@ -21,7 +21,7 @@ mod table;
 mod tests;
 
 pub use agent_end::Channel;
-pub use guest_end::Listener;
+pub use guest_end::{Backlog, Listener};
 pub use input::Break;
 pub use stream::Stream;
 pub use table::{MAX_STREAMS, WINDOW_BYTES};

@@ -21,7 +21,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// Dropping a session breaks its streams.
 #[derive(Default)]
 pub(super) struct Session {
-    table: SharedTable,
+    pub table: SharedTable,
 }
 
 impl Session {

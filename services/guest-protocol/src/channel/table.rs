@@ -42,6 +42,7 @@ pub(super) struct Table {
     finishing: Vec<StreamId>,
     /// The sum over all streams.
     unsent_bytes: usize,
+    is_writing_batch: bool,
     sender: Option<Waker>,
     is_broken: bool,
 }
@@ -247,10 +248,17 @@ impl Table {
             self.sender = Some(waker.clone());
             return Poll::Pending;
         }
+        self.is_writing_batch = true;
         Poll::Ready(())
     }
 
+    /// Whether the transport has yet to take something that a stream was given.
+    pub fn has_backlog(&self) -> bool {
+        !self.is_broken && (self.is_writing_batch || !self.ready.is_empty())
+    }
+
     pub fn note_batch_written(&mut self) {
+        self.is_writing_batch = false;
         for id in self.finishing.drain(..) {
             if let Some(entry) = self.streams.get_mut(&id).filter(|entry| entry.own != OwnSide::Dropped) {
                 entry.own = OwnSide::Finished;

@@ -380,6 +380,29 @@ async fn what_a_guest_has_shut_down_arrives_though_the_guest_exits_at_once() {
     assert_eq!(channel.open().await.err().unwrap().kind(), io::ErrorKind::NotConnected);
 }
 
+#[tokio::test]
+async fn a_guest_that_waits_for_its_backlog_loses_no_answer_by_exiting() {
+    let [agent, guest] = Medium::Pipes.ends();
+    let (channel, io) = Channel::new(agent.reader, agent.writer);
+    tokio::spawn(io);
+    tokio::spawn(async move {
+        let (mut listener, (accepted, mut streams)) = (Listener::default(), mpsc::unbounded_channel());
+        let backlog = listener.backlog();
+        let answering = async {
+            let mut stream: Stream = streams.recv().await.unwrap();
+            stream.write_all(&[7; WINDOW_BYTES]).await.unwrap();
+            drop(stream);
+            backlog.until_sent().await;
+        };
+        tokio::select! {
+            _ = listener.serve(guest.reader, guest.writer, |stream| drop(accepted.send(stream))) => {}
+            () = answering => {}
+        }
+    });
+    let heard = Heard::of(channel.open().await.unwrap()).await;
+    assert!(heard.is_whole && heard.bytes == [7; WINDOW_BYTES]);
+}
+
 /// Plays a guest that sends these frames on the first stream.
 async fn misbehave(mut guest: DuplexStream, frames: Vec<Frame<'static>>) -> DuplexStream {
     let nonce = handshake::nonce_after(HELLO, &mut Input::default(), &mut guest).await.unwrap();

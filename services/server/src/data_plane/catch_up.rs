@@ -1,4 +1,4 @@
-//! Brings the view up to date for a call to a sandbox, and never makes the call depend on that.
+//! Brings the view up to date for a call to a sandbox, and bounds how long calls go on when that fails.
 //!
 //! A client that one server has just answered may turn to another at once. So a server asks NATS where the log ends,
 //! which takes no vote of the replicas, and reads up to there. While NATS does not say, calls go by the view as it is.
@@ -11,7 +11,7 @@ use std::time::Duration;
 use sandfleet_bus::internal::Backoff;
 use sandfleet_events::ApiError;
 use sandfleet_model::View;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::log_end::LogEnd;
 
@@ -23,6 +23,10 @@ const READ_TIMEOUT: Duration = Duration::from_secs(1);
 const CERTAIN_READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// A view that is known to be behind may lack a revocation, so it is used for no longer. This outlasts NATS's elections.
 const MAX_LAG: Duration = Duration::from_secs(30);
+/// While NATS does not say where the log ends, most likely nothing is committed. But this server may be on the wrong
+/// side of a partition.
+const MAX_NATS_SILENCE: Duration = Duration::from_secs(300);
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ViewStatus {
@@ -38,7 +42,7 @@ pub(super) struct CatchUp {
     log_end: OnceLock<LogEnd>,
     is_complete: AtomicBool,
     is_nats_silent: Arc<AtomicBool>,
-    /// Set while the view is behind the log.
+    /// Set while the view is behind the log, or may be.
     usable_until: Mutex<Option<Instant>>,
 }
 
@@ -58,8 +62,16 @@ impl CatchUp {
         }
     }
 
-    pub fn attach(&self, log_end: LogEnd) {
-        self.log_end.get_or_init(|| log_end);
+    pub fn attach(self: &Arc<Self>, log_end: LogEnd) {
+        self.log_end.get_or_init(|| log_end.clone());
+        let catch_up = Arc::clone(self);
+        // The bounds hold for open streams too, so they cannot wait for the next call.
+        tokio::spawn(async move {
+            loop {
+                sleep(CHECK_INTERVAL).await;
+                catch_up.try_reaching(log_end.ask().await).await;
+            }
+        });
     }
 
     fn usable_until(&self) -> MutexGuard<'_, Option<Instant>> {
@@ -74,12 +86,19 @@ impl CatchUp {
     }
 
     pub async fn if_possible(&self) -> Result<(), ApiError> {
-        if self.is_complete.load(Relaxed) {
-            return Ok(());
+        if !self.is_complete.load(Relaxed) {
+            self.try_reaching(self.prompt_log_end().await).await;
         }
-        match self.prompt_log_end().await {
-            Some(end) => self.read_or_tolerate(end).await,
-            None => Ok(()),
+        self.check_usable()
+    }
+
+    pub fn check_usable(&self) -> Result<(), ApiError> {
+        if self.usable_until().is_some_and(|until| until <= Instant::now()) { Err(behind()) } else { Ok(()) }
+    }
+
+    pub async fn until_unusable(&self) {
+        while self.check_usable().is_ok() {
+            sleep(CHECK_INTERVAL).await;
         }
     }
 
@@ -105,10 +124,16 @@ impl CatchUp {
         end
     }
 
-    async fn read_or_tolerate(&self, end: u64) -> Result<(), ApiError> {
-        let Err(refusal) = self.read_to(end, READ_TIMEOUT).await else { return Ok(()) };
-        let now = Instant::now();
-        if now < *self.usable_until().get_or_insert(now + MAX_LAG) { Ok(()) } else { Err(refusal) }
+    /// `end` is None if NATS has not said where the log ends.
+    async fn try_reaching(&self, end: Option<u64>) {
+        let grace = match end {
+            Some(end) if self.read_to(end, READ_TIMEOUT).await.is_ok() => return,
+            Some(_) => MAX_LAG,
+            None => MAX_NATS_SILENCE,
+        };
+        let limit = Instant::now() + grace;
+        let mut usable_until = self.usable_until();
+        *usable_until = Some(usable_until.map_or(limit, |earlier| earlier.min(limit)));
     }
 
     async fn read_to(&self, end: u64, limit: Duration) -> Result<(), ApiError> {
@@ -122,17 +147,37 @@ impl CatchUp {
 mod tests {
     use super::*;
 
+    async fn is_usable_after(catch_up: &CatchUp, end: u64) -> bool {
+        catch_up.try_reaching(Some(end)).await;
+        catch_up.check_usable().is_ok()
+    }
+
     #[tokio::test(start_paused = true)]
-    async fn a_view_that_is_known_to_be_behind_is_used_only_for_a_while_and_not_before_it_has_caught_up_once()
-    {
+    async fn a_view_that_is_behind_is_used_only_for_a_while_and_not_before_it_has_caught_up_once() {
+        // With no way to NATS, `if_possible` finds NATS silent.
         let catch_up = CatchUp::new(Arc::default());
-        assert!(catch_up.read_or_tolerate(1).await.is_err());
+        assert!(!is_usable_after(&catch_up, 1).await);
+        assert!(catch_up.if_possible().await.is_err());
         catch_up.set_status(ViewStatus::Following);
-        assert!(catch_up.read_or_tolerate(1).await.is_ok());
+        assert!(catch_up.if_possible().await.is_ok());
+        assert!(is_usable_after(&catch_up, 1).await);
         tokio::time::advance(MAX_LAG).await;
-        assert!(catch_up.read_or_tolerate(1).await.is_err());
+        assert!(!is_usable_after(&catch_up, 1).await);
+        assert!(catch_up.if_possible().await.is_err());
         catch_up.view.pass(1);
-        assert!(catch_up.read_or_tolerate(1).await.is_ok());
-        assert!(catch_up.read_or_tolerate(2).await.is_ok());
+        assert!(is_usable_after(&catch_up, 1).await);
+        assert!(is_usable_after(&catch_up, 2).await);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_view_is_used_only_for_a_while_when_nats_is_silent() {
+        let catch_up = CatchUp::new(Arc::default());
+        catch_up.set_status(ViewStatus::Following);
+        let began = Instant::now();
+        assert!(catch_up.if_possible().await.is_ok());
+        catch_up.until_unusable().await;
+        assert!((MAX_NATS_SILENCE..=MAX_NATS_SILENCE + CHECK_INTERVAL).contains(&began.elapsed()));
+        assert!(catch_up.if_possible().await.is_err());
+        assert!(is_usable_after(&catch_up, 0).await);
     }
 }

@@ -19,15 +19,16 @@ pub(crate) struct DataPlane {
     pub(super) tunnels: Tunnels,
     /// For its few small requests, which must not wait behind the tunnels' bytes.
     pub(super) requests: OnceLock<Bus>,
-    catch_up: CatchUp,
+    catch_up: Arc<CatchUp>,
 }
 
 impl DataPlane {
     pub fn new(view: Arc<View>) -> Self {
+        let catch_up = Arc::new(CatchUp::new(Arc::clone(&view)));
         Self {
-            tunnels: Tunnels::new(Arc::clone(&view)),
+            tunnels: Tunnels::new(Arc::clone(&view), Arc::clone(&catch_up)),
             requests: OnceLock::new(),
-            catch_up: CatchUp::new(Arc::clone(&view)),
+            catch_up,
             view,
         }
     }
@@ -45,7 +46,7 @@ impl DataPlane {
     }
 
     /// Call this once for each call to a sandbox, before its token is checked. The view then has what any server has
-    /// answered so far, if NATS can tell that at once. An error means that the view is known to be too far behind.
+    /// answered so far, if NATS can tell that at once. An error means that the view has been in doubt for too long.
     pub async fn catch_up(&self) -> Result<(), ApiError> {
         self.catch_up.if_possible().await
     }
@@ -53,6 +54,11 @@ impl DataPlane {
     /// For a call that the view would refuse. An error means that the view may be out of date.
     pub async fn confirm_view(&self) -> Result<(), ApiError> {
         self.catch_up.for_certain().await
+    }
+
+    /// Returns once `catch_up` refuses calls.
+    pub async fn until_view_is_unusable(&self) {
+        self.catch_up.until_unusable().await;
     }
 
     /// Calls to the guest are cut once `token` is no longer valid.

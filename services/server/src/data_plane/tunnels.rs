@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::budget::Budget;
+use super::catch_up::CatchUp;
 use super::meter::{TenantLoad, TunnelMeter};
 use super::pacer::Pacer;
 use crate::tokens::if_valid;
@@ -35,6 +36,7 @@ const SERVER_RESULT_BYTES: usize = 48 << 20;
 #[derive(Clone)]
 pub(super) struct Tunnels {
     view: Arc<View>,
+    catch_up: Arc<CatchUp>,
     /// A connection of their own, so that no append or heartbeat waits behind their bytes.
     bus: Arc<OnceLock<Bus>>,
     counts: Arc<Mutex<Counts>>,
@@ -71,10 +73,11 @@ struct Slot {
 }
 
 impl Tunnels {
-    pub fn new(view: Arc<View>) -> Self {
+    pub fn new(view: Arc<View>, catch_up: Arc<CatchUp>) -> Self {
         Self {
             pacer: Arc::new(Pacer::new(Arc::clone(&view))),
             view,
+            catch_up,
             bus: Arc::default(),
             counts: Arc::default(),
             calls: watch::Sender::new(()),
@@ -133,10 +136,9 @@ impl Tunnels {
         token: Option<TokenId>,
         cut: CancellationToken,
     ) -> Result<Tunnel, ApiError> {
-        let view = Arc::clone(&self.view);
-        check_token(&view, token.as_ref())?;
+        self.check_token(token.as_ref())?;
         let slot = self.take_slot(&sandbox.key.tenant, sandbox.uid)?;
-        let worker = sandbox.worker().and_then(|worker| view.worker(worker).ok());
+        let worker = sandbox.worker().and_then(|worker| self.view.worker(worker).ok());
         let agent = worker.and_then(|worker| worker.status.instance.map(|instance| (worker.id, instance)));
         let (worker, instance) = agent
             .ok_or_else(|| ApiError::not_found(format!("the worker of sandbox {} is gone", sandbox.key)))?;
@@ -147,11 +149,10 @@ impl Tunnels {
         let evicted = allocation.until_cut();
         let meter = TunnelMeter::new(allocation, Arc::clone(&slot.load), Arc::clone(&self.pacer));
         let until_cut = async move {
-            let _slot = slot;
             let error = tokio::select! {
                 () = cut.cancelled() => return "its caller has given up".to_owned(),
                 error = evicted => error,
-                error = until_invalid(&view, token.as_ref()) => error,
+                error = slot.until_invalid(token.as_ref()) => error,
             };
             cut.cancel();
             error.message
@@ -161,17 +162,21 @@ impl Tunnels {
             Tunnel::open(bus, &worker, &instance, Uid(rand::random()), request, meter, until_cut).await;
         tunnel.map_err(|error| unreachable_sandbox(&sandbox.key, &error.to_string()))
     }
+
+    fn check_token(&self, token: Option<&TokenId>) -> Result<(), ApiError> {
+        let Some(token) = token else { return Ok(()) };
+        self.catch_up.check_usable()?;
+        if_valid(self.view.token(token).ok()).map(drop)
+    }
 }
 
-fn check_token(view: &View, token: Option<&TokenId>) -> Result<(), ApiError> {
-    token.map_or(Ok(()), |token| if_valid(view.token(token).ok()).map(drop))
-}
-
-async fn until_invalid(view: &View, token: Option<&TokenId>) -> ApiError {
-    loop {
-        sleep(TOKEN_CHECK_INTERVAL).await;
-        if let Err(refusal) = check_token(view, token) {
-            return refusal;
+impl Slot {
+    async fn until_invalid(&self, token: Option<&TokenId>) -> ApiError {
+        loop {
+            sleep(TOKEN_CHECK_INTERVAL).await;
+            if let Err(refusal) = self.tunnels.check_token(token) {
+                return refusal;
+            }
         }
     }
 }
@@ -208,7 +213,7 @@ mod tests {
 
     #[test]
     fn no_sandbox_or_tenant_can_take_the_others_streams() {
-        let tunnels = Tunnels::new(Arc::default());
+        let tunnels = Tunnels::new(Arc::default(), Arc::new(CatchUp::new(Arc::default())));
         let greedy = TenantId::default();
         let of_one: Vec<_> =
             (0..20_000).flat_map(|_| tunnels.take_slot(&greedy, SandboxUid::new(0))).collect();

@@ -91,6 +91,7 @@ mod tests {
     use http_body_util::BodyExt;
 
     use super::*;
+    use crate::data_plane::catch_up::CatchUp;
 
     /// A connection whose answer has one frame so far. If `reads`, it waits for the next.
     async fn connection(tunnels: &Tunnels, reads: bool) {
@@ -105,7 +106,7 @@ mod tests {
 
     #[test]
     fn the_oldest_connections_that_do_not_read_are_closed_and_no_idle_one() {
-        let tunnels = Tunnels::new(Default::default());
+        let tunnels = Tunnels::new(Default::default(), CatchUp::new(Default::default()).into());
         let mut connections: Vec<_> =
             (0..3000).map(|number| Box::pin(connection(&tunnels, number < 1000))).collect();
         assert!(connections.iter_mut().all(|connection| connection.now_or_never().is_none()));

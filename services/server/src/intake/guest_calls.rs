@@ -19,20 +19,29 @@ pub(super) async fn subscribe(bus: &Bus) -> Result<RawConnection, BusError> {
     RawConnection::open(bus, GUEST_CALLS, subscriptions.into()).await
 }
 
+async fn take_calls(api: &Arc<Api>, bus: &Bus) -> BusError {
+    match subscribe(bus).await {
+        Ok(connection) => requests::serve(bus.clone(), connection, Arc::clone(api), None).await,
+        Err(error) => error,
+    }
+}
+
 /// Returns once the server is stopping. The calls that are under way go on.
 pub(crate) async fn serve_guest_calls(api: Arc<Api>, bus: Bus) {
     let serving = async {
         let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
-        // A server that is still replaying the log would refuse its share.
-        while api.view.revision() < 2 || api.data_plane.confirm_view().await.is_err() {
-            backoff.wait().await;
-        }
         loop {
-            let error = match subscribe(&bus).await {
-                Ok(connection) => requests::serve(bus.clone(), connection, Arc::clone(&api), None).await,
-                Err(error) => error,
-            };
-            tracing::debug!("cannot take calls to sandboxes from the bus: {error}");
+            // A server that is behind the log would refuse its share.
+            if api.view.revision() >= 2 && api.data_plane.catch_up().await.is_ok() {
+                tokio::select! {
+                    error = take_calls(&api, &bus) => {
+                        tracing::debug!("cannot take calls to sandboxes from the bus: {error}");
+                    }
+                    () = api.data_plane.until_view_is_unusable() => {
+                        tracing::warn!("cannot catch up with the log: leaving calls to sandboxes to other servers");
+                    }
+                }
+            }
             backoff.wait().await;
         }
     };

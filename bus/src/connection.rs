@@ -14,7 +14,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use crate::drops::Drops;
-pub(crate) use crate::error::BusError;
+use crate::error::BusError;
 use crate::reminder::Reminder;
 use crate::retry::retry_policy;
 use crate::subjects::{HUB, SHARED_API, Subjects};
@@ -63,7 +63,7 @@ impl Bus {
         Ok(Self { is_at_hub: self.is_at_hub, ..sibling.await? })
     }
 
-    pub async fn sibling_patiently(&self, purpose: &str) -> Result<Self, BusError> {
+    pub async fn sibling_with_retries(&self, purpose: &str) -> Result<Self, BusError> {
         with_retries(|| self.sibling(purpose)).await
     }
 
@@ -113,7 +113,11 @@ impl Bus {
     }
 
     /// Waits for NATS to come up. Only a fault that needs an operator is an error.
-    pub async fn connect_patiently(url: &NatsUrl, region: &RegionId, name: &str) -> Result<Self, BusError> {
+    pub async fn connect_with_retries(
+        url: &NatsUrl,
+        region: &RegionId,
+        name: &str,
+    ) -> Result<Self, BusError> {
         with_retries(|| Self::connect(url, region.clone(), name)).await
     }
 

@@ -29,7 +29,7 @@ impl Bus {
     /// Spawn whatever moves its bytes on its [`runtime`](Self::runtime).
     pub async fn data_connection(&self, purpose: &'static str) -> Result<Self, BusError> {
         let bus = self.clone();
-        let connecting = data_threads()?.spawn(async move { bus.sibling_patiently(purpose).await });
+        let connecting = data_threads()?.spawn(async move { bus.sibling_with_retries(purpose).await });
         connecting.await.map_err(BusError::while_doing("connect to NATS"))?
     }
 }

@@ -154,11 +154,11 @@ impl Bus {
         else {
             return Ok(false);
         };
-        let extent = EventLog::open(source).await?.extent().await?;
+        let range = EventLog::open(source).await?.sequence_range().await?;
         let is_erased = copy.erased_before() < original.erased_before();
-        let is_overtaken = copy.state.messages > 0 && copy.state.last_seq + 1 < *extent.start();
+        let is_overtaken = copy.state.messages > 0 && copy.state.last_seq + 1 < *range.start();
         // The copy may be all that is left, unless the source has a log and a snapshot to start from.
-        if !is_erased && !is_overtaken || extent.is_empty() || source.snapshots().await?.is_empty() {
+        if !is_erased && !is_overtaken || range.is_empty() || source.snapshots().await?.is_empty() {
             return Ok(false);
         }
         if is_erased {
@@ -175,10 +175,10 @@ impl Bus {
             async |bus: &Self| Ok(bus.info(StreamKind::Snapshots).await?.map(|info| info.state.last_seq));
         // In this order, whatever the copies have and the source lacks has been deleted there.
         let names = self.snapshots().await?;
-        let kept = copy.extent().await?;
+        let kept = copy.sequence_range().await?;
         let copied = last_piece(self).await?;
         let wanted_names = source.snapshots().await?;
-        let (first, last) = original.extent().await?.into_inner();
+        let (first, last) = original.sequence_range().await?.into_inner();
         // A copy that is ahead has what its source has lost, or has yet to fetch again.
         if copied > last_piece(source).await? || !(first..=last).contains(kept.end()) {
             return Ok(());

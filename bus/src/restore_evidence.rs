@@ -12,21 +12,21 @@ use crate::streams::StreamKind;
 const STREAM: StreamKind = StreamKind::Testimonies;
 
 impl Bus {
-    pub async fn store_testimony(
+    pub async fn store_last_known_state(
         &self,
         server: &ServerId,
-        testimony: Vec<u8>,
+        state: Vec<u8>,
         replicas: Option<usize>,
     ) -> Result<(), BusError> {
         const WHAT: &str = "store what this server knows";
         let config =
             Config { num_replicas: self.wanted_replicas(replicas, 1), ..STREAM.config(&self.subjects) };
         self.jetstream().get_or_create_stream(config).await.map_err(BusError::while_doing(WHAT))?;
-        let message = PublishMessage::build().payload(testimony.into());
+        let message = PublishMessage::build().payload(state.into());
         self.store(self.subjects.testimonies(server), message, WHAT).await.map(drop)
     }
 
-    pub async fn testimonies(&self) -> Result<Vec<Vec<u8>>, BusError> {
+    pub async fn last_known_states(&self) -> Result<Vec<Vec<u8>>, BusError> {
         let mut all = Vec::new();
         let mut next = 1;
         if self.find_stream::<IgnoredAny>(STREAM, "look for what servers knew").await?.is_none() {

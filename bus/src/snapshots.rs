@@ -16,7 +16,7 @@ use crate::subjects::last_token;
 /// The time keeps a name from being used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SnapshotName {
-    /// That of the last frame in it.
+    /// The sequence of the snapshot's last frame.
     pub sequence: u64,
     pub taken_at: Timestamp,
 }
@@ -57,7 +57,7 @@ impl Bus {
         Ok(self.stored(StreamKind::Snapshots, query).await?.map(|piece| piece.payload))
     }
 
-    /// Its pieces, in order.
+    /// The snapshot's pieces, in order.
     pub fn read_snapshot(&self, name: SnapshotName) -> impl Stream<Item = Result<Vec<u8>, BusError>> {
         futures::stream::try_unfold(1, move |next| async move {
             let query = json!({"seq": next, "next_by_subj": self.subjects.snapshots(name)});

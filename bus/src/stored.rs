@@ -118,14 +118,14 @@ impl Bus {
         let subject = format!("STREAM.MSG.DELETE.{}", stream.name(&self.subjects));
         let request = json!({"seq": message.sequence, "no_erase": true});
         let answer: Response<IgnoredAny> = self.call("delete a malformed message", subject, request).await?;
-        // It is no reason to stop, since another server may have deleted it first.
+        // A refusal is no reason to stop, since another server may have deleted it first.
         if let Response::Err { error } = answer {
             self.drops.note("deletions", &format!("NATS would not delete a malformed message: {error}"));
         }
         Ok(())
     }
 
-    /// Has NATS overwrite a claim that may have `env`, which an acknowledgement does not. It is no fault if it is gone.
+    /// Has NATS overwrite a claim that may have `env`, which an acknowledgement does not. A claim that is gone already is no error.
     pub async fn erase_if_secret(
         &self,
         stream: StreamKind,
@@ -133,7 +133,7 @@ impl Bus {
         payload: &[u8],
     ) -> Result<(), BusError> {
         const WHAT: &str = "erase a claim";
-        // It goes by the bytes, since a claim that cannot be read may hold secrets too. JSON can escape any letter.
+        // The raw bytes are searched, since a claim that cannot be read may hold secrets too. JSON can escape any letter.
         let may_be_secret =
             payload.windows(3).any(|bytes| bytes.eq_ignore_ascii_case(b"env") || bytes == br"\u0");
         if stream != StreamKind::Claims || !may_be_secret {

@@ -33,7 +33,7 @@ async fn until_trimmed(cluster: &Cluster) {
     until("the log is trimmed", async || {
         cluster.http.put("pools/busy", json!({"max_machines": machines.next()})).await;
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-        *log.extent().await.unwrap().start() > last
+        *log.sequence_range().await.unwrap().start() > last
     })
     .await;
 }
@@ -162,7 +162,7 @@ async fn a_log_of_revision_1_is_archived_without_its_env_values_and_by_one_leade
     let log = EventLog::open(&cluster.bus().await).await.unwrap();
     let has_env = |frame: &[u8]| frame.windows(ENV_VALUE.len()).any(|bytes| bytes == ENV_VALUE.as_bytes());
     let mut with_env = 0;
-    for sequence in log.extent().await.unwrap() {
+    for sequence in log.sequence_range().await.unwrap() {
         with_env += usize::from(has_env(&log.entry(sequence).await.unwrap().unwrap().bytes));
     }
     assert!(with_env > 0, "the fixture has no clear env value");

@@ -173,7 +173,7 @@ async fn a_trimmed_log_answers_from_its_snapshot_and_says_what_is_gone() {
     let past_early = log.last_sequence().await.unwrap();
     until("the log is trimmed", async || {
         http.post("workers", json!({"id": format!("w{}", SystemClock.now().as_millis())})).await;
-        *log.extent().await.unwrap().start() > past_early
+        *log.sequence_range().await.unwrap().start() > past_early
     })
     .await;
 

@@ -290,7 +290,7 @@ async fn copies_are_trimmed_like_their_source_and_one_of_a_lost_log_stays_until_
     regions.us.claim(json!({"id": "old"})).await;
     until("the copy is trimmed", async || {
         regions.us.post("sandboxes/old/renew", json!({})).await;
-        *copy.extent().await.unwrap().start() > 1
+        *copy.sequence_range().await.unwrap().start() > 1
     })
     .await;
     regions.head("us", "/nats_url").await;

@@ -39,7 +39,8 @@ fn is_under(path: &Path, secret: &str) -> bool {
 /// The log and the snapshots, as whoever reads them from NATS gets them once they are decompressed.
 async fn stored(bus: &Bus) -> [Vec<u8>; 2] {
     let log = EventLog::open(bus).await.unwrap();
-    let frames = log.read(log.extent().await.unwrap()).await.unwrap().map_ok(|entry| entry.bytes.to_vec());
+    let frames =
+        log.read(log.sequence_range().await.unwrap()).await.unwrap().map_ok(|entry| entry.bytes.to_vec());
     let (frames, mut snapshots) = (frames.try_concat().await.unwrap(), Vec::new());
     for name in bus.snapshots().await.unwrap() {
         let pieces = bus.read_snapshot(name).map_ok(|piece| unpack(piece.into()).to_vec());

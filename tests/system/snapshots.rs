@@ -55,7 +55,7 @@ async fn a_trimmed_log_serves_a_new_server_and_an_audit_and_says_what_is_gone() 
     snapshot_with(&cluster, &bus, "w2").await;
     let log = EventLog::open(&bus).await.unwrap();
     eventually("the log is trimmed", async || {
-        (*log.extent().await.unwrap().start() == base.sequence).then_some(())
+        (*log.sequence_range().await.unwrap().start() == base.sequence).then_some(())
     })
     .await;
 

@@ -200,7 +200,7 @@ async fn a_copy_that_a_trim_has_overtaken_starts_again_from_a_snapshot() {
     let missed = log.last_sequence().await.unwrap();
     until("the log is trimmed past what the copies have", async || {
         regions.us.post("sandboxes/apart/renew", json!({})).await;
-        *log.extent().await.unwrap().start() > missed
+        *log.sequence_range().await.unwrap().start() > missed
     })
     .await;
     regions.dev.signal(Signal::CONT);

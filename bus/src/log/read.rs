@@ -89,7 +89,7 @@ impl EventLog {
     }
 
     pub async fn last_sequence(&self) -> Result<u64, BusError> {
-        Ok(*self.extent().await?.end())
+        Ok(*self.sequence_range().await?.end())
     }
 
     /// As [`Self::last_sequence`], for a caller that must miss no acknowledged write. Without `system` it goes by
@@ -102,7 +102,7 @@ impl EventLog {
     }
 
     /// The sequences that it has. They start above 1 once it has been trimmed.
-    pub async fn extent(&self) -> Result<RangeInclusive<u64>, BusError> {
+    pub async fn sequence_range(&self) -> Result<RangeInclusive<u64>, BusError> {
         self.bus.log_range().await
     }
 
@@ -165,7 +165,7 @@ impl EventLog {
 
     /// An error if events after `index` have been trimmed. Index 0 stands for whatever is the earliest.
     pub async fn check_kept(&self, index: u64) -> Result<(), ApiError> {
-        let first = async { self.entry(*self.extent().await?.start()).await };
+        let first = async { self.entry(*self.sequence_range().await?.start()).await };
         match first.await.map_err(|error| ApiError::unavailable(format!("{error}: try again")))? {
             Some(LogEntry { frame: Ok(frame), .. })
                 if (1..frame.first_index.saturating_sub(1)).contains(&index) =>

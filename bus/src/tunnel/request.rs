@@ -1,6 +1,6 @@
 //! What a server asks of an agent when it opens a tunnel.
 
-use sandfleet_events::Uid;
+use sandfleet_events::SandboxUid;
 use serde::{Deserialize, Serialize};
 
 use super::pump::MIN_WINDOW;
@@ -28,7 +28,7 @@ pub enum Service {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TunnelRequest {
-    pub sandbox: Uid,
+    pub sandbox: SandboxUid,
     pub service: Service,
     /// What the agent may send before the server has granted more. An agent of release 0.1.0 ignores it.
     #[serde(default)]
@@ -39,7 +39,7 @@ pub struct TunnelRequest {
 }
 
 impl TunnelRequest {
-    pub fn new(sandbox: Uid, service: Service) -> Self {
+    pub fn new(sandbox: SandboxUid, service: Service) -> Self {
         Self { sandbox, service, window: Some(MIN_WINDOW), follower: None }
     }
 }

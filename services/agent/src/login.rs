@@ -25,7 +25,7 @@ pub(crate) async fn connect(options: &Options, identity: &Identity) -> anyhow::R
             options.join_token.is_none(),
             "the NATS URL has credentials, so the join token would not be used: give only one"
         );
-        return Ok(Bus::connect_patiently(&options.nats, &options.region, &name).await?);
+        return Ok(Bus::connect_with_retries(&options.nats, &options.region, &name).await?);
     }
     ensure!(
         options.count.is_none(),

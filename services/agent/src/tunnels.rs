@@ -36,7 +36,7 @@ impl Tunnels {
     }
 
     async fn open(&self, request: TunnelRequest) -> anyhow::Result<Box<dyn Io>> {
-        let sandbox: SandboxUid = request.sandbox.into();
+        let sandbox = request.sandbox;
         let instance = || self.instances.find(sandbox).context("it no longer runs");
         let json = match request.service {
             Service::Guest => return instance()?.connect().await,

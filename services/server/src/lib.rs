@@ -119,7 +119,7 @@ async fn work(options: Options, address: SocketAddr, api: &Arc<Api>, gate: http:
         options;
     api.blobs.configure(&settings, &region, nats.security().allow_plaintext)?;
     let connection_name = state::connection_name(&api.server);
-    let bus = Bus::connect_patiently(&nats, &region, &connection_name).await?;
+    let bus = Bus::connect_with_retries(&nats, &region, &connection_name).await?;
     if !bus.nats.server_info().auth_required {
         ensure!(
             nats.is_loopback() || nats.security().allow_plaintext,
@@ -137,14 +137,16 @@ async fn work(options: Options, address: SocketAddr, api: &Arc<Api>, gate: http:
     }
     let system = match nats_system {
         Some(url) => Some(System(
-            Bus::connect_patiently(&url, &region, &connection_name).await.context("SANDFLEET_NATS_SYSTEM")?,
+            Bus::connect_with_retries(&url, &region, &connection_name)
+                .await
+                .context("SANDFLEET_NATS_SYSTEM")?,
         )),
         None => None,
     };
     let identity = Identity { name, address, upgrade_version };
     let bulk = bus.data_connection("bulk").await?;
     templates::start(api, &bulk).await?;
-    let forwarding = bus.sibling_patiently("forwarding").await?;
+    let forwarding = bus.sibling_with_retries("forwarding").await?;
     api.data_plane.attach(bus.data_connection("tunnels").await?, &forwarding).await?;
     bulk.runtime.spawn(archive::serve(Arc::clone(api), bulk.clone()));
     api.attach(bus.clone(), forwarding.clone(), bulk, system.clone()).await?;

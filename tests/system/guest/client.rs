@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use sandfleet_bus::internal::{Bus, Load, Meter, Service, Tunnel, TunnelRequest};
-use sandfleet_events::{InstanceId, Uid};
+use sandfleet_events::{InstanceId, SandboxUid, Uid};
 use serde_json::{Value, json};
 use tokio::io::DuplexStream;
 
@@ -19,7 +19,7 @@ pub type Headers<'a> = &'a [(&'a str, &'a str)];
 pub struct Guest {
     bus: Bus,
     instance: InstanceId,
-    sandbox: Uid,
+    sandbox: SandboxUid,
 }
 
 struct WidestWindow;

@@ -353,7 +353,7 @@ impl Cluster {
 
 async fn connect(nats_url: &str) -> Bus {
     let (url, region) = (nats_url.parse().unwrap(), Default::default());
-    soon("NATS is reached", Bus::connect_patiently(&url, &region, "test")).await.unwrap()
+    soon("NATS is reached", Bus::connect_with_retries(&url, &region, "test")).await.unwrap()
 }
 
 /// Runs the invariant checker over the whole log.

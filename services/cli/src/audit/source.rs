@@ -50,7 +50,7 @@ impl Source<'_> {
         let (url, region) = self.global.bus_with_token()?;
         let bus = Bus::connect(&url, region, "sandfleet audit").await?;
         let log = EventLog::open(&bus).await?;
-        for sequence in log.extent().await?.rev() {
+        for sequence in log.sequence_range().await?.rev() {
             let frame = log.entry(sequence).await?.and_then(|entry| entry.frame.ok());
             if let Some((frame, stamp)) = frame.zip(bus.frame_stamp(sequence).await?) {
                 return Ok(Some(frame.at + bus.log_leaders_clock().await?.time.since(stamp.stored_at)));
@@ -68,13 +68,13 @@ impl Source<'_> {
                 "cannot read the log of region {region}: check --region, and that a token has role auditor in that region"
             )
         };
-        let mut kept = log.extent().await.with_context(no_log)?;
+        let mut kept = log.sequence_range().await.with_context(no_log)?;
         let end = *kept.end();
         // A trim can overtake the audit, which then goes back to the archive for what it has missed.
         while !chain.reader.is_done() {
             let first = self.read_trimmed(chain, &bus, &log, *kept.start()).await?;
             let unread = read_frames(chain, &log, first, end).await?;
-            kept = log.extent().await?;
+            kept = log.sequence_range().await?;
             if unread > end || *kept.start() <= unread {
                 break;
             }
@@ -128,7 +128,7 @@ async fn read_frames(
     while !chain.reader.is_done()
         && let Some(LogEntry { sequence, frame, bytes, .. }) = entries.try_next().await?
     {
-        if sequence > unread && *log.extent().await?.start() > unread {
+        if sequence > unread && *log.sequence_range().await?.start() > unread {
             break;
         }
         match frame {

@@ -87,7 +87,7 @@ fn reply_like_a_sandbox(claim: &Claim) -> anyhow::Result<Bytes> {
 
 async fn stored_bytes(bus: &Bus) -> anyhow::Result<u64> {
     let log = EventLog::open(bus).await?;
-    let entries = log.read(log.extent().await?).await?;
+    let entries = log.read(log.sequence_range().await?).await?;
     Ok(entries.try_fold(0, async |sum, entry| Ok(sum + entry.bytes.len() as u64)).await?)
 }
 

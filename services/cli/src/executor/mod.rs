@@ -104,7 +104,7 @@ async fn serve(global: &Global, options: &Options, provider: impl Provider) -> a
         sandfleet_executor::run(PlanOverHttp::new(client, pool), provider, interval).await;
     } else {
         let (nats, region) = global.bus_with_token()?;
-        let bus = Bus::connect_patiently(&nats, &region, &format!("sandfleet executor {pool}")).await?;
+        let bus = Bus::connect_with_retries(&nats, &region, &format!("sandfleet executor {pool}")).await?;
         tracing::info!(%pool, "the executor has started, and follows the decisions on {nats}");
         sandfleet_executor::run(Decisions::new(bus, pool), provider, interval).await;
     }

@@ -22,15 +22,15 @@ impl Api {
     }
 
     /// Leaves in NATS what a restore should know, since this server will be restarted first. False if that failed.
-    pub async fn testify(&self, replicas: Option<usize>) -> bool {
+    pub async fn save_last_known_state(&self, replicas: Option<usize>) -> bool {
         let view = Arc::clone(&self.view);
         let server = self.server.clone();
         let storing = async {
-            let testimony = spawn_blocking(move || {
+            let state = spawn_blocking(move || {
                 Encoding::MessagePack.encode(&view.snapshot().last_known_state(&server))
             });
-            let testimony = testimony.await.map_err(try_again)?;
-            self.link()?.bus.store_testimony(&self.server, testimony, replicas).await.map_err(try_again)
+            let state = state.await.map_err(try_again)?;
+            self.link()?.bus.store_last_known_state(&self.server, state, replicas).await.map_err(try_again)
         };
         let stored = storing.await;
         match &stored {
@@ -47,7 +47,7 @@ impl Api {
         let entry = link.log.entry(backup.sequence().max(1)).await.map_err(try_again)?;
         let is_forked =
             entry.is_some_and(|entry| !entry.frame.is_ok_and(|frame| frame.hash == backup.head().hash));
-        let stored = link.bus.testimonies().await.map_err(try_again)?;
+        let stored = link.bus.last_known_states().await.map_err(try_again)?;
         let last_known = stored.iter().filter_map(|bytes| Encoding::MessagePack.decode(bytes).ok()).collect();
         Ok(RestoreEvidence { is_forked, last_known })
     }

@@ -12,7 +12,7 @@ use sandfleet_events::{
 use sandfleet_model::{Caller, SandboxRecord};
 use tokio::time::sleep;
 
-use super::sandboxes::patience;
+use super::sandboxes::checked_timeout;
 use crate::state::{Api, Freshness};
 use crate::templates::claim_like;
 
@@ -52,7 +52,7 @@ impl Api {
         fork: Fork,
         timeout: Option<Duration>,
     ) -> Result<Vec<Result<Sandbox, ApiError>>, ApiError> {
-        let timeout = patience(timeout, DEFAULT_CLAIM_TIMEOUT)?;
+        let timeout = checked_timeout(timeout, DEFAULT_CLAIM_TIMEOUT)?;
         let purpose = SnapshotPurpose::Fork {
             count: fork.checked_count()?,
             ttl_seconds: fork.ttl_seconds,

@@ -204,7 +204,7 @@ impl Follower {
             let entries = try_join_all(sequences.map(|sequence| turn.log.entry(sequence))).await?;
             next += entries.len() as u64;
             let Some(largest) = entries.iter().flatten().map(|entry| entry.bytes.len()).max() else {
-                next = next.max(*turn.log.extent().await?.start());
+                next = next.max(*turn.log.sequence_range().await?.start());
                 self.next_sequence = Some(next);
                 continue;
             };

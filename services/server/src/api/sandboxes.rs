@@ -41,7 +41,7 @@ pub(crate) enum IfFull {
     Spill,
 }
 
-pub(super) fn patience(timeout: Option<Duration>, default: Duration) -> Result<Duration, ApiError> {
+pub(super) fn checked_timeout(timeout: Option<Duration>, default: Duration) -> Result<Duration, ApiError> {
     Some(timeout.unwrap_or(default))
         .filter(|&timeout| timeout <= MAX_TIMEOUT)
         .ok_or_else(|| ApiError::invalid("timeout: is too long: use at most 1h"))
@@ -93,7 +93,7 @@ impl Api {
         span: &Span,
     ) -> Result<(Progress, Sandbox), ApiError> {
         let wait = claim.wait.unwrap_or_default();
-        let patience = patience(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?;
+        let timeout = checked_timeout(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?;
         let claim = ValidClaim { spills: if_full == IfFull::Spill, ..claim.validate()? };
         let room = self.admit_claim(&tenant, &claim).await?;
         let traced = self.claim_traces.begin(span);
@@ -105,7 +105,7 @@ impl Api {
         }
         drop(room);
         let sandbox =
-            self.view.wait_for(&receipt, sleep(patience), |sandbox| wait.is_met_by(sandbox.state())).await?;
+            self.view.wait_for(&receipt, sleep(timeout), |sandbox| wait.is_met_by(sandbox.state())).await?;
         if let Some(ending) = sandbox.ending().filter(|ending| ending.reason == Reason::NoCapacity) {
             let why = ending.message.as_deref().unwrap_or_default();
             let message =
@@ -128,14 +128,12 @@ impl Api {
         change: LeaseChange,
         timeout: Option<Duration>,
     ) -> Result<(Progress, Sandbox), ApiError> {
-        let patience = patience(timeout, DEFAULT_RENEW_TIMEOUT)?;
+        let timeout = checked_timeout(timeout, DEFAULT_RENEW_TIMEOUT)?;
         let receipt = self.fleet(caller).await?.change_lease(key, change).await?;
         let is_confirmed = |sandbox: &SandboxRecord| sandbox.has_confirmed(&receipt);
         let sandbox = self
             .view
-            .wait_for(&receipt, sleep(patience), |sandbox| {
-                is_confirmed(sandbox) || sandbox.ending().is_some()
-            })
+            .wait_for(&receipt, sleep(timeout), |sandbox| is_confirmed(sandbox) || sandbox.ending().is_some())
             .await?;
         if let Some(refusal) = sandbox.refusal_if_over() {
             return Err(refusal);

@@ -53,7 +53,8 @@ impl Api {
     pub async fn store_status(&self) -> Result<StoreStatus, ApiError> {
         self.measure_store(self.is_leader()).await.map_err(try_again)?;
         let log = EventLog::open(&self.link()?.bus).await.map_err(try_again)?;
-        let first = log.entry(*log.extent().await.map_err(try_again)?.start()).await.map_err(try_again)?;
+        let first =
+            log.entry(*log.sequence_range().await.map_err(try_again)?.start()).await.map_err(try_again)?;
         let first = first.and_then(|entry| entry.frame.ok());
         let Fill { used, limit } = self.store.fill().ok_or_else(|| {
             try_again("without SANDFLEET_NATS_SYSTEM only the leader knows the limit, once NATS has told it")

@@ -38,7 +38,7 @@ impl std::error::Error for MissingPiece {}
 
 /// The first of `pieces` whose last frame the log still has, with that frame.
 pub async fn first_in_log(log: &EventLog, pieces: Vec<Piece>) -> Result<Option<(Piece, Frame)>, BusError> {
-    let kept = log.extent().await?;
+    let kept = log.sequence_range().await?;
     for piece in pieces {
         if kept.contains(&piece.last_sequence)
             && let Some(frame) = log.entry(piece.last_sequence).await?.and_then(|entry| entry.frame.ok())

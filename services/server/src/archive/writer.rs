@@ -132,7 +132,7 @@ impl Archiver {
 
     /// Finds where the archive meets the log. If it does not, as when S3 is new to a trimmed log, a snapshot begins it.
     async fn find_end(&self, folder: &Folder) -> Result<(), BusError> {
-        let first = *self.log.extent().await?.start();
+        let first = *self.log.sequence_range().await?.start();
         let known = self.api.store.archived.lock().sequence;
         if self.has_found_end.load(Relaxed) && known.max(1) >= first {
             return Ok(());

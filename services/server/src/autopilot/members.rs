@@ -167,7 +167,7 @@ async fn send(bus: &Bus, announcement: &Announcement) -> Result<(), BusError> {
     sent.map_err(BusError::while_doing("tell the other servers"))
 }
 
-/// An announcement goes out at each interval, when the duty changes, and to greet a newcomer.
+/// An announcement goes out at each interval, when the role changes, and to greet a newcomer.
 pub(super) async fn exchange(
     api: Arc<Api>,
     bus: Bus,
@@ -176,7 +176,7 @@ pub(super) async fn exchange(
 ) -> Result<impl Future<Output = ()>, BusError> {
     let heard = bus.nats.subscribe(bus.subjects.beacons()).await;
     let mut heard = heard.map_err(BusError::while_doing("listen for other servers"))?;
-    let mut duty = api.duty();
+    let mut role = api.role();
     Ok(async move {
         let mut next = Instant::now();
         let mut next_round = Instant::now();
@@ -190,7 +190,7 @@ pub(super) async fn exchange(
                     }
                     members.hear(announcement);
                 }
-                Ok(()) = duty.changed() => next = Instant::now(),
+                Ok(()) = role.changed() => next = Instant::now(),
                 Some(message) = heard.next() => {
                     let Ok(announcement) = Encoding::MessagePack.decode::<Announcement>(&message.payload) else { continue };
                     if !announcement.is_gone && announcement.id != api.server.as_str() {

@@ -17,7 +17,7 @@ impl DataPlane {
         if sandbox.worker().is_none() || sandbox.state() == SandboxState::Starting {
             return Ok(Logs::default());
         }
-        let request = TunnelRequest { follower, ..TunnelRequest::new(sandbox.uid.plain(), Service::Logs) };
+        let request = TunnelRequest { follower, ..TunnelRequest::new(sandbox.uid, Service::Logs) };
         self.ask_agent(&sandbox, request).await?.map_err(|why| match sandbox.ending() {
             Some(_) => ApiError::not_found(format!("sandbox {key} has no output to show: {why}")),
             None => unreachable_sandbox(key, &why),
@@ -27,7 +27,7 @@ impl DataPlane {
     /// A paused sandbox stays paused.
     pub async fn usage(&self, key: &SandboxKey) -> Result<SandboxUsage, ApiError> {
         let sandbox = self.once_started(key).await?;
-        match self.ask_agent(&sandbox, TunnelRequest::new(sandbox.uid.plain(), Service::Usage)).await? {
+        match self.ask_agent(&sandbox, TunnelRequest::new(sandbox.uid, Service::Usage)).await? {
             Ok(usage) => Ok(usage),
             Err(why) => Err(self.explain(&sandbox.receipt(false), &why).await),
         }

@@ -208,7 +208,7 @@ impl Guest {
         let cut = CancellationToken::new();
         // A frozen guest closes nothing, so the tunnel of a caller who gives up must be ended from here.
         let unanswered = cut.clone().drop_guard();
-        let wanted = TunnelRequest::new(self.sandbox.uid.plain(), Service::Guest);
+        let wanted = TunnelRequest::new(self.sandbox.uid, Service::Guest);
         let opened = self.tunnels.open(&self.sandbox, wanted, self.token.clone(), cut.clone()).await;
         let Tunnel { stream, outcome } = opened.map_err(|error| match error.code {
             ErrorCode::NoLeader | ErrorCode::SandboxUnreachable | ErrorCode::NotFound => {

@@ -26,7 +26,7 @@ impl Source {
     }
 
     pub async fn first_sequence(&self) -> Result<u64, ApiError> {
-        Ok(*self.log.extent().await.map_err(unavailable)?.start())
+        Ok(*self.log.sequence_range().await.map_err(unavailable)?.start())
     }
 
     /// Each with its sequence. What no server wrote is left out.

@@ -13,10 +13,9 @@ use sandfleet_model::{Control, View};
 use sha2::Digest as _;
 use tracing::Instrument;
 
-use super::State;
 use super::answer::{Answer, ok, typed};
 use super::parameters::Stale;
-use super::request::{Query, discard, read_json};
+use super::request::{Query, State, discard, read_json};
 use crate::backup::{self, RestoreOptions, SaveOptions};
 use crate::errors::try_again;
 

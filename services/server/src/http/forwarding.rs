@@ -18,7 +18,7 @@ use super::request::read_bytes;
 use super::spans;
 use crate::data_plane::{exchange, for_next_hop};
 use crate::errors::region_unreachable;
-use crate::state::{Api, Duty, Link};
+use crate::state::{Api, Link, ServerRole};
 
 /// How long a write waits for a leader. A frozen one is replaced within it.
 const LEADER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -84,15 +84,15 @@ impl PendingRequest {
 pub(super) async fn to_leader(api: &Api, request: Request<Body>) -> Result<Outcome, ApiError> {
     let mut pending = PendingRequest::of(request).await?;
     let give_up_at = Instant::now() + LEADER_TIMEOUT;
-    let mut duty = api.duty();
+    let mut role = api.role();
     let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
     let is_bulk = is_streamed(pending.head.uri.path());
     loop {
         let mut request = || pending.request().ok_or_else(leader_changed);
-        let present = duty.borrow_and_update().clone();
+        let present = role.borrow_and_update().clone();
         match present {
-            Duty::Leader(..) => return Ok(Outcome::LeadsItself(request()?)),
-            Duty::Standby(leader) => {
+            ServerRole::Leader(..) => return Ok(Outcome::LeadsItself(request()?)),
+            ServerRole::Standby(leader) => {
                 let sending = send(
                     connection_for(api.link()?, is_bulk),
                     &leader,
@@ -104,12 +104,12 @@ pub(super) async fn to_leader(api: &Api, request: Request<Body>) -> Result<Outco
                     return Ok(Outcome::Answered(response));
                 }
             }
-            Duty::Waiting(_) => drop(api.link()?),
+            ServerRole::Waiting(_) => drop(api.link()?),
         }
         if Instant::now() >= give_up_at {
             return Err(api.readiness().err().unwrap_or_else(leader_changed));
         }
-        let _ = timeout(backoff.next_delay(), duty.changed()).await;
+        let _ = timeout(backoff.next_delay(), role.changed()).await;
     }
 }
 
@@ -119,11 +119,11 @@ fn connection_for(link: &Link, is_bulk: bool) -> &Bus {
 }
 
 async fn until_replaced(api: &Api, leader: &ServerId) -> &'static str {
-    let is_another = |duty: &Duty| match duty {
-        Duty::Standby(present) => present != leader,
-        other => matches!(other, Duty::Leader(..)),
+    let is_another = |role: &ServerRole| match role {
+        ServerRole::Standby(present) => present != leader,
+        other => matches!(other, ServerRole::Leader(..)),
     };
-    drop(api.duty().wait_for(is_another).await);
+    drop(api.role().wait_for(is_another).await);
     "another server leads now"
 }
 

@@ -49,5 +49,4 @@ mod workers;
 
 pub(crate) use gate::Gate;
 pub(crate) use listener::Listener;
-use request::State;
 pub(crate) use serving::serve_servers;

@@ -123,8 +123,9 @@ impl Gate {
             progress.stop_watching();
             return Either::Left(self.answer_request(peer, request.map(Body::new)).map(Ok));
         }
-        let (progress, exchange, fingerprint) =
-            (Arc::clone(progress), progress.watch_exchange(), Fingerprint::of(&request));
+        let progress = Arc::clone(progress);
+        let exchange = progress.watch_exchange();
+        let fingerprint = Fingerprint::of(&request);
         let answering = self.answer_request(peer, request.map(|body| progress.watch_request(exchange, body)));
         Either::Right(answering.map(move |mut response| {
             if response.status() == StatusCode::SWITCHING_PROTOCOLS {

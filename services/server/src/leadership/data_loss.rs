@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::election::Leadership;
-use crate::state::Duty;
+use crate::state::ServerRole;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// A replica that has just become the log's leader may tell of an earlier end, for a moment.
@@ -21,36 +21,36 @@ impl Leadership {
     /// Gives the sequences that the log has.
     pub(super) async fn wait_until_nothing_is_lost(&self) -> Result<RangeInclusive<u64>, BusError> {
         let mut loss = match self.look_for_loss().await? {
-            Ok(extent) => return Ok(extent),
+            Ok(range) => return Ok(range),
             Err(loss) => loss,
         };
         // A server that has just started cannot know, and stands by for as long as its pings are answered.
         let mut objection = JoinSet::new();
         objection.spawn(self.answer_pings(String::new()).await?);
-        self.api.set_duty(Duty::Waiting(loss.clone()));
+        self.api.set_role(ServerRole::Waiting(loss.clone()));
         let mut reminder = Reminder::default();
         let mut checks = 0u64;
-        let mut has_testified = false;
+        let mut has_saved_state = false;
         loop {
             sleep(CHECK_INTERVAL).await;
             match self.look_for_loss().await {
-                Ok(Ok(extent)) => return Ok(extent),
+                Ok(Ok(range)) => return Ok(range),
                 Ok(Err(still)) => loss = still,
                 Err(_) => continue,
             }
             checks += 1;
             // A replica that is only behind for a moment does not say that the log is empty.
-            if !has_testified
+            if !has_saved_state
                 && (checks >= CHECKS_BEFORE_ALARM || matches!(self.log.last_sequence().await, Ok(0)))
             {
-                has_testified = self.api.testify(self.settings.cluster.replicas).await;
+                has_saved_state = self.api.save_last_known_state(self.settings.cluster.replicas).await;
             }
             if checks.is_multiple_of(CHECKS_BEFORE_ALARM) {
                 let why = format!("NATS has lost data: {loss}. {ADVICE}");
                 if reminder.is_due(&why) {
                     tracing::error!("{why}");
                 }
-                self.api.set_duty(Duty::Waiting(why));
+                self.api.set_role(ServerRole::Waiting(why));
                 // Another replica may have it. A lone NATS refuses.
                 let _ = self.bus.change_log_leader().await;
             }
@@ -60,13 +60,13 @@ impl Leadership {
     /// The inner error says what is lost. By the hash chain, the last frame that was read stands for them all.
     async fn look_for_loss(&self) -> Result<Result<RangeInclusive<u64>, String>, BusError> {
         let read = self.api.view.position();
-        let extent = self.log.extent().await?;
-        if *extent.end() < read.sequence {
-            let last = extent.end();
+        let range = self.log.sequence_range().await?;
+        if *range.end() < read.sequence {
+            let last = range.end();
             let read = read.sequence;
             return Ok(Err(format!("the log ends at frame {last}, but this server has read {read}")));
         }
-        if extent.contains(&read.frame_sequence) {
+        if range.contains(&read.frame_sequence) {
             let stored = self.log.entry(read.frame_sequence).await?.and_then(|entry| entry.frame.ok());
             if stored.is_none_or(|frame| frame.hash != read.head.hash) {
                 let sequence = read.frame_sequence;
@@ -75,6 +75,6 @@ impl Leadership {
                 )));
             }
         }
-        Ok(Ok(extent))
+        Ok(Ok(range))
     }
 }

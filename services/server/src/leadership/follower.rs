@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::election::Leadership;
 use crate::fold::fold;
-use crate::state::Duty;
+use crate::state::ServerRole;
 use crate::store;
 
 const PING_INTERVAL: Duration = Duration::from_millis(250);
@@ -67,7 +67,7 @@ impl Leadership {
 
     /// A frame that does not follow may only mean that the log was trimmed since it began at `first`.
     async fn explain(&self, first: u64, why: String) -> Result<BusError, BusError> {
-        let start = *self.log.extent().await?.start();
+        let start = *self.log.sequence_range().await?.start();
         let next = self.api.view.position().sequence + 1;
         Ok(if start <= next {
             BusError::Unusable(why)
@@ -153,7 +153,7 @@ impl Leadership {
                         .as_ref()
                         .and_then(|headers| headers.get(TIME_HEADER)?.as_str().parse().ok());
                     time.inspect(|&time| crate::clock::follow(time, asked_at.elapsed()));
-                    self.api.set_duty(Duty::Standby(leader));
+                    self.api.set_role(ServerRole::Standby(leader));
                 }
                 true
             }

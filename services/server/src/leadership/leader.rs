@@ -22,7 +22,7 @@ use crate::clock_sync::keep_in_step;
 use crate::intake::Intake;
 use crate::regions::keep_copies;
 use crate::revision::raise_when_all_can_read;
-use crate::state::{Duty, Interruption};
+use crate::state::{Interruption, ServerRole};
 
 /// How often a leader proves that it still leads, if nothing else makes it write.
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(1);
@@ -100,7 +100,7 @@ impl Leadership {
         let leading = async {
             let Term { fleet, deposed } = elected.await.map_err(unavailable)?.map_err(unavailable)?;
             let (interrupt, mut interruptions) = mpsc::channel(1);
-            self.api.set_duty(Duty::Leader(fleet.clone(), interrupt));
+            self.api.set_role(ServerRole::Leader(fleet.clone(), interrupt));
             intake.start(&mut tasks, &self.api, &self.bus, &fleet, &self.settings, stored_after);
             self.start_tasks(&mut tasks, &fleet);
             let head = self.api.view.position().head;
@@ -117,7 +117,7 @@ impl Leadership {
                 },
             };
             tracing::info!("ending the term: {why}");
-            self.api.set_duty(Duty::Waiting(why.to_owned()));
+            self.api.set_role(ServerRole::Waiting(why.to_owned()));
             // What has been let in is committed and answered first.
             for _ in 0..2 {
                 let _ = timeout(DRAIN_TIMEOUT, fleet.confirm_leadership()).await;
@@ -129,7 +129,7 @@ impl Leadership {
             error = fault => Err(error),
         };
         if let Err(error) = &outcome {
-            self.api.set_duty(Duty::Waiting(error.to_string()));
+            self.api.set_role(ServerRole::Waiting(error.to_string()));
         }
         actors.stop().await;
         tasks.shutdown().await;

@@ -16,7 +16,7 @@ use std::time::Duration;
 use sandfleet_bus::internal::{Backoff, BusError, Reminder, ensure_streams};
 use tokio::time::Instant;
 
-use crate::state::Duty;
+use crate::state::ServerRole;
 pub(crate) use election::Leadership;
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(20);
@@ -38,7 +38,7 @@ impl Leadership {
             if reminder.is_due(&why) {
                 tracing::warn!("not leading: {why}");
             }
-            self.api.set_duty(Duty::Waiting(why));
+            self.api.set_role(ServerRole::Waiting(why));
             if began.elapsed() > MAX_RETRY_DELAY {
                 backoff.reset();
             }

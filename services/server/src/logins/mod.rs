@@ -15,7 +15,7 @@ use sandfleet_bus::internal::{Bus, Subjects, System};
 use sandfleet_events::{Digest, RegionId, Role};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::state::{Api, Duty};
+use crate::state::{Api, ServerRole};
 use counts::ConnectionCounts;
 use grants::Grant;
 pub use issuer::Issuer;
@@ -35,7 +35,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Every server answers, once it has read the log.
 pub(crate) async fn serve(api: Arc<Api>, bus: Bus, issuer: Issuer) {
-    drop(api.duty().wait_for(|duty| !matches!(duty, Duty::Waiting(_))).await);
+    drop(api.role().wait_for(|role| !matches!(role, ServerRole::Waiting(_))).await);
     let Ok(questions) = bus.nats.queue_subscribe(CALLOUT, format!("sandfleet-{}", api.region)).await else {
         return;
     };

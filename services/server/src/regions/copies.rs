@@ -87,7 +87,7 @@ impl MirrorSync {
     /// `log` is what `source` holds.
     async fn sync(&self, copies: &Bus, source: &Bus, log: LogId) -> Result<(), BusError> {
         // A mirror whose first call finds its source with no leader tries again only after 40 s.
-        EventLog::open(source).await?.extent().await?;
+        EventLog::open(source).await?.sequence_range().await?;
         copies.ensure_copies(source, log, self.replicas).await?;
         // The copy may be all that is left of a region that lost its data, so only an operator deletes it.
         if copies.copied_log().await? != Some(log) {

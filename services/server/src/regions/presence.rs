@@ -11,21 +11,21 @@ use tokio::time::{Instant, sleep_until};
 use super::discovery::discover_logs;
 use crate::state::{Api, PRESENCE_INTERVAL, Presence};
 
-/// A presence goes out each beat, when the duty changes, and to greet a newcomer.
+/// A presence goes out each beat, when the role changes, and to greet a newcomer.
 pub(crate) async fn exchange(api: Arc<Api>, bus: Bus) -> Result<impl Future<Output = ()>, BusError> {
     let heard = bus.nats.subscribe(EVERY_PRESENCE).await;
     let mut heard = heard.map_err(BusError::while_doing("listen for other regions"))?;
     tokio::spawn(discover_logs(Arc::clone(&api), bus.clone()));
     Ok(async move {
         let mut next = Instant::now();
-        let mut duty = api.duty();
+        let mut role = api.role();
         loop {
             tokio::select! {
                 () = sleep_until(next) => {
                     next = Instant::now() + PRESENCE_INTERVAL;
                     announce(&api, &bus).await;
                 }
-                Ok(()) = duty.changed() => next = Instant::now(),
+                Ok(()) = role.changed() => next = Instant::now(),
                 Some(message) = heard.next() => if hear(&api, &message) == Some(true) {
                     next = Instant::now();
                 },

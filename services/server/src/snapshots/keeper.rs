@@ -114,8 +114,8 @@ impl Keeper {
     pub async fn trim_by_age(&self) -> Result<(), BusError> {
         loop {
             let names = self.bus.snapshots().await?;
-            let extent = self.log.extent().await?;
-            let base = retention::next_base(&names, &extent, &self.settings, crate::clock::now());
+            let range = self.log.sequence_range().await?;
+            let base = retention::next_base(&names, &range, &self.settings, crate::clock::now());
             match base.filter(|base| base.sequence <= self.trim_limit()) {
                 // No event tells of this trim, since that would call for the next snapshot, and an idle region would never rest.
                 Some(base) => self.trim_if_sound(base).await?,
@@ -164,8 +164,8 @@ impl Keeper {
     async fn delete_needless(&self) -> Result<(), BusError> {
         // In this order, a leader that was frozen in between knows none of its successor's.
         let names = self.bus.snapshots().await?;
-        let extent = self.log.extent().await?;
-        for name in retention::needless(&names, &extent, &self.settings) {
+        let range = self.log.sequence_range().await?;
+        for name in retention::needless(&names, &range, &self.settings) {
             self.bus.delete_snapshot(name).await?;
         }
         Ok(())

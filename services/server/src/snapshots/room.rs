@@ -85,7 +85,7 @@ impl Keeper {
             }
         }
         // With no room for another snapshot, one that is there must do. That may cost more history, so it is the last resort.
-        let first = *self.log.extent().await?.start();
+        let first = *self.log.sequence_range().await?.start();
         if self.api.store.would_pass(Mark::Reserve, self.margin()) {
             let usable = first + 1..=self.trim_limit();
             for base in self.bus.snapshots().await?.into_iter().filter(|name| usable.contains(&name.sequence))
@@ -101,7 +101,7 @@ impl Keeper {
     /// Replays the oldest `wanted` bytes of the log, and stores the state at that point. The replay goes further if that state
     /// is too large to make room, as while it holds many sandboxes that have just ended.
     async fn snapshot_of_the_past(&self, wanted: u64) -> Result<Option<SnapshotName>, BusError> {
-        let first = *self.log.extent().await?.start();
+        let first = *self.log.sequence_range().await?.start();
         let last = self.api.view.position().frame_sequence.min(self.trim_limit());
         if last <= first {
             return Ok(None);
@@ -165,7 +165,7 @@ impl Keeper {
 /// Another region may have a larger store than this one, and keeps what is trimmed here.
 async fn trim_copy(bus: &Bus) -> Result<bool, BusError> {
     let log = EventLog::open(bus).await?;
-    let first = *log.extent().await?.start();
+    let first = *log.sequence_range().await?.start();
     for base in bus.snapshots().await?.into_iter().filter(|name| name.sequence > first) {
         if read_snapshot(bus, &log, base).await?.is_ok() {
             log.trim_to(base.sequence).await?;

@@ -7,7 +7,7 @@ use sandfleet_bus::internal::Reminder;
 use tokio::time::{sleep, timeout};
 
 use super::keeper::Keeper;
-use crate::state::{Api, Duty};
+use crate::state::{Api, ServerRole};
 use crate::store::Mark;
 
 const MEASURE_INTERVAL: Duration = Duration::from_secs(2);
@@ -16,7 +16,7 @@ const LEADERLESS_MEASUREMENTS: u32 = 3;
 
 /// A store that is full already lets nobody be elected, so then a server trims it without leading.
 pub(crate) async fn watch_store(api: Arc<Api>) {
-    let mut duty = api.duty();
+    let mut role = api.role();
     let mut reminder = Reminder::default();
     let mut leaderless = 0u32;
     loop {
@@ -41,8 +41,8 @@ pub(crate) async fn watch_store(api: Arc<Api>) {
         if is_led {
             sleep(MEASURE_INTERVAL).await;
         } else {
-            let is_led = |duty: &Duty| !matches!(duty, Duty::Waiting(_));
-            drop(timeout(MEASURE_INTERVAL, duty.wait_for(is_led)).await);
+            let is_led = |role: &ServerRole| !matches!(role, ServerRole::Waiting(_));
+            drop(timeout(MEASURE_INTERVAL, role.wait_for(is_led)).await);
         }
     }
 }

@@ -17,7 +17,7 @@ use super::link::Link;
 use super::older_servers::OlderServers;
 use super::peer_clocks::PeerClocks;
 use super::regions::Regions;
-use super::role::Duty;
+use super::role::ServerRole;
 use super::server_keys::ServerKeys;
 use super::survey::Survey;
 use crate::admission::Admission;
@@ -54,7 +54,7 @@ pub(crate) struct Api {
     pub feeds: Feeds,
     pub claim_traces: Arc<ClaimTraces>,
     pub transfers: Arc<Semaphore>,
-    pub(super) duty: watch::Sender<Duty>,
+    pub(super) role: watch::Sender<ServerRole>,
     pub(super) is_leaving: watch::Sender<bool>,
     pub(super) scans: Arc<Semaphore>,
     link: OnceLock<Link>,
@@ -102,7 +102,7 @@ impl Api {
             feeds: Feeds::default(),
             claim_traces: Arc::default(),
             transfers: Arc::new(Semaphore::new(MAX_TRANSFERS)),
-            duty: watch::Sender::new(Duty::Waiting(why.to_owned())),
+            role: watch::Sender::new(ServerRole::Waiting(why.to_owned())),
             is_leaving: watch::Sender::new(false),
             scans: Arc::new(Semaphore::new(MAX_SCANS)),
             link: OnceLock::new(),

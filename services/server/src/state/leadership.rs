@@ -9,56 +9,61 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::api::Api;
-use super::role::{Duty, Interruption};
+use super::role::{Interruption, ServerRole};
 use crate::data_plane::ViewStatus;
 
 const ELECTION_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Api {
-    pub fn set_duty(&self, duty: Duty) {
-        match duty {
-            Duty::Leader(..) => self.data_plane.set_view_status(ViewStatus::Complete),
-            Duty::Standby(_) => self.data_plane.set_view_status(ViewStatus::Following),
-            Duty::Waiting(_) => self.data_plane.set_view_status(ViewStatus::Unknown),
+    pub fn set_role(&self, role: ServerRole) {
+        match role {
+            ServerRole::Leader(..) => self.data_plane.set_view_status(ViewStatus::Complete),
+            ServerRole::Standby(_) => self.data_plane.set_view_status(ViewStatus::Following),
+            ServerRole::Waiting(_) => self.data_plane.set_view_status(ViewStatus::Unknown),
         }
-        self.duty.send_if_modified(|was| {
-            match (&*was, &duty) {
-                (Duty::Standby(before), Duty::Standby(leader)) if before == leader => return false,
-                (_, Duty::Standby(leader)) => {
+        self.role.send_if_modified(|was| {
+            match (&*was, &role) {
+                (ServerRole::Standby(before), ServerRole::Standby(leader)) if before == leader => {
+                    return false;
+                }
+                (_, ServerRole::Standby(leader)) => {
                     tracing::info!(server = %self.server, "standing by: server {leader} leads")
                 }
                 _ => {}
             }
-            *was = duty;
+            *was = role;
             true
         });
     }
 
-    pub fn duty(&self) -> watch::Receiver<Duty> {
-        self.duty.subscribe()
+    pub fn role(&self) -> watch::Receiver<ServerRole> {
+        self.role.subscribe()
     }
 
     pub fn is_leader(&self) -> bool {
-        matches!(*self.duty.borrow(), Duty::Leader(..))
+        matches!(*self.role.borrow(), ServerRole::Leader(..))
     }
 
     /// The actors, if this server leads. While NATS is there, a write waits a moment for an election.
     pub async fn fleet(&self, caller: &Caller) -> Result<Fleet, ApiError> {
         if self.readiness().is_err() && self.link().is_ok() {
             drop(
-                timeout(ELECTION_TIMEOUT, self.duty().wait_for(|duty| !matches!(duty, Duty::Waiting(_))))
-                    .await,
+                timeout(
+                    ELECTION_TIMEOUT,
+                    self.role().wait_for(|role| !matches!(role, ServerRole::Waiting(_))),
+                )
+                .await,
             );
         }
-        match &*self.duty.borrow() {
-            Duty::Leader(fleet, _) => Ok(fleet.on_behalf_of(caller.clone())),
+        match &*self.role.borrow() {
+            ServerRole::Leader(fleet, _) => Ok(fleet.on_behalf_of(caller.clone())),
             other => Err(refusal(other)),
         }
     }
 
     pub fn interrupt(&self, interruption: Interruption) -> Result<(), ApiError> {
-        match &*self.duty.borrow() {
-            Duty::Leader(_, term) => {
+        match &*self.role.borrow() {
+            ServerRole::Leader(_, term) => {
                 term.try_send(interruption).map_err(|_| ApiError::no_leader("the term is ending: try again"))
             }
             other => Err(refusal(other)),
@@ -67,8 +72,8 @@ impl Api {
 
     /// Whether a leader is known.
     pub fn readiness(&self) -> Result<(), ApiError> {
-        match &*self.duty.borrow() {
-            duty @ Duty::Waiting(_) => Err(refusal(duty)),
+        match &*self.role.borrow() {
+            role @ ServerRole::Waiting(_) => Err(refusal(role)),
             _ => Ok(()),
         }
     }
@@ -94,10 +99,10 @@ impl Api {
     }
 
     pub fn status(&self) -> ServerStatus {
-        let leader = match &*self.duty.borrow() {
-            Duty::Leader(..) => Some(self.server.clone()),
-            Duty::Standby(leader) => Some(leader.clone()),
-            Duty::Waiting(_) => None,
+        let leader = match &*self.role.borrow() {
+            ServerRole::Leader(..) => Some(self.server.clone()),
+            ServerRole::Standby(leader) => Some(leader.clone()),
+            ServerRole::Waiting(_) => None,
         };
         Fields::<ServerStatus> {
             region: self.region.clone(),
@@ -112,9 +117,9 @@ impl Api {
     }
 }
 
-fn refusal(duty: &Duty) -> ApiError {
-    ApiError::no_leader(match duty {
-        Duty::Waiting(why) => format!("no server leads, because {why}. Try again in a moment"),
+fn refusal(role: &ServerRole) -> ApiError {
+    ApiError::no_leader(match role {
+        ServerRole::Waiting(why) => format!("no server leads, because {why}. Try again in a moment"),
         _ => "the leader has just changed: try again".to_owned(),
     })
 }

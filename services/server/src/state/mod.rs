@@ -22,6 +22,6 @@ pub(crate) use link::{GUEST_CALLS, Link, connection_name};
 pub(crate) use neighbour::{Copied, PRESENCE_INTERVAL, Presence};
 pub(crate) use reads::Freshness;
 pub(crate) use regions::{HUB_IS_SILENT, Hub};
-pub(crate) use role::{Duty, Interruption};
+pub(crate) use role::{Interruption, ServerRole};
 pub(crate) use server_keys::ServerKeys;
 pub(crate) use survey::Survey;

@@ -5,7 +5,7 @@ use sandfleet_events::ServerId;
 use tokio::sync::mpsc;
 
 #[derive(Clone)]
-pub(crate) enum Duty {
+pub(crate) enum ServerRole {
     /// The channel closes with the term.
     Leader(Fleet, mpsc::Sender<Interruption>),
     Standby(ServerId),

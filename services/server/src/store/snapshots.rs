@@ -74,7 +74,7 @@ pub(crate) async fn newest_after(
     view: &View,
 ) -> Result<Option<Snapshot>, BusError> {
     let read = view.position().sequence;
-    let needs_base = read + 1 < *log.extent().await?.start();
+    let needs_base = read + 1 < *log.sequence_range().await?.start();
     let mut chosen = None;
     for name in bus.snapshots().await?.into_iter().rev().take_while(|name| name.sequence > read) {
         match read_snapshot(bus, log, name).await? {

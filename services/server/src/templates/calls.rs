@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::state::{Api, Duty};
+use crate::state::{Api, ServerRole};
 
 /// How long a job waits for a leader. It covers an election after the loss of a NATS node.
 const LEADER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -78,11 +78,13 @@ impl Api {
     }
 
     pub(super) async fn ask_leader_once<T: DeserializeOwned>(&self, call: &Call) -> Result<T, ApiError> {
-        let mut duty = self.duty();
-        let leader = match &*duty.borrow_and_update() {
-            Duty::Leader(..) => self.server.clone(),
-            Duty::Standby(leader) => leader.clone(),
-            Duty::Waiting(why) => return Err(ApiError::no_leader(format!("no server leads, because {why}"))),
+        let mut role = self.role();
+        let leader = match &*role.borrow_and_update() {
+            ServerRole::Leader(..) => self.server.clone(),
+            ServerRole::Standby(leader) => leader.clone(),
+            ServerRole::Waiting(why) => {
+                return Err(ApiError::no_leader(format!("no server leads, because {why}")));
+            }
         };
         let bus = &self.link()?.bulk;
         let request =
@@ -93,7 +95,7 @@ impl Api {
                 Ok(answer) => return Encoding::MessagePack.decode::<Result<T, ApiError>>(&answer.payload)?,
                 Err(error) => error.to_string(),
             },
-            _ = duty.changed() => "its term has ended".to_owned(),
+            _ = role.changed() => "its term has ended".to_owned(),
         };
         Err(ApiError::no_leader(format!(
             "the leader did not answer ({why}). The request may or may not take effect: send it again"

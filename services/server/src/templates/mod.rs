@@ -24,7 +24,7 @@ use std::sync::Arc;
 use sandfleet_blobs::Stores;
 use sandfleet_bus::internal::{Bus, BusError};
 
-use crate::state::{Api, Duty};
+use crate::state::{Api, ServerRole};
 pub(crate) use manifests::check_image;
 pub(crate) use snapshots::claim_like;
 pub(crate) use uploads::Incoming;
@@ -41,11 +41,11 @@ pub(crate) async fn start(api: &Arc<Api>, bulk: &Bus) -> Result<(), BusError> {
 
 /// A round ends with its term, since a restore or another leader may need what it has found unused.
 async fn lead(api: Arc<Api>) {
-    let mut duty = api.duty();
-    while duty.wait_for(|duty| matches!(duty, Duty::Leader(..))).await.is_ok() {
+    let mut role = api.role();
+    while role.wait_for(|role| matches!(role, ServerRole::Leader(..))).await.is_ok() {
         tokio::select! {
             biased;
-            _ = duty.changed() => {}
+            _ = role.changed() => {}
             never = supervisor::supervise(&api) => match never {},
             never = collector::keep_collecting(&api) => match never {},
         }

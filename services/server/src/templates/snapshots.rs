@@ -164,7 +164,7 @@ impl Api {
         if names.len() == 0 {
             return Ok(Env::default());
         }
-        let request = TunnelRequest::new(sandbox.uid.plain(), Service::Env);
+        let request = TunnelRequest::new(sandbox.uid, Service::Env);
         let values = self.data_plane.ask_agent::<BTreeMap<String, String>>(sandbox, request).await?;
         let env = values.and_then(|mut values| {
             names
@@ -197,7 +197,7 @@ impl Api {
         let most_bytes = u64::from(disk_mib.or(spec.memory_max_mib).unwrap_or(spec.memory_mib)) << 20;
         let service = Service::Snapshot { most_bytes, offers_urls: self.bucket_for_uploads().is_some() };
         let Tunnel { stream, outcome } =
-            self.data_plane.open_tunnel(&source, TunnelRequest::new(source.uid.plain(), service)).await?;
+            self.data_plane.open_tunnel(&source, TunnelRequest::new(source.uid, service)).await?;
         let mut agent = BufReader::new(stream);
         let SnapshotOffer { mut layer, wants_urls } =
             match read_line::<Result<SnapshotOffer, String>>(&mut agent, CAPTURE_TIMEOUT).await {

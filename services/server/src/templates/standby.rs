@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::calls::Call;
 use super::collector::round_interval;
-use crate::state::{Api, Duty};
+use crate::state::{Api, ServerRole};
 
 const CHECK_IN_INTERVAL: Duration = Duration::from_secs(1);
 /// So many digests fit one message of NATS.
@@ -17,9 +17,9 @@ pub(super) async fn keep_checking_in(api: Arc<Api>) {
     let Ok(hold_interval) = api.blobs.config().map(|config| round_interval(config.limits.keep_unused)) else {
         return;
     };
-    let mut duty = api.duty();
+    let mut role = api.role();
     let mut holds_due = Instant::now();
-    while duty.wait_for(|duty| matches!(duty, Duty::Standby(_))).await.is_ok() {
+    while role.wait_for(|role| matches!(role, ServerRole::Standby(_))).await.is_ok() {
         let running = api.blobs.memory().running.clone();
         let check_in = Call::CheckIn { server: api.server.clone(), bucket: api.blobs.bucket_url(), running };
         if let Ok(Ok(warnings)) = timeout(CHECK_IN_INTERVAL, api.ask_leader_once(&check_in)).await {

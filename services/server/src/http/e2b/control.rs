@@ -8,8 +8,7 @@ use axum::http::{Method, Request, StatusCode};
 use sandfleet_events::{ApiError, excerpt};
 
 use super::adapter::Adapter;
-pub(super) use super::call::finish;
-use super::call::{Call, KEY_HEADER};
+use super::call::{Call, KEY_HEADER, finish};
 use super::failure::{Failure, Outcome};
 use super::{create, lifecycle, listing, network, snapshots};
 use crate::http::request::Query;

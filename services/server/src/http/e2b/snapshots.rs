@@ -10,8 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::call::Call;
-use super::control::finish;
+use super::call::{Call, finish};
 use super::failure::{Failure, Outcome, refuse_if};
 use super::listing::{page, page_size};
 use super::shapes;

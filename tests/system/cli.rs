@@ -283,6 +283,14 @@ async fn calls_share_a_connection_and_the_token_goes_to_no_proxy_and_follows_no_
     assert_eq!(code, 0, "{said}");
     assert_eq!(*requests.lock().unwrap(), [0, 0]);
 
+    // `pool set` reads and then writes. With a second server, the write must not risk a connection that has died.
+    for (servers, connections) in [(url.clone(), [1, 1]), (format!("{url},{url}"), [2, 3])] {
+        requests.lock().unwrap().clear();
+        let words = ["pool", "set", "default", "min_machines=1", "--token", "secret", "--url", &servers];
+        outcome(sandfleet(home.path()).args(words)).await;
+        assert_eq!(*requests.lock().unwrap(), connections);
+    }
+
     let location = elsewhere.clone();
     let redirect =
         move |_: &str| Response::builder().status(307).header("location", &location).body(String::new());

@@ -23,7 +23,7 @@ use tokio::time::{Instant, timeout};
 use super::answer::{accepted, decode, is_passing, read};
 use super::body::{RequestBody, SharedBody};
 use super::call::Call;
-use super::transport::{Endpoint, Untrusted, connection_pool, tls_config};
+use super::transport::{Endpoint, Reuse, Untrusted, connection_pool, tls_config};
 use crate::output;
 use crate::scope::Scope;
 
@@ -38,6 +38,9 @@ const ANSWER_TIMEOUT: Duration = Duration::from_mins(2);
 #[derive(Clone)]
 pub struct Client {
     pool: reqwest::Client,
+    /// With several servers, for a request that is sent only once. A new connection finds a vanished machine while
+    /// the next server can still be tried, and an idle connection would not.
+    single_use: Option<reqwest::Client>,
     tls: Arc<ClientConfig>,
     servers: Arc<[Endpoint]>,
     /// Picks the server.
@@ -58,7 +61,8 @@ impl Client {
             .context("the token holds a control character: copy it again")?;
         authorization.set_sensitive(true);
         Ok(Self {
-            pool: connection_pool(&tls)?,
+            pool: connection_pool(&tls, Reuse::IdleConnections)?,
+            single_use: (servers.len() > 1).then(|| connection_pool(&tls, Reuse::Nothing)).transpose()?,
             tls,
             servers,
             failures: Arc::default(),
@@ -125,12 +129,20 @@ impl Client {
         call: &Call,
         adapt: impl FnOnce(Request<Full<Bytes>>) -> Request<B>,
     ) -> anyhow::Result<Response<Body>> {
-        let (head, body) = adapt(self.request(call)?).into_parts();
+        self.send_through(self.single_use.as_ref().unwrap_or(&self.pool), adapt(self.request(call)?)).await
+    }
+
+    async fn send_through<B: RequestBody>(
+        &self,
+        pool: &reqwest::Client,
+        request: Request<B>,
+    ) -> anyhow::Result<Response<Body>> {
+        let (head, body) = request.into_parts();
         let body = SharedBody::new(body);
         let mut untried = self.servers.len();
         loop {
             let server = self.server();
-            let request = self.pool.request(head.method.clone(), server.url(&head.uri)?);
+            let request = pool.request(head.method.clone(), server.url(&head.uri)?);
             untried -= 1;
             match request.headers(head.headers.clone()).body(body.lend()).send().await {
                 Ok(answer) => {
@@ -154,8 +166,11 @@ impl Client {
         let attempt_timeout = if may_repeat { FAILOVER_TIMEOUT / 2 } else { ANSWER_TIMEOUT };
         let give_up_at = Instant::now() + FAILOVER_TIMEOUT;
         let mut is_announced = false;
+        let pool = self.single_use.as_ref().filter(|_| !may_repeat).unwrap_or(&self.pool);
         let attempt = || async {
-            let answer = timeout(attempt_timeout, async { read(self.open(call).await?).await }).await;
+            let asking =
+                async { read(accepted(self.send_through(pool, self.request(call)?).await?).await?).await };
+            let answer = timeout(attempt_timeout, asking).await;
             answer.with_context(|| format!("the server at {} did not answer", self.server()))?
         };
         let answer = attempt

@@ -107,15 +107,21 @@ pub fn tls_config(security: &Security, is_used: bool) -> anyhow::Result<Arc<Clie
     Ok(Arc::new(builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth()))
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reuse {
+    IdleConnections,
+    Nothing,
+}
+
 /// Every request has the token, so none follows a redirect or goes to a proxy that the environment names.
-pub fn connection_pool(tls: &ClientConfig) -> reqwest::Result<reqwest::Client> {
+pub fn connection_pool(tls: &ClientConfig, reuse: Reuse) -> reqwest::Result<reqwest::Client> {
     reqwest::Client::builder()
         .tls_backend_preconfigured(tls.clone())
         .redirect(Policy::none())
         .no_proxy()
         .connect_timeout(CONNECT_TIMEOUT)
         .pool_idle_timeout(IDLE_TIMEOUT)
-        .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
+        .pool_max_idle_per_host(if reuse == Reuse::Nothing { 0 } else { MAX_IDLE_CONNECTIONS })
         // The library's default would cut a stream whose reader, such as a paused sandbox, takes nothing for 30 s.
         .tcp_user_timeout(None)
         .build()

@@ -9,7 +9,7 @@ use oci_spec::image::{Arch, Descriptor, ImageConfiguration, ImageManifest, Os};
 use sandfleet_events::{Digest, Image, Layer, excerpt};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::store::Store;
 use crate::limits::MAX_LAYERS;
@@ -105,9 +105,15 @@ fn fill_in(value: &mut Value, defaults: &Value) {
     fields.iter_mut().for_each(|(name, field)| fill_in(field, &defaults[name]));
 }
 
+/// Only the fields that sandfleet uses are read, so that no other can refuse an image: Docker takes a string for a `Cmd`.
 pub(super) fn parse_configuration(json: &[u8]) -> anyhow::Result<ImageConfiguration> {
+    let mut document: Map<String, Value> = parse("configuration", json)?;
+    document.retain(|name, _| ["os", "architecture", "rootfs", "config"].contains(&name.as_str()));
+    if let Some(Value::Object(config)) = document.get_mut("config") {
+        config.retain(|name, _| ["Env", "User", "WorkingDir"].contains(&name.as_str()));
+    }
     let defaults = json!({"os": "", "architecture": "", "rootfs": {"type": "layers", "diff_ids": []}});
-    typed("configuration", parse("configuration", json)?, &defaults)
+    typed("configuration", document.into(), &defaults)
 }
 
 pub(super) fn verified(digest: Digest, reader: impl Read) -> anyhow::Result<Vec<u8>> {
@@ -265,7 +271,7 @@ mod tests {
         let of_docker = json!({
             "architecture": "arm64", "os": "linux", "docker_version": "20.10.23", "container_config": {"Cmd": null},
             "config": {
-                "Hostname": "", "User": "", "Env": ["A=b=c"], "Cmd": null, "Entrypoint": null, "OnBuild": null,
+                "Hostname": "", "User": "", "Env": ["A=b=c"], "Cmd": null, "Entrypoint": "sh", "OnBuild": null,
                 "Labels": null, "Volumes": {"/data": null}, "ExposedPorts": {"80/tcp": {}}, "WorkingDir": "/app",
             },
             "history": [{"created": "2024-01-01T00:00:00Z", "empty_layer": true}, {"created": null}],

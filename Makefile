@@ -3,8 +3,8 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SANDFLEET := $(TARGET)/release/sandfleet
 SDK_PYTHON := tests/e2b/.venvs/new/bin/python
 # For test-quick: the system tests that it runs, and what it leaves out since that needs root or takes long.
-QUICK_SYSTEM := access:: audit:: cli:: compat::later compat::schemas guest::the_guest http:: isolation:: pools:: rights:: simulate:: tokens::
-NOT_QUICK := unpack::tests drivers:: seed planted_bug cli::dev_is_ready
+QUICK_SYSTEM := audit:: cli:: compat::later compat::schemas guest::the_guest http:: isolation:: pools:: rights:: simulate:: tokens::
+NOT_QUICK := unpack::tests drivers:: seed planted_bug no_number_of_large_claims cli::dev_is_ready
 CHECKS := units cloud_init nats compose kubernetes
 # The last release's binary, which is otherwise built.
 PREVIOUS ?= $(SANDFLEET_PREVIOUS)

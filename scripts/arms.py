@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Refuses a catch-all arm in a match on events or phases, so that a new one fails to compile where it must be handled."""
+"""Refuses a catch-all arm in a match on events or phases, so that the compiler asks for each new one."""
 
 import re
 import subprocess

@@ -17,7 +17,7 @@ pub(crate) struct Resting {
 
 pub(crate) struct Sandboxes<Address> {
     dormant: SandboxMap<Dormant>,
-    /// Of the dormant ones.
+    /// When each dormant sandbox is due.
     deadlines: BTreeSet<(Timestamp, SandboxUid)>,
     /// When those that are due may be woken.
     turn: Option<Timestamp>,
@@ -72,7 +72,7 @@ impl<Address> Sandboxes<Address> {
         self.running.remove(&uid);
     }
 
-    /// Those to wake now.
+    /// The sandboxes to wake now.
     pub fn take_turn(&mut self, now: Timestamp, pacer: &ExpiryPacer) -> Vec<SandboxUid> {
         let due = self.deadlines.iter().take_while(|&&(deadline, _)| deadline <= now);
         let book = || Some(pacer.book(due.clone().count(), due.clone().next()?.0, now));

@@ -11,9 +11,9 @@ use crate::state::deletions::Deletions;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hints {
     pub(crate) deletions: Deletions,
-    /// Those that were held when this term began.
+    /// The claims that were held when this term began.
     pub(crate) held_claims: Arc<[SandboxUid]>,
-    /// Those whose tokens are all held back.
+    /// The tenants whose tokens are all held back.
     pub(crate) locked_out: Arc<BTreeSet<TenantId>>,
 }
 

@@ -66,7 +66,7 @@ impl Backlog {
         event
     }
 
-    /// They go first, with the next frame.
+    /// These effects go first, with the next frame.
     pub(super) fn put_back(&mut self, effects: Vec<Effect>) {
         if let Some(next) = self.drafts.front_mut() {
             next.effects.splice(..0, effects);

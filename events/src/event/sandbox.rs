@@ -58,7 +58,7 @@ pub enum SandboxChange {
         size: Resources,
         bound_at: Timestamp,
         deadline: Timestamp,
-        /// It starts from an image, so a failure to start may be no fault of the worker's.
+        /// The sandbox starts from an image, so a failure to start may be no fault of the worker's.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_pinned: bool,
     },
@@ -90,7 +90,7 @@ pub enum SandboxChange {
     /// The sandbox did not start, and waits for a worker again.
     Requeued {
         message: String,
-        /// Its agent never had the order, so the same worker may be tried again.
+        /// The agent never had the order, so the same worker may be tried again.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_untried: bool,
     },
@@ -108,7 +108,7 @@ pub struct Ending {
     pub exit_code: Option<i32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-    /// Its agent may still be running it, and must be told to stop.
+    /// The agent may still be running the sandbox, and must be told to stop.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_stop: bool,
     /// The uid of the claim that its room went to.

@@ -24,7 +24,7 @@ pub(crate) struct PoolRecord {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct MachineRecord {
     pub group: GroupId,
-    /// Its place in the order in which the pool got its machines.
+    /// The machine's place in the order in which the pool got its machines.
     pub number: u64,
     /// When it was asked for, or found.
     pub since: Timestamp,

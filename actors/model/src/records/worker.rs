@@ -41,7 +41,7 @@ pub struct WorkerRecord {
     pub(crate) allocated: Resources,
     /// Sandboxes that hold no room, but that the agent may still be running.
     pub(crate) stopping: BTreeMap<SandboxUid, Target>,
-    /// Its agent has not said what it holds since a restore, so it is left alone.
+    /// The agent has not said what it holds since a restore, so the worker is left alone.
     pub(crate) is_unverified: bool,
     /// Sandboxes that the restored backup lacks. They keep their room until they end by themselves.
     pub(crate) spared: BTreeMap<SandboxUid, RosterEntry>,
@@ -54,7 +54,7 @@ pub struct WorkerRecord {
 pub(crate) struct WarmState {
     pub version: u64,
     pub shares: Vec<WarmShare>,
-    /// It has had a share, and its agent has not said since that it holds none.
+    /// The worker has had a share, and its agent has not said since that it holds none.
     pub may_be_held: bool,
 }
 
@@ -323,7 +323,7 @@ impl WorkerRecord {
         .into()
     }
 
-    /// Its bindings in the order of their uids.
+    /// The worker's bindings, in the order of their uids.
     pub(crate) fn bindings_after(&self, after: Option<SandboxUid>) -> impl Iterator<Item = Binding> {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
         self.bindings.range((start, Bound::Unbounded)).map(|(&uid, allocation)| {

@@ -40,7 +40,7 @@ impl Outages {
         self.last.set(Outage { to: now, ..self.latest(now) });
     }
 
-    /// It may not be over yet.
+    /// The last outage, which may not be over yet.
     fn latest(&self, now: Timestamp) -> Outage {
         match self.confirmed_at.get() {
             Some(from) if now.since(from) > LONGEST_GAP => Outage { from, to: now },

@@ -22,7 +22,7 @@ impl Uncommitted {
         self.all().get(tenant).copied().unwrap_or_default()
     }
 
-    /// It stops counting in the very step in which the view starts to, so no claim counts twice.
+    /// The claim stops counting here in the very step in which the view starts to, so no claim counts twice.
     pub fn count_until_committed(&self, tenant: TenantId, size: Resources, batch: &mut Batch) {
         tally(&mut self.all(), &tenant, size, u64::saturating_add);
         let uncommitted = self.clone();

@@ -82,13 +82,13 @@ fn parts<'a, T: Clone>(
     items.chunks(each).map(move |items| part(Cow::Borrowed(items)))
 }
 
-/// It names the log's revision, so that an earlier release cannot skip the event that raised it.
+/// The line names the log's revision, so that an earlier release cannot skip the event that raised it.
 fn first_line(revision: u32) -> Vec<u8> {
     [MAGIC, format!("{revision}\n").as_bytes()].concat()
 }
 
 impl Snapshot {
-    /// Its bytes, made as they are asked for. They are the same each time.
+    /// The snapshot's bytes, made as they are asked for. They are the same each time.
     pub fn pieces(&self) -> impl Iterator<Item = Vec<u8>> {
         let keys = (self.revision() >= 2).then_some(Part::Keys(Cow::Borrowed(&self.keys)));
         let mut parts = [Part::Header(Box::new(Header { usage: self.usage.clone(), ..self.header.clone() }))]

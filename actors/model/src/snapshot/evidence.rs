@@ -37,7 +37,7 @@ pub struct RestoreEvidence {
 pub(super) struct SinceBackup {
     /// The present state follows from the backup's, and so knows all that has happened.
     pub is_own_past: bool,
-    /// Its log ended with it, so nothing has happened that it lacks.
+    /// The backup's log ended with the backup, so nothing has happened since.
     pub is_final: bool,
     pub revoked: Vec<TokenId>,
     pub deletions: Vec<(TenantId, Timestamp)>,

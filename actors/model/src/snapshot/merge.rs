@@ -44,7 +44,7 @@ impl Snapshot {
             }
         }
         let scaled_in: HashSet<_> = present.tombstones.iter().collect();
-        // Their agents give these back, in the new pool.
+        // The agents give these sandboxes back, in the new pool.
         self.sandboxes.retain(|sandbox| sandbox.worker().is_none_or(|worker| !moved.contains(worker)));
         for sandbox in &mut self.sandboxes {
             match &sandbox.phase {
@@ -128,13 +128,13 @@ impl Snapshot {
                 Arc::make_mut(new).take_over_from(&old, since_backup);
                 continue;
             }
-            // Its `scale_in` may be on its way to the executor.
+            // The machine's `scale_in` may be on its way to the executor.
             if scaled_in_since.contains(&old.id) {
                 continue;
             }
             let worker = Arc::make_mut(&mut old);
             worker.is_unverified = worker.agent.is_some();
-            // It may have come back since, and be in use.
+            // The worker may have come back since, and be in use.
             if worker.liveness == Liveness::Lost {
                 worker.liveness = Liveness::NotReady;
             }

@@ -143,18 +143,18 @@ impl Snapshot {
         &self.templates
     }
 
-    /// Those of its templates and of its live sandboxes.
+    /// The images of the templates and of the live sandboxes.
     pub fn images_in_use(&self) -> BTreeSet<Digest> {
         let pinned = self.live_sandboxes().filter_map(|sandbox| Some(sandbox.spec.pin.as_ref()?.image));
         self.templates.iter().map(|template| template.image).chain(pinned).collect()
     }
 
-    /// Its workers, and its live sandboxes.
+    /// How many workers and live sandboxes the snapshot has.
     pub fn counts(&self) -> (u64, u64) {
         (self.workers.len() as u64, self.live_sandboxes().count() as u64)
     }
 
-    /// Their records are then read into memory side by side, where the checks and each Worker go through them quickest.
+    /// A worker's sandboxes are then read into memory side by side, where the checks and each Worker go through them quickest.
     #[must_use]
     pub fn with_sandboxes_by_worker(mut self) -> Self {
         self.sandboxes.sort_by_cached_key(|sandbox| (sandbox.worker().cloned(), sandbox.uid));

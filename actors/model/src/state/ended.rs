@@ -84,7 +84,7 @@ type Age = (Timestamp, u64);
 #[derive(Default)]
 struct OfTenant {
     all: BTreeSet<Age>,
-    /// Those whose text counts, with its bytes.
+    /// The sandboxes whose text counts, each with its bytes.
     long: BTreeMap<Age, usize>,
     bytes: usize,
 }

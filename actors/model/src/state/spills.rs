@@ -23,7 +23,7 @@ const MAX_IN_ALL: usize = 1_000_000;
 pub(crate) struct Spill {
     pub until: Timestamp,
     pub key: SandboxKey,
-    /// It lacked only room, and so could have waited here.
+    /// The claim lacked only room, and so could have waited here.
     pub may_wait: bool,
 }
 
@@ -46,7 +46,7 @@ impl OfTenant {
         while let Some(Spill { until, key, .. }) = self.oldest_first.front()
             && (*until <= now || self.oldest_first.len() > MAX_OF_TENANT)
         {
-            // It may have been added again since.
+            // The id may have been added again since.
             if self.latest.get(&key.id).is_some_and(|(latest, _)| latest == until) {
                 self.latest.remove(&key.id);
             }

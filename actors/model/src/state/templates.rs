@@ -8,7 +8,7 @@ use sandfleet_events::{ApiError, Template, TemplateId, TemplateKey, TenantId};
 #[derive(Default)]
 pub(crate) struct Templates {
     pub by_key: BTreeMap<TemplateKey, Arc<Template>>,
-    /// Those that are kept warm, which are few.
+    /// The templates that are kept warm, which are few.
     warm: BTreeSet<TemplateKey>,
 }
 

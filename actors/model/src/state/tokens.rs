@@ -29,7 +29,7 @@ impl Tokens {
         self.insert(Arc::new(seeded_token(digest, at)), digest);
     }
 
-    /// Those that have expired are dropped when an operator next creates one.
+    /// Expired tokens are dropped when an operator next creates one.
     pub fn create(&mut self, token: Token, digest: Digest) {
         if token.role != Role::Agent {
             let expired = self.iter().filter(|old| old.has_expired(token.created_at));

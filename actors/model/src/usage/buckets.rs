@@ -16,7 +16,7 @@ const DAY_MILLIS: u64 = 24 * HOUR_MILLIS;
 struct Bucket {
     first: Timestamp,
     last: Timestamp,
-    /// Its `sandboxes` are those that began here.
+    /// `sandboxes` counts those that began here.
     sum: Sum,
     ended: u64,
 }

@@ -29,7 +29,7 @@ pub struct Gap {
 
 pub struct UsageReport {
     pub tenants: BTreeMap<TenantId, Sum>,
-    /// Those that the period touches.
+    /// The gaps that the period touches.
     pub gaps: Vec<Gap>,
 }
 

@@ -56,7 +56,7 @@ impl Span {
         (self.from < self.until).then_some(self)
     }
 
-    /// Of its part within `period`.
+    /// The sum of the span's part within `period`.
     pub(super) fn sum_in(&self, period: &Range<Timestamp>) -> Sum {
         let (from, until) = (self.from.max(period.start), self.until.min(period.end));
         let frozen = self.frozen.iter().map(|frozen| frozen.end.min(until).since(frozen.start.max(from)));

@@ -12,7 +12,7 @@ use crate::state::locks::read;
 const MAX_LISTED: usize = 1000;
 
 impl View {
-    /// It looks at every sandbox, so call it where blocking is allowed.
+    /// This looks at every sandbox, so call it where blocking is allowed.
     pub fn held(&self) -> Held {
         let claims: Vec<Arc<SandboxRecord>> =
             self.sandboxes.scan(0).filter(|claim| claim.is_held()).collect();
@@ -27,7 +27,7 @@ impl View {
         .into()
     }
 
-    /// Those whose agents have not reported since a restore, and still may.
+    /// The workers whose agents have not reported since a restore, and still may.
     pub(crate) fn awaited_workers(&self) -> Vec<WorkerId> {
         let workers = self.worker_records().into_iter();
         let awaited = workers.filter(|worker| worker.is_unverified && worker.liveness != Liveness::Lost);

@@ -14,14 +14,14 @@ pub struct Occupancy {
     pub oldest_waiting: Option<Timestamp>,
     /// By state, and whether they are ready.
     pub workers: HashMap<(WorkerState, bool), u64>,
-    /// Of the workers that are ready.
+    /// Counts only the workers that are ready.
     pub capacity: [u64; 3],
     pub allocated: [u64; 3],
 }
 
 impl View {
     /// The first `most` pools that have settings or workers are counted by name, and all others under `None`.
-    /// It looks at every sandbox, so call it where blocking is allowed.
+    /// This looks at every sandbox, so call it where blocking is allowed.
     pub fn occupancy(&self, most: usize) -> BTreeMap<Option<PoolId>, Occupancy> {
         let named: Vec<_> = read(&self.pools).by_id.keys().take(most).cloned().collect();
         let mut pools: BTreeMap<_, Occupancy> =

@@ -28,7 +28,7 @@ impl View {
         Ok(paging.fill(found.map(|(id, entry)| (id.clone(), entry.show(id)))))
     }
 
-    /// Those that the log has.
+    /// The settings that the log has.
     pub fn pool_settings(&self) -> BTreeMap<PoolId, Arc<PoolSettings>> {
         let pools = read(&self.pools);
         let configured = pools.by_id.iter().filter(|(_, entry)| entry.create_index > 0);

@@ -81,7 +81,7 @@ impl View {
         }
     }
 
-    /// Oldest first. It may look at every sandbox, so call it where blocking is allowed.
+    /// Oldest first. This may look at every sandbox, so call it where blocking is allowed.
     pub fn list_sandboxes(&self, filter: &SandboxFilter) -> Result<Page<Sandbox>, ApiError> {
         let paging = self.paging(filter.query.page_size, filter.query.page_token.as_deref())?;
         let found = self.sandboxes.scan(paging.after.unwrap_or(0)).filter(|record| filter.passes(record));
@@ -114,7 +114,7 @@ impl View {
             .collect()
     }
 
-    /// Oldest first. It may look at every sandbox, so call it where blocking is allowed.
+    /// Oldest first. This may look at every sandbox, so call it where blocking is allowed.
     pub fn waiting_claims(&self) -> impl Iterator<Item = Sandbox> {
         let last = self.last_arrival();
         let present = self.sandboxes.scan(0).take_while(move |record| record.arrival <= last);

@@ -67,7 +67,7 @@ impl View {
         self.controls().templates.get(key).cloned()
     }
 
-    /// Those that the tenant's claims can name, or with no tenant all, in the order of their names.
+    /// The templates that the tenant's claims can name, or with no tenant all, in the order of their names.
     pub fn list_templates(
         &self,
         tenant: Option<&TenantId>,
@@ -86,7 +86,7 @@ impl View {
         Ok(paging.fill(found.map(|template| (Place(template.key()), (**template).clone()))))
     }
 
-    /// Those of every template and live sandbox. It looks at every sandbox, so call it where blocking is allowed.
+    /// The images of every template and live sandbox. This looks at every sandbox, so call it where blocking is allowed.
     pub fn images_in_use(&self) -> BTreeSet<Digest> {
         self.image_users().into_keys().collect()
     }
@@ -106,7 +106,7 @@ impl View {
         users
     }
 
-    /// Those of the sandboxes that are bound to a worker, and of its warm pools.
+    /// The images of the sandboxes that are bound to a worker, and of its warm pools.
     pub fn images_of_worker(&self, id: &WorkerId) -> BTreeSet<Digest> {
         let Some(worker) = self.workers.by_id.get(id).map(|record| Arc::clone(&record)) else {
             return BTreeSet::new();

@@ -11,12 +11,12 @@ impl View {
         self.controls().tokens.len() > 0
     }
 
-    /// It may have expired. Digests are compared, so the time taken tells nothing of the secret.
+    /// The token may have expired. Digests are compared, so the time taken tells nothing of the secret.
     pub fn token_with_digest(&self, digest: &Digest) -> Option<Arc<Token>> {
         self.controls().tokens.with_digest(digest).cloned()
     }
 
-    /// It may have expired.
+    /// The token may have expired.
     pub fn token(&self, id: &TokenId) -> Result<Arc<Token>, ApiError> {
         self.controls().tokens.get(id).cloned()
     }

@@ -171,16 +171,16 @@ pub enum WorkerCommand {
 pub enum SandboxCommand {
     Request(Request),
     Report(Report),
-    /// Its deadline has come.
+    /// The sandbox's deadline has come.
     Due,
-    /// Its Worker can keep it no longer.
+    /// The Worker can keep the sandbox no longer.
     Evict(Reason),
-    /// Its agent is in a new epoch, and never tried to start it.
+    /// The agent is in a new epoch, and never tried to start the sandbox.
     StartMissed,
     /// A claim of this uid and priority takes its room.
     Preempt(SandboxUid, u32),
     /// After a restore, its agent has a later lease.
     Adopt(RosterEntry),
-    /// Its agent has reported since the restore, so its lease can be trusted.
+    /// The agent has reported since the restore, so the lease can be trusted.
     Verified,
 }

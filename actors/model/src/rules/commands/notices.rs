@@ -20,9 +20,9 @@ pub struct Availability {
     pub keeps_warm: bool,
     pub state: WorkerState,
     pub cordoned_by: Option<Owner>,
-    /// It drains with a deadline.
+    /// The worker drains with a deadline.
     pub is_on_notice: bool,
-    /// It has been set aside, and has started nothing since.
+    /// The worker has been set aside, and has started nothing since.
     pub fails_starts: bool,
     /// None before its first heartbeat.
     pub(crate) liveness: Option<Liveness>,
@@ -78,7 +78,7 @@ pub enum Directive {
     Cordon(String),
     Uncordon(String),
     ScaleIn(String),
-    /// Its machine no longer exists.
+    /// The worker's machine no longer exists.
     Forget,
 }
 

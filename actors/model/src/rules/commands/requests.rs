@@ -17,7 +17,7 @@ use crate::state::jobs::JobStep;
 #[derive(Clone, Debug, Default)]
 pub struct Caller {
     pub token: Option<TokenId>,
-    /// It may claim while `reject_claims` is set.
+    /// An admin may claim while `reject_claims` is set.
     pub is_admin: bool,
 }
 
@@ -102,7 +102,7 @@ pub enum Control {
     RevokeToken(TokenId),
     /// Lets through what a restore has held back.
     Approve(Approval),
-    /// It replaces any of the same name and tenant.
+    /// Replaces any template of the same name and tenant.
     SaveTemplate(Template),
     DeleteTemplate(TemplateKey),
     /// The step and the template that it `saves` are committed together, or neither is.
@@ -123,7 +123,7 @@ pub enum Control {
 /// An inventory, as its stream has it.
 pub struct Reported {
     pub inventory: Inventory,
-    /// Its place in the stream. It may arrive twice, and after a later one.
+    /// The inventory's place in the stream. An inventory may arrive twice, and after a later one.
     pub sequence: u64,
     pub at: Timestamp,
 }
@@ -136,7 +136,7 @@ pub enum Signal {
 }
 
 impl Signal {
-    /// Its name in the count of dropped messages.
+    /// The signal's name in the count of dropped messages.
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Heartbeat { .. } => "heartbeats",

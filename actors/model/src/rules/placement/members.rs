@@ -23,9 +23,9 @@ pub(crate) struct Members {
     outdated_by_room: Index,
     by_capacity: Index,
     all_by_capacity: Index,
-    /// Those that hold something, by the lowest priority among it.
+    /// The workers that hold sandboxes, by the lowest priority among those.
     pub(crate) by_lowest_priority: BTreeSet<(u32, WorkerUid)>,
-    /// Those whose machines await their replacement.
+    /// The workers whose machines await their replacement.
     outdated: BTreeSet<WorkerUid>,
     /// What all the reservations take.
     pub load: Load,
@@ -35,7 +35,7 @@ pub(crate) struct Members {
 pub(crate) struct Member {
     pub uid: WorkerUid,
     pub availability: Availability,
-    /// Its capacity within the pool's caps.
+    /// The worker's capacity within the pool's caps.
     pub(crate) usable: Resources,
     pub reserved: Resources,
     deadlines: BTreeSet<(Timestamp, SandboxUid)>,

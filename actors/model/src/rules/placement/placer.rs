@@ -53,7 +53,7 @@ pub(crate) struct Step<'a> {
 pub(crate) enum WhenFull {
     /// `max_waiting` is its tenant's.
     Waits { max_waiting: Option<u64> },
-    /// It is refused, and preempts nothing, since another region may have room.
+    /// The claim is refused, and preempts nothing, since another region may have room.
     Spills,
 }
 

@@ -12,7 +12,7 @@ use crate::rules::commands::notices::Reservation;
 const PRIORITY_GAP: u32 = 10;
 /// The search ends once this many workers would do. They come by their lowest priority.
 const MOST_COMPARED: usize = 32;
-/// It also ends after this many, so that a claim which fits nowhere does not cost a look at every sandbox.
+/// The search also ends after this many workers, so that a claim which fits nowhere does not cost a look at every sandbox.
 const MOST_EXAMINED: usize = 256;
 
 type Victim = (SandboxUid, Reservation);

@@ -19,7 +19,7 @@ pub(crate) struct Queue {
     claims: SandboxMap<(Box<SandboxRecord>, Timestamp)>,
     by_selector: HashMap<Labels, FitTree<Rank>>,
     by_give_up_time: BTreeSet<(Timestamp, SandboxUid)>,
-    /// Those whose `env` this leader cannot decrypt. No worker is given one.
+    /// The claims whose `env` this leader cannot decrypt. No worker is given one.
     pub locked: BTreeSet<SandboxUid>,
     pub load: Load,
 }
@@ -42,7 +42,7 @@ impl Queue {
         self.claims.contains_key(&uid)
     }
 
-    /// Those that will be given up first come first.
+    /// The claims that will be given up first come first.
     pub fn claims(&self) -> impl Iterator<Item = &SandboxRecord> {
         self.by_give_up_time.iter().map(|(_, uid)| &*self.claims[uid].0)
     }

@@ -37,7 +37,7 @@ struct Sharing<'a> {
     is_scaled: bool,
     /// What of their present shares the workers may keep.
     kept: BTreeMap<WorkerUid, Vec<WarmShare>>,
-    /// It takes a look at every worker, so it is made only once a template is short.
+    /// Finding these takes a look at every worker, so it is done only once a template is short.
     openings: Option<Vec<Opening>>,
 }
 

@@ -25,7 +25,7 @@ const MAX_SPEC_BYTES: usize = 256 << 10;
 enum Verdict {
     Adopt(Box<Adoption>),
     Stop,
-    /// It stays spared, and its Worker asks again.
+    /// The sandbox stays spared, and its Worker asks again.
     Wait,
 }
 
@@ -134,7 +134,7 @@ impl RegionDecider {
         let was_in_doubt =
             |reason| reason == Reason::Vanished || known.may_have_run && reason != Reason::Released;
         match known.ending() {
-            // It was given up for what became of an earlier binding, under which it had not started.
+            // The sandbox was given up for what became of an earlier binding, under which it had not started.
             Some(ending)
                 if was_in_doubt(ending.reason) && (!is_here || ending.reason == Reason::WorkerRestarted) =>
             {
@@ -170,7 +170,7 @@ impl RegionDecider {
             claim.spec = Arc::unwrap_or_clone(spec);
             let since = self.shared.settings().hints.tenancy_of(&tenancy.tenant).since;
             match tenancy.since.cmp(&since) {
-                // Its tenant has been deleted.
+                // The sandbox's tenant has been deleted.
                 std::cmp::Ordering::Less => return Verdict::Stop,
                 std::cmp::Ordering::Equal => tenant = tenancy.tenant,
                 // In the backup, its tenant's name is still an earlier tenant's.
@@ -193,7 +193,7 @@ impl RegionDecider {
         Verdict::Adopt(Box::new(Adoption { claim, claimed: Some(claimed), entry: entry.clone() }))
     }
 
-    /// Its own id, or its uid if a later claim has that. None while it is open who has the id.
+    /// The sandbox's own id, or its uid if a later claim has that. None while it is open who has the id.
     fn name_for(&mut self, own: SandboxKey, uid: SandboxUid) -> Option<SandboxKey> {
         let other = SandboxKey { tenant: own.tenant.clone(), id: uid.into() };
         for key in [own, other] {

@@ -105,7 +105,7 @@ impl RegionDecider {
         Ok(())
     }
 
-    /// One that is not held is passed over, so that a repeat succeeds.
+    /// A token that is not held is passed over, so that a repeat succeeds.
     fn tokens_to_approve(&self, approval: &Approval) -> Result<Vec<TokenId>, ApiError> {
         let controls = self.shared.view.controls();
         approval.tokens.iter().try_for_each(|id| controls.tokens.get(id).map(drop))?;

@@ -135,7 +135,7 @@ impl BoundSandbox<'_> {
             }),
             ReportedState::Starting => self.decide_delay(now),
             ReportedState::Exited => Some(reported_end(exit_reason(report, lease, now), report, now).into()),
-            // It has run, so it must not run again elsewhere.
+            // The sandbox has run, so it must not run again elsewhere.
             ReportedState::Failed if lease.has_started() || self.record.may_have_run => {
                 Some(reported_end(Reason::Vanished, report, now).into())
             }

@@ -31,7 +31,7 @@ struct Bin<'a> {
     machine: Option<usize>,
     stage: Stage,
     room: Resources,
-    /// Its room with spares and headroom left out, since warm sandboxes may wait in what those keep free.
+    /// The room with spares and headroom left out, since warm sandboxes may wait in what those keep free.
     room_for_warm: Resources,
     labels: Cow<'a, Labels>,
     counts_as_machine: bool,
@@ -88,7 +88,7 @@ impl<'a> Round<'a> {
         self.warn_of_unmet(&wants, "claims wait");
     }
 
-    /// They cost a machine only where those that are needed anyway lack the room.
+    /// Warm sandboxes cost a machine only where the machines that are needed anyway lack the room.
     fn allot_warm_sandboxes(&mut self, bins: &mut Vec<Bin<'a>>, may_add: bool) {
         let mut wants = warm_sandboxes(&self.facts.warm.wanted);
         for is_needed in [true, false] {
@@ -171,7 +171,7 @@ impl<'a> Round<'a> {
                 room: worker.room(),
                 room_for_warm: worker.room(),
                 labels: Cow::Borrowed(&worker.availability.labels),
-                // It may be a machine that the inventory fails to show.
+                // The worker may be a machine that the inventory fails to show.
                 counts_as_machine: worker.availability.group.is_some() || self.fresh_listing().is_none(),
                 need: (worker.reserved.slots > 0).then_some(Need::Sandboxes),
             })

@@ -108,7 +108,7 @@ pub(super) enum Need {
     Minimum,
     #[strum(to_string = "to replace another machine")]
     Successor,
-    /// It would not be added, and is not removed either. The gap keeps a steady load from making a loop.
+    /// The machine would not be added, and is not removed either. The gap keeps a steady load from making a loop.
     #[strum(to_string = "for the load of the last empty_grace")]
     Lately,
 }

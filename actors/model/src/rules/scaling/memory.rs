@@ -70,7 +70,7 @@ impl Advice {
         self.awaited.is_some()
     }
 
-    /// It fails open: an answer that names no option keeps them all.
+    /// The expander fails open: an answer that names no option keeps them all.
     pub fn take(&mut self, pool: &PoolId, answer: Result<Vec<GroupId>, String>) {
         let Some(asked) = self.awaited.take() else { return };
         let best = answer.and_then(|best| match best.iter().any(|group| asked.contains(group)) {

@@ -11,7 +11,7 @@ use crate::records::worker::Liveness;
 use crate::rules::commands::notices::Directive;
 
 impl Round<'_> {
-    /// Those whose worker is lost or was never heard. They hold nothing, so they need no grace,
+    /// Removes machines whose worker is lost or was never heard. They hold nothing, so they need no grace,
     /// but there is a pause after each budget of them.
     pub(super) fn remove_the_dead(&mut self) {
         let is_dead = |machine: &Machine<'_>| {
@@ -58,7 +58,7 @@ impl Round<'_> {
         let is_due = |machine: &Machine<'_>| {
             is_on_its_way_out(machine) && has_been_empty(machine, settings.drain_grace)
         };
-        // One that this round has cordoned has had no grace yet.
+        // A machine that this round has cordoned has had no grace yet.
         let is_closed = |machine: &Machine<'_>| {
             machine.worker.is_some_and(|worker| worker.availability.state != WorkerState::Active)
                 && machine.liveness().is_some_and(|liveness| liveness != Liveness::Lost)

@@ -37,7 +37,7 @@ impl Round<'_> {
         self.replace_the_outdated(candidates);
     }
 
-    /// They give the plan no room, so whatever needed theirs gets other machines.
+    /// Faulty machines give the plan no room, so whatever needed theirs gets other machines.
     fn cordon_the_faulty(&mut self) {
         let is_faulty = |machine: &Machine<'_>| {
             machine.standing == Standing::Leaving
@@ -45,7 +45,7 @@ impl Round<'_> {
                 && !machine.is_retired()
                 && machine.liveness().is_some_and(|liveness| liveness != Liveness::Lost)
         };
-        // One with a long lease must not hold the empty ones up.
+        // A machine with a long lease must not hold the empty ones up.
         for is_empty in [true, false] {
             let is_meant =
                 |machine: &Machine<'_>| is_faulty(machine) && (machine.sandboxes() == 0) == is_empty;

@@ -125,7 +125,7 @@ impl<'a> Round<'a> {
         Shape { capacity: *capacity, labels: abilities.overlaid_with(labels) }
     }
 
-    /// Its agent was started with another pool's name, so it can be neither used nor removed.
+    /// The machine's agent was started with another pool's name, so the machine can be neither used nor removed.
     pub fn other_pool_of(&self, id: &WorkerId) -> Option<PoolId> {
         self.facts.view.pool_of_worker(id).filter(|pool| pool != self.facts.pool)
     }

@@ -64,7 +64,7 @@ impl Step<'_> {
             let unadopted = claimed.is_none().then(|| Box::new(claim));
             return self.tells.push(WorkerTell::Region(RegionCommand::Adopted { key, unadopted }));
         }
-        // It retired as empty, by what the log knew.
+        // The worker retired as empty, by what the log knew.
         if self.worker.state == WorkerState::Retired {
             self.record(WorkerChange::Cordoned { by: Owner::Operator, reason: None });
         }

@@ -20,7 +20,7 @@ pub(super) struct Given {
     pub worker: WorkerRecord,
     memory: Memory,
     sandboxes: Vec<SandboxRecord>,
-    /// Those of the last step.
+    /// The orders of the last step.
     pub orders: Vec<Order>,
     pub evictions: Vec<(SandboxUid, Reason)>,
 }

@@ -14,7 +14,7 @@ pub(super) struct Memory {
     pub last_heard: Timestamp,
     /// When to ask the Planner again whether this worker is lost.
     pub next_loss_check: Timestamp,
-    /// Its last heartbeat counted no sandbox, and none has been bound since.
+    /// The last heartbeat counted no sandbox, and none has been bound since.
     pub is_agent_empty: bool,
     /// What `start` orders carry, env values included, until the start is reported.
     pub starting: SandboxMap<PendingStart>,
@@ -29,7 +29,7 @@ pub(super) struct Memory {
     pub resending: Resending,
     pub roster_question: Option<RosterQuestion>,
     pub roster_questions_asked: u64,
-    /// Its agent has said in this term what it knows of the time before a restore.
+    /// The agent has said in this term what it knows of the time before a restore.
     pub has_recalled: bool,
     /// What waits for this record's deletion.
     pub after_deletion: Vec<Deferred>,
@@ -81,6 +81,6 @@ pub(super) struct RosterQuestion {
 /// Work that waits for the record to go. Each holds a place in a lane, which bounds them.
 pub(super) enum Deferred {
     Answer(Reply<Worker>),
-    /// It is for whichever record comes next.
+    /// The command is for whichever record comes next.
     Resend(RegionCommand),
 }

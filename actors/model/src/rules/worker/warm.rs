@@ -63,7 +63,7 @@ impl Step<'_> {
         self.tell_planner(PlannerCommand::WarmShared(self.worker.uid, self.worker.warm.shares.clone()));
     }
 
-    /// It follows this step's starts, or the agent would discard the very sandbox that one of them is to take.
+    /// The order follows this step's starts, or the agent would discard the very sandbox that one of them is to take.
     pub(super) fn send_warm_order(&mut self) {
         if std::mem::take(&mut self.owes_warm_order) {
             let (version, shares) = (self.worker.warm.version, self.worker.warm.shares.clone());
@@ -76,7 +76,7 @@ impl Step<'_> {
         self.settle_warm_shares();
         let (version, keeps_none) = (self.worker.warm.version, self.worker.warm.shares.is_empty());
         match stock {
-            // It was set by another log, by an earlier record of this worker, or after the restored backup.
+            // The agent's version was set by another log, by an earlier record of this worker, or after the restored backup.
             Some(stock) if (version + 1..MAX_VERSION).contains(&stock.version) => {
                 self.record_shares(self.worker.warm.shares.clone(), stock.version);
             }

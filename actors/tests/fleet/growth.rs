@@ -9,7 +9,8 @@ use crate::world::{Manner, pass};
 async fn one_pending_claim_makes_one_machine_however_often_the_planner_looks_or_restarts() {
     for reporting in [Reporting::Truth, Reporting::Empty, Reporting::Nothing] {
         let mut cloud = Cloud::with(json!({"plan_interval": "1s"})).await;
-        (cloud.boot, cloud.reporting) = (200, reporting);
+        cloud.boot = 200;
+        cloud.reporting = reporting;
         cloud.claim_all(0..1, json!({})).await;
         for _ in 0..6 {
             cloud.run(30).await;

@@ -82,7 +82,8 @@ async fn an_exit_that_is_lost_on_its_way_with_a_roster_is_no_vanishing() {
 
     let mut exit = Report::new(sandbox.id, sandbox.uid, 2, ReportedState::Exited);
     exit.exit_code = Some(3);
-    (message.reports, message.roster) = (vec![exit], None);
+    message.reports = vec![exit];
+    message.roster = None;
     world.leader.fleet.reports("w1".parse().unwrap(), message).await;
     pass(0).await;
     assert_eq!((world.reason("a"), world.sandbox("a").status.exit_code), (Some(Reason::Exited), Some(3)));

@@ -74,7 +74,8 @@ async fn run(seed: u64) {
         }
     }
     // With the faults over and the operator's part done, the fleet must settle at its minimum.
-    (cloud.reporting, cloud.fates) = (Reporting::Truth, Default::default());
+    cloud.reporting = Reporting::Truth;
+    cloud.fates = Default::default();
     cloud.save("one", json!({"warm": 6})).await;
     cloud.run(60).await;
     for worker in cloud.workers() {

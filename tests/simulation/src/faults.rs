@@ -98,7 +98,8 @@ impl World {
             self.hosts[host].first_epoch_of_boot = 1.into();
             self.hosts[host].exits.clear();
             self.wishes.contested.insert(self.hosts[host].id.clone());
-            (self.hosts[host].instance, self.hosts[host].epoch) = (self.draw_instance(), Default::default());
+            self.hosts[host].instance = self.draw_instance();
+            self.hosts[host].epoch = Default::default();
             self.restart(shared, host, outage);
         } else if !is_rented && self.strikes(Fault::HostDoubled) {
             let (id, capacity) = (self.hosts[host].id.clone(), self.hosts[host].capacity);

@@ -50,7 +50,7 @@ impl Snapshot {
         self.used_ids.append(&mut present.used_ids);
         let tenants: BTreeMap<_, _> = present.tenants.iter().cloned().chain(self.tenants).collect();
         self.tenants = tenants.into_iter().collect();
-        // A backup has no images, and only those of the present templates are sure to be stored.
+        // A backup may lack its layers, so only those of the present templates are sure to be stored.
         let templates: Templates =
             self.templates.into_iter().chain(present.templates.iter().cloned()).collect();
         self.templates = templates.iter().cloned().collect();

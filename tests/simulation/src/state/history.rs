@@ -178,7 +178,9 @@ impl History {
             WorkerChange::Registered { epoch, .. } => {
                 career.records.insert(event.uid.plain());
                 career.highest_epoch = career.highest_epoch.max(epoch);
-                (career.is_registered, career.is_lost, career.is_retired) = (true, false, false);
+                career.is_registered = true;
+                career.is_lost = false;
+                career.is_retired = false;
                 career.is_unverified = false;
             }
             WorkerChange::EpochRaised { epoch } => career.highest_epoch = career.highest_epoch.max(epoch),
@@ -233,7 +235,9 @@ impl History {
         life.version = event.version;
         match event.change {
             SandboxChange::Bound { epoch, deadline, .. } => {
-                (life.worker, life.epoch, life.in_force) = (event.worker.clone(), epoch, event.version);
+                life.worker = event.worker.clone();
+                life.epoch = epoch;
+                life.in_force = event.version;
                 life.leases.insert(event.version, deadline);
             }
             SandboxChange::Started { confirmed, deadline } => {
@@ -248,7 +252,8 @@ impl History {
             SandboxChange::LeaseConfirmed { confirmed } => life.in_force = confirmed,
             SandboxChange::Requeued { .. } => life.worker = None,
             SandboxChange::Crashed(ref ending) | SandboxChange::Ended(ref ending) => {
-                (life.worker, life.ended_at) = (None, Some(ending.ended_at));
+                life.worker = None;
+                life.ended_at = Some(ending.ended_at);
                 life.holds_its_id = ending.reason != Reason::NoCapacity && !life.is_of_lost_log;
                 life.has_ever_ended = true;
             }

@@ -67,6 +67,23 @@ async fn commands_find_dev_which_restarts_its_children_takes_them_with_it_and_ke
 }
 
 #[tokio::test]
+async fn a_command_that_is_pointed_at_another_fleet_never_falls_back_to_dev() {
+    let home = Home::new();
+    let _dev = start_dev(&home, "--driver simulated --workers 1");
+    let file = dev_file(home.path(), &Value::Null).await.0;
+    let (other, _unused) = closed_port();
+    for (variable, own, command, fix) in [
+        ("SANDFLEET_URL", "url", ["audit", "verify"], "set SANDFLEET_NATS too"),
+        ("SANDFLEET_NATS", "nats_url", ["worker", "list"], "set SANDFLEET_URL and SANDFLEET_TOKEN too"),
+    ] {
+        assert_says(&refusal_of(sandfleet(home.path()).args(command).env(variable, &other)).await, fix);
+        let own = file[own].as_str().unwrap();
+        let (code, _, errors) = outcome(sandfleet(home.path()).args(command).env(variable, own)).await;
+        assert_eq!(code, 0, "{errors}");
+    }
+}
+
+#[tokio::test]
 async fn dev_is_ready_only_with_this_runs_workers_and_bench_measures_them() {
     let home = Home::new();
     for (workers, epoch) in [(3, 1), (2, 2)] {

@@ -78,7 +78,7 @@ fn check_endpoint(endpoint: &str, allow_plaintext: bool) -> Result<bool, ApiErro
     // The value is not shown, since it may hold a password.
     let url = Url::parse(endpoint).ok().filter(is_sound).ok_or_else(|| {
         ApiError::invalid(
-            "blobs.endpoint: write https://HOST[:PORT], and put the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+            "blobs.endpoint: write https://HOST[:PORT], or http://HOST[:PORT] on loopback, and nothing more. Keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
         )
     })?;
     let is_http = url.scheme() == "http";

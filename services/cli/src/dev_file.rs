@@ -37,7 +37,15 @@ pub struct DevFile {
 
 impl DevFile {
     pub fn has_server(&self, url: &str) -> bool {
-        self.regions.values().chain([self]).any(|region| region.url == url)
+        self.regions.values().chain([self]).any(|region| region.url == url.trim_end_matches('/'))
+    }
+
+    /// With any credentials.
+    pub fn has_nats(&self, url: &str) -> bool {
+        fn address(url: &str) -> Option<&str> {
+            url.trim_end_matches('/').rsplit(['@', '/']).next()
+        }
+        self.regions.values().chain([self]).any(|region| address(&region.nats_url) == address(url))
     }
 
     /// That of the running `dev` which started last, or else of one on the default folder.

@@ -1,6 +1,6 @@
 //! Which fleet a command talks to: the one that its options name, or else the local `dev`.
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use sandfleet_bus::Security;
 use sandfleet_bus::internal::NatsUrl;
 use sandfleet_events::{RegionId, TokenId};
@@ -32,9 +32,14 @@ impl Global {
 
     pub fn client(&self) -> anyhow::Result<Client> {
         // The token of `dev` goes only to the servers of `dev`.
-        let is_meant =
-            |dev: &DevFile| self.url.as_ref().is_none_or(|url| dev.has_server(url.trim_end_matches('/')));
-        let dev = DevFile::find().filter(is_meant);
+        let dev = DevFile::find().filter(|dev| self.url.as_ref().is_none_or(|url| dev.has_server(url)));
+        if let (None, Some(nats), Some(dev)) = (&self.url, &self.nats, &dev) {
+            ensure!(
+                dev.has_nats(nats.expose_secret()),
+                "this command uses HTTP, and SANDFLEET_NATS names another fleet than the local `dev`: \
+                 set SANDFLEET_URL and SANDFLEET_TOKEN too"
+            );
+        }
         let url = self.url.as_deref().or(dev.as_ref().map(|dev| dev.url.as_str()));
         let url = url
             .context("no fleet was found: start `sandfleet dev`, or set SANDFLEET_URL and SANDFLEET_TOKEN")?;
@@ -69,6 +74,10 @@ impl Global {
         let mut dev = DevFile::find().context(
             "no NATS was found: set SANDFLEET_NATS, as a cluster's worker.env does, or start `sandfleet dev`",
         )?;
+        ensure!(
+            self.url.as_ref().is_none_or(|url| dev.has_server(url)),
+            "this command uses NATS, and SANDFLEET_URL names another fleet than the local `dev`: set SANDFLEET_NATS too"
+        );
         let region = self.region().unwrap_or(dev.region);
         Ok((dev.regions.remove(&region).map_or(dev.nats_url, |own| own.nats_url).into(), region))
     }

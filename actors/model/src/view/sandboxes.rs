@@ -143,7 +143,7 @@ impl View {
     pub fn check_may_restore(&self, is_forced: bool) -> Result<(), ApiError> {
         match read(&self.sandboxes.usage).values().map(|usage| usage.sandboxes).sum::<u64>() {
             live @ 1.. if !is_forced => Err(ApiError::conflict(format!(
-                "the region has live sandboxes ({live}): release them, or restore by force"
+                "the region has live sandboxes ({live}): release them, or restore with --force"
             ))),
             _ => Ok(()),
         }

@@ -122,7 +122,7 @@ async fn save(global: &Global, path: &Path, call: Call, allows_missing: bool) ->
     let bytes = draft.persist(path).with_context(cannot_write)?.metadata()?.len();
     if lacks_all_blobs {
         output::note(format_args!(
-            "{NO_LAYERS}. They are left out by --no-blobs, and until an upgrade is finished"
+            "{NO_LAYERS}. Either --no-blobs left them out, or the log is still at revision 1"
         ));
     }
     Ok(match global.json {
@@ -185,7 +185,7 @@ async fn inspect(global: &Global, path: &Path) -> anyhow::Result<()> {
     if global.json {
         return Ok(output::json(&Inspected { state, contents })?);
     }
-    let blobs = format!("{}, of {} MiB", contents.blobs, contents.blob_bytes.div_ceil(1 << 20));
+    let blobs = format!("{}, of {}", contents.blobs, indicatif::HumanBytes(contents.blob_bytes));
     let rows =
         [vec!["templates".to_owned(), state.templates.len().to_string()], vec!["blobs".to_owned(), blobs]];
     Ok(output::table(summary(&state).into_iter().chain(rows))?)

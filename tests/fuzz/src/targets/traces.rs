@@ -16,7 +16,9 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
     vec![in_utf16(&plain), plain.into(), slashed.into(), german.into()]
 }
 
+/// The new byte order mark takes the place of the old one.
 fn in_utf16(text: &str) -> Vec<u8> {
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
     format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
 

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fleet import Fleet, fleet, warnings
-from harness import PATIENCE_S, Report, program, run, say, table, wait_until
+from harness import WAIT_TIMEOUT_S, Report, program, run, say, table, wait_until
 
 WORKERS, RESTARTING_WORKERS = 1000, 100
 CLAIMS_PER_TICK, TICKS_PER_S = 100, 10
@@ -37,7 +37,7 @@ class Connections:
     def __init__(self, ours: Fleet, stack: contextlib.ExitStack) -> None:
         url = urllib.parse.urlsplit(ours.url)
         self.headers = f"Host: {url.netloc}\r\nAuthorization: {ours.headers['Authorization']}"
-        connect = [socket.create_connection((url.hostname, url.port), PATIENCE_S) for _ in range(150)]
+        connect = [socket.create_connection((url.hostname, url.port), WAIT_TIMEOUT_S) for _ in range(150)]
         self.links = [
             (stack.enter_context(link), stack.enter_context(link.makefile("rb"))) for link in connect
         ]

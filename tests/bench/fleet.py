@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import PATIENCE_S, memory_mib, output, started, wait_until
+from harness import WAIT_TIMEOUT_S, memory_mib, output, started, wait_until
 
 
 class Fleet:
@@ -30,7 +30,7 @@ class Fleet:
         """What `dev` and all its children have said."""
         return self.data.with_suffix(".log").read_text()
 
-    def connect(self, timeout: float = PATIENCE_S) -> http.client.HTTPConnection:
+    def connect(self, timeout: float = WAIT_TIMEOUT_S) -> http.client.HTTPConnection:
         return http.client.HTTPConnection(urllib.parse.urlsplit(self.url).netloc, timeout=timeout)
 
     def call_on(self, connection: http.client.HTTPConnection, method: str, path: str, body: object) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 
 # What was measured, the figure, the goal if it has one, and whether that is met.
 Row = tuple[str, str, str, bool]
-PATIENCE_S = 300
+WAIT_TIMEOUT_S = 300
 
 
 def say(message: str) -> None:
@@ -24,10 +24,10 @@ def say(message: str) -> None:
 
 
 def wait_until(what: str, done: Callable[[], bool], pause: float = 0.05) -> None:
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + WAIT_TIMEOUT_S
     while not done():
         if time.monotonic() > deadline:
-            raise RuntimeError(f"waited {PATIENCE_S} s for {what}")
+            raise RuntimeError(f"waited {WAIT_TIMEOUT_S} s for {what}")
         time.sleep(pause)
 
 

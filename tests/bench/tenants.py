@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet import Fleet, fleet, three_nodes
-from harness import PATIENCE_S, Report, memory_mib, program, run, say, wait_until
+from harness import WAIT_TIMEOUT_S, Report, memory_mib, program, run, say, wait_until
 from misuses import MISUSES, POOL, SMALL, Dose, fill_log
 from wire import Nats, Tenant, address_of
 
@@ -89,7 +89,7 @@ class Bench:
         index, pid = self.ours.index(), self.ours.dev["server_pid"]
         # This starts the count of the peak again.
         Path(f"/proc/{pid}/clear_refs").write_text("5")
-        give_up_at = time.monotonic() + PATIENCE_S
+        give_up_at = time.monotonic() + WAIT_TIMEOUT_S
         with (
             ProcessPoolExecutor(len(names)) as pool,
             contextlib.closing(Neighbours(self.tenants["quiet"], self.operator)) as neighbours,

@@ -77,7 +77,7 @@ pub mod internal {
     pub use crate::system::{Login, Node, Replica, System};
     pub use crate::tunnel::{
         Listener, Load, LogFollower, MIN_WINDOW, Meter, Peer, Segment, Service, Tunnel, TunnelError,
-        TunnelRequest, pump,
+        TunnelRequest, TunnelStream, pump,
     };
     pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
     pub use crate::verbs::{

@@ -16,7 +16,7 @@ use crate::harness::{
 
 /// Answers with the head of the request, or after an upgrade with what it reads, in capitals.
 const SERVER: &str = r#"
-import socketserver
+import socketserver, time
 class Handler(socketserver.StreamRequestHandler):
     def handle(self):
         head = b"".join(iter(self.rfile.readline, b"\r\n"))
@@ -26,6 +26,8 @@ class Handler(socketserver.StreamRequestHandler):
                 self.wfile.write(line.upper())
         else:
             self.wfile.write(b"HTTP/1.0 200 OK\r\nX-From: inside\r\n\r\n" + head)
+            if b"/unfinished" in head:
+                time.sleep(999)
 socketserver.ThreadingTCPServer(("127.0.0.1", 8000), Handler).serve_forever()
 "#;
 
@@ -118,6 +120,20 @@ async fn a_port_is_reached_through_any_server_with_a_token_and_wakes_its_sandbox
     assert_echoes_after_upgrade(listening["address"].as_str().unwrap(), "/").await;
     cluster.http.delete("sandboxes/web").await;
     assert_eq!(soon("it ends with the sandbox", forward.wait()).await.unwrap().code(), Some(1));
+}
+
+#[tokio::test]
+async fn an_answer_with_no_stated_length_that_a_restart_cuts_is_not_taken_for_whole() {
+    let cluster = Cluster::start("").await;
+    let mut agent = cluster.real_worker().await;
+    cluster.http.claim(json!({"id": "web", "command": ["python3", "-c", SERVER]})).await;
+    until("it listens", async || text(&cluster.http, "sandboxes/web/ports/8000/").await.0 == 200).await;
+
+    let answer = cluster.http.send("GET", "sandboxes/web/ports/8000/unfinished", &[], "").await.unwrap();
+    assert_eq!(answer.status(), 200);
+    agent.kill().await;
+    agent.start_again();
+    assert!(soon("the answer ends", answer.into_body().collect()).await.is_err());
 }
 
 #[tokio::test]

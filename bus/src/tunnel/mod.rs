@@ -9,9 +9,11 @@ mod open;
 mod pump;
 mod request;
 mod segment;
+mod stream;
 
 pub use listen::Listener;
 pub use open::Tunnel;
 pub use pump::{Load, MIN_WINDOW, Meter, Peer, pump};
 pub use request::{LogFollower, Service, TunnelRequest};
 pub use segment::{Segment, TunnelError};
+pub use stream::TunnelStream;

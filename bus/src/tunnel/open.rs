@@ -1,21 +1,23 @@
 //! The end that opens a tunnel. Its pump runs on the threads of its connection.
 
+use std::sync::Arc;
+
 use async_nats::StatusCode;
 use futures::StreamExt;
 use sandfleet_events::{Encoding, InstanceId, ServerId, Uid, WorkerId};
 use serde::Serialize;
-use tokio::io::DuplexStream;
 use tokio::task::JoinHandle;
 
 use super::pump::{Meter, Peer, SEGMENT_BYTES, Unmetered, WINDOW, pump_within};
 use super::request::TunnelRequest;
 use super::segment::{Segment, TunnelError};
+use super::stream::TunnelStream;
 use crate::connection::Bus;
 use crate::error::BusError;
 
 /// The server's end.
 pub struct Tunnel {
-    pub stream: DuplexStream,
+    pub stream: TunnelStream,
     /// Says why the stream ended early, if it did.
     pub outcome: JoinHandle<Result<(), TunnelError>>,
 }
@@ -66,15 +68,19 @@ impl Tunnel {
             _ => Segment::decode(message.payload),
         });
         // The buffers behind it grow to the size of its reads, and a metered tunnel is one of thousands.
-        let (stream, far) = tokio::io::duplex(SEGMENT_BYTES.min(meter.window() as usize));
+        let (pipe, mut far) = tokio::io::duplex(SEGMENT_BYTES.min(meter.window() as usize));
         let outbound = Outbound { nats: bus.nats.clone(), subject: down.into() };
+        let stream = TunnelStream { pipe, failure: Arc::default() };
+        let failure = Arc::clone(&stream.failure);
         let outcome = bus.runtime.spawn(async move {
-            let why = tokio::select! {
-                outcome = pump_within(WINDOW, &meter, far, inbound, &outbound) => return outcome,
-                why = cut => why,
+            let outcome = tokio::select! {
+                outcome = pump_within(WINDOW, &meter, &mut far, inbound, &outbound) => outcome,
+                why = cut => {
+                    let _ = outbound.send(Segment::Reset(why.clone())).await;
+                    Err(TunnelError::Broken(why))
+                }
             };
-            let _ = outbound.send(Segment::Reset(why.clone())).await;
-            Err(TunnelError::Broken(why))
+            outcome.map_err(|error| failure.get_or_init(|| error).clone())
         });
         Ok(Self { stream, outcome })
     }

@@ -81,6 +81,7 @@ struct Pump<'a, P> {
     is_delivery_blocked: AtomicBool,
     is_sending_blocked: AtomicBool,
     is_sent: watch::Sender<bool>,
+    is_peer_cut_short: AtomicBool,
     /// The peer has sent all that it will, and is gone.
     peer_left: Notify,
 }
@@ -116,6 +117,7 @@ pub(super) async fn pump_within(
         is_delivery_blocked: AtomicBool::new(false),
         is_sending_blocked: AtomicBool::new(false),
         is_sent: watch::Sender::new(false),
+        is_peer_cut_short: AtomicBool::new(false),
         peer_left: Notify::new(),
     };
     let (reader, writer) = tokio::io::split(io);
@@ -192,22 +194,24 @@ impl<P: Peer> Pump<'_, P> {
             let offset = self.sent.load(Relaxed);
             let room = self.noting_block(&self.is_sending_blocked, self.room_after(offset)).await;
             let mut bytes = Vec::with_capacity(read_bytes);
-            // A local stream that fails has no more to say, like one that ends.
             let mut source = reader.as_mut().take(room.min(read_bytes) as u64);
-            let mut length = source.read_buf(&mut bytes).await.unwrap_or(0);
-            if length == 0 {
-                return self.peer.send(Segment::End { offset }).await;
-            }
+            let mut read = source.read_buf(&mut bytes).await;
             // A message costs more than its bytes, so a writer that has filled a small buffer gets a turn to add more.
-            while length >= MIN_WINDOW as usize && source.limit() > 0 {
+            while read.as_ref().is_ok_and(|&length| length >= MIN_WINDOW as usize) && source.limit() > 0 {
                 yield_now().await;
-                length = source.read_buf(&mut bytes).now_or_never().and_then(Result::ok).unwrap_or(0);
+                read = source.read_buf(&mut bytes).now_or_never().unwrap_or(Ok(0));
             }
-            self.pace(bytes.len()).await;
-            read_bytes = (bytes.len() * 4).clamp(FIRST_READ_BYTES, SEGMENT_BYTES);
             let end = offset + bytes.len() as u64;
-            self.peer.send(Segment::Data { offset, bytes: bytes.into() }).await?;
-            self.sent.store(end, Relaxed);
+            if end > offset {
+                self.pace(bytes.len()).await;
+                read_bytes = (bytes.len() * 4).clamp(FIRST_READ_BYTES, SEGMENT_BYTES);
+                self.peer.send(Segment::Data { offset, bytes: bytes.into() }).await?;
+                self.sent.store(end, Relaxed);
+            }
+            // A reset would drop the bytes that wait at the far end.
+            if end == offset || read.is_err() {
+                return self.peer.send(Segment::End { offset: end, is_cut_short: read.is_err() }).await;
+            }
         }
     }
 
@@ -231,6 +235,9 @@ impl<P: Peer> Pump<'_, P> {
                 self.announce().await?;
             }
         }
+        if self.is_peer_cut_short.load(Relaxed) {
+            return Err(broken("its connection broke"));
+        }
         let _ = writer.shutdown().await;
         Ok(())
     }
@@ -252,7 +259,7 @@ impl<P: Peer> Pump<'_, P> {
             };
             match segment {
                 Segment::Data { offset, .. }
-                | Segment::End { offset }
+                | Segment::End { offset, .. }
                 | Segment::Progress { sent: offset, .. }
                     if offset > received =>
                 {
@@ -278,7 +285,10 @@ impl<P: Peer> Pump<'_, P> {
                     });
                     self.note_load();
                 }
-                Segment::End { .. } => arrivals = None,
+                Segment::End { is_cut_short, .. } => {
+                    self.is_peer_cut_short.store(is_cut_short, Relaxed);
+                    arrivals = None;
+                }
                 Segment::Reset(why) => break TunnelError::Broken(why),
                 Segment::Data { .. } | Segment::Open(_) => {}
             }
@@ -311,8 +321,13 @@ impl<P: Peer> Pump<'_, P> {
 
 #[cfg(test)]
 mod tests {
+    use std::io;
+    use std::mem::replace;
+    use std::pin::Pin;
+    use std::task::{Context, Poll};
+
     use futures::channel::mpsc::{UnboundedSender, unbounded};
-    use tokio::io::{DuplexStream, duplex};
+    use tokio::io::{DuplexStream, ReadBuf, duplex};
     use tokio::task::JoinHandle;
 
     use super::*;
@@ -394,6 +409,37 @@ mod tests {
             tunnel(|segment| usize::from(!matches!(segment, Segment::Data { .. })));
         a.write_all(b"hello").await.unwrap();
         assert_eq!(outcome.await.unwrap(), Err(broken("part of the stream was lost on the way")));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_source_that_fails_delivers_what_it_gave_and_then_breaks_the_tunnel() {
+        /// Fails once, and then looks as if it had ended, as a socket does.
+        struct Reset(bool);
+
+        impl AsyncRead for Reset {
+            fn poll_read(mut self: Pin<&mut Self>, _: &mut Context, _: &mut ReadBuf) -> Poll<io::Result<()>> {
+                Poll::Ready(if replace(&mut self.0, false) {
+                    Err(io::ErrorKind::ConnectionReset.into())
+                } else {
+                    Ok(())
+                })
+            }
+        }
+
+        // The larger size fails while a segment is being topped up.
+        for length in [5, 30 << 10] {
+            let (to_a, at_a) = unbounded();
+            let (to_b, at_b) = unbounded();
+            let (to_a, to_b) = (Wire(to_a, |_| 1), Wire(to_b, |_| 1));
+            let (sent, mut read) = (text(length), Vec::new());
+            let source = tokio::io::join(AsyncReadExt::chain(&sent[..], Reset(true)), tokio::io::sink());
+            let (_, outcome) = tokio::join!(
+                pump(source, at_a.map(Segment::decode), &to_b),
+                pump(tokio::io::join(tokio::io::empty(), &mut read), at_b.map(Segment::decode), &to_a),
+            );
+            assert_eq!(outcome, Err(broken("its connection broke")));
+            assert!(read == sent);
+        }
     }
 
     #[tokio::test(start_paused = true)]

@@ -28,6 +28,8 @@ pub enum Segment {
     },
     End {
         offset: u64,
+        /// The source failed here, so more may have been meant to come. Release 0.1.0 ignores this.
+        is_cut_short: bool,
     },
     Reset(String),
 }
@@ -43,7 +45,7 @@ impl Segment {
             Self::Progress { sent, consumed, limit: Some(limit) } => {
                 &[b"P", &sent.to_be_bytes(), &consumed.to_be_bytes(), &limit.to_be_bytes()]
             }
-            Self::End { offset } => &[b"E", &offset.to_be_bytes()],
+            Self::End { offset, is_cut_short } => &[b"E", &offset.to_be_bytes(), &[u8::from(*is_cut_short)]],
             Self::Reset(why) => &[b"R", why.as_bytes()],
         };
         parts.concat().into()
@@ -62,7 +64,7 @@ impl Segment {
                 consumed: rest.try_get_u64().ok()?,
                 limit: rest.try_get_u64().ok(),
             },
-            b'E' => Self::End { offset: rest.try_get_u64().ok()? },
+            b'E' => Self::End { offset: rest.try_get_u64().ok()?, is_cut_short: rest.first() == Some(&1) },
             b'R' => {
                 rest.truncate(MAX_REASON_BYTES);
                 // A byte that is not UTF-8 becomes three.

@@ -7,10 +7,9 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use sandfleet_bus::internal::{Bus, Load, Meter, Service, Tunnel, TunnelRequest};
+use sandfleet_bus::internal::{Bus, Load, Meter, Service, Tunnel, TunnelRequest, TunnelStream};
 use sandfleet_events::{InstanceId, SandboxUid, Uid};
 use serde_json::{Value, json};
-use tokio::io::DuplexStream;
 
 use crate::harness::{Cluster, soon};
 
@@ -62,7 +61,7 @@ impl Guest {
         }
     }
 
-    pub async fn connect(&self) -> DuplexStream {
+    pub async fn connect(&self) -> TunnelStream {
         let (worker, id) = ("w1".parse().unwrap(), Uid(rand::random()));
         let request = TunnelRequest::new(self.sandbox, Service::Guest);
         let opening = Tunnel::open(

@@ -1,12 +1,13 @@
+use sandfleet_bus::internal::TunnelStream;
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::client::Guest;
 use super::files::{FORM, form};
 use crate::harness::soon;
 
 /// An upload that has sent half of the body that it declares.
-struct Stalled(DuplexStream);
+struct Stalled(TunnelStream);
 
 impl Stalled {
     async fn begin(guest: &Guest, line: &str, content_type: &str, body: &[u8]) -> Self {

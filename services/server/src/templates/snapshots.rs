@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_blobs::{SnapshotOffer, read_line, sign_for_agent};
-use sandfleet_bus::internal::{Service, Tunnel, TunnelRequest};
+use sandfleet_bus::internal::{Service, Tunnel, TunnelRequest, TunnelStream};
 use sandfleet_events::{
     ApiError, Capture, Claim, Env, ErrorCode, Fields, Image, Layer, SandboxSpec, SnapshotJob,
     SnapshotPurpose, Template, TemplateKey, UploadJob,
 };
 use sandfleet_images::MAX_SNAPSHOT_DEPTH;
 use sandfleet_model::SandboxRecord;
-use tokio::io::{AsyncReadExt, BufReader, DuplexStream};
+use tokio::io::{AsyncReadExt, BufReader};
 use tokio_util::io::ReaderStream;
 use tracing::Instrument;
 
@@ -236,7 +236,7 @@ impl Api {
     async fn upload_by_urls(
         &self,
         job: UploadJob,
-        mut agent: BufReader<DuplexStream>,
+        mut agent: BufReader<TunnelStream>,
     ) -> Result<(), ApiError> {
         let upload = self.begin_upload(job).await?;
         let storing = async {

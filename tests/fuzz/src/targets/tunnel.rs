@@ -19,11 +19,12 @@ impl Peer for Deaf {
 
 pub(super) fn seeds() -> Vec<Vec<u8>> {
     let data = |offset, text: &'static str| Segment::Data { offset, bytes: text.into() };
+    let end = |offset| Segment::End { offset, is_cut_short: false };
     let (open, progress) =
         (Segment::Open("request".into()), Segment::Progress { sent: 2, consumed: 1, limit: Some(9) });
     let talks = [
-        vec![open, data(0, "ab"), data(0, "ab"), progress, data(2, "cde"), Segment::End { offset: 5 }],
-        vec![Segment::End { offset: 0 }, Segment::Reset("why".into())],
+        vec![open, data(0, "ab"), data(0, "ab"), progress, data(2, "cde"), end(5)],
+        vec![end(0), Segment::Reset("why".into())],
     ];
     let with_length = |segment: &Segment| [&[segment.encode().len() as u8][..], &segment.encode()].concat();
     talks.map(|talk| talk.iter().flat_map(with_length).collect()).into()
@@ -47,14 +48,16 @@ pub(super) fn run(input: &[u8]) -> bool {
     let (runtime, mut delivered) = (paused_runtime(), Vec::new());
     let inbound = stream::iter(segments.clone()).chain(stream::pending());
     let pumping = pump(tokio::io::join(&b"answer"[..], &mut delivered), inbound, &Deaf);
-    let patiently = async { tokio::time::timeout(Duration::from_mins(1), pumping).await };
-    let outcome = bounded(input, || runtime.block_on(patiently)).expect("the pump ends");
+    let bounded_in_time = async { tokio::time::timeout(Duration::from_mins(1), pumping).await };
+    let outcome = bounded(input, || runtime.block_on(bounded_in_time)).expect("the pump ends");
 
     let (mut sent, mut has_ended) = (Vec::new(), false);
     for segment in segments.into_iter().flatten() {
         match segment {
             Segment::Data { offset, bytes } if offset == sent.len() as u64 => sent.extend(bytes),
-            Segment::End { offset } => has_ended |= offset <= delivered.len() as u64,
+            Segment::End { offset, is_cut_short } => {
+                has_ended |= !is_cut_short && offset <= delivered.len() as u64
+            }
             _ => {}
         }
     }

@@ -56,8 +56,10 @@ async fn secrets_reach_the_sandbox_and_no_reply_event_log_line_file_or_argument(
     bus.nats.publish(bus.subjects.claims("default"), bad.clone().into()).await.unwrap();
     http.feed("from=0&type=ClaimRefused", &[]).await.next().await.unwrap();
     let folder = crate::harness::sandbox_folders(&cluster.agent_folder("w1")).remove(0);
-    let files =
-        std::fs::read_dir(folder).unwrap().filter_map(|entry| std::fs::read(entry.unwrap().path()).ok());
+    // The guest's pipes are here too, and to open one would block.
+    let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let files: Vec<_> = paths.filter(|path| path.is_file()).flat_map(std::fs::read).flatten().collect();
+    assert!(!files.is_empty());
     let arguments = std::fs::read_to_string(format!("/proc/{}/cmdline", cluster.server.pid())).unwrap();
     let replies = json!([
         sandbox,
@@ -70,7 +72,7 @@ async fn secrets_reach_the_sandbox_and_no_reply_event_log_line_file_or_argument(
         cluster.server.log(),
         agent.log(),
         arguments,
-        String::from_utf8_lossy(&files.flatten().collect::<Vec<_>>()).into(),
+        String::from_utf8_lossy(&files).into(),
     ];
     for text in everything {
         assert!([&secret, TOKEN, NATS_PASSWORD].iter().all(|secret| !text.contains(secret)), "{text}");

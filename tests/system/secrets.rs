@@ -32,7 +32,7 @@ fn holds(bytes: &[u8], secret: &str) -> bool {
 fn is_under(path: &Path, secret: &str) -> bool {
     match fs::read_dir(path) {
         Ok(entries) => entries.flatten().any(|entry| is_under(&entry.path(), secret)),
-        Err(_) => holds(&fs::read(path).unwrap_or_default(), secret),
+        Err(_) => path.is_file() && holds(&fs::read(path).unwrap_or_default(), secret),
     }
 }
 

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use actix::Addr;
 use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
 use sandfleet_events::{
-    ApiError, Encoding, NewWorker, Plan, PoolId, RegionChange, SandboxId, SandboxKey, TenantId, Timestamp,
-    ValidClaim, Worker, WorkerId,
+    ApiError, Encoding, NewWorker, PartId, Plan, PoolId, RegionChange, SandboxId, SandboxKey, TenantId,
+    Timestamp, ValidClaim, Worker, WorkerId,
 };
 use sandfleet_model::deciders::{Action, Batch, RegionCommand, Reply, Request, Signal};
 use sandfleet_model::{
@@ -47,6 +47,7 @@ struct Lanes {
     controls: Lane,
     leases: Lane,
     claims: Lane,
+    moves: Lane,
 }
 
 struct Lane {
@@ -79,6 +80,7 @@ impl Fleet {
             controls: Lane::new("changes", MAX_CONTROLS_HANDED_OVER),
             leases: Lane::new("renewals and releases", MAX_HANDED_OVER),
             claims: Lane::new("claims", MAX_HANDED_OVER),
+            moves: Lane::new("moves", MAX_HANDED_OVER),
         };
         Self { lanes: Arc::new(lanes), caller: Caller::default() }
     }
@@ -148,7 +150,24 @@ impl Fleet {
     }
 
     pub async fn change_lease(&self, key: SandboxKey, change: LeaseChange) -> Result<Receipt, ApiError> {
-        self.act_on(key, Action::Change { change, not_after: None }).await
+        self.act_on(key, Action::Change(change)).await
+    }
+
+    /// Answers once the move is logged. With no worker, the Planner chooses one.
+    pub async fn move_sandbox(&self, key: SandboxKey, to: Option<WorkerId>) -> Result<Receipt, ApiError> {
+        // It may wait long for an image, and must not hold a renewal's place meanwhile.
+        let party = self.party_in(&key.tenant);
+        self.ask_in(&self.lanes.moves, party, 1, |reply| {
+            RegionCommand::Request(Request { key, action: Action::Move(to), reply })
+        })
+        .await
+    }
+
+    /// Of these parts, which the blob store has, those that the log will never name again. They are logged as collected.
+    pub async fn collect_parts(&self, parts: Vec<PartId>) -> Result<Vec<PartId>, ApiError> {
+        let (reply, answer) = Reply::new(self.caller.clone(), admit(&self.lanes.internal).await);
+        self.tell_region(RegionCommand::Collect { parts, is_second_look: false, reply });
+        answer.await.map_err(stepped_down)?
     }
 
     async fn act_on(&self, key: SandboxKey, action: Action) -> Result<Receipt, ApiError> {

@@ -2,6 +2,8 @@
 
 mod reading;
 mod recall;
+#[allow(clippy::exhaustive_enums, clippy::exhaustive_structs)]
+mod saving;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,10 +14,12 @@ use utoipa::ToSchema;
 use crate::error::shortened;
 use crate::growing::growing;
 use crate::{
-    Encoding, Epoch, GroupId, InstanceId, Labels, PoolId, Resources, SandboxId, SandboxSpec, Timestamp, Uid,
-    WarmShare, WarmStock, WorkerId,
+    Digest, Encoding, Epoch, GroupId, InstanceId, Labels, Pin, Platform, PoolId, Resources, SandboxId,
+    SandboxSpec, Saves, Timestamp, Uid, WarmShare, WarmStock, WorkerId,
 };
 pub use recall::{Finished, Living, Origin, Recollection, Tenancy};
+#[doc(hidden)]
+pub use saving::{RestoreOrder, SaveOrder, SaveOutcome};
 
 /// How often an agent beats, unless the server asks for another pace.
 #[doc(hidden)]
@@ -26,6 +30,9 @@ pub const LEASE_GRACE: Duration = Duration::from_secs(1);
 pub const PAUSE_GRACE: Duration = Duration::from_secs(5);
 /// How long an agent keeps a frozen sandbox past its deadline, unless its orders say otherwise.
 pub const DEFAULT_MAX_OUTAGE: Duration = Duration::from_hours(1);
+/// An agent that is stopping has this label, as `true`.
+#[doc(hidden)]
+pub const DRAINING_LABEL: &str = "sandfleet/draining";
 /// The most sandboxes that a `roster` order can ask about.
 #[doc(hidden)]
 pub const MAX_ROSTER: usize = 4096;
@@ -68,6 +75,15 @@ growing! {
         /// The last proof of its last `revoked` order, or zero before the first. An agent that sends it gets such orders.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub last_revocation: Option<Uid>,
+        /// The memory that it can restore. An agent that sends it follows `save`, `restore` and `prefetch` orders.
+        #[doc(hidden)]
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        #[schema(value_type = Option<Vec<Platform>>)]
+        pub platforms: Option<Arc<[Platform]>>,
+        /// The agent is stopping, and then ends the sandboxes that it still holds. Those that can, leave before.
+        #[doc(hidden)]
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub stops_in_millis: Option<u64>,
     }
 }
 
@@ -89,6 +105,8 @@ impl Heartbeat {
             warm: None,
             clock: None,
             last_revocation: None,
+            platforms: None,
+            stops_in_millis: None,
         }
     }
 }
@@ -122,6 +140,9 @@ pub struct AgentProfile {
     pub encoding: Encoding,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub keeps_warm: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<Platform>>)]
+    pub platforms: Option<Arc<[Platform]>>,
 }
 
 /// The sum of `uid * (2 * version + 1)` over sandboxes, modulo 2^64.
@@ -190,6 +211,27 @@ pub enum Order {
     Pause(Target),
     Resume(Target),
     Stop(Target),
+    #[doc(hidden)]
+    Save {
+        #[serde(flatten)]
+        target: Target,
+        save: Arc<SaveOrder>,
+    },
+    #[doc(hidden)]
+    Restore {
+        #[serde(flatten)]
+        target: Target,
+        spec: Arc<SandboxSpec>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        request_id: Option<crate::RequestId>,
+        tenancy: Tenancy,
+        restore: Arc<RestoreOrder>,
+    },
+    /// Get this image ready for a sandbox that is about to move here, and name it in `prefetched`.
+    #[doc(hidden)]
+    Prefetch {
+        pin: Pin,
+    },
     /// Stop the sandboxes of earlier epochs, and take this one.
     #[non_exhaustive]
     Epoch {
@@ -289,11 +331,16 @@ pub struct Reports {
     /// The answer to a `roster` order. It is read after `reports`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub roster: Option<Roster>,
+    /// The images of `prefetch` orders that it has ready, or has given up on.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Vec<String>)]
+    pub prefetched: Vec<Digest>,
 }
 
 impl Reports {
     pub fn new(instance: InstanceId, epoch: Epoch, reports: Vec<Report>) -> Self {
-        Self { instance, epoch, reports, roster: None }
+        Self { instance, epoch, reports, roster: None, prefetched: Vec::new() }
     }
 }
 
@@ -315,17 +362,46 @@ pub struct Report {
     /// Which limit a `running` or `paused` sandbox has hit, in words.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub strain: Option<String>,
+    /// What the agent could save of a `running` or `paused` sandbox.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub saves: Option<Saves>,
+    /// How its last `save` order has ended.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub save: Option<Box<SaveOutcome>>,
+    /// The `running` sandbox has been idle for its `idle_pause_seconds`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_idle: bool,
 }
 
 impl Report {
     pub fn new(id: SandboxId, uid: Uid, version: u64, state: ReportedState) -> Self {
-        Self { id, uid, version, state, exit_code: None, message: None, cause: None, strain: None }
+        Self {
+            id,
+            uid,
+            version,
+            state,
+            exit_code: None,
+            message: None,
+            cause: None,
+            strain: None,
+            saves: None,
+            save: None,
+            is_idle: false,
+        }
     }
 
     /// The message, cut to the length that the log keeps.
     #[doc(hidden)]
     pub fn short_message(&self) -> Option<String> {
         self.message.as_deref().map(|message| shortened(message, MAX_MESSAGE_CHARS))
+    }
+
+    #[doc(hidden)]
+    pub fn short_save_failure(&self) -> Option<String> {
+        let SaveOutcome::Failed { message, .. } = self.save.as_deref()? else { return None };
+        Some(shortened(message, MAX_MESSAGE_CHARS))
     }
 
     #[doc(hidden)]

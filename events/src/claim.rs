@@ -1,5 +1,6 @@
 //! Requests for a sandbox and for more time.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -9,12 +10,13 @@ use crate::exec::check_command;
 use crate::resources::{DEFAULT_CPU_MILLIS, DEFAULT_MEMORY_MIB, within};
 use crate::words::words;
 use crate::{
-    ApiError, Class, Egress, Env, Labels, LeaseRequest, Network, OnDeadline, Pin, PoolId, RegionId,
-    RequestId, Resources, SandboxId, SandboxSpec, SandboxState, TemplateId, Timestamp,
+    ApiError, Checkpoint, Class, Egress, Env, Labels, LeaseRequest, Network, OnDeadline, Pin, PoolId,
+    RegionId, RequestId, Resources, SandboxId, SandboxSpec, SandboxState, TemplateId, Timestamp,
 };
 
 const DEFAULT_PRIORITY: u32 = 50;
 pub(crate) const MAX_PRIORITY: u32 = 100;
+const MAX_IDLE_SECONDS: u32 = 365 * 86_400;
 
 /// A request for a sandbox. Every field is optional.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -79,6 +81,16 @@ pub struct Claim {
     /// Whether a command, a file or a port resumes it when it is paused. It needs `on_deadline: pause`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_resume: Option<bool>,
+    /// Pause after this long with no call, no traffic and next to no CPU. A command, a file or a port resumes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 1, maximum = 31536000)]
+    pub idle_pause_seconds: Option<u32>,
+    /// By default true. With false, the pause at its deadline saves only its files. It needs `on_deadline: pause`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause_memory: Option<bool>,
+    /// By default true. With false it never moves while it runs, so a drain's deadline or a preemption ends it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub movable: Option<bool>,
     /// Regions in order of preference. The first that has room takes it, and if none has, it waits in the first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub regions: Option<Vec<RegionId>>,
@@ -111,6 +123,8 @@ pub struct ValidClaim {
     pub request_id: Option<RequestId>,
     /// It is taken only if there is room now.
     pub spills: bool,
+    /// It starts as a copy of this. If `env` lacks the values that the spec names, they are the checkpoint's.
+    pub checkpoint: Option<Arc<Checkpoint>>,
 }
 
 impl ValidClaim {
@@ -151,9 +165,17 @@ impl Claim {
             within("memory_mib", self.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB), 1, most.memory_mib)?;
         let is_memory_known = self.memory_mib.is_some() || self.template.is_none();
         check_memory_max(self.memory_max_mib, if is_memory_known { memory_mib } else { 1 })?;
-        if self.auto_resume == Some(true) && self.on_deadline != Some(OnDeadline::Pause) {
+        let pauses_itself = self.on_deadline == Some(OnDeadline::Pause) || self.idle_pause_seconds.is_some();
+        if self.auto_resume == Some(true) && !pauses_itself {
             return Err(ApiError::invalid(
                 "auto_resume: is for a sandbox that pauses at its deadline: set on_deadline to \"pause\"",
+            ));
+        }
+        let is_woken = self.auto_resume == Some(true) || self.idle_pause_seconds.is_some();
+        if self.pause_memory == Some(false) && (self.on_deadline != Some(OnDeadline::Pause) || is_woken) {
+            return Err(ApiError::invalid(
+                "pause_memory: false is for a sandbox that pauses at its deadline, and that no call wakes: \
+                 set on_deadline to \"pause\", and neither auto_resume nor idle_pause_seconds",
             ));
         }
         let command = self.command.unwrap_or_default();
@@ -172,6 +194,12 @@ impl Claim {
             pin: None,
             egress,
             auto_resume: self.auto_resume.unwrap_or_default(),
+            idle_pause_seconds: self
+                .idle_pause_seconds
+                .map(|seconds| within("idle_pause_seconds", seconds, 1, MAX_IDLE_SECONDS))
+                .transpose()?,
+            pause_memory: self.pause_memory.unwrap_or(true),
+            movable: self.movable.unwrap_or(true),
             cpu_millis,
             memory_mib,
             memory_max_mib: self.memory_max_mib,
@@ -196,6 +224,7 @@ impl Claim {
             names_memory: self.memory_mib.is_some(),
             request_id: self.request_id,
             spills: false,
+            checkpoint: None,
         })
     }
 }
@@ -217,7 +246,7 @@ impl Wait {
     }
 }
 
-/// A new end for a lease, in a renewal or a resumption. It may be earlier than the present one.
+/// A new end for a lease. It may be earlier than the present one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -275,6 +304,8 @@ mod tests {
             ("env", json!({"A=B": "c"})),
             ("env", json!({"A": "x".repeat(70_000)})),
             ("auto_resume", json!(true)),
+            ("idle_pause_seconds", json!(0)),
+            ("pause_memory", json!(false)),
             ("regions", json!(["eu"])),
             ("egress", json!({"deny": ["1.1.1.1"]})),
         ] {

@@ -1,4 +1,4 @@
-//! Requests that copy a sandbox's files.
+//! Requests that copy a sandbox.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -9,7 +9,7 @@ use crate::{ApiError, Sandbox, SandboxId, TemplateId};
 
 const MAX_FORKS: u32 = 100;
 
-/// Saves a sandbox's files as a template.
+/// Saves a sandbox as a template.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -17,15 +17,18 @@ pub struct NewSnapshot {
     /// The template's name. Generated if absent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<TemplateId>,
+    /// Also copy its memory and processes. By default false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<bool>,
 }
 
 impl NewSnapshot {
     pub fn new(name: Option<TemplateId>) -> Self {
-        Self { name }
+        Self { name, memory: None }
     }
 }
 
-/// Starts copies of a sandbox's files, each with a lease of its own.
+/// Starts copies of a sandbox, each with a lease of its own.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -40,11 +43,14 @@ pub struct Fork {
     /// The length of each copy's lease. 0 means the default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl_seconds: Option<u64>,
+    /// Also copy its memory and processes. By default false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<bool>,
 }
 
 impl Fork {
     pub fn new(count: Option<u32>, ttl_seconds: Option<u64>) -> Self {
-        Self { id: None, count, ttl_seconds }
+        Self { id: None, count, ttl_seconds, memory: None }
     }
 
     #[doc(hidden)]

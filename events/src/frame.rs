@@ -219,6 +219,7 @@ mod tests {
                 spec: claim.spec.into(),
                 env_digest: Some(env.digest()),
                 env: Some(env),
+                checkpoint: None,
             },
         })
     }

@@ -10,8 +10,11 @@
 
 pub mod agent;
 mod autopilot;
+#[allow(clippy::exhaustive_enums, clippy::exhaustive_structs)]
+mod checkpoint;
 mod claim;
 mod digest;
+mod driver;
 #[doc(hidden)]
 pub mod duration;
 mod egress;
@@ -37,6 +40,7 @@ mod labels;
 mod lease;
 mod needs;
 mod page;
+mod pause;
 mod plan;
 mod pool;
 mod regions;
@@ -61,8 +65,10 @@ mod words;
 mod worker;
 
 pub use autopilot::{AutopilotSettings, Health, Peer, PeerKind, RaftConfiguration};
+pub use checkpoint::{CHECKPOINTS_LABEL, Saved};
 pub use claim::{Claim, Renewal, Wait};
 pub use digest::Digest;
+pub use driver::Driver;
 pub use egress::{AddressRange, Egress};
 pub use encoding::{Encoding, MAX_MESSAGE_BYTES};
 pub use env::Env;
@@ -78,6 +84,7 @@ pub use id::{
 pub use keys::{DataKey, KeyStatus};
 pub use labels::Labels;
 pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};
+pub use pause::{MoveOptions, PauseOptions, PauseWait, ResumeOptions};
 pub use plan::{Creation, Deletion, Plan, PlannedMachine, Standing};
 pub use pool::{ExpanderKind, Group, Pool, PoolSettings};
 pub use regions::{Cursor, MAX_REGIONS, MergedPage, Region, RegionResult, RegionResults};
@@ -89,7 +96,7 @@ pub use settings::Versioned;
 pub use status::{ReleasedCount, Restored, ServerStatus};
 pub use store::StoreStatus;
 pub use template::{
-    Driver, IMAGES_LABEL, Image, Layer, OUTBOUND_LABEL, Pin, Template, TemplateKey, TemplateSettings,
+    IMAGES_LABEL, Image, Layer, OUTBOUND_LABEL, Pin, Template, TemplateKey, TemplateSettings,
 };
 pub use tenant::{Tenant, TenantLimits, Usage};
 pub use time::Timestamp;
@@ -103,12 +110,14 @@ pub use worker::{
 // No part of the API.
 #[doc(hidden)]
 pub use {
+    checkpoint::{Checkpoint, CheckpointKey, KeySource, MAX_PARTS, Part, Platform, SaveFailureCause, Saves},
     claim::ValidClaim,
     env::{EnvFingerprint, StoredEnv},
     error::excerpt,
     event::{
-        Capture, Ending, Event, OperatorChange, OperatorEvent, PoolChange, PoolEvent, REVISION, RegionChange,
-        SandboxChange, SandboxEvent, SnapshotJob, SnapshotPurpose, UploadJob, WorkerChange, WorkerEvent,
+        Capture, Ending, Event, Move, MoveReason, OperatorChange, OperatorEvent, Pause, PauseCause,
+        PoolChange, PoolEvent, REVISION, RegionChange, Resumption, SandboxChange, SandboxEvent, Save,
+        SaveFailure, SnapshotJob, SnapshotPurpose, UploadJob, WorkerChange, WorkerEvent,
     },
     growing::Fields,
     keys::{KeyRing, StoredKey, Wrapped},
@@ -117,5 +126,5 @@ pub use {
     pool::known_settings,
     sandbox::SandboxKey,
     time::{backoff, duration_within},
-    uid::{JobId, LogId, RevocationProof, SandboxUid, WorkerUid},
+    uid::{JobId, LogId, PartId, RevocationProof, SandboxUid, WorkerUid},
 };

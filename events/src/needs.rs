@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::{Driver, IMAGES_LABEL, Labels, Network, OUTBOUND_LABEL, Pin, SandboxSpec};
+use crate::{CHECKPOINTS_LABEL, Driver, IMAGES_LABEL, Labels, Network, OUTBOUND_LABEL, Pin, SandboxSpec};
 
 /// Something that only some workers can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,12 +11,13 @@ pub enum Ability {
     Driver(Driver),
     Images,
     Outbound,
+    Checkpoints,
 }
 
 macro_rules! all_abilities {
     ($($driver:ident $folder:ident),*) => {
-        pub const ALL: [Self; [$(Driver::$driver),*].len() + 2] =
-            [$(Self::Driver(Driver::$driver),)* Self::Images, Self::Outbound];
+        pub const ALL: [Self; [$(Driver::$driver),*].len() + 3] =
+            [$(Self::Driver(Driver::$driver),)* Self::Images, Self::Outbound, Self::Checkpoints];
     };
 }
 
@@ -29,6 +30,7 @@ impl Ability {
             Self::Driver(driver) => driver.label().into(),
             Self::Images => IMAGES_LABEL.into(),
             Self::Outbound => OUTBOUND_LABEL.into(),
+            Self::Checkpoints => CHECKPOINTS_LABEL.into(),
         }
     }
 
@@ -47,6 +49,7 @@ impl Ability {
             Self::Driver(driver) => format!("run the driver {driver}"),
             Self::Images => "run images".to_owned(),
             Self::Outbound => "give the network outbound".to_owned(),
+            Self::Checkpoints => "restore memory".to_owned(),
         }
     }
 
@@ -55,7 +58,9 @@ impl Ability {
         match self {
             Self::Driver(driver) => format!("start an agent with --driver {driver}"),
             Self::Images => "start an agent as root, with runc or runsc installed".to_owned(),
-            Self::Outbound => "run `sandfleet doctor` on a worker to see what it lacks".to_owned(),
+            Self::Outbound | Self::Checkpoints => {
+                "run `sandfleet doctor` on a worker to see what it lacks".to_owned()
+            }
         }
     }
 }
@@ -72,13 +77,5 @@ impl SandboxSpec {
     pub fn needs(&self) -> impl Iterator<Item = Ability> {
         let outbound = (self.network == Network::Outbound).then_some(Ability::Outbound);
         self.pin.iter().flat_map(|pin| pin.needs()).chain(outbound)
-    }
-
-    /// The labels that its worker must have: its selector, and those of its needs.
-    pub fn required_labels(&self) -> Cow<'_, Labels> {
-        match self.needs().next() {
-            None => Cow::Borrowed(&self.selector),
-            Some(_) => Cow::Owned(self.selector.overlaid_with(&Ability::labels(self.needs()))),
-        }
     }
 }

@@ -92,6 +92,8 @@ pub struct PoolSettings {
     /// and outdated ones. One always may.
     #[schema(maximum = 100)]
     pub budget_percent: u32,
+    /// Whether the planner moves sandboxes so as to empty machines.
+    pub consolidate: bool,
     /// These choose among the groups, from left to right, until one is left.
     #[schema(max_items = 8)]
     pub expanders: Vec<ExpanderKind>,
@@ -115,6 +117,7 @@ impl Default for PoolSettings {
             max_machine_age: None,
             headroom_window: Duration::from_hours(6),
             budget_percent: 20,
+            consolidate: true,
             expanders: vec![ExpanderKind::LeastWaste],
             groups: BTreeMap::new(),
         }

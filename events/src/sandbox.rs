@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 use crate::growing::growing;
 use crate::words::words;
 use crate::{
-    Egress, Env, Epoch, Labels, LeaseRequest, Pin, PoolId, RegionId, Resources, SandboxId, TemplateId,
+    Egress, Env, Epoch, Labels, LeaseRequest, Pin, PoolId, RegionId, Resources, SandboxId, Saved, TemplateId,
     TenantId, Timestamp, Uid, WorkerId,
 };
 
@@ -65,13 +65,30 @@ growing! {
         pub on_deadline: OnDeadline,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub auto_resume: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub idle_pause_seconds: Option<u32>,
+        /// Shown only if it is false.
+        #[serde(default = "by_default_true", skip_serializing_if = "bool::clone")]
+        pub movable: bool,
+        /// Shown only if it is false.
+        #[serde(default = "by_default_true", skip_serializing_if = "bool::clone")]
+        pub pause_memory: bool,
     }
+}
+
+fn by_default_true() -> bool {
+    true
 }
 
 impl SandboxSpec {
     /// The room that the sandbox takes on a worker.
     pub fn size(&self) -> Resources {
         Resources { cpu_millis: self.cpu_millis, memory_mib: self.memory_mib, slots: 1 }
+    }
+
+    /// Whether a command, a file or a port resumes the sandbox when it is paused.
+    pub fn wakes_on_call(&self) -> bool {
+        self.auto_resume || self.idle_pause_seconds.is_some()
     }
 
     #[doc(hidden)]
@@ -84,6 +101,7 @@ growing! {
     #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
     pub struct SandboxStatus {
         pub state: SandboxState,
+        /// Null while it waits for room, or is hibernated.
         pub worker: Option<WorkerId>,
         /// The worker's epoch when the sandbox was bound.
         pub epoch: Option<Epoch>,
@@ -93,9 +111,15 @@ growing! {
         pub confirmed: bool,
         pub reason: Option<Reason>,
         pub exit_code: Option<i32>,
-        /// Why a claim waits, which limit a living sandbox has hit, or more on why one ended.
+        /// Why a claim waits, which limit a living sandbox has hit, why a save has failed, or more on why one ended.
         pub message: Option<String>,
         pub ended_at: Option<Timestamp>,
+        /// What of a paused sandbox would survive its machine.
+        #[serde(default)]
+        pub saved: Option<Saved>,
+        /// How often it has changed its worker.
+        #[serde(default)]
+        pub moves: u32,
     }
 }
 

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::growing::growing;
 use crate::resources::within;
-use crate::words::words;
-use crate::{ApiError, Digest, PoolId, Resources, SandboxId, TemplateId, TenantId, Timestamp};
+use crate::{
+    ApiError, Checkpoint, Digest, Driver, PoolId, Resources, SandboxId, TemplateId, TenantId, Timestamp,
+};
 
 /// A worker has this label, as `true`, if one of its drivers runs images.
 pub const IMAGES_LABEL: &str = "sandfleet/images";
@@ -18,34 +20,6 @@ pub const OUTBOUND_LABEL: &str = "sandfleet/outbound";
 const MAX_WARM: u32 = 1000;
 const MAX_DISK_MIB: u32 = 1 << 20;
 const MAX_SOURCE_BYTES: usize = 1024;
-
-/// The one list of real drivers: each one's variant of [`Driver`], and its folder in the agent's `runtimes`. An agent
-/// prefers them in this order. The list is passed to the macro `$then`.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! for_each_driver {
-    ($then:ident) => {
-        $then! { Bubblewrap bubblewrap, Runc runc, Runsc runsc }
-    };
-}
-
-macro_rules! driver {
-    ($($driver:ident $folder:ident),*) => {
-        words! {
-            /// What isolates a sandbox.
-            Driver { $($driver),* }
-        }
-    };
-}
-
-for_each_driver!(driver);
-
-impl Driver {
-    /// A worker has this label, as `true`, if it offers the driver.
-    pub fn label(self) -> String {
-        format!("sandfleet/driver.{self}")
-    }
-}
 
 /// What a sandbox's files start from. It is stored as JSON, and named by the digest of that.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -118,6 +92,10 @@ pub struct Template {
     /// Set if it is a snapshot.
     pub snapshot_of: Option<SandboxId>,
     pub settings: TemplateSettings,
+    /// Set if its sandboxes start from a checkpoint over the image, as those of a snapshot with memory do.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Arc<Checkpoint>>,
 }
 
 impl Template {
@@ -133,7 +111,13 @@ impl Template {
             source,
             snapshot_of: None,
             settings: TemplateSettings::default(),
+            checkpoint: None,
         }
+    }
+
+    /// Whether its sandboxes start with the memory and processes of the one that it is a snapshot of.
+    pub fn has_memory(&self) -> bool {
+        self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.memory.is_some())
     }
 
     pub fn key(&self) -> TemplateKey {
@@ -150,6 +134,11 @@ impl Template {
         if self.settings.driver == Some(Driver::Bubblewrap) && !self.is_on_host {
             return Err(ApiError::invalid(
                 "driver: bubblewrap cannot run an image: use runc or runsc, or name none",
+            ));
+        }
+        if self.checkpoint.is_some() && self.settings.warm > 0 {
+            return Err(ApiError::invalid(
+                "warm: a template that starts from a checkpoint cannot be kept warm: set it to 0",
             ));
         }
         self.settings.check()

@@ -14,13 +14,16 @@ const MAX_POOLS: usize = 64;
 pub struct Tenant {
     pub id: TenantId,
     pub usage: Usage,
+    /// What its checkpoints take in the blob store. What several share counts once.
+    #[serde(default)]
+    pub checkpoint_bytes: u64,
     #[serde(flatten)]
     pub limits: Versioned<TenantLimits>,
 }
 
 impl Tenant {
     pub fn new(id: TenantId, usage: Usage, limits: Versioned<TenantLimits>) -> Self {
-        Self { id, usage, limits }
+        Self { id, usage, checkpoint_bytes: 0, limits }
     }
 }
 
@@ -35,6 +38,8 @@ pub struct TenantLimits {
     pub max_cpu_millis: Option<u64>,
     /// The memory of those sandboxes together. A claim whose `memory_max_mib` is above this gets 403.
     pub max_memory_mib: Option<u64>,
+    /// What its snapshots, forks and checkpoints may take in the blob store. With null, `images.max_tenant_mib`.
+    pub max_stored_mib: Option<u64>,
     /// Claims that wait for room. A further one that finds no room gets 429 `quota`.
     pub max_waiting: Option<u64>,
     /// A claim of higher priority gets 403. This also lowers the default priority of 50.
@@ -60,6 +65,7 @@ impl Default for TenantLimits {
             max_sandboxes: None,
             max_cpu_millis: None,
             max_memory_mib: None,
+            max_stored_mib: None,
             // A tenant could fill the queue at no cost.
             max_waiting: Some(1000),
             max_priority: MAX_PRIORITY,
@@ -95,7 +101,7 @@ impl TenantLimits {
     }
 }
 
-/// What a tenant's live sandboxes take, waiting claims included.
+/// What a tenant's live sandboxes take, waiting claims included. A hibernated one takes no CPU or memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Usage {

@@ -94,3 +94,7 @@ uid!(
     /// One upload or snapshot, from its start to its end.
     JobId
 );
+uid!(
+    /// The chunks that one save has stored. A snapshot's part has the id of its job.
+    PartId
+);

@@ -336,23 +336,37 @@ impl Checker {
         }
         require(event.worker == sandbox.worker, "an event names the worker that its sandbox is bound to")?;
         let suits_its_phase = match event.change {
-            SandboxChange::Claimed { .. } | SandboxChange::Waiting { .. } | SandboxChange::Bound { .. } => {
-                worker.is_none()
-            }
+            SandboxChange::Claimed { .. }
+            | SandboxChange::Waiting { .. }
+            | SandboxChange::Bound { .. }
+            | SandboxChange::Woken { .. } => worker.is_none(),
             SandboxChange::Delayed { .. }
             | SandboxChange::Started { .. }
-            | SandboxChange::Renewed { .. }
+            | SandboxChange::SaveStarted { .. }
+            | SandboxChange::Saved { .. }
+            | SandboxChange::SaveFailed { .. }
+            | SandboxChange::Departed { .. }
             | SandboxChange::Paused { .. }
             | SandboxChange::Resumed { .. }
             | SandboxChange::LeaseConfirmed { .. }
             | SandboxChange::LeaseAdopted { .. }
             | SandboxChange::Strained { .. }
             | SandboxChange::Requeued { .. } => worker.is_some(),
-            SandboxChange::Crashed(_) | SandboxChange::Ended(_) => true,
+            SandboxChange::Renewed { .. }
+            | SandboxChange::Hibernated { .. }
+            | SandboxChange::Crashed(_)
+            | SandboxChange::Ended(_) => true,
         };
         require(suits_its_phase, "only a pending claim waits, and only a bound one runs")?;
         let is_over = event.change.ending().is_some();
-        if is_over || matches!(event.change, SandboxChange::Requeued { .. }) {
+        if is_over
+            || matches!(
+                event.change,
+                SandboxChange::Requeued { .. }
+                    | SandboxChange::Hibernated { .. }
+                    | SandboxChange::Departed { .. }
+            )
+        {
             sandbox.worker = None;
             if let Some(worker) = worker
                 && let Some((_, size)) = worker.bindings.remove(&event.uid)

@@ -19,3 +19,7 @@ pub(crate) fn scaled_in(id: &WorkerId) -> ApiError {
 pub(crate) fn no_such_worker(id: &WorkerId) -> ApiError {
     ApiError::not_found(format!("there is no worker {id}: list the workers to see their ids"))
 }
+
+pub(crate) fn cannot_move(why: impl std::fmt::Display) -> ApiError {
+    ApiError::conflict(format!("the sandbox cannot move, because {why}"))
+}

@@ -77,6 +77,12 @@ pub struct Leases {
     /// The lease of a paused sandbox.
     #[serde(with = "sandfleet_events::duration")]
     pub max_paused: Duration,
+    /// How long a paused sandbox keeps its room, if its memory is saved and no claim waits for the room.
+    #[serde(with = "sandfleet_events::duration")]
+    pub hibernate_after: Duration,
+    /// How long a paused sandbox keeps its room if its memory cannot be saved. Then only its files are kept.
+    #[serde(with = "sandfleet_events::duration")]
+    pub max_resident: Duration,
     /// How long an agent keeps a sandbox frozen past its deadline, while no server tells it what to do.
     #[serde(with = "sandfleet_events::duration")]
     pub max_outage: Duration,
@@ -87,13 +93,22 @@ pub struct Leases {
     pub keep_ended: Duration,
 }
 
+impl Leases {
+    /// The lease of a paused sandbox of which nothing can be saved.
+    pub fn max_paused_unsaved(&self) -> Duration {
+        self.max_paused.min(self.max_resident)
+    }
+}
+
 impl Default for Leases {
     fn default() -> Self {
         Self {
             default_ttl: Duration::from_mins(5),
             max_ttl: Duration::from_hours(24),
             max_wait: Duration::from_mins(15),
-            max_paused: Duration::from_hours(24),
+            max_paused: Duration::from_hours(30 * 24),
+            hibernate_after: Duration::from_secs(30),
+            max_resident: Duration::from_hours(24),
             max_outage: DEFAULT_MAX_OUTAGE,
             max_waiting: 10_000,
             keep_ended: Duration::from_mins(10),
@@ -292,7 +307,7 @@ impl Settings {
 
     /// Whether a sandbox that the last restore knew nothing of may still be within its lease.
     pub(crate) fn is_after_restore(&self, now: Timestamp) -> bool {
-        let longest = self.leases.max_ttl.max(self.leases.max_paused);
+        let longest = self.leases.max_ttl.max(self.leases.max_paused_unsaved());
         self.milestones.restored_at.is_some_and(|restored_at| now < restored_at + longest)
     }
 
@@ -303,6 +318,8 @@ impl Settings {
         duration_within("leases.max_ttl", leases.max_ttl, SECOND, YEAR)?;
         duration_within("leases.max_wait", leases.max_wait, Duration::ZERO, YEAR)?;
         duration_within("leases.max_paused", leases.max_paused, SECOND, YEAR)?;
+        duration_within("leases.hibernate_after", leases.hibernate_after, Duration::ZERO, YEAR)?;
+        duration_within("leases.max_resident", leases.max_resident, SECOND, YEAR)?;
         duration_within("leases.max_outage", leases.max_outage, Duration::ZERO, YEAR)?;
         duration_within("leases.keep_ended", leases.keep_ended, SECOND, YEAR)?;
         duration_within(

@@ -34,6 +34,7 @@ pub(crate) fn bound(body: Value) -> SandboxRecord {
         bound_at: at(0),
         deadline,
         is_pinned: sandbox.spec.pin.is_some(),
+        is_restore: false,
     };
     sandbox.record_on("w1".parse().ok(), change);
     sandbox

@@ -76,7 +76,7 @@ async fn the_caps_bind_both_placement_and_the_plan_and_a_paused_sandbox_keeps_it
         cloud.claim_all(0..4, claim.clone()).await;
         cloud.run(60).await;
         assert_eq!((cloud.ids().len(), cloud.running()), (2, 4));
-        cloud.change("s0", LeaseChange::Pause).await.unwrap();
+        cloud.change("s0", LeaseChange::PAUSE).await.unwrap();
         cloud.claim_all(4..5, claim.clone()).await;
         cloud.run(1).await;
         assert_eq!(cloud.state("s4"), SandboxState::Pending);

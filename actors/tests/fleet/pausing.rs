@@ -13,10 +13,10 @@ async fn pausing_replaces_the_lease_and_resuming_grants_a_new_ttl() {
     world.join_all(&["w1"]).await;
     world.claim("a", json!({"ttl_seconds": 60})).await;
     let paused_at = world.now();
-    let paused = world.change("a", LeaseChange::Pause).await.unwrap();
+    let paused = world.change("a", LeaseChange::PAUSE).await.unwrap();
     assert_eq!((paused.status.confirmed, paused.status.deadline), (true, Some(paused_at + seconds(1000))));
     world.restart_after(500).await;
-    assert_eq!(world.change("a", LeaseChange::Pause).await.unwrap(), paused);
+    assert_eq!(world.change("a", LeaseChange::PAUSE).await.unwrap(), paused);
     assert_eq!(world.renew("a", 60).await.unwrap_err().code, ErrorCode::Conflict);
 
     let resumed_at = world.now();
@@ -44,7 +44,7 @@ async fn a_paused_sandbox_keeps_its_worker_from_retiring_and_crashes_on_an_epoch
     let world = World::new().await;
     world.join_all(&["w1"]).await;
     world.claim("a", json!({})).await;
-    world.change("a", LeaseChange::Pause).await.unwrap();
+    world.change("a", LeaseChange::PAUSE).await.unwrap();
     world.operate("w1", Operation::Drain { uid: None, within: None }).await.unwrap();
     pass(3600).await;
     assert_eq!(world.worker("w1").status.state, WorkerState::Draining);
@@ -57,7 +57,7 @@ async fn a_renewal_cannot_take_the_place_of_a_lost_resume_and_a_starting_sandbox
     let world = World::new().await;
     world.join_all(&["w1"]).await;
     world.claim("a", json!({})).await;
-    world.change("a", LeaseChange::Pause).await.unwrap();
+    world.change("a", LeaseChange::PAUSE).await.unwrap();
     world.turn("w1", Manner::Deaf);
     world.change("a", RESUME).await.unwrap();
     let version = world.renew("a", 900).await.unwrap().version;
@@ -66,5 +66,5 @@ async fn a_renewal_cannot_take_the_place_of_a_lost_resume_and_a_starting_sandbox
         |agent| matches!(agent.orders.last(), Some(Order::Resume(target)) if target.version == version)
     ));
     world.claim("b", json!({})).await;
-    assert_eq!(world.change("b", LeaseChange::Pause).await.unwrap_err().code, ErrorCode::Conflict);
+    assert_eq!(world.change("b", LeaseChange::PAUSE).await.unwrap_err().code, ErrorCode::Conflict);
 }

@@ -47,7 +47,7 @@ async fn starting_running_and_paused_sandboxes_each_block_a_scale_in() {
     let mut cloud = idle(3, json!({})).await;
     cloud.claim_all(3..5, json!({"cpu_millis": 2000})).await;
     cloud.run(1).await;
-    cloud.change("s4", LeaseChange::Pause).await.unwrap();
+    cloud.change("s4", LeaseChange::PAUSE).await.unwrap();
     cloud.ids().iter().for_each(|id| cloud.turn(id, Manner::Deaf));
     cloud.claim_all(5..6, json!({"cpu_millis": 2000})).await;
     cloud.configure(json!({"max_machines": 0, "budget_percent": 100})).await.unwrap();

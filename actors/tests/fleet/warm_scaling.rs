@@ -72,7 +72,7 @@ async fn a_roll_moves_them_and_a_paused_sandbox_holds_its_machine() {
     let mut cloud = cloud(json!({}), 2).await;
     cloud.claim("a", json!({"template": "t"})).await;
     cloud.until(|cloud| cloud.running() == 1).await;
-    cloud.change("a", LeaseChange::Pause).await.unwrap();
+    cloud.change("a", LeaseChange::PAUSE).await.unwrap();
     cloud.leader.fleet.roll(PoolId::default()).await.unwrap();
     cloud.run(900).await;
     let old = cloud.worker(&cloud.worker_of("a"));

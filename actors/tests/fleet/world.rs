@@ -14,11 +14,12 @@ use rand::rngs::StdRng;
 use sandfleet_actors::{
     Candidate, Clock, Fleet, Log, LogError, MemoryLog, Outlet, RemoteExpander, Restore, VirtualClock,
 };
-use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
+use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports, SaveOrder, SaveOutcome};
 use sandfleet_events::frame::{Frame, FrameBuilder, Head};
 use sandfleet_events::{
-    Ability, ApiError, Claim, Digest, Encoding, Event, Fields, LeaseRequest, Reason, RegionChange, Restored,
-    Sandbox, SandboxKey, SandboxState, Template, TemplateKey, Timestamp, Uid, WarmStock, Worker, WorkerId,
+    Ability, ApiError, Checkpoint, Claim, Digest, Encoding, Event, Fields, LeaseRequest, Part, Reason,
+    RegionChange, Restored, Sandbox, SandboxKey, SandboxState, SaveFailureCause, Saved, Saves, Template,
+    TemplateKey, Timestamp, Uid, WarmStock, Worker, WorkerId,
 };
 use sandfleet_model::{
     Addressee, Checker, Control, Decoder, LastKnownState, LeaseChange, Operation, Receipt, RestoreEvidence,
@@ -51,6 +52,11 @@ pub fn template(name: &str, owner: &str, image: &str, settings: Value) -> Templa
     template
 }
 
+/// What the heartbeat of an agent says that saves memory, on a CPU with these features.
+pub fn saving(cpu_features: u32) -> Value {
+    json!({"platforms": [{"format": "test", "version": 1, "cpu_features": [cpu_features]}]})
+}
+
 /// What the heartbeat of an agent says that has every ability, and keeps sandboxes warm.
 pub fn able() -> Value {
     json!({"labels": Ability::labels(Ability::ALL), "warm": {}})
@@ -71,6 +77,18 @@ pub struct Agent {
     pub manner: Manner,
     pub heartbeat: Heartbeat,
     pub orders: Vec<Order>,
+    /// What it can save of a sandbox, if its heartbeat has platforms.
+    pub keeps: Saved,
+    pub saves: Saving,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Saving {
+    Stores,
+    /// With the cause `Memory`, it still saves files.
+    Fails(SaveFailureCause),
+    /// It freezes the sandbox, and never says more.
+    Hangs,
 }
 
 /// Holds appends while `is_open` is false.
@@ -270,9 +288,16 @@ impl World {
                               "capacity": {"cpu_millis": 2000, "memory_mib": 4096, "slots": 10}});
         beat.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         let heartbeat: Heartbeat = serde_json::from_value(beat).unwrap();
-        self.agents
-            .borrow_mut()
-            .insert(id.parse().unwrap(), Agent { manner, heartbeat: heartbeat.clone(), orders: vec![] });
+        self.agents.borrow_mut().insert(
+            id.parse().unwrap(),
+            Agent {
+                manner,
+                heartbeat: heartbeat.clone(),
+                orders: vec![],
+                keeps: Saved::Memory,
+                saves: Saving::Stores,
+            },
+        );
         self.leader.fleet.heartbeat(heartbeat, Encoding::Json, self.now()).await;
         pass(0).await;
     }
@@ -280,6 +305,13 @@ impl World {
     pub async fn join_all(&self, ids: &[&str]) {
         for id in ids {
             self.join(id, Manner::Obedient, json!({})).await;
+        }
+    }
+
+    /// Agents that save memory.
+    pub async fn join_saving(&self, ids: &[&str]) {
+        for id in ids {
+            self.join(id, Manner::Obedient, saving(1)).await;
         }
     }
 
@@ -483,8 +515,15 @@ async fn obey(fleet: &Fleet, agents: &Agents, mut bundles: mpsc::UnboundedReceiv
             .get_mut(&to.worker)
             .filter(|agent| agent.heartbeat.instance == to.instance)
             .map(|agent| {
+                let pins = orders
+                    .iter()
+                    .filter_map(|order| if let Order::Prefetch { pin } = order { Some(pin) } else { None });
+                let prefetched =
+                    pins.filter(|_| agent.manner == Manner::Obedient).map(|pin| pin.image).collect();
                 let reports = orders.into_iter().filter_map(|order| agent.follow(order)).collect();
-                Reports::new(to.instance, agent.heartbeat.epoch, reports)
+                let mut message = Reports::new(to.instance, agent.heartbeat.epoch, reports);
+                message.prefetched = prefetched;
+                message
             });
         if let Some(reports) = answer {
             fleet.reports(to.worker, reports).await;
@@ -495,10 +534,15 @@ async fn obey(fleet: &Fleet, agents: &Agents, mut bundles: mpsc::UnboundedReceiv
 impl Agent {
     fn follow(&mut self, order: Order) -> Option<Report> {
         self.orders.push(order.clone());
+        let outcome = if let Order::Save { save, .. } = &order { self.save(save) } else { None };
         let (target, state) = match (order, self.manner) {
             (_, Manner::Deaf | Manner::Silent) => return None,
-            (Order::Start { target, .. }, Manner::FailsStarts) => (target, ReportedState::Failed),
-            (Order::Start { target, .. }, Manner::FetchesImages) => (target, ReportedState::Starting),
+            (Order::Start { target, .. } | Order::Restore { target, .. }, Manner::FailsStarts) => {
+                (target, ReportedState::Failed)
+            }
+            (Order::Start { target, .. } | Order::Restore { target, .. }, Manner::FetchesImages) => {
+                (target, ReportedState::Starting)
+            }
             (Order::Warm { version, shares, .. }, _) => {
                 if let Some(stock) = self.heartbeat.warm.as_mut().filter(|stock| stock.version <= version) {
                     let ready: Vec<_> = shares.iter().map(|share| share.count).collect();
@@ -510,7 +554,12 @@ impl Agent {
             (Order::Start { target, .. } | Order::Renew(target) | Order::Resume(target), _) => {
                 (target, ReportedState::Running)
             }
-            (Order::Pause(target), _) => (target, ReportedState::Paused),
+            (Order::Restore { target, restore, .. }, _) if restore.is_copy => {
+                (target, ReportedState::Running)
+            }
+            (Order::Pause(target) | Order::Save { target, .. } | Order::Restore { target, .. }, _) => {
+                (target, ReportedState::Paused)
+            }
             (Order::Stop(target), _) => (target, ReportedState::Exited),
             (Order::Epoch { epoch, .. }, _) => {
                 self.heartbeat.epoch = self.heartbeat.epoch.max(epoch);
@@ -518,6 +567,34 @@ impl Agent {
             }
             _ => return None,
         };
-        Some(Report::new(target.id, target.uid, target.version, state))
+        let mut report = Report::new(target.id, target.uid, target.version, state);
+        report.saves = self.heartbeat.platforms.as_ref().map(|_| Saves { keeps: self.keeps, driver: None });
+        report.save = outcome.map(Box::new);
+        Some(report)
+    }
+
+    /// Each save stores 100 bytes.
+    fn save(&self, order: &SaveOrder) -> Option<SaveOutcome> {
+        let has_memory = order.keeps == Saved::Memory;
+        match self.saves {
+            Saving::Hangs => return None,
+            Saving::Fails(cause) if cause != SaveFailureCause::Memory || has_memory => {
+                return Some(SaveOutcome::Failed {
+                    id: order.id,
+                    cause,
+                    message: "it went wrong".to_owned(),
+                });
+            }
+            Saving::Stores | Saving::Fails(_) => {}
+        }
+        let platform = self.heartbeat.platforms.as_ref()?.first().filter(|_| has_memory);
+        Some(SaveOutcome::Stored(Arc::new(Checkpoint {
+            id: order.id,
+            manifest: Digest::default(),
+            key: order.key.source,
+            parts: vec![Part { id: order.id, bytes: 100 }],
+            worker: self.heartbeat.worker.clone(),
+            memory: platform.cloned().map(Arc::new),
+        })))
     }
 }

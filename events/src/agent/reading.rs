@@ -15,6 +15,9 @@ enum Kind {
     Pause,
     Resume,
     Stop,
+    Save,
+    Restore,
+    Prefetch,
     Epoch,
     Roster,
     Revoked,
@@ -44,6 +47,9 @@ enum Field {
     Shares,
     IntervalMillis,
     Message,
+    Save,
+    Restore,
+    Pin,
     #[serde(other)]
     Unknown,
 }
@@ -69,6 +75,7 @@ impl<'de> Visitor<'de> for OrderVisitor {
         let (mut spec, mut request_id, mut nonce, mut expected) = (None, None, None, None);
         let (mut shares, mut interval_millis, mut message) = (None, None, None);
         let (mut tenancy, mut recall, mut proofs) = (None, None, None);
+        let (mut save, mut restore, mut pin) = (None, None, None);
         while let Some(field) = map.next_key()? {
             // A server writes the kind first, so a later kind may give any field another meaning.
             match if kind == Some(Kind::Unknown) { Field::Unknown } else { field } {
@@ -88,6 +95,9 @@ impl<'de> Visitor<'de> for OrderVisitor {
                 Field::Shares => shares = map.next_value()?,
                 Field::IntervalMillis => interval_millis = map.next_value()?,
                 Field::Message => message = map.next_value()?,
+                Field::Save => save = map.next_value()?,
+                Field::Restore => restore = map.next_value()?,
+                Field::Pin => pin = map.next_value()?,
                 Field::Unknown => drop(map.next_value::<IgnoredAny>()?),
             }
         }
@@ -111,6 +121,15 @@ impl<'de> Visitor<'de> for OrderVisitor {
             Kind::Pause => Order::Pause(target()?),
             Kind::Resume => Order::Resume(target()?),
             Kind::Stop => Order::Stop(target()?),
+            Kind::Save => Order::Save { target: target()?, save: given!(save) },
+            Kind::Restore => Order::Restore {
+                target: target()?,
+                spec: given!(spec),
+                request_id,
+                tenancy: given!(tenancy),
+                restore: given!(restore),
+            },
+            Kind::Prefetch => Order::Prefetch { pin: given!(pin) },
             Kind::Epoch => Order::Epoch { epoch: given!(epoch) },
             Kind::Roster => Order::Roster { nonce: given!(nonce), expected: given!(expected), recall },
             Kind::Revoked => Order::Revoked { proofs: given!(proofs) },
@@ -136,7 +155,17 @@ mod tests {
         let mut start = about("start");
         (start["spec"], start["request_id"]) = (json!(spec), json!("r"));
         start["tenancy"] = json!({"tenant": "acme"});
+        let (digest, source) = ("ab".repeat(32), json!({"data_key": uid, "salt": uid}));
+        let key = json!({"source": source, "secret": digest});
+        let (mut save, mut restore) = (about("save"), start.clone());
+        save["save"] = json!({"id": uid, "keeps": "memory", "key": key});
+        let checkpoint = json!({"id": uid, "manifest": digest, "key": source, "parts": [], "worker": "w"});
+        restore["kind"] = json!("restore");
+        restore["restore"] = json!({"checkpoint": checkpoint, "key": key, "keeps": "files", "binding": 2});
         let others = [
+            save,
+            restore,
+            json!({"kind": "prefetch", "pin": {"image": digest, "disk_mib": 1}}),
             json!({"kind": "roster", "nonce": uid, "expected": [], "recall": [uid]}),
             json!({"kind": "revoked", "proofs": [uid]}),
             json!({"kind": "epoch", "epoch": 3}),

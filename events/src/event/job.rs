@@ -1,12 +1,15 @@
 //! Work that moves bytes in bulk. A server does it, and the log says how far it has got, so that a leader can finish
 //! it or roll it back once that server is gone.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::uid::{JobId, SandboxUid};
 use crate::{
-    ApiError, Digest, Layer, SandboxId, SandboxKey, ServerId, Template, TemplateId, TenantId, TokenId,
+    ApiError, Checkpoint, Digest, KeySource, Layer, SandboxId, SandboxKey, ServerId, Template, TemplateId,
+    TenantId, TokenId,
 };
 
 /// One attempt to store a blob.
@@ -25,7 +28,7 @@ pub struct UploadJob {
     pub awaits_template: bool,
 }
 
-/// Saves a sandbox's files, as a template or for the copies of a fork.
+/// Saves a sandbox's files, and perhaps its memory, as a template or for the copies of a fork.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct SnapshotJob {
     pub id: JobId,
@@ -35,6 +38,12 @@ pub struct SnapshotJob {
     pub uid: SandboxUid,
     /// The image that the sandbox's files lie over.
     pub base: Option<Digest>,
+    /// The sandbox's last checkpoint, whose parts the job may use, and so keeps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Arc<Checkpoint>>,
+    /// Set if memory is saved too: the key of the new checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<KeySource>,
     pub purpose: SnapshotPurpose,
     /// The template is saved, and the copies are claimed, with this token's rights.
     pub asked_by: Option<TokenId>,
@@ -51,7 +60,8 @@ pub enum SnapshotPurpose {
 /// A sandbox's files, as its agent has packed them. They may not be stored yet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Capture {
-    pub layer: Layer,
+    /// None if the files are in the template's checkpoint.
+    pub layer: Option<Layer>,
     /// The copies of a fork pin this template, which is then not saved.
     pub template: Template,
 }

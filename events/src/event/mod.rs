@@ -7,6 +7,7 @@ mod operator;
 mod pool;
 mod region;
 mod sandbox;
+mod saving;
 mod worker;
 
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub use operator::{OperatorChange, OperatorEvent};
 pub use pool::{PoolChange, PoolEvent};
 pub use region::RegionChange;
 pub use sandbox::{Ending, SandboxChange, SandboxEvent};
+pub use saving::{Move, MoveReason, Pause, PauseCause, Resumption, Save, SaveFailure};
 pub use worker::{WorkerChange, WorkerEvent};
 
 /// The revision of the log and the snapshots that this release reads, which its servers tell each other.

@@ -8,8 +8,8 @@ use utoipa::ToSchema;
 
 use super::job::{Capture, SnapshotJob, UploadJob};
 use crate::{
-    ApiError, AutopilotSettings, Digest, JobId, KeyRing, SandboxUid, SchedulerSettings, ServerId, StoredEnv,
-    Template, TemplateKey, TenantId, TenantLimits, Timestamp, Token, TokenId, Uid,
+    ApiError, AutopilotSettings, Digest, JobId, KeyRing, PartId, SandboxUid, SchedulerSettings, ServerId,
+    StoredEnv, Template, TemplateKey, TenantId, TenantLimits, Timestamp, Token, TokenId, Uid,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -61,6 +61,8 @@ pub enum OperatorChange {
     SnapshotTakenOver { job: JobId, server: ServerId },
     /// The template is saved, or the fork's copies are claimed. With an `error`, the snapshot has failed instead.
     SnapshotEnded { job: JobId, server: ServerId, error: Option<ApiError> },
+    /// The log names these parts of checkpoints no more, and never will again, so their chunks are deleted.
+    PartsCollected { parts: Vec<PartId> },
     /// NATS was asked to remove a peer.
     PeerRemoved { peer: String, reason: String },
     /// The key ring was replaced. `region_key` wraps the newest data key.

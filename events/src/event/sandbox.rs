@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 use utoipa::ToSchema;
 
+use super::saving::{Pause, Resumption, Save, SaveFailure};
 use crate::{
-    Digest, Epoch, PoolId, Reason, RequestId, Resources, SandboxId, SandboxKey, SandboxSpec, SandboxUid,
-    StoredEnv, TenantId, Timestamp, TokenId, WorkerId,
+    Checkpoint, Digest, Epoch, PoolId, Reason, RequestId, Resources, SandboxId, SandboxKey, SandboxSpec,
+    SandboxUid, Saves, StoredEnv, TenantId, Timestamp, TokenId, WorkerId,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -49,6 +50,9 @@ pub enum SandboxChange {
         /// Travels in the frame's own section, never with the event.
         #[serde(skip)]
         env: Option<Arc<StoredEnv>>,
+        /// The sandbox starts as a copy of this.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        checkpoint: Option<Arc<Checkpoint>>,
     },
     /// The claim found no room, or now waits for another reason.
     Waiting { message: String },
@@ -58,9 +62,12 @@ pub enum SandboxChange {
         size: Resources,
         bound_at: Timestamp,
         deadline: Timestamp,
-        /// The sandbox starts from an image, so a failure to start may be no fault of the worker's.
+        /// The sandbox starts from an image or a checkpoint, so a failure to start may be no fault of the worker's.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_pinned: bool,
+        /// The worker is to restore it by `deadline`, and leave it frozen. Its own lease begins with `SandboxResumed`.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_restore: bool,
     },
     /// The agent is still getting the image ready, which does not count against a ttl.
     Delayed { deadline: Timestamp },
@@ -70,15 +77,46 @@ pub enum SandboxChange {
         confirmed: u64,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         deadline: Option<Timestamp>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        saves: Option<Saves>,
     },
-    /// The lease has a new deadline.
+    /// The lease has a new deadline. For an idle or moving sandbox, that is the lease it will run on.
     Renewed { deadline: Timestamp },
     /// The sandbox is to be paused, and its lease is replaced by one of `max_paused`.
-    Paused { deadline: Timestamp },
-    /// The sandbox is to run again, on a new lease.
+    Paused {
+        deadline: Timestamp,
+        /// With none, it is not saved.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pause: Option<Box<Pause>>,
+    },
+    /// The sandbox is to run again, on a new lease. This spends its checkpoint.
     Resumed { deadline: Timestamp },
     /// The agent has carried out the order of this version.
-    LeaseConfirmed { confirmed: u64 },
+    LeaseConfirmed {
+        confirmed: u64,
+        /// Set if the log did not know this of the sandbox.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        saves: Option<Saves>,
+    },
+    /// The agent is to freeze the sandbox and store a checkpoint, for a pause or a move.
+    SaveStarted { save: Arc<Save> },
+    /// The checkpoint is stored, so the sandbox would survive its machine.
+    Saved { checkpoint: Arc<Checkpoint> },
+    /// The sandbox stays as it was: paused, or running if it was to move.
+    SaveFailed { failure: Box<SaveFailure> },
+    /// The sandbox is paused, and is only a checkpoint. It ends at `deadline` unless it is resumed.
+    Hibernated {
+        deadline: Timestamp,
+        /// As in its pause.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        lease_until: Option<Timestamp>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        message: Option<String>,
+    },
+    /// The moving sandbox has left its worker, and is to be restored on another.
+    Departed { resumption: Box<Resumption> },
+    /// The saved sandbox is to be placed and restored.
+    Woken { resumption: Box<Resumption> },
     /// After a restore, the agent has a later lease than the backup. The version leaps to the agent's.
     LeaseAdopted { deadline: Timestamp, is_paused: bool },
     /// The sandbox has hit one of its limits, and lives on. With no message, that is over.
@@ -93,6 +131,9 @@ pub enum SandboxChange {
         /// The agent never had the order, so the same worker may be tried again.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_untried: bool,
+        /// The agent may hold a restored copy, which has never run.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        needs_stop: bool,
     },
     /// The sandbox was lost, or could not start.
     Crashed(Ending),
@@ -131,6 +172,12 @@ impl SandboxChange {
             | Self::LeaseConfirmed { .. }
             | Self::LeaseAdopted { .. }
             | Self::Strained { .. }
+            | Self::SaveStarted { .. }
+            | Self::Saved { .. }
+            | Self::SaveFailed { .. }
+            | Self::Hibernated { .. }
+            | Self::Departed { .. }
+            | Self::Woken { .. }
             | Self::Requeued { .. } => None,
         }
     }

@@ -128,6 +128,7 @@ impl FeedFilter {
                 | OperatorChange::SnapshotCaptured { .. }
                 | OperatorChange::SnapshotTakenOver { .. }
                 | OperatorChange::SnapshotEnded { .. }
+                | OperatorChange::PartsCollected { .. }
                 | OperatorChange::PeerRemoved { .. }
                 | OperatorChange::KeysChanged { .. }
                 | OperatorChange::StoreFilling { .. }

@@ -346,6 +346,8 @@ impl<D: Driver, L: Link> Node<D, L> {
             earlier_starts: self.earlier_starts.clone(),
             warm: Some(self.warm.stock()),
             clock: Some(self.driver.wall_clock()),
+            platforms: None,
+            stops_in_millis: None,
             last_revocation: Some(self.ledger.revocations.last().plain()),
         }
         .into();

@@ -202,6 +202,12 @@ impl Activity {
             | SandboxChange::Resumed { .. }
             | SandboxChange::LeaseConfirmed { .. }
             | SandboxChange::LeaseAdopted { .. }
+            | SandboxChange::SaveStarted { .. }
+            | SandboxChange::Saved { .. }
+            | SandboxChange::SaveFailed { .. }
+            | SandboxChange::Hibernated { .. }
+            | SandboxChange::Departed { .. }
+            | SandboxChange::Woken { .. }
             | SandboxChange::Strained { .. }
             | SandboxChange::Requeued { .. } => {}
         }

@@ -118,7 +118,7 @@ impl World {
     fn draw_use(&mut self, key: &SandboxKey) -> Request {
         let lease = LeaseRequest::For(Duration::from_secs(self.one_of([1, 5, 15, 30, LONG_TTL_SECONDS])));
         let (renew, resume) = (LeaseChange::Renew(lease), LeaseChange::Resume(lease));
-        let change = self.one_of([renew, renew, renew, LeaseChange::Pause, resume]);
+        let change = self.one_of([renew, renew, renew, LeaseChange::PAUSE, resume]);
         if self.chance(0.15) { Request::Release(key.clone()) } else { Request::Change(key.clone(), change) }
     }
 

@@ -36,8 +36,14 @@ impl World {
                 ) => {
                     let life = &self.history.sandboxes[&uid.plain()];
                     let (epoch, size, deadline) = (life.epoch, life.size, frame.at);
-                    *change =
-                        SandboxChange::Bound { epoch, size, bound_at: frame.at, deadline, is_pinned: false };
+                    *change = SandboxChange::Bound {
+                        epoch,
+                        size,
+                        bound_at: frame.at,
+                        deadline,
+                        is_pinned: false,
+                        is_restore: false,
+                    };
                 }
                 (
                     Plant::ScaleInSkipsRetiring,

@@ -9,7 +9,7 @@ use super::cipher::Key;
 use super::ring::Keys;
 use crate::records::sandbox::SandboxRecord;
 
-pub(crate) const LOCKED_ENV: &str = "the leading server lacks the key to its env values: \
+pub(crate) const LOCKED_ENV: &str = "the leading server lacks the key to its env values or its checkpoint: \
                                      an operator must run `sandfleet operator keys list`, which says what to do";
 
 /// Only a holder of the key can test a guess against it.
@@ -35,12 +35,16 @@ impl Keys {
         }
     }
 
-    /// Whether a sandbox that has not started could be given its values.
+    /// Whether a sandbox that has not started could be given its values, and the key to its checkpoint.
     pub(crate) fn can_start(&self, sandbox: &SandboxRecord) -> bool {
+        let checkpoint = sandbox.last_checkpoint();
+        if checkpoint.is_some_and(|checkpoint| self.get(checkpoint.key.data_key).is_none()) {
+            return false;
+        }
         match sandbox.env.as_deref() {
             Some(StoredEnv::Encrypted { key, .. }) => self.get(*key).is_some(),
             Some(StoredEnv::Clear { .. }) => true,
-            None => sandbox.spec.env.is_empty(),
+            None => sandbox.spec.env.is_empty() || checkpoint.is_some(),
         }
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Region keys and random numbers are given to this module.
 
+mod checkpoints;
 pub(crate) mod cipher;
 pub(crate) mod env;
 pub(crate) mod ring;

@@ -20,7 +20,11 @@ pub(crate) enum LeasePhase {
     Starting,
     /// The start waits for the sandbox's image.
     FetchingImage,
+    /// The sandbox is being restored, and `deadline` is only the time that this may take.
+    Restoring,
     Running,
+    /// The sandbox is being saved for a move.
+    Moving,
     Paused,
     /// Until the agent confirms, every order is a `resume`, so that a renewal cannot take its place.
     Resuming,
@@ -36,9 +40,9 @@ pub(crate) enum LeaseSource {
 
 impl Lease {
     /// The lease that a `SandboxBound` event of this version begins.
-    pub fn granted(deadline: Timestamp, version: u64) -> Self {
+    pub fn granted(deadline: Timestamp, version: u64, is_restore: bool) -> Self {
         Self {
-            phase: LeasePhase::Starting,
+            phase: if is_restore { LeasePhase::Restoring } else { LeasePhase::Starting },
             source: LeaseSource::Claim,
             deadline,
             latest_deadline: deadline,
@@ -52,19 +56,34 @@ impl Lease {
         match event.change {
             SandboxChange::Delayed { deadline } => {
                 self.set_deadline(deadline, version);
-                if !self.has_started() {
+                if self.phase == LeasePhase::Starting {
                     self.phase = LeasePhase::FetchingImage;
                 }
             }
-            SandboxChange::Started { confirmed, deadline } => {
+            SandboxChange::Started { confirmed, deadline, .. } => {
                 self.phase = LeasePhase::Running;
                 self.confirmed = confirmed;
                 if let Some(deadline) = deadline {
                     self.set_deadline(deadline, version);
                 }
             }
+            // The sandbox's record keeps this deadline for when it runs.
+            SandboxChange::Renewed { .. }
+                if matches!(self.phase, LeasePhase::Paused | LeasePhase::Restoring) => {}
+            SandboxChange::SaveStarted { ref save } => {
+                self.ordered = version;
+                if save.for_move.is_some() {
+                    self.phase = LeasePhase::Moving;
+                }
+            }
+            SandboxChange::SaveFailed { .. } => {
+                if self.phase == LeasePhase::Moving {
+                    self.phase = LeasePhase::Resuming;
+                    self.ordered = version;
+                }
+            }
             SandboxChange::Renewed { deadline } => self.replace(self.phase, deadline, version),
-            SandboxChange::Paused { deadline }
+            SandboxChange::Paused { deadline, .. }
             | SandboxChange::LeaseAdopted { deadline, is_paused: true } => {
                 self.replace(LeasePhase::Paused, deadline, version);
             }
@@ -72,7 +91,7 @@ impl Lease {
             SandboxChange::LeaseAdopted { deadline, is_paused: false } => {
                 self.replace(LeasePhase::Running, deadline, version);
             }
-            SandboxChange::LeaseConfirmed { confirmed } => {
+            SandboxChange::LeaseConfirmed { confirmed, .. } => {
                 self.confirmed = confirmed;
                 if self.phase == LeasePhase::Resuming && confirmed == self.ordered {
                     self.phase = LeasePhase::Running;
@@ -83,6 +102,10 @@ impl Lease {
             | SandboxChange::Bound { .. }
             | SandboxChange::Strained { .. }
             | SandboxChange::Requeued { .. }
+            | SandboxChange::Saved { .. }
+            | SandboxChange::Hibernated { .. }
+            | SandboxChange::Departed { .. }
+            | SandboxChange::Woken { .. }
             | SandboxChange::Crashed(_)
             | SandboxChange::Ended(_) => {}
         }
@@ -102,8 +125,10 @@ impl Lease {
 
     pub fn state(&self) -> SandboxState {
         match self.phase {
-            LeasePhase::Starting | LeasePhase::FetchingImage => SandboxState::Starting,
-            LeasePhase::Running | LeasePhase::Resuming => SandboxState::Running,
+            LeasePhase::Starting | LeasePhase::FetchingImage | LeasePhase::Restoring => {
+                SandboxState::Starting
+            }
+            LeasePhase::Running | LeasePhase::Moving | LeasePhase::Resuming => SandboxState::Running,
             LeasePhase::Paused => SandboxState::Paused,
         }
     }
@@ -132,12 +157,21 @@ mod tests {
             sandbox.record(change);
             sandbox.lease().unwrap().phase
         };
-        assert_eq!(phase_after(SandboxChange::Started { confirmed: 2, deadline: None }), LeasePhase::Running);
-        assert_eq!(phase_after(SandboxChange::Paused { deadline: at(900) }), LeasePhase::Paused);
+        assert_eq!(
+            phase_after(SandboxChange::Started { confirmed: 2, deadline: None, saves: None }),
+            LeasePhase::Running
+        );
+        assert_eq!(phase_after(SandboxChange::Paused { deadline: at(900), pause: None }), LeasePhase::Paused);
         assert_eq!(phase_after(SandboxChange::Resumed { deadline: at(60) }), LeasePhase::Resuming);
         assert_eq!(phase_after(SandboxChange::Renewed { deadline: at(70) }), LeasePhase::Resuming);
-        assert_eq!(phase_after(SandboxChange::LeaseConfirmed { confirmed: 5 }), LeasePhase::Resuming);
-        assert_eq!(phase_after(SandboxChange::LeaseConfirmed { confirmed: 6 }), LeasePhase::Running);
+        assert_eq!(
+            phase_after(SandboxChange::LeaseConfirmed { confirmed: 5, saves: None }),
+            LeasePhase::Resuming
+        );
+        assert_eq!(
+            phase_after(SandboxChange::LeaseConfirmed { confirmed: 6, saves: None }),
+            LeasePhase::Running
+        );
         assert_eq!(sandbox.lease().unwrap().latest_deadline, at(900));
     }
 }

@@ -5,5 +5,8 @@
 pub(crate) mod lease;
 pub(crate) mod pool;
 pub(crate) mod sandbox;
+pub(crate) mod saved;
+mod saves;
+mod status;
 mod stored;
 pub(crate) mod worker;

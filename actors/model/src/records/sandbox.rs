@@ -4,13 +4,14 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Ending, Env, EnvFingerprint, Epoch, Fields, LeaseRequest, Reason, RequestId, Sandbox,
-    SandboxChange, SandboxEvent, SandboxKey, SandboxSpec, SandboxState, SandboxStatus, SandboxUid, StoredEnv,
-    TenantId, Timestamp, ValidClaim, WorkerId,
+    ApiError, Ending, Env, EnvFingerprint, Epoch, LeaseRequest, Reason, RequestId, Resumption, SandboxChange,
+    SandboxEvent, SandboxKey, SandboxSpec, SandboxUid, Saved, Saves, StoredEnv, TenantId, Timestamp,
+    ValidClaim, WorkerId,
 };
 use serde::{Deserialize, Serialize};
 
 use super::lease::{Lease, LeasePhase, LeaseSource};
+use super::saved::{Resuming, SaveState, SavedState, Standing};
 
 /// Whichever actor has the record may record events about the sandbox.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +31,10 @@ pub struct SandboxRecord {
     pub(crate) failed_starts: Vec<FailedStart>,
     /// A restored backup had the sandbox starting. If that start failed, it may have been run elsewhere since.
     pub(crate) may_have_run: bool,
+    pub(crate) saved: Option<Box<SavedState>>,
+    pub(crate) moves: u32,
+    /// It has hibernated or moved, so its present binding is not its first.
+    pub(crate) has_left_a_worker: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -42,6 +47,12 @@ pub(crate) enum Phase {
     Bound {
         binding: Binding,
         lease: Lease,
+    },
+    /// The sandbox is paused, and is only its checkpoint.
+    Hibernated {
+        deadline: Timestamp,
+        lease_until: Option<Timestamp>,
+        message: Option<Box<str>>,
     },
     /// With its last binding and lease, if it ended while it was bound.
     Ended {
@@ -58,6 +69,8 @@ pub(crate) struct Binding {
     pub epoch: Epoch,
     pub bound_at: Timestamp,
     pub limit_reached: Option<Box<LimitReached>>,
+    pub saves: Option<Saves>,
+    pub save_state: Option<Box<SaveState>>,
 }
 
 /// The agent's last word on the limits that a sandbox has hit.
@@ -130,6 +143,7 @@ pub(crate) fn claimed_event(
             request_id: claim.request_id,
             env_digest: env.as_ref().map(|env| env.digest()),
             env,
+            checkpoint: claim.checkpoint,
         },
     }
 }
@@ -137,7 +151,8 @@ pub(crate) fn claimed_event(
 impl SandboxRecord {
     /// The record that a `SandboxClaimed` event begins.
     pub fn claimed(event: &SandboxEvent, arrival: u64) -> Option<Self> {
-        let SandboxChange::Claimed { created_at, spec, request_id, env, .. } = &event.change else {
+        let SandboxChange::Claimed { created_at, spec, request_id, env, checkpoint, .. } = &event.change
+        else {
             return None;
         };
         Some(Self {
@@ -153,6 +168,9 @@ impl SandboxRecord {
             phase: Phase::Pending { why: None, is_held: false },
             failed_starts: Vec::new(),
             may_have_run: false,
+            saved: checkpoint.clone().map(|checkpoint| SavedState::new(checkpoint, Standing::Origin)),
+            moves: 0,
+            has_left_a_worker: false,
         })
     }
 
@@ -169,22 +187,77 @@ impl SandboxRecord {
                     *why = Some(message.clone());
                 }
             }
-            &SandboxChange::Bound { epoch, bound_at, deadline, .. } => {
-                if let (Phase::Pending { .. }, Some(worker)) = (&self.phase, &event.worker) {
-                    let binding = Binding { worker: worker.clone(), epoch, bound_at, limit_reached: None };
-                    self.phase = Phase::Bound { binding, lease: Lease::granted(deadline, event.version) };
+            &SandboxChange::Bound { epoch, bound_at, deadline, is_restore, .. } => {
+                if let (Phase::Pending { .. } | Phase::Hibernated { .. }, Some(worker)) =
+                    (&self.phase, &event.worker)
+                {
+                    let binding = Binding {
+                        worker: worker.clone(),
+                        epoch,
+                        bound_at,
+                        limit_reached: None,
+                        saves: None,
+                        save_state: None,
+                    };
+                    self.bind(binding, Lease::granted(deadline, event.version, is_restore));
                 }
             }
-            SandboxChange::Delayed { .. }
-            | SandboxChange::Started { .. }
-            | SandboxChange::Renewed { .. }
-            | SandboxChange::Paused { .. }
-            | SandboxChange::Resumed { .. }
-            | SandboxChange::LeaseAdopted { .. }
-            | SandboxChange::LeaseConfirmed { .. } => {
-                if let Phase::Bound { lease, .. } = &mut self.phase {
-                    lease.apply(event);
+            SandboxChange::Delayed { .. } => self.change_binding(event, |_| {}),
+            &SandboxChange::Started { saves, .. } => {
+                self.change_binding(event, |binding| binding.saves = saves);
+                self.spend_checkpoint();
+            }
+            &SandboxChange::LeaseConfirmed { saves, .. } => {
+                self.change_binding(event, |binding| binding.saves = saves.or(binding.saves));
+                self.arrive();
+            }
+            &SandboxChange::Renewed { deadline } => {
+                self.change_binding(event, |_| {});
+                self.promise(deadline);
+            }
+            SandboxChange::Paused { pause, .. } => {
+                self.change_saves(event, |state| state.note_pause(pause.as_deref()));
+                if let Some((saved, pause)) = self.saved.as_mut().zip(pause.as_deref()) {
+                    saved.lacks_memory &= pause.keeps == Saved::Memory;
                 }
+            }
+            SandboxChange::Resumed { .. } => {
+                self.change_saves(event, SaveState::forget_saves);
+                self.spend_checkpoint();
+            }
+            SandboxChange::LeaseAdopted { .. } => {
+                self.change_saves(event, SaveState::forget_saves);
+                self.saved = None;
+            }
+            SandboxChange::SaveStarted { save } => {
+                self.change_saves(event, |state| state.open = Some(Arc::clone(save)))
+            }
+            SandboxChange::Saved { checkpoint } => {
+                self.change_saves(event, SaveState::note_saved);
+                let mut saved = SavedState::new(Arc::clone(checkpoint), Standing::Current);
+                saved.lacks_memory = self
+                    .pause()
+                    .is_some_and(|pause| pause.keeps == Saved::Memory && checkpoint.memory.is_none());
+                self.saved = Some(saved);
+            }
+            SandboxChange::SaveFailed { failure } => {
+                self.change_saves(event, |state| state.note_failure(failure))
+            }
+            &SandboxChange::Hibernated { deadline, lease_until, ref message } => {
+                if let Some(saved) = &mut self.saved {
+                    saved.unspend();
+                    saved.resuming = None;
+                    self.has_left_a_worker = true;
+                    self.failed_starts = Vec::new();
+                    self.phase = Phase::Hibernated {
+                        deadline,
+                        lease_until,
+                        message: message.as_deref().map(Box::from),
+                    };
+                }
+            }
+            SandboxChange::Departed { resumption } | SandboxChange::Woken { resumption } => {
+                self.set_out(resumption)
             }
             SandboxChange::Strained { message, since } => {
                 if let Phase::Bound { binding, .. } = &mut self.phase {
@@ -194,25 +267,109 @@ impl SandboxRecord {
                     binding.limit_reached = Some(Box::new(limit));
                 }
             }
-            SandboxChange::Requeued { message, is_untried } => {
+            SandboxChange::Requeued { message, is_untried, .. } => {
                 if let Phase::Bound { binding, .. } = &self.phase {
                     if !is_untried {
                         let worker = binding.worker.clone();
                         self.failed_starts.push(FailedStart { worker, message: message.clone() });
                     }
-                    self.phase = Phase::Pending { why: Some(message.clone()), is_held: false };
+                    let is_move = self.resumption().is_some_and(|resumption| resumption.is_move);
+                    self.phase = Phase::Pending { why: (!is_move).then(|| message.clone()), is_held: false };
+                    self.saved.iter_mut().for_each(|saved| saved.unspend());
                 }
             }
             SandboxChange::Crashed(ending) | SandboxChange::Ended(ending) => {
                 self.phase = Phase::Ended {
-                    binding: self.binding().cloned(),
+                    binding: self.binding().map(|binding| Binding { save_state: None, ..binding.clone() }),
                     lease: self.lease().copied(),
                     ending: Box::new(ending.clone()),
                 };
+                self.saved = None;
             }
         }
-        if !matches!(self.state(), SandboxState::Pending | SandboxState::Starting) {
+        if self.ending().is_some() || self.lease().is_some_and(Lease::has_started) {
             self.env = None;
+        }
+    }
+
+    fn bind(&mut self, mut binding: Binding, lease: Lease) {
+        if lease.phase == LeasePhase::Restoring {
+            let saves = |keeps, driver| Saves { keeps, driver };
+            binding.saves = Some(match self.memory_to_restore() {
+                Some(platform) => saves(Saved::Memory, platform.driver),
+                None => saves(Saved::Files, None),
+            });
+            binding.save_state =
+                Some(Box::new(SaveState { first_version: lease.ordered, ..SaveState::default() }));
+        } else if self.standing() != Some(Standing::Origin) {
+            // After a restore, the sandbox was found running.
+            self.saved = None;
+        }
+        self.phase = Phase::Bound { binding, lease };
+    }
+
+    fn change_binding(&mut self, event: &SandboxEvent, change: impl FnOnce(&mut Binding)) {
+        if let Phase::Bound { binding, lease } = &mut self.phase {
+            lease.apply(event);
+            change(binding);
+        }
+    }
+
+    fn change_saves(&mut self, event: &SandboxEvent, change: impl FnOnce(&mut SaveState)) {
+        self.change_binding(event, |binding| {
+            change(binding.save_state.get_or_insert_default());
+            binding.save_state.take_if(|state| **state == SaveState::default());
+        });
+    }
+
+    fn spend_checkpoint(&mut self) {
+        if let Some(saved) = &mut self.saved {
+            saved.standing = Standing::Spent;
+        }
+    }
+
+    /// A renewal of a sandbox that does not run now is kept for when it does.
+    fn promise(&mut self, deadline: Timestamp) {
+        if let Some(resuming) = self.saved.as_mut().and_then(|saved| saved.resuming.as_mut()) {
+            resuming.resumption.deadline = Some(deadline);
+        }
+        match &mut self.phase {
+            Phase::Hibernated { lease_until, .. } => *lease_until = Some(deadline),
+            Phase::Bound { binding, .. } => {
+                if let Some(pause) = binding.save_state.as_mut().and_then(|state| state.pause.as_mut()) {
+                    pause.lease_until = Some(deadline);
+                }
+            }
+            Phase::Pending { .. } | Phase::Ended { .. } => {}
+        }
+    }
+
+    fn set_out(&mut self, resumption: &Resumption) {
+        if let Some(saved) = &mut self.saved {
+            saved.resuming = Some(Box::new(Resuming { resumption: resumption.clone(), turn: 0 }));
+            self.failed_starts.clear();
+            self.has_left_a_worker = true;
+            self.phase = Phase::Pending { why: None, is_held: false };
+        }
+    }
+
+    /// A resumed sandbox waits behind the claims that came before the request. `turn` counts as `arrival` does.
+    pub(crate) fn take_turn(&mut self, turn: u64) {
+        let resuming = self.saved.as_mut().and_then(|saved| saved.resuming.as_mut());
+        if let Some(resuming) = resuming.filter(|resuming| !resuming.resumption.is_move) {
+            resuming.turn = turn;
+        }
+    }
+
+    /// The checkpoint of a move is dropped, since its tenant has not asked for it to be stored.
+    fn arrive(&mut self) {
+        let worker = self.worker().cloned();
+        let Some(saved) = &mut self.saved else { return };
+        let Some(resuming) = saved.resuming.take() else { return };
+        self.moves = self.moves.saturating_add(u32::from(worker.as_ref() != Some(&saved.checkpoint.worker)));
+        self.failed_starts = Vec::new();
+        if resuming.resumption.is_move {
+            self.saved = None;
         }
     }
 
@@ -244,14 +401,14 @@ impl SandboxRecord {
     pub(crate) fn as_bound(&self) -> Option<BoundSandbox<'_>> {
         match &self.phase {
             Phase::Bound { binding, lease } => Some(BoundSandbox { record: self, binding, lease }),
-            Phase::Pending { .. } | Phase::Ended { .. } => None,
+            Phase::Pending { .. } | Phase::Hibernated { .. } | Phase::Ended { .. } => None,
         }
     }
 
     /// The present binding, or the one that the sandbox ended in.
     pub(crate) fn binding(&self) -> Option<&Binding> {
         match &self.phase {
-            Phase::Pending { .. } => None,
+            Phase::Pending { .. } | Phase::Hibernated { .. } => None,
             Phase::Bound { binding, .. } => Some(binding),
             Phase::Ended { binding, .. } => binding.as_ref(),
         }
@@ -260,7 +417,7 @@ impl SandboxRecord {
     /// The present lease, or the last one.
     pub(crate) fn lease(&self) -> Option<&Lease> {
         match &self.phase {
-            Phase::Pending { .. } => None,
+            Phase::Pending { .. } | Phase::Hibernated { .. } => None,
             Phase::Bound { lease, .. } => Some(lease),
             Phase::Ended { lease, .. } => lease.as_ref(),
         }
@@ -277,7 +434,13 @@ impl SandboxRecord {
 
     /// The lowest goes first.
     pub(crate) fn rank(&self) -> Rank {
-        (Reverse(self.spec.priority), self.arrival, self.uid)
+        let resuming = self.saved.as_ref().and_then(|saved| saved.resuming.as_ref());
+        (Reverse(self.spec.priority), resuming.map_or(self.arrival, |resuming| resuming.turn), self.uid)
+    }
+
+    /// Whether it is with its Planner. A moving sandbox is so for a moment, though its state is `running`.
+    pub(crate) fn is_unplaced(&self) -> bool {
+        matches!(self.phase, Phase::Pending { .. })
     }
 
     /// A claim that was never placed has given its id up.
@@ -307,68 +470,11 @@ impl SandboxRecord {
     pub fn ending(&self) -> Option<&Ending> {
         match &self.phase {
             Phase::Ended { ending, .. } => Some(ending),
-            Phase::Pending { .. } | Phase::Bound { .. } => None,
+            Phase::Pending { .. } | Phase::Bound { .. } | Phase::Hibernated { .. } => None,
         }
-    }
-
-    pub fn state(&self) -> SandboxState {
-        match &self.phase {
-            Phase::Pending { .. } => SandboxState::Pending,
-            Phase::Bound { lease, .. } => lease.state(),
-            Phase::Ended { ending, .. } => ending.reason.state(),
-        }
-    }
-
-    /// Whether the agent has carried out this change of the lease, or a later one. A new binding is neither.
-    pub fn has_confirmed(&self, change: &Receipt) -> bool {
-        self.lease().is_some_and(|lease| match change.is_new {
-            true => lease.source == LeaseSource::Replacement && lease.confirmed >= change.version,
-            false => lease.is_confirmed(),
-        })
     }
 
     pub(crate) fn has_failed_on(&self, worker: &WorkerId) -> bool {
         self.failed_starts.iter().any(|failure| failure.worker == *worker)
-    }
-
-    /// Tells of a slow start, or of a limit that the sandbox has hit.
-    fn binding_message(&self) -> Option<String> {
-        let binding = self.binding()?;
-        if self.lease()?.phase == LeasePhase::FetchingImage {
-            return Some(format!("worker {} has not finished getting its image ready", binding.worker));
-        }
-        binding.limit_reached.as_ref()?.message.clone()
-    }
-
-    /// The sandbox as replies show it.
-    pub fn show(&self) -> Sandbox {
-        let (lease, ending) = (self.lease(), self.ending());
-        let message = match &self.phase {
-            Phase::Pending { why, .. } => why.clone(),
-            Phase::Bound { .. } => self.binding_message(),
-            Phase::Ended { ending, .. } => ending.message.clone().or_else(|| self.binding_message()),
-        };
-        Fields::<Sandbox> {
-            id: self.key.id.clone(),
-            uid: self.uid.plain(),
-            tenant: self.key.tenant.clone(),
-            version: self.version,
-            created_at: self.created_at,
-            spec: Arc::clone(&self.spec),
-            region: None,
-            status: Fields::<SandboxStatus> {
-                state: self.state(),
-                worker: self.worker().cloned(),
-                epoch: self.binding().map(|binding| binding.epoch),
-                deadline: lease.map(|lease| lease.deadline),
-                confirmed: lease.is_some_and(Lease::is_confirmed),
-                reason: ending.map(|ending| ending.reason),
-                exit_code: ending.and_then(|ending| ending.exit_code),
-                message,
-                ended_at: ending.map(|ending| ending.ended_at),
-            }
-            .into(),
-        }
-        .into()
     }
 }

@@ -5,13 +5,14 @@
 use std::sync::Arc;
 
 use sandfleet_events::{
-    Ending, EnvFingerprint, Epoch, RequestId, Resources, SandboxKey, SandboxSpec, SandboxUid, StoredEnv,
-    Timestamp, WorkerId,
+    Ending, EnvFingerprint, Epoch, RequestId, Resources, SandboxKey, SandboxSpec, SandboxUid, Saves,
+    StoredEnv, Timestamp, WorkerId,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::lease::{Lease, LeasePhase, LeaseSource};
 use super::sandbox::{Binding, FailedStart, LimitReached, Phase, SandboxRecord};
+use super::saved::{SaveState, SavedState};
 use super::worker::Allocation;
 
 #[derive(Serialize, Deserialize)]
@@ -35,13 +36,35 @@ struct StoredSandbox {
     is_held: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     may_have_run: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    saved: Option<Box<SavedState>>,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    moves: u32,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_left: bool,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 #[derive(Serialize, Deserialize)]
 enum StoredPhase {
-    Pending { why: Option<String> },
+    Pending {
+        why: Option<String>,
+    },
     Bound(StoredBinding),
-    Over { last_lease: Option<StoredBinding>, ending: Box<Ending> },
+    Hibernated {
+        deadline: Timestamp,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        lease_until: Option<Timestamp>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        message: Option<Box<str>>,
+    },
+    Over {
+        last_lease: Option<StoredBinding>,
+        ending: Box<Ending>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,6 +87,14 @@ struct StoredBinding {
     /// None if it is `deadline`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     latest_deadline: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_restoring: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_moving: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    saves: Option<Saves>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    save_state: Option<Box<SaveState>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,6 +121,8 @@ enum Motion {
     Free,
     Paused,
     Resuming,
+    Restoring,
+    Moving,
 }
 
 fn source(is_replaced: bool) -> LeaseSource {
@@ -112,12 +145,18 @@ impl StoredBinding {
             strain: binding.limit_reached,
             is_resuming: lease.phase == LeasePhase::Resuming,
             latest_deadline: Some(lease.latest_deadline).filter(|&latest| latest != lease.deadline),
+            is_restoring: lease.phase == LeasePhase::Restoring,
+            is_moving: lease.phase == LeasePhase::Moving,
+            saves: binding.saves,
+            save_state: binding.save_state,
         }
     }
 
     fn lease(&self) -> Lease {
         Lease {
             phase: match self {
+                Self { is_restoring: true, .. } => LeasePhase::Restoring,
+                Self { is_moving: true, .. } => LeasePhase::Moving,
                 Self { is_started: false, is_delayed: false, .. } => LeasePhase::Starting,
                 Self { is_started: false, is_delayed: true, .. } => LeasePhase::FetchingImage,
                 Self { is_paused: true, .. } => LeasePhase::Paused,
@@ -138,6 +177,8 @@ impl StoredBinding {
             epoch: self.epoch,
             bound_at: self.bound_at,
             limit_reached: self.strain,
+            saves: self.saves,
+            save_state: self.save_state,
         }
     }
 }
@@ -158,6 +199,9 @@ impl Serialize for SandboxRecord {
             phase: match record.phase {
                 Phase::Pending { why, .. } => StoredPhase::Pending { why },
                 Phase::Bound { binding, lease } => StoredPhase::Bound(StoredBinding::new(binding, lease)),
+                Phase::Hibernated { deadline, lease_until, message } => {
+                    StoredPhase::Hibernated { deadline, lease_until, message }
+                }
                 Phase::Ended { binding, lease, ending } => {
                     let last_lease =
                         binding.zip(lease).map(|(binding, lease)| StoredBinding::new(binding, lease));
@@ -167,6 +211,9 @@ impl Serialize for SandboxRecord {
             failed_starts: record.failed_starts,
             is_held: self.is_held(),
             may_have_run: record.may_have_run,
+            saved: record.saved,
+            moves: record.moves,
+            has_left: record.has_left_a_worker,
         };
         stored.serialize(serializer)
     }
@@ -190,6 +237,9 @@ impl<'de> Deserialize<'de> for SandboxRecord {
                 StoredPhase::Bound(bound) => {
                     Phase::Bound { lease: bound.lease(), binding: bound.into_binding() }
                 }
+                StoredPhase::Hibernated { deadline, lease_until, message } => {
+                    Phase::Hibernated { deadline, lease_until, message }
+                }
                 StoredPhase::Over { last_lease, ending } => Phase::Ended {
                     lease: last_lease.as_ref().map(StoredBinding::lease),
                     binding: last_lease.map(StoredBinding::into_binding),
@@ -198,6 +248,9 @@ impl<'de> Deserialize<'de> for SandboxRecord {
             },
             failed_starts: stored.failed_starts,
             may_have_run: stored.may_have_run,
+            saved: stored.saved,
+            moves: stored.moves,
+            has_left_a_worker: stored.has_left,
         })
     }
 }
@@ -217,6 +270,8 @@ impl Serialize for Allocation {
                 LeasePhase::Starting | LeasePhase::FetchingImage | LeasePhase::Running => Motion::Free,
                 LeasePhase::Paused => Motion::Paused,
                 LeasePhase::Resuming => Motion::Resuming,
+                LeasePhase::Restoring => Motion::Restoring,
+                LeasePhase::Moving => Motion::Moving,
             },
             is_pinned: self.is_pinned,
             is_delayed: lease.phase == LeasePhase::FetchingImage,
@@ -231,6 +286,8 @@ impl<'de> Deserialize<'de> for Allocation {
         let stored = StoredAllocation::deserialize(deserializer)?;
         let lease = Lease {
             phase: match (stored.confirmed, stored.motion) {
+                (_, Motion::Restoring) => LeasePhase::Restoring,
+                (_, Motion::Moving) => LeasePhase::Moving,
                 (None, _) if stored.is_delayed => LeasePhase::FetchingImage,
                 (None, _) => LeasePhase::Starting,
                 (Some(_), Motion::Free) => LeasePhase::Running,
@@ -273,9 +330,9 @@ mod tests {
         for change in [
             SandboxChange::Renewed { deadline: at(30) },
             SandboxChange::Delayed { deadline: at(40) },
-            SandboxChange::Started { confirmed: 2, deadline: None },
+            SandboxChange::Started { confirmed: 2, deadline: None, saves: None },
             SandboxChange::Strained { message: Some("full".to_owned()), since: at(1) },
-            SandboxChange::Paused { deadline: at(900) },
+            SandboxChange::Paused { deadline: at(900), pause: None },
             SandboxChange::Resumed { deadline: at(60) },
             ending(Reason::Released, at(2)).into(),
         ] {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use sandfleet_events::agent::{AgentProfile, RosterEntry, Target};
 use sandfleet_events::{
-    Binding, Epoch, Fields, Labels, Owner, PoolId, Reason, Resources, SandboxChange, SandboxEvent,
+    Binding, Epoch, Fields, Labels, Owner, Platform, PoolId, Reason, Resources, SandboxChange, SandboxEvent,
     SandboxKey, SandboxUid, Timestamp, WarmShare, Worker, WorkerChange, WorkerEvent, WorkerId, WorkerState,
     WorkerStatus, WorkerUid,
 };
@@ -72,7 +72,7 @@ pub(crate) struct Allocation {
     pub epoch: Epoch,
     pub size: Resources,
     pub lease: Lease,
-    /// The sandbox starts from an image, so a failure to start may be no fault of the worker's.
+    /// The sandbox starts from an image or a checkpoint, so a failure to start may be no fault of the worker's.
     pub is_pinned: bool,
 }
 
@@ -198,12 +198,15 @@ impl WorkerRecord {
         match &event.change {
             SandboxChange::Claimed { .. }
             | SandboxChange::Waiting { .. }
+            | SandboxChange::Woken { .. }
             | SandboxChange::Strained { .. } => {}
-            &SandboxChange::Bound { epoch, size, deadline, is_pinned, .. } => {
+            &SandboxChange::Bound { epoch, size, deadline, is_pinned, is_restore, .. } => {
                 if let Entry::Vacant(entry) = self.bindings.entry(event.uid) {
-                    let lease = Lease::granted(deadline, event.version);
+                    let lease = Lease::granted(deadline, event.version, is_restore);
                     entry.insert(Allocation { key: event.key(), epoch, size, lease, is_pinned });
                     self.spared.remove(&event.uid);
+                    // The order to restore it also ends any copy of an earlier binding.
+                    self.stopping.remove(&event.uid);
                     self.allocated = self.allocated + size;
                 }
             }
@@ -219,26 +222,31 @@ impl WorkerRecord {
             | SandboxChange::Paused { .. }
             | SandboxChange::Resumed { .. }
             | SandboxChange::LeaseAdopted { .. }
+            | SandboxChange::SaveStarted { .. }
+            | SandboxChange::Saved { .. }
+            | SandboxChange::SaveFailed { .. }
             | SandboxChange::LeaseConfirmed { .. } => {
                 if let Some(allocation) = self.bindings.get_mut(&event.uid) {
                     allocation.lease.apply(event);
                 }
             }
-            &SandboxChange::Requeued { is_untried, .. } => {
-                let reason = if is_untried { Reason::WorkerRestarted } else { Reason::StartFailed };
-                self.unbind(event, reason, false);
+            &SandboxChange::Requeued { is_untried, needs_stop, .. } => {
+                self.unbind(event, !is_untried, needs_stop)
+            }
+            SandboxChange::Hibernated { .. } | SandboxChange::Departed { .. } => {
+                self.unbind(event, false, true)
             }
             SandboxChange::Crashed(ending) | SandboxChange::Ended(ending) => {
-                self.unbind(event, ending.reason, ending.needs_stop);
+                self.unbind(event, ending.reason == Reason::StartFailed, ending.needs_stop);
             }
         }
     }
 
-    fn unbind(&mut self, event: &SandboxEvent, reason: Reason, needs_stop: bool) {
+    fn unbind(&mut self, event: &SandboxEvent, has_start_failed: bool, needs_stop: bool) {
         let Some(allocation) = self.bindings.remove(&event.uid) else { return };
         self.allocated = self.allocated - allocation.size;
         // Otherwise one tenant's broken image would set every worker aside.
-        if reason == Reason::StartFailed && !allocation.is_pinned {
+        if has_start_failed && !allocation.is_pinned {
             self.failed_starts = self.failed_starts.saturating_add(1);
         }
         if needs_stop && allocation.epoch == self.epoch {
@@ -281,8 +289,18 @@ impl WorkerRecord {
         required.iter().all(|(key, value)| own(key) == Some(value))
     }
 
+    /// None if its agent knows nothing of checkpoints.
+    pub(crate) fn platforms(&self) -> Option<&Arc<[Platform]>> {
+        self.agent.as_ref()?.platforms.as_ref()
+    }
+
     pub(crate) fn keeps_warm(&self) -> bool {
         self.takes_claims() && self.agent.as_ref().is_some_and(|agent| agent.keeps_warm)
+    }
+
+    /// Whether its agent has not reported since a restore, and still may.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.is_unverified && self.liveness != Liveness::Lost
     }
 
     /// Whether its agent is expected to bring sandboxes that the log lacks.

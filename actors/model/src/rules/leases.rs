@@ -1,7 +1,9 @@
 //! How long a lease is.
 
-use sandfleet_events::{ApiError, LeaseRequest, PoolId, Timestamp};
+use sandfleet_events::{ApiError, LeaseRequest, PoolId, Resumption, SandboxChange, Timestamp};
 
+use crate::records::sandbox::SandboxRecord;
+use crate::rules::commands::requests::LeaseChange;
 use crate::settings::Settings;
 
 /// The deadline of a lease that begins now.
@@ -12,6 +14,46 @@ pub(crate) fn grant(request: LeaseRequest, pool: &PoolId, settings: &Settings, n
         LeaseRequest::Until(time) => time.rounded_up_to_second(),
     };
     wanted.min(now + settings.max_ttl(pool))
+}
+
+impl SandboxRecord {
+    /// The deadline that a waiting or restored sandbox would run on, from now.
+    pub(crate) fn next_deadline(&self, settings: &Settings, now: Timestamp) -> Timestamp {
+        let request = match self.resumption() {
+            Some(&Resumption { deadline: Some(deadline), .. }) => return deadline,
+            Some(resumption) => LeaseRequest::new(resumption.ttl_seconds, None),
+            None => self.spec.lease(),
+        };
+        grant(request, &self.spec.pool, settings, now)
+    }
+
+    /// The lease that this resume asks for a paused sandbox.
+    pub(crate) fn lease_to_resume(
+        &self,
+        change: LeaseChange,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> LeaseRequest {
+        let is_default = change.lease() == LeaseRequest::Default;
+        let asked = if is_default { LeaseRequest::new(self.spec.ttl_seconds, None) } else { change.lease() };
+        let promised = self.lease_until().filter(|_| is_default || matches!(change, LeaseChange::Wake(_)));
+        promised
+            .filter(|&until| until > grant(asked, &self.spec.pool, settings, now))
+            .map_or(asked, LeaseRequest::Until)
+    }
+
+    /// Gives up the sandbox's way back to a worker. Its checkpoint stands, so nothing is lost.
+    pub(crate) fn back_to_hibernation(
+        &self,
+        message: Option<String>,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> SandboxChange {
+        let keeps_lease = self.is_moving() || self.spec.idle_pause_seconds.is_some();
+        let lease_until =
+            self.resumption().filter(|_| keeps_lease).and_then(|resumption| resumption.deadline);
+        SandboxChange::Hibernated { deadline: now + settings.leases.max_paused, lease_until, message }
+    }
 }
 
 pub(crate) fn refuse_past(request: LeaseRequest, now: Timestamp) -> Result<(), ApiError> {

@@ -5,18 +5,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Plan, PoolChange, PoolEvent, PoolId, SandboxChange, SandboxEvent, SandboxUid, Timestamp,
+    ApiError, Plan, PoolChange, PoolEvent, PoolId, Resources, Resumption, SandboxChange, SandboxEvent,
+    SandboxUid, Timestamp,
 };
 
 use super::load::Load;
-use super::quotas::check_limits;
+use super::quotas::{check_limits, check_quotas};
 use super::shared::Shared;
 use super::spills::spill;
-use crate::records::sandbox::Receipt;
+use crate::records::sandbox::{Receipt, SandboxRecord};
 use crate::rules::commands::actors::{PlannerCommand, RegionCommand, WorkerCommand};
 use crate::rules::commands::batch::Batch;
 use crate::rules::commands::output::{Output, PlannerTell};
-use crate::rules::commands::requests::Request;
+use crate::rules::commands::requests::{Action, Request};
 use crate::rules::placement::placer::{Placer, Step, WhenFull};
 use crate::rules::placement::queue::Queue;
 use crate::rules::scaling::round::{Facts, Steps};
@@ -38,6 +39,7 @@ impl PlannerCommand {
         matches!(
             self,
             Self::Claim { .. }
+                | Self::Wake { .. }
                 | Self::Request(..)
                 | Self::Recovered(_)
                 | Self::Joined { .. }
@@ -93,8 +95,15 @@ impl PlannerDecider {
     }
 
     fn step(&mut self, now: Timestamp, rule: impl FnOnce(&mut Self, &mut Step<'_>)) -> Output<PlannerTell> {
-        let settings = self.shared.settings();
-        let mut step = Step { settings: &settings, now, batch: Batch::default(), tells: Vec::new() };
+        let (settings, shared) = (self.shared.settings(), Rc::clone(&self.shared));
+        let mut step = Step {
+            settings: &settings,
+            view: &shared.view,
+            outages: &shared.outages,
+            now,
+            batch: Batch::default(),
+            tells: Vec::new(),
+        };
         let did_suspect_network = self.placer.liveness.suspects_network();
         rule(self, &mut step);
         if self.placer.liveness.suspects_network() && !did_suspect_network {
@@ -122,6 +131,10 @@ impl PlannerDecider {
                 | PlannerCommand::Request(..)
                 | PlannerCommand::Missed(_)
                 | PlannerCommand::Freed(_)
+                | PlannerCommand::Wake { .. }
+                | PlannerCommand::Saved(..)
+                | PlannerCommand::MoveEnded(_)
+                | PlannerCommand::Prefetched(..)
                 | PlannerCommand::Leased(..)
                 | PlannerCommand::LongSilent(_)
                 | PlannerCommand::WarmShared(..)
@@ -143,16 +156,24 @@ impl PlannerDecider {
                     }
                     answer => answer,
                 };
-                if answer.is_ok() {
-                    self.scaler.note_claim(load, self.load());
-                }
-                if self.placer.queue.len() > waiting {
-                    self.scaler.plan_soon(step.now);
-                }
+                self.note_demand(load, waiting, answer.is_ok(), step.now);
                 if let Some(key) = reserved {
                     step.tells.push(PlannerTell::RegionAfterCommit(RegionCommand::Settled(key)));
                 }
                 step.batch.reply(reply, answer);
+            }
+            PlannerCommand::Wake { sandbox, resumption, reply } => {
+                let (key, load, waiting) = (sandbox.key.clone(), self.load(), self.placer.queue.len());
+                let answer = self.accept_resume(*sandbox, resumption, step);
+                self.note_demand(load, waiting, answer.is_ok(), step.now);
+                step.batch.attribute(&reply.caller);
+                step.tells.push(PlannerTell::RegionAfterCommit(RegionCommand::Settled(key)));
+                step.batch.reply(reply, answer);
+            }
+            PlannerCommand::Saved(sandbox, is_saved) => self.placer.set_saved(sandbox, is_saved, step),
+            PlannerCommand::MoveEnded(sandbox) => self.placer.call_off_move(sandbox, step),
+            PlannerCommand::Prefetched(worker, images) => {
+                self.placer.follow_prefetches(Some((worker, &images)), step)
             }
             PlannerCommand::Request(uid, request) => self.route(uid, request, step),
             PlannerCommand::Missed(request) => {
@@ -230,6 +251,9 @@ impl PlannerDecider {
         step: &mut Step<'_>,
     ) -> Result<Receipt, ApiError> {
         let Shared { view, uncommitted, .. } = &*self.shared;
+        if let SandboxChange::Claimed { checkpoint, .. } = &event.change {
+            view.check_is_kept(checkpoint.as_ref())?;
+        }
         let when_full = |max_waiting| if spills { WhenFull::Spills } else { WhenFull::Waits { max_waiting } };
         let (Some(limits), SandboxChange::Claimed { spec, .. }) =
             (view.limits_of(&event.tenant), &event.change)
@@ -241,6 +265,37 @@ impl PlannerDecider {
         let receipt = self.placer.accept(event, when_full(limits.max_waiting), step)?;
         uncommitted.count_until_committed(tenant, size, &mut step.batch);
         Ok(receipt)
+    }
+
+    fn accept_resume(
+        &mut self,
+        sandbox: SandboxRecord,
+        resumption: Resumption,
+        step: &mut Step<'_>,
+    ) -> Result<Receipt, ApiError> {
+        let Shared { view, uncommitted, .. } = &*self.shared;
+        let (tenant, spec) = (sandbox.key.tenant.clone(), &sandbox.spec);
+        let (limits, size) = (view.limits_of(&tenant), Resources::new(spec.cpu_millis, spec.memory_mib, 0));
+        if let Some(limits) = &limits {
+            check_quotas(&tenant, limits, [view.usage_of(&tenant), uncommitted.of(&tenant)], size)?;
+        }
+        let when_full =
+            WhenFull::Waits { max_waiting: limits.as_ref().and_then(|limits| limits.max_waiting) };
+        let receipt = self.placer.accept_resume(sandbox, resumption, when_full, step)?;
+        if limits.is_some() {
+            uncommitted.count_until_committed(tenant, size, &mut step.batch);
+        }
+        Ok(receipt)
+    }
+
+    /// `load` and `waiting` are from before the claim or the resume.
+    fn note_demand(&mut self, load: Load, waiting: usize, is_accepted: bool, now: Timestamp) {
+        if is_accepted {
+            self.scaler.note_claim(load, self.load());
+        }
+        if self.placer.queue.len() > waiting {
+            self.scaler.plan_soon(now);
+        }
     }
 
     fn load(&self) -> Load {
@@ -263,8 +318,12 @@ impl PlannerDecider {
             is_paused: step.settings.scheduler.pause_placement,
             view: &self.shared.view,
         };
-        let Outcome { plan, changes, outdated, unneeded, steps } = self.scaler.plan(&facts);
+        let Outcome { plan, changes, outdated, unneeded, emptying, steps } = self.scaler.plan(&facts);
         self.placer.warm.unneeded = unneeded;
+        if !emptying.is_empty() {
+            self.placer.moves.look_by(step.now);
+        }
+        self.placer.moves.emptying = emptying;
         self.placer.members.set_outdated(outdated, step.settings.pool(&self.placer.pool), step.now);
         let Steps { directives, unregistered, question } = steps;
         for (worker, directive) in directives {
@@ -280,8 +339,10 @@ impl PlannerDecider {
     }
 
     fn route(&mut self, uid: SandboxUid, request: Request, step: &mut Step<'_>) {
-        if self.placer.queue.contains(uid) {
-            let answer = self.placer.answer(uid, request.action, step);
+        if let Action::Move(to) = request.action.clone() {
+            self.placer.request_move(uid, to.as_ref(), request, step);
+        } else if self.placer.queue.contains(uid) {
+            let answer = self.placer.answer(uid, &request.action, step);
             step.batch.attribute(&request.reply.caller);
             step.batch.reply(request.reply, answer);
         } else if let Some(worker) =

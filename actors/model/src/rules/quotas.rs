@@ -55,12 +55,24 @@ pub(crate) fn check_limits(
             "memory_max_mib: {limit} is above the quota of tenant {tenant}: send {most} or less"
         ));
     }
+    check_quotas(tenant, limits, used, spec.size())
+}
+
+/// A hibernated sandbox still counts as a sandbox, so its resume wants no slot.
+pub(crate) fn check_quotas(
+    tenant: &TenantId,
+    limits: &TenantLimits,
+    used: [Usage; 2],
+    size: Resources,
+) -> Result<(), ApiError> {
     let quotas = [
-        ("sandboxes", limits.max_sandboxes, used.map(|used| used.sandboxes), 1),
-        ("cpu_millis", limits.max_cpu_millis, used.map(|used| used.cpu_millis), spec.cpu_millis),
-        ("memory_mib", limits.max_memory_mib, used.map(|used| used.memory_mib), spec.memory_mib),
+        ("sandboxes", limits.max_sandboxes, used.map(|used| used.sandboxes), size.slots),
+        ("cpu_millis", limits.max_cpu_millis, used.map(|used| used.cpu_millis), size.cpu_millis),
+        ("memory_mib", limits.max_memory_mib, used.map(|used| used.memory_mib), size.memory_mib),
     ];
-    for (name, most, [committed, uncommitted], wanted) in quotas {
+    for (name, most, [committed, uncommitted], wanted) in
+        quotas.into_iter().filter(|&(.., wanted)| wanted > 0)
+    {
         let used = committed + uncommitted;
         if let Some(most) = most.filter(|&most| used + u64::from(wanted) > most) {
             return Err(ApiError::new(

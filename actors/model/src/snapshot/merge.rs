@@ -4,14 +4,17 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use sandfleet_events::{
-    Owner, Reason, Resources, SandboxKey, SandboxState, Timestamp, WorkerId, WorkerState,
+    Owner, Reason, Resources, SandboxChange, SandboxKey, Timestamp, WorkerId, WorkerState,
 };
 
 use super::Snapshot;
 use super::evidence::SinceBackup;
 use crate::maps::SandboxMap;
+use crate::records::lease::LeasePhase;
 use crate::records::sandbox::{Phase, SandboxRecord, ending};
+use crate::records::saved::Standing;
 use crate::records::worker::{Allocation, Liveness, WorkerRecord};
+use crate::settings::Leases;
 use crate::state::ended::text_bytes;
 
 const HELD: &str = "a restore holds it back, since it may have run after the backup: \
@@ -47,14 +50,17 @@ impl Snapshot {
         // The agents give these sandboxes back, in the new pool.
         self.sandboxes.retain(|sandbox| sandbox.worker().is_none_or(|worker| !moved.contains(worker)));
         for sandbox in &mut self.sandboxes {
+            let is_gone = |worker: &WorkerId| replaced.contains(worker) || scaled_in.contains(worker);
+            if sandbox.saved.is_some() || sandbox.open_save().is_some() {
+                let has_lost_worker = sandbox.worker().is_some_and(is_gone);
+                Arc::make_mut(sandbox).doubt_checkpoint(has_lost_worker, now);
+            }
             match &sandbox.phase {
                 Phase::Pending { .. } if !since_backup.waiting_claims.contains(&sandbox.uid) => {
                     Arc::make_mut(sandbox).phase =
                         Phase::Pending { why: Some(HELD.to_owned()), is_held: true };
                 }
-                Phase::Bound { binding, lease }
-                    if replaced.contains(&binding.worker) || scaled_in.contains(&binding.worker) =>
-                {
+                Phase::Bound { binding, lease } if is_gone(&binding.worker) => {
                     let is_replaced = replaced.contains(&binding.worker);
                     let reason = if is_replaced { Reason::WorkerRestarted } else { Reason::WorkerDeleted };
                     let may_have_run = !lease.has_started();
@@ -67,14 +73,17 @@ impl Snapshot {
                 Phase::Bound { lease, .. } if !lease.has_started() => {
                     Arc::make_mut(sandbox).may_have_run = true
                 }
-                Phase::Pending { .. } | Phase::Bound { .. } | Phase::Ended { .. } => {}
+                Phase::Pending { .. }
+                | Phase::Bound { .. }
+                | Phase::Hibernated { .. }
+                | Phase::Ended { .. } => {}
             }
         }
     }
 
     /// Leaves the backup's first, and numbers them all anew, since two logs count their arrivals apart.
     fn merge_sandboxes(&mut self, mut present: Vec<Arc<SandboxRecord>>) {
-        let is_pending = |sandbox: &SandboxRecord| sandbox.state() == SandboxState::Pending;
+        let is_pending = |sandbox: &SandboxRecord| sandbox.is_unplaced() && sandbox.resumption().is_none();
         self.sandboxes.sort_by_key(|sandbox| sandbox.arrival);
         present.sort_by_key(|sandbox| sandbox.arrival);
         let places: SandboxMap<_> =
@@ -97,7 +106,7 @@ impl Snapshot {
         self.ended.sort_unstable();
     }
 
-    /// Of two sandboxes with one id, a live one keeps it, or else the later. A bound one that loses goes by its uid.
+    /// Of two sandboxes with one id, a live one keeps it, or else the later. A bound or saved one that loses goes by its uid.
     fn settle_names(&mut self) {
         let mut owners = HashMap::<SandboxKey, _>::new();
         for (place, sandbox) in self.sandboxes.iter().enumerate() {
@@ -113,7 +122,8 @@ impl Snapshot {
                 return true;
             }
             let key = SandboxKey { tenant: sandbox.key.tenant.clone(), id: sandbox.uid.into() };
-            let is_kept = sandbox.as_bound().is_some() && !owners.contains_key(&key);
+            let is_kept = (sandbox.as_bound().is_some() || sandbox.checkpoint().is_some())
+                && !owners.contains_key(&key);
             Arc::make_mut(sandbox).key = key;
             is_kept
         });
@@ -187,6 +197,29 @@ impl Snapshot {
             pools.entry(id.clone()).and_modify(|pool| pool.record = newer.record.clone());
         }
         self.pools = pools.into_iter().collect();
+    }
+}
+
+impl SandboxRecord {
+    /// For a sandbox of the backup. It may have run since, so nothing goes on from its checkpoint by itself.
+    fn doubt_checkpoint(&mut self, has_lost_worker: bool, now: Timestamp) {
+        if let Phase::Bound { binding, .. } = &mut self.phase
+            && let Some(save) = binding.save_state.as_mut().and_then(|state| state.open.as_mut())
+        {
+            // The backup lacks what the save had stored, so it times out at once.
+            Arc::make_mut(save).started_at = Timestamp::MIN;
+        }
+        self.saved.take_if(|saved| saved.standing == Standing::Spent);
+        let Some(saved) = self.saved.as_mut().filter(|saved| saved.standing != Standing::Origin) else {
+            return;
+        };
+        saved.standing = Standing::FromBackup;
+        let stays = self.lease().is_some_and(|lease| lease.phase == LeasePhase::Paused) && !has_lost_worker;
+        if !stays && !self.is_hibernated() {
+            let deadline = now + Leases::default().max_paused;
+            let message = Some("a restore has left it paused: resume it".to_owned());
+            self.record(SandboxChange::Hibernated { deadline, lease_until: None, message });
+        }
     }
 }
 

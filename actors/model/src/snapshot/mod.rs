@@ -13,13 +13,14 @@ use std::sync::Arc;
 use sandfleet_events::executor::Decision;
 use sandfleet_events::frame::Head;
 use sandfleet_events::{
-    AutopilotSettings, Digest, LogId, Pool, PoolId, RevocationProof, Sandbox, SchedulerSettings, Template,
-    TenantId, TenantLimits, Timestamp, Token, TokenId, Versioned, Worker, WorkerId,
+    AutopilotSettings, Checkpoint, Digest, LogId, Pool, PoolId, RevocationProof, Sandbox, SchedulerSettings,
+    Template, TenantId, TenantLimits, Timestamp, Token, TokenId, Versioned, Worker, WorkerId,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::keys::ring::Keys;
 use crate::records::sandbox::SandboxRecord;
+use crate::records::saved::Standing;
 use crate::records::worker::WorkerRecord;
 use crate::state::controls::Controls;
 use crate::state::deletions::Deletions;
@@ -147,6 +148,13 @@ impl Snapshot {
     pub fn images_in_use(&self) -> BTreeSet<Digest> {
         let pinned = self.live_sandboxes().filter_map(|sandbox| Some(sandbox.spec.pin.as_ref()?.image));
         self.templates.iter().map(|template| template.image).chain(pinned).collect()
+    }
+
+    /// Those that a restore of this snapshot would name. One that is spent is dropped then, so a backup need not hold it.
+    pub fn checkpoints(&self) -> impl Iterator<Item = &Arc<Checkpoint>> {
+        let unspent = self.sandboxes.iter().filter(|sandbox| sandbox.standing() != Some(Standing::Spent));
+        let of_templates = self.templates.iter().filter_map(|template| template.checkpoint.as_ref());
+        unspent.filter_map(|sandbox| sandbox.last_checkpoint()).chain(of_templates)
     }
 
     /// How many workers and live sandboxes the snapshot has.

@@ -8,7 +8,8 @@ use sandfleet_events::{Epoch, REVISION, Resources};
 use super::Snapshot;
 use crate::limits::MAX_VERSION;
 use crate::parallel::{MANY_SANDBOXES, map_on_all_cores};
-use crate::records::sandbox::BoundSandbox;
+use crate::records::lease::LeasePhase;
+use crate::records::sandbox::{BoundSandbox, SandboxRecord};
 
 fn are_distinct<T: Eq + Hash>(mut items: impl Iterator<Item = T>) -> bool {
     let mut seen =
@@ -49,6 +50,18 @@ impl Snapshot {
                 && workers.clone().all(|worker| worker.version <= MAX_VERSION && worker.epoch <= Epoch::MAX)
                 && self.ended.iter().all(|&(_, _, bytes)| bytes <= u32::MAX as usize),
             "a number is out of range",
+        )?;
+        let lacks_checkpoint = |sandbox: &SandboxRecord| match sandbox.lease() {
+            Some(lease) => {
+                lease.phase == LeasePhase::Restoring
+                    && sandbox.as_bound().is_some()
+                    && sandbox.resumption().is_none()
+            }
+            None => sandbox.is_hibernated() && sandbox.checkpoint().is_none(),
+        };
+        require(
+            !sandboxes.clone().any(|sandbox| lacks_checkpoint(sandbox)),
+            "a saved sandbox has no checkpoint",
         )?;
         let leases = sandboxes.filter_map(|sandbox| sandbox.lease());
         let allocations = workers.clone().flat_map(|worker| worker.bindings.values());

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sandfleet_events::{ApiError, AutopilotSettings, SchedulerSettings, TenantId, TenantLimits, Versioned};
+use sandfleet_events::{
+    ApiError, AutopilotSettings, Checkpoint, JobId, SchedulerSettings, TemplateKey, TenantId, TenantLimits,
+    Versioned,
+};
 
 use super::deletions::{Deletion, Deletions};
 use super::jobs::Jobs;
+use super::parts::Parts;
 use super::templates::Templates;
 use super::tokens::Tokens;
 
@@ -29,6 +33,32 @@ impl Controls {
         let missing =
             || ApiError::not_found(format!("there is no tenant {id}: list the tenants to see their names"));
         self.tenants.get(id).ok_or_else(missing)
+    }
+
+    /// The checkpoint that this template names, if any, with the tenant that it counts against.
+    pub fn held_by_template(&self, key: &TemplateKey) -> Vec<(TenantId, Arc<Checkpoint>)> {
+        let checkpoint = self.templates.by_key.get(key).and_then(|template| template.checkpoint.clone());
+        checkpoint
+            .map(|checkpoint| (key.tenant.clone().unwrap_or_default(), checkpoint))
+            .into_iter()
+            .collect()
+    }
+
+    pub fn held_by_job(&self, job: JobId) -> Vec<(TenantId, Arc<Checkpoint>)> {
+        let Some(snapshot) = self.jobs.snapshots.get(&job) else { return Vec::new() };
+        snapshot
+            .checkpoints()
+            .map(|checkpoint| (snapshot.job.tenant.clone(), Arc::clone(checkpoint)))
+            .collect()
+    }
+
+    /// The parts that all the templates and jobs name.
+    pub fn parts(&self) -> Parts {
+        let of_templates = self.templates.by_key.keys().flat_map(|key| self.held_by_template(key));
+        let of_jobs = self.jobs.snapshots.keys().flat_map(|&job| self.held_by_job(job));
+        let mut parts = Parts::default();
+        of_templates.chain(of_jobs).for_each(|(tenant, checkpoint)| parts.hold(&tenant, &checkpoint));
+        parts
     }
 
     pub(crate) fn delete_tenant(&mut self, tenant: &TenantId, deletion: Deletion) {

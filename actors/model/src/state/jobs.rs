@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Capture, JobId, OperatorChange, ServerId, SnapshotJob, SnapshotPurpose, TemplateKey, UploadJob,
+    ApiError, Capture, Checkpoint, JobId, OperatorChange, PartId, ServerId, SnapshotJob, SnapshotPurpose,
+    TemplateKey, UploadJob,
 };
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +46,19 @@ pub struct SnapshotRecord {
 }
 
 impl SnapshotRecord {
+    /// Those that the job keeps from being deleted.
+    pub(crate) fn checkpoints(&self) -> impl Iterator<Item = &Arc<Checkpoint>> {
+        let captured = self.capture.as_ref().and_then(|capture| capture.template.checkpoint.as_ref());
+        self.job.checkpoint.iter().chain(captured)
+    }
+
+    /// Whether it names no part but the job's own, and those that the job keeps.
+    fn may_capture(&self, checkpoint: &Checkpoint) -> bool {
+        let base = self.job.checkpoint.as_deref();
+        let is_made = |key| checkpoint.is_made_by(PartId::from(self.job.id.plain()), key, base);
+        self.job.memory.is_some_and(is_made) || base.is_some_and(|base| base.parts == checkpoint.parts)
+    }
+
     fn saves(&self, key: &TemplateKey) -> bool {
         let is_named = matches!(&self.job.purpose, SnapshotPurpose::Template { name } if *name == key.name);
         is_named && key.tenant.as_ref() == Some(&self.job.tenant)
@@ -158,7 +172,16 @@ impl Jobs {
                 Ok(true)
             }
             JobStep::CaptureSnapshot { server, capture, .. } => {
-                Ok(snapshot_of(server)?.capture.as_ref() != Some(capture))
+                let snapshot = snapshot_of(server)?;
+                if capture
+                    .template
+                    .checkpoint
+                    .as_ref()
+                    .is_some_and(|checkpoint| !snapshot.may_capture(checkpoint))
+                {
+                    return Err(too_late("has captured a checkpoint that is not its own"));
+                }
+                Ok(snapshot.capture.as_ref() != Some(capture))
             }
             JobStep::TakeOverSnapshot { .. } => {
                 self.snapshots.get(&id).map(|_| true).ok_or_else(|| too_late("has ended"))
@@ -231,6 +254,8 @@ mod tests {
             sandbox: "s".parse().unwrap(),
             uid: SandboxUid::new(1),
             base: None,
+            checkpoint: None,
+            memory: None,
             purpose: SnapshotPurpose::Template { name: "t".parse().unwrap() },
             asked_by: None,
             is_admin: false,

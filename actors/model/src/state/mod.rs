@@ -8,6 +8,7 @@ pub(crate) mod ended;
 pub(crate) mod jobs;
 pub(crate) mod keys;
 pub(crate) mod locks;
+pub(crate) mod parts;
 pub(crate) mod pools;
 pub(crate) mod region;
 pub(crate) mod sandboxes;

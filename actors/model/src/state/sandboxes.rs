@@ -1,19 +1,23 @@
 //! The state's sandboxes: the live ones, and those that ended lately.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 use std::sync::{Arc, RwLock};
 
 use dashmap::DashMap;
 use foldhash::fast::FixedState;
-use sandfleet_events::{Resources, SandboxEvent, SandboxKey, SandboxUid, TenantId, Timestamp, Usage};
+use sandfleet_events::{
+    Checkpoint, PartId, Resources, SandboxChange, SandboxEvent, SandboxKey, SandboxUid, TenantId, Timestamp,
+    Usage,
+};
 use tokio::sync::oneshot;
 
 use super::ended::{Ended, EndedEntry, Eviction, abridged};
 use super::locks::{read, write};
+use super::parts::Parts;
 use super::used_ids::UsedIds;
 use crate::parallel::{MANY_SANDBOXES, map_on_all_cores};
-use crate::records::sandbox::SandboxRecord;
+use crate::records::sandbox::{Phase, SandboxRecord};
 
 /// A scan holds the lock on the order for this many sandboxes at a time.
 const SCAN_STRIDE: usize = 512;
@@ -28,6 +32,34 @@ pub(crate) struct Sandboxes {
     pub ended: RwLock<Ended>,
     pub used_ids: RwLock<UsedIds>,
     pub usage: RwLock<HashMap<TenantId, Usage>>,
+    /// By their deadlines.
+    pub hibernated: RwLock<BTreeSet<(Timestamp, SandboxUid)>>,
+    /// Also those of templates and jobs.
+    pub parts: RwLock<Parts>,
+}
+
+/// What the tables beside a record have of it.
+#[derive(Default)]
+struct Listing {
+    charge: Option<Resources>,
+    hibernated_until: Option<Timestamp>,
+    checkpoint: Option<Arc<Checkpoint>>,
+    open_save: Option<PartId>,
+}
+
+impl Listing {
+    fn of(record: &SandboxRecord) -> Self {
+        Self {
+            charge: record.charge(),
+            hibernated_until: if let Phase::Hibernated { deadline, .. } = record.phase {
+                Some(deadline)
+            } else {
+                None
+            },
+            checkpoint: record.last_checkpoint().cloned(),
+            open_save: record.open_save().map(|save| save.id),
+        }
+    }
 }
 
 /// Adds one sandbox to a tenant's usage, or takes it off. A tenant that uses nothing has no entry.
@@ -59,7 +91,7 @@ fn is_named(record: &SandboxRecord) -> bool {
 impl Sandboxes {
     pub fn apply(&self, arrival: u64, event: &SandboxEvent) {
         if let Some(record) = SandboxRecord::claimed(event, arrival) {
-            tally(&mut write(&self.usage), &event.tenant, record.spec.size(), u64::saturating_add);
+            self.relist(&record, Listing::default());
             let replaced = is_named(&record).then(|| self.get(&record.key)).flatten();
             self.insert(Arc::new(record));
             if let Some(replaced) = &replaced {
@@ -74,16 +106,43 @@ impl Sandboxes {
             return;
         }
         let Some(mut entry) = self.by_uid.get_mut(&event.uid) else { return };
-        Arc::make_mut(&mut entry.record).apply(event);
+        let before = Listing::of(&entry.record);
+        let record = Arc::make_mut(&mut entry.record);
+        record.apply(event);
+        if let SandboxChange::Woken { .. } = event.change {
+            record.take_turn(arrival);
+        }
+        self.relist(record, before);
         for watcher in std::mem::take(&mut entry.watchers) {
             let _ = watcher.send(Arc::clone(&entry.record));
         }
         if event.change.ending().is_some() {
             let (record, mut evictions) = (Arc::clone(&entry.record), Vec::new());
-            tally(&mut write(&self.usage), &event.tenant, record.spec.size(), u64::saturating_sub);
             drop(entry);
             write(&self.ended).add(&record, &mut evictions);
             self.evict(evictions);
+        }
+    }
+
+    /// Each table changes under one lock, so no reader misses what is in it both before and after.
+    fn relist(&self, record: &SandboxRecord, before: Listing) {
+        let (after, tenant) = (Listing::of(record), &record.key.tenant);
+        if before.charge != after.charge {
+            let mut usage = write(&self.usage);
+            after.charge.inspect(|&size| tally(&mut usage, tenant, size, u64::saturating_add));
+            before.charge.inspect(|&size| tally(&mut usage, tenant, size, u64::saturating_sub));
+        }
+        if before.hibernated_until != after.hibernated_until {
+            let mut hibernated = write(&self.hibernated);
+            before.hibernated_until.map(|deadline| hibernated.remove(&(deadline, record.uid)));
+            hibernated.extend(after.hibernated_until.map(|deadline| (deadline, record.uid)));
+        }
+        if before.checkpoint != after.checkpoint || before.open_save != after.open_save {
+            let mut parts = write(&self.parts);
+            after.checkpoint.inspect(|checkpoint| parts.hold(tenant, checkpoint));
+            before.checkpoint.inspect(|checkpoint| parts.release(tenant, checkpoint));
+            before.open_save.map(|id| parts.open.remove(&id));
+            parts.open.extend(after.open_save.map(|id| (id, record.uid)));
         }
     }
 
@@ -165,19 +224,21 @@ impl Sandboxes {
     }
 
     /// A sandbox that is in both states is never missing, and whoever waits for one looks again.
-    pub fn replace(&self, records: Vec<Arc<SandboxRecord>>, ended: Vec<EndedEntry>) {
+    /// `parts` has those of the templates and jobs.
+    pub fn replace(&self, records: Vec<Arc<SandboxRecord>>, ended: Vec<EndedEntry>, parts: Parts) {
         let by_arrival: BTreeMap<_, _> = records.iter().map(|record| (record.arrival, record.uid)).collect();
-        let (mut usage, had_some) = (HashMap::new(), !self.by_uid.is_empty());
-        for record in records.iter().filter(|record| record.state().is_live()) {
-            tally(&mut usage, &record.key.tenant, record.spec.size(), u64::saturating_add);
-        }
+        let had_some = !self.by_uid.is_empty();
+        let tables = Self { parts: RwLock::new(parts), ..Self::default() };
+        records.iter().for_each(|record| tables.relist(record, Listing::default()));
         map_on_all_cores(&records, records.len() >= MANY_SANDBOXES, |record| self.insert(Arc::clone(record)));
         if had_some {
             self.by_uid.retain(|uid, entry| by_arrival.get(&entry.record.arrival) == Some(uid));
             self.by_name.retain(|key, uid| self.with_uid(*uid).is_some_and(|record| record.key == *key));
         }
         *write(&self.by_arrival) = by_arrival;
-        *write(&self.usage) = usage;
+        *write(&self.usage) = std::mem::take(&mut write(&tables.usage));
+        *write(&self.hibernated) = std::mem::take(&mut write(&tables.hibernated));
+        *write(&self.parts) = std::mem::take(&mut write(&tables.parts));
         *write(&self.ended) = Ended::shared(ended);
     }
 
@@ -268,7 +329,7 @@ mod tests {
             Arc::new(SandboxRecord::claimed(&claimed, number).unwrap())
         };
         let (sandboxes, count) = (Sandboxes::default(), MANY_SANDBOXES as u64);
-        sandboxes.replace((1..=count).rev().map(record).collect(), Vec::new());
+        sandboxes.replace((1..=count).rev().map(record).collect(), Vec::new(), Parts::default());
         let by_name = sandboxes.scan(0).map(|record| sandboxes.get(&record.key).unwrap().arrival);
         assert!(by_name.eq(1..=count));
         assert_eq!(read(&sandboxes.usage)[&TenantId::default()].sandboxes, count);

@@ -45,7 +45,13 @@ impl View {
     }
 
     pub fn tenant(&self, id: &TenantId) -> Result<Tenant, ApiError> {
-        Ok(Tenant::new(id.clone(), self.usage_of(id), self.controls().tenant(id)?.clone()))
+        Ok(self.show_tenant(id, self.controls().tenant(id)?))
+    }
+
+    fn show_tenant(&self, id: &TenantId, limits: &Versioned<TenantLimits>) -> Tenant {
+        let mut tenant = Tenant::new(id.clone(), self.usage_of(id), limits.clone());
+        tenant.checkpoint_bytes = self.checkpoint_bytes(id);
+        tenant
     }
 
     /// In the order of their names.
@@ -55,9 +61,8 @@ impl View {
         page_token: Option<&str>,
     ) -> Result<Page<Tenant>, ApiError> {
         let (paging, controls) = (self.paging::<TenantId>(page_size, page_token)?, self.controls());
-        let show = |(id, limits): (&TenantId, &Versioned<TenantLimits>)| {
-            (id.clone(), Tenant::new(id.clone(), self.usage_of(id), limits.clone()))
-        };
+        let show =
+            |(id, limits): (&TenantId, &Versioned<TenantLimits>)| (id.clone(), self.show_tenant(id, limits));
         Ok(paging.fill(controls.tenants.range(paging.rest()).map(show)))
     }
 }

@@ -7,18 +7,20 @@ use std::sync::Arc;
 
 use sandfleet_events::frame::{Frame, FrameError};
 use sandfleet_events::{
-    Event, OperatorChange, PoolChange, PoolEvent, REVISION, RegionChange, SandboxKey, TenantId, Timestamp,
-    WorkerChange, WorkerEvent,
+    Checkpoint, Event, OperatorChange, PoolChange, PoolEvent, REVISION, RegionChange, SandboxKey,
+    TemplateKey, TenantId, Timestamp, WorkerChange, WorkerEvent,
 };
 
 use super::View;
 use crate::records::worker::WorkerRecord;
 use crate::snapshot::Snapshot;
+use crate::state::controls::Controls;
 use crate::state::deletions::Deletion;
 use crate::state::jobs::JobStep;
 use crate::state::locks::{read, write};
 use crate::state::region::Position;
 use crate::state::spills::Spill;
+use crate::state::templates::Templates;
 
 impl View {
     /// Folds the next frame. One that does not follow from the last changes nothing.
@@ -88,7 +90,13 @@ impl View {
     /// `restored` is the state that a `Restored` puts in place.
     fn apply_operator(&self, index: u64, at: Timestamp, change: &OperatorChange, restored: Option<Snapshot>) {
         let controls = || write(&self.controls);
-        let advance = |step| Arc::make_mut(&mut controls().jobs).apply(step);
+        let advance = |step: JobStep| {
+            let job = step.job();
+            self.change_holder(
+                |controls| controls.held_by_job(job),
+                |controls| Arc::make_mut(&mut controls.jobs).apply(step),
+            );
+        };
         match change {
             OperatorChange::SchedulerConfigured { settings } => {
                 let mut controls = controls();
@@ -122,14 +130,10 @@ impl View {
                 controls().tokens.revoke(token);
             }
             OperatorChange::TemplateSaved { template } => {
-                let mut controls = controls();
-                controls.jobs.supersede(&template.key());
-                controls.templates.save(Arc::clone(template));
+                self.change_template(&template.key(), |templates| templates.save(Arc::clone(template)));
             }
             OperatorChange::TemplateDeleted { template } => {
-                let mut controls = controls();
-                controls.jobs.supersede(template);
-                controls.templates.delete(template);
+                self.change_template(template, |templates| templates.delete(template));
             }
             OperatorChange::UploadStarted { upload } => advance(JobStep::StartUpload(upload.clone())),
             &OperatorChange::UploadVerified { job } => advance(JobStep::VerifyUpload(job)),
@@ -156,12 +160,37 @@ impl View {
             }
             // These are staged until their `Restored`.
             OperatorChange::RestoreChunk { .. } | OperatorChange::RestoreEnv { .. } => {}
-            // These tell of what was done to NATS.
-            OperatorChange::PeerRemoved { .. }
+            // These tell of what was done to NATS or the blob store.
+            OperatorChange::PartsCollected { .. }
+            | OperatorChange::PeerRemoved { .. }
             | OperatorChange::StoreFilling { .. }
             | OperatorChange::LogTrimmed { .. }
             | OperatorChange::LogPadded { .. } => {}
         }
+    }
+
+    fn change_template(&self, key: &TemplateKey, change: impl FnOnce(&mut Templates)) {
+        self.change_holder(
+            |controls| controls.held_by_template(key),
+            |controls| {
+                controls.jobs.supersede(key);
+                change(&mut controls.templates);
+            },
+        );
+    }
+
+    /// Changes a template or a job, and with it the parts that are named.
+    fn change_holder(
+        &self,
+        held: impl Fn(&Controls) -> Vec<(TenantId, Arc<Checkpoint>)>,
+        change: impl FnOnce(&mut Controls),
+    ) {
+        let mut controls = write(&self.controls);
+        let before = held(&controls);
+        change(&mut controls);
+        let mut parts = write(&self.sandboxes.parts);
+        held(&controls).iter().for_each(|(tenant, checkpoint)| parts.hold(tenant, checkpoint));
+        before.iter().for_each(|(tenant, checkpoint)| parts.release(tenant, checkpoint));
     }
 
     /// In revision 1 a deletion left the tenant's records, and an old log must replay as it did.

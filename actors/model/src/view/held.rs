@@ -6,7 +6,6 @@ use sandfleet_events::{Fields, Held, LogId, WorkerId};
 
 use super::View;
 use crate::records::sandbox::SandboxRecord;
-use crate::records::worker::Liveness;
 use crate::state::locks::read;
 
 const MAX_LISTED: usize = 1000;
@@ -30,7 +29,7 @@ impl View {
     /// The workers whose agents have not reported since a restore, and still may.
     pub(crate) fn awaited_workers(&self) -> Vec<WorkerId> {
         let workers = self.worker_records().into_iter();
-        let awaited = workers.filter(|worker| worker.is_unverified && worker.liveness != Liveness::Lost);
+        let awaited = workers.filter(|worker| worker.is_awaited());
         awaited.map(|worker| worker.id.clone()).collect()
     }
 

@@ -2,6 +2,7 @@
 
 #![warn(clippy::wildcard_enum_match_arm)]
 
+mod checkpoints;
 mod controls;
 mod decisions;
 mod fold;

@@ -150,8 +150,7 @@ impl View {
     }
 
     pub(crate) fn pending_claims(&self) -> Vec<SandboxRecord> {
-        let pending =
-            self.sandboxes.by_uid.iter().filter(|entry| entry.record.state() == SandboxState::Pending);
+        let pending = self.sandboxes.by_uid.iter().filter(|entry| entry.record.is_unplaced());
         pending.map(|entry| (*entry.record).clone()).collect()
     }
 

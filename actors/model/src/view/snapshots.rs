@@ -82,7 +82,8 @@ impl View {
         *write(&self.region) = region;
         *write(&self.pools) = Pools::new(snapshot.pools, snapshot.tombstones.into_iter().collect());
         self.workers.replace(snapshot.workers);
-        self.sandboxes.replace(snapshot.sandboxes, snapshot.ended);
+        let parts = self.controls().parts();
+        self.sandboxes.replace(snapshot.sandboxes, snapshot.ended, parts);
         *write(&self.sandboxes.used_ids) = snapshot.used_ids.into_iter().collect();
         if self.revision() >= 2 {
             self.sandboxes.bound_ended_by_tenant();

@@ -20,13 +20,22 @@ impl View {
                 }
             }
             &(SandboxChange::Renewed { deadline }
-            | SandboxChange::Paused { deadline }
+            | SandboxChange::Paused { deadline, .. }
             | SandboxChange::Resumed { deadline }) => {
                 if let Some(sandbox) = sandbox() {
                     write(&self.usage).note_new_lease(&sandbox, deadline, at);
                 }
             }
-            SandboxChange::Claimed { .. }
+            SandboxChange::Hibernated { .. } | SandboxChange::Departed { .. } => {
+                if let Some(sandbox) = sandbox() {
+                    write(&self.usage).note_end(&sandbox, at);
+                }
+            }
+            SandboxChange::SaveStarted { .. }
+            | SandboxChange::Saved { .. }
+            | SandboxChange::SaveFailed { .. }
+            | SandboxChange::Woken { .. }
+            | SandboxChange::Claimed { .. }
             | SandboxChange::Waiting { .. }
             | SandboxChange::Bound { .. }
             | SandboxChange::Delayed { .. }

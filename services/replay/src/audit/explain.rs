@@ -324,6 +324,12 @@ fn decider(event: &Event) -> &'static str {
             | SandboxChange::Paused { .. }
             | SandboxChange::Resumed { .. }
             | SandboxChange::LeaseAdopted { .. }
+            | SandboxChange::SaveStarted { .. }
+            | SandboxChange::Saved { .. }
+            | SandboxChange::SaveFailed { .. }
+            | SandboxChange::Hibernated { .. }
+            | SandboxChange::Departed { .. }
+            | SandboxChange::Woken { .. }
             | SandboxChange::Strained { .. } => SERVER,
         },
     }

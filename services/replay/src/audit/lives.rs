@@ -91,11 +91,17 @@ impl Lives {
             }
             SandboxChange::Waiting { .. }
             | SandboxChange::LeaseConfirmed { .. }
+            | SandboxChange::SaveStarted { .. }
+            | SandboxChange::Saved { .. }
+            | SandboxChange::SaveFailed { .. }
+            | SandboxChange::Hibernated { .. }
+            | SandboxChange::Departed { .. }
+            | SandboxChange::Woken { .. }
             | SandboxChange::Strained { .. } => {}
             SandboxChange::Started { deadline, .. } => self.open.get_mut(&uid)?.ends_at = deadline?,
             SandboxChange::Delayed { deadline }
             | SandboxChange::Renewed { deadline }
-            | SandboxChange::Paused { deadline }
+            | SandboxChange::Paused { deadline, .. }
             | SandboxChange::Resumed { deadline }
             | SandboxChange::LeaseAdopted { deadline, .. } => self.open.get_mut(&uid)?.ends_at = deadline,
         }

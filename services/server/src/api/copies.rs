@@ -25,6 +25,8 @@ impl Api {
             sandbox: source.key.id.clone(),
             uid: source.uid,
             base: source.spec().pin.as_ref().filter(|pin| !pin.is_on_host).map(|pin| pin.image),
+            checkpoint: None,
+            memory: None,
             purpose,
             asked_by: caller.token.clone(),
             is_admin: caller.is_admin,

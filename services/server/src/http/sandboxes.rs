@@ -147,7 +147,7 @@ pub(super) async fn renew(api: State, Id(id): Id<SandboxId>, query: Query, body:
         (status = 202, body = Sandbox, description = "It is recorded, and the worker has not confirmed it yet")))]
 pub(super) async fn pause(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
     read_no_fields(body).await?;
-    change_lease(api, id, query, LeaseChange::Pause).await
+    change_lease(api, id, query, LeaseChange::PAUSE).await
 }
 
 /// Resume a paused sandbox, with a new ttl

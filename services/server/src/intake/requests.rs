@@ -251,7 +251,7 @@ async fn answer_tenant(api: &Api, caller: &Caller, message: &Message) -> Result<
             let filter = SandboxFilter { tenant: Some(tenant.clone()), query: decode(message)? };
             encoding.encode(&api.sandboxes(filter, Freshness::Fresh).await?)
         }
-        "pause" => encoding.encode(&api.change_lease(caller, named()?, LeaseChange::Pause, None).await?.1),
+        "pause" => encoding.encode(&api.change_lease(caller, named()?, LeaseChange::PAUSE, None).await?.1),
         "renew" | "resume" => {
             let RenewRequest { id, ttl_seconds, shutdown_time, timeout } = decode(message)?;
             let lease = LeaseRequest::new(ttl_seconds, shutdown_time);

@@ -51,7 +51,9 @@ impl Names {
         let mut users = api.scan(Freshness::Stale, View::image_users).await?;
         let mut blobs: HashSet<_> = jobs.uploads.values().map(|upload| upload.job.blob).collect();
         for SnapshotRecord { job, capture, .. } in jobs.snapshots.values() {
-            blobs.extend(capture.iter().flat_map(|capture| [capture.layer.digest, capture.template.image]));
+            blobs.extend(capture.iter().flat_map(|capture| {
+                capture.layer.map(|layer| layer.digest).into_iter().chain([capture.template.image])
+            }));
             if let Some(base) = job.base {
                 users.entry(base).or_insert_with(|| ImageUser::Sandbox(job.source()));
             }

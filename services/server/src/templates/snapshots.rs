@@ -54,7 +54,7 @@ fn describe(
         template.settings.driver = pin.driver;
         template.settings.disk_mib = pin.disk_mib;
     }
-    Ok(Capture { layer, template })
+    Ok(Capture { layer: Some(layer), template })
 }
 
 impl Api {
@@ -103,7 +103,7 @@ impl Api {
             Some(capture) if self.log_capture(job, &capture).await? => capture,
             _ => self.capture(job, &image).await?,
         };
-        image.layers.push(capture.layer);
+        image.layers.extend(capture.layer);
         self.store_manifest(Manifest::of(&image)?, Some(&job.tenant)).await?;
 
         let template = capture.template;
@@ -186,7 +186,8 @@ impl Api {
             capture: Box::new(capture.clone()),
         };
         self.ask_leader::<()>(&call).await?;
-        Ok(self.size_if_stored(self.seal_of(capture.layer.digest).await?).await? == Some(capture.layer.bytes))
+        let Some(layer) = capture.layer else { return Ok(true) };
+        Ok(self.size_if_stored(self.seal_of(layer.digest).await?).await? == Some(layer.bytes))
     }
 
     /// Has the agent pack the sandbox's files, and stores them unless the region has the same.
@@ -274,6 +275,9 @@ pub(crate) fn claim_like(spec: &SandboxSpec, env: Env, ttl_seconds: Option<u64>)
         egress,
         on_deadline,
         auto_resume,
+        idle_pause_seconds,
+        movable,
+        pause_memory,
     } = spec.clone().into();
     let mut claim = Claim::default();
     claim.template = template;
@@ -292,5 +296,8 @@ pub(crate) fn claim_like(spec: &SandboxSpec, env: Env, ttl_seconds: Option<u64>)
     claim.egress = egress.map(|egress| *egress);
     claim.on_deadline = Some(on_deadline);
     claim.auto_resume = Some(auto_resume);
+    claim.idle_pause_seconds = idle_pause_seconds;
+    claim.movable = Some(movable);
+    claim.pause_memory = Some(pause_memory);
     claim
 }

@@ -153,8 +153,10 @@ impl Api {
     }
 
     async fn note_capture(&self, job: JobId, server: ServerId, capture: Capture) -> Result<(), ApiError> {
-        let holds =
-            [self.blobs.hold(capture.layer.digest).await, self.blobs.hold(capture.template.image).await];
+        let mut holds = Vec::new();
+        for blob in capture.layer.map(|layer| layer.digest).into_iter().chain([capture.template.image]) {
+            holds.push(self.blobs.hold(blob).await);
+        }
         self.advance(JobStep::CaptureSnapshot { job, server, capture }).await?;
         for hold in &holds {
             self.renew_seal(hold, |_| {}).await?;

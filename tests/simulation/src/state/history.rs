@@ -240,16 +240,16 @@ impl History {
                 life.in_force = event.version;
                 life.leases.insert(event.version, deadline);
             }
-            SandboxChange::Started { confirmed, deadline } => {
+            SandboxChange::Started { confirmed, deadline, .. } => {
                 life.in_force = confirmed;
                 life.leases.extend(deadline.map(|deadline| (event.version, deadline)));
             }
             SandboxChange::Delayed { deadline }
             | SandboxChange::Renewed { deadline }
-            | SandboxChange::Paused { deadline }
+            | SandboxChange::Paused { deadline, .. }
             | SandboxChange::LeaseAdopted { deadline, .. }
             | SandboxChange::Resumed { deadline } => drop(life.leases.insert(event.version, deadline)),
-            SandboxChange::LeaseConfirmed { confirmed } => life.in_force = confirmed,
+            SandboxChange::LeaseConfirmed { confirmed, .. } => life.in_force = confirmed,
             SandboxChange::Requeued { .. } => life.worker = None,
             SandboxChange::Crashed(ref ending) | SandboxChange::Ended(ref ending) => {
                 life.worker = None;

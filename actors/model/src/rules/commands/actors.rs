@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use sandfleet_events::agent::{Report, RosterEntry};
 use sandfleet_events::{
-    GroupId, NewWorker, Plan, PoolId, Reason, SandboxEvent, SandboxKey, SandboxUid, TenantId, Timestamp,
-    ValidClaim, WarmShare, WarmStock, Worker, WorkerId, WorkerUid,
+    Digest, GroupId, Move, NewWorker, PartId, Pin, Plan, PoolId, Reason, Resumption, SandboxEvent,
+    SandboxKey, SandboxUid, TenantId, Timestamp, ValidClaim, WarmShare, WarmStock, Worker, WorkerId,
+    WorkerUid,
 };
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::notices::{Adoption, Availability, Directive, Findings, Reservation, Retirement};
+use super::notices::{Adoption, Availability, Directive, Drain, Findings, Reservation, Retirement};
 use super::requests::{Changes, Control, Operation, Reply, Reported, Request, Signal};
 use crate::keys::ring::KeyChange;
 use crate::records::sandbox::{Receipt, SandboxRecord};
@@ -62,6 +63,12 @@ pub enum RegionCommand {
     },
     Control(Box<Control>, Reply<()>),
     ChangeKeys(KeyChange, Reply<()>),
+    /// Which of these parts may be deleted. `is_second_look` comes from the Region itself, after a commit.
+    Collect {
+        parts: Vec<PartId>,
+        is_second_look: bool,
+        reply: Reply<Vec<PartId>>,
+    },
     /// From itself: revocations that an agent has proved are committed.
     TokensRevoked,
     /// From itself: the last control is committed.
@@ -98,6 +105,12 @@ pub enum PlannerCommand {
         spills: bool,
         reply: Reply<Receipt>,
     },
+    /// From the Region: a hibernated sandbox to resume, unless its tenant's quotas forbid it. Its id is reserved.
+    Wake {
+        sandbox: Box<SandboxRecord>,
+        resumption: Resumption,
+        reply: Reply<Receipt>,
+    },
     Request(SandboxUid, Request),
     /// From a Worker that no longer has the claim.
     Missed(Request),
@@ -109,6 +122,12 @@ pub enum PlannerCommand {
     Adopted(SandboxUid, Reservation),
     /// This sandbox has left its worker.
     Freed(SandboxUid),
+    /// Whether this sandbox could now give up its room and lose nothing.
+    Saved(SandboxUid, bool),
+    /// This sandbox stays where it is, so it needs no room elsewhere.
+    MoveEnded(SandboxUid),
+    /// From a Worker: its agent has these images ready.
+    Prefetched(WorkerUid, Vec<Digest>),
     Joined {
         uid: WorkerUid,
         availability: Availability,
@@ -142,11 +161,22 @@ pub enum PlannerCommand {
 pub enum WorkerCommand {
     /// From the Planner: take this claim, or hand it back.
     Bind(Box<SandboxRecord>),
-    /// From the Planner: end these sandboxes and take this claim, or hand it back and end none.
+    /// From the Planner: have these sandboxes leave and take this claim, or hand it back.
     Preempt {
         claim: Box<SandboxRecord>,
         victims: Vec<SandboxUid>,
+        /// They only hibernate, and one that has been resumed meanwhile stays.
+        are_saved: bool,
     },
+    /// From the Planner: a claim waits for this saved sandbox's room.
+    Hibernate(SandboxUid),
+    /// From the Planner: a sandbox with this image is about to move here.
+    Prefetch(Pin),
+    /// From the Planner, on its way to the Sandbox.
+    Move(SandboxUid, Move, Option<Reply<Receipt>>),
+    /// From a Sandbox: it cannot hibernate, or cannot move, as it was told to.
+    Stays(SandboxUid),
+    MoveRefused(SandboxUid),
     /// From the Planner, on its way to the Sandbox.
     Request(SandboxUid, Request),
     /// From the Planner: the silence is this worker's own, and not the network's.
@@ -175,6 +205,11 @@ pub enum SandboxCommand {
     Due,
     /// The Worker can keep the sandbox no longer.
     Evict(Reason),
+    /// The worker's drain has begun, changed or been called off.
+    Drain(Option<Arc<Drain>>),
+    /// If it loses nothing by that.
+    Hibernate,
+    Move(Move, Option<Reply<Receipt>>),
     /// The agent is in a new epoch, and never tried to start the sandbox.
     StartMissed,
     /// A claim of this uid and priority takes its room.

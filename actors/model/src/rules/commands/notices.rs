@@ -1,9 +1,11 @@
 //! What the actors tell each other of their state.
 
-use sandfleet_events::agent::{Finished, Origin, RosterEntry};
+use std::sync::Arc;
+
+use sandfleet_events::agent::{DRAINING_LABEL, Finished, Origin, RosterEntry};
 use sandfleet_events::{
-    GroupId, Labels, Owner, PoolId, Resources, RevocationProof, SandboxEvent, SandboxUid, Timestamp,
-    WorkerId, WorkerState, WorkerUid,
+    GroupId, Labels, Owner, Platform, PoolId, Resources, RevocationProof, SandboxEvent, SandboxUid,
+    Timestamp, WorkerId, WorkerState, WorkerUid,
 };
 
 use crate::records::sandbox::SandboxRecord;
@@ -18,10 +20,13 @@ pub struct Availability {
     pub labels: Labels,
     pub takes_claims: bool,
     pub keeps_warm: bool,
+    /// None if its agent knows nothing of checkpoints.
+    pub platforms: Option<Arc<[Platform]>>,
     pub state: WorkerState,
     pub cordoned_by: Option<Owner>,
     /// The worker drains with a deadline.
     pub is_on_notice: bool,
+    pub drain_deadline: Option<Timestamp>,
     /// The worker has been set aside, and has started nothing since.
     pub fails_starts: bool,
     /// None before its first heartbeat.
@@ -37,9 +42,11 @@ impl Availability {
             labels: worker.all_labels(),
             takes_claims: worker.takes_claims(),
             keeps_warm: worker.keeps_warm(),
+            platforms: worker.platforms().cloned(),
             state: worker.state,
             cordoned_by: worker.cordoned_by,
             is_on_notice: worker.drain_deadline.is_some(),
+            drain_deadline: worker.drain_deadline,
             fails_starts: worker.times_set_aside > 0,
             liveness: worker.agent.is_some().then_some(worker.liveness),
         }
@@ -47,7 +54,20 @@ impl Availability {
 
     /// Room aside. `required` are the claim's labels, which a caller that asks many workers makes once.
     pub(crate) fn may_be_offered(&self, claim: &SandboxRecord, required: &Labels) -> bool {
-        self.takes_claims && self.labels.satisfy(required) && !claim.has_failed_on(&self.id)
+        self.takes_claims && self.labels.satisfy(required) && self.may_start(claim)
+    }
+
+    /// What labels cannot say: the worker has not failed to start the claim, and can restore its checkpoint.
+    pub(crate) fn may_start(&self, claim: &SandboxRecord) -> bool {
+        !claim.has_failed_on(&self.id) && claim.suits(self.platforms.as_deref())
+    }
+
+    pub(crate) fn is_agent_stopping(&self) -> bool {
+        self.labels.get(DRAINING_LABEL) == Some("true")
+    }
+
+    pub(crate) fn is_heard(&self) -> bool {
+        self.liveness == Some(Liveness::Ready)
     }
 
     /// A retired worker's silence says nothing of the network.
@@ -64,11 +84,20 @@ pub struct Reservation {
     pub priority: u32,
     /// The claim that it is about to make room for.
     pub preempted_by: Option<SandboxUid>,
+    /// The sandbox is paused and saved, and gives its room to any claim.
+    pub is_saved: bool,
 }
 
 impl Reservation {
     pub fn of(claim: &SandboxRecord, worker: WorkerUid, deadline: Timestamp) -> Self {
-        Self { worker, size: claim.spec.size(), deadline, priority: claim.spec.priority, preempted_by: None }
+        Self {
+            worker,
+            size: claim.spec.size(),
+            deadline,
+            priority: claim.spec.priority,
+            preempted_by: None,
+            is_saved: claim.can_hibernate(),
+        }
     }
 }
 
@@ -80,6 +109,16 @@ pub enum Directive {
     ScaleIn(String),
     /// The worker's machine no longer exists.
     Forget,
+}
+
+/// What a draining Worker tells its Sandboxes.
+#[derive(Debug, PartialEq)]
+pub struct Drain {
+    pub deadline: Option<Timestamp>,
+    /// From then on, a sandbox leaves even if no worker has room for it.
+    pub evacuate_at: Timestamp,
+    /// The deadline is when its agent stops, which it may yet not do. So only the agent ends a sandbox for it.
+    pub is_agents_own: bool,
 }
 
 pub struct Adoption {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use sandfleet_events::agent::{EpochBump, Heartbeat, Reports};
 use sandfleet_events::executor::Inventory;
 use sandfleet_events::{
-    ApiError, Approval, Digest, Encoding, Join, LeaseRequest, SandboxKey, Template, TemplateKey, TenantId,
-    Timestamp, Token, TokenId, WorkerUpdate,
+    ApiError, Approval, Digest, Encoding, Join, LeaseRequest, SandboxKey, Saved, Template, TemplateKey,
+    TenantId, Timestamp, Token, TokenId, WorkerId, WorkerUpdate,
 };
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
@@ -47,23 +47,40 @@ pub struct Request {
     pub reply: Reply<Receipt>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Action {
     Release,
-    /// The Worker sets `not_after` to its drain deadline, so that no new lease promises more.
-    Change {
-        change: LeaseChange,
-        not_after: Option<Timestamp>,
-    },
+    Change(LeaseChange),
+    /// To this worker, or to one that the Planner chooses.
+    Move(Option<WorkerId>),
 }
 
-/// Each gives a bound sandbox a new lease, which its worker must confirm.
+/// Each gives a sandbox a new lease. The default of the last three is the ttl that it was claimed with.
 #[derive(Clone, Copy, Debug)]
 pub enum LeaseChange {
     Renew(LeaseRequest),
-    Pause,
-    /// The default is the ttl that the sandbox was claimed with.
+    /// With `hibernates`, the sandbox gives up its room as soon as it is saved.
+    Pause {
+        keeps: Saved,
+        hibernates: bool,
+    },
     Resume(LeaseRequest),
+    /// A resume for a call, which never shortens the lease that an idle sandbox had.
+    Wake(LeaseRequest),
+    /// A hibernated sandbox starts afresh from its files. Any other is resumed.
+    Restart(LeaseRequest),
+}
+
+impl LeaseChange {
+    /// A pause with the defaults.
+    pub const PAUSE: Self = Self::Pause { keeps: Saved::Memory, hibernates: false };
+
+    pub(crate) fn lease(self) -> LeaseRequest {
+        match self {
+            Self::Renew(lease) | Self::Resume(lease) | Self::Wake(lease) | Self::Restart(lease) => lease,
+            Self::Pause { .. } => LeaseRequest::Default,
+        }
+    }
 }
 
 /// Each acts only if its `uid` and `version`, where given, are the record's.

@@ -4,7 +4,7 @@ use sandfleet_events::{Algorithm, Timestamp, WorkerUid};
 
 use super::fit_tree::End;
 use super::index::amounts;
-use super::members::{By, Members};
+use super::members::{By, Filter, Members};
 use crate::records::sandbox::SandboxRecord;
 
 /// A worker that is held for long keeps this part of a machine free for other long leases.
@@ -16,23 +16,31 @@ impl Members {
         &mut self,
         algorithm: Algorithm,
         claim: &SandboxRecord,
+        filter: Filter<'_>,
         deadline: Timestamp,
         now: Timestamp,
     ) -> Option<WorkerUid> {
         let need = amounts(claim.spec.size());
         let chosen = match algorithm {
-            Algorithm::Binpack => self.find(By::Room, End::First, claim, need).map(|member| member.uid),
-            Algorithm::Spread => self.find(By::Room, End::Last, claim, need).map(|member| member.uid),
-            _ => self.choose_by_lease(claim, deadline, now),
+            Algorithm::Binpack => {
+                self.find_among(filter, By::Room, End::First, claim, need).map(|member| member.uid)
+            }
+            Algorithm::Spread => {
+                self.find_among(filter, By::Room, End::Last, claim, need).map(|member| member.uid)
+            }
+            _ => self.choose_by_lease(claim, filter, deadline, now),
         };
         // Each new lease on an outdated machine would hold its replacement up.
-        chosen.or_else(|| self.find(By::RoomOfOutdated, End::First, claim, need).map(|member| member.uid))
+        chosen.or_else(|| {
+            self.find_among(filter, By::RoomOfOutdated, End::First, claim, need).map(|member| member.uid)
+        })
     }
 
     /// A machine is paid for up to its horizon, so a claim should move a horizon as little as it can.
     fn choose_by_lease(
         &mut self,
         claim: &SandboxRecord,
+        filter: Filter<'_>,
         deadline: Timestamp,
         now: Timestamp,
     ) -> Option<WorkerUid> {
@@ -41,8 +49,9 @@ impl Members {
             need.0.saturating_add(mean.cpu_millis / KEPT_FOR_LONG_LEASES),
             need.1.saturating_add(mean.memory_mib / KEPT_FOR_LONG_LEASES),
         );
-        let mut find =
-            |by, end, need| self.find(by, end, claim, need).map(|member| (member.uid, member.horizon()));
+        let mut find = |by, end, need| {
+            self.find_among(filter, by, end, claim, need).map(|member| (member.uid, member.horizon()))
+        };
 
         let fullest = find(By::Room, End::First, need)?;
         let outlasting = By::Horizon(deadline..=deadline + ttl);

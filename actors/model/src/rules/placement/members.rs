@@ -1,9 +1,9 @@
 //! A pool's workers, and the room that is reserved on them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
-use sandfleet_events::{Labels, PoolSettings, Resources, SandboxUid, Timestamp, WorkerUid};
+use sandfleet_events::{Labels, PoolSettings, Resources, SandboxUid, Timestamp, WorkerId, WorkerUid};
 
 use super::fit_tree::{Amounts, End};
 use super::index::{ANY_TIME, Index, NO_TIME, amounts};
@@ -15,6 +15,9 @@ use crate::rules::load::Load;
 #[derive(Default)]
 pub(crate) struct Members {
     by_uid: WorkerMap<Member>,
+    by_id: HashMap<WorkerId, WorkerUid>,
+    /// The sandboxes that would give their room to any claim.
+    pub(crate) saved: BTreeSet<(WorkerUid, SandboxUid)>,
     /// Each claim that has been offered or bound.
     pub(crate) reservations: SandboxMap<Reservation>,
     /// All but the last hold only workers that take claims. An outdated one is not in the first two.
@@ -37,13 +40,19 @@ pub(crate) struct Member {
     pub availability: Availability,
     /// The worker's capacity within the pool's caps.
     pub(crate) usable: Resources,
+    /// It includes `incoming`.
     pub reserved: Resources,
+    /// Kept for sandboxes that are moving here.
+    pub incoming: Resources,
     deadlines: BTreeSet<(Timestamp, SandboxUid)>,
     /// How many of its reservations have each priority.
     priorities: BTreeMap<u32, u32>,
     /// When it joined, changed its state, or last lost a sandbox.
     pub quiet_since: Timestamp,
 }
+
+/// With none, every worker passes.
+pub(crate) type Filter<'a> = Option<&'a dyn Fn(&Member) -> bool>;
 
 /// What workers are searched by.
 pub(crate) enum By {
@@ -81,6 +90,10 @@ impl Members {
         self.by_uid.get(&uid)
     }
 
+    pub(crate) fn named(&self, id: &WorkerId) -> Option<&Member> {
+        self.get(*self.by_id.get(id)?)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Member> {
         self.by_uid.values()
     }
@@ -116,10 +129,13 @@ impl Members {
         let before = self.remove(uid);
         let is_same_state = |member: &&Member| member.availability.state == availability.state;
         let quiet_since = before.as_ref().filter(is_same_state).map_or(now, |member| member.quiet_since);
-        let (reserved, deadlines, priorities) =
-            before.map(|member| (member.reserved, member.deadlines, member.priorities)).unwrap_or_default();
+        let (reserved, incoming, deadlines, priorities) = before
+            .map(|member| (member.reserved, member.incoming, member.deadlines, member.priorities))
+            .unwrap_or_default();
+        self.by_id.insert(availability.id.clone(), uid);
         let usable = caps.usable(availability.capacity);
-        let member = Member { uid, availability, usable, reserved, deadlines, priorities, quiet_since };
+        let member =
+            Member { uid, availability, usable, reserved, incoming, deadlines, priorities, quiet_since };
         self.by_lowest_priority.extend(member.lowest_priority());
         let labels = &member.availability.labels;
         if member.availability.takes_claims {
@@ -152,6 +168,9 @@ impl Members {
 
     pub(crate) fn remove(&mut self, uid: WorkerUid) -> Option<Member> {
         let member = self.by_uid.remove(&uid)?;
+        if self.by_id.get(&member.availability.id) == Some(&uid) {
+            self.by_id.remove(&member.availability.id);
+        }
         for index in [
             &mut self.by_room,
             &mut self.by_horizon,
@@ -170,6 +189,7 @@ impl Members {
     pub(crate) fn reserve(&mut self, worker: WorkerUid, sandboxes: &[(SandboxUid, Reservation)]) {
         for &(sandbox, reservation) in sandboxes {
             self.reservations.insert(sandbox, reservation);
+            self.saved.extend(reservation.is_saved.then_some((worker, sandbox)));
             self.load = self.load + reservation.size.into();
         }
         self.change(worker, |member| {
@@ -184,6 +204,7 @@ impl Members {
     pub(crate) fn unreserve(&mut self, sandbox: SandboxUid, now: Timestamp) -> Option<Reservation> {
         let reservation = self.reservations.remove(&sandbox)?;
         self.load = self.load - reservation.size.into();
+        self.saved.remove(&(reservation.worker, sandbox));
         self.change(reservation.worker, |member| {
             member.reserved = member.reserved - reservation.size;
             member.quiet_since = now;
@@ -194,6 +215,34 @@ impl Members {
             }
         });
         Some(reservation)
+    }
+
+    /// Keeps room for a sandbox that is still on another worker.
+    pub(crate) fn expect(&mut self, worker: WorkerUid, size: Resources) {
+        self.change(worker, |member| {
+            member.reserved = member.reserved + size;
+            member.incoming = member.incoming + size;
+        });
+    }
+
+    pub(crate) fn expect_no_more(&mut self, worker: WorkerUid, size: Resources) {
+        self.change(worker, |member| {
+            member.reserved = member.reserved - size;
+            member.incoming = member.incoming - size;
+        });
+    }
+
+    /// Gives the sandbox's worker.
+    pub(crate) fn set_saved(&mut self, sandbox: SandboxUid, is_saved: bool) -> Option<WorkerUid> {
+        let reservation = self.reservations.get_mut(&sandbox)?;
+        reservation.is_saved = is_saved;
+        let entry = (reservation.worker, sandbox);
+        if is_saved {
+            self.saved.insert(entry)
+        } else {
+            self.saved.remove(&entry)
+        };
+        Some(entry.0)
     }
 
     pub(crate) fn move_deadline(&mut self, sandbox: SandboxUid, deadline: Timestamp) {
@@ -219,8 +268,20 @@ impl Members {
         }
     }
 
-    /// The first or last worker that has the labels that the claim requires, has `need`, and has not failed to start it.
+    /// The first or last worker that has the labels that the claim requires, has `need`, and may start it.
     pub(crate) fn find(&mut self, by: By, end: End, claim: &SandboxRecord, need: Amounts) -> Option<&Member> {
+        self.find_among(None, by, end, claim, need)
+    }
+
+    /// As [`Self::find`], among the workers that the filter passes.
+    pub(crate) fn find_among(
+        &mut self,
+        filter: Filter<'_>,
+        by: By,
+        end: End,
+        claim: &SandboxRecord,
+        need: Amounts,
+    ) -> Option<&Member> {
         let (index, times) = match by {
             By::Room => (&mut self.by_room, ANY_TIME),
             By::RoomOfOutdated => (&mut self.outdated_by_room, ANY_TIME),
@@ -228,9 +289,12 @@ impl Members {
             By::Capacity => (&mut self.by_capacity, ANY_TIME),
             By::CapacityOfAll => (&mut self.all_by_capacity, ANY_TIME),
         };
-        let is_untried =
-            |uid| claim.failed_starts.is_empty() || !claim.has_failed_on(&self.by_uid[&uid].availability.id);
-        index.find(times, end, need, &claim.spec.required_labels(), is_untried).map(|uid| &self.by_uid[&uid])
+        let suits_all = filter.is_none() && claim.failed_starts.is_empty() && claim.saved.is_none();
+        let suits = |member: &Member| {
+            member.availability.may_start(claim) && filter.is_none_or(|passes| passes(member))
+        };
+        let is_allowed = |uid| suits_all || suits(&self.by_uid[&uid]);
+        index.find(times, end, need, &claim.required_labels(), is_allowed).map(|uid| &self.by_uid[&uid])
     }
 
     /// Whether any worker that takes claims has these labels.

@@ -7,24 +7,27 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use sandfleet_events::{
-    Algorithm, ApiError, Ending, ErrorCode, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent,
-    SandboxUid, Timestamp, WorkerUid,
+    Algorithm, ApiError, Ending, ErrorCode, LeaseRequest, PoolId, Reason, Resumption, SandboxChange,
+    SandboxEvent, SandboxUid, Timestamp, WorkerState, WorkerUid,
 };
 
 use super::index::amounts;
-use super::members::{By, Members};
+use super::members::{By, Member, Members};
 use super::queue::Queue;
 use super::silence::LivenessCounts;
+use super::underway::Moves;
 use super::waiting::any_group_holds;
 use super::warm::WarmPools;
+use crate::limits::MAX_STARTS;
 use crate::records::sandbox::{Phase, Receipt, SandboxRecord, ending};
 use crate::rules::commands::actors::WorkerCommand;
 use crate::rules::commands::batch::Batch;
 use crate::rules::commands::notices::{Availability, Reservation};
 use crate::rules::commands::output::PlannerTell;
 use crate::rules::commands::requests::Action;
-use crate::rules::leases::grant;
+use crate::rules::outages::Outages;
 use crate::settings::Settings;
+use crate::view::View;
 
 /// After workers change, waiting claims may preempt, or are told why they still wait, at most this often.
 const RECONSIDER_INTERVAL: Duration = Duration::from_secs(1);
@@ -37,6 +40,7 @@ pub(crate) struct Placer {
     pub queue: Queue,
     pub liveness: LivenessCounts,
     pub warm: WarmPools,
+    pub moves: Moves,
     arrivals: u64,
     reconsider_at: Option<Timestamp>,
 }
@@ -44,6 +48,8 @@ pub(crate) struct Placer {
 /// One decision of a Planner.
 pub(crate) struct Step<'a> {
     pub settings: &'a Settings,
+    pub view: &'a View,
+    pub outages: &'a Outages,
     pub now: Timestamp,
     pub batch: Batch,
     pub tells: Vec<PlannerTell>,
@@ -60,6 +66,8 @@ pub(crate) enum WhenFull {
 /// Where a claim can go.
 enum Spot {
     Free(WorkerUid),
+    /// Once these saved sandboxes have hibernated.
+    Saved(WorkerUid, Vec<SandboxUid>),
     /// Once these have left the worker.
     Taken(WorkerUid, Vec<SandboxUid>),
 }
@@ -73,6 +81,7 @@ impl Placer {
             queue,
             liveness: LivenessCounts::default(),
             warm: WarmPools::default(),
+            moves: Moves::default(),
             arrivals,
             reconsider_at: None,
         }
@@ -87,13 +96,37 @@ impl Placer {
     ) -> Result<Receipt, ApiError> {
         self.arrivals += 1;
         let claim = SandboxRecord::claimed(&event, self.arrivals).expect("the Region sends a SandboxClaimed");
+        self.admit(claim, event, when_full, step)
+    }
+
+    /// A hibernated sandbox is taken like a claim. If it is refused, it stays as it is.
+    pub fn accept_resume(
+        &mut self,
+        mut sandbox: SandboxRecord,
+        resumption: Resumption,
+        when_full: WhenFull,
+        step: &mut Step<'_>,
+    ) -> Result<Receipt, ApiError> {
+        self.arrivals += 1;
+        let event = sandbox.record(SandboxChange::Woken { resumption: Box::new(resumption) });
+        sandbox.take_turn(self.arrivals);
+        self.admit(sandbox, event, when_full, step)
+    }
+
+    fn admit(
+        &mut self,
+        claim: SandboxRecord,
+        event: SandboxEvent,
+        when_full: WhenFull,
+        step: &mut Step<'_>,
+    ) -> Result<Receipt, ApiError> {
         let spot = self.choose(&claim, step);
         if spot.is_none() {
             self.members.refuse_if_nothing_could_hold(&self.pool, &claim, step.settings)?;
         }
         let tenant_may_wait = match when_full {
             WhenFull::Waits { max_waiting } => max_waiting,
-            WhenFull::Spills if matches!(spot, Some(Spot::Free(_))) => None,
+            WhenFull::Spills if matches!(spot, Some(Spot::Free(_) | Spot::Saved(..))) => None,
             WhenFull::Spills => {
                 return Err(ApiError::new(
                     ErrorCode::NoCapacity,
@@ -124,29 +157,61 @@ impl Placer {
     pub fn take_back(&mut self, mut claim: Box<SandboxRecord>, step: &mut Step<'_>) {
         let left = self.members.unreserve(claim.uid, step.now);
         left.inspect(|left| self.members.unmark_victims(left.worker, claim.uid));
-        if let Some(failure) = claim.failed_starts.last()
-            && !self.members.any_holds(By::Capacity, &claim)
-            && !any_group_holds(&self.pool, &claim, step.settings)
-        {
-            let message = Some(failure.message.clone());
-            step.batch.record(claim.record(Ending { message, ..ending(Reason::StartFailed, step.now) }));
-        } else {
-            let spot = self.choose(&claim, step);
-            self.offer_or_queue(claim, spot, step);
+        let kept = self.end_move(claim.uid, step);
+        let is_hopeless = !claim.failed_starts.is_empty()
+            && (claim.failed_starts.len() >= MAX_STARTS
+                || !self.members.any_holds(By::Capacity, &claim)
+                    && !any_group_holds(&self.pool, &claim, step.settings));
+        match (claim.resumption().cloned(), claim.failed_starts.last()) {
+            (Some(resumption), Some(_))
+                if is_hopeless && !resumption.is_move || Self::has_waited_enough(&resumption, step) =>
+            {
+                self.reconsider_resume(claim, resumption, step);
+            }
+            (Some(_), _) if is_hopeless => self.enqueue(claim, step),
+            (None, Some(failure)) if is_hopeless => {
+                let message = Some(failure.message.clone());
+                step.batch.record(claim.record(Ending { message, ..ending(Reason::StartFailed, step.now) }));
+            }
+            _ => {
+                let kept = kept.filter(|&worker| self.has_room_on(worker, &claim, step)).map(Spot::Free);
+                let spot = kept.or_else(|| self.choose(&claim, step));
+                self.offer_or_queue(claim, spot, step);
+            }
         }
-        if let Some(left) = left {
-            self.fill(left.worker, step);
+        for worker in left.map(|left| left.worker).into_iter().chain(kept) {
+            self.fill(worker, step);
+        }
+        if kept.is_some() {
+            self.moves.look_by(step.now);
         }
     }
 
     pub fn free(&mut self, sandbox: SandboxUid, step: &mut Step<'_>) {
+        self.call_off_move(sandbox, step);
         if let Some(left) = self.members.unreserve(sandbox, step.now) {
             self.fill(left.worker, step);
-            // The room may be enough for a claim that waits, once others are preempted.
-            if self.queue.len() > 0 && step.settings.scheduler.preemption != Default::default() {
+            // The room may be enough for a claim that waits, once others have left too.
+            let may_others_leave =
+                step.settings.scheduler.preemption != Default::default() || !self.members.saved.is_empty();
+            if self.queue.len() > 0 && may_others_leave {
                 self.reconsider_at.get_or_insert(step.now + RECONSIDER_INTERVAL);
             }
         }
+    }
+
+    /// A sandbox that is saved while a claim waits for its worker gives up its room at once.
+    pub fn set_saved(&mut self, sandbox: SandboxUid, is_saved: bool, step: &mut Step<'_>) {
+        let Some(member) =
+            self.members.set_saved(sandbox, is_saved).and_then(|worker| self.members.get(worker))
+        else {
+            return;
+        };
+        let is_wanted = is_saved
+            && member.availability.takes_claims
+            && self.queue.best_for(&member.availability, amounts(member.usable)).is_some();
+        step.tells
+            .extend(is_wanted.then_some(PlannerTell::Worker(member.uid, WorkerCommand::Hibernate(sandbox))));
     }
 
     pub fn join(
@@ -176,6 +241,7 @@ impl Placer {
 
     pub fn leave(&mut self, uid: WorkerUid, step: &mut Step<'_>) {
         if let Some(member) = self.members.remove(uid) {
+            self.call_off_moves_of(uid, step);
             self.warm.set_shares(uid, Vec::new());
             self.liveness.count(member.availability.counted_liveness(), None, step.now);
             self.follow_change_of(uid, step);
@@ -200,11 +266,19 @@ impl Placer {
     pub fn answer(
         &mut self,
         uid: SandboxUid,
-        action: Action,
+        action: &Action,
         step: &mut Step<'_>,
     ) -> Result<Receipt, ApiError> {
-        let released = matches!(action, Action::Release).then(|| self.queue.take(uid)).flatten();
-        let mut claim = released.ok_or_else(|| {
+        let is_resumed = self.queue.get(uid).is_some_and(|claim| claim.resumption().is_some());
+        let mut claim = match (action, is_resumed) {
+            (Action::Release, _) => self.queue.take(uid),
+            (&Action::Change(change), true) => {
+                let sandbox = self.queue.take(uid).expect("the sandbox is in the queue");
+                return self.change_waiting(sandbox, change, step);
+            }
+            (Action::Change(_) | Action::Move(_), _) => None,
+        }
+        .ok_or_else(|| {
             ApiError::conflict("the sandbox is still pending, and has no lease yet: wait until it is placed")
         })?;
         step.batch.record(claim.record(ending(Reason::Released, step.now)));
@@ -213,6 +287,10 @@ impl Placer {
 
     fn end_overdue(&mut self, step: &mut Step<'_>) {
         while let Some(mut claim) = self.queue.take_overdue(step.now) {
+            if let Some(resumption) = claim.resumption().cloned() {
+                self.reconsider_resume(claim, resumption, step);
+                continue;
+            }
             let is_expired = shutdown_time(&claim) <= step.now;
             let waited = humantime::format_duration(step.settings.leases.max_wait);
             let (reason, message) = if is_expired {
@@ -241,6 +319,9 @@ impl Placer {
         if self.reconsider_at.take_if(|&mut due| due <= step.now).is_some() {
             self.reconsider(step);
         }
+        if self.moves.due.take_if(|&mut due| due <= step.now).is_some() {
+            self.advance_moves(step);
+        }
         if self.warm.share_at.take_if(|&mut due| due <= step.now).is_some() && !self.members.is_empty() {
             let is_scaled = !step.settings.pool(&self.pool).groups.is_empty();
             let changes = self.warm.share(&self.members, is_scaled).into_iter();
@@ -258,9 +339,13 @@ impl Placer {
         let mut hopeless = HashSet::new();
         for (_, _, uid) in ranks {
             let Some(claim) = self.queue.take(uid) else { continue };
-            let shape = (claim.spec.size(), claim.spec.class, claim.spec.required_labels().into_owned());
+            let shape = (claim.spec.size(), claim.spec.class, claim.required_labels().into_owned());
             let spot = if hopeless.contains(&shape) { None } else { self.choose(&claim, step) };
-            if spot.is_none() && claim.failed_starts.is_empty() && step.settings.keys.can_start(&claim) {
+            if spot.is_none()
+                && claim.failed_starts.is_empty()
+                && claim.saved.is_none()
+                && step.settings.keys.can_start(&claim)
+            {
                 hopeless.insert(shape);
             }
             self.offer_or_queue(claim, spot, step);
@@ -269,11 +354,35 @@ impl Placer {
 
     pub fn next_wake(&self) -> Option<Timestamp> {
         let give_up_at = self.queue.next_give_up_time().filter(|&time| time < Timestamp::MAX);
-        give_up_at.into_iter().chain(self.reconsider_at).chain(self.warm.share_at).min()
+        give_up_at.into_iter().chain(self.reconsider_at).chain(self.warm.share_at).chain(self.moves.due).min()
     }
 
     fn deadline(&self, claim: &SandboxRecord, step: &Step<'_>) -> Timestamp {
-        grant(claim.spec.lease(), &self.pool, step.settings, step.now)
+        claim.next_deadline(step.settings, step.now)
+    }
+
+    pub(super) fn place(&mut self, claim: Box<SandboxRecord>, step: &mut Step<'_>) {
+        let spot = self.choose(&claim, step);
+        self.offer_or_queue(claim, spot, step);
+    }
+
+    fn has_room_on(&self, worker: WorkerUid, claim: &SandboxRecord, step: &Step<'_>) -> bool {
+        let fits = |member: &Member| {
+            member.room().holds(claim.spec.size())
+                && member.availability.may_be_offered(claim, &claim.required_labels())
+        };
+        !step.settings.scheduler.pause_placement
+            && step.settings.keys.can_start(claim)
+            && self.members.get(worker).is_some_and(fits)
+    }
+
+    /// The worker that may still have the chunks of its checkpoint. A move is to leave that one.
+    fn worker_with_chunks(&self, claim: &SandboxRecord, step: &Step<'_>) -> Option<WorkerUid> {
+        let checkpoint = claim.last_checkpoint()?;
+        let prefers_it = claim
+            .resumption()
+            .map_or(step.settings.scheduler.algorithm != Algorithm::Spread, |resumption| !resumption.is_move);
+        self.members.named(&checkpoint.worker).filter(|_| prefers_it).map(|member| member.uid)
     }
 
     fn choose(&mut self, claim: &SandboxRecord, step: &Step<'_>) -> Option<Spot> {
@@ -281,35 +390,42 @@ impl Placer {
         if scheduler.pause_placement || !step.settings.keys.can_start(claim) {
             return None;
         }
-        let warm = self.warm.choose(claim, &self.members, scheduler.algorithm);
-        match warm.or_else(|| self.members.choose(scheduler.algorithm, claim, deadline, step.now)) {
-            Some(worker) => Some(Spot::Free(worker)),
-            None if scheduler.preemption.allows(claim.spec.class) => {
-                self.members.find_victims(claim).map(|(worker, victims)| Spot::Taken(worker, victims))
-            }
-            None => None,
+        let near = self.worker_with_chunks(claim, step);
+        let free = (near.filter(|&worker| self.has_room_on(worker, claim, step)))
+            .or_else(|| self.warm.choose(claim, &self.members, scheduler.algorithm))
+            .or_else(|| self.members.choose(scheduler.algorithm, claim, None, deadline, step.now));
+        if let Some(worker) = free {
+            return Some(Spot::Free(worker));
         }
+        if let Some((worker, saved)) = self.members.find_saved_room(claim, near) {
+            return Some(Spot::Saved(worker, saved));
+        }
+        let victims =
+            scheduler.preemption.allows(claim.spec.class).then(|| self.members.find_victims(claim))?;
+        victims.map(|(worker, victims)| Spot::Taken(worker, victims))
     }
 
     fn offer_or_queue(&mut self, claim: Box<SandboxRecord>, spot: Option<Spot>, step: &mut Step<'_>) {
         let Some(spot) = spot.filter(|_| step.now < shutdown_time(&claim)) else {
             return self.enqueue(claim, step);
         };
-        let (Spot::Free(worker) | Spot::Taken(worker, _)) = spot;
-        self.members
-            .reserve(worker, &[(claim.uid, Reservation::of(&claim, worker, self.deadline(&claim, step)))]);
+        let (Spot::Free(worker) | Spot::Saved(worker, _) | Spot::Taken(worker, _)) = spot;
+        let are_saved = matches!(spot, Spot::Saved(..));
+        let reservation =
+            Reservation { is_saved: false, ..Reservation::of(&claim, worker, self.deadline(&claim, step)) };
+        self.members.reserve(worker, &[(claim.uid, reservation)]);
         self.warm.note_offer(worker, &claim);
         let offer = match spot {
             Spot::Free(_) => WorkerCommand::Bind(claim),
-            Spot::Taken(_, victims) => {
+            Spot::Saved(_, victims) | Spot::Taken(_, victims) => {
                 self.members.mark_victims(&victims, claim.uid);
-                WorkerCommand::Preempt { claim, victims }
+                WorkerCommand::Preempt { claim, victims, are_saved }
             }
         };
         step.tells.push(PlannerTell::Worker(worker, offer));
     }
 
-    fn enqueue(&mut self, mut claim: Box<SandboxRecord>, step: &mut Step<'_>) {
+    pub(super) fn enqueue(&mut self, mut claim: Box<SandboxRecord>, step: &mut Step<'_>) {
         let message = self.members.why_it_waits(&self.pool, &claim, step.settings);
         if !matches!(&claim.phase, Phase::Pending { why: Some(why), .. } if *why == message) {
             step.batch.record(claim.record(SandboxChange::Waiting { message }));
@@ -320,7 +436,10 @@ impl Placer {
                 claim.created_at.max(step.settings.milestones.resumed_at) + step.settings.leases.max_wait
             }
         };
-        let give_up_at = shutdown_time(&claim).min(waits_until);
+        let give_up_at = match claim.resumption() {
+            Some(resumption) => Self::next_look(&claim, resumption, step),
+            None => shutdown_time(&claim).min(waits_until),
+        };
         if !step.settings.keys.can_start(&claim) {
             self.queue.locked.insert(claim.uid);
         }
@@ -328,7 +447,7 @@ impl Placer {
     }
 
     /// Gives this worker's room to the claims that wait.
-    fn fill(&mut self, worker: WorkerUid, step: &mut Step<'_>) {
+    pub(super) fn fill(&mut self, worker: WorkerUid, step: &mut Step<'_>) {
         if self.queue.len() == 0 || step.settings.scheduler.pause_placement {
             return;
         }
@@ -373,6 +492,16 @@ impl Placer {
     }
 
     fn follow_change_of(&mut self, uid: WorkerUid, step: &mut Step<'_>) {
+        if self.members.get(uid).is_some_and(|member| {
+            member.availability.state == WorkerState::Draining || member.availability.is_agent_stopping()
+        }) {
+            self.moves.draining.insert(uid);
+        } else {
+            self.moves.draining.remove(&uid);
+        }
+        if !self.moves.draining.is_empty() {
+            self.moves.look_by(step.now);
+        }
         self.fill(uid, step);
         self.warm.share_soon(step.now);
         if self.queue.len() > 0 {
@@ -381,9 +510,10 @@ impl Placer {
     }
 }
 
+/// A resumed sandbox has left its claim's lease behind.
 fn shutdown_time(claim: &SandboxRecord) -> Timestamp {
     match claim.spec.lease() {
-        LeaseRequest::Until(time) => time.rounded_up_to_second(),
+        LeaseRequest::Until(time) if claim.resumption().is_none() => time.rounded_up_to_second(),
         _ => Timestamp::MAX,
     }
 }

@@ -1,6 +1,7 @@
 //! Which sandboxes give way to a claim that finds no room: those of the lowest priority, and then the fewest.
 
 use std::cmp::Reverse;
+use std::ops::Bound::{Excluded, Unbounded};
 
 use sandfleet_events::{Resources, SandboxUid, WorkerUid};
 
@@ -21,7 +22,7 @@ impl Members {
     /// The worker, and who must leave it.
     pub(super) fn find_victims(&self, claim: &SandboxRecord) -> Option<(WorkerUid, Vec<SandboxUid>)> {
         let ceiling = claim.spec.priority.checked_sub(PRIORITY_GAP)?;
-        let required = claim.spec.required_labels();
+        let required = claim.required_labels();
         let may_take = |member: &&Member| {
             member.usable.holds(claim.spec.size()) && member.availability.may_be_offered(claim, &required)
         };
@@ -30,13 +31,44 @@ impl Members {
         let options = workers.filter_map(|member| {
             let staying = member.sandboxes().map(|uid| (uid, self.reservations[&uid]));
             let staying = staying.filter(|(_, held)| held.preempted_by.is_none()).collect();
-            Some((member.uid, choose_victims(staying, member.usable, claim.spec.size(), ceiling)?))
+            Some((
+                member.uid,
+                choose_victims(staying, member.usable - member.incoming, claim.spec.size(), ceiling)?,
+            ))
         });
         let (worker, victims) = options.take(MOST_COMPARED).min_by_key(|(_, victims)| {
             let priorities = victims.iter().map(|(_, held)| held.priority);
             (priorities.clone().max(), victims.len(), priorities.sum::<u32>())
         })?;
         Some((worker, victims.into_iter().map(|(uid, _)| uid).collect()))
+    }
+
+    /// A worker on which saved sandboxes can make the room, by hibernating early. The worker `first` is preferred.
+    pub(super) fn find_saved_room(
+        &self,
+        claim: &SandboxRecord,
+        first: Option<WorkerUid>,
+    ) -> Option<(WorkerUid, Vec<SandboxUid>)> {
+        let &(lowest, _) = self.saved.first()?;
+        let next = |&worker: &WorkerUid| {
+            self.saved
+                .range((Excluded((worker, SandboxUid::MAX)), Unbounded))
+                .next()
+                .map(|&(worker, _)| worker)
+        };
+        let required = claim.required_labels();
+        let workers = first.into_iter().chain(std::iter::successors(Some(lowest), next)).take(MOST_EXAMINED);
+        let able = workers.filter_map(|uid| self.get(uid));
+        able.filter(|member| member.availability.may_be_offered(claim, &required)).find_map(|member| {
+            let staying = member.sandboxes().map(|uid| (uid, self.reservations[&uid]));
+            let staying = staying.filter(|(_, held)| held.preempted_by.is_none());
+            // Being saved takes the place of having a low priority.
+            let ranked =
+                staying.map(|(uid, held)| (uid, Reservation { priority: (!held.is_saved).into(), ..held }));
+            let victims =
+                choose_victims(ranked.collect(), member.usable - member.incoming, claim.spec.size(), 0)?;
+            Some((member.uid, victims.into_iter().map(|(uid, _)| uid).collect()))
+        })
     }
 
     pub(super) fn mark_victims(&mut self, victims: &[SandboxUid], claim: SandboxUid) {

@@ -19,7 +19,7 @@ pub(crate) struct Queue {
     claims: SandboxMap<(Box<SandboxRecord>, Timestamp)>,
     by_selector: HashMap<Labels, FitTree<Rank>>,
     by_give_up_time: BTreeSet<(Timestamp, SandboxUid)>,
-    /// The claims whose `env` this leader cannot decrypt. No worker is given one.
+    /// The claims whose `env` or checkpoint this leader cannot decrypt. No worker is given one.
     pub locked: BTreeSet<SandboxUid>,
     pub load: Load,
 }
@@ -38,6 +38,10 @@ impl Queue {
         self.claims.len()
     }
 
+    pub fn get(&self, uid: SandboxUid) -> Option<&SandboxRecord> {
+        self.claims.get(&uid).map(|(claim, _)| &**claim)
+    }
+
     pub fn contains(&self, uid: SandboxUid) -> bool {
         self.claims.contains_key(&uid)
     }
@@ -48,7 +52,7 @@ impl Queue {
     }
 
     pub fn push(&mut self, claim: Box<SandboxRecord>, give_up_at: Timestamp) {
-        let tree = self.by_selector.entry(claim.spec.required_labels().into_owned()).or_default();
+        let tree = self.by_selector.entry(claim.required_labels().into_owned()).or_default();
         tree.insert(claim.rank(), inverted(amounts(claim.spec.size())));
         self.load = self.load + claim.spec.size().into();
         self.in_region.add(&claim.key.tenant);
@@ -62,7 +66,7 @@ impl Queue {
         self.load = self.load - claim.spec.size().into();
         self.in_region.remove(&claim.key.tenant);
         self.by_give_up_time.remove(&(give_up_at, uid));
-        let required = claim.spec.required_labels();
+        let required = claim.required_labels();
         let tree = self.by_selector.get_mut(&*required)?;
         tree.remove(&claim.rank());
         if tree.is_empty() {
@@ -77,12 +81,16 @@ impl Queue {
         worker: &Availability,
         room: Amounts,
     ) -> Option<Box<SandboxRecord>> {
+        self.take(self.best_for(worker, room)?)
+    }
+
+    pub(crate) fn best_for(&self, worker: &Availability, room: Amounts) -> Option<SandboxUid> {
         let is_allowed =
-            |rank: &Rank| !self.locked.contains(&rank.2) && !self.claims[&rank.2].0.has_failed_on(&worker.id);
+            |rank: &Rank| !self.locked.contains(&rank.2) && worker.may_start(&self.claims[&rank.2].0);
         let matching = self.by_selector.iter().filter(|(selector, _)| worker.labels.satisfy(selector));
-        let &(_, _, uid) =
+        let best =
             matching.filter_map(|(_, tree)| tree.find(&.., End::First, inverted(room), &is_allowed)).min()?;
-        self.take(uid)
+        Some(best.2)
     }
 
     pub(crate) fn take_if_it_fits(
@@ -94,8 +102,8 @@ impl Queue {
         let (claim, _) = self.claims.get(&uid)?;
         let fits = !self.locked.contains(&uid)
             && room.holds(claim.spec.size())
-            && worker.labels.satisfy(&claim.spec.required_labels())
-            && !claim.has_failed_on(&worker.id);
+            && worker.labels.satisfy(&claim.required_labels())
+            && worker.may_start(claim);
         fits.then(|| self.take(uid))?
     }
 

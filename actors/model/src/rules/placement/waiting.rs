@@ -10,7 +10,7 @@ use crate::settings::Settings;
 
 /// Such as `can run images and give the network outbound`.
 fn abilities_needed(claim: &SandboxRecord) -> Option<String> {
-    let needs: Vec<_> = claim.spec.needs().map(Ability::describe).collect();
+    let needs: Vec<_> = claim.needs().map(Ability::describe).collect();
     (!needs.is_empty()).then(|| format!("can {}", needs.join(" and ")))
 }
 
@@ -22,7 +22,7 @@ fn demands(claim: &SandboxRecord) -> Vec<String> {
 
 /// A group is taken to have every ability that its labels do not rule out.
 pub(super) fn any_group_holds(pool: &PoolId, claim: &SandboxRecord, settings: &Settings) -> bool {
-    let (pool, required) = (settings.pool(pool), claim.spec.required_labels());
+    let (pool, required) = (settings.pool(pool), claim.required_labels());
     pool.groups.values().any(|group| {
         pool.usable(group.capacity()).holds(claim.spec.size())
             && Ability::labels(Ability::ALL).overlaid_with(&group.labels).satisfy(&required)
@@ -44,7 +44,7 @@ impl Members {
             return Ok(());
         }
         let size = claim.spec.size();
-        let able: String = claim.spec.needs().map(|need| format!(" and {}", need.describe())).collect();
+        let able: String = claim.needs().map(|need| format!(" and {}", need.describe())).collect();
         let (matching, fix) = match claim.spec.selector.is_empty() {
             true => ("", "ask for less"),
             false => (" and match the selector", "ask for less, change the selector"),
@@ -84,9 +84,16 @@ impl Members {
             format!(
                 "no worker in pool {pool} is available: each is not ready, cordoned, draining or set aside"
             )
-        } else if let Some(need) = claim.spec.needs().find(|&need| !self.any_has(&Ability::labels([need]))) {
+        } else if let Some(need) = claim.needs().find(|&need| !self.any_has(&Ability::labels([need]))) {
             format!("no available worker in pool {pool} can {}: {}", need.describe(), need.fix())
         } else if self.find(By::Capacity, End::First, claim, (0, 0)).is_none() {
+            let has_memory = claim.memory_to_restore().is_some();
+            let restores = if has_memory {
+                "has the CPU, libraries and runtime of its memory"
+            } else {
+                "can restore files"
+            };
+            demands.extend(claim.saved.as_ref().map(|_| restores.to_owned()));
             demands.extend(claim.failed_starts.first().map(|_| "has not failed to start it".to_owned()));
             format!("no available worker in pool {pool} {}", demands.join(" and "))
         } else if !self.any_holds(By::Capacity, claim) {

@@ -105,8 +105,8 @@ impl WarmPools {
         members: &Members,
         algorithm: Algorithm,
     ) -> Option<WorkerUid> {
-        let holders = self.ready_on.get(&kind_for(&claim.spec)?)?;
-        let required = claim.spec.required_labels();
+        let holders = self.ready_on.get(&kind_for(&claim.spec).filter(|_| claim.saved.is_none())?)?;
+        let required = claim.required_labels();
         let holders = holders.iter().take(MOST_EXAMINED).filter_map(|&uid| members.get(uid));
         let fitting = holders.filter(|member| {
             member.room().holds(claim.spec.size()) && member.availability.may_be_offered(claim, &required)
@@ -116,7 +116,7 @@ impl WarmPools {
     }
 
     pub(crate) fn note_offer(&mut self, worker: WorkerUid, claim: &SandboxRecord) {
-        let Some(kind) = kind_for(&claim.spec) else { return };
+        let Some(kind) = kind_for(&claim.spec).filter(|_| claim.saved.is_none()) else { return };
         let Some(kept) = self.kept.get_mut(&worker) else { return };
         let mut stocks = kept
             .shares

@@ -10,7 +10,7 @@ use crate::keys::ring::Keys;
 use crate::records::sandbox::{Receipt, SandboxRecord, claimed_event};
 use crate::rules::commands::actors::{PlannerCommand, RegionCommand};
 use crate::rules::commands::batch::Batch;
-use crate::rules::commands::requests::{Action, Caller, LeaseChange, Reply, Request};
+use crate::rules::commands::requests::{Action, Caller, Reply, Request};
 use crate::rules::leases::refuse_past;
 use crate::rules::spills::spill;
 use crate::state::ended::abridged;
@@ -50,7 +50,10 @@ impl RegionDecider {
             return self.answer(reply, Err(error));
         }
         let pool = claim.spec.pool.clone();
-        let checked = self.check_may_claim(&reply.caller).and_then(|()| self.check_room_for(&pool));
+        let checked = self
+            .check_may_claim(&reply.caller)
+            .and_then(|()| self.check_revision_has(&claim))
+            .and_then(|()| self.check_room_for(&pool));
         match checked.and_then(|()| pin(&mut claim, &tenant, &self.shared.view)) {
             Ok(()) => {}
             Err(why) if spills => return self.pass_on(key, why, reply),
@@ -78,6 +81,18 @@ impl RegionDecider {
         Ok(())
     }
 
+    /// A server of revision 1 would drop these fields.
+    fn check_revision_has(&self, claim: &ValidClaim) -> Result<(), ApiError> {
+        if (claim.spec.idle_pause_seconds.is_some() || !claim.spec.movable || !claim.spec.pause_memory)
+            && self.shared.view.revision() < 2
+        {
+            return Err(ApiError::conflict(
+                "the log has no idle_pause_seconds, movable or pause_memory at revision 1: finish the upgrade first",
+            ));
+        }
+        Ok(())
+    }
+
     fn pass_on(&mut self, key: Option<SandboxKey>, why: ApiError, reply: Reply<Receipt>) {
         let mut batch = Batch::default();
         let refusal = spill(&self.shared.view, key.clone(), why, self.now, &mut batch);
@@ -98,8 +113,9 @@ impl RegionDecider {
         let Ok(sandbox) = self.shared.view.sandbox(&request.key) else {
             return self.answer(request.reply, Err(no_such_sandbox(&request.key)));
         };
-        match answer_request(request.action, &sandbox, self.now) {
+        match answer_request(&request.action, &sandbox, self.now) {
             Some(answer) => self.answer(request.reply, answer),
+            None if sandbox.is_hibernated() => self.answer_for_hibernated(&sandbox, request),
             None if self.held.contains_key(&sandbox.uid) => self.answer_for_held(sandbox.uid, request),
             None => self.tell_planner(&sandbox.spec.pool, PlannerCommand::Request(sandbox.uid, request)),
         }
@@ -139,15 +155,15 @@ fn answer_claim(
 
 /// The answer to a request that need not reach the claim's holder.
 fn answer_request(
-    action: Action,
+    action: &Action,
     sandbox: &SandboxRecord,
     now: Timestamp,
 ) -> Option<Result<Receipt, ApiError>> {
     match action {
         Action::Release => sandbox.ending().map(|_| Ok(sandbox.receipt(false))),
-        Action::Change { change: LeaseChange::Pause, .. } => sandbox.refusal_if_over().map(Err),
-        Action::Change { change: LeaseChange::Renew(lease) | LeaseChange::Resume(lease), .. } => {
-            refuse_past(lease, now).err().or_else(|| sandbox.refusal_if_over()).map(Err)
+        Action::Move(_) => sandbox.refusal_if_over().map(Err),
+        Action::Change(change) => {
+            refuse_past(change.lease(), now).err().or_else(|| sandbox.refusal_if_over()).map(Err)
         }
     }
 }

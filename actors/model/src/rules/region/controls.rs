@@ -19,6 +19,7 @@ use crate::rules::commands::output::RegionTell;
 use crate::rules::commands::requests::{Caller, Changes, Control, Reply};
 use crate::rules::shared::Shared;
 use crate::state::controls::Controls;
+use crate::state::jobs::JobStep;
 use crate::state::tokens::is_lasting_admin;
 
 const MAX_TENANTS: usize = 10_000;
@@ -110,8 +111,14 @@ impl RegionDecider {
                 drop(guard);
                 return self.approve(&approval, caller).map(|()| Vec::new());
             }
-            Control::SaveTemplate(template) => save_template(controls, template)?,
+            Control::SaveTemplate(template) => {
+                shared.view.check_is_kept(template.checkpoint.as_ref())?;
+                save_template(controls, template)?
+            }
             Control::AdvanceJob { step, saves } => {
+                if let JobStep::StartSnapshot(job) = &*step {
+                    shared.view.check_is_kept(job.checkpoint.as_ref())?;
+                }
                 return advance_job(controls, shared.view.revision(), *step, saves);
             }
             Control::DeleteTemplate(template) => {

@@ -14,6 +14,7 @@ use crate::rules::commands::output::{Output, RegionTell};
 use crate::rules::shared::Shared;
 
 const SHORTEST_SWEEP_INTERVAL: Duration = Duration::from_millis(500);
+const EXPIRY_INTERVAL: Duration = Duration::from_millis(50);
 
 impl RegionDecider {
     pub fn new(shared: Rc<Shared>, now: Timestamp) -> Self {
@@ -53,6 +54,7 @@ impl RegionDecider {
         if self.shared.view.earliest_end().is_some_and(|ended_at| ended_at < ended_before) {
             self.record(Batch::of(RegionChange::EndedSandboxesDropped { ended_before }));
         }
+        self.expire_hibernated();
         for claim in self.lift_barrier_if_due() {
             self.carry_out(claim);
         }
@@ -62,7 +64,10 @@ impl RegionDecider {
     /// Call it after [`Self::wake`].
     pub fn next_wake(&self) -> Timestamp {
         let sweep = SHORTEST_SWEEP_INTERVAL.max(self.shared.settings().leases.keep_ended / 60);
-        self.now + if self.barrier.is_some() { BARRIER_CHECK_INTERVAL } else { sweep }
+        // A sandbox that hibernates after this call may end before the next sweep.
+        let sweep = sweep.min(SHORTEST_SWEEP_INTERVAL.max(self.shared.settings().leases.max_paused / 60));
+        let next = self.now + if self.barrier.is_some() { BARRIER_CHECK_INTERVAL } else { sweep };
+        self.next_hibernated_expiry().map_or(next, |expiry| next.min(expiry.max(self.now + EXPIRY_INTERVAL)))
     }
 
     fn carry_out(&mut self, command: RegionCommand) {
@@ -98,6 +103,9 @@ impl RegionDecider {
             RegionCommand::ChangeKeys(change, reply) => {
                 let answer = self.change_keys(change, reply.caller.token.clone());
                 self.answer(reply, answer);
+            }
+            RegionCommand::Collect { parts, is_second_look, reply } => {
+                self.collect(parts, is_second_look, reply)
             }
             RegionCommand::TokensRevoked => self.review_lockouts(),
             RegionCommand::NextControl => {

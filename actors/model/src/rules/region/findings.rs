@@ -11,6 +11,7 @@ use sandfleet_events::{
 
 use super::state::RegionDecider;
 use crate::records::sandbox::{SandboxRecord, claimed_event, ending};
+use crate::records::saved::Standing;
 use crate::rules::commands::actors::{RegionCommand, WorkerCommand};
 use crate::rules::commands::batch::{Addressee, Batch};
 use crate::rules::commands::notices::{Adoption, Findings};
@@ -123,6 +124,20 @@ impl RegionDecider {
         };
         if self.reserved.contains_key(&known.key) {
             return Verdict::Wait;
+        }
+        if known.is_hibernated() {
+            // A frozen copy of a lower version is one that was given up, and whose `stop` was lost.
+            let has_run_since = known.standing() == Some(Standing::FromBackup)
+                && (!entry.is_paused || entry.version >= known.version);
+            return match (has_run_since, known.spec.pool == *pool) {
+                (true, true) => Verdict::Adopt(Box::new(Adoption {
+                    claim: (*known).clone(),
+                    claimed: None,
+                    entry: entry.clone(),
+                })),
+                (true, false) => Verdict::Wait,
+                (false, _) => Verdict::Stop,
+            };
         }
         if self.held.contains_key(&uid) {
             let claim = (known.spec.pool == *pool).then(|| self.held.remove(&uid)).flatten();

@@ -22,8 +22,9 @@ impl RegionDecider {
     pub(super) fn keep_held(&mut self, pending: Vec<SandboxRecord>) -> Vec<SandboxRecord> {
         // A leader that fell half way through an adoption has left a pending claim that runs.
         let spared = self.spared();
-        let (held, rest): (Vec<_>, _) =
-            pending.into_iter().partition(|claim| claim.is_held() || spared.contains(&claim.uid));
+        let (held, rest): (Vec<_>, _) = pending.into_iter().partition(|claim| {
+            claim.is_held() || spared.contains(&claim.uid) && claim.resumption().is_none()
+        });
         self.held = held.into_iter().map(|claim| (claim.uid, claim)).collect();
         let uids = self.held.keys().copied().take(MAX_RECALLED).collect();
         self.shared.change_settings(|settings| settings.hints.held_claims = uids);

@@ -7,6 +7,7 @@ mod controls;
 mod decider;
 mod findings;
 mod held;
+mod hibernated;
 mod keys;
 mod pools;
 mod recovery;

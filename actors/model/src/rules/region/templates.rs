@@ -121,5 +121,19 @@ pub(super) fn pin(claim: &mut ValidClaim, tenant: &TenantId, view: &View) -> Res
     let template = view
         .template(tenant, name)
         .map_err(|error| ApiError::invalid(format!("template: {}", error.message)))?;
-    claim.start_from(template.pin(), template.settings.size())
+    claim.start_from(template.pin(), template.settings.size())?;
+    claim.checkpoint.clone_from(&template.checkpoint);
+    let (name, memory_mib) = (&template.name, template.settings.memory_mib);
+    let fix = "or take a snapshot without memory";
+    if template.has_memory() && claim.spec.memory_mib != memory_mib {
+        return Err(ApiError::invalid(format!(
+            "memory_mib: template {name} has the memory of a sandbox of {memory_mib} MiB: send that, {fix}"
+        )));
+    }
+    if template.has_memory() && !claim.spec.command.is_empty() {
+        return Err(ApiError::invalid(format!(
+            "command: the processes of template {name} run already: send none, {fix}"
+        )));
+    }
+    Ok(())
 }

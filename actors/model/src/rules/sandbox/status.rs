@@ -22,9 +22,11 @@ impl BoundSandbox<'_> {
     /// The wait for an image must not use up a ttl before the sandbox has run at all.
     pub(super) fn decide_delay(&self, now: Timestamp) -> Option<SandboxChange> {
         let (lease, waited) = (self.lease, now.since(self.binding.bound_at));
-        if lease.has_started() || self.record.spec.pin.is_none() || waited > LONGEST_DELAY {
+        let has_image = self.record.spec.pin.is_some() || self.record.saved.is_some();
+        let can_be_extended = self.is_on_first_ttl() || lease.phase == LeasePhase::Restoring;
+        if lease.has_started() || !has_image || waited > LONGEST_DELAY {
             None
-        } else if self.is_on_first_ttl() && lease.deadline < now + MARGIN {
+        } else if can_be_extended && lease.deadline < now + MARGIN {
             Some(SandboxChange::Delayed { deadline: now + EXTENSION })
         } else {
             (lease.phase == LeasePhase::Starting && waited >= NOTABLE_DELAY)

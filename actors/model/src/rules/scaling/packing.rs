@@ -14,7 +14,7 @@ pub(super) fn waiting_claims(queue: &Queue) -> Vec<Want> {
     let (mut wants, mut positions) = (Vec::<Want>::new(), HashMap::new());
     for claim in queue.claims() {
         let failed_on: Vec<_> = claim.failed_starts.iter().map(|failure| failure.worker.clone()).collect();
-        let (size, selector) = (claim.spec.size(), claim.spec.required_labels());
+        let (size, selector) = (claim.spec.size(), claim.required_labels());
         let shape = (size, selector, failed_on);
         if let Some(&position) = positions.get(&shape) {
             let want: &mut Want = &mut wants[position];

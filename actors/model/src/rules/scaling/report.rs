@@ -139,8 +139,7 @@ impl Round<'_> {
 
     fn warn_of_abilities(&mut self) {
         let warm = self.facts.warm.wanted.iter().flat_map(|wanted| wanted.pin.needs());
-        let needs: Vec<_> =
-            self.facts.queue.claims().flat_map(|claim| claim.spec.needs()).chain(warm).collect();
+        let needs: Vec<_> = self.facts.queue.claims().flat_map(|claim| claim.needs()).chain(warm).collect();
         let (groups, pool) = (&self.facts.settings.groups, self.facts.pool);
         for need in Ability::ALL.into_iter().filter(|need| needs.contains(need)) {
             if !groups.iter().any(|(name, group)| need.is_among(&self.expected(name, group).labels)) {

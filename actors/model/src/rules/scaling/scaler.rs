@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use rand::rngs::StdRng;
 use sandfleet_events::executor::STALE_AFTER;
-use sandfleet_events::{ApiError, GroupId, Plan, PoolChange, PoolId, PoolSettings, Timestamp, WorkerUid};
+use sandfleet_events::{
+    ApiError, GroupId, MoveReason, Plan, PoolChange, PoolId, PoolSettings, Timestamp, WorkerUid,
+};
 
 use super::machine::Need;
 use super::memory::{Listing, Memory};
@@ -33,6 +35,8 @@ pub(crate) struct Outcome {
     pub outdated: BTreeSet<WorkerUid>,
     /// The workers that warm sandboxes should leave, where they can.
     pub unneeded: BTreeSet<WorkerUid>,
+    /// The cordoned workers whose sandboxes are to move.
+    pub emptying: BTreeMap<WorkerUid, MoveReason>,
     pub steps: Steps,
 }
 
@@ -150,6 +154,7 @@ impl Round<'_> {
             changes: self.changes,
             outdated,
             unneeded,
+            emptying: BTreeMap::new(),
             steps: self.steps,
         }
     }

@@ -7,14 +7,15 @@ use sandfleet_events::{Resources, SandboxChange, WorkerChange, backoff};
 use super::step::Step;
 use crate::records::sandbox::SandboxRecord;
 use crate::records::worker::Liveness;
-use crate::rules::commands::actors::PlannerCommand;
+use crate::rules::commands::actors::{PlannerCommand, SandboxCommand};
 use crate::rules::commands::output::WorkerTell;
-use crate::rules::leases::grant;
 
 /// Failed starts in a row that set a worker aside. One is enough after it has been set aside before.
 const FAILURES_TO_SET_ASIDE: u32 = 3;
 /// An agent that beats, but answers no start for this long, is set aside too.
 const START_ANSWER_TIMEOUT: Duration = Duration::from_mins(2);
+/// Each report that a restore is under way extends this.
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_SET_ASIDE: Duration = Duration::from_secs(30);
 const LONGEST_SET_ASIDE: Duration = Duration::from_mins(10);
 
@@ -24,7 +25,8 @@ impl Step<'_> {
         self.worker.takes_claims()
             && !self.settings.scheduler.pause_placement
             && self.worker.capacity().holds(taken + claim.spec.size())
-            && self.worker.has_labels(&claim.spec.required_labels())
+            && self.worker.has_labels(&claim.required_labels())
+            && claim.suits(self.worker.platforms().map(|platforms| &**platforms))
     }
 
     pub(super) fn bind(&mut self, mut claim: Box<SandboxRecord>) {
@@ -32,12 +34,18 @@ impl Step<'_> {
             return self.tell_planner(PlannerCommand::Returned(claim));
         }
         self.give_way_to(&claim.spec);
+        let is_restore = claim.resumption().is_some();
         let change = SandboxChange::Bound {
             epoch: self.worker.epoch,
             size: claim.spec.size(),
             bound_at: self.now,
-            deadline: grant(claim.spec.lease(), &self.worker.pool, self.settings, self.now),
-            is_pinned: claim.spec.pin.is_some(),
+            deadline: if is_restore {
+                self.now + RESTORE_TIMEOUT
+            } else {
+                claim.next_deadline(self.settings, self.now)
+            },
+            is_pinned: claim.spec.pin.is_some() || claim.saved.is_some(),
+            is_restore,
         };
         let event = claim.record_on(Some(self.worker.id.clone()), change);
         self.worker.apply_sandbox(&event);
@@ -46,7 +54,10 @@ impl Step<'_> {
         self.memory.prepare_start(&claim, self.settings);
         self.order_what_follows_from(&event);
         self.batch.record(event);
+        let uid = claim.uid;
         self.tells.push(WorkerTell::Spawn(claim));
+        let drain = self.memory.drain.clone();
+        self.tells.extend(drain.map(|drain| WorkerTell::Sandbox(uid, SandboxCommand::Drain(Some(drain)))));
     }
 
     pub(super) fn set_aside_if_failing(&mut self) {

@@ -61,7 +61,7 @@ impl Step<'_> {
         let key = claim.key.clone();
         let is_there = self.worker.spared.contains_key(&claim.uid) && self.worker.liveness != Liveness::Lost;
         if !is_there || self.worker.deleting.is_some() || self.worker.is_tombstoned {
-            let unadopted = claimed.is_none().then(|| Box::new(claim));
+            let unadopted = (claimed.is_none() && !claim.is_hibernated()).then(|| Box::new(claim));
             return self.tells.push(WorkerTell::Region(RegionCommand::Adopted { key, unadopted }));
         }
         // The worker retired as empty, by what the log knew.
@@ -81,6 +81,7 @@ impl Step<'_> {
             bound_at: self.now,
             deadline,
             is_pinned: claim.spec.pin.is_some(),
+            is_restore: false,
         };
         let bound = claim.record_on(Some(worker.id.clone()), binding);
         // The agent never goes back to a lower version.
@@ -99,6 +100,8 @@ impl Step<'_> {
         self.tell_planner(PlannerCommand::Update(self.worker.uid, Availability::of(self.worker)));
         self.tells.push(WorkerTell::Spawn(Box::new(claim)));
         self.tells.push(WorkerTell::Sandbox(entry.uid.into(), SandboxCommand::Verified));
+        self.tells
+            .push(WorkerTell::Sandbox(entry.uid.into(), SandboxCommand::Drain(self.memory.drain.clone())));
         self.tells.push(WorkerTell::Region(RegionCommand::Adopted { key, unadopted: None }));
     }
 

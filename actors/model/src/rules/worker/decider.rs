@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
-use sandfleet_events::{SandboxEvent, SandboxState, SandboxUid, Timestamp};
+use sandfleet_events::agent::Order;
+use sandfleet_events::{Move, SandboxChange, SandboxEvent, SandboxUid, Saved, Timestamp};
 
 use super::memory::Memory;
 use super::step::Step;
-use crate::records::sandbox::SandboxRecord;
+use crate::errors::cannot_move;
+use crate::records::lease::LeasePhase;
+use crate::records::sandbox::{Receipt, SandboxRecord};
 use crate::records::worker::WorkerRecord;
 use crate::rules::commands::actors::{PlannerCommand, RegionCommand, SandboxCommand, WorkerCommand};
 use crate::rules::commands::output::{Output, WorkerTell};
-use crate::rules::commands::requests::{Action, Request, Signal};
+use crate::rules::commands::requests::{Reply, Request, Signal};
 use crate::settings::Settings;
 
 pub struct WorkerDecider {
@@ -28,8 +31,11 @@ impl WorkerDecider {
         now: Timestamp,
     ) -> Self {
         let mut memory = Memory::new(now);
-        for sandbox in bound.iter().filter(|sandbox| sandbox.state() == SandboxState::Starting) {
-            memory.prepare_start(sandbox, settings);
+        for sandbox in bound {
+            if sandbox.lease().is_some_and(|lease| !lease.has_started()) {
+                memory.prepare_start(sandbox, settings);
+            }
+            sandbox.open_save().inspect(|save| memory.prepare_save(sandbox.uid, save, settings));
         }
         Self { record, memory, next_wake: None }
     }
@@ -84,7 +90,15 @@ impl Step<'_> {
     pub(super) fn decide(&mut self, command: WorkerCommand) {
         match command {
             WorkerCommand::Bind(claim) => self.bind(claim),
-            WorkerCommand::Preempt { claim, victims } => self.preempt(claim, victims),
+            WorkerCommand::Preempt { claim, victims, are_saved } => self.preempt(claim, victims, are_saved),
+            WorkerCommand::Hibernate(uid) => {
+                let is_bound = self.worker.bindings.contains_key(&uid);
+                self.tells.extend(is_bound.then_some(WorkerTell::Sandbox(uid, SandboxCommand::Hibernate)));
+            }
+            WorkerCommand::Stays(uid) => self.give_up_on(uid),
+            WorkerCommand::Prefetch(pin) => self.order(Order::Prefetch { pin }),
+            WorkerCommand::Move(uid, to, reply) => self.pass_on_move(uid, to, reply),
+            WorkerCommand::MoveRefused(uid) => self.tell_planner(PlannerCommand::MoveEnded(uid)),
             WorkerCommand::Request(uid, request) => self.pass_on(uid, request),
             WorkerCommand::Missed(request) => self.hand_back(request),
             WorkerCommand::Changed { event, requeued } => self.follow(&event, requeued),
@@ -122,26 +136,28 @@ impl Step<'_> {
     }
 
     fn next_wake(&self) -> Option<Timestamp> {
-        let drain_deadline = self.worker.drain_deadline.filter(|&deadline| deadline > self.now);
-        let times = [
-            self.next_silence_check(),
-            self.worker.set_aside_until,
-            drain_deadline,
-            self.memory.resending.due,
-        ];
+        let times = [self.next_silence_check(), self.worker.set_aside_until, self.memory.resending.due];
         times.into_iter().flatten().min().filter(|_| !self.memory.is_deleted)
     }
 
-    fn pass_on(&mut self, uid: SandboxUid, mut request: Request) {
-        if !self.worker.bindings.contains_key(&uid) {
-            return self.hand_back(request);
+    fn pass_on(&mut self, uid: SandboxUid, request: Request) {
+        if self.worker.bindings.contains_key(&uid) {
+            return self.tells.push(WorkerTell::Sandbox(uid, SandboxCommand::Request(request)));
         }
-        if let Action::Change { not_after, .. } = &mut request.action {
-            // Past the deadline, the eviction must be ahead of the renewal in the Sandbox's mailbox.
-            self.settle_drain();
-            *not_after = self.worker.drain_deadline;
+        match self.memory.preempting.iter_mut().find(|waiting| waiting.claim.uid == uid) {
+            Some(waiting) => waiting.requests.push(request),
+            None => self.hand_back(request),
         }
-        self.tells.push(WorkerTell::Sandbox(uid, SandboxCommand::Request(request)));
+    }
+
+    fn pass_on_move(&mut self, uid: SandboxUid, to: Move, reply: Option<Reply<Receipt>>) {
+        if self.worker.bindings.contains_key(&uid) {
+            return self.tells.push(WorkerTell::Sandbox(uid, SandboxCommand::Move(to, reply)));
+        }
+        self.tell_planner(PlannerCommand::MoveEnded(uid));
+        if let Some(reply) = reply {
+            self.batch.reply(reply, Err(cannot_move("it has left its worker: read it again")));
+        }
     }
 
     /// The claim has ended or gone back to the Planner. Once that is committed, the Region knows which.
@@ -151,12 +167,29 @@ impl Step<'_> {
 
     fn follow(&mut self, event: &SandboxEvent, requeued: Option<Box<SandboxRecord>>) {
         let did_fail_starts = self.worker.times_set_aside > 0;
+        let phase_before = self.worker.bindings.get(&event.uid).map(|allocation| allocation.lease.phase);
         self.worker.apply_sandbox(event);
         self.has_availability_changed |= did_fail_starts && self.worker.times_set_aside == 0;
         self.order_what_follows_from(event);
-        if let Some(allocation) = self.worker.bindings.get(&event.uid) {
-            if allocation.lease.ordered == event.version {
-                self.tell_planner(PlannerCommand::Leased(event.uid, allocation.lease.deadline));
+        if let Some(lease) = self.worker.bindings.get(&event.uid).map(|allocation| allocation.lease) {
+            if lease.ordered == event.version {
+                let will_hibernate = matches!(&event.change, SandboxChange::SaveStarted { save } if save.for_move.is_none() && save.keeps == Saved::Memory);
+                let leaves_at = if will_hibernate {
+                    self.now + self.settings.leases.hibernate_after
+                } else {
+                    lease.deadline
+                };
+                self.tell_planner(PlannerCommand::Leased(event.uid, leaves_at));
+            }
+            let is_paused = lease.phase == LeasePhase::Paused;
+            if is_paused
+                && matches!(&event.change, SandboxChange::Saved { checkpoint } if checkpoint.memory.is_some())
+            {
+                self.tell_planner(PlannerCommand::Saved(event.uid, true));
+            } else if phase_before == Some(LeasePhase::Paused) && !is_paused {
+                self.tell_planner(PlannerCommand::Saved(event.uid, false));
+            } else if phase_before == Some(LeasePhase::Moving) && lease.phase != LeasePhase::Moving {
+                self.tell_planner(PlannerCommand::MoveEnded(event.uid));
             }
             return;
         }

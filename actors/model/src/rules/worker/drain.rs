@@ -1,12 +1,19 @@
 //! Cordon, drain, retire.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_events::{ApiError, Owner, Reason, WorkerChange, WorkerState};
+use sandfleet_events::{ApiError, Owner, Timestamp, WorkerChange, WorkerState};
 
 use super::step::Step;
 use crate::errors::scaled_in;
 use crate::records::worker::Liveness;
+use crate::rules::commands::actors::SandboxCommand;
+use crate::rules::commands::notices::Drain;
+use crate::rules::commands::output::WorkerTell;
+
+/// Sandboxes that have found no room are saved this long before the deadline, or half way there if that is later.
+const EVACUATION_LEAD: Duration = Duration::from_mins(1);
 
 impl Step<'_> {
     /// A draining or retired worker is cordoned already. The planner's cordon becomes the operator's.
@@ -46,7 +53,7 @@ impl Step<'_> {
         let holds = self.worker.drain_deadline.filter(|_| self.worker.state == WorkerState::Draining)?;
         within.is_none_or(|within| holds < self.now + within).then(|| {
             format!(
-                "the earlier deadline holds: the sandboxes of worker {} still end at {holds}. \
+                "the earlier deadline holds: the sandboxes of worker {} still leave it at {holds}. \
                  To give them longer, uncordon it, drain it again, and renew their leases",
                 self.worker.id
             )
@@ -55,14 +62,33 @@ impl Step<'_> {
 
     pub(super) fn settle_drain(&mut self) {
         let awaits_report = self.worker.is_unverified && !self.is_lost_or_unheard();
-        if self.worker.state != WorkerState::Draining || awaits_report {
-            return;
+        let is_draining = self.worker.state == WorkerState::Draining && !awaits_report;
+        let stops_at = self.memory.agent_stops_at.filter(|_| !awaits_report);
+        let own_deadline = self.worker.drain_deadline.filter(|_| is_draining);
+        let deadline = own_deadline.into_iter().chain(stops_at).min();
+        let wanted = (is_draining || stops_at.is_some()).then_some(deadline);
+        if wanted != self.memory.drain.as_ref().map(|drain| drain.deadline) {
+            self.announce_drain(wanted.map(|deadline| Drain {
+                deadline,
+                evacuate_at: self.evacuation_time(deadline),
+                is_agents_own: deadline != own_deadline,
+            }));
         }
-        if self.worker.drain_deadline.is_some_and(|deadline| deadline <= self.now) {
-            self.evict(Reason::Drained, |_, _| true);
-        }
-        if self.may_retire() {
+        if is_draining && self.may_retire() {
             self.record(WorkerChange::Retired {});
+        }
+    }
+
+    fn evacuation_time(&self, deadline: Option<Timestamp>) -> Timestamp {
+        deadline
+            .map_or(Timestamp::MAX, |deadline| deadline - EVACUATION_LEAD.min(deadline.since(self.now) / 2))
+    }
+
+    /// Each Sandbox then moves, hibernates or ends by itself.
+    fn announce_drain(&mut self, drain: Option<Drain>) {
+        self.memory.drain = drain.map(Arc::new);
+        for &uid in self.worker.bindings.keys() {
+            self.tells.push(WorkerTell::Sandbox(uid, SandboxCommand::Drain(self.memory.drain.clone())));
         }
     }
 

@@ -58,6 +58,11 @@ impl Given {
             match tell {
                 WorkerTell::Spawn(sandbox) => self.sandboxes.push(*sandbox),
                 WorkerTell::Sandbox(uid, SandboxCommand::Evict(reason)) => self.evictions.push((uid, reason)),
+                WorkerTell::Sandbox(uid, SandboxCommand::Drain(Some(drain)))
+                    if drain.deadline == Some(at(now)) =>
+                {
+                    self.evictions.push((uid, Reason::Drained));
+                }
                 _ => {}
             }
         }
@@ -79,7 +84,7 @@ impl Given {
     pub fn start(&mut self) -> SandboxUid {
         self.bind(json!({}));
         let uid = self.sandboxes.last().unwrap().uid;
-        self.sandbox_records(uid, SandboxChange::Started { confirmed: 2, deadline: None });
+        self.sandbox_records(uid, SandboxChange::Started { confirmed: 2, deadline: None, saves: None });
         uid
     }
 

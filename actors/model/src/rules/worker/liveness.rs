@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_events::agent::{AgentProfile, Heartbeat, Order, ReportedState};
-use sandfleet_events::{Encoding, Reason, Timestamp, WorkerChange};
+use sandfleet_events::{Encoding, Platform, Reason, Timestamp, WorkerChange};
 
 use super::step::Step;
 use crate::records::worker::Liveness;
@@ -14,6 +14,8 @@ use crate::rules::commands::output::WorkerTell;
 
 /// An alarm this late means that the server stalled, and heartbeats may be waiting unread.
 const STALL: Duration = Duration::from_millis(250);
+/// One for each driver is usual.
+const MAX_PLATFORMS: usize = 16;
 
 impl Step<'_> {
     pub(super) fn hear(&mut self, beat: Heartbeat, encoding: Encoding, heard_at: Timestamp) {
@@ -35,8 +37,18 @@ impl Step<'_> {
             self.record(WorkerChange::Unverified {});
         }
         let Heartbeat { instance, capacity, labels, group, .. } = beat;
-        let agent =
-            AgentProfile { instance, capacity, labels, group, encoding, keeps_warm: beat.warm.is_some() };
+        let is_sane =
+            |all: &Arc<[Platform]>| all.len() <= MAX_PLATFORMS && all.iter().all(Platform::is_within_limits);
+        let platforms = beat.platforms.filter(is_sane);
+        let agent = AgentProfile {
+            instance,
+            capacity,
+            labels,
+            group,
+            encoding,
+            keeps_warm: beat.warm.is_some(),
+            platforms,
+        };
         if self.worker.agent.as_deref() != Some(&agent) {
             self.record(WorkerChange::Described { agent: Arc::new(agent) });
         }
@@ -54,6 +66,9 @@ impl Step<'_> {
             self.record(WorkerChange::Ready {});
         }
         self.memory.last_heard = self.memory.last_heard.max(heard_at.min(self.now));
+        let stops_at =
+            beat.stops_in_millis.map(|millis| self.memory.last_heard + Duration::from_millis(millis));
+        self.memory.agent_stops_at = stops_at.map(|time| self.memory.agent_stops_at.unwrap_or(time));
         let holds_none_warm = beat.warm.as_ref().is_none_or(|stock| stock.held == 0);
         self.memory.is_agent_empty =
             beat.sandboxes == 0 && holds_none_warm && self.worker.bindings.is_empty();

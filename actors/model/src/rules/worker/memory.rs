@@ -1,14 +1,16 @@
 //! What a Worker knows that is not logged. A new leader starts it afresh.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use sandfleet_events::agent::{RestoreOrder, SaveOrder};
 use sandfleet_events::{Epoch, RequestId, SandboxSpec, SandboxUid, Timestamp, Uid, Worker};
 
 use crate::maps::SandboxMap;
 use crate::records::sandbox::SandboxRecord;
 use crate::rules::commands::actors::RegionCommand;
-use crate::rules::commands::requests::Reply;
+use crate::rules::commands::notices::Drain;
+use crate::rules::commands::requests::{Reply, Request};
 
 pub(super) struct Memory {
     pub last_heard: Timestamp,
@@ -20,8 +22,13 @@ pub(super) struct Memory {
     pub starting: SandboxMap<PendingStart>,
     /// Sandboxes that have been told to go, and have not answered yet.
     pub evicting: BTreeSet<SandboxUid>,
-    /// Claims that are bound once those have gone.
-    pub preempting: Vec<SandboxRecord>,
+    pub preempting: Vec<Preemption>,
+    /// What `save` orders carry, until the outcome is reported.
+    pub saving: BTreeMap<SandboxUid, Arc<SaveOrder>>,
+    /// The drain that the Sandboxes have been told of.
+    pub drain: Option<Arc<Drain>>,
+    /// When its agent means to stop.
+    pub agent_stops_at: Option<Timestamp>,
     /// Bindings from before this epoch have been told to go.
     pub swept_epoch: Epoch,
     /// When it was given a start, if its agent has reported nothing since.
@@ -46,6 +53,9 @@ impl Memory {
             starting: SandboxMap::default(),
             evicting: BTreeSet::new(),
             preempting: Vec::new(),
+            saving: BTreeMap::new(),
+            drain: None,
+            agent_stops_at: None,
             swept_epoch: Epoch::default(),
             unanswered_since: None,
             resending: Resending::default(),
@@ -62,6 +72,15 @@ pub(super) struct PendingStart {
     pub spec: Arc<SandboxSpec>,
     pub request_id: Option<RequestId>,
     pub created_at: Timestamp,
+    pub restore: Option<Arc<RestoreOrder>>,
+}
+
+/// A claim that is bound once these sandboxes have left, which takes as long as their saves.
+pub(super) struct Preemption {
+    pub claim: SandboxRecord,
+    pub awaited: Vec<SandboxUid>,
+    /// Requests about the claim. Each holds a place in a lane, which bounds them.
+    pub requests: Vec<Request>,
 }
 
 #[derive(Default)]

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_events::agent::Order;
-use sandfleet_events::{SandboxChange, SandboxEvent, SandboxUid, WorkerChange};
+use sandfleet_events::agent::{Order, RestoreOrder, SaveOrder};
+use sandfleet_events::{SandboxChange, SandboxEvent, SandboxUid, Save, Saved, WorkerChange};
 
 use super::memory::{Memory, PendingStart, Resending};
 use super::step::Step;
@@ -26,7 +26,22 @@ impl Memory {
     /// An agent limits memory by `memory_max_mib` if the order has it.
     pub(super) fn prepare_start(&mut self, sandbox: &SandboxRecord, settings: &Settings) {
         let mut spec = Arc::clone(&sandbox.spec);
-        if !spec.env.is_empty() {
+        let keeps_env = !spec.env.is_empty() && sandbox.env.is_none() && sandbox.saved.is_some();
+        let mut restore = None;
+        if let Some(checkpoint) = sandbox.last_checkpoint().cloned() {
+            let Some(key) = settings.keys.checkpoint_key(checkpoint.key) else {
+                return tracing::warn!("sandbox {} is not restored: {}", sandbox.key, LOCKED_ENV);
+            };
+            restore = Some(Arc::new(RestoreOrder {
+                checkpoint,
+                key,
+                keeps: if sandbox.memory_to_restore().is_some() { Saved::Memory } else { Saved::Files },
+                binding: sandbox.save_state().map_or(0, |state| state.first_version),
+                is_copy: sandbox.resumption().is_none(),
+                keeps_env,
+            }));
+        }
+        if !spec.env.is_empty() && !keeps_env {
             // With no `start`, its agent says whether an earlier leader's has come. If not, it has vanished.
             let Some(values) = settings.keys.env_of(sandbox) else {
                 return tracing::warn!("sandbox {} is not started: {}", sandbox.key, LOCKED_ENV);
@@ -36,9 +51,26 @@ impl Memory {
         if spec.memory_max_mib.is_some() && !settings.scheduler.memory_oversubscription {
             Arc::make_mut(&mut spec).memory_max_mib = None;
         }
-        let start =
-            PendingStart { spec, request_id: sandbox.request_id.clone(), created_at: sandbox.created_at };
+        let start = PendingStart {
+            spec,
+            request_id: sandbox.request_id.clone(),
+            created_at: sandbox.created_at,
+            restore,
+        };
         self.starting.insert(sandbox.uid, start);
+    }
+
+    /// With no key there is no order, and the save times out.
+    pub(super) fn prepare_save(&mut self, uid: SandboxUid, save: &Save, settings: &Settings) {
+        let order = settings.keys.checkpoint_key(save.key).map(|key| SaveOrder {
+            id: save.id,
+            keeps: save.keeps,
+            key,
+            base: save.base,
+            is_move: save.for_move.is_some(),
+            waits_for_quiet: save.for_move.as_ref().is_some_and(|to| !to.is_forced),
+        });
+        self.saving.extend(order.map(|order| (uid, Arc::new(order))));
     }
 }
 
@@ -51,18 +83,37 @@ impl Step<'_> {
             SandboxChange::Claimed { .. }
             | SandboxChange::Waiting { .. }
             | SandboxChange::LeaseConfirmed { .. }
+            | SandboxChange::Woken { .. }
             | SandboxChange::Strained { .. } => false,
             SandboxChange::Started { deadline, .. } => {
                 self.memory.starting.remove(&event.uid);
                 deadline.is_some()
             }
+            SandboxChange::SaveStarted { ref save } => {
+                self.memory.prepare_save(event.uid, save, self.settings);
+                true
+            }
+            SandboxChange::Saved { .. } => {
+                self.memory.saving.remove(&event.uid);
+                false
+            }
+            // A repeated pause leaves its save going on.
+            SandboxChange::Paused { .. }
+                if self.memory.saving.get(&event.uid).is_some_and(|save| !save.is_move) =>
+            {
+                true
+            }
             SandboxChange::Paused { .. }
             | SandboxChange::Resumed { .. }
             | SandboxChange::LeaseAdopted { .. }
+            | SandboxChange::SaveFailed { .. }
+            | SandboxChange::Hibernated { .. }
+            | SandboxChange::Departed { .. }
             | SandboxChange::Requeued { .. }
             | SandboxChange::Crashed(_)
             | SandboxChange::Ended(_) => {
                 self.memory.starting.remove(&event.uid);
+                self.memory.saving.remove(&event.uid);
                 true
             }
         };
@@ -76,18 +127,29 @@ impl Step<'_> {
         let allocation =
             self.worker.bindings.get(&uid).filter(|allocation| allocation.epoch == self.worker.epoch);
         let order = match (allocation, self.memory.starting.get(&uid), self.worker.stopping.get(&uid)) {
-            (Some(allocation), Some(PendingStart { spec, request_id, created_at }), _) => {
+            (Some(allocation), Some(PendingStart { spec, request_id, created_at, restore }), _) => {
                 let mut tenancy = self.settings.hints.tenancy_of(&allocation.key.tenant);
                 tenancy.created_at = Some(*created_at);
-                Order::start(allocation.target(uid), Arc::clone(spec), request_id.clone(), tenancy)
-            }
-            (Some(allocation), None, _) => match allocation.lease.phase {
-                LeasePhase::Starting | LeasePhase::FetchingImage | LeasePhase::Running => {
-                    Order::Renew(allocation.target(uid))
+                let (target, spec, request_id) =
+                    (allocation.target(uid), Arc::clone(spec), request_id.clone());
+                match restore.clone() {
+                    Some(restore) => Order::Restore { target, spec, request_id, tenancy, restore },
+                    None => Order::start(target, spec, request_id, tenancy),
                 }
-                LeasePhase::Paused => Order::Pause(allocation.target(uid)),
-                LeasePhase::Resuming => Order::Resume(allocation.target(uid)),
-            },
+            }
+            (Some(allocation), None, _) => {
+                let target = allocation.target(uid);
+                match (allocation.lease.phase, self.memory.saving.get(&uid).cloned()) {
+                    (LeasePhase::Paused | LeasePhase::Moving, Some(save)) => Order::Save { target, save },
+                    (LeasePhase::Paused | LeasePhase::Moving, None) => Order::Pause(target),
+                    (LeasePhase::Starting | LeasePhase::FetchingImage | LeasePhase::Running, _) => {
+                        Order::Renew(target)
+                    }
+                    (LeasePhase::Resuming, _) => Order::Resume(target),
+                    // This leader lacks the key, and any other order would thaw a copy that an earlier one had restored.
+                    (LeasePhase::Restoring, _) => return,
+                }
+            }
             (None, _, Some(target)) => Order::Stop(target.clone()),
             (None, _, None) => return,
         };
@@ -96,8 +158,9 @@ impl Step<'_> {
     }
 
     pub(super) fn unconfirmed(&self) -> impl Iterator<Item = (SandboxUid, u64)> {
-        let allocations =
-            self.worker.bindings.iter().filter(|(_, allocation)| !allocation.lease.is_confirmed());
+        let allocations = self.worker.bindings.iter().filter(|(uid, allocation)| {
+            !allocation.lease.is_confirmed() || self.memory.saving.contains_key(uid)
+        });
         let stops = self.worker.stopping.iter().map(|(&uid, target)| (uid, target.version));
         allocations.map(|(&uid, allocation)| (uid, allocation.lease.ordered)).chain(stops)
     }

@@ -1,38 +1,70 @@
-//! Ending sandboxes to make room. The Worker holds the claim until they have gone.
+//! Making room for a claim. The Worker holds the claim until the sandboxes in its way have left.
+
+use std::collections::BTreeSet;
 
 use sandfleet_events::SandboxUid;
 
+use super::memory::Preemption;
 use super::step::Step;
 use crate::records::sandbox::SandboxRecord;
 use crate::rules::commands::actors::{PlannerCommand, SandboxCommand};
 use crate::rules::commands::output::WorkerTell;
 
 impl Step<'_> {
-    pub(super) fn preempt(&mut self, claim: Box<SandboxRecord>, mut victims: Vec<SandboxUid>) {
-        // A victim that is not bound yet cannot be ended, and the Planner would count its room as free for ever.
-        if self.memory.preempting.iter().any(|waiting| victims.contains(&waiting.uid)) {
+    pub(super) fn preempt(
+        &mut self,
+        claim: Box<SandboxRecord>,
+        mut victims: Vec<SandboxUid>,
+        are_saved: bool,
+    ) {
+        let waiting = &self.memory.preempting;
+        // A victim that is not bound yet cannot leave, and the Planner would count its room as free for ever.
+        if waiting.iter().any(|waiting| victims.contains(&waiting.claim.uid)) {
             return self.tell_planner(PlannerCommand::Returned(claim));
         }
-        victims.retain(|uid| self.worker.bindings.contains_key(uid) && !self.memory.evicting.contains(uid));
-        let leaving = victims.iter().chain(&self.memory.evicting).map(|uid| self.worker.bindings[uid].size);
-        let staying = leaving.fold(self.worker.allocated, |sum, size| sum - size);
-        let taken = self.memory.preempting.iter().fold(staying, |sum, claim| sum + claim.spec.size());
+        let is_bound = |uid: &SandboxUid| self.worker.bindings.contains_key(uid);
+        let told = waiting.iter().flat_map(|waiting| &waiting.awaited).chain(&self.memory.evicting);
+        let mut leaving: BTreeSet<_> = told.copied().filter(is_bound).collect();
+        victims.retain(|uid| is_bound(uid) && leaving.insert(*uid));
+        let staying =
+            leaving.iter().fold(self.worker.allocated, |sum, uid| sum - self.worker.bindings[uid].size);
+        let taken = waiting.iter().fold(staying, |sum, waiting| sum + waiting.claim.spec.size());
         if !self.admits(&claim, taken) {
             return self.tell_planner(PlannerCommand::Returned(claim));
         }
         for victim in victims {
-            self.memory.evicting.insert(victim);
-            self.tells
-                .push(WorkerTell::Sandbox(victim, SandboxCommand::Preempt(claim.uid, claim.spec.priority)));
+            let command = match are_saved {
+                true => SandboxCommand::Hibernate,
+                false => SandboxCommand::Preempt(claim.uid, claim.spec.priority),
+            };
+            self.tells.push(WorkerTell::Sandbox(victim, command));
         }
-        self.memory.preempting.push(*claim);
+        let awaited = leaving.into_iter().collect();
+        self.memory.preempting.push(Preemption { claim: *claim, awaited, requests: Vec::new() });
+    }
+
+    /// A saved sandbox has been resumed meanwhile, so the claims that count on its room look elsewhere.
+    pub(super) fn give_up_on(&mut self, uid: SandboxUid) {
+        self.tell_planner(PlannerCommand::Saved(uid, false));
+        let disappointed: Vec<_> =
+            self.memory.preempting.extract_if(.., |waiting| waiting.awaited.contains(&uid)).collect();
+        for Preemption { claim, requests, .. } in disappointed {
+            self.tell_planner(PlannerCommand::Returned(Box::new(claim)));
+            requests.into_iter().for_each(|request| self.tell_planner(PlannerCommand::Missed(request)));
+        }
     }
 
     pub(super) fn settle_preemption(&mut self) {
-        if self.memory.evicting.is_empty() {
-            for claim in std::mem::take(&mut self.memory.preempting) {
-                self.bind(Box::new(claim));
-            }
+        let bindings = &self.worker.bindings;
+        self.memory
+            .preempting
+            .iter_mut()
+            .for_each(|waiting| waiting.awaited.retain(|uid| bindings.contains_key(uid)));
+        let ready: Vec<_> =
+            self.memory.preempting.extract_if(.., |waiting| waiting.awaited.is_empty()).collect();
+        for Preemption { claim, requests, .. } in ready {
+            self.bind(Box::new(claim));
+            requests.into_iter().for_each(|request| self.tell_planner(PlannerCommand::Missed(request)));
         }
     }
 }

@@ -4,7 +4,7 @@ use sandfleet_events::SandboxUid;
 use sandfleet_events::agent::{ReportedState, Reports};
 
 use super::step::Step;
-use crate::rules::commands::actors::SandboxCommand;
+use crate::rules::commands::actors::{PlannerCommand, SandboxCommand};
 use crate::rules::commands::output::WorkerTell;
 
 impl Step<'_> {
@@ -36,6 +36,9 @@ impl Step<'_> {
             }
         }
         self.settle_stops(stopped);
+        if !message.prefetched.is_empty() {
+            self.tell_planner(PlannerCommand::Prefetched(self.worker.uid, message.prefetched));
+        }
         if let Some(roster) = message.roster {
             self.read_roster(roster);
         }

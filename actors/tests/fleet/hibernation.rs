@@ -1,0 +1,277 @@
+//! A pause is saved, gives up its room, and resumes on any worker that can restore it.
+
+use sandfleet_events::agent::{Order, Report, ReportedState, Reports};
+use sandfleet_events::{ErrorCode, LeaseRequest, PartId, Reason, SandboxState, SaveFailureCause, Saved};
+use sandfleet_model::{Control, LeaseChange, Operation};
+use serde_json::{Value, json};
+
+use crate::world::{Manner, Saving, World, key, pass, saving, seconds, through_bytes};
+
+const RESUME: LeaseChange = LeaseChange::Resume(LeaseRequest::Default);
+pub const HIBERNATE: LeaseChange = LeaseChange::Pause { keeps: Saved::Memory, hibernates: true };
+
+/// The sandbox `a` runs on `w1`.
+pub async fn with_sandbox(claim: Value) -> World {
+    let world = World::new().await;
+    world.join_saving(&["w1"]).await;
+    world.claim("a", claim).await;
+    world
+}
+
+fn standing(world: &World, id: &str) -> (SandboxState, Option<Saved>, String) {
+    let status = world.sandbox(id).status;
+    (status.state, status.saved, world.worker_of(id))
+}
+
+fn paused(saved: Saved, worker: &str) -> (SandboxState, Option<Saved>, String) {
+    (SandboxState::Paused, Some(saved), worker.to_owned())
+}
+
+fn running(worker: &str) -> (SandboxState, Option<Saved>, String) {
+    (SandboxState::Running, None, worker.to_owned())
+}
+
+fn part_of(world: &World, id: &str) -> PartId {
+    world.leader.view.sandbox(&key(id)).unwrap().last_checkpoint().unwrap().id
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_pause_is_saved_at_once_and_gives_up_its_room_after_hibernate_after() {
+    let world = with_sandbox(json!({"ttl_seconds": 60})).await;
+    world.change("a", LeaseChange::PAUSE).await.unwrap();
+    pass(29).await;
+    assert_eq!(standing(&world, "a"), paused(Saved::Memory, "w1"));
+    pass(1).await;
+    assert_eq!(standing(&world, "a"), paused(Saved::Memory, ""));
+    assert_eq!((world.worker("w1").status.sandboxes, world.leader.view.demand().memory_mib), (0, 0));
+
+    world.join_saving(&["w0"]).await;
+    let status = world.change("a", RESUME).await.unwrap().status;
+    assert_eq!((standing(&world, "a"), status.moves, status.confirmed), (running("w1"), 0, true));
+    pass(61).await;
+    assert_eq!(world.reason("a"), Some(Reason::Expired));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_saved_sandbox_survives_its_worker_until_it_is_thawed() {
+    for fate in ["reboot", "loss", "deletion", "drain"] {
+        let world = World::with(|settings| settings.leases.hibernate_after = seconds(9999)).await;
+        world.join_saving(&["w1"]).await;
+        for id in ["a", "thawed"] {
+            world.claim(id, json!({"ttl_seconds": 9999, "movable": false})).await;
+            world.change(id, LeaseChange::PAUSE).await.unwrap();
+        }
+        world.change("thawed", RESUME).await.unwrap();
+        world.join_saving(&["w2", "w3", "w4"]).await;
+        match fate {
+            "reboot" => world.agent("w1", |agent| agent.heartbeat.epoch = 2.into()),
+            "loss" => world.turn("w1", Manner::Silent),
+            "deletion" => drop(world.operate("w1", Operation::Delete { uid: None, version: None }).await),
+            _ => drop(world.operate("w1", Operation::Drain { uid: None, within: Some(seconds(0)) }).await),
+        }
+        pass(400).await;
+        assert_eq!(standing(&world, "a"), paused(Saved::Memory, ""), "{fate}");
+        assert!(!world.state("thawed").is_live(), "{fate}");
+        assert_eq!(world.change("a", RESUME).await.unwrap().status.state, SandboxState::Running, "{fate}");
+    }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_claim_takes_the_room_of_a_saved_sandbox_at_once() {
+    let world = with_sandbox(json!({"cpu_millis": 2000})).await;
+    world.change("a", LeaseChange::PAUSE).await.unwrap();
+    world.claim("b", json!({"cpu_millis": 2000})).await;
+    assert_eq!((standing(&world, "a"), standing(&world, "b")), (paused(Saved::Memory, ""), running("w1")));
+    assert_eq!(world.count("SandboxWaiting"), 0);
+
+    assert_eq!(world.change("a", RESUME).await.unwrap().status.state, SandboxState::Pending);
+    world.change("b", LeaseChange::PAUSE).await.unwrap();
+    assert_eq!((standing(&world, "a"), standing(&world, "b")), (running("w1"), paused(Saved::Memory, "")));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn resumes_wait_in_the_order_of_their_requests_and_are_paused_again_if_no_room_comes() {
+    let mut world = World::new().await;
+    world.join_saving(&["w1"]).await;
+    let whole = json!({"cpu_millis": 2000, "ttl_seconds": 9999});
+    for id in ["oldest", "older"] {
+        world.claim(id, whole.clone()).await;
+        world.change(id, HIBERNATE).await.unwrap();
+    }
+    world.claim("running", whole.clone()).await;
+    world.change("older", RESUME).await.unwrap();
+    world.claim("new", whole).await;
+    world.change("oldest", RESUME).await.unwrap();
+    world.restart_after(1).await;
+    for (leaving, next) in [("running", "older"), ("older", "new")] {
+        world.release(leaving).await;
+        assert_eq!(world.state(next), SandboxState::Running);
+    }
+    pass(900).await;
+    assert_eq!(standing(&world, "oldest"), paused(Saved::Memory, ""));
+    assert!(world.sandbox("oldest").status.message.unwrap().contains("too full"));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn memory_goes_only_to_a_worker_that_can_restore_it_and_files_to_any_that_knows_checkpoints() {
+    let world = with_sandbox(json!({})).await;
+    world.change("a", HIBERNATE).await.unwrap();
+    world.operate("w1", Operation::Cordon { uid: None }).await.unwrap();
+    world.join_all(&["old"]).await;
+    world.join("lesser", Manner::Obedient, saving(2)).await;
+    let status = world.change("a", RESUME).await.unwrap().status;
+    assert!(status.state == SandboxState::Pending && status.message.unwrap().contains("CPU"));
+    world.change("a", LeaseChange::PAUSE).await.unwrap();
+    let status = world.change("a", LeaseChange::Restart(LeaseRequest::Default)).await.unwrap().status;
+    assert_eq!((standing(&world, "a"), status.moves), (running("lesser"), 1));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_restore_that_fails_or_is_not_answered_goes_to_another_worker_and_never_loses_the_checkpoint() {
+    for manner in [Manner::FailsStarts, Manner::Deaf] {
+        let world = with_sandbox(json!({})).await;
+        world.change("a", HIBERNATE).await.unwrap();
+        world.turn("w1", manner);
+        world.change("a", RESUME).await.unwrap();
+        pass(31).await;
+        assert_eq!(standing(&world, "a"), paused(Saved::Memory, ""));
+        assert!(world.sandbox("a").status.message.unwrap().contains("worker w1"));
+        world.join_saving(&["w2"]).await;
+        world.change("a", RESUME).await.unwrap();
+        pass(31).await;
+        assert_eq!(standing(&world, "a"), running("w2"));
+    }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_failed_save_says_why_keeps_the_room_and_is_tried_ever_more_rarely() {
+    let world = with_sandbox(json!({})).await;
+    world.agent("w1", |agent| agent.saves = Saving::Fails(SaveFailureCause::Other));
+    world.change("a", HIBERNATE).await.unwrap();
+    pass(600).await;
+    assert_eq!(standing(&world, "a"), (SandboxState::Paused, None, "w1".to_owned()));
+    assert!(world.sandbox("a").status.message.unwrap().contains("it went wrong"));
+    assert!((5..12).contains(&world.count("SandboxSaveStarted")));
+    world.agent("w1", |agent| agent.saves = Saving::Stores);
+    world.change("a", HIBERNATE).await.unwrap();
+    assert_eq!(standing(&world, "a"), paused(Saved::Memory, ""));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn memory_that_cannot_be_saved_keeps_its_room_until_max_resident_and_then_only_files_are_left() {
+    let world = World::with(|settings| settings.leases.max_resident = seconds(100)).await;
+    world.join_saving(&["w1"]).await;
+    world.agent("w1", |agent| agent.saves = Saving::Fails(SaveFailureCause::Memory));
+    world.claim("a", json!({"cpu_millis": 2000})).await;
+    world.change("a", HIBERNATE).await.unwrap();
+    world.claim("b", json!({})).await;
+    pass(99).await;
+    assert_eq!(standing(&world, "a"), paused(Saved::Files, "w1"));
+    pass(1).await;
+    assert_eq!(standing(&world, "a"), paused(Saved::Files, ""));
+    assert_eq!(world.change("a", RESUME).await.unwrap_err().code, ErrorCode::Conflict);
+    world.release("b").await;
+    world.change("a", LeaseChange::Restart(LeaseRequest::Default)).await.unwrap();
+    assert_eq!(standing(&world, "a"), running("w1"));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn an_idle_sandbox_pauses_can_be_renewed_and_wakes_with_the_lease_that_it_was_promised() {
+    let world = with_sandbox(json!({"idle_pause_seconds": 5, "ttl_seconds": 60})).await;
+    let report_idle = async |version| {
+        let sandbox = world.sandbox("a");
+        let mut report = Report::new(sandbox.id, sandbox.uid, version, ReportedState::Running);
+        report.is_idle = true;
+        world
+            .leader
+            .fleet
+            .reports("w1".parse().unwrap(), Reports::new("first".parse().unwrap(), 1.into(), vec![report]))
+            .await;
+        pass(0).await;
+    };
+    report_idle(2).await;
+    pass(100).await;
+    assert_eq!(standing(&world, "a"), paused(Saved::Memory, ""));
+    let promised = world.now() + seconds(5000);
+    assert_eq!(world.renew("a", 5000).await.unwrap().status.state, SandboxState::Paused);
+    let woken = world.change("a", LeaseChange::Wake(LeaseRequest::For(seconds(300)))).await.unwrap();
+    assert_eq!(woken.status.deadline, Some(promised.rounded_up_to_second()));
+    report_idle(2).await;
+    assert_eq!(standing(&world, "a"), running("w1"));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn preemption_hibernates_what_can_be_saved_and_ends_the_rest() {
+    for (claim, saves, state) in [
+        (json!({"priority": 1, "cpu_millis": 2000}), Saving::Stores, SandboxState::Paused),
+        (json!({"priority": 1, "cpu_millis": 2000, "movable": false}), Saving::Stores, SandboxState::Ended),
+        (json!({"priority": 1, "cpu_millis": 2000}), Saving::Hangs, SandboxState::Ended),
+    ] {
+        let world = with_sandbox(claim).await;
+        world.agent("w1", |agent| agent.saves = saves);
+        world.schedule(json!({"preemption": {"service": true}})).await;
+        world.claim("b", json!({"ttl_seconds": 999})).await;
+        pass(181).await;
+        assert_eq!((world.state("a"), standing(&world, "b")), (state, running("w1")), "{saves:?}");
+    }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_hibernated_sandbox_counts_as_a_sandbox_and_its_resume_must_fit_the_quotas() {
+    let world = with_sandbox(json!({})).await;
+    let changes = serde_json::from_value(json!({"max_memory_mib": 512, "max_sandboxes": 2})).unwrap();
+    world.control(Control::ConfigureTenant { tenant: Default::default(), changes, cas: None }).await.unwrap();
+    world.change("a", HIBERNATE).await.unwrap();
+    world.claim("b", json!({})).await;
+    assert_eq!(world.change("a", RESUME).await.unwrap_err().code, ErrorCode::Quota);
+    world.change("b", HIBERNATE).await.unwrap();
+    assert_eq!(world.submit("c", json!({})).await.unwrap_err().code, ErrorCode::Quota);
+    assert_eq!(world.change("a", RESUME).await.unwrap().status.state, SandboxState::Running);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_hibernated_sandbox_ends_at_max_paused_but_not_for_an_outage() {
+    let mut world = World::with(|settings| settings.leases.max_paused = seconds(100)).await;
+    world.join_saving(&["w1"]).await;
+    for id in ["a", "b"] {
+        world.claim(id, json!({})).await;
+        world.change(id, HIBERNATE).await.unwrap();
+    }
+    world.restart_after(200).await;
+    pass(50).await;
+    assert_eq!(world.change("a", RESUME).await.unwrap().status.state, SandboxState::Running);
+    pass(11).await;
+    assert_eq!((world.reason("b"), world.leader.view.hibernated_count()), (Some(Reason::Expired), 0));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_part_is_collected_only_once_nothing_names_it() {
+    let world = with_sandbox(json!({})).await;
+    let collect = async |parts: &[PartId]| world.leader.fleet.collect_parts(parts.to_vec()).await.unwrap();
+    world.change("a", HIBERNATE).await.unwrap();
+    let first = part_of(&world, "a");
+    world.change("a", RESUME).await.unwrap();
+    world.agent("w1", |agent| agent.saves = Saving::Hangs);
+    world.change("a", HIBERNATE).await.unwrap();
+    let Some(Order::Save { save, .. }) = world.agent("w1", |agent| agent.orders.pop()) else { panic!() };
+    assert_eq!((save.base, collect(&[first, save.id]).await), (Some(first), vec![]));
+    world.agent("w1", |agent| agent.saves = Saving::Stores);
+    pass(3).await;
+    assert_eq!(collect(&[first, save.id]).await, [first]);
+    assert_eq!(world.leader.view.checkpoint_bytes(&Default::default()), 100);
+    world.release("a").await;
+    assert_eq!((collect(&[save.id]).await, world.leader.view.total_checkpoint_bytes()), (vec![save.id], 0));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_checkpoint_in_a_backup_waits_until_every_agent_has_reported() {
+    let world = with_sandbox(json!({})).await;
+    world.change("a", HIBERNATE).await.unwrap();
+    let mut later = world.successor().await;
+    later.restore(through_bytes(&world.leader.view.snapshot()), true).await.unwrap();
+    later.join_saving(&["w2"]).await;
+    assert_eq!(later.change("a", RESUME).await.unwrap_err().code, ErrorCode::SandboxUnreachable);
+    later.join_saving(&["w1"]).await;
+    pass(20).await;
+    assert_eq!(later.change("a", RESUME).await.unwrap().status.state, SandboxState::Running);
+}

@@ -8,7 +8,8 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
     cargo install --locked --path services/cli --root /built
 
 FROM debian:trixie-slim
-# Sandboxes see this image's /usr, so add to it what they should have.
+# Sandboxes see this image's /usr, so add to it what they should have. For runc to keep memory through a
+# pause, add CRIU 4.2 or later too. Debian 13's fails on recent kernels.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
         bubblewrap ca-certificates curl e2fsprogs python3 runc slirp4netns \

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says what it installs. Whatever needs no root goes into .tools/.
-#     scripts/setup.sh [nats|test|release|lint|bench|monitoring|dist|deploy|hosts|regions|upgrade|images|fuzz]
+#     scripts/setup.sh [nats|criu|test|release|lint|bench|monitoring|dist|deploy|hosts|regions|upgrade|images|fuzz]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=scripts/common.sh
 . scripts/common.sh
 purpose=${1:-run} tools=$PWD/.tools
 # The same release of NATS is in deploy/Dockerfile and bus/src/version.rs.
-readonly nats_version=2.15.1 min_bwrap=0.8.0 last_release=12dab12
+readonly nats_version=2.15.1 min_bwrap=0.8.0 min_criu=4.2.0 last_release=12dab12
 
 # is_recent PROGRAM VERSION: whether it runs, and is that version or later.
 is_recent() {
@@ -21,25 +21,56 @@ debian_mirror() {
     apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p
 }
 
-# unpack_later SUITE PATH TARGET: Debian 12's own build is too old. This takes a later suite's, which apt checks against
-# Debian's signature, and leaves the system's sources alone.
-unpack_later() (
+# with_suite SUITE COMMAND...: Debian 12's own builds are too old. This runs the command in an empty folder, and adds
+# to its arguments the options that give apt a later suite. apt checks that against Debian's signature, and the
+# system's sources are left alone.
+with_suite() (
     has apt-get || return 1
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
     cd "$scratch" || return 1
     [ -n "$(debian_mirror)" ] || update_package_lists || return 1
-    apt=(apt-get -qq -o "APT::Sandbox::User=$(id -un)")
+    later=(-o "APT::Sandbox::User=$(id -un)")
     if [ -n "$(debian_mirror)" ]; then
         mkdir -p lists/partial cache/archives/partial
         keyring=/usr/share/keyrings/debian-archive-keyring.gpg
         echo "deb [signed-by=$keyring] $(debian_mirror) $1 main" >sources.list
-        apt+=(-o "Dir::Etc::SourceList=$scratch/sources.list" -o Dir::Etc::SourceParts=/dev/null
-              -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache")
-        "${apt[@]}" update || return 1
+        later+=(-o "Dir::Etc::SourceList=$scratch/sources.list" -o Dir::Etc::SourceParts=/dev/null
+                -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache" -o Dir::State::Status=/dev/null)
+        apt-get -qq "${later[@]}" update || return 1
     fi
-    "${apt[@]}" download "${2##*/}" && dpkg-deb -x ./*.deb package && install "package$2" "$3"
+    "${@:2}" "${later[@]}"
 )
+
+# unpack_program PATH TARGET APT_OPTION...: from the package of the program's name.
+unpack_program() {
+    apt-get -qq "${@:3}" download "${1##*/}" && dpkg-deb -x ./*.deb package && install "package$1" "$2"
+}
+
+# unpack_later SUITE PATH TARGET
+unpack_later() { with_suite "$1" unpack_program "$2" "$3"; }
+
+# unpack_criu APT_OPTION...: CRIU needs its own suite's libc, so it is started through that loader.
+unpack_criu() {
+    local root packages package loader
+    root=$(realpath -m "$tools/criu-root")
+    mapfile -t packages < <(apt-cache "$@" depends --recurse --important criu | grep -E '^lib' | sort -u)
+    apt-get -qq "$@" download criu "${packages[@]}" || return 1
+    rm -rf "$root"
+    for package in *.deb; do dpkg-deb -x "$package" "$root" || return 1; done
+    loader=$(compgen -G "$root/usr/lib/*-linux-gnu/ld-linux-*") || return 1
+    printf '#!/bin/sh\nexec "%s" --library-path "%s" "%s" "$@"\n' "$loader" "${loader%/*}" "$root/usr/sbin/criu" >criu
+    install criu "$tools/criu"
+}
+
+# Earlier ones fail on recent kernels. The agent finds out by a real save and restore whether this one works.
+provide_criu() {
+    is_recent "$tools/criu" "$min_criu" && return
+    rm -f "$tools/criu"
+    is_recent criu "$min_criu" && return
+    say "unpacking CRIU $min_criu or later into .tools/"
+    with_suite testing unpack_criu && is_recent "$tools/criu" "$min_criu"
+}
 
 provide_nats() {
     local chosen=${SANDFLEET_NATS_SERVER:-$tools/nats-server} new=$tools/nats-server.new
@@ -189,6 +220,12 @@ if [ "$purpose" = nats ]; then
     provide_nats
     exit
 fi
+no_criu="could not get CRIU $min_criu or later, with which runc's sandboxes keep their memory: put it on your PATH"
+if [ "$purpose" = criu ]; then
+    mkdir -p "$tools"
+    provide_criu || fail "$no_criu"
+    exit
+fi
 min_rust=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
 is_recent cargo "$min_rust" || fail "Rust $min_rust or later is needed: install it from https://rustup.rs, or run: rustup update"
 
@@ -230,12 +267,13 @@ is_recent bwrap "$min_bwrap" ||
 mkdir -p "$tools"
 provide_nats
 case $purpose in
-run | dist | fuzz | regions) ;;
-test) provide_python_packages; provide_monitoring; provide_runsc; provide_old_nats; provide_s3 ;;
+run) ! has runc || provide_criu || say "$no_criu" ;;
+dist | fuzz | regions) ;;
+test) provide_python_packages; provide_monitoring; provide_runsc; provide_old_nats; provide_s3; provide_criu || fail "$no_criu" ;;
 release) provide_last_release ;;
 upgrade) provide_old_nats; provide_last_release ;;
 lint) provide_python_packages ;;
-bench) provide_python_packages; provide_peers ;;
+bench) provide_python_packages; provide_peers; provide_runsc; provide_criu || fail "$no_criu" ;;
 monitoring) provide_monitoring ;;
 deploy) provide_validators ;;
 hosts) provide_host ;;

@@ -8,14 +8,14 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use futures::TryStreamExt;
-use http_body_util::{BodyExt, Empty, Limited, StreamBody};
+use http_body_util::{BodyExt, Empty, Full, Limited, StreamBody};
 use hyper::body::{Body, Frame, Incoming};
-use hyper::header::{CONTENT_ENCODING, HOST, HeaderValue};
+use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HOST, HeaderValue};
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use sandfleet_events::{Image, MAX_MESSAGE_BYTES, Network, SandboxSpec, excerpt};
-use sandfleet_guest_protocol::handover::{BEGIN, READY, Setup};
-use sandfleet_guest_protocol::{ARCHIVE_PATH, FileQuery};
+use sandfleet_guest_protocol::handover::{BEGIN, CopySetup, READY, Setup};
+use sandfleet_guest_protocol::{ARCHIVE_PATH, COPY_PATH, FileQuery};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
@@ -72,15 +72,34 @@ pub(crate) fn setup_for(spec: &SandboxSpec, image: Option<&Image>) -> Setup {
     }
 }
 
-/// Has the guest unpack a gzipped tar into its root, which keeps the work within the sandbox's limits.
-pub(crate) async fn unpack(guest: Box<dyn Io>, archive: File) -> anyhow::Result<()> {
+/// Gives a restored guest what it takes of its new sandbox's setup.
+pub(crate) async fn make_copy(
+    guest: Box<dyn Io>,
+    Setup { env, resolv_conf, .. }: Setup,
+) -> anyhow::Result<()> {
+    let body = Full::new(Bytes::from(serde_json::to_vec(&CopySetup { env, resolv_conf })?));
+    send(guest, Request::post(COPY_PATH).header(CONTENT_TYPE, "application/json").body(body)?).await.map(drop)
+}
+
+/// A tar, by its `Content-Encoding`.
+pub(crate) enum Archive {
+    Plain(File),
+    Gzip(File),
+}
+
+/// Has the guest unpack a tar into its root, which keeps the work within the sandbox's limits.
+pub(crate) async fn unpack(guest: Box<dyn Io>, archive: Archive) -> anyhow::Result<()> {
+    let (archive, encoding) = match archive {
+        Archive::Plain(file) => (file, "identity"),
+        Archive::Gzip(file) => (file, "gzip"),
+    };
     let pieces = ReaderStream::with_capacity(tokio::fs::File::from(archive), PIECE_BYTES);
     let query = FileQuery { path: Some("/".to_owned()), username: None, keep_owners: true };
-    let request = Request::put(query.at(ARCHIVE_PATH)).header(CONTENT_ENCODING, "gzip");
+    let request = Request::put(query.at(ARCHIVE_PATH)).header(CONTENT_ENCODING, encoding);
     let sending = send(guest, request.body(StreamBody::new(pieces.map_ok(Frame::data)))?);
     let answer = timeout(UNPACK_TIMEOUT, sending).await;
     let answer = answer.with_context(|| format!("its files took over {UNPACK_TIMEOUT:?}"))?;
-    answer.map(drop).context("cannot restore the snapshot's files")
+    answer.map(drop).context("cannot restore its files")
 }
 
 /// For a request with no body, whose answer is small.

@@ -330,6 +330,7 @@ mod tests {
     fn allocation() -> Allocation {
         Allocation {
             memory_max_mib: None,
+            binding: 0,
             id: target(2).id,
             uid: UID,
             epoch: 1.into(),

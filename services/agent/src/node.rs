@@ -300,6 +300,7 @@ impl<D: Driver, L: Link> Node<D, L> {
             origin: tenancy.map(|tenancy| Origin::new(tenancy, Arc::clone(&spec))),
             size: spec.size(),
             memory_max_mib: spec.memory_max_mib,
+            binding: 0,
             on_deadline: spec.on_deadline,
         };
         let lease = self.ledger.clock.lease(target, allocation.on_deadline, false);

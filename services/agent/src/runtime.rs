@@ -1,19 +1,22 @@
 //! What the agent asks of whatever isolates a sandbox, be that namespaces, a kernel of its own or a virtual machine.
 //!
-//! A [`Runtime`] starts a guest. The guest is then [`Prepared`]: it may wait in a warm pool, and may have a checkpoint
-//! restored into it. Once it is activated for a claim it is an [`Instance`], which can be frozen, measured, saved and
-//! ended. Nothing here names a process, a cgroup or a descriptor.
+//! A [`Runtime`] starts a guest, or restores one from a checkpoint. The guest is then [`Prepared`], and a new one may
+//! wait in a warm pool. Once it is activated for a claim it is an [`Instance`], which can be frozen, measured, saved
+//! and ended. Nothing here names a process, a cgroup or a descriptor.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
 
-use anyhow::{anyhow, ensure};
+use anyhow::anyhow;
 use futures::future::BoxFuture;
 use sandfleet_events::agent::{Cause, Origin};
 use sandfleet_events::{
-    Epoch, LogId, OnDeadline, Pin, Resources, SandboxId, SandboxSpec, SandboxUid, SandboxUsage,
+    Digest, Epoch, LogId, OnDeadline, Pin, Platform, Resources, SandboxId, SandboxSpec, SandboxUid,
+    SandboxUsage, Saves,
 };
 use sandfleet_guest_protocol::tail::Tail;
 use serde::{Deserialize, Serialize};
@@ -28,6 +31,23 @@ pub trait Runtime: Send + Sync {
     /// Boots a guest that runs nothing yet. The guest needs no lease, because it dies with the agent until it is activated.
     /// An error leaves nothing behind. Not safe to cancel.
     fn start(&self, spec: BootSpec, purpose: Purpose) -> BoxFuture<'_, anyhow::Result<Box<dyn Prepared>>>;
+
+    /// Makes a sandbox from what [`Instance::save`] has written. Its `spec` has the values of `env`. Nothing that the
+    /// sandbox does can be seen before it is activated with a lease that lets it run, or is thawed. The checkpoint's
+    /// files may be removed once this returns. An error leaves nothing behind. Not safe to cancel.
+    fn restore<'a>(
+        &'a self,
+        _: Restore,
+        _: &'a Allocation,
+        _: &'a SandboxSpec,
+    ) -> BoxFuture<'a, anyhow::Result<Box<dyn Prepared>>> {
+        unsupported("restore a checkpoint")
+    }
+
+    /// Proves by a real save and restore that the runtime can keep memory on this machine. An error says why not.
+    fn probe_memory(&self) -> BoxFuture<'_, anyhow::Result<Platform>> {
+        unsupported("save memory")
+    }
 }
 
 /// Activate or discard each. One that is only dropped leaves traces until the agent next starts.
@@ -39,22 +59,20 @@ pub trait Prepared: Send + Sync {
         Box::pin(async {})
     }
 
-    /// Puts back what [`Instance::save`] kept, within the claim's limits. A restore can take minutes. If it fails or is
-    /// cancelled, discard the sandbox. Files that are layers of the sandbox's image need no restore.
-    ///
-    /// With memory, the saved guest takes the place of the booted one, in the folder, limits, disk and network that
-    /// the start has made. Its command runs already, so `activate` then only gives it its lease and lets it go on.
-    fn restore<'a>(
+    /// Unpacks the gzipped tar of a template that has no image, within the claim's limits. That can take minutes. If it
+    /// fails or is cancelled, discard the sandbox.
+    fn unpack<'a>(
         &'a mut self,
-        _: Checkpoint,
+        _: File,
         _: &'a Allocation,
         _: &'a SandboxSpec,
     ) -> BoxFuture<'a, anyhow::Result<()>> {
-        unsupported("restore a checkpoint")
+        unsupported("unpack a snapshot")
     }
 
-    /// Gives the sandbox its identity, its lease and its network, and runs its command. From here on it outlives the
-    /// agent. An error promises that the command has not run, and that nothing is left behind.
+    /// Gives the sandbox its identity, its lease and its network, and runs its command, or lets restored processes go
+    /// on. With a frozen lease that waits for the first [`Instance::run`], in any run of the agent. From here on the
+    /// sandbox outlives the agent. An error promises that nothing of it was seen to run, and that nothing is left behind.
     fn activate<'a>(
         self: Box<Self>,
         allocation: &'a Allocation,
@@ -73,9 +91,26 @@ pub trait Instance: Send + Sync {
     /// Once this returns, the sandbox stands still, and is ended when `lease` says, even if the agent dies.
     fn freeze(&self, lease: Lease) -> BoxFuture<'_, io::Result<()>>;
 
-    /// Writes the sandbox as it is at one instant. The sandbox then runs or is frozen as before, also if the save fails.
-    fn save(&self, _: Checkpoint, _: SaveLimits) -> BoxFuture<'_, anyhow::Result<()>> {
-        unsupported("save a sandbox")
+    /// The most that `save` can keep of this sandbox, if its runtime has passed [`Runtime::probe_memory`].
+    fn saves(&self) -> Option<Saves> {
+        None
+    }
+
+    /// Writes the sandbox as it is at one instant, and gives what its memory needs, if that was asked for. The sandbox
+    /// then runs or is frozen as before, also if the save fails. Safe to cancel: a dump of memory that has begun goes on
+    /// to its end, and `run` waits for that.
+    fn save(&self, _: Checkpoint, _: SaveLimits) -> BoxFuture<'_, Result<Option<Platform>, SaveError>> {
+        Box::pin(async { Err(SaveError::Other(anyhow!("its driver cannot save a sandbox"))) })
+    }
+
+    /// What new commands get. The guest of an adopted sandbox may have to be woken to tell, so ask before a save.
+    fn env(&self) -> BoxFuture<'_, anyhow::Result<BTreeMap<String, String>>> {
+        Box::pin(async { Ok(BTreeMap::new()) })
+    }
+
+    /// The CPU that the sandbox has used on this worker. Cheap enough to ask every second.
+    fn cpu_time(&self) -> Option<Duration> {
+        None
     }
 
     fn usage(&self) -> BoxFuture<'_, anyhow::Result<SandboxUsage>> {
@@ -112,7 +147,7 @@ pub trait Instance: Send + Sync {
     fn end(&self) -> BoxFuture<'_, Exit>;
 }
 
-/// The answer of a runtime whose [`Capabilities`] rule the call out.
+/// The answer of a runtime that lacks the ability.
 fn unsupported<T: Send + 'static>(what: &'static str) -> BoxFuture<'static, anyhow::Result<T>> {
     Box::pin(async move { Err(anyhow!("its driver cannot {what}")) })
 }
@@ -130,28 +165,59 @@ pub struct Capabilities {
     /// Nothing in a frozen sandbox can make it run. Otherwise its processes are only asked to stop.
     pub enforces_freeze: bool,
     pub measures_usage: bool,
-    /// The runtime can save and restore [`Checkpoint::files`].
-    pub saves_files: bool,
-    /// Likewise [`Checkpoint::memory`].
-    pub saves_memory: bool,
 }
 
-impl Capabilities {
-    /// Refuses a checkpoint with a part that the runtime can neither save nor restore.
-    pub fn check(self, checkpoint: &Checkpoint) -> anyhow::Result<()> {
-        ensure!(self.saves_files, "its driver keeps no files");
-        ensure!(self.saves_memory || checkpoint.memory.is_none(), "its driver keeps files, and no memory");
-        Ok(())
+/// Where on this worker a save puts a sandbox.
+pub struct Checkpoint {
+    /// Gets the sandbox's own files, as a plain tar.
+    pub files: File,
+    /// An empty folder, which gets its memory and processes as plain files in the runtime's own format.
+    pub memory: Option<PathBuf>,
+}
+
+/// Where on this worker a restore finds a sandbox.
+pub struct Restore {
+    /// As in [`Checkpoint`]. It is read from its start.
+    pub files: File,
+    /// With none, the sandbox starts afresh over its files, which any runtime may have saved.
+    pub memory: Option<SavedMemory>,
+    /// The checkpoint is of another sandbox.
+    pub is_copy: bool,
+}
+
+pub struct SavedMemory {
+    /// As in [`Checkpoint`]. The runtime changes no byte in it.
+    pub folder: PathBuf,
+    /// [`Platform::guest`], which this worker must have by now.
+    pub guest: Option<Digest>,
+}
+
+#[derive(Debug)]
+pub enum SaveError {
+    /// The runtime cannot dump these processes. The sandbox's files can still be saved.
+    Memory(anyhow::Error),
+    Other(anyhow::Error),
+}
+
+impl fmt::Display for SaveError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Memory(error) | Self::Other(error)) = self;
+        write!(f, "{error:#}")
     }
 }
 
-/// Where on this worker a save puts a sandbox, or a restore finds it.
-pub struct Checkpoint {
-    /// The sandbox's own files, as a tar. A save writes it plain, and a restore reads it with gzip, as it is stored.
-    pub files: File,
-    /// A folder with its memory and processes, in the runtime's own format. The guest then finds its channel broken,
-    /// and the agent takes that up again.
-    pub memory: Option<PathBuf>,
+impl std::error::Error for SaveError {}
+
+impl From<anyhow::Error> for SaveError {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+impl From<io::Error> for SaveError {
+    fn from(error: io::Error) -> Self {
+        Self::Other(error.into())
+    }
 }
 
 /// A save that would pass either fails.
@@ -223,6 +289,9 @@ pub struct Allocation {
     #[serde(default)]
     pub memory_max_mib: Option<u32>,
     pub on_deadline: OnDeadline,
+    /// The version at which a restore bound the sandbox to this worker. 0 for one that was started here.
+    #[serde(default)]
+    pub binding: u64,
 }
 
 impl Allocation {
@@ -246,6 +315,8 @@ pub struct Exit {
     pub message: Option<String>,
     pub cause: Option<Cause>,
     pub output: Tail,
+    /// The sandbox was activated frozen, and never thawed.
+    pub never_ran: bool,
 }
 
 impl Exit {
@@ -268,23 +339,4 @@ pub struct Ended {
     pub allocation: Allocation,
     pub lease: Lease,
     pub exit: Exit,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_runtime_takes_only_the_parts_of_a_checkpoint_that_it_can_keep() {
-        let checkpoint = |memory| Checkpoint { files: tempfile::tempfile().unwrap(), memory };
-        let checkpoints = [checkpoint(None), checkpoint(Some("memory".into()))];
-        let takes = |saves_files, saves_memory| {
-            let capabilities = Capabilities { saves_files, saves_memory, ..Capabilities::default() };
-            checkpoints.each_ref().map(|checkpoint| capabilities.check(checkpoint).is_ok())
-        };
-        assert_eq!(
-            [takes(false, false), takes(true, false), takes(true, true)],
-            [[false, false], [true, false], [true, true]]
-        );
-    }
 }

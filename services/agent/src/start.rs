@@ -179,7 +179,7 @@ impl<D: Driver> Start<D> {
             match driver.checkpoint_for(&BootSpec::of(&self.allocation, spec)).await? {
                 Some(checkpoint) => {
                     prepared
-                        .restore(checkpoint, &self.allocation, spec)
+                        .unpack(checkpoint, &self.allocation, spec)
                         .instrument(info_span!("restore"))
                         .await
                 }

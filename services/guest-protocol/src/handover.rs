@@ -6,8 +6,7 @@
 //! They come as open descriptors, so a sandbox needs no path into the agent's folder.
 //!
 //! The guest only reads and writes these files at fixed offsets, so a runtime that restores memory can give it new
-//! ones. gVisor keeps no passed descriptor through a checkpoint, and a virtual machine inherits none: there they must
-//! come as bind mounts or as small disks, which the guest cannot open yet.
+//! ones. gVisor keeps no passed descriptor through a checkpoint, so there the guest opens them: see [`OPEN_WORD`].
 
 use std::collections::BTreeMap;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
@@ -29,6 +28,12 @@ pub const OUTCOME_FD: RawFd = 6;
 /// All of a guest's descriptors but the standard three. They follow those with no gap.
 pub const GUEST_FDS: [RawFd; 4] = [PROGRAM_FD, LEASE_FD, OUTPUT_FD, OUTCOME_FD];
 
+/// `sandfleet guest open FOLDER` is a guest that gets no descriptors, and finds its files in that folder.
+pub const OPEN_WORD: &str = "open";
+pub const LEASE_FILE: &str = "lease";
+pub const OUTPUT_FILE: &str = "output";
+pub const OUTCOME_FILE: &str = "outcome";
+
 /// `sandfleet guest keep FREEZE THAW` is the keeper of a guest. It gets the lease, output and outcome as a guest does.
 pub const KEEPER_WORD: &str = "keep";
 /// For a keeper: a pidfd of the guest.
@@ -38,8 +43,8 @@ pub const SWITCH_FD: RawFd = 7;
 
 /// The line that follows a [`Setup`] with `awaits_files`, once they are there.
 pub const BEGIN: &[u8] = b"begin\n";
-/// The guest's answer to its [`Setup`], just before it starts the main command. Until then a start
-/// can fail and be tried elsewhere.
+/// The guest's answer to its [`Setup`], just before it starts the main command, or waits for a lease that lets it.
+/// Until then a start can fail and be tried elsewhere.
 pub const READY: &[u8] = b"ready\n";
 /// The user that everything in a sandbox without an image runs as, and its group.
 pub const USER_ID: u32 = 1000;
@@ -66,6 +71,14 @@ pub struct Setup {
     /// A keeper counts the lease, because the sandbox's kernel has a clock of its own.
     #[serde(default)]
     pub has_keeper: bool,
+}
+
+/// What a guest is told that has been restored as a copy of another sandbox. Its processes keep what they have.
+#[derive(Serialize, Deserialize)]
+pub struct CopySetup {
+    /// For the commands that start from now on.
+    pub env: BTreeMap<String, String>,
+    pub resolv_conf: Option<String>,
 }
 
 /// Why the guest ended its sandbox.

@@ -1,10 +1,12 @@
 //! A sandbox's lease as its agent writes it down, for the guest, its keeper and the agent's next run.
 //!
 //! The file is seven little-endian numbers, rewritten in place. A guest of revision 1 reads the first three: the
-//! version, when to end the sandbox by the wall clock, and whether to stop its processes.
+//! version, when to end the sandbox by the wall clock, and whether to stop its processes. An eighth number, the
+//! [`restore_id`], is written only once.
 
 use std::fs::File;
 use std::io;
+use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -12,6 +14,21 @@ use rustix::time::{ClockId, clock_gettime};
 
 /// Longer than the agent's grace, so that a guest or a keeper acts only where the agent has not.
 const GRACE: Duration = Duration::from_secs(2);
+
+/// A restore of memory needs the file to have the size that it had.
+pub const FILE_BYTES: u64 = 64;
+const RESTORE_ID_AT: u64 = 56;
+
+/// Tells one restore of a guest's memory from the next. None if the guest has booted on this worker.
+pub fn restore_id(file: &File) -> Option<NonZeroU64> {
+    let mut bytes = [0; 8];
+    file.read_exact_at(&mut bytes, RESTORE_ID_AT).ok()?;
+    NonZeroU64::new(u64::from_le_bytes(bytes))
+}
+
+pub fn write_new_restore_id(file: &File) -> io::Result<()> {
+    file.write_all_at(&rand::random::<NonZeroU64>().get().to_le_bytes(), RESTORE_ID_AT)
+}
 
 /// The time since the machine booted, suspensions included. Nobody can set it, so leases are counted on it.
 pub fn uptime() -> Duration {
@@ -86,6 +103,11 @@ impl Lease {
     /// Zero once the sandbox must stand still.
     pub fn time_to_run(self) -> Duration {
         (self.runs_until + GRACE).saturating_sub(uptime())
+    }
+
+    /// The file is all zeros until the sandbox is activated.
+    pub fn is_blank(self) -> bool {
+        self.version == 0 && self.kept_until.is_zero()
     }
 
     pub fn is_over(self) -> bool {

@@ -17,6 +17,8 @@ pub const ARCHIVE_PATH: &str = "/archive";
 pub const ENVS_PATH: &str = "/envs";
 /// `POST`: the guest reads its [lease](crate::lease) and acts on it at once. Only an agent sends it.
 pub const READ_LEASE_PATH: &str = "/lease";
+/// `POST` with a [`CopySetup`](crate::handover::CopySetup): the guest forgets its source's clients. Only an agent sends it.
+pub const COPY_PATH: &str = "/copy";
 /// `GET`: a [`Disk`].
 pub const DISK_PATH: &str = "/disk";
 /// `GET` with a port's number after it and `Upgrade: tcp`: 101, and then the bytes of a connection to that port.

@@ -2,10 +2,11 @@
 
 mod expiry;
 mod keeper;
-mod root;
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
+use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,7 +14,8 @@ use rustix::fs::Mode;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, umask};
 use sandfleet_guest_protocol::channel::{Listener, Stream};
 use sandfleet_guest_protocol::handover::{
-    BEGIN, KEEPER_WORD, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, PROGRAM_FD, READY, Setup, inherit,
+    BEGIN, KEEPER_WORD, LEASE_FD, LEASE_FILE, OPEN_WORD, OUTCOME_FD, OUTCOME_FILE, OUTPUT_FD, OUTPUT_FILE,
+    Outcome, PROGRAM_FD, READY, Setup, inherit,
 };
 use sandfleet_guest_protocol::tail::TailWriter;
 use sandfleet_guest_protocol::{RpcError, to_json};
@@ -21,14 +23,16 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::channel::Transport;
 use crate::processes::{Process, Processes};
+use crate::root;
 use crate::service::serve;
 
 /// How long the end of a sandbox waits for answers that are on their way out.
 const BACKLOG_TIMEOUT: Duration = Duration::from_millis(250);
+const ACTIVATION_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Returns when the sandbox is to end.
 pub fn run() -> io::Result<()> {
@@ -43,9 +47,7 @@ pub fn run() -> io::Result<()> {
     }
     // Commands run as the same user. This keeps them from tracing the guest or opening its descriptors.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    drop(inherit(PROGRAM_FD)?);
-    let [lease, output, mut outcome] =
-        [inherit(LEASE_FD)?, inherit(OUTPUT_FD)?, inherit(OUTCOME_FD)?].map(File::from);
+    let [lease, output, mut outcome] = take_files(&words)?;
     let transport = Transport::take_stdio()?;
     umask(Mode::WGRP | Mode::WOTH);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -58,6 +60,18 @@ pub fn run() -> io::Result<()> {
         let _ = timeout(BACKLOG_TIMEOUT, backlog.until_sent()).await;
         Ok(())
     })
+}
+
+/// The lease, the output and the outcome.
+fn take_files(words: &[OsString]) -> io::Result<[File; 3]> {
+    if let [word, folder] = words
+        && word == OPEN_WORD
+    {
+        let open = |name, writes| File::options().read(true).write(writes).open(Path::new(folder).join(name));
+        return Ok([open(LEASE_FILE, false)?, open(OUTPUT_FILE, true)?, open(OUTCOME_FILE, true)?]);
+    }
+    drop(inherit(PROGRAM_FD)?);
+    Ok([inherit(LEASE_FD)?, inherit(OUTPUT_FD)?, inherit(OUTCOME_FD)?].map(File::from))
 }
 
 async fn live(
@@ -93,9 +107,18 @@ async fn live(
         let _ = handover.shutdown().await;
     }
     drop((handover, line));
-    let main = (!setup.command.is_empty()).then(|| processes.start_main(&setup.command));
+    let main = async {
+        processes.until_running().await;
+        let main = (!setup.command.is_empty()).then(|| processes.start_main(&setup.command));
+        let outcome = follow_main(main, output).await;
+        // Restored processes can run for a moment before their activation, and an end then would fail the restore.
+        while processes.follow_lease().is_ok_and(|lease| lease.is_blank()) {
+            sleep(ACTIVATION_POLL_INTERVAL).await;
+        }
+        outcome
+    };
     tokio::select! {
-        outcome = follow_main(main, output) => Ok(outcome),
+        outcome = main => Ok(outcome),
         expired = expiry::until_over(&processes) => expired.map(|()| Outcome::Expired),
     }
 }

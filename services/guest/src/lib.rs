@@ -13,6 +13,7 @@ mod ports;
 mod processes;
 mod repeats;
 mod request;
+mod root;
 mod service;
 mod users;
 

@@ -39,6 +39,10 @@ impl Repeats {
         with_status(status, typed(JSON_TYPE, whole(body)))
     }
 
+    pub fn forget(&self) {
+        self.0.take();
+    }
+
     fn remember(&self, id: String, kept: Kept) {
         let (mut calls, mut bytes, mut count) = (self.0.borrow_mut(), 0, 0);
         calls.push_front((id, kept));

@@ -7,19 +7,20 @@ use hyper::server::conn::http1;
 use hyper::{Method as Verb, StatusCode};
 use hyper_util::rt::TokioIo;
 use sandfleet_guest_protocol::channel::Stream;
+use sandfleet_guest_protocol::handover::CopySetup;
 use sandfleet_guest_protocol::{
-    ARCHIVE_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, HEALTH_PATH, Method, PORTS_PATH,
-    READ_LEASE_PATH, REVISION, REVISION_HEADER, Rpc, RpcCode, RpcError,
+    ARCHIVE_PATH, COPY_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, HEALTH_PATH, Method,
+    PORTS_PATH, READ_LEASE_PATH, REVISION, REVISION_HEADER, Rpc, RpcCode, RpcError,
 };
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::spawn_local;
 
 use crate::answer::{Answer, empty, http_refusal, json, rpc_refusal};
 use crate::files::{self, Watchers};
-use crate::ports;
 use crate::processes::{self, Processes};
 use crate::repeats::Repeats;
 use crate::request::{Call, Request};
+use crate::{ports, root};
 
 /// For each direction of a connection.
 const MAX_BUFFER_BYTES: usize = 128 << 10;
@@ -59,8 +60,20 @@ impl Service {
             Some(rpc) => {
                 self.read(rpc, request).await.unwrap_or_else(|error| rpc_refusal(error, rpc.is_stream()))
             }
+            None if request.uri().path() == COPY_PATH => {
+                self.become_copy(request).await.unwrap_or_else(http_refusal)
+            }
             None => route_plain(request, &self.processes).await.unwrap_or_else(http_refusal),
         }
+    }
+
+    async fn become_copy(&self, request: Request) -> Result<Answer, RpcError> {
+        let CopySetup { env, resolv_conf } = Call::read(request).await?.json()?;
+        self.processes.become_copy(env);
+        self.repeats.forget();
+        self.watchers.remove_all();
+        root::name_resolver(resolv_conf.as_deref());
+        self.processes.follow_lease().map(|_| json(&Empty {})).map_err(RpcError::invalid)
     }
 
     async fn read(self: Rc<Self>, rpc: Rpc, request: Request) -> Result<Answer, RpcError> {
@@ -95,7 +108,7 @@ async fn route_plain(request: Request, processes: &Processes) -> Result<Answer, 
     match (request.method().clone(), uri.path()) {
         (_, READ_LEASE_PATH) => processes.follow_lease().map(|_| json(&Empty {})).map_err(RpcError::invalid),
         (Verb::GET | Verb::HEAD, HEALTH_PATH) => Ok(empty(StatusCode::NO_CONTENT)),
-        (Verb::GET, ENVS_PATH) => Ok(json(&processes.env)),
+        (Verb::GET, ENVS_PATH) => Ok(json(&*processes.env.borrow())),
         (Verb::GET, DISK_PATH) => Ok(json(&files::disk()?)),
         (Verb::GET | Verb::HEAD, FILES_PATH) => files::download(request.headers(), target()?).await,
         (Verb::POST, FILES_PATH) => files::upload(request, target()).await,

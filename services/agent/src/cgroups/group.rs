@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 /// Processes and threads in one sandbox.
 pub(crate) const MAX_TASKS: u32 = 1024;
+/// Under v2 a group with limited children can hold no process itself, so the agent moves into this child.
+pub(super) const AGENT_LEAF: &str = "sandfleet-agent";
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const LEAST_CPU_QUOTA_MICROS: u64 = 1000;
 /// A group stays busy for a moment after its last process is killed.
@@ -91,18 +93,25 @@ impl Cgroup {
         for folder in self.folders() {
             fs::create_dir_all(folder).map_err(about(folder))?;
         }
-        let bytes = u64::from(memory_mib) << 20;
+        self.limit_memory(memory_mib)?;
+        set(self.pids(), "pids.max", tasks)
+    }
+
+    pub fn limit_memory(&self, mib: u32) -> io::Result<()> {
+        let bytes = u64::from(mib) << 20;
         match self {
             Self::V2(folder) => {
                 set(folder, "memory.max", bytes)?;
-                set_if_present(folder, "memory.swap.max", 0)?;
+                set_if_present(folder, "memory.swap.max", 0)
             }
             Self::V1 { memory, .. } => {
-                set(memory, "memory.limit_in_bytes", bytes)?;
+                // The limit with swap may never be the lower, so it rises first and falls last.
+                let limit = || set(memory, "memory.limit_in_bytes", bytes);
+                let limited = limit();
                 set_if_present(memory, "memory.memsw.limit_in_bytes", bytes)?;
+                limited.or_else(|_| limit())
             }
         }
-        set(self.pids(), "pids.max", tasks)
     }
 
     /// None lifts the limit.
@@ -136,6 +145,20 @@ impl Cgroup {
                 Switch { path: freezer.as_ref()?.join("freezer.state"), freeze: "FROZEN", thaw: "THAWED" }
             }
         })
+    }
+
+    /// [`Self::is_frozen`] tells when a freeze has taken hold.
+    pub fn set_frozen(&self, is_frozen: bool) -> io::Result<()> {
+        let Switch { path, freeze, thaw } = self.switch().ok_or(ErrorKind::Unsupported)?;
+        fs::write(&path, if is_frozen { freeze } else { thaw }).map_err(about(&path))
+    }
+
+    /// Moves a process out of the freezer's reach. That can take tens of milliseconds.
+    pub fn release(&self, pid: u32) -> io::Result<()> {
+        let switch = self.switch().ok_or(ErrorKind::Unsupported)?;
+        let parent = switch.path.ancestors().nth(2).ok_or(ErrorKind::NotFound)?;
+        let leaf = parent.join(AGENT_LEAF);
+        set(if leaf.is_dir() { &leaf } else { parent }, "cgroup.procs", pid)
     }
 
     /// Whether the last of the group's processes has come to a halt.

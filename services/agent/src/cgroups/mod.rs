@@ -12,15 +12,13 @@ use std::time::Duration;
 use rustix::fs::{Access, access};
 use sandfleet_events::Uid;
 
+use group::{AGENT_LEAF, about, set};
 pub(crate) use group::{Cgroup, MAX_TASKS, Switch};
-use group::{about, set};
 
 pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
 const OWN_MEMBERSHIP: &str = "/proc/self/cgroup";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 const NOT_MOUNTED: &str = "the cpu, memory and pids cgroup controllers are not all mounted";
-/// Under v2 a group with limited children can hold no process itself, so the agent moves into this child.
-const AGENT_LEAF: &str = "sandfleet-agent";
 const NAME_PREFIX: &str = "sandfleet-";
 /// A younger group may be empty because another agent is still starting its sandbox.
 const ABANDONED_AFTER: Duration = Duration::from_mins(1);

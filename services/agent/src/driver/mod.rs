@@ -5,13 +5,14 @@ pub(crate) mod probe;
 pub(crate) mod real;
 pub(crate) mod simulated;
 
+use std::fs::File;
 use std::time::{Duration, UNIX_EPOCH};
 
 use sandfleet_events::agent::Report;
 use sandfleet_events::{Epoch, SandboxUid, Timestamp};
 use tokio::sync::watch;
 
-use crate::runtime::{Adopted, BootSpec, Checkpoint, Ended, Runtime};
+use crate::runtime::{Adopted, BootSpec, Ended, Runtime};
 
 /// The label that names a worker's first driver.
 pub const DRIVER_LABEL: &str = "sandfleet/driver";
@@ -44,10 +45,7 @@ pub trait Driver: Send + Sync + 'static {
     }
 
     /// What must be restored into such a sandbox before it runs, if anything. Safe to cancel.
-    fn checkpoint_for(
-        &self,
-        _: &BootSpec,
-    ) -> impl Future<Output = anyhow::Result<Option<Checkpoint>>> + Send {
+    fn checkpoint_for(&self, _: &BootSpec) -> impl Future<Output = anyhow::Result<Option<File>>> + Send {
         async { Ok(None) }
     }
 

@@ -1,5 +1,6 @@
 //! The driver of a real machine. It offers the runtimes that work here, and chooses one for each sandbox.
 
+use std::fs::File;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::cgroups::Cgroups;
 use crate::data_folder::cannot_use;
 use crate::lease::Lease;
 use crate::machine::Machine;
-use crate::runtime::{Allocation, BootSpec, Capabilities, Checkpoint, Purpose, Runtime};
+use crate::runtime::{Allocation, BootSpec, Capabilities, Purpose, Runtime};
 use crate::runtimes::{self, Plugin};
 
 /// Says what limits sandboxes on a worker: `cgroup-v2`, `cgroup-v1` or `monitor`.
@@ -101,6 +102,7 @@ impl Real {
             size: spec.size(),
             memory_max_mib: None,
             on_deadline: spec.on_deadline,
+            binding: 0,
         };
         let lease = Lease::until(self.uptime() + SELF_TEST_LEASE);
         let prepared = runtime.start(BootSpec::of(&allocation, &spec), Purpose::SelfTest).await?;
@@ -163,10 +165,9 @@ impl Driver for Real {
         }
     }
 
-    async fn checkpoint_for(&self, spec: &BootSpec) -> anyhow::Result<Option<Checkpoint>> {
+    async fn checkpoint_for(&self, spec: &BootSpec) -> anyhow::Result<Option<File>> {
         let Some(pin) = spec.pin.filter(|pin| pin.is_on_host) else { return Ok(None) };
-        let archive = self.machine.images.get(pin.image).await?.open_archive()?;
-        Ok(archive.map(|files| Checkpoint { files, memory: None }))
+        self.machine.images.get(pin.image).await?.open_archive()
     }
 
     fn note_attempt(&self, uid: SandboxUid) -> anyhow::Result<()> {

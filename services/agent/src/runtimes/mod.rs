@@ -16,6 +16,7 @@ use sandfleet_events::{Driver, for_each_driver};
 
 pub(crate) use plugin::Plugin;
 use plugin::Scope;
+pub(crate) use process::GuestPrograms;
 pub use process::run_monitor;
 
 macro_rules! plugins {

@@ -57,6 +57,13 @@ pub(crate) struct Need {
     margin_bytes: u64,
 }
 
+impl Need {
+    /// For a sandbox whose disk starts with this much in it.
+    pub fn with_files(self, bytes: u64) -> Self {
+        Self { bytes: self.bytes.saturating_add(bytes), ..self }
+    }
+}
+
 /// One sandbox's part of the space. Drop it once the sandbox's folder has gone.
 pub(crate) struct Account {
     space: Arc<Space>,

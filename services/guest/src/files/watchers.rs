@@ -55,6 +55,10 @@ impl Watchers {
         kept.waiting.replace(Ok(Vec::new()))
     }
 
+    pub fn remove_all(&self) {
+        self.kept.take().into_values().for_each(|(_, task)| task.abort());
+    }
+
     pub(super) fn remove(&self, id: &WatcherId) -> Result<(), RpcError> {
         self.kept.borrow_mut().remove(&id.watcher_id).map(|(_, task)| task.abort()).ok_or_else(|| unknown(id))
     }

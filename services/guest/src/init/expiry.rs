@@ -33,7 +33,7 @@ pub(super) async fn until_over(processes: &Processes) -> io::Result<()> {
             }
         }
         let lease = processes.follow_lease()?;
-        if processes.has_keeper {
+        if processes.has_keeper() {
             sleep(POLL_INTERVAL).await;
         } else if lease.is_over() {
             return Ok(());

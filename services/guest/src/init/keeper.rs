@@ -1,7 +1,7 @@
 //! Stands in for a guest that is frozen, or that its sandbox can tamper with. A keeper runs outside the sandbox, and
 //! holds the sandbox to its lease.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
@@ -19,6 +19,13 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const BYTES_PER_BLOCK: u64 = 512;
 
+/// A dump of the sandbox's memory locks its lease, and has the freezer to itself until it ends.
+fn is_being_dumped(lease: &File) -> bool {
+    let is_locked = matches!(lease.try_lock_shared(), Err(TryLockError::WouldBlock));
+    let _ = lease.unlock();
+    is_locked
+}
+
 /// `freeze` and `thaw` are the words that the freezer's switch takes.
 pub(super) fn run(freeze: &[u8], thaw: &[u8]) -> io::Result<()> {
     let guest = inherit(KEPT_FD)?;
@@ -33,6 +40,9 @@ pub(super) fn run(freeze: &[u8], thaw: &[u8]) -> io::Result<()> {
         // The agent dismisses a keeper by removing the file that is its standard input.
         if is_gone || rustix::fs::fstat(io::stdin())?.st_nlink == 0 {
             return Ok(());
+        }
+        if is_being_dumped(&lease) {
+            continue;
         }
         let lease = Lease::read(&lease)?;
         if lease.is_over() {

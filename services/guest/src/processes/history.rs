@@ -31,7 +31,7 @@ const RUNNING_TURN_TIMEOUT: Duration = Duration::from_secs(2);
 const FETCHING_TURN_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Entry {
-    pub id: Option<String>,
+    pub id: RefCell<Option<String>>,
     /// None if the program could not be run.
     pub pid: Option<u32>,
     pub tag: Option<String>,
@@ -75,7 +75,7 @@ impl Entry {
         match selector {
             Selector::Pid(pid) => self.pid == Some(*pid),
             Selector::Tag(tag) => self.tag.as_ref() == Some(tag),
-            Selector::Id(id) => self.id.as_ref() == Some(id),
+            Selector::Id(id) => self.id.borrow().as_ref() == Some(id),
         }
     }
 }
@@ -108,6 +108,16 @@ impl History {
         }
     }
 
+    /// Every id is free again, and no command waits for a reader that it has had.
+    pub fn forget_clients(&self) {
+        self.ended.take();
+        self.spent_ids.take();
+        for entry in self.running.borrow().iter() {
+            entry.id.take();
+            entry.log.forget_readers();
+        }
+    }
+
     fn share_memory(&self) {
         let running = self.running.borrow();
         let share = (RUNNING_BYTES / running.len().max(2)).max(IN_FLIGHT_BYTES);
@@ -130,8 +140,8 @@ impl History {
             }
         }
         while ended.len() > MAX_ENDED {
-            if let Some(id) = ended.pop_back().as_ref().and_then(|entry| entry.id.as_ref()) {
-                self.spent_ids.borrow_mut().insert(id);
+            if let Some(id) = ended.pop_back().and_then(|entry| entry.id.take()) {
+                self.spent_ids.borrow_mut().insert(&id);
             }
         }
     }
@@ -165,13 +175,33 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
-    use sandfleet_guest_protocol::{Blob, End, Output};
+    use sandfleet_guest_protocol::{Blob, End, Output, Reader};
 
     fn run(history: &History, id: &str, bytes: usize) {
-        let entry =
-            history.begin(Entry { id: Some(id.into()), pid: None, tag: None, log: OutputLog::default() });
+        let entry = history.begin(Entry {
+            id: Some(id.to_owned()).into(),
+            pid: None,
+            tag: None,
+            log: OutputLog::default(),
+        });
         entry.log.append(&Output::Stdout(Blob(vec![0; bytes]))).now_or_never().unwrap();
         history.finish(&entry, Ok(End::default()));
+    }
+
+    #[test]
+    fn a_copy_knows_none_of_its_sources_ids_and_waits_for_none_of_its_readers() {
+        let history = History::default();
+        run(&history, "ended", 1);
+        let id = Some("running".to_owned()).into();
+        let running = history.begin(Entry { id, pid: Some(7), tag: None, log: OutputLog::default() });
+        let reader = Reader { id: "away".to_owned(), acknowledges: true };
+        running.log.disconnect(running.log.connect(0, Some(&reader)).unwrap());
+        assert!(running.log.has_reader());
+
+        history.forget_clients();
+        let is_found = |selector| history.find(&selector).unwrap().is_some();
+        assert_eq!(["ended", "running"].map(|id| is_found(Selector::Id(id.into()))), [false; 2]);
+        assert!(is_found(Selector::Pid(7)) && !running.log.has_reader());
     }
 
     #[test]

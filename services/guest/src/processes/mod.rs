@@ -11,18 +11,19 @@ mod resumable;
 mod rpc;
 mod spawn;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io;
+use std::num::NonZeroU64;
 use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::process::{WaitOptions, WaitStatus};
 use sandfleet_guest_protocol::handover::Setup;
-use sandfleet_guest_protocol::lease::Lease;
+use sandfleet_guest_protocol::lease::{Lease, restore_id};
 use sandfleet_guest_protocol::{End, Program, RpcCode, RpcError, Selector};
-use tokio::sync::SetOnce;
+use tokio::sync::{Notify, SetOnce};
 
 use self::command::{Command, unknown};
 use self::history::History;
@@ -36,14 +37,17 @@ use crate::users::{User, Users};
 
 pub(crate) struct Processes {
     pub users: Users,
-    pub env: BTreeMap<String, String>,
+    pub env: RefCell<BTreeMap<String, String>>,
     /// The exit of each child that has not been reaped.
     exits: RefCell<HashMap<u32, Rc<SetOnce<End>>>>,
     /// The children that a client has started, which the main command is not.
     commands: RefCell<BTreeMap<u32, Rc<Command>>>,
     history: History,
     lease: File,
-    pub has_keeper: bool,
+    lease_read: Notify,
+    is_always_kept: bool,
+    /// The latest restore of this guest's memory that it has noticed.
+    restore_id: Cell<Option<NonZeroU64>>,
     pause: Pause,
 }
 
@@ -51,8 +55,10 @@ impl Processes {
     pub fn new(setup: &Setup, lease: File) -> Self {
         Self {
             users: Users::new(setup),
-            has_keeper: setup.has_keeper,
-            env: setup.env.clone(),
+            is_always_kept: setup.has_keeper,
+            restore_id: Cell::default(),
+            lease_read: Notify::new(),
+            env: RefCell::new(setup.env.clone()),
             exits: RefCell::default(),
             commands: RefCell::default(),
             history: History::default(),
@@ -64,8 +70,30 @@ impl Processes {
     /// Reads the lease, and stops or continues every process but the guest, which must go on keeping time.
     pub fn follow_lease(&self) -> io::Result<Lease> {
         let lease = Lease::read(&self.lease)?;
-        self.pause.set(lease.is_frozen || (!self.has_keeper && lease.time_to_run().is_zero()));
+        self.restore_id.set(restore_id(&self.lease));
+        self.pause.set(lease.is_frozen || (!self.has_keeper() && lease.time_to_run().is_zero()));
+        self.lease_read.notify_waiters();
         Ok(lease)
+    }
+
+    /// A restored guest's clock goes on from where it stood, so it can count no lease of its new machine's.
+    pub fn has_keeper(&self) -> bool {
+        self.is_always_kept || self.restore_id.get().is_some()
+    }
+
+    /// Returns once the lease lets the sandbox run.
+    pub async fn until_running(&self) {
+        // A lease that cannot be read ends the sandbox.
+        let _ = self.follow_lease();
+        while self.pause.is_on() {
+            self.lease_read.notified().await;
+        }
+    }
+
+    /// For a copy of another sandbox. The commands that run go on, and are found only by their pids and tags.
+    pub fn become_copy(&self, env: BTreeMap<String, String>) {
+        self.env.replace(env);
+        self.history.forget_clients();
     }
 
     /// Returns once the sandbox has run for `limit`, and never if there is none.
@@ -89,7 +117,7 @@ impl Processes {
         if self.pause.is_on() {
             return Err(RpcError::new(RpcCode::FailedPrecondition, "the sandbox is paused: resume it first"));
         }
-        let (pid, ends) = spawn::spawn(program, &self.env, user, mode)?;
+        let (pid, ends) = spawn::spawn(program, &self.env.borrow(), user, mode)?;
         let exit = Rc::new(SetOnce::new());
         self.exits.borrow_mut().insert(pid, Rc::clone(&exit));
         Ok((Process { pid, sources: ends.sources, exit }, ends.input))

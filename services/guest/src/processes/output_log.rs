@@ -229,6 +229,17 @@ impl OutputLog {
         });
     }
 
+    /// No reader is waited for once its stream has ended.
+    pub fn forget_readers(&self) {
+        self.change(|state| {
+            state.cursors.retain_mut(|cursor| {
+                cursor.reader = None;
+                cursor.will_return = false;
+                cursor.is_connected
+            });
+        });
+    }
+
     pub fn end(&self) -> u64 {
         self.state.borrow().end
     }

@@ -30,7 +30,7 @@ pub(crate) async fn resumable<S: Stream<Item = Result<Bytes, RpcError>> + 'stati
         None if offset > 0 => return Err(abandoned()),
         None => {
             let messages = open.await?;
-            let entry = Entry { id: Some(id), pid: None, tag: None, log: OutputLog::default() };
+            let entry = Entry { id: Some(id).into(), pid: None, tag: None, log: OutputLog::default() };
             let entry = processes.history.begin(entry);
             tokio::task::spawn_local(keep(messages, Rc::clone(&entry), Rc::clone(&processes)));
             entry

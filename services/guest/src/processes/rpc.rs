@@ -102,14 +102,14 @@ fn launch(start: Start, call: &Call, processes: &Rc<Processes>) -> Result<Rc<Ent
     let (process, input) = match processes.start(&config, &user, mode) {
         // To a caller this is the command's result, and so a repeat gets it too.
         Err(error) if id.is_some() && error.exit_code().is_some() => {
-            let entry = processes.history.begin(Entry { id, pid: None, tag: None, log });
+            let entry = processes.history.begin(Entry { id: id.into(), pid: None, tag: None, log });
             processes.history.finish(&entry, Err(error));
             return Ok(entry);
         }
         started => started?,
     };
     let pid = process.pid;
-    let entry = processes.history.begin(Entry { id, pid: Some(pid), tag: tag.clone(), log });
+    let entry = processes.history.begin(Entry { id: id.into(), pid: Some(pid), tag: tag.clone(), log });
     let info = ProcessInfo { pid, tag, config };
     let command = Rc::new(Command::new(info, Rc::clone(&entry), &process, input, pty.is_some()));
     processes.commands.borrow_mut().insert(pid, Rc::clone(&command));

@@ -28,6 +28,7 @@ pub(super) static PLUGIN: Profile = Profile {
     detaches: false,
     has_own_kernel: false,
     leaves_loopback_down: false,
+    checkpointer: None,
 };
 
 const SECCOMP_FD: RawFd = 8;
@@ -78,6 +79,6 @@ impl Launcher for Bubblewrap {
         filter.write_all(&self.seccomp)?;
         filter.rewind()?;
         let own_files = [(SECCOMP_FD, filter), (INFO_FD, launch.folder.create_info()?)];
-        Ok(Launched { child: launch.spawn(command, own_files).context("cannot run bwrap")?, disk: None })
+        Ok(Launched { child: launch.spawn(command, own_files).context("cannot run bwrap")?, disk: None, restorer: None })
     }
 }

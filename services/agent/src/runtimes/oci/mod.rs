@@ -2,9 +2,8 @@
 //! with the host's `/usr`, and its users are not the host's.
 
 mod launcher;
-mod loader;
 mod loop_disk;
 pub(super) mod spec;
 pub(super) mod stage;
 
-pub(super) use launcher::{Flavor, OciLauncher};
+pub(super) use launcher::{Flavor, OciLauncher, find};

@@ -2,6 +2,7 @@
 //!
 //! What `oci-spec` leaves unsaid gets the defaults of an ordinary container, so each of those is set or cleared here.
 
+use std::io;
 use std::path::Path;
 
 use oci_spec::OciSpecError;
@@ -9,14 +10,19 @@ use oci_spec::runtime::{
     Capabilities, Capability, Linux, LinuxCapabilities, LinuxIdMappingBuilder, LinuxNamespace,
     LinuxNamespaceType, Mount, Process, Root, Spec, User,
 };
-use sandfleet_guest_protocol::handover::{HOST_NAME, USER_ID};
+use sandfleet_guest_protocol::handover::{
+    HOST_NAME, LEASE_FILE, OPEN_WORD, OUTCOME_FILE, OUTPUT_FILE, USER_ID,
+};
 use sandfleet_images::{FIRST_HOST_ID, ID_COUNT};
 
-use super::{loader, stage};
+use super::stage;
 use crate::child::ENVIRONMENT;
 use crate::runtime::BootSpec;
 use crate::runtimes::process::system_paths;
 
+/// Where a sandbox sees its guest's program. What is under `/dev` is in no snapshot.
+pub(crate) const GUEST_MOUNT_POINT: &str = "/dev/.sandfleet";
+const FILES_MOUNT_POINT: &str = "/dev/.sandfleet-files";
 const OCI_VERSION: &str = "1.0.2";
 /// Enough for sudo and package managers. None acts on networks, mounts, devices or other processes' memory.
 const ROOT_CAPABILITIES: [Capability; 11] = [
@@ -61,6 +67,26 @@ pub(super) fn describe(boot: &BootSpec, guest_command: Vec<String>) -> Result<Sp
     Ok(spec)
 }
 
+/// Has the guest open the files of its handover, which are in `folder`.
+pub(super) fn show_guest_files(spec: &mut Spec, folder: &Path) -> io::Result<()> {
+    for (name, access) in [(LEASE_FILE, "ro"), (OUTPUT_FILE, "rw"), (OUTCOME_FILE, "rw")] {
+        stage::show_file(&folder.join(name), name)?;
+        let (destination, options) =
+            (Path::new(FILES_MOUNT_POINT).join(name), format!("bind,{access},nosuid,nodev"));
+        spec.mounts_mut().get_or_insert_default().push(mount(
+            &destination,
+            "bind",
+            &stage::path(name),
+            &options,
+        ));
+    }
+    let process = spec.process_mut().get_or_insert_default();
+    let command = process.args().iter().flatten().map(String::as_str).chain([OPEN_WORD, FILES_MOUNT_POINT]);
+    let command = command.map(str::to_owned).collect();
+    process.set_args(Some(command));
+    Ok(())
+}
+
 fn process(boot: &BootSpec, guest_command: Vec<String>) -> Process {
     let granted: Capabilities = ROOT_CAPABILITIES.into_iter().filter(|_| boot.needs_image()).collect();
     let mut capabilities = LinuxCapabilities::default();
@@ -98,7 +124,7 @@ fn mounts(boot: &BootSpec) -> Vec<Mount> {
         special("/dev", "tmpfs", "nosuid,mode=755,size=1m"),
         special("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5,max=256"),
         special("/dev/shm", "tmpfs", &shared_memory),
-        bind(Path::new(loader::MOUNT_POINT), &stage::path(loader::FOLDER)),
+        bind(Path::new(GUEST_MOUNT_POINT), &stage::path(stage::GUEST)),
     ];
     if boot.needs_image() {
         mounts.push(special("/sys", "sysfs", "nosuid,nodev,noexec,ro"));

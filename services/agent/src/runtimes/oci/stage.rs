@@ -14,7 +14,7 @@ use rustix::mount::{
 };
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use sandfleet_guest_protocol::handover::{PLACEHOLDER, USER_ID};
-use sandfleet_images::FIRST_HOST_ID;
+use sandfleet_images::{FIRST_HOST_ID, Limits, MAX_ENTRIES, Unpacker};
 
 use crate::cgroups;
 use crate::runtimes::process::{Disk, UPPER, system_paths};
@@ -22,11 +22,14 @@ use crate::runtimes::process::{Disk, UPPER, system_paths};
 /// The sandbox's root user must be able to reach the stage, which it cannot in the data folder. Every machine has this
 /// folder, and nothing that a runtime needs is in it.
 const STAGE: &str = "/dev/pts";
-pub(super) const ROOT: &str = "root";
+pub(crate) const ROOT: &str = "root";
+/// The folder of the guest's program.
+pub(crate) const GUEST: &str = "guest";
 const DISK: &str = "disk";
 const MAX_USER_FILE_BYTES: i64 = 4 << 20;
 /// With these the upper folder means the same over any copy of the image. `volatile` makes `fsync` free.
-const OVERLAY_OPTIONS: &str = "redirect_dir=off,metacopy=off,index=off,volatile";
+/// With `xino` all files have one device, by which CRIU finds those that inotify watches.
+const OVERLAY_OPTIONS: &str = "redirect_dir=off,metacopy=off,index=off,xino=on,volatile";
 
 pub(crate) fn path(name: &str) -> PathBuf {
     Path::new(STAGE).join(name)
@@ -71,18 +74,33 @@ pub(super) fn show(folder: &Path, name: &str) -> io::Result<()> {
     Ok(mount_bind(folder, path(name))?)
 }
 
-/// `image` has the lower folders, top first. With none, the root is to get the host's `/usr`.
-pub(super) fn mount_root(disk: &Disk, image: Option<&[PathBuf]>) -> anyhow::Result<()> {
+pub(super) fn show_file(file: &Path, name: &str) -> io::Result<()> {
+    File::create(path(name))?;
+    Ok(mount_bind(file, path(name))?)
+}
+
+/// `image` has the lower folders, top first. With none, the root is to get the host's `/usr`. `saved` is a tar of the
+/// upper folder.
+pub(super) fn mount_root(disk: &Disk, image: Option<&[PathBuf]>, saved: Option<File>) -> anyhow::Result<()> {
     fs::create_dir(path(DISK))?;
     move_mount(disk, "", CWD, path(DISK), MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     let upper = path(DISK).join(UPPER);
+    let is_restored = saved.is_some();
+    if let Some(saved) = saved {
+        // The disk itself bounds the bytes.
+        let mut unpacker = Unpacker::create(&upper, Limits { bytes: u64::MAX, entries: 2 * MAX_ENTRIES })?;
+        unpacker.add_snapshot(saved).context("cannot restore its files")?;
+    }
     match image {
-        Some(lowers) => {
-            mount_overlay(&upper, lowers).context("cannot mount its image")?;
-            check_user_files(&File::open(path(ROOT))?)
-        }
+        Some(lowers) => mount_overlay(&upper, lowers).context("cannot mount its image"),
+        None if is_restored => Ok(show(&upper, ROOT)?),
         None => Ok(mount_bare(&upper)?),
     }
+}
+
+/// Call this before a runtime boots a guest in an image.
+pub(super) fn check_root() -> anyhow::Result<()> {
+    check_user_files(&File::open(path(ROOT))?)
 }
 
 /// runc reads these as it starts. A pipe in their place would hold it up, and with it the worker's other starts.
@@ -116,7 +134,9 @@ fn mount_overlay(upper: &Path, lowers: &[PathBuf]) -> io::Result<()> {
     fs::create_dir(path(ROOT))?;
     // These hide any link that the image has where the runtime will mount.
     for folder in ["", "dev", "proc", "sys"] {
-        make_folder(&upper.join(folder), 0)?;
+        if !fs::symlink_metadata(upper.join(folder)).is_ok_and(|restored| restored.is_dir()) {
+            make_folder(&upper.join(folder), 0)?;
+        }
     }
     // By descriptor, their paths need no escaping, and the sandbox does not learn them.
     let lowers = lowers.iter().map(File::open).collect::<io::Result<Vec<_>>>()?;

@@ -1,7 +1,6 @@
 //! The way to a guest: its channel, over two named pipes in the sandbox's folder.
 //!
 //! The guest has the pipes as its standard input and output, which are all that gVisor keeps through a checkpoint.
-//! They have names so that the agent's next run can open them again.
 
 use std::fs::File;
 use std::io;
@@ -14,10 +13,9 @@ use tokio::net::UnixStream;
 use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::runtime::Handle;
 
+use super::folder::{FROM_GUEST, TO_GUEST};
 use crate::runtime::Io;
 
-const TO_GUEST: &str = "to-guest";
-const FROM_GUEST: &str = "from-guest";
 const LEGACY_SOCKET: &str = "guest.sock";
 
 pub(super) enum Connection {
@@ -58,7 +56,7 @@ impl Connection {
         Ok((Self::Channel(channel), GuestPipes { input, output }))
     }
 
-    /// For a guest that an earlier run of the agent started.
+    /// For a guest that an earlier run of the agent started, or that has been restored.
     pub fn resume(folder: &Path, threads: &Handle) -> io::Result<Self> {
         if !folder.join(TO_GUEST).try_exists()? {
             return Ok(Self::LegacySocket(folder.to_owned()));

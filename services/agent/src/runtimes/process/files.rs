@@ -1,15 +1,18 @@
 //! Saves a sandbox's own files from outside, while nothing in the sandbox runs.
 
 use std::fs::File;
-use std::io::{self, BufWriter};
+use std::io::{self, BufWriter, Write};
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::{Arc, Weak};
 
 use anyhow::{Context, anyhow, ensure};
+use futures::future::OptionFuture;
 use sandfleet_images::{pack_bare, pack_upper};
+use tokio::sync::OwnedMutexGuard;
 use tokio::task::spawn_blocking;
 
-use super::freezer::Override;
+use super::freezer::{Override, OverrideGuard};
 use super::handles::{GONE, Handles};
 use super::monitor::Stopped;
 use super::pidfd::{Pidfd, is_alive};
@@ -18,30 +21,70 @@ use crate::runtime::SaveLimits;
 
 const BUFFER_BYTES: usize = 128 << 10;
 
-pub(super) async fn save(sandbox: &Handles, tar: File, limits: SaveLimits) -> anyhow::Result<()> {
+/// Fails once the save that it is for has been cancelled.
+struct Cancellable {
+    file: File,
+    save: Weak<()>,
+}
+
+impl Write for Cancellable {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.save.upgrade().ok_or_else(|| io::Error::other("the save was cancelled"))?;
+        self.file.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+/// Keeps a sandbox from running until it is dropped. A thread goes on even if its future is dropped, so the thread
+/// that reads the sandbox owns this.
+pub(super) struct Standstill {
+    _frozen: Option<OverrideGuard>,
+    stopped: Option<Stopped>,
+    /// The end of one save would let the sandbox run during another.
+    _turn: OwnedMutexGuard<()>,
+}
+
+impl Standstill {
+    pub async fn begin(sandbox: &Handles) -> anyhow::Result<Self> {
+        let turn = Arc::clone(&sandbox.saving).lock_owned().await;
+        let Some(freezer) = &sandbox.freezer else {
+            let stopped = Stopped::begin(&sandbox.folder, sandbox.guest.as_ref().context(GONE)?).await?;
+            return Ok(Self { _frozen: None, stopped: Some(stopped), _turn: turn });
+        };
+        let frozen = freezer.apply(Override::Freeze)?;
+        freezer.until_still().await?;
+        Ok(Self { _frozen: Some(frozen), stopped: None, _turn: turn })
+    }
+
+    /// Fails if any process has run meanwhile.
+    async fn end(mut self) -> anyhow::Result<()> {
+        OptionFuture::from(self.stopped.take().map(Stopped::end)).await.unwrap_or(Ok(()))
+    }
+}
+
+pub(super) async fn save(
+    sandbox: &Handles,
+    standstill: Standstill,
+    tar: File,
+    limits: SaveLimits,
+) -> anyhow::Result<()> {
     let guest = sandbox.guest.clone().context(GONE)?;
     let (disk, has_image) = (sandbox.disk(), sandbox.spec.needs_image());
     ensure!(disk.is_some() || !sandbox.folder.has_disk(), "the agent cannot reach its disk");
-    let (pid, own_guest) = (sandbox.folder.read_pid().context(GONE)?, guest.clone());
-    let out = BufWriter::with_capacity(BUFFER_BYTES, tar);
+    let (pid, save) = (sandbox.folder.read_pid().context(GONE)?, Arc::new(()));
+    let out = BufWriter::with_capacity(BUFFER_BYTES, Cancellable { file: tar, save: Arc::downgrade(&save) });
     // Without an image the limit is the sandbox's memory, and files with holes can be larger.
     let max_bytes = limits.files_bytes.saturating_mul(if has_image { 1 } else { 2 }).min(limits.room_bytes);
     let pack = move || match disk {
         Some(disk) if has_image => pack_upper(&disk.upper(), out, max_bytes),
         Some(disk) => pack_bare(&disk.upper(), out, max_bytes),
-        None => with_root_of(pid, &own_guest, |root| pack_bare(root, out, max_bytes)),
+        None => with_root_of(pid, &guest, |root| pack_bare(root, out, max_bytes)),
     };
-    // The thread goes on even if this future is dropped, so the thread owns what holds the sandbox still.
-    if let Some(freezer) = &sandbox.freezer {
-        let frozen = freezer.apply(Override::Freeze)?;
-        freezer.until_still().await?;
-        return spawn_blocking(move || (pack(), drop(frozen)).0).await?;
-    }
-    // The end of one save would let the sandbox run during another.
-    let _turn = sandbox.stopping.lock().await;
-    let stopped = Stopped::begin(&sandbox.folder, &guest).await?;
-    let (outcome, stopped) = spawn_blocking(move || (pack(), stopped)).await?;
-    stopped.end().await.and(outcome)
+    let (outcome, standstill) = spawn_blocking(move || (pack(), standstill)).await?;
+    standstill.end().await.and(outcome)
 }
 
 /// `read` runs on a thread of its own, which may have to become the sandbox's user for good.

@@ -4,13 +4,14 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use sandfleet_events::agent::DEFAULT_MAX_OUTAGE;
-use sandfleet_events::{Driver, Timestamp, Uid};
-use sandfleet_guest_protocol::handover::Outcome;
+use sandfleet_events::{Digest, Driver, Timestamp, Uid};
+use sandfleet_guest_protocol::handover::{LEASE_FILE, OUTCOME_FILE, OUTPUT_FILE, Outcome};
 use sandfleet_guest_protocol::lease;
 use sandfleet_guest_protocol::tail::{Tail, set_follower};
 use serde::{Deserialize, Serialize};
@@ -35,9 +36,16 @@ const INFO: &str = "bwrap.json";
 /// The same from the other runtimes, as a bare number.
 const PID: &str = "pid";
 const KEEPER: &str = "keeper";
-const LEASE: &str = "lease";
-const OUTPUT: &str = "output";
-const OUTCOME: &str = "outcome";
+const LEASE: &str = LEASE_FILE;
+const OUTPUT: &str = OUTPUT_FILE;
+const OUTCOME: &str = OUTCOME_FILE;
+/// The guest's standard input and output. They have names so that the agent's next run can open them again.
+pub(super) const TO_GUEST: &str = "to-guest";
+pub(super) const FROM_GUEST: &str = "from-guest";
+/// What a guest has open in its folder.
+pub(crate) const GUEST_FILES: [&str; 5] = [LEASE, OUTPUT, OUTCOME, TO_GUEST, FROM_GUEST];
+/// It is there while a sandbox that was activated frozen has not been thawed.
+const NEVER_RAN: &str = "never-ran";
 const DISK: &str = "disk";
 /// The path of the loop device of the disk.
 const DEVICE: &str = "device";
@@ -55,6 +63,21 @@ pub(super) struct Record {
     pub spec: BootSpec,
     pub runtime: Driver,
     pub cgroup: Option<Cgroup>,
+    /// Among the `GuestPrograms`. None if the guest runs a program that only it has, and so cannot be restored.
+    #[serde(default)]
+    pub guest: Option<Digest>,
+    /// Whether the guest's memory was restored.
+    #[serde(default)]
+    pub is_restored: bool,
+    /// Left out until it is true, since a record only grows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_uplink: bool,
+}
+
+impl Record {
+    pub fn new(spec: BootSpec, runtime: Driver, cgroup: Option<Cgroup>) -> Self {
+        Self { allocation: None, spec, runtime, cgroup, guest: None, is_restored: false, has_uplink: false }
+    }
 }
 
 #[derive(Clone)]
@@ -72,6 +95,17 @@ pub(super) struct KeeperFiles {
     /// The keeper stays for as long as this file has a name.
     pub marker: File,
     pub files: GuestFiles,
+}
+
+/// To open a pipe would otherwise wait for its writer.
+fn is_locked(path: &Path) -> bool {
+    let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    opened.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+/// A sandbox with a kernel of its own can make its guest's files as large as it likes.
+fn copy_bounded(from: &Path, mut to: File) -> io::Result<()> {
+    io::copy(&mut File::open(from)?.take(OUTPUT_BYTES), &mut to).map(drop)
 }
 
 impl Folder {
@@ -94,12 +128,15 @@ impl Folder {
 
     pub(super) fn create(&self, record: &Record) -> io::Result<GuestFiles> {
         create_private(&self.0)?;
-        File::create(self.0.join(LEASE))?;
+        // A restore of memory needs these to have the modes and sizes that they had.
+        let create = |name| {
+            File::options().read(true).write(true).create_new(true).mode(0o600).open(self.0.join(name))
+        };
+        create(LEASE)?.set_len(lease::FILE_BYTES)?;
         self.write_record(record)?;
-        let outcome = File::create(self.0.join(OUTCOME))?;
+        let (outcome, output) = (create(OUTCOME)?, create(OUTPUT)?);
         outcome.try_lock()?;
-        let output =
-            File::options().read(true).write(true).create(true).truncate(true).open(self.0.join(OUTPUT))?;
+        output.set_len(OUTPUT_BYTES)?;
         self.allocate_results()?;
         Ok(GuestFiles { lease: File::open(self.0.join(LEASE))?, output, outcome })
     }
@@ -113,6 +150,50 @@ impl Folder {
                 Err(error) => Err(error.into()),
             }
         })
+    }
+
+    /// For a guest that opens its files itself.
+    pub fn give_guest_files_to(&self, host_user: u32) -> io::Result<()> {
+        GUEST_FILES.iter().try_for_each(|name| chown(self.0.join(name), Some(host_user), Some(host_user)))
+    }
+
+    /// The guest writes these at offsets that it keeps in its memory.
+    pub(super) fn save_results(&self, memory: &Path) -> io::Result<()> {
+        [OUTPUT, OUTCOME]
+            .into_iter()
+            .try_for_each(|name| copy_bounded(&self.0.join(name), File::create(memory.join(name))?))
+    }
+
+    /// Until it is activated, a restored guest has a lease that asks nothing of it.
+    pub(super) fn prepare_restore(&self, memory: &Path) -> io::Result<()> {
+        let open = |name| File::options().write(true).open(self.0.join(name));
+        [OUTPUT, OUTCOME].into_iter().try_for_each(|name| copy_bounded(&memory.join(name), open(name)?))?;
+        lease::write_new_restore_id(&open(LEASE)?)
+    }
+
+    /// A dump of memory holds this lock, since nobody else may use the freezer meanwhile. It can outlast the agent.
+    pub(super) fn lock_for_dump(&self) -> io::Result<File> {
+        let file = File::open(self.0.join(LEASE))?;
+        file.lock().map(|()| file)
+    }
+
+    pub(super) fn is_being_dumped(&self) -> bool {
+        is_locked(&self.0.join(LEASE))
+    }
+
+    pub(super) fn mark_never_ran(&self) -> io::Result<()> {
+        File::create(self.0.join(NEVER_RAN)).map(drop)
+    }
+
+    pub(super) fn never_ran(&self) -> bool {
+        self.0.join(NEVER_RAN).exists()
+    }
+
+    pub(super) fn mark_ran(&self) -> io::Result<()> {
+        match fs::remove_file(self.0.join(NEVER_RAN)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
     }
 
     pub fn create_info(&self) -> io::Result<File> {
@@ -230,10 +311,9 @@ impl Folder {
         })
     }
 
-    /// A pid can be reused, but only the guest holds this lock.
+    /// A pid can be reused, but only the guest holds one of these locks.
     pub fn has_living_guest(&self) -> bool {
-        File::open(self.0.join(OUTCOME))
-            .is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+        [OUTCOME, TO_GUEST].into_iter().any(|name| is_locked(&self.0.join(name)))
     }
 
     pub fn read_outcome(&self) -> Option<Outcome> {

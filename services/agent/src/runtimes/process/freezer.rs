@@ -42,6 +42,8 @@ struct State {
     is_frozen: bool,
     /// Whether this run of the agent has started a keeper.
     is_kept: bool,
+    /// A dump of memory is working the switch, so changes wait for its end.
+    is_lent: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -54,6 +56,9 @@ pub(super) enum Override {
 
 /// Keeps an override in force until it is dropped.
 pub(super) struct OverrideGuard(Arc<Freezer>, Override);
+
+/// Leaves the switch to a dump of memory until it is dropped.
+pub(super) struct Loan(Arc<Freezer>);
 
 impl Freezer {
     /// None if the cgroup cannot freeze.
@@ -89,10 +94,19 @@ impl Freezer {
         self.change(|state| state.overrides[kind as usize] += 1).map(|()| guard)
     }
 
+    pub fn lend(self: &Arc<Self>) -> Loan {
+        self.state().is_lent = true;
+        Loan(Arc::clone(self))
+    }
+
     /// Waits until the last process has halted, unless the sandbox is no longer meant to be frozen.
     pub async fn until_still(&self) -> io::Result<()> {
         let check = || async {
-            if self.cgroup.is_frozen() || !self.state().is_frozen {
+            let is_awaited = {
+                let state = self.state();
+                state.is_frozen && !state.is_lent
+            };
+            if !is_awaited || self.cgroup.is_frozen() {
                 return Ok(());
             }
             // Under v1 a process that was passed over is tried again only on request.
@@ -110,7 +124,7 @@ impl Freezer {
     fn change(&self, change: impl FnOnce(&mut State)) -> io::Result<()> {
         let mut state = self.state();
         change(&mut state);
-        if state.is_ending {
+        if state.is_ending || state.is_lent {
             return Ok(());
         }
         let [freezes, thaws] = state.overrides;
@@ -151,6 +165,17 @@ impl Freezer {
 impl Drop for OverrideGuard {
     fn drop(&mut self) {
         if let Err(error) = self.0.change(|state| state.overrides[self.1 as usize] -= 1) {
+            tracing::warn!("cannot set {}: {error}", self.0.switch.path.display());
+        }
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let taken_back = self.0.change(|state| state.is_lent = false);
+        // A dump leaves even a sandbox that was killed meanwhile frozen, and a process must run in order to die.
+        let outcome = if self.0.state().is_ending { self.0.cgroup.set_frozen(false) } else { taken_back };
+        if let Err(error) = outcome {
             tracing::warn!("cannot set {}: {error}", self.0.switch.path.display());
         }
     }

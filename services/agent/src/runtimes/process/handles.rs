@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use bytes::Bytes;
 use hyper::Method;
+use sandfleet_events::Digest;
 use tokio::time::timeout;
 
 use super::connection::Connection;
@@ -27,11 +28,15 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(12);
 pub(super) struct Handles {
     pub folder: Folder,
     pub spec: BootSpec,
+    pub cpu_millis: Option<u32>,
+    /// Among the `GuestPrograms`.
+    pub program: Option<Digest>,
+    pub has_uplink: bool,
     pub cgroup: Option<Cgroup>,
     pub freezer: Option<Arc<Freezer>>,
     pub guest: Option<Pidfd>,
-    /// Held while the processes are stopped for a save, where there is no freezer.
-    pub stopping: tokio::sync::Mutex<()>,
+    /// Held for as long as a save holds the sandbox still.
+    pub saving: Arc<tokio::sync::Mutex<()>>,
     /// A caller that outlasts the sandbox must not keep its disk mounted.
     disk: Weak<Disk>,
     /// None if the guest has ended.
@@ -43,10 +48,13 @@ impl Handles {
         Self {
             folder: resources.folder.clone(),
             spec: resources.record.spec,
+            cpu_millis: resources.record.allocation.as_ref().map(|allocation| allocation.limits().cpu_millis),
+            program: resources.record.guest,
+            has_uplink: resources.record.has_uplink,
             cgroup: resources.record.cgroup.clone(),
             freezer: resources.freezer.clone(),
             guest: resources.guest.clone(),
-            stopping: Default::default(),
+            saving: Default::default(),
             disk: resources.disk.as_ref().map(Arc::downgrade).unwrap_or_default(),
             connection,
         }

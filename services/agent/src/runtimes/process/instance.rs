@@ -1,29 +1,37 @@
 //! An active sandbox: its lease, its pauses and its end.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
 use anyhow::Context;
 use futures::future::BoxFuture;
 use hyper::Method;
-use sandfleet_events::SandboxUsage;
 use sandfleet_events::agent::Cause;
-use sandfleet_guest_protocol::READ_LEASE_PATH;
+use sandfleet_events::{Platform, SandboxUsage, Saved, Saves};
 use sandfleet_guest_protocol::handover::{KILLED, Outcome};
 use sandfleet_guest_protocol::tail::Tail;
+use sandfleet_guest_protocol::{ENVS_PATH, READ_LEASE_PATH};
+use tokio::sync::OnceCell;
 
 use super::connection::Connection;
+use super::files::Standstill;
 use super::freezer::{Freezer, Override};
 use super::handles::Handles;
+use super::launcher::Profile;
+use super::monitor::Readings;
 use super::resources::HostResources;
 use super::usage::{self, LimitsHit};
-use super::{files, pidfd};
+use super::{files, memory, pidfd};
 use crate::lease::Lease;
-use crate::runtime::{Capabilities, Checkpoint, Exit, Instance, Io, SaveLimits};
+use crate::runtime::{Checkpoint, Exit, Instance, Io, SaveError, SaveLimits};
 
 pub(super) struct ProcessInstance {
-    capabilities: Capabilities,
+    profile: &'static Profile,
     handles: Handles,
+    /// Only the guest of an adopted sandbox knows it at first.
+    env: OnceCell<BTreeMap<String, String>>,
     state: Mutex<State>,
     /// Set before the folder is removed.
     last_output: OnceLock<Tail>,
@@ -40,7 +48,12 @@ struct State {
 }
 
 impl ProcessInstance {
-    pub fn new(capabilities: Capabilities, resources: HostResources, connection: Option<Connection>) -> Self {
+    pub fn new(
+        profile: &'static Profile,
+        resources: HostResources,
+        connection: Option<Connection>,
+        env: Option<BTreeMap<String, String>>,
+    ) -> Self {
         let handles = Handles::new(&resources, connection);
         let state = State {
             resources: Some(resources),
@@ -48,15 +61,27 @@ impl ProcessInstance {
             written: None,
             may_be_stopped: false,
         };
-        Self { capabilities, handles, state: Mutex::new(state), last_output: OnceLock::new() }
+        Self {
+            profile,
+            handles,
+            env: OnceCell::new_with(env),
+            state: Mutex::new(state),
+            last_output: OnceLock::new(),
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("nothing panics under this lock")
     }
 
-    /// An earlier run of the agent may have died while it held the sandbox frozen, or awake.
+    /// An earlier run of the agent may have died while it held the sandbox frozen or awake, or had eased its limits.
     pub fn take_over(&self, lease: Lease) -> io::Result<()> {
+        memory::reimpose_limits(&self.handles);
+        self.set_first_lease(lease)
+    }
+
+    /// Freezes or thaws the sandbox, with no word to its guest.
+    pub fn set_first_lease(&self, lease: Lease) -> io::Result<()> {
         // An earlier release wrote less than a keeper reads.
         let written = self.write_lease(lease);
         written.and(self.set_paused(lease.is_frozen()))
@@ -74,7 +99,7 @@ impl ProcessInstance {
         Ok(())
     }
 
-    async fn have_guest_read_lease(&self) -> io::Result<()> {
+    pub async fn have_guest_read_lease(&self) -> io::Result<()> {
         self.handles.ask_guest(Method::POST, READ_LEASE_PATH).await.map(drop).map_err(io::Error::other)
     }
 
@@ -94,7 +119,8 @@ impl ProcessInstance {
 }
 
 fn explain_exit(resources: &HostResources) -> Exit {
-    let exit = Exit { output: resources.folder.read_output().unwrap_or_default(), ..Exit::default() };
+    let output = resources.folder.read_output().unwrap_or_default();
+    let exit = Exit { output, never_ran: resources.folder.never_ran(), ..Exit::default() };
     match resources.folder.read_outcome() {
         None | Some(Outcome::Exited { exit_code: KILLED, .. }) if resources.ran_out_of_memory() => {
             let allocation = resources.record.allocation.as_ref();
@@ -117,11 +143,15 @@ fn explain_exit(resources: &HostResources) -> Exit {
 impl Instance for ProcessInstance {
     fn run(&self, lease: Lease) -> BoxFuture<'_, io::Result<()>> {
         Box::pin(async move {
-            self.write_lease(lease)?;
-            // The guest finds a new deadline by itself in time, so a renewal does not depend on its answer.
             let may_be_stopped = self.state().may_be_stopped;
             if may_be_stopped {
+                self.handles.folder.mark_ran()?;
+            }
+            self.write_lease(lease)?;
+            // The guest finds a new deadline by itself in time, so a renewal does not depend on its answer.
+            if may_be_stopped {
                 self.set_paused(false)?;
+                drop(self.handles.saving.lock().await);
                 self.have_guest_read_lease().await?;
                 self.state().may_be_stopped = false;
             }
@@ -141,10 +171,45 @@ impl Instance for ProcessInstance {
         })
     }
 
-    fn save(&self, checkpoint: Checkpoint, limits: SaveLimits) -> BoxFuture<'_, anyhow::Result<()>> {
+    fn saves(&self) -> Option<Saves> {
+        let keeps_memory = self.profile.checkpointer.is_some() && self.handles.program.is_some();
+        let keeps = if keeps_memory { Saved::Memory } else { Saved::Files };
+        Some(Saves { keeps, driver: Some(self.profile.driver) })
+    }
+
+    fn save(
+        &self,
+        checkpoint: Checkpoint,
+        limits: SaveLimits,
+    ) -> BoxFuture<'_, Result<Option<Platform>, SaveError>> {
         Box::pin(async move {
-            self.capabilities.check(&checkpoint)?;
-            files::save(&self.handles, checkpoint.files, limits).await
+            let standstill = Standstill::begin(&self.handles).await?;
+            let Some(folder) = checkpoint.memory else {
+                files::save(&self.handles, standstill, checkpoint.files, limits).await?;
+                return Ok(None);
+            };
+            let dumped =
+                memory::save(self.profile, &self.handles, standstill, folder, limits.room_bytes).await?;
+            let limits = SaveLimits { room_bytes: limits.room_bytes.saturating_sub(dumped.bytes), ..limits };
+            files::save(&self.handles, dumped.standstill, checkpoint.files, limits).await?;
+            Ok(Some(dumped.platform))
+        })
+    }
+
+    fn env(&self) -> BoxFuture<'_, anyhow::Result<BTreeMap<String, String>>> {
+        let ask = || async {
+            let _awake = self.wake_guest().await?;
+            anyhow::Ok(serde_json::from_slice(&self.handles.ask_guest(Method::GET, ENVS_PATH).await?)?)
+        };
+        Box::pin(async move {
+            self.env.get_or_try_init(ask).await.cloned().context("its guest did not tell its env")
+        })
+    }
+
+    fn cpu_time(&self) -> Option<Duration> {
+        Some(match &self.handles.cgroup {
+            Some(cgroup) => cgroup.cpu_time(),
+            None => Duration::from_millis(Readings::of(&self.handles.folder).cpu_millis),
         })
     }
 

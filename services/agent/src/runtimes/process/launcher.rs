@@ -11,9 +11,11 @@ use sandfleet_events::Driver;
 use sandfleet_guest_protocol::handover::{LEASE_FD, OUTCOME_FD, OUTPUT_FD, PROGRAM_FD};
 use tokio::process::Child;
 
+use super::checkpointer::{Checkpointer, Restorer};
 use super::connection::GuestPipes;
 use super::disk::Disk;
 use super::folder::{Folder, GuestFiles};
+use crate::cgroups::Cgroup;
 use crate::child;
 use crate::images::Unpacked;
 use crate::machine::Machine;
@@ -48,6 +50,8 @@ pub(crate) struct Profile {
     pub has_own_kernel: bool,
     /// The sandbox's loopback is down until it is given an uplink.
     pub leaves_loopback_down: bool,
+    /// None if the runtime keeps only files. One that has it `runs_images`, and its launcher restores what it dumps.
+    pub checkpointer: Option<&'static dyn Checkpointer>,
 }
 
 impl Profile {
@@ -57,8 +61,6 @@ impl Profile {
             has_disk: self.runs_images,
             enforces_freeze: machine.can_freeze(),
             measures_usage: true,
-            saves_files: true,
-            saves_memory: false,
         }
     }
 }
@@ -77,6 +79,15 @@ pub(crate) struct Launch {
     pub disk_mib: Option<u32>,
     /// Whether the sandbox may be given the network `outbound`, once it has booted.
     pub may_get_uplink: bool,
+    /// A folder of the `GuestPrograms`, if the runtime `runs_images`.
+    pub guest: Option<PathBuf>,
+    /// A tar that the sandbox's disk is to start with.
+    pub saved_files: Option<File>,
+    /// What the runtime's checkpointer has dumped, to be restored in place of a boot.
+    pub memory: Option<PathBuf>,
+    pub cgroup: Option<Cgroup>,
+    /// The guest opens its files itself, and gets no descriptors but its standard three.
+    pub opens_files: bool,
     pub(super) program: File,
     pub(super) pipes: GuestPipes,
     pub(super) files: GuestFiles,
@@ -86,6 +97,8 @@ pub(crate) struct Launch {
 pub(crate) struct Launched {
     pub child: Child,
     pub disk: Option<Disk>,
+    /// Set if the child does not finish a restore by itself.
+    pub restorer: Option<Box<dyn Restorer>>,
 }
 
 impl Launch {
@@ -99,11 +112,25 @@ impl Launch {
         let GuestFiles { lease, output, outcome } = self.files;
         let handed_over =
             [(PROGRAM_FD, self.program), (LEASE_FD, lease), (OUTPUT_FD, output), (OUTCOME_FD, outcome)];
-        let inherited = handed_over.into_iter().chain(own_files);
+        if self.opens_files {
+            // This lock then shows that the guest lives.
+            self.pipes.input.try_lock()?;
+        }
+        let inherited = handed_over.into_iter().filter(|_| !self.opens_files).chain(own_files);
         let inherited = inherited.map(|(number, file)| (number, OwnedFd::from(file)));
         child::detach(&mut command, self.cgroup_join_files, inherited)?;
         command.stdin(self.pipes.input).stdout(self.pipes.output).stderr(Stdio::piped());
         tokio::process::Command::from(command).spawn()
+    }
+
+    /// Prepares a command that opens the guest's files anew, and so gets only `own_files`, to run in the sandbox's cgroups.
+    pub fn prepare_restorer(
+        self,
+        command: &mut Command,
+        own_files: impl IntoIterator<Item = (RawFd, OwnedFd)>,
+    ) -> io::Result<()> {
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        child::detach(command, self.cgroup_join_files, own_files)
     }
 }
 

@@ -1,26 +1,35 @@
 //! A runtime whose sandbox is, to the host, a process in a cgroup, with a folder.
 //!
 //! A [`Launcher`] only makes the guest run in isolation. From then on all such sandboxes are treated alike: `start`
-//! boots and activates one, `instance` is the rest of its life, and `recovery` finds it after a restart of the agent.
+//! boots or restores one, `prepared` activates it, `instance` is the rest of its life, and `recovery` finds it after a restart of the agent.
 
 mod balloon;
+mod checkpointer;
 mod connection;
 mod disk;
 mod files;
 mod folder;
 mod freezer;
+mod guests;
 mod handles;
 mod headroom;
 mod instance;
 mod launcher;
+mod memory;
 mod monitor;
 mod pidfd;
+mod platform;
 mod plugin;
+mod prepared;
+mod probe;
 mod recovery;
 mod resources;
 mod start;
 mod usage;
 
+pub(super) use checkpointer::{Checkpointer, DUMP_TIMEOUT, Dump, Format, Restorer};
 pub(super) use disk::{Disk, UPPER};
+pub(super) use folder::{Folder, GUEST_FILES};
+pub(crate) use guests::GuestPrograms;
 pub(super) use launcher::{Launch, Launched, Launcher, Profile, system_paths};
 pub use monitor::run_monitor;

@@ -18,7 +18,7 @@ use crate::machine::Machine;
 use crate::runtime::{Adopted, Allocation, BootSpec, Ended, Instance};
 use crate::runtimes::plugin::Found;
 
-pub(super) async fn adopt(profile: &Profile, machine: &Machine) -> anyhow::Result<Found> {
+pub(super) async fn adopt(profile: &'static Profile, machine: &Machine) -> anyhow::Result<Found> {
     remove_all(profile, &machine.data.join(PREPARED_FOLDER)).await?;
     let (mut found, mut living) = (Found::default(), Vec::new());
     for resources in find_all(profile, &machine.data.join(ACTIVE_FOLDER)).await? {
@@ -27,7 +27,7 @@ pub(super) async fn adopt(profile: &Profile, machine: &Machine) -> anyhow::Resul
             None => resources.remove().await,
             Some((allocation, lease)) if resources.is_alive() => living.push((allocation, lease, resources)),
             Some((allocation, lease)) => {
-                let instance = ProcessInstance::new(profile.capabilities(machine), resources, None);
+                let instance = ProcessInstance::new(profile, resources, None, None);
                 found.ended.push(Ended { allocation, lease, exit: instance.end().await });
             }
         }
@@ -40,7 +40,7 @@ pub(super) async fn adopt(profile: &Profile, machine: &Machine) -> anyhow::Resul
 }
 
 async fn take_over(
-    profile: &Profile,
+    profile: &'static Profile,
     machine: &Machine,
     allocation: Allocation,
     lease: Lease,
@@ -51,9 +51,12 @@ async fn take_over(
     if let Some(pin) = resources.record.spec.pin.filter(|pin| !pin.is_on_host) {
         resources.image = machine.images.pin(pin.image);
     }
+    if let Some(checkpointer) = profile.checkpointer {
+        checkpointer.recover(&resources.folder);
+    }
     let connection = Connection::resume(resources.folder.path(), &machine.data_threads)
         .inspect_err(|error| tracing::warn!(%uid, "cannot open the channel of a sandbox's guest: {error}"));
-    let instance = ProcessInstance::new(profile.capabilities(machine), resources, connection.ok());
+    let instance = ProcessInstance::new(profile, resources, connection.ok(), None);
     if let Err(error) = instance.take_over(lease) {
         tracing::warn!(%uid, "cannot set a sandbox's lease or freezer: {error}");
     }
@@ -99,5 +102,5 @@ async fn find_all(profile: &Profile, root: &Path) -> anyhow::Result<Vec<HostReso
 /// The kernel knows the cgroup of a guest that lives, which must be thawed before the guest can die.
 fn record_for_removal(folder: &Folder, runtime: Driver) -> Record {
     let cgroup = folder.read_pid().and_then(Cgroup::of_sandbox_with).filter(|_| folder.has_living_guest());
-    Record { allocation: None, spec: BootSpec { pin: None, limits: Resources::default() }, runtime, cgroup }
+    Record::new(BootSpec { pin: None, limits: Resources::default() }, runtime, cgroup)
 }

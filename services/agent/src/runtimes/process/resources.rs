@@ -1,10 +1,10 @@
 //! All that one sandbox has on the host, from before its boot until its removal.
 
+use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
 use backon::Retryable;
 use futures::future::OptionFuture;
@@ -13,6 +13,7 @@ use sandfleet_bus::internal::retry_policy;
 use tokio::process::Child;
 use tokio::time::timeout;
 
+use super::checkpointer::DUMP_TIMEOUT;
 use super::disk::Disk;
 use super::folder::{Folder, Record};
 use super::freezer::Freezer;
@@ -73,6 +74,9 @@ impl HostResources {
             || async { (!folder.has_living_guest() || folder.read_pid().is_some()).then_some(()).ok_or(()) };
         let policy = retry_policy(PID_RETRY_DELAY, PID_RETRY_DELAY).with_total_delay(Some(LAUNCHER_TIMEOUT));
         let _ = has_settled.retry(policy).await;
+        // A dump that the last run began ends by itself, and would then undo what this run does to the freezer.
+        let is_left_alone = || async { (!folder.is_being_dumped()).then_some(()).ok_or(()) };
+        let _ = is_left_alone.retry(policy.with_total_delay(Some(DUMP_TIMEOUT))).await;
         let mut resources = Self::new(folder, record);
         resources.watch_guest()?;
         resources.find_freezer(profile);
@@ -102,9 +106,9 @@ impl HostResources {
 
     pub fn find_freezer(&mut self, profile: &Profile) {
         let parts = self.record.cgroup.clone().zip(self.guest.clone());
-        self.freezer = parts.and_then(|(cgroup, guest)| {
-            Freezer::new(self.folder.clone(), cgroup, guest, profile.has_own_kernel)
-        });
+        let is_always_kept = profile.has_own_kernel || self.record.is_restored;
+        self.freezer = parts
+            .and_then(|(cgroup, guest)| Freezer::new(self.folder.clone(), cgroup, guest, is_always_kept));
     }
 
     pub fn cgroup_join_files(&self) -> Vec<PathBuf> {
@@ -163,7 +167,7 @@ impl HostResources {
         }
         if let Some(cgroup) = &self.record.cgroup {
             // A process must run in order to die.
-            let _ = cgroup.switch().map(|switch| fs::write(switch.path, switch.thaw));
+            let _ = cgroup.set_frozen(false);
             let _ = cgroup.limit_cpu(None);
         }
         pidfd::until_gone(self.guest.as_ref()).await;

@@ -1,5 +1,7 @@
 //! The runtime runc: namespaces and seccomp on the host's kernel, with images.
 
+mod criu;
+mod mounts;
 mod users;
 
 use std::path::Path;
@@ -11,7 +13,7 @@ use sandfleet_events::Driver;
 use sandfleet_guest_protocol::handover::GUEST_FDS;
 
 use crate::runtimes::oci::{Flavor, OciLauncher, stage};
-use crate::runtimes::process::{Launch, Profile};
+use crate::runtimes::process::{Launch, Launched, Profile};
 use crate::runtimes::seccomp;
 
 pub(super) static PLUGIN: Profile = Profile {
@@ -22,20 +24,8 @@ pub(super) static PLUGIN: Profile = Profile {
     detaches: true,
     has_own_kernel: false,
     leaves_loopback_down: false,
+    checkpointer: Some(&criu::Criu),
 };
-
-/// These paths tell of the host, or of other sandboxes.
-const HIDDEN: [&str; 9] = [
-    "/proc/acpi",
-    "/proc/cmdline",
-    "/proc/fs",
-    "/proc/keys",
-    "/sys/devices/virtual/block",
-    "/sys/devices/virtual/dmi",
-    "/sys/devices/virtual/powercap",
-    "/sys/firmware",
-    "/sys/fs",
-];
 
 struct Runc {
     /// From 1.2 on, runc finds out a user namespace's ids by itself, and objects to being told them.
@@ -55,6 +45,7 @@ impl Flavor for Runc {
     fn configure(&self, _: &Launch, command: &mut Command, spec: &mut Spec) -> anyhow::Result<()> {
         let users = stage::path("users");
         users::create_namespace(&users).context("cannot make a user namespace")?;
+        command.arg("--root").arg(stage::path("state"));
         // As "rootless" runc goes on when it cannot make cgroups. A keyring each would use up their owner's quota.
         command.args(["--rootless=true", "run", "--no-new-keyring", "--preserve-fds"]);
         command.arg(GUEST_FDS.len().to_string());
@@ -62,7 +53,7 @@ impl Flavor for Runc {
         let linux = spec.linux_mut().get_or_insert_default();
         linux
             .set_seccomp(Some(seccomp::profile()?))
-            .set_masked_paths(Some(HIDDEN.map(str::to_owned).into()))
+            .set_masked_paths(Some(mounts::HIDDEN.map(str::to_owned).into()))
             .set_readonly_paths(Some(vec!["/proc/sys".to_owned()]));
         for namespace in linux.namespaces_mut().iter_mut().flatten() {
             if namespace.typ() == LinuxNamespaceType::User {
@@ -73,5 +64,9 @@ impl Flavor for Runc {
             linux.set_uid_mappings(None).set_gid_mappings(None);
         }
         Ok(())
+    }
+
+    fn restore(&self, launch: Launch, _: Command, _: Spec) -> anyhow::Result<Launched> {
+        criu::restore(launch)
     }
 }

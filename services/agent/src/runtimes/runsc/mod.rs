@@ -6,7 +6,6 @@ use std::process::Command;
 
 use oci_spec::runtime::{PosixRlimitBuilder, PosixRlimitType, Spec};
 use sandfleet_events::Driver;
-use sandfleet_guest_protocol::handover::GUEST_FDS;
 
 use crate::runtimes::oci::{Flavor, OciLauncher, spec, stage};
 use crate::runtimes::process::{Launch, Profile};
@@ -19,6 +18,7 @@ pub(super) static PLUGIN: Profile = Profile {
     detaches: true,
     has_own_kernel: true,
     leaves_loopback_down: true,
+    checkpointer: None,
 };
 
 /// gVisor itself would die at the cgroup's limits, so it gets a lower one for each user. A process costs the host
@@ -37,11 +37,11 @@ impl Flavor for Runsc {
 
     fn configure(&self, launch: &Launch, command: &mut Command, config: &mut Spec) -> anyhow::Result<()> {
         stage::keep_tmp_on_disk(spec::guest_user(&launch.spec))?;
+        command.arg("--root").arg(stage::path("state"));
         command.args(["--ignore-cgroups", "--overlay2=none"]);
         // "host" is the kernel's network stack, in the sandbox's own namespace. gVisor's own stack takes no device
         // after its boot, and version 20240729 refuses any at all on recent kernels.
         command.args([if launch.may_get_uplink { "--network=host" } else { "--network=none" }, "run"]);
-        command.args(GUEST_FDS.map(|number| format!("--pass-fd={number}:{number}")));
 
         let tasks = (launch.spec.limits.memory_mib / MIB_PER_TASK).clamp(*TASKS.start(), *TASKS.end());
         let limit = PosixRlimitBuilder::default().typ(PosixRlimitType::RlimitNproc).soft(tasks).hard(tasks);

@@ -33,7 +33,7 @@ const READINGS_FD: RawFd = 4;
 /// In place of a limit, this word asks that the sandbox be held still until standard input ends.
 const HOLD_WORD: &str = "hold";
 
-/// Four little-endian numbers, which the monitor rewrites in place.
+/// Five little-endian numbers, which the monitor rewrites in place.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Readings {
     pub kills_for_memory: u64,
@@ -41,6 +41,8 @@ pub(super) struct Readings {
     pub times_at_task_limit: u64,
     pub memory_bytes: u64,
     pub tasks: u64,
+    /// What the sandbox's processes have used so far.
+    pub cpu_millis: u64,
 }
 
 impl Readings {
@@ -49,15 +51,17 @@ impl Readings {
     }
 
     fn read(file: &File) -> Self {
-        let mut numbers = [[0; 8]; 4];
-        // The file is empty until the monitor has started.
+        let mut numbers = [[0; 8]; 5];
+        // The file is empty until the monitor has started, and that of an earlier release writes four numbers.
         let _ = file.read_exact_at(numbers.as_flattened_mut(), 0);
-        let [kills_for_memory, times_at_task_limit, memory_bytes, tasks] = numbers.map(u64::from_le_bytes);
-        Self { kills_for_memory, times_at_task_limit, memory_bytes, tasks }
+        let [kills_for_memory, times_at_task_limit, memory_bytes, tasks, cpu_millis] =
+            numbers.map(u64::from_le_bytes);
+        Self { kills_for_memory, times_at_task_limit, memory_bytes, tasks, cpu_millis }
     }
 
     fn write(self, file: &File) -> io::Result<()> {
-        let numbers = [self.kills_for_memory, self.times_at_task_limit, self.memory_bytes, self.tasks];
+        let numbers =
+            [self.kills_for_memory, self.times_at_task_limit, self.memory_bytes, self.tasks, self.cpu_millis];
         file.write_all_at(numbers.map(u64::to_le_bytes).as_flattened(), 0)
     }
 }

@@ -104,6 +104,7 @@ fn watch(guest: &OwnedFd, mut meter: Meter, file: &File) {
         readings.kills_for_memory += u64::from(is_over);
         // The agent reads why as soon as the sandbox ends. A full disk must not lift the limits.
         if is_over || began >= next_write {
+            readings.cpu_millis = processes.iter().map(|process| table::cpu_millis(process.pid)).sum();
             let _ = readings.write(file);
             next_write = began + READINGS_INTERVAL;
         }

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use rustix::process::{Signal, pidfd_send_signal};
 
 pub(super) const GUEST: u32 = 1;
+/// `/proc` counts so on every architecture that the agent runs on.
+const MILLIS_PER_TICK: u64 = 10;
 
 pub(super) struct Process {
     pub pid: u32,
@@ -76,6 +78,13 @@ fn describe(pid: u32) -> Process {
         page_table_bytes: bytes(&status, "VmPTE:"),
         mapped_bytes: bytes(&status, "VmSize:"),
     }
+}
+
+/// With the time of the children that it has reaped. The process's name is in brackets, and may hold any byte.
+pub(super) fn cpu_millis(pid: u32) -> u64 {
+    let stat = read(format!("{pid}/stat"));
+    let times = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(4);
+    times.filter_map(|ticks| ticks.parse::<u64>().ok()).sum::<u64>() * MILLIS_PER_TICK
 }
 
 pub(super) fn is_running(pid: u32) -> bool {

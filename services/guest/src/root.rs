@@ -11,7 +11,7 @@ const HOSTS: &str = "/etc/hosts";
 const MAX_HOSTS_BYTES: u64 = 1 << 20;
 
 /// For a root that has only the host's `/usr`.
-pub(super) fn make_bare() -> io::Result<()> {
+pub(crate) fn make_bare() -> io::Result<()> {
     for folder in [HOME, "/etc", "/var/tmp", "/tmp"] {
         fs::create_dir_all(folder)?;
     }
@@ -21,7 +21,7 @@ pub(super) fn make_bare() -> io::Result<()> {
 }
 
 /// For any root, once its files are there. An odd image, or a snapshot of a full disk, must still start.
-pub(super) fn finish(setup: &Setup) {
+pub(crate) fn finish(setup: &Setup) {
     let _ = fs::remove_dir(PLACEHOLDER);
     if fs::create_dir("/tmp").is_ok() {
         let _ = fs::set_permissions("/tmp", Permissions::from_mode(0o1777));
@@ -30,7 +30,11 @@ pub(super) fn finish(setup: &Setup) {
         let _ = fs::create_dir_all(folder);
     }
     let _ = name_this_host();
-    if let Some(resolv_conf) = &setup.resolv_conf {
+    name_resolver(setup.resolv_conf.as_deref());
+}
+
+pub(crate) fn name_resolver(resolv_conf: Option<&str>) {
+    if let Some(resolv_conf) = resolv_conf {
         let _ = replace("/etc/resolv.conf", resolv_conf);
     }
 }

@@ -1,0 +1,71 @@
+//! What differs between the runtimes that can save memory.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use super::folder::Folder;
+use crate::cgroups::Cgroup;
+use crate::child;
+use crate::runtime::{BootSpec, SaveError};
+
+/// For a dump or a restore, of any size.
+pub(crate) const DUMP_TIMEOUT: Duration = Duration::from_mins(10);
+const LOCK_FD: RawFd = 9;
+
+/// A checkpointer has no state, since a sandbox outlives the launcher that started it. Its calls block.
+pub(crate) trait Checkpointer: Sync {
+    /// An error says what the machine lacks. This is asked at each save, so remember the answer.
+    fn format(&self) -> anyhow::Result<Format>;
+
+    /// Writes the memory and processes of a sandbox whose cgroup is frozen, and leaves them alive. The freezer is the
+    /// checkpointer's meanwhile. None of the sandbox's processes may run, also if the dump fails.
+    fn dump(&self, dump: &Dump) -> Result<(), SaveError>;
+
+    /// Finishes whatever a dump has left undone when its agent died.
+    fn recover(&self, _: &Folder) {}
+}
+
+/// A runtime restores what it, or an earlier version, has dumped under the same name.
+#[derive(Clone)]
+pub(crate) struct Format {
+    pub name: String,
+    pub version: u32,
+}
+
+pub(crate) struct Dump {
+    pub folder: Folder,
+    pub spec: BootSpec,
+    /// The guest's, on the host.
+    pub pid: i32,
+    pub cgroup: Cgroup,
+    /// An empty folder.
+    pub into: PathBuf,
+    /// From [`Folder::lock_for_dump`].
+    pub(super) lock: File,
+}
+
+impl Dump {
+    /// Prepares a command that goes on if the agent dies, and that the agent's next run then waits for. It gets
+    /// `own_files` under their numbers, which are below 9.
+    pub fn prepare(
+        &self,
+        command: &mut Command,
+        own_files: impl IntoIterator<Item = (RawFd, OwnedFd)>,
+    ) -> io::Result<()> {
+        let lock = (LOCK_FD, self.lock.try_clone()?.into());
+        child::detach(command, Vec::new(), own_files.into_iter().chain([lock]))
+    }
+}
+
+/// A restore that stops halfway for the sandbox's network device. Its calls block. Dropping it ends the restore.
+pub(crate) trait Restorer: Send {
+    /// Gives the guest's pid, once its network namespace is there.
+    fn until_network(&mut self) -> anyhow::Result<i32>;
+
+    /// Leaves the sandbox frozen, before any of its processes has run.
+    fn finish(self: Box<Self>) -> anyhow::Result<()>;
+}

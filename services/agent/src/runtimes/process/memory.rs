@@ -1,0 +1,100 @@
+//! Saves a sandbox's memory and processes, by its runtime's checkpointer.
+
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+
+use anyhow::{Context, anyhow};
+use sandfleet_events::Platform;
+use tokio::task::spawn_blocking;
+
+use super::checkpointer::Dump;
+use super::files::Standstill;
+use super::handles::{GONE, Handles};
+use super::launcher::Profile;
+use super::pidfd::is_alive;
+use super::platform;
+use crate::cgroups::Cgroup;
+use crate::runtime::SaveError;
+
+/// A dump or a restore works within the sandbox's cgroup, and must not push it over its limit.
+pub(super) const EXTRA_MEMORY_MIB: u32 = 64;
+/// An empty file in the memory of a sandbox that had the network `outbound`.
+pub(super) const HAD_UPLINK: &str = "uplink";
+
+pub(super) struct Dumped {
+    /// The sandbox has not run since.
+    pub standstill: Standstill,
+    pub platform: Platform,
+    /// About how much was written.
+    pub bytes: u64,
+}
+
+pub(super) async fn save(
+    profile: &'static Profile,
+    sandbox: &Handles,
+    standstill: Standstill,
+    into: PathBuf,
+    room_bytes: u64,
+) -> Result<Dumped, SaveError> {
+    let cannot = |why: &'static str| SaveError::Memory(anyhow!(why));
+    let checkpointer = profile.checkpointer.ok_or_else(|| cannot("its driver keeps files, and no memory"))?;
+    let program =
+        sandbox.program.ok_or_else(|| cannot("an earlier release started it, which saved no memory"))?;
+    let (freezer, cgroup) = sandbox.freezer.as_ref().zip(sandbox.cgroup.clone()).context(GONE)?;
+    let (guest, pid) = sandbox.guest.clone().zip(sandbox.folder.read_pid()).context(GONE)?;
+    let memory = cgroup.memory();
+    let bytes = memory.total.saturating_sub(memory.cache);
+    if bytes > room_bytes {
+        let (mib, room_mib) = (bytes >> 20, room_bytes >> 20);
+        return Err(
+            anyhow!("its memory takes {mib} MiB, and the worker's disk has {room_mib} MiB to spare").into()
+        );
+    }
+
+    let (folder, spec, has_uplink) = (sandbox.folder.clone(), sandbox.spec, sandbox.has_uplink);
+    let (cpu_millis, loan) = (sandbox.cpu_millis, freezer.lend());
+    let dump = move || -> Result<Platform, SaveError> {
+        let own = platform::describe(profile.driver, checkpointer).map_err(SaveError::Memory)?;
+        let dump = Dump { lock: folder.lock_for_dump()?, folder, spec, pid, cgroup, into };
+        let memory_mib = spec.limits.memory_mib;
+        set_limits(&dump.cgroup, memory_mib.saturating_add(EXTRA_MEMORY_MIB), None);
+        // If the guest still lives, the pid is its own.
+        let dumped = if is_alive(&guest) { checkpointer.dump(&dump) } else { Ok(()) };
+        set_limits(&dump.cgroup, memory_mib, cpu_millis);
+        if !is_alive(&guest) {
+            return Err(anyhow!(GONE).into());
+        }
+        dumped?;
+        dump.folder.save_results(&dump.into)?;
+        if has_uplink {
+            File::create(dump.into.join(HAD_UPLINK))?;
+        }
+        Ok(Platform { guest: Some(program), host: own.host.filter(|_| !spec.needs_image()), ..own })
+    };
+    let dumping = spawn_blocking(move || {
+        let platform = dump();
+        drop(loan);
+        platform.map(|platform| Dumped { standstill, platform, bytes })
+    });
+    let dumped = dumping.await.map_err(io::Error::from)??;
+    freezer.until_still().await?;
+    Ok(dumped)
+}
+
+/// For a sandbox whose agent may have died during a dump.
+pub(super) fn reimpose_limits(sandbox: &Handles) {
+    if let Some(cgroup) = sandbox.cgroup.as_ref().filter(|_| sandbox.program.is_some()) {
+        set_limits(cgroup, sandbox.spec.limits.memory_mib, sandbox.cpu_millis);
+    }
+}
+
+fn set_limits(cgroup: &Cgroup, memory_mib: u32, cpu_millis: Option<u32>) {
+    let outcomes = [cgroup.limit_memory(memory_mib), cgroup.limit_cpu(cpu_millis)];
+    // A sandbox that has ended has no cgroup.
+    for error in
+        outcomes.into_iter().filter_map(Result::err).filter(|error| error.kind() != io::ErrorKind::NotFound)
+    {
+        tracing::warn!("cannot set a sandbox's limits around a dump: {error}");
+    }
+}

@@ -1,0 +1,371 @@
+//! A sandbox before its activation: booting or restoring its guest, and telling it what to run.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use futures::future::{BoxFuture, OptionFuture};
+use sandfleet_events::{Network, SandboxSpec};
+use sandfleet_guest_protocol::handover::Setup;
+use tokio::process::ChildStderr;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::checkpointer::{DUMP_TIMEOUT, Restorer};
+use super::connection::Connection;
+use super::folder::{ACTIVE_FOLDER, Folder};
+use super::guests::GuestPrograms;
+use super::instance::ProcessInstance;
+use super::launcher::{Launch, Launched, Launcher, Profile};
+use super::memory::{EXTRA_MEMORY_MIB, HAD_UPLINK};
+use super::resources::HostResources;
+use crate::cgroups::{Cgroup, MAX_TASKS};
+use crate::child::read_complaint;
+use crate::guest::{self, Archive, ENDED_EARLY, Handover, STEP_TIMEOUT};
+use crate::lease::Lease;
+use crate::machine::Machine;
+use crate::network::Uplink;
+use crate::runtime::{Allocation, BootSpec, Instance, Prepared};
+
+const GUEST_GONE: &str = "its guest has ended";
+const NO_SPACE: &str = "cannot set space aside for its disk";
+
+/// What a sandbox starts with besides its image.
+struct Contents {
+    files: Option<File>,
+    memory: Option<PathBuf>,
+}
+
+pub(super) struct PreparedProcess {
+    profile: &'static Profile,
+    machine: Arc<Machine>,
+    launcher: Arc<dyn Launcher>,
+    disk_mib: Option<u32>,
+    resources: HostResources,
+    connection: Option<Connection>,
+    /// Set once the guest has booted.
+    handover: Option<Handover>,
+    /// Where the launcher and the guest explain a failure.
+    stderr: Option<ChildStderr>,
+    /// The uplink passes nothing until it is opened.
+    uplink: Option<Uplink>,
+    /// Whether the guest has had its setup already, in order to unpack files.
+    awaits_begin: bool,
+}
+
+impl Prepared for PreparedProcess {
+    fn is_alive(&self) -> bool {
+        self.resources.is_alive()
+    }
+
+    fn warm_up(&mut self) -> BoxFuture<'_, ()> {
+        // If this fails, a claim that needs the network tries again, and is told why.
+        Box::pin(async { drop(self.plug_uplink().await) })
+    }
+
+    fn unpack<'a>(
+        &'a mut self,
+        archive: File,
+        allocation: &'a Allocation,
+        spec: &'a SandboxSpec,
+    ) -> BoxFuture<'a, anyhow::Result<()>> {
+        Box::pin(self.have_guest_unpack(Archive::Gzip(archive), allocation, spec))
+    }
+
+    fn activate<'a>(
+        mut self: Box<Self>,
+        allocation: &'a Allocation,
+        lease: Lease,
+        spec: &'a SandboxSpec,
+    ) -> BoxFuture<'a, anyhow::Result<Arc<dyn Instance>>> {
+        Box::pin(async move {
+            let activating = async {
+                self.record(allocation, lease, spec)?;
+                self.connect_network(spec).await?;
+                if self.resources.record.is_restored {
+                    return Ok(self.cgroup()?.limit_cpu(Some(allocation.limits().cpu_millis))?);
+                }
+                match self.awaits_begin {
+                    true => self.handover()?.send_begin().await?,
+                    false => self.send_setup(allocation, spec).await?,
+                }
+                self.handover()?.until_ready().await
+            };
+            let activated = activating.await;
+            let env = self.setup(spec).env;
+            let Self { profile, resources, connection, .. } = *self.clean_up_if_failed(activated).await?;
+            let is_restored = resources.record.is_restored;
+            let instance = ProcessInstance::new(profile, resources, connection, Some(env));
+            if (is_restored || lease.is_frozen())
+                && let Err(error) = instance.set_first_lease(lease)
+            {
+                instance.end().await;
+                return Err(anyhow!(error).context("cannot give it its lease"));
+            }
+            if is_restored && !lease.is_frozen() {
+                // A guest that is slow to answer finds its lease by itself.
+                let _ = instance.have_guest_read_lease().await;
+            }
+            Ok(Arc::new(instance) as Arc<dyn Instance>)
+        })
+    }
+
+    fn discard(self: Box<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(self.resources.remove())
+    }
+}
+
+impl PreparedProcess {
+    pub fn new(
+        profile: &'static Profile,
+        machine: Arc<Machine>,
+        launcher: Arc<dyn Launcher>,
+        resources: HostResources,
+        disk_mib: Option<u32>,
+    ) -> Box<Self> {
+        Box::new(Self {
+            profile,
+            machine,
+            launcher,
+            disk_mib,
+            resources,
+            connection: None,
+            handover: None,
+            stderr: None,
+            uplink: None,
+            awaits_begin: false,
+        })
+    }
+
+    fn handover(&mut self) -> anyhow::Result<&mut Handover> {
+        self.handover.as_mut().context(GUEST_GONE)
+    }
+
+    fn cgroup(&self) -> anyhow::Result<&Cgroup> {
+        self.resources.record.cgroup.as_ref().context("this worker has no cgroups")
+    }
+
+    pub async fn boot(&mut self, files: Option<File>) -> anyhow::Result<()> {
+        self.launch(Contents { files, memory: None }).await?;
+        let (secured, booted) = tokio::join!(self.resources.secure_disk(), self.await_guest());
+        secured.context(NO_SPACE).and(booted)?;
+        self.resources.ensure_monitor().await
+    }
+
+    /// The guest runs nothing meanwhile, and still dies with the agent.
+    pub async fn have_guest_unpack(
+        &mut self,
+        archive: Archive,
+        allocation: &Allocation,
+        spec: &SandboxSpec,
+    ) -> anyhow::Result<()> {
+        self.awaits_begin = true;
+        let unpacking = async {
+            self.send_setup(allocation, spec).await?;
+            let stream = self.connection.as_ref().context(GUEST_GONE)?.open_stream().await?;
+            guest::unpack(stream, archive).await
+        };
+        match unpacking.await {
+            // The activation then finds the guest gone, and the claim ends as out of memory.
+            Err(_) if self.resources.ran_out_of_memory() => {
+                self.handover = None;
+                Ok(())
+            }
+            unpacked => unpacked,
+        }
+    }
+
+    /// Leaves the sandbox frozen.
+    pub async fn restore(&mut self, files: File, memory: PathBuf, spec: &SandboxSpec) -> anyhow::Result<()> {
+        // A connection can be restored only where its address is.
+        let needs_uplink = spec.network == Network::Outbound
+            || (memory.join(HAD_UPLINK).exists() && self.machine.outbound.is_ok());
+        let restorer = self.launch(Contents { files: Some(files), memory: Some(memory) }).await?;
+        let (secured, restored) =
+            tokio::join!(self.resources.secure_disk(), self.await_restore(restorer, needs_uplink));
+        secured.context(NO_SPACE).and(restored)?;
+        self.resources.watch_guest()?;
+        ensure!(self.is_alive(), GUEST_GONE);
+        // The ends that the agent had may have seen the guest's closed.
+        self.connection = Some(Connection::resume(self.resources.folder.path(), &self.machine.data_threads)?);
+        let limited = self.cgroup()?.limit_memory(self.resources.record.spec.limits.memory_mib);
+        limited.context("its memory does not fit its limit")
+    }
+
+    async fn await_restore(
+        &mut self,
+        restorer: Option<Box<dyn Restorer>>,
+        needs_uplink: bool,
+    ) -> anyhow::Result<()> {
+        if let Some(mut restorer) = restorer {
+            let (pid, restorer) = spawn_blocking(move || (restorer.until_network(), restorer)).await?;
+            let pid = pid?;
+            fs::write(self.resources.folder.pid_path(), pid.to_string())?;
+            if needs_uplink {
+                self.plug_uplink_into(pid).await?;
+            }
+            spawn_blocking(move || restorer.finish()).await??;
+        }
+        self.await_launcher(DUMP_TIMEOUT).await?;
+        Ok(self.cgroup()?.set_frozen(true)?)
+    }
+
+    /// The restored processes run for a moment, with no way out.
+    pub async fn make_copy(&mut self, spec: &SandboxSpec) -> anyhow::Result<()> {
+        self.cgroup()?.set_frozen(false)?;
+        let telling = async {
+            let stream = self.connection.as_ref().context(GUEST_GONE)?.open_stream().await?;
+            guest::make_copy(stream, self.setup(spec)).await
+        };
+        timeout(STEP_TIMEOUT, telling).await.context("the copy's guest does not answer")??;
+        Ok(self.cgroup()?.set_frozen(true)?)
+    }
+
+    async fn launch(&mut self, contents: Contents) -> anyhow::Result<Option<Box<dyn Restorer>>> {
+        let (machine, join_files) = (Arc::clone(&self.machine), self.resources.cgroup_join_files());
+        let (profile, launcher, disk_mib) = (self.profile, Arc::clone(&self.launcher), self.disk_mib);
+        let folder = self.resources.folder.clone();
+        let record = self.resources.record.clone();
+        let image = self.resources.image.clone();
+        let launching = spawn_blocking(move || {
+            let files = folder.create(&record).context("cannot write the sandbox's folder")?;
+            contents.memory.iter().try_for_each(|memory| folder.prepare_restore(memory))?;
+            let (connection, pipes) = Connection::create(folder.path(), &machine.data_threads)
+                .context("cannot make the pipes of the guest's channel")?;
+            if let Some(cgroup) = &record.cgroup {
+                // The CPU limit comes later, so that it does not slow the boot.
+                let extra_mib = if record.is_restored { EXTRA_MEMORY_MIB } else { 0 };
+                cgroup.create(record.spec.limits.memory_mib.saturating_add(extra_mib), MAX_TASKS)?;
+            }
+            let join_files = join_files.iter().map(|path| File::options().write(true).open(path));
+            let launched = launcher.launch(Launch {
+                spec: record.spec,
+                folder,
+                image,
+                disk_mib,
+                may_get_uplink: machine.outbound.is_ok(),
+                guest: record.guest.map(|digest| GuestPrograms::new(&machine.data).folder(digest)),
+                saved_files: contents.files,
+                memory: contents.memory,
+                cgroup: record.cgroup,
+                opens_files: profile.has_own_kernel,
+                program: machine.guest_program.try_clone()?,
+                pipes,
+                files,
+                cgroup_join_files: join_files.collect::<io::Result<_>>()?,
+            })?;
+            anyhow::Ok((connection, launched))
+        });
+        let (connection, Launched { mut child, disk, restorer }) = launching.await??;
+        self.connection = Some(connection);
+        self.stderr = child.stderr.take();
+        self.resources.launcher = Some(child);
+        self.resources.disk = disk.map(Arc::new);
+        Ok(restorer)
+    }
+
+    /// A guest has booted once it answers on its channel.
+    async fn await_guest(&mut self) -> anyhow::Result<()> {
+        let opening = self.connection.as_ref().context(GUEST_GONE)?.open_stream();
+        let opened = timeout(STEP_TIMEOUT, opening).await;
+        let opened = opened.map_err(|_| anyhow!("it did not start in {STEP_TIMEOUT:?}"))?;
+        self.handover = Some(Handover(opened.ok().context(ENDED_EARLY)?));
+        self.await_launcher(STEP_TIMEOUT).await?;
+        Ok(self.resources.watch_guest()?)
+    }
+
+    /// A launcher that detaches has written the guest's pid only once it has exited.
+    async fn await_launcher(&mut self, limit: Duration) -> anyhow::Result<()> {
+        if let Some(launcher) = self.resources.launcher.as_mut().filter(|_| self.profile.detaches) {
+            let status = timeout(limit, launcher.wait()).await.context("the runtime is stuck")??;
+            ensure!(status.success(), "the runtime ended with {status}");
+        }
+        Ok(())
+    }
+
+    /// From here on, a later run of the agent would adopt the sandbox.
+    fn record(&mut self, allocation: &Allocation, lease: Lease, spec: &SandboxSpec) -> anyhow::Result<()> {
+        let HostResources { folder, record, .. } = &mut self.resources;
+        let wanted = BootSpec::of(allocation, spec);
+        ensure!(record.spec.fits(&wanted), "it was prepared for another template or size");
+        record.allocation = Some(allocation.clone());
+        record.has_uplink = spec.network == Network::Outbound;
+        if lease.is_frozen() {
+            folder.mark_never_ran()?;
+        }
+        folder.write_lease(lease)?;
+        folder.write_record(record)?;
+        folder.move_to(Folder::new(&self.machine.data.join(ACTIVE_FOLDER), allocation.uid.plain()))?;
+        self.resources.find_freezer(self.profile);
+        match &self.resources.freezer {
+            Some(freezer) if self.resources.record.is_restored => Ok(freezer.set_paused(true)?),
+            Some(freezer) => Ok(freezer.ensure_keeper()?),
+            None => Ok(()),
+        }
+    }
+
+    async fn plug_uplink(&mut self) -> anyhow::Result<()> {
+        let pid = self.resources.folder.read_pid().filter(|_| self.is_alive()).context(GUEST_GONE)?;
+        self.plug_uplink_into(pid).await
+    }
+
+    async fn plug_uplink_into(&mut self, pid: i32) -> anyhow::Result<()> {
+        let outbound = self.machine.outbound.as_ref();
+        let outbound =
+            outbound.map_err(|why| anyhow!("this worker cannot give the network outbound: {why}"))?;
+        if self.uplink.is_none() {
+            self.uplink = Some(outbound.plug(pid.cast_unsigned(), self.resources.cgroup_join_files()).await?);
+        }
+        Ok(())
+    }
+
+    async fn connect_network(&mut self, spec: &SandboxSpec) -> anyhow::Result<()> {
+        let egress =
+            (spec.network == Network::Outbound).then(|| spec.egress.as_deref().cloned().unwrap_or_default());
+        if egress.is_some() || (self.profile.leaves_loopback_down && self.machine.outbound.is_ok()) {
+            self.plug_uplink().await?;
+        }
+        // An uplink that is dropped takes its device with it.
+        match self.uplink.take().zip(egress) {
+            Some((uplink, egress)) => uplink.open(&egress).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn send_setup(&mut self, allocation: &Allocation, spec: &SandboxSpec) -> anyhow::Result<()> {
+        if let Some(cgroup) = &self.resources.record.cgroup {
+            cgroup.limit_cpu(Some(allocation.limits().cpu_millis))?;
+        }
+        let setup = self.setup(spec);
+        self.handover()?.send_setup(&setup).await
+    }
+
+    fn setup(&self, spec: &SandboxSpec) -> Setup {
+        Setup {
+            has_keeper: self.profile.has_own_kernel,
+            awaits_files: self.awaits_begin,
+            ..guest::setup_for(spec, self.resources.image.as_ref().map(|unpacked| &unpacked.image))
+        }
+    }
+
+    pub async fn clean_up_if_failed(
+        mut self: Box<Self>,
+        step: anyhow::Result<()>,
+    ) -> anyhow::Result<Box<Self>> {
+        let Err(error) = step else { return Ok(self) };
+        // Without these, a guest that cannot be found exits by itself.
+        self.handover = None;
+        self.connection = None;
+        self.resources.kill().await;
+        // A claim too small to hold the guest is no fault of this worker's, so it ends as out of memory.
+        if self.resources.ran_out_of_memory() && !self.resources.record.is_restored {
+            return Ok(self);
+        }
+        let complaint = OptionFuture::from(self.stderr.take().map(read_complaint)).await.flatten();
+        self.resources.clear().await;
+        Err(complaint.map(|complaint| anyhow!("{error:#}: {complaint}")).unwrap_or(error))
+    }
+}

@@ -1,0 +1,27 @@
+//! Saves and restores the memory of runc's sandboxes with CRIU.
+//!
+//! The agent talks to CRIU itself. `runc checkpoint` needs state that vanishes with the stage, and `runc restore` can
+//! neither leave a sandbox frozen nor wait for its network device.
+
+mod dump;
+mod restore;
+mod rpc;
+mod terminals;
+mod worker;
+
+use super::mounts;
+use crate::runtime::SaveError;
+use crate::runtimes::process::{Checkpointer, Dump, Format};
+pub(super) use restore::restore;
+
+pub(super) struct Criu;
+
+impl Checkpointer for Criu {
+    fn format(&self) -> anyhow::Result<Format> {
+        Ok(Format { name: format!("criu-{:x}", mounts::hidden_here()), version: worker::program()?.version })
+    }
+
+    fn dump(&self, dump: &Dump) -> Result<(), SaveError> {
+        dump::run(dump)
+    }
+}

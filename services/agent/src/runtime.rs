@@ -113,6 +113,11 @@ pub trait Instance: Send + Sync {
         None
     }
 
+    /// Likewise for its network `outbound`.
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
+    }
+
     fn usage(&self) -> BoxFuture<'_, anyhow::Result<SandboxUsage>> {
         unsupported("measure a sandbox")
     }
@@ -165,6 +170,14 @@ pub struct Capabilities {
     /// Nothing in a frozen sandbox can make it run. Otherwise its processes are only asked to stop.
     pub enforces_freeze: bool,
     pub measures_usage: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// So far, in both directions.
+    pub bytes: u64,
+    /// Those that are open now.
+    pub connections: u32,
 }
 
 /// Where on this worker a save puts a sandbox.

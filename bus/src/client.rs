@@ -9,7 +9,8 @@ use futures::{StreamExt, TryStreamExt};
 use sandfleet_events::frame::FrameError;
 use sandfleet_events::{
     ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, ExecId, ExecResult, FeedFilter, FeedItem, Logs,
-    Page, RegionId, Renewal, Sandbox, SandboxId, SandboxQuery, TenantId, tolerantly,
+    MoveOptions, Page, PauseOptions, PauseWait, RegionId, Renewal, ResumeOptions, Sandbox, SandboxId,
+    SandboxQuery, TenantId, tolerantly,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -22,7 +23,8 @@ use crate::retry::Backoff;
 use crate::subjects::last_token;
 use crate::url::{NatsUrl, Security};
 use crate::verbs::{
-    DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecAnswer, ExecRequest, Named, RenewRequest,
+    DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, DEFAULT_SAVE_TIMEOUT, ExecAnswer, ExecRequest, MoveRequest,
+    Named, PauseRequest, RenewRequest, ResumeRequest,
 };
 
 /// How long an answer may take, beyond the time that the request asks the server to wait.
@@ -111,23 +113,59 @@ impl Client {
 
     /// The new deadline is promised only if the answer's `status.confirmed` is true.
     pub async fn renew(&self, id: &SandboxId, renewal: Renewal) -> Result<Sandbox, ClientError> {
-        self.grant("renew", id, renewal).await
+        let Renewal { ttl_seconds, shutdown_time, .. } = renewal;
+        let request = RenewRequest { id: id.clone(), ttl_seconds, shutdown_time, timeout: None };
+        self.request("renew", &request, DEFAULT_RENEW_TIMEOUT).await
     }
 
-    /// The pause is in force only if the answer's `status.confirmed` is true.
+    /// The pause is in force only if the answer's `status.confirmed` is true. The sandbox is saved in the background.
     pub async fn pause(&self, id: &SandboxId) -> Result<Sandbox, ClientError> {
-        self.request("pause", &Named { id: id.clone() }, DEFAULT_RENEW_TIMEOUT).await
+        self.pause_with(id, PauseOptions::default(), PauseWait::Frozen).await
+    }
+
+    /// Gives the sandbox once it meets `wait`, or as it stands after a minute: see its `status.saved` and
+    /// `status.worker`. If the save fails, the error says why, and the sandbox stays paused on its worker.
+    pub async fn pause_with(
+        &self,
+        id: &SandboxId,
+        options: PauseOptions,
+        wait: PauseWait,
+    ) -> Result<Sandbox, ClientError> {
+        let wait = Some(wait).filter(|&wait| wait != PauseWait::Frozen);
+        let request = PauseRequest { id: id.clone(), memory: options.memory, wait, timeout: None };
+        self.request("pause", &request, wait.map_or(DEFAULT_RENEW_TIMEOUT, |_| DEFAULT_SAVE_TIMEOUT)).await
     }
 
     /// With the default `renewal`, it gets the ttl that it was claimed with.
     pub async fn resume(&self, id: &SandboxId, renewal: Renewal) -> Result<Sandbox, ClientError> {
-        self.grant("resume", id, renewal).await
+        let mut options = ResumeOptions::default();
+        options.ttl_seconds = renewal.ttl_seconds;
+        options.shutdown_time = renewal.shutdown_time;
+        self.resume_with(id, options).await
     }
 
-    async fn grant(&self, verb: &str, id: &SandboxId, renewal: Renewal) -> Result<Sandbox, ClientError> {
-        let Renewal { ttl_seconds, shutdown_time, .. } = renewal;
-        let request = RenewRequest { id: id.clone(), ttl_seconds, shutdown_time, timeout: None };
-        self.request(verb, &request, DEFAULT_RENEW_TIMEOUT).await
+    /// A hibernated sandbox is placed like a claim, and may still be `pending` after a minute. One whose memory is
+    /// gone is refused as a `conflict`, unless `options.memory` is false.
+    pub async fn resume_with(&self, id: &SandboxId, options: ResumeOptions) -> Result<Sandbox, ClientError> {
+        let ResumeOptions { ttl_seconds, shutdown_time, memory, .. } = options;
+        let request = ResumeRequest {
+            id: id.clone(),
+            ttl_seconds,
+            shutdown_time,
+            timeout: None,
+            memory,
+            is_wake: false,
+        };
+        // A fresh start may have to wait for a save first.
+        let waits = if memory == Some(false) { 2 } else { 1 };
+        self.request("resume", &request, DEFAULT_SAVE_TIMEOUT * waits).await
+    }
+
+    /// Gives the sandbox once it runs on another worker, or as it stands after a minute: see its `status.moves`.
+    /// To name the worker takes the servers' own login.
+    pub async fn move_sandbox(&self, id: &SandboxId, options: MoveOptions) -> Result<Sandbox, ClientError> {
+        let request = MoveRequest { id: id.clone(), worker: options.worker, timeout: None };
+        self.request("move", &request, DEFAULT_SAVE_TIMEOUT).await
     }
 
     /// Safe to repeat.

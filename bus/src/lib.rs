@@ -76,12 +76,13 @@ pub mod internal {
     pub use crate::subjects::{EVERY_PRESENCE, HUB, SHARED_API, Subjects, inbox_of, is_inbox, last_token};
     pub use crate::system::{Login, Node, Replica, System};
     pub use crate::tunnel::{
-        Listener, Load, LogFollower, MIN_WINDOW, Meter, Peer, Segment, Service, Tunnel, TunnelError,
-        TunnelRequest, TunnelStream, pump,
+        Listener, Load, LogFollower, MIN_WINDOW, Meter, Peer, SANDBOX_AWAY, Segment, Service, Tunnel,
+        TunnelError, TunnelRequest, TunnelStream, pump,
     };
     pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
     pub use crate::verbs::{
-        DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, ExecAnswer, ExecRequest, Named, RenewRequest,
+        DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, DEFAULT_SAVE_TIMEOUT, ExecAnswer, ExecRequest,
+        MoveRequest, Named, PauseRequest, RenewRequest, ResumeRequest,
     };
     pub use crate::version::{MAINTAINED_NATS_VERSION, is_maintained_version, is_supported_version};
     pub use crate::work_queue::{Ack, Queued, WorkQueue};

@@ -2,28 +2,65 @@
 
 use std::time::Duration;
 
-use sandfleet_events::{ExecId, ExecResult, SandboxId, Timestamp};
+use sandfleet_events::{ExecId, ExecResult, PauseWait, SandboxId, Timestamp, WorkerId};
 use serde::{Deserialize, Serialize};
 
 /// How long a claim waits for its sandbox to run, or to be placed.
 pub const DEFAULT_CLAIM_TIMEOUT: Duration = Duration::from_mins(1);
 /// How long a renewal waits for the worker to confirm it.
 pub const DEFAULT_RENEW_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a request waits for a sandbox to be saved, restored or moved.
+pub const DEFAULT_SAVE_TIMEOUT: Duration = Duration::from_mins(1);
 
-/// For `get`, `pause`, `release` and `logs`.
+/// For `get`, `release` and `logs`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Named {
     pub id: SandboxId,
 }
 
-/// For `renew` and `resume`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RenewRequest {
     pub id: SandboxId,
     pub ttl_seconds: Option<u64>,
     pub shutdown_time: Option<Timestamp>,
+    #[serde(default, with = "sandfleet_events::duration")]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PauseRequest {
+    pub id: SandboxId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wait: Option<PauseWait>,
+    #[serde(default, with = "sandfleet_events::duration", skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ResumeRequest {
+    pub id: SandboxId,
+    pub ttl_seconds: Option<u64>,
+    pub shutdown_time: Option<Timestamp>,
+    #[serde(default, with = "sandfleet_events::duration")]
+    pub timeout: Option<Duration>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<bool>,
+    /// A server asks for the sake of a call, so an idle sandbox keeps the lease that it had.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_wake: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MoveRequest {
+    pub id: SandboxId,
+    pub worker: Option<WorkerId>,
     #[serde(default, with = "sandfleet_events::duration")]
     pub timeout: Option<Duration>,
 }

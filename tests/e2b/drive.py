@@ -14,7 +14,6 @@ from e2b import (
     NotFoundException,
     PtySize,
     Sandbox,
-    SandboxException,
     SandboxQuery,
     SandboxState,
     TimeoutException,
@@ -114,8 +113,6 @@ def lifecycle(sandbox: Sandbox) -> None:
     assert sandbox.pause() and not sandbox.pause()
     with raises(TimeoutException, "paused"):
         sandbox.files.exists("/")
-    with raises(SandboxException, "memory: false is not supported"):
-        sandbox.pause(keep_memory=False)
     Sandbox.connect(sandbox.sandbox_id, timeout=600)
     end = sandbox.get_info().end_at
     Sandbox.connect(sandbox.sandbox_id, timeout=10)
@@ -126,6 +123,18 @@ def lifecycle(sandbox: Sandbox) -> None:
     assert sandbox.kill() and not sandbox.kill() and not sandbox.is_running()
     with raises(TimeoutException, "sandbox was killed or reached its end of life"):
         sleeper.wait()
+
+
+def without_memory() -> None:
+    sandbox = Sandbox.create(lifecycle={"on_timeout": {"action": "pause", "keep_memory": False}})
+    sandbox.files.write("note", "kept")
+    for pause in [lambda: sandbox.pause(keep_memory=False), lambda: sandbox.set_timeout(0)]:
+        sandbox.commands.run("sleep 999", background=True)
+        pause()
+        assert not sandbox.is_running()
+        Sandbox.connect(sandbox.sandbox_id)
+        assert sandbox.files.read("note") == "kept" and not sandbox.commands.list()
+    sandbox.kill()
 
 
 async def asynchronously() -> None:
@@ -147,6 +156,7 @@ def main() -> None:
     sandbox = Sandbox.create(metadata=OURS, envs={"GREETING": "hello"})
     for part in [commands, files, copies, lifecycle]:
         part(sandbox)
+    without_memory()
     asyncio.run(asynchronously())
     print("passed")
 

@@ -86,6 +86,24 @@ async fn the_sdks_of_both_generations_work_through_the_leader_and_through_a_stan
 }
 
 #[tokio::test]
+async fn the_sdks_keep_memory_through_hibernation_and_in_copies_that_have_their_own_tokens() {
+    let cluster = Cluster::start("[leases]\nhibernate_after = '0s'").await;
+    let _agent = cluster.worker_with("runc").await;
+    let token = cluster.token(json!({"role": "tenant", "tenant": "acme"})).await;
+    let url = &cluster.http.url;
+    let mut programs = ["old", "new"].map(|age| python(age, cluster.home.path()));
+    for program in &mut programs {
+        program.arg(repository().join("tests/e2b/memory.py")).env("TOKEN", &token);
+        program.envs([("E2B_API_URL", url), ("E2B_SANDBOX_URL", url), ("E2B_API_KEY", &e2b_key_of(&token))]);
+    }
+    for (code, stdout, stderr) in join_all(programs.iter_mut().map(outcome)).await {
+        assert_eq!((code, stdout.as_str()), (0, "passed\n"), "{stderr}");
+    }
+    cluster.until_worker_is_clean().await;
+    cluster.check_log().await;
+}
+
+#[tokio::test]
 async fn the_readmes_example_runs_on_dev_with_the_variables_that_it_prints() {
     let readme = fs::read_to_string(repository().join("README.md")).unwrap();
     let example = readme.split_once("```python\n").unwrap().1.split_once("```").unwrap().0;
@@ -255,7 +273,12 @@ async fn calls_keep_to_rights_and_tenants_and_what_is_lacking_is_refused_by_name
         ("POST /sandboxes", json!({"colour": 1}), 400, "colour"),
         ("POST /sandboxes", json!({"templateID": "nope"}), 400, "no template nope"),
         ("POST /sandboxes", json!({"volumeMounts": [{}]}), 400, "volumeMounts is not supported"),
-        ("POST /sandboxes", json!({"autoPauseMemory": false}), 400, "autoPauseMemory: false is not"),
+        (
+            "POST /sandboxes",
+            json!({"autoPause": true, "autoPauseMemory": false, "autoResume": {"enabled": true}}),
+            400,
+            "that no call wakes",
+        ),
         (
             "POST /sandboxes",
             json!({"network": {"allowPublicTraffic": true}}),

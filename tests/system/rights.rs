@@ -30,6 +30,7 @@ const ROUTES: &str = "
     POST /v1/sandboxes/{id}/renew               tenant
     POST /v1/sandboxes/{id}/pause               tenant
     POST /v1/sandboxes/{id}/resume              tenant
+    POST /v1/sandboxes/{id}/move                tenant
     POST /v1/sandboxes/{id}/exec                tenant
     GET /v1/sandboxes/{id}/logs                 tenant
     POST /v1/sandboxes/{id}/process/{method}    tenant

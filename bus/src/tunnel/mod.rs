@@ -14,6 +14,6 @@ mod stream;
 pub use listen::Listener;
 pub use open::Tunnel;
 pub use pump::{Load, MIN_WINDOW, Meter, Peer, pump};
-pub use request::{LogFollower, Service, TunnelRequest};
+pub use request::{LogFollower, SANDBOX_AWAY, Service, TunnelRequest};
 pub use segment::{Segment, TunnelError};
 pub use stream::TunnelStream;

@@ -1,9 +1,13 @@
 //! What a server asks of an agent when it opens a tunnel.
 
 use sandfleet_events::SandboxUid;
+use sandfleet_events::agent::SaveOrder;
 use serde::{Deserialize, Serialize};
 
 use super::pump::MIN_WINDOW;
+
+/// The reason with which an agent refuses a tunnel of which no byte has reached the sandbox.
+pub const SANDBOX_AWAY: &str = "the sandbox is frozen, or has left this worker";
 
 /// What the far end of a tunnel is joined to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +28,10 @@ pub enum Service {
         #[serde(default)]
         offers_urls: bool,
     },
+    /// As `Snapshot`, but the layer also has all that the snapshots in the sandbox's image have.
+    MergedSnapshot { most_bytes: u64, offers_urls: bool },
+    /// The agent stores a checkpoint, leaves the sandbox as it was, and writes the `SaveOutcome` as a line of JSON.
+    Checkpoint,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,11 +44,14 @@ pub struct TunnelRequest {
     /// With [`Service::Logs`]. An agent of release 0.1.0 ignores it too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub follower: Option<LogFollower>,
+    /// With [`Service::Checkpoint`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub save: Option<Box<SaveOrder>>,
 }
 
 impl TunnelRequest {
     pub fn new(sandbox: SandboxUid, service: Service) -> Self {
-        Self { sandbox, service, window: Some(MIN_WINDOW), follower: None }
+        Self { sandbox, service, window: Some(MIN_WINDOW), follower: None, save: None }
     }
 }
 

@@ -48,6 +48,9 @@ impl Tunnels {
                     offers_urls,
                 )));
             }
+            Service::MergedSnapshot { .. } | Service::Checkpoint => {
+                anyhow::bail!("this agent cannot do that")
+            }
             Service::Logs => Encoding::Json.encode(&self.logs(sandbox, request.follower)?),
             Service::Usage => Encoding::Json.encode(&instance()?.usage().await?),
             Service::Env => env_of(&*instance()?).await?.into(),

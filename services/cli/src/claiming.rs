@@ -40,6 +40,15 @@ pub struct ClaimOptions {
     /// With --on-deadline pause: a command, a file or a port resumes it
     #[arg(long)]
     auto_resume: bool,
+    /// With --on-deadline pause and false: that pause saves only its files [default: true]
+    #[arg(long, value_name = "BOOL")]
+    pause_memory: Option<bool>,
+    /// Pause it after this long with no use, such as 30s. A command, a file or a port resumes it
+    #[arg(long, value_parser = seconds, value_name = "DURATION")]
+    idle_pause: Option<u64>,
+    /// With false it never moves while it runs, so a drain's deadline ends it [default: true]
+    #[arg(long, value_name = "BOOL")]
+    movable: Option<bool>,
     /// How long it may live, such as 10m
     #[arg(long, value_parser = seconds, value_name = "DURATION")]
     pub ttl: Option<u64>,
@@ -110,6 +119,9 @@ impl ClaimOptions {
         claim.egress = Some(Egress::new(self.allow, self.deny));
         claim.on_deadline = self.on_deadline;
         claim.auto_resume = self.auto_resume.then_some(true);
+        claim.idle_pause_seconds = self.idle_pause.map(|seconds| seconds.try_into().unwrap_or(u32::MAX));
+        claim.pause_memory = self.pause_memory;
+        claim.movable = self.movable;
         Ok(claim)
     }
 }

@@ -45,7 +45,8 @@ pub async fn run(global: &Global, command: TenantCommand) -> anyhow::Result<()> 
 }
 
 impl Shown for Tenant {
-    const COLUMNS: &[&str] = &["id", "sandboxes", "cpu_millis", "memory_mib", "max_priority", "pools"];
+    const COLUMNS: &[&str] =
+        &["id", "sandboxes", "cpu_millis", "memory_mib", "checkpoint_mib", "max_priority", "pools"];
 
     fn row(&self) -> Vec<String> {
         let limits = &self.limits.settings;
@@ -61,6 +62,7 @@ impl Shown for Tenant {
             share(self.usage.sandboxes, limits.max_sandboxes),
             share(self.usage.cpu_millis, limits.max_cpu_millis),
             share(self.usage.memory_mib, limits.max_memory_mib),
+            self.checkpoint_bytes.div_ceil(1 << 20).to_string(),
             limits.max_priority.to_string(),
             pools.unwrap_or_else(|| "any".to_owned()),
         ]

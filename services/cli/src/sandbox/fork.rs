@@ -10,7 +10,7 @@ use crate::output;
 
 /// With no limit on the wait, since that grows with the files.
 async fn save<T: DeserializeOwned>(client: &Client, call: &Call) -> anyhow::Result<T> {
-    let _spinner = output::progress("saving its files", None);
+    let _spinner = output::progress("saving it", None);
     read_json(client.open(call).await?).await
 }
 
@@ -19,12 +19,16 @@ pub async fn snapshot(
     client: &Client,
     id: &SandboxId,
     name: Option<TemplateId>,
+    memory: bool,
 ) -> anyhow::Result<()> {
+    let mut wanted = NewSnapshot::new(name);
+    wanted.memory = memory.then_some(true);
     let template: Template =
-        save(client, &Call::post(format_args!("sandboxes/{id}/snapshot"), &NewSnapshot::new(name))).await?;
+        save(client, &Call::post(format_args!("sandboxes/{id}/snapshot"), &wanted)).await?;
+    let saved = if template.has_memory() { "memory and files" } else { "files" };
     match global.json {
         true => output::json(&template),
-        false => output::line(format_args!("its files are saved as template {}", template.name)),
+        false => output::line(format_args!("its {saved} are saved as template {}", template.name)),
     }?;
     crate::template::advise(client, &template).await;
     Ok(())
@@ -36,9 +40,11 @@ pub async fn fork(
     id: &SandboxId,
     count: Option<u32>,
     ttl: Option<u64>,
+    memory: bool,
 ) -> anyhow::Result<()> {
-    let forks: Forks =
-        save(client, &Call::post(format_args!("sandboxes/{id}/fork"), &Fork::new(count, ttl))).await?;
+    let mut wanted = Fork::new(count, ttl);
+    wanted.memory = memory.then_some(true);
+    let forks: Forks = save(client, &Call::post(format_args!("sandboxes/{id}/fork"), &wanted)).await?;
     let mut copies = Vec::new();
     for item in &forks.items {
         match item {

@@ -4,13 +4,13 @@ mod copy;
 mod fork;
 mod forward;
 mod logs;
+mod pausing;
 mod show;
 
 use std::process::ExitCode;
 
 use anyhow::bail;
 use clap::{Args, Subcommand};
-use hyper::Method;
 use sandfleet_events::{
     ExecId, PoolId, Reason, ReleasedCount, Renewal, Sandbox, SandboxId, SandboxState, SandboxUsage,
     TemplateId, Timestamp, Wait, WorkerId,
@@ -56,10 +56,13 @@ pub enum SandboxCommand {
     Get { id: SandboxId },
     /// Give a sandbox a new deadline
     Renew(NewLease),
-    /// Stop a sandbox's processes. It keeps its memory, its files and its room
-    Pause { id: SandboxId },
-    /// Continue a paused sandbox, with a new ttl
-    Resume(NewLease),
+    /// Freeze a sandbox and save it. It then gives up its room, and survives its worker
+    Pause(pausing::Pause),
+    /// Continue a paused sandbox, on any worker, with a new ttl
+    Resume(pausing::Resume),
+    /// Move a running sandbox to another worker, with its processes and open commands
+    #[command(visible_alias = "mv")]
+    Move(pausing::Move),
     /// End sandboxes by id, or all of one tenant's that match a filter
     #[command(visible_alias = "rm", aliases = ["delete", "kill"], arg_required_else_help = true)]
     Release {
@@ -98,14 +101,17 @@ pub enum SandboxCommand {
     },
     /// Show how much CPU, memory and disk a sandbox uses
     Usage { id: SandboxId },
-    /// Save a sandbox's files as a template
+    /// Save a sandbox's files, and perhaps its memory, as a template
     Snapshot {
         id: SandboxId,
         /// The template's name [default: generated]
         #[arg(long)]
         name: Option<TemplateId>,
+        /// Also save its memory, so that sandboxes of the template start with its processes
+        #[arg(long)]
+        memory: bool,
     },
-    /// Start copies of a sandbox, with its files and without its processes
+    /// Start copies of a sandbox, with its files, and perhaps its processes
     Fork {
         id: SandboxId,
         /// 1 to 100 [default: 1]
@@ -114,6 +120,9 @@ pub enum SandboxCommand {
         /// How long each may live, such as 10m
         #[arg(long, value_parser = seconds, value_name = "DURATION")]
         ttl: Option<u64>,
+        /// Also copy its memory and processes
+        #[arg(long)]
+        memory: bool,
     },
 }
 
@@ -126,15 +135,6 @@ pub struct NewLease {
     /// In RFC 3339. It beats --ttl
     #[arg(long, value_name = "TIME")]
     shutdown_time: Option<Timestamp>,
-}
-
-impl NewLease {
-    fn call(&self, action: &str) -> Call {
-        Call::post(
-            format_args!("sandboxes/{}/{action}", self.id),
-            &Renewal::new(self.ttl, self.shutdown_time),
-        )
-    }
 }
 
 #[derive(Args)]
@@ -177,12 +177,10 @@ pub async fn run(global: &Global, command: SandboxCommand) -> anyhow::Result<Exi
         SandboxCommand::Get { id } => {
             output::one(global, &client.call::<Sandbox>(&Call::get(format_args!("sandboxes/{id}"))).await?)?
         }
-        SandboxCommand::Renew(lease) => change_lease(global, &client, &lease.call("renew")).await?,
-        SandboxCommand::Resume(lease) => change_lease(global, &client, &lease.call("resume")).await?,
-        SandboxCommand::Pause { id } => {
-            change_lease(global, &client, &Call::new(Method::POST, format_args!("sandboxes/{id}/pause")))
-                .await?;
-        }
+        SandboxCommand::Renew(lease) => renew(global, &client, lease).await?,
+        SandboxCommand::Pause(arguments) => pausing::pause(global, &client, arguments).await?,
+        SandboxCommand::Resume(arguments) => pausing::resume(global, &client, arguments).await?,
+        SandboxCommand::Move(arguments) => pausing::move_sandbox(global, &client, arguments).await?,
         SandboxCommand::Release { ids, .. } if !ids.is_empty() => {
             for id in ids {
                 let sandbox: Sandbox = client.call(&Call::delete(format_args!("sandboxes/{id}"))).await?;
@@ -211,8 +209,12 @@ pub async fn run(global: &Global, command: SandboxCommand) -> anyhow::Result<Exi
             return streaming::stream(&client, &id, &command, None, Terminal::take()?.as_ref(), &mut signals)
                 .await;
         }
-        SandboxCommand::Snapshot { id, name } => fork::snapshot(global, &client, &id, name).await?,
-        SandboxCommand::Fork { id, count, ttl } => fork::fork(global, &client, &id, count, ttl).await?,
+        SandboxCommand::Snapshot { id, name, memory } => {
+            fork::snapshot(global, &client, &id, name, memory).await?
+        }
+        SandboxCommand::Fork { id, count, ttl, memory } => {
+            fork::fork(global, &client, &id, count, ttl, memory).await?
+        }
         SandboxCommand::Cp(options) => copy::run(&client, options).await?,
         SandboxCommand::Forward(options) => forward::run(global, &client, options).await?,
         SandboxCommand::Usage { id } => output::one(
@@ -244,8 +246,10 @@ async fn create(
     }
 }
 
-async fn change_lease(global: &Global, client: &Client, call: &Call) -> anyhow::Result<()> {
-    let sandbox: Sandbox = client.call(call).await?;
+async fn renew(global: &Global, client: &Client, lease: NewLease) -> anyhow::Result<()> {
+    let renewal = Renewal::new(lease.ttl, lease.shutdown_time);
+    let sandbox: Sandbox =
+        client.call(&Call::post(format_args!("sandboxes/{}/renew", lease.id), &renewal)).await?;
     output::one(global, &sandbox)?;
     if !sandbox.status.confirmed {
         bail!("the worker has not confirmed it, so the old deadline may still end the sandbox: try again");

@@ -1,21 +1,31 @@
 //! How a sandbox is shown.
 
-use sandfleet_events::{ReleasedCount, Sandbox, SandboxUsage, Timestamp};
+use std::time::Duration;
+
+use sandfleet_events::{ReleasedCount, Sandbox, SandboxState, SandboxUsage, Timestamp};
 
 use crate::ending::why;
 use crate::output::{Shown, or_empty, relative};
 
+/// What stands for the sandbox's `worker`.
+fn or_hibernated(sandbox: &Sandbox, worker: String) -> String {
+    let is_hibernated = sandbox.status.state == SandboxState::Paused && sandbox.status.worker.is_none();
+    if is_hibernated { "(hibernated)".to_owned() } else { worker }
+}
+
 impl Shown for Sandbox {
-    const COLUMNS: &[&str] = &["id", "tenant", "state", "worker", "created", "ends", "why"];
+    const COLUMNS: &[&str] = &["id", "tenant", "state", "worker", "created", "ends", "saved", "moves", "why"];
 
     fn row(&self) -> Vec<String> {
         vec![
             self.id.to_string(),
             self.tenant.to_string(),
             self.status.state.to_string(),
-            or_empty(self.status.worker.as_ref()),
+            or_hibernated(self, or_empty(self.status.worker.as_ref())),
             relative(self.created_at),
             or_empty(self.status.ended_at.or(self.status.deadline).map(relative)),
+            or_empty(self.status.saved),
+            self.status.moves.to_string(),
             why(self),
         ]
     }
@@ -25,21 +35,17 @@ impl Shown for Sandbox {
         let status = &self.status;
         let time =
             |time: Option<Timestamp>| or_empty(time.map(|time| format!("{time} ({})", relative(time))));
+        let worker =
+            status.worker.as_ref().zip(status.epoch).map(|(id, epoch)| format!("{id}, epoch {epoch}"));
+        let idle_time = spec.idle_pause_seconds.map(|seconds| Duration::from_secs(seconds.into()));
         vec![
             ("id", self.id.to_string()),
             ("region", or_empty(self.region.as_ref())),
             ("state", status.state.to_string()),
             ("why", why(self)),
-            (
-                "worker",
-                or_empty(
-                    status
-                        .worker
-                        .as_ref()
-                        .zip(status.epoch)
-                        .map(|(id, epoch)| format!("{id}, epoch {epoch}")),
-                ),
-            ),
+            ("worker", or_hibernated(self, or_empty(worker))),
+            ("saved", or_empty(status.saved)),
+            ("moves", or_empty(Some(status.moves).filter(|&moves| moves > 0))),
             ("created", time(Some(self.created_at))),
             ("deadline", time(status.deadline.filter(|_| status.state.is_live()))),
             ("ended", time(status.ended_at)),
@@ -47,6 +53,8 @@ impl Shown for Sandbox {
             ("template", or_empty(spec.template.as_ref())),
             ("image", or_empty(spec.pin.as_ref().map(|pin| pin.image))),
             ("network", spec.network.to_string()),
+            ("idle pause", or_empty(idle_time.map(humantime::format_duration))),
+            ("movable", or_empty((!spec.movable).then_some("no"))),
             ("pool", spec.pool.to_string()),
             ("priority", spec.priority.to_string()),
             ("selector", spec.selector.to_string()),

@@ -154,6 +154,7 @@ impl Shown for Template {
         let TemplateSettings { cpu_millis, memory_mib, disk_mib, warm_pool, .. } = &self.settings;
         let brief = Self::COLUMNS.iter().copied().zip(self.row());
         let full = [
+            ("memory", output::or_empty(self.has_memory().then_some("saved, with its processes"))),
             ("warm_pool", warm_pool.to_string()),
             ("cpu_millis", cpu_millis.to_string()),
             ("memory_mib", memory_mib.to_string()),

@@ -5,6 +5,7 @@ mod copies;
 mod feed;
 mod history;
 mod metrics;
+mod pausing;
 mod peers;
 mod pools;
 mod sandboxes;

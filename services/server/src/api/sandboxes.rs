@@ -7,8 +7,8 @@ use futures::{StreamExt, TryStreamExt};
 use sandfleet_bus::internal::{DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT};
 use sandfleet_events::agent::LEASE_GRACE;
 use sandfleet_events::{
-    ApiError, Claim, ErrorCode, Fields, Page, Reason, ReleasedCount, RequestId, Sandbox, SandboxKey,
-    SandboxState, TenantId, ValidClaim,
+    ApiError, Claim, ErrorCode, Fields, LeaseRequest, Page, Reason, ReleasedCount, RequestId, Sandbox,
+    SandboxKey, SandboxState, TenantId, ValidClaim,
 };
 use sandfleet_model::{Caller, LeaseChange, SandboxFilter, SandboxRecord};
 use sandfleet_telemetry::mark_failed;
@@ -120,16 +120,16 @@ impl Api {
         Ok((progress, sandbox.show()))
     }
 
-    /// A change is done once the worker has confirmed it, because only then is it certain to be honoured.
-    pub async fn change_lease(
+    /// A renewal is done once the worker has confirmed it, because only then is it certain to be honoured.
+    pub async fn renew(
         &self,
         caller: &Caller,
         key: SandboxKey,
-        change: LeaseChange,
+        lease: LeaseRequest,
         timeout: Option<Duration>,
     ) -> Result<(Progress, Sandbox), ApiError> {
         let timeout = checked_timeout(timeout, DEFAULT_RENEW_TIMEOUT)?;
-        let receipt = self.fleet(caller).await?.change_lease(key, change).await?;
+        let receipt = self.fleet(caller).await?.change_lease(key, LeaseChange::Renew(lease)).await?;
         let is_confirmed = |sandbox: &SandboxRecord| sandbox.has_confirmed(&receipt);
         let sandbox = self
             .view

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandfleet_events::{ApiError, Template, TemplateChanges, TemplateId, TemplateKey, TenantId};
+use sandfleet_events::{ApiError, Digest, Template, TemplateChanges, TemplateId, TemplateKey, TenantId};
 use sandfleet_model::{Caller, Control, View};
 
 use crate::state::Api;
@@ -15,6 +15,11 @@ pub(crate) fn key_of(view: &View, tenant: Option<TenantId>, name: TemplateId) ->
     let is_default_s =
         key.tenant.is_none() && view.template_at(&key).is_err() && view.template_at(&of_default).is_ok();
     if is_default_s { of_default } else { key }
+}
+
+/// A snapshot may be a checkpoint over the same image.
+fn is_only(template: &Template, image: Digest) -> bool {
+    template.image == image && template.checkpoint.is_none()
 }
 
 impl Api {
@@ -37,7 +42,7 @@ impl Api {
         let is_new = present.is_err();
         let settings = present.as_ref().map(|present| present.settings.clone()).ok();
         let mut template = match changes.image.as_ref().zip(holds.first()) {
-            Some((image, hold)) if !present.as_ref().is_ok_and(|present| present.image == hold.digest) => {
+            Some((image, hold)) if !present.as_ref().is_ok_and(|present| is_only(present, hold.digest)) => {
                 Template::new(key, hold.digest, image, String::new(), crate::clock::now())
             }
             _ => Arc::unwrap_or_clone(present?),

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http_body_util::Full;
 use hyper::Request;
 use sandfleet_bus::internal::{ExecAnswer, ExecRequest};
-use sandfleet_events::{ApiError, Exec, ExecResult, SandboxKey, SandboxState, TenantId, TokenId};
+use sandfleet_events::{ApiError, Exec, ExecResult, SandboxKey, TenantId, TokenId};
 use sandfleet_guest_protocol::{
     Blob, CAPTURED_BYTES, Capture, CloseStdin, Events, INPUT_BYTES, Input, Method, Output, ProcessEvent,
     Program, RECONNECT_TIMEOUT, RpcCode, Selector, SendInput, Start, TIMEOUT_HEADER, to_json,
@@ -21,6 +21,7 @@ use super::lookup::has_lapsed;
 use super::plane::DataPlane;
 use super::streams::{GuestStream, too_old_for};
 use super::tunnels::OpenCall;
+use super::whereabouts::{check_has_memory, stays_paused};
 
 /// For each output over NATS. Both fit one reply even if every byte must be escaped.
 const BUS_OUTPUT_BYTES: usize = 64 << 10;
@@ -70,13 +71,13 @@ impl DataPlane {
         exec.timeout_seconds = timeout_seconds;
         let time_limit = exec.validate()?;
         let running = async {
-            // To ask for a result again is no reason to wake a sandbox, and a pause does not end the command.
+            // To ask for a result again is no reason to undo a pause that was asked for, which does not end the command.
             if let Some(sandbox) = self.view.sandbox(&key).ok().filter(|_| is_repeat) {
-                let is_thawed =
-                    |sandbox: &SandboxRecord| sandbox.state() != SandboxState::Paused && !has_lapsed(sandbox);
-                self.view
-                    .wait_for(&sandbox.receipt(false), sleep(time_limit + RECONNECT_TIMEOUT), is_thawed)
-                    .await?;
+                let is_decided = |sandbox: &SandboxRecord| {
+                    !(stays_paused(sandbox) || has_lapsed(sandbox)) || check_has_memory(sandbox).is_err()
+                };
+                let give_up = sleep(time_limit + RECONNECT_TIMEOUT);
+                check_has_memory(&*self.view.wait_for(&sandbox.receipt(false), give_up, is_decided).await?)?;
             }
             self.exec_in(self.guest(self.awake(&key).await?, token), exec, time_limit, BUS_OUTPUT_BYTES).await
         };
@@ -97,9 +98,10 @@ impl DataPlane {
         let overdue = async {
             sleep(time_limit + ANSWER_TIMEOUT * 3).await;
             // An outage may have kept the result back, or frozen the sandbox.
-            let is_paused = |sandbox: &SandboxRecord| sandbox.state() == SandboxState::Paused;
-            let _ =
-                self.view.wait_for(&guest.sandbox.receipt(false), sleep(RECONNECT_TIMEOUT), is_paused).await;
+            let _ = self
+                .view
+                .wait_for(&guest.sandbox.receipt(false), sleep(RECONNECT_TIMEOUT), stays_paused)
+                .await;
         };
         tokio::select! {
             finished = guest.exec(exec, time_limit, most_bytes) => finished,

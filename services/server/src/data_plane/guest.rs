@@ -1,6 +1,7 @@
-//! One request to a sandbox's guest, which outlasts a restart of NATS or the agent and takes effect at most once.
-//! A request needs only the view and a way to the agent: no leader, and no quorum.
+//! One request to a sandbox's guest, which outlasts a move, a pause and a restart of NATS or the agent, and takes
+//! effect at most once. A request needs only the view and a way to the agent: no leader, and no quorum.
 
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use hyper::body::Incoming;
 use hyper::header::{CONTENT_LENGTH, HOST, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Request, Response, Version};
-use sandfleet_bus::internal::{Backoff, Service, Tunnel, TunnelError, TunnelRequest};
+use sandfleet_bus::internal::{Backoff, SANDBOX_AWAY, Service, Tunnel, TunnelError, TunnelRequest};
 use sandfleet_events::{ApiError, ErrorCode, TokenId, Uid};
 use sandfleet_guest_protocol::{
     CALL_ID_HEADER, HEALTH_PATH, Method, RECONNECT_TIMEOUT, REVISION_HEADER, Rpc,
@@ -23,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use super::budget::Allocation;
 use super::exchange::exchange_until;
 use super::tunnels::{END_TIMEOUT, NO_ANSWER, OpenCall, Tunnels, unreachable_sandbox};
+use super::whereabouts::{check_has_memory, is_idle, is_reachable};
 
 /// How long an agent or guest may take beyond what it was asked to wait.
 pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,6 +43,7 @@ const DRIVER_LABEL: &str = "sandfleet/driver";
 pub(crate) struct Guest {
     pub(super) view: Arc<View>,
     pub(super) tunnels: Tunnels,
+    /// As the call found it. Each attempt goes to where it is by then.
     pub(super) sandbox: Arc<SandboxRecord>,
     pub(super) token: Option<TokenId>,
     /// For the head of an answer, once the request is on its way.
@@ -125,7 +128,8 @@ impl Guest {
         body: Body,
     ) -> Result<Response<Incoming>, ApiError> {
         self.send(&head_for(hyper::Method::GET, HEALTH_PATH), Bytes::new(), Repeat::Safe, None).await?;
-        match self.attempt(head, body, None).await {
+        let sandbox = self.once_reachable().await?;
+        match self.attempt(&sandbox, head, body, None).await {
             Ok(answer) => Ok(answer),
             Err(Failure::Refused(error) | Failure::NotSent(error)) => Err(error),
             Err(Failure::Broken(why)) => Err(self.explain(&why).await),
@@ -162,15 +166,16 @@ impl Guest {
         let mut failing_since = None;
         let mut backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
         loop {
+            let sandbox = self.once_reachable().await?;
             let trying = async {
                 if may_have_arrived && repeat == Repeat::WithCallId {
                     let health = head_for(hyper::Method::GET, HEALTH_PATH);
-                    if !knows_ids(&self.attempt(&health, Body::empty(), None).await?) {
+                    if !knows_ids(&self.attempt(&sandbox, &health, Body::empty(), None).await?) {
                         let why = "the connection broke, and the call may or may not have taken effect";
                         return Err(Failure::Refused(unreachable_sandbox(&self.sandbox.key, why)));
                     }
                 }
-                self.attempt(head, body.clone().into(), call.cloned()).await
+                self.attempt(&sandbox, head, body.clone().into(), call.cloned()).await
             };
             let error = match trying.await {
                 Ok(answer) => return Ok(answer),
@@ -186,8 +191,14 @@ impl Guest {
                     unreachable_sandbox(&self.sandbox.key, &why)
                 }
             };
-            if let Some(ended) = self.refusal_if_over_within(backoff.next_delay()).await {
-                return Err(ended);
+            let tried = sandbox.receipt(false);
+            let has_changed = |latest: &SandboxRecord| latest.receipt(false).version > tried.version;
+            let latest = self.view.wait_for(&tried, sleep(backoff.next_delay()), has_changed).await?;
+            // A move or a pause is no outage, however long it takes.
+            if latest.is_moving() || !is_reachable(&latest) {
+                failing_since = None;
+                backoff = Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY);
+                continue;
             }
             let limit = if may_have_arrived { RECONNECT_TIMEOUT } else { CONNECT_TIMEOUT };
             if failing_since.get_or_insert_with(Instant::now).elapsed() > limit {
@@ -196,8 +207,34 @@ impl Guest {
         }
     }
 
+    /// Waits out a move or a pause. Only an idle sandbox is woken, since any other pause was meant to stop calls.
+    async fn once_reachable(&self) -> Result<Arc<SandboxRecord>, ApiError> {
+        let receipt = self.sandbox.receipt(false);
+        let is_decided = |latest: &SandboxRecord| {
+            is_reachable(latest)
+                || is_idle(latest)
+                || latest.ending().is_some()
+                || check_has_memory(latest).is_err()
+        };
+        let mut backoff = None;
+        loop {
+            let latest = self.view.wait_for(&receipt, pending(), is_decided).await?;
+            if is_reachable(&latest) {
+                return Ok(latest);
+            }
+            latest.refusal_if_over().map_or_else(|| check_has_memory(&latest), Err)?;
+            match &mut backoff {
+                None => backoff = Some(Backoff::new(FIRST_RETRY_DELAY, MAX_RETRY_DELAY)),
+                // The last wake found no room.
+                Some(backoff) => backoff.wait().await,
+            }
+            Box::pin(self.tunnels.waker.wake(&latest)).await?;
+        }
+    }
+
     async fn attempt(
         &self,
+        sandbox: &SandboxRecord,
         head: &Parts,
         body: Body,
         call: Option<OpenCall>,
@@ -209,7 +246,7 @@ impl Guest {
         // A frozen guest closes nothing, so the tunnel of a caller who gives up must be ended from here.
         let unanswered = cut.clone().drop_guard();
         let wanted = TunnelRequest::new(self.sandbox.uid, Service::Guest);
-        let opened = self.tunnels.open(&self.sandbox, wanted, self.token.clone(), cut.clone()).await;
+        let opened = self.tunnels.open(sandbox, wanted, self.token.clone(), cut.clone()).await;
         let Tunnel { stream, outcome } = opened.map_err(|error| match error.code {
             ErrorCode::NoLeader | ErrorCode::SandboxUnreachable | ErrorCode::NotFound => {
                 Failure::NotSent(error)
@@ -228,12 +265,16 @@ impl Guest {
                 answer.extensions_mut().insert(unanswered.disarm());
                 Ok(answer)
             }
+            Err(_) if self.has_stood_still_since(sandbox) => Err(Failure::Broken(NO_ANSWER.to_owned())),
             Err(_) => Err(Failure::Refused(unreachable_sandbox(key, &format!("{NO_ANSWER} in {limit:?}")))),
             Ok(Err(error)) if error.is_user() && is_from_body(&error) => Err(Failure::Refused(broke_off())),
             Ok(Err(_)) => Err(match timeout(END_TIMEOUT, outcome).await {
                 Ok(Ok(Err(error @ TunnelError::NoAgent))) => {
                     let error = unreachable_sandbox(key, &error.to_string());
-                    if self.has_guest() { Failure::NotSent(error) } else { Failure::Refused(error) }
+                    if self.has_guest(sandbox) { Failure::NotSent(error) } else { Failure::Refused(error) }
+                }
+                Ok(Ok(Err(TunnelError::Broken(why)))) if why == SANDBOX_AWAY => {
+                    Failure::NotSent(unreachable_sandbox(key, &why))
                 }
                 Ok(Ok(Err(error))) => Failure::Broken(error.to_string()),
                 _ => Failure::Broken(NO_ANSWER.to_owned()),
@@ -241,23 +282,41 @@ impl Guest {
         }
     }
 
+    /// Whether a move or an idle pause, which no caller is to notice, may have kept the guest from answering.
+    fn has_stood_still_since(&self, earlier: &SandboxRecord) -> bool {
+        self.view.sandbox_by_uid(earlier.uid).is_some_and(|latest| {
+            earlier.is_moving()
+                || earlier.resumption().is_some()
+                || latest.is_moving()
+                || is_idle(&latest)
+                || latest.worker() != earlier.worker()
+        })
+    }
+
     /// A simulated worker, or another program's agent, never listens for tunnels.
-    fn has_guest(&self) -> bool {
-        let worker = self.sandbox.worker().and_then(|worker| self.view.worker(worker).ok());
+    fn has_guest(&self, sandbox: &SandboxRecord) -> bool {
+        let worker = sandbox.worker().and_then(|worker| self.view.worker(worker).ok());
         worker.is_none_or(|worker| {
             worker.status.labels.get(DRIVER_LABEL).is_some_and(|driver| driver != "simulated")
         })
     }
 
-    async fn refusal_if_over_within(&self, wait: Duration) -> Option<ApiError> {
-        let has_ended = |sandbox: &SandboxRecord| sandbox.ending().is_some();
-        let latest = self.view.wait_for(&self.sandbox.receipt(false), sleep(wait), has_ended).await;
-        latest.map_or_else(Some, |latest| latest.refusal_if_over())
+    /// For a stream that its client must take up again. The client is told only once that can work, since it would
+    /// take a long pause for an outage.
+    pub(super) async fn explain_break(&self) -> ApiError {
+        let is_explained = |latest: &SandboxRecord| {
+            latest.ending().is_some() || latest.worker() != self.sandbox.worker() || latest.is_moving()
+        };
+        let _ = self.view.wait_for(&self.sandbox.receipt(false), sleep(END_TIMEOUT), is_explained).await;
+        let broke = || unreachable_sandbox(&self.sandbox.key, "the connection broke: connect again");
+        self.once_reachable().await.err().unwrap_or_else(broke)
     }
 
     /// The likeliest reason for a broken stream is that the sandbox has ended.
     pub(super) async fn explain(&self, why: &str) -> ApiError {
-        let ended = self.refusal_if_over_within(END_TIMEOUT).await;
+        let has_ended = |sandbox: &SandboxRecord| sandbox.ending().is_some();
+        let latest = self.view.wait_for(&self.sandbox.receipt(false), sleep(END_TIMEOUT), has_ended).await;
+        let ended = latest.map_or_else(Some, |latest| latest.refusal_if_over());
         ended.unwrap_or_else(|| unreachable_sandbox(&self.sandbox.key, why))
     }
 }

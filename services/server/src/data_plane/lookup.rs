@@ -3,20 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_bus::internal::RenewRequest;
-use sandfleet_events::{ApiError, SandboxKey, SandboxState};
+use sandfleet_events::{ApiError, ErrorCode, SandboxKey, SandboxState};
 use sandfleet_model::SandboxRecord;
-use serde::de::IgnoredAny;
 use tokio::time::sleep;
 
 use super::guest::ANSWER_TIMEOUT;
 use super::plane::DataPlane;
-use crate::errors::try_again;
+use super::whereabouts::{is_restoring, may_be_woken};
 
-/// How long a call waits for a sandbox that is still starting or resuming.
+/// How long a call waits for a sandbox that is still starting.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
-/// A sandbox that is resumed by its use gets its own ttl, or this if that is shorter.
-const LEAST_RESUMED_SECONDS: u64 = 300;
+/// How long a call waits for a worker to have room for a saved sandbox.
+const ROOM_TIMEOUT: Duration = Duration::from_mins(1);
 pub(crate) const FROZEN: &str = "is frozen, as its lease ran out while nobody could renew it: renew it first";
 
 /// Whether the log has the sandbox running past its deadline, as after an outage.
@@ -24,6 +22,12 @@ pub(super) fn has_lapsed(sandbox: &SandboxRecord) -> bool {
     let status = sandbox.show().status;
     status.state == SandboxState::Running
         && status.deadline.zip(crate::clock::known()).is_some_and(|(deadline, now)| deadline < now)
+}
+
+/// For a saved sandbox that no worker has taken.
+fn not_placed(sandbox: &SandboxRecord, what: &str) -> ApiError {
+    let why = sandbox.show().status.message.unwrap_or_else(|| "no worker has room".to_owned());
+    ApiError::new(ErrorCode::NoCapacity, format!("sandbox {} {what}: {why}. Try again", sandbox.key))
 }
 
 impl DataPlane {
@@ -43,7 +47,7 @@ impl DataPlane {
         self.view.sandbox(key)
     }
 
-    /// The sandbox, once it runs. A paused one is resumed if it has `auto_resume`, and otherwise refused.
+    /// The sandbox, once it runs. A paused one is resumed if its claim allows that, and otherwise refused.
     pub async fn awake(&self, key: &SandboxKey) -> Result<Arc<SandboxRecord>, ApiError> {
         let mut sandbox = self.once_started(key).await?;
         if has_lapsed(&sandbox) {
@@ -56,17 +60,12 @@ impl DataPlane {
                 return Err(ApiError::conflict(format!("sandbox {key} {FROZEN}")));
             }
         }
-        if sandbox.spec().auto_resume {
-            if sandbox.state() == SandboxState::Paused {
-                let ttl_seconds = sandbox.spec().ttl_seconds.unwrap_or(0).max(LEAST_RESUMED_SECONDS);
-                Box::pin(self.resume(key, ttl_seconds)).await?;
-                self.confirm_view().await?;
+        if may_be_woken(&sandbox) {
+            let woken = Box::pin(self.tunnels.waker.wake(&sandbox)).await?;
+            sandbox = self.once_restored(woken).await?;
+            if sandbox.is_hibernated() {
+                return Err(not_placed(&sandbox, "could not be woken, and has lost nothing"));
             }
-            // Another caller's resumption may be on its way to the worker too.
-            let latest = self.view.sandbox(key)?.receipt(false);
-            let is_settled =
-                |sandbox: &SandboxRecord| sandbox.has_confirmed(&latest) || sandbox.ending().is_some();
-            sandbox = self.view.wait_for(&latest, sleep(ANSWER_TIMEOUT), is_settled).await?;
         }
         match sandbox.state() {
             SandboxState::Paused => {
@@ -76,24 +75,28 @@ impl DataPlane {
         }
     }
 
-    /// Asks on the bus, as a client would.
-    async fn resume(&self, key: &SandboxKey, seconds: u64) -> Result<(), ApiError> {
-        let bus = self.requests.get().ok_or_else(|| try_again("this server has not reached NATS yet"))?;
-        let request = RenewRequest {
-            id: key.id.clone(),
-            ttl_seconds: Some(seconds),
-            shutdown_time: None,
-            timeout: Some(Duration::ZERO),
-        };
-        let answer = bus.request::<IgnoredAny>(bus.subjects.api(&key.tenant, "resume"), &request).await;
-        answer.map_err(try_again)?.map(drop)
+    /// Waits while the sandbox is on its way from a checkpoint to a worker. The log bounds the restore itself.
+    pub(super) async fn once_restored(
+        &self,
+        mut sandbox: Arc<SandboxRecord>,
+    ) -> Result<Arc<SandboxRecord>, ApiError> {
+        let has_arrived = |latest: &SandboxRecord| !is_restoring(latest);
+        while !has_arrived(&sandbox) {
+            sandbox = self.view.wait_for(&sandbox.receipt(false), sleep(ROOM_TIMEOUT), has_arrived).await?;
+            if !has_arrived(&sandbox) && sandbox.worker().is_none() {
+                return Err(not_placed(&sandbox, "is saved, and still waits for room"));
+            }
+        }
+        Ok(sandbox)
     }
 
-    /// The sandbox, once it runs or is paused.
+    /// The sandbox, once it runs or is paused. A paused one may have no worker.
     pub async fn once_started(&self, key: &SandboxKey) -> Result<Arc<SandboxRecord>, ApiError> {
         let receipt = self.locate(key).await?.receipt(false);
-        let is_past_start = |sandbox: &SandboxRecord| sandbox.state() != SandboxState::Starting;
+        let is_past_start =
+            |sandbox: &SandboxRecord| sandbox.state() != SandboxState::Starting || is_restoring(sandbox);
         let sandbox = self.view.wait_for(&receipt, sleep(START_TIMEOUT), is_past_start).await?;
+        let sandbox = self.once_restored(sandbox).await?;
         match sandbox.state() {
             state @ (SandboxState::Pending | SandboxState::Starting) => {
                 Err(ApiError::conflict(format!("sandbox {key} is still {state}: wait until it runs")))

@@ -2,6 +2,7 @@
 //! and knows nothing of who leads.
 //!
 //! A call passes `catch_up`, finds its sandbox in `lookup`, and reaches the `guest` through one of the `tunnels`.
+//! `whereabouts` says whether a call must wait for a move or a resume, which the `waker` may ask for.
 //! `budget` bounds the memory of all calls, and `pacer` the speed of those that move bytes in bulk.
 
 mod agent_calls;
@@ -18,6 +19,8 @@ mod ports;
 mod streams;
 mod tunnels;
 mod unread;
+mod waker;
+mod whereabouts;
 
 pub(crate) use catch_up::ViewStatus;
 pub(crate) use exchange::{exchange, for_next_hop};
@@ -28,3 +31,4 @@ pub(crate) use plane::DataPlane;
 pub(crate) use streams::GuestStream;
 pub(crate) use tunnels::{END_TIMEOUT, NO_ANSWER, unreachable_sandbox, why_it_broke};
 pub(crate) use unread::until_closed;
+pub(crate) use whereabouts::stays_paused;

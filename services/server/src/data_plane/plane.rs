@@ -1,6 +1,6 @@
 //! The data plane of one server, as the rest of the server sees it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use axum::body::Body;
 use sandfleet_bus::internal::{Bus, BusError, EventLog, Tunnel, TunnelRequest};
@@ -17,27 +17,20 @@ use crate::log_end::LogEnd;
 pub(crate) struct DataPlane {
     pub(super) view: Arc<View>,
     pub(super) tunnels: Tunnels,
-    /// For its few small requests, which must not wait behind the tunnels' bytes.
-    pub(super) requests: OnceLock<Bus>,
     catch_up: Arc<CatchUp>,
 }
 
 impl DataPlane {
     pub fn new(view: Arc<View>) -> Self {
         let catch_up = Arc::new(CatchUp::new(Arc::clone(&view)));
-        Self {
-            tunnels: Tunnels::new(Arc::clone(&view), Arc::clone(&catch_up)),
-            requests: OnceLock::new(),
-            catch_up,
-            view,
-        }
+        Self { tunnels: Tunnels::new(Arc::clone(&view), Arc::clone(&catch_up)), catch_up, view }
     }
 
     /// Neither may be the connection that carries appends.
     pub async fn attach(&self, tunnels: Bus, requests: &Bus) -> Result<(), BusError> {
         self.tunnels.attach(tunnels);
         self.catch_up.attach(LogEnd::new(EventLog::open(requests).await?, None));
-        self.requests.get_or_init(|| requests.clone());
+        self.tunnels.waker.attach(requests.clone());
         Ok(())
     }
 

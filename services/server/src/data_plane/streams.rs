@@ -280,7 +280,7 @@ impl GuestStream {
                 (Err(error), _) if error.code != RpcCode::Unavailable => {
                     return Err(self.guest.explain(&error.message).await);
                 }
-                (_, None) => return Err(self.guest.explain("the connection broke: connect again").await),
+                (_, None) => return Err(self.guest.explain_break().await),
                 (_, Some(resume_point)) => self.messages = resume_point.resume().await?,
             }
         }

@@ -1,12 +1,13 @@
 //! Tunnels to sandboxes: how many may be open, what they may hold, and why one broke.
 
 use std::collections::HashMap;
+use std::future::pending;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use sandfleet_bus::internal::{Bus, Tunnel, TunnelError, TunnelRequest};
-use sandfleet_events::{ApiError, ErrorCode, SandboxKey, SandboxUid, TenantId, TokenId, Uid};
-use sandfleet_model::{SandboxRecord, View};
+use sandfleet_bus::internal::{Bus, Service, Tunnel, TunnelError, TunnelRequest};
+use sandfleet_events::{ApiError, ErrorCode, SandboxKey, SandboxUid, TenantId, TokenId, Uid, WorkerId};
+use sandfleet_model::{Receipt, SandboxRecord, View};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -16,6 +17,8 @@ use super::budget::Budget;
 use super::catch_up::CatchUp;
 use super::meter::{TenantLoad, TunnelMeter};
 use super::pacer::Pacer;
+use super::waker::Waker;
+use super::whereabouts::{is_idle, is_stored};
 use crate::tokens::if_valid;
 
 /// When a stream breaks, the reason may take this long to reach the log.
@@ -23,6 +26,7 @@ pub(crate) const END_TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) const NO_ANSWER: &str = "it gave no answer";
 
 const TOKEN_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const WAKE_RETRY_DELAY: Duration = Duration::from_secs(1);
 const MAX_OF_SANDBOX: usize = 256;
 const MAX_OF_TENANT: usize = 4096;
 const MAX_OF_SERVER: usize = 16_384;
@@ -41,6 +45,7 @@ pub(super) struct Tunnels {
     bus: Arc<OnceLock<Bus>>,
     counts: Arc<Mutex<Counts>>,
     calls: watch::Sender<()>,
+    pub(super) waker: Arc<Waker>,
     pub(super) pacer: Arc<Pacer>,
     /// For requests, and for what has backed up in tunnels.
     pub(super) transit: Budget,
@@ -75,6 +80,7 @@ struct Slot {
 impl Tunnels {
     pub fn new(view: Arc<View>, catch_up: Arc<CatchUp>) -> Self {
         Self {
+            waker: Arc::new(Waker::new(Arc::clone(&view))),
             pacer: Arc::new(Pacer::new(Arc::clone(&view))),
             view,
             catch_up,
@@ -127,8 +133,8 @@ impl Tunnels {
         Ok(Slot { tunnels: self.clone(), tenant: tenant.clone(), sandbox, load: Arc::clone(&count.load) })
     }
 
-    /// Cancelling `cut` breaks the tunnel. It is also cancelled from here, when the tunnel's memory is needed or
-    /// `token` is no longer valid.
+    /// Cancelling `cut` breaks the tunnel. It is also cancelled from here, when the tunnel's memory is needed,
+    /// `token` is no longer valid, or the guest has left the worker.
     pub(super) async fn open(
         &self,
         sandbox: &SandboxRecord,
@@ -138,7 +144,7 @@ impl Tunnels {
     ) -> Result<Tunnel, ApiError> {
         self.check_token(token.as_ref())?;
         let slot = self.take_slot(&sandbox.key.tenant, sandbox.uid)?;
-        let worker = sandbox.worker().and_then(|worker| self.view.worker(worker).ok());
+        let worker = worker_for(sandbox, request.service).and_then(|worker| self.view.worker(worker).ok());
         let agent = worker.and_then(|worker| worker.status.instance.map(|instance| (worker.id, instance)));
         let (worker, instance) = agent
             .ok_or_else(|| ApiError::not_found(format!("the worker of sandbox {} is gone", sandbox.key)))?;
@@ -148,10 +154,18 @@ impl Tunnels {
         let allocation = self.transit.open(&sandbox.key.tenant);
         let evicted = allocation.until_cut();
         let meter = TunnelMeter::new(allocation, Arc::clone(&slot.load), Arc::clone(&self.pacer));
+        let guest = (request.service == Service::Guest).then(|| (sandbox.receipt(false), worker.clone()));
         let until_cut = async move {
+            let until_left = async {
+                match &guest {
+                    Some((sandbox, worker)) => slot.tunnels.keep_awake_on(sandbox, worker).await,
+                    None => pending().await,
+                }
+            };
             let error = tokio::select! {
                 () = cut.cancelled() => return "its caller has given up".to_owned(),
                 error = evicted => error,
+                () = until_left => ApiError::unavailable("it has left its worker"),
                 error = slot.until_invalid(token.as_ref()) => error,
             };
             cut.cancel();
@@ -161,6 +175,21 @@ impl Tunnels {
         let tunnel =
             Tunnel::open(bus, &worker, &instance, Uid(rand::random()), request, meter, until_cut).await;
         tunnel.map_err(|error| unreachable_sandbox(&sandbox.key, &error.to_string()))
+    }
+
+    /// Returns once the sandbox has left `worker`, whose agent may be too dead to say so. An idle pause that has
+    /// raced with the tunnel's call is undone meanwhile.
+    async fn keep_awake_on(&self, sandbox: &Receipt, worker: &WorkerId) {
+        let has_left = |latest: &SandboxRecord| latest.worker() != Some(worker);
+        while let Ok(latest) =
+            self.view.wait_for(sandbox, pending(), |latest| has_left(latest) || is_idle(latest)).await
+            && !has_left(&latest)
+        {
+            if let Err(error) = Box::pin(self.waker.wake(&latest)).await {
+                tracing::debug!(sandbox = %sandbox.key, "could not wake a sandbox for an open call: {error}");
+            }
+            sleep(WAKE_RETRY_DELAY).await;
+        }
     }
 
     fn check_token(&self, token: Option<&TokenId>) -> Result<(), ApiError> {
@@ -193,6 +222,14 @@ impl Drop for Slot {
             Some(TenantCount { open: open @ 2.., .. }) => *open -= 1,
             _ => drop(counts.of_tenant.remove(&self.tenant)),
         }
+    }
+}
+
+/// The agent that has saved a sandbox keeps its output for a while.
+fn worker_for(sandbox: &SandboxRecord, service: Service) -> Option<&WorkerId> {
+    match service == Service::Logs && is_stored(sandbox) {
+        true => sandbox.checkpoint().map(|checkpoint| &checkpoint.worker),
+        false => sandbox.worker(),
     }
 }
 

@@ -4,7 +4,7 @@ use axum::body::Body;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use sandfleet_events::{ApiError, Encoding, ErrorBody};
+use sandfleet_events::{ApiError, Encoding, ErrorBody, Sandbox};
 use serde::Serialize;
 
 use crate::api::Progress;
@@ -49,6 +49,11 @@ pub(super) fn json(status: StatusCode, value: &impl Serialize) -> Response {
 
 pub(super) fn ok(value: &impl Serialize) -> Answer {
     Ok(json(StatusCode::OK, value))
+}
+
+/// For a request that is committed, and has been waited for.
+pub(super) fn done_or_accepted((progress, sandbox): (Progress, Sandbox)) -> Answer {
+    Ok(json(if progress == Progress::UnderWay { StatusCode::ACCEPTED } else { StatusCode::OK }, &sandbox))
 }
 
 pub(super) fn claim_status(progress: Progress) -> StatusCode {

@@ -38,7 +38,7 @@ impl Class {
             (
                 "POST",
                 [Some("sandboxes"), None, _]
-                | [Some("sandboxes"), _, Some("fork" | "snapshot" | "snapshots")],
+                | [Some("sandboxes"), _, Some("fork" | "move" | "snapshot" | "snapshots")],
             ) => (Lane::Claims, None),
             ("DELETE", [Some("sandboxes"), None, _]) => (Lane::Leases, Some(Queue::Releases)),
             ("DELETE", [Some("sandboxes"), _, None])
@@ -72,7 +72,10 @@ mod tests {
     #[test]
     fn a_route_and_its_e2b_twin_share_a_lane_and_no_tenant_gets_into_the_operators() {
         for (lane, routes) in [
-            (Lane::Claims, "POST /v1/sandboxes,POST /v2/sandboxes,POST /sandboxes,POST /v1/sandboxes/a/fork"),
+            (
+                Lane::Claims,
+                "POST /v1/sandboxes,POST /v2/sandboxes,POST /sandboxes,POST /v1/sandboxes/a/fork,POST /v1/sandboxes/a/move",
+            ),
             (
                 Lane::Leases,
                 "DELETE /v1/sandboxes/a,DELETE /sandboxes/a,POST /v1/sandboxes/a/renew,POST /sandboxes/a/timeout",

@@ -23,6 +23,7 @@ mod openapi;
 mod operator;
 mod parameters;
 mod paths;
+mod pausing;
 mod peer;
 mod permit;
 mod pools;

@@ -13,8 +13,8 @@ use utoipa_axum::routes;
 
 use super::answer::Refusal;
 use super::{
-    backups, commands, feed, files, history, openapi, operator, pools, ports, regions, sandboxes, status,
-    store, templates, tenants, tokens, ui, workers,
+    backups, commands, feed, files, history, openapi, operator, pausing, pools, ports, regions, sandboxes,
+    status, store, templates, tenants, tokens, ui, workers,
 };
 use crate::state::Api;
 
@@ -51,8 +51,9 @@ fn all_routes() -> AllRoutes {
         .routes(routes!(sandboxes::claim, sandboxes::list, sandboxes::release_all))
         .routes(routes!(sandboxes::get, sandboxes::release))
         .routes(routes!(sandboxes::renew))
-        .routes(routes!(sandboxes::pause))
-        .routes(routes!(sandboxes::resume))
+        .routes(routes!(pausing::pause))
+        .routes(routes!(pausing::resume))
+        .routes(routes!(pausing::move_sandbox))
         .routes(routes!(commands::exec))
         .routes(routes!(commands::logs))
         .routes(routes!(commands::usage))

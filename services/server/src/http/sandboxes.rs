@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{FromRequestParts, Request};
-use axum::http::{HeaderName, Method, StatusCode};
+use axum::http::{HeaderName, Method};
 use sandfleet_events::{
     ApiError, Claim, Labels, Page, ReleasedCount, Renewal, RequestId, Sandbox, SandboxId, SandboxQuery, Wait,
 };
-use sandfleet_model::{LeaseChange, SandboxFilter};
+use sandfleet_model::SandboxFilter;
 
-use super::answer::{Answer, claim_status, json, ok};
+use super::answer::{Answer, claim_status, done_or_accepted, json, ok};
 use super::parameters::{AsTenant, Confirmation, Filtered, InPath, Paged, Stale};
 use super::region_request::RegionRequest;
-use super::request::{Id, Query, State, read_json, read_no_fields, word};
+use super::request::{Id, Query, State, read_json, word};
 use super::spill::Offer;
-use crate::api::{IfFull, Progress};
+use crate::api::IfFull;
 use crate::state::Api;
 
 pub(super) const PATH: &str = "/v1/sandboxes";
@@ -135,34 +135,9 @@ pub(super) async fn release(api: State, Id(id): Id<SandboxId>, query: Query) -> 
     responses(
         (status = 200, body = Sandbox, description = "The worker has confirmed it"),
         (status = 202, body = Sandbox, description = "It is recorded, and the worker has not confirmed it yet")))]
-pub(super) async fn renew(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
-    change_lease(api, id, query, LeaseChange::Renew(read_json::<Renewal>(body).await?.lease())).await
-}
-
-/// Pause a sandbox, for at most `max_paused`
-#[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", tag = "sandboxes",
-    params(InPath, AsTenant, Confirmation),
-    responses(
-        (status = 200, body = Sandbox, description = "The worker has confirmed it"),
-        (status = 202, body = Sandbox, description = "It is recorded, and the worker has not confirmed it yet")))]
-pub(super) async fn pause(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
-    read_no_fields(body).await?;
-    change_lease(api, id, query, LeaseChange::PAUSE).await
-}
-
-/// Resume a paused sandbox, with a new ttl
-#[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", tag = "sandboxes", request_body = Renewal,
-    params(InPath, AsTenant, Confirmation),
-    responses(
-        (status = 200, body = Sandbox, description = "The worker has confirmed it"),
-        (status = 202, body = Sandbox, description = "It is recorded, and the worker has not confirmed it yet")))]
-pub(super) async fn resume(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
-    change_lease(api, id, query, LeaseChange::Resume(read_json::<Renewal>(body).await?.lease())).await
-}
-
-async fn change_lease(api: State, id: SandboxId, mut query: Query, change: LeaseChange) -> Answer {
+pub(super) async fn renew(api: State, Id(id): Id<SandboxId>, mut query: Query, body: Body) -> Answer {
+    let lease = read_json::<Renewal>(body).await?.lease();
     let timeout = query.duration("timeout")?;
     query.finish()?;
-    let (progress, sandbox) = api.change_lease(&query.caller, query.key(id), change, timeout).await?;
-    Ok(json(if progress == Progress::Done { StatusCode::OK } else { StatusCode::ACCEPTED }, &sandbox))
+    done_or_accepted(api.renew(&query.caller, query.key(id), lease, timeout).await?)
 }

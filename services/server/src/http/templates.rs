@@ -142,17 +142,17 @@ async fn put_blob(
     Ok(json(StatusCode::CREATED, &StoredBlob::from(Fields::<StoredBlob> { digest, bytes })))
 }
 
-/// Save a sandbox's files, and not its memory, as a template of its tenant. It replaces one of that name
+/// Save a sandbox's files, and perhaps its memory, as a template of its tenant. It replaces one of that name
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/snapshot", operation_id = "snapshot_sandbox", tag = "templates",
     request_body = NewSnapshot, params(InPath, AsTenant),
     responses((status = 201, body = Template, description = "The template")))]
 async fn snapshot(api: State, Id(id): Id<SandboxId>, query: Query, body: Body) -> Answer {
     let request: NewSnapshot = read_json(body).await?;
     query.finish()?;
-    Ok(json(StatusCode::CREATED, &api.snapshot(&query.caller, &query.key(id), request.name).await?))
+    Ok(json(StatusCode::CREATED, &api.snapshot(&query.caller, &query.key(id), request).await?))
 }
 
-/// Claim copies of a sandbox: its files and its claim, and not its memory
+/// Claim copies of a sandbox: its files and its claim, and perhaps its memory
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/fork", operation_id = "fork_sandbox", tag = "templates",
     request_body = Fork,
     params(InPath, AsTenant, ("timeout" = Option<String>, Query, format = "humantime", description = "How long to wait for the copies to run, as for a claim")),

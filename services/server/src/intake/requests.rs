@@ -5,13 +5,14 @@ use std::sync::Arc;
 use async_nats::{Message, Subject};
 use sandfleet_actors::{Fleet, Party, Share};
 use sandfleet_bus::internal::{
-    Bus, BusError, Delivery, Named, Outgoing, RawConnection, RenewRequest, is_inbox, last_token,
+    Bus, BusError, Delivery, MoveRequest, Named, Outgoing, PauseRequest, RawConnection, RenewRequest,
+    ResumeRequest, is_inbox, last_token,
 };
 use sandfleet_events::{
-    ApiError, Claim, Encoding, ErrorBody, ErrorCode, LeaseRequest, MAX_MESSAGE_BYTES, SandboxId, SandboxKey,
-    TenantId, TokenId, excerpt,
+    ApiError, Claim, Encoding, ErrorBody, ErrorCode, LeaseRequest, MAX_MESSAGE_BYTES, MoveOptions,
+    PauseOptions, ResumeOptions, SandboxId, SandboxKey, TenantId, TokenId, excerpt,
 };
-use sandfleet_model::{Caller, Control, LeaseChange, SandboxFilter};
+use sandfleet_model::{Caller, Control, SandboxFilter};
 use sandfleet_telemetry::{TRACEPARENT_HEADER, TraceParent, continue_trace, mark_failed};
 use serde::Deserialize;
 use tokio::sync::mpsc;
@@ -119,7 +120,7 @@ fn classify(subject: &str) -> Result<(Party, Lane), ApiError> {
     let lane = match tokens.next().filter(|_| kind == Some("api")) {
         None => return Ok((Party::Token(name.parse()?), Lane::Operator)),
         Some("renew" | "release" | "pause" | "resume") => Lane::Leases,
-        Some("claim") => Lane::Claims,
+        Some("claim" | "move") => Lane::Claims,
         Some("list") => Lane::History,
         Some(_) => Lane::Calls,
     };
@@ -251,15 +252,33 @@ async fn answer_tenant(api: &Api, caller: &Caller, message: &Message) -> Result<
             let filter = SandboxFilter { tenant: Some(tenant.clone()), query: decode(message)? };
             encoding.encode(&api.sandboxes(filter, Freshness::Fresh).await?)
         }
-        "pause" => encoding.encode(&api.change_lease(caller, named()?, LeaseChange::PAUSE, None).await?.1),
-        "renew" | "resume" => {
+        "renew" => {
             let RenewRequest { id, ttl_seconds, shutdown_time, timeout } = decode(message)?;
             let lease = LeaseRequest::new(ttl_seconds, shutdown_time);
-            let change = if verb == "renew" { LeaseChange::Renew(lease) } else { LeaseChange::Resume(lease) };
-            encoding.encode(&api.change_lease(caller, key(id), change, timeout).await?.1)
+            encoding.encode(&api.renew(caller, key(id), lease, timeout).await?.1)
+        }
+        "pause" => {
+            let PauseRequest { id, memory, wait, timeout } = decode(message)?;
+            let mut options = PauseOptions::default();
+            options.memory = memory;
+            encoding.encode(&api.pause(caller, key(id), &options, wait.unwrap_or_default(), timeout).await?.1)
+        }
+        "resume" => {
+            let ResumeRequest { id, ttl_seconds, shutdown_time, timeout, memory, is_wake } = decode(message)?;
+            let mut options = ResumeOptions::default();
+            options.ttl_seconds = ttl_seconds;
+            options.shutdown_time = shutdown_time;
+            options.memory = memory;
+            encoding.encode(&Box::pin(api.resume(caller, key(id), &options, is_wake, timeout)).await?.1)
+        }
+        "move" => {
+            let MoveRequest { id, worker, timeout } = decode(message)?;
+            let mut options = MoveOptions::default();
+            options.worker = worker;
+            encoding.encode(&Box::pin(api.move_sandbox(caller, key(id), &options, timeout)).await?.1)
         }
         _ => {
-            let verbs = "claim, get, list, renew, pause, resume, release, exec or logs";
+            let verbs = "claim, get, list, renew, pause, resume, move, release, exec or logs";
             return Err(ApiError::not_found(format!("{} is not a verb: use {verbs}", excerpt(verb))));
         }
     })

@@ -26,7 +26,7 @@ use sandfleet_bus::internal::{Bus, BusError};
 
 use crate::state::{Api, ServerRole};
 pub(crate) use manifests::check_image;
-pub(crate) use snapshots::claim_like;
+pub(crate) use snapshots::{Taken, claim_like};
 pub(crate) use uploads::Incoming;
 
 /// Call it before the server has its link to NATS. `bulk` is the connection for bytes in bulk.

@@ -1,4 +1,7 @@
-//! Runs a snapshot's job, on any server: gets the sandbox's files from its agent, and stores them.
+//! Runs a snapshot's job, on any server: gets the sandbox's files from its agent, and stores them as a layer, or has
+//! the agent store a `checkpoint`.
+
+mod checkpoint;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,21 +35,32 @@ pub(crate) struct Taken {
     pub refusals: Vec<Option<ApiError>>,
 }
 
-/// The template that a snapshot of `source` is, with `layer` on top of `image`.
-fn describe(
-    job: &SnapshotJob,
-    source: &SandboxSpec,
-    mut image: Image,
-    layer: Layer,
-) -> Result<Capture, ApiError> {
-    image.layers.push(layer);
+fn is_of_checkpoint(job: &SnapshotJob) -> bool {
+    job.memory.is_some() || job.checkpoint.is_some()
+}
+
+fn snapshot_depth(image: &Image) -> usize {
+    image.layers.iter().filter(|layer| layer.is_snapshot).count()
+}
+
+/// Once no more snapshots fit on `base`, the agent merges them all into the new `layer`.
+fn with_layer(mut base: Image, layer: Layer) -> Image {
+    if snapshot_depth(&base) >= MAX_SNAPSHOT_DEPTH {
+        base.layers.retain(|layer| !layer.is_snapshot);
+    }
+    base.layers.push(layer);
+    base
+}
+
+/// The template that a snapshot of `source` is.
+fn describe(job: &SnapshotJob, source: &SandboxSpec, image: &Image) -> Result<Template, ApiError> {
     let name = match &job.purpose {
         SnapshotPurpose::Template { name } => name.clone(),
         SnapshotPurpose::Fork { .. } => job.id.plain().into(),
     };
     let key = TemplateKey { name, tenant: Some(job.tenant.clone()) };
     let origin = format!("sandbox {}", job.sandbox);
-    let mut template = Template::new(key, Manifest::of(&image)?.digest, &image, origin, crate::clock::now());
+    let mut template = Template::new(key, Manifest::of(image)?.digest, image, origin, crate::clock::now());
     template.snapshot_of = Some(job.sandbox.clone());
     template.settings.cpu_millis = source.cpu_millis;
     template.settings.memory_mib = source.memory_mib;
@@ -54,7 +68,7 @@ fn describe(
         template.settings.driver = pin.driver;
         template.settings.disk_mib = pin.disk_mib;
     }
-    Ok(Capture { layer: Some(layer), template })
+    Ok(template)
 }
 
 impl Api {
@@ -95,15 +109,21 @@ impl Api {
             SnapshotPurpose::Template { .. } => None,
             SnapshotPurpose::Fork { ttl_seconds, .. } => {
                 let source = self.source_of(job).await?;
-                Some(Box::new(claim_like(source.spec(), self.env_of(&source).await?, ttl_seconds)))
+                // A checkpoint has the values itself.
+                let env = match is_of_checkpoint(job) {
+                    true => source.spec().env.clone(),
+                    false => self.env_of(&source).await?,
+                };
+                Some(Box::new(claim_like(source.spec(), env, ttl_seconds)))
             }
         };
-        let mut image = self.base_of(job).await?;
+        let base = self.base_of(job).await?;
         let capture = match earlier {
             Some(capture) if self.log_capture(job, &capture).await? => capture,
-            _ => self.capture(job, &image).await?,
+            _ if is_of_checkpoint(job) => self.capture_checkpoint(job, &base).await?,
+            _ => self.capture_layer(job, &base).await?,
         };
-        image.layers.extend(capture.layer);
+        let image = capture.layer.into_iter().fold(base, with_layer);
         self.store_manifest(Manifest::of(&image)?, Some(&job.tenant)).await?;
 
         let template = capture.template;
@@ -115,13 +135,13 @@ impl Api {
         let unknown =
             ApiError::no_leader("the leader has taken the job over, so it may or may not take effect");
         let saved = self.read(Freshness::Fresh).await?.template_at(&template.key());
+        let is_saved =
+            saved.is_ok_and(|saved| saved.image == template.image && saved.checkpoint == template.checkpoint);
         match job.purpose {
             SnapshotPurpose::Fork { count, .. } => {
                 Ok(Taken { template, refusals: vec![Some(unknown); count as usize] })
             }
-            SnapshotPurpose::Template { .. } if saved.is_ok_and(|saved| saved.image == template.image) => {
-                Ok(Taken { template, refusals: Vec::new() })
-            }
+            SnapshotPurpose::Template { .. } if is_saved => Ok(Taken { template, refusals: Vec::new() }),
             SnapshotPurpose::Template { .. } => Err(unknown),
         }
     }
@@ -143,13 +163,6 @@ impl Api {
             return Ok(image);
         };
         let image = self.image(base).await?;
-        if image.layers.iter().filter(|layer| layer.is_snapshot).count() >= MAX_SNAPSHOT_DEPTH {
-            return Err(ApiError::conflict(format!(
-                "sandbox {} lies on {MAX_SNAPSHOT_DEPTH} snapshots and forks, which is the most: \
-                 copy its files to a sandbox of the first template",
-                job.source()
-            )));
-        }
         let layers: Vec<_> = image.layers.iter().map(|layer| layer.digest).collect();
         let seals = self.seals_of(layers.clone()).await?;
         match layers.into_iter().find(|&layer| seals.iter().all(|seal| seal.upload.digest != layer)) {
@@ -178,7 +191,7 @@ impl Api {
         }
     }
 
-    /// Says whether the capture's layer is stored. If so, it stays.
+    /// Says whether what was captured is stored. If so, it stays.
     async fn log_capture(&self, job: &SnapshotJob, capture: &Capture) -> Result<bool, ApiError> {
         let call = Call::CaptureSnapshot {
             job: job.id,
@@ -191,12 +204,16 @@ impl Api {
     }
 
     /// Has the agent pack the sandbox's files, and stores them unless the region has the same.
-    async fn capture(&self, job: &SnapshotJob, base: &Image) -> Result<Capture, ApiError> {
+    async fn capture_layer(&self, job: &SnapshotJob, base: &Image) -> Result<Capture, ApiError> {
         let source = self.source_of(job).await?;
         let spec = source.spec();
         let disk_mib = spec.pin.as_ref().filter(|pin| !pin.is_on_host).map(|pin| pin.disk_mib);
         let most_bytes = u64::from(disk_mib.or(spec.memory_max_mib).unwrap_or(spec.memory_mib)) << 20;
-        let service = Service::Snapshot { most_bytes, offers_urls: self.bucket_for_uploads().is_some() };
+        let offers_urls = self.bucket_for_uploads().is_some();
+        let service = match snapshot_depth(base) {
+            ..MAX_SNAPSHOT_DEPTH => Service::Snapshot { most_bytes, offers_urls },
+            depth => Service::MergedSnapshot { most_bytes: most_bytes * (depth as u64 + 1), offers_urls },
+        };
         let Tunnel { stream, outcome } =
             self.data_plane.open_tunnel(&source, TunnelRequest::new(source.uid, service)).await?;
         let mut agent = BufReader::new(stream);
@@ -215,7 +232,8 @@ impl Api {
                 }
             };
         layer.is_snapshot = true;
-        let capture = describe(job, spec, base.clone(), layer)?;
+        let template = describe(job, spec, &with_layer(base.clone(), layer))?;
+        let capture = Capture { layer: Some(layer), template };
         if !self.log_capture(job, &capture).await? {
             let upload = self.upload_job(layer.digest, layer.bytes, Some(&job.tenant));
             let stored = match wants_urls {

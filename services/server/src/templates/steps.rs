@@ -6,7 +6,8 @@ use futures::StreamExt;
 use futures::future::join_all;
 use sandfleet_bus::internal::{Bus, BusError};
 use sandfleet_events::{
-    ApiError, Capture, Claim, Encoding, ErrorCode, JobId, Pin, SandboxKey, ServerId, SnapshotJob, UploadJob,
+    ApiError, Capture, Claim, Encoding, Env, ErrorCode, JobId, SandboxKey, ServerId, SnapshotJob, Template,
+    UploadJob,
 };
 use sandfleet_model::{Caller, JobStep};
 use serde::Serialize;
@@ -154,8 +155,8 @@ impl Api {
 
     async fn note_capture(&self, job: JobId, server: ServerId, capture: Capture) -> Result<(), ApiError> {
         let mut holds = Vec::new();
-        for blob in capture.layer.map(|layer| layer.digest).into_iter().chain([capture.template.image]) {
-            holds.push(self.blobs.hold(blob).await);
+        for digest in capture.layer.map(|layer| layer.digest).into_iter().chain([capture.template.image]) {
+            holds.push(self.blobs.hold(digest).await);
         }
         self.advance(JobStep::CaptureSnapshot { job, server, capture }).await?;
         for hold in &holds {
@@ -182,7 +183,7 @@ impl Api {
         };
         let mut claims = Vec::new();
         for copy in record.job.copies()? {
-            claims.push(self.claim_copy(&caller, copy, Claim::clone(&claim), capture.template.pin()));
+            claims.push(self.claim_copy(&caller, copy, Claim::clone(&claim), &record.job, &capture.template));
         }
         let refusals = join_all(claims).await.into_iter().map(Result::err).collect();
         self.advance(end).await?;
@@ -195,11 +196,19 @@ impl Api {
         caller: &Caller,
         copy: SandboxKey,
         mut claim: Claim,
-        pin: Pin,
+        job: &SnapshotJob,
+        template: &Template,
     ) -> Result<(), ApiError> {
         claim.id = Some(copy.id);
         let mut claim = claim.validate()?;
-        claim.pin_to(pin);
+        // A checkpoint lies over its source's own image, so the copies of a source with none have none.
+        if template.checkpoint.is_none() || job.base.is_some() {
+            claim.pin_to(template.pin());
+        }
+        if template.checkpoint.is_some() {
+            claim.checkpoint.clone_from(&template.checkpoint);
+            claim.env = Env::default();
+        }
         let _room = self.admit_claim(&copy.tenant, &claim).await?;
         self.fleet(caller).await?.claim(copy.tenant, claim).await.map(drop)
     }

@@ -12,7 +12,7 @@ use sandfleet_model::{Key, Keys, SandboxRecord};
 use sha2::Sha256;
 use tokio::sync::Mutex;
 
-use crate::errors::try_again;
+use crate::errors::{lacks_key, try_again};
 use crate::state::{Api, Freshness};
 
 const MAC_DIGITS: usize = 64;
@@ -159,11 +159,7 @@ impl EarlierKey {
         let earlier_key = match keys.ring.signs_access {
             false => Some(Box::pin(self.read_or_make(api)).await?),
             true if keys.current().is_some() => keys.earlier_access_key(),
-            true => {
-                return Err(try_again(
-                    "this server lacks the region's key, and `sandfleet operator keys list` says what to do. Until then, use another",
-                ));
-            }
+            true => return Err(lacks_key()),
         };
         Ok(Signer { api: Arc::clone(api), keys, earlier_key })
     }

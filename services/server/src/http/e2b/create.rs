@@ -3,12 +3,13 @@
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use sandfleet_events::{ApiError, Claim, Env, Labels, OnDeadline, PoolId, TemplateId};
+use sandfleet_model::SandboxRecord;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::call::Call;
 use super::failure::{Outcome, refuse_if};
-use super::lifecycle::{DISK_ONLY_ADVICE, RETENTION_ADVICE};
+use super::lifecycle::RETENTION_ADVICE;
 use super::network::NetworkConfig;
 use super::shapes::{self, BASE_TEMPLATE};
 use super::starting::{BRIEFLY, start_all};
@@ -56,7 +57,6 @@ struct Switch {
 
 impl NewSandbox {
     async fn into_claim(self, call: &Call) -> Result<Claim, ApiError> {
-        refuse_if(self.auto_pause_memory == Some(false), "autoPauseMemory: false", DISK_ONLY_ADVICE)?;
         refuse_if(self.paused_retention_seconds.is_some(), "pausedRetentionSeconds", RETENTION_ADVICE)?;
         refuse_if(self.iam.is_some(), "iam", "pass credentials in envVars")?;
         refuse_if(
@@ -79,6 +79,7 @@ impl NewSandbox {
         claim.labels = self.metadata;
         claim.env = self.env_vars;
         claim.on_deadline = self.auto_pause.then_some(OnDeadline::Pause);
+        claim.pause_memory = self.auto_pause_memory.filter(|_| self.auto_pause);
         claim.auto_resume = self.auto_resume.map(|switch| switch.enabled);
 
         let mut network = self.network.unwrap_or_default();
@@ -106,11 +107,15 @@ pub(super) async fn create(call: Call, body: Body) -> Outcome {
     Ok(json(StatusCode::CREATED, &shapes::handle(&sandbox, &signer, &call.domain)))
 }
 
+fn was_placed(sandbox: &SandboxRecord) -> bool {
+    sandbox.worker().is_some() || sandbox.has_left_a_worker()
+}
+
 /// A claim that was given up still holds its id, so the same key then goes on to the next.
 async fn next_attempt(call: &Call, name: &str) -> Result<String, ApiError> {
     for id in (1..=MAX_ATTEMPTS).map(|attempt| format!("{name}-{attempt}")) {
         match call.find(&id).await? {
-            Some(earlier) if earlier.ending().is_some() && earlier.worker().is_none() => {}
+            Some(earlier) if earlier.ending().is_some() && !was_placed(&earlier) => {}
             Some(earlier) if earlier.ending().is_some() => break,
             _ => return Ok(id),
         }

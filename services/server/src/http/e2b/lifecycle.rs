@@ -5,21 +5,24 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use sandfleet_events::{ApiError, ErrorCode, OnDeadline, Renewal, Sandbox, SandboxState};
+use sandfleet_events::{
+    ApiError, ErrorCode, OnDeadline, PauseOptions, Renewal, ResumeOptions, Sandbox, SandboxState, Saved,
+};
 use sandfleet_guest_protocol::Empty;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::call::Call;
 use super::failure::{Outcome, refuse_if};
-use super::starting::once_started;
+use super::starting::{BRIEFLY, once_started};
 use super::timeouts::{check_granted, ttl_of};
 use super::{envd, shapes};
 use crate::http::answer::json;
 use crate::http::request::read_json;
 
-pub(super) const DISK_ONLY_ADVICE: &str = "a pause always keeps memory. To keep only files, take a snapshot";
 pub(super) const RETENTION_ADVICE: &str = "the operator sets leases.max_paused for every sandbox";
+/// Within the 60 s that the SDKs wait.
+const SAVE_TIMEOUT: &str = "timeout=50s";
 
 fn done<T>(_: T) -> Outcome {
     Ok(StatusCode::NO_CONTENT.into_response())
@@ -43,29 +46,50 @@ pub(super) async fn connect(call: &Call, id: &str, body: Body) -> Outcome {
     // Connecting may need no write, and yet it gives out the tokens.
     call.may(Method::POST, "sandboxes")?;
     let Connect { timeout, memory, cpu_count, memory_mb } = read_json(body).await?;
-    let sandbox = once_started(call, call.live(id).await?.show()).await?;
+    let found = call.live(id).await?.show();
+    let was_paused = shapes::is_paused(&found);
+    let sandbox = once_started(call, found).await?;
     let is_paused = sandbox.status.state == SandboxState::Paused;
     let is_resize = cpu_count.is_some_and(|count| count != shapes::cpu_count(&sandbox))
         || memory_mb.is_some_and(|mib| mib != sandbox.spec.memory_mib);
     refuse_if(is_resize, "changing cpuCount or memoryMB", "take a snapshot, and create a sandbox from it")?;
-    refuse_if(is_paused && memory == Some(false), "memory: false", DISK_ONLY_ADVICE)?;
 
     let ttl = ttl_of(call, &sandbox.spec.pool, timeout)?;
-    let renewal = Renewal::new(Some(ttl), None);
     let end = crate::clock::now() + Duration::from_secs(ttl);
-    if is_paused || sandbox.status.deadline < Some(end) {
-        let outcome = call.act_on::<Sandbox>(&sandbox, if is_paused { "resume" } else { "renew" }, &renewal);
-        let renewed = match outcome.await {
+    if is_paused {
+        check_granted(call, &resume(call, id, ttl, memory).await?, ttl)?;
+    } else if sandbox.status.deadline < Some(end) {
+        let renewed = match call.act_on(&sandbox, "renew", &Renewal::new(Some(ttl), None)).await {
             // The sandbox's timeout has paused it meanwhile.
-            Err(error) if error.code == ErrorCode::Conflict => {
-                call.act_on(&sandbox, "resume", &renewal).await?
-            }
+            Err(error) if error.code == ErrorCode::Conflict => resume(call, id, ttl, None).await?,
             outcome => outcome?,
         };
         check_granted(call, &renewed, ttl)?;
     }
-    let status = if is_paused { StatusCode::CREATED } else { StatusCode::OK };
+    let status = if was_paused || is_paused { StatusCode::CREATED } else { StatusCode::OK };
     Ok(json(status, &shapes::handle(&sandbox, &call.signer().await?, &call.domain)))
+}
+
+/// A sandbox that was paused without its memory starts afresh. One that has lost it does so only if asked.
+async fn resume(call: &Call, id: &str, ttl: u64, memory: Option<bool>) -> Result<Sandbox, ApiError> {
+    let paused = call.live(id).await?;
+    let keeps = match paused.pause() {
+        Some(pause) => Some(pause.keeps),
+        None => {
+            paused.checkpoint().filter(|_| !paused.has_lost_memory()).map(|checkpoint| checkpoint.keeps())
+        }
+    };
+    let mut options = ResumeOptions::default();
+    options.ttl_seconds = Some(ttl);
+    options.memory = (memory == Some(false) || keeps == Some(Saved::Files)).then_some(false);
+    let action = if paused.is_hibernated() { format!("resume?{BRIEFLY}") } else { "resume".to_owned() };
+    let resumed = once_started(call, call.act_on(&paused.show(), &action, &options).await?).await?;
+    if resumed.status.state == SandboxState::Paused {
+        let why = resumed.status.message.as_deref().unwrap_or("it was paused again");
+        let message = format!("sandbox {} is still paused, and has lost nothing: {why}", resumed.uid);
+        return Err(ApiError::new(ErrorCode::NoCapacity, message));
+    }
+    Ok(resumed)
 }
 
 pub(super) async fn set_timeout(call: &Call, id: &str, body: Body) -> Outcome {
@@ -77,7 +101,9 @@ pub(super) async fn set_timeout(call: &Call, id: &str, body: Body) -> Outcome {
     let Timeout { timeout } = read_json(body).await?;
     let sandbox = call.live(id).await?.show();
     match (timeout, sandbox.status.state, sandbox.spec.on_deadline) {
-        (0, SandboxState::Running, OnDeadline::Pause) => freeze(call, &sandbox).await,
+        (0, SandboxState::Running, OnDeadline::Pause) => {
+            freeze(call, &sandbox, sandbox.spec.pause_memory).await
+        }
         (0, SandboxState::Running, _) => kill(call, id).await,
         _ => {
             let ttl = ttl_of(call, &sandbox.spec.pool, Some(timeout))?;
@@ -87,8 +113,19 @@ pub(super) async fn set_timeout(call: &Call, id: &str, body: Body) -> Outcome {
     }
 }
 
-async fn freeze(call: &Call, sandbox: &Sandbox) -> Outcome {
-    done(call.act_on::<IgnoredAny>(sandbox, "pause", &Empty {}).await?)
+/// Memory is saved in the background. A pause without it is not over before the processes have ended.
+async fn freeze(call: &Call, sandbox: &Sandbox, keeps_memory: bool) -> Outcome {
+    if keeps_memory {
+        return done(call.act_on::<IgnoredAny>(sandbox, "pause", &Empty {}).await?);
+    }
+    let mut options = PauseOptions::default();
+    options.memory = Some(false);
+    match call.act_on::<IgnoredAny>(sandbox, &format!("pause?wait=hibernated&{SAVE_TIMEOUT}"), &options).await
+    {
+        // The SDKs take 409 to mean that the sandbox was paused already, and report no error.
+        Err(error) if error.code == ErrorCode::Conflict => Err(ApiError::invalid(error.message).into()),
+        outcome => done(outcome?),
+    }
 }
 
 pub(super) async fn pause(call: &Call, id: &str, body: Body) -> Outcome {
@@ -100,13 +137,13 @@ pub(super) async fn pause(call: &Call, id: &str, body: Body) -> Outcome {
     }
     call.may(Method::POST, "sandboxes")?;
     let Pause { memory, require_healthy_guest } = read_json(body).await?;
-    refuse_if(memory == Some(false), "memory: false", DISK_ONLY_ADVICE)?;
     let sandbox = call.live(id).await?;
-    if sandbox.state() == SandboxState::Paused {
+    // One that waits for room in a move would go on by itself.
+    if sandbox.state() == SandboxState::Paused && !sandbox.is_moving() {
         return Err(ApiError::conflict(format!("sandbox {} is paused already", sandbox.uid)).into());
     }
     if require_healthy_guest {
         envd::probe(call.api(), &sandbox).await?;
     }
-    freeze(call, &sandbox.show()).await
+    freeze(call, &sandbox.show(), memory != Some(false)).await
 }

@@ -51,7 +51,7 @@ impl Filter {
     fn passes(&self, sandbox: &Sandbox) -> bool {
         let state = match sandbox.status.state {
             SandboxState::Running => State::Running,
-            SandboxState::Paused => State::Paused,
+            _ if shapes::is_paused(sandbox) => State::Paused,
             _ => return false,
         };
         (self.states.is_empty() || self.states.contains(&state))

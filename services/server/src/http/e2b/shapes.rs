@@ -18,6 +18,11 @@ pub(super) fn cpu_count(sandbox: &Sandbox) -> u32 {
     sandbox.spec.cpu_millis.div_ceil(1000)
 }
 
+/// E2B has no word for a sandbox on its way back from a checkpoint.
+pub(super) fn is_paused(sandbox: &Sandbox) -> bool {
+    sandbox.status.state == SandboxState::Paused || sandbox.status.saved.is_some()
+}
+
 fn named(sandbox: &Sandbox) -> Value {
     json!({
         "sandboxID": sandbox.uid,
@@ -46,7 +51,7 @@ pub(super) fn handle(sandbox: &Sandbox, signer: &Issuer, domain: &str) -> Value 
 }
 
 pub(super) fn listed(sandbox: &Sandbox) -> Value {
-    let is_paused = sandbox.status.state == SandboxState::Paused;
+    let is_paused = is_paused(sandbox);
     let deadline = sandbox.status.deadline;
     let more = json!({
         "state": if is_paused { "paused" } else { "running" },

@@ -3,15 +3,17 @@
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use sandfleet_events::{ApiError, Fork, Forked, Forks, Template, TemplateId, TemplateKey, TenantId, Uid};
+use sandfleet_events::{
+    ApiError, Fork, Forked, Forks, Saved, Template, TemplateId, TemplateKey, TenantId, Uid,
+};
 use sandfleet_guest_protocol::Empty;
-use sandfleet_model::View;
+use sandfleet_model::{SandboxRecord, View};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::call::{Call, finish};
-use super::failure::{Failure, Outcome, refuse_if};
+use super::failure::{Failure, Outcome};
 use super::listing::{page, page_size};
 use super::shapes;
 use super::starting::{BRIEFLY, start_all};
@@ -24,6 +26,14 @@ fn shown(snapshot: &Template) -> Value {
     json!({"snapshotID": snapshot.name, "names": [snapshot.name]})
 }
 
+/// E2B's copies have memory by default.
+fn can_keep_memory(source: &SandboxRecord) -> bool {
+    match source.checkpoint() {
+        Some(checkpoint) => checkpoint.keeps() == Saved::Memory,
+        None => source.saves().is_some_and(|saves| saves.keeps == Saved::Memory),
+    }
+}
+
 pub(super) async fn take(call: &Call, id: &str, body: Body) -> Outcome {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
@@ -33,8 +43,8 @@ pub(super) async fn take(call: &Call, id: &str, body: Body) -> Outcome {
     }
     call.may(Method::POST, "sandboxes")?;
     let NewSnapshot { name, memory } = read_json(body).await?;
-    refuse_if(memory == Some(true), "memory: true", "a snapshot has only files. To keep memory, pause")?;
-    let sandbox = call.live(id).await?.show();
+    let source = call.live(id).await?;
+    let sandbox = source.show();
     let name = match (name, call.repeatable_name(&format!("snapshot {}", sandbox.uid))) {
         (Some(name), _) => name,
         (None, None) => format!("snapshot-{}", Uid(rand::random())).parse()?,
@@ -46,7 +56,9 @@ pub(super) async fn take(call: &Call, id: &str, body: Body) -> Outcome {
             key.name
         }
     };
-    Ok(json(StatusCode::CREATED, &shown(&call.act_on(&sandbox, "snapshot", &json!({"name": name})).await?)))
+    let mut wanted = sandfleet_events::NewSnapshot::new(Some(name));
+    wanted.memory = memory.unwrap_or_else(|| can_keep_memory(&source)).then_some(true);
+    Ok(json(StatusCode::CREATED, &shown(&call.act_on(&sandbox, "snapshot", &wanted).await?)))
 }
 
 /// In the order of their names.
@@ -101,10 +113,12 @@ pub(super) async fn fork(call: &Call, id: &str, body: Body) -> Outcome {
         timeout: Option<u64>,
     }
     let NewForks { count, timeout } = read_json(body).await?;
-    let source = call.live(id).await?.show();
+    let record = call.live(id).await?;
+    let source = record.show();
     let signer = call.signer().await?;
     let caller = call.clone();
     let mut wanted = Fork::new(count, Some(ttl_of(call, &source.spec.pool, timeout)?));
+    wanted.memory = can_keep_memory(&record).then_some(true);
     wanted.id = call.repeatable_name(&format!("fork {}", source.uid)).map(|id| id.parse()).transpose()?;
     let claiming = async move {
         let Forks { items, .. } = caller.act_on(&source, &format!("fork?{BRIEFLY}"), &wanted).await?;

@@ -76,6 +76,7 @@ pub(super) async fn once_started(call: &Call, mut sandbox: Sandbox) -> Result<Sa
     let why = why.as_deref().unwrap_or("no worker has room");
     let message = match status.state {
         SandboxState::Running | SandboxState::Paused => return Ok(sandbox),
+        _ if status.saved.is_some() => format!("the sandbox is saved, and is still being resumed: {why}"),
         _ if status.worker.is_none() => {
             format!("no worker could take the sandbox in {ROOM_TIMEOUT:?}: {why}")
         }

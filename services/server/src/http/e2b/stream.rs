@@ -11,7 +11,7 @@ use sandfleet_guest_protocol::{LAST_FLAG, RpcCode, RpcError, last_message};
 use sandfleet_model::SandboxRecord;
 use tokio::time::{sleep, timeout};
 
-use crate::data_plane::{END_TIMEOUT, GuestStream};
+use crate::data_plane::{END_TIMEOUT, GuestStream, stays_paused};
 use crate::state::Api;
 
 /// No lease is longer.
@@ -33,7 +33,7 @@ pub(super) fn why_not_running(uid: SandboxUid, sandbox: Option<&SandboxRecord>) 
 
 /// Gives the reason. A frozen guest or a dead worker closes nothing, so only the log can tell.
 pub(super) async fn until_it_stops(api: Arc<Api>, sandbox: Arc<SandboxRecord>) -> String {
-    let has_stopped = |latest: &SandboxRecord| latest.state() != SandboxState::Running;
+    let has_stopped = |latest: &SandboxRecord| latest.ending().is_some() || stays_paused(latest);
     let latest = api.view.wait_for(&sandbox.receipt(false), sleep(LONGEST_WAIT), has_stopped).await;
     why_not_running(sandbox.uid, latest.as_deref().ok())
 }

@@ -26,7 +26,7 @@ pub(super) fn ttl_of(call: &Call, pool: &PoolId, timeout: Option<u64>) -> Result
 pub(super) fn check_granted(call: &Call, renewed: &Sandbox, ttl: u64) -> Result<(), ApiError> {
     let worker = renewed.status.worker.as_ref().and_then(|id| call.api().view.worker(id).ok());
     match worker.and_then(|worker| worker.status.drain_deadline) {
-        Some(end) if renewed.status.deadline >= Some(end) && ttl != DEFAULT_TIMEOUT_SECONDS => {
+        Some(end) if renewed.status.deadline == Some(end) && ttl != DEFAULT_TIMEOUT_SECONDS => {
             Err(ApiError::conflict(format!(
                 "timeout: sandbox {} ends at {end}, since its worker is being drained: ask for less, \
                  or create a sandbox from a snapshot of it",

@@ -15,7 +15,7 @@ use anyhow::anyhow;
 use futures::future::BoxFuture;
 use sandfleet_events::agent::{Cause, Origin};
 use sandfleet_events::{
-    Digest, Epoch, LogId, OnDeadline, Pin, Platform, Resources, SandboxId, SandboxSpec, SandboxUid,
+    Digest, Epoch, LogId, Network, OnDeadline, Pin, Platform, Resources, SandboxId, SandboxSpec, SandboxUid,
     SandboxUsage, Saves,
 };
 use sandfleet_guest_protocol::tail::Tail;
@@ -254,17 +254,28 @@ pub enum Purpose {
 pub struct BootSpec {
     pub pin: Option<Pin>,
     pub limits: Resources,
+    /// The sandbox is known not to get the network `outbound`, so it needs no device.
+    #[serde(default)]
+    pub is_offline: bool,
 }
 
 impl BootSpec {
+    /// For a claim with any network.
+    pub fn new(pin: Option<Pin>, limits: Resources) -> Self {
+        Self { pin, limits, is_offline: false }
+    }
+
     pub fn of(allocation: &Allocation, spec: &SandboxSpec) -> Self {
-        Self { pin: spec.pin.as_deref().copied(), limits: allocation.limits() }
+        let is_offline = spec.network != Network::Outbound;
+        Self { pin: spec.pin.as_deref().copied(), limits: allocation.limits(), is_offline }
     }
 
     /// Whether a guest that was booted as this can be activated as `wanted`. The CPU limit is set only then, but
     /// the memory limit has sized its file systems.
     pub fn fits(&self, wanted: &Self) -> bool {
-        self.pin == wanted.pin && self.limits.memory_mib == wanted.limits.memory_mib
+        self.pin == wanted.pin
+            && self.limits.memory_mib == wanted.limits.memory_mib
+            && (wanted.is_offline || !self.is_offline)
     }
 
     pub(crate) fn needs_image(&self) -> bool {

@@ -7,6 +7,8 @@ import sys
 import threading
 
 PORT = 7007
+# Where there is no route, gVisor says that the host is unreachable, and Linux that the network is.
+ERRORS = {errno.ECONNREFUSED: "refused", errno.ENETUNREACH: "unreachable", errno.EHOSTUNREACH: "unreachable"}
 
 
 def echo(kind: socket.SocketKind, address: str) -> str:
@@ -38,9 +40,7 @@ def attempt(how: str, where: str) -> str:
     except socket.gaierror:
         return "unresolved"
     except OSError as error:
-        return {errno.ECONNREFUSED: "refused", errno.ENETUNREACH: "unreachable"}.get(
-            error.errno or 0, str(error)
-        )
+        return ERRORS.get(error.errno or 0, str(error))
 
 
 socket.setdefaulttimeout(20)

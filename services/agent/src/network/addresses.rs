@@ -9,6 +9,10 @@ pub(super) const LINK_PREFIX: u8 = 24;
 pub(super) const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 2);
 pub(super) const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 3);
 pub(super) const SANDBOX: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 100);
+/// The address that slirp gives the gateway.
+pub(super) const GATEWAY_MAC: [u8; 6] = [0x52, 0x55, 198, 19, 0, 2];
+/// It is fixed, so that an uplink can speak first.
+pub(super) const SANDBOX_MAC: [u8; 6] = [0x52, 0x55, 198, 19, 0, 100];
 /// The most that slirp4netns takes. Frames go no further than it, and large ones cost less.
 pub(super) const MTU: u32 = 65_520;
 /// What a sandbox's `/etc/resolv.conf` must hold.

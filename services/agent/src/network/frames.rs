@@ -8,10 +8,8 @@ use etherparse::{
     SlicedPacket, TransportSlice,
 };
 
-use super::addresses::SANDBOX;
+use super::addresses::{GATEWAY_MAC, SANDBOX, SANDBOX_MAC};
 
-/// The address that slirp gives the gateway.
-const GATEWAY_MAC: [u8; 6] = [0x52, 0x55, 198, 19, 0, 2];
 const TIME_TO_LIVE: u8 = 64;
 /// An ICMP error quotes the IP header and the 8 bytes after it.
 const QUOTED_BYTES: usize = 28;
@@ -87,15 +85,59 @@ fn claim_address(request: &ArpEthIpv4Packet) -> Option<ArpEthIpv4Packet> {
     })
 }
 
-/// Who sent this frame of slirp's, if it is a datagram. Anyone can, once they know the port of slirp's socket.
-pub(super) fn sender_of_datagram(frame: &[u8]) -> Option<SocketAddrV4> {
-    let packet = SlicedPacket::from_ethernet(frame).ok()?;
-    match (packet.net?, packet.transport?) {
-        (NetSlice::Ipv4(ip), TransportSlice::Udp(udp)) => {
-            Some(SocketAddrV4::new(ip.header().source_addr(), udp.source_port()))
+/// What a frame with TCP or UDP in it carries.
+pub(super) struct Packet {
+    pub source: SocketAddrV4,
+    pub destination: SocketAddrV4,
+    pub kind: Kind,
+    pub payload_bytes: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Datagram,
+    Syn,
+    Fin,
+    Reset,
+    /// Any other segment of TCP.
+    Segment,
+}
+
+impl Packet {
+    pub fn parse(frame: &[u8]) -> Option<Self> {
+        let packet = SlicedPacket::from_ethernet(frame).ok()?;
+        let NetSlice::Ipv4(ip) = packet.net? else { return None };
+        let between = |source_port, destination_port, kind, payload: &[u8]| Self {
+            source: SocketAddrV4::new(ip.header().source_addr(), source_port),
+            destination: SocketAddrV4::new(ip.header().destination_addr(), destination_port),
+            kind,
+            payload_bytes: payload.len(),
+        };
+        match packet.transport? {
+            TransportSlice::Udp(udp) => {
+                Some(between(udp.source_port(), udp.destination_port(), Kind::Datagram, udp.payload()))
+            }
+            TransportSlice::Tcp(tcp) => {
+                let flags = [(tcp.rst(), Kind::Reset), (tcp.syn(), Kind::Syn), (tcp.fin(), Kind::Fin)];
+                let kind = flags.into_iter().find(|(is_set, _)| *is_set).map_or(Kind::Segment, |(_, it)| it);
+                Some(between(tcp.source_port(), tcp.destination_port(), kind, tcp.payload()))
+            }
+            _ => None,
         }
-        _ => None,
     }
+}
+
+/// A reset counts only with the very number that its receiver expects. A SYN makes the receiver tell that number, as
+/// RFC 5961 has it.
+pub(super) fn challenge(peer: SocketAddrV4, own_port: u16) -> Option<Vec<u8>> {
+    let ip = PacketBuilder::ethernet2(GATEWAY_MAC, SANDBOX_MAC).ipv4(
+        peer.ip().octets(),
+        SANDBOX.octets(),
+        TIME_TO_LIVE,
+    );
+    let mut frame = Vec::new();
+    ip.tcp(peer.port(), own_port, 0, 0).syn().write(&mut frame, &[]).ok()?;
+    Some(frame)
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ mod relay;
 mod rules;
 mod slirp;
 mod tap;
+mod traffic;
 mod uplink;
 
 use std::path::{Path, PathBuf};
@@ -31,6 +32,8 @@ pub(crate) use fleet::follow_fleet;
 pub use frames::{Verdict, judge};
 pub use rules::Options;
 use slirp::Programs;
+pub(crate) use tap::enter_namespace_with_device;
+pub(crate) use traffic::{FrameHold, OpenConnections, read_traffic};
 pub use uplink::run_uplink;
 use uplink::{Config, Target};
 
@@ -63,13 +66,23 @@ impl Outbound {
     }
 
     /// Gives a device to the network namespace of process `pid`, until that process ends. What is sent to it waits
-    /// for `Uplink::open`. The uplink joins the cgroups whose `tasks` or `cgroup.procs` files are named.
-    pub async fn plug(&self, pid: u32, cgroup_join_files: Vec<PathBuf>) -> anyhow::Result<Uplink> {
+    /// for `Uplink::open`. The uplink joins the cgroups whose `tasks` or `cgroup.procs` files are named, and
+    /// keeps its `traffic` in `sandbox_folder`.
+    pub async fn plug(
+        &self,
+        pid: u32,
+        cgroup_join_files: Vec<PathBuf>,
+        sandbox_folder: &Path,
+    ) -> anyhow::Result<Uplink> {
         fleet::create_folder(&self.fleet_folder)
             .with_context(|| format!("cannot create {}", self.fleet_folder.display()))?;
-        self.start(Target::Sandbox { pid, cgroup_join_files, fleet_folder: self.fleet_folder.clone() })
-            .await
-            .context("cannot connect the sandbox's network")
+        let target = Target::Sandbox {
+            pid,
+            cgroup_join_files,
+            fleet_folder: self.fleet_folder.clone(),
+            sandbox_folder: std::path::absolute(sandbox_folder)?,
+        };
+        self.start(target).await.context("cannot connect the sandbox's network")
     }
 
     async fn start(&self, target: Target) -> anyhow::Result<Uplink> {
@@ -90,8 +103,10 @@ impl Outbound {
 }
 
 impl Uplink {
-    pub async fn open(mut self, egress: &Egress) -> anyhow::Result<()> {
-        self.send(egress).await.context("the sandbox's uplink has ended")
+    /// With no `egress` the uplink refuses every packet, for a sandbox that has a device but not the network
+    /// `outbound`. The uplink freezes with its sandbox, so nothing leaves one that is frozen by now before its thaw.
+    pub async fn open(mut self, egress: Option<&Egress>) -> anyhow::Result<()> {
+        self.send(&egress).await.context("the sandbox's uplink has ended")
     }
 
     async fn send(&mut self, message: &impl Serialize) -> anyhow::Result<()> {

@@ -1,4 +1,4 @@
-//! Makes a sandbox's network device. It lasts as long as its descriptor, which is its only way out.
+//! Makes a sandbox's network device. Its descriptor is its only way out.
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice, IoSliceMut};
@@ -16,13 +16,15 @@ use rustix::net::{
 use rustix::process::{Uid, WaitOptions, geteuid, wait};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space, set_thread_res_uid};
 
-use super::addresses::{GATEWAY, LINK_PREFIX, MTU, SANDBOX};
+use super::addresses::{GATEWAY, LINK_PREFIX, MTU, SANDBOX, SANDBOX_MAC};
 use super::netlink::Netlink;
 
 const DEVICE: &str = "eth0";
 const TUN: &str = "/dev/net/tun";
+const CANNOT_CONFIGURE: &str = "cannot set up the tap device";
 
-/// In the network namespace of `pid`, or with none in a new one. The caller must have only one thread.
+/// In the network namespace of `pid`, or with none in a new one. The caller must have only one thread. A device that
+/// this makes lasts as long as the descriptor.
 ///
 /// A child does it, because there is no way back from a user namespace.
 #[expect(unsafe_code, reason = "the standard library has no fork")]
@@ -84,8 +86,35 @@ fn owner_of(namespace: &File) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(owner) })
 }
 
-#[expect(unsafe_code, reason = "there is no safe form of this ioctl")]
+/// Moves this thread for good into a new network namespace, with a device that stays, and that an uplink can take
+/// later. This is for a runtime that must find the device as it boots.
+#[expect(unsafe_code, reason = "there is no safe unshare, nor a safe form of this ioctl")]
+pub(crate) fn enter_namespace_with_device() -> anyhow::Result<()> {
+    // SAFETY: the call takes no pointer, and this flag leaves descriptors and memory as they are.
+    checked(unsafe { libc::unshare(libc::CLONE_NEWNET) }).context("cannot make a network namespace")?;
+    let tap = open_device()?;
+    // SAFETY: the call takes a number, and no pointer.
+    checked(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETPERSIST, 1_usize) })
+        .context("cannot keep the tap device")?;
+    // With nobody at its other end, the device gets no IPv6 address.
+    drop(tap);
+    configure(&Netlink::open()?).context(CANNOT_CONFIGURE)
+}
+
 fn create_here() -> anyhow::Result<OwnedFd> {
+    let netlink = Netlink::open()?;
+    // The address of a device that is there already belongs to the runtime's own network stack.
+    let is_new = !netlink.has_device(DEVICE);
+    let tap = open_device()?;
+    if is_new {
+        configure(&netlink).context(CANNOT_CONFIGURE)?;
+    }
+    Ok(tap)
+}
+
+/// Makes the device if it is not there.
+#[expect(unsafe_code, reason = "there is no safe form of this ioctl")]
+fn open_device() -> anyhow::Result<OwnedFd> {
     let tap = rustix::fs::open(TUN, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
         .with_context(|| format!("cannot open {TUN}, which must exist with mode 666"))?;
     // A `struct ifreq`: the name, and then the flags.
@@ -95,16 +124,14 @@ fn create_here() -> anyhow::Result<OwnedFd> {
     // SAFETY: the kernel reads and writes one `ifreq`, which is the size of `request`.
     checked(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) })
         .context("cannot make a tap device")?;
-
-    let configure = || {
-        let netlink = Netlink::open()?;
-        netlink.bring_up("lo", None)?;
-        netlink.bring_up(DEVICE, Some(MTU))?;
-        netlink.add_address(DEVICE, SANDBOX, LINK_PREFIX)?;
-        netlink.add_default_route(GATEWAY)
-    };
-    configure().context("cannot set up the tap device")?;
     Ok(tap)
+}
+
+fn configure(netlink: &Netlink) -> io::Result<()> {
+    netlink.bring_up("lo", &[])?;
+    netlink.bring_up(DEVICE, &[(libc::IFLA_MTU, &MTU.to_ne_bytes()), (libc::IFLA_ADDRESS, &SANDBOX_MAC)])?;
+    netlink.add_address(DEVICE, SANDBOX, LINK_PREFIX)?;
+    netlink.add_default_route(GATEWAY)
 }
 
 fn send_outcome(socket: &UnixStream, tap: &anyhow::Result<OwnedFd>) -> io::Result<usize> {

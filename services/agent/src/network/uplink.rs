@@ -1,7 +1,7 @@
 //! The life of an uplink: `sandfleet uplink`, which only an agent starts.
 //!
-//! An uplink reads its `Config`, makes the device, says that it is ready, and then reads the sandbox's own lists.
-//! If its input ends before those, so does the uplink, having passed nothing.
+//! An uplink reads its `Config`, makes the device, says that it is ready, and then reads the sandbox's own lists,
+//! or `null` if it is to refuse everything. If its input ends before that, so does the uplink, having passed nothing.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -12,6 +12,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Gid, Pid, PidfdFlags, Uid, geteuid, pidfd_open, setsid};
 use rustix::thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use sandfleet_events::Egress;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,7 @@ use super::relay::Relay;
 use super::rules::{Options, Rules};
 use super::slirp::{Launcher, Programs};
 use super::tap;
+use super::traffic::Meter;
 use crate::child::say_ready;
 use crate::host_users::uplink_user;
 
@@ -36,6 +38,7 @@ pub(super) enum Target {
         pid: u32,
         cgroup_join_files: Vec<PathBuf>,
         fleet_folder: PathBuf,
+        sandbox_folder: PathBuf,
     },
     /// Take every step on an empty namespace, and end.
     Trial,
@@ -46,7 +49,7 @@ pub fn run_uplink() -> anyhow::Result<()> {
     leave_agent();
     let Config { target, options, programs } = receive().context("only an agent starts an uplink")?;
     let launcher = Launcher { programs, dns: options.dns, opens_loopback: options.opens_loopback() };
-    let Target::Sandbox { pid, cgroup_join_files, fleet_folder } = target else {
+    let Target::Sandbox { pid, cgroup_join_files, fleet_folder, sandbox_folder } = target else {
         let _tap = tap::create(None)?;
         give_up_root()?;
         launcher.start()?;
@@ -61,6 +64,8 @@ pub fn run_uplink() -> anyhow::Result<()> {
     let cgroup_join_files: Vec<_> = cgroup_join_files.iter().map(open).collect::<Result<_, _>>()?;
     let fleet =
         FleetList::open(&fleet_folder).with_context(|| format!("cannot open {}", fleet_folder.display()))?;
+    let meter = Meter::open(&sandbox_folder)
+        .with_context(|| format!("cannot write in {}", sandbox_folder.display()))?;
     let tap = tap::create(Some(pid))?;
     // Joining a cgroup can take milliseconds, so the sandbox starts meanwhile. Its frames wait in the device.
     say_ready()?;
@@ -71,8 +76,9 @@ pub fn run_uplink() -> anyhow::Result<()> {
     let mut watched = [PollFd::new(&sandbox, PollFlags::IN), PollFd::new(&input, PollFlags::IN)];
     retry_on_intr(|| poll(&mut watched, None))?;
     if watched[0].revents().is_empty() {
-        let rules = Rules { operator: options, own: receive()?, fleet: Vec::new() };
-        Relay::new(tap, rules, fleet, launcher)?.run(&sandbox)?;
+        let egress: Option<Egress> = receive()?;
+        let rules = egress.map(|own| Rules { operator: options, own, fleet: Vec::new() });
+        Relay::new(tap, rules, fleet, meter, launcher)?.run(&sandbox)?;
     }
     Ok(())
 }

@@ -51,7 +51,7 @@ impl Pool {
     }
 
     pub fn boot_spec(&self) -> BootSpec {
-        BootSpec { pin: Some(self.share.pin), limits: self.share.size }
+        BootSpec::new(Some(self.share.pin), self.share.size)
     }
 
     pub fn stock(&self) -> u32 {

@@ -27,7 +27,7 @@ pub(super) static PLUGIN: Profile = Profile {
     runs_images: false,
     detaches: false,
     has_own_kernel: false,
-    leaves_loopback_down: false,
+    takes_device_at_boot: false,
     checkpointer: None,
 };
 

@@ -172,7 +172,7 @@ mod tests {
 
     #[test]
     fn none_of_the_librarys_defaults_reaches_a_sandbox() {
-        let boot = BootSpec { pin: None, limits: Resources::new(1, 64, 1) };
+        let boot = BootSpec::new(None, Resources::new(1, 64, 1));
         let mut spec = serde_json::to_value(describe(&boot, vec!["guest".to_owned()]).unwrap()).unwrap();
         let process = json!({
             "terminal": false,

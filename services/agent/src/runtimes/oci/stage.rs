@@ -69,7 +69,7 @@ fn make_folder(path: &Path, owner: u32) -> io::Result<()> {
 }
 
 /// Shows a folder of the host's as `name`.
-pub(super) fn show(folder: &Path, name: &str) -> io::Result<()> {
+pub(crate) fn show(folder: &Path, name: &str) -> io::Result<()> {
     fs::create_dir(path(name))?;
     Ok(mount_bind(folder, path(name))?)
 }

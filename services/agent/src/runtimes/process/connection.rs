@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{CWD, Mode, OFlags, mkfifoat};
 use sandfleet_guest_protocol::channel::Channel;
@@ -14,12 +15,13 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::runtime::Handle;
 
 use super::folder::{FROM_GUEST, TO_GUEST};
+use super::write_gate::{ClosedGate, GatedSender, WriteGate};
 use crate::runtime::Io;
 
 const LEGACY_SOCKET: &str = "guest.sock";
 
 pub(super) enum Connection {
-    Channel(Channel),
+    Channel(Channel, Arc<WriteGate>),
     /// The folder of a sandbox that release 0.1.0 started. Its guest has no channel, and takes each HTTP connection
     /// on a socket there.
     LegacySocket(PathBuf),
@@ -37,9 +39,10 @@ fn open(pipe: &Path, access: OFlags) -> io::Result<File> {
 }
 
 /// The agent's ends, which belong to the threads that are current.
-fn open_own_ends(folder: &Path) -> io::Result<(Receiver, Sender)> {
+fn open_own_ends(folder: &Path) -> io::Result<(Receiver, GatedSender)> {
     let reader = Receiver::from_file(open(&folder.join(FROM_GUEST), OFlags::RDONLY)?)?;
-    Ok((reader, Sender::from_file(open(&folder.join(TO_GUEST), OFlags::WRONLY)?)?))
+    let sender = Sender::from_file(open(&folder.join(TO_GUEST), OFlags::WRONLY)?)?;
+    Ok((reader, GatedSender { sender, gate: Arc::default() }))
 }
 
 impl Connection {
@@ -51,9 +54,10 @@ impl Connection {
         let input = open(&folder.join(TO_GUEST), OFlags::RDONLY)?;
         let (reader, writer) = open_own_ends(folder)?;
         let output = open(&folder.join(FROM_GUEST), OFlags::WRONLY)?;
+        let gate = Arc::clone(&writer.gate);
         let (channel, io) = Channel::new(reader, writer);
         threads.spawn(io);
-        Ok((Self::Channel(channel), GuestPipes { input, output }))
+        Ok((Self::Channel(channel, gate), GuestPipes { input, output }))
     }
 
     /// For a guest that an earlier run of the agent started, or that has been restored.
@@ -63,15 +67,23 @@ impl Connection {
         }
         let _context = threads.enter();
         let (reader, writer) = open_own_ends(folder)?;
+        let gate = Arc::clone(&writer.gate);
         let (channel, io) = Channel::resume(reader, writer);
         threads.spawn(io);
-        Ok(Self::Channel(channel))
+        Ok(Self::Channel(channel, gate))
+    }
+
+    pub fn hold_writes(&self) -> Option<ClosedGate> {
+        match self {
+            Self::Channel(_, gate) => Some(gate.close()),
+            Self::LegacySocket(_) => None,
+        }
     }
 
     /// This may wait for a guest that is frozen, so callers limit the time.
     pub async fn open_stream(&self) -> io::Result<Box<dyn Io>> {
         match self {
-            Self::Channel(channel) => Ok(Box::new(channel.open().await?)),
+            Self::Channel(channel, _) => Ok(Box::new(channel.open().await?)),
             Self::LegacySocket(folder) => {
                 // A socket's path may have 107 bytes, so it is reached through a descriptor of its folder.
                 let folder = File::open(folder)?;

@@ -15,6 +15,7 @@ use super::folder::Folder;
 use super::freezer::Freezer;
 use super::pidfd::Pidfd;
 use super::resources::HostResources;
+use super::write_gate::ClosedGate;
 use crate::cgroups::Cgroup;
 use crate::guest;
 use crate::runtime::{BootSpec, Io};
@@ -62,6 +63,10 @@ impl Handles {
 
     pub fn disk(&self) -> Option<Arc<Disk>> {
         self.disk.upgrade()
+    }
+
+    pub fn hold_writes(&self) -> Option<ClosedGate> {
+        self.connection.as_ref()?.hold_writes()
     }
 
     pub async fn connect(&self) -> anyhow::Result<Box<dyn Io>> {

@@ -12,7 +12,7 @@ use sandfleet_events::agent::Cause;
 use sandfleet_events::{Platform, SandboxUsage, Saved, Saves};
 use sandfleet_guest_protocol::handover::{KILLED, Outcome};
 use sandfleet_guest_protocol::tail::Tail;
-use sandfleet_guest_protocol::{ENVS_PATH, READ_LEASE_PATH};
+use sandfleet_guest_protocol::{ENVS_PATH, HEALTH_PATH, READ_LEASE_PATH};
 use tokio::sync::OnceCell;
 
 use super::connection::Connection;
@@ -25,7 +25,8 @@ use super::resources::HostResources;
 use super::usage::{self, LimitsHit};
 use super::{files, memory, pidfd};
 use crate::lease::Lease;
-use crate::runtime::{Checkpoint, Exit, Instance, Io, SaveError, SaveLimits};
+use crate::network::read_traffic;
+use crate::runtime::{Checkpoint, Exit, Instance, Io, SaveError, SaveLimits, Traffic};
 
 pub(super) struct ProcessInstance {
     profile: &'static Profile,
@@ -188,11 +189,21 @@ impl Instance for ProcessInstance {
                 files::save(&self.handles, standstill, checkpoint.files, limits).await?;
                 return Ok(None);
             };
-            let dumped =
-                memory::save(self.profile, &self.handles, standstill, folder, limits.room_bytes).await?;
-            let limits = SaveLimits { room_bytes: limits.room_bytes.saturating_sub(dumped.bytes), ..limits };
-            files::save(&self.handles, dumped.standstill, checkpoint.files, limits).await?;
-            Ok(Some(dumped.platform))
+            let saving = async {
+                let dumped =
+                    memory::save(self.profile, &self.handles, standstill, folder, limits.room_bytes).await?;
+                let limits =
+                    SaveLimits { room_bytes: limits.room_bytes.saturating_sub(dumped.bytes), ..limits };
+                files::save(&self.handles, dumped.standstill, checkpoint.files, limits).await?;
+                Ok(Some(dumped.platform))
+            };
+            let saved = saving.await;
+            // gVisor has taken what was in the guest's pipe, and shows that to the guest only once more comes.
+            if self.profile.has_own_kernel && self.handles.freezer.as_ref().is_some_and(|it| !it.is_paused())
+            {
+                let _ = self.handles.ask_guest(Method::GET, HEALTH_PATH).await;
+            }
+            saved
         })
     }
 
@@ -211,6 +222,10 @@ impl Instance for ProcessInstance {
             Some(cgroup) => cgroup.cpu_time(),
             None => Duration::from_millis(Readings::of(&self.handles.folder).cpu_millis),
         })
+    }
+
+    fn traffic(&self) -> Traffic {
+        if self.handles.has_uplink { read_traffic(self.handles.folder.path()) } else { Traffic::default() }
     }
 
     fn usage(&self) -> BoxFuture<'_, anyhow::Result<SandboxUsage>> {

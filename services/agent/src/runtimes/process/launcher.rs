@@ -48,8 +48,8 @@ pub(crate) struct Profile {
     pub detaches: bool,
     /// The guest has a clock of its own, and its sandbox can stop or trace it. So a keeper always holds its lease.
     pub has_own_kernel: bool,
-    /// The sandbox's loopback is down until it is given an uplink.
-    pub leaves_loopback_down: bool,
+    /// A sandbox that may get an uplink boots with its network device, and keeps it.
+    pub takes_device_at_boot: bool,
     /// None if the runtime keeps only files. One that has it `runs_images`, and its launcher restores what it dumps.
     pub checkpointer: Option<&'static dyn Checkpointer>,
 }
@@ -77,7 +77,7 @@ pub(crate) struct Launch {
     pub image: Option<Arc<Unpacked>>,
     /// The size of the sandbox's disk, if the runtime gives it one.
     pub disk_mib: Option<u32>,
-    /// Whether the sandbox may be given the network `outbound`, once it has booted.
+    /// Whether the sandbox may be given an uplink, once it has booted.
     pub may_get_uplink: bool,
     /// A folder of the `GuestPrograms`, if the runtime `runs_images`.
     pub guest: Option<PathBuf>,

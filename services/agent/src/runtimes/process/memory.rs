@@ -15,11 +15,12 @@ use super::launcher::Profile;
 use super::pidfd::is_alive;
 use super::platform;
 use crate::cgroups::Cgroup;
+use crate::network::OpenConnections;
 use crate::runtime::SaveError;
 
 /// A dump or a restore works within the sandbox's cgroup, and must not push it over its limit.
 pub(super) const EXTRA_MEMORY_MIB: u32 = 64;
-/// An empty file in the memory of a sandbox that had the network `outbound`.
+/// An empty file in the memory of a sandbox that had an uplink. Its sockets can be restored only with that device.
 pub(super) const HAD_UPLINK: &str = "uplink";
 
 pub(super) struct Dumped {
@@ -59,6 +60,7 @@ pub(super) async fn save(
         let dump = Dump { lock: folder.lock_for_dump()?, folder, spec, pid, cgroup, into };
         let memory_mib = spec.limits.memory_mib;
         set_limits(&dump.cgroup, memory_mib.saturating_add(EXTRA_MEMORY_MIB), None);
+        let connections = OpenConnections::read(dump.folder.path());
         // If the guest still lives, the pid is its own.
         let dumped = if is_alive(&guest) { checkpointer.dump(&dump) } else { Ok(()) };
         set_limits(&dump.cgroup, memory_mib, cpu_millis);
@@ -69,12 +71,15 @@ pub(super) async fn save(
         dump.folder.save_results(&dump.into)?;
         if has_uplink {
             File::create(dump.into.join(HAD_UPLINK))?;
+            connections.save(dump.folder.path(), &dump.into)?;
         }
         Ok(Platform { guest: Some(program), host: own.host.filter(|_| !spec.needs_image()), ..own })
     };
+    let held_writes = sandbox.hold_writes();
     let dumping = spawn_blocking(move || {
         let platform = dump();
         drop(loan);
+        drop(held_writes);
         platform.map(|platform| Dumped { standstill, platform, bytes })
     });
     let dumped = dumping.await.map_err(io::Error::from)??;

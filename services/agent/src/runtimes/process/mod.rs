@@ -26,6 +26,7 @@ mod recovery;
 mod resources;
 mod start;
 mod usage;
+mod write_gate;
 
 pub(super) use checkpointer::{Checkpointer, DUMP_TIMEOUT, Dump, Format, Restorer};
 pub(super) use disk::{Disk, UPPER};

@@ -27,7 +27,7 @@ use crate::child::read_complaint;
 use crate::guest::{self, Archive, ENDED_EARLY, Handover, STEP_TIMEOUT};
 use crate::lease::Lease;
 use crate::machine::Machine;
-use crate::network::Uplink;
+use crate::network::{OpenConnections, Uplink};
 use crate::runtime::{Allocation, BootSpec, Instance, Prepared};
 
 const GUEST_GONE: &str = "its guest has ended";
@@ -52,6 +52,8 @@ pub(super) struct PreparedProcess {
     stderr: Option<ChildStderr>,
     /// The uplink passes nothing until it is opened.
     uplink: Option<Uplink>,
+    /// Whether the sandbox has a network device from its launch on. It then keeps an uplink, whatever its network.
+    has_device: bool,
     /// Whether the guest has had its setup already, in order to unpack files.
     awaits_begin: bool,
 }
@@ -136,6 +138,7 @@ impl PreparedProcess {
             handover: None,
             stderr: None,
             uplink: None,
+            has_device: false,
             awaits_begin: false,
         })
     }
@@ -179,13 +182,9 @@ impl PreparedProcess {
     }
 
     /// Leaves the sandbox frozen.
-    pub async fn restore(&mut self, files: File, memory: PathBuf, spec: &SandboxSpec) -> anyhow::Result<()> {
-        // A connection can be restored only where its address is.
-        let needs_uplink = spec.network == Network::Outbound
-            || (memory.join(HAD_UPLINK).exists() && self.machine.outbound.is_ok());
+    pub async fn restore(&mut self, files: File, memory: PathBuf) -> anyhow::Result<()> {
         let restorer = self.launch(Contents { files: Some(files), memory: Some(memory) }).await?;
-        let (secured, restored) =
-            tokio::join!(self.resources.secure_disk(), self.await_restore(restorer, needs_uplink));
+        let (secured, restored) = tokio::join!(self.resources.secure_disk(), self.await_restore(restorer));
         secured.context(NO_SPACE).and(restored)?;
         self.resources.watch_guest()?;
         ensure!(self.is_alive(), GUEST_GONE);
@@ -195,16 +194,12 @@ impl PreparedProcess {
         limited.context("its memory does not fit its limit")
     }
 
-    async fn await_restore(
-        &mut self,
-        restorer: Option<Box<dyn Restorer>>,
-        needs_uplink: bool,
-    ) -> anyhow::Result<()> {
+    async fn await_restore(&mut self, restorer: Option<Box<dyn Restorer>>) -> anyhow::Result<()> {
         if let Some(mut restorer) = restorer {
             let (pid, restorer) = spawn_blocking(move || (restorer.until_network(), restorer)).await?;
             let pid = pid?;
             fs::write(self.resources.folder.pid_path(), pid.to_string())?;
-            if needs_uplink {
+            if self.has_device {
                 self.plug_uplink_into(pid).await?;
             }
             spawn_blocking(move || restorer.finish()).await??;
@@ -230,9 +225,15 @@ impl PreparedProcess {
         let folder = self.resources.folder.clone();
         let record = self.resources.record.clone();
         let image = self.resources.image.clone();
+        let had_uplink = contents.memory.as_ref().is_some_and(|memory| memory.join(HAD_UPLINK).exists());
+        let may_get_uplink = machine.outbound.is_ok() && (had_uplink || !record.spec.is_offline);
+        self.has_device = may_get_uplink && (profile.takes_device_at_boot || record.is_restored);
         let launching = spawn_blocking(move || {
             let files = folder.create(&record).context("cannot write the sandbox's folder")?;
-            contents.memory.iter().try_for_each(|memory| folder.prepare_restore(memory))?;
+            if let Some(memory) = &contents.memory {
+                folder.prepare_restore(memory)?;
+                OpenConnections::restore(memory, folder.path())?;
+            }
             let (connection, pipes) = Connection::create(folder.path(), &machine.data_threads)
                 .context("cannot make the pipes of the guest's channel")?;
             if let Some(cgroup) = &record.cgroup {
@@ -246,7 +247,7 @@ impl PreparedProcess {
                 folder,
                 image,
                 disk_mib,
-                may_get_uplink: machine.outbound.is_ok(),
+                may_get_uplink,
                 guest: record.guest.map(|digest| GuestPrograms::new(&machine.data).folder(digest)),
                 saved_files: contents.files,
                 memory: contents.memory,
@@ -292,7 +293,7 @@ impl PreparedProcess {
         let wanted = BootSpec::of(allocation, spec);
         ensure!(record.spec.fits(&wanted), "it was prepared for another template or size");
         record.allocation = Some(allocation.clone());
-        record.has_uplink = spec.network == Network::Outbound;
+        record.has_uplink = self.has_device || spec.network == Network::Outbound;
         if lease.is_frozen() {
             folder.mark_never_ran()?;
         }
@@ -317,22 +318,22 @@ impl PreparedProcess {
         let outbound =
             outbound.map_err(|why| anyhow!("this worker cannot give the network outbound: {why}"))?;
         if self.uplink.is_none() {
-            self.uplink = Some(outbound.plug(pid.cast_unsigned(), self.resources.cgroup_join_files()).await?);
+            let (join_files, folder) = (self.resources.cgroup_join_files(), self.resources.folder.path());
+            self.uplink = Some(outbound.plug(pid.cast_unsigned(), join_files, folder).await?);
         }
         Ok(())
     }
 
     async fn connect_network(&mut self, spec: &SandboxSpec) -> anyhow::Result<()> {
+        if !self.resources.record.has_uplink {
+            // An uplink that is dropped takes its device with it.
+            self.uplink = None;
+            return Ok(());
+        }
+        self.plug_uplink().await?;
         let egress =
             (spec.network == Network::Outbound).then(|| spec.egress.as_deref().cloned().unwrap_or_default());
-        if egress.is_some() || (self.profile.leaves_loopback_down && self.machine.outbound.is_ok()) {
-            self.plug_uplink().await?;
-        }
-        // An uplink that is dropped takes its device with it.
-        match self.uplink.take().zip(egress) {
-            Some((uplink, egress)) => uplink.open(&egress).await,
-            None => Ok(()),
-        }
+        self.uplink.take().context("it has no uplink")?.open(egress.as_ref()).await
     }
 
     async fn send_setup(&mut self, allocation: &Allocation, spec: &SandboxSpec) -> anyhow::Result<()> {

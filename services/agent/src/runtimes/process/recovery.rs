@@ -51,14 +51,16 @@ async fn take_over(
     if let Some(pin) = resources.record.spec.pin.filter(|pin| !pin.is_on_host) {
         resources.image = machine.images.pin(pin.image);
     }
-    if let Some(checkpointer) = profile.checkpointer {
-        checkpointer.recover(&resources.folder);
-    }
+    let folder = resources.folder.clone();
     let connection = Connection::resume(resources.folder.path(), &machine.data_threads)
         .inspect_err(|error| tracing::warn!(%uid, "cannot open the channel of a sandbox's guest: {error}"));
     let instance = ProcessInstance::new(profile, resources, connection.ok(), None);
     if let Err(error) = instance.take_over(lease) {
         tracing::warn!(%uid, "cannot set a sandbox's lease or freezer: {error}");
+    }
+    // Only now is a sandbox that is paused sure to be frozen.
+    if let Some(checkpointer) = profile.checkpointer {
+        checkpointer.recover(&folder);
     }
     Adopted { allocation, lease, instance: Arc::new(instance) }
 }
@@ -102,5 +104,5 @@ async fn find_all(profile: &Profile, root: &Path) -> anyhow::Result<Vec<HostReso
 /// The kernel knows the cgroup of a guest that lives, which must be thawed before the guest can die.
 fn record_for_removal(folder: &Folder, runtime: Driver) -> Record {
     let cgroup = folder.read_pid().and_then(Cgroup::of_sandbox_with).filter(|_| folder.has_living_guest());
-    Record::new(BootSpec { pin: None, limits: Resources::default() }, runtime, cgroup)
+    Record::new(BootSpec::new(None, Resources::default()), runtime, cgroup)
 }

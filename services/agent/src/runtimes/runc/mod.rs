@@ -23,7 +23,7 @@ pub(super) static PLUGIN: Profile = Profile {
     runs_images: true,
     detaches: true,
     has_own_kernel: false,
-    leaves_loopback_down: false,
+    takes_device_at_boot: false,
     checkpointer: Some(&criu::Criu),
 };
 

@@ -29,12 +29,13 @@ LAYERS = {
     "bus": "events",
     # The data plane, and the formats that both of its ends read.
     "blobs": "events bus",
+    "checkpoints": "events",
     "guest-protocol": "events",
     "images": "events",
     "telemetry": "events",
     # The edges, none of which knows another.
-    "server": "events model actors bus blobs guest-protocol images telemetry",
-    "agent": "events bus blobs guest-protocol images telemetry",
+    "server": "events model actors bus blobs checkpoints guest-protocol images telemetry",
+    "agent": "events bus blobs checkpoints guest-protocol images telemetry",
     "guest": "events guest-protocol",
     "executor": "events bus",
     "expander": "events model actors",

@@ -21,6 +21,7 @@ pub const PIECE_BYTES: usize = 512 << 10;
 /// A server answers a few agents at a time.
 const PIECE_TIMEOUT: Duration = Duration::from_secs(30);
 const READ_TIMEOUT: Duration = Duration::from_secs(4);
+pub(crate) const MAX_LISTED_SUBJECTS: usize = 100_000;
 const PIECE: u8 = b'P';
 const OBJECT: u8 = b'U';
 const REFUSAL: u8 = b'E';
@@ -105,7 +106,7 @@ fn decode_piece(mut answer: Bytes) -> Result<Piece, ApiError> {
 }
 
 impl Bus {
-    fn blobs_api(&self, call: &str) -> String {
+    pub(crate) fn blobs_api(&self, call: &str) -> String {
         format!("{call}.{}", StreamKind::Blobs.name(&self.subjects))
     }
 
@@ -169,7 +170,10 @@ impl Bus {
 
     /// None past the blob's end.
     pub async fn read_piece(&self, upload: Upload, number: u64) -> Result<Option<Bytes>, BusError> {
-        let subject = self.subjects.blob_piece(upload.digest, upload.id, number);
+        self.read_first(self.subjects.blob_piece(upload.digest, upload.id, number)).await
+    }
+
+    pub(crate) async fn read_first(&self, subject: String) -> Result<Option<Bytes>, BusError> {
         // With `last_by_subj`, NATS would keep every block that it has read in memory for seconds.
         let query = json!({"seq": 1, "next_by_subj": subject});
         // Any replica answers this, and with no base64. One that lags leaves it to the stream's leader.

@@ -17,6 +17,7 @@
 mod access_key;
 mod addresses;
 mod blobs;
+mod checkpoints;
 mod client;
 mod clocks;
 mod connection;
@@ -58,6 +59,7 @@ pub mod internal {
         ADDRESS_INTERVAL, AddressFinder, AddressList, AddressReport, MAX_REPORTED_ADDRESSES,
     };
     pub use crate::blobs::{PIECE_BYTES, Piece, PieceRequest, Seal, SignedObject, Upload, encode_piece};
+    pub use crate::checkpoints::{Begun, ChunkCall, ChunkReader, Found, Frame as ChunkFrame, PartsOwner};
     pub use crate::connection::Bus;
     pub use crate::consumers::{QUEUE_CONSUMER, executor_consumer};
     pub use crate::data_connection::data_threads;

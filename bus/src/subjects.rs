@@ -71,7 +71,15 @@ impl Subjects {
         self.of(format_args!("blobs.{digest}.seal"))
     }
 
-    /// An agent asks any server here for a piece of a blob.
+    pub(crate) fn chunk(&self, shard: impl Display, part: impl Display, name: impl Display) -> String {
+        self.of(format_args!("blobs.parts.{shard}.{part}.{name}"))
+    }
+
+    pub(crate) fn parts_owner(&self) -> String {
+        self.of(format_args!("blobs.parts.owner"))
+    }
+
+    /// An agent asks any server here for a piece of a blob, and about the chunks of checkpoints.
     pub fn pieces(&self, worker: impl Display) -> String {
         self.of(format_args!("pieces.{worker}"))
     }

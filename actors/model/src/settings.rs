@@ -188,10 +188,10 @@ pub struct Cluster {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Images {
-    /// The most that all of the region's layers may take.
-    pub max_mib: u64,
-    /// The most that one tenant's snapshots and forks may take, until they are collected.
-    pub max_tenant_mib: u64,
+    /// The most that all of the region's layers and checkpoints may take. By default 256 GiB, or 64 TiB in S3.
+    pub max_mib: Option<u64>,
+    /// The most that one tenant's snapshots, forks and checkpoints may take. By default 64 GiB, or 1 TiB in S3.
+    pub max_tenant_mib: Option<u64>,
     /// How long a layer is kept once no template or sandbox uses it.
     #[serde(with = "sandfleet_events::duration")]
     pub keep_unused: Duration,
@@ -199,14 +199,22 @@ pub struct Images {
 
 impl Default for Images {
     fn default() -> Self {
-        Self { max_mib: 32_768, max_tenant_mib: 8192, keep_unused: Duration::from_mins(5) }
+        Self { max_mib: None, max_tenant_mib: None, keep_unused: Duration::from_mins(5) }
     }
 }
 
 impl Images {
+    pub fn max_mib(&self, is_in_s3: bool) -> u64 {
+        self.max_mib.unwrap_or(if is_in_s3 { 64 << 20 } else { 256 << 10 })
+    }
+
+    pub fn max_tenant_mib(&self, is_in_s3: bool) -> u64 {
+        self.max_tenant_mib.unwrap_or(if is_in_s3 { 1 << 20 } else { 64 << 10 })
+    }
+
     fn check(&self) -> Result<(), ApiError> {
         for (key, mib) in [("max_mib", self.max_mib), ("max_tenant_mib", self.max_tenant_mib)] {
-            if !(1..=MOST_IMAGE_MIB).contains(&mib) {
+            if let Some(mib) = mib.filter(|mib| !(1..=MOST_IMAGE_MIB).contains(mib)) {
                 return Err(ApiError::invalid(format!("images.{key} is {mib}: use 1 to {MOST_IMAGE_MIB}")));
             }
         }

@@ -1,7 +1,7 @@
 //! What a server asks of an agent when it opens a tunnel.
 
-use sandfleet_events::SandboxUid;
 use sandfleet_events::agent::SaveOrder;
+use sandfleet_events::{Digest, SandboxUid};
 use serde::{Deserialize, Serialize};
 
 use super::pump::MIN_WINDOW;
@@ -32,6 +32,8 @@ pub enum Service {
     MergedSnapshot { most_bytes: u64, offers_urls: bool },
     /// The agent stores a checkpoint, leaves the sandbox as it was, and writes the `SaveOutcome` as a line of JSON.
     Checkpoint,
+    /// The agent writes the guest's program that it has offered for a save.
+    GuestProgram { digest: Digest },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@
 mod capacity;
 mod cgroups;
 mod child;
+mod chunks;
 mod data_folder;
 mod drain;
 mod driver;

@@ -51,6 +51,7 @@ impl Tunnels {
             Service::MergedSnapshot { .. } | Service::Checkpoint => {
                 anyhow::bail!("this agent cannot do that")
             }
+            Service::GuestProgram { .. } => anyhow::bail!("it has offered no such program"),
             Service::Logs => Encoding::Json.encode(&self.logs(sandbox, request.follower)?),
             Service::Usage => Encoding::Json.encode(&instance()?.usage().await?),
             Service::Env => env_of(&*instance()?).await?.into(),

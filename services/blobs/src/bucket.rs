@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
 use object_store::signer::{Method, SignedUrlOptions, Signer};
 use object_store::{
@@ -39,6 +40,12 @@ const RETRIES: RetryConfig = RetryConfig {
 pub struct Object {
     pub key: String,
     pub bytes: u64,
+}
+
+pub(crate) struct FolderPage {
+    pub names: Vec<String>,
+    /// The token of the next page.
+    pub next: Option<String>,
 }
 
 #[derive(Clone)]
@@ -225,6 +232,22 @@ impl Bucket {
         let found =
             self.call("list objects", FOLDER_TIMEOUT, self.s3.list_with_delimiter(Some(&path))).await?;
         Ok(found.common_prefixes.iter().filter_map(Path::filename).map(str::to_owned).collect())
+    }
+
+    /// As [`Self::folders`], for a folder that is too large to list at once.
+    pub(crate) async fn page_of_folders(
+        &self,
+        folder: &str,
+        token: Option<String>,
+    ) -> Result<FolderPage, ApiError> {
+        let prefix = format!("{}/", self.path(folder));
+        let options =
+            PaginatedListOptions { delimiter: Some("/".into()), page_token: token, ..Default::default() };
+        let page =
+            self.call("list objects", ANSWER_TIMEOUT, self.s3.list_paginated(Some(&prefix), options)).await?;
+        let names =
+            page.result.common_prefixes.iter().filter_map(Path::filename).map(str::to_owned).collect();
+        Ok(FolderPage { names, next: page.page_token })
     }
 
     pub async fn delete_folder(&self, folder: &str) -> Result<(), ApiError> {

@@ -79,7 +79,8 @@ impl Service {
         Err(self.failure(code, format_args!("answered {refusal}")))
     }
 
-    async fn read(&self, mut answer: Response, bytes: u64) -> Result<Bytes, ApiError> {
+    /// Stops once it has more than `bytes`.
+    async fn read_up_to(&self, mut answer: Response, bytes: u64) -> Result<Bytes, ApiError> {
         let mut object = BytesMut::with_capacity(bytes as usize);
         while object.len() as u64 <= bytes
             && let Some(chunk) = self.within(ANSWER_TIMEOUT, answer.chunk()).await?.map_err(|error| {
@@ -89,10 +90,15 @@ impl Service {
         {
             object.extend_from_slice(&chunk);
         }
+        Ok(object.freeze())
+    }
+
+    async fn read(&self, answer: Response, bytes: u64) -> Result<Bytes, ApiError> {
+        let object = self.read_up_to(answer, bytes).await?;
         let why = match object.len() as u64 {
             length if length < bytes => format!("returned a short object, with {length} of {bytes} bytes"),
             length if length > bytes => format!("returned a wrong object, with over {bytes} bytes"),
-            _ => return Ok(object.freeze()),
+            _ => return Ok(object),
         };
         Err(self.failure(ErrorCode::Internal, why))
     }
@@ -121,6 +127,18 @@ impl UrlClient {
         let (client, service) = self.client_for(url).await?;
         let answer = service.send(client.get(url), FIRST_BYTE_TIMEOUT).await?;
         service.within(transfer_timeout(bytes), service.read(answer, bytes)).await?
+    }
+
+    /// For an object that may not be there, of about `max_bytes` at most. The caller must verify it.
+    pub async fn find(&self, url: &str, max_bytes: u64) -> Result<Option<Bytes>, ApiError> {
+        let (client, service) = self.client_for(url).await?;
+        let answer = match service.send(client.get(url), FIRST_BYTE_TIMEOUT).await {
+            Err(error) if error.code == ErrorCode::Internal && !error.message.contains("NoSuchBucket") => {
+                return Ok(None);
+            }
+            answer => answer?,
+        };
+        service.within(transfer_timeout(max_bytes), service.read_up_to(answer, max_bytes)).await?.map(Some)
     }
 
     /// `content` is the digest of `object`, for which the URL was signed.

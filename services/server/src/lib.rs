@@ -3,8 +3,8 @@
 //! - `leadership` follows the log or leads it, and `intake` feeds the actors from the bus.
 //! - `http` has the routes, and `api` what callers can do, whether they come by HTTP or by request and reply.
 //! - `logins` tells NATS what each token may do, `autopilot` looks after NATS's peers and the other servers, `regions`
-//!   keeps in touch with the other regions, `templates` stores images, `backup` saves and restores them with the
-//!   state, `snapshots` trims the log, and `archive` keeps what is trimmed.
+//!   keeps in touch with the other regions, `templates` stores images and `checkpoints` chunks, `backup` saves and
+//!   restores them with the state, `snapshots` trims the log, and `archive` keeps what is trimmed.
 //! - `state` holds what all of those share.
 //! - `data_plane` carries calls to sandboxes, `admission` decides which requests are taken on, and `history` answers
 //!   for the past. None of them knows who leads.
@@ -15,6 +15,7 @@ mod api;
 pub mod archive;
 mod autopilot;
 mod backup;
+mod checkpoints;
 mod clock;
 mod clock_sync;
 mod config;
@@ -145,7 +146,7 @@ async fn work(options: Options, address: SocketAddr, api: &Arc<Api>, gate: http:
     };
     let identity = Identity { name, address, upgrade_version };
     let bulk = bus.data_connection("bulk").await?;
-    templates::start(api, &bulk).await?;
+    templates::start(api, &bulk, checkpoints::start(api, &bulk)).await?;
     let forwarding = bus.sibling_with_retries("forwarding").await?;
     api.data_plane.attach(bus.data_connection("tunnels").await?, &forwarding).await?;
     bulk.runtime.spawn(archive::serve(Arc::clone(api), bulk.clone()));

@@ -174,7 +174,7 @@ impl Snapshot {
         self.sandboxes.iter_mut().for_each(|sandbox| keys.encrypt_clear_env(sandbox));
     }
 
-    pub(crate) fn live_sandboxes(&self) -> impl Iterator<Item = &SandboxRecord> {
+    pub fn live_sandboxes(&self) -> impl Iterator<Item = &SandboxRecord> {
         self.sandboxes.iter().map(|sandbox| &**sandbox).filter(|sandbox| sandbox.state().is_live())
     }
 

@@ -33,7 +33,7 @@ const REFUSAL_RETRY_TIMEOUT: Duration = Duration::from_millis(500);
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(100);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
 
-pub(super) struct Downloader {
+pub(crate) struct Downloader {
     bus: Bus,
     worker: WorkerId,
     s3: Arc<UrlClient>,

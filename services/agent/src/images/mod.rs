@@ -4,7 +4,7 @@
 //! each snapshot on top of that.
 
 mod cache;
-mod fetch;
+pub(crate) mod fetch;
 pub(crate) mod snapshot;
 
 use std::fs::File;

@@ -27,7 +27,7 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(Subcommand)]
 pub enum BlobsCommand {
-    /// List the blobs, with the store that has each
+    /// List the layers and checkpoints, with the store that has each
     List,
     /// Copy every blob to one store, and use it from there. The command is safe to repeat
     #[command(after_help = "Each copy is read back and verified, and the old one is then collected.\n\
@@ -119,11 +119,12 @@ async fn copy(client: &Client, blob: &BlobEntry, to: StoreKind) -> anyhow::Resul
 }
 
 impl Shown for BlobEntry {
-    const COLUMNS: &[&str] = &["digest", "size", "store", "tenant"];
+    const COLUMNS: &[&str] = &["digest", "kind", "size", "store", "tenant"];
 
     fn row(&self) -> Vec<String> {
         vec![
             self.digest.to_string(),
+            self.kind.to_string(),
             HumanBytes(self.bytes).to_string(),
             self.bucket.clone().unwrap_or_else(|| self.store.to_string()),
             or_empty(self.tenant.as_ref()),

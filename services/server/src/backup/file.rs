@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures::{Stream, StreamExt};
-use sandfleet_events::{ApiError, Digest, Encoding, ErrorCode, TenantId, text};
+use sandfleet_events::{ApiError, Digest, Encoding, ErrorCode, PartId, TenantId, text};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 use tokio::time::timeout;
@@ -47,6 +47,9 @@ pub(super) struct BlobHead {
     pub bytes: u64,
     /// Set for a snapshot of files, which counts against that tenant.
     pub tenant: Option<TenantId>,
+    /// Set for a chunk of a checkpoint, whose name is then the `digest`. The chunks of a part follow one another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<PartId>,
 }
 
 /// Each method gives the file's next bytes.
@@ -85,6 +88,7 @@ impl Encoder {
 /// What a sound file has turned out to hold, beside the state.
 #[derive(Debug, Default, Serialize)]
 pub struct BackupContents {
+    /// A part of a checkpoint counts as one.
     pub blobs: u64,
     pub blob_bytes: u64,
     /// The blobs that could not be read when the backup was taken, with the reasons.
@@ -98,6 +102,8 @@ pub struct BackupContents {
 struct OpenBlob {
     bytes: u64,
     left: u64,
+    /// A later chunk of a part is not.
+    is_counted: bool,
 }
 
 /// Reads a backup as it arrives.
@@ -108,6 +114,7 @@ pub struct BackupReader<S> {
     sum: Sha256,
     has_records: bool,
     blob: Option<OpenBlob>,
+    last_part: Option<PartId>,
     contents: BackupContents,
     /// Set by a chunk that could not be read, since whoever stores a blob passes on only an error of its own.
     failure: Option<ApiError>,
@@ -125,6 +132,7 @@ impl<E: Display, S: Stream<Item = Result<Bytes, E>> + Unpin> BackupReader<S> {
             sum: Sha256::new(),
             has_records: false,
             blob: None,
+            last_part: None,
             contents: BackupContents::default(),
             failure: None,
         }
@@ -226,7 +234,9 @@ impl<E: Display, S: Stream<Item = Result<Bytes, E>> + Unpin> BackupReader<S> {
             return Err(damaged());
         }
         let head: BlobHead = Encoding::MessagePack.decode(head)?;
-        self.blob = Some(OpenBlob { bytes: head.bytes, left: head.bytes });
+        let is_counted =
+            std::mem::replace(&mut self.last_part, head.part) != head.part || head.part.is_none();
+        self.blob = Some(OpenBlob { bytes: head.bytes, left: head.bytes, is_counted });
         Ok(Some(head))
     }
 
@@ -253,9 +263,9 @@ impl<E: Display, S: Stream<Item = Result<Bytes, E>> + Unpin> BackupReader<S> {
     /// Reads to the end of the present blob, and says whether the file has all of it.
     pub(super) async fn skip_blob(&mut self) -> Result<bool, ApiError> {
         while self.next_chunk().await?.is_some() {}
-        let Some(OpenBlob { bytes, left }) = self.blob.take() else { return Ok(false) };
+        let Some(OpenBlob { bytes, left, is_counted }) = self.blob.take() else { return Ok(false) };
         if left == 0 {
-            self.contents.blobs += 1;
+            self.contents.blobs += u64::from(is_counted);
             self.contents.blob_bytes += bytes;
         } else if !self.note_missing().await? {
             return Err(damaged());
@@ -288,7 +298,12 @@ mod tests {
     use super::*;
 
     fn head(content: &[u8]) -> BlobHead {
-        BlobHead { digest: Digest::of(&[content]), bytes: content.len() as u64, tenant: "acme".parse().ok() }
+        BlobHead {
+            digest: Digest::of(&[content]),
+            bytes: content.len() as u64,
+            tenant: "acme".parse().ok(),
+            part: None,
+        }
     }
 
     /// A blob that broke off, one that was never found, and a whole one.

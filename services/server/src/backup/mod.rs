@@ -1,7 +1,8 @@
-//! Backups: the state, and the blobs that its templates and sandboxes start from.
+//! Backups: the state, and the blobs and checkpoints that its templates and sandboxes start from.
 
 mod file;
 mod needs;
+mod parts;
 mod restore;
 mod save;
 

@@ -5,15 +5,18 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::pin::pin;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, stream};
-use sandfleet_events::{ApiError, Digest, ErrorCode, Restored};
+use sandfleet_events::{ApiError, Digest, ErrorCode, Part, Restored};
 use sandfleet_model::{Caller, Decoder, View};
 use tokio::task::spawn_blocking;
 
 use super::file::{BackupReader, BlobHead, MAX_LISTED};
-use super::needs::{NeededImage, Needs, images_of, is_outage};
+use super::needs::{Names, NeededImage, Needs, is_outage};
+use super::parts::{PartRestorer, take_chunk};
+use crate::checkpoints::PartsHold;
 use crate::errors::try_again;
 use crate::state::{Api, Freshness, Hold};
 use crate::templates::Incoming;
@@ -29,8 +32,16 @@ fn unusable(why: ApiError) -> ApiError {
     ApiError::new(why.code, format!("the backup cannot be used, and the state has not changed: {why}"))
 }
 
+fn not_stored(error: ApiError) -> ApiError {
+    let message = format!(
+        "the backup's blobs cannot be stored, and the state has not changed: {error}. \
+         To restore the state alone, add --no-blobs, or ?blobs=false"
+    );
+    ApiError::new(error.code, message)
+}
+
 pub(crate) async fn restore<E: Display>(
-    api: &Api,
+    api: &Arc<Api>,
     caller: &Caller,
     body: impl Stream<Item = Result<Bytes, E>> + Unpin,
     options: RestoreOptions,
@@ -39,17 +50,28 @@ pub(crate) async fn restore<E: Display>(
     let mut file = BackupReader::new(body);
     let mut decoder = Decoder::default();
     file.read_state(|piece| decoder.push(piece)).await.map_err(unusable)?;
-    let decoding = spawn_blocking(|| decoder.finish().map(|state| (images_of(&state), state)));
+    let decoding = spawn_blocking(|| decoder.finish().map(|state| (Names::of(&state), state)));
     let decoded = decoding.await.map_err(try_again)?;
-    let (images, state) = decoded.map_err(|error| unusable(ApiError::invalid(error.to_string())))?;
+    let (names, state) = decoded.map_err(|error| unusable(ApiError::invalid(error.to_string())))?;
 
     // The holds outlast the term that the restore ends, and go only once the log names their blobs.
     let mut holds = BTreeMap::new();
+    let _parts_hold = PartsHold::take(api).await;
+    let mut parts = PartRestorer::default();
+    let mut is_checked = false;
     while options.with_blobs
         && let Some(head) = file.next_blob().await.map_err(unusable)?
     {
-        if holds.is_empty() {
+        if !std::mem::replace(&mut is_checked, true) {
             api.check_may_restore(caller, options.is_forced).await?;
+        }
+        if let Some(id) = head.part {
+            let chunk = take_chunk(&mut file).await.map_err(unusable)?;
+            let part = names.parts.get(&id).map(|part| Part { id, bytes: part.bytes });
+            let (part, chunk) =
+                part.zip(chunk).ok_or_else(|| unusable(ApiError::invalid("it is cut short or altered")))?;
+            parts.store(api, part, head.digest, chunk).await.map_err(not_stored)?;
+            continue;
         }
         let hold = api.blobs.hold(head.digest).await;
         store_blob(api, &hold, &head, &mut file).await?;
@@ -61,17 +83,18 @@ pub(crate) async fn restore<E: Display>(
     }
 
     api.check_may_restore(caller, options.is_forced).await?;
-    let needs = Needs::hold(api, images).await;
+    let needs = Needs::hold(api, names).await;
     let mut lacking = lacking_images(api, &needs).await;
+    let lacking_parts = parts.lacking(api, &needs.parts).await;
     let mut restored = api.restore_state(caller, state, options.is_forced).await?;
     // A template that the region had is kept, and may have another image than the backup's.
     if !lacking.is_empty()
         && let Ok(in_use) = api.scan(Freshness::Stale, View::images_in_use).await
     {
-        lacking.retain(|image, _| in_use.contains(image));
+        lacking.retain(|image, _| in_use.contains(image) || api.view.guests_in_use().contains(image));
     }
     restored.blobs = contents.blobs;
-    restored.missing_blobs = lacking.into_values().take(MAX_LISTED).collect();
+    restored.missing_blobs = lacking.into_values().chain(lacking_parts).take(MAX_LISTED).collect();
     restored.missing_blobs.iter().for_each(|line| tracing::warn!("after the restore, {line}"));
     Ok(restored)
 }
@@ -98,13 +121,7 @@ async fn store_blob<E: Display>(
     let is_whole = file.skip_blob().await.map_err(unusable)?;
     match stored {
         Err(error) if is_whole && error.code == ErrorCode::Invalid => Err(unusable(error)),
-        Err(error) if is_whole => {
-            let message = format!(
-                "the backup's blobs cannot be stored, and the state has not changed: {error}. \
-                 To restore the state alone, add --no-blobs, or ?blobs=false"
-            );
-            Err(ApiError::new(error.code, message))
-        }
+        Err(error) if is_whole => Err(not_stored(error)),
         _ => Ok(()),
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures::TryStreamExt;
-use sandfleet_events::{ApiError, Digest, ErrorCode};
+use sandfleet_events::{ApiError, Digest, ErrorCode, PartId};
 use sandfleet_model::Snapshot;
 use sha2::{Digest as _, Sha256};
 use tokio::runtime::Handle;
@@ -15,7 +15,9 @@ use tokio::task::spawn_blocking;
 use tracing::Instrument;
 
 use super::file::{BlobHead, Encoder, MAX_RECORD_BYTES, Tag};
-use super::needs::{Needs, images_of, is_outage};
+use super::needs::{Names, Needs, is_outage};
+use super::parts::read_part;
+use crate::checkpoints::{Chunk, PartsHold};
 use crate::errors::try_again;
 use crate::state::{Api, Freshness};
 
@@ -49,18 +51,20 @@ pub(crate) struct Measure {
 
 pub(crate) async fn save(api: &Arc<Api>, options: SaveOptions) -> Result<Backup, ApiError> {
     let permit = api.begin_transfer()?;
+    // Before the state is read, so that none of its parts is deleted in between.
+    let hold = if options.with_blobs == Some(false) { None } else { Some(PartsHold::take(api).await) };
     api.read(options.freshness).await?;
     let taking = spawn_blocking({
         let api = Arc::clone(api);
         move || {
             let state = api.image_of(&api.view);
-            (images_of(&state), state)
+            (Names::of(&state), state)
         }
     });
-    let (images, state) = taking.await.map_err(try_again)?;
+    let (names, state) = taking.await.map_err(try_again)?;
     let with_blobs = options.with_blobs.unwrap_or(state.revision() >= 2);
-    let leaves_out_blobs = !with_blobs && !images.is_empty();
-    let needs = if with_blobs && !images.is_empty() { Some(Needs::hold(api, images).await) } else { None };
+    let leaves_out_blobs = !with_blobs && !names.is_empty();
+    let needs = if with_blobs && !names.is_empty() { Some(Needs::hold(api, names).await) } else { None };
     let is_measured = options.wants_digest || needs.is_none();
     let source = Source {
         api: Arc::clone(api),
@@ -75,6 +79,7 @@ pub(crate) async fn save(api: &Arc<Api>, options: SaveOptions) -> Result<Backup,
     let (tell_measure, measured) = oneshot::channel();
     let writing = async move {
         let _permit = permit;
+        let _hold = hold;
         let measure = tokio::select! {
             measure = source.measure(is_measured) => measure,
             () = sender.closed() => return,
@@ -197,18 +202,74 @@ impl Source {
                     None => self.write_blob(digest, encoder, sink).await?,
                 };
                 let Err(error) = outcome else { continue };
-                if self.is_fatal(&error) {
-                    let error = gave_up(&error);
-                    sink.put(encoder.record(Tag::Failed, error.message.as_bytes())).await?;
-                    return Err(error);
-                }
-                let why = format!("blob {digest:.12} of {} is not in the backup: {error}", image.user);
-                sink.put(encoder.record(Tag::Missing, why.as_bytes())).await?;
+                self.leave_out(format!("blob {digest:.12} of {}", image.user), &error, encoder, sink).await?;
                 missing += 1;
                 outage = outage.or(Some(error).filter(is_outage));
             }
         }
+        for (&id, part) in &needs.parts {
+            let outcome = match &outage {
+                Some(error) => Err(error.clone()),
+                None => self.write_part(id, part.bytes, encoder, sink).await?,
+            };
+            let Err(error) = outcome else { continue };
+            self.leave_out(format!("part {id} of the checkpoint of {}", part.user), &error, encoder, sink)
+                .await?;
+            missing += 1;
+            outage = outage.or(Some(error).filter(is_outage));
+        }
         Ok(missing)
+    }
+
+    /// Fails unless the backup may go on without `what`.
+    async fn leave_out(
+        &self,
+        what: String,
+        error: &ApiError,
+        encoder: &mut Encoder,
+        sink: &mut Sink<'_>,
+    ) -> Result<(), ApiError> {
+        if self.is_fatal(error) {
+            let error = gave_up(error);
+            sink.put(encoder.record(Tag::Failed, error.message.as_bytes())).await?;
+            return Err(error);
+        }
+        let why = format!("{what} is not in the backup: {error}");
+        sink.put(encoder.record(Tag::Missing, why.as_bytes())).await
+    }
+
+    /// The inner error is the blob store's.
+    async fn write_part(
+        &self,
+        part: PartId,
+        part_bytes: u64,
+        encoder: &mut Encoder,
+        sink: &mut Sink<'_>,
+    ) -> Result<Result<(), ApiError>, ApiError> {
+        let mut chunks = match read_part(&self.api, part).await {
+            Ok(chunks) => chunks,
+            Err(error) => return Ok(Err(error)),
+        };
+        let mut written = 0;
+        loop {
+            let Chunk { name, bytes } = match chunks.try_next().await {
+                Ok(Some(chunk)) => chunk,
+                Ok(None) if written >= part_bytes => return Ok(Ok(())),
+                Ok(None) => {
+                    let why =
+                        format!("the store has only {written} of the {part_bytes} bytes of part {part}");
+                    return Ok(Err(ApiError::new(ErrorCode::Internal, why)));
+                }
+                Err(error) => return Ok(Err(error)),
+            };
+            let head = BlobHead { digest: name, bytes: bytes.len() as u64, tenant: None, part: Some(part) };
+            sink.put(encoder.blob(&head)).await?;
+            for start in (0..bytes.len()).step_by(MAX_RECORD_BYTES) {
+                sink.put(encoder.record(Tag::Data, &bytes[start..bytes.len().min(start + MAX_RECORD_BYTES)]))
+                    .await?;
+            }
+            written += head.bytes;
+        }
     }
 
     /// The inner error is the blob store's.
@@ -223,7 +284,13 @@ impl Source {
             Ok(None) => return Ok(Err(ApiError::not_found("the region does not have it"))),
             Err(error) => return Ok(Err(error)),
         };
-        sink.put(encoder.blob(&BlobHead { digest, bytes: blob.bytes, tenant: blob.tenant.take() })).await?;
+        sink.put(encoder.blob(&BlobHead {
+            digest,
+            bytes: blob.bytes,
+            tenant: blob.tenant.take(),
+            part: None,
+        }))
+        .await?;
         // Records are of one size however the store cuts a blob, so that both passes agree.
         let mut unsent = BytesMut::new();
         loop {

@@ -1,13 +1,16 @@
 //! What a server keeps in memory about blobs, and about the jobs that store them.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Duration;
 
 use sandfleet_blobs::{Bucket, Stores};
 use sandfleet_bus::internal::{Seal, Upload};
-use sandfleet_events::{ApiError, Digest, JobId, RegionId, ServerId};
+use sandfleet_events::{ApiError, Digest, JobId, LogId, PartId, RegionId, ServerId, TenantId};
 use sandfleet_model::{Images, Jobs, Settings};
+use serde::{Deserialize, Serialize};
+use tokio::sync::RwLock;
+use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 /// A standby that has not checked in for this long counts as gone.
@@ -21,6 +24,8 @@ pub(crate) struct Blobs {
     pub catalog: tokio::sync::Mutex<Catalog>,
     /// Held from reading a template until its change is committed.
     pub editing: tokio::sync::Mutex<()>,
+    /// Written while parts of checkpoints are deleted, and read while a backup or a restore relies on them.
+    pub parts: Arc<RwLock<()>>,
     memory: Arc<Mutex<Memory>>,
 }
 
@@ -54,6 +59,41 @@ pub(crate) struct Memory {
     pub standbys: HashMap<ServerId, Standby>,
     /// The collector's, or on a standby all of the leader's.
     pub warnings: Vec<String>,
+    /// Of the collector of parts, by store.
+    pub part_warnings: BTreeMap<String, Option<String>>,
+    /// What the leader has granted for the parts that are being stored.
+    pub reservations: HashMap<PartId, HashMap<ServerId, Reservation>>,
+    /// A standby is taking a backup.
+    pub parts_held_until: Option<Instant>,
+    pub earlier_logs: Option<EarlierLogs>,
+    /// For an operator who is listing them. A task keeps them for a while.
+    pub named_parts: Weak<NamedParts>,
+    pub keeping_named_parts: Option<AbortHandle>,
+}
+
+/// All that one server may store of one part.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Reservation {
+    pub tenant: TenantId,
+    pub bytes: u64,
+    /// The tenant's limit does not apply.
+    pub is_exempt: bool,
+    pub is_in_nats: bool,
+}
+
+/// The logs that have a folder in the bucket.
+#[derive(Clone)]
+pub(crate) struct EarlierLogs {
+    pub listed_at: Instant,
+    pub logs: Vec<LogId>,
+}
+
+pub(crate) type NamedParts = BTreeMap<PartId, NamedPart>;
+
+#[derive(Clone)]
+pub(crate) struct NamedPart {
+    pub bytes: u64,
+    pub tenant: Option<TenantId>,
 }
 
 /// A standby's last check-in.
@@ -141,6 +181,7 @@ impl Blobs {
             |bucket: Option<&str>| bucket.map_or("no [blobs]".to_owned(), |url| format!("blobs in {url}"));
         let memory = self.memory();
         let mut warnings = memory.warnings.clone();
+        warnings.extend(memory.part_warnings.values().flatten().cloned());
         for (server, standby) in &memory.standbys {
             if standby.bucket != own && standby.heard_at.elapsed() < STANDBY_TIMEOUT {
                 warnings.push(format!(

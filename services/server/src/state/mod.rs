@@ -17,7 +17,9 @@ mod survey;
 mod tokens;
 
 pub(crate) use api::{Api, MAX_TRANSFERS, Replica, Replicas};
-pub(crate) use blobs::{Catalog, Hold, Running, STANDBY_TIMEOUT, Standby};
+pub(crate) use blobs::{
+    Catalog, EarlierLogs, Hold, NamedPart, NamedParts, Reservation, Running, STANDBY_TIMEOUT, Standby,
+};
 pub(crate) use link::{GUEST_CALLS, Link, connection_name};
 pub(crate) use neighbour::{Copied, PRESENCE_INTERVAL, Presence};
 pub(crate) use reads::Freshness;

@@ -7,13 +7,13 @@ use async_nats::Request;
 use backon::Retryable;
 use sandfleet_bus::internal::retry_policy;
 use sandfleet_events::{
-    ApiError, Capture, Claim, Digest, Encoding, ErrorCode, JobId, ServerId, SnapshotJob, UploadJob,
+    ApiError, Capture, Claim, Digest, Encoding, ErrorCode, JobId, PartId, ServerId, SnapshotJob, UploadJob,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::state::{Api, ServerRole};
+use crate::state::{Api, Reservation, ServerRole};
 
 /// How long a job waits for a leader. It covers an election after the loss of a NATS node.
 const LEADER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -33,6 +33,13 @@ pub(super) enum Call {
     },
     /// The wait for the collection of each starts again.
     Hold(HashSet<Digest>),
+    /// No part of a checkpoint is deleted for a few seconds.
+    HoldParts,
+    Reserve {
+        part: PartId,
+        server: ServerId,
+        reservation: Reservation,
+    },
     StartUpload(UploadJob),
     FinishUpload(UploadJob),
     RollBackUpload {
@@ -68,6 +75,15 @@ pub(super) enum Finished {
 }
 
 impl Api {
+    /// Tries once, since the agent tries again.
+    pub async fn reserve_for_part(&self, part: PartId, reservation: Reservation) -> Result<(), ApiError> {
+        self.ask_leader_once(&Call::Reserve { part, server: self.server.clone(), reservation }).await
+    }
+
+    pub async fn hold_parts_at_leader(&self) -> Result<(), ApiError> {
+        self.ask_leader_once(&Call::HoldParts).await
+    }
+
     pub(super) async fn ask_leader<T: DeserializeOwned>(&self, call: &Call) -> Result<T, ApiError> {
         let deadline = Instant::now() + LEADER_TIMEOUT;
         let is_worth_retrying = move |error: &ApiError| {

@@ -19,9 +19,9 @@ use crate::state::Api;
 const MIN_ROUND_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_ROUND_INTERVAL: Duration = Duration::from_mins(1);
 /// What a lost log has left in JetStream waits this long for the restore that names it.
-const RESTORE_TIMEOUT: Duration = Duration::from_hours(7 * 24);
+pub(crate) const RESTORE_TIMEOUT: Duration = Duration::from_hours(7 * 24);
 
-pub(super) fn round_interval(keep_unused: Duration) -> Duration {
+pub(crate) fn round_interval(keep_unused: Duration) -> Duration {
     (keep_unused / 4).clamp(MIN_ROUND_INTERVAL, MAX_ROUND_INTERVAL)
 }
 

@@ -25,14 +25,16 @@ use sandfleet_blobs::Stores;
 use sandfleet_bus::internal::{Bus, BusError};
 
 use crate::state::{Api, ServerRole};
+pub(crate) use collector::{RESTORE_TIMEOUT, round_interval};
 pub(crate) use manifests::check_image;
+pub(crate) use pieces::ChunkHandler;
 pub(crate) use snapshots::{Taken, claim_like};
 pub(crate) use uploads::Incoming;
 
 /// Call it before the server has its link to NATS. `bulk` is the connection for bytes in bulk.
-pub(crate) async fn start(api: &Arc<Api>, bulk: &Bus) -> Result<(), BusError> {
+pub(crate) async fn start(api: &Arc<Api>, bulk: &Bus, chunks: ChunkHandler) -> Result<(), BusError> {
     api.blobs.stores.get_or_init(|| Stores::new(bulk.clone(), api.blobs.bucket().cloned()));
-    bulk.runtime.spawn(pieces::serve(Arc::clone(api), bulk.clone()));
+    bulk.runtime.spawn(pieces::serve(Arc::clone(api), bulk.clone(), chunks));
     tokio::spawn(steps::serve(Arc::clone(api), bulk).await?);
     tokio::spawn(standby::keep_checking_in(Arc::clone(api)));
     bulk.runtime.spawn(lead(Arc::clone(api)));

@@ -1,4 +1,5 @@
-//! Which blobs the log names. It names an image's manifest, and only that names the layers.
+//! Which blobs the log names. It names an image's manifest, and only that names the layers. It names the
+//! programs of checkpoints' guests itself.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -58,7 +59,14 @@ impl Names {
                 users.entry(base).or_insert_with(|| ImageUser::Sandbox(job.source()));
             }
         }
-        blobs.extend(users.keys());
+        let of_jobs = jobs.snapshots.values().flat_map(|record| {
+            let captured = record.capture.as_ref().and_then(|capture| capture.template.checkpoint.as_ref());
+            record.job.checkpoint.iter().chain(captured)
+        });
+        let mut guests: HashSet<_> =
+            of_jobs.filter_map(|checkpoint| checkpoint.memory.as_ref()?.guest).collect();
+        guests.extend(api.view.guests_in_use());
+        blobs.extend(users.keys().chain(&guests));
         drop(jobs);
 
         let mut lost = Vec::new();
@@ -69,7 +77,8 @@ impl Names {
         let mut named = self.read_manifests(api, &users, recovered.err()).await;
         named.blobs = blobs;
 
-        let mut lost = Vec::new();
+        let mut lost: Vec<_> =
+            guests.difference(sealed).map(|&digest| Wanted { digest, bytes: None, tenant: None }).collect();
         let mut layers = HashSet::new();
         for (image, layers_of_image) in &self.layers {
             for layer in layers_of_image {

@@ -1,5 +1,5 @@
 //! Hands blobs to agents, piece by piece or as signed URLs. An agent must know a blob's digest, and can list none.
-//! From S3 it gets only the images of its own sandboxes and warm pools.
+//! From S3 it gets only the images of its own sandboxes and warm pools, and guests' programs.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -13,8 +13,8 @@ use futures::StreamExt;
 use sandfleet_actors::{FairShares, Party};
 use sandfleet_blobs::OBJECT_BYTES;
 use sandfleet_bus::internal::{
-    Bus, BusError, Outgoing, PIECE_BYTES, Piece, PieceRequest, RawConnection, Seal, SignedObject,
-    encode_piece, is_inbox, last_token, retry_policy,
+    Bus, BusError, ChunkCall, Delivery, Outgoing, PIECE_BYTES, Piece, PieceRequest, RawConnection, Seal,
+    SignedObject, encode_piece, is_inbox, last_token, retry_policy,
 };
 use sandfleet_events::{ApiError, Digest, Encoding, ErrorCode, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -36,8 +36,12 @@ const MANIFESTS_AT_ONCE: usize = 8;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(100);
 const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 
+/// Takes the calls about checkpoints, which come on the same subject. It must not block.
+pub(crate) type ChunkHandler = Arc<dyn Fn(WorkerId, &Delivery<'_>, &mpsc::Sender<Outgoing>) + Send + Sync>;
+
 struct Pieces {
     api: Arc<Api>,
+    chunks: ChunkHandler,
     nats_turns: Arc<Semaphore>,
     s3_turns: Arc<Semaphore>,
     /// The layers of each image. It starts again when it is full.
@@ -50,9 +54,10 @@ struct Answer {
     turn: OwnedSemaphorePermit,
 }
 
-pub(super) async fn serve(api: Arc<Api>, bus: Bus) {
+pub(super) async fn serve(api: Arc<Api>, bus: Bus, chunks: ChunkHandler) {
     let pieces = Arc::new(Pieces {
         api,
+        chunks,
         nats_turns: Arc::new(Semaphore::new(MAX_NATS_READS)),
         s3_turns: Arc::new(Semaphore::new(MAX_S3_READS)),
         layers: Mutex::default(),
@@ -70,8 +75,13 @@ async fn serve_until_broken(pieces: Arc<Pieces>, bus: &Bus) -> Result<Infallible
     let drops = Arc::clone(&bus.drops);
     let waiting = FairShares::new(MAX_WAITING);
     let serving = requests.serve(move |request| {
-        let is_sound = request.reply.is_some_and(is_inbox) && request.payload.len() <= MAX_REQUEST_BYTES;
-        let worker = last_token(&request.subject).parse::<WorkerId>().ok().filter(|_| is_sound);
+        let worker = last_token(&request.subject).parse::<WorkerId>().ok();
+        let worker = match worker.filter(|_| request.reply.is_some_and(is_inbox)) {
+            Some(worker) if ChunkCall::is_in(request.payload) => {
+                return (pieces.chunks)(worker, &request, &outbox);
+            }
+            worker => worker.filter(|_| request.payload.len() <= MAX_REQUEST_BYTES),
+        };
         let share = worker.as_ref().and_then(|worker| waiting.try_take(&Party::Worker(worker.clone()), 1));
         let Some((worker, share)) = worker.zip(share) else {
             return drops.note("pieces", "a request is malformed, or its worker has too many waiting");
@@ -164,7 +174,7 @@ impl Pieces {
     /// An image that cannot be read is an error only if no other has the blob.
     async fn needs(&self, worker: &WorkerId, blob: Digest) -> Result<bool, ApiError> {
         let images = self.api.view.images_of_worker(worker);
-        if images.contains(&blob) {
+        if images.contains(&blob) || self.api.view.guests_in_use().contains(&blob) {
             return Ok(true);
         }
         let mut unread = Vec::new();

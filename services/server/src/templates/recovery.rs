@@ -7,9 +7,8 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use sandfleet_blobs::{S3Store, Store};
-use sandfleet_bus::internal::Seal;
+use sandfleet_bus::internal::{Seal, Upload};
 use sandfleet_events::{ApiError, Digest, LogId, TenantId, Uid};
-use sandfleet_images::MAX_MANIFEST_BYTES;
 use tokio::time::Instant;
 
 use crate::state::Api;
@@ -19,7 +18,7 @@ const RETRY_DELAY: Duration = Duration::from_mins(5);
 
 pub(super) struct Wanted {
     pub digest: Digest,
-    /// A manifest's size is not known.
+    /// The size of a manifest, or of a guest's program, is not known.
     pub bytes: Option<u64>,
     /// The tenant that a snapshot counts against.
     pub tenant: Option<TenantId>,
@@ -101,13 +100,31 @@ async fn every_upload(api: &Api) -> Result<HashMap<Digest, Vec<Seal>>, ApiError>
     Ok(all)
 }
 
+/// Up to the first piece that is short or missing.
+async fn measure(store: &dyn Store, upload: Upload) -> Result<u64, ApiError> {
+    let size = store.piece_bytes();
+    let mut bytes = 0;
+    loop {
+        let piece = store.get(upload, bytes / size, 0..size).await?.unwrap_or_default();
+        bytes += piece.len() as u64;
+        if (piece.len() as u64) < size {
+            return Ok(bytes);
+        }
+    }
+}
+
 /// False if no store has any of it.
 async fn recover_one(api: &Api, wanted: &Wanted, candidates: Vec<Seal>) -> Result<bool, ApiError> {
     let mut outcome = Ok(false);
     for mut source in candidates {
         let store = api.blobs.stores()?.of(&source)?;
-        let Some(start) = store.get(source.upload, 0, 0..MAX_MANIFEST_BYTES).await? else { continue };
-        source.bytes = wanted.bytes.unwrap_or(start.len() as u64);
+        if store.get(source.upload, 0, 0..1).await?.is_none() {
+            continue;
+        }
+        source.bytes = match wanted.bytes {
+            Some(bytes) => bytes,
+            None => measure(&*store, source.upload).await?,
+        };
         source.tenant.clone_from(&wanted.tenant);
         match api.copy_upload(&source, api.bucket_for_uploads()).await {
             Ok(()) => return Ok(true),

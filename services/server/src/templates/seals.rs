@@ -7,13 +7,12 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use sandfleet_blobs::{Blob, BlobEntry};
+use sandfleet_blobs::Blob;
 use sandfleet_bus::internal::Seal;
-use sandfleet_events::{ApiError, Digest, Page, Timestamp};
-use sandfleet_model::foreign_page_token;
+use sandfleet_events::{ApiError, Digest, Timestamp};
 
 use crate::errors::try_again;
-use crate::state::{Api, Catalog, Freshness, Hold};
+use crate::state::{Api, Catalog, Hold};
 
 /// How long an admin's layer waits for the rest of its image.
 const TEMPLATE_TIMEOUT: Duration = Duration::from_hours(1);
@@ -30,11 +29,11 @@ pub(super) fn contended(digest: Digest) -> ApiError {
 }
 
 impl Api {
-    pub(super) async fn seal_of(&self, digest: Digest) -> Result<Option<Seal>, ApiError> {
+    pub async fn seal_of(&self, digest: Digest) -> Result<Option<Seal>, ApiError> {
         self.link()?.bulk.seal_of(digest).await.map_err(try_again)
     }
 
-    pub(super) async fn seals_of(&self, digests: Vec<Digest>) -> Result<Vec<Seal>, ApiError> {
+    pub async fn seals_of(&self, digests: Vec<Digest>) -> Result<Vec<Seal>, ApiError> {
         let reads = futures::stream::iter(digests).map(|digest| self.seal_of(digest)).buffered(READS_AT_ONCE);
         let seals: Vec<_> = reads.boxed().try_collect().await?;
         Ok(seals.into_iter().flatten().collect())
@@ -88,19 +87,12 @@ impl Api {
         self.blobs.stores()?.read(&seal).await.map(Some)
     }
 
-    /// In the order of their digests.
-    pub async fn list_blobs(&self, size: usize, token: Option<&str>) -> Result<Page<BlobEntry>, ApiError> {
-        let after = token.filter(|token| !token.is_empty());
-        let after =
-            after.map(|token| token.parse::<Digest>().map_err(|_| foreign_page_token(token))).transpose()?;
-        let index = self.read(Freshness::Fresh).await?.position().head.index;
+    /// In order.
+    pub async fn sealed_after(&self, after: Option<Digest>) -> Result<Vec<Digest>, ApiError> {
         let mut digests = self.link()?.bulk.sealed_blobs().await.map_err(try_again)?;
         digests.retain(|&digest| Some(digest) > after);
         digests.sort_unstable();
-        let has_more = digests.len() > size;
-        digests.truncate(size);
-        let next = digests.last().filter(|_| has_more).map(Digest::to_string);
-        Ok(Page::new(self.seals_of(digests).await?.into_iter().map(BlobEntry::from).collect(), next, index))
+        Ok(digests)
     }
 
     pub(super) fn is_current(&self, catalog: &Catalog) -> bool {

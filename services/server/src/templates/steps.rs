@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::calls::{Call, Finished};
 use super::seals::{SEAL_ATTEMPTS, contended, template_deadline};
 use crate::errors::try_again;
-use crate::state::{Api, Freshness, Standby};
+use crate::state::{Api, Freshness, STANDBY_TIMEOUT, Standby};
 
 /// What the events of one snapshot take in the log.
 const SNAPSHOT_EVENT_BYTES: usize = 8 << 10;
@@ -66,6 +66,13 @@ impl Api {
                 memory.unused_since.retain(|digest, _| !digests.contains(digest));
                 memory.unsealed_since.retain(|upload, _| !digests.contains(&upload.digest));
                 encode(Ok(()))
+            }
+            Call::HoldParts => {
+                self.blobs.memory().parts_held_until = Some(Instant::now() + STANDBY_TIMEOUT);
+                encode(Ok(()))
+            }
+            Call::Reserve { part, server, reservation } => {
+                encode(self.reserve(part, server, reservation).await)
             }
             Call::StartUpload(job) => encode(self.start_upload(job).await),
             Call::FinishUpload(job) => encode(self.finish_upload(&job).await),

@@ -39,7 +39,7 @@ fn span_of(job: &UploadJob) -> tracing::Span {
 
 impl Api {
     /// The URL of the bucket that new blobs go to. A server of revision 1 could not read them there.
-    pub(super) fn bucket_for_uploads(&self) -> Option<String> {
+    pub fn bucket_for_uploads(&self) -> Option<String> {
         let is_open = self.blobs.config().is_ok_and(|config| !config.is_draining);
         self.blobs.bucket_url().filter(|_| is_open && self.view.revision() >= JOBS_REVISION)
     }
@@ -175,9 +175,9 @@ impl Api {
         copying.instrument(span).await
     }
 
-    /// Does nothing to a blob that is in that store already.
-    pub async fn copy_blob(&self, digest: Digest, to: StoreKind) -> Result<BlobEntry, ApiError> {
-        let bucket = match to {
+    /// Refuses a store that blobs cannot be copied to.
+    pub fn bucket_of(&self, store: StoreKind) -> Result<Option<String>, ApiError> {
+        Ok(match store {
             StoreKind::JetStream => None,
             StoreKind::S3 if self.view.revision() < JOBS_REVISION => {
                 return Err(ApiError::conflict(
@@ -187,7 +187,12 @@ impl Api {
             StoreKind::S3 => Some(self.blobs.bucket_url().ok_or_else(|| {
                 ApiError::conflict("this server has no [blobs]: give it to every server, and restart them")
             })?),
-        };
+        })
+    }
+
+    /// Does nothing to a blob that is in that store already.
+    pub async fn copy_sealed(&self, digest: Digest, to: StoreKind) -> Result<BlobEntry, ApiError> {
+        let bucket = self.bucket_of(to)?;
         let _hold = self.blobs.hold(digest).await;
         let missing = || ApiError::not_found(format!("blob {digest} is not stored"));
         let source = self.seal_of(digest).await?.ok_or_else(missing)?;

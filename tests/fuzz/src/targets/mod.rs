@@ -1,4 +1,5 @@
 mod audit;
+mod checkpoints;
 mod frames;
 mod guest;
 mod images;
@@ -9,7 +10,7 @@ mod tunnel;
 
 use crate::Target;
 
-pub const TARGETS: [Target; 12] = [
+pub const TARGETS: [Target; 13] = [
     Target { name: "frame", run: frames::frame, seeds: frames::frames, mutations: 3000 },
     Target { name: "packing", run: frames::packing, seeds: frames::packed_frames, mutations: 2000 },
     Target { name: "events", run: frames::body, seeds: frames::bodies, mutations: 5000 },
@@ -22,4 +23,5 @@ pub const TARGETS: [Target; 12] = [
     Target { name: "trace", run: traces::run, seeds: traces::seeds, mutations: 1000 },
     Target { name: "export", run: audit::import, seeds: audit::exports, mutations: 2000 },
     Target { name: "packet", run: packets::run, seeds: packets::seeds, mutations: 5000 },
+    Target { name: "manifest", run: checkpoints::run, seeds: checkpoints::seeds, mutations: 2000 },
 ];

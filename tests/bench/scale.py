@@ -21,12 +21,15 @@ from fleet import Fleet, fleet, warnings
 from harness import Report, memory_mib, program, run, say, wait_until
 from overload import overload
 
-PARTS = ("size", "restart", "failover", "expiry", "overload")
+PARTS = ("size", "restart", "failover", "expiry", "hibernated", "overload")
 WORKERS = 10_000
 SANDBOXES_PER_WORKER = 100
 # A simulated worker has room for 128 of these.
 CLAIM = {"cpu_millis": 250, "ttl_seconds": 86400}
 MOST_MIB = 3072
+MOST_MIB_HIBERNATED = 1024
+# Runs differ by about this much.
+NOISE = 0.1
 # Longer than heartbeats.not_ready_after, so that a new leader's first verdicts are in the log.
 WATCH_S = 18
 HARM = ("SandboxEnded", "SandboxCrashed", "SandboxRequeued", "WorkerNotReady", "WorkerLost")
@@ -168,6 +171,30 @@ class Scale:
         is_met = placed == meanwhile["offered"]["sent"] >= 0.99 * 8 * rate and slowest < 1000
         self.report.add(f"{rate:,} claims a second meanwhile", result, "each placed within 1 s", is_met)
 
+    def hibernated(self, ours: Fleet) -> None:
+        """Each sandbox pauses at its deadline, and then gives its room to the next."""
+        count = self.workers * SANDBOXES_PER_WORKER
+
+        def rate() -> float:
+            return float(ours.bench("--rounds", 16, "--sandboxes", count // 40, **CLAIM)["placed_per_s"])
+
+        ours.call("PUT", "tenants/default", {})
+        before = rate()
+        brief = CLAIM | {"ttl_seconds": 2, "on_deadline": "pause"}
+        for _ in range(20):
+            ours.bench("--over", "nats", "--keep", "--rounds", 1, "--sandboxes", count // 20, **brief)
+        wait_until("every sandbox to hibernate", lambda: not any(ours.held().values()), pause=2)
+        usage = ours.call("GET", "tenants/default")["usage"]
+        if (usage["sandboxes"], usage["memory_mib"]) != (count, 0):
+            raise RuntimeError(f"{count} sandboxes were to hibernate, but their tenant uses {usage}")
+        mib, peak, after = ours.memory()["server"], ours.memory("VmHWM")["server"], rate()
+        self.report.figures["hibernated"] = {"mib": mib, "peak_mib": peak, "rates": [before, after]}
+        result, is_met = f"{mib:,} MiB, after a peak of {peak:,}", mib < MOST_MIB_HIBERNATED
+        self.report.add(f"The server with {count:,} hibernated sandboxes", result, "under 1 GiB", is_met)
+        result = f"{after / before:.0%}: {after:,.0f} a second, against {before:,.0f}"
+        is_met = after >= (1 - NOISE) * before
+        self.report.add("Claim rate over HTTP, to that with none", result, "no slower, within 10%", is_met)
+
     def measure(self) -> bool:
         parts, report = self.args.only or PARTS, self.report
         on_the_full_fleet = [
@@ -185,6 +212,9 @@ class Scale:
         if "expiry" in parts:
             with report.part("Expiry"), self.fleet("expiry", self.workers) as ours:
                 self.expiry(ours)
+        if "hibernated" in parts:
+            with report.part("Hibernation"), self.fleet("hibernated", self.workers // 10) as ours:
+                self.hibernated(ours)
         # Fewer workers would fill up, and a full fleet refuses claims for another reason.
         size = max(self.args.size, 0.1)
         for over in ("http", "nats") if "overload" in parts else ():

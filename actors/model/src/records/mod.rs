@@ -7,6 +7,7 @@ pub(crate) mod pool;
 pub(crate) mod sandbox;
 pub(crate) mod saved;
 mod saves;
+mod sharing;
 mod status;
 mod stored;
 pub(crate) mod worker;

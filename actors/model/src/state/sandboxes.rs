@@ -113,6 +113,7 @@ impl Sandboxes {
             record.take_turn(arrival);
         }
         self.relist(record, before);
+        record.share_if_hibernated();
         for watcher in std::mem::take(&mut entry.watchers) {
             let _ = watcher.send(Arc::clone(&entry.record));
         }

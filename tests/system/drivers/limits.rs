@@ -20,7 +20,7 @@ pub async fn harm_only_their_own_sandbox(bench: &Bench) {
 
     if bench.driver == "runsc" {
         // gVisor lets it open the guest's output, which is a file on the host.
-        let flood = ["sh", "-c", "head -c 8M /dev/zero >> /proc/1/fd/5; exec sleep 600"];
+        let flood = ["sh", "-c", "head -c 8M /dev/zero >> /dev/.sandfleet-files/output; exec sleep 600"];
         http.claim(json!({"id": "meddler", "command": flood})).await;
         until_its_status_says(bench, "meddler", "flooding").await;
     }

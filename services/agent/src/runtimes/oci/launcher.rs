@@ -72,7 +72,7 @@ impl<F: Flavor> OciLauncher<F> {
         if image.is_some() && launch.memory.is_none() {
             stage::check_root()?;
         }
-        stage::show(&guest, stage::GUEST)?;
+        stage::show_guest(&guest)?;
         if launch.opens_files || launch.memory.is_some() {
             launch.folder.give_guest_files_to(FIRST_HOST_ID + spec::guest_user(&launch.spec))?;
         }

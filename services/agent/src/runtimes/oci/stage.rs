@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
 use rustix::mount::{
-    MountFlags, MountPropagationFlags, MoveMountFlags, mount, mount_bind, mount_change, move_mount,
+    MountFlags, MountPropagationFlags, MoveMountFlags, mount, mount_bind, mount_change, mount_remount,
+    move_mount,
 };
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use sandfleet_guest_protocol::handover::{PLACEHOLDER, USER_ID};
@@ -72,6 +73,13 @@ fn make_folder(path: &Path, owner: u32) -> io::Result<()> {
 pub(crate) fn show(folder: &Path, name: &str) -> io::Result<()> {
     fs::create_dir(path(name))?;
     Ok(mount_bind(folder, path(name))?)
+}
+
+/// A restore needs the same flags on every worker, however its data folder is mounted.
+pub(super) fn show_guest(folder: &Path) -> io::Result<()> {
+    show(folder, GUEST)?;
+    let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::RELATIME;
+    Ok(mount_remount(path(GUEST), flags, "")?)
 }
 
 pub(super) fn show_file(file: &Path, name: &str) -> io::Result<()> {

@@ -25,6 +25,11 @@ pub(crate) trait Checkpointer: Sync {
     /// checkpointer's meanwhile. None of the sandbox's processes may run, also if the dump fails.
     fn dump(&self, dump: &Dump) -> Result<(), SaveError>;
 
+    /// Follows the words "It needs".
+    fn requirements(&self) -> &'static str {
+        "a later version"
+    }
+
     /// Finishes whatever a dump has left undone when its agent died.
     fn recover(&self, _: &Folder) {}
 }

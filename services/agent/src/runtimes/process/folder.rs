@@ -316,11 +316,10 @@ impl Folder {
         [OUTCOME, TO_GUEST].into_iter().any(|name| is_locked(&self.0.join(name)))
     }
 
+    /// A sandbox with a kernel of its own may have written after it.
     pub fn read_outcome(&self) -> Option<Outcome> {
-        serde_json::from_reader(io::BufReader::new(
-            File::open(self.0.join(OUTCOME)).ok()?.take(MAX_OUTCOME_BYTES),
-        ))
-        .ok()
+        let file = io::BufReader::new(File::open(self.0.join(OUTCOME)).ok()?.take(MAX_OUTCOME_BYTES));
+        serde_json::Deserializer::from_reader(file).into_iter().next()?.ok()
     }
 
     pub fn read_output(&self) -> io::Result<Tail> {

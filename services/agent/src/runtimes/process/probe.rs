@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use hyper::Method;
 use sandfleet_events::{Claim, Epoch, Platform, SandboxUid};
 use sandfleet_guest_protocol::HEALTH_PATH;
@@ -44,7 +44,9 @@ pub(super) async fn run(
     let _ = fs::remove_dir_all(&scratch);
     let outcome = save_and_restore(runtime, &scratch).await;
     let _ = fs::remove_dir_all(&scratch);
-    outcome?;
+    if let Err(error) = outcome {
+        bail!("{}. It needs {}", format!("{error:#}").trim_end_matches('.'), checkpointer.requirements());
+    }
     let _ = fs::write(proof_path, proof);
     Ok(platform)
 }

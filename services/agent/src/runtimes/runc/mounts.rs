@@ -1,6 +1,9 @@
 //! What a sandbox of runc sees of the host's files, and what is hidden from it.
 
 use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use rustix::mount::{MountFlags, mount};
 
 use crate::runtime::BootSpec;
 use crate::runtimes::oci::{spec, stage};
@@ -21,7 +24,7 @@ pub(super) const HIDDEN: [&str; 9] = [
 /// In a user namespace runc binds the host's.
 const DEVICES: [&str; 6] = ["/dev/full", "/dev/null", "/dev/random", "/dev/tty", "/dev/urandom", "/dev/zero"];
 /// On the stage of a restore: what hides a folder.
-pub(super) const EMPTY: &str = "empty";
+const EMPTY: &str = "empty";
 
 /// A mount whose contents are not the sandbox's, and so are in no dump.
 pub(super) struct External {
@@ -40,6 +43,12 @@ pub(super) fn external(boot: &BootSpec) -> Vec<External> {
         External { mount_point: path, source }
     });
     shown.chain(hidden).chain([guest]).collect()
+}
+
+/// It has the flags that runc gives such a mount, since a user namespace can take none away.
+pub(super) fn mount_empty() -> io::Result<()> {
+    fs::create_dir(stage::path(EMPTY))?;
+    Ok(mount("tmpfs", stage::path(EMPTY), "tmpfs", MountFlags::RDONLY, None)?)
 }
 
 /// One bit for each hidden path that this machine has. A restore hides the paths that were hidden, and needs them.

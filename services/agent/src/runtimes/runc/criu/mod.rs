@@ -18,7 +18,12 @@ pub(super) struct Criu;
 
 impl Checkpointer for Criu {
     fn format(&self) -> anyhow::Result<Format> {
-        Ok(Format { name: format!("criu-{:x}", mounts::hidden_here()), version: worker::program()?.version })
+        let version = worker::program()?.version;
+        Ok(Format { name: format!("criu-{:x}", mounts::hidden_here()), version })
+    }
+
+    fn requirements(&self) -> &'static str {
+        "CRIU 4.2 or later, tar, gzip, nftables in the kernel, and an agent under no seccomp filter"
     }
 
     fn dump(&self, dump: &Dump) -> Result<(), SaveError> {

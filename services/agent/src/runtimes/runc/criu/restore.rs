@@ -31,7 +31,7 @@ struct Restore {
 pub(in crate::runtimes::runc) fn restore(launch: Launch) -> anyhow::Result<Launched> {
     let (images, cgroup) = launch.memory.clone().zip(launch.cgroup.clone()).context("it has no memory or no cgroup")?;
     make_readable(&images)?;
-    fs::create_dir(stage::path(mounts::EMPTY))?;
+    mounts::mount_empty()?;
     let (mut worker, descriptors) = Worker::new(&launch.folder, &images, sandbox_user())?;
     let mut descriptors = Vec::from(descriptors);
     let keys: BTreeMap<String, String> = serde_json::from_slice(&fs::read(images.join(FILE_KEYS))?)?;

@@ -1,8 +1,11 @@
-use sandfleet_events::{TenantId, Timestamp};
-use sandfleet_model::{Gap, View};
+use sandfleet_events::{LeaseRequest, SandboxState, TenantId, Timestamp};
+use sandfleet_model::{Gap, LeaseChange, View};
 use serde_json::json;
 
-use crate::world::{World, pass, through_bytes};
+use crate::hibernation::{HIBERNATE, with_sandbox};
+use crate::world::{World, key, pass, seconds, through_bytes};
+
+const RESUME: LeaseChange = LeaseChange::Resume(LeaseRequest::Default);
 
 /// How many sandboxes, for how many seconds, and the gaps. Both the log and a snapshot must tell the same.
 fn usage(world: &World) -> (u64, u64, Vec<Gap>) {
@@ -96,4 +99,64 @@ async fn a_sandbox_whose_machine_a_restore_finds_replaced_keeps_its_usage() {
     assert_eq!(new.reason("runs"), Some(sandfleet_events::Reason::WorkerRestarted));
     let (sandboxes, seconds, _) = usage(&new);
     assert_eq!((sandboxes, seconds), (2, 200));
+}
+
+/// The sandbox `a` has had 100 s on `w1` and 50 s on `w2`, and has hibernated for 1,000 s since.
+async fn with_hibernated_sandbox() -> World {
+    let world = with_sandbox(json!({"ttl_seconds": 9000})).await;
+    world.join_saving(&["w2"]).await;
+    pass(100).await;
+    world.leader.fleet.move_sandbox(key("a"), None).await.unwrap();
+    pass(50).await;
+    world.change("a", HIBERNATE).await.unwrap();
+    pass(1000).await;
+    world
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn each_stay_counts_and_hibernated_time_does_not_and_the_sandbox_counts_once() {
+    let world = with_hibernated_sandbox().await;
+    assert_eq!(usage(&world), (1, 150, vec![]));
+    let trimmed = world.leader.view.snapshot();
+    world.change("a", RESUME).await.unwrap();
+    pass(30).await;
+    assert_eq!(usage(&world), (1, 180, vec![]));
+    world.change("a", HIBERNATE).await.unwrap();
+    pass(500).await;
+    world.release("a").await;
+    pass(100).await;
+    assert_eq!(usage(&world), (1, 180, vec![]));
+
+    let since = |from: Timestamp| {
+        let view = View::default();
+        view.load(through_bytes(&trimmed));
+        view.meter_usage(from..Timestamp::MAX);
+        let later = world.frames().into_iter().filter(|frame| frame.first_index > trimmed.head().index);
+        later.for_each(|frame| view.apply(0, frame).unwrap());
+        let tenants = view.metered_usage(None, world.now()).unwrap().tenants;
+        tenants
+            .get(&TenantId::default())
+            .map(|sum| (sum.sandboxes, (sum.sandbox_hours * 3600.0).round() as u64))
+    };
+    let ago = |count| world.now() - seconds(count);
+    assert_eq!(
+        [Timestamp::MIN, ago(700), ago(200), ago(50)].map(since),
+        [Some((1, 180)), Some((1, 30)), Some((1, 0)), None]
+    );
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_hibernated_sandbox_counts_once_however_often_a_restore_brings_it_back() {
+    let old = with_hibernated_sandbox().await;
+    let (backup, mut new) = (old.leader.view.snapshot(), old.successor().await);
+    for _ in 0..2 {
+        new.restore(through_bytes(&backup), true).await.unwrap();
+        assert_eq!(new.state("a"), SandboxState::Paused);
+        pass(100).await;
+        new.release("a").await;
+        let (sandboxes, seconds, _) = usage(&new);
+        assert_eq!((sandboxes, seconds), (1, 150));
+        // Its record is dropped meanwhile.
+        pass(1000).await;
+    }
 }

@@ -55,6 +55,11 @@ impl SandboxRecord {
         self.saved.as_ref()?.resuming.as_ref().map(|resuming| &resuming.resumption)
     }
 
+    /// For a sandbox that waits for a worker: when it was claimed, or else resumed.
+    pub fn waiting_since(&self) -> Timestamp {
+        self.resumption().map_or(self.created_at, |resumption| resumption.since)
+    }
+
     /// What its agent could save of it.
     pub fn saves(&self) -> Option<Saves> {
         self.as_bound()?.binding.saves

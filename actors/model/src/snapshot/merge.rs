@@ -48,12 +48,24 @@ impl Snapshot {
         }
         let scaled_in: HashSet<_> = present.tombstones.iter().collect();
         // The agents give these sandboxes back, in the new pool.
-        self.sandboxes.retain(|sandbox| sandbox.worker().is_none_or(|worker| !moved.contains(worker)));
+        let has_moved =
+            |sandbox: &mut Arc<SandboxRecord>| sandbox.worker().is_some_and(|worker| moved.contains(worker));
+        for sandbox in self.sandboxes.extract_if(.., has_moved) {
+            // Usage has counted its beginning, and would take it to live for ever.
+            if sandbox.has_left_a_worker() && sandbox.ending().is_none() {
+                self.usage.iter_mut().for_each(|usage| usage.note_end(&sandbox, now));
+            }
+        }
         for sandbox in &mut self.sandboxes {
             let is_gone = |worker: &WorkerId| replaced.contains(worker) || scaled_in.contains(worker);
             if sandbox.saved.is_some() || sandbox.open_save().is_some() {
                 let has_lost_worker = sandbox.worker().is_some_and(is_gone);
+                let before = Arc::clone(sandbox);
                 Arc::make_mut(sandbox).doubt_checkpoint(has_lost_worker, now);
+                // No event tells of this hibernation, so the fold would never count the stay that it ends.
+                if before.as_bound().is_some() && sandbox.is_hibernated() {
+                    self.usage.iter_mut().for_each(|usage| usage.note_departure(&before, now));
+                }
             }
             match &sandbox.phase {
                 Phase::Pending { .. } if !since_backup.waiting_claims.contains(&sandbox.uid) => {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use sandfleet_events::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::span::{Span, Sum};
+use super::span::{Span, Subtotal, Sum};
 
 const HOUR_MILLIS: u64 = 3_600_000;
 const DAY_MILLIS: u64 = 24 * HOUR_MILLIS;
@@ -31,8 +31,11 @@ impl Buckets {
         loop {
             let hour = first.as_millis() / HOUR_MILLIS * HOUR_MILLIS;
             let last = span.until.min(Timestamp::from_millis(hour + HOUR_MILLIS));
-            let sum = Sum { sandboxes: (first == span.from).into(), ..span.sum_in(&(first..last)) };
-            self.put(hour, Bucket { first, last, sum, ended: (last == span.until).into() });
+            let sum = Sum {
+                sandboxes: (span.is_first && first == span.from).into(),
+                ..span.sum_in(&(first..last))
+            };
+            self.put(hour, Bucket { first, last, sum, ended: (span.is_last && last == span.until).into() });
             if last == span.until {
                 return;
             }
@@ -76,19 +79,18 @@ impl Buckets {
     }
 
     /// The error is a stretch that `period` begins or ends within.
-    pub fn sum(&self, period: &Range<Timestamp>) -> Result<Sum, Range<Timestamp>> {
-        let (mut sum, mut begun, mut ended_before) = (Sum::default(), 0u64, 0u64);
+    pub fn add_to(&self, subtotal: &mut Subtotal, period: &Range<Timestamp>) -> Result<(), Range<Timestamp>> {
         for bucket in self.0.values().filter(|bucket| bucket.first < period.end) {
-            begun = begun.saturating_add(bucket.sum.sandboxes);
             if bucket.first >= period.start && bucket.last <= period.end {
-                sum.add(bucket.sum);
+                subtotal.sum.add(bucket.sum);
             } else if bucket.last <= period.start {
-                ended_before = ended_before.saturating_add(bucket.ended);
+                subtotal.sum.add(Sum { sandboxes: bucket.sum.sandboxes, ..Sum::default() });
+                subtotal.ended_before = subtotal.ended_before.saturating_add(bucket.ended);
             } else {
                 return Err(bucket.first..bucket.last);
             }
         }
-        Ok(Sum { sandboxes: begun.saturating_sub(ended_before), ..sum })
+        Ok(())
     }
 }
 
@@ -109,11 +111,15 @@ mod tests {
             cpu_millis: 2000,
             memory_mib: 512,
             frozen: Vec::new(),
+            is_first: true,
+            is_last: true,
         }
     }
 
     fn sum(buckets: &Buckets, from: u64, to: u64) -> Result<(u64, f64), Range<Timestamp>> {
-        buckets.sum(&(minute(from)..minute(to))).map(|sum| (sum.sandboxes, sum.sandbox_hours))
+        let mut subtotal = Subtotal::default();
+        buckets.add_to(&mut subtotal, &(minute(from)..minute(to)))?;
+        Ok((subtotal.total().sandboxes, subtotal.sum.sandbox_hours))
     }
 
     #[test]
@@ -125,6 +131,18 @@ mod tests {
         assert_eq!(sum(&buckets, 120, 999), Ok((1, 0.5)));
         assert_eq!(sum(&buckets, 150, 999), Ok((0, 0.0)));
         assert_eq!(sum(&buckets, 70, 999), Err(minute(60)..minute(120)));
+    }
+
+    #[test]
+    fn a_sandbox_of_several_stays_counts_once_in_each_period_of_its_life() {
+        let mut buckets = Buckets::default();
+        buckets.add(&Span { is_last: false, ..span(0, 30) });
+        buckets.add(&Span { is_first: false, is_last: false, ..span(120, 150) });
+        buckets.add(&Span { is_first: false, ..span(250, 250) });
+        assert_eq!(sum(&buckets, 0, 999), Ok((1, 1.0)));
+        assert_eq!(sum(&buckets, 60, 120), Ok((1, 0.0)));
+        assert_eq!(sum(&buckets, 120, 999), Ok((1, 0.5)));
+        assert_eq!(sum(&buckets, 300, 999), Ok((0, 0.0)));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The sums of all tenants. A sandbox is added when it ends, and whoever asks adds the live ones.
+//! The sums of all tenants. A stay on a worker is added when it ends, and whoever asks adds those that go on.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -9,7 +9,7 @@ use sandfleet_events::{LogId, SandboxUid, TenantId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::buckets::Buckets;
-use super::span::{Span, Sum};
+use super::span::{Span, Subtotal, Sum};
 use crate::records::sandbox::SandboxRecord;
 
 /// The tenants share these, each within the next two. Changing any changes what a log replays to.
@@ -37,7 +37,22 @@ pub struct UsageReport {
 #[derive(Clone)]
 struct Meter {
     period: Range<Timestamp>,
-    sums: BTreeMap<TenantId, Sum>,
+    sums: BTreeMap<TenantId, Subtotal>,
+}
+
+/// What of one sandbox's life the sums have counted.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Progress {
+    Nothing,
+    Begun,
+    Ended,
+}
+
+impl Progress {
+    /// For a live sandbox whose whole life this ledger has followed.
+    fn of(sandbox: &SandboxRecord) -> Self {
+        if sandbox.has_left_a_worker() { Self::Begun } else { Self::Nothing }
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -50,8 +65,10 @@ pub(crate) struct Ledger {
     /// Sandboxes that a restore has dropped. Each is taken to finish its lease, unless it is listed again.
     unlisted: BTreeMap<SandboxUid, Span>,
     unlisted_until: Timestamp,
-    /// Sandboxes that had ended before a restore brought them back, by when they were bound.
+    /// Stays that had ended before a restore brought them back, by when they began.
     counted: BTreeMap<SandboxUid, Timestamp>,
+    /// Only for the sandboxes whose records a restore has made say otherwise.
+    progress: BTreeMap<SandboxUid, Progress>,
     /// When live sandboxes stood frozen past their deadlines, in an outage.
     frozen: BTreeMap<SandboxUid, Vec<Range<Timestamp>>>,
     /// Set within a restore, if a witness has vouched that the backup's log ended with it.
@@ -85,46 +102,70 @@ impl Ledger {
     /// `sandbox` is as it was just before it got `deadline`. A frame that is later than the new deadline too has
     /// the date of a wrong clock, and tells of no outage.
     pub fn note_new_lease(&mut self, sandbox: &SandboxRecord, deadline: Timestamp, now: Timestamp) {
-        if let Some(lease) = sandbox.lease().filter(|lease| lease.deadline + LATE < now && now < deadline) {
+        let lease = sandbox.as_bound().map(|bound| bound.lease);
+        if let Some(lease) = lease.filter(|lease| lease.deadline + LATE < now && now < deadline) {
             let frozen = self.frozen.entry(sandbox.uid).or_default();
             let start = frozen.last().map_or(lease.deadline, |last| last.end.max(lease.deadline));
             frozen.extend((start < now).then_some(start..now));
         }
     }
 
+    /// `sandbox` is as it was just before it hibernated, or left its worker for another.
+    pub fn note_departure(&mut self, sandbox: &SandboxRecord, now: Timestamp) {
+        self.add_stay(sandbox, now, false);
+    }
+
     /// `sandbox` is as it was just before its end.
     pub fn note_end(&mut self, sandbox: &SandboxRecord, ended_at: Timestamp) {
-        self.add_sandbox(sandbox, ended_at);
+        self.add_stay(sandbox, ended_at, true);
         if !self.unlisted.is_empty() && self.unlisted_until <= ended_at {
             self.add_unlisted(ended_at);
         }
     }
 
-    fn add_sandbox(&mut self, sandbox: &SandboxRecord, until: Timestamp) {
-        let frozen = self.frozen.remove(&sandbox.uid).unwrap_or_default();
-        let Some(span) = Span::of(sandbox, until).map(|span| Span { frozen, ..span }) else { return };
-        if let Some(earlier) =
-            self.unlisted.remove(&sandbox.uid).and_then(|unlisted| unlisted.cut_at(span.from))
-        {
-            self.add(&earlier);
+    fn progress_of(&self, sandbox: &SandboxRecord) -> Progress {
+        self.progress.get(&sandbox.uid).copied().unwrap_or_else(|| Progress::of(sandbox))
+    }
+
+    fn add_stay(&mut self, sandbox: &SandboxRecord, until: Timestamp, is_last: bool) {
+        let (uid, mut progress) = (sandbox.uid, self.progress_of(sandbox));
+        let frozen = self.frozen.remove(&uid).unwrap_or_default();
+        if is_last || progress != Progress::Ended {
+            self.progress.remove(&uid);
         }
-        if self.counted.remove(&sandbox.uid) != Some(span.from) {
-            self.add(&span);
+        let stay = Span::of(sandbox, until);
+        if stay.is_none() && !sandbox.has_left_a_worker() {
+            return;
+        }
+        let mut stay = stay.unwrap_or_else(|| Span::empty(sandbox, until));
+        if let Some(earlier) = self.unlisted.remove(&uid) {
+            let has_begun = !earlier.is_first;
+            let earlier = earlier.cut_at(stay.from).map(|earlier| Span { is_last: false, ..earlier });
+            if progress != Progress::Ended {
+                progress = if has_begun || earlier.is_some() { Progress::Begun } else { Progress::Nothing };
+            }
+            earlier.iter().for_each(|earlier| self.add(earlier));
+        }
+        if self.counted.remove(&uid) == Some(stay.from) {
+            stay = Span::empty(sandbox, until);
+        }
+        stay.frozen = frozen;
+        stay.is_first = progress == Progress::Nothing;
+        stay.is_last = is_last && progress != Progress::Ended;
+        if stay.is_first || stay.is_last || stay.from < stay.until {
+            self.add(&stay);
         }
     }
 
     fn add_unlisted(&mut self, now: Timestamp) {
-        for span in std::mem::take(&mut self.unlisted).into_values().filter_map(|span| span.cut_at(now)) {
-            self.add(&span);
+        for span in std::mem::take(&mut self.unlisted).into_values() {
+            self.add(&Span { until: span.until.min(now).max(span.from), ..span });
         }
     }
 
     fn add(&mut self, span: &Span) {
         if let Some(Meter { period, sums }) = &mut self.meter {
-            if span.from < period.end && span.until >= period.start {
-                sums.entry(span.tenant.clone()).or_default().add(span.sum_in(period));
-            }
-            return;
+            return sums.entry(span.tenant.clone()).or_default().add_span(span, period);
         }
         let most = (MAX_BUCKETS / self.tenants.len().max(1)).clamp(FEWEST_BUCKETS_EACH, MOST_BUCKETS_EACH);
         let buckets = Arc::make_mut(self.tenants.entry(span.tenant.clone()).or_default());
@@ -146,16 +187,7 @@ impl Ledger {
 
     /// A log knows more of its own past than its backup does. Of another log it knows only what the backup has.
     pub fn restore(&mut self, backup: Self, restoration: &Restoration<'_>) {
-        let Restoration { present, present_lineage, restored, restored_lineage, backup_at, now } =
-            *restoration;
-        let spans = |sandboxes: &[Arc<SandboxRecord>]| -> BTreeMap<SandboxUid, Span> {
-            sandboxes
-                .iter()
-                .filter_map(|sandbox| Some((sandbox.uid, Span::of(sandbox, Timestamp::MAX)?)))
-                .collect()
-        };
-        let listed: BTreeSet<_> = present.iter().map(|sandbox| sandbox.uid).collect();
-        let (present, restored) = (spans(present), spans(restored));
+        let Restoration { present_lineage, restored_lineage, backup_at, now, .. } = *restoration;
         self.lineages.extend(present_lineage);
         if restored_lineage.is_some_and(|lineage| self.lineages.insert(lineage)) {
             for (tenant, buckets) in &backup.tenants {
@@ -166,23 +198,61 @@ impl Ledger {
             self.lineages.extend(backup.lineages);
             self.unlisted.extend(backup.unlisted);
             self.counted.extend(backup.counted);
+            self.progress.extend(backup.progress);
             self.frozen.extend(backup.frozen);
         } else {
-            let has_ended = |uid: &SandboxUid| !present.contains_key(uid) && !self.unlisted.contains_key(uid);
+            self.note_revived(restoration, backup.lost_since);
+        }
+        self.note_dropped(restoration);
+    }
+
+    /// For a backup of a log whose usage is here already, so that nothing of it counts twice.
+    fn note_revived(&mut self, restoration: &Restoration<'_>, lost_since: Option<Timestamp>) {
+        let present: BTreeMap<_, _> =
+            restoration.present.iter().map(|sandbox| (sandbox.uid, sandbox)).collect();
+        let mut gap_from = lost_since;
+        for sandbox in restoration.restored.iter().filter(|sandbox| has_begun(sandbox)) {
+            let (uid, own) = (sandbox.uid, present.get(&sandbox.uid));
+            let bound_at = sandbox.as_bound().map(|bound| bound.binding.bound_at);
             // What the log has lost, it has never counted.
-            let is_lost = |uid: &SandboxUid| backup.lost_since.is_some() && !listed.contains(uid);
-            let revived = restored.iter().filter(|(uid, _)| has_ended(uid) && !is_lost(uid));
-            self.counted.extend(revived.map(|(&uid, span)| (uid, span.from)));
-            if let Some(since) = backup.lost_since {
-                let unknown = restored.iter().filter(|(uid, _)| is_lost(uid)).map(|(_, span)| span.from);
-                let from = unknown.fold(since, Timestamp::min);
-                self.gaps.push(Gap { from: (from > Timestamp::MIN).then_some(from), to: now });
+            let is_lost = lost_since.is_some() && own.is_none();
+            if is_lost {
+                gap_from = gap_from.min(bound_at.or(gap_from));
+            }
+            if self.unlisted.contains_key(&uid) {
+                continue;
+            }
+            if !is_lost && own.is_none_or(|own| own.as_bound().is_none()) {
+                self.counted.extend(bound_at.map(|bound_at| (uid, bound_at)));
+            }
+            let progress = match own.filter(|own| own.ending().is_none()) {
+                Some(own) => self.progress_of(own),
+                None if is_lost => Progress::Nothing,
+                None => Progress::Ended,
+            };
+            if progress == Progress::of(sandbox) {
+                self.progress.remove(&uid);
+            } else {
+                self.progress.insert(uid, progress);
             }
         }
-        for (uid, span) in present.into_iter().filter(|(uid, _)| !restored.contains_key(uid)) {
-            if self.counted.remove(&uid).is_none() {
-                let frozen = self.frozen.get(&uid).cloned().unwrap_or_default();
-                self.unlisted.insert(uid, Span { frozen, ..span });
+        let gap = |from| Gap { from: (from > Timestamp::MIN).then_some(from), to: restoration.now };
+        self.gaps.extend(gap_from.map(gap));
+    }
+
+    fn note_dropped(&mut self, restoration: &Restoration<'_>) {
+        let kept = restoration.restored.iter().filter(|sandbox| has_begun(sandbox));
+        let kept: BTreeSet<_> = kept.map(|sandbox| sandbox.uid).collect();
+        for sandbox in restoration.present.iter().filter(|own| has_begun(own) && !kept.contains(&own.uid)) {
+            let progress = self.progress_of(sandbox);
+            match Span::of(sandbox, Timestamp::MAX).filter(|_| !self.counted.contains_key(&sandbox.uid)) {
+                Some(mut span) => {
+                    span.frozen = self.frozen.get(&sandbox.uid).cloned().unwrap_or_default();
+                    span.is_first = progress == Progress::Nothing;
+                    span.is_last = progress != Progress::Ended;
+                    self.unlisted.insert(sandbox.uid, span);
+                }
+                None => self.add_stay(sandbox, restoration.now, true),
             }
         }
         self.unlisted_until = self.unlisted.values().map(|span| span.until).max().unwrap_or_default();
@@ -196,17 +266,23 @@ impl Ledger {
         only: Option<&TenantId>,
         now: Timestamp,
     ) -> Result<UsageReport, Range<Timestamp>> {
-        live.for_each(|sandbox| self.add_sandbox(&sandbox, now));
+        live.for_each(|sandbox| self.add_stay(&sandbox, now, true));
         self.add_unlisted(now);
         let Meter { period, mut sums } = self.meter.expect("a meter has been started");
         let is_wanted = |tenant: &TenantId| only.is_none_or(|only| only == tenant);
         for (tenant, buckets) in self.tenants.iter().filter(|(tenant, _)| is_wanted(tenant)) {
-            sums.entry(tenant.clone()).or_default().add(buckets.sum(&period)?);
+            buckets.add_to(sums.entry(tenant.clone()).or_default(), &period)?;
         }
+        let mut sums: BTreeMap<_, _> = sums.into_iter().map(|(tenant, sum)| (tenant, sum.total())).collect();
         sums.retain(|tenant, sum| is_wanted(tenant) && *sum != Sum::default());
         self.gaps.retain(|gap| gap.from.unwrap_or_default() < period.end && period.start < gap.to);
         Ok(UsageReport { tenants: sums, gaps: self.gaps })
     }
+}
+
+/// Whether the sandbox lives, and has or has had a stay on a worker.
+fn has_begun(sandbox: &SandboxRecord) -> bool {
+    sandbox.ending().is_none() && (sandbox.as_bound().is_some() || sandbox.has_left_a_worker())
 }
 
 #[cfg(test)]

@@ -10,7 +10,12 @@ use crate::state::locks::read;
 /// Sums are in the order of `Resources`' fields.
 #[derive(Default)]
 pub struct Occupancy {
+    /// Those on a worker.
     pub sandboxes: HashMap<SandboxState, u64>,
+    pub hibernated: u64,
+    /// Paused ones that have yet to get their checkpoint.
+    pub unsaved: u64,
+    pub waiting: u64,
     pub oldest_waiting: Option<Timestamp>,
     /// By state, and whether they are ready.
     pub workers: HashMap<(WorkerState, bool), u64>,
@@ -29,9 +34,16 @@ impl View {
         let name = |pool: &PoolId| named.binary_search(pool).is_ok().then(|| pool.clone());
         for sandbox in self.sandboxes.scan(0).filter(|sandbox| sandbox.state().is_live()) {
             let pool = pools.entry(name(&sandbox.spec.pool)).or_default();
-            *pool.sandboxes.entry(sandbox.state()).or_default() += 1;
-            if sandbox.state() == SandboxState::Pending {
-                pool.oldest_waiting.get_or_insert(sandbox.created_at);
+            if sandbox.is_hibernated() {
+                pool.hibernated += 1;
+            } else if sandbox.is_unplaced() {
+                let since = sandbox.waiting_since();
+                pool.waiting += 1;
+                pool.oldest_waiting = Some(pool.oldest_waiting.map_or(since, |oldest| oldest.min(since)));
+            } else {
+                *pool.sandboxes.entry(sandbox.state()).or_default() += 1;
+                let is_to_be_saved = sandbox.pause().and(sandbox.saves()).is_some();
+                pool.unsaved += u64::from(is_to_be_saved && sandbox.checkpoint().is_none());
             }
         }
         for worker in self.workers() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::future::Either;
 use sandfleet_events::{
-    ApiError, Page, Sandbox, SandboxKey, SandboxQuery, SandboxState, SandboxUid, TenantId, Timestamp, Usage,
+    ApiError, Page, Sandbox, SandboxKey, SandboxQuery, SandboxUid, TenantId, Timestamp, Usage,
 };
 use tokio::sync::oneshot;
 
@@ -114,11 +114,13 @@ impl View {
             .collect()
     }
 
-    /// Oldest first. This may look at every sandbox, so call it where blocking is allowed.
-    pub fn waiting_claims(&self) -> impl Iterator<Item = Sandbox> {
+    /// Resumed sandboxes too, the longest wait first. This looks at every sandbox, so call it where blocking is allowed.
+    pub fn waiting_claims(&self) -> Vec<Arc<SandboxRecord>> {
         let last = self.last_arrival();
-        let present = self.sandboxes.scan(0).take_while(move |record| record.arrival <= last);
-        present.filter(|record| record.state() == SandboxState::Pending).map(|record| record.show())
+        let present = self.sandboxes.scan(0).take_while(|record| record.arrival <= last);
+        let mut waiting: Vec<_> = present.filter(|record| record.is_unplaced()).collect();
+        waiting.sort_by_key(|record| record.waiting_since());
+        waiting
     }
 
     /// What all live sandboxes ask for, placed or not.

@@ -28,7 +28,7 @@ impl View {
             }
             SandboxChange::Hibernated { .. } | SandboxChange::Departed { .. } => {
                 if let Some(sandbox) = sandbox() {
-                    write(&self.usage).note_end(&sandbox, at);
+                    write(&self.usage).note_departure(&sandbox, at);
                 }
             }
             SandboxChange::SaveStarted { .. }

@@ -72,8 +72,11 @@ async fn the_log_tells_who_asked_why_it_happened_how_it_was_and_what_it_cost() {
     let (http, _executor) = (cluster.http.clone(), cluster.start_executor("--driver simulated"));
     let acme =
         Http::new(&http.url, &cluster.token(json!({"role": "tenant", "tenant": "acme", "name": "ci"})).await);
-    let sandbox =
-        acme.claim(json!({"id": "a", "cpu_millis": 1000, "memory_mib": 512, "ttl_seconds": 600})).await;
+    let sandbox = acme
+        .claim(
+            json!({"id": "a", "cpu_millis": 1000, "memory_mib": 512, "ttl_seconds": 600, "movable": false}),
+        )
+        .await;
     let (worker, index) =
         (sandbox["status"]["worker"].as_str().unwrap(), http.get("status").await.1["index"].clone());
     http.post(&format!("workers/{worker}/drain"), json!({"deadline_seconds": 1})).await;
@@ -131,12 +134,59 @@ async fn the_log_tells_who_asked_why_it_happened_how_it_was_and_what_it_cost() {
 async fn a_preempted_sandbox_is_explained_by_the_claim_that_took_its_room() {
     let cluster = Cluster::start("[scheduler.preemption]\nservice = true").await;
     let (http, _agent) = (&cluster.http, cluster.simulated_workers(1).await);
-    http.claim(json!({"id": "low", "priority": 10, "cpu_millis": 32_000})).await;
-    let high = http.claim(json!({"id": "high", "priority": 90})).await;
+    http.claim(json!({"id": "low", "priority": 10, "cpu_millis": 16_000, "movable": false})).await;
+    http.claim(json!({"id": "saved", "priority": 10, "cpu_millis": 16_000})).await;
+    let high = http.claim(json!({"id": "high", "priority": 90, "cpu_millis": 32_000})).await;
 
     let story = json_of(&mut cluster.cli("audit explain sandbox low")).await;
     assert_has(
         story["steps"].as_array().unwrap().last().unwrap(),
         json!({"reason": "preempted", "preempted_by": high["uid"], "cause": {"sandbox": "high"}}),
     );
+    let story = json_of(&mut cluster.cli("audit explain sandbox saved")).await;
+    assert_has(&step(&story, "SandboxPaused"), json!({"who": "the planner", "cause": {"sandbox": "high"}}));
+}
+
+fn step(story: &Value, kind: &str) -> Value {
+    let found = story["steps"].as_array().unwrap().iter().find(|step| step["type"] == kind);
+    found.unwrap_or_else(|| panic!("no {kind} in {story}")).clone()
+}
+
+#[tokio::test]
+async fn a_sandbox_that_moves_and_hibernates_is_explained_exported_and_counted_once() {
+    let cluster = Cluster::start("").await;
+    let (http, _agent) = (&cluster.http, cluster.simulated_workers(2).await);
+    let sandbox = http.claim(json!({"id": "a", "ttl_seconds": 600})).await;
+    let first = sandbox["status"]["worker"].as_str().unwrap();
+    http.post(&format!("workers/{first}/drain"), json!({})).await;
+    http.until("sandboxes/a", json!({"status": {"moves": 1}})).await;
+    let (_, hibernated) = http.post("sandboxes/a/pause?wait=hibernated", json!({})).await;
+    assert_has(&hibernated["status"], json!({"saved": "memory", "worker": null}));
+    let totals = json!({"hibernated": 1, "waiting": 0, "demand": {"slots": 0}, "allocated": {"slots": 0}});
+    assert_has(&http.get("fleet").await.1["totals"], totals);
+    assert_eq!(http.post("sandboxes/a/resume", json!({"ttl_seconds": 77})).await.0, 200);
+    http.delete("sandboxes/a").await;
+
+    let file = cluster.home.path().join("export");
+    std::fs::write(&file, outcome(&mut cluster.cli("audit export")).await.1).unwrap();
+    let audit = async |words: &str| json_of(cluster.cli(&format!("audit {words} --file")).arg(&file)).await;
+    audit("verify").await;
+    let story = audit("explain sandbox a").await;
+    assert_has(
+        &step(&story, "SandboxSaveStarted"),
+        json!({"who": "the planner", "cause": {"type": "WorkerDraining"}}),
+    );
+    assert_says(step(&story, "SandboxWoken")["who"].as_str().unwrap(), "admin token");
+    assert_has(
+        &step(&audit(&format!("explain worker {first}")).await, "SandboxDeparted"),
+        json!({"sandbox": "a"}),
+    );
+    let index = &step(&story, "SandboxHibernated")["index"];
+    assert_eq!(audit(&format!("state --at {index}")).await["sandboxes"], json!([hibernated]));
+    assert_has(&audit("usage").await["tenants"][0], json!({"sandboxes": 1}));
+
+    let trace = outcome(&mut cluster.cli("audit export --trace")).await.1;
+    let ttls: Vec<u32> =
+        trace.lines().skip(1).map(|row| row.split(',').nth(2).unwrap().parse().unwrap()).collect();
+    assert!(matches!(ttls[..], [600, 77..600]), "{trace}");
 }

@@ -82,7 +82,7 @@ enum AuditCommand {
 enum Explained {
     /// Every sandbox that has had this id, in --tenant
     Sandbox { id: SandboxId },
-    /// A worker, its machine, and the sandboxes that crashed on it
+    /// A worker, its machine, and the sandboxes that crashed on it or had to leave it
     Worker { id: WorkerId },
     /// A decision, by its id or by its event's index
     Decision { id: String },

@@ -6,8 +6,9 @@ use anyhow::{bail, ensure};
 use sandfleet_events::executor::Decision;
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{
-    Event, FeedItem, LogId, OperatorChange, Owner, PoolChange, PoolId, Reason, RegionChange, SandboxChange,
-    SandboxEvent, SandboxKey, SandboxUid, Timestamp, Token, TokenId, WorkerChange, WorkerId,
+    Ending, Event, FeedItem, LogId, MoveReason, OperatorChange, Owner, PauseCause, PoolChange, PoolId,
+    Reason, RegionChange, SandboxChange, SandboxEvent, SandboxKey, SandboxUid, Timestamp, Token, TokenId,
+    WorkerChange, WorkerId,
 };
 use sandfleet_model::{Snapshot, seeded_token};
 use serde::Serialize;
@@ -19,6 +20,9 @@ const MAX_STEPS: usize = 10_000;
 /// How many events are remembered of each machine, and how many claims that may be preempting.
 const RECENT_OF_MACHINE: usize = 16;
 const RECENT_CLAIMS: usize = 16_384;
+/// What makes a worker's saved sandboxes hibernate, and what says that it is over.
+const EVICTING: &[&str] = &["WorkerDraining", "WorkerLost", "WorkerEpochRaised", "WorkerDeleting"];
+const ENDING_EVICTION: &[&str] = &["WorkerUncordoned", "WorkerReady", "WorkerEpochObserved"];
 
 pub enum Subject {
     Sandbox(SandboxKey),
@@ -174,15 +178,51 @@ impl Explainer {
     }
 
     fn cause_of_sandbox(&self, event: &SandboxEvent) -> Option<&Logged> {
-        if let SandboxChange::Waiting { .. } = event.change {
-            return self.pause.as_ref();
-        }
-        let ending = event.change.ending()?;
-        let kinds: &[&str] = match ending.reason {
-            Reason::Preempted => {
-                let by = ending.preempted_by?;
-                return self.claims.iter().rev().find(|(uid, _)| *uid == by).map(|(_, claim)| claim);
+        let of_worker = |kinds: &[&str]| self.last_of(event.worker.as_ref()?, kinds);
+        match &event.change {
+            SandboxChange::Waiting { .. } => self.pause.as_ref(),
+            SandboxChange::Crashed(ending) | SandboxChange::Ended(ending) => self.cause_of_end(event, ending),
+            SandboxChange::Paused { pause, .. } => {
+                let pause = pause.as_ref()?;
+                match pause.cause {
+                    PauseCause::Preemption => self.claim_of(pause.preempted_by?),
+                    PauseCause::Drain => of_worker(&["WorkerDraining"]),
+                    PauseCause::Request | PauseCause::Deadline | PauseCause::Idle => None,
+                }
             }
+            SandboxChange::SaveStarted { save } => match save.for_move.as_ref()?.reason {
+                MoveReason::Drain => of_worker(&["WorkerDraining"]),
+                MoveReason::Roll | MoveReason::Consolidation => of_worker(&["WorkerCordoned"]),
+                MoveReason::Request => None,
+            },
+            SandboxChange::Hibernated { .. } => {
+                let last = of_worker(&[EVICTING, ENDING_EVICTION].concat())?;
+                EVICTING.contains(&last.event.kind()).then_some(last)
+            }
+            SandboxChange::Claimed { .. }
+            | SandboxChange::Bound { .. }
+            | SandboxChange::Delayed { .. }
+            | SandboxChange::Started { .. }
+            | SandboxChange::Renewed { .. }
+            | SandboxChange::Resumed { .. }
+            | SandboxChange::LeaseConfirmed { .. }
+            | SandboxChange::Saved { .. }
+            | SandboxChange::SaveFailed { .. }
+            | SandboxChange::Departed { .. }
+            | SandboxChange::Woken { .. }
+            | SandboxChange::LeaseAdopted { .. }
+            | SandboxChange::Strained { .. }
+            | SandboxChange::Requeued { .. } => None,
+        }
+    }
+
+    fn claim_of(&self, wanted: SandboxUid) -> Option<&Logged> {
+        self.claims.iter().rev().find(|(uid, _)| *uid == wanted).map(|(_, claim)| claim)
+    }
+
+    fn cause_of_end(&self, event: &SandboxEvent, ending: &Ending) -> Option<&Logged> {
+        let kinds: &[&str] = match ending.reason {
+            Reason::Preempted => return self.claim_of(ending.preempted_by?),
             Reason::WorkerRestarted => &["WorkerEpochRaised", "WorkerDeleting"],
             Reason::WorkerLost => &["WorkerLost"],
             Reason::WorkerDeleted => &["WorkerDeleting"],
@@ -198,7 +238,13 @@ impl Explainer {
             _ if is_restore && !self.steps.is_empty() => true,
             (Subject::Sandbox(key), _) => event.sandbox() == Some((&key.tenant, &key.id)),
             (Subject::Worker(id), Event::Sandbox(event)) => {
-                event.worker.as_ref() == Some(id) && matches!(event.change, SandboxChange::Crashed(_))
+                let had_to_leave = matches!(
+                    event.change,
+                    SandboxChange::Crashed(_)
+                        | SandboxChange::Departed { .. }
+                        | SandboxChange::Hibernated { message: Some(_), .. }
+                );
+                had_to_leave && event.worker.as_ref() == Some(id)
             }
             (Subject::Worker(id), Event::Operator(event)) => {
                 matches!(&event.change, OperatorChange::TokenCreated { token, .. } if token.worker.as_ref() == Some(id))
@@ -261,7 +307,7 @@ impl Explainer {
             Event::Sandbox(event) => {
                 if let SandboxChange::Waiting { .. } = event.change {
                     self.of_pool.entry(event.pool.clone()).or_default()[1] = Some(logged.clone());
-                } else if let SandboxChange::Claimed { .. } = event.change {
+                } else if let SandboxChange::Claimed { .. } | SandboxChange::Woken { .. } = event.change {
                     self.claims.drain(..self.claims.len().saturating_sub(RECENT_CLAIMS - 1));
                     self.claims.push_back((event.uid, logged));
                 }
@@ -310,8 +356,15 @@ fn decider(event: &Event) -> &'static str {
         },
         Event::Sandbox(event) => match &event.change {
             SandboxChange::Waiting { .. } | SandboxChange::Bound { .. } => PLANNER,
+            SandboxChange::SaveStarted { save } if save.for_move.is_some() => PLANNER,
+            SandboxChange::Paused { pause: Some(pause), .. } if pause.cause == PauseCause::Preemption => {
+                PLANNER
+            }
+            SandboxChange::Paused { pause: Some(pause), .. } if pause.cause == PauseCause::Idle => AGENT,
             SandboxChange::Started { .. }
             | SandboxChange::LeaseConfirmed { .. }
+            | SandboxChange::Saved { .. }
+            | SandboxChange::SaveFailed { .. }
             | SandboxChange::Requeued { .. } => AGENT,
             SandboxChange::Crashed(ending) | SandboxChange::Ended(ending) => match ending.reason {
                 Reason::Preempted | Reason::NoCapacity => PLANNER,
@@ -325,8 +378,6 @@ fn decider(event: &Event) -> &'static str {
             | SandboxChange::Resumed { .. }
             | SandboxChange::LeaseAdopted { .. }
             | SandboxChange::SaveStarted { .. }
-            | SandboxChange::Saved { .. }
-            | SandboxChange::SaveFailed { .. }
             | SandboxChange::Hibernated { .. }
             | SandboxChange::Departed { .. }
             | SandboxChange::Woken { .. }

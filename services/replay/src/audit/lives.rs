@@ -1,4 +1,5 @@
-//! Each sandbox's life, from its claim to its end, written as a trace.
+//! Each sandbox's life, from its claim to its end, written as a trace. A trace is of the demand for room, so a
+//! hibernation ends a row, a resume begins another, and a move changes nothing.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
@@ -7,7 +8,8 @@ use std::sync::Arc;
 
 use sandfleet_events::frame::Frame;
 use sandfleet_events::{
-    Event, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent, SandboxSpec, SandboxUid, Timestamp,
+    Event, LeaseRequest, PoolId, Reason, SandboxChange, SandboxEvent, SandboxSpec, SandboxState, SandboxUid,
+    Timestamp,
 };
 use sandfleet_model::{Leases, Snapshot, StagedRestore};
 
@@ -21,7 +23,41 @@ struct Life {
     first_lease: Option<Range<Timestamp>>,
     /// Its deadline, until it has really ended.
     ends_at: Timestamp,
-    reason: Option<Reason>,
+    /// Its caller gave it up. That matters only if it never had a worker.
+    is_withdrawn: bool,
+    phase: Phase,
+    /// Its later bindings carry on the first one's lease.
+    has_moved: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Active,
+    /// Its first lease begins when it is thawed.
+    Restoring,
+    /// It holds its room until it hibernates, which is long before its deadline.
+    Pausing,
+    /// Its row is written, and only its spec is still needed.
+    Hibernated,
+}
+
+impl Life {
+    fn new(spec: Arc<SandboxSpec>, claimed_at: Timestamp, phase: Phase) -> Self {
+        Self {
+            spec,
+            claimed_at,
+            first_lease: None,
+            ends_at: claimed_at,
+            is_withdrawn: false,
+            phase,
+            has_moved: false,
+        }
+    }
+
+    /// With no leader, the agent ends the sandbox at its deadline, and the log hears later.
+    fn ended(self, at: Timestamp, is_withdrawn: bool) -> Self {
+        Self { ends_at: self.ends_at.min(at), is_withdrawn, ..self }
+    }
 }
 
 #[derive(Default)]
@@ -30,6 +66,8 @@ struct Lives {
     /// Those of them that a restore has dropped, by their deadlines.
     dropped: BTreeSet<(Timestamp, SandboxUid)>,
     staged: StagedRestore,
+    /// The time of the last frame.
+    now: Timestamp,
 }
 
 impl Lives {
@@ -37,18 +75,20 @@ impl Lives {
     fn adopt(&mut self, snapshot: &Snapshot) {
         let (mut before, state) = (std::mem::take(&mut self.open), snapshot.show());
         for sandbox in state.sandboxes {
-            let (spec, ends_at) = (sandbox.spec, sandbox.status.deadline);
-            let first_lease = ends_at.map(|deadline| state.at..deadline);
-            let new = Life {
-                spec,
-                claimed_at: state.at,
-                first_lease,
-                ends_at: ends_at.unwrap_or_default(),
-                reason: None,
+            let (uid, status) = (sandbox.uid.into(), sandbox.status);
+            let phase = match (status.state == SandboxState::Paused, &status.worker, status.saved) {
+                (true, None, _) => Phase::Hibernated,
+                (true, Some(_), Some(_)) => Phase::Pausing,
+                (true, Some(_), None) | (false, ..) => Phase::Active,
             };
-            let uid = sandbox.uid.into();
+            let new = Life {
+                first_lease: status.deadline.map(|deadline| state.at..deadline),
+                ends_at: status.deadline.unwrap_or_default(),
+                ..Life::new(sandbox.spec, state.at, phase)
+            };
             self.open.insert(uid, before.remove(&uid).unwrap_or(new));
         }
+        self.now = state.at;
         self.dropped = before.iter().map(|(&uid, life)| (life.ends_at, uid)).collect();
         self.open.extend(before);
     }
@@ -56,6 +96,7 @@ impl Lives {
     /// Gives those that have ended.
     fn follow(&mut self, frame: Frame) -> anyhow::Result<Vec<Life>> {
         let mut ended = Vec::new();
+        self.now = frame.at;
         for event in frame.events {
             if let Some(snapshot) = self.staged.take(&event)? {
                 self.adopt(&snapshot);
@@ -69,41 +110,57 @@ impl Lives {
     }
 
     fn follow_sandbox(&mut self, SandboxEvent { uid, change, .. }: SandboxEvent) -> Option<Life> {
+        if let SandboxChange::Claimed { created_at, spec, .. } = change {
+            self.open.insert(uid, Life::new(spec, created_at, Phase::Active));
+            return None;
+        }
+        let (life, now) = (self.open.get_mut(&uid)?, self.now);
         match change {
-            SandboxChange::Claimed { created_at: claimed_at, spec, .. } => {
-                self.open.insert(
-                    uid,
-                    Life { spec, claimed_at, first_lease: None, ends_at: claimed_at, reason: None },
+            SandboxChange::Crashed(ending) | SandboxChange::Ended(ending) => {
+                return Some(
+                    self.open.remove(&uid)?.ended(ending.ended_at, ending.reason == Reason::Released),
                 );
             }
-            SandboxChange::Bound { bound_at, deadline, .. } => {
-                let life = self.open.get_mut(&uid)?;
+            SandboxChange::Hibernated { message, .. } => {
+                let hibernated = Life::new(Arc::clone(&life.spec), now, Phase::Hibernated);
+                // A resume that has found no room says so.
+                return Some(std::mem::replace(life, hibernated).ended(now, message.is_none()));
+            }
+            SandboxChange::Woken { .. } if life.phase == Phase::Hibernated => {
+                *life = Life::new(Arc::clone(&life.spec), now, Phase::Restoring);
+            }
+            SandboxChange::Departed { .. } => life.has_moved = true,
+            SandboxChange::Bound { .. } | SandboxChange::Requeued { .. } | SandboxChange::Delayed { .. }
+                if life.has_moved => {}
+            SandboxChange::Bound { bound_at, deadline, is_restore, .. } => {
                 life.first_lease = Some(bound_at..deadline);
                 life.ends_at = deadline;
+                life.phase = if is_restore { Phase::Restoring } else { Phase::Active };
             }
-            SandboxChange::Requeued { .. } => self.open.get_mut(&uid)?.first_lease = None,
-            SandboxChange::Crashed(ending) | SandboxChange::Ended(ending) => {
-                let mut life = self.open.remove(&uid)?;
-                // With no leader, the agent ends the sandbox at its deadline, and the log hears later.
-                life.ends_at = life.ends_at.min(ending.ended_at);
-                life.reason = Some(ending.reason);
-                return Some(life);
+            SandboxChange::Requeued { .. } => life.first_lease = None,
+            SandboxChange::Started { deadline, .. } => life.ends_at = deadline?,
+            SandboxChange::SaveStarted { save } if save.for_move.is_none() => life.phase = Phase::Pausing,
+            SandboxChange::Resumed { deadline } => {
+                if let (Phase::Restoring, Some(lease)) = (life.phase, &mut life.first_lease) {
+                    lease.end = deadline;
+                }
+                life.phase = Phase::Active;
+                life.ends_at = deadline;
             }
-            SandboxChange::Waiting { .. }
+            // An idle sandbox keeps its room for as long as it is paused, whatever lease it is promised.
+            SandboxChange::Renewed { .. } if life.phase == Phase::Pausing => {}
+            SandboxChange::Delayed { deadline }
+            | SandboxChange::Renewed { deadline }
+            | SandboxChange::Paused { deadline, .. }
+            | SandboxChange::LeaseAdopted { deadline, .. } => life.ends_at = deadline,
+            SandboxChange::Claimed { .. }
+            | SandboxChange::Waiting { .. }
             | SandboxChange::LeaseConfirmed { .. }
             | SandboxChange::SaveStarted { .. }
             | SandboxChange::Saved { .. }
             | SandboxChange::SaveFailed { .. }
-            | SandboxChange::Hibernated { .. }
-            | SandboxChange::Departed { .. }
             | SandboxChange::Woken { .. }
             | SandboxChange::Strained { .. } => {}
-            SandboxChange::Started { deadline, .. } => self.open.get_mut(&uid)?.ends_at = deadline?,
-            SandboxChange::Delayed { deadline }
-            | SandboxChange::Renewed { deadline }
-            | SandboxChange::Paused { deadline, .. }
-            | SandboxChange::Resumed { deadline }
-            | SandboxChange::LeaseAdopted { deadline, .. } => self.open.get_mut(&uid)?.ends_at = deadline,
         }
         None
     }
@@ -125,12 +182,13 @@ impl<W: Write> TraceWriter<W> {
     /// A claim that found no room was demand too, and is taken to want its whole lease. One that was withdrawn was not.
     fn write(
         &mut self,
-        Life { spec, claimed_at, first_lease, ends_at, reason, .. }: Life,
+        Life { spec, claimed_at, first_lease, ends_at, is_withdrawn, phase, .. }: Life,
     ) -> std::io::Result<()> {
         let (lifetime, ttl) = match (first_lease, spec.lease()) {
             _ if self.pool.as_ref().is_some_and(|pool| *pool != spec.pool) => return Ok(()),
+            _ if phase == Phase::Hibernated => return Ok(()),
             (Some(lease), _) => (ends_at.since(lease.start), lease.end.since(lease.start)),
-            _ if reason == Some(Reason::Released) => return Ok(()),
+            _ if is_withdrawn => return Ok(()),
             (None, asked) => {
                 let ttl = match asked {
                     LeaseRequest::For(ttl) => ttl,
@@ -145,11 +203,14 @@ impl<W: Write> TraceWriter<W> {
         writeln!(self.sink, "{claimed_at},{lifetime:.3},{ttl},{},{}", spec.cpu_millis, spec.memory_mib)
     }
 
-    /// A live sandbox is taken to finish its lease.
+    /// A live sandbox is taken to finish its lease, and a paused one to hibernate now.
     pub fn finish(mut self) -> std::io::Result<()> {
         let mut open: Vec<_> = std::mem::take(&mut self.lives.open).into_iter().collect();
         open.sort_by_key(|(uid, life)| (life.claimed_at, *uid));
-        open.into_iter().try_for_each(|(_, life)| self.write(life))?;
+        let now = self.lives.now;
+        for (_, life) in open {
+            self.write(if life.phase == Phase::Pausing { life.ended(now, false) } else { life })?;
+        }
         self.sink.flush()
     }
 }

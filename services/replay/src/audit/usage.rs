@@ -1,4 +1,4 @@
-//! The room that each tenant's sandboxes held within a period, paused or not.
+//! The room that each tenant's sandboxes held within a period, paused or not. A hibernated one holds none.
 
 use std::ops::Range;
 

@@ -228,3 +228,54 @@ tests:
             exp_annotations:
               summary: 'Only the reserve is left of NATS''s store in region bad, so claims are refused.'
               description: 'Run `sandfleet operator store show`, and give NATS more disk.'
+  - interval: 1m
+    input_series:
+      - {series: 'sandfleet_save_failures_total{region="bad", cause="other"}', values: 0+1x40}
+      - {series: 'sandfleet_save_failures_total{region="ok", cause="other"}', values: 0x30 4x10}
+      - {series: 'sandfleet_save_failures_total{region="ok", cause="busy"}', values: 0+9x40}
+    alert_rule_test:
+      - alertname: SandfleetSavesFail
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {region: bad, severity: warning}
+            exp_annotations:
+              summary: 'Saves fail in region bad, so sandboxes can neither hibernate nor move.'
+              description: '`sandfleet events --type SandboxSaveFailed` says why. Suspect the blob store, and workers'' disks.'
+  - interval: 1m
+    input_series:
+      - {series: 'sandfleet_unsaved_sandboxes{region="bad", pool="p"}', values: 1x40}
+      - {series: 'sandfleet_unsaved_sandboxes{region="ok", pool="p"}', values: 0x10 1x30}
+    alert_rule_test:
+      - alertname: SandfleetPausesUnsaved
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {region: bad, pool: p, severity: warning}
+            exp_annotations:
+              summary: 'Paused sandboxes in pool p of region bad would not survive their machines.'
+              description: '`sandfleet sandbox list --state paused` says why. A tenant may be at its storage limit.'
+  - interval: 1m
+    input_series:
+      - {series: 'sandfleet_restore_failures_total{region="bad"}', values: 0+1x40}
+      - {series: 'sandfleet_restore_failures_total{region="ok"}', values: 0x30 4x10}
+    alert_rule_test:
+      - alertname: SandfleetRestoresFail
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {region: bad, severity: warning}
+            exp_annotations:
+              summary: 'Workers in region bad fail to restore sandboxes. The checkpoints are kept.'
+              description: '`sandfleet events --type SandboxRequeued,SandboxHibernated` says why.'
+  - interval: 1m
+    input_series:
+      - {series: 'sandfleet_checkpoint_bytes{region="bad"}', values: 71x40}
+      - {series: 'sandfleet_checkpoint_bytes{region="ok"}', values: 69x40}
+      - {series: 'sandfleet_blob_limit_bytes{region="bad"}', values: 100x40}
+      - {series: 'sandfleet_blob_limit_bytes{region="ok"}', values: 100x40}
+    alert_rule_test:
+      - alertname: SandfleetCheckpointsFilling
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {region: bad, severity: warning}
+            exp_annotations:
+              summary: 'Checkpoints take over 70% of what region bad may keep in its blob store.'
+              description: 'Raise `images.max_mib` and the store''s size, or release hibernated sandboxes.'

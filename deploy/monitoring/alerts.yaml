@@ -121,6 +121,33 @@ groups:
         annotations:
           summary: 'Sandboxes in region {{ $labels.region }} crash as {{ $labels.reason }}.'
           description: 'Run `sandfleet sandbox list --state crashed`, and then `sandfleet audit explain`.'
+      - alert: SandfleetSavesFail
+        expr: 'sum by (region) (increase(sandfleet_save_failures_total{cause="other"}[10m])) > 5'
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Saves fail in region {{ $labels.region }}, so sandboxes can neither hibernate nor move.'
+          description: '`sandfleet events --type SandboxSaveFailed` says why. Suspect the blob store, and workers'' disks.'
+      - alert: SandfleetPausesUnsaved
+        expr: 'max by (region, pool) (sandfleet_unsaved_sandboxes) > 0'
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Paused sandboxes in pool {{ $labels.pool }} of region {{ $labels.region }} would not survive their machines.'
+          description: '`sandfleet sandbox list --state paused` says why. A tenant may be at its storage limit.'
+      - alert: SandfleetRestoresFail
+        expr: 'sum by (region) (increase(sandfleet_restore_failures_total[10m])) > 5'
+        labels: {severity: warning}
+        annotations:
+          summary: 'Workers in region {{ $labels.region }} fail to restore sandboxes. The checkpoints are kept.'
+          description: '`sandfleet events --type SandboxRequeued,SandboxHibernated` says why.'
+      - alert: SandfleetCheckpointsFilling
+        expr: 'max by (region) (sandfleet_checkpoint_bytes / sandfleet_blob_limit_bytes) > 0.7'
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Checkpoints take over 70% of what region {{ $labels.region }} may keep in its blob store.'
+          description: 'Raise `images.max_mib` and the store''s size, or release hibernated sandboxes.'
       - alert: SandfleetRegionUnreachable
         expr: 'max by (region, peer) (sandfleet_region_reachable) == 0'
         for: 1m

@@ -68,7 +68,10 @@ async fn prometheus_finds_every_metric_that_the_alerts_the_dashboard_and_the_doc
     let _agent =
         cluster.start_agent("w1", &format!("--pool other --driver simulated --metrics-listen {host}:7431"));
     let _executor = cluster.start_executor(&format!("--driver simulated --metrics-listen {host}:7423"));
-    http.claim(json!({})).await;
+    let id = http.claim(json!({})).await["id"].as_str().unwrap().to_owned();
+    for route in ["pause?wait=saved", "pause?wait=hibernated", "resume"] {
+        assert_eq!(http.post(&format!("sandboxes/{id}/{route}"), json!({})).await.0, 200, "{route}");
+    }
     http.claim(json!({"pool": "other"})).await;
     http.delete("workers/w1").await;
     for number in 0..3 {
@@ -95,6 +98,10 @@ async fn prometheus_finds_every_metric_that_the_alerts_the_dashboard_and_the_doc
         ("sum(sandfleet_claims_total{outcome='accepted', region='local'})", "5"),
         ("sum(sandfleet_claim_duration_seconds_count{wait='running'})", "2"),
         ("sum(sandfleet_claims_waiting)", "3"),
+        ("sum(sandfleet_placement_wait_seconds_count)", "2"),
+        ("sum(sandfleet_pauses_total{cause='request'})", "1"),
+        ("sum(sandfleet_saves_total{keeps='memory'}) + sum(sandfleet_save_duration_seconds_count)", "2"),
+        ("sum(sandfleet_resume_duration_seconds_count)", "1"),
         ("count(sandfleet_claims_waiting{pool=~'typo.*'}) or vector(0)", "0"),
         ("sum(sandfleet_sandboxes_crashed_total{reason='worker_deleted'})", "1"),
         ("sum(sandfleet_machines_desired) + sum(sandfleet_machines{standing='serving'})", "2"),
@@ -198,4 +205,23 @@ async fn one_request_id_follows_a_claim_through_the_json_logs_of_server_and_agen
     assert_eq!(messages(&agent, 2).await, ["a sandbox has started", "a sandbox has ended"]);
     let refusal = outcome(&mut cluster.cli("agent --count 2 --log-format json")).await.2;
     assert_eq!(serde_json::from_str::<Value>(&refusal).unwrap()["level"], "ERROR");
+}
+
+#[tokio::test]
+async fn a_move_is_counted_by_its_reason_and_a_hibernated_sandbox_is_on_no_worker() {
+    let cluster = Cluster::start("").await;
+    let (http, _agent) = (&cluster.http, cluster.simulated_workers(2).await);
+    http.claim(json!({"id": "a"})).await;
+    for route in ["move", "pause?wait=hibernated"] {
+        assert_eq!(http.post(&format!("sandboxes/a/{route}"), json!({})).await.0, 200, "{route}");
+    }
+    let text = scrape(http).await;
+    let sum = |name: &str, label: &str| -> f64 {
+        let series = text
+            .lines()
+            .filter(|line| line.starts_with(&format!("sandfleet_{name}{{")) && line.contains(label));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    };
+    assert_eq!([sum("moves_total", "request"), sum("move_stall_seconds_count", "")], [1.0; 2], "{text}");
+    assert_eq!([sum("hibernated_sandboxes", "default"), sum("sandboxes", "")], [1.0, 0.0], "{text}");
 }

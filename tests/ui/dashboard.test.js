@@ -34,7 +34,9 @@ function pageTest(name, body) {
   test(name, async () => {
     await tab.load(fleet.link);
     await figure(tab.page, "Workers", String(WORKERS));
-    await body(tab.page).finally(() => fleet.call("DELETE", "sandboxes?state=pending,starting,running"));
+    await body(tab.page).finally(() =>
+      fleet.call("DELETE", "sandboxes?state=pending,starting,running,paused"),
+    );
     assert.deepEqual(tab.faults.splice(0), []);
   });
 }
@@ -181,14 +183,14 @@ pageTest("the keyboard alone opens a worker on the map, cordons it and takes tha
 });
 
 pageTest("a drain asks first, and shows among the decisions beside the planner's", async (page) => {
-  const { status } = await fleet.call("POST", "sandboxes", { id: "drained" });
+  const { status } = await fleet.call("POST", "sandboxes", { id: "drained", movable: false });
   await visit(page, `worker=${status.worker}`);
   await button(page, "Drain…").click();
   await page.keyboard.press("Enter");
   await page.getByRole("dialog").waitFor({ state: "detached" });
   assert.equal(await workerState(status.worker), "active");
   await button(page, "Drain…").click();
-  await page.getByLabel("Its sandboxes").selectOption("End them in 1 hour");
+  await page.getByLabel("Deadline").selectOption("In 1 hour");
   await button(page, "Drain").click();
   await panel(page).getByText("Drain ends").waitFor();
   assert.equal(await workerState(status.worker), "draining");
@@ -206,6 +208,42 @@ pageTest("a drain asks first, and shows among the decisions beside the planner's
   await row(page, "drain").getByText("an operator asked").waitFor();
   await row(page, "scale out").getByText("for min_machines = 3").waitFor();
   await row(card(page, "Plans"), "3 booting").waitFor();
+});
+
+pageTest("a sandbox is paused, hibernated, resumed and moved, and the figures follow", async (page) => {
+  const { status } = await fleet.call("POST", "sandboxes", { id: "roams" });
+  await visit(page, "view=sandboxes&sandbox=roams");
+  await button(page, "Pause…").click();
+  await button(page, "Pause").click();
+  await row(page, "roams").getByText("memory saved").waitFor();
+  await button(page, "Hibernate").click();
+  await row(page, "roams").getByText("hibernated").waitFor();
+  await openView(page, "Fleet");
+  await figure(page, "Hibernated", "1");
+  await figure(page, "Sandboxes", "0");
+  await figure(page, "Waiting", "0");
+
+  await visit(page, "view=sandboxes&sandbox=roams");
+  await button(page, "Resume").click();
+  await button(page, "Move…").click();
+  const { worker } = (await fleet.call("GET", "sandboxes/roams")).status;
+  const target = worker === "sim-7" ? "sim-8" : "sim-7";
+  await page.getByLabel("To worker").fill(target);
+  await button(page, "Move").click();
+  await panel(page).getByText(`Restoring on ${target}`).waitFor();
+  await row(page, "running").getByRole("link", { name: target, exact: true }).waitFor();
+  const titles = await panel(page).locator("li b").allTextContents();
+  assert.deepEqual(
+    titles.filter((title) => !["Lease confirmed", "Resumed"].includes(title)),
+    [
+      ...["Claimed", `Bound to ${status.worker}`, "Started"],
+      ...["Paused: request", "Save started", "Saved", "Hibernated", "Woken", `Restoring on ${worker}`],
+      ...["Move started: request", "Saved", `Departed from ${worker}`, `Restoring on ${target}`],
+    ],
+  );
+  await openView(page, "Fleet");
+  await figure(page, "Sandboxes", "1");
+  await figure(page, "Hibernated", "0");
 });
 
 pageTest("paused placement makes a claim wait and says why, and a sandbox can be released", async (page) => {
@@ -245,7 +283,10 @@ pageTest(
     ]) {
       await visit(page, fragment);
       await page.getByText(text, { exact: true }).filter({ visible: true }).waitFor();
-      assert.equal(await page.getByRole("button", { name: /cordon$|drain|release|placement/i }).count(), 0);
+      assert.equal(
+        await page.getByRole("button", { name: /cordon$|drain|release|pause|move|placement/i }).count(),
+        0,
+      );
     }
     await fleet.call("DELETE", `tokens/${viewer.id}`);
 

@@ -23,6 +23,8 @@ export interface Totals {
   allocated: Resources;
   demand: Resources;
   waiting: number;
+  hibernated: number;
+  checkpoint_bytes: number;
 }
 
 export interface Census {
@@ -42,7 +44,7 @@ export interface Census {
     pool: string;
     priority: number;
     size: Resources;
-    created_at: string;
+    since: string;
     message: string | null;
   }[];
 }
@@ -89,14 +91,26 @@ export interface Spec {
   labels?: Labels;
   selector?: Labels;
   command?: string[];
+  idle_pause_seconds?: number;
+  movable?: boolean;
 }
+
+export type Saved = "files" | "memory";
 
 export interface Sandbox {
   id: string;
   tenant: string;
   created_at: string;
   spec: Spec;
-  status: { state: string; worker: string | null; deadline: string | null; reason: string | null };
+  status: {
+    state: string;
+    worker: string | null;
+    deadline: string | null;
+    reason: string | null;
+    message: string | null;
+    saved: Saved | null;
+    moves: number;
+  };
 }
 
 export interface SandboxEvent {
@@ -111,6 +125,12 @@ export interface SandboxEvent {
   message?: string;
   exit_code?: number;
   error?: { message: string };
+  is_restore?: boolean;
+  pause?: { cause: string };
+  save?: { keeps: Saved; move?: { reason: string; to?: string } };
+  checkpoint?: { id: string; parts: { id: string; bytes: number }[]; memory?: object };
+  failure?: { cause: string; message: string };
+  resumption?: { keeps: Saved };
 }
 
 export interface Timeline {

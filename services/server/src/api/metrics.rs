@@ -91,6 +91,7 @@ async fn describe(api: &Api, registry: &Registry) -> Result<()> {
     let Ok(Some((pools, plans))) = fleet else { return Ok(()) };
     let is_paused = api.view.scheduler().settings.pause_placement;
     gauges.value("sandfleet_placement_paused", "1 while an operator has paused placement.", is_paused)?;
+    describe_storage(api, &gauges)?;
     describe_pools(&pools, &gauges)?;
     describe_plans(&plans, &gauges)
 }
@@ -141,6 +142,19 @@ fn describe_server(api: &Api, gauges: &Gauges<'_>) -> Result<()> {
     gauges.0.register(Box::new(drops))
 }
 
+fn describe_storage(api: &Api, gauges: &Gauges<'_>) -> Result<()> {
+    let bytes = api.view.total_checkpoint_bytes();
+    gauges.value("sandfleet_checkpoint_bytes", "What checkpoints take in the blob store.", bytes as f64)?;
+    let Ok(config) = api.blobs.config() else { return Ok(()) };
+    let is_in_nats = config.bucket.is_none() || config.is_draining;
+    let share_of_nats = api.store.fill().filter(|_| is_in_nats).map_or(u64::MAX, |fill| fill.limit / 2);
+    gauges.value(
+        "sandfleet_blob_limit_bytes",
+        "What layers and checkpoints may take together.",
+        share_of_nats.min(config.limits.max_mib << 20) as f64,
+    )
+}
+
 type Pools = BTreeMap<Option<PoolId>, Occupancy>;
 
 async fn read_fleet(api: &Api) -> Option<(Pools, Vec<Arc<Plan>>)> {
@@ -162,6 +176,16 @@ fn describe_pools(pools: &Pools, gauges: &Gauges<'_>) -> Result<()> {
     )?;
     let sandboxes =
         gauges.gauge("sandfleet_sandboxes", "Sandboxes that are on a worker.", ["pool", "state"])?;
+    let hibernated = gauges.gauge(
+        "sandfleet_hibernated_sandboxes",
+        "Paused sandboxes that are on no worker.",
+        ["pool"],
+    )?;
+    let unsaved = gauges.gauge(
+        "sandfleet_unsaved_sandboxes",
+        "Paused sandboxes that are to be saved, and are not yet.",
+        ["pool"],
+    )?;
     let workers = gauges.gauge("sandfleet_workers", "Workers.", ["pool", "state", "ready"])?;
     let capacity =
         gauges.gauge("sandfleet_capacity", "What the ready workers offer.", ["pool", "resource"])?;
@@ -169,7 +193,9 @@ fn describe_pools(pools: &Pools, gauges: &Gauges<'_>) -> Result<()> {
     for (pool, counts) in pools {
         let pool = pool.as_ref().map_or(OTHER_POOLS, PoolId::as_str);
         let in_state = |state| counts.sandboxes.get(&state).copied().unwrap_or(0) as f64;
-        waiting([pool], in_state(SandboxState::Pending));
+        waiting([pool], counts.waiting as f64);
+        hibernated([pool], counts.hibernated as f64);
+        unsaved([pool], counts.unsaved as f64);
         oldest(
             [pool],
             counts.oldest_waiting.map_or(0.0, |since| crate::clock::now().since(since).as_secs_f64()),

@@ -4,8 +4,8 @@ use sandfleet_events::frame::{Frame, Head};
 use sandfleet_events::{ApiError, Event, OperatorChange, Timestamp};
 use sandfleet_model::View;
 
-use super::checkpoints::Checkpoints;
 use super::decisions::Decisions;
+use super::keyframes::Keyframes;
 use super::mentions::Mentions;
 use super::series::{Beginning, Samples};
 use super::source::{fold, is_new, unreadable};
@@ -14,7 +14,7 @@ use super::totals::{Tally, Touched};
 pub(super) struct LogIndex {
     view: View,
     tally: Tally,
-    checkpoints: Checkpoints,
+    keyframes: Keyframes,
     pub samples: Samples,
     pub decisions: Decisions,
     pub mentions: Mentions,
@@ -31,15 +31,15 @@ impl LogIndex {
         let view = base.fork();
         let decisions = Decisions::default();
         let mentions = Mentions::default();
-        Self { view, tally, checkpoints: Checkpoints::starting_at(base), samples, decisions, mentions }
+        Self { view, tally, keyframes: Keyframes::starting_at(base), samples, decisions, mentions }
     }
 
     /// The log has been trimmed, and `base` stands for what is gone.
     pub fn rebase(&mut self, base: View) {
         if base.position().sequence > self.sequence() {
             *self = Self::starting_at(base);
-        } else if base.position().sequence >= self.checkpoints.base().position().sequence {
-            self.checkpoints.rebase(base);
+        } else if base.position().sequence >= self.keyframes.base().position().sequence {
+            self.keyframes.rebase(base);
         }
     }
 
@@ -64,14 +64,14 @@ impl LogIndex {
         self.tally.update(&self.view, touched);
         // The dates before this frame come again, so no question by time can mean them.
         if is_time_set_back {
-            self.checkpoints = Checkpoints::starting_at(self.view.fork());
+            self.keyframes = Keyframes::starting_at(self.view.fork());
             self.samples = Samples::default();
         }
         let totals = self.tally.totals(&self.view);
         self.samples.note(self.head().at, totals);
         // A fork would lack the chunks that have come so far.
         if !is_restoring {
-            self.checkpoints.offer(&self.view, self.tally.workers() + totals.demand.slots);
+            self.keyframes.offer(&self.view, self.tally.workers() + totals.demand.slots + totals.hibernated);
         }
         Ok(())
     }
@@ -85,14 +85,14 @@ impl LogIndex {
     }
 
     pub fn beginning(&self) -> Beginning {
-        let base = self.checkpoints.base().position().head;
+        let base = self.keyframes.base().position().head;
         let is_trimmed = base.index > 0;
         Beginning { at: if is_trimmed { base.at } else { self.samples.first_at() }, is_trimmed }
     }
 
     /// The latest state at hand that is no later than `at`.
     pub fn state_before(&self, at: Timestamp) -> &View {
-        if self.head().at <= at { &self.view } else { self.checkpoints.before(at) }
+        if self.head().at <= at { &self.view } else { self.keyframes.before(at) }
     }
 }
 

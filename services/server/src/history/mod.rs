@@ -2,12 +2,12 @@
 //!
 //! One thread with a NATS connection of its own takes the questions in turn, so no claim waits behind one. Its
 //! `reader` reads the log only while it is asked. The `index` folds each frame once, and leaves `series`,
-//! `decisions`, `mentions` and `checkpoints`, from which later questions need read little or nothing.
+//! `decisions`, `mentions` and `keyframes`, from which later questions need read little or nothing.
 
-mod checkpoints;
 mod decisions;
 mod index;
 mod json;
+mod keyframes;
 mod mentions;
 mod overview;
 mod question;

@@ -2,12 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use sandfleet_events::{
     ApiError, Binding, PoolId, Resources, Sandbox, SandboxId, TenantId, Timestamp, Worker, WorkerId,
     WorkerState, WorkerStatus,
 };
-use sandfleet_model::View;
+use sandfleet_model::{SandboxRecord, View};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -94,7 +95,7 @@ pub(crate) struct WaitingReason {
     /// Null for claims that the planner has yet to look at.
     message: Option<String>,
     count: u64,
-    /// When the oldest was made.
+    /// When the longest wait began.
     since: Timestamp,
 }
 
@@ -106,6 +107,8 @@ pub(crate) struct WaitingClaim {
     priority: u32,
     size: Resources,
     created_at: Timestamp,
+    /// When it was claimed, or else resumed.
+    since: Timestamp,
     message: Option<String>,
 }
 
@@ -166,10 +169,12 @@ fn columns(workers: Vec<Worker>) -> (Vec<Resources>, Vec<PoolColumns>) {
     (shapes, pools.into_values().collect())
 }
 
-fn waiting(oldest_first: impl Iterator<Item = Sandbox>) -> (Vec<WaitingReason>, Vec<WaitingClaim>) {
+fn waiting(oldest_first: Vec<Arc<SandboxRecord>>) -> (Vec<WaitingReason>, Vec<WaitingClaim>) {
     let mut reasons = Vec::<WaitingReason>::new();
     let mut claims = Vec::new();
-    for Sandbox { id, tenant, created_at, spec, status, .. } in oldest_first {
+    for record in oldest_first {
+        let since = record.waiting_since();
+        let Sandbox { id, tenant, created_at, spec, status, .. } = record.show();
         let pool = spec.pool.clone();
         let message = status.message;
         match reasons.iter().position(|reason| reason.pool == pool && reason.message == message) {
@@ -177,14 +182,14 @@ fn waiting(oldest_first: impl Iterator<Item = Sandbox>) -> (Vec<WaitingReason>, 
             None if reasons.len() < MAX_REASONS => {
                 let pool = pool.clone();
                 let message = message.clone();
-                reasons.push(WaitingReason { pool, message, count: 1, since: created_at });
+                reasons.push(WaitingReason { pool, message, count: 1, since });
             }
             None => {}
         }
         if claims.len() < MAX_LISTED_CLAIMS {
             let priority = spec.priority;
             let size = spec.size();
-            claims.push(WaitingClaim { id, tenant, pool, priority, size, created_at, message });
+            claims.push(WaitingClaim { id, tenant, pool, priority, size, created_at, since, message });
         }
     }
     reasons.sort_by_key(|reason| Reverse(reason.count));

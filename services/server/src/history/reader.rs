@@ -83,9 +83,9 @@ impl Reader {
         self.log_index.beginning().check_covers(at)?;
         let cursor = self.cursor.take().filter(|cursor| cursor.position().head.at <= at);
         let start = if is_read {
-            let checkpoint = self.log_index.state_before(at);
-            let is_nearer = |cursor: &View| cursor.position().sequence >= checkpoint.position().sequence;
-            cursor.filter(is_nearer).unwrap_or_else(|| checkpoint.fork())
+            let keyframe = self.log_index.state_before(at);
+            let is_nearer = |cursor: &View| cursor.position().sequence >= keyframe.position().sequence;
+            cursor.filter(is_nearer).unwrap_or_else(|| keyframe.fork())
         } else {
             let start = self.snapshot_before(at, cursor).await?;
             start.ok_or_else(|| still_reading(self.log_index.sequence(), last))?

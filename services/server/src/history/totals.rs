@@ -26,8 +26,12 @@ pub(crate) struct Totals {
     pub allocated: Amounts,
     /// Of those, and of the claims that wait.
     pub demand: Amounts,
-    /// Claims that wait.
+    /// Claims, and resumed sandboxes, that wait for a worker.
     pub waiting: u64,
+    /// Paused sandboxes that are on no worker. They are no part of `demand`.
+    pub hibernated: u64,
+    /// What checkpoints take in the blob store.
+    pub checkpoint_bytes: u64,
 }
 
 impl From<Resources> for Amounts {
@@ -65,15 +69,23 @@ impl Totals {
             allocated: self.allocated.combine(other.allocated, each),
             demand: self.demand.combine(other.demand, each),
             waiting: each(self.waiting, other.waiting),
+            hibernated: each(self.hibernated, other.hibernated),
+            checkpoint_bytes: each(self.checkpoint_bytes, other.checkpoint_bytes),
         }
     }
 
     /// Completes the sums over all of a view's workers.
     pub fn with_demand_of(self, view: &View) -> Self {
         let usage = view.demand();
-        let demand =
-            Amounts { cpu_millis: usage.cpu_millis, memory_mib: usage.memory_mib, slots: usage.sandboxes };
-        Self { demand, waiting: demand.slots.saturating_sub(self.allocated.slots), ..self }
+        let hibernated = view.hibernated_count() as u64;
+        let slots = usage.sandboxes.saturating_sub(hibernated);
+        Self {
+            demand: Amounts { cpu_millis: usage.cpu_millis, memory_mib: usage.memory_mib, slots },
+            waiting: slots.saturating_sub(self.allocated.slots),
+            hibernated,
+            checkpoint_bytes: view.total_checkpoint_bytes(),
+            ..self
+        }
     }
 }
 

@@ -9,11 +9,11 @@ use crate::metrics::ACTIVITY;
 pub(super) fn note(frame: &Frame, view: &View) {
     for (index, event) in frame.indexed() {
         let Event::Sandbox(about) = event else {
-            ACTIVITY.note_event(event, None);
+            ACTIVITY.note_event(event, frame.at, None);
             continue;
         };
         let (claimed_at, request_id) = view.origin_of(about).unzip();
-        ACTIVITY.note_event(event, claimed_at);
+        ACTIVITY.note_event(event, frame.at, claimed_at);
         log(index, event.kind(), about, request_id.flatten());
     }
 }

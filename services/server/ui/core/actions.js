@@ -9,15 +9,17 @@ import { picker, when } from "./parts.js";
 import { place } from "./place.js";
 import { refreshAll } from "./poller.js";
 
-/** @import { Worker } from "../replies.js" */
+/** @import { Sandbox, Worker } from "../replies.js" */
 
 /** @type {[string, string][]} */
 const DRAIN_DEADLINES = [
-  ["", "Let them finish their leases"],
-  ["3600", "End them in 1 hour"],
-  ["300", "End them in 5 minutes"],
-  ["0", "End them now"],
+  ["", "No deadline"],
+  ["3600", "In 1 hour"],
+  ["300", "In 5 minutes"],
+  ["0", "Now"],
 ];
+/** Less than the page waits for an answer. The server then answers 202, and the work goes on. */
+const ACTION_TIMEOUT = "20s";
 
 /**
  * An answer with a warning did less than was asked, so the warning is shown in the place of `done`.
@@ -53,8 +55,8 @@ export function setCordon({ id, uid }, verb) {
 /** @param {Worker} worker */
 export async function drain({ id, uid, status }) {
   const { region } = place;
-  const deadline = picker("Its sandboxes", DRAIN_DEADLINES, () => {});
-  const effect = `It holds ${counted(status.sandboxes, "sandbox", "sandboxes")}, and gets no more. Once it is empty it is retired, and its machine may be removed.`;
+  const deadline = picker("Deadline", DRAIN_DEADLINES, () => {});
+  const effect = `It holds ${counted(status.sandboxes, "sandbox", "sandboxes")}, and gets no more. Those that can be saved move or hibernate, and the deadline ends any that are left. Once it is empty it is retired, and its machine may be removed.`;
   const earlier =
     status.drain_deadline &&
     h(
@@ -82,6 +84,43 @@ export async function release({ id, tenant }) {
     call(`sandboxes/${id}`, { region, tenant }, { method: "DELETE" }),
     `Sandbox ${id} is released.`,
   );
+}
+
+/**
+ * @param {Sandbox} sandbox
+ * @param {string} region
+ * @param {"pause" | "resume" | "move"} verb
+ * @param {{wait?: string, body?: object}} options
+ */
+function change({ id, tenant }, region, verb, { wait, body = {} } = {}) {
+  const query = { region, tenant, wait, timeout: ACTION_TIMEOUT };
+  return report(
+    call(`sandboxes/${id}/${verb}`, query, { method: "POST", body }),
+    `Sandbox ${id} is asked to ${wait === "hibernated" ? "hibernate" : verb}.`,
+  );
+}
+
+/** @param {Sandbox} sandbox */
+export async function pause(sandbox) {
+  const { region } = place;
+  const effect = `This freezes the sandbox of tenant ${sandbox.tenant}, and saves it, so that it can give up its room.`;
+  if (!(await confirm(`Pause ${sandbox.id}${inRegion(region)}?`, "Pause", h("p", {}, effect)))) return;
+  await change(sandbox, region, "pause");
+}
+
+/** @param {Sandbox} sandbox */
+export const hibernate = (sandbox) => change(sandbox, place.region, "pause", { wait: "hibernated" });
+
+/** @param {Sandbox} sandbox */
+export const resume = (sandbox) => change(sandbox, place.region, "resume");
+
+/** @param {Sandbox} sandbox */
+export async function move(sandbox) {
+  const { region } = place;
+  const target = h("input", { "aria-label": "To worker", placeholder: "Any worker with room" });
+  const effect = "Its processes stand still for a moment, and its connections to the outside are cut.";
+  if (!(await confirm(`Move ${sandbox.id}${inRegion(region)}?`, "Move", h("p", {}, effect), target))) return;
+  await change(sandbox, region, "move", { body: { worker: target.value.trim() || undefined } });
 }
 
 /** @param {boolean} isPaused */

@@ -45,6 +45,10 @@ export function amount(measure, value) {
   return `${brief.format(value / 1024 ** power)} ${["MiB", "GiB", "TiB"][power]}`;
 }
 
+/** @param {number} number */
+export const bytes = (number) =>
+  number < 1024 ** 2 ? `${Math.ceil(number / 1024)} KiB` : amount("memory_mib", number / 1024 ** 2);
+
 /**
  * Such as "2 of 32 CPU", or "512 MiB of 64 GiB".
  * @param {Measure} measure

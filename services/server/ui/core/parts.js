@@ -6,14 +6,14 @@ import { href } from "./place.js";
 
 /**
  * @import { Child } from "./dom.js"
- * @import { Labels } from "../replies.js"
+ * @import { Labels, Sandbox } from "../replies.js"
  */
 
 const TONES = {
   good: ["active", "running", "healthy", "reachable", "uncordon"],
-  info: ["starting", "scale_out", "leader"],
+  info: ["starting", "scale_out", "leader", "moving"],
   warn: ["pending", "cordoned", "cordon", "set_aside", "stale"],
-  leaving: ["draining", "drain", "scale_in", "paused"],
+  leaving: ["draining", "drain", "scale_in", "paused", "hibernated"],
   bad: ["crashed", "not_ready", "lost", "unhealthy", "unreachable"],
 };
 
@@ -21,6 +21,16 @@ const TONES = {
 export function badge(word) {
   const [tone] = Object.entries(TONES).find(([, words]) => words.includes(word)) ?? ["plain"];
   return h("span", { class: `badge ${tone}` }, spaced(word));
+}
+
+/**
+ * The API has no state of its own for a sandbox that lives on no worker.
+ * @param {Sandbox["status"]} status
+ */
+export function sandboxState({ state, worker, reason, saved }) {
+  const word = worker ? state : ({ paused: "hibernated", running: "moving" }[state] ?? state);
+  const detail = reason ? spaced(reason) : state === "paused" && (saved ? `${saved} saved` : "not saved");
+  return [badge(word), detail];
 }
 
 /**

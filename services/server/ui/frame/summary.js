@@ -1,7 +1,7 @@
-// The fleet in five figures.
+// The fleet in six figures.
 
 import { h } from "../core/dom.js";
-import { count, counted, duration, outOf, percent } from "../core/format.js";
+import { bytes, count, counted, duration, outOf, percent } from "../core/format.js";
 import { meter } from "../core/parts.js";
 import { place } from "../core/place.js";
 
@@ -37,10 +37,12 @@ export function summary(census) {
     return h(
       "div",
       { class: "tiles" },
-      ["Workers", "Sandboxes", "Waiting", "CPU", "Memory"].map((name) => tile(name, "–", "loading")),
+      ["Workers", "Sandboxes", "Hibernated", "Waiting", "CPU", "Memory"].map((name) =>
+        tile(name, "–", "loading"),
+      ),
     );
   }
-  const { workers, capacity, allocated, waiting } = census.totals;
+  const { workers, capacity, allocated, waiting, hibernated, checkpoint_bytes } = census.totals;
   const others = census.pools.reduce((sum, pool) => sum + pool.ids.length, 0) - workers;
   const [oldest] = census.waiting_claims;
   /** @param {string} name @param {Measure} measure */
@@ -62,10 +64,11 @@ export function summary(census) {
     ),
     tile("Sandboxes", count(allocated.slots), `in ${counted(capacity.slots, "slot")}`),
     tile(
-      "Waiting",
-      count(waiting),
-      oldest ? `the oldest for ${waited(oldest.created_at)}` : "no claim waits",
+      "Hibernated",
+      count(hibernated),
+      checkpoint_bytes > 0 ? `checkpoints take ${bytes(checkpoint_bytes)}` : "no bytes in checkpoints",
     ),
+    tile("Waiting", count(waiting), oldest ? `the oldest for ${waited(oldest.since)}` : "no claim waits"),
     use("CPU", "cpu_millis"),
     use("Memory", "memory_mib"),
   );

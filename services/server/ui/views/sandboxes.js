@@ -2,8 +2,18 @@
 
 import { call } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
-import { size, spaced } from "../core/format.js";
-import { Pager, badge, card, chips, picker, sandboxLink, table, when, workerLink } from "../core/parts.js";
+import { size } from "../core/format.js";
+import {
+  Pager,
+  card,
+  chips,
+  picker,
+  sandboxLink,
+  sandboxState,
+  table,
+  when,
+  workerLink,
+} from "../core/parts.js";
 import { go, place } from "../core/place.js";
 import { refreshAll } from "../core/poller.js";
 import { createTimelinePanel } from "./timeline.js";
@@ -20,7 +30,7 @@ const STATES = [
   ["pending", "Pending"],
   ["starting", "Starting"],
   ["running", "Running"],
-  ["paused", "Paused"],
+  ["paused", "Paused or hibernated"],
   ["crashed", "Crashed lately"],
   ["ended", "Ended lately"],
 ];
@@ -73,7 +83,7 @@ export function createSandboxes(context) {
         {
           Sandbox: sandboxLink,
           Tenant: (sandbox) => sandbox.tenant,
-          State: ({ status }) => [badge(status.state), status.reason && spaced(status.reason)],
+          State: ({ status }) => sandboxState(status),
           Worker: ({ status }) =>
             status.worker && (context.seesFleet ? workerLink(status.worker) : status.worker),
           Size: ({ spec }) => size(spec),

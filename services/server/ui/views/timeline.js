@@ -1,10 +1,10 @@
 // One sandbox's life, from the log.
 
-import { release } from "../core/actions.js";
+import { hibernate, move, pause, release, resume } from "../core/actions.js";
 import { call, segment, unlessMissing } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
-import { clock, duration, size, spaced } from "../core/format.js";
-import { badge, chips, empty, facts, note, panelHead, when } from "../core/parts.js";
+import { bytes, clock, count, duration, size, spaced } from "../core/format.js";
+import { chips, empty, facts, note, panelHead, sandboxState, when, workerLink } from "../core/parts.js";
 import { go, href, place } from "../core/place.js";
 
 /**
@@ -17,6 +17,11 @@ import { go, href, place } from "../core/place.js";
 const TONES = {
   SandboxStarted: "good",
   SandboxResumed: "good",
+  SandboxSaved: "good",
+  SandboxPaused: "leaving",
+  SandboxHibernated: "leaving",
+  SandboxDeparted: "leaving",
+  SandboxSaveFailed: "bad",
   SandboxWaiting: "warn",
   SandboxRequeued: "warn",
   SandboxCrashed: "bad",
@@ -29,17 +34,34 @@ const TONES = {
  * Such as "Lease confirmed" or "Bound to w1". A type from a later release gets a title too.
  * @param {SandboxEvent} event
  */
-function title({ type, worker, reason }) {
+function title({ type, worker, reason, is_restore, pause, save, failure }) {
+  if (type === "SandboxBound") return is_restore ? `Restoring on ${worker}` : `Bound to ${worker}`;
+  if (type === "SandboxDeparted") return `Departed from ${worker}`;
+  if (save?.move) return `Move started: ${save.move.reason}`;
   const name = type.replace(/^Sandbox/, "").replace(/(?<=.)[A-Z]/g, (letter) => ` ${letter.toLowerCase()}`);
-  return type === "SandboxBound" ? `${name} to ${worker}` : reason ? `${name}: ${spaced(reason)}` : name;
+  const why = reason ?? pause?.cause ?? failure?.cause;
+  return why ? `${name}: ${spaced(why)}` : name;
+}
+
+/** @param {NonNullable<SandboxEvent["checkpoint"]>} checkpoint */
+function contents({ id, parts, memory }) {
+  const total = parts.reduce((sum, part) => sum + part.bytes, 0);
+  const own = parts.find((part) => part.id === id)?.bytes ?? 0;
+  const kept = memory ? "memory and files" : "files only";
+  return total > 0 ? `${kept}, ${bytes(total)}, of which ${bytes(own)} are new` : kept;
 }
 
 /** @param {SandboxEvent} event */
-function particulars({ message, error, exit_code, deadline, asked_by }) {
+function particulars(event) {
+  const { type, message, error, exit_code, deadline, asked_by, save, checkpoint, failure } = event;
+  const isKept = type === "SandboxPaused" || type === "SandboxHibernated";
   const parts = [
-    message ?? error?.message,
+    message ?? error?.message ?? failure?.message,
     exit_code !== undefined && `exit code ${exit_code}`,
-    deadline && `lease ends at ${clock(deadline)}`,
+    save && (save.move ? save.move.to && `to ${save.move.to}` : `of its ${save.keeps}`),
+    checkpoint && (type === "SandboxSaved" ? contents(checkpoint) : "as a copy"),
+    event.resumption?.keeps === "files" && "afresh from its files",
+    deadline && !event.is_restore && `${isKept ? "kept until" : "lease ends at"} ${clock(deadline)}`,
     asked_by && `asked by token ${asked_by}`,
   ];
   return parts.filter(Boolean).join(" · ");
@@ -71,6 +93,23 @@ function steps(events, seesFleet) {
   return h("ol", { class: "steps" }, events.map(step));
 }
 
+/** @param {Sandbox} sandbox */
+function controls(sandbox) {
+  const { state, worker, saved } = sandbox.status;
+  /** @param {string} text @param {(sandbox: Sandbox) => unknown} act */
+  const button = (text, act) => h("button", { onclick: () => act(sandbox) }, text);
+  return h(
+    "div",
+    { class: "buttons" },
+    state === "running" && button("Pause…", pause),
+    state === "running" && worker && sandbox.spec.movable !== false && button("Move…", move),
+    state === "paused" && button("Resume", resume),
+    // With only its files saved, giving up its room would end its processes.
+    state === "paused" && worker && saved === "memory" && button("Hibernate", hibernate),
+    button("Release…", release),
+  );
+}
+
 /**
  * @param {Story} story
  * @param {Context} context
@@ -78,13 +117,16 @@ function steps(events, seesFleet) {
 function details({ sandbox, timeline, tenant }, { isAdmin, seesFleet }) {
   if (!sandbox && !timeline) return empty(`The log keeps no sandbox of this id in tenant ${tenant}.`);
   const spec = sandbox?.spec ?? timeline?.events.findLast((event) => event.spec)?.spec;
+  const status = sandbox?.status;
   const isLive = sandbox !== null && !["ended", "crashed"].includes(sandbox.status.state);
   return [
-    isAdmin &&
-      isLive &&
-      h("div", { class: "buttons" }, h("button", { onclick: () => release(sandbox) }, "Release…")),
+    isAdmin && isLive && controls(sandbox),
     facts({
-      State: sandbox && badge(sandbox.status.state),
+      State: status && sandboxState(status),
+      Message: status?.message,
+      Worker: isLive && status?.worker && (seesFleet ? workerLink(status.worker) : status.worker),
+      Moves: spec?.movable === false ? "never" : !!status?.moves && count(status.moves),
+      "Pauses when idle": !!spec?.idle_pause_seconds && `for ${duration(spec.idle_pause_seconds * 1000)}`,
       Tenant: tenant,
       Pool: spec?.pool,
       Size: spec && size(spec),

@@ -56,7 +56,7 @@ function cards({ waiting_reasons: reasons, waiting_claims: claims, totals }, may
             Pool: ({ pool }) => pool,
             Size: (claim) => size(claim.size),
             Priority: ({ priority }) => String(priority),
-            Waited: ({ created_at }) => waited(created_at),
+            Waited: ({ since }) => waited(since),
             Reason: why,
             ...(mayAct && { Action: releaseButton }),
           },

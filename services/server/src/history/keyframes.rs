@@ -3,19 +3,19 @@
 use sandfleet_events::Timestamp;
 use sandfleet_model::View;
 
-const MAX_CHECKPOINTS: usize = 64;
-/// Workers and live sandboxes, over all checkpoints but the base.
+const MAX_KEYFRAMES: usize = 64;
+/// Workers and live sandboxes, over all keyframes but the base.
 const MAX_RECORDS: u64 = 1_000_000;
 const MIN_EVENTS_APART: u64 = 2000;
 
-pub(super) struct Checkpoints {
+pub(super) struct Keyframes {
     /// The state at which the log begins.
     base: View,
     /// Oldest first.
-    later: Vec<Checkpoint>,
+    later: Vec<Keyframe>,
 }
 
-struct Checkpoint {
+struct Keyframe {
     view: View,
     records: u64,
 }
@@ -24,7 +24,7 @@ fn index(view: &View) -> u64 {
     view.position().head.index
 }
 
-impl Checkpoints {
+impl Keyframes {
     pub fn starting_at(base: View) -> Self {
         Self { base, later: Vec::new() }
     }
@@ -34,26 +34,26 @@ impl Checkpoints {
     }
 
     pub fn rebase(&mut self, base: View) {
-        self.later.retain(|checkpoint| index(&checkpoint.view) > index(&base));
+        self.later.retain(|keyframe| index(&keyframe.view) > index(&base));
         self.base = base;
     }
 
     pub fn before(&self, at: Timestamp) -> &View {
-        let mut newest_first = self.later.iter().rev().map(|checkpoint| &checkpoint.view);
+        let mut newest_first = self.later.iter().rev().map(|keyframe| &keyframe.view);
         newest_first.find(|view| view.position().head.at <= at).unwrap_or(&self.base)
     }
 
     /// A fork costs as much as its records, so a large state is kept less often.
     pub fn offer(&mut self, view: &View, records: u64) {
-        let newest = self.later.last().map_or(&self.base, |checkpoint| &checkpoint.view);
+        let newest = self.later.last().map_or(&self.base, |keyframe| &keyframe.view);
         if index(view) < index(newest) + records.max(MIN_EVENTS_APART) || records > MAX_RECORDS {
             return;
         }
-        self.later.push(Checkpoint { view: view.fork(), records });
-        while self.later.len() > MAX_CHECKPOINTS
-            || self.later.iter().map(|checkpoint| checkpoint.records).sum::<u64>() > MAX_RECORDS
+        self.later.push(Keyframe { view: view.fork(), records });
+        while self.later.len() > MAX_KEYFRAMES
+            || self.later.iter().map(|keyframe| keyframe.records).sum::<u64>() > MAX_RECORDS
         {
-            let views = [&self.base].into_iter().chain(self.later.iter().map(|checkpoint| &checkpoint.view));
+            let views = [&self.base].into_iter().chain(self.later.iter().map(|keyframe| &keyframe.view));
             let indexes: Vec<_> = views.map(index).collect();
             self.later.remove(least_missed(&indexes));
         }
@@ -77,7 +77,7 @@ mod tests {
         let mut indexes = vec![0];
         for index in (1..=EVENTS / MIN_EVENTS_APART).map(|number| number * MIN_EVENTS_APART) {
             indexes.push(index);
-            if indexes.len() > MAX_CHECKPOINTS + 1 {
+            if indexes.len() > MAX_KEYFRAMES + 1 {
                 indexes.remove(1 + least_missed(&indexes));
             }
         }

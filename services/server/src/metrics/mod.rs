@@ -1,16 +1,22 @@
 //! Counters and histograms. Each thing is counted by one server, so their sum over a region's servers is the region's.
 
+mod counters;
+mod saving;
+
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use prometheus::core::Collector;
-use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, Registry, histogram_opts, opts};
+use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, Registry, histogram_opts};
 use sandfleet_events::{
-    ApiError, Event, PoolChange, Reason, SandboxChange, SandboxState, Timestamp, Wait, WorkerChange,
+    ApiError, Event, OperatorChange, PoolChange, Reason, RegionChange, SandboxChange, SandboxState,
+    Timestamp, Wait, WorkerChange,
 };
 use strum::VariantNames;
 
 use crate::lane::Lane;
+use counters::counters;
+use saving::Saving;
 
 const QUICK: [f64; 16] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0];
@@ -33,18 +39,7 @@ pub(crate) struct Activity {
     workers_lost: IntCounter,
     refusals: IntCounterVec,
     evicted_connections: IntCounter,
-}
-
-/// Each series is there from the start, since `increase` misses the first step of one that appears later.
-fn counters<'a>(
-    name: &str,
-    help: &str,
-    label: &str,
-    values: impl IntoIterator<Item = &'a str>,
-) -> prometheus::Result<IntCounterVec> {
-    let counters = IntCounterVec::new(opts!(name, help), &[label])?;
-    values.into_iter().for_each(|value| drop(counters.with_label_values(&[value])));
-    Ok(counters)
+    saving: Saving,
 }
 
 fn reasons(state: SandboxState) -> impl Iterator<Item = &'static str> {
@@ -115,6 +110,7 @@ impl Activity {
                 "sandfleet_connections_evicted_total",
                 "HTTP connections that were closed to make room for others.",
             )?,
+            saving: Saving::new()?,
         })
     }
 
@@ -133,7 +129,8 @@ impl Activity {
             Box::new(self.refusals.clone()),
             Box::new(self.evicted_connections.clone()),
         ];
-        all.into_iter().try_for_each(|collector| registry.register(collector))
+        all.into_iter().try_for_each(|collector| registry.register(collector))?;
+        self.saving.register(registry)
     }
 
     pub fn note_claim(&self, wait: Wait, refusal: Option<&ApiError>, took: Duration) {
@@ -166,24 +163,36 @@ impl Activity {
     }
 
     /// `claimed_at` is given for an event about a sandbox.
-    pub fn note_event(&self, event: &Event, claimed_at: Option<Timestamp>) {
+    pub fn note_event(&self, event: &Event, at: Timestamp, claimed_at: Option<Timestamp>) {
         self.events.inc();
         match event {
-            Event::Sandbox(event) => self.note_sandbox_change(&event.change, claimed_at),
+            Event::Sandbox(event) => {
+                self.note_sandbox_change(&event.change, claimed_at);
+                self.saving.note(event, at);
+            }
             Event::Pool(event) => self.note_pool_change(&event.change),
             Event::Worker(event) => {
                 if matches!(event.change, WorkerChange::Lost {}) {
                     self.workers_lost.inc();
                 }
             }
-            Event::Region(_) | Event::Operator(_) => {}
+            Event::Region(change) => {
+                if matches!(change, RegionChange::LeaderElected { .. }) {
+                    self.saving.forget_underway();
+                }
+            }
+            Event::Operator(event) => {
+                if matches!(event.change, OperatorChange::Restored { .. }) {
+                    self.saving.forget_underway();
+                }
+            }
         }
     }
 
     fn note_sandbox_change(&self, change: &SandboxChange, claimed_at: Option<Timestamp>) {
         match change {
-            SandboxChange::Bound { bound_at, .. } => {
-                if let Some(claimed_at) = claimed_at {
+            SandboxChange::Bound { bound_at, is_restore, .. } => {
+                if let Some(claimed_at) = claimed_at.filter(|_| !is_restore) {
                     self.placement_wait.observe(bound_at.since(claimed_at).as_secs_f64());
                 }
             }

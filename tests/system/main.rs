@@ -19,6 +19,7 @@ mod compat;
 mod consumers;
 mod dashboard;
 mod data_plane;
+mod docs;
 mod downgrades;
 mod drivers;
 mod durability;

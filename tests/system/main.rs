@@ -11,6 +11,7 @@ mod autopilot;
 mod backups;
 mod blobs;
 mod bus;
+mod checkpoints;
 mod cli;
 mod clocks;
 mod commands;

@@ -1,15 +1,14 @@
 //! Emptying a worker before its agent stops, for where sandboxes cannot outlive the agent, as in a container.
 //!
-//! The agent offers no slots, and waits. That takes no right beyond its own heartbeats, leaves an operator's
-//! cordon as it is, and is undone by the next agent's first heartbeat.
+//! The agent offers no slots, says when it will stop, and waits while the server moves or hibernates what can be saved.
+//! That takes no right beyond its own heartbeats, leaves an operator's cordon as it is, and is undone by
+//! the next agent's first heartbeat.
 
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-/// The label of a worker whose agent drains it.
-pub(crate) const DRAINING_LABEL: &str = "sandfleet/draining";
 /// How long an empty worker waits to hear that no start is on its way, and for its last messages to leave.
 pub(crate) const SERVER_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -33,6 +32,10 @@ pub(crate) struct Drain {
 impl Drain {
     pub fn begin(limit: Duration) -> Self {
         Self { began: Instant::now(), limit, is_heard: false }
+    }
+
+    pub fn millis_left(&self) -> u64 {
+        self.limit.saturating_sub(self.began.elapsed()).as_millis().try_into().unwrap_or(u64::MAX)
     }
 
     pub fn is_out_of_time(&self) -> bool {

@@ -8,7 +8,7 @@ use sandfleet_events::SandboxUid;
 use sandfleet_guest_protocol::tail::Tail;
 use tokio::time::Instant;
 
-use crate::runtime::Instance;
+use crate::resident::Resident;
 
 const KEEP_OUTPUT_FOR: Duration = Duration::from_mins(10);
 const MAX_KEPT_OUTPUTS: usize = 1024;
@@ -18,7 +18,7 @@ pub(crate) struct Instances(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    running: HashMap<SandboxUid, Arc<dyn Instance>>,
+    running: HashMap<SandboxUid, Arc<Resident>>,
     /// Oldest first. They are in memory, so that nothing is left on disk.
     outputs: VecDeque<KeptOutput>,
 }
@@ -40,18 +40,19 @@ impl Instances {
         state
     }
 
-    pub fn insert(&self, sandbox: SandboxUid, instance: &Arc<dyn Instance>) {
-        self.state().running.insert(sandbox, Arc::clone(instance));
+    pub fn insert(&self, sandbox: &Arc<Resident>) {
+        self.state().running.insert(sandbox.allocation.uid, Arc::clone(sandbox));
     }
 
     /// Forgets a sandbox that has ended, but for its output.
     pub fn retire(&self, sandbox: SandboxUid, tail: Tail) {
         let mut state = self.state();
         state.running.remove(&sandbox);
+        state.outputs.retain(|output| output.sandbox != sandbox);
         state.outputs.push_back(KeptOutput { sandbox, ended_at: Instant::now(), tail });
     }
 
-    pub fn find(&self, sandbox: SandboxUid) -> Option<Arc<dyn Instance>> {
+    pub fn find(&self, sandbox: SandboxUid) -> Option<Arc<Resident>> {
         self.state().running.get(&sandbox).cloned()
     }
 

@@ -2,18 +2,22 @@
 
 mod recall;
 mod revocations;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
 
 use sandfleet_events::agent::{
-    Cause, LEASE_GRACE, Report, ReportedState, Roster, RosterEntry, Target, roster_digest,
+    Cause, LEASE_GRACE, Report, ReportedState, RestoreOrder, Roster, RosterEntry, SaveOrder, SaveOutcome,
+    Target, roster_digest,
 };
-use sandfleet_events::{Epoch, LogId, Resources, SandboxId, SandboxUid, Timestamp, Uid};
+use sandfleet_events::{Epoch, LogId, PartId, Resources, SandboxId, SandboxUid, Saves, Timestamp, Uid};
 use tokio::sync::watch;
 
 use crate::lease::{Lease, LeaseClock};
 use crate::runtime::Allocation;
-use crate::status::{DesiredState, StatusUpdate};
+use crate::status::{Attempt, DesiredState, StatusUpdate};
 use revocations::Revocations;
 
 /// Ended sandboxes are remembered, so that a repeated `start` runs nothing and a lost exit is told again.
@@ -34,8 +38,8 @@ pub(crate) struct Ledger {
     gone: HashMap<SandboxUid, Report>,
     gone_order: VecDeque<SandboxUid>,
     most_gone: usize,
-    /// Earlier runs of the agent tried to start these.
-    pub attempted: HashSet<SandboxUid>,
+    /// Earlier runs of the agent tried to start these, each with its latest binding.
+    attempted: HashMap<SandboxUid, u64>,
     /// Not sent yet.
     pub reports: Vec<Report>,
 }
@@ -50,6 +54,38 @@ struct Held {
     /// Whether the sandbox is stopped with no order, so that its report must say why.
     is_evicted: bool,
     limit_message: Option<String>,
+    saves: Option<Saves>,
+    /// How the save of the latest order has ended.
+    outcome: Option<Box<SaveOutcome>>,
+}
+
+/// The way to a sandbox's task.
+pub(crate) struct Hold {
+    pub desired: watch::Receiver<DesiredState>,
+    /// Closes once the same sandbox's copy of an earlier binding has been removed.
+    pub earlier: Option<watch::Sender<DesiredState>>,
+}
+
+/// What an order with a lease asks for.
+enum Wanted {
+    Running,
+    Paused,
+    /// Frozen, until another order comes.
+    Restored,
+    Saved(Arc<SaveOrder>),
+}
+
+impl Wanted {
+    fn after(order: &RestoreOrder) -> Self {
+        if order.is_copy { Self::Running } else { Self::Restored }
+    }
+}
+
+fn id_of(outcome: &SaveOutcome) -> PartId {
+    match outcome {
+        SaveOutcome::Stored(checkpoint) => checkpoint.id,
+        SaveOutcome::Failed { id, .. } => *id,
+    }
 }
 
 impl Held {
@@ -61,7 +97,13 @@ impl Held {
         };
         let mut report = report(&self.allocation.id, self.allocation.uid, version, state);
         report.strain.clone_from(&self.limit_message);
+        report.saves = self.saves;
+        report.save.clone_from(&self.outcome);
         report
+    }
+
+    fn save_id(&self) -> Option<PartId> {
+        self.desired.borrow().save().map(|order| order.id)
     }
 
     fn is_stopping(&self) -> bool {
@@ -92,7 +134,7 @@ impl Ledger {
             gone: HashMap::new(),
             gone_order: VecDeque::new(),
             most_gone,
-            attempted: HashSet::new(),
+            attempted: HashMap::new(),
             reports: Vec::new(),
         }
     }
@@ -112,55 +154,127 @@ impl Ledger {
         self.held.len().try_into().unwrap_or(u32::MAX)
     }
 
-    pub fn hold(&mut self, allocation: Allocation, lease: Lease) -> watch::Receiver<DesiredState> {
-        let (desired, changes) = watch::channel(DesiredState::Run(lease));
-        self.held.insert(
-            allocation.uid,
-            Held {
-                allocation,
-                version: lease.version,
-                in_force: None,
-                desired,
-                is_evicted: false,
-                limit_message: None,
-            },
-        );
-        changes
+    pub fn note_earlier_attempt(&mut self, Attempt { uid, binding }: Attempt) {
+        let latest = self.attempted.entry(uid).or_default();
+        *latest = binding.max(*latest);
     }
 
-    /// Whether this `start` is new. A repeat is answered here. One that is past its deadline is not, since the
-    /// server either renews it or stops it.
+    /// A copy of an earlier binding is stopped, and nothing more is reported of it.
+    pub fn hold(&mut self, allocation: Allocation, lease: Lease) -> Hold {
+        let (desired, changes) = watch::channel(DesiredState::Run(lease));
+        let uid = allocation.uid;
+        let held = Held {
+            allocation,
+            version: lease.version,
+            in_force: None,
+            desired,
+            is_evicted: false,
+            limit_message: None,
+            saves: None,
+            outcome: None,
+        };
+        self.forget_end(uid);
+        let earlier = self.held.insert(uid, held).map(|earlier| earlier.desired);
+        if let Some(earlier) = &earlier {
+            earlier.send_replace(DesiredState::Stop);
+        }
+        Hold { desired: changes, earlier }
+    }
+
+    /// Whether this `start` is new. A repeat is answered here.
     pub fn should_start(&mut self, target: &Target) -> bool {
         let uid = &SandboxUid::from(target.uid);
-        if self.held.contains_key(uid) || self.gone.contains_key(uid) || self.attempted.contains(uid) {
+        if self.held.contains_key(uid) || self.gone.contains_key(uid) || self.attempted.contains_key(uid) {
             self.renew(target);
             return false;
         }
+        self.is_in_time(target)
+    }
+
+    /// Likewise for a `restore`, to which all that is known of earlier bindings is void.
+    pub fn should_restore(&mut self, target: &Target, order: &RestoreOrder) -> bool {
+        let uid = SandboxUid::from(target.uid);
+        let is_repeat = match self.held.get(&uid) {
+            // A `stop` may have overtaken this order, and have met an earlier copy.
+            Some(held) if held.is_stopping() => held.version >= order.binding,
+            Some(held) => held.allocation.binding >= order.binding,
+            None => {
+                if self.gone.get(&uid).is_some_and(|end| end.version < order.binding) {
+                    self.forget_end(uid);
+                }
+                self.gone.contains_key(&uid)
+                    || self.attempted.get(&uid).is_some_and(|&binding| binding >= order.binding)
+            }
+        };
+        if is_repeat {
+            self.set_lease(target, Wanted::after(order));
+        }
+        !is_repeat && self.is_in_time(target)
+    }
+
+    /// An order that is past its deadline gets no answer, since the server either renews it or stops it.
+    fn is_in_time(&self, target: &Target) -> bool {
         self.clock.now() < target.deadline + LEASE_GRACE && target.epoch >= self.epoch
+    }
+
+    /// The first lease of a sandbox.
+    pub fn first_lease(
+        &self,
+        target: &Target,
+        allocation: &Allocation,
+        restore: Option<&RestoreOrder>,
+    ) -> Lease {
+        self.lease(target, allocation, &restore.map_or(Wanted::Running, Wanted::after))
+    }
+
+    fn lease(&self, target: &Target, allocation: &Allocation, wanted: &Wanted) -> Lease {
+        let lease = |is_paused| self.clock.lease(target, allocation.on_deadline, is_paused);
+        // The deadline of a move or a restore is that of a running sandbox, which is kept accordingly.
+        let frozen = Lease { is_paused: true, ..lease(false) };
+        match wanted {
+            Wanted::Running => lease(false),
+            Wanted::Restored => frozen,
+            Wanted::Saved(order) if order.is_move => frozen,
+            Wanted::Paused | Wanted::Saved(_) => lease(true),
+        }
     }
 
     /// Also for `resume`.
     pub fn renew(&mut self, target: &Target) {
-        self.set_lease(target, false);
+        self.set_lease(target, Wanted::Running);
     }
 
     pub fn pause(&mut self, target: &Target) {
-        self.set_lease(target, true);
+        self.set_lease(target, Wanted::Paused);
     }
 
-    fn set_lease(&mut self, target: &Target, is_paused: bool) {
-        let Some(held) = self.held.get_mut(&target.uid.into()) else {
+    pub fn save(&mut self, target: &Target, order: Arc<SaveOrder>) {
+        self.set_lease(target, Wanted::Saved(order));
+    }
+
+    fn set_lease(&mut self, target: &Target, wanted: Wanted) {
+        let uid = SandboxUid::from(target.uid);
+        let Some(lease) = self.held.get(&uid).map(|held| self.lease(target, &held.allocation, &wanted))
+        else {
             return self.answer_as_gone(target, Some(Cause::Vanished));
         };
-        let lease = self.clock.lease(target, held.allocation.on_deadline, is_paused);
-        match held.in_force {
-            _ if held.is_stopping() => {}
-            Some(in_force) if in_force.version >= lease.version => self.reports.push(held.report()),
-            _ if lease.version >= held.version => {
-                held.version = lease.version;
-                held.desired.send_replace(DesiredState::Run(lease));
-            }
-            _ => {}
+        let Some(held) = self.held.get_mut(&uid).filter(|held| !held.is_stopping()) else { return };
+        let desired = match wanted {
+            Wanted::Saved(order) => DesiredState::Save(lease, order),
+            Wanted::Running | Wanted::Paused | Wanted::Restored => DesiredState::Run(lease),
+        };
+        let (save, open_save) = (desired.save().map(|order| order.id), held.save_id());
+        let is_in_force = held.in_force.is_some_and(|in_force| in_force.version >= lease.version);
+        // After the agent's restart the lease of a save is in force, and the save itself is yet to begin again.
+        let is_wanted = lease.version > held.version
+            || (lease.version == held.version && open_save.is_none() && (save.is_some() || !is_in_force));
+        if is_wanted {
+            held.outcome.take_if(|outcome| Some(id_of(outcome)) != save);
+            held.version = lease.version;
+            held.desired.send_replace(desired);
+        }
+        if is_in_force {
+            self.reports.push(held.report());
         }
     }
 
@@ -192,20 +306,46 @@ impl Ledger {
         }
     }
 
-    pub fn apply(&mut self, uid: SandboxUid, update: StatusUpdate) {
-        let Some(held) = self.held.get_mut(&uid) else { return };
+    pub fn apply(&mut self, attempt: Attempt, update: StatusUpdate) {
+        let uid = attempt.uid;
+        let Some(held) = self.held.get_mut(&uid).filter(|held| held.allocation.binding == attempt.binding)
+        else {
+            return;
+        };
         let ended = |state| report(&held.allocation.id, uid, held.version, state);
         let mut last_report = match update {
-            StatusUpdate::LeaseInForce(lease) => {
+            StatusUpdate::LeaseInForce(lease, saves) => {
                 held.in_force = Some(lease);
+                held.saves = saves;
                 return self.reports.push(held.report());
             }
             StatusUpdate::LimitReached(message) => {
                 held.limit_message = message;
                 return self.reports.push(held.report());
             }
+            StatusUpdate::Idle => {
+                let mut report = held.report();
+                report.is_idle = true;
+                return self.reports.push(report);
+            }
+            StatusUpdate::SaveEnded(outcome) => {
+                if held.save_id() == Some(id_of(&outcome)) {
+                    held.outcome = Some(outcome);
+                    self.reports.push(held.report());
+                }
+                return;
+            }
             StatusUpdate::Starting => return self.reports.push(held.report()),
             StatusUpdate::Failed(message) => explained(ended(ReportedState::Failed), Some(message), None),
+            // Its checkpoint still stands, so it may be tried elsewhere.
+            StatusUpdate::Exited(exit) if exit.never_ran => {
+                let why = exit.message.map(|message| format!(": {message}")).unwrap_or_default();
+                explained(
+                    ended(ReportedState::Failed),
+                    Some(format!("it ended before it was resumed{why}")),
+                    None,
+                )
+            }
             StatusUpdate::Exited(_) if held.is_evicted => explained(
                 ended(ReportedState::Exited),
                 Some("its agent was stopped, and it outlasted --drain-on-stop".to_owned()),
@@ -244,6 +384,7 @@ impl Ledger {
 
     /// Keeps an end, to be told again when the server asks.
     pub fn remember(&mut self, report: Report) {
+        self.forget_end(report.uid.into());
         if self.gone_order.len() >= self.most_gone
             && let Some(oldest) = self.gone_order.pop_front()
         {
@@ -251,6 +392,12 @@ impl Ledger {
         }
         self.gone_order.push_back(report.uid.into());
         self.gone.insert(report.uid.into(), report);
+    }
+
+    fn forget_end(&mut self, uid: SandboxUid) {
+        if self.gone.remove(&uid).is_some() {
+            self.gone_order.retain(|&other| other != uid);
+        }
     }
 
     fn own(&self) -> impl Iterator<Item = &Held> {
@@ -293,7 +440,7 @@ impl Ledger {
         let entry = |Held { allocation, version, desired, .. }: &Held| {
             let mut entry = RosterEntry::new(allocation.id.clone(), allocation.uid.plain(), *version);
             entry.size = Some(allocation.size);
-            if let DesiredState::Run(Lease { deadline, is_paused, .. }) = *desired.borrow() {
+            if let Some(Lease { deadline, is_paused, .. }) = desired.borrow().lease() {
                 entry.deadline = Some(deadline);
                 entry.is_paused = is_paused;
             }
@@ -309,130 +456,4 @@ fn explained(mut report: Report, message: Option<String>, cause: Option<Cause>) 
     report.message = message;
     report.cause = cause;
     report
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::runtime::Exit;
-    use sandfleet_events::{Fields, OnDeadline};
-
-    const UID: SandboxUid = SandboxUid::new(7);
-    const LOG: LogId = LogId::new(1);
-    const OTHER_LOG: LogId = LogId::new(2);
-
-    fn target(version: u64) -> Target {
-        let deadline = Timestamp::from_millis(version * 100_000);
-        Fields::<Target> { id: "a".parse().unwrap(), uid: UID.plain(), version, epoch: 1.into(), deadline }
-            .into()
-    }
-
-    fn allocation() -> Allocation {
-        Allocation {
-            memory_max_mib: None,
-            binding: 0,
-            id: target(2).id,
-            uid: UID,
-            epoch: 1.into(),
-            log: LOG,
-            origin: None,
-            size: Resources::MAX,
-            on_deadline: OnDeadline::End,
-        }
-    }
-
-    fn lease(version: u64) -> Lease {
-        LeaseClock::default().lease(&target(version), OnDeadline::End, false)
-    }
-
-    fn empty() -> Ledger {
-        Ledger { log: Some(LOG), ..Ledger::new(1.into(), 1) }
-    }
-
-    fn running() -> (Ledger, watch::Receiver<DesiredState>) {
-        let mut ledger = empty();
-
-        let desired = ledger.hold(allocation(), lease(2));
-        ledger.apply(UID, StatusUpdate::LeaseInForce(lease(2)));
-        ledger.reports.clear();
-        (ledger, desired)
-    }
-
-    fn said(ledger: &mut Ledger) -> Vec<(ReportedState, u64, Option<i32>)> {
-        ledger.reports.drain(..).map(|report| (report.state, report.version, report.exit_code)).collect()
-    }
-
-    #[test]
-    fn a_repeated_start_runs_nothing_and_is_answered_again() {
-        let (mut ledger, _) = running();
-        assert!(!ledger.should_start(&target(2)));
-        assert_eq!(said(&mut ledger), [(ReportedState::Running, 2, None)]);
-        ledger.apply(UID, StatusUpdate::Exited(Box::new(Exit { exit_code: Some(3), ..Exit::default() })));
-        assert!(!ledger.should_start(&target(2)));
-        assert_eq!(said(&mut ledger), [(ReportedState::Exited, 2, Some(3)); 2]);
-    }
-
-    #[test]
-    fn a_start_that_an_earlier_run_tried_runs_nothing() {
-        let mut ledger = Ledger { attempted: [UID].into(), ..empty() };
-        assert!(!ledger.should_start(&target(2)));
-        assert_eq!(ledger.reports[0].cause, Some(Cause::Vanished));
-    }
-
-    #[test]
-    fn a_start_that_is_overtaken_late_or_from_an_earlier_epoch_runs_nothing() {
-        assert!(empty().should_start(&target(2)));
-        let mut stopped = empty();
-        stopped.stop(&target(3));
-        assert!(!stopped.should_start(&target(2)));
-        let mut late = empty();
-        let orders =
-            serde_json::json!({"instance": "a", "log": LOG, "sent_at": Timestamp::MAX, "orders": []});
-        late.clock.set(&serde_json::from_value(orders).unwrap(), Default::default(), Timestamp::default);
-        assert!(!late.should_start(&target(2)));
-        assert!(!Ledger::new(2.into(), 1).should_start(&target(2)));
-    }
-
-    #[test]
-    fn it_never_goes_back_to_a_lower_version_or_from_a_stop() {
-        let (mut ledger, desired) = running();
-        ledger.renew(&target(5));
-        ledger.renew(&target(4));
-        ledger.stop(&target(3));
-        assert_eq!(*desired.borrow(), DesiredState::Run(lease(5)));
-        assert_eq!(said(&mut ledger), [], "a renewal is confirmed only once it is in force");
-        ledger.stop(&target(6));
-        ledger.renew(&target(7));
-        assert_eq!(*desired.borrow(), DesiredState::Stop);
-    }
-
-    #[test]
-    fn another_log_stops_nothing_and_is_not_offered_the_room() {
-        let (mut ledger, desired) = running();
-        ledger.log = Some(OTHER_LOG);
-        ledger.stop(&target(9));
-        ledger.enter(5.into());
-        assert_ne!(*desired.borrow(), DesiredState::Stop);
-        assert_eq!((ledger.roster(Uid(0), &[]).sandboxes, ledger.foreign_load()), (vec![], Resources::MAX));
-    }
-
-    #[test]
-    fn a_roster_brings_an_exit_whose_report_was_lost() {
-        let (mut ledger, _) = running();
-        ledger.apply(UID, StatusUpdate::Exited(Box::new(Exit { exit_code: Some(3), ..Exit::default() })));
-        ledger.reports.clear();
-        let roster = ledger.roster(Uid(0), &[UID.plain()]);
-        assert_eq!((roster.sandboxes, roster.ended), (vec![], vec![UID.plain()]));
-        assert_eq!(said(&mut ledger), [(ReportedState::Exited, 2, Some(3))]);
-    }
-
-    #[test]
-    fn orders_of_a_replaced_leader_are_late_unless_they_are_of_another_log_or_its_clock_was_ahead() {
-        let (mut ledger, at) = (Ledger::new(1.into(), 1), Timestamp::from_millis);
-        let heard = [(LOG, 20), (LOG, 10), (LOG, 20), (OTHER_LOG, 5), (OTHER_LOG, 900), (OTHER_LOG, 30)];
-        assert_eq!(
-            heard.map(|(log, elected)| ledger.follows(log, at(elected), at(100))),
-            [true, false, true, true, true, true]
-        );
-    }
 }

@@ -1,9 +1,11 @@
 //! The node agent: it makes a machine a worker. Private to the project.
 //!
 //! `node` takes the server's orders, and `ledger` decides what each means. `start` has a `runtime` start a sandbox,
-//! and `supervisor` sees it through the rest of its life. `tunnels` joins the servers' streams to its guest.
+//! and `supervisor` sees it through the rest of its life, which `save` may store as a checkpoint.
+//! `tunnels` joins the servers' streams to its guest.
 //! Sandboxes outlive the agent, which adopts them when it starts again.
 
+mod calls;
 mod capacity;
 mod cgroups;
 mod child;
@@ -15,6 +17,7 @@ mod followers;
 mod guest;
 mod host_users;
 mod identity;
+mod idle;
 mod images;
 mod instances;
 mod lease;
@@ -27,18 +30,23 @@ mod netlink;
 mod network;
 mod node;
 mod options;
+mod prefetch;
+mod resident;
 mod run;
 mod runtime;
 mod runtimes;
+mod save;
 mod space;
 mod start;
 mod status;
 mod supervisor;
 mod tunnels;
+mod turns;
 mod warm;
 
 pub use capacity::CapacityOverrides;
 pub use cgroups::Cgroups;
+pub use chunks::DEFAULT_CHUNK_CACHE_MIB;
 pub use data_folder::{LOCK_FILE, cannot_use, create_private, take_folder};
 pub use drain::DrainRequest;
 pub use driver::DRIVER_LABEL;
@@ -52,12 +60,14 @@ pub use runtimes::{remove_prepared, remove_sandboxes, run_monitor};
 
 /// One worker's logic, for the fault simulation to run on a link, a driver and a runtime of its own.
 pub mod internal {
-    pub use crate::driver::{Driver, Survivors};
+    pub use crate::driver::{Driver, Loaded, SaveError, Survivors};
     pub use crate::lease::Lease;
     pub use crate::link::{Incoming, Link};
     pub use crate::node::{Node, Profile};
+    pub use crate::resident::Resident;
     pub use crate::runtime::{
         Adopted, Allocation, BootSpec, Capabilities, Checkpoint, Ended, Exit, Instance, Io, Prepared,
-        Purpose, Runtime, SaveLimits,
+        Purpose, Runtime, SaveLimits, Traffic,
     };
+    pub use crate::status::Attempt;
 }

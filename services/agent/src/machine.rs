@@ -15,13 +15,22 @@ use tokio::sync::Semaphore;
 
 use crate::cgroups::Cgroups;
 use crate::child::OWN_PROGRAM;
+use crate::chunks::Chunks;
 use crate::images::Images;
 use crate::network::Outbound;
 use crate::runtime::Capabilities;
 use crate::space::{Need, Space};
 
 const IMAGES_FOLDER: &str = "images";
+const CHUNKS_FOLDER: &str = "chunks";
 const BOOTS_AT_ONCE: usize = 8;
+
+/// What each cache may keep of what is not in use.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct CacheSizes {
+    pub image_bytes: u64,
+    pub chunk_bytes: u64,
+}
 
 pub(crate) struct Machine {
     /// The data folder. The path is absolute, since a runtime's programs start in another folder.
@@ -32,6 +41,7 @@ pub(crate) struct Machine {
     pub outbound: Result<Outbound, String>,
     pub space: Arc<Space>,
     pub images: Arc<Images>,
+    pub chunks: Arc<Chunks>,
     pub guest_program: File,
     /// Hold a permit while a guest boots.
     pub boots: Semaphore,
@@ -45,14 +55,15 @@ impl Machine {
         cgroups: Result<Cgroups, String>,
         outbound: Result<Outbound, String>,
         min_disk_mib: Option<u32>,
-        image_cache_bytes: u64,
+        caches: CacheSizes,
     ) -> anyhow::Result<Self> {
         let space = Space::open(data, min_disk_mib)?;
         Ok(Self {
             data: std::path::absolute(data)?,
             cgroups,
             outbound,
-            images: Images::open(&data.join(IMAGES_FOLDER), image_cache_bytes, Arc::clone(&space))?,
+            images: Images::open(&data.join(IMAGES_FOLDER), caches.image_bytes, Arc::clone(&space))?,
+            chunks: Chunks::open(&data.join(CHUNKS_FOLDER), caches.chunk_bytes, Arc::clone(&space))?,
             space,
             guest_program: sealed_program().context("cannot copy the guest's program")?,
             boots: Semaphore::new(BOOTS_AT_ONCE),

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use sandfleet_events::agent::{
-    DEFAULT_HEARTBEAT_INTERVAL, EarlierStarts, Heartbeat, Order, Orders, Origin, Report, Reports, Roster,
-    Target, Tenancy,
+    DEFAULT_HEARTBEAT_INTERVAL, DRAINING_LABEL, EarlierStarts, Heartbeat, Order, Orders, Origin, Report,
+    Reports, RestoreOrder, Roster, Target, Tenancy,
 };
 use sandfleet_events::{
-    Epoch, Fields, GroupId, InstanceId, Labels, LogId, PoolId, RequestId, Resources, SandboxSpec, SandboxUid,
+    Epoch, Fields, GroupId, InstanceId, Labels, LogId, Platform, PoolId, RequestId, Resources, SandboxSpec,
     WorkerId,
 };
 use sandfleet_telemetry::continue_trace;
@@ -17,14 +17,14 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 use tracing::{Span, info_span};
 
-use crate::drain::{self, DRAINING_LABEL, Drain, DrainRequest, SERVER_TIMEOUT};
+use crate::drain::{self, Drain, DrainRequest, SERVER_TIMEOUT};
 use crate::driver::{Driver, Survivors};
-use crate::instances::Instances;
 use crate::ledger::Ledger;
 use crate::link::{Incoming, Link};
+use crate::prefetch::Prefetches;
 use crate::runtime::{Adopted, Allocation, BootSpec, Ended};
 use crate::start::Start;
-use crate::status::StatusUpdate;
+use crate::status::{Attempt, StatusUpdate};
 use crate::supervisor::Supervisor;
 use crate::warm::Warm;
 
@@ -54,6 +54,8 @@ pub struct Node<D: Driver, L> {
     driver: Arc<D>,
     ledger: Ledger,
     warm: Warm<D>,
+    prefetches: Prefetches,
+    platforms: Option<Arc<[Platform]>>,
     slots_on_disk: watch::Receiver<u32>,
     /// These ride each heartbeat until an order shows that the server has heard one. Sent apart from the new epoch,
     /// they could be overtaken by it. That is also why the epoch is not published on `epochs.<worker>`.
@@ -61,11 +63,20 @@ pub struct Node<D: Driver, L> {
     /// Likewise.
     earlier_starts: Option<EarlierStarts>,
     supervisor: Arc<Supervisor<D>>,
-    updates: mpsc::UnboundedReceiver<(SandboxUid, StatusUpdate)>,
+    updates: mpsc::UnboundedReceiver<(Attempt, StatusUpdate)>,
     interval: Duration,
     next_beat: Instant,
     next_notice: Instant,
     drain: Option<Drain>,
+}
+
+/// A `start` or a `restore`.
+struct Launch {
+    target: Target,
+    spec: Arc<SandboxSpec>,
+    request_id: Option<RequestId>,
+    tenancy: Option<Tenancy>,
+    restore: Option<Arc<RestoreOrder>>,
 }
 
 fn span_of(order: &Order, worker: &WorkerId, link: &impl Link) -> Span {
@@ -75,6 +86,9 @@ fn span_of(order: &Order, worker: &WorkerId, link: &impl Link) -> Span {
         Order::Pause(target) => ("pause", Some(target)),
         Order::Resume(target) => ("resume", Some(target)),
         Order::Stop(target) => ("stop", Some(target)),
+        Order::Save { target, .. } => ("save", Some(target)),
+        Order::Restore { target, .. } => ("restore", Some(target)),
+        Order::Prefetch { .. } => ("prefetch", None),
         Order::Epoch { .. } => ("epoch", None),
         Order::Roster { .. } => ("roster", None),
         Order::Revoked { .. } => ("revoked", None),
@@ -91,11 +105,12 @@ fn span_of(order: &Order, worker: &WorkerId, link: &impl Link) -> Span {
 impl<D: Driver, L: Link> Node<D, L> {
     pub fn new(profile: Profile, link: L, driver: Arc<D>) -> Self {
         let (sender, updates) = mpsc::unbounded_channel();
-        let supervisor =
-            Supervisor { driver: Arc::clone(&driver), instances: Arc::default(), updates: sender };
+        let supervisor = Supervisor::new(Arc::clone(&driver), profile.worker.clone(), sender);
         Self {
             ledger: Ledger::new(link.epoch(), profile.capacity.slots),
             warm: Warm::new(Arc::clone(&driver), profile.capacity),
+            prefetches: Prefetches::default(),
+            platforms: driver.platforms(),
             slots_on_disk: driver.slots_on_disk(),
             instance: link.instance(),
             earlier_exits: Vec::new(),
@@ -112,12 +127,16 @@ impl<D: Driver, L: Link> Node<D, L> {
         }
     }
 
-    pub(crate) fn instances(&self) -> &Arc<Instances> {
-        &self.supervisor.instances
+    pub(crate) fn supervisor(&self) -> &Arc<Supervisor<D>> {
+        &self.supervisor
     }
 
-    pub async fn run(mut self, survivors: Survivors, mut drain: DrainRequest) -> anyhow::Result<()> {
+    pub async fn run(mut self, survivors: Survivors, drain: DrainRequest) -> anyhow::Result<()> {
         self.adopt(survivors);
+        self.serve(drain).await
+    }
+
+    pub(crate) async fn serve(mut self, mut drain: DrainRequest) -> anyhow::Result<()> {
         self.beat().await?;
         self.next_beat -= self.interval.mul_f64(self.profile.phase);
 
@@ -129,8 +148,13 @@ impl<D: Driver, L: Link> Node<D, L> {
                 () = sleep_until(self.next_beat) => self.beat().await?,
                 limit = drain::requested(&mut drain), if self.drain.is_none() => self.begin_drain(limit),
                 Some(()) = OptionFuture::from(self.drain.as_ref().map(Drain::next_change)) => {}
-                _ = self.updates.recv_many(&mut received, REPORTS_PER_MESSAGE) => received.drain(..).for_each(|(uid, update)| self.apply(uid, update)),
+                _ = self.updates.recv_many(&mut received, REPORTS_PER_MESSAGE) => received.drain(..).for_each(|(attempt, update)| self.apply(attempt, update)),
                 () = self.warm.changed() => {}
+                image = self.prefetches.next_ready() => {
+                    let mut message = Reports::new(self.instance.clone(), self.ledger.epoch, Vec::new());
+                    message.prefetched.push(image);
+                    self.link.send_reports(message).await?;
+                }
                 Ok(()) = self.slots_on_disk.changed() => self.next_beat = Instant::now(),
                 incoming = self.link.receive() => match incoming? {
                     Incoming::Orders(orders) => self.read_orders(orders).await?,
@@ -177,21 +201,26 @@ impl<D: Driver, L: Link> Node<D, L> {
         self.ledger.count() == 0 && self.warm.held() == 0 && !drain.expects_starts()
     }
 
-    fn adopt(&mut self, survivors: Survivors) {
+    pub(crate) fn adopt(&mut self, survivors: Survivors) {
         let is_restart = survivors.living.is_empty();
-        let latest = survivors.attempted.iter().rev().take(MAX_EARLIER_STARTS).map(|uid| uid.plain());
+        let latest =
+            survivors.attempted.iter().rev().take(MAX_EARLIER_STARTS).map(|attempt| attempt.uid.plain());
         self.earlier_starts = survivors
             .attempted_since
             .filter(|&since| is_restart && since < self.ledger.epoch)
             .map(|since| EarlierStarts::new(since, latest.collect()));
-        self.ledger.attempted.extend(survivors.attempted);
+        // Nothing is synced, so after a reboot the disk may not show that a sandbox has been thawed.
+        let is_same_boot = !is_restart || self.earlier_starts.is_some();
+        survivors.attempted.into_iter().for_each(|attempt| self.ledger.note_earlier_attempt(attempt));
         survivors.exits.iter().for_each(|exit| self.ledger.remember(exit.clone()));
-        for Ended { allocation, lease, exit } in survivors.ended {
+        for Ended { allocation, lease, mut exit } in survivors.ended {
+            exit.never_ran &= is_same_boot;
             // The new epoch tells of those that were killed along with the agent.
-            if !(is_restart && exit.is_as_in_a_shutdown()) {
-                let uid = allocation.uid;
+            if exit.never_ran || !(is_restart && exit.is_as_in_a_shutdown()) {
+                let attempt = Attempt::of(&allocation);
+                self.supervisor.retire(attempt, &mut exit);
                 self.ledger.hold(allocation, lease);
-                self.apply(uid, StatusUpdate::Exited(Box::new(exit)));
+                self.apply(attempt, StatusUpdate::Exited(Box::new(exit)));
             }
         }
         if is_restart {
@@ -199,27 +228,31 @@ impl<D: Driver, L: Link> Node<D, L> {
             self.earlier_exits = exits.take(REPORTS_PER_MESSAGE).collect();
         }
         for Adopted { allocation, lease, instance } in survivors.living {
-            let (supervisor, uid) = (Arc::clone(&self.supervisor), allocation.uid);
-            let desired = self.ledger.hold(allocation, lease);
-            tokio::spawn(async move { supervisor.supervise(uid, instance, lease, desired).await });
+            let desired = self.ledger.hold(allocation.clone(), lease).desired;
+            let supervisor = Arc::clone(&self.supervisor);
+            let sandbox = supervisor.admit(allocation, instance, lease);
+            // A save needs the values, and would have to wake the guest for them once it is frozen.
+            if D::HAS_GUEST && sandbox.may_have_env() && !lease.is_frozen() {
+                let instance = Arc::clone(&sandbox.instance);
+                tokio::spawn(async move { instance.env().await.map(drop) });
+            }
+            tokio::spawn(async move { supervisor.supervise(sandbox, lease, desired).await });
         }
         // The last run may have died after taking an epoch, and before stopping the earlier sandboxes.
         self.ledger.enter(self.ledger.epoch);
     }
 
-    fn apply(&mut self, uid: SandboxUid, mut update: StatusUpdate) {
-        if let (StatusUpdate::Exited(exit), true) = (&mut update, D::HAS_GUEST) {
-            self.instances().retire(uid, std::mem::take(&mut exit.output));
-        }
-        if matches!(update, StatusUpdate::LeaseInForce(_)) && self.ledger.is_starting(uid) {
+    fn apply(&mut self, attempt: Attempt, update: StatusUpdate) {
+        if matches!(update, StatusUpdate::LeaseInForce(..)) && self.ledger.is_starting(attempt.uid) {
             self.warm.note_start();
         }
-        let has_exit_code = matches!(&update, StatusUpdate::Exited(exit) if exit.exit_code.is_some());
-        self.ledger.apply(uid, update);
-        if let Some(exit) =
-            self.ledger.reports.last().filter(|report| has_exit_code && report.uid == uid.plain())
-        {
-            self.driver.note_exit(exit);
+        // The next run would report any other end as a vanishing, which is true enough.
+        let is_worth_keeping =
+            matches!(&update, StatusUpdate::Exited(exit) if exit.exit_code.is_some() || exit.never_ran);
+        let earlier_reports = self.ledger.reports.len();
+        self.ledger.apply(attempt, update);
+        if let Some(end) = self.ledger.reports.get(earlier_reports).filter(|_| is_worth_keeping) {
+            self.driver.note_exit(end);
         }
     }
 
@@ -244,8 +277,14 @@ impl<D: Driver, L: Link> Node<D, L> {
     fn follow(&mut self, order: Order, log: LogId) -> Option<Roster> {
         match order {
             Order::Start { target, spec, request_id, tenancy, .. } => {
-                self.start(&target, spec, request_id, tenancy, log)
+                self.launch(Launch { target, spec, request_id, tenancy, restore: None }, log)
             }
+            Order::Restore { target, spec, request_id, tenancy, restore } => self.launch(
+                Launch { target, spec, request_id, tenancy: Some(tenancy), restore: Some(restore) },
+                log,
+            ),
+            Order::Save { target, save } => self.ledger.save(&target, save),
+            Order::Prefetch { pin } => self.prefetches.begin(&self.driver, pin),
             Order::Renew(target) | Order::Resume(target) => self.ledger.renew(&target),
             Order::Pause(target) => self.ledger.pause(&target),
             Order::Stop(target) => self.ledger.stop(&target),
@@ -277,19 +316,16 @@ impl<D: Driver, L: Link> Node<D, L> {
         None
     }
 
-    fn start(
-        &mut self,
-        target: &Target,
-        spec: Arc<SandboxSpec>,
-        request_id: Option<RequestId>,
-        tenancy: Option<Tenancy>,
-        log: LogId,
-    ) {
+    fn launch(&mut self, Launch { target, spec, request_id, tenancy, restore }: Launch, log: LogId) {
         self.enter(target.epoch);
         if target.epoch == self.ledger.epoch {
             self.earlier_starts = None;
         }
-        if !self.ledger.should_start(target) {
+        let is_new = match &restore {
+            Some(order) => self.ledger.should_restore(&target, order),
+            None => self.ledger.should_start(&target),
+        };
+        if !is_new {
             return;
         }
         let allocation = Allocation {
@@ -298,15 +334,19 @@ impl<D: Driver, L: Link> Node<D, L> {
             epoch: self.ledger.epoch,
             log,
             origin: tenancy.map(|tenancy| Origin::new(tenancy, Arc::clone(&spec))),
+            binding: restore.as_ref().map_or(0, |order| order.binding),
             size: spec.size(),
             memory_max_mib: spec.memory_max_mib,
-            binding: 0,
             on_deadline: spec.on_deadline,
         };
-        let lease = self.ledger.clock.lease(target, allocation.on_deadline, false);
-        let desired = self.ledger.hold(allocation.clone(), lease);
-        let warm = self.warm.take(&BootSpec::of(&allocation, &spec));
-        Start { supervisor: Arc::clone(&self.supervisor), allocation, request_id }.spawn(spec, warm, desired);
+        let lease = self.ledger.first_lease(&target, &allocation, restore.as_deref());
+        let hold = self.ledger.hold(allocation.clone(), lease);
+        let warm = match restore {
+            Some(_) => self.warm.take_none(),
+            None => self.warm.take(&BootSpec::of(&allocation, &spec)),
+        };
+        Start { supervisor: Arc::clone(&self.supervisor), allocation, request_id, restore }
+            .spawn(spec, warm, hold);
     }
 
     fn enter(&mut self, epoch: Epoch) {
@@ -347,9 +387,9 @@ impl<D: Driver, L: Link> Node<D, L> {
             earlier_starts: self.earlier_starts.clone(),
             warm: Some(self.warm.stock()),
             clock: Some(self.driver.wall_clock()),
-            platforms: None,
-            stops_in_millis: None,
             last_revocation: Some(self.ledger.revocations.last().plain()),
+            platforms: self.platforms.clone(),
+            stops_in_millis: self.drain.as_ref().map(Drain::millis_left),
         }
         .into();
         self.link.send_heartbeat(heartbeat).await

@@ -50,6 +50,7 @@ pub struct Options {
     pub count: Option<u32>,
     pub capacity: CapacityOverrides,
     pub image_cache_mib: u64,
+    pub checkpoint_cache_mib: u64,
     pub network: NetworkOptions,
     /// Where the sandboxes' cgroups are made, as `/proc/PID/cgroup` would name it. With none, in the agent's own.
     pub cgroup: Option<PathBuf>,

@@ -13,9 +13,8 @@ use crate::driver::real::Real;
 use crate::driver::simulated::{SIMULATED_CAPACITY, Simulated};
 use crate::driver::{DRIVER_LABEL, Driver, Survivors};
 use crate::identity::Identity;
-use crate::images::Images;
 use crate::link::NatsLink;
-use crate::machine::Machine;
+use crate::machine::{CacheSizes, Machine};
 use crate::network::{self, Outbound};
 use crate::node::{Node, Profile};
 use crate::options::{DriverKind, Options};
@@ -29,14 +28,14 @@ struct Offer<D> {
     capacity: Resources,
     survivors: Survivors,
     /// None if the sandboxes have no guests, and so move no bytes.
-    images: Option<Arc<Images>>,
+    machine: Option<Arc<Machine>>,
 }
 
 /// Guests' streams have a connection to NATS of their own, so that no heartbeat or order waits behind their bytes.
 #[derive(Clone)]
 struct DataPlane {
     tunnels: Bus,
-    images: Arc<Images>,
+    machine: Arc<Machine>,
 }
 
 /// Runs until the agent fails, or has drained. Dropping the future leaves real sandboxes running.
@@ -56,7 +55,7 @@ pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> 
     if is_simulated {
         let capacity = options.capacity.apply_to(SIMULATED_CAPACITY)?;
         let (labels, survivors) = (Simulated::labels(), Survivors::default());
-        let offer = Offer { driver: Simulated, labels, capacity, survivors, images: None };
+        let offer = Offer { driver: Simulated, labels, capacity, survivors, machine: None };
         return serve(options, identity, offer, connected).await;
     }
     let capacity = options.capacity.apply_to(capacity::detect(options.cgroup.as_deref())?)?;
@@ -70,9 +69,14 @@ pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> 
             Ok(()) => {}
         }
     }
+    for (kind, verdict) in driver.memory_verdicts() {
+        if let Err(why) = verdict {
+            tracing::info!("the driver {kind} saves files, and no memory: {why}");
+        }
+    }
     driver.offer_slots();
-    let (labels, images) = (driver.labels(), Some(Arc::clone(&driver.machine.images)));
-    serve(options, identity, Offer { driver, labels, capacity, survivors, images }, connected).await
+    let (labels, machine) = (driver.labels(), Some(Arc::clone(&driver.machine)));
+    serve(options, identity, Offer { driver, labels, capacity, survivors, machine }, connected).await
 }
 
 async fn open_real(options: &Options) -> anyhow::Result<Real> {
@@ -84,20 +88,17 @@ async fn open_real(options: &Options) -> anyhow::Result<Real> {
     if let Err(why) = &outbound {
         tracing::info!("the network outbound is not offered: {why}");
     }
-    let cache_bytes = options.image_cache_mib.saturating_mul(1 << 20);
-    Ok(Real::new(Machine::open(
-        &options.data,
-        cgroups,
-        outbound,
-        options.capacity.min_disk_mib,
-        cache_bytes,
-    )?))
+    let caches = CacheSizes {
+        image_bytes: options.image_cache_mib.saturating_mul(1 << 20),
+        chunk_bytes: options.checkpoint_cache_mib.saturating_mul(1 << 20),
+    };
+    Ok(Real::new(Machine::open(&options.data, cgroups, outbound, options.capacity.min_disk_mib, caches)?))
 }
 
 async fn serve<D: Driver>(
     options: Options,
     identity: Identity,
-    Offer { driver, labels, capacity, mut survivors, images }: Offer<D>,
+    Offer { driver, labels, capacity, mut survivors, machine }: Offer<D>,
     connected: impl FnOnce(&WorkerId, Epoch),
 ) -> anyhow::Result<()> {
     let given_labels = options.labels.iter().map(|(key, value)| (key.to_owned(), value.to_owned()));
@@ -117,12 +118,13 @@ async fn serve<D: Driver>(
     let mut drain = options.drain.clone();
     let connecting = async {
         let bus = login::connect(&options, &identity).await?;
-        let Some(images) = images else { return anyhow::Ok((bus, None)) };
-        // Layers have a third connection, so that a download holds up no command either.
+        let Some(machine) = machine else { return anyhow::Ok((bus, None)) };
+        // Layers and chunks have a third connection, so that a download holds up no command either.
         let (tunnels, layers) =
             tokio::try_join!(bus.data_connection("tunnels"), bus.data_connection("layers"))?;
-        images.connect(layers, id.clone());
-        Ok((bus, Some(DataPlane { tunnels, images })))
+        machine.images.connect(layers.clone(), id.clone());
+        machine.chunks.connect(layers, id.clone());
+        Ok((bus, Some(DataPlane { tunnels, machine })))
     };
     let (bus, data_plane) = tokio::select! {
         connections = connecting => connections?,
@@ -170,17 +172,14 @@ async fn run_node<D: Driver>(
 ) -> anyhow::Result<()> {
     let (worker, instance) = (profile.worker.clone(), identity.instance());
     let link = NatsLink::open(bus, worker.clone(), identity).await?;
-    let node = Node::new(profile, link, driver);
-    if let Some(DataPlane { tunnels: bus, images }) = data_plane {
-        // A tunnel may come before the node has run.
-        for adopted in &survivors.living {
-            node.instances().insert(adopted.allocation.uid, &adopted.instance);
-        }
-        let tunnels = Tunnels::new(Arc::clone(node.instances()), images);
+    let mut node = Node::new(profile, link, driver);
+    node.adopt(survivors);
+    if let Some(DataPlane { tunnels: bus, machine }) = data_plane {
+        let tunnels = Tunnels::new(Arc::clone(node.supervisor()), machine);
         let listener = Listener::bind(&bus, worker, &instance).await?;
         bus.runtime.spawn(listener.serve(move |request| Arc::clone(&tunnels).connect(request)));
     }
-    node.run(survivors, drain).await
+    node.serve(drain).await
 }
 
 /// A wrong region looks just like a healthy one from here, since heartbeats get no answer.

@@ -1,22 +1,24 @@
-//! From a `start` order to a running sandbox: a warm one if there is one, and otherwise a new one.
+//! From a `start` or a `restore` order to a sandbox: a warm one, a new one, or one from a checkpoint.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use sandfleet_events::agent::Cause;
-use sandfleet_events::{Network, OnDeadline, RequestId, SandboxSpec};
+use sandfleet_events::agent::{Cause, RestoreOrder};
+use sandfleet_events::{Env, Network, OnDeadline, RequestId, SandboxSpec};
 use sandfleet_telemetry::mark_failed;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, Span, info_span};
 
-use crate::driver::Driver;
+use crate::driver::{Driver, Loaded};
 use crate::lease::Lease;
+use crate::ledger::Hold;
 use crate::metrics::METRICS;
 use crate::runtime::{Allocation, BootSpec, Exit, Instance, Prepared, Purpose};
-use crate::status::{DesiredState, StatusUpdate};
+use crate::status::{Attempt, DesiredState, StatusUpdate};
 use crate::supervisor::Supervisor;
+use crate::turns::Queue;
 use crate::warm::Taken;
 
 /// The server is told of a slow start, so that it neither lets the ttl run out nor takes the agent for deaf.
@@ -27,6 +29,7 @@ pub(crate) struct Start<D> {
     pub supervisor: Arc<Supervisor<D>>,
     pub allocation: Allocation,
     pub request_id: Option<RequestId>,
+    pub restore: Option<Arc<RestoreOrder>>,
 }
 
 enum Outcome {
@@ -42,7 +45,7 @@ async fn await_lease(
     is_awaited: fn(Lease) -> bool,
 ) -> Option<Lease> {
     loop {
-        let DesiredState::Run(lease) = *desired.borrow_and_update() else { return None };
+        let lease = desired.borrow_and_update().lease()?;
         let (lease, left) = (lease.as_of(uptime()), lease.time_to_keep(uptime()));
         if is_awaited(lease) {
             return Some(lease);
@@ -64,28 +67,41 @@ fn check_understood(spec: &SandboxSpec) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// The spec names the variables, and the checkpoint has their values.
+fn with_values(spec: &SandboxSpec, values: &Env) -> SandboxSpec {
+    let mut whole = spec.clone();
+    whole.env = values.expose().iter().filter(|(name, _)| spec.env.expose().contains_key(*name)).collect();
+    whole
+}
+
 impl<D: Driver> Start<D> {
     /// Starts the sandbox in a task of its own, which then supervises it.
-    pub fn spawn(self, spec: Arc<SandboxSpec>, warm: Taken, desired: watch::Receiver<DesiredState>) {
+    pub fn spawn(self, spec: Arc<SandboxSpec>, warm: Taken, hold: Hold) {
         let Allocation { id, uid, .. } = &self.allocation;
-        let span = info_span!("start_sandbox", sandbox = %id, %uid, is_warm = warm.prepared.is_some());
-        tokio::spawn(self.run(spec, warm, desired, span));
+        let span = info_span!("start_sandbox", sandbox = %id, %uid, is_warm = warm.prepared.is_some(), is_restore = self.restore.is_some());
+        tokio::spawn(self.run(spec, warm, hold, span));
     }
 
     async fn run(
-        self,
+        mut self,
         spec: Arc<SandboxSpec>,
         Taken { prepared, start_token }: Taken,
-        mut desired: watch::Receiver<DesiredState>,
+        Hold { mut desired, earlier }: Hold,
         span: Span,
     ) {
-        let (uid, began) = (self.allocation.uid, Instant::now());
+        let (attempt, began) = (Attempt::of(&self.allocation), Instant::now());
         // In a box, so that the task of a running sandbox does not keep the room that its start took.
         let starting = Box::pin(async {
+            let launching = async {
+                if let Some(earlier) = earlier {
+                    earlier.closed().await;
+                }
+                self.start(&spec, prepared, &mut desired).await
+            };
             tokio::select! {
                 biased;
-                outcome = self.start(&spec, prepared, &mut desired) => outcome,
-                never = self.report_progress(), if spec.pin.is_some() => match never {},
+                outcome = launching => outcome,
+                never = self.report_progress(), if spec.pin.is_some() || self.restore.is_some() => match never {},
             }
         });
         let outcome = starting.instrument(span.clone()).await;
@@ -93,23 +109,37 @@ impl<D: Driver> Start<D> {
             mark_failed(&span, "start_failed");
         }
         drop((start_token, spec, span));
+        let restore = self.restore.take();
         let update = match outcome {
             Ok(Outcome::Running(instance, lease)) => {
-                METRICS.start_duration.observe(began.elapsed().as_secs_f64());
-                self.log("a sandbox has started");
-                self.supervisor.supervise(uid, instance, lease, desired).await;
+                let (durations, what) = match restore {
+                    Some(_) => (&METRICS.restore_duration, "a sandbox has been restored"),
+                    None => (&METRICS.start_duration, "a sandbox has started"),
+                };
+                drop(restore);
+                durations.observe(began.elapsed().as_secs_f64());
+                self.log(what);
+                let sandbox = self.supervisor.admit(self.allocation.clone(), instance, lease);
+                self.supervisor.supervise(sandbox, lease, desired).await;
                 return self.log("a sandbox has ended");
             }
-            Ok(Outcome::Dropped(cause)) => StatusUpdate::Exited(Box::new(Exit { cause, ..Exit::default() })),
+            Ok(Outcome::Dropped(cause)) => {
+                let never_ran = restore.is_some_and(|order| !order.is_copy);
+                let mut exit = Exit { cause, never_ran, ..Exit::default() };
+                self.supervisor.retire(attempt, &mut exit);
+                StatusUpdate::Exited(Box::new(exit))
+            }
             Err(error) => {
                 // The claim may now be tried elsewhere. If this fails too, the disk is the likely cause of both.
-                let _ = self.supervisor.driver.note_attempt(uid);
-                METRICS.failed_starts.inc();
-                tracing::warn!(request_id = %self.request_id(), sandbox = %self.allocation.id, %uid, "a sandbox failed to start: {error:#}");
+                let _ = self.supervisor.driver.note_attempt(attempt);
+                let failures =
+                    if restore.is_some() { &METRICS.failed_restores } else { &METRICS.failed_starts };
+                failures.inc();
+                tracing::warn!(request_id = %self.request_id(), sandbox = %self.allocation.id, uid = %attempt.uid, "a sandbox failed to start: {error:#}");
                 StatusUpdate::Failed(format!("{error:#}"))
             }
         };
-        self.supervisor.send(uid, update);
+        self.supervisor.send(attempt, update);
     }
 
     async fn start(
@@ -123,6 +153,9 @@ impl<D: Driver> Start<D> {
                 prepared.discard().await;
             }
             return Err(error);
+        }
+        if let Some(order) = &self.restore {
+            return self.restore(order, spec, desired).await;
         }
         if let Some(prepared) = warm {
             match self.activate(spec, prepared, desired).await {
@@ -146,6 +179,30 @@ impl<D: Driver> Start<D> {
         }
         let prepared = driver.runtime_for(&boot)?.start(boot, Purpose::Claim).await?;
         self.activate(spec, prepared, desired).await
+    }
+
+    async fn restore(
+        &self,
+        order: &RestoreOrder,
+        spec: &SandboxSpec,
+        desired: &mut watch::Receiver<DesiredState>,
+    ) -> anyhow::Result<Outcome> {
+        let Supervisor { driver, restores, .. } = &*self.supervisor;
+        let loading = async {
+            // An image can take minutes, so it takes no turn.
+            driver.fetch(&BootSpec::of(&self.allocation, spec)).await?;
+            let turn = restores.take(Queue::of(&self.allocation, true)).await;
+            anyhow::Ok((turn, driver.load(&self.allocation, order).await?))
+        };
+        let (turn, Loaded { content, env }) = tokio::select! {
+            biased;
+            _ = await_lease(desired, || driver.uptime(), |_| false) => return Ok(Outcome::Dropped(None)),
+            loaded = loading => loaded?,
+        };
+        let spec = if order.keeps_env { with_values(spec, &env) } else { spec.clone() };
+        let prepared = driver.restore(content, order, &self.allocation, &spec).await?;
+        drop(turn);
+        self.activate(&spec, prepared, desired).await
     }
 
     async fn activate(
@@ -175,34 +232,34 @@ impl<D: Driver> Start<D> {
     ) -> anyhow::Result<Option<Lease>> {
         let driver = &self.supervisor.driver;
         let uptime = || driver.uptime();
-        let restoring = async {
-            match driver.checkpoint_for(&BootSpec::of(&self.allocation, spec)).await? {
-                Some(checkpoint) => {
-                    prepared
-                        .unpack(checkpoint, &self.allocation, spec)
-                        .instrument(info_span!("restore"))
-                        .await
+        let unpacking = async {
+            match driver.archive_for(&BootSpec::of(&self.allocation, spec)).await? {
+                Some(archive) => {
+                    prepared.unpack(archive, &self.allocation, spec).instrument(info_span!("restore")).await
                 }
                 None => Ok(()),
             }
         };
-        tokio::select! {
-            biased;
-            restored = restoring => restored?,
-            _ = await_lease(desired, uptime, |_| false) => return Ok(None),
+        // A checkpoint has all the files already.
+        if self.restore.is_none() {
+            tokio::select! {
+                biased;
+                unpacked = unpacking => unpacked?,
+                _ = await_lease(desired, uptime, |_| false) => return Ok(None),
+            }
         }
         // A lease that has run out in an outage may yet be renewed.
         let Some(lease) = await_lease(desired, uptime, |lease| !lease.is_lapsed).await else {
             return Ok(None);
         };
-        driver.note_attempt(self.allocation.uid)?;
+        driver.note_attempt(Attempt::of(&self.allocation))?;
         Ok(Some(lease))
     }
 
     async fn report_progress(&self) -> std::convert::Infallible {
         sleep(FIRST_PROGRESS_DELAY).await;
         loop {
-            self.supervisor.send(self.allocation.uid, StatusUpdate::Starting);
+            self.supervisor.send(Attempt::of(&self.allocation), StatusUpdate::Starting);
             sleep(PROGRESS_INTERVAL).await;
         }
     }

@@ -1,28 +1,66 @@
 //! What passes between a node and the task of each of its sandboxes.
 
-use sandfleet_events::SandboxUid;
+use std::sync::Arc;
+
+use sandfleet_events::agent::{SaveOrder, SaveOutcome};
+use sandfleet_events::{SandboxUid, Saves};
 use tokio::sync::mpsc;
 
 use crate::lease::Lease;
-use crate::runtime::Exit;
+use crate::runtime::{Allocation, Exit};
 
 /// What the latest order wants of a sandbox.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum DesiredState {
     Run(Lease),
+    Save(Lease, Arc<SaveOrder>),
     Stop,
+}
+
+impl DesiredState {
+    /// None if the sandbox is to stop.
+    pub fn lease(&self) -> Option<Lease> {
+        match self {
+            Self::Run(lease) | Self::Save(lease, _) => Some(*lease),
+            Self::Stop => None,
+        }
+    }
+
+    pub fn save(&self) -> Option<&Arc<SaveOrder>> {
+        match self {
+            Self::Save(_, order) => Some(order),
+            Self::Run(_) | Self::Stop => None,
+        }
+    }
 }
 
 #[derive(Debug)]
 pub(crate) enum StatusUpdate {
     /// The start is slow, and goes on.
     Starting,
-    LeaseInForce(Lease),
+    /// With what could be saved of the sandbox.
+    LeaseInForce(Lease, Option<Saves>),
     /// Which limit the sandbox has hit, in words, or none any more.
     LimitReached(Option<String>),
+    Idle,
+    SaveEnded(Box<SaveOutcome>),
     Exited(Box<Exit>),
     Failed(String),
 }
 
-/// A sandbox sends one update for each order, one at its end, and at most one each second, which bounds the channel.
-pub(crate) type StatusSender = mpsc::UnboundedSender<(SandboxUid, StatusUpdate)>;
+/// One stay of a sandbox on this worker. The same sandbox can leave and come back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attempt {
+    pub uid: SandboxUid,
+    /// That of its `restore` order, or 0 after a `start`.
+    pub binding: u64,
+}
+
+impl Attempt {
+    pub(crate) fn of(allocation: &Allocation) -> Self {
+        Self { uid: allocation.uid, binding: allocation.binding }
+    }
+}
+
+/// A sandbox sends two updates for each order, one at its end, and at most two each second, which bounds the channel.
+pub(crate) type StatusSender = mpsc::UnboundedSender<(Attempt, StatusUpdate)>;

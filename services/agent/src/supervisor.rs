@@ -3,18 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_events::SandboxUid;
+use futures::future::OptionFuture;
+use sandfleet_events::WorkerId;
 use sandfleet_events::agent::Cause;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, info_span};
 
 use crate::driver::Driver;
+use crate::idle::{IdleWatch, Sample};
 use crate::instances::Instances;
 use crate::lease::Lease;
 use crate::metrics::METRICS;
-use crate::runtime::Instance;
-use crate::status::{DesiredState, StatusSender, StatusUpdate};
+use crate::resident::{Access, Resident};
+use crate::runtime::{Allocation, Exit, Instance};
+use crate::save::{Save, Saver};
+use crate::status::{Attempt, DesiredState, StatusSender, StatusUpdate};
+use crate::turns::Turns;
 
 /// Timers stand still while a machine is suspended, so the uptime is read again this often.
 const LONGEST_SLEEP: Duration = Duration::from_mins(1);
@@ -23,12 +28,16 @@ const LIMIT_POLL_INTERVAL: Duration = Duration::from_secs(2);
 const REPEATED_EVERY_POLLS: u32 = 5;
 /// Longer than the longest that the server waits between two changes.
 const REPEATED_FOR_POLLS: u32 = 180;
+/// Restores have turns of their own, so that none waits behind saves.
+const RESTORES_AT_ONCE: usize = 4;
 
 /// What the tasks of one worker's sandboxes share.
 pub(crate) struct Supervisor<D> {
     pub driver: Arc<D>,
     pub instances: Arc<Instances>,
-    pub updates: StatusSender,
+    pub saver: Arc<Saver<D>>,
+    pub restores: Turns,
+    updates: StatusSender,
 }
 
 /// A limit message is reported when it changes, and again for a while, since the server may not have taken it.
@@ -53,76 +62,184 @@ impl LimitReporter {
 }
 
 impl<D: Driver> Supervisor<D> {
-    pub fn send(&self, uid: SandboxUid, update: StatusUpdate) {
+    pub fn new(driver: Arc<D>, worker: WorkerId, updates: StatusSender) -> Self {
+        Self {
+            saver: Arc::new(Saver::new(Arc::clone(&driver), worker)),
+            restores: Turns::new(RESTORES_AT_ONCE),
+            instances: Arc::default(),
+            driver,
+            updates,
+        }
+    }
+
+    pub fn send(&self, attempt: Attempt, update: StatusUpdate) {
         // A node that has stopped leaves its sandboxes to the agent's next run.
-        let _ = self.updates.send((uid, update));
+        let _ = self.updates.send((attempt, update));
+    }
+
+    /// From now on tunnels find the sandbox.
+    pub fn admit(&self, allocation: Allocation, instance: Arc<dyn Instance>, lease: Lease) -> Arc<Resident> {
+        let sandbox = Arc::new(Resident::new(allocation, instance, lease));
+        if D::HAS_GUEST {
+            self.instances.insert(&sandbox);
+        }
+        sandbox
+    }
+
+    /// Keeps the output of a sandbox that has ended, for its logs.
+    pub fn retire(&self, attempt: Attempt, exit: &mut Exit) {
+        if D::HAS_GUEST {
+            self.instances.retire(attempt.uid, std::mem::take(&mut exit.output));
+        }
     }
 
     /// Returns once the sandbox has ended and is removed, or its node has stopped.
     pub async fn supervise(
         &self,
-        uid: SandboxUid,
-        instance: Arc<dyn Instance>,
-        mut lease: Lease,
+        sandbox: Arc<Resident>,
+        lease: Lease,
         mut desired: watch::Receiver<DesiredState>,
     ) {
-        if D::HAS_GUEST {
-            self.instances.insert(uid, &instance);
-        }
-        self.send(uid, StatusUpdate::LeaseInForce(lease));
+        let attempt = Attempt::of(&sandbox.allocation);
+        let mut life =
+            Life { supervisor: self, sandbox: &sandbox, lease, save: None, idle: None, is_unsure: false };
+        life.announce_lease();
         METRICS.sandboxes.inc();
-        let mut limits = LimitReporter::default();
-        let mut next_poll = Instant::now() + LIMIT_POLL_INTERVAL;
-        let is_expired = loop {
-            // This comes before any renewal, because by now the guest may be ending the sandbox itself.
-            let uptime = self.driver.uptime();
-            if lease.time_to_keep(uptime).is_zero() {
-                break true;
-            }
-            let DesiredState::Run(wanted) = *desired.borrow_and_update() else { break false };
-            let wanted = wanted.as_of(uptime);
-            let mut delay = wanted.time_to_next_step(uptime).min(LONGEST_SLEEP);
-            if wanted != lease {
-                let is_frozen = wanted.is_frozen();
-                let setting = if is_frozen { instance.freeze(wanted) } else { instance.run(wanted) };
-                match setting
-                    .instrument(info_span!("set_lease", %uid, version = wanted.version, is_frozen))
-                    .await
-                {
-                    Ok(()) => {
-                        if std::mem::replace(&mut lease, wanted).version != wanted.version {
-                            self.send(uid, StatusUpdate::LeaseInForce(lease));
-                        }
-                        continue;
-                    }
-                    // A slow guest must not cost the sandbox its time.
-                    Err(error) => {
-                        tracing::warn!(%uid, "cannot change a lease: {error}");
-                        lease.kept_until = lease.kept_until.max(wanted.kept_until);
-                        delay = RETRY_DELAY;
-                    }
-                }
-            }
-            tokio::select! {
-                biased;
-                () = instance.ended() => break false,
-                changed = desired.changed() => if changed.is_err() { return },
-                () = sleep(delay) => {}
-                () = sleep_until(next_poll), if D::HAS_GUEST => {
-                    next_poll = Instant::now() + LIMIT_POLL_INTERVAL;
-                    if limits.should_report(instance.limit_message()) {
-                        self.send(uid, StatusUpdate::LimitReached(limits.last.clone()));
-                    }
-                }
-            }
-        };
-        let mut exit = instance.end().instrument(info_span!("end_sandbox", %uid)).await;
-        if is_expired && exit.exit_code.is_none() {
+        let Some(ending) = life.follow(&mut desired).await else { return };
+        sandbox.set_access(Access::Gone);
+        life.cancel_save().await;
+        let mut exit = sandbox.instance.end().instrument(info_span!("end_sandbox", uid = %attempt.uid)).await;
+        if ending == Ending::Expired && exit.exit_code.is_none() {
             exit.cause = Some(Cause::Expired);
             exit.message = None;
         }
         METRICS.note_exit(exit.cause);
-        self.send(uid, StatusUpdate::Exited(Box::new(exit)));
+        self.retire(attempt, &mut exit);
+        self.send(attempt, StatusUpdate::Exited(Box::new(exit)));
+    }
+}
+
+#[derive(PartialEq)]
+enum Ending {
+    Expired,
+    /// By an order, or by itself.
+    Stopped,
+}
+
+/// One sandbox under supervision.
+struct Life<'a, D> {
+    supervisor: &'a Supervisor<D>,
+    sandbox: &'a Arc<Resident>,
+    /// The lease in force.
+    lease: Lease,
+    /// A change of the lease has failed, perhaps halfway.
+    is_unsure: bool,
+    save: Option<Save>,
+    /// Only while the sandbox runs.
+    idle: Option<IdleWatch>,
+}
+
+impl<D: Driver> Life<'_, D> {
+    fn send(&self, update: StatusUpdate) {
+        self.supervisor.send(Attempt::of(&self.sandbox.allocation), update);
+    }
+
+    fn announce_lease(&self) {
+        let saves = self.supervisor.driver.saves(self.sandbox);
+        self.send(StatusUpdate::LeaseInForce(self.lease, saves));
+    }
+
+    /// None if the node has stopped.
+    async fn follow(&mut self, desired: &mut watch::Receiver<DesiredState>) -> Option<Ending> {
+        let (supervisor, sandbox) = (self.supervisor, self.sandbox);
+        let mut limits = LimitReporter::default();
+        let mut next_poll = Instant::now() + LIMIT_POLL_INTERVAL;
+        loop {
+            // This comes before any renewal, because by now the guest may be ending the sandbox itself.
+            let uptime = supervisor.driver.uptime();
+            if self.lease.time_to_keep(uptime).is_zero() {
+                return Some(Ending::Expired);
+            }
+            let latest = desired.borrow_and_update().clone();
+            let Some(ordered) = latest.lease() else { return Some(Ending::Stopped) };
+            if self.save.as_ref().map(Save::id) != latest.save().map(|order| order.id) {
+                self.cancel_save().await;
+                let is_frozen = self.lease.is_frozen() || self.is_unsure;
+                let begin = |order| Save::begin(&supervisor.saver, sandbox, order, is_frozen);
+                self.save = latest.save().cloned().map(begin);
+            }
+            let wanted = self.save.as_ref().map_or(ordered, |save| save.adjust(ordered)).as_of(uptime);
+            let mut delay = wanted.time_to_next_step(uptime).min(LONGEST_SLEEP);
+            if wanted != self.lease {
+                if self.set_lease(wanted).await {
+                    continue;
+                }
+                delay = RETRY_DELAY;
+            } else if let Some(save) = &mut self.save {
+                save.note_frozen(&supervisor.saver, sandbox);
+            }
+            self.idle = match self.lease.is_frozen() || self.save.is_some() {
+                true => None,
+                false => self.idle.take().or_else(|| IdleWatch::begin(sandbox)),
+            };
+            let idle_poll = self.idle.as_ref().map(IdleWatch::next_poll);
+            tokio::select! {
+                biased;
+                () = sandbox.instance.ended() => return Some(Ending::Stopped),
+                changed = desired.changed() => changed.ok()?,
+                Some(outcome) = OptionFuture::from(self.save.as_mut().map(Save::advance)) => {
+                    if let Some(outcome) = outcome {
+                        self.send(StatusUpdate::SaveEnded(Box::new(outcome)));
+                    }
+                }
+                () = sleep(delay) => {}
+                Some(()) = OptionFuture::from(idle_poll.map(sleep_until)) => {
+                    if self.idle.as_mut().is_some_and(|idle| idle.is_idle(Sample::of(sandbox))) {
+                        self.send(StatusUpdate::Idle);
+                    }
+                }
+                () = sleep_until(next_poll), if D::HAS_GUEST => {
+                    next_poll = Instant::now() + LIMIT_POLL_INTERVAL;
+                    if limits.should_report(sandbox.instance.limit_message()) {
+                        self.send(StatusUpdate::LimitReached(limits.last.clone()));
+                    }
+                }
+            }
+        }
+    }
+
+    async fn cancel_save(&mut self) {
+        if let Some(save) = self.save.take() {
+            save.cancel().await;
+        }
+    }
+
+    /// False if it has failed.
+    async fn set_lease(&mut self, wanted: Lease) -> bool {
+        let Resident { allocation, instance, .. } = &**self.sandbox;
+        let (uid, is_frozen) = (allocation.uid, wanted.is_frozen());
+        if wanted.is_paused {
+            self.sandbox.set_access(Access::Paused);
+        }
+        let setting = if is_frozen { instance.freeze(wanted) } else { instance.run(wanted) };
+        let set =
+            setting.instrument(info_span!("set_lease", %uid, version = wanted.version, is_frozen)).await;
+        self.is_unsure = set.is_err();
+        if let Err(error) = set {
+            tracing::warn!(%uid, "cannot change a lease: {error}");
+            // A slow guest must not cost the sandbox its time.
+            self.lease.kept_until = self.lease.kept_until.max(wanted.kept_until);
+            if let Some(outcome) = self.save.as_mut().and_then(|save| save.note_failed_freeze(&error)) {
+                self.send(StatusUpdate::SaveEnded(Box::new(outcome)));
+            }
+            return false;
+        }
+        self.sandbox.set_access(Access::under(wanted));
+        let was = std::mem::replace(&mut self.lease, wanted);
+        if was.version != wanted.version || was.is_paused != wanted.is_paused {
+            self.announce_lease();
+        }
+        true
     }
 }
 

@@ -3,31 +3,35 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use bytes::Bytes;
-use hyper::Method;
-use sandfleet_bus::internal::{LogFollower, Service, TunnelRequest};
+use anyhow::{Context, ensure};
+use sandfleet_blobs::write_line;
+use sandfleet_bus::internal::{LogFollower, SANDBOX_AWAY, Service, TunnelRequest};
+use sandfleet_events::agent::SaveOrder;
 use sandfleet_events::{Encoding, Fields, Logs, SandboxUid};
-use sandfleet_guest_protocol::ENVS_PATH;
+use tokio::io::{AsyncReadExt, DuplexStream};
 use tokio::time::timeout;
 
+use crate::driver::Driver;
 use crate::followers::Followers;
-use crate::guest;
-use crate::images::{Images, snapshot};
-use crate::instances::Instances;
-use crate::runtime::{Instance, Io};
+use crate::images::snapshot::{self, Wanted};
+use crate::machine::Machine;
+use crate::resident::Resident;
+use crate::runtime::Io;
+use crate::supervisor::Supervisor;
 
-const ENV_TIMEOUT: Duration = Duration::from_secs(4);
+/// For how long a call to a paused sandbox waits for a thaw. A tunnel that is silent for long breaks.
+const THAW_TIMEOUT: Duration = Duration::from_secs(5);
+const OUTCOME_BUFFER_BYTES: usize = 16 << 10;
 
-pub(crate) struct Tunnels {
-    instances: Arc<Instances>,
-    images: Arc<Images>,
+pub(crate) struct Tunnels<D> {
+    supervisor: Arc<Supervisor<D>>,
+    machine: Arc<Machine>,
     followers: Arc<Followers>,
 }
 
-impl Tunnels {
-    pub fn new(instances: Arc<Instances>, images: Arc<Images>) -> Arc<Self> {
-        Arc::new(Self { instances, images, followers: Arc::default() })
+impl<D: Driver> Tunnels<D> {
+    pub fn new(supervisor: Arc<Supervisor<D>>, machine: Arc<Machine>) -> Arc<Self> {
+        Arc::new(Self { supervisor, machine, followers: Arc::default() })
     }
 
     /// An error is the reason for which the tunnel is refused.
@@ -36,33 +40,54 @@ impl Tunnels {
     }
 
     async fn open(&self, request: TunnelRequest) -> anyhow::Result<Box<dyn Io>> {
-        let sandbox = request.sandbox;
-        let instance = || self.instances.find(sandbox).context("it no longer runs");
+        let sandbox = || self.supervisor.instances.find(request.sandbox).context(SANDBOX_AWAY);
+        let snapshot = |wanted| {
+            let images = Arc::clone(&self.machine.images);
+            anyhow::Ok(Box::new(snapshot::serve(images, sandbox()?, wanted)) as Box<dyn Io>)
+        };
         let json = match request.service {
-            Service::Guest => return instance()?.connect().await,
+            Service::Guest => return call(&*sandbox()?).await,
             Service::Snapshot { most_bytes, offers_urls } => {
-                return Ok(Box::new(snapshot::serve(
-                    Arc::clone(&self.images),
-                    instance()?,
-                    most_bytes,
-                    offers_urls,
-                )));
+                return snapshot(Wanted { most_bytes, offers_urls, is_merged: false });
             }
-            Service::MergedSnapshot { .. } | Service::Checkpoint => {
-                anyhow::bail!("this agent cannot do that")
+            Service::MergedSnapshot { most_bytes, offers_urls } => {
+                return snapshot(Wanted { most_bytes, offers_urls, is_merged: true });
             }
-            Service::GuestProgram { .. } => anyhow::bail!("it has offered no such program"),
-            Service::Logs => Encoding::Json.encode(&self.logs(sandbox, request.follower)?),
-            Service::Usage => Encoding::Json.encode(&instance()?.usage().await?),
-            Service::Env => env_of(&*instance()?).await?.into(),
+            Service::Checkpoint => {
+                let order = request.save.context("the request names no save")?;
+                return Ok(Box::new(self.checkpoint(sandbox()?, *order)));
+            }
+            Service::GuestProgram { digest } => {
+                return Ok(Box::new(self.machine.chunks.serve_guest(digest)?));
+            }
+            Service::Logs => Encoding::Json.encode(&self.logs(request.sandbox, request.follower)?),
+            Service::Usage => Encoding::Json.encode(&sandbox()?.instance.usage().await?),
+            Service::Env => Encoding::Json.encode(&sandbox()?.instance.env().await?),
         };
         Ok(Box::new(tokio::io::join(std::io::Cursor::new(json), tokio::io::sink())))
     }
 
+    /// The stream is there at once, and gets the outcome. A server that hangs up cancels the save.
+    fn checkpoint(&self, sandbox: Arc<Resident>, order: SaveOrder) -> DuplexStream {
+        let saver = Arc::clone(&self.supervisor.saver);
+        let (near, mut server) = tokio::io::duplex(OUTCOME_BUFFER_BYTES);
+        tokio::spawn(async move {
+            let saving = async { saver.store(&sandbox, &order, saver.take_turn(&sandbox, true).await).await };
+            let outcome = tokio::select! {
+                outcome = saving => outcome,
+                _ = server.read_u8() => return,
+            };
+            // The server's job notices a broken tunnel itself.
+            let _ = write_line(&mut server, &outcome).await;
+        });
+        near
+    }
+
     fn logs(&self, sandbox: SandboxUid, follower: Option<LogFollower>) -> anyhow::Result<Logs> {
         let offset = follower.as_ref().map(|follower| follower.offset);
-        let running =
-            self.instances.find(sandbox).and_then(|instance| Some((instance.output().ok()?, instance)));
+        let instances = &self.supervisor.instances;
+        let instance = instances.find(sandbox).map(|sandbox| Arc::clone(&sandbox.instance));
+        let running = instance.and_then(|instance| Some((instance.output().ok()?, instance)));
         if let Some((mut follower, (present, instance))) = follower.zip(running.as_ref()) {
             // A follower that has only just come, or has missed some output, goes on from what it gets now.
             if follower.offset < present.written - present.bytes.len() as u64 {
@@ -71,7 +96,7 @@ impl Tunnels {
             self.followers.note(sandbox, instance, follower);
         }
         let has_ended = running.is_none();
-        let tail = running.map(|(tail, _)| tail).or_else(|| self.instances.last_output(sandbox));
+        let tail = running.map(|(tail, _)| tail).or_else(|| instances.last_output(sandbox));
         let mut tail = tail.context("its output is no longer kept")?;
         if let Some(offset) = offset {
             tail = tail.after(offset, has_ended);
@@ -86,9 +111,8 @@ impl Tunnels {
     }
 }
 
-/// The JSON of the values that the sandbox was claimed with.
-async fn env_of(instance: &dyn Instance) -> anyhow::Result<Bytes> {
-    let _awake = instance.wake_guest().await?;
-    let asking = async { guest::ask(instance.connect().await?, Method::GET, ENVS_PATH).await };
-    timeout(ENV_TIMEOUT, asking).await.context("its guest did not tell its env")?
+/// No byte reaches a frozen guest, so that the server can make the call wherever the sandbox goes on.
+async fn call(sandbox: &Resident) -> anyhow::Result<Box<dyn Io>> {
+    ensure!(timeout(THAW_TIMEOUT, sandbox.until_open()).await == Ok(true), SANDBOX_AWAY);
+    Ok(Box::new(sandbox.calls.begin(sandbox.instance.connect().await?)))
 }

@@ -14,6 +14,6 @@ pub use compression::compress;
 pub use hashing::Hashing;
 pub use limits::{MAX_ENTRIES, MAX_LAYERS, MAX_MANIFEST_BYTES, MAX_SNAPSHOT_DEPTH};
 pub use owners::{FIRST_HOST_ID, ID_COUNT, NOBODY};
-pub use pack::{pack_bare, pack_upper};
+pub use pack::{pack_bare, pack_merged, pack_upper};
 pub use source::{Platform, Source};
 pub use unpack::{Limits, Unpacker};

@@ -1,6 +1,6 @@
 //! Writes a folder as a tar. The same files always give the same bytes, and no link is ever followed.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -26,17 +26,22 @@ const MAX_LINKED_BYTES: usize = 128 << 20;
 
 /// A root folder, less its devices and sockets and what is mounted in it.
 pub(crate) fn pack_root(folder: &Path, out: impl Write) -> anyhow::Result<()> {
-    Packer::new(folder, out, Kind::Root, u64::MAX)?.pack()
+    Packer::new(&[folder], out, Kind::Root, u64::MAX)?.pack()
 }
 
 /// The upper folder of a sandbox's overlay, with its whiteouts, and with owners as the sandbox sees them.
 pub fn pack_upper(folder: &Path, out: impl Write, max_bytes: u64) -> anyhow::Result<()> {
-    Packer::new(folder, out, Kind::Upper, max_bytes)?.pack()
+    Packer::new(&[folder], out, Kind::Upper, max_bytes)?.pack()
+}
+
+/// Layers of an overlay, top first, as one that has the same effect on whatever lies beneath. All are on one file system.
+pub fn pack_merged(layers: &[PathBuf], out: impl Write, max_bytes: u64) -> anyhow::Result<()> {
+    Packer::new(layers, out, Kind::Upper, max_bytes)?.pack()
 }
 
 /// The root of a sandbox without an image, less what is mounted in it and what its user has made unreadable.
 pub fn pack_bare(folder: &Path, out: impl Write, max_bytes: u64) -> anyhow::Result<()> {
-    Packer::new(folder, out, Kind::Bare, max_bytes)?.pack()
+    Packer::new(&[folder], out, Kind::Bare, max_bytes)?.pack()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,8 +51,23 @@ enum Kind {
     Bare,
 }
 
+/// A name in a folder, with the places in [`Packer::roots`] of the layers that have it there, top first.
+struct Name {
+    name: OsString,
+    layers: Vec<usize>,
+}
+
+/// The folders at one path that an overlay would show as one.
+struct Merged {
+    /// Each with its layer, top first.
+    folders: Vec<(usize, OwnedFd)>,
+    /// Nothing beneath the last shows.
+    is_opaque: bool,
+}
+
 struct Packer<W: Write> {
-    root: OwnedFd,
+    /// Never empty.
+    roots: Vec<OwnedFd>,
     device: u64,
     tar: Builder<W>,
     kind: Kind,
@@ -60,11 +80,12 @@ struct Packer<W: Write> {
 }
 
 impl<W: Write> Packer<W> {
-    fn new(folder: &Path, out: W, kind: Kind, max_bytes: u64) -> io::Result<Self> {
-        let root = fs::open(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    fn new(folders: &[impl AsRef<Path>], out: W, kind: Kind, max_bytes: u64) -> anyhow::Result<Self> {
+        let open = |folder: &Path| fs::open(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+        let roots: Vec<_> = folders.iter().map(|folder| open(folder.as_ref())).collect::<Result<_, _>>()?;
         Ok(Self {
-            device: fs::fstat(&root)?.st_dev,
-            root,
+            device: fs::fstat(roots.first().context("there is no folder to pack")?)?.st_dev,
+            roots,
             tar: Builder::new(out),
             kind,
             max_bytes,
@@ -79,14 +100,15 @@ impl<W: Write> Packer<W> {
     fn pack(mut self) -> anyhow::Result<()> {
         let about = |path: &Path| format!("cannot pack {}", excerpt(&path.to_string_lossy()));
         // Each open folder, with the names in it that are still to come.
-        let mut folders = vec![(PathBuf::new(), vec![OsString::from(".")])];
+        let root = Name { name: ".".into(), layers: (0..self.roots.len()).collect() };
+        let mut folders = vec![(PathBuf::new(), vec![root])];
         while let Some((folder, names)) = folders.last_mut() {
-            let Some(name) = names.pop() else {
+            let Some(Name { name, layers }) = names.pop() else {
                 folders.pop();
                 continue;
             };
             let path = folder.join(name);
-            let names = self.append(&path).with_context(|| about(&path))?;
+            let names = self.append(&path, &layers).with_context(|| about(&path))?;
             if !names.is_empty() {
                 folders.push((path.strip_prefix(".").unwrap_or(&path).to_owned(), names));
             }
@@ -94,14 +116,14 @@ impl<W: Write> Packer<W> {
         Ok(self.tar.into_inner()?.flush()?)
     }
 
-    fn open(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+    fn open(&self, layer: usize, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
         let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        Ok(fs::openat2(&self.root, path, flags, Mode::empty(), resolve)?)
+        Ok(fs::openat2(&self.roots[layer], path, flags, Mode::empty(), resolve)?)
     }
 
-    fn open_if_allowed(&self, path: &Path, flags: OFlags) -> io::Result<Option<OwnedFd>> {
-        match self.open(path, flags) {
+    fn open_if_allowed(&self, layer: usize, path: &Path, flags: OFlags) -> io::Result<Option<OwnedFd>> {
+        match self.open(layer, path, flags) {
             Err(error) if self.kind == Kind::Bare && error.kind() == io::ErrorKind::PermissionDenied => {
                 Ok(None)
             }
@@ -110,13 +132,14 @@ impl<W: Write> Packer<W> {
     }
 
     /// For a folder, gives the names in it, last first.
-    fn append(&mut self, path: &Path) -> anyhow::Result<Vec<OsString>> {
+    fn append(&mut self, path: &Path, layers: &[usize]) -> anyhow::Result<Vec<Name>> {
+        let Some((&top, lower)) = layers.split_first() else { return Ok(Vec::new()) };
         ensure!(
             path.as_os_str().len() <= MAX_PATH_BYTES,
             "its path is over {MAX_PATH_BYTES} bytes: shorten it"
         );
         ensure!(path.iter().count() <= MAX_DEPTH, "it lies more than {MAX_DEPTH} folders deep: move it up");
-        let Some(handle) = self.open_if_allowed(path, OFlags::PATH)? else { return Ok(Vec::new()) };
+        let Some(handle) = self.open_if_allowed(top, path, OFlags::PATH)? else { return Ok(Vec::new()) };
         let stat = fs::statat(&handle, "", AtFlags::EMPTY_PATH)?;
         if self.kind == Kind::Bare && stat.st_dev != self.device {
             return Ok(Vec::new());
@@ -124,17 +147,24 @@ impl<W: Write> Packer<W> {
         let mut header = self.header(&stat);
         match FileType::from_raw_mode(stat.st_mode) {
             FileType::Directory => {
-                let folder = self.open_if_allowed(path, OFlags::DIRECTORY)?;
-                folder.iter().try_for_each(|folder| self.append_xattrs(folder))?;
+                let folder = self.open_if_allowed(top, path, OFlags::DIRECTORY)?;
+                let Some(folder) = folder else {
+                    self.append_empty(header, EntryType::Directory, path)?;
+                    return Ok(Vec::new());
+                };
+                let mut merged =
+                    Merged { is_opaque: self.is_opaque(path, &folder), folders: vec![(top, folder)] };
+                self.merge_beneath(&mut merged, path, lower)?;
+                self.append_xattrs(&merged.folders[0].1, merged.is_opaque)?;
                 self.append_empty(header, EntryType::Directory, path)?;
-                if let Some(folder) = folder.filter(|_| stat.st_dev == self.device) {
-                    return self.names_in(folder);
+                if stat.st_dev == self.device {
+                    return self.names_in(merged);
                 }
             }
             FileType::RegularFile => match self.first_name(path, &stat)? {
                 Some(first) => self.append_link(header, EntryType::Link, path, first.as_os_str())?,
                 None => {
-                    let Some(file) = self.open_if_allowed(path, OFlags::NONBLOCK)? else {
+                    let Some(file) = self.open_if_allowed(top, path, OFlags::NONBLOCK)? else {
                         self.first_names.remove(&stat.st_ino);
                         return Ok(Vec::new());
                     };
@@ -145,7 +175,7 @@ impl<W: Write> Packer<W> {
                         self.bytes <= self.max_bytes,
                         "the files are over {max_mib} MiB, with their holes: remove some"
                     );
-                    self.append_xattrs(&file)?;
+                    self.append_xattrs(&file, false)?;
                     header.set_size(size);
                     let mut content = File::from(file).take(size);
                     self.tar.append_data(&mut header, path, &mut content)?;
@@ -180,18 +210,45 @@ impl<W: Write> Packer<W> {
         header
     }
 
-    fn names_in(&mut self, folder: OwnedFd) -> anyhow::Result<Vec<OsString>> {
-        let mut names = Vec::new();
-        for entry in Dir::new(folder)? {
-            let name = OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned();
-            if name != "." && name != ".." {
-                self.entries += 1;
-                ensure!(self.entries <= MAX_ENTRIES, "there are over {MAX_ENTRIES} files: remove some");
-                names.push(name);
+    /// An overlay ignores the mark on its root.
+    fn is_opaque(&self, path: &Path, folder: &OwnedFd) -> bool {
+        let mut value = [0; 2];
+        self.kind == Kind::Upper
+            && path != Path::new(".")
+            && fs::fgetxattr(folder, OPAQUE, &mut value[..]).is_ok_and(|length| value[..length] == *b"y")
+    }
+
+    fn merge_beneath(&self, merged: &mut Merged, path: &Path, layers: &[usize]) -> io::Result<()> {
+        for &layer in layers {
+            if merged.is_opaque {
+                break;
+            }
+            // A file or a whiteout hides all that is beneath it, and the folder takes that over.
+            merged.is_opaque = true;
+            let stat = fs::statat(self.open(layer, path, OFlags::PATH)?, "", AtFlags::EMPTY_PATH)?;
+            if FileType::from_raw_mode(stat.st_mode) == FileType::Directory {
+                let folder = self.open(layer, path, OFlags::DIRECTORY)?;
+                merged.is_opaque = self.is_opaque(path, &folder);
+                merged.folders.push((layer, folder));
             }
         }
-        names.sort_unstable_by(|a, b| b.cmp(a));
-        Ok(names)
+        Ok(())
+    }
+
+    fn names_in(&mut self, merged: Merged) -> anyhow::Result<Vec<Name>> {
+        let mut names = BTreeMap::<OsString, Vec<usize>>::new();
+        for (layer, folder) in merged.folders {
+            for entry in Dir::new(folder)? {
+                let name = OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned();
+                if name != "." && name != ".." {
+                    let layers = names.entry(name).or_default();
+                    self.entries += u64::from(layers.is_empty());
+                    ensure!(self.entries <= MAX_ENTRIES, "there are over {MAX_ENTRIES} files: remove some");
+                    layers.push(layer);
+                }
+            }
+        }
+        Ok(names.into_iter().rev().map(|(name, layers)| Name { name, layers }).collect())
     }
 
     /// The name under which the same file has been packed already.
@@ -227,7 +284,7 @@ impl<W: Write> Packer<W> {
         }
     }
 
-    fn append_xattrs(&mut self, file: impl AsFd) -> io::Result<()> {
+    fn append_xattrs(&mut self, file: impl AsFd, is_opaque: bool) -> io::Result<()> {
         let length = match fs::flistxattr(&file, &mut self.scratch[..]) {
             Err(rustix::io::Errno::NOTSUP) => 0,
             length => length?,
@@ -240,11 +297,14 @@ impl<W: Write> Packer<W> {
         for name in names {
             let length = fs::fgetxattr(&file, &name, &mut self.scratch[..])?;
             let value = &self.scratch[..length];
-            let is_opaque = self.kind == Kind::Upper && name == OPAQUE && value == b"y";
-            let value = if is_opaque { Some(value.to_vec()) } else { kept_xattr(&name, value, None) };
+            let value = kept_xattr(&name, value, None);
             // The library's reader takes a line break for the end of an attribute.
             let is_readable = |value: &Vec<u8>| !value.contains(&b'\n') && !name.contains(['\n', '=']);
             kept.extend(value.filter(is_readable).map(|value| (format!("{PAX_XATTR}{name}"), value)));
+        }
+        if is_opaque {
+            kept.push((format!("{PAX_XATTR}{OPAQUE}"), b"y".to_vec()));
+            kept.sort();
         }
         self.tar.append_pax_extensions(kept.iter().map(|(name, value)| (name.as_str(), &value[..])))
     }

@@ -4,14 +4,14 @@ use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use futures::future::BoxFuture;
 use sandfleet_agent::internal::{
-    Adopted, Allocation, BootSpec, Capabilities, Driver, Ended, Exit, Instance, Lease, Prepared, Purpose,
-    Runtime, Survivors,
+    Adopted, Allocation, Attempt, BootSpec, Capabilities, Driver, Ended, Exit, Instance, Lease, Loaded,
+    Prepared, Purpose, Resident, Runtime, SaveError, Survivors,
 };
-use sandfleet_events::agent::{Cause, Report};
-use sandfleet_events::{SandboxSpec, SandboxUid, Timestamp, Uid};
+use sandfleet_events::agent::{Cause, Report, RestoreOrder, SaveOrder};
+use sandfleet_events::{Checkpoint, Platform, SandboxSpec, Timestamp, Uid, WorkerId};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
@@ -27,7 +27,11 @@ use crate::world::World;
 impl World {
     pub fn survivors(&mut self, place: &Place) -> Survivors {
         let mut survivors = Survivors {
-            attempted: self.hosts[place.host].attempted.iter().copied().map(SandboxUid::from).collect(),
+            attempted: self.hosts[place.host]
+                .attempted
+                .iter()
+                .map(|&uid| Attempt { uid: uid.into(), binding: 0 })
+                .collect(),
             attempted_since: Some(self.hosts[place.host].first_epoch_of_boot),
             exits: self.hosts[place.host].exits.clone(),
             ..Survivors::default()
@@ -116,6 +120,8 @@ struct Handle {
 impl Driver for Machine {
     const HAS_GUEST: bool = false;
 
+    type Content = ();
+
     fn runtime_for(&self, _: &BootSpec) -> anyhow::Result<&dyn Runtime> {
         Ok(self)
     }
@@ -128,7 +134,29 @@ impl Driver for Machine {
         self.place.shared.with(|world| world.clock(world.hosts[self.place.host].clock_offset))
     }
 
-    fn note_attempt(&self, uid: SandboxUid) -> anyhow::Result<()> {
+    fn platforms(&self) -> Option<Arc<[Platform]>> {
+        None
+    }
+
+    async fn save(&self, _: &Resident, _: &SaveOrder, _: &WorkerId) -> Result<Checkpoint, SaveError> {
+        Err(SaveError::other("this driver has no store"))
+    }
+
+    async fn load(&self, _: &Allocation, _: &RestoreOrder) -> anyhow::Result<Loaded<()>> {
+        bail!("this driver has no store")
+    }
+
+    async fn restore(
+        &self,
+        (): (),
+        _: &RestoreOrder,
+        _: &Allocation,
+        _: &SandboxSpec,
+    ) -> anyhow::Result<Box<dyn Prepared>> {
+        bail!("this driver has no store")
+    }
+
+    fn note_attempt(&self, Attempt { uid, .. }: Attempt) -> anyhow::Result<()> {
         self.place.if_alive(|world| world.hosts[self.place.host].attempted.push(uid.plain()));
         Ok(())
     }

@@ -29,7 +29,7 @@ use crate::space::Space;
 use cache::Cache;
 pub(crate) use guests::GuestProgram;
 use remote::Remote;
-pub(crate) use save::{Save, SaveError, Stored};
+pub(crate) use save::Save;
 pub(crate) use scratch::Scratch;
 pub(crate) use unpacked::Fetched;
 use unpacked::Unpacked;

@@ -7,10 +7,11 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use sandfleet_events::SandboxUid;
 use sandfleet_events::agent::Report;
 
-/// At least this many of the latest are remembered.
+use crate::status::Attempt;
+
+/// At least this many of the latest starts are remembered, or half as many restores.
 const MOST_IN_A_FILE: u64 = 16_384;
 const LINE_BYTES: u64 = 17;
 const MAX_EXITS_BYTES: u64 = 1 << 20;
@@ -28,12 +29,15 @@ impl Attempts {
         }
     }
 
-    pub fn note(&mut self, uid: SandboxUid) -> io::Result<()> {
-        self.starts.append(&uid.to_string())
+    pub fn note(&mut self, Attempt { uid, binding }: Attempt) -> io::Result<()> {
+        self.starts.append(&if binding == 0 { uid.to_string() } else { format!("{uid} {binding}") })
     }
 
-    pub fn read(&self) -> io::Result<Vec<SandboxUid>> {
-        self.starts.read(|line| line.parse().ok())
+    pub fn read(&self) -> io::Result<Vec<Attempt>> {
+        self.starts.read(|line| {
+            let (uid, binding) = line.split_once(' ').unwrap_or((line, "0"));
+            Some(Attempt { uid: uid.parse().ok()?, binding: binding.parse().ok()? })
+        })
     }
 
     pub fn note_exit(&mut self, exit: &Report) -> io::Result<()> {
@@ -79,7 +83,13 @@ impl RollingFile {
 
 #[cfg(test)]
 mod tests {
+    use sandfleet_events::SandboxUid;
+
     use super::*;
+
+    fn start(uid: u64) -> Attempt {
+        Attempt { uid: SandboxUid::new(uid), binding: 0 }
+    }
 
     #[test]
     fn the_latest_are_remembered_within_a_bound_and_past_a_damaged_line() {
@@ -87,12 +97,16 @@ mod tests {
         let mut attempts = Attempts::new(data.path());
         assert_eq!(attempts.read().unwrap(), []);
         fs::write(data.path().join("attempts"), b"\n5fa3\xff").unwrap();
-        attempts.note(SandboxUid::new(1)).unwrap();
-        assert_eq!(attempts.read().unwrap(), [SandboxUid::new(1)]);
+        attempts.note(start(1)).unwrap();
+        assert_eq!(attempts.read().unwrap(), [start(1)]);
 
         let last = 2 * MOST_IN_A_FILE + 1;
-        (2..=last).for_each(|uid| attempts.note(SandboxUid::new(uid)).unwrap());
+        (2..=last).for_each(|uid| attempts.note(start(uid)).unwrap());
         let kept = Attempts::new(data.path()).read().unwrap();
-        assert_eq!(kept, (MOST_IN_A_FILE + 1..=last).map(SandboxUid::new).collect::<Vec<_>>());
+        assert_eq!(kept, (MOST_IN_A_FILE + 1..=last).map(start).collect::<Vec<_>>());
+
+        let restore = Attempt { binding: 6, ..start(1) };
+        attempts.note(restore).unwrap();
+        assert_eq!(attempts.read().unwrap().last(), Some(&restore));
     }
 }

@@ -1,18 +1,25 @@
 //! A worker's driver: its runtimes, its clocks, and what it remembers from one run of the agent to the next.
 
 mod attempts;
+mod checkpoints;
 pub(crate) mod probe;
 pub(crate) mod real;
 pub(crate) mod simulated;
 
+use std::fmt::Display;
 use std::fs::File;
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use sandfleet_events::agent::Report;
-use sandfleet_events::{Epoch, SandboxUid, Timestamp};
+use sandfleet_events::agent::{Report, RestoreOrder, SaveOrder};
+use sandfleet_events::{
+    Checkpoint, Env, Epoch, Platform, SandboxSpec, SaveFailureCause, Saves, Timestamp, WorkerId,
+};
 use tokio::sync::watch;
 
-use crate::runtime::{Adopted, BootSpec, Ended, Runtime};
+use crate::resident::Resident;
+use crate::runtime::{Adopted, Allocation, BootSpec, Ended, Prepared, Runtime};
+use crate::status::Attempt;
 
 /// The label that names a worker's first driver.
 pub const DRIVER_LABEL: &str = "sandfleet/driver";
@@ -20,6 +27,9 @@ pub const DRIVER_LABEL: &str = "sandfleet/driver";
 pub trait Driver: Send + Sync + 'static {
     /// Whether its sandboxes have a guest, which runs commands.
     const HAS_GUEST: bool;
+
+    /// A checkpoint that is on this worker.
+    type Content: Send;
 
     /// An error says what this worker lacks for such a sandbox.
     fn runtime_for(&self, spec: &BootSpec) -> anyhow::Result<&dyn Runtime>;
@@ -44,18 +54,68 @@ pub trait Driver: Send + Sync + 'static {
         async { Ok(()) }
     }
 
-    /// What must be restored into such a sandbox before it runs, if anything. Safe to cancel.
-    fn checkpoint_for(&self, _: &BootSpec) -> impl Future<Output = anyhow::Result<Option<File>>> + Send {
+    /// What must be unpacked into such a sandbox before it runs, if anything. Safe to cancel.
+    fn archive_for(&self, _: &BootSpec) -> impl Future<Output = anyhow::Result<Option<File>>> + Send {
         async { Ok(None) }
     }
 
+    /// The memory that it can restore. With none, the worker gets no order to save or to restore.
+    fn platforms(&self) -> Option<Arc<[Platform]>>;
+
+    /// What `save` can keep of this sandbox.
+    fn saves(&self, sandbox: &Resident) -> Option<Saves> {
+        sandbox.instance.saves()
+    }
+
+    /// Stores a checkpoint, and leaves the sandbox running or frozen as it is. Safe to cancel, and to repeat.
+    fn save(
+        &self,
+        sandbox: &Resident,
+        order: &SaveOrder,
+        worker: &WorkerId,
+    ) -> impl Future<Output = Result<Checkpoint, SaveError>> + Send;
+
+    /// Gets a checkpoint from the store. Safe to cancel.
+    fn load(
+        &self,
+        allocation: &Allocation,
+        order: &RestoreOrder,
+    ) -> impl Future<Output = anyhow::Result<Loaded<Self::Content>>> + Send;
+
+    /// As [`Runtime::restore`]. `spec` has the values of its `env`.
+    fn restore(
+        &self,
+        content: Self::Content,
+        order: &RestoreOrder,
+        allocation: &Allocation,
+        spec: &SandboxSpec,
+    ) -> impl Future<Output = anyhow::Result<Box<dyn Prepared>>> + Send;
+
     /// Comes before a sandbox is activated, or reported as failed. The agent's next run finds it in [`Survivors`].
-    fn note_attempt(&self, _: SandboxUid) -> anyhow::Result<()> {
+    fn note_attempt(&self, _: Attempt) -> anyhow::Result<()> {
         Ok(())
     }
 
     /// Keeps an exit for the agent's next run, since the server may not have heard of it by then.
     fn note_exit(&self, _: &Report) {}
+}
+
+pub struct Loaded<Content> {
+    pub content: Content,
+    /// At least the values that the saved sandbox was claimed with.
+    pub env: Env,
+}
+
+#[derive(Debug)]
+pub struct SaveError {
+    pub cause: SaveFailureCause,
+    pub message: String,
+}
+
+impl SaveError {
+    pub fn other(error: impl Display) -> Self {
+        Self { cause: SaveFailureCause::Other, message: format!("{error:#}") }
+    }
 }
 
 /// What an earlier run of the agent left.
@@ -64,7 +124,7 @@ pub struct Survivors {
     pub living: Vec<Adopted>,
     pub ended: Vec<Ended>,
     /// The latest sandboxes that it tried to start, whatever became of them.
-    pub attempted: Vec<SandboxUid>,
+    pub attempted: Vec<Attempt>,
     /// The first epoch of which `attempted` misses none.
     pub attempted_since: Option<Epoch>,
     /// The latest exits that it reported, oldest first.

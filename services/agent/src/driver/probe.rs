@@ -6,7 +6,7 @@ use sandfleet_events::Driver;
 
 use super::real::Real;
 use crate::cgroups::Cgroups;
-use crate::machine::Machine;
+use crate::machine::{CacheSizes, Machine};
 use crate::network::{Options, Outbound};
 
 /// Each error says why not.
@@ -20,8 +20,13 @@ pub struct Probed {
 /// Starts and removes one sandbox with each driver, under the empty folder `scratch`.
 pub async fn probe(scratch: &Path) -> anyhow::Result<Probed> {
     let cgroups = Cgroups::prepare();
-    let machine =
-        Machine::open(scratch, cgroups, Outbound::probe(&Options::default(), scratch).await, None, 0)?;
+    let machine = Machine::open(
+        scratch,
+        cgroups,
+        Outbound::probe(&Options::default(), scratch).await,
+        None,
+        CacheSizes::default(),
+    )?;
     let limits = Cgroups::check_cpu_limit(&machine.cgroups);
     let freezer = match machine.can_freeze() {
         true => Ok(()),

@@ -5,18 +5,25 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use sandfleet_events::agent::Report;
-use sandfleet_events::{Claim, Driver as Kind, Epoch, IMAGES_LABEL, OUTBOUND_LABEL, SandboxUid};
+use futures::future::join_all;
+use sandfleet_events::agent::{Report, RestoreOrder, SaveOrder};
+use sandfleet_events::{
+    CHECKPOINTS_LABEL, Checkpoint, Claim, Driver as Kind, Epoch, IMAGES_LABEL, OUTBOUND_LABEL, Platform,
+    SandboxSpec, SandboxUid, Saved, Saves, WorkerId,
+};
 use tokio::sync::watch;
 
 use super::attempts::Attempts;
-use super::{DRIVER_LABEL, Driver, Survivors};
+use super::{DRIVER_LABEL, Driver, Loaded, SaveError, Survivors, checkpoints};
 use crate::cgroups::Cgroups;
+use crate::chunks::Fetched;
 use crate::data_folder::cannot_use;
 use crate::lease::Lease;
 use crate::machine::Machine;
-use crate::runtime::{Allocation, BootSpec, Capabilities, Purpose, Runtime};
+use crate::resident::Resident;
+use crate::runtime::{Allocation, BootSpec, Capabilities, Prepared, Purpose, Runtime};
 use crate::runtimes::{self, Plugin};
+use crate::status::Attempt;
 
 /// Says what limits sandboxes on a worker: `cgroup-v2`, `cgroup-v1` or `monitor`.
 const LIMITS_LABEL: &str = "sandfleet/limits";
@@ -32,6 +39,8 @@ pub(crate) struct Real {
 struct Offered {
     kind: Kind,
     runtime: Box<dyn Runtime>,
+    /// An error says why the runtime cannot save memory here.
+    platform: Result<Platform, String>,
 }
 
 impl Real {
@@ -63,15 +72,30 @@ impl Real {
     pub async fn offer(&mut self, named: &[Kind]) -> anyhow::Result<Vec<(Kind, anyhow::Result<()>)>> {
         let all: Vec<_> = runtimes::ALL.iter().map(|(kind, _)| *kind).collect();
         let mut verdicts = Vec::new();
+        let mut working = Vec::new();
         for &kind in if named.is_empty() { &all[..] } else { named } {
             ensure!(
                 verdicts.iter().all(|(tried, _)| *tried != kind),
                 "--driver has {kind} twice: name it once"
             );
             let opened = self.open(kind, runtimes::find(kind)?).await;
-            verdicts.push((kind, opened.map(|runtime| self.offered.push(Offered { kind, runtime }))));
+            verdicts.push((kind, opened.map(|runtime| working.push((kind, runtime)))));
         }
+        let probe = async |(kind, runtime): (Kind, Box<dyn Runtime>)| {
+            let platform = runtime.probe_memory().await.map_err(|error| format!("{error:#}"));
+            Offered { kind, runtime, platform }
+        };
+        self.offered = join_all(working.into_iter().map(probe)).await;
         Ok(verdicts)
+    }
+
+    /// For each runtime that is offered: why it cannot save memory, if it cannot.
+    pub fn memory_verdicts(&self) -> Vec<(Kind, Result<(), String>)> {
+        self.offered.iter().map(|offered| (offered.kind, offered.platform.clone().map(drop))).collect()
+    }
+
+    fn restorers(&self) -> impl Iterator<Item = (&Offered, &Platform)> {
+        self.offered.iter().filter_map(|offered| Some((offered, offered.platform.as_ref().ok()?)))
     }
 
     /// Starts a real sandbox, so that a worker never offers what its machine cannot do. On a full disk it goes by the
@@ -99,10 +123,10 @@ impl Real {
             epoch: Epoch::default(),
             log: Allocation::NO_LOG,
             origin: None,
+            binding: 0,
             size: spec.size(),
             memory_max_mib: None,
             on_deadline: spec.on_deadline,
-            binding: 0,
         };
         let lease = Lease::until(self.uptime() + SELF_TEST_LEASE);
         let prepared = runtime.start(BootSpec::of(&allocation, &spec), Purpose::SelfTest).await?;
@@ -127,6 +151,7 @@ impl Real {
         let abilities = [
             (IMAGES_LABEL, self.capabilities().any(|runtime| runtime.runs_images)),
             (OUTBOUND_LABEL, self.machine.outbound.is_ok()),
+            (CHECKPOINTS_LABEL, self.restorers().next().is_some()),
         ];
         let abilities = abilities.into_iter().filter(|(_, has)| *has).map(|(label, _)| label.to_owned());
         let offers = kinds().map(Kind::label).chain(abilities).map(|label| (label, true.to_string()));
@@ -138,6 +163,8 @@ impl Real {
 
 impl Driver for Real {
     const HAS_GUEST: bool = true;
+
+    type Content = Arc<Fetched>;
 
     fn runtime_for(&self, spec: &BootSpec) -> anyhow::Result<&dyn Runtime> {
         let named = spec.pin.and_then(|pin| pin.driver);
@@ -165,13 +192,62 @@ impl Driver for Real {
         }
     }
 
-    async fn checkpoint_for(&self, spec: &BootSpec) -> anyhow::Result<Option<File>> {
+    async fn archive_for(&self, spec: &BootSpec) -> anyhow::Result<Option<File>> {
         let Some(pin) = spec.pin.filter(|pin| pin.is_on_host) else { return Ok(None) };
         self.machine.images.get(pin.image).await?.open_archive()
     }
 
-    fn note_attempt(&self, uid: SandboxUid) -> anyhow::Result<()> {
-        self.attempts().note(uid).with_context(|| format!("cannot write in {}", self.machine.data.display()))
+    fn platforms(&self) -> Option<Arc<[Platform]>> {
+        Some(self.restorers().map(|(_, platform)| platform.clone()).collect())
+    }
+
+    fn saves(&self, sandbox: &Resident) -> Option<Saves> {
+        let saves = sandbox.instance.saves()?;
+        let is_proven = self.restorers().any(|(offered, _)| Some(offered.kind) == saves.driver);
+        Some(if is_proven { saves } else { Saves { keeps: Saved::Files, ..saves } })
+    }
+
+    async fn save(
+        &self,
+        sandbox: &Resident,
+        order: &SaveOrder,
+        worker: &WorkerId,
+    ) -> Result<Checkpoint, SaveError> {
+        checkpoints::save(&self.machine, sandbox, order, worker).await
+    }
+
+    async fn load(
+        &self,
+        allocation: &Allocation,
+        order: &RestoreOrder,
+    ) -> anyhow::Result<Loaded<Self::Content>> {
+        checkpoints::load(&self.machine, allocation.uid, order).await.context("cannot get its checkpoint")
+    }
+
+    async fn restore(
+        &self,
+        content: Self::Content,
+        order: &RestoreOrder,
+        allocation: &Allocation,
+        spec: &SandboxSpec,
+    ) -> anyhow::Result<Box<dyn Prepared>> {
+        let runtime = match checkpoints::memory_of(order) {
+            None => self.runtime_for(&BootSpec::of(allocation, spec))?,
+            Some(saved) => {
+                let found = self.restorers().find(|(_, platform)| platform.can_restore(saved));
+                &*found
+                    .context("no driver of this worker can restore its memory: see `sandfleet doctor`")?
+                    .0
+                    .runtime
+            }
+        };
+        runtime.restore(checkpoints::open(&content, order)?, allocation, spec).await
+    }
+
+    fn note_attempt(&self, attempt: Attempt) -> anyhow::Result<()> {
+        self.attempts()
+            .note(attempt)
+            .with_context(|| format!("cannot write in {}", self.machine.data.display()))
     }
 
     fn note_exit(&self, exit: &Report) {

@@ -1,25 +1,43 @@
 //! The simulated driver, for tests at scale. Its sandboxes run nothing, and die with the agent.
+//! Their checkpoints are stored at once, and have no bytes.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
 
 use futures::future::BoxFuture;
-use sandfleet_events::{Ability, Resources, SandboxSpec};
+use sandfleet_events::agent::{RestoreOrder, SaveOrder};
+use sandfleet_events::{
+    Ability, CHECKPOINTS_LABEL, Checkpoint, Digest, Env, Platform, Resources, SandboxSpec, Saved, Saves,
+    WorkerId,
+};
 
-use super::{DRIVER_LABEL, Driver};
+use super::{DRIVER_LABEL, Driver, Loaded, SaveError};
 use crate::lease::Lease;
 use crate::options::DriverKind;
+use crate::resident::Resident;
 use crate::runtime::{Allocation, BootSpec, Capabilities, Exit, Instance, Prepared, Purpose, Runtime};
 
 pub(crate) const SIMULATED_CAPACITY: Resources = Resources::new(32_000, 65_536, 128);
 
-/// The driver, its one runtime, and each of its sandboxes.
+static PLATFORM: LazyLock<Arc<Platform>> = LazyLock::new(|| {
+    let format = DriverKind::Simulated.to_string();
+    Arc::new(Platform { driver: None, format, version: 1, cpu_features: Vec::new(), host: None, guest: None })
+});
+
+/// The driver, its one runtime, and each of its guests.
 pub(crate) struct Simulated;
+
+struct Sandbox {
+    never_ran: AtomicBool,
+}
 
 impl Simulated {
     /// A simulated worker offers everything, so that any claim can be simulated.
     pub fn labels() -> Vec<(String, String)> {
         let offers = Ability::ALL.into_iter().map(|ability| ability.label().into_owned());
+        let offers = offers.chain([CHECKPOINTS_LABEL.to_owned()]);
         let name = (DRIVER_LABEL.to_owned(), DriverKind::Simulated.to_string());
         offers.map(|label| (label, true.to_string())).chain([name]).collect()
     }
@@ -28,8 +46,44 @@ impl Simulated {
 impl Driver for Simulated {
     const HAS_GUEST: bool = false;
 
+    type Content = ();
+
     fn runtime_for(&self, _: &BootSpec) -> anyhow::Result<&dyn Runtime> {
         Ok(self)
+    }
+
+    fn platforms(&self) -> Option<Arc<[Platform]>> {
+        Some(Arc::new([Platform::clone(&PLATFORM)]))
+    }
+
+    async fn save(
+        &self,
+        _: &Resident,
+        order: &SaveOrder,
+        worker: &WorkerId,
+    ) -> Result<Checkpoint, SaveError> {
+        Ok(Checkpoint {
+            id: order.id,
+            manifest: Digest::default(),
+            key: order.key.source,
+            parts: Vec::new(),
+            worker: worker.clone(),
+            memory: (order.keeps == Saved::Memory).then(|| Arc::clone(&PLATFORM)),
+        })
+    }
+
+    async fn load(&self, _: &Allocation, _: &RestoreOrder) -> anyhow::Result<Loaded<()>> {
+        Ok(Loaded { content: (), env: Env::default() })
+    }
+
+    async fn restore(
+        &self,
+        (): (),
+        _: &RestoreOrder,
+        _: &Allocation,
+        _: &SandboxSpec,
+    ) -> anyhow::Result<Box<dyn Prepared>> {
+        Ok(Box::new(Self))
     }
 }
 
@@ -51,10 +105,12 @@ impl Prepared for Simulated {
     fn activate<'a>(
         self: Box<Self>,
         _: &'a Allocation,
-        _: Lease,
+        lease: Lease,
         _: &'a SandboxSpec,
     ) -> BoxFuture<'a, anyhow::Result<Arc<dyn Instance>>> {
-        Box::pin(async { Ok(Arc::new(Self) as Arc<dyn Instance>) })
+        Box::pin(
+            async move { Ok(Arc::new(Sandbox { never_ran: lease.is_frozen().into() }) as Arc<dyn Instance>) },
+        )
     }
 
     fn discard(self: Box<Self>) -> BoxFuture<'static, ()> {
@@ -62,8 +118,9 @@ impl Prepared for Simulated {
     }
 }
 
-impl Instance for Simulated {
+impl Instance for Sandbox {
     fn run(&self, _: Lease) -> BoxFuture<'_, io::Result<()>> {
+        self.never_ran.store(false, Relaxed);
         Box::pin(async { Ok(()) })
     }
 
@@ -71,11 +128,15 @@ impl Instance for Simulated {
         Box::pin(async { Ok(()) })
     }
 
+    fn saves(&self) -> Option<Saves> {
+        Some(Saves { keeps: Saved::Memory, driver: None })
+    }
+
     fn ended(&self) -> BoxFuture<'_, ()> {
         Box::pin(std::future::pending())
     }
 
     fn end(&self) -> BoxFuture<'_, Exit> {
-        Box::pin(async { Exit::default() })
+        Box::pin(async { Exit { never_ran: self.never_ran.load(Relaxed), ..Exit::default() } })
     }
 }

@@ -51,6 +51,21 @@ pub(super) struct Cache {
     slots: Mutex<HashMap<Digest, Slot>>,
 }
 
+/// Dropping it removes the folder, which blocks.
+pub(super) struct ScratchFolder(PathBuf);
+
+impl ScratchFolder {
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for ScratchFolder {
+    fn drop(&mut self) {
+        remove(vec![std::mem::take(&mut self.0)]);
+    }
+}
+
 impl Cache {
     pub fn open(folder: &Path, most_bytes: u64) -> anyhow::Result<Arc<Self>> {
         // Images have setuid programs, which no user of the host may reach.
@@ -100,6 +115,11 @@ impl Cache {
         let path = self.scratch_name();
         let file = File::create_new(&path)?;
         fs::remove_file(path).map(|()| file)
+    }
+
+    /// A name for a folder, which is not made yet.
+    pub fn scratch_folder(&self) -> ScratchFolder {
+        ScratchFolder(self.scratch_name())
     }
 
     /// If the part is missing, `make` creates its content at the path given, and says how large it is.

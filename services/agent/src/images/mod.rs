@@ -53,6 +53,11 @@ pub(crate) struct Unpacked {
 }
 
 impl Unpacked {
+    /// The folders of its snapshots, top first.
+    fn snapshots(&self) -> &[PathBuf] {
+        self.layers.split_last().map_or(&[], |(_base, snapshots)| snapshots)
+    }
+
     /// The one layer of an image that `is_on_host`, as it is stored. It is restored into a sandbox, and not mounted.
     pub fn open_archive(&self) -> anyhow::Result<Option<File>> {
         let Some(archive) = self.parts.get(1).filter(|_| self.image.is_on_host) else { return Ok(None) };

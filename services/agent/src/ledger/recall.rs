@@ -23,7 +23,7 @@ impl Ledger {
                 }
                 (Some(held), _) if held.is_on_roster() => {}
                 (None, Some(report)) if report.state == ReportedState::Failed => {}
-                (None, None) if !self.attempted.contains(&key) => {}
+                (None, None) if !self.attempted.contains_key(&key) => {}
                 (_, report) => {
                     recollection
                         .finished

@@ -155,6 +155,11 @@ impl<D: Driver> Warm<D> {
         Taken { prepared: found, start_token: Arc::clone(&self.starts) }
     }
 
+    /// For a sandbox that brings a guest of its own.
+    pub fn take_none(&self) -> Taken {
+        Taken { prepared: None, start_token: Arc::clone(&self.starts) }
+    }
+
     /// Call this after anything has happened. `room` gives what the worker's sandboxes leave free.
     pub fn restock(&mut self, room: impl FnOnce() -> Resources) {
         self.wake_at = None;

@@ -63,6 +63,7 @@ async fn throwaway(options: &Options) -> anyhow::Result<Figures> {
         nats_listen: any_port,
         config: options.config.clone(),
         workers: if options.over == Over::BareBus { 0 } else { options.workers },
+        slots: None,
         driver: vec![DriverKind::Simulated],
         regions: Vec::new(),
     };

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
-use sandfleet_agent::{CapacityOverrides, DEFAULT_CACHE_MIB, DriverKind, MAX_COUNT, NetworkOptions};
+use sandfleet_agent::{
+    CapacityOverrides, DEFAULT_CACHE_MIB, DEFAULT_CHUNK_CACHE_MIB, DriverKind, MAX_COUNT, NetworkOptions,
+};
 use sandfleet_events::{AddressRange, Epoch, GroupId, Labels, PoolId, WorkerId};
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
@@ -60,6 +62,9 @@ pub struct AgentOptions {
     /// Evict images that are not in use once all together take this much
     #[arg(long, value_name = "N", default_value_t = DEFAULT_CACHE_MIB)]
     image_cache_mib: u64,
+    /// Keep at most this much of checkpoints, encrypted, so that their sandboxes resume faster here
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_CHUNK_CACHE_MIB)]
+    checkpoint_cache_mib: u64,
     #[command(flatten)]
     outbound: OutboundOptions,
     #[command(flatten)]
@@ -67,8 +72,8 @@ pub struct AgentOptions {
     /// Make the sandboxes' cgroups beneath this one, which must have no other use [default: the agent's own]
     #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
     cgroup: Option<PathBuf>,
-    /// When stopped, take no more sandboxes, wait this long for those that run, and end the rest. It is for
-    /// containers, whose sandboxes cannot outlive the agent. A second signal stops it at once
+    /// When stopped, take no more sandboxes, let those that can move or hibernate, wait this long for the others, and
+    /// end the rest. It is for containers and spot machines, whose sandboxes cannot stay. A second signal stops it at once
     #[arg(long, value_name = "DURATION", value_parser = duration, conflicts_with_all = ["count", "group"])]
     drain_on_stop: Option<Duration>,
 }
@@ -120,6 +125,7 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         slots,
         min_disk_mib,
         image_cache_mib,
+        checkpoint_cache_mib,
         outbound: OutboundOptions { no_outbound, allow_outbound, deny_outbound, dns },
         metrics,
         cgroup,
@@ -148,6 +154,7 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         count,
         capacity,
         image_cache_mib,
+        checkpoint_cache_mib,
         network: NetworkOptions { is_off: no_outbound, allow: allow_outbound, deny: deny_outbound, dns },
         cgroup,
         drain,

@@ -75,8 +75,9 @@ async fn report_running_sandboxes(fleet: &LocalFleet) {
         .with("stale", [true]);
     let listings =
         join_all(fleet.clients().map(|client| timeout(Duration::from_secs(1), client.all::<Sandbox>(&call))));
-    let survivors: Vec<_> =
-        listings.await.into_iter().flatten().flatten().flat_map(|page| page.items).collect();
+    let living = listings.await.into_iter().flatten().flatten().flat_map(|page| page.items);
+    // A hibernated sandbox has no process.
+    let survivors: Vec<_> = living.filter(|sandbox| sandbox.status.worker.is_some()).collect();
     if let Some(last) = survivors.iter().filter_map(|sandbox| sandbox.status.deadline).max() {
         output::note(format_args!(
             "sandboxes still running: {}. They end with their leases, the last {}. The next `sandfleet dev` adopts them",

@@ -27,7 +27,10 @@ pub struct Options {
     /// How many workers to start. Each real one offers the whole machine
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(..=MAX_COUNT as i64))]
     pub workers: u32,
-    /// What makes the sandboxes, by preference. The simulated driver runs nothing [default: bubblewrap, and whichever of runc and runsc work here]
+    /// Let each worker hold only this many sandboxes, to see paused ones give up their room
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub slots: Option<u32>,
+    /// What makes the sandboxes, by preference. runc and runsc keep memory through a pause or a move. The simulated driver runs nothing [default: bubblewrap, and whichever of runc and runsc work here]
     #[arg(long, value_delimiter = ',', value_name = "DRIVER,…", value_parser = word::<DriverKind>())]
     pub driver: Vec<DriverKind>,
     /// Run these regions, each with its own NATS, server and workers, and a hub. Each listens 10 ports higher than the last

@@ -138,6 +138,9 @@ impl LocalRegion {
             if !drivers.is_empty() {
                 command.args(["--driver", &drivers.join(",")]);
             }
+            if let Some(slots) = options.slots {
+                command.args(["--slots", &slots.to_string()]);
+            }
             command.arg("--data").arg(folder.subfolder(self.layout.home.join("agents"))?.join(&id));
             let mut names = vec![id.clone()];
             if is_simulated {

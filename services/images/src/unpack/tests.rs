@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::owners::{NOBODY, OPAQUE};
 use crate::pack::pack_root;
-use crate::{FIRST_HOST_ID, pack_upper};
+use crate::{FIRST_HOST_ID, pack_merged, pack_upper};
 
 const ROOMY: Limits = Limits { bytes: 1 << 30, entries: 10_000 };
 
@@ -286,4 +286,43 @@ fn an_upper_folder_comes_back_as_it_was_and_always_packs_to_the_same_bytes() {
 
     assert!(pack(&upper, 1024).unwrap() == packed);
     assert!(format!("{:#}", pack(&upper, 100).unwrap_err()).contains("the files are over"));
+}
+
+#[test]
+fn merged_layers_hide_and_show_what_an_overlay_of_them_would() {
+    let scratch = scratch();
+    let [top, middle, bottom, merged] =
+        ["top", "middle", "bottom", "merged"].map(|name| scratch.path().join(name));
+    for (layer, files) in [
+        (
+            &bottom,
+            &["shared/old", "shared/changed", "shared/removed", "remade/old", "cleared/old", "replaced/old"]
+                [..],
+        ),
+        (&middle, &["cleared/kept"]),
+        (&top, &["shared/changed", "remade/new", "cleared/new", "replaced"]),
+    ] {
+        for file in files.iter().map(|file| layer.join(file)) {
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, layer.file_name().unwrap().as_bytes()).unwrap();
+        }
+    }
+    for whiteout in [top.join("shared/removed"), middle.join("remade"), bottom.join("of-the-base")] {
+        rustix::fs::mknodat(rustix::fs::CWD, whiteout, FileType::CharacterDevice, Mode::empty(), 0).unwrap();
+    }
+    rustix::fs::setxattr(middle.join("cleared"), OPAQUE, b"y", XattrFlags::empty()).unwrap();
+    let mut packed = Vec::new();
+    pack_merged(&[top, middle, bottom], &mut packed, 1024).unwrap();
+    Unpacker::create(&merged, ROOMY).unwrap().add_snapshot(&packed[..]).unwrap();
+
+    let read = |file: &str| fs::read_to_string(merged.join(file)).unwrap_or_default();
+    assert_eq!(
+        ["shared/old", "shared/changed", "remade/new", "cleared/kept", "cleared/new", "replaced"].map(read),
+        ["bottom", "top", "top", "middle", "top", "top"]
+    );
+    assert_eq!(["remade/old", "cleared/old"].map(|file| merged.join(file).exists()), [false; 2]);
+    let is_whiteout = |file: &str| merged.join(file).metadata().unwrap().file_type().is_char_device();
+    assert_eq!(["shared/removed", "of-the-base"].map(is_whiteout), [true; 2]);
+    let is_opaque = |folder: &str| xattr(&merged.join(folder), OPAQUE).is_some();
+    assert_eq!(["shared", "remade", "cleared"].map(is_opaque), [false, true, true]);
 }

@@ -1,0 +1,183 @@
+//! From a `save` order to its outcome. The supervisor freezes the sandbox, and only a later order thaws it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use sandfleet_events::agent::{SaveOrder, SaveOutcome};
+use sandfleet_events::{PartId, SaveFailureCause, WorkerId};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+use tracing::{Instrument, info_span};
+
+use crate::driver::{Driver, SaveError};
+use crate::lease::Lease;
+use crate::metrics::METRICS;
+use crate::resident::Resident;
+use crate::turns::{Queue, Turn, Turns};
+
+/// Each takes a core, and room on the disk for the sandbox's memory.
+const SAVES_AT_ONCE: usize = 2;
+const QUIET_TIMEOUT: Duration = Duration::from_secs(5);
+const QUIET_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_FAILED_FREEZES: u32 = 3;
+
+/// Stores the checkpoints of one worker's sandboxes.
+pub(crate) struct Saver<D> {
+    driver: Arc<D>,
+    worker: WorkerId,
+    turns: Turns,
+}
+
+impl<D: Driver> Saver<D> {
+    pub fn new(driver: Arc<D>, worker: WorkerId) -> Self {
+        Self { driver, worker, turns: Turns::new(SAVES_AT_ONCE) }
+    }
+
+    pub async fn take_turn(&self, sandbox: &Resident, is_awaited: bool) -> Turn {
+        self.turns.take(Queue::of(&sandbox.allocation, is_awaited)).await
+    }
+
+    /// Safe to cancel.
+    pub async fn store(&self, sandbox: &Resident, order: &SaveOrder, _turn: Turn) -> SaveOutcome {
+        let (uid, began) = (sandbox.allocation.uid, Instant::now());
+        let span = info_span!("save_sandbox", %uid, part = %order.id, keeps = %order.keeps);
+        match self.driver.save(sandbox, order, &self.worker).instrument(span).await {
+            Ok(checkpoint) => {
+                METRICS.save_duration.observe(began.elapsed().as_secs_f64());
+                SaveOutcome::Stored(Arc::new(checkpoint))
+            }
+            Err(error) => {
+                tracing::warn!(sandbox = %sandbox.allocation.id, %uid, "cannot save a sandbox: {}", error.message);
+                failure(order.id, error)
+            }
+        }
+    }
+
+    /// A sandbox that is to move runs until its turn, so that it stalls only for its own save. None if it stays busy.
+    async fn await_moment(self: Arc<Self>, sandbox: Arc<Resident>, waits_for_quiet: bool) -> Option<Turn> {
+        let mut waited = Duration::ZERO;
+        let may_freeze = || !waits_for_quiet || sandbox.is_quiet();
+        while waited < QUIET_TIMEOUT {
+            if may_freeze() {
+                let turn = self.take_turn(&sandbox, true).await;
+                if may_freeze() {
+                    return Some(turn);
+                }
+            }
+            sleep(QUIET_POLL_INTERVAL).await;
+            waited += QUIET_POLL_INTERVAL;
+        }
+        None
+    }
+}
+
+fn failure(id: PartId, SaveError { cause, message }: SaveError) -> SaveOutcome {
+    METRICS.note_failed_save(cause);
+    SaveOutcome::Failed { id, cause, message }
+}
+
+/// One order, for as long as it is the latest.
+pub(crate) struct Save {
+    order: Arc<SaveOrder>,
+    step: Step,
+    failed_freezes: u32,
+}
+
+enum Step {
+    /// The sandbox still runs.
+    Waiting(BoxFuture<'static, Option<Turn>>),
+    /// It runs on, since no quiet moment came.
+    Busy,
+    Freezing(Option<Turn>),
+    /// In a task, so that it goes on while the supervisor changes the lease.
+    Storing(JoinSet<SaveOutcome>),
+    Ended,
+}
+
+impl Save {
+    pub fn begin<D: Driver>(
+        saver: &Arc<Saver<D>>,
+        sandbox: &Arc<Resident>,
+        order: Arc<SaveOrder>,
+        is_frozen: bool,
+    ) -> Self {
+        let step = if (order.is_move || order.waits_for_quiet) && !is_frozen {
+            let mut waiting =
+                Arc::clone(saver).await_moment(Arc::clone(sandbox), order.waits_for_quiet).boxed();
+            (&mut waiting).now_or_never().map_or_else(|| Step::Waiting(waiting), Step::Freezing)
+        } else {
+            Step::Freezing(None)
+        };
+        Self { order, step, failed_freezes: 0 }
+    }
+
+    pub fn id(&self) -> PartId {
+        self.order.id
+    }
+
+    /// The order's lease, as it is to hold at this step.
+    pub fn adjust(&self, lease: Lease) -> Lease {
+        Lease { is_paused: !matches!(self.step, Step::Waiting(_) | Step::Busy), ..lease }
+    }
+
+    /// Call this whenever the sandbox is paused, on the disk too.
+    pub fn note_frozen<D: Driver>(&mut self, saver: &Arc<Saver<D>>, sandbox: &Arc<Resident>) {
+        let Step::Freezing(turn) = &mut self.step else { return };
+        let turn = turn.take();
+        let (saver, sandbox, order) = (Arc::clone(saver), Arc::clone(sandbox), Arc::clone(&self.order));
+        let mut task = JoinSet::new();
+        task.spawn(async move {
+            let turn = match turn {
+                Some(turn) => turn,
+                None => saver.take_turn(&sandbox, order.is_move).await,
+            };
+            saver.store(&sandbox, &order, turn).await
+        });
+        self.step = Step::Storing(task);
+    }
+
+    /// Gives the outcome, if the save is given up.
+    pub fn note_failed_freeze(&mut self, error: &std::io::Error) -> Option<SaveOutcome> {
+        let Step::Freezing(_) = self.step else { return None };
+        self.failed_freezes += 1;
+        (self.failed_freezes == MAX_FAILED_FREEZES).then(|| {
+            self.step = Step::Ended;
+            failure(self.id(), SaveError::other(format_args!("it cannot be frozen: {error}")))
+        })
+    }
+
+    /// Returns at the next step, with the outcome if that is the last. Safe to cancel.
+    pub async fn advance(&mut self) -> Option<SaveOutcome> {
+        let id = self.id();
+        match &mut self.step {
+            Step::Waiting(waiting) => match waiting.await {
+                Some(turn) => {
+                    self.step = Step::Freezing(Some(turn));
+                    None
+                }
+                None => {
+                    self.step = Step::Busy;
+                    let message = format!(
+                        "for {QUIET_TIMEOUT:?} it had a connection or a transfer that a move would cut"
+                    );
+                    Some(failure(id, SaveError { cause: SaveFailureCause::Busy, message }))
+                }
+            },
+            Step::Storing(task) => {
+                let joined = task.join_next().await?;
+                self.step = Step::Ended;
+                Some(joined.unwrap_or_else(|error| failure(id, SaveError::other(error))))
+            }
+            Step::Busy | Step::Freezing(_) | Step::Ended => std::future::pending().await,
+        }
+    }
+
+    /// Once this returns, the driver has been told to let go of the sandbox.
+    pub async fn cancel(self) {
+        if let Step::Storing(mut task) = self.step {
+            task.shutdown().await;
+        }
+    }
+}

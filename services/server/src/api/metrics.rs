@@ -151,7 +151,7 @@ fn describe_storage(api: &Api, gauges: &Gauges<'_>) -> Result<()> {
     gauges.value(
         "sandfleet_blob_limit_bytes",
         "What layers and checkpoints may take together.",
-        share_of_nats.min(config.limits.max_mib << 20) as f64,
+        share_of_nats.min(config.limits.max_mib(!is_in_nats) << 20) as f64,
     )
 }
 

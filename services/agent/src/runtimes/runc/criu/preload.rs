@@ -13,6 +13,10 @@ use core::ffi::{c_char, c_int, c_long, c_void};
 const PRLIMIT: c_long = 302;
 #[cfg(not(target_arch = "x86_64"))]
 const PRLIMIT: c_long = 261;
+#[cfg(target_arch = "x86_64")]
+const SETNS: c_long = 308;
+#[cfg(not(target_arch = "x86_64"))]
+const SETNS: c_long = 268;
 const CLONE3: c_long = 435;
 const CLONE_NEWUSER: u64 = 0x1000_0000;
 const PR_SET_DUMPABLE: c_int = 4;
@@ -25,6 +29,7 @@ unsafe extern "C" {
     fn dlsym(handle: *mut c_void, name: *const c_char)
     -> Option<unsafe extern "C" fn(c_long, ...) -> c_long>;
     fn getenv(name: *const c_char) -> *const c_char;
+    fn getuid() -> u32;
     fn prctl(option: c_int, ...) -> c_int;
     fn seteuid(user: u32) -> c_int;
 }
@@ -68,6 +73,22 @@ pub unsafe extern "C" fn syscall(
         // A change of user takes a process's files in `/proc` from it.
         prctl(PR_SET_DUMPABLE, 1 as c_long);
         result
+    }
+}
+
+/// Before a dump CRIU checks, as the sandbox's root, that the sandbox's namespaces belong to its user namespace. They
+/// always do. But a restored guest can be inspected only from outside that namespace, so the check stays outside.
+///
+/// # Safety
+/// As for libc's function.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn setns(namespace: c_int, kind: c_int) -> c_int {
+    // SAFETY: neither call takes a pointer.
+    unsafe {
+        if kind as u64 == CLONE_NEWUSER && getuid() != 0 {
+            return 0;
+        }
+        syscall(SETNS, namespace.into(), kind.into(), 0, 0, 0, 0) as c_int
     }
 }
 

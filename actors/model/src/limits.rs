@@ -6,3 +6,5 @@ pub(crate) const MAX_VERSION: u64 = 1 << 53;
 pub const MAX_REQUESTS: usize = 8192;
 /// A claim is given up after failing to start on this many workers.
 pub(crate) const MAX_STARTS: usize = 5;
+/// Moves from one worker, and to one, at a time. More would only make each stand still for longer.
+pub(crate) const MOVES_AT_ONCE: usize = 4;

@@ -185,3 +185,18 @@ async fn the_long_leases_of_a_burst_share_one_of_its_new_machines() {
     cloud.run(400).await;
     assert_eq!((cloud.created().len(), cloud.ids().len(), cloud.running()), (4, 1, 4));
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn headroom_for_large_claims_is_whole_machines_from_the_second_claim_on() {
+    let mut cloud = Cloud::with(json!({"headroom_window": "6h", "min_machines": 1})).await;
+    cloud.run(60).await;
+    let large = json!({"cpu_millis": 1200});
+    cloud.claim_all(0..1, large.clone()).await;
+    cloud.run(60).await;
+    assert_eq!(cloud.ids().len(), 1);
+    for number in 1..12 {
+        cloud.claim_all(number..number + 1, large.clone()).await;
+        cloud.run(60).await;
+    }
+    assert_eq!((cloud.count("SandboxWaiting"), cloud.running()), (1, 12));
+}

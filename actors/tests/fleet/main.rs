@@ -6,6 +6,7 @@ mod abilities;
 mod admission;
 mod checker;
 mod cloud;
+mod consolidation;
 mod expanders;
 mod growth;
 mod hibernation;

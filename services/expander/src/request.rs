@@ -100,7 +100,7 @@ mod tests {
     fn both_forms_say_the_same_and_a_long_queue_fits_a_servers_default_limit() {
         let usable = Resources::new(8000, 9000, 16);
         let size = Resources::new(500, 512, 1);
-        let claims = vec![Want { size, selector: Labels::default(), count: 1_000_000, failed_on: vec![] }];
+        let claims = vec![Want { size, selector: Labels::default(), count: 1_000_000, ..Want::default() }];
         let option = Expansion {
             group: "g".parse().unwrap(),
             settings: Group::new(usable),

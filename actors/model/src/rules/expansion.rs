@@ -1,17 +1,21 @@
 //! The ways to grow a pool, which expanders choose among.
 
-use sandfleet_events::{Group, GroupId, Labels, Resources, WorkerId};
+use sandfleet_events::{Group, GroupId, Labels, Platform, Resources, WorkerId};
 
 use super::load::Load;
 
 /// Claims of one shape, which need room.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Want {
     pub size: Resources,
     pub selector: Labels,
     pub count: u32,
     /// The workers that they have failed to start on.
     pub failed_on: Vec<WorkerId>,
+    /// They start from a checkpoint, which an older agent cannot read.
+    pub has_checkpoint: bool,
+    /// What their saved memory needs.
+    pub memory: Option<Platform>,
 }
 
 /// One way to grow a pool.

@@ -22,10 +22,6 @@ impl Load {
         let [cpu_millis, memory_mib, slots] = self.0.map(|amount| (amount / count.max(1) as f64) as u32);
         Resources::new(cpu_millis, memory_mib, slots)
     }
-
-    pub fn sandboxes(self) -> usize {
-        self.0[2] as usize
-    }
 }
 
 impl From<Resources> for Load {

@@ -14,7 +14,7 @@ pub(crate) mod planner;
 mod quotas;
 pub(crate) mod region;
 pub(crate) mod sandbox;
-mod scaling;
+pub(crate) mod scaling;
 pub(crate) mod shared;
 mod spills;
 mod warm;

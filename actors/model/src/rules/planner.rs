@@ -20,7 +20,8 @@ use crate::rules::commands::output::{Output, PlannerTell};
 use crate::rules::commands::requests::{Action, Request};
 use crate::rules::placement::placer::{Placer, Step, WhenFull};
 use crate::rules::placement::queue::Queue;
-use crate::rules::scaling::round::{Facts, Steps};
+use crate::rules::scaling::facts::Facts;
+use crate::rules::scaling::round::Steps;
 use crate::rules::scaling::scaler::{Outcome, Scaler};
 
 pub struct PlannerDecider {
@@ -156,7 +157,7 @@ impl PlannerDecider {
                     }
                     answer => answer,
                 };
-                self.note_demand(load, waiting, answer.is_ok(), step.now);
+                self.note_demand(load, waiting, answer.is_ok(), step);
                 if let Some(key) = reserved {
                     step.tells.push(PlannerTell::RegionAfterCommit(RegionCommand::Settled(key)));
                 }
@@ -165,7 +166,7 @@ impl PlannerDecider {
             PlannerCommand::Wake { sandbox, resumption, reply } => {
                 let (key, load, waiting) = (sandbox.key.clone(), self.load(), self.placer.queue.len());
                 let answer = self.accept_resume(*sandbox, resumption, step);
-                self.note_demand(load, waiting, answer.is_ok(), step.now);
+                self.note_demand(load, waiting, answer.is_ok(), step);
                 step.batch.attribute(&reply.caller);
                 step.tells.push(PlannerTell::RegionAfterCommit(RegionCommand::Settled(key)));
                 step.batch.reply(reply, answer);
@@ -289,12 +290,12 @@ impl PlannerDecider {
     }
 
     /// `load` and `waiting` are from before the claim or the resume.
-    fn note_demand(&mut self, load: Load, waiting: usize, is_accepted: bool, now: Timestamp) {
+    fn note_demand(&mut self, load: Load, waiting: usize, is_accepted: bool, step: &Step<'_>) {
         if is_accepted {
-            self.scaler.note_claim(load, self.load());
+            self.scaler.note_claim((self.load() - load).shared_by(1), step.settings.pool(&self.placer.pool));
         }
         if self.placer.queue.len() > waiting {
-            self.scaler.plan_soon(now);
+            self.scaler.plan_soon(step.now);
         }
     }
 
@@ -314,6 +315,7 @@ impl PlannerDecider {
             members: &self.placer.members,
             queue: &self.placer.queue,
             warm: &self.placer.warm,
+            moves: &self.placer.moves,
             suspects_network: self.placer.liveness.suspects_network(),
             is_paused: step.settings.scheduler.pause_placement,
             view: &self.shared.view,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sandfleet_events::agent::{DRAINING_LABEL, Finished, Origin, RosterEntry};
 use sandfleet_events::{
-    GroupId, Labels, Owner, Platform, PoolId, Resources, RevocationProof, SandboxEvent, SandboxUid,
+    Driver, GroupId, Labels, Owner, Platform, PoolId, Resources, RevocationProof, SandboxEvent, SandboxUid,
     Timestamp, WorkerId, WorkerState, WorkerUid,
 };
 
@@ -86,6 +86,10 @@ pub struct Reservation {
     pub preempted_by: Option<SandboxUid>,
     /// The sandbox is paused and saved, and gives its room to any claim.
     pub is_saved: bool,
+    /// Its claim allows moves.
+    pub may_move: bool,
+    /// None if its worker chooses.
+    pub driver: Option<Driver>,
 }
 
 impl Reservation {
@@ -97,6 +101,8 @@ impl Reservation {
             priority: claim.spec.priority,
             preempted_by: None,
             is_saved: claim.can_hibernate(),
+            may_move: claim.spec.movable,
+            driver: claim.spec.pin.as_ref().and_then(|pin| pin.driver),
         }
     }
 }

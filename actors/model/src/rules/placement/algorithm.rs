@@ -6,6 +6,7 @@ use super::fit_tree::End;
 use super::index::amounts;
 use super::members::{By, Filter, Members};
 use crate::records::sandbox::SandboxRecord;
+use crate::rules::commands::notices::Reservation;
 
 /// A worker that is held for long keeps this part of a machine free for other long leases.
 const KEPT_FOR_LONG_LEASES: u32 = 10;
@@ -49,11 +50,19 @@ impl Members {
             need.0.saturating_add(mean.cpu_millis / KEPT_FOR_LONG_LEASES),
             need.1.saturating_add(mean.memory_mib / KEPT_FOR_LONG_LEASES),
         );
+        let fullest = self.find_among(filter, By::Room, End::First, claim, need)?;
+        let could_move = fullest.mobility.frees(&Reservation::of(claim, fullest.uid, deadline));
+        let fullest = (fullest.uid, fullest.horizon());
         let mut find = |by, end, need| {
             self.find_among(filter, by, end, claim, need).map(|member| (member.uid, member.horizon()))
         };
 
-        let fullest = find(By::Room, End::First, need)?;
+        // A sandbox that can move holds no machine. It fills those that are held anyway, up to their margin.
+        if could_move {
+            let chosen = find(By::Horizon(now..=Timestamp::MAX), End::Last, with_margin)
+                .or_else(|| find(By::Horizon(Timestamp::MIN..=Timestamp::MIN), End::First, need));
+            return Some(chosen.unwrap_or(fullest).0);
+        }
         let outlasting = By::Horizon(deadline..=deadline + ttl);
         let outlasting_by_far = By::Horizon(deadline + ttl..=Timestamp::MAX);
         let chosen = find(outlasting, End::First, need)

@@ -7,6 +7,7 @@ use sandfleet_events::{Labels, PoolSettings, Resources, SandboxUid, Timestamp, W
 
 use super::fit_tree::{Amounts, End};
 use super::index::{ANY_TIME, Index, NO_TIME, amounts};
+use super::mobility::Mobility;
 use crate::maps::{SandboxMap, WorkerMap};
 use crate::records::sandbox::SandboxRecord;
 use crate::rules::commands::notices::{Availability, Reservation};
@@ -29,7 +30,7 @@ pub(crate) struct Members {
     /// The workers that hold sandboxes, by the lowest priority among those.
     pub(crate) by_lowest_priority: BTreeSet<(u32, WorkerUid)>,
     /// The workers whose machines await their replacement.
-    outdated: BTreeSet<WorkerUid>,
+    pub(crate) outdated: BTreeSet<WorkerUid>,
     /// What all the reservations take.
     pub load: Load,
     total_capacity: Load,
@@ -44,6 +45,10 @@ pub(crate) struct Member {
     pub reserved: Resources,
     /// Kept for sandboxes that are moving here.
     pub incoming: Resources,
+    /// What its saved sandboxes take of `reserved`.
+    pub saved: Resources,
+    pub(super) mobility: Mobility,
+    /// By [`Mobility::held_until`].
     deadlines: BTreeSet<(Timestamp, SandboxUid)>,
     /// How many of its reservations have each priority.
     priorities: BTreeMap<u32, u32>,
@@ -79,7 +84,12 @@ impl Member {
         self.usable - self.reserved
     }
 
-    /// When its last lease ends. The earliest time of all, if it is empty.
+    /// The room, with what saved sandboxes would give up.
+    pub fn room_for_claims(&self) -> Resources {
+        self.usable - (self.reserved - self.saved)
+    }
+
+    /// When the last lease ends that could not be moved away. The earliest time of all, if there is none.
     pub fn horizon(&self) -> Timestamp {
         self.deadlines.last().map_or(Timestamp::MIN, |&(deadline, _)| deadline)
     }
@@ -129,13 +139,31 @@ impl Members {
         let before = self.remove(uid);
         let is_same_state = |member: &&Member| member.availability.state == availability.state;
         let quiet_since = before.as_ref().filter(is_same_state).map_or(now, |member| member.quiet_since);
-        let (reserved, incoming, deadlines, priorities) = before
-            .map(|member| (member.reserved, member.incoming, member.deadlines, member.priorities))
+        let mobility = Mobility::of(&availability, caps);
+        let keeps_order = before.as_ref().is_some_and(|member| member.mobility == mobility);
+        let (reserved, incoming, saved, mut deadlines, priorities) = before
+            .map(|member| {
+                (member.reserved, member.incoming, member.saved, member.deadlines, member.priorities)
+            })
             .unwrap_or_default();
+        if !keeps_order {
+            let held_until = |sandbox| Some((mobility.held_until(self.reservations.get(&sandbox)?), sandbox));
+            deadlines = deadlines.into_iter().filter_map(|(_, sandbox)| held_until(sandbox)).collect();
+        }
         self.by_id.insert(availability.id.clone(), uid);
         let usable = caps.usable(availability.capacity);
-        let member =
-            Member { uid, availability, usable, reserved, incoming, deadlines, priorities, quiet_since };
+        let member = Member {
+            uid,
+            availability,
+            usable,
+            reserved,
+            incoming,
+            saved,
+            mobility,
+            deadlines,
+            priorities,
+            quiet_since,
+        };
         self.by_lowest_priority.extend(member.lowest_priority());
         let labels = &member.availability.labels;
         if member.availability.takes_claims {
@@ -195,7 +223,8 @@ impl Members {
         self.change(worker, |member| {
             for &(sandbox, reservation) in sandboxes {
                 member.reserved = member.reserved + reservation.size;
-                member.deadlines.insert((reservation.deadline, sandbox));
+                member.saved = member.saved + reservation.size.times(reservation.is_saved.into());
+                member.deadlines.insert((member.mobility.held_until(&reservation), sandbox));
                 *member.priorities.entry(reservation.priority).or_default() += 1;
             }
         });
@@ -208,7 +237,8 @@ impl Members {
         self.change(reservation.worker, |member| {
             member.reserved = member.reserved - reservation.size;
             member.quiet_since = now;
-            member.deadlines.remove(&(reservation.deadline, sandbox));
+            member.saved = member.saved - reservation.size.times(reservation.is_saved.into());
+            member.deadlines.remove(&(member.mobility.held_until(&reservation), sandbox));
             match member.priorities.get_mut(&reservation.priority) {
                 Some(count @ 2..) => *count -= 1,
                 _ => drop(member.priorities.remove(&reservation.priority)),
@@ -235,7 +265,11 @@ impl Members {
     /// Gives the sandbox's worker.
     pub(crate) fn set_saved(&mut self, sandbox: SandboxUid, is_saved: bool) -> Option<WorkerUid> {
         let reservation = self.reservations.get_mut(&sandbox)?;
-        reservation.is_saved = is_saved;
+        let was_saved = std::mem::replace(&mut reservation.is_saved, is_saved);
+        if let Some(member) = self.by_uid.get_mut(&reservation.worker) {
+            let size = reservation.size;
+            member.saved = member.saved - size.times(was_saved.into()) + size.times(is_saved.into());
+        }
         let entry = (reservation.worker, sandbox);
         if is_saved {
             self.saved.insert(entry)
@@ -247,10 +281,13 @@ impl Members {
 
     pub(crate) fn move_deadline(&mut self, sandbox: SandboxUid, deadline: Timestamp) {
         let Some(reservation) = self.reservations.get_mut(&sandbox) else { return };
-        let (worker, before) = (reservation.worker, std::mem::replace(&mut reservation.deadline, deadline));
-        self.change(worker, |member| {
-            member.deadlines.remove(&(before, sandbox));
-            member.deadlines.insert((deadline, sandbox));
+        let before = *reservation;
+        reservation.deadline = deadline;
+        self.change(before.worker, |member| {
+            member.deadlines.remove(&(member.mobility.held_until(&before), sandbox));
+            member
+                .deadlines
+                .insert((member.mobility.held_until(&Reservation { deadline, ..before }), sandbox));
         });
     }
 

@@ -26,12 +26,7 @@ pub(super) struct Destination {
 impl Placer {
     /// What the sandbox's memory would need, if it were saved now.
     pub(super) fn platform_of(&self, sandbox: &SandboxRecord) -> Option<Platform> {
-        let source = self.members.get(self.members.worker_of(sandbox.uid)?)?;
-        let driver = sandbox.saves()?.driver;
-        let own =
-            source.availability.platforms.as_ref()?.iter().find(|platform| platform.driver == driver)?;
-        let has_image = sandbox.spec.pin.as_ref().is_some_and(|pin| !pin.is_on_host);
-        Some(Platform { host: own.host.filter(|_| !has_image), ..own.clone() })
+        self.members.get(self.members.worker_of(sandbox.uid)?)?.availability.platform_of(sandbox)
     }
 
     /// A worker with room for the running sandbox, among those that `is_wanted` passes.

@@ -1,50 +1,33 @@
-//! What each machine is needed for: its sandboxes, waiting claims, spares, headroom, warm sandboxes, then
-//! the minimum.
+//! What each machine is needed for: its sandboxes, waiting claims, sandboxes that must move, spares, headroom, warm
+//! sandboxes, then the minimum.
 //!
 //! Machines on their way count, and the planner's own cordons are lifted before any machine is added.
 
-use std::borrow::Cow;
+use sandfleet_events::{Resources, Standing};
 
-use sandfleet_events::{Labels, Resources, Standing, WorkerId};
-
+use super::bins::{Bin, Stage, pack};
 use super::growth::Growth;
 use super::machine::Need;
-use super::packing::{fill, waiting_claims, warm_sandboxes};
+use super::packing::{fill, moving_sandboxes, waiting_claims, warm_sandboxes};
 use super::round::Round;
-use crate::records::pool::Shape;
 use crate::rules::commands::notices::Directive;
 use crate::rules::expansion::Want;
 
-/// In the order in which room is counted on.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
-    Occupied,
-    Empty,
-    Silent,
-    Booting,
-    Resting,
-}
-
-/// A machine, or a worker that someone else started.
-struct Bin<'a> {
-    id: WorkerId,
-    machine: Option<usize>,
-    stage: Stage,
-    room: Resources,
-    /// The room with spares and headroom left out, since warm sandboxes may wait in what those keep free.
-    room_for_warm: Resources,
-    labels: Cow<'a, Labels>,
-    counts_as_machine: bool,
-    need: Option<Need>,
-}
+/// Further sandboxes that must move are planned for once some of these have.
+const MAX_MOVING: usize = 8192;
 
 impl<'a> Round<'a> {
-    pub(super) fn allot(&mut self) {
+    pub(super) fn allot(&mut self) -> Vec<Bin<'a>> {
         let mut bins = self.bins();
-        self.allot_waiting_claims(&mut bins);
-        bins.iter_mut().for_each(|bin| bin.room_for_warm = bin.room);
         // Workers that the network hides may all come back, so only waiting claims add machines.
         let (settings, may_add) = (self.facts.settings, !self.facts.suspects_network);
+        self.allot_waiting_claims(&mut bins);
+        self.allot_moves(&mut bins, may_add);
+        self.allot_consolidations(&mut bins);
+        for bin in &mut bins {
+            bin.unoccupied = bin.room;
+            bin.room = bin.room + bin.saved_room;
+        }
 
         let spares = (settings.spare_machines, "spare_machines");
         let is_spare = |bin: &Bin<'_>| bin.need == Some(Need::Spare);
@@ -52,7 +35,7 @@ impl<'a> Round<'a> {
         bins.iter_mut().filter(|bin| is_spare(bin)).for_each(|bin| bin.room = Resources::default());
 
         let (size, wanted, kept) = (self.headroom.claim, self.headroom.wanted, self.headroom.kept);
-        let claims = |count| vec![Want { size, selector: Labels::default(), count, failed_on: Vec::new() }];
+        let claims = |count| vec![Want { size, count, ..Want::default() }];
         if wanted > 0 {
             let mut wants = claims(wanted);
             pack(bins.iter_mut(), &mut wants, Need::Headroom);
@@ -66,13 +49,16 @@ impl<'a> Round<'a> {
         pack(in_service, &mut claims(kept.saturating_sub(wanted)), Need::Lately);
         self.keep_what_warm_sandboxes_lately_needed(&mut bins);
 
-        for Bin { machine, stage, need, .. } in bins {
-            let Some((machine, need)) = machine.zip(need) else { continue };
+        for bin in &bins {
+            let Some((machine, need)) = bin.machine.zip(bin.need) else { continue };
             self.machines[machine].need = Some(need);
-            if stage == Stage::Resting {
+            // A spare must be empty, so its moves go on.
+            let becomes_spare = need == Need::Spare && self.machines[machine].is_emptying;
+            if bin.stage == Stage::Resting && !becomes_spare {
                 self.direct(machine, Directive::Uncordon(format!("it is needed {need}")));
             }
         }
+        bins
     }
 
     /// No waiting claim fits on a worker that takes claims, and a resting one is there sooner than a booting one.
@@ -88,12 +74,48 @@ impl<'a> Round<'a> {
         self.warn_of_unmet(&wants, "claims wait");
     }
 
+    /// The sandboxes of workers that drain, and of machines that must go, need room like claims.
+    fn allot_moves(&mut self, bins: &mut Vec<Bin<'a>>, may_add: bool) {
+        let facts = self.facts;
+        let draining = facts.moves.draining.iter().filter_map(|&worker| facts.members.get(worker));
+        let leaving = self
+            .machines
+            .iter()
+            .filter(|machine| machine.standing == Standing::Leaving && machine.is_cordoned);
+        let leaving = leaving
+            .filter_map(|machine| machine.worker)
+            .filter(|worker| !facts.moves.draining.contains(&worker.uid));
+        let sandboxes: Vec<_> = (draining.chain(leaving).filter(|worker| worker.availability.is_heard()))
+            .flat_map(|worker| self.yet_to_move(worker).into_iter().map(move |sandbox| (worker, sandbox)))
+            .filter(|(_, sandbox)| sandbox.obstacle_to_move().is_none())
+            .take(MAX_MOVING)
+            .collect();
+        let mut wants = moving_sandboxes(sandboxes.iter().map(|(worker, sandbox)| (*worker, &**sandbox)));
+        // A move goes to an outdated machine only if no other has room.
+        for is_outdated in [false, true] {
+            let is_meant = |bin: &&mut Bin<'_>| {
+                bin.machine.is_some_and(|machine| self.machines[machine].is_outdated()) == is_outdated
+            };
+            pack(bins.iter_mut().filter(is_meant), &mut wants, Need::Moves);
+        }
+        if may_add {
+            self.add_for_claims(bins, &mut wants, Need::Moves, |held| match held {
+                1 => "for 1 sandbox that must move".to_owned(),
+                _ => format!("for {held} sandboxes that must move"),
+            });
+            self.warn_of_unmet(&wants, "sandboxes must move");
+        }
+    }
+
     /// Warm sandboxes cost a machine only where the machines that are needed anyway lack the room.
     fn allot_warm_sandboxes(&mut self, bins: &mut Vec<Bin<'a>>, may_add: bool) {
         let mut wants = warm_sandboxes(&self.facts.warm.wanted);
+        let mut rooms: Vec<_> = bins.iter().map(|bin| bin.unoccupied).collect();
         for is_needed in [true, false] {
-            for bin in bins.iter_mut().filter(|bin| bin.need.is_some() == is_needed) {
-                if fill(&mut bin.room_for_warm, &bin.labels, &bin.id, &mut wants) {
+            for (bin, room) in
+                bins.iter_mut().zip(&mut rooms).filter(|(bin, _)| bin.need.is_some() == is_needed)
+            {
+                if fill(room, &bin.offer, &bin.id, &mut wants) {
                     bin.need.get_or_insert(Need::Warm);
                 }
             }
@@ -155,84 +177,6 @@ impl<'a> Round<'a> {
             bins.extend(
                 added.filter_map(|machine| self.bin_of(machine)).map(|bin| Bin { need: Some(need), ..bin }),
             );
-        }
-    }
-
-    fn bins(&self) -> Vec<Bin<'a>> {
-        let is_hand_started = |id| !self.record.machines.contains_key(id);
-        let others = self.facts.members.iter();
-        let others = others
-            .filter(|worker| worker.availability.takes_claims && is_hand_started(&worker.availability.id));
-        let mut bins: Vec<_> = others
-            .map(|worker| Bin {
-                id: worker.availability.id.clone(),
-                machine: None,
-                stage: if worker.reserved.slots > 0 { Stage::Occupied } else { Stage::Empty },
-                room: worker.room(),
-                room_for_warm: worker.room(),
-                labels: Cow::Borrowed(&worker.availability.labels),
-                // The worker may be a machine that the inventory fails to show.
-                counts_as_machine: worker.availability.group.is_some() || self.fresh_listing().is_none(),
-                need: (worker.reserved.slots > 0).then_some(Need::Sandboxes),
-            })
-            .chain((0..self.machines.len()).filter_map(|machine| self.bin_of(machine)))
-            .collect();
-        // Of the empty machines, those that cannot go are counted on first, then those that keep the most warm,
-        // then those that were used last.
-        bins.sort_by_key(|bin| {
-            let machine =
-                bin.machine.map(|machine| &self.machines[machine]).filter(|_| bin.stage == Stage::Empty);
-            let rank = machine.map(|machine| {
-                let quiet_since = machine.worker.map(|worker| worker.quiet_since);
-                let warm = machine.worker.map_or(0, |worker| self.facts.warm.count_on(worker.uid));
-                (machine.may_go, machine.is_outdated(), std::cmp::Reverse((warm, quiet_since)))
-            });
-            (bin.stage, rank)
-        });
-        bins
-    }
-
-    fn bin_of(&self, position: usize) -> Option<Bin<'a>> {
-        let machine = &self.machines[position];
-        let is_occupied = machine.sandboxes() > 0;
-        let stage = match machine.standing {
-            Standing::Serving if is_occupied => Stage::Occupied,
-            Standing::Serving => Stage::Empty,
-            Standing::Silent if !machine.is_cordoned => Stage::Silent,
-            Standing::Booting => Stage::Booting,
-            Standing::Resting => Stage::Resting,
-            _ => return None,
-        };
-        let (room, labels) = match (stage, machine.worker) {
-            (Stage::Booting, _) => {
-                let name = &machine.record.group;
-                let Shape { capacity, labels } = match &machine.record.asked_as {
-                    Some(asked) => self.expected_of(name, (**asked).clone()),
-                    None => self.expected(name, self.facts.settings.groups.get(name)?),
-                };
-                (self.facts.settings.usable(capacity), Cow::Owned(labels))
-            }
-            (Stage::Silent, _) | (_, None) => Default::default(),
-            (_, Some(worker)) => (worker.room(), Cow::Borrowed(&worker.availability.labels)),
-        };
-        let need = is_occupied.then_some(Need::Sandboxes);
-        Some(Bin {
-            id: machine.id.clone(),
-            machine: Some(position),
-            stage,
-            room,
-            room_for_warm: room,
-            labels,
-            counts_as_machine: true,
-            need,
-        })
-    }
-}
-
-fn pack<'a, 'b: 'a>(bins: impl Iterator<Item = &'a mut Bin<'b>>, wants: &mut Vec<Want>, need: Need) {
-    for bin in bins {
-        if fill(&mut bin.room, &bin.labels, &bin.id, wants) {
-            bin.need.get_or_insert(need);
         }
     }
 }

@@ -6,6 +6,7 @@ use sandfleet_events::executor::STALE_AFTER;
 use sandfleet_events::{Ability, Labels, PoolChange, WorkerId, executor};
 
 use super::memory::Sample;
+use super::packing::Platforms;
 use super::round::Round;
 use crate::records::pool::{MachineRecord, Removal, Shape};
 use crate::records::worker::Liveness;
@@ -134,7 +135,8 @@ impl Round<'_> {
         let kept = asked.labels.iter().filter(|&(key, value)| worker.labels.get(key) == Some(value));
         let labels = Labels::new(kept).expect("a part of valid labels is valid");
         let found = Shape { capacity: asked.capacity.at_most(worker.capacity), labels };
-        let sample = Sample { asked, found, number: machine.number, seen_at: self.facts.now };
+        let platforms = Platforms::of(worker);
+        let sample = Sample { asked, found, platforms, number: machine.number, seen_at: self.facts.now };
         self.memory.samples.insert(machine.group.clone(), sample);
     }
 }

@@ -76,7 +76,7 @@ impl Round<'_> {
         let (shape, most) = (self.expected(name, group), self.room_in(name, group).min(MAX_IN_ONE_DECISION));
         let usable = self.facts.settings.usable(shape.capacity);
         let (machines, claims) = match *order {
-            Growth::Claims(wants) => fill_new(usable, &shape.labels, wants, most),
+            Growth::Claims(wants) => fill_new(usable, &self.expected_offer(name, shape.labels), wants, most),
             Growth::Machines { count, .. } => (count.min(most), Vec::new()),
         };
         (machines > 0).then(|| Expansion {
@@ -128,10 +128,12 @@ impl Round<'_> {
             let holds_it = |&(name, group): &(&GroupId, &Group)| {
                 let shape = self.expected(name, group);
                 self.facts.settings.usable(shape.capacity).holds(want.size)
-                    && shape.labels.satisfy(&want.selector)
+                    && self.expected_offer(name, shape.labels).suits(want)
             };
             let fitting: Vec<_> = self.facts.settings.groups.iter().filter(holds_it).collect();
-            let why = if fitting.is_empty() {
+            let why = if fitting.is_empty() && want.has_checkpoint {
+                "no group's machines are large enough, match their selector and can restore them: add such a group"
+            } else if fitting.is_empty() {
                 "no group's machines are large enough, match their selector and can do what they need: add such a group"
             } else if fitting.iter().all(|(name, group)| self.room_in(name, group) == 0) {
                 "the pool or their groups are at max_machines: raise it, or let them wait"

@@ -1,7 +1,7 @@
 //! A machine, as one plan sees it.
 
 use sandfleet_events::executor::MachineState;
-use sandfleet_events::{Owner, Standing, WorkerId, WorkerState};
+use sandfleet_events::{MoveReason, Owner, Standing, WorkerId, WorkerState};
 
 use crate::records::pool::MachineRecord;
 use crate::records::worker::Liveness;
@@ -17,6 +17,8 @@ pub(super) struct Machine<'a> {
     pub may_go: bool,
     /// By the planner.
     pub is_cordoned: bool,
+    /// The machine is sound, and its sandboxes move because the pool can do without it.
+    pub is_emptying: bool,
     pub standing: Standing,
     pub flaw: Option<Flaw>,
     pub need: Option<Need>,
@@ -69,6 +71,16 @@ impl Machine<'_> {
         self.flaw.is_some_and(Flaw::is_age)
     }
 
+    /// Why the plan moves its sandboxes away, if it does.
+    pub fn move_reason(&self) -> Option<MoveReason> {
+        let must_go = self.standing == Standing::Leaving && self.is_cordoned && self.sandboxes() > 0;
+        match (must_go, self.is_outdated()) {
+            (true, true) => Some(MoveReason::Roll),
+            (true, false) => Some(MoveReason::Drain),
+            (false, _) => self.is_emptying.then_some(MoveReason::Consolidation),
+        }
+    }
+
     /// Whether it counts against `max_machines`.
     pub fn is_paid_for(&self) -> bool {
         self.standing != Standing::Removed || self.listed.is_some_and(|state| state != MachineState::Failed)
@@ -98,6 +110,8 @@ pub(super) enum Need {
     Sandboxes,
     #[strum(to_string = "for waiting claims")]
     Waiting,
+    #[strum(to_string = "for sandboxes that must move")]
+    Moves,
     #[strum(to_string = "for spare_machines")]
     Spare,
     #[strum(to_string = "for headroom")]

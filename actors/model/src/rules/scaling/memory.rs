@@ -7,6 +7,7 @@ use rand::rngs::StdRng;
 use sandfleet_events::{GroupId, PoolId, Timestamp, WorkerId};
 
 use super::headroom::Demand;
+use super::packing::Platforms;
 use crate::records::pool::Shape;
 
 pub(super) struct Memory {
@@ -22,6 +23,10 @@ pub(super) struct Memory {
     pub blamed: HashSet<WorkerId>,
     /// When each machine was last needed for warm sandboxes alone.
     pub needed_warm_at: HashMap<WorkerId, Timestamp>,
+    /// The machines that are being emptied to save them, each with the time at which that is given up.
+    pub emptying_until: HashMap<WorkerId, Timestamp>,
+    /// Machines that are not emptied before these times.
+    pub left_alone_until: HashMap<WorkerId, Timestamp>,
     /// When a batch of dead machines was last removed.
     pub dead_removed_at: Timestamp,
 }
@@ -38,6 +43,8 @@ impl Memory {
             waited_for_since: HashMap::new(),
             blamed: HashSet::new(),
             needed_warm_at: HashMap::new(),
+            emptying_until: HashMap::new(),
+            left_alone_until: HashMap::new(),
             dead_removed_at: Timestamp::default(),
         }
     }
@@ -54,6 +61,7 @@ pub(super) struct Listing {
 pub(super) struct Sample {
     pub asked: Arc<Shape>,
     pub found: Shape,
+    pub platforms: Platforms,
     pub number: u64,
     pub seen_at: Timestamp,
 }

@@ -71,7 +71,9 @@ impl Round<'_> {
             self.scale_in(machine, self.machines[machine].flaw.map_or(rested, |flaw| flaw.to_string()));
         }
 
-        let budget = self.budget(|machine| machine.standing == Standing::Resting && machine.may_go);
+        let budget = self.budget(|machine| {
+            machine.standing == Standing::Resting && machine.may_go && !machine.is_emptying
+        });
         let is_idle = |machine: &Machine<'_>| {
             machine.standing == Standing::Serving
                 && machine.need.is_none()

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use sandfleet_events::executor::MachineState;
 use sandfleet_events::{Ability, Creation, Deletion, Fields, Plan, PlannedMachine, Standing, WorkerUid};
 
+use super::facts::Facts;
 use super::machine::{Machine, Need};
-use super::round::{Facts, Round};
+use super::round::Round;
 
 impl Round<'_> {
     pub(super) fn report(&mut self) -> Plan {
@@ -202,9 +203,13 @@ fn describe(machine: &Machine<'_>, is_paused: bool) -> PlannedMachine {
         (_, Standing::Serving, Some(flaw), _) => {
             format!("{flaw}, and it waits its turn within budget_percent")
         }
+        (_, Standing::Leaving, Some(flaw), _) if machine.move_reason().is_some() => {
+            format!("{flaw}. The sandboxes that can move do, and it goes once it is empty")
+        }
         (_, Standing::Leaving, Some(flaw), _) if machine.sandboxes() > 0 => {
             format!("{flaw}. It goes once it is empty")
         }
+        _ if machine.is_emptying => "its sandboxes fit on other machines, and are moving there".to_owned(),
         (_, _, Some(flaw), _) => flaw.to_string(),
         (_, _, _, Some(need)) => format!("it is needed {need}"),
         _ if is_paused => "placement is paused".to_owned(),

@@ -1,39 +1,24 @@
 //! One plan. The rules in this folder are methods of [`Round`], and need no runtime.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 
 use sandfleet_events::executor::STALE_AFTER;
 use sandfleet_events::{
-    Ability, Group, GroupId, PoolChange, PoolId, PoolSettings, Standing, Timestamp, WorkerId, WorkerUid,
+    Ability, Group, GroupId, Labels, PoolChange, PoolId, Standing, Timestamp, WorkerId, WorkerUid,
 };
 
+use super::facts::Facts;
 use super::headroom::Headroom;
 use super::machine::Machine;
 use super::memory::{Listing, Memory};
+use super::packing::{Offer, Platforms};
 use crate::records::pool::{MachineRecord, PoolRecord, Shape};
 use crate::rules::commands::notices::Directive;
 use crate::rules::expansion::Expansion;
-use crate::rules::placement::members::{Member, Members};
-use crate::rules::placement::queue::Queue;
-use crate::rules::placement::warm::WarmPools;
-use crate::view::View;
+use crate::rules::placement::members::Member;
 
 const MAX_WARNINGS: usize = 32;
-
-/// What a round goes by.
-pub(crate) struct Facts<'a> {
-    pub pool: &'a PoolId,
-    pub settings: &'a PoolSettings,
-    pub now: Timestamp,
-    pub members: &'a Members,
-    pub queue: &'a Queue,
-    pub warm: &'a WarmPools,
-    pub suspects_network: bool,
-    /// Placement is paused, so no machine is added or removed.
-    pub is_paused: bool,
-    /// Tells which ids belong to other pools.
-    pub view: &'a View,
-}
 
 /// What is to be done once a round's events are with the Journal.
 #[derive(Default)]
@@ -98,6 +83,7 @@ impl<'a> Round<'a> {
             Directive::ScaleIn(_) | Directive::Forget => {}
         }
         machine.is_cordoned = !matches!(directive, Directive::Uncordon(_));
+        machine.is_emptying &= machine.is_cordoned;
         self.steps.directives.extend(machine.worker.map(|worker| (worker.uid, directive)));
     }
 
@@ -123,6 +109,14 @@ impl<'a> Round<'a> {
         let abilities =
             self.record.abilities.get(group).cloned().unwrap_or_else(|| Ability::labels(Ability::ALL));
         Shape { capacity: *capacity, labels: abilities.overlaid_with(labels) }
+    }
+
+    /// A new machine is taken to restore what the group's newest did. A checkpoint that it cannot would otherwise
+    /// make one machine after another.
+    pub fn expected_offer(&self, group: &GroupId, labels: Labels) -> Offer<'static> {
+        let sample = self.memory.samples.get(group);
+        let platforms = sample.map_or(Platforms::Unknown, |sample| sample.platforms.clone());
+        Offer { labels: Cow::Owned(labels), platforms }
     }
 
     /// The machine's agent was started with another pool's name, so the machine can be neither used nor removed.

@@ -7,16 +7,16 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use sandfleet_events::executor::STALE_AFTER;
 use sandfleet_events::{
-    ApiError, GroupId, MoveReason, Plan, PoolChange, PoolId, PoolSettings, Timestamp, WorkerUid,
+    ApiError, GroupId, MoveReason, Plan, PoolChange, PoolId, PoolSettings, Resources, Timestamp, WorkerUid,
 };
 
+use super::facts::Facts;
 use super::machine::Need;
 use super::memory::{Listing, Memory};
-use super::round::{Facts, Round, Steps};
+use super::round::{Round, Steps};
 use crate::records::pool::PoolRecord;
 use crate::rules::commands::notices::{Directive, Retirement};
 use crate::rules::commands::requests::Reported;
-use crate::rules::load::Load;
 use crate::settings::Settings;
 
 /// How long changes gather before they are planned for, so that a burst makes few decisions.
@@ -82,9 +82,9 @@ impl Scaler {
         outcome
     }
 
-    /// A claim has raised the pool's load.
-    pub fn note_claim(&mut self, before: Load, after: Load) {
-        self.memory.demand.note_claim(after - before, after);
+    /// A claim or a resume has raised the pool's load.
+    pub fn note_claim(&mut self, size: Resources, settings: &PoolSettings) {
+        self.memory.demand.note_claim(size, settings);
     }
 
     pub fn take_inventory(&mut self, Reported { inventory, sequence, at }: Reported, now: Timestamp) {
@@ -138,7 +138,9 @@ impl Round<'_> {
             self.remove_the_dead();
             self.replace();
             self.size_headroom();
-            self.allot();
+            self.follow_consolidations();
+            let mut bins = self.allot();
+            self.consolidate(&mut bins);
             self.remove_the_unneeded();
             self.memory.advice.end_round();
         }
@@ -149,12 +151,15 @@ impl Round<'_> {
             machine.is_outdated() || (is_allotted && machine.need.is_none_or(|need| need == Need::Lately))
         });
         let unneeded = unneeded.filter_map(|machine| Some(machine.worker?.uid)).collect();
+        let emptying = self.machines.iter();
+        let emptying =
+            emptying.filter_map(|machine| Some((machine.worker?.uid, machine.move_reason()?))).collect();
         Outcome {
             plan: Arc::new(self.report()),
             changes: self.changes,
             outdated,
             unneeded,
-            emptying: BTreeMap::new(),
+            emptying,
             steps: self.steps,
         }
     }
@@ -169,10 +174,8 @@ impl Round<'_> {
     }
 
     fn size_headroom(&mut self) {
-        let Facts { settings, now, members, queue, suspects_network, .. } = *self.facts;
-        let headroom =
-            self.memory.demand.size(members.load + queue.load, self.record.boot_time(), settings, now);
-        if !suspects_network {
+        let headroom = self.memory.demand.size(self.facts, self.record.boot_time());
+        if !self.facts.suspects_network {
             self.headroom = headroom;
         }
     }

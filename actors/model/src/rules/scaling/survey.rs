@@ -30,6 +30,7 @@ impl<'a> Round<'a> {
             listed,
             may_go: listed.is_some() && self.fresh_listing().is_some() && !self.facts.suspects_network,
             is_cordoned: worker.is_some_and(|worker| worker.availability.cordoned_by == Some(Owner::Planner)),
+            is_emptying: false,
             standing: Standing::Booting,
             flaw: None,
             need: None,

@@ -68,12 +68,41 @@ async fn configs_are_compared_and_drawn_and_no_input_is_overwritten() {
 }
 
 #[tokio::test]
-async fn the_defaults_keep_the_coding_day_within_400_hours_and_half_a_percent_of_waiting() {
+async fn a_move_saves_a_machine_and_is_charged_its_time_by_memory() {
+    let home = Home::new();
+    fs::write(home.path().join("plain.toml"), "pools.default.headroom_window = '0s'").unwrap();
+    // Two halves of a machine are left on two machines after an hour. The last claim only ends the day.
+    let trace = |memory_mib: u32| {
+        let rows = [("00:00", 3600), ("00:00", 36_000), ("00:01", 36_000), ("05:00", 1)];
+        let rows =
+            rows.map(|(at, lifetime)| format!("2026-01-05T{at}:00Z,{lifetime},300,16000,{memory_mib}\n"));
+        format!("arrival,lifetime_seconds,ttl_seconds,cpu_millis,memory_mib\n{}", rows.concat())
+    };
+    let mut seconds = Vec::new();
+    for memory_mib in [1024, 21 * 1024] {
+        fs::write(home.path().join("trace.csv"), trace(memory_mib)).unwrap();
+        let arguments =
+            ["simulate", "trace.csv", "--json", "--config", "plain.toml", "--log", "events.jsonl"];
+        let (_, output, _) = outcome(sandfleet(home.path()).current_dir(home.path()).args(arguments)).await;
+        let result = lines(&output).remove(0);
+        assert_has(&result, json!({"moves": 1, "max_moves_per_sandbox_hour": 1}));
+        assert!(!fs::read_to_string(home.path().join("events.jsonl")).unwrap().contains("expired"));
+        seconds.push(result["machine_hours"].as_f64().unwrap() * 3600.0);
+    }
+    assert!(seconds[0] < 6.1 * 3600.0 && (85.0..115.0).contains(&(seconds[1] - seconds[0])), "{seconds:?}");
+}
+
+#[tokio::test]
+async fn the_defaults_keep_the_coding_day_within_345_hours_with_little_waiting_and_few_moves() {
     let home = Home::new();
     let trace = repository().join("tests/traces/coding-day.csv");
     let output = sandfleet(home.path()).args(["simulate", "--json"]).arg(trace).output().await.unwrap();
     let outcome: Value = serde_json::from_slice(&output.stdout).unwrap();
     let figure = |name: &str| outcome[name].as_f64().unwrap();
-    assert!(figure("machine_hours") <= 400.0 && figure("waited_share") <= 0.005, "{outcome}");
+    assert!(figure("machine_hours") <= 345.0 && figure("waited_share") < 0.001, "{outcome}");
+    assert!(
+        figure("moves") < 0.5 * figure("claims") && figure("max_moves_per_sandbox_hour") <= 2.0,
+        "{outcome}"
+    );
     assert_eq!(format!("{:.1}", figure("lower_bound_hours")), "249.9");
 }

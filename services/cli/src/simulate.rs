@@ -128,6 +128,7 @@ impl Shown for Outcome {
         "unserved",
         "peak",
         "created",
+        "moves",
     ];
 
     fn row(&self) -> Vec<String> {
@@ -141,6 +142,7 @@ impl Shown for Outcome {
             self.unserved.to_string(),
             self.peak_machines.to_string(),
             self.machines_created.to_string(),
+            self.moves.to_string(),
         ]
     }
 }

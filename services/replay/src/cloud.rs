@@ -1,4 +1,4 @@
-//! A simulated executor, and the simulated agents of its machines.
+//! A simulated executor, and the connections of its machines' agents.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -7,13 +7,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sandfleet_actors::{Clock, Outlet};
-use sandfleet_events::agent::{Heartbeat, Order, Report, ReportedState, Reports};
+use sandfleet_events::agent::{Heartbeat, Order, Report, Reports};
 use sandfleet_events::executor::{Action, Inventory, Machine, MachineState};
-use sandfleet_events::{ApiError, Creation, Encoding, Fields, GroupId, Timestamp, WorkerId};
+use sandfleet_events::{ApiError, Creation, Encoding, Fields, GroupId, Timestamp, Uid, WorkerId};
 use sandfleet_model::{Addressee, Reported};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
+use crate::agent::Agent;
 use crate::region::Region;
 
 const INVENTORY_INTERVAL: Duration = Duration::from_mins(1);
@@ -45,23 +46,30 @@ pub(crate) struct Cloud {
     machines: RefCell<BTreeMap<WorkerId, Rented>>,
     returned: RefCell<Vec<Rental>>,
     inventories: Cell<u64>,
+    /// When each sandbox arrived from another worker.
+    moves: RefCell<BTreeMap<Uid, Vec<Timestamp>>>,
 }
 
 struct Rented {
     rental: Rental,
     /// None while it boots.
-    heartbeat: Option<Heartbeat>,
+    agent: Option<Agent>,
 }
 
 impl Cloud {
     pub fn new(region: Rc<Region>, boot: Duration) -> Rc<Self> {
-        let (machines, returned, inventories) = Default::default();
-        Rc::new(Self { region, boot, machines, returned, inventories })
+        let (machines, returned, inventories, moves) = Default::default();
+        Rc::new(Self { region, boot, machines, returned, inventories, moves })
     }
 
     pub fn rentals(&self) -> Vec<Rental> {
         let (returned, machines) = (self.returned.borrow(), self.machines.borrow());
         returned.iter().chain(machines.values().map(|machine| &machine.rental)).cloned().collect()
+    }
+
+    /// The times of each sandbox's moves.
+    pub fn moves(&self) -> Vec<Vec<Timestamp>> {
+        self.moves.borrow().values().cloned().collect()
     }
 
     pub async fn run(
@@ -82,7 +90,7 @@ impl Cloud {
         loop {
             let listed = |(id, machine): (&WorkerId, &Rented)| {
                 let state =
-                    if machine.heartbeat.is_some() { MachineState::Running } else { MachineState::Booting };
+                    if machine.agent.is_some() { MachineState::Running } else { MachineState::Booting };
                 Machine::new(id.clone(), machine.rental.group.clone(), state)
             };
             let inventory = Inventory::new(self.machines.borrow().iter().map(listed).collect());
@@ -110,7 +118,7 @@ impl Cloud {
             Action::ScaleOut { group, machines, capacity, labels, .. } => {
                 for id in machines {
                     let rental = Rental { group: group.clone(), from: now, until: Timestamp::MAX };
-                    self.machines.borrow_mut().insert(id.clone(), Rented { rental, heartbeat: None });
+                    self.machines.borrow_mut().insert(id.clone(), Rented { rental, agent: None });
                     let machine =
                         Fields::<Creation> { id, group: group.clone(), capacity, labels: labels.clone() }
                             .into();
@@ -127,26 +135,23 @@ impl Cloud {
         }
     }
 
-    async fn boot(self: Rc<Self>, Creation { id, group, capacity, labels, .. }: Creation) {
+    async fn boot(self: Rc<Self>, creation: Creation) {
         sleep(self.boot).await;
-        let instance = "simulated".parse().expect("the word is an id");
-        let mut heartbeat = Heartbeat::new(id.clone(), instance, 1.into(), capacity);
-        heartbeat.pool = self.region.pool.clone();
-        heartbeat.labels = labels;
-        heartbeat.group = Some(group);
-        let first = self
-            .machines
-            .borrow_mut()
-            .get_mut(&id)
-            .map(|machine| machine.heartbeat.insert(heartbeat).clone());
+        let agent = Agent::new(creation, self.region.pool.clone());
+        let first = (self.machines.borrow_mut().get_mut(&agent.heartbeat.worker))
+            .map(|machine| machine.agent.insert(agent).heartbeat.clone());
         self.send(first).await;
     }
 
     async fn beat<T>(&self, pace: Duration) -> T {
         loop {
             sleep(pace).await;
-            let heartbeats: Vec<_> =
-                self.machines.borrow().values().filter_map(|machine| machine.heartbeat.clone()).collect();
+            let heartbeats: Vec<_> = self
+                .machines
+                .borrow()
+                .values()
+                .filter_map(|machine| Some(machine.agent.as_ref()?.heartbeat.clone()))
+                .collect();
             self.send(heartbeats).await;
         }
     }
@@ -157,23 +162,41 @@ impl Cloud {
         }
     }
 
-    async fn obey<T>(&self, mut commits: mpsc::UnboundedReceiver<Orders>) -> T {
+    fn with_agent<T>(&self, worker: &WorkerId, act: impl FnOnce(&mut Agent) -> T) -> Option<T> {
+        self.machines.borrow_mut().get_mut(worker)?.agent.as_mut().map(act)
+    }
+
+    async fn obey<T>(self: &Rc<Self>, mut commits: mpsc::UnboundedReceiver<Orders>) -> T {
         while let Some(bundles) = commits.recv().await {
-            for (to, orders) in bundles {
-                let reports = orders.into_iter().filter_map(echo).collect();
-                let reports = Reports::new(to.instance, 1.into(), reports);
-                self.region.fleet.reports(to.worker, reports).await;
+            for (Addressee { worker, .. }, orders) in bundles {
+                let now = self.region.clock.now();
+                let Some(answer) = self.with_agent(&worker, |agent| agent.follow(orders, now)) else {
+                    continue;
+                };
+                for sandbox in answer.arrivals {
+                    self.moves.borrow_mut().entry(sandbox).or_default().push(now);
+                }
+                for (sandbox, done_at) in answer.saves {
+                    tokio::task::spawn_local(Rc::clone(self).finish_save(worker.clone(), sandbox, done_at));
+                }
+                self.report(worker, answer.reports).await;
             }
         }
         std::future::pending().await
     }
-}
 
-fn echo(order: Order) -> Option<Report> {
-    let (target, state) = match order {
-        Order::Start { target, .. } | Order::Renew(target) => (target, ReportedState::Running),
-        Order::Stop(target) => (target, ReportedState::Exited),
-        _ => return None,
-    };
-    Some(Report::new(target.id, target.uid, target.version, state))
+    async fn finish_save(self: Rc<Self>, worker: WorkerId, sandbox: Uid, done_at: Timestamp) {
+        self.region.sleep_until(done_at).await;
+        if let Some(report) =
+            self.with_agent(&worker, |agent| agent.report_on_save(sandbox, done_at)).flatten()
+        {
+            self.report(worker, vec![report]).await;
+        }
+    }
+
+    async fn report(&self, worker: WorkerId, reports: Vec<Report>) {
+        if let Some(instance) = self.with_agent(&worker, |agent| agent.heartbeat.instance.clone()) {
+            self.region.fleet.reports(worker, Reports::new(instance, 1.into(), reports)).await;
+        }
+    }
 }

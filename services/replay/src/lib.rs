@@ -1,8 +1,9 @@
 //! Replays: `audit` of a log, and the simulator, which runs the real actors on a trace in virtual time. Private to the project.
 //!
-//! `trace` reads the claims, `users` makes them, and `cloud` plays the executor and the simulated agents.
+//! `trace` reads the claims, `users` makes them, and `cloud` plays the executor, with an `agent` on each machine.
 //! The actors see only what they would see in a real fleet, so never a sandbox's true lifetime.
 
+mod agent;
 pub mod audit;
 mod cloud;
 mod log;

@@ -29,6 +29,9 @@ pub struct Outcome {
     pub unserved: usize,
     pub peak_machines: usize,
     pub machines_created: usize,
+    pub moves: usize,
+    /// The most that one sandbox moved within any one hour.
+    pub max_moves_per_sandbox_hour: usize,
     #[serde(skip)]
     pub(crate) fleet: Steps,
     /// In machines of the largest size.
@@ -79,6 +82,7 @@ impl Outcome {
         trace: &Trace,
         pool: &PoolSettings,
         rentals: &[Rental],
+        moves: &[Vec<Timestamp>],
         mut waits: Vec<Wait>,
     ) -> Self {
         let paid = |price: &dyn Fn(&Rental) -> f64| {
@@ -104,6 +108,8 @@ impl Outcome {
             unserved: waits.iter().filter(|wait| !wait.is_served).count(),
             peak_machines: fleet.peak() as usize,
             machines_created: rentals.len(),
+            moves: moves.iter().map(Vec::len).sum(),
+            max_moves_per_sandbox_hour: moves.iter().map(|times| most_in_an_hour(times)).max().unwrap_or(0),
             fleet,
             demand,
         }
@@ -123,6 +129,14 @@ fn demand(trace: &Trace, pool: &PoolSettings) -> Steps {
     Steps::of(trace, changes.collect(), |load| {
         load.iter().zip(machine).map(|(load, machine)| load / machine).fold(0.0, f64::max)
     })
+}
+
+/// The times are in order.
+fn most_in_an_hour(times: &[Timestamp]) -> usize {
+    let from = |(first, &start): (usize, &Timestamp)| {
+        times[first..].partition_point(|time| time.since(start).as_secs_f64() < HOUR)
+    };
+    times.iter().enumerate().map(from).max().unwrap_or(0)
 }
 
 fn rounded(number: f64) -> f64 {

@@ -108,6 +108,6 @@ impl Simulation {
             waits = playing => waits?,
         };
         log.flush().context("cannot write the log")?;
-        Ok(Outcome::of(self.name, trace, &settings, &cloud.rentals(), waits))
+        Ok(Outcome::of(self.name, trace, &settings, &cloud.rentals(), &cloud.moves(), waits))
     }
 }

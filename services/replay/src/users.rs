@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sandfleet_actors::Clock;
 use sandfleet_events::{ApiError, ErrorCode, LeaseRequest, SandboxState, TenantId, Timestamp};
-use sandfleet_model::{LeaseChange, Receipt};
+use sandfleet_model::{LeaseChange, Receipt, move_time};
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::sleep;
 
@@ -55,27 +55,32 @@ async fn wait_for_room(region: Rc<Region>, row: Row, receipt: Receipt) -> Result
         .await?;
     let (now, is_served) = (region.clock.now(), sandbox.worker().is_some());
     if is_served {
-        spawn_local(work(region, receipt, row.ttl_seconds, now + row.lifetime));
+        spawn_local(work(region, receipt, row, now));
     }
     Ok(Wait { duration: now.since(row.arrival), is_served })
 }
 
-/// A lease is renewed when a third of it is left.
+/// A lease is renewed when a third of it is left. The work stands still while the sandbox moves, and so ends later.
 async fn work(
     region: Rc<Region>,
     Receipt { key, .. }: Receipt,
-    ttl_seconds: u64,
-    done_at: Timestamp,
+    row: Row,
+    began: Timestamp,
 ) -> Result<(), ApiError> {
-    while let Some(deadline) =
-        region.view.sandbox(&key)?.show().status.deadline.filter(|&deadline| deadline < done_at)
-    {
-        region.sleep_until(deadline - deadline.since(region.clock.now()) / 3).await;
-        region
-            .fleet
-            .change_lease(key.clone(), LeaseChange::Renew(LeaseRequest::new(Some(ttl_seconds), None)))
-            .await?;
+    loop {
+        let (sandbox, now) = (region.view.sandbox(&key)?, region.clock.now());
+        let moves = sandbox.moves() + u32::from(sandbox.is_moving());
+        let done_at = began + row.lifetime + move_time(row.size.memory_mib) * moves;
+        if done_at <= now {
+            return region.fleet.release(key).await.map(drop);
+        }
+        match sandbox.show().status.deadline.filter(|&deadline| deadline < done_at) {
+            Some(deadline) => {
+                region.sleep_until(deadline - deadline.since(now) / 3).await;
+                let lease = LeaseRequest::new(Some(row.ttl_seconds), None);
+                region.fleet.change_lease(key.clone(), LeaseChange::Renew(lease)).await?;
+            }
+            None => region.sleep_until(done_at).await,
+        }
     }
-    region.sleep_until(done_at).await;
-    region.fleet.release(key).await.map(drop)
 }

@@ -1,6 +1,6 @@
 //! The network `outbound`, on a stand-in host. These tests need root.
 
-mod world;
+pub mod world;
 
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
@@ -27,22 +27,22 @@ const SLIRP: &str = "--target-type=bess";
 const UNPRIVILEGED: u32 = 64_999;
 
 /// Pairs of an attempt, as `probe.py` reads it, and what must come of it.
-type Attempts = Vec<(String, &'static str)>;
+pub type Attempts = Vec<(String, &'static str)>;
 
-fn over(protocols: &[&str], addresses: &[&str], outcome: &'static str) -> Attempts {
+pub fn over(protocols: &[&str], addresses: &[&str], outcome: &'static str) -> Attempts {
     let each = |address| protocols.iter().map(move |protocol| (format!("{protocol}:{address}"), outcome));
     addresses.iter().flat_map(each).collect()
 }
 
-fn both(addresses: &[&str], outcome: &'static str) -> Attempts {
+pub fn both(addresses: &[&str], outcome: &'static str) -> Attempts {
     over(&["tcp", "udp"], addresses, outcome)
 }
 
-fn name_is(outcome: &'static str) -> Attempts {
+pub fn name_is(outcome: &'static str) -> Attempts {
     over(&["name"], &["example.test"], outcome)
 }
 
-async fn assert_outcomes(http: &Http, sandbox: &str, attempts: &[Attempts]) {
+pub async fn assert_outcomes(http: &Http, sandbox: &str, attempts: &[Attempts]) {
     let attempts = attempts.concat();
     let mut command = vec!["python3", "-IS", "-c", include_str!("probe.py")];
     command.extend(attempts.iter().map(|(attempt, _)| attempt.as_str()));

@@ -1,0 +1,74 @@
+//! What is particular to gVisor's checkpoints.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::{Fleet, ask};
+use crate::harness::{assert_says, soon, until};
+
+async fn fork(fleet: &Fleet, body: Value) -> (u16, Value) {
+    fleet.cluster.http.post("sandboxes/a/fork", body).await
+}
+
+#[tokio::test]
+async fn a_deleted_file_in_use_is_named_and_the_sandbox_goes_on() {
+    let fleet = Fleet::start("runsc", 1, "").await;
+    let mut keeper = fleet.keeper(json!({"id": "a"})).await;
+    fleet.run("a", "exec 3>/tmp/gone; rm /tmp/gone; sleep 1000 >/dev/null 2>&1 & echo $! >holder").await;
+    let (_, refusal) = fork(&fleet, json!({"memory": true})).await;
+    assert_says(&refusal.to_string(), "/tmp/gone");
+    keeper.check(&fleet.cluster.http).await;
+
+    fleet.run("a", "kill $(cat holder); while [ -e /proc/$(cat holder) ]; do sleep 0.02; done").await;
+    assert_eq!(fleet.order("a", "pause?wait=hibernated", json!({})).await["saved"], "memory");
+    fleet.order("a", "resume", json!({})).await;
+    keeper.check(&fleet.cluster.http).await;
+    fleet.finish().await;
+}
+
+#[tokio::test]
+async fn calls_during_a_save_are_answered_and_copies_draw_their_own_random_bytes() {
+    let fleet = Fleet::start("runsc", 1, "").await;
+    let keeper = fleet.keeper(json!({"id": "a", "cpu_millis": 2000})).await;
+    let forking = fork(&fleet, json!({"id": "copy", "count": 2, "memory": true}));
+    tokio::pin!(forking);
+    let (code, forks) = loop {
+        let calling = fleet.cluster.http.get("sandboxes/a/files?path=/etc/passwd");
+        tokio::pin!(calling);
+        tokio::select! {
+            (code, _) = &mut calling => assert_eq!(code, 200),
+            forked = &mut forking => {
+                assert_eq!(soon("the last call is answered", calling).await.0, 200);
+                break forked;
+            }
+        }
+    };
+    assert!((200..300).contains(&code), "{forks}");
+
+    let mut drawn = BTreeSet::new();
+    for id in ["a", "copy-1", "copy-2"] {
+        drawn.insert(fleet.run(id, "head -c 16 /dev/urandom | od -An -tx1").await);
+        assert_eq!(ask(&fleet.cluster.http, id).await, format!("{} 2", keeper.secret));
+    }
+    assert_eq!(drawn.len(), 3, "{drawn:?}");
+    fleet.finish().await;
+}
+
+#[tokio::test]
+async fn a_sandbox_runs_again_after_its_agent_has_died_during_a_dump() {
+    let mut fleet = Fleet::start("runsc", 1, "").await;
+    let mut keeper = fleet.keeper(json!({"id": "a", "memory_mib": 512, "cpu_millis": 2000})).await;
+    // This makes the dump long enough to be seen.
+    fleet.run("a", "head -c 48000000 /dev/urandom >/dev/shm/ballast").await;
+    let mark = fleet.folders()[0].join("runsc/pause");
+    fleet.order("a", "pause", json!({})).await;
+    until("the dump has begun", async || fs::read(&mark).is_ok_and(|mark| mark == b"1")).await;
+    fleet.agent("w1").kill().await;
+    fleet.agent("w1").start_again();
+    fleet.until_status("a", json!({"saved": "memory"})).await;
+    fleet.order("a", "resume", json!({})).await;
+    keeper.check(&fleet.cluster.http).await;
+    fleet.finish().await;
+}

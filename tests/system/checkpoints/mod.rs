@@ -2,6 +2,8 @@
 
 mod faults;
 mod hibernation;
+mod network;
+mod runsc;
 
 use std::fs;
 use std::os::unix::fs::{chown, symlink};

@@ -46,7 +46,8 @@ fn only_connections_to_the_outside_end_and_the_rules_hold(driver: &str) {
         let mut counter = Counter { socket: UdpSocket::bind((HOST_PRIVATE, 0)).unwrap(), last: None };
         counter.socket.set_nonblocking(true).unwrap();
         let port = counter.socket.local_addr().unwrap().port().to_string();
-        let command = ["python3", "-IS", "-c", include_str!("../network/holder.py"), PUBLIC, HOST_PRIVATE, &port];
+        let command =
+            ["python3", "-IS", "-c", include_str!("../network/holder.py"), PUBLIC, HOST_PRIVATE, &port];
         let egress = json!({"deny": [OTHER_PUBLIC]});
         let claim = json!({"id": "a", "cpu_millis": 2000, "network": "outbound", "egress": egress, "command": command});
         fleet.cluster.http.claim(claim).await;
@@ -79,7 +80,8 @@ fn a_copy_has_the_network_of_its_own_claim(driver: &str) {
         let fleet = Fleet::start(driver, 1, "").await;
         let http = &fleet.cluster.http;
         let command = ["python3", "-IS", "-c", include_str!("../network/holder.py"), PUBLIC, PRIVATE, "9"];
-        http.claim(json!({"id": "online", "cpu_millis": 2000, "network": "outbound", "command": command})).await;
+        http.claim(json!({"id": "online", "cpu_millis": 2000, "network": "outbound", "command": command}))
+            .await;
         http.claim(json!({"id": "offline", "cpu_millis": 2000})).await;
         until_it_holds(&fleet, "online", "inside and outside").await;
         for (source, copy, network) in [("online", "closed", "none"), ("offline", "opened", "outbound")] {
@@ -94,7 +96,12 @@ fn a_copy_has_the_network_of_its_own_claim(driver: &str) {
         assert_outcomes(http, "online", &open).await;
         assert_outcomes(http, "offline", &[both(&[PUBLIC], "unreachable")]).await;
         // gVisor aborts a sandbox's connections as it saves them.
-        until_it_holds(&fleet, "online", if driver == "runsc" { "inside alone" } else { "inside and outside" }).await;
+        until_it_holds(
+            &fleet,
+            "online",
+            if driver == "runsc" { "inside alone" } else { "inside and outside" },
+        )
+        .await;
         until_it_holds(&fleet, "closed", "inside alone").await;
         // The copy still has a socket with the outside's address, which its own checkpoint must restore.
         fleet.order("closed", "pause?wait=hibernated", json!({})).await;

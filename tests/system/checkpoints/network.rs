@@ -9,7 +9,8 @@ use crate::harness::{assert_says, json_of, until};
 use crate::network::world::{HOST_PRIVATE, OTHER_PUBLIC, PORT, PRIVATE, PUBLIC, on_stand_in_host};
 use crate::network::{assert_outcomes, both, name_is, over};
 
-const ASK: &str = "python3 -IS -c 'import socket; print(socket.create_connection((\"127.0.0.1\", 8000)).recv(64).decode())'";
+/// Prints what a sandbox's own port 8000 says.
+pub const ASK_PORT: &str = "python3 -IS -c 'import socket; print(socket.create_connection((\"127.0.0.1\", 8000)).recv(64).decode())'";
 
 /// Hears the numbers that `holder.py` counts.
 struct Counter {
@@ -36,7 +37,7 @@ impl Counter {
 }
 
 async fn until_it_holds(fleet: &Fleet, id: &str, connections: &str) {
-    until(&format!("{id} holds {connections}"), async || fleet.run(id, ASK).await == connections).await;
+    until(&format!("{id} holds {connections}"), async || fleet.run(id, ASK_PORT).await == connections).await;
 }
 
 fn only_connections_to_the_outside_end_and_the_rules_hold(driver: &str) {

@@ -5,8 +5,22 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use super::network::ASK_PORT;
 use super::{Fleet, ask};
 use crate::harness::{assert_says, soon, until};
+
+/// It has deleted one of two registrations, and says on each connection which of them its epoll reports.
+const POLLER: &str = "
+import os, select, socket
+events, kept, deleted = select.epoll(), os.pipe()[1], os.pipe()[1]
+for end in deleted, kept:
+    events.register(end, select.EPOLLOUT | select.EPOLLET)
+events.poll(0)
+events.unregister(deleted)
+listener = socket.create_server(('127.0.0.1', 8000))
+while True:
+    with listener.accept()[0] as client:
+        client.send(b'deleted' if deleted in dict(events.poll(0)) else b'only kept')";
 
 async fn fork(fleet: &Fleet, body: Value) -> (u16, Value) {
     fleet.cluster.http.post("sandboxes/a/fork", body).await
@@ -53,6 +67,17 @@ async fn calls_during_a_save_are_answered_and_copies_draw_their_own_random_bytes
         assert_eq!(ask(&fleet.cluster.http, id).await, format!("{} 2", keeper.secret));
     }
     assert_eq!(drawn.len(), 3, "{drawn:?}");
+    fleet.finish().await;
+}
+
+#[tokio::test]
+async fn an_epoll_reports_no_registration_that_was_deleted_before_the_save() {
+    let fleet = Fleet::start("runsc", 1, "").await;
+    fleet.cluster.http.claim(json!({"id": "a", "command": ["python3", "-IS", "-c", POLLER]})).await;
+    until("it listens", async || fleet.run("a", ASK_PORT).await == "only kept").await;
+    fleet.order("a", "pause?wait=hibernated", json!({})).await;
+    fleet.order("a", "resume", json!({})).await;
+    assert_eq!(fleet.run("a", ASK_PORT).await, "only kept");
     fleet.finish().await;
 }
 

@@ -14,7 +14,7 @@ use backon::BlockingRetryable;
 use sandfleet_bus::internal::retry_policy;
 
 use super::control::{Call, Control};
-use super::{image, root};
+use super::{epoll_repair, image, root};
 use crate::cgroups::Cgroup;
 use crate::network::FrameHold;
 use crate::runtime::SaveError;
@@ -52,7 +52,12 @@ impl Checkpointer for Gvisor {
         let frozen = freeze(&dump.cgroup);
         pause.end()?;
         saved?;
-        Ok(frozen?)
+        frozen?;
+        if epoll_repair::is_needed_by(&own) {
+            epoll_repair::repair(&dump.into.join(image::STATE_FILE))
+                .context("cannot mend what gVisor has saved")?;
+        }
+        Ok(())
     }
 
     fn recover(&self, folder: &Folder) {

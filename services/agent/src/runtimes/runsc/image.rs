@@ -18,8 +18,9 @@ use super::control::{Call, Control};
 use crate::runtime::SaveError;
 use crate::runtimes::process::DUMP_TIMEOUT;
 
+pub(super) const STATE_FILE: &str = "checkpoint.img";
 /// In the order of [`Call::Checkpoint`]. The last has whole pages and nothing else.
-const FILE_NAMES: [&str; 3] = ["checkpoint.img", "pages_meta.img", "pages.img"];
+const FILE_NAMES: [&str; 3] = [STATE_FILE, "pages_meta.img", "pages.img"];
 const PIPE_BYTES: usize = 1 << 20;
 const MAX_REFUSAL_CHARS: usize = 300;
 

@@ -2,8 +2,10 @@
 
 mod control;
 mod dump;
+mod epoll_repair;
 mod image;
 mod root;
+mod state_file;
 
 use std::fs;
 use std::ops::RangeInclusive;

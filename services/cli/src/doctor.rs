@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use sandfleet_actors::{Clock, SystemClock};
 use sandfleet_bus::internal::{Bus, System};
@@ -39,13 +39,14 @@ enum Verdict {
 
 #[derive(Serialize)]
 struct Check {
-    check: &'static str,
+    check: String,
     verdict: Verdict,
     detail: String,
 }
 
 impl Check {
-    fn of(check: &'static str, outcome: anyhow::Result<String>, if_not: Verdict) -> Self {
+    fn of(check: &str, outcome: anyhow::Result<String>, if_not: Verdict) -> Self {
+        let check = check.to_owned();
         match outcome {
             Ok(detail) => Self { check, verdict: Verdict::Ok, detail },
             Err(error) => Self { check, verdict: if_not, detail: format!("{error:#}") },
@@ -57,7 +58,7 @@ impl Shown for Check {
     const COLUMNS: &[&str] = &["check", "verdict", "detail"];
 
     fn row(&self) -> Vec<String> {
-        vec![self.check.to_owned(), self.verdict.to_string(), self.detail.clone()]
+        vec![self.check.clone(), self.verdict.to_string(), self.detail.clone()]
     }
 }
 
@@ -80,7 +81,7 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<ExitCode> 
     checks.push(match options.nats_system.or_else(of_dev) {
         Some(url) => Check::of("fsync", check_fsync(global, &url).await, Verdict::Failed),
         None => Check {
-            check: "fsync",
+            check: "fsync".to_owned(),
             verdict: if is_remote { Verdict::Warning } else { Verdict::Skipped },
             detail: "not checked: set SANDFLEET_NATS_SYSTEM to NATS's URL with a user of its system account"
                 .to_owned(),
@@ -121,6 +122,12 @@ async fn check_machine(if_missing: Verdict) -> Vec<Check> {
             (driver.into(), Verdict::Warning)
         };
         checks.push(Check::of(check, verdict.map(|()| format!("{driver} started one")), if_not));
+    }
+    for (driver, verdict) in probed.memory.into_iter().filter(|(driver, _)| *driver != Driver::Bubblewrap) {
+        let outcome = verdict
+            .map(|()| format!("{driver} saved and restored one"))
+            .map_err(|why| anyhow!("its sandboxes keep only their files when they leave a worker: {why}"));
+        checks.push(Check::of(&format!("{driver} memory"), outcome, Verdict::Warning));
     }
     for (check, verdict, detail) in [
         ("limits", probed.limits, "cgroups limit CPU, memory and processes"),

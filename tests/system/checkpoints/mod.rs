@@ -4,6 +4,7 @@ mod faults;
 mod hibernation;
 mod network;
 mod runsc;
+mod runtimes;
 
 use std::fs;
 use std::os::unix::fs::{chown, symlink};

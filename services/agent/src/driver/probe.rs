@@ -12,6 +12,8 @@ use crate::network::{Options, Outbound};
 /// Each error says why not.
 pub struct Probed {
     pub drivers: Vec<(Driver, anyhow::Result<()>)>,
+    /// For each driver that works: whether it saves memory.
+    pub memory: Vec<(Driver, Result<(), String>)>,
     pub limits: Result<(), String>,
     pub freezer: Result<(), String>,
     pub outbound: Result<(), String>,
@@ -35,5 +37,7 @@ pub async fn probe(scratch: &Path) -> anyhow::Result<Probed> {
         }
     };
     let outbound = machine.outbound.as_ref().map(drop).map_err(String::clone);
-    Ok(Probed { drivers: Real::new(machine).offer(&[]).await?, limits, freezer, outbound })
+    let mut real = Real::new(machine);
+    let drivers = real.offer(&[]).await?;
+    Ok(Probed { drivers, memory: real.memory_verdicts(), limits, freezer, outbound })
 }

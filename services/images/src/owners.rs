@@ -9,6 +9,8 @@ pub const NOBODY: u32 = 65_534;
 
 /// In a pax header, it stands before an attribute's name.
 pub(crate) const PAX_XATTR: &str = "SCHILY.xattr.";
+/// In a pax header, the time of the last change, with a fraction.
+pub(crate) const PAX_MODIFIED: &str = "mtime";
 /// With the value `y`, a folder of an overlay hides those below it.
 pub(crate) const OPAQUE: &str = "trusted.overlay.opaque";
 const CAPABILITIES: &str = "security.capability";

@@ -14,7 +14,7 @@ use sandfleet_events::excerpt;
 use tar::{Builder, EntryType, Header};
 
 use crate::limits::MAX_ENTRIES;
-use crate::owners::{OPAQUE, PAX_XATTR, kept_xattr, sandbox_id};
+use crate::owners::{OPAQUE, PAX_MODIFIED, PAX_XATTR, kept_xattr, sandbox_id};
 
 /// These two leave room for the path of the folder that the layer is unpacked into.
 const MAX_PATH_BYTES: usize = 3072;
@@ -305,6 +305,11 @@ impl<W: Write> Packer<W> {
         if is_opaque {
             kept.push((format!("{PAX_XATTR}{OPAQUE}"), b"y".to_vec()));
             kept.sort();
+        }
+        // A header has only seconds. Build tools and editors take a file whose time has changed for a new one.
+        let Stat { st_mtime: seconds, st_mtime_nsec: nanos, .. } = fs::fstat(&file)?;
+        if self.kind != Kind::Root && seconds >= 0 && nanos != 0 {
+            kept.push((PAX_MODIFIED.to_owned(), format!("{seconds}.{nanos:09}").into_bytes()));
         }
         self.tar.append_pax_extensions(kept.iter().map(|(name, value)| (name.as_str(), &value[..])))
     }

@@ -122,16 +122,26 @@ async fn runc_keeps_interactive_shells_with_their_jobs() {
 }
 
 #[tokio::test]
-async fn runc_keeps_an_images_changes_and_a_watch_on_one_of_its_files() {
+async fn runc_keeps_an_images_changes_and_what_is_watched_in_it() {
     let fleet = Fleet::start("runc", 1, "").await;
     fleet.add_image().await;
     fleet.cluster.http.claim(json!({"id": "a", "template": "busybox"})).await;
     let guest = Guest::of(&fleet.cluster, "a").await;
-    fleet.run("a", "mkdir -p watched/deep").await;
-    guest.filesystem("Remove", json!({"path": "/bin/yes"})).await;
+    fleet.run("a", "mkdir -p watched/deep; echo changed > note").await;
+    let files = "stat -c '%n %y %a %u' note watched; cat note; ls /bin/yes";
+    guest
+        .json(
+            "POST /filesystem.Filesystem/Remove",
+            &[("authorization", &format!("Basic {}", base64("root:")))],
+            r#"{"path": "/bin/yes"}"#,
+        )
+        .await;
+    let before = fleet.run("a", files).await;
+    assert_says(&before, "No such file");
     let watcher =
         guest.filesystem("CreateWatcher", json!({"path": "/home/user/watched", "recursive": true})).await;
     fleet.hibernate_and_resume("a").await;
+    assert_eq!(fleet.run("a", files).await, before);
     fleet.run("a", "touch watched/deep/new").await;
     assert_says(&guest.filesystem("GetWatcherEvents", watcher).await.to_string(), "deep/new");
     fleet.finish().await;

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Timespec};
 use rustix::io::Errno;
 
 use super::attributes::{Attributes, set_time};
@@ -62,7 +62,7 @@ pub(super) struct Folder {
     /// On the host, with no link in it.
     pub path: PathBuf,
     /// The folder's time, to be put back once its entries are made.
-    modified: i64,
+    modified: Timespec,
 }
 
 impl Tree {
@@ -132,7 +132,9 @@ impl Folder {
     fn of(fd: OwnedFd) -> anyhow::Result<Self> {
         let path = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()))?;
         ensure!(path.iter().count() <= MAX_DEPTH, "it lies more than {MAX_DEPTH} folders deep");
-        Ok(Self { modified: fs::fstat(&fd)?.st_mtime, fd, path })
+        let stat = fs::fstat(&fd)?;
+        let modified = Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec.try_into()? };
+        Ok(Self { modified, fd, path })
     }
 
     fn open(&self, name: &OsStr) -> rustix::io::Result<OwnedFd> {

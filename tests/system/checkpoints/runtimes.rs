@@ -1,13 +1,13 @@
 //! What of a sandbox's processes and of its guest comes through a save and a restore.
 
 use std::fs;
-use std::os::fd::AsRawFd;
 
+use rustix::ioctl::{Getter, Opcode, ioctl};
 use serde_json::{Value, json};
 
 use super::Fleet;
 use crate::guest::client::{Guest, Stream, base64};
-use crate::harness::{assert_has, assert_says, guest_pid, until};
+use crate::harness::{assert_says, guest_pid, until};
 
 /// It holds one of each thing that is hard to save, and tries them all whenever a client connects.
 const HOLDER: &str = "
@@ -79,10 +79,10 @@ async fn runc_keeps_what_processes_hold_and_their_output_limits_and_exit_status(
 
 #[expect(unsafe_code, reason = "there is no safe form of this ioctl")]
 fn namespace_owner(pid: u32) -> u32 {
-    let (namespace, mut owner) = (fs::File::open(format!("/proc/{pid}/ns/user")).unwrap(), 0_u32);
+    const NS_GET_OWNER_UID: Opcode = 0xb704;
+    let namespace = fs::File::open(format!("/proc/{pid}/ns/user")).unwrap();
     // SAFETY: the kernel writes one user id.
-    assert_eq!(unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_OWNER_UID, &raw mut owner) }, 0);
-    owner
+    unsafe { ioctl(namespace, Getter::<NS_GET_OWNER_UID, u32>::new()) }.unwrap()
 }
 
 async fn press(guest: &Guest, process: &Value, keys: &str) {

@@ -85,9 +85,22 @@ pub(super) fn spawn(
     };
     prepare_child(&mut command, user, has_terminal);
     let pid = command.spawn().map_err(failed)?.id();
-    // When memory runs out the kernel should pick a command, and not the guest. This is only a hint.
-    let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "1000");
+    offer_to_oom_killer(pid);
     Ok((pid, ends))
+}
+
+/// When memory runs out the kernel should pick a command, and not the guest. This is only a hint. A child that the
+/// command has forked by now has not inherited it, and would outlast the main command however much it took.
+fn offer_to_oom_killer(pid: u32) {
+    const MOST_PROCESSES: usize = 64;
+    let mut pids = vec![pid.to_string()];
+    for _ in 0..MOST_PROCESSES {
+        let Some(pid) = pids.pop() else { return };
+        let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "1000");
+        let children =
+            std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+        pids.extend(children.split_whitespace().map(str::to_owned));
+    }
 }
 
 fn starting_folder(program: &Program, user: &User) -> Result<PathBuf, RpcError> {

@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
 # Starts a throwaway fleet, and shows a program in a sandbox, a lease expiring, a worker restarting,
-# and a burst growing the fleet.
+# a sandbox outliving its worker, and a burst growing the fleet.
 #     scripts/demo.sh target/release/sandfleet
 set -euo pipefail
 program=$(realpath "$1") scratch=$(mktemp -d)
 export XDG_STATE_HOME=$scratch
 unset SANDFLEET_URL SANDFLEET_TOKEN SANDFLEET_NATS SANDFLEET_REGION SANDFLEET_TENANT SANDFLEET_JSON
 data=$scratch/sandfleet/dev
+# `make build` puts CRIU there.
+PATH=$(realpath "$(dirname "$0")/..")/.tools:$PATH
 
 sandfleet() { "$program" "$@"; }
 heading() { printf '\n== %s\n' "$1"; }
@@ -33,7 +35,10 @@ await() {
 
 field() { python3 -c "import json, sys; print(json.load(sys.stdin)$1)"; }
 has_reason() { [[ $(sandfleet sandbox get "$1" --json) == *"\"reason\":\"$2\""* ]]; }
-holds_nothing() { [ -z "$(ls -A "$data/agents/w1/sandboxes" 2>/dev/null)" ]; }
+holds_nothing() { [ -z "$(find "$data"/agents/*/sandboxes "$scratch"/roaming-*/sandboxes -mindepth 1 -maxdepth 1 2>/dev/null)" ]; }
+is_ready() { [[ $(sandfleet worker get "$1" --json 2>&1) == *'"ready":true'* ]]; }
+worker_of() { sandfleet sandbox get "$1" --json | field '["status"]["worker"]'; }
+has_written() { sandfleet sandbox exec "$1" -- test -s note; }
 has_running() { [ "$(sandfleet sandbox list --pool burst --state running --json | grep -o '"state"' | wc -l)" = "$1" ]; }
 has_asked() { [[ $(sandfleet pool plan burst --json) == *'"desired":3'* ]]; }
 has_no_machines() { [[ $(sandfleet pool plan burst --json) == *'"machines":[]'* ]]; }
@@ -44,15 +49,16 @@ clean_up() {
         if sandfleet sandbox release --pool burst >/dev/null 2>&1; then (await has_no_machines) || true; fi
         kill "$executor" 2>/dev/null || true
     fi
+    sandfleet sandbox release --pool roaming >/dev/null 2>&1 || true
     if sandfleet sandbox release --pool default >/dev/null 2>&1; then await holds_nothing; fi
-    kill "$dev" 2>/dev/null || true
-    wait "$dev" || true
+    kill "${roaming[@]}" "$dev" 2>/dev/null || true
+    wait "${roaming[@]}" "$dev" || true
     rm -rf "$scratch"
 }
 
 heading "A fleet: NATS, a server and one worker"
 "$program" dev --listen 127.0.0.1:0 --nats-listen 127.0.0.1:0 >"$scratch/log" 2>&1 &
-dev=$!
+dev=$! roaming=()
 trap clean_up EXIT
 await test -f "$data/dev.json"
 show sandfleet worker list
@@ -83,6 +89,40 @@ show sandfleet worker list
 
 heading "The log has the whole story"
 show sandfleet events --no-follow --sandbox doomed
+
+heading "A sandbox outlives its worker"
+driver=$(sandfleet doctor | awk '$2 == "memory" && $3 == "ok" && !found++ { print $1 }' || true)
+for id in roaming-1 roaming-2; do
+    "$program" agent --id $id --pool roaming --driver "${driver:-bubblewrap}" --data "$scratch/$id" >>"$scratch/log" 2>&1 &
+    roaming+=($!)
+done
+await is_ready roaming-1
+await is_ready roaming-2
+if [ -n "$driver" ]; then
+    # shellcheck disable=SC2016 # the sandbox's shell expands it
+    show sandfleet sandbox create --id session --pool roaming -- \
+        sh -c 'secret=$(od -An -N8 -tx8 /dev/urandom); while sleep 0.1; do [ -s note ] || echo $secret >note; done'
+    await has_written session
+    show sandfleet sandbox exec session -- cat note
+    show sandfleet sandbox move session
+    worker=$(worker_of session)
+    show sandfleet sandbox pause session --wait hibernated
+    show sandfleet worker drain "$worker"
+    show sandfleet sandbox resume session
+    printf '\nThe process still has its secret, and writes it anew.\n'
+    show sandfleet sandbox exec session -- sh -c 'rm note; until [ -s note ]; do sleep 0.1; done; cat note'
+else
+    printf '\nThis keeps only files. Run as root, with runc installed, to keep memory and to see a move.\n'
+    sandfleet sandbox create --id session --pool roaming >/dev/null
+    show sandfleet sandbox exec session -- sh -c 'echo "written before the pause" >note'
+    worker=$(worker_of session)
+    show sandfleet sandbox pause session --no-memory --wait hibernated
+    show sandfleet worker drain "$worker"
+    show sandfleet sandbox resume session --no-memory
+    show sandfleet sandbox exec session -- cat note
+fi
+show sandfleet sandbox list --pool roaming
+show sandfleet audit explain sandbox session
 
 heading "A burst grows a pool from no machines to three"
 sandfleet pool set burst min_machines=0 plan_interval=500ms empty_grace=1s drain_grace=1s budget_percent=100 \

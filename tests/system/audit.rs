@@ -181,6 +181,8 @@ async fn a_sandbox_that_moves_and_hibernates_is_explained_exported_and_counted_o
         &step(&audit(&format!("explain worker {first}")).await, "SandboxDeparted"),
         json!({"sandbox": "a"}),
     );
+    let lines = outcome(&mut cluster.cli("audit explain sandbox a")).await.1;
+    assert!(lines.contains("keeps=memory move=drain") && !lines.contains("salt"), "{lines}");
     let index = &step(&story, "SandboxHibernated")["index"];
     assert_eq!(audit(&format!("state --at {index}")).await["sandboxes"], json!([hibernated]));
     assert_has(&audit("usage").await["tenants"][0], json!({"sandboxes": 1}));

@@ -24,7 +24,7 @@ const MAX_LINE_BYTES: usize = 4 << 20;
 /// The server sends a comment every 15 s, so a stream this quiet is dead.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(45);
 /// Lines for people leave these fields out. `--json` has everything.
-const HIDDEN_FIELDS: [&str; 13] = [
+const HIDDEN_FIELDS: [&str; 14] = [
     "region",
     "uid",
     "uids",
@@ -38,6 +38,15 @@ const HIDDEN_FIELDS: [&str; 13] = [
     "confirmed",
     "needs_stop",
     "size",
+    "saves",
+];
+/// Of these objects, lines for people show only some parts, each under a name and by its JSON pointer.
+const PARTS_SHOWN: [(&str, &[(&str, &str)]); 5] = [
+    ("pause", &[("cause", "/cause")]),
+    ("save", &[("keeps", "/keeps"), ("move", "/move/reason"), ("to", "/move/to")]),
+    ("checkpoint", &[("checkpoint", "/id")]),
+    ("failure", &[("cause", "/cause"), ("message", "/message")]),
+    ("resumption", &[("keeps", "/keeps")]),
 ];
 
 #[derive(Args)]
@@ -148,11 +157,21 @@ pub fn details(item: &FeedItem) -> String {
         let is_default = ["tenant", "pool"].contains(&name.as_str()) && **value == "default";
         !(is_empty || is_default || HIDDEN_FIELDS.contains(&name.as_str()))
     };
-    let fields = item.fields.iter().filter(is_shown).map(|(name, value)| match value.as_str() {
+    let fields = item.fields.iter().filter(is_shown).flat_map(|(name, value)| parts_shown(name, value));
+    let fields = fields.map(|(name, value)| match value.as_str() {
         Some(word) if !word.contains(' ') => format!("{name}={word}"),
         _ => format!("{name}={value}"),
     });
     output::escaped(&fields.collect::<Vec<_>>().join(" "), &[])
+}
+
+fn parts_shown<'a>(name: &'a str, value: &'a Value) -> Vec<(&'a str, &'a Value)> {
+    match PARTS_SHOWN.iter().find(|(object, _)| *object == name && value.is_object()) {
+        Some((_, parts)) => {
+            parts.iter().filter_map(|&(name, pointer)| Some((name, value.pointer(pointer)?))).collect()
+        }
+        None => vec![(name, value)],
+    }
 }
 
 fn describe(item: &FeedItem) -> String {

@@ -13,13 +13,14 @@ PATH=$(realpath "$(dirname "$0")/..")/.tools:$PATH
 sandfleet() { "$program" "$@"; }
 heading() { printf '\n== %s\n' "$1"; }
 
-# Prints a command as one would type it, and runs it.
-show() {
+# Prints a command as one would type it.
+announce() {
     local word line=
     for word; do [[ $word == *[\ \(]* ]] && line+=" '$word'" || line+=" $word"; done
     printf '\n$%s\n' "$line"
-    "$@"
 }
+show() { announce "$@"; "$@"; }
+show_quietly() { announce "$@"; "$@" >/dev/null; }
 
 # Waits up to 30 s for a command to succeed.
 await() {
@@ -100,15 +101,16 @@ await is_ready roaming-1
 await is_ready roaming-2
 if [ -n "$driver" ]; then
     # shellcheck disable=SC2016 # the sandbox's shell expands it
-    show sandfleet sandbox create --id session --pool roaming -- \
+    show_quietly sandfleet sandbox create --id session --pool roaming -- \
         sh -c 'secret=$(od -An -N8 -tx8 /dev/urandom); while sleep 0.1; do [ -s note ] || echo $secret >note; done'
     await has_written session
     show sandfleet sandbox exec session -- cat note
-    show sandfleet sandbox move session
+    show_quietly sandfleet sandbox move session
     worker=$(worker_of session)
-    show sandfleet sandbox pause session --wait hibernated
-    show sandfleet worker drain "$worker"
-    show sandfleet sandbox resume session
+    show_quietly sandfleet sandbox pause session --wait hibernated
+    show sandfleet sandbox list --pool roaming
+    show_quietly sandfleet worker drain "$worker"
+    show_quietly sandfleet sandbox resume session
     printf '\nThe process still has its secret, and writes it anew.\n'
     show sandfleet sandbox exec session -- sh -c 'rm note; until [ -s note ]; do sleep 0.1; done; cat note'
 else
@@ -116,9 +118,10 @@ else
     sandfleet sandbox create --id session --pool roaming >/dev/null
     show sandfleet sandbox exec session -- sh -c 'echo "written before the pause" >note'
     worker=$(worker_of session)
-    show sandfleet sandbox pause session --no-memory --wait hibernated
-    show sandfleet worker drain "$worker"
-    show sandfleet sandbox resume session --no-memory
+    show_quietly sandfleet sandbox pause session --no-memory --wait hibernated
+    show sandfleet sandbox list --pool roaming
+    show_quietly sandfleet worker drain "$worker"
+    show_quietly sandfleet sandbox resume session --no-memory
     show sandfleet sandbox exec session -- cat note
 fi
 show sandfleet sandbox list --pool roaming

@@ -237,7 +237,8 @@ pageTest("a sandbox is paused, hibernated, resumed and moved, and the figures fo
     titles.filter((title) => !["Lease confirmed", "Resumed"].includes(title)),
     [
       ...["Claimed", `Bound to ${status.worker}`, "Started"],
-      ...["Paused: request", "Save started", "Saved", "Hibernated", "Woken", `Restoring on ${worker}`],
+      ...["Paused: request", "Save started", "Saved", "Paused: request", "Hibernated"],
+      ...["Woken", `Restoring on ${worker}`],
       ...["Move started: request", "Saved", `Departed from ${worker}`, `Restoring on ${target}`],
     ],
   );

@@ -126,7 +126,7 @@ export interface SandboxEvent {
   exit_code?: number;
   error?: { message: string };
   is_restore?: boolean;
-  pause?: { cause: string };
+  pause?: { cause: string; hibernates?: boolean };
   save?: { keeps: Saved; move?: { reason: string; to?: string } };
   checkpoint?: { id: string; parts: { id: string; bytes: number }[]; memory?: object };
   failure?: { cause: string; message: string };

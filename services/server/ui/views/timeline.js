@@ -59,6 +59,7 @@ function particulars(event) {
     message ?? error?.message ?? failure?.message,
     exit_code !== undefined && `exit code ${exit_code}`,
     save && (save.move ? save.move.to && `to ${save.move.to}` : `of its ${save.keeps}`),
+    event.pause?.hibernates && "to hibernate once it is saved",
     checkpoint && (type === "SandboxSaved" ? contents(checkpoint) : "as a copy"),
     event.resumption?.keeps === "files" && "afresh from its files",
     deadline && !event.is_restore && `${isKept ? "kept until" : "lease ends at"} ${clock(deadline)}`,

@@ -245,6 +245,11 @@ pageTest("a sandbox is paused, hibernated, resumed and moved, and the figures fo
   await openView(page, "Fleet");
   await figure(page, "Sandboxes", "1");
   await figure(page, "Hibernated", "0");
+
+  await fleet.call("POST", "sandboxes/roams/pause?wait=hibernated", { memory: false });
+  await visit(page, "view=sandboxes&sandbox=roams");
+  await button(page, "Start from its files").click();
+  await panel(page).getByText("afresh from its files").waitFor();
 });
 
 pageTest("paused placement makes a claim wait and says why, and a sandbox can be released", async (page) => {

@@ -115,6 +115,9 @@ export const hibernate = (sandbox) => change(sandbox, place.region, "pause", { w
 export const resume = (sandbox) => change(sandbox, place.region, "resume");
 
 /** @param {Sandbox} sandbox */
+export const restart = (sandbox) => change(sandbox, place.region, "resume", { body: { memory: false } });
+
+/** @param {Sandbox} sandbox */
 export async function move(sandbox) {
   const { region } = place;
   const target = h("input", { "aria-label": "To worker", placeholder: "Any worker with room" });

@@ -1,6 +1,6 @@
 // One sandbox's life, from the log.
 
-import { hibernate, move, pause, release, resume } from "../core/actions.js";
+import { hibernate, move, pause, release, restart, resume } from "../core/actions.js";
 import { call, segment, unlessMissing } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { bytes, clock, count, duration, size, spaced } from "../core/format.js";
@@ -104,7 +104,8 @@ function controls(sandbox) {
     { class: "buttons" },
     state === "running" && button("Pause…", pause),
     state === "running" && worker && sandbox.spec.movable !== false && button("Move…", move),
-    state === "paused" && button("Resume", resume),
+    state === "paused" &&
+      (!worker && saved === "files" ? button("Start from its files", restart) : button("Resume", resume)),
     // With only its files saved, giving up its room would end its processes.
     state === "paused" && worker && saved === "memory" && button("Hibernate", hibernate),
     button("Release…", release),

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Measure resumes, moves and second pauses, beside the runtime's own checkpoint and restore.
 
-Prints a Markdown table, and exits 1 if a goal is missed. Needs root, openssl and /usr/bin/python3, and on PATH
-runsc, runc and a CRIU that works.
+Prints a Markdown table, and exits 1 if a goal is missed. Needs root, openssl and /usr/bin/python3,
+and on PATH runsc, runc and a CRIU that works.
 """
 
 import argparse
@@ -23,8 +23,8 @@ from fleet import Fleet, fleet, three_nodes, warnings
 from harness import Report, program, run, say, wait_until
 
 MIB = 1 << 20
-# A virtual machine gives memory back to its host about 2 s after it is freed, and is slow to get it again. So each
-# timed step waits, and neither side gains from what the last step has freed.
+# A virtual machine gives memory back to its host about 2 s after it is freed, and is slow to get it again.
+# So each timed step waits, and neither side gains from what the last step has freed.
 SETTLE_S = 3
 # It holds random bytes, and answers each word in the file `ask` in the file `told`.
 HOLDER = """
@@ -119,7 +119,9 @@ class Bare:
         before = self.ask("sum")
         self.images.mkdir()
         flags = ["--compression=none"] if self.driver == "runsc" else []
-        seconds["checkpoint"].append(timed(lambda: self.call("checkpoint", "--image-path", self.images, *flags)))
+        seconds["checkpoint"].append(
+            timed(lambda: self.call("checkpoint", "--image-path", self.images, *flags))
+        )
         self.remove()
         restore = ["restore", "--detach", "--image-path", self.images, "--bundle", self.folder]
         seconds["restore"].append(timed(lambda: self.call(*restore)))
@@ -249,7 +251,9 @@ def main() -> int:
     def measure(scratch: Path) -> bool:
         report = Report()
         data = scratch / "fleet"
-        starting = three_nodes(args.sandfleet, data) if args.three_nodes else fleet(args.sandfleet, data, "runc", 0)
+        starting = (
+            three_nodes(args.sandfleet, data) if args.three_nodes else fleet(args.sandfleet, data, "runc", 0)
+        )
         with starting as region:
             for driver in drivers:
                 with workers(region, driver):

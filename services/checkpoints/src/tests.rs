@@ -242,3 +242,27 @@ fn a_link_in_the_folder_is_refused_and_never_followed() {
     std::os::unix::fs::symlink("elsewhere", folder.path().join("link")).unwrap();
     assert!(Folder::list(folder.path()).err().unwrap().to_string().contains("neither a file nor a folder"));
 }
+
+/// The chunks of one save of [`files_of_format_1`], a line each: the name, and the bytes. The root is the last.
+const FORMAT_1: &str = include_str!("../fixtures/format-1.txt");
+
+fn files_of_format_1() -> Files {
+    let text = b"text that compresses ".repeat(300);
+    files([("files.tar", (0..100).collect()), (PAGES, [vec![0; PAGE_BYTES], text].concat())])
+}
+
+#[test]
+fn a_checkpoint_of_format_1_opens_and_serves_as_a_base_for_ever() {
+    let part = Part { id: PartId::new(1), bytes: 1 };
+    let mut history = History { saves: 1, parts: vec![part], ..History::default() };
+    for (name, bytes) in FORMAT_1.lines().map(|line| line.split_once(' ').unwrap()) {
+        history.root = name.parse().unwrap();
+        history.store.insert((part.id, history.root), hex::decode(bytes).unwrap().into());
+    }
+    let restored = history.restore(Saved::Memory);
+    for (path, bytes) in files_of_format_1() {
+        assert_eq!(fs::read(restored.path().join(path)).unwrap(), bytes);
+    }
+    history.save(&files_of_format_1());
+    assert!(history.last().layout.chunks().all(|chunk| chunk.part == part.id));
+}

@@ -24,6 +24,8 @@ use crate::space::Space;
 
 /// More than its folder takes, so that the limit in bytes also bounds the number of parts.
 const PART_OVERHEAD_BYTES: u64 = 64 << 10;
+/// The pages of a smaller checkpoint are not worth a sync, and are left to the kernel.
+pub(super) const MIN_RECYCLED_CHUNKS: usize = 16;
 const BLOCK_BYTES: u64 = 4096;
 
 pub(super) struct Cache {
@@ -152,6 +154,9 @@ impl Cache {
 
     /// Gets the chunks of a new checkpoint ready for its restore: in memory, and clean, so that they can be dropped.
     pub fn prepare(&self, chunks: &[ChunkId]) {
+        if chunks.len() < MIN_RECYCLED_CHUNKS {
+            return;
+        }
         for &chunk in chunks {
             let Ok(mut file) = File::open(self.path_of(chunk)) else { continue };
             self.state().usage(chunk.part).restores = 0;

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
@@ -10,10 +11,16 @@ use sandfleet_bus::internal::ChunkReader;
 use sandfleet_checkpoints::{ChunkId, Keys, Layout, Unpacker};
 use sandfleet_events::{Checkpoint, CheckpointKey, SandboxUid, Saved};
 use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
+use super::cache::MIN_RECYCLED_CHUNKS;
 use super::reader::Reader;
-use super::unpacked::{Fetched, Key};
+use super::scratch::Scratch;
+use super::unpacked::{Fetched, Key, Promise};
 use super::{CHUNKS_AT_ONCE, Chunks};
+
+/// A folder is removed just after its promise has ended.
+const REMOVAL_DELAY: Duration = Duration::from_millis(500);
 
 impl Chunks {
     /// `sandbox` is bound to this worker, and starts from `checkpoint`. Safe to cancel.
@@ -36,17 +43,31 @@ impl Chunks {
         let mut layout = spawn_blocking(move || Layout::decode(&table)).await??;
         let metadata = std::mem::take(&mut layout.metadata);
         let unpacker = Unpacker::new(layout, keeps);
-        let folder = self.scratch(unpacker.bytes()).await?;
-        ensure!(
-            unpacker.bytes() <= folder.room_bytes(),
-            "its checkpoint needs {} MiB, and the worker's disk has {} MiB to spare",
-            unpacker.bytes().div_ceil(1 << 20),
-            folder.room_bytes() >> 20
-        );
-        let fetched = Arc::new(Fetched { folder, metadata, _slot: Arc::clone(&slot) });
+        let (folder, promise) = self.room_for(unpacker.bytes()).await?;
+        let fetched = Arc::new(Fetched { folder, metadata, _promise: promise, _slot: Arc::clone(&slot) });
         self.unpack(reader, Arc::new(unpacker), Arc::clone(&fetched)).await?;
         *shared = Arc::downgrade(&fetched);
         Ok(fetched)
+    }
+
+    /// Waits while the room is promised to other restores, whose folders go soon.
+    async fn room_for(self: &Arc<Self>, bytes: u64) -> anyhow::Result<(Scratch, Promise)> {
+        let mut promised = self.unpacked.promised_bytes();
+        loop {
+            let others = *promised.borrow_and_update();
+            let folder = self.scratch(bytes.saturating_add(others)).await?;
+            if let Some(promise) = self.unpacked.promise(bytes, folder.room_bytes()) {
+                return Ok((folder, promise));
+            }
+            ensure!(
+                others > 0 || bytes <= folder.room_bytes(),
+                "its checkpoint needs {} MiB, and the worker's disk has {} MiB to spare",
+                bytes.div_ceil(1 << 20),
+                folder.room_bytes() >> 20
+            );
+            promised.changed().await?;
+            sleep(REMOVAL_DELAY).await;
+        }
     }
 
     /// Each thread holds `fetched`, so the folder is removed only after the last write.
@@ -59,12 +80,13 @@ impl Chunks {
         const FAILURE: &str = "cannot write the checkpoint to the worker's disk";
         let chunks: Vec<_> = unpacker.chunks().collect();
         let mut read_once: HashSet<_> = chunks.iter().map(|chunk| chunk.part).collect();
+        let is_large = chunks.len() >= MIN_RECYCLED_CHUNKS;
         let creating = spawn_blocking({
             let cache = Arc::clone(&self.cache);
             let unpacker = Arc::clone(&unpacker);
             let fetched = Arc::clone(&fetched);
             move || {
-                read_once.retain(|&part| cache.note_restore(part));
+                read_once.retain(|&part| cache.note_restore(part) && is_large);
                 unpacker.create(fetched.path()).map(|()| read_once)
             }
         });

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
 use sandfleet_events::PartId;
+use tokio::sync::watch;
 
 use super::scratch::Scratch;
 
@@ -15,6 +16,7 @@ pub(super) type Slot = tokio::sync::Mutex<Weak<Fetched>>;
 pub(crate) struct Fetched {
     pub(super) folder: Scratch,
     pub(super) metadata: Vec<u8>,
+    pub(super) _promise: Promise,
     pub(super) _slot: Arc<Slot>,
 }
 
@@ -26,7 +28,16 @@ pub(super) struct Key {
 
 /// The folders that are in use, or being made.
 #[derive(Default)]
-pub(super) struct Unpacked(Mutex<HashMap<Key, Weak<Slot>>>);
+pub(super) struct Unpacked {
+    slots: Mutex<HashMap<Key, Weak<Slot>>>,
+    promised_bytes: watch::Sender<u64>,
+}
+
+/// Room on the disk that no other restore takes.
+pub(super) struct Promise {
+    bytes: u64,
+    total: watch::Sender<u64>,
+}
 
 impl Fetched {
     pub fn path(&self) -> &Path {
@@ -38,9 +49,28 @@ impl Fetched {
     }
 }
 
+impl Drop for Promise {
+    fn drop(&mut self) {
+        self.total.send_modify(|total| *total -= self.bytes);
+    }
+}
+
 impl Unpacked {
+    pub fn promised_bytes(&self) -> watch::Receiver<u64> {
+        self.promised_bytes.subscribe()
+    }
+
+    /// None unless `bytes` fit in `room_bytes` beside the other promises.
+    pub fn promise(&self, bytes: u64, room_bytes: u64) -> Option<Promise> {
+        let fits = self.promised_bytes.send_if_modified(|total| {
+            let wanted = total.checked_add(bytes).filter(|&wanted| wanted <= room_bytes);
+            wanted.inspect(|&wanted| *total = wanted).is_some()
+        });
+        fits.then(|| Promise { bytes, total: self.promised_bytes.clone() })
+    }
+
     pub fn slot(&self, key: Key) -> Arc<Slot> {
-        let mut slots = self.0.lock().expect("nothing panics under this lock");
+        let mut slots = self.slots.lock().expect("nothing panics under this lock");
         slots.retain(|_, slot| slot.strong_count() > 0);
         let slot = slots.get(&key).and_then(Weak::upgrade).unwrap_or_default();
         slots.insert(key, Arc::downgrade(&slot));

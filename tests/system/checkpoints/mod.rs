@@ -5,6 +5,7 @@ mod hibernation;
 mod network;
 mod runsc;
 mod runtimes;
+mod storage;
 
 use std::fs;
 use std::os::unix::fs::{chown, symlink};

@@ -126,7 +126,10 @@ impl<D: Driver> Start<D> {
             Ok(Outcome::Dropped(cause)) => {
                 let never_ran = restore.is_some_and(|order| !order.is_copy);
                 let mut exit = Exit { cause, never_ran, ..Exit::default() };
-                self.supervisor.retire(attempt, &mut exit);
+                // The output that is kept of an earlier stay is still the latest.
+                if !never_ran {
+                    self.supervisor.retire(attempt, &mut exit);
+                }
                 StatusUpdate::Exited(Box::new(exit))
             }
             Err(error) => {

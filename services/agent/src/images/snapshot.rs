@@ -83,7 +83,7 @@ async fn capture(images: &Arc<Images>, sandbox: &Resident, wanted: Wanted) -> an
     let merging = move || {
         Unpacker::create(own.path(), Limits { bytes: room, entries: MAX_ENTRIES })?.add_snapshot(tar)?;
         let layers: Vec<PathBuf> =
-            [own.path().to_owned()].into_iter().chain(image.snapshots().to_vec()).collect();
+            [own.path().to_owned()].into_iter().chain(image.snapshots().iter().cloned()).collect();
         let layer = compress(&gzip, |out| pack_merged(&layers, out, wanted.most_bytes.min(room)))?;
         Ok((layer, gzip))
     };

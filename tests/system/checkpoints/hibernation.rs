@@ -1,5 +1,6 @@
 //! A paused sandbox gives up its room, outlives its worker, and goes on anywhere.
 
+use http_body_util::BodyExt;
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -170,5 +171,25 @@ async fn a_resume_in_the_middle_of_a_save_cancels_it_and_leaves_no_scratch_file(
     until("its folder has gone", async || fleet.folders().is_empty()).await;
     fleet.order("a", "resume", json!({})).await;
     keeper.check(&fleet.cluster.http).await;
+    fleet.finish().await;
+}
+
+#[tokio::test]
+async fn a_drain_with_no_deadline_cuts_no_download_and_moves_the_sandbox_once_that_has_ended() {
+    let fleet = Fleet::start("runc", 2, "").await;
+    let http = &fleet.cluster.http;
+    let mut keeper = fleet.keeper(json!({"id": "a"})).await;
+    let worker = fleet.worker_of("a").await;
+    // It is more than the buffers on its way hold.
+    fleet.run("a", "head -c 32M /dev/zero > large").await;
+    let download = http.send("GET", "sandboxes/a/files?path=large", &[], "").await.unwrap();
+    let mut feed = http.feed("", &[]).await;
+    http.post(&format!("workers/{worker}/drain"), json!({})).await;
+    feed.until(json!({"type": "SandboxSaveFailed", "failure": {"cause": "busy"}})).await;
+
+    assert_eq!(download.collect().await.unwrap().to_bytes().len(), 32 << 20);
+    feed.until(json!({"type": "SandboxDeparted"})).await;
+    keeper.check(http).await;
+    assert_ne!(fleet.worker_of("a").await, worker);
     fleet.finish().await;
 }

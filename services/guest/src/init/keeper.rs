@@ -1,13 +1,13 @@
 //! Stands in for a guest that is frozen, or that its sandbox can tamper with. A keeper runs outside the sandbox, and
 //! holds the sandbox to its lease.
 
-use std::fs::{File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Signal, pidfd_send_signal};
+use rustix::process::{Pid, Signal, kill_process, pidfd_send_signal};
 use sandfleet_guest_protocol::handover::{
     KEPT_FD, KILLED, LEASE_FD, OUTCOME_FD, OUTPUT_FD, Outcome, SWITCH_FD, inherit,
 };
@@ -24,6 +24,16 @@ fn is_being_dumped(lease: &File) -> bool {
     let is_locked = matches!(lease.try_lock_shared(), Err(TryLockError::WouldBlock));
     let _ = lease.unlock();
     is_locked
+}
+
+/// They would otherwise run from the thaw until the guest has died, though the sandbox may be running elsewhere by now.
+/// A frozen process cannot end, so each pid is still its own.
+fn kill_frozen_members() -> io::Result<()> {
+    let list = fs::read_link(format!("/proc/self/fd/{SWITCH_FD}"))?.with_file_name("cgroup.procs");
+    for pid in fs::read_to_string(list)?.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)) {
+        let _ = kill_process(pid, Signal::KILL);
+    }
+    Ok(())
 }
 
 /// `freeze` and `thaw` are the words that the freezer's switch takes.
@@ -62,6 +72,9 @@ pub(super) fn run(freeze: &[u8], thaw: &[u8]) -> io::Result<()> {
     };
     // A full disk on the host must not keep the sandbox alive.
     let _ = outcome.set_len(0).and_then(|()| outcome.write_all(&to_json(&verdict)));
+    if Lease::read(&lease).is_ok_and(|lease| lease.is_frozen) {
+        let _ = kill_frozen_members();
+    }
     let _ = pidfd_send_signal(&guest, Signal::KILL);
     // Under cgroups v1 a frozen process cannot die.
     switch.write_all(thaw)

@@ -166,6 +166,10 @@ impl HostResources {
             let _ = pidfd_send_signal(guest, Signal::KILL);
         }
         if let Some(cgroup) = &self.record.cgroup {
+            // The others would run until the guest has died, though the sandbox may be running elsewhere by now.
+            if cgroup.is_frozen() {
+                kill_members(cgroup);
+            }
             // A process must run in order to die.
             let _ = cgroup.set_frozen(false);
             let _ = cgroup.limit_cpu(None);

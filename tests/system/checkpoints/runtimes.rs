@@ -94,7 +94,7 @@ async fn watch(guest: &Guest, process: &Value) -> Stream {
 }
 
 #[tokio::test]
-async fn runc_keeps_interactive_shells_with_their_jobs() {
+async fn runc_keeps_interactive_shells_with_their_jobs_and_a_stopped_process() {
     let fleet = Fleet::start("runc", 1, "").await;
     fleet.cluster.http.claim(json!({"id": "a"})).await;
     let (guest, mut shells) = (Guest::of(&fleet.cluster, "a").await, Vec::new());
@@ -106,9 +106,11 @@ async fn runc_keeps_interactive_shells_with_their_jobs() {
         screen.until_it_says("job2").await;
         shells.push(process);
     }
+    let stopped = fleet.run("a", "setsid sh -c 'kill -STOP $$' >&- 2>&- & until grep -q stopped /proc/$!/status; do sleep 0.02; done; echo $!").await;
     for _ in 0..2 {
         fleet.hibernate_and_resume("a").await;
     }
+    assert_eq!(fleet.run("a", &format!("cut -d' ' -f3 /proc/{stopped}/stat")).await, "T");
     for process in shells {
         let mut screen = watch(&guest, &process).await;
         press(&guest, &process, "\x03").await;

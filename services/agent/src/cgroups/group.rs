@@ -161,6 +161,17 @@ impl Cgroup {
         set(if leaf.is_dir() { &leaf } else { parent }, "cgroup.procs", pid)
     }
 
+    /// Only under v1, and only for one of the group's own threads.
+    pub fn with_thread_thawed(&self, thread: u32, meanwhile: impl FnOnce()) -> io::Result<()> {
+        let Self::V1 { freezer: Some(folder), .. } = self else { return Ok(()) };
+        if !read(folder, "tasks").lines().any(|own| own.parse() == Ok(thread)) {
+            return Ok(());
+        }
+        set(folder.parent().ok_or(ErrorKind::NotFound)?, "tasks", thread)?;
+        meanwhile();
+        set(folder, "tasks", thread)
+    }
+
     /// Whether the last of the group's processes has come to a halt.
     pub fn is_frozen(&self) -> bool {
         match self {

@@ -25,6 +25,7 @@ mod probe;
 mod recovery;
 mod resources;
 mod start;
+pub(super) mod tracer;
 mod usage;
 mod write_gate;
 

@@ -19,7 +19,7 @@ use super::folder::{Folder, Record};
 use super::freezer::Freezer;
 use super::launcher::Profile;
 use super::pidfd::{self, Pidfd, is_alive};
-use super::{headroom, monitor};
+use super::{headroom, monitor, tracer};
 use crate::cgroups::Cgroup;
 use crate::images::Unpacked;
 use crate::space::{Account, Space};
@@ -75,7 +75,13 @@ impl HostResources {
         let policy = retry_policy(PID_RETRY_DELAY, PID_RETRY_DELAY).with_total_delay(Some(LAUNCHER_TIMEOUT));
         let _ = has_settled.retry(policy).await;
         // A dump that the last run began ends by itself, and would then undo what this run does to the freezer.
-        let is_left_alone = || async { (!folder.is_being_dumped()).then_some(()).ok_or(()) };
+        let is_left_alone = || async {
+            if !folder.is_being_dumped() {
+                return Ok(());
+            }
+            record.cgroup.iter().for_each(tracer::unblock_any);
+            Err(())
+        };
         let _ = is_left_alone.retry(policy.with_total_delay(Some(DUMP_TIMEOUT))).await;
         let mut resources = Self::new(folder, record);
         resources.watch_guest()?;

@@ -6,18 +6,22 @@ use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
 use super::rpc::{DUMP, Options};
 use super::terminals;
 use super::worker::{FILE_KEYS, Worker};
+use crate::cgroups::Cgroup;
 use crate::runtime::SaveError;
-use crate::runtimes::process::{Dump, GUEST_FILES};
+use crate::runtimes::process::{Dump, GUEST_FILES, tracer};
 use crate::runtimes::runc::{mounts, users};
 
 /// For each file that is open and has no name any more. Its contents go into the dump.
 const MAX_DELETED_FILE_BYTES: u32 = 1 << 30;
+const WATCH_INTERVAL: Duration = Duration::from_millis(5);
 const DISK_FULL: &str = "No space left on device";
 const DELETED: &str = " (deleted)";
 
@@ -49,7 +53,7 @@ pub(super) fn run(dump: &Dump) -> Result<(), SaveError> {
     let mut criu = command.spawn().context("cannot run criu")?;
     // The command holds CRIU's end of the socket, which must close if CRIU dies.
     drop(command);
-    let dumped = worker.begin(DUMP, options).and_then(|()| worker.until_done());
+    let dumped = worker.begin(DUMP, options).and_then(|()| wait_for_dump(&mut worker, criu.id(), &dump.cgroup));
     if dumped.as_ref().is_err_and(|error| error.is::<io::Error>()) {
         let _ = criu.kill();
     }
@@ -60,6 +64,18 @@ pub(super) fn run(dump: &Dump) -> Result<(), SaveError> {
         Err(error) if error.to_string().contains(DISK_FULL) => Err(SaveError::Other(error)),
         Err(error) => Err(SaveError::Memory(error)),
     }
+}
+
+fn wait_for_dump(worker: &mut Worker, criu_pid: u32, cgroup: &Cgroup) -> anyhow::Result<()> {
+    std::thread::scope(|scope| {
+        let (_dumping, done) = mpsc::channel::<()>();
+        std::thread::Builder::new().spawn_scoped(scope, move || {
+            while done.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                tracer::unblock(cgroup, criu_pid);
+            }
+        })?;
+        worker.until_done()
+    })
 }
 
 /// CRIU knows a file outside the sandbox by the mount that it was opened on, and its inode.

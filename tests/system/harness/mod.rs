@@ -162,7 +162,9 @@ impl Drop for Home {
         }
         let agents = [self.path().join("agents"), machines].into_iter().flat_map(fs::read_dir).flatten();
         for folder in agents.flat_map(|agent| sandbox_folders(&agent.unwrap().path())) {
-            if fs::File::open(folder.join("outcome")).is_ok_and(|file| file.try_lock().is_err()) {
+            // A living guest holds one of these locks. A pipe opens at once only for reading and writing.
+            let open = |name| fs::File::options().read(true).write(true).open(folder.join(name));
+            if ["outcome", "to-guest"].into_iter().flat_map(open).any(|file| file.try_lock().is_err()) {
                 signal(guest_pid(&folder), rustix::process::Signal::KILL);
             }
             for cgroup in cgroups_of(&folder) {

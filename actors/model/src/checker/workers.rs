@@ -1,33 +1,19 @@
-//! Checks a log against the invariants. It shares no state or fold with the actors, so it cannot share their faults.
-
-#![warn(clippy::wildcard_enum_match_arm)]
+//! The rules for workers and machines: capacity, epochs and scale-in.
 
 use std::collections::{HashMap, HashSet};
 
-use sandfleet_events::frame::{Frame, Head};
 use sandfleet_events::{
-    Epoch, Event, Owner, PoolChange, PoolEvent, PoolId, RegionChange, Resources, SandboxChange, SandboxEvent,
-    SandboxKey, SandboxUid, WarmShare, WorkerChange, WorkerEvent, WorkerId, WorkerState, WorkerUid,
+    Epoch, Owner, PoolChange, PoolEvent, PoolId, Resources, SandboxUid, WarmShare, WorkerChange, WorkerEvent,
+    WorkerId, WorkerState, WorkerUid,
 };
 
+use super::verdict::{Verdict, require};
 use crate::records::worker::Liveness;
 use crate::snapshot::Snapshot;
-use crate::snapshot::staging::StagedRestore;
 
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("event {index}: {rule}")]
-pub struct Violation {
-    pub index: u64,
-    pub rule: String,
-}
-
-/// Give it every frame in order. Its memory follows the live workers and sandboxes, and the tombstones.
 #[derive(Default)]
-pub struct Checker {
-    head: Head,
-    staged: StagedRestore,
+pub(super) struct Workers {
     workers: HashMap<WorkerId, Worker>,
-    sandboxes: HashMap<SandboxKey, Sandbox>,
     machines: HashSet<(PoolId, WorkerId)>,
     tombstones: HashSet<WorkerId>,
 }
@@ -52,7 +38,7 @@ struct Worker {
 }
 
 impl Worker {
-    fn check_room(&self) -> Result<(), &'static str> {
+    fn check_room(&self) -> Verdict {
         require(
             self.capacity.holds(self.allocated + self.warm),
             "a worker is never given more than its capacity",
@@ -60,7 +46,7 @@ impl Worker {
     }
 
     /// A lost worker can report nothing.
-    fn check_is_cold(&self) -> Result<(), &'static str> {
+    fn check_is_cold(&self) -> Verdict {
         require(
             !self.may_hold_warm || self.is_lost,
             "a worker goes only once its agent has reported no warm sandbox",
@@ -68,19 +54,8 @@ impl Worker {
     }
 }
 
-struct Sandbox {
-    uid: SandboxUid,
-    version: u64,
-    worker: Option<WorkerId>,
-}
-
-fn require(holds: bool, rule: &'static str) -> Result<(), &'static str> {
-    if holds { Ok(()) } else { Err(rule) }
-}
-
-impl Checker {
-    /// Takes a snapshot on trust, and checks what follows it.
-    pub fn after(snapshot: &Snapshot) -> Self {
+impl Workers {
+    pub fn of(snapshot: &Snapshot) -> Self {
         let workers = snapshot.workers.iter().map(|record| {
             let worker = Worker {
                 uid: record.uid,
@@ -105,52 +80,19 @@ impl Checker {
             };
             (record.id.clone(), worker)
         });
-        let sandboxes = snapshot.live_sandboxes().map(|record| {
-            (
-                record.key.clone(),
-                Sandbox { uid: record.uid, version: record.version, worker: record.worker().cloned() },
-            )
-        });
         let machines = snapshot
             .pools
             .iter()
             .flat_map(|(pool, entry)| entry.record.machine_ids().map(|id| (pool.clone(), id.clone())));
         Self {
-            head: snapshot.head(),
-            staged: StagedRestore::default(),
             workers: workers.collect(),
-            sandboxes: sandboxes.collect(),
             machines: machines.collect(),
             tombstones: snapshot.tombstones.iter().cloned().collect(),
         }
     }
 
-    pub fn head(&self) -> Head {
-        self.head
-    }
-
-    pub fn check(&mut self, frame: &Frame) -> Result<(), Violation> {
-        let broken = |rule: String| Violation { index: frame.first_index, rule };
-        let head = self.head.follow(frame).map_err(|error| broken(error.to_string()))?;
-        let is_election =
-            matches!(frame.events.first(), Some(Event::Region(RegionChange::LeaderElected { .. })));
-        if frame.term != self.head.term + u64::from(is_election) || frame.term == 0 {
-            return Err(broken("a term has one writer, and begins with its election".to_owned()));
-        }
-        for (index, event) in frame.indexed() {
-            let broken =
-                |rule: &dyn std::fmt::Display| Violation { index, rule: format!("{}: {rule}", event.kind()) };
-            if let Some(snapshot) = self.staged.take(event).map_err(|error| broken(&error))? {
-                self.check_restore(&snapshot).map_err(|rule| broken(&rule))?;
-            }
-            self.check_event(event).map_err(|rule| broken(&rule))?;
-        }
-        self.head = head;
-        Ok(())
-    }
-
-    fn check_restore(&mut self, snapshot: &Snapshot) -> Result<(), &'static str> {
-        let before = std::mem::replace(self, Self::after(snapshot));
+    /// For the workers that a restore has put in the place of those `before`.
+    pub fn check_restore(&mut self, before: Self) -> Verdict {
         let has_fallen = |(id, old): (&WorkerId, &Worker)| {
             self.workers.get(id).is_some_and(|new| new.uid == old.uid && new.epoch < old.epoch)
         };
@@ -161,16 +103,29 @@ impl Checker {
         Ok(())
     }
 
-    fn check_event(&mut self, event: &Event) -> Result<(), &'static str> {
-        match event {
-            Event::Pool(event) => self.check_pool(event),
-            Event::Worker(event) => self.check_worker(event),
-            Event::Sandbox(event) => self.check_sandbox(event),
-            Event::Region(_) | Event::Operator(_) => Ok(()),
+    pub fn has_spared(&self, id: Option<&WorkerId>, uid: SandboxUid) -> bool {
+        id.and_then(|id| self.workers.get(id)).is_some_and(|worker| worker.spared.contains(&uid))
+    }
+
+    pub fn bind(&mut self, id: Option<&WorkerId>, uid: SandboxUid, epoch: Epoch, size: Resources) -> Verdict {
+        let worker = id.and_then(|id| self.workers.get_mut(id));
+        let worker = worker.filter(|worker| worker.spared.contains(&uid) || worker.is_open && worker.is_ready);
+        let worker = worker.ok_or("only a ready, active worker is given a sandbox")?;
+        require(epoch == worker.epoch, "a binding is stamped with its worker's epoch")?;
+        worker.allocated = worker.allocated + size;
+        worker.bindings.insert(uid, (epoch, size));
+        if worker.spared.remove(&uid) { Ok(()) } else { worker.check_room() }
+    }
+
+    pub fn unbind(&mut self, id: &WorkerId, uid: SandboxUid) {
+        if let Some(worker) = self.workers.get_mut(id)
+            && let Some((_, size)) = worker.bindings.remove(&uid)
+        {
+            worker.allocated = worker.allocated - size;
         }
     }
 
-    fn check_pool(&mut self, PoolEvent { pool, change, .. }: &PoolEvent) -> Result<(), &'static str> {
+    pub fn check_pool(&mut self, PoolEvent { pool, change, .. }: &PoolEvent) -> Verdict {
         for id in change.machines() {
             let machine = (pool.clone(), id.clone());
             match change {
@@ -200,7 +155,7 @@ impl Checker {
         Ok(())
     }
 
-    fn check_worker(&mut self, event: &WorkerEvent) -> Result<(), &'static str> {
+    pub fn check_worker(&mut self, event: &WorkerEvent) -> Verdict {
         if matches!(event.change, WorkerChange::Registered { .. } | WorkerChange::Uncordoned { .. }) {
             require(!self.tombstones.contains(&event.worker), "a machine that was scaled in never returns")?;
         }
@@ -300,82 +255,6 @@ impl Checker {
             | WorkerChange::StrayFound { .. }
             | WorkerChange::Unverified {}
             | WorkerChange::Verified {} => {}
-        }
-        Ok(())
-    }
-
-    fn check_sandbox(&mut self, event: &SandboxEvent) -> Result<(), &'static str> {
-        if let SandboxChange::Claimed { .. } = event.change {
-            let sandbox = Sandbox { uid: event.uid, version: event.version, worker: None };
-            return require(
-                self.sandboxes.insert(event.key(), sandbox).is_none(),
-                "an id names one live sandbox",
-            );
-        }
-        let sandbox = self.sandboxes.get_mut(&event.key()).filter(|sandbox| sandbox.uid == event.uid);
-        let sandbox = sandbox.ok_or("a sandbox's events lie between its claim and its end")?;
-        let rise = event.version.saturating_sub(sandbox.version);
-        let may_leap = matches!(event.change, SandboxChange::LeaseAdopted { .. });
-        require(rise == 1 || (rise > 1 && may_leap), "a sandbox's version rises by one")?;
-        sandbox.version = event.version;
-        let worker = event.worker.as_ref().and_then(|id| self.workers.get_mut(id));
-
-        if let SandboxChange::Bound { epoch, size, .. } = event.change {
-            require(sandbox.worker.is_none(), "a sandbox is bound to at most one worker")?;
-            let is_adopted = worker.as_ref().is_some_and(|worker| worker.spared.contains(&event.uid));
-            let worker = worker.filter(|worker| is_adopted || worker.is_open && worker.is_ready);
-            let worker = worker.ok_or("only a ready, active worker is given a sandbox")?;
-            require(epoch == worker.epoch, "a binding is stamped with its worker's epoch")?;
-            worker.allocated = worker.allocated + size;
-            if !worker.spared.remove(&event.uid) {
-                worker.check_room()?;
-            }
-            worker.bindings.insert(event.uid, (epoch, size));
-            sandbox.worker.clone_from(&event.worker);
-            return Ok(());
-        }
-        require(event.worker == sandbox.worker, "an event names the worker that its sandbox is bound to")?;
-        let suits_its_phase = match event.change {
-            SandboxChange::Claimed { .. }
-            | SandboxChange::Waiting { .. }
-            | SandboxChange::Bound { .. }
-            | SandboxChange::Woken { .. } => worker.is_none(),
-            SandboxChange::Delayed { .. }
-            | SandboxChange::Started { .. }
-            | SandboxChange::SaveStarted { .. }
-            | SandboxChange::Saved { .. }
-            | SandboxChange::SaveFailed { .. }
-            | SandboxChange::Departed { .. }
-            | SandboxChange::Paused { .. }
-            | SandboxChange::Resumed { .. }
-            | SandboxChange::LeaseConfirmed { .. }
-            | SandboxChange::LeaseAdopted { .. }
-            | SandboxChange::Strained { .. }
-            | SandboxChange::Requeued { .. } => worker.is_some(),
-            SandboxChange::Renewed { .. }
-            | SandboxChange::Hibernated { .. }
-            | SandboxChange::Crashed(_)
-            | SandboxChange::Ended(_) => true,
-        };
-        require(suits_its_phase, "only a pending claim waits, and only a bound one runs")?;
-        let is_over = event.change.ending().is_some();
-        if is_over
-            || matches!(
-                event.change,
-                SandboxChange::Requeued { .. }
-                    | SandboxChange::Hibernated { .. }
-                    | SandboxChange::Departed { .. }
-            )
-        {
-            sandbox.worker = None;
-            if let Some(worker) = worker
-                && let Some((_, size)) = worker.bindings.remove(&event.uid)
-            {
-                worker.allocated = worker.allocated - size;
-            }
-        }
-        if is_over {
-            self.sandboxes.remove(&event.key());
         }
         Ok(())
     }

@@ -1,17 +1,18 @@
-//! Users who claim, renew, pause and release, and an operator who gets in their way.
+//! Users who claim, renew, pause, move, copy and release, and an operator who gets in their way.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
 use rand::RngExt;
-use sandfleet_events::{Claim, Digest, LeaseRequest, PoolId, SandboxKey, Template, Timestamp, Token, Worker};
+use sandfleet_events::{Claim, Digest, LeaseRequest, PoolId, SandboxKey, SandboxState, Saved, Template, Timestamp, Token, Worker};
 use sandfleet_model::{LeaseChange, Operation};
 use serde_json::json;
 use tokio::task::spawn_local;
 
 use crate::requests::{ask, ask_as, tenant_of};
 use crate::state::calls::Request;
-use crate::state::scenario::{SECRET, scaled_pool};
+use crate::state::scenario::{SECRET, SNAPSHOT, scaled_pool};
 use crate::world::{Shared, World, parsed};
 
 const CLAIM_ATTEMPTS: usize = 6;
@@ -48,13 +49,25 @@ pub async fn use_a_sandbox(shared: Shared, token: Option<Token>, claim: Claim) {
         }
         shared.pause(100..=2000).await;
     }
-    while shared.with(|world| world.chance(0.8)) {
-        let (pause, request) = shared.with(|world| (world.draw_pause(&key), world.draw_use(&key)));
-        tokio::time::sleep(pause).await;
-        if shared.with(|world| world.weather.is_calm) {
-            return;
-        }
+    let is_session = shared.with(|world| world.chance(0.4));
+    while shared.with(|world| world.chance(if is_session { 0.95 } else { 0.8 })) {
+        tokio::time::sleep(shared.with(|world| world.draw_pause(&key))).await;
+        let draw = |world: &mut World| match is_session {
+            _ if world.weather.is_calm => None,
+            true => world.draw_step_of_session(&key),
+            false => Some(world.draw_use(&key)),
+        };
+        let Some(request) = shared.with(draw) else { return };
         ask_as(&shared, token.clone(), request).await;
+    }
+}
+
+/// Keeps a sandbox's checkpoint as a template. By then the sandbox may have let it go, and the collector may have it.
+pub async fn take_snapshots(shared: Shared) {
+    while let Some(request) = shared.with(|world| (!world.weather.is_calm).then(|| world.draw_snapshot())) {
+        shared.pause(0..=4000).await;
+        ask(&shared, request).await;
+        shared.pause(0..=10_000).await;
     }
 }
 
@@ -94,11 +107,13 @@ impl World {
             "labels": {"claim": number.to_string()},
             "pool": pool,
             "cpu_millis": self.one_of([500, 500, 1000, 2000]),
-            "ttl_seconds": self.one_of([1, 3, 8, 8, 20, 20, 45, LONG_TTL_SECONDS]),
+            "ttl_seconds": self.one_of([1, 3, 8, 8, 20, 20, 45, 45, LONG_TTL_SECONDS]),
             "shutdown_time": ends_at,
             "priority": self.one_of([20, 50, 50, 80]),
             "on_deadline": self.one_of(["end", "end", "pause"]),
-            "template": self.chance(0.3).then_some("t"),
+            "template": self.chance(0.35).then(|| self.one_of(["t", "t", SNAPSHOT])),
+            "idle_pause_seconds": self.chance(0.2).then(|| self.one_of([1, 4])),
+            "movable": self.chance(0.85),
             "env": self.chance(0.2).then(|| json!({"KEY": SECRET})),
         }))
     }
@@ -115,11 +130,55 @@ impl World {
         }
     }
 
+    /// Any request, whether or not it suits the sandbox's state.
     fn draw_use(&mut self, key: &SandboxKey) -> Request {
         let lease = LeaseRequest::For(Duration::from_secs(self.one_of([1, 5, 15, 30, LONG_TTL_SECONDS])));
-        let (renew, resume) = (LeaseChange::Renew(lease), LeaseChange::Resume(lease));
-        let change = self.one_of([renew, renew, renew, LeaseChange::PAUSE, resume]);
-        if self.chance(0.15) { Request::Release(key.clone()) } else { Request::Change(key.clone(), change) }
+        match self.random.random_range(0..20) {
+            0..3 => Request::Release(key.clone()),
+            3..5 => self.draw_move(key),
+            5..8 => Request::Change(key.clone(), self.draw_pausing()),
+            8..11 => Request::Change(key.clone(), self.draw_resuming(lease)),
+            _ => Request::Change(key.clone(), LeaseChange::Renew(lease)),
+        }
+    }
+
+    /// A session keeps its sandbox on the move. None once that is over.
+    fn draw_step_of_session(&mut self, key: &SandboxKey) -> Option<Request> {
+        let status = self.disk.view.sandbox(key).ok()?.show().status;
+        let lease = self.one_of([LeaseRequest::Default, LeaseRequest::For(Duration::from_secs(60))]);
+        let change = match (status.state, self.random.random_range(0..10)) {
+            (SandboxState::Ended | SandboxState::Crashed, _) => return None,
+            (SandboxState::Paused, 0..7) if status.saved == Some(Saved::Files) => LeaseChange::Restart(lease),
+            (SandboxState::Paused, 0..7) => self.draw_resuming(lease),
+            (SandboxState::Running, 0..4) => return Some(self.draw_move(key)),
+            (_, 4..8) => self.draw_pausing(),
+            _ => LeaseChange::Renew(lease),
+        };
+        Some(Request::Change(key.clone(), change))
+    }
+
+    fn draw_pausing(&mut self) -> LeaseChange {
+        let keeps = if self.chance(0.1) { Saved::Files } else { Saved::Memory };
+        LeaseChange::Pause { keeps, hibernates: self.chance(0.4) }
+    }
+
+    fn draw_resuming(&mut self, lease: LeaseRequest) -> LeaseChange {
+        let (resume, wake) = (LeaseChange::Resume(lease), LeaseChange::Wake(lease));
+        self.one_of([resume, resume, resume, wake, wake, LeaseChange::Restart(lease)])
+    }
+
+    fn draw_move(&mut self, key: &SandboxKey) -> Request {
+        let workers: Vec<_> = self.disk.view.workers().map(|worker| worker.id).collect();
+        Request::Move(key.clone(), self.pick(&workers).filter(|_| self.chance(0.3)))
+    }
+
+    fn draw_snapshot(&mut self) -> Request {
+        let of_default = self.history.sandboxes.values().filter(|life| life.owner.is_none());
+        let checkpoints: Vec<Arc<_>> = of_default.filter_map(|life| life.saving.checkpoint.clone()).collect();
+        let mut snapshot = template("one", 0, &PoolId::default());
+        snapshot.name = parsed(json!(SNAPSHOT));
+        snapshot.checkpoint = self.pick(&checkpoints).filter(|_| self.chance(0.8));
+        if snapshot.checkpoint.is_some() { Request::Save(snapshot) } else { Request::DeleteTemplate(snapshot.key()) }
     }
 
     fn draw_operation(&mut self) -> Request {

@@ -1,21 +1,23 @@
-//! A modelled driver. Its sandboxes run nothing, but they outlive the agent, exit, and end at their deadlines.
+//! A modelled driver. Its sandboxes only count their steps, but they outlive the agent, exit, and end at their deadlines.
 
 use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use futures::future::BoxFuture;
 use sandfleet_agent::internal::{
-    Adopted, Allocation, Attempt, BootSpec, Capabilities, Driver, Ended, Exit, Instance, Lease, Loaded,
-    Prepared, Purpose, Resident, Runtime, SaveError, Survivors,
+    Adopted, Allocation, Attempt, BootSpec, Capabilities, Driver, Ended, Exit, Instance, Lease, Loaded, Prepared, Purpose,
+    Resident, Runtime, SaveError, Survivors, Traffic,
 };
 use sandfleet_events::agent::{Cause, Report, RestoreOrder, SaveOrder};
-use sandfleet_events::{Checkpoint, Platform, SandboxSpec, Timestamp, Uid, WorkerId};
+use sandfleet_events::{Checkpoint, Platform, SandboxSpec, Saved, Saves, Timestamp, Uid, WorkerId};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
+use crate::checkpoints;
 use crate::place::Place;
+use crate::state::blobs::Content;
 use crate::state::hosts::{GUEST_GRACE, Process, ProcessId};
 use crate::state::plant::Plant;
 use crate::state::rules::Rule;
@@ -27,11 +29,7 @@ use crate::world::World;
 impl World {
     pub fn survivors(&mut self, place: &Place) -> Survivors {
         let mut survivors = Survivors {
-            attempted: self.hosts[place.host]
-                .attempted
-                .iter()
-                .map(|&uid| Attempt { uid: uid.into(), binding: 0 })
-                .collect(),
+            attempted: self.hosts[place.host].attempted.clone(),
             attempted_since: Some(self.hosts[place.host].first_epoch_of_boot),
             exits: self.hosts[place.host].exits.clone(),
             ..Survivors::default()
@@ -52,6 +50,9 @@ impl World {
             }
         }
         self.processes.0.retain(|id, process| id.0 != place.host || process.end.is_none());
+        if self.has(Plant::AgentThawsWhatItAdopts) {
+            survivors.living.iter().for_each(|adopted| self.take_step((place.host, adopted.allocation.uid.plain())));
+        }
         survivors
     }
 
@@ -74,9 +75,34 @@ impl World {
                 Err(Cause::Expired)
             } else {
                 self.check_within_lease(id, is_frozen);
+                if !is_frozen {
+                    self.work(id);
+                }
                 continue;
             };
             self.end_process(id, end);
+        }
+    }
+
+    /// A sandbox is busy or idle for some seconds at a time.
+    fn work(&mut self, id: ProcessId) {
+        self.take_step(id);
+        let changes_its_mind = self.chance(0.08);
+        self.processes.0.entry(id).and_modify(|process| {
+            process.is_busy ^= changes_its_mind;
+            process.cpu_time += Duration::from_millis(if process.is_busy { 400 } else { 0 });
+        });
+    }
+
+    fn thaw(&mut self, id: ProcessId) {
+        let denies_it = self.has(Plant::AgentDeniesItsThaw);
+        let Some(process) = self.processes.0.get_mut(&id) else { return };
+        let is_first = process.never_ran;
+        process.never_ran &= denies_it;
+        self.take_step(id);
+        // The server has yet to hear that it has run, and so might take its checkpoint to stand.
+        if is_first && self.strikes(Fault::SandboxKilledAtThaw) {
+            self.end_process(id, Err(Cause::OutOfMemory));
         }
     }
 
@@ -103,12 +129,15 @@ impl World {
 pub struct Machine {
     pub place: Place,
     pub warmth: Weak<()>,
+    pub platforms: Option<Arc<[Platform]>>,
 }
 
 struct Guest {
     place: Place,
     machine_warmth: Weak<()>,
     warmth: Option<Arc<()>>,
+    /// That of its checkpoint, if it has one.
+    age: u64,
 }
 
 struct Handle {
@@ -120,7 +149,7 @@ struct Handle {
 impl Driver for Machine {
     const HAS_GUEST: bool = false;
 
-    type Content = ();
+    type Content = Content;
 
     fn runtime_for(&self, _: &BootSpec) -> anyhow::Result<&dyn Runtime> {
         Ok(self)
@@ -135,29 +164,32 @@ impl Driver for Machine {
     }
 
     fn platforms(&self) -> Option<Arc<[Platform]>> {
-        None
+        self.platforms.clone()
     }
 
-    async fn save(&self, _: &Resident, _: &SaveOrder, _: &WorkerId) -> Result<Checkpoint, SaveError> {
-        Err(SaveError::other("this driver has no store"))
+    async fn save(&self, sandbox: &Resident, order: &SaveOrder, _: &WorkerId) -> Result<Checkpoint, SaveError> {
+        checkpoints::save(&self.place, sandbox.allocation.uid.plain(), order).await
     }
 
-    async fn load(&self, _: &Allocation, _: &RestoreOrder) -> anyhow::Result<Loaded<()>> {
-        bail!("this driver has no store")
+    async fn load(&self, allocation: &Allocation, order: &RestoreOrder) -> anyhow::Result<Loaded<Content>> {
+        let content = checkpoints::load(&self.place, allocation.uid.plain(), order).await?;
+        Ok(Loaded { env: content.env.clone(), content })
     }
 
     async fn restore(
         &self,
-        (): (),
-        _: &RestoreOrder,
+        content: Content,
+        order: &RestoreOrder,
         _: &Allocation,
         _: &SandboxSpec,
     ) -> anyhow::Result<Box<dyn Prepared>> {
-        bail!("this driver has no store")
+        let own = if order.keeps == Saved::Memory { Sight::MemoryRestored } else { Sight::FilesRestored };
+        self.place.call(|world| world.tally.count(if order.is_copy { Sight::CopyRestored } else { own })).await;
+        Ok(self.boot(content.age).await)
     }
 
-    fn note_attempt(&self, Attempt { uid, .. }: Attempt) -> anyhow::Result<()> {
-        self.place.if_alive(|world| world.hosts[self.place.host].attempted.push(uid.plain()));
+    fn note_attempt(&self, attempt: Attempt) -> anyhow::Result<()> {
+        self.place.if_alive(|world| world.hosts[self.place.host].attempted.push(attempt));
         Ok(())
     }
 
@@ -172,16 +204,18 @@ impl Runtime for Machine {
     }
 
     fn start(&self, _: BootSpec, _: Purpose) -> BoxFuture<'_, anyhow::Result<Box<dyn Prepared>>> {
-        Box::pin(async {
-            let span = self.place.call(|world| {
-                let longest = if world.strikes(Fault::StartSlow) { 12_000 } else { 50 };
-                world.span(1..=longest)
-            });
-            sleep(span.await).await;
-            let guest =
-                Guest { place: self.place.clone(), machine_warmth: self.warmth.clone(), warmth: None };
-            Ok(Box::new(guest) as Box<dyn Prepared>)
-        })
+        Box::pin(async { Ok(self.boot(0).await) })
+    }
+}
+
+impl Machine {
+    async fn boot(&self, age: u64) -> Box<dyn Prepared> {
+        let span = self.place.call(|world| {
+            let longest = if world.strikes(Fault::StartSlow) { 12_000 } else { 50 };
+            world.span(1..=longest)
+        });
+        sleep(span.await).await;
+        Box::new(Guest { place: self.place.clone(), machine_warmth: self.warmth.clone(), warmth: None, age })
     }
 }
 
@@ -197,7 +231,8 @@ impl Guest {
         ensure!(!world.hosts[host].is_broken && !world.strikes(Fault::StartFailed), "it did not start");
         world.note(format_args!("host {host}: sandbox {uid} starts, {lease:?}"));
         world.check_start(&self.place, allocation, lease);
-        let is_whole = spec.env.expose().values().all(|value| value == SECRET);
+        let has_env = world.history.sandboxes.get(&uid).is_some_and(|life| life.has_env && !life.is_of_lost_log);
+        let is_whole = spec.env.expose().values().all(|value| value == SECRET) && !(has_env && spec.env.is_empty());
         world.require(is_whole, Rule::NothingLost, format_args!("sandbox {uid} starts without its env"));
         if self.warmth.is_some() {
             world.tally.count(Sight::WarmSandboxTaken);
@@ -208,12 +243,20 @@ impl Guest {
         let process = Process {
             allocation: allocation.clone(),
             lease,
+            content: Content { age: self.age, env: spec.env.clone() },
+            never_ran: lease.is_frozen(),
+            is_written_off: false,
+            cpu_time: Duration::ZERO,
+            is_busy: world.chance(0.5),
             end: None,
             exits_at,
             has_missed_a_lease: false,
             has_ended: Arc::clone(&has_ended),
         };
         world.processes.0.insert((host, uid), process);
+        if !lease.is_frozen() {
+            world.take_step((host, uid));
+        }
         Ok(Handle { place: self.place.clone(), uid, has_ended })
     }
 }
@@ -250,6 +293,10 @@ impl Prepared for Guest {
 }
 
 impl Handle {
+    fn read<T>(&self, look: impl FnOnce(&Process) -> T) -> Option<T> {
+        self.place.shared.with(|world| world.processes.0.get(&(self.place.host, self.uid)).map(look))
+    }
+
     async fn set_lease(&self, lease: Lease) -> io::Result<()> {
         self.place.shared.pause(1..=20).await;
         let id = (self.place.host, self.uid);
@@ -266,6 +313,9 @@ impl Handle {
             if !is_ignored {
                 process.lease = lease;
             }
+            if !lease.is_frozen() {
+                world.thaw(id);
+            }
             Ok(())
         });
         setting.await
@@ -279,6 +329,19 @@ impl Instance for Handle {
 
     fn freeze(&self, lease: Lease) -> BoxFuture<'_, io::Result<()>> {
         Box::pin(self.set_lease(lease))
+    }
+
+    fn saves(&self) -> Option<Saves> {
+        let keeps = self.place.shared.with(|world| world.hosts[self.place.host].saves)?;
+        Some(Saves { keeps, driver: None })
+    }
+
+    fn cpu_time(&self) -> Option<Duration> {
+        self.read(|process| process.cpu_time)
+    }
+
+    fn traffic(&self) -> Traffic {
+        Traffic { bytes: 0, connections: self.read(|process| process.is_busy.into()).unwrap_or(0) }
     }
 
     fn ended(&self) -> BoxFuture<'_, ()> {

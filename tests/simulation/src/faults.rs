@@ -68,6 +68,9 @@ impl World {
             let outage = self.span(60_000..=240_000);
             self.take_bus_down(outage);
         }
+        if self.blobs.is_up() && self.strikes(Fault::StoreDown) {
+            self.blobs.is_back_at = Instant::now() + self.draw_outage();
+        }
         let offices = self.open_offices();
         let Some(server) = self.pick(&offices).map(|office| self.offices[office].server) else { return };
         if self.servers[server].is_hit {
@@ -89,7 +92,11 @@ impl World {
         if self.strikes(Fault::AgentRestarted) {
             self.restart(shared, host, outage);
         } else if self.strikes(Fault::HostRebooted) {
-            self.processes.on(host).for_each(|process| process.finish(Err(Cause::Vanished)));
+            for process in self.processes.on(host).filter(|process| process.end.is_none()) {
+                // Nothing is synced, so its folder may be as the restore left it.
+                process.never_ran = process.allocation.binding > 0;
+                process.finish(Err(Cause::Vanished));
+            }
             self.hosts[host].first_epoch_of_boot = self.hosts[host].epoch.next();
             self.restart(shared, host, outage);
         } else if self.strikes(Fault::HostWiped) {
@@ -147,14 +154,14 @@ impl World {
 
     /// Whether nothing is left of any fault.
     pub fn has_recovered(&self) -> bool {
-        let now = Instant::now();
         let is_ailing = |host: &Host| {
             host.is_broken
                 || self.those_hosts(|other| other.id == host.id).len() > 1
-                || now < host.deaf_until.max(host.mute_until)
+                || host.is_cut_off()
                 || (host.run > 0 && host.agent.is_none())
         };
         self.is_bus_up()
+            && self.blobs.is_up()
             && self.restores.is_over()
             && self.servers.iter().all(|server| !server.is_hit)
             && self.those_hosts(is_ailing).is_empty()

@@ -7,7 +7,7 @@ use anyhow::Context;
 use rand::RngExt;
 use sandfleet_agent::internal::{Incoming, Link, Node, Profile};
 use sandfleet_events::agent::{EpochBump, Heartbeat, Orders, Reports};
-use sandfleet_events::{Ability, Encoding, Epoch, InstanceId, Resources, Uid, WorkerId};
+use sandfleet_events::{Ability, Encoding, Epoch, InstanceId, Resources, Saved, Uid, WorkerId};
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
@@ -30,10 +30,15 @@ impl World {
         if self.hosts.iter().any(|host| host.id == id) {
             self.wishes.contested.insert(id.clone());
         }
+        let saves = if self.chance(0.8) { Some(Saved::Memory) } else { self.one_of([Some(Saved::Files), None]) };
+        let cpu_features = self.one_of([0b01, 0b01, 0b01, 0b01, 0b11]);
+        self.note(format_args!("  it saves {saves:?}, and its CPU has {cpu_features:#b}"));
         self.hosts.push(Host {
             id,
             capacity,
             rental,
+            saves,
+            cpu_features,
             instance,
             epoch: Epoch::default(),
             attempted: Vec::new(),
@@ -83,7 +88,8 @@ impl World {
         let bump = EpochBump::new(machine.id.clone(), machine.instance.clone(), machine.epoch);
         let ((inbox, incoming), warmth) = (mpsc::unbounded_channel(), Arc::new(()));
         let (instance, epoch) = (machine.instance.clone(), machine.epoch);
-        let driver = Arc::new(Machine { place: place.clone(), warmth: Arc::downgrade(&warmth) });
+        let platforms = machine.saves.map(|keeps| (keeps == Saved::Memory).then(|| machine.platform()).into_iter().collect());
+        let driver = Arc::new(Machine { place: place.clone(), warmth: Arc::downgrade(&warmth), platforms });
         let wire = Wire { place, instance, epoch, incoming };
         let node = Node::new(profile, wire, driver);
         let task = tokio::spawn(node.run(survivors, watch::channel(None).1)).abort_handle();

@@ -1,12 +1,15 @@
 //! A deterministic fault simulation: the real actors, agents and executor in virtual time, from one seed.
 //!
-//! `run` plays a seed. `server`, `disk`, `network`, `host`, `driver`, `clocks` and `cloud` model what surrounds the real
-//! code, `clients` and `tenants` use it, `faults` and `restores` disturb it, and `checks` judge it. They all share one `world`.
+//! `run` plays a seed. `server`, `disk`, `network`, `host`, `driver`, `checkpoints`, `collector`, `clocks` and `cloud`
+//! model what surrounds the real code, `clients` and `tenants` use it, `faults` and `restores` disturb it, and
+//! `checks` judge it. They all share one `world`.
 
+mod checkpoints;
 mod checks;
 mod clients;
 mod clocks;
 mod cloud;
+mod collector;
 mod disk;
 mod driver;
 mod faults;

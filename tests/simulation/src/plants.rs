@@ -6,7 +6,7 @@ use std::time::Duration;
 use sandfleet_events::agent::Order;
 use sandfleet_events::executor::{Action, Decision};
 use sandfleet_events::frame::Frame;
-use sandfleet_events::{Event, Reason, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent};
+use sandfleet_events::{Event, PartId, Reason, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent};
 use serde_json::json;
 
 use crate::state::history::target_of;
@@ -36,14 +36,8 @@ impl World {
                 ) => {
                     let life = &self.history.sandboxes[&uid.plain()];
                     let (epoch, size, deadline) = (life.epoch, life.size, frame.at);
-                    *change = SandboxChange::Bound {
-                        epoch,
-                        size,
-                        bound_at: frame.at,
-                        deadline,
-                        is_pinned: false,
-                        is_restore: false,
-                    };
+                    *change =
+                        SandboxChange::Bound { epoch, size, bound_at: frame.at, deadline, is_pinned: false, is_restore: false };
                 }
                 (
                     Plant::ScaleInSkipsRetiring,
@@ -72,6 +66,24 @@ impl World {
                     *change = SandboxChange::Ended(parsed(
                         json!({"reason": "expired", "ended_at": frame.at, "needs_stop": true}),
                     ));
+                }
+                (
+                    Plant::LeaderHibernatesTooSoon,
+                    Event::Sandbox(SandboxEvent { change: change @ SandboxChange::SaveStarted { .. }, .. }),
+                ) => *change = SandboxChange::Hibernated { deadline: frame.at, lease_until: None, message: None },
+                (
+                    Plant::SavedIsLostWithItsWorker,
+                    Event::Sandbox(SandboxEvent { change: change @ SandboxChange::Hibernated { message: Some(_), .. }, .. }),
+                ) => {
+                    *change = SandboxChange::Crashed(parsed(
+                        json!({"reason": "worker_lost", "ended_at": frame.at, "needs_stop": true}),
+                    ));
+                }
+                (
+                    Plant::MoveChangesTheLease,
+                    Event::Sandbox(SandboxEvent { uid, change: SandboxChange::Resumed { deadline }, .. }),
+                ) if self.history.sandboxes[&uid.plain()].deadline_on_the_way().is_some() => {
+                    *deadline = *deadline - Duration::from_secs(1);
                 }
                 (Plant::DeletionLeavesRecords, event) if event.kind() == "TenantDeleted" => {
                     *event = nothing()
@@ -112,6 +124,16 @@ impl World {
             decision.action = parsed(json!({"kind": "scale_in", "machine": machine, "uid": uid}));
         }
         decision
+    }
+
+    /// Whether a collector with the planted bug takes this part for unused, whatever the log has answered.
+    pub fn is_collected_by_plant(&self, part: PartId) -> bool {
+        let mut lives = self.history.sandboxes.values().map(|life| &life.saving);
+        match self.plant {
+            Some(Plant::CollectorIgnoresOpenSaves) => self.history.named_parts().all(|named| named != part),
+            Some(Plant::CollectorIgnoresBases) => lives.any(|saving| saving.parts().skip(1).any(|base| base == part)),
+            _ => false,
+        }
     }
 
     pub fn max_outage_as_ordered(&self) -> Duration {

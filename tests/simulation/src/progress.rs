@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures::future::join_all;
-use sandfleet_events::{Owner, PoolId, Sandbox, SandboxKey, SandboxState, Worker, WorkerState};
-use sandfleet_model::{Operation, View};
+use sandfleet_events::{LeaseRequest, Owner, PoolId, Sandbox, SandboxKey, SandboxState, Worker, WorkerState};
+use sandfleet_model::{LeaseChange, Operation, View};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
@@ -24,6 +24,8 @@ const HEALING: Duration = LOST_AFTER.saturating_mul(3);
 const SETTLING: Duration = Duration::from_mins(30);
 /// A user who has had no answer tries again for this long.
 const RETRYING: Duration = Duration::from_secs(35);
+/// A collector looks every few seconds, and the last chunk of a slow save may land this late.
+const COLLECTING: Duration = Duration::from_mins(1);
 const WARM: u32 = 2;
 const MOST_STEPS_AT_ONCE: u32 = 50_000;
 
@@ -42,6 +44,7 @@ pub async fn require_progress(shared: &Shared) {
         World::chores_after_a_loss,
     )
     .await;
+    join_all(shared.with(|world| world.last_resumes()).into_iter().map(|resume| ask(shared, resume))).await;
     let is_quiet = |_: &World| {
         ensure!(calm_at.elapsed() > RETRYING, "claims may still come");
         Ok(())
@@ -54,6 +57,7 @@ pub async fn require_progress(shared: &Shared) {
         World::chores,
     )
     .await;
+    until(shared, Rule::OtherPartsGo, COLLECTING, World::check_store_is_empty, World::chores).await;
     // Only if no room has leaked can every worker be filled.
     let fillers = shared.with(|world| world.fillers());
     let count = fillers.len();
@@ -127,6 +131,12 @@ impl World {
         self.disk.view.live_sandboxes(None, false).map(|(_, sandbox)| sandbox.show()).collect()
     }
 
+    /// They put every checkpoint that has come through the storm to the test.
+    fn last_resumes(&self) -> Vec<Request> {
+        let saved = self.history.sandboxes.values().filter(|life| life.saving.is_saved);
+        saved.map(|life| Request::Change(life.key.clone(), LeaseChange::Resume(LeaseRequest::Default))).collect()
+    }
+
     fn check_hosts_agree_with_the_log(&self) -> anyhow::Result<()> {
         for ((host, uid), _) in self.processes.living() {
             let id = &self.hosts[host].id;
@@ -140,7 +150,7 @@ impl World {
             let (_, process) = self
                 .processes
                 .living()
-                .find(|(id, _)| id.1 == uid)
+                .find(|(id, _)| id.1 == uid && Some(&self.hosts[id.0].id) == status.worker.as_ref())
                 .with_context(|| format!("sandbox {uid} is dead, and the log has it live"))?;
             let is_as_logged = self.history.sandboxes[&uid].leases.keys().last()
                 == Some(&process.lease.version)
@@ -164,6 +174,7 @@ impl World {
             .into_iter()
             .filter(|sandbox| sandbox.status.deadline > Some(self.now() + Duration::from_mins(1)));
         chores.extend(lasting.map(|Sandbox { tenant, id, .. }| Request::Release(SandboxKey { tenant, id })));
+        chores.extend(self.history.templates.keys().cloned().map(Request::DeleteTemplate));
         chores.extend(self.chores_after_a_loss());
         if view.scheduler().settings.pause_placement {
             chores.push(Request::Schedule(parsed(json!({"pause_placement": false}))));

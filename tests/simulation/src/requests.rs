@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sandfleet_actors::Fleet;
 use sandfleet_events::{Digest, ErrorCode, TenantId, Token};
-use sandfleet_model::{Caller, Control, Receipt};
+use sandfleet_model::{Caller, Control, LeaseChange, Receipt};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
@@ -60,7 +60,7 @@ pub async fn serve(seat: Seat, mut fleet: Fleet, Call { request, token, answers 
     }
     let tenant = tenant_of(token.as_ref());
     let is_flooded = match &request {
-        Request::Release(key) | Request::Change(key, _)
+        Request::Release(key) | Request::Change(key, LeaseChange::Renew(_) | LeaseChange::Pause { .. })
             if seat.shared.with(|world| world.strikes(Fault::TenantFlooded)) =>
         {
             flood(&seat.shared, &fleet, &key.tenant);
@@ -124,6 +124,7 @@ async fn carry_out(seat: &Seat, fleet: &Fleet, tenant: TenantId, request: Reques
             }
             Some(receipt)
         }
+        Request::Move(key, to) => acknowledge(fleet.move_sandbox(key, to).await?),
         Request::Operate(id, operation) => {
             let worker = fleet.operate(id, operation).await?;
             shared.with(|world| world.check_shown(&worker));

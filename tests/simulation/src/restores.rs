@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use crate::state::calls::Request;
 use crate::state::plant::Plant;
 use crate::state::scenario::LONGEST_DELAY_MILLIS;
-use crate::state::store::Disk;
+use crate::state::store::{Backup, Disk};
 use crate::tally::Sight;
 use crate::weather::Fault;
 use crate::world::{World, parsed};
@@ -29,9 +29,7 @@ impl World {
             return;
         }
         if self.chance(0.03) {
-            let pieces: Vec<_> = self.disk.view.snapshot().pieces().collect();
-            self.check_has_no_secret("a backup", &pieces.concat());
-            self.restores.backups.push(pieces);
+            self.back_up();
         }
         let Some(backup) = self.pick(&Vec::from_iter(0..self.restores.backups.len())) else { return };
         if self.strikes(Fault::BackupRestored) {
@@ -43,6 +41,16 @@ impl World {
             self.restores.is_losing = true;
             self.after(outage, move |world| world.empty_nats(backup));
         }
+    }
+
+    fn back_up(&mut self) {
+        let snapshot = self.disk.view.snapshot();
+        let pieces: Vec<_> = snapshot.pieces().collect();
+        self.check_has_no_secret("a backup", &pieces.concat());
+        let named = snapshot.checkpoints().flat_map(|checkpoint| &checkpoint.parts);
+        let held = named.filter_map(|part| Some((part.id, self.blobs.parts.get(&part.id)?.clone())));
+        let parts = held.filter(|_| !self.has(Plant::BackupHoldsNoParts)).collect();
+        self.restores.backups.push(Backup { pieces, parts });
     }
 
     /// The operator restarts the servers, and restores a little later. Meanwhile the empty log is in use.
@@ -62,6 +70,7 @@ impl World {
         let longest = self.one_of([0, 15_000]);
         self.restores.wanted = Some((backup, Instant::now() + self.span(0..=longest)));
         self.disk = Disk::default();
+        self.blobs.parts.clear();
         self.clocks.last_frame = None;
         self.servers.iter_mut().for_each(|server| server.log_time = None);
         self.streams.lose();
@@ -70,9 +79,11 @@ impl World {
     }
 
     /// For a candidate, which models `services/server/src/api/backups.rs`.
-    pub fn restore_if_due(&mut self) -> Option<Restore> {
+    pub fn restore_if_due(&mut self, office: usize) -> Option<Restore> {
         let (backup, _) = self.restores.wanted.filter(|_| self.restores.is_due())?;
-        let backup = decode(&self.restores.backups[backup]);
+        self.restores.first_office_after = office;
+        self.blobs.parts.extend(self.restores.backups[backup].parts.clone());
+        let backup = decode(&self.restores.backups[backup].pieces);
         let is_forked = self.disk.frames.iter().all(|frame| frame.hash != backup.head().hash);
         let mut testimonies = self.restores.testimonies.clone();
         for (plant, other) in
@@ -92,7 +103,7 @@ impl World {
     /// The restored state as a leader would have written it that took the backup's sandboxes alone.
     pub fn keep_only_the_backups(&self, state: &mut State) {
         if let Some((backup, _)) = self.restores.wanted {
-            state.sandboxes = decode(&self.restores.backups[backup]).show().sandboxes;
+            state.sandboxes = decode(&self.restores.backups[backup].pieces).show().sandboxes;
         }
     }
 

@@ -41,7 +41,8 @@ pub struct Outcome {
 /// The defaults, shortened so that every grace can run out within a storm.
 fn settings(world: &mut World) -> Settings {
     let settings: Settings = parsed(json!({
-        "leases": {"max_wait": "30s", "max_paused": "40s", "max_waiting": 12, "keep_ended": "30s",
+        "leases": {"max_wait": "30s", "max_paused": world.one_of(["40s", "10m"]), "max_waiting": 12,
+                   "hibernate_after": world.one_of(["0s", "3s", "30s"]), "max_resident": "25s", "keep_ended": "30s",
                    "max_outage": world.one_of(["20s", "150s", "150s"])},
         "heartbeats": {"not_ready_after": "9s", "lost_after": format!("{LOST_AFTER:?}")},
         "scheduler": {"preemption": {"service": world.chance(0.3)}},
@@ -134,6 +135,7 @@ async fn storm_then_calm(shared: &Shared) {
     });
     spawn_local(faults::disturb(shared.clone()));
     spawn_local(clients::use_the_fleet(shared.clone()));
+    spawn_local(clients::take_snapshots(shared.clone()));
     spawn_local(clients::operate(shared.clone()));
     spawn_local(clients::review_what_is_held(shared.clone()));
     for name in ["acme", "zeta"] {

@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{Instant, sleep};
 
+use crate::collector;
 use crate::disk::Cable;
 use crate::requests;
 use crate::restores::decode;
@@ -206,7 +207,7 @@ async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings
                 world.disk.snapshot = Some(pieces);
             }
             let (office, mail) = world.open_office(server);
-            (office, mail, StdRng::from_rng(&mut world.random), world.restore_if_due())
+            (office, mail, StdRng::from_rng(&mut world.random), world.restore_if_due(office))
         });
         let seat = Seat { shared: shared.clone(), office, view: Arc::clone(&view) };
         let candidate = Candidate {
@@ -241,6 +242,7 @@ impl Seat {
             () = self.take_in(&fleet, mail) => {}
             () = self.publish_decisions(&fleet) => {}
             () = self.confirm_leadership(&fleet) => {}
+            () = collector::collect(self, &fleet) => {}
         }
     }
 

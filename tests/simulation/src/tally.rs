@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::fmt::Debug;
 
-use sandfleet_events::Event;
+use sandfleet_events::{Event, SandboxChange, SandboxEvent};
 use strum::VariantArray;
 
 use crate::weather::Fault;
@@ -30,6 +30,13 @@ pub enum Sight {
     NewerSandboxAdopted,
     TokenHeld,
     ClaimHeld,
+    MemoryRestored,
+    FilesRestored,
+    CopyRestored,
+    LeaseMoved,
+    WentBackToBackup,
+    PartShared,
+    PartDeleted,
     MachineDeleted,
     FleetSettled,
 }
@@ -40,6 +47,8 @@ pub struct Tally {
     pub sights: BTreeMap<&'static str, u64>,
     pub events: BTreeMap<&'static str, u64>,
     pub endings: BTreeMap<&'static str, u64>,
+    pub pauses: BTreeMap<&'static str, u64>,
+    pub moves: BTreeMap<&'static str, u64>,
 }
 
 impl Tally {
@@ -53,10 +62,15 @@ impl Tally {
 
     pub fn count_event(&mut self, event: &Event) {
         *self.events.entry(event.kind()).or_default() += 1;
-        if let Event::Sandbox(event) = event
-            && let Some(ending) = event.change.ending()
-        {
+        let Event::Sandbox(SandboxEvent { change, .. }) = event else { return };
+        if let Some(ending) = change.ending() {
             *self.endings.entry(ending.reason.into()).or_default() += 1;
+        } else if let SandboxChange::Paused { pause: Some(pause), .. } = change {
+            *self.pauses.entry(pause.cause.into()).or_default() += 1;
+        } else if let SandboxChange::SaveStarted { save } = change
+            && let Some(to) = &save.for_move
+        {
+            *self.moves.entry(to.reason.into()).or_default() += 1;
         }
     }
 
@@ -68,6 +82,8 @@ impl Tally {
         add(&mut self.sights, &other.sights);
         add(&mut self.events, &other.events);
         add(&mut self.endings, &other.endings);
+        add(&mut self.pauses, &other.pauses);
+        add(&mut self.moves, &other.moves);
     }
 }
 
@@ -84,6 +100,8 @@ impl fmt::Display for Tally {
         list(f, "Faults", &self.faults)?;
         list(f, "Events", &self.events)?;
         list(f, "Why sandboxes ended", &self.endings)?;
+        list(f, "Why sandboxes were paused", &self.pauses)?;
+        list(f, "Why moves began", &self.moves)?;
         list(f, "Other outcomes", &self.sights)
     }
 }

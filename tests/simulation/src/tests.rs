@@ -21,7 +21,10 @@ const EVENTS: &str = "ClaimRefused DecisionsPublished EndedSandboxesDropped \
     WorkerNotReady WorkerLost WorkerEpochObserved WorkerRetired WorkerTombstoned WorkerSetAside \
     WorkerWarmCleared WorkerStrayFound WorkerDeleted \
     TenantDeleted Restored HeldApproved WorkerStraySpared SandboxLeaseAdopted \
-    SandboxWaiting SandboxDelayed SandboxRenewed SandboxPaused SandboxResumed SandboxRequeued";
+    SandboxWaiting SandboxDelayed SandboxRenewed SandboxPaused SandboxResumed SandboxRequeued \
+    SandboxSaved SandboxSaveFailed SandboxHibernated SandboxDeparted SandboxWoken PartsCollected";
+const PAUSES: &str = "request deadline idle preemption drain";
+const MOVES: &str = "request drain roll consolidation";
 
 fn play_all(seeds: impl Iterator<Item = u64>) -> Tally {
     let mut tally = Tally::default();
@@ -49,8 +52,9 @@ fn no_seed_breaks_an_invariant_and_together_they_meet_every_fault_and_outcome() 
         .iter()
         .filter(|&&reason| reason != "unknown")
         .map(|&reason| (&tally.endings, reason));
-    for (counts, outcome) in sights.chain(endings).chain(EVENTS.split(' ').map(|kind| (&tally.events, kind)))
-    {
+    let named = [(&tally.events, EVENTS), (&tally.pauses, PAUSES), (&tally.moves, MOVES)];
+    let named = named.into_iter().flat_map(|(counts, names)| names.split(' ').map(move |name| (counts, name)));
+    for (counts, outcome) in sights.chain(endings).chain(named) {
         assert!(counts.contains_key(outcome), "{outcome} was never reached");
     }
 }
@@ -95,6 +99,12 @@ fn rule_against(plant: Plant) -> Rule {
         AgentAdoptsNothing | NotReadyIsTakenForLost => Rule::Survival,
         LeaderTrustsItsClock | AgentCountsOnItsWallClock | FrozenIsKeptForEver => Rule::Leases,
         AgentKeepsNothingFrozen | LateRenewalIsRefused => Rule::Survival,
+        LeaderHibernatesTooSoon | SaveLetsTheSandboxRun | RestoreReadsTheBase => Rule::OnePlace,
+        AgentThawsWhatItAdopts | AgentDeniesItsThaw => Rule::OnePlace,
+        SavedIsLostWithItsWorker => Rule::Survival,
+        MoveChangesTheLease => Rule::Leases,
+        CollectorIgnoresOpenSaves | CollectorIgnoresBases | BackupHoldsNoParts => Rule::NamedPartsStay,
+        CollectorListsOnlyManifests => Rule::OtherPartsGo,
         TenantsShareOneLane => Rule::Fairness,
         EnvIsNotEncrypted => Rule::Secrets,
         DeletionLeavesRecords | FeedShowsEarlierTenants | TokenIsCheckedOnlyOnce => Rule::Tenants,

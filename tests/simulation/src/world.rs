@@ -16,13 +16,15 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
+use crate::state::blobs::Blobs;
 use crate::state::clocks::Clocks;
-use crate::state::history::{History, Wishes};
+use crate::state::history::History;
 use crate::state::hosts::{Host, Processes};
 use crate::state::plant::Plant;
 use crate::state::rules::{Failure, Rule};
 use crate::state::servers::{Office, Server};
 use crate::state::store::{Disk, Restores, Streams};
+use crate::state::wishes::Wishes;
 use crate::tally::Tally;
 use crate::weather::{Fault, Weather};
 
@@ -49,6 +51,7 @@ pub struct World {
     pub restores: Restores,
     pub disk: Disk,
     pub streams: Streams,
+    pub blobs: Blobs,
     /// NATS is down until then.
     pub bus_is_back_at: Instant,
     pub servers: Vec<Server>,
@@ -85,6 +88,7 @@ impl Shared {
             restores: Restores::default(),
             disk: Disk::default(),
             streams: Streams::default(),
+            blobs: Blobs { parts: BTreeMap::new(), is_back_at: began },
             bus_is_back_at: began,
             servers: Vec::new(),
             offices: Vec::new(),

@@ -27,7 +27,12 @@ fn rule_for(event: &Event) -> Rule {
             _ => Rule::ScaleIn,
         },
         Event::Pool(_) => Rule::ScaleIn,
-        Event::Sandbox(_) => Rule::Binding,
+        Event::Sandbox(SandboxEvent { change, .. }) => match change {
+            SandboxChange::Hibernated { .. } | SandboxChange::Departed { .. } => Rule::OnePlace,
+            SandboxChange::Crashed(_) | SandboxChange::Ended(_) => Rule::Survival,
+            _ => Rule::Binding,
+        },
+        Event::Operator(_) if event.kind() == "PartsCollected" => Rule::NamedPartsStay,
         _ => Rule::LogIsTruth,
     }
 }
@@ -67,11 +72,12 @@ impl World {
                 }
                 Event::Sandbox(event) => {
                     self.check_is_no_repeat(event);
+                    self.check_saved_goes_on(office, event);
                     self.check_unbinding(office, event);
                 }
                 _ => {}
             }
-            self.history.apply(event);
+            self.history.apply(event, self.now());
             self.tally.count_event(event);
         }
         if is_election {
@@ -89,8 +95,11 @@ impl World {
                 self.keep_only_the_backups(&mut state);
             }
             self.check_restore(&state);
-            self.history.take_restored(&state, &self.disk.view.held().awaited_workers);
+            self.history.take_restored(&state, &self.disk.view);
             self.restores.note_restored();
+        }
+        if has(&["Restored", "SandboxClaimed", "SandboxSaved", "TemplateSaved"]) {
+            self.check_named_parts_are_stored();
         }
         let may_end_lockout =
             self.restores.has_lost && has(&["HeldApproved", "TokenCreated", "TokenRevoked"]);

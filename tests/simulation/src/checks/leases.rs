@@ -33,16 +33,17 @@ impl World {
         process.lease.deadline + self.weather.skew + delay.copied().unwrap_or_default() + SLACK
     }
 
-    fn kept_for(&self, process: &Process) -> Duration {
+    /// `is_paused` is whether its lease is that of a pause. A sandbox that is frozen for a move has its own.
+    fn kept_for(&self, process: &Process, is_paused: bool) -> Duration {
         let leases = &self.settings.leases;
-        let pauses = process.allocation.on_deadline == OnDeadline::Pause && !process.lease.is_paused;
+        let pauses = process.allocation.on_deadline == OnDeadline::Pause && !is_paused;
         if pauses { leases.max_paused.max(leases.max_outage) } else { leases.max_outage }
     }
 
     /// With or without a server, and with or without its agent.
     pub fn check_within_lease(&mut self, id: ProcessId, is_frozen: bool) {
         let process = &self.processes.0[&id];
-        let (end, kept_for) = (self.latest_end(process) + GUEST_GRACE, self.kept_for(process));
+        let (end, kept_for) = (self.latest_end(process) + GUEST_GRACE, self.kept_for(process, false));
         let (now, deadline) = (self.now(), process.lease.deadline);
         self.require(
             is_frozen || now < end,
@@ -69,7 +70,7 @@ impl World {
 
     /// Whether its agent or its guest may end it with no order.
     pub fn is_kept_long_enough(&self, process: &Process) -> bool {
-        process.lease.deadline + self.kept_for(process) <= self.now() + self.weather.skew
+        process.lease.deadline + self.kept_for(process, process.lease.is_paused) <= self.now() + self.weather.skew
     }
 
     /// A leader was at work at `awake_at`, and has committed all that it decided a second later.
@@ -84,17 +85,17 @@ impl World {
             deadline <= troubled_at + RETURN + skew && awake_at < troubled_at + RENEWAL_WINDOW + SLACK
         };
         let is_overdue = |deadline: Timestamp| deadline + skew < awake_at && !is_reprieved(deadline);
-        let overdue = self.history.sandboxes.iter().find(|(_, life)| life.deadline().is_some_and(is_overdue));
+        // A move can bring a sandbox whose lease has run out on the way.
+        let mut unchanged = self.history.sandboxes.iter().filter(|(_, life)| life.changed_at < awake_at);
+        let overdue = unchanged.find(|(_, life)| life.deadline().is_some_and(is_overdue));
         if let Some(&uid) = overdue.map(|(uid, _)| uid) {
             self.require(false, Rule::Leases, format_args!("the leader has not reaped sandbox {uid}"));
         }
     }
 
     /// The leader ends a living sandbox as expired. If nobody could have renewed it, it must first have had its minute.
-    pub fn check_had_its_chance(&mut self, office: usize, uid: Uid, ended_at: Timestamp) {
-        let (Some(deadline), skew) = (self.history.sandboxes[&uid].deadline(), self.weather.skew) else {
-            return;
-        };
+    pub fn check_had_its_chance(&mut self, office: usize, uid: Uid, deadline: Timestamp, ended_at: Timestamp) {
+        let skew = self.weather.skew;
         let outages = &self.offices[office].outages;
         let missed = outages.iter().find(|outage| {
             outage.start + skew < deadline

@@ -1,11 +1,12 @@
 //! Checks of how each sandbox starts, lives and ends, on its host and in the log.
 
 use sandfleet_agent::internal::{Allocation, Lease};
-use sandfleet_events::{Reason, Resources, SandboxChange, SandboxEvent, Uid};
+use sandfleet_events::{Reason, Resources, SandboxChange, SandboxEvent, Uid, WorkerId};
 use sandfleet_model::Receipt;
 
 use crate::place::Place;
 use crate::state::hosts::ProcessId;
+use crate::state::life::Life;
 use crate::state::rules::Rule;
 use crate::tally::Sight;
 use crate::world::World;
@@ -16,6 +17,11 @@ impl World {
         self.check_lease((host, uid), lease);
         let Some(life) = self.history.sandboxes.get_mut(&uid) else { return };
         match life.ran_on.replace(host) {
+            // Its state shows whether a restored sandbox may run.
+            _ if allocation.binding > 0 => {
+                let is_alone = !self.processes.0.contains_key(&(host, uid));
+                self.require(is_alone, Rule::OnePlace, format_args!("{worker} has two copies of sandbox {uid}"));
+            }
             Some(earlier) if earlier == host => {
                 self.require(false, Rule::AnyDelivery, format_args!("{worker} started sandbox {uid} twice"));
             }
@@ -54,13 +60,12 @@ impl World {
 
     /// The change is being answered with 200.
     pub fn check_renewal_holds(&mut self, &Receipt { uid, version, is_new, .. }: &Receipt) {
-        let Some(life) = self.history.sandboxes.get(&uid.plain()).filter(|_| is_new) else {
-            return;
-        };
-        let is_behind = self
-            .processes
-            .living()
-            .any(|(id, process)| id.1 == uid.plain() && process.lease.version < version);
+        // The lease of a sandbox that no worker runs is checked when it arrives at one.
+        let is_ordered = |life: &&Life| is_new && life.worker.is_some() && life.leases.contains_key(&version);
+        let Some(life) = self.history.sandboxes.get(&uid.plain()).filter(is_ordered) else { return };
+        let is_behind = self.processes.living().any(|(id, process)| {
+            id.1 == uid.plain() && self.is_of_present_binding(id) && process.lease.version < version
+        });
         let holds = version <= life.in_force && !is_behind;
         self.require(
             holds,
@@ -68,6 +73,20 @@ impl World {
             format_args!("version {version} of sandbox {uid} got a 200, and is not in force"),
         );
         self.tally.count(Sight::RenewalConfirmed);
+    }
+
+    fn is_of_present_binding(&self, id @ (host, uid): ProcessId) -> bool {
+        self.history.is_bound_to(uid, &self.hosts[host].id)
+            && self.processes.0[&id].allocation.binding >= self.history.sandboxes[&uid].binding
+    }
+
+    /// Whether the operator or a fault has ever given the worker's sandboxes a cause to end.
+    pub fn is_given_up(&self, worker: &WorkerId) -> bool {
+        let wishes = &self.wishes;
+        wishes.deleted.contains(worker)
+            || wishes.contested.contains(worker)
+            || wishes.epochs.contains_key(worker)
+            || self.history.scaled_in.contains(worker)
     }
 
     fn has_run_out(&self, uid: Uid) -> bool {
@@ -80,7 +99,7 @@ impl World {
         let (worker, life) = (&self.hosts[host].id, &self.history.sandboxes[&uid]);
         let is_disowned = match life.is_forgotten {
             true => life.has_ever_ended || self.history.deleted_since_loss.contains(&life.key.tenant),
-            false => !self.history.is_bound_to(uid, worker),
+            false => !self.is_of_present_binding(id),
         };
         let is_ordered = is_disowned || process.allocation.epoch < self.history.workers[worker].highest_epoch;
         self.require(
@@ -88,12 +107,14 @@ impl World {
             Rule::Survival,
             format_args!("sandbox {uid} was ended on its host, with no order and before its time"),
         );
+        self.check_survives_the_restore(id);
     }
 
     /// A sandbox leaves its worker in the log only if that was asked for, or its lease is over, or it is dead.
     pub fn check_unbinding(&mut self, office: usize, event: &SandboxEvent) {
         let reason = match &event.change {
-            SandboxChange::Requeued { .. } => Some(Reason::StartFailed),
+            // A restored copy may be left behind, frozen.
+            SandboxChange::Requeued { needs_stop, .. } => (!needs_stop).then_some(Reason::StartFailed),
             change => change.ending().map(|ending| ending.reason),
         };
         let (uid, wishes) = (event.uid, &self.wishes);
@@ -102,14 +123,12 @@ impl World {
         else {
             return;
         };
-        // The backup may have it on a worker, or in an epoch, in which it did not start.
-        let is_bound_anew = |host: usize, epoch| {
-            life.is_of_lost_log && (self.hosts[host].id != *worker || epoch > life.epoch)
-        };
-        let is_dead = self
-            .processes
-            .living()
-            .all(|(id, process)| id.1 != uid.plain() || is_bound_anew(id.0, process.allocation.epoch));
+        // The backup may have it in an epoch in which it did not start.
+        let is_bound_anew = |epoch| life.is_of_lost_log && epoch > life.epoch;
+        let is_dead = self.processes.living().all(|(id, process)| {
+            id.1 != uid.plain() || !self.is_of_present_binding(id) || is_bound_anew(process.allocation.epoch)
+        });
+        let deadline = life.deadline();
         let is_justified = match reason {
             // Its agent may have gone by a shorter lease than the backup has.
             Reason::Expired => self.has_run_out(uid.plain()) || is_dead && life.is_of_lost_log,
@@ -131,10 +150,9 @@ impl World {
             rule,
             format_args!("sandbox {uid} left {worker} as {reason}, for no such cause"),
         );
-        if let Some(ending) =
-            event.change.ending().filter(|ending| reason == Reason::Expired && ending.needs_stop)
-        {
-            self.check_had_its_chance(office, uid.plain(), ending.ended_at);
+        let expiry = event.change.ending().filter(|ending| reason == Reason::Expired && ending.needs_stop);
+        if let Some((ending, deadline)) = expiry.zip(deadline) {
+            self.check_had_its_chance(office, uid.plain(), deadline, ending.ended_at);
         }
     }
 }

@@ -5,5 +5,7 @@ mod effects;
 mod frames;
 mod leases;
 mod lives;
+mod parts;
+mod places;
 mod restores;
 mod tenants;

@@ -15,6 +15,7 @@ pub enum Request {
     Queue(Claim),
     Release(SandboxKey),
     Change(SandboxKey, LeaseChange),
+    Move(SandboxKey, Option<WorkerId>),
     Operate(WorkerId, Operation),
     Save(Template),
     Schedule(Changes),

@@ -1,22 +1,25 @@
-//! What the log has said so far, in a fold that shares nothing with the actors', and what was asked of the fleet.
+//! What the log has said so far, in a fold that shares nothing with the actors'.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_events::agent::{Order, Target};
 use sandfleet_events::{
-    Epoch, Event, OperatorChange, PoolChange, Reason, RegionChange, Resources, SandboxChange, SandboxEvent,
-    SandboxKey, TenantId, Timestamp, TokenId, Uid, WorkerChange, WorkerEvent, WorkerId, WorkerState,
+    Checkpoint, Epoch, Event, OperatorChange, PartId, PoolChange, RegionChange, SandboxChange, SandboxEvent, Template, TemplateKey,
+    TenantId, Timestamp, TokenId, Uid, WorkerChange, WorkerEvent, WorkerId, WorkerState,
 };
-use sandfleet_model::{Operation, State};
+use sandfleet_model::{State, View};
 
-use super::calls::Request;
+use super::life::{Life, Saving};
 
 #[derive(Default)]
 pub struct History {
     pub term: u64,
     pub sandboxes: BTreeMap<Uid, Life>,
     pub workers: BTreeMap<WorkerId, Career>,
+    /// Those that have a checkpoint.
+    pub templates: BTreeMap<TemplateKey, Arc<Checkpoint>>,
     pub asked_for: BTreeSet<WorkerId>,
     pub scaled_in: BTreeSet<WorkerId>,
     pub strays: BTreeSet<Uid>,
@@ -32,56 +35,6 @@ pub struct History {
     pub ordered: BTreeSet<(Uid, u64)>,
 }
 
-pub struct Life {
-    pub key: SandboxKey,
-    /// The number that its client gave the claim, which a repeat has too.
-    pub claim: Option<String>,
-    /// The token that claimed it.
-    pub owner: Option<String>,
-    pub size: Resources,
-    pub version: u64,
-    /// The highest version that a client was told of.
-    pub acknowledged: u64,
-    /// None unless it is bound now.
-    pub worker: Option<WorkerId>,
-    pub epoch: Epoch,
-    /// Every deadline that it has had as far as this log knows, by version.
-    pub leases: BTreeMap<u64, Timestamp>,
-    /// The same of all logs.
-    pub granted: BTreeSet<(u64, Timestamp)>,
-    pub is_of_lost_log: bool,
-    /// This log knows nothing of it, or only that it is over.
-    pub is_forgotten: bool,
-    pub has_ever_ended: bool,
-    /// The version of its binding, or the latest that its agent has confirmed.
-    pub in_force: u64,
-    pub ended_at: Option<Timestamp>,
-    pub holds_its_id: bool,
-    /// The host that started it.
-    pub ran_on: Option<usize>,
-}
-
-impl Life {
-    /// A restore or an adoption has brought it into this log.
-    fn begin_again(&mut self, version: u64) {
-        self.version = version;
-        self.is_forgotten = false;
-        self.ended_at = None;
-        self.acknowledged = 0;
-        self.in_force = 0;
-        self.leases.clear();
-    }
-
-    /// The earliest end that its agent may rightly go by.
-    pub fn earliest_deadline(&self) -> Timestamp {
-        self.leases.range(self.in_force..).map(|(_, &deadline)| deadline).min().unwrap_or(Timestamp::MIN)
-    }
-
-    pub fn deadline(&self) -> Option<Timestamp> {
-        self.leases.values().last().copied().filter(|_| self.worker.is_some())
-    }
-}
-
 /// All the records of one worker id.
 #[derive(Default)]
 pub struct Career {
@@ -95,7 +48,7 @@ pub struct Career {
 }
 
 impl History {
-    pub fn apply(&mut self, event: &Event) {
+    pub fn apply(&mut self, event: &Event, now: Timestamp) {
         match event {
             &Event::Region(RegionChange::LeaderElected { term, .. }) => self.term = term,
             &Event::Region(RegionChange::EndedSandboxesDropped { ended_before }) => {
@@ -112,13 +65,15 @@ impl History {
             },
             Event::Operator(event) => match &event.change {
                 OperatorChange::TokenRevoked { token } => drop(self.revoked.insert(token.clone())),
+                OperatorChange::TemplateSaved { template } => self.save_template(template),
+                OperatorChange::TemplateDeleted { template } => drop(self.templates.remove(template)),
                 OperatorChange::TenantDeleted { tenant } => {
                     self.deleted_since_loss.insert(tenant.clone());
                 }
                 _ => {}
             },
             Event::Worker(event) => self.apply_worker(event),
-            Event::Sandbox(event) => self.apply_sandbox(event),
+            Event::Sandbox(event) => self.apply_sandbox(event, now),
             _ => {}
         }
     }
@@ -127,17 +82,14 @@ impl History {
         self.term = 0;
         self.deleted_since_loss.clear();
         self.workers.values_mut().for_each(|career| career.is_registered = false);
-        for life in self.sandboxes.values_mut() {
-            life.is_of_lost_log = true;
-            life.is_forgotten = true;
-            life.holds_its_id = false;
-            life.worker = None;
-            life.acknowledged = 0;
-        }
+        self.templates.clear();
+        self.sandboxes.values_mut().for_each(Life::lose_the_log);
     }
 
     /// Goes on from what a restore has put in place.
-    pub fn take_restored(&mut self, state: &State, unverified: &[WorkerId]) {
+    pub fn take_restored(&mut self, state: &State, view: &View) {
+        let unverified = view.held().awaited_workers;
+        state.templates.iter().for_each(|template| self.save_template(template));
         self.workers.values_mut().for_each(|career| career.is_registered = false);
         for worker in &state.workers {
             let career = self.workers.entry(worker.id.clone()).or_default();
@@ -155,6 +107,9 @@ impl History {
             if life.is_forgotten || life.ended_at.is_some() || life.worker != sandbox.status.worker {
                 life.begin_again(sandbox.version);
                 life.worker = sandbox.status.worker.clone();
+                life.stranded_on.take_if(|worker| Some(&*worker) == life.worker.as_ref());
+                let record = view.sandbox_by_uid((*uid).into());
+                life.saving = record.map(|record| Saving::of(&record)).unwrap_or_default();
                 life.epoch = sandbox.status.epoch.unwrap_or_default();
                 life.leases = life
                     .granted
@@ -199,67 +154,22 @@ impl History {
         }
     }
 
-    fn apply_sandbox(&mut self, event: &SandboxEvent) {
-        if let (SandboxChange::Claimed { .. }, Some(life)) =
-            (&event.change, self.sandboxes.get_mut(&event.uid.plain()))
-        {
-            life.begin_again(event.version);
-            life.key = event.key();
-        } else if let SandboxChange::Claimed { spec, .. } = &event.change {
-            let (version, acknowledged, worker, epoch, leases, in_force, ended_at, ran_on) =
-                Default::default();
-            let (key, claim, size) = (event.key(), spec.labels.get("claim").map(str::to_owned), spec.size());
-            let holds_its_id = true;
-            let life = Life {
-                key,
-                claim,
-                owner: spec.labels.get("owner").map(str::to_owned),
-                granted: BTreeSet::new(),
-                is_of_lost_log: false,
-                is_forgotten: false,
-                has_ever_ended: false,
-                size,
-                version,
-                acknowledged,
-                worker,
-                epoch,
-                leases,
-                in_force,
-                ended_at,
-                holds_its_id,
-                ran_on,
-            };
-            self.sandboxes.insert(event.uid.plain(), life);
+    fn apply_sandbox(&mut self, event: &SandboxEvent, now: Timestamp) {
+        if let SandboxChange::Claimed { spec, .. } = &event.change {
+            self.sandboxes.entry(event.uid.plain()).or_insert_with(|| Life::claimed(event.key(), spec));
         }
-        let Some(life) = self.sandboxes.get_mut(&event.uid.plain()) else { return };
-        life.version = event.version;
-        match event.change {
-            SandboxChange::Bound { epoch, deadline, .. } => {
-                life.worker = event.worker.clone();
-                life.epoch = epoch;
-                life.in_force = event.version;
-                life.leases.insert(event.version, deadline);
-            }
-            SandboxChange::Started { confirmed, deadline, .. } => {
-                life.in_force = confirmed;
-                life.leases.extend(deadline.map(|deadline| (event.version, deadline)));
-            }
-            SandboxChange::Delayed { deadline }
-            | SandboxChange::Renewed { deadline }
-            | SandboxChange::Paused { deadline, .. }
-            | SandboxChange::LeaseAdopted { deadline, .. }
-            | SandboxChange::Resumed { deadline } => drop(life.leases.insert(event.version, deadline)),
-            SandboxChange::LeaseConfirmed { confirmed, .. } => life.in_force = confirmed,
-            SandboxChange::Requeued { .. } => life.worker = None,
-            SandboxChange::Crashed(ref ending) | SandboxChange::Ended(ref ending) => {
-                life.worker = None;
-                life.ended_at = Some(ending.ended_at);
-                life.holds_its_id = ending.reason != Reason::NoCapacity && !life.is_of_lost_log;
-                life.has_ever_ended = true;
-            }
-            _ => {}
-        }
-        life.granted.extend(life.leases.get(&event.version).map(|&deadline| (event.version, deadline)));
+        self.sandboxes.entry(event.uid.plain()).and_modify(|life| life.apply(event, now));
+    }
+
+    fn save_template(&mut self, template: &Template) {
+        self.templates.remove(&template.key());
+        self.templates.extend(template.checkpoint.clone().map(|checkpoint| (template.key(), checkpoint)));
+    }
+
+    /// Those of the checkpoints that sandboxes and templates have.
+    pub fn named_parts(&self) -> impl Iterator<Item = PartId> {
+        let of_templates = self.templates.values().flat_map(|checkpoint| &checkpoint.parts).map(|part| part.id);
+        self.sandboxes.values().flat_map(|life| life.saving.parts()).chain(of_templates)
     }
 
     pub fn is_bound_to(&self, uid: Uid, worker: &WorkerId) -> bool {
@@ -267,37 +177,11 @@ impl History {
     }
 }
 
-/// What clients and operators have asked for, whether or not it was answered. It is what may end a sandbox early.
-#[derive(Default)]
-pub struct Wishes {
-    pub released: BTreeSet<SandboxKey>,
-    pub deleted: BTreeSet<WorkerId>,
-    pub drained_by_force: BTreeSet<WorkerId>,
-    pub epochs: BTreeMap<WorkerId, Epoch>,
-    /// Ids that more than one agent has been started under.
-    pub contested: BTreeSet<WorkerId>,
-}
-
-impl Wishes {
-    pub fn note(&mut self, request: &Request) {
-        match request {
-            Request::Release(key) => drop(self.released.insert(key.clone())),
-            Request::Operate(id, Operation::Delete { .. }) => drop(self.deleted.insert(id.clone())),
-            Request::Operate(id, Operation::Drain { within: Some(_), .. }) => {
-                self.drained_by_force.insert(id.clone());
-            }
-            Request::Operate(id, Operation::Update(update)) => {
-                let highest = self.epochs.entry(id.clone()).or_default();
-                *highest = update.epoch.unwrap_or_default().max(*highest);
-            }
-            _ => {}
-        }
-    }
-}
-
 pub fn target_of(order: &Order) -> Option<&Target> {
     match order {
         Order::Start { target, .. }
+        | Order::Save { target, .. }
+        | Order::Restore { target, .. }
         | Order::Renew(target)
         | Order::Pause(target)
         | Order::Resume(target)

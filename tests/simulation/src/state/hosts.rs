@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_agent::internal::{Allocation, Exit, Incoming, Lease};
+use sandfleet_agent::internal::{Allocation, Attempt, Exit, Incoming, Lease};
 use sandfleet_events::agent::{Cause, Report};
 use sandfleet_events::executor::MachineState;
-use sandfleet_events::{Epoch, GroupId, InstanceId, PoolId, Resources, Uid, WorkerId};
+use sandfleet_events::{Epoch, GroupId, InstanceId, Platform, PoolId, Resources, Saved, Uid, WorkerId};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
+use super::blobs::Content;
 use super::clocks::Offset;
 use super::scenario::scaled_pool;
 
@@ -23,10 +24,13 @@ pub struct Host {
     pub capacity: Resources,
     /// Set if the provider made it.
     pub rental: Option<Rental>,
+    /// The most that its driver can save. With none, its agent is of a release that knows no checkpoints.
+    pub saves: Option<Saved>,
+    pub cpu_features: u32,
     pub instance: InstanceId,
     pub epoch: Epoch,
     /// The starts that its data folder remembers.
-    pub attempted: Vec<Uid>,
+    pub attempted: Vec<Attempt>,
     /// And the exits.
     pub exits: Vec<Report>,
     pub first_epoch_of_boot: Epoch,
@@ -54,6 +58,15 @@ impl Host {
         self.rental.as_ref().map_or_else(PoolId::default, |_| scaled_pool())
     }
 
+    pub fn platform(&self) -> Platform {
+        let (format, cpu_features) = ("modelled".to_owned(), vec![self.cpu_features]);
+        Platform { driver: None, format, version: 1, cpu_features, host: None, guest: None }
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        Instant::now() < self.deaf_until.max(self.mute_until)
+    }
+
     pub fn warm_sandboxes(&self) -> usize {
         self.agent.as_ref().map_or(0, |agent| Arc::strong_count(&agent.warmth) - 1)
     }
@@ -75,6 +88,14 @@ pub struct Processes(pub BTreeMap<ProcessId, Process>);
 pub struct Process {
     pub allocation: Allocation,
     pub lease: Lease,
+    pub content: Content,
+    /// It was activated frozen, and never thawed, as far as its folder says.
+    pub never_ran: bool,
+    /// A restore from a backup has gone on without it, so what it does until its `stop` does not count.
+    pub is_written_off: bool,
+    pub cpu_time: Duration,
+    /// Whether it uses its CPU, and has a connection to the outside.
+    pub is_busy: bool,
     /// Its exit code, or why it has none. Its folder stays until an agent removes it.
     pub end: Option<Result<i32, Cause>>,
     pub exits_at: Option<Instant>,
@@ -93,6 +114,7 @@ impl Process {
         Exit {
             exit_code: self.end.and_then(Result::ok),
             cause: self.end.and_then(Result::err),
+            never_ran: self.never_ran,
             ..Exit::default()
         }
     }

@@ -41,6 +41,17 @@ pub enum Plant {
     BackupVouchesForItsClaims,
     AgentRecallsNothing,
     RestoreForgetsThePresent,
+    LeaderHibernatesTooSoon,
+    SaveLetsTheSandboxRun,
+    RestoreReadsTheBase,
+    AgentThawsWhatItAdopts,
+    AgentDeniesItsThaw,
+    SavedIsLostWithItsWorker,
+    MoveChangesTheLease,
+    CollectorIgnoresOpenSaves,
+    CollectorIgnoresBases,
+    CollectorListsOnlyManifests,
+    BackupHoldsNoParts,
 }
 
 impl Plant {
@@ -49,9 +60,10 @@ impl Plant {
         match self {
             TenantsShareOneLane => Some(Fault::TenantFlooded),
             FrozenIsKeptForEver => Some(Fault::LongOutage),
-            BackupVouchesForItsTokens | BackupVouchesForItsClaims | AgentRecallsNothing => {
+            BackupVouchesForItsTokens | BackupVouchesForItsClaims | AgentRecallsNothing | BackupHoldsNoParts => {
                 Some(Fault::NatsEmptied)
             }
+            AgentDeniesItsThaw => Some(Fault::SandboxKilledAtThaw),
             _ => None,
         }
     }

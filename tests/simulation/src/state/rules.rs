@@ -24,9 +24,15 @@ pub enum Rule {
     ExecutorObeys,
     #[strum(to_string = "invariant 10 (no outage ends a sandbox)")]
     Survival,
-    #[strum(to_string = "invariant 12 (no tenant costs another a renewal or a release)")]
+    #[strum(to_string = "invariant 11 (one sandbox never runs in two places)")]
+    OnePlace,
+    #[strum(to_string = "invariant 12 (a part that the log names is never deleted)")]
+    NamedPartsStay,
+    #[strum(to_string = "invariant 12 (any other part is deleted in the end)")]
+    OtherPartsGo,
+    #[strum(to_string = "invariant 14 (no tenant costs another a renewal or a release)")]
     Fairness,
-    #[strum(to_string = "invariant 13 (no env value is stored)")]
+    #[strum(to_string = "invariant 15 (no env value is stored)")]
     Secrets,
     #[strum(to_string = "the rule that nothing of a tenant reaches the next of its name")]
     Tenants,

@@ -10,6 +10,9 @@ pub const MIN_MACHINES: usize = 1;
 
 pub const LONGEST_DELAY_MILLIS: u64 = 8000;
 
+/// The shared template that has a checkpoint.
+pub const SNAPSHOT: &str = "snapshot";
+
 /// The value of every `env`.
 pub const SECRET: &str = "a-value-that-nobody-may-read";
 

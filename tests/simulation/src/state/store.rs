@@ -8,6 +8,7 @@ use sandfleet_executor::Goal;
 use sandfleet_model::{Checker, LastKnownState, View};
 use tokio::time::Instant;
 
+use super::blobs::StoredParts;
 use super::servers::Mail;
 
 /// Each way.
@@ -49,10 +50,18 @@ impl Streams {
     }
 }
 
+pub struct Backup {
+    /// Those of its snapshot.
+    pub pieces: Vec<Vec<u8>>,
+    pub parts: StoredParts,
+}
+
 #[derive(Default)]
 pub struct Restores {
-    /// Each as its pieces, oldest first.
-    pub backups: Vec<Vec<Vec<u8>>>,
+    /// Oldest first.
+    pub backups: Vec<Backup>,
+    /// The office that was the last to be asked for a restore.
+    pub first_office_after: usize,
     /// The backup that the next leader is to restore, and from when on.
     pub wanted: Option<(usize, Instant)>,
     /// From the fault until the restore that follows it.

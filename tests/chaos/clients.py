@@ -1,4 +1,4 @@
-"""Clients that claim, renew, release and read, and a watch on the real processes. All of them only record."""
+"""Clients that use sandboxes in every way, and a watch on the real processes. All of them only record."""
 
 import contextlib
 import itertools
@@ -20,7 +20,11 @@ READ_PAUSE, WATCH_PAUSE = 0.1, 0.1
 TIMEOUT = 4
 # The elastic pool has claims for the first part of each such period, so that machines come and go.
 PERIOD, BUSY_PART = 12, 3
+PAUSE_WAITS = ["frozen", "saved", "hibernated"]
 IDS = itertools.count(1)
+
+# It works until the event is set.
+Job = Callable[[threading.Event], None]
 
 
 class Client:
@@ -47,6 +51,24 @@ class Client:
     def renew(self, sandbox: str, ttl: int) -> Answer:
         return self.ask("renew", sandbox, f"sandboxes/{sandbox}/renew?timeout=1s", {"ttl_seconds": ttl})
 
+    def pause(self, sandbox: str, wait: str) -> Answer:
+        return self.ask("pause", sandbox, f"sandboxes/{sandbox}/pause?wait={wait}&timeout=1s", {})
+
+    def resume(self, sandbox: str, ttl: int) -> Answer:
+        return self.ask("resume", sandbox, f"sandboxes/{sandbox}/resume?timeout=1s", {"ttl_seconds": ttl})
+
+    def move(self, sandbox: str) -> Answer:
+        return self.ask("move", sandbox, f"sandboxes/{sandbox}/move?timeout=1s", {})
+
+    def interrupt(self, sandbox: str, pool: str, ttl: int, dice: random.Random) -> None:
+        """Bubblewrap saves only files, so its sandboxes stay where they are."""
+        if pool == SIMULATED and dice.random() < 0.4:
+            self.move(sandbox)
+            return
+        self.pause(sandbox, dice.choice(PAUSE_WAITS if pool == SIMULATED else PAUSE_WAITS[:-1]))
+        if dice.random() < 0.8:
+            self.resume(sandbox, ttl)
+
     def release(self, sandbox: str) -> Answer:
         return self.ask("release", sandbox, f"sandboxes/{sandbox}", method="DELETE")
 
@@ -67,7 +89,9 @@ class Client:
                 unanswered = None if self.claim(sandbox, pool, ttl).shows_sandbox else sandbox
                 continue
             sandbox = dice.choice(list(ttls)[-4:])
-            if roll < 0.8:
+            if roll < 0.5 and pool != ELASTIC:
+                self.interrupt(sandbox, pool, ttls[sandbox], dice)
+            elif roll < 0.8:
                 self.renew(sandbox, ttls[sandbox])
             elif roll < 0.87:
                 self.claim(sandbox, pool, ttls[sandbox])
@@ -129,7 +153,7 @@ def keep_watching(cluster: Cluster, history: History, stop: threading.Event) -> 
 
 
 @contextlib.contextmanager
-def meanwhile(*jobs: Callable[[threading.Event], None]) -> Iterator[None]:
+def meanwhile(*jobs: Job) -> Iterator[None]:
     stop = threading.Event()
     with ThreadPoolExecutor(len(jobs)) as pool:
         running = [pool.submit(job, stop) for job in jobs]
@@ -141,11 +165,11 @@ def meanwhile(*jobs: Callable[[threading.Event], None]) -> Iterator[None]:
             job.result()
 
 
-def load(cluster: Cluster, history: History, seed: int) -> contextlib.AbstractContextManager[None]:
-    jobs: list[Callable[[threading.Event], None]] = []
+def load(cluster: Cluster, history: History, seed: int) -> list[Job]:
+    jobs: list[Job] = []
     for server in SERVERS:
         for pool, pause in WRITERS:
             dice = random.Random(f"{seed} {len(jobs)}")
             jobs.append(partial(Client(cluster, history, server).keep_writing, pool, pause, dice))
         jobs.append(partial(Client(cluster, history, server).keep_reading, random.Random(f"{seed} {server}")))
-    return meanwhile(*jobs)
+    return jobs

@@ -10,22 +10,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lab import Lab, Words, run, until
+from lab import OWN_ADDRESS, TOOLS, Lab, Words, run, until
 from regions import Admin, host_of, init_hosts, on, start_words
 
-from .history import ELASTIC, REAL, SIMULATED
+from .history import ELASTIC, REAL, SESSIONS, SIMULATED
 
 NODES = ["10.0.0.1", "10.0.0.2", "10.0.0.3"]
 SERVERS = ["10.0.0.11", "10.0.0.12"]
 REAL_AGENTS = ["10.0.0.21", "10.0.0.22"]
 SIMULATED_AGENT, EXECUTOR = "10.0.0.23", "10.0.0.31"
-HOSTS = [*NODES, *SERVERS, *REAL_AGENTS, SIMULATED_AGENT, EXECUTOR]
+# By worker.
+SESSION_AGENTS = {"saver-0": "10.0.0.24", "saver-1": "10.0.0.25"}
+HOSTS = [*NODES, *SERVERS, *REAL_AGENTS, *SESSION_AGENTS.values(), SIMULATED_AGENT, EXECUTOR]
 SIMULATED_WORKERS = 8
 LOG_STREAM = "SANDFLEET_local_LOG"
 MONITORING_PORT = 8222
 # Short, so that a run sees silence, snapshots and scaling. No worker is silent long enough to be lost.
 SETTINGS = f"""
-leases.max_wait = "8s"
+leases = {{ max_wait = "8s", hibernate_after = "2s" }}
 heartbeats = {{ interval = "1s", not_ready_after = "4s", lost_after = "1h" }}
 snapshots.interval = "5s"
 
@@ -39,6 +41,10 @@ budget_percent = 100
 headroom_window = "0s"
 groups.small = {{ cpu_millis = 200, memory_mib = 256, slots = 2 }}
 """
+
+
+def machine_cgroup(worker: str) -> Path:
+    return Path("/sys/fs/cgroup", worker)
 
 
 class Program:
@@ -71,8 +77,9 @@ class Program:
 
 
 class Cluster(Admin):
-    def __init__(self, lab: Lab, is_executor_on_http: bool) -> None:
+    def __init__(self, lab: Lab, is_executor_on_http: bool, session_driver: str) -> None:
         self.lab, self.programs, self.disks = lab, dict[str, Program](), dict[str, Path]()
+        self.struck_workers: list[str] = []
         for host in HOSTS:
             lab.add_host(host)
         folders = init_hosts("cluster", NODES, "--server", ",".join(SERVERS))
@@ -84,20 +91,36 @@ class Cluster(Admin):
             if host in NODES:
                 self.disks[host] = folder / "data"
                 self.disks[host].mkdir()
-                run("mount", "--types=tmpfs", "--options=size=128m", "disk", self.disks[host])
+                run("mount", "--types=tmpfs", "--options=size=512m", "disk", self.disks[host])
                 words = [*words, f"--http_port={MONITORING_PORT}"]
                 self.programs[host] = Program(lab, folder.name, words)
             else:
                 self.programs[host] = Program(lab, folder.name, [*words, f"--config={settings}"])
         until("a server leads", lambda: self.get("workers"))
         self.start_workers(is_executor_on_http)
+        for worker in SESSION_AGENTS:
+            self.start_session_agent(worker, session_driver)
+
+    def token(self, role: str, pool: str) -> str:
+        made = until("a token is made", lambda: self.get("tokens", {"role": role, "pool": pool}))
+        return str(made["token"])
+
+    def start_session_agent(self, worker: str, driver: str) -> None:
+        """In a cgroup of its own, which stands for its machine."""
+        host, cgroup = SESSION_AGENTS[worker], machine_cgroup(worker)
+        cgroup.mkdir()
+        script = (
+            f"echo 0 >{cgroup}/cgroup.procs && . cluster/worker.env && exec sandfleet agent --id {worker}"
+            f" --data {worker} --pool {SESSIONS} --driver {driver} --cpu-millis 8000 --memory-mib 8192"
+            f" --allow-outbound {OWN_ADDRESS}"
+        )
+        variables = {
+            "SANDFLEET_JOIN_TOKEN": self.token("join", SESSIONS),
+            "PATH": f"{TOOLS}:{os.environ['PATH']}",
+        }
+        self.programs[host] = Program(self.lab, worker, [*on(host), "sh", "-c", script], variables)
 
     def start_workers(self, is_executor_on_http: bool) -> None:
-        def token(role: str, pool: str) -> str:
-            return str(
-                until("a token is made", lambda: self.get("tokens", {"role": role, "pool": pool}))["token"]
-            )
-
         def start(host: str, name: str, words: str, **variables: str) -> None:
             script = f". cluster/worker.env && exec sandfleet {words} --data {name}"
             variables = {f"SANDFLEET_{key}": value for key, value in variables.items()}
@@ -107,7 +130,7 @@ class Cluster(Admin):
         for number, host in enumerate(REAL_AGENTS):
             name = f"agent-{number}"
             words = f"agent --id {name} --pool {REAL} --driver bubblewrap --cpu-millis 8000 --memory-mib 8192"
-            start(host, name, words, JOIN_TOKEN=token("join", REAL))
+            start(host, name, words, JOIN_TOKEN=self.token("join", REAL))
         words = f"agent --id sim --pool {SIMULATED} --driver simulated --count {SIMULATED_WORKERS}"
         self.programs[SIMULATED_AGENT] = Program(self.lab, "sim", [*on(SIMULATED_AGENT), *self.cli(words)])
         start(
@@ -116,8 +139,8 @@ class Cluster(Admin):
             f"executor --pool {ELASTIC} --provider local --driver bubblewrap --interval 1s"
             + (" --http" if is_executor_on_http else ""),
             URL=",".join(f"https://{server}:7420" for server in SERVERS),
-            TOKEN=token("executor", ELASTIC),
-            JOIN_TOKEN=token("join", ELASTIC),
+            TOKEN=self.token("executor", ELASTIC),
+            JOIN_TOKEN=self.token("join", ELASTIC),
         )
 
     def call(
@@ -131,10 +154,12 @@ class Cluster(Admin):
             connection.close()
             return 0, {}
 
-    def get(self, path: str, body: object = None, server: str = SERVERS[0], timeout: float = 10) -> Any:
+    def get(
+        self, path: str, body: object = None, server: str = SERVERS[0], timeout: float = 10, method: str = ""
+    ) -> Any:
         """None unless it succeeds."""
         with contextlib.closing(self.connect(server, timeout)) as connection:
-            status, answer = self.call(connection, path, body)
+            status, answer = self.call(connection, path, body, method)
         return answer if status in (200, 201) else None
 
     def health(self) -> Any:

@@ -1,4 +1,4 @@
-"""The faults, and a seed's schedule of them. One track strikes NATS, while another strikes the programs."""
+"""The faults, and a seed's schedule of them. Three tracks at once strike NATS, programs and sessions."""
 
 import errno
 import random
@@ -13,8 +13,18 @@ from typing import NamedTuple
 from lab import until
 from regions import dropping, partition
 
-from .cluster import EXECUTOR, HOSTS, NODES, REAL_AGENTS, SERVERS, SIMULATED_AGENT, Cluster
-from .history import REBOOT
+from .cluster import (
+    EXECUTOR,
+    HOSTS,
+    NODES,
+    REAL_AGENTS,
+    SERVERS,
+    SESSION_AGENTS,
+    SIMULATED_AGENT,
+    Cluster,
+    machine_cgroup,
+)
+from .history import REBOOT, SESSIONS
 
 # It lasts while its context does.
 Fault = Callable[[Cluster, random.Random], AbstractContextManager[object]]
@@ -22,6 +32,8 @@ Target = Callable[[Cluster, random.Random], str]
 Harm = Callable[[Cluster, str], AbstractContextManager[object]]
 SHORTEST_ELECTION = 4
 SPLIT_TRIES = 5
+# How long a fault waits for a worker that holds a saved session.
+AIM_SECONDS = 3
 
 
 def others(*hosts: str) -> list[str]:
@@ -162,6 +174,52 @@ def the_leading_node(cluster: Cluster, _: random.Random) -> str:
     return cluster.leading_node()
 
 
+def a_session_agent(cluster: Cluster, dice: random.Random) -> str:
+    """If possible one with a saved sandbox, which could then be restored beside its old copy."""
+    give_up_at = time.monotonic() + AIM_SECONDS
+    while time.monotonic() < give_up_at:
+        paused = cluster.get(f"sandboxes?pool={SESSIONS}&state=paused", timeout=1) or {}
+        for status in (sandbox["status"] for sandbox in paused.get("items", [])):
+            if status["saved"] and status["worker"]:
+                return SESSION_AGENTS[status["worker"]]
+        time.sleep(0.1)
+    return dice.choice(list(SESSION_AGENTS.values()))
+
+
+@contextmanager
+def reboot(cluster: Cluster, host: str) -> Iterator[None]:
+    worker = cluster.programs[host].name
+    cluster.struck_workers.append(worker)
+    with kill(cluster, host):
+        cgroup = machine_cgroup(worker)
+        (cgroup / "cgroup.kill").write_text("1")
+        until("the machine is empty", lambda: "populated 0" in (cgroup / "cgroup.events").read_text())
+        yield
+
+
+@contextmanager
+def give_up(cluster: Cluster, host: str) -> Iterator[None]:
+    """The log ends the worker's bindings while its agent, which still holds the sandboxes, hears nothing."""
+    path = f"workers/{cluster.programs[host].name}"
+    cluster.struck_workers.append(cluster.programs[host].name)
+
+    def raise_epoch() -> object:
+        worker = cluster.get(path, timeout=2)
+        return worker and cluster.get(path, worker | {"epoch": worker["epoch"] + 1}, timeout=2, method="PUT")
+
+    with cut(cluster, host):
+        until("the worker has a new epoch", raise_epoch)
+        yield
+
+
+@contextmanager
+def drain(cluster: Cluster, host: str) -> Iterator[None]:
+    path = f"workers/{cluster.programs[host].name}"
+    until("the worker drains", lambda: cluster.get(f"{path}/drain", {}))
+    yield
+    until("the worker is active again", lambda: cluster.get(f"{path}/uncordon", {}))
+
+
 # A run takes neighbours. Those that lose data are apart, since nothing survives the loss of two copies.
 ON_NATS: dict[str, Fault] = {
     "nats-kill": strike(a_node, kill),
@@ -192,9 +250,16 @@ ON_PROGRAMS: dict[str, Fault] = {
     "agent-one-way": one_way(one_of(*REAL_AGENTS, SIMULATED_AGENT)),
     "executor-freeze": strike(one_of(EXECUTOR), freeze),
 }
-KINDS = ON_NATS | ON_PROGRAMS
+ON_SESSIONS: dict[str, Fault] = {
+    "session-agent-kill": strike(one_of(*SESSION_AGENTS.values()), kill),
+    "session-worker-given-up": strike(a_session_agent, give_up),
+    "session-worker-drain": strike(one_of(*SESSION_AGENTS.values()), drain),
+    "session-worker-reboot": strike(a_session_agent, reboot),
+    "session-agent-one-way": one_way(one_of(*SESSION_AGENTS.values())),
+}
+KINDS = ON_NATS | ON_PROGRAMS | ON_SESSIONS
 # The faults, how many a run has, and how long one lasts. NATS takes up to 9 s to elect a leader.
-TRACKS = [(ON_NATS, 2, (4, 13)), (ON_PROGRAMS, 4, (0.5, 6))]
+TRACKS = [(ON_NATS, 2, (4, 13)), (ON_PROGRAMS, 4, (0.5, 6)), (ON_SESSIONS, 3, (1, 7))]
 
 
 class Step(NamedTuple):
@@ -220,7 +285,7 @@ def schedule(seed: int, only: list[str]) -> list[list[Step]]:
         # Last, since the runbook has the operator wait until such a node has been replaced.
         kinds.sort(key=lambda kind: kind in LOSING_DATA)
         if only:
-            kinds = [kind for kind in only if (kind in ON_PROGRAMS) == (faults is ON_PROGRAMS)]
+            kinds = [kind for kind in only if kind in faults]
         tracks.append(
             [Step(kind, dice.uniform(0.5, 3), dice.uniform(*seconds), dice.getrandbits(32)) for kind in kinds]
         )

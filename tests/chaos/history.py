@@ -6,7 +6,9 @@ from typing import Any
 
 # The pools. Only the first has sandboxes that run nothing, and only the last has an executor.
 SIMULATED, REAL, ELASTIC = "simulated", "real", "elastic"
-# The one fault that may end sandboxes: simulated ones die with their agent, as real ones do with a machine.
+# The pool whose driver saves memory.
+SESSIONS = "sessions"
+# Simulated sandboxes die with their agent, as real ones do with a machine.
 REBOOT = "simulated-reboot"
 
 
@@ -42,12 +44,38 @@ class Process:
     frozen_since: float | None = None
 
 
+@dataclass(frozen=True)
+class Beat:
+    """What `beacon.py` has sent, and from where."""
+
+    sandbox: str
+    secret: str
+    tick: int
+    nonce: str
+    host: str
+    received: float
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The parts of checkpoints that NATS had at some time between the two."""
+
+    asked: float
+    received: float
+    parts: list[str]
+
+
 @dataclass
 class History:
     answers: list[Answer] = field(default_factory=list)
     commands: list[Process] = field(default_factory=list)
     machines: list[Process] = field(default_factory=list)
+    beats: list[Beat] = field(default_factory=list)
+    # One while the sessions hibernate, and the last once no sandbox is left.
+    inventories: list[Inventory] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    # The workers of sessions that a fault has rebooted or given up.
+    struck_workers: list[str] = field(default_factory=list)
     # Programs that stopped unasked.
     exits: list[str] = field(default_factory=list)
     # At the end: the lines of `audit export`, each server's sandboxes, and each NATS node's copy of the log.

@@ -1,11 +1,14 @@
-"""Compares what was seen with the final log. It folds the log itself, and shares no code with the servers."""
+"""Compares what was seen with the final log. It shares no code with the servers."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-from .history import REBOOT, SIMULATED, Answer, History, seconds
+from .fold import Sandbox, Status
+from .history import REBOOT, SIMULATED, Answer, Beat, History, seconds
 
 # A sandbox is frozen or ended within 2 s of its deadline. The rest is for a busy machine.
 GRACE = 6
@@ -13,31 +16,8 @@ GRACE = 6
 KEPT = 90
 # The log's times are cut to milliseconds.
 ROUNDING = 0.002
-STATES = {
-    "SandboxClaimed": "pending",
-    "SandboxRequeued": "pending",
-    "SandboxBound": "starting",
-    "SandboxStarted": "running",
-    "SandboxCrashed": "crashed",
-    "SandboxEnded": "ended",
-}
-
-
-class Status(NamedTuple):
-    state: str = "pending"
-    worker: str | None = None
-    deadline: str | None = None
-    reason: str | None = None
-
-    @classmethod
-    def shown_by(cls, sandbox: Any) -> "Status":
-        return cls(*(sandbox["status"][name] for name in cls._fields))
-
-    def after(self, event: Any) -> "Status":
-        if event["type"] == "SandboxRequeued":
-            return Status()
-        state = STATES.get(event["type"], self.state)
-        return Status(state, event.get("worker"), event.get("deadline", self.deadline), event.get("reason"))
+# Their deadlines are for keeping a sandbox, and not for running it.
+PAUSING = ("SandboxPaused", "SandboxHibernated")
 
 
 class Facts:
@@ -46,13 +26,16 @@ class Facts:
         # By uid, and then by version.
         self.events: dict[str, dict[int, Any]] = defaultdict(dict)
         self.statuses: dict[tuple[str, int], Status] = {}
-        self.last: dict[str, Status] = {}
+        self.last: dict[str, Sandbox] = {}
+        # Each event about a sandbox, with the sandbox as it was before.
+        self.steps: list[tuple[Sandbox, Any]] = []
         for event in history.log:
             if event["type"].startswith("Sandbox"):
                 uid = event["uid"]
                 self.events[uid][event["version"]] = event
-                self.last[uid] = self.last.get(uid, Status()).after(event)
-                self.statuses[uid, event["version"]] = self.last[uid]
+                self.steps.append((before := self.last.get(uid, Sandbox()), event))
+                self.last[uid] = before.after(event)
+                self.statuses[uid, event["version"]] = self.last[uid].status
         self.shown = [answer for answer in history.answers if answer.shows_sandbox]
         # By id: when a release was first sent, and the latest deadline that a client was promised.
         self.released: dict[str, float] = defaultdict(lambda: math.inf)
@@ -75,9 +58,16 @@ class Facts:
         return int(event.get("index", answer.body.get("index", 0)))
 
     def may_crash(self, event: Any) -> bool:
-        return (event["pool"], event["reason"]) == (SIMULATED, "worker_restarted") and (
-            REBOOT in self.history.faults
-        )
+        is_rebooted = event["pool"] == SIMULATED and REBOOT in self.history.faults
+        is_struck = event.get("worker") in self.history.struck_workers
+        return event["reason"] == "worker_restarted" and (is_rebooted or is_struck)
+
+    def sandboxes_until(self, is_past: Callable[[Any], bool]) -> list[Sandbox]:
+        """As they were before the first event that `is_past`."""
+        sandboxes: dict[str, Sandbox] = {}
+        for before, event in itertools.takewhile(lambda step: not is_past(step[1]), self.steps):
+            sandboxes[event["uid"]] = before.after(event)
+        return list(sandboxes.values())
 
 
 def is_promise(answer: Answer) -> bool:
@@ -100,12 +90,63 @@ def nothing_acknowledged_is_lost(facts: Facts) -> Iterator[str]:
             yield f"{describe(answer)} was {told}, and at version {version} the log has {logged}"
 
 
-def no_binding_moves(facts: Facts) -> Iterator[str]:
-    bound = Counter(event["sandbox"] for event in facts.of_type("SandboxBound"))
-    bound.subtract(event["sandbox"] for event in facts.of_type("SandboxRequeued"))
-    yield from (f"{sandbox} was bound {count} times" for sandbox, count in bound.items() if count > 1)
+def nothing_runs_in_two_places(facts: Facts) -> Iterator[str]:
+    for before, event in facts.steps:
+        kind, sandbox = event["type"], event["sandbox"]
+        # Until a thaw is confirmed, its agent can vouch that it never happened.
+        is_still = before.is_saved or before.resumption is not None
+        if kind == "SandboxBound" and (
+            before.phase != "pending" or is_still != event.get("is_restore", False)
+        ):
+            yield f"{sandbox} was bound at event {event['index']}, as {before}"
+        is_leaving = kind in ("SandboxHibernated", "SandboxDeparted", "SandboxRequeued")
+        if is_leaving and not is_still and (kind, before.phase) != ("SandboxRequeued", "starting"):
+            yield f"{sandbox} left its worker unsaved at event {event['index']}"
     runs = Counter(process.name for process in facts.history.commands)
     yield from (f"the command of {sandbox} ran {count} times" for sandbox, count in runs.items() if count > 1)
+    firsts: dict[tuple[str, int], Beat] = {}
+    for beat in facts.history.beats:
+        if (first := firsts.setdefault((beat.secret, beat.tick), beat)).nonce != beat.nonce:
+            yield f"{beat.sandbox} took step {beat.tick} twice: {first} and {beat}"
+
+
+def memory_and_files_are_kept(facts: Facts) -> Iterator[str]:
+    secrets = Counter(sandbox for sandbox, _ in {(beat.sandbox, beat.secret) for beat in facts.history.beats})
+    yield from (f"{sandbox} has had {count} secrets" for sandbox, count in secrets.items() if count > 1)
+    notes: dict[str, str] = defaultdict(str)
+    for answer in facts.history.answers:
+        if (answer.verb, answer.status) == ("write", 200) and answer.body["exit_code"] == 0:
+            earlier, notes[answer.sandbox] = notes[answer.sandbox], answer.body["stdout"]
+            if not notes[answer.sandbox].startswith(earlier):
+                yield f"{describe(answer)} has {notes[answer.sandbox]!r}, and not all of {earlier!r}"
+    for before, event in facts.steps:
+        if before.is_saved and event.get("reason") not in (None, "released", "expired"):
+            yield f"{event['sandbox']} was saved, and ended as {event['reason']}"
+
+
+def no_named_part_is_deleted(facts: Facts) -> Iterator[str]:
+    for event in facts.of_type("PartsCollected"):
+        for sandbox in facts.sandboxes_until(partial(is_later_than, event["index"])):
+            for part in {*sandbox.parts, sandbox.open_save} & set(event["parts"]):
+                yield f"part {part} was collected at event {event['index']}, and named by {sandbox}"
+    for inventory in facts.history.inventories:
+        for part in named_at(facts, inventory.asked) & named_at(facts, inventory.received) - {
+            *inventory.parts
+        }:
+            yield f"NATS lacked part {part} at {inventory.received:.3f}, which the log named"
+
+
+def is_later_than(index: int, event: Any) -> bool:
+    return bool(event["index"] > index)
+
+
+def named_at(facts: Facts, time: float) -> set[str]:
+    sandboxes = facts.sandboxes_until(lambda event: seconds(event["at"]) > time)
+    return {part for sandbox in sandboxes for part in sandbox.parts}
+
+
+def no_part_is_left(facts: Facts) -> Iterator[str]:
+    yield from (f"part {part} has outlived every sandbox" for part in facts.history.inventories[-1].parts)
 
 
 def reads_are_fresh(facts: Facts) -> Iterator[str]:
@@ -140,14 +181,16 @@ def leases_are_honoured(facts: Facts) -> Iterator[str]:
 
 def nothing_outlives_its_lease(facts: Facts) -> Iterator[str]:
     deadlines: dict[str, float] = defaultdict(float)
+    kept_until: dict[str, float] = defaultdict(float)
     for event in facts.history.log:
         if "sandbox" in event and "deadline" in event:
-            deadlines[event["sandbox"]] = max(deadlines[event["sandbox"]], seconds(event["deadline"]))
+            for latest in [kept_until] if event["type"] in PAUSING else [kept_until, deadlines]:
+                latest[event["sandbox"]] = max(latest[event["sandbox"]], seconds(event["deadline"]))
     last_election = max(seconds(event["at"]) for event in facts.of_type("LeaderElected"))
     for process in facts.history.commands:
         if (late := (process.frozen_since or process.last_seen) - deadlines[process.name]) > GRACE:
             yield f"the command of {process.name} ran {late:.1f} s after its last deadline"
-        elif (late := process.last_seen - max(deadlines[process.name], last_election)) > KEPT + GRACE:
+        elif (late := process.last_seen - max(kept_until[process.name], last_election)) > KEPT + GRACE:
             yield f"the command of {process.name} was kept for {late:.1f} s with a leader and no lease"
 
 
@@ -160,7 +203,9 @@ def no_outage_ends_a_sandbox(facts: Facts) -> Iterator[str]:
 
 def every_scale_in_is_safe(facts: Facts) -> Iterator[str]:
     removed = {event["machine"]: event for event in reversed(facts.of_type("PoolScaledIn"))}
-    for event in facts.of_type("SandboxBound", "SandboxEnded", "SandboxCrashed"):
+    for event in facts.of_type(
+        "SandboxBound", "SandboxDeparted", "SandboxHibernated", "SandboxEnded", "SandboxCrashed"
+    ):
         if (removal := removed.get(event.get("worker"))) and removal["index"] < event["index"]:
             yield f"{event['worker']} held {event['sandbox']} after its scale_in"
     for machine in facts.history.machines:
@@ -172,7 +217,7 @@ def every_scale_in_is_safe(facts: Facts) -> Iterator[str]:
 def all_agree(facts: Facts) -> Iterator[str]:
     # An id that ended as `no_capacity` can be claimed again, and only its last sandbox is listed.
     uids = {event["sandbox"]: event["uid"] for event in facts.of_type("SandboxClaimed")}
-    logged = {uid: facts.last[uid] for uid in uids.values()}
+    logged = {uid: facts.last[uid].status for uid in uids.values()}
     for server, sandboxes in facts.history.listings.items():
         listed = {sandbox["uid"]: Status.shown_by(sandbox) for sandbox in sandboxes}
         for uid in listed.keys() | logged.keys():
@@ -185,7 +230,7 @@ def all_agree(facts: Facts) -> Iterator[str]:
 def nothing_fails_by_itself(facts: Facts) -> Iterator[str]:
     yield from facts.history.exits
     for answer in facts.history.answers:
-        refusals = {"claim": [], "list": [], "renew": [404, 409]}.get(answer.verb, [404])
+        refusals = {"claim": [], "list": [], "read": [404], "release": [404]}.get(answer.verb, [404, 409])
         if answer.status not in (0, 200, 201, 202, 429, 503, *refusals):
             yield f"{describe(answer)} was {answer.status}: {answer.body}"
 
@@ -193,7 +238,10 @@ def nothing_fails_by_itself(facts: Facts) -> Iterator[str]:
 Rule = Callable[[Facts], Iterator[str]]
 RULES: list[Rule] = [
     nothing_acknowledged_is_lost,
-    no_binding_moves,
+    nothing_runs_in_two_places,
+    memory_and_files_are_kept,
+    no_named_part_is_deleted,
+    no_part_is_left,
     reads_are_fresh,
     leases_are_honoured,
     nothing_outlives_its_lease,

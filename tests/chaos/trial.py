@@ -1,7 +1,9 @@
 """One run: start a cluster, load it, strike it, require progress, and compare."""
 
 import json
+import random
 import shutil
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -13,34 +15,96 @@ from lab import Lab, run, succeeds, until
 
 from . import forgeries, rules
 from .clients import IDS, Client, keep_watching, load, meanwhile
-from .cluster import NODES, REAL_AGENTS, SERVERS, SIMULATED_WORKERS, Cluster
+from .cluster import NODES, REAL_AGENTS, SERVERS, SESSION_AGENTS, SIMULATED_WORKERS, Cluster
 from .faults import Step, announce, wipe
-from .history import ELASTIC, REAL, SIMULATED, History
+from .history import ELASTIC, REAL, SESSIONS, SIMULATED, History, Inventory
+from .sessions import Session, keep_listening
+from .store import take_inventory
 
 REPORT = "report.json"
 EXPORT = "audit export >log.jsonl"
 EVERY_STATE = "pending,starting,running,paused,ended,crashed"
-COUNTED_EVENTS = {"LeaderElected": "terms", "PoolScaledIn": "scale_ins", "SandboxClaimed": "sandboxes"}
+COUNTED_EVENTS = {
+    "LeaderElected": "terms",
+    "PoolScaledIn": "scale_ins",
+    "SandboxClaimed": "sandboxes",
+    "SandboxSaved": "saves",
+    "SandboxSaveFailed": "failed saves",
+    "SandboxHibernated": "hibernations",
+    "SandboxDeparted": "moves",
+}
+COLLECTION_SECONDS = 60
+SESSION_COUNT = 3
+SESSION_DRIVERS = ["runsc", "runc"]
+CHECKPOINTS_LABEL = "sandfleet/checkpoints"
 
 
 class Trial:
     def __init__(self, lab: Lab, seed: int) -> None:
         self.seed, self.history, self.replaced = seed, History(), 0
-        self.cluster = Cluster(lab, is_executor_on_http=seed % 3 == 0)
+        self.cluster = Cluster(
+            lab, is_executor_on_http=seed % 3 == 0, session_driver=SESSION_DRIVERS[seed % 2]
+        )
         self.clients = [Client(self.cluster, self.history, server) for server in SERVERS]
+        self.sessions = [
+            Session(Client(self.cluster, self.history, SERVERS[number % len(SERVERS)]))
+            for number in range(SESSION_COUNT)
+        ]
 
     def run(self, tracks: list[list[Step]]) -> None:
-        with meanwhile(partial(keep_watching, self.cluster, self.history)):
+        with meanwhile(
+            partial(keep_watching, self.cluster, self.history), partial(keep_listening, self.history)
+        ):
             self.until_whole()
+            self.require_checkpoints()
             # They must outlive every fault.
             elders = [self.start(client, REAL) for client in self.clients]
-            with load(self.cluster, self.history, self.seed), ThreadPoolExecutor() as pool:
+            jobs = load(self.cluster, self.history, self.seed)
+            for session in self.sessions:
+                session.until_it_runs()
+                jobs.append(partial(session.keep_working, random.Random(f"{self.seed} {session.sandbox}")))
+            with meanwhile(*jobs), ThreadPoolExecutor() as pool:
                 until("the executor has made a machine", lambda: self.history.machines)
                 list(pool.map(self.follow, tracks))
             announce("every fault is over")
+            self.history.struck_workers = self.cluster.struck_workers
             self.require_progress(elders)
             self.until_whole()
         self.collect()
+
+    def require_checkpoints(self) -> None:
+        for worker in until("the workers are listed", lambda: self.items(f"workers?pool={SESSIONS}")):
+            fix = "run `sandfleet doctor` to see what this machine lacks"
+            assert CHECKPOINTS_LABEL in json.dumps(worker), f"{worker['id']} cannot save memory: {fix}"
+
+    def require_sessions(self) -> None:
+        """Each goes through the store once more, which must have all that the log names meanwhile."""
+        self.until_whole()
+        for session in self.sessions:
+            session.until_it_runs()
+            session.hibernate()
+        self.history.inventories.append(until("NATS lists its parts", partial(take_inventory, self.cluster)))
+        for session in self.sessions:
+            session.until_it_runs()
+        announce("sessions are resumed again")
+
+    def release_the_paused(self) -> bool:
+        """Their leases last for days. True once no sandbox is left."""
+        sandboxes = self.items("sandboxes")
+        for sandbox in sandboxes or []:
+            if sandbox["status"]["state"] == "paused" or sandbox["spec"]["pool"] == SESSIONS:
+                self.clients[0].release(sandbox["id"])
+        return bool(sandboxes == [])
+
+    def await_collection(self) -> None:
+        """The rules judge what is left."""
+        give_up_at = time.monotonic() + COLLECTION_SECONDS
+
+        def last_inventory() -> Inventory | None:
+            inventory = take_inventory(self.cluster)
+            return None if inventory and inventory.parts and time.monotonic() < give_up_at else inventory
+
+        self.history.inventories.append(until("NATS lists its parts", last_inventory))
 
     def follow(self, track: list[Step]) -> None:
         for step in track:
@@ -56,7 +120,10 @@ class Trial:
             workers = self.items("workers") or []
             return sum(worker["status"]["ready"] and worker["pool"] != ELASTIC for worker in workers)
 
-        until("every worker is ready", lambda: ready_workers() == len(REAL_AGENTS) + SIMULATED_WORKERS)
+        until(
+            "every worker is ready",
+            lambda: ready_workers() == len(REAL_AGENTS) + len(SESSION_AGENTS) + SIMULATED_WORKERS,
+        )
         until("the log has three sound copies", self.has_sound_copies)
 
     def has_sound_copies(self) -> bool:
@@ -98,15 +165,17 @@ class Trial:
         for sandbox in elders:
             answer = partial(self.cluster.get, f"sandboxes/{sandbox}/exec", {"command": ["echo", "alive"]})
             assert until(f"{sandbox} runs a command", answer)["stdout"] == "alive\n"
+        self.require_sessions()
         for sandbox in [*elders, *newcomers]:
             until(f"{sandbox} is released", partial(lambda one: first.release(one).shows_sandbox, sandbox))
-        until("every claim has resolved, and every lease is reaped", lambda: self.items("sandboxes") == [])
+        until("every claim has resolved, and every lease is reaped", self.release_the_paused)
         until("every command has ended", lambda: all(one.gone_by for one in self.history.commands))
         announce("no sandbox is left")
         plan = partial(self.cluster.get, f"pools/{ELASTIC}/plan")
         until("the planner has no machine left", lambda: (plan() or {}).get("machines") == [])
         until("every machine is deleted", lambda: all(one.gone_by for one in self.history.machines))
         announce("no machine is left")
+        self.await_collection()
 
     def listing(self, server: str) -> list[Any]:
         found, token = list[Any](), ""
@@ -141,6 +210,8 @@ class Trial:
         counts.update(
             COUNTED_EVENTS[event["type"]] for event in history.log if event["type"] in COUNTED_EVENTS
         )
+        restores = (event for event in history.log if event.get("is_restore") and event["pool"] == SESSIONS)
+        counts.update("restores of real memory" for _ in restores)
         counts.update(
             "refusals and timeouts" if one.status in (0, 503) else "answers" for one in history.answers
         )

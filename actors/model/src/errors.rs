@@ -1,6 +1,6 @@
 //! Refusals that both the view and the rules give.
 
-use sandfleet_events::{ApiError, PoolId, SandboxKey, WorkerId};
+use sandfleet_events::{ApiError, ErrorCode, PoolId, SandboxKey, WorkerId};
 
 pub(crate) fn no_such_sandbox(key: &SandboxKey) -> ApiError {
     ApiError::not_found(format!(
@@ -22,4 +22,11 @@ pub(crate) fn no_such_worker(id: &WorkerId) -> ApiError {
 
 pub(crate) fn cannot_move(why: impl std::fmt::Display) -> ApiError {
     ApiError::conflict(format!("the sandbox cannot move, because {why}"))
+}
+
+pub(crate) fn may_run_elsewhere(key: &SandboxKey) -> ApiError {
+    let message = format!(
+        "not every worker has reported since the restore, and one may be running sandbox {key}: try again"
+    );
+    ApiError::new(ErrorCode::SandboxUnreachable, message)
 }

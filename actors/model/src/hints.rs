@@ -15,6 +15,8 @@ pub struct Hints {
     pub(crate) held_claims: Arc<[SandboxUid]>,
     /// The tenants whose tokens are all held back.
     pub(crate) locked_out: Arc<BTreeSet<TenantId>>,
+    /// After a restore, an agent may yet bring a later copy of a sandbox that the log has as frozen or hibernated.
+    pub(crate) awaits_agents: bool,
 }
 
 impl Hints {

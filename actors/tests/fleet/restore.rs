@@ -2,14 +2,15 @@ use sandfleet_events::agent::{
     Finished, Living, Order, Origin, Recollection, Reports, Roster, RosterEntry, Tenancy,
 };
 use sandfleet_events::{
-    ErrorCode, NewToken, Reason, Resources, Role, Sandbox, SandboxState, Uid, WorkerState,
+    ErrorCode, LeaseRequest, NewToken, Reason, Resources, Role, Sandbox, SandboxState, Uid, WorkerState,
 };
-use sandfleet_model::{Control, Decoder, Operation, SnapshotError};
+use sandfleet_model::{Control, Decoder, LeaseChange, Operation, SnapshotError};
 use serde_json::{Value, json};
 
 use crate::cloud::Cloud;
+use crate::hibernation::HIBERNATE;
 use crate::tenants::{create_token, limited};
-use crate::world::{Manner, World, pass, seconds, through_bytes};
+use crate::world::{Manner, World, key, pass, seconds, through_bytes};
 
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn a_backup_gives_an_empty_region_the_same_state_and_no_event_has_an_env_value() {
@@ -491,4 +492,48 @@ async fn a_sandbox_that_started_only_in_a_later_epoch_than_the_backup_has_runs_o
         (new.state("a"), new.sandbox("a").uid, was_stopped(&new)),
         (SandboxState::Running, running.uid, false)
     );
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_sandbox_that_moved_after_the_backup_outlives_the_worker_that_it_left() {
+    let old = World::new().await;
+    old.join_saving(&["w2"]).await;
+    old.claim("a", json!({})).await;
+    let backup = old.leader.view.snapshot();
+    old.join_saving(&["w1"]).await;
+    old.leader.fleet.move_sandbox(key("a"), None).await.unwrap();
+    pass(0).await;
+
+    let mut world = old.successor().await;
+    world.restore(backup, false).await.unwrap();
+    world.operate("w2", Operation::Delete { uid: None, version: None }).await.unwrap();
+    report_running(&world, &[&old.sandbox("a")], Recollection::default()).await;
+    assert_eq!((world.state("a"), world.worker_of("a")), (SandboxState::Running, "w1".to_owned()));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_frozen_copy_in_the_backup_never_thaws_and_gives_way_to_the_one_that_went_on() {
+    let resume = LeaseChange::Resume(LeaseRequest::Default);
+    let old = World::new().await;
+    old.join_saving(&["w2"]).await;
+    old.claim("a", json!({})).await;
+    old.change("a", LeaseChange::PAUSE).await.unwrap();
+    let backup = old.leader.view.snapshot();
+    old.change("a", HIBERNATE).await.unwrap();
+    old.operate("w2", Operation::Cordon { uid: None }).await.unwrap();
+    old.join_saving(&["w1"]).await;
+    let runs = old.change("a", resume).await.unwrap();
+
+    let mut world = old.successor().await;
+    world.restore(backup, false).await.unwrap();
+    world.join_saving(&["w2"]).await;
+    pass(5).await;
+    assert_eq!(world.change("a", resume).await.unwrap_err().code, ErrorCode::SandboxUnreachable);
+    for _ in 0..2 {
+        report_running(&world, &[&runs], Recollection::default()).await;
+    }
+    assert_eq!((world.state("a"), world.worker_of("a")), (SandboxState::Running, "w1".to_owned()));
+    let orders = world.agent("w2", |agent| agent.orders.clone());
+    assert!(orders.iter().any(|order| matches!(order, Order::Stop(_))), "{orders:?}");
+    assert_eq!((world.count("SandboxResumed"), was_stopped(&world)), (0, false));
 }

@@ -46,7 +46,8 @@ impl World {
         let process = self.processes.0.get(&id).filter(|process| process.end.is_none());
         let content = process.ok_or_else(|| SaveError::other("the sandbox has ended"))?.content.clone();
         if self.strikes(Fault::SaveFailed) {
-            let cause = self.one_of([SaveFailureCause::Memory, SaveFailureCause::Quota, SaveFailureCause::Other]);
+            let cause =
+                self.one_of([SaveFailureCause::Memory, SaveFailureCause::Quota, SaveFailureCause::Other]);
             return Err(SaveError { cause, message: "it was not saved".to_owned() });
         }
         let (span, part) = (self.draw_transfer(Fault::SaveSlow), order.id);
@@ -59,7 +60,12 @@ impl World {
     }
 
     /// As in `services/server`, chunks are taken only for a save that the log has open, which says what its base is.
-    fn finish_save(&mut self, id: ProcessId, order: &SaveOrder, content: Content) -> Result<Checkpoint, SaveError> {
+    fn finish_save(
+        &mut self,
+        id: ProcessId,
+        order: &SaveOrder,
+        content: Content,
+    ) -> Result<Checkpoint, SaveError> {
         let sandbox = self.disk.view.open_save(order.id).filter(|_| self.reaches_store(id.0));
         let sandbox = sandbox.ok_or_else(|| SaveError::other("the store takes no chunks"))?;
         let base = sandbox.last_checkpoint().filter(|base| Some(base.id) == order.base);
@@ -69,7 +75,10 @@ impl World {
         if parts.len() > 1 {
             self.tally.count(Sight::PartShared);
         }
-        self.note(format_args!("host {}: sandbox {} is stored at age {}, in {parts:?}", id.0, id.1, content.age));
+        self.note(format_args!(
+            "host {}: sandbox {} is stored at age {}, in {parts:?}",
+            id.0, id.1, content.age
+        ));
         self.blobs.parts.insert(order.id, Some(content));
         if self.has(Plant::SaveLetsTheSandboxRun) {
             self.take_step(id);

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rand::RngExt;
-use sandfleet_events::{Claim, Digest, LeaseRequest, PoolId, SandboxKey, SandboxState, Saved, Template, Timestamp, Token, Worker};
+use sandfleet_events::{
+    Claim, Digest, LeaseRequest, PoolId, SandboxKey, SandboxState, Saved, Template, Timestamp, Token, Worker,
+};
 use sandfleet_model::{LeaseChange, Operation};
 use serde_json::json;
 use tokio::task::spawn_local;
@@ -178,7 +180,11 @@ impl World {
         let mut snapshot = template("one", 0, &PoolId::default());
         snapshot.name = parsed(json!(SNAPSHOT));
         snapshot.checkpoint = self.pick(&checkpoints).filter(|_| self.chance(0.8));
-        if snapshot.checkpoint.is_some() { Request::Save(snapshot) } else { Request::DeleteTemplate(snapshot.key()) }
+        if snapshot.checkpoint.is_some() {
+            Request::Save(snapshot)
+        } else {
+            Request::DeleteTemplate(snapshot.key())
+        }
     }
 
     fn draw_operation(&mut self) -> Request {

@@ -19,7 +19,9 @@ pub async fn collect(seat: &Seat, fleet: &Fleet) {
         }
         shared.pause(0..=500).await;
         let Ok(mut unnamed) = fleet.collect_parts(listed.clone()).await else { return };
-        shared.with(|world| unnamed.extend(listed.into_iter().filter(|&part| world.is_collected_by_plant(part))));
+        shared.with(|world| {
+            unnamed.extend(listed.into_iter().filter(|&part| world.is_collected_by_plant(part)))
+        });
         // By now the server may be deposed, and the part's save may have stored more.
         shared.pause(0..=2000).await;
         shared.with(|world| world.delete_parts(seat.office, &unnamed));
@@ -28,7 +30,8 @@ pub async fn collect(seat: &Seat, fleet: &Fleet) {
 
 impl World {
     fn list_parts(&self) -> Vec<PartId> {
-        let is_listed = |is_whole| self.blobs.is_up() && (is_whole || !self.has(Plant::CollectorListsOnlyManifests));
+        let is_listed =
+            |is_whole| self.blobs.is_up() && (is_whole || !self.has(Plant::CollectorListsOnlyManifests));
         let listed = self.blobs.parts.iter().filter(|(_, content)| is_listed(content.is_some()));
         listed.map(|(&part, _)| part).collect()
     }

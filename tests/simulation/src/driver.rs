@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::ensure;
 use futures::future::BoxFuture;
 use sandfleet_agent::internal::{
-    Adopted, Allocation, Attempt, BootSpec, Capabilities, Driver, Ended, Exit, Instance, Lease, Loaded, Prepared, Purpose,
-    Resident, Runtime, SaveError, Survivors, Traffic,
+    Adopted, Allocation, Attempt, BootSpec, Capabilities, Driver, Ended, Exit, Instance, Lease, Loaded,
+    Prepared, Purpose, Resident, Runtime, SaveError, Survivors, Traffic,
 };
 use sandfleet_events::agent::{Cause, Report, RestoreOrder, SaveOrder};
 use sandfleet_events::{Checkpoint, Platform, SandboxSpec, Saved, Saves, Timestamp, Uid, WorkerId};
@@ -51,7 +51,10 @@ impl World {
         }
         self.processes.0.retain(|id, process| id.0 != place.host || process.end.is_none());
         if self.has(Plant::AgentThawsWhatItAdopts) {
-            survivors.living.iter().for_each(|adopted| self.take_step((place.host, adopted.allocation.uid.plain())));
+            survivors
+                .living
+                .iter()
+                .for_each(|adopted| self.take_step((place.host, adopted.allocation.uid.plain())));
         }
         survivors
     }
@@ -167,7 +170,12 @@ impl Driver for Machine {
         self.platforms.clone()
     }
 
-    async fn save(&self, sandbox: &Resident, order: &SaveOrder, _: &WorkerId) -> Result<Checkpoint, SaveError> {
+    async fn save(
+        &self,
+        sandbox: &Resident,
+        order: &SaveOrder,
+        _: &WorkerId,
+    ) -> Result<Checkpoint, SaveError> {
         checkpoints::save(&self.place, sandbox.allocation.uid.plain(), order).await
     }
 
@@ -184,7 +192,9 @@ impl Driver for Machine {
         _: &SandboxSpec,
     ) -> anyhow::Result<Box<dyn Prepared>> {
         let own = if order.keeps == Saved::Memory { Sight::MemoryRestored } else { Sight::FilesRestored };
-        self.place.call(|world| world.tally.count(if order.is_copy { Sight::CopyRestored } else { own })).await;
+        self.place
+            .call(|world| world.tally.count(if order.is_copy { Sight::CopyRestored } else { own }))
+            .await;
         Ok(self.boot(content.age).await)
     }
 
@@ -231,8 +241,10 @@ impl Guest {
         ensure!(!world.hosts[host].is_broken && !world.strikes(Fault::StartFailed), "it did not start");
         world.note(format_args!("host {host}: sandbox {uid} starts, {lease:?}"));
         world.check_start(&self.place, allocation, lease);
-        let has_env = world.history.sandboxes.get(&uid).is_some_and(|life| life.has_env && !life.is_of_lost_log);
-        let is_whole = spec.env.expose().values().all(|value| value == SECRET) && !(has_env && spec.env.is_empty());
+        let has_env =
+            world.history.sandboxes.get(&uid).is_some_and(|life| life.has_env && !life.is_of_lost_log);
+        let is_whole =
+            spec.env.expose().values().all(|value| value == SECRET) && !(has_env && spec.env.is_empty());
         world.require(is_whole, Rule::NothingLost, format_args!("sandbox {uid} starts without its env"));
         if self.warmth.is_some() {
             world.tally.count(Sight::WarmSandboxTaken);

@@ -30,7 +30,8 @@ impl World {
         if self.hosts.iter().any(|host| host.id == id) {
             self.wishes.contested.insert(id.clone());
         }
-        let saves = if self.chance(0.8) { Some(Saved::Memory) } else { self.one_of([Some(Saved::Files), None]) };
+        let saves =
+            if self.chance(0.8) { Some(Saved::Memory) } else { self.one_of([Some(Saved::Files), None]) };
         let cpu_features = self.one_of([0b01, 0b01, 0b01, 0b01, 0b11]);
         self.note(format_args!("  it saves {saves:?}, and its CPU has {cpu_features:#b}"));
         self.hosts.push(Host {
@@ -88,7 +89,9 @@ impl World {
         let bump = EpochBump::new(machine.id.clone(), machine.instance.clone(), machine.epoch);
         let ((inbox, incoming), warmth) = (mpsc::unbounded_channel(), Arc::new(()));
         let (instance, epoch) = (machine.instance.clone(), machine.epoch);
-        let platforms = machine.saves.map(|keeps| (keeps == Saved::Memory).then(|| machine.platform()).into_iter().collect());
+        let platforms = machine
+            .saves
+            .map(|keeps| (keeps == Saved::Memory).then(|| machine.platform()).into_iter().collect());
         let driver = Arc::new(Machine { place: place.clone(), warmth: Arc::downgrade(&warmth), platforms });
         let wire = Wire { place, instance, epoch, incoming };
         let node = Node::new(profile, wire, driver);

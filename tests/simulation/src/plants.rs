@@ -6,7 +6,9 @@ use std::time::Duration;
 use sandfleet_events::agent::Order;
 use sandfleet_events::executor::{Action, Decision};
 use sandfleet_events::frame::Frame;
-use sandfleet_events::{Event, PartId, Reason, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent};
+use sandfleet_events::{
+    Event, PartId, Reason, RegionChange, SandboxChange, SandboxEvent, WorkerChange, WorkerEvent,
+};
 use serde_json::json;
 
 use crate::state::history::target_of;
@@ -36,8 +38,14 @@ impl World {
                 ) => {
                     let life = &self.history.sandboxes[&uid.plain()];
                     let (epoch, size, deadline) = (life.epoch, life.size, frame.at);
-                    *change =
-                        SandboxChange::Bound { epoch, size, bound_at: frame.at, deadline, is_pinned: false, is_restore: false };
+                    *change = SandboxChange::Bound {
+                        epoch,
+                        size,
+                        bound_at: frame.at,
+                        deadline,
+                        is_pinned: false,
+                        is_restore: false,
+                    };
                 }
                 (
                     Plant::ScaleInSkipsRetiring,
@@ -69,11 +77,19 @@ impl World {
                 }
                 (
                     Plant::LeaderHibernatesTooSoon,
-                    Event::Sandbox(SandboxEvent { change: change @ SandboxChange::SaveStarted { .. }, .. }),
-                ) => *change = SandboxChange::Hibernated { deadline: frame.at, lease_until: None, message: None },
+                    Event::Sandbox(SandboxEvent {
+                        change: change @ SandboxChange::SaveStarted { .. }, ..
+                    }),
+                ) => {
+                    *change =
+                        SandboxChange::Hibernated { deadline: frame.at, lease_until: None, message: None }
+                }
                 (
                     Plant::SavedIsLostWithItsWorker,
-                    Event::Sandbox(SandboxEvent { change: change @ SandboxChange::Hibernated { message: Some(_), .. }, .. }),
+                    Event::Sandbox(SandboxEvent {
+                        change: change @ SandboxChange::Hibernated { message: Some(_), .. },
+                        ..
+                    }),
                 ) => {
                     *change = SandboxChange::Crashed(parsed(
                         json!({"reason": "worker_lost", "ended_at": frame.at, "needs_stop": true}),
@@ -131,7 +147,9 @@ impl World {
         let mut lives = self.history.sandboxes.values().map(|life| &life.saving);
         match self.plant {
             Some(Plant::CollectorIgnoresOpenSaves) => self.history.named_parts().all(|named| named != part),
-            Some(Plant::CollectorIgnoresBases) => lives.any(|saving| saving.parts().skip(1).any(|base| base == part)),
+            Some(Plant::CollectorIgnoresBases) => {
+                lives.any(|saving| saving.parts().skip(1).any(|base| base == part))
+            }
             _ => false,
         }
     }

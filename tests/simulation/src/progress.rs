@@ -134,7 +134,9 @@ impl World {
     /// They put every checkpoint that has come through the storm to the test.
     fn last_resumes(&self) -> Vec<Request> {
         let saved = self.history.sandboxes.values().filter(|life| life.saving.is_saved);
-        saved.map(|life| Request::Change(life.key.clone(), LeaseChange::Resume(LeaseRequest::Default))).collect()
+        saved
+            .map(|life| Request::Change(life.key.clone(), LeaseChange::Resume(LeaseRequest::Default)))
+            .collect()
     }
 
     fn check_hosts_agree_with_the_log(&self) -> anyhow::Result<()> {

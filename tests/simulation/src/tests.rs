@@ -53,7 +53,8 @@ fn no_seed_breaks_an_invariant_and_together_they_meet_every_fault_and_outcome() 
         .filter(|&&reason| reason != "unknown")
         .map(|&reason| (&tally.endings, reason));
     let named = [(&tally.events, EVENTS), (&tally.pauses, PAUSES), (&tally.moves, MOVES)];
-    let named = named.into_iter().flat_map(|(counts, names)| names.split(' ').map(move |name| (counts, name)));
+    let named =
+        named.into_iter().flat_map(|(counts, names)| names.split(' ').map(move |name| (counts, name)));
     for (counts, outcome) in sights.chain(endings).chain(named) {
         assert!(counts.contains_key(outcome), "{outcome} was never reached");
     }

@@ -136,7 +136,10 @@ impl Parts {
     }
 
     fn collect(&mut self, parts: &[PartId]) -> Verdict {
-        require(!parts.iter().any(|part| self.named.contains_key(part)), "a part that is named is never collected")?;
+        require(
+            !parts.iter().any(|part| self.named.contains_key(part)),
+            "a part that is named is never collected",
+        )?;
         if self.collected.len() >= REMEMBERED {
             self.collected_earlier = std::mem::take(&mut self.collected);
         }

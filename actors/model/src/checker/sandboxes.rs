@@ -67,7 +67,8 @@ const _: () = assert!(size_of::<(SandboxKey, Sandbox)>() <= 144);
 impl Sandboxes {
     pub fn of(snapshot: &Snapshot, parts: &mut Parts) -> Self {
         let mut sandboxes = HashMap::with_capacity(snapshot.live_sandboxes().count());
-        sandboxes.extend(snapshot.live_sandboxes().map(|record| (record.key.clone(), Sandbox::of(record, parts))));
+        sandboxes
+            .extend(snapshot.live_sandboxes().map(|record| (record.key.clone(), Sandbox::of(record, parts))));
         Self(sandboxes)
     }
 
@@ -123,7 +124,11 @@ impl Sandbox {
             is_unspent: record.checkpoint().is_some(),
         });
         let save = record.open_save().map(|save| {
-            Box::new(OpenSave { id: save.id, has_base: save.base.is_some(), name: parts.hold([save.id].into_iter()) })
+            Box::new(OpenSave {
+                id: save.id,
+                has_base: save.base.is_some(),
+                name: parts.hold([save.id].into_iter()),
+            })
         });
         Self {
             uid: record.uid,
@@ -136,7 +141,11 @@ impl Sandbox {
         }
     }
 
-    fn claimed(event: &SandboxEvent, origin: Option<&Checkpoint>, parts: &mut Parts) -> Result<Self, &'static str> {
+    fn claimed(
+        event: &SandboxEvent,
+        origin: Option<&Checkpoint>,
+        parts: &mut Parts,
+    ) -> Result<Self, &'static str> {
         let names = parts.name(parts_of(origin))?;
         Ok(Self {
             uid: event.uid,
@@ -260,7 +269,10 @@ impl Sandbox {
             }
             SandboxChange::Crashed(Ending { reason, .. }) | SandboxChange::Ended(Ending { reason, .. }) => {
                 let is_due = matches!(reason, Reason::Released | Reason::Expired);
-                require(is_due || !self.is_saved(), "a saved sandbox ends only by a release or at its deadline")?;
+                require(
+                    is_due || !self.is_saved(),
+                    "a saved sandbox ends only by a release or at its deadline",
+                )?;
             }
             SandboxChange::Claimed { .. }
             | SandboxChange::Waiting { .. }
@@ -290,7 +302,10 @@ impl Sandbox {
         let is_free = self.phase == phase && self.save.is_none() && self.journey.is_none();
         require(is_free, "a save is of a paused sandbox, or moves a running one, and is its only one")?;
         let last = self.checkpoint.as_ref().map(|checkpoint| checkpoint.id);
-        require(save.base.is_none() || save.base == last, "the base of a save is the sandbox's last checkpoint")?;
+        require(
+            save.base.is_none() || save.base == last,
+            "the base of a save is the sandbox's last checkpoint",
+        )?;
         parts.check_is_new(save.id)?;
         let name = parts.name([save.id].into_iter())?;
         self.save = Some(Box::new(OpenSave { id: save.id, has_base: save.base.is_some(), name }));
@@ -305,7 +320,10 @@ impl Sandbox {
         let save = save.ok_or("only an open save has an outcome")?;
         let base = self.checkpoint.as_ref().filter(|_| save.has_base);
         let is_usable = |part| part == save.id || base.is_some_and(|base| base.names.has(part));
-        require(parts_of(Some(checkpoint)).all(is_usable), "a checkpoint has only its own part, and those of its base")?;
+        require(
+            parts_of(Some(checkpoint)).all(is_usable),
+            "a checkpoint has only its own part, and those of its base",
+        )?;
         let names = parts.name(parts_of(Some(checkpoint)))?;
         self.replace_checkpoint(Some(Stored { id: checkpoint.id, names, is_unspent: true }), parts);
         self.close_save(parts);

@@ -2,7 +2,7 @@
 
 use sandfleet_events::frame::{Frame, FrameBuilder, Head};
 use sandfleet_events::{
-    Digest, Event, OperatorChange, PartId, SandboxEvent, Template, Uid, WorkerEvent, RegionChange,
+    Digest, Event, OperatorChange, PartId, RegionChange, SandboxEvent, Template, Uid, WorkerEvent,
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -100,7 +100,8 @@ impl Log {
 
     fn bind(self, worker: &'static str, is_restore: bool) -> Self {
         let size = claim(1, json!({})).spec.size();
-        let fields = json!({"epoch": 1, "size": size, "bound_at": at(0), "deadline": at(9), "is_restore": is_restore});
+        let fields =
+            json!({"epoch": 1, "size": size, "bound_at": at(0), "deadline": at(9), "is_restore": is_restore});
         Self { worker: Some(worker), ..self }.then("Bound", fields)
     }
 
@@ -142,7 +143,10 @@ impl Log {
 
     /// `kind` is `Woken` or `Departed`.
     fn set_out(self, kind: &str) -> Self {
-        self.then(kind, json!({"resumption": {"since": at(0), "keeps": "memory", "is_move": kind == "Departed"}}))
+        self.then(
+            kind,
+            json!({"resumption": {"since": at(0), "keeps": "memory", "is_move": kind == "Departed"}}),
+        )
     }
 
     fn requeue(self) -> Self {
@@ -226,7 +230,15 @@ impl Log {
 
 #[test]
 fn a_resume_a_move_and_a_restore_that_is_tried_again_pass_and_free_their_room() {
-    Log::restoring().resume().confirm().pause().save(2, Some(1)).store(&[2, 1]).hibernate().release().passes();
+    Log::restoring()
+        .resume()
+        .confirm()
+        .pause()
+        .save(2, Some(1))
+        .store(&[2, 1])
+        .hibernate()
+        .release()
+        .passes();
     Log::restoring().requeue().bind("w1", true).resume().requeue().bind("w2", true).passes();
     Log::restoring().resume().pause().hibernate().passes();
     let departed = Log::running().save_to_move(1).fail_save().save_to_move(2).store(&[2]).set_out("Departed");

@@ -109,7 +109,8 @@ impl Workers {
 
     pub fn bind(&mut self, id: Option<&WorkerId>, uid: SandboxUid, epoch: Epoch, size: Resources) -> Verdict {
         let worker = id.and_then(|id| self.workers.get_mut(id));
-        let worker = worker.filter(|worker| worker.spared.contains(&uid) || worker.is_open && worker.is_ready);
+        let worker =
+            worker.filter(|worker| worker.spared.contains(&uid) || worker.is_open && worker.is_ready);
         let worker = worker.ok_or("only a ready, active worker is given a sandbox")?;
         require(epoch == worker.epoch, "a binding is stamped with its worker's epoch")?;
         worker.allocated = worker.allocated + size;

@@ -104,6 +104,21 @@ impl SandboxRecord {
             && self.as_bound().is_some_and(|bound| bound.lease.phase == LeasePhase::Running)
     }
 
+    /// Whether it is frozen as a restore at this time has left it, so that it may have gone on elsewhere before that.
+    pub(crate) fn may_be_stale(&self, restored_at: Option<Timestamp>) -> bool {
+        let Some((bound, restored_at)) = self.as_bound().zip(restored_at) else { return false };
+        let is_untouched = match bound.lease.phase {
+            LeasePhase::Paused => self.pause().is_none_or(|pause| pause.since <= restored_at),
+            LeasePhase::Moving => self.open_save().is_some_and(|save| save.started_at <= restored_at),
+            LeasePhase::Starting
+            | LeasePhase::FetchingImage
+            | LeasePhase::Restoring
+            | LeasePhase::Running
+            | LeasePhase::Resuming => false,
+        };
+        is_untouched && self.standing() != Some(Standing::Current)
+    }
+
     /// Whether it could give up its room at once, and lose nothing.
     pub(crate) fn can_hibernate(&self) -> bool {
         self.standing() == Some(Standing::Current)

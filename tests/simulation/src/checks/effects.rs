@@ -19,7 +19,8 @@ impl World {
         );
         let is_logged = match (order, target_of(order)) {
             (Order::Stop(target), _) => {
-                life.is_some_and(|life| life.has_ever_ended || life.left_at.contains(&target.version)) || history.strays.contains(&target.uid)
+                life.is_some_and(|life| life.has_ever_ended || life.left_at.contains(&target.version))
+                    || history.strays.contains(&target.uid)
             }
             (_, Some(target)) => history.has_granted(target.uid, target.version, target.deadline),
             (Order::Epoch { epoch, .. }, _) => career.is_some_and(|career| *epoch <= career.highest_epoch),

@@ -70,7 +70,8 @@ impl World {
 
     /// Whether its agent or its guest may end it with no order.
     pub fn is_kept_long_enough(&self, process: &Process) -> bool {
-        process.lease.deadline + self.kept_for(process, process.lease.is_paused) <= self.now() + self.weather.skew
+        process.lease.deadline + self.kept_for(process, process.lease.is_paused)
+            <= self.now() + self.weather.skew
     }
 
     /// A leader was at work at `awake_at`, and has committed all that it decided a second later.
@@ -94,7 +95,13 @@ impl World {
     }
 
     /// The leader ends a living sandbox as expired. If nobody could have renewed it, it must first have had its minute.
-    pub fn check_had_its_chance(&mut self, office: usize, uid: Uid, deadline: Timestamp, ended_at: Timestamp) {
+    pub fn check_had_its_chance(
+        &mut self,
+        office: usize,
+        uid: Uid,
+        deadline: Timestamp,
+        ended_at: Timestamp,
+    ) {
         let skew = self.weather.skew;
         let outages = &self.offices[office].outages;
         let missed = outages.iter().find(|outage| {

@@ -20,7 +20,11 @@ impl World {
             // Its state shows whether a restored sandbox may run.
             _ if allocation.binding > 0 => {
                 let is_alone = !self.processes.0.contains_key(&(host, uid));
-                self.require(is_alone, Rule::OnePlace, format_args!("{worker} has two copies of sandbox {uid}"));
+                self.require(
+                    is_alone,
+                    Rule::OnePlace,
+                    format_args!("{worker} has two copies of sandbox {uid}"),
+                );
             }
             Some(earlier) if earlier == host => {
                 self.require(false, Rule::AnyDelivery, format_args!("{worker} started sandbox {uid} twice"));

@@ -11,11 +11,14 @@ use crate::world::World;
 impl World {
     /// The process runs for a moment. Two copies, or one from an old checkpoint, cannot both have the newest state.
     pub fn take_step(&mut self, id @ (host, uid): ProcessId) {
-        let Some(process) = self.processes.0.get(&id).filter(|process| !process.is_written_off) else { return };
+        let Some(process) = self.processes.0.get(&id).filter(|process| !process.is_written_off) else {
+            return;
+        };
         let (age, newest) = (process.content.age, self.history.sandboxes[&uid].age);
         // A copy begins with the age of its origin.
         if age < newest && !self.goes_back_to_a_backup(id) {
-            let rival = self.processes.living().find(|(other, it)| other.1 == uid && it.content.age == newest);
+            let rival =
+                self.processes.living().find(|(other, it)| other.1 == uid && it.content.age == newest);
             let rival = rival.map_or("is gone".to_owned(), |(other, _)| format!("is on host {}", other.0));
             self.require(
                 false,
@@ -31,11 +34,16 @@ impl World {
     /// newest state lives on a worker that the restored log knows, and has not given up.
     fn goes_back_to_a_backup(&mut self, id @ (_, uid): ProcessId) -> bool {
         let life = &self.history.sandboxes[&uid];
-        let newer = self.processes.living().filter(|(other, it)| other.1 == uid && it.content.age == life.age);
+        let newer =
+            self.processes.living().filter(|(other, it)| other.1 == uid && it.content.age == life.age);
         let newer: Vec<_> = newer.map(|(other, _)| other).collect();
         let is_heeded = |&(host, _): &ProcessId| {
             let worker = &self.hosts[host].id;
-            let is_known = self.history.workers.get(worker).is_some_and(|career| career.is_registered && !career.is_lost);
+            let is_known = self
+                .history
+                .workers
+                .get(worker)
+                .is_some_and(|career| career.is_registered && !career.is_lost);
             is_known && life.stranded_on.as_ref() == Some(worker) && !self.is_given_up(worker)
         };
         if !life.may_go_back || newer.iter().any(is_heeded) {
@@ -60,7 +68,8 @@ impl World {
             format_args!("host {host} is to restore memory of sandbox {uid} that it cannot"),
         );
         let life = &self.history.sandboxes[&uid];
-        let may_lose_memory = order.is_copy || life.is_of_lost_log || self.wishes.restarted.contains(&life.key);
+        let may_lose_memory =
+            order.is_copy || life.is_of_lost_log || self.wishes.restarted.contains(&life.key);
         self.require(
             order.keeps == Saved::Memory || may_lose_memory,
             Rule::NothingLost,
@@ -78,7 +87,9 @@ impl World {
             return self.require(
                 deadline == promised,
                 Rule::Leases,
-                format_args!("sandbox {uid} left with a lease until {promised}, and goes on until {deadline}"),
+                format_args!(
+                    "sandbox {uid} left with a lease until {promised}, and goes on until {deadline}"
+                ),
             );
         }
         let Some(ending) = event.change.ending() else { return };

@@ -48,9 +48,11 @@ impl World {
     /// The process is being removed. It must not be the one that a lost log had moved there, only because the backup
     /// has the sandbox elsewhere.
     pub fn check_survives_the_restore(&mut self, id @ (host, uid): ProcessId) {
-        let (life, process, worker) = (&self.history.sandboxes[&uid], &self.processes.0[&id], &self.hosts[host].id);
+        let (life, process, worker) =
+            (&self.history.sandboxes[&uid], &self.processes.0[&id], &self.hosts[host].id);
         let is_stranded = life.stranded_on.as_ref() == Some(worker);
-        let has_moved_on = process.allocation.binding > 0 && !process.never_ran && process.content.age == life.age;
+        let has_moved_on =
+            process.allocation.binding > 0 && !process.never_ran && process.content.age == life.age;
         let has_cause = self.is_given_up(worker)
             || self.is_kept_long_enough(process)
             || self.wishes.released.contains(&life.key)

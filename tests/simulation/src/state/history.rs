@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use sandfleet_events::agent::{Order, Target};
 use sandfleet_events::{
-    Checkpoint, Epoch, Event, OperatorChange, PartId, PoolChange, RegionChange, SandboxChange, SandboxEvent, Template, TemplateKey,
-    TenantId, Timestamp, TokenId, Uid, WorkerChange, WorkerEvent, WorkerId, WorkerState,
+    Checkpoint, Epoch, Event, OperatorChange, PartId, PoolChange, RegionChange, SandboxChange, SandboxEvent,
+    Template, TemplateKey, TenantId, Timestamp, TokenId, Uid, WorkerChange, WorkerEvent, WorkerId,
+    WorkerState,
 };
 use sandfleet_model::{State, View};
 
@@ -168,7 +169,8 @@ impl History {
 
     /// Those of the checkpoints that sandboxes and templates have.
     pub fn named_parts(&self) -> impl Iterator<Item = PartId> {
-        let of_templates = self.templates.values().flat_map(|checkpoint| &checkpoint.parts).map(|part| part.id);
+        let of_templates =
+            self.templates.values().flat_map(|checkpoint| &checkpoint.parts).map(|part| part.id);
         self.sandboxes.values().flat_map(|life| life.saving.parts()).chain(of_templates)
     }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sandfleet_events::{
-    Checkpoint, Epoch, PartId, Reason, Resources, Resumption, SandboxChange, SandboxEvent, SandboxKey, SandboxSpec, SandboxState,
-    Timestamp, WorkerId,
+    Checkpoint, Epoch, PartId, Reason, Resources, Resumption, SandboxChange, SandboxEvent, SandboxKey,
+    SandboxSpec, SandboxState, Timestamp, WorkerId,
 };
 use sandfleet_model::SandboxRecord;
 

@@ -60,9 +60,10 @@ impl Plant {
         match self {
             TenantsShareOneLane => Some(Fault::TenantFlooded),
             FrozenIsKeptForEver => Some(Fault::LongOutage),
-            BackupVouchesForItsTokens | BackupVouchesForItsClaims | AgentRecallsNothing | BackupHoldsNoParts => {
-                Some(Fault::NatsEmptied)
-            }
+            BackupVouchesForItsTokens
+            | BackupVouchesForItsClaims
+            | AgentRecallsNothing
+            | BackupHoldsNoParts => Some(Fault::NatsEmptied),
             AgentDeniesItsThaw => Some(Fault::SandboxKilledAtThaw),
             _ => None,
         }

@@ -170,6 +170,8 @@ pub enum WorkerCommand {
     },
     /// From the Planner: a claim waits for this saved sandbox's room.
     Hibernate(SandboxUid),
+    /// From the Region, after a restore: another worker has a later copy of this sandbox.
+    Superseded(SandboxUid),
     /// From the Planner: a sandbox with this image is about to move here.
     Prefetch(Pin),
     /// From the Planner, on its way to the Sandbox.

@@ -37,6 +37,7 @@ impl RegionDecider {
 
     /// Starts every other actor that the view calls for.
     pub fn begin(&mut self) -> Output<RegionTell> {
+        self.review_awaited_agents();
         self.recover();
         std::mem::take(&mut self.output)
     }
@@ -55,6 +56,9 @@ impl RegionDecider {
             self.record(Batch::of(RegionChange::EndedSandboxesDropped { ended_before }));
         }
         self.expire_hibernated();
+        if self.shared.settings().hints.awaits_agents {
+            self.review_awaited_agents();
+        }
         for claim in self.lift_barrier_if_due() {
             self.carry_out(claim);
         }
@@ -66,7 +70,8 @@ impl RegionDecider {
         let sweep = SHORTEST_SWEEP_INTERVAL.max(self.shared.settings().leases.keep_ended / 60);
         // A sandbox that hibernates after this call may end before the next sweep.
         let sweep = sweep.min(SHORTEST_SWEEP_INTERVAL.max(self.shared.settings().leases.max_paused / 60));
-        let next = self.now + if self.barrier.is_some() { BARRIER_CHECK_INTERVAL } else { sweep };
+        let is_waiting = self.barrier.is_some() || self.shared.settings().hints.awaits_agents;
+        let next = self.now + if is_waiting { BARRIER_CHECK_INTERVAL } else { sweep };
         self.next_hibernated_expiry().map_or(next, |expiry| next.min(expiry.max(self.now + EXPIRY_INTERVAL)))
     }
 

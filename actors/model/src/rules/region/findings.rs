@@ -148,7 +148,20 @@ impl RegionDecider {
         let is_here = known.worker() == Some(worker);
         let was_in_doubt =
             |reason| reason == Reason::Vanished || known.may_have_run && reason != Reason::Released;
+        let restored_at = self.shared.settings().milestones.restored_at;
+        let has_moved_here = !is_here && known.lease().is_some_and(|lease| lease.ordered < entry.version);
+        let is_since_restore = |time| restored_at.is_some_and(|restored_at| restored_at <= time);
+        let was_bound_before = known.binding().is_some_and(|binding| !is_since_restore(binding.bound_at));
         match known.ending() {
+            // What has ended is only the binding that the backup has.
+            Some(ending)
+                if has_moved_here
+                    && was_bound_before
+                    && is_since_restore(ending.ended_at)
+                    && ending.reason != Reason::Released =>
+            {
+                self.judge_unknown(pool, entry, origin)
+            }
             // The sandbox was given up for what became of an earlier binding, under which it had not started.
             Some(ending)
                 if was_in_doubt(ending.reason) && (!is_here || ending.reason == Reason::WorkerRestarted) =>
@@ -159,6 +172,13 @@ impl RegionDecider {
                 || known.state() == SandboxState::Starting
                 || self.is_on_unverified_worker(&known) =>
             {
+                Verdict::Wait
+            }
+            // The worker that it left has missed its `stop`.
+            None if has_moved_here && known.may_be_stale(restored_at) => {
+                if let Some(earlier) = known.worker().filter(|&earlier| self.workers.contains(earlier)) {
+                    self.tell_worker(earlier, WorkerCommand::Superseded(uid));
+                }
                 Verdict::Wait
             }
             _ => Verdict::Stop,

@@ -9,7 +9,7 @@ use sandfleet_events::{
 };
 
 use super::state::RegionDecider;
-use crate::errors::cannot_move;
+use crate::errors::{cannot_move, may_run_elsewhere};
 use crate::records::sandbox::{Receipt, SandboxRecord, ending};
 use crate::records::saved::Standing;
 use crate::rules::commands::actors::{PlannerCommand, RegionCommand};
@@ -87,10 +87,12 @@ impl RegionDecider {
     /// A sandbox that a backup has as hibernated may have been resumed since, which only its agent knows.
     fn check_runs_nowhere(&self, sandbox: &SandboxRecord) -> Result<(), ApiError> {
         let workers = self.shared.view.worker_records();
-        let Some(worker) =
-            workers.iter().find(|worker| worker.is_awaited() || worker.spared.contains_key(&sandbox.uid))
-        else {
-            return Ok(());
+        // A worker that is lost may only be cut off.
+        let suspect =
+            workers.iter().find(|worker| worker.is_unverified || worker.spared.contains_key(&sandbox.uid));
+        let Some(worker) = suspect else {
+            let awaits_agents = self.shared.settings().hints.awaits_agents;
+            return if awaits_agents { Err(may_run_elsewhere(&sandbox.key)) } else { Ok(()) };
         };
         let message = format!(
             "worker {} has not reported since the restore, and may be running sandbox {}: try again, or have it deleted if it is gone",

@@ -1,6 +1,7 @@
 //! Takes a Sandbox's commands. Between them, its Worker keeps it as [`Dormant`], and watches its deadline.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sandfleet_events::agent::{Report, RosterEntry};
 use sandfleet_events::{
@@ -9,17 +10,19 @@ use sandfleet_events::{
 };
 
 use super::facts::{Facts, Timer};
-use crate::errors::cannot_move;
+use crate::errors::{cannot_move, may_run_elsewhere};
 use crate::records::lease::LeasePhase;
 use crate::records::sandbox::{BoundSandbox, Receipt, SandboxRecord, ending};
 use crate::records::worker::WorkerRecord;
 use crate::rules::commands::actors::{SandboxCommand, WorkerCommand};
 use crate::rules::commands::notices::Drain;
 use crate::rules::commands::output::Output;
-use crate::rules::commands::requests::{Action, Reply, Request};
+use crate::rules::commands::requests::{Action, LeaseChange, Reply, Request};
 use crate::rules::outages::RENEWAL_WINDOW;
 use crate::rules::shared::Shared;
 use crate::settings::Settings;
+
+const AGENTS_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct SandboxDecider {
     /// Gone once the sandbox has left its worker.
@@ -158,8 +161,20 @@ impl Step<'_> {
         }
     }
 
+    /// Whether the sandbox must stay as it is, since another worker may turn out to run it.
+    fn awaits_agents(&self) -> bool {
+        self.settings.hints.awaits_agents
+            && self
+                .bound()
+                .is_some_and(|bound| bound.record.may_be_stale(self.settings.milestones.restored_at))
+    }
+
     /// Takes every step that follows from the record and the time.
     fn settle(&mut self) {
+        if self.awaits_agents() {
+            self.sandbox.memory.next_step_at = self.now + AGENTS_POLL_INTERVAL;
+            return;
+        }
         while !self.sandbox.memory.is_unverified {
             let mut timer = Timer::new(self.now);
             let change = self.ask(|bound, facts| bound.next_step(facts, &mut timer)).flatten();
@@ -181,7 +196,10 @@ impl Step<'_> {
         }
         self.follow(|bound, facts| bound.decide_report(report, facts));
         self.follow(|bound, facts| bound.decide_limit(report, facts.now));
-        if (report.save.is_some() || report.is_idle) && !self.sandbox.memory.is_unverified {
+        if (report.save.is_some() || report.is_idle)
+            && !self.sandbox.memory.is_unverified
+            && !self.awaits_agents()
+        {
             // A save that has timed out must fail first.
             self.settle();
             self.follow(|bound, facts| bound.decide_save_outcome(report, facts));
@@ -293,6 +311,9 @@ impl Step<'_> {
                     receipt.key
                 );
                 Err(ApiError::new(ErrorCode::SandboxUnreachable, message))
+            }
+            Action::Change(change) if self.awaits_agents() && !matches!(change, LeaseChange::Renew(_)) => {
+                Err(may_run_elsewhere(&receipt.key))
             }
             Action::Change(change) => {
                 self.ask(|bound, facts| bound.decide_change(change, facts)).expect("the sandbox is bound")

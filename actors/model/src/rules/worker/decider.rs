@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandfleet_events::agent::Order;
-use sandfleet_events::{Move, SandboxChange, SandboxEvent, SandboxUid, Saved, Timestamp};
+use sandfleet_events::{Move, Reason, SandboxChange, SandboxEvent, SandboxUid, Saved, Timestamp};
 
 use super::memory::Memory;
 use super::step::Step;
@@ -95,6 +95,7 @@ impl Step<'_> {
                 let is_bound = self.worker.bindings.contains_key(&uid);
                 self.tells.extend(is_bound.then_some(WorkerTell::Sandbox(uid, SandboxCommand::Hibernate)));
             }
+            WorkerCommand::Superseded(stale) => self.evict(Reason::Vanished, |uid, _| uid == stale),
             WorkerCommand::Stays(uid) => self.give_up_on(uid),
             WorkerCommand::Prefetch(pin) => self.order(Order::Prefetch { pin }),
             WorkerCommand::Move(uid, to, reply) => self.pass_on_move(uid, to, reply),

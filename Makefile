@@ -83,8 +83,9 @@ simulation: ## Simulate faults: SEEDS=10000 FIRST=0, or SEED= for one with its t
 		$(if $(SEED),--first $(SEED) --seeds 1 --trace,$(FIRST:%=--first %) $(SEEDS:%=--seeds %)) $(PLANT:%=--plant %)
 
 chaos: build ## Put clusters through real faults: RUNS=20 JOBS=1 SEED= FAULTS= (needs root)
-	scripts/setup.sh regions
-	PYTHONPATH=tests:tests/deploy python3 -m chaos --sandfleet "$(SANDFLEET)" \
+	scripts/setup.sh chaos
+	PYTHONPATH=tests:tests/deploy $(if $(wildcard /run/systemd/system),systemd-run --quiet --scope -p Delegate=yes) \
+		python3 -m chaos --sandfleet "$(SANDFLEET)" \
 		$(RUNS:%=--runs %) $(JOBS:%=--jobs %) $(SEED:%=--seed %) $(FAULTS:%=--fault %)
 
 lint: ## Check formatting, lints, types, dependencies, layers and links

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says what it installs. Whatever needs no root goes into .tools/.
-#     scripts/setup.sh [nats|criu|test|release|lint|bench|monitoring|dist|deploy|hosts|regions|upgrade|images|fuzz]
+#     scripts/setup.sh [nats|criu|test|release|lint|bench|monitoring|dist|deploy|hosts|regions|chaos|upgrade|images|fuzz]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=scripts/common.sh
@@ -238,6 +238,7 @@ is_recent bwrap "$min_bwrap" || missing+=(bubblewrap)
 [ -x /usr/bin/python3 ] || missing+=(python3)
 need slirp4netns slirp4netns
 [ "$purpose" != test ] || need ip iproute2 runc runc mke2fs e2fsprogs busybox busybox-static
+[ "$purpose" != chaos ] || need runc runc mke2fs e2fsprogs
 case $purpose in
 test | lint | bench) python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv) ;;
 dist) ! has dpkg || need dpkg-shlibdeps dpkg-dev ;;
@@ -249,7 +250,7 @@ deploy)
     done
     ;;
 fuzz) [ -n "${LIBFUZZER:-}" ] || compgen -G '/usr/lib/llvm-*/lib/clang/*/lib/linux/*fuzzer*' >/dev/null || missing+=(g++ libclang-rt-dev) ;;
-regions) need ip iproute2 nft nftables ;;
+regions | chaos) need ip iproute2 nft nftables ;;
 upgrade) need ip iproute2 ;;
 hosts)
     need lintian lintian mmdebstrap mmdebstrap systemd-nspawn systemd-container ip iproute2
@@ -270,6 +271,7 @@ case $purpose in
 run) ! has runc || provide_criu || say "$no_criu" ;;
 dist | fuzz | regions) ;;
 test) provide_python_packages; provide_monitoring; provide_runsc; provide_old_nats; provide_s3; provide_criu || fail "$no_criu" ;;
+chaos) provide_runsc; provide_criu || fail "$no_criu" ;;
 release) provide_last_release ;;
 upgrade) provide_old_nats; provide_last_release ;;
 lint) provide_python_packages ;;

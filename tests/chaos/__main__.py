@@ -18,14 +18,15 @@ from pathlib import Path
 from lab import Lab, run_isolated
 
 from . import faults, trial
+from .machines import delegate_own_cgroup
 
 
-def run_seed(seed: int, sandfleet: Path, kinds: list[str]) -> tuple[bool, Counter[str]]:
+def run_seed(seed: int, sandfleet: Path, kinds: list[str], cgroup: Path | None) -> tuple[bool, Counter[str]]:
     began, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix=f"sandfleet-chaos-{seed}-"))
     again = [sys.executable, "-m", "chaos", f"--sandfleet={sandfleet}", f"--seed={seed}"]
     again += [f"--inside={folder}", *(f"--fault={kind}" for kind in kinds)]
     with (folder / "run.txt").open("w") as output:
-        has_passed = run_isolated(again, stdout=output, stderr=output)
+        has_passed = run_isolated(again, cgroup, stdout=output, stderr=output)
     report = folder / trial.REPORT
     found = json.loads(report.read_text()) if report.exists() else {"counts": {}, "problems": []}
     schedule = ", ".join(step.kind for track in faults.schedule(seed, kinds) for step in track)
@@ -58,6 +59,10 @@ def main() -> int:
     if min(options.runs, options.jobs) < 1:
         parser.error("--runs and --jobs must be at least 1")
     sandfleet = options.sandfleet.resolve()
+    try:
+        cgroup = delegate_own_cgroup()
+    except OSError as error:
+        parser.error(f"{error}: give it a cgroup of its own, as `systemd-run --scope -p Delegate=yes` does")
     if options.inside:
         with Lab(options.inside, sandfleet, options.inside) as lab:
             return 0 if trial.passes(lab, options.seed, faults.schedule(options.seed, options.fault)) else 1
@@ -65,7 +70,7 @@ def main() -> int:
     seeds = range(options.seed, options.seed + options.runs)
     pool = ThreadPoolExecutor(options.jobs)
     try:
-        outcomes = list(pool.map(lambda seed: run_seed(seed, sandfleet, options.fault), seeds))
+        outcomes = list(pool.map(lambda seed: run_seed(seed, sandfleet, options.fault, cgroup), seeds))
     finally:
         pool.shutdown(cancel_futures=True)
     counts = sum((counts for _, counts in outcomes), Counter[str]())

@@ -14,6 +14,7 @@ from lab import OWN_ADDRESS, TOOLS, Lab, Words, run, until
 from regions import Admin, host_of, init_hosts, on, start_words
 
 from .history import ELASTIC, REAL, SESSIONS, SIMULATED
+from .machines import Machine
 
 NODES = ["10.0.0.1", "10.0.0.2", "10.0.0.3"]
 SERVERS = ["10.0.0.11", "10.0.0.12"]
@@ -41,10 +42,6 @@ budget_percent = 100
 headroom_window = "0s"
 groups.small = {{ cpu_millis = 200, memory_mib = 256, slots = 2 }}
 """
-
-
-def machine_cgroup(worker: str) -> Path:
-    return Path("/sys/fs/cgroup", worker)
 
 
 class Program:
@@ -77,8 +74,11 @@ class Program:
 
 
 class Cluster(Admin):
-    def __init__(self, lab: Lab, is_executor_on_http: bool, session_driver: str) -> None:
+    def __init__(
+        self, lab: Lab, is_executor_on_http: bool, machines: dict[str, Machine], session_driver: str
+    ) -> None:
         self.lab, self.programs, self.disks = lab, dict[str, Program](), dict[str, Path]()
+        self.machines = machines
         self.struck_workers: list[str] = []
         for host in HOSTS:
             lab.add_host(host)
@@ -106,19 +106,17 @@ class Cluster(Admin):
         return str(made["token"])
 
     def start_session_agent(self, worker: str, driver: str) -> None:
-        """In a cgroup of its own, which stands for its machine."""
-        host, cgroup = SESSION_AGENTS[worker], machine_cgroup(worker)
-        cgroup.mkdir()
+        host = SESSION_AGENTS[worker]
         script = (
-            f"echo 0 >{cgroup}/cgroup.procs && . cluster/worker.env && exec sandfleet agent --id {worker}"
-            f" --data {worker} --pool {SESSIONS} --driver {driver} --cpu-millis 8000 --memory-mib 8192"
-            f" --allow-outbound {OWN_ADDRESS}"
+            f". cluster/worker.env && exec sandfleet agent --id {worker} --data {worker} --pool {SESSIONS}"
+            f" --driver {driver} --cpu-millis 8000 --memory-mib 8192 --allow-outbound {OWN_ADDRESS}"
         )
         variables = {
             "SANDFLEET_JOIN_TOKEN": self.token("join", SESSIONS),
             "PATH": f"{TOOLS}:{os.environ['PATH']}",
         }
-        self.programs[host] = Program(self.lab, worker, [*on(host), "sh", "-c", script], variables)
+        words = [*on(host), *self.machines[worker].words_to_join(), "sh", "-c", script]
+        self.programs[host] = Program(self.lab, worker, words, variables)
 
     def start_workers(self, is_executor_on_http: bool) -> None:
         def start(host: str, name: str, words: str, **variables: str) -> None:

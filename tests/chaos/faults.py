@@ -22,7 +22,6 @@ from .cluster import (
     SESSION_AGENTS,
     SIMULATED_AGENT,
     Cluster,
-    machine_cgroup,
 )
 from .history import REBOOT, SESSIONS
 
@@ -191,9 +190,7 @@ def reboot(cluster: Cluster, host: str) -> Iterator[None]:
     worker = cluster.programs[host].name
     cluster.struck_workers.append(worker)
     with kill(cluster, host):
-        cgroup = machine_cgroup(worker)
-        (cgroup / "cgroup.kill").write_text("1")
-        until("the machine is empty", lambda: "populated 0" in (cgroup / "cgroup.events").read_text())
+        cluster.machines[worker].cut_power()
         yield
 
 

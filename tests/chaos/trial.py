@@ -6,6 +6,7 @@ import shutil
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from .clients import IDS, Client, keep_watching, load, meanwhile
 from .cluster import NODES, REAL_AGENTS, SERVERS, SESSION_AGENTS, SIMULATED_WORKERS, Cluster
 from .faults import Step, announce, wipe
 from .history import ELASTIC, REAL, SESSIONS, SIMULATED, History, Inventory
+from .machines import Machine
 from .sessions import Session, keep_listening
 from .store import take_inventory
 
@@ -40,10 +42,13 @@ CHECKPOINTS_LABEL = "sandfleet/checkpoints"
 
 
 class Trial:
-    def __init__(self, lab: Lab, seed: int) -> None:
+    def __init__(self, lab: Lab, seed: int, machines: dict[str, Machine]) -> None:
         self.seed, self.history, self.replaced = seed, History(), 0
         self.cluster = Cluster(
-            lab, is_executor_on_http=seed % 3 == 0, session_driver=SESSION_DRIVERS[seed % 2]
+            lab,
+            is_executor_on_http=seed % 3 == 0,
+            machines=machines,
+            session_driver=SESSION_DRIVERS[seed % 2],
         )
         self.clients = [Client(self.cluster, self.history, server) for server in SERVERS]
         self.sessions = [
@@ -227,7 +232,14 @@ class Trial:
 
 
 def passes(lab: Lab, seed: int, tracks: list[list[Step]]) -> bool:
-    trial = Trial(lab, seed)
+    with ExitStack() as cleanup:
+        machines = {worker: Machine(lab, worker) for worker in SESSION_AGENTS}
+        for machine in machines.values():
+            cleanup.callback(machine.remove)
+        return judge(Trial(lab, seed, machines), tracks)
+
+
+def judge(trial: Trial, tracks: list[list[Step]]) -> bool:
     try:
         trial.run(tracks)
         problems = rules.breaches(trial.history) or forgeries.missed(trial.history)

@@ -62,11 +62,11 @@ def child_of(pid: int) -> int | None:
     return int(children[-1]) if children else None
 
 
-def run_isolated(words: Words, **options: Any) -> bool:
+def run_isolated(words: Words, parent: Path | None = None, **options: Any) -> bool:
     """Under a cgroup that is the root of all it sees, so that whatever it makes there can be removed."""
     mount = Path(run("findmnt", "--types=cgroup2", "--noheadings", "--output=TARGET").split()[0])
     own = Path("/proc/self/cgroup").read_text().split("0::/")[1].strip()
-    cgroup = mount / own / f"sandfleet-check-{threading.get_native_id()}"
+    cgroup = (parent or mount / own) / f"sandfleet-check-{threading.get_native_id()}"
     cgroup.mkdir()
     join = ["sh", "-c", 'echo 0 >"$0/cgroup.procs" && exec "$@"', str(cgroup)]
     unshare = "unshare --net --mount --cgroup --pid --fork --kill-child --mount-proc".split()

@@ -57,6 +57,7 @@ impl World {
             || self.is_kept_long_enough(process)
             || self.wishes.released.contains(&life.key)
             || self.history.deleted_since_loss.contains(&life.key.tenant);
+        let worker = worker.clone();
         self.require(
             !(is_stranded && has_moved_on) || has_cause,
             Rule::Restores,

@@ -217,6 +217,17 @@ async fn preemption_hibernates_what_can_be_saved_and_ends_the_rest() {
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
+async fn a_claim_that_waits_for_its_victims_save_gives_way_to_a_higher_one() {
+    let world = with_sandbox(json!({"priority": 1, "cpu_millis": 2000})).await;
+    world.agent("w1", |agent| agent.saves = Saving::Hangs);
+    world.schedule(json!({"preemption": {"service": true}})).await;
+    world.claim("b", json!({"priority": 50, "cpu_millis": 2000})).await;
+    world.claim("c", json!({"priority": 90, "cpu_millis": 2000})).await;
+    pass(181).await;
+    assert_eq!((world.state("b"), standing(&world, "c")), (SandboxState::Pending, running("w1")));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
 async fn a_hibernated_sandbox_counts_as_a_sandbox_and_its_resume_must_fit_the_quotas() {
     let world = with_sandbox(json!({})).await;
     let changes = serde_json::from_value(json!({"max_memory_mib": 512, "max_sandboxes": 2})).unwrap();

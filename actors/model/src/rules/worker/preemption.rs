@@ -18,20 +18,21 @@ impl Step<'_> {
         are_saved: bool,
     ) {
         let waiting = &self.memory.preempting;
-        // A victim that is not bound yet cannot leave, and the Planner would count its room as free for ever.
-        if waiting.iter().any(|waiting| victims.contains(&waiting.claim.uid)) {
-            return self.tell_planner(PlannerCommand::Returned(claim));
-        }
         let is_bound = |uid: &SandboxUid| self.worker.bindings.contains_key(uid);
         let told = waiting.iter().flat_map(|waiting| &waiting.awaited).chain(&self.memory.evicting);
         let mut leaving: BTreeSet<_> = told.copied().filter(is_bound).collect();
+        // A victim that still waits for its own victims only loses its place.
+        let (displaced, ahead): (Vec<_>, Vec<_>) =
+            waiting.iter().map(|waiting| &waiting.claim).partition(|other| victims.contains(&other.uid));
+        let displaced: Vec<_> = displaced.iter().map(|other| other.uid).collect();
         victims.retain(|uid| is_bound(uid) && leaving.insert(*uid));
         let staying =
             leaving.iter().fold(self.worker.allocated, |sum, uid| sum - self.worker.bindings[uid].size);
-        let taken = waiting.iter().fold(staying, |sum, waiting| sum + waiting.claim.spec.size());
+        let taken = ahead.iter().fold(staying, |sum, other| sum + other.spec.size());
         if !self.admits(&claim, taken) {
             return self.tell_planner(PlannerCommand::Returned(claim));
         }
+        self.hand_back_claims(|waiting| displaced.contains(&waiting.claim.uid));
         for victim in victims {
             let command = match are_saved {
                 true => SandboxCommand::Hibernate,
@@ -46,8 +47,12 @@ impl Step<'_> {
     /// A saved sandbox has been resumed meanwhile, so the claims that count on its room look elsewhere.
     pub(super) fn give_up_on(&mut self, uid: SandboxUid) {
         self.tell_planner(PlannerCommand::Saved(uid, false));
+        self.hand_back_claims(|waiting| waiting.awaited.contains(&uid));
+    }
+
+    fn hand_back_claims(&mut self, must_go: impl Fn(&Preemption) -> bool) {
         let disappointed: Vec<_> =
-            self.memory.preempting.extract_if(.., |waiting| waiting.awaited.contains(&uid)).collect();
+            self.memory.preempting.extract_if(.., |waiting| must_go(waiting)).collect();
         for Preemption { claim, requests, .. } in disappointed {
             self.tell_planner(PlannerCommand::Returned(Box::new(claim)));
             requests.into_iter().for_each(|request| self.tell_planner(PlannerCommand::Missed(request)));

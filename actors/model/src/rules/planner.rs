@@ -292,7 +292,11 @@ impl PlannerDecider {
     /// `load` and `waiting` are from before the claim or the resume.
     fn note_demand(&mut self, load: Load, waiting: usize, is_accepted: bool, step: &Step<'_>) {
         if is_accepted {
-            self.scaler.note_claim((self.load() - load).shared_by(1), step.settings.pool(&self.placer.pool));
+            self.scaler.note_claim(
+                (self.load() - load).shared_by(1),
+                step.settings.pool(&self.placer.pool),
+                step.now,
+            );
         }
         if self.placer.queue.len() > waiting {
             self.scaler.plan_soon(step.now);

@@ -29,6 +29,10 @@ const PRIOR_GROWTH_TIME: Duration = Duration::from_hours(3);
 /// Likewise, it starts at room for a batch of this many claims.
 const PRIOR_BATCH: f64 = 10.0;
 const PRIOR_BATCH_CLAIMS: f64 = 100.0;
+/// Where claims come independently, recent ones foretell nothing. So from this many claims on, the scatter gets the
+/// weight that would have needed the least room.
+const CLAIMS_TO_WEIGH: f64 = 300.0;
+const SCATTER_WEIGHTS: [f64; 3] = [1.0, 0.5, 0.0];
 
 /// Sums over some claims.
 #[derive(Clone, Copy, Default)]
@@ -64,8 +68,23 @@ pub(super) struct Burst {
     pub claimed: Claimed,
     /// How much room was taken within one lead time.
     pub growth: f64,
-    /// How far that passed the forecast. None if these claims took no room that counts, and so needed no headroom.
+    /// How far that passed the trend. None if these claims took no room that counts, and so needed no headroom.
     pub surprise: Option<f64>,
+    /// As it was forecast one lead time before.
+    pub scatter: f64,
+}
+
+/// The room that would have covered nearly all surprises.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Cover {
+    fixed: f64,
+    scatter_weight: f64,
+}
+
+impl Cover {
+    pub fn at(self, scatter: f64) -> f64 {
+        self.fixed + self.scatter_weight * scatter
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -75,8 +94,8 @@ pub(super) struct Summary {
     pub machines: f64,
     /// The size that room is counted in.
     pub claim: Resources,
-    /// Nearly all claims met this at most. None if nearly all needed no headroom.
-    pub surprise: Option<f64>,
+    /// None if nearly all claims needed no headroom.
+    pub cover: Option<Cover>,
     /// The least base, while little has been seen.
     pub prior: f64,
 }
@@ -87,6 +106,8 @@ pub(super) struct Bursts {
     summary: Option<Summary>,
     summary_lasts_until: Timestamp,
     window: Duration,
+    /// Over the time that the bursts span.
+    mean_scatter: f64,
 }
 
 impl Bursts {
@@ -96,6 +117,13 @@ impl Bursts {
         if self.all.len() <= FEW_BURSTS {
             self.summary_lasts_until = Timestamp::MIN;
         }
+    }
+
+    /// The scatter has been this for the last `elapsed`.
+    pub fn note_scatter(&mut self, scatter: f64, elapsed: Duration, now: Timestamp) {
+        let span = self.all.front().map_or(Duration::ZERO, |first| now.since(first.at));
+        let weight = if elapsed < span { elapsed.div_duration_f64(span) } else { 1.0 };
+        self.mean_scatter += weight * (scatter - self.mean_scatter);
     }
 
     /// That of the last summary.
@@ -151,15 +179,22 @@ impl Bursts {
             claims,
             machines,
             claim: large.largest,
-            surprise: self.surprise_to_cover(MISSED_SHARE * claims, MOST_OF_OLD * large.largest_share, now),
+            cover: self.cheapest_cover(claims, MOST_OF_OLD * large.largest_share, now),
             prior: for_growth.max(for_batch),
         })
     }
 
-    fn surprise_to_cover(&self, may_miss: f64, most_of_old: f64, now: Timestamp) -> Option<f64> {
+    fn cheapest_cover(&self, claims: f64, most_of_old: f64, now: Timestamp) -> Option<Cover> {
+        let weights = if claims < CLAIMS_TO_WEIGH { &SCATTER_WEIGHTS[..1] } else { &SCATTER_WEIGHTS[..] };
+        let covers =
+            weights.iter().filter_map(|&weight| self.cover(weight, MISSED_SHARE * claims, most_of_old, now));
+        covers.min_by(|a, b| a.at(self.mean_scatter).total_cmp(&b.at(self.mean_scatter)))
+    }
+
+    fn cover(&self, scatter_weight: f64, may_miss: f64, most_of_old: f64, now: Timestamp) -> Option<Cover> {
         let surprise = |burst: &Burst| {
             let most = if burst.at + self.window <= now { most_of_old } else { f64::MAX };
-            Some((burst.surprise?.min(most), burst.claimed.count))
+            Some(((burst.surprise? - scatter_weight * burst.scatter).min(most), burst.claimed.count))
         };
         let mut surprises: Vec<_> = self.all.iter().filter_map(surprise).collect();
         // Each burst has a claim, so no more than these can be missed.
@@ -175,7 +210,7 @@ impl Bursts {
             missed += count;
             missed > may_miss
         });
-        least_to_cover.map(|(surprise, _)| surprise)
+        least_to_cover.map(|(fixed, _)| Cover { fixed, scatter_weight })
     }
 }
 
@@ -193,11 +228,11 @@ mod tests {
     fn burst(at: Timestamp, count: u32, cpu_millis: u32, surprise: f64) -> Burst {
         let mut claimed = Claimed::default();
         (0..count).for_each(|_| claimed.add(Resources::new(cpu_millis, 1, 1), MACHINE));
-        Burst { at, claimed, growth: surprise, surprise: Some(surprise) }
+        Burst { at, claimed, growth: surprise, surprise: Some(surprise), scatter: 0.0 }
     }
 
     fn surprise_at(bursts: &mut Bursts, hours: u64) -> Option<f64> {
-        bursts.summarize(WINDOW, hour(hours))?.surprise
+        Some(bursts.summarize(WINDOW, hour(hours))?.cover?.at(0.0))
     }
 
     #[test]
@@ -222,6 +257,19 @@ mod tests {
         let mut bursts = Bursts::default();
         (1..=400).for_each(|number| bursts.push(burst(hour(0), 1, number.max(396) - 395, number.into())));
         let summary = bursts.summarize(WINDOW, hour(1)).unwrap();
-        assert_eq!((summary.surprise, summary.claim.cpu_millis), (Some(398.0), 1));
+        assert_eq!((summary.cover.unwrap().at(0.0), summary.claim.cpu_millis), (398.0, 1));
+    }
+
+    #[test]
+    fn the_scatter_counts_only_if_it_has_foretold_the_surprises() {
+        for (scatter_before_surprise, weight) in [(3.0, 1.0), (0.0, 0.0)] {
+            let mut bursts = Bursts::default();
+            bursts.note_scatter(1.0, WINDOW, hour(0));
+            for _ in 0..200 {
+                bursts.push(burst(hour(0), 1, 100, 1.0));
+                bursts.push(Burst { scatter: scatter_before_surprise, ..burst(hour(0), 1, 100, 4.0) });
+            }
+            assert_eq!(bursts.summarize(WINDOW, hour(1)).unwrap().cover.unwrap().scatter_weight, weight);
+        }
     }
 }

@@ -34,6 +34,8 @@ const HANDFUL: f64 = 8.0;
 /// What is kept exceeds what is wanted by this share of the target, up to this part of a machine.
 const MARGIN: f64 = 0.1;
 const MOST_MARGIN: f64 = 0.25;
+/// A claim of over this share of a machine does not wait for the next regular plan.
+const PRESSING: f64 = 0.25;
 /// An empty pool with a minimum keeps its headroom for the time that this many claims usually take, up to a limit.
 const QUIET_CLAIMS: f64 = 10.0;
 const LONGEST_QUIET: Duration = Duration::from_mins(20);
@@ -72,8 +74,9 @@ struct Sample {
     load: f64,
     /// The load, and the gaps that are too small to count as room.
     taken: f64,
-    /// What was expected to be taken one lead time later.
+    /// What the trend expected to be taken one lead time later.
     foretold: f64,
+    scatter: f64,
     /// What was taken, plus the wanted headroom.
     target: f64,
 }
@@ -90,6 +93,12 @@ impl Demand {
         }
     }
 
+    /// Whether a claim has taken so much of the headroom that it should be made good at once.
+    pub fn is_pressing(&self, size: Resources, settings: &PoolSettings) -> bool {
+        self.samples.back().is_some_and(|last| last.target > last.taken)
+            && largest_machine(settings).is_some_and(|machine| share(size, machine) > PRESSING)
+    }
+
     pub fn size(&mut self, facts: &Facts<'_>, boot: Option<Duration>) -> Headroom {
         let Facts { settings, now, .. } = *facts;
         let Some(machine) = largest_machine(settings) else { return Headroom::default() };
@@ -104,7 +113,8 @@ impl Demand {
         }
         let summary = self.bursts.summarize(settings.headroom_window, now);
         let trend = self.forecast.trend().min(MOST_TREND + MOST_OF_LOAD * present.load);
-        present.foretold = present.taken + trend + self.forecast.scatter();
+        present.foretold = present.taken + trend;
+        present.scatter = self.forecast.scatter();
 
         let summary = summary.filter(|summary| boot >= Some(SLOW_BOOT) && self.is_worthwhile(summary, facts));
         let headroom = summary.map_or_else(Headroom::default, |summary| {
@@ -143,12 +153,14 @@ impl Demand {
         let a_lead_ago = self.samples.iter().rfind(|sample| sample.at + lead <= present.at);
         let earlier = a_lead_ago.or(self.samples.front()).unwrap_or(&first);
         self.forecast.advance(&claimed, present.load - last.load, present.at.since(last.at), lead);
+        self.bursts.note_scatter(last.scatter, present.at.since(last.at), present.at);
         if claimed.count > 0.0 {
             self.bursts.push(Burst {
                 at: present.at,
                 claimed,
                 growth: present.taken - earlier.taken,
                 surprise: (present.taken > last.taken).then_some(present.taken - earlier.foretold),
+                scatter: earlier.scatter,
             });
         }
     }
@@ -163,7 +175,7 @@ impl Demand {
     }
 
     fn base(&self, summary: &Summary, load: f64) -> f64 {
-        let learnt = summary.surprise.map_or(0.0, |surprise| surprise + self.forecast.scatter());
+        let learnt = summary.cover.map_or(0.0, |cover| cover.at(self.forecast.scatter()));
         let most = MOST_BASE + MOST_OF_LOAD * load + HANDFUL * summary.machines / summary.claims;
         learnt.max(summary.prior).min(most).min(MOST_OF_CLAIMED * summary.machines)
     }

@@ -83,8 +83,11 @@ impl Scaler {
     }
 
     /// A claim or a resume has raised the pool's load.
-    pub fn note_claim(&mut self, size: Resources, settings: &PoolSettings) {
+    pub fn note_claim(&mut self, size: Resources, settings: &PoolSettings, now: Timestamp) {
         self.memory.demand.note_claim(size, settings);
+        if self.memory.demand.is_pressing(size, settings) {
+            self.plan_soon(now);
+        }
     }
 
     pub fn take_inventory(&mut self, Reported { inventory, sequence, at }: Reported, now: Timestamp) {

@@ -122,7 +122,7 @@ impl Story {
             "sandbox": id, "tenant": tenant, "uid": uid_of(id), "pool": progress.spec.pool,
             "worker": progress.worker, "version": progress.version, "change": {kind: fields},
         }});
-        if kind == "Requeued" {
+        if ["Requeued", "Hibernated", "Departed"].contains(&kind) {
             progress.worker = Value::Null;
         }
         let mut event = from_value(event).expect(kind);

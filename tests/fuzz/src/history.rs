@@ -193,8 +193,28 @@ pub(crate) fn sequels() -> Vec<Event> {
         ["Renewed", "Paused", "Resumed"].map(|kind| sandbox(1, 5, json!({kind: {"deadline": SOON}}))),
     );
     events.push(sandbox(1, 5, json!({"Crashed": {"reason": "vanished", "ended_at": NOW, "exit_code": 1}})));
+    events.extend(saves());
     events.extend(bare.into_iter().chain(["Deleted"]).map(|kind| worker(json!({kind: {}}))));
     events
+}
+
+fn saves() -> Vec<Event> {
+    let key = json!({"data_key": Uid(1), "salt": Uid(2)});
+    let save =
+        json!({"id": Uid(3), "keeps": "memory", "key": key, "started_at": NOW, "move": {"reason": "drain"}});
+    let checkpoint = json!({"id": Uid(3), "manifest": Digest::default(), "key": key, "parts": [{"id": Uid(3), "bytes": 9}],
+                            "worker": "w1", "memory": {"format": "f", "version": 1, "cpu_features": [1]}});
+    let resumption = json!({"since": NOW, "keeps": "memory", "deadline": SOON, "is_move": true});
+    let changes = [
+        json!({"SaveStarted": {"save": save}}),
+        json!({"Saved": {"checkpoint": checkpoint}}),
+        json!({"SaveFailed": {"failure": {"cause": "other", "message": "no", "retry_at": SOON}}}),
+        json!({"Hibernated": {"deadline": SOON}}),
+        json!({"Departed": {"resumption": resumption}}),
+        json!({"Woken": {"resumption": resumption}}),
+    ];
+    let collected = operator(json!({"PartsCollected": {"parts": [Uid(4)]}}));
+    changes.into_iter().map(|change| sandbox(1, 5, change)).chain([collected]).collect()
 }
 
 pub(crate) fn every_event() -> Vec<Event> {

@@ -1,11 +1,14 @@
 //! Sandboxes that outlive their workers. The tests of runc and runsc need root.
 
+mod api;
+mod copies;
 mod faults;
 mod hibernation;
 mod network;
 mod runsc;
 mod runtimes;
 mod storage;
+mod streams;
 
 use std::fs;
 use std::os::unix::fs::{chown, symlink};

@@ -39,7 +39,7 @@ fn judge_pause(sandbox: &SandboxRecord, pause: &Receipt, wait: PauseWait) -> Ver
              To keep only its files, pause it with memory set to false"
         ))));
     }
-    let what = || format!("sandbox {key} is paused on its worker, and is not saved");
+    let what = || format!("sandbox {key} is paused on its worker, and is not saved yet");
     // A failure to save memory is followed by a save of the files.
     if let Some(failure) = sandbox.save_failure().filter(|failure| failure.cause != SaveFailureCause::Memory)
     {

@@ -123,7 +123,8 @@ async fn health(api: &Api, uid: SandboxUid, has_token: bool) -> Result<Response,
     api.data_plane.confirm_unless_running(api.view.sandbox_by_uid(uid).map(|known| known.state())).await?;
     match api.view.sandbox_by_uid(uid) {
         Some(sandbox) if sandbox.state() == SandboxState::Running => {
-            if has_token {
+            // A move is hidden, and may take longer than the SDKs wait for this.
+            if has_token && !sandbox.is_moving() {
                 envd::probe(api, &sandbox).await?;
             }
             Ok(StatusCode::NO_CONTENT.into_response())

@@ -63,8 +63,8 @@ pub struct PoolSettings {
     /// No worker is given more than this share of its memory.
     #[schema(minimum = 1, maximum = 100)]
     pub max_memory_percent: u32,
-    /// How often the planner plans. It also plans 250 ms after a claim starts to wait, or a worker or the
-    /// inventory changes.
+    /// How often the planner plans. It also plans 250 ms after a claim starts to wait, a large claim takes
+    /// headroom, or a worker or the inventory changes.
     #[serde(with = "crate::duration")]
     #[schema(value_type = String, format = "humantime")]
     pub plan_interval: Duration,
@@ -84,7 +84,8 @@ pub struct PoolSettings {
     #[serde(with = "crate::duration")]
     #[schema(value_type = Option<String>, format = "humantime")]
     pub max_machine_age: Option<Duration>,
-    /// How far back the bursts go that size the headroom. With `0s` there is no headroom.
+    /// How far back the bursts go that size the headroom, or further where claims are rare. With `0s` there is no
+    /// headroom.
     #[serde(with = "crate::duration")]
     #[schema(value_type = String, format = "humantime")]
     pub headroom_window: Duration,

@@ -172,3 +172,15 @@ async fn a_stopping_agents_sandboxes_leave_and_its_worker_is_not_cordoned() {
         (SandboxState::Running, WorkerState::Active)
     );
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_waiting_move_that_an_outage_has_outlasted_can_still_be_renewed() {
+    let mut world = with_sandbox(json!({"ttl_seconds": 600})).await;
+    drain(&world, Some(0)).await;
+    pass(1).await;
+    world.restart_after(2000).await;
+    pass(30).await;
+    world.renew("a", 600).await.unwrap();
+    pass(1).await;
+    assert_eq!(world.sandbox("a").status.saved, Some(Saved::Memory));
+}

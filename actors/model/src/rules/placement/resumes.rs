@@ -20,11 +20,11 @@ fn waits_until(resumption: &Resumption, step: &Step<'_>) -> Timestamp {
 impl Placer {
     /// When a waiting sandbox is looked at again.
     pub(super) fn next_look(sandbox: &SandboxRecord, resumption: &Resumption, step: &Step<'_>) -> Timestamp {
+        let lease_end = resumption.deadline.unwrap_or(Timestamp::MAX);
         // Nothing runs meanwhile, so a lease that has run out can be left time for its renewal.
-        let lease_end = resumption.deadline.map_or(Timestamp::MAX, |deadline| match deadline <= step.now {
-            true => step.now + RENEWAL_WINDOW,
-            false => deadline,
-        });
+        if lease_end <= step.now {
+            return step.now + RENEWAL_WINDOW;
+        }
         let retry_at =
             if sandbox.failed_starts.is_empty() { Timestamp::MAX } else { step.now + MOVE_RETRY_DELAY };
         let wait_end = if step.settings.scheduler.pause_placement {

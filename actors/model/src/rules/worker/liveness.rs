@@ -7,7 +7,8 @@ use sandfleet_events::agent::{AgentProfile, Heartbeat, Order, ReportedState};
 use sandfleet_events::{Encoding, Platform, Reason, Timestamp, WorkerChange};
 
 use super::step::Step;
-use crate::records::worker::Liveness;
+use crate::records::lease::LeasePhase;
+use crate::records::worker::{Allocation, Liveness};
 use crate::rules::commands::actors::{PlannerCommand, SandboxCommand};
 use crate::rules::commands::batch::Addressee;
 use crate::rules::commands::output::WorkerTell;
@@ -52,9 +53,19 @@ impl Step<'_> {
         if self.worker.agent.as_deref() != Some(&agent) {
             self.record(WorkerChange::Described { agent: Arc::new(agent) });
         }
-        for exit in beat.earlier_exits.into_iter().filter(|report| report.state == ReportedState::Exited) {
+        for exit in beat.earlier_exits {
             let uid = exit.uid.into();
-            if self.worker.bindings.get(&uid).is_some_and(|allocation| allocation.epoch < beat.epoch) {
+            // With `failed`, the agent vouches that a restored copy was never thawed.
+            let is_taken = |allocation: &Allocation| match exit.state == ReportedState::Failed {
+                true => matches!(allocation.lease.phase, LeasePhase::Resuming | LeasePhase::Paused),
+                false => exit.state == ReportedState::Exited,
+            };
+            if self
+                .worker
+                .bindings
+                .get(&uid)
+                .is_some_and(|allocation| allocation.epoch < beat.epoch && is_taken(allocation))
+            {
                 self.tells.push(WorkerTell::Sandbox(uid, SandboxCommand::Report(exit)));
             }
         }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use sandfleet_events::{Checkpoint, Pause, Resumption, Save, SaveFailure, SaveFailureCause};
+use sandfleet_events::{
+    Checkpoint, Pause, PauseCause, Resumption, Save, SaveFailure, SaveFailureCause, Saved,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -79,6 +81,10 @@ impl SaveState {
         self.open = None;
         self.failure = Some(failure.clone());
         self.failures = self.failures.saturating_add(1);
+        // Its caller is told of the failure, and would not expect a later save of files to cost the memory.
+        if let Some(pause) = self.pause.as_mut().filter(|pause| pause.cause == PauseCause::Request) {
+            pause.hibernates &= pause.keeps == Saved::Files;
+        }
         if failure.cause == SaveFailureCause::Memory && self.pause.is_some() {
             self.memory_failure = Some(failure.message.clone());
         }

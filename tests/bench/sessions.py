@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Run ten times as many sessions as one worker has room for, each working 5% of the time, and time their wake-ups.
+"""Time the wake-ups of ten times as many sessions as a worker has room for, each working 5% of the time.
 
-A session holds random bytes in memory, and pauses itself when it is idle. A wake-up is the delay that its next command
-sees. Prints a Markdown table, and exits 1 if a goal is missed. Needs root, and runc with CRIU, or runsc.
+A session holds random bytes in memory, and pauses itself when it is idle. A wake-up is the delay that its
+next command sees. Prints a Markdown table, and exits 1 if a goal is missed. Needs root, and runc with CRIU,
+or runsc.
 """
 
 import argparse
@@ -89,7 +90,17 @@ def drive(session: Session, place: float, args: argparse.Namespace, origin: floa
 
 def measure_driver(args: argparse.Namespace, driver: str, scratch: Path, report: Report) -> None:
     count = args.room * OVERSUBSCRIPTION
-    agent = ["agent", "--id", "w1", "--driver", driver, "--slots", args.room, "--data", scratch / f"{driver}-w1"]
+    agent = [
+        "agent",
+        "--id",
+        "w1",
+        "--driver",
+        driver,
+        "--slots",
+        args.room,
+        "--data",
+        scratch / f"{driver}-w1",
+    ]
     with fleet(args.sandfleet, scratch / driver, driver, 0) as ours, ours.daemon(*agent):
         try:
             wait_until("the worker to join", lambda: "w1" in ours.held())
@@ -113,10 +124,11 @@ def measure_driver(args: argparse.Namespace, driver: str, scratch: Path, report:
                 ours.call("DELETE", "sandboxes?tenant=default")
                 wait_until("the sandboxes to go", lambda: not any(scratch.glob(f"{driver}-w1/sandboxes/*")))
     p99 = wake_ups[math.ceil(0.99 * len(wake_ups)) - 1]
+    median = statistics.median(wake_ups)
     report.figures[driver] = {"wake_ups": wake_ups, "restores": restores}
     report.add(
         f"{driver}: {count} sessions of {args.mib} MiB in room for {args.room}, wake-up at p99",
-        f"{p99:.2f} s (median {statistics.median(wake_ups):.2f} s; {restores} of {len(wake_ups)} were restores)",
+        f"{p99:.2f} s (median {median:.2f} s; {restores} of {len(wake_ups)} were restores)",
         f"under {MAX_WAKE_UP_S:.0f} s",
         p99 < MAX_WAKE_UP_S,
     )

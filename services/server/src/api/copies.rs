@@ -90,12 +90,15 @@ impl Api {
                 Err(error) => error,
             };
             jobs_left -= 1;
-            // With these the job has ended, and has made nothing.
             let may_be_overtaken = matches!(
                 error.code,
                 ErrorCode::SandboxUnreachable | ErrorCode::NotFound | ErrorCode::Conflict
             );
             if jobs_left == 0 || !may_be_overtaken || !self.has_changed(&source).await {
+                return Err(error);
+            }
+            // A leader that has taken the job over goes on with it, and a second job would make more copies.
+            if self.read(Freshness::Fresh).await?.jobs().has(job.id) {
                 return Err(error);
             }
         }

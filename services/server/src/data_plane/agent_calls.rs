@@ -32,7 +32,8 @@ impl DataPlane {
                     return Err(ApiError::not_found(format!("sandbox {key} has no output to show: {why}")));
                 }
                 Ok(Err(why)) => unreachable_sandbox(key, &why),
-                Err(error) => error,
+                Err(error) if is_stored(&sandbox) => error,
+                Err(error) => return Err(error),
             };
             sandbox = self.after_move(&sandbox, failure).await?;
             if sandbox.is_hibernated() {

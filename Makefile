@@ -77,10 +77,10 @@ check-upgrade: ## Upgrade a cluster of the last release under load: PREVIOUS= an
 	$(if $(filter file,$(origin CURRENT)),cargo test --workspace --locked --no-run --test system)
 	tests/deploy/check.py --sandfleet "$(CURRENT)" --previous "$(or $(SANDFLEET_PREVIOUS),$(TOOLS)/release/bin/sandfleet)" upgrade
 
-simulation: ## Simulate faults: SEEDS=10000 FIRST=0, or SEED= for one with its trace, and PLANT=
+simulation: ## Simulate faults: SEEDS=10000 FIRST=0, or SEED= for one with its trace, PLANT= and FAULT=
 	cargo build --profile quick --locked --workspace --bin sandfleet-simulation
 	"$(TARGET)/quick/sandfleet-simulation" \
-		$(if $(SEED),--first $(SEED) --seeds 1 --trace,$(FIRST:%=--first %) $(SEEDS:%=--seeds %)) $(PLANT:%=--plant %)
+		$(if $(SEED),--first $(SEED) --seeds 1 --trace,$(FIRST:%=--first %) $(SEEDS:%=--seeds %)) $(PLANT:%=--plant %) $(FAULT:%=--fault %)
 
 chaos: build ## Put clusters through real faults: RUNS=20 JOBS=1 SEED= FAULTS= (needs root)
 	scripts/setup.sh chaos

@@ -20,6 +20,8 @@ use crate::world::{Shared, World, parsed};
 const CLAIM_ATTEMPTS: usize = 6;
 /// Longer than the fleet may take to heal, so that an expiry cannot hide a lost order.
 const LONG_TTL_SECONDS: u64 = 900;
+/// Long enough for several pauses and moves.
+const SESSION_TTL_SECONDS: u64 = 45;
 
 /// Claims come in bursts, so that the scaled pool both grows and shrinks.
 pub async fn use_the_fleet(shared: Shared) {
@@ -42,6 +44,7 @@ pub async fn use_the_fleet(shared: Shared) {
 pub async fn use_a_sandbox(shared: Shared, token: Option<Token>, claim: Claim) {
     let Some(id) = claim.id.clone() else { return };
     let key = SandboxKey { tenant: tenant_of(token.as_ref()), id };
+    let is_session = claim.ttl_seconds >= Some(SESSION_TTL_SECONDS) && shared.with(|world| world.chance(0.8));
     let request = shared.with(|world| {
         if token.is_none() && world.chance(0.15) { Request::Queue(claim) } else { Request::Claim(claim) }
     });
@@ -51,7 +54,6 @@ pub async fn use_a_sandbox(shared: Shared, token: Option<Token>, claim: Claim) {
         }
         shared.pause(100..=2000).await;
     }
-    let is_session = shared.with(|world| world.chance(0.4));
     while shared.with(|world| world.chance(if is_session { 0.95 } else { 0.8 })) {
         tokio::time::sleep(shared.with(|world| world.draw_pause(&key))).await;
         let draw = |world: &mut World| match is_session {
@@ -109,7 +111,7 @@ impl World {
             "labels": {"claim": number.to_string()},
             "pool": pool,
             "cpu_millis": self.one_of([500, 500, 1000, 2000]),
-            "ttl_seconds": self.one_of([1, 3, 8, 8, 20, 20, 45, 45, LONG_TTL_SECONDS]),
+            "ttl_seconds": self.one_of([1, 3, 8, 8, 20, 20, SESSION_TTL_SECONDS, SESSION_TTL_SECONDS, LONG_TTL_SECONDS]),
             "shutdown_time": ends_at,
             "priority": self.one_of([20, 50, 50, 80]),
             "on_deadline": self.one_of(["end", "end", "pause"]),
@@ -152,8 +154,8 @@ impl World {
             (SandboxState::Ended | SandboxState::Crashed, _) => return None,
             (SandboxState::Paused, 0..7) if status.saved == Some(Saved::Files) => LeaseChange::Restart(lease),
             (SandboxState::Paused, 0..7) => self.draw_resuming(lease),
-            (SandboxState::Running, 0..4) => return Some(self.draw_move(key)),
-            (_, 4..8) => self.draw_pausing(),
+            (SandboxState::Running, 0..6) => return Some(self.draw_move(key)),
+            (_, 6..9) => self.draw_pausing(),
             _ => LeaseChange::Renew(lease),
         };
         Some(Request::Change(key.clone(), change))

@@ -39,6 +39,7 @@ use clap::{Parser, value_parser};
 use run::Run;
 use state::plant::Plant;
 use tally::Tally;
+use weather::Fault;
 use world::{Trace, print};
 
 /// It gives up after this many seeds have failed.
@@ -60,13 +61,16 @@ struct Options {
     /// Plant this bug, to see it caught
     #[arg(long)]
     plant: Option<Plant>,
+    /// Let this fault strike often in every seed
+    #[arg(long)]
+    fault: Option<Fault>,
 }
 
 fn main() -> ExitCode {
-    let Options { first, seeds, trace, plant } = Options::parse();
+    let Options { first, seeds, trace, plant, fault } = Options::parse();
     let (mut tally, mut played, mut failures) = (Tally::default(), 0, Vec::new());
     for seed in first..first + seeds {
-        let run = Run { seed, plant };
+        let run = Run { seed, plant, fault };
         let outcome = run.play(if trace { Trace::Printed } else { Trace::Off });
         tally.add(&outcome.tally);
         played += 1;

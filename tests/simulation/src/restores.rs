@@ -28,13 +28,17 @@ impl World {
         if !self.restores.is_over() || self.disk.last() == 0 {
             return;
         }
-        if self.chance(0.03) {
+        if self.chance(0.06) {
             self.back_up();
         }
         let Some(backup) = self.pick(&Vec::from_iter(0..self.restores.backups.len())) else { return };
         if self.strikes(Fault::BackupRestored) {
             self.restores.wanted = Some((backup, Instant::now()));
-        } else if !self.restores.has_lost && self.is_bus_up() && self.strikes(Fault::NatsEmptied) {
+        } else if !self.restores.has_lost
+            && self.is_bus_up()
+            && self.is_ripe(backup)
+            && self.strikes(Fault::NatsEmptied)
+        {
             // Nothing is on its way any more when NATS comes back.
             let outage = self.span(LONGEST_DELAY_MILLIS + 1000..=40_000);
             self.take_bus_down(outage + Duration::from_millis(1));
@@ -50,7 +54,15 @@ impl World {
         let named = snapshot.checkpoints().flat_map(|checkpoint| &checkpoint.parts);
         let held = named.filter_map(|part| Some((part.id, self.blobs.parts.get(&part.id)?.clone())));
         let parts = held.filter(|_| !self.has(Plant::BackupHoldsNoParts)).collect();
-        self.restores.backups.push(Backup { pieces, parts });
+        let saved = self.history.sandboxes.iter().filter(|(_, life)| life.saving.is_saved);
+        let ages = saved.map(|(&uid, life)| (uid, life.age)).collect();
+        self.restores.backups.push(Backup { pieces, parts, ages });
+    }
+
+    /// Most losses wait until a sandbox that the backup has as saved has run again, which is the hardest case.
+    fn is_ripe(&mut self, backup: usize) -> bool {
+        let ages = &self.restores.backups[backup].ages;
+        ages.iter().any(|(uid, age)| self.history.sandboxes[uid].age > *age) || self.chance(0.15)
     }
 
     /// The operator restarts the servers, and restores a little later. Meanwhile the empty log is in use.
@@ -84,6 +96,9 @@ impl World {
         self.restores.first_office_after = office;
         self.blobs.parts.extend(self.restores.backups[backup].parts.clone());
         let backup = decode(&self.restores.backups[backup].pieces);
+        if backup.show().workers.iter().any(|worker| self.history.scaled_in.contains(&worker.id)) {
+            self.tally.count(Sight::BackupHadGoneMachine);
+        }
         let is_forked = self.disk.frames.iter().all(|frame| frame.hash != backup.head().hash);
         let mut testimonies = self.restores.testimonies.clone();
         for (plant, other) in

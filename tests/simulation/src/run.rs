@@ -14,6 +14,7 @@ use crate::state::plant::Plant;
 use crate::state::rules::{Failure, Rule};
 use crate::state::scenario::{LOST_AFTER, MIN_MACHINES, scaled_pool};
 use crate::tally::Tally;
+use crate::weather::Fault;
 use crate::world::{Shared, Trace, World, parsed};
 use crate::{clients, faults, server, tenants};
 
@@ -29,6 +30,8 @@ thread_local! {
 pub struct Run {
     pub seed: u64,
     pub plant: Option<Plant>,
+    /// It strikes often, whatever the seed has drawn.
+    pub fault: Option<Fault>,
 }
 
 pub struct Outcome {
@@ -74,7 +77,7 @@ impl Run {
             tokio::select! {
                 biased;
                 () = shared.follow_agenda() => {}
-                () = storm_then_calm(&shared) => {}
+                () = storm_then_calm(&shared, self.fault) => {}
             }
             shared.clear_agenda();
             shared.with(|world| {
@@ -98,7 +101,8 @@ impl Run {
     pub fn explain(self, Failure { rule, why }: &Failure) -> String {
         let (seed, plant) =
             (self.seed, self.plant.map(|plant| format!(" PLANT={plant}")).unwrap_or_default());
-        format!("seed {seed} broke {rule}: {why}\n  replay it: make simulation SEED={seed}{plant}")
+        let fault = self.fault.map(|fault| format!(" FAULT={fault}")).unwrap_or_default();
+        format!("seed {seed} broke {rule}: {why}\n  replay it: make simulation SEED={seed}{plant}{fault}")
     }
 }
 
@@ -118,12 +122,14 @@ fn watch_for_panics() {
     });
 }
 
-async fn storm_then_calm(shared: &Shared) {
+async fn storm_then_calm(shared: &Shared, fault: Option<Fault>) {
     let (settings, servers) = shared.with(|world| (Arc::new(settings(world)), world.one_of([1, 2, 2, 3])));
     shared.with(|world| {
         world.settings = Arc::clone(&settings);
         world.clocks.nats = (0..world.one_of([1, 3])).map(|_| world.draw_skew()).collect();
-        world.plant.and_then(Plant::fault_that_shows_it).inspect(|&fault| world.weather.bring_on(fault));
+        fault
+            .or(world.plant.and_then(Plant::fault_that_shows_it))
+            .inspect(|&fault| world.weather.bring_on(fault));
     });
     (0..servers).for_each(|_| server::spawn(shared, &settings));
     shared.with(|world| {

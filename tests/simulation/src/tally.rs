@@ -35,6 +35,7 @@ pub enum Sight {
     CopyRestored,
     LeaseMoved,
     WentBackToBackup,
+    BackupHadGoneMachine,
     PartShared,
     PartDeleted,
     MachineDeleted,

@@ -12,6 +12,8 @@ use crate::weather::Fault;
 use crate::world::Trace;
 
 const SEEDS: u64 = 200;
+/// In the last of them NATS is likely to lose all it has, since much can go wrong only in the restore after that.
+const LOSSES: u64 = 40;
 const THREADS: u64 = 2;
 /// A plant must be caught within this many.
 const SEEDS_FOR_A_PLANT: u64 = 40;
@@ -29,7 +31,7 @@ const MOVES: &str = "request drain roll consolidation";
 fn play_all(seeds: impl Iterator<Item = u64>) -> Tally {
     let mut tally = Tally::default();
     for seed in seeds {
-        let run = Run { seed, plant: None };
+        let run = Run { seed, plant: None, fault: (seed >= SEEDS - LOSSES).then_some(Fault::NatsEmptied) };
         let outcome = run.play(Trace::Off);
         outcome.failure.inspect(|failure| panic!("{}", run.explain(failure)));
         tally.add(&outcome.tally);
@@ -60,15 +62,9 @@ fn no_seed_breaks_an_invariant_and_together_they_meet_every_fault_and_outcome() 
     }
 }
 
-/// In these, a backup has a machine that has been scaled in or replaced by the time that it is restored.
-#[test]
-fn seeds_with_rare_restores_break_no_invariant() {
-    play_all([935, 1660, 5188, 5416].into_iter());
-}
-
 /// It has every fault, message and event, and ends with the log's head and its hash.
 fn trace_of(seed: u64) -> Vec<String> {
-    let outcome = Run { seed, plant: None }.play(Trace::Kept(Vec::new()));
+    let outcome = Run { seed, plant: None, fault: None }.play(Trace::Kept(Vec::new()));
     let Trace::Kept(lines) = outcome.trace else { unreachable!() };
     assert!(lines.last().unwrap().contains("hash"));
     lines
@@ -121,7 +117,7 @@ fn rule_against(plant: Plant) -> Rule {
 fn each_planted_bug_is_caught_by_the_check_of_its_own_invariant() {
     for &plant in Plant::value_variants() {
         let mut failures = (0..SEEDS_FOR_A_PLANT)
-            .filter_map(|seed| Run { seed, plant: Some(plant) }.play(Trace::Off).failure);
+            .filter_map(|seed| Run { seed, plant: Some(plant), fault: None }.play(Trace::Off).failure);
         assert!(failures.any(|failure| failure.rule == rule_against(plant)), "{plant} was not caught");
     }
     for rule in Rule::VARIANTS.iter().filter(|&&rule| rule != Rule::NoPanic) {

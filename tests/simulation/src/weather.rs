@@ -7,7 +7,10 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use strum::VariantArray;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, strum::Display, VariantArray,
+)]
+#[value(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Fault {
     MessageDropped,
@@ -77,7 +80,7 @@ impl Fault {
             RequestStalled => 0.15,
             ServerClockJumped | HostClockJumped => 0.03,
             BackupRestored => 0.01,
-            NatsEmptied => 0.008,
+            NatsEmptied => 0.02,
             LongOutage | TenantFlooded => 0.001,
             ClockSkewed => 0.0,
         }
@@ -100,7 +103,7 @@ impl Weather {
         Self { rates, skew: Duration::from_secs_f64(one_of([0.0, 0.0, 0.25, 0.5, 1.0])), is_calm: false }
     }
 
-    /// For a plant that only a rare fault can show.
+    /// For what only a rare fault can show.
     pub fn bring_on(&mut self, fault: Fault) {
         self.rates[fault as usize] = 0.05;
     }

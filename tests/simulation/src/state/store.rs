@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use sandfleet_events::Uid;
 use sandfleet_events::frame::Frame;
 use sandfleet_executor::Goal;
 use sandfleet_model::{Checker, LastKnownState, View};
@@ -54,6 +55,8 @@ pub struct Backup {
     /// Those of its snapshot.
     pub pieces: Vec<Vec<u8>>,
     pub parts: StoredParts,
+    /// The ages of the sandboxes that it has as saved.
+    pub ages: Vec<(Uid, u64)>,
 }
 
 #[derive(Default)]

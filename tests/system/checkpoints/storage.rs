@@ -263,6 +263,18 @@ async fn checkpoints_are_read_from_either_store_and_copied_between_them() {
     fleet.finish().await;
 }
 
+#[tokio::test]
+async fn a_worker_may_get_an_image_from_s3_before_its_sandbox_moves_there() {
+    let s3 = S3::start().await;
+    let fleet = Fleet::start("runc", 2, &s3.config()).await;
+    fleet.add_image().await;
+    let mut keeper = fleet.keeper(json!({"id": "a", "template": "busybox"})).await;
+    assert_has(&fleet.order("a", "move", json!({})).await, json!({"moves": 1}));
+    keeper.check(&fleet.cluster.http).await;
+    assert!(fleet.agents.iter().all(|agent| !agent.output().contains("cannot prefetch")));
+    fleet.finish().await;
+}
+
 /// Hibernates a sandbox in a region that is then gone, and resumes it in another.
 async fn assert_it_resumes_after_a_restore(old_config: &str, save_options: &str, new_config: &str) {
     let old = Fleet::storing(old_config).await;

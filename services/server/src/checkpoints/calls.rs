@@ -136,7 +136,8 @@ impl Calls {
             ChunkCall::GuestSize { sandbox, digest } => {
                 api.check_needs_guest(worker, sandbox, digest).await?;
                 let lost = || ApiError::not_found("the blob store has lost it: restore a backup that has it");
-                Answer::of(&api.seal_of(digest).await?.ok_or_else(lost)?.bytes)
+                let seal = api.seal_of(digest).await?.filter(|seal| seal.tenant.is_none());
+                Answer::of(&seal.ok_or_else(lost)?.bytes)
             }
         })
     }

@@ -93,8 +93,13 @@ impl Leadership {
         let is_first_term = !self.has_led.swap(true, Ordering::Relaxed);
         let stored_after = is_first_term.then(|| self.api.view.position().head.at);
         let intake = Intake::subscribe(&self.bus).await?;
-        let (outlet, sending) =
-            BusOutlet::new(&self.bus, &self.api.view, &self.settings.leases, &self.api.claim_traces);
+        let (outlet, sending) = BusOutlet::new(
+            &self.bus,
+            &self.api.view,
+            &self.settings.leases,
+            &self.api.claim_traces,
+            Arc::clone(&self.api.blobs.prefetches),
+        );
         tasks.spawn(sending);
         let (actors, elected) = ActorThread::spawn(self.candidate(outlet, restore)).map_err(unavailable)?;
         let leading = async {

@@ -13,6 +13,8 @@ use sandfleet_telemetry::{ClaimTraces, START_TRACES_HEADER};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use crate::state::Prefetches;
+
 /// Commits whose orders wait for NATS. Past it they are dropped, and sent again later.
 const MAX_UNSENT_COMMITS: usize = 1024;
 
@@ -37,6 +39,7 @@ impl BusOutlet {
         view: &Arc<View>,
         leases: &Leases,
         traces: &Arc<ClaimTraces>,
+        prefetches: Arc<Prefetches>,
     ) -> (Self, impl Future<Output = BusError> + use<>) {
         let (unsent, mut commits) = mpsc::channel::<Commit>(MAX_UNSENT_COMMITS);
         let outlet = Self { unsent, drops: Arc::clone(&bus.drops), view: Arc::clone(view) };
@@ -48,6 +51,7 @@ impl BusOutlet {
             while let Some((commit, header)) = commits.recv().await.zip(view.order_header()) {
                 let merged_logs = view.merged_logs();
                 for (to, orders) in commit.orders {
+                    prefetches.note(&to.worker, &orders);
                     let traced = trace_header(&traces, &orders, commit.at).await;
                     for message in encode(&to, header, &merged_logs, &leases, orders) {
                         let subject = bus.subjects.orders(&to.worker);

@@ -13,6 +13,8 @@ use tokio::sync::RwLock;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
+use super::prefetches::Prefetches;
+
 /// A standby that has not checked in for this long counts as gone.
 pub(crate) const STANDBY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -26,6 +28,7 @@ pub(crate) struct Blobs {
     pub editing: tokio::sync::Mutex<()>,
     /// Written while parts of checkpoints are deleted, and read while a backup or a restore relies on them.
     pub parts: Arc<RwLock<()>>,
+    pub prefetches: Arc<Prefetches>,
     memory: Arc<Mutex<Memory>>,
 }
 

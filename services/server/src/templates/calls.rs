@@ -8,6 +8,7 @@ use backon::Retryable;
 use sandfleet_bus::internal::retry_policy;
 use sandfleet_events::{
     ApiError, Capture, Claim, Digest, Encoding, ErrorCode, JobId, PartId, ServerId, SnapshotJob, UploadJob,
+    WorkerId,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -33,6 +34,8 @@ pub(super) enum Call {
     },
     /// The wait for the collection of each starts again.
     Hold(HashSet<Digest>),
+    /// Gives the images that this worker has been told to get ready for a move.
+    Prefetches(WorkerId),
     /// No part of a checkpoint is deleted for a few seconds.
     HoldParts,
     Reserve {

@@ -78,6 +78,7 @@ pub(super) async fn keep_collecting(api: &Api) -> Infallible {
         let warnings =
             misplaced(api).await.into_iter().chain(collector.names.warning()).chain(failure).collect();
         api.blobs.memory().warnings = warnings;
+        api.blobs.prefetches.forget_old();
         sleep(round_interval(keep_unused)).await;
     }
 }

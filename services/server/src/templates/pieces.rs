@@ -1,5 +1,6 @@
 //! Hands blobs to agents, piece by piece or as signed URLs. An agent must know a blob's digest, and can list none.
-//! From S3 it gets only the images of its own sandboxes and warm pools, and guests' programs.
+//! From S3 it gets only the images of its own sandboxes and warm pools, those of sandboxes that are about to move
+//! to it, and guests' programs.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -20,6 +21,7 @@ use sandfleet_events::{ApiError, Digest, Encoding, ErrorCode, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
 
+use super::calls::Call;
 use super::manifests::missing;
 use crate::state::{Api, Freshness};
 
@@ -138,7 +140,7 @@ impl Pieces {
             turn = timeout(S3_TURN_TIMEOUT, take_turn(&self.s3_turns)).await.map_err(|_| {
                 ApiError::unavailable("S3 is too slow for all that agents ask of it: check the service")
             })?;
-            self.check_needs(worker, digest).await?;
+            self.check_needs(worker, &seal).await?;
             let object = range_of(&seal, number, OBJECT_BYTES)?;
             if takes_url && object.start.is_multiple_of(OBJECT_BYTES) {
                 stores.check_bucket(&seal).await?;
@@ -158,23 +160,30 @@ impl Pieces {
         self.layers.lock().expect("a panic ends the process")
     }
 
-    async fn check_needs(&self, worker: &WorkerId, blob: Digest) -> Result<(), ApiError> {
-        if self.needs(worker, blob).await? {
+    async fn check_needs(&self, worker: &WorkerId, seal: &Seal) -> Result<(), ApiError> {
+        let api = &self.api;
+        let blob = seal.upload.digest;
+        if self.needs(worker, seal, api.blobs.prefetches.images_of(worker)).await? {
             return Ok(());
         }
-        // An order can reach its agent before a standby has read its cause.
-        self.api.read(Freshness::Fresh).await?;
+        // An order can reach its agent before a standby has read its cause, and only the leader knows of a prefetch.
+        api.read(Freshness::Fresh).await?;
+        let prefetched = api.ask_leader_once::<Vec<Digest>>(&Call::Prefetches(worker.clone())).await;
+        if self.needs(worker, seal, prefetched.clone().unwrap_or_default()).await? {
+            return Ok(());
+        }
+        prefetched?;
         let refusal = format!("no sandbox or warm pool of worker {worker} needs blob {blob:.12}");
-        self.needs(worker, blob)
-            .await?
-            .then_some(())
-            .ok_or_else(|| ApiError::new(ErrorCode::Forbidden, refusal))
+        Err(ApiError::new(ErrorCode::Forbidden, refusal))
     }
 
     /// An image that cannot be read is an error only if no other has the blob.
-    async fn needs(&self, worker: &WorkerId, blob: Digest) -> Result<bool, ApiError> {
-        let images = self.api.view.images_of_worker(worker);
-        if images.contains(&blob) || self.api.view.guests_in_use().contains(&blob) {
+    async fn needs(&self, worker: &WorkerId, seal: &Seal, prefetched: Vec<Digest>) -> Result<bool, ApiError> {
+        let blob = seal.upload.digest;
+        let mut images = self.api.view.images_of_worker(worker);
+        images.extend(prefetched);
+        // An agent says which blob its guest is, so that word must not open a tenant's snapshot.
+        if images.contains(&blob) || seal.tenant.is_none() && self.api.view.guests_in_use().contains(&blob) {
             return Ok(true);
         }
         let mut unread = Vec::new();

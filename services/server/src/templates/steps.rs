@@ -67,6 +67,7 @@ impl Api {
                 memory.unsealed_since.retain(|upload, _| !digests.contains(&upload.digest));
                 encode(Ok(()))
             }
+            Call::Prefetches(worker) => encode(Ok(self.blobs.prefetches.images_of(&worker))),
             Call::HoldParts => {
                 self.blobs.memory().parts_held_until = Some(Instant::now() + STANDBY_TIMEOUT);
                 encode(Ok(()))

@@ -154,6 +154,17 @@ async fn a_tenant_at_its_limit_is_told_so_and_loses_nothing() {
 }
 
 #[tokio::test]
+async fn pauses_leave_a_quarter_of_the_regions_room_to_moves_and_drains() {
+    let fleet = Fleet::storing("max_mib = 10").await;
+    fleet.sandbox_with_file("a").await;
+    fleet.sandbox_with_file("b").await;
+    fleet.hibernate_and_list("a").await;
+    fleet.order("b", "pause", json!({})).await;
+    fleet.until_history_says("SandboxSaveFailed", "kept for moves").await;
+    fleet.finish().await;
+}
+
+#[tokio::test]
 async fn a_worker_reads_only_its_own_sandboxes_parts_and_writes_to_no_closed_one() {
     let fleet = Fleet::storing("").await;
     let bus = fleet.cluster.bus().await;
@@ -271,7 +282,7 @@ async fn a_worker_may_get_an_image_from_s3_before_its_sandbox_moves_there() {
     let mut keeper = fleet.keeper(json!({"id": "a", "template": "busybox"})).await;
     assert_has(&fleet.order("a", "move", json!({})).await, json!({"moves": 1}));
     keeper.check(&fleet.cluster.http).await;
-    assert!(fleet.agents.iter().all(|agent| !agent.output().contains("cannot prefetch")));
+    assert!(fleet.agents.iter().all(|agent| !agent.log().contains("cannot prefetch")));
     fleet.finish().await;
 }
 

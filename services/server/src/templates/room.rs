@@ -123,6 +123,11 @@ impl Api {
             limits.sort_by_key(|limit| limit.bytes);
         }
         if let Some(tenant) = demand.tenant {
+            // What tenants ask for must not leave a drain with nowhere to save their neighbours.
+            for limit in &mut limits {
+                limit.bytes = limit.bytes / 4 * 3;
+                limit.subject = format!("beside the quarter that is kept for moves, {}", limit.subject);
+            }
             let own_mib =
                 self.view.tenant(tenant).ok().and_then(|tenant| tenant.limits.settings.max_stored_mib);
             limits.push(Limit {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use crate::calls::Calls;
@@ -30,6 +31,24 @@ impl Access {
     }
 }
 
+/// Dropping it before `held` is taken back keeps that until the sandbox's dump has ended.
+struct Holder<T: Send + 'static> {
+    held: Option<T>,
+    instance: Arc<dyn Instance>,
+}
+
+impl<T: Send + 'static> Drop for Holder<T> {
+    fn drop(&mut self) {
+        if let Some((held, runtime)) = self.held.take().zip(Handle::try_current().ok()) {
+            let instance = Arc::clone(&self.instance);
+            runtime.spawn(async move {
+                instance.until_saves_have_ended().await;
+                drop(held);
+            });
+        }
+    }
+}
+
 impl Resident {
     pub(crate) fn new(allocation: Allocation, instance: Arc<dyn Instance>, lease: Lease) -> Self {
         Self { allocation, instance, calls: Arc::default(), access: watch::Sender::new(Access::under(lease)) }
@@ -44,6 +63,17 @@ impl Resident {
         let mut access = self.access.subscribe();
         let settled = access.wait_for(|access| *access != Access::Paused).await;
         settled.is_ok_and(|access| *access == Access::Open)
+    }
+
+    /// Gives `held` back with the outcome. A dump goes on even if `saving` is cancelled, so `held` then outlasts it.
+    pub(crate) async fn save_holding<T: Send + 'static, Outcome>(
+        &self,
+        held: T,
+        saving: impl Future<Output = Outcome>,
+    ) -> (Outcome, T) {
+        let mut holder = Holder { held: Some(held), instance: Arc::clone(&self.instance) };
+        let outcome = saving.await;
+        (outcome, holder.held.take().expect("only this takes it"))
     }
 
     /// Whether a move would cut no connection now.

@@ -103,6 +103,11 @@ pub trait Instance: Send + Sync {
         Box::pin(async { Err(SaveError::Other(anyhow!("its driver cannot save a sandbox"))) })
     }
 
+    /// Returns once what cancelled saves have left under way has ended.
+    fn until_saves_have_ended(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+
     /// What new commands get. The guest of an adopted sandbox may have to be woken to tell, so ask before a save.
     fn env(&self) -> BoxFuture<'_, anyhow::Result<BTreeMap<String, String>>> {
         Box::pin(async { Ok(BTreeMap::new()) })

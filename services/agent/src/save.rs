@@ -40,10 +40,12 @@ impl<D: Driver> Saver<D> {
     }
 
     /// Safe to cancel.
-    pub async fn store(&self, sandbox: &Resident, order: &SaveOrder, _turn: Turn) -> SaveOutcome {
+    pub async fn store(&self, sandbox: &Resident, order: &SaveOrder, turn: Turn) -> SaveOutcome {
         let (uid, began) = (sandbox.allocation.uid, Instant::now());
         let span = info_span!("save_sandbox", %uid, part = %order.id, keeps = %order.keeps);
-        match self.driver.save(sandbox, order, &self.worker).instrument(span).await {
+        let saving = self.driver.save(sandbox, order, &self.worker).instrument(span);
+        let (saved, _turn) = sandbox.save_holding(turn, saving).await;
+        match saved {
             Ok(checkpoint) => {
                 METRICS.save_duration.observe(began.elapsed().as_secs_f64());
                 SaveOutcome::Stored(Arc::new(checkpoint))

@@ -10,7 +10,6 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use sandfleet_events::agent::{RestoreOrder, SaveOrder};
@@ -19,7 +18,6 @@ use sandfleet_events::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
-use tokio::time::sleep;
 
 use super::{Loaded, SaveError};
 use crate::chunks::{self, Fetched, GuestProgram, MEMORY_FOLDER, Scratch};
@@ -29,8 +27,6 @@ use crate::runtime::{self, Restore, SaveLimits, SavedMemory};
 use crate::runtimes::GuestPrograms;
 
 const FILES: &str = "files.tar";
-/// A dump that takes longer fails for want of its folder, and leaves its sandbox as it was.
-const CANCELLED_DUMP_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 struct Metadata {
@@ -40,23 +36,6 @@ struct Metadata {
 struct Dump {
     folder: Scratch,
     memory: Option<Platform>,
-}
-
-/// The folder of a save that may be cancelled. A dump of memory then goes on, and so keeps its folder for a while.
-struct InUse {
-    folder: Option<Scratch>,
-    has_memory: bool,
-}
-
-impl Drop for InUse {
-    fn drop(&mut self) {
-        if let Some(folder) = self.folder.take().filter(|_| self.has_memory) {
-            tokio::spawn(async move {
-                sleep(CANCELLED_DUMP_GRACE).await;
-                drop(folder);
-            });
-        }
-    }
 }
 
 impl From<runtime::SaveError> for SaveError {
@@ -119,9 +98,8 @@ async fn dump(machine: &Machine, sandbox: &Resident, keeps: Saved) -> Result<Dum
         None => folder.room_bytes(),
     };
     let limits = SaveLimits { files_bytes, room_bytes: folder.room_bytes() };
-    let mut in_use = InUse { folder: Some(folder), has_memory };
-    let memory = sandbox.instance.save(checkpoint, limits).await;
-    let folder = in_use.folder.take().context("its folder has gone")?;
+    let saving = sandbox.instance.save(checkpoint, limits);
+    let (memory, folder) = sandbox.save_holding(folder, saving).await;
     Ok(Dump { folder, memory: memory? })
 }
 

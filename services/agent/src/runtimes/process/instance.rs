@@ -207,6 +207,10 @@ impl Instance for ProcessInstance {
         })
     }
 
+    fn until_saves_have_ended(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async { drop(self.handles.saving.lock().await) })
+    }
+
     fn env(&self) -> BoxFuture<'_, anyhow::Result<BTreeMap<String, String>>> {
         let ask = || async {
             let _awake = self.wake_guest().await?;

@@ -267,8 +267,8 @@ tests:
               description: '`sandfleet events --type SandboxRequeued,SandboxHibernated` says why.'
   - interval: 1m
     input_series:
-      - {series: 'sandfleet_checkpoint_bytes{region="bad"}', values: 71x40}
-      - {series: 'sandfleet_checkpoint_bytes{region="ok"}', values: 69x40}
+      - {series: 'sandfleet_checkpoint_bytes{region="bad"}', values: 61x40}
+      - {series: 'sandfleet_checkpoint_bytes{region="ok"}', values: 59x40}
       - {series: 'sandfleet_blob_limit_bytes{region="bad"}', values: 100x40}
       - {series: 'sandfleet_blob_limit_bytes{region="ok"}', values: 100x40}
     alert_rule_test:
@@ -277,5 +277,5 @@ tests:
         exp_alerts:
           - exp_labels: {region: bad, severity: warning}
             exp_annotations:
-              summary: 'Checkpoints take over 70% of what region bad may keep in its blob store.'
+              summary: 'Checkpoints take over 60% of what region bad may keep in its blob store. At 75%, with layers, pauses are not saved.'
               description: 'Raise `images.max_mib` and the store''s size, or release hibernated sandboxes.'

@@ -142,11 +142,11 @@ groups:
           summary: 'Workers in region {{ $labels.region }} fail to restore sandboxes. The checkpoints are kept.'
           description: '`sandfleet events --type SandboxRequeued,SandboxHibernated` says why.'
       - alert: SandfleetCheckpointsFilling
-        expr: 'max by (region) (sandfleet_checkpoint_bytes / sandfleet_blob_limit_bytes) > 0.7'
+        expr: 'max by (region) (sandfleet_checkpoint_bytes / sandfleet_blob_limit_bytes) > 0.6'
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: 'Checkpoints take over 70% of what region {{ $labels.region }} may keep in its blob store.'
+          summary: 'Checkpoints take over 60% of what region {{ $labels.region }} may keep in its blob store. At 75%, with layers, pauses are not saved.'
           description: 'Raise `images.max_mib` and the store''s size, or release hibernated sandboxes.'
       - alert: SandfleetRegionUnreachable
         expr: 'max by (region, peer) (sandfleet_region_reachable) == 0'

@@ -537,3 +537,21 @@ async fn a_frozen_copy_in_the_backup_never_thaws_and_gives_way_to_the_one_that_w
     assert!(orders.iter().any(|order| matches!(order, Order::Stop(_))), "{orders:?}");
     assert_eq!((world.count("SandboxResumed"), was_stopped(&world)), (0, false));
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_sandbox_that_came_back_to_a_worker_is_not_stopped_for_having_left_it_in_the_backup() {
+    let old = World::new().await;
+    old.join_saving(&["w1"]).await;
+    old.claim("a", json!({})).await;
+    old.change("a", LeaseChange::PAUSE).await.unwrap();
+    old.turn("w1", Manner::Deaf);
+    old.change("a", HIBERNATE).await.unwrap();
+    let backup = old.leader.view.snapshot();
+    old.turn("w1", Manner::Obedient);
+    let runs = old.change("a", LeaseChange::Resume(LeaseRequest::Default)).await.unwrap();
+
+    let mut world = old.successor().await;
+    world.restore(backup, false).await.unwrap();
+    report_running(&world, &[&runs], Recollection::default()).await;
+    assert_eq!((world.state("a"), was_stopped(&world)), (SandboxState::Running, false));
+}

@@ -152,8 +152,8 @@ impl World {
         let lease = self.one_of([LeaseRequest::Default, LeaseRequest::For(Duration::from_secs(60))]);
         let change = match (status.state, self.random.random_range(0..10)) {
             (SandboxState::Ended | SandboxState::Crashed, _) => return None,
-            (SandboxState::Paused, 0..7) if status.saved == Some(Saved::Files) => LeaseChange::Restart(lease),
-            (SandboxState::Paused, 0..7) => self.draw_resuming(lease),
+            (SandboxState::Paused, 0..6) if status.saved == Some(Saved::Files) => LeaseChange::Restart(lease),
+            (SandboxState::Paused, 0..6) => self.draw_resuming(lease),
             (SandboxState::Running, 0..6) => return Some(self.draw_move(key)),
             (_, 6..9) => self.draw_pausing(),
             _ => LeaseChange::Renew(lease),

@@ -13,7 +13,7 @@ use crate::world::Trace;
 
 const SEEDS: u64 = 200;
 /// In the last of them NATS is likely to lose all it has, since much can go wrong only in the restore after that.
-const LOSSES: u64 = 40;
+const LOSSES: u64 = 80;
 const THREADS: u64 = 2;
 /// A plant must be caught within this many.
 const SEEDS_FOR_A_PLANT: u64 = 40;

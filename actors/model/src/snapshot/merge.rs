@@ -26,6 +26,7 @@ impl Snapshot {
         if since_backup.is_own_past {
             self.sandboxes.clear();
         }
+        self.forget_stops_of_the_living();
         self.mark_uncertain_sandboxes(present, since_backup, now);
         // Where both have a sandbox bound, the present one is kept, and so is its allocation.
         let workers = self.workers.iter().chain(&present.workers);
@@ -34,6 +35,16 @@ impl Snapshot {
         self.merge_workers(present, since_backup);
         self.bind_anew(allocations);
         self.merge_pools(present, since_backup);
+    }
+
+    /// A sandbox that has left a worker may have come back to it since. The roster shows which copy is there.
+    fn forget_stops_of_the_living(&mut self) {
+        let stopping: HashSet<_> = self.workers.iter().flat_map(|worker| worker.stopping.keys()).collect();
+        let living: HashSet<_> =
+            self.live_sandboxes().map(|sandbox| sandbox.uid).filter(|uid| stopping.contains(uid)).collect();
+        for worker in self.workers.iter_mut().filter(|worker| !worker.stopping.is_empty()) {
+            Arc::make_mut(worker).stopping.retain(|uid, _| !living.contains(uid));
+        }
     }
 
     fn mark_uncertain_sandboxes(&mut self, present: &Self, since_backup: &SinceBackup, now: Timestamp) {

@@ -291,7 +291,8 @@ async fn assert_it_resumes_after_a_restore(old_config: &str, save_options: &str,
     let old = Fleet::storing(old_config).await;
     let sum = old.sandbox_with_file("a").await;
     old.hibernate_and_list("a").await;
-    let cluster = Cluster::start(&format!("{QUICK_COLLECTION}{new_config}")).await;
+    let config = format!("[heartbeats]\nnot_ready_after = '3s'\n{QUICK_COLLECTION}{new_config}");
+    let cluster = Cluster::start(&config).await;
     let backup = cluster.home.path().join("backup");
     json_of(old.cluster.cli(&format!("operator snapshot save {save_options}")).arg(&backup)).await;
     drop(old);
@@ -302,7 +303,11 @@ async fn assert_it_resumes_after_a_restore(old_config: &str, save_options: &str,
     let new =
         Fleet { agents: vec![cluster.start_agent("w2", "--cpu-millis 16000 --memory-mib 16000")], cluster };
     new.cluster.http.until("workers/w2", json!({"status": {"ready": true}})).await;
-    assert_eq!(new.checksum_after_resume("a").await, sum);
+    until("the restore has waited for the agents", async || {
+        new.cluster.http.post("sandboxes/a/resume?timeout=50s", json!({"memory": false})).await.0 == 200
+    })
+    .await;
+    assert_eq!(new.run("a", "cksum file").await, sum);
     new.cluster.http.delete("sandboxes/a").await;
     new.cluster.check_log().await;
 }

@@ -9,7 +9,7 @@ use crate::resident::Resident;
 const POLL_INTERVALS: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(500)..=Duration::from_secs(2);
 const POLLS_PER_PERIOD: u32 = 4;
-/// A runtime's own timers stay below this.
+/// What is counted of a runtime's own timers stays below this.
 const MAX_IDLE_CPU_MILLIS: u32 = 30;
 
 #[derive(Clone, Copy)]

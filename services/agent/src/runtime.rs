@@ -113,7 +113,8 @@ pub trait Instance: Send + Sync {
         Box::pin(async { Ok(BTreeMap::new()) })
     }
 
-    /// The CPU that the sandbox has used on this worker. Cheap enough to ask every second.
+    /// The CPU that the sandbox has used on this worker, less most of what its runtime takes even when it is idle.
+    /// Cheap enough to ask every second.
     fn cpu_time(&self) -> Option<Duration> {
         None
     }

@@ -20,7 +20,6 @@ use super::files::Standstill;
 use super::freezer::{Freezer, Override};
 use super::handles::Handles;
 use super::launcher::Profile;
-use super::monitor::Readings;
 use super::resources::HostResources;
 use super::usage::{self, LimitsHit};
 use super::{files, memory, pidfd};
@@ -222,10 +221,7 @@ impl Instance for ProcessInstance {
     }
 
     fn cpu_time(&self) -> Option<Duration> {
-        Some(match &self.handles.cgroup {
-            Some(cgroup) => cgroup.cpu_time(),
-            None => Duration::from_millis(Readings::of(&self.handles.folder).cpu_millis),
-        })
+        Some(usage::cpu_time(&self.handles, self.profile.has_own_kernel))
     }
 
     fn traffic(&self) -> Traffic {

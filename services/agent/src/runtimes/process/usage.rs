@@ -17,6 +17,32 @@ const REMEMBER_FOR: Duration = Duration::from_mins(1);
 /// A disk with less room counts as full.
 const LEAST_FREE_BYTES: u64 = 1 << 20;
 
+/// gVisor's timers take 3 to 7% of a core while nothing runs in it, so its own time counts only as this part of itself.
+const KERNEL_TIME_DIVISOR: u32 = 5;
+
+/// A count that rises with the work of the sandbox's processes.
+pub(super) fn cpu_time(sandbox: &Handles, has_own_kernel: bool) -> Duration {
+    let total = match &sandbox.cgroup {
+        Some(cgroup) => cgroup.cpu_time(),
+        None => Duration::from_millis(Readings::of(&sandbox.folder).cpu_millis),
+    };
+    let kernel =
+        has_own_kernel.then(|| cpu_time_of(sandbox.folder.read_pid()?)).flatten().unwrap_or_default();
+    total.saturating_sub(kernel - kernel / KERNEL_TIME_DIVISOR)
+}
+
+/// Of all the threads of a process. The ticks in `/proc` are too coarse for half a second.
+#[expect(unsafe_code, reason = "rustix cannot read the clock of another process")]
+fn cpu_time_of(pid: i32) -> Option<Duration> {
+    let mut clock = 0;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: each call only writes to the variable that it is given.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(pid, &raw mut clock) == 0 && libc::clock_gettime(clock, &raw mut time) == 0
+    };
+    is_read.then_some(Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?))
+}
+
 pub(super) async fn measure(sandbox: &Handles) -> SandboxUsage {
     let mut usage = SandboxUsage::default();
     usage.memory_limit_bytes = sandbox.spec.memory_bytes();

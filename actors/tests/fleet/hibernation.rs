@@ -178,25 +178,14 @@ async fn memory_that_cannot_be_saved_keeps_its_room_until_max_resident_and_then_
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn an_idle_sandbox_pauses_can_be_renewed_and_wakes_with_the_lease_that_it_was_promised() {
     let world = with_sandbox(json!({"idle_pause_seconds": 5, "ttl_seconds": 60})).await;
-    let report_idle = async |version| {
-        let sandbox = world.sandbox("a");
-        let mut report = Report::new(sandbox.id, sandbox.uid, version, ReportedState::Running);
-        report.is_idle = true;
-        world
-            .leader
-            .fleet
-            .reports("w1".parse().unwrap(), Reports::new("first".parse().unwrap(), 1.into(), vec![report]))
-            .await;
-        pass(0).await;
-    };
-    report_idle(2).await;
+    report_idle(&world, 2).await;
     pass(100).await;
     assert_eq!(standing(&world, "a"), paused(Saved::Memory, ""));
     let promised = world.now() + seconds(5000);
     assert_eq!(world.renew("a", 5000).await.unwrap().status.state, SandboxState::Paused);
     let woken = world.change("a", LeaseChange::Wake(LeaseRequest::For(seconds(300)))).await.unwrap();
     assert_eq!(woken.status.deadline, Some(promised.rounded_up_to_second()));
-    report_idle(2).await;
+    report_idle(&world, 2).await;
     assert_eq!(standing(&world, "a"), running("w1"));
 }
 
@@ -285,4 +274,45 @@ async fn a_checkpoint_in_a_backup_waits_until_every_agent_has_reported() {
     later.join_saving(&["w1"]).await;
     pass(20).await;
     assert_eq!(later.change("a", RESUME).await.unwrap().status.state, SandboxState::Running);
+}
+
+async fn report_idle(world: &World, version: u64) {
+    let sandbox = world.sandbox("a");
+    let mut report = Report::new(sandbox.id, sandbox.uid, version, ReportedState::Running);
+    report.is_idle = true;
+    world
+        .leader
+        .fleet
+        .reports("w1".parse().unwrap(), Reports::new("first".parse().unwrap(), 1.into(), vec![report]))
+        .await;
+    pass(0).await;
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_call_wakes_no_sandbox_for_longer_than_its_shutdown_time() {
+    let world = World::new().await;
+    world.join_saving(&["w1"]).await;
+    let end = (world.now() + seconds(100)).rounded_up_to_second();
+    world.claim("a", json!({"idle_pause_seconds": 5, "shutdown_time": end})).await;
+    report_idle(&world, 2).await;
+    let woken = world.change("a", LeaseChange::Wake(LeaseRequest::For(seconds(300)))).await.unwrap();
+    assert_eq!((woken.status.state, woken.status.deadline), (SandboxState::Running, Some(end)));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn memory_that_does_not_fit_leaves_the_files_at_max_resident_or_at_the_end_of_a_drain() {
+    for is_drained in [false, true] {
+        let world = World::with(|settings| settings.leases.max_resident = seconds(2000)).await;
+        world.join_saving(&["w1"]).await;
+        world.agent("w1", |agent| agent.saves = Saving::LacksRoom);
+        world.claim("a", json!({})).await;
+        world.change("a", LeaseChange::PAUSE).await.unwrap();
+        if is_drained {
+            world.operate("w1", Operation::Drain { uid: None, within: Some(seconds(0)) }).await.unwrap();
+        }
+        pass(if is_drained { 100 } else { 1999 }).await;
+        assert_eq!(standing(&world, "a"), (SandboxState::Paused, None, "w1".to_owned()));
+        pass(if is_drained { 79 } else { 700 }).await;
+        assert_eq!(standing(&world, "a"), paused(Saved::Files, ""));
+    }
 }

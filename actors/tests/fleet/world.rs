@@ -87,6 +87,8 @@ pub enum Saving {
     Stores,
     /// With the cause `Memory`, it still saves files.
     Fails(SaveFailureCause),
+    /// It has room for the files alone.
+    LacksRoom,
     /// It freezes the sandbox, and never says more.
     Hangs,
 }
@@ -585,7 +587,11 @@ impl Agent {
                     message: "it went wrong".to_owned(),
                 });
             }
-            Saving::Stores | Saving::Fails(_) => {}
+            Saving::LacksRoom if has_memory => {
+                let message = "the disk is full".to_owned();
+                return Some(SaveOutcome::Failed { id: order.id, cause: SaveFailureCause::Other, message });
+            }
+            Saving::Stores | Saving::LacksRoom | Saving::Fails(_) => {}
         }
         let platform = self.heartbeat.platforms.as_ref()?.first().filter(|_| has_memory);
         Some(SaveOutcome::Stored(Arc::new(Checkpoint {

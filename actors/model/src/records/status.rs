@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandfleet_events::{Fields, Sandbox, SandboxState, SandboxStatus, SaveFailureCause, Saved, Timestamp};
+use sandfleet_events::{Fields, Sandbox, SandboxState, SandboxStatus, SaveFailureCause, Timestamp};
 
 use super::lease::{LeasePhase, LeaseSource};
 use super::sandbox::{Phase, Receipt, SandboxRecord};
@@ -63,7 +63,7 @@ impl SandboxRecord {
     }
 
     fn pause_message(&self) -> Option<String> {
-        let pause = self.pause()?;
+        self.pause()?;
         let failure = self.save_state()?.failure.as_ref();
         if let Some(failure) = failure.filter(|failure| failure.cause != SaveFailureCause::Memory) {
             return Some(format!(
@@ -73,9 +73,8 @@ impl SandboxRecord {
         }
         let why = match self.memory_failure() {
             Some(why) => why,
-            None if pause.keeps == Saved::Memory && self.checkpoint()?.memory.is_none() => {
-                "its driver cannot save memory"
-            }
+            None if self.has_lost_memory() && self.saves_memory() => "its memory could not be stored",
+            None if self.has_lost_memory() => "its driver cannot save memory",
             None => return None,
         };
         Some(format!("only its files would survive its machine: {why}"))

@@ -1,6 +1,6 @@
 //! How long a lease is.
 
-use sandfleet_events::{ApiError, LeaseRequest, PoolId, Resumption, SandboxChange, Timestamp};
+use sandfleet_events::{ApiError, LeaseRequest, OnDeadline, PoolId, Resumption, SandboxChange, Timestamp};
 
 use crate::records::sandbox::SandboxRecord;
 use crate::rules::commands::requests::LeaseChange;
@@ -37,8 +37,11 @@ impl SandboxRecord {
         let is_default = change.lease() == LeaseRequest::Default;
         let asked = if is_default { LeaseRequest::new(self.spec.ttl_seconds, None) } else { change.lease() };
         let promised = self.lease_until().filter(|_| is_default || matches!(change, LeaseChange::Wake(_)));
+        // A call is not to carry a sandbox past the time that its claim has set for its end.
+        let has_fixed_end = self.spec.shutdown_time.is_some() && self.spec.on_deadline == OnDeadline::End;
+        let is_bound_by_it = has_fixed_end && matches!(change, LeaseChange::Wake(_));
         promised
-            .filter(|&until| until > grant(asked, &self.spec.pool, settings, now))
+            .filter(|&until| is_bound_by_it || until > grant(asked, &self.spec.pool, settings, now))
             .map_or(asked, LeaseRequest::Until)
     }
 

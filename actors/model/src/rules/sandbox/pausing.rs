@@ -73,7 +73,10 @@ impl BoundSandbox<'_> {
         let loss = self.record.has_lost_memory().then(|| {
             format!(
                 "only its files are kept: {}",
-                self.record.memory_failure().unwrap_or("its driver cannot save memory")
+                self.record.memory_failure().unwrap_or(match self.record.saves_memory() {
+                    true => "its memory could not be stored",
+                    false => "its driver cannot save memory",
+                })
             )
         });
         let message = message.into_iter().chain(loss).reduce(|why, loss| format!("{why}, and {loss}"));

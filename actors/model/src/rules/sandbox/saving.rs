@@ -118,9 +118,23 @@ impl BoundSandbox<'_> {
                 timer.is_due(failure.retry_at)
             }
         });
-        let has_memory = self.record.saves_memory() && self.record.memory_failure().is_none();
+        // The memory may be what does not fit the disk or the quota. Every other try still has it, in case it was an outage.
+        let has_failed_oddly = self.record.save_state().is_some_and(|state| state.failures % 2 == 1);
+        let settles_for_files = has_failed_oddly && self.last_resort_at(pause, facts) <= facts.now;
+        let has_memory =
+            self.record.saves_memory() && self.record.memory_failure().is_none() && !settles_for_files;
         let keeps = if has_memory { pause.keeps } else { Saved::Files };
         may_try.then(|| self.save_started(keeps, None, is_exempt, facts))?
+    }
+
+    /// From then on, files alone are better than keeping the room, or losing all.
+    fn last_resort_at(&self, pause: &Pause, facts: &Facts<'_>) -> Timestamp {
+        let of_preemption =
+            (pause.cause == PauseCause::Preemption).then_some(pause.since + LAST_SAVE_TIMEOUT);
+        let of_drain =
+            facts.drain_deadline().map(|deadline| deadline + LAST_SAVE_TIMEOUT).or(facts.leave_by());
+        let last_minute = of_preemption.into_iter().chain(of_drain).map(|end| end - Duration::from_mins(1));
+        last_minute.fold(pause.since + facts.settings.leases.max_resident, Timestamp::min)
     }
 
     /// The Planner moves sandboxes while there is room for them. Towards the deadline they leave with or without.
@@ -212,7 +226,8 @@ impl BoundSandbox<'_> {
 
     fn save_failed(&self, cause: SaveFailureCause, message: String, facts: &Facts<'_>) -> SandboxChange {
         let earlier_failures = self.record.save_state().map_or(0, |state| state.failures);
-        let is_hurried = facts.leave_by().is_some() && cause == SaveFailureCause::Other;
+        let is_preempted = self.record.pause().is_some_and(|pause| pause.cause == PauseCause::Preemption);
+        let is_hurried = (is_preempted || facts.leave_by().is_some()) && cause == SaveFailureCause::Other;
         let retry_at = facts.now
             + retry_delay(cause, if is_hurried { earlier_failures.min(2) } else { earlier_failures });
         SandboxChange::SaveFailed { failure: Box::new(SaveFailure { cause, message, retry_at }) }

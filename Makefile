@@ -12,7 +12,7 @@ export SANDFLEET_PREVIOUS := $(abspath $(PREVIOUS))
 CURRENT ?= $(TARGET)/debug/sandfleet
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test test-quick fixtures schemas check-deploy check-api fuzz check-dist check-upgrade simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling bench-scale-out bench-tenants bench-data-plane base-template setup
+.PHONY: build dist demo test test-quick fixtures schemas check-deploy check-api fuzz check-dist check-upgrade simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling bench-scale-out bench-tenants bench-data-plane bench-checkpoints bench-sessions base-template setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -113,7 +113,7 @@ bench: build ## Measure sandfleet, its peers and the bare bus in one run, and dr
 	scripts/setup.sh bench
 	"$(TOOLS)/venv/bin/python" tests/bench/headline.py --sandfleet "$(SANDFLEET)" --peers "$(TOOLS)/peers/bin" --chart docs/placement.svg
 
-bench-scale: build ## Measure a million sandboxes, restart, failover, mass expiry and overload
+bench-scale: build ## Measure a million sandboxes, also hibernated, restart, failover, mass expiry and overload
 	python3 tests/bench/scale.py "$(SANDFLEET)"
 
 bench-churn: build ## Watch the memory through 30 minutes of churn
@@ -142,6 +142,14 @@ bench-tenants: build ## Misuse a fleet in seven ways beside a well-behaved tenan
 
 bench-data-plane: build ## Measure claims while four 1 GiB files move: THREE_NODES=1 for a NATS cluster
 	python3 tests/bench/data_plane.py "$(SANDFLEET)" $(if $(THREE_NODES),--three-nodes)
+
+bench-checkpoints: build ## Measure resumes, moves and second pauses against the bare runtimes: THREE_NODES=1 for a NATS cluster (needs root)
+	scripts/setup.sh test
+	PATH="$(TOOLS):$$PATH" python3 tests/bench/checkpoints.py "$(SANDFLEET)" $(if $(THREE_NODES),--three-nodes)
+
+bench-sessions: build ## Run ten times as many idle sessions as a worker has room for (needs root)
+	scripts/setup.sh test
+	PATH="$(TOOLS):$$PATH" python3 tests/bench/sessions.py "$(SANDFLEET)"
 
 setup: ## Install what is missing
 	scripts/setup.sh

@@ -14,6 +14,8 @@ use super::sandboxes::{Progress, checked_timeout};
 use crate::errors::{save_refusal, try_again};
 use crate::state::Api;
 
+const RESUME_RETRY_DELAY: Duration = Duration::from_millis(250);
+
 /// What has come of a request. None while it is under way.
 type Verdict = Option<Result<(), ApiError>>;
 
@@ -132,14 +134,19 @@ impl Api {
             (_, false) => LeaseChange::Resume(lease),
         };
         let give_up_at = Instant::now() + timeout;
-        let receipt = match fleet.change_lease(key.clone(), change).await {
-            // A sandbox that must leave its worker can be resumed only once it is saved.
-            Err(error) if error.code == ErrorCode::Overloaded && before.open_save().is_some() => {
-                let is_saved = |latest: &SandboxRecord| latest.open_save().is_none();
-                self.view.wait_for(&before.receipt(false), sleep_until(give_up_at), is_saved).await?;
-                fleet.change_lease(key, change).await?
+        // A sandbox that must leave its worker can be resumed only once it is saved, and one from a backup only once
+        // the agents have reported.
+        let may_pass = |error: &ApiError| {
+            error.code == ErrorCode::SandboxUnreachable
+                || error.code == ErrorCode::Overloaded && before.pause().is_some()
+        };
+        let receipt = loop {
+            match fleet.change_lease(key.clone(), change).await {
+                Err(error) if may_pass(&error) && Instant::now() + RESUME_RETRY_DELAY < give_up_at => {
+                    tokio::time::sleep(RESUME_RETRY_DELAY).await;
+                }
+                answer => break answer?,
             }
-            answer => answer?,
         };
         self.follow(&receipt, sleep_until(give_up_at), |sandbox| judge_resume(sandbox, &receipt)).await
     }

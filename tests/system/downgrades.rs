@@ -22,7 +22,7 @@ async fn a_second_drain_is_told_which_deadline_holds() {
     for later in [json!({"deadline_seconds": 3600}), json!({})] {
         let status = drain(later).await;
         assert_eq!(status["drain_deadline"], holds);
-        assert_says(status["warning"].as_str().unwrap(), &format!("still end at {holds}"));
+        assert_says(status["warning"].as_str().unwrap(), &format!("still leave it at {holds}"));
     }
     assert_says(&outcome(&mut cluster.cli("worker drain sim-1 --deadline 1h")).await.2, holds);
     let sooner = drain(json!({"deadline_seconds": 300})).await;
@@ -69,7 +69,11 @@ async fn an_e2b_timeout_is_granted_in_full_or_the_call_fails() {
         assert_refused(http.post(&route, json!({"timeout": 3601})).await, 400, "at most 3600");
     }
 
+    // A sandbox that can move outlives a drain.
+    assert_eq!(http.post("sandboxes", json!({"id": "fixed", "movable": false})).await.0, 201);
     let draining = http.post("workers/sim-1/drain", json!({"deadline_seconds": 200})).await.1;
+    assert_eq!(http.post(&path("timeout"), json!({"timeout": 1000})).await.0, 204);
+    let path = |action| format!("/sandboxes/fixed/{action}");
     assert_eq!(http.post(&path("timeout"), json!({"timeout": 100})).await.0, 204);
     for route in [path("timeout"), path("connect")] {
         let deadline = draining["status"]["drain_deadline"].as_str().unwrap();

@@ -202,7 +202,7 @@ async fn one_request_id_follows_a_claim_through_the_json_logs_of_server_and_agen
         messages(&server, 4).await,
         ["SandboxClaimed", "SandboxBound", "SandboxStarted", "SandboxEnded"]
     );
-    assert_eq!(messages(&agent, 2).await, ["a sandbox has started", "a sandbox has ended"]);
+    assert_eq!(messages(&agent, 2).await, ["a sandbox has started", "a sandbox has left this worker"]);
     let refusal = outcome(&mut cluster.cli("agent --count 2 --log-format json")).await.2;
     assert_eq!(serde_json::from_str::<Value>(&refusal).unwrap()["level"], "ERROR");
 }

@@ -121,7 +121,7 @@ impl<D: Driver> Start<D> {
                 self.log(what);
                 let sandbox = self.supervisor.admit(self.allocation.clone(), instance, lease);
                 self.supervisor.supervise(sandbox, lease, desired).await;
-                return self.log("a sandbox has ended");
+                return self.log("a sandbox has left this worker");
             }
             Ok(Outcome::Dropped(cause)) => {
                 let never_ran = restore.is_some_and(|order| !order.is_copy);

@@ -75,6 +75,7 @@ async fn a_pause_gets_as_far_as_it_is_asked_to_and_a_hibernated_sandbox_answers_
     // A hibernated sandbox is live: it keeps its tenant, and a release of many finds it.
     tenant.claim(json!({"id": "own"})).await;
     assert_eq!(tenant.post("sandboxes/own/pause?wait=hibernated", json!({})).await.0, 200);
+    assert_refused(tenant.post("sandboxes/own/pause", json!({"memory": false})).await, 409, "saved already");
     assert_has(&http.get("tenants/t").await.1, json!({"usage": {"sandboxes": 1, "memory_mib": 0}}));
     assert_eq!(http.delete("tenants/t").await.0, 409);
     assert_eq!(tenant.delete("sandboxes?state=paused").await, (200, json!({"released": 1})));

@@ -15,7 +15,7 @@ enum Victim {
     Agents,
     Leader,
     Nats,
-    BlobStore(S3),
+    BlobStore(Box<S3>),
 }
 
 struct Trial {
@@ -122,5 +122,5 @@ async fn nats_is_killed_at_each_step() {
 
 #[tokio::test]
 async fn the_blob_store_is_down_at_each_step() {
-    Trial::run(Victim::BlobStore(S3::start().await), "runc").await;
+    Trial::run(Victim::BlobStore(Box::new(S3::start().await)), "runc").await;
 }

@@ -89,7 +89,7 @@ impl Log {
     }
 
     fn operate(mut self, change: OperatorChange) -> Self {
-        self.events.push(change.asked_by(None).into());
+        self.events.push(change.asked_by(None));
         self
     }
 

@@ -77,7 +77,7 @@ pub async fn resume(global: &Global, client: &Client, arguments: Resume) -> anyh
     options.shutdown_time = shutdown_time;
     options.memory = no_memory.then_some(false);
     let call = Call::post(format_args!("sandboxes/{id}/resume"), &options);
-    let unfinished = "a worker has not confirmed it yet, and the resume goes on: try again to wait for it";
+    let unfinished = "it does not run yet, and the resume goes on: try again to wait for it";
     send(global, client, call, timeout, "resuming", unfinished).await
 }
 

@@ -38,7 +38,7 @@ fn judge_pause(sandbox: &SandboxRecord, pause: &Receipt, wait: PauseWait) -> Ver
     if let Some(why) = sandbox.memory_failure().filter(|_| wait == PauseWait::Hibernated && asks_for_memory) {
         return Some(Err(ApiError::conflict(format!(
             "sandbox {key} is paused on its worker, since its memory cannot be saved: {why}. \
-             To keep only its files, pause it with memory set to false"
+             To keep only its files, pause it with memory set to false (--no-memory)"
         ))));
     }
     let what = || format!("sandbox {key} is paused on its worker, and is not saved yet");
@@ -98,9 +98,26 @@ impl Api {
         wait: PauseWait,
         timeout: Option<Duration>,
     ) -> Result<(Progress, Sandbox), ApiError> {
+        let keeps = if options.memory == Some(false) { Saved::Files } else { Saved::Memory };
+        let (progress, sandbox) = self.pause_keeping(caller, key.clone(), keeps, wait, timeout).await?;
+        if keeps == Saved::Files && sandbox.status.saved == Some(Saved::Memory) {
+            return Err(ApiError::conflict(format!(
+                "sandbox {key} is paused, and its memory is saved already: to drop that, resume it with memory set to false (--no-memory), and pause it again"
+            )));
+        }
+        Ok((progress, sandbox))
+    }
+
+    async fn pause_keeping(
+        &self,
+        caller: &Caller,
+        key: SandboxKey,
+        keeps: Saved,
+        wait: PauseWait,
+        timeout: Option<Duration>,
+    ) -> Result<(Progress, Sandbox), ApiError> {
         let default = if wait == PauseWait::Frozen { DEFAULT_RENEW_TIMEOUT } else { DEFAULT_SAVE_TIMEOUT };
         let timeout = checked_timeout(timeout, default)?;
-        let keeps = if options.memory == Some(false) { Saved::Files } else { Saved::Memory };
         let hibernates = wait == PauseWait::Hibernated || keeps == Saved::Files;
         let receipt =
             self.fleet(caller).await?.change_lease(key, LeaseChange::Pause { keeps, hibernates }).await?;
@@ -156,9 +173,11 @@ impl Api {
         if sandbox.state() != SandboxState::Paused || sandbox.worker().is_none() {
             return Ok(());
         }
-        let mut options = PauseOptions::default();
-        options.memory = Some(false);
-        match self.pause(caller, sandbox.key.clone(), &options, PauseWait::Hibernated, None).await?.0 {
+        match self
+            .pause_keeping(caller, sandbox.key.clone(), Saved::Files, PauseWait::Hibernated, None)
+            .await?
+            .0
+        {
             Progress::Done | Progress::Repeated => Ok(()),
             Progress::UnderWay => Err(ApiError::unavailable(format!(
                 "the files of sandbox {} are still being saved: resume it again",

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_events::{ApiError, ErrorCode, SandboxKey, SandboxState};
+use sandfleet_events::{ApiError, ErrorCode, SandboxKey, SandboxState, Saved};
 use sandfleet_model::SandboxRecord;
 use tokio::time::sleep;
 
@@ -68,6 +68,13 @@ impl DataPlane {
             }
         }
         match sandbox.state() {
+            SandboxState::Paused
+                if sandbox.is_hibernated() && sandbox.show().status.saved == Some(Saved::Files) =>
+            {
+                Err(ApiError::conflict(format!(
+                    "sandbox {key} is paused, and only its files are kept: resume it first, with memory set to false (--no-memory)"
+                )))
+            }
             SandboxState::Paused => {
                 Err(ApiError::conflict(format!("sandbox {key} is paused: resume it first")))
             }

@@ -82,6 +82,9 @@ pub(super) fn is_new(view: &View, frame: &Frame) -> bool {
 
 /// Ended sandboxes are let go at once, so that a view of the past is as small as its live work.
 pub(super) fn fold(view: &View, sequence: u64, frame: Frame) -> Result<(), ApiError> {
+    if frame.first_index > view.position().head.index + 1 {
+        return Err(unavailable("it was trimmed meanwhile"));
+    }
     view.apply(sequence, frame).map_err(|error| unreadable(sequence, &error))?;
     view.forget_ended();
     Ok(())

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use sandfleet_events::{ApiError, Digest, Move, MoveReason, Platform, SandboxUid, WorkerId, WorkerUid};
+use sandfleet_events::{
+    ApiError, Digest, Move, MoveReason, Platform, SandboxUid, WorkerId, WorkerState, WorkerUid,
+};
 
 use super::members::Member;
 use super::placer::{Placer, Step};
@@ -160,14 +162,16 @@ impl Placer {
         let Some(id) = to else {
             return self.choose_destination(sandbox, &|_| true, step).ok_or_else(|| {
                 cannot_move(format!(
-                    "no other worker of pool {pool} has room for {size} and can restore it: add one"
+                    "no other worker of pool {pool} is ready and active, has room for {size}, and can restore it: add or uncordon one"
                 ))
             });
         };
         let member =
             self.members.named(id).ok_or_else(|| cannot_move(format!("pool {pool} has no worker {id}")))?;
-        let fault = if !member.availability.takes_claims {
-            "is not ready, cordoned, draining or set aside".to_owned()
+        let fault = if member.availability.state != WorkerState::Active {
+            format!("is {}", member.availability.state)
+        } else if !member.availability.takes_claims {
+            "takes no claims now, being silent or set aside".to_owned()
         } else if !member.availability.labels.satisfy(&running_as_claim(sandbox).required_labels()) {
             "lacks a label or an ability that it needs".to_owned()
         } else if !can_restore(member, &platform) {

@@ -106,7 +106,7 @@ impl RegionDecider {
         let keeps = if matches!(change, LeaseChange::Restart(_)) { Saved::Files } else { Saved::Memory };
         if keeps == Saved::Memory && sandbox.memory_to_restore().is_none() {
             return Err(ApiError::conflict(format!(
-                "only the files of sandbox {} were saved, and its memory is gone: resume it with memory set to false, to start it afresh from them",
+                "only the files of sandbox {} were saved, and its memory is gone: resume it with memory set to false (--no-memory), to start it afresh from them",
                 sandbox.key
             )));
         }

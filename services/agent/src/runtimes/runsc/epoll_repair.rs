@@ -15,7 +15,7 @@ use anyhow::{bail, ensure};
 use super::state_file::{self, StateFile};
 
 /// The date in the version of the first release that needs no repair.
-const MENDED_FROM: u32 = 2026_04_06;
+const MENDED_FROM: u32 = 20_260_406;
 const REGISTRATION_TYPE: &[u8] = b"pkg/sentry/vfs.epollInterest";
 /// An epoll holds its registrations in a map with keys of this type.
 const KEY_TYPE: &[u8] = b"pkg/sentry/vfs.epollInterestKey";

@@ -89,7 +89,7 @@ fn explain(refusal: &str) -> String {
         line.split_once("gofer.dentry(\"").and_then(|(_, rest)| rest.split_once("\").beforeSave: deleted"));
     match deleted {
         Some((path, _)) => format!(
-            "gVisor cannot save a process that uses a deleted file, as one does /{}: end it, or have it close the file",
+            "gVisor cannot save a process that uses the deleted file /{}: end the process, or have it close the file",
             shorten(path)
         ),
         None => format!("gVisor cannot save it: {}", shorten(line)),

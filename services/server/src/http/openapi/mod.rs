@@ -2,7 +2,7 @@
 
 mod corrections;
 
-use sandfleet_events::{ErrorBody, FeedItem, MergedPage, RegionResults, Wait};
+use sandfleet_events::{ErrorBody, FeedItem, MergedPage, PauseWait, RegionResults, Wait};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Info, Ref, ResponseBuilder};
 use utoipa::{IntoParams, OpenApi, ToSchema};
@@ -13,7 +13,7 @@ use super::paths::OPEN_PATHS;
 const SCHEME: &str = "token";
 
 #[derive(OpenApi)]
-#[openapi(components(schemas(ErrorBody, FeedItem, MergedPage, RegionResults, Wait)))]
+#[openapi(components(schemas(ErrorBody, FeedItem, MergedPage, PauseWait, RegionResults, Wait)))]
 struct Shared;
 
 pub(super) fn complete(mut document: utoipa::openapi::OpenApi) -> serde_json::Value {

@@ -144,6 +144,10 @@ fn reason_in(log: &str) -> String {
     let errors = errors.filter_map(|line| Some(line.split_once("Error (")?.1.split_once("): ")?.1.trim()));
     match errors.take(2).collect::<Vec<_>>().join("; ") {
         errors if errors.is_empty() => "has ended, and not said why".to_owned(),
+        // CRIU's own advice is an option that would leave a new link among the sandbox's files.
+        errors if errors.contains("link remap") => {
+            "cannot save a process that uses a deleted file with another hard link: have it close the file".to_owned()
+        }
         errors => "says: ".chars().chain(errors.chars().take(MAX_REASON_CHARS)).collect(),
     }
 }

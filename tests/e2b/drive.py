@@ -128,9 +128,12 @@ def lifecycle(sandbox: Sandbox) -> None:
 def without_memory() -> None:
     sandbox = Sandbox.create(lifecycle={"on_timeout": {"action": "pause", "keep_memory": False}})
     sandbox.files.write("note", "kept")
-    for pause in [lambda: sandbox.pause(keep_memory=False), lambda: sandbox.set_timeout(0)]:
+    for is_at_timeout in False, True:
         sandbox.commands.run("sleep 999", background=True)
-        pause()
+        if is_at_timeout:
+            sandbox.set_timeout(0)
+        else:
+            sandbox.pause(keep_memory=False)
         assert not sandbox.is_running()
         Sandbox.connect(sandbox.sandbox_id)
         assert sandbox.files.read("note") == "kept" and not sandbox.commands.list()

@@ -79,6 +79,10 @@ impl Launcher for Bubblewrap {
         filter.write_all(&self.seccomp)?;
         filter.rewind()?;
         let own_files = [(SECCOMP_FD, filter), (INFO_FD, launch.folder.create_info()?)];
-        Ok(Launched { child: launch.spawn(command, own_files).context("cannot run bwrap")?, disk: None, restorer: None })
+        Ok(Launched {
+            child: launch.spawn(command, own_files).context("cannot run bwrap")?,
+            disk: None,
+            restorer: None,
+        })
     }
 }

@@ -34,7 +34,8 @@ pub(super) struct External {
 
 /// A sandbox need not have them all.
 pub(super) fn external(boot: &BootSpec) -> Vec<External> {
-    let guest = External { mount_point: Path::new(spec::GUEST_MOUNT_POINT), source: stage::path(stage::GUEST) };
+    let guest =
+        External { mount_point: Path::new(spec::GUEST_MOUNT_POINT), source: stage::path(stage::GUEST) };
     let system = system_paths().filter(|(_, target)| target.is_none() && !boot.needs_image());
     let shown = system.map(|(path, _)| path).chain(DEVICES.map(Path::new));
     let shown = shown.map(|path| External { mount_point: path, source: path.to_owned() });

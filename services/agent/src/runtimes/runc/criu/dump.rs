@@ -53,14 +53,17 @@ pub(super) fn run(dump: &Dump) -> Result<(), SaveError> {
     let mut criu = command.spawn().context("cannot run criu")?;
     // The command holds CRIU's end of the socket, which must close if CRIU dies.
     drop(command);
-    let dumped = worker.begin(DUMP, options).and_then(|()| wait_for_dump(&mut worker, criu.id(), &dump.cgroup));
+    let dumped =
+        worker.begin(DUMP, options).and_then(|()| wait_for_dump(&mut worker, criu.id(), &dump.cgroup));
     if dumped.as_ref().is_err_and(|error| error.is::<io::Error>()) {
         let _ = criu.kill();
     }
     drop(worker);
     criu.wait()?;
     match dumped.and_then(|()| terminals::rewrite(&dump.into)) {
-        Ok(()) => Ok(fs::write(dump.into.join(FILE_KEYS), serde_json::to_vec(&keys).map_err(io::Error::from)?)?),
+        Ok(()) => {
+            Ok(fs::write(dump.into.join(FILE_KEYS), serde_json::to_vec(&keys).map_err(io::Error::from)?)?)
+        }
         Err(error) if error.to_string().contains(DISK_FULL) => Err(SaveError::Other(error)),
         Err(error) => Err(SaveError::Memory(error)),
     }
@@ -87,8 +90,10 @@ fn keys_of_guest_files(dump: &Dump) -> io::Result<BTreeMap<String, &'static str>
         let entry = entry?;
         let open = identify(&entry.path());
         if let Some(&(Some((_, inode)), name)) = files.iter().find(|(file, _)| *file == open) {
-            let info = fs::read_to_string(format!("/proc/{}/fdinfo/{}", dump.pid, entry.file_name().display()))?;
-            let mount = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse::<u32>().ok());
+            let info =
+                fs::read_to_string(format!("/proc/{}/fdinfo/{}", dump.pid, entry.file_name().display()))?;
+            let mount =
+                info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse::<u32>().ok());
             keys.insert(format!("file[{:x}:{inode:x}]", mount.ok_or(io::ErrorKind::InvalidData)?), name);
         }
     }
@@ -100,7 +105,8 @@ fn folders_to_search(pid: i32) -> io::Result<Vec<String>> {
     const MOST: usize = 256;
     let entries = fs::read_dir(format!("/proc/{pid}/root"))?.flatten();
     let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-    let mut names: Vec<_> = names.filter(|name| !["proc", "sys"].contains(&name.as_str())).take(MOST).collect();
+    let mut names: Vec<_> =
+        names.filter(|name| !["proc", "sys"].contains(&name.as_str())).take(MOST).collect();
     names.sort_by_key(|name| name == "usr");
     Ok(names.iter().map(|name| format!("/{name}")).collect())
 }
@@ -114,7 +120,9 @@ fn check_host_files(dump: &Dump) -> anyhow::Result<()> {
         let maps = String::from_utf8_lossy(&maps);
         let mut deleted = maps.lines().filter_map(|line| line.strip_suffix(DELETED)?.split_once(" /usr/"));
         if let Some((_, path)) = deleted.next() {
-            return Err(anyhow!("a process uses /usr/{path}, which its worker has replaced: restart that process"));
+            return Err(anyhow!(
+                "a process uses /usr/{path}, which its worker has replaced: restart that process"
+            ));
         }
     }
     Ok(())

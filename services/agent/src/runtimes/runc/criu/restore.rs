@@ -29,7 +29,8 @@ struct Restore {
 }
 
 pub(in crate::runtimes::runc) fn restore(launch: Launch) -> anyhow::Result<Launched> {
-    let (images, cgroup) = launch.memory.clone().zip(launch.cgroup.clone()).context("it has no memory or no cgroup")?;
+    let (images, cgroup) =
+        launch.memory.clone().zip(launch.cgroup.clone()).context("it has no memory or no cgroup")?;
     make_readable(&images)?;
     mounts::mount_empty()?;
     let (mut worker, descriptors) = Worker::new(&launch.folder, &images, sandbox_user())?;
@@ -38,13 +39,15 @@ pub(in crate::runtimes::runc) fn restore(launch: Launch) -> anyhow::Result<Launc
     let mut inherited = Vec::new();
     for (descriptor, name) in (FIRST_FREE_FD..).zip(GUEST_FILES) {
         // CRIU opens each anew, as the guest had it.
-        let file = rustix::fs::open(launch.folder.path().join(name), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let file =
+            rustix::fs::open(launch.folder.path().join(name), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         descriptors.push((descriptor, file));
         let own_keys = keys.iter().filter(|(_, file)| *file == name);
         inherited.extend(own_keys.map(|(key, _)| Inherited { key: key.clone(), descriptor }));
     }
     let mounts = mounts::external(&launch.spec).into_iter();
-    let mounts = mounts.map(|mount| format!("mnt[{}]:{}", mount.mount_point.display(), mount.source.display()));
+    let mounts =
+        mounts.map(|mount| format!("mnt[{}]:{}", mount.mount_point.display(), mount.source.display()));
     let options = Options {
         root: Some(stage::path(stage::ROOT).display().to_string()),
         external: mounts.collect(),
@@ -66,7 +69,8 @@ pub(in crate::runtimes::runc) fn restore(launch: Launch) -> anyhow::Result<Launc
 /// The processes read their own images, as the sandbox's root. They can reach the folder only by its descriptor.
 fn make_readable(images: &Path) -> io::Result<()> {
     fs::set_permissions(images, PermissionsExt::from_mode(0o755))?;
-    fs::read_dir(images)?.try_for_each(|image| fs::set_permissions(image?.path(), PermissionsExt::from_mode(0o644)))
+    fs::read_dir(images)?
+        .try_for_each(|image| fs::set_permissions(image?.path(), PermissionsExt::from_mode(0o644)))
 }
 
 /// The sandbox inherits this namespace. CRIU makes none where it leaves cgroups alone.
@@ -84,7 +88,8 @@ impl Restorer for Restore {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
             bring_loopback_up()
         });
-        let outcome = bringing_up?.join().map_err(|_| anyhow!("the thread that sets its network has panicked"))?;
+        let outcome =
+            bringing_up?.join().map_err(|_| anyhow!("the thread that sets its network has panicked"))?;
         outcome.context("cannot bring its loopback up").map(|()| pid)
     }
 
@@ -111,6 +116,7 @@ fn bring_loopback_up() -> io::Result<()> {
     let flags = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
     let request = libc::ifreq { ifr_name: name, ifr_ifru: flags };
     // SAFETY: the kernel reads one `ifreq`.
-    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as libc::Ioctl, &raw const request) };
+    let result =
+        unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as libc::Ioctl, &raw const request) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

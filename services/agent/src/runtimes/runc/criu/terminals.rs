@@ -84,13 +84,16 @@ pub(super) fn external_key() -> io::Result<String> {
 
 pub(super) fn rewrite(images: &Path) -> anyhow::Result<()> {
     let terminals: Vec<Terminal> = read(images, "tty-info")?;
-    let Some(outside) = terminals.iter().find(|terminal| terminal.kind == OUTSIDE_TERMINAL) else { return Ok(()) };
+    let Some(outside) = terminals.iter().find(|terminal| terminal.kind == OUTSIDE_TERMINAL) else {
+        return Ok(());
+    };
     let image = fs::read(images.join("files.img"))?;
     let entries = entries_in(&image)?;
     let files = entries.iter().map(|&entry| OpenFile::decode(entry)).collect::<Result<Vec<_>, _>>()?;
     let sessions = sessions_by_file(images)?;
     let slave_of = |session: u32| {
-        let is_slave = |terminal: &&Terminal| terminal.kind == PSEUDO_TERMINAL && terminal.device >> 8 == SLAVE_MAJOR;
+        let is_slave =
+            |terminal: &&Terminal| terminal.kind == PSEUDO_TERMINAL && terminal.device >> 8 == SLAVE_MAJOR;
         let slave = terminals.iter().filter(is_slave).find(|slave| slave.session == session)?;
         files.iter().filter_map(|file| file.terminal.as_ref()).find(|open| open.terminal == slave.id)
     };
@@ -100,7 +103,8 @@ pub(super) fn rewrite(images: &Path) -> anyhow::Result<()> {
         let entry = match file.terminal.clone().filter(|open| open.terminal == outside.id) {
             Some(open) => {
                 let slave = sessions.get(&file.id).and_then(|&session| slave_of(session));
-                let slave = slave.context("a process has /dev/tty open, and none has its terminal open by name")?;
+                let slave =
+                    slave.context("a process has /dev/tty open, and none has its terminal open by name")?;
                 let terminal = Some(OpenTerminal { terminal: slave.terminal, path: slave.path, ..open });
                 OpenFile { kind: file.kind, id: file.id, terminal }.encode_to_vec()
             }
@@ -137,7 +141,8 @@ fn entries_in(image: &[u8]) -> anyhow::Result<Vec<&[u8]>> {
     const CUT_SHORT: &str = "an image of CRIU's is cut short";
     let (mut rest, mut entries) = (image.get(HEADER_BYTES..).context(CUT_SHORT)?, Vec::new());
     while let Some((length, after)) = rest.split_first_chunk() {
-        let (entry, after) = after.split_at_checked(u32::from_ne_bytes(*length) as usize).context(CUT_SHORT)?;
+        let (entry, after) =
+            after.split_at_checked(u32::from_ne_bytes(*length) as usize).context(CUT_SHORT)?;
         entries.push(entry);
         rest = after;
     }

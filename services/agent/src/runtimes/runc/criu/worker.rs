@@ -41,7 +41,8 @@ pub(super) fn program() -> anyhow::Result<&'static Program> {
     static PROGRAM: LazyLock<anyhow::Result<Program>> = LazyLock::new(|| {
         let path = find("criu", "criu")?;
         let said = Command::new(&path).arg("--version").output().context("cannot run criu")?.stdout;
-        let version = read_version(&String::from_utf8_lossy(&said)).context("criu does not tell its version")?;
+        let version =
+            read_version(&String::from_utf8_lossy(&said)).context("criu does not tell its version")?;
         Ok(Program { path, version })
     });
     PROGRAM.as_ref().map_err(|error| anyhow!("{error:#}"))
@@ -63,14 +64,20 @@ pub(super) struct Worker {
 impl Worker {
     /// Give the descriptors to a command, and then that command to [`Self::configure`]. The sandbox's user namespace
     /// belongs, or is to belong, to `namespace_owner`.
-    pub fn new(sandbox: &Folder, images: &Path, namespace_owner: u32) -> anyhow::Result<(Self, [(RawFd, OwnedFd); 2])> {
-        let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    pub fn new(
+        sandbox: &Folder,
+        images: &Path,
+        namespace_owner: u32,
+    ) -> anyhow::Result<(Self, [(RawFd, OwnedFd); 2])> {
+        let (ours, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let socket = UnixStream::from(ours);
         socket.set_read_timeout(Some(DUMP_TIMEOUT))?;
         let mut preload = File::from(memfd_create("criu-preload", MemfdFlags::CLOEXEC)?);
         preload.write_all(PRELOAD)?;
         let _ = fs::remove_file(sandbox.path().join(LOG));
-        let worker = Self { socket, images: File::open(images)?, work: File::open(sandbox.path())?, namespace_owner };
+        let worker =
+            Self { socket, images: File::open(images)?, work: File::open(sandbox.path())?, namespace_owner };
         Ok((worker, [(SOCKET_FD, theirs), (PRELOAD_FD, preload.into())]))
     }
 
@@ -146,7 +153,8 @@ fn reason_in(log: &str) -> String {
         errors if errors.is_empty() => "has ended, and not said why".to_owned(),
         // CRIU's own advice is an option that would leave a new link among the sandbox's files.
         errors if errors.contains("link remap") => {
-            "cannot save a process that uses a deleted file with another hard link: have it close the file".to_owned()
+            "cannot save a process that uses a deleted file with another hard link: have it close the file"
+                .to_owned()
         }
         errors => "says: ".chars().chain(errors.chars().take(MAX_REASON_CHARS)).collect(),
     }

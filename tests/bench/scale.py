@@ -176,11 +176,12 @@ class Scale:
         count = self.workers * SANDBOXES_PER_WORKER
 
         def rate() -> float:
-            return float(ours.bench("--rounds", 16, "--sandboxes", count // 40, **CLAIM)["placed_per_s"])
+            return float(ours.bench("--rounds", 8, "--sandboxes", count // 40, **CLAIM)["placed_per_s"])
 
         ours.call("PUT", "tenants/default", {})
         before = rate()
-        brief = CLAIM | {"ttl_seconds": 2, "on_deadline": "pause"}
+        # A lease must outlast its round.
+        brief = CLAIM | {"ttl_seconds": 12, "on_deadline": "pause"}
         for _ in range(20):
             ours.bench("--over", "nats", "--keep", "--rounds", 1, "--sandboxes", count // 20, **brief)
         wait_until("every sandbox to hibernate", lambda: not any(ours.held().values()), pause=2)
@@ -213,7 +214,7 @@ class Scale:
             with report.part("Expiry"), self.fleet("expiry", self.workers) as ours:
                 self.expiry(ours)
         if "hibernated" in parts:
-            with report.part("Hibernation"), self.fleet("hibernated", self.workers // 10) as ours:
+            with report.part("Hibernation"), self.fleet("hibernated", self.workers // 4) as ours:
                 self.hibernated(ours)
         # Fewer workers would fill up, and a full fleet refuses claims for another reason.
         size = max(self.args.size, 0.1)

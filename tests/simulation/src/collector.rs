@@ -14,7 +14,8 @@ pub async fn collect(seat: &Seat, fleet: &Fleet) {
     loop {
         shared.pause(200..=5000).await;
         let listed = shared.with(|world| world.list_parts());
-        if listed.is_empty() {
+        let restores_before = shared.with(|world| world.restores.attempts_if_none_is_wanted());
+        if listed.is_empty() || restores_before.is_none() {
             continue;
         }
         shared.pause(0..=500).await;
@@ -24,7 +25,12 @@ pub async fn collect(seat: &Seat, fleet: &Fleet) {
         });
         // By now the server may be deposed, and the part's save may have stored more.
         shared.pause(0..=2000).await;
-        shared.with(|world| world.delete_parts(seat.office, &unnamed));
+        shared.with(|world| {
+            // A restore brings parts back, so a collector deletes nothing that it had chosen before one.
+            if world.restores.attempts_if_none_is_wanted() == restores_before {
+                world.delete_parts(seat.office, &unnamed);
+            }
+        });
     }
 }
 
@@ -36,10 +42,8 @@ impl World {
         listed.map(|(&part, _)| part).collect()
     }
 
-    /// A restore brings parts back, so a collector deletes nothing that it had chosen before one.
     fn delete_parts(&mut self, office: usize, parts: &[PartId]) {
-        let has_restore_begun = self.restores.wanted.is_some() || office < self.restores.first_office_after;
-        for &part in parts.iter().filter(|_| !has_restore_begun) {
+        for &part in parts {
             if self.blobs.is_up() && self.blobs.parts.remove(&part).is_some() {
                 self.note(format_args!("office {office} deletes part {part}"));
                 self.check_part_may_go(part);

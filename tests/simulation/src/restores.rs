@@ -91,9 +91,9 @@ impl World {
     }
 
     /// For a candidate, which models `services/server/src/api/backups.rs`.
-    pub fn restore_if_due(&mut self, office: usize) -> Option<Restore> {
+    pub fn restore_if_due(&mut self) -> Option<Restore> {
         let (backup, _) = self.restores.wanted.filter(|_| self.restores.is_due())?;
-        self.restores.first_office_after = office;
+        self.restores.attempts += 1;
         self.blobs.parts.extend(self.restores.backups[backup].parts.clone());
         let backup = decode(&self.restores.backups[backup].pieces);
         if backup.show().workers.iter().any(|worker| self.history.scaled_in.contains(&worker.id)) {

@@ -207,7 +207,7 @@ async fn follow_and_lead(shared: &Shared, server: usize, settings: &Arc<Settings
                 world.disk.snapshot = Some(pieces);
             }
             let (office, mail) = world.open_office(server);
-            (office, mail, StdRng::from_rng(&mut world.random), world.restore_if_due(office))
+            (office, mail, StdRng::from_rng(&mut world.random), world.restore_if_due())
         });
         let seat = Seat { shared: shared.clone(), office, view: Arc::clone(&view) };
         let candidate = Candidate {

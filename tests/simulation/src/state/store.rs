@@ -63,8 +63,8 @@ pub struct Backup {
 pub struct Restores {
     /// Oldest first.
     pub backups: Vec<Backup>,
-    /// The office that was the last to be asked for a restore.
-    pub first_office_after: usize,
+    /// How often a candidate has been asked for a restore.
+    pub attempts: u32,
     /// The backup that the next leader is to restore, and from when on.
     pub wanted: Option<(usize, Instant)>,
     /// From the fault until the restore that follows it.
@@ -76,6 +76,10 @@ pub struct Restores {
 impl Restores {
     pub fn is_due(&self) -> bool {
         self.wanted.is_some_and(|(_, from)| from <= Instant::now())
+    }
+
+    pub fn attempts_if_none_is_wanted(&self) -> Option<u32> {
+        self.wanted.is_none().then_some(self.attempts)
     }
 
     pub fn is_over(&self) -> bool {

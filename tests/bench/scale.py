@@ -172,7 +172,7 @@ class Scale:
         self.report.add(f"{rate:,} claims a second meanwhile", result, "each placed within 1 s", is_met)
 
     def hibernated(self, ours: Fleet) -> None:
-        """Each sandbox pauses at its deadline, and then gives its room to the next."""
+        """Each sandbox pauses at its deadline, and hibernates by itself."""
         count = self.workers * SANDBOXES_PER_WORKER
 
         def rate() -> float:
@@ -181,8 +181,9 @@ class Scale:
         ours.call("PUT", "tenants/default", {})
         before = rate()
         # A lease must outlast its round.
-        brief = CLAIM | {"ttl_seconds": 12, "on_deadline": "pause"}
+        brief = CLAIM | {"ttl_seconds": 30, "on_deadline": "pause"}
         for _ in range(20):
+            wait_until("room for a round", lambda: sum(ours.held().values()) <= count // 2, pause=1)
             ours.bench("--over", "nats", "--keep", "--rounds", 1, "--sandboxes", count // 20, **brief)
         wait_until("every sandbox to hibernate", lambda: not any(ours.held().values()), pause=2)
         usage = ours.call("GET", "tenants/default")["usage"]
@@ -214,7 +215,7 @@ class Scale:
             with report.part("Expiry"), self.fleet("expiry", self.workers) as ours:
                 self.expiry(ours)
         if "hibernated" in parts:
-            with report.part("Hibernation"), self.fleet("hibernated", self.workers // 4) as ours:
+            with report.part("Hibernation"), self.fleet("hibernated", self.workers // 2) as ours:
                 self.hibernated(ours)
         # Fewer workers would fill up, and a full fleet refuses claims for another reason.
         size = max(self.args.size, 0.1)

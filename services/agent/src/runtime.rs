@@ -328,6 +328,22 @@ impl Allocation {
     /// Stands for the log of a self-test, which has none.
     pub(crate) const NO_LOG: LogId = LogId::MIN;
 
+    /// For a sandbox that only shows that a runtime works here.
+    pub(crate) fn for_self_test(spec: &SandboxSpec) -> Self {
+        let uid = SandboxUid::new(rand::random());
+        Self {
+            id: uid.plain().into(),
+            uid,
+            epoch: Epoch::default(),
+            log: Self::NO_LOG,
+            origin: None,
+            binding: 0,
+            size: spec.size(),
+            memory_max_mib: None,
+            on_deadline: spec.on_deadline,
+        }
+    }
+
     /// What the sandbox may use, which can be more than the room that it takes.
     pub fn limits(&self) -> Resources {
         Resources::new(

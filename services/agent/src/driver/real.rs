@@ -8,8 +8,8 @@ use anyhow::{Context, anyhow, ensure};
 use futures::future::join_all;
 use sandfleet_events::agent::{Report, RestoreOrder, SaveOrder};
 use sandfleet_events::{
-    CHECKPOINTS_LABEL, Checkpoint, Claim, Driver as Kind, Epoch, IMAGES_LABEL, OUTBOUND_LABEL, Platform,
-    SandboxSpec, SandboxUid, Saved, Saves, WorkerId,
+    CHECKPOINTS_LABEL, Checkpoint, Claim, Driver as Kind, IMAGES_LABEL, OUTBOUND_LABEL, Platform,
+    SandboxSpec, Saved, Saves, WorkerId,
 };
 use tokio::sync::watch;
 
@@ -116,18 +116,8 @@ impl Real {
     }
 
     async fn self_test(&self, runtime: &dyn Runtime) -> anyhow::Result<()> {
-        let (uid, spec) = (SandboxUid::new(rand::random()), Claim::default().validate()?.spec);
-        let allocation = Allocation {
-            id: uid.plain().into(),
-            uid,
-            epoch: Epoch::default(),
-            log: Allocation::NO_LOG,
-            origin: None,
-            binding: 0,
-            size: spec.size(),
-            memory_max_mib: None,
-            on_deadline: spec.on_deadline,
-        };
+        let spec = Claim::default().validate()?.spec;
+        let allocation = Allocation::for_self_test(&spec);
         let lease = Lease::until(self.uptime() + SELF_TEST_LEASE);
         let prepared = runtime.start(BootSpec::of(&allocation, &spec), Purpose::SelfTest).await?;
         let instance = prepared.activate(&allocation, lease, &spec).await?;

@@ -24,8 +24,6 @@ pub struct Availability {
     pub platforms: Option<Arc<[Platform]>>,
     pub state: WorkerState,
     pub cordoned_by: Option<Owner>,
-    /// The worker drains with a deadline.
-    pub is_on_notice: bool,
     pub drain_deadline: Option<Timestamp>,
     /// The worker has been set aside, and has started nothing since.
     pub fails_starts: bool,
@@ -45,7 +43,6 @@ impl Availability {
             platforms: worker.platforms().cloned(),
             state: worker.state,
             cordoned_by: worker.cordoned_by,
-            is_on_notice: worker.drain_deadline.is_some(),
             drain_deadline: worker.drain_deadline,
             fails_starts: worker.times_set_aside > 0,
             liveness: worker.agent.is_some().then_some(worker.liveness),

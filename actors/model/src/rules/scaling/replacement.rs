@@ -28,8 +28,9 @@ impl Round<'_> {
                 .collect(),
             resting: self.those(|machine| machine.standing == Standing::Resting),
         };
-        let is_on_notice =
-            |machine: &Machine<'_>| machine.worker.is_some_and(|worker| worker.availability.is_on_notice);
+        let is_on_notice = |machine: &Machine<'_>| {
+            machine.worker.is_some_and(|worker| worker.availability.drain_deadline.is_some())
+        };
         for machine in self.those(is_on_notice) {
             self.follow_successor_or_choose(machine, "which drains with a deadline", candidates);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use hyper::Method;
-use sandfleet_events::{Claim, Epoch, Platform, SandboxUid};
+use sandfleet_events::{Claim, Platform};
 use sandfleet_guest_protocol::HEALTH_PATH;
 use sandfleet_guest_protocol::lease::uptime;
 use tokio::task::spawn_blocking;
@@ -52,18 +52,8 @@ pub(super) async fn run(
 }
 
 async fn save_and_restore(runtime: &dyn Runtime, scratch: &Path) -> anyhow::Result<()> {
-    let (uid, spec) = (SandboxUid::new(rand::random()), Claim::default().validate()?.spec);
-    let allocation = Allocation {
-        id: uid.plain().into(),
-        uid,
-        epoch: Epoch::default(),
-        log: Allocation::NO_LOG,
-        origin: None,
-        size: spec.size(),
-        memory_max_mib: None,
-        on_deadline: spec.on_deadline,
-        binding: 0,
-    };
+    let spec = Claim::default().validate()?.spec;
+    let allocation = Allocation::for_self_test(&spec);
     let (tar, folder) = (scratch.join("files.tar"), scratch.join("memory"));
     create_private(scratch)?;
     create_private(&folder)?;

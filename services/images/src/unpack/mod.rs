@@ -31,6 +31,8 @@ use tree::{Budget, Folder, Tree};
 /// For one entry's long names and attributes, which the library reads into memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 const BLOCK_BYTES: usize = 64 << 10;
+/// The least that a file system leaves out, so that no file takes more room than it had.
+const HOLE_BYTES: usize = 4096;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
 
@@ -188,16 +190,25 @@ fn make(
 
 /// Blocks of zeros become holes. Gives the file's size.
 fn fill(file: &File, content: &mut Entry<impl Read>) -> io::Result<u64> {
-    static ZEROS: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
+    static ZEROS: [u8; HOLE_BYTES] = [0; HOLE_BYTES];
+    let is_hole = |page: &[u8]| *page == ZEROS[..page.len()];
     let mut block = Vec::with_capacity(content.size().min(BLOCK_BYTES as u64) as usize);
     let mut size = 0;
     let mut written = 0;
     while content.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut block)? > 0 {
-        if block != ZEROS {
-            file.write_all_at(&block, size)?;
-            written = size + block.len() as u64;
+        let mut rest = &block[..];
+        while !rest.is_empty() {
+            let is_data = !is_hole(&rest[..rest.len().min(HOLE_BYTES)]);
+            let length =
+                rest.chunks(HOLE_BYTES).take_while(|page| is_hole(page) != is_data).map(<[u8]>::len).sum();
+            let (run, later) = rest.split_at(length);
+            if is_data {
+                file.write_all_at(run, size)?;
+                written = size + length as u64;
+            }
+            size += length as u64;
+            rest = later;
         }
-        size += block.len() as u64;
         block.clear();
     }
     if written < size {

@@ -164,7 +164,7 @@ fn later_layers_replace_remove_and_write_through_links() {
 fn zeros_take_no_room_and_a_whiteout_removes_a_file_that_was_just_linked_to() {
     let scratch = scratch();
     let root = scratch.path().join("root");
-    let text = format!("{0}x{0}", "\0".repeat(1 << 20));
+    let text = format!("{0}x{0}", "\0".repeat(30_000)).repeat(20);
     let first = Layer::new().with(EntryType::Regular, "a", &text, |_| ()).hard_link("a", "a");
     unpack(&root, ROOMY, [first, Layer::new().hard_link("b", "a").file(".wh.a")]).unwrap();
     assert!(fs::read_to_string(root.join("b")).unwrap() == text && !root.join("a").exists());

@@ -28,8 +28,11 @@ const CALL: &[u8] = b"C";
 /// Longer than a server takes to answer, or to give up.
 const CALL_TIMEOUT: Duration = Duration::from_secs(9);
 
+/// Of one [`ChunkCall::Forward`], which is so few that they come within a call's time.
+pub const MAX_FORWARDED_CHUNKS: usize = 16;
+
 /// A `part` that is written to is that of an open save or snapshot.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ChunkCall {
     /// Gives [`Begun`].
     Begin { part: PartId },
@@ -39,6 +42,8 @@ pub enum ChunkCall {
     SignPut { part: PartId, name: Digest, bytes: u64, content: Digest },
     /// Gives [`Found`]. The server has a list of places where a chunk can be, with the likeliest first.
     Get { reader: ChunkReader, part: PartId, name: Digest, place: usize },
+    /// Is answered once the worker that the sandbox moves to has these chunks in its cache.
+    Forward { part: PartId, chunks: Vec<ChunkName> },
     /// Says whether the region has this guest's program. If not, the server fetches it through a tunnel: ask again.
     OfferGuest { part: PartId, digest: Digest, bytes: u64 },
     /// Gives the size of the guest's program that the sandbox's checkpoint needs.
@@ -52,6 +57,14 @@ pub enum ChunkReader {
     Sandbox(SandboxUid),
     /// The chunk is of the base of this open part.
     Save(PartId),
+    /// The chunk is of this open part or of its base, and the sandbox is to move to the worker.
+    Move(PartId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ChunkName {
+    pub part: PartId,
+    pub name: Digest,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -126,10 +139,10 @@ impl Bus {
     pub async fn ask_about_chunks<T: DeserializeOwned>(
         &self,
         worker: &WorkerId,
-        call: ChunkCall,
+        call: &ChunkCall,
         chunk: &[u8],
     ) -> Result<Frame<T>, ApiError> {
-        let request = Request::new().payload(encode(CALL, &call, chunk)).timeout(Some(CALL_TIMEOUT));
+        let request = Request::new().payload(encode(CALL, call, chunk)).timeout(Some(CALL_TIMEOUT));
         let answer = self.nats.send_request(self.subjects.pieces(worker), request).await;
         let answer = answer
             .map_err(|error| ApiError::unavailable(format!("no server has answered over NATS ({error})")))?;

@@ -59,7 +59,10 @@ pub mod internal {
         ADDRESS_INTERVAL, AddressFinder, AddressList, AddressReport, MAX_REPORTED_ADDRESSES,
     };
     pub use crate::blobs::{PIECE_BYTES, Piece, PieceRequest, Seal, SignedObject, Upload, encode_piece};
-    pub use crate::checkpoints::{Begun, ChunkCall, ChunkReader, Found, Frame as ChunkFrame, PartsOwner};
+    pub use crate::checkpoints::{
+        Begun, ChunkCall, ChunkName, ChunkReader, Found, Frame as ChunkFrame, MAX_FORWARDED_CHUNKS,
+        PartsOwner,
+    };
     pub use crate::connection::Bus;
     pub use crate::consumers::{QUEUE_CONSUMER, executor_consumer};
     pub use crate::data_connection::data_threads;

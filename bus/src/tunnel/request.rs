@@ -1,10 +1,11 @@
 //! What a server asks of an agent when it opens a tunnel.
 
 use sandfleet_events::agent::SaveOrder;
-use sandfleet_events::{Digest, SandboxUid};
+use sandfleet_events::{Digest, PartId, SandboxUid};
 use serde::{Deserialize, Serialize};
 
 use super::pump::MIN_WINDOW;
+use crate::checkpoints::ChunkName;
 
 /// The reason with which an agent refuses a tunnel of which no byte has reached the sandbox.
 pub const SANDBOX_AWAY: &str = "the sandbox is frozen, or has left this worker";
@@ -32,6 +33,8 @@ pub enum Service {
     MergedSnapshot { most_bytes: u64, offers_urls: bool },
     /// The agent stores a checkpoint, leaves the sandbox as it was, and writes the `SaveOutcome` as a line of JSON.
     Checkpoint,
+    /// The agent that the sandbox is to move to fetches chunks of its open `save`, and then writes `null`.
+    Prefetch { save: PartId },
     /// The agent writes the guest's program that it has offered for a save.
     GuestProgram { digest: Digest },
 }
@@ -49,11 +52,14 @@ pub struct TunnelRequest {
     /// With [`Service::Checkpoint`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub save: Option<Box<SaveOrder>>,
+    /// With [`Service::Prefetch`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub chunks: Vec<ChunkName>,
 }
 
 impl TunnelRequest {
     pub fn new(sandbox: SandboxUid, service: Service) -> Self {
-        Self { sandbox, service, window: Some(MIN_WINDOW), follower: None, save: None }
+        Self { sandbox, service, window: Some(MIN_WINDOW), follower: None, save: None, chunks: Vec::new() }
     }
 }
 

@@ -20,6 +20,10 @@ pub struct SaveOrder {
     /// The deadline is that of a running sandbox.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_move: bool,
+    /// The move is in no hurry. Before the freeze, store what the sandbox has, have its new worker fetch that, and
+    /// wait a little for a moment with no connection.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub precopies: bool,
     /// Freeze only at a moment with no connection that a move would cut. If none comes soon, fail as `busy`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub waits_for_quiet: bool,

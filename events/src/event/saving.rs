@@ -65,6 +65,13 @@ pub struct Move {
     pub is_forced: bool,
 }
 
+impl Move {
+    /// Whether its worker is about to go, so that nothing may be copied ahead first.
+    pub fn is_urgent(&self) -> bool {
+        self.is_forced && self.reason != MoveReason::Request
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, Display, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]

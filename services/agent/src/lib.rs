@@ -60,6 +60,7 @@ pub use runtimes::{remove_prepared, remove_sandboxes, run_monitor};
 
 /// One worker's logic, for the fault simulation to run on a link, a driver and a runtime of its own.
 pub mod internal {
+    pub use crate::chunks::Precopy;
     pub use crate::driver::{Driver, Loaded, SaveError, Survivors};
     pub use crate::lease::Lease;
     pub use crate::link::{Incoming, Link};

@@ -103,6 +103,12 @@ pub trait Instance: Send + Sync {
         Box::pin(async { Err(SaveError::Other(anyhow!("its driver cannot save a sandbox"))) })
     }
 
+    /// Writes as much as it can of what `save` would write, in any order, and does not hold the sandbox up. The result
+    /// is torn, and only its pages are of use, also after an error. Safe to cancel.
+    fn precopy(&self, _: Checkpoint, _: SaveLimits) -> BoxFuture<'_, anyhow::Result<()>> {
+        unsupported("read a running sandbox")
+    }
+
     /// Returns once what cancelled saves have left under way has ended.
     fn until_saves_have_ended(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {})

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use sandfleet_events::agent::{SaveOrder, SaveOutcome};
 use sandfleet_events::{PartId, SaveFailureCause, WorkerId};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tracing::{Instrument, info_span};
 
+use crate::chunks::Precopy;
 use crate::driver::{Driver, SaveError};
 use crate::lease::Lease;
 use crate::metrics::METRICS;
@@ -30,20 +29,27 @@ pub(crate) struct Saver<D> {
     turns: Turns,
 }
 
+/// A save that may begin.
+pub(crate) struct Ready {
+    turn: Turn,
+    precopy: Option<Precopy>,
+}
+
 impl<D: Driver> Saver<D> {
     pub fn new(driver: Arc<D>, worker: WorkerId) -> Self {
         Self { driver, worker, turns: Turns::new(SAVES_AT_ONCE) }
     }
 
-    pub async fn take_turn(&self, sandbox: &Resident, is_awaited: bool) -> Turn {
-        self.turns.take(Queue::of(&sandbox.allocation, is_awaited)).await
+    pub async fn take_turn(&self, sandbox: &Resident, is_awaited: bool) -> Ready {
+        Ready { turn: self.turns.take(Queue::of(&sandbox.allocation, is_awaited)).await, precopy: None }
     }
 
     /// Safe to cancel.
-    pub async fn store(&self, sandbox: &Resident, order: &SaveOrder, turn: Turn) -> SaveOutcome {
+    pub async fn store(&self, sandbox: &Resident, order: &SaveOrder, ready: Ready) -> SaveOutcome {
+        let Ready { turn, precopy } = ready;
         let (uid, began) = (sandbox.allocation.uid, Instant::now());
         let span = info_span!("save_sandbox", %uid, part = %order.id, keeps = %order.keeps);
-        let saving = self.driver.save(sandbox, order, &self.worker).instrument(span);
+        let saving = self.driver.save(sandbox, order, precopy, &self.worker).instrument(span);
         let (saved, _turn) = sandbox.save_holding(turn, saving).await;
         match saved {
             Ok(checkpoint) => {
@@ -57,14 +63,47 @@ impl<D: Driver> Saver<D> {
         }
     }
 
-    /// A sandbox that is to move runs until its turn, so that it stalls only for its own save. None if it stays busy.
-    async fn await_moment(self: Arc<Self>, sandbox: Arc<Resident>, waits_for_quiet: bool) -> Option<Turn> {
+    /// A sandbox that is to move runs until its turn, so that it stalls only for its own save.
+    async fn prepare_move(
+        self: Arc<Self>,
+        sandbox: Arc<Resident>,
+        order: Arc<SaveOrder>,
+    ) -> Result<Ready, SaveError> {
+        if !order.precopies {
+            return Ok(self.take_turn(&sandbox, true).await);
+        }
+        let busy = || SaveError {
+            cause: SaveFailureCause::Busy,
+            message: format!("for {QUIET_TIMEOUT:?} it had a connection or a transfer that a move would cut"),
+        };
+        // Nothing is copied of a sandbox that is never quiet.
+        let turn = match order.waits_for_quiet {
+            true => self.take_quiet_turn(&sandbox).await.ok_or_else(busy)?,
+            false => self.take_turn(&sandbox, true).await,
+        };
+        let span = info_span!("precopy_sandbox", uid = %sandbox.allocation.uid, part = %order.id);
+        let precopy = self.driver.precopy(&sandbox, &order).instrument(span).await?;
+        let ready = match sandbox.is_quiet() {
+            true => turn,
+            false => {
+                drop(turn);
+                match self.take_quiet_turn(&sandbox).await {
+                    Some(turn) => turn,
+                    None if order.waits_for_quiet => return Err(busy()),
+                    None => self.take_turn(&sandbox, true).await,
+                }
+            }
+        };
+        Ok(Ready { precopy, ..ready })
+    }
+
+    /// None if the sandbox stays busy.
+    async fn take_quiet_turn(&self, sandbox: &Resident) -> Option<Ready> {
         let mut waited = Duration::ZERO;
-        let may_freeze = || !waits_for_quiet || sandbox.is_quiet();
         while waited < QUIET_TIMEOUT {
-            if may_freeze() {
-                let turn = self.take_turn(&sandbox, true).await;
-                if may_freeze() {
+            if sandbox.is_quiet() {
+                let turn = self.take_turn(sandbox, true).await;
+                if sandbox.is_quiet() {
                     return Some(turn);
                 }
             }
@@ -88,12 +127,11 @@ pub(crate) struct Save {
 }
 
 enum Step {
-    /// The sandbox still runs.
-    Waiting(BoxFuture<'static, Option<Turn>>),
-    /// It runs on, since no quiet moment came.
-    Busy,
-    Freezing(Option<Turn>),
-    /// In a task, so that it goes on while the supervisor changes the lease.
+    /// The sandbox still runs. The task goes on while the supervisor changes the lease.
+    Preparing(JoinSet<Result<Ready, SaveError>>),
+    /// It runs on, since it could not be got ready.
+    CalledOff,
+    Freezing(Option<Ready>),
     Storing(JoinSet<SaveOutcome>),
     Ended,
 }
@@ -105,10 +143,10 @@ impl Save {
         order: Arc<SaveOrder>,
         is_frozen: bool,
     ) -> Self {
-        let step = if (order.is_move || order.waits_for_quiet) && !is_frozen {
-            let mut waiting =
-                Arc::clone(saver).await_moment(Arc::clone(sandbox), order.waits_for_quiet).boxed();
-            (&mut waiting).now_or_never().map_or_else(|| Step::Waiting(waiting), Step::Freezing)
+        let step = if order.is_move && !is_frozen {
+            let mut task = JoinSet::new();
+            task.spawn(Arc::clone(saver).prepare_move(Arc::clone(sandbox), Arc::clone(&order)));
+            Step::Preparing(task)
         } else {
             Step::Freezing(None)
         };
@@ -121,21 +159,21 @@ impl Save {
 
     /// The order's lease, as it is to hold at this step.
     pub fn adjust(&self, lease: Lease) -> Lease {
-        Lease { is_paused: !matches!(self.step, Step::Waiting(_) | Step::Busy), ..lease }
+        Lease { is_paused: !matches!(self.step, Step::Preparing(_) | Step::CalledOff), ..lease }
     }
 
     /// Call this whenever the sandbox is paused, on the disk too.
     pub fn note_frozen<D: Driver>(&mut self, saver: &Arc<Saver<D>>, sandbox: &Arc<Resident>) {
-        let Step::Freezing(turn) = &mut self.step else { return };
-        let turn = turn.take();
+        let Step::Freezing(ready) = &mut self.step else { return };
+        let ready = ready.take();
         let (saver, sandbox, order) = (Arc::clone(saver), Arc::clone(sandbox), Arc::clone(&self.order));
         let mut task = JoinSet::new();
         task.spawn(async move {
-            let turn = match turn {
-                Some(turn) => turn,
+            let ready = match ready {
+                Some(ready) => ready,
                 None => saver.take_turn(&sandbox, order.is_move).await,
             };
-            saver.store(&sandbox, &order, turn).await
+            saver.store(&sandbox, &order, ready).await
         });
         self.step = Step::Storing(task);
     }
@@ -154,25 +192,24 @@ impl Save {
     pub async fn advance(&mut self) -> Option<SaveOutcome> {
         let id = self.id();
         match &mut self.step {
-            Step::Waiting(waiting) => match waiting.await {
-                Some(turn) => {
-                    self.step = Step::Freezing(Some(turn));
-                    None
+            Step::Preparing(task) => {
+                match task.join_next().await?.unwrap_or_else(|error| Err(SaveError::other(error))) {
+                    Ok(ready) => {
+                        self.step = Step::Freezing(Some(ready));
+                        None
+                    }
+                    Err(error) => {
+                        self.step = Step::CalledOff;
+                        Some(failure(id, error))
+                    }
                 }
-                None => {
-                    self.step = Step::Busy;
-                    let message = format!(
-                        "for {QUIET_TIMEOUT:?} it had a connection or a transfer that a move would cut"
-                    );
-                    Some(failure(id, SaveError { cause: SaveFailureCause::Busy, message }))
-                }
-            },
+            }
             Step::Storing(task) => {
                 let joined = task.join_next().await?;
                 self.step = Step::Ended;
                 Some(joined.unwrap_or_else(|error| failure(id, SaveError::other(error))))
             }
-            Step::Busy | Step::Freezing(_) | Step::Ended => std::future::pending().await,
+            Step::CalledOff | Step::Freezing(_) | Step::Ended => std::future::pending().await,
         }
     }
 

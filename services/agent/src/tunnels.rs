@@ -57,6 +57,9 @@ impl<D: Driver> Tunnels<D> {
                 let order = request.save.context("the request names no save")?;
                 return Ok(Box::new(self.checkpoint(sandbox()?, *order)));
             }
+            Service::Prefetch { save } => {
+                Encoding::Json.encode(&self.machine.chunks.prefetch(save, request.chunks).await?)
+            }
             Service::GuestProgram { digest } => {
                 return Ok(Box::new(self.machine.chunks.serve_guest(digest)?));
             }

@@ -31,7 +31,7 @@ pub(crate) fn transfer_timeout(bytes: u64) -> Duration {
 }
 
 pub(crate) fn checksum(content: Digest) -> HeaderValue {
-    let bytes = hex::decode(content.to_string()).expect("a digest is written in hexadecimal");
+    let bytes = <[u8; 32]>::from(content);
     HeaderValue::try_from(BASE64_STANDARD.encode(bytes)).expect("base64 is ASCII")
 }
 

@@ -46,8 +46,7 @@ fn cipher(key: &hmac::Tag) -> LessSafeKey {
 }
 
 fn nonce(name: Digest) -> Nonce {
-    let name = hex::decode(name.to_string()).expect("a digest is written in hexadecimal");
-    Nonce::try_assume_unique_for_key(&name[..NONCE_LEN]).expect("the length is a nonce's")
+    Nonce::try_assume_unique_for_key(&<[u8; 32]>::from(name)[..NONCE_LEN]).expect("the length is a nonce's")
 }
 
 /// Binds a chunk to its name, so that no other chunk of the part can stand in for it.

@@ -87,7 +87,7 @@ pub(crate) struct Extent {
 }
 
 /// Each distinct page of a checkpoint.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PageTable(pub(crate) Vec<KnownPage>);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -134,7 +134,7 @@ fn get_array<const N: usize>(rest: &mut &[u8]) -> Result<[u8; N], FormatError> {
 }
 
 fn put_name(out: &mut Vec<u8>, name: &Digest) {
-    out.extend(hex::decode(name.to_string()).expect("a digest is written in hexadecimal"));
+    out.extend(<[u8; 32]>::from(*name));
 }
 
 fn get_name(rest: &mut &[u8]) -> Result<Digest, FormatError> {

@@ -16,7 +16,7 @@ use crate::manifest::{
     PAGE_BYTES, PageTable, PartSize, Root, Slice,
 };
 
-/// The checkpoint whose parts a save may use.
+/// The checkpoint whose parts a save may use, or what the same save has copied ahead.
 #[derive(Default)]
 pub struct Base {
     /// As the log has them.
@@ -117,7 +117,7 @@ impl Plan {
         }
         let found = base.find(pages);
         let parts = base.parts_to_keep(&found);
-        let is_kept = |id: PartId| parts.iter().any(|size| size.id == id);
+        let is_kept = |id: PartId| id == part || parts.iter().any(|size| size.id == id);
         let mut plan = Self {
             part,
             kept: base.parts.iter().filter(|part| is_kept(part.id)).copied().collect(),
@@ -149,7 +149,9 @@ impl Plan {
             });
             push_extent(&mut plan.layout.extents, Extent { entry: page.entry, offset: page.offset, source });
         }
-        let plain_bytes = plan.drafts.iter().map(|draft| u64::from(plan.plain_bytes(draft))).sum();
+        let precopied = base.layout.parts.iter().filter(|size| size.id == part).map(|size| size.plain_bytes);
+        let new = plan.drafts.iter().map(|draft| u64::from(plan.plain_bytes(draft)));
+        let plain_bytes = precopied.chain(new).sum();
         plan.layout.parts.push(PartSize { id: part, plain_bytes });
         Ok(plan)
     }
@@ -206,12 +208,22 @@ impl Plan {
         files.try_for_each(|sources| self.folder.truncate(sources[0].entry, sources[0].offset))
     }
 
-    /// `names` are those of the new chunks, in order.
-    pub fn manifest(&self, keys: &Keys, names: &[Digest]) -> Manifest {
+    fn named_layout(&self, names: &[Digest]) -> Layout {
         let mut named = self.layout.clone();
         for (draft, &name) in self.drafts.iter().zip(names) {
             named.chunks[draft.chunk as usize].id.name = name;
         }
+        named
+    }
+
+    /// In place of a manifest, where another plan for the same part is to follow. `names` are as there.
+    pub fn to_base(&self, names: &[Digest]) -> Base {
+        Base { parts: self.kept.clone(), layout: self.named_layout(names), pages: self.pages.clone() }
+    }
+
+    /// `names` are those of the new chunks, in order.
+    pub fn manifest(&self, keys: &Keys, names: &[Digest]) -> Manifest {
+        let named = self.named_layout(names);
         let mut chunks = Vec::new();
         let mut seal = |plain: &[u8]| {
             let chunk = keys.seal(self.part, plain);

@@ -37,6 +37,8 @@ struct History {
     saves: u64,
     root: Digest,
     parts: Vec<Part>,
+    /// Of the next save.
+    precopy: Option<Base>,
 }
 
 impl History {
@@ -60,27 +62,44 @@ impl History {
         }
     }
 
-    /// Gives the bytes that were stored.
-    fn save_folder(&mut self, path: &Path) -> usize {
+    /// Gives the plan of the next save, and its new chunks.
+    fn pack(&mut self, path: &Path) -> (Plan, Vec<Sealed>) {
         let keys = keys(1);
-        let base = if self.saves == 0 { Base::default() } else { self.last() };
-        self.saves += 1;
-        let part = PartId::new(self.saves);
+        let base = self.precopy.take().or_else(|| (self.saves > 0).then(|| self.last())).unwrap_or_default();
         let folder = Folder::list(path).unwrap();
         let pages: Vec<_> = (0..folder.spans()).flat_map(|span| folder.scan(&keys, span).unwrap()).collect();
+        let part = PartId::new(self.saves + 1);
         let plan = Plan::new(part, folder.into(), &pages, &base, b"metadata".into()).unwrap();
         let mut chunks = Vec::new();
         for number in (0..plan.new_chunks()).rev() {
             chunks.insert(0, plan.pack(&keys, number).unwrap());
             plan.discard_from(number).unwrap();
         }
+        (plan, chunks)
+    }
+
+    fn precopy(&mut self, memory: &[u8]) {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("pages"), memory).unwrap();
+        let (plan, chunks) = self.pack(folder.path());
+        self.precopy = Some(plan.to_base(&chunks.iter().map(|chunk| chunk.name).collect::<Vec<_>>()));
+        let part = PartId::new(self.saves + 1);
+        self.store.extend(chunks.into_iter().map(|chunk| ((part, chunk.name), chunk.bytes)));
+    }
+
+    /// Gives the bytes that were stored.
+    fn save_folder(&mut self, path: &Path) -> usize {
+        let keys = keys(1);
+        let (plan, mut chunks) = self.pack(path);
+        self.saves += 1;
+        let part = PartId::new(self.saves);
         let manifest = plan.manifest(&keys, &chunks.iter().map(|chunk| chunk.name).collect::<Vec<_>>());
         chunks.extend(manifest.chunks);
         let bytes: usize = chunks.iter().map(|chunk| chunk.bytes.len()).sum();
         assert!(chunks.iter().all(|chunk| chunk.bytes.len() <= MAX_CHUNK_BYTES && is_intact(&chunk.bytes)));
         self.root = manifest.name;
         self.parts = manifest.kept;
-        self.store.retain(|(id, _), _| self.parts.iter().any(|part| part.id == *id));
+        self.store.retain(|(id, _), _| *id == part || self.parts.iter().any(|part| part.id == *id));
         self.store.extend(chunks.into_iter().map(|chunk| ((part, chunk.name), chunk.bytes)));
         self.parts.push(Part { id: part, bytes: bytes as u64 });
         bytes
@@ -157,6 +176,20 @@ fn a_second_save_stores_only_the_pages_that_changed_wherever_the_others_have_mov
     memory.rotate_left(3 * PAGE_BYTES);
     let second = history.save(&files([(PAGES, memory)]));
     assert!(second < first * 6 / 100, "{second} of {first}");
+}
+
+#[test]
+fn a_save_stores_only_what_has_changed_since_its_precopy_and_counts_both() {
+    let mut history = History::default();
+    let mut memory = random(1, 4 * MIB);
+    history.save(&files([(PAGES, memory.clone())]));
+    memory.extend(random(2, 4 * MIB));
+    history.precopy(&memory);
+    memory[7 * MIB..].copy_from_slice(&random(3, MIB));
+    let stored = history.save(&files([(PAGES, memory)]));
+    assert!((MIB..MIB + 100_000).contains(&stored), "{stored}");
+    let sizes: Vec<_> = history.last().layout.parts.iter().map(|size| size.plain_bytes as usize).collect();
+    assert_eq!((sizes, history.parts.len()), (vec![4 * MIB, 5 * MIB], 2));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use anyhow::ensure;
 use futures::future::BoxFuture;
 use sandfleet_agent::internal::{
     Adopted, Allocation, Attempt, BootSpec, Capabilities, Driver, Ended, Exit, Instance, Lease, Loaded,
-    Prepared, Purpose, Resident, Runtime, SaveError, Survivors, Traffic,
+    Precopy, Prepared, Purpose, Resident, Runtime, SaveError, Survivors, Traffic,
 };
 use sandfleet_events::agent::{Cause, Report, RestoreOrder, SaveOrder};
 use sandfleet_events::{Checkpoint, Platform, SandboxSpec, Saved, Saves, Timestamp, Uid, WorkerId};
@@ -174,6 +174,7 @@ impl Driver for Machine {
         &self,
         sandbox: &Resident,
         order: &SaveOrder,
+        _: Option<Precopy>,
         _: &WorkerId,
     ) -> Result<Checkpoint, SaveError> {
         checkpoints::save(&self.place, sandbox.allocation.uid.plain(), order).await

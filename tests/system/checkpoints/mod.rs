@@ -5,6 +5,7 @@ mod copies;
 mod faults;
 mod hibernation;
 mod network;
+mod precopy;
 mod runsc;
 mod runtimes;
 mod storage;

@@ -180,16 +180,18 @@ async fn a_worker_reads_only_its_own_sandboxes_parts_and_writes_to_no_closed_one
     let name = bus.chunks_of(parts[0]).await.unwrap()[0];
     let get = |reader| ChunkCall::Get { reader, part: parts[0], name, place: 0 };
     let own = get(ChunkReader::Sandbox(uids[0]));
-    let chunk = bus.ask_about_chunks::<Found>(&"w1".parse().unwrap(), own, &[]).await.unwrap().chunk;
+    let chunk = bus.ask_about_chunks::<Found>(&"w1".parse().unwrap(), &own, &[]).await.unwrap().chunk;
     assert!(!chunk.is_empty());
     for (worker, call) in [
         ("w2", own),
         ("w1", get(ChunkReader::Sandbox(uids[1]))),
         ("w1", get(ChunkReader::Save(parts[0]))),
+        ("w1", get(ChunkReader::Move(parts[0]))),
+        ("w1", ChunkCall::Forward { part: parts[0], chunks: Vec::new() }),
         ("w1", ChunkCall::Put { part: parts[0], name: Digest::default() }),
         ("w1", ChunkCall::OfferGuest { part: PartId::new(1), digest: name, bytes: 1 }),
     ] {
-        let refusal = bus.ask_about_chunks::<()>(&worker.parse().unwrap(), call, &chunk).await.err();
+        let refusal = bus.ask_about_chunks::<()>(&worker.parse().unwrap(), &call, &chunk).await.err();
         assert_eq!(refusal.map(|refusal| refusal.code), Some(ErrorCode::Forbidden), "{worker}: {call:?}");
     }
     fleet.finish().await;

@@ -140,6 +140,10 @@ impl Cache {
         usage.restores == 1
     }
 
+    pub fn has(&self, chunk: ChunkId) -> bool {
+        self.path_of(chunk).exists()
+    }
+
     /// After a last read, the kernel is told to drop its copy. The plain bytes then take those very pages, which in a
     /// virtual machine is several times as fast as taking new ones.
     pub fn read(&self, chunk: ChunkId, is_last_read: bool) -> Option<Vec<u8>> {

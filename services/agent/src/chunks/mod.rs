@@ -2,11 +2,13 @@
 //!
 //! A `save` and a `fetch` each work on several chunks at once, on the threads for blocking work, so that the cores, the
 //! disk and the network overlap. Chunks come from the `cache` if they can, and otherwise from the `remote` store. Plain
-//! bytes are on this disk only in a `scratch` folder, for as long as a save or a restore lasts.
+//! bytes are on this disk only in a `scratch` folder, for as long as a save or a restore lasts. A move
+//! begins with a `precopy`.
 
 mod cache;
 mod fetch;
 mod guests;
+mod precopy;
 mod reader;
 mod remote;
 mod save;
@@ -29,7 +31,8 @@ use crate::space::Space;
 use cache::Cache;
 pub(crate) use guests::GuestProgram;
 use remote::Remote;
-pub(crate) use save::Save;
+pub use save::Precopy;
+pub(crate) use save::{Save, SaveError};
 pub(crate) use scratch::Scratch;
 pub(crate) use unpacked::Fetched;
 use unpacked::Unpacked;

@@ -102,16 +102,16 @@ impl Remote {
         Err(failure)
     }
 
-    async fn ask_once<T: DeserializeOwned>(
+    pub async fn ask_once<T: DeserializeOwned>(
         &self,
-        call: ChunkCall,
+        call: &ChunkCall,
         chunk: &[u8],
     ) -> Result<ChunkFrame<T>, ApiError> {
         self.bus.ask_about_chunks(&self.worker, call, chunk).await
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, call: ChunkCall) -> Result<T, ApiError> {
-        Ok(self.with_retries(|| self.ask_once::<T>(call, &[])).await?.head)
+        Ok(self.with_retries(|| self.ask_once::<T>(&call, &[])).await?.head)
     }
 
     /// The connection's threads carry the bytes, so that no heartbeat waits for them.
@@ -138,11 +138,11 @@ impl Remote {
         let name = chunk.name;
         if let Some(content) = content {
             let call = ChunkCall::SignPut { part, name, bytes: chunk.bytes.len() as u64, content };
-            if let Some(url) = self.ask_once::<Option<String>>(call, &[]).await?.head {
+            if let Some(url) = self.ask_once::<Option<String>>(&call, &[]).await?.head {
                 return within_s3_timeout(self.s3.put(&url, chunk.bytes.clone(), content)).await;
             }
         }
-        self.ask_once::<()>(ChunkCall::Put { part, name }, &chunk.bytes).await.map(drop)
+        self.ask_once::<()>(&ChunkCall::Put { part, name }, &chunk.bytes).await.map(drop)
     }
 
     pub async fn get(
@@ -153,10 +153,10 @@ impl Remote {
     ) -> anyhow::Result<Lookup> {
         let call = ChunkCall::Get { reader, part: chunk.part, name: chunk.name, place };
         let remote = Arc::clone(self);
-        self.transfer(async move { remote.with_retries(|| remote.get_once(call)).await }).await
+        self.transfer(async move { remote.with_retries(|| remote.get_once(&call)).await }).await
     }
 
-    async fn get_once(&self, call: ChunkCall) -> Result<Lookup, ApiError> {
+    async fn get_once(&self, call: &ChunkCall) -> Result<Lookup, ApiError> {
         let ChunkFrame { head, chunk } = self.ask_once(call, &[]).await?;
         Ok(match head {
             Found::InFrame => Lookup::Found(chunk),

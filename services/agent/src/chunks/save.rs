@@ -9,6 +9,7 @@ use sandfleet_checkpoints::{Base, ChunkId, Folder, Keys, Layout, Manifest, PageT
 use sandfleet_events::{
     ApiError, Checkpoint, CheckpointKey, Digest, ErrorCode, Part, PartId, SaveFailureCause,
 };
+use tokio::sync::SemaphorePermit;
 use tokio::task::spawn_blocking;
 
 use super::cache::Cache;
@@ -31,6 +32,12 @@ pub(crate) struct Save {
     pub guest: Option<GuestProgram>,
     /// The sandbox is moving, so this worker's cache has no use for its chunks.
     pub is_leaving: bool,
+}
+
+/// What a move has stored while its sandbox still ran.
+pub struct Precopy {
+    pub(super) base: Base,
+    pub(super) bytes: u64,
 }
 
 pub(crate) struct Stored {
@@ -64,6 +71,17 @@ struct Writer {
 struct Written {
     name: Digest,
     bytes: u64,
+}
+
+/// A save's new pages are in the store, and its manifest is not.
+pub(super) struct StoredPages<'a> {
+    pub plan: Arc<Plan>,
+    /// Of the new chunks, in order.
+    pub names: Vec<Digest>,
+    pub bytes: u64,
+    keys: Arc<Keys>,
+    writer: Arc<Writer>,
+    _turn: SemaphorePermit<'a>,
 }
 
 impl Writer {
@@ -137,24 +155,54 @@ async fn plan(save: &mut Save, keys: Arc<Keys>, base: Base) -> anyhow::Result<Pl
 
 impl Chunks {
     /// Returns once every chunk is in the blob store. Safe to cancel, and to repeat with the same id.
-    pub async fn store(self: &Arc<Self>, mut save: Save) -> Result<Stored, SaveError> {
+    pub async fn store(
+        self: &Arc<Self>,
+        mut save: Save,
+        precopy: Option<Precopy>,
+    ) -> Result<Stored, SaveError> {
         let part = save.id;
         let guest = save.guest.take();
-        let (stored, ()) = tokio::try_join!(self.store_folder(save), self.store_guest(part, guest))?;
+        let (stored, ()) = tokio::try_join!(self.store_folder(save, precopy), self.store_guest(part, guest))?;
         Ok(stored)
     }
 
-    async fn store_folder(&self, mut save: Save) -> anyhow::Result<Stored> {
+    async fn store_folder(&self, save: Save, precopy: Option<Precopy>) -> anyhow::Result<Stored> {
+        let part = save.id;
+        let precopied_bytes = precopy.as_ref().map_or(0, |precopy| precopy.bytes);
+        let mut hold = self.cache.hold(vec![part]);
+        hold.is_wanted = false;
+        let StoredPages { plan, names, bytes, keys, writer, _turn } =
+            self.store_pages(save, precopy.map(|precopy| precopy.base)).await?;
+        let cache = writer.cache.clone();
+        let Manifest { name, chunks, mut kept, used } =
+            spawn_blocking(move || plan.manifest(&keys, &names)).await?;
+        let writes = stream::iter(chunks).map(move |chunk| Arc::clone(&writer).write(chunk));
+        let tables: Vec<_> = writes.buffer_unordered(CHUNKS_AT_ONCE).boxed().try_collect().await?;
+
+        hold.is_wanted = true;
+        if let Some(cache) = cache {
+            spawn_blocking(move || cache.prepare(&used));
+        }
+        let table_bytes: u64 = tables.iter().map(|chunk| chunk.bytes).sum();
+        kept.push(Part { id: part, bytes: precopied_bytes + bytes + table_bytes });
+        Ok(Stored { manifest: name, parts: kept })
+    }
+
+    /// Stores the folder's pages, but for those that `precopied` has, or else the last checkpoint.
+    pub(super) async fn store_pages(
+        &self,
+        mut save: Save,
+        precopied: Option<Base>,
+    ) -> anyhow::Result<StoredPages<'_>> {
         let remote = self.remote()?;
         let part = save.id;
         let Begun { base, signs_puts } = remote.ask(ChunkCall::Begin { part }).await?;
-        let _turn = remote.unless_outage(self.saves.acquire()).await??;
+        let turn = remote.unless_outage(self.saves.acquire()).await??;
         let keys = Arc::new(Keys::new(&save.key));
-        let mut hold = self.cache.hold(vec![part]);
-        hold.is_wanted = false;
 
-        let mut known = Base::default();
-        if let Some(base) = base.filter(|base| base.key == save.key.source) {
+        let base = base.filter(|base| precopied.is_none() && base.key == save.key.source);
+        let mut known = precopied.unwrap_or_default();
+        if let Some(base) = base {
             let right = ChunkReader::Save(part);
             let reader = Reader::new(&self.cache, Arc::clone(&remote), Arc::clone(&keys), right, &base);
             match read_base(&reader, &base).await {
@@ -168,20 +216,15 @@ impl Chunks {
         let plan = Arc::new(plan(&mut save, Arc::clone(&keys), known).await?);
 
         let cache = (!save.is_leaving).then(|| Arc::clone(&self.cache));
-        let writer = Arc::new(Writer { part, remote, cache: cache.clone(), signs_puts });
-        let pages = Arc::clone(&writer).write_pages(Arc::clone(&plan), Arc::clone(&keys)).await?;
-        drop(save);
-        let names: Vec<_> = pages.iter().map(|chunk| chunk.name).collect();
-        let Manifest { name, chunks, mut kept, used } =
-            spawn_blocking(move || plan.manifest(&keys, &names)).await?;
-        let writes = stream::iter(chunks).map(move |chunk| Arc::clone(&writer).write(chunk));
-        let tables: Vec<_> = writes.buffer_unordered(CHUNKS_AT_ONCE).boxed().try_collect().await?;
-
-        hold.is_wanted = true;
-        if let Some(cache) = cache {
-            spawn_blocking(move || cache.prepare(&used));
-        }
-        kept.push(Part { id: part, bytes: pages.iter().chain(&tables).map(|chunk| chunk.bytes).sum() });
-        Ok(Stored { manifest: name, parts: kept })
+        let writer = Arc::new(Writer { part, remote, cache, signs_puts });
+        let written = Arc::clone(&writer).write_pages(Arc::clone(&plan), Arc::clone(&keys)).await?;
+        Ok(StoredPages {
+            plan,
+            names: written.iter().map(|chunk| chunk.name).collect(),
+            bytes: written.iter().map(|chunk| chunk.bytes).sum(),
+            keys,
+            writer,
+            _turn: turn,
+        })
     }
 }

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use super::{Loaded, SaveError};
-use crate::chunks::{self, Fetched, GuestProgram, MEMORY_FOLDER, Scratch};
+use crate::chunks::{self, Fetched, GuestProgram, MEMORY_FOLDER, Precopy, Scratch};
 use crate::machine::Machine;
 use crate::resident::Resident;
 use crate::runtime::{self, Restore, SaveLimits, SavedMemory};
@@ -33,9 +33,31 @@ struct Metadata {
     env: Env,
 }
 
-struct Dump {
+/// Where a runtime writes a sandbox.
+struct Target {
     folder: Scratch,
-    memory: Option<Platform>,
+    checkpoint: runtime::Checkpoint,
+    limits: SaveLimits,
+}
+
+impl Target {
+    async fn create(machine: &Machine, sandbox: &Resident, keeps: Saved) -> Result<Self, runtime::SaveError> {
+        let has_memory = keeps == Saved::Memory;
+        // The most that its memory, or files that are in memory, can come to. Only the cache makes way for it.
+        let memory_bytes = u64::from(sandbox.allocation.limits().memory_mib) << 20;
+        let folder = machine.chunks.scratch(memory_bytes).await?;
+        let memory = has_memory.then(|| folder.path().join(MEMORY_FOLDER));
+        memory.iter().try_for_each(fs::create_dir)?;
+        let checkpoint = runtime::Checkpoint { files: File::create_new(folder.path().join(FILES))?, memory };
+        let pin = sandbox.allocation.origin.as_ref().map(|origin| origin.spec.pin.as_deref());
+        let files_bytes = match pin {
+            Some(Some(pin)) => memory_bytes.max(u64::from(pin.disk_mib) << 20),
+            Some(None) => memory_bytes.max(u64::from(TemplateSettings::default().disk_mib) << 20),
+            None => folder.room_bytes(),
+        };
+        let limits = SaveLimits { files_bytes, room_bytes: folder.room_bytes() };
+        Ok(Self { folder, checkpoint, limits })
+    }
 }
 
 impl From<runtime::SaveError> for SaveError {
@@ -48,10 +70,32 @@ impl From<runtime::SaveError> for SaveError {
     }
 }
 
+impl From<chunks::SaveError> for SaveError {
+    fn from(error: chunks::SaveError) -> Self {
+        Self { cause: error.cause, message: error.message }
+    }
+}
+
+pub(super) async fn precopy(
+    machine: &Machine,
+    sandbox: &Resident,
+    order: &SaveOrder,
+) -> Result<Precopy, SaveError> {
+    let Target { folder, checkpoint, limits } = Target::create(machine, sandbox, order.keeps).await?;
+    if let Err(error) = sandbox.instance.precopy(checkpoint, limits).await {
+        tracing::debug!(uid = %sandbox.allocation.uid, "only some of a sandbox is copied ahead: {error:#}");
+    }
+    let key = order.key.clone();
+    let save =
+        chunks::Save { id: order.id, key, folder, metadata: Vec::new(), guest: None, is_leaving: true };
+    Ok(machine.chunks.precopy(save).await?)
+}
+
 pub(super) async fn save(
     machine: &Machine,
     sandbox: &Resident,
     order: &SaveOrder,
+    precopy: Option<Precopy>,
     worker: &WorkerId,
 ) -> Result<Checkpoint, SaveError> {
     let env = match sandbox.may_have_env() {
@@ -60,7 +104,9 @@ pub(super) async fn save(
     };
     let metadata =
         serde_json::to_vec(&Metadata { env: env.into_iter().collect() }).map_err(SaveError::other)?;
-    let Dump { folder, memory } = dump(machine, sandbox, order.keeps).await?;
+    let Target { folder, checkpoint, limits } = Target::create(machine, sandbox, order.keeps).await?;
+    let (memory, folder) = sandbox.save_holding(folder, sandbox.instance.save(checkpoint, limits)).await;
+    let memory = memory?;
     let guest = memory.as_ref().and_then(|platform| platform.guest);
     let save = chunks::Save {
         id: order.id,
@@ -71,8 +117,7 @@ pub(super) async fn save(
             .map(|digest| GuestProgram { digest, path: GuestPrograms::new(&machine.data).path(digest) }),
         is_leaving: order.is_move,
     };
-    let stored = machine.chunks.store(save).await;
-    let stored = stored.map_err(|error| SaveError { cause: error.cause, message: error.message })?;
+    let stored = machine.chunks.store(save, precopy).await?;
     Ok(Checkpoint {
         id: order.id,
         manifest: stored.manifest,
@@ -81,26 +126,6 @@ pub(super) async fn save(
         worker: worker.clone(),
         memory: memory.map(Arc::new),
     })
-}
-
-async fn dump(machine: &Machine, sandbox: &Resident, keeps: Saved) -> Result<Dump, runtime::SaveError> {
-    let has_memory = keeps == Saved::Memory;
-    // The most that its memory, or files that are in memory, can come to. Only the cache makes way for it.
-    let memory_bytes = u64::from(sandbox.allocation.limits().memory_mib) << 20;
-    let folder = machine.chunks.scratch(memory_bytes).await?;
-    let memory = has_memory.then(|| folder.path().join(MEMORY_FOLDER));
-    memory.iter().try_for_each(fs::create_dir)?;
-    let checkpoint = runtime::Checkpoint { files: File::create_new(folder.path().join(FILES))?, memory };
-    let pin = sandbox.allocation.origin.as_ref().map(|origin| origin.spec.pin.as_deref());
-    let files_bytes = match pin {
-        Some(Some(pin)) => memory_bytes.max(u64::from(pin.disk_mib) << 20),
-        Some(None) => memory_bytes.max(u64::from(TemplateSettings::default().disk_mib) << 20),
-        None => folder.room_bytes(),
-    };
-    let limits = SaveLimits { files_bytes, room_bytes: folder.room_bytes() };
-    let saving = sandbox.instance.save(checkpoint, limits);
-    let (memory, folder) = sandbox.save_holding(folder, saving).await;
-    Ok(Dump { folder, memory: memory? })
 }
 
 /// The platform whose memory is to be restored, if any is.

@@ -17,6 +17,7 @@ use sandfleet_events::{
 };
 use tokio::sync::watch;
 
+use crate::chunks::Precopy;
 use crate::resident::Resident;
 use crate::runtime::{Adopted, Allocation, BootSpec, Ended, Prepared, Runtime};
 use crate::status::Attempt;
@@ -67,11 +68,22 @@ pub trait Driver: Send + Sync + 'static {
         sandbox.instance.saves()
     }
 
+    /// Stores what a sandbox that is to move has now, and has its new worker fetch that, while it runs on. None if the
+    /// driver gains nothing by it. Safe to cancel.
+    fn precopy(
+        &self,
+        _: &Resident,
+        _: &SaveOrder,
+    ) -> impl Future<Output = Result<Option<Precopy>, SaveError>> + Send {
+        async { Ok(None) }
+    }
+
     /// Stores a checkpoint, and leaves the sandbox running or frozen as it is. Safe to cancel, and to repeat.
     fn save(
         &self,
         sandbox: &Resident,
         order: &SaveOrder,
+        precopy: Option<Precopy>,
         worker: &WorkerId,
     ) -> impl Future<Output = Result<Checkpoint, SaveError>> + Send;
 

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use super::attempts::Attempts;
 use super::{DRIVER_LABEL, Driver, Loaded, SaveError, Survivors, checkpoints};
 use crate::cgroups::Cgroups;
-use crate::chunks::Fetched;
+use crate::chunks::{Fetched, Precopy};
 use crate::data_folder::cannot_use;
 use crate::lease::Lease;
 use crate::machine::Machine;
@@ -197,13 +197,18 @@ impl Driver for Real {
         Some(if is_proven { saves } else { Saves { keeps: Saved::Files, ..saves } })
     }
 
+    async fn precopy(&self, sandbox: &Resident, order: &SaveOrder) -> Result<Option<Precopy>, SaveError> {
+        checkpoints::precopy(&self.machine, sandbox, order).await.map(Some)
+    }
+
     async fn save(
         &self,
         sandbox: &Resident,
         order: &SaveOrder,
+        precopy: Option<Precopy>,
         worker: &WorkerId,
     ) -> Result<Checkpoint, SaveError> {
-        checkpoints::save(&self.machine, sandbox, order, worker).await
+        checkpoints::save(&self.machine, sandbox, order, precopy, worker).await
     }
 
     async fn load(

@@ -14,6 +14,7 @@ use sandfleet_events::{
 };
 
 use super::{DRIVER_LABEL, Driver, Loaded, SaveError};
+use crate::chunks::Precopy;
 use crate::lease::Lease;
 use crate::options::DriverKind;
 use crate::resident::Resident;
@@ -60,6 +61,7 @@ impl Driver for Simulated {
         &self,
         _: &Resident,
         order: &SaveOrder,
+        _: Option<Precopy>,
         worker: &WorkerId,
     ) -> Result<Checkpoint, SaveError> {
         Ok(Checkpoint {

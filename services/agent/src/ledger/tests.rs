@@ -125,7 +125,15 @@ fn orders_of_a_replaced_leader_are_late_unless_they_are_of_another_log_or_its_cl
 fn save_order(id: u64) -> Arc<SaveOrder> {
     let key = CheckpointKey { source: KeySource { data_key: Uid(1), salt: Uid(2) }, secret: [0; 32] };
     let id = PartId::new(id);
-    Arc::new(SaveOrder { id, keeps: Saved::Memory, key, base: None, is_move: false, waits_for_quiet: false })
+    Arc::new(SaveOrder {
+        id,
+        keeps: Saved::Memory,
+        key,
+        base: None,
+        is_move: false,
+        precopies: false,
+        waits_for_quiet: false,
+    })
 }
 
 fn restore_order() -> RestoreOrder {

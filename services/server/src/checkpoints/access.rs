@@ -1,5 +1,5 @@
 //! A worker writes only into the open save or snapshot of a sandbox that is bound to it, and reads only the checkpoints
-//! of such sandboxes.
+//! of such sandboxes, and what has been stored of those that are about to move to it.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use sandfleet_bus::internal::ChunkReader;
 use sandfleet_events::{ApiError, Checkpoint, Digest, ErrorCode, JobId, PartId, SandboxUid, WorkerId};
 use sandfleet_model::{SandboxRecord, View};
 
+use crate::data_plane::destination_of;
 use crate::state::Api;
 
 /// A part that is being stored.
@@ -38,14 +39,21 @@ fn open_part_of(view: &View, worker: &WorkerId, id: PartId) -> Option<OpenPart> 
     open_part(view, id).filter(|part| part.sandbox.worker() == Some(worker))
 }
 
-fn checkpoint_of(view: &View, worker: &WorkerId, reader: ChunkReader) -> Option<Arc<Checkpoint>> {
+fn checkpoint_of(view: &View, worker: &WorkerId, uid: SandboxUid) -> Option<Arc<Checkpoint>> {
+    view.sandbox_by_uid(uid).filter(|sandbox| sandbox.worker() == Some(worker))?.last_checkpoint().cloned()
+}
+
+fn may_read(view: &View, worker: &WorkerId, reader: ChunkReader, part: PartId) -> bool {
+    let is_in = |checkpoint: Option<Arc<Checkpoint>>| {
+        checkpoint.is_some_and(|checkpoint| checkpoint.parts.iter().any(|named| named.id == part))
+    };
     match reader {
-        ChunkReader::Save(id) => open_part_of(view, worker, id)?.base,
-        ChunkReader::Sandbox(uid) => view
-            .sandbox_by_uid(uid)
-            .filter(|sandbox| sandbox.worker() == Some(worker))?
-            .last_checkpoint()
-            .cloned(),
+        ChunkReader::Sandbox(uid) => is_in(checkpoint_of(view, worker, uid)),
+        ChunkReader::Save(id) => open_part_of(view, worker, id).is_some_and(|open| is_in(open.base)),
+        ChunkReader::Move(id) => open_part(view, id).is_some_and(|open| {
+            let is_move = open.sandbox.open_save().is_some_and(|save| save.id == id);
+            is_move && destination_of(&open.sandbox) == Some(worker) && (part == id || is_in(open.base))
+        }),
     }
 }
 
@@ -78,9 +86,7 @@ impl Api {
         reader: ChunkReader,
         part: PartId,
     ) -> Result<(), ApiError> {
-        let find = |view: &View| {
-            checkpoint_of(view, worker, reader)?.parts.iter().any(|named| named.id == part).then_some(())
-        };
+        let find = |view: &View| may_read(view, worker, reader, part).then_some(());
         self.allowed(find, || format!("no sandbox of worker {worker} has part {part} in its checkpoint"))
             .await
     }
@@ -92,7 +98,7 @@ impl Api {
         guest: Digest,
     ) -> Result<(), ApiError> {
         let find = |view: &View| {
-            let checkpoint = checkpoint_of(view, worker, ChunkReader::Sandbox(sandbox))?;
+            let checkpoint = checkpoint_of(view, worker, sandbox)?;
             (checkpoint.memory.as_ref()?.guest == Some(guest)).then_some(())
         };
         self.allowed(find, || format!("no sandbox of worker {worker} needs blob {guest:.12}")).await

@@ -8,7 +8,10 @@ use bytes::Bytes;
 use futures::future::try_join_all;
 use sandfleet_actors::{FairShares, Party};
 use sandfleet_blobs::{PartStore, StoreKind};
-use sandfleet_bus::internal::{Begun, ChunkCall, ChunkFrame, Delivery, Found, Outgoing};
+use sandfleet_bus::internal::{
+    Begun, ChunkCall, ChunkFrame, ChunkName, Delivery, Found, MAX_FORWARDED_CHUNKS, Outgoing, Service,
+    TunnelRequest,
+};
 use sandfleet_checkpoints::{MAX_CHUNK_BYTES, is_intact};
 use sandfleet_events::{ApiError, Checkpoint, Digest, ErrorCode, PartId, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -129,6 +132,7 @@ impl Calls {
                 api.check_may_read(worker, reader, part).await?;
                 self.get(part, name, place).await?
             }
+            ChunkCall::Forward { part, chunks } => Answer::of(&self.forward(worker, part, chunks).await?),
             ChunkCall::OfferGuest { part, digest, bytes } => {
                 let open = api.check_may_write(worker, part).await?;
                 Answer::of(&self.guests.take(api, open, digest, bytes).await?)
@@ -169,6 +173,17 @@ impl Calls {
         self.pace(chunk.len()).await;
         let _room = api.admit_chunk(&store, chunk.len()).await?;
         in_time(&store, store.put(part, name, chunk)).await
+    }
+
+    /// The new worker's own right is checked at each chunk that it asks for.
+    async fn forward(&self, worker: &WorkerId, save: PartId, chunks: Vec<ChunkName>) -> Result<(), ApiError> {
+        let sandbox = self.api.check_may_write(worker, save).await?.sandbox;
+        if chunks.len() > MAX_FORWARDED_CHUNKS {
+            return Err(ApiError::invalid(format!("a call forwards at most {MAX_FORWARDED_CHUNKS} chunks")));
+        }
+        let request = TunnelRequest { chunks, ..TunnelRequest::new(sandbox.uid, Service::Prefetch { save }) };
+        let answer = self.api.data_plane.ask_agent(&sandbox, request).await?;
+        answer.map_err(|why| ApiError::unavailable(format!("the new worker has not fetched them: {why}")))
     }
 
     async fn get(&self, part: PartId, name: Digest, place: usize) -> Result<Answer, ApiError> {

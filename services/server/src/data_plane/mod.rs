@@ -31,4 +31,4 @@ pub(crate) use plane::DataPlane;
 pub(crate) use streams::GuestStream;
 pub(crate) use tunnels::{END_TIMEOUT, NO_ANSWER, unreachable_sandbox, why_it_broke};
 pub(crate) use unread::until_closed;
-pub(crate) use whereabouts::stays_paused;
+pub(crate) use whereabouts::{destination_of, stays_paused};

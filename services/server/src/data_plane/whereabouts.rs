@@ -1,6 +1,6 @@
 //! What a sandbox's record means for a call to it.
 
-use sandfleet_events::{ApiError, SandboxState, Saved};
+use sandfleet_events::{ApiError, SandboxState, Saved, WorkerId};
 use sandfleet_model::SandboxRecord;
 
 /// Whether the sandbox is on its way from a checkpoint to a worker. A call need not wait until the thaw is confirmed,
@@ -14,6 +14,11 @@ pub(super) fn is_restoring(sandbox: &SandboxRecord) -> bool {
 /// Whether no agent can speak for the sandbox, since only its checkpoint has it.
 pub(super) fn is_stored(sandbox: &SandboxRecord) -> bool {
     sandbox.is_hibernated() || is_restoring(sandbox)
+}
+
+/// The worker that has room kept for a sandbox that is being saved for a move.
+pub(crate) fn destination_of(sandbox: &SandboxRecord) -> Option<&WorkerId> {
+    sandbox.open_save()?.for_move.as_ref()?.to.as_ref()
 }
 
 pub(super) fn is_reachable(sandbox: &SandboxRecord) -> bool {

@@ -60,7 +60,7 @@ impl Placer {
         self.members.expect(worker, size);
         let mut underway = Underway { from, to: worker, size, prefetch: None };
         // A drain that is pressed for time saves the sandbox while the image comes.
-        let may_wait = !to.is_forced || to.reason == MoveReason::Request;
+        let may_wait = !order.is_urgent();
         let pin = sandbox.spec.pin.as_deref().copied();
         step.tells.extend(pin.map(|pin| PlannerTell::Worker(worker, WorkerCommand::Prefetch(pin))));
         match pin.filter(|_| may_wait) {

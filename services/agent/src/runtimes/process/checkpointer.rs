@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
+use anyhow::ensure;
+
 use super::folder::Folder;
 use crate::cgroups::Cgroup;
 use crate::child;
@@ -24,6 +26,9 @@ pub(crate) trait Checkpointer: Sync {
     /// Writes the memory and processes of a sandbox whose cgroup is frozen, and leaves them alive. The freezer is the
     /// checkpointer's meanwhile. None of the sandbox's processes may run, also if the dump fails.
     fn dump(&self, dump: &Dump) -> Result<(), SaveError>;
+
+    /// Tells by its name in `/proc/PID/maps` whether a dump has the pages of a mapping of the sandbox's processes.
+    fn dumped_mappings(&self) -> fn(&str) -> bool;
 
     /// Follows the words "It needs".
     fn requirements(&self) -> &'static str {
@@ -49,8 +54,20 @@ pub(crate) struct Dump {
     pub cgroup: Cgroup,
     /// An empty folder.
     pub into: PathBuf,
+    /// What its disk can spare.
+    pub room_bytes: u64,
     /// From [`Folder::lock_for_dump`].
     pub(super) lock: File,
+}
+
+/// For a dump of so many `bytes`.
+pub(crate) fn check_room(bytes: u64, room_bytes: u64) -> anyhow::Result<()> {
+    let (mib, room_mib) = (bytes >> 20, room_bytes >> 20);
+    ensure!(
+        bytes <= room_bytes,
+        "its memory takes {mib} MiB, and the worker's disk has {room_mib} MiB to spare"
+    );
+    Ok(())
 }
 
 impl Dump {

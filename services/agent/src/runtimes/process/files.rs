@@ -1,10 +1,10 @@
-//! Saves a sandbox's own files from outside, while nothing in the sandbox runs.
+//! Saves a sandbox's own files from outside.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use futures::future::OptionFuture;
@@ -12,31 +12,13 @@ use sandfleet_images::{pack_bare, pack_upper};
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::spawn_blocking;
 
+use super::cancellable::Interest;
 use super::freezer::{Override, OverrideGuard};
 use super::handles::{GONE, Handles};
 use super::monitor::Stopped;
 use super::pidfd::{Pidfd, is_alive};
 use crate::host_users::become_user_of;
 use crate::runtime::SaveLimits;
-
-const BUFFER_BYTES: usize = 128 << 10;
-
-/// Fails once the save that it is for has been cancelled.
-struct Cancellable {
-    file: File,
-    save: Weak<()>,
-}
-
-impl Write for Cancellable {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.save.upgrade().ok_or_else(|| io::Error::other("the save was cancelled"))?;
-        self.file.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
-    }
-}
 
 /// Keeps a sandbox from running until it is dropped. A thread goes on even if its future is dropped, so the thread
 /// that reads the sandbox owns this.
@@ -71,20 +53,35 @@ pub(super) async fn save(
     tar: File,
     limits: SaveLimits,
 ) -> anyhow::Result<()> {
+    let interest = Interest::default();
+    let pack = packer(sandbox, interest.in_writes_to(tar), limits)?;
+    let (outcome, standstill) = spawn_blocking(move || (pack(), standstill)).await?;
+    standstill.end().await.and(outcome)
+}
+
+/// Of a sandbox that runs. It stops at a file that vanishes or shrinks.
+pub(super) async fn precopy(sandbox: &Handles, tar: File, limits: SaveLimits) -> anyhow::Result<()> {
+    let interest = Interest::default();
+    spawn_blocking(packer(sandbox, interest.in_writes_to(tar), limits)?).await?
+}
+
+/// What it gives blocks.
+fn packer<Out: Write + Send>(
+    sandbox: &Handles,
+    out: Out,
+    limits: SaveLimits,
+) -> anyhow::Result<impl FnOnce() -> anyhow::Result<()> + use<Out>> {
     let guest = sandbox.guest.clone().context(GONE)?;
     let (disk, has_image) = (sandbox.disk(), sandbox.spec.needs_image());
     ensure!(disk.is_some() || !sandbox.folder.has_disk(), "the agent cannot reach its disk");
-    let (pid, save) = (sandbox.folder.read_pid().context(GONE)?, Arc::new(()));
-    let out = BufWriter::with_capacity(BUFFER_BYTES, Cancellable { file: tar, save: Arc::downgrade(&save) });
+    let pid = sandbox.folder.read_pid().context(GONE)?;
     // Without an image the limit is the sandbox's memory, and files with holes can be larger.
     let max_bytes = limits.files_bytes.saturating_mul(if has_image { 1 } else { 2 }).min(limits.room_bytes);
-    let pack = move || match disk {
+    Ok(move || match disk {
         Some(disk) if has_image => pack_upper(&disk.upper(), out, max_bytes),
         Some(disk) => pack_bare(&disk.upper(), out, max_bytes),
         None => with_root_of(pid, &guest, |root| pack_bare(root, out, max_bytes)),
-    };
-    let (outcome, standstill) = spawn_blocking(move || (pack(), standstill)).await?;
-    standstill.end().await.and(outcome)
+    })
 }
 
 /// `read` runs on a thread of its own, which may have to become the sandbox's user for good.

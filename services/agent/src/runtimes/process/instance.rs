@@ -206,6 +206,18 @@ impl Instance for ProcessInstance {
         })
     }
 
+    fn precopy(&self, checkpoint: Checkpoint, limits: SaveLimits) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async move {
+            let limits = SaveLimits { room_bytes: limits.room_bytes / 2, ..limits };
+            let files = files::precopy(&self.handles, checkpoint.files, limits).await;
+            // The memory changes faster, so it comes last.
+            if let Some(folder) = checkpoint.memory {
+                memory::precopy(self.profile, &self.handles, folder, limits.room_bytes).await?;
+            }
+            files
+        })
+    }
+
     fn until_saves_have_ended(&self) -> BoxFuture<'_, ()> {
         Box::pin(async { drop(self.handles.saving.lock().await) })
     }

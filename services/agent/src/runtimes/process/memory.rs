@@ -4,16 +4,18 @@ use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use sandfleet_events::Platform;
 use tokio::task::spawn_blocking;
 
-use super::checkpointer::Dump;
+use super::cancellable::Interest;
+use super::checkpointer::{Dump, check_room};
 use super::files::Standstill;
 use super::handles::{GONE, Handles};
 use super::launcher::Profile;
+use super::pagemap::{Process, pid_namespace_of};
 use super::pidfd::is_alive;
-use super::platform;
+use super::{platform, resident_pages};
 use crate::cgroups::Cgroup;
 use crate::network::OpenConnections;
 use crate::runtime::SaveError;
@@ -22,6 +24,7 @@ use crate::runtime::SaveError;
 pub(super) const EXTRA_MEMORY_MIB: u32 = 64;
 /// An empty file in the memory of a sandbox that had an uplink. Its sockets can be restored only with that device.
 pub(super) const HAD_UPLINK: &str = "uplink";
+const PRECOPIED_PAGES: &str = "pages";
 
 pub(super) struct Dumped {
     /// The sandbox has not run since.
@@ -46,18 +49,13 @@ pub(super) async fn save(
     let (guest, pid) = sandbox.guest.clone().zip(sandbox.folder.read_pid()).context(GONE)?;
     let memory = cgroup.memory();
     let bytes = memory.total.saturating_sub(memory.cache);
-    if bytes > room_bytes {
-        let (mib, room_mib) = (bytes >> 20, room_bytes >> 20);
-        return Err(
-            anyhow!("its memory takes {mib} MiB, and the worker's disk has {room_mib} MiB to spare").into()
-        );
-    }
+    check_room(bytes, room_bytes)?;
 
     let (folder, spec, has_uplink) = (sandbox.folder.clone(), sandbox.spec, sandbox.has_uplink);
     let (cpu_millis, loan) = (sandbox.cpu_millis, freezer.lend());
     let dump = move || -> Result<Platform, SaveError> {
         let own = platform::describe(profile.driver, checkpointer).map_err(SaveError::Memory)?;
-        let dump = Dump { lock: folder.lock_for_dump()?, folder, spec, pid, cgroup, into };
+        let dump = Dump { lock: folder.lock_for_dump()?, folder, spec, pid, cgroup, into, room_bytes };
         let memory_mib = spec.limits.memory_mib;
         set_limits(&dump.cgroup, memory_mib.saturating_add(EXTRA_MEMORY_MIB), None);
         let connections = OpenConnections::read(dump.folder.path());
@@ -85,6 +83,29 @@ pub(super) async fn save(
     let dumped = dumping.await.map_err(io::Error::from)??;
     freezer.until_still().await?;
     Ok(dumped)
+}
+
+/// Writes the pages that a dump of the running sandbox would have now.
+pub(super) async fn precopy(
+    profile: &'static Profile,
+    sandbox: &Handles,
+    into: PathBuf,
+    room_bytes: u64,
+) -> anyhow::Result<()> {
+    let is_dumped = profile.checkpointer.context("its driver keeps no memory")?.dumped_mappings();
+    let (guest, pid) = sandbox.guest.as_ref().zip(sandbox.folder.read_pid()).context(GONE)?;
+    let cgroup = sandbox.cgroup.clone().context(GONE)?;
+    let namespace = pid_namespace_of(pid)?;
+    // If the guest still lives, the pid was its own.
+    ensure!(is_alive(guest), GONE);
+    let interest = Interest::default();
+    let out = interest.in_writes_to(File::create_new(into.join(PRECOPIED_PAGES))?);
+    let max_bytes = sandbox.spec.memory_bytes().min(room_bytes);
+    let copying = spawn_blocking(move || {
+        let processes = cgroup.members().into_iter().filter_map(|pid| Process::open(pid, &namespace));
+        resident_pages::copy(processes, is_dumped, max_bytes, out)
+    });
+    Ok(copying.await??)
 }
 
 /// For a sandbox whose agent may have died during a dump.

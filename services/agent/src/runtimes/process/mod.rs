@@ -4,6 +4,7 @@
 //! boots or restores one, `prepared` activates it, `instance` is the rest of its life, and `recovery` finds it after a restart of the agent.
 
 mod balloon;
+mod cancellable;
 mod checkpointer;
 mod connection;
 mod disk;
@@ -17,19 +18,21 @@ mod instance;
 mod launcher;
 mod memory;
 mod monitor;
+pub(super) mod pagemap;
 mod pidfd;
 mod platform;
 mod plugin;
 mod prepared;
 mod probe;
 mod recovery;
+mod resident_pages;
 mod resources;
 mod start;
 pub(super) mod tracer;
 mod usage;
 mod write_gate;
 
-pub(super) use checkpointer::{Checkpointer, DUMP_TIMEOUT, Dump, Format, Restorer};
+pub(super) use checkpointer::{Checkpointer, DUMP_TIMEOUT, Dump, Format, Restorer, check_room};
 pub(super) use disk::{Disk, UPPER};
 pub(super) use folder::{Folder, GUEST_FILES};
 pub(crate) use guests::GuestPrograms;

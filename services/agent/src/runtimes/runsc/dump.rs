@@ -60,6 +60,11 @@ impl Checkpointer for Gvisor {
         Ok(())
     }
 
+    /// The kernel keeps all of its processes' memory in one file. Its own heap is saved in another form.
+    fn dumped_mappings(&self) -> fn(&str) -> bool {
+        |name| name.starts_with("/memfd:runsc-memory")
+    }
+
     fn recover(&self, folder: &Folder) {
         let root = root::of(folder);
         if fs::read(root.join(PAUSE_MARK)).is_ok_and(|mark| mark == PAUSED)

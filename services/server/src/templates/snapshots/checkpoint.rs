@@ -50,6 +50,7 @@ impl Api {
             key: self.keys().checkpoint_key(key).ok_or_else(lacks_key)?,
             base: base.map(|base| base.id),
             is_move: false,
+            precopies: false,
             waits_for_quiet: false,
         };
         let request = TunnelRequest {

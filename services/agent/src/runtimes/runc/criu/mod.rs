@@ -22,6 +22,16 @@ impl Checkpointer for Criu {
         Ok(Format { name: format!("criu-{:x}", mounts::hidden_here()), version })
     }
 
+    /// Anonymous memory, be it private or shared.
+    fn dumped_mappings(&self) -> fn(&str) -> bool {
+        |name| {
+            name.is_empty()
+                || ["[heap]", "[stack]", "[anon", "/dev/zero ", "/memfd:"]
+                    .iter()
+                    .any(|kind| name.starts_with(kind))
+        }
+    }
+
     fn requirements(&self) -> &'static str {
         "CRIU 4.2 or later, tar, gzip, nftables in the kernel, and an agent under no seccomp filter"
     }

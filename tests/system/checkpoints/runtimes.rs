@@ -167,6 +167,34 @@ async fn a_dump_that_criu_refuses_leaves_the_sandbox_as_it_was_and_its_files_sav
 }
 
 #[tokio::test]
+async fn memory_that_forks_share_is_saved_only_if_a_restore_would_fit_and_its_dump_is_bounded() {
+    let fleet = Fleet::start("runc", 1, "").await;
+    for (id, children, parent, refusal) in [
+        ("family", 5, "time.sleep(1000)", None),
+        ("orphans", 5, "os._exit(0)", Some("after a restore")),
+        ("crowd", 30, "time.sleep(1000)", Some("in a dump")),
+    ] {
+        let mut keeper = fleet.keeper(json!({"id": id, "memory_mib": 128})).await;
+        let program = format!(
+            "import os, time\nheld = b'x' * (40 << 20)\n\
+             for _ in range({children}): os.fork() or time.sleep(1000)\nopen('forked', 'w'); {parent}"
+        );
+        let wait = if id == "orphans" { "wait $!" } else { "until [ -e forked ]; do sleep 0.02; done" };
+        fleet.run(id, &format!("python3 -IS -c \"{program}\" >&- 2>&- & {wait}")).await;
+        match refusal {
+            None => fleet.hibernate_and_resume(id).await,
+            Some(words) => {
+                fleet.order(id, "pause", json!({})).await;
+                assert_says(&fleet.until_status(id, json!({"saved": "files"})).await.to_string(), words);
+                fleet.order(id, "resume", json!({})).await;
+            }
+        }
+        keeper.check(&fleet.cluster.http).await;
+    }
+    fleet.finish().await;
+}
+
+#[tokio::test]
 async fn a_sandbox_whose_agent_dies_during_its_dump_stays_frozen_and_is_saved_again() {
     let mut fleet = Fleet::start("runc", 1, "").await;
     let mut keeper = fleet.keeper(json!({"id": "a"})).await;

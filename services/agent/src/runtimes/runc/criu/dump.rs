@@ -12,10 +12,11 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 
 use super::rpc::{DUMP, Options};
-use super::terminals;
 use super::worker::{FILE_KEYS, Worker};
+use super::{sharing, terminals};
 use crate::cgroups::Cgroup;
 use crate::runtime::SaveError;
+use crate::runtimes::process::pagemap::pid_namespace_of;
 use crate::runtimes::process::{Dump, GUEST_FILES, tracer};
 use crate::runtimes::runc::{mounts, users};
 
@@ -29,6 +30,7 @@ pub(super) fn run(dump: &Dump) -> Result<(), SaveError> {
     if !dump.spec.needs_image() {
         check_host_files(dump).map_err(SaveError::Memory)?;
     }
+    sharing::check(dump)?;
     let keys = keys_of_guest_files(dump)?;
     let mounts = mounts::external(&dump.spec).into_iter();
     let mounts = mounts.map(|mount| format!("mnt[{0}]:{0}", mount.mount_point.display()));
@@ -113,7 +115,7 @@ fn folders_to_search(pid: i32) -> io::Result<Vec<String>> {
 
 /// CRIU would dump a library that an upgrade of the host has replaced, and then find no place to restore it.
 fn check_host_files(dump: &Dump) -> anyhow::Result<()> {
-    let namespace = |pid: i32| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+    let namespace = |pid: i32| pid_namespace_of(pid).ok();
     let own = namespace(dump.pid);
     for pid in dump.cgroup.members().into_iter().filter(|&pid| namespace(pid) == own) {
         let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();

@@ -6,6 +6,7 @@
 mod dump;
 mod restore;
 mod rpc;
+mod sharing;
 mod terminals;
 mod worker;
 

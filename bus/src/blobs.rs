@@ -105,6 +105,11 @@ fn decode_piece(mut answer: Bytes) -> Result<Piece, ApiError> {
     }
 }
 
+/// With `last_by_subj`, NATS would keep every block that it has read in memory for seconds.
+pub(crate) fn first_message_of(subject: String) -> serde_json::Value {
+    json!({"seq": 1, "next_by_subj": subject})
+}
+
 impl Bus {
     pub(crate) fn blobs_api(&self, call: &str) -> String {
         format!("{call}.{}", StreamKind::Blobs.name(&self.subjects))
@@ -174,17 +179,20 @@ impl Bus {
     }
 
     pub(crate) async fn read_first(&self, subject: String) -> Result<Option<Bytes>, BusError> {
-        // With `last_by_subj`, NATS would keep every block that it has read in memory for seconds.
-        let query = json!({"seq": 1, "next_by_subj": subject});
+        let query = first_message_of(subject);
         // Any replica answers this, and with no base64. One that lags leaves it to the stream's leader.
         let direct = Request::new().payload(query.to_string().into()).timeout(Some(READ_TIMEOUT));
-        match self.nats.send_request(format!("$JS.API.{}", self.blobs_api("DIRECT.GET")), direct).await {
+        match self.nats.send_request(self.direct_get_of_blobs(), direct).await {
             Ok(answer) if !answer.payload.is_empty() => Ok(Some(answer.payload)),
             _ => {
                 let stored = self.stored(StreamKind::Blobs, query).await?;
                 Ok(stored.map(|stored| stored.payload.into()))
             }
         }
+    }
+
+    pub(crate) fn direct_get_of_blobs(&self) -> String {
+        format!("$JS.API.{}", self.blobs_api("DIRECT.GET"))
     }
 
     /// Asks any server, as an agent does.

@@ -7,8 +7,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::Request;
+use async_nats::header::NATS_STREAM;
 use async_nats::jetstream::message::PublishMessage;
+use async_nats::{Request, Subject};
 use bytes::{Buf, Bytes};
 use sandfleet_events::{
     ApiError, Checkpoint, Digest, Encoding, LogId, PartId, SandboxUid, Timestamp, WorkerId,
@@ -17,7 +18,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::blobs::MAX_LISTED_SUBJECTS;
+use crate::blobs::{MAX_LISTED_SUBJECTS, first_message_of};
 use crate::connection::Bus;
 use crate::error::BusError;
 use crate::streams::StreamKind;
@@ -28,6 +29,8 @@ const CALL: &[u8] = b"C";
 /// Longer than a server takes to answer, or to give up.
 const CALL_TIMEOUT: Duration = Duration::from_secs(9);
 
+/// Nobody answers a direct read while no replica is up to date.
+const DIRECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Of one [`ChunkCall::Forward`], which is so few that they come within a call's time.
 pub const MAX_FORWARDED_CHUNKS: usize = 16;
 
@@ -42,6 +45,8 @@ pub enum ChunkCall {
     SignPut { part: PartId, name: Digest, bytes: u64, content: Digest },
     /// Gives [`Found`]. The server has a list of places where a chunk can be, with the likeliest first.
     Get { reader: ChunkReader, part: PartId, name: Digest, place: usize },
+    /// NATS itself answers with the chunk, if the server lets it. Any other answer means: use `Get`.
+    GetDirect { reader: ChunkReader, part: PartId, name: Digest },
     /// Is answered once the worker that the sandbox moves to has these chunks in its cache.
     Forward { part: PartId, chunks: Vec<ChunkName> },
     /// Says whether the region has this guest's program. If not, the server fetches it through a tunnel: ask again.
@@ -148,6 +153,26 @@ impl Bus {
             .map_err(|error| ApiError::unavailable(format!("no server has answered over NATS ({error})")))?;
         let Frame { head, chunk } = decode::<Result<T, ApiError>>(answer.payload)?;
         Ok(Frame { head: head?, chunk })
+    }
+
+    /// Makes a [`ChunkCall::GetDirect`].
+    pub async fn ask_for_direct_chunk(
+        &self,
+        worker: &WorkerId,
+        reader: ChunkReader,
+        chunk: ChunkName,
+    ) -> Option<Bytes> {
+        let call = ChunkCall::GetDirect { reader, part: chunk.part, name: chunk.name };
+        let request = Request::new().payload(encode(CALL, &call, &[])).timeout(Some(DIRECT_TIMEOUT));
+        let answer = self.nats.send_request(self.subjects.pieces(worker), request).await.ok()?;
+        answer.headers?.get(NATS_STREAM).map(|_| answer.payload)
+    }
+
+    /// Has NATS send the chunk to an agent's `inbox`, or say there that it lacks it.
+    pub async fn send_chunk_to(&self, inbox: Subject, part: PartId, name: Digest) -> Result<(), BusError> {
+        let query = first_message_of(self.chunk_subject(part, Some(name))).to_string();
+        let sending = self.nats.publish_with_reply(self.direct_get_of_blobs(), inbox, query.into());
+        sending.await.map_err(BusError::while_doing("ask NATS for a chunk"))
     }
 
     /// With no `name`, of every chunk of the part.

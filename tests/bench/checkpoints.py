@@ -177,7 +177,7 @@ class Ours:
     def round(self, seconds: dict[str, list[float]]) -> None:
         # All is new, so that the move has no earlier checkpoint to gain from.
         before = self.ask("fill")
-        timed(lambda: self.post("move?timeout=2m", {}))
+        seconds["whole move"].append(timed(lambda: self.post("move?timeout=2m", {})))
         seconds["move"].append(float(self.ask("stall")))
         self.hibernate()
         seconds["cached"].append(timed(self.resume))
@@ -226,6 +226,7 @@ def compare(report: Report, region: Fleet, bare: Bare, mib: int, rounds: int) ->
     cipher = mib * MIB / cipher_bytes_per_second()
     save, restore = median["checkpoint"] + cipher, median["restore"] + cipher
     report.add(f"{name}: bare, with the cipher", f"checkpoint {save:.2f} s, restore {restore:.2f} s")
+    report.add(f"{name}: a whole move", f"{median['whole move']:.2f} s")
     for step, measure, base, goal in [
         ("cached", "resume, chunks cached", restore, 1.5),
         ("cold", "resume, no chunk cached", restore, 3),

@@ -33,7 +33,7 @@ pub enum Service {
     MergedSnapshot { most_bytes: u64, offers_urls: bool },
     /// The agent stores a checkpoint, leaves the sandbox as it was, and writes the `SaveOutcome` as a line of JSON.
     Checkpoint,
-    /// The agent that the sandbox is to move to fetches chunks of its open `save`, and then writes `null`.
+    /// The agent that the sandbox is to move to fetches chunks of its open `save`, and then writes `{}`.
     Prefetch { save: PartId },
     /// The agent writes the guest's program that it has offered for a save.
     GuestProgram { digest: Digest },

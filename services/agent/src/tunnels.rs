@@ -58,7 +58,8 @@ impl<D: Driver> Tunnels<D> {
                 return Ok(Box::new(self.checkpoint(sandbox()?, *order)));
             }
             Service::Prefetch { save } => {
-                Encoding::Json.encode(&self.machine.chunks.prefetch(save, request.chunks).await?)
+                self.machine.chunks.prefetch(save, request.chunks).await?;
+                b"{}".into()
             }
             Service::GuestProgram { digest } => {
                 return Ok(Box::new(self.machine.chunks.serve_guest(digest)?));

@@ -41,7 +41,7 @@ async fn assert_it_is_copied_ahead(driver: &str) {
 
     fleet.until_status("a", json!({"worker": other, "state": "running", "confirmed": true})).await;
     assert_eq!(fleet.run("a", UNTIL_ALIVE).await, sum);
-    let blobs = http.list("blobs").await;
+    let blobs = http.list("blobs?page_size=10").await;
     let part = blobs.iter().find(|blob| blob["kind"] == "checkpoint").unwrap();
     let bytes = part["bytes"].as_u64().unwrap();
     assert!((2 * HELD_BYTES..3 * HELD_BYTES).contains(&bytes), "nothing is stored twice: {bytes}");

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use hyper::Method;
-use sandfleet_bus::internal::{Bus, ChunkCall, ChunkReader, Found};
+use sandfleet_bus::internal::{Bus, ChunkCall, ChunkName, ChunkReader, Found};
 use sandfleet_events::{Digest, ErrorCode, PartId};
 use serde_json::{Value, json};
 
@@ -182,6 +182,12 @@ async fn a_worker_reads_only_its_own_sandboxes_parts_and_writes_to_no_closed_one
     let own = get(ChunkReader::Sandbox(uids[0]));
     let chunk = bus.ask_about_chunks::<Found>(&"w1".parse().unwrap(), &own, &[]).await.unwrap().chunk;
     assert!(!chunk.is_empty());
+    let direct = async |worker: &str| {
+        let named = ChunkName { part: parts[0], name };
+        bus.ask_for_direct_chunk(&worker.parse().unwrap(), ChunkReader::Sandbox(uids[0]), named).await
+    };
+    until("NATS sends the chunk itself", async || direct("w1").await.as_ref() == Some(&chunk)).await;
+    assert_eq!(direct("w2").await, None);
     for (worker, call) in [
         ("w2", own),
         ("w1", get(ChunkReader::Sandbox(uids[1]))),

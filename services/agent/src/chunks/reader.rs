@@ -1,8 +1,8 @@
 //! Reads the chunks of one checkpoint, verified, from the cache or else from the store.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
@@ -26,6 +26,8 @@ pub(super) struct Reader {
     root: Digest,
     /// The server's place that had the last chunk, and so is asked first.
     place: AtomicUsize,
+    /// Until the direct way has failed once.
+    tries_direct: AtomicBool,
     _hold: Hold,
 }
 
@@ -45,6 +47,7 @@ impl Reader {
             own_part: checkpoint.id,
             root: checkpoint.manifest,
             place: AtomicUsize::new(0),
+            tries_direct: AtomicBool::new(true),
             _hold: cache.hold(checkpoint.parts.iter().map(|part| part.id).collect()),
         })
     }
@@ -65,7 +68,7 @@ impl Reader {
         self: Arc<Self>,
         chunk: ChunkId,
         is_last_read: bool,
-        consume: impl Fn(Bytes) -> anyhow::Result<T> + Clone + Send + 'static,
+        consume: impl Fn(Bytes) -> anyhow::Result<T> + Clone + Send + Sync + 'static,
     ) -> anyhow::Result<T> {
         let reader = Arc::clone(&self);
         let consume_cached = consume.clone();
@@ -73,6 +76,19 @@ impl Reader {
             spawn_blocking(move || reader.cached(chunk, is_last_read).map(consume_cached)).await?
         {
             return outcome;
+        }
+        let open = |stored: Bytes| {
+            let reader = Arc::clone(&self);
+            let consume = consume.clone();
+            spawn_blocking(move || reader.open_and_keep(chunk, &stored).map(consume))
+        };
+        if self.tries_direct.load(Relaxed) {
+            if let Some(stored) = self.remote.get_direct(self.right, chunk).await?
+                && let Ok(outcome) = open(stored).await?
+            {
+                return outcome;
+            }
+            self.tries_direct.store(false, Relaxed);
         }
         let likeliest = self.place.load(Relaxed);
         let mut damage = None;
@@ -82,9 +98,7 @@ impl Reader {
                 Lookup::NoSuchPlace if place != likeliest => break,
                 Lookup::NotHere | Lookup::NoSuchPlace => continue,
             };
-            let reader = Arc::clone(&self);
-            let consume = consume.clone();
-            match spawn_blocking(move || reader.open_and_keep(chunk, &stored).map(consume)).await? {
+            match open(stored).await? {
                 Ok(outcome) => {
                     self.place.store(place, Relaxed);
                     return outcome;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use backon::Retryable;
 use bytes::Bytes;
 use sandfleet_blobs::UrlClient;
-use sandfleet_bus::internal::{Bus, ChunkCall, ChunkFrame, ChunkReader, Found, retry_policy};
+use sandfleet_bus::internal::{Bus, ChunkCall, ChunkFrame, ChunkName, ChunkReader, Found, retry_policy};
 use sandfleet_checkpoints::{ChunkId, MAX_CHUNK_BYTES, Sealed};
 use sandfleet_events::{ApiError, Digest, ErrorCode, PartId, WorkerId};
 use serde::de::DeserializeOwned;
@@ -154,6 +154,18 @@ impl Remote {
         let call = ChunkCall::Get { reader, part: chunk.part, name: chunk.name, place };
         let remote = Arc::clone(self);
         self.transfer(async move { remote.with_retries(|| remote.get_once(&call)).await }).await
+    }
+
+    /// The quick way, which only JetStream has, and only while it has little to do. The chunk is not verified.
+    pub async fn get_direct(
+        self: &Arc<Self>,
+        reader: ChunkReader,
+        chunk: ChunkId,
+    ) -> anyhow::Result<Option<Bytes>> {
+        let chunk = ChunkName { part: chunk.part, name: chunk.name };
+        let remote = Arc::clone(self);
+        self.transfer(async move { Ok(remote.bus.ask_for_direct_chunk(&remote.worker, reader, chunk).await) })
+            .await
     }
 
     async fn get_once(&self, call: &ChunkCall) -> Result<Lookup, ApiError> {

@@ -14,12 +14,15 @@ use sandfleet_bus::internal::{
 };
 use sandfleet_checkpoints::{MAX_CHUNK_BYTES, is_intact};
 use sandfleet_events::{ApiError, Checkpoint, Digest, ErrorCode, PartId, WorkerId};
+use serde::de::IgnoredAny;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, timeout};
 
 use super::credit::Credit;
+use super::direct::DirectReaders;
 use super::guests::Guests;
 use super::pacing::LogLoad;
+use crate::errors::try_again;
 use crate::state::Api;
 use crate::templates::ChunkHandler;
 
@@ -40,6 +43,7 @@ struct Calls {
     waiting: FairShares,
     puts: Arc<Semaphore>,
     gets: Arc<Semaphore>,
+    direct_readers: DirectReaders,
     credit: Credit,
     guests: Arc<Guests>,
     log_load: LogLoad,
@@ -81,6 +85,7 @@ pub(super) fn handler(api: Arc<Api>) -> ChunkHandler {
         waiting: FairShares::new(MAX_WAITING_BYTES),
         puts: Arc::new(Semaphore::new(MAX_PUTS)),
         gets: Arc::new(Semaphore::new(MAX_GETS)),
+        direct_readers: DirectReaders::default(),
         credit: Credit::default(),
         guests: Arc::default(),
         log_load: LogLoad::default(),
@@ -99,18 +104,26 @@ impl Calls {
         let request = Bytes::copy_from_slice(request.payload);
         let outbox = outbox.clone();
         tokio::spawn(async move {
-            let answer = self.answer(&worker, &request).await;
-            let Answer { payload, turn } =
-                answer.unwrap_or_else(|refusal| Answer { payload: ChunkCall::refusal(&refusal), turn: None });
+            let Answer { payload, turn } = match self.answer(&worker, &request, &inbox).await {
+                Ok(Some(answer)) => answer,
+                Ok(None) => return,
+                Err(refusal) => Answer { payload: ChunkCall::refusal(&refusal), turn: None },
+            };
             let guard = Box::new((share, turn));
             let _ = outbox.send(Outgoing { guard: Some(guard), ..Outgoing::new(inbox, payload) }).await;
         });
     }
 
-    async fn answer(&self, worker: &WorkerId, request: &Bytes) -> Result<Answer, ApiError> {
+    /// None if NATS answers.
+    async fn answer(
+        &self,
+        worker: &WorkerId,
+        request: &Bytes,
+        inbox: &Subject,
+    ) -> Result<Option<Answer>, ApiError> {
         let api = &self.api;
         let ChunkFrame { head, chunk } = ChunkCall::decode(request)?;
-        Ok(match head {
+        Ok(Some(match head {
             ChunkCall::Begin { part } => {
                 let base = match api.check_may_write(worker, part).await?.base {
                     Some(base) => Some(self.as_stored(&base).await?),
@@ -132,6 +145,18 @@ impl Calls {
                 api.check_may_read(worker, reader, part).await?;
                 self.get(part, name, place).await?
             }
+            ChunkCall::GetDirect { reader, part, name } => {
+                api.check_may_read(worker, reader, part).await?;
+                match api.store_for_parts()? {
+                    PartStore::JetStream(bus)
+                        if !self.is_log_busy() && self.direct_readers.admit(worker, Instant::now()) =>
+                    {
+                        bus.send_chunk_to(inbox.clone(), part, name).await.map_err(try_again)?;
+                        return Ok(None);
+                    }
+                    PartStore::JetStream(_) | PartStore::S3 { .. } => Answer::of(&()),
+                }
+            }
             ChunkCall::Forward { part, chunks } => Answer::of(&self.forward(worker, part, chunks).await?),
             ChunkCall::OfferGuest { part, digest, bytes } => {
                 let open = api.check_may_write(worker, part).await?;
@@ -143,7 +168,7 @@ impl Calls {
                 let seal = api.seal_of(digest).await?.filter(|seal| seal.tenant.is_none());
                 Answer::of(&seal.ok_or_else(lost)?.bytes)
             }
-        })
+        }))
     }
 
     /// Without the parts that no store has, as after a restore with no blobs, so that no new checkpoint rests on them.
@@ -155,8 +180,12 @@ impl Calls {
         Ok(Arc::new(base))
     }
 
+    fn is_log_busy(&self) -> bool {
+        self.log_load.is_busy(self.api.view.position().sequence, Instant::now())
+    }
+
     async fn pace(&self, bytes: usize) {
-        if self.log_load.is_busy(self.api.view.position().sequence, Instant::now()) {
+        if self.is_log_busy() {
             self.api.data_plane.pace(bytes).await;
         }
     }
@@ -182,8 +211,10 @@ impl Calls {
             return Err(ApiError::invalid(format!("a call forwards at most {MAX_FORWARDED_CHUNKS} chunks")));
         }
         let request = TunnelRequest { chunks, ..TunnelRequest::new(sandbox.uid, Service::Prefetch { save }) };
-        let answer = self.api.data_plane.ask_agent(&sandbox, request).await?;
-        answer.map_err(|why| ApiError::unavailable(format!("the new worker has not fetched them: {why}")))
+        let answer = self.api.data_plane.ask_agent::<IgnoredAny>(&sandbox, request).await?;
+        answer
+            .map(drop)
+            .map_err(|why| ApiError::unavailable(format!("the new worker has not fetched them: {why}")))
     }
 
     async fn get(&self, part: PartId, name: Digest, place: usize) -> Result<Answer, ApiError> {

@@ -8,6 +8,7 @@ mod access;
 mod calls;
 mod collector;
 mod credit;
+mod direct;
 mod guests;
 mod holds;
 mod listing;

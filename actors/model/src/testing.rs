@@ -1,7 +1,12 @@
 //! Values that tests of the rules start from.
 
+use std::sync::Arc;
+
 use sandfleet_events::agent::{Heartbeat, Report, ReportedState};
-use sandfleet_events::{Claim, Env, SandboxChange, SandboxUid, StoredEnv, Timestamp};
+use sandfleet_events::{
+    Checkpoint, Claim, Digest, Env, KeySource, Part, PartId, SandboxChange, SandboxUid, StoredEnv, Timestamp,
+    Uid,
+};
 use serde_json::{Value, json};
 
 use crate::records::sandbox::{SandboxRecord, claimed_event};
@@ -37,6 +42,25 @@ pub(crate) fn bound(body: Value) -> SandboxRecord {
         is_restore: false,
     };
     sandbox.record_on("w1".parse().ok(), change);
+    sandbox
+}
+
+/// A sandbox whose memory `w1` has saved in two parts. `number` is as for a claim.
+pub(crate) fn hibernated(number: u64, body: Value) -> SandboxRecord {
+    let part = |earlier: u64| Part { id: PartId::new(u64::MAX - 2 * number - earlier), bytes: 64 << 20 };
+    let platform = json!({"driver": "runsc", "format": "x86_64", "version": 1, "cpu_features": [1, 2]});
+    let checkpoint = Arc::new(Checkpoint {
+        id: part(0).id,
+        manifest: Digest::of(&[&number.to_be_bytes()]),
+        key: KeySource { data_key: Uid(u64::MAX), salt: Uid(u64::MAX - number) },
+        parts: vec![part(0), part(1)],
+        worker: "w1".parse().unwrap(),
+        memory: serde_json::from_value(platform).unwrap(),
+    });
+    let mut sandbox = claim(number, body);
+    sandbox.env = None;
+    sandbox.record(SandboxChange::Saved { checkpoint });
+    sandbox.record(SandboxChange::Hibernated { deadline: at(900), lease_until: None, message: None });
     sandbox
 }
 

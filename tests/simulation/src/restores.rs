@@ -51,7 +51,7 @@ impl World {
         let snapshot = self.disk.view.snapshot();
         let pieces: Vec<_> = snapshot.pieces().collect();
         self.check_has_no_secret("a backup", &pieces.concat());
-        let named = snapshot.checkpoints().flat_map(|checkpoint| &checkpoint.parts);
+        let named = snapshot.checkpoints().flat_map(|checkpoint| checkpoint.parts.clone());
         let held = named.filter_map(|part| Some((part.id, self.blobs.parts.get(&part.id)?.clone())));
         let parts = held.filter(|_| !self.has(Plant::BackupHoldsNoParts)).collect();
         let saved = self.history.sandboxes.iter().filter(|(_, life)| life.saving.is_saved);

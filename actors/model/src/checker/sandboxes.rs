@@ -67,8 +67,9 @@ const _: () = assert!(size_of::<(SandboxKey, Sandbox)>() <= 144);
 impl Sandboxes {
     pub fn of(snapshot: &Snapshot, parts: &mut Parts) -> Self {
         let mut sandboxes = HashMap::with_capacity(snapshot.live_sandboxes().count());
-        sandboxes
-            .extend(snapshot.live_sandboxes().map(|record| (record.key.clone(), Sandbox::of(record, parts))));
+        sandboxes.extend(
+            snapshot.live_sandboxes().map(|record| (record.key.clone(), Sandbox::of(&record, parts))),
+        );
         Self(sandboxes)
     }
 

@@ -3,11 +3,11 @@
 #![warn(clippy::wildcard_enum_match_arm)]
 
 pub(crate) mod lease;
+pub(crate) mod packed;
 pub(crate) mod pool;
 pub(crate) mod sandbox;
 pub(crate) mod saved;
 mod saves;
-mod sharing;
 mod status;
 mod stored;
 pub(crate) mod worker;

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Ending, Env, EnvFingerprint, Epoch, LeaseRequest, Reason, RequestId, Resumption, SandboxChange,
-    SandboxEvent, SandboxKey, SandboxSpec, SandboxUid, Saved, Saves, StoredEnv, TenantId, Timestamp,
-    ValidClaim, WorkerId,
+    ApiError, Digest, Ending, Env, EnvFingerprint, Epoch, LeaseRequest, Reason, RequestId, Resumption,
+    SandboxChange, SandboxEvent, SandboxKey, SandboxSpec, SandboxUid, Saved, Saves, StoredEnv, TenantId,
+    Timestamp, ValidClaim, WorkerId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -441,6 +441,16 @@ impl SandboxRecord {
     /// Whether it is with its Planner. A moving sandbox is so for a moment, though its state is `running`.
     pub(crate) fn is_unplaced(&self) -> bool {
         matches!(self.phase, Phase::Pending { .. })
+    }
+
+    /// Whether its id is not its uid.
+    pub(crate) fn is_named(&self) -> bool {
+        self.key.id != self.uid.into()
+    }
+
+    /// None once the sandbox has ended.
+    pub(crate) fn image_in_use(&self) -> Option<Digest> {
+        self.spec.pin.as_ref().filter(|_| self.ending().is_none()).map(|pin| pin.image)
     }
 
     /// A claim that was never placed has given its id up.

@@ -222,7 +222,7 @@ impl Serialize for SandboxRecord {
 impl<'de> Deserialize<'de> for SandboxRecord {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let stored = StoredSandbox::deserialize(deserializer)?;
-        let mut record = Self {
+        Ok(Self {
             key: stored.key,
             uid: stored.uid,
             version: stored.version,
@@ -251,9 +251,7 @@ impl<'de> Deserialize<'de> for SandboxRecord {
             saved: stored.saved,
             moves: stored.moves,
             has_left_a_worker: stored.has_left,
-        };
-        record.share_if_hibernated();
-        Ok(record)
+        })
     }
 }
 

@@ -15,6 +15,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::{Header, Snapshot};
 use crate::parallel::map_on_all_cores;
+use crate::records::packed::PackedGroup;
 use crate::records::sandbox::SandboxRecord;
 use crate::records::worker::WorkerRecord;
 use crate::state::ended::EndedEntry;
@@ -72,6 +73,7 @@ enum Part<'a> {
     Outbox(Cow<'a, [(u64, Decision)]>),
     Keys(Cow<'a, KeyRecord>),
     UsedIds(Cow<'a, [TenantsIds]>),
+    Hibernated(PackedGroup),
 }
 
 fn parts<'a, T: Clone>(
@@ -101,6 +103,7 @@ impl Snapshot {
             .chain(parts(&self.tombstones, ITEMS_PER_PART, Part::Tombstones))
             .chain(parts(&self.workers, 1, Part::Workers))
             .chain(parts(&self.sandboxes, ITEMS_PER_PART, Part::Sandboxes))
+            .chain(PackedGroup::all_of(&self.packed, ITEMS_PER_PART).map(Part::Hibernated))
             .chain(parts(&self.ended, ITEMS_PER_PART, Part::Ended))
             .chain(parts(&self.spills, ITEMS_PER_PART, Part::Spills))
             .chain(parts(&self.outbox, 1, Part::Outbox))
@@ -140,6 +143,7 @@ impl Snapshot {
             Part::Tombstones(items) => self.tombstones.extend(items.into_owned()),
             Part::Workers(items) => self.workers.extend(items.into_owned()),
             Part::Sandboxes(items) => self.sandboxes.extend(items.into_owned()),
+            Part::Hibernated(group) => self.packed.extend(group.into_records()),
             Part::Ended(items) => self.ended.extend(items.into_owned()),
             Part::Spills(items) => self.spills.extend(items.into_owned()),
             Part::UsedIds(items) => self.used_ids.extend(items.into_owned()),

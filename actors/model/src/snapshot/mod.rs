@@ -19,6 +19,7 @@ use sandfleet_events::{
 use serde::{Deserialize, Serialize};
 
 use crate::keys::ring::Keys;
+use crate::records::packed::{PackedRecord, Packer};
 use crate::records::sandbox::SandboxRecord;
 use crate::records::saved::Standing;
 use crate::records::worker::WorkerRecord;
@@ -43,7 +44,10 @@ pub struct Snapshot {
     pub(crate) pools: Vec<(PoolId, PoolEntry)>,
     pub(crate) tombstones: Vec<WorkerId>,
     pub(crate) workers: Vec<Arc<WorkerRecord>>,
+    /// All but those in `packed`.
     pub(crate) sandboxes: Vec<Arc<SandboxRecord>>,
+    /// Only hibernated sandboxes.
+    pub(crate) packed: Vec<PackedRecord>,
     pub(crate) ended: Vec<EndedEntry>,
     pub(crate) used_ids: Vec<TenantsIds>,
     pub(crate) spills: Vec<Spill>,
@@ -146,20 +150,22 @@ impl Snapshot {
 
     /// The images of the templates and of the live sandboxes.
     pub fn images_in_use(&self) -> BTreeSet<Digest> {
-        let pinned = self.live_sandboxes().filter_map(|sandbox| Some(sandbox.spec.pin.as_ref()?.image));
+        let pinned = self.sandboxes.iter().filter_map(|sandbox| sandbox.image_in_use());
+        let pinned = pinned.chain(self.packed.iter().filter_map(PackedRecord::image));
         self.templates.iter().map(|template| template.image).chain(pinned).collect()
     }
 
     /// Those that a restore of this snapshot would name. One that is spent is dropped then, so a backup need not hold it.
-    pub fn checkpoints(&self) -> impl Iterator<Item = &Arc<Checkpoint>> {
-        let unspent = self.sandboxes.iter().filter(|sandbox| sandbox.standing() != Some(Standing::Spent));
-        let of_templates = self.templates.iter().filter_map(|template| template.checkpoint.as_ref());
-        unspent.filter_map(|sandbox| sandbox.last_checkpoint()).chain(of_templates)
+    pub fn checkpoints(&self) -> impl Iterator<Item = Arc<Checkpoint>> {
+        let unspent = self.live_sandboxes().filter(|sandbox| sandbox.standing() != Some(Standing::Spent));
+        let of_templates = self.templates.iter().filter_map(|template| template.checkpoint.clone());
+        unspent.filter_map(|sandbox| sandbox.last_checkpoint().cloned()).chain(of_templates)
     }
 
     /// How many workers and live sandboxes the snapshot has.
     pub fn counts(&self) -> (u64, u64) {
-        (self.workers.len() as u64, self.live_sandboxes().count() as u64)
+        let whole = self.sandboxes.iter().filter(|sandbox| sandbox.state().is_live());
+        (self.workers.len() as u64, (whole.count() + self.packed.len()) as u64)
     }
 
     /// A worker's sandboxes are then read into memory side by side, where the checks and each Worker go through them quickest.
@@ -174,8 +180,20 @@ impl Snapshot {
         self.sandboxes.iter_mut().for_each(|sandbox| keys.encrypt_clear_env(sandbox));
     }
 
-    pub fn live_sandboxes(&self) -> impl Iterator<Item = &SandboxRecord> {
-        self.sandboxes.iter().map(|sandbox| &**sandbox).filter(|sandbox| sandbox.state().is_live())
+    pub fn live_sandboxes(&self) -> impl Iterator<Item = Arc<SandboxRecord>> {
+        let whole = self.sandboxes.iter().filter(|sandbox| sandbox.state().is_live()).cloned();
+        whole.chain(self.packed.iter().map(PackedRecord::unpack))
+    }
+
+    /// Puts every sandbox into `sandboxes`, for a restore, which may change any.
+    pub(crate) fn unpack(&mut self) {
+        self.sandboxes.extend(std::mem::take(&mut self.packed).into_iter().map(|packed| packed.unpack()));
+    }
+
+    fn pack(&mut self) {
+        let mut packer = Packer::default();
+        self.sandboxes
+            .retain(|sandbox| packer.pack(sandbox).map(|packed| self.packed.push(packed)).is_none());
     }
 
     pub fn show(&self) -> State {
@@ -196,7 +214,7 @@ impl Snapshot {
             templates: self.templates.clone(),
             pools: self.pools.iter().map(|(id, entry)| entry.show(id)).collect(),
             workers,
-            sandboxes: sandboxes.into_iter().map(SandboxRecord::show).collect(),
+            sandboxes: sandboxes.iter().map(|sandbox| sandbox.show()).collect(),
         }
     }
 }

@@ -9,6 +9,7 @@ use sandfleet_events::{ApiError, Fields, Restored, Role, SandboxUid, StoredEnv, 
 use super::Snapshot;
 use super::codec::SnapshotError;
 use super::evidence::{RestoreEvidence, SinceBackup};
+use crate::records::packed::Packer;
 use crate::records::sandbox::SandboxRecord;
 use crate::state::deletions::{Deletion, Deletions};
 use crate::state::templates::Templates;
@@ -27,6 +28,8 @@ impl Snapshot {
         evidence: RestoreEvidence,
         now: Timestamp,
     ) -> Result<(Self, Restored), ApiError> {
+        self.unpack();
+        present.unpack();
         let since_backup = evidence.since_backup(&self, &present);
         if let Some(usage) = &mut self.usage {
             usage.is_final = since_backup.is_final;
@@ -84,6 +87,7 @@ impl Snapshot {
         }
         // What no server could read back must never be committed.
         self.check().map_err(|fault| ApiError::invalid(SnapshotError::Unsound(fault).to_string()))?;
+        self.pack();
         Ok((self, summary.into()))
     }
 
@@ -167,6 +171,13 @@ impl Snapshot {
 
     /// Takes out the `env` values, and the salts by which they could be guessed.
     pub fn take_envs(&mut self) -> Vec<(SandboxUid, Arc<StoredEnv>)> {
+        let mut packer = Packer::default();
+        for packed in &mut self.packed {
+            let mut sandbox = Arc::unwrap_or_clone(packed.unpack());
+            if sandbox.env_fingerprint.take().is_some() {
+                *packed = packer.pack(&sandbox).expect("it was packed before");
+            }
+        }
         let with_env = self.sandboxes.iter_mut().filter(|sandbox| sandbox.env_fingerprint.is_some());
         let take = |sandbox: &mut SandboxRecord| {
             sandbox.env_fingerprint = None;

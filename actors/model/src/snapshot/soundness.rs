@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
-use sandfleet_events::{Epoch, REVISION, Resources};
+use sandfleet_events::{Epoch, REVISION, Resources, SandboxKey, SandboxUid};
 
 use super::Snapshot;
 use crate::limits::MAX_VERSION;
 use crate::parallel::{MANY_SANDBOXES, map_on_all_cores};
 use crate::records::lease::LeasePhase;
+use crate::records::packed::PackedRecord;
 use crate::records::sandbox::{BoundSandbox, SandboxRecord};
 
 fn are_distinct<T: Eq + Hash>(mut items: impl Iterator<Item = T>) -> bool {
@@ -19,6 +20,22 @@ fn are_distinct<T: Eq + Hash>(mut items: impl Iterator<Item = T>) -> bool {
 
 fn require(holds: bool, fault: &str) -> Result<(), String> {
     if holds { Ok(()) } else { Err(fault.to_owned()) }
+}
+
+/// What the checks need of a packed record, which is hibernated and has its checkpoint.
+struct Identity {
+    key: SandboxKey,
+    uid: SandboxUid,
+    arrival: u64,
+}
+
+impl Identity {
+    /// None if the record is not sound.
+    fn of(packed: &PackedRecord) -> Option<Self> {
+        let sandbox = packed.try_unpack()?;
+        let is_sound = sandbox.version <= MAX_VERSION && sandbox.checkpoint().is_some();
+        is_sound.then_some(Self { key: sandbox.key, uid: sandbox.uid, arrival: sandbox.arrival })
+    }
 }
 
 impl Snapshot {
@@ -35,18 +52,24 @@ impl Snapshot {
         let highest = last_arrival.max(self.header.term).max(self.header.sequence);
         require(highest < MAX_VERSION, "its index, term or sequence is too high")?;
         require((1..=REVISION).contains(&self.revision()), "its revision is not that of its first line")?;
+        let packed = map_on_all_cores(&self.packed, self.packed.len() >= MANY_SANDBOXES, Identity::of);
+        let packed: Vec<_> =
+            packed.into_iter().collect::<Option<_>>().ok_or("a hibernated sandbox is malformed")?;
+        let keys = sandboxes.clone().map(|sandbox| &sandbox.key).chain(packed.iter().map(|one| &one.key));
+        let uids = sandboxes.clone().map(|sandbox| sandbox.uid).chain(packed.iter().map(|one| one.uid));
+        let mut arrivals =
+            sandboxes.clone().map(|sandbox| sandbox.arrival).chain(packed.iter().map(|one| one.arrival));
         require(
             are_distinct(workers.clone().map(|worker| &worker.id))
                 && are_distinct(workers.clone().map(|worker| worker.uid))
-                && are_distinct(sandboxes.clone().map(|sandbox| &sandbox.key))
-                && are_distinct(sandboxes.clone().map(|sandbox| sandbox.uid))
-                && are_distinct(sandboxes.clone().map(|sandbox| sandbox.arrival)),
+                && are_distinct(keys)
+                && are_distinct(uids)
+                && are_distinct(arrivals.clone()),
             "it has a worker or a sandbox twice",
         )?;
         require(
-            sandboxes
-                .clone()
-                .all(|sandbox| sandbox.arrival <= last_arrival && sandbox.version <= MAX_VERSION)
+            arrivals.all(|arrival| arrival <= last_arrival)
+                && sandboxes.clone().all(|sandbox| sandbox.version <= MAX_VERSION)
                 && workers.clone().all(|worker| worker.version <= MAX_VERSION && worker.epoch <= Epoch::MAX)
                 && self.ended.iter().all(|&(_, _, bytes)| bytes <= u32::MAX as usize),
             "a number is out of range",

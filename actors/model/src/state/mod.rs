@@ -2,10 +2,12 @@
 
 #![warn(clippy::wildcard_enum_match_arm)]
 
+pub(crate) mod arrivals;
 pub(crate) mod controls;
 pub(crate) mod deletions;
 pub(crate) mod ended;
 pub(crate) mod jobs;
+pub(crate) mod kept;
 pub(crate) mod keys;
 pub(crate) mod locks;
 pub(crate) mod parts;

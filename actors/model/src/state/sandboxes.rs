@@ -1,41 +1,71 @@
 //! The state's sandboxes: the live ones, and those that ended lately.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::Bound;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, RwLock};
 
 use dashmap::DashMap;
 use foldhash::fast::FixedState;
 use sandfleet_events::{
-    Checkpoint, PartId, Resources, SandboxChange, SandboxEvent, SandboxKey, SandboxUid, TenantId, Timestamp,
-    Usage,
+    Checkpoint, PartId, PoolId, Resources, SandboxChange, SandboxEvent, SandboxKey, SandboxUid, TenantId,
+    Timestamp, Usage,
 };
 use tokio::sync::oneshot;
 
+use super::arrivals::{Arrivals, Place, Scan};
 use super::ended::{Ended, EndedEntry, Eviction, abridged};
+use super::kept::Kept;
 use super::locks::{read, write};
 use super::parts::Parts;
 use super::used_ids::UsedIds;
 use crate::parallel::{MANY_SANDBOXES, map_on_all_cores};
+use crate::records::packed::{PackedRecord, Packer};
 use crate::records::sandbox::{Phase, SandboxRecord};
-
-/// A scan holds the lock on the order for this many sandboxes at a time.
-const SCAN_STRIDE: usize = 512;
 
 #[derive(Default)]
 pub(crate) struct Sandboxes {
-    pub by_uid: DashMap<SandboxUid, SandboxEntry, FixedState>,
+    pub by_uid: DashMap<SandboxUid, Kept, FixedState>,
     /// Only those whose id is not their uid.
     by_name: DashMap<SandboxKey, SandboxUid>,
-    /// By the index of their `SandboxClaimed`.
-    by_arrival: RwLock<BTreeMap<u64, SandboxUid>>,
+    by_arrival: RwLock<Arrivals>,
+    /// Each is sent the record after its next change. Add one only while the sandbox is locked in `by_uid`.
+    pub watchers: DashMap<SandboxUid, Vec<oneshot::Sender<Arc<SandboxRecord>>>, FixedState>,
+    packer: RwLock<Packer>,
     pub ended: RwLock<Ended>,
     pub used_ids: RwLock<UsedIds>,
     pub usage: RwLock<HashMap<TenantId, Usage>>,
-    /// By their deadlines.
-    pub hibernated: RwLock<BTreeSet<(Timestamp, SandboxUid)>>,
+    pub hibernated: RwLock<Hibernated>,
     /// Also those of templates and jobs.
     pub parts: RwLock<Parts>,
+}
+
+#[derive(Default)]
+pub(crate) struct Hibernated {
+    pub by_deadline: BTreeSet<(Timestamp, SandboxUid)>,
+    /// A pool that has none has no entry.
+    pub per_pool: BTreeMap<PoolId, u64>,
+}
+
+impl Hibernated {
+    fn add(&mut self, record: &SandboxRecord, deadline: Timestamp) {
+        self.by_deadline.insert((deadline, record.uid));
+        *self.per_pool.entry(record.spec.pool.clone()).or_default() += 1;
+    }
+
+    fn remove(&mut self, record: &SandboxRecord, deadline: Timestamp) {
+        self.by_deadline.remove(&(deadline, record.uid));
+        let pool = &record.spec.pool;
+        match self.per_pool.get_mut(pool) {
+            Some(count) if *count > 1 => *count -= 1,
+            Some(_) | None => drop(self.per_pool.remove(pool)),
+        }
+    }
+}
+
+/// Every sandbox of a state, in no order.
+#[derive(Default)]
+pub(crate) struct Records {
+    pub whole: Vec<Arc<SandboxRecord>>,
+    pub packed: Vec<PackedRecord>,
 }
 
 /// What the tables beside a record have of it.
@@ -78,51 +108,56 @@ pub(crate) fn tally(
     }
 }
 
-pub(crate) struct SandboxEntry {
-    pub record: Arc<SandboxRecord>,
-    /// Each is sent the record after its next change.
-    pub watchers: Vec<oneshot::Sender<Arc<SandboxRecord>>>,
-}
-
-fn is_named(record: &SandboxRecord) -> bool {
-    record.key.id != record.uid.into()
-}
-
 impl Sandboxes {
     pub fn apply(&self, arrival: u64, event: &SandboxEvent) {
         if let Some(record) = SandboxRecord::claimed(event, arrival) {
-            self.relist(&record, Listing::default());
-            let replaced = is_named(&record).then(|| self.get(&record.key)).flatten();
-            self.insert(Arc::new(record));
-            if let Some(replaced) = &replaced {
-                write(&self.ended).forget(replaced);
-            }
-            let mut by_arrival = write(&self.by_arrival);
-            by_arrival.insert(arrival, event.uid);
-            if let Some(replaced) = replaced {
-                by_arrival.remove(&replaced.arrival);
-                self.by_uid.remove_if(&replaced.uid, |&uid, _| uid != event.uid);
-            }
-            return;
+            return self.add_claim(Arc::new(record));
         }
-        let Some(mut entry) = self.by_uid.get_mut(&event.uid) else { return };
-        let before = Listing::of(&entry.record);
-        let record = Arc::make_mut(&mut entry.record);
+        let Some(mut kept) = self.by_uid.get_mut(&event.uid) else { return };
+        let record = kept.record_mut();
+        let before = Listing::of(record);
         record.apply(event);
         if let SandboxChange::Woken { .. } = event.change {
             record.take_turn(arrival);
         }
+        if before.hibernated_until.is_some() != record.is_hibernated() {
+            write(&self.by_arrival).put(record);
+        }
         self.relist(record, before);
-        record.share_if_hibernated();
-        for watcher in std::mem::take(&mut entry.watchers) {
-            let _ = watcher.send(Arc::clone(&entry.record));
+        let packed = self.pack(record);
+        for watcher in self.watchers.remove(&event.uid).into_iter().flat_map(|(_, watchers)| watchers) {
+            let _ = watcher.send(kept.record());
+        }
+        if let Some(packed) = packed {
+            *kept = Kept::Packed(packed);
         }
         if event.change.ending().is_some() {
-            let (record, mut evictions) = (Arc::clone(&entry.record), Vec::new());
-            drop(entry);
+            let (record, mut evictions) = (kept.record(), Vec::new());
+            drop(kept);
             write(&self.ended).add(&record, &mut evictions);
             self.evict(evictions);
         }
+    }
+
+    fn add_claim(&self, record: Arc<SandboxRecord>) {
+        self.relist(&record, Listing::default());
+        let replaced = record.is_named().then(|| self.get(&record.key)).flatten();
+        self.insert(&record, Kept::Whole(Arc::clone(&record)));
+        if let Some(replaced) = &replaced {
+            write(&self.ended).forget(replaced);
+        }
+        let mut by_arrival = write(&self.by_arrival);
+        by_arrival.put(&record);
+        if let Some(replaced) = replaced {
+            by_arrival.remove(replaced.arrival);
+            if replaced.uid != record.uid {
+                self.forget(replaced.uid);
+            }
+        }
+    }
+
+    fn pack(&self, record: &SandboxRecord) -> Option<PackedRecord> {
+        record.is_hibernated().then(|| write(&self.packer).pack(record))?
     }
 
     /// Each table changes under one lock, so no reader misses what is in it both before and after.
@@ -135,8 +170,8 @@ impl Sandboxes {
         }
         if before.hibernated_until != after.hibernated_until {
             let mut hibernated = write(&self.hibernated);
-            before.hibernated_until.map(|deadline| hibernated.remove(&(deadline, record.uid)));
-            hibernated.extend(after.hibernated_until.map(|deadline| (deadline, record.uid)));
+            before.hibernated_until.inspect(|&deadline| hibernated.remove(record, deadline));
+            after.hibernated_until.inspect(|&deadline| hibernated.add(record, deadline));
         }
         if before.checkpoint != after.checkpoint || before.open_save != after.open_save {
             let mut parts = write(&self.parts);
@@ -156,8 +191,7 @@ impl Sandboxes {
 
     /// From revision 2 on.
     pub fn bound_ended_by_tenant(&self) {
-        let over = self.by_uid.iter().filter(|entry| entry.record.ending().is_some());
-        let records: Vec<_> = over.map(|entry| Arc::clone(&entry.record)).collect();
+        let records = self.find_unpacked(|record| record.ending().is_some());
         let mut evictions = Vec::new();
         *write(&self.ended) = Ended::by_tenant(records.iter().map(|record| &**record), &mut evictions);
         self.evict(evictions);
@@ -169,18 +203,18 @@ impl Sandboxes {
                 Eviction::Drop(arrival) => drop(self.remove(arrival)),
                 Eviction::DropEarly(arrival) => {
                     if let Some(record) =
-                        self.remove(arrival).filter(|record| is_named(record) && record.holds_its_id())
+                        self.remove(arrival).filter(|record| record.is_named() && record.holds_its_id())
                         && let Some(ending) = record.ending()
                     {
                         write(&self.used_ids).add(&record.key, ending.ended_at);
                     }
                 }
                 Eviction::Abridge(arrival) => {
-                    let uid = read(&self.by_arrival).get(&arrival).copied();
-                    if let Some(mut entry) = uid.and_then(|uid| self.by_uid.get_mut(&uid))
-                        && entry.record.arrival == arrival
+                    let uid = read(&self.by_arrival).get(arrival);
+                    if let Some(mut kept) = uid.and_then(|uid| self.by_uid.get_mut(&uid))
+                        && kept.unless_packed().is_some_and(|record| record.arrival == arrival)
                     {
-                        let record = Arc::make_mut(&mut entry.record);
+                        let record = kept.record_mut();
                         record.spec = Arc::new(abridged(&record.spec));
                     }
                 }
@@ -190,50 +224,86 @@ impl Sandboxes {
 
     /// None if a new claim has taken over its id.
     fn remove(&self, arrival: u64) -> Option<Arc<SandboxRecord>> {
-        let uid = write(&self.by_arrival).remove(&arrival)?;
-        let (_, SandboxEntry { record, .. }) =
-            self.by_uid.remove_if(&uid, |_, entry| entry.record.arrival == arrival)?;
-        if is_named(&record) {
+        let uid = write(&self.by_arrival).remove(arrival)?;
+        let record = self.with_uid(uid).filter(|record| record.arrival == arrival)?;
+        self.forget(uid);
+        if record.is_named() {
             self.by_name.remove(&record.key);
         }
         Some(record)
     }
 
+    /// Whoever waits for the sandbox looks again.
+    fn forget(&self, uid: SandboxUid) {
+        self.by_uid.remove(&uid);
+        self.watchers.remove(&uid);
+    }
+
     pub fn drop_ended_of(&self, tenant: &TenantId) {
         write(&self.used_ids).forget_tenant(tenant);
-        let is_meant = |record: &SandboxRecord| record.key.tenant == *tenant && record.ending().is_some();
-        let meant = self.by_uid.iter().filter(|entry| is_meant(&entry.record));
-        for record in meant.map(|entry| Arc::clone(&entry.record)).collect::<Vec<_>>() {
+        for record in self.find_unpacked(|record| record.key.tenant == *tenant && record.ending().is_some()) {
             write(&self.ended).forget(&record);
-            write(&self.by_arrival).remove(&record.arrival);
+            write(&self.by_arrival).remove(record.arrival);
             self.by_name.remove_if(&record.key, |_, uid| *uid == record.uid);
-            self.by_uid.remove(&record.uid);
+            self.forget(record.uid);
         }
     }
 
-    fn insert(&self, record: Arc<SandboxRecord>) {
-        let (uid, name) = (record.uid, is_named(&record).then(|| record.key.clone()));
-        self.by_uid.insert(uid, SandboxEntry { record, watchers: Vec::new() });
-        if let Some(name) = name {
-            self.by_name.insert(name, uid);
+    /// Whoever waits for an earlier record of that uid looks again.
+    fn insert(&self, record: &SandboxRecord, kept: Kept) {
+        if self.by_uid.insert(record.uid, kept).is_some() {
+            self.watchers.remove(&record.uid);
+        }
+        if record.is_named() {
+            self.by_name.insert(record.key.clone(), record.uid);
         }
     }
 
-    pub fn all(&self) -> (Vec<Arc<SandboxRecord>>, Vec<EndedEntry>) {
-        let records = self.by_uid.iter().map(|entry| Arc::clone(&entry.record)).collect();
-        (records, read(&self.ended).entries())
+    /// In no order. It keeps the fold waiting.
+    pub fn find_unpacked(&self, is_meant: impl Fn(&SandboxRecord) -> bool) -> Vec<Arc<SandboxRecord>> {
+        let meant = |kept: &Kept| kept.unless_packed().filter(|record| is_meant(record)).cloned();
+        self.by_uid.iter().filter_map(|kept| meant(&kept)).collect()
+    }
+
+    pub fn all(&self) -> Records {
+        let mut all = Records::default();
+        for kept in &self.by_uid {
+            match &*kept {
+                Kept::Whole(record) => all.whole.push(Arc::clone(record)),
+                Kept::Packed(packed) => all.packed.push(packed.clone()),
+            }
+        }
+        all
     }
 
     /// A sandbox that is in both states is never missing, and whoever waits for one looks again.
     /// `parts` has those of the templates and jobs.
-    pub fn replace(&self, records: Vec<Arc<SandboxRecord>>, ended: Vec<EndedEntry>, parts: Parts) {
-        let by_arrival: BTreeMap<_, _> = records.iter().map(|record| (record.arrival, record.uid)).collect();
+    pub fn replace(&self, records: Records, ended: Vec<EndedEntry>, parts: Parts) {
         let had_some = !self.by_uid.is_empty();
         let tables = Self { parts: RwLock::new(parts), ..Self::default() };
-        records.iter().for_each(|record| tables.relist(record, Listing::default()));
-        map_on_all_cores(&records, records.len() >= MANY_SANDBOXES, |record| self.insert(Arc::clone(record)));
+        let (mut hibernated, mut others) = (Vec::new(), Vec::new());
+        let mut list = |record: &SandboxRecord| {
+            tables.relist(record, Listing::default());
+            let places = if record.is_hibernated() { &mut hibernated } else { &mut others };
+            places.push(Place::of(record));
+        };
+        for packed in records.packed {
+            let record = packed.unpack();
+            list(&record);
+            self.insert(&record, Kept::Packed(packed));
+        }
+        records.whole.iter().for_each(|record| list(record));
+        map_on_all_cores(&records.whole, records.whole.len() >= MANY_SANDBOXES, |record| {
+            self.insert(
+                record,
+                self.pack(record).map_or_else(|| Kept::Whole(Arc::clone(record)), Kept::Packed),
+            );
+        });
+        let by_arrival = Arrivals::new(hibernated, others);
         if had_some {
-            self.by_uid.retain(|uid, entry| by_arrival.get(&entry.record.arrival) == Some(uid));
+            let uids: HashSet<_, FixedState> = by_arrival.uids().collect();
+            self.by_uid.retain(|uid, _| uids.contains(uid));
+            self.watchers.clear();
             self.by_name.retain(|key, uid| self.with_uid(*uid).is_some_and(|record| record.key == *key));
         }
         *write(&self.by_arrival) = by_arrival;
@@ -244,7 +314,7 @@ impl Sandboxes {
     }
 
     pub fn with_uid(&self, uid: SandboxUid) -> Option<Arc<SandboxRecord>> {
-        self.by_uid.get(&uid).map(|entry| Arc::clone(&entry.record))
+        self.by_uid.get(&uid).map(|kept| kept.record())
     }
 
     pub fn get(&self, key: &SandboxKey) -> Option<Arc<SandboxRecord>> {
@@ -258,41 +328,37 @@ impl Sandboxes {
         }
     }
 
-    pub fn scan(&self, after: u64) -> impl Iterator<Item = Arc<SandboxRecord>> {
-        self.scan_beyond(Bound::Excluded(after), false)
+    pub fn scan(&self, scan: Scan) -> impl Iterator<Item = Arc<SandboxRecord>> {
+        self.scan_kept(scan)
+            .filter_map(|(arrival, kept)| Some(kept.record()).filter(|record| record.arrival == arrival))
     }
 
-    pub fn scan_beyond(
-        &self,
-        mut last: Bound<u64>,
-        is_newest_first: bool,
-    ) -> impl Iterator<Item = Arc<SandboxRecord>> {
+    /// Unpacks nothing. A later claim of the same uid may stand at an arrival.
+    pub fn scan_kept(&self, mut scan: Scan) -> impl Iterator<Item = (u64, Kept)> {
+        let tenant = scan.tenant.take();
         let strides = std::iter::from_fn(move || {
-            let by_arrival = read(&self.by_arrival);
-            let copy = |(&arrival, &uid): (&u64, &SandboxUid)| (arrival, uid);
-            let stride: Vec<_> = match is_newest_first {
-                true => {
-                    by_arrival.range((Bound::Unbounded, last)).rev().take(SCAN_STRIDE).map(copy).collect()
-                }
-                false => by_arrival.range((last, Bound::Unbounded)).take(SCAN_STRIDE).map(copy).collect(),
-            };
-            last = Bound::Excluded(stride.last()?.0);
+            let stride = read(&self.by_arrival).stride(&scan);
+            scan.beyond = Some(stride.last()?.arrival);
             Some(stride)
         });
-        strides
-            .flatten()
-            .filter_map(|(arrival, uid)| self.with_uid(uid).filter(|record| record.arrival == arrival))
+        strides.flatten().filter_map(move |Place { arrival, uid }| {
+            let kept = self.by_uid.get(&uid)?;
+            tenant
+                .as_ref()
+                .is_none_or(|tenant| tenant == kept.tenant())
+                .then(|| (arrival, Kept::clone(&kept)))
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use sandfleet_events::{Claim, Reason};
+    use sandfleet_events::{Claim, Reason, Resumption, Saved};
     use serde_json::json;
 
     use super::*;
     use crate::records::sandbox::{claimed_event, ending};
-    use crate::testing::{at, clear};
+    use crate::testing::{at, claim, clear, hibernated};
 
     #[test]
     fn at_revision_1_ended_sandboxes_are_bounded_in_bytes_and_the_oldest_goes_first() {
@@ -311,7 +377,7 @@ mod tests {
             );
         }
         assert_eq!(
-            (sandboxes.by_uid.len(), sandboxes.scan(0).next().unwrap().uid),
+            (sandboxes.by_uid.len(), sandboxes.scan(Scan::default()).next().unwrap().uid),
             (4096, SandboxUid::new(5))
         );
     }
@@ -330,9 +396,59 @@ mod tests {
             Arc::new(SandboxRecord::claimed(&claimed, number).unwrap())
         };
         let (sandboxes, count) = (Sandboxes::default(), MANY_SANDBOXES as u64);
-        sandboxes.replace((1..=count).rev().map(record).collect(), Vec::new(), Parts::default());
-        let by_name = sandboxes.scan(0).map(|record| sandboxes.get(&record.key).unwrap().arrival);
+        let records = Records { whole: (1..=count).rev().map(record).collect(), packed: Vec::new() };
+        sandboxes.replace(records, Vec::new(), Parts::default());
+        let by_name =
+            sandboxes.scan(Scan::default()).map(|record| sandboxes.get(&record.key).unwrap().arrival);
         assert!(by_name.eq(1..=count));
         assert_eq!(read(&sandboxes.usage)[&TenantId::default()].sandboxes, count);
+    }
+
+    /// Every third is pending, and the others are hibernated.
+    fn mostly_hibernated(count: u64) -> Sandboxes {
+        let record =
+            |number| if number % 3 == 0 { claim(number, json!({})) } else { hibernated(number, json!({})) };
+        let whole = (1..=count).map(record).map(Arc::new).collect();
+        let sandboxes = Sandboxes::default();
+        sandboxes.replace(Records { whole, packed: Vec::new() }, Vec::new(), Parts::default());
+        sandboxes
+    }
+
+    #[test]
+    fn a_scan_keeps_the_order_of_arrival_with_or_without_the_hibernated() {
+        let sandboxes = mostly_hibernated(2000);
+        let arrivals = |scan| sandboxes.scan(scan).map(|record| record.arrival);
+        assert!(arrivals(Scan::default()).eq(1..=2000));
+        assert!(
+            arrivals(Scan { beyond: Some(1900), is_newest_first: true, ..Scan::default() })
+                .eq((1..1900).rev())
+        );
+        assert!(arrivals(Scan::without_hibernated()).eq((3..=2000).step_by(3)));
+        assert_eq!(arrivals(Scan { tenant: "other".parse().ok(), ..Scan::default() }).count(), 0);
+    }
+
+    #[test]
+    fn a_sandbox_is_packed_and_counted_just_while_it_is_hibernated() {
+        let sandboxes = mostly_hibernated(1);
+        let mut sandbox = hibernated(1, json!({}));
+        let resumption = Resumption {
+            since: at(9),
+            keeps: Saved::Memory,
+            ttl_seconds: None,
+            deadline: None,
+            is_move: false,
+        };
+        for (change, hibernated) in [
+            (SandboxChange::Renewed { deadline: at(70) }, 1),
+            (SandboxChange::Woken { resumption: Box::new(resumption) }, 0),
+            (SandboxChange::Hibernated { deadline: at(900), lease_until: None, message: None }, 1),
+            (ending(Reason::Released, at(10)).into(), 0),
+        ] {
+            sandboxes.apply(0, &sandbox.record(change));
+            assert_eq!(*sandboxes.get(&sandbox.key).unwrap(), sandbox);
+            assert_eq!(sandboxes.all().packed.len(), hibernated);
+            assert_eq!(sandboxes.scan(Scan::without_hibernated()).count(), 1 - hibernated);
+            assert_eq!(read(&sandboxes.hibernated).per_pool.values().sum::<u64>(), hibernated as u64);
+        }
     }
 }

@@ -52,12 +52,12 @@ impl View {
     }
 
     pub fn hibernated_count(&self) -> usize {
-        read(&self.sandboxes.hibernated).len()
+        read(&self.sandboxes.hibernated).by_deadline.len()
     }
 
     /// The `most` whose deadlines come first.
     pub(crate) fn first_hibernated(&self, most: usize) -> Vec<(Timestamp, SandboxUid)> {
-        read(&self.sandboxes.hibernated).iter().take(most).copied().collect()
+        read(&self.sandboxes.hibernated).by_deadline.iter().take(most).copied().collect()
     }
 
     /// Call it in the step that records a new name for the checkpoint. A part that has lost its last name may be deleted.

@@ -6,15 +6,16 @@ use sandfleet_events::{Fields, Held, LogId, WorkerId};
 
 use super::View;
 use crate::records::sandbox::SandboxRecord;
+use crate::state::arrivals::Scan;
 use crate::state::locks::read;
 
 const MAX_LISTED: usize = 1000;
 
 impl View {
-    /// This looks at every sandbox, so call it where blocking is allowed.
+    /// This looks at every sandbox that is not hibernated, so call it where blocking is allowed.
     pub fn held(&self) -> Held {
         let claims: Vec<Arc<SandboxRecord>> =
-            self.sandboxes.scan(0).filter(|claim| claim.is_held()).collect();
+            self.sandboxes.scan(Scan::without_hibernated()).filter(|claim| claim.is_held()).collect();
         let tokens: Vec<_> = self.controls().tokens.iter().filter(|token| token.held).cloned().collect();
         Fields::<Held> {
             token_count: tokens.len() as u64,

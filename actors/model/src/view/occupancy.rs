@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use sandfleet_events::{PoolId, RequestId, SandboxEvent, SandboxState, Timestamp, WorkerState};
 
 use super::View;
+use crate::state::arrivals::Scan;
 use crate::state::locks::read;
 
 /// Sums are in the order of `Resources`' fields.
@@ -26,17 +27,19 @@ pub struct Occupancy {
 
 impl View {
     /// The first `most` pools that have settings or workers are counted by name, and all others under `None`.
-    /// This looks at every sandbox, so call it where blocking is allowed.
+    /// This looks at every sandbox that is not hibernated, so call it where blocking is allowed.
     pub fn occupancy(&self, most: usize) -> BTreeMap<Option<PoolId>, Occupancy> {
         let named: Vec<_> = read(&self.pools).by_id.keys().take(most).cloned().collect();
         let mut pools: BTreeMap<_, Occupancy> =
             named.iter().cloned().map(Some).chain([None]).map(|pool| (pool, Occupancy::default())).collect();
         let name = |pool: &PoolId| named.binary_search(pool).is_ok().then(|| pool.clone());
-        for sandbox in self.sandboxes.scan(0).filter(|sandbox| sandbox.state().is_live()) {
+        for (pool, count) in &read(&self.sandboxes.hibernated).per_pool {
+            pools.entry(name(pool)).or_default().hibernated += count;
+        }
+        let others = self.sandboxes.scan(Scan::without_hibernated());
+        for sandbox in others.filter(|sandbox| sandbox.state().is_live() && !sandbox.is_hibernated()) {
             let pool = pools.entry(name(&sandbox.spec.pool)).or_default();
-            if sandbox.is_hibernated() {
-                pool.hibernated += 1;
-            } else if sandbox.is_unplaced() {
+            if sandbox.is_unplaced() {
                 let since = sandbox.waiting_since();
                 pool.waiting += 1;
                 pool.oldest_waiting = Some(pool.oldest_waiting.map_or(since, |oldest| oldest.min(since)));

@@ -1,17 +1,17 @@
 //! Reads of the sandboxes, and waits for their changes.
 
-use std::ops::Bound;
 use std::sync::Arc;
 
 use futures::future::Either;
 use sandfleet_events::{
-    ApiError, Page, Sandbox, SandboxKey, SandboxQuery, SandboxUid, TenantId, Timestamp, Usage,
+    ApiError, Page, Sandbox, SandboxKey, SandboxQuery, SandboxState, SandboxUid, TenantId, Timestamp, Usage,
 };
 use tokio::sync::oneshot;
 
 use super::View;
 use crate::errors::no_such_sandbox;
 use crate::records::sandbox::{Receipt, SandboxRecord};
+use crate::state::arrivals::Scan;
 use crate::state::ended::text_bytes;
 use crate::state::locks::read;
 
@@ -27,10 +27,17 @@ pub struct SandboxFilter {
 }
 
 impl SandboxFilter {
+    /// Only what it finds can pass.
+    fn scan(&self, beyond: Option<u64>) -> Scan {
+        let SandboxQuery { state: states, worker, .. } = &self.query;
+        let wants_paused = states.is_empty() || states.contains(&SandboxState::Paused);
+        let skips_hibernated = !wants_paused || worker.is_some();
+        Scan { beyond, is_newest_first: false, skips_hibernated, tenant: self.tenant.clone() }
+    }
+
     fn passes(&self, record: &SandboxRecord) -> bool {
         let SandboxQuery { state: states, worker, pool, labels, .. } = &self.query;
         (if states.is_empty() { record.state().is_live() } else { states.contains(&record.state()) })
-            && self.tenant.as_ref().is_none_or(|tenant| *tenant == record.key.tenant)
             && worker.as_ref().is_none_or(|worker| Some(worker) == record.worker())
             && pool.as_ref().is_none_or(|pool| *pool == record.spec.pool)
             && record.spec.labels.satisfy(labels)
@@ -63,14 +70,16 @@ impl View {
         let mut has_given_up = false;
         loop {
             let changed = {
-                let entry = self.sandboxes.by_uid.get_mut(&sandbox.uid);
-                let mut entry = entry.ok_or_else(|| no_such_sandbox(&sandbox.key))?;
-                if has_given_up || is_done(&entry.record) {
-                    return Ok(Arc::clone(&entry.record));
+                let locked = self.sandboxes.by_uid.get(&sandbox.uid);
+                let locked = locked.ok_or_else(|| no_such_sandbox(&sandbox.key))?;
+                let record = locked.record();
+                if has_given_up || is_done(&record) {
+                    return Ok(record);
                 }
                 let (watcher, changed) = oneshot::channel();
-                entry.watchers.retain(|watcher| !watcher.is_closed());
-                entry.watchers.push(watcher);
+                let mut watchers = self.sandboxes.watchers.entry(sandbox.uid).or_default();
+                watchers.retain(|watcher| !watcher.is_closed());
+                watchers.push(watcher);
                 changed
             };
             match futures::future::select(changed, give_up.as_mut()).await {
@@ -84,7 +93,7 @@ impl View {
     /// Oldest first. This may look at every sandbox, so call it where blocking is allowed.
     pub fn list_sandboxes(&self, filter: &SandboxFilter) -> Result<Page<Sandbox>, ApiError> {
         let paging = self.paging(filter.query.page_size, filter.query.page_token.as_deref())?;
-        let found = self.sandboxes.scan(paging.after.unwrap_or(0)).filter(|record| filter.passes(record));
+        let found = self.sandboxes.scan(filter.scan(paging.after)).filter(|record| filter.passes(record));
         let mut bytes = 0;
         let is_full = |sandbox: &Sandbox| {
             bytes += text_bytes(&sandbox.spec);
@@ -99,25 +108,41 @@ impl View {
         after: Option<u64>,
         is_newest_first: bool,
     ) -> impl Iterator<Item = (u64, Arc<SandboxRecord>)> {
-        let all =
-            self.sandboxes.scan_beyond(after.map_or(Bound::Unbounded, Bound::Excluded), is_newest_first);
-        all.filter(|record| record.state().is_live()).map(|record| (record.arrival, record))
+        self.live_in(Scan { beyond: after, is_newest_first, ..Scan::default() })
+    }
+
+    /// As [`Self::live_sandboxes`], of one tenant.
+    pub fn live_sandboxes_of(
+        &self,
+        tenant: TenantId,
+        after: Option<u64>,
+        is_newest_first: bool,
+    ) -> impl Iterator<Item = (u64, Arc<SandboxRecord>)> {
+        self.live_in(Scan { beyond: after, is_newest_first, tenant: Some(tenant), ..Scan::default() })
+    }
+
+    fn live_in(&self, scan: Scan) -> impl Iterator<Item = (u64, Arc<SandboxRecord>)> {
+        self.sandboxes
+            .scan(scan)
+            .filter(|record| record.state().is_live())
+            .map(|record| (record.arrival, record))
     }
 
     /// The live sandboxes that pass `filter` now. Call it where blocking is allowed.
     pub fn live_keys(&self, filter: &SandboxFilter) -> Vec<SandboxKey> {
         let last = self.last_arrival();
-        let present = self.sandboxes.scan(0).take_while(|record| record.arrival <= last);
+        let present = self.sandboxes.scan(filter.scan(None)).take_while(|record| record.arrival <= last);
         present
             .filter(|record| record.state().is_live() && filter.passes(record))
             .map(|record| record.key.clone())
             .collect()
     }
 
-    /// Resumed sandboxes too, the longest wait first. This looks at every sandbox, so call it where blocking is allowed.
+    /// Resumed sandboxes too, the longest wait first. Call it where blocking is allowed.
     pub fn waiting_claims(&self) -> Vec<Arc<SandboxRecord>> {
         let last = self.last_arrival();
-        let present = self.sandboxes.scan(0).take_while(|record| record.arrival <= last);
+        let present =
+            self.sandboxes.scan(Scan::without_hibernated()).take_while(|record| record.arrival <= last);
         let mut waiting: Vec<_> = present.filter(|record| record.is_unplaced()).collect();
         waiting.sort_by_key(|record| record.waiting_since());
         waiting
@@ -152,8 +177,11 @@ impl View {
     }
 
     pub(crate) fn pending_claims(&self) -> Vec<SandboxRecord> {
-        let pending = self.sandboxes.by_uid.iter().filter(|entry| entry.record.is_unplaced());
-        pending.map(|entry| (*entry.record).clone()).collect()
+        self.sandboxes
+            .find_unpacked(SandboxRecord::is_unplaced)
+            .into_iter()
+            .map(Arc::unwrap_or_clone)
+            .collect()
     }
 
     pub(crate) fn earliest_end(&self) -> Option<Timestamp> {

@@ -8,6 +8,7 @@ use crate::state::controls::Controls;
 use crate::state::locks::{read, write};
 use crate::state::pools::Pools;
 use crate::state::region::Position;
+use crate::state::sandboxes::Records;
 use crate::state::tokens::Tokens;
 use crate::usage::ledger::Ledger;
 
@@ -16,7 +17,7 @@ impl View {
     pub fn snapshot(&self) -> Snapshot {
         let _between_frames = self.between_frames();
         let (controls, pools, position) = (self.controls(), read(&self.pools), self.position());
-        let (sandboxes, ended) = self.sandboxes.all();
+        let Records { whole: sandboxes, packed } = self.sandboxes.all();
         Snapshot {
             header: Header::new(position, read(&self.region).clone(), &controls),
             tenants: controls.tenants.clone().into_iter().collect(),
@@ -27,7 +28,8 @@ impl View {
             tombstones: pools.tombstones.oldest_first(),
             workers: self.workers.all(),
             sandboxes,
-            ended,
+            packed,
+            ended: read(&self.sandboxes.ended).entries(),
             used_ids: read(&self.sandboxes.used_ids).all(),
             spills: self.spills().all(),
             outbox: self.outbox.borrow().iter().cloned().collect(),
@@ -83,7 +85,8 @@ impl View {
         *write(&self.pools) = Pools::new(snapshot.pools, snapshot.tombstones.into_iter().collect());
         self.workers.replace(snapshot.workers);
         let parts = self.controls().parts();
-        self.sandboxes.replace(snapshot.sandboxes, snapshot.ended, parts);
+        let records = Records { whole: snapshot.sandboxes, packed: snapshot.packed };
+        self.sandboxes.replace(records, snapshot.ended, parts);
         *write(&self.sandboxes.used_ids) = snapshot.used_ids.into_iter().collect();
         if self.revision() >= 2 {
             self.sandboxes.bound_ended_by_tenant();

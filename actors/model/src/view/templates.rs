@@ -12,6 +12,7 @@ use sandfleet_events::{
 };
 
 use super::View;
+use crate::state::arrivals::Scan;
 use crate::state::jobs::Jobs;
 
 pub enum ImageUser {
@@ -98,9 +99,9 @@ impl View {
         for template in self.controls().templates.iter() {
             users.entry(template.image).or_insert_with(|| ImageUser::Template(template.key()));
         }
-        for sandbox in self.sandboxes.scan(0).filter(|sandbox| sandbox.state().is_live()) {
-            if let Some(pin) = &sandbox.spec.pin {
-                users.entry(pin.image).or_insert_with(|| ImageUser::Sandbox(sandbox.key.clone()));
+        for (_, sandbox) in self.sandboxes.scan_kept(Scan::default()) {
+            if let Some(image) = sandbox.image_in_use() {
+                users.entry(image).or_insert_with(|| ImageUser::Sandbox(sandbox.record().key.clone()));
             }
         }
         users

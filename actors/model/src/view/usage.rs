@@ -5,8 +5,10 @@ use std::ops::Range;
 use sandfleet_events::{LogId, SandboxChange, SandboxEvent, TenantId, Timestamp};
 
 use super::View;
+use crate::records::packed::PackedRecord;
 use crate::snapshot::Snapshot;
 use crate::state::locks::{read, write};
+use crate::state::sandboxes::Records;
 use crate::usage::ledger::{Ledger, Restoration, UsageReport};
 
 impl View {
@@ -60,8 +62,11 @@ impl View {
         now: Timestamp,
     ) -> Ledger {
         let backup = snapshot.usage.take().unwrap_or_else(|| Ledger::unknown_before(backup_at));
+        let Records { whole: mut present, packed } = self.sandboxes.all();
+        present.extend(packed.iter().map(PackedRecord::unpack));
+        snapshot.unpack();
         let restoration = Restoration {
-            present: &self.sandboxes.all().0,
+            present: &present,
             present_lineage: self.lineage(),
             restored: &snapshot.sandboxes,
             restored_lineage: snapshot.header.region.lineage,

@@ -69,7 +69,8 @@ impl DataPlane {
         }
         match sandbox.state() {
             SandboxState::Paused
-                if sandbox.is_hibernated() && sandbox.show().status.saved == Some(Saved::Files) =>
+                if sandbox.is_hibernated()
+                    && sandbox.checkpoint().is_some_and(|checkpoint| checkpoint.keeps() == Saved::Files) =>
             {
                 Err(ApiError::conflict(format!(
                     "sandbox {key} is paused, and only its files are kept: resume it first, with memory set to false (--no-memory)"

@@ -103,9 +103,7 @@ pub(super) async fn list(call: &Call, mut query: Query) -> Outcome {
     let tenant = call.tenant.clone();
     finish(&query)?;
     let scanning = call.api().scan(Freshness::Fresh, move |view| {
-        let own = view
-            .live_sandboxes(after, order != Order::Asc)
-            .filter(|(_, sandbox)| sandbox.key.tenant == tenant);
+        let own = view.live_sandboxes_of(tenant, after, order != Order::Asc);
         let shown = own.map(|(arrival, sandbox)| (arrival, sandbox.show()));
         let found = shown.filter(|(_, sandbox)| filter.passes(sandbox)).take(size + 1);
         found.map(|(arrival, sandbox)| (arrival.to_string(), shapes::listed(&sandbox))).collect()

@@ -4,8 +4,8 @@
 use std::collections::BTreeSet;
 
 use sandfleet_events::{SandboxUid, Timestamp};
-use sandfleet_model::SandboxMap;
 use sandfleet_model::deciders::Dormant;
+use sandfleet_model::{SandboxMap, remove_and_shrink};
 
 use crate::pacer::ExpiryPacer;
 
@@ -49,8 +49,8 @@ impl<Address> Sandboxes<Address> {
         spawn: impl FnOnce(Dormant) -> Address,
     ) -> &Address {
         let (address, commands) = self.running.entry(uid).or_insert_with(|| {
-            let state =
-                self.dormant.remove(&uid).expect("a Worker writes only to the sandboxes that it holds");
+            let state = remove_and_shrink(&mut self.dormant, &uid)
+                .expect("a Worker writes only to the sandboxes that it holds");
             state.due().map(|due| self.deadlines.remove(&(due, uid)));
             (spawn(state), 0)
         });
@@ -69,7 +69,7 @@ impl<Address> Sandboxes<Address> {
 
     /// Only a running one can have ended.
     pub fn forget(&mut self, uid: SandboxUid) {
-        self.running.remove(&uid);
+        remove_and_shrink(&mut self.running, &uid);
     }
 
     /// The sandboxes to wake now.

@@ -24,7 +24,7 @@ pub use checker::{Checker, Violation};
 pub use keys::cipher::Key;
 pub use keys::ring::{KeyChange, Keys, RegionKeys};
 pub use limits::MAX_REQUESTS;
-pub use maps::{SandboxMap, WorkerMap};
+pub use maps::{SandboxMap, WorkerMap, remove_and_shrink};
 pub use records::sandbox::{Receipt, SandboxRecord};
 pub use records::worker::WorkerRecord;
 pub use rules::commands::batch::Addressee;

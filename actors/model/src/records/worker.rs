@@ -179,6 +179,7 @@ impl WorkerRecord {
                     self.stopping.remove(uid);
                     self.spared.remove(uid);
                 }
+                free_if_empty(&mut self.stopping);
             }
             &WorkerChange::Deleting { reason } => self.deleting = Some(reason),
             // Whoever keeps the record handles its beginning and its end.
@@ -244,6 +245,7 @@ impl WorkerRecord {
 
     fn unbind(&mut self, event: &SandboxEvent, has_start_failed: bool, needs_stop: bool) {
         let Some(allocation) = self.bindings.remove(&event.uid) else { return };
+        free_if_empty(&mut self.bindings);
         self.allocated = self.allocated - allocation.size;
         // Otherwise one tenant's broken image would set every worker aside.
         if has_start_failed && !allocation.is_pinned {
@@ -357,6 +359,13 @@ impl WorkerRecord {
             }
             .into()
         })
+    }
+}
+
+/// An emptied map keeps its last node, and each such node would keep a page of the allocator that a burst has left.
+fn free_if_empty<V>(map: &mut BTreeMap<SandboxUid, V>) {
+    if map.is_empty() {
+        *map = BTreeMap::new();
     }
 }
 

@@ -8,6 +8,7 @@ use prometheus::{Histogram, IntCounter, IntCounterVec, Registry, histogram_opts}
 use sandfleet_events::{
     Checkpoint, MoveReason, SandboxChange, SandboxEvent, SandboxUid, SaveFailureCause, Saved, Timestamp,
 };
+use sandfleet_model::remove_and_shrink;
 use strum::VariantNames;
 
 use super::counters::counters;
@@ -133,7 +134,7 @@ impl Saving {
 
     pub fn note(&self, event: &SandboxEvent, at: Timestamp) {
         let mut underway = self.underway();
-        let before = if underway.is_empty() { None } else { underway.remove(&event.uid) };
+        let before = if underway.is_empty() { None } else { remove_and_shrink(&mut underway, &event.uid) };
         underway.extend(self.advance(before, &event.change, at).map(|after| (event.uid, after)));
     }
 

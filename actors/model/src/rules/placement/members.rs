@@ -8,7 +8,7 @@ use sandfleet_events::{Labels, PoolSettings, Resources, SandboxUid, Timestamp, W
 use super::fit_tree::{Amounts, End};
 use super::index::{ANY_TIME, Index, NO_TIME, amounts};
 use super::mobility::Mobility;
-use crate::maps::{SandboxMap, WorkerMap};
+use crate::maps::{SandboxMap, WorkerMap, remove_and_shrink};
 use crate::records::sandbox::SandboxRecord;
 use crate::rules::commands::notices::{Availability, Reservation};
 use crate::rules::load::Load;
@@ -231,7 +231,7 @@ impl Members {
     }
 
     pub(crate) fn unreserve(&mut self, sandbox: SandboxUid, now: Timestamp) -> Option<Reservation> {
-        let reservation = self.reservations.remove(&sandbox)?;
+        let reservation = remove_and_shrink(&mut self.reservations, &sandbox)?;
         self.load = self.load - reservation.size.into();
         self.saved.remove(&(reservation.worker, sandbox));
         self.change(reservation.worker, |member| {

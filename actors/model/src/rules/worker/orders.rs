@@ -10,6 +10,7 @@ use sandfleet_events::{SandboxChange, SandboxEvent, SandboxUid, Save, Saved, Wor
 use super::memory::{Memory, PendingStart, Resending};
 use super::step::Step;
 use crate::keys::env::LOCKED_ENV;
+use crate::maps::remove_and_shrink;
 use crate::records::lease::LeasePhase;
 use crate::records::sandbox::SandboxRecord;
 use crate::records::worker::Liveness;
@@ -87,7 +88,7 @@ impl Step<'_> {
             | SandboxChange::Woken { .. }
             | SandboxChange::Strained { .. } => false,
             SandboxChange::Started { deadline, .. } => {
-                self.memory.starting.remove(&event.uid);
+                remove_and_shrink(&mut self.memory.starting, &event.uid);
                 deadline.is_some()
             }
             SandboxChange::SaveStarted { ref save } => {
@@ -113,7 +114,7 @@ impl Step<'_> {
             | SandboxChange::Requeued { .. }
             | SandboxChange::Crashed(_)
             | SandboxChange::Ended(_) => {
-                self.memory.starting.remove(&event.uid);
+                remove_and_shrink(&mut self.memory.starting, &event.uid);
                 self.memory.saving.remove(&event.uid);
                 true
             }

@@ -262,15 +262,11 @@ impl OwnSpec {
     }
 }
 
-fn bytes_of(digest: Digest) -> [u8; 32] {
-    hex::FromHex::from_hex(digest.to_string()).expect("a digest is written as 64 digits")
-}
-
 impl OwnFingerprint {
     /// None for one of revision 1, which no key has signed.
     fn of(fingerprint: &EnvFingerprint) -> Option<Self> {
         let EnvFingerprint { salt, digest, key } = *fingerprint;
-        Some(Self { salt, digest: bytes_of(digest), key: key?.0 })
+        Some(Self { salt, digest: digest.into(), key: key?.0 })
     }
 
     fn whole(self) -> EnvFingerprint {
@@ -282,7 +278,7 @@ impl OwnCheckpoint {
     fn of(checkpoint: &Checkpoint) -> Self {
         Self {
             id: checkpoint.id.plain().0,
-            manifest: bytes_of(checkpoint.manifest),
+            manifest: checkpoint.manifest.into(),
             data_key: checkpoint.key.data_key.0,
             salt: checkpoint.key.salt.0,
             parts: checkpoint

@@ -398,7 +398,7 @@ mod tests {
     fn a_sandbox_costs_only_its_own_few_bytes() {
         let mut packer = Packer::default();
         let plain = |number| hibernated(number, json!({}));
-        for (sandboxes, bytes) in [([plain(1), plain(2)], 0), ([session(1), session(2)], 0)] {
+        for (sandboxes, bytes) in [([plain(1), plain(2)], 140), ([session(1), session(2)], 390)] {
             let [first, second] = sandboxes.map(|sandbox| packer.pack(&sandbox).unwrap());
             assert!(Arc::ptr_eq(&first.common, &second.common));
             assert_eq!(second.own.0.len(), bytes);

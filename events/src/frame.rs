@@ -75,6 +75,12 @@ pub fn read<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, String> {
     T::deserialize(&mut message_pack::reader(bytes)?).map_err(|error| error.to_string())
 }
 
+/// The frame with no `env` value, clear or encrypted, and with the same hash. Like [`read`], it is no part of the API.
+#[doc(hidden)]
+pub fn without_env(frame: &[u8]) -> Result<Vec<u8>, String> {
+    Ok(Encoding::MessagePack.encode(&Envelope { env: Vec::new(), encrypted_env: Vec::new(), ..read(frame)? }))
+}
+
 impl Frame {
     /// Reads a frame and checks its own hashes. [`Head::follow`] checks its place in the chain.
     pub fn decode(bytes: &[u8]) -> Result<Self, FrameError> {
@@ -250,7 +256,7 @@ mod tests {
     #[test]
     fn env_values_can_be_left_out_and_the_hash_stands() {
         let (frame, bytes) = frame_after(&Head::default());
-        let bare = Encoding::MessagePack.encode(&Envelope { env: vec![], ..read(&bytes).unwrap() });
+        let bare = without_env(&bytes).unwrap();
         assert!(String::from_utf8_lossy(&bytes).contains("hunter2"));
         assert!(!String::from_utf8_lossy(&bare).contains("hunter2"));
         assert_eq!(Frame::decode(&bare).unwrap().hash, frame.hash);
@@ -273,6 +279,7 @@ mod tests {
         let (frame, bytes) = builder.finish(&Head::default(), 1, Timestamp::default());
         assert_eq!(Frame::decode(&bytes), Ok(frame));
         assert_eq!(read::<Envelope<'_>>(&bytes).unwrap().env, []);
+        assert_eq!(read::<Envelope<'_>>(&without_env(&bytes).unwrap()).unwrap().encrypted_env, []);
     }
 
     #[test]

@@ -7,8 +7,8 @@ use std::fmt;
 
 use bytes::{Buf, Bytes};
 use sandfleet_bus::internal::{pack, unpack};
+use sandfleet_events::Digest;
 use sandfleet_events::frame::{self, Frame, Head};
-use sandfleet_events::{Digest, Encoding};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
@@ -130,17 +130,6 @@ impl Piece {
     }
 }
 
-/// A frame's outer map. Its hash covers `body` alone.
-#[derive(Serialize, Deserialize)]
-struct Envelope<'a> {
-    format: u32,
-    hash: Digest,
-    #[serde(with = "serde_bytes")]
-    body: &'a [u8],
-    #[serde(skip_deserializing)]
-    env: [u8; 0],
-}
-
 #[derive(Default)]
 pub(super) struct Records(Vec<u8>);
 
@@ -157,7 +146,7 @@ impl Records {
 
     /// Leaves out the frame's `env` values, which revision 1 has in the clear, and which no audit needs.
     pub fn push_frame(&mut self, frame: &[u8]) -> Result<(), String> {
-        self.push(Encoding::MessagePack.encode(&frame::read::<Envelope<'_>>(frame)?));
+        self.push(frame::without_env(frame)?);
         Ok(())
     }
 }

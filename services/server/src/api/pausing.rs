@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use sandfleet_bus::internal::{DEFAULT_RENEW_TIMEOUT, DEFAULT_SAVE_TIMEOUT};
+use backon::Retryable;
+use sandfleet_bus::internal::{DEFAULT_RENEW_TIMEOUT, DEFAULT_SAVE_TIMEOUT, retry_policy};
 use sandfleet_events::{
     ApiError, ErrorCode, MoveOptions, PauseOptions, PauseWait, ResumeOptions, Sandbox, SandboxKey,
     SandboxState, SaveFailureCause, Saved, TokenId,
@@ -14,7 +15,8 @@ use super::sandboxes::{Progress, checked_timeout};
 use crate::errors::{save_refusal, try_again};
 use crate::state::Api;
 
-const RESUME_RETRY_DELAY: Duration = Duration::from_millis(250);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(100);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(400);
 
 /// What has come of a request. None while it is under way.
 type Verdict = Option<Result<(), ApiError>>;
@@ -157,14 +159,10 @@ impl Api {
             error.code == ErrorCode::SandboxUnreachable
                 || error.code == ErrorCode::Overloaded && before.pause().is_some()
         };
-        let receipt = loop {
-            match fleet.change_lease(key.clone(), change).await {
-                Err(error) if may_pass(&error) && Instant::now() + RESUME_RETRY_DELAY < give_up_at => {
-                    tokio::time::sleep(RESUME_RETRY_DELAY).await;
-                }
-                answer => break answer?,
-            }
-        };
+        let receipt = (|| fleet.change_lease(key.clone(), change))
+            .retry(retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY))
+            .when(|error| may_pass(error) && Instant::now() + MAX_RETRY_DELAY < give_up_at)
+            .await?;
         self.follow(&receipt, sleep_until(give_up_at), |sandbox| judge_resume(sandbox, &receipt)).await
     }
 

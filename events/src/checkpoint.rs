@@ -126,6 +126,11 @@ impl Platform {
             && (saved.host.is_none() || saved.host == self.host)
     }
 
+    /// Whether a worker that offers these can restore this memory.
+    pub fn is_restored_by(&self, offered: &[Self]) -> bool {
+        offered.iter().any(|own| own.can_restore(self))
+    }
+
     pub fn is_within_limits(&self) -> bool {
         self.format.len() <= MAX_FORMAT_BYTES && self.cpu_features.len() <= MAX_FEATURE_WORDS
     }

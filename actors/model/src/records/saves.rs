@@ -174,9 +174,8 @@ impl SandboxRecord {
 
     /// Whether an agent that offers these could start it. With none, the agent knows nothing of checkpoints.
     pub(crate) fn suits(&self, platforms: Option<&[Platform]>) -> bool {
-        let restores = |offered: &[Platform]| {
-            self.memory_to_restore().is_none_or(|saved| offered.iter().any(|own| own.can_restore(saved)))
-        };
+        let restores =
+            |offered: &[Platform]| self.memory_to_restore().is_none_or(|saved| saved.is_restored_by(offered));
         self.saved.is_none() || platforms.is_some_and(restores)
     }
 

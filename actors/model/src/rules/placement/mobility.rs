@@ -35,6 +35,10 @@ impl Mobility {
 }
 
 impl Availability {
+    pub(crate) fn can_restore(&self, saved: &Platform) -> bool {
+        saved.is_restored_by(self.platforms.as_deref().unwrap_or_default())
+    }
+
     /// What the memory of one of the worker's sandboxes would need, if it were saved now.
     pub(crate) fn platform_of(&self, sandbox: &SandboxRecord) -> Option<Platform> {
         let driver = sandbox.saves()?.driver;

@@ -40,8 +40,9 @@ impl Placer {
     ) -> Option<WorkerUid> {
         let (platform, from) = (self.platform_of(sandbox)?, self.members.worker_of(sandbox.uid)?);
         let stand_in = running_as_claim(sandbox);
-        let is_allowed =
-            |member: &Member| member.uid != from && can_restore(member, &platform) && is_wanted(member);
+        let is_allowed = |member: &Member| {
+            member.uid != from && member.availability.can_restore(&platform) && is_wanted(member)
+        };
         let algorithm = step.settings.scheduler.algorithm;
         self.members.choose(algorithm, &stand_in, Some(&is_allowed), sandbox.deadline()?, step.now)
     }
@@ -174,7 +175,7 @@ impl Placer {
             "takes no claims now, being silent or set aside".to_owned()
         } else if !member.availability.labels.satisfy(&running_as_claim(sandbox).required_labels()) {
             "lacks a label or an ability that it needs".to_owned()
-        } else if !can_restore(member, &platform) {
+        } else if !member.availability.can_restore(&platform) {
             "cannot restore its memory, for its driver, that driver's version, its CPU or its libraries"
                 .to_owned()
         } else if !member.room().holds(size) {
@@ -189,8 +190,4 @@ impl Placer {
 /// Its last checkpoint is spent, and says nothing of where it can go now.
 fn running_as_claim(sandbox: &SandboxRecord) -> SandboxRecord {
     SandboxRecord { saved: None, failed_starts: Vec::new(), ..sandbox.clone() }
-}
-
-fn can_restore(member: &Member, saved: &Platform) -> bool {
-    member.availability.platforms.iter().flat_map(|all| all.iter()).any(|own| own.can_restore(saved))
 }

@@ -31,6 +31,7 @@ mod log;
 mod mirrors;
 mod packing;
 mod peers;
+mod pins;
 mod raw;
 mod reminder;
 mod restore_evidence;

@@ -75,6 +75,10 @@ impl Subjects {
         self.of(format_args!("blobs.parts.{shard}.{part}.{name}"))
     }
 
+    pub(crate) fn pins(&self, page: impl Display) -> String {
+        self.of(format_args!("blobs.pins.{page}"))
+    }
+
     pub(crate) fn parts_owner(&self) -> String {
         self.of(format_args!("blobs.parts.owner"))
     }

@@ -195,11 +195,19 @@ pub struct Images {
     /// How long a layer is kept once no template or sandbox uses it.
     #[serde(with = "sandfleet_events::duration")]
     pub keep_unused: Duration,
+    /// How long a backup with no blobs keeps the layers and checkpoints that it names from being deleted.
+    #[serde(with = "sandfleet_events::duration")]
+    pub keep_pinned: Duration,
 }
 
 impl Default for Images {
     fn default() -> Self {
-        Self { max_mib: None, max_tenant_mib: None, keep_unused: Duration::from_mins(5) }
+        Self {
+            max_mib: None,
+            max_tenant_mib: None,
+            keep_unused: Duration::from_mins(5),
+            keep_pinned: Duration::from_hours(24),
+        }
     }
 }
 
@@ -218,6 +226,7 @@ impl Images {
                 return Err(ApiError::invalid(format!("images.{key} is {mib}: use 1 to {MOST_IMAGE_MIB}")));
             }
         }
+        duration_within("images.keep_pinned", self.keep_pinned, Duration::ZERO, YEAR)?;
         duration_within("images.keep_unused", self.keep_unused, SHORTEST_INTERVAL, YEAR)
     }
 }

@@ -196,3 +196,21 @@ async fn a_failing_s3_fails_the_backup_but_not_a_rescue_and_a_restore_mends_a_da
     restore(&cluster, "", &file).await;
     assert_has(&save(&cluster, "", &other).await, json!({"blobs": 2, "missing_blobs": []}));
 }
+
+#[tokio::test]
+async fn a_backup_with_no_blobs_pins_the_layers_of_a_template_that_is_then_deleted() {
+    let cluster = Cluster::start("[images]\nkeep_unused = '200ms'\n").await;
+    let http = &cluster.http;
+    let file = cluster.home.path().join("backup");
+    let pinned = add_template(http, "base", 1000).await;
+    save(&cluster, "--no-blobs", &file).await;
+    add_template(http, "later", 1000).await;
+    for name in ["base", "later"] {
+        http.delete(&format!("templates/{name}")).await;
+    }
+    // To ask for a blob itself would keep it for a template.
+    until("only the pinned manifest and layer are left", async || http.list("blobs?").await.len() == 2).await;
+    assert_has(&restore(&cluster, "", &file).await, json!({"blobs": 0, "missing_blobs": []}));
+    http.until("templates/base", json!({"name": "base"})).await;
+    assert_eq!(http.get(&pinned).await.0, 200);
+}

@@ -303,6 +303,14 @@ async fn assert_it_resumes_after_a_restore(old_config: &str, save_options: &str,
     let cluster = Cluster::start(&config).await;
     let backup = cluster.home.path().join("backup");
     json_of(old.cluster.cli(&format!("operator snapshot save {save_options}")).arg(&backup)).await;
+    // The old region's collector passes over what the backup has pinned.
+    old.cluster.http.delete("sandboxes/a").await;
+    old.sandbox_with_file("later").await;
+    old.hibernate_and_list("later").await;
+    old.cluster.http.delete("sandboxes/later").await;
+    let later =
+        old.cluster.http.history("type=SandboxSaved").await.pop().unwrap()["checkpoint"]["id"].clone();
+    old.until_history_says("PartsCollected", later.as_str().unwrap()).await;
     drop(old);
 
     let restored = json_of(cluster.cli("operator snapshot restore").arg(&backup)).await;
@@ -331,4 +339,67 @@ async fn a_new_log_finds_checkpoints_in_the_folder_of_the_old_one_and_never_dele
     let s3 = S3::start().await;
     assert_it_resumes_after_a_restore(&s3.config(), "--no-blobs", &s3.config()).await;
     assert!(!objects_of_parts(&s3).await.is_empty());
+}
+
+#[tokio::test]
+async fn a_backup_with_no_blobs_pins_its_checkpoints_through_a_change_of_leader_until_keep_pinned() {
+    let mut fleet = Fleet::storing("").await;
+    let bus = fleet.cluster.bus().await;
+    let backup = fleet.cluster.home.path().join("backup");
+    for id in ["a", "b"] {
+        fleet.sandbox_with_file(id).await;
+        fleet.hibernate_and_list(id).await;
+        let saved = json_of(fleet.cluster.cli("operator snapshot save --no-blobs").arg(&backup)).await;
+        assert!(saved["pinned_until"].is_string(), "{saved}");
+        fleet.cluster.http.delete(&format!("sandboxes/{id}")).await;
+    }
+    let pinned = stored_parts(&bus).await;
+    assert_eq!((pinned.len(), bus.pin_pages().await.unwrap().len()), (2, 1));
+    assert_eq!(
+        fleet.cluster.http.get("tenants/default").await.1["checkpoint_bytes"].as_u64().unwrap_or(0),
+        0
+    );
+
+    fleet.restart_server_with("").await;
+    fleet.sandbox_with_file("later").await;
+    fleet.hibernate_and_list("later").await;
+    fleet.cluster.http.delete("sandboxes/later").await;
+    until("only the pinned parts are left", async || stored_parts(&bus).await == pinned).await;
+
+    fleet.restart_server_with("keep_pinned = '1s'").await;
+    until("the store is empty", async || bus.blob_bytes().await.unwrap() < 1000).await;
+    assert!(bus.pin_pages().await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_hibernated_sandbox_shows_its_logs_and_its_disk_with_no_agent_and_keeps_its_logs_elsewhere() {
+    let s3 = S3::start().await;
+    let mut fleet = Fleet::start("runc", 2, &s3.config()).await;
+    let http = fleet.cluster.http.clone();
+    let script = "head -c 3000000 /dev/urandom >file; seq 20000; until [ -e go ]; do sleep 0.05; done; echo on; sleep 600";
+    http.claim(json!({"id": "a", "command": ["sh", "-c", script]})).await;
+    let written = (1..=20_000).map(|number: u32| number.to_string().len() + 1).sum::<usize>();
+    let logs = http.until("sandboxes/a/logs", json!({"written": written, "truncated": true})).await;
+    let limit = http.get("sandboxes/a/usage").await.1["disk_limit_bytes"].clone();
+    let worker = fleet.worker_of("a").await;
+    fleet.order("a", "pause?wait=hibernated", json!({})).await;
+    until("its folder has gone", async || fleet.folders().is_empty()).await;
+    http.post(&format!("workers/{worker}/cordon"), json!({})).await;
+    fleet.agent(&worker).kill().await;
+
+    s3.set_fault(Fault::Down);
+    let (status, refusal) = http.get("sandboxes/a/logs").await;
+    assert_eq!(status, 503, "{refusal}");
+    s3.set_fault(Fault::None);
+    assert!(http.get("sandboxes/a/logs").await.1 == logs);
+    let following = format!("sandboxes/a/logs?follower=f&offset={}", written - 6);
+    assert_has(&http.get(&following).await.1, json!({"output": "20000\n", "truncated": false}));
+    let usage = http.get("sandboxes/a/usage").await.1;
+    assert_has(&usage, json!({"memory_bytes": 0, "disk_limit_bytes": limit}));
+    assert!(usage["disk_bytes"].as_u64().unwrap() >= 3_000_000, "{usage}");
+
+    assert_has(&fleet.order("a", "resume", json!({})).await, json!({"moves": 1}));
+    fleet.run("a", "touch go").await;
+    http.until(&following, json!({"output": "20000\non\n"})).await;
+    fleet.finish().await;
 }

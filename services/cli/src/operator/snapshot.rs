@@ -14,7 +14,7 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::Method;
 use hyper::body::Frame;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
-use sandfleet_events::{KeyStatus, Restored};
+use sandfleet_events::{KeyStatus, Restored, Timestamp};
 use sandfleet_model::{Decoder, Snapshot, State};
 use sandfleet_server::{BackupContents, BackupReader};
 use serde::Serialize;
@@ -27,14 +27,14 @@ use crate::{changes, output};
 
 const PATH: &str = "operator/snapshot";
 const PIECE_BYTES: usize = 256 << 10;
-const NO_LAYERS: &str = "this backup has no layers, so its templates and snapshots start only where the blob store still has them";
+const NO_LAYERS: &str = "this backup has no layers, so its templates, snapshots and paused sandboxes start only where the blob store still has them";
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
     /// Save the state and the layers of its templates and snapshots to a file, with mode 0600. With no leader, add --stale
     Save {
         file: PathBuf,
-        /// Leave the layers out. Templates and snapshots then start only where the blob store still has them
+        /// Leave the layers and checkpoints out, and have the blob store keep them for images.keep_pinned
         #[arg(long)]
         no_blobs: bool,
         /// Save the rest if a layer is damaged or missing, even in place of an earlier file, which may have that layer
@@ -89,6 +89,8 @@ async fn save(global: &Global, path: &Path, call: Call, allows_missing: bool) ->
     let promised = answer.headers().get("digest").cloned();
     let lacks_all_blobs =
         answer.headers().get("sandfleet-missing-blobs").is_some_and(|missing| missing == "all");
+    let pinned_until = answer.headers().get("sandfleet-pinned-until");
+    let pinned_until = pinned_until.and_then(|time| time.to_str().ok()?.parse::<Timestamp>().ok());
     let bar = output::byte_progress("saving");
     let chunks = accepted(answer).await?.into_data_stream().map(|chunk| {
         let chunk = chunk.context("it broke off")?;
@@ -121,14 +123,17 @@ async fn save(global: &Global, path: &Path, call: Call, allows_missing: bool) ->
     }
     let bytes = draft.persist(path).with_context(cannot_write)?.metadata()?.len();
     if lacks_all_blobs {
+        let pinned =
+            pinned_until.map_or("are not pinned".to_owned(), |time| format!("are pinned until {time}"));
         output::note(format_args!(
-            "{NO_LAYERS}. Either --no-blobs left them out, or the log is still at revision 1"
+            "{NO_LAYERS}. They {pinned}. Either --no-blobs left them out, or the log is still at revision 1"
         ));
     }
     Ok(match global.json {
         true => output::json(&json!({
             "file": path, "bytes": bytes, "digest": digest,
             "blobs": blobs, "blob_bytes": blob_bytes, "missing_blobs": missing_blobs,
+            "pinned_until": pinned_until,
         })),
         false => output::line(format_args!(
             "saved {bytes} bytes to {}, with {blobs} blobs and {digest}",
@@ -178,7 +183,7 @@ async fn inspect(global: &Global, path: &Path) -> anyhow::Result<()> {
     }
     let Checked { state, contents, has_blobs } = check(path).await?;
     contents.missing_blobs.iter().for_each(output::note);
-    if !has_blobs && !state.images_in_use().is_empty() {
+    if !has_blobs && (!state.images_in_use().is_empty() || state.checkpoints().next().is_some()) {
         output::note(NO_LAYERS);
     }
     let state = state.show();

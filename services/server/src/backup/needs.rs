@@ -7,7 +7,7 @@ use std::sync::Arc;
 use sandfleet_events::{ApiError, Checkpoint, Digest, ErrorCode, PartId};
 use sandfleet_model::Snapshot;
 
-use crate::state::{Api, Hold};
+use crate::state::{Api, Hold, Pinned};
 
 /// An image that a template or a live sandbox starts from, or the program of the guests in some checkpoints.
 pub(super) struct NeededImage {
@@ -84,6 +84,12 @@ impl Names {
             add(sandbox.last_checkpoint(), &|| format!("sandbox {}", sandbox.key));
         }
         names
+    }
+
+    pub fn to_pin(&self) -> Vec<Pinned> {
+        let images = self.images.keys().copied().map(Pinned::Image);
+        let guests = self.guests.iter().copied().map(Pinned::Guest);
+        images.chain(guests).chain(self.parts.keys().copied().map(Pinned::Part)).collect()
     }
 
     pub fn is_empty(&self) -> bool {

@@ -4,14 +4,17 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::Retryable;
 use bytes::{Bytes, BytesMut};
 use futures::TryStreamExt;
-use sandfleet_events::{ApiError, Digest, ErrorCode, PartId};
+use sandfleet_bus::internal::retry_policy;
+use sandfleet_events::{ApiError, Digest, ErrorCode, PartId, Timestamp};
 use sandfleet_model::Snapshot;
 use sha2::{Digest as _, Sha256};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::file::{BlobHead, Encoder, MAX_RECORD_BYTES, Tag};
@@ -24,6 +27,11 @@ use crate::state::{Api, Freshness};
 const PIECES_AHEAD: usize = 2;
 /// A client that takes nothing for this long is given up.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// A rescue does not wait longer for a NATS that may have no quorum.
+const RESCUE_PIN_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
+const MAX_PIN_RETRIES: usize = 4;
 
 pub(crate) struct SaveOptions {
     pub freshness: Freshness,
@@ -39,6 +47,8 @@ pub(crate) struct Backup {
     pub measure: Option<Measure>,
     /// Whether the state names blobs, and the backup is not meant to have them.
     pub leaves_out_blobs: bool,
+    /// Until when the blobs that it leaves out are kept.
+    pub pinned_until: Option<Timestamp>,
     pub pieces: mpsc::Receiver<Bytes>,
 }
 
@@ -52,7 +62,7 @@ pub(crate) struct Measure {
 pub(crate) async fn save(api: &Arc<Api>, options: SaveOptions) -> Result<Backup, ApiError> {
     let permit = api.begin_transfer()?;
     // Before the state is read, so that none of its parts is deleted in between.
-    let hold = if options.with_blobs == Some(false) { None } else { Some(PartsHold::take(api).await) };
+    let hold = PartsHold::take(api).await;
     api.read(options.freshness).await?;
     let taking = spawn_blocking({
         let api = Arc::clone(api);
@@ -64,6 +74,8 @@ pub(crate) async fn save(api: &Arc<Api>, options: SaveOptions) -> Result<Backup,
     let (names, state) = taking.await.map_err(try_again)?;
     let with_blobs = options.with_blobs.unwrap_or(state.revision() >= 2);
     let leaves_out_blobs = !with_blobs && !names.is_empty();
+    let pinned_until = if leaves_out_blobs { pin(api, &names, &options).await? } else { None };
+    let hold = with_blobs.then_some(hold);
     let needs = if with_blobs && !names.is_empty() { Some(Needs::hold(api, names).await) } else { None };
     let is_measured = options.wants_digest || needs.is_none();
     let source = Source {
@@ -94,7 +106,24 @@ pub(crate) async fn save(api: &Arc<Api>, options: SaveOptions) -> Result<Backup,
     };
     let threads = api.link().map_or_else(|_| Handle::current(), |link| link.bulk.runtime.clone());
     threads.spawn(writing.instrument(tracing::info_span!("backup")));
-    Ok(Backup { measure: measured.await.map_err(try_again)??, leaves_out_blobs, pieces })
+    Ok(Backup { measure: measured.await.map_err(try_again)??, leaves_out_blobs, pinned_until, pieces })
+}
+
+/// None if that has failed, and the backup is to go on all the same.
+async fn pin(api: &Api, names: &Names, options: &SaveOptions) -> Result<Option<Timestamp>, ApiError> {
+    let names = names.to_pin();
+    let policy = retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY).with_max_times(MAX_PIN_RETRIES);
+    let pinning = (|| api.pin(&names)).retry(policy);
+    if options.freshness == Freshness::Stale {
+        return Ok(timeout(RESCUE_PIN_TIMEOUT, pinning).await.ok().and_then(Result::ok));
+    }
+    match pinning.await {
+        Err(error) if !options.allows_missing => Err(ApiError::unavailable(format!(
+            "the blobs that the backup leaves out cannot be pinned: {error}. \
+             To save it all the same, add --allow-missing, or ?allow_missing"
+        ))),
+        outcome => Ok(outcome.ok()),
+    }
 }
 
 enum Sink<'a> {

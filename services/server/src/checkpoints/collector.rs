@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep};
 
 use super::holds::RENEW_INTERVAL;
 use crate::errors::try_again;
-use crate::state::{Api, ServerRole};
+use crate::state::{Api, Pinned, ServerRole};
 use crate::templates::{RESTORE_TIMEOUT, round_interval};
 
 /// NATS's store is small, and a list of it costs no money.
@@ -181,7 +181,13 @@ impl<'a> Sweep<'a> {
             if self.is_held_elsewhere() || api.blobs.parts.try_write().is_err() {
                 return Ok(());
             }
-            let collected = api.fleet(&Caller::default()).await?.collect_parts(batch.to_vec()).await?;
+            // A backup holds the parts until it has pinned them, so the pins are read after the holds.
+            let pins = api.pins().await?;
+            let batch: Vec<_> = batch.iter().copied().filter(|&part| !pins.has(Pinned::Part(part))).collect();
+            if batch.is_empty() {
+                continue;
+            }
+            let collected = api.fleet(&Caller::default()).await?.collect_parts(batch).await?;
             for parts in collected.chunks(DELETIONS_AT_ONCE) {
                 let alone = api.blobs.parts.try_write().ok().filter(|_| !self.is_held_elsewhere());
                 let Some(_alone) = alone else { return Ok(()) };

@@ -23,17 +23,19 @@ const PATH: &str = "/v1/operator/snapshot";
 const DIGEST: &str = "digest";
 const WANT_DIGEST: &str = "want-digest";
 const MISSING_BLOBS: &str = "sandfleet-missing-blobs";
+const PINNED_UNTIL: &str = "sandfleet-pinned-until";
 
 /// Stream a backup of the state, with the layers of its templates and snapshots. `env` values are in it only under the region's key
 #[utoipa::path(get, path = PATH, operation_id = "save_snapshot", tag = "operator",
     params(Stale,
-        ("blobs" = Option<bool>, Query, description = "Whether the backup holds the layers. By default it does, once the log is at revision 2."),
+        ("blobs" = Option<bool>, Query, description = "Whether the backup holds the layers. By default it does, once the log is at revision 2. Otherwise it pins them, for `images.keep_pinned`."),
         ("allow_missing" = Option<bool>, Query, description = "Leave out a layer that the blob store gives back damaged, instead of failing."),
         ("Want-Digest" = Option<String>, Header, nullable = false,
             description = "With `sha-256;q=0`, a backup that holds layers has no `Digest`, and begins at once. Otherwise the server first reads every layer. The file has a checksum of its own.")),
     responses((status = 200, description = "The backup", content_type = "application/octet-stream",
         headers(("Digest" = Option<String>, description = "`sha-256=BASE64`"),
-            ("Sandfleet-Missing-Blobs" = Option<String>, description = "With `Digest`, how many blobs the state names and the backup lacks, or `all`")))))]
+            ("Sandfleet-Missing-Blobs" = Option<String>, description = "With `Digest`, how many blobs the state names and the backup lacks, or `all`"),
+            ("Sandfleet-Pinned-Until" = Option<String>, description = "Until when the blob store keeps the layers and checkpoints that the backup leaves out")))))]
 pub(super) async fn save(api: State, mut query: Query, headers: HeaderMap) -> Answer {
     let with_blobs = query.flag("blobs")?;
     let allows_missing = query.flag("allow_missing")?.unwrap_or(false);
@@ -43,6 +45,10 @@ pub(super) async fn save(api: State, mut query: Query, headers: HeaderMap) -> An
     let mut pieces = backup.pieces;
     let body = stream::poll_fn(move |context| pieces.poll_recv(context)).map(Ok::<_, Infallible>);
     let mut response = typed(StatusCode::OK, "application/octet-stream", Body::from_stream(body));
+    if let Some(until) = backup.pinned_until {
+        let until = until.to_string().parse().expect("a time is a valid header value");
+        response.headers_mut().insert(PINNED_UNTIL, until);
+    }
     if let Some(measure) = backup.measure {
         let digest = format!("sha-256={}", BASE64_STANDARD.encode(measure.sum.finalize()));
         let missing = match backup.leaves_out_blobs {

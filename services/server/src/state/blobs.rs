@@ -13,7 +13,9 @@ use tokio::sync::RwLock;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
+use super::pins::Pins;
 use super::prefetches::Prefetches;
+use super::summaries::Summaries;
 
 /// A standby that has not checked in for this long counts as gone.
 pub(crate) const STANDBY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,6 +31,9 @@ pub(crate) struct Blobs {
     /// Written while parts of checkpoints are deleted, and read while a backup or a restore relies on them.
     pub parts: Arc<RwLock<()>>,
     pub prefetches: Arc<Prefetches>,
+    pub summaries: Summaries,
+    /// As they were last read. Held while they are read again.
+    pub pins: tokio::sync::Mutex<Arc<Pins>>,
     memory: Arc<Mutex<Memory>>,
 }
 
@@ -55,6 +60,10 @@ pub(crate) struct Memory {
     /// When the collector first found each upload with no seal or job. A server of revision 1 may yet seal it, and a
     /// reader with a hold may still go by a seal that has been replaced.
     pub unsealed_since: HashMap<Upload, Instant>,
+    /// The blobs that only a backup needs. They count against no tenant.
+    pub only_pinned: HashSet<Digest>,
+    /// Whether the collector has last found any pin.
+    pub has_pins: bool,
     /// The jobs that this server is working on.
     pub running: HashSet<JobId>,
     /// While the log is at revision 1, which has no events for them, the leader keeps jobs here.

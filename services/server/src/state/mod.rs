@@ -9,6 +9,7 @@ mod link;
 mod neighbour;
 mod older_servers;
 mod peer_clocks;
+mod pins;
 mod prefetches;
 mod reads;
 mod regions;
@@ -23,6 +24,7 @@ pub(crate) use blobs::{
 };
 pub(crate) use link::{GUEST_CALLS, Link, connection_name};
 pub(crate) use neighbour::{Copied, PRESENCE_INTERVAL, Presence};
+pub(crate) use pins::{Pin, Pinned, Pins};
 pub(crate) use prefetches::Prefetches;
 pub(crate) use reads::Freshness;
 pub(crate) use regions::{HUB_IS_SILENT, Hub};

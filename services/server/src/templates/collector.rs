@@ -1,4 +1,4 @@
-//! The leader deletes the blobs that the log has not named for a while, and the uploads that no seal or job names.
+//! The leader deletes the blobs that the log has not named for a while and no backup pins, and the uploads that no seal or job names.
 //!
 //! In a bucket it lists and deletes only in its own log's folder.
 
@@ -127,12 +127,20 @@ impl Collector<'_> {
             api.refresh_catalog(&mut catalog).await?;
             catalog.seals.values().map(|seal| (seal.upload.digest, seal.upload)).collect()
         };
+        let pins = api.pins().await?;
+        api.blobs.memory().has_pins = !pins.is_empty();
+        if pins.is_empty() {
+            outcome = api.delete_pins(&pins).await.and(outcome);
+        }
         // The names take a look at every sandbox. With nothing stored, they matter only for what is missing.
         if uploads.is_empty() && sealed.is_empty() && self.lacks_nothing {
             return outcome;
         }
         let digests: HashSet<_> = sealed.keys().copied().collect();
-        let named = self.names.read(api, &digests).await?;
+        let mut named = self.names.read(api, &digests).await?;
+        let mut only_pinned = self.names.pinned(api, &pins, &digests).await?;
+        only_pinned.retain(|&blob| named.blobs.insert(blob));
+        api.blobs.memory().only_pinned = only_pinned;
         self.lacks_nothing = named.doubt.is_none() && self.names.warning().is_none();
 
         // The lists above are older than the names, so the catalog may have gained a layer of such an image since.

@@ -2,7 +2,8 @@
 //!
 //! Any server moves the bytes: it takes `uploads` and `snapshots`, and hands `pieces` to agents. Each upload and
 //! snapshot is a job in the log, whose steps the server asks the leader for in `calls`. The leader takes those `steps`,
-//! its `supervisor` sees to the jobs of a server that is gone, and its `collector` deletes what the log does not name.
+//! its `supervisor` sees to the jobs of a server that is gone, and its `collector` deletes what the log does not name
+//! and no backup `pins`.
 
 mod calls;
 mod collector;
@@ -10,6 +11,7 @@ mod jobs;
 mod manifests;
 mod named;
 mod pieces;
+mod pins;
 mod recovery;
 mod room;
 mod seals;

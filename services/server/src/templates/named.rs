@@ -1,5 +1,5 @@
 //! Which blobs the log names. It names an image's manifest, and only that names the layers. It names the
-//! programs of checkpoints' guests itself.
+//! programs of checkpoints' guests itself. A backup pins blobs in the same way.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -8,7 +8,7 @@ use sandfleet_events::{ApiError, Digest, ErrorCode, Layer};
 use sandfleet_model::{ImageUser, SnapshotRecord, View};
 
 use super::recovery::{Recovery, Wanted};
-use crate::state::{Api, Freshness};
+use crate::state::{Api, Freshness, Pinned, Pins};
 
 const READS_AT_ONCE: usize = 8;
 /// Of the lost blobs, in a warning.
@@ -26,6 +26,7 @@ pub(super) struct Named {
 #[derive(Default)]
 pub(super) struct Names {
     layers: HashMap<Digest, Vec<Layer>>,
+    pinned_layers: HashMap<Digest, Vec<Layer>>,
     recovery: Recovery,
 }
 
@@ -96,6 +97,32 @@ impl Names {
         }
         self.recovery.forget_settled(&named.blobs, sealed);
         Ok(named)
+    }
+
+    /// The blobs that backups pin. A pin keeps what is `sealed`, and has nothing recovered.
+    pub async fn pinned(
+        &mut self,
+        api: &Api,
+        pins: &Pins,
+        sealed: &HashSet<Digest>,
+    ) -> Result<HashSet<Digest>, ApiError> {
+        let mut blobs: HashSet<_> =
+            sealed.iter().copied().filter(|&blob| pins.has(Pinned::Guest(blob))).collect();
+        let images: Vec<_> = sealed.iter().copied().filter(|&blob| pins.has(Pinned::Image(blob))).collect();
+        self.pinned_layers.retain(|&image, _| pins.has(Pinned::Image(image)));
+        for image in images {
+            if !self.layers.contains_key(&image) && !self.pinned_layers.contains_key(&image) {
+                match api.image(image).await {
+                    Ok(manifest) => drop(self.pinned_layers.insert(image, manifest.layers)),
+                    // No restore could use an image whose manifest is lost or damaged.
+                    Err(error) if matches!(error.code, ErrorCode::NotFound | ErrorCode::Internal) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            blobs.insert(image);
+            blobs.extend(self.pinned_layers.get(&image).into_iter().flatten().map(|layer| layer.digest));
+        }
+        Ok(blobs)
     }
 
     /// Reads those that are new to this term. `unrecovered` says why a manifest with no seal may yet come back.

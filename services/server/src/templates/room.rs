@@ -48,7 +48,8 @@ impl Api {
         // The upload replaces a blob of its own digest, so a full store can still be mended and copied.
         let replaced = demand.upload.map(|new| new.blob);
         for seal in catalog.seals.values().filter(|seal| Some(seal.upload.digest) != replaced) {
-            add(seal.bytes, seal.tenant.as_ref());
+            let is_only_pinned = self.blobs.memory().only_pinned.contains(&seal.upload.digest);
+            add(seal.bytes, seal.tenant.as_ref().filter(|_| !is_only_pinned));
         }
         let jobs = self.jobs();
         for upload in
@@ -97,9 +98,13 @@ impl Api {
     fn check_limits(&self, limits: &[Limit], more_bytes: u64) -> Result<(), ApiError> {
         let passed = limits.iter().find(|limit| limit.taken.saturating_add(more_bytes) > limit.bytes);
         let Some(Limit { subject, taken, bytes, fix }) = passed else { return Ok(()) };
+        let pins = match self.blobs.memory().has_pins && subject.ends_with(OF_REGION) {
+            true => ". Backups with no blobs also keep what they name, for images.keep_pinned",
+            false => "",
+        };
         let message = format!(
             "there is no room for {} MiB more: {subject} take {} of {} MiB. \
-             Release paused sandboxes, or delete templates and wait {}, or {fix}",
+             Release paused sandboxes, or delete templates and wait {}, or {fix}{pins}",
             mib(more_bytes),
             mib(*taken),
             bytes >> 20,

@@ -1,0 +1,64 @@
+//! What backups with no blobs have pinned, so that the collectors leave it for `images.keep_pinned`.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use sandfleet_events::{Digest, PartId, Timestamp, Uid};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Pinned {
+    /// With its layers. They are not named, since a backup must work while the store of its manifest is down.
+    Image(Digest),
+    Guest(Digest),
+    Part(PartId),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Pin {
+    pub what: Pinned,
+    /// Its end is not stored, so that an operator can shorten it.
+    pub since: Timestamp,
+}
+
+#[derive(Default)]
+pub(crate) struct Pins {
+    /// What they were read from.
+    pub pages: BTreeSet<Uid>,
+    /// The time of the latest backup that has pinned each.
+    since: HashMap<Pinned, Timestamp>,
+    latest: Timestamp,
+    lifetime: Duration,
+}
+
+impl Pins {
+    pub fn new(lifetime: Duration) -> Self {
+        Self { lifetime, ..Self::default() }
+    }
+
+    pub fn add(&mut self, Pin { what, since }: Pin) {
+        let known = self.since.entry(what).or_insert(since);
+        *known = since.max(*known);
+        self.latest = since.max(self.latest);
+    }
+
+    fn holds_since(&self, since: Timestamp) -> bool {
+        crate::clock::now() < since + self.lifetime
+    }
+
+    pub fn has(&self, what: Pinned) -> bool {
+        self.since.get(&what).is_some_and(|&since| self.holds_since(since))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.since.is_empty() || !self.holds_since(self.latest)
+    }
+
+    pub fn in_force(&self) -> impl Iterator<Item = Pin> {
+        self.since
+            .iter()
+            .filter(|(_, since)| self.holds_since(**since))
+            .map(|(&what, &since)| Pin { what, since })
+    }
+}

@@ -18,6 +18,7 @@ use sandfleet_events::{
     Digest, Epoch, LogId, Network, OnDeadline, Pin, Platform, Resources, SandboxId, SandboxSpec, SandboxUid,
     SandboxUsage, Saves,
 };
+use sandfleet_guest_protocol::Disk;
 use sandfleet_guest_protocol::tail::Tail;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -132,6 +133,11 @@ pub trait Instance: Send + Sync {
 
     fn usage(&self) -> BoxFuture<'_, anyhow::Result<SandboxUsage>> {
         unsupported("measure a sandbox")
+    }
+
+    /// The part of [`Self::usage`] that takes no time to measure.
+    fn disk(&self) -> BoxFuture<'_, Disk> {
+        Box::pin(async { Disk::default() })
     }
 
     /// Which limit the sandbox has hit within the last minute, in words. Ask every few seconds.

@@ -126,7 +126,7 @@ impl<D: Driver> Start<D> {
             Ok(Outcome::Dropped(cause)) => {
                 let never_ran = restore.is_some_and(|order| !order.is_copy);
                 let mut exit = Exit { cause, never_ran, ..Exit::default() };
-                // The output that is kept of an earlier stay is still the latest.
+                // The sandbox has not ended, and its checkpoint has its output.
                 if !never_ran {
                     self.supervisor.retire(attempt, &mut exit);
                 }

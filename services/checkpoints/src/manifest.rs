@@ -224,6 +224,11 @@ impl Layout {
         out
     }
 
+    /// From the start of an encoded layout. It fails if that is too short to have all of the metadata.
+    pub fn decode_metadata(mut start: &[u8]) -> Result<Vec<u8>, FormatError> {
+        get_bytes(&mut start, MAX_METADATA_BYTES)
+    }
+
     pub fn decode(mut bytes: &[u8]) -> Result<Self, FormatError> {
         let metadata = get_bytes(&mut bytes, MAX_METADATA_BYTES)?;
         let parts = get_list(&mut bytes, MAX_PARTS, |rest| {

@@ -14,6 +14,7 @@ pub mod handover;
 pub mod lease;
 mod process;
 mod routes;
+mod summary;
 pub mod tail;
 
 pub use envelope::{LAST_FLAG, Messages, PREFIX_BYTES, envelope, last_message, to_json};
@@ -22,3 +23,4 @@ pub use events::{Events, event_message};
 pub use filesystem::FilesystemMethod;
 pub use process::*;
 pub use routes::*;
+pub use summary::Summary;

@@ -40,7 +40,7 @@ impl Method {
 }
 
 /// Bytes, as base64.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Blob(pub Vec<u8>);
 
 impl Serialize for Blob {

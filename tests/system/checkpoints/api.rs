@@ -46,7 +46,7 @@ async fn a_pause_gets_as_far_as_it_is_asked_to_and_a_hibernated_sandbox_answers_
         &http.get("sandboxes/a/usage").await.1,
         json!({"memory_bytes": 0, "memory_limit_bytes": 512 << 20}),
     );
-    assert_refused(http.get("sandboxes/a/logs").await, 409, "is hibernated");
+    assert_has(&http.get("sandboxes/a/logs").await.1, json!({"output": "", "written": 0}));
     assert_has(
         &http.get("sandboxes/a/logs?follower=f&offset=7").await.1,
         json!({"output": "", "written": 7}),

@@ -197,3 +197,19 @@ async fn a_pause_without_memory_ends_open_commands_and_no_call_starts_the_sandbo
     assert_says(&refusal.to_string(), "memory is gone");
     fleet.finish().await;
 }
+
+#[tokio::test]
+async fn a_follower_of_logs_goes_on_with_the_new_log_of_a_fresh_start() {
+    let fleet = Fleet::start("bubblewrap", 1, "").await;
+    let script = "[ -e ran ] && echo again || echo the first of two starts; touch ran; exec sleep 600";
+    fleet.cluster.http.claim(json!({"id": "a", "command": ["sh", "-c", script]})).await;
+    let mut logs = fleet.cluster.cli("sandbox logs a --follow").stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(logs.stdout.take().unwrap()).lines();
+    assert_says(&soon("a line is logged", lines.next_line()).await.unwrap().unwrap(), "the first");
+    fleet.run("a", "touch ran").await;
+    fleet.order("a", "pause?wait=hibernated", json!({"memory": false})).await;
+    assert_says(&fleet.cluster.http.get("sandboxes/a/logs").await.1.to_string(), "the first");
+    fleet.order("a", "resume", json!({"memory": false})).await;
+    assert_eq!(soon("a line is logged", lines.next_line()).await.unwrap().unwrap(), "again");
+    fleet.finish().await;
+}

@@ -5,7 +5,7 @@
 //! memory/     its memory and processes, as its runtime writes them
 //! ```
 //!
-//! The values of its `env` are the checkpoint's metadata, which is never on the disk in the clear.
+//! The values of its `env` and its [`Summary`] are the checkpoint's metadata, which is never on the disk in the clear.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -16,6 +16,7 @@ use sandfleet_events::agent::{RestoreOrder, SaveOrder};
 use sandfleet_events::{
     Checkpoint, Digest, Env, Platform, SandboxUid, SaveFailureCause, Saved, TemplateSettings, WorkerId,
 };
+use sandfleet_guest_protocol::Summary;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
@@ -31,6 +32,8 @@ const FILES: &str = "files.tar";
 #[derive(Serialize, Deserialize)]
 struct Metadata {
     env: Env,
+    #[serde(flatten)]
+    summary: Summary,
 }
 
 /// Where a runtime writes a sandbox.
@@ -102,11 +105,13 @@ pub(super) async fn save(
         true => sandbox.instance.env().await.map_err(SaveError::other)?,
         false => BTreeMap::new(),
     };
-    let metadata =
-        serde_json::to_vec(&Metadata { env: env.into_iter().collect() }).map_err(SaveError::other)?;
+    let disk = sandbox.instance.disk().await;
     let Target { folder, checkpoint, limits } = Target::create(machine, sandbox, order.keeps).await?;
     let (memory, folder) = sandbox.save_holding(folder, sandbox.instance.save(checkpoint, limits)).await;
     let memory = memory?;
+    let summary = Summary::new(disk, sandbox.instance.output().unwrap_or_default());
+    let metadata = serde_json::to_vec(&Metadata { env: env.into_iter().collect(), summary })
+        .map_err(SaveError::other)?;
     let guest = memory.as_ref().and_then(|platform| platform.guest);
     let save = chunks::Save {
         id: order.id,
@@ -145,7 +150,7 @@ pub(super) async fn load(
     let chunks = machine.chunks.fetch(sandbox, &order.checkpoint, &order.key, order.keeps);
     let (content, ()) = tokio::try_join!(chunks, guest)?;
     // The parser's message could quote a value.
-    let Metadata { env } =
+    let Metadata { env, .. } =
         serde_json::from_slice(content.metadata()).ok().context("its env cannot be read")?;
     Ok(Loaded { content, env })
 }

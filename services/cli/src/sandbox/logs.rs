@@ -3,13 +3,13 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use sandfleet_events::{Logs, Sandbox, SandboxId, Uid};
+use sandfleet_events::{ErrorCode, Logs, Sandbox, SandboxId, Uid};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use crate::arguments::Global;
-use crate::client::{Call, Client};
+use crate::client::{Call, Client, has_code};
 use crate::ending::describe_end;
 use crate::output;
 
@@ -58,7 +58,14 @@ async fn read(
         let logs = Call::get(format_args!("sandboxes/{id}/logs"))
             .with("follower", follower)
             .with("offset", follower.map(|_| seen));
-        let news = after(seen, ask(client, &logs, follows).await?);
+        let news = match ask(client, &logs, follows).await {
+            // The offset is past the end, since a start from the sandbox's files has begun a new log.
+            Err(error) if seen > 0 && has_code(&error, ErrorCode::Invalid) => {
+                seen = 0;
+                continue;
+            }
+            answer => after(seen, answer?),
+        };
         interval = if news.output.len() < BUSY_BYTES {
             LONGEST_POLL_INTERVAL.min(interval * 2)
         } else {

@@ -8,6 +8,7 @@ mod metrics;
 mod pausing;
 mod peers;
 mod pools;
+mod readings;
 mod sandboxes;
 mod store;
 mod templates;

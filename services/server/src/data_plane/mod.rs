@@ -22,6 +22,7 @@ mod unread;
 mod waker;
 mod whereabouts;
 
+pub(crate) use agent_calls::Reading;
 pub(crate) use catch_up::ViewStatus;
 pub(crate) use exchange::{exchange, for_next_hop};
 pub(crate) use exec::Finished;

@@ -18,7 +18,7 @@ use super::catch_up::CatchUp;
 use super::meter::{TenantLoad, TunnelMeter};
 use super::pacer::Pacer;
 use super::waker::Waker;
-use super::whereabouts::{destination_of, is_idle, is_stored};
+use super::whereabouts::{destination_of, is_idle};
 use crate::tokens::if_valid;
 
 /// When a stream breaks, the reason may take this long to reach the log.
@@ -225,10 +225,8 @@ impl Drop for Slot {
     }
 }
 
-/// The agent that has saved a sandbox keeps its output for a while.
 fn worker_for(sandbox: &SandboxRecord, service: Service) -> Option<&WorkerId> {
     match service {
-        Service::Logs if is_stored(sandbox) => sandbox.checkpoint().map(|checkpoint| &checkpoint.worker),
         Service::Prefetch { .. } => destination_of(sandbox),
         _ => sandbox.worker(),
     }

@@ -43,7 +43,7 @@ pub(super) async fn logs(api: State, Id(id): Id<SandboxId>, mut query: Query) ->
         (id, offset) => id.map(|id| LogFollower { id, offset: offset.unwrap_or(0) }),
     };
     query.finish()?;
-    let logs = api.data_plane.logs(&query.key(id), follower).await?;
+    let logs = api.logs(&query.key(id), follower).await?;
     match logs.offset.filter(|&offset| offset > logs.written) {
         Some(offset) => Err(ApiError::invalid(format!(
             "offset: {offset} is past the output's end: use at most {}",
@@ -56,10 +56,10 @@ pub(super) async fn logs(api: State, Id(id): Id<SandboxId>, mut query: Query) ->
 
 /// Read how much CPU, memory and disk a sandbox uses
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/usage", tag = "sandboxes",
-    params(InPath, AsTenant), responses((status = 200, body = SandboxUsage, description = "As its worker measures it now")))]
+    params(InPath, AsTenant), responses((status = 200, body = SandboxUsage, description = "As its worker measures it now. A hibernated one has only its disk")))]
 pub(super) async fn usage(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
     query.finish()?;
-    ok(&api.data_plane.usage(&query.key(id)).await?)
+    ok(&api.usage(&query.key(id)).await?)
 }
 
 /// Stream a command: call the guest's process service

@@ -232,10 +232,10 @@ async fn answer_guest_call(api: &Api, message: &Message, sender: Option<&str>) -
         return Ok(encoding.encode(&data_plane.exec_over_bus(tenant, decode(message)?, token).await?));
     }
     let Named { id } = decode(message)?;
-    Ok(encoding.encode(&data_plane.logs(&SandboxKey { tenant, id }, None).await?))
+    Ok(encoding.encode(&api.logs(&SandboxKey { tenant, id }, None).await?))
 }
 
-async fn answer_tenant(api: &Api, caller: &Caller, message: &Message) -> Result<Vec<u8>, ApiError> {
+async fn answer_tenant(api: &Arc<Api>, caller: &Caller, message: &Message) -> Result<Vec<u8>, ApiError> {
     let mut tokens = message.subject.rsplit('.');
     let verb = tokens.next().unwrap_or_default();
     let tenant = tokens.next().unwrap_or_default();

@@ -15,6 +15,7 @@ mod reads;
 mod regions;
 mod role;
 mod server_keys;
+mod summaries;
 mod survey;
 mod tokens;
 

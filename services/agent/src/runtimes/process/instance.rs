@@ -12,7 +12,7 @@ use sandfleet_events::agent::Cause;
 use sandfleet_events::{Platform, SandboxUsage, Saved, Saves};
 use sandfleet_guest_protocol::handover::{KILLED, Outcome};
 use sandfleet_guest_protocol::tail::Tail;
-use sandfleet_guest_protocol::{ENVS_PATH, HEALTH_PATH, READ_LEASE_PATH};
+use sandfleet_guest_protocol::{Disk, ENVS_PATH, HEALTH_PATH, READ_LEASE_PATH};
 use tokio::sync::OnceCell;
 
 use super::connection::Connection;
@@ -242,6 +242,10 @@ impl Instance for ProcessInstance {
 
     fn usage(&self) -> BoxFuture<'_, anyhow::Result<SandboxUsage>> {
         Box::pin(async { Ok(usage::measure(&self.handles).await) })
+    }
+
+    fn disk(&self) -> BoxFuture<'_, Disk> {
+        Box::pin(usage::measure_disk(&self.handles))
     }
 
     fn limit_message(&self) -> Option<String> {

@@ -60,10 +60,14 @@ pub(super) async fn measure(sandbox: &Handles) -> SandboxUsage {
         usage.memory_bytes = readings.memory_bytes;
         usage.tasks = readings.tasks.try_into().unwrap_or(u32::MAX);
     }
-    let DiskSize { used, total } = ask_for_disk(sandbox).await.unwrap_or_else(|| disk_size(sandbox));
+    let DiskSize { used, total } = measure_disk(sandbox).await;
     usage.disk_bytes = used;
     usage.disk_limit_bytes = total;
     usage
+}
+
+pub(super) async fn measure_disk(sandbox: &Handles) -> DiskSize {
+    ask_for_disk(sandbox).await.unwrap_or_else(|| disk_size(sandbox))
 }
 
 async fn ask_for_disk(sandbox: &Handles) -> Option<DiskSize> {

@@ -137,7 +137,7 @@ pub(super) async fn metrics(call: &Call, id: &str, mut query: Query) -> Outcome 
     if !is_in_range || sandbox.status.state != SandboxState::Running {
         return Ok(json(StatusCode::OK, &json!([])));
     }
-    let usage = call.api().data_plane.usage(&record.key).await?;
+    let usage = call.api().usage(&record.key).await?;
     let cpu_count = shapes::cpu_count(&sandbox);
     let sample = json!({
         "timestamp": now,

@@ -1,7 +1,11 @@
 //! A pause is saved, gives up its room, and resumes on any worker that can restore it.
 
+use futures::future::join_all;
 use sandfleet_events::agent::{Order, Report, ReportedState, Reports};
-use sandfleet_events::{ErrorCode, LeaseRequest, PartId, Reason, SandboxState, SaveFailureCause, Saved};
+use sandfleet_events::{
+    Claim, ErrorCode, Event, LeaseRequest, PartId, Reason, SandboxChange, SandboxEvent, SandboxState,
+    SaveFailureCause, Saved,
+};
 use sandfleet_model::{Control, LeaseChange, Operation};
 use serde_json::{Value, json};
 
@@ -202,6 +206,81 @@ async fn preemption_hibernates_what_can_be_saved_and_ends_the_rest() {
         world.claim("b", json!({"ttl_seconds": 999})).await;
         pass(181).await;
         assert_eq!((world.state("a"), standing(&world, "b")), (state, running("w1")), "{saves:?}");
+    }
+}
+
+/// For each save that was begun, whether the tenant's limit was waived.
+fn exemptions(world: &World) -> Vec<bool> {
+    let events = world.frames().into_iter().flat_map(|frame| frame.events);
+    let save = |event: Event| {
+        let Event::Sandbox(SandboxEvent { change: SandboxChange::SaveStarted { save }, .. }) = event else {
+            return None;
+        };
+        Some(save.is_exempt)
+    };
+    events.filter_map(save).collect()
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_tenant_cannot_pass_its_storage_limit_by_preempting_itself_and_loses_nothing_by_trying() {
+    for is_paused in [false, true] {
+        let world = with_sandbox(json!({"priority": 1, "cpu_millis": 2000, "ttl_seconds": 999})).await;
+        world.agent("w1", |agent| agent.saves = Saving::Fails(SaveFailureCause::Quota));
+        world.schedule(json!({"preemption": {"service": true}})).await;
+        if is_paused {
+            world.change("a", LeaseChange::PAUSE).await.unwrap();
+        }
+        let before = world.sandbox("a").status;
+        world.claim("b", json!({})).await;
+        pass(200).await;
+        let after = world.sandbox("a").status;
+        assert_eq!((after.state, after.worker), (before.state, before.worker));
+        assert!(is_paused || after.deadline == before.deadline);
+        assert_ne!(world.state("b"), SandboxState::Running);
+        let tries = exemptions(&world);
+        assert!(!tries.contains(&true) && (1..6).contains(&tries.len()), "{tries:?}");
+
+        world.agent("w1", |agent| agent.saves = Saving::Stores);
+        let claim = serde_json::from_value::<Claim>(json!({})).unwrap().validate().unwrap();
+        world.leader.fleet.claim("other".parse().unwrap(), claim).await.unwrap();
+        pass(1).await;
+        assert_eq!(
+            (standing(&world, "a"), exemptions(&world).pop()),
+            (paused(Saved::Memory, ""), Some(true))
+        );
+    }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_thousand_resumes_at_once_are_all_taken_and_get_room_in_the_order_of_their_requests() {
+    let world = World::new().await;
+    let mut beat = saving(1);
+    beat["capacity"] = json!({"cpu_millis": 100_000, "memory_mib": 100_000, "slots": 100});
+    world.join("w1", Manner::Obedient, beat).await;
+    let mut ids: Vec<_> = (0..1000).map(|number| format!("s{number}")).collect();
+    let fleet = &world.leader.fleet;
+    for hundred in ids.chunks(100) {
+        assert!(
+            join_all(hundred.iter().map(|id| world.submit(id, json!({})))).await.iter().all(Result::is_ok)
+        );
+        pass(0).await;
+        assert!(
+            join_all(hundred.iter().map(|id| fleet.change_lease(key(id), HIBERNATE)))
+                .await
+                .iter()
+                .all(Result::is_ok)
+        );
+        pass(0).await;
+    }
+    // The age of a claim must give its resume no advantage.
+    ids.reverse();
+    assert!(
+        join_all(ids.iter().map(|id| fleet.change_lease(key(id), RESUME))).await.iter().all(Result::is_ok)
+    );
+    for hundred in ids.chunks(100) {
+        pass(1).await;
+        assert!(hundred.iter().all(|id| world.state(id) == SandboxState::Running), "from {}", hundred[0]);
+        assert!(join_all(hundred.iter().map(|id| fleet.release(key(id)))).await.iter().all(Result::is_ok));
     }
 }
 

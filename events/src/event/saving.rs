@@ -22,6 +22,12 @@ pub struct Pause {
     /// The uid of the claim that takes its room.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preempted_by: Option<SandboxUid>,
+    /// That claim is of the sandbox's own tenant, whose storage limit then applies.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_by_own_tenant: bool,
+    /// The deadline with which it runs on, if that limit calls the preemption off. None if it was paused before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ran_until: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, Display, IntoStaticStr)]

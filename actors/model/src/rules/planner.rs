@@ -183,6 +183,7 @@ impl PlannerDecider {
             PlannerCommand::Recovered(claim) | PlannerCommand::Returned(claim) => {
                 self.placer.take_back(claim, step)
             }
+            PlannerCommand::CannotPreempt(claim) => self.placer.bar_from_preempting(claim, step.now),
             PlannerCommand::Adopted(sandbox, reservation) => {
                 self.placer.members.reserve(reservation.worker, &[(sandbox, reservation)])
             }

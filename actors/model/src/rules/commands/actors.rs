@@ -10,7 +10,9 @@ use sandfleet_events::{
 };
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::notices::{Adoption, Availability, Directive, Drain, Findings, Reservation, Retirement};
+use super::notices::{
+    Adoption, Availability, Directive, Drain, Findings, Preemptor, Reservation, Retirement,
+};
 use super::requests::{Changes, Control, Operation, Reply, Reported, Request, Signal};
 use crate::keys::ring::KeyChange;
 use crate::records::sandbox::{Receipt, SandboxRecord};
@@ -118,6 +120,8 @@ pub enum PlannerCommand {
     Recovered(Box<SandboxRecord>),
     /// From a Worker: a claim that it could not take or start.
     Returned(Box<SandboxRecord>),
+    /// From a Worker: this claim's tenant has no room to store its own sandbox, which the claim has preempted.
+    CannotPreempt(SandboxUid),
     /// After a restore, this sandbox was found running.
     Adopted(SandboxUid, Reservation),
     /// This sandbox has left its worker.
@@ -179,6 +183,11 @@ pub enum WorkerCommand {
     /// From a Sandbox: it cannot hibernate, or cannot move, as it was told to.
     Stays(SandboxUid),
     MoveRefused(SandboxUid),
+    /// From a Sandbox: its preemption by `claim` is called off.
+    Spared {
+        victim: SandboxUid,
+        claim: SandboxUid,
+    },
     /// From the Planner, on its way to the Sandbox.
     Request(SandboxUid, Request),
     /// From the Planner: the silence is this worker's own, and not the network's.
@@ -214,8 +223,7 @@ pub enum SandboxCommand {
     Move(Move, Option<Reply<Receipt>>),
     /// The agent is in a new epoch, and never tried to start the sandbox.
     StartMissed,
-    /// A claim of this uid and priority takes its room.
-    Preempt(SandboxUid, u32),
+    Preempt(Box<Preemptor>),
     /// After a restore, its agent has a later lease.
     Adopt(RosterEntry),
     /// The agent has reported since the restore, so the lease can be trusted.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sandfleet_events::agent::{DRAINING_LABEL, Finished, Origin, RosterEntry};
 use sandfleet_events::{
     Driver, GroupId, Labels, Owner, Platform, PoolId, Resources, RevocationProof, SandboxEvent, SandboxUid,
-    Timestamp, WorkerId, WorkerState, WorkerUid,
+    TenantId, Timestamp, WorkerId, WorkerState, WorkerUid,
 };
 
 use crate::records::sandbox::SandboxRecord;
@@ -102,6 +102,13 @@ impl Reservation {
             driver: claim.spec.pin.as_ref().and_then(|pin| pin.driver),
         }
     }
+}
+
+/// A claim that takes a sandbox's room.
+pub struct Preemptor {
+    pub uid: SandboxUid,
+    pub tenant: TenantId,
+    pub priority: u32,
 }
 
 /// Each text is the reason for the log. One that no longer applies is ignored.

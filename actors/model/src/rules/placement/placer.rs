@@ -3,7 +3,7 @@
 //! Room is reserved when a claim is offered, so a burst cannot pile onto one worker. No waiting claim fits
 //! anywhere, so room that comes free need only be matched against the queue, and a new claim against the index.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use sandfleet_events::{
@@ -31,6 +31,8 @@ use crate::view::View;
 
 /// After workers change, waiting claims may preempt, or are told why they still wait, at most this often.
 const RECONSIDER_INTERVAL: Duration = Duration::from_secs(1);
+/// For a claim whose victim could not be stored. Each new try would freeze that sandbox again.
+const PREEMPTION_RETRY_DELAY: Duration = Duration::from_mins(10);
 /// How many waiting claims an empty machine looks at for leases like its first.
 const MOST_COMPARED: usize = 1024;
 
@@ -43,6 +45,8 @@ pub(crate) struct Placer {
     pub moves: Moves,
     arrivals: u64,
     reconsider_at: Option<Timestamp>,
+    /// Until when each of these claims preempts nothing.
+    barred: BTreeMap<SandboxUid, Timestamp>,
 }
 
 /// One decision of a Planner.
@@ -84,6 +88,7 @@ impl Placer {
             moves: Moves::default(),
             arrivals,
             reconsider_at: None,
+            barred: BTreeMap::new(),
         }
     }
 
@@ -152,6 +157,11 @@ impl Placer {
         step.batch.record(event);
         self.offer_or_queue(Box::new(claim), spot, step);
         Ok(receipt)
+    }
+
+    pub fn bar_from_preempting(&mut self, claim: SandboxUid, now: Timestamp) {
+        self.barred.retain(|_, until| now < *until);
+        self.barred.insert(claim, now + PREEMPTION_RETRY_DELAY);
     }
 
     pub fn take_back(&mut self, mut claim: Box<SandboxRecord>, step: &mut Step<'_>) {
@@ -400,8 +410,9 @@ impl Placer {
         if let Some((worker, saved)) = self.members.find_saved_room(claim, near) {
             return Some(Spot::Saved(worker, saved));
         }
-        let victims =
-            scheduler.preemption.allows(claim.spec.class).then(|| self.members.find_victims(claim))?;
+        let may_preempt = scheduler.preemption.allows(claim.spec.class)
+            && self.barred.get(&claim.uid).is_none_or(|&until| until <= step.now);
+        let victims = may_preempt.then(|| self.members.find_victims(claim))?;
         victims.map(|(worker, victims)| Spot::Taken(worker, victims))
     }
 

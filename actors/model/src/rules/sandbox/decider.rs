@@ -122,8 +122,8 @@ impl SandboxDecider {
             // A server of revision 1 would hold the missed start against the worker.
             SandboxCommand::StartMissed if shared.view.revision() < 2 => {}
             SandboxCommand::StartMissed => step.follow(|bound, _| bound.decide_missed_start()),
-            SandboxCommand::Preempt(by, priority) => {
-                step.follow(|bound, facts| Some(bound.decide_preemption(by, priority, facts)));
+            SandboxCommand::Preempt(by) => {
+                step.follow(|bound, facts| Some(bound.decide_preemption(&by, facts)));
             }
             SandboxCommand::Adopt(entry) => step.adopt_lease(&entry),
             SandboxCommand::Verified => step.trust_lease(),
@@ -335,6 +335,8 @@ impl Step<'_> {
     fn record(&mut self, change: SandboxChange, asked_by: Option<TokenId>) {
         let Some(record) = &mut self.sandbox.record else { return };
         let deadline = record.deadline();
+        let preemptor = |record: &SandboxRecord| record.pause()?.preempted_by;
+        let was_preempted_by = preemptor(record);
         let event = SandboxEvent { asked_by, ..Arc::make_mut(record).record(change) };
         if let Some(new) = record.deadline().filter(|&new| Some(new) != deadline) {
             // The lease of a move may have run out on the way, in an outage.
@@ -342,9 +344,13 @@ impl Step<'_> {
                 Expiry::Granted(if new <= self.now { Timestamp::MIN } else { self.now });
         }
         self.output.batch.record(event.clone());
+        let spared_from =
+            was_preempted_by.filter(|_| record.as_bound().is_some() && preemptor(record).is_none());
+        let spared = spared_from.map(|claim| WorkerCommand::Spared { victim: event.uid, claim });
 
         let unbound = self.sandbox.record.take_if(|record| record.as_bound().is_none());
         let requeued = unbound.filter(|record| record.is_unplaced()).map(Arc::unwrap_or_clone).map(Box::new);
         self.output.tells.push(WorkerCommand::Changed { event: Box::new(event), requeued });
+        self.output.tells.extend(spared);
     }
 }

@@ -6,10 +6,20 @@ use sandfleet_events::{Ending, Pause, PauseCause, Reason, SandboxChange, Sandbox
 use super::facts::Facts;
 use crate::records::lease::LeasePhase;
 use crate::records::sandbox::{BoundSandbox, ending};
+use crate::rules::commands::notices::Preemptor;
 
 pub(super) fn new_pause(cause: PauseCause, now: Timestamp) -> Pause {
     let hibernates = matches!(cause, PauseCause::Preemption | PauseCause::Drain);
-    Pause { cause, since: now, keeps: Saved::Memory, hibernates, lease_until: None, preempted_by: None }
+    Pause {
+        cause,
+        since: now,
+        keeps: Saved::Memory,
+        hibernates,
+        lease_until: None,
+        preempted_by: None,
+        is_by_own_tenant: false,
+        ran_until: None,
+    }
 }
 
 impl BoundSandbox<'_> {
@@ -105,13 +115,8 @@ impl BoundSandbox<'_> {
     }
 
     /// The claim's id is not named, since it may be another tenant's.
-    pub(super) fn decide_preemption(
-        &self,
-        by: SandboxUid,
-        priority: u32,
-        facts: &Facts<'_>,
-    ) -> SandboxChange {
-        let why = format!("its room went to a claim of priority {priority}, with uid {by}");
+    pub(super) fn decide_preemption(&self, by: &Preemptor, facts: &Facts<'_>) -> SandboxChange {
+        let why = format!("its room went to a claim of priority {}, with uid {}", by.priority, by.uid);
         let can_be_saved = match self.lease.phase == LeasePhase::Paused {
             true => self.can_save(facts),
             false => self.lease.has_started() && self.can_move(facts),
@@ -120,12 +125,24 @@ impl BoundSandbox<'_> {
             Some(change) => change,
             None if can_be_saved => {
                 let mut pause = new_pause(PauseCause::Preemption, facts.now);
-                pause.preempted_by = Some(by);
+                pause.preempted_by = Some(by.uid);
+                pause.is_by_own_tenant = by.tenant == self.record.key.tenant;
+                pause.ran_until = Some(self.lease.deadline)
+                    .filter(|_| pause.is_by_own_tenant && self.lease.phase != LeasePhase::Paused);
                 pause.lease_until = self.record.lease_until();
                 self.paused(pause, facts)
             }
-            None => preempted(why, Some(by), facts.now),
+            None => preempted(why, Some(by.uid), facts.now),
         }
+    }
+
+    /// The sandbox's own tenant has no room to store it, so it keeps its worker and goes on as it was.
+    pub(super) fn call_off_preemption(&self, pause: &Pause, facts: &Facts<'_>) -> SandboxChange {
+        if let Some(deadline) = pause.ran_until.filter(|&deadline| facts.now < deadline) {
+            return SandboxChange::Resumed { deadline };
+        }
+        let cause = if pause.lease_until.is_some() { PauseCause::Idle } else { PauseCause::Request };
+        self.paused(Pause { lease_until: pause.lease_until, ..new_pause(cause, pause.since) }, facts)
     }
 
     /// For a sandbox that was to hibernate for a claim, and is still not saved.

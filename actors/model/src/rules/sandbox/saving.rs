@@ -39,6 +39,13 @@ impl BoundSandbox<'_> {
             return Some(self.decide_eviction(Reason::Drained, facts));
         }
         let preemption = self.record.pause().filter(|pause| pause.cause == PauseCause::Preemption);
+        let is_at_limit =
+            self.record.save_failure().is_some_and(|failure| failure.cause == SaveFailureCause::Quota);
+        if let Some(pause) =
+            preemption.filter(|pause| pause.is_by_own_tenant && is_at_limit && facts.drain.is_none())
+        {
+            return Some(self.call_off_preemption(pause, facts));
+        }
         if let Some(pause) = preemption.filter(|pause| timer.is_due(pause.since + LAST_SAVE_TIMEOUT)) {
             let why = "its room went to another claim";
             return Some(
@@ -84,7 +91,9 @@ impl BoundSandbox<'_> {
         let Some(checkpoint) =
             self.record.checkpoint().filter(|_| self.record.standing() == Some(Standing::Current))
         else {
-            return self.decide_save_of_pause(pause, is_forced || facts.drain.is_some(), facts, timer);
+            // Otherwise a tenant could store without limit, by preempting its own sandboxes.
+            let is_exempt = is_forced && !pause.is_by_own_tenant || facts.drain.is_some();
+            return self.decide_save_of_pause(pause, is_exempt, facts, timer);
         };
         let leases = &facts.settings.leases;
         let must_leave = is_forced || facts.leave_by().is_some_and(|deadline| timer.is_due(deadline));

@@ -97,6 +97,10 @@ impl Step<'_> {
             }
             WorkerCommand::Superseded(stale) => self.evict(Reason::Vanished, |uid, _| uid == stale),
             WorkerCommand::Stays(uid) => self.give_up_on(uid),
+            WorkerCommand::Spared { victim, claim } => {
+                self.tell_planner(PlannerCommand::CannotPreempt(claim));
+                self.give_up_on(victim);
+            }
             WorkerCommand::Prefetch(pin) => self.order(Order::Prefetch { pin }),
             WorkerCommand::Move(uid, to, reply) => self.pass_on_move(uid, to, reply),
             WorkerCommand::MoveRefused(uid) => self.tell_planner(PlannerCommand::MoveEnded(uid)),

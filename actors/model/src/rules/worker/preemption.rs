@@ -8,6 +8,7 @@ use super::memory::Preemption;
 use super::step::Step;
 use crate::records::sandbox::SandboxRecord;
 use crate::rules::commands::actors::{PlannerCommand, SandboxCommand};
+use crate::rules::commands::notices::Preemptor;
 use crate::rules::commands::output::WorkerTell;
 
 impl Step<'_> {
@@ -36,7 +37,11 @@ impl Step<'_> {
         for victim in victims {
             let command = match are_saved {
                 true => SandboxCommand::Hibernate,
-                false => SandboxCommand::Preempt(claim.uid, claim.spec.priority),
+                false => SandboxCommand::Preempt(Box::new(Preemptor {
+                    uid: claim.uid,
+                    tenant: claim.key.tenant.clone(),
+                    priority: claim.spec.priority,
+                })),
             };
             self.tells.push(WorkerTell::Sandbox(victim, command));
         }
@@ -44,7 +49,7 @@ impl Step<'_> {
         self.memory.preempting.push(Preemption { claim: *claim, awaited, requests: Vec::new() });
     }
 
-    /// A saved sandbox has been resumed meanwhile, so the claims that count on its room look elsewhere.
+    /// A victim stays after all, so the claims that count on its room look elsewhere.
     pub(super) fn give_up_on(&mut self, uid: SandboxUid) {
         self.tell_planner(PlannerCommand::Saved(uid, false));
         self.hand_back_claims(|waiting| waiting.awaited.contains(&uid));

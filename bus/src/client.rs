@@ -8,9 +8,9 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use sandfleet_events::frame::FrameError;
 use sandfleet_events::{
-    ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, ExecId, ExecResult, FeedFilter, FeedItem, Logs,
-    MoveOptions, Page, PauseOptions, PauseWait, RegionId, Renewal, ResumeOptions, Sandbox, SandboxId,
-    SandboxQuery, TenantId, tolerantly,
+    ApiError, Claim, Encoding, ErrorBody, ErrorCode, Exec, ExecId, ExecResult, FeedFilter, FeedItem, Fork,
+    Forks, Logs, MoveOptions, NewSnapshot, Page, PauseOptions, PauseWait, RegionId, Renewal, ResumeOptions,
+    Sandbox, SandboxId, SandboxQuery, Template, TenantId, tolerantly,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -23,12 +23,14 @@ use crate::retry::Backoff;
 use crate::subjects::last_token;
 use crate::url::{NatsUrl, Security};
 use crate::verbs::{
-    DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, DEFAULT_SAVE_TIMEOUT, ExecAnswer, ExecRequest, MoveRequest,
-    Named, PauseRequest, RenewRequest, ResumeRequest,
+    DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, DEFAULT_SAVE_TIMEOUT, ExecAnswer, ExecRequest, ForkRequest,
+    MoveRequest, Named, PauseRequest, RenewRequest, ResumeRequest, SnapshotRequest,
 };
 
 /// How long an answer may take, beyond the time that the request asks the server to wait.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// For a sandbox's files and memory to be stored.
+const COPY_TIMEOUT: Duration = Duration::from_mins(5);
 /// A request to a server that dies is never answered, so `exec` asks for a sign of life this often.
 const EXEC_WAIT: Duration = Duration::from_secs(5);
 /// As long as a guest keeps a result for a caller that is away.
@@ -166,6 +168,19 @@ impl Client {
     pub async fn move_sandbox(&self, id: &SandboxId, options: MoveOptions) -> Result<Sandbox, ClientError> {
         let request = MoveRequest { id: id.clone(), worker: options.worker, timeout: None };
         self.request("move", &request, DEFAULT_SAVE_TIMEOUT).await
+    }
+
+    /// Saves the sandbox as a template of its tenant. It goes on if no answer comes within 5 minutes.
+    pub async fn snapshot(&self, id: &SandboxId, wanted: NewSnapshot) -> Result<Template, ClientError> {
+        let request = SnapshotRequest { id: id.clone(), name: wanted.name, memory: wanted.memory };
+        self.request("snapshot", &request, COPY_TIMEOUT).await
+    }
+
+    /// Gives each copy once it runs, or why it was refused. With `fork.id` it is safe to repeat.
+    pub async fn fork(&self, id: &SandboxId, fork: Fork) -> Result<Forks, ClientError> {
+        let Fork { id: fork_id, count, ttl_seconds, memory, .. } = fork;
+        let request = ForkRequest { id: id.clone(), fork_id, count, ttl_seconds, memory, timeout: None };
+        self.request("fork", &request, COPY_TIMEOUT + DEFAULT_CLAIM_TIMEOUT).await
     }
 
     /// Safe to repeat.

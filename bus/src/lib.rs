@@ -88,7 +88,7 @@ pub mod internal {
     pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
     pub use crate::verbs::{
         DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, DEFAULT_SAVE_TIMEOUT, ExecAnswer, ExecRequest,
-        MoveRequest, Named, PauseRequest, RenewRequest, ResumeRequest,
+        ForkRequest, MoveRequest, Named, PauseRequest, RenewRequest, ResumeRequest, SnapshotRequest,
     };
     pub use crate::version::{MAINTAINED_NATS_VERSION, is_maintained_version, is_supported_version};
     pub use crate::work_queue::{Ack, Queued, WorkQueue};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandfleet_events::{ExecId, ExecResult, PauseWait, SandboxId, Timestamp, WorkerId};
+use sandfleet_events::{ExecId, ExecResult, PauseWait, SandboxId, TemplateId, Timestamp, WorkerId};
 use serde::{Deserialize, Serialize};
 
 /// How long a claim waits for its sandbox to run, or to be placed.
@@ -61,6 +61,27 @@ pub struct ResumeRequest {
 pub struct MoveRequest {
     pub id: SandboxId,
     pub worker: Option<WorkerId>,
+    #[serde(default, with = "sandfleet_events::duration")]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SnapshotRequest {
+    pub id: SandboxId,
+    pub name: Option<TemplateId>,
+    pub memory: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ForkRequest {
+    pub id: SandboxId,
+    /// What HTTP calls `id`.
+    pub fork_id: Option<SandboxId>,
+    pub count: Option<u32>,
+    pub ttl_seconds: Option<u64>,
+    pub memory: Option<bool>,
     #[serde(default, with = "sandfleet_events::duration")]
     pub timeout: Option<Duration>,
 }

@@ -1,9 +1,11 @@
 //! Forks and snapshots with memory, those of hibernated sandboxes, and long chains of forks.
 
+use sandfleet_bus::Client;
+use sandfleet_events::{Fork, Forked, NewSnapshot};
 use serde_json::{Value, json};
 
-use super::{Fleet, Keeper};
-use crate::harness::{Http, assert_has, assert_says, json_of};
+use super::{Fleet, Keeper, ask};
+use crate::harness::{Http, assert_has, assert_says, json_of, outcome};
 
 macro_rules! with_memory {
     ($($driver:ident),*) => {$(
@@ -93,6 +95,24 @@ async fn a_hibernated_sandbox_is_copied_from_its_checkpoint_and_memory_is_never_
     assert_eq!(fleet.run("b", "cat note; echo key: $KEY; echo more >> note").await, "kept\nkey:");
     let copy = &fork(http, "b", json!({})).await[0];
     assert_eq!(fleet.run(copy, "cat note").await, "kept\nmore");
+    fleet.finish().await;
+}
+
+#[tokio::test]
+async fn the_rust_client_forks_and_snapshots_with_memory() {
+    let fleet = Fleet::start("runc", 1, "").await;
+    let source = fleet.keeper(json!({"id": "a"})).await;
+    let token = fleet.cluster.token(json!({"role": "tenant", "tenant": "default"})).await;
+    let client = Client::connect(&fleet.cluster.nats_url_with(&token), Default::default()).await.unwrap();
+    let id = &"a".parse().unwrap();
+    let mut wanted = Fork::default();
+    wanted.id = Some("c".parse().unwrap());
+    wanted.memory = Some(true);
+    assert!(matches!(client.fork(id, wanted).await.unwrap().items[..], [Forked::Sandbox(_)]));
+    copy_of(&source, "c-1").check(&fleet.cluster.http).await;
+    let mut wanted = NewSnapshot::default();
+    wanted.memory = Some(true);
+    assert!(client.snapshot(id, wanted).await.unwrap().has_memory());
     fleet.finish().await;
 }
 

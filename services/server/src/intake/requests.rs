@@ -5,12 +5,12 @@ use std::sync::Arc;
 use async_nats::{Message, Subject};
 use sandfleet_actors::{Fleet, Party, Share};
 use sandfleet_bus::internal::{
-    Bus, BusError, Delivery, MoveRequest, Named, Outgoing, PauseRequest, RawConnection, RenewRequest,
-    ResumeRequest, is_inbox, last_token,
+    Bus, BusError, Delivery, ForkRequest, MoveRequest, Named, Outgoing, PauseRequest, RawConnection,
+    RenewRequest, ResumeRequest, SnapshotRequest, is_inbox, last_token,
 };
 use sandfleet_events::{
-    ApiError, Claim, Encoding, ErrorBody, ErrorCode, LeaseRequest, MAX_MESSAGE_BYTES, MoveOptions,
-    PauseOptions, ResumeOptions, SandboxId, SandboxKey, TenantId, TokenId, excerpt,
+    ApiError, Claim, Encoding, ErrorBody, ErrorCode, Fields, Fork, Forks, LeaseRequest, MAX_MESSAGE_BYTES,
+    MoveOptions, NewSnapshot, PauseOptions, ResumeOptions, SandboxId, SandboxKey, TenantId, TokenId, excerpt,
 };
 use sandfleet_model::{Caller, Control, SandboxFilter};
 use sandfleet_telemetry::{TRACEPARENT_HEADER, TraceParent, continue_trace, mark_failed};
@@ -120,7 +120,7 @@ fn classify(subject: &str) -> Result<(Party, Lane), ApiError> {
     let lane = match tokens.next().filter(|_| kind == Some("api")) {
         None => return Ok((Party::Token(name.parse()?), Lane::Operator)),
         Some("renew" | "release" | "pause" | "resume") => Lane::Leases,
-        Some("claim" | "move") => Lane::Claims,
+        Some("claim" | "move" | "fork" | "snapshot") => Lane::Claims,
         Some("list") => Lane::History,
         Some(_) => Lane::Calls,
     };
@@ -186,7 +186,7 @@ impl Responder {
     }
 }
 
-async fn answer(api: &Api, message: &Message, sender: Option<&str>) -> Result<Vec<u8>, ApiError> {
+async fn answer(api: &Arc<Api>, message: &Message, sender: Option<&str>) -> Result<Vec<u8>, ApiError> {
     let named = last_token(&message.subject);
     match message.subject.split('.').nth(2) {
         Some("join") => {
@@ -277,8 +277,23 @@ async fn answer_tenant(api: &Arc<Api>, caller: &Caller, message: &Message) -> Re
             options.worker = worker;
             encoding.encode(&Box::pin(api.move_sandbox(caller, key(id), &options, timeout)).await?.1)
         }
+        "snapshot" => {
+            let SnapshotRequest { id, name, memory } = decode(message)?;
+            let mut wanted = NewSnapshot::new(name);
+            wanted.memory = memory;
+            encoding.encode(&Box::pin(api.snapshot(caller, &key(id), wanted)).await?)
+        }
+        "fork" => {
+            let ForkRequest { id, fork_id, count, ttl_seconds, memory, timeout } = decode(message)?;
+            let mut fork = Fork::new(count, ttl_seconds);
+            fork.id = fork_id;
+            fork.memory = memory;
+            let copies = Box::pin(api.fork(caller, &key(id), fork, timeout)).await?;
+            encoding
+                .encode(&Forks::from(Fields::<Forks> { items: copies.into_iter().map(Into::into).collect() }))
+        }
         _ => {
-            let verbs = "claim, get, list, renew, pause, resume, move, release, exec or logs";
+            let verbs = "claim, get, list, renew, pause, resume, move, snapshot, fork, release, exec or logs";
             return Err(ApiError::not_found(format!("{} is not a verb: use {verbs}", excerpt(verb))));
         }
     })

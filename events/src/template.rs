@@ -92,6 +92,9 @@ pub struct Template {
     /// Set if it is a snapshot.
     pub snapshot_of: Option<SandboxId>,
     pub settings: TemplateSettings,
+    /// For a snapshot with memory, the main program that runs in it. It becomes the `command` of each claim.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub command: Vec<String>,
     /// Set if its sandboxes start from a checkpoint over the image, as those of a snapshot with memory do.
     #[doc(hidden)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -111,6 +114,7 @@ impl Template {
             source,
             snapshot_of: None,
             settings: TemplateSettings::default(),
+            command: Vec::new(),
             checkpoint: None,
         }
     }
@@ -147,7 +151,7 @@ impl Template {
     #[doc(hidden)]
     pub fn pin(&self) -> Pin {
         let TemplateSettings { driver, disk_mib, .. } = self.settings;
-        Pin { image: self.image, is_on_host: self.is_on_host, driver, disk_mib }
+        Pin { image: self.image, is_on_host: self.is_on_host, driver, disk_mib, has_command: false }
     }
 }
 
@@ -212,5 +216,8 @@ growing! {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub driver: Option<Driver>,
         pub disk_mib: u32,
+        /// The sandbox's `command` is that of a template with memory, and was not in its claim.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub has_command: bool,
     }
 }

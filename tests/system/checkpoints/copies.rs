@@ -65,6 +65,20 @@ async fn copies_have_memory(driver: &str) {
     copy_of(&first, "t").check(http).await;
     let (status, refusal) = http.post("sandboxes", json!({"template": "warm", "memory_mib": 256})).await;
     assert_eq!(status, 400, "{refusal}");
+    let table = outcome(&mut fleet.cluster.cli("template list")).await.1;
+    let row = |name| table.lines().find(|row| row.starts_with(name)).unwrap();
+    assert!(
+        row("warm").contains("saved") && row("warm").contains(driver) && !row("busybox").contains("saved")
+    );
+
+    // A start from its files runs the source's program, and the claim can be repeated without the template.
+    http.delete("templates/warm?tenant=default").await;
+    assert_eq!(http.post("sandboxes", json!({"id": "t", "template": "warm"})).await.0, 200);
+    fleet.run("t", "rm pid").await;
+    fleet.order("t", "pause?wait=hibernated", json!({"memory": false})).await;
+    fleet.order("t", "resume", json!({"memory": false})).await;
+    let told = ask(http, "t").await;
+    assert!(told.ends_with(" 1") && !told.contains(&first.secret), "{told}");
 
     fleet.order("c-2", "pause?wait=hibernated", json!({})).await;
     copy_of(&second, &fork(http, "c-2", json!({"memory": true})).await[0]).check(http).await;

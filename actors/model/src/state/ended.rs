@@ -34,6 +34,10 @@ pub fn text_bytes(spec: &SandboxSpec) -> usize {
 /// The spec with a digest in place of its text, which is still enough to tell a repeat from another claim.
 pub(crate) fn abridged(spec: &SandboxSpec) -> SandboxSpec {
     let mut short = spec.clone();
+    // A repeat of the claim does not have its template's command.
+    if spec.pin.as_ref().is_some_and(|pin| pin.has_command) {
+        short.command.clear();
+    }
     let text = (
         std::mem::take(&mut short.command),
         std::mem::take(&mut short.labels),

@@ -277,8 +277,14 @@ mod tests {
 
     fn shares(count: u32) -> Vec<WarmShare> {
         let template = TemplateKey { name: "t".parse().unwrap(), tenant: None };
-        let pin =
-            Fields::<Pin> { image: Digest::default(), is_on_host: false, driver: None, disk_mib: 1 }.into();
+        let pin = Fields::<Pin> {
+            image: Digest::default(),
+            is_on_host: false,
+            driver: None,
+            disk_mib: 1,
+            has_command: false,
+        }
+        .into();
         vec![Fields::<WarmShare> { template, pin, size: SIZE, count }.into()]
     }
 

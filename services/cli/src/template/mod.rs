@@ -135,15 +135,20 @@ pub async fn run(global: &Global, command: TemplateCommand) -> anyhow::Result<()
 }
 
 impl Shown for Template {
-    const COLUMNS: &[&str] = &["name", "tenant", "image", "size", "driver", "warm", "created", "source"];
+    const COLUMNS: &[&str] =
+        &["name", "tenant", "image", "size", "memory", "driver", "warm", "created", "source"];
 
     fn row(&self) -> Vec<String> {
+        let memory = self.checkpoint.as_ref().and_then(|checkpoint| checkpoint.memory.as_deref());
+        // Only the driver that has saved the memory can start it.
+        let driver = memory.and_then(|platform| platform.driver).or(self.settings.driver);
         vec![
             self.name.to_string(),
             self.tenant.as_ref().map_or_else(|| "(shared)".to_owned(), ToString::to_string),
             format!("{:.12}", self.image),
             HumanBytes(self.bytes).to_string(),
-            self.settings.driver.map_or_else(|| "any".to_owned(), |driver| driver.to_string()),
+            output::or_empty(memory.map(|_| "saved")),
+            driver.map_or_else(|| "any".to_owned(), |driver| driver.to_string()),
             self.settings.warm.to_string(),
             output::relative(self.created_at),
             self.source.split("@sha256:").next().unwrap_or_default().to_owned(),
@@ -154,7 +159,7 @@ impl Shown for Template {
         let TemplateSettings { cpu_millis, memory_mib, disk_mib, warm_pool, .. } = &self.settings;
         let brief = Self::COLUMNS.iter().copied().zip(self.row());
         let full = [
-            ("memory", output::or_empty(self.has_memory().then_some("saved, with its processes"))),
+            ("command", self.command.join(" ")),
             ("warm_pool", warm_pool.to_string()),
             ("cpu_millis", cpu_millis.to_string()),
             ("memory_mib", memory_mib.to_string()),

@@ -113,6 +113,9 @@ pub(super) fn pin_as_before(claim: &mut ValidClaim, existing: &SandboxRecord) {
     if let Some(pin) = existing.spec.pin.as_deref().filter(|_| is_to_be_pinned) {
         // What does not suit these sizes is another body, and is refused as that.
         let _ = claim.start_from(*pin, existing.spec.size());
+        if pin.has_command && claim.spec.command.is_empty() {
+            claim.spec.command.clone_from(&existing.spec.command);
+        }
     }
 }
 
@@ -121,7 +124,9 @@ pub(super) fn pin(claim: &mut ValidClaim, tenant: &TenantId, view: &View) -> Res
     let template = view
         .template(tenant, name)
         .map_err(|error| ApiError::invalid(format!("template: {}", error.message)))?;
-    claim.start_from(template.pin(), template.settings.size())?;
+    let mut pin = template.pin();
+    pin.has_command = !template.command.is_empty();
+    claim.start_from(pin, template.settings.size())?;
     claim.checkpoint.clone_from(&template.checkpoint);
     let (name, memory_mib) = (&template.name, template.settings.memory_mib);
     let fix = "or take a snapshot without memory";
@@ -134,6 +139,10 @@ pub(super) fn pin(claim: &mut ValidClaim, tenant: &TenantId, view: &View) -> Res
         return Err(ApiError::invalid(format!(
             "command: the processes of template {name} run already: send none, {fix}"
         )));
+    }
+    // The program is not started now. A later start from the sandbox's files needs it.
+    if pin.has_command {
+        claim.spec.command.clone_from(&template.command);
     }
     Ok(())
 }

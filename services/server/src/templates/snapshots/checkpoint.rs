@@ -30,6 +30,9 @@ impl Api {
         let mut template = describe(job, source.spec(), image)?;
         template.bytes =
             checkpoint.parts.iter().fold(template.bytes, |sum, part| sum.saturating_add(part.bytes));
+        if checkpoint.memory.is_some() {
+            template.command.clone_from(&source.spec().command);
+        }
         template.checkpoint = Some(checkpoint);
         let capture = Capture { layer: None, template };
         self.log_capture(job, &capture).await?;

@@ -49,6 +49,9 @@ pub struct TunnelRequest {
     /// With [`Service::Logs`]. An agent of release 0.1.0 ignores it too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub follower: Option<LogFollower>,
+    /// With [`Service::Guest`]: a move would cut the call, since no server could take it up again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_transfer: bool,
     /// With [`Service::Checkpoint`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub save: Option<Box<SaveOrder>>,
@@ -59,7 +62,15 @@ pub struct TunnelRequest {
 
 impl TunnelRequest {
     pub fn new(sandbox: SandboxUid, service: Service) -> Self {
-        Self { sandbox, service, window: Some(MIN_WINDOW), follower: None, save: None, chunks: Vec::new() }
+        Self {
+            sandbox,
+            service,
+            window: Some(MIN_WINDOW),
+            follower: None,
+            is_transfer: false,
+            save: None,
+            chunks: Vec::new(),
+        }
     }
 }
 

@@ -27,6 +27,9 @@ pub struct SaveOrder {
     /// Freeze only at a moment with no connection that a move would cut. If none comes soon, fail as `busy`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub waits_for_quiet: bool,
+    /// First give open transfers and connections to ports a short time to end, and hold new ones back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub waits_for_transfers: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

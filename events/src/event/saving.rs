@@ -55,6 +55,9 @@ pub struct Save {
     /// The tenant has not asked for it, so its storage limit does not apply.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_exempt: bool,
+    /// Open transfers and connections to ports first get a short time to end.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub waits_for_transfers: bool,
     /// With none, the sandbox is paused.
     #[serde(default, rename = "move", skip_serializing_if = "Option::is_none")]
     pub for_move: Option<Move>,

@@ -1,59 +1,105 @@
-//! Counts the servers' calls to one guest. Each call is one HTTP request, on a stream of its own.
+//! Counts the servers' calls to one guest, each on a stream of its own, and holds back those that a move would cut.
+//!
+//! Those are *transfers*: uploads, downloads and connections to ports. A server takes any other call up again.
 
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
-use sandfleet_guest_protocol::{ARCHIVE_PATH, FILES_PATH, PORTS_PATH};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::watch;
 
 use crate::runtime::Io;
 
 #[derive(Default)]
-pub(crate) struct Calls {
-    begun: AtomicU32,
-    ended: AtomicU32,
-    /// Open calls that a move would cut. A server takes any other call up again.
-    fragile: AtomicU32,
+pub(crate) struct Calls(watch::Sender<Counts>);
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    begun: u32,
+    open: u32,
+    transfers: u32,
+    holds: u32,
 }
+
+/// One call's place in the counts.
+pub(crate) struct Ticket {
+    calls: Arc<Calls>,
+    is_transfer: bool,
+}
+
+/// No transfer begins while this lasts.
+pub(crate) struct TransferHold(Arc<Calls>);
 
 impl Calls {
     /// A number that changes with each call. None while a call is open.
     pub fn count_if_none_is_open(&self) -> Option<u32> {
-        let ended = self.ended.load(Relaxed);
-        (self.begun.load(Relaxed) == ended).then_some(ended)
+        let counts = self.0.borrow();
+        (counts.open == 0).then_some(counts.begun)
     }
 
-    pub fn has_fragile(&self) -> bool {
-        self.fragile.load(Relaxed) > 0
+    pub fn has_transfer(&self) -> bool {
+        self.0.borrow().transfers > 0
     }
 
-    pub fn begin(self: &Arc<Self>, guest: Box<dyn Io>) -> Call {
-        self.begun.fetch_add(1, Relaxed);
-        self.fragile.fetch_add(1, Relaxed);
-        Call { guest, calls: Arc::clone(self), is_fragile: None }
+    /// A transfer waits for as long as it is held back. Safe to cancel.
+    pub async fn begin(self: &Arc<Self>, is_transfer: bool) -> Ticket {
+        let admit = |counts: &mut Counts| {
+            if is_transfer && counts.holds > 0 {
+                return false;
+            }
+            counts.begun = counts.begun.wrapping_add(1);
+            counts.open += 1;
+            counts.transfers += u32::from(is_transfer);
+            true
+        };
+        while !self.0.send_if_modified(admit) {
+            self.until(|counts| counts.holds == 0).await;
+        }
+        Ticket { calls: Arc::clone(self), is_transfer }
+    }
+
+    pub fn hold_transfers(self: &Arc<Self>) -> TransferHold {
+        self.0.send_modify(|counts| counts.holds += 1);
+        TransferHold(Arc::clone(self))
+    }
+
+    pub async fn until_no_transfer(&self) {
+        self.until(|counts| counts.transfers == 0).await;
+    }
+
+    async fn until(&self, holds: fn(&Counts) -> bool) {
+        // The sender is this very struct, so it cannot be gone.
+        let _ = self.0.subscribe().wait_for(holds).await;
     }
 }
 
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.calls.0.send_modify(|counts| {
+            counts.open -= 1;
+            counts.transfers -= u32::from(self.is_transfer);
+        });
+    }
+}
+
+impl Drop for TransferHold {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|counts| counts.holds -= 1);
+    }
+}
+
+/// A stream to the guest, which counts as open until it is dropped.
 pub(crate) struct Call {
     guest: Box<dyn Io>,
-    calls: Arc<Calls>,
-    /// None until the request's first bytes, and meanwhile the call counts as fragile.
-    is_fragile: Option<bool>,
+    _ticket: Ticket,
 }
 
-fn is_port_or_transfer(request: &[u8]) -> bool {
-    let path = request.split(|&byte| byte == b' ').nth(1);
-    path.is_none_or(|path| {
-        [PORTS_PATH, FILES_PATH, ARCHIVE_PATH].iter().any(|route| {
-            // The path of a file system's RPC starts like that of a transfer.
-            let rest = path.strip_prefix(route.as_bytes());
-            rest.is_some_and(|rest| !rest.first().is_some_and(u8::is_ascii_alphabetic))
-        })
-    })
+impl Call {
+    pub fn new(guest: Box<dyn Io>, ticket: Ticket) -> Self {
+        Self { guest, _ticket: ticket }
+    }
 }
 
 impl AsyncRead for Call {
@@ -64,9 +110,6 @@ impl AsyncRead for Call {
 
 impl AsyncWrite for Call {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        if self.is_fragile.is_none() && !*self.is_fragile.insert(is_port_or_transfer(bytes)) {
-            self.calls.fragile.fetch_sub(1, Relaxed);
-        }
         Pin::new(&mut self.guest).poll_write(cx, bytes)
     }
 
@@ -79,38 +122,38 @@ impl AsyncWrite for Call {
     }
 }
 
-impl Drop for Call {
-    fn drop(&mut self) {
-        self.calls.ended.fetch_add(1, Relaxed);
-        if self.is_fragile != Some(false) {
-            self.calls.fragile.fetch_sub(1, Relaxed);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use tokio::io::AsyncWriteExt;
+    use std::pin::pin;
+
+    use futures::FutureExt;
 
     use super::*;
 
     #[tokio::test]
-    async fn any_open_call_is_activity_and_only_ports_and_transfers_hold_up_a_move() {
+    async fn any_open_call_is_activity_and_only_a_transfer_holds_up_a_move() {
         let calls = Arc::<Calls>::default();
-        for (request, is_fragile) in [
-            ("GET /ports/8080 HTTP/1.1", true),
-            ("POST /files?path=a HTTP/1.1", true),
-            ("GET /archive HTTP/1.1", true),
-            ("POST /filesystem.Filesystem/WatchDir HTTP/1.1", false),
-            ("POST /process.Process/Start HTTP/1.1", false),
-        ] {
+        for is_transfer in [true, false] {
             let before = calls.count_if_none_is_open().unwrap();
-            let mut call = calls.begin(Box::new(tokio::io::empty()));
-            call.write_all(request.as_bytes()).await.unwrap();
-            call.write_all(b"GET /files in a body").await.unwrap();
-            assert_eq!((calls.has_fragile(), calls.count_if_none_is_open()), (is_fragile, None), "{request}");
-            drop(call);
-            assert_eq!((calls.has_fragile(), calls.count_if_none_is_open()), (false, Some(before + 1)));
+            let ticket = calls.begin(is_transfer).await;
+            assert_eq!((calls.has_transfer(), calls.count_if_none_is_open()), (is_transfer, None));
+            drop(ticket);
+            assert_eq!((calls.has_transfer(), calls.count_if_none_is_open()), (false, Some(before + 1)));
         }
+    }
+
+    #[tokio::test]
+    async fn a_hold_keeps_only_new_transfers_waiting_so_the_open_ones_come_to_an_end() {
+        let calls = Arc::<Calls>::default();
+        let open = calls.begin(true).await;
+        let hold = calls.hold_transfers();
+        let mut held = pin!(calls.begin(true));
+        assert!(held.as_mut().now_or_never().is_none());
+        assert!(calls.begin(false).now_or_never().is_some());
+        assert!(calls.until_no_transfer().now_or_never().is_none());
+        drop(open);
+        assert!(calls.until_no_transfer().now_or_never().is_some());
+        drop(hold);
+        assert!(held.now_or_never().is_some());
     }
 }

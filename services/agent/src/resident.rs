@@ -78,7 +78,7 @@ impl Resident {
 
     /// Whether a move would cut no connection now.
     pub(crate) fn is_quiet(&self) -> bool {
-        !self.calls.has_fragile() && self.instance.traffic().connections == 0
+        !self.calls.has_transfer() && self.instance.traffic().connections == 0
     }
 
     /// The claim of a sandbox that release 0.1.0 started is not known.

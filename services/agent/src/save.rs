@@ -6,9 +6,10 @@ use std::time::Duration;
 use sandfleet_events::agent::{SaveOrder, SaveOutcome};
 use sandfleet_events::{PartId, SaveFailureCause, WorkerId};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{Instrument, info_span};
 
+use crate::calls::TransferHold;
 use crate::chunks::Precopy;
 use crate::driver::{Driver, SaveError};
 use crate::lease::Lease;
@@ -20,6 +21,8 @@ use crate::turns::{Queue, Turn, Turns};
 const SAVES_AT_ONCE: usize = 2;
 const QUIET_TIMEOUT: Duration = Duration::from_secs(5);
 const QUIET_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long open transfers get to end, before a save that would cut them.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_FAILED_FREEZES: u32 = 3;
 
 /// Stores the checkpoints of one worker's sandboxes.
@@ -33,6 +36,8 @@ pub(crate) struct Saver<D> {
 pub(crate) struct Ready {
     turn: Turn,
     precopy: Option<Precopy>,
+    /// Keeps a transfer from beginning before the sandbox is frozen.
+    hold: Option<TransferHold>,
 }
 
 impl<D: Driver> Saver<D> {
@@ -41,12 +46,16 @@ impl<D: Driver> Saver<D> {
     }
 
     pub async fn take_turn(&self, sandbox: &Resident, is_awaited: bool) -> Ready {
-        Ready { turn: self.turns.take(Queue::of(&sandbox.allocation, is_awaited)).await, precopy: None }
+        Ready {
+            turn: self.turns.take(Queue::of(&sandbox.allocation, is_awaited)).await,
+            precopy: None,
+            hold: None,
+        }
     }
 
     /// Safe to cancel.
     pub async fn store(&self, sandbox: &Resident, order: &SaveOrder, ready: Ready) -> SaveOutcome {
-        let Ready { turn, precopy } = ready;
+        let Ready { turn, precopy, hold: _hold } = ready;
         let (uid, began) = (sandbox.allocation.uid, Instant::now());
         let span = info_span!("save_sandbox", %uid, part = %order.id, keeps = %order.keeps);
         let saving = self.driver.save(sandbox, order, precopy, &self.worker).instrument(span);
@@ -77,41 +86,52 @@ impl<D: Driver> Saver<D> {
             message: format!("for {QUIET_TIMEOUT:?} it had a connection or a transfer that a move would cut"),
         };
         // Nothing is copied of a sandbox that is never quiet.
-        let turn = match order.waits_for_quiet {
+        let mut turn = match order.waits_for_quiet {
             true => self.take_quiet_turn(&sandbox).await.ok_or_else(busy)?,
             false => self.take_turn(&sandbox, true).await,
         };
+        turn.hold = None;
         let span = info_span!("precopy_sandbox", uid = %sandbox.allocation.uid, part = %order.id);
         let precopy = self.driver.precopy(&sandbox, &order).instrument(span).await?;
-        let ready = match sandbox.is_quiet() {
-            true => turn,
-            false => {
-                drop(turn);
-                match self.take_quiet_turn(&sandbox).await {
-                    Some(turn) => turn,
-                    None if order.waits_for_quiet => return Err(busy()),
-                    None => self.take_turn(&sandbox, true).await,
-                }
-            }
+        let ready = match if_quiet(&sandbox, turn) {
+            Some(turn) => turn,
+            None => match self.take_quiet_turn(&sandbox).await {
+                Some(turn) => turn,
+                None if order.waits_for_quiet => return Err(busy()),
+                None => self.take_turn_after_transfers(&sandbox, &order).await,
+            },
         };
         Ok(Ready { precopy, ..ready })
+    }
+
+    async fn take_turn_after_transfers(&self, sandbox: &Resident, order: &SaveOrder) -> Ready {
+        let hold = order.waits_for_transfers.then(|| sandbox.calls.hold_transfers());
+        if hold.is_some() {
+            let _ = timeout(TRANSFER_TIMEOUT, sandbox.calls.until_no_transfer()).await;
+        }
+        Ready { hold, ..self.take_turn(sandbox, order.is_move).await }
     }
 
     /// None if the sandbox stays busy.
     async fn take_quiet_turn(&self, sandbox: &Resident) -> Option<Ready> {
         let mut waited = Duration::ZERO;
         while waited < QUIET_TIMEOUT {
-            if sandbox.is_quiet() {
-                let turn = self.take_turn(sandbox, true).await;
-                if sandbox.is_quiet() {
-                    return Some(turn);
-                }
+            if sandbox.is_quiet()
+                && let Some(turn) = if_quiet(sandbox, self.take_turn(sandbox, true).await)
+            {
+                return Some(turn);
             }
             sleep(QUIET_POLL_INTERVAL).await;
             waited += QUIET_POLL_INTERVAL;
         }
         None
     }
+}
+
+/// Gives the turn up unless the sandbox is quiet. If it is, no transfer begins from now on.
+fn if_quiet(sandbox: &Resident, turn: Ready) -> Option<Ready> {
+    let hold = Some(sandbox.calls.hold_transfers());
+    sandbox.is_quiet().then_some(Ready { hold, ..turn })
 }
 
 fn failure(id: PartId, SaveError { cause, message }: SaveError) -> SaveOutcome {
@@ -171,7 +191,7 @@ impl Save {
         task.spawn(async move {
             let ready = match ready {
                 Some(ready) => ready,
-                None => saver.take_turn(&sandbox, order.is_move).await,
+                None => saver.take_turn_after_transfers(&sandbox, &order).await,
             };
             saver.store(&sandbox, &order, ready).await
         });

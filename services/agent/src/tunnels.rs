@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use sandfleet_blobs::write_line;
 use sandfleet_bus::internal::{LogFollower, SANDBOX_AWAY, Service, TunnelRequest};
 use sandfleet_events::agent::SaveOrder;
@@ -11,6 +11,7 @@ use sandfleet_events::{Encoding, Fields, Logs, SandboxUid};
 use tokio::io::{AsyncReadExt, DuplexStream};
 use tokio::time::timeout;
 
+use crate::calls::Call;
 use crate::driver::Driver;
 use crate::followers::Followers;
 use crate::images::snapshot::{self, Wanted};
@@ -46,7 +47,7 @@ impl<D: Driver> Tunnels<D> {
             anyhow::Ok(Box::new(snapshot::serve(images, sandbox()?, wanted)) as Box<dyn Io>)
         };
         let json = match request.service {
-            Service::Guest => return call(&*sandbox()?).await,
+            Service::Guest => return call(&*sandbox()?, request.is_transfer).await,
             Service::Snapshot { most_bytes, offers_urls } => {
                 return snapshot(Wanted { most_bytes, offers_urls, is_merged: false });
             }
@@ -116,7 +117,12 @@ impl<D: Driver> Tunnels<D> {
 }
 
 /// No byte reaches a frozen guest, so that the server can make the call wherever the sandbox goes on.
-async fn call(sandbox: &Resident) -> anyhow::Result<Box<dyn Io>> {
-    ensure!(timeout(THAW_TIMEOUT, sandbox.until_open()).await == Ok(true), SANDBOX_AWAY);
-    Ok(Box::new(sandbox.calls.begin(sandbox.instance.connect().await?)))
+async fn call(sandbox: &Resident, is_transfer: bool) -> anyhow::Result<Box<dyn Io>> {
+    let admitting = async {
+        // The call counts before it finds the sandbox open, so that no move overlooks it.
+        let ticket = sandbox.calls.begin(is_transfer).await;
+        sandbox.until_open().await.then_some(ticket)
+    };
+    let ticket = timeout(THAW_TIMEOUT, admitting).await.ok().flatten().context(SANDBOX_AWAY)?;
+    Ok(Box::new(Call::new(sandbox.instance.connect().await?, ticket)))
 }

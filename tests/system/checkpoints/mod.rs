@@ -10,6 +10,7 @@ mod runsc;
 mod runtimes;
 mod storage;
 mod streams;
+mod transfers;
 
 use std::fs;
 use std::os::unix::fs::{chown, symlink};
@@ -119,6 +120,21 @@ impl Fleet {
     async fn run(&self, id: &str, script: &str) -> String {
         let result = self.cluster.http.shell(id, &format!("exec 2>&1; {script}")).await;
         result["stdout"].as_str().unwrap().trim().to_owned()
+    }
+
+    /// Sends the report that the agent of `w1` would have sent just before a call came.
+    async fn report_idle(&self, id: &str) {
+        let http = &self.cluster.http;
+        self.order(id, "renew", json!({})).await;
+        let renewed = http.history("type=SandboxRenewed").await.pop().unwrap();
+        let worker = http.get("workers/w1").await.1;
+        let report = json!({"id": id, "uid": renewed["uid"], "version": renewed["version"], "state": "running",
+                            "is_idle": true});
+        let reports =
+            json!({"instance": worker["status"]["instance"], "epoch": worker["epoch"], "reports": [report]});
+        let bus = self.cluster.bus().await;
+        bus.nats.publish(bus.subjects.reports("w1"), reports.to_string().into()).await.unwrap();
+        bus.nats.flush().await.unwrap();
     }
 
     fn folders(&self) -> Vec<PathBuf> {

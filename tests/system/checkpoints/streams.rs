@@ -161,23 +161,14 @@ async fn calls_make_one_wake(driver: &str) {
 async fn an_idle_pause_that_races_with_a_call_is_undone() {
     let fleet = Fleet::start("bubblewrap", 1, "").await;
     let http = &fleet.cluster.http;
-    let uid = http.claim(json!({"id": "a", "idle_pause_seconds": 600})).await["uid"].clone();
+    http.claim(json!({"id": "a", "idle_pause_seconds": 600})).await;
     let command = open(
         http,
         "process/Start",
         json!({"process": shell("until [ -e go ]; do sleep 0.05; done; echo on")}),
     )
     .await;
-    fleet.order("a", "renew", json!({})).await;
-
-    // This is the report that the agent would have sent just before the command came.
-    let version = &http.history("type=SandboxRenewed").await[0]["version"];
-    let worker = http.get("workers/w1").await.1;
-    let report = json!({"id": "a", "uid": uid, "version": version, "state": "running", "is_idle": true});
-    let reports =
-        json!({"instance": worker["status"]["instance"], "epoch": worker["epoch"], "reports": [report]});
-    let bus = fleet.cluster.bus().await;
-    bus.nats.publish(bus.subjects.reports("w1"), reports.to_string().into()).await.unwrap();
+    fleet.report_idle("a").await;
     until("the open command has woken it", async || count_of(http, "SandboxResumed").await == 1).await;
     fleet.run("a", "touch go").await;
     assert_eq!(command.rest().await.0, "on\n");

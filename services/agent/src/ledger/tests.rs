@@ -133,6 +133,7 @@ fn save_order(id: u64) -> Arc<SaveOrder> {
         is_move: false,
         precopies: false,
         waits_for_quiet: false,
+        waits_for_transfers: false,
     })
 }
 

@@ -1,10 +1,10 @@
-//! One HTTP request over a stream of its own, which may go on as another protocol.
+//! An HTTP request over a stream of its own, which may go on as another protocol.
 
 use axum::body::Body;
 use futures::FutureExt;
-use futures::future::select;
+use futures::future::{BoxFuture, Shared, select};
 use hyper::body::Incoming;
-use hyper::client::conn::http1::Builder;
+use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper::header::{CONNECTION, HeaderName, HeaderValue, UPGRADE};
 use hyper::upgrade::OnUpgrade;
 use hyper::{HeaderMap, Request, Response, StatusCode};
@@ -28,27 +28,52 @@ pub(crate) async fn exchange(
 /// As [`exchange`], but the connection and its buffers are dropped once `cut` returns, even if nobody reads them.
 pub(super) async fn exchange_until(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    mut request: Request<Body>,
+    request: Request<Body>,
     cut: impl Future<Output = ()> + Send + 'static,
 ) -> hyper::Result<Response<Incoming>> {
-    let client = request.extensions_mut().remove::<OnUpgrade>();
-    let cut = cut.boxed().shared();
-    let (mut peer, connection) =
-        Builder::new().max_buf_size(MAX_BUFFER_BYTES).handshake(TokioIo::new(io)).await?;
-    tokio::spawn(select(Box::pin(connection.with_upgrades()), cut.clone()).map(drop));
-    let mut answer = peer.send_request(request).await?;
-    if let Some(client) = client.filter(|_| answer.status() == StatusCode::SWITCHING_PROTOCOLS) {
-        let upgrades = futures::future::try_join(client, hyper::upgrade::on(&mut answer));
-        let joined = async move {
-            if let Ok((client, peer)) = upgrades.await {
-                // Either side may hang up.
-                let _ =
-                    tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(peer)).await;
-            }
-        };
-        tokio::spawn(select(Box::pin(joined), cut).map(drop));
+    Connection::open(io, cut).await?.send(request).await
+}
+
+/// The two steps of [`exchange_until`], for a caller with more than one request.
+pub(super) struct Connection {
+    peer: SendRequest<Body>,
+    cut: Shared<BoxFuture<'static, ()>>,
+}
+
+impl Connection {
+    pub async fn open(
+        io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        cut: impl Future<Output = ()> + Send + 'static,
+    ) -> hyper::Result<Self> {
+        let cut = cut.boxed().shared();
+        let (peer, connection) =
+            Builder::new().max_buf_size(MAX_BUFFER_BYTES).handshake(TokioIo::new(io)).await?;
+        tokio::spawn(select(Box::pin(connection.with_upgrades()), cut.clone()).map(drop));
+        Ok(Self { peer, cut })
     }
-    Ok(answer)
+
+    /// For a request whose answer has no body. Returns once the connection can take another.
+    pub async fn probe(&mut self, request: Request<Body>) -> hyper::Result<()> {
+        drop(self.peer.send_request(request).await?);
+        self.peer.ready().await
+    }
+
+    pub async fn send(mut self, mut request: Request<Body>) -> hyper::Result<Response<Incoming>> {
+        let client = request.extensions_mut().remove::<OnUpgrade>();
+        let mut answer = self.peer.send_request(request).await?;
+        if let Some(client) = client.filter(|_| answer.status() == StatusCode::SWITCHING_PROTOCOLS) {
+            let upgrades = futures::future::try_join(client, hyper::upgrade::on(&mut answer));
+            let joined = async move {
+                if let Ok((client, peer)) = upgrades.await {
+                    // Either side may hang up.
+                    let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(peer))
+                        .await;
+                }
+            };
+            tokio::spawn(select(Box::pin(joined), self.cut).map(drop));
+        }
+        Ok(answer)
+    }
 }
 
 /// Takes out the headers that are about the connection that they came on, and keeps any upgrade.

@@ -15,14 +15,15 @@ use hyper::{Request, Response, Version};
 use sandfleet_bus::internal::{Backoff, SANDBOX_AWAY, Service, Tunnel, TunnelError, TunnelRequest};
 use sandfleet_events::{ApiError, ErrorCode, TokenId, Uid};
 use sandfleet_guest_protocol::{
-    CALL_ID_HEADER, HEALTH_PATH, Method, RECONNECT_TIMEOUT, REVISION_HEADER, Rpc,
+    ARCHIVE_PATH, CALL_ID_HEADER, FILES_PATH, HEALTH_PATH, Method, PORTS_PATH, RECONNECT_TIMEOUT,
+    REVISION_HEADER, Rpc,
 };
 use sandfleet_model::{SandboxRecord, View};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::budget::Allocation;
-use super::exchange::exchange_until;
+use super::exchange::Connection;
 use super::tunnels::{END_TIMEOUT, NO_ANSWER, OpenCall, Tunnels, unreachable_sandbox};
 use super::whereabouts::{check_has_memory, is_idle, is_reachable};
 
@@ -55,6 +56,13 @@ pub(super) enum Payload {
     Streamed(Body),
 }
 
+/// A request's body, from one attempt to the next.
+enum Outgoing {
+    Kept(Bytes),
+    /// None once an attempt has begun to read it.
+    Streamed(Option<Body>),
+}
+
 /// Whether a request that may have arrived can be sent again.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Repeat {
@@ -84,6 +92,21 @@ pub(super) fn new_id() -> String {
 pub(super) fn head_for(method: hyper::Method, path: &str) -> Parts {
     let request = Request::builder().method(method).uri(path).body(());
     request.expect("the path is well-formed").into_parts().0
+}
+
+fn request_for(head: Parts, body: Body) -> Request<Body> {
+    let mut request = Request::from_parts(head, body);
+    request.headers_mut().insert(HOST, HeaderValue::from_static("guest"));
+    *request.version_mut() = Version::HTTP_11;
+    request
+}
+
+/// Whether a move would cut the call. Any other is repeated, or goes on from an offset.
+fn is_transfer(head: &Parts, body: &Outgoing) -> bool {
+    let path = head.uri.path();
+    matches!(body, Outgoing::Streamed(_))
+        || [FILES_PATH, ARCHIVE_PATH].contains(&path)
+        || path.starts_with(PORTS_PATH)
 }
 
 fn broke_off() -> ApiError {
@@ -127,13 +150,7 @@ impl Guest {
         head: &Parts,
         body: Body,
     ) -> Result<Response<Incoming>, ApiError> {
-        self.send(&head_for(hyper::Method::GET, HEALTH_PATH), Bytes::new(), Repeat::Safe, None).await?;
-        let sandbox = self.once_reachable().await?;
-        match self.attempt(&sandbox, head, body, None).await {
-            Ok(answer) => Ok(answer),
-            Err(Failure::Refused(error) | Failure::NotSent(error)) => Err(error),
-            Err(Failure::Broken(why)) => Err(self.explain(&why).await),
-        }
+        self.keep_trying(head, Outgoing::Streamed(Some(body)), Repeat::Safe, None).await
     }
 
     /// `call` stays open for as long as the connection does, also after an upgrade.
@@ -150,7 +167,7 @@ impl Guest {
         // To cut a small request would free nothing.
         allocation.set(if body.len() > FREE_REQUEST_BYTES { body.len() } else { 0 });
         tokio::select! {
-            answer = self.keep_trying(&head, body, repeat, call) => answer,
+            answer = self.keep_trying(&head, Outgoing::Kept(body), repeat, call) => answer,
             error = allocation.until_cut() => Err(error),
         }
     }
@@ -158,7 +175,7 @@ impl Guest {
     async fn keep_trying(
         &self,
         head: &Parts,
-        body: Bytes,
+        mut body: Outgoing,
         repeat: Repeat,
         call: Option<&OpenCall>,
     ) -> Result<Response<Incoming>, ApiError> {
@@ -170,23 +187,29 @@ impl Guest {
             let trying = async {
                 if may_have_arrived && repeat == Repeat::WithCallId {
                     let health = head_for(hyper::Method::GET, HEALTH_PATH);
-                    if !knows_ids(&self.attempt(&sandbox, &health, Body::empty(), None).await?) {
+                    let mut nothing = Outgoing::Kept(Bytes::new());
+                    if !knows_ids(&self.attempt(&sandbox, &health, &mut nothing, None).await?) {
                         let why = "the connection broke, and the call may or may not have taken effect";
                         return Err(Failure::Refused(unreachable_sandbox(&self.sandbox.key, why)));
                     }
                 }
-                self.attempt(&sandbox, head, body.clone().into(), call.cloned()).await
+                self.attempt(&sandbox, head, &mut body, call.cloned()).await
             };
-            let error = match trying.await {
+            let failure = match trying.await {
                 Ok(answer) => return Ok(answer),
+                Err(failure) => failure,
+            };
+            let is_spent = matches!(body, Outgoing::Streamed(None));
+            let error = match failure {
+                Failure::Refused(error) | Failure::NotSent(error) if is_spent => return Err(error),
                 // Tunnels that have broken count against the limits until that is noticed.
-                Err(Failure::Refused(error)) if may_have_arrived && error.code == ErrorCode::Overloaded => {
-                    error
+                Failure::Refused(error) if may_have_arrived && error.code == ErrorCode::Overloaded => error,
+                Failure::Refused(error) => return Err(error),
+                Failure::NotSent(error) => error,
+                Failure::Broken(why) if is_spent || repeat == Repeat::Never => {
+                    return Err(self.explain(&why).await);
                 }
-                Err(Failure::Refused(error)) => return Err(error),
-                Err(Failure::NotSent(error)) => error,
-                Err(Failure::Broken(why)) if repeat == Repeat::Never => return Err(self.explain(&why).await),
-                Err(Failure::Broken(why)) => {
+                Failure::Broken(why) => {
                     may_have_arrived = true;
                     unreachable_sandbox(&self.sandbox.key, &why)
                 }
@@ -236,16 +259,16 @@ impl Guest {
         &self,
         sandbox: &SandboxRecord,
         head: &Parts,
-        body: Body,
+        body: &mut Outgoing,
         call: Option<OpenCall>,
     ) -> Result<Response<Incoming>, Failure> {
-        let mut request = Request::from_parts(head.clone(), body);
-        request.headers_mut().insert(HOST, HeaderValue::from_static("guest"));
-        *request.version_mut() = Version::HTTP_11;
         let cut = CancellationToken::new();
         // A frozen guest closes nothing, so the tunnel of a caller who gives up must be ended from here.
         let unanswered = cut.clone().drop_guard();
-        let wanted = TunnelRequest::new(self.sandbox.uid, Service::Guest);
+        let wanted = TunnelRequest {
+            is_transfer: is_transfer(head, body),
+            ..TunnelRequest::new(self.sandbox.uid, Service::Guest)
+        };
         let opened = self.tunnels.open(sandbox, wanted, self.token.clone(), cut.clone()).await;
         let Tunnel { stream, outcome } = opened.map_err(|error| match error.code {
             ErrorCode::NoLeader | ErrorCode::SandboxUnreachable | ErrorCode::NotFound => {
@@ -257,9 +280,23 @@ impl Guest {
             let _call = call;
             cut.cancelled().await;
         };
+        let exchanging = async {
+            let mut connection = Connection::open(stream, until_cut).await?;
+            let body = match body {
+                Outgoing::Kept(bytes) => Body::from(bytes.clone()),
+                // Once the guest has answered on this very tunnel, its agent counts the transfer, and a move waits.
+                Outgoing::Streamed(body) => {
+                    connection
+                        .probe(request_for(head_for(hyper::Method::GET, HEALTH_PATH), Body::empty()))
+                        .await?;
+                    body.take().unwrap_or_default()
+                }
+            };
+            connection.send(request_for(head.clone(), body)).await
+        };
         let limit = self.answer_timeout.unwrap_or(Duration::MAX);
         let key = &self.sandbox.key;
-        match timeout(limit, exchange_until(stream, request, until_cut)).await {
+        match timeout(limit, exchanging).await {
             Ok(Ok(mut answer)) => {
                 // For whoever takes the connection over.
                 answer.extensions_mut().insert(unanswered.disarm());

@@ -185,6 +185,9 @@ impl BoundSandbox<'_> {
             self.record.last_checkpoint().filter(|_| self.record.standing() != Some(Standing::FromBackup));
         let key = facts.settings.keys.key_source(base.map(|base| &**base), (facts.new_uid)())?;
         let base = base.filter(|base| base.key == key).map(|base| base.id);
+        // An idle pause may have raced with a call, whose server then wakes the sandbox before it can hibernate.
+        let waits_for_transfers = for_move.as_ref().is_some_and(|to| to.reason == MoveReason::Request)
+            || self.record.pause().is_some_and(|pause| pause.cause == PauseCause::Idle);
         let save = Save {
             id: (facts.new_uid)().into(),
             keeps,
@@ -192,6 +195,7 @@ impl BoundSandbox<'_> {
             base,
             started_at: facts.now,
             is_exempt,
+            waits_for_transfers,
             for_move,
         };
         Some(SandboxChange::SaveStarted { save: Arc::new(save) })

@@ -71,6 +71,7 @@ impl Memory {
             is_move: save.for_move.is_some(),
             precopies: save.for_move.as_ref().is_some_and(|to| !to.is_urgent()),
             waits_for_quiet: save.for_move.as_ref().is_some_and(|to| !to.is_forced),
+            waits_for_transfers: save.waits_for_transfers,
         });
         self.saving.extend(order.map(|order| (uid, Arc::new(order))));
     }

@@ -55,6 +55,7 @@ impl Api {
             is_move: false,
             precopies: false,
             waits_for_quiet: false,
+            waits_for_transfers: false,
         };
         let request = TunnelRequest {
             save: Some(Box::new(order)),

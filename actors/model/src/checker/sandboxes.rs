@@ -15,6 +15,7 @@ use crate::records::sandbox::SandboxRecord;
 use crate::snapshot::Snapshot;
 
 const LEAVES_UNSAVED: &str = "a binding is given up only for a checkpoint that the sandbox has not run since";
+const UNVOUCHED: &str = "a thaw is undone only on the word of its agent, which a lost worker cannot give";
 
 #[derive(Default)]
 pub(super) struct Sandboxes(HashMap<SandboxKey, Sandbox>);
@@ -94,7 +95,7 @@ impl Sandboxes {
         }
         require(event.worker == sandbox.worker, "an event names the worker that its sandbox is bound to")?;
         require(sandbox.suits(&event.change), "only a pending claim waits, and only a bound one runs")?;
-        sandbox.follow(&event.change, parts)?;
+        sandbox.follow(event, workers, parts)?;
         let is_over = event.change.ending().is_some();
         if is_over || matches!(sandbox.phase, Phase::Waiting | Phase::Hibernated) {
             sandbox.close_save(parts);
@@ -204,8 +205,9 @@ impl Sandbox {
         }
     }
 
-    fn follow(&mut self, change: &SandboxChange, parts: &mut Parts) -> Verdict {
-        match change {
+    fn follow(&mut self, event: &SandboxEvent, workers: &Workers, parts: &mut Parts) -> Verdict {
+        let worker = event.worker.as_ref();
+        match &event.change {
             SandboxChange::Started { .. } => {
                 require(self.phase == Phase::Starting, "a frozen sandbox thaws only on a resume")?;
                 self.phase = Phase::Running;
@@ -246,7 +248,7 @@ impl Sandbox {
             }
             SandboxChange::Hibernated { .. } => {
                 if self.phase == Phase::Paused {
-                    self.undo_unconfirmed_thaw();
+                    self.undo_unconfirmed_thaw(!workers.is_lost(worker))?;
                 }
                 require(self.is_saved(), LEAVES_UNSAVED)?;
                 self.journey = None;
@@ -262,10 +264,15 @@ impl Sandbox {
                 self.journey = Some(Journey::of(resumption.is_move));
                 self.phase = Phase::Waiting;
             }
-            SandboxChange::Requeued { .. } => {
+            &SandboxChange::Requeued { is_untried, needs_stop, .. } => {
                 let has_not_run = self.phase == Phase::Starting || self.journey.is_some();
                 require(has_not_run, "a sandbox that has run on its worker is not requeued")?;
-                self.undo_unconfirmed_thaw();
+                self.undo_unconfirmed_thaw(!is_untried && !workers.is_lost(worker))?;
+                let is_missed = is_untried && workers.has_restarted(worker, event.uid);
+                require(
+                    self.journey.is_none() || needs_stop || is_missed,
+                    "a restore that is tried again is stopped, unless its agent has restarted without it",
+                )?;
                 self.phase = Phase::Waiting;
             }
             SandboxChange::Crashed(Ending { reason, .. }) | SandboxChange::Ended(Ending { reason, .. }) => {
@@ -286,10 +293,12 @@ impl Sandbox {
     }
 
     /// Until the thaw is confirmed, the agent can vouch that the restored copy never ran. No log can show that it did.
-    fn undo_unconfirmed_thaw(&mut self) {
-        if self.journey.is_some() {
+    fn undo_unconfirmed_thaw(&mut self, could_vouch: bool) -> Verdict {
+        if self.journey.is_some() && !self.is_saved() {
+            require(could_vouch, UNVOUCHED)?;
             self.set_unspent(true);
         }
+        Ok(())
     }
 
     fn set_unspent(&mut self, is_unspent: bool) {

@@ -51,17 +51,23 @@ struct Log {
 impl Log {
     fn new() -> Self {
         let elected = RegionChange::LeaderElected { server: parsed(json!("s")), term: 1, log: Uid(1).into() };
-        let mut events = vec![elected.into()];
-        for (uid, worker) in [(1, "w1"), (2, "w2")] {
+        let mut log = Self { events: vec![elected.into()], uid: 0, version: 0, worker: None };
+        for number in [1, 2] {
             let agent = json!({"instance": "i", "labels": {}, "encoding": sandfleet_events::Encoding::Json,
                                "capacity": {"cpu_millis": 4000, "memory_mib": 4096, "slots": 1}});
             let registered = json!({"Registered": {"epoch": 1, "labels": {}}});
             for change in [registered, json!({"Described": {"agent": agent}}), json!({"Ready": {}})] {
-                let event = json!({"worker": worker, "uid": Uid(uid), "pool": "default", "change": change});
-                events.push(parsed::<WorkerEvent>(event).into());
+                log = log.change_worker(number, change);
             }
         }
-        Self { events, uid: 0, version: 0, worker: None }
+        log
+    }
+
+    fn change_worker(mut self, number: u64, change: Value) -> Self {
+        let event =
+            json!({"worker": format!("w{number}"), "uid": Uid(number), "pool": "default", "change": change});
+        self.events.push(parsed::<WorkerEvent>(event).into());
+        self
     }
 
     fn running() -> Self {
@@ -150,7 +156,7 @@ impl Log {
     }
 
     fn requeue(self) -> Self {
-        self.then("Requeued", json!({"message": ""}))
+        self.then("Requeued", json!({"message": "", "needs_stop": true}))
     }
 
     fn end(self, kind: &str, reason: &str) -> Self {
@@ -257,6 +263,30 @@ fn a_sandbox_that_leaves_before_its_checkpoint_is_logged_or_after_it_is_spent_is
     for log in [Log::running(), Log::saved(), Log::restoring().resume().confirm()] {
         log.requeue().breaks("a sandbox that has run on its worker is not requeued");
     }
+}
+
+#[test]
+fn a_thaw_that_is_undone_without_the_word_of_its_agent_is_caught() {
+    let lose = |log: Log| log.change_worker(2, json!({"Lost": {}}));
+    let untried = json!({"message": "", "is_untried": true, "needs_stop": true});
+    for log in [
+        lose(Log::restoring().resume()).requeue(),
+        lose(Log::restoring().resume().pause()).hibernate(),
+        Log::restoring().resume().then("Requeued", untried.clone()),
+    ] {
+        log.breaks("a thaw is undone only on the word of its agent, which a lost worker cannot give");
+    }
+    lose(Log::restoring()).then("Requeued", untried).bind("w1", true).passes();
+}
+
+#[test]
+fn a_restored_copy_that_is_left_behind_without_a_stop_is_caught() {
+    let rule = "a restore that is tried again is stopped, unless its agent has restarted without it";
+    let restarted = || Log::restoring().change_worker(2, json!({"EpochRaised": {"epoch": 2}}));
+    let missed = json!({"message": "", "is_untried": true});
+    Log::restoring().then("Requeued", missed.clone()).breaks(rule);
+    restarted().then("Requeued", json!({"message": ""})).breaks(rule);
+    restarted().then("Requeued", missed).passes();
 }
 
 #[test]

@@ -107,6 +107,16 @@ impl Workers {
         id.and_then(|id| self.workers.get(id)).is_some_and(|worker| worker.spared.contains(&uid))
     }
 
+    pub fn is_lost(&self, id: Option<&WorkerId>) -> bool {
+        id.and_then(|id| self.workers.get(id)).is_some_and(|worker| worker.is_lost)
+    }
+
+    /// Whether the worker's epoch has risen since it was given the sandbox.
+    pub fn has_restarted(&self, id: Option<&WorkerId>, uid: SandboxUid) -> bool {
+        let worker = id.and_then(|id| self.workers.get(id));
+        worker.is_some_and(|worker| worker.bindings.get(&uid).is_some_and(|&(epoch, _)| epoch < worker.epoch))
+    }
+
     pub fn bind(&mut self, id: Option<&WorkerId>, uid: SandboxUid, epoch: Epoch, size: Resources) -> Verdict {
         let worker = id.and_then(|id| self.workers.get_mut(id));
         let worker =

@@ -152,6 +152,7 @@ impl Step<'_> {
 
 #[cfg(test)]
 mod tests {
+    use sandfleet_events::agent::Reports;
     use serde_json::json;
 
     use super::*;
@@ -197,5 +198,17 @@ mod tests {
         let mut given = Given::ready_worker().after(&WorkerChange::NotReady {});
         beat(&mut given, 300, json!({}));
         assert_eq!(given.when(300, |step| step.give_up()), [""; 0]);
+    }
+
+    #[test]
+    fn a_worker_is_not_given_up_while_its_word_that_a_sandbox_never_ran_is_being_logged() {
+        let mut given = Given::ready_worker();
+        let uid = given.start();
+        let mut given = given.after(&WorkerChange::NotReady {});
+        let failed = json!({"id": "s", "uid": uid, "version": 2, "state": "failed"});
+        let reports = json!({"instance": heartbeat(json!({})).instance, "epoch": 1, "reports": [failed]});
+        given.when(600, |step| step.read_reports(serde_json::from_value::<Reports>(reports).unwrap()));
+        assert_eq!(given.when(600, |step| step.give_up()), [""; 0]);
+        assert_eq!(given.when(1200, |step| step.give_up()), ["WorkerLost"]);
     }
 }

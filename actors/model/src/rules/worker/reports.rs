@@ -25,6 +25,10 @@ impl Step<'_> {
         for report in message.reports {
             let (uid, state) = (SandboxUid::from(report.uid), report.state);
             if self.worker.bindings.contains_key(&uid) {
+                // With `failed` the agent may undo a thaw, which must not be logged behind its worker's loss.
+                if state == ReportedState::Failed {
+                    self.memory.last_heard = self.now;
+                }
                 self.tells.push(WorkerTell::Sandbox(uid, SandboxCommand::Report(report)));
             } else if !self.worker.stopping.contains_key(&uid) && !self.worker.spared.contains_key(&uid) {
                 // An exit that is reported twice is in order. A sandbox that runs unknown is not.

@@ -159,6 +159,13 @@ impl Ledger {
         *latest = binding.max(*latest);
     }
 
+    /// Call it after [`Self::note_earlier_attempt`]. An exit says nothing of a copy that was restored later.
+    pub fn note_earlier_exit(&mut self, exit: &Report) {
+        if self.attempted.get(&exit.uid.into()).is_none_or(|&binding| binding <= exit.version) {
+            self.remember(exit.clone());
+        }
+    }
+
     /// A copy of an earlier binding is stopped, and nothing more is reported of it.
     pub fn hold(&mut self, allocation: Allocation, lease: Lease) -> Hold {
         let (desired, changes) = watch::channel(DesiredState::Run(lease));
@@ -383,7 +390,7 @@ impl Ledger {
     }
 
     /// Keeps an end, to be told again when the server asks.
-    pub fn remember(&mut self, report: Report) {
+    fn remember(&mut self, report: Report) {
         self.forget_end(report.uid.into());
         if self.gone_order.len() >= self.most_gone
             && let Some(oldest) = self.gone_order.pop_front()

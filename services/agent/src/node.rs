@@ -212,7 +212,7 @@ impl<D: Driver, L: Link> Node<D, L> {
         // Nothing is synced, so after a reboot the disk may not show that a sandbox has been thawed.
         let is_same_boot = !is_restart || self.earlier_starts.is_some();
         survivors.attempted.into_iter().for_each(|attempt| self.ledger.note_earlier_attempt(attempt));
-        survivors.exits.iter().for_each(|exit| self.ledger.remember(exit.clone()));
+        survivors.exits.iter().for_each(|exit| self.ledger.note_earlier_exit(exit));
         for Ended { allocation, lease, mut exit } in survivors.ended {
             exit.never_ran &= is_same_boot;
             // The new epoch tells of those that were killed along with the agent.

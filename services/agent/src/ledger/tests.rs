@@ -67,6 +67,17 @@ fn a_start_that_an_earlier_run_tried_runs_nothing() {
 }
 
 #[test]
+fn an_earlier_runs_word_that_a_copy_never_ran_does_not_vouch_for_a_later_copy() {
+    for (binding, state) in [(11, ReportedState::Failed), (15, ReportedState::Exited)] {
+        let mut ledger = empty();
+        ledger.note_earlier_attempt(Attempt { uid: UID, binding });
+        ledger.note_earlier_exit(&report(&target(13).id, UID, 13, ReportedState::Failed));
+        ledger.renew(&target(16));
+        assert_eq!(said(&mut ledger), [(state, 16, None)]);
+    }
+}
+
+#[test]
 fn a_start_that_is_overtaken_late_or_from_an_earlier_epoch_runs_nothing() {
     assert!(empty().should_start(&target(2)));
     let mut stopped = empty();

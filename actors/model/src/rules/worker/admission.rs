@@ -22,7 +22,11 @@ const LONGEST_SET_ASIDE: Duration = Duration::from_mins(10);
 impl Step<'_> {
     /// Whether the claim may join what is `taken`.
     pub(super) fn admits(&self, claim: &SandboxRecord, taken: Resources) -> bool {
-        self.worker.takes_claims()
+        // A `shutdown_time` may pass while the claim waits here for its victims.
+        let has_time =
+            claim.resumption().is_some() || self.now < claim.next_deadline(self.settings, self.now);
+        has_time
+            && self.worker.takes_claims()
             && !self.settings.scheduler.pause_placement
             && self.worker.capacity().holds(taken + claim.spec.size())
             && self.worker.has_labels(&claim.required_labels())
@@ -102,7 +106,7 @@ mod tests {
 
     use super::*;
     use crate::rules::worker::given::Given;
-    use crate::testing::at;
+    use crate::testing::{at, claim};
 
     #[test]
     fn a_claim_binds_only_within_every_part_of_the_capacity() {
@@ -127,6 +131,16 @@ mod tests {
         ] {
             assert_eq!(Given::ready_worker().after(&change).bind(json!({})), [""; 0], "{change:?}");
         }
+    }
+
+    #[test]
+    fn a_claim_binds_only_before_its_shutdown_time() {
+        let bind_at = |now| {
+            let claim = Box::new(claim(1, json!({"shutdown_time": at(5)})));
+            Given::ready_worker().when(now, |step| step.bind(claim))
+        };
+        assert_eq!(bind_at(4), ["SandboxBound"]);
+        assert_eq!(bind_at(5), [""; 0]);
     }
 
     #[test]

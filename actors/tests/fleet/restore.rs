@@ -264,6 +264,22 @@ async fn a_waiting_claim_is_placed_again_only_if_a_server_or_an_admin_vouches_fo
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
+async fn no_server_vouches_for_a_claim_that_has_run_and_waits_again_for_its_resume() {
+    let old = World::new().await;
+    old.claim("a", json!({})).await;
+    let backup = old.leader.view.snapshot();
+    old.join_saving(&["w1"]).await;
+    old.change("a", HIBERNATE).await.unwrap();
+    old.operate("w1", Operation::Cordon { uid: None }).await.unwrap();
+    old.change("a", LeaseChange::Resume(LeaseRequest::Default)).await.unwrap();
+    assert_eq!(old.state("a"), SandboxState::Pending);
+
+    let testimony = old.leader.view.snapshot().last_known_state(&old.leader.view.leader().unwrap());
+    let mut world = old.successor().await;
+    assert_eq!(world.restore_with(backup, vec![testimony], false).await.unwrap().held_claims, 1);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
 async fn a_token_is_held_back_unless_a_server_vouches_for_it_and_an_agent_can_prove_its_revocation() {
     let old = World::new().await;
     old.join("w1", Manner::Obedient, json!({"last_revocation": Uid(0)})).await;

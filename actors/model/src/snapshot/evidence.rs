@@ -54,8 +54,10 @@ impl Snapshot {
         deletions.sort_by_key(|&(_, at)| std::cmp::Reverse(at));
         deletions.truncate(MAX_DELETIONS);
         let tokens = self.tokens.iter().filter(|(token, _)| token.role != Role::Agent && !token.held);
-        let waiting =
-            self.sandboxes.iter().filter(|claim| claim.state() == SandboxState::Pending && !claim.is_held());
+        // A sandbox that waits to be resumed has run.
+        let waiting = self.sandboxes.iter().filter(|claim| {
+            claim.state() == SandboxState::Pending && !claim.is_held() && claim.resumption().is_none()
+        });
         LastKnownState {
             log: self.header.region.log,
             index: self.header.index,

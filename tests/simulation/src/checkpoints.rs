@@ -19,6 +19,13 @@ use crate::world::World;
 
 const PART_BYTES: u64 = 1000;
 
+/// The sandbox runs on meanwhile, and its save then stores all again.
+pub async fn precopy(place: &Place, uid: Uid, order: &SaveOrder) -> Result<(), SaveError> {
+    let (_, span) = place.call(|world| world.begin_save((place.host, uid), order)).await?;
+    sleep(span).await;
+    place.call(|world| world.finish_precopy(place.host)).await
+}
+
 pub async fn save(place: &Place, uid: Uid, order: &SaveOrder) -> Result<Checkpoint, SaveError> {
     let id = (place.host, uid);
     let (content, span) = place.call(|world| world.begin_save(id, order)).await?;
@@ -57,6 +64,14 @@ impl World {
             self.after(delay, move |world| _ = world.blobs.parts.entry(part).or_default());
         }
         Ok((content, span))
+    }
+
+    fn finish_precopy(&mut self, host: usize) -> Result<(), SaveError> {
+        if !self.reaches_store(host) {
+            return Err(SaveError::other("the store takes no chunks"));
+        }
+        self.tally.count(Sight::MovePrecopied);
+        Ok(())
     }
 
     /// As in `services/server`, chunks are taken only for a save that the log has open, which says what its base is.

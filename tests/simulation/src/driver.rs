@@ -170,6 +170,10 @@ impl Driver for Machine {
         self.platforms.clone()
     }
 
+    async fn precopy(&self, sandbox: &Resident, order: &SaveOrder) -> Result<Option<Precopy>, SaveError> {
+        checkpoints::precopy(&self.place, sandbox.allocation.uid.plain(), order).await.map(|()| None)
+    }
+
     async fn save(
         &self,
         sandbox: &Resident,

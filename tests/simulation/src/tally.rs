@@ -34,6 +34,7 @@ pub enum Sight {
     FilesRestored,
     CopyRestored,
     LeaseMoved,
+    MovePrecopied,
     WentBackToBackup,
     BackupHadGoneMachine,
     PartShared,

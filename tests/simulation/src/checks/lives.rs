@@ -5,7 +5,7 @@ use sandfleet_events::{Reason, Resources, SandboxChange, SandboxEvent, Uid, Work
 use sandfleet_model::Receipt;
 
 use crate::place::Place;
-use crate::state::hosts::ProcessId;
+use crate::state::hosts::{Process, ProcessId};
 use crate::state::life::Life;
 use crate::state::rules::Rule;
 use crate::tally::Sight;
@@ -84,6 +84,18 @@ impl World {
             && self.processes.0[&id].allocation.binding >= self.history.sandboxes[&uid].binding
     }
 
+    /// Whether the backup's binding is a frozen copy that a lost log had left behind, for one on another host.
+    fn is_superseded(&self, uid: Uid) -> bool {
+        let life = &self.history.sandboxes[&uid];
+        let copies = || self.processes.living().filter(|(id, _)| id.1 == uid);
+        let is_behind = |bound: &Process| {
+            bound.content.age < life.age
+                || copies().any(|(_, other)| other.allocation.binding > bound.allocation.binding)
+        };
+        let mut bound = copies().filter(|&(id, _)| self.is_of_present_binding(id));
+        life.is_of_lost_log && bound.all(|(_, bound)| bound.lease.is_frozen() && is_behind(bound))
+    }
+
     /// Whether the operator or a fault has ever given the worker's sandboxes a cause to end.
     pub fn is_given_up(&self, worker: &WorkerId) -> bool {
         let wishes = &self.wishes;
@@ -144,6 +156,7 @@ impl World {
             Reason::WorkerRestarted => {
                 is_dead || wishes.contested.contains(worker) || wishes.epochs.get(worker) > Some(&life.epoch)
             }
+            Reason::Vanished => is_dead || self.is_superseded(uid.plain()),
             // The loss itself is checked. Whom a claim may preempt is policy.
             Reason::WorkerLost | Reason::Preempted => true,
             _ => is_dead,

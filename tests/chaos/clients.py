@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -116,12 +117,19 @@ def command_lines() -> Iterator[tuple[str, list[str]]]:
             yield path.name, (path / "cmdline").read_text().split("\0")
 
 
+def is_killed(pid: str) -> bool:
+    """SIGKILL wakes a frozen process, but only to die. The signal stays pending until it is reaped."""
+    pending = Path(f"/proc/{pid}/status").read_text().split("ShdPnd:")[1].split()[0]
+    return bool(int(pending, 16) & (1 << (signal.SIGKILL - 1)))
+
+
 def is_frozen(pid: str) -> bool:
     """By its cgroup's freezer, or by SIGSTOP. One that has just gone does not run either."""
     try:
         cgroup = Path(f"/proc/{pid}/cgroup").read_text().split("0::")[1].strip()
         is_stopped = ") T " in Path(f"/proc/{pid}/stat").read_text()
-        return is_stopped or "frozen 1" in Path(f"/sys/fs/cgroup{cgroup}/cgroup.events").read_text()
+        events = Path(f"/sys/fs/cgroup{cgroup}/cgroup.events")
+        return is_stopped or "frozen 1" in events.read_text() or is_killed(pid)
     except OSError:
         return not Path(f"/proc/{pid}").exists()
 

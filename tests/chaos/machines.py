@@ -52,8 +52,9 @@ class Machine:
 
     def mount_v1(self) -> None:
         run(*self.enter, "mount", "--types=tmpfs", "cgroups", MOUNT)
-        for names in v1_hierarchies():
-            for name in names.split(","):
+        # runc looks for every hierarchy, also those that the agent does not use.
+        for names in filter(None, memberships()):
+            for name in names.removeprefix("name=").split(","):
                 self.seen(MOUNT / name).mkdir()
                 run(*self.enter, "mount", "--types=cgroup", f"--options={names}", "cgroup", MOUNT / name)
         for cgroup in self.v1_cgroups:

@@ -73,6 +73,20 @@ class Session:
             lambda: any(beat.sandbox == self.sandbox and beat.received > since for beat in beats),
         )
 
+    def move(self) -> None:
+        def worker() -> str | None:
+            status = self.claim().body.get("status", {})
+            return str(status["worker"]) if status.get("worker") else None
+
+        origin = until(f"session {self.sandbox} has a worker", worker)
+
+        def has_moved() -> bool:
+            if (present := worker()) == origin:
+                self.client.move(self.sandbox)
+            return present not in (None, origin)
+
+        until(f"session {self.sandbox} leaves {origin}", has_moved)
+
     def hibernate(self) -> None:
         until(
             f"session {self.sandbox} hibernates",

@@ -92,6 +92,9 @@ class Trial:
         for session in self.sessions:
             session.until_it_runs()
         announce("sessions are resumed again")
+        self.sessions[0].move()
+        self.sessions[0].until_it_runs()
+        announce("a session has moved")
 
     def release_the_paused(self) -> bool:
         """Their leases last for days. True once no sandbox is left."""
@@ -215,8 +218,9 @@ class Trial:
         counts.update(
             COUNTED_EVENTS[event["type"]] for event in history.log if event["type"] in COUNTED_EVENTS
         )
-        restores = (event for event in history.log if event.get("is_restore") and event["pool"] == SESSIONS)
-        counts.update("restores of real memory" for _ in restores)
+        of_sessions = [event for event in history.log if event.get("pool") == SESSIONS]
+        counts.update("restores of real memory" for event in of_sessions if event.get("is_restore"))
+        counts.update("moves of real memory" for event in of_sessions if event["type"] == "SandboxDeparted")
         counts.update(
             "refusals and timeouts" if one.status in (0, 503) else "answers" for one in history.answers
         )

@@ -4,8 +4,8 @@ use sandfleet_events::{LeaseRequest, PoolId, SandboxState, SaveFailureCause, Sta
 use sandfleet_model::{LeaseChange, Operation};
 use serde_json::{Value, json};
 
-use crate::cloud::Cloud;
-use crate::world::{Saving, saving};
+use crate::cloud::{Cloud, overlaid};
+use crate::world::{Manner, Saving, able, pass, saving};
 
 async fn saving_cloud(changes: Value) -> Cloud {
     let mut cloud = Cloud::with(changes).await;
@@ -132,6 +132,66 @@ async fn a_machine_whose_sandbox_is_never_quiet_serves_again_and_is_left_alone()
     cloud.run(900).await;
     assert_eq!((cloud.count("SandboxSaveStarted"), cloud.in_state(WorkerState::Active)), (tries, 2));
     assert_eq!((moves(&cloud), cloud.running()), (vec![0, 0, 0], 3));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn the_neighbours_of_a_sandbox_that_has_failed_to_move_stay_while_it_tries_again() {
+    let mut cloud = saving_cloud(json!({})).await;
+    let machines = fragment(&mut cloud, [json!({}), json!({"movable": false})]).await;
+    cloud.agent(&machines[0], |agent| agent.saves = Saving::Fails(SaveFailureCause::Busy));
+    cloud.until(|cloud| cloud.decided("uncordon") == 1).await;
+    cloud.claim_all(8..10, json!({})).await;
+    cloud.run(1).await;
+    assert_eq!([cloud.worker_of("s9"), cloud.worker_of("s8")], *machines);
+    release(&cloud, &[8]).await;
+
+    let tries = cloud.count("SandboxSaveStarted");
+    cloud.agent(&machines[0], |agent| agent.saves = Saving::Hangs);
+    cloud.until(|cloud| cloud.count("SandboxSaveStarted") > tries).await;
+    cloud.run(30).await;
+    assert_eq!(cloud.count("SandboxSaveStarted"), tries + 1);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_move_that_waits_for_its_image_is_called_off_once_it_could_not_begin() {
+    for change in ["none", "placement pauses", "the target closes", "the source is taken back"] {
+        let mut cloud = Cloud::with(json!({})).await;
+        cloud.agent_says = overlaid(able(), saving(1));
+        cloud.save("image", json!({})).await;
+        let machines = fragment(&mut cloud, [json!({"template": "t"}), json!({"movable": false})]).await;
+        cloud.turn(&machines[1], Manner::FetchesImages);
+        cloud.until(|cloud| cloud.decided("cordon") == 1).await;
+        cloud.run(2).await;
+        match change {
+            "placement pauses" => cloud.schedule(json!({"pause_placement": true})).await,
+            "the target closes" => {
+                drop(cloud.operate(&machines[1], Operation::Cordon { uid: None }).await.unwrap())
+            }
+            "the source is taken back" => cloud.configure(json!({"consolidate": false})).await.unwrap(),
+            _ => {}
+        }
+        cloud.run(2).await;
+        cloud.turn(&machines[1], Manner::Obedient);
+        cloud.run(15).await;
+        let expected = (usize::from(change == "none"), 3);
+        assert_eq!((cloud.count("SandboxSaveStarted"), cloud.running()), expected, "{change}");
+    }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn sandboxes_with_nowhere_to_go_hold_up_none_of_another_size_or_platform() {
+    let cloud = saving_cloud(json!({"groups": {}})).await;
+    for (worker, features) in [("w1", 1), ("w2", 2)] {
+        cloud.join(worker, Manner::Obedient, saving(features)).await;
+        for size in [1000, 500] {
+            cloud.claim(&format!("{worker}-{size}"), json!({"cpu_millis": size})).await;
+        }
+        drain(&cloud, worker).await;
+    }
+    let capacity = json!({"capacity": {"cpu_millis": 500, "memory_mib": 4096, "slots": 10}});
+    cloud.join("w3", Manner::Obedient, overlaid(saving(2), capacity)).await;
+    pass(2).await;
+    assert_eq!((moves(&cloud), cloud.worker_of("w2-500")), (vec![0, 0, 0, 1], "w3".to_owned()));
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]

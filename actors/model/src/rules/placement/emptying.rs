@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandfleet_events::{MoveReason, SaveFailureCause, Timestamp, WorkerUid};
+use sandfleet_events::{Labels, MoveReason, Platform, Resources, SaveFailureCause, Timestamp, WorkerUid};
 
 use super::members::Member;
-use super::moves::{Destination, LOOK_INTERVAL};
+use super::moves::{Destination, LOOK_INTERVAL, running_as_claim};
 use super::placer::{Placer, Step};
 use crate::limits::MOVES_AT_ONCE;
 use crate::records::sandbox::SandboxRecord;
@@ -17,6 +17,18 @@ use crate::rules::commands::output::PlannerTell;
 
 /// With a drain's deadline this near, a move waits no longer for a sandbox's connections to close.
 const URGENT_WITHIN: Duration = Duration::from_mins(3);
+
+/// All that decides whether a sandbox has a destination, but for its platform.
+#[derive(PartialEq, Eq, Hash)]
+struct Search {
+    size: Resources,
+    labels: Labels,
+    is_optional: bool,
+    is_forced: bool,
+}
+
+/// The searches of one pass that found no worker. Each may have visited them all, and a pass frees no room.
+type Failed = HashMap<Search, Vec<Platform>>;
 
 impl Placer {
     pub(super) fn advance_moves(&mut self, step: &mut Step<'_>) {
@@ -36,15 +48,23 @@ impl Placer {
         }
         let mut leaving = HashMap::<_, usize>::new();
         self.moves.by_sandbox.values().for_each(|underway| *leaving.entry(underway.from).or_default() += 1);
+        let mut failed = Failed::new();
         for (worker, reason) in sources {
             let may_begin = MOVES_AT_ONCE.saturating_sub(leaving.get(&worker).copied().unwrap_or(0));
             if may_begin > 0 {
-                self.empty(worker, reason, may_begin, step);
+                self.empty(worker, reason, may_begin, &mut failed, step);
             }
         }
     }
 
-    fn empty(&mut self, worker: WorkerUid, reason: MoveReason, mut may_begin: usize, step: &mut Step<'_>) {
+    fn empty(
+        &mut self,
+        worker: WorkerUid,
+        reason: MoveReason,
+        mut may_begin: usize,
+        failed: &mut Failed,
+        step: &mut Step<'_>,
+    ) {
         // The plan's cordon comes first, or new claims would take the room that is freed.
         let is_closed =
             |member: &&Member| !member.availability.takes_claims || self.moves.draining.contains(&worker);
@@ -68,7 +88,8 @@ impl Placer {
                 return;
             }
             if is_ready(&sandbox, is_forced, step.now)
-                && let Some(worker) = self.destination(&sandbox, reason, is_forced, step)
+                && let Some(worker) =
+                    self.destination_unless_failed(&sandbox, reason, is_forced, failed, step)
             {
                 self.begin_move(&sandbox, Destination { worker, reason, is_forced }, None, step);
                 may_begin -= 1;
@@ -78,15 +99,41 @@ impl Placer {
 
     /// The largest come first, since they are the hardest to find room for.
     fn next_to_move(&self, member: &Member, reason: MoveReason, step: &Step<'_>) -> Vec<Arc<SandboxRecord>> {
-        let staying = member.sandboxes().filter(|uid| !self.moves.by_sandbox.contains_key(uid));
-        let mut sandboxes: Vec<_> = staying.filter_map(|uid| step.view.sandbox_by_uid(uid)).collect();
-        // One that stays keeps the machine, so the others would move for nothing.
-        let has_failed = |sandbox: &Arc<SandboxRecord>| sandbox.save_failure().is_some();
+        let mut sandboxes: Vec<_> =
+            member.sandboxes().filter_map(|uid| step.view.sandbox_by_uid(uid)).collect();
+        // One that stays keeps the machine, so the others would move for nothing, also while it tries again.
+        let has_failed =
+            |sandbox: &Arc<SandboxRecord>| sandbox.save_state().is_some_and(|state| state.failures > 0);
         if reason == MoveReason::Consolidation && sandboxes.iter().any(has_failed) {
             sandboxes.retain(has_failed);
         }
+        sandboxes.retain(|sandbox| !self.moves.by_sandbox.contains_key(&sandbox.uid));
         sandboxes.sort_by_key(|sandbox| Reverse((sandbox.spec.cpu_millis, sandbox.spec.memory_mib)));
         sandboxes
+    }
+
+    fn destination_unless_failed(
+        &mut self,
+        sandbox: &SandboxRecord,
+        reason: MoveReason,
+        is_forced: bool,
+        failed: &mut Failed,
+        step: &Step<'_>,
+    ) -> Option<WorkerUid> {
+        let platform = self.platform_of(sandbox)?;
+        let search = Search {
+            size: sandbox.spec.size(),
+            labels: running_as_claim(sandbox).required_labels().into_owned(),
+            is_optional: reason == MoveReason::Consolidation,
+            is_forced,
+        };
+        let platforms = failed.entry(search).or_default();
+        if platforms.contains(&platform) {
+            return None;
+        }
+        let worker = self.destination(sandbox, reason, is_forced, step);
+        platforms.extend(worker.is_none().then_some(platform));
+        worker
     }
 
     /// None while the sandbox had better wait for a busy worker than go to one that it would have to leave again.

@@ -78,6 +78,7 @@ impl Placer {
 
     /// Lets the moves go on that have waited for these images, or for too long. With none, asks for the rest again.
     pub fn follow_prefetches(&mut self, fetched: Option<(WorkerUid, &[Digest])>, step: &mut Step<'_>) {
+        self.call_off_stale_prefetches(step);
         for (&uid, underway) in &mut self.moves.by_sandbox {
             let to = underway.to;
             let is_ready = |prefetch: &mut Prefetch| {
@@ -90,6 +91,23 @@ impl Placer {
             } else if let Some(prefetch) = underway.prefetch.as_ref().filter(|_| fetched.is_none()) {
                 step.tells.push(PlannerTell::Worker(to, WorkerCommand::Prefetch(prefetch.pin)));
             }
+        }
+    }
+
+    /// An image may take minutes, and a move that could not begin now must not go on either.
+    fn call_off_stale_prefetches(&mut self, step: &mut Step<'_>) {
+        let is_stale = |&Underway { from, to, ref prefetch, .. }: &Underway| {
+            prefetch.as_ref().is_some_and(|prefetch| {
+                let is_wanted = prefetch.order.reason == MoveReason::Request
+                    || self.moves.draining.contains(&from)
+                    || self.moves.emptying.contains_key(&from);
+                let is_open = self.members.get(to).is_some_and(|member| member.availability.takes_claims);
+                !is_wanted || !is_open || step.settings.scheduler.pause_placement
+            })
+        };
+        let stale = self.moves.by_sandbox.iter().filter(|(_, underway)| is_stale(underway));
+        for uid in stale.map(|(&uid, _)| uid).collect::<Vec<_>>() {
+            self.call_off_move(uid, step);
         }
     }
 
@@ -188,6 +206,6 @@ impl Placer {
 }
 
 /// Its last checkpoint is spent, and says nothing of where it can go now.
-fn running_as_claim(sandbox: &SandboxRecord) -> SandboxRecord {
+pub(super) fn running_as_claim(sandbox: &SandboxRecord) -> SandboxRecord {
     SandboxRecord { saved: None, failed_starts: Vec::new(), ..sandbox.clone() }
 }

@@ -89,7 +89,7 @@ async fn a_move_saves_a_machine_and_is_charged_its_time_by_memory() {
         assert!(!fs::read_to_string(home.path().join("events.jsonl")).unwrap().contains("expired"));
         seconds.push(result["machine_hours"].as_f64().unwrap() * 3600.0);
     }
-    assert!(seconds[0] < 6.1 * 3600.0 && (85.0..115.0).contains(&(seconds[1] - seconds[0])), "{seconds:?}");
+    assert!(seconds[0] < 6.1 * 3600.0 && (225.0..255.0).contains(&(seconds[1] - seconds[0])), "{seconds:?}");
 }
 
 #[tokio::test]

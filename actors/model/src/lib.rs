@@ -31,7 +31,7 @@ pub use rules::commands::batch::Addressee;
 pub use rules::commands::requests::{Caller, Changes, Control, LeaseChange, Operation, Reported};
 pub use rules::expansion::{Expansion, Want};
 pub use rules::outages::RENEWAL_WINDOW;
-pub use rules::scaling::payoff::move_time;
+pub use rules::scaling::payoff::{move_stall, move_time};
 pub use settings::{BlobSettings, E2b, GrpcSettings, Heartbeats, Images, Leases, Settings, Snapshots};
 pub use snapshot::codec::{Decoder, SnapshotError};
 pub use snapshot::evidence::{LastKnownState, RestoreEvidence};

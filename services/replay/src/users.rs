@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sandfleet_actors::Clock;
 use sandfleet_events::{ApiError, ErrorCode, LeaseRequest, SandboxState, TenantId, Timestamp};
-use sandfleet_model::{LeaseChange, Receipt, move_time};
+use sandfleet_model::{LeaseChange, Receipt, move_stall};
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::sleep;
 
@@ -60,7 +60,7 @@ async fn wait_for_room(region: Rc<Region>, row: Row, receipt: Receipt) -> Result
     Ok(Wait { duration: now.since(row.arrival), is_served })
 }
 
-/// A lease is renewed when a third of it is left. The work stands still while the sandbox moves, and so ends later.
+/// A lease is renewed when a third of it is left. The work stands still for the stall of each move, and so ends later.
 async fn work(
     region: Rc<Region>,
     Receipt { key, .. }: Receipt,
@@ -70,7 +70,7 @@ async fn work(
     loop {
         let (sandbox, now) = (region.view.sandbox(&key)?, region.clock.now());
         let moves = sandbox.moves() + u32::from(sandbox.is_moving());
-        let done_at = began + row.lifetime + move_time(row.size.memory_mib) * moves;
+        let done_at = began + row.lifetime + move_stall(row.size.memory_mib) * moves;
         if done_at <= now {
             return region.fleet.release(key).await.map(drop);
         }

@@ -200,7 +200,7 @@ fn reason(payoff: &Payoff) -> String {
         1 => "its 1 sandbox fits".to_owned(),
         count => format!("its {count} sandboxes fit"),
     };
-    let stall = format_duration(Duration::from_secs(payoff.stall.as_secs().max(1)));
+    let time = format_duration(Duration::from_secs(payoff.duration().as_secs().max(1)));
     let stay = format_duration(Duration::from_mins(payoff.stay.as_secs() / 60));
-    format!("{what} on other machines: the moves take about {stall}, and save about {stay} of this one")
+    format!("{what} on other machines: the moves take about {time}, and save about {stay} of this one")
 }

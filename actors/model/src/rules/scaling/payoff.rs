@@ -8,9 +8,12 @@ use crate::limits::MOVES_AT_ONCE;
 use crate::records::lease::LeaseSource;
 use crate::records::sandbox::{BoundSandbox, SandboxRecord};
 
-/// What a save, a transfer and a restore take together.
-const MOVE_TIME: Duration = Duration::from_millis(700);
-const MOVE_TIME_PER_GIB: Duration = Duration::from_secs(5);
+/// What a move takes, from the first copy of its memory to the restore.
+const MOVE_TIME: Duration = Duration::from_millis(500);
+const MOVE_TIME_PER_GIB: Duration = Duration::from_secs(12);
+/// The sandbox runs on while its memory is copied ahead, and stands still only for this part.
+const STALL: Duration = Duration::from_millis(200);
+const STALL_PER_GIB: Duration = Duration::from_secs(4);
 /// A sandbox that has moved is not moved again within this, to save a machine.
 const SANDBOX_REST: Duration = Duration::from_mins(30);
 /// A second in which a sandbox stands still is worth this many seconds of a machine.
@@ -20,16 +23,22 @@ const LEAST_GAIN: Duration = Duration::from_mins(2);
 /// A sandbox is expected to live as long again as it has, and this much more.
 const YOUNG_LIFE: Duration = Duration::from_mins(10);
 
-/// How long a sandbox stands still when it moves, if all its memory is in use.
+/// How long a move holds room on both workers, if all the sandbox's memory is in use.
 pub fn move_time(memory_mib: u32) -> Duration {
     MOVE_TIME + MOVE_TIME_PER_GIB * memory_mib / 1024
+}
+
+/// How long the sandbox stands still meanwhile.
+pub fn move_stall(memory_mib: u32) -> Duration {
+    STALL + STALL_PER_GIB * memory_mib / 1024
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Payoff {
     pub moves: usize,
     /// Of all the moves, added up.
-    pub stall: Duration,
+    time: Duration,
+    stall: Duration,
     longest_move: Duration,
     /// How long the machine would be kept for its sandboxes, if none moved.
     pub stay: Duration,
@@ -43,7 +52,8 @@ impl Payoff {
             let time = move_time(sandbox.spec.memory_mib);
             Some(Self {
                 moves: sum.moves + 1,
-                stall: sum.stall + time,
+                time: sum.time + time,
+                stall: sum.stall + move_stall(sandbox.spec.memory_mib),
                 longest_move: sum.longest_move.max(time),
                 stay: sum.stay.max(expected_stay(&bound, now)),
             })
@@ -52,7 +62,7 @@ impl Payoff {
 
     /// Until the machine is empty.
     pub fn duration(&self) -> Duration {
-        self.longest_move.max(self.stall / MOVES_AT_ONCE as u32)
+        self.longest_move.max(self.time / MOVES_AT_ONCE as u32)
     }
 
     pub fn is_worthwhile(&self) -> bool {

@@ -200,3 +200,17 @@ async fn headroom_for_large_claims_is_whole_machines_from_the_second_claim_on() 
     }
     assert_eq!((cloud.count("SandboxWaiting"), cloud.running()), (1, 12));
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn an_empty_pool_keeps_its_headroom_between_rare_batches_and_not_after_a_lone_one() {
+    for (batches, keeps_headroom) in [(1, false), (4, true)] {
+        let mut cloud = Cloud::with(json!({"headroom_window": "6h", "min_machines": 1})).await;
+        cloud.run(60).await;
+        for batch in 0..batches {
+            cloud.claim_all(2 * batch..2 * batch + 2, json!({"cpu_millis": 2000, "ttl_seconds": 60})).await;
+            cloud.run(if batch + 1 < batches { 900 } else { 1800 }).await;
+        }
+        assert_eq!((cloud.running(), cloud.ids().len() > 1), (0, keeps_headroom));
+        assert!(cloud.until(|cloud| cloud.ids().len() == 1).await < 1500);
+    }
+}

@@ -64,13 +64,16 @@ impl<'a> Round<'a> {
     /// No waiting claim fits on a worker that takes claims, and a resting one is there sooner than a booting one.
     fn allot_waiting_claims(&mut self, bins: &mut Vec<Bin<'a>>) {
         let mut wants = waiting_claims(self.facts.queue);
-        for stage in [Stage::Resting, Stage::Booting] {
-            pack(bins.iter_mut().filter(|bin| bin.stage == stage), &mut wants, Need::Waiting);
-        }
+        let count = |wants: &[Want]| wants.iter().map(|want| want.count).sum::<u32>();
+        pack(bins.iter_mut().filter(|bin| bin.stage == Stage::Resting), &mut wants, Need::Waiting);
+        let without_room = count(&wants);
+        pack(bins.iter_mut().filter(|bin| bin.stage == Stage::Booting), &mut wants, Need::Waiting);
         self.add_for_claims(bins, &mut wants, Need::Waiting, |held| match held {
             1 => "for 1 waiting claim".to_owned(),
             _ => format!("for {held} waiting claims"),
         });
+        // More headroom would not have helped those that no machine can be added for.
+        self.memory.demand.note_waiting(without_room - count(&wants));
         self.warn_of_unmet(&wants, "claims wait");
     }
 

@@ -11,8 +11,16 @@ const MAX_BURSTS: usize = 4096;
 /// A summary of over this many bursts is made anew only so often.
 const FEW_BURSTS: usize = 200;
 const SUMMARY_LIFE: Duration = Duration::from_mins(1);
-/// The share of past claims that the base may have been too small for.
-const MISSED_SHARE: f64 = 0.005;
+/// The base is the mean surprise of this share of the claims, the worst. One quantile would jump with each burst.
+const WORST_SHARE: f64 = 0.02;
+/// The share of claims that may wait, less a few waits that are held in reserve. For each wait above or below that,
+/// the base grows or shrinks by this part of a claim, within bounds. The worst surprises alone say too little of the
+/// rarest where claims come in batches, and too much where they come singly.
+const WAITING_SHARE: f64 = 0.0045;
+const WAITS_IN_RESERVE: f64 = 2.0;
+const CLAIMS_PER_WAIT: f64 = 0.3;
+const MOST_CLAIMS_ADDED: f64 = 1.0;
+const MOST_CLAIMS_REMOVED: f64 = 2.0;
 /// The share of bursts whose largest claim may be larger than the size that room is counted in.
 const OUTSIZE_SHARE: f64 = 0.01;
 /// Rare claims say too little within one window. So older ones are kept, for up to this many windows, until there is
@@ -28,11 +36,7 @@ const PRIOR_GROWTH_CLAIMS: f64 = 200.0;
 const PRIOR_GROWTH_TIME: Duration = Duration::from_hours(3);
 /// Likewise, it starts at room for a batch of this many claims.
 const PRIOR_BATCH: f64 = 10.0;
-const PRIOR_BATCH_CLAIMS: f64 = 100.0;
-/// Where claims come independently, recent ones foretell nothing. So from this many claims on, the scatter gets the
-/// weight that would have needed the least room.
-const CLAIMS_TO_WEIGH: f64 = 300.0;
-const SCATTER_WEIGHTS: [f64; 3] = [1.0, 0.5, 0.0];
+const PRIOR_BATCH_CLAIMS: f64 = 40.0;
 
 /// Sums over some claims.
 #[derive(Clone, Copy, Default)]
@@ -66,25 +70,12 @@ impl Claimed {
 pub(super) struct Burst {
     pub at: Timestamp,
     pub claimed: Claimed,
+    /// How many of them had to wait for a machine.
+    pub waited: f64,
     /// How much room was taken within one lead time.
     pub growth: f64,
-    /// How far that passed the trend. None if these claims took no room that counts, and so needed no headroom.
+    /// How far that passed the forecast. None if these claims took no room that counts, and so needed no headroom.
     pub surprise: Option<f64>,
-    /// As it was forecast one lead time before.
-    pub scatter: f64,
-}
-
-/// The room that would have covered nearly all surprises.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Cover {
-    fixed: f64,
-    scatter_weight: f64,
-}
-
-impl Cover {
-    pub fn at(self, scatter: f64) -> f64 {
-        self.fixed + self.scatter_weight * scatter
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -94,8 +85,10 @@ pub(super) struct Summary {
     pub machines: f64,
     /// The size that room is counted in.
     pub claim: Resources,
-    /// None if nearly all claims needed no headroom.
-    pub cover: Option<Cover>,
+    /// The median time from one burst to the next.
+    pub usual_gap: Duration,
+    /// The room to keep beyond the forecast, which may be negative. None if no claim needed headroom.
+    pub cover: Option<f64>,
     /// The least base, while little has been seen.
     pub prior: f64,
 }
@@ -106,8 +99,6 @@ pub(super) struct Bursts {
     summary: Option<Summary>,
     summary_lasts_until: Timestamp,
     window: Duration,
-    /// Over the time that the bursts span.
-    mean_scatter: f64,
 }
 
 impl Bursts {
@@ -119,11 +110,11 @@ impl Bursts {
         }
     }
 
-    /// The scatter has been this for the last `elapsed`.
-    pub fn note_scatter(&mut self, scatter: f64, elapsed: Duration, now: Timestamp) {
-        let span = self.all.front().map_or(Duration::ZERO, |first| now.since(first.at));
-        let weight = if elapsed < span { elapsed.div_duration_f64(span) } else { 1.0 };
-        self.mean_scatter += weight * (scatter - self.mean_scatter);
+    /// The claims are taken to be of the last burst.
+    pub fn note_waits(&mut self, count: u32) {
+        if let Some(last) = self.all.back_mut() {
+            last.waited += f64::from(count);
+        }
     }
 
     /// That of the last summary.
@@ -174,43 +165,51 @@ impl Bursts {
         // Most room goes to the large claims, so each weighs by its size.
         let weighted_size = self.sum(|claimed| claimed.squares) / machines;
         let for_batch = PRIOR_BATCH * weighted_size * halved_by(PRIOR_BATCH_CLAIMS, claims);
+        let waited: f64 = self.all.iter().map(|burst| burst.waited).sum();
+        let too_many = waited + WAITS_IN_RESERVE - WAITING_SHARE * claims;
+        let for_waits =
+            weighted_size * (CLAIMS_PER_WAIT * too_many).clamp(-MOST_CLAIMS_REMOVED, MOST_CLAIMS_ADDED);
+        let worst = self.mean_of_worst(WORST_SHARE * claims, MOST_OF_OLD * large.largest_share, now);
         Some(Summary {
             since,
             claims,
             machines,
             claim: large.largest,
-            cover: self.cheapest_cover(claims, MOST_OF_OLD * large.largest_share, now),
+            usual_gap: self.usual_gap(),
+            cover: worst.map(|worst| worst + for_waits),
             prior: for_growth.max(for_batch),
         })
     }
 
-    fn cheapest_cover(&self, claims: f64, most_of_old: f64, now: Timestamp) -> Option<Cover> {
-        let weights = if claims < CLAIMS_TO_WEIGH { &SCATTER_WEIGHTS[..1] } else { &SCATTER_WEIGHTS[..] };
-        let covers =
-            weights.iter().filter_map(|&weight| self.cover(weight, MISSED_SHARE * claims, most_of_old, now));
-        covers.min_by(|a, b| a.at(self.mean_scatter).total_cmp(&b.at(self.mean_scatter)))
+    fn usual_gap(&self) -> Duration {
+        let pairs = self.all.iter().zip(self.all.iter().skip(1));
+        let mut gaps: Vec<_> = pairs.map(|(burst, next)| next.at.since(burst.at)).collect();
+        let middle = gaps.len() / 2;
+        if gaps.is_empty() { Duration::ZERO } else { *gaps.select_nth_unstable(middle).1 }
     }
 
-    fn cover(&self, scatter_weight: f64, may_miss: f64, most_of_old: f64, now: Timestamp) -> Option<Cover> {
+    /// The mean surprise of the `count` claims that had the largest.
+    fn mean_of_worst(&self, count: f64, most_of_old: f64, now: Timestamp) -> Option<f64> {
         let surprise = |burst: &Burst| {
             let most = if burst.at + self.window <= now { most_of_old } else { f64::MAX };
-            Some(((burst.surprise? - scatter_weight * burst.scatter).min(most), burst.claimed.count))
+            Some((burst.surprise?.min(most), burst.claimed.count))
         };
         let mut surprises: Vec<_> = self.all.iter().filter_map(surprise).collect();
-        // Each burst has a claim, so no more than these can be missed.
-        let largest = may_miss as usize + 1;
+        // Each burst has a claim, so no more than these are needed.
+        let largest = count as usize + 1;
         let largest_first = |a: &(f64, f64), b: &(f64, f64)| b.0.total_cmp(&a.0);
         if largest < surprises.len() {
             surprises.select_nth_unstable_by(largest, largest_first);
             surprises.truncate(largest);
         }
         surprises.sort_unstable_by(largest_first);
-        let mut missed = 0.0;
-        let least_to_cover = surprises.into_iter().find(|&(_, count)| {
-            missed += count;
-            missed > may_miss
-        });
-        least_to_cover.map(|(fixed, _)| Cover { fixed, scatter_weight })
+        let (mut sum, mut counted) = (0.0, 0.0);
+        for (surprise, claims) in surprises {
+            let weight = claims.min(count - counted);
+            sum += weight * surprise;
+            counted += weight;
+        }
+        (counted > 0.0).then(|| sum / counted)
     }
 }
 
@@ -228,11 +227,20 @@ mod tests {
     fn burst(at: Timestamp, count: u32, cpu_millis: u32, surprise: f64) -> Burst {
         let mut claimed = Claimed::default();
         (0..count).for_each(|_| claimed.add(Resources::new(cpu_millis, 1, 1), MACHINE));
-        Burst { at, claimed, growth: surprise, surprise: Some(surprise), scatter: 0.0 }
+        Burst { at, claimed, waited: 0.0, growth: surprise, surprise: Some(surprise) }
     }
 
+    /// To two decimals.
+    fn cover_at(bursts: &mut Bursts, hours: u64) -> Option<f64> {
+        Some((bursts.summarize(WINDOW, hour(hours))?.cover? * 100.0).round() / 100.0)
+    }
+
+    /// The cover, had just as many claims waited as may.
     fn surprise_at(bursts: &mut Bursts, hours: u64) -> Option<f64> {
-        Some(bursts.summarize(WINDOW, hour(hours))?.cover?.at(0.0))
+        let summary = bursts.summarize(WINDOW, hour(hours))?;
+        let most_of_old = MOST_OF_OLD * share(summary.claim, MACHINE);
+        let worst = bursts.mean_of_worst(WORST_SHARE * summary.claims, most_of_old, hour(hours))?;
+        Some((worst * 100.0).round() / 100.0)
     }
 
     #[test]
@@ -253,23 +261,21 @@ mod tests {
     }
 
     #[test]
-    fn the_rarest_surprises_and_sizes_are_not_provided_for() {
+    fn the_worst_surprises_are_averaged_and_the_rarest_sizes_are_not_provided_for() {
         let mut bursts = Bursts::default();
         (1..=400).for_each(|number| bursts.push(burst(hour(0), 1, number.max(396) - 395, number.into())));
-        let summary = bursts.summarize(WINDOW, hour(1)).unwrap();
-        assert_eq!((summary.cover.unwrap().at(0.0), summary.claim.cpu_millis), (398.0, 1));
+        assert_eq!(surprise_at(&mut bursts, 1), Some(396.5));
+        assert_eq!(bursts.claim().unwrap().cpu_millis, 1);
     }
 
     #[test]
-    fn the_scatter_counts_only_if_it_has_foretold_the_surprises() {
-        for (scatter_before_surprise, weight) in [(3.0, 1.0), (0.0, 0.0)] {
+    fn waits_move_the_cover_either_way_within_bounds() {
+        let cover_after = |waits| {
             let mut bursts = Bursts::default();
-            bursts.note_scatter(1.0, WINDOW, hour(0));
-            for _ in 0..200 {
-                bursts.push(burst(hour(0), 1, 100, 1.0));
-                bursts.push(Burst { scatter: scatter_before_surprise, ..burst(hour(0), 1, 100, 4.0) });
-            }
-            assert_eq!(bursts.summarize(WINDOW, hour(1)).unwrap().cover.unwrap().scatter_weight, weight);
-        }
+            bursts.push(burst(hour(0), 2000, 50, 3.0));
+            bursts.note_waits(waits);
+            cover_at(&mut bursts, 1).unwrap()
+        };
+        assert_eq!([0, 5, 7, 9, 500].map(cover_after), [2.0, 2.7, 3.0, 3.3, 3.5]);
     }
 }

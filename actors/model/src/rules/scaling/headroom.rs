@@ -36,9 +36,8 @@ const MARGIN: f64 = 0.1;
 const MOST_MARGIN: f64 = 0.25;
 /// A claim of over this share of a machine does not wait for the next regular plan.
 const PRESSING: f64 = 0.25;
-/// An empty pool with a minimum keeps its headroom for the time that this many claims usually take, up to a limit.
-const QUIET_CLAIMS: f64 = 10.0;
-const LONGEST_QUIET: Duration = Duration::from_mins(20);
+/// An empty pool with a minimum keeps its headroom for this many of the usual gaps between its claims.
+const QUIET_GAPS: u32 = 200;
 
 /// Room, counted in claims of one size.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -65,6 +64,8 @@ pub(super) struct Demand {
     forecast: Forecast,
     bursts: Bursts,
     busy_at: Timestamp,
+    /// How many claims waited for a boot in the last plan.
+    waiting: u32,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -74,9 +75,8 @@ struct Sample {
     load: f64,
     /// The load, and the gaps that are too small to count as room.
     taken: f64,
-    /// What the trend expected to be taken one lead time later.
+    /// What was expected to be taken one lead time later.
     foretold: f64,
-    scatter: f64,
     /// What was taken, plus the wanted headroom.
     target: f64,
 }
@@ -91,6 +91,12 @@ impl Demand {
         if let Some(machine) = largest_machine(settings) {
             self.claimed.add(size.at_most(machine), machine);
         }
+    }
+
+    /// So many claims wait for a boot now.
+    pub fn note_waiting(&mut self, count: u32) {
+        self.bursts.note_waits(count.saturating_sub(self.waiting));
+        self.waiting = count;
     }
 
     /// Whether a claim has taken so much of the headroom that it should be made good at once.
@@ -113,8 +119,7 @@ impl Demand {
         }
         let summary = self.bursts.summarize(settings.headroom_window, now);
         let trend = self.forecast.trend().min(MOST_TREND + MOST_OF_LOAD * present.load);
-        present.foretold = present.taken + trend;
-        present.scatter = self.forecast.scatter();
+        present.foretold = present.taken + trend + self.forecast.scatter();
 
         let summary = summary.filter(|summary| boot >= Some(SLOW_BOOT) && self.is_worthwhile(summary, facts));
         let headroom = summary.map_or_else(Headroom::default, |summary| {
@@ -153,14 +158,13 @@ impl Demand {
         let a_lead_ago = self.samples.iter().rfind(|sample| sample.at + lead <= present.at);
         let earlier = a_lead_ago.or(self.samples.front()).unwrap_or(&first);
         self.forecast.advance(&claimed, present.load - last.load, present.at.since(last.at), lead);
-        self.bursts.note_scatter(last.scatter, present.at.since(last.at), present.at);
         if claimed.count > 0.0 {
             self.bursts.push(Burst {
                 at: present.at,
                 claimed,
+                waited: 0.0,
                 growth: present.taken - earlier.taken,
                 surprise: (present.taken > last.taken).then_some(present.taken - earlier.foretold),
-                scatter: earlier.scatter,
             });
         }
     }
@@ -168,14 +172,15 @@ impl Demand {
     /// A pool that may shrink to nothing does so promptly.
     fn is_worthwhile(&self, summary: &Summary, Facts { settings, now, .. }: &Facts<'_>) -> bool {
         let span = now.since(summary.since);
-        let usual = span.mul_f64(QUIET_CLAIMS / summary.claims).min(LONGEST_QUIET);
+        let in_use = self.busy_at.since(summary.since);
+        let usual = (summary.usual_gap * QUIET_GAPS).min(in_use).min(settings.headroom_window);
         let quiet = if settings.min_machines == 0 { Duration::ZERO } else { usual };
         (summary.claims >= FEWEST_CLAIMS || summary.machines > 1.0 + span.div_duration_f64(BRISK))
             && now.since(self.busy_at) <= quiet.max(settings.empty_grace)
     }
 
     fn base(&self, summary: &Summary, load: f64) -> f64 {
-        let learnt = summary.cover.map_or(0.0, |cover| cover.at(self.forecast.scatter()));
+        let learnt = summary.cover.map_or(0.0, |cover| cover + self.forecast.scatter());
         let most = MOST_BASE + MOST_OF_LOAD * load + HANDFUL * summary.machines / summary.claims;
         learnt.max(summary.prior).min(most).min(MOST_OF_CLAIMED * summary.machines)
     }

@@ -18,6 +18,8 @@ use crate::records::saved::Standing;
 /// An agent reports a failure long before these. A moving sandbox stands still meanwhile, so it gets less.
 const SAVE_TIMEOUT: Duration = Duration::from_hours(1);
 const MOVE_TIMEOUT: Duration = Duration::from_mins(10);
+/// A move gets this much more for each GiB of the sandbox's memory.
+const MOVE_TIMEOUT_PER_GIB: Duration = Duration::from_secs(30);
 /// How long a frozen sandbox may go on being saved after a preemption, or past a drain's deadline.
 const LAST_SAVE_TIMEOUT: Duration = Duration::from_mins(3);
 
@@ -53,7 +55,10 @@ impl BoundSandbox<'_> {
             );
         }
         if let Some(save) = self.record.open_save() {
-            let timeout = if save.for_move.is_some() { MOVE_TIMEOUT } else { SAVE_TIMEOUT };
+            let timeout = match save.for_move {
+                Some(_) => MOVE_TIMEOUT + MOVE_TIMEOUT_PER_GIB * (self.record.spec.memory_mib >> 10),
+                None => SAVE_TIMEOUT,
+            };
             let message = || format!("worker {} did not finish it in time", self.binding.worker);
             return timer
                 .is_due(save.started_at + timeout)

@@ -41,9 +41,9 @@ async fn assert_it_is_copied_ahead(driver: &str) {
 
     fleet.until_status("a", json!({"worker": other, "state": "running", "confirmed": true})).await;
     assert_eq!(fleet.run("a", UNTIL_ALIVE).await, sum);
-    let blobs = http.list("blobs?page_size=10").await;
-    let part = blobs.iter().find(|blob| blob["kind"] == "checkpoint").unwrap();
-    let bytes = part["bytes"].as_u64().unwrap();
+    // The log drops a move's checkpoint on arrival, so only its history still has the size.
+    let saved = http.history("type=SandboxSaved").await;
+    let bytes = saved[0]["checkpoint"]["parts"][0]["bytes"].as_u64().unwrap();
     assert!((2 * HELD_BYTES..3 * HELD_BYTES).contains(&bytes), "nothing is stored twice: {bytes}");
     assert!(fleet.agents.iter().all(|agent| !agent.log().contains("only once it is frozen")));
     fleet.finish().await;

@@ -142,6 +142,15 @@ async fn report_in_epoch(
             json!({"epoch": epoch, "roster_digest": Uid(1), "sandboxes": entries.len()}),
         )
         .await;
+    answer_rosters(world, epoch, entries, recollection).await;
+}
+
+async fn answer_rosters(
+    world: &World,
+    epoch: u32,
+    entries: &[RosterEntry],
+    recollection: Option<Recollection>,
+) {
     let question = |order: &mut Order| matches!(order, Order::Roster { .. });
     while let Some(Order::Roster { nonce, .. }) =
         world.agent("w1", |agent| agent.orders.extract_if(.., question).last())
@@ -351,6 +360,34 @@ async fn a_found_sandbox_goes_to_no_other_tenant_and_takes_no_id_that_is_in_use(
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
+async fn of_an_adoption_and_the_deletion_of_its_tenant_only_the_first_takes_effect() {
+    let old = limited(json!({})).await;
+    let backup = old.leader.view.snapshot();
+    let (entry, living) = as_held(&old.claim("found", json!({})).await);
+    let mut recollection = Recollection::default();
+    recollection.living = vec![living];
+    for (deletes_after, adopted) in [(0, 0), (2, 1)] {
+        let mut world = old.successor().await;
+        world.restore(through_bytes(&backup), false).await.unwrap();
+        world.join("w1", Manner::Obedient, json!({"roster_digest": Uid(1), "sandboxes": 1})).await;
+        world.disk.is_open.send_replace(false);
+        let delete = async {
+            pass(deletes_after).await;
+            world.control(Control::DeleteTenant(Default::default())).await
+        };
+        let adopt = async {
+            pass(1).await;
+            answer_rosters(&world, 1, std::slice::from_ref(&entry), Some(recollection.clone())).await;
+            pass(2).await;
+            world.disk.is_open.send_replace(true);
+        };
+        let (deletion, ()) = tokio::join!(delete, adopt);
+        pass(0).await;
+        assert_eq!((deletion.is_ok(), world.live_sandboxes().len()), (adopted == 0, adopted));
+    }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
 async fn what_an_empty_log_has_started_is_kept_beside_the_backups_sandboxes() {
     let old = World::new().await;
     old.join_all(&["w1"]).await;
@@ -552,6 +589,27 @@ async fn a_frozen_copy_in_the_backup_never_thaws_and_gives_way_to_the_one_that_w
     let orders = world.agent("w2", |agent| agent.orders.clone());
     assert!(orders.iter().any(|order| matches!(order, Order::Stop(_))), "{orders:?}");
     assert_eq!((world.count("SandboxResumed"), was_stopped(&world)), (0, false));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_sandbox_that_moved_after_the_backup_outlives_its_old_binding_and_a_repeated_restore() {
+    let old = World::new().await;
+    old.join_saving(&["w2"]).await;
+    old.claim("a", json!({})).await;
+    let backup = old.leader.view.snapshot();
+    old.change("a", HIBERNATE).await.unwrap();
+    old.operate("w2", Operation::Cordon { uid: None }).await.unwrap();
+    old.join_saving(&["w1"]).await;
+    let runs = old.change("a", LeaseChange::Resume(LeaseRequest::Default)).await.unwrap();
+
+    let mut world = old.successor().await;
+    world.restore(through_bytes(&backup), false).await.unwrap();
+    world.join("w2", Manner::Obedient, json!({"epoch": 2})).await;
+    assert_eq!(world.reason("a"), Some(Reason::WorkerRestarted));
+    pass(1).await;
+    world.restore(backup, true).await.unwrap();
+    report_running(&world, &[&runs], Recollection::default()).await;
+    assert_eq!((world.state("a"), world.worker_of("a")), (SandboxState::Running, "w1".to_owned()));
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]

@@ -45,6 +45,7 @@ impl RegionDecider {
         let (now, mut batch, mut scheduler) = (self.now, Batch::default(), None);
         let changes =
             self.check_caller(&reply.caller).and_then(|()| self.decide_control(*control, &reply.caller));
+        let changes = changes.and_then(|changes| self.begin_deletion(&changes).map(|()| changes));
         let answer = changes.map(|changes| {
             for change in changes {
                 if let OperatorChange::SchedulerConfigured { settings } = &change {
@@ -64,6 +65,20 @@ impl RegionDecider {
             settings.scheduler = scheduler;
         });
         self.tell_every_planner(|| PlannerCommand::Rescheduled);
+    }
+
+    /// An adoption counts in no usage until it is committed, so it and its tenant's deletion must exclude each other.
+    fn begin_deletion(&mut self, changes: &[OperatorChange]) -> Result<(), ApiError> {
+        for change in changes {
+            let OperatorChange::TenantDeleted { tenant } = change else { continue };
+            if self.reserved.keys().any(|key| key.tenant == *tenant) {
+                return Err(ApiError::conflict(format!(
+                    "tenant {tenant} has a sandbox that is just being claimed or adopted: release it first"
+                )));
+            }
+            self.deleted_tenant = Some(tenant.clone());
+        }
+        Ok(())
     }
 
     pub(super) fn announce_deletions(&self) {

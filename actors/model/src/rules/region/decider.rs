@@ -28,6 +28,7 @@ impl RegionDecider {
             changing: HashMap::new(),
             tombstones: shared.view.tombstones(),
             waiting_controls: None,
+            deleted_tenant: None,
             warm_wanted: shared.view.warm_wanted(),
             shared,
             now,
@@ -114,6 +115,7 @@ impl RegionDecider {
             }
             RegionCommand::TokensRevoked => self.review_lockouts(),
             RegionCommand::NextControl => {
+                self.deleted_tenant = None;
                 self.announce_deletions();
                 self.review_lockouts();
                 self.announce_warm_templates();

@@ -153,13 +153,8 @@ impl RegionDecider {
         let is_since_restore = |time| restored_at.is_some_and(|restored_at| restored_at <= time);
         let was_bound_before = known.binding().is_some_and(|binding| !is_since_restore(binding.bound_at));
         match known.ending() {
-            // What has ended is only the binding that the backup has.
-            Some(ending)
-                if has_moved_here
-                    && was_bound_before
-                    && is_since_restore(ending.ended_at)
-                    && ending.reason != Reason::Released =>
-            {
+            // What has ended is only the binding that the backup has, perhaps before the restore was repeated.
+            Some(ending) if has_moved_here && was_bound_before && ending.reason != Reason::Released => {
                 self.judge_unknown(pool, entry, origin)
             }
             // The sandbox was given up for what became of an earlier binding, under which it had not started.
@@ -202,6 +197,9 @@ impl RegionDecider {
         if let Some(Origin { tenancy, spec, .. }) =
             origin.map(|origin| Origin::new(origin.tenancy, origin.spec))
         {
+            if self.deleted_tenant.as_ref() == Some(&tenancy.tenant) {
+                return Verdict::Wait;
+            }
             claim.spec = Arc::unwrap_or_clone(spec);
             let since = self.shared.settings().hints.tenancy_of(&tenancy.tenant).since;
             match tenancy.since.cmp(&since) {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::rc::Rc;
 
 use sandfleet_events::{
-    ApiError, ErrorCode, PoolId, RevocationProof, SandboxKey, SandboxUid, Timestamp, TokenId, WarmShare,
-    WorkerId,
+    ApiError, ErrorCode, PoolId, RevocationProof, SandboxKey, SandboxUid, TenantId, Timestamp, TokenId,
+    WarmShare, WorkerId,
 };
 
 use crate::records::sandbox::SandboxRecord;
@@ -41,6 +41,8 @@ pub struct RegionDecider {
     pub(super) tombstones: Tombstones<WorkerId>,
     /// Set while a control is uncommitted. The controls' lane bounds it.
     pub(super) waiting_controls: Option<VecDeque<(Box<Control>, Reply<()>)>>,
+    /// The tenant that the uncommitted control deletes.
+    pub(super) deleted_tenant: Option<TenantId>,
     /// What the Planners have been told to keep warm.
     pub(super) warm_wanted: Vec<(PoolId, WarmShare)>,
     pub(super) shared: Rc<Shared>,

@@ -13,13 +13,13 @@ const FEW_BURSTS: usize = 200;
 const SUMMARY_LIFE: Duration = Duration::from_mins(1);
 /// The base is the mean surprise of this share of the claims, the worst. One quantile would jump with each burst.
 const WORST_SHARE: f64 = 0.02;
-/// The share of claims that may wait, less a few waits that are held in reserve. For each wait above or below that,
+/// The share of claims that may wait, less the waits that are held in reserve. For each wait above or below that,
 /// the base grows or shrinks by this part of a claim, within bounds. The worst surprises alone say too little of the
 /// rarest where claims come in batches, and too much where they come singly.
 const WAITING_SHARE: f64 = 0.0045;
-const WAITS_IN_RESERVE: f64 = 2.0;
-const CLAIMS_PER_WAIT: f64 = 0.3;
-const MOST_CLAIMS_ADDED: f64 = 1.0;
+const WAITS_IN_RESERVE: f64 = 1.0;
+const CLAIMS_PER_WAIT: f64 = 0.45;
+const MOST_CLAIMS_ADDED: f64 = 1.5;
 const MOST_CLAIMS_REMOVED: f64 = 2.0;
 /// The share of bursts whose largest claim may be larger than the size that room is counted in.
 const OUTSIZE_SHARE: f64 = 0.01;
@@ -276,6 +276,6 @@ mod tests {
             bursts.note_waits(waits);
             cover_at(&mut bursts, 1).unwrap()
         };
-        assert_eq!([0, 5, 7, 9, 500].map(cover_after), [2.0, 2.7, 3.0, 3.3, 3.5]);
+        assert_eq!([0, 6, 8, 10, 500].map(cover_after), [2.0, 2.55, 3.0, 3.45, 3.75]);
     }
 }

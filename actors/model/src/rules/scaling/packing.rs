@@ -49,9 +49,7 @@ impl<'a> Offer<'a> {
         let restores = match &self.platforms {
             Platforms::Unknown => true,
             Platforms::Unsupported => !want.has_checkpoint,
-            Platforms::Listed(all) => {
-                want.memory.as_ref().is_none_or(|saved| all.iter().any(|own| own.can_restore(saved)))
-            }
+            Platforms::Listed(all) => want.memory.as_ref().is_none_or(|saved| saved.is_restored_by(all)),
         };
         restores && self.labels.satisfy(&want.selector)
     }

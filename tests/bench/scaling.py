@@ -175,9 +175,7 @@ def print_week(name: str, own: Outcome, spares: str, fixed: Outcome) -> bool:
 
 def compare_weeks(program: str, seeds: int) -> list[str]:
     """Prints the table, and gives the rows that must meet the goal and do not."""
-    print(
-        "| Large jobs | Lower bound | sandfleet | Moves a claim | Best spares | With those | Saved | Met |"
-    )
+    print("| Large jobs | Lower bound | sandfleet | Moves a claim | Best spares | With those | Saved | Met |")
     print("|---|---|---|---|---|---|---|---|")
     misses, all_own, all_fixed = [], [], []
     for shape, seed in product(SHAPES, range(1, seeds + 1)):

@@ -10,7 +10,7 @@ const HELD_BYTES: u64 = 24 << 20;
 /// It holds random bytes in its memory and in a file, and keeps changing a few of the former.
 const HOLDER: &str = "
 import os, time, zlib
-held = bytearray(os.urandom(24 << 20)); open('file', 'wb').write(os.urandom(24 << 20))
+os.system('head -c 24M /dev/urandom >file'); held = bytearray(os.urandom(24 << 20))
 while True:
     held[:4096] = os.urandom(4096); total = zlib.crc32(held); time.sleep(0.05)
     if total != zlib.crc32(held): raise SystemExit(1)

@@ -279,6 +279,8 @@ impl Ledger {
             held.outcome.take_if(|outcome| Some(id_of(outcome)) != save);
             held.version = lease.version;
             held.desired.send_replace(desired);
+        } else if let DesiredState::Save(_, order) = desired {
+            held.desired.send_if_modified(|known| known.hurry(order));
         }
         if is_in_force {
             self.reports.push(held.report());

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use sandfleet_events::agent::{SaveOrder, SaveOutcome};
 use sandfleet_events::{PartId, SaveFailureCause, WorkerId};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{Instrument, info_span};
@@ -72,44 +73,52 @@ impl<D: Driver> Saver<D> {
         }
     }
 
-    /// A sandbox that is to move runs until its turn, so that it stalls only for its own save.
+    /// A sandbox that is to move runs until its turn, so that it stalls only for its own save. Once `is_urgent`, it
+    /// waits for nothing else but the pages that are being stored, which its save would have to store anyway.
     async fn prepare_move(
         self: Arc<Self>,
         sandbox: Arc<Resident>,
         order: Arc<SaveOrder>,
+        mut is_urgent: watch::Receiver<bool>,
     ) -> Result<Ready, SaveError> {
-        if !order.precopies {
-            return Ok(self.take_turn(&sandbox, true).await);
-        }
-        let busy = || SaveError {
-            cause: SaveFailureCause::Busy,
-            message: format!("for {QUIET_TIMEOUT:?} it had a connection or a transfer that a move would cut"),
-        };
         // Nothing is copied of a sandbox that is never quiet.
-        let mut turn = match order.waits_for_quiet {
-            true => self.take_quiet_turn(&sandbox).await.ok_or_else(busy)?,
-            false => self.take_turn(&sandbox, true).await,
+        let first_turn = async {
+            match order.waits_for_quiet {
+                true => self.take_quiet_turn(&sandbox).await.map(|ready| ready.turn).ok_or_else(busy),
+                false => Ok(self.take_turn(&sandbox, true).await.turn),
+            }
         };
-        turn.hold = None;
-        let span = info_span!("precopy_sandbox", uid = %sandbox.allocation.uid, part = %order.id);
-        let precopy = self.driver.precopy(&sandbox, &order).instrument(span).await?;
-        let ready = match if_quiet(&sandbox, turn) {
-            Some(turn) => turn,
-            None => match self.take_quiet_turn(&sandbox).await {
-                Some(turn) => turn,
-                None if order.waits_for_quiet => return Err(busy()),
-                None => self.take_turn_after_transfers(&sandbox, &order).await,
-            },
+        let mut precopy = None;
+        if let Some(turn) = unless_urgent(&mut is_urgent, first_turn).await {
+            let _turn = turn?;
+            let span = info_span!("precopy_sandbox", uid = %sandbox.allocation.uid, part = %order.id);
+            precopy = self.driver.precopy(&sandbox, &order).instrument(span).await?;
+        }
+        let last_turn = async {
+            if let Some(precopy) = &precopy {
+                self.driver.forward(precopy).await;
+            }
+            match self.take_quiet_turn(&sandbox).await {
+                Some(turn) => Ok(turn),
+                None if order.waits_for_quiet => Err(busy()),
+                None => Ok(self.take_turn_after_transfers(&sandbox, &order).await),
+            }
+        };
+        let ready = match unless_urgent(&mut is_urgent, last_turn).await {
+            Some(ready) => ready?,
+            None => self.take_turn(&sandbox, true).await,
         };
         Ok(Ready { precopy, ..ready })
     }
 
+    /// The turn comes first, so that no transfer is held for the length of the queue.
     async fn take_turn_after_transfers(&self, sandbox: &Resident, order: &SaveOrder) -> Ready {
+        let turn = self.take_turn(sandbox, order.is_move).await;
         let hold = order.waits_for_transfers.then(|| sandbox.calls.hold_transfers());
         if hold.is_some() {
             let _ = timeout(TRANSFER_TIMEOUT, sandbox.calls.until_no_transfer()).await;
         }
-        Ready { hold, ..self.take_turn(sandbox, order.is_move).await }
+        Ready { hold, ..turn }
     }
 
     /// None if the sandbox stays busy.
@@ -134,6 +143,19 @@ fn if_quiet(sandbox: &Resident, turn: Ready) -> Option<Ready> {
     sandbox.is_quiet().then_some(Ready { hold, ..turn })
 }
 
+async fn unless_urgent<T>(is_urgent: &mut watch::Receiver<bool>, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        _ = is_urgent.wait_for(|&is_urgent| is_urgent) => None,
+        outcome = work => Some(outcome),
+    }
+}
+
+fn busy() -> SaveError {
+    let message = format!("for {QUIET_TIMEOUT:?} it had a connection or a transfer that a move would cut");
+    SaveError { cause: SaveFailureCause::Busy, message }
+}
+
 fn failure(id: PartId, SaveError { cause, message }: SaveError) -> SaveOutcome {
     METRICS.note_failed_save(cause);
     SaveOutcome::Failed { id, cause, message }
@@ -143,6 +165,7 @@ fn failure(id: PartId, SaveError { cause, message }: SaveError) -> SaveOutcome {
 pub(crate) struct Save {
     order: Arc<SaveOrder>,
     step: Step,
+    is_urgent: watch::Sender<bool>,
     failed_freezes: u32,
 }
 
@@ -163,18 +186,28 @@ impl Save {
         order: Arc<SaveOrder>,
         is_frozen: bool,
     ) -> Self {
+        let is_urgent = watch::Sender::new(!order.precopies);
         let step = if order.is_move && !is_frozen {
             let mut task = JoinSet::new();
-            task.spawn(Arc::clone(saver).prepare_move(Arc::clone(sandbox), Arc::clone(&order)));
+            task.spawn(Arc::clone(saver).prepare_move(
+                Arc::clone(sandbox),
+                Arc::clone(&order),
+                is_urgent.subscribe(),
+            ));
             Step::Preparing(task)
         } else {
             Step::Freezing(None)
         };
-        Self { order, step, failed_freezes: 0 }
+        Self { order, step, is_urgent, failed_freezes: 0 }
     }
 
     pub fn id(&self) -> PartId {
         self.order.id
+    }
+
+    /// For a repeat of the order.
+    pub fn note_order(&self, order: &SaveOrder) {
+        self.is_urgent.send_replace(!order.precopies);
     }
 
     /// The order's lease, as it is to hold at this step.

@@ -26,6 +26,17 @@ impl DesiredState {
         }
     }
 
+    /// Takes a repeat of the open save's order if that has become urgent, and says whether it has.
+    pub fn hurry(&mut self, repeat: Arc<SaveOrder>) -> bool {
+        match self {
+            Self::Save(_, order) if order.id == repeat.id && order.precopies && !repeat.precopies => {
+                *order = repeat;
+                true
+            }
+            Self::Save(..) | Self::Run(_) | Self::Stop => false,
+        }
+    }
+
     pub fn save(&self) -> Option<&Arc<SaveOrder>> {
         match self {
             Self::Save(_, order) => Some(order),

@@ -168,6 +168,9 @@ impl<D: Driver> Life<'_, D> {
                 let begin = |order| Save::begin(&supervisor.saver, sandbox, order, is_frozen);
                 self.save = latest.save().cloned().map(begin);
             }
+            if let Some((save, order)) = self.save.as_ref().zip(latest.save()) {
+                save.note_order(order);
+            }
             let wanted = self.save.as_ref().map_or(ordered, |save| save.adjust(ordered)).as_of(uptime);
             let mut delay = wanted.time_to_next_step(uptime).min(LONGEST_SLEEP);
             if wanted != self.lease {

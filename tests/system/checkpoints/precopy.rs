@@ -58,3 +58,23 @@ async fn runc_runs_on_while_its_memory_and_files_are_copied() {
 async fn runsc_runs_on_while_its_memory_and_files_are_copied() {
     assert_it_is_copied_ahead("runsc").await;
 }
+
+#[tokio::test]
+async fn a_drains_deadline_cuts_short_the_wait_for_the_new_worker() {
+    let mut fleet = Fleet::start("runc", 2, "not_ready_after = '1m'\n").await;
+    let http = fleet.cluster.http.clone();
+    let mut keeper = fleet.keeper(json!({"id": "a"})).await;
+    let own = fleet.worker_of("a").await;
+    let other = if own == "w1" { "w2" } else { "w1" };
+    fleet.agent(other).signal(Signal::STOP);
+    let mut feed = http.feed("", &[]).await;
+    http.post("sandboxes/a/move?timeout=0s", json!({})).await;
+    feed.until(json!({"type": "SandboxSaveStarted"})).await;
+    http.post(&format!("workers/{own}/drain"), json!({"deadline_seconds": 120})).await;
+    feed.until(json!({"type": "SandboxSaved"})).await;
+    assert!(!fleet.agent(&own).log().contains("only once it is frozen"), "it has waited to the end");
+    fleet.agent(other).signal(Signal::CONT);
+    fleet.until_status("a", json!({"worker": other, "state": "running", "confirmed": true})).await;
+    keeper.check(&http).await;
+    fleet.finish().await;
+}

@@ -27,19 +27,16 @@ impl Chunks {
     /// Safe to cancel.
     pub async fn precopy(&self, save: Save) -> Result<Precopy, SaveError> {
         let part = save.id;
-        let precopy = {
-            let stored = self.store_pages(save, None).await?;
-            Precopy { base: stored.plan.to_base(&stored.names), bytes: stored.bytes }
-        };
-        let chunks = precopy.base.layout.chunks().map(|ChunkId { part, name }| ChunkName { part, name });
-        if let Err(error) = self.forward(part, chunks.collect()).await {
-            tracing::warn!(%part, "the new worker will fetch a sandbox only once it is frozen: {error:#}");
-        }
-        Ok(precopy)
+        let stored = self.store_pages(save, None).await?;
+        Ok(Precopy { part, base: stored.plan.to_base(&stored.names), bytes: stored.bytes })
     }
 
-    async fn forward(&self, part: PartId, chunks: Vec<ChunkName>) -> anyhow::Result<()> {
+    /// Returns once the worker that the sandbox moves to has all the chunks in use. Safe to cancel.
+    pub async fn forward(&self, precopy: &Precopy) -> anyhow::Result<()> {
         let remote = self.remote()?;
+        let part = precopy.part;
+        let chunks: Vec<_> =
+            precopy.base.layout.chunks().map(|ChunkId { part, name }| ChunkName { part, name }).collect();
         let calls: Vec<_> = chunks
             .chunks(MAX_FORWARDED_CHUNKS)
             .map(|chunks| ChunkCall::Forward { part, chunks: chunks.to_vec() })

@@ -36,6 +36,7 @@ pub(crate) struct Save {
 
 /// What a move has stored while its sandbox still ran.
 pub struct Precopy {
+    pub(super) part: PartId,
     pub(super) base: Base,
     pub(super) bytes: u64,
 }

@@ -68,14 +68,19 @@ pub trait Driver: Send + Sync + 'static {
         sandbox.instance.saves()
     }
 
-    /// Stores what a sandbox that is to move has now, and has its new worker fetch that, while it runs on. None if the
-    /// driver gains nothing by it. Safe to cancel.
+    /// Stores what a sandbox that is to move has now, while it runs on. None if the driver gains nothing by it. Safe to
+    /// cancel.
     fn precopy(
         &self,
         _: &Resident,
         _: &SaveOrder,
     ) -> impl Future<Output = Result<Option<Precopy>, SaveError>> + Send {
         async { Ok(None) }
+    }
+
+    /// Has the sandbox's new worker fetch that, as far as it can. Safe to cancel.
+    fn forward(&self, _: &Precopy) -> impl Future<Output = ()> + Send {
+        async {}
     }
 
     /// Stores a checkpoint, and leaves the sandbox running or frozen as it is. Safe to cancel, and to repeat.

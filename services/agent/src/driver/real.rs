@@ -201,6 +201,12 @@ impl Driver for Real {
         checkpoints::precopy(&self.machine, sandbox, order).await.map(Some)
     }
 
+    async fn forward(&self, precopy: &Precopy) {
+        if let Err(error) = self.machine.chunks.forward(precopy).await {
+            tracing::warn!("the new worker will fetch a sandbox only once it is frozen: {error:#}");
+        }
+    }
+
     async fn save(
         &self,
         sandbox: &Resident,

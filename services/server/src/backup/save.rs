@@ -74,7 +74,9 @@ pub(crate) async fn save(api: &Arc<Api>, options: SaveOptions) -> Result<Backup,
     let (names, state) = taking.await.map_err(try_again)?;
     let with_blobs = options.with_blobs.unwrap_or(state.revision() >= 2);
     let leaves_out_blobs = !with_blobs && !names.is_empty();
-    let pinned_until = if leaves_out_blobs { pin(api, &names, &options).await? } else { None };
+    // At revision 1 the leader may be of a release that knows no pins.
+    let pinned_until =
+        if leaves_out_blobs && state.revision() >= 2 { pin(api, &names, &options).await? } else { None };
     let hold = with_blobs.then_some(hold);
     let needs = if with_blobs && !names.is_empty() { Some(Needs::hold(api, names).await) } else { None };
     let is_measured = options.wants_digest || needs.is_none();

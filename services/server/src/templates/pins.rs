@@ -49,7 +49,9 @@ impl Api {
     pub async fn pin(&self, names: &[Pinned]) -> Result<Timestamp, ApiError> {
         let bus = &self.link()?.bulk;
         let earlier = self.pins().await?;
-        let now = crate::clock::now();
+        // By a wrong wall clock, every earlier pin could seem to have ended.
+        let now =
+            crate::clock::known().ok_or_else(|| try_again("this server has not heard the log's time"))?;
         let own = names.iter().map(|&what| Pin { what, since: now });
         let renewed: HashSet<_> = names.iter().collect();
         let all: Vec<_> = earlier.in_force().filter(|pin| !renewed.contains(&pin.what)).chain(own).collect();

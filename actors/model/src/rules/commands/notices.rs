@@ -1,6 +1,7 @@
 //! What the actors tell each other of their state.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sandfleet_events::agent::{DRAINING_LABEL, Finished, Origin, RosterEntry};
 use sandfleet_events::{
@@ -121,6 +122,9 @@ pub enum Directive {
     Forget,
 }
 
+/// With a drain's deadline this near, a move waits no longer for a sandbox's connections to close.
+pub(crate) const URGENT_WITHIN: Duration = Duration::from_mins(3);
+
 /// What a draining Worker tells its Sandboxes.
 #[derive(Debug, PartialEq)]
 pub struct Drain {
@@ -129,6 +133,12 @@ pub struct Drain {
     pub evacuate_at: Timestamp,
     /// The deadline is when its agent stops, which it may yet not do. So only the agent ends a sandbox for it.
     pub is_agents_own: bool,
+}
+
+impl Drain {
+    pub(crate) fn is_urgent(&self, now: Timestamp) -> bool {
+        self.is_agents_own || self.deadline.is_some_and(|deadline| deadline <= now + URGENT_WITHIN)
+    }
 }
 
 pub struct Adoption {

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use sandfleet_events::{Labels, MoveReason, Platform, Resources, SaveFailureCause, Timestamp, WorkerUid};
 
@@ -13,10 +12,8 @@ use super::placer::{Placer, Step};
 use crate::limits::MOVES_AT_ONCE;
 use crate::records::sandbox::SandboxRecord;
 use crate::rules::commands::actors::WorkerCommand;
+use crate::rules::commands::notices::URGENT_WITHIN;
 use crate::rules::commands::output::PlannerTell;
-
-/// With a drain's deadline this near, a move waits no longer for a sandbox's connections to close.
-const URGENT_WITHIN: Duration = Duration::from_mins(3);
 
 /// All that decides whether a sandbox has a destination, but for its platform.
 #[derive(PartialEq, Eq, Hash)]

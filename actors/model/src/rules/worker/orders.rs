@@ -143,7 +143,9 @@ impl Step<'_> {
             (Some(allocation), None, _) => {
                 let target = allocation.target(uid);
                 match (allocation.lease.phase, self.memory.saving.get(&uid).cloned()) {
-                    (LeasePhase::Paused | LeasePhase::Moving, Some(save)) => Order::Save { target, save },
+                    (LeasePhase::Paused | LeasePhase::Moving, Some(save)) => {
+                        Order::Save { target, save: self.hurry_if_urgent(save) }
+                    }
                     (LeasePhase::Paused | LeasePhase::Moving, None) => Order::Pause(target),
                     (LeasePhase::Starting | LeasePhase::FetchingImage | LeasePhase::Running, _) => {
                         Order::Renew(target)
@@ -158,6 +160,16 @@ impl Step<'_> {
         };
         self.order(order);
         self.memory.resending.due.get_or_insert(self.now + FIRST_RESEND);
+    }
+
+    /// A move that began at leisure must not outwait its machine.
+    fn hurry_if_urgent(&self, mut save: Arc<SaveOrder>) -> Arc<SaveOrder> {
+        if save.precopies && self.memory.drain.as_ref().is_some_and(|drain| drain.is_urgent(self.now)) {
+            let save = Arc::make_mut(&mut save);
+            save.precopies = false;
+            save.waits_for_quiet = false;
+        }
+        save
     }
 
     pub(super) fn unconfirmed(&self) -> impl Iterator<Item = (SandboxUid, u64)> {

@@ -629,3 +629,20 @@ async fn a_sandbox_that_came_back_to_a_worker_is_not_stopped_for_having_left_it_
     report_running(&world, &[&runs], Recollection::default()).await;
     assert_eq!((world.state("a"), was_stopped(&world)), (SandboxState::Running, false));
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_sandbox_that_resumed_after_the_backup_outlives_the_end_of_the_pause_that_the_backup_has() {
+    let old = World::with(|settings| settings.leases.max_paused = crate::world::seconds(20)).await;
+    old.join_saving(&["w1"]).await;
+    old.claim("a", json!({"ttl_seconds": 3600})).await;
+    old.change("a", HIBERNATE).await.unwrap();
+    let backup = old.leader.view.snapshot();
+    let runs = old.change("a", LeaseChange::Resume(LeaseRequest::Default)).await.unwrap();
+
+    let mut world = old.successor().await;
+    world.restore(through_bytes(&backup), false).await.unwrap();
+    pass(120).await;
+    assert_eq!(world.reason("a"), Some(Reason::Expired));
+    report_running(&world, &[&runs], Recollection::default()).await;
+    assert_eq!(world.state("a"), SandboxState::Running);
+}

@@ -157,6 +157,12 @@ impl RegionDecider {
             Some(ending) if has_moved_here && was_bound_before && ending.reason != Reason::Released => {
                 self.judge_unknown(pool, entry, origin)
             }
+            // What has expired is a checkpoint or a frozen copy. Only the lost log can have ordered so late a version.
+            Some(ending)
+                if ending.reason == Reason::Expired && !is_here && entry.version >= known.version =>
+            {
+                self.judge_unknown(pool, entry, origin)
+            }
             // The sandbox was given up for what became of an earlier binding, under which it had not started.
             Some(ending)
                 if was_in_doubt(ending.reason) && (!is_here || ending.reason == Reason::WorkerRestarted) =>

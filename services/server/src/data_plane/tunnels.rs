@@ -165,7 +165,7 @@ impl Tunnels {
             let error = tokio::select! {
                 () = cut.cancelled() => return "its caller has given up".to_owned(),
                 error = evicted => error,
-                () = until_left => ApiError::unavailable("it has left its worker"),
+                () = until_left => ApiError::unavailable("it has moved or hibernated meanwhile: try again"),
                 error = slot.until_invalid(token.as_ref()) => error,
             };
             cut.cancel();

@@ -96,7 +96,10 @@ async fn a_standby_carries_every_call_while_the_leader_is_frozen_and_while_no_se
     standby.until("status", json!({"leader": null, "is_leader": false})).await;
     assert_sandbox_works(&standby, "leaderless").await;
     assert_eq!(read_over_bus().await, "leaderless");
-    client.logs(&id).await.unwrap();
+    // Some of these meet an election that fails.
+    for _ in 0..200 {
+        client.logs(&id).await.unwrap();
+    }
     assert_eq!(standby.post("sandboxes", json!({})).await.0, 503);
 }
 

@@ -30,13 +30,23 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
 pub(crate) struct Intake {
     agents: RawConnection,
     requests: RawConnection,
-    guest_calls: RawConnection,
+    /// None if it is being served already.
+    guest_calls: Option<RawConnection>,
 }
 
 impl Intake {
-    pub async fn subscribe(bus: &Bus) -> Result<Self, BusError> {
+    /// Calls to guests are answered at once if they may be, since a candidate that loses would drop its share of them.
+    pub async fn subscribe(
+        tasks: &mut JoinSet<BusError>,
+        api: &Arc<Api>,
+        bus: &Bus,
+    ) -> Result<Self, BusError> {
         let (agents, requests, guest_calls) =
             tokio::try_join!(agents::subscribe(bus), requests::subscribe(bus), guest_calls::subscribe(bus))?;
+        let mut guest_calls = Some(guest_calls);
+        if let Some(calls) = guest_calls.take_if(|_| api.view.revision() >= 2) {
+            tasks.spawn(requests::serve(bus.clone(), calls, Arc::clone(api), None));
+        }
         Ok(Self { agents, requests, guest_calls })
     }
 
@@ -53,7 +63,9 @@ impl Intake {
         let stored = stored_after.map(|after| (after, settings.heartbeats.not_ready_after));
         agents::start(tasks, self.agents, api, bus, fleet, stored);
         tasks.spawn(requests::serve(bus.clone(), self.requests, Arc::clone(api), Some(fleet.clone())));
-        tasks.spawn(requests::serve(bus.clone(), self.guest_calls, Arc::clone(api), None));
+        if let Some(calls) = self.guest_calls {
+            tasks.spawn(requests::serve(bus.clone(), calls, Arc::clone(api), None));
+        }
         let bus = bus.clone();
         let fleet = fleet.clone();
         let replicas = settings.cluster.replicas;

@@ -92,7 +92,7 @@ impl Leadership {
         // Only a server's first term reads stored heartbeats, since one of them may be what ended it.
         let is_first_term = !self.has_led.swap(true, Ordering::Relaxed);
         let stored_after = is_first_term.then(|| self.api.view.position().head.at);
-        let intake = Intake::subscribe(&self.bus).await?;
+        let intake = Intake::subscribe(&mut tasks, &self.api, &self.bus).await?;
         let (outlet, sending) = BusOutlet::new(
             &self.bus,
             &self.api.view,

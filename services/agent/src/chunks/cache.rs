@@ -92,8 +92,11 @@ impl Cache {
             space,
             state: Mutex::default(),
         };
-        remove(&cache.scratch);
         [folder, &cache.parts, &cache.scratch].into_iter().try_for_each(create_private)?;
+        // The folder itself stays, since a full disk could not make it again.
+        for left in cache.scratch.read_dir()? {
+            remove(&left?.path());
+        }
         for home in cache.parts.read_dir()? {
             let home = home?;
             let Some(part) = home.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
@@ -292,7 +295,8 @@ mod tests {
         let cache = open(folder.path(), 3);
         drop([1, 2, 3].map(|part| write(&cache, part)));
         let plain = cache.scratch_name();
-        fs::write(&plain, "memory").unwrap();
+        fs::create_dir(&plain).unwrap();
+        fs::write(plain.join("pages"), "memory").unwrap();
         assert_eq!(cached(&open(folder.path(), 3)), [1, 2, 3]);
         assert!(!plain.exists());
         assert_eq!(cached(&open(folder.path(), 1)).len(), 1);

@@ -8,7 +8,7 @@ use super::decisions::Decisions;
 use super::keyframes::Keyframes;
 use super::mentions::Mentions;
 use super::series::{Beginning, Samples};
-use super::source::{fold, is_new, unreadable};
+use super::source::{check_no_gap, fold, is_new, unreadable};
 use super::totals::{Tally, Touched};
 
 pub(super) struct LogIndex {
@@ -48,6 +48,7 @@ impl LogIndex {
             return Ok(());
         }
         // Nothing is noted of a frame that the fold would refuse.
+        check_no_gap(&self.view, &frame)?;
         self.head().follow(&frame).map_err(|error| unreadable(sequence, &error))?;
         self.mentions.note(sequence, &frame);
         self.decisions.note(&frame);
@@ -99,4 +100,21 @@ impl LogIndex {
 fn is_part_of_restore(event: &Event) -> bool {
     let Event::Operator(event) = event else { return false };
     matches!(event.change, OperatorChange::RestoreChunk { .. } | OperatorChange::RestoreEnv { .. })
+}
+
+#[cfg(test)]
+mod tests {
+    use sandfleet_events::frame::FrameBuilder;
+    use sandfleet_events::{ErrorCode, RegionChange};
+
+    use super::*;
+
+    #[test]
+    fn a_frame_after_a_trim_that_has_overtaken_the_reader_is_worth_another_try() {
+        let mut builder = FrameBuilder::default();
+        builder.push(RegionChange::RevisionRaised { revision: 2 }.into());
+        let (frame, _) = builder.finish(&Head { index: 5, ..Head::default() }, 1, Timestamp::from_millis(1));
+        let refusal = LogIndex::starting_at(View::default()).take(6, frame).unwrap_err();
+        assert_eq!(refusal.code, ErrorCode::Unavailable);
+    }
 }

@@ -80,11 +80,17 @@ pub(super) fn is_new(view: &View, frame: &Frame) -> bool {
     frame.first_index > view.position().head.index
 }
 
-/// Ended sandboxes are let go at once, so that a view of the past is as small as its live work.
-pub(super) fn fold(view: &View, sequence: u64, frame: Frame) -> Result<(), ApiError> {
+/// A gap is no damage, and the next question starts from a later snapshot.
+pub(super) fn check_no_gap(view: &View, frame: &Frame) -> Result<(), ApiError> {
     if frame.first_index > view.position().head.index + 1 {
         return Err(unavailable("it was trimmed meanwhile"));
     }
+    Ok(())
+}
+
+/// Ended sandboxes are let go at once, so that a view of the past is as small as its live work.
+pub(super) fn fold(view: &View, sequence: u64, frame: Frame) -> Result<(), ApiError> {
+    check_no_gap(view, &frame)?;
     view.apply(sequence, frame).map_err(|error| unreadable(sequence, &error))?;
     view.forget_ended();
     Ok(())

@@ -255,7 +255,7 @@ mod tests {
     #[test]
     fn a_window_with_enough_claims_is_not_stretched() {
         let mut bursts = Bursts::default();
-        bursts.push(burst(hour(0), 50, 100, 5.0));
+        bursts.push(burst(hour(0), 100, 100, 5.0));
         bursts.push(burst(hour(2), 3000, 100, 1.0));
         assert_eq!([5, 7].map(|hours| surprise_at(&mut bursts, hours)), [Some(5.0), Some(1.0)]);
     }

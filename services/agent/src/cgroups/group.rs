@@ -51,6 +51,13 @@ pub(crate) struct Memory {
     pub shared: u64,
 }
 
+impl Memory {
+    /// What the kernel could not simply drop.
+    pub fn used(&self) -> u64 {
+        self.total.saturating_sub(self.cache)
+    }
+}
+
 pub(super) fn about(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
 }

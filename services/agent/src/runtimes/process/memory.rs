@@ -48,7 +48,7 @@ pub(super) async fn save(
     let (freezer, cgroup) = sandbox.freezer.as_ref().zip(sandbox.cgroup.clone()).context(GONE)?;
     let (guest, pid) = sandbox.guest.clone().zip(sandbox.folder.read_pid()).context(GONE)?;
     let memory = cgroup.memory();
-    let bytes = memory.total.saturating_sub(memory.cache);
+    let bytes = memory.used();
     check_room(bytes, room_bytes)?;
 
     let (folder, spec, has_uplink) = (sandbox.folder.clone(), sandbox.spec, sandbox.has_uplink);

@@ -52,7 +52,7 @@ pub(super) async fn measure(sandbox: &Handles) -> SandboxUsage {
         usage.cpu_millis =
             (cgroup.cpu_time().saturating_sub(before).div_duration_f64(began.elapsed()) * 1000.0) as u32;
         let memory = cgroup.memory();
-        usage.memory_bytes = memory.total.saturating_sub(memory.cache);
+        usage.memory_bytes = memory.used();
         usage.cache_bytes = memory.cache;
         usage.tasks = cgroup.tasks().try_into().unwrap_or(u32::MAX);
     } else {

@@ -84,7 +84,7 @@ pub(super) fn check(dump: &Dump) -> Result<(), SaveError> {
         return Err(too_much(dumped, "in a dump"));
     }
     let memory = dump.cgroup.memory();
-    let used = memory.total.saturating_sub(memory.cache);
+    let used = memory.used();
     if used + dumped > limit {
         let unshared = unshared_bytes(processes(), &namespace);
         if unshared > 0 && used + unshared > limit {

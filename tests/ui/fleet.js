@@ -1,4 +1,4 @@
-// A real `sandfleet dev` with simulated workers, in a folder of its own and on free ports.
+// A real `sandfleet dev`, in a folder of its own and on free ports.
 
 import assert from "node:assert/strict";
 import { execFile, spawn } from "node:child_process";
@@ -20,12 +20,13 @@ const SANDFLEET =
 /**
  * @param {number} workers
  * @param {string[]} more Further options for `dev`.
+ * @param {string} driver
  */
-export async function startFleet(workers, more = []) {
+export async function startFleet(workers, more = [], driver = "simulated") {
   const home = await mkdtemp(join(tmpdir(), "sandfleet-ui-"));
   const nats = process.env.SANDFLEET_NATS_SERVER ?? join(REPOSITORY, ".tools/nats-server");
   const env = { PATH: process.env.PATH, HOME: home, SANDFLEET_NATS_SERVER: nats, SANDFLEET_LOG: "error" };
-  const options = `dev --driver simulated --workers ${workers} --listen 127.0.0.1:0 --nats-listen 127.0.0.1:0`;
+  const options = `dev --driver ${driver} --workers ${workers} --listen 127.0.0.1:0 --nats-listen 127.0.0.1:0`;
   const dev = spawn(SANDFLEET, [...options.split(" "), ...more], {
     env,
     stdio: ["ignore", "pipe", "inherit"],

@@ -15,6 +15,8 @@ pub(crate) const MAX_TASKS: u32 = 1024;
 pub(super) const AGENT_LEAF: &str = "sandfleet-agent";
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const LEAST_CPU_QUOTA_MICROS: u64 = 1000;
+/// A promise of this much gets the kernel's default weight, which the agent and other programs have.
+const CPU_MILLIS_OF_DEFAULT_WEIGHT: u64 = 500;
 /// A group stays busy for a moment after its last process is killed.
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(1);
@@ -67,7 +69,7 @@ pub(super) fn set(folder: &Path, file: &str, value: impl ToString) -> io::Result
     fs::write(&path, value.to_string()).map_err(about(&path))
 }
 
-/// Swap is accounted only on some kernels.
+/// Swap is accounted only on some kernels, and the CPU controller is not always delegated.
 fn set_if_present(folder: &Path, file: &str, value: u64) -> io::Result<()> {
     if folder.join(file).exists() { set(folder, file, value) } else { Ok(()) }
 }
@@ -118,6 +120,15 @@ impl Cgroup {
                 set_if_present(memory, "memory.memsw.limit_in_bytes", bytes)?;
                 limited.or_else(|_| limit())
             }
+        }
+    }
+
+    /// Busy groups share the CPU in proportion to what each is promised.
+    pub fn promise_cpu(&self, millis: u32) -> io::Result<()> {
+        let weight = |default: u64| u64::from(millis) * default / CPU_MILLIS_OF_DEFAULT_WEIGHT;
+        match self {
+            Self::V2(folder) => set_if_present(folder, "cpu.weight", weight(100).clamp(1, 10_000)),
+            Self::V1 { cpu, .. } => set_if_present(cpu, "cpu.shares", weight(1024).clamp(2, 262_144)),
         }
     }
 
@@ -236,5 +247,21 @@ impl Cgroup {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn under_v2_a_promise_is_a_weight_within_the_kernels_range() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("cpu.weight"), "").unwrap();
+        let weight = |millis| {
+            Cgroup::V2(folder.path().to_owned()).promise_cpu(millis).unwrap();
+            read(folder.path(), "cpu.weight")
+        };
+        assert_eq!([1, 500, 2000, u32::MAX].map(weight), ["1", "100", "400", "10000"]);
     }
 }

@@ -39,7 +39,17 @@ impl Guest {
     pub async fn relay_to_port(
         &self,
         port: NonZeroU16,
+        request: Request<Body>,
+    ) -> Result<Response<Body>, ApiError> {
+        self.relay_to_port_until(port, request, std::future::pending()).await
+    }
+
+    /// The connection is cut once `ended` returns, also in the middle of an answer or a WebSocket.
+    pub async fn relay_to_port_until(
+        &self,
+        port: NonZeroU16,
         mut request: Request<Body>,
+        ended: impl Future<Output = ()> + Send + 'static,
     ) -> Result<Response<Body>, ApiError> {
         let call = self.tunnels.begin_call();
         let mut opened = self.open_port(port, Request::new(())).await?;
@@ -47,7 +57,10 @@ impl Guest {
         let cut = opened.extensions_mut().remove::<CancellationToken>().unwrap_or_default();
         let until_cut = async move {
             let _call = call;
-            cut.cancelled().await;
+            tokio::select! {
+                () = cut.cancelled() => {}
+                () = ended => cut.cancel(),
+            }
         };
         let asking = async {
             exchange_until(TokioIo::new(hyper::upgrade::on(opened).await?), request, until_cut).await

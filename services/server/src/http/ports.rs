@@ -5,18 +5,20 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header::{AUTHORIZATION, CONNECTION, HOST, UPGRADE};
-use axum::http::{HeaderValue, StatusCode, Uri};
+use axum::http::header::{AUTHORIZATION, CONNECTION, UPGRADE};
+use axum::http::{StatusCode, Uri};
 use axum::response::IntoResponse;
 use axum::routing::any;
 use axum::{Extension, Router};
-use sandfleet_events::{ApiError, SandboxId, SandboxKey, Token, excerpt};
+use sandfleet_events::{ApiError, SandboxId, SandboxKey, Token};
 use sandfleet_guest_protocol::PORT_UPGRADE;
 
 use super::answer::Answer;
 use super::parameters::{AsTenant, InPath};
 use super::request::{Id, Query, State, pairs};
+use super::rewriting::{inner_host, mask_host};
 use super::rights;
+use crate::api::port_in;
 use crate::state::Api;
 
 /// Every other parameter is the sandbox's.
@@ -27,15 +29,15 @@ pub(super) fn router() -> Router<Arc<Api>> {
     Router::new()
         .route("/v1/sandboxes/{id}/ports/{port}/", any(proxy))
         .route("/v1/sandboxes/{id}/ports/{port}/{*path}", any(proxy))
+        // Links take one method of each of these, and the sandbox gets the others.
+        .route("/v1/sandboxes/{id}/ports/{port}/links", any(proxy))
+        .route("/v1/sandboxes/{id}/ports/{port}/links/{link}", any(proxy))
 }
 
 /// The port, and the path after it as it was sent.
-fn port_and_path(uri: &Uri) -> Result<(NonZeroU16, &str), ApiError> {
+pub(super) fn port_and_path(uri: &Uri) -> Result<(NonZeroU16, &str), ApiError> {
     let mut segments = uri.path().splitn(7, '/').skip(5);
-    let port = segments.next().unwrap_or_default();
-    let port = port
-        .parse()
-        .map_err(|_| ApiError::invalid(format!("{} is not a port: use 1 to 65535", excerpt(port))))?;
+    let port = port_in(segments.next().unwrap_or_default())?;
     Ok((port, segments.next().unwrap_or_default()))
 }
 
@@ -72,12 +74,9 @@ async fn proxy(
     let inner = if query.is_empty() { format!("/{path}") } else { format!("/{path}?{query}") };
     *request.uri_mut() = inner.parse().map_err(|_| ApiError::invalid("the path is malformed"))?;
 
-    let headers = request.headers_mut();
-    headers.remove(AUTHORIZATION);
-    let host = HeaderValue::try_from(format!("localhost:{port}")).expect("a port is digits");
-    if let Some(outer) = headers.insert(HOST, host) {
-        headers.insert("x-forwarded-host", outer);
-    }
-    let guest = api.data_plane.guest(api.data_plane.awake(&key).await?, Some(token.id.clone()));
+    let sandbox = api.data_plane.awake(&key).await?;
+    request.headers_mut().remove(AUTHORIZATION);
+    mask_host(request.headers_mut(), inner_host(sandbox.spec(), port));
+    let guest = api.data_plane.guest(sandbox, Some(token.id.clone()));
     Ok(guest.relay_to_port(port, request).await?)
 }

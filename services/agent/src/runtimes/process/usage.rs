@@ -1,15 +1,18 @@
 //! What a sandbox uses, and which of its limits it has hit.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use hyper::Method;
 use sandfleet_events::SandboxUsage;
+use sandfleet_guest_protocol::usage_history::Figures;
 use sandfleet_guest_protocol::{DISK_PATH, Disk as DiskSize};
 use tokio::time::sleep;
 
 use super::handles::Handles;
 use super::monitor::Readings;
 use crate::cgroups::MAX_TASKS;
+use crate::runtime::Meter;
 
 /// One period of the CPU limit.
 const CPU_SAMPLE: Duration = Duration::from_millis(100);
@@ -17,15 +20,42 @@ const REMEMBER_FOR: Duration = Duration::from_mins(1);
 /// A disk with less room counts as full.
 const LEAST_FREE_BYTES: u64 = 1 << 20;
 
+/// In the sandbox's folder.
+const HISTORY_FILE: &str = "metrics.json";
+
 /// gVisor's timers take 3 to 7% of a core while nothing runs in it, so its own time counts only as this part of itself.
 const KERNEL_TIME_DIVISOR: u32 = 5;
 
+impl Meter for Handles {
+    fn total_cpu_time(&self) -> Duration {
+        match &self.cgroup {
+            Some(cgroup) => cgroup.cpu_time(),
+            None => Duration::from_millis(Readings::of(&self.folder).cpu_millis),
+        }
+    }
+
+    fn levels(&self) -> Figures {
+        let disk = Figures { disk_bytes: disk_size(self).used, ..Figures::default() };
+        match &self.cgroup {
+            Some(cgroup) => {
+                let memory = cgroup.memory();
+                Figures { memory_bytes: memory.used(), cache_bytes: memory.cache, tasks: cgroup.tasks(), ..disk }
+            }
+            None => {
+                let Readings { memory_bytes, tasks, .. } = Readings::of(&self.folder);
+                Figures { memory_bytes, tasks, ..disk }
+            }
+        }
+    }
+
+    fn history_path(&self) -> PathBuf {
+        self.folder.path().join(HISTORY_FILE)
+    }
+}
+
 /// A count that rises with the work of the sandbox's processes.
 pub(super) fn cpu_time(sandbox: &Handles, has_own_kernel: bool) -> Duration {
-    let total = match &sandbox.cgroup {
-        Some(cgroup) => cgroup.cpu_time(),
-        None => Duration::from_millis(Readings::of(&sandbox.folder).cpu_millis),
-    };
+    let total = sandbox.total_cpu_time();
     let kernel =
         has_own_kernel.then(|| cpu_time_of(sandbox.folder.read_pid()?)).flatten().unwrap_or_default();
     total.saturating_sub(kernel - kernel / KERNEL_TIME_DIVISOR)
@@ -51,15 +81,11 @@ pub(super) async fn measure(sandbox: &Handles) -> SandboxUsage {
         sleep(CPU_SAMPLE).await;
         usage.cpu_millis =
             (cgroup.cpu_time().saturating_sub(before).div_duration_f64(began.elapsed()) * 1000.0) as u32;
-        let memory = cgroup.memory();
-        usage.memory_bytes = memory.used();
-        usage.cache_bytes = memory.cache;
-        usage.tasks = cgroup.tasks().try_into().unwrap_or(u32::MAX);
-    } else {
-        let readings = Readings::of(&sandbox.folder);
-        usage.memory_bytes = readings.memory_bytes;
-        usage.tasks = readings.tasks.try_into().unwrap_or(u32::MAX);
     }
+    let levels = sandbox.levels();
+    usage.memory_bytes = levels.memory_bytes;
+    usage.cache_bytes = levels.cache_bytes;
+    usage.tasks = levels.tasks.try_into().unwrap_or(u32::MAX);
     let DiskSize { used, total } = measure_disk(sandbox).await;
     usage.disk_bytes = used;
     usage.disk_limit_bytes = total;
@@ -133,6 +159,7 @@ impl LimitsHit {
         {
             causes.push("its worker's disk is full".to_owned());
         }
+        causes.extend(sandbox.volume_messages().values().cloned());
         (!causes.is_empty()).then(|| causes.join("; "))
     }
 }

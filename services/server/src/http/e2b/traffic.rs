@@ -9,6 +9,7 @@ use axum::http::{Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
 use sandfleet_events::{ApiError, ErrorCode, SandboxState, SandboxUid, TokenId};
 use sandfleet_model::SandboxRecord;
+use serde_json::json;
 
 use super::access::{Access, Signer, holder_of};
 use super::adapter::Adapter;
@@ -17,10 +18,21 @@ use super::call::remove_own_tokens;
 use super::envd::{self, Route, defuse};
 use super::failure::{Failure, Outcome};
 use super::stream::why_not_running;
+use crate::http::answer::json;
+use crate::http::rewriting::{confine, inner_host, mask_host};
 use crate::state::Api;
 
 pub(super) const ACCESS_HEADER: &str = "x-access-token";
 pub(super) const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
+/// The code interpreter runs whatever it is sent, so the visitors of a sandbox's pages must not reach it.
+const INTERPRETER_PORT: u16 = 49999;
+const NOT_FOUND: &str = "The sandbox was not found";
+
+/// The sandbox, if this port of it needs no token.
+pub(super) fn public_sandbox(api: &Api, address: Address) -> Option<Arc<SandboxRecord>> {
+    address.port.filter(|port| port.get() != INTERPRETER_PORT)?;
+    api.view.sandbox_by_uid(address.sandbox).filter(|sandbox| sandbox.spec().has_public_ports())
+}
 
 pub(super) fn owns<B>(request: &Request<B>) -> bool {
     let headers = request.headers();
@@ -49,11 +61,9 @@ pub(super) async fn answer(adapter: &Adapter, request: Request<Body>) -> Outcome
     let holder = |name: &str| holder_of(headers.get(name)?.as_bytes());
     let has_token = |uid| signer.accepts(Access::Envd, uid, headers.get(ACCESS_HEADER));
 
-    if let Some(Address { sandbox, port: Some(port) }) = address {
+    if let Some(address @ Address { sandbox, port: Some(port) }) = address {
         if !has_token(sandbox) && !signer.accepts(Access::Traffic, sandbox, headers.get(TRAFFIC_HEADER)) {
-            let message =
-                format!("no port is public: send the sandbox's traffic access token in {TRAFFIC_HEADER}");
-            return Err(Failure::new(StatusCode::FORBIDDEN, message));
+            return visit(api, address, port, in_host.is_some(), Request::from_parts(head, body)).await;
         }
         let holder = holder(if has_token(sandbox) { ACCESS_HEADER } else { TRAFFIC_HEADER });
         let request = Request::from_parts(head, body);
@@ -70,6 +80,33 @@ pub(super) async fn answer(adapter: &Adapter, request: Request<Body>) -> Outcome
     let sandbox = awake(api, uid).await.map_err(bad_gateway)?;
     let holder = holder(ACCESS_HEADER).filter(|_| has_token(uid));
     envd::relay(api, sandbox, holder, route, Request::from_parts(head, body)).await.map_err(bad_gateway)
+}
+
+/// A call to a port with no token. Its caller is told what E2B would say, and nothing of the tenant or the fleet.
+async fn visit(
+    api: &Api,
+    address: Address,
+    port: NonZeroU16,
+    has_own_origin: bool,
+    request: Request<Body>,
+) -> Outcome {
+    let uid = address.sandbox;
+    let not_served = |message: &str| {
+        let status = StatusCode::BAD_GATEWAY;
+        Ok(json(status, &json!({"code": status.as_u16(), "message": message, "sandboxId": uid, "port": port})))
+    };
+    if !api.view.sandbox_by_uid(uid).is_some_and(|sandbox| sandbox.state().is_live()) {
+        return not_served(NOT_FOUND);
+    }
+    if public_sandbox(api, address).is_none() {
+        let message = format!("this port is not public: send the sandbox's traffic access token in {TRAFFIC_HEADER}");
+        return Err(Failure::new(StatusCode::FORBIDDEN, message));
+    }
+    to_port(api, uid, port, None, has_own_origin, request).await.or_else(|error| match error.code {
+        ErrorCode::NotFound | ErrorCode::Conflict => not_served(NOT_FOUND),
+        ErrorCode::SandboxUnreachable => not_served("The sandbox is running, but its port is not open"),
+        code => Err(ApiError::new(code, "the sandbox cannot take the request: try again in a moment").into()),
+    })
 }
 
 /// The sandbox that a request without a token may use.
@@ -141,18 +178,23 @@ async fn to_port(
     has_own_origin: bool,
     mut request: Request<Body>,
 ) -> Result<Response, ApiError> {
+    let sandbox = awake(api, uid).await?;
+    let is_public = sandbox.spec().has_public_ports();
     let headers = request.headers_mut();
     for name in [ACCESS_HEADER, TRAFFIC_HEADER, ID_HEADER, PORT_HEADER] {
         headers.remove(name);
     }
     remove_own_tokens(api, headers);
     if !has_own_origin {
-        headers.insert(HOST, format!("localhost:{port}").parse().expect("a port is digits"));
+        headers.insert(HOST, inner_host(sandbox.spec(), port));
+    } else if sandbox.spec().host_for(port).is_some() {
+        mask_host(headers, inner_host(sandbox.spec(), port));
     }
-    let guest = api.data_plane.guest(awake(api, uid).await?, holder);
-    let mut response = guest.relay_to_port(port, request).await?;
+    let mut response = api.data_plane.guest(sandbox, holder).relay_to_port(port, request).await?;
     if !has_own_origin {
         defuse(response.headers_mut());
+    } else if is_public {
+        confine(response.headers_mut());
     }
     Ok(response)
 }

@@ -1,9 +1,11 @@
+use std::ops::Range;
+
 use sandfleet_events::{LeaseRequest, SandboxState, TenantId, Timestamp};
-use sandfleet_model::{Gap, LeaseChange, View};
+use sandfleet_model::{Control, Gap, LeaseChange, UsageScope, View};
 use serde_json::json;
 
 use crate::hibernation::{HIBERNATE, with_sandbox};
-use crate::world::{World, key, pass, seconds, through_bytes};
+use crate::world::{World, key, pass, seconds, template, through_bytes};
 
 const RESUME: LeaseChange = LeaseChange::Resume(LeaseRequest::Default);
 
@@ -17,7 +19,10 @@ fn usage(world: &World) -> (u64, u64, Vec<Gap>) {
     let [replayed, loaded] = [replayed, loaded].map(|view| {
         let report = view.metered_usage(None, world.now()).unwrap();
         let sum = report.tenants[&TenantId::default()];
-        (sum.sandboxes, (sum.sandbox_hours * 3600.0).round() as u64, report.gaps)
+        let seconds = (sum.sandbox_hours * 3600.0).round();
+        let running = view.metered_tally(world.now()).unwrap().show().items[0].used.running_seconds;
+        assert_eq!(running.round(), seconds, "none of these sandboxes stays paused on its worker");
+        (sum.sandboxes, seconds as u64, report.gaps)
     });
     assert_eq!(replayed, loaded);
     loaded
@@ -157,6 +162,83 @@ async fn a_hibernated_sandbox_counts_once_however_often_a_restore_brings_it_back
         let (sandboxes, seconds, _) = usage(&new);
         assert_eq!((sandboxes, seconds), (1, 150));
         // Its record is dropped meanwhile.
+        pass(1000).await;
+    }
+}
+
+/// Each row's key and figures, in whole seconds. The leader, a replay and a snapshot must tell the same.
+fn rows(world: &World, by: &str, period: Range<Timestamp>) -> Vec<(String, [u64; 5])> {
+    let scope = UsageScope { by: by.parse().unwrap(), ..UsageScope::default() };
+    let (replayed, loaded) = (View::default(), View::default());
+    replayed.meter_usage_by(period.clone(), scope.clone());
+    world.frames().into_iter().for_each(|frame| replayed.apply(0, frame).unwrap());
+    let summary = replayed.metered_tally(world.now()).unwrap().show();
+    loaded.load(through_bytes(&world.leader.view.snapshot()));
+    for view in [&loaded, &world.leader.view] {
+        let (tally, rest) = view.tally_usage(period.clone(), scope.clone(), world.now());
+        assert_eq!((tally.show(), rest), (summary.clone(), Vec::new()));
+    }
+    let rows = summary.items.into_iter();
+    rows.map(|row| (row.key.unwrap_or_default(), row.used.columns().map(|figure| figure.round() as u64))).collect()
+}
+
+const ALWAYS: Range<Timestamp> = Timestamp::MIN..Timestamp::MAX;
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn paused_time_is_not_running_time_and_any_period_is_summed_exactly() {
+    let claim = json!({"ttl_seconds": 900_000, "cpu_millis": 2000, "memory_mib": 300, "labels": {"team": "web"}});
+    let world = with_sandbox(claim).await;
+    let began = world.now();
+    pass(100).await;
+    world.change("a", LeaseChange::PAUSE).await.unwrap();
+    pass(10).await;
+    world.change("a", RESUME).await.unwrap();
+    world.claim("b", json!({"ttl_seconds": 20, "cpu_millis": 1, "memory_mib": 2})).await;
+    pass(50).await;
+    world.change("a", LeaseChange::PAUSE).await.unwrap();
+    pass(20_961).await;
+    assert_eq!(world.worker_of("a"), "");
+    // Its checkpoint has 100 bytes, so these 20,971 s come to 2 MiB for one.
+    let expected = [("web".to_owned(), [150, 300_000, 45_000, 20_971, 2]), (String::new(), [20, 20, 40, 0, 0])];
+    assert_eq!(rows(&world, "label.team", ALWAYS), expected);
+    world.change("a", RESUME).await.unwrap();
+    pass(7).await;
+    world.release("a").await;
+    pass(100).await;
+    assert_eq!(rows(&world, "tenant", ALWAYS), [("default".to_owned(), [177, 314_020, 47_140, 20_971, 2])]);
+    let within = rows(&world, "label.team", began + seconds(97)..began + seconds(115));
+    assert_eq!(within, [("web".to_owned(), [8, 16_000, 2400, 10, 0]), (String::new(), [5, 5, 10, 0, 0])]);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_tenants_own_template_counts_as_stored_until_it_is_deleted_also_through_a_restore() {
+    let old = World::new().await;
+    let mut own = template("own", "default", "image", json!({}));
+    own.bytes = 3 << 20;
+    let mut shared = own.clone();
+    shared.tenant = None;
+    for template in [own.clone(), shared] {
+        old.control(Control::SaveTemplate(template)).await.unwrap();
+    }
+    pass(100).await;
+    old.schedule(json!({})).await;
+    let (backup, mut new) = (old.leader.view.snapshot(), old.successor().await);
+    new.restore(through_bytes(&backup), false).await.unwrap();
+    pass(50).await;
+    new.control(Control::DeleteTemplate(own.key())).await.unwrap();
+    pass(70).await;
+    assert_eq!(rows(&new, "tenant", ALWAYS), [("default".to_owned(), [0, 0, 0, 0, 450])]);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn hibernated_time_counts_once_however_often_a_restore_brings_the_sandbox_back() {
+    let old = with_hibernated_sandbox().await;
+    let (backup, mut new) = (old.leader.view.snapshot(), old.successor().await);
+    for paused in [1100, 1200] {
+        new.restore(through_bytes(&backup), true).await.unwrap();
+        pass(100).await;
+        new.release("a").await;
+        assert_eq!(rows(&new, "tenant", ALWAYS)[0].1[3], paused);
         pass(1000).await;
     }
 }

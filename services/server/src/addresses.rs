@@ -1,5 +1,5 @@
-//! Gathers the addresses of the fleet's machines, in this region and the others, and hands them to agents.
-//! Every server does so by itself, so it needs no leader.
+//! Gathers the addresses of the fleet's machines, in this region and the others, and hands them to agents and to
+//! the guard of webhooks. Every server does so by itself, so it needs no leader.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::Ipv4Addr;
@@ -14,12 +14,16 @@ use sandfleet_bus::internal::{
 use sandfleet_events::{Encoding, ServerId, Uid};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
+
+use crate::state::FleetAddresses;
 
 /// A machine whose agent or server is down is still there for a while.
 const FORGET_AFTER: Duration = Duration::from_hours(1);
 /// By then a server has had three reports from each machine that is up.
 const WHOLE_AFTER: Duration = ADDRESS_INTERVAL.saturating_mul(3);
+/// By then it has had one.
+const HEARD_ALL_AFTER: Duration = ADDRESS_INTERVAL.saturating_add(Duration::from_secs(2));
 /// With up to 9 bytes each, they fit one message.
 const MAX_ADDRESSES: usize = 100_000;
 /// However fast machines come and go, the list is put together no more often.
@@ -89,7 +93,7 @@ impl AddressBook {
         sorted.into_iter().map(|(_, address)| address).take(MAX_ADDRESSES).collect()
     }
 
-    fn answer(&mut self, known: Option<Uid>) -> AddressList {
+    fn rebuild_if_due(&mut self) {
         if self.is_stale && self.next_rebuild <= Instant::now() {
             self.list = self.addresses_of(|_| true);
             // FNV-1a, so that every server gives the same list the same digest.
@@ -99,6 +103,10 @@ impl AddressBook {
             self.is_stale = false;
             self.next_rebuild = Instant::now() + REBUILD_INTERVAL;
         }
+    }
+
+    fn answer(&mut self, known: Option<Uid>) -> AddressList {
+        self.rebuild_if_due();
         AddressList {
             addresses: (known != Some(self.digest)).then(|| self.list.clone()),
             digest: self.digest,
@@ -112,6 +120,7 @@ pub(crate) async fn serve(
     system: Option<System>,
     nats: &NatsUrl,
     server: ServerId,
+    fleet: watch::Sender<Option<FleetAddresses>>,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
     let of_workers = bus.subjects.worker_addresses("*");
     let mut reports = bus.nats.subscribe(of_workers.clone()).await?;
@@ -123,8 +132,14 @@ pub(crate) async fn serve(
         let mut book = AddressBook::new();
         let mut beat = interval(ADDRESS_INTERVAL);
         beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (heard_all_at, mut shared) = (book.began + HEARD_ALL_AFTER, None);
         loop {
+            book.rebuild_if_due();
+            if shared.replace(book.digest) != Some(book.digest) {
+                fleet.send_replace(Some(FleetAddresses { list: book.list.clone(), heard_all_at }));
+            }
             tokio::select! {
+                () = sleep_until(book.next_rebuild), if book.is_stale => {}
                 Some(message) = reports.next() => hear_worker(&mut book, &message),
                 Some(message) = questions.next() => answer(&mut book, &bus, message).await,
                 Some(message) = announcements.next() => hear_server(&mut book, &bus, &message),

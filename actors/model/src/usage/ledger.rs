@@ -1,4 +1,5 @@
-//! The sums of all tenants. A stay on a worker is added when it ends, and whoever asks adds those that go on.
+//! The sums of all tenants. A stay on a worker is added when it ends, and so is a segment, in which nothing changes
+//! about what is used. Whoever asks adds those that go on.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -8,24 +9,15 @@ use std::time::Duration;
 use sandfleet_events::{LogId, SandboxUid, TenantId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::buckets::Buckets;
+use super::accounts::{Accounts, StoredAccount};
+use super::buckets::{Buckets, share_of_buckets};
+use super::segment::Segment;
 use super::span::{Span, Subtotal, Sum};
+use super::tally::{Gap, Tally, UsageScope};
 use crate::records::sandbox::SandboxRecord;
 
-/// The tenants share these, each within the next two. Changing any changes what a log replays to.
-const MAX_BUCKETS: usize = 300_000;
-const FEWEST_BUCKETS_EACH: usize = 256;
-const MOST_BUCKETS_EACH: usize = 3000;
 /// A pause at the deadline is logged just after it. A lease that is replaced later than this had run out.
 const LATE: Duration = Duration::from_secs(2);
-
-/// A time of which not every sandbox is known.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gap {
-    /// None stands for all that came before `to`.
-    pub from: Option<Timestamp>,
-    pub to: Timestamp,
-}
 
 pub struct UsageReport {
     pub tenants: BTreeMap<TenantId, Sum>,
@@ -38,6 +30,15 @@ pub struct UsageReport {
 struct Meter {
     period: Range<Timestamp>,
     sums: BTreeMap<TenantId, Subtotal>,
+    scope: UsageScope,
+    tally: Tally,
+}
+
+/// What a tenant stores beside its sandboxes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Storage {
+    bytes: u64,
+    since: Timestamp,
 }
 
 /// What of one sandbox's life the sums have counted.
@@ -58,7 +59,11 @@ impl Progress {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Ledger {
+    /// The room that stays have held.
     tenants: BTreeMap<TenantId, Arc<Buckets>>,
+    /// What segments have used.
+    accounts: Accounts,
+    storage: BTreeMap<TenantId, Storage>,
     gaps: Vec<Gap>,
     /// The logs whose usage a restore has brought in, or has found here.
     lineages: BTreeSet<LogId>,
@@ -95,32 +100,94 @@ impl Ledger {
         Self { gaps: vec![Gap { from: None, to: time }], ..Self::default() }
     }
 
-    pub fn start_meter(&mut self, period: Range<Timestamp>) {
-        self.meter = Some(Meter { period, sums: BTreeMap::new() });
+    pub fn start_meter(&mut self, period: Range<Timestamp>, scope: UsageScope) {
+        self.meter = Some(Meter { period, sums: BTreeMap::new(), scope, tally: Tally::default() });
+    }
+
+    /// A snapshot stores each in a part of its own, since together they may be too large for one.
+    pub fn take_accounts(&mut self) -> Vec<StoredAccount> {
+        std::mem::take(&mut self.accounts).into_stored()
+    }
+
+    pub fn put_account(&mut self, account: StoredAccount) {
+        self.accounts.put(account);
+    }
+
+    /// Ends the sandbox's segment, and says when its next begins. `sandbox` is as it was just before the change.
+    pub fn note_change(&mut self, sandbox: &SandboxRecord, now: Timestamp) -> Timestamp {
+        let segment = Segment::of(sandbox, now);
+        let is_counted = |bound_at: &Timestamp| sandbox.binding().is_some_and(|own| own.bound_at == *bound_at);
+        if !self.counted.get(&sandbox.uid).is_some_and(is_counted) {
+            self.add_segment(&segment);
+        }
+        segment.time.end.min(now)
+    }
+
+    pub fn note_storage(&mut self, tenant: &TenantId, bytes: u64, now: Timestamp) {
+        if self.storage.get(tenant).map_or(0, |storage| storage.bytes) == bytes {
+            return;
+        }
+        if let Some(Storage { bytes, since }) = self.storage.remove(tenant) {
+            self.add_segment(&Segment::of_storage(tenant, bytes, since..now));
+        }
+        self.storage.extend((bytes > 0).then(|| (tenant.clone(), Storage { bytes, since: now })));
+    }
+
+    /// A tenant that `all` lacks stores nothing.
+    pub fn note_all_storage(&mut self, mut all: BTreeMap<TenantId, u64>, now: Timestamp) {
+        self.storage.keys().for_each(|tenant| _ = all.entry(tenant.clone()).or_default());
+        all.iter().for_each(|(tenant, &bytes)| self.note_storage(tenant, bytes, now));
+    }
+
+    pub fn note_deletion(&mut self, tenant: &TenantId, now: Timestamp) {
+        self.note_storage(tenant, 0, now);
+        self.accounts.close(tenant);
+    }
+
+    fn add_storage(&mut self, all: BTreeMap<TenantId, Storage>, until: Timestamp) {
+        for (tenant, Storage { bytes, since }) in all {
+            self.add_segment(&Segment::of_storage(&tenant, bytes, since..until));
+        }
+    }
+
+    fn add_segment(&mut self, segment: &Segment<'_>) {
+        match &mut self.meter {
+            _ if segment.is_empty() => {}
+            Some(Meter { period, scope, tally, .. }) => tally.add_segment(segment, scope, period),
+            None => self.accounts.add(segment),
+        }
     }
 
     /// `sandbox` is as it was just before it got `deadline`. A frame that is later than the new deadline too has
-    /// the date of a wrong clock, and tells of no outage.
-    pub fn note_new_lease(&mut self, sandbox: &SandboxRecord, deadline: Timestamp, now: Timestamp) {
-        let lease = sandbox.as_bound().map(|bound| bound.lease);
-        if let Some(lease) = lease.filter(|lease| lease.deadline + LATE < now && now < deadline) {
-            let frozen = self.frozen.entry(sandbox.uid).or_default();
-            let start = frozen.last().map_or(lease.deadline, |last| last.end.max(lease.deadline));
-            frozen.extend((start < now).then_some(start..now));
-        }
+    /// the date of a wrong clock, and tells of no outage. Says whether the sandbox stood frozen until now.
+    pub fn note_new_lease(&mut self, sandbox: &SandboxRecord, deadline: Timestamp, now: Timestamp) -> bool {
+        let Some(missed) = sandbox.deadline().filter(|&old| old + LATE < now && now < deadline) else {
+            return false;
+        };
+        let frozen = self.frozen.entry(sandbox.uid).or_default();
+        let start = frozen.last().map_or(missed, |last| last.end.max(missed));
+        frozen.extend((start < now).then_some(start..now));
+        true
     }
 
     /// `sandbox` is as it was just before it hibernated, or left its worker for another.
     pub fn note_departure(&mut self, sandbox: &SandboxRecord, now: Timestamp) {
+        self.note_change(sandbox, now);
         self.add_stay(sandbox, now, false);
     }
 
     /// `sandbox` is as it was just before its end.
     pub fn note_end(&mut self, sandbox: &SandboxRecord, ended_at: Timestamp) {
+        self.note_change(sandbox, ended_at);
         self.add_stay(sandbox, ended_at, true);
         if !self.unlisted.is_empty() && self.unlisted_until <= ended_at {
             self.add_unlisted(ended_at);
         }
+    }
+
+    /// Whether a restore has brought the sandbox back after its end.
+    pub fn has_counted_end_of(&self, sandbox: &SandboxRecord) -> bool {
+        self.progress_of(sandbox) == Progress::Ended
     }
 
     fn progress_of(&self, sandbox: &SandboxRecord) -> Progress {
@@ -164,10 +231,10 @@ impl Ledger {
     }
 
     fn add(&mut self, span: &Span) {
-        if let Some(Meter { period, sums }) = &mut self.meter {
+        if let Some(Meter { period, sums, .. }) = &mut self.meter {
             return sums.entry(span.tenant.clone()).or_default().add_span(span, period);
         }
-        let most = (MAX_BUCKETS / self.tenants.len().max(1)).clamp(FEWEST_BUCKETS_EACH, MOST_BUCKETS_EACH);
+        let most = share_of_buckets(self.tenants.len());
         let buckets = Arc::make_mut(self.tenants.entry(span.tenant.clone()).or_default());
         buckets.add(span);
         buckets.coarsen(most);
@@ -176,7 +243,7 @@ impl Ledger {
     /// For the usage in a backup, taken at `taken_at`, of frames that its log has lost since. `present` is that log's.
     pub fn note_lost_frames(backup: &mut Option<Self>, present: Option<&Self>, taken_at: Timestamp) {
         let since = backup.as_ref().zip(present).map_or(Timestamp::MIN, |(backup, present)| {
-            let none = Buckets::default();
+            let none = <Buckets>::default();
             let differences = backup.tenants.iter().filter_map(|(tenant, buckets)| {
                 buckets.first_difference(present.tenants.get(tenant).map_or(&none, |own| &**own))
             });
@@ -193,6 +260,8 @@ impl Ledger {
             for (tenant, buckets) in &backup.tenants {
                 Arc::make_mut(self.tenants.entry(tenant.clone()).or_default()).absorb(buckets);
             }
+            self.accounts.absorb(backup.accounts);
+            self.add_storage(backup.storage, backup_at);
             self.gaps.extend(backup.gaps);
             self.gaps.extend((!backup.is_final).then_some(Gap { from: Some(backup_at), to: now }));
             self.lineages.extend(backup.lineages);
@@ -244,6 +313,7 @@ impl Ledger {
         let kept = restoration.restored.iter().filter(|sandbox| has_begun(sandbox));
         let kept: BTreeSet<_> = kept.map(|sandbox| sandbox.uid).collect();
         for sandbox in restoration.present.iter().filter(|own| has_begun(own) && !kept.contains(&own.uid)) {
+            self.note_change(sandbox, restoration.now);
             let progress = self.progress_of(sandbox);
             match Span::of(sandbox, Timestamp::MAX).filter(|_| !self.counted.contains_key(&sandbox.uid)) {
                 Some(mut span) => {
@@ -268,15 +338,51 @@ impl Ledger {
     ) -> Result<UsageReport, Range<Timestamp>> {
         live.for_each(|sandbox| self.add_stay(&sandbox, now, true));
         self.add_unlisted(now);
-        let Meter { period, mut sums } = self.meter.expect("a meter has been started");
+        let Meter { period, mut sums, .. } = self.meter.take().expect("a meter has been started");
         let is_wanted = |tenant: &TenantId| only.is_none_or(|only| only == tenant);
         for (tenant, buckets) in self.tenants.iter().filter(|(tenant, _)| is_wanted(tenant)) {
             buckets.add_to(sums.entry(tenant.clone()).or_default(), &period)?;
         }
         let mut sums: BTreeMap<_, _> = sums.into_iter().map(|(tenant, sum)| (tenant, sum.total())).collect();
         sums.retain(|tenant, sum| is_wanted(tenant) && *sum != Sum::default());
-        self.gaps.retain(|gap| gap.from.unwrap_or_default() < period.end && period.start < gap.to);
-        Ok(UsageReport { tenants: sums, gaps: self.gaps })
+        Ok(UsageReport { tenants: sums, gaps: self.gaps_in(&period) })
+    }
+
+    /// As [`Self::report`], for the meter's scope.
+    pub fn tally(
+        mut self,
+        live: impl Iterator<Item = Arc<SandboxRecord>>,
+        now: Timestamp,
+    ) -> Result<Tally, Range<Timestamp>> {
+        live.for_each(|sandbox| _ = self.note_change(&sandbox, now));
+        let storage = std::mem::take(&mut self.storage);
+        self.add_storage(storage, now);
+        let Meter { period, scope, mut tally, .. } = self.meter.take().expect("a meter has been started");
+        self.accounts.add_to(&mut tally, &scope, &period)?;
+        tally.gaps = self.gaps_in(&period);
+        Ok(tally)
+    }
+
+    /// Only what [`Self::tally`] reads for this scope. The fold must copy whatever it changes of that while it lives.
+    pub fn narrowed_to(&self, scope: &UsageScope) -> Self {
+        let storage = self.storage.iter().filter(|(tenant, _)| scope.covers(tenant));
+        Self {
+            accounts: self.accounts.narrowed_to(scope),
+            storage: storage.map(|(tenant, &storage)| (tenant.clone(), storage)).collect(),
+            gaps: self.gaps.clone(),
+            counted: self.counted.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// The most of `period` that [`Self::tally`] can sum exactly. It may be empty.
+    pub fn exact_part(&self, scope: &UsageScope, period: &Range<Timestamp>) -> Range<Timestamp> {
+        self.accounts.exact_part(scope, period)
+    }
+
+    pub fn gaps_in(&self, period: &Range<Timestamp>) -> Vec<Gap> {
+        let is_touched = |gap: &&Gap| gap.from.unwrap_or_default() < period.end && period.start < gap.to;
+        self.gaps.iter().filter(is_touched).copied().collect()
     }
 }
 
@@ -296,7 +402,7 @@ mod tests {
     #[test]
     fn frames_that_are_ahead_of_the_leases_make_no_time_count_as_frozen() {
         let (mut ledger, mut sandbox) = (Ledger::default(), bound(json!({"ttl_seconds": 100})));
-        ledger.start_meter(Timestamp::MIN..Timestamp::MAX);
+        ledger.start_meter(Timestamp::MIN..Timestamp::MAX, UsageScope::default());
         for deadline in [at(200), at(300)] {
             ledger.note_new_lease(&sandbox, deadline, at(3600));
             sandbox.record(SandboxChange::Renewed { deadline });

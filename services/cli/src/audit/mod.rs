@@ -7,18 +7,19 @@ mod source;
 use std::io::BufWriter;
 use std::path::PathBuf;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
-use sandfleet_events::{Digest, PoolId, SandboxId, SandboxKey, Timestamp, WorkerId, excerpt};
+use sandfleet_events::{Digest, PoolId, SandboxId, SandboxKey, Timestamp, UsageGap, UsageGroup, WorkerId, excerpt};
+use sandfleet_model::UsageScope;
 use sandfleet_replay::audit::{
-    Counter, Explainer, Exporter, Moment, Rewinder, Step, Subject, TenantUsage, TraceWriter, Usage,
+    Counter, Explainer, Exporter, Moment, Rewinder, Step, Subject, TenantUsage, TraceWriter,
     UsageMeter, Verdict, Verifier,
 };
 use serde_json::json;
 
 use crate::arguments::Global;
 use crate::output::{self, Shown, or_empty};
-use crate::{events, operator};
+use crate::{events, operator, usage};
 use source::{Source, THE_END};
 
 #[derive(Args)]
@@ -73,6 +74,9 @@ enum AuditCommand {
         /// Give what is known even if a part of the period is not, as after a restore into an empty NATS
         #[arg(long)]
         allow_gaps: bool,
+        /// Give the rows of `sandfleet usage` instead, by tenant, template or label.KEY
+        #[arg(long, value_name = "WHAT")]
+        by: Option<UsageGroup>,
     },
     /// Count the events of each type
     Count,
@@ -112,13 +116,23 @@ pub async fn run(global: &Global, Options { file, no_archive, command }: Options
             let steps = source.feed(Explainer::new(subject(global, explained)?)).await?.finish()?;
             if global.json { output::json(&json!({"steps": steps})) } else { output::rows(&steps) }?;
         }
-        AuditCommand::Usage { from, to, allow_gaps } => {
+        AuditCommand::Usage { from, to, allow_gaps, by } => {
             let period = from.unwrap_or_default()..to.unwrap_or(Timestamp::MAX);
             ensure!(!period.is_empty(), "--from is not before --to: swap them");
             let now = source.present().await;
-            let meter = source.feed(UsageMeter::new(period)).await?;
-            let usage = meter.finish(global.tenant.as_ref(), now?)?;
-            tell_of_gaps(&usage, allow_gaps || from.is_none())?;
+            let tenant = global.tenant.clone();
+            let scope = UsageScope { tenant, by: by.clone().unwrap_or_default(), hides_deleted: false };
+            let meter = source.feed(UsageMeter::new(period, scope)).await?;
+            let allows_gaps = allow_gaps || from.is_none();
+            if by.is_some() {
+                let summary = meter.summary(now?)?;
+                let hours = summary.items.iter().fold(0.0, |hours, row| hours + row.used.running_seconds / 3600.0);
+                tell_of_gaps(&summary.gaps, hours, allows_gaps)?;
+                return usage::show(global, &summary, false);
+            }
+            let usage = meter.by_tenant(now?)?;
+            let hours = usage.tenants.iter().fold(0.0, |hours, tenant| hours + tenant.sum.sandbox_hours);
+            tell_of_gaps(&usage.gaps, hours, allows_gaps)?;
             if global.json { output::json(&usage) } else { output::rows(&usage.tenants) }?;
         }
         AuditCommand::Count => {
@@ -131,23 +145,14 @@ pub async fn run(global: &Global, Options { file, no_archive, command }: Options
 }
 
 /// A period that was asked for by its start is given whole, or not at all.
-fn tell_of_gaps(usage: &Usage, are_allowed: bool) -> anyhow::Result<()> {
-    let gaps = usage.gaps.iter().map(|gap| match gap.from {
-        Some(from) => format!("from {from} to {}, between a backup and its restore", gap.to),
-        None => format!("before {}, which an earlier release trimmed or backed up", gap.to),
-    });
-    let gaps = gaps.collect::<Vec<_>>().join(", and ");
-    let hours = usage.tenants.iter().fold(0.0, |hours, tenant| hours + tenant.sum.sandbox_hours);
-    match gaps.is_empty() {
-        true => {}
-        false if are_allowed => {
-            output::note(format_args!("these figures are incomplete: usage is not known {gaps}"))
-        }
-        false => bail!(
-            "usage is not known {gaps}. The {hours:.3} sandbox hours that are known may not be all: \
-             ask for a period outside that, or add --allow-gaps"
-        ),
-    }
+fn tell_of_gaps(gaps: &[UsageGap], known_hours: f64, are_allowed: bool) -> anyhow::Result<()> {
+    let Some(gaps) = usage::describe_gaps(gaps) else { return Ok(()) };
+    ensure!(
+        are_allowed,
+        "usage is not known {gaps}. The {known_hours:.3} sandbox hours that are known may not be all: \
+         ask for a period outside that, or add --allow-gaps"
+    );
+    output::note(format_args!("these figures are incomplete: usage is not known {gaps}"));
     Ok(())
 }
 

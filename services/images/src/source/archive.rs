@@ -133,7 +133,7 @@ impl Archive {
         self.files.keys().chain(self.links.keys()).any(|name| name.starts_with(top))
     }
 
-    fn file(&self, name: impl AsRef<Path>) -> anyhow::Result<Span> {
+    pub fn file(&self, name: impl AsRef<Path>) -> anyhow::Result<Span> {
         let name = tidy(name.as_ref());
         let found = self.files.get(self.links.get(&name).unwrap_or(&name)).cloned();
         found.with_context(|| format!("it lacks {}", excerpt(&name.to_string_lossy())))

@@ -8,11 +8,10 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, anyhow};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use sandfleet_events::text;
+use sandfleet_events::{RegistryLogin, text};
 use serde::Deserialize;
 
-use super::reference::DOCKER_HUB;
-
+pub(super) const DOCKER_HUB: &str = "docker.io";
 /// Docker keeps its hub's login under this name.
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
 
@@ -35,9 +34,12 @@ struct Login {
 }
 
 impl Login {
-    fn header(self) -> Option<String> {
-        let joined = || Some(BASE64_STANDARD.encode(format!("{}:{}", self.username?, self.password?)));
-        Some(format!("Basic {}", self.auth.filter(|auth| !auth.is_empty()).or_else(joined)?))
+    fn decoded(self) -> Option<RegistryLogin> {
+        let Some(auth) = self.auth.filter(|auth| !auth.is_empty()) else {
+            return Some(RegistryLogin::new(self.username?, self.password?));
+        };
+        let joined = String::from_utf8(BASE64_STANDARD.decode(auth.trim()).ok()?).ok()?;
+        joined.split_once(':').map(|(username, password)| RegistryLogin::new(username, password))
     }
 }
 
@@ -46,8 +48,12 @@ fn host_of(key: &str) -> &str {
     if host == "index.docker.io" { DOCKER_HUB } else { host }
 }
 
-/// The value of an `Authorization` header, if there is a login for this host.
-pub(super) fn basic_for(host: &str) -> anyhow::Result<Option<String>> {
+/// The value of an `Authorization` header.
+pub(super) fn basic(login: &RegistryLogin) -> String {
+    format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", login.username, login.password)))
+}
+
+pub(super) fn login_for(host: &str) -> anyhow::Result<Option<RegistryLogin>> {
     let folder = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from);
     let Some(folder) = folder.or_else(|| Some(std::env::home_dir()?.join(".docker"))) else {
         return Ok(None);
@@ -63,8 +69,8 @@ pub(super) fn basic_for(host: &str) -> anyhow::Result<Option<String>> {
         .map_err(|error| anyhow!("{} is malformed at line {}: mend it", path.display(), error.line()))?;
     let helper =
         config.cred_helpers.into_iter().find(|(key, _)| host_of(key) == host).map(|(_, helper)| helper);
-    let kept = helper.or(config.creds_store).and_then(|helper| ask_helper(&helper, host)?.header());
-    Ok(kept.or_else(|| config.auths.into_iter().find(|(key, _)| host_of(key) == host)?.1.header()))
+    let kept = helper.or(config.creds_store).and_then(|helper| ask_helper(&helper, host)?.decoded());
+    Ok(kept.or_else(|| config.auths.into_iter().find(|(key, _)| host_of(key) == host)?.1.decoded()))
 }
 
 /// A helper that has nothing fails, and a public image needs nothing.

@@ -2,6 +2,7 @@
 
 mod archive;
 mod credentials;
+mod defaults;
 mod oci;
 mod reference;
 mod registry;
@@ -14,14 +15,16 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use rustls::crypto::CryptoProvider;
-use sandfleet_events::{Digest, Image, Layer, excerpt};
+use sandfleet_events::{Digest, Image, Layer, RegistryLogin, excerpt};
 
 use crate::compression::compress;
 use crate::hashing::Hashing;
 use crate::pack::pack_root;
 use archive::{Archive, Span};
+pub use defaults::Defaults;
 pub use oci::Platform;
-use registry::Registry;
+pub use reference::{Reference, stand_ins};
+use registry::{Caller, Registry};
 use store::Store;
 
 /// An image whose JSON has been read and verified. Its layers are read when they are asked for.
@@ -31,6 +34,8 @@ pub struct Source {
     pub name: String,
     /// Set for a root folder, or a tar of one, that does not look like one.
     pub lacks_programs: bool,
+    /// What a root folder, or a tar of one, says of its template.
+    pub defaults: Defaults,
     store: Box<dyn Store>,
 }
 
@@ -62,17 +67,36 @@ impl Source {
             Err(error) if looks_like_path => Err(error.into()),
             Err(_) => text
                 .parse()
-                .and_then(|reference| Self::of_registry(Registry::new(reference, crypto)?, platform))
+                .and_then(|reference| Self::of_registry(Registry::new(reference, Caller::Machine, crypto)?, platform))
                 .context("no file or folder has that name, so it was taken for a registry's"),
         };
         opened.with_context(|| format!("cannot read the image {}", excerpt(text)))
+    }
+
+    /// For a pull inside a sandbox. `mirror` is asked in place of the reference's registry.
+    pub(crate) fn pull(
+        reference: &Reference,
+        mirror: Option<&str>,
+        login: Option<RegistryLogin>,
+        authorities: Vec<Vec<u8>>,
+        crypto: Arc<CryptoProvider>,
+    ) -> anyhow::Result<Self> {
+        let mut asked = mirror.map_or_else(|| Ok(reference.clone()), |mirror| reference.at_mirror(mirror))?;
+        if mirror.is_none() && asked.api.host() == Some(url::Host::Ipv4(reference::WORKERS_LOOPBACK)) {
+            asked = asked.at_mirror(&format!("http://{}", asked.host))?;
+        }
+        let registry = Registry::new(asked, Caller::Sandbox { login, authorities }, crypto)?;
+        let top = registry.top_manifest()?;
+        let image = oci::resolve(&registry, &top, &Platform::default())?;
+        let name = reference.pinned(Digest::of(&[&top]));
+        Ok(Self { image, name, lacks_programs: false, defaults: Defaults::default(), store: Box::new(registry) })
     }
 
     fn of_registry(registry: Registry, platform: &Platform) -> anyhow::Result<Self> {
         let top = registry.top_manifest()?;
         let image = oci::resolve(&registry, &top, platform)?;
         let name = registry.reference.pinned(Digest::of(&[&top]));
-        Ok(Self { image, name, lacks_programs: false, store: Box::new(registry) })
+        Ok(Self { image, name, lacks_programs: false, defaults: Defaults::default(), store: Box::new(registry) })
     }
 
     fn of_folder(folder: &Path, platform: &Platform) -> anyhow::Result<Self> {
@@ -83,7 +107,7 @@ impl Source {
             return Ok(Self {
                 image: oci::resolve(&layout, &index, platform)?,
                 name,
-                lacks_programs: false,
+                lacks_programs: false, defaults: Defaults::default(),
                 store: Box::new(layout),
             });
         }
@@ -99,7 +123,8 @@ impl Source {
                 false => error,
             }
         })?;
-        Ok(Self::of_one_layer(layer, Span::whole(file)?, name, |top| folder.join(top).exists()))
+        let defaults = Defaults::read(File::open(folder.join(defaults::PATH)).ok())?;
+        Ok(Self { defaults, ..Self::of_one_layer(layer, Span::whole(file)?, name, |top| folder.join(top).exists()) })
     }
 
     fn of_archive(path: &Path, platform: &Platform) -> anyhow::Result<Self> {
@@ -109,15 +134,18 @@ impl Source {
         let stored = Span::whole(stored)?;
         let mut archive = Archive::open(stored.clone())?;
         Ok(match archive.image(platform)? {
-            Some(image) => Self { image, name, lacks_programs: false, store: Box::new(archive) },
-            None => Self::of_one_layer(stored.measure()?, stored, name, |top| archive.has_files_under(top)),
+            Some(image) => Self { image, name, lacks_programs: false, defaults: Defaults::default(), store: Box::new(archive) },
+            None => Self {
+                defaults: Defaults::read(archive.file(defaults::PATH).ok())?,
+                ..Self::of_one_layer(stored.measure()?, stored, name, |top| archive.has_files_under(top))
+            },
         })
     }
 
     fn of_one_layer(layer: Layer, content: Span, name: String, has: impl Fn(&str) -> bool) -> Self {
         let mut image = Image::default();
         image.layers.push(layer);
-        Self { image, name, lacks_programs: !has("bin") && !has("usr"), store: Box::new(content) }
+        Self { image, name, lacks_programs: !has("bin") && !has("usr"), defaults: Defaults::default(), store: Box::new(content) }
     }
 
     /// The reader fails, in place of giving its last bytes, unless they all have the layer's digest.

@@ -159,7 +159,7 @@ fn choose<'a>(entries: &'a [IndexEntry], wanted: &Platform) -> anyhow::Result<&'
             entries.iter().filter_map(IndexEntry::platform).filter(|platform| platform.os == Os::Linux);
         let offered = offered.map(|platform| platform.to_string()).collect::<Vec<_>>().join(", ");
         bail!(
-            "it is not built for {wanted}, but for {}: pass --platform, as your workers are",
+            "it is not built for {wanted}, but for {}: name an image for your workers, or with `template add` pass --platform",
             excerpt(&offered)
         );
     };
@@ -193,7 +193,7 @@ pub(super) fn image(
     };
     ensure!(
         platform == *wanted,
-        "it is built for {}, not {wanted}: pass --platform, as your workers are",
+        "it is built for {}, not {wanted}: name an image for your workers, or with `template add` pass --platform",
         excerpt(&platform.to_string())
     );
     ensure!(

@@ -1,26 +1,30 @@
 //! An image's name in a registry, as Docker reads it: `[HOST[:PORT]/]PATH[:TAG][@sha256:DIGEST]`.
 
+use std::fmt;
+use std::net::Ipv4Addr;
 use std::str::FromStr;
 
 use anyhow::{Context, ensure};
-use sandfleet_events::Digest;
+use sandfleet_events::{Digest, RegistryLogin};
 use url::{Host, Url};
 
+use super::credentials::{DOCKER_HUB, login_for};
 use super::oci::parse_digest;
 
-pub(super) const DOCKER_HUB: &str = "docker.io";
 const DOCKER_HUB_API: &str = "registry-1.docker.io";
 const MAX_BYTES: usize = 512;
+/// Where a sandbox reaches its worker's `127.0.0.1`, if the operator has opened that.
+pub(super) const WORKERS_LOOPBACK: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 2);
 
-#[derive(Debug)]
-pub(super) struct Reference {
+#[derive(Clone, Debug)]
+pub struct Reference {
     /// With any port, as it was written.
     pub host: String,
     /// Up to and with `/v2/`.
-    pub api: Url,
-    pub repository: String,
-    pub tag: Option<String>,
-    pub digest: Option<Digest>,
+    pub(super) api: Url,
+    pub(super) repository: String,
+    pub(super) tag: Option<String>,
+    pub(super) digest: Option<Digest>,
 }
 
 pub(super) fn is_loopback(url: &Url) -> bool {
@@ -32,13 +36,17 @@ pub(super) fn is_loopback(url: &Url) -> bool {
     }
 }
 
+/// For a sandbox, whose own loopback has no registry.
+pub(super) fn is_on_worker(url: &Url) -> bool {
+    is_loopback(url) || url.host() == Some(Host::Ipv4(WORKERS_LOOPBACK))
+}
+
 impl FromStr for Reference {
     type Err = anyhow::Error;
 
     /// A registry on loopback is spoken to in plain HTTP, unless `https://` stands before it.
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        const MALFORMED: &str =
-            "it is no file or folder, and no reference such as python:3.12 or HOST/team/app:v1";
+        const MALFORMED: &str = "it is no reference such as python:3.12 or HOST/team/app:v1";
         let (scheme, text) = text.split_once("://").unwrap_or(("docker", text));
         ensure!(["docker", "https"].contains(&scheme) && text.len() <= MAX_BYTES, MALFORMED);
         let (name, digest) = text.split_once('@').map_or((text, None), |(name, digest)| (name, Some(digest)));
@@ -74,7 +82,60 @@ impl FromStr for Reference {
     }
 }
 
+/// In full, so that two ways to write one name give the same text.
+impl fmt::Display for Reference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scheme = if self.api.scheme() == "https" && is_loopback(&self.api) { "https://" } else { "" };
+        match self.digest {
+            Some(digest) => write!(f, "{scheme}{}", self.pinned(digest)),
+            None => {
+                let tag = self.tag.as_deref().unwrap_or("latest");
+                write!(f, "{scheme}{}/{}:{tag}", self.host, self.repository)
+            }
+        }
+    }
+}
+
+/// The templates that stand in for an image, as `NAME` or `NAME:TAG`, by preference. A reference that names a host or
+/// a digest means that very image, and has none.
+pub fn stand_ins(reference: &str) -> Vec<String> {
+    let (path, tag) = reference.split_once(':').map_or((reference, None), |(path, tag)| (path, Some(tag)));
+    let names_host = reference
+        .split_once('/')
+        .is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost");
+    if names_host || reference.contains('@') {
+        return Vec::new();
+    }
+    let as_name = |text: &str| text.replace(['/', ':', '.'], "-");
+    let mut names = Vec::new();
+    if let Some(tag) = tag {
+        names.extend([format!("{}:{tag}", as_name(path)), as_name(reference)]);
+    }
+    if tag.is_none_or(|tag| tag == "latest") {
+        names.push(as_name(path));
+        names.extend((path == "e2bdev/base").then(|| "base".to_owned()));
+    }
+    names
+}
+
 impl Reference {
+    /// What `docker login` has left on this machine for the registry.
+    pub fn docker_login(&self) -> anyhow::Result<Option<RegistryLogin>> {
+        login_for(&self.host)
+    }
+
+    /// The same image at `mirror`, which is `http[s]://HOST[:PORT][/PREFIX]`.
+    pub(super) fn at_mirror(&self, mirror: &str) -> anyhow::Result<Self> {
+        let mirror = Url::parse(mirror).context("the registry's mirror in images.mirrors is no URL")?;
+        let repository = format!("{}/{}", mirror.path().trim_matches('/'), self.repository);
+        Ok(Self {
+            host: mirror.authority().to_owned(),
+            api: mirror.join("/v2/")?,
+            repository: repository.trim_start_matches('/').to_owned(),
+            ..self.clone()
+        })
+    }
+
     /// In full, and with what its tag stood for.
     pub fn pinned(&self, digest: Digest) -> String {
         let tag = self.tag.as_ref().map(|tag| format!(":{tag}")).unwrap_or_default();
@@ -85,6 +146,25 @@ impl Reference {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_template_stands_in_only_for_a_plain_name_with_its_own_tag() {
+        assert_eq!(stand_ins("ubuntu:22.04"), ["ubuntu:22.04", "ubuntu-22-04"]);
+        assert_eq!(stand_ins("e2bdev/base"), ["e2bdev-base", "base"]);
+        assert_eq!(stand_ins("App:latest"), ["App:latest", "App-latest", "App"]);
+        for exact in ["docker.io/ubuntu", "localhost/a", "localhost:5000/a", "a@sha256:00"] {
+            assert_eq!(stand_ins(exact), [""; 0], "{exact}");
+        }
+    }
+
+    #[test]
+    fn a_mirror_keeps_the_path_under_its_prefix() {
+        let reference: Reference = "python".parse().unwrap();
+        assert_eq!(reference.to_string(), "docker.io/library/python:latest");
+        let mirrored = reference.at_mirror("http://10.0.0.1:5000/hub/").unwrap();
+        let url = format!("{}{}", mirrored.api, mirrored.repository);
+        assert_eq!(url, "http://10.0.0.1:5000/v2/hub/library/python");
+    }
 
     #[test]
     fn a_reference_is_read_as_docker_reads_it_and_only_loopback_is_plain() {

@@ -10,15 +10,16 @@ use reqwest::blocking::{Client, Response};
 use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderName, LOCATION, WWW_AUTHENTICATE};
 use reqwest::redirect::Policy;
 use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
-use sandfleet_events::{Digest, excerpt};
+use sandfleet_events::{Digest, RegistryLogin, excerpt};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use url::Url;
 
-use super::credentials;
+use super::credentials::basic;
 use super::oci::{read_small, verified};
-use super::reference::{Reference, is_loopback};
+use super::reference::{Reference, WORKERS_LOOPBACK, is_loopback, is_on_worker};
 use super::store::Store;
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
@@ -27,8 +28,54 @@ const MAX_REDIRECTS: usize = 10;
 /// For an answer's head, and then for each read of its body.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Where the registry is called from.
+pub(super) enum Caller {
+    /// The user's own machine, with Docker's logins.
+    Machine,
+    /// `authorities` are trusted beside the worker's, and are in DER.
+    Sandbox { login: Option<RegistryLogin>, authorities: Vec<Vec<u8>> },
+}
+
+impl Caller {
+    fn is_local(&self, url: &Url) -> bool {
+        match self {
+            Self::Machine => is_loopback(url),
+            Self::Sandbox { .. } => is_on_worker(url),
+        }
+    }
+
+    /// To a sandbox, loopback means its worker's. `localhost` keeps its name for TLS, and is resolved to that.
+    fn reachable(&self, mut url: Url) -> Url {
+        if matches!(self, Self::Sandbox { .. }) && is_loopback(&url) && url.domain().is_none() {
+            let _ = url.set_ip_host(WORKERS_LOOPBACK.into());
+        }
+        url
+    }
+
+    fn login_advice(&self, host: &str) -> String {
+        match self {
+            Self::Machine => format!("check the name, or run `docker login {host}`"),
+            Self::Sandbox { login: Some(_), .. } => "check the name and the login".to_owned(),
+            Self::Sandbox { .. } => {
+                format!("check the name, or send a login, as the CLI does after `docker login {host}`")
+            }
+        }
+    }
+
+    fn network_advice(&self) -> &'static str {
+        match self {
+            Self::Machine => "check the name, and HTTPS_PROXY and SSL_CERT_FILE if you need them",
+            Self::Sandbox { .. } => {
+                "check the name. A pull has a sandbox's network, so a private address or the worker's \
+                 loopback needs the agent's --allow-outbound"
+            }
+        }
+    }
+}
+
 pub(super) struct Registry {
     pub reference: Reference,
+    caller: Caller,
     /// Obeys `HTTPS_PROXY` and `NO_PROXY`.
     proxied: Client,
     /// For loopback.
@@ -80,8 +127,12 @@ fn parameter<'a>(challenge: &'a str, wanted: &str) -> Option<&'a str> {
 }
 
 impl Registry {
-    pub fn new(reference: Reference, crypto: Arc<CryptoProvider>) -> anyhow::Result<Self> {
+    pub fn new(mut reference: Reference, caller: Caller, crypto: Arc<CryptoProvider>) -> anyhow::Result<Self> {
+        reference.api = caller.reachable(reference.api);
         let mut roots = RootCertStore::empty();
+        if let Caller::Sandbox { authorities, .. } = &caller {
+            roots.add_parsable_certificates(authorities.iter().map(|der| CertificateDer::from_slice(der)));
+        }
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         let tls = ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions()?;
         let tls = tls.with_root_certificates(roots).with_no_client_auth();
@@ -92,10 +143,15 @@ impl Registry {
                 .redirect(Policy::none())
                 .timeout(READ_TIMEOUT)
         };
+        let direct = match caller {
+            Caller::Machine => builder(),
+            Caller::Sandbox { .. } => builder().resolve("localhost", (WORKERS_LOOPBACK, 0).into()),
+        };
         Ok(Self {
             reference,
+            caller,
             proxied: builder().build()?,
-            direct: builder().no_proxy().build()?,
+            direct: direct.no_proxy().build()?,
             authorization: Mutex::default(),
         })
     }
@@ -122,9 +178,7 @@ impl Registry {
         }
         let fix = match response.status() {
             StatusCode::OK => return Ok(Box::new(response)),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                &format!("check the name, or run `docker login {host}`")
-            }
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => &self.caller.login_advice(host),
             StatusCode::NOT_FOUND => "check the name and the tag",
             _ => "try again later",
         };
@@ -136,7 +190,10 @@ impl Registry {
 
     fn answer(&self, challenge: &str) -> anyhow::Result<Option<String>> {
         let Reference { host, repository, .. } = &self.reference;
-        let basic = credentials::basic_for(host)?;
+        let basic = match &self.caller {
+            Caller::Machine => self.reference.docker_login()?.as_ref().map(basic),
+            Caller::Sandbox { login, .. } => login.as_ref().map(basic),
+        };
         if !challenge.to_ascii_lowercase().starts_with("bearer ") {
             return Ok(basic);
         }
@@ -149,10 +206,7 @@ impl Registry {
             .append_pair("scope", &format!("repository:{repository}:pull"));
         let response = self.follow(realm, basic.as_deref())?.0;
         let status = response.status();
-        ensure!(
-            status.is_success(),
-            "{host} gave no token ({status}): check the name, or run `docker login {host}`"
-        );
+        ensure!(status.is_success(), "{host} gave no token ({status}): {}", self.caller.login_advice(host));
         let answer: TokenAnswer = json_or_default(response)?;
         let token = answer.token.or(answer.access_token);
         Ok(Some(format!(
@@ -162,15 +216,19 @@ impl Registry {
     }
 
     /// Credentials go to the first URL's origin alone. Also gives the URL that answered.
-    fn follow(&self, mut url: Url, authorization: Option<&str>) -> anyhow::Result<(Response, Url)> {
+    fn follow(&self, url: Url, authorization: Option<&str>) -> anyhow::Result<(Response, Url)> {
+        let api = &self.reference.api;
+        let mut url = self.caller.reachable(url);
         let origin = url.origin();
         for _ in 0..=MAX_REDIRECTS {
             // The rest of a URL may be a secret.
             let place = url.origin().ascii_serialization();
-            let is_local = is_loopback(&url);
+            let is_local = self.caller.is_local(&url);
+            // Off loopback, only a mirror that the operator has named has no TLS.
+            let may_be_plain =
+                (is_local && self.caller.is_local(api)) || (api.scheme() == "http" && url.host() == api.host());
             ensure!(
-                url.scheme() == "https"
-                    || (url.scheme() == "http" && is_local && is_loopback(&self.reference.api)),
+                url.scheme() == "https" || (url.scheme() == "http" && may_be_plain),
                 "the registry points to {}, which has no TLS: plain HTTP is for loopback alone",
                 excerpt(&place)
             );
@@ -180,13 +238,13 @@ impl Registry {
                 request = request.header(AUTHORIZATION, authorization);
             }
             let response = request.send().map_err(|error| {
-                anyhow!(
-                    "cannot reach {place} ({}): check the name, and HTTPS_PROXY and SSL_CERT_FILE if you need them",
-                    anyhow!(error.without_url()).root_cause()
-                )
+                let error = anyhow!(error.without_url());
+                anyhow!("cannot reach {place} ({}): {}", error.root_cause(), self.caller.network_advice())
             })?;
             match header(&response, LOCATION).filter(|_| response.status().is_redirection()) {
-                Some(location) => url = url.join(location).context("the registry redirects to no URL")?,
+                Some(location) => {
+                    url = self.caller.reachable(url.join(location).context("the registry redirects to no URL")?);
+                }
                 None => return Ok((response, url)),
             }
         }

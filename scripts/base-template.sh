@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds the root folder of the template `base`: a small Debian with what E2B's SDKs expect. It needs root and mmdebstrap.
+# Builds the root folder of the template `base`: Debian with Python, Node.js, a compiler and what E2B's SDKs expect.
+# It needs root and mmdebstrap.
 #     scripts/base-template.sh FOLDER
 set -euo pipefail
 
@@ -32,10 +33,16 @@ customize() {
     rm -f "$root"/usr/lib/python3*/EXTERNALLY-MANAGED
 }
 
+packages=(
+    ca-certificates curl git ncurses-base ncurses-bin netbase procps sudo
+    python3 python-is-python3 python3-dev python3-pip python3-venv
+    gcc g++ libc6-dev make
+    nodejs npm
+)
+
 mkdir -p "$(dirname "$folder")"
 rm -rf --one-file-system "$folder.new"
-mmdebstrap --quiet --variant=apt \
-    --include=python3,python-is-python3,python3-pip,git,sudo,curl,ca-certificates,procps,ncurses-base,ncurses-bin,netbase \
+mmdebstrap --quiet --variant=apt --include="${packages[*]}" \
     --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/info/*' \
     --dpkgopt='path-exclude=/usr/share/locale/*' --dpkgopt='path-exclude=/usr/share/doc/*' \
     --dpkgopt='path-include=/usr/share/doc/*/copyright' "${sources[@]}"

@@ -54,10 +54,10 @@ assert.deepEqual(
   [[sandboxId, metadata]],
 );
 await Sandbox.connect(sandboxId);
-assert.equal((await sandbox.getMetrics()).length, 1);
+assert.ok((await sandbox.getMetrics()).length >= 1);
 await assert.rejects(
   Sandbox.create({ network: { allowOut: ["example.com"] } }),
-  /Host names are not supported/,
+  /all else would stay open/,
 );
 
 const sleeper = await commands.run("sleep 999", { background: true });

@@ -6,17 +6,21 @@ cd "$(dirname "$0")"
 say() { echo "setup: $*"; }
 fail() { echo "setup: $*" >&2; exit 1; }
 
-for age in old new; do
-    venv=.venvs/$age wanted=requirements-$age.txt
-    cmp -s "$wanted" "$venv/$wanted" && continue
+# The last also gets the packages of the code interpreter's server.
+server=../../services/interpreter
+for name in old new interpreter; do
+    venv=.venvs/$name wanted=requirements-$name.txt lists=("requirements-$name.txt")
+    [ "$name" != interpreter ] || lists+=("$server/requirements.txt")
+    cat "${lists[@]}" | cmp -s - "$venv/$wanted" && continue
     say "installing into tests/e2b/$venv: $(xargs <"$wanted")"
-    { python3 -m venv --clear "$venv" && "$venv/bin/pip" install -q --disable-pip-version-check -r "$wanted"; } ||
+    { python3 -m venv --clear "$venv" && "$venv/bin/pip" install -q --disable-pip-version-check --no-compile -r "$wanted"; } ||
         fail "pip failed, for the reason above. It needs Python 3.11 or later, and a way to PyPI"
-    cp "$wanted" "$venv/"
+    cat "${lists[@]}" >"$venv/$wanted"
 done
 
-if ! cmp -s package-lock.json node_modules/installed-lock.json; then
-    say "installing into tests/e2b/node_modules: the packages of tests/e2b/package.json"
-    npm ci --ignore-scripts --no-audit --no-fund --loglevel error || fail "npm failed, for the reason above"
-    cp package-lock.json node_modules/installed-lock.json
-fi
+for folder in . "$server"; do
+    cmp -s "$folder/package-lock.json" "$folder/node_modules/installed-lock.json" && continue
+    say "installing the packages of $(realpath --relative-to=../.. "$folder/package.json")"
+    npm ci --prefix "$folder" --ignore-scripts --no-audit --no-fund --loglevel error || fail "npm failed, for the reason above"
+    cp "$folder/package-lock.json" "$folder/node_modules/installed-lock.json"
+done

@@ -3,14 +3,12 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
-use globset::GlobBuilder;
 use sandfleet_events::{ApiError, excerpt};
 
 /// Steps such as `ENV A=$A$A` would otherwise double it without end.
 const MAX_BYTES: usize = 128 << 10;
 const MAX_DEPTH: usize = 16;
-/// A pattern with a wildcard is tried at each end of a value, so both are bounded.
-const MAX_WILDCARD_PATTERNS: usize = 16;
+/// Of a value that is trimmed or searched. A server does that, for as many patterns as a plan holds.
 const MAX_MATCHED_BYTES: usize = 1024;
 
 pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -18,7 +16,7 @@ pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 /// Takes `$V`, `${V}`, `${V:-x}`, `${V:+x}` and `${V:?x}`, each also without its colon, and `${V#p}`, `${V##p}`,
 /// `${V%p}`, `${V%%p}`, `${V/a/b}` and `${V//a/b}`.
 pub fn expand(word: &str, lookup: Lookup<'_>) -> Result<String, ApiError> {
-    let mut reader = Reader { chars: word.chars().peekable(), lookup, depth: 0, wildcard_patterns: 0 };
+    let mut reader = Reader { chars: word.chars().peekable(), lookup, depth: 0 };
     let expanded = reader.until(&[], false);
     expanded.map_err(|why| ApiError::invalid(format!("cannot expand {}: {why}", excerpt(word))))
 }
@@ -51,7 +49,6 @@ struct Reader<'a> {
     chars: Peekable<Chars<'a>>,
     lookup: Lookup<'a>,
     depth: usize,
-    wildcard_patterns: usize,
 }
 
 impl Reader<'_> {
@@ -124,8 +121,16 @@ impl Reader<'_> {
             (Some('-'), _) => Ok(value.unwrap_or(word)),
             (Some('+'), _) => Ok(value.map(|_| word).unwrap_or_default()),
             (Some('?'), _) => value.ok_or_else(|| format!("{name} is not set: {}", excerpt(&word))),
-            (Some(side @ ('#' | '%')), false) => {
-                self.trimmed(&value.unwrap_or_default(), &word, side == '#', is_doubled)
+            (Some('#' | '%' | '/'), _) if value.as_ref().is_some_and(|value| value.len() > MAX_MATCHED_BYTES) => {
+                Err(format!("{name} has over {MAX_MATCHED_BYTES} bytes, which is too long for a pattern: use RUN"))
+            }
+            (Some('#'), false) => {
+                let value = value.unwrap_or_default().chars().collect();
+                Ok(without_start(value, word.chars(), is_doubled).into_iter().collect())
+            }
+            (Some('%'), false) => {
+                let reversed = value.unwrap_or_default().chars().rev().collect();
+                Ok(without_start(reversed, word.chars().rev(), is_doubled).into_iter().rev().collect())
             }
             (Some('/'), false) if !word.is_empty() && !word.contains(['*', '?']) => {
                 self.chars.next_if_eq(&'/');
@@ -139,33 +144,26 @@ impl Reader<'_> {
             _ => Err(format!("what follows ${{{name} is not supported: use :-, :+, :?, #, % or /TEXT/")),
         }
     }
+}
 
-    fn trimmed(&mut self, value: &str, pattern: &str, is_prefix: bool, is_longest: bool) -> Result<String, String> {
-        if !pattern.contains(['*', '?']) {
-            let rest = if is_prefix { value.strip_prefix(pattern) } else { value.strip_suffix(pattern) };
-            return Ok(rest.unwrap_or(value).to_owned());
+/// `value` without the start that `pattern` matches, in which `*` and `?` are wildcards.
+fn without_start(value: Vec<char>, pattern: impl Iterator<Item = char>, is_longest: bool) -> Vec<char> {
+    // For each length, whether the pattern so far matches that much of the value.
+    let mut matches = vec![false; value.len() + 1];
+    matches[0] = true;
+    for wanted in pattern {
+        if wanted == '*' {
+            (1..matches.len()).for_each(|length| matches[length] |= matches[length - 1]);
+            continue;
         }
-        self.wildcard_patterns += 1;
-        if self.wildcard_patterns > MAX_WILDCARD_PATTERNS || value.len().max(pattern.len()) > MAX_MATCHED_BYTES {
-            return Err(format!(
-                "use at most {MAX_WILDCARD_PATTERNS} patterns with wildcards, on at most {MAX_MATCHED_BYTES} bytes"
-            ));
+        for (place, &found) in value.iter().enumerate().rev() {
+            matches[place + 1] = matches[place] && (wanted == '?' || wanted == found);
         }
-        let literal = |c: char| match c {
-            '*' | '?' => c.to_string(),
-            _ => globset::escape(&c.to_string()),
-        };
-        let glob: String = pattern.chars().map(literal).collect();
-        let glob = GlobBuilder::new(&glob).backslash_escape(false).build().map_err(|error| error.to_string())?;
-        let matcher = glob.compile_matcher();
-        let cuts = (0..=value.len()).filter_map(|at| value.split_at_checked(at));
-        let mut rests = cuts.filter_map(|(before, after)| match is_prefix {
-            true => matcher.is_match(before).then_some(after),
-            false => matcher.is_match(after).then_some(before),
-        });
-        let rest = if is_prefix == is_longest { rests.next_back() } else { rests.next() };
-        Ok(rest.unwrap_or(value).to_owned())
+        matches[0] = false;
     }
+    let mut lengths = (0..matches.len()).filter(|&length| matches[length]);
+    let length = if is_longest { lengths.next_back() } else { lengths.next() };
+    value[length.unwrap_or(0)..].to_vec()
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! `sandfleet pull`: the registry's client, inside a sandbox of the tenant who names the image.
+//! `sandfleet puller`: the registry's client, inside a sandbox of the tenant who names the image.
 //!
 //! It serves one connection, a server's, and ends with it. Each message is a line of JSON:
 //!
@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::source::Source;
 
 /// The subcommand.
-pub const WORD: &str = "pull";
+pub const WORD: &str = "puller";
 pub const PORT: NonZeroU16 = NonZeroU16::new(7430).expect("it is not 0");
 pub const MAX_PIECE_BYTES: usize = 256 << 10;
 /// For each layer whose download breaks off.

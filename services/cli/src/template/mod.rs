@@ -1,40 +1,47 @@
 //! `sandfleet template`
 
+mod add;
 mod advice;
+mod build;
+mod builds;
+mod settings;
 mod upload;
 
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use hyper::Method;
 use indicatif::HumanBytes;
-use sandfleet_events::{ApiError, Driver, PoolId, Template, TemplateChanges, TemplateId, TemplateSettings};
-use sandfleet_images::Platform;
-use serde_json::{Value, json};
+use sandfleet_events::{NewTags, Page, Template, TemplateId, TemplateSettings};
 
 use crate::arguments::Global;
 use crate::client::Call;
 use crate::everywhere;
 use crate::output::{self, Shown};
 pub use advice::advise;
-use upload::upload;
+use settings::Settings;
 
 #[derive(Subcommand)]
 pub enum TemplateCommand {
     /// Add a template from an image, or give one a new image. Without --tenant, every tenant may use it
     #[command(after_help = "Example: sandfleet template add python --image python:3.12-slim --warm 4")]
-    Add {
-        name: TemplateId,
-        /// A registry's reference, an archive of OCI or `docker save`, an OCI layout, or a root folder
-        #[arg(long, value_name = "REF")]
-        image: String,
-        /// The workers' platform, which picks an image from an index
-        #[arg(long, default_value_t)]
-        platform: Platform,
-        /// Also upload the layers that the region has, to mend a damaged one
-        #[arg(long)]
-        upload_all: bool,
-        #[command(flatten)]
-        settings: Settings,
+    Add(add::Options),
+    /// Build a template from a Dockerfile, in the fleet's sandboxes. An admin's is shared unless it has --tenant
+    #[command(after_help = "Example: sandfleet template build app . --start 'npm start' --ready 'curl -f localhost:3000'")]
+    Build(Box<build::Options>),
+    /// List, follow and cancel builds, and see their cache
+    Builds {
+        #[command(subcommand)]
+        command: Option<builds::BuildsCommand>,
     },
+    /// Give a template further tags. `delete NAME:TAG` takes one away
+    #[command(after_help = "Example: sandfleet template tag app:v2 default production")]
+    Tag {
+        /// NAME or NAME:TAG
+        name: TemplateId,
+        #[arg(required = true)]
+        tags: Vec<String>,
+    },
+    /// List a template's tags
+    Tags { name: TemplateId },
     /// List templates and snapshots
     #[command(visible_alias = "ls")]
     List,
@@ -52,74 +59,33 @@ pub enum TemplateCommand {
     Delete { name: TemplateId },
 }
 
-/// What is left out keeps its value, or in a new template has its default.
-#[derive(Args)]
-pub struct Settings {
-    /// runc or runsc, or `any` for a worker's first that runs images [default: any]
-    #[arg(long, value_parser = driver)]
-    driver: Option<Value>,
-    /// How many sandboxes to keep started, for claims to take [default: 0]
-    #[arg(long, value_name = "COUNT")]
-    warm: Option<u32>,
-    /// The pool that keeps the warm sandboxes [default: default]
-    #[arg(long)]
-    pool: Option<PoolId>,
-    /// The CPU of warm sandboxes, and of claims that name no size [default: 500]
-    #[arg(long, value_name = "N")]
-    cpu_millis: Option<u32>,
-    /// The memory of warm sandboxes, and of claims that name no size [default: 512]
-    #[arg(long, value_name = "N")]
-    memory_mib: Option<u32>,
-    /// How much a sandbox may write over the image [default: 10240]
-    #[arg(long, value_name = "N")]
-    disk_mib: Option<u32>,
-}
-
-fn driver(word: &str) -> Result<Value, &'static str> {
-    match word {
-        "any" => Ok(Value::Null),
-        _ => word.parse::<Driver>().map(|driver| json!(driver)).map_err(|_| "write runc, runsc or any"),
-    }
-}
-
-impl Settings {
-    fn changes(self) -> Result<TemplateChanges, ApiError> {
-        let given = [
-            ("driver", self.driver),
-            ("warm", self.warm.map(Value::from)),
-            ("warm_pool", self.pool.map(|pool| json!(pool))),
-            ("cpu_millis", self.cpu_millis.map(Value::from)),
-            ("memory_mib", self.memory_mib.map(Value::from)),
-            ("disk_mib", self.disk_mib.map(Value::from)),
-        ];
-        let mut changes = TemplateChanges::default();
-        changes
-            .settings
-            .extend(given.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))));
-        changes.settings_over(&TemplateSettings::default()).map(|_| changes)
-    }
-}
-
 pub async fn run(global: &Global, command: TemplateCommand) -> anyhow::Result<()> {
     let client = global.client()?;
     let path = |name: &TemplateId| format!("templates/{name}");
-    let put =
-        |name, changes: TemplateChanges| Call::new(Method::PUT, path(&name)).json(&changes).repeatable();
-    let call = match command {
+    let template: Template = match command {
         TemplateCommand::List => {
             return everywhere::list::<Template>(global, &client, Call::get("templates")).await;
         }
         _ if global.is_everywhere() => {
             anyhow::bail!("each region has its own templates: name one with --region")
         }
-        TemplateCommand::Get { name } => Call::get(path(&name)),
-        TemplateCommand::Set { name, settings } => put(name, settings.changes()?),
-        TemplateCommand::Add { name, image, platform, upload_all, settings } => {
-            let mut changes = settings.changes()?;
-            let source = upload(&client, image, platform, upload_all).await?;
-            changes.image = Some(source.image.clone());
-            changes.source = Some(source.name.clone());
-            put(name, changes)
+        TemplateCommand::Get { name } => client.call(&Call::get(path(&name))).await?,
+        TemplateCommand::Set { name, settings } => {
+            client.call(&Call::new(Method::PUT, path(&name)).json(&settings.changes()?).repeatable()).await?
+        }
+        TemplateCommand::Add(options) => add::run(global, &client, options).await?,
+        TemplateCommand::Build(options) => match build::run(global, &client, *options).await? {
+            Some(template) => template,
+            None => return Ok(()),
+        },
+        TemplateCommand::Builds { command } => return builds::run(global, &client, command).await,
+        TemplateCommand::Tag { name, tags } => {
+            let call = Call::post(format!("templates/{name}/tags"), &NewTags::new(tags)).repeatable();
+            return Ok(output::list(global, &client.call::<Page<Template>>(&call).await?)?);
+        }
+        TemplateCommand::Tags { name } => {
+            let call = Call::get(format!("templates/{name}/tags"));
+            return Ok(output::list(global, &client.call::<Page<Template>>(&call).await?)?);
         }
         TemplateCommand::Delete { name } => {
             let template: Template = client.call(&Call::delete(path(&name))).await?;
@@ -128,7 +94,6 @@ pub async fn run(global: &Global, command: TemplateCommand) -> anyhow::Result<()
             return Ok(if global.json { output::json(&template) } else { Ok(()) }?);
         }
     };
-    let template: Template = client.call(&call).await?;
     output::one(global, &template)?;
     advise(&client, &template).await;
     Ok(())
@@ -160,8 +125,10 @@ impl Shown for Template {
         let brief = Self::COLUMNS.iter().copied().zip(self.row());
         let full = [
             ("command", self.command.join(" ")),
+            ("build", output::or_empty(self.build)),
             ("warm_pool", warm_pool.to_string()),
             ("cpu_millis", cpu_millis.to_string()),
+            ("cpu_max_millis", output::or_empty(self.settings.cpu_max_millis)),
             ("memory_mib", memory_mib.to_string()),
             ("disk_mib", disk_mib.to_string()),
             ("source", self.source.clone()),

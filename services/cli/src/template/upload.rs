@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use backon::Retryable;
+use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use futures::StreamExt;
 use http_body_util::StreamBody;
@@ -22,10 +22,19 @@ use tokio::task::spawn_blocking;
 use crate::client::{Call, Client, accepted, has_code, is_passing};
 use crate::output;
 
-const CHUNK_BYTES: usize = 256 << 10;
+pub const CHUNK_BYTES: usize = 256 << 10;
 const MAX_RETRIES: usize = 4;
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
+
+pub fn upload_retries() -> ExponentialBuilder {
+    retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY).with_max_times(MAX_RETRIES)
+}
+
+pub fn is_worth_retrying(error: &anyhow::Error) -> bool {
+    let is_damaged = |error: &io::Error| error.kind() == io::ErrorKind::InvalidData;
+    is_passing(error) && !has_code(error, ErrorCode::Quota) && !error.downcast_ref().is_some_and(is_damaged)
+}
 
 async fn is_stored(client: &Client, layer: Layer) -> anyhow::Result<bool> {
     match client.call::<StoredBlob>(&Call::get(format!("blobs/{}", layer.digest))).await {
@@ -76,16 +85,9 @@ async fn send_with_retries(
     layer: Layer,
     bar: &ProgressBar,
 ) -> anyhow::Result<()> {
-    let is_lasting = |error: &anyhow::Error| {
-        !is_passing(error)
-            || has_code(error, ErrorCode::Quota)
-            || error
-                .downcast_ref::<io::Error>()
-                .is_some_and(|error| error.kind() == io::ErrorKind::InvalidData)
-    };
     (|| send(client, source, layer, bar))
-        .retry(retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY).with_max_times(MAX_RETRIES))
-        .when(|error| !is_lasting(error))
+        .retry(upload_retries())
+        .when(is_worth_retrying)
         .notify(|error, _| {
             bar.suspend(|| output::note(format_args!("{error:#}. Trying again")));
             client.move_on();

@@ -23,7 +23,6 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::api::IfFull;
 use crate::state::{Api, Pull};
 
 /// Its value is the reference.
@@ -54,9 +53,9 @@ pub(super) async fn claim(api: &Api, pull: &Pull) -> Result<SandboxKey, ApiError
     claim.labels = Some(Labels::new([(PULL_LABEL, &pull.reference)])?);
     // A move would cut its connections.
     claim.movable = Some(false);
-    claim.wait = Some(Wait::None);
-    let (_, sandbox) = api.claim(&pull.caller, pull.tenant.clone(), claim, IfFull::Wait).await?;
-    Ok(SandboxKey { tenant: sandbox.tenant, id: sandbox.id })
+    let claim = claim.validate()?;
+    let _room = api.admit_claim(&pull.tenant, &claim).await?;
+    Ok(api.fleet(&pull.caller).await?.claim(pull.tenant.clone(), claim).await?.key)
 }
 
 pub(super) async fn keep_renewing(api: &Api, caller: &Caller, sandbox: &SandboxKey) -> Infallible {

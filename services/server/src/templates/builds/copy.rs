@@ -10,14 +10,12 @@ use sandfleet_guest_protocol::filesystem::{Entry, FileType, OneEntry};
 use sandfleet_guest_protocol::{ARCHIVE_PATH, FILES_PATH, FileQuery, FilesystemMethod};
 use sandfleet_images::{PathPattern, Placement, matches_several, place};
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use super::fault::Fault;
 use super::sandbox::StepSandbox;
 use super::stage::{Stage, absolute};
-use super::uploads::tar_refusal;
-use crate::errors::try_again;
+use super::uploads::{in_background, tar_refusal};
 
 const BUFFER_BYTES: usize = 128 << 10;
 /// Each takes two calls to each sandbox.
@@ -136,14 +134,14 @@ impl Side<'_> {
         let query = FileQuery { username: self.maker(&placement), keep_owners, ..self.query("/") };
         let (writer, reader) = tokio::io::duplex(BUFFER_BYTES);
         let writer = BufWriter::with_capacity(BUFFER_BYTES, SyncIoBridge::new(writer));
-        let placing = spawn_blocking(move || place(tar, &pattern, &placement, writer));
+        let placing = in_background(move || place(tar, &pattern, &placement, writer));
         let body = Body::from_stream(ReaderStream::with_capacity(reader, BUFFER_BYTES));
         let unpacked = self.sandbox.unpack(&query, body).await;
         let is_cut_off = |error: &anyhow::Error| {
             error.root_cause().downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
         };
         // Either end's failure fails the other, and the first says why.
-        match (placing.await.map_err(try_again)?, unpacked) {
+        match (placing.await?, unpacked) {
             (Err(error), Err(fault)) if is_cut_off(&error) => Err(fault),
             (Err(error), _) => Err(tar_refusal("the files cannot be copied", &error).into()),
             (Ok(has_matched), unpacked) => unpacked.map(|()| has_matched),
@@ -160,7 +158,7 @@ impl Side<'_> {
                 self.make_folder(&text(&placement.to), self.maker(&placement)).await?;
             } else if pattern.has_wildcard() && !placement.is_folder {
                 let (tar, pattern) = (api.read_upload(pieces), pattern.clone());
-                let several = spawn_blocking(move || matches_several(tar, &pattern)).await.map_err(try_again)?;
+                let several = in_background(move || matches_several(tar, &pattern)).await?;
                 placement.is_folder = several.map_err(|error| tar_refusal("the files cannot be read", &error))?;
             }
             let may_be_absent = pattern.has_wildcard() || pattern.0.is_empty();

@@ -116,13 +116,11 @@ impl<'a> Builder<'a> {
         build.templates().into_iter().map(|name| TemplateKey { name, tenant: tenant.clone() }).collect()
     }
 
-    /// What every tenant gets must not start from what tenant `default` has put under a shared name.
+    /// For a shared build, a shared template hides that of tenant `default`, and not the other way round.
     fn template(&self, name: &TemplateId) -> Result<Arc<Template>, ApiError> {
         let view = &self.run.api.view;
-        match self.run.build.shared {
-            true => view.template_at(&TemplateKey { name: name.clone(), tenant: None }),
-            false => view.template(self.run.tenant(), name),
-        }
+        let shared = view.template_at(&TemplateKey { name: name.clone(), tenant: None });
+        shared.ok().filter(|_| self.run.build.shared).map_or_else(|| view.template(self.run.tenant(), name), Ok)
     }
 
     /// The template that is being built stands in for no image, or each build would lie on the last.
@@ -286,8 +284,7 @@ impl<'a> Builder<'a> {
 
     async fn change(&self, stage: &mut Stage, change: Change<'_>, heading: &str) -> Result<(), Fault> {
         let run = self.run;
-        // A shared build takes nothing that a token of tenant `default` may have made.
-        let inputs = (run.build.shared, stage.files(), stage.user(), stage.workdir(), &change);
+        let inputs = (stage.files(), stage.user(), stage.workdir(), &change);
         let key = Digest::of(&[b"step", &Encoding::MessagePack.encode(&inputs)]);
         run.taken().used_keys.push(key);
         if let Some(files) = self.cached(key, stage.is_forced).await? {

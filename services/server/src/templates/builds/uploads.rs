@@ -13,7 +13,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use sandfleet_events::{ApiError, BuildFiles, CacheOrigin, Cached, Digest, ErrorCode, Fields, Image, Layer, TenantId};
 use sandfleet_images::content_digest;
 use sandfleet_model::{Caller, JOBS_REVISION, upload_key};
-use tokio::task::spawn_blocking;
+use tokio::sync::oneshot;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::errors::try_again;
@@ -23,11 +23,28 @@ use crate::templates::manifests::{Manifest, missing};
 
 const PIECE_BYTES: usize = 4 << 20;
 const MAX_UPLOAD_BYTES: u64 = 4 << 30;
+const NICENESS: i32 = 10;
 
 /// A failure to read a tar's bytes is the store's, and any other the tar's own.
 pub(super) fn tar_refusal(what: &str, error: &anyhow::Error) -> ApiError {
     let of_store = error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref::<ApiError>());
     of_store.cloned().unwrap_or_else(|| ApiError::invalid(format!("{what}: {error:#}")))
+}
+
+/// Starts `work` at once. A small tar can take minutes to inflate, so it gets only the CPU that the server can spare.
+pub(super) fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> impl Future<Output = Result<T, ApiError>> {
+    let (done, outcome) = oneshot::channel();
+    let started = std::thread::Builder::new().name("tar".to_owned()).spawn(move || {
+        // On Linux this holds for the thread alone.
+        let _ = rustix::process::nice(NICENESS);
+        let _ = done.send(work());
+    });
+    async move {
+        started.map_err(try_again)?;
+        outcome.await.map_err(try_again)
+    }
 }
 
 impl Api {
@@ -56,7 +73,7 @@ impl Api {
         let _turn = self.builds.turn_to_upload(&tenant).await;
         let (pieces, mut holds) = self.store_pieces(&tenant, body).await?;
         let tar = self.read_upload(&pieces);
-        let content = spawn_blocking(move || content_digest(tar)).await.map_err(try_again)?;
+        let content = in_background(move || content_digest(tar)).await?;
         let content = content.map_err(|error| tar_refusal("the files are refused", &error))?;
 
         let manifest = Manifest::of(&pieces)?;

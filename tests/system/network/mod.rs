@@ -1,5 +1,8 @@
 //! The network `outbound`, on a stand-in host. These tests need root.
 
+mod headers;
+mod names;
+pub mod sites;
 pub mod world;
 
 use std::fs::{self, File};

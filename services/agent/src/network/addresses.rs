@@ -1,6 +1,6 @@
 //! The link between a sandbox and its uplink.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 /// Every sandbox sees the same link, in a range that is set aside for benchmarks and so hides no real network.
 pub(super) const LINK: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
@@ -9,6 +9,8 @@ pub(super) const LINK_PREFIX: u8 = 24;
 pub(super) const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 2);
 pub(super) const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 3);
 pub(super) const SANDBOX: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 100);
+pub(super) const DNS_PORT: u16 = 53;
+pub(super) const NAME_SERVER: SocketAddrV4 = SocketAddrV4::new(RESOLVER, DNS_PORT);
 /// The address that slirp gives the gateway.
 pub(super) const GATEWAY_MAC: [u8; 6] = [0x52, 0x55, 198, 19, 0, 2];
 /// It is fixed, so that an uplink can speak first.

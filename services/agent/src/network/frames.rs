@@ -4,15 +4,21 @@ use std::net::SocketAddrV4;
 
 use etherparse::icmpv4::DestUnreachableHeader;
 use etherparse::{
-    ArpEthIpv4Packet, ArpOperation, Ethernet2Header, Icmpv4Type, LinkSlice, NetSlice, PacketBuilder,
-    SlicedPacket, TransportSlice,
+    ArpEthIpv4Packet, ArpOperation, Ethernet2Header, Icmpv4Type, IpHeaders, LinkSlice, NetSlice,
+    PacketBuilder, PacketBuilderStep, SlicedPacket, TransportSlice,
 };
 
-use super::addresses::{GATEWAY_MAC, SANDBOX, SANDBOX_MAC};
+use super::addresses::{GATEWAY_MAC, NAME_SERVER, SANDBOX, SANDBOX_MAC};
 
 const TIME_TO_LIVE: u8 = 64;
 /// An ICMP error quotes the IP header and the 8 bytes after it.
 const QUOTED_BYTES: usize = 28;
+/// The first byte of an IPv4 header that has no options, and the places that follow from that in a frame with TCP.
+const PLAIN_IPV4: u8 = 0x45;
+const IP_CHECKSUM_AT: usize = 24;
+const ADDRESSES_AT: usize = 26;
+const PORTS_AT: usize = 34;
+const TCP_CHECKSUM_AT: usize = 50;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -90,6 +96,8 @@ pub(super) struct Packet {
     pub source: SocketAddrV4,
     pub destination: SocketAddrV4,
     pub kind: Kind,
+    /// 0 for a datagram.
+    pub sequence: u32,
     pub payload_bytes: usize,
 }
 
@@ -111,6 +119,7 @@ impl Packet {
             source: SocketAddrV4::new(ip.header().source_addr(), source_port),
             destination: SocketAddrV4::new(ip.header().destination_addr(), destination_port),
             kind,
+            sequence: 0,
             payload_bytes: payload.len(),
         };
         match packet.transport? {
@@ -120,7 +129,8 @@ impl Packet {
             TransportSlice::Tcp(tcp) => {
                 let flags = [(tcp.rst(), Kind::Reset), (tcp.syn(), Kind::Syn), (tcp.fin(), Kind::Fin)];
                 let kind = flags.into_iter().find(|(is_set, _)| *is_set).map_or(Kind::Segment, |(_, it)| it);
-                Some(between(tcp.source_port(), tcp.destination_port(), kind, tcp.payload()))
+                let packet = between(tcp.source_port(), tcp.destination_port(), kind, tcp.payload());
+                Some(Self { sequence: tcp.sequence_number(), ..packet })
             }
             _ => None,
         }
@@ -130,19 +140,71 @@ impl Packet {
 /// A reset counts only with the very number that its receiver expects. A SYN makes the receiver tell that number, as
 /// RFC 5961 has it.
 pub(super) fn challenge(peer: SocketAddrV4, own_port: u16) -> Option<Vec<u8>> {
-    let ip = PacketBuilder::ethernet2(GATEWAY_MAC, SANDBOX_MAC).ipv4(
-        peer.ip().octets(),
-        SANDBOX.octets(),
-        TIME_TO_LIVE,
-    );
     let mut frame = Vec::new();
-    ip.tcp(peer.port(), own_port, 0, 0).syn().write(&mut frame, &[]).ok()?;
+    to_sandbox(peer).tcp(peer.port(), own_port, 0, 0).syn().write(&mut frame, &[]).ok()?;
     Some(frame)
+}
+
+fn to_sandbox(peer: SocketAddrV4) -> PacketBuilderStep<IpHeaders> {
+    PacketBuilder::ethernet2(GATEWAY_MAC, SANDBOX_MAC).ipv4(peer.ip().octets(), SANDBOX.octets(), TIME_TO_LIVE)
+}
+
+/// What the sandbox would have sent to end the connection of this segment.
+pub(super) fn reset_in_place_of(sent: &Packet) -> Option<Vec<u8>> {
+    let (peer, mut frame) = (sent.destination, Vec::new());
+    let ethernet = PacketBuilder::ethernet2(SANDBOX_MAC, GATEWAY_MAC);
+    let ip = ethernet.ipv4(SANDBOX.octets(), peer.ip().octets(), TIME_TO_LIVE);
+    ip.tcp(sent.source.port(), peer.port(), sent.sequence, 0).rst().write(&mut frame, &[]).ok()?;
+    Some(frame)
+}
+
+pub(super) fn datagram_in(frame: &[u8]) -> Option<&[u8]> {
+    let TransportSlice::Udp(udp) = SlicedPacket::from_ethernet(frame).ok()?.transport? else { return None };
+    Some(udp.payload())
+}
+
+pub(super) fn from_resolver(own_port: u16, answer: &[u8]) -> Option<Vec<u8>> {
+    let mut frame = Vec::new();
+    to_sandbox(NAME_SERVER).udp(NAME_SERVER.port(), own_port).write(&mut frame, answer).ok()?;
+    Some(frame)
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    Source,
+    Destination,
+}
+
+/// Changes one end of a TCP segment. Its checksums are adjusted as RFC 1624 has it, so its data is not read.
+pub(super) fn readdress(frame: &mut [u8], end: End, new: SocketAddrV4) -> Option<()> {
+    let head: &mut [u8; TCP_CHECKSUM_AT + 2] = frame.first_chunk_mut()?;
+    if head[Ethernet2Header::LEN] != PLAIN_IPV4 {
+        return None;
+    }
+    let mut replace = |at: usize, word: u16, checksums: &[usize]| {
+        let word_at = |head: &[u8], at: usize| u16::from_be_bytes([head[at], head[at + 1]]);
+        for &checksum in checksums {
+            let sum = [!word_at(&head[..], checksum), !word_at(&head[..], at), word].into_iter().fold(0, add_words);
+            head[checksum..][..2].copy_from_slice(&(!sum).to_be_bytes());
+        }
+        head[at..][..2].copy_from_slice(&word.to_be_bytes());
+    };
+    let (address_at, address) = (ADDRESSES_AT + 4 * end as usize, new.ip().to_bits());
+    replace(address_at, (address >> 16) as u16, &[IP_CHECKSUM_AT, TCP_CHECKSUM_AT]);
+    replace(address_at + 2, address as u16, &[IP_CHECKSUM_AT, TCP_CHECKSUM_AT]);
+    replace(PORTS_AT + 2 * end as usize, new.port(), &[TCP_CHECKSUM_AT]);
+    Some(())
+}
+
+/// In ones' complement.
+fn add_words(first: u16, second: u16) -> u16 {
+    let (sum, has_carried) = first.overflowing_add(second);
+    sum + u16::from(has_carried)
 }
 
 #[cfg(test)]
 mod tests {
-    use etherparse::{IpHeaders, Ipv4Header, PacketBuilderStep, VlanId, ip_number};
+    use etherparse::{Ipv4Header, VlanId, ip_number};
 
     use super::*;
 

@@ -1,16 +1,26 @@
 //! The network `outbound`. Each sandbox that has it gets an uplink: a process outside the sandbox, which
 //! reads every frame from the sandbox's only device, and passes those that the `rules` permit to `slirp`.
+//! Where a host name decides, or a request gets headers, frames take a `detour` to the `proxy`.
 //!
 //! Nothing is changed in the host's network, and nothing needs removing: an uplink outlives the agent,
 //! and ends with its sandbox. This file is the agent's side, and `uplink` is the other.
 
 mod addresses;
+mod authority;
+mod control;
+mod descriptors;
+mod detour;
+mod egress;
 mod fleet;
+mod flows;
 mod frames;
 mod netlink;
+mod proxy;
+mod refusals;
 mod relay;
 mod rules;
 mod slirp;
+mod slots;
 mod tap;
 mod traffic;
 mod uplink;
@@ -20,7 +30,6 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use sandfleet_events::Egress;
 use serde::Serialize;
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
@@ -28,8 +37,11 @@ use tokio::time::timeout;
 
 use crate::child::{OWN_PROGRAM, until_ready};
 pub(crate) use addresses::RESOLV_CONF;
+pub(crate) use egress::{EgressFiles, has_headers};
 pub(crate) use fleet::follow_fleet;
 pub use frames::{Verdict, judge};
+pub use proxy::parsers;
+pub(crate) use refusals::read_refusals;
 pub use rules::Options;
 use slirp::Programs;
 pub(crate) use tap::enter_namespace_with_device;
@@ -67,7 +79,7 @@ impl Outbound {
 
     /// Gives a device to the network namespace of process `pid`, until that process ends. What is sent to it waits
     /// for `Uplink::open`. The uplink joins the cgroups whose `tasks` or `cgroup.procs` files are named, and
-    /// keeps its `traffic` in `sandbox_folder`.
+    /// keeps its files in `sandbox_folder`.
     pub async fn plug(
         &self,
         pid: u32,
@@ -103,10 +115,10 @@ impl Outbound {
 }
 
 impl Uplink {
-    /// With no `egress` the uplink refuses every packet, for a sandbox that has a device but not the network
-    /// `outbound`. The uplink freezes with its sandbox, so nothing leaves one that is frozen by now before its thaw.
-    pub async fn open(mut self, egress: Option<&Egress>) -> anyhow::Result<()> {
-        self.send(&egress).await.context("the sandbox's uplink has ended")
+    /// The uplink refuses every packet unless rules were put in force, as suits a sandbox that has a device but not the
+    /// network `outbound`. It freezes with its sandbox, so nothing leaves one that is frozen by now before its thaw.
+    pub async fn open(mut self) -> anyhow::Result<()> {
+        self.send(&()).await.context("the sandbox's uplink has ended")
     }
 
     async fn send(&mut self, message: &impl Serialize) -> anyhow::Result<()> {

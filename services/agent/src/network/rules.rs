@@ -1,40 +1,15 @@
-//! Which addresses a sandbox may exchange packets with.
+//! Which addresses and names a sandbox may reach, and by which way.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use sandfleet_events::{AddressRange, Egress};
+use sandfleet_events::closed::{is_not_public, is_unroutable, is_within, narrowest};
+use sandfleet_events::{AddressRange, Egress, HostPattern};
 use serde::{Deserialize, Serialize};
 
-use super::addresses::{GATEWAY, LINK, LINK_PREFIX, RESOLVER};
+use super::addresses::{DNS_PORT, GATEWAY, LINK, LINK_PREFIX, NAME_SERVER, RESOLVER};
+use super::refusals::Reason;
 
-const DNS_PORT: u16 = 53;
-
-/// Closed whatever the operator allows. slirp gives the link's addresses meanings of its own.
-const NEVER: [(Ipv4Addr, u8); 4] = [
-    (Ipv4Addr::UNSPECIFIED, 8),
-    (Ipv4Addr::new(127, 0, 0, 0), 8),
-    (LINK, LINK_PREFIX),
-    (Ipv4Addr::new(224, 0, 0, 0), 4),
-];
-
-/// Closed unless the operator allows them.
-const NOT_PUBLIC: [(Ipv4Addr, u8); 12] = [
-    (Ipv4Addr::new(10, 0, 0, 0), 8),
-    // GKE's default range for Services.
-    (Ipv4Addr::new(34, 118, 224, 0), 20),
-    (Ipv4Addr::new(100, 64, 0, 0), 10),
-    // Azure's services for the machine itself.
-    (Ipv4Addr::new(168, 63, 129, 16), 32),
-    (Ipv4Addr::new(169, 254, 0, 0), 16),
-    (Ipv4Addr::new(172, 16, 0, 0), 12),
-    (Ipv4Addr::new(192, 0, 0, 0), 24),
-    // Meant for documentation, but used for the links of virtual machines.
-    (Ipv4Addr::new(192, 0, 2, 0), 24),
-    (Ipv4Addr::new(192, 88, 99, 0), 24),
-    (Ipv4Addr::new(192, 168, 0, 0), 16),
-    (Ipv4Addr::new(198, 18, 0, 0), 15),
-    (Ipv4Addr::new(240, 0, 0, 0), 4),
-];
+const QUIC_PORT: u16 = 443;
 
 /// What the operator decides.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -55,6 +30,25 @@ pub(super) enum Route {
     Unusable,
 }
 
+/// How a packet goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Way {
+    Direct,
+    /// A name may decide.
+    Proxy,
+    Refused(Reason),
+}
+
+/// What a sandbox's lists say of a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Listing {
+    Allowed,
+    Denied,
+    /// The address decides.
+    Absent,
+}
+
+#[derive(Clone)]
 pub(super) struct Rules {
     pub operator: Options,
     pub own: Egress,
@@ -63,19 +57,64 @@ pub(super) struct Rules {
 }
 
 impl Rules {
-    pub fn permit(&self, peer: SocketAddrV4, route_to: impl FnOnce(Ipv4Addr) -> Route) -> bool {
-        let address = *peer.ip();
-        let is_in = |ranges: &[AddressRange]| narrowest(ranges, address).is_some();
-        if is_in(&self.own.deny) && !is_in(&self.own.allow) {
-            return false;
+    pub fn way_to(&self, peer: SocketAddrV4, is_tcp: bool, route_to: impl FnOnce(Ipv4Addr) -> Route) -> Way {
+        let Egress { allow_hosts, deny_hosts, headers, .. } = &self.own;
+        if peer == NAME_SERVER && self.own.names_hosts() {
+            return Way::Proxy;
         }
+        if !self.worker_opens(peer, route_to) {
+            return Way::Refused(Reason::Closed);
+        }
+        match (self.lists_open(*peer.ip()), is_tcp) {
+            (true, true) if !deny_hosts.is_empty() || !headers.is_empty() => Way::Proxy,
+            (true, false) if !deny_hosts.is_empty() && peer.port() == QUIC_PORT => Way::Refused(Reason::Quic),
+            (true, _) => Way::Direct,
+            (false, true) if !allow_hosts.is_empty() => Way::Proxy,
+            (false, _) => Way::Refused(Reason::Unlisted),
+        }
+    }
+
+    /// Whether the sandbox's own lists leave the address open, whatever its name.
+    pub fn lists_open(&self, address: Ipv4Addr) -> bool {
+        let is_in = |ranges: &[AddressRange]| narrowest(ranges, address.into()).is_some();
+        !is_in(&self.own.deny) || is_in(&self.own.allow)
+    }
+
+    pub fn listing_of(&self, name: &str) -> Listing {
+        let is_in = |patterns: &[HostPattern]| patterns.iter().any(|pattern| pattern.matches(name));
+        match (is_in(&self.own.allow_hosts), is_in(&self.own.deny_hosts)) {
+            (true, _) => Listing::Allowed,
+            (false, true) => Listing::Denied,
+            (false, false) => Listing::Absent,
+        }
+    }
+
+    /// Whether the worker's name server may hear of the name.
+    pub fn check_lookup(&self, name: &str) -> Result<(), Reason> {
+        match self.listing_of(name) {
+            Listing::Denied => Err(Reason::Denied),
+            Listing::Absent if !self.lists_open(RESOLVER) => Err(Reason::Unlisted),
+            Listing::Allowed | Listing::Absent => Ok(()),
+        }
+    }
+
+    /// How many bytes of an allowed name were the sandbox's to choose. They count only while it has no open name server.
+    pub fn chosen_bytes(&self, name: &str) -> usize {
+        let matching = self.own.allow_hosts.iter().filter(|pattern| pattern.matches(name));
+        let given = matching.map(|pattern| pattern.as_str().trim_start_matches('*').len()).max();
+        if self.lists_open(RESOLVER) { 0 } else { name.len().saturating_sub(given.unwrap_or_default()) }
+    }
+
+    /// Whether the operator leaves the peer open. No list or name of the sandbox's changes that.
+    pub fn worker_opens(&self, peer: SocketAddrV4, route_to: impl FnOnce(Ipv4Addr) -> Route) -> bool {
+        let address = *peer.ip();
         let (allowed, denied) =
-            (narrowest(&self.operator.allow, address), narrowest(&self.operator.deny, address));
+            (narrowest(&self.operator.allow, address.into()), narrowest(&self.operator.deny, address.into()));
         match address {
             RESOLVER => peer.port() == DNS_PORT,
             GATEWAY => self.operator.opens_loopback(),
-            _ if is_within(&NEVER, address) || (denied.is_some() && denied >= allowed) => false,
-            _ if is_within(&NOT_PUBLIC, address) && allowed.is_none() => false,
+            _ if is_always_closed(address) || (denied.is_some() && denied >= allowed) => false,
+            _ if is_not_public(address) && allowed.is_none() => false,
             _ => match route_to(address) {
                 Route::ToItself => self.operator.opens_host_at(address),
                 Route::ToAnother if self.fleet.binary_search(&address).is_ok() => {
@@ -96,20 +135,14 @@ impl Options {
 
     /// Only an address that is named alone does, since one who allows a subnet seldom means the fleet's machines too.
     fn opens_host_at(&self, address: Ipv4Addr) -> bool {
-        let names = |ranges| narrowest(ranges, address) == Some(32);
+        let names = |ranges| narrowest(ranges, address.into()) == Some(32);
         names(&self.allow) && !names(&self.deny)
     }
 }
 
-/// The longest prefix among the ranges that hold `address`.
-fn narrowest(ranges: &[AddressRange], address: Ipv4Addr) -> Option<u8> {
-    ranges.iter().filter(|range| range.contains(address.into())).map(|range| range.prefix_length()).max()
-}
-
-fn is_within(ranges: &[(Ipv4Addr, u8)], address: Ipv4Addr) -> bool {
-    ranges
-        .iter()
-        .any(|(first, prefix)| (first.to_bits() ^ address.to_bits()).leading_zeros() >= (*prefix).into())
+/// Whatever the operator allows. slirp gives the link's addresses meanings of its own.
+fn is_always_closed(address: Ipv4Addr) -> bool {
+    is_unroutable(address) || address.is_loopback() || is_within(&[(LINK, LINK_PREFIX)], address)
 }
 
 #[cfg(test)]
@@ -143,7 +176,7 @@ mod tests {
         for (peers, is_open) in [(open, true), (closed, false)] {
             for text in peers.split_whitespace() {
                 let peer = text.parse().or_else(|_| format!("{text}:80").parse()).expect("a peer");
-                assert_eq!(rules.permit(peer, route_to), is_open, "{text}");
+                assert_eq!(rules.way_to(peer, true, route_to) == Way::Direct, is_open, "{text}");
             }
         }
     }
@@ -189,6 +222,33 @@ mod tests {
         let rules =
             rules(["10.0.0.0/8 9.9.9.9 127.0.0.1", "0.0.0.0/0 10.1.0.0/16 9.9.9.9 127.0.0.1"], ["", ""]);
         assert_splits(&rules, "10.2.0.1 198.19.0.3:53", "10.1.0.1 9.9.9.9 11.0.0.1 198.19.0.2");
+    }
+
+    fn with_names(allow: &str, deny: &str) -> Rules {
+        let entries = |list: &str| list.split_whitespace().map(|entry| entry.parse().unwrap()).collect();
+        Rules { own: Egress::from_lists(entries(allow), entries(deny)), ..rules(["", ""], ["", ""]) }
+    }
+
+    #[test]
+    fn only_tcp_that_a_name_could_decide_and_all_questions_go_to_the_proxy() {
+        let (narrow, wide) = (with_names("a.test 9.9.9.9", "0.0.0.0/0"), with_names("", "b.test"));
+        for (rules, peer, tcp, udp) in [
+            (&narrow, "9.9.9.9:443", Way::Direct, Way::Direct),
+            (&narrow, "9.1.1.1:53", Way::Proxy, Way::Refused(Reason::Unlisted)),
+            (&narrow, "198.19.0.3:53", Way::Proxy, Way::Proxy),
+            (&narrow, "10.0.0.2:443", Way::Refused(Reason::Closed), Way::Refused(Reason::Closed)),
+            (&wide, "9.1.1.1:443", Way::Proxy, Way::Refused(Reason::Quic)),
+            (&wide, "9.1.1.1:123", Way::Proxy, Way::Direct),
+        ] {
+            let way = |is_tcp| rules.way_to(peer.parse().unwrap(), is_tcp, |_| Route::ToAnother);
+            assert_eq!([way(true), way(false)], [tcp, udp], "{peer}");
+        }
+    }
+
+    #[test]
+    fn only_the_labels_under_a_wildcard_count_as_chosen() {
+        let rules = with_names("*.a.test x.a.test *.b.a.test", "0.0.0.0/0");
+        assert_eq!(["x.a.test", "four.a.test", "y.b.a.test"].map(|name| rules.chosen_bytes(name)), [0, 4, 1]);
     }
 
     #[test]

@@ -2,19 +2,24 @@
 //!
 //! slirp parses what a sandbox sends, in C, so it runs under bubblewrap with no files but its libraries.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::net::Ipv4Addr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use backon::BlockingRetryable;
+use rustix::event::PollFlags;
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::io::{FdFlags, fcntl_setfd, write};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
+use rustix::io::{Errno, FdFlags, fcntl_setfd, write};
+use rustix::net::{
+    AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType, connect, recv, send,
+    socket_with,
+};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
     Pid, PidfdFlags, Resource, Rlimit, Signal, getrlimit, pidfd_open, pidfd_send_signal, prlimit,
@@ -25,7 +30,7 @@ use serde::{Deserialize, Serialize};
 use super::addresses::{LINK, LINK_PREFIX, MTU};
 
 const LIBRARIES: [&str; 4] = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"];
-const RESOLV_CONF_PATH: &str = "/etc/resolv.conf";
+pub(super) const RESOLV_CONF_PATH: &str = "/etc/resolv.conf";
 /// These two are in its own root, which is in memory.
 const PROGRAM_PATH: &str = "/slirp4netns";
 const SOCKET_PATH: &str = "/frames";
@@ -60,10 +65,22 @@ pub(super) struct Launcher {
     pub opens_loopback: bool,
 }
 
+/// Where slirp's sockets are.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reach {
+    Host,
+    /// In a network namespace of its own, which has nothing else.
+    OwnLoopback,
+}
+
 /// Dropping this ends slirp, and so does the death of this process.
 pub(super) struct Slirp {
     /// Each message is one frame.
-    pub socket: OwnedFd,
+    socket: OwnedFd,
+    /// Frames that slirp had no room for. The relay reads none from the sandbox meanwhile, which bounds them.
+    unsent: VecDeque<Vec<u8>>,
+    /// That of slirp4netns itself.
+    pub pid: u32,
     bwrap: Child,
     /// A pidfd of slirp4netns itself.
     process: Option<OwnedFd>,
@@ -79,12 +96,13 @@ struct Started {
 
 impl Launcher {
     /// The caller must have only one thread, since descriptors are left open for the child to inherit.
-    pub fn start(&self) -> anyhow::Result<Slirp> {
+    pub fn start(&self, reach: Reach) -> anyhow::Result<Slirp> {
         let socket = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let (complaints, stderr) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let (info, info_end) = pipe_with(PipeFlags::CLOEXEC)?;
-        let bwrap = self.spawn(info_end, stderr).context("cannot run bwrap")?;
-        let mut slirp = Slirp { socket, bwrap, process: None, complaints: complaints.into() };
+        let bwrap = self.spawn(reach, info_end, stderr).context("cannot run bwrap")?;
+        let mut slirp =
+            Slirp { socket, unsent: VecDeque::new(), pid: 0, bwrap, process: None, complaints: complaints.into() };
         let Err(error) = slirp.connect(info.into()) else { return Ok(slirp) };
         let mut said = String::new();
         // The read stops, with what there is, once the pipe is empty.
@@ -93,10 +111,11 @@ impl Launcher {
         bail!("cannot start slirp4netns, which must be 1.2 or later: {error:#}. {said}")
     }
 
-    fn spawn(&self, info: OwnedFd, stderr: OwnedFd) -> io::Result<Child> {
+    fn spawn(&self, reach: Reach, info: OwnedFd, stderr: OwnedFd) -> io::Result<Child> {
         fcntl_setfd(&info, FdFlags::empty())?;
         let mut command = Command::new(&self.programs.bwrap);
         command.args(["--unshare-user", "--unshare-pid", "--unshare-ipc", "--as-pid-1", "--die-with-parent"]);
+        command.args((reach == Reach::OwnLoopback).then_some("--unshare-net"));
         command.args(["--cap-drop", "ALL", "--info-fd", &info.as_raw_fd().to_string()]);
         command.args(LIBRARIES.into_iter().flat_map(|path| ["--ro-bind-try", path, path]));
         command.arg("--ro-bind").arg(&self.programs.slirp4netns).arg(PROGRAM_PATH);
@@ -108,7 +127,8 @@ impl Launcher {
         };
         command.args(["--", PROGRAM_PATH, "--target-type=bess", "--enable-seccomp"]);
         command.args([format!("--mtu={MTU}"), format!("--cidr={LINK}/{LINK_PREFIX}")]);
-        command.args((!self.opens_loopback).then_some("--disable-host-loopback")).arg(SOCKET_PATH);
+        let opens_loopback = self.opens_loopback || reach == Reach::OwnLoopback;
+        command.args((!opens_loopback).then_some("--disable-host-loopback")).arg(SOCKET_PATH);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr).spawn()
     }
 }
@@ -121,10 +141,43 @@ fn resolv_conf_naming(server: Ipv4Addr) -> io::Result<File> {
 }
 
 impl Slirp {
+    pub fn is_backed_up(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// What to poll for, before [`Self::serve`].
+    pub fn awaited(&self) -> (BorrowedFd<'_>, PollFlags) {
+        (self.socket.as_fd(), if self.is_backed_up() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN })
+    }
+
+    pub fn send(&mut self, frame: &[u8]) {
+        if self.is_backed_up() || !self.try_send(frame) {
+            self.unsent.push_back(frame.to_vec());
+        }
+    }
+
+    /// False if there is no room for now.
+    fn try_send(&self, frame: &[u8]) -> bool {
+        send(&self.socket, frame, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) != Err(Errno::AGAIN)
+    }
+
+    /// Sends what has waited, and gives the next frame from slirp, as far as `events` allow.
+    pub fn serve<'a>(&mut self, events: PollFlags, buffer: &'a mut [u8]) -> Option<&'a mut [u8]> {
+        while events.contains(PollFlags::OUT) && self.unsent.front().is_some_and(|it| self.try_send(it)) {
+            self.unsent.pop_front();
+        }
+        if !events.contains(PollFlags::IN) {
+            return None;
+        }
+        let (length, _) = recv(&self.socket, &mut *buffer, RecvFlags::DONTWAIT).ok()?;
+        Some(&mut buffer[..length])
+    }
+
     fn connect(&mut self, info: File) -> anyhow::Result<()> {
         let started =
             Started::deserialize(&mut serde_json::Deserializer::from_reader(BufReader::new(&info))).ok();
         let pid = started.and_then(|started| Pid::from_raw(started.pid)).context("bwrap failed")?;
+        self.pid = pid.as_raw_pid().cast_unsigned();
         self.process = Some(pidfd_open(pid, PidfdFlags::empty())?);
 
         // slirp gives no sign of when it listens.

@@ -1,22 +1,17 @@
 //! Makes a sandbox's network device. Its descriptor is its only way out.
 
 use std::fs::{self, File};
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use rustix::fs::{Mode, OFlags};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, recvmsg, sendmsg,
-};
-use rustix::process::{Uid, WaitOptions, geteuid, wait};
+use rustix::process::{Uid, geteuid};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space, set_thread_res_uid};
 
 use super::addresses::{GATEWAY, LINK_PREFIX, MTU, SANDBOX, SANDBOX_MAC};
+use super::descriptors::make_in_child;
 use super::netlink::Netlink;
 
 const DEVICE: &str = "eth0";
@@ -25,20 +20,8 @@ const CANNOT_CONFIGURE: &str = "cannot set up the tap device";
 
 /// In the network namespace of `pid`, or with none in a new one. The caller must have only one thread. A device that
 /// this makes lasts as long as the descriptor.
-///
-/// A child does it, because there is no way back from a user namespace.
-#[expect(unsafe_code, reason = "the standard library has no fork")]
 pub(super) fn create(pid: Option<u32>) -> anyhow::Result<OwnedFd> {
-    let (ours, theirs) = UnixStream::pair()?;
-    // SAFETY: this process has one thread, so the child finds no lock held.
-    if checked(unsafe { libc::fork() }).context("cannot fork")? == 0 {
-        let tap = pid.map_or_else(enter_new_namespace, enter_namespace_of).and_then(|()| create_here());
-        std::process::exit(send_outcome(&theirs, &tap).is_err().into());
-    }
-    drop(theirs);
-    let tap = receive_outcome(&ours);
-    wait(WaitOptions::empty())?;
-    tap
+    make_in_child(|| pid.map_or_else(enter_new_namespace, enter_namespace_of).and_then(|()| create_here()))
 }
 
 fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
@@ -52,7 +35,8 @@ fn enter_new_namespace() -> anyhow::Result<()> {
     outcome.map(drop).context("cannot make a user namespace: see sysctl user.max_user_namespaces")
 }
 
-fn enter_namespace_of(pid: u32) -> anyhow::Result<()> {
+/// Moves this process for good into the network namespace of `pid`.
+pub(super) fn enter_namespace_of(pid: u32) -> anyhow::Result<()> {
     let (path, hosts) = (format!("/proc/{pid}/ns/net"), fs::metadata("/proc/self/ns/net")?.ino());
     let network = File::open(&path).or_else(|error| {
         // A root that has given up its capabilities still has them in a sandbox, as the user who owns that.
@@ -132,28 +116,4 @@ fn configure(netlink: &Netlink) -> io::Result<()> {
     netlink.bring_up(DEVICE, &[(libc::IFLA_MTU, &MTU.to_ne_bytes()), (libc::IFLA_ADDRESS, &SANDBOX_MAC)])?;
     netlink.add_address(DEVICE, SANDBOX, LINK_PREFIX)?;
     netlink.add_default_route(GATEWAY)
-}
-
-fn send_outcome(socket: &UnixStream, tap: &anyhow::Result<OwnedFd>) -> io::Result<usize> {
-    let text = tap.as_ref().map_or_else(|error| format!("{error:#}"), |_| DEVICE.to_owned());
-    let descriptors: Vec<_> = tap.iter().map(AsFd::as_fd).collect();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    Ok(sendmsg(socket, &[IoSlice::new(text.as_bytes())], &mut control, SendFlags::empty())?)
-}
-
-fn receive_outcome(socket: &UnixStream) -> anyhow::Result<OwnedFd> {
-    let (mut text, mut space) = ([0; 1024], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let length =
-        recvmsg(socket, &mut [IoSliceMut::new(&mut text)], &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
-    let tap = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
-    tap.ok_or_else(|| match length {
-        0 => anyhow!("the process that makes the tap device was killed"),
-        _ => anyhow!("{}", String::from_utf8_lossy(&text[..length])),
-    })
 }

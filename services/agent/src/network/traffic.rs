@@ -34,14 +34,14 @@ pub(crate) fn read_traffic(sandbox_folder: &Path) -> Traffic {
     Contents::read(sandbox_folder).traffic
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Connection {
-    peer: SocketAddrV4,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Connection {
+    pub peer: SocketAddrV4,
     own_port: u16,
 }
 
 impl Connection {
-    fn of_sent(packet: &Packet) -> Self {
+    pub fn of_sent(packet: &Packet) -> Self {
         Self { peer: packet.destination, own_port: packet.source.port() }
     }
 
@@ -200,11 +200,15 @@ impl Meter {
         }
     }
 
-    /// For when slirp has ended.
-    pub fn lose_connections(&mut self) {
-        self.lost.append(&mut self.open);
-        self.challenges_left = MAX_CHALLENGES;
-        self.write_soon();
+    /// For the connections of a slirp that has ended, and those that new lists forbid.
+    pub fn lose_connections(&mut self, is_lost: impl Fn(Connection) -> bool) {
+        let mut lost: BTreeSet<_> = self.open.extract_if(.., |&connection| is_lost(connection)).collect();
+        if !lost.is_empty() {
+            self.lost.append(&mut lost);
+            self.challenges_left = MAX_CHALLENGES;
+            self.next_challenge = Instant::now();
+            self.write_soon();
+        }
     }
 
     /// Whether the sandbox has sent this on a lost connection. The caller must then refuse it.
@@ -278,11 +282,11 @@ mod tests {
     const PEER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 9), 443);
 
     fn received(own_port: u16, kind: Kind, payload_bytes: usize) -> Packet {
-        Packet { source: PEER, destination: SocketAddrV4::new(SANDBOX, own_port), kind, payload_bytes }
+        Packet { source: PEER, destination: SocketAddrV4::new(SANDBOX, own_port), kind, sequence: 0, payload_bytes }
     }
 
     fn sent(own_port: u16, kind: Kind, payload_bytes: usize) -> Packet {
-        Packet { source: SocketAddrV4::new(SANDBOX, own_port), destination: PEER, kind, payload_bytes }
+        Packet { source: SocketAddrV4::new(SANDBOX, own_port), destination: PEER, kind, sequence: 0, payload_bytes }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The life of an uplink: `sandfleet uplink`, which only an agent starts.
 //!
-//! An uplink reads its `Config`, makes the device, says that it is ready, and then reads the sandbox's own lists,
-//! or `null` if it is to refuse everything. If its input ends before that, so does the uplink, having passed nothing.
+//! An uplink reads its `Config`, makes the device, says that it is ready, and then waits for one more line. If its input
+//! ends before that, so does the uplink, having passed nothing. The sandbox's own lists come through `control`.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -10,18 +10,22 @@ use std::path::PathBuf;
 use anyhow::Context;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{Gid, Pid, PidfdFlags, Uid, geteuid, pidfd_open, setsid};
+use rustix::process::{
+    DumpableBehavior, Gid, Pid, PidfdFlags, Uid, geteuid, pidfd_open, set_dumpable_behavior, setsid,
+};
 use rustix::thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use sandfleet_events::Egress;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::control::Control;
 use super::fleet::FleetList;
-use super::relay::Relay;
+use super::proxy::NAMES_FILE;
+use super::relay::{Files, Relay};
 use super::rules::{Options, Rules};
-use super::slirp::{Launcher, Programs};
-use super::tap;
+use super::slirp::{Launcher, Programs, Reach};
 use super::traffic::Meter;
+use super::{refusals, slots, tap};
 use crate::child::say_ready;
 use crate::host_users::uplink_user;
 
@@ -52,7 +56,7 @@ pub fn run_uplink() -> anyhow::Result<()> {
     let Target::Sandbox { pid, cgroup_join_files, fleet_folder, sandbox_folder } = target else {
         let _tap = tap::create(None)?;
         give_up_root()?;
-        launcher.start()?;
+        launcher.start(Reach::Host)?;
         return Ok(say_ready()?);
     };
 
@@ -64,9 +68,15 @@ pub fn run_uplink() -> anyhow::Result<()> {
     let cgroup_join_files: Vec<_> = cgroup_join_files.iter().map(open).collect::<Result<_, _>>()?;
     let fleet =
         FleetList::open(&fleet_folder).with_context(|| format!("cannot open {}", fleet_folder.display()))?;
-    let meter = Meter::open(&sandbox_folder)
-        .with_context(|| format!("cannot write in {}", sandbox_folder.display()))?;
-    let tap = tap::create(Some(pid))?;
+    let cannot_write = || format!("cannot write in {}", sandbox_folder.display());
+    let files = Files {
+        fleet,
+        meter: Meter::open(&sandbox_folder).with_context(cannot_write)?,
+        refusals: slots::open_file(&sandbox_folder.join(refusals::FILE_NAME)).with_context(cannot_write)?,
+        names: slots::open_file(&sandbox_folder.join(NAMES_FILE)).with_context(cannot_write)?,
+        control: Control::open(&sandbox_folder).with_context(cannot_write)?,
+        tap: tap::create(Some(pid))?,
+    };
     // Joining a cgroup can take milliseconds, so the sandbox starts meanwhile. Its frames wait in the device.
     say_ready()?;
     cgroup_join_files.into_iter().try_for_each(|mut file| file.write_all(b"0"))?;
@@ -76,9 +86,9 @@ pub fn run_uplink() -> anyhow::Result<()> {
     let mut watched = [PollFd::new(&sandbox, PollFlags::IN), PollFd::new(&input, PollFlags::IN)];
     retry_on_intr(|| poll(&mut watched, None))?;
     if watched[0].revents().is_empty() {
-        let egress: Option<Egress> = receive()?;
-        let rules = egress.map(|own| Rules { operator: options, own, fleet: Vec::new() });
-        Relay::new(tap, rules, fleet, meter, launcher)?.run(&sandbox)?;
+        receive::<()>()?;
+        let rules = Rules { operator: options, own: Egress::default(), fleet: Vec::new() };
+        Relay::new(files, rules, launcher)?.run(&sandbox)?;
     }
     Ok(())
 }
@@ -107,5 +117,7 @@ fn give_up_root() -> anyhow::Result<()> {
             .and_then(|()| set_thread_res_uid(user, user, user))
             .with_context(|| format!("cannot become user {id}"))?;
     }
+    // The uplink is to hold secrets, which a core dump would write to a disk.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     Ok(set_no_new_privs(true)?)
 }

@@ -2,8 +2,8 @@
 //! own, seccomp and no capabilities.
 
 use std::fs::File;
-use std::io::{Seek, Write};
-use std::os::fd::RawFd;
+use std::io::{self, Seek, Write};
+use std::os::fd::{AsFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -11,10 +11,15 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Gid, Uid};
+use rustix::thread::{
+    LinkNameSpaceType, move_into_link_name_space, set_thread_groups, set_thread_res_gid, set_thread_res_uid,
+};
 use sandfleet_events::Driver;
 use sandfleet_guest_protocol::handover::{HOST_NAME, PROGRAM_FD, USER_ID};
+use sandfleet_images::FIRST_HOST_ID;
 
-use crate::host_users::sandbox_user;
+use crate::host_users::{create_namespace, has_every_user_id, sandbox_user};
 use crate::machine::Machine;
 use crate::runtimes::process::{Launch, Launched, Launcher, Profile, system_paths};
 use crate::runtimes::seccomp;
@@ -29,6 +34,7 @@ pub(super) static PLUGIN: Profile = Profile {
     has_own_kernel: false,
     takes_device_at_boot: false,
     checkpointer: None,
+    binder: None,
 };
 
 const SECCOMP_FD: RawFd = 8;
@@ -71,8 +77,7 @@ impl Launcher for Bubblewrap {
             .args(["--seccomp", &SECCOMP_FD.to_string(), "--info-fd", &INFO_FD.to_string()])
             .args(["--", &format!("/proc/self/fd/{PROGRAM_FD}"), "guest"]);
         if rustix::process::geteuid().is_root() {
-            let host_user = sandbox_user();
-            command.uid(host_user).gid(host_user);
+            choose_host_user(&mut command, &launch).context("cannot give it a user")?;
         }
 
         let mut filter = File::from(memfd_create("seccomp", MemfdFlags::CLOEXEC)?);
@@ -85,4 +90,28 @@ impl Launcher for Bubblewrap {
             restorer: None,
         })
     }
+}
+
+/// A sandbox is a host user of its own. But one with volumes must own the same files as any other, so it is the `user` of
+/// an image, in a namespace that keeps its allowances apart.
+#[expect(unsafe_code, reason = "only code between fork and exec can enter a user namespace")]
+fn choose_host_user(command: &mut Command, launch: &Launch) -> io::Result<()> {
+    let shares_user = launch.spec.has_volumes && has_every_user_id();
+    // Without a cgroup it has a monitor, whose user must own the sandbox's namespaces.
+    if !shares_user || launch.cgroup.is_none() {
+        let host_user = if shares_user { FIRST_HOST_ID + USER_ID } else { sandbox_user() };
+        command.uid(host_user).gid(host_user);
+        return Ok(());
+    }
+    let namespace = create_namespace(File::open)?;
+    let (user, group) = (Uid::from_raw(USER_ID), Gid::from_raw(USER_ID));
+    let enter = move || {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::User))?;
+        set_thread_groups(&[])?;
+        set_thread_res_gid(group, group, group)?;
+        Ok(set_thread_res_uid(user, user, user)?)
+    };
+    // SAFETY: `enter` makes only system calls. It neither allocates nor takes a lock.
+    unsafe { command.pre_exec(enter) };
+    Ok(())
 }

@@ -25,6 +25,7 @@ pub(super) static PLUGIN: Profile = Profile {
     has_own_kernel: false,
     takes_device_at_boot: false,
     checkpointer: Some(&criu::Criu),
+    binder: None,
 };
 
 struct Runc {

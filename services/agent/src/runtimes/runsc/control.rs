@@ -19,6 +19,8 @@ use crate::runtimes::process::DUMP_TIMEOUT;
 
 /// An error comes with a stack trace.
 const MAX_ANSWER_BYTES: u64 = 4 << 20;
+/// `CAP_DAC_OVERRIDE`, `CAP_SETGID`, `CAP_SETUID` and `CAP_SYS_ADMIN`, on the sandbox's own kernel.
+const MOUNTER_CAPABILITIES: u64 = 1 << 1 | 1 << 6 | 1 << 7 | 1 << 21;
 
 pub(super) enum Call<'a> {
     /// Stops every process, unknown to them.
@@ -27,16 +29,25 @@ pub(super) enum Call<'a> {
     Resume,
     /// Writes the kernel's state, the list of pages and the pages, and leaves the sandbox as it was.
     Checkpoint([BorrowedFd<'a>; 3]),
+    /// Starts a command as root with the right to mount, and gives its pid. No other process may trace it.
+    RunAsMounter(&'a [String]),
+    /// Gives the status with which that process has ended.
+    Wait(Value),
 }
 
 #[derive(Deserialize)]
 struct Answer {
     success: bool,
     err: String,
+    #[serde(default)]
+    result: Value,
 }
 
 /// The kernel works on one call at a time, and also on one whose caller has gone.
-pub(super) struct Control(UnixStream);
+pub(super) struct Control {
+    socket: UnixStream,
+    container: String,
+}
 
 impl Control {
     /// `root` is runsc's folder for this sandbox alone. This does not wait for a kernel that is frozen.
@@ -48,7 +59,9 @@ impl Control {
         let path = Path::new("/proc/self/fd").join(root.as_raw_fd().to_string()).join(socket.file_name());
         let stream = UnixStream::connect(path)?;
         stream.set_read_timeout(Some(DUMP_TIMEOUT))?;
-        Ok(Self(stream))
+        let name = socket.file_name().to_string_lossy().into_owned();
+        let container = name.trim_start_matches("runsc-").trim_end_matches(".sock").to_owned();
+        Ok(Self { socket: stream, container })
     }
 
     pub fn send(&self, call: Call<'_>) -> io::Result<()> {
@@ -60,6 +73,16 @@ impl Control {
                     json!({"metadata": {"compression": "none"}, "have_pages_file": true, "Resume": true});
                 ("Checkpoint", options, &files[..])
             }
+            Call::RunAsMounter(command) => {
+                let all = MOUNTER_CAPABILITIES;
+                let process = json!({
+                    "filename": command.first(), "argv": command, "envv": [], "wd": "/", "KUID": 0, "KGID": 0,
+                    "Capabilities": {"PermittedCaps": all, "EffectiveCaps": all, "BoundingCaps": all},
+                    "ContainerID": self.container,
+                });
+                ("ExecuteAsync", process, &[][..])
+            }
+            Call::Wait(pid) => ("WaitPID", json!({"PID": pid, "CID": self.container}), &[][..]),
         };
         let text = json!({"method": format!("containerManager.{method}"), "arg": argument}).to_string();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
@@ -68,14 +91,24 @@ impl Control {
             control.push(SendAncillaryMessage::ScmRights(files));
         }
         // A message this short is sent whole.
-        sendmsg(&self.0, &[IoSlice::new(text.as_bytes())], &mut control, SendFlags::NOSIGNAL)?;
+        sendmsg(&self.socket, &[IoSlice::new(text.as_bytes())], &mut control, SendFlags::NOSIGNAL)?;
         Ok(())
     }
 
     /// The inner error is the kernel's refusal, in its own words.
     pub fn receive(&self) -> io::Result<Result<(), String>> {
-        let input = BufReader::new((&self.0).take(MAX_ANSWER_BYTES));
-        let Answer { success, err } = Answer::deserialize(&mut serde_json::Deserializer::from_reader(input))?;
-        Ok(if success { Ok(()) } else { Err(err) })
+        Ok(self.read_answer()?.map(drop))
+    }
+
+    /// Sends, and gives the result.
+    pub fn call(&self, call: Call<'_>) -> io::Result<Result<Value, String>> {
+        self.send(call)?;
+        self.read_answer()
+    }
+
+    fn read_answer(&self) -> io::Result<Result<Value, String>> {
+        let input = BufReader::new((&self.socket).take(MAX_ANSWER_BYTES));
+        let answer = Answer::deserialize(&mut serde_json::Deserializer::from_reader(input))?;
+        Ok(if answer.success { Ok(answer.result) } else { Err(answer.err) })
     }
 }

@@ -13,11 +13,11 @@ use anyhow::{Context, anyhow};
 
 use super::rpc::{DUMP, Options};
 use super::worker::{FILE_KEYS, Worker};
-use super::{sharing, terminals};
+use super::{sharing, terminals, volumes};
 use crate::cgroups::Cgroup;
 use crate::runtime::SaveError;
 use crate::runtimes::process::pagemap::pid_namespace_of;
-use crate::runtimes::process::{Dump, GUEST_FILES, tracer};
+use crate::runtimes::process::{Dump, GUEST_FILES, SavedMount, tracer};
 use crate::runtimes::runc::{mounts, users};
 
 /// For each file that is open and has no name any more. Its contents go into the dump.
@@ -34,6 +34,8 @@ pub(super) fn run(dump: &Dump) -> Result<(), SaveError> {
     let keys = keys_of_guest_files(dump)?;
     let mounts = mounts::external(&dump.spec).into_iter();
     let mounts = mounts.map(|mount| format!("mnt[{0}]:{0}", mount.mount_point.display()));
+    let saved_volumes = SavedMount::all_in(&dump.into)?;
+    let mounts = mounts.chain(saved_volumes.iter().map(volumes::key_for_dump));
     let switch = dump.cgroup.switch().context("its cgroup has no freezer")?;
     let options = Options {
         pid: Some(dump.pid),
@@ -62,7 +64,8 @@ pub(super) fn run(dump: &Dump) -> Result<(), SaveError> {
     }
     drop(worker);
     criu.wait()?;
-    match dumped.and_then(|()| terminals::rewrite(&dump.into)) {
+    let rewritten = dumped.and_then(|()| terminals::rewrite(&dump.into));
+    match rewritten.and_then(|()| volumes::drop_checks(&dump.into, &saved_volumes)) {
         Ok(()) => {
             Ok(fs::write(dump.into.join(FILE_KEYS), serde_json::to_vec(&keys).map_err(io::Error::from)?)?)
         }

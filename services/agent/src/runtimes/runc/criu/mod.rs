@@ -4,10 +4,12 @@
 //! neither leave a sandbox frozen nor wait for its network device.
 
 mod dump;
+mod images;
 mod restore;
 mod rpc;
 mod sharing;
 mod terminals;
+mod volumes;
 mod worker;
 
 use super::mounts;

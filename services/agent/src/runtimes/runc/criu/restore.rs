@@ -14,6 +14,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use super::rpc::{Inherited, Options, RESTORE};
+use super::volumes;
 use super::worker::{FILE_KEYS, FIRST_FREE_FD, Worker};
 use crate::cgroups::Cgroup;
 use crate::host_users::sandbox_user;
@@ -50,7 +51,7 @@ pub(in crate::runtimes::runc) fn restore(launch: Launch) -> anyhow::Result<Launc
         mounts.map(|mount| format!("mnt[{}]:{}", mount.mount_point.display(), mount.source.display()));
     let options = Options {
         root: Some(stage::path(stage::ROOT).display().to_string()),
-        external: mounts.collect(),
+        external: mounts.chain(launch.slots.iter().map(volumes::key_for_restore)).collect(),
         inherited,
         notify: true,
         ..Options::common()

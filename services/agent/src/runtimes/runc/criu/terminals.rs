@@ -13,8 +13,8 @@ use std::path::Path;
 use anyhow::Context;
 use prost::Message;
 
-/// Two magic numbers. Each entry after them has its length in four bytes.
-const HEADER_BYTES: usize = 8;
+use super::images::{FILES, entries_in, read, write};
+
 const PSEUDO_TERMINAL: i32 = 1;
 const OUTSIDE_TERMINAL: i32 = 5;
 const SLAVE_MAJOR: u32 = 136;
@@ -87,7 +87,7 @@ pub(super) fn rewrite(images: &Path) -> anyhow::Result<()> {
     let Some(outside) = terminals.iter().find(|terminal| terminal.kind == OUTSIDE_TERMINAL) else {
         return Ok(());
     };
-    let image = fs::read(images.join("files.img"))?;
+    let image = fs::read(images.join(FILES))?;
     let entries = entries_in(&image)?;
     let files = entries.iter().map(|&entry| OpenFile::decode(entry)).collect::<Result<Vec<_>, _>>()?;
     let sessions = sessions_by_file(images)?;
@@ -98,7 +98,7 @@ pub(super) fn rewrite(images: &Path) -> anyhow::Result<()> {
         files.iter().filter_map(|file| file.terminal.as_ref()).find(|open| open.terminal == slave.id)
     };
 
-    let mut rewritten = image[..HEADER_BYTES].to_vec();
+    let mut rewritten = Vec::new();
     for (file, entry) in files.iter().zip(entries) {
         let entry = match file.terminal.clone().filter(|open| open.terminal == outside.id) {
             Some(open) => {
@@ -110,10 +110,9 @@ pub(super) fn rewrite(images: &Path) -> anyhow::Result<()> {
             }
             None => entry.to_vec(),
         };
-        rewritten.extend(u32::try_from(entry.len())?.to_ne_bytes());
-        rewritten.extend(entry);
+        rewritten.push(entry);
     }
-    Ok(fs::write(images.join("files.img"), rewritten)?)
+    write(&images.join(FILES), &image, rewritten)
 }
 
 /// The session of the first process that has each file open.
@@ -127,24 +126,4 @@ fn sessions_by_file(images: &Path) -> anyhow::Result<HashMap<u32, u32>> {
         }
     }
     Ok(sessions)
-}
-
-/// CRIU writes no image that would have no entry.
-fn read<T: Message + Default>(images: &Path, name: &str) -> anyhow::Result<Vec<T>> {
-    match fs::read(images.join(format!("{name}.img"))) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        image => entries_in(&image?)?.into_iter().map(|entry| Ok(T::decode(entry)?)).collect(),
-    }
-}
-
-fn entries_in(image: &[u8]) -> anyhow::Result<Vec<&[u8]>> {
-    const CUT_SHORT: &str = "an image of CRIU's is cut short";
-    let (mut rest, mut entries) = (image.get(HEADER_BYTES..).context(CUT_SHORT)?, Vec::new());
-    while let Some((length, after)) = rest.split_first_chunk() {
-        let (entry, after) =
-            after.split_at_checked(u32::from_ne_bytes(*length) as usize).context(CUT_SHORT)?;
-        entries.push(entry);
-        rest = after;
-    }
-    Ok(entries)
 }

@@ -14,7 +14,7 @@ use crate::{
     ApiError, BuildId, Digest, Template, TemplateChanges, TemplateId, TemplateSettings, TenantId, Timestamp,
 };
 pub use plan::{
-    BuildAction, BuildBase, BuildCopy, BuildPlan, BuildStage, BuildStep, CopySource, Startup,
+    BuildAction, BuildBase, BuildCopy, BuildPlan, BuildStage, BuildStep, CopySource,
 };
 
 const MAX_TAGS: usize = 32;

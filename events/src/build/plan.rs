@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use crate::exec::check_command;
 use crate::resources::within;
-use crate::{ApiError, Digest, Egress, Encoding, Network, PoolId, RegistryLogin, TemplateId};
+use crate::{ApiError, Digest, Egress, Encoding, Network, PoolId, RegistryLogin, Startup, TemplateId};
 
 const MAX_STAGES: usize = 64;
 const MAX_STEPS: usize = 1000;
@@ -17,7 +17,6 @@ const MAX_STEPS: usize = 1000;
 const MAX_PLAN_BYTES: usize = 256 << 10;
 const DEFAULT_TIMEOUT_SECONDS: u32 = 3600;
 const MAX_TIMEOUT_SECONDS: u32 = 86_400;
-const DEFAULT_READY_SECONDS: u32 = 600;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -164,45 +163,6 @@ pub enum CopySource {
     Files(Digest),
     /// An earlier stage, counted from 0.
     Stage(u32),
-}
-
-/// A service that is up in every sandbox of an image. It runs with the image's `env`, in its workdir.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Startup {
-    /// A program and its arguments. The sandbox goes on if it exits.
-    pub command: Vec<String>,
-    /// Is run until it exits with 0, which says that the service is up.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub ready: Vec<String>,
-    /// Whom both run as. The default is the image's user.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub user: Option<String>,
-    /// How long `ready` may fail. Default 600.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(minimum = 1, maximum = 86400)]
-    pub timeout_seconds: Option<u32>,
-}
-
-impl Startup {
-    pub fn new(command: Vec<String>, ready: Vec<String>) -> Self {
-        Self { command, ready, ..Self::default() }
-    }
-
-    pub fn timeout(&self) -> Duration {
-        Duration::from_secs(self.timeout_seconds.unwrap_or(DEFAULT_READY_SECONDS).into())
-    }
-
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<(), ApiError> {
-        if self.command.is_empty() && !self.ready.is_empty() {
-            return Err(ApiError::invalid("startup: has a ready check and no command: give it a command"));
-        }
-        let mut commands = [&self.command, &self.ready].into_iter().filter(|words| !words.is_empty());
-        commands.try_for_each(|words| check_command(words)).map_err(about("startup"))?;
-        within("startup.timeout_seconds", self.timeout_seconds.unwrap_or(1), 1, MAX_TIMEOUT_SECONDS).map(drop)
-    }
 }
 
 fn about(place: impl fmt::Display) -> impl FnOnce(ApiError) -> ApiError {

@@ -11,7 +11,7 @@ use sandfleet_events::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::assets::{AssetTable, IsGone};
+use super::asset_table::{AssetTable, IsGone};
 
 /// For a build that has ended, and for what the cache has not been asked for.
 const KEEP_UNUSED: Duration = Duration::from_hours(7 * 24);
@@ -23,7 +23,7 @@ const KEPT_ENTRIES: usize = 1000;
 
 /// What is asked of the Region about builds and tags. Each is safe to repeat.
 pub enum BuildCommand {
-    Create { build: Build, job: Option<BuildJob> },
+    Create { build: Arc<Build>, job: Option<BuildJob> },
     Start { tenant: TenantId, build: BuildId, job: BuildJob },
     Resume { tenant: TenantId, build: BuildId },
     Cancel { tenant: TenantId, build: BuildId },

@@ -33,7 +33,7 @@ pub(super) fn decide_build(
             check_count(builds, tenant, |own| own.active().count(), MAX_ACTIVE, "builds under way: cancel one")?;
             check_count(builds, tenant, |own| own.records.len(), MAX_RECORDS, "recent builds: try again later")?;
             let started = job.map(|job| start(builds, tenant.clone(), build.id, job)).transpose()?;
-            [OperatorChange::BuildCreated { build: Arc::new(build) }].into_iter().chain(started).collect()
+            [OperatorChange::BuildCreated { build }].into_iter().chain(started).collect()
         }
         BuildCommand::Start { tenant, build, job } => {
             let record = builds.get(&tenant, build)?;

@@ -51,7 +51,7 @@ impl Api {
             return Err(ApiError::new(ErrorCode::Forbidden, message));
         }
         let id = BuildId::new(rand::random());
-        let build = wanted.waiting(id, tenant.clone(), crate::clock::now())?;
+        let build = Arc::new(wanted.waiting(id, tenant.clone(), crate::clock::now())?);
         let job = wanted.plan.map(|plan| self.build_job(caller, &tenant, id, plan)).transpose()?;
         let _room = self.store.admit(BUILD_EVENT_BYTES + Encoding::MessagePack.encode(&job).len()).await?;
         self.control_builds(caller, BuildCommand::Create { build, job }).await?;

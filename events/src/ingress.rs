@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
-use crate::{ApiError, SandboxSpec, excerpt};
+use crate::{ApiError, excerpt};
 
 const PORT_PLACEHOLDER: &str = "${PORT}";
 /// The longest name, a colon and a port.
@@ -26,6 +26,10 @@ pub struct Ingress {
 impl Ingress {
     pub fn new(public: bool, host: Option<String>) -> Self {
         Self { public, host }
+    }
+
+    pub(crate) fn host_for(&self, port: NonZeroU16) -> Option<String> {
+        Some(self.host.as_ref()?.replace(PORT_PLACEHOLDER, &port.to_string()))
     }
 
     /// None if it asks for nothing.
@@ -57,18 +61,6 @@ pub(crate) fn known_fields<'de, D: Deserializer<'de>>(
     }
     let known = Option::<Known>::deserialize(deserializer)?;
     Ok(known.map(|Known { public, host }| Box::new(Ingress { public, host })))
-}
-
-#[doc(hidden)]
-impl SandboxSpec {
-    pub fn has_public_ports(&self) -> bool {
-        self.ingress.as_ref().is_some_and(|ingress| ingress.public)
-    }
-
-    /// The `Host` that the claim wants this port to see, if it names one.
-    pub fn host_for(&self, port: NonZeroU16) -> Option<String> {
-        Some(self.ingress.as_ref()?.host.as_ref()?.replace(PORT_PLACEHOLDER, &port.to_string()))
-    }
 }
 
 #[cfg(test)]

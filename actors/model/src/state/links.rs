@@ -1,13 +1,14 @@
-//! The links to sandboxes' ports. A link goes with its sandbox, and one that has expired goes when the next is made.
+//! The links to sandboxes' ports. A link goes with its sandbox or its token, and one that has expired goes when the next
+//! is made.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use sandfleet_events::{Digest, Link, LinkId, SandboxUid, TenantId, Timestamp};
+use sandfleet_events::{Digest, Link, LinkId, SandboxUid, TenantId, Timestamp, TokenId};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tokio::sync::Notify;
 
-use super::assets::{AssetTable, IsGone};
+use super::asset_table::{AssetTable, IsGone};
 
 #[derive(Serialize, Deserialize)]
 pub struct LinkRecord {
@@ -19,7 +20,7 @@ pub struct LinkRecord {
 }
 
 impl LinkRecord {
-    /// Returns if the link is revoked, or goes with its sandbox, after this call.
+    /// Returns if the link is taken out of the table after this call.
     pub fn until_removed(&self) -> impl Future<Output = ()> + Send + '_ {
         self.removal.notified()
     }
@@ -74,6 +75,10 @@ impl Links {
         self.remove_all(self.of(sandbox).into_iter().flat_map(BTreeMap::values).cloned().collect());
     }
 
+    pub fn made_by(&self, token: &TokenId) -> Vec<Arc<LinkRecord>> {
+        self.by_digest.values().filter(|it| it.link.created_by.as_ref() == Some(token)).cloned().collect()
+    }
+
     fn insert(&mut self, record: Arc<LinkRecord>) {
         let link = &record.link;
         if self.by_digest.contains_key(&record.digest) || self.get(link.uid.into(), &link.id).is_some() {
@@ -85,7 +90,7 @@ impl Links {
         *self.counts.entry(link.tenant.clone()).or_default() += 1;
     }
 
-    fn remove_all(&mut self, records: Vec<Arc<LinkRecord>>) {
+    pub fn remove_all(&mut self, records: Vec<Arc<LinkRecord>>) {
         for record in records {
             let link = &record.link;
             let sandbox = SandboxUid::from(link.uid);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandfleet_events::{ApiError, Digest, Link, LinkId, Page, SandboxEvent, SandboxUid, Timestamp, Uid};
+use sandfleet_events::{ApiError, Digest, Link, LinkId, Page, SandboxEvent, SandboxUid, Timestamp, TokenId, Uid};
 
 use super::View;
 use crate::state::links::{LinkRecord, Links};
@@ -49,6 +49,13 @@ impl View {
 
     pub(super) fn revoke_link(&self, sandbox: Uid, id: &LinkId) {
         self.change_links(|links| links.revoke(sandbox.into(), id));
+    }
+
+    pub(super) fn revoke_links_by(&self, token: &TokenId) {
+        let made = self.controls().assets.links.made_by(token);
+        if !made.is_empty() {
+            self.change_links(|links| links.remove_all(made));
+        }
     }
 
     pub(super) fn apply_to_links(&self, event: &SandboxEvent) {

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use crate::errors::try_again;
 use crate::state::{Api, Approach, Freshness};
 
-/// For what wakes nobody: the end of a link's token, and a restore.
+/// For what wakes nobody: a restore, which may hold a link's token back.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) fn port_in(text: &str) -> Result<NonZeroU16, ApiError> {

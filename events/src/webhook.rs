@@ -6,16 +6,15 @@ use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 use utoipa::ToSchema;
 
+use crate::event::NEVER_SENT;
 use crate::growing::growing;
 use crate::id::WebhookId;
 use crate::lifecycle::LifecycleStep;
-use crate::{ApiError, Event, FeedFilter, SecretValue, TenantId, Timestamp};
+use crate::{ApiError, FeedFilter, SecretValue, TenantId, Timestamp};
 
 const MAX_URL_BYTES: usize = 2048;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_SECRET_BYTES: usize = 256;
-/// The first would call for deliveries without end. The others are only data, which the feed leaves out.
-const NEVER_SENT: [&str; 4] = ["WebhooksProgressed", "LogPadded", "RestoreChunk", "RestoreEnv"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -166,88 +165,10 @@ growing! {
     }
 }
 
-/// What names a webhook in the state, where those of one tenant lie together.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
-#[allow(clippy::exhaustive_structs)]
-pub struct WebhookKey {
-    pub tenant: Option<TenantId>,
-    pub id: WebhookId,
-}
-
-impl WebhookKey {
-    /// What its secret is encrypted for.
-    pub fn secret_owner(&self) -> String {
-        format!("webhook {}", self.id)
-    }
-}
-
-/// A webhook as the log has it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[allow(clippy::exhaustive_structs)]
-pub struct WebhookConfig {
-    pub id: WebhookId,
-    pub tenant: Option<TenantId>,
-    /// Rises with each change that is asked for.
-    pub version: u64,
-    pub created_at: Timestamp,
-    pub name: Option<String>,
-    pub url: String,
-    pub types: Vec<String>,
-    pub enabled: bool,
-    pub is_trusted: bool,
-}
-
-impl WebhookConfig {
-    pub fn key(&self) -> WebhookKey {
-        WebhookKey { tenant: self.tenant.clone(), id: self.id.clone() }
-    }
-
-    pub fn wants(&self, event: &Event) -> bool {
-        self.names(event.kind()) || self.enabled && self.types.is_empty() && !NEVER_SENT.contains(&event.kind())
-    }
-
-    pub fn names(&self, kind: &str) -> bool {
-        self.enabled && self.types.iter().any(|own| own == kind)
-    }
-}
-
-/// How far one webhook's deliveries have got. Its messages are numbered from 1, in the order of their events.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[allow(clippy::exhaustive_structs)]
-pub struct WebhookProgress {
-    pub webhook: WebhookKey,
-    /// The version that `failure` and `disables` are about.
-    pub version: u64,
-    /// Every message up to this number is done with, but for those in `except`.
-    pub through: u64,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub except: Vec<u64>,
-    /// Those among them that were never accepted.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub given_up: Vec<u64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub failure: Option<WebhookFailure>,
-    /// The receiver is gone for good.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub disables: bool,
-}
-
-impl WebhookProgress {
-    pub fn covers(&self, number: u64) -> bool {
-        number <= self.through && !self.except.contains(&number)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[allow(clippy::exhaustive_structs)]
-pub struct WebhookFailure {
-    pub since: Timestamp,
-    pub message: String,
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Event;
 
     fn types(names: &str) -> Result<String, String> {
         let names: Vec<_> = names.split(' ').map(str::to_owned).collect();

@@ -186,7 +186,7 @@ const ALWAYS: Range<Timestamp> = Timestamp::MIN..Timestamp::MAX;
 
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn paused_time_is_not_running_time_and_any_period_is_summed_exactly() {
-    let claim = json!({"ttl_seconds": 900_000, "cpu_millis": 2000, "memory_mib": 300, "labels": {"team": "web"}});
+    let claim = json!({"ttl_seconds": 900_000, "cpu_millis": 2, "memory_mib": 3, "labels": {"team": "web"}});
     let world = with_sandbox(claim).await;
     let began = world.now();
     pass(100).await;
@@ -199,15 +199,15 @@ async fn paused_time_is_not_running_time_and_any_period_is_summed_exactly() {
     pass(20_961).await;
     assert_eq!(world.worker_of("a"), "");
     // Its checkpoint has 100 bytes, so these 20,971 s come to 2 MiB for one.
-    let expected = [("web".to_owned(), [150, 300_000, 45_000, 20_971, 2]), (String::new(), [20, 20, 40, 0, 0])];
+    let expected = [("web".to_owned(), [150, 300, 450, 20_971, 2]), (String::new(), [20, 20, 40, 0, 0])];
     assert_eq!(rows(&world, "label.team", ALWAYS), expected);
     world.change("a", RESUME).await.unwrap();
     pass(7).await;
     world.release("a").await;
     pass(100).await;
-    assert_eq!(rows(&world, "tenant", ALWAYS), [("default".to_owned(), [177, 314_020, 47_140, 20_971, 2])]);
+    assert_eq!(rows(&world, "tenant", ALWAYS), [("default".to_owned(), [177, 334, 511, 20_971, 2])]);
     let within = rows(&world, "label.team", began + seconds(97)..began + seconds(115));
-    assert_eq!(within, [("web".to_owned(), [8, 16_000, 2400, 10, 0]), (String::new(), [5, 5, 10, 0, 0])]);
+    assert_eq!(within, [("web".to_owned(), [8, 16, 24, 10, 0]), (String::new(), [5, 5, 10, 0, 0])]);
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]

@@ -8,7 +8,7 @@ use sandfleet_events::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::assets::{AssetTable, IsGone};
+use super::asset_table::{AssetTable, IsGone};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WebhookRecord {

@@ -9,7 +9,7 @@ use sandfleet_events::{
 };
 
 use super::View;
-use crate::state::assets::AssetTable;
+use crate::state::asset_table::AssetTable;
 use crate::state::backlogs::{Backlog, Backlogs, Message};
 use crate::state::locks::{read, write};
 use crate::state::webhooks::{WebhookRecord, Webhooks};
@@ -21,7 +21,7 @@ impl View {
             return;
         }
         let tenant = FeedFilter::tenant_of(event);
-        self.queue(tenant.as_ref(), |webhook| webhook.wants(event), || Message::of_event(index, at, event));
+        self.queue(tenant.as_ref(), |webhook| webhook.wants(event.kind()), || Message::of_event(index, at, event));
         if let Some(step) = self.lifecycle_of(event) {
             let message = || Message::of_lifecycle(index, at, &step);
             self.queue(Some(&step.sandbox.tenant), |webhook| webhook.names(step.kind()), message);

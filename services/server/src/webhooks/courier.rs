@@ -200,3 +200,76 @@ pub(super) async fn run(api: Arc<Api>, webhook: Arc<WebhookRecord>, mailbox: Arc
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sandfleet_events::Uid;
+    use serde_json::{from_value, json};
+    use tokio::time::sleep;
+
+    use super::*;
+
+    const START: Timestamp = Timestamp::MIN;
+
+    /// Each message is about the sandbox with that number.
+    fn schedule(subjects: &[u64]) -> Schedule {
+        let config = json!({"id": "h", "version": 1, "created_at": START, "url": "", "types": [], "enabled": true,
+                            "is_trusted": false});
+        let mut schedule = Schedule::new(from_value(config).unwrap(), None);
+        for (number, &subject) in (1..).zip(subjects) {
+            let message = json!({"index": number, "at": START, "subject": Uid(subject), "content": []});
+            schedule.add(number, from_value(message).unwrap());
+            schedule.reached = number;
+        }
+        schedule
+    }
+
+    fn sent(schedule: &mut Schedule) -> Vec<u64> {
+        let next = || if let Next::Send(number, _) = schedule.next() { Some(number) } else { None };
+        std::iter::from_fn(next).collect()
+    }
+
+    fn refusal() -> Result<(), Failure> {
+        Err(Failure { message: "no".to_owned(), ..Failure::default() })
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_message_that_always_fails_holds_up_only_its_own_sandbox_and_only_for_three_days() {
+        let mut schedule = schedule(&[7, 7, 8]);
+        assert_eq!(sent(&mut schedule), [1, 3]);
+        schedule.finish(1, refusal(), START);
+        let progress = schedule.finish(3, Ok(()), START).unwrap();
+        assert_eq!((progress.through, progress.except, progress.failure), (3, vec![1, 2], None));
+        sleep(MAX_RETRY_DELAY).await;
+        assert_eq!(sent(&mut schedule), [1]);
+        let progress = schedule.finish(1, refusal(), START + GIVE_UP_AFTER).unwrap();
+        assert_eq!((progress.except, progress.given_up, progress.disables), (vec![2], vec![1], false));
+        sleep(MAX_PAUSE).await;
+        assert_eq!(sent(&mut schedule), [2]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_dead_receiver_gets_one_attempt_at_a_time_and_is_logged_once_until_it_is_disabled() {
+        let mut schedule = schedule(&Vec::from_iter(0..20));
+        let first = sent(&mut schedule);
+        assert_eq!(first.len(), MAX_AT_ONCE);
+        assert_eq!(first.into_iter().filter_map(|number| schedule.finish(number, refusal(), START)).count(), 1);
+        for hours in 1..=72 {
+            assert!(sent(&mut schedule).is_empty());
+            sleep(MAX_RETRY_DELAY).await;
+            let [number] = sent(&mut schedule)[..] else { panic!("one attempt is due") };
+            let progress = schedule.finish(number, refusal(), START + Duration::from_hours(hours));
+            assert_eq!(progress.map(|progress| (progress.through, progress.disables)), (hours == 72).then_some((0, true)));
+        }
+        sleep(MAX_RETRY_DELAY).await;
+        assert!(sent(&mut schedule).is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn retry_after_is_honoured_up_to_an_hour() {
+        let mut schedule = schedule(&[1]);
+        assert_eq!(sent(&mut schedule), [1]);
+        schedule.finish(1, Err(Failure { retry_after: Some(Duration::MAX), ..Failure::default() }), START);
+        assert!(matches!(schedule.next(), Next::WaitUntil(time) if time == Instant::now() + MAX_RETRY_AFTER));
+    }
+}

@@ -2,6 +2,7 @@ TOOLS := $(CURDIR)/.tools
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SANDFLEET := $(TARGET)/release/sandfleet
 SDK_PYTHON := tests/e2b/.venvs/new/bin/python
+INTERPRETER_PYTHON := tests/e2b/.venvs/interpreter/bin/python
 # For test-quick: the system tests that it runs, and what it leaves out since that needs root or takes long.
 QUICK_SYSTEM := audit:: cli:: compat::later compat::schemas guest::the_guest http:: isolation:: pools:: rights:: simulate:: tokens::
 NOT_QUICK := unpack::tests drivers:: seed planted_bug no_number_of_large_claims cli::dev_is_ready
@@ -12,7 +13,7 @@ export SANDFLEET_PREVIOUS := $(abspath $(PREVIOUS))
 CURRENT ?= $(TARGET)/debug/sandfleet
 export SANDFLEET_NATS_SERVER ?= $(TOOLS)/nats-server
 
-.PHONY: build dist demo test test-quick fixtures schemas check-deploy check-api fuzz check-dist check-upgrade simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling bench-scale-out bench-tenants bench-data-plane bench-checkpoints bench-sessions base-template setup
+.PHONY: build dist demo test test-quick fixtures schemas check-deploy check-api fuzz check-dist check-upgrade simulation chaos lint bench bench-scale bench-churn bench-operations bench-regions bench-sandboxes bench-scaling bench-scale-out bench-tenants bench-data-plane bench-checkpoints bench-sessions bench-builds bench-notebook base-template interpreter-template check-interpreter setup
 
 build: setup ## Build target/release/sandfleet
 	cargo build --release --locked
@@ -28,6 +29,14 @@ $(TARGET)/base-template: scripts/base-template.sh
 	scripts/setup.sh images
 	rm -rf "$@"
 	scripts/base-template.sh "$@"
+
+interpreter-template: $(TARGET)/interpreter-template ## Build the root folder of the code interpreter (needs root, pip and npm)
+
+$(TARGET)/interpreter-template: $(TARGET)/base-template scripts/interpreter-template.sh \
+		$(shell find services/interpreter -name node_modules -prune -o -name __pycache__ -prune -o -type f -print)
+	rm -rf "$@"
+	scripts/interpreter-template.sh "$<" "$@"
+	touch "$@"
 
 demo: build ## Start a fleet, and show what it does
 	scripts/demo.sh "$(SANDFLEET)"
@@ -62,6 +71,11 @@ check-api: ## Run schemathesis on the OpenAPI file, against a fleet of simulated
 	scripts/setup.sh test
 	cargo test --workspace --locked --no-run --test system
 	tests/schemathesis/run.sh "$(TARGET)/debug/sandfleet"
+
+check-interpreter: build interpreter-template ## Run E2B's clients against sandboxes of the code interpreter (needs root)
+	scripts/setup.sh test
+	tests/e2b/setup.sh
+	PATH="$(TOOLS):$$PATH" $(INTERPRETER_PYTHON) tests/e2b/interpreter.py "$(SANDFLEET)" "$(TARGET)/interpreter-template"
 
 fuzz: ## Run libFuzzer for FUZZ_SECONDS on each of FUZZ_TARGETS, or on all
 	scripts/setup.sh fuzz
@@ -99,13 +113,14 @@ lint: ## Check formatting, lints, types, dependencies, layers and links
 	scripts/links.py
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p sandfleet --no-default-features --locked -- -D warnings
-	shellcheck .ci/run scripts/*.sh deploy/debian/p* deploy/kubernetes/*.sh tests/deploy/*.sh tests/e2b/*.sh tests/fuzz/*.sh tests/schemathesis/*.sh
+	shellcheck .ci/run services/interpreter/start scripts/*.sh deploy/debian/p* deploy/kubernetes/*.sh tests/deploy/*.sh tests/e2b/*.sh tests/fuzz/*.sh tests/schemathesis/*.sh
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check
 	scripts/setup-ui.sh lint
 	tests/e2b/setup.sh
 	"$(TOOLS)/venv/bin/mypy"
-	"$(TOOLS)/venv/bin/mypy" --python-executable $(SDK_PYTHON) tests/e2b/*.py tests/bench/sandboxes.py tests/bench/fleet.py tests/bench/harness.py
+	"$(TOOLS)/venv/bin/mypy" --python-executable $(INTERPRETER_PYTHON) services/interpreter tests/e2b/interpreter.py tests/bench/fleet.py tests/bench/harness.py
+	"$(TOOLS)/venv/bin/mypy" --python-executable $(SDK_PYTHON) $(filter-out %/interpreter.py,$(wildcard tests/e2b/*.py)) tests/system/stored_secrets.py tests/system/volumes/sdk.py tests/system/templates/builds.py tests/bench/sandboxes.py tests/bench/fleet.py tests/bench/harness.py
 	npm --prefix tests/ui run lint
 	npm --prefix tests/e2b run lint
 
@@ -147,9 +162,17 @@ bench-checkpoints: build ## Measure resumes, moves and second pauses against the
 	scripts/setup.sh test
 	PATH="$(TOOLS):$$PATH" python3 tests/bench/checkpoints.py "$(SANDFLEET)" $(if $(THREE_NODES),--three-nodes)
 
+bench-notebook: build interpreter-template ## Measure a notebook's first result against a bare restore (needs root)
+	scripts/setup.sh test
+	PATH="$(TOOLS):$$PATH" python3 tests/bench/notebook.py "$(SANDFLEET)" "$(TARGET)/interpreter-template"
+
 bench-sessions: build ## Run ten times as many idle sessions as a worker has room for (needs root)
 	scripts/setup.sh test
 	PATH="$(TOOLS):$$PATH" python3 tests/bench/sessions.py "$(SANDFLEET)"
+
+bench-builds: build base-template ## Build a Dockerfile, and time the same build again (needs root)
+	scripts/setup.sh test
+	PATH="$(TOOLS):$$PATH" python3 tests/bench/builds.py "$(SANDFLEET)" "$(TARGET)/base-template"
 
 setup: ## Install what is missing
 	scripts/setup.sh

@@ -27,7 +27,7 @@ stage() {
     install -D "$nats" "$prefix/libexec/sandfleet/nats-server"
     install -D -m 644 -t "$prefix/lib/systemd/system" deploy/systemd/*.service
     put deploy/systemd/sysusers.conf "$prefix/lib/sysusers.d/sandfleet.conf"
-    install -D -m 644 -t "$prefix/share/sandfleet" deploy/{cloud-init.yaml,nats*.conf,sandfleet.toml,systemd/{defaults.env,images.conf}}
+    install -D -m 644 -t "$prefix/share/sandfleet" deploy/{cloud-init.yaml,nats*.conf,sandfleet.toml,systemd/{defaults.env,images.conf,volumes.conf}}
 
     install -D -m 644 -t "$prefix/share/sandfleet/monitoring" deploy/monitoring/*
     "$binary" manual "$prefix/share/man/man1"

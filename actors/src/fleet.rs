@@ -153,6 +153,20 @@ impl Fleet {
         self.act_on(key, Action::Change(change)).await
     }
 
+    /// Answers once the change is logged. It weighs as a claim with such lists does.
+    pub async fn change_egress(
+        &self,
+        key: SandboxKey,
+        egress: Option<Box<sandfleet_events::Egress>>,
+    ) -> Result<Receipt, ApiError> {
+        let bytes = egress.as_ref().map_or(0, |egress| Encoding::MessagePack.encode(egress).len());
+        let (party, weight) = (self.party_in(&key.tenant), 1 + (bytes / BYTES_PER_REQUEST) as u32);
+        self.ask_in(&self.lanes.claims, party, weight, |reply| {
+            RegionCommand::Request(Request { key, action: Action::ChangeEgress(egress), reply })
+        })
+        .await
+    }
+
     /// Answers once the move is logged. With no worker, the Planner chooses one.
     pub async fn move_sandbox(&self, key: SandboxKey, to: Option<WorkerId>) -> Result<Receipt, ApiError> {
         // It may wait long for an image, and must not hold a renewal's place meanwhile.

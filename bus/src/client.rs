@@ -1,5 +1,14 @@
 //! Request and reply, the work queue, and the event feed, with types.
 
+mod secrets;
+mod volumes;
+mod usage;
+mod webhooks;
+
+mod builds;
+mod links;
+mod metrics;
+
 use std::fmt;
 use std::time::Duration;
 

@@ -17,6 +17,8 @@
 mod access_key;
 mod addresses;
 mod blobs;
+mod build_logs;
+mod build_verbs;
 mod checkpoints;
 mod client;
 mod clocks;
@@ -38,6 +40,7 @@ mod restore_evidence;
 mod retry;
 mod scaling;
 mod secret_file;
+mod secret_verbs;
 mod snapshots;
 mod store;
 mod stored;
@@ -48,6 +51,7 @@ mod tunnel;
 mod url;
 mod verbs;
 mod version;
+mod webhook_verbs;
 mod work_queue;
 
 pub use client::{Client, ClientError};
@@ -63,6 +67,9 @@ pub mod internal {
     pub use crate::checkpoints::{
         Begun, ChunkCall, ChunkName, ChunkReader, Found, Frame as ChunkFrame, MAX_FORWARDED_CHUNKS,
         PartsOwner,
+    };
+    pub use crate::build_verbs::{
+        AssignTagsRequest, BuildLogRequest, ListBuildsRequest, NamedBuild, NamedTemplate, StartBuildRequest,
     };
     pub use crate::connection::Bus;
     pub use crate::consumers::{QUEUE_CONSUMER, executor_consumer};
@@ -85,11 +92,19 @@ pub mod internal {
         Listener, Load, LogFollower, MIN_WINDOW, Meter, Peer, SANDBOX_AWAY, Segment, Service, Tunnel,
         TunnelError, TunnelRequest, TunnelStream, pump,
     };
+    pub use crate::tunnel::volume::{
+        MAX_VOLUME_FRAME_BYTES, VolumeAction, VolumeCall, VolumeListing, read_volume_answer, read_volume_frame,
+        write_volume_answer, write_volume_frame,
+    };
+    pub use crate::verbs::{NamedVolume, VolumePage};
     pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
+    pub use crate::secret_verbs::{ListSecretsRequest, NamedSecret, SetEgressRequest, SetSecretRequest};
     pub use crate::verbs::{
         DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, DEFAULT_SAVE_TIMEOUT, ExecAnswer, ExecRequest,
         ForkRequest, MoveRequest, Named, PauseRequest, RenewRequest, ResumeRequest, SnapshotRequest,
     };
+    pub use crate::verbs::{CreateLinkRequest, MetricsRequest, RevokeLinkRequest};
     pub use crate::version::{MAINTAINED_NATS_VERSION, is_maintained_version, is_supported_version};
+    pub use crate::webhook_verbs::{ListWebhooksRequest, NamedWebhook, UpdateWebhookRequest};
     pub use crate::work_queue::{Ack, Queued, WorkQueue};
 }

@@ -135,7 +135,8 @@ impl Bus {
         const WHAT: &str = "erase a claim";
         // The raw bytes are searched, since a claim that cannot be read may hold secrets too. JSON can escape any letter.
         let may_be_secret =
-            payload.windows(3).any(|bytes| bytes.eq_ignore_ascii_case(b"env") || bytes == br"\u0");
+            payload.windows(3).any(|bytes| bytes.eq_ignore_ascii_case(b"env") || bytes == br"\u0")
+                || payload.windows(5).any(|bytes| bytes.eq_ignore_ascii_case(b"login"));
         if stream != StreamKind::Claims || !may_be_secret {
             return Ok(());
         }

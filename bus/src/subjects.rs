@@ -75,6 +75,10 @@ impl Subjects {
         self.of(format_args!("blobs.parts.{shard}.{part}.{name}"))
     }
 
+    pub(crate) fn build_log(&self, build: impl Display, offset: impl Display) -> String {
+        self.of(format_args!("blobs.logs.{build}.from.{offset}"))
+    }
+
     pub(crate) fn pins(&self, page: impl Display) -> String {
         self.of(format_args!("blobs.pins.{page}"))
     }

@@ -113,3 +113,42 @@ pub enum ExecAnswer {
         unfinished: bool,
     },
 }
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateLinkRequest {
+    pub id: SandboxId,
+    pub port: u16,
+    pub ttl_seconds: Option<u64>,
+    pub keep_host: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RevokeLinkRequest {
+    pub id: SandboxId,
+    pub link: sandfleet_events::LinkId,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MetricsRequest {
+    pub id: SandboxId,
+    pub from: Option<Timestamp>,
+    pub to: Option<Timestamp>,
+}
+
+/// For `get_volume` and `delete_volume`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NamedVolume {
+    pub name: sandfleet_events::VolumeName,
+}
+
+/// For `list_volumes`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct VolumePage {
+    pub page_size: Option<u64>,
+    pub page_token: Option<String>,
+}

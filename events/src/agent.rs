@@ -1,5 +1,7 @@
 //! What agents and the server say to each other. Unknown fields are ignored, so that versions can mix.
 
+#[allow(clippy::exhaustive_structs)]
+mod egress;
 mod reading;
 mod recall;
 #[allow(clippy::exhaustive_enums, clippy::exhaustive_structs)]
@@ -17,6 +19,8 @@ use crate::{
     Digest, Encoding, Epoch, GroupId, InstanceId, Labels, Pin, Platform, PoolId, Resources, SandboxId,
     SandboxSpec, Saves, Timestamp, Uid, WarmShare, WarmStock, WorkerId,
 };
+#[doc(hidden)]
+pub use egress::{EgressOrder, EgressPolicy, EgressReport, EgressStamp};
 pub use recall::{Finished, Living, Origin, Recollection, Tenancy};
 #[doc(hidden)]
 pub use saving::{RestoreOrder, SaveOrder, SaveOutcome};
@@ -206,6 +210,10 @@ pub enum Order {
         request_id: Option<crate::RequestId>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         tenancy: Option<Tenancy>,
+        /// Only if the spec has headers, or its lists have been changed. It beats the spec's.
+        #[doc(hidden)]
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        egress: Option<Arc<EgressOrder>>,
     },
     Renew(Target),
     Pause(Target),
@@ -226,6 +234,14 @@ pub enum Order {
         request_id: Option<crate::RequestId>,
         tenancy: Tenancy,
         restore: Arc<RestoreOrder>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        egress: Option<Arc<EgressOrder>>,
+    },
+    /// New lists or values for a sandbox. Only an agent with the label `sandfleet/egress` gets it.
+    #[doc(hidden)]
+    Egress {
+        uid: Uid,
+        egress: Arc<EgressOrder>,
     },
     /// Get this image ready for a sandbox that is about to move here, and name it in `prefetched`.
     #[doc(hidden)]
@@ -279,8 +295,9 @@ impl Order {
         spec: Arc<SandboxSpec>,
         request_id: Option<crate::RequestId>,
         tenancy: Tenancy,
+        egress: Option<Arc<EgressOrder>>,
     ) -> Self {
-        Self::Start { target, spec, request_id, tenancy: Some(tenancy) }
+        Self::Start { target, spec, request_id, tenancy: Some(tenancy), egress }
     }
 
     pub fn epoch(epoch: Epoch) -> Self {
@@ -336,11 +353,15 @@ pub struct Reports {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schema(value_type = Vec<String>)]
     pub prefetched: Vec<Digest>,
+    /// Answers to `egress` orders.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub egress: Vec<EgressReport>,
 }
 
 impl Reports {
     pub fn new(instance: InstanceId, epoch: Epoch, reports: Vec<Report>) -> Self {
-        Self { instance, epoch, reports, roster: None, prefetched: Vec::new() }
+        Self { instance, epoch, reports, roster: None, prefetched: Vec::new(), egress: Vec::new() }
     }
 }
 

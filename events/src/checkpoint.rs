@@ -78,6 +78,15 @@ pub struct KeySource {
     pub salt: Uid,
 }
 
+impl KeySource {
+    /// That of the checkpoints of shared templates. No sandbox inherits it, since those of other tenants have it too.
+    pub const SHARED_SALT: Uid = Uid(u64::MAX);
+
+    pub fn is_shared(self) -> bool {
+        self.salt == Self::SHARED_SALT
+    }
+}
+
 /// It names and encrypts chunks. It is sent to agents, and never stored.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct CheckpointKey {

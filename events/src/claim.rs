@@ -14,6 +14,7 @@ use crate::{
     RegionId, RequestId, Resources, SandboxId, SandboxSpec, SandboxState, TemplateId, Timestamp,
 };
 
+const MAX_IMAGE_BYTES: usize = 512;
 const DEFAULT_PRIORITY: u32 = 50;
 pub(crate) const MAX_PRIORITY: u32 = 100;
 const MAX_IDLE_SECONDS: u32 = 365 * 86_400;
@@ -29,10 +30,21 @@ pub struct Claim {
     /// What its files start from. The default is the worker's own `/usr`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<TemplateId>,
+    /// In place of `template`, an image in a registry, such as `python:3.12-slim`. It is pulled first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(max_length = 512)]
+    pub image: Option<String>,
+    /// For the registry of `image`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_login: Option<crate::RegistryLogin>,
     /// Default 500, or the template's.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(minimum = 1, maximum = 1000000000)]
     pub cpu_millis: Option<u32>,
+    /// What it may use while its worker has CPU to spare. At least `cpu_millis`. The default is the template's, or that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 1, maximum = 1000000000)]
+    pub cpu_max_millis: Option<u32>,
     /// Default 512, or the template's.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(minimum = 1, maximum = 1000000000)]
@@ -78,6 +90,9 @@ pub struct Claim {
     /// Narrows the network `outbound`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub egress: Option<Egress>,
+    /// Opens its ports to everyone, or sets the `Host` that they see.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ingress: Option<crate::Ingress>,
     /// Whether a command, a file or a port resumes it when it is paused. It needs `on_deadline: pause`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_resume: Option<bool>,
@@ -91,6 +106,10 @@ pub struct Claim {
     /// By default true. With false it never moves while it runs, so a drain's deadline or a preemption ends it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub movable: Option<bool>,
+    /// The tenant's volumes that it mounts. It runs only on a worker that has the shared file system.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(max_items = 16)]
+    pub volumes: Option<Vec<crate::VolumeMount>>,
     /// Regions in order of preference. The first that has room takes it, and if none has, it waits in the first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub regions: Option<Vec<RegionId>>,
@@ -115,6 +134,7 @@ pub struct ValidClaim {
     /// Its `env` is redacted.
     pub spec: SandboxSpec,
     pub env: Env,
+    pub image_login: Option<crate::RegistryLogin>,
     /// If not, a tenant's `max_priority` may lower the default.
     pub names_priority: bool,
     /// If not, its template's applies.
@@ -142,8 +162,13 @@ impl ValidClaim {
         if !self.names_memory {
             self.spec.memory_mib = size.memory_mib;
         }
+        check_cpu_max(self.spec.cpu_max_millis, self.spec.cpu_millis)?;
         check_memory_max(self.spec.memory_max_mib, self.spec.memory_mib)
     }
+}
+
+fn check_cpu_max(limit: Option<u32>, least: u32) -> Result<(), ApiError> {
+    within("cpu_max_millis", limit.unwrap_or(least), least, Resources::MAX.cpu_millis).map(drop)
 }
 
 fn check_memory_max(limit: Option<u32>, least: u32) -> Result<(), ApiError> {
@@ -158,11 +183,22 @@ impl Claim {
                 "regions: a claim on the bus stays in its region: send it over HTTP",
             ));
         }
+        if self.image.is_some() && self.template.is_some() {
+            return Err(ApiError::invalid("image: takes the place of template: send one of the two"));
+        }
+        if self.image.as_ref().is_some_and(|image| image.len() > MAX_IMAGE_BYTES) {
+            return Err(ApiError::invalid(format!("image: is too long: use at most {MAX_IMAGE_BYTES} bytes")));
+        }
+        if self.image_login.is_some() && self.image.is_none() {
+            return Err(ApiError::invalid("image_login: is for the registry of image: name one"));
+        }
         let most = Resources::MAX;
         let cpu_millis =
             within("cpu_millis", self.cpu_millis.unwrap_or(DEFAULT_CPU_MILLIS), 1, most.cpu_millis)?;
         let memory_mib =
             within("memory_mib", self.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB), 1, most.memory_mib)?;
+        let is_cpu_known = self.cpu_millis.is_some() || self.template.is_none();
+        check_cpu_max(self.cpu_max_millis, if is_cpu_known { cpu_millis } else { 1 })?;
         let is_memory_known = self.memory_mib.is_some() || self.template.is_none();
         check_memory_max(self.memory_max_mib, if is_memory_known { memory_mib } else { 1 })?;
         let pauses_itself = self.on_deadline == Some(OnDeadline::Pause) || self.idle_pause_seconds.is_some();
@@ -184,15 +220,16 @@ impl Claim {
         }
         let env = self.env.unwrap_or_default();
         env.check()?;
-        let egress = self.egress.filter(|egress| !egress.is_empty()).map(Box::new);
-        egress.iter().try_for_each(|egress| egress.check())?;
+        let egress = self.egress.unwrap_or_default().validate()?;
         if egress.is_some() && self.network != Some(Network::Outbound) {
             return Err(ApiError::invalid("egress: narrows the network \"outbound\": set network to that"));
         }
         let spec = SandboxSpec {
             template: self.template,
+            image: self.image,
             pin: None,
             egress,
+            ingress: self.ingress.unwrap_or_default().checked()?,
             auto_resume: self.auto_resume.unwrap_or_default(),
             idle_pause_seconds: self
                 .idle_pause_seconds
@@ -200,8 +237,10 @@ impl Claim {
                 .transpose()?,
             pause_memory: self.pause_memory.unwrap_or(true),
             movable: self.movable.unwrap_or(true),
+            volumes: crate::volume::validate_mounts(self.volumes.unwrap_or_default())?,
             cpu_millis,
             memory_mib,
+            cpu_max_millis: self.cpu_max_millis,
             memory_max_mib: self.memory_max_mib,
             ttl_seconds: self.ttl_seconds,
             shutdown_time: self.shutdown_time,
@@ -219,6 +258,7 @@ impl Claim {
             id: self.id,
             spec,
             env,
+            image_login: self.image_login,
             names_priority: self.priority.is_some(),
             names_cpu: self.cpu_millis.is_some(),
             names_memory: self.memory_mib.is_some(),
@@ -294,6 +334,8 @@ mod tests {
         for (field, value) in [
             ("cpu_millis", json!(0)),
             ("cpu_millis", json!(u32::MAX)),
+            ("cpu_max_millis", json!(499)),
+            ("ingress", json!({"host": "a b"})),
             ("memory_mib", json!(0)),
             ("memory_max_mib", json!(511)),
             ("priority", json!(0)),

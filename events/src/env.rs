@@ -36,7 +36,8 @@ impl Env {
         self.0.keys().map(|name| (name.as_str(), REDACTED)).collect()
     }
 
-    pub(crate) fn check(&self) -> Result<(), ApiError> {
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), ApiError> {
         let bytes: usize = self.0.iter().map(|(name, value)| name.len() + value.len()).sum();
         if self.0.len() > MAX_VARIABLES || bytes > MAX_BYTES {
             return Err(ApiError::invalid(format!(

@@ -51,6 +51,8 @@ pub enum ErrorCode {
     Declined,
     /// NATS or this server could not do it just now, for another reason than the lack of a leader.
     Unavailable,
+    /// The claim's `image` is still being pulled, and nothing is claimed yet. The pull goes on.
+    Pulling,
     /// Something stored is damaged, or set up wrongly. Trying again does not help.
     Internal,
     /// A code from a later release.
@@ -61,7 +63,7 @@ pub enum ErrorCode {
 impl ErrorCode {
     /// Whether the same request may succeed in a moment. A write may have taken effect, unless it is `overloaded`.
     pub fn is_transient(self) -> bool {
-        matches!(self, Self::NoLeader | Self::Unavailable | Self::Overloaded)
+        matches!(self, Self::NoLeader | Self::Unavailable | Self::Overloaded | Self::Pulling)
     }
 
     pub fn http_status(self) -> u16 {
@@ -80,6 +82,7 @@ impl ErrorCode {
             | Self::NoCapacity
             | Self::RegionUnreachable
             | Self::SandboxUnreachable
+            | Self::Pulling
             | Self::Spilled
             | Self::Declined => 503,
         }

@@ -12,7 +12,7 @@ use crate::{ApiError, excerpt};
 
 const MAX_ID_BYTES: usize = 128;
 
-fn parse_id(what: &str, text: &str) -> Result<SmolStr, ApiError> {
+pub(crate) fn parse_id(what: &str, text: &str) -> Result<SmolStr, ApiError> {
     let id = text.trim();
     let starts_well = id.bytes().next().is_some_and(|first| first.is_ascii_alphanumeric());
     let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-');
@@ -114,8 +114,23 @@ id!(
     ExecId, "exec id"
 );
 id!(
-    /// What a sandbox's files start from.
-    TemplateId, "template name"
+    /// A secret's name, unique within its tenant.
+    SecretName, "secret name"
+);
+
+
+id!(
+    /// A volume's name, unique within its tenant.
+    VolumeName, "volume name"
+);
+
+id!(
+    /// Names a link to a port, and is no secret.
+    LinkId, "link id"
+);
+id!(
+    /// Names a webhook, within its region.
+    WebhookId, "webhook id"
 );
 
 /// Tells apart records that have had the same id. Written as 16 hexadecimal digits.

@@ -10,14 +10,16 @@ use crate::{CHECKPOINTS_LABEL, Driver, IMAGES_LABEL, Labels, Network, OUTBOUND_L
 pub enum Ability {
     Driver(Driver),
     Images,
+    Volumes,
     Outbound,
+    Egress,
     Checkpoints,
 }
 
 macro_rules! all_abilities {
     ($($driver:ident $folder:ident),*) => {
-        pub const ALL: [Self; [$(Driver::$driver),*].len() + 3] =
-            [$(Self::Driver(Driver::$driver),)* Self::Images, Self::Outbound, Self::Checkpoints];
+        pub const ALL: [Self; [$(Driver::$driver),*].len() + 5] =
+            [$(Self::Driver(Driver::$driver),)* Self::Images, Self::Volumes, Self::Outbound, Self::Egress, Self::Checkpoints];
     };
 }
 
@@ -29,7 +31,9 @@ impl Ability {
         match self {
             Self::Driver(driver) => driver.label().into(),
             Self::Images => IMAGES_LABEL.into(),
+            Self::Volumes => crate::VOLUMES_LABEL.into(),
             Self::Outbound => OUTBOUND_LABEL.into(),
+            Self::Egress => crate::EGRESS_LABEL.into(),
             Self::Checkpoints => CHECKPOINTS_LABEL.into(),
         }
     }
@@ -48,7 +52,9 @@ impl Ability {
         match self {
             Self::Driver(driver) => format!("run the driver {driver}"),
             Self::Images => "run images".to_owned(),
+            Self::Volumes => "mount volumes".to_owned(),
             Self::Outbound => "give the network outbound".to_owned(),
+            Self::Egress => "filter egress by host name".to_owned(),
             Self::Checkpoints => "restore memory".to_owned(),
         }
     }
@@ -57,7 +63,9 @@ impl Ability {
     pub fn fix(self) -> String {
         match self {
             Self::Driver(driver) => format!("start an agent with --driver {driver}"),
+            Self::Volumes => "start an agent with --volumes DIR".to_owned(),
             Self::Images => "start an agent as root, with runc or runsc installed".to_owned(),
+            Self::Egress => "upgrade an agent that gives the network outbound".to_owned(),
             Self::Outbound | Self::Checkpoints => {
                 "run `sandfleet doctor` on a worker to see what it lacks".to_owned()
             }
@@ -76,6 +84,9 @@ impl Pin {
 impl SandboxSpec {
     pub fn needs(&self) -> impl Iterator<Item = Ability> {
         let outbound = (self.network == Network::Outbound).then_some(Ability::Outbound);
-        self.pin.iter().flat_map(|pin| pin.needs()).chain(outbound)
+        let names_hosts = self.egress.as_ref().is_some_and(|egress| egress.names_hosts());
+        let outbound = outbound.into_iter().chain(names_hosts.then_some(Ability::Egress));
+        let volumes = (!self.volumes.is_empty()).then_some(Ability::Volumes);
+        self.pin.iter().flat_map(|pin| pin.needs()).chain(volumes).chain(outbound)
     }
 }

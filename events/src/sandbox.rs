@@ -36,10 +36,14 @@ growing! {
     pub struct SandboxSpec {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub template: Option<TemplateId>,
-        /// Set with `template`, once the claim is accepted.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub image: Option<String>,
+        /// Set with `template` or `image`, once the claim is accepted.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub pin: Option<Box<Pin>>,
         pub cpu_millis: u32,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub cpu_max_millis: Option<u32>,
         pub memory_mib: u32,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub memory_max_mib: Option<u32>,
@@ -62,6 +66,8 @@ growing! {
         pub network: Network,
         #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::egress::known_lists")]
         pub egress: Option<Box<Egress>>,
+        #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::ingress::known_fields")]
+        pub ingress: Option<Box<crate::Ingress>>,
         pub on_deadline: OnDeadline,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub auto_resume: bool,
@@ -73,6 +79,8 @@ growing! {
         /// Shown only if it is false.
         #[serde(default = "by_default_true", skip_serializing_if = "bool::clone")]
         pub pause_memory: bool,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub volumes: Vec<crate::MountedVolume>,
     }
 }
 
@@ -84,6 +92,17 @@ impl SandboxSpec {
     /// The room that the sandbox takes on a worker.
     pub fn size(&self) -> Resources {
         Resources { cpu_millis: self.cpu_millis, memory_mib: self.memory_mib, slots: 1 }
+    }
+
+    #[doc(hidden)]
+    pub fn has_public_ports(&self) -> bool {
+        self.ingress.as_ref().is_some_and(|ingress| ingress.public)
+    }
+
+    /// The `Host` that the claim wants this port to see, if it names one.
+    #[doc(hidden)]
+    pub fn host_for(&self, port: std::num::NonZeroU16) -> Option<String> {
+        self.ingress.as_ref()?.host_for(port)
     }
 
     /// Whether a command, a file or a port resumes the sandbox when it is paused.

@@ -35,6 +35,9 @@ pub struct Image {
     pub user: Option<String>,
     /// Where commands start. With none, in their user's home.
     pub workdir: Option<String>,
+    /// A service that each of its sandboxes has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub startup: Option<crate::Startup>,
 }
 
 /// A tar file with OCI's whiteouts: plain, gzip or zstd.
@@ -91,6 +94,9 @@ pub struct Template {
     pub source: String,
     /// Set if it is a snapshot.
     pub snapshot_of: Option<SandboxId>,
+    /// Set if a build has made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub build: Option<crate::BuildId>,
     pub settings: TemplateSettings,
     /// For a snapshot with memory, the main program that runs in it. It becomes the `command` of each claim.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -113,6 +119,7 @@ impl Template {
             bytes: image.layers.iter().fold(0, |sum, layer| sum.saturating_add(layer.bytes)),
             source,
             snapshot_of: None,
+            build: None,
             settings: TemplateSettings::default(),
             command: Vec::new(),
             checkpoint: None,
@@ -164,6 +171,9 @@ pub struct TemplateSettings {
     /// For claims that name no size, and for warm sandboxes. Default 500.
     #[schema(minimum = 1, maximum = 1000000000)]
     pub cpu_millis: u32,
+    /// For claims that name none, and are promised less. With none, they do not burst.
+    #[schema(minimum = 1, maximum = 1000000000)]
+    pub cpu_max_millis: Option<u32>,
     /// For claims that name no size, and for warm sandboxes. Default 512.
     #[schema(minimum = 1, maximum = 1000000000)]
     pub memory_mib: u32,
@@ -182,6 +192,7 @@ impl Default for TemplateSettings {
         Self {
             driver: None,
             cpu_millis: crate::resources::DEFAULT_CPU_MILLIS,
+            cpu_max_millis: None,
             memory_mib: crate::resources::DEFAULT_MEMORY_MIB,
             disk_mib: 10_240,
             warm: 0,
@@ -199,6 +210,7 @@ impl TemplateSettings {
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), ApiError> {
         within("cpu_millis", self.cpu_millis, 1, Resources::MAX.cpu_millis)?;
+        within("cpu_max_millis", self.cpu_max_millis.unwrap_or(1), 1, Resources::MAX.cpu_millis)?;
         within("memory_mib", self.memory_mib, 1, Resources::MAX.memory_mib)?;
         within("disk_mib", self.disk_mib, 1, MAX_DISK_MIB)?;
         within("warm", self.warm, 0, MAX_WARM).map(drop)

@@ -34,12 +34,18 @@ impl Tenant {
 pub struct TenantLimits {
     /// Live sandboxes, waiting claims included. A claim past this gets 429 `quota`.
     pub max_sandboxes: Option<u64>,
-    /// The CPU of those sandboxes together, in thousandths.
+    /// The CPU that those sandboxes are promised together, in thousandths. A claim whose `cpu_max_millis` is above
+    /// this gets 403.
     pub max_cpu_millis: Option<u64>,
+    /// A claim whose `cpu_max_millis` is over this many times its `cpu_millis` gets 403. With 1, none bursts.
+    #[schema(minimum = 1)]
+    pub max_burst_factor: Option<u32>,
     /// The memory of those sandboxes together. A claim whose `memory_max_mib` is above this gets 403.
     pub max_memory_mib: Option<u64>,
     /// What its snapshots, forks and checkpoints may take in the blob store. With null, `images.max_tenant_mib`.
     pub max_stored_mib: Option<u64>,
+    /// The `size_mib` of its volumes together. A volume past this gets 429 `quota`.
+    pub max_volume_mib: Option<u64>,
     /// Claims that wait for room. A further one that finds no room gets 429 `quota`.
     pub max_waiting: Option<u64>,
     /// A claim of higher priority gets 403. This also lowers the default priority of 50.
@@ -64,8 +70,10 @@ impl Default for TenantLimits {
         Self {
             max_sandboxes: None,
             max_cpu_millis: None,
+            max_burst_factor: None,
             max_memory_mib: None,
             max_stored_mib: None,
+            max_volume_mib: None,
             // A tenant could fill the queue at no cost.
             max_waiting: Some(1000),
             max_priority: MAX_PRIORITY,
@@ -78,6 +86,14 @@ impl Default for TenantLimits {
 }
 
 impl TenantLimits {
+    /// The highest `cpu_max_millis` of a sandbox that is promised `cpu_millis`.
+    #[doc(hidden)]
+    pub fn most_cpu_max(&self, cpu_millis: u32) -> u32 {
+        let by_quota = self.max_cpu_millis.and_then(|most| most.try_into().ok()).unwrap_or(u32::MAX);
+        let by_factor = self.max_burst_factor.map_or(u32::MAX, |factor| factor.saturating_mul(cpu_millis));
+        by_quota.min(by_factor).max(cpu_millis)
+    }
+
     /// Refuses values that could not work, by their key.
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), ApiError> {
@@ -97,6 +113,7 @@ impl TenantLimits {
                 )));
             }
         }
+        within("max_burst_factor", self.max_burst_factor.unwrap_or(1), 1, u32::MAX)?;
         within("max_priority", self.max_priority, 1, MAX_PRIORITY).map(drop)
     }
 }

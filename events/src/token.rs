@@ -164,17 +164,22 @@ impl TokenId {
         random.is_some_and(|random| self.secret_with(random) == secret)
     }
 
-    /// None if sandfleet did not make this secret.
+    /// None if sandfleet did not make this secret, which may be in the form of an E2B key.
     pub fn in_secret(secret: &str) -> Option<Self> {
+        Self::in_plain_secret(secret_in_e2b_key(secret).as_deref().unwrap_or(secret))
+    }
+
+    fn in_plain_secret(secret: &str) -> Option<Self> {
         let (id, _) = secret.trim().strip_prefix(PREFIX)?.split_once('_')?;
         id.parse::<Uid>().ok().map(Self::from)
     }
 }
 
 impl Digest {
-    /// What the log keeps of a token's secret.
+    /// What the log keeps of a token's secret. The E2B key of a secret that sandfleet made has the same.
     pub fn of_token(secret: &str) -> Self {
-        Self::of(&[secret.trim().as_bytes()])
+        let within = secret_in_e2b_key(secret).filter(|within| TokenId::in_plain_secret(within).is_some());
+        Self::of(&[within.as_deref().unwrap_or(secret).trim().as_bytes()])
     }
 }
 

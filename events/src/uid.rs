@@ -91,6 +91,10 @@ impl From<SandboxUid> for SandboxId {
     }
 }
 uid!(
+    /// One build of a template.
+    BuildId
+);
+uid!(
     /// One upload or snapshot, from its start to its end.
     JobId
 );

@@ -7,7 +7,7 @@ mod life;
 mod limits;
 mod outages;
 mod snapshots;
-mod unprivileged;
+pub(crate) mod unprivileged;
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};

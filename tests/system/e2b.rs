@@ -185,7 +185,7 @@ async fn a_sandbox_opens_only_to_its_own_token_which_outlasts_the_server_and_is_
 
     let port =
         |token| [("e2b-sandbox-id", id), ("e2b-sandbox-port", "8000"), ("e2b-traffic-access-token", token)];
-    assert_refused(call(&http, "GET /ui/", &port(""), Value::Null).await, 403, "no port is public");
+    assert_refused(call(&http, "GET /ui/", &port(""), Value::Null).await, 403, "port is not public");
     let answered = async || {
         Some(send(&http, "GET /ui/?a=b", &port(traffic), Value::Null).await).filter(|answer| answer.0 == 200)
     };
@@ -272,7 +272,7 @@ async fn calls_keep_to_rights_and_tenants_and_what_is_lacking_is_refused_by_name
     for (route, body, status, words) in [
         ("POST /sandboxes", json!({"colour": 1}), 400, "colour"),
         ("POST /sandboxes", json!({"templateID": "nope"}), 400, "no template nope"),
-        ("POST /sandboxes", json!({"volumeMounts": [{}]}), 400, "volumeMounts is not supported"),
+        ("POST /sandboxes", json!({"volumeMounts": [{"name": "v", "path": "/v"}]}), 400, "there is no volume v"),
         (
             "POST /sandboxes",
             json!({"autoPause": true, "autoPauseMemory": false, "autoResume": {"enabled": true}}),
@@ -281,21 +281,21 @@ async fn calls_keep_to_rights_and_tenants_and_what_is_lacking_is_refused_by_name
         ),
         (
             "POST /sandboxes",
-            json!({"network": {"allowPublicTraffic": true}}),
+            json!({"network": {"maskRequestHost": "a b"}}),
             400,
-            "allowPublicTraffic is not",
+            "is not a host",
         ),
         (&format!("POST {path}/connect"), json!({"memoryMB": 1}), 400, "memoryMB is not supported"),
         (
             &format!("PUT {path}/network"),
-            json!({"denyOut": ["203.0.113.7"]}),
+            json!({"allowOut": ["example.com"]}),
             400,
-            "network is not supported",
+            "put 0.0.0.0/0",
         ),
         ("GET /v2/sandboxes?limit=101", Value::Null, 400, "limit"),
         ("GET /v2/sandboxes?colour=red", Value::Null, 400, "colour"),
-        ("POST /v3/templates", json!({}), 501, "sandfleet template add"),
-        ("GET /volumes", Value::Null, 501, "/volumes"),
+        ("PATCH /templates/base", json!({}), 501, "docs/e2b.md"),
+        ("GET /teams", Value::Null, 501, "/teams"),
     ] {
         assert_refused(call(http, route, &once[..1], body).await, status, words);
     }

@@ -50,7 +50,7 @@ async fn bad_requests_are_refused_by_name_and_change_nothing() {
         ("", r#"{"id": "a.b"}"#, "not a valid sandbox id"),
         ("", r#"{"cpu_millis": 18446744073709551615}"#, "cpu_millis"),
         ("", r#"{"network": "inbound"}"#, "network"),
-        ("", r#"{"network": "outbound", "egress": {"deny": ["example.com"]}}"#, "address range"),
+        ("", r#"{"network": "outbound", "egress": {"deny": ["https://example.com"]}}"#, "address range"),
         ("", r#"{"template": "missing"}"#, "template"),
         ("", "[]", "JSON object"),
         ("", "{} x", "trailing"),

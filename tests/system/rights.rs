@@ -33,8 +33,19 @@ const ROUTES: &str = "
     POST /v1/sandboxes/{id}/move                tenant
     POST /v1/sandboxes/{id}/exec                tenant
     GET /v1/sandboxes/{id}/logs                 tenant
+    GET /v1/sandboxes/{id}/egress               tenant
+    PUT /v1/sandboxes/{id}/egress               tenant
+    GET /v1/secrets                             viewer viewer@t tenant
+    GET /v1/secrets/{id}                        viewer viewer@t tenant
+    PUT /v1/secrets/{id}                        tenant
+    DELETE /v1/secrets/{id}                     tenant
     POST /v1/sandboxes/{id}/process/{method}    tenant
     GET /v1/sandboxes/{id}/usage                viewer viewer@t tenant
+    GET /v1/sandboxes/{id}/metrics              viewer viewer@t tenant
+    GET /v1/sandboxes/{id}/links                viewer viewer@t tenant
+    DELETE /v1/sandboxes/{id}/links/{link}      tenant
+    POST /v1/sandboxes/{id}/ports/{port}/links  tenant
+    DELETE /v1/sandboxes/{id}/ports/{port}/links/{link} tenant
     GET /v1/sandboxes/{id}/files                tenant
     PUT /v1/sandboxes/{id}/files                tenant
     GET /v1/sandboxes/{id}/archive              tenant
@@ -45,8 +56,32 @@ const ROUTES: &str = "
     POST /v1/sandboxes/{id}/fork                tenant
     GET /v1/templates                           viewer viewer@t tenant
     GET /v1/templates/{id}                      viewer viewer@t tenant
+    GET /v1/templates/{id}/tags                 viewer viewer@t tenant
+    POST /v1/templates/{id}/tags                tenant
+    GET /v1/builds                              viewer viewer@t tenant
+    POST /v1/builds                             tenant
+    GET /v1/builds/{id}                         viewer viewer@t tenant
+    DELETE /v1/builds/{id}                      tenant
+    POST /v1/builds/{id}/start                  tenant
+    GET /v1/builds/{id}/logs                    tenant
+    GET /v1/build-files/{id}                    tenant
+    PUT /v1/build-files/{id}                    tenant
+    GET /v1/build-cache                         viewer viewer@t tenant
+    DELETE /v1/build-cache                      tenant
     PUT /v1/templates/{id}
     DELETE /v1/templates/{id}                   tenant
+    GET /v1/volumes                             viewer viewer@t tenant
+    POST /v1/volumes                            tenant
+    GET /v1/volumes/{id}                        viewer viewer@t tenant
+    DELETE /v1/volumes/{id}                     tenant
+    GET /v1/volumes/{id}/usage                  viewer viewer@t tenant
+    GET /v1/volumes/{id}/files                  tenant
+    PUT /v1/volumes/{id}/files                  tenant
+    DELETE /v1/volumes/{id}/files               tenant
+    GET /v1/volumes/{id}/folders                tenant
+    POST /v1/volumes/{id}/folders               tenant
+    GET /v1/volumes/{id}/stat                   tenant
+    PUT /v1/volumes/{id}/stat                   tenant
     GET /v1/blobs
     GET /v1/blobs/{id}
     PUT /v1/blobs/{id}
@@ -56,6 +91,12 @@ const ROUTES: &str = "
     GET /v1/workers/{id}                        viewer
     PUT /v1/workers/{id}
     DELETE /v1/workers/{id}
+    GET /v1/usage                               viewer viewer@t tenant
+    GET /v1/webhooks                            viewer viewer@t tenant
+    POST /v1/webhooks                           tenant
+    GET /v1/webhooks/{id}                       viewer viewer@t tenant
+    PUT /v1/webhooks/{id}                       tenant
+    DELETE /v1/webhooks/{id}                    tenant
     GET /v1/workers/{id}/sandboxes              viewer
     POST /v1/workers/{id}/cordon
     POST /v1/workers/{id}/uncordon

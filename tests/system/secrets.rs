@@ -17,19 +17,19 @@ use crate::harness::{
     refusal_of, until,
 };
 
-const OFTEN: &str = "[snapshots]\ninterval = '100ms'";
+pub const OFTEN: &str = "[snapshots]\ninterval = '100ms'";
 
-fn random() -> String {
+pub fn random() -> String {
     hex::encode(rand::random::<[u8; 24]>())
 }
 
 /// Any third of it counts, since compression can break a text where it repeats an earlier one.
-fn holds(bytes: &[u8], secret: &str) -> bool {
+pub fn holds(bytes: &[u8], secret: &str) -> bool {
     let text = String::from_utf8_lossy(bytes);
     secret.as_bytes().chunks(16).any(|part| text.contains(str::from_utf8(part).unwrap()))
 }
 
-fn is_under(path: &Path, secret: &str) -> bool {
+pub fn is_under(path: &Path, secret: &str) -> bool {
     match fs::read_dir(path) {
         Ok(entries) => entries.flatten().any(|entry| is_under(&entry.path(), secret)),
         Err(_) => path.is_file() && holds(&fs::read(path).unwrap_or_default(), secret),
@@ -37,7 +37,7 @@ fn is_under(path: &Path, secret: &str) -> bool {
 }
 
 /// The log and the snapshots, as whoever reads them from NATS gets them once they are decompressed.
-async fn stored(bus: &Bus) -> [Vec<u8>; 2] {
+pub async fn stored(bus: &Bus) -> [Vec<u8>; 2] {
     let log = EventLog::open(bus).await.unwrap();
     let frames =
         log.read(log.sequence_range().await.unwrap()).await.unwrap().map_ok(|entry| entry.bytes.to_vec());

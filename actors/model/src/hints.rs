@@ -11,6 +11,8 @@ use crate::state::deletions::Deletions;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hints {
     pub(crate) deletions: Deletions,
+    /// As they are committed.
+    pub(crate) secrets: Arc<crate::state::secrets::Secrets>,
     /// The claims that were held when this term began.
     pub(crate) held_claims: Arc<[SandboxUid]>,
     /// The tenants whose tokens are all held back.

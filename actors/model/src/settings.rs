@@ -1,5 +1,7 @@
 //! The settings that decisions follow, with their defaults.
 
+mod previews;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
@@ -53,6 +55,10 @@ pub struct Settings {
     pub blobs: Option<BlobSettings>,
     /// The routes for E2B's SDKs.
     pub e2b: E2b,
+    /// Where tenants' webhooks may lead.
+    pub webhooks: WebhookSettings,
+    /// Links, which open a sandbox's port in a browser.
+    pub previews: previews::Previews,
     #[serde(skip)]
     pub milestones: Milestones,
     #[serde(skip)]
@@ -198,6 +204,8 @@ pub struct Images {
     /// How long a backup with no blobs keeps the layers and checkpoints that it names from being deleted.
     #[serde(with = "sandfleet_events::duration")]
     pub keep_pinned: Duration,
+    /// For a registry's host, such as `docker.io`, the URL that tenants' pulls ask in its place. It may be plain HTTP.
+    pub mirrors: BTreeMap<String, String>,
 }
 
 impl Default for Images {
@@ -207,6 +215,7 @@ impl Default for Images {
             max_tenant_mib: None,
             keep_unused: Duration::from_mins(5),
             keep_pinned: Duration::from_hours(24),
+            mirrors: BTreeMap::new(),
         }
     }
 }
@@ -224,6 +233,15 @@ impl Images {
         for (key, mib) in [("max_mib", self.max_mib), ("max_tenant_mib", self.max_tenant_mib)] {
             if let Some(mib) = mib.filter(|mib| !(1..=MOST_IMAGE_MIB).contains(mib)) {
                 return Err(ApiError::invalid(format!("images.{key} is {mib}: use 1 to {MOST_IMAGE_MIB}")));
+            }
+        }
+        for (host, url) in &self.mirrors {
+            let is_url = ["http://", "https://"].iter().any(|scheme| url.starts_with(scheme));
+            if !is_url || url.contains('@') || host.contains('/') {
+                return Err(ApiError::invalid(format!(
+                    "images.mirrors: {} is wrong: write \"docker.io\" = \"https://HOST[:PORT][/PREFIX]\", with no login",
+                    excerpt(host)
+                )));
             }
         }
         duration_within("images.keep_pinned", self.keep_pinned, Duration::ZERO, YEAR)?;
@@ -252,6 +270,16 @@ pub struct E2b {
     /// Start a sandbox that asks for the internet without it, if none of the pool's first 32 workers offers
     /// `outbound`. `get_info` then shows `allow_internet_access` as false.
     pub allow_offline: bool,
+    /// Make a sandbox's ports public unless its create says `allowPublicTraffic: false`, as E2B's cloud does.
+    pub public_traffic: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct WebhookSettings {
+    /// Ranges that tenants' webhooks may reach beside public IPv4 addresses, such as `10.20.0.0/16`. A machine of the
+    /// fleet is opened only by its own address.
+    pub allow: Vec<sandfleet_events::AddressRange>,
 }
 
 impl E2b {
@@ -385,6 +413,7 @@ impl Settings {
         }
         self.images.check()?;
         self.e2b.check()?;
+        self.previews.check()?;
         self.expander.grpc.iter().try_for_each(GrpcSettings::check)
     }
 

@@ -59,6 +59,7 @@ pub(crate) fn hibernated(number: u64, body: Value) -> SandboxRecord {
     });
     let mut sandbox = claim(number, body);
     sandbox.env = None;
+    sandbox.metered_until = at(5);
     sandbox.record(SandboxChange::Saved { checkpoint });
     sandbox.record(SandboxChange::Hibernated { deadline: at(900), lease_until: None, message: None });
     sandbox

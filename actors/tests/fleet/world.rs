@@ -77,6 +77,8 @@ pub struct Agent {
     pub manner: Manner,
     pub heartbeat: Heartbeat,
     pub orders: Vec<Order>,
+    /// The policy in force for each sandbox that it was given one for.
+    pub egress: BTreeMap<Uid, Arc<sandfleet_events::agent::EgressOrder>>,
     /// What it can save of a sandbox, if its heartbeat has platforms.
     pub keeps: Saved,
     pub saves: Saving,
@@ -296,6 +298,7 @@ impl World {
                 manner,
                 heartbeat: heartbeat.clone(),
                 orders: vec![],
+                egress: BTreeMap::new(),
                 keeps: Saved::Memory,
                 saves: Saving::Stores,
             },
@@ -522,9 +525,11 @@ async fn obey(fleet: &Fleet, agents: &Agents, mut bundles: mpsc::UnboundedReceiv
                     .filter_map(|order| if let Order::Prefetch { pin } = order { Some(pin) } else { None });
                 let prefetched =
                     pins.filter(|_| agent.manner == Manner::Obedient).map(|pin| pin.image).collect();
+                let egress = orders.iter().filter_map(|order| agent.enforce(order)).collect();
                 let reports = orders.into_iter().filter_map(|order| agent.follow(order)).collect();
                 let mut message = Reports::new(to.instance, agent.heartbeat.epoch, reports);
                 message.prefetched = prefetched;
+                message.egress = egress;
                 message
             });
         if let Some(reports) = answer {

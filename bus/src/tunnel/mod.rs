@@ -10,6 +10,7 @@ mod pump;
 mod request;
 mod segment;
 mod stream;
+pub(crate) mod volume;
 
 pub use listen::Listener;
 pub use open::Tunnel;

@@ -5,6 +5,7 @@ use sandfleet_events::{Digest, PartId, SandboxUid};
 use serde::{Deserialize, Serialize};
 
 use super::pump::MIN_WINDOW;
+use super::volume::VolumeCall;
 use crate::checkpoints::ChunkName;
 
 /// The reason with which an agent refuses a tunnel of which no byte has reached the sandbox.
@@ -22,6 +23,8 @@ pub enum Service {
     Usage,
     /// The agent writes the values of the sandbox's `env` as JSON, which only the guest still has.
     Env,
+    /// The agent writes the `Refusal`s of the sandbox's uplink as one `Page` in JSON, the latest first.
+    Refusals,
     /// The agent hands over the sandbox's files, as `sandfleet_blobs::handoff` describes.
     Snapshot {
         most_bytes: u64,
@@ -37,6 +40,8 @@ pub enum Service {
     Prefetch { save: PartId },
     /// The agent writes the guest's program that it has offered for a save.
     GuestProgram { digest: Digest },
+    /// The agent answers a [`VolumeCall`], which needs no sandbox.
+    Volume,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,12 +57,18 @@ pub struct TunnelRequest {
     /// With [`Service::Guest`]: a move would cut the call, since no server could take it up again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_transfer: bool,
+    /// With [`Service::Usage`]: the answer is to have the past too. An agent of release 0.1.0 ignores it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub wants_history: bool,
     /// With [`Service::Checkpoint`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub save: Option<Box<SaveOrder>>,
     /// With [`Service::Prefetch`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub chunks: Vec<ChunkName>,
+    /// With [`Service::Volume`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume: Option<Box<VolumeCall>>,
 }
 
 impl TunnelRequest {
@@ -68,8 +79,10 @@ impl TunnelRequest {
             window: Some(MIN_WINDOW),
             follower: None,
             is_transfer: false,
+            wants_history: false,
             save: None,
             chunks: Vec::new(),
+            volume: None,
         }
     }
 }

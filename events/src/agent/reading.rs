@@ -17,6 +17,7 @@ enum Kind {
     Stop,
     Save,
     Restore,
+    Egress,
     Prefetch,
     Epoch,
     Roster,
@@ -49,6 +50,7 @@ enum Field {
     Message,
     Save,
     Restore,
+    Egress,
     Pin,
     #[serde(other)]
     Unknown,
@@ -75,7 +77,7 @@ impl<'de> Visitor<'de> for OrderVisitor {
         let (mut spec, mut request_id, mut nonce, mut expected) = (None, None, None, None);
         let (mut shares, mut interval_millis, mut message) = (None, None, None);
         let (mut tenancy, mut recall, mut proofs) = (None, None, None);
-        let (mut save, mut restore, mut pin) = (None, None, None);
+        let (mut save, mut restore, mut pin, mut egress) = (None, None, None, None);
         while let Some(field) = map.next_key()? {
             // A server writes the kind first, so a later kind may give any field another meaning.
             match if kind == Some(Kind::Unknown) { Field::Unknown } else { field } {
@@ -97,6 +99,7 @@ impl<'de> Visitor<'de> for OrderVisitor {
                 Field::Message => message = map.next_value()?,
                 Field::Save => save = map.next_value()?,
                 Field::Restore => restore = map.next_value()?,
+                Field::Egress => egress = map.next_value()?,
                 Field::Pin => pin = map.next_value()?,
                 Field::Unknown => drop(map.next_value::<IgnoredAny>()?),
             }
@@ -116,7 +119,7 @@ impl<'de> Visitor<'de> for OrderVisitor {
             })
         };
         Ok(match given!(kind) {
-            Kind::Start => Order::Start { target: target()?, spec: given!(spec), request_id, tenancy },
+            Kind::Start => Order::Start { target: target()?, spec: given!(spec), request_id, tenancy, egress },
             Kind::Renew => Order::Renew(target()?),
             Kind::Pause => Order::Pause(target()?),
             Kind::Resume => Order::Resume(target()?),
@@ -128,7 +131,9 @@ impl<'de> Visitor<'de> for OrderVisitor {
                 request_id,
                 tenancy: given!(tenancy),
                 restore: given!(restore),
+                egress,
             },
+            Kind::Egress => Order::Egress { uid: given!(uid), egress: given!(egress) },
             Kind::Prefetch => Order::Prefetch { pin: given!(pin) },
             Kind::Epoch => Order::Epoch { epoch: given!(epoch) },
             Kind::Roster => Order::Roster { nonce: given!(nonce), expected: given!(expected), recall },
@@ -167,6 +172,9 @@ mod tests {
             restore,
             json!({"kind": "prefetch", "pin": {"image": digest, "disk_mib": 1}}),
             json!({"kind": "roster", "nonce": uid, "expected": [], "recall": [uid]}),
+            json!({"kind": "egress", "uid": uid, "egress": {
+                "policy": {"stamp": {"lists": 1, "values": 2}, "egress": {"deny": ["a.com"]}}, "values": [null, "v"],
+            }}),
             json!({"kind": "revoked", "proofs": [uid]}),
             json!({"kind": "epoch", "epoch": 3}),
             json!({"kind": "roster", "nonce": uid, "expected": [uid]}),

@@ -18,11 +18,15 @@ pub struct Tenancy {
     /// When the sandbox was claimed. The key of its access tokens depends on that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub created_at: Option<Timestamp>,
+    /// Shows that a leader gave the sandbox the `egress.headers` of its spec.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub egress_proof: Option<crate::Digest>,
 }
 
 impl Tenancy {
     pub fn new(tenant: TenantId, since: Option<Timestamp>) -> Self {
-        Self { tenant, since, created_at: None }
+        Self { tenant, since, created_at: None, egress_proof: None }
     }
 }
 

@@ -54,6 +54,8 @@ pub struct SnapshotJob {
 #[serde(rename_all = "snake_case")]
 pub enum SnapshotPurpose {
     Template { name: TemplateId },
+    /// The build itself names what is captured.
+    Build { build: crate::BuildId },
     Fork { id: Option<SandboxId>, count: u32, ttl_seconds: Option<u64> },
 }
 

@@ -2,12 +2,14 @@
 //!
 //! `asked_by` is the token whose request an event answers. Without it, sandfleet decided or an agent reported.
 
+mod build;
 mod job;
 mod operator;
 mod pool;
 mod region;
 mod sandbox;
 mod saving;
+mod webhook;
 mod worker;
 
 use std::sync::Arc;
@@ -17,12 +19,15 @@ use strum::VariantNames;
 use utoipa::ToSchema;
 
 use crate::{Digest, SandboxId, StoredEnv, TenantId, TokenId, WorkerId};
+pub use build::{BuildJob, CacheOrigin, Cached};
 pub use job::{Capture, SnapshotJob, SnapshotPurpose, UploadJob};
 pub use operator::{OperatorChange, OperatorEvent};
 pub use pool::{PoolChange, PoolEvent};
 pub use region::RegionChange;
 pub use sandbox::{Ending, SandboxChange, SandboxEvent};
 pub use saving::{Move, MoveReason, Pause, PauseCause, Resumption, Save, SaveFailure};
+pub(crate) use webhook::NEVER_SENT;
+pub use webhook::{WebhookConfig, WebhookFailure, WebhookKey, WebhookProgress};
 pub use worker::{WorkerChange, WorkerEvent};
 
 /// The revision of the log and the snapshots that this release reads, which its servers tell each other.

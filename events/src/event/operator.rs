@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use strum::{IntoStaticStr, VariantNames};
 use utoipa::ToSchema;
 
+use super::build::{BuildJob, Cached};
+use crate::{Build, BuildFailure, BuildId, BuildTotals};
 use super::job::{Capture, SnapshotJob, UploadJob};
 use crate::{
     ApiError, AutopilotSettings, Digest, JobId, KeyRing, PartId, SandboxUid, SchedulerSettings, ServerId,
@@ -43,10 +45,26 @@ pub enum OperatorChange {
     TokenCreated { token: Token, digest: Digest },
     /// A token works no more.
     TokenRevoked { token: TokenId },
+    /// A secret was stored, or has a new value, which `data` has encrypted.
+    SecretSaved { secret: crate::Secret, data: crate::EncryptedSecret },
+    /// A secret was deleted.
+    SecretDeleted { tenant: TenantId, name: crate::SecretName },
     /// A template was added, in place of any with the same name and tenant.
     TemplateSaved { template: Arc<Template> },
     /// A template was deleted.
     TemplateDeleted { template: TemplateKey },
+    /// A volume was created.
+    VolumeCreated { tenant: TenantId, volume: crate::VolumeName, uid: Uid, size_mib: u32 },
+    /// A volume was deleted. Its files are removed next.
+    VolumeDeleted { tenant: TenantId, volume: crate::VolumeName, uid: Uid },
+    /// A worker has removed the files of a deleted volume from the shared file system.
+    VolumeFilesRemoved { uid: Uid },
+    /// The region's volumes are on this shared file system. A worker that has another cannot use them.
+    VolumeStoreChosen { store: Uid },
+    /// A link to a sandbox's port was made. It ends with its sandbox or its token, or when it expires.
+    LinkCreated { link: crate::Link, digest: Digest },
+    /// A link works no more.
+    LinkRevoked { link: crate::Link },
     /// A server was granted the room for a blob, and began to store it.
     UploadStarted { upload: UploadJob },
     /// The blob is stored whole, and has its digest. Any leader can now finish the upload.
@@ -61,8 +79,28 @@ pub enum OperatorChange {
     SnapshotTakenOver { job: JobId, server: ServerId },
     /// The template is saved, or the fork's copies are claimed. With an `error`, the snapshot has failed instead.
     SnapshotEnded { job: JobId, server: ServerId, error: Option<ApiError> },
+    /// A build was asked for. It waits for its plan.
+    BuildCreated { build: Arc<Build> },
+    /// The build has its plan, and the leader runs it.
+    BuildStarted { tenant: TenantId, build: BuildId, data: Arc<BuildJob> },
+    /// The build was broken off, and goes on from its last finished step.
+    BuildResumed { tenant: TenantId, build: BuildId },
+    /// The build is to fail. It ends once its sandboxes are released.
+    BuildCancelled { tenant: TenantId, build: BuildId },
+    /// A step's result, or an upload, is kept for the tenant's builds.
+    BuildCached { tenant: TenantId, key: Digest, entry: Cached },
+    /// The build's templates are saved. With a `failure`, none is. It has `used` these keys of the cache.
+    BuildEnded { tenant: TenantId, build: BuildId, failure: Option<BuildFailure>, totals: BuildTotals, used: Vec<Digest> },
+    /// These ended builds, with their logs, and these keys of the cache are forgotten.
+    BuildsPruned { tenant: TenantId, builds: Vec<BuildId>, keys: Vec<Digest> },
     /// The log names these parts of checkpoints no more, and never will again, so their chunks are deleted.
     PartsCollected { parts: Vec<PartId> },
+    /// A webhook was created or changed. `data` has its secret, encrypted.
+    WebhookSaved { webhook: Arc<crate::WebhookConfig>, data: crate::EncryptedSecret },
+    /// A webhook was deleted, with the events that waited for it.
+    WebhookDeleted { webhook: crate::WebhookKey },
+    /// Webhooks have been sent events, which no later leader need send again, or their receivers have begun to fail.
+    WebhooksProgressed { progress: Vec<crate::WebhookProgress> },
     /// NATS was asked to remove a peer.
     PeerRemoved { peer: String, reason: String },
     /// The key ring was replaced. `region_key` wraps the newest data key.

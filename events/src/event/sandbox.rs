@@ -125,6 +125,14 @@ pub enum SandboxChange {
         message: Option<String>,
         since: Timestamp,
     },
+    /// The sandbox has new lists and headers, in place of those in its spec.
+    EgressChanged {
+        #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::egress::known_lists")]
+        egress: Option<Box<crate::Egress>>,
+        changed_at: Timestamp,
+    },
+    /// The agent enforces the sandbox's latest lists.
+    EgressConfirmed {},
     /// The sandbox did not start, and waits for a worker again.
     Requeued {
         message: String,
@@ -172,6 +180,8 @@ impl SandboxChange {
             | Self::LeaseConfirmed { .. }
             | Self::LeaseAdopted { .. }
             | Self::Strained { .. }
+            | Self::EgressChanged { .. }
+            | Self::EgressConfirmed {}
             | Self::SaveStarted { .. }
             | Self::Saved { .. }
             | Self::SaveFailed { .. }

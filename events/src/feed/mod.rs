@@ -49,6 +49,7 @@ impl FeedItem {
 
     fn without_secrets(index: u64, at: Timestamp, kind: String, mut fields: Map<String, Value>) -> Self {
         fields.retain(|name, _| !matches!(name.as_str(), "digest" | "data"));
+        crate::egress::hide_values(&mut fields);
         Self { index, at, kind, fields }
     }
 }
@@ -98,7 +99,29 @@ impl FeedFilter {
         fn allows<T: PartialEq>(wanted: Option<&T>, found: Option<&T>) -> bool {
             wanted.is_none() || wanted == found
         }
-        let (tenant, sandbox, worker, pool) = match event {
+        let (tenant, sandbox, worker, pool) = self.subjects_of(event);
+        (self.kinds.is_empty() || self.kinds.contains(&event.kind()))
+            && allows(self.tenant.as_ref(), tenant)
+            && allows(self.sandbox.as_ref(), sandbox)
+            && allows(self.worker.as_ref(), worker)
+            && allows(self.pool.as_ref(), pool)
+    }
+
+    /// The one tenant whose feed shows the event.
+    #[doc(hidden)]
+    pub fn tenant_of(event: &Event) -> Option<TenantId> {
+        Self::default().subjects_of(event).0.cloned()
+    }
+
+    pub(crate) fn kinds(&self) -> &[&'static str] {
+        &self.kinds
+    }
+
+    fn subjects_of<'a>(
+        &'a self,
+        event: &'a Event,
+    ) -> (Option<&'a TenantId>, Option<&'a SandboxId>, Option<&'a WorkerId>, Option<&'a PoolId>) {
+        match event {
             Event::Region(RegionChange::ClaimRefused { tenant, sandbox, .. }) => {
                 (Some(tenant), sandbox.as_ref(), None, None)
             }
@@ -113,9 +136,27 @@ impl FeedFilter {
                 | RegionChange::RevisionRaised { .. },
             ) => (None, None, None, None),
             Event::Operator(event) => match &event.change {
+                OperatorChange::LinkCreated { link, .. } | OperatorChange::LinkRevoked { link } => {
+                    (Some(&link.tenant), Some(&link.sandbox), None, None)
+                }
                 OperatorChange::TemplateSaved { template } => (template.tenant.as_ref(), None, None, None),
                 OperatorChange::TemplateDeleted { template } => (template.tenant.as_ref(), None, None, None),
+                OperatorChange::VolumeCreated { tenant, .. } | OperatorChange::VolumeDeleted { tenant, .. } => {
+                    (Some(tenant), None, None, None)
+                }
+                OperatorChange::SecretSaved { secret, .. } => (Some(&secret.tenant), None, None, None),
+                OperatorChange::SecretDeleted { tenant, .. } => (Some(tenant), None, None, None),
+                OperatorChange::BuildCreated { build } => (Some(&build.tenant), None, None, None),
+                OperatorChange::BuildStarted { tenant, .. }
+                | OperatorChange::BuildResumed { tenant, .. }
+                | OperatorChange::BuildCancelled { tenant, .. }
+                | OperatorChange::BuildCached { tenant, .. }
+                | OperatorChange::BuildEnded { tenant, .. }
+                | OperatorChange::BuildsPruned { tenant, .. } => (Some(tenant), None, None, None),
+                OperatorChange::WebhookSaved { webhook, .. } => (webhook.tenant.as_ref(), None, None, None),
+                OperatorChange::WebhookDeleted { webhook } => (webhook.tenant.as_ref(), None, None, None),
                 OperatorChange::SchedulerConfigured { .. }
+                | OperatorChange::WebhooksProgressed { .. }
                 | OperatorChange::AutopilotConfigured { .. }
                 | OperatorChange::TenantConfigured { .. }
                 | OperatorChange::TenantDeleted { .. }
@@ -128,6 +169,8 @@ impl FeedFilter {
                 | OperatorChange::SnapshotCaptured { .. }
                 | OperatorChange::SnapshotTakenOver { .. }
                 | OperatorChange::SnapshotEnded { .. }
+                | OperatorChange::VolumeFilesRemoved { .. }
+                | OperatorChange::VolumeStoreChosen { .. }
                 | OperatorChange::PartsCollected { .. }
                 | OperatorChange::PeerRemoved { .. }
                 | OperatorChange::KeysChanged { .. }
@@ -147,12 +190,7 @@ impl FeedFilter {
             Event::Sandbox(event) => {
                 (Some(&event.tenant), Some(&event.sandbox), event.worker.as_ref(), Some(&event.pool))
             }
-        };
-        (self.kinds.is_empty() || self.kinds.contains(&event.kind()))
-            && allows(self.tenant.as_ref(), tenant)
-            && allows(self.sandbox.as_ref(), sandbox)
-            && allows(self.worker.as_ref(), worker)
-            && allows(self.pool.as_ref(), pool)
+        }
     }
 }
 

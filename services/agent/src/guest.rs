@@ -14,7 +14,7 @@ use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HOST, HeaderValue};
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use sandfleet_events::{Image, MAX_MESSAGE_BYTES, Network, SandboxSpec, excerpt};
-use sandfleet_guest_protocol::handover::{BEGIN, CopySetup, READY, Setup};
+use sandfleet_guest_protocol::handover::{BEGIN, CopySetup, READY, Setup, TRUST_PATH, Trust};
 use sandfleet_guest_protocol::{ARCHIVE_PATH, COPY_PATH, FileQuery};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
@@ -66,6 +66,14 @@ pub(crate) fn setup_for(spec: &SandboxSpec, image: Option<&Image>) -> Setup {
         env,
         user: image.and_then(|image| image.user.clone()),
         workdir: image.and_then(|image| image.workdir.clone()),
+        startup: image.and_then(|image| image.startup.as_ref()).map(|startup| {
+            sandfleet_guest_protocol::handover::Startup {
+                command: startup.command.clone(),
+                ready: startup.ready.clone(),
+                user: startup.user.clone(),
+                timeout_seconds: startup.timeout().as_secs(),
+            }
+        }),
         has_image: image.is_some_and(|image| !image.is_on_host),
         resolv_conf: (spec.network == Network::Outbound).then(|| RESOLV_CONF.to_owned()),
         ..Setup::default()
@@ -75,10 +83,16 @@ pub(crate) fn setup_for(spec: &SandboxSpec, image: Option<&Image>) -> Setup {
 /// Gives a restored guest what it takes of its new sandbox's setup.
 pub(crate) async fn make_copy(
     guest: Box<dyn Io>,
-    Setup { env, resolv_conf, .. }: Setup,
+    Setup { env, resolv_conf, trust, .. }: Setup,
 ) -> anyhow::Result<()> {
-    let body = Full::new(Bytes::from(serde_json::to_vec(&CopySetup { env, resolv_conf })?));
+    let body = Full::new(Bytes::from(serde_json::to_vec(&CopySetup { env, resolv_conf, trust })?));
     send(guest, Request::post(COPY_PATH).header(CONTENT_TYPE, "application/json").body(body)?).await.map(drop)
+}
+
+/// For a guest whose sandbox has got headers since its setup.
+pub(crate) async fn send_trust(guest: Box<dyn Io>, trust: &Trust) -> anyhow::Result<()> {
+    let body = Full::new(Bytes::from(serde_json::to_vec(trust)?));
+    send(guest, Request::post(TRUST_PATH).header(CONTENT_TYPE, "application/json").body(body)?).await.map(drop)
 }
 
 /// A tar, by its `Content-Encoding`.

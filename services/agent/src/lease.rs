@@ -44,6 +44,11 @@ impl Lease {
         Self { is_lapsed: self.runs_until + LEASE_GRACE <= uptime, ..self }
     }
 
+    /// The log's time at `uptime`, by the order that granted this lease.
+    pub(crate) fn time_at(self, uptime: Duration) -> Timestamp {
+        self.deadline + uptime - self.runs_until
+    }
+
     /// Zero once the sandbox is to be ended.
     pub(crate) fn time_to_keep(self, uptime: Duration) -> Duration {
         (self.kept_until + LEASE_GRACE).saturating_sub(uptime)

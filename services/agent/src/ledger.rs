@@ -13,11 +13,12 @@ use sandfleet_events::agent::{
     Target, roster_digest,
 };
 use sandfleet_events::{Epoch, LogId, PartId, Resources, SandboxId, SandboxUid, Saves, Timestamp, Uid};
+use sandfleet_events::agent::{EgressOrder, EgressReport};
 use tokio::sync::watch;
 
 use crate::lease::{Lease, LeaseClock};
 use crate::runtime::Allocation;
-use crate::status::{Attempt, DesiredState, StatusUpdate};
+use crate::status::{Attempt, DesiredEgress, DesiredState, EgressOrders, StatusUpdate};
 use revocations::Revocations;
 
 /// Ended sandboxes are remembered, so that a repeated `start` runs nothing and a lost exit is told again.
@@ -42,6 +43,8 @@ pub(crate) struct Ledger {
     attempted: HashMap<SandboxUid, u64>,
     /// Not sent yet.
     pub reports: Vec<Report>,
+    /// Likewise.
+    pub egress_reports: Vec<EgressReport>,
 }
 
 struct Held {
@@ -51,6 +54,7 @@ struct Held {
     /// None while the sandbox starts.
     in_force: Option<Lease>,
     desired: watch::Sender<DesiredState>,
+    egress: watch::Sender<Option<DesiredEgress>>,
     /// Whether the sandbox is stopped with no order, so that its report must say why.
     is_evicted: bool,
     limit_message: Option<String>,
@@ -62,6 +66,7 @@ struct Held {
 /// The way to a sandbox's task.
 pub(crate) struct Hold {
     pub desired: watch::Receiver<DesiredState>,
+    pub egress: EgressOrders,
     /// Closes once the same sandbox's copy of an earlier binding has been removed.
     pub earlier: Option<watch::Sender<DesiredState>>,
 }
@@ -136,6 +141,7 @@ impl Ledger {
             most_gone,
             attempted: HashMap::new(),
             reports: Vec::new(),
+            egress_reports: Vec::new(),
         }
     }
 
@@ -169,8 +175,10 @@ impl Ledger {
     /// A copy of an earlier binding is stopped, and nothing more is reported of it.
     pub fn hold(&mut self, allocation: Allocation, lease: Lease) -> Hold {
         let (desired, changes) = watch::channel(DesiredState::Run(lease));
+        let (egress, egress_orders) = watch::channel(None);
         let uid = allocation.uid;
         let held = Held {
+            egress,
             allocation,
             version: lease.version,
             in_force: None,
@@ -185,7 +193,17 @@ impl Ledger {
         if let Some(earlier) = &earlier {
             earlier.send_replace(DesiredState::Stop);
         }
-        Hold { desired: changes, earlier }
+        Hold { desired: changes, egress: egress_orders, earlier }
+    }
+
+    /// The sandbox's task answers, once it runs. One that is not held here gets no answer.
+    pub fn set_egress(&mut self, uid: SandboxUid, order: Arc<EgressOrder>) {
+        let Some(held) = self.held.get(&uid).filter(|held| self.is_own(held)) else { return };
+        held.egress.send_modify(|desired| {
+            let asked = order.policy.stamp;
+            let later = desired.take().map(|known| known.order).filter(|known| known.policy.stamp > asked);
+            *desired = Some(DesiredEgress { order: later.unwrap_or(order), asked });
+        });
     }
 
     /// Whether this `start` is new. A repeat is answered here.
@@ -344,6 +362,7 @@ impl Ledger {
                 }
                 return;
             }
+            StatusUpdate::EgressInForce(report) => return self.egress_reports.push(report),
             StatusUpdate::Starting => return self.reports.push(held.report()),
             StatusUpdate::Failed(message) => explained(ended(ReportedState::Failed), Some(message), None),
             // Its checkpoint still stands, so it may be tried elsewhere.

@@ -31,6 +31,7 @@ mod network;
 mod node;
 mod options;
 mod prefetch;
+mod recorder;
 mod resident;
 mod run;
 mod runtime;
@@ -42,6 +43,7 @@ mod status;
 mod supervisor;
 mod tunnels;
 mod turns;
+mod volumes;
 mod warm;
 
 pub use capacity::CapacityOverrides;
@@ -53,7 +55,10 @@ pub use driver::DRIVER_LABEL;
 pub use driver::probe::{Probed, probe};
 pub use images::DEFAULT_CACHE_MIB;
 pub use metrics::register_metrics;
-pub use network::{Options as NetworkOptions, Verdict as FrameVerdict, judge as judge_frame, run_uplink};
+pub use network::{
+    Options as NetworkOptions, Verdict as FrameVerdict, judge as judge_frame, parsers as proxy_parsers,
+    run_uplink,
+};
 pub use options::{DriverKind, MAX_COUNT, Options};
 pub use run::run;
 pub use runtimes::{remove_prepared, remove_sandboxes, run_monitor};

@@ -42,6 +42,8 @@ pub(crate) struct Machine {
     pub space: Arc<Space>,
     pub images: Arc<Images>,
     pub chunks: Arc<Chunks>,
+    /// None if the worker has no shared file system.
+    pub volumes: Option<crate::volumes::Store>,
     pub guest_program: File,
     /// Hold a permit while a guest boots.
     pub boots: Semaphore,
@@ -66,6 +68,7 @@ impl Machine {
             chunks: Chunks::open(&data.join(CHUNKS_FOLDER), caches.chunk_bytes, Arc::clone(&space))?,
             space,
             guest_program: sealed_program().context("cannot copy the guest's program")?,
+            volumes: None,
             boots: Semaphore::new(BOOTS_AT_ONCE),
             data_threads: data_threads()?,
         })

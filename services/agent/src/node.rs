@@ -12,6 +12,7 @@ use sandfleet_events::{
     Epoch, Fields, GroupId, InstanceId, Labels, LogId, Platform, PoolId, RequestId, Resources, SandboxSpec,
     WorkerId,
 };
+use sandfleet_events::agent::EgressOrder;
 use sandfleet_telemetry::continue_trace;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
@@ -19,7 +20,7 @@ use tracing::{Span, info_span};
 
 use crate::drain::{self, Drain, DrainRequest, SERVER_TIMEOUT};
 use crate::driver::{Driver, Survivors};
-use crate::ledger::Ledger;
+use crate::ledger::{Hold, Ledger};
 use crate::link::{Incoming, Link};
 use crate::prefetch::Prefetches;
 use crate::runtime::{Adopted, Allocation, BootSpec, Ended};
@@ -77,6 +78,7 @@ struct Launch {
     request_id: Option<RequestId>,
     tenancy: Option<Tenancy>,
     restore: Option<Arc<RestoreOrder>>,
+    egress: Option<Arc<EgressOrder>>,
 }
 
 fn span_of(order: &Order, worker: &WorkerId, link: &impl Link) -> Span {
@@ -88,6 +90,7 @@ fn span_of(order: &Order, worker: &WorkerId, link: &impl Link) -> Span {
         Order::Stop(target) => ("stop", Some(target)),
         Order::Save { target, .. } => ("save", Some(target)),
         Order::Restore { target, .. } => ("restore", Some(target)),
+        Order::Egress { .. } => ("egress", None),
         Order::Prefetch { .. } => ("prefetch", None),
         Order::Epoch { .. } => ("epoch", None),
         Order::Roster { .. } => ("roster", None),
@@ -228,7 +231,7 @@ impl<D: Driver, L: Link> Node<D, L> {
             self.earlier_exits = exits.take(REPORTS_PER_MESSAGE).collect();
         }
         for Adopted { allocation, lease, instance } in survivors.living {
-            let desired = self.ledger.hold(allocation.clone(), lease).desired;
+            let Hold { desired, egress, .. } = self.ledger.hold(allocation.clone(), lease);
             let supervisor = Arc::clone(&self.supervisor);
             let sandbox = supervisor.admit(allocation, instance, lease);
             // A save needs the values, and would have to wake the guest for them once it is frozen.
@@ -236,7 +239,7 @@ impl<D: Driver, L: Link> Node<D, L> {
                 let instance = Arc::clone(&sandbox.instance);
                 tokio::spawn(async move { instance.env().await.map(drop) });
             }
-            tokio::spawn(async move { supervisor.supervise(sandbox, lease, desired).await });
+            tokio::spawn(async move { supervisor.supervise(sandbox, lease, desired, egress).await });
         }
         // The last run may have died after taking an epoch, and before stopping the earlier sandboxes.
         self.ledger.enter(self.ledger.epoch);
@@ -276,13 +279,14 @@ impl<D: Driver, L: Link> Node<D, L> {
     /// Gives the roster, if the order asks for one.
     fn follow(&mut self, order: Order, log: LogId) -> Option<Roster> {
         match order {
-            Order::Start { target, spec, request_id, tenancy, .. } => {
-                self.launch(Launch { target, spec, request_id, tenancy, restore: None }, log)
+            Order::Start { target, spec, request_id, tenancy, egress, .. } => {
+                self.launch(Launch { target, spec, request_id, tenancy, restore: None, egress }, log)
             }
-            Order::Restore { target, spec, request_id, tenancy, restore } => self.launch(
-                Launch { target, spec, request_id, tenancy: Some(tenancy), restore: Some(restore) },
+            Order::Restore { target, spec, request_id, tenancy, restore, egress, .. } => self.launch(
+                Launch { target, spec, request_id, tenancy: Some(tenancy), restore: Some(restore), egress },
                 log,
             ),
+            Order::Egress { uid, egress } => self.ledger.set_egress(uid.into(), egress),
             Order::Save { target, save } => self.ledger.save(&target, save),
             Order::Prefetch { pin } => self.prefetches.begin(&self.driver, pin),
             Order::Renew(target) | Order::Resume(target) => self.ledger.renew(&target),
@@ -316,7 +320,7 @@ impl<D: Driver, L: Link> Node<D, L> {
         None
     }
 
-    fn launch(&mut self, Launch { target, spec, request_id, tenancy, restore }: Launch, log: LogId) {
+    fn launch(&mut self, Launch { target, spec, request_id, tenancy, restore, egress }: Launch, log: LogId) {
         self.enter(target.epoch);
         if target.epoch == self.ledger.epoch {
             self.earlier_starts = None;
@@ -341,6 +345,9 @@ impl<D: Driver, L: Link> Node<D, L> {
         };
         let lease = self.ledger.first_lease(&target, &allocation, restore.as_deref());
         let hold = self.ledger.hold(allocation.clone(), lease);
+        if let Some(order) = egress {
+            self.ledger.set_egress(allocation.uid, order);
+        }
         let warm = match restore {
             Some(_) => self.warm.take_none(),
             None => self.warm.take(&BootSpec::of(&allocation, &spec)),
@@ -397,6 +404,12 @@ impl<D: Driver, L: Link> Node<D, L> {
 
     /// The roster goes last, so that the server has read every exit before it looks for what is missing.
     async fn send_reports(&mut self, roster: Option<Roster>) -> anyhow::Result<()> {
+        // Each may have a whole policy in it.
+        for report in std::mem::take(&mut self.ledger.egress_reports) {
+            let mut message = Reports::new(self.instance.clone(), self.ledger.epoch, Vec::new());
+            message.egress.push(report);
+            self.link.send_reports(message).await?;
+        }
         let unsent = std::mem::take(&mut self.ledger.reports);
         let batches = unsent.chunks(REPORTS_PER_MESSAGE).map(|batch| (batch.to_vec(), None));
         for (reports, roster) in batches.chain(roster.map(|roster| (Vec::new(), Some(roster)))) {

@@ -52,6 +52,8 @@ pub struct Options {
     pub image_cache_mib: u64,
     pub checkpoint_cache_mib: u64,
     pub network: NetworkOptions,
+    /// Where the shared file system is mounted.
+    pub volumes: Option<PathBuf>,
     /// Where the sandboxes' cgroups are made, as `/proc/PID/cgroup` would name it. With none, in the agent's own.
     pub cgroup: Option<PathBuf>,
     pub drain: DrainRequest,

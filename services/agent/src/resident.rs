@@ -7,12 +7,14 @@ use tokio::sync::watch;
 
 use crate::calls::Calls;
 use crate::lease::Lease;
+use crate::recorder::Recorder;
 use crate::runtime::{Allocation, Instance};
 
 pub struct Resident {
     pub allocation: Allocation,
     pub instance: Arc<dyn Instance>,
     pub(crate) calls: Arc<Calls>,
+    pub(crate) recorder: Recorder,
     access: watch::Sender<Access>,
 }
 
@@ -51,7 +53,7 @@ impl<T: Send + 'static> Drop for Holder<T> {
 
 impl Resident {
     pub(crate) fn new(allocation: Allocation, instance: Arc<dyn Instance>, lease: Lease) -> Self {
-        Self { allocation, instance, calls: Arc::default(), access: watch::Sender::new(Access::under(lease)) }
+        Self { recorder: Recorder::of(&*instance), allocation, instance, calls: Arc::default(), access: watch::Sender::new(Access::under(lease)) }
     }
 
     pub(crate) fn set_access(&self, access: Access) {

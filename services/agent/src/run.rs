@@ -92,7 +92,15 @@ async fn open_real(options: &Options) -> anyhow::Result<Real> {
         image_bytes: options.image_cache_mib.saturating_mul(1 << 20),
         chunk_bytes: options.checkpoint_cache_mib.saturating_mul(1 << 20),
     };
-    Ok(Real::new(Machine::open(&options.data, cgroups, outbound, options.capacity.min_disk_mib, caches)?))
+    let mut machine = Machine::open(&options.data, cgroups, outbound, options.capacity.min_disk_mib, caches)?;
+    if let Some(folder) = &options.volumes {
+        // The agent must still look after the sandboxes that it has.
+        match crate::volumes::Store::open(folder, &options.data).await {
+            Ok(store) => machine.volumes = Some(store),
+            Err(error) => tracing::warn!("volumes are not offered: --volumes {}: {error:#}", folder.display()),
+        }
+    }
+    Ok(Real::new(machine))
 }
 
 async fn serve<D: Driver>(

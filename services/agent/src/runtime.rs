@@ -13,13 +13,15 @@ use std::{fmt, io};
 
 use anyhow::anyhow;
 use futures::future::BoxFuture;
-use sandfleet_events::agent::{Cause, Origin};
+use sandfleet_events::Refusal;
+use sandfleet_events::agent::{Cause, EgressOrder, EgressPolicy, Origin};
 use sandfleet_events::{
     Digest, Epoch, LogId, Network, OnDeadline, Pin, Platform, Resources, SandboxId, SandboxSpec, SandboxUid,
     SandboxUsage, Saves,
 };
 use sandfleet_guest_protocol::Disk;
 use sandfleet_guest_protocol::tail::Tail;
+use sandfleet_guest_protocol::usage_history::Figures;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -70,6 +72,9 @@ pub trait Prepared: Send + Sync {
     ) -> BoxFuture<'a, anyhow::Result<()>> {
         unsupported("unpack a snapshot")
     }
+
+    /// Call this before `activate`, which then follows the order in place of the spec's `egress`.
+    fn set_egress(&mut self, _: Arc<EgressOrder>) {}
 
     /// Gives the sandbox its identity, its lease and its network, and runs its command, or lets restored processes go
     /// on. With a frozen lease that waits for the first [`Instance::run`], in any run of the agent. From here on the
@@ -131,8 +136,24 @@ pub trait Instance: Send + Sync {
         Traffic::default()
     }
 
+    /// Puts the order in force unless a later one is, and gives the policy that then holds. Once this returns, no
+    /// packet passes under an earlier one, even if the sandbox is frozen now and the agent dies.
+    fn set_egress<'a>(&'a self, order: &'a EgressOrder) -> BoxFuture<'a, anyhow::Result<EgressPolicy>> {
+        Box::pin(async { Ok(order.policy.clone()) })
+    }
+
+    /// What the sandbox's network has refused it, the latest first. It can be read while the sandbox is frozen.
+    fn refusals(&self) -> io::Result<Vec<Refusal>> {
+        Ok(Vec::new())
+    }
+
     fn usage(&self) -> BoxFuture<'_, anyhow::Result<SandboxUsage>> {
         unsupported("measure a sandbox")
+    }
+
+    /// With none, the sandbox has no history of metrics.
+    fn meter(&self) -> Option<&dyn Meter> {
+        None
     }
 
     /// The part of [`Self::usage`] that takes no time to measure.
@@ -168,6 +189,18 @@ pub trait Instance: Send + Sync {
 
     /// Ends the sandbox if it still runs, and removes every trace of it.
     fn end(&self) -> BoxFuture<'_, Exit>;
+}
+
+/// Measures a sandbox every few seconds, so it never waits, and asks nothing of the guest.
+pub trait Meter {
+    /// On this worker, with its runtime's own.
+    fn total_cpu_time(&self) -> Duration;
+
+    /// All but the CPU.
+    fn levels(&self) -> Figures;
+
+    /// For a file that outlasts the agent, and goes with the sandbox.
+    fn history_path(&self) -> PathBuf;
 }
 
 /// The answer of a runtime that lacks the ability.
@@ -275,17 +308,21 @@ pub struct BootSpec {
     /// The sandbox is known not to get the network `outbound`, so it needs no device.
     #[serde(default)]
     pub is_offline: bool,
+    /// The sandbox is to own the same files as others. One with an image always can.
+    #[serde(default)]
+    pub has_volumes: bool,
 }
 
 impl BootSpec {
     /// For a claim with any network.
     pub fn new(pin: Option<Pin>, limits: Resources) -> Self {
-        Self { pin, limits, is_offline: false }
+        Self { pin, limits, is_offline: false, has_volumes: false }
     }
 
     pub fn of(allocation: &Allocation, spec: &SandboxSpec) -> Self {
         let is_offline = spec.network != Network::Outbound;
-        Self { pin: spec.pin.as_deref().copied(), limits: allocation.limits(), is_offline }
+        let has_volumes = !spec.volumes.is_empty();
+        Self { pin: spec.pin.as_deref().copied(), limits: allocation.limits(), is_offline, has_volumes }
     }
 
     /// Whether a guest that was booted as this can be activated as `wanted`. The CPU limit is set only then, but
@@ -294,6 +331,7 @@ impl BootSpec {
         self.pin == wanted.pin
             && self.limits.memory_mib == wanted.limits.memory_mib
             && (wanted.is_offline || !self.is_offline)
+            && (wanted.has_volumes == self.has_volumes || self.needs_image())
     }
 
     pub(crate) fn needs_image(&self) -> bool {
@@ -359,7 +397,7 @@ impl Allocation {
     /// What the sandbox may use, which can be more than the room that it takes.
     pub fn limits(&self) -> Resources {
         Resources::new(
-            self.size.cpu_millis,
+            self.origin.as_ref().and_then(|origin| origin.spec.cpu_max_millis).unwrap_or(self.size.cpu_millis),
             self.memory_max_mib.unwrap_or(self.size.memory_mib),
             self.size.slots,
         )

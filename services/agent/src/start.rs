@@ -15,8 +15,9 @@ use crate::driver::{Driver, Loaded};
 use crate::lease::Lease;
 use crate::ledger::Hold;
 use crate::metrics::METRICS;
+use crate::recorder::Recorder;
 use crate::runtime::{Allocation, BootSpec, Exit, Instance, Prepared, Purpose};
-use crate::status::{Attempt, DesiredState, StatusUpdate};
+use crate::status::{Attempt, DesiredState, EgressOrders, StatusUpdate};
 use crate::supervisor::Supervisor;
 use crate::turns::Queue;
 use crate::warm::Taken;
@@ -86,7 +87,7 @@ impl<D: Driver> Start<D> {
         mut self,
         spec: Arc<SandboxSpec>,
         Taken { prepared, start_token }: Taken,
-        Hold { mut desired, earlier }: Hold,
+        Hold { mut desired, egress, earlier }: Hold,
         span: Span,
     ) {
         let (attempt, began) = (Attempt::of(&self.allocation), Instant::now());
@@ -96,7 +97,7 @@ impl<D: Driver> Start<D> {
                 if let Some(earlier) = earlier {
                     earlier.closed().await;
                 }
-                self.start(&spec, prepared, &mut desired).await
+                self.start(&spec, prepared, &mut desired, &egress).await
             };
             tokio::select! {
                 biased;
@@ -120,7 +121,7 @@ impl<D: Driver> Start<D> {
                 durations.observe(began.elapsed().as_secs_f64());
                 self.log(what);
                 let sandbox = self.supervisor.admit(self.allocation.clone(), instance, lease);
-                self.supervisor.supervise(sandbox, lease, desired).await;
+                self.supervisor.supervise(sandbox, lease, desired, egress).await;
                 return self.log("a sandbox has left this worker");
             }
             Ok(Outcome::Dropped(cause)) => {
@@ -150,6 +151,7 @@ impl<D: Driver> Start<D> {
         spec: &SandboxSpec,
         warm: Option<Box<dyn Prepared>>,
         desired: &mut watch::Receiver<DesiredState>,
+        egress: &EgressOrders,
     ) -> anyhow::Result<Outcome> {
         if let Err(error) = check_understood(spec) {
             if let Some(prepared) = warm {
@@ -158,10 +160,10 @@ impl<D: Driver> Start<D> {
             return Err(error);
         }
         if let Some(order) = &self.restore {
-            return self.restore(order, spec, desired).await;
+            return self.restore(order, spec, desired, egress).await;
         }
         if let Some(prepared) = warm {
-            match self.activate(spec, prepared, desired).await {
+            match self.activate(spec, prepared, desired, egress).await {
                 Ok(outcome) => {
                     METRICS.note_template_start(true);
                     return Ok(outcome);
@@ -181,7 +183,7 @@ impl<D: Driver> Start<D> {
             _ = desired.wait_for(|state| *state == DesiredState::Stop) => return Ok(Outcome::Dropped(None)),
         }
         let prepared = driver.runtime_for(&boot)?.start(boot, Purpose::Claim).await?;
-        self.activate(spec, prepared, desired).await
+        self.activate(spec, prepared, desired, egress).await
     }
 
     async fn restore(
@@ -189,6 +191,7 @@ impl<D: Driver> Start<D> {
         order: &RestoreOrder,
         spec: &SandboxSpec,
         desired: &mut watch::Receiver<DesiredState>,
+        egress: &EgressOrders,
     ) -> anyhow::Result<Outcome> {
         let Supervisor { driver, restores, .. } = &*self.supervisor;
         let loading = async {
@@ -197,7 +200,7 @@ impl<D: Driver> Start<D> {
             let turn = restores.take(Queue::of(&self.allocation, true)).await;
             anyhow::Ok((turn, driver.load(&self.allocation, order).await?))
         };
-        let (turn, Loaded { content, env }) = tokio::select! {
+        let (turn, Loaded { content, env, history }) = tokio::select! {
             biased;
             _ = await_lease(desired, || driver.uptime(), |_| false) => return Ok(Outcome::Dropped(None)),
             loaded = loading => loaded?,
@@ -205,7 +208,13 @@ impl<D: Driver> Start<D> {
         let spec = if order.keeps_env { with_values(spec, &env) } else { spec.clone() };
         let prepared = driver.restore(content, order, &self.allocation, &spec).await?;
         drop(turn);
-        self.activate(&spec, prepared, desired).await
+        let outcome = self.activate(&spec, prepared, desired, egress).await?;
+        if let Outcome::Running(instance, _) = &outcome
+            && !order.is_copy
+        {
+            Recorder::carry_over(&**instance, history);
+        }
+        Ok(outcome)
     }
 
     async fn activate(
@@ -213,9 +222,13 @@ impl<D: Driver> Start<D> {
         spec: &SandboxSpec,
         mut prepared: Box<dyn Prepared>,
         desired: &mut watch::Receiver<DesiredState>,
+        egress: &EgressOrders,
     ) -> anyhow::Result<Outcome> {
         match self.make_ready(spec, &mut *prepared, desired).await {
             Ok(Some(lease)) => {
+                if let Some(latest) = &*egress.borrow() {
+                    prepared.set_egress(Arc::clone(&latest.order));
+                }
                 Ok(Outcome::Running(prepared.activate(&self.allocation, lease, spec).await?, lease))
             }
             not_ready => {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use sandfleet_events::agent::{SaveOrder, SaveOutcome};
+use sandfleet_events::agent::{EgressOrder, EgressReport, EgressStamp, SaveOrder, SaveOutcome};
 use sandfleet_events::{SandboxUid, Saves};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use crate::lease::Lease;
 use crate::runtime::{Allocation, Exit};
@@ -45,8 +45,20 @@ impl DesiredState {
     }
 }
 
+/// What the `egress` orders so far want of a sandbox. They are apart from its leases, and each gets an answer.
+#[derive(Clone)]
+pub(crate) struct DesiredEgress {
+    /// The one with the highest stamp.
+    pub order: Arc<EgressOrder>,
+    /// The stamp of the one that came last.
+    pub asked: EgressStamp,
+}
+
+pub(crate) type EgressOrders = watch::Receiver<Option<DesiredEgress>>;
+
 #[derive(Debug)]
 pub(crate) enum StatusUpdate {
+    EgressInForce(EgressReport),
     /// The start is slow, and goes on.
     Starting,
     /// With what could be saved of the sandbox.

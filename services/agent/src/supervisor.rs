@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use sandfleet_events::WorkerId;
-use sandfleet_events::agent::Cause;
+use sandfleet_events::agent::{Cause, EgressReport};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, info_span};
@@ -18,7 +18,7 @@ use crate::metrics::METRICS;
 use crate::resident::{Access, Resident};
 use crate::runtime::{Allocation, Exit, Instance};
 use crate::save::{Save, Saver};
-use crate::status::{Attempt, DesiredState, StatusSender, StatusUpdate};
+use crate::status::{Attempt, DesiredEgress, DesiredState, EgressOrders, StatusSender, StatusUpdate};
 use crate::turns::Turns;
 
 /// Timers stand still while a machine is suspended, so the uptime is read again this often.
@@ -99,13 +99,14 @@ impl<D: Driver> Supervisor<D> {
         sandbox: Arc<Resident>,
         lease: Lease,
         mut desired: watch::Receiver<DesiredState>,
+        mut egress: EgressOrders,
     ) {
         let attempt = Attempt::of(&sandbox.allocation);
         let mut life =
             Life { supervisor: self, sandbox: &sandbox, lease, save: None, idle: None, is_unsure: false };
         life.announce_lease();
         METRICS.sandboxes.inc();
-        let Some(ending) = life.follow(&mut desired).await else { return };
+        let Some(ending) = life.follow(&mut desired, &mut egress).await else { return };
         sandbox.set_access(Access::Gone);
         life.cancel_save().await;
         let mut exit = sandbox.instance.end().instrument(info_span!("end_sandbox", uid = %attempt.uid)).await;
@@ -150,11 +151,23 @@ impl<D: Driver> Life<'_, D> {
     }
 
     /// None if the node has stopped.
-    async fn follow(&mut self, desired: &mut watch::Receiver<DesiredState>) -> Option<Ending> {
+    async fn follow(
+        &mut self,
+        desired: &mut watch::Receiver<DesiredState>,
+        egress: &mut EgressOrders,
+    ) -> Option<Ending> {
         let (supervisor, sandbox) = (self.supervisor, self.sandbox);
         let mut limits = LimitReporter::default();
         let mut next_poll = Instant::now() + LIMIT_POLL_INTERVAL;
         loop {
+            // This comes before any thaw.
+            let ordered_egress = {
+                let latest = egress.borrow_and_update();
+                latest.clone().filter(|_| latest.has_changed())
+            };
+            if let Some(ordered) = ordered_egress {
+                self.set_egress(ordered).await;
+            }
             // This comes before any renewal, because by now the guest may be ending the sandbox itself.
             let uptime = supervisor.driver.uptime();
             if self.lease.time_to_keep(uptime).is_zero() {
@@ -173,6 +186,11 @@ impl<D: Driver> Life<'_, D> {
             }
             let wanted = self.save.as_ref().map_or(ordered, |save| save.adjust(ordered)).as_of(uptime);
             let mut delay = wanted.time_to_next_step(uptime).min(LONGEST_SLEEP);
+            // This comes before a save, so that the checkpoint has the last sample.
+            let now = self.lease.time_at(uptime);
+            if let Some(next_sample) = sandbox.recorder.sample(&*sandbox.instance, now, self.lease.is_frozen()) {
+                delay = delay.min(next_sample);
+            }
             if wanted != self.lease {
                 if self.set_lease(wanted).await {
                     continue;
@@ -190,6 +208,7 @@ impl<D: Driver> Life<'_, D> {
                 biased;
                 () = sandbox.instance.ended() => return Some(Ending::Stopped),
                 changed = desired.changed() => changed.ok()?,
+                Ok(()) = egress.changed() => egress.mark_changed(),
                 Some(outcome) = OptionFuture::from(self.save.as_mut().map(Save::advance)) => {
                     if let Some(outcome) = outcome {
                         self.send(StatusUpdate::SaveEnded(Box::new(outcome)));
@@ -208,6 +227,15 @@ impl<D: Driver> Life<'_, D> {
                     }
                 }
             }
+        }
+    }
+
+    /// A failure gets no answer, so the order comes again.
+    async fn set_egress(&self, DesiredEgress { order, asked }: DesiredEgress) {
+        let uid = self.sandbox.allocation.uid;
+        match self.sandbox.instance.set_egress(&order).await {
+            Ok(policy) => self.send(StatusUpdate::EgressInForce(EgressReport::new(uid.plain(), asked, &policy))),
+            Err(error) => tracing::warn!(%uid, "cannot change a sandbox's egress: {error:#}"),
         }
     }
 

@@ -8,6 +8,7 @@ use sandfleet_blobs::write_line;
 use sandfleet_bus::internal::{LogFollower, SANDBOX_AWAY, Service, TunnelRequest};
 use sandfleet_events::agent::SaveOrder;
 use sandfleet_events::{Encoding, Fields, Logs, SandboxUid};
+use sandfleet_guest_protocol::usage_history::WithHistory;
 use tokio::io::{AsyncReadExt, DuplexStream};
 use tokio::time::timeout;
 
@@ -62,11 +63,23 @@ impl<D: Driver> Tunnels<D> {
                 self.machine.chunks.prefetch(save, request.chunks).await?;
                 b"{}".into()
             }
+            Service::Volume => {
+                let store = self.machine.volumes.as_ref().context("its agent has no --volumes")?;
+                let call = request.volume.context("the request names no volume")?;
+                return Ok(Box::new(crate::volumes::serve(store, *call)));
+            }
             Service::GuestProgram { digest } => {
                 return Ok(Box::new(self.machine.chunks.serve_guest(digest)?));
             }
             Service::Logs => Encoding::Json.encode(&self.logs(request.sandbox, request.follower)?),
-            Service::Usage => Encoding::Json.encode(&sandbox()?.instance.usage().await?),
+            Service::Usage => {
+                let sandbox = sandbox()?;
+                let history = if request.wants_history { sandbox.recorder.history() } else { Default::default() };
+                Encoding::Json.encode(&WithHistory { present: sandbox.instance.usage().await?, history })
+            }
+            Service::Refusals => {
+                Encoding::Json.encode(&sandfleet_events::Page::new(sandbox()?.instance.refusals()?, None, 0))
+            }
             Service::Env => Encoding::Json.encode(&sandbox()?.instance.env().await?),
         };
         Ok(Box::new(tokio::io::join(std::io::Cursor::new(json), tokio::io::sink())))

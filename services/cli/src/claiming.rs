@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use sandfleet_events::{
-    AddressRange, Claim, Class, Egress, Labels, Network, OnDeadline, PoolId, RegionId, RequestId, Sandbox,
+    Claim, Class, Labels, Network, OnDeadline, PoolId, RegionId, RequestId, Sandbox,
     SandboxId, SandboxState, TemplateId, Timestamp, Uid, Wait,
 };
 
@@ -25,15 +25,23 @@ pub struct ClaimOptions {
     /// What its files start from [default: the worker's own /usr]
     #[arg(long, short, value_name = "NAME")]
     template: Option<TemplateId>,
+    /// In place of --template, an image that the fleet pulls from a registry, with this machine's Docker login
+    #[arg(long, value_name = "REF", conflicts_with = "template")]
+    image: Option<String>,
     /// [default: none]
     #[arg(long, value_parser = word::<Network>())]
     network: Option<Network>,
-    /// With --network outbound, addresses that it cannot reach, such as 0.0.0.0/0
-    #[arg(long, value_delimiter = ',', value_name = "RANGE")]
-    deny: Vec<AddressRange>,
-    /// Exceptions to --deny
-    #[arg(long, value_delimiter = ',', value_name = "RANGE", requires = "deny")]
-    allow: Vec<AddressRange>,
+    #[command(flatten)]
+    egress: crate::egress::EgressOptions,
+    /// Let anyone who knows its uid use its ports, at PORT-UID.DOMAIN. `sandbox link` opens one port for a while
+    #[arg(long)]
+    public_ports: bool,
+    /// The Host of the requests that its ports get, in which ${PORT} stands for the port
+    #[arg(long, value_name = "HOST")]
+    port_host: Option<String>,
+    /// Mount a volume, such as data:/data. With :ro after the path it is read-only
+    #[arg(long, value_name = "NAME:PATH[:ro]", value_parser = crate::volume::mount)]
+    volume: Vec<sandfleet_events::VolumeMount>,
     /// What happens when its lease runs out [default: end]
     #[arg(long, value_parser = word::<OnDeadline>())]
     on_deadline: Option<OnDeadline>,
@@ -58,6 +66,9 @@ pub struct ClaimOptions {
     /// Thousandths of a CPU [default: the template's, or 500]
     #[arg(long, value_name = "N")]
     cpu_millis: Option<u32>,
+    /// What it may use while its worker has CPU to spare [default: the template's, or --cpu-millis]
+    #[arg(long, value_name = "N")]
+    cpu_max_millis: Option<u32>,
     /// Memory, and without an image its files too [default: the template's, or 512]
     #[arg(long, value_name = "N")]
     memory_mib: Option<u32>,
@@ -109,19 +120,28 @@ impl ClaimOptions {
         claim.ttl_seconds = self.ttl;
         claim.shutdown_time = self.shutdown_time;
         claim.cpu_millis = self.cpu_millis;
+        claim.cpu_max_millis = self.cpu_max_millis;
         claim.memory_mib = self.memory_mib;
         claim.memory_max_mib = self.memory_max_mib;
         claim.class = self.class;
         claim.regions = self.regions;
         claim.request_id = self.request_id;
         claim.template = self.template;
+        if let Some(image) = &self.image {
+            claim.image_login = image.parse::<sandfleet_images::Reference>().context("--image")?.docker_login()?;
+        }
+        claim.image = self.image;
         claim.network = self.network;
-        claim.egress = Some(Egress::new(self.allow, self.deny));
+        claim.egress = Some(self.egress.into_egress()?);
+        // An older server knows no such field.
+        claim.ingress = (self.public_ports || self.port_host.is_some())
+            .then(|| sandfleet_events::Ingress::new(self.public_ports, self.port_host));
         claim.on_deadline = self.on_deadline;
         claim.auto_resume = self.auto_resume.then_some(true);
         claim.idle_pause_seconds = self.idle_pause.map(|seconds| seconds.try_into().unwrap_or(u32::MAX));
         claim.pause_memory = self.pause_memory;
         claim.movable = self.movable;
+        claim.volumes = Some(self.volume).filter(|mounts| !mounts.is_empty());
         Ok(claim)
     }
 }
@@ -134,7 +154,21 @@ pub async fn submit(client: &Client, claim: &Claim, wait: Wait) -> anyhow::Resul
         claim.id.get_or_insert_with(|| Uid(rand::random()).into());
     }
     let call = Call::post("sandboxes", &claim).with("wait", [wait]).with("timeout", [FIRST_ANSWER_TIMEOUT]);
-    let sandbox: Sandbox = client.call(&if claim.id.is_some() { call.repeatable() } else { call }).await?;
+    let call = if claim.id.is_some() { call.repeatable() } else { call };
+    let mut said = String::new();
+    let sandbox: Sandbox = loop {
+        match client.call(&call).await {
+            Err(error) if crate::client::has_code(&error, sandfleet_events::ErrorCode::Pulling) => {
+                let message = error.to_string();
+                let progress = message.split(". That goes on").next().unwrap_or_default();
+                if said != progress {
+                    output::note(progress);
+                    progress.clone_into(&mut said);
+                }
+            }
+            answer => break answer?,
+        }
+    };
     Ok((
         sandbox.region.as_ref().map_or_else(|| client.clone(), |region| client.in_region(Some(region))),
         sandbox,
@@ -154,7 +188,7 @@ pub async fn wait_until(client: &Client, mut sandbox: Sandbox, wait: Wait) -> an
             said = why;
         }
         let mut latest: Sandbox =
-            client.poll(&Call::get(format_args!("sandboxes/{}", sandbox.id)), POLL_INTERVAL).await?;
+            client.poll(&Call::get(format!("sandboxes/{}", sandbox.id)), POLL_INTERVAL).await?;
         latest.region = sandbox.region;
         sandbox = latest;
     }

@@ -41,6 +41,14 @@ pub enum Command {
     /// Add, inspect and delete templates, and keep sandboxes of them warm
     #[command(subcommand)]
     Template(template::TemplateCommand),
+    /// Give a model sandboxes as tools: serve the Model Context Protocol on standard input and output
+    Mcp(crate::mcp::Options),
+    /// Store the secrets that are added to sandboxes' requests
+    #[command(subcommand)]
+    Secret(crate::secret::SecretCommand),
+    /// Create and delete volumes, and reach their files with no sandbox
+    #[command(subcommand)]
+    Volume(crate::volume::VolumeCommand),
     /// Inspect, label, cordon, drain and delete workers
     #[command(subcommand)]
     Worker(WorkerCommand),
@@ -61,6 +69,11 @@ pub enum Command {
     /// Inspect tenants, and set their quotas
     #[command(subcommand)]
     Tenant(tenant::TenantCommand),
+    /// Sum what was used, by tenant, template or label
+    Usage(crate::usage::Options),
+    /// Have events sent to a URL, and see how deliveries go
+    #[command(subcommand)]
+    Webhook(crate::webhook::WebhookCommand),
     /// Verify, export and question the log, with no server
     Audit(audit::Options),
     /// Write configs, certificates and credentials for a cluster

@@ -13,6 +13,7 @@ mod daemons;
 mod dev;
 mod dev_file;
 mod doctor;
+mod egress;
 mod ending;
 mod events;
 mod everywhere;
@@ -20,6 +21,7 @@ mod executor;
 mod init;
 mod logging;
 mod manual;
+mod mcp;
 mod metrics;
 mod operator;
 mod output;
@@ -30,6 +32,7 @@ mod run;
 mod sandbox;
 mod scope;
 mod scrub;
+mod secret;
 mod signals;
 mod simulate;
 mod span_export;
@@ -41,6 +44,9 @@ mod template;
 mod tenant;
 mod terminal;
 mod token;
+mod usage;
+mod webhook;
+mod volume;
 mod worker;
 
 use std::io::ErrorKind;
@@ -62,6 +68,9 @@ fn main() -> ExitCode {
     let served = match std::env::args_os().nth(1) {
         Some(word) if word == "guest" => Some(sandfleet_guest::run().map_err(Into::into)),
         Some(word) if word == "uplink" => Some(sandfleet_agent::run_uplink()),
+        Some(word) if word == sandfleet_images::puller::WORD && std::os::unix::process::parent_id() == 1 => {
+            Some(sandfleet_images::puller::run(sandfleet_bus::internal::crypto_provider()))
+        }
         Some(word) if word == "monitor" => Some(sandfleet_agent::run_monitor()),
         _ => None,
     };
@@ -116,13 +125,18 @@ async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<Ex
         Command::Pool(command) => pool::run(&global, command).await?,
         Command::Region(command) => region::run(&global, command).await?,
         Command::Template(command) => template::run(&global, command).await?,
+        Command::Secret(command) => secret::run(&global, command).await?,
+        Command::Volume(command) => volume::run(&global, command).await?,
         Command::Token(command) => token::run(&global, command).await?,
         Command::Tenant(command) => tenant::run(&global, command).await?,
+        Command::Usage(options) => usage::run(&global, options).await?,
+        Command::Webhook(command) => webhook::run(&global, command).await?,
         Command::Audit(options) => audit::run(&global, options).await?,
         Command::Init(options) => init::run(&global, options)?,
         Command::Simulate(options) => simulate::run(&global, options).await?,
         Command::Events(options) => events::run(&global, options).await?,
         Command::Bench(options) => bench::run(&global, options).await?,
+        Command::Mcp(options) => mcp::run(&global, options).await?,
         Command::Manual { folder } => manual::write(&folder)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -122,7 +122,7 @@ async fn keep_renewing(client: &Client, mut sandbox: Sandbox) -> Infallible {
 }
 
 /// By the server's time, since this machine's clock may be wrong. Servers of release 0.1.0 do not tell theirs.
-async fn time_left(client: &Client, sandbox: &Sandbox) -> Option<Duration> {
+pub async fn time_left(client: &Client, sandbox: &Sandbox) -> Option<Duration> {
     let call = Call::get("status").with("stale", [true]);
     let status: ServerStatus = timeout(RENEWAL_RETRY_DELAY, client.call(&call)).await.ok()?.ok()?;
     Some(sandbox.status.deadline?.since(status.time.unwrap_or_else(|| SystemClock.now())))

@@ -31,7 +31,7 @@ pub enum TokenCommand {
         /// Give it the secret in this file, which another region made, so that one token serves both
         #[arg(long, value_name = "FILE")]
         secret_file: Option<PathBuf>,
-        /// Print the secret in the form that E2B's SDKs take as E2B_API_KEY
+        /// Print the secret in the form that E2B's SDKs take as E2B_API_KEY. It works as any other token too
         #[arg(long)]
         e2b: bool,
     },

@@ -68,17 +68,45 @@ pub struct Setup {
     /// The guest serves its routes, but starts nothing before [`BEGIN`].
     pub awaits_files: bool,
     pub resolv_conf: Option<String>,
+    #[serde(default)]
+    pub trust: Option<Trust>,
     /// A keeper counts the lease, because the sandbox's kernel has a clock of its own.
     #[serde(default)]
     pub has_keeper: bool,
+    /// The image's service. The main command, other commands and ports wait until it is ready.
+    #[serde(default)]
+    pub startup: Option<Startup>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Startup {
+    pub command: Vec<String>,
+    /// Is run until it succeeds. It may be empty.
+    pub ready: Vec<String>,
+    pub user: Option<String>,
+    pub timeout_seconds: u64,
 }
 
 /// What a guest is told that has been restored as a copy of another sandbox. Its processes keep what they have.
 #[derive(Serialize, Deserialize)]
 pub struct CopySetup {
+    #[serde(default)]
+    pub trust: Option<Trust>,
     /// For the commands that start from now on.
     pub env: BTreeMap<String, String>,
     pub resolv_conf: Option<String>,
+}
+
+/// `POST` with a [`Trust`], once a sandbox that runs has got headers. Only an agent sends it.
+pub const TRUST_PATH: &str = "/trust";
+
+/// Whom a sandbox's programs are to trust, in PEM.
+#[derive(Serialize, Deserialize)]
+pub struct Trust {
+    /// The certificate of the sandbox's own authority.
+    pub authority: String,
+    /// Set once the sandbox has headers: the worker's authorities, for an image that has none.
+    pub roots: Option<String>,
 }
 
 /// Why the guest ended its sandbox.

@@ -24,6 +24,11 @@ pub const DISK_PATH: &str = "/disk";
 /// `GET` with a port's number after it and `Upgrade: tcp`: 101, and then the bytes of a connection to that port.
 pub const PORTS_PATH: &str = "/ports/";
 pub const PORT_UPGRADE: &str = "tcp";
+/// As a command's program, the `sandfleet` binary that the guest runs from, in any sandbox.
+pub const OWN_PROGRAM: &str = "/dev/.sandfleet/sandfleet";
+
+/// A command's `PATH`, unless its image or its claim has another.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub const STREAM_TYPE: &str = "application/connect+json";
 /// Ends a stream after this many milliseconds. On `Start` it kills the process too.

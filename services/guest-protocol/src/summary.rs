@@ -5,19 +5,21 @@ use serde::{Deserialize, Serialize};
 use crate::process::Blob;
 use crate::routes::Disk;
 use crate::tail::Tail;
+use crate::usage_history::UsageHistory;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Summary {
     pub disk: Disk,
+    pub history: UsageHistory,
     /// The end of the main command's output.
     output: Blob,
     written: u64,
 }
 
 impl Summary {
-    pub fn new(disk: Disk, output: Tail) -> Self {
-        Self { disk, output: Blob(output.bytes), written: output.written }
+    pub fn new(disk: Disk, history: UsageHistory, output: Tail) -> Self {
+        Self { disk, history, output: Blob(output.bytes), written: output.written }
     }
 
     pub fn output(&self) -> Tail {

@@ -42,6 +42,11 @@ pub fn run() -> io::Result<()> {
     {
         return keeper::run(freeze.as_encoded_bytes(), thaw.as_encoded_bytes());
     }
+    if let [word, plan] = &words[..]
+        && word == sandfleet_guest_protocol::mounts::MOUNT_WORD
+    {
+        return crate::mounter::run(plan);
+    }
     if std::process::id() != 1 {
         return Err(io::Error::other("only an agent starts the guest, as the first process of a sandbox"));
     }
@@ -102,6 +107,7 @@ async fn live(
         handover.read_exact(&mut [0; BEGIN.len()]).await?;
     }
     root::finish(&setup);
+    processes.trust(setup.trust.as_ref());
     // The word must have left before the command can end the sandbox. An agent that has died by now adopts it later.
     if handover.write_all(READY).await.is_ok() {
         let _ = handover.shutdown().await;
@@ -109,6 +115,7 @@ async fn live(
     drop((handover, line));
     let main = async {
         processes.until_running().await;
+        processes.start_service(setup.startup.as_ref()).await;
         let main = (!setup.command.is_empty()).then(|| processes.start_main(&setup.command));
         let outcome = follow_main(main, output).await;
         // Restored processes can run for a moment before their activation, and an end then would fail the restore.

@@ -6,15 +6,20 @@
 mod answer;
 mod channel;
 mod descriptor;
+mod env_file;
 mod files;
 mod guard;
 mod init;
+mod mounter;
+mod own_program;
 mod ports;
 mod processes;
 mod repeats;
 mod request;
 mod root;
 mod service;
+mod trust;
 mod users;
+mod writers;
 
 pub use init::run;

@@ -104,7 +104,8 @@ impl Call {
         let pair = BASE64_STANDARD.decode(encoded.trim()).ok().and_then(|pair| String::from_utf8(pair).ok());
         let pair =
             pair.ok_or_else(|| RpcError::invalid("authorization: must be Basic, then `NAME:` in base64"))?;
-        Ok(pair.split(':').next().map(str::to_owned))
+        // With no password, the name may have a group after a colon.
+        Ok(pair.strip_suffix(':').or_else(|| pair.split(':').next()).map(str::to_owned))
     }
 
     pub fn time_limit(&self) -> Result<Option<Duration>, RpcError> {

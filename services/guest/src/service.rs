@@ -7,9 +7,9 @@ use hyper::server::conn::http1;
 use hyper::{Method as Verb, StatusCode};
 use hyper_util::rt::TokioIo;
 use sandfleet_guest_protocol::channel::Stream;
-use sandfleet_guest_protocol::handover::CopySetup;
+use sandfleet_guest_protocol::handover::{CopySetup, TRUST_PATH};
 use sandfleet_guest_protocol::{
-    ARCHIVE_PATH, COPY_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, HEALTH_PATH, Method,
+    ARCHIVE_PATH, COPY_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, HEALTH_PATH, JOURNAL_PATH, Method,
     PORTS_PATH, READ_LEASE_PATH, REVISION, REVISION_HEADER, Rpc, RpcCode, RpcError,
 };
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -56,6 +56,10 @@ struct Service {
 
 impl Service {
     async fn route(self: Rc<Self>, request: Request) -> Answer {
+        let path = request.uri().path();
+        if path.starts_with(PORTS_PATH) || Method::at(path) == Some(Method::Start) {
+            self.processes.until_service_is_up().await;
+        }
         match Rpc::at(request.uri().path()) {
             Some(rpc) => {
                 self.read(rpc, request).await.unwrap_or_else(|error| rpc_refusal(error, rpc.is_stream()))
@@ -68,7 +72,10 @@ impl Service {
     }
 
     async fn become_copy(&self, request: Request) -> Result<Answer, RpcError> {
-        let CopySetup { env, resolv_conf } = Call::read(request).await?.json()?;
+        let CopySetup { env, resolv_conf, trust } = Call::read(request).await?.json()?;
+        self.processes.trust(trust.as_ref());
+        // A copy must start even if its /dev/shm is full.
+        let _ = crate::env_file::write(&env, self.processes.users.find(None).ok());
         self.processes.become_copy(env);
         self.repeats.forget();
         self.watchers.remove_all();
@@ -109,6 +116,16 @@ async fn route_plain(request: Request, processes: &Processes) -> Result<Answer, 
         (_, READ_LEASE_PATH) => processes.follow_lease().map(|_| json(&Empty {})).map_err(RpcError::invalid),
         (Verb::GET | Verb::HEAD, HEALTH_PATH) => Ok(empty(StatusCode::NO_CONTENT)),
         (Verb::GET, ENVS_PATH) => Ok(json(&*processes.env.borrow())),
+        (Verb::GET, JOURNAL_PATH) => Ok(json(&processes.journal.entries())),
+        (Verb::POST, TRUST_PATH) => {
+            processes.trust(Some(&Call::read(request).await?.json()?));
+            Ok(json(&Empty {}))
+        }
+        (Verb::POST, sandfleet_guest_protocol::mounts::STOP_WRITERS_PATH) => {
+            let folder = target()?.1.path.ok_or_else(|| RpcError::invalid("path: name the volume's"))?;
+            let stopped = crate::writers::stop(folder.as_ref());
+            stopped.map(|()| json(&Empty {})).map_err(|error| RpcError::invalid(error.to_string()))
+        }
         (Verb::GET, DISK_PATH) => Ok(json(&files::disk()?)),
         (Verb::GET | Verb::HEAD, FILES_PATH) => files::download(request.headers(), target()?).await,
         (Verb::POST, FILES_PATH) => files::upload(request, target()).await,

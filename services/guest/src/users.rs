@@ -4,7 +4,8 @@ use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::OFlags;
-use rustix::process::{getegid, geteuid};
+use rustix::process::{DumpableBehavior, Gid, Uid, getegid, geteuid, set_dumpable_behavior};
+use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 use sandfleet_guest_protocol::handover::Setup;
 use sandfleet_guest_protocol::{RpcCode, RpcError};
 
@@ -44,6 +45,21 @@ impl User {
 /// Whether the guest can act for others than itself.
 pub(crate) fn is_root() -> bool {
     geteuid().is_root()
+}
+
+/// Runs `work` on this thread with the rights of that user, if this is root.
+pub(crate) fn act_as<T>(uid: u32, gid: u32, work: impl FnOnce() -> T) -> std::io::Result<T> {
+    let own_gid = getegid();
+    if !is_root() || (uid, gid) == (0, own_gid.as_raw()) {
+        return Ok(work());
+    }
+    set_thread_res_gid(None::<Gid>, Gid::from_raw(gid), None::<Gid>)?;
+    let outcome = set_thread_res_uid(None::<Uid>, Uid::from_raw(uid), None::<Uid>).map(|()| work());
+    set_thread_res_uid(None::<Uid>, Uid::ROOT, None::<Uid>)?;
+    set_thread_res_gid(None::<Gid>, own_gid, None::<Gid>)?;
+    // A change of user gives the process the system's default.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    Ok(outcome?)
 }
 
 pub(crate) struct Users {

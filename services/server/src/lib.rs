@@ -4,7 +4,8 @@
 //! - `http` has the routes, and `api` what callers can do, whether they come by HTTP or by request and reply.
 //! - `logins` tells NATS what each token may do, `autopilot` looks after NATS's peers and the other servers, `regions`
 //!   keeps in touch with the other regions, `templates` stores images and `checkpoints` chunks, `backup` saves and
-//!   restores them with the state, `snapshots` trims the log, and `archive` keeps what is trimmed.
+//!   restores them with the state, `snapshots` trims the log, `archive` keeps what is trimmed, and `webhooks` sends
+//!   events.
 //! - `state` holds what all of those share.
 //! - `data_plane` carries calls to sandboxes, `admission` decides which requests are taken on, and `history` answers
 //!   for the past. None of them knows who leads.
@@ -39,6 +40,8 @@ mod state;
 mod store;
 mod templates;
 mod tokens;
+mod volumes;
+mod webhooks;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -88,6 +91,8 @@ impl Server {
     pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let address = self.address()?;
         let api = Arc::new(Api::new(self.options.region.clone()));
+        api.link_hosts.get_or_init(|| state::LinkHosts::new(&self.options.settings, address, self.options.tls.is_some()));
+        api.webhook_rules.allow.get_or_init(|| self.options.settings.webhooks.allow.clone());
         let gate = http::Gate::new(Arc::clone(&api), &self.options.settings);
         tokio::spawn(self.listener.serve(gate.clone()));
         let stopping = async {
@@ -155,7 +160,8 @@ async fn work(options: Options, address: SocketAddr, api: &Arc<Api>, gate: http:
     tokio::spawn(http::serve_servers(&forwarding, &api.server, gate).await?);
     tokio::spawn(intake::serve_guest_calls(Arc::clone(api), bus.clone()));
     tokio::spawn(clock_sync::watch_nats(Arc::clone(api)));
-    tokio::spawn(addresses::serve(forwarding.clone(), system.clone(), &nats, api.server.clone()).await?);
+    let fleet = api.webhook_rules.fleet.clone();
+    tokio::spawn(addresses::serve(forwarding.clone(), system.clone(), &nats, api.server.clone(), fleet).await?);
     tokio::spawn(snapshots::watch_store(Arc::clone(api)));
     tokio::spawn(regions::exchange(Arc::clone(api), bus.clone()).await?);
     tokio::spawn(autopilot::run(Arc::clone(api), bus.clone(), identity, settings.cluster.replicas).await?);

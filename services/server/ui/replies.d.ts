@@ -91,6 +91,8 @@ export interface Spec {
   labels?: Labels;
   selector?: Labels;
   command?: string[];
+  cpu_max_millis?: number;
+  ingress?: { public: boolean };
   idle_pause_seconds?: number;
   movable?: boolean;
 }

@@ -133,6 +133,8 @@ fn past() -> Vec<Event> {
 /// Each could come next.
 pub(crate) fn sequels() -> Vec<Event> {
     let stray = json!({"id": "s9", "uid": Uid(9), "version": 2, "deadline": SOON, "size": size(1)});
+    let link = json!({"id": "l", "tenant": "default", "sandbox": "s4", "uid": Uid(4), "port": 80,
+                      "created_at": NOW, "expires_at": SOON});
     let bare =
         ["NotReady", "Lost", "Retired", "Tombstoned", "Reinstated", "WarmCleared", "Unverified", "Verified"];
     let mut events = vec![
@@ -143,12 +145,36 @@ pub(crate) fn sequels() -> Vec<Event> {
         region(json!({"DecisionsPublished": {"through": 12}})),
         region(json!({"RevisionRaised": {"revision": 2}})),
         operator(json!({"HeldApproved": {"tokens": ["kept"], "claims": [Uid(4)]}})),
+        operator(json!({"SecretSaved": {
+            "secret": {"name": "k", "uid": Uid(1), "tenant": "t", "version": 1, "created_at": NOW, "updated_at": NOW},
+            "data": {"key": Uid(1), "nonce": "00".repeat(16), "bytes": "00"}}})),
+        operator(json!({"SecretDeleted": {"tenant": "t", "name": "k"}})),
+        sandbox(1, 5, json!({"EgressChanged": {"changed_at": NOW, "egress": {
+            "allow": ["*.a.test"], "headers": [{"host": "a.test", "header": "X-Key", "secret": "k"}]}}})),
+        sandbox(1, 5, json!({"EgressConfirmed": {}})),
+        operator(json!({"LinkCreated": {"link": link, "digest": Digest::default()}})),
+        operator(json!({"LinkRevoked": {"link": link}})),
         operator(json!({"TenantDeleted": {"tenant": "default"}})),
         operator(json!({"TemplateDeleted": {"template": {"name": "t"}}})),
         operator(
             json!({"UploadStarted": {"upload": {"id": Uid(1), "server": "s", "blob": Digest::default(), "bytes": 1, "awaits_template": true}}}),
         ),
         operator(json!({"UploadVerified": {"job": Uid(1)}})),
+        operator(json!({"BuildCreated": {"build": {"id": Uid(8), "tenant": "t", "name": "b", "tags": ["v1.0"],
+            "shared": false, "settings": {}, "state": "waiting", "created_at": NOW, "totals": {}}}})),
+        operator(json!({"BuildStarted": {"tenant": "t", "build": Uid(8), "data": {"is_admin": false,
+            "plan": {"stages": [{"from": "scratch", "steps": [{"action": {"workdir": "/app"}}]}]}}}})),
+        operator(json!({"BuildCached": {"tenant": "t", "key": Digest::default(),
+            "entry": {"image": Digest::default(), "bytes": 1, "origin": {"step": {"build": Uid(8)}}}}})),
+        operator(json!({"BuildResumed": {"tenant": "t", "build": Uid(8)}})),
+        operator(json!({"BuildCancelled": {"tenant": "t", "build": Uid(8)}})),
+        operator(json!({"BuildEnded": {"tenant": "t", "build": Uid(8), "failure": {"step": "1"}, "totals": {},
+            "used": [Digest::default()]}})),
+        operator(json!({"BuildsPruned": {"tenant": "t", "builds": [Uid(8)], "keys": [Digest::default()]}})),
+        operator(json!({"VolumeStoreChosen": {"store": Uid(1)}})),
+        operator(json!({"VolumeCreated": {"tenant": "t", "volume": "v", "uid": Uid(7), "size_mib": 1}})),
+        operator(json!({"VolumeDeleted": {"tenant": "t", "volume": "v", "uid": Uid(7)}})),
+        operator(json!({"VolumeFilesRemoved": {"uid": Uid(7)}})),
         operator(json!({"UploadEnded": {"job": Uid(1)}})),
         operator(
             json!({"SnapshotStarted": {"snapshot": {"id": Uid(2), "server": "s", "tenant": "t", "sandbox": "s", "uid": Uid(4),
@@ -164,6 +190,12 @@ pub(crate) fn sequels() -> Vec<Event> {
         operator(json!({"StoreFilling": {"used_bytes": 6, "limit_bytes": 10, "keeps_all_history": false}})),
         operator(json!({"LogTrimmed": {"through": 1, "through_at": NOW, "reason": "room"}})),
         operator(json!({"LogPadded": {"data": "AAAA"}})),
+        operator(json!({"WebhookSaved": {
+            "webhook": {"id": "h", "version": 1, "created_at": NOW, "url": "https://h", "types": [], "enabled": true, "is_trusted": true},
+            "data": {"key": Uid(1), "nonce": "07".repeat(16), "bytes": "07"}}})),
+        operator(json!({"WebhooksProgressed": {"progress": [{"webhook": {"id": "h"}, "version": 1, "through": 2,
+            "except": [1], "given_up": [2], "failure": {"since": NOW, "message": "no"}, "disables": true}]}})),
+        operator(json!({"WebhookDeleted": {"webhook": {"id": "h"}}})),
         operator(json!({"PeerRemoved": {"peer": "n1", "reason": "dead"}})),
         operator(json!({"RestoreChunk": {"data": "c2FuZGZsZWV0IHNuYXBzaG90IDEK"}})),
         operator(json!({"RestoreEnv": {"uid": Uid(1), "env_digest": Digest::default()}})),

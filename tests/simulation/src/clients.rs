@@ -45,6 +45,7 @@ pub async fn use_a_sandbox(shared: Shared, token: Option<Token>, claim: Claim) {
     let Some(id) = claim.id.clone() else { return };
     let key = SandboxKey { tenant: tenant_of(token.as_ref()), id };
     let is_session = claim.ttl_seconds >= Some(SESSION_TTL_SECONDS) && shared.with(|world| world.chance(0.8));
+    let is_outbound = claim.egress.is_some();
     let request = shared.with(|world| {
         if token.is_none() && world.chance(0.15) { Request::Queue(claim) } else { Request::Claim(claim) }
     });
@@ -58,6 +59,9 @@ pub async fn use_a_sandbox(shared: Shared, token: Option<Token>, claim: Claim) {
         tokio::time::sleep(shared.with(|world| world.draw_pause(&key))).await;
         let draw = |world: &mut World| match is_session {
             _ if world.weather.is_calm => None,
+            _ if is_outbound && world.chance(0.3) => {
+                Some(Request::Egress(key.clone(), parsed(egress(world.random.random_range(0..4)))))
+            }
             true => world.draw_step_of_session(&key),
             false => Some(world.draw_use(&key)),
         };
@@ -93,6 +97,11 @@ pub async fn operate(shared: Shared) {
     }
 }
 
+fn egress(number: u64) -> serde_json::Value {
+    let host = format!("host{number}.test");
+    json!({"allow": [host], "headers": [{"host": host, "header": "X-Key", "value": SECRET}]})
+}
+
 /// The shared template `t`.
 pub fn template(image: &str, warm: u32, pool: &PoolId) -> Template {
     let (key, digest) = (parsed(json!({"name": "t"})), Digest::of(&[image.as_bytes()]));
@@ -118,6 +127,8 @@ impl World {
             "template": self.chance(0.35).then(|| self.one_of(["t", "t", SNAPSHOT])),
             "idle_pause_seconds": self.chance(0.2).then(|| self.one_of([1, 4])),
             "movable": self.chance(0.85),
+            "network": number.is_multiple_of(5).then_some("outbound"),
+            "egress": number.is_multiple_of(5).then(|| egress(0)),
             "env": self.chance(0.2).then(|| json!({"KEY": SECRET})),
         }))
     }

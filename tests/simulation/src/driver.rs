@@ -10,7 +10,7 @@ use sandfleet_agent::internal::{
     Adopted, Allocation, Attempt, BootSpec, Capabilities, Driver, Ended, Exit, Instance, Lease, Loaded,
     Precopy, Prepared, Purpose, Resident, Runtime, SaveError, Survivors, Traffic,
 };
-use sandfleet_events::agent::{Cause, Report, RestoreOrder, SaveOrder};
+use sandfleet_events::agent::{Cause, EgressOrder, EgressPolicy, Report, RestoreOrder, SaveOrder};
 use sandfleet_events::{Checkpoint, Platform, SandboxSpec, Saved, Saves, Timestamp, Uid, WorkerId};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
@@ -139,6 +139,7 @@ struct Guest {
     place: Place,
     machine_warmth: Weak<()>,
     warmth: Option<Arc<()>>,
+    egress: Arc<EgressOrder>,
     /// That of its checkpoint, if it has one.
     age: u64,
 }
@@ -186,7 +187,7 @@ impl Driver for Machine {
 
     async fn load(&self, allocation: &Allocation, order: &RestoreOrder) -> anyhow::Result<Loaded<Content>> {
         let content = checkpoints::load(&self.place, allocation.uid.plain(), order).await?;
-        Ok(Loaded { env: content.env.clone(), content })
+        Ok(Loaded { env: content.env.clone(), history: Default::default(), content })
     }
 
     async fn restore(
@@ -230,7 +231,7 @@ impl Machine {
             world.span(1..=longest)
         });
         sleep(span.await).await;
-        Box::new(Guest { place: self.place.clone(), machine_warmth: self.warmth.clone(), warmth: None, age })
+        Box::new(Guest { place: self.place.clone(), machine_warmth: self.warmth.clone(), warmth: None, egress: Arc::default(), age })
     }
 }
 
@@ -251,6 +252,7 @@ impl Guest {
         let is_whole =
             spec.env.expose().values().all(|value| value == SECRET) && !(has_env && spec.env.is_empty());
         world.require(is_whole, Rule::NothingLost, format_args!("sandbox {uid} starts without its env"));
+        world.check_has_values(&self.egress);
         if self.warmth.is_some() {
             world.tally.count(Sight::WarmSandboxTaken);
         }
@@ -261,6 +263,7 @@ impl Guest {
             allocation: allocation.clone(),
             lease,
             content: Content { age: self.age, env: spec.env.clone() },
+            egress: self.egress.policy.clone(),
             never_ran: lease.is_frozen(),
             is_written_off: false,
             cpu_time: Duration::ZERO,
@@ -281,6 +284,10 @@ impl Guest {
 impl Prepared for Guest {
     fn is_alive(&self) -> bool {
         true
+    }
+
+    fn set_egress(&mut self, order: Arc<EgressOrder>) {
+        self.egress = order;
     }
 
     fn warm_up(&mut self) -> BoxFuture<'_, ()> {
@@ -346,6 +353,22 @@ impl Instance for Handle {
 
     fn freeze(&self, lease: Lease) -> BoxFuture<'_, io::Result<()>> {
         Box::pin(self.set_lease(lease))
+    }
+
+    fn set_egress<'a>(&'a self, order: &'a EgressOrder) -> BoxFuture<'a, anyhow::Result<EgressPolicy>> {
+        Box::pin(async move {
+            self.place.shared.pause(1..=20).await;
+            let setting = self.place.call(|world| {
+                world.check_has_values(order);
+                let process = world.processes.0.get_mut(&(self.place.host, self.uid));
+                let process = process.ok_or_else(|| anyhow::anyhow!("it has ended"))?;
+                if process.egress.stamp < order.policy.stamp {
+                    process.egress = order.policy.clone();
+                }
+                Ok(process.egress.clone())
+            });
+            setting.await
+        })
     }
 
     fn saves(&self) -> Option<Saves> {

@@ -124,6 +124,15 @@ async fn carry_out(seat: &Seat, fleet: &Fleet, tenant: TenantId, request: Reques
             }
             Some(receipt)
         }
+        Request::Egress(key, egress) => {
+            let receipt = fleet.change_egress(key, egress.validate()?).await?;
+            acknowledge(receipt.clone());
+            let waiting = seat.view.wait_for(&receipt, sleep(CONFIRM_TIMEOUT), |it| it.is_egress_confirmed());
+            if let Some(sandbox) = waiting.await.ok().filter(|sandbox| sandbox.is_egress_confirmed()) {
+                shared.with(|world| world.check_egress_holds(&sandbox));
+            }
+            Some(receipt)
+        }
         Request::Move(key, to) => acknowledge(fleet.move_sandbox(key, to).await?),
         Request::Operate(id, operation) => {
             let worker = fleet.operate(id, operation).await?;

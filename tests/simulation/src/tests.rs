@@ -24,6 +24,7 @@ const EVENTS: &str = "ClaimRefused DecisionsPublished EndedSandboxesDropped \
     WorkerWarmCleared WorkerStrayFound WorkerDeleted \
     TenantDeleted Restored HeldApproved WorkerStraySpared SandboxLeaseAdopted \
     SandboxWaiting SandboxDelayed SandboxRenewed SandboxPaused SandboxResumed SandboxRequeued \
+    SandboxEgressChanged SandboxEgressConfirmed \
     SandboxSaved SandboxSaveFailed SandboxHibernated SandboxDeparted SandboxWoken PartsCollected";
 const PAUSES: &str = "request deadline idle preemption drain";
 const MOVES: &str = "request drain roll consolidation";

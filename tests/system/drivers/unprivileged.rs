@@ -60,7 +60,7 @@ time.sleep({seconds}); sys.exit(0)"
 }
 
 /// That user may have no way to the programs' own folders.
-fn as_user(home: &Path, data: &Path) -> Command {
+pub(crate) fn as_user(home: &Path, data: &Path) -> Command {
     fs::create_dir_all(data).unwrap();
     fs::set_permissions(home, PermissionsExt::from_mode(0o755)).unwrap();
     chown(data, Some(USER), Some(USER)).unwrap();

@@ -2,6 +2,9 @@
 
 mod collector;
 mod copies;
+mod dockerfiles;
+mod e2b;
+mod pulls;
 mod registry;
 mod sources;
 

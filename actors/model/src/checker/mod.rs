@@ -7,6 +7,7 @@ mod sandboxes;
 #[cfg(test)]
 mod tests;
 mod verdict;
+mod volumes;
 mod workers;
 
 use sandfleet_events::frame::{Frame, Head};
@@ -17,6 +18,7 @@ use crate::snapshot::staging::StagedRestore;
 use parts::Parts;
 use sandboxes::Sandboxes;
 use verdict::Verdict;
+use volumes::Volumes;
 use workers::Workers;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -34,6 +36,7 @@ pub struct Checker {
     workers: Workers,
     sandboxes: Sandboxes,
     parts: Parts,
+    volumes: Volumes,
 }
 
 impl Checker {
@@ -44,6 +47,7 @@ impl Checker {
             head: snapshot.head(),
             staged: StagedRestore::default(),
             workers: Workers::of(snapshot),
+            volumes: Volumes::of(snapshot),
             sandboxes: Sandboxes::of(snapshot, &mut parts),
             parts,
         }
@@ -79,6 +83,7 @@ impl Checker {
     }
 
     fn check_event(&mut self, event: &Event) -> Verdict {
+        self.volumes.check(event)?;
         match event {
             Event::Pool(event) => self.workers.check_pool(event),
             Event::Worker(event) => self.workers.check_worker(event),

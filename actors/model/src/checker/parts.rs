@@ -112,17 +112,35 @@ impl Parts {
             | OperatorChange::TenantDeleted { .. }
             | OperatorChange::TokenCreated { .. }
             | OperatorChange::TokenRevoked { .. }
+            | OperatorChange::LinkCreated { .. }
+            | OperatorChange::LinkRevoked { .. }
             | OperatorChange::UploadStarted { .. }
+            | OperatorChange::VolumeCreated { .. }
+            | OperatorChange::VolumeDeleted { .. }
+            | OperatorChange::VolumeFilesRemoved { .. }
+            | OperatorChange::VolumeStoreChosen { .. }
             | OperatorChange::UploadVerified { .. }
             | OperatorChange::UploadEnded { .. }
             | OperatorChange::SnapshotTakenOver { .. }
+            | OperatorChange::BuildCreated { .. }
+            | OperatorChange::BuildStarted { .. }
+            | OperatorChange::BuildResumed { .. }
+            | OperatorChange::BuildCancelled { .. }
+            | OperatorChange::BuildCached { .. }
+            | OperatorChange::BuildEnded { .. }
+            | OperatorChange::BuildsPruned { .. }
             | OperatorChange::PeerRemoved { .. }
             | OperatorChange::KeysChanged { .. }
             | OperatorChange::StoreFilling { .. }
             | OperatorChange::LogTrimmed { .. }
             | OperatorChange::LogPadded { .. }
+            | OperatorChange::WebhookSaved { .. }
+            | OperatorChange::WebhookDeleted { .. }
+            | OperatorChange::WebhooksProgressed { .. }
             | OperatorChange::RestoreChunk { .. }
             | OperatorChange::RestoreEnv { .. }
+            | OperatorChange::SecretSaved { .. }
+            | OperatorChange::SecretDeleted { .. }
             | OperatorChange::Restored { .. }
             | OperatorChange::HeldApproved { .. } => {}
         }

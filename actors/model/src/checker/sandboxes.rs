@@ -75,6 +75,7 @@ impl Sandboxes {
     }
 
     pub fn check(&mut self, event: &SandboxEvent, workers: &mut Workers, parts: &mut Parts) -> Verdict {
+        require(!has_clear_value(&event.change), "the value of a header is logged only encrypted")?;
         if let SandboxChange::Claimed { checkpoint, .. } = &event.change {
             let sandbox = Sandbox::claimed(event, checkpoint.as_deref(), parts)?;
             return require(self.0.insert(event.key(), sandbox).is_none(), "an id names one live sandbox");
@@ -107,6 +108,13 @@ impl Sandboxes {
         }
         Ok(())
     }
+}
+
+/// Invariant 15, as far as an event's shape shows it.
+fn has_clear_value(change: &SandboxChange) -> bool {
+    let of_claim = if let SandboxChange::Claimed { spec, .. } = change { spec.egress.as_ref() } else { None };
+    let changed = if let SandboxChange::EgressChanged { egress, .. } = change { egress.as_ref() } else { None };
+    of_claim.or(changed).is_some_and(|egress| egress.headers.iter().any(|header| header.value.is_some()))
 }
 
 impl Sandbox {
@@ -200,7 +208,9 @@ impl Sandbox {
             | SandboxChange::SaveFailed { .. }
             | SandboxChange::Departed { .. }
             | SandboxChange::Strained { .. }
+            | SandboxChange::EgressConfirmed {}
             | SandboxChange::Requeued { .. } => self.worker.is_some(),
+            SandboxChange::EgressChanged { .. } => true,
             SandboxChange::Crashed(_) | SandboxChange::Ended(_) => true,
         }
     }
@@ -287,6 +297,8 @@ impl Sandbox {
             | SandboxChange::Bound { .. }
             | SandboxChange::Delayed { .. }
             | SandboxChange::Renewed { .. }
+            | SandboxChange::EgressChanged { .. }
+            | SandboxChange::EgressConfirmed {}
             | SandboxChange::Strained { .. } => {}
         }
         Ok(())

@@ -11,10 +11,11 @@ impl Keys {
         Some(CheckpointKey { source, secret })
     }
 
-    /// The key for a new checkpoint: that of its `base`, unless there has been a rotation since. `salt` must be random.
+    /// The key for a new checkpoint: that of its `base`, unless that is shared or there has been a rotation since.
+    /// `salt` must be random.
     pub fn key_source(&self, base: Option<&Checkpoint>, salt: Uid) -> Option<KeySource> {
         let data_key = self.current()?.id;
-        let inherited = base.map(|base| base.key).filter(|key| key.data_key == data_key);
+        let inherited = base.map(|base| base.key).filter(|key| key.data_key == data_key && !key.is_shared());
         Some(inherited.unwrap_or(KeySource { data_key, salt }))
     }
 }

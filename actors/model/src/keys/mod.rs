@@ -6,3 +6,4 @@ mod checkpoints;
 pub(crate) mod cipher;
 pub(crate) mod env;
 pub(crate) mod ring;
+mod secrets;

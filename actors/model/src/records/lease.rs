@@ -101,6 +101,8 @@ impl Lease {
             | SandboxChange::Waiting { .. }
             | SandboxChange::Bound { .. }
             | SandboxChange::Strained { .. }
+            | SandboxChange::EgressChanged { .. }
+            | SandboxChange::EgressConfirmed {}
             | SandboxChange::Requeued { .. }
             | SandboxChange::Saved { .. }
             | SandboxChange::Hibernated { .. }

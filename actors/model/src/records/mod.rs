@@ -2,6 +2,7 @@
 
 #![warn(clippy::wildcard_enum_match_arm)]
 
+mod egress;
 pub(crate) mod lease;
 pub(crate) mod packed;
 pub(crate) mod pool;

@@ -10,7 +10,7 @@ use sandfleet_events::{
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::sandbox::{Phase, SandboxRecord};
+use super::sandbox::{ChangedEgress, Phase, SandboxRecord};
 use super::saved::{SavedState, Standing};
 
 /// Past it the packer starts afresh, which costs one more copy of each.
@@ -32,6 +32,8 @@ struct Common {
     spec: Arc<SandboxSpec>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     platform: Option<Arc<Platform>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    changed_egress: Option<Box<ChangedEgress>>,
     /// Of the other fields.
     #[serde(skip)]
     digest: Digest,
@@ -68,6 +70,8 @@ struct Own {
     standing: Standing,
     lacks_memory: bool,
     checkpoint: OwnCheckpoint,
+    #[serde(default)]
+    metered_until: u64,
 }
 
 /// What of a spec tends to differ from one claim to the next.
@@ -125,8 +129,10 @@ impl Packer {
             failed_starts,
             may_have_run,
             saved: Some(saved),
+            metered_until,
             moves,
             has_left_a_worker: true,
+            changed_egress,
         } = record
         else {
             return None;
@@ -157,9 +163,10 @@ impl Packer {
             standing: *standing,
             lacks_memory: *lacks_memory,
             checkpoint: OwnCheckpoint::of(checkpoint),
+            metered_until: metered_until.as_millis(),
         };
         let own = rmp_serde::to_vec(&Layout::First(own)).expect("its lists have known lengths");
-        let common = Common::new(key.tenant.clone(), spec, checkpoint.memory.clone());
+        let common = Common::new(key.tenant.clone(), spec, checkpoint.memory.clone(), changed_egress.clone());
         Some(PackedRecord { common: self.share(common), own: OwnBytes(own.into()) })
     }
 
@@ -222,14 +229,16 @@ impl PackedRecord {
             may_have_run: own.may_have_run,
             saved: Some(Box::new(saved)),
             moves: own.moves,
+            metered_until: Timestamp::from_millis(own.metered_until),
+            changed_egress: self.common.changed_egress.clone(),
             has_left_a_worker: true,
         })
     }
 }
 
 impl Common {
-    fn new(tenant: TenantId, spec: Arc<SandboxSpec>, platform: Option<Arc<Platform>>) -> Self {
-        Self { tenant, spec, platform, digest: Digest::default() }.with_digest()
+    fn new(tenant: TenantId, spec: Arc<SandboxSpec>, platform: Option<Arc<Platform>>, changed_egress: Option<Box<ChangedEgress>>) -> Self {
+        Self { tenant, spec, platform, changed_egress, digest: Digest::default() }.with_digest()
     }
 
     fn with_digest(self) -> Self {
@@ -398,7 +407,7 @@ mod tests {
     fn a_sandbox_costs_only_its_own_few_bytes() {
         let mut packer = Packer::default();
         let plain = |number| hibernated(number, json!({}));
-        for (sandboxes, bytes) in [([plain(1), plain(2)], 140), ([session(1), session(2)], 390)] {
+        for (sandboxes, bytes) in [([plain(1), plain(2)], 149), ([session(1), session(2)], 399)] {
             let [first, second] = sandboxes.map(|sandbox| packer.pack(&sandbox).unwrap());
             assert!(Arc::ptr_eq(&first.common, &second.common));
             assert_eq!(second.own.0.len(), bytes);

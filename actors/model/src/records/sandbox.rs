@@ -35,6 +35,9 @@ pub struct SandboxRecord {
     pub(crate) moves: u32,
     /// It has hibernated or moved, so its present binding is not its first.
     pub(crate) has_left_a_worker: bool,
+    /// The ledger has the sandbox's usage up to then. Only the view sets it, and only once the sandbox pauses or moves.
+    pub(crate) metered_until: Timestamp,
+    pub(crate) changed_egress: Option<Box<ChangedEgress>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,6 +74,15 @@ pub(crate) struct Binding {
     pub limit_reached: Option<Box<LimitReached>>,
     pub saves: Option<Saves>,
     pub save_state: Option<Box<SaveState>>,
+}
+
+/// Of a sandbox whose spec no longer has the lists of its claim.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ChangedEgress {
+    #[serde(default, deserialize_with = "sandfleet_events::known_lists")]
+    pub claimed: Option<Box<sandfleet_events::Egress>>,
+    pub changed_at: Timestamp,
+    pub is_confirmed: bool,
 }
 
 /// The agent's last word on the limits that a sandbox has hit.
@@ -171,6 +183,8 @@ impl SandboxRecord {
             saved: checkpoint.clone().map(|checkpoint| SavedState::new(checkpoint, Standing::Origin)),
             moves: 0,
             has_left_a_worker: false,
+            metered_until: Timestamp::MIN,
+            changed_egress: None,
         })
     }
 
@@ -259,6 +273,8 @@ impl SandboxRecord {
             SandboxChange::Departed { resumption } | SandboxChange::Woken { resumption } => {
                 self.set_out(resumption)
             }
+            SandboxChange::EgressChanged { egress, changed_at } => self.change_egress(egress.clone(), *changed_at),
+            SandboxChange::EgressConfirmed {} => self.confirm_egress(),
             SandboxChange::Strained { message, since } => {
                 if let Phase::Bound { binding, .. } = &mut self.phase {
                     let last = binding.limit_reached.as_ref();
@@ -284,6 +300,7 @@ impl SandboxRecord {
                     lease: self.lease().copied(),
                     ending: Box::new(ending.clone()),
                 };
+                self.forget_egress_changes();
                 self.saved = None;
             }
         }
@@ -306,6 +323,7 @@ impl SandboxRecord {
             self.saved = None;
         }
         self.phase = Phase::Bound { binding, lease };
+        self.confirm_egress();
     }
 
     fn change_binding(&mut self, event: &SandboxEvent, change: impl FnOnce(&mut Binding)) {

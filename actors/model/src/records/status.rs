@@ -1,6 +1,5 @@
 //! A sandbox as callers see it.
 
-use std::sync::Arc;
 
 use sandfleet_events::{Fields, Sandbox, SandboxState, SandboxStatus, SaveFailureCause, Timestamp};
 
@@ -104,7 +103,7 @@ impl SandboxRecord {
             tenant: self.key.tenant.clone(),
             version: self.version,
             created_at: self.created_at,
-            spec: Arc::clone(&self.spec),
+            spec: self.shown_spec(),
             region: None,
             status: Fields::<SandboxStatus> {
                 state,

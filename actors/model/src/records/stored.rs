@@ -11,7 +11,7 @@ use sandfleet_events::{
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::lease::{Lease, LeasePhase, LeaseSource};
-use super::sandbox::{Binding, FailedStart, LimitReached, Phase, SandboxRecord};
+use super::sandbox::{Binding, ChangedEgress, FailedStart, LimitReached, Phase, SandboxRecord};
 use super::saved::{SaveState, SavedState};
 use super::worker::Allocation;
 
@@ -42,6 +42,10 @@ struct StoredSandbox {
     moves: u32,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     has_left: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    metered_until: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    changed_egress: Option<Box<ChangedEgress>>,
 }
 
 fn is_zero(count: &u32) -> bool {
@@ -214,6 +218,8 @@ impl Serialize for SandboxRecord {
             saved: record.saved,
             moves: record.moves,
             has_left: record.has_left_a_worker,
+            metered_until: Some(record.metered_until).filter(|&time| time != Timestamp::MIN),
+            changed_egress: record.changed_egress,
         };
         stored.serialize(serializer)
     }
@@ -251,6 +257,8 @@ impl<'de> Deserialize<'de> for SandboxRecord {
             saved: stored.saved,
             moves: stored.moves,
             has_left_a_worker: stored.has_left,
+            metered_until: stored.metered_until.unwrap_or_default(),
+            changed_egress: stored.changed_egress,
         })
     }
 }

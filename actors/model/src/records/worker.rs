@@ -200,6 +200,8 @@ impl WorkerRecord {
             SandboxChange::Claimed { .. }
             | SandboxChange::Waiting { .. }
             | SandboxChange::Woken { .. }
+            | SandboxChange::EgressChanged { .. }
+            | SandboxChange::EgressConfirmed {}
             | SandboxChange::Strained { .. } => {}
             &SandboxChange::Bound { epoch, size, deadline, is_pinned, is_restore, .. } => {
                 if let Entry::Vacant(entry) = self.bindings.entry(event.uid) {

@@ -6,6 +6,7 @@
 pub(crate) mod commands;
 pub(crate) mod election;
 pub(crate) mod expansion;
+mod headers;
 pub(crate) mod leases;
 mod load;
 pub(crate) mod outages;

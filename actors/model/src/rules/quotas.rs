@@ -55,6 +55,13 @@ pub(crate) fn check_limits(
             "memory_max_mib: {limit} is above the quota of tenant {tenant}: send {most} or less"
         ));
     }
+    let most = limits.most_cpu_max(spec.cpu_millis);
+    if let Some(limit) = spec.cpu_max_millis.filter(|&limit| limit > most) {
+        return forbidden(format!(
+            "cpu_max_millis: {limit} is above what max_cpu_millis and max_burst_factor allow tenant {tenant}: \
+             send {most} or less"
+        ));
+    }
     check_quotas(tenant, limits, used, spec.size())
 }
 

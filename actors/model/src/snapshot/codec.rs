@@ -18,11 +18,14 @@ use crate::parallel::map_on_all_cores;
 use crate::records::packed::PackedGroup;
 use crate::records::sandbox::SandboxRecord;
 use crate::records::worker::WorkerRecord;
+use crate::state::backlogs::StoredBacklog;
 use crate::state::ended::EndedEntry;
 use crate::state::keys::KeyRecord;
 use crate::state::pools::PoolEntry;
 use crate::state::spills::Spill;
 use crate::state::used_ids::TenantsIds;
+use crate::usage::accounts::StoredAccount;
+use crate::usage::ledger::Ledger;
 
 const MAGIC: &[u8] = b"sandfleet snapshot ";
 
@@ -74,6 +77,8 @@ enum Part<'a> {
     Keys(Cow<'a, KeyRecord>),
     UsedIds(Cow<'a, [TenantsIds]>),
     Hibernated(PackedGroup),
+    Account(StoredAccount),
+    Backlogs(Cow<'a, [StoredBacklog]>),
 }
 
 fn parts<'a, T: Clone>(
@@ -93,7 +98,10 @@ impl Snapshot {
     /// The snapshot's bytes, made as they are asked for. They are the same each time.
     pub fn pieces(&self) -> impl Iterator<Item = Vec<u8>> {
         let keys = (self.revision() >= 2).then_some(Part::Keys(Cow::Borrowed(&self.keys)));
-        let mut parts = [Part::Header(Box::new(Header { usage: self.usage.clone(), ..self.header.clone() }))]
+        let mut usage = self.usage.clone();
+        // A reader of revision 1 would stop at such a part, so for it they stay in the header.
+        let accounts = usage.as_mut().filter(|_| self.revision() >= 2).map(Ledger::take_accounts);
+        let mut parts = [Part::Header(Box::new(Header { usage, ..self.header.clone() }))]
             .into_iter()
             .chain(parts(&self.tenants, ITEMS_PER_PART, Part::Tenants))
             .chain(parts(&self.tokens, ITEMS_PER_PART, Part::Tokens))
@@ -108,6 +116,8 @@ impl Snapshot {
             .chain(parts(&self.spills, ITEMS_PER_PART, Part::Spills))
             .chain(parts(&self.outbox, 1, Part::Outbox))
             .chain(keys)
+            .chain(accounts.into_iter().flatten().map(Part::Account))
+            .chain(parts(&self.backlogs, 1, Part::Backlogs))
             .chain(parts(&self.used_ids, 1, Part::UsedIds));
         let mut unsent = first_line(self.revision());
         let mut checksum = Some(Sha256::new_with_prefix(&unsent));
@@ -148,6 +158,8 @@ impl Snapshot {
             Part::Spills(items) => self.spills.extend(items.into_owned()),
             Part::UsedIds(items) => self.used_ids.extend(items.into_owned()),
             Part::Keys(keys) => self.keys = keys.into_owned(),
+            Part::Account(account) => self.usage.get_or_insert_default().put_account(account),
+            Part::Backlogs(items) => self.backlogs.extend(items.into_owned()),
             Part::Outbox(items) => self.outbox.extend(items.into_owned()),
         }
     }

@@ -76,6 +76,7 @@ impl Snapshot {
                 // No event tells of this hibernation, so the fold would never count the stay that it ends.
                 if before.as_bound().is_some() && sandbox.is_hibernated() {
                     self.usage.iter_mut().for_each(|usage| usage.note_departure(&before, now));
+                    Arc::make_mut(sandbox).metered_until = now;
                 }
             }
             match &sandbox.phase {

@@ -23,6 +23,9 @@ use crate::records::packed::{PackedRecord, Packer};
 use crate::records::sandbox::SandboxRecord;
 use crate::records::saved::Standing;
 use crate::records::worker::WorkerRecord;
+use crate::state::asset_table::AssetTable;
+use crate::state::assets::Assets;
+use crate::state::backlogs::StoredBacklog;
 use crate::state::controls::Controls;
 use crate::state::deletions::Deletions;
 use crate::state::ended::EndedEntry;
@@ -52,6 +55,7 @@ pub struct Snapshot {
     pub(crate) used_ids: Vec<TenantsIds>,
     pub(crate) spills: Vec<Spill>,
     pub(crate) outbox: Vec<(u64, Decision)>,
+    pub(crate) backlogs: Vec<StoredBacklog>,
     pub(crate) keys: KeyRecord,
     /// None if a release of revision 1 stored it.
     pub(crate) usage: Option<Ledger>,
@@ -78,6 +82,8 @@ pub(crate) struct Header {
     /// A restore keeps the present ones, and never takes the backup's.
     #[serde(default, skip_serializing_if = "Jobs::is_empty")]
     pub jobs: Arc<Jobs>,
+    #[serde(default, skip_serializing_if = "Assets::is_empty")]
+    pub assets: Assets,
 }
 
 impl Header {
@@ -99,6 +105,7 @@ impl Header {
             deletions,
             revocations,
             jobs: Arc::clone(&controls.jobs),
+            assets: controls.assets.clone(),
         }
     }
 }

@@ -11,6 +11,7 @@ use super::codec::SnapshotError;
 use super::evidence::{RestoreEvidence, SinceBackup};
 use crate::records::packed::Packer;
 use crate::records::sandbox::SandboxRecord;
+use crate::state::asset_table::AssetTable;
 use crate::state::deletions::{Deletion, Deletions};
 use crate::state::templates::Templates;
 use crate::state::tokens::{MAX_REVOCATIONS, is_lasting_admin};
@@ -49,6 +50,7 @@ impl Snapshot {
         self.spills.dedup();
         if since_backup.is_own_past {
             self.used_ids.clear();
+            self.backlogs.clear();
         }
         self.used_ids.append(&mut present.used_ids);
         let tenants: BTreeMap<_, _> = present.tenants.iter().cloned().chain(self.tenants).collect();
@@ -99,6 +101,8 @@ impl Snapshot {
         let backup = std::mem::replace(&mut self.header, present.header.clone());
         self.header.scheduler = backup.scheduler;
         self.header.autopilot = backup.autopilot;
+        self.header.assets = backup.assets;
+        self.header.assets.merge(&present.header.assets, since_backup.is_own_past);
         let region = &mut self.header.region;
         region.arrival_offset = region.arrival_offset.max(self.sandboxes.len() as u64);
         // Claims start their wait again, since no worker may be able to take them yet.
@@ -142,6 +146,7 @@ impl Snapshot {
         self.used_ids.retain(|(name, _)| !is_gone(Some(name), taken_at));
         self.spills.retain(|spill| !is_gone(Some(&spill.key.tenant), taken_at));
         self.templates.retain(|template| !is_gone(template.tenant.as_ref(), template.created_at));
+        self.header.assets.forget(&|tenant, made_at| is_gone(Some(tenant), made_at));
         self.sandboxes.retain(|sandbox| !is_gone(Some(&sandbox.key.tenant), sandbox.created_at));
         let tokens =
             self.tokens.extract_if(.., |(token, _)| is_gone(token.tenant.as_ref(), token.created_at));

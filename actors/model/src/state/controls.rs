@@ -8,6 +8,8 @@ use sandfleet_events::{
     Versioned,
 };
 
+use super::asset_table::AssetTable;
+use super::assets::Assets;
 use super::deletions::{Deletion, Deletions};
 use super::jobs::Jobs;
 use super::parts::Parts;
@@ -26,6 +28,7 @@ pub(crate) struct Controls {
     pub tokens: Tokens,
     pub templates: Templates,
     pub jobs: Arc<Jobs>,
+    pub assets: Assets,
 }
 
 impl Controls {
@@ -63,6 +66,7 @@ impl Controls {
 
     pub(crate) fn delete_tenant(&mut self, tenant: &TenantId, deletion: Deletion) {
         self.tenants.remove(tenant);
+        self.assets.forget(&|owner, _| owner == tenant);
         let deletions = Arc::make_mut(&mut self.deletions);
         deletions.insert(tenant.clone(), deletion);
         if deletions.len() > MAX_NAMES {

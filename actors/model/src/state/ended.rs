@@ -27,8 +27,12 @@ pub fn text_bytes(spec: &SandboxSpec) -> usize {
     const PER_STRING: usize = 32;
     let pairs = spec.labels.iter().chain(spec.selector.iter()).flat_map(|(key, value)| [key, value]);
     let strings = spec.command.iter().chain(spec.env.expose().keys()).map(String::as_str).chain(pairs);
+    let strings = strings.chain(spec.volumes.iter().flat_map(|mount| [mount.name.as_str(), &mount.path]));
     let ranges = spec.egress.as_ref().map_or(0, |egress| egress.allow.len() + egress.deny.len());
+    let hosts = spec.egress.iter().flat_map(|egress| egress.allow_hosts.iter().chain(&egress.deny_hosts));
+    let strings = strings.chain(hosts.map(|host| host.as_str()));
     strings.map(|text| text.len() + PER_STRING).sum::<usize>() + ranges * PER_STRING
+        + spec.egress.as_ref().map_or(0, |egress| egress.header_bytes())
 }
 
 /// The spec with a digest in place of its text, which is still enough to tell a repeat from another claim.
@@ -47,6 +51,11 @@ pub(crate) fn abridged(spec: &SandboxSpec) -> SandboxSpec {
     );
     short.command =
         vec![format!("<no longer kept: {}>", Digest::of(&[&Encoding::MessagePack.encode(&text)]))];
+    if !short.volumes.is_empty() {
+        let mounts = std::mem::take(&mut short.volumes).into_iter().map(sandfleet_events::VolumeMount::from);
+        let digest = Digest::of(&[&Encoding::MessagePack.encode(&mounts.collect::<Vec<_>>())]);
+        short.command.push(format!("<volumes: {digest}>"));
+    }
     short
 }
 

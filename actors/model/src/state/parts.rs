@@ -35,8 +35,14 @@ fn guest_of(checkpoint: &Checkpoint) -> Option<Digest> {
     checkpoint.memory.as_ref()?.guest
 }
 
+/// A shared template's checkpoint counts against tenant `default`, whoever is the first or the last to name it.
+fn payer(holder: &TenantId, checkpoint: &Checkpoint) -> TenantId {
+    if checkpoint.key.is_shared() { TenantId::default() } else { holder.clone() }
+}
+
 impl Parts {
     pub fn hold(&mut self, tenant: &TenantId, checkpoint: &Checkpoint) {
+        let tenant = &payer(tenant, checkpoint);
         for part in &checkpoint.parts {
             if count_up(&mut self.names, part.id) {
                 let bytes = self.bytes.entry(tenant.clone()).or_default();
@@ -47,6 +53,7 @@ impl Parts {
     }
 
     pub fn release(&mut self, tenant: &TenantId, checkpoint: &Checkpoint) {
+        let tenant = &payer(tenant, checkpoint);
         for part in &checkpoint.parts {
             if count_down(&mut self.names, part.id)
                 && let Some(bytes) = self.bytes.get_mut(tenant)

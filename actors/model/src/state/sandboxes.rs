@@ -15,6 +15,7 @@ use super::arrivals::{Arrivals, Place, Scan};
 use super::ended::{Ended, EndedEntry, Eviction, abridged};
 use super::kept::Kept;
 use super::locks::{read, write};
+use super::mounts::Mounts;
 use super::parts::Parts;
 use super::used_ids::UsedIds;
 use crate::parallel::{MANY_SANDBOXES, map_on_all_cores};
@@ -34,6 +35,7 @@ pub(crate) struct Sandboxes {
     pub used_ids: RwLock<UsedIds>,
     pub usage: RwLock<HashMap<TenantId, Usage>>,
     pub hibernated: RwLock<Hibernated>,
+    pub mounts: RwLock<Mounts>,
     /// Also those of templates and jobs.
     pub parts: RwLock<Parts>,
 }
@@ -75,12 +77,14 @@ struct Listing {
     hibernated_until: Option<Timestamp>,
     checkpoint: Option<Arc<Checkpoint>>,
     open_save: Option<PartId>,
+    has_volumes: bool,
 }
 
 impl Listing {
     fn of(record: &SandboxRecord) -> Self {
         Self {
             charge: record.charge(),
+            has_volumes: !record.spec.volumes.is_empty() && record.ending().is_none(),
             hibernated_until: if let Phase::Hibernated { deadline, .. } = record.phase {
                 Some(deadline)
             } else {
@@ -167,6 +171,9 @@ impl Sandboxes {
             let mut usage = write(&self.usage);
             after.charge.inspect(|&size| tally(&mut usage, tenant, size, u64::saturating_add));
             before.charge.inspect(|&size| tally(&mut usage, tenant, size, u64::saturating_sub));
+        }
+        if before.has_volumes != after.has_volumes {
+            write(&self.mounts).set(record.uid, &record.spec, after.has_volumes);
         }
         if before.hibernated_until != after.hibernated_until {
             let mut hibernated = write(&self.hibernated);
@@ -310,6 +317,7 @@ impl Sandboxes {
         *write(&self.usage) = std::mem::take(&mut write(&tables.usage));
         *write(&self.hibernated) = std::mem::take(&mut write(&tables.hibernated));
         *write(&self.parts) = std::mem::take(&mut write(&tables.parts));
+        *write(&self.mounts) = std::mem::take(&mut write(&tables.mounts));
         *write(&self.ended) = Ended::shared(ended);
     }
 

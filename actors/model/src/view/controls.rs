@@ -27,6 +27,11 @@ impl View {
             .map_or(0, |deletion| deletion.index)
     }
 
+    /// Tells apart the tenants that have had one name. It is 0 for the first.
+    pub fn last_deletion(&self, name: &TenantId) -> u64 {
+        self.controls().deletions.get(name).map_or(0, |deletion| deletion.index)
+    }
+
     pub(crate) fn controls(&self) -> RwLockReadGuard<'_, Controls> {
         read(&self.controls)
     }

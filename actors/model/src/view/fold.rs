@@ -21,6 +21,7 @@ use crate::state::locks::{read, write};
 use crate::state::region::Position;
 use crate::state::spills::Spill;
 use crate::state::templates::Templates;
+use crate::state::volumes::VolumeRecord;
 
 impl View {
     /// Folds the next frame. One that does not follow from the last changes nothing.
@@ -31,9 +32,13 @@ impl View {
         frame.events.iter().try_for_each(check_revision)?;
         for (index, event) in frame.indexed() {
             let restored = staged.take(event).map_err(FrameError::from)?;
+            self.queue_for_webhooks(index, frame.at, event);
             match event {
                 Event::Region(change) => self.apply_region(frame.at, change),
-                Event::Operator(event) => self.apply_operator(index, frame.at, &event.change, restored),
+                Event::Operator(event) => {
+                    self.apply_operator(index, frame.at, &event.change, restored);
+                    self.apply_to_storage(frame.at, &event.change);
+                }
                 Event::Pool(pool_event) => {
                     self.apply_pool(index, pool_event);
                     self.keep_if_decision(index, frame.at, event);
@@ -44,6 +49,7 @@ impl View {
                 }
                 Event::Sandbox(event) => {
                     self.apply_to_usage(frame.at, event);
+                    self.apply_to_links(event);
                     self.workers.apply_sandbox(event);
                     self.sandboxes.apply(index + read(&self.region).arrival_offset, event);
                 }
@@ -114,6 +120,8 @@ impl View {
             OperatorChange::TenantDeleted { tenant } => {
                 controls().delete_tenant(tenant, Deletion { at, index });
                 self.drop_records_of(tenant);
+                self.drop_backlogs_of_the_deleted();
+                write(&self.usage).note_deletion(tenant, at);
             }
             OperatorChange::HeldApproved { tokens, claims } => {
                 let mut controls = controls();
@@ -127,7 +135,15 @@ impl View {
             }
             OperatorChange::TokenRevoked { token } => {
                 self.end_earlier_access_of(token);
+                self.revoke_links_by(token);
                 controls().tokens.revoke(token);
+            }
+            OperatorChange::SecretSaved { secret, data } => {
+                let stored = crate::state::secrets::StoredSecret { about: secret.clone(), value: data.clone() };
+                Arc::make_mut(&mut controls().assets.secrets).save(Arc::new(stored));
+            }
+            OperatorChange::SecretDeleted { tenant, name } => {
+                Arc::make_mut(&mut controls().assets.secrets).delete(tenant, name)
             }
             OperatorChange::TemplateSaved { template } => {
                 self.change_template(&template.key(), |templates| templates.save(Arc::clone(template)));
@@ -135,6 +151,21 @@ impl View {
             OperatorChange::TemplateDeleted { template } => {
                 self.change_template(template, |templates| templates.delete(template));
             }
+            &OperatorChange::VolumeCreated { ref tenant, ref volume, uid, size_mib } => {
+                let record = VolumeRecord { uid, size_mib, created_at: at };
+                Arc::make_mut(&mut controls().assets.volumes).create(tenant, volume, record);
+            }
+            OperatorChange::VolumeDeleted { tenant, volume, .. } => {
+                Arc::make_mut(&mut controls().assets.volumes).delete(tenant, volume);
+            }
+            OperatorChange::VolumeFilesRemoved { uid } => {
+                Arc::make_mut(&mut controls().assets.volumes).deleted.remove(uid);
+            }
+            &OperatorChange::VolumeStoreChosen { store } => {
+                Arc::make_mut(&mut controls().assets.volumes).store = Some(store);
+            }
+            OperatorChange::LinkCreated { link, digest } => self.create_link(link, *digest, at),
+            OperatorChange::LinkRevoked { link } => self.revoke_link(link.uid, &link.id),
             OperatorChange::UploadStarted { upload } => advance(JobStep::StartUpload(upload.clone())),
             &OperatorChange::UploadVerified { job } => advance(JobStep::VerifyUpload(job)),
             OperatorChange::UploadEnded { job, error } => {
@@ -151,6 +182,31 @@ impl View {
             }
             OperatorChange::SnapshotEnded { job, server, error } => {
                 advance(JobStep::EndSnapshot { job: *job, server: server.clone(), error: error.clone() })
+            }
+            OperatorChange::BuildCreated { build } => self.change_builds(|builds| builds.create(build)),
+            OperatorChange::BuildStarted { tenant, build, data } => {
+                self.change_builds(|builds| builds.start(tenant, *build, data, at));
+            }
+            OperatorChange::BuildResumed { tenant, build } => {
+                self.change_builds(|builds| builds.resume(tenant, *build));
+            }
+            OperatorChange::BuildCancelled { tenant, build } => {
+                self.change_builds(|builds| builds.cancel(tenant, *build));
+            }
+            OperatorChange::BuildCached { tenant, key, entry } => {
+                self.change_builds(|builds| builds.cache(tenant, *key, *entry, at));
+            }
+            OperatorChange::BuildEnded { tenant, build, failure, totals, used } => self.change_builds(|builds| {
+                builds.end(tenant, *build, failure.as_ref(), *totals, at);
+                builds.note_used(tenant, used, at);
+            }),
+            OperatorChange::BuildsPruned { tenant, builds: ended, keys } => {
+                self.change_builds(|builds| builds.prune(tenant, ended, keys));
+            }
+            OperatorChange::WebhookSaved { webhook, data } => self.save_webhook(webhook, data),
+            OperatorChange::WebhookDeleted { webhook } => self.delete_webhook(webhook),
+            OperatorChange::WebhooksProgressed { progress } => {
+                progress.iter().for_each(|progress| self.apply_progress(progress));
             }
             OperatorChange::KeysChanged { data, .. } => write(&self.keys).ring = Arc::clone(data),
             &OperatorChange::Restored { backup_at, .. } => {

@@ -2,20 +2,27 @@
 
 #![warn(clippy::wildcard_enum_match_arm)]
 
+mod awaited;
+mod builds;
 mod checkpoints;
 mod controls;
 mod decisions;
 mod fold;
 mod held;
 mod keys;
+mod lifecycle;
+mod links;
 pub(crate) mod occupancy;
 pub(crate) mod paging;
 mod pools;
 pub(crate) mod sandboxes;
+mod secrets;
 mod snapshots;
 pub(crate) mod templates;
 mod tokens;
 mod usage;
+pub(crate) mod volumes;
+mod webhooks;
 mod workers;
 
 use std::collections::VecDeque;
@@ -27,6 +34,7 @@ use sandfleet_events::{LogId, ServerId, Timestamp};
 use tokio::sync::{broadcast, watch};
 
 use crate::snapshot::staging::StagedRestore;
+use crate::state::backlogs::Backlogs;
 use crate::state::controls::Controls;
 use crate::state::keys::KeyRecord;
 use crate::state::locks::read;
@@ -63,6 +71,7 @@ pub struct View {
     outbox: watch::Sender<VecDeque<(u64, Decision)>>,
     keys: RwLock<KeyRecord>,
     usage: RwLock<Ledger>,
+    backlogs: RwLock<Backlogs>,
 }
 
 impl Default for View {
@@ -80,6 +89,7 @@ impl Default for View {
             outbox: watch::Sender::default(),
             keys: RwLock::default(),
             usage: RwLock::default(),
+            backlogs: RwLock::default(),
         }
     }
 }

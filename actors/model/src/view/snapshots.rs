@@ -4,6 +4,7 @@ use sandfleet_events::Timestamp;
 
 use super::View;
 use crate::snapshot::{Header, Snapshot};
+use crate::state::backlogs::Backlogs;
 use crate::state::controls::Controls;
 use crate::state::locks::{read, write};
 use crate::state::pools::Pools;
@@ -33,6 +34,7 @@ impl View {
             used_ids: read(&self.sandboxes.used_ids).all(),
             spills: self.spills().all(),
             outbox: self.outbox.borrow().iter().cloned().collect(),
+            backlogs: read(&self.backlogs).all(),
             keys: read(&self.keys).clone(),
             usage: Some(read(&self.usage).clone()),
         }
@@ -55,9 +57,10 @@ impl View {
         fork
     }
 
-    /// Keys and usage are never rolled back, so the snapshot has only the backup's.
+    /// Keys, usage and webhooks' backlogs are never rolled back, so the snapshot has only the backup's.
     pub(super) fn restore(&self, mut snapshot: Snapshot, backup_at: Timestamp, now: Timestamp) {
         snapshot.usage = Some(self.usage_after(&mut snapshot, backup_at, now));
+        snapshot.backlogs.extend(read(&self.backlogs).all());
         snapshot.keys = read(&self.keys).clone().with_those_of(std::mem::take(&mut snapshot.keys));
         self.take_state_of(snapshot);
     }
@@ -66,7 +69,8 @@ impl View {
         let taken_at = snapshot.head().at;
         *write(&self.usage) = snapshot.usage.unwrap_or_else(|| Ledger::unknown_before(taken_at));
         *write(&self.keys) = snapshot.keys;
-        let Header { region, scheduler, autopilot, deletions, revocations, jobs, .. } = snapshot.header;
+        let Header { region, scheduler, autopilot, deletions, revocations, jobs, assets, .. } =
+            snapshot.header;
         let mut tokens = Tokens::default();
         tokens.revoked = snapshot.revoked.into_iter().collect();
         tokens.losses = self.tokens_lost() + 1;
@@ -80,7 +84,10 @@ impl View {
             tokens,
             templates: snapshot.templates.into_iter().collect(),
             jobs,
+            assets,
         };
+        self.measure_storage(taken_at);
+        *write(&self.backlogs) = Backlogs::of(snapshot.backlogs, &self.webhooks());
         *write(&self.region) = region;
         *write(&self.pools) = Pools::new(snapshot.pools, snapshot.tombstones.into_iter().collect());
         self.workers.replace(snapshot.workers);

@@ -18,6 +18,7 @@ use crate::state::jobs::Jobs;
 pub enum ImageUser {
     Template(TemplateKey),
     Sandbox(SandboxKey),
+    BuildCache(TenantId),
 }
 
 impl ImageUser {
@@ -26,6 +27,7 @@ impl ImageUser {
         match self {
             Self::Template(key) => key.tenant.as_ref(),
             Self::Sandbox(key) => Some(&key.tenant),
+            Self::BuildCache(tenant) => Some(tenant),
         }
     }
 }
@@ -35,17 +37,18 @@ impl fmt::Display for ImageUser {
         match self {
             Self::Template(key) => write!(f, "template {key}"),
             Self::Sandbox(key) => write!(f, "sandbox {key}"),
+            Self::BuildCache(tenant) => write!(f, "the build cache of tenant {tenant}"),
         }
     }
 }
 
-/// A key in a page token: `name`, or `name.tenant`.
+/// A key in a page token: `name`, or `name~tenant`.
 struct Place(TemplateKey);
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.0.name)?;
-        self.0.tenant.iter().try_for_each(|tenant| write!(f, ".{tenant}"))
+        self.0.tenant.iter().try_for_each(|tenant| write!(f, "~{tenant}"))
     }
 }
 
@@ -53,7 +56,7 @@ impl FromStr for Place {
     type Err = ApiError;
 
     fn from_str(text: &str) -> Result<Self, ApiError> {
-        let (name, tenant) = text.split_once('.').map_or((text, None), |(name, tenant)| (name, Some(tenant)));
+        let (name, tenant) = text.split_once('~').map_or((text, None), |(name, tenant)| (name, Some(tenant)));
         Ok(Self(TemplateKey { name: name.parse()?, tenant: tenant.map(str::parse).transpose()? }))
     }
 }
@@ -94,10 +97,14 @@ impl View {
 
     /// As [`Self::images_in_use`], with a template that has each, or else a sandbox.
     pub fn image_users(&self) -> BTreeMap<Digest, ImageUser> {
-        // Templates first: one that is deleted meanwhile may have left a sandbox.
+        // In this order, since a step of a build may have left a template meanwhile, and a template a sandbox.
+        let builds = self.builds();
         let mut users = BTreeMap::new();
         for template in self.controls().templates.iter() {
             users.entry(template.image).or_insert_with(|| ImageUser::Template(template.key()));
+        }
+        for (image, tenant) in builds.images() {
+            users.entry(image).or_insert_with(|| ImageUser::BuildCache(tenant.clone()));
         }
         for (_, sandbox) in self.sandboxes.scan_kept(Scan::default()) {
             if let Some(image) = sandbox.image_in_use() {

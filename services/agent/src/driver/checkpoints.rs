@@ -109,7 +109,7 @@ pub(super) async fn save(
     let Target { folder, checkpoint, limits } = Target::create(machine, sandbox, order.keeps).await?;
     let (memory, folder) = sandbox.save_holding(folder, sandbox.instance.save(checkpoint, limits)).await;
     let memory = memory?;
-    let summary = Summary::new(disk, sandbox.instance.output().unwrap_or_default());
+    let summary = Summary::new(disk, sandbox.recorder.history(), sandbox.instance.output().unwrap_or_default());
     let metadata = serde_json::to_vec(&Metadata { env: env.into_iter().collect(), summary })
         .map_err(SaveError::other)?;
     let guest = memory.as_ref().and_then(|platform| platform.guest);
@@ -150,9 +150,9 @@ pub(super) async fn load(
     let chunks = machine.chunks.fetch(sandbox, &order.checkpoint, &order.key, order.keeps);
     let (content, ()) = tokio::try_join!(chunks, guest)?;
     // The parser's message could quote a value.
-    let Metadata { env, .. } =
+    let Metadata { env, summary, .. } =
         serde_json::from_slice(content.metadata()).ok().context("its env cannot be read")?;
-    Ok(Loaded { content, env })
+    Ok(Loaded { content, env, history: summary.history })
 }
 
 async fn fetch_guest(machine: &Machine, sandbox: SandboxUid, digest: Digest) -> anyhow::Result<()> {

@@ -15,6 +15,7 @@ use sandfleet_events::agent::{Report, RestoreOrder, SaveOrder};
 use sandfleet_events::{
     Checkpoint, Env, Epoch, Platform, SandboxSpec, SaveFailureCause, Saves, Timestamp, WorkerId,
 };
+use sandfleet_guest_protocol::usage_history::UsageHistory;
 use tokio::sync::watch;
 
 use crate::chunks::Precopy;
@@ -121,6 +122,7 @@ pub struct Loaded<Content> {
     pub content: Content,
     /// At least the values that the saved sandbox was claimed with.
     pub env: Env,
+    pub history: UsageHistory,
 }
 
 #[derive(Debug)]

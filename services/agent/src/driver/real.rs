@@ -141,11 +141,13 @@ impl Real {
         let abilities = [
             (IMAGES_LABEL, self.capabilities().any(|runtime| runtime.runs_images)),
             (OUTBOUND_LABEL, self.machine.outbound.is_ok()),
+            (sandfleet_events::EGRESS_LABEL, self.machine.outbound.is_ok()),
             (CHECKPOINTS_LABEL, self.restorers().next().is_some()),
         ];
         let abilities = abilities.into_iter().filter(|(_, has)| *has).map(|(label, _)| label.to_owned());
         let offers = kinds().map(Kind::label).chain(abilities).map(|label| (label, true.to_string()));
         let first = kinds().next().map(|kind| (DRIVER_LABEL.to_owned(), kind.to_string()));
+        let offers = offers.chain(self.machine.volumes.iter().flat_map(|store| store.labels()));
         let limits = self.machine.cgroups.as_ref().map_or("monitor", Cgroups::version);
         offers.chain(first).chain([(LIMITS_LABEL.to_owned(), limits.to_owned())]).collect()
     }

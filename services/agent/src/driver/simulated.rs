@@ -75,7 +75,7 @@ impl Driver for Simulated {
     }
 
     async fn load(&self, _: &Allocation, _: &RestoreOrder) -> anyhow::Result<Loaded<()>> {
-        Ok(Loaded { content: (), env: Env::default() })
+        Ok(Loaded { content: (), history: Default::default(), env: Env::default() })
     }
 
     async fn restore(

@@ -214,7 +214,7 @@ fn a_restore_stops_the_copy_of_an_earlier_binding_and_reports_nothing_of_it() {
     assert!(ledger.should_restore(&target(6), &restore_order()));
     let allocation = Allocation { binding: 6, ..allocation() };
     let first = ledger.first_lease(&target(6), &allocation, Some(&restore_order()));
-    let Hold { desired, earlier } = ledger.hold(allocation.clone(), first);
+    let Hold { desired, earlier, .. } = ledger.hold(allocation.clone(), first);
     assert!(first.is_paused && earlier.is_some() && *old.borrow() == DesiredState::Stop);
     ledger.apply(STARTED, StatusUpdate::Exited(Box::default()));
     ledger.stop(&target(4));

@@ -86,6 +86,8 @@ pub(super) fn profile() -> Result<LinuxSeccomp, OciSpecError> {
         refusal(&["clone"], libc::EPERM, Some(makes_user_namespace))?,
         // A filter cannot read the flags of `clone3`. On this error a libc falls back to `clone`.
         refusal(&["clone3"], libc::ENOSYS, None)?,
+        // CRIU restores no protection key, and Node.js aborts when it next uses one. A CPU without them answers so.
+        refusal(&["pkey_alloc"], libc::ENOSPC, None)?,
     ];
     // A rule can test an argument only once.
     let last = SOCKET_FAMILIES.into_iter().max().unwrap_or_default();

@@ -65,6 +65,9 @@ pub struct AgentOptions {
     /// Keep at most this much of checkpoints, encrypted, so that their sandboxes resume faster here
     #[arg(long, value_name = "N", default_value_t = DEFAULT_CHUNK_CACHE_MIB)]
     checkpoint_cache_mib: u64,
+    /// Where the shared file system for volumes is mounted. It must be the same one on every worker of the region
+    #[arg(long, env = "SANDFLEET_VOLUMES", value_name = "DIR")]
+    volumes: Option<PathBuf>,
     #[command(flatten)]
     outbound: OutboundOptions,
     #[command(flatten)]
@@ -129,6 +132,7 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         outbound: OutboundOptions { no_outbound, allow_outbound, deny_outbound, dns },
         metrics,
         cgroup,
+        volumes,
         drain_on_stop,
     } = options;
     let (nats, region) = global.bus()?;
@@ -156,6 +160,7 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         image_cache_mib,
         checkpoint_cache_mib,
         network: NetworkOptions { is_off: no_outbound, allow: allow_outbound, deny: deny_outbound, dns },
+        volumes,
         cgroup,
         drain,
     };

@@ -45,6 +45,7 @@ pub(super) fn variables(server: SocketAddr, token: &str) -> BTreeMap<String, Str
     let variables = [
         ("E2B_API_URL", format!("http://{server}")),
         ("E2B_SANDBOX_URL", format!("http://{server}")),
+        ("E2B_VOLUME_API_URL", format!("http://{server}")),
         ("E2B_API_KEY", e2b_key_of(token)),
         ("E2B_DOMAIN", format!("localhost:{}", server.port())),
     ];

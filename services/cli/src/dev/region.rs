@@ -142,6 +142,7 @@ impl LocalRegion {
                 command.args(["--slots", &slots.to_string()]);
             }
             command.arg("--data").arg(folder.subfolder(self.layout.home.join("agents"))?.join(&id));
+            command.arg("--volumes").arg(folder.subfolder(self.layout.home.join("volumes"))?);
             let mut names = vec![id.clone()];
             if is_simulated {
                 command.args(["--count", &workers.to_string()]);

@@ -3,7 +3,9 @@
 mod copy;
 mod fork;
 mod forward;
+mod link;
 mod logs;
+mod metrics;
 mod pausing;
 mod show;
 
@@ -88,10 +90,15 @@ pub enum SandboxCommand {
         #[arg(trailing_var_arg = true)]
         command: Vec<String>,
     },
+    /// Show what a sandbox may reach and what it was refused, or replace all its lists and headers
+    Egress(crate::egress::Options),
     /// Copy a file or folder into or out of a sandbox
     Cp(copy::Options),
     /// Join ports of this machine to ports of a sandbox, until Ctrl-C
     Forward(forward::Options),
+    /// Links, at which a browser reaches a port of a sandbox with no token
+    #[command(subcommand)]
+    Link(link::LinkCommand),
     /// Print the last 64 KiB of the main program's output
     Logs {
         id: SandboxId,
@@ -101,6 +108,8 @@ pub enum SandboxCommand {
     },
     /// Show how much CPU, memory and disk a sandbox uses
     Usage { id: SandboxId },
+    /// Show what a sandbox has used over time
+    Metrics(metrics::Options),
     /// Save a sandbox's files, and perhaps its memory, as a template
     Snapshot {
         id: SandboxId,
@@ -215,8 +224,11 @@ pub async fn run(global: &Global, command: SandboxCommand) -> anyhow::Result<Exi
         SandboxCommand::Fork { id, count, ttl, memory } => {
             fork::fork(global, &client, &id, count, ttl, memory).await?
         }
+        SandboxCommand::Egress(options) => crate::egress::run(global, &client, options).await?,
         SandboxCommand::Cp(options) => copy::run(&client, options).await?,
         SandboxCommand::Forward(options) => forward::run(global, &client, options).await?,
+        SandboxCommand::Link(command) => link::run(global, &client, command).await?,
+        SandboxCommand::Metrics(options) => metrics::run(global, &client, options).await?,
         SandboxCommand::Usage { id } => output::one(
             global,
             &client.call::<SandboxUsage>(&Call::get(format_args!("sandboxes/{id}/usage"))).await?,

@@ -38,6 +38,9 @@ impl Shown for Sandbox {
         let worker =
             status.worker.as_ref().zip(status.epoch).map(|(id, epoch)| format!("{id}, epoch {epoch}"));
         let idle_time = spec.idle_pause_seconds.map(|seconds| Duration::from_secs(seconds.into()));
+        let volumes = spec.volumes.iter().map(|mount| {
+            format!("{}:{}{}", mount.name, mount.path, if mount.read_only { ":ro" } else { "" })
+        });
         vec![
             ("id", self.id.to_string()),
             ("region", or_empty(self.region.as_ref())),
@@ -50,9 +53,15 @@ impl Shown for Sandbox {
             ("deadline", time(status.deadline.filter(|_| status.state.is_live()))),
             ("ended", time(status.ended_at)),
             ("size", spec.size().to_string()),
+            ("bursts to", or_empty(spec.cpu_max_millis.map(|millis| format!("{} CPU", f64::from(millis) / 1000.0)))),
             ("template", or_empty(spec.template.as_ref())),
+            ("pulled from", or_empty(spec.image.as_ref())),
             ("image", or_empty(spec.pin.as_ref().map(|pin| pin.image))),
             ("network", spec.network.to_string()),
+            ("egress", or_empty(spec.egress.as_deref().map(crate::egress::summary))),
+            ("ports", or_empty(spec.has_public_ports().then_some("public"))),
+            ("port host", or_empty(spec.ingress.as_ref().and_then(|ingress| ingress.host.as_ref()))),
+            ("volumes", volumes.collect::<Vec<_>>().join(",")),
             ("idle pause", or_empty(idle_time.map(humantime::format_duration))),
             ("movable", or_empty((!spec.movable).then_some("no"))),
             ("pool", spec.pool.to_string()),

@@ -18,6 +18,7 @@ use crate::answer::{Answer, json};
 use crate::guard;
 use crate::request::{Request, header};
 use crate::users::{User, is_root};
+use crate::writers::Stoppable;
 
 const MAX_FILES: usize = 10_000;
 
@@ -77,7 +78,7 @@ fn write(path: &Path, content: &mut dyn Read, user: &User, metadata: &Metadata) 
     guard::check(path)
         .and_then(|()| make_parents(path, user))
         .and_then(|()| guard::follow(path))
-        .and_then(|real| fill(&real, content, user, metadata))
+        .and_then(|real| fill(&real, &mut Stoppable::new(content, &real), user, metadata))
         .map_err(cannot("write", path))?;
     let path_text = path.to_string_lossy().into_owned();
     Ok(Written { name: entry::name_of(path), path: path_text, kind: "file", metadata: metadata.clone() })

@@ -2,6 +2,7 @@
 
 mod command;
 mod history;
+mod journal;
 mod listener;
 mod output;
 mod output_log;
@@ -10,6 +11,7 @@ pub(crate) mod procfs;
 mod resumable;
 mod rpc;
 mod spawn;
+mod startup;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
@@ -20,13 +22,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::process::{WaitOptions, WaitStatus};
-use sandfleet_guest_protocol::handover::Setup;
+use sandfleet_guest_protocol::handover::{Setup, Trust};
 use sandfleet_guest_protocol::lease::{Lease, restore_id};
 use sandfleet_guest_protocol::{End, Program, RpcCode, RpcError, Selector};
 use tokio::sync::{Notify, SetOnce};
 
 use self::command::{Command, unknown};
 use self::history::History;
+use self::journal::Journal;
 pub(crate) use self::output::Process;
 use self::pause::Pause;
 pub(crate) use self::resumable::resumable;
@@ -38,17 +41,21 @@ use crate::users::{User, Users};
 pub(crate) struct Processes {
     pub users: Users,
     pub env: RefCell<BTreeMap<String, String>>,
+    /// Where programs find the sandbox's authority. `env` beats these, and no snapshot keeps them.
+    trust_env: RefCell<BTreeMap<String, String>>,
     /// The exit of each child that has not been reaped.
     exits: RefCell<HashMap<u32, Rc<SetOnce<End>>>>,
     /// The children that a client has started, which the main command is not.
     commands: RefCell<BTreeMap<u32, Rc<Command>>>,
     history: History,
+    pub journal: Rc<Journal>,
     lease: File,
     lease_read: Notify,
     is_always_kept: bool,
     /// The latest restore of this guest's memory that it has noticed.
     restore_id: Cell<Option<NonZeroU64>>,
     pause: Pause,
+    service_is_up: SetOnce<()>,
 }
 
 impl Processes {
@@ -59,11 +66,14 @@ impl Processes {
             restore_id: Cell::default(),
             lease_read: Notify::new(),
             env: RefCell::new(setup.env.clone()),
+            trust_env: RefCell::default(),
             exits: RefCell::default(),
             commands: RefCell::default(),
             history: History::default(),
+            journal: Rc::default(),
             lease,
             pause: Pause::default(),
+            service_is_up: SetOnce::new_with(setup.startup.is_none().then_some(())),
         }
     }
 
@@ -90,10 +100,15 @@ impl Processes {
         }
     }
 
+    pub fn trust(&self, trust: Option<&Trust>) {
+        self.trust_env.replace(crate::trust::install(trust));
+    }
+
     /// For a copy of another sandbox. The commands that run go on, and are found only by their pids and tags.
     pub fn become_copy(&self, env: BTreeMap<String, String>) {
         self.env.replace(env);
         self.history.forget_clients();
+        self.journal.clear();
     }
 
     /// Returns once the sandbox has run for `limit`, and never if there is none.
@@ -117,10 +132,13 @@ impl Processes {
         if self.pause.is_on() {
             return Err(RpcError::new(RpcCode::FailedPrecondition, "the sandbox is paused: resume it first"));
         }
-        let (pid, ends) = spawn::spawn(program, &self.env.borrow(), user, mode)?;
+        let mut env = self.trust_env.borrow().clone();
+        env.extend(self.env.borrow().clone());
+        let (pid, ends) = spawn::spawn(program, &env, user, mode)?;
         let exit = Rc::new(SetOnce::new());
         self.exits.borrow_mut().insert(pid, Rc::clone(&exit));
-        Ok((Process { pid, sources: ends.sources, exit }, ends.input))
+        self.journal.note_start(pid, program);
+        Ok((Process { pid, sources: ends.sources, exit, journal: Rc::clone(&self.journal) }, ends.input))
     }
 
     /// Of several with one tag, the one with the lowest pid.

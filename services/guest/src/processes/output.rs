@@ -3,10 +3,11 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use sandfleet_guest_protocol::{Blob, End, Output};
+use sandfleet_guest_protocol::{Blob, End, JournalKind, Output};
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout_at};
 
+use super::journal::Journal;
 use crate::descriptor::Descriptor;
 
 /// How long after a command's exit its outputs are read, if something keeps them open.
@@ -19,6 +20,7 @@ pub(crate) struct Process {
     /// Each is gone at its end.
     pub(super) sources: [Option<Source>; 2],
     pub(super) exit: Rc<SetOnce<End>>,
+    pub(super) journal: Rc<Journal>,
 }
 
 pub(super) struct Source {
@@ -35,7 +37,19 @@ pub(super) enum Kind {
 
 impl Process {
     /// Gives all output to `sink`, and then the exit. While `sink` is slow, so is the process.
-    pub async fn follow(mut self, mut sink: impl AsyncFnMut(Output)) -> End {
+    pub async fn follow(self, mut sink: impl AsyncFnMut(Output)) -> End {
+        let pid = self.pid;
+        let journal = Rc::clone(&self.journal);
+        let noting = async |output: Output| {
+            journal.note_output(pid, &output);
+            sink(output).await;
+        };
+        let end = self.read_to_end(noting).await;
+        journal.note(pid, JournalKind::End, end.status.clone());
+        end
+    }
+
+    async fn read_to_end(mut self, mut sink: impl AsyncFnMut(Output)) -> End {
         let end = loop {
             tokio::select! {
                 output = next_output(&mut self.sources) => if let Some(output) = output { sink(output).await },

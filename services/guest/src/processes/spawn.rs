@@ -20,7 +20,7 @@ use crate::descriptor::Descriptor;
 use crate::users::{User, is_root};
 
 const BASE_ENV: [(&str, &str); 2] =
-    [("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"), ("LANG", "C.UTF-8")];
+    [("PATH", sandfleet_guest_protocol::DEFAULT_PATH), ("LANG", "C.UTF-8")];
 const TERMINAL_TYPE: &str = "xterm-256color";
 const USUAL_SIZE: Size = Size { cols: 80, rows: 24 };
 
@@ -67,7 +67,7 @@ pub(super) fn spawn(
         RpcError::new(code, format!("cannot run {:?}: {error}{hint}", program.cmd))
     };
     let has_terminal = matches!(mode, StdioMode::Terminal(_));
-    let mut command = Command::new(&program.cmd);
+    let mut command = crate::own_program::command_for(&program.cmd);
     command
         .args(&program.args)
         .env_clear()

@@ -29,7 +29,7 @@ pub use tree::Limits;
 use tree::{Budget, Folder, Tree};
 
 /// For one entry's long names and attributes, which the library reads into memory.
-const MAX_HEADER_BYTES: u64 = 1 << 20;
+pub(crate) const MAX_HEADER_BYTES: u64 = 1 << 20;
 const BLOCK_BYTES: usize = 64 << 10;
 /// The least that a file system leaves out, so that no file takes more room than it had.
 const HOLE_BYTES: usize = 4096;
@@ -54,7 +54,7 @@ impl Written {
 }
 
 /// A reader that fails once it has given what it was allowed.
-struct Bounded<'a, R>(R, &'a Cell<u64>);
+pub(crate) struct Bounded<'a, R>(pub R, pub &'a Cell<u64>);
 
 impl<R: Read> Read for Bounded<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

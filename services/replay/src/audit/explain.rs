@@ -212,6 +212,8 @@ impl Explainer {
             | SandboxChange::Woken { .. }
             | SandboxChange::LeaseAdopted { .. }
             | SandboxChange::Strained { .. }
+            | SandboxChange::EgressChanged { .. }
+            | SandboxChange::EgressConfirmed {}
             | SandboxChange::Requeued { .. } => None,
         }
     }
@@ -365,6 +367,7 @@ fn decider(event: &Event) -> &'static str {
             | SandboxChange::LeaseConfirmed { .. }
             | SandboxChange::Saved { .. }
             | SandboxChange::SaveFailed { .. }
+            | SandboxChange::EgressConfirmed {}
             | SandboxChange::Requeued { .. } => AGENT,
             SandboxChange::Crashed(ending) | SandboxChange::Ended(ending) => match ending.reason {
                 Reason::Preempted | Reason::NoCapacity => PLANNER,
@@ -381,6 +384,7 @@ fn decider(event: &Event) -> &'static str {
             | SandboxChange::Hibernated { .. }
             | SandboxChange::Departed { .. }
             | SandboxChange::Woken { .. }
+            | SandboxChange::EgressChanged { .. }
             | SandboxChange::Strained { .. } => SERVER,
         },
     }

@@ -160,6 +160,8 @@ impl Lives {
             | SandboxChange::Saved { .. }
             | SandboxChange::SaveFailed { .. }
             | SandboxChange::Woken { .. }
+            | SandboxChange::EgressChanged { .. }
+            | SandboxChange::EgressConfirmed {}
             | SandboxChange::Strained { .. } => {}
         }
         None

@@ -2,18 +2,26 @@
 
 mod backups;
 mod copies;
+mod egress;
 mod feed;
 mod history;
+mod links;
 mod metrics;
 mod pausing;
 mod peers;
 mod pools;
 mod readings;
+mod samples;
 mod sandboxes;
+mod secrets;
 mod store;
 mod templates;
 mod tenants;
 mod tokens;
+mod volumes;
+mod usage;
+mod webhooks;
 
+pub(crate) use links::port_in;
 pub(crate) use sandboxes::{IfFull, Progress};
 pub(crate) use templates::key_of;

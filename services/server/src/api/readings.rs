@@ -7,6 +7,7 @@ use sandfleet_bus::internal::LogFollower;
 use sandfleet_checkpoints::{ChunkId, Keys, Layout, MAX_METADATA_BYTES, Root};
 use sandfleet_events::{ApiError, Checkpoint, Digest, ErrorCode, Fields, Logs, SandboxKey, SandboxUsage};
 use sandfleet_guest_protocol::Summary;
+use sandfleet_guest_protocol::usage_history::WithHistory;
 use sandfleet_model::SandboxRecord;
 
 use crate::data_plane::Reading;
@@ -42,10 +43,18 @@ impl Api {
         }
     }
 
-    /// A hibernated sandbox uses only its disk.
     pub async fn usage(&self, key: &SandboxKey) -> Result<SandboxUsage, ApiError> {
+        Ok(self.usage_and_history(key, false).await?.present)
+    }
+
+    /// A hibernated sandbox uses only its disk.
+    pub(super) async fn usage_and_history(
+        &self,
+        key: &SandboxKey,
+        wants_history: bool,
+    ) -> Result<WithHistory<SandboxUsage>, ApiError> {
         loop {
-            let sandbox = match self.data_plane.usage(key).await? {
+            let sandbox = match self.data_plane.usage(key, wants_history).await? {
                 Reading::Live(usage) => return Ok(usage),
                 Reading::Stored(sandbox) => sandbox,
             };
@@ -55,7 +64,7 @@ impl Api {
                 usage.memory_limit_bytes = u64::from(spec.memory_max_mib.unwrap_or(spec.memory_mib)) << 20;
                 usage.disk_bytes = summary.disk.used;
                 usage.disk_limit_bytes = summary.disk.total;
-                return Ok(usage);
+                return Ok(WithHistory { present: usage, history: summary.history.clone() });
             }
         }
     }

@@ -93,8 +93,14 @@ impl Api {
         span: &Span,
     ) -> Result<(Progress, Sandbox), ApiError> {
         let wait = claim.wait.unwrap_or_default();
-        let timeout = checked_timeout(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?;
-        let claim = ValidClaim { spills: if_full == IfFull::Spill, ..claim.validate()? };
+        let mut timeout = checked_timeout(claim.timeout, DEFAULT_CLAIM_TIMEOUT)?;
+        let mut claim = ValidClaim { spills: if_full == IfFull::Spill, ..claim.validate()? };
+        let mut _pulled = None;
+        if claim.spec.image.is_some() {
+            let began = Instant::now();
+            _pulled = Box::pin(self.pin_image(caller, &tenant, &mut claim, timeout)).await?;
+            timeout = timeout.saturating_sub(began.elapsed());
+        }
         let room = self.admit_claim(&tenant, &claim).await?;
         let traced = self.claim_traces.begin(span);
         let receipt = self.fleet(caller).await?.claim(tenant, claim).await?;

@@ -47,7 +47,7 @@ impl Api {
             }
             _ => Arc::unwrap_or_clone(present?),
         };
-        template.settings = changes.settings_over(&settings.unwrap_or_default())?;
+        template.set(changes.settings_over(&settings.unwrap_or_default())?);
         template.source = changes.source.unwrap_or(template.source);
         fleet.control(Control::SaveTemplate(template.clone())).await?;
         Ok((template, is_new))
@@ -65,7 +65,7 @@ impl Api {
         fleet.control(Control::DeleteTemplate(key)).await.map(|_| template)
     }
 
-    fn own_template(&self, key: &TemplateKey) -> Result<Arc<Template>, ApiError> {
+    pub fn own_template(&self, key: &TemplateKey) -> Result<Arc<Template>, ApiError> {
         let shared = TemplateKey { tenant: None, ..key.clone() };
         self.view.template_at(key).map_err(|missing| match self.view.template_at(&shared) {
             Ok(_) => ApiError::not_found(format!(

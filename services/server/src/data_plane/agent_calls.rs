@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use sandfleet_bus::internal::{LogFollower, Service, Tunnel, TunnelRequest};
 use sandfleet_events::{ApiError, Encoding, Logs, MAX_MESSAGE_BYTES, SandboxKey, SandboxState, SandboxUsage};
+use sandfleet_guest_protocol::usage_history::WithHistory;
 use sandfleet_model::SandboxRecord;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
@@ -46,11 +47,16 @@ impl DataPlane {
     }
 
     /// A paused sandbox stays paused.
-    pub async fn usage(&self, key: &SandboxKey) -> Result<Reading<SandboxUsage>, ApiError> {
+    pub async fn usage(
+        &self,
+        key: &SandboxKey,
+        wants_history: bool,
+    ) -> Result<Reading<WithHistory<SandboxUsage>>, ApiError> {
         let mut sandbox = self.once_started(key).await?;
+        let request = TunnelRequest { wants_history, ..TunnelRequest::new(sandbox.uid, Service::Usage) };
         while !sandbox.is_hibernated() {
             let failure =
-                match self.ask_agent(&sandbox, TunnelRequest::new(sandbox.uid, Service::Usage)).await? {
+                match self.ask_agent(&sandbox, request.clone()).await? {
                     Ok(usage) => return Ok(Reading::Live(usage)),
                     Err(why) => unreachable_sandbox(key, &why),
                 };

@@ -5,9 +5,9 @@ use std::future::pending;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use sandfleet_bus::internal::{Bus, Service, Tunnel, TunnelError, TunnelRequest};
+use sandfleet_bus::internal::{Bus, Service, Tunnel, TunnelError, TunnelRequest, VolumeCall};
 use sandfleet_events::{ApiError, ErrorCode, SandboxKey, SandboxUid, TenantId, TokenId, Uid, WorkerId};
-use sandfleet_model::{Receipt, SandboxRecord, View};
+use sandfleet_model::{Receipt, SandboxRecord, View, VolumeWorker};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -118,7 +118,7 @@ impl Tunnels {
         let of_tenant = counts.of_tenant.get(tenant).map_or(0, |count| count.open);
         let reserved = if of_tenant < MAX_OF_SANDBOX { 0 } else { RESERVED_TUNNELS };
         for (who, open, most) in [
-            ("the sandbox", counts.of_sandbox.get(&sandbox).copied().unwrap_or(0), MAX_OF_SANDBOX),
+            ("the sandbox or volume", counts.of_sandbox.get(&sandbox).copied().unwrap_or(0), MAX_OF_SANDBOX),
             ("the tenant", of_tenant, MAX_OF_TENANT),
             ("this server", counts.all, MAX_OF_SERVER - reserved),
         ] {
@@ -175,6 +175,37 @@ impl Tunnels {
         let tunnel =
             Tunnel::open(bus, &worker, &instance, Uid(rand::random()), request, meter, until_cut).await;
         tunnel.map_err(|error| unreachable_sandbox(&sandbox.key, &error.to_string()))
+    }
+
+    /// As [`Self::open`]. A volume may have as many tunnels as a sandbox.
+    pub(super) async fn open_for_volume(
+        &self,
+        tenant: &TenantId,
+        worker: &VolumeWorker,
+        call: VolumeCall,
+        token: Option<TokenId>,
+        cut: CancellationToken,
+    ) -> Result<Tunnel, ApiError> {
+        self.check_token(token.as_ref())?;
+        let slot = self.take_slot(tenant, call.volume.uid.into())?;
+        let bus = self.bus.get().filter(|bus| *bus.is_connected.borrow());
+        let bus = bus.ok_or_else(|| ApiError::unavailable("this server cannot reach NATS: try again"))?;
+        let request =
+            TunnelRequest { volume: Some(Box::new(call)), ..TunnelRequest::new(slot.sandbox, Service::Volume) };
+
+        let allocation = self.transit.open(tenant);
+        let evicted = allocation.until_cut();
+        let meter = TunnelMeter::new(allocation, Arc::clone(&slot.load), Arc::clone(&self.pacer));
+        let until_cut = async move {
+            tokio::select! {
+                () = cut.cancelled() => "its caller has given up".to_owned(),
+                error = evicted => error.message,
+                error = slot.until_invalid(token.as_ref()) => error.message,
+            }
+        };
+        let id = Uid(rand::random());
+        let tunnel = Tunnel::open(bus, &worker.id, &worker.instance, id, request, meter, until_cut).await;
+        tunnel.map_err(crate::errors::try_again)
     }
 
     /// Returns once the sandbox has left `worker`, whose agent may be too dead to say so. An idle pause that has

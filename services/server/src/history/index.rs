@@ -6,6 +6,7 @@ use sandfleet_model::View;
 
 use super::decisions::Decisions;
 use super::keyframes::Keyframes;
+use super::lifecycle::Steps;
 use super::mentions::Mentions;
 use super::series::{Beginning, Samples};
 use super::source::{check_no_gap, fold, is_new, unreadable};
@@ -18,6 +19,7 @@ pub(super) struct LogIndex {
     pub samples: Samples,
     pub decisions: Decisions,
     pub mentions: Mentions,
+    pub steps: Steps,
 }
 
 impl LogIndex {
@@ -31,7 +33,8 @@ impl LogIndex {
         let view = base.fork();
         let decisions = Decisions::default();
         let mentions = Mentions::default();
-        Self { view, tally, keyframes: Keyframes::starting_at(base), samples, decisions, mentions }
+        let steps = Steps::default();
+        Self { view, tally, keyframes: Keyframes::starting_at(base), samples, decisions, mentions, steps }
     }
 
     /// The log has been trimmed, and `base` stands for what is gone.
@@ -52,6 +55,7 @@ impl LogIndex {
         self.head().follow(&frame).map_err(|error| unreadable(sequence, &error))?;
         self.mentions.note(sequence, &frame);
         self.decisions.note(&frame);
+        self.steps.note(&self.view, &frame);
         let touched = Touched::by(&frame);
         let is_restoring = frame.events.iter().any(is_part_of_restore);
         let lineage = self.view.lineage();

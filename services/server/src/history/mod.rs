@@ -8,7 +8,9 @@ mod decisions;
 mod index;
 mod json;
 mod keyframes;
+mod lifecycle;
 mod mentions;
+mod metering;
 mod overview;
 mod question;
 mod reader;
@@ -22,11 +24,13 @@ use std::time::Duration;
 
 use sandfleet_bus::internal::NatsUrl;
 use sandfleet_events::{ApiError, RegionId};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
 use tokio::time::timeout;
 
 pub(crate) use decisions::{DecisionQuery, PastDecision};
 pub(crate) use json::Json;
+pub(crate) use lifecycle::{PastStep, StepQuery};
+pub(crate) use metering::Metering;
 pub(crate) use overview::{Overview, Subject, WorkerReport};
 pub(crate) use question::Question;
 use reader::Reader;
@@ -35,6 +39,8 @@ use source::{Source, unavailable};
 pub(crate) use timeline::Timeline;
 
 const MAX_WAITING_QUESTIONS: usize = 32;
+/// Each holds a copy of a past state. One party has two at most.
+const MAX_METERINGS: usize = 4;
 /// From asking to the answer, the wait for a turn included.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// With no question for this long, all that was read is let go.
@@ -47,12 +53,23 @@ struct Request {
     answer: oneshot::Sender<Result<Json, ApiError>>,
 }
 
-#[derive(Default)]
 pub(crate) struct History {
     questions: OnceLock<mpsc::Sender<Request>>,
+    meterings: Semaphore,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self { questions: OnceLock::new(), meterings: Semaphore::new(MAX_METERINGS) }
+    }
 }
 
 impl History {
+    /// Hold it for as long as a [`Metering`] lives.
+    pub async fn replay_turn(&self) -> SemaphorePermit<'_> {
+        self.meterings.acquire().await.expect("it is never closed")
+    }
+
     pub fn start(&self, nats: NatsUrl, region: RegionId) -> std::io::Result<()> {
         let (questions, requests) = mpsc::channel(MAX_WAITING_QUESTIONS);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

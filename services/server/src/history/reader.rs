@@ -37,6 +37,11 @@ impl Reader {
         let log_index = &self.log_index;
         Ok(match question {
             Question::State(subject, at) => subject.describe(self.rewind(at, last).await?)?,
+            Question::Steps(query) => Json::of(&log_index.steps.page(&query)),
+            Question::Usage(metering) => match metering.take_turn(&self.source, log_index, last).await? {
+                true => Json::of(&()),
+                false => return Err(ApiError::overloaded("the log is still being replayed: ask again")),
+            },
             Question::Series(window) => {
                 let now = crate::clock::now().max(log_index.head().at);
                 Json::of(&log_index.samples.series(&window, log_index.beginning(), now))

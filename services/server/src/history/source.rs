@@ -72,6 +72,7 @@ fn view_of(image: Snapshot) -> View {
     let view = View::default();
     view.load(image);
     view.forget_ended();
+    view.forget_backlogs();
     view
 }
 
@@ -93,6 +94,7 @@ pub(super) fn fold(view: &View, sequence: u64, frame: Frame) -> Result<(), ApiEr
     check_no_gap(view, &frame)?;
     view.apply(sequence, frame).map_err(|error| unreadable(sequence, &error))?;
     view.forget_ended();
+    view.forget_backlogs();
     Ok(())
 }
 

@@ -1,5 +1,5 @@
 //! Admission, and the check of the token. They stand before the router, so that no route can be added without them.
-//! Only `e2b` checks for itself, as its callers have keys and access tokens.
+//! Only `e2b` checks for itself, as its callers have keys and access tokens, and `previews`, whose visitors have links.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ use super::permit::Permit;
 use super::request::{digest, may_name_region, named_tenant};
 use super::router::native_route;
 use super::routes::{Routes, authorize};
-use super::{e2b, forwarding, sandboxes, spans, ui};
+use super::{e2b, forwarding, previews, sandboxes, spans, ui};
 use crate::admission::party_of;
 use crate::lane::Lane;
 use crate::state::Api;
@@ -47,6 +47,10 @@ impl Gate {
         let span = spans::of_request(&request, || route_of(&request));
         // E2B comes first, since any path under a sandbox's host name is the sandbox's.
         let answering = match peer.origin == Origin::Client && e2b::owns(&request) {
+            // Every path under a link's host name is its port's, also one that looks like E2B's.
+            _ if previews::owns(&request) => {
+                Either::Right(previews::answer(Arc::clone(&self.api), peer.clone(), request).boxed())
+            }
             true => Either::Right(self.clone().answer_e2b(peer.clone(), request).boxed()),
             false => Either::Left(self.answer_native(peer, request)),
         };
@@ -125,6 +129,7 @@ impl Gate {
 /// None for probes, the dashboard, unknown routes and the traffic to a sandbox's ports, which have no spans.
 fn route_of<B>(request: &Request<B>) -> Option<&'static str> {
     match e2b::owns(request) {
+        _ if previews::owns(request) => None,
         true => (!e2b::is_for_sandbox(request)).then_some("(E2B)"),
         false => native_route(request.uri().path()),
     }

@@ -2,6 +2,7 @@
 
 use axum::http::{Method, Uri};
 
+use super::paths::changes_link_at_port;
 use crate::admission::Queue;
 use crate::lane::Lane;
 
@@ -46,14 +47,35 @@ impl Class {
                 (Lane::Leases, None)
             }
             (_, [Some("sandboxes"), _, Some("files" | "archive")]) => return Self::call(BodyKind::Upload),
+            // A flood of visitors must not keep their link from being revoked.
+            ("DELETE", [Some("sandboxes"), _, Some("links")]) => (Lane::Leases, None),
+            (_, [Some("sandboxes"), _, Some("ports")]) if changes_link_at_port(method, path) => {
+                (if method == Method::DELETE { Lane::Leases } else { Lane::Claims }, None)
+            }
             (_, [Some("sandboxes"), _, Some("ports")]) => return Self::call(BodyKind::Duplex),
             (_, [Some("sandboxes"), _, Some("timeline")] | [Some("history"), ..]) => {
+                (Lane::History, Some(Queue::History))
+            }
+            // E2B's logs have the timeline in them.
+            (_, [Some("sandboxes"), _, Some("logs")]) if !path.starts_with("/v1") => {
                 (Lane::History, Some(Queue::History))
             }
             (_, [Some("fleet"), ..]) if is_past() => (Lane::History, Some(Queue::History)),
             (_, [Some("sandboxes" | "templates" | "snapshots"), None, _] | [Some("fleet"), ..]) => {
                 (Lane::History, Some(Queue::Lists))
             }
+            ("POST", [Some("v3"), Some("templates"), _] | [Some("templates"), _, Some("builds")]) => (Lane::Claims, None),
+            (_, [Some("build-files"), ..]) => return Self::call(BodyKind::Upload),
+            ("POST", [Some("builds"), ..]) => (Lane::Claims, None),
+            (_, [Some("builds"), None, _]) => (Lane::History, Some(Queue::Lists)),
+            (_, [Some("builds"), ..]) => (Lane::Calls, None),
+            (_, [Some("usage"), ..] | [Some("events"), Some("sandboxes"), _]) => (Lane::History, Some(Queue::History)),
+            (_, [Some("events"), Some("webhooks"), _]) => (Lane::Calls, None),
+            (_, [Some("volumes"), _, Some("files")] | [Some("volumecontent"), _, Some("file")]) => {
+                return Self::call(BodyKind::Upload);
+            }
+            ("GET", [Some("volumes"), None, _]) => (Lane::History, Some(Queue::Lists)),
+            (_, [Some("volumes"), ..]) => (Lane::Calls, None),
             (_, [Some("events"), ..]) => (Lane::History, None),
             (_, [Some("blobs"), ..] | [Some("operator"), Some("snapshot"), _]) if !is_tenant => {
                 return Self { lane: Lane::Operator, queue: None, body: BodyKind::Upload };
@@ -78,7 +100,7 @@ mod tests {
             ),
             (
                 Lane::Leases,
-                "DELETE /v1/sandboxes/a,DELETE /sandboxes/a,POST /v1/sandboxes/a/renew,POST /sandboxes/a/timeout",
+                "DELETE /v1/sandboxes/a/links/b,DELETE /v1/sandboxes/a/ports/80/links/b,DELETE /v1/sandboxes/a,DELETE /sandboxes/a,POST /v1/sandboxes/a/renew,POST /sandboxes/a/timeout",
             ),
             (
                 Lane::History,

@@ -14,6 +14,19 @@ pub(super) struct InPath {
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Path)]
+pub(super) struct TemplateInPath {
+    id: sandfleet_events::TemplateId,
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Path)]
+pub(super) struct BuildInPath {
+    #[param(pattern = "^[0-9a-fA-F]{16}$")]
+    id: String,
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Path)]
 pub(super) struct DigestInPath {
     #[param(pattern = "^[0-9a-fA-F]{64}$")]
     id: String,

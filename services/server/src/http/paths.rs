@@ -12,11 +12,20 @@ fn segments(path: &str) -> Vec<&str> {
     path.split('/').skip(2).collect()
 }
 
+/// Whether the request makes or revokes a link, though its path is under a port's.
+pub(super) fn changes_link_at_port(method: &Method, path: &str) -> bool {
+    match segments(path)[..] {
+        ["sandboxes", _, "ports", _, "links"] => method == Method::POST,
+        ["sandboxes", _, "ports", _, "links", _] => method == Method::DELETE,
+        _ => false,
+    }
+}
+
 /// Whether the route's bodies may be too large to keep.
 pub(super) fn is_streamed(path: &str) -> bool {
-    matches!(
+    !changes_link_at_port(&Method::POST, path) && matches!(
         segments(path)[..],
-        ["operator", "snapshot"] | ["blobs", _] | ["sandboxes", _, "files" | "archive" | "ports", ..]
+        ["operator", "snapshot"] | ["volumes", _, "files"] | ["blobs" | "build-files", _] | ["sandboxes", _, "files" | "archive" | "ports", ..]
     )
 }
 
@@ -26,9 +35,9 @@ pub(super) fn is_for_data_plane(path: &str) -> bool {
         [
             "sandboxes",
             _,
-            "exec" | "process" | "logs" | "usage" | "filesystem" | "files" | "archive" | "ports",
+            "exec" | "process" | "logs" | "usage" | "metrics" | "filesystem" | "files" | "archive" | "ports",
             ..
-        ]
+        ] | ["volumes", _, _]
     )
 }
 
@@ -37,6 +46,8 @@ pub(super) fn is_for_leader<B>(request: &Request<B>, view: &View) -> bool {
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
     match segments(request.uri().path())[..] {
         ["pools", _, "plan"] => true,
+        ["build-files", _] => false,
+        ["sandboxes", _, "ports", ..] => changes_link_at_port(request.method(), request.uri().path()),
         // Any server runs a job, once the log can tell the leader of it.
         ["blobs", _, ..] | ["sandboxes", _, "snapshot" | "fork"] => view.revision() < JOBS_REVISION,
         _ => !is_read && !is_for_data_plane(request.uri().path()),

@@ -14,7 +14,7 @@ use utoipa_axum::routes;
 use super::answer::Refusal;
 use super::{
     backups, commands, feed, files, history, openapi, operator, pausing, pools, ports, regions, sandboxes,
-    status, store, templates, tenants, tokens, ui, workers,
+    status, store, templates, tenants, tokens, ui, usage, workers,
 };
 use crate::state::Api;
 
@@ -54,15 +54,21 @@ fn all_routes() -> AllRoutes {
         .routes(routes!(pausing::pause))
         .routes(routes!(pausing::resume))
         .routes(routes!(pausing::move_sandbox))
+        .merge(super::egress::routes())
+        .merge(super::secrets::routes())
         .routes(routes!(commands::exec))
         .routes(routes!(commands::logs))
         .routes(routes!(commands::usage))
+        .routes(routes!(super::samples::read))
         .routes(routes!(commands::process))
         .routes(routes!(files::read, files::write))
         .routes(routes!(files::pack, files::unpack))
         .routes(routes!(files::filesystem))
         .routes(routes!(ports::connect))
+        .merge(super::links::routes())
         .merge(templates::routes())
+        .merge(super::volumes::routes())
+        .merge(super::builds::routes())
         .routes(routes!(workers::register, workers::list))
         .routes(routes!(workers::get, workers::update, workers::delete))
         .routes(routes!(workers::bindings))
@@ -92,6 +98,8 @@ fn all_routes() -> AllRoutes {
         .routes(routes!(tenants::get, tenants::configure, tenants::delete))
         .routes(routes!(regions::list))
         .routes(routes!(regions::forget))
+        .routes(routes!(usage::sum))
+        .merge(super::webhooks::routes())
         .routes(routes!(feed::events))
         .routes(routes!(history::fleet))
         .routes(routes!(history::worker))

@@ -17,7 +17,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::answer::{Answer, json, ok};
-use super::parameters::{AsTenant, DigestInPath, InPath, Paged, Stale};
+use super::parameters::{AsTenant, DigestInPath, InPath, Paged, Stale, TemplateInPath};
 use super::request::{Id, Query, State, read_json, word};
 use crate::api::key_of;
 use crate::errors::try_again;
@@ -47,7 +47,7 @@ async fn list(api: State, mut query: Query) -> Answer {
 
 /// Read a template
 #[utoipa::path(get, path = "/v1/templates/{id}", operation_id = "get_template", tag = "templates",
-    params(InPath, AsTenant, Stale), responses((status = 200, body = Template, description = "The template")))]
+    params(TemplateInPath, AsTenant, Stale), responses((status = 200, body = Template, description = "The template")))]
 async fn get(api: State, Id(name): Id<TemplateId>, query: Query) -> Answer {
     let view = api.read(query.finish()?).await?;
     ok(&match &query.tenant {
@@ -58,7 +58,7 @@ async fn get(api: State, Id(name): Id<TemplateId>, query: Query) -> Answer {
 
 /// Add a template, or change its image or settings. Without `tenant`, every tenant may use it
 #[utoipa::path(put, path = "/v1/templates/{id}", operation_id = "change_template", tag = "templates",
-    request_body = TemplateChanges, params(InPath, AsTenant),
+    request_body = TemplateChanges, params(TemplateInPath, AsTenant),
     responses((status = 201, body = Template, description = "It is new"),
         (status = 200, body = Template, description = "It is changed. Sandboxes that were claimed before keep their image.")))]
 async fn change(api: State, Id(name): Id<TemplateId>, query: Query, body: Body) -> Answer {
@@ -74,7 +74,7 @@ async fn change(api: State, Id(name): Id<TemplateId>, query: Query, body: Body) 
 
 /// Delete a template. Its sandboxes run on. A tenant deletes only its own
 #[utoipa::path(delete, path = "/v1/templates/{id}", operation_id = "delete_template", tag = "templates",
-    params(InPath, AsTenant), responses((status = 200, body = Template, description = "The template as it was")))]
+    params(TemplateInPath, AsTenant), responses((status = 200, body = Template, description = "The template as it was")))]
 async fn delete(api: State, Id(name): Id<TemplateId>, query: Query) -> Answer {
     query.finish()?;
     ok(&api.delete_template(&query.caller, key_of(&api.view, query.tenant, name)).await?)

@@ -4,11 +4,16 @@
 //! None of it comes over the connection that writes the log, so no message and no flood can cost the lead.
 
 mod agents;
+mod builds;
 mod guest_calls;
 mod inventories;
+mod links;
 mod messages;
 mod queues;
 mod requests;
+mod secrets;
+mod volumes;
+mod webhooks;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -17,6 +17,8 @@ use crate::state::Api;
 
 /// No more is pulled while the messages that wait for their commit come to this much.
 const MAX_UNCOMMITTED_BYTES: usize = 16 << 20;
+/// A claim that waits for its image takes a place in the queue, and after 5 s would be delivered again.
+const PULL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(4);
 
 pub(super) async fn epochs(bus: Bus, fleet: Fleet) -> Result<impl Future<Output = BusError>, BusError> {
     consume(bus.clone(), StreamKind::Epochs, move |message, _| {
@@ -64,9 +66,17 @@ pub(super) async fn claims(
         let bytes = message.payload.len();
         async move {
             let Ok(tenant) = tenant else { return Ok(()) };
+            let caller = Caller { token: Some(TokenId::bus()), is_admin: false };
+            let mut claim = claim;
+            let pulled = match &mut claim {
+                Ok(claim) if claim.spec.image.is_some() => {
+                    Box::pin(api.pin_image(&caller, &tenant, claim, PULL_TIMEOUT)).await
+                }
+                _ => Ok(None),
+            };
+            let claim = pulled.as_ref().map_err(ApiError::clone).and(claim);
             let _room = api.until_room_for(bytes).await;
-            let fleet = fleet.on_behalf_of(Caller { token: Some(TokenId::bus()), is_admin: false });
-            fleet.claim_or_record_refusal(tenant, id, claim).await
+            fleet.on_behalf_of(caller).claim_or_record_refusal(tenant, id, claim).await
         }
     })
     .await

@@ -119,9 +119,14 @@ fn classify(subject: &str) -> Result<(Party, Lane), ApiError> {
     let name = tokens.next().unwrap_or_default();
     let lane = match tokens.next().filter(|_| kind == Some("api")) {
         None => return Ok((Party::Token(name.parse()?), Lane::Operator)),
+        Some("create_build" | "start_build") => Lane::Claims,
+        Some("list_builds") => Lane::History,
+        Some("revoke_link") => Lane::Leases,
+        Some("create_link") => Lane::Claims,
         Some("renew" | "release" | "pause" | "resume") => Lane::Leases,
         Some("claim" | "move" | "fork" | "snapshot") => Lane::Claims,
-        Some("list") => Lane::History,
+        Some("list" | "usage") => Lane::History,
+        Some("list_volumes") => Lane::History,
         Some(_) => Lane::Calls,
     };
     Ok((Party::Tenant(name.parse()?), lane))
@@ -177,7 +182,7 @@ impl Responder {
             ));
         }
         // Only the answer to a read can be withheld.
-        if !matches!(last_token(&message.subject), "get" | "list" | "logs") {
+        if !matches!(last_token(&message.subject), "get" | "list" | "usage" | "logs" | "links" | "metrics") {
             share.overdraw_to(bytes.len());
         } else if bytes.len() > REQUEST_BYTES && !share.try_grow(bytes.len()) {
             return Err(admission.refuse_for_memory(party, *lane));
@@ -252,6 +257,13 @@ async fn answer_tenant(api: &Arc<Api>, caller: &Caller, message: &Message) -> Re
             let filter = SandboxFilter { tenant: Some(tenant.clone()), query: decode(message)? };
             encoding.encode(&api.sandboxes(filter, Freshness::Fresh).await?)
         }
+        "usage" => {
+            let summing = api.sum_usage(Some(tenant.clone()), true, decode(message)?, Freshness::Fresh);
+            encoding.encode(&Box::pin(summing).await?)
+        }
+        _ if super::webhooks::VERBS.contains(&verb) => {
+            Box::pin(super::webhooks::answer(api, caller, tenant.clone(), verb, message)).await?
+        }
         "renew" => {
             let RenewRequest { id, ttl_seconds, shutdown_time, timeout } = decode(message)?;
             let lease = LeaseRequest::new(ttl_seconds, shutdown_time);
@@ -277,11 +289,27 @@ async fn answer_tenant(api: &Arc<Api>, caller: &Caller, message: &Message) -> Re
             options.worker = worker;
             encoding.encode(&Box::pin(api.move_sandbox(caller, key(id), &options, timeout)).await?.1)
         }
+        _ if super::volumes::VERBS.contains(&verb) => {
+            Box::pin(super::volumes::answer(api, caller, tenant.clone(), verb, message)).await?
+        }
+        _ if super::secrets::VERBS.contains(&verb) => {
+            Box::pin(super::secrets::answer(api, caller, tenant.clone(), verb, message)).await?
+        }
         "snapshot" => {
             let SnapshotRequest { id, name, memory } = decode(message)?;
             let mut wanted = NewSnapshot::new(name);
             wanted.memory = memory;
             encoding.encode(&Box::pin(api.snapshot(caller, &key(id), wanted)).await?)
+        }
+        "create_link" | "links" | "revoke_link" => {
+            Box::pin(super::links::answer(api, caller, tenant.clone(), verb, message)).await?
+        }
+        "metrics" => {
+            let sandfleet_bus::internal::MetricsRequest { id, from, to } = decode(message)?;
+            encoding.encode(&Box::pin(api.sandbox_metrics(&key(id), from, to)).await?)
+        }
+        _ if super::builds::VERBS.contains(&verb) => {
+            Box::pin(super::builds::answer(api, caller, tenant.clone(), verb, message)).await?
         }
         "fork" => {
             let ForkRequest { id, fork_id, count, ttl_seconds, memory, timeout } = decode(message)?;
@@ -293,8 +321,8 @@ async fn answer_tenant(api: &Arc<Api>, caller: &Caller, message: &Message) -> Re
                 .encode(&Forks::from(Fields::<Forks> { items: copies.into_iter().map(Into::into).collect() }))
         }
         _ => {
-            let verbs = "claim, get, list, renew, pause, resume, move, snapshot, fork, release, exec or logs";
-            return Err(ApiError::not_found(format!("{} is not a verb: use {verbs}", excerpt(verb))));
+            let verbs = "claim, get, list, renew, pause, resume, move, snapshot, fork, create_link, links, revoke_link, metrics, release, exec or logs";
+            return Err(ApiError::not_found(format!("{} is not a verb: use {verbs}, or another of docs/api.md", excerpt(verb))));
         }
     })
 }

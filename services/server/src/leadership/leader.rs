@@ -158,6 +158,8 @@ impl Leadership {
         tasks.spawn(keep_in_step(Arc::clone(&self.api)));
         tasks.spawn(raise_when_all_can_read(Arc::clone(&self.api), fleet.clone()));
         tasks.spawn(crate::snapshots::keep(Arc::clone(&self.api), fleet.clone()));
+        tasks.spawn(crate::webhooks::dispatch(Arc::clone(&self.api), fleet.clone()));
+        tasks.spawn(crate::volumes::maintain(Arc::clone(&self.api), fleet.clone()));
         tasks.spawn(crate::keys::maintain(Arc::clone(&self.api), fleet.clone()));
     }
 

@@ -218,6 +218,8 @@ impl Activity {
             | SandboxChange::Departed { .. }
             | SandboxChange::Woken { .. }
             | SandboxChange::Strained { .. }
+            | SandboxChange::EgressChanged { .. }
+            | SandboxChange::EgressConfirmed {}
             | SandboxChange::Requeued { .. } => {}
         }
     }

@@ -182,6 +182,8 @@ impl Saving {
             | SandboxChange::Delayed { .. }
             | SandboxChange::Started { .. }
             | SandboxChange::Renewed { .. }
+            | SandboxChange::EgressChanged { .. }
+            | SandboxChange::EgressConfirmed {}
             | SandboxChange::Strained { .. } => before,
         }
     }

@@ -49,6 +49,13 @@ pub(super) enum Call {
         job: UploadJob,
         error: ApiError,
     },
+    /// From then on the log names the pieces of a build's upload.
+    CacheUpload {
+        asked_by: Option<sandfleet_events::TokenId>,
+        tenant: sandfleet_events::TenantId,
+        key: Digest,
+        entry: sandfleet_events::Cached,
+    },
     StartSnapshot(SnapshotJob),
     /// From then on the log names the capture's blobs, so those that are there stay.
     CaptureSnapshot {

@@ -55,7 +55,7 @@ pub(crate) fn check_image(image: &Image) -> Result<(), ApiError> {
         {
             refuse("nothing can hold NUL, and a name in env cannot be empty or hold '='".to_owned())
         }
-        _ => Ok(()),
+        _ => image.startup.iter().try_for_each(sandfleet_events::Startup::check),
     }
 }
 

@@ -5,6 +5,7 @@
 //! its `supervisor` sees to the jobs of a server that is gone, and its `collector` deletes what the log does not name
 //! and no backup `pins`.
 
+mod builds;
 mod calls;
 mod collector;
 mod jobs;
@@ -12,6 +13,7 @@ mod manifests;
 mod named;
 mod pieces;
 mod pins;
+mod pulls;
 mod recovery;
 mod room;
 mod seals;
@@ -51,8 +53,11 @@ async fn lead(api: Arc<Api>) {
             biased;
             _ = role.changed() => {}
             never = supervisor::supervise(&api) => match never {},
+            never = pulls::keep_pulling(&api) => match never {},
+            never = builds::supervise(&api) => match never {},
             never = collector::keep_collecting(&api) => match never {},
         }
+        api.pulls.forget_all();
         let mut memory = api.blobs.memory();
         memory.unused_since.clear();
         memory.unsealed_since.clear();

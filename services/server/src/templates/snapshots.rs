@@ -2,6 +2,7 @@
 //! the agent store a `checkpoint`.
 
 mod checkpoint;
+mod for_build;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,6 +25,8 @@ use super::manifests::{Manifest, missing};
 use crate::data_plane::{NO_ANSWER, unreachable_sandbox, why_it_broke};
 use crate::errors::try_again;
 use crate::state::{Api, Freshness};
+
+pub(super) use for_build::OpenCapture;
 
 /// For the agent to wait its turn, and to copy and compress the files.
 const CAPTURE_TIMEOUT: Duration = Duration::from_mins(30);
@@ -56,13 +59,14 @@ fn with_layer(mut base: Image, layer: Layer) -> Image {
 fn describe(job: &SnapshotJob, source: &SandboxSpec, image: &Image) -> Result<Template, ApiError> {
     let name = match &job.purpose {
         SnapshotPurpose::Template { name } => name.clone(),
-        SnapshotPurpose::Fork { .. } => job.id.plain().into(),
+        SnapshotPurpose::Fork { .. } | SnapshotPurpose::Build { .. } => job.id.plain().into(),
     };
     let key = TemplateKey { name, tenant: Some(job.tenant.clone()) };
     let origin = format!("sandbox {}", job.sandbox);
     let mut template = Template::new(key, Manifest::of(image)?.digest, image, origin, crate::clock::now());
     template.snapshot_of = Some(job.sandbox.clone());
     template.settings.cpu_millis = source.cpu_millis;
+    template.settings.cpu_max_millis = source.cpu_max_millis;
     template.settings.memory_mib = source.memory_mib;
     if let Some(pin) = &source.pin {
         template.settings.driver = pin.driver;
@@ -106,7 +110,7 @@ impl Api {
         earlier: Option<Capture>,
     ) -> Result<Taken, ApiError> {
         let claim = match job.purpose {
-            SnapshotPurpose::Template { .. } => None,
+            SnapshotPurpose::Template { .. } | SnapshotPurpose::Build { .. } => None,
             SnapshotPurpose::Fork { ttl_seconds, .. } => {
                 let source = self.source_of(job).await?;
                 // A checkpoint has the values itself.
@@ -142,7 +146,7 @@ impl Api {
                 Ok(Taken { template, refusals: vec![Some(unknown); count as usize] })
             }
             SnapshotPurpose::Template { .. } if is_saved => Ok(Taken { template, refusals: Vec::new() }),
-            SnapshotPurpose::Template { .. } => Err(unknown),
+            SnapshotPurpose::Template { .. } | SnapshotPurpose::Build { .. } => Err(unknown),
         }
     }
 
@@ -276,8 +280,10 @@ pub(crate) fn claim_like(spec: &SandboxSpec, env: Env, ttl_seconds: Option<u64>)
     // Every field is named, so that a new one cannot be forgotten here.
     let Fields::<SandboxSpec> {
         template,
+        image,
         pin: _,
         cpu_millis,
+        cpu_max_millis,
         memory_mib,
         memory_max_mib,
         ttl_seconds: own_ttl,
@@ -291,17 +297,21 @@ pub(crate) fn claim_like(spec: &SandboxSpec, env: Env, ttl_seconds: Option<u64>)
         command,
         network,
         egress,
+        ingress,
         on_deadline,
         auto_resume,
         idle_pause_seconds,
         movable,
         pause_memory,
+        volumes,
     } = spec.clone().into();
     let mut claim = Claim::default();
     claim.template = template;
+    claim.image = image;
     claim.env = Some(env);
     claim.command = Some(command);
     claim.cpu_millis = Some(cpu_millis);
+    claim.cpu_max_millis = cpu_max_millis;
     claim.memory_mib = Some(memory_mib);
     claim.memory_max_mib = memory_max_mib;
     claim.ttl_seconds = ttl_seconds.or(own_ttl);
@@ -312,10 +322,12 @@ pub(crate) fn claim_like(spec: &SandboxSpec, env: Env, ttl_seconds: Option<u64>)
     claim.labels = Some(labels);
     claim.network = Some(network);
     claim.egress = egress.map(|egress| *egress);
+    claim.ingress = ingress.map(|ingress| *ingress);
     claim.on_deadline = Some(on_deadline);
     claim.auto_resume = Some(auto_resume);
     claim.idle_pause_seconds = idle_pause_seconds;
     claim.movable = Some(movable);
+    claim.volumes = Some(volumes.into_iter().map(Into::into).collect());
     claim.pause_memory = Some(pause_memory);
     claim
 }

@@ -78,6 +78,10 @@ impl Api {
             Call::StartUpload(job) => encode(self.start_upload(job).await),
             Call::FinishUpload(job) => encode(self.finish_upload(&job).await),
             Call::RollBackUpload { job, error } => encode(self.roll_back_upload(&job, error).await),
+            Call::CacheUpload { asked_by, tenant, key, entry } => {
+                let command = sandfleet_model::BuildCommand::Cache { tenant, key, entry };
+                encode(self.control_builds(&Caller { token: asked_by, is_admin: false }, command).await)
+            }
             Call::StartSnapshot(job) => encode(self.start_snapshot(job).await),
             Call::CaptureSnapshot { job, server, capture } => {
                 encode(self.note_capture(job, server, *capture).await)

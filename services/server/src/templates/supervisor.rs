@@ -75,6 +75,10 @@ async fn take_over(
     api: &Arc<Api>,
     SnapshotRecord { mut job, takeovers, .. }: SnapshotRecord,
 ) -> Result<(), ApiError> {
+    if let sandfleet_events::SnapshotPurpose::Build { build } = job.purpose {
+        let error = Some(ApiError::unavailable(format!("build {build} has given it up")));
+        return api.advance(JobStep::EndSnapshot { job: job.id, server: job.server, error }).await;
+    }
     if takeovers >= MAX_TAKEOVERS {
         let error = ApiError::unavailable(format!("it was taken over {takeovers} times, and never finished"));
         return api

@@ -132,6 +132,8 @@ function details({ sandbox, timeline, tenant }, { isAdmin, seesFleet }) {
       Tenant: tenant,
       Pool: spec?.pool,
       Size: spec && size(spec),
+      "Bursts to": !!spec?.cpu_max_millis && `${spec.cpu_max_millis / 1000} CPU`,
+      Ports: !!spec?.ingress?.public && "public",
       Priority: spec && String(spec.priority),
       Command: spec?.command && h("code", {}, spec.command.join(" ")),
       Selector: chips(spec?.selector),

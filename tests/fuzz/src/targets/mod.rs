@@ -5,12 +5,13 @@ mod guest;
 mod images;
 mod messages;
 mod packets;
+mod proxy;
 mod traces;
 mod tunnel;
 
 use crate::Target;
 
-pub const TARGETS: [Target; 13] = [
+pub const TARGETS: [Target; 16] = [
     Target { name: "frame", run: frames::frame, seeds: frames::frames, mutations: 3000 },
     Target { name: "packing", run: frames::packing, seeds: frames::packed_frames, mutations: 2000 },
     Target { name: "events", run: frames::body, seeds: frames::bodies, mutations: 5000 },
@@ -23,5 +24,8 @@ pub const TARGETS: [Target; 13] = [
     Target { name: "trace", run: traces::run, seeds: traces::seeds, mutations: 1000 },
     Target { name: "export", run: audit::import, seeds: audit::exports, mutations: 2000 },
     Target { name: "packet", run: packets::run, seeds: packets::seeds, mutations: 5000 },
+    Target { name: "dns", run: proxy::dns, seeds: proxy::dns_messages, mutations: 5000 },
+    Target { name: "opening", run: proxy::opening, seeds: proxy::openings, mutations: 1000 },
+    Target { name: "mask", run: proxy::mask, seeds: proxy::responses, mutations: 2000 },
     Target { name: "manifest", run: checkpoints::run, seeds: checkpoints::seeds, mutations: 2000 },
 ];

@@ -2,6 +2,7 @@
 //! and never by the actors' own state.
 
 mod effects;
+mod egress;
 mod frames;
 mod leases;
 mod lives;

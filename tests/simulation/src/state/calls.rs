@@ -16,6 +16,7 @@ pub enum Request {
     Release(SandboxKey),
     Change(SandboxKey, LeaseChange),
     Move(SandboxKey, Option<WorkerId>),
+    Egress(SandboxKey, sandfleet_events::Egress),
     Operate(WorkerId, Operation),
     Save(Template),
     Schedule(Changes),

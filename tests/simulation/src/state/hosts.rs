@@ -89,6 +89,7 @@ pub struct Process {
     pub allocation: Allocation,
     pub lease: Lease,
     pub content: Content,
+    pub egress: sandfleet_events::agent::EgressPolicy,
     /// It was activated frozen, and never thawed, as far as its folder says.
     pub never_ran: bool,
     /// A restore from a backup has gone on without it, so what it does until its `stop` does not count.

@@ -270,7 +270,10 @@ impl Life {
                 self.has_ever_ended = true;
                 None
             }
-            SandboxChange::Waiting { .. } | SandboxChange::Strained { .. } => None,
+            SandboxChange::Waiting { .. }
+            | SandboxChange::Strained { .. }
+            | SandboxChange::EgressChanged { .. }
+            | SandboxChange::EgressConfirmed {} => None,
         }
     }
 

@@ -47,6 +47,12 @@ pub enum RegionCommand {
         key: SandboxKey,
         unadopted: Option<Box<SandboxRecord>>,
     },
+    /// From a Worker: tell it once this tenant's secrets are no longer these.
+    WatchSecrets {
+        worker: WorkerId,
+        tenant: TenantId,
+        seen: Option<crate::state::secrets::TenantSecrets>,
+    },
     /// From a Worker: its record is gone.
     Deleted(WorkerId),
     /// From a Worker: it has recorded its tombstone.
@@ -205,6 +211,8 @@ pub enum WorkerCommand {
     /// From the Region: bind this spared sandbox, or stop it.
     Adopt(Box<Adoption>),
     Disown(RosterEntry),
+    /// From the Region, which was asked to watch them.
+    SecretsChanged(TenantId),
     Operate(Operation, Reply<Worker>),
     Signal(Signal, OwnedSemaphorePermit),
 }
@@ -226,6 +234,10 @@ pub enum SandboxCommand {
     Preempt(Box<Preemptor>),
     /// After a restore, its agent has a later lease.
     Adopt(RosterEntry),
+    /// Its agent enforces the lists that were set at this time.
+    EgressInForce(Timestamp),
+    /// After a restore, its agent has later lists.
+    AdoptEgress(Box<sandfleet_events::agent::EgressPolicy>),
     /// The agent has reported since the restore, so the lease can be trusted.
     Verified,
 }

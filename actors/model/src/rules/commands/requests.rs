@@ -51,6 +51,8 @@ pub struct Request {
 pub enum Action {
     Release,
     Change(LeaseChange),
+    /// Replaces its lists and headers.
+    ChangeEgress(Option<Box<sandfleet_events::Egress>>),
     /// To this worker, or to one that the Planner chooses.
     Move(Option<WorkerId>),
 }
@@ -117,11 +119,30 @@ pub enum Control {
         digest: Digest,
     },
     RevokeToken(TokenId),
+    ChangeWebhook(Box<crate::state::webhooks::WebhookRequest>),
+    CreateLink {
+        link: sandfleet_events::Link,
+        digest: Digest,
+    },
+    RevokeLink(sandfleet_events::Link),
+    /// Its `cas` is the secret's version, or 0 if it must be new.
+    SaveSecret {
+        tenant: TenantId,
+        name: sandfleet_events::SecretName,
+        secret: sandfleet_events::NewSecret,
+        cas: Option<u64>,
+    },
+    DeleteSecret {
+        tenant: TenantId,
+        name: sandfleet_events::SecretName,
+    },
     /// Lets through what a restore has held back.
     Approve(Approval),
     /// Replaces any template of the same name and tenant.
     SaveTemplate(Template),
     DeleteTemplate(TemplateKey),
+    Build(Box<crate::state::builds::BuildCommand>),
+    Volume(VolumeControl),
     /// The step and the template that it `saves` are committed together, or neither is.
     AdvanceJob {
         step: Box<JobStep>,
@@ -135,6 +156,21 @@ pub enum Control {
         peer: String,
         reason: String,
     },
+}
+
+pub enum VolumeControl {
+    Create {
+        tenant: TenantId,
+        wanted: sandfleet_events::NewVolume,
+    },
+    Delete {
+        tenant: TenantId,
+        name: sandfleet_events::VolumeName,
+    },
+    /// For volumes that were created before any worker had a shared file system.
+    ChooseStore,
+    /// The files of this deleted volume are gone.
+    NoteRemoved(sandfleet_events::Uid),
 }
 
 /// An inventory, as its stream has it.

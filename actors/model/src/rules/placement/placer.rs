@@ -286,6 +286,16 @@ impl Placer {
                 let sandbox = self.queue.take(uid).expect("the sandbox is in the queue");
                 return self.change_waiting(sandbox, change, step);
             }
+            (Action::ChangeEgress(egress), _) => {
+                let mut sandbox = self.queue.take(uid).expect("the sandbox is in the queue");
+                let change = sandbox.egress_changed(egress, step.now);
+                let is_new = change.is_some();
+                step.batch.events.extend(change.map(|change| sandbox.record(change).into()));
+                let receipt = sandbox.receipt(is_new);
+                // It may need less of a worker than before.
+                self.place(sandbox, step);
+                return Ok(receipt);
+            }
             (Action::Change(_) | Action::Move(_), _) => None,
         }
         .ok_or_else(|| {

@@ -4,6 +4,7 @@ use sandfleet_events::{ApiError, ErrorCode, SandboxKey, TenantId, Timestamp, Val
 
 use super::state::RegionDecider;
 use super::templates::{pin, pin_as_before};
+use super::volumes::pin_volumes_as_before;
 use crate::errors::no_such_sandbox;
 use crate::keys::env::LOCKED_ENV;
 use crate::keys::ring::Keys;
@@ -33,8 +34,13 @@ impl RegionDecider {
         let existing = key.as_ref().and_then(|key| self.shared.view.sandbox(key).ok());
         if let Some(existing) = existing.as_ref().filter(|record| record.holds_its_id()) {
             pin_as_before(&mut claim, existing);
+            pin_volumes_as_before(&mut claim, &existing.spec);
         } else if let Some(barrier) = self.barrier.as_mut().filter(|_| key.is_some()) {
             return barrier.claims.push(RegionCommand::Claim { tenant, claim, reply });
+        }
+        let earlier = existing.as_ref().map(|existing| existing.claimed_spec());
+        if let Err(error) = self.encrypt_headers(&tenant, &mut claim.spec.egress, earlier.as_deref()) {
+            return self.answer(reply, Err(error));
         }
         if let Some(answer) = answer_claim(&claim, existing.as_deref(), &self.shared.settings().keys, now) {
             return self.answer(reply, answer);
@@ -53,6 +59,8 @@ impl RegionDecider {
         let checked = self
             .check_may_claim(&reply.caller)
             .and_then(|()| self.check_revision_has(&claim))
+            .and_then(|()| self.check_claimed_egress(&tenant, &claim.spec))
+            .and_then(|()| self.pin_volumes(&mut claim, &tenant))
             .and_then(|()| self.check_room_for(&pool));
         match checked.and_then(|()| pin(&mut claim, &tenant, &self.shared.view)) {
             Ok(()) => {}
@@ -68,6 +76,7 @@ impl RegionDecider {
         let store_env = |values| self.shared.settings().keys.store_env(uid, values, self.shared.new_salt());
         let mut event = Box::new(claimed_event(tenant, *claim, uid, store_env, now));
         event.asked_by.clone_from(&reply.caller.token);
+        let is_named = self.hold_volumes(&event) || is_named;
         let command = PlannerCommand::Claim { event, is_named, spills, reply };
         self.tell_planner(&pool, command);
     }
@@ -83,6 +92,11 @@ impl RegionDecider {
 
     /// A server of revision 1 would drop these fields.
     fn check_revision_has(&self, claim: &ValidClaim) -> Result<(), ApiError> {
+        if (claim.spec.cpu_max_millis.is_some() || claim.spec.ingress.is_some()) && self.shared.view.revision() < 2 {
+            return Err(ApiError::conflict(
+                "the log has no cpu_max_millis or ingress at revision 1: finish the upgrade first",
+            ));
+        }
         if (claim.spec.idle_pause_seconds.is_some() || !claim.spec.movable || !claim.spec.pause_memory)
             && self.shared.view.revision() < 2
         {
@@ -103,7 +117,7 @@ impl RegionDecider {
         }
     }
 
-    pub(super) fn route(&mut self, request: Request) {
+    pub(super) fn route(&mut self, mut request: Request) {
         if let Some(waiting) = self.reserved.get_mut(&request.key) {
             return waiting.push(RegionCommand::Request(request));
         }
@@ -113,6 +127,12 @@ impl RegionDecider {
         let Ok(sandbox) = self.shared.view.sandbox(&request.key) else {
             return self.answer(request.reply, Err(no_such_sandbox(&request.key)));
         };
+        if let Action::ChangeEgress(egress) = &mut request.action
+            && sandbox.ending().is_none()
+            && let Err(error) = self.prepare_egress_change(&sandbox, egress)
+        {
+            return self.answer(request.reply, Err(error));
+        }
         match answer_request(&request.action, &sandbox, self.now) {
             Some(answer) => self.answer(request.reply, answer),
             None if sandbox.is_hibernated() => self.answer_for_hibernated(&sandbox, request),
@@ -141,7 +161,7 @@ fn answer_claim(
         );
         return Some(Err(ApiError::new(ErrorCode::AlreadyExists, message)));
     };
-    let is_same_spec = *existing.spec == claim.spec || *existing.spec == abridged(&claim.spec);
+    let is_same_spec = *existing.claimed_spec() == claim.spec || *existing.spec == abridged(&claim.spec);
     Some(if is_same_spec && is_same_env {
         Ok(existing.receipt(false))
     } else {
@@ -161,7 +181,7 @@ fn answer_request(
 ) -> Option<Result<Receipt, ApiError>> {
     match action {
         Action::Release => sandbox.ending().map(|_| Ok(sandbox.receipt(false))),
-        Action::Move(_) => sandbox.refusal_if_over().map(Err),
+        Action::Move(_) | Action::ChangeEgress(_) => sandbox.refusal_if_over().map(Err),
         Action::Change(change) => {
             refuse_past(change.lease(), now).err().or_else(|| sandbox.refusal_if_over()).map(Err)
         }

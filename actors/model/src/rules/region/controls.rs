@@ -18,6 +18,7 @@ use crate::rules::commands::batch::Batch;
 use crate::rules::commands::output::RegionTell;
 use crate::rules::commands::requests::{Caller, Changes, Control, Reply};
 use crate::rules::shared::Shared;
+use crate::state::asset_table::AssetTable;
 use crate::state::controls::Controls;
 use crate::state::jobs::JobStep;
 use crate::state::tokens::is_lasting_admin;
@@ -126,6 +127,10 @@ impl RegionDecider {
                 drop(guard);
                 return self.approve(&approval, caller).map(|()| Vec::new());
             }
+            Control::Build(command) => return super::builds::decide_build(controls, &shared.view, *command),
+            Control::SaveTemplate(template) if template.name.has_tag() && shared.view.revision() < 2 => {
+                return Err(ApiError::conflict("the log has no tags at revision 1: finish the upgrade first"));
+            }
             Control::SaveTemplate(template) => {
                 shared.view.check_is_kept(template.checkpoint.as_ref())?;
                 save_template(controls, template)?
@@ -140,8 +145,21 @@ impl RegionDecider {
                 controls.templates.get(&template)?;
                 OperatorChange::TemplateDeleted { template }
             }
+            Control::Volume(control) => return self.decide_volume(controls, control),
             Control::CreateToken { token, digest } => {
                 return create_token(controls, shared, self.now, token, digest);
+            }
+            Control::SaveSecret { tenant, name, secret, cas } => {
+                drop(guard);
+                self.save_secret(tenant, name, secret, cas)?
+            }
+            Control::DeleteSecret { tenant, name } => {
+                controls.assets.secrets.get(&tenant, &name)?;
+                OperatorChange::SecretDeleted { tenant, name }
+            }
+            Control::ChangeWebhook(request) => {
+                let webhooks = &controls.assets.webhooks;
+                super::webhooks::change_webhook(webhooks, shared.view.revision(), self.now, caller, *request)?
             }
             Control::RevokeToken(id) => {
                 if is_lasting_admin(controls.tokens.get(&id)?)
@@ -153,6 +171,10 @@ impl RegionDecider {
                 }
                 OperatorChange::TokenRevoked { token: id }
             }
+            Control::CreateLink { link, digest } => {
+                super::links::create_link(controls, &shared.view, self.now, link, digest)?
+            }
+            Control::RevokeLink(link) => return Ok(Vec::from_iter(super::links::revoke_link(controls, link))),
             Control::Join { with, join } => return admit(controls, shared, self.now, &with, join),
             Control::NotePeerRemoved { peer, reason } => OperatorChange::PeerRemoved { peer, reason },
         };
@@ -239,6 +261,9 @@ fn clear_name(
             "a snapshot of sandbox {} under way: wait until it ends",
             snapshot.job.sandbox
         ));
+    }
+    if let Some(why) = controls.assets.blocks_deletion_of(&tenant) {
+        return refuse(why);
     }
     let live = shared.view.usage_of(&tenant).sandboxes + shared.uncommitted.of(&tenant).sandboxes;
     if live > 0 {

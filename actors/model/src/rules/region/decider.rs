@@ -29,6 +29,8 @@ impl RegionDecider {
             tombstones: shared.view.tombstones(),
             waiting_controls: None,
             deleted_tenant: None,
+            secret_watchers: BTreeMap::new(),
+            volumes: Default::default(),
             warm_wanted: shared.view.warm_wanted(),
             shared,
             now,
@@ -80,6 +82,7 @@ impl RegionDecider {
         match command {
             RegionCommand::Claim { tenant, claim, reply } => self.claim(tenant, claim, reply),
             RegionCommand::Settled(key) => {
+                self.volumes.claimed.remove(&key);
                 for command in self.reserved.remove(&key).unwrap_or_default() {
                     self.carry_out(command);
                 }
@@ -113,10 +116,15 @@ impl RegionDecider {
             RegionCommand::Collect { parts, is_second_look, reply } => {
                 self.collect(parts, is_second_look, reply)
             }
+            RegionCommand::WatchSecrets { worker, tenant, seen } => {
+                self.watch_secrets(worker, tenant, seen.as_ref())
+            }
             RegionCommand::TokensRevoked => self.review_lockouts(),
             RegionCommand::NextControl => {
                 self.deleted_tenant = None;
+                self.volumes.deleted = None;
                 self.announce_deletions();
+                self.announce_secrets();
                 self.review_lockouts();
                 self.announce_warm_templates();
                 self.take_next_control();

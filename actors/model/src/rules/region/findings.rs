@@ -199,6 +199,7 @@ impl RegionDecider {
         let created_at = origin.as_ref().and_then(|origin| origin.tenancy.created_at).unwrap_or(now).min(now);
         claim.priority = origin.as_ref().map(|origin| origin.spec.priority);
         let Ok(mut claim) = claim.validate() else { return Verdict::Wait };
+        let proof = origin.as_ref().and_then(|origin| origin.tenancy.egress_proof);
         let mut tenant: TenantId = LOST_AND_FOUND.parse().expect("the name is a valid id");
         if let Some(Origin { tenancy, spec, .. }) =
             origin.map(|origin| Origin::new(origin.tenancy, origin.spec))
@@ -219,6 +220,10 @@ impl RegionDecider {
         let Some(key) = self.name_for(SandboxKey { tenant, id: entry.id.clone() }, entry.uid.into()) else {
             return Verdict::Wait;
         };
+        if let Some(egress) = &mut claim.spec.egress {
+            let keys = &self.shared.settings().keys;
+            keys.drop_unproven_headers(&key.tenant, entry.uid.into(), &mut egress.headers, proof);
+        }
         claim.spec.pool = pool.clone();
         claim.id = Some(key.id);
         let claimed = claimed_event(

@@ -27,6 +27,10 @@ impl RegionDecider {
         let (settings, now) = (self.shared.settings(), self.now);
         let change = match request.action {
             Action::Release => ending(Reason::Released, now).into(),
+            Action::ChangeEgress(ref egress) => match sandbox.egress_changed(egress, now) {
+                Some(change) => change,
+                None => return self.answer(request.reply, Ok(sandbox.receipt(false))),
+            },
             Action::Move(_) => {
                 return self.answer(
                     request.reply,

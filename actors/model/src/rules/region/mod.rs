@@ -2,6 +2,7 @@
 //! It starts the other actors, and routes to them.
 
 mod barrier;
+mod builds;
 mod claims;
 mod controls;
 mod decider;
@@ -9,8 +10,12 @@ mod findings;
 mod held;
 mod hibernated;
 mod keys;
+mod links;
 mod pools;
 mod recovery;
+mod secrets;
 pub(crate) mod state;
 mod templates;
+mod volumes;
+mod webhooks;
 mod workers;

@@ -13,6 +13,7 @@ impl RegionDecider {
     pub(super) fn recover(&mut self) {
         let view = Arc::clone(&self.shared.view);
         self.announce_deletions();
+        self.announce_secrets();
         for pool in self.shared.settings().pools.keys() {
             self.tell_planner(pool, PlannerCommand::Configured);
         }

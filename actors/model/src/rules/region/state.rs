@@ -24,6 +24,13 @@ pub(super) struct RestoreBarrier {
     pub claims: Vec<RegionCommand>,
 }
 
+/// What the view cannot show yet. With it, a claim and the deletion of its volume exclude each other.
+#[derive(Default)]
+pub(super) struct UncommittedVolumes {
+    pub claimed: HashMap<SandboxKey, Vec<sandfleet_events::Uid>>,
+    pub deleted: Option<sandfleet_events::Uid>,
+}
+
 pub struct RegionDecider {
     /// Each with the number of commands that it has been sent.
     pub(super) planners: HashMap<PoolId, u64>,
@@ -43,6 +50,9 @@ pub struct RegionDecider {
     pub(super) waiting_controls: Option<VecDeque<(Box<Control>, Reply<()>)>>,
     /// The tenant that the uncommitted control deletes.
     pub(super) deleted_tenant: Option<TenantId>,
+    pub(super) volumes: UncommittedVolumes,
+    /// The Workers that are to be told when a tenant's secrets next change.
+    pub(super) secret_watchers: BTreeMap<TenantId, std::collections::BTreeSet<WorkerId>>,
     /// What the Planners have been told to keep warm.
     pub(super) warm_wanted: Vec<(PoolId, WarmShare)>,
     pub(super) shared: Rc<Shared>,

@@ -110,9 +110,13 @@ fn check_warm_limits(
 /// A claim for an id that is taken goes by what its template stood for then, so a repeat stays a repeat.
 pub(super) fn pin_as_before(claim: &mut ValidClaim, existing: &SandboxRecord) {
     let is_to_be_pinned = claim.spec.template.is_some() && claim.spec.pin.is_none();
+    if claim.spec.image.is_some() && claim.spec.pin.is_none() {
+        claim.spec.pin.clone_from(&existing.spec.pin);
+    }
     if let Some(pin) = existing.spec.pin.as_deref().filter(|_| is_to_be_pinned) {
         // What does not suit these sizes is another body, and is refused as that.
         let _ = claim.start_from(*pin, existing.spec.size());
+        claim.spec.cpu_max_millis = claim.spec.cpu_max_millis.or(existing.spec.cpu_max_millis);
         if pin.has_command && claim.spec.command.is_empty() {
             claim.spec.command.clone_from(&existing.spec.command);
         }
@@ -120,6 +124,9 @@ pub(super) fn pin_as_before(claim: &mut ValidClaim, existing: &SandboxRecord) {
 }
 
 pub(super) fn pin(claim: &mut ValidClaim, tenant: &TenantId, view: &View) -> Result<(), ApiError> {
+    if claim.spec.image.is_some() && claim.spec.pin.is_none() {
+        return Err(ApiError::new(ErrorCode::Pulling, "image: has not been pulled yet: send the claim again"));
+    }
     let Some(name) = claim.spec.template.as_ref().filter(|_| claim.spec.pin.is_none()) else { return Ok(()) };
     let template = view
         .template(tenant, name)
@@ -127,6 +134,18 @@ pub(super) fn pin(claim: &mut ValidClaim, tenant: &TenantId, view: &View) -> Res
     let mut pin = template.pin();
     pin.has_command = !template.command.is_empty();
     claim.start_from(pin, template.settings.size())?;
+    if claim.spec.cpu_max_millis.is_none() && view.revision() >= 2 {
+        // The tenant has not asked for it, so its limits lower it, and refuse nothing.
+        let promised = claim.spec.cpu_millis;
+        let allowed = view.limits_of(tenant).map_or(u32::MAX, |limits| limits.most_cpu_max(promised));
+        let limit = template.settings.cpu_max_millis.map(|limit| limit.min(allowed));
+        claim.spec.cpu_max_millis = limit.filter(|&limit| limit > promised);
+    }
+    // A build's checkpoint only saves time, so a claim that it does not suit boots, and runs the image's startup.
+    let suits = claim.spec.memory_mib == template.settings.memory_mib && claim.spec.command.is_empty();
+    if template.build.is_some() && !suits {
+        return Ok(());
+    }
     claim.checkpoint.clone_from(&template.checkpoint);
     let (name, memory_mib) = (&template.name, template.settings.memory_mib);
     let fix = "or take a snapshot without memory";

@@ -126,6 +126,12 @@ impl SandboxDecider {
                 step.follow(|bound, facts| Some(bound.decide_preemption(&by, facts)));
             }
             SandboxCommand::Adopt(entry) => step.adopt_lease(&entry),
+            SandboxCommand::EgressInForce(changed_at) => {
+                step.follow(|bound, _| bound.decide_egress_confirmation(changed_at))
+            }
+            SandboxCommand::AdoptEgress(policy) => {
+                step.follow(|bound, facts| bound.decide_egress_adoption(*policy, facts))
+            }
             SandboxCommand::Verified => step.trust_lease(),
             SandboxCommand::Due => step.catch_up(),
         }
@@ -305,7 +311,7 @@ impl Step<'_> {
             Action::Release => {
                 Ok(Some(Ending { needs_stop: true, ..ending(Reason::Released, self.now) }.into()))
             }
-            Action::Change(_) if self.sandbox.memory.is_unverified => {
+            Action::Change(_) | Action::ChangeEgress(_) if self.sandbox.memory.is_unverified => {
                 let message = format!(
                     "the worker of sandbox {} has not reported since the restore: try again",
                     receipt.key
@@ -318,6 +324,8 @@ impl Step<'_> {
             Action::Change(change) => {
                 self.ask(|bound, facts| bound.decide_change(change, facts)).expect("the sandbox is bound")
             }
+            Action::ChangeEgress(_) if self.awaits_agents() => Err(may_run_elsewhere(&receipt.key)),
+            Action::ChangeEgress(ref egress) => Ok(bound.record.egress_changed(egress, self.now)),
             // The Planner turns a move into a command of its own, once it has the room.
             Action::Move(_) => return self.output.tells.push(WorkerCommand::Missed(request)),
         };

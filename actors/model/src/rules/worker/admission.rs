@@ -56,6 +56,7 @@ impl Step<'_> {
         self.memory.is_agent_empty = false;
         self.memory.unanswered_since.get_or_insert(self.now);
         self.memory.prepare_start(&claim, self.settings);
+        self.prepare_egress(&claim);
         self.order_what_follows_from(&event);
         self.batch.record(event);
         let uid = claim.uid;

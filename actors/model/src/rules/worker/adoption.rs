@@ -93,6 +93,7 @@ impl Step<'_> {
         }
         self.memory.is_agent_empty = false;
         self.send_order(claim.uid);
+        self.adopt_egress(&claim);
         self.tell_planner(PlannerCommand::Adopted(
             claim.uid,
             Reservation::of(&claim, self.worker.uid, deadline),

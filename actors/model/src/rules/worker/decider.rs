@@ -31,7 +31,9 @@ impl WorkerDecider {
         now: Timestamp,
     ) -> Self {
         let mut memory = Memory::new(now);
+        let is_in_doubt = record.takes_egress_orders() && (record.is_unverified || settings.is_after_restore(now));
         for sandbox in bound {
+            memory.inherit_egress(sandbox, is_in_doubt, settings, now);
             if sandbox.lease().is_some_and(|lease| !lease.has_started()) {
                 memory.prepare_start(sandbox, settings);
             }
@@ -52,6 +54,7 @@ impl WorkerDecider {
     pub fn begin(&mut self, settings: &Settings, now: Timestamp) -> Output<WorkerTell> {
         self.step(settings, now, |step| {
             step.resume_orders();
+            step.resume_egress();
             if !step.worker.warm.shares.is_empty() {
                 step.tell_planner_the_shares();
             }
@@ -109,6 +112,7 @@ impl Step<'_> {
             WorkerCommand::Changed { event, requeued } => self.follow(&event, requeued),
             WorkerCommand::Adopt(adoption) => self.adopt(*adoption),
             WorkerCommand::Disown(stray) => self.disown(stray),
+            WorkerCommand::SecretsChanged(tenant) => self.refresh_secrets(&tenant),
             WorkerCommand::GiveUp => self.give_up(),
             WorkerCommand::Direct(directive) => self.obey(directive),
             WorkerCommand::KeepWarm(_) if self.memory.is_deleted => {}
@@ -135,18 +139,22 @@ impl Step<'_> {
             self.check_silence(due);
             self.reinstate_when_due();
             self.resend_when_due();
+            self.resend_egress_when_due();
             self.set_aside_if_unanswering();
         }
         self.settle();
     }
 
     fn next_wake(&self) -> Option<Timestamp> {
-        let times = [self.next_silence_check(), self.worker.set_aside_until, self.memory.resending.due];
+        let times = [self.next_silence_check(), self.worker.set_aside_until, self.memory.resending.due, self.memory.egress.resend_at];
         times.into_iter().flatten().min().filter(|_| !self.memory.is_deleted)
     }
 
     fn pass_on(&mut self, uid: SandboxUid, request: Request) {
         if self.worker.bindings.contains_key(&uid) {
+            if let Err(error) = self.check_egress_change(&request) {
+                return self.batch.reply(request.reply, Err(error));
+            }
             return self.tells.push(WorkerTell::Sandbox(uid, SandboxCommand::Request(request)));
         }
         match self.memory.preempting.iter_mut().find(|waiting| waiting.claim.uid == uid) {
@@ -199,6 +207,7 @@ impl Step<'_> {
             return;
         }
         self.memory.evicting.remove(&event.uid);
+        self.memory.egress.forget(event.uid);
         self.tells.push(WorkerTell::Forget(event.uid));
         // The Planner must not fill the freed room if this failure sets the worker aside.
         self.set_aside_if_failing();

@@ -25,6 +25,7 @@ pub(super) struct Memory {
     pub preempting: Vec<Preemption>,
     /// What `save` orders carry, until the outcome is reported.
     pub saving: BTreeMap<SandboxUid, Arc<SaveOrder>>,
+    pub egress: super::policies::Policies,
     /// The drain that the Sandboxes have been told of.
     pub drain: Option<Arc<Drain>>,
     /// When its agent means to stop.
@@ -54,6 +55,7 @@ impl Memory {
             evicting: BTreeSet::new(),
             preempting: Vec::new(),
             saving: BTreeMap::new(),
+            egress: Default::default(),
             drain: None,
             agent_stops_at: None,
             swept_epoch: Epoch::default(),

@@ -5,6 +5,7 @@ mod admission;
 mod adoption;
 pub(crate) mod decider;
 mod drain;
+mod egress;
 mod epoch;
 #[cfg(test)]
 mod given;
@@ -12,6 +13,7 @@ mod liveness;
 mod memory;
 mod operations;
 mod orders;
+mod policies;
 mod preemption;
 mod removal;
 mod reports;

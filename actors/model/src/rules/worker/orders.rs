@@ -87,7 +87,12 @@ impl Step<'_> {
             | SandboxChange::Waiting { .. }
             | SandboxChange::LeaseConfirmed { .. }
             | SandboxChange::Woken { .. }
+            | SandboxChange::EgressConfirmed {}
             | SandboxChange::Strained { .. } => false,
+            SandboxChange::EgressChanged { ref egress, changed_at } => {
+                self.change_egress(event.uid, egress, changed_at);
+                false
+            }
             SandboxChange::Started { deadline, .. } => {
                 remove_and_shrink(&mut self.memory.starting, &event.uid);
                 deadline.is_some()
@@ -133,11 +138,13 @@ impl Step<'_> {
             (Some(allocation), Some(PendingStart { spec, request_id, created_at, restore }), _) => {
                 let mut tenancy = self.settings.hints.tenancy_of(&allocation.key.tenant);
                 tenancy.created_at = Some(*created_at);
+                let egress = self.memory.egress_order(uid, self.settings);
+                tenancy.egress_proof = egress.as_ref().and_then(|egress| egress.policy.proof);
                 let (target, spec, request_id) =
                     (allocation.target(uid), Arc::clone(spec), request_id.clone());
                 match restore.clone() {
-                    Some(restore) => Order::Restore { target, spec, request_id, tenancy, restore },
-                    None => Order::start(target, spec, request_id, tenancy),
+                    Some(restore) => Order::Restore { target, spec, request_id, tenancy, restore, egress },
+                    None => Order::start(target, spec, request_id, tenancy, egress),
                 }
             }
             (Some(allocation), None, _) => {

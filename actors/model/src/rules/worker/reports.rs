@@ -40,6 +40,9 @@ impl Step<'_> {
             }
         }
         self.settle_stops(stopped);
+        if !message.egress.is_empty() {
+            self.read_egress_reports(message.egress);
+        }
         if !message.prefetched.is_empty() {
             self.tell_planner(PlannerCommand::Prefetched(self.worker.uid, message.prefetched));
         }

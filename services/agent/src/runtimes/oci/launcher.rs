@@ -73,6 +73,7 @@ impl<F: Flavor> OciLauncher<F> {
             stage::check_root()?;
         }
         stage::show_guest(&guest)?;
+        stage::show_slots(&launch.slots).context("cannot mount its volumes")?;
         if launch.opens_files || launch.memory.is_some() {
             launch.folder.give_guest_files_to(FIRST_HOST_ID + spec::guest_user(&launch.spec))?;
         }

@@ -135,7 +135,7 @@ fn mounts(boot: &BootSpec) -> Vec<Mount> {
     mounts
 }
 
-fn mount(destination: &Path, kind: &str, source: &Path, options: &str) -> Mount {
+pub(crate) fn mount(destination: &Path, kind: &str, source: &Path, options: &str) -> Mount {
     let mut mount = Mount::default();
     mount
         .set_destination(destination.to_owned())

@@ -18,7 +18,7 @@ use sandfleet_guest_protocol::handover::{PLACEHOLDER, USER_ID};
 use sandfleet_images::{FIRST_HOST_ID, Limits, MAX_ENTRIES, Unpacker};
 
 use crate::cgroups;
-use crate::runtimes::process::{Disk, UPPER, system_paths};
+use crate::runtimes::process::{Disk, Slot, UPPER, system_paths};
 
 /// The sandbox's root user must be able to reach the stage, which it cannot in the data folder. Every machine has this
 /// folder, and nothing that a runtime needs is in it.
@@ -26,6 +26,8 @@ const STAGE: &str = "/dev/pts";
 pub(crate) const ROOT: &str = "root";
 /// The folder of the guest's program.
 pub(crate) const GUEST: &str = "guest";
+/// It has a folder for each volume of a checkpoint.
+pub(crate) const SLOTS: &str = "volumes";
 const DISK: &str = "disk";
 const MAX_USER_FILE_BYTES: i64 = 4 << 20;
 /// With these the upper folder means the same over any copy of the image. `volatile` makes `fsync` free.
@@ -80,6 +82,21 @@ pub(super) fn show_guest(folder: &Path) -> io::Result<()> {
     show(folder, GUEST)?;
     let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::RELATIME;
     Ok(mount_remount(path(GUEST), flags, "")?)
+}
+
+/// They have the flags of a volume that is mounted later.
+pub(super) fn show_slots(slots: &[Slot]) -> io::Result<()> {
+    fs::create_dir(path(SLOTS))?;
+    for Slot { name, source, is_read_only } in slots {
+        let folder = path(SLOTS).join(name);
+        fs::create_dir(&folder)?;
+        let Some(source) = source else { continue };
+        mount_bind(source, &folder)?;
+        let mut flags = MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::RELATIME;
+        flags.set(MountFlags::RDONLY, *is_read_only);
+        mount_remount(&folder, flags, "")?;
+    }
+    Ok(())
 }
 
 pub(super) fn show_file(file: &Path, name: &str) -> io::Result<()> {

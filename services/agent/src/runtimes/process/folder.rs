@@ -322,6 +322,11 @@ impl Folder {
         serde_json::Deserializer::from_reader(file).into_iter().next()?.ok()
     }
 
+    /// For a sandbox that the agent is about to end.
+    pub fn write_outcome(&self, outcome: &Outcome) -> io::Result<()> {
+        File::options().write(true).open(self.0.join(OUTCOME))?.write_all(&serde_json::to_vec(outcome)?)
+    }
+
     pub fn read_output(&self) -> io::Result<Tail> {
         Tail::read(&File::open(self.0.join(OUTPUT))?)
     }

@@ -1,12 +1,13 @@
 //! The parts of an active sandbox that any task may use.
 
-use std::sync::{Arc, Weak};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
 use hyper::Method;
-use sandfleet_events::Digest;
+use sandfleet_events::{Digest, MountedVolume, VolumeName};
 use tokio::time::timeout;
 
 use super::connection::Connection;
@@ -18,6 +19,7 @@ use super::resources::HostResources;
 use super::write_gate::ClosedGate;
 use crate::cgroups::Cgroup;
 use crate::guest;
+use crate::network::EgressFiles;
 use crate::runtime::{BootSpec, Io};
 
 pub(super) const GONE: &str = "it no longer runs";
@@ -33,6 +35,9 @@ pub(super) struct Handles {
     /// Among the `GuestPrograms`.
     pub program: Option<Digest>,
     pub has_uplink: bool,
+    pub volumes: Vec<MountedVolume>,
+    /// About those that are over their size.
+    volume_messages: Mutex<BTreeMap<VolumeName, String>>,
     pub cgroup: Option<Cgroup>,
     pub freezer: Option<Arc<Freezer>>,
     pub guest: Option<Pidfd>,
@@ -46,12 +51,15 @@ pub(super) struct Handles {
 
 impl Handles {
     pub fn new(resources: &HostResources, connection: Option<Connection>) -> Self {
+        let origin = resources.record.allocation.as_ref().and_then(|allocation| allocation.origin.as_ref());
         Self {
             folder: resources.folder.clone(),
             spec: resources.record.spec,
             cpu_millis: resources.record.allocation.as_ref().map(|allocation| allocation.limits().cpu_millis),
             program: resources.record.guest,
             has_uplink: resources.record.has_uplink,
+            volumes: origin.map(|origin| origin.spec.volumes.clone()).unwrap_or_default(),
+            volume_messages: Mutex::default(),
             cgroup: resources.record.cgroup.clone(),
             freezer: resources.freezer.clone(),
             guest: resources.guest.clone(),
@@ -65,6 +73,17 @@ impl Handles {
         self.disk.upgrade()
     }
 
+    pub fn volume_messages(&self) -> MutexGuard<'_, BTreeMap<VolumeName, String>> {
+        self.volume_messages.lock().expect("nothing panics under this lock")
+    }
+
+    pub fn set_volume_message(&self, volume: &VolumeName, message: Option<String>) {
+        match message {
+            Some(message) => self.volume_messages().insert(volume.clone(), message),
+            None => self.volume_messages().remove(volume),
+        };
+    }
+
     pub fn hold_writes(&self) -> Option<ClosedGate> {
         self.connection.as_ref()?.hold_writes()
     }
@@ -75,6 +94,18 @@ impl Handles {
             Err(error) if error.kind() == std::io::ErrorKind::QuotaExceeded => Err(error.into()),
             opened => opened.ok().context(GONE),
         }
+    }
+
+    /// Tells the guest that its sandbox has headers now, if it is yet to hear that. It must not be frozen.
+    pub async fn send_trust_if_due(&self) -> anyhow::Result<()> {
+        let files = EgressFiles(self.folder.path());
+        if !self.has_uplink || !files.is_trust_due() {
+            return Ok(());
+        }
+        let trust = files.trust(true)?;
+        let sending = async { guest::send_trust(self.connect().await?, &trust).await };
+        timeout(ANSWER_TIMEOUT, sending).await.context("its guest does not answer")??;
+        Ok(files.set_trust_due(false)?)
     }
 
     pub async fn ask_guest(&self, method: Method, path: &str) -> anyhow::Result<Bytes> {

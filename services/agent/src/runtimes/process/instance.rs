@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
 use futures::future::BoxFuture;
 use hyper::Method;
-use sandfleet_events::agent::Cause;
+use sandfleet_events::{Network, Refusal};
+use sandfleet_events::agent::{Cause, EgressOrder, EgressPolicy};
 use sandfleet_events::{Platform, SandboxUsage, Saved, Saves};
 use sandfleet_guest_protocol::handover::{KILLED, Outcome};
 use sandfleet_guest_protocol::tail::Tail;
@@ -24,12 +25,12 @@ use super::resources::HostResources;
 use super::usage::{self, LimitsHit};
 use super::{files, memory, pidfd};
 use crate::lease::Lease;
-use crate::network::read_traffic;
-use crate::runtime::{Checkpoint, Exit, Instance, Io, SaveError, SaveLimits, Traffic};
+use crate::network::{EgressFiles, read_refusals, read_traffic};
+use crate::runtime::{Checkpoint, Exit, Instance, Io, Meter, SaveError, SaveLimits, Traffic};
 
 pub(super) struct ProcessInstance {
     profile: &'static Profile,
-    handles: Handles,
+    pub handles: Arc<Handles>,
     /// Only the guest of an adopted sandbox knows it at first.
     env: OnceCell<BTreeMap<String, String>>,
     state: Mutex<State>,
@@ -54,7 +55,7 @@ impl ProcessInstance {
         connection: Option<Connection>,
         env: Option<BTreeMap<String, String>>,
     ) -> Self {
-        let handles = Handles::new(&resources, connection);
+        let handles = Arc::new(Handles::new(&resources, connection));
         let state = State {
             resources: Some(resources),
             limits_hit: LimitsHit::default(),
@@ -85,6 +86,11 @@ impl ProcessInstance {
         // An earlier release wrote less than a keeper reads.
         let written = self.write_lease(lease);
         written.and(self.set_paused(lease.is_frozen()))
+    }
+
+    fn network(&self) -> Option<Network> {
+        let state = self.state();
+        Some(state.resources.as_ref()?.record.allocation.as_ref()?.origin.as_ref()?.spec.network)
     }
 
     fn set_paused(&self, is_paused: bool) -> io::Result<()> {
@@ -152,6 +158,8 @@ impl Instance for ProcessInstance {
             if may_be_stopped {
                 self.set_paused(false)?;
                 drop(self.handles.saving.lock().await);
+                // The sandbox runs either way, and the next order or thaw tries again.
+                let _ = self.handles.send_trust_if_due().await;
                 self.have_guest_read_lease().await?;
                 self.state().may_be_stopped = false;
             }
@@ -240,8 +248,29 @@ impl Instance for ProcessInstance {
         if self.handles.has_uplink { read_traffic(self.handles.folder.path()) } else { Traffic::default() }
     }
 
+    fn set_egress<'a>(&'a self, order: &'a EgressOrder) -> BoxFuture<'a, anyhow::Result<EgressPolicy>> {
+        Box::pin(async move {
+            // A sandbox with the network `none` may have an uplink too, which must stay closed.
+            anyhow::ensure!(self.network() == Some(Network::Outbound), "it is not known to have the network outbound");
+            let policy = EgressFiles(self.handles.folder.path()).change(order)?;
+            let is_running = !self.state().may_be_stopped;
+            if is_running {
+                self.handles.send_trust_if_due().await?;
+            }
+            Ok(policy)
+        })
+    }
+
+    fn refusals(&self) -> io::Result<Vec<Refusal>> {
+        read_refusals(self.handles.folder.path())
+    }
+
     fn usage(&self) -> BoxFuture<'_, anyhow::Result<SandboxUsage>> {
         Box::pin(async { Ok(usage::measure(&self.handles).await) })
+    }
+
+    fn meter(&self) -> Option<&dyn Meter> {
+        Some(&*self.handles)
     }
 
     fn disk(&self) -> BoxFuture<'_, Disk> {

@@ -11,6 +11,7 @@ use sandfleet_events::Driver;
 use sandfleet_guest_protocol::handover::{LEASE_FD, OUTCOME_FD, OUTPUT_FD, PROGRAM_FD};
 use tokio::process::Child;
 
+use super::binder::{Binder, Slot};
 use super::checkpointer::{Checkpointer, Restorer};
 use super::connection::GuestPipes;
 use super::disk::Disk;
@@ -52,6 +53,8 @@ pub(crate) struct Profile {
     pub takes_device_at_boot: bool,
     /// None if the runtime keeps only files. One that has it `runs_images`, and its launcher restores what it dumps.
     pub checkpointer: Option<&'static dyn Checkpointer>,
+    /// None if the host's kernel has the sandbox's mounts.
+    pub binder: Option<&'static dyn Binder>,
 }
 
 impl Profile {
@@ -85,6 +88,7 @@ pub(crate) struct Launch {
     pub saved_files: Option<File>,
     /// What the runtime's checkpointer has dumped, to be restored in place of a boot.
     pub memory: Option<PathBuf>,
+    pub slots: Vec<Slot>,
     pub cgroup: Option<Cgroup>,
     /// The guest opens its files itself, and gets no descriptors but its standard three.
     pub opens_files: bool,

@@ -15,9 +15,10 @@ use super::handles::{GONE, Handles};
 use super::launcher::Profile;
 use super::pagemap::{Process, pid_namespace_of};
 use super::pidfd::is_alive;
+use super::volumes::MountNamespace;
 use super::{platform, resident_pages};
 use crate::cgroups::Cgroup;
-use crate::network::OpenConnections;
+use crate::network::{EgressFiles, OpenConnections};
 use crate::runtime::SaveError;
 
 /// A dump or a restore works within the sandbox's cgroup, and must not push it over its limit.
@@ -50,6 +51,9 @@ pub(super) async fn save(
     let memory = cgroup.memory();
     let bytes = memory.used();
     check_room(bytes, room_bytes)?;
+    if !sandbox.volumes.is_empty() {
+        MountNamespace::open(profile, &sandbox.folder, Some(&cgroup))?.save(&sandbox.volumes, &into)?;
+    }
 
     let (folder, spec, has_uplink) = (sandbox.folder.clone(), sandbox.spec, sandbox.has_uplink);
     let (cpu_millis, loan) = (sandbox.cpu_millis, freezer.lend());
@@ -67,6 +71,7 @@ pub(super) async fn save(
         }
         dumped?;
         dump.folder.save_results(&dump.into)?;
+        EgressFiles(dump.folder.path()).carry_to(&dump.into)?;
         if has_uplink {
             File::create(dump.into.join(HAD_UPLINK))?;
             connections.save(dump.folder.path(), &dump.into)?;

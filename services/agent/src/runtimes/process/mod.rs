@@ -4,6 +4,7 @@
 //! boots or restores one, `prepared` activates it, `instance` is the rest of its life, and `recovery` finds it after a restart of the agent.
 
 mod balloon;
+mod binder;
 mod cancellable;
 mod checkpointer;
 mod connection;
@@ -30,8 +31,11 @@ mod resources;
 mod start;
 pub(super) mod tracer;
 mod usage;
+mod volumes;
 mod write_gate;
 
+pub(super) use binder::{Binder, SLOTS_MOUNT_POINT, Slot};
+pub(super) use volumes::{SavedMount, slot_of};
 pub(super) use checkpointer::{Checkpointer, DUMP_TIMEOUT, Dump, Format, Restorer, check_room};
 pub(super) use disk::{Disk, UPPER};
 pub(super) use folder::{Folder, GUEST_FILES};

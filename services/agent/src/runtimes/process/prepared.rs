@@ -9,11 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use futures::future::{BoxFuture, OptionFuture};
 use sandfleet_events::{Network, SandboxSpec};
+use sandfleet_events::agent::EgressOrder;
 use sandfleet_guest_protocol::handover::Setup;
 use tokio::process::ChildStderr;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::binder::Slot;
 use super::checkpointer::{DUMP_TIMEOUT, Restorer};
 use super::connection::Connection;
 use super::folder::{ACTIVE_FOLDER, Folder};
@@ -22,12 +24,13 @@ use super::instance::ProcessInstance;
 use super::launcher::{Launch, Launched, Launcher, Profile};
 use super::memory::{EXTRA_MEMORY_MIB, HAD_UPLINK};
 use super::resources::HostResources;
+use super::volumes::{Mounting, spawn_guards};
 use crate::cgroups::{Cgroup, MAX_TASKS};
 use crate::child::read_complaint;
 use crate::guest::{self, Archive, ENDED_EARLY, Handover, STEP_TIMEOUT};
 use crate::lease::Lease;
 use crate::machine::Machine;
-use crate::network::{OpenConnections, Uplink};
+use crate::network::{EgressFiles, OpenConnections, Uplink, has_headers};
 use crate::runtime::{Allocation, BootSpec, Instance, Prepared};
 
 const GUEST_GONE: &str = "its guest has ended";
@@ -37,6 +40,7 @@ const NO_SPACE: &str = "cannot set space aside for its disk";
 struct Contents {
     files: Option<File>,
     memory: Option<PathBuf>,
+    slots: Vec<Slot>,
 }
 
 pub(super) struct PreparedProcess {
@@ -54,6 +58,10 @@ pub(super) struct PreparedProcess {
     uplink: Option<Uplink>,
     /// Whether the sandbox has a network device from its launch on. It then keeps an uplink, whatever its network.
     has_device: bool,
+    /// With none, the spec's lists hold.
+    egress: Option<Arc<EgressOrder>>,
+    /// Whether the guest has been told to expect headers.
+    expects_headers: bool,
     /// Whether the guest has had its setup already, in order to unpack files.
     awaits_begin: bool,
 }
@@ -77,6 +85,10 @@ impl Prepared for PreparedProcess {
         Box::pin(self.have_guest_unpack(Archive::Gzip(archive), allocation, spec))
     }
 
+    fn set_egress(&mut self, order: Arc<EgressOrder>) {
+        self.egress = Some(order);
+    }
+
     fn activate<'a>(
         mut self: Box<Self>,
         allocation: &'a Allocation,
@@ -88,8 +100,11 @@ impl Prepared for PreparedProcess {
                 self.record(allocation, lease, spec)?;
                 self.connect_network(spec).await?;
                 if self.resources.record.is_restored {
+                    self.cgroup()?.promise_cpu(allocation.size.cpu_millis)?;
                     return Ok(self.cgroup()?.limit_cpu(Some(allocation.limits().cpu_millis))?);
                 }
+                let mounting = Mounting::prepare(self.profile, &self.machine, spec, None).await?;
+                mounting.apply(&self.machine, &self.resources).await?;
                 match self.awaits_begin {
                     true => self.handover()?.send_begin().await?,
                     false => self.send_setup(allocation, spec).await?,
@@ -98,7 +113,7 @@ impl Prepared for PreparedProcess {
             };
             let activated = activating.await;
             let env = self.setup(spec).env;
-            let Self { profile, resources, connection, .. } = *self.clean_up_if_failed(activated).await?;
+            let Self { profile, machine, resources, connection, .. } = *self.clean_up_if_failed(activated).await?;
             let is_restored = resources.record.is_restored;
             let instance = ProcessInstance::new(profile, resources, connection, Some(env));
             if (is_restored || lease.is_frozen())
@@ -111,6 +126,7 @@ impl Prepared for PreparedProcess {
                 // A guest that is slow to answer finds its lease by itself.
                 let _ = instance.have_guest_read_lease().await;
             }
+            spawn_guards(profile, &machine, allocation.uid, &instance.handles);
             Ok(Arc::new(instance) as Arc<dyn Instance>)
         })
     }
@@ -139,6 +155,8 @@ impl PreparedProcess {
             stderr: None,
             uplink: None,
             has_device: false,
+            egress: None,
+            expects_headers: false,
             awaits_begin: false,
         })
     }
@@ -152,7 +170,7 @@ impl PreparedProcess {
     }
 
     pub async fn boot(&mut self, files: Option<File>) -> anyhow::Result<()> {
-        self.launch(Contents { files, memory: None }).await?;
+        self.launch(Contents { files, memory: None, slots: Vec::new() }).await?;
         let (secured, booted) = tokio::join!(self.resources.secure_disk(), self.await_guest());
         secured.context(NO_SPACE).and(booted)?;
         self.resources.ensure_monitor().await
@@ -182,14 +200,17 @@ impl PreparedProcess {
     }
 
     /// Leaves the sandbox frozen.
-    pub async fn restore(&mut self, files: File, memory: PathBuf) -> anyhow::Result<()> {
-        let restorer = self.launch(Contents { files: Some(files), memory: Some(memory) }).await?;
+    pub async fn restore(&mut self, files: File, memory: PathBuf, spec: &SandboxSpec) -> anyhow::Result<()> {
+        let mounting = Mounting::prepare(self.profile, &self.machine, spec, Some(&memory)).await?;
+        let contents = Contents { files: Some(files), memory: Some(memory), slots: mounting.slots() };
+        let restorer = self.launch(contents).await?;
         let (secured, restored) = tokio::join!(self.resources.secure_disk(), self.await_restore(restorer));
-        secured.context(NO_SPACE).and(restored)?;
+        secured.context(NO_SPACE).and(restored.map_err(|error| mounting.explain(error)))?;
         self.resources.watch_guest()?;
         ensure!(self.is_alive(), GUEST_GONE);
         // The ends that the agent had may have seen the guest's closed.
         self.connection = Some(Connection::resume(self.resources.folder.path(), &self.machine.data_threads)?);
+        mounting.apply(&self.machine, &self.resources).await?;
         let limited = self.cgroup()?.limit_memory(self.resources.record.spec.limits.memory_mib);
         limited.context("its memory does not fit its limit")
     }
@@ -210,10 +231,12 @@ impl PreparedProcess {
 
     /// The restored processes run for a moment, with no way out.
     pub async fn make_copy(&mut self, spec: &SandboxSpec) -> anyhow::Result<()> {
+        EgressFiles(self.resources.folder.path()).become_copy()?;
+        let setup = self.setup_with_trust(spec)?;
         self.cgroup()?.set_frozen(false)?;
         let telling = async {
             let stream = self.connection.as_ref().context(GUEST_GONE)?.open_stream().await?;
-            guest::make_copy(stream, self.setup(spec)).await
+            guest::make_copy(stream, setup).await
         };
         timeout(STEP_TIMEOUT, telling).await.context("the copy's guest does not answer")??;
         Ok(self.cgroup()?.set_frozen(true)?)
@@ -233,6 +256,7 @@ impl PreparedProcess {
             if let Some(memory) = &contents.memory {
                 folder.prepare_restore(memory)?;
                 OpenConnections::restore(memory, folder.path())?;
+                EgressFiles(memory).carry_to(folder.path())?;
             }
             let (connection, pipes) = Connection::create(folder.path(), &machine.data_threads)
                 .context("cannot make the pipes of the guest's channel")?;
@@ -251,6 +275,7 @@ impl PreparedProcess {
                 guest: record.guest.map(|digest| GuestPrograms::new(&machine.data).folder(digest)),
                 saved_files: contents.files,
                 memory: contents.memory,
+                slots: contents.slots,
                 cgroup: record.cgroup,
                 opens_files: profile.has_own_kernel,
                 program: machine.guest_program.try_clone()?,
@@ -331,16 +356,38 @@ impl PreparedProcess {
             return Ok(());
         }
         self.plug_uplink().await?;
-        let egress =
-            (spec.network == Network::Outbound).then(|| spec.egress.as_deref().cloned().unwrap_or_default());
-        self.uplink.take().context("it has no uplink")?.open(egress.as_ref()).await
+        if spec.network == Network::Outbound {
+            let (files, order) = (EgressFiles(self.resources.folder.path()), self.egress_for(spec));
+            files.put_in_force(&order)?;
+            let has_had_setup = self.awaits_begin || self.resources.record.is_restored;
+            if has_had_setup && has_headers(&order.policy) && !self.expects_headers {
+                files.set_trust_due(true)?;
+            }
+        }
+        self.uplink.take().context("it has no uplink")?.open().await
+    }
+
+    fn egress_for(&self, spec: &SandboxSpec) -> Arc<EgressOrder> {
+        let of_spec = || EgressOrder::of_lists(spec.egress.as_deref().cloned().unwrap_or_default()).into();
+        self.egress.clone().unwrap_or_else(of_spec)
+    }
+
+    /// A template's service gets an authority whatever its network, since it may go on in a copy that has headers.
+    fn setup_with_trust(&mut self, spec: &SandboxSpec) -> anyhow::Result<Setup> {
+        let mut setup = self.setup(spec);
+        if spec.network == Network::Outbound || setup.startup.is_some() {
+            self.expects_headers = has_headers(&self.egress_for(spec).policy);
+            setup.trust = Some(EgressFiles(self.resources.folder.path()).trust(self.expects_headers)?);
+        }
+        Ok(setup)
     }
 
     async fn send_setup(&mut self, allocation: &Allocation, spec: &SandboxSpec) -> anyhow::Result<()> {
         if let Some(cgroup) = &self.resources.record.cgroup {
+            cgroup.promise_cpu(allocation.size.cpu_millis)?;
             cgroup.limit_cpu(Some(allocation.limits().cpu_millis))?;
         }
-        let setup = self.setup(spec);
+        let setup = self.setup_with_trust(spec)?;
         self.handover()?.send_setup(&setup).await
     }
 

@@ -62,6 +62,7 @@ async fn take_over(
     if let Some(checkpointer) = profile.checkpointer {
         checkpointer.recover(&folder);
     }
+    super::volumes::spawn_guards(profile, machine, uid, &instance.handles);
     Adopted { allocation, lease, instance: Arc::new(instance) }
 }
 

@@ -154,6 +154,11 @@ impl HostResources {
     pub async fn take_over(&mut self, space: &Arc<Space>) {
         self.account = Some(Arc::new(space.enter(self.disk.is_some(), true)));
         let _ = self.folder.allocate_results();
+        if let Some((cgroup, allocation)) = self.record.cgroup.as_ref().zip(self.record.allocation.as_ref())
+            && let Err(error) = cgroup.promise_cpu(allocation.size.cpu_millis)
+        {
+            tracing::warn!("a sandbox that runs already may lose its CPU to one that bursts: {error}");
+        }
         if let Err(error) = self.secure_disk().await {
             tracing::warn!("cannot set space aside for a sandbox that runs already: {error}");
         }

@@ -63,7 +63,7 @@ impl Runtime for ProcessRuntime {
             let restoring = async {
                 match memory {
                     Some(memory) => {
-                        prepared.restore(files, memory.folder).await?;
+                        prepared.restore(files, memory.folder, spec).await?;
                         if is_copy { prepared.make_copy(spec).await } else { Ok(()) }
                     }
                     None if fills_disk => prepared.boot(Some(files)).await,

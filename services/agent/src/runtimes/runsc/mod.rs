@@ -6,6 +6,7 @@ mod epoll_repair;
 mod image;
 mod root;
 mod state_file;
+mod volumes;
 
 use std::fs;
 use std::ops::RangeInclusive;
@@ -30,6 +31,7 @@ pub(super) static PLUGIN: Profile = Profile {
     has_own_kernel: true,
     takes_device_at_boot: true,
     checkpointer: Some(&dump::Gvisor),
+    binder: Some(&volumes::Gofer),
 };
 
 /// gVisor itself would die at the cgroup's limits, so it gets a lower one for each user. A process costs the host
@@ -51,6 +53,7 @@ impl Flavor for Runsc {
     fn configure(&self, launch: &Launch, command: &mut Command, config: &mut Spec) -> anyhow::Result<()> {
         stage::show(&root::create(&launch.folder)?, ROOT)?;
         command.arg("--root").arg(stage::path(ROOT)).args(["--ignore-cgroups", "--overlay2=none"]);
+        volumes::show_slots(config);
         if launch.may_get_uplink {
             give_device(command, config).context("cannot give it a network device")?;
         } else {

@@ -17,7 +17,7 @@ use crate::state::{Api, Freshness};
 
 const MAC_DIGITS: usize = 64;
 /// A data key signs for the sandboxes that are claimed this long after it was made. Every server has it by then.
-const KEY_DELAY: Duration = Duration::from_mins(1);
+pub(super) const KEY_DELAY: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy)]
 pub(super) enum Access {
@@ -58,7 +58,7 @@ pub(super) fn holder_of(token: &[u8]) -> Option<TokenId> {
 }
 
 /// In constant time.
-fn is_same(expected: &str, given: &[u8]) -> bool {
+pub(super) fn is_same(expected: &str, given: &[u8]) -> bool {
     let digest = |bytes: &[u8]| CtOutput::<Sha256>::new(<Sha256 as sha2::Digest>::digest(bytes));
     digest(expected.as_bytes()) == digest(given)
 }

@@ -13,6 +13,7 @@ pub(in crate::http) struct Adapter {
     /// What `get_host` ends in. With none, the name by which the caller reached this server.
     pub(super) domain: Option<String>,
     pub(super) allow_offline: bool,
+    pub(super) public_traffic: bool,
     pub(super) max_ttl: Duration,
     key: EarlierKey,
 }
@@ -23,6 +24,7 @@ impl Adapter {
             routes,
             domain: e2b.domain.clone(),
             allow_offline: e2b.allow_offline,
+            public_traffic: e2b.public_traffic,
             max_ttl: leases.max_ttl,
             key: EarlierKey::default(),
         }

@@ -27,8 +27,16 @@ pub(in crate::http) async fn classify(
     peer: &Peer,
     request: &Request<()>,
 ) -> Option<(Party, Class)> {
+    if !traffic::owns(request) && super::templates::is_upload(request) {
+        let (token, _) = super::templates::uploader(&adapter.routes.api, request.uri())?;
+        return Some((party_of(&token, || None), Class::call(BodyKind::Upload)));
+    }
     if !traffic::owns(request) {
-        let token = known_key(&adapter.routes.api, request.headers())?;
+        let api = &adapter.routes.api;
+        let token = match super::volumes::is_content(request.uri()) {
+            true => super::volumes::check_token(api, request.uri(), request.headers()).ok()?.1,
+            false => known_key(api, request.headers())?,
+        };
         return Some((party_of(&token, || None), Class::of(request.method(), request.uri(), true)));
     }
     let headers = request.headers();
@@ -47,6 +55,9 @@ async fn tenant_with_access(
     address: Option<Address>,
     headers: &HeaderMap,
 ) -> Option<TenantId> {
+    if let Some(public) = traffic::public_sandbox(&adapter.routes.api, address?) {
+        return Some(public.key.tenant.clone());
+    }
     let sandbox = adapter.routes.api.view.sandbox_by_uid(address?.sandbox)?;
     let signer = adapter.signer().await.ok()?;
     let has_access = signer.accepts(Access::Envd, sandbox.uid, headers.get(ACCESS_HEADER))

@@ -51,7 +51,7 @@ pub(super) fn known_key(api: &Api, headers: &HeaderMap) -> Option<Arc<Token>> {
 }
 
 /// A program on a port may use these headers itself, so they go only if they hold a token of sandfleet's.
-pub(super) fn remove_own_tokens(api: &Api, headers: &mut HeaderMap) {
+pub(in crate::http) fn remove_own_tokens(api: &Api, headers: &mut HeaderMap) {
     let is_known = |secret: &str| api.view.token_with_digest(&Digest::of_token(secret)).is_some();
     let is_own = |word: &str| is_known(word) || secret_in_e2b_key(word).as_deref().is_some_and(is_known);
     for name in [KEY_HEADER, "authorization"] {

@@ -20,11 +20,18 @@ pub(super) fn owns<B>(request: &Request<B>) -> bool {
     let path = request.uri().path();
     !path.starts_with("/v1/")
         && (request.headers().contains_key(KEY_HEADER)
+            || path.starts_with("/volume")
             || PREFIXES.iter().any(|prefix| path.starts_with(prefix)))
 }
 
 pub(super) async fn answer(adapter: Arc<Adapter>, request: Request<Body>) -> Outcome {
+    if super::templates::is_upload(&request) {
+        return super::templates::receive(&adapter.routes.api, request).await;
+    }
     let (mut head, body) = request.into_parts();
+    if super::volumes::is_content(&head.uri) {
+        return super::volumes::content(&adapter.routes.api, head, body).await;
+    }
     let call = Call::admit(adapter, &head.headers).await?;
     call.may(Method::GET, "sandboxes")?;
     head.extensions.insert(call.token.clone());
@@ -41,8 +48,11 @@ pub(super) async fn answer(adapter: Arc<Adapter>, request: Request<Body>) -> Out
     match (method, &segments[..]) {
         ("POST", ["sandboxes"] | ["v2", "sandboxes"]) => create::create(call, body).await,
         ("GET", ["v2", "sandboxes"]) => listing::list(&call, query).await,
-        ("GET", ["sandboxes", id]) if *id != "metrics" => listing::inspect(&call, id, query).await,
-        ("GET", ["sandboxes", id, "metrics"]) => listing::metrics(&call, id, query).await,
+        ("GET", ["sandboxes", "metrics"]) => super::metrics::latest(&call, query).await,
+        ("GET", ["sandboxes", id]) => listing::inspect(&call, id, query).await,
+        ("GET", ["sandboxes", id, "metrics"]) => super::metrics::history(&call, id, query).await,
+        ("GET", ["sandboxes", id, "logs"]) => super::logs::list(&call, id, query).await,
+        ("GET", ["v2", "sandboxes", id, "logs"]) => super::logs::search(&call, id, query).await,
         ("DELETE", ["sandboxes", id]) => lifecycle::kill(&call, id).await,
         ("POST", ["sandboxes", id, "connect"] | ["v2", "sandboxes", id, "connect"]) => {
             lifecycle::connect(&call, id, body).await
@@ -52,13 +62,21 @@ pub(super) async fn answer(adapter: Arc<Adapter>, request: Request<Body>) -> Out
         ("PUT", ["sandboxes", id, "network"]) => network::update(&call, id, body).await,
         ("POST", ["sandboxes", id, "fork"]) => snapshots::fork(&call, id, body).await,
         ("POST", ["sandboxes", id, "snapshots"]) => snapshots::take(&call, id, body).await,
+        (_, ["secrets", rest @ ..]) => super::secrets::answer(&call, method, rest, query, body).await,
+        ("GET", ["events", "sandboxes"]) => super::events::list(&call, None, query).await,
+        ("GET", ["events", "sandboxes", id]) => super::events::list(&call, Some(id), query).await,
+        ("POST", ["events", "webhooks"]) => super::events::create_webhook(&call, query, body).await,
+        ("GET", ["events", "webhooks"]) => super::events::list_webhooks(&call, query).await,
+        ("GET" | "PATCH" | "DELETE", ["events", "webhooks", id]) => {
+            super::events::use_webhook(&call, method, id, query, body).await
+        }
+        (_, ["volumes", rest @ ..]) => super::volumes::answer(&call, method, rest, query, body).await,
         ("GET", ["snapshots"]) => snapshots::list(&call, query).await,
-        ("DELETE", ["templates", name]) if *name != "tags" => snapshots::delete(&call, name, query).await,
+        (_, ["templates", ..] | ["v2" | "v3", "templates", ..]) => {
+            Box::pin(super::templates::answer(&call, &head, query, body)).await
+        }
         _ => {
             let advice = match segments[..] {
-                ["templates", ..] | [_, "templates", ..] => {
-                    "build an image, and add it with `sandfleet template add`"
-                }
                 [.., "paused-retention"] => lifecycle::RETENTION_ADVICE,
                 _ => "docs/e2b.md lists what is",
             };

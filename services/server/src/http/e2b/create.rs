@@ -40,7 +40,7 @@ struct NewSandbox {
     network: Option<NetworkConfig>,
     paused_retention_seconds: Option<u64>,
     iam: Option<IgnoredAny>,
-    volume_mounts: Vec<IgnoredAny>,
+    volume_mounts: Option<Vec<super::volumes::Mount>>,
     /// Every sandbox has a token, which the SDKs use whatever they have asked for.
     #[serde(rename = "secure")]
     _secure: Option<bool>,
@@ -59,11 +59,6 @@ impl NewSandbox {
     async fn into_claim(self, call: &Call) -> Result<Claim, ApiError> {
         refuse_if(self.paused_retention_seconds.is_some(), "pausedRetentionSeconds", RETENTION_ADVICE)?;
         refuse_if(self.iam.is_some(), "iam", "pass credentials in envVars")?;
-        refuse_if(
-            !self.volume_mounts.is_empty(),
-            "volumeMounts",
-            "start from a snapshot that has the files",
-        )?;
 
         let api = call.api();
         let view = api.read(if api.is_leader() { Freshness::Stale } else { Freshness::Fresh }).await?;
@@ -75,16 +70,22 @@ impl NewSandbox {
         };
         claim.ttl_seconds = Some(ttl_of(call, &PoolId::default(), self.timeout)?);
         claim.cpu_millis = self.cpu_count.map(|count| count.saturating_mul(1000));
+        claim.cpu_max_millis = super::bursting::whole_cpus(view, &call.tenant, &claim);
         claim.memory_mib = self.memory_mb;
         claim.labels = self.metadata;
         claim.env = self.env_vars;
+        claim.volumes = super::volumes::for_claim(self.volume_mounts);
         claim.on_deadline = self.auto_pause.then_some(OnDeadline::Pause);
         claim.pause_memory = self.auto_pause_memory.filter(|_| self.auto_pause);
         claim.auto_resume = self.auto_resume.map(|switch| switch.enabled);
 
         let mut network = self.network.unwrap_or_default();
+        let is_public = network.allow_public_traffic.unwrap_or(call.adapter().public_traffic);
+        let host = network.mask_request_host.take().filter(|host| !host.is_empty());
+        // A leader of an earlier release knows no such field.
+        claim.ingress = (is_public || host.is_some()).then(|| sandfleet_events::Ingress::new(is_public, host));
         network.allow_internet_access = self.allow_internet_access.or(network.allow_internet_access);
-        let (network, egress) = network.for_claim(view, call.adapter().allow_offline)?;
+        let (network, egress) = network.for_claim(view, call)?;
         claim.network = Some(network);
         claim.egress = egress;
         Ok(claim)

@@ -1,10 +1,10 @@
-//! Lists of sandboxes, one sandbox, and its metrics.
+//! Lists of sandboxes, and one sandbox.
 
 use axum::http::{Method, StatusCode};
 use percent_encoding::percent_decode_str;
 use sandfleet_events::{ApiError, Labels, Sandbox, SandboxState, Timestamp, excerpt};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::call::{Call, finish};
 use super::failure::Outcome;
@@ -14,8 +14,6 @@ use crate::http::request::{Query, word};
 use crate::state::Freshness;
 
 const MAX_PAGE_SIZE: u64 = 100;
-/// A range of time that ends "now" has been rounded, by another clock, before the call came.
-const CLOCK_SLACK_SECONDS: u64 = 5;
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -120,37 +118,6 @@ pub(super) async fn inspect(call: &Call, id: &str, query: Query) -> Outcome {
         Err(_) => None,
     };
     Ok(json(StatusCode::OK, &shapes::detail(&sandbox, signer.as_ref(), &call.domain)))
-}
-
-/// No samples are kept, so there is one, of the present, or none.
-pub(super) async fn metrics(call: &Call, id: &str, mut query: Query) -> Outcome {
-    let start = query.number("start")?;
-    let end = query.number("end")?;
-    finish(&query)?;
-    let record = call.live(id).await?;
-    let sandbox = record.show();
-    let now = crate::clock::now();
-    call.may(Method::GET, &format!("sandboxes/{}/usage", sandbox.id))?;
-    let seconds = now.as_millis() / 1000;
-    let is_in_range = start.is_none_or(|start| start <= seconds + CLOCK_SLACK_SECONDS)
-        && end.is_none_or(|end| seconds <= end.saturating_add(CLOCK_SLACK_SECONDS));
-    if !is_in_range || sandbox.status.state != SandboxState::Running {
-        return Ok(json(StatusCode::OK, &json!([])));
-    }
-    let usage = call.api().usage(&record.key).await?;
-    let cpu_count = shapes::cpu_count(&sandbox);
-    let sample = json!({
-        "timestamp": now,
-        "timestampUnix": seconds,
-        "cpuCount": cpu_count,
-        "cpuUsedPct": f64::from(usage.cpu_millis) / f64::from(cpu_count) / 10.0,
-        "memUsed": usage.memory_bytes,
-        "memTotal": usage.memory_limit_bytes,
-        "memCache": usage.cache_bytes,
-        "diskUsed": usage.disk_bytes,
-        "diskTotal": usage.disk_limit_bytes,
-    });
-    Ok(json(StatusCode::OK, &[sample]))
 }
 
 #[cfg(test)]

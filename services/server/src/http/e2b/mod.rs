@@ -7,21 +7,29 @@ mod access;
 mod adapter;
 mod address;
 mod admission;
+mod bursting;
 mod call;
 mod control;
 mod create;
 mod envd;
+mod events;
 mod failure;
 mod lifecycle;
 mod listing;
+mod logs;
+mod metrics;
 mod network;
+mod placeholders;
+mod secrets;
 mod shapes;
 mod signed;
 mod snapshots;
 mod starting;
 mod stream;
+mod templates;
 mod timeouts;
 mod traffic;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -31,6 +39,7 @@ use axum::response::{IntoResponse, Response};
 
 pub(super) use adapter::Adapter;
 pub(super) use admission::{classify, refusal};
+pub(super) use call::remove_own_tokens;
 
 pub(super) fn is_for_sandbox<B>(request: &Request<B>) -> bool {
     traffic::owns(request)

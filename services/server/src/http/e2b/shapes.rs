@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::access::{Access, Issuer};
 
 /// The SDKs turn features on by this number, and the guest has them all.
-const ENVD_VERSION: &str = "0.6.4";
+pub(super) const ENVD_VERSION: &str = "0.6.4";
 /// The SDKs' default. Until a template has this name, it stands for a claim with none.
 pub(super) const BASE_TEMPLATE: &str = "base";
 
@@ -63,6 +63,7 @@ pub(super) fn listed(sandbox: &Sandbox) -> Value {
         "memoryMB": sandbox.spec.memory_mib,
         "diskSizeMB": sandbox.spec.pin.as_ref().map_or(0, |pin| pin.disk_mib),
         "metadata": sandbox.spec.labels,
+        "volumeMounts": Vec::from_iter(sandbox.spec.volumes.iter().map(|it| json!({"name": it.name, "path": it.path}))),
     });
     joined(named(sandbox), more)
 }
@@ -74,12 +75,16 @@ pub(super) fn detail(sandbox: &Sandbox, signer: Option<&Issuer>, domain: &str) -
     let mut more = json!({
         "domain": domain,
         "allowInternetAccess": spec.network == Network::Outbound,
-        "network": {"allowPublicTraffic": false},
+        "network": {"allowPublicTraffic": spec.has_public_ports()},
         "lifecycle": {"onTimeout": on_timeout, "autoResume": spec.auto_resume},
     });
     if let Some(egress) = &spec.egress {
-        more["network"]["allowOut"] = json!(egress.allow);
-        more["network"]["denyOut"] = json!(egress.deny);
+        more["network"]["allowOut"] = json!(egress.allowed());
+        more["network"]["rules"] = super::network::shown_rules(egress);
+        more["network"]["denyOut"] = json!(egress.denied());
+    }
+    if let Some(host) = spec.ingress.as_ref().and_then(|ingress| ingress.host.as_deref()) {
+        more["network"]["maskRequestHost"] = host.into();
     }
     if let Some(signer) = signer {
         more["envdAccessToken"] = signer.token(Access::Envd, sandbox).into();

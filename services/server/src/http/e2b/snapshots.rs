@@ -2,14 +2,11 @@
 
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
-use axum::response::IntoResponse;
 use sandfleet_events::{
     ApiError, Fork, Forked, Forks, Saved, Template, TemplateId, TemplateKey, TenantId, Uid,
 };
-use sandfleet_guest_protocol::Empty;
 use sandfleet_model::{SandboxRecord, View};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::call::{Call, finish};
@@ -94,15 +91,6 @@ pub(super) async fn list(call: &Call, mut query: Query) -> Outcome {
             && after.as_deref() < Some(template.name.as_str())
     });
     page(found.take(size + 1).map(|snapshot| (snapshot.name.to_string(), shown(snapshot))).collect(), size)
-}
-
-/// This never reaches a shared template.
-pub(super) async fn delete(call: &Call, name: &str, query: Query) -> Outcome {
-    finish(&query)?;
-    let name: TemplateId = name.parse().map_err(|error: ApiError| ApiError::not_found(error.message))?;
-    let path = format!("templates/{name}?tenant={}", call.tenant);
-    call.native::<IgnoredAny>(Method::DELETE, &path, &Empty {}).await?;
-    Ok(StatusCode::NO_CONTENT.into_response())
 }
 
 pub(super) async fn fork(call: &Call, id: &str, body: Body) -> Outcome {

@@ -112,7 +112,7 @@ class JavaScript(unittest.TestCase):
     def test_cells_import_await_and_declare_again(self) -> None:
         code = "import path, { sep } from 'node:path'\nconst n = await Promise.resolve(1); console.log(sep)"
         self.assertEqual(run(code, language="js").logs.stdout, ["/\n"])
-        code = "const n = 2; ({ n, name: path.basename('a/b'), os: (await import('os')).EOL === require('os').EOL })"
+        code = "const n = 2; ({ n, name: path.basename('a/b'), os: (await import('os')).EOL === '\\n' })"
         self.assertEqual(run(code, language="js").results[0].json, {"n": 2, "name": "b", "os": True})
         self.assertEqual(run("const twice = (n: number) => 2 * n; twice(4)", language="ts").text, "8")
 

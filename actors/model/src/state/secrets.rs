@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sandfleet_events::{ApiError, EncryptedSecret, Secret, SecretName, TenantId};
 use serde::{Deserialize, Serialize};
 
-use super::assets::{AssetTable, IsGone};
+use super::asset_table::{AssetTable, IsGone};
 
 /// It is replaced whenever one of them changes, so its address tells whether any has.
 pub type TenantSecrets = Arc<BTreeMap<SecretName, Arc<StoredSecret>>>;

@@ -5,6 +5,7 @@ use sandfleet_model::View;
 
 const PLACEHOLDER_START: &str = "${e2b.secrets.";
 
+/// What stands for the secret in the value of a header.
 pub(super) fn placeholder(name: &SecretName) -> String {
     format!("{PLACEHOLDER_START}{name}}}")
 }

@@ -300,6 +300,10 @@ fn an_agent_that_is_not_root_follows_its_operators_variables() {
             &[both(&[LINK_LOCAL], "open"), both(&[PUBLIC], "refused"), name_is(OTHER_PUBLIC)],
         )
         .await;
+        // With a denied name, all TCP goes through the proxy.
+        claim(http, "w1", "c", json!({"egress": {"deny": ["denied.test"]}})).await;
+        let denied = over(&["name"], &["denied.test"], "unresolved");
+        assert_outcomes(http, "c", &[both(&[PUBLIC], "open"), name_is(OTHER_PUBLIC), denied]).await;
         assert_release_leaves_nothing(&cluster, &["w1"]).await;
     });
 }

@@ -57,10 +57,12 @@ fn an_allowed_name_opens_its_own_site_on_any_port_and_nothing_else_leaves() {
             ("raw open.test 8080 GET_http://other.test/_HTTP/1.1|Host:_open.test||", "reset"),
             ("raw open.test 8080 GET_/|Host:_other.test||", "reset"),
             ("raw open.test 80 hello|", "reset"),
+            ("raw open.test 80 CONNECT_open.test:80_HTTP/1.1|Host:_open.test||", "reset"),
             // The name decides where a request goes, and never leads to what the worker has closed.
             ("plain elsewhere.wild.test open.test", "ok"),
             ("name private.wild.test", "unresolved"),
             ("name worker.wild.test", "unresolved"),
+            ("name loopback.wild.test", "unresolved"),
             ("plain open.test private.wild.test", "reset"),
             ("name rebound.wild.test", SITES),
             ("raw rebound.wild.test 7007 hello", "unresolved"),
@@ -77,7 +79,7 @@ fn an_allowed_name_opens_its_own_site_on_any_port_and_nothing_else_leaves() {
         assert_web(http, "a", &attempts).await;
 
         let seen = sites.take_seen();
-        let under_wildcard = ["a.b", "elsewhere", "private", "rebound", "worker"].map(|it| format!("{it}.wild.test"));
+        let under_wildcard = ["a.b", "elsewhere", "loopback", "private", "rebound", "worker"].map(|it| format!("{it}.wild.test"));
         assert_eq!(all_of(&seen, "query"), under_wildcard.into_iter().chain(["open.test".into()]).collect());
         let mut queries = seen.iter().filter(|it| it["query"].is_string());
         assert!(queries.all(|query| has(query, &json!({"kind": 1, "more": 0}))), "{seen:?}");
@@ -114,7 +116,8 @@ fn an_allowed_name_opens_its_own_site_on_any_port_and_nothing_else_leaves() {
 fn new_lists_hold_for_open_connections_through_a_pause_and_an_agents_restart() {
     on_stand_in_host(async || {
         let (sites, cluster) = tokio::join!(Sites::start(), Cluster::start(""));
-        let (http, mut agent) = (&cluster.http, sites.worker(&cluster, "w1", "bubblewrap").await);
+        let options = "bubblewrap --allow-outbound 127.0.0.1";
+        let (http, mut agent) = (&cluster.http, sites.worker(&cluster, "w1", options).await);
         http.claim(json!({"id": "a", "cpu_millis": 2000, "network": "outbound"})).await;
         let [public, elsewhere] = [PUBLIC, ELSEWHERE].map(|address| format!("hold {address}"));
         assert_web(http, "a", &[(&public, "held"), (&elsewhere, "held")]).await;
@@ -126,7 +129,8 @@ fn new_lists_hold_for_open_connections_through_a_pause_and_an_agents_restart() {
         agent.start_again();
         agent.until_it_says("adopted=1").await;
         assert_web(http, "a", &[("plain elsewhere.test", "ok"), ("plain other.test", "unresolved")]).await;
-        set_egress(http, "a", json!({"allow": ["open.test"]})).await;
+        set_egress(http, "a", json!({"allow": ["open.test", "loopback.test"]})).await;
+        assert_web(http, "a", &[("raw loopback.test 7007 hello|", "hello\r\n")]).await;
         until_just_these_are_held(http, "a", "open.test.open").await;
 
         assert_eq!(http.post("sandboxes/a/pause", json!({})).await.0, 200);

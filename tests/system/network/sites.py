@@ -1,7 +1,8 @@
 """Stands in for a name server and for web sites: a git host, a package index and an API.
 
-The arguments are a folder with `site.pem`, the address of most names, and then exceptions as LABEL=ADDRESS, for the
-names with that first label. It writes a line of JSON to `seen` in the folder for each query and request.
+The arguments are a folder with `site.pem`, the address of most names, and then exceptions as
+LABEL=ADDRESS, for the names with that first label. It writes a line of JSON to `seen` in the folder for each
+query and request.
 """
 
 import gzip

@@ -12,7 +12,8 @@ use super::ROOM;
 use super::world::{HOST_PUBLIC, PRIVATE, add_machine, shell};
 use crate::harness::{Cluster, Http, Process};
 
-/// Where every name leads, but those that start with `private.`, `worker.`, `rebound.` or `elsewhere.`.
+/// Where every name leads, but those that start with `private.`, `worker.`, `loopback.`, `rebound.` or
+/// `elsewhere.`.
 pub const SITES: &str = "203.0.113.30";
 /// Another address of the same server.
 pub const ELSEWHERE: &str = "203.0.113.31";
@@ -43,6 +44,7 @@ impl Sites {
         command.arg(format!("--net=/proc/{}/fd/{}", std::process::id(), machine.as_raw_fd()));
         command.args(["/usr/bin/python3", "-IS", "-c", include_str!("sites.py")]).arg(folder.path()).arg(SITES);
         command.args([format!("private={PRIVATE}"), format!("worker={HOST_PUBLIC}"), format!("elsewhere={ELSEWHERE}")]);
+        command.arg("loopback=127.0.0.1");
         let server = Process::start(command, folder.path().join("log"));
         server.until_it_says("ready").await;
         shell(&format!("echo nameserver {SITES} >/dev/net/resolv.conf"));
@@ -53,7 +55,7 @@ impl Sites {
         self.folder.path().join("authority.pem")
     }
 
-    /// A worker that trusts the sites' authority, and no other.
+    /// A worker that trusts the sites' authority, and no other. More options may follow the driver.
     pub async fn worker(&self, cluster: &Cluster, id: &str, driver: &str) -> Process {
         let mut command = cluster.cli(&format!("agent --id {id} --driver {driver} {ROOM} --data"));
         command.arg(cluster.agent_folder(id)).env("SSL_CERT_FILE", self.folder.path().join("authority.pem"));

@@ -4,34 +4,23 @@
 //! connects only to an address that its own lookup of that name has given.
 
 use std::cell::{Cell, RefCell};
-use std::io::{self, Cursor};
+use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use rustix::net::sockopt::set_socket_linger;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional_with_sizes};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::http::{self, Scheme};
-use super::opening::Opening;
-use super::{Proxy, ToRelay, name_server};
-use crate::network::addresses::{GATEWAY, NAME_SERVER};
+use super::state::Proxy;
+use crate::network::addresses::GATEWAY;
 use crate::network::refusals::{Place, Reason};
 use crate::network::rules::Listing;
-use crate::runtime::Io;
 
 pub(super) const COPY_BUFFER_BYTES: usize = 64 << 10;
-const OPENING_BUFFER_BYTES: usize = 4 << 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A connection follows the sandbox's own lookup, which is not repeated for it.
 const LOOKUP_GRACE: Duration = Duration::from_secs(30);
-/// After this much silence, bytes that could still become a request are taken for a whole message of another protocol.
-const UNDECIDED_DELAY: Duration = Duration::from_millis(200);
-/// Servers on these have many sites, and are not left to make sense of what the proxy cannot.
-const WEB_PORTS: [u16; 2] = [80, 443];
 
 /// Where a connection leads.
 #[derive(Clone)]
@@ -45,55 +34,20 @@ pub(super) struct Target {
 pub(super) struct Connection {
     pub proxy: Rc<Proxy>,
     /// What the sandbox has connected to.
-    peer: SocketAddrV4,
+    pub peer: SocketAddrV4,
     target: RefCell<Target>,
     /// The connection is TLS that the proxy does not look into, so its requests can get no headers.
-    is_sealed: Cell<bool>,
+    pub is_sealed: Cell<bool>,
     /// The connection could be for any site at its address, so no name keeps it open.
-    is_unchecked: Cell<bool>,
-}
-
-/// What a client has said before its protocol was known.
-struct Preamble {
-    opening: Opening,
-    unsent: Vec<u8>,
-    /// The server has had some of it, or has spoken, so no other can take its place.
-    has_begun: bool,
-}
-
-/// The sandbox's handshake waits until the server has been reached, so a closed port looks closed.
-pub(super) async fn serve(proxy: Rc<Proxy>, alias: Ipv4Addr, peer: SocketAddrV4) {
-    if peer == NAME_SERVER {
-        if let Ok(client) = proxy.admit(alias).await {
-            let _ = name_server::serve_tcp(&proxy, client).await;
-        }
-        return;
-    }
-    let target = RefCell::new(Target { name: None, address: *peer.ip(), is_resolved: false });
-    let connection = Rc::new(Connection {
-        proxy: Rc::clone(&proxy),
-        peer,
-        target,
-        is_sealed: Cell::new(false),
-        is_unchecked: Cell::new(false),
-    });
-    let Ok(server) = connection.open().await else {
-        return proxy.tell(ToRelay::Opened { alias, is_open: false });
-    };
-    let Ok(client) = proxy.admit(alias).await else { return };
-    let Ok(socket) = client.as_fd().try_clone_to_owned() else { return };
-    let outcome = tokio::select! {
-        biased;
-        forbidden = connection.until_forbidden() => forbidden,
-        carried = connection.carry(client, server) => carried,
-    };
-    if outcome.is_err() {
-        // This makes the close a reset, which no client takes for the end of an answer.
-        let _ = set_socket_linger(&socket, Some(Duration::ZERO));
-    }
+    pub is_unchecked: Cell<bool>,
 }
 
 impl Connection {
+    pub fn new(proxy: Rc<Proxy>, peer: SocketAddrV4) -> Self {
+        let target = RefCell::new(Target { name: None, address: *peer.ip(), is_resolved: false });
+        Self { proxy, peer, target, is_sealed: Cell::new(false), is_unchecked: Cell::new(false) }
+    }
+
     pub fn target(&self) -> Target {
         self.target.borrow().clone()
     }
@@ -103,7 +57,7 @@ impl Connection {
     }
 
     /// Whether the connection needs no name.
-    fn is_open_by_address(&self) -> bool {
+    pub fn is_open_by_address(&self) -> bool {
         self.proxy.policy.borrow().rules.lists_open(*self.peer.ip())
     }
 
@@ -114,7 +68,7 @@ impl Connection {
         names.iter().find(|name| rules.listing_of(name) == Listing::Allowed).or(names.first()).cloned()
     }
 
-    async fn open(&self) -> io::Result<TcpStream> {
+    pub async fn open(&self) -> io::Result<TcpStream> {
         let name = if self.is_open_by_address() { None } else { self.likely_name() };
         self.aim(name.as_deref()).await?;
         self.dial().await
@@ -161,7 +115,7 @@ impl Connection {
     }
 
     /// Returns only with an error.
-    async fn until_forbidden(&self) -> io::Result<()> {
+    pub async fn until_forbidden(&self) -> io::Result<()> {
         let mut changes = self.proxy.policy.subscribe();
         loop {
             let target = self.target();
@@ -184,95 +138,11 @@ impl Connection {
         Ok(server)
     }
 
-    async fn carry(self: &Rc<Self>, mut client: TcpStream, mut server: TcpStream) -> io::Result<()> {
-        let Preamble { opening, unsent, has_begun } = self.read_preamble(&mut client, &mut server).await?;
-        match opening {
-            Opening::Http if !has_begun => {
-                return http::serve(self, rewound(unsent, client), server, Scheme::Http).await;
-            }
-            Opening::Tls(name) if !has_begun => {
-                if self.aim(Some(&name)).await? {
-                    server = self.dial().await?;
-                }
-                let interceptor = {
-                    let policy = self.proxy.policy.borrow();
-                    policy.interceptor.clone().filter(|_| policy.adds_headers(&name))
-                };
-                if let Some(interceptor) = interceptor {
-                    let client = interceptor.accept(&name, rewound(unsent, client)).await?;
-                    return http::serve(self, client, server, Scheme::Https { name, interceptor }).await;
-                }
-                self.is_sealed.set(true);
-            }
-            Opening::Other if !WEB_PORTS.contains(&self.peer.port()) || unsent.starts_with(b"SSH-") => {
-                self.assume_name()?;
-            }
-            // The client has closed its side with no word.
-            Opening::Undecided => self.assume_name()?,
-            _ if self.is_open_by_address() => {
-                self.assume_name()?;
-                self.is_unchecked.set(true);
-            }
-            _ => return Err(self.refuse(self.target().name.as_deref(), Reason::Nameless)),
-        }
-        server.write_all(&unsent).await?;
-        drop(unsent);
-        copy_bidirectional_with_sizes(&mut client, &mut server, COPY_BUFFER_BYTES, COPY_BUFFER_BYTES).await?;
-        Ok(())
-    }
-
     /// For a protocol that names no host, so that a denied name closes it too.
-    fn assume_name(&self) -> io::Result<()> {
+    pub fn assume_name(&self) -> io::Result<()> {
         match self.target() {
             target @ Target { name: None, .. } => self.set_target(Target { name: self.likely_name(), ..target }),
             Target { name: Some(_), .. } => Ok(()),
         }
     }
-
-    /// Meanwhile a server that speaks first is heard. No byte reaches the server that would complete a request line.
-    async fn read_preamble(&self, client: &mut TcpStream, server: &mut TcpStream) -> io::Result<Preamble> {
-        let (mut said, mut heard) = (Vec::new(), vec![0; OPENING_BUFFER_BYTES]);
-        let (mut sent, mut has_begun, mut is_server_done) = (0, false, false);
-        let may_guess = !WEB_PORTS.contains(&self.peer.port()) || self.is_open_by_address();
-        let mut opening = Opening::Undecided;
-        while matches!(opening, Opening::Undecided | Opening::Unfinished) {
-            let is_waiting = may_guess && opening == Opening::Undecided && sent < said.len();
-            said.reserve(OPENING_BUFFER_BYTES);
-            tokio::select! {
-                biased;
-                length = client.read_buf(&mut said) => {
-                    opening = match (length?, &opening) {
-                        (0, Opening::Undecided) if said.is_empty() => break,
-                        (0, Opening::Undecided) if !said.contains(&b'/') => Opening::Other,
-                        (0, _) => Opening::Nameless,
-                        _ => Opening::of(&said),
-                    };
-                }
-                length = server.read(&mut heard), if !is_server_done => {
-                    self.assume_name()?;
-                    has_begun = true;
-                    match length? {
-                        0 => {
-                            is_server_done = true;
-                            client.shutdown().await?;
-                        }
-                        length => client.write_all(&heard[..length]).await?,
-                    }
-                }
-                () = sleep(if has_begun { Duration::ZERO } else { UNDECIDED_DELAY }), if is_waiting => {
-                    self.assume_name()?;
-                    has_begun = true;
-                    server.write_all(&said[sent..]).await?;
-                    sent = said.len();
-                }
-            }
-        }
-        Ok(Preamble { opening, unsent: said.split_off(sent), has_begun })
-    }
-}
-
-/// The client, as if `said` had not been read.
-fn rewound(said: Vec<u8>, client: TcpStream) -> Box<dyn Io> {
-    let (reader, writer) = tokio::io::split(client);
-    Box::new(tokio::io::join(Cursor::new(said).chain(reader), writer))
 }

@@ -116,6 +116,11 @@ impl Session {
             self.first.take();
             self.upstream.take();
         }
+        let is_connect = request.method() == Method::CONNECT;
+        // Some servers answer 200 to any method, and would then get requests that are out of sight.
+        if is_connect && self.connection.target().is_resolved {
+            return Err(self.connection.refuse(name.as_deref(), Reason::Nameless));
+        }
         let mut upstream = match self.ready_upstream().await {
             Ok(upstream) => upstream,
             Err(error) => return Ok(response::bad_gateway(&error)),
@@ -130,7 +135,7 @@ impl Session {
             headers.remove(UPGRADE);
         }
         let masker = self.add_headers(headers)?;
-        let (is_connect, client) = (request.method() == Method::CONNECT, upgrade::on(&mut request));
+        let client = upgrade::on(&mut request);
         let mut answer = upstream.sender.send_request(request).await.map_err(io::Error::other)?;
         self.upstream.replace(Some(upstream));
 

@@ -9,8 +9,9 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::dns::{Addresses, Query};
+use super::messages::MAX_QUERY_BYTES;
 use super::resolver::{read_message, write_message};
-use super::{MAX_QUERY_BYTES, Proxy};
+use super::state::Proxy;
 use crate::network::addresses::RESOLVER;
 use crate::network::refusals::{Place, Reason};
 

@@ -99,7 +99,7 @@ async fn a_dockerfile_of_several_stages_becomes_a_tagged_template_whose_service_
     let added = json_of(cluster.cli("template add ubuntu:22.04 --image").arg(root)).await;
     assert_has(&added, json!({"tenant": null, "settings": {"memory_mib": 96}}));
     assert!(added["build"].is_string(), "{added}");
-    fs::write(folder.join("Other"), "FROM ubuntu:22.04\nRUN test -d /etc/sandfleet\n").unwrap();
+    fs::write(folder.join("Other"), "FROM ubuntu:22.04\nRUN test -f /etc/sandfleet/template.json\n").unwrap();
     assert_has(&json_of(cluster.cli("template build other --file Other").arg(&folder)).await, json!({"tenant": null}));
     http.claim(json!({"id": "a", "template": "other"})).await;
     assert_has(&http.shell("a", "cat /tmp/up").await, json!({"stdout": "up\n"}));

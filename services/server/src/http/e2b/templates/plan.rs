@@ -36,7 +36,8 @@ pub(super) struct Steps {
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
 enum Registry {
-    Registry { username: String, password: String },
+    #[serde(rename = "registry")]
+    Password { username: String, password: String },
     Gcp { service_account_json: String },
     Aws {},
 }
@@ -62,7 +63,7 @@ struct Step {
 impl Registry {
     fn into_login(self) -> Result<RegistryLogin, ApiError> {
         match self {
-            Self::Registry { username, password } => Ok(RegistryLogin::new(username, password)),
+            Self::Password { username, password } => Ok(RegistryLogin::new(username, password)),
             Self::Gcp { service_account_json } => Ok(RegistryLogin::new("_json_key", service_account_json)),
             Self::Aws {} => Err(ApiError::invalid(
                 "fromImageRegistry: aws is not supported by sandfleet: pass the username AWS to from_image, \

@@ -1,4 +1,4 @@
-//! What E2B's CLI asks of sandfleet, and what else a key made for it opens.
+//! What E2B's CLI and test suites ask of sandfleet, and what else a key made for them opens.
 
 use sandfleet_events::TokenId;
 use serde_json::{Value, json};
@@ -78,5 +78,24 @@ async fn logs_have_a_sandboxs_events_and_commands_and_can_be_followed() {
     assert!(paused.contains(&"SandboxPaused") && paused.contains(&"from-main"), "{paused:?}");
     http.delete("sandboxes/job").await;
     assert!(messages(&http.get(&path).await.1["logEntries"]).contains(&"SandboxEnded"));
+    cluster.until_worker_is_clean().await;
+}
+
+#[tokio::test]
+async fn a_boot_id_is_the_sandboxs_own_and_changes_only_when_its_processes_are_lost() {
+    const PATH: &str = "/proc/sys/kernel/random/boot_id";
+    let cluster = Cluster::start("").await;
+    let _agent = cluster.worker_with("runc").await;
+    let http = &cluster.http;
+    http.claim(json!({"id": "a"})).await;
+    let read = async || http.shell("a", &format!("cat {PATH}")).await["stdout"].as_str().unwrap().to_owned();
+    let first = read().await;
+    assert!(first.len() == 37 && first != std::fs::read_to_string(PATH).unwrap(), "{first}");
+    for memory in [true, false] {
+        assert_eq!(http.post("sandboxes/a/pause?wait=hibernated", json!({"memory": memory})).await.0, 200);
+        assert_eq!(http.post("sandboxes/a/resume", json!({"memory": memory})).await.0, 200);
+        assert_eq!(read().await == first, memory);
+    }
+    http.delete("sandboxes/a").await;
     cluster.until_worker_is_clean().await;
 }

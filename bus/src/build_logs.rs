@@ -28,7 +28,8 @@ impl Bus {
     }
 
     pub async fn log_pages(&self, build: BuildId) -> Result<BTreeSet<u64>, BusError> {
-        let subjects = self.subjects_in(StreamKind::Blobs, &self.subjects.build_log(build, "*"), LISTING).await?;
+        let subjects =
+            self.subjects_in(StreamKind::Blobs, &self.subjects.build_log(build, "*"), LISTING).await?;
         Ok(subjects.filter_map(|subject| last_token(&subject).parse().ok()).collect())
     }
 

@@ -1,8 +1,8 @@
 //! Request and reply, the work queue, and the event feed, with types.
 
 mod secrets;
-mod volumes;
 mod usage;
+mod volumes;
 mod webhooks;
 
 mod builds;

@@ -64,12 +64,12 @@ pub mod internal {
         ADDRESS_INTERVAL, AddressFinder, AddressList, AddressReport, MAX_REPORTED_ADDRESSES,
     };
     pub use crate::blobs::{PIECE_BYTES, Piece, PieceRequest, Seal, SignedObject, Upload, encode_piece};
+    pub use crate::build_verbs::{
+        AssignTagsRequest, BuildLogRequest, ListBuildsRequest, NamedBuild, NamedTemplate, StartBuildRequest,
+    };
     pub use crate::checkpoints::{
         Begun, ChunkCall, ChunkName, ChunkReader, Found, Frame as ChunkFrame, MAX_FORWARDED_CHUNKS,
         PartsOwner,
-    };
-    pub use crate::build_verbs::{
-        AssignTagsRequest, BuildLogRequest, ListBuildsRequest, NamedBuild, NamedTemplate, StartBuildRequest,
     };
     pub use crate::connection::Bus;
     pub use crate::consumers::{QUEUE_CONSUMER, executor_consumer};
@@ -83,27 +83,27 @@ pub mod internal {
     pub use crate::reminder::Reminder;
     pub use crate::retry::{Backoff, retry_policy};
     pub use crate::secret_file::read_secret;
+    pub use crate::secret_verbs::{ListSecretsRequest, NamedSecret, SetEgressRequest, SetSecretRequest};
     pub use crate::snapshots::SnapshotName;
     pub use crate::store::{AccountUse, FILE_BYTES, Fill};
     pub use crate::streams::{StreamKind, ensure_streams};
     pub use crate::subjects::{EVERY_PRESENCE, HUB, SHARED_API, Subjects, inbox_of, is_inbox, last_token};
     pub use crate::system::{Login, Node, Replica, System};
+    pub use crate::tunnel::volume::{
+        MAX_VOLUME_FRAME_BYTES, VolumeAction, VolumeCall, VolumeListing, read_volume_answer,
+        read_volume_frame, write_volume_answer, write_volume_frame,
+    };
     pub use crate::tunnel::{
         Listener, Load, LogFollower, MIN_WINDOW, Meter, Peer, SANDBOX_AWAY, Segment, Service, Tunnel,
         TunnelError, TunnelRequest, TunnelStream, pump,
     };
-    pub use crate::tunnel::volume::{
-        MAX_VOLUME_FRAME_BYTES, VolumeAction, VolumeCall, VolumeListing, read_volume_answer, read_volume_frame,
-        write_volume_answer, write_volume_frame,
-    };
-    pub use crate::verbs::{NamedVolume, VolumePage};
     pub use crate::url::{NatsUrl, crypto_provider, is_loopback};
-    pub use crate::secret_verbs::{ListSecretsRequest, NamedSecret, SetEgressRequest, SetSecretRequest};
+    pub use crate::verbs::{CreateLinkRequest, MetricsRequest, RevokeLinkRequest};
     pub use crate::verbs::{
         DEFAULT_CLAIM_TIMEOUT, DEFAULT_RENEW_TIMEOUT, DEFAULT_SAVE_TIMEOUT, ExecAnswer, ExecRequest,
         ForkRequest, MoveRequest, Named, PauseRequest, RenewRequest, ResumeRequest, SnapshotRequest,
     };
-    pub use crate::verbs::{CreateLinkRequest, MetricsRequest, RevokeLinkRequest};
+    pub use crate::verbs::{NamedVolume, VolumePage};
     pub use crate::version::{MAINTAINED_NATS_VERSION, is_maintained_version, is_supported_version};
     pub use crate::webhook_verbs::{ListWebhooksRequest, NamedWebhook, UpdateWebhookRequest};
     pub use crate::work_queue::{Ack, Queued, WorkQueue};

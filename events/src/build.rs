@@ -13,9 +13,7 @@ use crate::words::words;
 use crate::{
     ApiError, BuildId, Digest, Template, TemplateChanges, TemplateId, TemplateSettings, TenantId, Timestamp,
 };
-pub use plan::{
-    BuildAction, BuildBase, BuildCopy, BuildPlan, BuildStage, BuildStep, CopySource,
-};
+pub use plan::{BuildAction, BuildBase, BuildCopy, BuildPlan, BuildStage, BuildStep, CopySource};
 
 const MAX_TAGS: usize = 32;
 
@@ -29,7 +27,7 @@ pub struct NewBuild {
     /// Further tags. With none here or in `name`, it gets the tag `default`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
-    /// Every tenant may use the template. Only for admins.
+    /// Every tenant may use the template. Only for admins. It is built in tenant `sandfleet-builds`, from its uploads.
     #[serde(default)]
     pub shared: bool,
     /// Of the template, and of the sandboxes that build it. What is omitted is that of the template that it replaces,
@@ -138,6 +136,11 @@ pub struct Build {
 }
 
 impl Build {
+    /// Where shared builds run. It can have no token, so only admins reach its sandboxes, uploads and cache.
+    pub fn shared_tenant() -> TenantId {
+        "sandfleet-builds".parse().expect("it is a valid name")
+    }
+
     /// The templates that it makes: one for each tag.
     pub fn templates(&self) -> Vec<TemplateId> {
         self.tags.iter().filter_map(|tag| self.name.with_tag(tag).ok()).collect()
@@ -145,7 +148,8 @@ impl Build {
 
     #[doc(hidden)]
     pub fn settings_over(&self, present: &TemplateSettings) -> Result<TemplateSettings, ApiError> {
-        TemplateChanges { settings: self.settings.clone(), ..TemplateChanges::default() }.settings_over(present)
+        TemplateChanges { settings: self.settings.clone(), ..TemplateChanges::default() }
+            .settings_over(present)
     }
 }
 

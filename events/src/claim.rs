@@ -187,7 +187,9 @@ impl Claim {
             return Err(ApiError::invalid("image: takes the place of template: send one of the two"));
         }
         if self.image.as_ref().is_some_and(|image| image.len() > MAX_IMAGE_BYTES) {
-            return Err(ApiError::invalid(format!("image: is too long: use at most {MAX_IMAGE_BYTES} bytes")));
+            return Err(ApiError::invalid(format!(
+                "image: is too long: use at most {MAX_IMAGE_BYTES} bytes"
+            )));
         }
         if self.image_login.is_some() && self.image.is_none() {
             return Err(ApiError::invalid("image_login: is for the registry of image: name one"));
@@ -222,7 +224,9 @@ impl Claim {
         env.check()?;
         let egress = self.egress.unwrap_or_default().validate()?;
         if egress.is_some() && self.network != Some(Network::Outbound) {
-            return Err(ApiError::invalid("egress: narrows the network \"outbound\": set network to that"));
+            return Err(ApiError::invalid(
+                "egress: narrows the network \"outbound\": set network to that, as with --network outbound",
+            ));
         }
         let spec = SandboxSpec {
             template: self.template,

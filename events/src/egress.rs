@@ -31,8 +31,8 @@ const MAX_VALUE_BYTES: usize = 16 << 10;
 #[serde(default, deny_unknown_fields, from = "Requested", into = "Written")]
 #[non_exhaustive]
 pub struct Egress {
-    /// Exceptions to `deny`. To allow nothing else, deny `0.0.0.0/0`, which is implied if this has a host name and
-    /// `deny` is empty.
+    /// Exceptions to `deny`. To allow nothing else, deny `0.0.0.0/0`, which is implied by a host name here that is
+    /// under no name in `deny`. Of two names, the narrower decides.
     #[schema(value_type = Vec<Destination>)]
     pub allow: Vec<AddressRange>,
     #[schema(value_type = Vec<Destination>)]
@@ -80,16 +80,21 @@ impl Egress {
     /// About the memory that its headers take.
     #[doc(hidden)]
     pub fn header_bytes(&self) -> usize {
-        let text = |header: &EgressHeader| header.host.as_str().len() + header.header.as_str().len() + header.prefix.len();
+        let text = |header: &EgressHeader| {
+            header.host.as_str().len() + header.header.as_str().len() + header.prefix.len()
+        };
         self.headers.iter().map(|header| BYTES_PER_HEADER + text(header) + header.value_bytes()).sum()
     }
 
     /// As a spec has it: None if it narrows nothing.
     #[doc(hidden)]
     pub fn validate(mut self) -> Result<Option<Box<Self>>, ApiError> {
-        // Exceptions to nothing would leave open all that their author meant to close.
-        if !self.allow_hosts.is_empty() && self.deny.is_empty() && self.deny_hosts.is_empty() {
-            self.deny.push("0.0.0.0/0".parse()?);
+        // An exception to nothing would leave open all that its author meant to close.
+        let is_exception =
+            |host: &HostPattern| self.deny_hosts.iter().any(|denied| denied.matches(host.as_str()));
+        let everything = "0.0.0.0/0".parse()?;
+        if !self.allow_hosts.iter().all(is_exception) && !self.deny.contains(&everything) {
+            self.deny.push(everything);
         }
         let entries = self.allow.len() + self.deny.len() + self.allow_hosts.len() + self.deny_hosts.len();
         let value_bytes = self.headers.iter().map(EgressHeader::value_bytes).sum();
@@ -104,7 +109,10 @@ impl Egress {
         }
         self.headers.iter_mut().try_for_each(EgressHeader::check)?;
         for (place, EgressHeader { host, header, .. }) in self.headers.iter().enumerate() {
-            if self.headers[..place].iter().any(|other| other.host == *host && other.header.is(header.as_str())) {
+            if self.headers[..place]
+                .iter()
+                .any(|other| other.host == *host && other.header.is(header.as_str()))
+            {
                 return Err(ApiError::invalid(format!(
                     "egress: has the header {header} twice for {host}: give it once"
                 )));
@@ -175,9 +183,7 @@ pub(crate) fn written<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Egre
 }
 
 /// Likewise, for a field that may be absent.
-pub fn known_lists<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Option<Box<Egress>>, D::Error> {
+pub fn known_lists<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<Egress>>, D::Error> {
     Ok(Option::<Written>::deserialize(deserializer)?.map(|lists| Box::new(lists.into())))
 }
 
@@ -216,7 +222,8 @@ mod tests {
 
     #[test]
     fn names_and_addresses_share_one_list_on_the_wire() {
-        let header = json!({"host": "pypi.org", "header": "Authorization", "secret": "k", "prefix": "Bearer "});
+        let header =
+            json!({"host": "pypi.org", "header": "Authorization", "secret": "k", "prefix": "Bearer "});
         let egress = json!({"allow": ["1.1.1.1", "pypi.org"], "deny": ["*.a.com"], "headers": [header]});
         let spec = spec_with(&egress).unwrap();
         assert_eq!(json!(spec)["egress"], egress);
@@ -227,6 +234,19 @@ mod tests {
     fn an_allowed_name_with_nothing_denied_closes_the_rest() {
         let denied = |allow| json!(spec_with(&json!({"allow": [allow]})).unwrap())["egress"]["deny"].take();
         assert_eq!([denied("pypi.org"), denied("1.1.1.1")], [json!(["0.0.0.0/0"]), Value::Null]);
+    }
+
+    #[test]
+    fn only_an_exception_to_a_denied_name_leaves_the_rest_open() {
+        for (allow, deny, is_closed) in [
+            ("a.com", "10.0.0.0/8", true),
+            ("*.a.com", "x.a.com", true),
+            ("x.a.com", "*.a.com", false),
+            ("*.x.a.com", "*.a.com", false),
+        ] {
+            let egress = spec_with(&json!({"allow": [allow], "deny": [deny]})).unwrap().egress.unwrap();
+            assert_eq!(egress.deny.contains(&"0.0.0.0/0".parse().unwrap()), is_closed, "{allow} {deny}");
+        }
     }
 
     #[test]

@@ -118,7 +118,6 @@ id!(
     SecretName, "secret name"
 );
 
-
 id!(
     /// A volume's name, unique within its tenant.
     VolumeName, "volume name"

@@ -89,7 +89,8 @@ pub use claim::{Claim, Renewal, Wait};
 pub use digest::Digest;
 pub use driver::Driver;
 pub use egress::{
-    AddressRange, Destination, EGRESS_LABEL, Egress, EgressHeader, EgressStatus, HeaderName, HostPattern, Refusal,
+    AddressRange, Destination, EGRESS_LABEL, Egress, EgressHeader, EgressStatus, HeaderName, HostPattern,
+    Refusal,
 };
 pub use encoding::{Encoding, MAX_MESSAGE_BYTES};
 pub use env::Env;
@@ -98,11 +99,13 @@ pub use exec::{Exec, ExecResult, Logs, SandboxUsage};
 pub use feed::{FeedFilter, FeedItem};
 pub use fork::{Fork, Forked, Forks, NewSnapshot};
 pub use held::{Approval, Held};
+pub use id::SecretName;
+pub use id::VolumeName;
+pub use id::WebhookId;
 pub use id::{
     Epoch, ExecId, GroupId, InstanceId, LinkId, PoolId, RegionId, SandboxId, ServerId, TenantId, TokenId,
     Uid, WorkerId,
 };
-pub use id::SecretName;
 pub use ingress::Ingress;
 pub use keys::{DataKey, KeyStatus};
 pub use labels::Labels;
@@ -127,19 +130,17 @@ pub use template::{
     IMAGES_LABEL, Image, Layer, OUTBOUND_LABEL, Pin, Template, TemplateKey, TemplateSettings,
 };
 pub use template_id::TemplateId;
-pub use uid::BuildId;
 pub use tenant::{Tenant, TenantLimits, Usage};
 pub use time::Timestamp;
 pub use token::{IssuedToken, Join, NewToken, Role, Token, e2b_key_of, secret_in_e2b_key};
+pub use uid::BuildId;
 pub use upload::{StoredBlob, TemplateChanges};
-pub use id::VolumeName;
+pub use usage::{UsageFigures, UsageGap, UsageGroup, UsageQuery, UsageRow, UsageSummary};
 pub use volume::{
-    EntryAttributes, EntryKind, MountedVolume, NewVolume, VOLUME_STORE_LABEL, VOLUMES_LABEL, Volume, VolumeEntry,
-    VolumeMount, VolumePin, VolumeUsage,
+    EntryAttributes, EntryKind, MountedVolume, NewVolume, VOLUME_STORE_LABEL, VOLUMES_LABEL, Volume,
+    VolumeEntry, VolumeMount, VolumePin, VolumeUsage,
 };
 pub use warm::{WarmPool, WarmShare, WarmStock};
-pub use id::WebhookId;
-pub use usage::{UsageFigures, UsageGap, UsageGroup, UsageQuery, UsageRow, UsageSummary};
 pub use webhook::{IssuedWebhook, NewWebhook, Webhook, WebhookChanges, WebhookStatus};
 pub use words::tolerantly;
 pub use worker::{
@@ -153,22 +154,22 @@ pub use {
     egress::known_lists,
     env::{EnvFingerprint, StoredEnv},
     error::excerpt,
+    event::{BuildJob, CacheOrigin, Cached},
     event::{
         Capture, Ending, Event, Move, MoveReason, OperatorChange, OperatorEvent, Pause, PauseCause,
         PoolChange, PoolEvent, REVISION, RegionChange, Resumption, SandboxChange, SandboxEvent, Save,
         SaveFailure, SnapshotJob, SnapshotPurpose, UploadJob, WorkerChange, WorkerEvent,
     },
-    event::{BuildJob, CacheOrigin, Cached},
+    event::{WebhookConfig, WebhookFailure, WebhookKey, WebhookProgress},
     growing::Fields,
     keys::{KeyRing, StoredKey, Wrapped},
     lease::LeaseRequest,
     lifecycle::{LifecycleEvent, LifecycleStep},
-    event::{WebhookConfig, WebhookFailure, WebhookKey, WebhookProgress},
-    webhook::are_e2b_types,
     needs::Ability,
     pool::known_settings,
     sandbox::SandboxKey,
     secret::EncryptedSecret,
     time::{backoff, duration_within},
     uid::{JobId, LogId, PartId, RevocationProof, SandboxUid, WorkerUid},
+    webhook::are_e2b_types,
 };

@@ -27,7 +27,9 @@ impl SecretValue {
         let text = self.0.trim();
         if !(1..=MAX_SECRET_BYTES).contains(&text.len()) {
             let bytes = text.len();
-            return Err(ApiError::invalid(format!("{field}: has {bytes} bytes: send 1 to {MAX_SECRET_BYTES}")));
+            return Err(ApiError::invalid(format!(
+                "{field}: has {bytes} bytes: send 1 to {MAX_SECRET_BYTES}"
+            )));
         }
         if text.contains(char::is_control) {
             return Err(ApiError::invalid(format!(

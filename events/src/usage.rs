@@ -177,7 +177,8 @@ impl UsageSummary {
 /// Spreadsheets skip space and control characters before a formula, and some take the full-width signs too. A key that
 /// starts with `'` gets another, so that no two keys look alike.
 fn csv_text(text: &str) -> String {
-    let is_risky = |first: char| first.is_whitespace() || first.is_control() || "=+-@'＝＋－＠".contains(first);
+    let is_risky =
+        |first: char| first.is_whitespace() || first.is_control() || "=+-@'＝＋－＠".contains(first);
     let mark = if text.starts_with(is_risky) { "'" } else { "" };
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte);
     match !text.is_empty() && mark.is_empty() && text.bytes().all(is_plain) {

@@ -100,7 +100,9 @@ fn known_types(names: &[String]) -> Result<Vec<String>, ApiError> {
         return Err(ApiError::invalid(format!("{kind} is never sent to a webhook: leave it out")));
     }
     if !of_e2b.is_empty() && !of_feed.is_empty() {
-        return Err(ApiError::invalid("E2B's events have another form than the feed's: use a webhook for each"));
+        return Err(ApiError::invalid(
+            "E2B's events have another form than the feed's: use a webhook for each",
+        ));
     }
     Ok(of_e2b.into_iter().chain(of_feed).map(str::to_owned).collect())
 }

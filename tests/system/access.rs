@@ -86,7 +86,7 @@ async fn a_port_is_reached_through_any_server_with_a_token_and_wakes_its_sandbox
     let (_, head) =
         text(&cluster.http, "sandboxes/web/ports/8000/a%20b/c?stale=x&tenant=default&q=%26").await;
     assert_says(&head, "GET /a%20b/c?stale=x&q=%26 HTTP/1.1");
-    assert_says(&head, "host: localhost:8000");
+    assert_says(&head, "Host: localhost:8000");
     assert!(!head.contains(TOKEN), "{head}");
     let stranger =
         Http::new(&cluster.http.url, &cluster.token(json!({"role": "tenant", "tenant": "t"})).await);

@@ -147,10 +147,12 @@ async fn stages_copy_as_in_docker_and_the_result_has_their_files_and_settings() 
     let http = as_tenant(&cluster, "acme").await;
     // It takes two pieces.
     let large = "x".repeat(5 << 20);
-    let files = [("a.txt", "a"), ("b.txt", "b"), ("src/deep/c", "c"), ("src/link", ">../a.txt"), ("large", &large)];
+    let files =
+        [("a.txt", "a"), ("b.txt", "b"), ("src/deep/c", "c"), ("src/link", ">../a.txt"), ("large", &large)];
     assert_eq!(upload(&http, tar(&files, 1)).await.0, 201);
 
-    let from_stage = |paths: Value, to: &str| step("copy", json!({"from": {"stage": 0}, "paths": paths, "to": to}));
+    let from_stage =
+        |paths: Value, to: &str| step("copy", json!({"from": {"stage": 0}, "paths": paths, "to": to}));
     let stages = json!([
         {"from": {"template": "busybox"}, "steps": [
             run("mkdir -p /out/lib; cd /out; echo made > tool; chown 5:6 tool; chmod 4755 tool; ln -s /out/tool alias; \
@@ -179,7 +181,17 @@ async fn stages_copy_as_in_docker_and_the_result_has_their_files_and_settings() 
                     ./all/link 0:0 777 8\n./bin/1.so 0:0 644 0\n./bin/2.so 0:0 644 0\n./bin/alias 5:6 4755 5\n\
                     ./own/renamed 1000:50 600 1\n./own/who 1000:50 644 17\nown 1000:50 755\n";
     assert_eq!(output_in(&http, json!({"template": "app"}), script).await, expected);
-    assert_has(&http.get("templates/app").await.1, json!({"tenant": "acme", "settings": {"memory_mib": 256, "disk_mib": 64}}));
+    assert_has(
+        &http.get("templates/app").await.1,
+        json!({"tenant": "acme", "settings": {"memory_mib": 256, "disk_mib": 64}}),
+    );
+
+    let steps =
+        json!([run("echo user:x:1001:100::/tmp:/bin/sh >> /etc/passwd"), step("workdir", json!("/app"))]);
+    build(&http, on("busybox", "rooted:v1", steps)).await;
+    assert_eq!(output_in(&http, json!({"template": "rooted:v1"}), "touch made && id -u").await, "0\n");
+    let refusal = http.post("sandboxes", json!({"template": "rooted"})).await.1;
+    assert!(refusal.to_string().contains("such as rooted:v1"), "{refusal}");
     cluster.check_log().await;
 }
 
@@ -192,7 +204,11 @@ async fn a_step_is_cached_by_content_and_for_one_tenant_and_tags_name_each_resul
     let blobs = async || cluster.http.list("blobs?").await.len();
     let blobs_before = blobs().await;
     let wanted = |name: &str, last: Value| {
-        on("busybox", name, json!([copy(&["file"], "/"), last, run("echo $(cat /file) $A $(id -u) > /tmp/made")]))
+        on(
+            "busybox",
+            name,
+            json!([copy(&["file"], "/"), last, run("echo $(cat /file) $A $(id -u) > /tmp/made")]),
+        )
     };
     let env = |value: &str| step("env", json!({"A": value}));
     let made = async |template: &str| output_in(&http, json!({"template": template}), "cat /tmp/made").await;
@@ -215,7 +231,9 @@ async fn a_step_is_cached_by_content_and_for_one_tenant_and_tags_name_each_resul
 
     // The hash, the cache and the build are the tenant's own.
     let id = http.list("builds?name=app").await[0]["id"].as_str().unwrap().to_owned();
-    for path in [format!("build-files/{}", hash()), format!("builds/{id}/logs"), "templates/app/tags".to_owned()] {
+    for path in
+        [format!("build-files/{}", hash()), format!("builds/{id}/logs"), "templates/app/tags".to_owned()]
+    {
         assert_eq!([http.get(&path).await.0, other.get(&path).await.0], [200, 404], "{path}");
     }
     assert_says(&other.post("builds", wanted("app", env("x"))).await.1.to_string(), "has uploaded none");
@@ -223,7 +241,10 @@ async fn a_step_is_cached_by_content_and_for_one_tenant_and_tags_name_each_resul
     assert_eq!(build(&other, wanted("app", env("x"))).await, [2, 0]);
     assert_eq!(other.history("type=BuildEnded").await.len(), 1);
 
-    let client = Client::connect(&cluster.nats_url(), Default::default()).await.unwrap().as_tenant("acme".parse().unwrap());
+    let client = Client::connect(&cluster.nats_url(), Default::default())
+        .await
+        .unwrap()
+        .as_tenant("acme".parse().unwrap());
     let mut by_bus: NewBuild = serde_json::from_value(wanted("app:bus", step("user", json!("ann")))).unwrap();
     let plan = by_bus.plan.take().unwrap();
     let id = client.create_build(&by_bus).await.unwrap().id;
@@ -236,7 +257,10 @@ async fn a_step_is_cached_by_content_and_for_one_tenant_and_tags_name_each_resul
     assert_eq!(http.post("templates/app/tags", json!({"tags": ["a:b"]})).await.0, 400);
     assert_eq!(http.post("templates/busybox/tags", json!({"tags": ["mine"]})).await.0, 404);
     let tags = client.list_tags(&"app".parse().unwrap()).await.unwrap().items;
-    assert_eq!(tags.iter().map(|tagged| tagged.name.tag()).collect::<Vec<_>>(), ["default", "env", "prod", "v1.0"]);
+    assert_eq!(
+        tags.iter().map(|tagged| tagged.name.tag()).collect::<Vec<_>>(),
+        ["default", "env", "prod", "v1.0"]
+    );
 
     // A template needs no cache, and with both gone nothing is left.
     assert_eq!(client.clear_build_cache().await.unwrap().entries, 0);
@@ -248,9 +272,66 @@ async fn a_step_is_cached_by_content_and_for_one_tenant_and_tags_name_each_resul
             assert_eq!(cluster.http.delete(&format!("templates/{name}?tenant={tenant}")).await.0, 200);
         }
     }
-    until("only the manifest and the layers of one tag are left", async || blobs().await == blobs_before + 3).await;
+    until("only the manifest and the layers of one tag are left", async || blobs().await == blobs_before + 3)
+        .await;
     assert_eq!(made("app:prod").await, "two 1000\n");
     cluster.check_log().await;
+}
+
+#[tokio::test]
+async fn a_plans_values_are_stored_only_encrypted_and_a_tenant_picks_no_machines_and_no_weaker_driver() {
+    use crate::secrets::{holds, random, stored};
+
+    let cluster = Cluster::start("").await;
+    let http = as_tenant(&cluster, "acme").await;
+    let on_host = |steps: Value| json!({"name": "a", "plan": {"stages": [{"from": "host", "steps": steps}]}});
+    let (secret, command) = (random(), random());
+    // With no worker, it stays at its second step.
+    let with = |value: &str| on_host(json!([step("arg", json!({"KEY": value})), run(&command)]));
+    let id = begin(&http, with(&secret)).await;
+    for (value, status) in [(secret.as_str(), 202), ("another", 409)] {
+        assert_eq!(http.post(&format!("builds/{id}/start"), with(value)["plan"].clone()).await.0, status);
+    }
+    let failure =
+        failure_of(&http, on_host(json!([step("env", json!({"KEY": format!("{secret}'")}))]))).await;
+    assert_says(failure["message"].as_str().unwrap(), "cannot expand the value of KEY");
+    let [frames, _] = stored(&cluster.bus().await).await;
+    assert!(holds(&frames, &command) && !holds(&frames, &secret));
+
+    // A shared build sees nothing that a token of tenant `default` has made, and that token nothing of it.
+    let default = as_tenant(&cluster, "default").await;
+    upload(&default, tar(&[("file", "x")], 1)).await;
+    let mut shared = on_host(json!([copy(&["file"], "/")]));
+    shared["shared"] = true.into();
+    assert_says(&cluster.http.post("builds", shared.clone()).await.1.to_string(), "has uploaded none");
+    cluster
+        .http
+        .raw("PUT", &format!("build-files/{}?tenant=sandfleet-builds", hash()), tar(&[("file", "y")], 1))
+        .await;
+    let id = begin(&cluster.http, shared).await;
+    until("its sandbox waits", async || {
+        cluster.http.get(&format!("sandboxes/build-{id}-0-1?tenant=sandfleet-builds")).await.0 == 200
+    })
+    .await;
+    assert_eq!(default.list("sandboxes?").await, [] as [Value; 0]);
+    assert_eq!(default.get(&format!("builds/{id}")).await.0, 404);
+    assert_has(&cluster.http.delete(&format!("builds/{id}")).await.1, json!({"state": "failed"}));
+    assert_eq!(
+        cluster.http.post("tokens", json!({"role": "tenant", "tenant": "sandfleet-builds"})).await.0,
+        400
+    );
+
+    // As one event it would not fit a message of NATS.
+    let swelling = on_host(json!([step("arg", json!({"KEY": "\u{1}".repeat(30_000)}))]));
+    assert_says(&http.post("builds", swelling).await.1.to_string(), "over 320 KiB");
+
+    for (settings, status) in
+        [(json!({"warm": 1}), 403), (json!({"driver": "runc"}), 403), (json!({"driver": "runsc"}), 201)]
+    {
+        let wanted = json!({"name": "b", "settings": settings});
+        assert_eq!(http.post("builds", wanted.clone()).await.0, status, "{wanted}");
+        assert_eq!(cluster.http.post("builds", wanted).await.0, 201);
+    }
 }
 
 #[tokio::test]
@@ -283,16 +364,32 @@ async fn a_build_that_fails_names_its_step_and_leaves_nothing() {
     };
     let doubling: Vec<_> = (0..40).map(|_| step("env", json!({"A": "x$A$A"}))).collect();
     for (wanted, part, words) in [
-        (second(run("exit 3")), json!({"step": "2", "label": "RUN sh -c exit 3", "exit_code": 3}), "exited with 3"),
-        (second(step("run", json!({"command": ["id"], "user": "bob"}))), json!({"unknown_user": "bob"}), "no user"),
+        (
+            second(run("exit 3")),
+            json!({"step": "2", "label": "RUN sh -c exit 3", "exit_code": 3}),
+            "exited with 3",
+        ),
+        (
+            second(step("run", json!({"command": ["id"], "user": "bob"}))),
+            json!({"unknown_user": "bob"}),
+            "no user",
+        ),
         (second(copy(&["missing"], "/")), json!({"step": "2"}), "is not among the uploaded files"),
         (second(run("cat /dev/zero > /large")), json!({"step": "2"}), "its disk is full"),
         (second(run("yes $(printf %04000d 0)")), json!({"step": "2"}), "the log is over 8 MiB"),
         (hanging, json!({}), "timed out after 1s"),
         (on("busybox", "broken", doubling.into()), json!({"label": "ENV A"}), "send at most"),
         (on("absent", "broken", json!([])), json!({"step": "base"}), "no template absent"),
-        (starting(json!({"command": sh("exit 4"), "ready": ["false"]})), json!({"step": "finalize"}), "exited with 4"),
-        (starting(json!({"command": ["true"], "ready": ["false"], "timeout_seconds": 1})), json!({}), "did not pass"),
+        (
+            starting(json!({"command": sh("exit 4"), "ready": ["false"]})),
+            json!({"step": "finalize"}),
+            "exited with 4",
+        ),
+        (
+            starting(json!({"command": ["true"], "ready": ["false"], "timeout_seconds": 1})),
+            json!({}),
+            "did not pass",
+        ),
     ] {
         let failure = failure_of(&http, wanted).await;
         assert_has(&failure, part);
@@ -305,7 +402,10 @@ async fn a_build_that_fails_names_its_step_and_leaves_nothing() {
     assert_eq!(cluster.http.put("tenants/acme", json!({"max_sandboxes": 1})).await.0, 200);
     assert_says(&failure_of(&http, second(run("true"))).await.to_string(), "max_sandboxes");
     let cancelled = http.delete(&format!("builds/{id}")).await.1;
-    assert_has(&cancelled, json!({"state": "failed", "failure": {"step": "2", "message": "it was cancelled"}}));
+    assert_has(
+        &cancelled,
+        json!({"state": "failed", "failure": {"step": "2", "message": "it was cancelled"}}),
+    );
 
     let mut shared = second(run("true"));
     shared["shared"] = true.into();
@@ -324,7 +424,11 @@ async fn sandboxes_start_from_a_checkpoint_with_the_service_up_and_no_two_tenant
     add_busybox(&cluster).await;
     let (admin, http) = (&cluster.http, as_tenant(&cluster, "acme").await);
     for driver in ["runsc", "runc"] {
-        let mut wanted = on("busybox", "web", json!([step("env", json!({"A": "built", "B": "built"})), run("touch /ran")]));
+        let mut wanted = on(
+            "busybox",
+            "web",
+            json!([step("env", json!({"A": "built", "B": "built"})), run("touch /ran")]),
+        );
         wanted["shared"] = true.into();
         wanted["settings"] = json!({"driver": driver, "memory_mib": 256});
         wanted["plan"]["startup"] = json!({"command": sh(SERVICE), "ready": sh(ASK_SERVICE)});
@@ -355,7 +459,8 @@ async fn sandboxes_start_from_a_checkpoint_with_the_service_up_and_no_two_tenant
     // This snapshot has its files in a checkpoint, and a build from it gets them and the startup.
     assert_eq!(http.post("sandboxes/a/snapshot", json!({"name": "saved"})).await.0, 201);
     assert_eq!(build(&http, on("saved", "later", json!([run("mv /tmp/www/word /earlier")]))).await, [2, 0]);
-    output_in(&http, json!({"template": "later"}), &format!("test $(cat /earlier) != $({ASK_SERVICE})")).await;
+    output_in(&http, json!({"template": "later"}), &format!("test $(cat /earlier) != $({ASK_SERVICE})"))
+        .await;
     for path in ["sandboxes/a", "templates/saved", "templates/later"] {
         http.delete(path).await;
     }
@@ -371,7 +476,10 @@ async fn the_next_leader_finishes_a_build_and_a_driver_with_no_checkpoints_start
     let _agent = cluster.real_worker().await;
     assert_eq!(upload(&http, tar(&[("file", "copied\n")], 1)).await.0, 201);
     // The second step waits in the first attempt's sandbox, and the test lets it through in the next.
-    let steps = json!([copy(&["file"], "."), run("echo waiting; until [ -e /tmp/go ]; do sleep 0.1; done; cp file ran")]);
+    let steps = json!([
+        copy(&["file"], "."),
+        run("echo waiting; until [ -e /tmp/go ]; do sleep 0.1; done; cp file ran")
+    ]);
     let startup = json!({"command": sh("sleep 0.3; cp ran /dev/shm/up"), "ready": sh("test -s /dev/shm/up")});
     let stage = json!({"from": "host", "starts_in_home": true, "steps": steps});
     let plan = json!({"force": true, "network": "none", "stages": [stage], "startup": startup});

@@ -8,7 +8,8 @@ use crate::harness::{Cluster, Http, QUICK_POOL, assert_has, assert_says, cgroups
 
 /// What the kernel has been told to promise the sandbox and to allow it, in thousandths of a CPU.
 fn cpu_of(cluster: &Cluster, sandbox: &Value) -> [u64; 2] {
-    let cgroups = cgroups_of(&cluster.agent_folder("w1").join("sandboxes").join(sandbox["uid"].as_str().unwrap()));
+    let cgroups =
+        cgroups_of(&cluster.agent_folder("w1").join("sandboxes").join(sandbox["uid"].as_str().unwrap()));
     let number = |file| {
         let text = cgroups.iter().find_map(|folder| fs::read_to_string(folder.join(file)).ok())?;
         text.split_whitespace().next()?.parse::<u64>().ok()
@@ -86,14 +87,20 @@ async fn a_fork_through_e2b_waits_for_a_slow_machine_and_a_create_that_none_is_c
     let forking = http.post("/sandboxes/source/fork", json!({"count": 20, "timeout": 12}));
     let booting = async {
         until("the other copies wait", async || count(http, "pending").await == 17).await;
-        let (status, refusal) = http.post("/sandboxes", json!({"cpuCount": 20, "allow_internet_access": false})).await;
+        let (status, refusal) =
+            http.post("/sandboxes", json!({"cpuCount": 20, "allow_internet_access": false})).await;
         assert_eq!(status, 503, "{refusal}");
         assert_says(&refusal.to_string(), "no worker could take");
         assert_eq!([count(http, "running").await, count(http, "pending").await], [4, 17]);
         cluster.start_executor("--driver bubblewrap")
     };
     let ((status, copies), _executor) = tokio::join!(forking, booting);
-    let ids: Vec<_> = copies.as_array().into_iter().flatten().filter_map(|it| it["sandbox"]["sandboxID"].as_str()).collect();
+    let ids: Vec<_> = copies
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|it| it["sandbox"]["sandboxID"].as_str())
+        .collect();
     assert_eq!((status, ids.len(), count(http, "running").await), (201, 20, 21), "{copies}");
     let newest = http.list("sandboxes?state=running").await.pop().unwrap();
     assert_ne!(newest["status"]["worker"], "w1");

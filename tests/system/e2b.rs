@@ -17,10 +17,11 @@ use crate::harness::{
 
 /// Answers with the head of the request.
 const ECHO_SERVER: &str = r#"
-import socketserver
+import re, socketserver
 class Handler(socketserver.StreamRequestHandler):
     def handle(self):
         head = b"".join(iter(self.rfile.readline, b"\r\n"))
+        head = re.sub(rb"(?m)^[\w-]+:", lambda name: name[0].lower(), head)
         self.wfile.write(b"HTTP/1.0 200 OK\r\nSet-Cookie: a=b\r\n\r\n" + head)
 socketserver.TCPServer(("127.0.0.1", 8000), Handler).serve_forever()
 "#;
@@ -272,26 +273,21 @@ async fn calls_keep_to_rights_and_tenants_and_what_is_lacking_is_refused_by_name
     for (route, body, status, words) in [
         ("POST /sandboxes", json!({"colour": 1}), 400, "colour"),
         ("POST /sandboxes", json!({"templateID": "nope"}), 400, "no template nope"),
-        ("POST /sandboxes", json!({"volumeMounts": [{"name": "v", "path": "/v"}]}), 400, "there is no volume v"),
+        (
+            "POST /sandboxes",
+            json!({"volumeMounts": [{"name": "v", "path": "/v"}]}),
+            400,
+            "there is no volume v",
+        ),
         (
             "POST /sandboxes",
             json!({"autoPause": true, "autoPauseMemory": false, "autoResume": {"enabled": true}}),
             400,
             "that no call wakes",
         ),
-        (
-            "POST /sandboxes",
-            json!({"network": {"maskRequestHost": "a b"}}),
-            400,
-            "is not a host",
-        ),
+        ("POST /sandboxes", json!({"network": {"maskRequestHost": "a b"}}), 400, "is not a host"),
         (&format!("POST {path}/connect"), json!({"memoryMB": 1}), 400, "memoryMB is not supported"),
-        (
-            &format!("PUT {path}/network"),
-            json!({"allowOut": ["example.com"]}),
-            400,
-            "put 0.0.0.0/0",
-        ),
+        (&format!("PUT {path}/network"), json!({"allowOut": ["example.com"]}), 400, "put 0.0.0.0/0"),
         ("GET /v2/sandboxes?limit=101", Value::Null, 400, "limit"),
         ("GET /v2/sandboxes?colour=red", Value::Null, 400, "colour"),
         ("PATCH /templates/base", json!({}), 501, "docs/e2b.md"),

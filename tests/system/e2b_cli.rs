@@ -41,7 +41,8 @@ async fn logs_have_a_sandboxs_events_and_commands_and_can_be_followed() {
     let cluster = Cluster::start("").await;
     let _agent = cluster.real_worker().await;
     let http = Http::new(&cluster.http.url, &key_for(&cluster, "--role tenant --tenant acme").await);
-    let sandbox = http.claim(json!({"id": "job", "command": ["sh", "-c", "echo from-main; exec sleep 600"]})).await;
+    let sandbox =
+        http.claim(json!({"id": "job", "command": ["sh", "-c", "echo from-main; exec sleep 600"]})).await;
     let path = format!("/sandboxes/{}/logs", sandbox["uid"].as_str().unwrap());
     http.shell("job", "printf 'one\\n\"two\"\\n'; exit 3").await;
     let logs = eventually("the main command has written", async || {
@@ -56,7 +57,10 @@ async fn logs_have_a_sandboxs_events_and_commands_and_can_be_followed() {
     assert_eq!(all.iter().copied().filter(|message| wanted.contains(message)).collect::<Vec<_>>(), wanted);
     let place = all.iter().position(|&message| message == "\"two\"").unwrap();
     let line: Value = serde_json::from_str(logs["logs"][place]["line"].as_str().unwrap()).unwrap();
-    assert_has(&line, json!({"level": "info", "logger": "process", "event_type": "stdout", "message": "\"two\""}));
+    assert_has(
+        &line,
+        json!({"level": "info", "logger": "process", "event_type": "stdout", "message": "\"two\""}),
+    );
 
     let last = logs["logs"][all.len() - 1]["timestamp"].as_str().unwrap();
     let next = last.parse::<sandfleet_events::Timestamp>().unwrap().as_millis() + 1;

@@ -95,9 +95,20 @@ async fn the_official_client_drives_a_whole_session() {
     let listed = session.call("list", json!({})).await;
     assert_eq!(listed["sandboxes"], json!([{"id": unchanged, "state": "running"}]));
 
+    let kept = &session.call("create", json!({})).await["id"];
+    session.call("pause", json!({"sandbox": kept})).await;
     session.client.cancel().await.unwrap();
     assert!(soon("the server exits", session.server.wait()).await.unwrap().success());
+    let later = Session::start(&cluster, &token, "--label by=later").await;
+    later.call("resume", json!({"sandbox": kept})).await;
+    let resumed = cluster.http.get(&path_of(kept)).await.1;
     cluster.http.until(&path_of(unchanged), json!({"status": {"reason": "expired"}})).await;
+    until("the later session has renewed what it resumed", async || {
+        let now = cluster.http.get(&path_of(kept)).await.1;
+        now["status"]["state"] == "running" && now["status"]["deadline"] != resumed["status"]["deadline"]
+    })
+    .await;
+    later.call("release", json!({"sandbox": kept})).await;
     assert_says(&refusal_of(&mut cluster.cli("mcp --id one")).await, "--id");
     cluster.until_worker_is_clean().await;
 }
@@ -123,15 +134,22 @@ async fn outputs_are_bounded(session: &Session, id: &Value) {
     }
     assert!(whole == long);
 
-    session.call("write", json!({"sandbox": id, "path": "bytes", "content": "AP8K", "encoding": "base64"})).await;
+    session
+        .call("write", json!({"sandbox": id, "path": "bytes", "content": "AP8K", "encoding": "base64"}))
+        .await;
     let bytes = session.call("read", json!({"sandbox": id, "path": "bytes"})).await;
     assert_eq!(bytes, json!({"content": "AP8K", "encoding": "base64"}));
 }
 
 async fn commands_that_nobody_awaits_are_killed(session: &Session, id: &Value) {
-    let is_alive = async |file: &str| session.run(id, &format!("kill -0 $(cat {file})")).await["exit_code"] == 0;
-    let slow = json!({"sandbox": id, "command": "echo $$ >slow; echo begun; sleep 600", "timeout_seconds": 2});
-    assert_has(&session.call("run", slow).await, json!({"exit_code": 124, "timed_out": true, "stdout": "begun\n"}));
+    let is_alive =
+        async |file: &str| session.run(id, &format!("kill -0 $(cat {file})")).await["exit_code"] == 0;
+    let slow =
+        json!({"sandbox": id, "command": "echo $$ >slow; echo begun; sleep 600", "timeout_seconds": 2});
+    assert_has(
+        &session.call("run", slow).await,
+        json!({"exit_code": 124, "timed_out": true, "stdout": "begun\n"}),
+    );
     assert!(!is_alive("slow").await);
 
     let endless = json!({"sandbox": id, "command": "echo $$ >endless; sleep 600", "timeout_seconds": 600});

@@ -54,11 +54,17 @@ async fn metrics_outlast_a_restart_of_the_agent_a_hibernation_and_a_move_and_a_c
     assert_eq!(http.post("sandboxes/a/move", json!({})).await.0, 200);
     is_kept().await;
     let all = samples(http, "a", "").await;
-    assert!(all.starts_with(&paused) && all.is_sorted_by(|a, b| time_of(a) < time_of(b)), "{paused:?} {all:?}");
+    assert!(
+        all.starts_with(&paused) && all.is_sorted_by(|a, b| time_of(a) < time_of(b)),
+        "{paused:?} {all:?}"
+    );
     assert!(all.last().unwrap()["memory_bytes"].as_u64() < Some(HELD_BYTES), "{all:?}");
 
     let (_, forks) = http.post("sandboxes/a/fork", json!({"memory": true})).await;
-    assert_eq!(samples(http, forks["items"][0]["sandbox"]["id"].as_str().unwrap(), &only_then).await.len(), 0);
+    assert_eq!(
+        samples(http, forks["items"][0]["sandbox"]["id"].as_str().unwrap(), &only_then).await.len(),
+        0
+    );
 
     let at = time_of(&busy);
     let shown = json_of(&mut cluster.cli(&format!("sandbox metrics a --from {at} --to {at}"))).await;

@@ -13,10 +13,11 @@ use crate::harness::{Cluster, Http, TOKEN, assert_has, assert_says, json_of, ref
 
 /// Answers with the head of the request. After an upgrade it echoes, and `/endless` never ends.
 const SERVER: &str = r#"
-import socketserver, threading
+import re, socketserver, threading
 class Handler(socketserver.StreamRequestHandler):
     def handle(self):
         head = b"".join(iter(self.rfile.readline, b"\r\n"))
+        head = re.sub(rb"(?m)^[\w-]+:", lambda name: name[0].lower(), head)
         if b"upgrade: echo" in head:
             self.wfile.write(b"HTTP/1.1 101 OK\r\nConnection: upgrade\r\nUpgrade: echo\r\n\r\n")
             for line in self.rfile:
@@ -35,7 +36,10 @@ socketserver.ThreadingTCPServer(("127.0.0.1", 8000), Handler).serve_forever()
 /// `headers` are whole lines.
 async fn send(server: &Http, host: &str, path: &str, headers: &str) -> TcpStream {
     let mut socket = TcpStream::connect(server.url.trim_start_matches("http://")).await.unwrap();
-    socket.write_all(format!("GET {path} HTTP/1.1\r\nhost: {host}\r\n{headers}\r\n").as_bytes()).await.unwrap();
+    socket
+        .write_all(format!("GET {path} HTTP/1.1\r\nhost: {host}\r\n{headers}\r\n").as_bytes())
+        .await
+        .unwrap();
     socket
 }
 
@@ -155,7 +159,8 @@ async fn a_link_opens_one_port_on_every_server_until_it_expires_or_it_its_token_
 
     let (_, leaked) = leader.post("tokens", json!({"role": "tenant", "tenant": "acme"})).await;
     let nats_url = cluster.nats_url_with(leaked["token"].as_str().unwrap());
-    let client = Client::connect(&nats_url, Default::default()).await.unwrap().as_tenant("acme".parse().unwrap());
+    let client =
+        Client::connect(&nats_url, Default::default()).await.unwrap().as_tenant("acme".parse().unwrap());
     let web = "web".parse().unwrap();
     let spare = client.create_link(&web, 1, NewLink::default()).await.unwrap().link;
     assert_eq!(spare.expires_at.since(spare.created_at), Duration::from_hours(1));
@@ -172,7 +177,10 @@ async fn a_link_opens_one_port_on_every_server_until_it_expires_or_it_its_token_
     assert_eq!(leader.put("tenants/acme", json!({"max_requests_per_second": 1})).await.0, 200);
     until("a visitor is refused", async || status_at(&leader, &flooded_host).await == 429).await;
     assert_eq!(stranger.get("whoami").await.0, 200);
-    assert_eq!(Http::new(&leader.url, &secret).delete(&format!("sandboxes/web/links/{flooded}")).await.0, 200);
+    assert_eq!(
+        Http::new(&leader.url, &secret).delete(&format!("sandboxes/web/links/{flooded}")).await.0,
+        200
+    );
     leader.put("tenants/acme", json!({"max_requests_per_second": null})).await;
 
     cluster.server.signal(Signal::KILL);
@@ -208,7 +216,8 @@ async fn ports_are_public_only_if_that_is_asked_for_and_a_link_needs_a_name_that
     let [public, private] = &uids[..] else { unreachable!() };
     let host = format!("8000-{public}.sandboxes.test");
     let answer = visit(http, &host, "/v1/status", "").await;
-    for words in ["GET /v1/status ", "\nhost: app.test:8000\r", &format!("x-forwarded-host: {host}"), "a=b\r"] {
+    for words in ["GET /v1/status ", "\nhost: app.test:8000\r", &format!("x-forwarded-host: {host}"), "a=b\r"]
+    {
         assert_says(&answer, words);
     }
     open_echo(http, &host).await;

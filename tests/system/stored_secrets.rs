@@ -37,7 +37,8 @@ async fn assert_is_nowhere(cluster: &Cluster, value: &str) {
 }
 
 #[tokio::test]
-async fn secrets_and_lists_are_set_through_a_standby_outlast_the_leader_and_are_stored_nowhere_in_the_clear() {
+async fn secrets_and_lists_are_set_through_a_standby_outlast_the_leader_and_are_stored_nowhere_in_the_clear()
+{
     let mut cluster = Cluster::start(OFTEN).await;
     let (_agent, (_server, standby)) = (cluster.simulated_workers(1).await, cluster.another_server());
     until("the standby is ready", async || standby.get("/readyz").await.0 == 200).await;
@@ -59,10 +60,14 @@ async fn secrets_and_lists_are_set_through_a_standby_outlast_the_leader_and_are_
 
     let headers = json!([{"host": "a.test", "header": "Authorization", "secret": "key", "prefix": "Bearer "},
                          {"host": "a.test", "header": "X-Own", "value": value}]);
-    let claim = json!({"id": "a", "network": "outbound", "egress": {"allow": ["a.test"], "headers": headers}});
-    assert_refused(other.post("sandboxes", claim.clone()).await, 400, "sandfleet secret set key");
+    let claim =
+        json!({"id": "a", "network": "outbound", "egress": {"allow": ["a.test"], "headers": headers}});
+    assert_refused(other.post("sandboxes", claim.clone()).await, 400, "needs the secret key");
     let shown = json!([headers[0], {"host": "a.test", "header": "X-Own"}]);
-    assert_has(&acme.claim(claim.clone()).await["spec"]["egress"], json!({"deny": ["0.0.0.0/0"], "headers": shown}));
+    assert_has(
+        &acme.claim(claim.clone()).await["spec"]["egress"],
+        json!({"deny": ["0.0.0.0/0"], "headers": shown}),
+    );
 
     let narrowed = json!({"allow": ["*.b.test"], "deny": ["0.0.0.0/0"], "headers": headers});
     let in_force = json!({"allow": ["*.b.test"], "headers": shown, "confirmed": true});
@@ -94,12 +99,19 @@ async fn secrets_and_lists_are_set_through_a_standby_outlast_the_leader_and_are_
     assert_says(&outcome(&mut cli("secret list")).await.1, "key");
     let mut narrow = cli("sandbox egress a --allow c.test --header");
     let header = json!({"host": "c.test", "header": "X-Key", "secret": "key", "prefix": "token "});
-    assert_has(&json_of(narrow.arg("c.test:X-Key=token key")).await, json!({"headers": [header], "confirmed": true}));
-    assert_says(&outcome(&mut cli("sandbox get a")).await.1, "allow c.test; deny 0.0.0.0/0; headers c.test:X-Key=token key");
+    assert_has(
+        &json_of(narrow.arg("c.test:X-Key=token key")).await,
+        json!({"headers": [header], "confirmed": true}),
+    );
+    assert_says(
+        &outcome(&mut cli("sandbox get a")).await.1,
+        "allow c.test; deny 0.0.0.0/0; headers c.test:X-Key=token key",
+    );
     assert_has(&json_of(&mut cli("sandbox egress a --clear")).await, json!({"deny": [], "headers": []}));
 
     let client = Client::connect(&cluster.nats_url_with(&token), Default::default()).await.unwrap();
-    let (client, name, id) = (client.as_tenant("acme".parse().unwrap()), "bus".parse().unwrap(), "a".parse().unwrap());
+    let (client, name, id) =
+        (client.as_tenant("acme".parse().unwrap()), "bus".parse().unwrap(), "a".parse().unwrap());
     client.set_secret(&name, NewSecret::new("x")).await.unwrap();
     assert_eq!(client.list_secrets(None).await.unwrap().items[0], client.get_secret(&name).await.unwrap());
     let egress = Egress::from_lists(Vec::new(), vec!["d.test".parse().unwrap()]);
@@ -118,7 +130,11 @@ async fn e2bs_sdk_stores_secrets_and_sets_rules_whose_values_are_stored_nowhere_
     let python = repository().join("tests/e2b/.venvs/new/bin/python");
     let mut program = in_clean_environment(python.to_str().unwrap(), cluster.home.path());
     program.arg(repository().join("tests/system/stored_secrets.py")).arg(&value);
-    program.envs([("E2B_API_URL", &cluster.http.url), ("E2B_SANDBOX_URL", &cluster.http.url), ("E2B_API_KEY", &key)]);
+    program.envs([
+        ("E2B_API_URL", &cluster.http.url),
+        ("E2B_SANDBOX_URL", &cluster.http.url),
+        ("E2B_API_KEY", &key),
+    ]);
     let (code, stdout, stderr) = outcome(&mut program).await;
     assert_eq!((code, stdout.as_str()), (0, "passed\n"), "{stderr}");
     assert_is_nowhere(&cluster, &value).await;

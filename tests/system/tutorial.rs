@@ -27,7 +27,8 @@ fn the_tutorial_can_be_followed_from_top_to_bottom() {
         let mut dev = Process::start(command, home.path().join("dev.log"));
         let (_, http) = dev_file(&data, &Value::Null).await;
         // The real base takes minutes to build. This one has the host's Python and curl.
-        let base = json!({"name": "base", "shared": true, "plan": {"stages": [{"from": "host", "steps": []}]}});
+        let base =
+            json!({"name": "base", "shared": true, "plan": {"stages": [{"from": "host", "steps": []}]}});
         let (status, build) = http.post("builds", base).await;
         assert_eq!(status, 201, "{build}");
         http.until("templates/base", json!({"name": "base"})).await;
@@ -43,7 +44,8 @@ fn the_tutorial_can_be_followed_from_top_to_bottom() {
         for words in ["\nrefused\n", "example.com", "1 /data/notes.txt"] {
             assert_says(&stdout, words);
         }
-        let requests: Vec<_> = sites.take_seen().into_iter().filter(|seen| seen["host"].is_string()).collect();
+        let requests: Vec<_> =
+            sites.take_seen().into_iter().filter(|seen| seen["host"].is_string()).collect();
         let sent: Vec<_> = requests.iter().map(|seen| json!([seen["host"], seen["key"]])).collect();
         assert_eq!(sent, [json!(["api.github.com", format!("Bearer {KEY}")])]);
     });

@@ -53,7 +53,8 @@ async fn usage_is_exact_and_the_same_everywhere_and_outlives_a_failover_a_trim_a
     });
     assert_has(&by_team["items"][0], row);
     assert_has(&by_team["items"][1], json!({"key": "ops", "paused_seconds": 0.0}));
-    let within = format!("from={}&to={}", ended - Duration::from_millis(700), ended - Duration::from_millis(450));
+    let within =
+        format!("from={}&to={}", ended - Duration::from_millis(700), ended - Duration::from_millis(450));
     let part = usage(&acme, &within).await;
     assert_has(&part["items"][0], json!({"key": "acme", "running_seconds": 0.0, "paused_seconds": 0.25}));
 
@@ -77,7 +78,11 @@ async fn usage_is_exact_and_the_same_everywhere_and_outlives_a_failover_a_trim_a
     let (by_tenant, audited) = (usage(&http, "").await, json_of(&mut cluster.cli("audit usage")).await);
     let figure = |row: &Value, name: &str| row[name].as_f64().unwrap();
     let never_paused = &audited["tenants"][1];
-    assert!((figure(never_paused, "sandbox_hours") * 3600.0 - figure(&by_tenant["items"][1], "running_seconds")).abs() < 1e-6);
+    assert!(
+        (figure(never_paused, "sandbox_hours") * 3600.0 - figure(&by_tenant["items"][1], "running_seconds"))
+            .abs()
+            < 1e-6
+    );
     assert_eq!(audited["tenants"][0]["paused_seconds"], by_tenant["items"][0]["paused_seconds"]);
 
     // More keys than the ledger keeps. The log still has them.
@@ -89,7 +94,8 @@ async fn usage_is_exact_and_the_same_everywhere_and_outlives_a_failover_a_trim_a
     let keys = ["c9", "d9", "e0"];
     for key in keys {
         let (replayed, id) = (usage(&http, &format!("by=label.{key}")).await, &key[..1]);
-        let lived = seconds(time_of(&http, id, "SandboxBound").await, time_of(&http, id, "SandboxEnded").await);
+        let lived =
+            seconds(time_of(&http, id, "SandboxBound").await, time_of(&http, id, "SandboxEnded").await);
         assert_has(&replayed["items"][0], json!({"key": id, "running_seconds": lived}));
         assert_eq!(replayed, json_of(&mut cluster.cli(&format!("audit usage --by label.{key}"))).await);
     }
@@ -119,5 +125,9 @@ async fn usage_is_exact_and_the_same_everywhere_and_outlives_a_failover_a_trim_a
     assert_eq!(standby.delete("tenants/acme").await.0, 200);
     let namesake = Http::new(&standby.url, &cluster.token(json!({"role": "tenant", "tenant": "acme"})).await);
     assert_eq!(usage(&namesake, "").await["items"], json!([]));
-    assert_eq!(usage(&standby, "by=label.team&tenant=acme").await, own, "an admin can still bill the earlier one");
+    assert_eq!(
+        usage(&standby, "by=label.team&tenant=acme").await,
+        own,
+        "an admin can still bill the earlier one"
+    );
 }

@@ -69,7 +69,10 @@ impl Receiver {
             while let Ok((socket, _)) = listener.accept().await {
                 let receiver = serving.clone();
                 let service = service_fn(move |request| receiver.clone().answer(request));
-                tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+                tokio::spawn(
+                    hyper::server::conn::http1::Builder::new()
+                        .serve_connection(TokioIo::new(socket), service),
+                );
             }
         });
         receiver
@@ -79,7 +82,8 @@ impl Receiver {
         let (head, body) = request.into_parts();
         let Ok(body) = body.collect().await else { return Ok(Response::default()) };
         let body = String::from_utf8(body.to_bytes().into()).unwrap();
-        let headers = head.headers.iter().map(|(name, value)| (name.to_string(), value.to_str().unwrap().to_owned()));
+        let headers =
+            head.headers.iter().map(|(name, value)| (name.to_string(), value.to_str().unwrap().to_owned()));
         let status = {
             let (manner, deliveries) = &mut *self.state.lock().unwrap();
             let status = manner(&body);
@@ -114,7 +118,8 @@ impl Receiver {
     async fn is_signed_by(&self, secret: &str) -> bool {
         let mut python = Command::new(repository().join("tests/e2b/.venvs/new/bin/python"));
         let attempts = self.attempts();
-        let (_, stdout, stderr) = outcome(python.args(["-c", VERIFY, secret, &json!(attempts).to_string()])).await;
+        let (_, stdout, stderr) =
+            outcome(python.args(["-c", VERIFY, secret, &json!(attempts).to_string()])).await;
         assert!(stderr.is_empty() || stderr.contains("No matching signature"), "{stderr}");
         !attempts.is_empty() && stdout.trim() == attempts.len().to_string()
     }
@@ -148,7 +153,8 @@ async fn every_event_arrives_signed_through_failures_a_trim_a_failover_and_a_res
     let (http, host) = (cluster.http.clone(), private_host());
     let healthy = Receiver::start(&host, |_| 204).await;
     let down = Receiver::start(&host, |_| 503).await;
-    let picky = Receiver::start(&host, |body| if body.contains(r#""sandbox":"s0""#) { 400 } else { 200 }).await;
+    let picky =
+        Receiver::start(&host, |body| if body.contains(r#""sandbox":"s0""#) { 400 } else { 200 }).await;
     let (slow, gone) = (Receiver::start(&host, |_| HANG).await, Receiver::start(&host, |_| 410).await);
     let moved = Receiver::start(&host, |_| 307).await;
     standby.until("status", json!({"leader": http.get("status").await.1["server"]})).await;
@@ -165,8 +171,10 @@ async fn every_event_arrives_signed_through_failures_a_trim_a_failover_and_a_res
         bodies.sort_by_key(|body| body["data"]["index"].as_u64());
         bodies
     };
-    let expected: Vec<_> =
-        events.iter().map(|event| json!({"type": event["type"], "timestamp": event["at"], "data": event})).collect();
+    let expected: Vec<_> = events
+        .iter()
+        .map(|event| json!({"type": event["type"], "timestamp": event["at"], "data": event}))
+        .collect();
     assert_eq!(by_index(healthy.accepted(20).await), expected);
     standby.until(&of_healthy, json!({"status": {"pending": 0, "delivered": 20, "message": null}})).await;
     assert_eq!(healthy.attempts().len(), 20);
@@ -191,8 +199,11 @@ async fn every_event_arrives_signed_through_failures_a_trim_a_failover_and_a_res
     let accepted = down.accepted(20).await;
     let place = |body: &Value| accepted.iter().position(|own| own == body).unwrap();
     assert!(expected.chunks(2).all(|life| place(&life[0]) < place(&life[1])), "each sandbox's come in order");
-    let attempts: BTreeSet<_> =
-        down.attempts().into_iter().map(|attempt| (attempt.headers["webhook-id"].clone(), attempt.body)).collect();
+    let attempts: BTreeSet<_> = down
+        .attempts()
+        .into_iter()
+        .map(|attempt| (attempt.headers["webhook-id"].clone(), attempt.body))
+        .collect();
     assert_eq!(attempts.len(), 20, "a message keeps its id and its body");
     assert!(down.is_signed_by(&secret).await);
 
@@ -223,9 +234,13 @@ async fn a_tenants_webhook_gets_only_its_own_events_and_reaches_only_what_the_op
     for body in [json!({"url": own.url, "types": ["Nonsense"]}), json!({"url": own.url, "secret": "weak"})] {
         assert_eq!(acme.post("webhooks", body).await.0, 400);
     }
-    let of_admin = json_of(&mut cluster.cli(&format!("webhook create {} --type SandboxEnded", closed.url))).await;
+    let of_admin =
+        json_of(&mut cluster.cli(&format!("webhook create {} --type SandboxEnded", closed.url))).await;
     let of_admin = format!("webhooks/{}", of_admin["id"].as_str().unwrap());
-    assert_eq!([acme.get(&of_admin).await.0, acme.put(&of_admin, json!({})).await.0, acme.delete(&of_admin).await.0], [404; 3]);
+    assert_eq!(
+        [acme.get(&of_admin).await.0, acme.put(&of_admin, json!({})).await.0, acme.delete(&of_admin).await.0],
+        [404; 3]
+    );
 
     let client = Client::connect(&cluster.nats_url_with(&token), Default::default()).await.unwrap();
     let client = client.as_tenant("acme".parse().unwrap());
@@ -247,7 +262,8 @@ async fn a_tenants_webhook_gets_only_its_own_events_and_reaches_only_what_the_op
 
     let given = http.post("webhooks?tenant=acme", json!({"url": closed.url, "enabled": false})).await.1;
     assert_has(&given, json!({"tenant": "acme", "is_trusted": true}));
-    let changed = acme.put(&format!("webhooks/{}", given["id"].as_str().unwrap()), json!({"url": own.url})).await.1;
+    let changed =
+        acme.put(&format!("webhooks/{}", given["id"].as_str().unwrap()), json!({"url": own.url})).await.1;
     assert_has(&changed, json!({"is_trusted": false, "enabled": false}));
 
     acme.until(&of_named, json!({"status": {"pending": 0}})).await;
@@ -274,13 +290,18 @@ async fn e2bs_routes_list_and_send_lifecycle_events() {
     let (_agent, http) = (cluster.simulated_workers(1).await, &cluster.http);
     let other = cluster.token(json!({"role": "tenant", "tenant": "other"})).await;
     let call_as = async |key: &str, method: &str, path: &str, body: Value| {
-        let answer = http.send(method, &format!("/events/{path}"), &[("x-api-key", key)], body.to_string()).await;
+        let answer =
+            http.send(method, &format!("/events/{path}"), &[("x-api-key", key)], body.to_string()).await;
         let (head, body) = answer.unwrap().into_parts();
-        (head.status.as_u16(), serde_json::from_slice::<Value>(&body.collect().await.unwrap().to_bytes()).unwrap())
+        (
+            head.status.as_u16(),
+            serde_json::from_slice::<Value>(&body.collect().await.unwrap().to_bytes()).unwrap(),
+        )
     };
     let call = async |method: &str, path: &str, body: Value| call_as(TOKEN, method, path, body).await;
     let receiver = Receiver::start(&private_host(), |_| 200).await;
-    let types = ["created", "updated", "paused", "resumed", "killed"].map(|step| format!("sandbox.lifecycle.{step}"));
+    let types =
+        ["created", "updated", "paused", "resumed", "killed"].map(|step| format!("sandbox.lifecycle.{step}"));
     let wanted = json!({"name": "n", "url": receiver.url, "enabled": true, "events": types, "signatureSecret": "plain"});
     assert_eq!(call_as(&other, "POST", "webhooks", wanted.clone()).await.0, 400);
     let (status, webhook) = call("POST", "webhooks", wanted).await;
@@ -300,12 +321,14 @@ async fn e2bs_routes_list_and_send_lifecycle_events() {
     assert_has(&sent[4], json!({"sandbox_id": uid, "sandboxId": uid, "event_data": data}));
     assert!(receiver.is_signed_by("plain").await);
     claim_and_release(http, "b").await;
-    let listed = call("GET", &format!("sandboxes/{}?orderAsc=true", uid.as_str().unwrap()), json!({})).await.1;
+    let listed =
+        call("GET", &format!("sandboxes/{}?orderAsc=true", uid.as_str().unwrap()), json!({})).await.1;
     assert_eq!(listed, json!(sent));
     assert_eq!(call("GET", "sandboxes?offset=2&limit=2", json!({})).await.1, json!([sent[4], sent[3]]));
     assert_eq!(call_as(&other, "GET", "sandboxes", json!({})).await.1, json!([]));
 
-    let changed = call("PATCH", &path, json!({"enabled": false, "events": ["sandbox.lifecycle.killed"]})).await.1;
+    let changed =
+        call("PATCH", &path, json!({"enabled": false, "events": ["sandbox.lifecycle.killed"]})).await.1;
     assert_has(&changed, json!({"enabled": false, "name": "n", "events": ["sandbox.lifecycle.killed"]}));
     assert_eq!(call("DELETE", &path, json!({})).await.0, 200);
     assert_eq!(call("GET", &path, json!({})).await.0, 404);

@@ -26,7 +26,8 @@ impl Agent {
         if held.policy.stamp < egress.policy.stamp {
             *held = Arc::clone(egress);
         }
-        matches!(order, Order::Egress { .. }).then(|| EgressReport::new(uid, egress.policy.stamp, &held.policy))
+        matches!(order, Order::Egress { .. })
+            .then(|| EgressReport::new(uid, egress.policy.stamp, &held.policy))
     }
 }
 
@@ -47,7 +48,10 @@ async fn save(world: &World, name: &str, value: &str) {
 }
 
 async fn delete(world: &World, name: &str) {
-    world.control(Control::DeleteSecret { tenant: TenantId::default(), name: name.parse().unwrap() }).await.unwrap();
+    world
+        .control(Control::DeleteSecret { tenant: TenantId::default(), name: name.parse().unwrap() })
+        .await
+        .unwrap();
 }
 
 fn with_key() -> Value {
@@ -92,7 +96,9 @@ fn is_confirmed(world: &World) -> bool {
 }
 
 fn egress_orders(world: &World, worker: &str) -> usize {
-    world.agent(worker, |agent| agent.orders.iter().filter(|order| matches!(order, Order::Egress { .. })).count())
+    world.agent(worker, |agent| {
+        agent.orders.iter().filter(|order| matches!(order, Order::Egress { .. })).count()
+    })
 }
 
 fn assert_nothing_stored_has(world: &World, value: &str) {
@@ -145,7 +151,10 @@ async fn a_headers_own_value_is_encrypted_and_still_tells_a_repeat_from_another_
     assert!(!world.submit("a", outbound(&egress)).await.unwrap().is_new);
     assert_eq!(world.submit("a", outbound(&own("other"))).await.unwrap_err().code, ErrorCode::AlreadyExists);
     assert_eq!(change(&world, &egress).await, Ok(false));
-    assert_eq!(json!(world.sandbox("a").spec.egress), json!({"headers": [{"host": "a.test", "header": "X-Key"}]}));
+    assert_eq!(
+        json!(world.sandbox("a").spec.egress),
+        json!({"headers": [{"host": "a.test", "header": "X-Key"}]})
+    );
 
     save(&world, "key", "hunter3").await;
     assert_eq!(values(&world, "a"), ["swordfish hunter3 ${other}"]);
@@ -189,7 +198,10 @@ async fn changed_lists_follow_a_sandbox_everywhere_and_its_claim_can_still_be_re
     change(&world, &with_key()).await.unwrap();
     world.leader.fleet.move_sandbox(key("a"), None).await.unwrap();
     pass(0).await;
-    assert_eq!((world.worker_of("a").as_str(), values(&world, "a")), ("w2", vec!["Bearer hunter2".to_owned()]));
+    assert_eq!(
+        (world.worker_of("a").as_str(), values(&world, "a")),
+        ("w2", vec!["Bearer hunter2".to_owned()])
+    );
     let before = egress_orders(&world, "w1");
     save(&world, "key", "hunter3").await;
     assert_eq!(egress_orders(&world, "w1"), before);
@@ -231,7 +243,7 @@ async fn a_secret_is_its_tenants_alone_and_goes_with_it() {
     world.control(create()).await.unwrap();
     save_as(&world, "acme", "key", "hunter2").await.unwrap();
     let refusal = world.submit("a", outbound(&with_key())).await.unwrap_err();
-    assert!(refusal.message.contains("sandfleet secret set key"), "{refusal}");
+    assert!(refusal.message.contains("needs the secret key"), "{refusal}");
 
     world.control(Control::DeleteTenant(acme.clone())).await.unwrap();
     world.control(create()).await.unwrap();

@@ -179,7 +179,8 @@ fn rows(world: &World, by: &str, period: Range<Timestamp>) -> Vec<(String, [u64;
         assert_eq!((tally.show(), rest), (summary.clone(), Vec::new()));
     }
     let rows = summary.items.into_iter();
-    rows.map(|row| (row.key.unwrap_or_default(), row.used.columns().map(|figure| figure.round() as u64))).collect()
+    rows.map(|row| (row.key.unwrap_or_default(), row.used.columns().map(|figure| figure.round() as u64)))
+        .collect()
 }
 
 const ALWAYS: Range<Timestamp> = Timestamp::MIN..Timestamp::MAX;

@@ -1,7 +1,8 @@
 //! What waits for a webhook is state: it is in snapshots and backups, and goes with its tenant.
 
 use sandfleet_events::{
-    EncryptedSecret, ErrorCode, LeaseRequest, OperatorChange, Uid, WebhookChanges, WebhookKey, WebhookProgress,
+    EncryptedSecret, ErrorCode, LeaseRequest, OperatorChange, Uid, WebhookChanges, WebhookKey,
+    WebhookProgress,
 };
 use sandfleet_model::{Control, LeaseChange, Payload, View, WebhookAction, WebhookRequest};
 use serde_json::json;
@@ -19,7 +20,11 @@ fn creation(tenant: &str, number: u64, types: &str) -> (WebhookKey, Control) {
 }
 
 fn request(key: &WebhookKey, action: WebhookAction) -> Control {
-    Control::ChangeWebhook(Box::new(WebhookRequest { tenant: key.tenant.clone(), id: key.id.clone(), action }))
+    Control::ChangeWebhook(Box::new(WebhookRequest {
+        tenant: key.tenant.clone(),
+        id: key.id.clone(),
+        action,
+    }))
 }
 
 async fn create(world: &World, tenant: &str, number: u64, types: &str) -> WebhookKey {
@@ -30,10 +35,11 @@ async fn create(world: &World, tenant: &str, number: u64, types: &str) -> Webhoo
 
 /// The types of the events that wait.
 fn pending(view: &View, key: &WebhookKey) -> String {
-    let kinds = view.pending_messages(key, 0, 100).into_iter().map(|(_, message)| match message.payload().unwrap() {
-        Payload::Feed(item) => item.kind,
-        Payload::Lifecycle(event) => event.kind().replace("sandbox.lifecycle.", ""),
-    });
+    let kinds =
+        view.pending_messages(key, 0, 100).into_iter().map(|(_, message)| match message.payload().unwrap() {
+            Payload::Feed(item) => item.kind,
+            Payload::Lifecycle(event) => event.kind().replace("sandbox.lifecycle.", ""),
+        });
     kinds.collect::<Vec<_>>().join(" ")
 }
 
@@ -75,7 +81,10 @@ async fn what_was_not_delivered_is_in_a_snapshot_and_in_a_backup_and_a_restore_r
 async fn a_tenant_has_only_so_many_webhooks_and_they_go_with_it() {
     let world = World::new().await;
     let tenant = || "acme".parse().unwrap();
-    world.control(Control::ConfigureTenant { tenant: tenant(), changes: Default::default(), cas: None }).await.unwrap();
+    world
+        .control(Control::ConfigureTenant { tenant: tenant(), changes: Default::default(), cas: None })
+        .await
+        .unwrap();
     for number in 1..=20 {
         create(&world, "acme", number, "").await;
     }
@@ -96,7 +105,10 @@ async fn e2bs_events_tell_of_a_pause_once_and_never_of_a_move() {
     world.join_saving(&["w2"]).await;
     world.leader.fleet.move_sandbox(key("a"), None).await.unwrap();
     pass(5).await;
-    assert_eq!((world.worker_of("a"), pending(&world.leader.view, &webhook)), ("w2".to_owned(), String::new()));
+    assert_eq!(
+        (world.worker_of("a"), pending(&world.leader.view, &webhook)),
+        ("w2".to_owned(), String::new())
+    );
     for change in [LeaseChange::PAUSE, HIBERNATE] {
         world.change("a", change).await.unwrap();
         pass(5).await;

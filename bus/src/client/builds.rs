@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use sandfleet_events::{Build, BuildCache, BuildId, BuildLog, BuildPlan, NewBuild, Page, Template, TemplateId};
+use sandfleet_events::{
+    Build, BuildCache, BuildId, BuildLog, BuildPlan, NewBuild, Page, Template, TemplateId,
+};
 
 use super::{Client, ClientError};
 use crate::build_verbs::{
@@ -33,7 +35,8 @@ impl Client {
         name: Option<TemplateId>,
         page_token: Option<String>,
     ) -> Result<Page<Build>, ClientError> {
-        self.request("list_builds", &ListBuildsRequest { name, page_size: None, page_token }, Duration::ZERO).await
+        self.request("list_builds", &ListBuildsRequest { name, page_size: None, page_token }, Duration::ZERO)
+            .await
     }
 
     /// The entries from `offset` on. While the build goes on, it waits some seconds for one.
@@ -52,7 +55,11 @@ impl Client {
     }
 
     /// Gives the tenant's template further tags, and then the templates that those name.
-    pub async fn assign_tags(&self, name: &TemplateId, tags: Vec<String>) -> Result<Page<Template>, ClientError> {
+    pub async fn assign_tags(
+        &self,
+        name: &TemplateId,
+        tags: Vec<String>,
+    ) -> Result<Page<Template>, ClientError> {
         self.request("assign_tags", &AssignTagsRequest { name: name.clone(), tags }, Duration::ZERO).await
     }
 

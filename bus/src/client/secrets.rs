@@ -11,7 +11,8 @@ use crate::verbs::{DEFAULT_RENEW_TIMEOUT, Named};
 impl Client {
     /// Stores a secret, or gives it a new value, which running sandboxes then use.
     pub async fn set_secret(&self, name: &SecretName, secret: NewSecret) -> Result<Secret, ClientError> {
-        let request = SetSecretRequest { name: name.clone(), value: secret.value, labels: secret.labels, cas: None };
+        let request =
+            SetSecretRequest { name: name.clone(), value: secret.value, labels: secret.labels, cas: None };
         self.request("set_secret", &request, Duration::ZERO).await
     }
 

@@ -24,8 +24,13 @@ impl Client {
     }
 
     /// What waits is tried again at once.
-    pub async fn update_webhook(&self, id: &WebhookId, changes: WebhookChanges) -> Result<Webhook, ClientError> {
-        self.request("update_webhook", &UpdateWebhookRequest { id: id.clone(), changes }, Duration::ZERO).await
+    pub async fn update_webhook(
+        &self,
+        id: &WebhookId,
+        changes: WebhookChanges,
+    ) -> Result<Webhook, ClientError> {
+        self.request("update_webhook", &UpdateWebhookRequest { id: id.clone(), changes }, Duration::ZERO)
+            .await
     }
 
     /// The events that wait for it are dropped.

@@ -81,7 +81,8 @@ mod tests {
 
     #[test]
     fn a_request_gets_the_headers_of_the_narrowest_host_that_have_a_value() {
-        let headers = [("*.a.com", "Wide"), ("*.b.a.com", "Narrow"), ("x.a.com", "Exact"), ("x.a.com", "Gone")];
+        let headers =
+            [("*.a.com", "Wide"), ("*.b.a.com", "Narrow"), ("x.a.com", "Exact"), ("x.a.com", "Gone")];
         let headers = headers.map(|(host, header)| json!({"host": host, "header": header, "secret": "k"}));
         let mut order = EgressOrder::of_lists(serde_json::from_value(json!({"headers": headers})).unwrap());
         order.values = vec![Some("1".into()), Some("2".into()), Some("3".into()), None];
@@ -89,6 +90,9 @@ mod tests {
             let headers = order.headers_for(host).into_iter();
             headers.map(|(name, value)| format!("{name}: {}", value.expose())).collect::<String>()
         };
-        assert_eq!(["y.a.com", "y.b.a.com", "X.a.com", "a.com"].map(given), ["Wide: 1", "Narrow: 2", "Exact: 3", ""]);
+        assert_eq!(
+            ["y.a.com", "y.b.a.com", "X.a.com", "a.com"].map(given),
+            ["Wide: 1", "Narrow: 2", "Exact: 3", ""]
+        );
     }
 }

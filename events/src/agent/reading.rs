@@ -119,7 +119,9 @@ impl<'de> Visitor<'de> for OrderVisitor {
             })
         };
         Ok(match given!(kind) {
-            Kind::Start => Order::Start { target: target()?, spec: given!(spec), request_id, tenancy, egress },
+            Kind::Start => {
+                Order::Start { target: target()?, spec: given!(spec), request_id, tenancy, egress }
+            }
             Kind::Renew => Order::Renew(target()?),
             Kind::Pause => Order::Pause(target()?),
             Kind::Resume => Order::Resume(target()?),

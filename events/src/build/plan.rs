@@ -185,7 +185,9 @@ impl BuildAction {
                 refuse("user: is empty, or holds NUL: name one")
             }
             Self::Run { command, .. } => check_command(command),
-            Self::Copy(copy) if copy.paths.is_empty() || copy.paths.iter().chain([&copy.to]).any(is_unfit) => {
+            Self::Copy(copy)
+                if copy.paths.is_empty() || copy.paths.iter().chain([&copy.to]).any(is_unfit) =>
+            {
                 refuse("copy: a path is missing or empty, or holds NUL: name what to copy, and where to")
             }
             Self::Copy(copy) if copy.mode > Some(0o7777) => refuse("mode: is too large: use at most 4095"),
@@ -234,7 +236,9 @@ impl BuildPlan {
             )));
         }
         if Encoding::MessagePack.encode(self).len() > MAX_PLAN_BYTES {
-            return Err(ApiError::invalid("the plan is over 256 KiB: put long scripts in files, and copy those"));
+            return Err(ApiError::invalid(
+                "the plan is over 256 KiB: put long scripts in files, and copy those",
+            ));
         }
         for (number, stage) in self.stages.iter().enumerate() {
             let checked = match &stage.from {
@@ -250,7 +254,9 @@ impl BuildPlan {
         self.startup.iter().try_for_each(Startup::check)?;
         let egress = self.egress.clone().map(Egress::validate).transpose()?.flatten();
         if egress.is_some_and(|egress| egress.headers.iter().any(|header| header.value.is_some())) {
-            return Err(ApiError::invalid("egress: a build's header cannot have a value: name a stored secret"));
+            return Err(ApiError::invalid(
+                "egress: a build's header cannot have a value: name a stored secret",
+            ));
         }
         within("timeout_seconds", self.timeout_seconds.unwrap_or(1), 1, MAX_TIMEOUT_SECONDS).map(drop)
     }

@@ -78,7 +78,8 @@ impl EgressHeader {
 
     /// The length of its own value, encrypted or not.
     pub(super) fn value_bytes(&self) -> usize {
-        let encrypted = self.encrypted.as_ref().map_or(0, |encrypted| encrypted.bytes.len().saturating_sub(TAG_BYTES));
+        let encrypted =
+            self.encrypted.as_ref().map_or(0, |encrypted| encrypted.bytes.len().saturating_sub(TAG_BYTES));
         encrypted + self.value.as_ref().map_or(0, |value| value.expose().len())
     }
 }
@@ -123,7 +124,8 @@ impl FromStr for HeaderName {
     fn from_str(text: &str) -> Result<Self, ApiError> {
         let name = text.trim();
         // A token of RFC 9110.
-        let is_token = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte));
+        let is_token =
+            name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte));
         if !is_token || !(1..=MAX_NAME_BYTES).contains(&name.len()) {
             return Err(ApiError::invalid(format!(
                 "{} is not a header's name: use 1 to {MAX_NAME_BYTES} letters, digits or '-', as in Authorization",

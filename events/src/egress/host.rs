@@ -37,7 +37,8 @@ impl HostPattern {
     }
 
     /// Of two patterns that match one name, the higher is the narrower.
-    pub(crate) fn narrowness(&self) -> (bool, usize) {
+    #[doc(hidden)]
+    pub fn narrowness(&self) -> (bool, usize) {
         (!self.0.starts_with('*'), self.0.len())
     }
 }
@@ -54,7 +55,8 @@ impl FromStr for HostPattern {
                 && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_'))
         };
         // Programs read such a name as an address.
-        let is_numeric = name.rsplit('.').next().is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()));
+        let is_numeric =
+            name.rsplit('.').next().is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()));
         if pattern.len() <= MAX_NAME_BYTES && name.split('.').all(is_label) && !is_numeric {
             return Ok(Self(pattern.to_ascii_lowercase().into()));
         }
@@ -84,7 +86,8 @@ pub enum Destination {
 
 impl PartialSchema for Destination {
     fn schema() -> RefOr<Schema> {
-        let about = "Such as `203.0.113.0/24`, one address, `pypi.org`, or `*.github.com` for every name below that.";
+        let about =
+            "Such as `203.0.113.0/24`, one address, `pypi.org`, or `*.github.com` for every name below that.";
         ObjectBuilder::new().schema_type(Type::String).description(Some(about)).into()
     }
 }

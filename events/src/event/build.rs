@@ -8,11 +8,11 @@ use crate::{BuildId, BuildPlan, Digest, EncryptedSecret, TokenId};
 /// All that a leader needs to run a build.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct BuildJob {
-    /// It has no logins.
+    /// It has no logins, and its variables have empty values.
     pub plan: BuildPlan,
-    /// The plan's logins, as JSON, by the number of their stage.
+    /// Those logins and values, as JSON.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub logins: Option<EncryptedSecret>,
+    pub secrets: Option<EncryptedSecret>,
     /// The sandboxes are claimed, and the templates saved, with this token's rights.
     pub asked_by: Option<TokenId>,
     pub is_admin: bool,

@@ -53,10 +53,18 @@ pub struct SnapshotJob {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SnapshotPurpose {
-    Template { name: TemplateId },
+    Template {
+        name: TemplateId,
+    },
     /// The build itself names what is captured.
-    Build { build: crate::BuildId },
-    Fork { id: Option<SandboxId>, count: u32, ttl_seconds: Option<u64> },
+    Build {
+        build: crate::BuildId,
+    },
+    Fork {
+        id: Option<SandboxId>,
+        count: u32,
+        ttl_seconds: Option<u64>,
+    },
 }
 
 /// A sandbox's files, as its agent has packed them. They may not be stored yet.

@@ -7,12 +7,12 @@ use strum::{IntoStaticStr, VariantNames};
 use utoipa::ToSchema;
 
 use super::build::{BuildJob, Cached};
-use crate::{Build, BuildFailure, BuildId, BuildTotals};
 use super::job::{Capture, SnapshotJob, UploadJob};
 use crate::{
     ApiError, AutopilotSettings, Digest, JobId, KeyRing, PartId, SandboxUid, SchedulerSettings, ServerId,
     StoredEnv, Template, TemplateKey, TenantId, TenantLimits, Timestamp, Token, TokenId, Uid,
 };
+use crate::{Build, BuildFailure, BuildId, BuildTotals};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct OperatorEvent {
@@ -90,7 +90,13 @@ pub enum OperatorChange {
     /// A step's result, or an upload, is kept for the tenant's builds.
     BuildCached { tenant: TenantId, key: Digest, entry: Cached },
     /// The build's templates are saved. With a `failure`, none is. It has `used` these keys of the cache.
-    BuildEnded { tenant: TenantId, build: BuildId, failure: Option<BuildFailure>, totals: BuildTotals, used: Vec<Digest> },
+    BuildEnded {
+        tenant: TenantId,
+        build: BuildId,
+        failure: Option<BuildFailure>,
+        totals: BuildTotals,
+        used: Vec<Digest>,
+    },
     /// These ended builds, with their logs, and these keys of the cache are forgotten.
     BuildsPruned { tenant: TenantId, builds: Vec<BuildId>, keys: Vec<Digest> },
     /// The log names these parts of checkpoints no more, and never will again, so their chunks are deleted.

@@ -127,7 +127,11 @@ pub enum SandboxChange {
     },
     /// The sandbox has new lists and headers, in place of those in its spec.
     EgressChanged {
-        #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::egress::known_lists")]
+        #[serde(
+            default,
+            skip_serializing_if = "Option::is_none",
+            deserialize_with = "crate::egress::known_lists"
+        )]
         egress: Option<Box<crate::Egress>>,
         changed_at: Timestamp,
     },

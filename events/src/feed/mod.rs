@@ -141,9 +141,8 @@ impl FeedFilter {
                 }
                 OperatorChange::TemplateSaved { template } => (template.tenant.as_ref(), None, None, None),
                 OperatorChange::TemplateDeleted { template } => (template.tenant.as_ref(), None, None, None),
-                OperatorChange::VolumeCreated { tenant, .. } | OperatorChange::VolumeDeleted { tenant, .. } => {
-                    (Some(tenant), None, None, None)
-                }
+                OperatorChange::VolumeCreated { tenant, .. }
+                | OperatorChange::VolumeDeleted { tenant, .. } => (Some(tenant), None, None, None),
                 OperatorChange::SecretSaved { secret, .. } => (Some(&secret.tenant), None, None, None),
                 OperatorChange::SecretDeleted { tenant, .. } => (Some(tenant), None, None, None),
                 OperatorChange::BuildCreated { build } => (Some(&build.tenant), None, None, None),

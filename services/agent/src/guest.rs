@@ -92,7 +92,9 @@ pub(crate) async fn make_copy(
 /// For a guest whose sandbox has got headers since its setup.
 pub(crate) async fn send_trust(guest: Box<dyn Io>, trust: &Trust) -> anyhow::Result<()> {
     let body = Full::new(Bytes::from(serde_json::to_vec(trust)?));
-    send(guest, Request::post(TRUST_PATH).header(CONTENT_TYPE, "application/json").body(body)?).await.map(drop)
+    send(guest, Request::post(TRUST_PATH).header(CONTENT_TYPE, "application/json").body(body)?)
+        .await
+        .map(drop)
 }
 
 /// A tar, by its `Content-Encoding`.

@@ -12,8 +12,8 @@ use sandfleet_events::agent::{
     Cause, LEASE_GRACE, Report, ReportedState, RestoreOrder, Roster, RosterEntry, SaveOrder, SaveOutcome,
     Target, roster_digest,
 };
-use sandfleet_events::{Epoch, LogId, PartId, Resources, SandboxId, SandboxUid, Saves, Timestamp, Uid};
 use sandfleet_events::agent::{EgressOrder, EgressReport};
+use sandfleet_events::{Epoch, LogId, PartId, Resources, SandboxId, SandboxUid, Saves, Timestamp, Uid};
 use tokio::sync::watch;
 
 use crate::lease::{Lease, LeaseClock};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
+use sandfleet_events::agent::EgressOrder;
 use sandfleet_events::agent::{
     DEFAULT_HEARTBEAT_INTERVAL, DRAINING_LABEL, EarlierStarts, Heartbeat, Order, Orders, Origin, Report,
     Reports, RestoreOrder, Roster, Target, Tenancy,
@@ -12,7 +13,6 @@ use sandfleet_events::{
     Epoch, Fields, GroupId, InstanceId, Labels, LogId, Platform, PoolId, RequestId, Resources, SandboxSpec,
     WorkerId,
 };
-use sandfleet_events::agent::EgressOrder;
 use sandfleet_telemetry::continue_trace;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};

@@ -94,7 +94,11 @@ impl Recording {
             }
             Some(mark) => {
                 if let Some(delay) = now.checked_sub(mark.at.saturating_add(SAMPLE_MILLIS))
-                    && self.measure(meter, mark, if delay < TOLERATED_DELAY_MILLIS { now - delay } else { now })
+                    && self.measure(
+                        meter,
+                        mark,
+                        if delay < TOLERATED_DELAY_MILLIS { now - delay } else { now },
+                    )
                 {
                     self.write(meter);
                 }
@@ -164,7 +168,8 @@ mod tests {
         assert_eq!(restarted.sample(&meter, 45_010, true), None);
         restarted.sample(&meter, 100_000, false);
         restarted.sample(&meter, 105_000, false);
-        let cpu = |range| restarted.history.samples(range).map(|(at, it)| (at, it.cpu_millis)).collect::<Vec<_>>();
+        let cpu =
+            |range| restarted.history.samples(range).map(|(at, it)| (at, it.cpu_millis)).collect::<Vec<_>>();
         assert_eq!(cpu(0..=10_000), [(5000, 500), (10_000, 0)]);
         assert_eq!(cpu(45_000..=200_000), [(45_000, 0), (105_000, 0)]);
     }

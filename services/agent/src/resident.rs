@@ -53,7 +53,13 @@ impl<T: Send + 'static> Drop for Holder<T> {
 
 impl Resident {
     pub(crate) fn new(allocation: Allocation, instance: Arc<dyn Instance>, lease: Lease) -> Self {
-        Self { recorder: Recorder::of(&*instance), allocation, instance, calls: Arc::default(), access: watch::Sender::new(Access::under(lease)) }
+        Self {
+            recorder: Recorder::of(&*instance),
+            allocation,
+            instance,
+            calls: Arc::default(),
+            access: watch::Sender::new(Access::under(lease)),
+        }
     }
 
     pub(crate) fn set_access(&self, access: Access) {

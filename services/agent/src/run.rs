@@ -97,7 +97,9 @@ async fn open_real(options: &Options) -> anyhow::Result<Real> {
         // The agent must still look after the sandboxes that it has.
         match crate::volumes::Store::open(folder, &options.data).await {
             Ok(store) => machine.volumes = Some(store),
-            Err(error) => tracing::warn!("volumes are not offered: --volumes {}: {error:#}", folder.display()),
+            Err(error) => {
+                tracing::warn!("volumes are not offered: --volumes {}: {error:#}", folder.display())
+            }
         }
     }
     Ok(Real::new(machine))

@@ -397,7 +397,10 @@ impl Allocation {
     /// What the sandbox may use, which can be more than the room that it takes.
     pub fn limits(&self) -> Resources {
         Resources::new(
-            self.origin.as_ref().and_then(|origin| origin.spec.cpu_max_millis).unwrap_or(self.size.cpu_millis),
+            self.origin
+                .as_ref()
+                .and_then(|origin| origin.spec.cpu_max_millis)
+                .unwrap_or(self.size.cpu_millis),
             self.memory_max_mib.unwrap_or(self.size.memory_mib),
             self.size.slots,
         )

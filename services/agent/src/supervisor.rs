@@ -188,7 +188,9 @@ impl<D: Driver> Life<'_, D> {
             let mut delay = wanted.time_to_next_step(uptime).min(LONGEST_SLEEP);
             // This comes before a save, so that the checkpoint has the last sample.
             let now = self.lease.time_at(uptime);
-            if let Some(next_sample) = sandbox.recorder.sample(&*sandbox.instance, now, self.lease.is_frozen()) {
+            if let Some(next_sample) =
+                sandbox.recorder.sample(&*sandbox.instance, now, self.lease.is_frozen())
+            {
                 delay = delay.min(next_sample);
             }
             if wanted != self.lease {
@@ -234,7 +236,9 @@ impl<D: Driver> Life<'_, D> {
     async fn set_egress(&self, DesiredEgress { order, asked }: DesiredEgress) {
         let uid = self.sandbox.allocation.uid;
         match self.sandbox.instance.set_egress(&order).await {
-            Ok(policy) => self.send(StatusUpdate::EgressInForce(EgressReport::new(uid.plain(), asked, &policy))),
+            Ok(policy) => {
+                self.send(StatusUpdate::EgressInForce(EgressReport::new(uid.plain(), asked, &policy)))
+            }
             Err(error) => tracing::warn!(%uid, "cannot change a sandbox's egress: {error:#}"),
         }
     }

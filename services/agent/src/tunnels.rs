@@ -74,7 +74,8 @@ impl<D: Driver> Tunnels<D> {
             Service::Logs => Encoding::Json.encode(&self.logs(request.sandbox, request.follower)?),
             Service::Usage => {
                 let sandbox = sandbox()?;
-                let history = if request.wants_history { sandbox.recorder.history() } else { Default::default() };
+                let history =
+                    if request.wants_history { sandbox.recorder.history() } else { Default::default() };
                 Encoding::Json.encode(&WithHistory { present: sandbox.instance.usage().await?, history })
             }
             Service::Refusals => {

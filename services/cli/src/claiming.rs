@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use sandfleet_events::{
-    Claim, Class, Labels, Network, OnDeadline, PoolId, RegionId, RequestId, Sandbox,
-    SandboxId, SandboxState, TemplateId, Timestamp, Uid, Wait,
+    Claim, Class, Labels, Network, OnDeadline, PoolId, RegionId, RequestId, Sandbox, SandboxId, SandboxState,
+    TemplateId, Timestamp, Uid, Wait,
 };
 
 use crate::arguments::{seconds, word};
@@ -128,7 +128,8 @@ impl ClaimOptions {
         claim.request_id = self.request_id;
         claim.template = self.template;
         if let Some(image) = &self.image {
-            claim.image_login = image.parse::<sandfleet_images::Reference>().context("--image")?.docker_login()?;
+            claim.image_login =
+                image.parse::<sandfleet_images::Reference>().context("--image")?.docker_login()?;
         }
         claim.image = self.image;
         claim.network = self.network;

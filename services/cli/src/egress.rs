@@ -16,7 +16,7 @@ pub struct EgressOptions {
     /// With the network outbound, what it cannot reach, such as 0.0.0.0/0 or *.example.com
     #[arg(long, value_delimiter = ',', value_name = "RANGE|HOST")]
     deny: Vec<Destination>,
-    /// Exceptions to --deny. With a host and no --deny, all else is denied
+    /// Exceptions to --deny. A host that is under no denied one also denies all else
     #[arg(long, value_delimiter = ',', value_name = "RANGE|HOST")]
     allow: Vec<Destination>,
     /// Add a stored secret to its requests for a host, as in 'api.example.com:Authorization=Bearer my-secret'
@@ -27,7 +27,8 @@ pub struct EgressOptions {
 impl EgressOptions {
     pub fn into_egress(self) -> anyhow::Result<Egress> {
         let mut egress = Egress::from_lists(self.allow, self.deny);
-        let has_effect = egress.allow.is_empty() || !egress.allow_hosts.is_empty() || !egress.denied().is_empty();
+        let has_effect =
+            egress.allow.is_empty() || !egress.allow_hosts.is_empty() || !egress.denied().is_empty();
         ensure!(has_effect, "--allow makes exceptions to --deny: add --deny 0.0.0.0/0 to close all else");
         egress.headers = self.header;
         Ok(egress)
@@ -37,7 +38,8 @@ impl EgressOptions {
 /// The last word is the secret's name.
 fn header(text: &str) -> anyhow::Result<EgressHeader> {
     let parts = text.split_once('=').and_then(|(place, value)| Some((place.split_once(':')?, value.trim())));
-    let ((host, name), value) = parts.context("write HOST:HEADER=SECRET, with the name of a stored secret")?;
+    let ((host, name), value) =
+        parts.context("write HOST:HEADER=SECRET, with the name of a stored secret")?;
     let (prefix, secret) = value.split_at(value.rfind(' ').map_or(0, |space| space + 1));
     let mut header = EgressHeader::new(host.parse()?, name.parse()?, secret.parse()?);
     header.prefix = prefix.to_owned();
@@ -57,10 +59,14 @@ pub struct Options {
 pub async fn run(global: &Global, client: &Client, options: Options) -> anyhow::Result<()> {
     let (path, egress) = (format!("sandboxes/{}/egress", options.id), options.lists.into_egress()?);
     let is_change = options.clear || !egress.is_empty();
-    let call = if is_change { Call::new(Method::PUT, path).json(&egress).repeatable() } else { Call::get(path) };
+    let call =
+        if is_change { Call::new(Method::PUT, path).json(&egress).repeatable() } else { Call::get(path) };
     let status: EgressStatus = client.call(&call).await?;
     output::with_rows(global, &status, status.refused.as_deref().unwrap_or_default())?;
-    ensure!(status.confirmed || !is_change, "the worker has not confirmed it, so the old lists may still hold: try again");
+    ensure!(
+        status.confirmed || !is_change,
+        "the worker has not confirmed it, so the old lists may still hold: try again"
+    );
     Ok(())
 }
 
@@ -83,7 +89,10 @@ pub fn summary(egress: &Egress) -> String {
         ("deny", joined(egress.denied(), ",")),
         ("headers", shown_headers(&egress.headers)),
     ];
-    joined(parts.iter().filter(|(_, list)| !list.is_empty()).map(|(name, list)| format!("{name} {list}")), "; ")
+    joined(
+        parts.iter().filter(|(_, list)| !list.is_empty()).map(|(name, list)| format!("{name} {list}")),
+        "; ",
+    )
 }
 
 impl Shown for EgressStatus {

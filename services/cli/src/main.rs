@@ -45,8 +45,8 @@ mod tenant;
 mod terminal;
 mod token;
 mod usage;
-mod webhook;
 mod volume;
+mod webhook;
 mod worker;
 
 use std::io::ErrorKind;

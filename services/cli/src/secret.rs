@@ -50,7 +50,9 @@ pub async fn run(global: &Global, command: SecretCommand) -> anyhow::Result<()> 
                 (Some(file), _) => from_file(&file).with_context(|| format!("--file {}", file.display()))?,
                 (None, Some(variable)) => {
                     let value = std::env::var(&variable).ok();
-                    value.with_context(|| format!("--from-env {variable}: it is not set here: export it"))?.into()
+                    value
+                        .with_context(|| format!("--from-env {variable}: it is not set here: export it"))?
+                        .into()
                 }
                 (None, None) => from_stdin()?,
             });

@@ -11,7 +11,9 @@ use crate::client::Call;
 use crate::output::{self, Shown};
 
 #[derive(Args)]
-#[command(after_help = "Example: sandfleet usage --from 2030-01-01T00:00:00Z --by label.team --csv > usage.csv")]
+#[command(
+    after_help = "Example: sandfleet usage --from 2030-01-01T00:00:00Z --by label.team --csv > usage.csv"
+)]
 pub struct Options {
     /// In RFC 3339 [default: all that is known]
     #[arg(long, value_name = "TIME")]
@@ -48,7 +50,9 @@ pub fn describe_gaps(gaps: &[UsageGap]) -> Option<String> {
 
 pub fn show(global: &Global, summary: &UsageSummary, as_csv: bool) -> anyhow::Result<()> {
     if summary.is_abridged {
-        output::note("there were more keys than are kept, so some of their usage is in the row that has no key");
+        output::note(
+            "there were more keys than are kept, so some of their usage is in the row that has no key",
+        );
     }
     let mut stdout = std::io::stdout();
     Ok(match as_csv {

@@ -78,10 +78,15 @@ pub async fn run(global: &Global, command: WebhookCommand) -> anyhow::Result<()>
             if global.json {
                 return Ok(output::json(&issued)?);
             }
-            output::note(format_args!("webhook {} is created. Its secret cannot be shown again", issued.webhook.id));
+            output::note(format_args!(
+                "webhook {} is created. Its secret cannot be shown again",
+                issued.webhook.id
+            ));
             return Ok(output::line(output::escaped(issued.secret.expose(), &[]))?);
         }
-        WebhookCommand::List => return Ok(output::list(global, &client.all::<Webhook>(&Call::get("webhooks")).await?)?),
+        WebhookCommand::List => {
+            return Ok(output::list(global, &client.all::<Webhook>(&Call::get("webhooks")).await?)?);
+        }
         WebhookCommand::Get { id } => Call::get(path(&id)),
         WebhookCommand::Set { id, receiver, enabled, settings } => {
             let mut changes = WebhookChanges::default();

@@ -83,7 +83,8 @@ impl Span {
         let (from, to) = (*range.start(), *range.end());
         let first = from.saturating_sub(start).div_ceil(step).max(1);
         let last = (self.length() / step).max(1);
-        let times = (first..=last).map(move |number| start.saturating_add(number.saturating_mul(step)).min(end));
+        let times =
+            (first..=last).map(move |number| start.saturating_add(number.saturating_mul(step)).min(end));
         times.take_while(move |&time| time <= to).filter(move |&time| from <= time)
     }
 }
@@ -125,7 +126,8 @@ impl UsageHistory {
             pair[1].end.saturating_sub(pair[0].start) as f64 / now.saturating_sub(pair[0].start).max(1) as f64
         };
         let neighbours = self.0.windows(2).enumerate().filter(|(_, pair)| pair[0].end == pair[1].start);
-        let finest = neighbours.map(|(place, pair)| (place, part_of_age(pair))).min_by(|a, b| a.1.total_cmp(&b.1));
+        let finest =
+            neighbours.map(|(place, pair)| (place, part_of_age(pair))).min_by(|a, b| a.1.total_cmp(&b.1));
         match finest.filter(|&(_, part)| part <= COARSEST_PART) {
             Some((place, _)) => {
                 let next = self.0.remove(place + 1);
@@ -166,7 +168,8 @@ mod tests {
         let mut history = UsageHistory::default();
         for number in 0..count {
             if let Some([cpu_millis, memory_bytes]) = figures(number) {
-                history.add([number * SAMPLE_MILLIS, SAMPLE_MILLIS, cpu_millis, memory_bytes, 0, 0, 1].into());
+                history
+                    .add([number * SAMPLE_MILLIS, SAMPLE_MILLIS, cpu_millis, memory_bytes, 0, 0, 1].into());
             }
         }
         history

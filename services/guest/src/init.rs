@@ -107,7 +107,7 @@ async fn live(
         handover.read_exact(&mut [0; BEGIN.len()]).await?;
     }
     root::finish(&setup);
-    processes.trust(setup.trust.as_ref());
+    processes.trust(setup.trust.as_ref(), setup.startup.is_some());
     // The word must have left before the command can end the sandbox. An agent that has died by now adopts it later.
     if handover.write_all(READY).await.is_ok() {
         let _ = handover.shutdown().await;

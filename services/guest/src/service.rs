@@ -9,8 +9,8 @@ use hyper_util::rt::TokioIo;
 use sandfleet_guest_protocol::channel::Stream;
 use sandfleet_guest_protocol::handover::{CopySetup, TRUST_PATH};
 use sandfleet_guest_protocol::{
-    ARCHIVE_PATH, COPY_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, HEALTH_PATH, JOURNAL_PATH, Method,
-    PORTS_PATH, READ_LEASE_PATH, REVISION, REVISION_HEADER, Rpc, RpcCode, RpcError,
+    ARCHIVE_PATH, COPY_PATH, DISK_PATH, ENVS_PATH, Empty, FILES_PATH, FileQuery, HEALTH_PATH, JOURNAL_PATH,
+    Method, PORTS_PATH, READ_LEASE_PATH, REVISION, REVISION_HEADER, Rpc, RpcCode, RpcError,
 };
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::spawn_local;
@@ -73,7 +73,7 @@ impl Service {
 
     async fn become_copy(&self, request: Request) -> Result<Answer, RpcError> {
         let CopySetup { env, resolv_conf, trust } = Call::read(request).await?.json()?;
-        self.processes.trust(trust.as_ref());
+        self.processes.trust(trust.as_ref(), false);
         // A copy must start even if its /dev/shm is full.
         let _ = crate::env_file::write(&env, self.processes.users.find(None).ok());
         self.processes.become_copy(env);
@@ -118,7 +118,7 @@ async fn route_plain(request: Request, processes: &Processes) -> Result<Answer, 
         (Verb::GET, ENVS_PATH) => Ok(json(&*processes.env.borrow())),
         (Verb::GET, JOURNAL_PATH) => Ok(json(&processes.journal.entries())),
         (Verb::POST, TRUST_PATH) => {
-            processes.trust(Some(&Call::read(request).await?.json()?));
+            processes.trust(Some(&Call::read(request).await?.json()?), false);
             Ok(json(&Empty {}))
         }
         (Verb::POST, sandfleet_guest_protocol::mounts::STOP_WRITERS_PATH) => {

@@ -29,12 +29,14 @@ const LOCAL: &str = "/usr/local/share/ca-certificates/sandfleet.crt";
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 const FOR_NODE: &str = "NODE_EXTRA_CA_CERTS";
-const FOR_LIBRARIES: [&str; 2] = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"];
-/// These would beat a user's own settings, and their programs are brief, so they wait until there are headers.
-const FOR_TOOLS: [&str; 2] = ["CURL_CA_BUNDLE", "GIT_SSL_CAINFO"];
+const FOR_OPENSSL: &str = "SSL_CERT_FILE";
+/// These would beat a user's own settings, such as a session's `verify` in Python, so they wait until there are headers.
+const FOR_HEADERS: [&str; 3] = ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"];
+/// A template's service cannot wait, since it goes on in copies that have headers.
+const FOR_SERVICES: [&str; 1] = ["REQUESTS_CA_BUNDLE"];
 
 /// Gives the variables that commands get, unless their sandbox or image sets them.
-pub(crate) fn install(trust: Option<&Trust>) -> BTreeMap<String, String> {
+pub(crate) fn install(trust: Option<&Trust>, has_service: bool) -> BTreeMap<String, String> {
     // The files may have come from another sandbox.
     if let Ok(earlier) = read(AUTHORITY)
         && trust.is_none_or(|trust| trust.authority != earlier)
@@ -42,15 +44,18 @@ pub(crate) fn install(trust: Option<&Trust>) -> BTreeMap<String, String> {
         remove(&earlier);
     }
     let Some(Trust { authority, roots }) = trust else { return BTreeMap::new() };
-    if fs::create_dir_all(FOLDER).and_then(|()| put(AUTHORITY, |draft| fs::write(draft, authority))).is_err() {
+    if fs::create_dir_all(FOLDER).and_then(|()| put(AUTHORITY, |draft| fs::write(draft, authority))).is_err()
+    {
         return BTreeMap::new();
     }
-    let (bundled, for_tools) = match roots {
-        Some(roots) => (bundle_with(authority, roots), &FOR_TOOLS[..]),
-        None => (system_bundle().and_then(|system| put(BUNDLE, |draft| symlink(system, draft))), &[][..]),
+    let link_to_system = || system_bundle().and_then(|system| put(BUNDLE, |draft| symlink(system, draft)));
+    let (bundled, others) = match roots {
+        Some(roots) => (bundle_with(authority, roots), &FOR_HEADERS[..]),
+        None if has_service => (link_to_system(), &FOR_SERVICES[..]),
+        None => (link_to_system(), &[][..]),
     };
     // With no bundle at all, programs are better off with their own.
-    let for_bundle = FOR_LIBRARIES.iter().chain(for_tools).filter(|_| bundled.is_ok());
+    let for_bundle = others.iter().chain([&FOR_OPENSSL]).filter(|_| bundled.is_ok());
     let variables = for_bundle.map(|&name| (name, BUNDLE)).chain([(FOR_NODE, AUTHORITY)]);
     variables.map(|(name, path)| (name.to_owned(), path.to_owned())).collect()
 }
@@ -91,7 +96,8 @@ fn put(path: &str, make: impl FnOnce(&str) -> io::Result<()>) -> io::Result<()> 
 
 /// A pipe in a file's place must not hold the guest up.
 fn read(path: &str) -> io::Result<String> {
-    let (file, mut text) = (File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?, String::new());
+    let (file, mut text) =
+        (File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?, String::new());
     match file.take(MAX_FILE_BYTES).read_to_string(&mut text)? as u64 {
         ..MAX_FILE_BYTES => Ok(text),
         _ => Err(io::ErrorKind::FileTooLarge.into()),

@@ -93,7 +93,11 @@ impl Reader<'_> {
     fn variable(&mut self) -> Result<String, String> {
         if self.chars.next_if_eq(&'{').is_none() {
             let name = self.name();
-            return Ok(if name.is_empty() { "$".to_owned() } else { (self.lookup)(&name).unwrap_or_default() });
+            return Ok(if name.is_empty() {
+                "$".to_owned()
+            } else {
+                (self.lookup)(&name).unwrap_or_default()
+            });
         }
         self.depth += 1;
         if self.depth > MAX_DEPTH {
@@ -121,8 +125,12 @@ impl Reader<'_> {
             (Some('-'), _) => Ok(value.unwrap_or(word)),
             (Some('+'), _) => Ok(value.map(|_| word).unwrap_or_default()),
             (Some('?'), _) => value.ok_or_else(|| format!("{name} is not set: {}", excerpt(&word))),
-            (Some('#' | '%' | '/'), _) if value.as_ref().is_some_and(|value| value.len() > MAX_MATCHED_BYTES) => {
-                Err(format!("{name} has over {MAX_MATCHED_BYTES} bytes, which is too long for a pattern: use RUN"))
+            (Some('#' | '%' | '/'), _)
+                if value.as_ref().is_some_and(|value| value.len() > MAX_MATCHED_BYTES) =>
+            {
+                Err(format!(
+                    "{name} has over {MAX_MATCHED_BYTES} bytes, which is too long for a pattern: use RUN"
+                ))
             }
             (Some('#'), false) => {
                 let value = value.unwrap_or_default().chars().collect();
@@ -172,7 +180,8 @@ mod tests {
 
     fn expanded(word: &str) -> Result<String, String> {
         let known = [("A", "x y"), ("EMPTY", ""), ("V", "v1.2.3"), ("P", "/a/b/c")];
-        let lookup = |name: &str| known.iter().find(|(known, _)| *known == name).map(|pair| pair.1.to_owned());
+        let lookup =
+            |name: &str| known.iter().find(|(known, _)| *known == name).map(|pair| pair.1.to_owned());
         expand(word, &lookup).map_err(|error| error.message)
     }
 
@@ -192,7 +201,8 @@ mod tests {
     #[test]
     fn a_word_that_is_cut_short_or_too_large_is_refused() {
         let (deep, long) = ("${A:-".repeat(100_000), "$P".repeat(30_000));
-        for word in ["'a", "\"a", "${A", "${}", "${A:}", "${A^}", "${NONE:?set it}", "${V/*/x}", &deep, &long] {
+        for word in ["'a", "\"a", "${A", "${}", "${A:}", "${A^}", "${NONE:?set it}", "${V/*/x}", &deep, &long]
+        {
             assert!(expanded(word).is_err(), "{word:.20}");
         }
     }

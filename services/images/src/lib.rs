@@ -15,8 +15,8 @@ mod source;
 mod unpack;
 
 pub use compression::compress;
-pub use expansion::{expand, quote, quote_but_variables};
 pub use copy::{NamePattern, PathPattern, Placement, content_digest, matches_several, place};
+pub use expansion::{expand, quote, quote_but_variables};
 pub use hashing::Hashing;
 pub use limits::{MAX_ENTRIES, MAX_LAYERS, MAX_MANIFEST_BYTES, MAX_SNAPSHOT_DEPTH};
 pub use owners::{FIRST_HOST_ID, ID_COUNT, NOBODY};

@@ -52,7 +52,8 @@ pub fn run(crypto: Arc<CryptoProvider>) -> anyhow::Result<()> {
     let opened = reference
         .parse()
         .and_then(|reference| Source::pull(&reference, mirror.as_deref(), login, authorities, crypto));
-    let found = opened.as_ref().map(|source| Found { image: source.image.clone(), name: source.name.clone() });
+    let found =
+        opened.as_ref().map(|source| Found { image: source.image.clone(), name: source.name.clone() });
     send(&mut server, found)?;
     // The last answer must not be lost with the sandbox, so only the server hangs up.
     for line in lines {

@@ -91,7 +91,9 @@ impl Server {
     pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let address = self.address()?;
         let api = Arc::new(Api::new(self.options.region.clone()));
-        api.link_hosts.get_or_init(|| state::LinkHosts::new(&self.options.settings, address, self.options.tls.is_some()));
+        api.link_hosts.get_or_init(|| {
+            state::LinkHosts::new(&self.options.settings, address, self.options.tls.is_some())
+        });
         api.webhook_rules.allow.get_or_init(|| self.options.settings.webhooks.allow.clone());
         let gate = http::Gate::new(Arc::clone(&api), &self.options.settings);
         tokio::spawn(self.listener.serve(gate.clone()));
@@ -161,7 +163,9 @@ async fn work(options: Options, address: SocketAddr, api: &Arc<Api>, gate: http:
     tokio::spawn(intake::serve_guest_calls(Arc::clone(api), bus.clone()));
     tokio::spawn(clock_sync::watch_nats(Arc::clone(api)));
     let fleet = api.webhook_rules.fleet.clone();
-    tokio::spawn(addresses::serve(forwarding.clone(), system.clone(), &nats, api.server.clone(), fleet).await?);
+    tokio::spawn(
+        addresses::serve(forwarding.clone(), system.clone(), &nats, api.server.clone(), fleet).await?,
+    );
     tokio::spawn(snapshots::watch_store(Arc::clone(api)));
     tokio::spawn(regions::exchange(Arc::clone(api), bus.clone()).await?);
     tokio::spawn(autopilot::run(Arc::clone(api), bus.clone(), identity, settings.cluster.replicas).await?);

@@ -149,8 +149,12 @@ pub(crate) fn sequels() -> Vec<Event> {
             "secret": {"name": "k", "uid": Uid(1), "tenant": "t", "version": 1, "created_at": NOW, "updated_at": NOW},
             "data": {"key": Uid(1), "nonce": "00".repeat(16), "bytes": "00"}}})),
         operator(json!({"SecretDeleted": {"tenant": "t", "name": "k"}})),
-        sandbox(1, 5, json!({"EgressChanged": {"changed_at": NOW, "egress": {
-            "allow": ["*.a.test"], "headers": [{"host": "a.test", "header": "X-Key", "secret": "k"}]}}})),
+        sandbox(
+            1,
+            5,
+            json!({"EgressChanged": {"changed_at": NOW, "egress": {
+            "allow": ["*.a.test"], "headers": [{"host": "a.test", "header": "X-Key", "secret": "k"}]}}}),
+        ),
         sandbox(1, 5, json!({"EgressConfirmed": {}})),
         operator(json!({"LinkCreated": {"link": link, "digest": Digest::default()}})),
         operator(json!({"LinkRevoked": {"link": link}})),
@@ -160,16 +164,20 @@ pub(crate) fn sequels() -> Vec<Event> {
             json!({"UploadStarted": {"upload": {"id": Uid(1), "server": "s", "blob": Digest::default(), "bytes": 1, "awaits_template": true}}}),
         ),
         operator(json!({"UploadVerified": {"job": Uid(1)}})),
-        operator(json!({"BuildCreated": {"build": {"id": Uid(8), "tenant": "t", "name": "b", "tags": ["v1.0"],
-            "shared": false, "settings": {}, "state": "waiting", "created_at": NOW, "totals": {}}}})),
+        operator(
+            json!({"BuildCreated": {"build": {"id": Uid(8), "tenant": "t", "name": "b", "tags": ["v1.0"],
+            "shared": false, "settings": {}, "state": "waiting", "created_at": NOW, "totals": {}}}}),
+        ),
         operator(json!({"BuildStarted": {"tenant": "t", "build": Uid(8), "data": {"is_admin": false,
             "plan": {"stages": [{"from": "scratch", "steps": [{"action": {"workdir": "/app"}}]}]}}}})),
         operator(json!({"BuildCached": {"tenant": "t", "key": Digest::default(),
             "entry": {"image": Digest::default(), "bytes": 1, "origin": {"step": {"build": Uid(8)}}}}})),
         operator(json!({"BuildResumed": {"tenant": "t", "build": Uid(8)}})),
         operator(json!({"BuildCancelled": {"tenant": "t", "build": Uid(8)}})),
-        operator(json!({"BuildEnded": {"tenant": "t", "build": Uid(8), "failure": {"step": "1"}, "totals": {},
-            "used": [Digest::default()]}})),
+        operator(
+            json!({"BuildEnded": {"tenant": "t", "build": Uid(8), "failure": {"step": "1"}, "totals": {},
+            "used": [Digest::default()]}}),
+        ),
         operator(json!({"BuildsPruned": {"tenant": "t", "builds": [Uid(8)], "keys": [Digest::default()]}})),
         operator(json!({"VolumeStoreChosen": {"store": Uid(1)}})),
         operator(json!({"VolumeCreated": {"tenant": "t", "volume": "v", "uid": Uid(7), "size_mib": 1}})),
@@ -193,8 +201,10 @@ pub(crate) fn sequels() -> Vec<Event> {
         operator(json!({"WebhookSaved": {
             "webhook": {"id": "h", "version": 1, "created_at": NOW, "url": "https://h", "types": [], "enabled": true, "is_trusted": true},
             "data": {"key": Uid(1), "nonce": "07".repeat(16), "bytes": "07"}}})),
-        operator(json!({"WebhooksProgressed": {"progress": [{"webhook": {"id": "h"}, "version": 1, "through": 2,
-            "except": [1], "given_up": [2], "failure": {"since": NOW, "message": "no"}, "disables": true}]}})),
+        operator(
+            json!({"WebhooksProgressed": {"progress": [{"webhook": {"id": "h"}, "version": 1, "through": 2,
+            "except": [1], "given_up": [2], "failure": {"since": NOW, "message": "no"}, "disables": true}]}}),
+        ),
         operator(json!({"WebhookDeleted": {"webhook": {"id": "h"}}})),
         operator(json!({"PeerRemoved": {"peer": "n1", "reason": "dead"}})),
         operator(json!({"RestoreChunk": {"data": "c2FuZGZsZWV0IHNuYXBzaG90IDEK"}})),

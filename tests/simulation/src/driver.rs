@@ -231,7 +231,13 @@ impl Machine {
             world.span(1..=longest)
         });
         sleep(span.await).await;
-        Box::new(Guest { place: self.place.clone(), machine_warmth: self.warmth.clone(), warmth: None, egress: Arc::default(), age })
+        Box::new(Guest {
+            place: self.place.clone(),
+            machine_warmth: self.warmth.clone(),
+            warmth: None,
+            egress: Arc::default(),
+            age,
+        })
     }
 }
 

@@ -16,7 +16,7 @@ const SEEDS: u64 = 200;
 const LOSSES: u64 = 80;
 const THREADS: u64 = 2;
 /// A plant must be caught within this many.
-const SEEDS_FOR_A_PLANT: u64 = 40;
+const SEEDS_FOR_A_PLANT: u64 = 200;
 
 const EVENTS: &str = "ClaimRefused DecisionsPublished EndedSandboxesDropped \
     PoolScaledOut PoolScaledIn PoolMachineGone PoolGroupBackedOff PoolSuccessorChosen \

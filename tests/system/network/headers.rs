@@ -71,12 +71,14 @@ impl Secret {
 }
 
 fn headers_for(hosts: &[&str]) -> Value {
-    let header = |host| json!({"host": host, "header": "Authorization", "secret": "key", "prefix": "Bearer "});
+    let header =
+        |host| json!({"host": host, "header": "Authorization", "secret": "key", "prefix": "Bearer "});
     hosts.iter().map(header).collect()
 }
 
 fn is_under(folder: &Path, text: &str) -> bool {
-    let found = Command::new("grep").args(["-rqsF", "--exclude=disk", "-D", "skip", text]).arg(folder).status();
+    let found =
+        Command::new("grep").args(["-rqsF", "--exclude=disk", "-D", "skip", text]).arg(folder).status();
     found.unwrap().success()
 }
 
@@ -145,7 +147,11 @@ fn a_sandbox_clones_installs_and_calls_with_a_secret_that_it_never_has(driver: &
             assert_eq!(String::from_utf8_lossy(&found.stdout).trim(), MARKER.to_uppercase(), "{found:?}");
             let root = PathBuf::from(format!("/proc/{guest}/root"));
             assert!(is_under(&root.join("home"), "installed"));
-            assert!(!["home", "etc", "tmp", "var", "dev/shm"].iter().any(|it| is_under(&root.join(it), &secret.0)));
+            assert!(
+                !["home", "etc", "tmp", "var", "dev/shm"]
+                    .iter()
+                    .any(|it| is_under(&root.join(it), &secret.0))
+            );
         } else {
             let target = if sandbox["status"]["worker"] == "w1" { "w2" } else { "w1" };
             let (chunks, kept) = (cluster.agent_folder(target).join("chunks"), home.join("kept"));
@@ -196,7 +202,11 @@ fn each_request_for_the_host_gets_its_header_and_no_response_or_other_server_has
         let secret = Secret::store(http).await;
         http.claim(claim_of("a", json!({"command": ["node", "-e", SERVICE, MARKER]}))).await;
         assert_web(http, "a", &[("trust api.test", "untrusted")]).await;
+        // Each of these would beat a program's own settings.
+        let variables = "echo $REQUESTS_CA_BUNDLE $CURL_CA_BUNDLE $GIT_SSL_CAINFO";
+        assert_eq!(run(http, "a", variables).await, "");
         set_egress(http, "a", json!({"headers": headers_for(&["api.test", "forged.test"])})).await;
+        assert_eq!(run(http, "a", variables).await, ["/etc/sandfleet/ca-bundle.pem"; 3].join(" "));
         assert_calls(http, "a", &secret).await;
 
         let masked = secret.masked();
@@ -270,7 +280,10 @@ fn a_sandbox_from_a_template_trusts_its_own_authority_and_no_earlier_one() {
         ["sh", "cat", "wget"].iter().for_each(|it| symlink("busybox", root.join("bin").join(it)).unwrap());
         fs::write(root.join("etc/ssl/certs/ca-certificates.crt"), "the image's own").unwrap();
         json_of(cluster.cli("template add image --disk-mib 192 --warm 1 --image").arg(root)).await;
-        until("one is warm", async || http.get("pools/default/plan").await.1.to_string().contains("\"ready\":1")).await;
+        until("one is warm", async || {
+            http.get("pools/default/plan").await.1.to_string().contains("\"ready\":1")
+        })
+        .await;
         http.claim(json!({"id": "warm", "template": "image", "network": "outbound", "egress": egress})).await;
         assert_eq!(run(http, "warm", "wget -qO- http://api.test/").await, secret.masked());
         let bundle = "cat /etc/ssl/certs/ca-certificates.crt";

@@ -56,6 +56,8 @@ fn an_allowed_name_opens_its_own_site_on_any_port_and_nothing_else_leaves() {
             (&nameless_tls, "reset"),
             ("raw open.test 8080 GET_http://other.test/_HTTP/1.1|Host:_open.test||", "reset"),
             ("raw open.test 8080 GET_/|Host:_other.test||", "reset"),
+            ("raw open.test 8080 1_/_HTTP/1.1|Host:_other.test||", "reset"),
+            (&format!("raw open.test 80 SSH-{}_/_HTTP/1.1|Host:_other.test||", "A".repeat(80)), "reset"),
             ("raw open.test 80 hello|", "reset"),
             ("raw open.test 80 CONNECT_open.test:80_HTTP/1.1|Host:_open.test||", "reset"),
             // The name decides where a request goes, and never leads to what the worker has closed.
@@ -79,7 +81,8 @@ fn an_allowed_name_opens_its_own_site_on_any_port_and_nothing_else_leaves() {
         assert_web(http, "a", &attempts).await;
 
         let seen = sites.take_seen();
-        let under_wildcard = ["a.b", "elsewhere", "loopback", "private", "rebound", "worker"].map(|it| format!("{it}.wild.test"));
+        let under_wildcard = ["a.b", "elsewhere", "loopback", "private", "rebound", "worker"]
+            .map(|it| format!("{it}.wild.test"));
         assert_eq!(all_of(&seen, "query"), under_wildcard.into_iter().chain(["open.test".into()]).collect());
         let mut queries = seen.iter().filter(|it| it["query"].is_string());
         assert!(queries.all(|query| has(query, &json!({"kind": 1, "more": 0}))), "{seen:?}");

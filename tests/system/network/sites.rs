@@ -18,7 +18,8 @@ pub const SITES: &str = "203.0.113.30";
 /// Another address of the same server.
 pub const ELSEWHERE: &str = "203.0.113.31";
 /// The server's certificate has these.
-const CERTIFIED: [&str; 6] = ["api.github.com", "api.test", "git.test", "pypi.test", "open.test", "other.test"];
+const CERTIFIED: [&str; 6] =
+    ["api.github.com", "api.test", "git.test", "pypi.test", "open.test", "other.test"];
 
 pub struct Sites {
     _server: Process,
@@ -34,7 +35,8 @@ impl Sites {
         params.distinguished_name.push(DnType::CommonName, "stand-in authority");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        let (key, params) = (KeyPair::generate().unwrap(), CertificateParams::new(CERTIFIED.map(String::from)));
+        let (key, params) =
+            (KeyPair::generate().unwrap(), CertificateParams::new(CERTIFIED.map(String::from)));
         let certificate = params.unwrap().signed_by(&key, &authority).unwrap();
         fs::write(folder.path().join("site.pem"), certificate.pem() + &key.serialize_pem()).unwrap();
         fs::write(folder.path().join("authority.pem"), authority.pem()).unwrap();
@@ -42,8 +44,15 @@ impl Sites {
         let machine = add_machine(4, &[SITES, ELSEWHERE]);
         let mut command = Command::new("nsenter");
         command.arg(format!("--net=/proc/{}/fd/{}", std::process::id(), machine.as_raw_fd()));
-        command.args(["/usr/bin/python3", "-IS", "-c", include_str!("sites.py")]).arg(folder.path()).arg(SITES);
-        command.args([format!("private={PRIVATE}"), format!("worker={HOST_PUBLIC}"), format!("elsewhere={ELSEWHERE}")]);
+        command
+            .args(["/usr/bin/python3", "-IS", "-c", include_str!("sites.py")])
+            .arg(folder.path())
+            .arg(SITES);
+        command.args([
+            format!("private={PRIVATE}"),
+            format!("worker={HOST_PUBLIC}"),
+            format!("elsewhere={ELSEWHERE}"),
+        ]);
         command.arg("loopback=127.0.0.1");
         let server = Process::start(command, folder.path().join("log"));
         server.until_it_says("ready").await;
@@ -78,7 +87,8 @@ pub async fn assert_web(http: &Http, sandbox: &str, attempts: &[(&str, &str)]) {
     let mut command = vec!["python3", "-IS", "-c", include_str!("web.py")];
     command.extend(attempts.iter().map(|(attempt, _)| attempt));
     let (_, result) = http.post(&format!("sandboxes/{sandbox}/exec"), json!({"command": command})).await;
-    let expected: String = attempts.iter().map(|(attempt, outcome)| format!("{attempt} => {outcome}\n")).collect();
+    let expected: String =
+        attempts.iter().map(|(attempt, outcome)| format!("{attempt} => {outcome}\n")).collect();
     let [said, complaint] = ["stdout", "stderr"].map(|it| result[it].as_str().unwrap_or_default());
     let wrong: Vec<_> = expected.lines().zip(said.lines()).filter(|(one, other)| one != other).collect();
     assert!(said == expected, "in {sandbox}, expected and got: {wrong:#?}\n{complaint}\n{result}");

@@ -58,16 +58,23 @@ async fn a_dockerfile_of_several_stages_becomes_a_tagged_template_whose_service_
         command
     };
     let build = |more: &str| {
-        let mut command = cli(&format!("--json template build app . --build-arg TAG=v1 --memory-mib 64 {more}"));
+        let mut command =
+            cli(&format!("--json template build app . --build-arg TAG=v1 --memory-mib 64 {more}"));
         command.args(["--build-arg", "WORD=it's $PATH"]);
         command
     };
 
-    let service = ["--start", "httpd -f -p 127.0.0.1:8000 -h /app", "--ready", "wget -qO- 127.0.0.1:8000/word"];
+    let service =
+        ["--start", "httpd -f -p 127.0.0.1:8000 -h /app", "--ready", "wget -qO- 127.0.0.1:8000/word"];
     let (code, stdout, log) = outcome(build("--tag v1").args(service)).await;
     assert_eq!(code, 0, "{log}");
     assert_has(&serde_json::from_str::<Value>(&stdout).unwrap(), json!({"name": "app:v1", "tenant": "acme"}));
-    for words in ["  a step is heard", "line 16: COPY --chown=7:8 . .", "line 29: CMD is not run"] {
+    for words in [
+        "  a step is heard",
+        "line 13: ENV GREETING PATH\n",
+        "line 16: COPY --chown=7:8 . .",
+        "line 29: CMD is not run",
+    ] {
         assert_says(&log, words);
     }
     json_of(&mut cli("template tag app:v1 default")).await;
@@ -75,7 +82,8 @@ async fn a_dockerfile_of_several_stages_becomes_a_tagged_template_whose_service_
     let script = "id -u; ls -A; stat -c '%u:%g %a' data.tar word; cat /data/in/side; echo ${WORD-no ARG}; \
                   wget -qO- 127.0.0.1:8000/greeting";
     let (code, stdout, stderr) = outcome(cli("run --template app -- sh -c").arg(script)).await;
-    let expected = "7\nbin\ndata.tar\ngreeting\nword\n7:8 644\n0:0 444\nunpacked\nno ARG\nhello $USER it's $PATH\n";
+    let expected =
+        "7\nbin\ndata.tar\ngreeting\nword\n7:8 644\n0:0 444\nunpacked\nno ARG\nhello $USER it's $PATH\n";
     assert_eq!((code, stdout.as_str()), (0, expected), "{stderr}");
 
     // A file's time is no part of its content.
@@ -88,7 +96,8 @@ async fn a_dockerfile_of_several_stages_becomes_a_tagged_template_whose_service_
     let said = refusal_of(&mut build("--target broken")).await;
     assert_says(&said, "(line 10: RUN echo its last words; exit 7) failed");
     let failed = &json_of(&mut cli("template builds")).await["items"][0];
-    let (code, log, _) = outcome(&mut cli(&format!("template builds logs {}", failed["id"].as_str().unwrap()))).await;
+    let (code, log, _) =
+        outcome(&mut cli(&format!("template builds logs {}", failed["id"].as_str().unwrap()))).await;
     assert!(code == 1 && log.contains("  its last words\n"), "{log}");
 
     // A template stands in for an image, and an image may declare its service.
@@ -99,8 +108,15 @@ async fn a_dockerfile_of_several_stages_becomes_a_tagged_template_whose_service_
     let added = json_of(cluster.cli("template add ubuntu:22.04 --image").arg(root)).await;
     assert_has(&added, json!({"tenant": null, "settings": {"memory_mib": 96}}));
     assert!(added["build"].is_string(), "{added}");
-    fs::write(folder.join("Other"), "FROM ubuntu:22.04\nRUN test -f /etc/sandfleet/template.json\n").unwrap();
-    assert_has(&json_of(cluster.cli("template build other --file Other").arg(&folder)).await, json!({"tenant": null}));
+    fs::write(
+        folder.join("Other"),
+        "FROM ubuntu:22.04\nCOPY data.tar /\nRUN test -f /etc/sandfleet/template.json\n",
+    )
+    .unwrap();
+    assert_has(
+        &json_of(cluster.cli("template build other --file Other").arg(&folder)).await,
+        json!({"tenant": null}),
+    );
     http.claim(json!({"id": "a", "template": "other"})).await;
     assert_has(&http.shell("a", "cat /tmp/up").await, json!({"stdout": "up\n"}));
     assert_eq!(registry.requests_for("22.04"), 0);

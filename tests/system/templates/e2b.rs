@@ -47,8 +47,18 @@ async fn the_sdks_build_tag_and_start_templates_and_an_uploads_url_is_good_for_n
     let acme = Http::new(&standby.url, token);
     let (_, listed) = acme.get("/templates?teamID=any").await;
     assert_eq!(listed.as_array().unwrap().len(), 3, "{listed}");
-    assert_has(&listed[0], json!({"templateID": "from-js", "aliases": ["from-js"], "public": false, "memoryMB": 128}));
+    assert_has(
+        &listed[0],
+        json!({"templateID": "from-js", "aliases": ["from-js"], "public": false, "memoryMB": 128}),
+    );
     assert_eq!(cluster.http.get("/templates").await.1, json!([]));
+    let built = acme.get("/templates/from-js").await.1["builds"][0].clone();
+    assert_has(&built, json!({"buildID": listed[0]["buildID"], "status": "ready", "memoryMB": 128}));
+    let logs = format!("/templates/from-js/builds/{}/logs?limit=1", built["buildID"].as_str().unwrap());
+    for (direction, line) in [("forward", "FROM busybox:v1"), ("backward", "Saving from-js:v1")] {
+        assert_eq!(acme.get(&format!("{logs}&direction={direction}")).await.1["logs"][0]["message"], line);
+    }
+    assert_eq!(cluster.http.get(&logs).await.0, 404);
     assert_eq!(acme.delete("/templates/new").await.0, 204);
     assert_eq!(acme.get("/templates/aliases/new").await.0, 404);
 

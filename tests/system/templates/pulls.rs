@@ -41,12 +41,22 @@ async fn claims_of_an_image_share_one_pull_that_has_only_their_tenants_network_a
     let (status, early) = red.post("sandboxes?timeout=1ms", claim("a")).await;
     assert_eq!((status, &early["error"]["code"]), (503, &json!("pulling")), "{early}");
     let sandboxes = join_all(["a", "b", "c"].map(|id| red.claim(claim(id)))).await;
-    assert_has(&sandboxes[0], json!({"spec": {"image": "busybox:v1", "network": "none"}, "status": {"state": "running"}}));
+    assert_has(
+        &sandboxes[0],
+        json!({"spec": {"image": "busybox:v1", "network": "none"}, "status": {"state": "running"}}),
+    );
     assert_has(&red.shell("a", "echo $FROM_IMAGE $PWD").await, json!({"stdout": "yes /app\n"}));
     assert_eq!(red.post("sandboxes", claim("a")).await.0, 200);
     let (status, forks) = red.post("sandboxes/a/fork", json!({})).await;
-    assert_eq!((status, &forks["items"][0]["sandbox"]["spec"]["image"]), (200, &json!("busybox:v1")), "{forks}");
-    let client = Client::connect(&cluster.nats_url(), Default::default()).await.unwrap().as_tenant("red".parse().unwrap());
+    assert_eq!(
+        (status, &forks["items"][0]["sandbox"]["spec"]["image"]),
+        (200, &json!("busybox:v1")),
+        "{forks}"
+    );
+    let client = Client::connect(&cluster.nats_url(), Default::default())
+        .await
+        .unwrap()
+        .as_tenant("red".parse().unwrap());
     client.enqueue(serde_json::from_value::<Claim>(claim("queued")).unwrap()).await.unwrap();
     red.until("sandboxes/queued", json!({"status": {"state": "running"}})).await;
     assert_eq!((registry.requests_for("manifests/v1"), registry.requests_for(&digest(&base))), (1, 1));
@@ -54,15 +64,26 @@ async fn claims_of_an_image_share_one_pull_that_has_only_their_tenants_network_a
     // A login opens a private image for who sends it, and of its layers only the new one is fetched.
     let private = format!("{address}/private:v2");
     fs::create_dir(home.join(".docker")).unwrap();
-    fs::write(home.join(".docker/config.json"), json!({"auths": {address: {"auth": LOGIN}}}).to_string()).unwrap();
-    let (code, stdout, stderr) = outcome(&mut cluster.cli(&format!("run --tenant red --image {private} -- ls /secret"))).await;
+    fs::write(home.join(".docker/config.json"), json!({"auths": {address: {"auth": LOGIN}}}).to_string())
+        .unwrap();
+    let (code, stdout, stderr) =
+        outcome(&mut cluster.cli(&format!("run --tenant red --image {private} -- ls /secret"))).await;
     assert_eq!((code, stdout.as_str()), (0, "/secret\n"), "{stderr}");
     assert_eq!(registry.requests_for(&digest(&base)), 1);
     let wrong = json!({"username": "me", "password": "a-wrong-password"});
     assert_refused(&blue, json!({"image": private}), 400, "send a login").await;
-    assert_refused(&red, json!({"image": private, "image_login": wrong}), 400, "check the name and the login").await;
+    assert_refused(
+        &red,
+        json!({"image": private, "image_login": wrong}),
+        400,
+        "check the name and the login",
+    )
+    .await;
     let blobs = cluster.http.list("blobs?").await;
-    assert_has(blobs.iter().find(|blob| blob["digest"] == digest(&secret)).unwrap(), json!({"tenant": "red"}));
+    assert_has(
+        blobs.iter().find(|blob| blob["digest"] == digest(&secret)).unwrap(),
+        json!({"tenant": "red"}),
+    );
 
     // The region has red's layer, but to name it in a manifest is not to have it.
     registry.publish("guess", &[&secret], json!({}));
@@ -81,7 +102,8 @@ async fn claims_of_an_image_share_one_pull_that_has_only_their_tenants_network_a
 
     until("the pulls' sandboxes have ended", async || {
         let sandboxes = cluster.http.list("sandboxes?").await;
-        let mut pulls = sandboxes.iter().filter(|sandbox| sandbox["spec"]["labels"]["sandfleet/pull"].is_string());
+        let mut pulls =
+            sandboxes.iter().filter(|sandbox| sandbox["spec"]["labels"]["sandfleet/pull"].is_string());
         pulls.all(|pull| pull["status"]["state"] == "ended")
     })
     .await;

@@ -75,7 +75,8 @@ impl Registry {
 
     /// A fleet for which this registry is Docker Hub too, and whose worker lets sandboxes reach it.
     pub async fn fleet(&self, drivers: &str) -> (Cluster, Process) {
-        let cluster = Cluster::start(&format!("[images.mirrors]\n'docker.io' = 'http://{}'", self.address)).await;
+        let cluster =
+            Cluster::start(&format!("[images.mirrors]\n'docker.io' = 'http://{}'", self.address)).await;
         let agent = cluster.worker_with(&format!("{drivers} --allow-outbound 127.0.0.1")).await;
         (cluster, agent)
     }

@@ -35,7 +35,10 @@ impl Fleet {
     }
 
     fn start_agent(&self, name: &str, options: &str) -> Process {
-        self.cluster.start_agent(name, &format!("--cpu-millis 16000 --memory-mib 16000 --label name={name} {options}"))
+        self.cluster.start_agent(
+            name,
+            &format!("--cpu-millis 16000 --memory-mib 16000 --label name={name} {options}"),
+        )
     }
 
     async fn until_ready(&self, worker: &str) {
@@ -48,7 +51,8 @@ impl Fleet {
 
     /// Gives the folder that sandboxes mount, which exists from the volume's first use.
     async fn create(&self, name: &str, size_mib: u32) -> PathBuf {
-        let (status, volume) = self.cluster.http.post("volumes", json!({"name": name, "size_mib": size_mib})).await;
+        let (status, volume) =
+            self.cluster.http.post("volumes", json!({"name": name, "size_mib": size_mib})).await;
         assert_eq!(status, 201, "{volume}");
         self.shared().join(volume["uid"].as_str().unwrap()).join("files")
     }
@@ -60,7 +64,8 @@ impl Fleet {
             fs::create_dir_all(root.join(folder)).unwrap();
         }
         chown(root.join("home/user"), Some(1000), Some(1000)).unwrap();
-        fs::write(root.join("etc/passwd"), "root:x:0:0::/:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n").unwrap();
+        fs::write(root.join("etc/passwd"), "root:x:0:0::/:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n")
+            .unwrap();
         let busybox = which::which("busybox").expect("install busybox-static");
         fs::copy(&busybox, root.join("bin/busybox")).unwrap();
         let commands = std::process::Command::new(busybox).arg("--list").output().unwrap().stdout;

@@ -113,7 +113,8 @@ impl Sandboxes {
 /// Invariant 15, as far as an event's shape shows it.
 fn has_clear_value(change: &SandboxChange) -> bool {
     let of_claim = if let SandboxChange::Claimed { spec, .. } = change { spec.egress.as_ref() } else { None };
-    let changed = if let SandboxChange::EgressChanged { egress, .. } = change { egress.as_ref() } else { None };
+    let changed =
+        if let SandboxChange::EgressChanged { egress, .. } = change { egress.as_ref() } else { None };
     of_claim.or(changed).is_some_and(|egress| egress.headers.iter().any(|header| header.value.is_some()))
 }
 

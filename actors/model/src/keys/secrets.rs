@@ -1,6 +1,8 @@
 //! Secrets under the ring's keys.
 
-use sandfleet_events::{ApiError, Digest, EgressHeader, Encoding, EncryptedSecret, SandboxUid, SecretValue, TenantId, Uid};
+use sandfleet_events::{
+    ApiError, Digest, EgressHeader, Encoding, EncryptedSecret, SandboxUid, SecretValue, TenantId, Uid,
+};
 
 use super::cipher::Key;
 use super::ring::Keys;
@@ -24,7 +26,9 @@ impl Keys {
         nonce: [u8; 16],
     ) -> Result<EncryptedSecret, ApiError> {
         let key = self.current().ok_or_else(|| {
-            ApiError::conflict("the log is at revision 1, which has no keys for secrets: finish the upgrade first")
+            ApiError::conflict(
+                "the log is at revision 1, which has no keys for secrets: finish the upgrade first",
+            )
         })?;
         let bytes = key.encrypt(&purpose(owner), Uid(0), &nonce, value.expose().into());
         Ok(EncryptedSecret { key: key.id, nonce, bytes })
@@ -55,7 +59,9 @@ impl Keys {
         given: Option<Digest>,
     ) {
         if !headers.is_empty() && !self.all().any(|key| Some(proof(key, tenant, sandbox, headers)) == given) {
-            tracing::warn!("sandbox {sandbox} loses its egress headers, since no key of this log vouches for them");
+            tracing::warn!(
+                "sandbox {sandbox} loses its egress headers, since no key of this log vouches for them"
+            );
             headers.clear();
         }
     }

@@ -39,7 +39,11 @@ impl SandboxRecord {
     }
 
     /// None if these are its lists already.
-    pub(crate) fn egress_changed(&self, egress: &Option<Box<Egress>>, now: Timestamp) -> Option<SandboxChange> {
+    pub(crate) fn egress_changed(
+        &self,
+        egress: &Option<Box<Egress>>,
+        now: Timestamp,
+    ) -> Option<SandboxChange> {
         let next = Timestamp::from_millis(self.egress_changed_at().as_millis() + 1);
         (*egress != self.spec.egress)
             .then(|| SandboxChange::EgressChanged { egress: egress.clone(), changed_at: now.max(next) })

@@ -237,7 +237,12 @@ impl PackedRecord {
 }
 
 impl Common {
-    fn new(tenant: TenantId, spec: Arc<SandboxSpec>, platform: Option<Arc<Platform>>, changed_egress: Option<Box<ChangedEgress>>) -> Self {
+    fn new(
+        tenant: TenantId,
+        spec: Arc<SandboxSpec>,
+        platform: Option<Arc<Platform>>,
+        changed_egress: Option<Box<ChangedEgress>>,
+    ) -> Self {
         Self { tenant, spec, platform, changed_egress, digest: Digest::default() }.with_digest()
     }
 

@@ -273,7 +273,9 @@ impl SandboxRecord {
             SandboxChange::Departed { resumption } | SandboxChange::Woken { resumption } => {
                 self.set_out(resumption)
             }
-            SandboxChange::EgressChanged { egress, changed_at } => self.change_egress(egress.clone(), *changed_at),
+            SandboxChange::EgressChanged { egress, changed_at } => {
+                self.change_egress(egress.clone(), *changed_at)
+            }
             SandboxChange::EgressConfirmed {} => self.confirm_egress(),
             SandboxChange::Strained { message, since } => {
                 if let Phase::Bound { binding, .. } = &mut self.phase {

@@ -1,6 +1,5 @@
 //! A sandbox as callers see it.
 
-
 use sandfleet_events::{Fields, Sandbox, SandboxState, SandboxStatus, SaveFailureCause, Timestamp};
 
 use super::lease::{LeasePhase, LeaseSource};

@@ -36,7 +36,8 @@ pub(super) fn encrypt_values(
     for header in headers {
         let Some(value) = header.value.take() else { continue };
         let owner = owner_of_value(tenant, header);
-        let mut alike = earlier.iter().filter(|other| other.host == header.host && other.header == header.header);
+        let mut alike =
+            earlier.iter().filter(|other| other.host == header.host && other.header == header.header);
         header.encrypted = match alike.find(|other| own_value(keys, tenant, other).as_ref() == Some(&value)) {
             Some(same) => same.encrypted.clone(),
             None => Some(keys.encrypt_secret(&owner, &value, new_nonce())?),
@@ -95,7 +96,7 @@ impl Values<'_> {
         match self.secrets_in(headers).into_iter().find(|name| self.stored(name).is_none()) {
             Some(name) => Err(ApiError::invalid(format!(
                 "egress: a header needs the secret {name}, which tenant {} does not have: store it with \
-                 `sandfleet secret set {name}`",
+                 `sandfleet secret set NAME`, and give that name here, never the value",
                 self.tenant
             ))),
             None => Ok(()),

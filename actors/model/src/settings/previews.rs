@@ -35,11 +35,15 @@ impl Previews {
 fn is_pattern(pattern: &str) -> bool {
     let Some(("http" | "https", authority)) = pattern.split_once("://*.") else { return false };
     let (domain, port) = authority.split_once(':').unwrap_or((authority, "443"));
-    let is_label =
-        |label: &str| !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    let is_label = |label: &str| {
+        !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
     // A browser takes a name that ends in a number for an address.
     let is_address = domain.rsplit('.').next().is_some_and(|last| last.parse::<u32>().is_ok());
-    domain.len() <= MAX_DOMAIN_BYTES && domain.split('.').all(is_label) && !is_address && port.parse::<u16>().is_ok()
+    domain.len() <= MAX_DOMAIN_BYTES
+        && domain.split('.').all(is_label)
+        && !is_address
+        && port.parse::<u16>().is_ok()
 }
 
 #[cfg(test)]
@@ -50,7 +54,9 @@ mod tests {
     fn a_url_must_give_each_link_a_host_name_of_its_own() {
         let is_taken = |url: &str| Previews { url: Some(url.to_owned()) }.check().is_ok();
         assert!(["https://*.a.example", "HTTP://*.Localhost:7420/"].into_iter().all(is_taken));
-        for url in ["a.example", "https://a.example/*", "https://*.a.example/b", "ftp://*.a", "http://*.10.0.0.1"] {
+        for url in
+            ["a.example", "https://a.example/*", "https://*.a.example/b", "ftp://*.a", "http://*.10.0.0.1"]
+        {
             assert!(!is_taken(url), "{url}");
         }
     }

@@ -200,7 +200,8 @@ impl Backlogs {
 
     fn keep_owner_within(&mut self, key: &WebhookKey, most: usize) {
         while self.bytes_beside(key) > most {
-            let longest = owned_by(&self.by_key, key.tenant.as_ref()).max_by_key(|(_, backlog)| backlog.bytes);
+            let longest =
+                owned_by(&self.by_key, key.tenant.as_ref()).max_by_key(|(_, backlog)| backlog.bytes);
             let longest = longest.map_or(key, |(key, _)| key).clone();
             self.change(&longest, Backlog::drop_oldest);
         }
@@ -257,14 +258,16 @@ mod tests {
     fn only_the_longest_backlog_of_the_tenant_with_most_loses_events_and_says_so() {
         let (mut backlogs, size) = (Backlogs::default(), message(0).bytes());
         let mut push = |key: WebhookKey, count| {
-            (0..count).for_each(|index| backlogs.push_within(key.clone(), &message(index), 50 * size, 80 * size));
+            (0..count)
+                .for_each(|index| backlogs.push_within(key.clone(), &message(index), 50 * size, 80 * size));
             assert!(backlogs.bytes <= 80 * size);
         };
         push(key("a", 1), 10);
         push(key("a", 2), 500);
         push(key("b", 3), 35);
         let status = |key| backlogs.get(&key).unwrap().show();
-        let counts = [key("a", 1), key("a", 2), key("b", 3)].map(status).map(|own| (own.pending, own.dropped));
+        let counts =
+            [key("a", 1), key("a", 2), key("b", 3)].map(status).map(|own| (own.pending, own.dropped));
         assert_eq!(counts, [(10, 0), (33, 467), (35, 0)]);
         assert_eq!(status(key("a", 2)).last_dropped_index, Some(1466));
     }

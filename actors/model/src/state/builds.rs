@@ -94,8 +94,11 @@ impl TenantBuilds {
 
     /// What is too old, or too much. The cache is to take at most `most_bytes`.
     pub fn surplus(&self, now: Timestamp, most_bytes: u64) -> Surplus {
-        let mut ended: Vec<_> =
-            self.records.values().filter_map(|record| Some((record.build.ended_at?, &record.build))).collect();
+        let mut ended: Vec<_> = self
+            .records
+            .values()
+            .filter_map(|record| Some((record.build.ended_at?, &record.build)))
+            .collect();
         ended.sort_by_key(|&(ended_at, _)| Reverse(ended_at));
         let mut surplus = Surplus::default();
         let mut log_bytes = 0;
@@ -116,7 +119,8 @@ impl TenantBuilds {
             let awaits_plan = matches!(record.entry.origin, CacheOrigin::Upload { .. })
                 && record.used_at == record.made_at
                 && now.since(record.made_at) < PLAN_TIMEOUT;
-            let is_over = place >= KEPT_ENTRIES || bytes > most_bytes || now.since(record.used_at) > KEEP_UNUSED;
+            let is_over =
+                place >= KEPT_ENTRIES || bytes > most_bytes || now.since(record.used_at) > KEEP_UNUSED;
             if is_over && !awaits_plan && !needed.contains(key) {
                 surplus.keys.push(*key);
             }
@@ -128,7 +132,9 @@ impl TenantBuilds {
 impl Builds {
     pub fn get(&self, tenant: &TenantId, id: BuildId) -> Result<&BuildRecord, ApiError> {
         self.tenants.get(tenant).and_then(|own| own.records.get(&id)).ok_or_else(|| {
-            ApiError::not_found(format!("tenant {tenant} has no build {id}: list the builds to see their ids"))
+            ApiError::not_found(format!(
+                "tenant {tenant} has no build {id}: list the builds to see their ids"
+            ))
         })
     }
 
@@ -152,7 +158,9 @@ impl Builds {
     }
 
     fn change(&mut self, tenant: &TenantId, id: BuildId, change: impl FnOnce(&mut BuildRecord)) {
-        if let Some(record) = self.tenants.get_mut(tenant).and_then(|own| Arc::make_mut(own).records.get_mut(&id)) {
+        if let Some(record) =
+            self.tenants.get_mut(tenant).and_then(|own| Arc::make_mut(own).records.get_mut(&id))
+        {
             change(record);
         }
     }

@@ -31,7 +31,8 @@ pub fn text_bytes(spec: &SandboxSpec) -> usize {
     let ranges = spec.egress.as_ref().map_or(0, |egress| egress.allow.len() + egress.deny.len());
     let hosts = spec.egress.iter().flat_map(|egress| egress.allow_hosts.iter().chain(&egress.deny_hosts));
     let strings = strings.chain(hosts.map(|host| host.as_str()));
-    strings.map(|text| text.len() + PER_STRING).sum::<usize>() + ranges * PER_STRING
+    strings.map(|text| text.len() + PER_STRING).sum::<usize>()
+        + ranges * PER_STRING
         + spec.egress.as_ref().map_or(0, |egress| egress.header_bytes())
 }
 

@@ -170,7 +170,9 @@ mod tests {
         add(&mut links, "other", "other", 2, [0, 50]);
         assert_eq!([4, 5].map(|now| links.count_of(&acme, at(now))), [2, 1]);
 
-        let mut links: Links = Encoding::MessagePack.decode(&Encoding::MessagePack.encode(&links)).unwrap();
+        let stored = Encoding::MessagePack.encode(&BTreeMap::from([("links", links)]));
+        let mut tables: BTreeMap<String, Links> = Encoding::MessagePack.decode(&stored).unwrap();
+        let mut links = tables.remove("links").unwrap();
         assert!(links.with_digest(&short).is_some());
         add(&mut links, "next", "acme", 3, [5, 50]);
         assert!(links.with_digest(&short).is_none());

@@ -44,7 +44,28 @@ impl Templates {
     /// The tenant's own, or else the shared one.
     pub fn seen_by(&self, tenant: &TenantId, name: &TemplateId) -> Result<&Arc<Template>, ApiError> {
         let key = |tenant| TemplateKey { name: name.clone(), tenant };
-        self.by_key.get(&key(Some(tenant.clone()))).map_or_else(|| self.get(&key(None)), Ok)
+        let found = self.by_key.get(&key(Some(tenant.clone()))).map_or_else(|| self.get(&key(None)), Ok);
+        found.map_err(|missing| {
+            let mut tagged =
+                self.with_tags_of(name).filter(|other| other.tenant.as_ref().is_none_or(|it| it == tenant));
+            tagged.next().map_or(missing, |other| {
+                ApiError::not_found(format!(
+                    "there is no template {name}: name a tag that exists, such as {}",
+                    other.name
+                ))
+            })
+        })
+    }
+
+    /// Every tenant's templates of this name, whatever their tag.
+    pub fn with_tags_of(&self, name: &TemplateId) -> impl Iterator<Item = &Arc<Template>> {
+        let name = name.untagged();
+        let prefix = name.clone();
+        self.by_key
+            .range(TemplateKey { name: name.clone(), tenant: None }..)
+            .take_while(move |(key, _)| key.name.as_str().starts_with(prefix.as_str()))
+            .filter(move |(key, _)| key.name.as_str().split(':').next() == Some(name.as_str()))
+            .map(|(_, template)| template)
     }
 }
 

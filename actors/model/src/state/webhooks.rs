@@ -60,7 +60,11 @@ impl Webhooks {
     }
 
     /// With no tenant, anyone's.
-    pub(crate) fn find(&self, tenant: Option<&TenantId>, id: &WebhookId) -> Result<&Arc<WebhookRecord>, ApiError> {
+    pub(crate) fn find(
+        &self,
+        tenant: Option<&TenantId>,
+        id: &WebhookId,
+    ) -> Result<&Arc<WebhookRecord>, ApiError> {
         let found = match tenant {
             Some(tenant) => self.get(&WebhookKey { tenant: Some(tenant.clone()), id: id.clone() }),
             None => self.0.values().find(|webhook| webhook.config.id == *id),

@@ -83,7 +83,8 @@ impl Account {
         }
         while self.bytes() > bounds.bytes {
             let all = self.labels.values_mut().chain([&mut self.templates]);
-            Arc::make_mut(all.max_by_key(|breakdown| breakdown.bytes).expect("there are the templates")).shrink();
+            Arc::make_mut(all.max_by_key(|breakdown| breakdown.bytes).expect("there are the templates"))
+                .shrink();
         }
     }
 
@@ -188,7 +189,9 @@ impl Accounts {
     pub fn narrowed_to(&self, scope: &UsageScope) -> Self {
         let narrowed = |accounts: &BTreeMap<TenantId, Arc<Account>>| {
             let covered = accounts.iter().filter(|(tenant, _)| scope.covers(tenant));
-            covered.map(|(tenant, account)| (tenant.clone(), Arc::new(account.narrowed_to(&scope.by)))).collect()
+            covered
+                .map(|(tenant, account)| (tenant.clone(), Arc::new(account.narrowed_to(&scope.by))))
+                .collect()
         };
         Self { open: narrowed(&self.open), closed: narrowed(&self.closed) }
     }
@@ -229,7 +232,8 @@ impl Accounts {
             let all = account.total.stretches().chain(breakdown.into_iter().flat_map(Breakdown::stretches));
             stretches.extend(all.filter(|stretch| !stretch.is_empty()));
         }
-        let is_within = |time: Timestamp, stretch: &Range<Timestamp>| stretch.start < time && time < stretch.end;
+        let is_within =
+            |time: Timestamp, stretch: &Range<Timestamp>| stretch.start < time && time < stretch.end;
         stretches.sort_unstable_by_key(|stretch| stretch.start);
         for stretch in &stretches {
             if is_within(start, stretch) {
@@ -282,7 +286,8 @@ mod tests {
         run(&mut accounts, "quiet", json!({"session": "only"}), 0..7);
         run(&mut accounts, "noisy", json!({"session": "long"}), 0..50_000);
         for number in 0..4000 {
-            let labels = json!({"session": format!("{number:07000}"), "team": "web", format!("key-{number}"): ""});
+            let labels =
+                json!({"session": format!("{number:07000}"), "team": "web", format!("key-{number}"): ""});
             run(&mut accounts, "noisy", labels, number..number + 1);
             let account = &accounts.open[&"noisy".parse::<TenantId>().unwrap()];
             assert!(account.bytes() <= MOST_BYTES_EACH && account.labels.len() <= MAX_LABEL_KEYS);

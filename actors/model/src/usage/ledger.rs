@@ -116,7 +116,8 @@ impl Ledger {
     /// Ends the sandbox's segment, and says when its next begins. `sandbox` is as it was just before the change.
     pub fn note_change(&mut self, sandbox: &SandboxRecord, now: Timestamp) -> Timestamp {
         let segment = Segment::of(sandbox, now);
-        let is_counted = |bound_at: &Timestamp| sandbox.binding().is_some_and(|own| own.bound_at == *bound_at);
+        let is_counted =
+            |bound_at: &Timestamp| sandbox.binding().is_some_and(|own| own.bound_at == *bound_at);
         if !self.counted.get(&sandbox.uid).is_some_and(is_counted) {
             self.add_segment(&segment);
         }

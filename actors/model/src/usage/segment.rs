@@ -86,7 +86,8 @@ impl<'a> Segment<'a> {
             rates[CPU_MILLIS] = Wrapping(sandbox.spec.cpu_millis.into());
             rates[MEMORY_MIB] = Wrapping(sandbox.spec.memory_mib.into());
         }
-        let from = sandbox.metered_until.max(bound.map_or(sandbox.created_at, |bound| bound.binding.bound_at));
+        let from =
+            sandbox.metered_until.max(bound.map_or(sandbox.created_at, |bound| bound.binding.bound_at));
         let until = sandbox.deadline().map_or(until, |deadline| deadline.min(until)).max(from);
         Self { tenant: &sandbox.key.tenant, spec: Some(&sandbox.spec), time: from..until, rates }
     }

@@ -48,7 +48,12 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub(super) fn add_segment(&mut self, segment: &Segment<'_>, scope: &UsageScope, period: &Range<Timestamp>) {
+    pub(super) fn add_segment(
+        &mut self,
+        segment: &Segment<'_>,
+        scope: &UsageScope,
+        period: &Range<Timestamp>,
+    ) {
         if !scope.covers(segment.tenant) {
             return;
         }
@@ -91,8 +96,14 @@ impl Tally {
         let rows = self.rows.into_iter().map(|(key, amounts)| (Some(key.into_string()), amounts));
         let rows = rows.chain((rest != Amounts::default()).then_some((None, rest)));
         Fields::<UsageSummary> {
-            items: rows.map(|(key, amounts)| Fields::<UsageRow> { key, used: amounts.show() }.into()).collect(),
-            gaps: self.gaps.into_iter().map(|Gap { from, to }| Fields::<UsageGap> { from, to }.into()).collect(),
+            items: rows
+                .map(|(key, amounts)| Fields::<UsageRow> { key, used: amounts.show() }.into())
+                .collect(),
+            gaps: self
+                .gaps
+                .into_iter()
+                .map(|Gap { from, to }| Fields::<UsageGap> { from, to }.into())
+                .collect(),
             is_abridged: self.is_abridged,
         }
         .into()

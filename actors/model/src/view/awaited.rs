@@ -12,7 +12,8 @@ impl View {
         let required = claim.required_labels();
         let abilities = Ability::labels(Ability::ALL);
         let pools = read(&self.pools);
-        let machines = pools.by_id.get(&claim.spec.pool).into_iter().flat_map(|it| it.record.machines.values());
+        let machines =
+            pools.by_id.get(&claim.spec.pool).into_iter().flat_map(|it| it.record.machines.values());
         machines
             .filter(|machine| machine.booted_at.is_none() && machine.removal.is_none())
             .filter_map(|machine| machine.asked_as.as_deref())

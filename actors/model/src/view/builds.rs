@@ -20,7 +20,8 @@ impl View {
     }
 
     pub fn build_files(&self, tenant: &TenantId, hash: Digest) -> Result<BuildFiles, ApiError> {
-        let missing = || ApiError::not_found(format!("tenant {tenant} has uploaded no files as {hash}: PUT them"));
+        let missing =
+            || ApiError::not_found(format!("tenant {tenant} has uploaded no files as {hash}: PUT them"));
         let entry = self.builds().cached(tenant, upload_key(hash)).ok_or_else(missing)?;
         Ok(Fields::<BuildFiles> { hash, bytes: entry.bytes }.into())
     }
@@ -34,7 +35,9 @@ impl View {
         page_token: Option<&str>,
     ) -> Result<Page<Build>, ApiError> {
         let paging = self.paging::<u128>(page_size, page_token)?;
-        let place = |build: &Build| !(u128::from(build.created_at.as_millis()) << 64 | u128::from(build.id.plain().0));
+        let place = |build: &Build| {
+            !(u128::from(build.created_at.as_millis()) << 64 | u128::from(build.id.plain().0))
+        };
         let builds = self.builds();
         let mut found: Vec<_> = builds
             .tenants
@@ -51,13 +54,12 @@ impl View {
 
     /// The owner's templates of this name, whatever their tags, in the order of those.
     pub fn template_tags(&self, key: &TemplateKey) -> Vec<Arc<Template>> {
-        let name = key.name.untagged();
         let controls = self.controls();
-        let from_name = controls.templates.by_key.range(TemplateKey { name: name.clone(), tenant: None }..);
-        from_name
-            .take_while(|(other, _)| other.name.as_str().starts_with(name.as_str()))
-            .filter(|(other, _)| other.tenant == key.tenant && other.name.untagged() == name)
-            .map(|(_, template)| Arc::clone(template))
+        controls
+            .templates
+            .with_tags_of(&key.name)
+            .filter(|other| other.tenant == key.tenant)
+            .cloned()
             .collect()
     }
 

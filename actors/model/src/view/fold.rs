@@ -139,7 +139,8 @@ impl View {
                 controls().tokens.revoke(token);
             }
             OperatorChange::SecretSaved { secret, data } => {
-                let stored = crate::state::secrets::StoredSecret { about: secret.clone(), value: data.clone() };
+                let stored =
+                    crate::state::secrets::StoredSecret { about: secret.clone(), value: data.clone() };
                 Arc::make_mut(&mut controls().assets.secrets).save(Arc::new(stored));
             }
             OperatorChange::SecretDeleted { tenant, name } => {
@@ -196,10 +197,12 @@ impl View {
             OperatorChange::BuildCached { tenant, key, entry } => {
                 self.change_builds(|builds| builds.cache(tenant, *key, *entry, at));
             }
-            OperatorChange::BuildEnded { tenant, build, failure, totals, used } => self.change_builds(|builds| {
-                builds.end(tenant, *build, failure.as_ref(), *totals, at);
-                builds.note_used(tenant, used, at);
-            }),
+            OperatorChange::BuildEnded { tenant, build, failure, totals, used } => {
+                self.change_builds(|builds| {
+                    builds.end(tenant, *build, failure.as_ref(), *totals, at);
+                    builds.note_used(tenant, used, at);
+                })
+            }
             OperatorChange::BuildsPruned { tenant, builds: ended, keys } => {
                 self.change_builds(|builds| builds.prune(tenant, ended, keys));
             }

@@ -11,9 +11,13 @@ type Condition = fn(&SandboxRecord) -> bool;
 fn step_of(change: &SandboxChange) -> Option<(LifecycleStep, Condition)> {
     let (step, condition): (_, Condition) = match change {
         SandboxChange::Started { .. } => (LifecycleStep::Created, |sandbox| !sandbox.has_left_a_worker()),
-        &SandboxChange::Renewed { deadline } => (LifecycleStep::Updated { deadline: Some(deadline) }, |_| true),
+        &SandboxChange::Renewed { deadline } => {
+            (LifecycleStep::Updated { deadline: Some(deadline) }, |_| true)
+        }
         SandboxChange::EgressChanged { .. } => (LifecycleStep::Updated { deadline: None }, |_| true),
-        SandboxChange::Paused { .. } => (LifecycleStep::Paused, |sandbox| sandbox.state() != SandboxState::Paused),
+        SandboxChange::Paused { .. } => {
+            (LifecycleStep::Paused, |sandbox| sandbox.state() != SandboxState::Paused)
+        }
         SandboxChange::Resumed { .. } => (LifecycleStep::Resumed, |sandbox| !sandbox.is_moving()),
         SandboxChange::Crashed(ending) | SandboxChange::Ended(ending) => {
             let was_placed: Condition = |sandbox| sandbox.worker().is_some() || sandbox.has_left_a_worker();
@@ -47,7 +51,9 @@ impl View {
                 (step, self.sandbox_by_uid(event.uid).filter(|sandbox| condition(sandbox))?)
             }
             Event::Operator(event) => {
-                let OperatorChange::SnapshotEnded { job, error: None, .. } = &event.change else { return None };
+                let OperatorChange::SnapshotEnded { job, error: None, .. } = &event.change else {
+                    return None;
+                };
                 let uid = self.jobs().snapshots.get(job)?.job.uid;
                 (LifecycleStep::Checkpointed, self.sandbox_by_uid(uid)?)
             }

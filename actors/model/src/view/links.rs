@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use sandfleet_events::{ApiError, Digest, Link, LinkId, Page, SandboxEvent, SandboxUid, Timestamp, TokenId, Uid};
+use sandfleet_events::{
+    ApiError, Digest, Link, LinkId, Page, SandboxEvent, SandboxUid, Timestamp, TokenId, Uid,
+};
 
 use super::View;
 use crate::state::links::{LinkRecord, Links};

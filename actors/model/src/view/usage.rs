@@ -28,9 +28,10 @@ const SCAN_STRIDE: usize = 256;
 /// The bytes of each of the tenants' own templates and volumes.
 fn storage(controls: &Controls) -> impl Iterator<Item = (&TenantId, u64)> {
     let templates = controls.templates.iter().filter_map(|own| Some((own.tenant.as_ref()?, own.bytes)));
-    let volumes = controls.assets.volumes.by_tenant.iter().flat_map(|(tenant, own)| {
-        own.values().map(move |volume| (tenant, u64::from(volume.size_mib) << 20))
-    });
+    let volumes =
+        controls.assets.volumes.by_tenant.iter().flat_map(|(tenant, own)| {
+            own.values().map(move |volume| (tenant, u64::from(volume.size_mib) << 20))
+        });
     templates.chain(volumes)
 }
 
@@ -89,7 +90,9 @@ impl View {
             &SandboxChange::Bound { is_restore: true, bound_at, .. } => {
                 self.begin_segment(event.uid, |usage, sandbox| Some(usage.note_change(sandbox, bound_at)));
             }
-            SandboxChange::Saved { .. } | SandboxChange::Woken { .. } | SandboxChange::LeaseAdopted { .. } => {
+            SandboxChange::Saved { .. }
+            | SandboxChange::Woken { .. }
+            | SandboxChange::LeaseAdopted { .. } => {
                 self.begin_segment(event.uid, |usage, sandbox| Some(usage.note_change(sandbox, at)));
             }
             SandboxChange::SaveStarted { .. }
@@ -126,8 +129,8 @@ impl View {
             template.tenant.as_ref()
         } else if let OperatorChange::TemplateDeleted { template } = change {
             template.tenant.as_ref()
-        } else if let OperatorChange::VolumeCreated { tenant, .. } | OperatorChange::VolumeDeleted { tenant, .. } =
-            change
+        } else if let OperatorChange::VolumeCreated { tenant, .. }
+        | OperatorChange::VolumeDeleted { tenant, .. } = change
         {
             Some(tenant)
         } else {
@@ -136,7 +139,11 @@ impl View {
         if let Some(tenant) = tenant {
             let controls = self.controls();
             let own = storage(&controls).filter(|(owner, _)| *owner == tenant);
-            write(&self.usage).note_storage(tenant, own.fold(0, |sum, (_, bytes)| bytes.saturating_add(sum)), at);
+            write(&self.usage).note_storage(
+                tenant,
+                own.fold(0, |sum, (_, bytes)| bytes.saturating_add(sum)),
+                at,
+            );
         }
     }
 
@@ -242,13 +249,18 @@ impl View {
         changes.read();
         let by_uid = &self.sandboxes.by_uid;
         let again: Vec<Kept> = if changes.are_known && changes.index == self.position().head.index {
-            changes.sandboxes.iter().filter_map(|uid| by_uid.get(uid).map(|kept| Kept::clone(&kept))).collect()
+            changes
+                .sandboxes
+                .iter()
+                .filter_map(|uid| by_uid.get(uid).map(|kept| Kept::clone(&kept)))
+                .collect()
         } else {
             scanned.clear();
             by_uid.iter().map(|kept| Kept::clone(&kept)).collect()
         };
         let changed = changes.sandboxes;
-        let unchanged = scanned.into_iter().map(|kept| kept.record()).filter(move |own| !changed.contains(&own.uid));
+        let unchanged =
+            scanned.into_iter().map(|kept| kept.record()).filter(move |own| !changed.contains(&own.uid));
         (read(&self.usage).narrowed_to(scope), unchanged.chain(again.into_iter().map(|kept| kept.record())))
     }
 

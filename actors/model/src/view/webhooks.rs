@@ -21,7 +21,11 @@ impl View {
             return;
         }
         let tenant = FeedFilter::tenant_of(event);
-        self.queue(tenant.as_ref(), |webhook| webhook.wants(event.kind()), || Message::of_event(index, at, event));
+        self.queue(
+            tenant.as_ref(),
+            |webhook| webhook.wants(event.kind()),
+            || Message::of_event(index, at, event),
+        );
         if let Some(step) = self.lifecycle_of(event) {
             let message = || Message::of_lifecycle(index, at, &step);
             self.queue(Some(&step.sandbox.tenant), |webhook| webhook.names(step.kind()), message);
@@ -96,12 +100,14 @@ impl View {
             Some(_) => webhooks.owned_by(tenant).map(by_id).collect(),
             None => webhooks.0.values().map(by_id).collect(),
         };
-        Ok(paging.fill(found.range(paging.rest()).map(|(id, config)| (id.clone(), self.show_webhook(config)))))
+        Ok(paging
+            .fill(found.range(paging.rest()).map(|(id, config)| (id.clone(), self.show_webhook(config)))))
     }
 
     fn show_webhook(&self, config: &WebhookConfig) -> Webhook {
         let status = read(&self.backlogs).get(&config.key()).map(Backlog::show).unwrap_or_default();
-        let WebhookConfig { id, tenant, created_at, name, url, types, enabled, is_trusted, .. } = config.clone();
+        let WebhookConfig { id, tenant, created_at, name, url, types, enabled, is_trusted, .. } =
+            config.clone();
         Fields::<Webhook> { id, tenant, name, url, types, enabled, is_trusted, created_at, status }.into()
     }
 
@@ -114,7 +120,11 @@ impl View {
     pub fn pending_messages(&self, key: &WebhookKey, after: u64, most: usize) -> Vec<(u64, Arc<Message>)> {
         let backlogs = read(&self.backlogs);
         let Some(Backlog { messages, .. }) = backlogs.get(key) else { return Vec::new() };
-        messages.range(messages.partition_point(|(number, _)| *number <= after)..).take(most).cloned().collect()
+        messages
+            .range(messages.partition_point(|(number, _)| *number <= after)..)
+            .take(most)
+            .cloned()
+            .collect()
     }
 
     pub fn webhook_failure(&self, key: &WebhookKey) -> Option<WebhookFailure> {

@@ -109,7 +109,8 @@ pub(super) async fn save(
     let Target { folder, checkpoint, limits } = Target::create(machine, sandbox, order.keeps).await?;
     let (memory, folder) = sandbox.save_holding(folder, sandbox.instance.save(checkpoint, limits)).await;
     let memory = memory?;
-    let summary = Summary::new(disk, sandbox.recorder.history(), sandbox.instance.output().unwrap_or_default());
+    let summary =
+        Summary::new(disk, sandbox.recorder.history(), sandbox.instance.output().unwrap_or_default());
     let metadata = serde_json::to_vec(&Metadata { env: env.into_iter().collect(), summary })
         .map_err(SaveError::other)?;
     let guest = memory.as_ref().and_then(|platform| platform.guest);

@@ -112,8 +112,8 @@ mod tests {
     use rustls::RootCertStore;
     use rustls::client::WebPkiServerVerifier;
     use rustls::client::danger::ServerCertVerifier;
-    use sandfleet_bus::internal::crypto_provider;
     use rustls::pki_types::UnixTime;
+    use sandfleet_bus::internal::crypto_provider;
 
     use super::*;
 
@@ -122,7 +122,11 @@ mod tests {
         roots.add(CertificateDer::from_pem_slice(trusted.certificate.as_bytes()).unwrap()).unwrap();
         let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), crypto_provider());
         let (chain, host) = (speaker.certify("a.test").unwrap().chain, "a.test".try_into().unwrap());
-        verifier.build().unwrap().verify_server_cert(&chain[0], &chain[1..], &host, &[], UnixTime::now()).is_ok()
+        verifier
+            .build()
+            .unwrap()
+            .verify_server_cert(&chain[0], &chain[1..], &host, &[], UnixTime::now())
+            .is_ok()
     }
 
     #[test]

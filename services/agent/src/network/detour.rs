@@ -46,7 +46,8 @@ impl Detour {
         })?;
         let (channel, proxys_end) = UnixStream::pair()?;
         channel.set_write_timeout(Some(SEND_TIMEOUT))?;
-        let files = proxy::Files { channel: proxys_end, listener: listener.into(), names: names.try_clone()? };
+        let files =
+            proxy::Files { channel: proxys_end, listener: listener.into(), names: names.try_clone()? };
         let Some(process) = descriptors::fork()? else {
             close_all_but([files.channel.as_raw_fd(), files.listener.as_raw_fd(), files.names.as_raw_fd()]);
             std::process::exit(proxy::run(files, rules.clone(), update).is_err().into());

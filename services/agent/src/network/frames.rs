@@ -146,7 +146,11 @@ pub(super) fn challenge(peer: SocketAddrV4, own_port: u16) -> Option<Vec<u8>> {
 }
 
 fn to_sandbox(peer: SocketAddrV4) -> PacketBuilderStep<IpHeaders> {
-    PacketBuilder::ethernet2(GATEWAY_MAC, SANDBOX_MAC).ipv4(peer.ip().octets(), SANDBOX.octets(), TIME_TO_LIVE)
+    PacketBuilder::ethernet2(GATEWAY_MAC, SANDBOX_MAC).ipv4(
+        peer.ip().octets(),
+        SANDBOX.octets(),
+        TIME_TO_LIVE,
+    )
 }
 
 /// What the sandbox would have sent to end the connection of this segment.
@@ -184,7 +188,8 @@ pub(super) fn readdress(frame: &mut [u8], end: End, new: SocketAddrV4) -> Option
     let mut replace = |at: usize, word: u16, checksums: &[usize]| {
         let word_at = |head: &[u8], at: usize| u16::from_be_bytes([head[at], head[at + 1]]);
         for &checksum in checksums {
-            let sum = [!word_at(&head[..], checksum), !word_at(&head[..], at), word].into_iter().fold(0, add_words);
+            let sum =
+                [!word_at(&head[..], checksum), !word_at(&head[..], at), word].into_iter().fold(0, add_words);
             head[checksum..][..2].copy_from_slice(&(!sum).to_be_bytes());
         }
         head[at..][..2].copy_from_slice(&word.to_be_bytes());

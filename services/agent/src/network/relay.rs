@@ -244,7 +244,8 @@ impl Relay {
                 detour.tell(&ToProxy::Open { alias, peer });
             }
             (Way::Proxy, Kind::Datagram) => {
-                let query = frames::datagram_in(frame).filter(|query| query.len() <= MAX_QUERY_BYTES)?.to_vec();
+                let query =
+                    frames::datagram_in(frame).filter(|query| query.len() <= MAX_QUERY_BYTES)?.to_vec();
                 self.start_detour()?.tell(&ToProxy::Query { own_port: packet.source.port(), query });
             }
             (Way::Refused(reason), Kind::Syn | Kind::Datagram) => {

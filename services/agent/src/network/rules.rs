@@ -81,11 +81,13 @@ impl Rules {
     }
 
     pub fn listing_of(&self, name: &str) -> Listing {
-        let is_in = |patterns: &[HostPattern]| patterns.iter().any(|pattern| pattern.matches(name));
-        match (is_in(&self.own.allow_hosts), is_in(&self.own.deny_hosts)) {
-            (true, _) => Listing::Allowed,
-            (false, true) => Listing::Denied,
-            (false, false) => Listing::Absent,
+        let closest = |patterns: &[HostPattern]| {
+            patterns.iter().filter(|pattern| pattern.matches(name)).map(HostPattern::narrowness).max()
+        };
+        match (closest(&self.own.allow_hosts), closest(&self.own.deny_hosts)) {
+            (None, None) => Listing::Absent,
+            (allowed, denied) if allowed >= denied => Listing::Allowed,
+            _ => Listing::Denied,
         }
     }
 
@@ -243,6 +245,13 @@ mod tests {
             let way = |is_tcp| rules.way_to(peer.parse().unwrap(), is_tcp, |_| Route::ToAnother);
             assert_eq!([way(true), way(false)], [tcp, udp], "{peer}");
         }
+    }
+
+    #[test]
+    fn of_two_names_the_narrower_decides() {
+        let rules = with_names("*.a.test x.b.a.test", "api.a.test *.b.a.test");
+        let names = ["www.a.test", "api.a.test", "y.b.a.test", "x.b.a.test"];
+        assert_eq!(names.map(|name| rules.check_lookup(name).is_ok()), [true, false, false, true]);
     }
 
     #[test]

@@ -101,8 +101,14 @@ impl Launcher {
         let (complaints, stderr) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let (info, info_end) = pipe_with(PipeFlags::CLOEXEC)?;
         let bwrap = self.spawn(reach, info_end, stderr).context("cannot run bwrap")?;
-        let mut slirp =
-            Slirp { socket, unsent: VecDeque::new(), pid: 0, bwrap, process: None, complaints: complaints.into() };
+        let mut slirp = Slirp {
+            socket,
+            unsent: VecDeque::new(),
+            pid: 0,
+            bwrap,
+            process: None,
+            complaints: complaints.into(),
+        };
         let Err(error) = slirp.connect(info.into()) else { return Ok(slirp) };
         let mut said = String::new();
         // The read stops, with what there is, once the pipe is empty.
@@ -147,7 +153,10 @@ impl Slirp {
 
     /// What to poll for, before [`Self::serve`].
     pub fn awaited(&self) -> (BorrowedFd<'_>, PollFlags) {
-        (self.socket.as_fd(), if self.is_backed_up() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN })
+        (
+            self.socket.as_fd(),
+            if self.is_backed_up() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN },
+        )
     }
 
     pub fn send(&mut self, frame: &[u8]) {

@@ -282,11 +282,23 @@ mod tests {
     const PEER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 9), 443);
 
     fn received(own_port: u16, kind: Kind, payload_bytes: usize) -> Packet {
-        Packet { source: PEER, destination: SocketAddrV4::new(SANDBOX, own_port), kind, sequence: 0, payload_bytes }
+        Packet {
+            source: PEER,
+            destination: SocketAddrV4::new(SANDBOX, own_port),
+            kind,
+            sequence: 0,
+            payload_bytes,
+        }
     }
 
     fn sent(own_port: u16, kind: Kind, payload_bytes: usize) -> Packet {
-        Packet { source: SocketAddrV4::new(SANDBOX, own_port), destination: PEER, kind, sequence: 0, payload_bytes }
+        Packet {
+            source: SocketAddrV4::new(SANDBOX, own_port),
+            destination: PEER,
+            kind,
+            sequence: 0,
+            payload_bytes,
+        }
     }
 
     #[test]

@@ -9,11 +9,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
-use sandfleet_events::{Digest, PoolId, SandboxId, SandboxKey, Timestamp, UsageGap, UsageGroup, WorkerId, excerpt};
+use sandfleet_events::{
+    Digest, PoolId, SandboxId, SandboxKey, Timestamp, UsageGap, UsageGroup, WorkerId, excerpt,
+};
 use sandfleet_model::UsageScope;
 use sandfleet_replay::audit::{
-    Counter, Explainer, Exporter, Moment, Rewinder, Step, Subject, TenantUsage, TraceWriter,
-    UsageMeter, Verdict, Verifier,
+    Counter, Explainer, Exporter, Moment, Rewinder, Step, Subject, TenantUsage, TraceWriter, UsageMeter,
+    Verdict, Verifier,
 };
 use serde_json::json;
 
@@ -126,7 +128,8 @@ pub async fn run(global: &Global, Options { file, no_archive, command }: Options
             let allows_gaps = allow_gaps || from.is_none();
             if by.is_some() {
                 let summary = meter.summary(now?)?;
-                let hours = summary.items.iter().fold(0.0, |hours, row| hours + row.used.running_seconds / 3600.0);
+                let hours =
+                    summary.items.iter().fold(0.0, |hours, row| hours + row.used.running_seconds / 3600.0);
                 tell_of_gaps(&summary.gaps, hours, allows_gaps)?;
                 return usage::show(global, &summary, false);
             }

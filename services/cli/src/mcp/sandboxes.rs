@@ -1,13 +1,14 @@
 //! The tools for a sandbox's life.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
 use rmcp::schemars::{self, JsonSchema};
 use sandfleet_events::{
     Claim, ErrorCode, Fork, Forked, Forks, Page, PauseOptions, Renewal, ResumeOptions, Sandbox, SandboxId,
-    Template, Wait,
+    SandboxState, Template, Wait,
 };
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -96,17 +97,28 @@ impl From<Sandbox> for Summary {
     }
 }
 
+/// The sandboxes for which this session has decided whether to renew them.
+#[derive(Default)]
+pub struct Leases(Mutex<HashSet<SandboxId>>);
+
+impl Leases {
+    /// Only the first call for a sandbox counts.
+    fn take_up(&self, client: &Client, sandbox: &Sandbox, claim: &Claim) {
+        let is_new = self.0.lock().expect("nothing panics under this lock").insert(sandbox.id.clone());
+        if is_new && claim.ttl_seconds.is_none() && claim.shutdown_time.is_none() {
+            tokio::spawn(keep_renewing(client.clone(), sandbox.clone()));
+        }
+    }
+}
+
 /// The model's text becomes part of a path, so it must be an id.
 pub fn id_in(text: &str) -> anyhow::Result<SandboxId> {
     text.parse().map_err(|error| anyhow!("sandbox: {error}"))
 }
 
-fn is_open_ended(claim: &Claim) -> bool {
-    claim.ttl_seconds.is_none() && claim.shutdown_time.is_none()
-}
-
 pub async fn create(
     client: &Client,
+    leases: &Leases,
     mut claim: Claim,
     arguments: CreateArguments,
     cancelled: CancellationToken,
@@ -130,13 +142,16 @@ pub async fn create(
     if let Some(end) = describe_end(&sandbox) {
         bail!("sandbox {} {end}", sandbox.id);
     }
-    if is_open_ended(&claim) {
-        tokio::spawn(keep_renewing(client.clone(), sandbox.clone()));
-    }
+    leases.take_up(client, &sandbox, &claim);
     Ok(sandbox.into())
 }
 
-pub async fn fork(client: &Client, defaults: &Claim, arguments: ForkArguments) -> anyhow::Result<ForkResult> {
+pub async fn fork(
+    client: &Client,
+    leases: &Leases,
+    defaults: &Claim,
+    arguments: ForkArguments,
+) -> anyhow::Result<ForkResult> {
     let mut wanted = Fork::new(arguments.count, defaults.ttl_seconds);
     wanted.memory = arguments.memory;
     let call = Call::post(format!("sandboxes/{}/fork", id_in(&arguments.sandbox)?), &wanted);
@@ -145,9 +160,7 @@ pub async fn fork(client: &Client, defaults: &Claim, arguments: ForkArguments) -
     for item in forks.items {
         match item {
             Forked::Sandbox(copy) => {
-                if is_open_ended(defaults) {
-                    tokio::spawn(keep_renewing(client.clone(), (*copy).clone()));
-                }
+                leases.take_up(client, &copy, defaults);
                 result.sandboxes.push(Summary::from(*copy));
             }
             Forked::Error(error) => result.errors.push(error.message),
@@ -160,15 +173,27 @@ pub async fn fork(client: &Client, defaults: &Claim, arguments: ForkArguments) -
 }
 
 pub async fn pause(client: &Client, arguments: SandboxArgument) -> anyhow::Result<Summary> {
-    let call = Call::post(format!("sandboxes/{}/pause", id_in(&arguments.sandbox)?), &PauseOptions::default());
+    let call =
+        Call::post(format!("sandboxes/{}/pause", id_in(&arguments.sandbox)?), &PauseOptions::default());
     Ok(client.call::<Sandbox>(&call.repeatable()).await?.into())
 }
 
-pub async fn resume(client: &Client, arguments: ResumeArguments) -> anyhow::Result<Summary> {
+/// One that an earlier session has paused becomes this session's, or it would end with its first lease.
+pub async fn resume(
+    client: &Client,
+    leases: &Leases,
+    defaults: &Claim,
+    arguments: ResumeArguments,
+) -> anyhow::Result<Summary> {
     let mut options = ResumeOptions::default();
     options.memory = arguments.memory;
-    let call = Call::post(format!("sandboxes/{}/resume", id_in(&arguments.sandbox)?), &options);
-    Ok(client.call::<Sandbox>(&call).await?.into())
+    let path = format!("sandboxes/{}", id_in(&arguments.sandbox)?);
+    let before: Sandbox = client.call(&Call::get(&path)).await?;
+    let sandbox: Sandbox = client.call(&Call::post(format!("{path}/resume"), &options)).await?;
+    if before.status.state == SandboxState::Paused {
+        leases.take_up(client, &sandbox, defaults);
+    }
+    Ok(sandbox.into())
 }
 
 pub async fn release(client: &Client, arguments: SandboxArgument) -> anyhow::Result<Summary> {

@@ -9,7 +9,8 @@ use tokio_util::sync::CancellationToken;
 use super::command::{self, RunArguments, RunResult};
 use super::files::{self, ReadArguments, ReadResult, WriteArguments, WriteResult};
 use super::sandboxes::{
-    self, CreateArguments, ForkArguments, ForkResult, ListResult, ResumeArguments, SandboxArgument, Summary,
+    self, CreateArguments, ForkArguments, ForkResult, Leases, ListResult, ResumeArguments, SandboxArgument,
+    Summary,
 };
 use crate::client::Client;
 
@@ -19,6 +20,7 @@ const INSTRUCTIONS: &str = "Isolated Linux sandboxes for running code. Call `cre
 pub struct Tools {
     pub client: Client,
     pub defaults: Claim,
+    pub leases: Leases,
 }
 
 /// A failure is the tool's result, and no error of the protocol, so that the model reads it.
@@ -35,7 +37,9 @@ impl Tools {
         Parameters(arguments): Parameters<CreateArguments>,
         cancelled: CancellationToken,
     ) -> Result<Json<Summary>, String> {
-        answer(sandboxes::create(&self.client, self.defaults.clone(), arguments, cancelled).await)
+        answer(
+            sandboxes::create(&self.client, &self.leases, self.defaults.clone(), arguments, cancelled).await,
+        )
     }
 
     /// Run a shell command in a sandbox, to its end. Files persist between commands, but variables and the working
@@ -52,7 +56,10 @@ impl Tools {
 
     /// Read a file of a sandbox, up to 32 KiB at a time.
     #[tool(annotations(read_only_hint = true, open_world_hint = false))]
-    async fn read(&self, Parameters(arguments): Parameters<ReadArguments>) -> Result<Json<ReadResult>, String> {
+    async fn read(
+        &self,
+        Parameters(arguments): Parameters<ReadArguments>,
+    ) -> Result<Json<ReadResult>, String> {
         answer(files::read(&self.client, arguments).await)
     }
 
@@ -67,20 +74,29 @@ impl Tools {
 
     /// Start independent copies of a sandbox, as it is now, to try several things from one state.
     #[tool(annotations(destructive_hint = false, open_world_hint = false))]
-    async fn fork(&self, Parameters(arguments): Parameters<ForkArguments>) -> Result<Json<ForkResult>, String> {
-        answer(sandboxes::fork(&self.client, &self.defaults, arguments).await)
+    async fn fork(
+        &self,
+        Parameters(arguments): Parameters<ForkArguments>,
+    ) -> Result<Json<ForkResult>, String> {
+        answer(sandboxes::fork(&self.client, &self.leases, &self.defaults, arguments).await)
     }
 
     /// Freeze a sandbox and save it, so that it uses no machine and outlasts this session. `resume` continues it.
     #[tool(annotations(destructive_hint = false, idempotent_hint = true, open_world_hint = false))]
-    async fn pause(&self, Parameters(arguments): Parameters<SandboxArgument>) -> Result<Json<Summary>, String> {
+    async fn pause(
+        &self,
+        Parameters(arguments): Parameters<SandboxArgument>,
+    ) -> Result<Json<Summary>, String> {
         answer(sandboxes::pause(&self.client, arguments).await)
     }
 
     /// Continue a paused sandbox.
     #[tool(annotations(destructive_hint = false, idempotent_hint = true, open_world_hint = false))]
-    async fn resume(&self, Parameters(arguments): Parameters<ResumeArguments>) -> Result<Json<Summary>, String> {
-        answer(sandboxes::resume(&self.client, arguments).await)
+    async fn resume(
+        &self,
+        Parameters(arguments): Parameters<ResumeArguments>,
+    ) -> Result<Json<Summary>, String> {
+        answer(sandboxes::resume(&self.client, &self.leases, &self.defaults, arguments).await)
     }
 
     /// End a sandbox, and delete its files.

@@ -26,7 +26,12 @@ pub enum LinkCommand {
     #[command(visible_alias = "ls")]
     List { id: SandboxId },
     /// Revoke a link, and close its connections
-    Revoke { id: SandboxId, link: LinkId },
+    Revoke {
+        id: SandboxId,
+        /// Its id, which `link list` shows
+        #[arg(value_name = "LINK_ID")]
+        link: LinkId,
+    },
 }
 
 pub async fn run(global: &Global, client: &Client, command: LinkCommand) -> anyhow::Result<()> {
@@ -41,11 +46,17 @@ pub async fn run(global: &Global, client: &Client, command: LinkCommand) -> anyh
                 return Ok(output::json(&issued)?);
             }
             let Link { id, expires_at, .. } = &issued.link;
-            output::note(format_args!("link {id} expires {}. Its URL cannot be shown again", relative(*expires_at)));
+            output::note(format_args!(
+                "link {id} expires {}. Its URL cannot be shown again",
+                relative(*expires_at)
+            ));
             output::line(output::escaped(&issued.url, &[]))?;
         }
         LinkCommand::List { id } => {
-            output::list(global, &client.all::<Link>(&Call::get(format_args!("sandboxes/{id}/links"))).await?)?;
+            output::list(
+                global,
+                &client.all::<Link>(&Call::get(format_args!("sandboxes/{id}/links"))).await?,
+            )?;
         }
         LinkCommand::Revoke { id, link } => {
             let link: Link = client.call(&Call::delete(format_args!("sandboxes/{id}/links/{link}"))).await?;

@@ -53,7 +53,10 @@ impl Shown for Sandbox {
             ("deadline", time(status.deadline.filter(|_| status.state.is_live()))),
             ("ended", time(status.ended_at)),
             ("size", spec.size().to_string()),
-            ("bursts to", or_empty(spec.cpu_max_millis.map(|millis| format!("{} CPU", f64::from(millis) / 1000.0)))),
+            (
+                "bursts to",
+                or_empty(spec.cpu_max_millis.map(|millis| format!("{} CPU", f64::from(millis) / 1000.0))),
+            ),
             ("template", or_empty(spec.template.as_ref())),
             ("pulled from", or_empty(spec.image.as_ref())),
             ("image", or_empty(spec.pin.as_ref().map(|pin| pin.image))),

@@ -41,7 +41,10 @@ pub async fn run(global: &Global, client: &Client, options: Options) -> anyhow::
     let Defaults { start, ready, settings } = source.defaults.clone();
     for (key, value) in settings {
         let known = SETTINGS_OF_IMAGES.join(", ");
-        ensure!(SETTINGS_OF_IMAGES.contains(&key.as_str()), "its template.json sets {key}: use start, ready, {known}");
+        ensure!(
+            SETTINGS_OF_IMAGES.contains(&key.as_str()),
+            "its template.json sets {key}: use start, ready, {known}"
+        );
         changes.settings.entry(key).or_insert(value);
     }
     let mut image = source.image.clone();
@@ -62,7 +65,9 @@ pub async fn run(global: &Global, client: &Client, options: Options) -> anyhow::
             && template.pin().needs().all(|need| need.is_among(&worker.status.labels))
     };
     if !client.all::<Worker>(&Call::get("workers")).await?.items.iter().any(can_run) {
-        output::note("each of its sandboxes will start its service: add it again once a worker can run it, to save that");
+        output::note(
+            "each of its sandboxes will start its service: add it again once a worker can run it, to save that",
+        );
         return Ok(template);
     }
     // A build with no steps starts the service, and saves the sandbox with it up.

@@ -47,7 +47,7 @@ pub struct Options {
     file: Option<PathBuf>,
     #[command(flatten)]
     service: Service,
-    /// A value for an ARG. With only NAME, it is taken from here. It is stored in the clear
+    /// A value for an ARG. With only NAME, it is taken from here
     #[arg(long, value_name = "NAME[=VALUE]")]
     build_arg: Vec<String>,
     /// The stage that becomes the template [default: the last]
@@ -99,6 +99,11 @@ pub async fn is_shared(global: &Global, client: &Client) -> anyhow::Result<bool>
 /// Gives the template, unless the build is left to itself.
 pub async fn run(global: &Global, client: &Client, options: Options) -> anyhow::Result<Option<Template>> {
     let Options { name, folder, file, target, platform, .. } = options;
+    anyhow::ensure!(
+        folder.is_dir(),
+        "{} is not a folder: name the folder to copy from, and the Dockerfile with --file",
+        folder.display()
+    );
     // As in Docker, --file starts from here. One that is only in DIR is found too.
     let file = file.unwrap_or_else(|| folder.join("Dockerfile"));
     let file = if file.exists() || !folder.join(&file).exists() { file } else { folder.join(file) };
@@ -131,7 +136,7 @@ pub async fn run(global: &Global, client: &Client, options: Options) -> anyhow::
 
     let mut seen = BTreeSet::new();
     for upload in translation.uploads.into_iter().filter(|upload| seen.insert(upload.hash)) {
-        send_if_missing(client, Arc::new(upload)).await?;
+        send_if_missing(client, Arc::new(upload), wanted.shared).await?;
     }
     wanted.plan = Some(plan);
     if options.detach {
@@ -141,15 +146,16 @@ pub async fn run(global: &Global, client: &Client, options: Options) -> anyhow::
     build(client, &wanted).await.map(Some)
 }
 
-async fn send_if_missing(client: &Client, upload: Arc<Upload>) -> anyhow::Result<()> {
+async fn send_if_missing(client: &Client, upload: Arc<Upload>, is_shared: bool) -> anyhow::Result<()> {
+    let tenant = is_shared.then(Build::shared_tenant);
     let path = format!("build-files/{}", upload.hash);
-    match client.call::<BuildFiles>(&Call::get(&path)).await {
+    match client.call::<BuildFiles>(&Call::get(&path).with("tenant", &tenant)).await {
         Err(error) if has_code(&error, ErrorCode::NotFound) => {}
         found => return found.map(drop),
     }
     let bar = output::byte_progress("uploading files");
     let packed = spawn_blocking(move || upload.pack()).await??;
-    let call = Call::new(Method::PUT, &path);
+    let call = Call::new(Method::PUT, &path).with("tenant", &tenant);
     let send = || async {
         let mut file = packed.try_clone()?;
         io::Seek::rewind(&mut file)?;
@@ -192,7 +198,12 @@ pub fn check_is_ready(build: &Build) -> anyhow::Result<()> {
 }
 
 /// Writes the log until the build has ended, through a change of leader too. With `as_json`, an entry a line.
-pub async fn follow(client: &Client, id: BuildId, mut out: impl Write, as_json: bool) -> anyhow::Result<Build> {
+pub async fn follow(
+    client: &Client,
+    id: BuildId,
+    mut out: impl Write,
+    as_json: bool,
+) -> anyhow::Result<Build> {
     let mut offset = 0;
     loop {
         let call = Call::get(format!("builds/{id}/logs")).with("offset", [offset]).with("wait", [LOG_WAIT]);
@@ -201,7 +212,8 @@ pub async fn follow(client: &Client, id: BuildId, mut out: impl Write, as_json: 
             answer => answer?,
         };
         for entry in &log.entries {
-            let indent = if matches!(entry.kind, BuildLogKind::Stdout | BuildLogKind::Stderr) { "  " } else { "" };
+            let indent =
+                if matches!(entry.kind, BuildLogKind::Stdout | BuildLogKind::Stderr) { "  " } else { "" };
             match as_json {
                 true => writeln!(out, "{}", serde_json::to_string(entry)?)?,
                 false => writeln!(out, "{indent}{}", as_text(&entry.message))?,

@@ -36,13 +36,21 @@ pub async fn run(global: &Global, client: &Client, command: Option<BuildsCommand
         BuildsCommand::List { name } => {
             output::list(global, &client.all::<Build>(&Call::get("builds").with("name", name)).await?)?;
         }
-        BuildsCommand::Get { id } => output::one(global, &client.call::<Build>(&Call::get(format!("builds/{id}"))).await?)?,
-        BuildsCommand::Logs { id } => check_is_ready(&follow(client, id, std::io::stdout(), global.json).await?)?,
+        BuildsCommand::Get { id } => {
+            output::one(global, &client.call::<Build>(&Call::get(format!("builds/{id}"))).await?)?
+        }
+        BuildsCommand::Logs { id } => {
+            check_is_ready(&follow(client, id, std::io::stdout(), global.json).await?)?
+        }
         BuildsCommand::Cancel { id } => {
-            output::one(global, &client.call::<Build>(&Call::delete(format!("builds/{id}")).repeatable()).await?)?;
+            output::one(
+                global,
+                &client.call::<Build>(&Call::delete(format!("builds/{id}")).repeatable()).await?,
+            )?;
         }
         BuildsCommand::Cache { clear } => {
-            let call = if clear { Call::delete("build-cache").repeatable() } else { Call::get("build-cache") };
+            let call =
+                if clear { Call::delete("build-cache").repeatable() } else { Call::get("build-cache") };
             output::one(global, &client.call::<BuildCache>(&call).await?)?;
         }
     }
@@ -50,7 +58,8 @@ pub async fn run(global: &Global, client: &Client, command: Option<BuildsCommand
 }
 
 impl Shown for Build {
-    const COLUMNS: &[&str] = &["id", "name", "tags", "tenant", "state", "created", "ran", "cached", "failure"];
+    const COLUMNS: &[&str] =
+        &["id", "name", "tags", "tenant", "state", "created", "ran", "cached", "failure"];
 
     fn row(&self) -> Vec<String> {
         let count = |steps: u32| or_empty(self.state.has_ended().then_some(steps));

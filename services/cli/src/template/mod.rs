@@ -25,7 +25,9 @@ pub enum TemplateCommand {
     #[command(after_help = "Example: sandfleet template add python --image python:3.12-slim --warm 4")]
     Add(add::Options),
     /// Build a template from a Dockerfile, in the fleet's sandboxes. An admin's is shared unless it has --tenant
-    #[command(after_help = "Example: sandfleet template build app . --start 'npm start' --ready 'curl -f localhost:3000'")]
+    #[command(
+        after_help = "Example: sandfleet template build app . --start 'npm start' --ready 'curl -f localhost:3000'"
+    )]
     Build(Box<build::Options>),
     /// List, follow and cancel builds, and see their cache
     Builds {

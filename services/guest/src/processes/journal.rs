@@ -41,7 +41,11 @@ impl Journal {
 
     pub(super) fn note_start(&self, pid: u32, program: &Program) {
         let arguments = program.args.iter().flat_map(|word| std::iter::once(' ').chain(word.chars()));
-        self.note(pid, JournalKind::Start, program.cmd.chars().chain(arguments).take(MAX_COMMAND_CHARS).collect());
+        self.note(
+            pid,
+            JournalKind::Start,
+            program.cmd.chars().chain(arguments).take(MAX_COMMAND_CHARS).collect(),
+        );
     }
 
     /// A terminal's output is left out: it is mostly what was typed, and control codes.

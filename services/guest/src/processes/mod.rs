@@ -100,8 +100,8 @@ impl Processes {
         }
     }
 
-    pub fn trust(&self, trust: Option<&Trust>) {
-        self.trust_env.replace(crate::trust::install(trust));
+    pub fn trust(&self, trust: Option<&Trust>, has_service: bool) {
+        self.trust_env.replace(crate::trust::install(trust, has_service));
     }
 
     /// For a copy of another sandbox. The commands that run go on, and are found only by their pids and tags.

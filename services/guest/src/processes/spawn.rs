@@ -19,8 +19,7 @@ use super::output::{Kind, Source};
 use crate::descriptor::Descriptor;
 use crate::users::{User, is_root};
 
-const BASE_ENV: [(&str, &str); 2] =
-    [("PATH", sandfleet_guest_protocol::DEFAULT_PATH), ("LANG", "C.UTF-8")];
+const BASE_ENV: [(&str, &str); 2] = [("PATH", sandfleet_guest_protocol::DEFAULT_PATH), ("LANG", "C.UTF-8")];
 const TERMINAL_TYPE: &str = "xterm-256color";
 const USUAL_SIZE: Size = Size { cols: 80, rows: 24 };
 

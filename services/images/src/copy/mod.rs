@@ -118,8 +118,10 @@ pub fn place(
             }
             Kind::HardLink(target) => {
                 header.set_entry_type(EntryType::Link);
-                let placed = pattern.split(target).and_then(|(top, rest)| placement.path_of(item, &top, &rest));
-                let placed = placed.filter(|placed| origins.get(&leaves.hash(placed)) == Some(&leaves.hash(target)));
+                let placed =
+                    pattern.split(target).and_then(|(top, rest)| placement.path_of(item, &top, &rest));
+                let placed =
+                    placed.filter(|placed| origins.get(&leaves.hash(placed)) == Some(&leaves.hash(target)));
                 Some(placed.context("it is a hard link to a file that is not copied with it")?)
             }
         };

@@ -16,7 +16,8 @@ impl NamePattern {
     fn new(text: &str) -> Self {
         // Docker has no `{a,b}`.
         let escaped = text.replace('{', "\\{").replace('}', "\\}");
-        let glob = text.contains(['*', '?', '[']).then(|| GlobBuilder::new(&escaped).backslash_escape(true).build());
+        let glob =
+            text.contains(['*', '?', '[']).then(|| GlobBuilder::new(&escaped).backslash_escape(true).build());
         Self { text: text.to_owned(), glob: glob.and_then(Result::ok).map(|glob| glob.compile_matcher()) }
     }
 

@@ -26,7 +26,8 @@ fn tar(entries: &[&str], modified: u64) -> Vec<u8> {
 }
 
 fn placed(entries: &[&str], pattern: &str, to: &str) -> anyhow::Result<Vec<String>> {
-    let placement = Placement { to: to.into(), is_folder: to.ends_with('/'), is_new: true, owner: None, mode: None };
+    let placement =
+        Placement { to: to.into(), is_folder: to.ends_with('/'), is_new: true, owner: None, mode: None };
     let mut out = Vec::new();
     place(&tar(entries, 0)[..], &PathPattern::new(pattern), &placement, &mut out)?;
     let mut names = Vec::new();

@@ -30,7 +30,8 @@ pub(super) struct Context {
 
 fn is_tar(file: &Path) -> anyhow::Result<bool> {
     let mut start = Vec::new();
-    let is_read = decompress(fs::File::open(file)?).and_then(|tar| tar.take(512).read_to_end(&mut start)).is_ok();
+    let is_read =
+        decompress(fs::File::open(file)?).and_then(|tar| tar.take(512).read_to_end(&mut start)).is_ok();
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     let is_packed_otherwise = start.starts_with(b"BZh") || start.starts_with(b"\xfd7zXZ");
     if is_packed_otherwise && [".tar", ".tbz", ".txz"].iter().any(|part| name.contains(part)) {
@@ -64,7 +65,9 @@ impl Context {
             let text = match source {
                 Local::Path(text) => text,
                 Local::Document { name, content } => {
-                    let name = Path::new(name).file_name().context("a here-document has no file's name: rename it")?;
+                    let name = Path::new(name)
+                        .file_name()
+                        .context("a here-document has no file's name: rename it")?;
                     entries.insert(name.into(), Content::Text(content.clone()));
                     files += 1;
                     continue;
@@ -128,14 +131,21 @@ impl Context {
             return Ok(None);
         }
         let inside = inside.filter(|path| path.components().all(|part| matches!(part, Component::Normal(_))));
-        let leaves = || format!("{} is a link that leads out of {}: copy its files in", path.display(), self.root.display());
+        let leaves = || {
+            format!(
+                "{} is a link that leads out of {}: copy its files in",
+                path.display(),
+                self.root.display()
+            )
+        };
         Ok(Some(inside.with_context(leaves)?.to_owned()))
     }
 
     fn list(&self, folder: &Path) -> anyhow::Result<BTreeMap<PathBuf, fs::FileType>> {
         let folder = self.root.join(folder);
         let named = |entry: fs::DirEntry| Ok((entry.file_name().into(), entry.file_type()?));
-        let listed = fs::read_dir(&folder).and_then(|entries| entries.map(|entry| entry.and_then(named)).collect());
+        let listed =
+            fs::read_dir(&folder).and_then(|entries| entries.map(|entry| entry.and_then(named)).collect());
         listed.with_context(|| format!("cannot read {}", folder.display()))
     }
 
@@ -156,7 +166,10 @@ impl Context {
                     has_any = true;
                 }
             }
-            ensure!(entries.len() as u64 <= MAX_ENTRIES, "it copies over {MAX_ENTRIES} files: use {IGNORE_FILE}");
+            ensure!(
+                entries.len() as u64 <= MAX_ENTRIES,
+                "it copies over {MAX_ENTRIES} files: use {IGNORE_FILE}"
+            );
         }
         Ok(has_any)
     }

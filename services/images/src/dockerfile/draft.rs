@@ -45,8 +45,16 @@ pub(super) struct Copy {
 pub(super) enum Step {
     Action(BuildAction),
     /// `source` is a stage's name or number, or an image.
-    CopyFrom { source: String, paths: Vec<String>, copy: Copy },
-    CopyLocal { sources: Vec<Local>, unpacks: bool, copy: Copy },
+    CopyFrom {
+        source: String,
+        paths: Vec<String>,
+        copy: Copy,
+    },
+    CopyLocal {
+        sources: Vec<Local>,
+        unpacks: bool,
+        copy: Copy,
+    },
     Note(String),
     /// Fails the build only if the stage is needed.
     Refusal(String),
@@ -146,7 +154,9 @@ impl<'a> Draft<'a> {
     }
 
     pub fn stage_named(&self, name: &str) -> Option<usize> {
-        self.stages.iter().position(|stage| stage.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name)))
+        self.stages
+            .iter()
+            .position(|stage| stage.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name)))
     }
 
     pub fn unused_args(&self) -> impl Iterator<Item = &String> {
@@ -169,14 +179,16 @@ impl<'a> Draft<'a> {
                 steps.unwrap_or_else(|why| vec![Step::Refusal(format!("{why:#}"))])
             }
         };
-        let lines = steps.into_iter().map(|step| Line { number: source.line, summary: source.summary.clone(), step });
+        let lines =
+            steps.into_iter().map(|step| Line { number: source.line, summary: source.summary.clone(), step });
         self.stages.last_mut().expect("there is a stage").lines.extend(lines);
         Ok(())
     }
 
     fn set_globals(&mut self, text: &str) -> anyhow::Result<()> {
         for pair in split(text) {
-            let (name, default) = pair.split_once('=').map_or((pair, None), |(name, word)| (name, Some(word)));
+            let (name, default) =
+                pair.split_once('=').map_or((pair, None), |(name, word)| (name, Some(word)));
             let value = match self.options.build_args.get(name) {
                 Some(given) => Some(given.clone()),
                 None => default.map(|word| self.expand_global(word)).transpose()?,
@@ -233,19 +245,32 @@ impl<'a> Draft<'a> {
             Instruction::Run(run) => return run_steps(run, source, scope),
             Instruction::Arg(arg) => return self.arg_steps(&word(&arg.arguments, source), scope),
             Instruction::Env(env) => env_step(&word(&env.arguments, source), scope)?,
-            Instruction::Copy(copy) => self.copy_step("COPY", &copy.options, &copy.src, &copy.dest, source, scope)?,
-            Instruction::Add(add) => self.copy_step("ADD", &add.options, &add.src, &add.dest, source, scope)?,
-            Instruction::Workdir(workdir) => Step::Action(BuildAction::Workdir(word(&workdir.arguments, source))),
+            Instruction::Copy(copy) => {
+                self.copy_step("COPY", &copy.options, &copy.src, &copy.dest, source, scope)?
+            }
+            Instruction::Add(add) => {
+                self.copy_step("ADD", &add.options, &add.src, &add.dest, source, scope)?
+            }
+            Instruction::Workdir(workdir) => {
+                Step::Action(BuildAction::Workdir(word(&workdir.arguments, source)))
+            }
             Instruction::User(user) => Step::Action(BuildAction::User(word(&user.arguments, source))),
             Instruction::Shell(shell) => {
                 scope.shell = texts(&shell.arguments);
                 return Ok(Vec::new());
             }
             Instruction::Cmd(_) => note("CMD is not run: to start a service in each sandbox, pass --start"),
-            Instruction::Entrypoint(_) => note("ENTRYPOINT is not run: to start a service in each sandbox, pass --start"),
-            Instruction::Healthcheck(_) => note("HEALTHCHECK is not run: to wait for a service, pass --ready"),
+            Instruction::Entrypoint(_) => {
+                note("ENTRYPOINT is not run: to start a service in each sandbox, pass --start")
+            }
+            Instruction::Healthcheck(_) => {
+                note("HEALTHCHECK is not run: to wait for a service, pass --ready")
+            }
             Instruction::Volume(_) => note("VOLUME mounts nothing: name volumes in a claim"),
-            Instruction::Expose(_) | Instruction::Label(_) | Instruction::Maintainer(_) | Instruction::Stopsignal(_) => {
+            Instruction::Expose(_)
+            | Instruction::Label(_)
+            | Instruction::Maintainer(_)
+            | Instruction::Stopsignal(_) => {
                 return Ok(Vec::new());
             }
             _ => {
@@ -259,11 +284,13 @@ impl<'a> Draft<'a> {
     fn arg_steps(&mut self, text: &str, scope: &mut Scope) -> anyhow::Result<Vec<Step>> {
         let mut steps = Vec::new();
         for pair in split(text) {
-            let (name, default) = pair.split_once('=').map_or((pair, None), |(name, word)| (name, Some(word)));
+            let (name, default) =
+                pair.split_once('=').map_or((pair, None), |(name, word)| (name, Some(word)));
             ensure!(!name.is_empty(), "ARG has no name: write ARG NAME=VALUE");
             self.declared.insert(name.to_owned());
             let given = self.options.build_args.get(name).map(|value| quote(value));
-            let word = given.or(default.map(str::to_owned)).or(self.globals.get(name).map(|value| quote(value)));
+            let word =
+                given.or(default.map(str::to_owned)).or(self.globals.get(name).map(|value| quote(value)));
             let Some(word) = word else {
                 scope.args.entry(name.to_owned()).or_insert(Value::Unset);
                 continue;
@@ -288,12 +315,16 @@ impl<'a> Draft<'a> {
         for flag in flags {
             let value = value_of(flag, source);
             match &*flag.name.value {
-                "from" if keyword == "COPY" => from = Some(scope.expand(&value).or_else(|_| self.expand_global(&value))?),
+                "from" if keyword == "COPY" => {
+                    from = Some(scope.expand(&value).or_else(|_| self.expand_global(&value))?)
+                }
                 "chown" => copy.owner = Some(value),
                 "chmod" => {
-                    let mode = u32::from_str_radix(&scope.expand(&value)?, 8).ok().filter(|&mode| mode <= 0o7777);
+                    let mode =
+                        u32::from_str_radix(&scope.expand(&value)?, 8).ok().filter(|&mode| mode <= 0o7777);
                     let what = format!("{keyword} --chmod={value}");
-                    copy.mode = Some(mode.ok_or_else(|| unsupported(&what, "write it in octal, such as 755"))?);
+                    copy.mode =
+                        Some(mode.ok_or_else(|| unsupported(&what, "write it in octal, such as 755"))?);
                 }
                 // It changes only how Docker caches the step.
                 "link" => {}
@@ -340,7 +371,9 @@ fn env_step(text: &str, scope: &mut Scope) -> anyhow::Result<Step> {
     };
     let mut variables = BTreeMap::new();
     let mut values = Vec::new();
-    for (name, word) in pairs.context("ENV has a name with no value: write ENV NAME=VALUE, and quote spaces")? {
+    for (name, word) in
+        pairs.context("ENV has a name with no value: write ENV NAME=VALUE, and quote spaces")?
+    {
         let name = scope.expand(name)?;
         ensure!(!name.is_empty(), "ENV has a value with no name: write ENV NAME=VALUE");
         values.push((name.clone(), scope.value(word)?));
@@ -357,7 +390,8 @@ fn run_steps(run: &RunInstruction<'_>, source: &Source<'_>, scope: &Scope) -> an
         match (&*flag.name.value, value.as_str()) {
             ("network", "default") | ("security", "sandbox") => {}
             ("mount", _) if value.split(',').any(|part| part == "type=cache") => {
-                let note = "RUN --mount=type=cache keeps nothing between builds, and its files stay in the template";
+                let note =
+                    "RUN --mount=type=cache keeps nothing between builds, and its files stay in the template";
                 steps.push(Step::Note(note.to_owned()));
             }
             ("mount", _) => {
@@ -372,7 +406,11 @@ fn run_steps(run: &RunInstruction<'_>, source: &Source<'_>, scope: &Scope) -> an
         (Some(Script::Document(script)), _) if script.starts_with("#!") => {
             let interpreter = script[2..].lines().next().unwrap_or_default().trim();
             let interpreter = interpreter.splitn(2, [' ', '\t']).map(str::trim);
-            ["/bin/sh", "-c", RUN_AS_FILE, "sh", script].into_iter().chain(interpreter).map(str::to_owned).collect()
+            ["/bin/sh", "-c", RUN_AS_FILE, "sh", script]
+                .into_iter()
+                .chain(interpreter)
+                .map(str::to_owned)
+                .collect()
         }
         (Some(Script::Command(script) | Script::Document(script)), _) => in_shell(script),
         (None, Command::Exec(words)) => texts(&words.value),

@@ -49,8 +49,12 @@ pub fn translate(file: &Path, folder: &Path, options: &Options) -> anyhow::Resul
                 .with_context(|| format!("it has no stage {}: name one that has AS", excerpt(name)))?,
             None => draft.stages.len().checked_sub(1).context("it has no FROM")?,
         };
-        let mut finisher =
-            Finisher { draft: &draft, context: &context, numbers: BTreeMap::new(), done: Translation::default() };
+        let mut finisher = Finisher {
+            draft: &draft,
+            context: &context,
+            numbers: BTreeMap::new(),
+            done: Translation::default(),
+        };
         finisher.stage(target)?;
         let unused = draft.unused_args().map(|name| format!("no ARG uses the build argument {name}"));
         finisher.done.notes.extend(unused);
@@ -63,8 +67,14 @@ pub fn translate(file: &Path, folder: &Path, options: &Options) -> anyhow::Resul
 fn read_text(file: &Path) -> anyhow::Result<String> {
     let reading = || {
         let mut bytes = Vec::new();
-        std::io::Read::read_to_end(&mut std::io::Read::take(std::fs::File::open(file)?, MAX_BYTES + 1), &mut bytes)?;
-        ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over 256 KiB: put long scripts in files of their own");
+        std::io::Read::read_to_end(
+            &mut std::io::Read::take(std::fs::File::open(file)?, MAX_BYTES + 1),
+            &mut bytes,
+        )?;
+        ensure!(
+            bytes.len() as u64 <= MAX_BYTES,
+            "it is over 256 KiB: put long scripts in files of their own"
+        );
         anyhow::Ok(text::decode(&bytes)?.replace("\r\n", "\n"))
     };
     reading().with_context(|| format!("cannot read {}", file.display()))
@@ -95,8 +105,9 @@ impl Finisher<'_> {
         for line in &stage.lines {
             let actions = self.actions(line).with_context(|| format!("line {}", line.number))?;
             steps.extend(actions.into_iter().map(|action| {
+                let label = format!("line {}: {}", line.number, summary_of(&action, line));
                 let mut step = BuildStep::new(action);
-                step.label = Some(format!("line {}: {}", line.number, line.summary));
+                step.label = Some(label);
                 step
             }));
         }
@@ -143,11 +154,24 @@ impl Finisher<'_> {
                     self.done.uploads.push(upload);
                 }
                 if actions.is_empty() {
-                    self.done.notes.push(format!("line {}: no file matches, so nothing is copied", line.number));
+                    self.done
+                        .notes
+                        .push(format!("line {}: no file matches, so nothing is copied", line.number));
                 }
                 actions
             }
         })
+    }
+}
+
+/// A label is logged in the clear, so it has no variable's value.
+fn summary_of(action: &BuildAction, line: &Line) -> String {
+    let names =
+        |variables: &BTreeMap<String, String>| variables.keys().cloned().collect::<Vec<_>>().join(" ");
+    match action {
+        BuildAction::Env(variables) => format!("ENV {}", names(variables)),
+        BuildAction::Arg(variables) => format!("ARG {}", names(variables)),
+        _ => line.summary.clone(),
     }
 }
 

@@ -77,7 +77,11 @@ fn summary(text: &str, escape: char) -> String {
 }
 
 /// Also gives where the text goes on, if the command has here-documents.
-fn script_of(run: &RunInstruction<'_>, text: &str, escape: char) -> anyhow::Result<Option<(Script, Option<usize>)>> {
+fn script_of(
+    run: &RunInstruction<'_>,
+    text: &str,
+    escape: char,
+) -> anyhow::Result<Option<(Script, Option<usize>)>> {
     let Command::Shell(arguments) = &run.arguments else { return Ok(None) };
     let start = run.options.last().map_or(run.run.span.end, |flag| flag.span().end);
     let end = arguments.span.end.max(start);
@@ -94,7 +98,8 @@ fn script_of(run: &RunInstruction<'_>, text: &str, escape: char) -> anyhow::Resu
     let mut document = String::new();
     for marker in markers {
         loop {
-            let line = lines.next().with_context(|| format!("no line {} ends the here-document", marker.end))?;
+            let line =
+                lines.next().with_context(|| format!("no line {} ends the here-document", marker.end))?;
             rest += line.len();
             let line = if marker.strips_tabs { line.trim_start_matches('\t') } else { line };
             if line.trim_end_matches('\n') == marker.end {
@@ -140,7 +145,12 @@ pub(super) fn read(
                     let mut lines = part.split_inclusive('\n');
                     let start: usize = lines.by_ref().take(error.line() - 1).map(str::len).sum();
                     let line = lines.next().unwrap_or_default();
-                    ensure!(is_empty_entrypoint(line), "line {}: {error:#}: {:?}", line_at(start), summary(line, escape));
+                    ensure!(
+                        is_empty_entrypoint(line),
+                        "line {}: {error:#}: {:?}",
+                        line_at(start),
+                        summary(line, escape)
+                    );
                     done = in_text(start + line.len(), &prefix);
                     continue 'restart;
                 }
@@ -148,11 +158,14 @@ pub(super) fn read(
             let start = start_of(&instruction).context("it has an instruction that is not supported")?;
             let line = line_at(start);
             let script = match &instruction {
-                Instruction::Run(run) => script_of(run, &part, escape).with_context(|| format!("line {line}"))?,
+                Instruction::Run(run) => {
+                    script_of(run, &part, escape).with_context(|| format!("line {line}"))?
+                }
                 _ => None,
             };
             let (script, rest) = script.unzip();
-            let source = Source { line, escape, text: &part, summary: summary(&part[start..], escape), script };
+            let source =
+                Source { line, escape, text: &part, summary: summary(&part[start..], escape), script };
             take(&source, &instruction).with_context(|| format!("line {line}"))?;
             if let Some(rest) = rest.flatten() {
                 done = in_text(rest, &prefix);

@@ -5,7 +5,11 @@ use serde_json::{Value, json};
 
 use super::*;
 
-fn translate_with(dockerfile: &str, files: &[(&str, &str)], options: &Options) -> Result<Translation, String> {
+fn translate_with(
+    dockerfile: &str,
+    files: &[(&str, &str)],
+    options: &Options,
+) -> Result<Translation, String> {
     let folder = tempfile::tempdir().unwrap();
     for (name, content) in files.iter().chain(&[("Dockerfile", dockerfile)]) {
         let path = folder.path().join(name);
@@ -15,7 +19,8 @@ fn translate_with(dockerfile: &str, files: &[(&str, &str)], options: &Options) -
             None => fs::write(path, content).unwrap(),
         }
     }
-    let mut done = translate(&folder.path().join("Dockerfile"), folder.path(), options).map_err(|why| format!("{why:#}"))?;
+    let mut done = translate(&folder.path().join("Dockerfile"), folder.path(), options)
+        .map_err(|why| format!("{why:#}"))?;
     let listings: Vec<_> = done.uploads.iter().map(names_in).collect();
     done.notes.extend(listings);
     Ok(done)
@@ -40,12 +45,16 @@ fn run(words: &[&str]) -> Value {
 fn a_command_is_the_same_however_the_file_was_saved() {
     let dockerfile = "# syntax=docker/dockerfile:1\nfrom a\nrun one \\\n  # why\n\n  && two\nENTRYPOINT []\n\
                       SHELL [\"bash\", \"-ec\"]\nRUN <<EOF\nx\n# y\nEOF\nRUN [\"a b\", \"c\"]";
-    let expected =
-        json!([run(&["/bin/sh", "-c", "one   && two"]), run(&["bash", "-ec", "x\n# y\n"]), run(&["a b", "c"])]);
+    let expected = json!([
+        run(&["/bin/sh", "-c", "one   && two"]),
+        run(&["bash", "-ec", "x\n# y\n"]),
+        run(&["a b", "c"])
+    ]);
     assert_eq!(actions(dockerfile), expected);
     assert_eq!(actions(&format!("\u{feff}{}\r\n", dockerfile.replace('\n', "\r\n"))), expected);
     let with_backticks = "# escape=`\nFROM a\nRUN <<E\nE\nRUN a `\n b\\\nWORKDIR c:\\`$x";
-    let expected = [run(&["/bin/sh", "-c", ""]), run(&["/bin/sh", "-c", "a  b\\"]), json!({"workdir": r"c:\\\$x"})];
+    let expected =
+        [run(&["/bin/sh", "-c", ""]), run(&["/bin/sh", "-c", "a  b\\"]), json!({"workdir": r"c:\\\$x"})];
     assert_eq!(actions(with_backticks), json!(expected));
 }
 
@@ -61,9 +70,13 @@ fn here_documents_anywhere_in_a_command_go_to_the_shell_and_later_lines_keep_the
 
 #[test]
 fn variables_keep_their_words_and_a_build_argument_is_plain_text() {
-    let dockerfile = "ARG TAG=1 G=global\nFROM a:$TAG\nARG G NONE X=$PATH GIVEN=no\nENV A=\"b c\" D=$X\nENV OLD one two";
-    let build_args = [("TAG", "2"), ("GIVEN", "$'"), ("TYPO", "")].map(|(name, value)| (name.into(), value.into()));
-    let done = translate_with(dockerfile, &[], &Options { build_args: build_args.into(), ..Options::default() }).unwrap();
+    let dockerfile =
+        "ARG TAG=1 G=global\nFROM a:$TAG\nARG G NONE X=$PATH GIVEN=no\nENV A=\"b c\" D=$X\nENV OLD one two";
+    let build_args =
+        [("TAG", "2"), ("GIVEN", "$'"), ("TYPO", "")].map(|(name, value)| (name.into(), value.into()));
+    let done =
+        translate_with(dockerfile, &[], &Options { build_args: build_args.into(), ..Options::default() })
+            .unwrap();
     assert_eq!(json!(done.stages[0].from), json!({"image": {"reference": "a:2"}}));
     let expected = json!([{"arg": {"G": "global"}}, {"arg": {"X": "$PATH"}}, {"arg": {"GIVEN": r"\$\'"}},
                           {"env": {"A": "\"b c\"", "D": "$X"}}, {"env": {"OLD": "one two"}}]);
@@ -84,7 +97,10 @@ fn only_the_stages_that_the_target_needs_are_built_and_in_the_order_of_need() {
 #[test]
 fn a_copy_takes_what_it_names_and_nothing_that_is_ignored() {
     let files = [
-        (".dockerignore", "\u{feff}# secrets\r\n.env\r\n/logs/\r\n!logs/keep\r\n**/*.pyc\r\n.docker*\r\nDockerfile"),
+        (
+            ".dockerignore",
+            "\u{feff}# secrets\r\n.env\r\n/logs/\r\n!logs/keep\r\n**/*.pyc\r\n.docker*\r\nDockerfile",
+        ),
         (".env", ""),
         ("logs/a", ""),
         ("logs/keep", ""),
@@ -93,12 +109,17 @@ fn a_copy_takes_what_it_names_and_nothing_that_is_ignored() {
         ("src/out", "-> /etc/passwd"),
         ("link", "-> src/[id].py"),
     ];
-    let dockerfile = "FROM a\nARG D=src\nCOPY . /\nCOPY $D logs /x/\nCOPY link none* y\nCOPY <<EOF /z/\n$D\nEOF";
+    let dockerfile =
+        "FROM a\nARG D=src\nCOPY . /\nCOPY $D logs /x/\nCOPY link none* y\nCOPY <<EOF /z/\n$D\nEOF";
     let done = translate_with(dockerfile, &files, &Options::default()).unwrap();
-    let expected = ["link logs/keep src src/[id].py src/deep src/out", "[id].py deep keep out", "link", "EOF"];
+    let expected =
+        ["link logs/keep src src/[id].py src/deep src/out", "[id].py deep keep out", "link", "EOF"];
     assert_eq!(done.notes, expected);
-    for (source, why) in [(".env", "is not in"), ("../../etc/passwd", "is not in"), ("src/out", "leads out of")] {
-        let refusal = translate_with(&format!("FROM a\nCOPY {source} /"), &files, &Options::default()).err().unwrap();
+    for (source, why) in
+        [(".env", "is not in"), ("../../etc/passwd", "is not in"), ("src/out", "leads out of")]
+    {
+        let refusal =
+            translate_with(&format!("FROM a\nCOPY {source} /"), &files, &Options::default()).err().unwrap();
         assert!(refusal.contains("line 2: ") && refusal.contains(why), "{refusal}");
     }
 }
@@ -120,7 +141,8 @@ fn what_cannot_be_honoured_is_refused_by_name_and_line() {
         ("RUN cat <<EOF", "no line EOF"),
         ("RUNN x", "unknown instruction"),
     ] {
-        let refusal = translate_with(&format!("FROM a\nRUN <<E\nE\n{line}\n"), &[], &Options::default()).err().unwrap();
+        let refusal =
+            translate_with(&format!("FROM a\nRUN <<E\nE\n{line}\n"), &[], &Options::default()).err().unwrap();
         assert!(refusal.contains("line 4: ") && refusal.contains(why), "{refusal}");
     }
     assert!(translate_with("# empty\n", &[], &Options::default()).is_err());

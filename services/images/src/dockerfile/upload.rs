@@ -73,7 +73,8 @@ impl Files {
             Self::Entries { entries, .. } => {
                 let mut tar = Builder::new(&mut out);
                 for (name, content) in entries {
-                    append(&mut tar, name, content).with_context(|| format!("cannot read {}", name.display()))?;
+                    append(&mut tar, name, content)
+                        .with_context(|| format!("cannot read {}", name.display()))?;
                 }
                 tar.finish()?;
             }

@@ -67,7 +67,9 @@ impl Source {
             Err(error) if looks_like_path => Err(error.into()),
             Err(_) => text
                 .parse()
-                .and_then(|reference| Self::of_registry(Registry::new(reference, Caller::Machine, crypto)?, platform))
+                .and_then(|reference| {
+                    Self::of_registry(Registry::new(reference, Caller::Machine, crypto)?, platform)
+                })
                 .context("no file or folder has that name, so it was taken for a registry's"),
         };
         opened.with_context(|| format!("cannot read the image {}", excerpt(text)))
@@ -89,14 +91,26 @@ impl Source {
         let top = registry.top_manifest()?;
         let image = oci::resolve(&registry, &top, &Platform::default())?;
         let name = reference.pinned(Digest::of(&[&top]));
-        Ok(Self { image, name, lacks_programs: false, defaults: Defaults::default(), store: Box::new(registry) })
+        Ok(Self {
+            image,
+            name,
+            lacks_programs: false,
+            defaults: Defaults::default(),
+            store: Box::new(registry),
+        })
     }
 
     fn of_registry(registry: Registry, platform: &Platform) -> anyhow::Result<Self> {
         let top = registry.top_manifest()?;
         let image = oci::resolve(&registry, &top, platform)?;
         let name = registry.reference.pinned(Digest::of(&[&top]));
-        Ok(Self { image, name, lacks_programs: false, defaults: Defaults::default(), store: Box::new(registry) })
+        Ok(Self {
+            image,
+            name,
+            lacks_programs: false,
+            defaults: Defaults::default(),
+            store: Box::new(registry),
+        })
     }
 
     fn of_folder(folder: &Path, platform: &Platform) -> anyhow::Result<Self> {
@@ -107,7 +121,8 @@ impl Source {
             return Ok(Self {
                 image: oci::resolve(&layout, &index, platform)?,
                 name,
-                lacks_programs: false, defaults: Defaults::default(),
+                lacks_programs: false,
+                defaults: Defaults::default(),
                 store: Box::new(layout),
             });
         }
@@ -124,7 +139,10 @@ impl Source {
             }
         })?;
         let defaults = Defaults::read(File::open(folder.join(defaults::PATH)).ok())?;
-        Ok(Self { defaults, ..Self::of_one_layer(layer, Span::whole(file)?, name, |top| folder.join(top).exists()) })
+        Ok(Self {
+            defaults,
+            ..Self::of_one_layer(layer, Span::whole(file)?, name, |top| folder.join(top).exists())
+        })
     }
 
     fn of_archive(path: &Path, platform: &Platform) -> anyhow::Result<Self> {
@@ -134,7 +152,13 @@ impl Source {
         let stored = Span::whole(stored)?;
         let mut archive = Archive::open(stored.clone())?;
         Ok(match archive.image(platform)? {
-            Some(image) => Self { image, name, lacks_programs: false, defaults: Defaults::default(), store: Box::new(archive) },
+            Some(image) => Self {
+                image,
+                name,
+                lacks_programs: false,
+                defaults: Defaults::default(),
+                store: Box::new(archive),
+            },
             None => Self {
                 defaults: Defaults::read(archive.file(defaults::PATH).ok())?,
                 ..Self::of_one_layer(stored.measure()?, stored, name, |top| archive.has_files_under(top))
@@ -145,7 +169,13 @@ impl Source {
     fn of_one_layer(layer: Layer, content: Span, name: String, has: impl Fn(&str) -> bool) -> Self {
         let mut image = Image::default();
         image.layers.push(layer);
-        Self { image, name, lacks_programs: !has("bin") && !has("usr"), defaults: Defaults::default(), store: Box::new(content) }
+        Self {
+            image,
+            name,
+            lacks_programs: !has("bin") && !has("usr"),
+            defaults: Defaults::default(),
+            store: Box::new(content),
+        }
     }
 
     /// The reader fails, in place of giving its last bytes, unless they all have the layer's digest.

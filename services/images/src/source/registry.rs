@@ -127,7 +127,11 @@ fn parameter<'a>(challenge: &'a str, wanted: &str) -> Option<&'a str> {
 }
 
 impl Registry {
-    pub fn new(mut reference: Reference, caller: Caller, crypto: Arc<CryptoProvider>) -> anyhow::Result<Self> {
+    pub fn new(
+        mut reference: Reference,
+        caller: Caller,
+        crypto: Arc<CryptoProvider>,
+    ) -> anyhow::Result<Self> {
         reference.api = caller.reachable(reference.api);
         let mut roots = RootCertStore::empty();
         if let Caller::Sandbox { authorities, .. } = &caller {
@@ -225,8 +229,8 @@ impl Registry {
             let place = url.origin().ascii_serialization();
             let is_local = self.caller.is_local(&url);
             // Off loopback, only a mirror that the operator has named has no TLS.
-            let may_be_plain =
-                (is_local && self.caller.is_local(api)) || (api.scheme() == "http" && url.host() == api.host());
+            let may_be_plain = (is_local && self.caller.is_local(api))
+                || (api.scheme() == "http" && url.host() == api.host());
             ensure!(
                 url.scheme() == "https" || (url.scheme() == "http" && may_be_plain),
                 "the registry points to {}, which has no TLS: plain HTTP is for loopback alone",
@@ -243,7 +247,9 @@ impl Registry {
             })?;
             match header(&response, LOCATION).filter(|_| response.status().is_redirection()) {
                 Some(location) => {
-                    url = self.caller.reachable(url.join(location).context("the registry redirects to no URL")?);
+                    url = self
+                        .caller
+                        .reachable(url.join(location).context("the registry redirects to no URL")?);
                 }
                 None => return Ok((response, url)),
             }

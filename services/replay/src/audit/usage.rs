@@ -60,8 +60,10 @@ impl UsageMeter {
         let held = self.view.metered_usage(self.scope.tenant.as_ref(), self.until(now)).map_err(refusal)?;
         let UsageSummary { items, gaps, .. } = self.summary(now)?;
         let used: BTreeMap<_, _> = items.into_iter().filter_map(|row| Some((row.key?, row.used))).collect();
-        let row = |(tenant, sum): (TenantId, Sum)| {
-            TenantUsage { used: used.get(tenant.as_str()).copied().unwrap_or_default(), tenant, sum }
+        let row = |(tenant, sum): (TenantId, Sum)| TenantUsage {
+            used: used.get(tenant.as_str()).copied().unwrap_or_default(),
+            tenant,
+            sum,
         };
         Ok(Usage { tenants: held.tenants.into_iter().map(row).collect(), gaps })
     }

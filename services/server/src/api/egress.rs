@@ -25,7 +25,8 @@ impl Api {
         let timeout = checked_timeout(timeout, DEFAULT_RENEW_TIMEOUT)?;
         let egress = egress.validate()?;
         let receipt = self.fleet(caller).await?.change_egress(key, egress).await?;
-        let sandbox = self.view.wait_for(&receipt, sleep(timeout), SandboxRecord::is_egress_confirmed).await?;
+        let sandbox =
+            self.view.wait_for(&receipt, sleep(timeout), SandboxRecord::is_egress_confirmed).await?;
         sandbox.refusal_if_over().map_or_else(|| Ok(sandbox.show_egress()), Err)
     }
 

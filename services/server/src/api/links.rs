@@ -78,7 +78,9 @@ impl Api {
         let found = found.filter(|link| now < link.expires_at && port.is_none_or(|port| port == link.port));
         let link = found.ok_or_else(|| {
             let to_port = port.map(|port| format!(" to port {port}")).unwrap_or_default();
-            ApiError::not_found(format!("sandbox {key} has no link {id}{to_port}: list its links to see their ids"))
+            ApiError::not_found(format!(
+                "sandbox {key} has no link {id}{to_port}: list its links to see their ids"
+            ))
         })?;
         fleet.control(Control::RevokeLink(link.clone())).await?;
         Ok(link)

@@ -18,8 +18,8 @@ mod store;
 mod templates;
 mod tenants;
 mod tokens;
-mod volumes;
 mod usage;
+mod volumes;
 mod webhooks;
 
 pub(crate) use links::port_in;

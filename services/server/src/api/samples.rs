@@ -28,7 +28,9 @@ impl Api {
     ) -> Result<Metrics, ApiError> {
         let (from, to) = (from.unwrap_or(Timestamp::MIN), to.unwrap_or(Timestamp::MAX));
         if to < from {
-            return Err(ApiError::invalid(format!("the range ends at {to}, before it starts at {from}: swap them")));
+            return Err(ApiError::invalid(format!(
+                "the range ends at {to}, before it starts at {from}: swap them"
+            )));
         }
         let now = crate::clock::now();
         let WithHistory { present, history } = self.usage_and_history(key, true).await?;

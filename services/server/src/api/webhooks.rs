@@ -19,7 +19,8 @@ impl Api {
         let mut changes = self.checked(caller, wanted.into())?;
         let secret = changes.secret.take().unwrap_or_else(new_secret);
         let key = WebhookKey { tenant, id: Uid(rand::random()).into() };
-        let encrypted = self.encrypted(caller, &key, changes.types.as_deref().unwrap_or_default(), &secret).await?;
+        let encrypted =
+            self.encrypted(caller, &key, changes.types.as_deref().unwrap_or_default(), &secret).await?;
         self.change_webhook(caller, &key, WebhookAction::Create(changes, encrypted)).await?;
         let webhook = self.view.webhook(key.tenant.as_ref(), &key.id)?;
         Ok(Fields::<IssuedWebhook> { webhook, secret }.into())
@@ -61,7 +62,11 @@ impl Api {
 
     fn checked(&self, caller: &Caller, changes: WebhookChanges) -> Result<WebhookChanges, ApiError> {
         let mut changes = changes.validate()?;
-        changes.url = changes.url.take().map(|url| check_url(&self.webhook_rules, &url, caller.is_admin)).transpose()?;
+        changes.url = changes
+            .url
+            .take()
+            .map(|url| check_url(&self.webhook_rules, &url, caller.is_admin))
+            .transpose()?;
         Ok(changes)
     }
 
@@ -83,7 +88,12 @@ impl Api {
         self.keys().encrypt_secret(&key.secret_owner(), secret, rand::random())
     }
 
-    async fn change_webhook(&self, caller: &Caller, key: &WebhookKey, action: WebhookAction) -> Result<(), ApiError> {
+    async fn change_webhook(
+        &self,
+        caller: &Caller,
+        key: &WebhookKey,
+        action: WebhookAction,
+    ) -> Result<(), ApiError> {
         let request = WebhookRequest { tenant: key.tenant.clone(), id: key.id.clone(), action };
         self.fleet(caller).await?.control(Control::ChangeWebhook(Box::new(request))).await
     }

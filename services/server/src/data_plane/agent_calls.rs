@@ -55,11 +55,10 @@ impl DataPlane {
         let mut sandbox = self.once_started(key).await?;
         let request = TunnelRequest { wants_history, ..TunnelRequest::new(sandbox.uid, Service::Usage) };
         while !sandbox.is_hibernated() {
-            let failure =
-                match self.ask_agent(&sandbox, request.clone()).await? {
-                    Ok(usage) => return Ok(Reading::Live(usage)),
-                    Err(why) => unreachable_sandbox(key, &why),
-                };
+            let failure = match self.ask_agent(&sandbox, request.clone()).await? {
+                Ok(usage) => return Ok(Reading::Live(usage)),
+                Err(why) => unreachable_sandbox(key, &why),
+            };
             sandbox = self.after_move(&sandbox, failure).await?;
         }
         Ok(Reading::Stored(sandbox))

@@ -46,8 +46,12 @@ impl Connection {
         cut: impl Future<Output = ()> + Send + 'static,
     ) -> hyper::Result<Self> {
         let cut = cut.boxed().shared();
-        let (peer, connection) =
-            Builder::new().max_buf_size(MAX_BUFFER_BYTES).handshake(TokioIo::new(io)).await?;
+        // Some programs on ports know a header only as browsers spell it.
+        let (peer, connection) = Builder::new()
+            .max_buf_size(MAX_BUFFER_BYTES)
+            .title_case_headers(true)
+            .handshake(TokioIo::new(io))
+            .await?;
         tokio::spawn(select(Box::pin(connection.with_upgrades()), cut.clone()).map(drop));
         Ok(Self { peer, cut })
     }

@@ -32,6 +32,6 @@ pub(crate) use lookup::FROZEN;
 pub(crate) use plane::DataPlane;
 pub(crate) use streams::GuestStream;
 pub(crate) use tunnels::{END_TIMEOUT, NO_ANSWER, unreachable_sandbox, why_it_broke};
-pub(crate) use volumes::VolumeFiles;
 pub(crate) use unread::until_closed;
+pub(crate) use volumes::VolumeFiles;
 pub(crate) use whereabouts::{destination_of, stays_paused};

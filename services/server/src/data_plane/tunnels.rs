@@ -190,8 +190,10 @@ impl Tunnels {
         let slot = self.take_slot(tenant, call.volume.uid.into())?;
         let bus = self.bus.get().filter(|bus| *bus.is_connected.borrow());
         let bus = bus.ok_or_else(|| ApiError::unavailable("this server cannot reach NATS: try again"))?;
-        let request =
-            TunnelRequest { volume: Some(Box::new(call)), ..TunnelRequest::new(slot.sandbox, Service::Volume) };
+        let request = TunnelRequest {
+            volume: Some(Box::new(call)),
+            ..TunnelRequest::new(slot.sandbox, Service::Volume)
+        };
 
         let allocation = self.transit.open(tenant);
         let evicted = allocation.until_cut();

@@ -88,11 +88,19 @@ impl Steps {
         let uid = query.sandbox.as_ref().and_then(|id| id.parse().ok());
         let is_wanted = |PastStep { index, event, .. }: &&PastStep| {
             *index > query.hidden_through
-                && query.sandbox.as_ref().is_none_or(|id| uid == Some(event.uid) || id == event.sandbox.id.as_str())
+                && query
+                    .sandbox
+                    .as_ref()
+                    .is_none_or(|id| uid == Some(event.uid) || id == event.sandbox.id.as_str())
                 && (query.kinds.is_empty() || query.kinds.iter().any(|kind| kind == event.kind()))
         };
-        let mut found: Vec<_> =
-            self.tenants.get(&query.tenant).into_iter().flat_map(|own| &own.steps).filter(is_wanted).collect();
+        let mut found: Vec<_> = self
+            .tenants
+            .get(&query.tenant)
+            .into_iter()
+            .flat_map(|own| &own.steps)
+            .filter(is_wanted)
+            .collect();
         if !query.is_oldest_first {
             found.reverse();
         }

@@ -27,7 +27,12 @@ impl Metering {
     }
 
     /// Says whether it has reached the period's end, or the frame `last`.
-    pub(super) async fn take_turn(&self, source: &Source, log_index: &LogIndex, last: u64) -> Result<bool, ApiError> {
+    pub(super) async fn take_turn(
+        &self,
+        source: &Source,
+        log_index: &LogIndex,
+        last: u64,
+    ) -> Result<bool, ApiError> {
         // If the log begins within the period, the ledger of its first state has what came before.
         let view = self.view.get_or_init(|| {
             let view = log_index.state_before(self.period.start).fork();
@@ -52,6 +57,7 @@ impl Metering {
     /// Once the replay has ended. Call it where blocking is allowed.
     pub fn tally(&self, now: Timestamp) -> Result<Tally, ApiError> {
         let view = self.view.get().expect("a turn has been taken");
-        view.metered_tally(now).map_err(|stretch| ApiError::invalid(only_total_is_known(&stretch, "from and to")))
+        view.metered_tally(now)
+            .map_err(|stretch| ApiError::invalid(only_total_is_known(&stretch, "from and to")))
     }
 }

@@ -15,7 +15,7 @@ use super::answer::{Answer, json, ok};
 use super::parameters::{AsTenant, BuildInPath, DigestInPath, Paged, Stale, TemplateInPath};
 use super::request::{Id, Query, State, read_json};
 use crate::api::key_of;
-use crate::state::Api;
+use crate::state::{Api, Freshness};
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Api>> {
     OpenApiRouter::new()
@@ -53,7 +53,8 @@ async fn list(api: State, mut query: Query) -> Answer {
 #[utoipa::path(get, path = "/v1/builds/{id}", operation_id = "get_build", tag = "builds",
     params(BuildInPath, AsTenant, Stale), responses((status = 200, body = Build, description = "The build")))]
 async fn get(api: State, Id(id): Id<BuildId>, query: Query) -> Answer {
-    ok(&api.read(query.finish()?).await?.build(&query.acting_tenant(), id)?)
+    let view = api.read(query.finish()?).await?;
+    ok(&view.build(&api.tenant_of_build(&query.caller, query.acting_tenant(), id), id)?)
 }
 
 /// Cancel a build. One that has ended stays as it is
@@ -84,7 +85,12 @@ async fn log(api: State, Id(id): Id<BuildId>, mut query: Query) -> Answer {
     let offset = query.number("offset")?.unwrap_or(0);
     let wait = query.duration("wait")?.unwrap_or_default();
     query.finish()?;
-    ok(&api.build_log(&query.acting_tenant(), id, offset, wait).await?)
+    if query.caller.is_admin {
+        // A standby may not know yet that the build is a shared one.
+        api.read(Freshness::Fresh).await?;
+    }
+    let tenant = api.tenant_of_build(&query.caller, query.acting_tenant(), id);
+    ok(&api.build_log(&tenant, id, offset, wait).await?)
 }
 
 /// Learn whether the tenant has uploaded files under this hash
@@ -100,7 +106,10 @@ async fn get_files(api: State, Id(hash): Id<Digest>, query: Query) -> Answer {
     params(DigestInPath, AsTenant), responses((status = 201, body = BuildFiles, description = "They are stored")))]
 async fn put_files(api: State, Id(hash): Id<Digest>, query: Query, body: Body) -> Answer {
     query.finish()?;
-    Ok(json(StatusCode::CREATED, &api.store_build_files(&query.caller, &query.acting_tenant(), hash, body).await?))
+    Ok(json(
+        StatusCode::CREATED,
+        &api.store_build_files(&query.caller, &query.acting_tenant(), hash, body).await?,
+    ))
 }
 
 /// Measure the tenant's cache of steps and uploaded files

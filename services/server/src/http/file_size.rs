@@ -32,7 +32,8 @@ pub(super) fn check_file_fits(api: &Api, party: &Party, request: &Request<Body>)
         None => TemplateSettings::default().disk_mib,
     };
     let most_mib = u64::from(spec.memory_max_mib.unwrap_or(spec.memory_mib)) + u64::from(disk_mib);
-    let most_mib = most_mib + spec.volumes.iter().filter_map(|mount| Some(u64::from(mount.pin?.size_mib))).sum::<u64>();
+    let most_mib =
+        most_mib + spec.volumes.iter().filter_map(|mount| Some(u64::from(mount.pin?.size_mib))).sum::<u64>();
     if declared_mib <= most_mib {
         return Ok(());
     }

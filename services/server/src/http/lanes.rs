@@ -64,12 +64,16 @@ impl Class {
             (_, [Some("sandboxes" | "templates" | "snapshots"), None, _] | [Some("fleet"), ..]) => {
                 (Lane::History, Some(Queue::Lists))
             }
-            ("POST", [Some("v3"), Some("templates"), _] | [Some("templates"), _, Some("builds")]) => (Lane::Claims, None),
+            ("POST", [Some("v3"), Some("templates"), _] | [Some("templates"), _, Some("builds")]) => {
+                (Lane::Claims, None)
+            }
             (_, [Some("build-files"), ..]) => return Self::call(BodyKind::Upload),
             ("POST", [Some("builds"), ..]) => (Lane::Claims, None),
             (_, [Some("builds"), None, _]) => (Lane::History, Some(Queue::Lists)),
             (_, [Some("builds"), ..]) => (Lane::Calls, None),
-            (_, [Some("usage"), ..] | [Some("events"), Some("sandboxes"), _]) => (Lane::History, Some(Queue::History)),
+            (_, [Some("usage"), ..] | [Some("events"), Some("sandboxes"), _]) => {
+                (Lane::History, Some(Queue::History))
+            }
             (_, [Some("events"), Some("webhooks"), _]) => (Lane::Calls, None),
             (_, [Some("volumes"), _, Some("files")] | [Some("volumecontent"), _, Some("file")]) => {
                 return Self::call(BodyKind::Upload);

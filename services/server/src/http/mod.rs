@@ -54,8 +54,8 @@ mod tenants;
 mod tokens;
 mod ui;
 mod usage;
-mod webhooks;
 mod volumes;
+mod webhooks;
 mod workers;
 
 pub(crate) use gate::Gate;

@@ -23,10 +23,14 @@ pub(super) fn changes_link_at_port(method: &Method, path: &str) -> bool {
 
 /// Whether the route's bodies may be too large to keep.
 pub(super) fn is_streamed(path: &str) -> bool {
-    !changes_link_at_port(&Method::POST, path) && matches!(
-        segments(path)[..],
-        ["operator", "snapshot"] | ["volumes", _, "files"] | ["blobs" | "build-files", _] | ["sandboxes", _, "files" | "archive" | "ports", ..]
-    )
+    !changes_link_at_port(&Method::POST, path)
+        && matches!(
+            segments(path)[..],
+            ["operator", "snapshot"]
+                | ["volumes", _, "files"]
+                | ["blobs" | "build-files", _]
+                | ["sandboxes", _, "files" | "archive" | "ports", ..]
+        )
 }
 
 pub(super) fn is_for_data_plane(path: &str) -> bool {

@@ -96,23 +96,28 @@ async fn relay(
 /// For a person in a browser, who is told no name of the tenant's or the fleet's.
 fn refusal(error: ApiError) -> Response {
     let (status, text) = match error.code {
-        ErrorCode::NotFound => {
-            (StatusCode::NOT_FOUND, "This link has expired, was revoked, or is mistyped. Ask for a new one.\n")
-        }
+        ErrorCode::NotFound => (
+            StatusCode::NOT_FOUND,
+            "This link has expired, was revoked, or is mistyped. Ask for a new one.\n",
+        ),
         ErrorCode::SandboxUnreachable => (
             StatusCode::BAD_GATEWAY,
             "Nothing answers on this link's port. Start the program in the sandbox, and load the page again.\n",
         ),
-        ErrorCode::Conflict => {
-            (StatusCode::CONFLICT, "This link's sandbox is not running. Resume it, and load the page again.\n")
-        }
+        ErrorCode::Conflict => (
+            StatusCode::CONFLICT,
+            "This link's sandbox is not running. Resume it, and load the page again.\n",
+        ),
         ErrorCode::Overloaded | ErrorCode::Quota => {
             (StatusCode::TOO_MANY_REQUESTS, "This link's owner is at a limit. Try again in a moment.\n")
         }
         ErrorCode::Invalid | ErrorCode::TooLarge => {
             (StatusCode::BAD_REQUEST, "The request is malformed, or broke off. Send it again.\n")
         }
-        _ => (StatusCode::SERVICE_UNAVAILABLE, "This link's sandbox cannot be reached. Try again in a moment.\n"),
+        _ => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "This link's sandbox cannot be reached. Try again in a moment.\n",
+        ),
     };
     tracing::debug!("a visitor of a link was refused: {error}");
     let mut response = typed(status, "text/plain; charset=utf-8", text.into());

@@ -53,7 +53,8 @@ impl Disguise {
             (is_loopback(authority.host()) || authority.host() == "0.0.0.0")
                 && authority.port_u16().unwrap_or(80) == self.port.get()
         };
-        let is_inner = |host: &str| host.eq_ignore_ascii_case(&self.inner_host) || host.parse().is_ok_and(is_own_port);
+        let is_inner =
+            |host: &str| host.eq_ignore_ascii_case(&self.inner_host) || host.parse().is_ok_and(is_own_port);
         rebase(response, LOCATION, is_inner, &self.outer_origin);
     }
 }
@@ -101,7 +102,10 @@ mod tests {
     use super::*;
 
     fn headers(pairs: &[(&'static str, &'static str)]) -> HeaderMap {
-        pairs.iter().map(|&(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value))).collect()
+        pairs
+            .iter()
+            .map(|&(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value)))
+            .collect()
     }
 
     #[test]

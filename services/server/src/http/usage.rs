@@ -39,7 +39,8 @@ pub(super) async fn sum(api: State, mut query: Query, headers: HeaderMap) -> Ans
         None if accepted.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/csv")) => Format::Csv,
         None => Format::Json,
     };
-    let summary = api.sum_usage(query.tenant.clone(), query.token.tenant.is_some(), wanted, query.finish()?).await?;
+    let summary =
+        api.sum_usage(query.tenant.clone(), query.token.tenant.is_some(), wanted, query.finish()?).await?;
     let Format::Csv = format else { return ok(&summary) };
     let mut response = typed(StatusCode::OK, "text/csv; charset=utf-8", summary.to_csv().into());
     if summary.is_abridged || !summary.gaps.is_empty() {

@@ -44,15 +44,24 @@ pub(super) async fn answer(
             let StartBuildRequest { id, plan } = decode(message)?;
             encoding.encode(&api.start_build(caller, tenant, id, plan).await?)
         }
-        "get_build" => encoding.encode(&api.read(Freshness::Fresh).await?.build(&tenant, id()?)?),
+        "get_build" => {
+            let (view, id) = (api.read(Freshness::Fresh).await?, id()?);
+            encoding.encode(&view.build(&api.tenant_of_build(caller, tenant, id), id)?)
+        }
         "list_builds" => {
             let ListBuildsRequest { name, page_size, page_token } = decode(message)?;
             let size = page_size.filter(|size| (1..MAX_PAGE_SIZE).contains(size)).unwrap_or(MAX_PAGE_SIZE);
             let view = api.read(Freshness::Fresh).await?;
-            encoding.encode(&view.list_builds(Some(&tenant), name.as_ref(), Some(size), page_token.as_deref())?)
+            encoding.encode(&view.list_builds(
+                Some(&tenant),
+                name.as_ref(),
+                Some(size),
+                page_token.as_deref(),
+            )?)
         }
         "build_log" => {
             let BuildLogRequest { id, offset, wait } = decode(message)?;
+            let tenant = api.tenant_of_build(caller, tenant, id);
             encoding.encode(&api.build_log(&tenant, id, offset, wait.unwrap_or_default()).await?)
         }
         "cancel_build" => encoding.encode(&api.cancel_build(caller, tenant, id()?).await?),

@@ -322,7 +322,10 @@ async fn answer_tenant(api: &Arc<Api>, caller: &Caller, message: &Message) -> Re
         }
         _ => {
             let verbs = "claim, get, list, renew, pause, resume, move, snapshot, fork, create_link, links, revoke_link, metrics, release, exec or logs";
-            return Err(ApiError::not_found(format!("{} is not a verb: use {verbs}, or another of docs/api.md", excerpt(verb))));
+            return Err(ApiError::not_found(format!(
+                "{} is not a verb: use {verbs}, or another of docs/api.md",
+                excerpt(verb)
+            )));
         }
     })
 }

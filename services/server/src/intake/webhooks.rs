@@ -22,8 +22,12 @@ pub(super) async fn answer(
     let key = |id| WebhookKey { tenant: Some(tenant.clone()), id };
     let named = || decode(message).map(|NamedWebhook { id }| id);
     Ok(match verb {
-        "create_webhook" => encoding.encode(&api.create_webhook(caller, Some(tenant.clone()), decode(message)?).await?),
-        "get_webhook" => encoding.encode(&api.read(Freshness::Fresh).await?.webhook(Some(&tenant), &named()?)?),
+        "create_webhook" => {
+            encoding.encode(&api.create_webhook(caller, Some(tenant.clone()), decode(message)?).await?)
+        }
+        "get_webhook" => {
+            encoding.encode(&api.read(Freshness::Fresh).await?.webhook(Some(&tenant), &named()?)?)
+        }
         "list_webhooks" => {
             let ListWebhooksRequest {} = decode(message)?;
             encoding.encode(&api.read(Freshness::Fresh).await?.list_webhooks(Some(&tenant), None, None)?)

@@ -33,7 +33,8 @@ impl Default for BuildTurns {
 impl BuildTurns {
     pub async fn turn_to_upload(&self, tenant: &TenantId) -> [OwnedSemaphorePermit; 2] {
         let own = self.uploads_of(tenant).acquire_owned().await;
-        [own, Arc::clone(&self.uploads).acquire_owned().await].map(|turn| turn.expect("the turns are never closed"))
+        [own, Arc::clone(&self.uploads).acquire_owned().await]
+            .map(|turn| turn.expect("the turns are never closed"))
     }
 
     fn uploads_of(&self, tenant: &TenantId) -> Arc<Semaphore> {

@@ -96,7 +96,8 @@ impl Pulls {
 
     /// Follows the pull, and asks for it if there is none. Its `reference` is written in full.
     pub fn join(&self, owner: PullOwner, pull: Pull) -> Result<watch::Receiver<PullProgress>, ApiError> {
-        let digest = |login: &RegistryLogin| Digest::of(&[login.username.as_bytes(), b":", login.password.as_bytes()]);
+        let digest =
+            |login: &RegistryLogin| Digest::of(&[login.username.as_bytes(), b":", login.password.as_bytes()]);
         let key = PullKey {
             owner,
             reference: pull.reference.clone(),
@@ -106,8 +107,11 @@ impl Pulls {
             egress: Digest::of(&[&Encoding::MessagePack.encode(&pull.egress)]),
         };
         let mut memory = self.memory();
-        let is_usable = |entry: &&Entry| entry.expires_at.is_none_or(|at| !pull.refresh && Instant::now() < at);
-        if let Some(progress) = memory.entries.get(&key).filter(is_usable).map(|entry| entry.progress.subscribe()) {
+        let is_usable =
+            |entry: &&Entry| entry.expires_at.is_none_or(|at| !pull.refresh && Instant::now() < at);
+        if let Some(progress) =
+            memory.entries.get(&key).filter(is_usable).map(|entry| entry.progress.subscribe())
+        {
             if matches!(*progress.borrow(), PullProgress::Ended(Err(_))) {
                 memory.entries.remove(&key);
             }
@@ -122,7 +126,8 @@ impl Pulls {
         if under_way().count() >= most {
             return Err(ApiError::overloaded(format!("the region is pulling {most} images: try again soon")));
         }
-        let (sender, progress) = watch::channel(PullProgress::UnderWay(format!("pulling {}", pull.reference)));
+        let (sender, progress) =
+            watch::channel(PullProgress::UnderWay(format!("pulling {}", pull.reference)));
         memory.entries.insert(key.clone(), Entry { progress: sender, expires_at: None });
         memory.unstarted.push((key, pull));
         self.wanted.notify_one();
@@ -153,7 +158,9 @@ impl Pulls {
             oldest.map(|oldest| memory.entries.remove(&oldest));
         }
         if let Some(kept_for) = kept_for {
-            memory.entries.insert(key.clone(), Entry { progress, expires_at: Some(Instant::now() + kept_for) });
+            memory
+                .entries
+                .insert(key.clone(), Entry { progress, expires_at: Some(Instant::now() + kept_for) });
         }
     }
 

@@ -114,7 +114,8 @@ impl Schedule {
         }
         let mut subjects = HashSet::new();
         let firsts = self.slots.iter_mut().filter(|slot| subjects.insert(slot.message.subject));
-        let Some((due, slot)) = firsts.filter_map(|slot| Some((slot.due?, slot))).min_by_key(|(due, _)| *due) else {
+        let Some((due, slot)) = firsts.filter_map(|slot| Some((slot.due?, slot))).min_by_key(|(due, _)| *due)
+        else {
             return Next::Wait;
         };
         if due.max(self.paused_until) > Instant::now() {
@@ -125,7 +126,12 @@ impl Schedule {
     }
 
     /// None if the log need not hear of it, as when a dead receiver fails as it did before.
-    fn finish(&mut self, number: u64, outcome: Result<(), Failure>, now: Timestamp) -> Option<WebhookProgress> {
+    fn finish(
+        &mut self,
+        number: u64,
+        outcome: Result<(), Failure>,
+        now: Timestamp,
+    ) -> Option<WebhookProgress> {
         let place = self.slots.iter().position(|slot| slot.number == number)?;
         let Err(Failure { message, retry_after, is_gone }) = outcome else {
             self.slots.remove(place);
@@ -253,13 +259,19 @@ mod tests {
         let mut schedule = schedule(&Vec::from_iter(0..20));
         let first = sent(&mut schedule);
         assert_eq!(first.len(), MAX_AT_ONCE);
-        assert_eq!(first.into_iter().filter_map(|number| schedule.finish(number, refusal(), START)).count(), 1);
+        assert_eq!(
+            first.into_iter().filter_map(|number| schedule.finish(number, refusal(), START)).count(),
+            1
+        );
         for hours in 1..=72 {
             assert!(sent(&mut schedule).is_empty());
             sleep(MAX_RETRY_DELAY).await;
             let [number] = sent(&mut schedule)[..] else { panic!("one attempt is due") };
             let progress = schedule.finish(number, refusal(), START + Duration::from_hours(hours));
-            assert_eq!(progress.map(|progress| (progress.through, progress.disables)), (hours == 72).then_some((0, true)));
+            assert_eq!(
+                progress.map(|progress| (progress.through, progress.disables)),
+                (hours == 72).then_some((0, true))
+            );
         }
         sleep(MAX_RETRY_DELAY).await;
         assert!(sent(&mut schedule).is_empty());

@@ -23,8 +23,9 @@ const PROGRESS_PER_EVENT: usize = 32;
 const SHORTEST_ROUND: Duration = Duration::from_millis(5);
 
 /// Couriers have one thread, and their lookups a pool, that nothing else uses. So no receiver holds up a request.
-static THREAD: LazyLock<std::io::Result<Runtime>> =
-    LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).thread_name("webhooks").enable_all().build());
+static THREAD: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+    Builder::new_multi_thread().worker_threads(1).thread_name("webhooks").enable_all().build()
+});
 
 struct Courier {
     webhook: Arc<WebhookRecord>,
@@ -53,7 +54,8 @@ pub(crate) async fn dispatch(api: Arc<Api>, fleet: Fleet) -> BusError {
         let sequence = view.position().sequence;
         dispatcher.review();
         if next_report <= Instant::now() {
-            let progress: Vec<_> = dispatcher.mailboxes.values().filter_map(|own| own.take_progress()).collect();
+            let progress: Vec<_> =
+                dispatcher.mailboxes.values().filter_map(|own| own.take_progress()).collect();
             for progress in progress.chunks(PROGRESS_PER_EVENT).map(<[_]>::to_vec) {
                 if let Err(error) = fleet.note(OperatorChange::WebhooksProgressed { progress }).await {
                     return BusError::Unavailable(error.to_string());
@@ -77,7 +79,9 @@ impl Dispatcher {
             };
             self.couriers.retain(|key, courier| is_same(key, &courier.webhook));
             self.mailboxes.retain(|key, _| webhooks.get(key).is_some());
-            for key in webhooks.keys().filter(|key| !earlier.get(key).is_some_and(|known| is_same(key, known))) {
+            for key in
+                webhooks.keys().filter(|key| !earlier.get(key).is_some_and(|known| is_same(key, known)))
+            {
                 if !self.api.view.pending_messages(key, 0, 1).is_empty() {
                     self.wake(key);
                 }

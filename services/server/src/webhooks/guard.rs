@@ -73,7 +73,8 @@ pub(super) async fn permits(rules: &WebhookRules, address: IpAddr) -> bool {
         verdict => return verdict == Verdict::Open,
     };
     let mut fleet = rules.fleet.subscribe();
-    let heard_all_at = fleet.wait_for(Option::is_some).await.ok().and_then(|fleet| Some(fleet.as_ref()?.heard_all_at));
+    let heard_all_at =
+        fleet.wait_for(Option::is_some).await.ok().and_then(|fleet| Some(fleet.as_ref()?.heard_all_at));
     let Some(heard_all_at) = heard_all_at else { return false };
     sleep_until(heard_all_at).await;
     !is_in_fleet(rules, address)
@@ -89,7 +90,8 @@ pub(crate) fn check_url(rules: &WebhookRules, text: &str, is_trusted: bool) -> R
     if !url.username().is_empty() || url.password().is_some() {
         return Err(refusal("has a login, which the log would show: leave it out, and check the signature"));
     }
-    let is_localhost = url.host_str().is_some_and(|host| host.trim_end_matches('.').rsplit('.').next() == Some("localhost"));
+    let is_localhost =
+        url.host_str().is_some_and(|host| host.trim_end_matches('.').rsplit('.').next() == Some("localhost"));
     let address = address_in(&url).or(is_localhost.then_some(Ipv4Addr::LOCALHOST.into()));
     let is_closed = address.is_some_and(|address| match judge_by(rules, address) {
         Verdict::OpenUnlessInFleet(address) => is_in_fleet(rules, address),

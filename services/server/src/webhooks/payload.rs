@@ -38,12 +38,17 @@ pub(crate) fn e2b_event(index: u64, at: Timestamp, event: &LifecycleEvent) -> Va
         | LifecycleStep::Resumed
         | LifecycleStep::Checkpointed => {}
     }
-    let mut shown = json!({"version": "v2", "id": event_id(index, at), "type": event.kind(), "timestamp": at});
+    let mut shown =
+        json!({"version": "v2", "id": event_id(index, at), "type": event.kind(), "timestamp": at});
     for (newer, older, value) in [
         ("event_data", "eventData", data),
         ("sandbox_id", "sandboxId", json!(event.uid)),
         ("sandbox_execution_id", "sandboxExecutionId", json!(event.uid)),
-        ("sandbox_template_id", "sandboxTemplateId", json!(event.template.as_ref().map_or("base", |name| name.as_str()))),
+        (
+            "sandbox_template_id",
+            "sandboxTemplateId",
+            json!(event.template.as_ref().map_or("base", |name| name.as_str())),
+        ),
         ("sandbox_build_id", "sandboxBuildId", json!("")),
         ("sandbox_team_id", "sandboxTeamId", json!(event.sandbox.tenant)),
     ] {

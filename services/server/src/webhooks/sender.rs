@@ -105,7 +105,8 @@ impl Sender {
 
     pub async fn send(&self, message: &Message) -> Result<(), Failure> {
         let answer = timeout(ANSWER_TIMEOUT, self.post(message)).await;
-        let answer = answer.unwrap_or_else(|_| Err(anyhow!("the receiver did not answer within {ANSWER_TIMEOUT:?}")));
+        let answer =
+            answer.unwrap_or_else(|_| Err(anyhow!("the receiver did not answer within {ANSWER_TIMEOUT:?}")));
         let mut answer = answer.map_err(|error| {
             let message = error.root_cause().to_string().chars().take(MAX_MESSAGE_CHARS).collect();
             Failure { message, ..Failure::default() }
@@ -115,8 +116,10 @@ impl Sender {
         if status.is_success() {
             return Ok(());
         }
-        let advice = if status.is_redirection() { ", and no redirect is followed: change the URL" } else { "" };
-        let seconds = answer.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.trim().parse().ok());
+        let advice =
+            if status.is_redirection() { ", and no redirect is followed: change the URL" } else { "" };
+        let seconds =
+            answer.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.trim().parse().ok());
         Err(Failure {
             message: format!("the receiver answered {status}{advice}"),
             retry_after: seconds.map(Duration::from_secs),

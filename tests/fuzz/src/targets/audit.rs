@@ -55,7 +55,8 @@ pub(super) fn question(base: &View, frame: &Frame, bytes: &[u8]) {
     }
     let log = (base, frame, bytes);
     after(Verifier::default(), log).map(Verifier::finish);
-    after(UsageMeter::new(Timestamp::MIN..Timestamp::MAX, Default::default()), log).map(|meter| meter.by_tenant(None));
+    after(UsageMeter::new(Timestamp::MIN..Timestamp::MAX, Default::default()), log)
+        .map(|meter| meter.by_tenant(None));
     after(TraceWriter::new(sink(), None).expect("a sink takes any write"), log).map(TraceWriter::finish);
     let sandbox = SandboxKey { tenant: Default::default(), id: typed("s1".into()) };
     let decision = Subject::Decision(None, frame.first_index);

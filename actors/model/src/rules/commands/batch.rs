@@ -20,6 +20,7 @@ pub struct Batch {
     pub effects: Vec<Effect>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a box would cost each order an allocation")]
 pub enum Effect {
     Order(Addressee, Order),
     Run(Box<dyn FnOnce() + Send>),

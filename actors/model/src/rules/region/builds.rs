@@ -24,14 +24,28 @@ pub(super) fn decide_build(
     command: BuildCommand,
 ) -> Result<Vec<OperatorChange>, ApiError> {
     if view.revision() < JOBS_REVISION {
-        return Err(ApiError::conflict("the log has no builds or tags at revision 1: finish the upgrade first"));
+        return Err(ApiError::conflict(
+            "the log has no builds or tags at revision 1: finish the upgrade first",
+        ));
     }
     let builds = &*controls.assets.builds;
     Ok(match command {
         BuildCommand::Create { build, job } => {
             let tenant = &build.tenant;
-            check_count(builds, tenant, |own| own.active().count(), MAX_ACTIVE, "builds under way: cancel one")?;
-            check_count(builds, tenant, |own| own.records.len(), MAX_RECORDS, "recent builds: try again later")?;
+            check_count(
+                builds,
+                tenant,
+                |own| own.active().count(),
+                MAX_ACTIVE,
+                "builds under way: cancel one",
+            )?;
+            check_count(
+                builds,
+                tenant,
+                |own| own.records.len(),
+                MAX_RECORDS,
+                "recent builds: try again later",
+            )?;
             let started = job.map(|job| start(builds, tenant.clone(), build.id, job)).transpose()?;
             [OperatorChange::BuildCreated { build }].into_iter().chain(started).collect()
         }
@@ -42,7 +56,9 @@ pub(super) fn decide_build(
                 None if !record.build.state.has_ended() => vec![start(builds, tenant, build, job)?],
                 _ => {
                     let state = record.build.state;
-                    return Err(ApiError::conflict(format!("build {build} is {state} already: create another")));
+                    return Err(ApiError::conflict(format!(
+                        "build {build} is {state} already: create another"
+                    )));
                 }
             }
         }
@@ -66,7 +82,13 @@ pub(super) fn decide_build(
             }
         }
         BuildCommand::Cache { tenant, key, entry } => {
-            check_count(builds, &tenant, |own| own.cache.len(), MAX_ENTRIES, "entries in the cache: clear it")?;
+            check_count(
+                builds,
+                &tenant,
+                |own| own.cache.len(),
+                MAX_ENTRIES,
+                "entries in the cache: clear it",
+            )?;
             vec![OperatorChange::BuildCached { tenant, key, entry }]
         }
         BuildCommand::End { tenant, build, end: BuildEnd { outcome, totals, used } } => {
@@ -77,7 +99,10 @@ pub(super) fn decide_build(
                 Ok(templates) => (save_all(controls, view, templates)?, None),
                 Err(failure) => (Vec::new(), Some(failure)),
             };
-            saved.into_iter().chain([OperatorChange::BuildEnded { tenant, build, failure, totals, used }]).collect()
+            saved
+                .into_iter()
+                .chain([OperatorChange::BuildEnded { tenant, build, failure, totals, used }])
+                .collect()
         }
         BuildCommand::Prune { tenant, surplus: Surplus { builds: ended, mut keys } } => {
             let needed = builds.tenants.get(&tenant).map(|own| own.needed_uploads()).unwrap_or_default();
@@ -89,7 +114,12 @@ pub(super) fn decide_build(
     })
 }
 
-fn start(builds: &Builds, tenant: TenantId, build: BuildId, job: BuildJob) -> Result<OperatorChange, ApiError> {
+fn start(
+    builds: &Builds,
+    tenant: TenantId,
+    build: BuildId,
+    job: BuildJob,
+) -> Result<OperatorChange, ApiError> {
     if let Some(hash) = job.plan.files().find(|&hash| builds.cached(&tenant, upload_key(hash)).is_none()) {
         return Err(ApiError::invalid(format!(
             "files: tenant {tenant} has uploaded none as {hash}: PUT them to /v1/build-files first"
@@ -98,7 +128,11 @@ fn start(builds: &Builds, tenant: TenantId, build: BuildId, job: BuildJob) -> Re
     Ok(OperatorChange::BuildStarted { tenant, build, data: Arc::new(job) })
 }
 
-fn save_all(controls: &Controls, view: &View, templates: Vec<Template>) -> Result<Vec<OperatorChange>, ApiError> {
+fn save_all(
+    controls: &Controls,
+    view: &View,
+    templates: Vec<Template>,
+) -> Result<Vec<OperatorChange>, ApiError> {
     let save = |template: Template| {
         view.check_is_kept(template.checkpoint.as_ref())?;
         save_template(controls, template)
@@ -117,7 +151,9 @@ fn check_count(
     let all: usize = builds.tenants.values().map(|own| count(own)).sum();
     let message = match () {
         () if owned >= most_owned => format!("tenant {tenant} has {owned} {what_and_fix}"),
-        () if owned + all >= most => format!("the region has {all}, and tenant {tenant} {owned} {what_and_fix}"),
+        () if owned + all >= most => {
+            format!("the region has {all}, and tenant {tenant} {owned} {what_and_fix}")
+        }
         () => return Ok(()),
     };
     Err(ApiError::new(ErrorCode::Quota, message))

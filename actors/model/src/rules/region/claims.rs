@@ -92,7 +92,9 @@ impl RegionDecider {
 
     /// A server of revision 1 would drop these fields.
     fn check_revision_has(&self, claim: &ValidClaim) -> Result<(), ApiError> {
-        if (claim.spec.cpu_max_millis.is_some() || claim.spec.ingress.is_some()) && self.shared.view.revision() < 2 {
+        if (claim.spec.cpu_max_millis.is_some() || claim.spec.ingress.is_some())
+            && self.shared.view.revision() < 2
+        {
             return Err(ApiError::conflict(
                 "the log has no cpu_max_millis or ingress at revision 1: finish the upgrade first",
             ));

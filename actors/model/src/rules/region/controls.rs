@@ -129,7 +129,9 @@ impl RegionDecider {
             }
             Control::Build(command) => return super::builds::decide_build(controls, &shared.view, *command),
             Control::SaveTemplate(template) if template.name.has_tag() && shared.view.revision() < 2 => {
-                return Err(ApiError::conflict("the log has no tags at revision 1: finish the upgrade first"));
+                return Err(ApiError::conflict(
+                    "the log has no tags at revision 1: finish the upgrade first",
+                ));
             }
             Control::SaveTemplate(template) => {
                 shared.view.check_is_kept(template.checkpoint.as_ref())?;
@@ -174,7 +176,9 @@ impl RegionDecider {
             Control::CreateLink { link, digest } => {
                 super::links::create_link(controls, &shared.view, self.now, link, digest)?
             }
-            Control::RevokeLink(link) => return Ok(Vec::from_iter(super::links::revoke_link(controls, link))),
+            Control::RevokeLink(link) => {
+                return Ok(Vec::from_iter(super::links::revoke_link(controls, link)));
+            }
             Control::Join { with, join } => return admit(controls, shared, self.now, &with, join),
             Control::NotePeerRemoved { peer, reason } => OperatorChange::PeerRemoved { peer, reason },
         };
@@ -282,6 +286,11 @@ fn create_token(
 ) -> Result<Vec<OperatorChange>, ApiError> {
     if controls.tokens.len() >= MAX_TOKENS {
         return Err(ApiError::new(ErrorCode::Quota, format!("there are {MAX_TOKENS} tokens: revoke some")));
+    }
+    if let Some(tenant) =
+        token.tenant.as_ref().filter(|&tenant| *tenant == sandfleet_events::Build::shared_tenant())
+    {
+        return Err(ApiError::invalid(format!("tenant: {tenant} builds the shared templates: name another")));
     }
     if controls.tokens.has_used(&token.id, &digest) {
         return Err(ApiError::conflict(format!("token {} exists, or was revoked: make another", token.id)));

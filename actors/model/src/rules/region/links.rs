@@ -31,7 +31,8 @@ pub(super) fn create_link(
         ("the region".to_owned(), links.count(now), MAX_OF_REGION),
     ] {
         if count >= most {
-            let message = format!("{owner} has {most} links: revoke some, or give them a shorter ttl_seconds");
+            let message =
+                format!("{owner} has {most} links: revoke some, or give them a shorter ttl_seconds");
             return Err(ApiError::new(ErrorCode::Quota, message));
         }
     }

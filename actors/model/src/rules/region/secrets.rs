@@ -42,7 +42,9 @@ impl RegionDecider {
                 return Err(ApiError::new(ErrorCode::AlreadyExists, message));
             }
             Some(cas) => {
-                return Err(ApiError::conflict(format!("secret {name} has version {version}, not {cas}: read it again")));
+                return Err(ApiError::conflict(format!(
+                    "secret {name} has version {version}, not {cas}: read it again"
+                )));
             }
             None => {}
         }
@@ -63,7 +65,9 @@ impl RegionDecider {
         let bytes: usize = others().map(|other| bytes_of(&other.about, &other.value.bytes)).sum();
         if others().count() >= MAX_SECRETS || bytes + bytes_of(&secret, &data.bytes) > MAX_BYTES {
             let tenant = &secret.tenant;
-            let message = format!("tenant {tenant} may have {MAX_SECRETS} secrets, of {MAX_BYTES} bytes in all: delete some");
+            let message = format!(
+                "tenant {tenant} may have {MAX_SECRETS} secrets, of {MAX_BYTES} bytes in all: delete some"
+            );
             return Err(ApiError::new(ErrorCode::Quota, message));
         }
         Ok(OperatorChange::SecretSaved { secret, data })
@@ -79,7 +83,9 @@ impl RegionDecider {
         let Some(egress) = egress.as_mut().filter(|egress| !egress.headers.is_empty()) else { return Ok(()) };
         self.ensure_data_key();
         let earlier = earlier.and_then(|spec| spec.egress.as_ref()).map_or(&[][..], |egress| &egress.headers);
-        encrypt_values(&mut egress.headers, earlier, tenant, &self.shared.settings().keys, || self.shared.new_salt())
+        encrypt_values(&mut egress.headers, earlier, tenant, &self.shared.settings().keys, || {
+            self.shared.new_salt()
+        })
     }
 
     /// A copy comes with its pin, and keeps a header whose secret is gone, as its source does.

@@ -125,7 +125,10 @@ pub(super) fn pin_as_before(claim: &mut ValidClaim, existing: &SandboxRecord) {
 
 pub(super) fn pin(claim: &mut ValidClaim, tenant: &TenantId, view: &View) -> Result<(), ApiError> {
     if claim.spec.image.is_some() && claim.spec.pin.is_none() {
-        return Err(ApiError::new(ErrorCode::Pulling, "image: has not been pulled yet: send the claim again"));
+        return Err(ApiError::new(
+            ErrorCode::Pulling,
+            "image: has not been pulled yet: send the claim again",
+        ));
     }
     let Some(name) = claim.spec.template.as_ref().filter(|_| claim.spec.pin.is_none()) else { return Ok(()) };
     let template = view

@@ -21,14 +21,18 @@ pub(super) fn change_webhook(
     WebhookRequest { tenant, id, action }: WebhookRequest,
 ) -> Result<OperatorChange, ApiError> {
     if revision < 2 {
-        return Err(ApiError::conflict("the log is at revision 1, which has no webhooks: finish the upgrade first"));
+        return Err(ApiError::conflict(
+            "the log is at revision 1, which has no webhooks: finish the upgrade first",
+        ));
     }
     let present = webhooks.find(tenant.as_ref(), &id);
     match action {
         WebhookAction::Create(changes, secret) => {
-            let full = |whose, most| ApiError::new(ErrorCode::Quota, format!("{whose} {most} webhooks: delete one"));
+            let full =
+                |whose, most| ApiError::new(ErrorCode::Quota, format!("{whose} {most} webhooks: delete one"));
             if webhooks.owned_by(tenant.as_ref()).count() >= MAX_WEBHOOKS_EACH {
-                let whose = tenant.map_or("the admins have".to_owned(), |tenant| format!("tenant {tenant} has"));
+                let whose =
+                    tenant.map_or("the admins have".to_owned(), |tenant| format!("tenant {tenant} has"));
                 return Err(full(whose, MAX_WEBHOOKS_EACH));
             }
             if webhooks.0.len() >= MAX_WEBHOOKS {
@@ -57,7 +61,12 @@ pub(super) fn change_webhook(
 }
 
 /// A URL is trusted as far as whoever gave it is.
-fn saved(old: WebhookConfig, changes: WebhookChanges, secret: EncryptedSecret, caller: &Caller) -> OperatorChange {
+fn saved(
+    old: WebhookConfig,
+    changes: WebhookChanges,
+    secret: EncryptedSecret,
+    caller: &Caller,
+) -> OperatorChange {
     let WebhookChanges { url, types, name, enabled, .. } = changes;
     let webhook = WebhookConfig {
         version: old.version.saturating_add(1),

@@ -13,7 +13,11 @@ impl BoundSandbox<'_> {
     }
 
     /// A restored log takes up the lists that were set after its backup, so that none is opened again.
-    pub(super) fn decide_egress_adoption(&self, policy: EgressPolicy, facts: &Facts<'_>) -> Option<SandboxChange> {
+    pub(super) fn decide_egress_adoption(
+        &self,
+        policy: EgressPolicy,
+        facts: &Facts<'_>,
+    ) -> Option<SandboxChange> {
         let (EgressPolicy { stamp, mut egress, proof }, record) = (policy, self.record);
         let changed_at = Timestamp::from_millis(stamp.lists);
         if changed_at <= record.egress_changed_at() || facts.settings.milestones.restored_at.is_none() {

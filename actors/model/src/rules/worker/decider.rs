@@ -31,7 +31,8 @@ impl WorkerDecider {
         now: Timestamp,
     ) -> Self {
         let mut memory = Memory::new(now);
-        let is_in_doubt = record.takes_egress_orders() && (record.is_unverified || settings.is_after_restore(now));
+        let is_in_doubt =
+            record.takes_egress_orders() && (record.is_unverified || settings.is_after_restore(now));
         for sandbox in bound {
             memory.inherit_egress(sandbox, is_in_doubt, settings, now);
             if sandbox.lease().is_some_and(|lease| !lease.has_started()) {
@@ -146,7 +147,12 @@ impl Step<'_> {
     }
 
     fn next_wake(&self) -> Option<Timestamp> {
-        let times = [self.next_silence_check(), self.worker.set_aside_until, self.memory.resending.due, self.memory.egress.resend_at];
+        let times = [
+            self.next_silence_check(),
+            self.worker.set_aside_until,
+            self.memory.resending.due,
+            self.memory.egress.resend_at,
+        ];
         times.into_iter().flatten().min().filter(|_| !self.memory.is_deleted)
     }
 

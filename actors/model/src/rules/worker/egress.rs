@@ -26,7 +26,13 @@ const RESEND_DELAY: Duration = Duration::from_secs(1);
 const MAX_UNANSWERED: usize = 32;
 
 impl Policy {
-    fn new(tenant: TenantId, egress: Egress, changed_at: Timestamp, settings: &Settings, now: Timestamp) -> Self {
+    fn new(
+        tenant: TenantId,
+        egress: Egress,
+        changed_at: Timestamp,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> Self {
         let secrets = Values { settings, tenant: &tenant }.secrets_in(&egress.headers);
         let stamp = EgressStamp { lists: changed_at.as_millis(), values: now.as_millis() };
         Self { tenant, egress, secrets, stamp }
@@ -64,10 +70,17 @@ impl Memory {
     }
 
     /// False if its spec says all, as for most sandboxes.
-    fn keep_policy(&mut self, sandbox: &SandboxRecord, is_in_doubt: bool, settings: &Settings, now: Timestamp) -> bool {
+    fn keep_policy(
+        &mut self,
+        sandbox: &SandboxRecord,
+        is_in_doubt: bool,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> bool {
         let (spec, changed_at) = (&sandbox.spec, sandbox.egress_changed_at());
         let has_headers = spec.egress.as_ref().is_some_and(|egress| !egress.headers.is_empty());
-        let is_kept = spec.network == Network::Outbound && (has_headers || changed_at > Timestamp::MIN || is_in_doubt);
+        let is_kept =
+            spec.network == Network::Outbound && (has_headers || changed_at > Timestamp::MIN || is_in_doubt);
         if is_kept {
             let egress = spec.egress.as_deref().cloned().unwrap_or_default();
             let policy = Policy::new(sandbox.key.tenant.clone(), egress, changed_at, settings, now);
@@ -123,10 +136,16 @@ impl Step<'_> {
     }
 
     /// Its caller waits, so it goes ahead of the queue.
-    pub(super) fn change_egress(&mut self, uid: SandboxUid, egress: &Option<Box<Egress>>, changed_at: Timestamp) {
+    pub(super) fn change_egress(
+        &mut self,
+        uid: SandboxUid,
+        egress: &Option<Box<Egress>>,
+        changed_at: Timestamp,
+    ) {
         let Some(allocation) = self.worker.bindings.get(&uid) else { return };
         let lists = egress.as_deref().cloned().unwrap_or_default();
-        let mut policy = Policy::new(allocation.key.tenant.clone(), lists, changed_at, self.settings, self.now);
+        let mut policy =
+            Policy::new(allocation.key.tenant.clone(), lists, changed_at, self.settings, self.now);
         if let Some(earlier) = self.memory.egress.policies.get(&uid) {
             policy.stamp.values = policy.stamp.values.max(earlier.stamp.values.saturating_add(1));
         }
@@ -140,7 +159,9 @@ impl Step<'_> {
 
     fn watch_secrets_of(&mut self, uid: SandboxUid) {
         let egress = &mut self.memory.egress;
-        let Some(policy) = egress.policies.get(&uid).filter(|policy| !policy.secrets.is_empty()) else { return };
+        let Some(policy) = egress.policies.get(&uid).filter(|policy| !policy.secrets.is_empty()) else {
+            return;
+        };
         if let Entry::Vacant(entry) = egress.watched.entry(policy.tenant.clone()) {
             let (worker, tenant) = (self.worker.id.clone(), policy.tenant.clone());
             let seen = entry.insert(self.settings.hints.secrets.of(&tenant).cloned()).clone();
@@ -191,7 +212,9 @@ impl Step<'_> {
                     self.memory.egress.queue(uid);
                 }
                 (Ordering::Greater, _) => {
-                    self.tells.extend(later.map(|later| WorkerTell::Sandbox(uid, SandboxCommand::AdoptEgress(later))));
+                    self.tells.extend(
+                        later.map(|later| WorkerTell::Sandbox(uid, SandboxCommand::AdoptEgress(later))),
+                    );
                 }
                 (Ordering::Less, _) | (Ordering::Equal, Ordering::Less) => {}
             }

@@ -140,8 +140,15 @@ impl Step<'_> {
                 tenancy.created_at = Some(*created_at);
                 let egress = self.memory.egress_order(uid, self.settings);
                 tenancy.egress_proof = egress.as_ref().and_then(|egress| egress.policy.proof);
-                let (target, spec, request_id) =
+                let (target, mut spec, request_id) =
                     (allocation.target(uid), Arc::clone(spec), request_id.clone());
+                // An agent of the first release names no platforms. It cannot read a tag, and would drop every
+                // order of that message, other tenants' renewals included.
+                if self.worker.platforms().is_none()
+                    && let Some(name) = spec.template.clone().filter(|name| name.has_tag())
+                {
+                    Arc::make_mut(&mut spec).template = Some(name.untagged());
+                }
                 match restore.clone() {
                     Some(restore) => Order::Restore { target, spec, request_id, tenancy, restore, egress },
                     None => Order::start(target, spec, request_id, tenancy, egress),

@@ -80,7 +80,7 @@ async fn carry(connection: &Rc<Connection>, mut client: TcpStream, mut server: T
             }
             connection.is_sealed.set(true);
         }
-        Opening::Other if !WEB_PORTS.contains(&connection.peer.port()) || unsent.starts_with(b"SSH-") => {
+        Opening::Other if !WEB_PORTS.contains(&connection.peer.port()) || is_ssh(&unsent) => {
             connection.assume_name()?;
         }
         // The client has closed its side with no word.
@@ -97,8 +97,17 @@ async fn carry(connection: &Rc<Connection>, mut client: TcpStream, mut server: T
     Ok(())
 }
 
+/// Its first line has at most 255 bytes. See RFC 4253, 4.2.
+fn is_ssh(said: &[u8]) -> bool {
+    said.starts_with(b"SSH-") && said.iter().take(255).any(|&byte| byte == b'\n')
+}
+
 /// Meanwhile a server that speaks first is heard. No byte reaches the server that would complete a request line.
-async fn read_preamble(connection: &Connection, client: &mut TcpStream, server: &mut TcpStream) -> io::Result<Preamble> {
+async fn read_preamble(
+    connection: &Connection,
+    client: &mut TcpStream,
+    server: &mut TcpStream,
+) -> io::Result<Preamble> {
     let (mut said, mut heard) = (Vec::new(), vec![0; OPENING_BUFFER_BYTES]);
     let (mut sent, mut has_begun, mut is_server_done) = (0, false, false);
     let may_guess = !WEB_PORTS.contains(&connection.peer.port()) || connection.is_open_by_address();

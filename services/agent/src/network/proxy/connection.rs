@@ -84,7 +84,8 @@ impl Connection {
             }
         };
         let earlier = self.target().address;
-        let mut target = Target { name: name.map(str::to_owned), address: *self.peer.ip(), is_resolved: false };
+        let mut target =
+            Target { name: name.map(str::to_owned), address: *self.peer.ip(), is_resolved: false };
         if let Some(name) = name.filter(needs_lookup) {
             let found = self.proxy.look_up(name, Place::Tcp(self.peer), LOOKUP_GRACE).await?.addresses;
             let best = found.iter().find(|&&address| address == earlier).or(found.first());
@@ -141,7 +142,9 @@ impl Connection {
     /// For a protocol that names no host, so that a denied name closes it too.
     pub fn assume_name(&self) -> io::Result<()> {
         match self.target() {
-            target @ Target { name: None, .. } => self.set_target(Target { name: self.likely_name(), ..target }),
+            target @ Target { name: None, .. } => {
+                self.set_target(Target { name: self.likely_name(), ..target })
+            }
             Target { name: Some(_), .. } => Ok(()),
         }
     }

@@ -144,6 +144,9 @@ mod tests {
     #[test]
     fn only_a_host_name_is_one() {
         assert_eq!(host_name("A.Test.").as_deref(), Some("a.test"));
-        assert_eq!(["", "1.2.3.4", "[::1]", "*.a.test", "a..test", "a b.test"].map(host_name), [const { None }; 6]);
+        assert_eq!(
+            ["", "1.2.3.4", "[::1]", "*.a.test", "a..test", "a b.test"].map(host_name),
+            [const { None }; 6]
+        );
     }
 }

@@ -32,7 +32,10 @@ use crate::runtime::Io;
 pub(super) enum Scheme {
     Http,
     /// The name is that of the sandbox's handshake.
-    Https { name: String, interceptor: Rc<Interceptor> },
+    Https {
+        name: String,
+        interceptor: Rc<Interceptor>,
+    },
 }
 
 /// A connection to a server, which ends when this is dropped.
@@ -171,8 +174,9 @@ impl Session {
             return Ok(upstream);
         }
         // A server closes a connection that has been idle for long.
-        let is_idle =
-            |server: &TcpStream| server.try_read(&mut [0]).is_err_and(|it| it.kind() == ErrorKind::WouldBlock);
+        let is_idle = |server: &TcpStream| {
+            server.try_read(&mut [0]).is_err_and(|it| it.kind() == ErrorKind::WouldBlock)
+        };
         let server = match self.first.take().filter(is_idle) {
             Some(server) => server,
             None => self.connection.dial().await?,
@@ -258,7 +262,8 @@ mod tests {
     #[test]
     fn a_request_has_one_host_or_is_refused() {
         let host = |target: &str, hosts: &[&str]| {
-            let request = hosts.iter().fold(Request::get(target), |request, &host| request.header(HOST, host));
+            let request =
+                hosts.iter().fold(Request::get(target), |request, &host| request.header(HOST, host));
             host_of(&request.body(()).unwrap())
         };
         assert_eq!(host("http://a.test/", &["A.test.:8080"]), Ok(Some("a.test".to_owned())));

@@ -44,7 +44,8 @@ fn forms_of(part: String) -> [String; 4] {
 impl Secrets {
     /// Only stored secrets. E2B's clients expect to see a header's own `value` echoed.
     pub(super) fn of(order: &EgressOrder) -> Self {
-        let stored = order.policy.egress.headers.iter().zip(&order.values).filter(|(it, _)| it.secret.is_some());
+        let stored =
+            order.policy.egress.headers.iter().zip(&order.values).filter(|(it, _)| it.secret.is_some());
         let stored = stored.filter_map(|(header, value)| {
             let value = value.as_ref()?.expose();
             Some(value.strip_prefix(&header.prefix).unwrap_or(value))
@@ -54,7 +55,8 @@ impl Secrets {
 
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
         let secrets = secrets.into_iter().filter(|secret| secret.len() >= MIN_SECRET_BYTES);
-        let mut forms: Vec<_> = secrets.flat_map(parts_of).flat_map(forms_of).map(String::into_bytes).collect();
+        let mut forms: Vec<_> =
+            secrets.flat_map(parts_of).flat_map(forms_of).map(String::into_bytes).collect();
         forms.sort_unstable();
         forms.dedup();
         let mut is_first = [false; 256];
@@ -108,7 +110,8 @@ impl Masker {
 
     /// For the name of a header, whose letter case is not known here.
     pub(super) fn is_in_name(&self, name: &str) -> bool {
-        let holds = |form: &Vec<u8>| name.as_bytes().windows(form.len()).any(|it| it.eq_ignore_ascii_case(form));
+        let holds =
+            |form: &Vec<u8>| name.as_bytes().windows(form.len()).any(|it| it.eq_ignore_ascii_case(form));
         self.secrets.forms.iter().any(holds)
     }
 }
@@ -156,7 +159,9 @@ mod tests {
     #[test]
     fn secrets_that_overlap_are_masked_wherever_the_stream_is_cut() {
         let (text, expected) = (b"ab ababab-xyz12 abab", b"ab ************ abab");
-        for (first, second) in (0..text.len()).flat_map(|first| (first..text.len()).map(move |it| (first, it))) {
+        for (first, second) in
+            (0..text.len()).flat_map(|first| (first..text.len()).map(move |it| (first, it)))
+        {
             let mut masker = masker(&["ababab", "abab-xyz", "-xyz12"]);
             let pieces = [(&text[..first], false), (&text[first..second], false), (&text[second..], true)];
             let masked = pieces.map(|(piece, is_last)| masker.mask(piece, is_last)).concat();
@@ -182,8 +187,12 @@ mod tests {
     #[test]
     fn a_websocket_frame_of_each_size_ends_only_at_its_end() {
         let mut frames = WebSocketFrames::default();
-        let headers: [(&[u8], _); 4] =
-            [(&[1, 0], 0), (&[1, 125], 125), (&[1, 126, 1, 0], 256), (&[1, 127, 0, 0, 0, 0, 0, 1, 0, 0], 65_536)];
+        let headers: [(&[u8], _); 4] = [
+            (&[1, 0], 0),
+            (&[1, 125], 125),
+            (&[1, 126, 1, 0], 256),
+            (&[1, 127, 0, 0, 0, 0, 0, 1, 0, 0], 65_536),
+        ];
         for (header, length) in headers {
             let frame = [header, &vec![0; length]].concat();
             let (last, start) = frame.split_last().unwrap();

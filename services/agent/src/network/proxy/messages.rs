@@ -15,8 +15,14 @@ pub(in crate::network) enum ToProxy {
     Update(Rc<Update>),
     Fleet(Vec<Ipv4Addr>),
     /// The sandbox wants a connection to `peer`, which would arrive at `alias`.
-    Open { alias: Ipv4Addr, peer: SocketAddrV4 },
-    Query { own_port: u16, query: Vec<u8> },
+    Open {
+        alias: Ipv4Addr,
+        peer: SocketAddrV4,
+    },
+    Query {
+        own_port: u16,
+        query: Vec<u8>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

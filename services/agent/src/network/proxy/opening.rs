@@ -6,8 +6,10 @@ use super::dns::host_name;
 
 /// A handshake or a request line that is longer cannot be checked.
 pub(super) const MAX_OPENING_BYTES: usize = 64 << 10;
-/// A first word that is longer is no method of HTTP.
+/// A first word that is longer is no usual method of HTTP.
 const MAX_METHOD_BYTES: usize = 64;
+/// Past this, a stream of letters is taken for data.
+const MAX_ODD_METHOD_BYTES: usize = MAX_OPENING_BYTES / 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Opening {
@@ -45,7 +47,11 @@ impl Opening {
         while !bytes.is_empty() {
             match acceptor.read_tls(&mut bytes).map(|_| acceptor.accept()) {
                 Ok(Ok(Some(hello))) => {
-                    return hello.client_hello().server_name().and_then(host_name).map_or(Self::Nameless, Self::Tls);
+                    return hello
+                        .client_hello()
+                        .server_name()
+                        .and_then(host_name)
+                        .map_or(Self::Nameless, Self::Tls);
                 }
                 Ok(Ok(None)) => {}
                 Ok(Err(_)) | Err(_) => return Self::Nameless,
@@ -59,7 +65,10 @@ impl Opening {
         let line = &bytes[..end.unwrap_or(bytes.len())];
         let method_bytes = line.iter().take_while(|byte| byte.is_ascii_graphic()).count();
         let has_method = line.first().is_none_or(u8::is_ascii_alphabetic) && method_bytes <= MAX_METHOD_BYTES;
-        if !has_method || line.get(method_bytes).is_some_and(|byte| !byte.is_ascii_whitespace() && *byte != 0x0b) {
+        let has_method = has_method || starts_with_odd_method(line.split_at(method_bytes));
+        if !has_method
+            || line.get(method_bytes).is_some_and(|byte| !byte.is_ascii_whitespace() && *byte != 0x0b)
+        {
             return Self::Other;
         }
         if end.is_none() {
@@ -77,10 +86,19 @@ impl Opening {
     }
 }
 
+/// Some servers take any token of RFC 9110 for a method, and then more requests on the same connection.
+fn starts_with_odd_method((word, rest): (&[u8], &[u8])) -> bool {
+    let is_of_token = |byte: &u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte);
+    let starts_target = |byte: &u8| byte.is_ascii_alphabetic() || b"/*".contains(byte);
+    word.len() <= MAX_ODD_METHOD_BYTES
+        && word.iter().all(is_of_token)
+        && rest.trim_ascii_start().first().is_none_or(starts_target)
+}
+
 #[cfg(test)]
 mod tests {
-    use sandfleet_bus::internal::crypto_provider;
     use rustls::{ClientConfig, ClientConnection, RootCertStore};
+    use sandfleet_bus::internal::crypto_provider;
 
     use super::*;
 
@@ -107,6 +125,8 @@ mod tests {
             (b"\r\nGET /a HTTP/1.1\r\n".into(), Opening::Http),
             (b"get\t/a\thttp/1.1\n".into(), Opening::Nameless),
             (b"GET /a\r\n".into(), Opening::Nameless),
+            (b"1 /a HTTP/1.1\r\n".into(), Opening::Http),
+            ([&[b'A'; 100][..], b" /a HTTP/1.1\r\n"].concat(), Opening::Http),
             (b"PRI * HTTP/2.0\r\n".into(), Opening::Nameless),
         ] {
             assert_eq!(Opening::of(&bytes), whole, "{bytes:?}");
@@ -121,7 +141,9 @@ mod tests {
     fn other_protocols_are_known_at_once() {
         let ssh = b"SSH-2.0-OpenSSH_9.2p1 Debian-2\r\n";
         let (postgres, mongo) = (b"\0\0\0\x08\x04\xd2\x16\x2f", b"\x16\x01\0\0\x01\0\0\0");
-        for bytes in [&ssh[..], postgres, mongo, b"A\x01\0\0", b"*1\r\n", b"EHLO a.test\r\n", &[b'a'; 100]] {
+        for bytes in
+            [&ssh[..], postgres, mongo, b"A\x01\0\0", b"*1\r\n", b"EHLO a.test\r\n", b"12 <34>1", b"{\"a\""]
+        {
             assert_eq!(Opening::of(bytes), Opening::Other, "{bytes:?}");
         }
     }

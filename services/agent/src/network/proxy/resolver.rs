@@ -28,6 +28,8 @@ const TRIES: u32 = 2;
 /// The labels under a wildcard are the sandbox's to choose, and reach the domain's name server. So it may choose this
 /// many bytes, and one more for each second since.
 const CHOSEN_BYTES: Duration = Duration::from_secs(8 << 10);
+/// Asking again tells the name server which of the cached names was picked.
+const REPEAT_BYTES: usize = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Given {
@@ -38,6 +40,12 @@ struct Given {
 struct Cached {
     found: Addresses,
     at: Instant,
+}
+
+impl Cached {
+    fn is_fresh(&self, grace: Duration) -> bool {
+        self.at.elapsed() < grace.max(Duration::from_secs(self.found.ttl_seconds.into()))
+    }
 }
 
 pub(super) struct Resolver {
@@ -81,25 +89,26 @@ impl Resolver {
         }
     }
 
-    /// Whether the sandbox can afford a name of which it has chosen so many bytes. One that is known already is free.
-    pub fn spend(&self, name: &str, chosen_bytes: usize) -> bool {
-        if self.cache.borrow().contains_key(name) {
-            return true;
-        }
+    /// Charges for a name of which the sandbox has chosen so many bytes, and gives the `grace` for its lookup. If the
+    /// sandbox cannot afford it, a known name keeps its old answer, and any other gives None.
+    pub fn spend(&self, name: &str, chosen_bytes: usize, grace: Duration) -> Option<Duration> {
+        let (cost, otherwise) = match self.cache.borrow().get(name) {
+            Some(cached) if cached.is_fresh(grace) => return Some(grace),
+            Some(_) => (chosen_bytes.min(REPEAT_BYTES), Some(Duration::MAX)),
+            None => (chosen_bytes, None),
+        };
         let now = Instant::now();
-        let repaid_at = self.repaid_at.get().max(now) + Duration::from_secs(chosen_bytes as u64);
-        let is_affordable = repaid_at <= now + CHOSEN_BYTES;
-        if is_affordable {
-            self.repaid_at.set(repaid_at);
+        let repaid_at = self.repaid_at.get().max(now) + Duration::from_secs(cost as u64);
+        if repaid_at > now + CHOSEN_BYTES {
+            return otherwise;
         }
-        is_affordable
+        self.repaid_at.set(repaid_at);
+        Some(grace)
     }
 
     /// An answer that is no older than `grace` is used even if it has expired.
     pub async fn look_up(&self, name: &str, grace: Duration) -> io::Result<Addresses> {
-        let is_fresh =
-            |it: &&Cached| it.at.elapsed() < grace.max(Duration::from_secs(it.found.ttl_seconds.into()));
-        if let Some(cached) = self.cache.borrow().get(name).filter(is_fresh) {
+        if let Some(cached) = self.cache.borrow().get(name).filter(|cached| cached.is_fresh(grace)) {
             return Ok(cached.found.clone());
         }
         let query = dns::query_for(name).ok_or(ErrorKind::InvalidInput)?;
@@ -168,5 +177,21 @@ impl Resolver {
     pub fn names_of(&self, address: Ipv4Addr) -> Vec<String> {
         let given = self.given.borrow();
         given.latest(|given| given.address == address).into_iter().map(|given| given.name.clone()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_expired_name_is_asked_for_again_only_while_the_sandbox_can_pay() {
+        let resolver = Resolver::new(Some(Ipv4Addr::LOCALHOST), tempfile::tempfile().unwrap());
+        let expired = Cached { found: Addresses::default(), at: Instant::now() };
+        resolver.cache.borrow_mut().insert("known.a.test".to_owned(), expired);
+        let spend = |name| resolver.spend(name, 5, Duration::ZERO);
+        assert_eq!([spend("known.a.test"), spend("other.a.test")], [Some(Duration::ZERO); 2]);
+        resolver.repaid_at.set(Instant::now() + 2 * CHOSEN_BYTES);
+        assert_eq!([spend("known.a.test"), spend("other.a.test")], [Some(Duration::MAX), None]);
     }
 }

@@ -47,8 +47,10 @@ pub(super) fn masked(mut response: Response<Incoming>, masker: Masker) -> Option
         response.headers_mut().remove(CONTENT_LENGTH);
     }
     Some(response.map(|body| {
-        let body = MaskedBody { body, decoder, masker, unread: Bytes::new(), trailers: None, has_ended: false };
-        let next = |mut body: MaskedBody| async move { io::Result::Ok(body.next().await?.map(|it| (it, body))) };
+        let body =
+            MaskedBody { body, decoder, masker, unread: Bytes::new(), trailers: None, has_ended: false };
+        let next =
+            |mut body: MaskedBody| async move { io::Result::Ok(body.next().await?.map(|it| (it, body))) };
         StreamBody::new(stream::try_unfold(body, next)).boxed_unsync()
     }))
 }
@@ -135,7 +137,8 @@ impl MaskedBody {
                     }
                 }
             }
-            let decoded = if self.unread.is_empty() { Bytes::new() } else { self.decoder.decode(&mut self.unread)? };
+            let decoded =
+                if self.unread.is_empty() { Bytes::new() } else { self.decoder.decode(&mut self.unread)? };
             let masked = self.masker.mask(&decoded, self.has_ended);
             if !masked.is_empty() {
                 return Ok(Some(Frame::data(masked.into())));

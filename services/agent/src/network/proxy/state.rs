@@ -119,9 +119,8 @@ impl Proxy {
             rules.check_lookup(name).map_err(refuse)?;
             rules.chosen_bytes(name)
         };
-        if !self.resolver.spend(name, chosen_bytes) {
-            return Err(refuse(Reason::TooManyNames));
-        }
+        let grace =
+            self.resolver.spend(name, chosen_bytes, grace).ok_or_else(|| refuse(Reason::TooManyNames))?;
         let mut found = self.resolver.look_up(name, grace).await?;
         let had_some = !found.addresses.is_empty();
         found.addresses.retain(|&address| self.worker_opens(SocketAddrV4::new(address, 0)));

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::Context;
 use futures::future::BoxFuture;
 use hyper::Method;
-use sandfleet_events::{Network, Refusal};
 use sandfleet_events::agent::{Cause, EgressOrder, EgressPolicy};
+use sandfleet_events::{Network, Refusal};
 use sandfleet_events::{Platform, SandboxUsage, Saved, Saves};
 use sandfleet_guest_protocol::handover::{KILLED, Outcome};
 use sandfleet_guest_protocol::tail::Tail;
@@ -251,7 +251,10 @@ impl Instance for ProcessInstance {
     fn set_egress<'a>(&'a self, order: &'a EgressOrder) -> BoxFuture<'a, anyhow::Result<EgressPolicy>> {
         Box::pin(async move {
             // A sandbox with the network `none` may have an uplink too, which must stay closed.
-            anyhow::ensure!(self.network() == Some(Network::Outbound), "it is not known to have the network outbound");
+            anyhow::ensure!(
+                self.network() == Some(Network::Outbound),
+                "it is not known to have the network outbound"
+            );
             let policy = EgressFiles(self.handles.folder.path()).change(order)?;
             let is_running = !self.state().may_be_stopped;
             if is_running {

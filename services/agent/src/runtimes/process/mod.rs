@@ -5,6 +5,7 @@
 
 mod balloon;
 mod binder;
+mod boot_id;
 mod cancellable;
 mod checkpointer;
 mod connection;
@@ -35,10 +36,10 @@ mod volumes;
 mod write_gate;
 
 pub(super) use binder::{Binder, SLOTS_MOUNT_POINT, Slot};
-pub(super) use volumes::{SavedMount, slot_of};
 pub(super) use checkpointer::{Checkpointer, DUMP_TIMEOUT, Dump, Format, Restorer, check_room};
 pub(super) use disk::{Disk, UPPER};
 pub(super) use folder::{Folder, GUEST_FILES};
 pub(crate) use guests::GuestPrograms;
 pub(super) use launcher::{Launch, Launched, Launcher, Profile, system_paths};
 pub use monitor::run_monitor;
+pub(super) use volumes::{SavedMount, slot_of};

@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use futures::future::{BoxFuture, OptionFuture};
-use sandfleet_events::{Network, SandboxSpec};
 use sandfleet_events::agent::EgressOrder;
+use sandfleet_events::{Network, SandboxSpec};
 use sandfleet_guest_protocol::handover::Setup;
 use tokio::process::ChildStderr;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::binder::Slot;
+use super::boot_id;
 use super::checkpointer::{DUMP_TIMEOUT, Restorer};
 use super::connection::Connection;
 use super::folder::{ACTIVE_FOLDER, Folder};
@@ -113,7 +114,8 @@ impl Prepared for PreparedProcess {
             };
             let activated = activating.await;
             let env = self.setup(spec).env;
-            let Self { profile, machine, resources, connection, .. } = *self.clean_up_if_failed(activated).await?;
+            let Self { profile, machine, resources, connection, .. } =
+                *self.clean_up_if_failed(activated).await?;
             let is_restored = resources.record.is_restored;
             let instance = ProcessInstance::new(profile, resources, connection, Some(env));
             if (is_restored || lease.is_frozen())
@@ -173,6 +175,10 @@ impl PreparedProcess {
         self.launch(Contents { files, memory: None, slots: Vec::new() }).await?;
         let (secured, booted) = tokio::join!(self.resources.secure_disk(), self.await_guest());
         secured.context(NO_SPACE).and(booted)?;
+        if self.profile.runs_images && !self.profile.has_own_kernel {
+            let pid = self.resources.folder.read_pid().context(GUEST_GONE)?;
+            spawn_blocking(move || boot_id::give_to(pid)).await?.context("cannot give it a boot id")?;
+        }
         self.resources.ensure_monitor().await
     }
 

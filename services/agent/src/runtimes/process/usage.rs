@@ -39,7 +39,12 @@ impl Meter for Handles {
         match &self.cgroup {
             Some(cgroup) => {
                 let memory = cgroup.memory();
-                Figures { memory_bytes: memory.used(), cache_bytes: memory.cache, tasks: cgroup.tasks(), ..disk }
+                Figures {
+                    memory_bytes: memory.used(),
+                    cache_bytes: memory.cache,
+                    tasks: cgroup.tasks(),
+                    ..disk
+                }
             }
             None => {
                 let Readings { memory_bytes, tasks, .. } = Readings::of(&self.folder);

@@ -83,7 +83,8 @@ impl NewSandbox {
         let is_public = network.allow_public_traffic.unwrap_or(call.adapter().public_traffic);
         let host = network.mask_request_host.take().filter(|host| !host.is_empty());
         // A leader of an earlier release knows no such field.
-        claim.ingress = (is_public || host.is_some()).then(|| sandfleet_events::Ingress::new(is_public, host));
+        claim.ingress =
+            (is_public || host.is_some()).then(|| sandfleet_events::Ingress::new(is_public, host));
         network.allow_internet_access = self.allow_internet_access.or(network.allow_internet_access);
         let (network, egress) = network.for_claim(view, call)?;
         claim.network = Some(network);

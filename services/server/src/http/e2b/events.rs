@@ -3,8 +3,8 @@
 use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use sandfleet_events::{
-    ApiError, IssuedWebhook, LifecycleStep, NewWebhook, Page, SecretValue, Webhook, WebhookChanges, WebhookId,
-    excerpt,
+    ApiError, IssuedWebhook, LifecycleStep, NewWebhook, Page, SecretValue, Webhook, WebhookChanges,
+    WebhookId, excerpt,
 };
 use sandfleet_guest_protocol::Empty;
 use serde::Deserialize;
@@ -38,7 +38,9 @@ fn known_types(field: &str, types: Vec<String>) -> Result<Vec<String>, ApiError>
     let known = LifecycleStep::VARIANTS;
     if let Some(unknown) = types.iter().find(|name| !known.contains(&name.as_str())) {
         let (unknown, known) = (excerpt(unknown), known.join(", "));
-        return Err(ApiError::invalid(format!("{field}: {unknown} is not a type of event: use one of {known}")));
+        return Err(ApiError::invalid(format!(
+            "{field}: {unknown} is not a type of event: use one of {known}"
+        )));
     }
     Ok(if types.is_empty() { known.iter().map(|&name| name.to_owned()).collect() } else { types })
 }

@@ -160,7 +160,8 @@ async fn read(call: &Call, id: &str, is_first_read: bool) -> Result<Vec<Entry>, 
         entries.extend(journal.iter().flat_map(Entry::of_command));
     } else if is_first_read && let Ok(logs) = call.api().logs(&sandbox.key, None).await {
         let time = entries.last().map_or_else(crate::clock::now, |last| last.timestamp);
-        let lines = logs.output.lines().filter(|line| !line.is_empty()).rev().take(MAX_PAGE_SIZE as usize / 2);
+        let lines =
+            logs.output.lines().filter(|line| !line.is_empty()).rev().take(MAX_PAGE_SIZE as usize / 2);
         let mut output: Vec<_> = lines.map(|line| Entry::of_process(time, "stdout", line)).collect();
         output.reverse();
         entries.splice(0..0, output);

@@ -31,7 +31,8 @@ fn shown(at: Timestamp, usage: &SandboxUsage, spec: &SandboxSpec) -> Value {
 
 /// `start` and `end` are whole seconds, and each includes its own.
 pub(super) async fn history(call: &Call, id: &str, mut query: Query) -> Outcome {
-    let time = |seconds: u64, millis| Timestamp::from_millis(seconds.saturating_mul(1000).saturating_add(millis));
+    let time =
+        |seconds: u64, millis| Timestamp::from_millis(seconds.saturating_mul(1000).saturating_add(millis));
     let from = query.number("start")?.map(|seconds| time(seconds, 0));
     let to = query.number("end")?.map(|seconds| time(seconds, 999));
     finish(&query)?;

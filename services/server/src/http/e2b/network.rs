@@ -6,8 +6,8 @@ use axum::body::Body;
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
 use sandfleet_events::{
-    ApiError, Destination, Egress, EgressHeader, EgressStatus, HeaderName, HostPattern, Network, OUTBOUND_LABEL,
-    PoolId, SecretValue, TenantId, Worker,
+    ApiError, Destination, Egress, EgressHeader, EgressStatus, HeaderName, HostPattern, Network,
+    OUTBOUND_LABEL, PoolId, SecretValue, TenantId, Worker,
 };
 use sandfleet_model::View;
 use serde::Deserialize;
@@ -60,10 +60,14 @@ fn headers_of(
     let mut headers = BTreeMap::new();
     for (host, rules) in rules {
         for (name, value) in rules.into_iter().flat_map(|rule| rule.transform.headers) {
-            let name: HeaderName =
-                name.parse().map_err(|error: ApiError| ApiError::invalid(format!("network.rules: {}", error.message)))?;
+            let name: HeaderName = name
+                .parse()
+                .map_err(|error: ApiError| ApiError::invalid(format!("network.rules: {}", error.message)))?;
             let place = (host.clone(), name.as_str().to_ascii_lowercase());
-            headers.insert(place, EgressHeader::with_value(host.clone(), name, with_stored_names(&value, view, tenant)));
+            headers.insert(
+                place,
+                EgressHeader::with_value(host.clone(), name, with_stored_names(&value, view, tenant)),
+            );
         }
     }
     Ok(headers.into_values().collect())
@@ -73,7 +77,9 @@ fn headers_of(
 pub(super) fn shown_rules(egress: &Egress) -> Value {
     let mut rules = Map::new();
     for EgressHeader { host, header, secret, prefix, .. } in &egress.headers {
-        let value = secret.as_ref().map_or_else(|| "<redacted>".to_owned(), |name| format!("{prefix}{}", placeholder(name)));
+        let value = secret
+            .as_ref()
+            .map_or_else(|| "<redacted>".to_owned(), |name| format!("{prefix}{}", placeholder(name)));
         let own = rules.entry(host.as_str()).or_insert_with(|| json!([{"transform": {"headers": {}}}]));
         own[0]["transform"]["headers"][header.as_str()] = value.into();
     }
@@ -186,7 +192,10 @@ pub(super) async fn update(call: &Call, id: &str, body: Body) -> Outcome {
     let path = format!("sandboxes/{}/egress", sandbox.key.id);
     match call.native::<EgressStatus>(Method::PUT, &path, &egress).await {
         Ok(status) if status.confirmed => Ok(StatusCode::NO_CONTENT.into_response()),
-        Ok(_) => Err(ApiError::unavailable("the sandbox's worker has not confirmed the change yet: try again").into()),
+        Ok(_) => {
+            Err(ApiError::unavailable("the sandbox's worker has not confirmed the change yet: try again")
+                .into())
+        }
         Err(error) => Err(call.live(id).await.err().unwrap_or(error).into()),
     }
 }

@@ -12,7 +12,9 @@ pub(super) fn placeholder(name: &SecretName) -> String {
 
 /// E2B keeps names in lower case, and the native routes as they were given.
 pub(super) fn named(view: &View, tenant: &TenantId, name: &str) -> Option<Secret> {
-    [name, &name.to_ascii_lowercase()].into_iter().find_map(|name| view.secret(tenant, &name.parse().ok()?).ok())
+    [name, &name.to_ascii_lowercase()]
+        .into_iter()
+        .find_map(|name| view.secret(tenant, &name.parse().ok()?).ok())
 }
 
 /// The value, with each placeholder's name spelled as its secret's is.

@@ -19,7 +19,13 @@ use crate::state::Freshness;
 const ID_PREFIX: &str = "sec_";
 
 /// `rest` is what follows `/secrets` in the path.
-pub(super) async fn answer(call: &Call, method: &str, rest: &[&str], mut query: Query, body: Body) -> Outcome {
+pub(super) async fn answer(
+    call: &Call,
+    method: &str,
+    rest: &[&str],
+    mut query: Query,
+    body: Body,
+) -> Outcome {
     call.may(if method == "GET" { Method::GET } else { Method::PUT }, "secrets")?;
     if let ("GET", []) = (method, rest) {
         return list(call, query).await;
@@ -59,7 +65,8 @@ fn shown(secret: &Secret) -> Value {
 /// By its id or its name.
 async fn find(call: &Call, id: &str) -> Result<Secret, ApiError> {
     let view = call.api().read(Freshness::Fresh).await?;
-    let by_id = id.strip_prefix(ID_PREFIX).and_then(|uid| view.secret_with_uid(&call.tenant, uid.parse().ok()?));
+    let by_id =
+        id.strip_prefix(ID_PREFIX).and_then(|uid| view.secret_with_uid(&call.tenant, uid.parse().ok()?));
     by_id
         .or_else(|| named(view, &call.tenant, id))
         .ok_or_else(|| ApiError::not_found(format!("secret {} was not found: check its name", excerpt(id))))
@@ -78,7 +85,12 @@ async fn list(call: &Call, mut query: Query) -> Outcome {
     Ok(response)
 }
 
-async fn save(call: &Call, path: &str, value: SecretValue, metadata: Option<Labels>) -> Result<Value, ApiError> {
+async fn save(
+    call: &Call,
+    path: &str,
+    value: SecretValue,
+    metadata: Option<Labels>,
+) -> Result<Value, ApiError> {
     let mut secret = NewSecret::new(value);
     secret.labels = metadata;
     Ok(shown(&call.native(Method::PUT, path, &secret).await?))

@@ -85,7 +85,8 @@ async fn renew_running(call: &Call, claims: &Started) {
     let is_running = |claim: &Sandbox| {
         view.sandbox_by_uid(claim.uid.into()).is_some_and(|latest| latest.state() == SandboxState::Running)
     };
-    let renewals: Vec<_> = claims.iter().flatten().filter(|it| is_running(it)).map(|it| renew(call, it)).collect();
+    let renewals: Vec<_> =
+        claims.iter().flatten().filter(|it| is_running(it)).map(|it| renew(call, it)).collect();
     join_all(renewals).await;
 }
 
@@ -99,7 +100,8 @@ async fn renew(call: &Call, claim: &Sandbox) {
 
 /// Returns once no machine has been on its way for a while, or the pool has had the time for one boot.
 async fn until_no_room_is_coming(view: &View, claim: &SandboxRecord) {
-    let boot_timeout = view.pool(&claim.spec().pool).map_or(Duration::ZERO, |pool| pool.settings.boot_timeout);
+    let boot_timeout =
+        view.pool(&claim.spec().pool).map_or(Duration::ZERO, |pool| pool.settings.boot_timeout);
     let mut give_up_at = Instant::now() + ROOM_TIMEOUT;
     let latest = give_up_at + boot_timeout;
     while Instant::now() < give_up_at {
@@ -151,9 +153,7 @@ pub(super) async fn once_started(call: &Call, mut sandbox: Sandbox) -> Result<Sa
             format!("no worker could take the sandbox in {waited}s: {why}")
         }
         SandboxState::Starting => {
-            format!(
-                "the sandbox did not start in {waited}s: try again once its worker has fetched the image"
-            )
+            format!("the sandbox did not start in {waited}s: try again once its worker has fetched the image")
         }
         _ => format!("the sandbox did not start: {why}"),
     };

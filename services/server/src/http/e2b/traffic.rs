@@ -93,13 +93,17 @@ async fn visit(
     let uid = address.sandbox;
     let not_served = |message: &str| {
         let status = StatusCode::BAD_GATEWAY;
-        Ok(json(status, &json!({"code": status.as_u16(), "message": message, "sandboxId": uid, "port": port})))
+        Ok(json(
+            status,
+            &json!({"code": status.as_u16(), "message": message, "sandboxId": uid, "port": port}),
+        ))
     };
     if !api.view.sandbox_by_uid(uid).is_some_and(|sandbox| sandbox.state().is_live()) {
         return not_served(NOT_FOUND);
     }
     if public_sandbox(api, address).is_none() {
-        let message = format!("this port is not public: send the sandbox's traffic access token in {TRAFFIC_HEADER}");
+        let message =
+            format!("this port is not public: send the sandbox's traffic access token in {TRAFFIC_HEADER}");
         return Err(Failure::new(StatusCode::FORBIDDEN, message));
     }
     to_port(api, uid, port, None, has_own_origin, request).await.or_else(|error| match error.code {

@@ -80,7 +80,8 @@ impl Side<'_> {
     }
 
     async fn stat(&self, path: &Path) -> Result<Option<Entry>, Fault> {
-        let found = self.sandbox.call(FilesystemMethod::Stat, self.stage.root().as_deref(), &text(path)).await?;
+        let found =
+            self.sandbox.call(FilesystemMethod::Stat, self.stage.root().as_deref(), &text(path)).await?;
         Ok(found.map(|OneEntry { entry }| entry))
     }
 
@@ -108,7 +109,8 @@ impl Side<'_> {
         let mut owner = None;
         if let Some(name) = wanted.owner.as_deref().filter(|name| !name.is_empty()) {
             let ids = ids_of(name, &self.read("/etc/passwd").await?, &self.read("/etc/group").await?);
-            let unknown = || Fault::new(format!("the image has no user or group {}: add it first", excerpt(name)));
+            let unknown =
+                || Fault::new(format!("the image has no user or group {}: add it first", excerpt(name)));
             owner = Some(ids.ok_or_else(unknown)?);
         }
         let is_folder = matches!(wanted.to.rsplit('/').next(), Some("" | "." | ".."))
@@ -138,7 +140,10 @@ impl Side<'_> {
         let body = Body::from_stream(ReaderStream::with_capacity(reader, BUFFER_BYTES));
         let unpacked = self.sandbox.unpack(&query, body).await;
         let is_cut_off = |error: &anyhow::Error| {
-            error.root_cause().downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
+            error
+                .root_cause()
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
         };
         // Either end's failure fails the other, and the first says why.
         match (placing.await?, unpacked) {
@@ -159,7 +164,8 @@ impl Side<'_> {
             } else if pattern.has_wildcard() && !placement.is_folder {
                 let (tar, pattern) = (api.read_upload(pieces), pattern.clone());
                 let several = in_background(move || matches_several(tar, &pattern)).await?;
-                placement.is_folder = several.map_err(|error| tar_refusal("the files cannot be read", &error))?;
+                placement.is_folder =
+                    several.map_err(|error| tar_refusal("the files cannot be read", &error))?;
             }
             let may_be_absent = pattern.has_wildcard() || pattern.0.is_empty();
             if !self.receive(api.read_upload(pieces), pattern, placement.clone()).await? && !may_be_absent {
@@ -181,11 +187,18 @@ impl Side<'_> {
                     continue;
                 }
                 let root = self.stage.root();
-                let listing = self.sandbox.call::<Listing>(FilesystemMethod::ListDir, root.as_deref(), &text(&folder)).await?;
+                let listing = self
+                    .sandbox
+                    .call::<Listing>(FilesystemMethod::ListDir, root.as_deref(), &text(&folder))
+                    .await?;
                 let names = listing.into_iter().flat_map(|listing| listing.entries).map(|entry| entry.name);
-                paths.extend(names.filter(|found| name.matches(found.as_ref())).map(|found| folder.join(found)));
+                paths.extend(
+                    names.filter(|found| name.matches(found.as_ref())).map(|found| folder.join(found)),
+                );
                 if paths.len() > MAX_MATCHES {
-                    return Err(Fault::new(format!("a wildcard names over {MAX_MATCHES} files: copy their folder")));
+                    return Err(Fault::new(format!(
+                        "a wildcard names over {MAX_MATCHES} files: copy their folder"
+                    )));
                 }
             }
         }
@@ -216,8 +229,11 @@ impl Side<'_> {
             }
             let path = real.unwrap_or(entry.path);
             let answer = source.sandbox.open(&source.query(&path).at(ARCHIVE_PATH)).await?;
-            let chunks = answer.ok_or_else(|| not_there(&path, "in that stage"))?.into_body().into_data_stream();
-            let broke = |error| io::Error::other(ApiError::unavailable(format!("the stage's files broke off: {error}")));
+            let chunks =
+                answer.ok_or_else(|| not_there(&path, "in that stage"))?.into_body().into_data_stream();
+            let broke = |error| {
+                io::Error::other(ApiError::unavailable(format!("the stage's files broke off: {error}")))
+            };
             let tar = SyncIoBridge::new(StreamReader::new(chunks.map_err(broke)));
             let pattern = PathPattern::of_name(Path::new(&path).file_name().and_then(|name| name.to_str()));
             self.receive(tar, pattern, placement).await?;

@@ -64,7 +64,8 @@ impl Builder<'_> {
             run.log.enter("finalize", "save the template");
         }
         let names = run.build.templates();
-        run.log.say(&format!("Saving {}", names.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")));
+        run.log
+            .say(&format!("Saving {}", names.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")));
         let templates = names.into_iter().map(|name| run.api.under_tag(&template, name)).collect();
         Ok(Finished { templates, capture })
     }
@@ -77,7 +78,9 @@ impl Builder<'_> {
                 && earlier.pin() == wanted.pin()
                 && before.memory_mib == now.memory_mib
                 && (before.warm > 0) == (now.warm > 0)
-                && (earlier.checkpoint.is_some() || now.warm > 0 || !self.run.pool_offers(Ability::Checkpoints))
+                && (earlier.checkpoint.is_some()
+                    || now.warm > 0
+                    || !self.run.pool_offers(Ability::Checkpoints))
         };
         self.run.api.view.template_tags(&wanted.key()).into_iter().find(is_same)
     }
@@ -110,7 +113,8 @@ impl Builder<'_> {
 
 /// Returns once the service is ready.
 async fn start(sandbox: &StepSandbox<'_>, startup: &Startup) -> Result<(), Fault> {
-    let service = Command { words: startup.command.clone(), user: startup.user.clone(), ..Command::default() };
+    let service =
+        Command { words: startup.command.clone(), user: startup.user.clone(), ..Command::default() };
     let running = async {
         match sandbox.exec(&service).await {
             // It may have left a daemon.
@@ -133,7 +137,12 @@ async fn until_ready(sandbox: &StepSandbox<'_>, startup: &Startup) -> Result<(),
     }
     let log = &sandbox.run.log;
     log.say(&format!("Waiting for {}", startup.ready.join(" ")));
-    let check = |is_quiet| Command { words: startup.ready.clone(), user: startup.user.clone(), is_quiet, ..Command::default() };
+    let check = |is_quiet| Command {
+        words: startup.ready.clone(),
+        user: startup.user.clone(),
+        is_quiet,
+        ..Command::default()
+    };
     let checking = async {
         let mut backoff = Backoff::new(FIRST_CHECK_DELAY, MAX_CHECK_DELAY);
         // The first attempt's output shows a check that can never pass, such as one with no `curl`.
@@ -145,6 +154,7 @@ async fn until_ready(sandbox: &StepSandbox<'_>, startup: &Startup) -> Result<(),
         Ok(())
     };
     let limit = humantime::format_duration(startup.timeout());
-    let late = |_| Err(Fault::new(format!("the ready check did not pass within {limit}: see the service's output")));
+    let late =
+        |_| Err(Fault::new(format!("the ready check did not pass within {limit}: see the service's output")));
     timeout(startup.timeout(), checking).await.unwrap_or_else(late)
 }

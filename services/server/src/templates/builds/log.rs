@@ -5,7 +5,9 @@ use std::convert::Infallible;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use sandfleet_events::{ApiError, BuildId, BuildLog, BuildLogEntry, BuildLogKind, Encoding, Fields, TenantId};
+use sandfleet_events::{
+    ApiError, BuildId, BuildLog, BuildLogEntry, BuildLogKind, Encoding, Fields, TenantId,
+};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -56,7 +58,9 @@ struct State {
 
 impl State {
     fn push(&mut self, kind: BuildLogKind, message: String) {
-        let entry = Fields::<BuildLogEntry> { at: crate::clock::now(), kind, step: self.step.clone(), message }.into();
+        let entry =
+            Fields::<BuildLogEntry> { at: crate::clock::now(), kind, step: self.step.clone(), message }
+                .into();
         self.bytes += size_of_entry(&entry) as u64;
         self.unstored.push_back(entry);
     }
@@ -142,7 +146,9 @@ impl Log {
             state.bytes = state.bytes.max(before + length / 8);
             state.unfinished_lines[usize::from(is_stderr)].extend((byte != b'\n').then_some(byte));
             if state.bytes > MAX_LOG_BYTES {
-                return Err(Fault::new("the log is over 8 MiB: make the command quieter, or send its output to a file"));
+                return Err(Fault::new(
+                    "the log is over 8 MiB: make the command quieter, or send its output to a file",
+                ));
             }
         }
         Ok(())

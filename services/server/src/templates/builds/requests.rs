@@ -1,24 +1,61 @@
 //! What callers ask of builds, caches and tags. The writes are for the leader.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use sandfleet_events::{
-    ApiError, Build, BuildCache, BuildId, BuildJob, BuildPlan, Encoding, ErrorCode, Fields, NewBuild, NewTags,
-    Page, Template, TemplateId, TemplateKey, TenantId,
+    ApiError, Build, BuildAction, BuildBase, BuildCache, BuildId, BuildJob, BuildPlan, Driver, Encoding,
+    ErrorCode, Fields, NewBuild, NewTags, Page, RegistryLogin, Template, TemplateId, TemplateKey,
+    TemplateSettings, TenantId,
 };
-use sandfleet_model::{BuildCommand, Caller, Control, Surplus};
+use sandfleet_model::{BuildCommand, Caller, Control, KeyChange, Surplus};
+use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
+use crate::errors::lacks_key;
 use crate::state::{Api, Freshness};
 
 /// What the events of one build take in the log, beside its plan.
 const BUILD_EVENT_BYTES: usize = 8 << 10;
+/// A job is one event, which must fit a message of NATS behind a full frame. Encryption makes it larger than its plan.
+const MAX_JOB_BYTES: usize = 320 << 10;
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A build's logins open for no other.
-pub(super) fn owner_of_logins(tenant: &TenantId, build: BuildId) -> String {
+/// What the log has of a plan only encrypted.
+#[derive(Serialize, Deserialize)]
+struct Secrets {
+    /// By the number of their stage.
+    logins: BTreeMap<usize, RegistryLogin>,
+    /// In the order of [`values_in`].
+    values: Vec<String>,
+}
+
+/// A build's secrets open for no other.
+fn owner_of_secrets(tenant: &TenantId, build: BuildId) -> String {
     format!("build {tenant} {build}")
+}
+
+/// Those of every `ENV` and `ARG`.
+fn values_in(plan: &mut BuildPlan) -> impl Iterator<Item = &mut String> {
+    let steps = plan.stages.iter_mut().flat_map(|stage| &mut stage.steps);
+    let values = steps.filter_map(|step| match &mut step.action {
+        BuildAction::Env(variables) | BuildAction::Arg(variables) => Some(variables.values_mut()),
+        _ => None,
+    });
+    values.flatten()
+}
+
+/// Warm sandboxes cost machines and count in nobody's usage, and the operator says how sandboxes are isolated.
+fn check_tenant_may_set(settings: &TemplateSettings) -> Result<(), ApiError> {
+    let message = if settings.warm > 0 {
+        "warm: is for admins: leave it out, and ask one to run `sandfleet template set`"
+    } else if settings.driver.is_some_and(|driver| driver != Driver::Runsc) {
+        "driver: only an admin may name another than runsc: leave it out"
+    } else {
+        return Ok(());
+    };
+    Err(ApiError::new(ErrorCode::Forbidden, message))
 }
 
 impl Api {
@@ -30,7 +67,7 @@ impl Api {
         self.fleet(caller).await?.control(Control::Build(Box::new(command))).await
     }
 
-    fn build_job(
+    async fn build_job(
         &self,
         caller: &Caller,
         tenant: &TenantId,
@@ -38,21 +75,74 @@ impl Api {
         mut plan: BuildPlan,
     ) -> Result<BuildJob, ApiError> {
         plan.check()?;
-        let logins = Some(plan.take_logins()).filter(|logins| !logins.is_empty()).map(|logins| {
-            let json = String::from_utf8_lossy(&Encoding::Json.encode(&logins)).into_owned();
-            self.keys().encrypt_secret(&owner_of_logins(tenant, id), &json.into(), rand::random())
-        });
-        Ok(BuildJob { plan, logins: logins.transpose()?, asked_by: caller.token.clone(), is_admin: caller.is_admin })
+        let logins = plan.take_logins();
+        let taken = Secrets { logins, values: values_in(&mut plan).map(std::mem::take).collect() };
+        let mut secrets = None;
+        if !(taken.logins.is_empty() && taken.values.is_empty()) {
+            if self.keys().current().is_none() {
+                self.fleet(caller).await?.change_keys(KeyChange::Ensure).await?;
+            }
+            let json = String::from_utf8_lossy(&Encoding::Json.encode(&taken)).into_owned();
+            secrets = Some(self.keys().encrypt_secret(
+                &owner_of_secrets(tenant, id),
+                &json.into(),
+                rand::random(),
+            )?);
+        }
+        let job = BuildJob { plan, secrets, asked_by: caller.token.clone(), is_admin: caller.is_admin };
+        if Encoding::MessagePack.encode(&job).len() > MAX_JOB_BYTES {
+            return Err(ApiError::invalid(
+                "the plan is over 320 KiB once its logins and variables are encrypted: shorten those",
+            ));
+        }
+        Ok(job)
     }
 
-    pub async fn create_build(&self, caller: &Caller, tenant: TenantId, wanted: NewBuild) -> Result<Build, ApiError> {
-        if wanted.shared && !(caller.is_admin && tenant == TenantId::default()) {
+    /// The plan as it was sent.
+    pub(super) fn whole_plan(
+        &self,
+        tenant: &TenantId,
+        id: BuildId,
+        job: &BuildJob,
+    ) -> Result<BuildPlan, ApiError> {
+        let mut plan = job.plan.clone();
+        let Some(secrets) = &job.secrets else { return Ok(plan) };
+        let json = self.keys().decrypt_secret(&owner_of_secrets(tenant, id), secrets);
+        let opened = json.and_then(|json| serde_json::from_str::<Secrets>(json.expose()).ok());
+        let Secrets { mut logins, values } = opened.ok_or_else(lacks_key)?;
+        for (place, value) in values_in(&mut plan).zip(values) {
+            *place = value;
+        }
+        for (number, stage) in plan.stages.iter_mut().enumerate() {
+            if let BuildBase::Image { login, .. } = &mut stage.from {
+                *login = logins.remove(&number);
+            }
+        }
+        Ok(plan)
+    }
+
+    pub async fn create_build(
+        &self,
+        caller: &Caller,
+        tenant: TenantId,
+        wanted: NewBuild,
+    ) -> Result<Build, ApiError> {
+        if wanted.shared
+            && !(caller.is_admin && [TenantId::default(), Build::shared_tenant()].contains(&tenant))
+        {
             let message = "shared: is for an admin who names no tenant: leave it out";
             return Err(ApiError::new(ErrorCode::Forbidden, message));
         }
+        let tenant = if wanted.shared { Build::shared_tenant() } else { tenant };
         let id = BuildId::new(rand::random());
         let build = Arc::new(wanted.waiting(id, tenant.clone(), crate::clock::now())?);
-        let job = wanted.plan.map(|plan| self.build_job(caller, &tenant, id, plan)).transpose()?;
+        if !caller.is_admin {
+            check_tenant_may_set(&build.settings_over(&TemplateSettings::default())?)?;
+        }
+        let job = match wanted.plan {
+            Some(plan) => Some(self.build_job(caller, &tenant, id, plan).await?),
+            None => None,
+        };
         let _room = self.store.admit(BUILD_EVENT_BYTES + Encoding::MessagePack.encode(&job).len()).await?;
         self.control_builds(caller, BuildCommand::Create { build, job }).await?;
         self.builds.wanted.notify_one();
@@ -66,24 +156,48 @@ impl Api {
         id: BuildId,
         plan: BuildPlan,
     ) -> Result<Build, ApiError> {
+        let tenant = self.tenant_of_build(caller, tenant, id);
         self.check_may_change(caller, &tenant, id)?;
-        let job = self.build_job(caller, &tenant, id, plan)?;
+        // The Region cannot tell a repeat from a plan that differs only in what is encrypted.
+        let present = self.view.builds().get(&tenant, id)?.job.clone();
+        if let Some(present) = present
+            && self.whole_plan(&tenant, id, &present)? != plan
+        {
+            return Err(ApiError::conflict(format!("build {id} has another plan already: create another")));
+        }
+        let job = self.build_job(caller, &tenant, id, plan).await?;
         let _room = self.store.admit(Encoding::MessagePack.encode(&job).len()).await?;
         self.control_builds(caller, BuildCommand::Start { tenant: tenant.clone(), build: id, job }).await?;
         self.builds.wanted.notify_one();
         self.view.build(&tenant, id)
     }
 
-    /// Tenant `default` may have tokens of its own, and a shared template is not theirs to decide.
+    /// An admin who names no tenant also means the shared builds.
+    pub fn tenant_of_build(&self, caller: &Caller, named: TenantId, id: BuildId) -> TenantId {
+        let shared = Build::shared_tenant();
+        let may_mean_shared = caller.is_admin && named == TenantId::default();
+        if may_mean_shared && self.view.builds().get(&shared, id).is_ok() { shared } else { named }
+    }
+
+    /// A user of NATS can act for a tenant with no token of that tenant's.
     fn check_may_change(&self, caller: &Caller, tenant: &TenantId, id: BuildId) -> Result<(), ApiError> {
         if self.view.build(tenant, id)?.shared && !caller.is_admin {
-            return Err(ApiError::new(ErrorCode::Forbidden, format!("build {id} is shared, and so is for admins")));
+            return Err(ApiError::new(
+                ErrorCode::Forbidden,
+                format!("build {id} is shared, and so is for admins"),
+            ));
         }
         Ok(())
     }
 
     /// Gives the build once it has ended, or as it stands after some seconds.
-    pub async fn cancel_build(&self, caller: &Caller, tenant: TenantId, id: BuildId) -> Result<Build, ApiError> {
+    pub async fn cancel_build(
+        &self,
+        caller: &Caller,
+        tenant: TenantId,
+        id: BuildId,
+    ) -> Result<Build, ApiError> {
+        let tenant = self.tenant_of_build(caller, tenant, id);
         self.check_may_change(caller, &tenant, id)?;
         self.control_builds(caller, BuildCommand::Cancel { tenant: tenant.clone(), build: id }).await?;
         let ended = timeout(CANCEL_TIMEOUT, self.until_build_ends(&tenant, id)).await;
@@ -116,7 +230,11 @@ impl Api {
     }
 
     /// The owner's, or if that has none the shared ones.
-    pub async fn list_tags(&self, key: TemplateKey, freshness: Freshness) -> Result<Page<Template>, ApiError> {
+    pub async fn list_tags(
+        &self,
+        key: TemplateKey,
+        freshness: Freshness,
+    ) -> Result<Page<Template>, ApiError> {
         let view = self.read(freshness).await?;
         let index = view.position().head.index;
         let other = if key.tenant.is_some() { None } else { Some(TenantId::default()) };

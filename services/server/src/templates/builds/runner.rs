@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use sandfleet_events::{
-    ApiError, BuildFailure, BuildId, BuildLogKind, LeaseRequest, Reason, SandboxKey, SandboxQuery, Template, TenantId,
+    ApiError, BuildFailure, BuildId, BuildLogKind, LeaseRequest, Reason, SandboxKey, SandboxQuery, Template,
+    TenantId,
 };
 use sandfleet_model::{BuildCommand, BuildEnd, Caller, LeaseChange, SandboxFilter};
 use tokio::time::sleep;
@@ -24,9 +25,15 @@ const RENEW_INTERVAL: Duration = Duration::from_secs(15);
 const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// If the build is still `building` afterwards, it needs another attempt.
-pub(super) async fn attempt(api: Arc<Api>, tenant: TenantId, id: BuildId, is_resumed: bool) -> Result<(), ApiError> {
+pub(super) async fn attempt(
+    api: Arc<Api>,
+    tenant: TenantId,
+    id: BuildId,
+    is_resumed: bool,
+) -> Result<(), ApiError> {
     if is_resumed {
-        api.control_builds(&Caller::default(), BuildCommand::Resume { tenant: tenant.clone(), build: id }).await?;
+        api.control_builds(&Caller::default(), BuildCommand::Resume { tenant: tenant.clone(), build: id })
+            .await?;
     }
     let record = api.view.builds().get(&tenant, id)?.clone();
     let Some(run) = Run::new(api, record) else { return Ok(()) };
@@ -76,7 +83,8 @@ impl Run {
             builder.finish(stage).await
         });
         let limit = self.job.plan.timeout();
-        let left = self.build.started_at.map_or(limit, |started_at| (started_at + limit).since(crate::clock::now()));
+        let left =
+            self.build.started_at.map_or(limit, |started_at| (started_at + limit).since(crate::clock::now()));
         tokio::select! {
             biased;
             () = self.until_cancelled() => Err(Fault::new("it was cancelled")),
@@ -91,7 +99,13 @@ impl Run {
     }
 
     async fn until_cancelled(&self) {
-        while self.api.view.builds().get(self.tenant(), self.build.id).is_ok_and(|record| !record.is_cancelled) {
+        while self
+            .api
+            .view
+            .builds()
+            .get(self.tenant(), self.build.id)
+            .is_ok_and(|record| !record.is_cancelled)
+        {
             sleep(CANCEL_POLL_INTERVAL).await;
         }
     }
@@ -132,7 +146,11 @@ impl Run {
         Ok(())
     }
 
-    async fn end(&self, caller: &Caller, outcome: Result<Vec<Template>, BuildFailure>) -> Result<(), ApiError> {
+    async fn end(
+        &self,
+        caller: &Caller,
+        outcome: Result<Vec<Template>, BuildFailure>,
+    ) -> Result<(), ApiError> {
         // A full store must not keep a build from ending.
         if let Err(error) = self.log.flush(&self.api).await {
             tracing::warn!("the end of a build's log is lost: {error}");

@@ -17,8 +17,8 @@ use sandfleet_events::{
     SnapshotJob, SnapshotPurpose, Template, TemplateKey, TemplateSettings, Wait, Worker, excerpt,
 };
 use sandfleet_guest_protocol::{
-    ARCHIVE_PATH, DISK_PATH, Disk, Events, FileQuery, FilesystemMethod, Method, Output, ProcessEvent, Program,
-    RpcCode, Start, handover, to_json,
+    ARCHIVE_PATH, DISK_PATH, Disk, Events, FileQuery, FilesystemMethod, Method, Output, ProcessEvent,
+    Program, RpcCode, Start, handover, to_json,
 };
 use sandfleet_model::SandboxRecord;
 use serde::Deserialize;
@@ -78,7 +78,8 @@ impl Run {
     pub fn template_of(&self, digest: Digest, image: &Image, settings: &TemplateSettings) -> Template {
         let name = self.build.templates().into_iter().next().unwrap_or_else(|| self.build.name.clone());
         let key = TemplateKey { name, tenant: (!self.build.shared).then(|| self.tenant().clone()) };
-        let mut template = Template::new(key, digest, image, format!("build {}", self.build.id), crate::clock::now());
+        let mut template =
+            Template::new(key, digest, image, format!("build {}", self.build.id), crate::clock::now());
         template.settings = settings.clone();
         template.build = Some(self.build.id);
         template
@@ -149,14 +150,16 @@ impl Run {
 fn request(verb: Verb, uri: &str, user: Option<&str>, body: Body) -> Result<Request<Body>, Fault> {
     let mut request = Request::builder().method(verb).uri(uri);
     if let Some(user) = user {
-        request = request.header(AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:"))));
+        request =
+            request.header(AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:"))));
     }
     request.body(body).map_err(|_| Fault::new("a path is too long"))
 }
 
 async fn read_body(answer: Response<Body>) -> Result<Bytes, Fault> {
     let body = Limited::new(answer.into_body(), MAX_ANSWER_BYTES).collect().await;
-    body.map(|body| body.to_bytes()).map_err(|_| Fault::new("the sandbox's answer broke off, or is over 8 MiB"))
+    body.map(|body| body.to_bytes())
+        .map_err(|_| Fault::new("the sandbox's answer broke off, or is over 8 MiB"))
 }
 
 /// None if nothing is at the path that was asked for.
@@ -170,7 +173,9 @@ async fn if_found(answer: Response<Body>) -> Result<Option<Response<Body>>, Faul
         StatusCode::NOT_FOUND => Ok(None),
         status => {
             let refusal = serde_json::from_slice::<Refusal>(&read_body(answer).await?);
-            Err(Fault::new(refusal.map_or_else(|_| format!("its guest answered {status}"), |why| why.message)))
+            Err(Fault::new(
+                refusal.map_or_else(|_| format!("its guest answered {status}"), |why| why.message),
+            ))
         }
     }
 }
@@ -202,10 +207,14 @@ impl StepSandbox<'_> {
 
     /// Gives its exit code. If this is dropped, the command runs on.
     pub async fn exec(&self, command: &Command) -> Result<i32, Fault> {
-        let process =
-            Program { envs: command.env.clone(), cwd: command.workdir.clone(), ..Program::of(&command.words) };
+        let process = Program {
+            envs: command.env.clone(),
+            cwd: command.workdir.clone(),
+            ..Program::of(&command.words)
+        };
         let start = Start { process, stdin: Some(false), ..Start::default() };
-        let request = request(Verb::POST, &Method::Start.path(), command.user.as_deref(), start.encode().into())?;
+        let request =
+            request(Verb::POST, &Method::Start.path(), command.user.as_deref(), start.encode().into())?;
         let mut messages = self.guest.open_stream(request).await?.into_messages();
         while let Some(message) = messages.try_next().await? {
             match Events::new(Full::new(message)).next().await {
@@ -215,8 +224,13 @@ impl StepSandbox<'_> {
                 Ok(ProcessEvent::Data(_) | ProcessEvent::Start { .. } | ProcessEvent::Keepalive {}) => {}
                 Ok(ProcessEvent::End(end)) => return Ok(end.exit_code),
                 Err(error) => {
-                    let unknown_user = command.user.clone().filter(|_| error.code == RpcCode::Unauthenticated);
-                    return Err(Fault { unknown_user, exit_code: error.exit_code(), ..Fault::new(error.message) });
+                    let unknown_user =
+                        command.user.clone().filter(|_| error.code == RpcCode::Unauthenticated);
+                    return Err(Fault {
+                        unknown_user,
+                        exit_code: error.exit_code(),
+                        ..Fault::new(error.message)
+                    });
                 }
             }
         }
@@ -232,7 +246,10 @@ impl StepSandbox<'_> {
                 format!(", and its disk is full, at {} MiB: write less, or raise disk_mib", used >> 20)
             }
             _ if exit_code == handover::KILLED => {
-                format!(", as when its {} MiB of memory run out: raise memory_mib", self.record.spec().memory_mib)
+                format!(
+                    ", as when its {} MiB of memory run out: raise memory_mib",
+                    self.record.spec().memory_mib
+                )
             }
             _ => String::new(),
         };
@@ -258,7 +275,8 @@ impl StepSandbox<'_> {
         let body = to_json(&serde_json::json!({"path": path}));
         let request = request(Verb::POST, &method.path(), user, body.into())?;
         let Some(answer) = if_found(self.guest.relay(request).await?).await? else { return Ok(None) };
-        let unreadable = |_| Fault::new(format!("the sandbox's answer about {} cannot be read", excerpt(path)));
+        let unreadable =
+            |_| Fault::new(format!("the sandbox's answer about {} cannot be read", excerpt(path)));
         serde_json::from_slice(&read_body(answer).await?).map(Some).map_err(unreadable)
     }
 

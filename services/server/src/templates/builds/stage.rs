@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use sandfleet_events::{ApiError, Image};
+use sandfleet_events::{ApiError, Image, excerpt};
 use sandfleet_guest_protocol::DEFAULT_PATH;
 
 #[derive(Clone, Default)]
@@ -69,10 +69,18 @@ impl Stage {
         sandfleet_images::expand(word, &lookup)
     }
 
-    pub fn set_variables(&mut self, words: &BTreeMap<String, String>, is_saved: bool) -> Result<(), ApiError> {
+    pub fn set_variables(
+        &mut self,
+        words: &BTreeMap<String, String>,
+        is_saved: bool,
+    ) -> Result<(), ApiError> {
         let mut values = Vec::new();
         for (name, word) in words {
-            values.push((name.clone(), self.expand(word)?));
+            // A failure is logged, so it must not quote the value.
+            let unquoted = |error: ApiError| {
+                ApiError::invalid(error.message.replacen(&excerpt(word), &format!("the value of {name}"), 1))
+            };
+            values.push((name.clone(), self.expand(word).map_err(unquoted)?));
         }
         let variables = if is_saved { &mut self.image.env } else { &mut self.args };
         variables.extend(values);

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, BuildAction, BuildBase, BuildCopy, BuildPlan, BuildStep, CacheOrigin, Cached, Checkpoint, CopySource,
-    Digest, Encoding, ErrorCode, Image, Labels, RegistryLogin, Template, TemplateId, TemplateKey,
+    ApiError, BuildAction, BuildBase, BuildCopy, BuildPlan, BuildStep, CacheOrigin, Cached, Checkpoint,
+    CopySource, Digest, Encoding, ErrorCode, Image, Labels, RegistryLogin, Template, TemplateId, TemplateKey,
     TemplateSettings, excerpt,
 };
 use sandfleet_images::stand_ins;
@@ -14,17 +14,19 @@ use serde::Serialize;
 
 use super::copy::{Side, Wanted};
 use super::fault::Fault;
-use super::requests::owner_of_logins;
 use super::run::Run;
 use super::sandbox::{Command, StepSandbox};
 use super::stage::{Stage, absolute};
-use crate::errors::lacks_key;
 use crate::state::Pull;
 
 /// A step that changes files. With the files that it starts from, this is all that its result depends on.
 #[derive(Serialize)]
 enum Change<'a> {
-    Run { words: &'a [String], env: BTreeMap<String, String>, user: Option<String> },
+    Run {
+        words: &'a [String],
+        env: BTreeMap<String, String>,
+        user: Option<String>,
+    },
     /// `content` stands for the bytes of the upload, wherever those are stored.
     CopyUpload {
         content: Digest,
@@ -32,8 +34,13 @@ enum Change<'a> {
         pieces: Digest,
         wanted: Wanted,
     },
-    CopyStage { files: Image, wanted: Wanted },
-    MakeFolder { path: &'a str },
+    CopyStage {
+        files: Image,
+        wanted: Wanted,
+    },
+    MakeFolder {
+        path: &'a str,
+    },
     /// Makes a layer of the files that a snapshot has in its checkpoint.
     Unpack(Arc<Checkpoint>),
 }
@@ -69,7 +76,8 @@ fn label_of_base(base: &BuildBase) -> String {
 
 /// The values of variables are left out, as they may be secrets.
 fn label_of(step: &BuildStep) -> String {
-    let names = |variables: &BTreeMap<String, String>| variables.keys().cloned().collect::<Vec<_>>().join(" ");
+    let names =
+        |variables: &BTreeMap<String, String>| variables.keys().cloned().collect::<Vec<_>>().join(" ");
     step.label.clone().unwrap_or_else(|| match &step.action {
         BuildAction::Run { command, .. } => format!("RUN {}", command.join(" ")),
         BuildAction::Copy(copy) => format!("COPY {} {}", copy.paths.join(" "), copy.to),
@@ -116,11 +124,14 @@ impl<'a> Builder<'a> {
         build.templates().into_iter().map(|name| TemplateKey { name, tenant: tenant.clone() }).collect()
     }
 
-    /// For a shared build, a shared template hides that of tenant `default`, and not the other way round.
+    /// For a shared build, a shared template hides that of its tenant, and not the other way round.
     fn template(&self, name: &TemplateId) -> Result<Arc<Template>, ApiError> {
         let view = &self.run.api.view;
         let shared = view.template_at(&TemplateKey { name: name.clone(), tenant: None });
-        shared.ok().filter(|_| self.run.build.shared).map_or_else(|| view.template(self.run.tenant(), name), Ok)
+        shared
+            .ok()
+            .filter(|_| self.run.build.shared)
+            .map_or_else(|| view.template(self.run.tenant(), name), Ok)
     }
 
     /// The template that is being built stands in for no image, or each build would lie on the last.
@@ -129,7 +140,9 @@ impl<'a> Builder<'a> {
             BuildBase::Template(name) => self.template(name).map(Some),
             BuildBase::Image { reference, .. } => {
                 let own_keys = self.own_keys();
-                let mut found = stand_ins(reference).into_iter().filter_map(|name| self.template(&name.parse().ok()?).ok());
+                let mut found = stand_ins(reference)
+                    .into_iter()
+                    .filter_map(|name| self.template(&name.parse().ok()?).ok());
                 Ok(found.find(|template| !own_keys.contains(&template.key())))
             }
             _ => Ok(None),
@@ -138,7 +151,8 @@ impl<'a> Builder<'a> {
 
     /// Gives the last stage.
     pub async fn build_stages(&mut self) -> Result<Stage, Fault> {
-        let (plan, log) = (&self.run.job.plan, &self.run.log);
+        let run = self.run;
+        let (plan, log) = (&run.api.whole_plan(run.tenant(), run.build.id, &run.job)?, &run.log);
         let needed = needed_stages(plan);
         let total: usize = plan.stages.iter().map(|stage| stage.steps.len()).sum();
         let mut earlier_steps = 0;
@@ -151,7 +165,7 @@ impl<'a> Builder<'a> {
             let label = label_of_base(&wanted.from);
             log.enter("base", &label);
             log.say(&label);
-            let mut stage = self.open_base(number, &wanted.from).await?;
+            let mut stage = self.open_base(&wanted.from).await?;
             stage.starts_in_home = wanted.starts_in_home;
             for (count, step) in (first..).zip(&wanted.steps) {
                 log.enter(&step.name.clone().unwrap_or_else(|| count.to_string()), &label_of(step));
@@ -168,7 +182,7 @@ impl<'a> Builder<'a> {
         self.built.get(&(number as usize)).ok_or_else(|| Fault::new(format!("stage {number} is not built")))
     }
 
-    async fn open_base(&self, number: usize, base: &BuildBase) -> Result<Stage, Fault> {
+    async fn open_base(&self, base: &BuildBase) -> Result<Stage, Fault> {
         let is_forced = self.run.job.plan.force;
         if let Some(template) = self.template_for(base)? {
             let mut stage = Stage::new(self.run.open_image(template.image).await?, false, is_forced);
@@ -184,27 +198,19 @@ impl<'a> Builder<'a> {
             BuildBase::Scratch => {}
             BuildBase::Host => image.is_on_host = true,
             BuildBase::Stage(earlier) => return self.stage(*earlier).cloned(),
-            BuildBase::Image { reference, .. } => image = self.pull(number, reference).await?,
+            BuildBase::Image { reference, login } => image = self.pull(reference, login.clone()).await?,
             _ => return Err(unknown()),
         }
         Ok(Stage::new(image, false, is_forced))
     }
 
-    fn login(&self, stage: usize) -> Result<Option<RegistryLogin>, ApiError> {
-        let run = self.run;
-        let Some(logins) = &run.job.logins else { return Ok(None) };
-        let json = run.api.keys().decrypt_secret(&owner_of_logins(run.tenant(), run.build.id), logins);
-        let logins = serde_json::from_str::<BTreeMap<usize, RegistryLogin>>(json.ok_or_else(lacks_key)?.expose());
-        Ok(logins.ok().and_then(|mut logins| logins.remove(&stage)))
-    }
-
-    async fn pull(&self, stage: usize, reference: &str) -> Result<Image, Fault> {
+    async fn pull(&self, reference: &str, login: Option<RegistryLogin>) -> Result<Image, Fault> {
         let (run, plan) = (self.run, &self.run.job.plan);
         let pull = Pull {
             caller: run.caller.clone(),
             tenant: run.tenant().clone(),
             reference: reference.to_owned(),
-            login: self.login(stage)?,
+            login,
             pool: plan.pool.clone().unwrap_or_default(),
             selector: Labels::default(),
             egress: plan.egress.clone(),
@@ -236,11 +242,15 @@ impl<'a> Builder<'a> {
                 let path = absolute(start.as_ref(), &path).to_string_lossy().into_owned();
                 self.change(stage, Change::MakeFolder { path: &path }, heading).await?;
                 stage.image.workdir = Some(path);
+                // The template's commands start here, so they must not default to a user who cannot write to it.
+                stage.image.user = stage.user();
                 return Ok(());
             }
             BuildAction::Env(words) => stage.set_variables(words, true)?,
             BuildAction::Arg(words) => stage.set_variables(words, false)?,
-            BuildAction::User(word) => stage.image.user = Some(stage.expand(word)?).filter(|user| !user.is_empty()),
+            BuildAction::User(word) => {
+                stage.image.user = Some(stage.expand(word)?).filter(|user| !user.is_empty())
+            }
             _ => return Err(unknown()),
         }
         self.run.log.say(heading);
@@ -271,13 +281,15 @@ impl<'a> Builder<'a> {
                 }
                 Ok(Change::CopyStage { files: self.stage(number)?.files(), wanted })
             }
-            CopySource::Files(hash) => match self.run.api.view.builds().cached(self.run.tenant(), upload_key(hash)) {
-                Some(Cached { image, origin: CacheOrigin::Upload { content }, .. }) => {
-                    self.run.taken().used_keys.push(upload_key(hash));
-                    Ok(Change::CopyUpload { content, pieces: image, wanted })
+            CopySource::Files(hash) => {
+                match self.run.api.view.builds().cached(self.run.tenant(), upload_key(hash)) {
+                    Some(Cached { image, origin: CacheOrigin::Upload { content }, .. }) => {
+                        self.run.taken().used_keys.push(upload_key(hash));
+                        Ok(Change::CopyUpload { content, pieces: image, wanted })
+                    }
+                    _ => Err(Fault::new(format!("the files {hash} are gone: upload them again"))),
                 }
-                _ => Err(Fault::new(format!("the files {hash} are gone: upload them again"))),
-            },
+            }
             _ => Err(unknown()),
         }
     }
@@ -295,7 +307,8 @@ impl<'a> Builder<'a> {
         }
 
         run.log.say(heading);
-        let checkpoint = if let Change::Unpack(checkpoint) = &change { Some(Arc::clone(checkpoint)) } else { None };
+        let checkpoint =
+            if let Change::Unpack(checkpoint) = &change { Some(Arc::clone(checkpoint)) } else { None };
         let sandbox = run.claim(&stage.files(), checkpoint, &self.settings).await?;
         self.apply(&sandbox, stage, change).await?;
         let capture = sandbox.capture(None).await?;
@@ -303,7 +316,11 @@ impl<'a> Builder<'a> {
         run.hold_layers(&capture.image).await;
         stage.image.layers.clone_from(&capture.image.layers);
         let bytes = capture.image.layers.last().map_or(0, |layer| layer.bytes);
-        let entry = Cached { image: capture.template.image, bytes, origin: CacheOrigin::Step { build: run.build.id } };
+        let entry = Cached {
+            image: capture.template.image,
+            bytes,
+            origin: CacheOrigin::Step { build: run.build.id },
+        };
         let caching = BuildCommand::Cache { tenant: run.tenant().clone(), key, entry };
         // The build's holds keep a step that the cache has no room for.
         if let Err(error) = run.api.control_builds(&run.caller, caching).await {
@@ -317,8 +334,11 @@ impl<'a> Builder<'a> {
     /// A forced build takes only what it has made itself, before it was broken off.
     async fn cached(&self, key: Digest, is_forced: bool) -> Result<Option<Image>, Fault> {
         let run = self.run;
-        let is_usable = |entry: &Cached| !is_forced || entry.origin == CacheOrigin::Step { build: run.build.id };
-        let Some(entry) = run.api.view.builds().cached(run.tenant(), key).filter(is_usable) else { return Ok(None) };
+        let is_usable =
+            |entry: &Cached| !is_forced || entry.origin == CacheOrigin::Step { build: run.build.id };
+        let Some(entry) = run.api.view.builds().cached(run.tenant(), key).filter(is_usable) else {
+            return Ok(None);
+        };
         match run.open_image(entry.image).await {
             Err(error) if matches!(error.code, ErrorCode::NotFound | ErrorCode::Internal) => Ok(None),
             opened => Ok(Some(opened?)),
@@ -329,7 +349,8 @@ impl<'a> Builder<'a> {
         let target = Side { sandbox, stage };
         match change {
             Change::Run { words, env, user } => {
-                let command = Command { words: words.to_vec(), env, user, workdir: stage.workdir(), is_quiet: false };
+                let command =
+                    Command { words: words.to_vec(), env, user, workdir: stage.workdir(), is_quiet: false };
                 // An image may name a workdir that it lacks.
                 if let Some(workdir) = &stage.image.workdir {
                     target.make_folder(workdir, stage.root()).await?;

@@ -10,7 +10,9 @@ use std::sync::Arc;
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};
 use futures::{StreamExt, TryStreamExt, stream};
-use sandfleet_events::{ApiError, BuildFiles, CacheOrigin, Cached, Digest, ErrorCode, Fields, Image, Layer, TenantId};
+use sandfleet_events::{
+    ApiError, BuildFiles, CacheOrigin, Cached, Digest, ErrorCode, Fields, Image, Layer, TenantId,
+};
 use sandfleet_images::content_digest;
 use sandfleet_model::{Caller, JOBS_REVISION, upload_key};
 use tokio::sync::oneshot;
@@ -27,7 +29,9 @@ const NICENESS: i32 = 10;
 
 /// A failure to read a tar's bytes is the store's, and any other the tar's own.
 pub(super) fn tar_refusal(what: &str, error: &anyhow::Error) -> ApiError {
-    let of_store = error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref::<ApiError>());
+    let of_store = error
+        .chain()
+        .find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref::<ApiError>());
     of_store.cloned().unwrap_or_else(|| ApiError::invalid(format!("{what}: {error:#}")))
 }
 
@@ -103,7 +107,10 @@ impl Api {
                 (true, 0) => return Err(ApiError::invalid("the body is empty: send a tar")),
                 (true, _) => return Ok((image, holds)),
                 (false, count) if (count * PIECE_BYTES) as u64 >= MAX_UPLOAD_BYTES => {
-                    return Err(ApiError::new(ErrorCode::TooLarge, "the files are over 4 GiB: copy less at a time"));
+                    return Err(ApiError::new(
+                        ErrorCode::TooLarge,
+                        "the files are over 4 GiB: copy less at a time",
+                    ));
                 }
                 (false, _) => {}
             }
@@ -124,7 +131,9 @@ impl Api {
             let api = Arc::clone(&api);
             async move {
                 api.data_plane.pace(piece.bytes as usize).await;
-                Ok::<_, ApiError>(api.read_blob(piece.digest).await?.ok_or_else(|| missing(piece.digest))?.body)
+                Ok::<_, ApiError>(
+                    api.read_blob(piece.digest).await?.ok_or_else(|| missing(piece.digest))?.body,
+                )
             }
         };
         let chunks: stream::BoxStream<'static, Result<Bytes, ApiError>> =

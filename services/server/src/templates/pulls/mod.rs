@@ -13,7 +13,8 @@ use futures::TryStreamExt;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use sandfleet_events::{
-    ApiError, ErrorCode, Image, Layer, RegistryLogin, SandboxKey, Template, TemplateKey, TenantId, ValidClaim, excerpt,
+    ApiError, ErrorCode, Image, Layer, RegistryLogin, SandboxKey, Template, TemplateKey, TenantId,
+    ValidClaim, excerpt,
 };
 use sandfleet_images::puller::{Found, Order};
 use sandfleet_images::{Hashing, Reference};
@@ -51,7 +52,8 @@ pub(super) async fn keep_pulling(api: &Arc<Api>) -> Infallible {
 /// A private registry's authority, as the server's operator has named it. The file may also hold a key, which no
 /// sandbox must get.
 fn own_authorities() -> Vec<Vec<u8>> {
-    let file = std::env::var_os("SSL_CERT_FILE").and_then(|file| std::fs::read(file).ok()).unwrap_or_default();
+    let file =
+        std::env::var_os("SSL_CERT_FILE").and_then(|file| std::fs::read(file).ok()).unwrap_or_default();
     CertificateDer::pem_slice_iter(&file).flatten().map(|certificate| certificate.to_vec()).collect()
 }
 
@@ -66,7 +68,8 @@ impl Api {
         pull.login.iter().try_for_each(RegistryLogin::check)?;
         let mut role = self.role();
         self.fleet(&pull.caller).await?;
-        let owner = PullOwner { tenant: pull.tenant.clone(), last_deletion: self.view.last_deletion(&pull.tenant) };
+        let owner =
+            PullOwner { tenant: pull.tenant.clone(), last_deletion: self.view.last_deletion(&pull.tenant) };
         let mut progress = self.pulls.join(owner, pull)?;
         let stepped_down = || ApiError::no_leader("the leader changed during the pull: try again");
         loop {
@@ -97,7 +100,9 @@ impl Api {
             return Ok(None);
         }
         if self.view.revision() < 2 {
-            return Err(ApiError::conflict("image: the log has none at revision 1: finish the upgrade first"));
+            return Err(ApiError::conflict(
+                "image: the log has none at revision 1: finish the upgrade first",
+            ));
         }
         let pull = Pull {
             caller: caller.clone(),
@@ -113,13 +118,17 @@ impl Api {
         let report = |line: &str| line.clone_into(&mut latest.lock().expect("a panic ends the process"));
         let pulled = timeout(patience, self.pull(pull, report)).await.unwrap_or_else(|_| {
             let latest = latest.lock().expect("a panic ends the process");
-            let message = format!("{latest}. That goes on: send the claim again, or give it a longer timeout");
+            let message =
+                format!("{latest}. That goes on: send the claim again, or give it a longer timeout");
             Err(ApiError::new(ErrorCode::Pulling, message))
         });
-        let pulled = pulled.map_err(|error| ApiError::new(error.code, format!("image: {}", error.message)))?;
+        let pulled =
+            pulled.map_err(|error| ApiError::new(error.code, format!("image: {}", error.message)))?;
         // The image gets what a template of it would have by default.
         let key = TemplateKey { name: "image".parse()?, tenant: None };
-        claim.pin_to(Template::new(key, pulled.digest, &pulled.image, String::new(), crate::clock::now()).pin());
+        claim.pin_to(
+            Template::new(key, pulled.digest, &pulled.image, String::new(), crate::clock::now()).pin(),
+        );
         Ok(Some(pulled))
     }
 
@@ -138,10 +147,12 @@ impl Api {
             let outcome = timeout(PULL_TIMEOUT, working).await;
             // If this fails, the puller has lost its connection, and exits.
             let _ = self.release(&pull.caller, sandbox).await;
-            outcome.map_err(|_| ApiError::invalid("it took over an hour: use a nearer registry, or a mirror"))?
+            outcome
+                .map_err(|_| ApiError::invalid("it took over an hour: use a nearer registry, or a mirror"))?
         };
         let pulled: Result<Pulled, ApiError> = pulling.await;
-        pulled.map_err(|error| ApiError::new(error.code, format!("cannot pull {reference}: {}", error.message)))
+        pulled
+            .map_err(|error| ApiError::new(error.code, format!("cannot pull {reference}: {}", error.message)))
     }
 
     async fn store_from(
@@ -164,7 +175,11 @@ impl Api {
             let hold = self.blobs.hold(layer.digest).await;
             let is_stored = self.blob_size(&hold).await? == Some(layer.bytes);
             if !is_stored || !self.pulls.has_shown(owner, layer.digest) {
-                report(&format!("layer {number} of {}, {} MiB", image.layers.len(), layer.bytes.div_ceil(1 << 20)));
+                report(&format!(
+                    "layer {number} of {}, {} MiB",
+                    image.layers.len(),
+                    layer.bytes.div_ceil(1 << 20)
+                ));
                 self.download(puller, &hold, layer, (!is_stored).then_some(&pull.tenant)).await?;
                 self.pulls.note_shown(owner, layer.digest);
             }

@@ -113,7 +113,8 @@ impl Puller {
         };
         let guest = api.data_plane.guest(sandbox, None);
         let end = || api.view.sandbox(key).ok().and_then(|latest| ended(&latest));
-        let policy = retry_policy(FIRST_CONNECT_DELAY, MAX_CONNECT_DELAY).with_total_delay(Some(CONNECT_TIMEOUT));
+        let policy =
+            retry_policy(FIRST_CONNECT_DELAY, MAX_CONNECT_DELAY).with_total_delay(Some(CONNECT_TIMEOUT));
         let opening = (|| guest.open_port(PORT, Request::new(()))).retry(policy).when(|_| end().is_none());
         let mut opened = opening.await.map_err(|error| end().unwrap_or(error))?;
         let hang_up = opened.extensions_mut().remove::<CancellationToken>().unwrap_or_default().drop_guard();
@@ -128,7 +129,10 @@ impl Puller {
     }
 
     /// Exactly as many bytes as the layer has, unverified.
-    pub async fn layer(&mut self, layer: Layer) -> Result<impl Stream<Item = Result<Bytes, ApiError>>, ApiError> {
+    pub async fn layer(
+        &mut self,
+        layer: Layer,
+    ) -> Result<impl Stream<Item = Result<Bytes, ApiError>>, ApiError> {
         self.send(&layer).await?;
         Ok(stream::try_unfold((self, layer.bytes), |(puller, left)| async move {
             if left == 0 {
@@ -163,7 +167,8 @@ impl Puller {
         let mut bounded = (&mut self.connection).take(MAX_LINE_BYTES);
         let reading = timeout(SILENCE_TIMEOUT, bounded.read_until(b'\n', &mut line));
         reading.await.map_err(broke_off)?.map_err(broke_off)?;
-        let answer: Result<T, String> = serde_json::from_slice(&line).map_err(|_| broke_off("it gave no answer"))?;
+        let answer: Result<T, String> =
+            serde_json::from_slice(&line).map_err(|_| broke_off("it gave no answer"))?;
         answer.map_err(|why| ApiError::invalid(plain(&why)))
     }
 }

@@ -18,7 +18,10 @@ pub(in crate::templates) struct OpenCapture {
 }
 
 impl Api {
-    pub(in crate::templates) async fn capture_for_build(&self, job: SnapshotJob) -> Result<OpenCapture, ApiError> {
+    pub(in crate::templates) async fn capture_for_build(
+        &self,
+        job: SnapshotJob,
+    ) -> Result<OpenCapture, ApiError> {
         let running = self.blobs.run(job.id);
         self.ask_leader::<()>(&Call::StartSnapshot(job.clone())).await?;
         let base = self.base_of(&job).await?;
@@ -33,6 +36,8 @@ impl Api {
 
     pub(in crate::templates) async fn close_capture(&self, capture: OpenCapture) {
         // If this fails, the leader notices by itself.
-        let _ = self.advance(JobStep::EndSnapshot { job: capture.job, server: self.server.clone(), error: None }).await;
+        let _ = self
+            .advance(JobStep::EndSnapshot { job: capture.job, server: self.server.clone(), error: None })
+            .await;
     }
 }

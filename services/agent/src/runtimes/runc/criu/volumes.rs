@@ -63,7 +63,11 @@ pub(super) fn drop_checks(images: &Path, volumes: &[SavedMount]) -> anyhow::Resu
     let mut rewritten = Vec::new();
     for entry in entries_in(&image)? {
         let file = OpenFile::decode(entry)?;
-        rewritten.push(if file.regular.as_ref().is_some_and(is_in_volume) { file.encode_to_vec() } else { entry.to_vec() });
+        rewritten.push(if file.regular.as_ref().is_some_and(is_in_volume) {
+            file.encode_to_vec()
+        } else {
+            entry.to_vec()
+        });
     }
     write(&images.join(FILES), &image, rewritten)
 }

@@ -84,9 +84,13 @@ pub(in crate::http::e2b) fn uploader(api: &Api, uri: &Uri) -> Option<(Arc<Token>
 
 pub(in crate::http::e2b) async fn receive(api: &Arc<Api>, request: Request<Body>) -> Outcome {
     let (token, hash) = uploader(api, request.uri()).ok_or_else(|| {
-        ApiError::new(ErrorCode::Forbidden, "the URL has expired, or was changed, or its key is revoked: build again")
+        ApiError::new(
+            ErrorCode::Forbidden,
+            "the URL has expired, or was changed, or its key is revoked: build again",
+        )
     })?;
     let caller = Caller { token: Some(token.id.clone()), is_admin: token.role == Role::Admin };
-    api.store_build_files(&caller, &token.tenant.clone().unwrap_or_default(), hash, request.into_body()).await?;
+    api.store_build_files(&caller, &token.tenant.clone().unwrap_or_default(), hash, request.into_body())
+        .await?;
     Ok(StatusCode::OK.into_response())
 }

@@ -25,6 +25,8 @@ pub(super) async fn answer(call: &Call, head: &Parts, query: Query, body: Body) 
         ("POST", ["v3", "templates"]) => builds::create(call, body).await,
         ("POST", ["v2", "templates", _, "builds", id]) => builds::start(call, id, body).await,
         ("GET", ["templates", _, "builds", id, "status"]) => builds::status(call, id, query).await,
+        ("GET", ["templates", _, "builds", id, "logs"]) => builds::logs(call, id, query).await,
+        ("GET", ["templates", name]) => names::show(call, name, query).await,
         ("GET", ["templates", _, "files", hash]) => files::offer(call, &head.headers, hash).await,
         ("GET", ["templates"]) => names::list(call, query, false).await,
         ("GET", ["v2", "templates"]) => names::list(call, query, true).await,

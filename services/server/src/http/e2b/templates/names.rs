@@ -13,7 +13,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::ids::{build_of, name_in};
+use super::builds::status_of;
+use super::ids::{build_of, name_in, uuid_of};
 use crate::http::answer::json;
 use crate::http::e2b::call::{Call, finish};
 use crate::http::e2b::failure::Outcome;
@@ -28,7 +29,9 @@ fn templates_of(view: &View, tenant: &TenantId) -> Result<BTreeMap<TemplateId, V
     let mut token = None;
     loop {
         let page = view.list_templates(Some(tenant), None, token.as_deref())?;
-        for template in page.items.into_iter().filter(|found| found.snapshot_of.is_none() || found.build.is_some()) {
+        for template in
+            page.items.into_iter().filter(|found| found.snapshot_of.is_none() || found.build.is_some())
+        {
             names.entry(template.name.untagged()).or_default().push(template);
         }
         token = page.next_page_token;
@@ -91,6 +94,42 @@ async fn tags_of(call: &Call, name: &TemplateId) -> Result<Vec<Arc<Template>>, A
     }
 }
 
+/// With the tenant's builds of that name, newest first.
+pub(super) async fn show(call: &Call, name: &str, mut query: Query) -> Outcome {
+    let (token, size) = (query.text("nextToken")?, page_size(&mut query)?);
+    finish(&query)?;
+    let name = name_in(name)?.untagged();
+    let tags: Vec<_> = tags_of(call, &name).await?.into_iter().map(Arc::unwrap_or_clone).collect();
+    let found =
+        call.api().view.list_builds(Some(&call.tenant), Some(&name), Some(size as u64), token.as_deref())?;
+    let mut builds = Vec::new();
+    for build in &found.items {
+        let made = tags.iter().find(|tag| tag.build == Some(build.id)).or(tags.first());
+        let settings = build.settings_over(&made.map(|tag| tag.settings.clone()).unwrap_or_default())?;
+        let mut shown = json!({
+            "buildID": uuid_of(build.id),
+            "status": status_of(build),
+            "createdAt": build.created_at,
+            "updatedAt": build.ended_at.or(build.started_at).unwrap_or(build.created_at),
+            "cpuCount": settings.cpu_millis.div_ceil(1000),
+            "memoryMB": settings.memory_mib,
+            "diskSizeMB": settings.disk_mib,
+            "envdVersion": ENVD_VERSION,
+        });
+        if let Some(ended_at) = build.ended_at {
+            shown["finishedAt"] = json!(ended_at);
+        }
+        builds.push(shown);
+    }
+    let mut shown = listed(&name, &tags).unwrap_or_default();
+    shown["builds"] = builds.into();
+    let mut response = json(StatusCode::OK, &shown);
+    if let Some(token) = found.next_page_token.and_then(|token| token.parse().ok()) {
+        response.headers_mut().insert("x-next-token", token);
+    }
+    Ok(response)
+}
+
 pub(super) async fn find(call: &Call, name: &str) -> Outcome {
     let name = name_in(name)?;
     let is_public = match tags_of(call, &name).await {
@@ -132,7 +171,9 @@ async fn delete_all(call: &Call, names: Vec<TemplateId>) -> Outcome {
             Err(error) => return Err(error.into()),
         }
     }
-    missing.filter(|_| !has_deleted).map_or(Ok(StatusCode::NO_CONTENT.into_response()), |error| Err(error.into()))
+    missing
+        .filter(|_| !has_deleted)
+        .map_or(Ok(StatusCode::NO_CONTENT.into_response()), |error| Err(error.into()))
 }
 
 pub(super) async fn remove_tags(call: &Call, body: Body) -> Outcome {

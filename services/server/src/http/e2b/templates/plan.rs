@@ -2,8 +2,8 @@
 
 use axum::http::Method;
 use sandfleet_events::{
-    ApiError, BuildAction, BuildBase, BuildCopy, BuildPlan, BuildStage, BuildStep, CopySource, Digest, RegistryLogin,
-    Startup, TemplateId, excerpt,
+    ApiError, BuildAction, BuildBase, BuildCopy, BuildPlan, BuildStage, BuildStep, CopySource, Digest,
+    RegistryLogin, Startup, TemplateId, excerpt,
 };
 use sandfleet_images::{quote, quote_but_variables};
 use serde::Deserialize;
@@ -37,8 +37,13 @@ pub(super) struct Steps {
 #[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
 enum Registry {
     #[serde(rename = "registry")]
-    Password { username: String, password: String },
-    Gcp { service_account_json: String },
+    Password {
+        username: String,
+        password: String,
+    },
+    Gcp {
+        service_account_json: String,
+    },
     Aws {},
 }
 
@@ -109,9 +114,9 @@ impl Step {
                 copy.mode = mode.map_err(|_| "its mode is not octal: write one such as 0755")?;
                 BuildAction::Copy(copy)
             }
-            ("ENV" | "ARG", pairs) if !pairs.is_empty() && pairs.len() % 2 == 0 => {
-                BuildAction::Env(pairs.chunks(2).map(|pair| (pair[0].clone(), quote_but_variables(&pair[1]))).collect())
-            }
+            ("ENV" | "ARG", pairs) if !pairs.is_empty() && pairs.len() % 2 == 0 => BuildAction::Env(
+                pairs.chunks(2).map(|pair| (pair[0].clone(), quote_but_variables(&pair[1]))).collect(),
+            ),
             ("WORKDIR", [path]) => BuildAction::Workdir(quote(path)),
             ("USER", [name]) => {
                 let actions = become_user(name, user.is_some());
@@ -120,7 +125,9 @@ impl Step {
             }
             _ => {
                 let (kind, count) = (excerpt(&self.kind), self.args.len());
-                return Err(format!("{kind} with {count} args is not supported: use RUN, COPY, ENV, WORKDIR or USER"));
+                return Err(format!(
+                    "{kind} with {count} args is not supported: use RUN, COPY, ENV, WORKDIR or USER"
+                ));
             }
         };
         Ok(vec![action])
@@ -155,9 +162,10 @@ impl Steps {
         let mut has_own_user = false;
         let mut startup = None;
         let base = match (self.from_image.filter(|image| !image.is_empty()), self.from_template) {
-            (Some(reference), None) => {
-                BuildBase::Image { reference, login: self.from_image_registry.map(Registry::into_login).transpose()? }
-            }
+            (Some(reference), None) => BuildBase::Image {
+                reference,
+                login: self.from_image_registry.map(Registry::into_login).transpose()?,
+            },
             (None, Some(name)) => match api.read(Freshness::Fresh).await?.template(&call.tenant, &name) {
                 Ok(template) => {
                     let image = api.image(template.image).await?;
@@ -181,14 +189,17 @@ impl Steps {
             steps.extend(named(become_user(DEFAULT_USER, true), "base", "USER user", false));
         }
         for (number, step) in (1..).zip(&self.steps) {
-            let actions = step.actions(&mut user).map_err(|why| ApiError::invalid(format!("step {number}: {why}")))?;
+            let actions =
+                step.actions(&mut user).map_err(|why| ApiError::invalid(format!("step {number}: {why}")))?;
             steps.extend(named(actions, &number.to_string(), &step.label(), step.force == Some(true)));
         }
         let mut stage = BuildStage::new(base, steps);
         stage.starts_in_home = true;
         let mut plan = BuildPlan::new(vec![stage]);
         plan.force = self.force;
-        let in_shell = |script: Option<String>| script.filter(|script| !script.is_empty()).map(|script| in_sh(IN_LOGIN_SHELL, &script));
+        let in_shell = |script: Option<String>| {
+            script.filter(|script| !script.is_empty()).map(|script| in_sh(IN_LOGIN_SHELL, &script))
+        };
         plan.startup = match (in_shell(self.start_cmd), in_shell(self.ready_cmd)) {
             (Some(command), ready) => Some(Startup::new(command, ready.unwrap_or_default())),
             (None, Some(ready)) => {

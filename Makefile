@@ -162,17 +162,17 @@ bench-checkpoints: build ## Measure resumes, moves and second pauses against the
 	scripts/setup.sh test
 	PATH="$(TOOLS):$$PATH" python3 tests/bench/checkpoints.py "$(SANDFLEET)" $(if $(THREE_NODES),--three-nodes)
 
-bench-notebook: build interpreter-template ## Measure a notebook's first result against a bare restore (needs root)
+bench-notebook: build interpreter-template ## Measure a notebook's first result against a bare restore: THREE_NODES=1 for a NATS cluster (needs root)
 	scripts/setup.sh test
-	PATH="$(TOOLS):$$PATH" python3 tests/bench/notebook.py "$(SANDFLEET)" "$(TARGET)/interpreter-template"
+	PATH="$(TOOLS):$$PATH" python3 tests/bench/notebook.py "$(SANDFLEET)" "$(TARGET)/interpreter-template" $(if $(THREE_NODES),--three-nodes)
 
 bench-sessions: build ## Run ten times as many idle sessions as a worker has room for (needs root)
 	scripts/setup.sh test
 	PATH="$(TOOLS):$$PATH" python3 tests/bench/sessions.py "$(SANDFLEET)"
 
-bench-builds: build base-template ## Build a Dockerfile, and time the same build again (needs root)
+bench-builds: build base-template ## Build a Dockerfile, and time the same build again: THREE_NODES=1 for a NATS cluster (needs root)
 	scripts/setup.sh test
-	PATH="$(TOOLS):$$PATH" python3 tests/bench/builds.py "$(SANDFLEET)" "$(TARGET)/base-template"
+	PATH="$(TOOLS):$$PATH" python3 tests/bench/builds.py "$(SANDFLEET)" "$(TARGET)/base-template" $(if $(THREE_NODES),--three-nodes)
 
 setup: ## Install what is missing
 	scripts/setup.sh

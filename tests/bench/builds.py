@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from fleet import Fleet, fleet
+from fleet import Fleet, one_worker
 from harness import Report, program, run
 
 MAX_REPEAT_SHARE = 0.1
@@ -48,12 +48,12 @@ def served(ours: Fleet) -> str:
     return str(answer["stdout"])
 
 
-def measure(sandfleet: Path, base: Path, scratch: Path) -> bool:
+def measure(sandfleet: Path, base: Path, scratch: Path, on_three_nodes: bool) -> bool:
     report, context = Report(), scratch / "context"
     context.mkdir()
     for name, text in {"Dockerfile": DOCKERFILE, "hello.c": PROGRAM, "index.html": "one"}.items():
         (context / name).write_text(text)
-    with fleet(sandfleet, scratch / "fleet", "runc", 1) as ours:
+    with one_worker(sandfleet, scratch / "fleet", "runc", on_three_nodes) as ours:
         ours.cli("template", "add", "base", "--image", base)
         # The worker unpacks the base now, so that the first build is not charged for that.
         ours.cli("run", "--template", "base", "--", "true")
@@ -81,9 +81,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sandfleet", type=program)
     parser.add_argument("base", type=Path, help="the root folder that `make base-template` makes")
+    parser.add_argument("--three-nodes", action="store_true", help="on a NATS cluster")
     options = parser.parse_args()
     base = options.base.resolve()
-    return run(options.sandfleet, lambda scratch: measure(options.sandfleet, base, scratch))
+    return run(
+        options.sandfleet, lambda scratch: measure(options.sandfleet, base, scratch, options.three_nodes)
+    )
 
 
 if __name__ == "__main__":

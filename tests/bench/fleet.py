@@ -112,7 +112,7 @@ def fleet(sandfleet: Path, data: Path, driver: str, workers: int) -> Iterator[Fl
 
 
 @contextlib.contextmanager
-def three_nodes(sandfleet: Path, data: Path) -> Iterator[Fleet]:
+def three_nodes(sandfleet: Path, data: Path, driver: str = "bubblewrap") -> Iterator[Fleet]:
     """The NATS nodes of `sandfleet init`, with TLS, and one server that speaks plain HTTP."""
     host = "127." + ".".join(str(random.randint(2, 254)) for _ in range(3))
     nodes = [f"{host}:{port}" for port in (4222, 4223, 4224)]
@@ -137,10 +137,14 @@ def three_nodes(sandfleet: Path, data: Path) -> Iterator[Fleet]:
             return False
 
         wait_until("the cluster to be healthy", is_healthy, 0.5)
-        stack.enter_context(
-            ours.daemon("agent", "--id", "real", "--driver", "bubblewrap", "--data", data / "real")
-        )
+        stack.enter_context(ours.daemon("agent", "--id", "real", "--driver", driver, "--data", data / "real"))
         yield ours
+
+
+def one_worker(
+    sandfleet: Path, data: Path, driver: str, on_three_nodes: bool
+) -> contextlib.AbstractContextManager[Fleet]:
+    return three_nodes(sandfleet, data, driver) if on_three_nodes else fleet(sandfleet, data, driver, 1)
 
 
 def warnings(ours: Fleet) -> list[str]:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoints import MIB, Bare, cipher_bytes_per_second, timed
-from fleet import Fleet, fleet, warnings
+from fleet import Fleet, one_worker, warnings
 from harness import Report, program, run, say, wait_until
 
 TEMPLATE = "code-interpreter-v1"
@@ -135,13 +135,14 @@ def main() -> int:
     parser.add_argument("template", type=Path, help="the folder that `make interpreter-template` has built")
     parser.add_argument("--driver", choices=["runc", "runsc"], default="runc")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--three-nodes", action="store_true", help="on a NATS cluster")
     args = parser.parse_args()
     if os.geteuid() != 0 or not all(map(shutil.which, ["openssl", "runc", args.driver])):
         parser.error("it needs root, and openssl and the runtimes on PATH")
 
     def measure(scratch: Path) -> bool:
         report = Report()
-        with fleet(args.sandfleet, scratch / "fleet", args.driver, 1) as region:
+        with one_worker(args.sandfleet, scratch / "fleet", args.driver, args.three_nodes) as region:
             region.cli("template", "add", TEMPLATE, "--image", args.template)
             bare = BareNotebook(args.driver, args.template.resolve(), scratch / "bare")
             compare(report, Notebooks(region), bare, args.rounds)

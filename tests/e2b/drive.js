@@ -55,10 +55,7 @@ assert.deepEqual(
 );
 await Sandbox.connect(sandboxId);
 assert.ok((await sandbox.getMetrics()).length >= 1);
-await assert.rejects(
-  Sandbox.create({ network: { allowOut: ["example.com"] } }),
-  /all else would stay open/,
-);
+await assert.rejects(Sandbox.create({ network: { allowOut: ["example.com"] } }), /all else would stay open/);
 
 const sleeper = await commands.run("sleep 999", { background: true });
 assert.ok(await sandbox.kill());

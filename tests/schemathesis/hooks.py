@@ -15,7 +15,14 @@ from schemathesis import Case, CheckContext, HookContext, Response
 
 FLAGS = ["stale", "spill", "follow", "force"]
 # A simulated sandbox has no guest, no other region exists, and a claim may fit nowhere.
-EXPECTED_OUTAGES = {"sandbox_unreachable", "region_unreachable", "no_capacity", "spilled", "declined", "pulling"}
+EXPECTED_OUTAGES = {
+    "sandbox_unreachable",
+    "region_unreachable",
+    "no_capacity",
+    "spilled",
+    "declined",
+    "pulling",
+}
 # Refusals that a schema could have foretold. The others depend on another field, on the state or on the time.
 OF_SHAPE = re.compile(
     r"unknown (field|variant)|missing field|invalid (type|value|length)|out of range"

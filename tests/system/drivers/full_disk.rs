@@ -11,7 +11,8 @@ use serde_json::json;
 use super::Bench;
 use crate::harness::{Cluster, assert_has, assert_says, cgroups_of, until};
 
-const HOST_MIB: u64 = 512;
+/// The guest's program, as a debug build has it, takes a quarter of this.
+const HOST_MIB: u64 = 704;
 const MEMORY_MIB: u64 = 128;
 /// `write NAME COUNT KIB` prints how many files it wrote, and `check` how many read back as they were written.
 const FILES: &str = "

@@ -16,7 +16,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from checkpoints import MIB, Bare, cipher_bytes_per_second, timed
+from checkpoints import MIB, Bare, timed
 from fleet import Fleet, one_worker, warnings
 from harness import Report, program, run, say, wait_until
 
@@ -60,7 +60,7 @@ class Notebooks:
 
     def __init__(self, region: Fleet) -> None:
         self.region = region
-        self.key = {"X-API-Key": region.dev["e2b"]["E2B_API_KEY"]}
+        self.key = {"X-API-Key": region.dev["token"]}
 
     def post(self, path: str, body: object, headers: dict[str, str]) -> list[Any]:
         with contextlib.closing(self.region.connect()) as connection:
@@ -110,11 +110,8 @@ def compare(report: Report, ours: Notebooks, bare: BareNotebook, rounds: int) ->
         ours.release()
     report.figures[bare.driver] = seconds
     median = {step: statistics.median(samples) for step, samples in seconds.items()}
-    # As in checkpoints.py: whoever stores memory safely must decrypt it.
-    restore = median["bare"] + size / cipher_bytes_per_second()
-    report.add(
-        f"A bare restore of {size // MIB} MiB", f"{median['bare']:.3f} s, with the cipher {restore:.3f} s"
-    )
+    restore = median["bare"]
+    report.add(f"A bare restore of {size // MIB} MiB", f"{restore:.3f} s")
     report.add("A create, with no cell", f"{median['create']:.3f} s")
     for measure, times in [
         ("a bare restore", median["python"] / restore),

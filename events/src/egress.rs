@@ -224,7 +224,8 @@ mod tests {
     fn names_and_addresses_share_one_list_on_the_wire() {
         let header =
             json!({"host": "pypi.org", "header": "Authorization", "secret": "k", "prefix": "Bearer "});
-        let egress = json!({"allow": ["1.1.1.1", "pypi.org"], "deny": ["*.a.com"], "headers": [header]});
+        let egress =
+            json!({"allow": ["1.1.1.1", "pypi.org"], "deny": ["0.0.0.0/0", "*.a.com"], "headers": [header]});
         let spec = spec_with(&egress).unwrap();
         assert_eq!(json!(spec)["egress"], egress);
         assert_eq!(spec.egress.unwrap().allow, ["1.1.1.1".parse().unwrap()]);

@@ -32,8 +32,8 @@ OF_SHAPE = re.compile(
 BEYOND_THE_SCHEMA = re.compile(
     # JSON Schema counts 1.0 as an integer, and a text's length in characters.
     r"floating point `[0-9.e+]+`|is not a valid key|pairs of \d+ bytes"
-    # The guest lists its methods, the least limit is `memory_mib`, and a feed's cursor has two forms.
-    r"|^(method|memory_max_mib|from):"
+    # The guest lists its methods, a limit's least is another field, and a feed's cursor has two forms.
+    r"|^(method|memory_max_mib|cpu_max_millis|from):"
 )
 
 schemathesis.openapi.format("humantime", strategies.sampled_from(["1s", "1s 250ms"]))

@@ -30,6 +30,10 @@ pub(super) fn correct(document: &mut Value) {
     }
     schemas["Labels"]["propertyNames"]["pattern"] = r"^[^=\x00-\x1f\x7f-\x9f]{1,128}$".into();
     schemas["Env"]["propertyNames"]["pattern"] = r"^[^=\x00]+$".into();
+    for name in ["NewBuild", "NewTags"] {
+        schemas[name]["properties"]["tags"]["items"]["pattern"] = "^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$".into();
+    }
+    schemas["EgressHeader"]["additionalProperties"] = false.into();
     // A reply may gain settings, and a request is told of an unknown one.
     let mut settings = schemas["TemplateSettings"].clone();
     settings["additionalProperties"] = false.into();

@@ -59,7 +59,9 @@ def in_fleet(scratch: Path) -> Iterator[Sandbox]:
     with fleet(Path(sys.argv[1]).resolve(), scratch / "fleet", "runc", 1) as region:
         region.cli("template", "add", "code-interpreter-v1", "--image", sys.argv[2])
         os.environ.update(region.dev["e2b"])
-        yield Sandbox.create(envs=CLAIM_ENV, allow_internet_access=False)
+        # A sandbox outlives `dev`.
+        with Sandbox.create(envs=CLAIM_ENV, allow_internet_access=False) as made:
+            yield made
 
 
 def run(code: str, **options: Any) -> Execution:

@@ -95,10 +95,18 @@ pub async fn leases_end_while_the_agent_is_dead(bench: &mut Bench) {
     // Under gVisor this does stop the guest.
     let stubborn = json!({"id": "running", "command": ["sh", "-c", "kill -STOP 1; exec sleep 600"]});
     guests.push(guest_pid(&bench.claim_as_is(stubborn).await));
-    assert_eq!(http.post("sandboxes/paused/pause?timeout=60s", json!({})).await.0, 200);
+    let deleted = bench.claim_as_is(json!({"id": "deleted"})).await;
+    guests.push(guest_pid(&deleted));
+    for id in ["paused", "deleted"] {
+        assert_eq!(http.post(&format!("sandboxes/{id}/pause?timeout=60s"), json!({})).await.0, 200);
+    }
     assert_eq!(http.post("sandboxes/running/renew?timeout=60s", json!({"ttl_seconds": 2})).await.0, 200);
     bench.agent.kill().await;
-    until("both leases end", async || !is_alive(guests[1]) && !is_alive(guests[2])).await;
+    // As when the agent's data folder is deleted. The sandbox may have ended by now.
+    for file in ["lease", "keeper"] {
+        let _ = fs::remove_file(deleted.join(file));
+    }
+    until("the three leases end", async || !guests[1..].iter().copied().any(is_alive)).await;
     assert!(is_alive(guests[0]));
 
     bench.agent.start_again();

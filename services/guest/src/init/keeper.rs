@@ -45,13 +45,17 @@ pub(super) fn run(freeze: &[u8], thaw: &[u8]) -> io::Result<()> {
         |file: &File| file.metadata().is_ok_and(|file| file.blocks() * BYTES_PER_BLOCK > MAX_FILE_BYTES);
     let interval = Timespec::try_from(POLL_INTERVAL).map_err(io::Error::other)?;
     let mut has_frozen = false;
+    let mut seems_dismissed = false;
     let verdict = loop {
         let is_gone = poll(&mut [PollFd::new(&guest, PollFlags::IN)], Some(&interval)) == Ok(1);
-        // The agent dismisses a keeper by removing the file that is its standard input.
-        if is_gone || rustix::fs::fstat(io::stdin())?.st_nlink == 0 {
+        // The agent dismisses a keeper by removing the file that is its standard input. If the lease's file is gone
+        // too, by the next poll, someone has deleted the folder, and only the keeper can still end the sandbox.
+        let is_dismissed = rustix::fs::fstat(io::stdin())?.st_nlink == 0 && lease.metadata()?.nlink() > 0;
+        if is_gone || (is_dismissed && seems_dismissed) {
             return Ok(());
         }
-        if is_being_dumped(&lease) {
+        seems_dismissed = is_dismissed;
+        if is_dismissed || is_being_dumped(&lease) {
             continue;
         }
         let lease = Lease::read(&lease)?;

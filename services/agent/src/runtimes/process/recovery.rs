@@ -89,7 +89,7 @@ async fn find_all(profile: &Profile, root: &Path) -> anyhow::Result<Vec<HostReso
             continue;
         }
         match HostResources::find(profile, folder, record).await {
-            // The keeper leaves with the folder, so the folder stays until the lease has ended the sandbox.
+            // Nothing else tells of the sandbox, so the folder stays until the lease has ended it.
             Ok(lost)
                 if lost.guest.is_none() && lost.record.cgroup.is_none() && lost.folder.has_living_guest() =>
             {

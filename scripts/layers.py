@@ -38,6 +38,7 @@ LAYERS = {
     "agent": "events bus blobs checkpoints guest-protocol images telemetry",
     "guest": "events guest-protocol",
     "executor": "events bus",
+    "kubernetes": "events bus guest-protocol",
     "expander": "events model actors",
     "replay": "events model actors",
     # The command line joins them all, as do the fuzzer and the simulation.

@@ -1,0 +1,1 @@
+//! The Kubernetes Sandbox API, as an adapter over a fleet.

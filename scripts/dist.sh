@@ -28,7 +28,7 @@ stage() {
     install -D -m 644 -t "$prefix/lib/systemd/system" deploy/systemd/*.service
     put deploy/systemd/sysusers.conf "$prefix/lib/sysusers.d/sandfleet.conf"
     install -D -m 644 -t "$prefix/share/sandfleet" deploy/{cloud-init.yaml,nats*.conf,sandfleet.toml,systemd/{defaults.env,images.conf,volumes.conf}}
-
+    put deploy/apparmor/sandfleet "$prefix/share/sandfleet/apparmor/sandfleet"
     install -D -m 644 -t "$prefix/share/sandfleet/monitoring" deploy/monitoring/*
     "$binary" manual "$prefix/share/man/man1"
     gzip -9n "$prefix"/share/man/man1/*
@@ -62,6 +62,7 @@ pack_deb() {
         gzip -9n >"$doc/changelog.gz"
 
     install -D -t "$root/DEBIAN" deploy/debian/{postinst,prerm,postrm}
+    put deploy/debian/triggers "$root/DEBIAN/triggers"
     # dpkg-shlibdeps wants to be in a source package.
     touch "$scratch/debian/control"
     libraries=$(cd "$scratch" && dpkg-shlibdeps -O "$prefix/bin/sandfleet" "$prefix/libexec/sandfleet/nats-server")

@@ -17,6 +17,8 @@ use rustix::fs::{IFlags, MemfdFlags, SeekFrom, ioctl_getflags, ioctl_setflags, m
 use rustix::io::Errno;
 use sandfleet_bus::internal::retry_policy;
 
+use crate::devices;
+
 const BLOCK_BYTES: usize = 4096;
 /// No sandbox outlives its machine, so a disk needs no journal or spare superblock. That leaves little to copy.
 const FORMAT: &str = "-q -F -b 4096 -I 256 -i 16384 -m 0 -O ^has_journal,^resize_inode,sparse_super2 \
@@ -106,7 +108,7 @@ fn format(mkfs: &Path, mib: u32) -> anyhow::Result<Pattern> {
 fn attach(file: &File) -> io::Result<(PathBuf, File)> {
     let open = |path: &Path| File::options().read(true).write(true).open(path);
     let checked = |result| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
-    let control = open(Path::new("/dev/loop-control"))?;
+    let control = open(devices::loop_control()?)?;
     let config = LoopConfig {
         file: file.as_raw_fd().cast_unsigned(),
         before_flags: [0; _],
@@ -116,7 +118,7 @@ fn attach(file: &File) -> io::Result<(PathBuf, File)> {
     let take_free_device = || {
         // SAFETY: the call takes no argument.
         let number = checked(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) })?;
-        let path = PathBuf::from(format!("/dev/loop{number}"));
+        let path = devices::loop_device(number)?;
         let device = open(&path)?;
         // SAFETY: the kernel reads one `loop_config`, whose layout `config` has.
         checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &raw const config) })?;

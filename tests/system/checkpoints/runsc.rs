@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::path::Path;
 
 use serde_json::{Value, json};
 
 use super::network::ASK_PORT;
 use super::{Fleet, ask};
-use crate::harness::{assert_says, soon, until};
+use crate::harness::{assert_says, cgroups_of, soon, until};
 
 /// It has deleted one of two registrations, and says on each connection which of them its epoll reports.
 const POLLER: &str = "
@@ -21,6 +22,14 @@ listener = socket.create_server(('127.0.0.1', 8000))
 while True:
     with listener.accept()[0] as client:
         client.send(b'deleted' if deleted in dict(events.poll(0)) else b'only kept')";
+
+/// The process whose root has the sandbox's files.
+fn gofer_of(folder: &Path) -> String {
+    let members = fs::read_to_string(cgroups_of(folder)[0].join("cgroup.procs")).unwrap();
+    let is_gofer =
+        |pid: &&str| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.starts_with(b"runsc-gofer"));
+    members.lines().find(is_gofer).unwrap().to_owned()
+}
 
 async fn fork(fleet: &Fleet, body: Value) -> (u16, Value) {
     fleet.cluster.http.post("sandboxes/a/fork", body).await
@@ -82,17 +91,25 @@ async fn an_epoll_reports_no_registration_that_was_deleted_before_the_save() {
 }
 
 #[tokio::test]
-async fn a_sandbox_runs_again_after_its_agent_has_died_during_a_dump() {
+async fn a_paused_sandbox_runs_only_once_resumed_though_its_agent_dies_during_the_dump() {
     let mut fleet = Fleet::start("runsc", 1, "").await;
     let mut keeper = fleet.keeper(json!({"id": "a", "memory_mib": 512, "cpu_millis": 2000})).await;
     // This makes the dump long enough to be seen.
     fleet.run("a", "head -c 48000000 /dev/urandom >/dev/shm/ballast").await;
-    let mark = fleet.folders()[0].join("runsc/pause");
+    // It never stands still, so its count shows the shortest run.
+    fleet.run("a", "(while :; do echo >>/tmp/count; done) >/dev/null 2>&1 &").await;
+    let folder = fleet.folders()[0].clone();
+    let count = format!("/proc/{}/root/tmp/count", gofer_of(&folder));
+    let count = || fs::metadata(&count).map(|file| file.len());
+    until("it counts", async || count().is_ok()).await;
     fleet.order("a", "pause", json!({})).await;
-    until("the dump has begun", async || fs::read(&mark).is_ok_and(|mark| mark == b"1")).await;
+    let paused_at = count().unwrap();
+    let lease = fs::File::open(folder.join("lease")).unwrap();
+    until("the dump has begun", async || lease.try_lock_shared().is_err() || lease.unlock().is_err()).await;
     fleet.agent("w1").kill().await;
     fleet.agent("w1").start_again();
     fleet.until_status("a", json!({"saved": "memory"})).await;
+    assert_eq!(count().unwrap(), paused_at, "it has run during a save");
     fleet.order("a", "resume", json!({})).await;
     keeper.check(&fleet.cluster.http).await;
     fleet.finish().await;

@@ -13,8 +13,11 @@ use std::time::Duration;
 use backon::Retryable;
 use sandfleet_bus::internal::retry_policy;
 use sandfleet_guest_protocol::handover::{KEEPER_WORD, KEPT_FD, LEASE_FD, OUTCOME_FD, OUTPUT_FD, SWITCH_FD};
+use tokio::task::spawn_blocking;
 
+use super::checkpointer::Checkpointer;
 use super::folder::{Folder, KeeperFiles};
+use super::launcher::Profile;
 use super::pidfd::Pidfd;
 use crate::cgroups::{Cgroup, Switch};
 use crate::child::{self, OWN_PROGRAM};
@@ -30,6 +33,8 @@ pub(super) struct Freezer {
     guest: Pidfd,
     /// Whether a keeper stays while the sandbox is thawed too.
     is_always_kept: bool,
+    /// Set if the sandbox has a kernel of its own, which stops its processes for a dump.
+    checkpointer: Option<&'static dyn Checkpointer>,
     state: Mutex<State>,
 }
 
@@ -42,8 +47,10 @@ struct State {
     is_frozen: bool,
     /// Whether this run of the agent has started a keeper.
     is_kept: bool,
-    /// A dump of memory is working the switch, so changes wait for its end.
+    /// A checkpointer is at work, so changes wait for its end.
     is_lent: bool,
+    /// Whether the sandbox's own kernel is known not to hold its processes stopped.
+    is_released: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -57,14 +64,29 @@ pub(super) enum Override {
 /// Keeps an override in force until it is dropped.
 pub(super) struct OverrideGuard(Arc<Freezer>, Override);
 
-/// Leaves the switch to a dump of memory until it is dropped.
+/// Leaves the switch to a checkpointer until it is dropped.
 pub(super) struct Loan(Arc<Freezer>);
 
 impl Freezer {
     /// None if the cgroup cannot freeze.
-    pub fn new(folder: Folder, cgroup: Cgroup, guest: Pidfd, is_always_kept: bool) -> Option<Arc<Self>> {
+    pub fn new(
+        profile: &Profile,
+        folder: Folder,
+        cgroup: Cgroup,
+        guest: Pidfd,
+        is_always_kept: bool,
+    ) -> Option<Arc<Self>> {
         let switch = cgroup.switch()?;
-        Some(Arc::new(Self { folder, cgroup, switch, guest, is_always_kept, state: Mutex::default() }))
+        let checkpointer = profile.checkpointer.filter(|_| profile.has_own_kernel);
+        Some(Arc::new(Self {
+            folder,
+            cgroup,
+            switch,
+            guest,
+            is_always_kept,
+            checkpointer,
+            state: Mutex::default(),
+        }))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -84,6 +106,26 @@ impl Freezer {
         self.change(|state| state.is_paused = is_paused)
     }
 
+    /// Pauses the sandbox so that not even a later dump lets it run. `saving` is held during each save, and one that is
+    /// under way has stopped the processes already.
+    pub async fn halt_and_pause(self: &Arc<Self>, saving: &Arc<tokio::sync::Mutex<()>>) -> io::Result<()> {
+        if let Some(checkpointer) = self.checkpointer
+            && !self.is_paused()
+            && !self.cgroup.is_frozen()
+            && let Ok(turn) = Arc::clone(saving).try_lock_owned()
+        {
+            let (loan, folder) = (self.lend(), self.folder.clone());
+            self.set_paused(true)?;
+            let halting = spawn_blocking(move || {
+                checkpointer.halt(&folder);
+                drop(loan);
+                drop(turn);
+            });
+            halting.await?;
+        }
+        self.set_paused(true)
+    }
+
     /// Nothing freezes the sandbox again, which would keep it from dying.
     pub fn give_up(&self) {
         self.state().is_ending = true;
@@ -95,7 +137,9 @@ impl Freezer {
     }
 
     pub fn lend(self: &Arc<Self>) -> Loan {
-        self.state().is_lent = true;
+        let mut state = self.state();
+        state.is_lent = true;
+        state.is_released = false;
         Loan(Arc::clone(self))
     }
 
@@ -133,6 +177,9 @@ impl Freezer {
         if needs_keeper && !state.is_kept {
             self.start_keeper()?;
             state.is_kept = true;
+        }
+        if !should_freeze && !std::mem::replace(&mut state.is_released, true) {
+            self.checkpointer.inspect(|checkpointer| checkpointer.release(&self.folder));
         }
         fs::write(&self.switch.path, if should_freeze { self.switch.freeze } else { self.switch.thaw })?;
         if !needs_keeper {

@@ -10,6 +10,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde::Deserialize;
@@ -98,6 +99,12 @@ impl Control {
     /// The inner error is the kernel's refusal, in its own words.
     pub fn receive(&self) -> io::Result<Result<(), String>> {
         Ok(self.read_answer()?.map(drop))
+    }
+
+    /// The limit also holds for later answers.
+    pub fn receive_within(&self, limit: Duration) -> io::Result<Result<(), String>> {
+        self.socket.set_read_timeout(Some(limit))?;
+        self.receive()
     }
 
     /// Sends, and gives the result.

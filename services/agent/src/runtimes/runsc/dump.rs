@@ -1,7 +1,7 @@
 //! Saves a sandbox's memory.
 //!
-//! The sandbox's kernel does that itself, so it must be thawed. Its processes are paused meanwhile. The calls that
-//! begin and end that pause are both made while the kernel is frozen, and so take effect at its next thaw.
+//! The sandbox's kernel does that itself, so it must be thawed. Its processes are paused meanwhile, and stay so until
+//! the freezer releases them. For a sandbox that is paused, that pause began before the freeze.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,23 +10,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use backon::BlockingRetryable;
-use sandfleet_bus::internal::retry_policy;
 
 use super::control::{Call, Control};
 use super::{epoll_repair, image, root};
-use crate::cgroups::Cgroup;
 use crate::network::FrameHold;
 use crate::runtime::SaveError;
-use crate::runtimes::process::{Checkpointer, Dump, Folder, Format};
+use crate::runtimes::process::{Checkpointer, DUMP_TIMEOUT, Dump, Folder, Format, freeze};
 
-/// In runsc's folder for the sandbox. It tells the agent's next run whether a pause is still to be undone.
+/// In runsc's folder for the sandbox. It tells whether a pause is still to be undone.
 const PAUSE_MARK: &str = "pause";
 const PAUSED: &[u8] = b"1";
 const RESUMED: &[u8] = b"0";
-const FREEZE_TIMEOUT: Duration = Duration::from_secs(5);
-const FIRST_RETRY_DELAY: Duration = Duration::from_micros(250);
-const LONGEST_RETRY_DELAY: Duration = Duration::from_millis(100);
+/// A pause of the sandbox waits so long for its kernel, and then freezes it as it is.
+const HALT_TIMEOUT: Duration = Duration::from_secs(3);
 /// An image may come to twice the sandbox's memory and this much, which only a kernel that has been broken into needs.
 const EXTRA_IMAGE_BYTES: u64 = 256 << 20;
 
@@ -47,10 +43,8 @@ impl Checkpointer for Gvisor {
             )));
         }
         let hold = FrameHold::begin(dump.folder.path())?;
-        let pause = Pause::begin(&root).context("cannot reach its kernel")?;
-        let saved = save_thawed(dump, &pause.control, &hold);
+        let saved = save_thawed(dump, &root, &hold);
         let frozen = freeze(&dump.cgroup);
-        pause.end()?;
         saved?;
         frozen?;
         if epoll_repair::is_needed_by(&own) {
@@ -65,9 +59,18 @@ impl Checkpointer for Gvisor {
         |name| name.starts_with("/memfd:runsc-memory")
     }
 
-    fn recover(&self, folder: &Folder) {
+    fn halt(&self, folder: &Folder) {
+        if let Err(error) = ensure_pause(&root::of(folder), HALT_TIMEOUT, || Ok(())) {
+            tracing::warn!(
+                "cannot stop the processes of the sandbox in {}: {error}",
+                folder.path().display()
+            );
+        }
+    }
+
+    fn release(&self, folder: &Folder) {
         let root = root::of(folder);
-        if fs::read(root.join(PAUSE_MARK)).is_ok_and(|mark| mark == PAUSED)
+        if is_paused(&root)
             && let Err(error) = Pause::open(&root).and_then(Pause::end)
         {
             tracing::warn!("cannot resume the sandbox in {}: {error}", folder.path().display());
@@ -75,25 +78,27 @@ impl Checkpointer for Gvisor {
     }
 }
 
-fn save_thawed(dump: &Dump, control: &Control, hold: &FrameHold) -> Result<(), SaveError> {
-    dump.cgroup.set_frozen(false)?;
+fn save_thawed(dump: &Dump, root: &Path, hold: &FrameHold) -> Result<(), SaveError> {
+    ensure_pause(root, DUMP_TIMEOUT, || dump.cgroup.set_frozen(false)).context("cannot reach its kernel")?;
     hold.ensure()?;
-    image::await_answer(control)?;
-    image::rehearse(control)?;
-    image::write(control, &dump.into, 2 * dump.spec.memory_bytes() + EXTRA_IMAGE_BYTES)
+    let control = Control::connect(root).context("cannot reach its kernel")?;
+    image::rehearse(&control)?;
+    image::write(&control, &dump.into, 2 * dump.spec.memory_bytes() + EXTRA_IMAGE_BYTES)
 }
 
-fn freeze(cgroup: &Cgroup) -> io::Result<()> {
-    let attempt = || {
-        // Under v1 a process that was passed over is tried again only on request.
-        cgroup.set_frozen(true)?;
-        let is_late = || io::Error::new(io::ErrorKind::TimedOut, "a process in it will not freeze");
-        cgroup.is_frozen().then_some(()).ok_or_else(is_late)
-    };
-    attempt
-        .retry(retry_policy(FIRST_RETRY_DELAY, LONGEST_RETRY_DELAY).with_total_delay(Some(FREEZE_TIMEOUT)))
-        .when(|error| error.kind() == io::ErrorKind::TimedOut)
-        .call()
+fn is_paused(root: &Path) -> bool {
+    fs::read(root.join(PAUSE_MARK)).is_ok_and(|mark| mark == PAUSED)
+}
+
+/// Returns once every process has stopped. The call is in place before `thaw` lets a frozen kernel hear it.
+fn ensure_pause(root: &Path, limit: Duration, thaw: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    if is_paused(root) {
+        return thaw();
+    }
+    let pause = Pause::begin(root)?;
+    let answered = thaw().and_then(|()| pause.control.receive_within(limit)?.map_err(io::Error::other));
+    // Only on this connection is the end of a pause sure to come after its beginning.
+    answered.or_else(|error| pause.end().and(Err(error)))
 }
 
 /// The mark is set only while the pause is sure to be in force, since to undo one that is not would end the sandbox.

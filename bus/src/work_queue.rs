@@ -13,9 +13,8 @@ use crate::connection::Bus;
 use crate::consumers::QUEUE_CONSUMER;
 use crate::error::BusError;
 use crate::raw::{Delivery, Outgoing, RawConnection};
-use crate::streams::StreamKind;
+use crate::streams::{MAX_QUEUED, StreamKind};
 
-const MAX_UNACKNOWLEDGED: i64 = 1024;
 /// What a dead leader had taken is delivered again after this long.
 const REDELIVERY_DELAY: Duration = Duration::from_secs(5);
 const BATCH_MESSAGES: usize = 256;
@@ -77,6 +76,12 @@ impl Ack {
         })
     }
 
+    /// Puts off the message's redelivery anew.
+    pub async fn extend(&self) {
+        // The reader hears of a closed connection anyway.
+        let _ = self.outbox.send(Outgoing::new(self.subject.clone(), Bytes::from_static(b"+WPI"))).await;
+    }
+
     pub async fn send(self) -> Result<(), BusError> {
         let sent = self.outbox.send(Outgoing::new(self.subject, Bytes::new())).await;
         sent.map_err(BusError::while_doing("acknowledge a queued message"))
@@ -92,7 +97,8 @@ impl WorkQueue {
         let config = pull::Config {
             durable_name: Some(QUEUE_CONSUMER.to_owned()),
             ack_wait: REDELIVERY_DELAY,
-            max_ack_pending: MAX_UNACKNOWLEDGED,
+            // The reader bounds what it takes. A bound here could be filled by one sender's messages that wait.
+            max_ack_pending: MAX_QUEUED,
             ..Default::default()
         };
         let stream = queue.name(&bus.subjects);

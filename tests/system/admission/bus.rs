@@ -1,5 +1,6 @@
 //! Too many connections to NATS, and messages that its client library cannot parse.
 
+use futures::future::try_join_all;
 use sandfleet_bus::Client;
 use sandfleet_bus::internal::StreamKind;
 use serde_json::{Value, json};
@@ -79,6 +80,32 @@ async fn bad_headers_and_subjects_cost_no_election_and_no_other_tenants_request(
     let bus = cluster.bus().await;
     let queue = bus.jetstream().get_stream(StreamKind::Claims.name(&bus.subjects)).await.unwrap();
     until("the queue is empty", async || queue.get_info().await.unwrap().state.messages == 0).await;
+}
+
+/// Whether a claim is taken while more claims than the leader has places for wait for their image in front of it.
+async fn overtakes_claims_that_wait() -> bool {
+    let mut cluster = Cluster::start("").await;
+    let loud = Tenant::create(&cluster, "loud").await.client(&cluster).await;
+    let quiet = Tenant::create(&cluster, "quiet").await.client(&cluster).await;
+    // They gather with no server. With no worker either, the pull never begins.
+    cluster.server.kill().await;
+    let enqueue = async |client: &Client, claim| client.enqueue(serde_json::from_value(claim).unwrap()).await;
+    let claims =
+        (0..1100).map(|number| enqueue(&loud, json!({"id": format!("a{number}"), "image": "app:v1"})));
+    try_join_all(claims).await.unwrap();
+    enqueue(&quiet, json!({"id": "b"})).await.unwrap();
+    cluster.server.start_again();
+    cluster.http.until_leading().await;
+    let mut feed = cluster.http.feed("from=0&type=SandboxClaimed", &[]).await;
+    feed.until(json!({"type": "SandboxClaimed", "tenant": "quiet"})).await;
+    let events = cluster.http.history("type=SandboxClaimed,ClaimRefused").await;
+    events.iter().take_while(|event| event["tenant"] != "quiet").all(|event| event["type"] != "ClaimRefused")
+}
+
+#[tokio::test]
+async fn queued_claims_that_wait_for_their_image_hold_up_no_other_tenants() {
+    // On a busy machine their wait may be over before the leader has read them all.
+    until("another tenant's claim overtakes them", overtakes_claims_that_wait).await;
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@
 
 use std::io;
 
-use sandfleet_events::{ApiError, Encoding, EntryAttributes, VolumeEntry, VolumePin};
+use sandfleet_events::{ApiError, Encoding, EntryAttributes, TenantId, VolumeEntry, VolumePin};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -13,6 +13,7 @@ pub const MAX_VOLUME_FRAME_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct VolumeCall {
+    pub tenant: TenantId,
     pub volume: VolumePin,
     /// As the caller wrote it.
     pub path: String,

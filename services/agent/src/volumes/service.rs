@@ -1,8 +1,6 @@
 //! Answers a server's call about a volume. A slow caller holds no thread.
 
-use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,8 +13,8 @@ use tokio::io::{AsyncWriteExt, DuplexStream};
 
 use super::files::{Files, Upload, relative};
 use super::store::Store;
-use super::tree::{self, cost_of, cost_on_disk};
-use super::volume::Volume;
+use super::tree::{cost_of, cost_on_disk};
+use super::volume::{Deleted, Volume};
 
 const PIECE_BYTES: usize = 256 << 10;
 
@@ -31,6 +29,7 @@ struct Call {
 pub(crate) fn serve(store: &Store, asked: VolumeCall) -> DuplexStream {
     let (near, server) = tokio::io::duplex(PIECE_BYTES);
     let mut call = Call { volume: store.volume(asked.volume), text: asked.path, server };
+    call.volume.count_calls_against(&asked.tenant);
     tokio::spawn(async move {
         // The server notices a broken tunnel itself.
         if call.carry_out(asked.action, asked.volume.store).await.is_ok()
@@ -51,14 +50,14 @@ impl Call {
     ) -> io::Result<()> {
         let reached = match action {
             VolumeAction::Remove => self.volume.step(move |volume| volume.check_store(store)).await,
-            _ => self.volume.ensure(store).await,
+            _ => self.volume.step(move |volume| volume.make_folder(store)).await,
         };
         if let Err(error) = reached {
-            return write_volume_answer(
-                &mut self.server,
-                Err::<(), _>(ApiError::unavailable(error.to_string())),
-            )
-            .await;
+            let refusal = match error.downcast::<Deleted>() {
+                Ok(deleted) => ApiError::not_found(deleted.to_string()),
+                Err(error) => ApiError::unavailable(error.to_string()),
+            };
+            return write_volume_answer(&mut self.server, Err::<(), _>(refusal)).await;
         }
         let path = match relative(&self.text) {
             Ok(path) => path,
@@ -97,7 +96,7 @@ impl Call {
                 self.answer("measure", used).await
             }
             VolumeAction::Remove => {
-                let removed = self.volume.step(remove).await;
+                let removed = self.volume.step(Volume::remove).await;
                 self.answer("remove", removed).await
             }
         }
@@ -195,13 +194,6 @@ async fn make_folder(
         files.stat(&path)
     });
     making.await.inspect(|_| room.keep())
-}
-
-fn remove(volume: &Volume) -> io::Result<()> {
-    match tree::remove(File::open(&volume.shared.folder)?.as_fd(), volume.pin.uid.to_string().as_ref()) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        removed => removed,
-    }
 }
 
 fn refusal(verb: &str, path: &str, error: &io::Error) -> ApiError {

@@ -97,7 +97,12 @@ impl VolumeFiles {
         for worker in self.workers() {
             let cut = CancellationToken::new();
             let open = (cut.clone().drop_guard(), self.tunnels.begin_call());
-            let call = VolumeCall { volume: self.pin, path: path.to_owned(), action: action.clone() };
+            let call = VolumeCall {
+                tenant: self.tenant.clone(),
+                volume: self.pin,
+                path: path.to_owned(),
+                action: action.clone(),
+            };
             let Tunnel { mut stream, outcome } =
                 self.tunnels.open_for_volume(&self.tenant, &worker, call, self.token.clone(), cut).await?;
             failure = match answer(&mut stream).await {

@@ -262,6 +262,13 @@ async fn a_step_is_cached_by_content_and_for_one_tenant_and_tags_name_each_resul
         ["default", "env", "prod", "v1.0"]
     );
 
+    // Steps are cached under a hash with the data key in it, against which no reader of the log can test a guess.
+    let copying = || on("app:v1.0", "later", json!([copy(&["file"], "/")]));
+    build(&http, copying()).await;
+    assert_eq!(build(&http, copying()).await, [0, 1]);
+    assert_eq!(cluster.http.raw("POST", "operator/keys/rotate", "").await.0, 200);
+    assert_eq!(build(&http, copying()).await, [1, 0]);
+
     // A template needs no cache, and with both gone nothing is left.
     assert_eq!(client.clear_build_cache().await.unwrap().entries, 0);
     assert_eq!(other.delete("build-cache").await.1, json!({"entries": 0, "bytes": 0}));

@@ -17,6 +17,7 @@ use super::fault::Fault;
 use super::run::Run;
 use super::sandbox::{Command, StepSandbox};
 use super::stage::{Stage, absolute};
+use crate::errors::lacks_key;
 use crate::state::Pull;
 
 /// A step that changes files. With the files that it starts from, this is all that its result depends on.
@@ -294,10 +295,20 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// The log has it, so with no secret in it a reader could test guesses of the step's variables. With no tenant in
+    /// it, a tenant could have the server test them.
+    async fn cache_key(&self, stage: &Stage, change: &Change<'_>) -> Result<Digest, ApiError> {
+        let run = self.run;
+        run.api.ensure_data_key(&run.caller).await?;
+        let inputs = (run.tenant(), stage.files(), stage.user(), stage.workdir(), change);
+        let keys = run.api.keys();
+        let key = keys.current().ok_or_else(lacks_key)?;
+        Ok(key.sign("build step", &[&Encoding::MessagePack.encode(&inputs)]).into())
+    }
+
     async fn change(&self, stage: &mut Stage, change: Change<'_>, heading: &str) -> Result<(), Fault> {
         let run = self.run;
-        let inputs = (stage.files(), stage.user(), stage.workdir(), &change);
-        let key = Digest::of(&[b"step", &Encoding::MessagePack.encode(&inputs)]);
+        let key = self.cache_key(stage, &change).await?;
         run.taken().used_keys.push(key);
         if let Some(files) = self.cached(key, stage.is_forced).await? {
             run.log.say(&format!("{heading} (cached)"));

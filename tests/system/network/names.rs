@@ -47,6 +47,7 @@ fn an_allowed_name_opens_its_own_site_on_any_port_and_nothing_else_leaves() {
             ("raw open.test 7007 SSH-2.0-x|", "SSH-2.0-x\r\n"),
             ("raw a.b.wild.test 7007 hello", "hello"),
             ("bulk open.test", "whole"),
+            ("letters open.test", "whole"),
             ("raw open.test 9 hello", "refused"),
             ("datagram open.test", "refused"),
             // Other sites at the same address.
@@ -58,6 +59,7 @@ fn an_allowed_name_opens_its_own_site_on_any_port_and_nothing_else_leaves() {
             ("raw open.test 8080 GET_/|Host:_other.test||", "reset"),
             ("raw open.test 8080 1_/_HTTP/1.1|Host:_other.test||", "reset"),
             (&format!("raw open.test 80 SSH-{}_/_HTTP/1.1|Host:_other.test||", "A".repeat(80)), "reset"),
+            ("method open.test other.test", "reset"),
             ("raw open.test 80 hello|", "reset"),
             ("raw open.test 80 CONNECT_open.test:80_HTTP/1.1|Host:_open.test||", "reset"),
             // The name decides where a request goes, and never leads to what the worker has closed.

@@ -99,7 +99,22 @@ def datagram(target: str) -> str:
 
 
 def bulk(target: str) -> str:
-    sent = b"\0" + os.urandom(4 << 20)
+    return echoed(target, b"\0" + os.urandom(4 << 20))
+
+
+def letters(target: str) -> str:
+    return echoed(target, b"A" * (1 << 20) + b"==\nand more")
+
+
+def method(target: str, site: str) -> str:
+    """Asks a server that echoes, so the end of a request with a very long method shows if it gets through."""
+    request = b"A" * 200_000 + f" / HTTP/1.1\r\nHost: {site}\r\n\r\n".encode()
+    with socket.create_connection((target, ECHO_PORT)) as server:
+        server.sendall(request)
+        return "whole" if server.makefile("rb").read(len(request)) == request else "cut"
+
+
+def echoed(target: str, sent: bytes) -> str:
     with socket.create_connection((target, ECHO_PORT)) as server:
 
         def send() -> None:

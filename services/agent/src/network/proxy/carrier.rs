@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::net::sockopt::set_socket_linger;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional_with_sizes};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, copy_bidirectional_with_sizes, copy_buf};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 
@@ -15,7 +15,7 @@ use super::connection::{COPY_BUFFER_BYTES, Connection};
 use super::http::{self, Scheme};
 use super::messages::ToRelay;
 use super::name_server;
-use super::opening::Opening;
+use super::opening::{LongLine, Opening};
 use super::state::Proxy;
 use crate::network::addresses::NAME_SERVER;
 use crate::network::refusals::Reason;
@@ -83,18 +83,60 @@ async fn carry(connection: &Rc<Connection>, mut client: TcpStream, mut server: T
         Opening::Other if !WEB_PORTS.contains(&connection.peer.port()) || is_ssh(&unsent) => {
             connection.assume_name()?;
         }
+        Opening::LongWord if !WEB_PORTS.contains(&connection.peer.port()) => {
+            connection.assume_name()?;
+            return carry_long_line(connection, client, server, unsent).await;
+        }
         // The client has closed its side with no word.
         Opening::Undecided => connection.assume_name()?,
-        _ if connection.is_open_by_address() => {
-            connection.assume_name()?;
-            connection.is_unchecked.set(true);
-        }
-        _ => return Err(connection.refuse(connection.target().name.as_deref(), Reason::Nameless)),
+        _ => allow_unchecked(connection)?,
     }
     server.write_all(&unsent).await?;
     drop(unsent);
     copy_bidirectional_with_sizes(&mut client, &mut server, COPY_BUFFER_BYTES, COPY_BUFFER_BYTES).await?;
     Ok(())
+}
+
+/// The connection could be for any site at its address, so that address itself must be open.
+fn allow_unchecked(connection: &Connection) -> io::Result<()> {
+    if !connection.is_open_by_address() {
+        return Err(connection.refuse(connection.target().name.as_deref(), Reason::Nameless));
+    }
+    connection.is_unchecked.set(true);
+    connection.assume_name()
+}
+
+/// Passes a long first word on as data, but not the end of its line if that would make it a request.
+async fn carry_long_line(
+    connection: &Connection,
+    mut client: TcpStream,
+    mut server: TcpStream,
+    unsent: Vec<u8>,
+) -> io::Result<()> {
+    let ((from_client, mut to_client), (from_server, mut to_server)) = (client.split(), server.split());
+    let mut from_client = BufReader::with_capacity(COPY_BUFFER_BYTES, from_client);
+    let out = async {
+        let (mut line, mut piece) = (LongLine::new(), unsent);
+        let mut opening = Opening::LongWord;
+        while matches!(opening, Opening::LongWord | Opening::Undecided) {
+            to_server.write_all(&piece).await?;
+            piece.resize(OPENING_BUFFER_BYTES, 0);
+            let length = from_client.read(&mut piece).await?;
+            piece.truncate(length);
+            opening = if length == 0 { Opening::Other } else { line.extend(&piece) };
+        }
+        if opening != Opening::Other {
+            allow_unchecked(connection)?;
+        }
+        to_server.write_all(&piece).await?;
+        copy_buf(&mut from_client, &mut to_server).await?;
+        to_server.shutdown().await
+    };
+    let back = async {
+        copy_buf(&mut BufReader::with_capacity(COPY_BUFFER_BYTES, from_server), &mut to_client).await?;
+        to_client.shutdown().await
+    };
+    tokio::try_join!(out, back).map(drop)
 }
 
 /// Its first line has at most 255 bytes. See RFC 4253, 4.2.

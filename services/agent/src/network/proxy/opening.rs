@@ -8,8 +8,8 @@ use super::dns::host_name;
 pub(super) const MAX_OPENING_BYTES: usize = 64 << 10;
 /// A first word that is longer is no usual method of HTTP.
 const MAX_METHOD_BYTES: usize = 64;
-/// Past this, a stream of letters is taken for data.
-const MAX_ODD_METHOD_BYTES: usize = MAX_OPENING_BYTES / 2;
+/// A first word that is longer may be data, and is not held back.
+const MAX_HELD_WORD_BYTES: usize = MAX_OPENING_BYTES / 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Opening {
@@ -25,6 +25,34 @@ pub enum Opening {
     Unfinished,
     /// This may be all that the client says before it waits for an answer.
     Undecided,
+    /// One word of letters, too long to hold back. It may still end as a method does, which [`LongLine`] tells.
+    LongWord,
+}
+
+/// Follows a connection that has begun with [`Opening::LongWord`].
+pub(super) struct LongLine {
+    /// A short word in the place of that one, and whatever has come after it.
+    said: Vec<u8>,
+    has_word_ended: bool,
+}
+
+impl LongLine {
+    pub fn new() -> Self {
+        Self { said: vec![b'A'; MAX_METHOD_BYTES + 1], has_word_ended: false }
+    }
+
+    /// What the connection is, with these bytes too.
+    pub fn extend(&mut self, mut bytes: &[u8]) -> Opening {
+        if !self.has_word_ended {
+            let Some(end) = bytes.iter().position(|byte| !is_of_token(byte)) else {
+                return Opening::LongWord;
+            };
+            bytes = &bytes[end..];
+            self.has_word_ended = true;
+        }
+        self.said.extend_from_slice(bytes);
+        Opening::of(&self.said)
+    }
 }
 
 impl Opening {
@@ -72,7 +100,8 @@ impl Opening {
             return Self::Other;
         }
         if end.is_none() {
-            return Self::Undecided;
+            let is_long_word = method_bytes == line.len() && method_bytes > MAX_HELD_WORD_BYTES;
+            return if is_long_word { Self::LongWord } else { Self::Undecided };
         }
         let rest = line[method_bytes..].trim_ascii();
         let holds = |word: &[u8]| rest.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word));
@@ -86,13 +115,14 @@ impl Opening {
     }
 }
 
+fn is_of_token(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte)
+}
+
 /// Some servers take any token of RFC 9110 for a method, and then more requests on the same connection.
 fn starts_with_odd_method((word, rest): (&[u8], &[u8])) -> bool {
-    let is_of_token = |byte: &u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte);
     let starts_target = |byte: &u8| byte.is_ascii_alphabetic() || b"/*".contains(byte);
-    word.len() <= MAX_ODD_METHOD_BYTES
-        && word.iter().all(is_of_token)
-        && rest.trim_ascii_start().first().is_none_or(starts_target)
+    word.iter().all(is_of_token) && rest.trim_ascii_start().first().is_none_or(starts_target)
 }
 
 #[cfg(test)]
@@ -135,6 +165,22 @@ mod tests {
             }
         }
         assert_eq!(Opening::of(&[&b"GET /"[..], &[b'a'; MAX_OPENING_BYTES]].concat()), Opening::Nameless);
+    }
+
+    #[test]
+    fn a_method_of_any_length_is_no_other_protocol() {
+        let word = vec![b'A'; 2 * MAX_OPENING_BYTES];
+        assert_eq!(Opening::of(&word), Opening::LongWord);
+        assert_eq!(Opening::of(&[&word[..], b" / HTTP/1.1\r\n"].concat()), Opening::Http);
+        for (end, whole) in [(&b"/1.1\r\n"[..], Opening::Http), (b"\r\n", Opening::Nameless)] {
+            let mut line = LongLine::new();
+            assert_eq!(
+                [line.extend(&word), line.extend(b"A / HTTP")],
+                [Opening::LongWord, Opening::Undecided]
+            );
+            assert_eq!(line.extend(end), whole);
+        }
+        assert_eq!(LongLine::new().extend(b"AA==\n"), Opening::Other);
     }
 
     #[test]

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use hyper::Method;
-use sandfleet_bus::internal::{Bus, ChunkCall, ChunkName, ChunkReader, Found};
-use sandfleet_events::{Digest, ErrorCode, PartId};
+use sandfleet_bus::internal::{Bus, ChunkCall, ChunkReader, Found};
+use sandfleet_events::{ChunkId, Digest, ErrorCode, PartId};
 use serde_json::{Value, json};
 
 use super::Fleet;
@@ -183,7 +183,7 @@ async fn a_worker_reads_only_its_own_sandboxes_parts_and_writes_to_no_closed_one
     let chunk = bus.ask_about_chunks::<Found>(&"w1".parse().unwrap(), &own, &[]).await.unwrap().chunk;
     assert!(!chunk.is_empty());
     let direct = async |worker: &str| {
-        let named = ChunkName { part: parts[0], name };
+        let named = ChunkId { part: parts[0], name };
         bus.ask_for_direct_chunk(&worker.parse().unwrap(), ChunkReader::Sandbox(uids[0]), named).await
     };
     until("NATS sends the chunk itself", async || direct("w1").await.as_ref() == Some(&chunk)).await;
@@ -366,7 +366,17 @@ async fn a_backup_with_no_blobs_pins_its_checkpoints_through_a_change_of_leader_
     fleet.cluster.http.delete("sandboxes/later").await;
     until("only the pinned parts are left", async || stored_parts(&bus).await == pinned).await;
 
-    fleet.restart_server_with("keep_pinned = '1s'").await;
+    // They go along when the operator moves to another store.
+    let s3 = S3::start().await;
+    fleet.restart_server_with(&s3.config()).await;
+    let listed = fleet.cluster.http.list("blobs?page_size=1").await;
+    assert_eq!(listed.len(), 2, "{listed:?}");
+    assert!(listed.iter().all(|blob| blob["bytes"].as_u64() > Some(FILE_BYTES) && blob["tenant"].is_null()));
+    assert_has(&json_of(&mut fleet.cluster.cli("operator blobs copy --to s3")).await, json!({"copied": 2}));
+    assert!(stored_parts(&bus).await.is_empty() && !objects_of_parts(&s3).await.is_empty());
+
+    fleet.restart_server_with(&format!("keep_pinned = '1s'\n{}", s3.config())).await;
+    until("the bucket has no part", async || objects_of_parts(&s3).await.is_empty()).await;
     until("the store is empty", async || bus.blob_bytes().await.unwrap() < 1000).await;
     assert!(bus.pin_pages().await.unwrap().is_empty());
 }

@@ -1,7 +1,7 @@
 //! The blobs that a state needs, held so that none is collected while a backup or a restore relies on it.
 
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use sandfleet_events::{ApiError, Checkpoint, Digest, ErrorCode, PartId};
@@ -86,10 +86,11 @@ impl Names {
         names
     }
 
-    pub fn to_pin(&self) -> Vec<Pinned> {
+    pub fn to_pin(&self) -> HashMap<Pinned, Option<u64>> {
         let images = self.images.keys().copied().map(Pinned::Image);
         let guests = self.guests.iter().copied().map(Pinned::Guest);
-        images.chain(guests).chain(self.parts.keys().copied().map(Pinned::Part)).collect()
+        let parts = self.parts.iter().map(|(&id, part)| (Pinned::Part(id), Some(part.bytes)));
+        images.chain(guests).map(|what| (what, None)).chain(parts).collect()
     }
 
     pub fn is_empty(&self) -> bool {

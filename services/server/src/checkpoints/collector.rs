@@ -35,7 +35,7 @@ struct Sweep<'a> {
     store: PartStore,
     /// Where the next round's listing begins.
     next: Option<String>,
-    /// The named parts that this sweep has found so far, and that the last whole one found.
+    /// The named or pinned parts that this sweep has found so far, and that the last whole one found.
     named_so_far: usize,
     named: usize,
     owner: Option<PartsOwner>,
@@ -163,9 +163,13 @@ impl<'a> Sweep<'a> {
         }
         let Listing { parts, next } = self.store.list(from).await?;
         let earlier_before = self.earlier_before(!parts.is_empty()).await?;
-        let (named, unnamed): (Vec<_>, Vec<_>) =
+        let (named, mut unnamed): (Vec<_>, Vec<_>) =
             parts.into_iter().partition(|&part| api.view.names_part(part));
         self.named_so_far += named.len();
+        if !unnamed.is_empty() {
+            let pins = api.pins().await?;
+            self.named_so_far += unnamed.extract_if(.., |part| pins.has(Pinned::Part(*part))).count();
+        }
         if next.is_none() {
             self.named = self.named_so_far;
         }

@@ -1,4 +1,5 @@
-//! The blobs as an operator lists and copies them: first the parts that the log names, and then the sealed blobs.
+//! The blobs as an operator lists and copies them: first the parts that the log names or a backup pins, and then the
+//! sealed blobs.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -10,13 +11,13 @@ use sandfleet_blobs::{BlobEntry, BlobKind, PartStore, StoreKind};
 use sandfleet_events::{ApiError, Checkpoint, Digest, Page, PartId, TenantId};
 use sandfleet_model::{View, foreign_page_token};
 
-use crate::state::{Api, Freshness, NamedPart, NamedParts};
+use crate::state::{Api, Freshness, NamedPart, NamedParts, Pinned, Pins};
 
 /// It takes a look at every sandbox to find the parts, so the later pages of a list share one look.
 const CATALOG_TTL: Duration = Duration::from_mins(1);
 const LOOKS_AT_ONCE: usize = 16;
 
-fn named_parts(view: &View) -> NamedParts {
+fn named_parts(view: &View, pins: &Pins) -> NamedParts {
     let state = view.snapshot();
     let mut parts = BTreeMap::new();
     let mut add = |checkpoint: Option<&Arc<Checkpoint>>, tenant: Option<&TenantId>| {
@@ -30,6 +31,11 @@ fn named_parts(view: &View) -> NamedParts {
     }
     for template in state.templates() {
         add(template.checkpoint.as_ref(), template.tenant.as_ref());
+    }
+    for pin in pins.in_force() {
+        if let Pinned::Part(id) = pin.what {
+            parts.entry(id).or_insert(NamedPart { bytes: pin.bytes.unwrap_or(0), tenant: None });
+        }
     }
     parts
 }
@@ -61,7 +67,8 @@ impl Api {
         if let Some(last) = last.filter(|last| will_do(last)) {
             return Ok(last);
         }
-        let parts = Arc::new(self.scan(Freshness::Fresh, named_parts).await?);
+        let pins = self.pins().await?;
+        let parts = Arc::new(self.scan(Freshness::Fresh, move |view| named_parts(view, &pins)).await?);
         let mut memory = self.blobs.memory();
         memory.named_parts = Arc::downgrade(&parts);
         let kept = Arc::clone(&parts);
@@ -114,7 +121,7 @@ impl Api {
         let Some(id) = BlobEntry::part_of(digest) else { return self.copy_sealed(digest, to).await };
         self.bucket_of(to)?;
         let missing = || ApiError::not_found(format!("no checkpoint has part {id}"));
-        if !self.read(Freshness::Fresh).await?.names_part(id) {
+        if !self.read(Freshness::Fresh).await?.names_part(id) && !self.pins().await?.has(Pinned::Part(id)) {
             return Err(missing());
         }
         let part = self

@@ -20,14 +20,17 @@ pub(crate) struct Pin {
     pub what: Pinned,
     /// Its end is not stored, so that an operator can shorten it.
     pub since: Timestamp,
+    /// The size of a part, which no store tells cheaply.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
 }
 
 #[derive(Default)]
 pub(crate) struct Pins {
     /// What they were read from.
     pub pages: BTreeSet<Uid>,
-    /// The time of the latest backup that has pinned each.
-    since: HashMap<Pinned, Timestamp>,
+    /// That of the latest backup that has pinned each.
+    pins: HashMap<Pinned, Pin>,
     latest: Timestamp,
     lifetime: Duration,
 }
@@ -37,10 +40,10 @@ impl Pins {
         Self { lifetime, ..Self::default() }
     }
 
-    pub fn add(&mut self, Pin { what, since }: Pin) {
-        let known = self.since.entry(what).or_insert(since);
-        *known = since.max(*known);
-        self.latest = since.max(self.latest);
+    pub fn add(&mut self, pin: Pin) {
+        let known = self.pins.entry(pin.what).or_insert(pin);
+        known.since = pin.since.max(known.since);
+        self.latest = pin.since.max(self.latest);
     }
 
     fn holds_since(&self, since: Timestamp) -> bool {
@@ -48,17 +51,14 @@ impl Pins {
     }
 
     pub fn has(&self, what: Pinned) -> bool {
-        self.since.get(&what).is_some_and(|&since| self.holds_since(since))
+        self.pins.get(&what).is_some_and(|pin| self.holds_since(pin.since))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.since.is_empty() || !self.holds_since(self.latest)
+        self.pins.is_empty() || !self.holds_since(self.latest)
     }
 
     pub fn in_force(&self) -> impl Iterator<Item = Pin> {
-        self.since
-            .iter()
-            .filter(|(_, since)| self.holds_since(**since))
-            .map(|(&what, &since)| Pin { what, since })
+        self.pins.values().copied().filter(|pin| self.holds_since(pin.since))
     }
 }

@@ -4,7 +4,7 @@
 //! backup writes new pages with its own pins and all that still hold, and only then deletes the pages that it has
 //! read. So a name is stored about once however many backups pin it, and two backups at once lose none.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use sandfleet_events::{ApiError, Encoding, Timestamp, Uid};
@@ -45,16 +45,16 @@ impl Api {
         Ok(Arc::clone(&known))
     }
 
-    /// Gives when the pins end. Safe to repeat, and to cancel.
-    pub async fn pin(&self, names: &[Pinned]) -> Result<Timestamp, ApiError> {
+    /// Parts come with their sizes. Gives when the pins end. Safe to repeat, and to cancel.
+    pub async fn pin(&self, names: &HashMap<Pinned, Option<u64>>) -> Result<Timestamp, ApiError> {
         let bus = &self.link()?.bulk;
         let earlier = self.pins().await?;
         // By a wrong wall clock, every earlier pin could seem to have ended.
         let now =
             crate::clock::known().ok_or_else(|| try_again("this server has not heard the log's time"))?;
-        let own = names.iter().map(|&what| Pin { what, since: now });
-        let renewed: HashSet<_> = names.iter().collect();
-        let all: Vec<_> = earlier.in_force().filter(|pin| !renewed.contains(&pin.what)).chain(own).collect();
+        let own = names.iter().map(|(&what, &bytes)| Pin { what, since: now, bytes });
+        let all: Vec<_> =
+            earlier.in_force().filter(|pin| !names.contains_key(&pin.what)).chain(own).collect();
         for pins in all.chunks(PINS_PER_PAGE) {
             let page = Encoding::MessagePack.encode(&Page { pins: pins.to_vec() }).into();
             bus.add_pin_page(Uid(rand::random()), page).await.map_err(try_again)?;
@@ -80,7 +80,11 @@ mod tests {
 
     #[test]
     fn a_full_page_of_the_longest_pins_fits_a_message_and_reads_back() {
-        let pin = Pin { what: Pinned::Image(Digest::of(&[b"an image"])), since: Timestamp::from_millis(1) };
+        let pin = Pin {
+            what: Pinned::Image(Digest::of(&[b"an image"])),
+            since: Timestamp::from_millis(1),
+            bytes: None,
+        };
         let bytes = Encoding::MessagePack.encode(&Page { pins: vec![pin; PINS_PER_PAGE] });
         assert!(bytes.len() < MAX_MESSAGE_BYTES - 4096);
         assert_eq!(Encoding::MessagePack.decode::<Page>(&bytes).unwrap().pins.len(), PINS_PER_PAGE);

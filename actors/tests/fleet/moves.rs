@@ -120,6 +120,27 @@ async fn a_drain_moves_what_can_move_and_its_deadline_ends_only_the_rest() {
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
+async fn a_drain_says_what_it_waits_for() {
+    let world = with_sandbox(json!({})).await;
+    let assert_says = |words: &str| {
+        let message = world.worker("w1").status.message.unwrap();
+        assert!(message.contains(words), "{message}");
+    };
+    world.claim("fixed", json!({"movable": false})).await;
+    assert_eq!(world.worker("w1").status.message, None);
+    drain(&world, None).await;
+    pass(1).await;
+    assert_says("movable set to false");
+    world.leader.fleet.release(key("fixed")).await.unwrap();
+    pass(1).await;
+    assert_says("waits for another worker");
+    world.agent("w1", |agent| agent.saves = Saving::Fails(SaveFailureCause::Memory));
+    world.join_saving(&["w2"]).await;
+    pass(2).await;
+    assert_says("its last save failed: it went wrong");
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
 async fn with_no_room_a_drained_sandbox_is_saved_in_time_and_goes_on_by_itself_when_room_comes() {
     let world = with_sandbox(json!({"ttl_seconds": 3600})).await;
     drain(&world, Some(100)).await;

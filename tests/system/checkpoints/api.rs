@@ -172,10 +172,10 @@ async fn the_rust_client_and_the_cli_pause_resume_and_move_alike() {
     assert_says(&refusal_of(&mut cli("move b")).await, "movable");
     // A sandbox that is still on its worker is hibernated first.
     json_of(&mut cli("pause a")).await;
-    assert_has(
-        &json_of(&mut cli("resume a --no-memory --ttl 5m")).await["status"],
-        json!({"state": "running"}),
-    );
+    let (code, resumed, said) = outcome(&mut cli("resume a --no-memory --ttl 5m --json")).await;
+    assert_eq!(code, 0, "{said}");
+    assert_has(&serde_json::from_str(&resumed).unwrap(), json!({"status": {"state": "running"}}));
+    assert_says(&said, "dropping the memory, processes and output of sandbox a");
     let wakes = fleet.cluster.http.history("type=SandboxWoken").await;
     assert_has(wakes.last().unwrap(), json!({"resumption": {"keeps": "files", "ttl_seconds": 300}}));
     fleet.finish().await;

@@ -10,7 +10,11 @@ use crate::records::worker::WorkerRecord;
 
 impl View {
     pub fn worker(&self, id: &WorkerId) -> Result<Worker, ApiError> {
-        self.workers.by_id.get(id).map(|record| record.show()).ok_or_else(|| no_such_worker(id))
+        let record = self.workers.by_id.get(id).map(|record| Arc::clone(&record));
+        let record = record.ok_or_else(|| no_such_worker(id))?;
+        let mut worker = record.show();
+        worker.status.message = self.explain_drain(&record);
+        Ok(worker)
     }
 
     /// In the order of their ids.

@@ -6,7 +6,8 @@ use anyhow::ensure;
 use clap::Args;
 use hyper::StatusCode;
 use sandfleet_events::{
-    MoveOptions, PauseOptions, PauseWait, ResumeOptions, Sandbox, SandboxId, Timestamp, WorkerId,
+    MoveOptions, PauseOptions, PauseWait, ResumeOptions, Sandbox, SandboxId, SandboxState, Saved, Timestamp,
+    WorkerId,
 };
 
 use crate::arguments::{Global, duration, seconds, word};
@@ -76,9 +77,25 @@ pub async fn resume(global: &Global, client: &Client, arguments: Resume) -> anyh
     options.ttl_seconds = ttl;
     options.shutdown_time = shutdown_time;
     options.memory = no_memory.then_some(false);
+    if no_memory {
+        output::note(describe_loss(&client.call(&Call::get(format_args!("sandboxes/{id}"))).await?));
+    }
     let call = Call::post(format_args!("sandboxes/{id}/resume"), &options);
     let unfinished = "it does not run yet, and the resume goes on: try again to wait for it";
     send(global, client, call, timeout, "resuming", unfinished).await
+}
+
+/// What a resume with no memory does to this sandbox.
+fn describe_loss(Sandbox { id, status, .. }: &Sandbox) -> String {
+    if status.state != SandboxState::Paused {
+        return format!(
+            "sandbox {id} is {}, and --no-memory applies only to one that is paused",
+            status.state
+        );
+    }
+    let has_memory = status.worker.is_some() || status.saved == Some(Saved::Memory);
+    let lost = if has_memory { "memory, processes and output" } else { "output" };
+    format!("dropping the {lost} of sandbox {id}. It keeps its files, and runs its command again")
 }
 
 pub async fn move_sandbox(global: &Global, client: &Client, arguments: Move) -> anyhow::Result<()> {

@@ -2,7 +2,7 @@
 
 mod show;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use clap::{Args, Subcommand};
@@ -19,6 +19,8 @@ use crate::everywhere;
 use crate::output;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
+/// After so long with no change, a wait for a drain says what holds it up.
+const STALL_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Subcommand)]
 pub enum WorkerCommand {
@@ -198,13 +200,22 @@ pub async fn run(global: &Global, command: WorkerCommand) -> anyhow::Result<()> 
 
 async fn wait_until_retired(client: &Client, mut worker: Worker) -> anyhow::Result<Worker> {
     let spinner = output::progress("draining", None);
+    let mut stalled_at: Option<Instant> = None;
     while worker.status.state == WorkerState::Draining {
-        spinner.set_message(match worker.status.sandboxes {
-            0 => format!("worker {} is empty, and waits for its agent to say so", worker.id),
-            count => format!("worker {} still holds {count} sandboxes", worker.id),
-        });
+        spinner
+            .set_message(format!("worker {} still holds {} sandboxes", worker.id, worker.status.sandboxes));
         tokio::time::sleep(POLL_INTERVAL).await;
-        worker = client.call(&Call::get(format_args!("workers/{}", worker.id))).await?;
+        let later: Worker = client.call(&Call::get(format_args!("workers/{}", worker.id))).await?;
+        if later.status.sandboxes != worker.status.sandboxes || later.status.message != worker.status.message
+        {
+            stalled_at = Some(Instant::now() + STALL_TIME);
+        }
+        worker = later;
+        if let Some(message) = &worker.status.message
+            && stalled_at.take_if(|at| *at <= Instant::now()).is_some()
+        {
+            spinner.suspend(|| output::note(format_args!("worker {}: {message}", worker.id)));
+        }
     }
     if worker.status.state != WorkerState::Retired {
         bail!("worker {} is {} again: someone called the drain off", worker.id, worker.status.state);

@@ -40,6 +40,7 @@ impl Shown for Worker {
         let more = [
             ("cordoned by", or_empty(self.status.cordoned_by)),
             ("drain ends", or_empty(self.status.drain_deadline.map(relative))),
+            ("drain", or_empty(self.status.message.as_ref())),
             ("group", or_empty(self.group.as_ref())),
             ("labels", self.labels.to_string()),
             ("agent's labels", self.status.labels.to_string()),

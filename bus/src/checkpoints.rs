@@ -12,7 +12,7 @@ use async_nats::jetstream::message::PublishMessage;
 use async_nats::{Request, Subject};
 use bytes::{Buf, Bytes};
 use sandfleet_events::{
-    ApiError, Checkpoint, Digest, Encoding, LogId, PartId, SandboxUid, Timestamp, WorkerId,
+    ApiError, Checkpoint, ChunkId, Digest, Encoding, LogId, PartId, SandboxUid, Timestamp, WorkerId,
 };
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
@@ -48,7 +48,7 @@ pub enum ChunkCall {
     /// NATS itself answers with the chunk, if the server lets it. Any other answer means: use `Get`.
     GetDirect { reader: ChunkReader, part: PartId, name: Digest },
     /// Is answered once the worker that the sandbox moves to has these chunks in its cache.
-    Forward { part: PartId, chunks: Vec<ChunkName> },
+    Forward { part: PartId, chunks: Vec<ChunkId> },
     /// Says whether the region has this guest's program. If not, the server fetches it through a tunnel: ask again.
     OfferGuest { part: PartId, digest: Digest, bytes: u64 },
     /// Gives the size of the guest's program that the sandbox's checkpoint needs.
@@ -64,12 +64,6 @@ pub enum ChunkReader {
     Save(PartId),
     /// The chunk is of this open part or of its base, and the sandbox is to move to the worker.
     Move(PartId),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ChunkName {
-    pub part: PartId,
-    pub name: Digest,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -160,7 +154,7 @@ impl Bus {
         &self,
         worker: &WorkerId,
         reader: ChunkReader,
-        chunk: ChunkName,
+        chunk: ChunkId,
     ) -> Option<Bytes> {
         let call = ChunkCall::GetDirect { reader, part: chunk.part, name: chunk.name };
         let request = Request::new().payload(encode(CALL, &call, &[])).timeout(Some(DIRECT_TIMEOUT));

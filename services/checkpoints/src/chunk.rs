@@ -11,10 +11,10 @@
 use bytes::{BufMut, Bytes};
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hmac;
-use sandfleet_events::{CheckpointKey, Digest, PartId};
+use sandfleet_events::{CheckpointKey, ChunkId, Digest, PartId};
 
 use crate::error::FormatError;
-use crate::manifest::{CHUNK_PLAIN_BYTES, ChunkId, Fingerprint};
+use crate::manifest::{CHUNK_PLAIN_BYTES, Fingerprint};
 
 /// Of chunks and of the manifests in them. Every later release must read it.
 const FORMAT: u8 = 1;

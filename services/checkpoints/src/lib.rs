@@ -19,6 +19,7 @@ mod unpack;
 pub use chunk::{Keys, MAX_CHUNK_BYTES, Sealed, is_intact};
 pub use error::FormatError;
 pub use folder::{Folder, Page};
-pub use manifest::{ChunkId, Layout, MAX_METADATA_BYTES, MEMORY_FOLDER, PageTable, Root};
+pub use manifest::{Layout, MAX_METADATA_BYTES, MEMORY_FOLDER, PageTable, Root};
 pub use plan::{Base, Manifest, Plan};
+pub use sandfleet_events::ChunkId;
 pub use unpack::Unpacker;

@@ -6,7 +6,7 @@
 //! Another worker wrote the manifest, so nothing in it is believed before it has been checked.
 
 use bytes::{Buf, BufMut};
-use sandfleet_events::{Digest, MAX_PARTS, PartId};
+use sandfleet_events::{ChunkId, Digest, MAX_PARTS, PartId};
 
 use crate::error::FormatError;
 
@@ -23,12 +23,6 @@ pub(crate) const MAX_PATH_BYTES: usize = 1024;
 const MAX_TABLE_CHUNKS: usize = 2048;
 
 pub(crate) type Fingerprint = [u8; 16];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ChunkId {
-    pub part: PartId,
-    pub name: Digest,
-}
 
 /// Its chunks are all in the checkpoint's own part.
 #[derive(Debug, PartialEq)]

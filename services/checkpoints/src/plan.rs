@@ -7,12 +7,12 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt};
-use sandfleet_events::{Digest, MAX_PARTS, Part, PartId};
+use sandfleet_events::{ChunkId, Digest, MAX_PARTS, Part, PartId};
 
 use crate::chunk::{Keys, Sealed};
 use crate::folder::{Folder, Page};
 use crate::manifest::{
-    CHUNK_PLAIN_BYTES, Chunk, ChunkId, Extent, Fingerprint, KnownPage, Layout, MAX_METADATA_BYTES, MAX_PAGES,
+    CHUNK_PLAIN_BYTES, Chunk, Extent, Fingerprint, KnownPage, Layout, MAX_METADATA_BYTES, MAX_PAGES,
     PAGE_BYTES, PageTable, PartSize, Root, Slice,
 };
 

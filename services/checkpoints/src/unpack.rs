@@ -5,10 +5,10 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use sandfleet_events::Saved;
+use sandfleet_events::{ChunkId, Saved};
 
 use crate::error::FormatError;
-use crate::manifest::{Chunk, ChunkId, Entry, Extent, Layout};
+use crate::manifest::{Chunk, Entry, Extent, Layout};
 
 pub struct Unpacker {
     entries: Vec<Entry>,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use backon::Retryable;
 use futures::{StreamExt, TryStreamExt, stream};
-use sandfleet_bus::internal::{ChunkCall, ChunkName, ChunkReader, MAX_FORWARDED_CHUNKS, retry_policy};
+use sandfleet_bus::internal::{ChunkCall, ChunkReader, MAX_FORWARDED_CHUNKS, retry_policy};
 use sandfleet_checkpoints::{ChunkId, is_intact};
 use sandfleet_events::PartId;
 use tokio::task::spawn_blocking;
@@ -35,8 +35,7 @@ impl Chunks {
     pub async fn forward(&self, precopy: &Precopy) -> anyhow::Result<()> {
         let remote = self.remote()?;
         let part = precopy.part;
-        let chunks: Vec<_> =
-            precopy.base.layout.chunks().map(|ChunkId { part, name }| ChunkName { part, name }).collect();
+        let chunks: Vec<_> = precopy.base.layout.chunks().collect();
         let calls: Vec<_> = chunks
             .chunks(MAX_FORWARDED_CHUNKS)
             .map(|chunks| ChunkCall::Forward { part, chunks: chunks.to_vec() })
@@ -52,9 +51,8 @@ impl Chunks {
     }
 
     /// Answers `Service::Prefetch`. This worker has no key yet, so the chunks are verified when they are read.
-    pub async fn prefetch(self: &Arc<Self>, save: PartId, chunks: Vec<ChunkName>) -> anyhow::Result<()> {
+    pub async fn prefetch(self: &Arc<Self>, save: PartId, chunks: Vec<ChunkId>) -> anyhow::Result<()> {
         ensure!(chunks.len() <= MAX_FORWARDED_CHUNKS, "a call names at most {MAX_FORWARDED_CHUNKS} chunks");
-        let chunks: Vec<_> = chunks.iter().map(|&ChunkName { part, name }| ChunkId { part, name }).collect();
         let _hold = self.cache.hold(chunks.iter().map(|chunk| chunk.part).collect());
         let own = Arc::clone(self);
         let fetch = move |chunk| Arc::clone(&own).prefetch_one(save, chunk);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use backon::Retryable;
 use bytes::Bytes;
 use sandfleet_blobs::UrlClient;
-use sandfleet_bus::internal::{Bus, ChunkCall, ChunkFrame, ChunkName, ChunkReader, Found, retry_policy};
+use sandfleet_bus::internal::{Bus, ChunkCall, ChunkFrame, ChunkReader, Found, retry_policy};
 use sandfleet_checkpoints::{ChunkId, MAX_CHUNK_BYTES, Sealed};
 use sandfleet_events::{ApiError, Digest, ErrorCode, PartId, WorkerId};
 use serde::de::DeserializeOwned;
@@ -162,7 +162,6 @@ impl Remote {
         reader: ChunkReader,
         chunk: ChunkId,
     ) -> anyhow::Result<Option<Bytes>> {
-        let chunk = ChunkName { part: chunk.part, name: chunk.name };
         let remote = Arc::clone(self);
         self.transfer(async move { Ok(remote.bus.ask_for_direct_chunk(&remote.worker, reader, chunk).await) })
             .await

@@ -67,8 +67,9 @@ impl Source {
             Err(error) if looks_like_path => Err(error.into()),
             Err(_) => text
                 .parse()
-                .and_then(|reference| {
-                    Self::of_registry(Registry::new(reference, Caller::Machine, crypto)?, platform)
+                .and_then(|reference: Reference| {
+                    let registry = Registry::new(reference.clone(), Caller::Machine, crypto)?;
+                    Self::of_registry(registry, &reference, platform)
                 })
                 .context("no file or folder has that name, so it was taken for a registry's"),
         };
@@ -88,22 +89,14 @@ impl Source {
             asked = asked.at_mirror(&format!("http://{}", asked.host))?;
         }
         let registry = Registry::new(asked, Caller::Sandbox { login, authorities }, crypto)?;
-        let top = registry.top_manifest()?;
-        let image = oci::resolve(&registry, &top, &Platform::default())?;
-        let name = reference.pinned(Digest::of(&[&top]));
-        Ok(Self {
-            image,
-            name,
-            lacks_programs: false,
-            defaults: Defaults::default(),
-            store: Box::new(registry),
-        })
+        Self::of_registry(registry, reference, &Platform::default())
     }
 
-    fn of_registry(registry: Registry, platform: &Platform) -> anyhow::Result<Self> {
+    /// The image is named by `reference`, though the registry may be a mirror.
+    fn of_registry(registry: Registry, reference: &Reference, platform: &Platform) -> anyhow::Result<Self> {
         let top = registry.top_manifest()?;
         let image = oci::resolve(&registry, &top, platform)?;
-        let name = registry.reference.pinned(Digest::of(&[&top]));
+        let name = reference.pinned(Digest::of(&[&top]));
         Ok(Self {
             image,
             name,

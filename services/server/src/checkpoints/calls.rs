@@ -9,11 +9,10 @@ use futures::future::try_join_all;
 use sandfleet_actors::{FairShares, Party};
 use sandfleet_blobs::{PartStore, StoreKind};
 use sandfleet_bus::internal::{
-    Begun, ChunkCall, ChunkFrame, ChunkName, Delivery, Found, MAX_FORWARDED_CHUNKS, Outgoing, Service,
-    TunnelRequest,
+    Begun, ChunkCall, ChunkFrame, Delivery, Found, MAX_FORWARDED_CHUNKS, Outgoing, Service, TunnelRequest,
 };
 use sandfleet_checkpoints::{MAX_CHUNK_BYTES, is_intact};
-use sandfleet_events::{ApiError, Checkpoint, Digest, ErrorCode, PartId, WorkerId};
+use sandfleet_events::{ApiError, Checkpoint, ChunkId, Digest, ErrorCode, PartId, WorkerId};
 use serde::de::IgnoredAny;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, timeout};
@@ -205,7 +204,7 @@ impl Calls {
     }
 
     /// The new worker's own right is checked at each chunk that it asks for.
-    async fn forward(&self, worker: &WorkerId, save: PartId, chunks: Vec<ChunkName>) -> Result<(), ApiError> {
+    async fn forward(&self, worker: &WorkerId, save: PartId, chunks: Vec<ChunkId>) -> Result<(), ApiError> {
         let sandbox = self.api.check_may_write(worker, save).await?.sandbox;
         if chunks.len() > MAX_FORWARDED_CHUNKS {
             return Err(ApiError::invalid(format!("a call forwards at most {MAX_FORWARDED_CHUNKS} chunks")));

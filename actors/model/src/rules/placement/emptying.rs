@@ -12,7 +12,6 @@ use super::placer::{Placer, Step};
 use crate::limits::MOVES_AT_ONCE;
 use crate::records::sandbox::SandboxRecord;
 use crate::rules::commands::actors::WorkerCommand;
-use crate::rules::commands::notices::URGENT_WITHIN;
 use crate::rules::commands::output::PlannerTell;
 
 /// All that decides whether a sandbox has a destination, but for its platform.
@@ -70,11 +69,7 @@ impl Placer {
         else {
             return;
         };
-        let is_forced = member.availability.is_agent_stopping()
-            || member
-                .availability
-                .drain_deadline
-                .is_some_and(|deadline| deadline <= step.now + URGENT_WITHIN);
+        let is_forced = member.availability.is_drain_urgent(step.now);
         // A draining Worker has its saved sandboxes hibernate itself.
         if !self.moves.draining.contains(&worker) {
             let saved = member.sandboxes().filter(|&uid| self.members.saved.contains(&(worker, uid)));

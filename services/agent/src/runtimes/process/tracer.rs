@@ -9,6 +9,7 @@ use backon::BlockingRetryable;
 use sandfleet_bus::internal::retry_policy;
 
 use crate::cgroups::Cgroup;
+use crate::procfs;
 
 const ACKNOWLEDGE_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_micros(200);
@@ -39,10 +40,5 @@ fn awaited_by(tracer: u32) -> Option<u32> {
 }
 
 fn tracer_of(thread: u32) -> Option<u32> {
-    let status = fs::read(format!("/proc/{thread}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix("TracerPid:")?.trim().parse().ok())
-        .filter(|&pid| pid != 0)
+    procfs::number(&procfs::read(format!("/proc/{thread}/status")), "TracerPid:").filter(|&pid| pid != 0)
 }

@@ -11,6 +11,55 @@ pub(super) const FILES: &str = "files.img";
 /// Two magic numbers. Each entry after them has its length in four bytes.
 const HEADER_BYTES: usize = 8;
 
+/// An entry of [`FILES`], of the kinds that are rewritten. The fields' numbers are those of CRIU's `fdinfo.proto`,
+/// `regfile.proto` and `tty.proto`.
+#[derive(Message)]
+pub(super) struct OpenFile {
+    #[prost(int32, required, tag = "1")]
+    pub kind: i32,
+    #[prost(uint32, required, tag = "2")]
+    pub id: u32,
+    #[prost(message, optional, tag = "3")]
+    pub regular: Option<RegularFile>,
+    #[prost(message, optional, tag = "19")]
+    pub terminal: Option<OpenTerminal>,
+}
+
+/// This has all the fields but those that CRIU checks.
+#[derive(Message)]
+pub(super) struct RegularFile {
+    #[prost(uint32, required, tag = "1")]
+    pub id: u32,
+    #[prost(uint32, required, tag = "2")]
+    pub flags: u32,
+    #[prost(uint64, required, tag = "3")]
+    pub position: u64,
+    #[prost(bytes = "vec", required, tag = "5")]
+    pub owner: Vec<u8>,
+    #[prost(bytes = "vec", required, tag = "6")]
+    pub path: Vec<u8>,
+    #[prost(sint32, optional, tag = "7")]
+    pub mount: Option<i32>,
+    #[prost(bool, optional, tag = "9")]
+    pub is_external: Option<bool>,
+}
+
+/// This has all the fields, since it is written again.
+#[derive(Clone, Message)]
+pub(super) struct OpenTerminal {
+    #[prost(uint32, required, tag = "1")]
+    pub id: u32,
+    #[prost(uint32, required, tag = "2")]
+    pub terminal: u32,
+    #[prost(uint32, required, tag = "3")]
+    pub flags: u32,
+    #[prost(bytes = "vec", required, tag = "4")]
+    pub owner: Vec<u8>,
+    /// The entry that has its path.
+    #[prost(uint32, optional, tag = "6")]
+    pub path: Option<u32>,
+}
+
 /// CRIU writes no image that would have no entry.
 pub(super) fn read<T: Message + Default>(images: &Path, name: &str) -> anyhow::Result<Vec<T>> {
     match fs::read(images.join(format!("{name}.img"))) {

@@ -12,6 +12,7 @@ use std::path::Path;
 use anyhow::anyhow;
 use rustix::param::page_size;
 
+use crate::procfs;
 use crate::runtime::SaveError;
 use crate::runtimes::process::pagemap::{Process, Search, pid_namespace_of};
 use crate::runtimes::process::{Dump, check_room};
@@ -19,18 +20,12 @@ use crate::runtimes::process::{Dump, check_room};
 /// A dump may come to so many times the sandbox's limit.
 const MAX_GROWTH: u64 = 8;
 
-/// A number in the process's `status`.
-fn status(process: &Process, field: &str) -> Option<u64> {
-    let status = fs::read(process.path("status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok())
-}
-
 /// Its parent, if that runs the same program.
 fn forked_from(process: &Process, pid_namespace: &Path) -> Option<Process> {
     let program =
         |process: &Process| fs::metadata(process.path("exe")).ok().map(|file| (file.dev(), file.ino()));
-    let parent = Process::open(status(process, "PPid:")?.try_into().ok()?, pid_namespace)?;
+    let parent =
+        Process::open(procfs::number(&procfs::read(process.path("status")), "PPid:")?, pid_namespace)?;
     (program(&parent)? == program(process)?).then_some(parent)
 }
 
@@ -69,7 +64,8 @@ pub(super) fn check(dump: &Dump) -> Result<(), SaveError> {
     let namespace = pid_namespace_of(dump.pid)?;
     let processes = || dump.cgroup.members().into_iter().filter_map(|pid| Process::open(pid, &namespace));
     let kib = |process: Process| {
-        ["RssAnon:", "VmSwap:"].into_iter().filter_map(move |field| status(&process, field))
+        let status = procfs::read(process.path("status"));
+        ["RssAnon:", "VmSwap:"].into_iter().filter_map(move |field| procfs::number::<u64>(&status, field))
     };
     let dumped = processes().flat_map(kib).sum::<u64>() << 10;
     let limit = dump.spec.memory_bytes();

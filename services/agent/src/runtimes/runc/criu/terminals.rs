@@ -13,7 +13,7 @@ use std::path::Path;
 use anyhow::Context;
 use prost::Message;
 
-use super::images::{FILES, entries_in, read, write};
+use super::images::{FILES, OpenFile, OpenTerminal, entries_in, read, write};
 
 const PSEUDO_TERMINAL: i32 = 1;
 const OUTSIDE_TERMINAL: i32 = 5;
@@ -51,32 +51,6 @@ struct Terminal {
     device: u32,
 }
 
-/// This has all the fields of a terminal's file, since it is written again.
-#[derive(Message)]
-struct OpenFile {
-    #[prost(int32, required, tag = "1")]
-    kind: i32,
-    #[prost(uint32, required, tag = "2")]
-    id: u32,
-    #[prost(message, optional, tag = "19")]
-    terminal: Option<OpenTerminal>,
-}
-
-#[derive(Clone, Message)]
-struct OpenTerminal {
-    #[prost(uint32, required, tag = "1")]
-    id: u32,
-    #[prost(uint32, required, tag = "2")]
-    terminal: u32,
-    #[prost(uint32, required, tag = "3")]
-    flags: u32,
-    #[prost(bytes = "vec", required, tag = "4")]
-    owner: Vec<u8>,
-    /// The entry that has its path.
-    #[prost(uint32, optional, tag = "6")]
-    path: Option<u32>,
-}
-
 pub(super) fn external_key() -> io::Result<String> {
     let device = fs::metadata("/dev/tty")?;
     Ok(format!("tty[{:x}:{:x}]", device.rdev(), device.dev()))
@@ -106,7 +80,7 @@ pub(super) fn rewrite(images: &Path) -> anyhow::Result<()> {
                 let slave =
                     slave.context("a process has /dev/tty open, and none has its terminal open by name")?;
                 let terminal = Some(OpenTerminal { terminal: slave.terminal, path: slave.path, ..open });
-                OpenFile { kind: file.kind, id: file.id, terminal }.encode_to_vec()
+                OpenFile { kind: file.kind, id: file.id, regular: None, terminal }.encode_to_vec()
             }
             None => entry.to_vec(),
         };

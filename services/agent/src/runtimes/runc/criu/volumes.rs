@@ -1,8 +1,7 @@
 //! Keeps volumes out of a dump, and lets their files change before its restore.
 //!
 //! CRIU refuses to restore an open file whose size, mode or build id differs from what it noted. Other sandboxes write
-//! in a volume too, so those notes are taken out. The fields' numbers are those of CRIU's `fdinfo.proto` and
-//! `regfile.proto`.
+//! in a volume too, so those notes are taken out.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -11,38 +10,9 @@ use std::path::Path;
 
 use prost::Message;
 
-use super::images::{FILES, entries_in, write};
+use super::images::{FILES, OpenFile, RegularFile, entries_in, write};
 use crate::runtimes::oci::stage;
 use crate::runtimes::process::{SavedMount, Slot, slot_of};
-
-#[derive(Message)]
-struct OpenFile {
-    #[prost(int32, required, tag = "1")]
-    kind: i32,
-    #[prost(uint32, required, tag = "2")]
-    id: u32,
-    #[prost(message, optional, tag = "3")]
-    regular: Option<RegularFile>,
-}
-
-/// This has all the fields but those that CRIU checks.
-#[derive(Message)]
-struct RegularFile {
-    #[prost(uint32, required, tag = "1")]
-    id: u32,
-    #[prost(uint32, required, tag = "2")]
-    flags: u32,
-    #[prost(uint64, required, tag = "3")]
-    position: u64,
-    #[prost(bytes = "vec", required, tag = "5")]
-    owner: Vec<u8>,
-    #[prost(bytes = "vec", required, tag = "6")]
-    path: Vec<u8>,
-    #[prost(sint32, optional, tag = "7")]
-    mount: Option<i32>,
-    #[prost(bool, optional, tag = "9")]
-    is_external: Option<bool>,
-}
 
 pub(super) fn key_for_dump(volume: &SavedMount) -> String {
     format!("mnt[{}]:{}", volume.mount_point.display(), slot_of(&volume.path))

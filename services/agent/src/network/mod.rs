@@ -5,7 +5,7 @@
 //! Nothing is changed in the host's network, and nothing needs removing: an uplink outlives the agent,
 //! and ends with its sandbox. This file is the agent's side, and `uplink` is the other.
 
-mod addresses;
+pub(crate) mod addresses;
 mod authority;
 mod control;
 mod descriptors;
@@ -25,6 +25,7 @@ mod tap;
 mod traffic;
 mod uplink;
 
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -35,7 +36,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-use crate::child::{OWN_PROGRAM, until_ready};
+use crate::child::{self, OWN_PROGRAM, until_ready};
 pub(crate) use addresses::RESOLV_CONF;
 pub(crate) use egress::{EgressFiles, has_headers};
 pub(crate) use fleet::follow_fleet;
@@ -47,7 +48,7 @@ use slirp::Programs;
 pub(crate) use tap::enter_namespace_with_device;
 pub(crate) use traffic::{FrameHold, OpenConnections, read_traffic};
 pub use uplink::run_uplink;
-use uplink::{Config, Target};
+use uplink::{Config, LINK_FD, Target};
 
 const PLUG_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -71,7 +72,9 @@ impl Outbound {
             }
             let fleet_folder = std::path::absolute(data.join(fleet::FOLDER))?;
             let outbound = Self { options: options.clone(), programs: Programs::find()?, fleet_folder };
-            outbound.start(Target::Trial).await?.0.wait().await?;
+            // An uplink may lack the right to make the node.
+            crate::devices::tun()?;
+            outbound.start(Target::Trial, None).await.map_err(crate::apparmor::explain)?.0.wait().await?;
             Ok(outbound)
         };
         probing.await.map_err(|error| format!("{error:#}"))
@@ -79,10 +82,11 @@ impl Outbound {
 
     /// Gives a device to the network namespace of process `pid`, until that process ends. What is sent to it waits
     /// for `Uplink::open`. The uplink joins the cgroups whose `tasks` or `cgroup.procs` files are named, and
-    /// keeps its files in `sandbox_folder`.
+    /// keeps its files in `sandbox_folder`. A virtual machine needs no device, since its frames come on the socket `link`.
     pub async fn plug(
         &self,
         pid: u32,
+        link: Option<OwnedFd>,
         cgroup_join_files: Vec<PathBuf>,
         sandbox_folder: &Path,
     ) -> anyhow::Result<Uplink> {
@@ -90,17 +94,21 @@ impl Outbound {
             .with_context(|| format!("cannot create {}", self.fleet_folder.display()))?;
         let target = Target::Sandbox {
             pid,
+            has_link: link.is_some(),
             cgroup_join_files,
             fleet_folder: self.fleet_folder.clone(),
             sandbox_folder: std::path::absolute(sandbox_folder)?,
         };
-        self.start(target).await.context("cannot connect the sandbox's network")
+        self.start(target, link).await.context("cannot connect the sandbox's network")
     }
 
-    async fn start(&self, target: Target) -> anyhow::Result<Uplink> {
+    async fn start(&self, target: Target, link: Option<OwnedFd>) -> anyhow::Result<Uplink> {
         let mut command = Command::new(OWN_PROGRAM);
         command.arg0("sandfleet").arg("uplink").env_clear().current_dir("/");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if let Some(link) = link {
+            child::detach(command.as_std_mut(), Vec::new(), [(LINK_FD, link)])?;
+        }
         let mut uplink = Uplink(command.spawn().context("cannot start an uplink")?);
         uplink
             .send(&Config { target, options: self.options.clone(), programs: self.programs.clone() })

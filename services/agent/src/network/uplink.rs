@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -15,6 +16,7 @@ use rustix::process::{
 };
 use rustix::thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use sandfleet_events::Egress;
+use sandfleet_guest_protocol::handover::inherit;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +31,9 @@ use super::{refusals, slots, tap};
 use crate::child::say_ready;
 use crate::host_users::uplink_user;
 
+/// A socket of datagrams that stands in for the device, if the target `has_link`.
+pub(super) const LINK_FD: RawFd = 3;
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Config {
     pub target: Target,
@@ -40,6 +45,7 @@ pub(super) struct Config {
 pub(super) enum Target {
     Sandbox {
         pid: u32,
+        has_link: bool,
         cgroup_join_files: Vec<PathBuf>,
         fleet_folder: PathBuf,
         sandbox_folder: PathBuf,
@@ -50,10 +56,10 @@ pub(super) enum Target {
 
 /// Returns when the sandbox has ended. Call it before any thread is started or file is opened.
 pub fn run_uplink() -> anyhow::Result<()> {
-    leave_agent();
     let Config { target, options, programs } = receive().context("only an agent starts an uplink")?;
+    leave_agent(matches!(target, Target::Sandbox { has_link: true, .. }));
     let launcher = Launcher { programs, dns: options.dns, opens_loopback: options.opens_loopback() };
-    let Target::Sandbox { pid, cgroup_join_files, fleet_folder, sandbox_folder } = target else {
+    let Target::Sandbox { pid, has_link, cgroup_join_files, fleet_folder, sandbox_folder } = target else {
         let _tap = tap::create(None)?;
         give_up_root()?;
         launcher.start(Reach::Host)?;
@@ -75,7 +81,7 @@ pub fn run_uplink() -> anyhow::Result<()> {
         refusals: slots::open_file(&sandbox_folder.join(refusals::FILE_NAME)).with_context(cannot_write)?,
         names: slots::open_file(&sandbox_folder.join(NAMES_FILE)).with_context(cannot_write)?,
         control: Control::open(&sandbox_folder).with_context(cannot_write)?,
-        tap: tap::create(Some(pid))?,
+        tap: if has_link { inherit(LINK_FD)? } else { tap::create(Some(pid))? },
     };
     // Joining a cgroup can take milliseconds, so the sandbox starts meanwhile. Its frames wait in the device.
     say_ready()?;
@@ -95,11 +101,11 @@ pub fn run_uplink() -> anyhow::Result<()> {
 
 /// Keeps Ctrl-C at the agent's terminal away, and closes whatever the agent itself inherited.
 #[expect(unsafe_code, reason = "there is no safe way to close descriptors that nothing owns")]
-fn leave_agent() {
-    // This fails only for an uplink that a shell has started.
+fn leave_agent(keeps_link: bool) {
+    // This fails only for an uplink that leads a session already.
     let _ = setsid();
     // SAFETY: the call takes no pointer, and nothing in this process has opened a file yet.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    unsafe { libc::syscall(libc::SYS_close_range, LINK_FD + RawFd::from(keeps_link), u32::MAX, 0) };
 }
 
 fn receive<T: DeserializeOwned>() -> anyhow::Result<T> {

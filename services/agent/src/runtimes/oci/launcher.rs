@@ -4,16 +4,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use oci_spec::runtime::Spec;
 use sandfleet_events::Driver;
-use sandfleet_images::FIRST_HOST_ID;
 
-use super::loop_disk::LoopDisks;
+use super::roots::{Roots, on_own_thread};
 use super::{spec, stage};
-use crate::host_users::has_every_user_id;
 use crate::machine::Machine;
-use crate::runtimes::process::{Disk, GuestPrograms, Launch, Launched, Launcher};
+use crate::runtimes::process::{GuestPrograms, Launch, Launched, Launcher};
 
 /// What is particular to one program.
 pub(crate) trait Flavor: Send + Sync + Sized + 'static {
@@ -34,7 +32,7 @@ pub(crate) trait Flavor: Send + Sync + Sized + 'static {
 pub(crate) struct OciLauncher<F> {
     flavor: F,
     program: PathBuf,
-    disks: LoopDisks,
+    roots: Roots,
 }
 
 pub(crate) fn find(program: &str, package: &str) -> anyhow::Result<PathBuf> {
@@ -47,37 +45,13 @@ pub(crate) fn find(program: &str, package: &str) -> anyhow::Result<PathBuf> {
 impl<F: Flavor> OciLauncher<F> {
     pub fn open(machine: &Machine) -> anyhow::Result<Arc<dyn Launcher>> {
         let name: &str = F::DRIVER.into();
-        ensure!(
-            rustix::process::geteuid().is_root() && has_every_user_id(),
-            "the driver {name} needs an agent that is root on its machine: run it so, or use bubblewrap"
-        );
-        let (program, mkfs) = (find(name, name)?, find("mkfs.ext4", "e2fsprogs")?);
-        ensure!(
-            machine.can_freeze(),
-            "the driver {name} needs cgroups, with the freezer: `sandfleet doctor` says what is missing"
-        );
-        Ok(Arc::new(Self { flavor: F::detect(&program)?, program, disks: LoopDisks::new(mkfs) }))
+        let (roots, program) = (Roots::open(F::DRIVER, machine)?, find(name, name)?);
+        Ok(Arc::new(Self { flavor: F::detect(&program)?, program, roots }))
     }
 
     fn launch_from_own_thread(&self, mut launch: Launch) -> anyhow::Result<Launched> {
         let guest = launch.guest.clone().context("it was given no guest")?;
-        let backing = launch.folder.create_disk()?;
-        let disk_mib = launch.disk_mib.context("it was given no size for its disk")?;
-        let (device, _held) = self.disks.create(&backing, disk_mib).context("cannot make its disk")?;
-        launch.folder.write_device(&device)?;
-        let disk = Disk::mount(&device, backing).context("cannot mount its disk")?;
-        let image = launch.image.as_ref().filter(|_| launch.spec.needs_image());
-        stage::enter()?;
-        stage::mount_root(&disk, image.map(|image| &image.layers[..]), launch.saved_files.take())?;
-        if image.is_some() && launch.memory.is_none() {
-            stage::check_root()?;
-        }
-        stage::show_guest(&guest)?;
-        stage::show_slots(&launch.slots).context("cannot mount its volumes")?;
-        if launch.opens_files || launch.memory.is_some() {
-            launch.folder.give_guest_files_to(FIRST_HOST_ID + spec::guest_user(&launch.spec))?;
-        }
-
+        let disk = self.roots.stage(&mut launch)?;
         let mut spec = spec::describe(&launch.spec, GuestPrograms::command(&guest, spec::GUEST_MOUNT_POINT))?;
         if launch.opens_files {
             spec::show_guest_files(&mut spec, launch.folder.path())?;
@@ -103,18 +77,11 @@ fn run_bundle<F: Flavor>(
     command.arg("--bundle").arg(stage::path(""));
     command.arg(format!("sandfleet-{:016x}", rand::random::<u64>()));
     let child = launch.spawn(command, []).with_context(|| format!("cannot run {}", F::DRIVER))?;
-    Ok(Launched { child, disk: None, restorer: None })
+    Ok(Launched { child, disk: None, restorer: None, machine: None })
 }
 
 impl<F: Flavor> Launcher for OciLauncher<F> {
     fn launch(&self, launch: Launch) -> anyhow::Result<Launched> {
-        let tokio = tokio::runtime::Handle::current();
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().spawn_scoped(scope, || {
-                let _context = tokio.enter();
-                self.launch_from_own_thread(launch)
-            });
-            thread?.join().map_err(|_| anyhow!("the thread that starts it has panicked"))?
-        })
+        on_own_thread(|| self.launch_from_own_thread(launch))
     }
 }

@@ -3,7 +3,9 @@
 
 mod launcher;
 mod loop_disk;
+mod roots;
 pub(super) mod spec;
 pub(super) mod stage;
 
 pub(super) use launcher::{Flavor, OciLauncher, find};
+pub(super) use roots::{Roots, on_own_thread};

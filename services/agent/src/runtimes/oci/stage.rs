@@ -40,7 +40,7 @@ pub(crate) fn path(name: &str) -> PathBuf {
 
 /// Only for a thread that ends once it has started the runtime.
 #[expect(unsafe_code, reason = "there is no safe unshare or mount_setattr")]
-pub(super) fn enter() -> anyhow::Result<()> {
+pub(crate) fn enter() -> anyhow::Result<()> {
     // SAFETY: the thread goes on sharing descriptors.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.context("cannot make a mount namespace")?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
@@ -78,14 +78,14 @@ pub(crate) fn show(folder: &Path, name: &str) -> io::Result<()> {
 }
 
 /// A restore needs the same flags on every worker, however its data folder is mounted.
-pub(super) fn show_guest(folder: &Path) -> io::Result<()> {
+pub(crate) fn show_guest(folder: &Path) -> io::Result<()> {
     show(folder, GUEST)?;
     let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::RELATIME;
     Ok(mount_remount(path(GUEST), flags, "")?)
 }
 
 /// They have the flags of a volume that is mounted later.
-pub(super) fn show_slots(slots: &[Slot]) -> io::Result<()> {
+pub(crate) fn show_slots(slots: &[Slot]) -> io::Result<()> {
     fs::create_dir(path(SLOTS))?;
     for Slot { name, source, is_read_only } in slots {
         let folder = path(SLOTS).join(name);
@@ -99,14 +99,14 @@ pub(super) fn show_slots(slots: &[Slot]) -> io::Result<()> {
     Ok(())
 }
 
-pub(super) fn show_file(file: &Path, name: &str) -> io::Result<()> {
+pub(crate) fn show_file(file: &Path, name: &str) -> io::Result<()> {
     File::create(path(name))?;
     Ok(mount_bind(file, path(name))?)
 }
 
 /// `image` has the lower folders, top first. With none, the root is to get the host's `/usr`. `saved` is a tar of the
 /// upper folder.
-pub(super) fn mount_root(disk: &Disk, image: Option<&[PathBuf]>, saved: Option<File>) -> anyhow::Result<()> {
+pub(crate) fn mount_root(disk: &Disk, image: Option<&[PathBuf]>, saved: Option<File>) -> anyhow::Result<()> {
     fs::create_dir(path(DISK))?;
     move_mount(disk, "", CWD, path(DISK), MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     let upper = path(DISK).join(UPPER);
@@ -124,7 +124,7 @@ pub(super) fn mount_root(disk: &Disk, image: Option<&[PathBuf]>, saved: Option<F
 }
 
 /// Call this before a runtime boots a guest in an image.
-pub(super) fn check_root() -> anyhow::Result<()> {
+pub(crate) fn check_root() -> anyhow::Result<()> {
     check_user_files(&File::open(path(ROOT))?)
 }
 

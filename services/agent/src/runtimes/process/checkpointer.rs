@@ -8,6 +8,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::ensure;
+use backon::BlockingRetryable;
+use sandfleet_bus::internal::retry_policy;
 
 use super::folder::Folder;
 use crate::cgroups::Cgroup;
@@ -17,6 +19,9 @@ use crate::runtime::{BootSpec, SaveError};
 /// For a dump or a restore, of any size.
 pub(crate) const DUMP_TIMEOUT: Duration = Duration::from_mins(10);
 const LOCK_FD: RawFd = 9;
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_RETRY_DELAY: Duration = Duration::from_micros(250);
+const LONGEST_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// A checkpointer has no state, since a sandbox outlives the launcher that started it. Its calls block.
 pub(crate) trait Checkpointer: Sync {
@@ -35,8 +40,13 @@ pub(crate) trait Checkpointer: Sync {
         "a later version"
     }
 
-    /// Finishes whatever a dump has left undone when its agent died.
-    fn recover(&self, _: &Folder) {}
+    /// For a runtime whose dump must thaw the sandbox: stops its processes just before a pause freezes it, since they
+    /// would otherwise run until the thawed kernel has heard of the dump. If this fails, the dump stops them.
+    fn halt(&self, _: &Folder) {}
+
+    /// Lets the processes go on, if [`Self::halt`] or a dump has left them stopped. It is called just before a thaw,
+    /// and must not wait.
+    fn release(&self, _: &Folder) {}
 }
 
 /// A runtime restores what it, or an earlier version, has dumped under the same name.
@@ -68,6 +78,20 @@ pub(crate) fn check_room(bytes: u64, room_bytes: u64) -> anyhow::Result<()> {
         "its memory takes {mib} MiB, and the worker's disk has {room_mib} MiB to spare"
     );
     Ok(())
+}
+
+/// For a checkpointer that had to thaw its sandbox. It blocks until the last process has halted.
+pub(crate) fn freeze(cgroup: &Cgroup) -> io::Result<()> {
+    let attempt = || {
+        // Under v1 a process that was passed over is tried again only on request.
+        cgroup.set_frozen(true)?;
+        let is_late = || io::Error::new(io::ErrorKind::TimedOut, "a process in it will not freeze");
+        cgroup.is_frozen().then_some(()).ok_or_else(is_late)
+    };
+    attempt
+        .retry(retry_policy(FIRST_RETRY_DELAY, LONGEST_RETRY_DELAY).with_total_delay(Some(FREEZE_TIMEOUT)))
+        .when(|error| error.kind() == io::ErrorKind::TimedOut)
+        .call()
 }
 
 impl Dump {

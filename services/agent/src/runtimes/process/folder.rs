@@ -40,8 +40,8 @@ const LEASE: &str = LEASE_FILE;
 const OUTPUT: &str = OUTPUT_FILE;
 const OUTCOME: &str = OUTCOME_FILE;
 /// The guest's standard input and output. They have names so that the agent's next run can open them again.
-pub(super) const TO_GUEST: &str = "to-guest";
-pub(super) const FROM_GUEST: &str = "from-guest";
+pub(crate) const TO_GUEST: &str = "to-guest";
+pub(crate) const FROM_GUEST: &str = "from-guest";
 /// What a guest has open in its folder.
 pub(crate) const GUEST_FILES: [&str; 5] = [LEASE, OUTPUT, OUTCOME, TO_GUEST, FROM_GUEST];
 /// It is there while a sandbox that was activated frozen has not been thawed.

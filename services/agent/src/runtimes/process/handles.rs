@@ -16,6 +16,7 @@ use super::folder::Folder;
 use super::freezer::Freezer;
 use super::pidfd::Pidfd;
 use super::resources::HostResources;
+use super::virtual_machine::{Inside, VirtualMachine};
 use super::write_gate::ClosedGate;
 use crate::cgroups::Cgroup;
 use crate::guest;
@@ -25,6 +26,8 @@ use crate::runtime::{BootSpec, Io};
 pub(super) const GONE: &str = "it no longer runs";
 /// For the agent's own small requests.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+/// A machine that has just been restored must first fault its memory in, and may be emulated.
+const MACHINE_ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
 /// Only the first stream after a break waits for the guest. A tunnel that is silent for longer breaks anyway.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(12);
 
@@ -32,6 +35,9 @@ pub(super) struct Handles {
     pub folder: Folder,
     pub spec: BootSpec,
     pub cpu_millis: Option<u32>,
+    /// The limit of its cgroup.
+    pub host_memory_mib: u32,
+    virtual_machine: Option<&'static VirtualMachine>,
     /// Among the `GuestPrograms`.
     pub program: Option<Digest>,
     pub has_uplink: bool,
@@ -56,6 +62,8 @@ impl Handles {
             folder: resources.folder.clone(),
             spec: resources.record.spec,
             cpu_millis: resources.record.allocation.as_ref().map(|allocation| allocation.limits().cpu_millis),
+            host_memory_mib: resources.host_memory_mib(),
+            virtual_machine: resources.virtual_machine,
             program: resources.record.guest,
             has_uplink: resources.record.has_uplink,
             volumes: origin.map(|origin| origin.spec.volumes.clone()).unwrap_or_default(),
@@ -71,6 +79,15 @@ impl Handles {
 
     pub fn disk(&self) -> Option<Arc<Disk>> {
         self.disk.upgrade()
+    }
+
+    /// None unless the sandbox is a virtual machine.
+    pub fn look_inside(&self) -> Option<Inside> {
+        self.virtual_machine.map(|machine| (machine.look_inside)(&self.folder))
+    }
+
+    fn answer_timeout(&self) -> Duration {
+        if self.virtual_machine.is_some() { MACHINE_ANSWER_TIMEOUT } else { ANSWER_TIMEOUT }
     }
 
     pub fn volume_messages(&self) -> MutexGuard<'_, BTreeMap<VolumeName, String>> {
@@ -104,11 +121,11 @@ impl Handles {
         }
         let trust = files.trust(true)?;
         let sending = async { guest::send_trust(self.connect().await?, &trust).await };
-        timeout(ANSWER_TIMEOUT, sending).await.context("its guest does not answer")??;
+        timeout(self.answer_timeout(), sending).await.context("its guest does not answer")??;
         Ok(files.set_trust_due(false)?)
     }
 
     pub async fn ask_guest(&self, method: Method, path: &str) -> anyhow::Result<Bytes> {
-        timeout(ANSWER_TIMEOUT, async { guest::ask(self.connect().await?, method, path).await }).await?
+        timeout(self.answer_timeout(), async { guest::ask(self.connect().await?, method, path).await }).await?
     }
 }

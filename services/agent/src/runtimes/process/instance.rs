@@ -110,13 +110,13 @@ impl ProcessInstance {
     }
 
     /// The guest is frozen before its lease says so. It would stop its processes, which their parents can notice.
-    async fn freeze_with(&self, freezer: &Freezer, lease: Lease) -> io::Result<()> {
+    async fn freeze_with(&self, freezer: &Arc<Freezer>, lease: Lease) -> io::Result<()> {
         let written = self.state().written;
         let is_paused = written.is_some_and(|was| was.is_paused);
         let is_lapsed = written.is_some_and(|was| was.is_lapsed);
         self.write_lease(Lease { is_paused, is_lapsed, ..lease })?;
         let frozen = async {
-            freezer.set_paused(true)?;
+            freezer.halt_and_pause(&self.handles.saving).await?;
             freezer.until_still().await?;
             self.write_lease(lease)
         };
@@ -206,7 +206,8 @@ impl Instance for ProcessInstance {
             };
             let saved = saving.await;
             // gVisor has taken what was in the guest's pipe, and shows that to the guest only once more comes.
-            if self.profile.has_own_kernel && self.handles.freezer.as_ref().is_some_and(|it| !it.is_paused())
+            let is_gvisor = self.profile.has_own_kernel && self.profile.virtual_machine.is_none();
+            if is_gvisor && self.handles.freezer.as_ref().is_some_and(|it| !it.is_paused())
             {
                 let _ = self.handles.ask_guest(Method::GET, HEALTH_PATH).await;
             }

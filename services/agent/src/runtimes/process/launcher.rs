@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use sandfleet_events::Driver;
 use sandfleet_guest_protocol::handover::{LEASE_FD, OUTCOME_FD, OUTPUT_FD, PROGRAM_FD};
 use tokio::process::Child;
@@ -16,6 +17,7 @@ use super::checkpointer::{Checkpointer, Restorer};
 use super::connection::GuestPipes;
 use super::disk::Disk;
 use super::folder::{Folder, GuestFiles};
+use super::virtual_machine::{LaunchedMachine, VirtualMachine};
 use crate::cgroups::Cgroup;
 use crate::child;
 use crate::images::Unpacked;
@@ -55,6 +57,7 @@ pub(crate) struct Profile {
     pub checkpointer: Option<&'static dyn Checkpointer>,
     /// None if the host's kernel has the sandbox's mounts.
     pub binder: Option<&'static dyn Binder>,
+    pub virtual_machine: Option<VirtualMachine>,
 }
 
 impl Profile {
@@ -69,6 +72,11 @@ impl Profile {
 }
 
 pub(crate) trait Launcher: Send + Sync {
+    /// Does whatever slow work a boot needs first, before the boot takes its turn. `guest` is as in [`Launch`].
+    fn get_ready(&self, _: BootSpec, _guest: PathBuf) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+
     /// Starts `sandfleet guest` as the sandbox's first process, by [`Launch::spawn`], and has its pid written where
     /// [`Folder::read_pid`] looks. This may block.
     fn launch(&self, launch: Launch) -> anyhow::Result<Launched>;
@@ -103,6 +111,7 @@ pub(crate) struct Launched {
     pub disk: Option<Disk>,
     /// Set if the child does not finish a restore by itself.
     pub restorer: Option<Box<dyn Restorer>>,
+    pub machine: Option<LaunchedMachine>,
 }
 
 impl Launch {
@@ -113,6 +122,16 @@ impl Launch {
         mut command: Command,
         own_files: impl IntoIterator<Item = (RawFd, File)>,
     ) -> io::Result<Child> {
+        self.prepare(&mut command, own_files)?;
+        tokio::process::Command::from(command).spawn()
+    }
+
+    /// All of [`Self::spawn`] but its last step.
+    pub fn prepare(
+        self,
+        command: &mut Command,
+        own_files: impl IntoIterator<Item = (RawFd, File)>,
+    ) -> io::Result<()> {
         let GuestFiles { lease, output, outcome } = self.files;
         let handed_over =
             [(PROGRAM_FD, self.program), (LEASE_FD, lease), (OUTPUT_FD, output), (OUTCOME_FD, outcome)];
@@ -122,9 +141,14 @@ impl Launch {
         }
         let inherited = handed_over.into_iter().filter(|_| !self.opens_files).chain(own_files);
         let inherited = inherited.map(|(number, file)| (number, OwnedFd::from(file)));
-        child::detach(&mut command, self.cgroup_join_files, inherited)?;
+        child::detach(command, self.cgroup_join_files, inherited)?;
         command.stdin(self.pipes.input).stdout(self.pipes.output).stderr(Stdio::piped());
-        tokio::process::Command::from(command).spawn()
+        Ok(())
+    }
+
+    /// For a helper that is to run in the sandbox's cgroups.
+    pub fn copy_cgroup_join_files(&self) -> io::Result<Vec<File>> {
+        self.cgroup_join_files.iter().map(File::try_clone).collect()
     }
 
     /// Prepares a command that opens the guest's files anew, and so gets only `own_files`, to run in the sandbox's cgroups.

@@ -56,11 +56,10 @@ pub(super) async fn save(
     }
 
     let (folder, spec, has_uplink) = (sandbox.folder.clone(), sandbox.spec, sandbox.has_uplink);
-    let (cpu_millis, loan) = (sandbox.cpu_millis, freezer.lend());
+    let (memory_mib, cpu_millis, loan) = (sandbox.host_memory_mib, sandbox.cpu_millis, freezer.lend());
     let dump = move || -> Result<Platform, SaveError> {
         let own = platform::describe(profile.driver, checkpointer).map_err(SaveError::Memory)?;
         let dump = Dump { lock: folder.lock_for_dump()?, folder, spec, pid, cgroup, into, room_bytes };
-        let memory_mib = spec.limits.memory_mib;
         set_limits(&dump.cgroup, memory_mib.saturating_add(EXTRA_MEMORY_MIB), None);
         let connections = OpenConnections::read(dump.folder.path());
         // If the guest still lives, the pid is its own.
@@ -105,7 +104,7 @@ pub(super) async fn precopy(
     ensure!(is_alive(guest), GONE);
     let interest = Interest::default();
     let out = interest.in_writes_to(File::create_new(into.join(PRECOPIED_PAGES))?);
-    let max_bytes = sandbox.spec.memory_bytes().min(room_bytes);
+    let max_bytes = (u64::from(sandbox.host_memory_mib) << 20).min(room_bytes);
     let copying = spawn_blocking(move || {
         let processes = cgroup.members().into_iter().filter_map(|pid| Process::open(pid, &namespace));
         resident_pages::copy(processes, is_dumped, max_bytes, out)
@@ -116,7 +115,7 @@ pub(super) async fn precopy(
 /// For a sandbox whose agent may have died during a dump.
 pub(super) fn reimpose_limits(sandbox: &Handles) {
     if let Some(cgroup) = sandbox.cgroup.as_ref().filter(|_| sandbox.program.is_some()) {
-        set_limits(cgroup, sandbox.spec.limits.memory_mib, sandbox.cpu_millis);
+        set_limits(cgroup, sandbox.host_memory_mib, sandbox.cpu_millis);
     }
 }
 

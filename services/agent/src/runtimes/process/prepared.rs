@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,6 +26,7 @@ use super::instance::ProcessInstance;
 use super::launcher::{Launch, Launched, Launcher, Profile};
 use super::memory::{EXTRA_MEMORY_MIB, HAD_UPLINK};
 use super::resources::HostResources;
+use super::virtual_machine::{LaunchedMachine, Tether, log_console};
 use super::volumes::{Mounting, spawn_guards};
 use crate::cgroups::{Cgroup, MAX_TASKS};
 use crate::child::read_complaint;
@@ -59,6 +61,9 @@ pub(super) struct PreparedProcess {
     uplink: Option<Uplink>,
     /// Whether the sandbox has a network device from its launch on. It then keeps an uplink, whatever its network.
     has_device: bool,
+    /// A virtual machine has this in place of a device on the host.
+    link: Option<OwnedFd>,
+    tether: Option<Tether>,
     /// With none, the spec's lists hold.
     egress: Option<Arc<EgressOrder>>,
     /// Whether the guest has been told to expect headers.
@@ -70,6 +75,11 @@ pub(super) struct PreparedProcess {
 impl Prepared for PreparedProcess {
     fn is_alive(&self) -> bool {
         self.resources.is_alive()
+    }
+
+    fn has_cpus_for(&self, wanted: &BootSpec) -> bool {
+        let own = &self.resources.record.spec;
+        self.resources.virtual_machine.is_none_or(|machine| (machine.cpus)(own) >= (machine.cpus)(wanted))
     }
 
     fn warm_up(&mut self) -> BoxFuture<'_, ()> {
@@ -114,8 +124,11 @@ impl Prepared for PreparedProcess {
             };
             let activated = activating.await;
             let env = self.setup(spec).env;
-            let Self { profile, machine, resources, connection, .. } =
+            let Self { profile, machine, resources, connection, stderr, .. } =
                 *self.clean_up_if_failed(activated).await?;
+            if let Some(console) = stderr.filter(|_| profile.virtual_machine.is_some()) {
+                tokio::spawn(log_console(allocation.uid, console));
+            }
             let is_restored = resources.record.is_restored;
             let instance = ProcessInstance::new(profile, resources, connection, Some(env));
             if (is_restored || lease.is_frozen())
@@ -157,6 +170,8 @@ impl PreparedProcess {
             stderr: None,
             uplink: None,
             has_device: false,
+            link: None,
+            tether: None,
             egress: None,
             expects_headers: false,
             awaits_begin: false,
@@ -217,7 +232,7 @@ impl PreparedProcess {
         // The ends that the agent had may have seen the guest's closed.
         self.connection = Some(Connection::resume(self.resources.folder.path(), &self.machine.data_threads)?);
         mounting.apply(&self.machine, &self.resources).await?;
-        let limited = self.cgroup()?.limit_memory(self.resources.record.spec.limits.memory_mib);
+        let limited = self.cgroup()?.limit_memory(self.resources.host_memory_mib());
         limited.context("its memory does not fit its limit")
     }
 
@@ -253,7 +268,7 @@ impl PreparedProcess {
         let (profile, launcher, disk_mib) = (self.profile, Arc::clone(&self.launcher), self.disk_mib);
         let folder = self.resources.folder.clone();
         let record = self.resources.record.clone();
-        let image = self.resources.image.clone();
+        let (image, memory_mib) = (self.resources.image.clone(), self.resources.host_memory_mib());
         let had_uplink = contents.memory.as_ref().is_some_and(|memory| memory.join(HAD_UPLINK).exists());
         let may_get_uplink = machine.outbound.is_ok() && (had_uplink || !record.spec.is_offline);
         self.has_device = may_get_uplink && (profile.takes_device_at_boot || record.is_restored);
@@ -269,7 +284,7 @@ impl PreparedProcess {
             if let Some(cgroup) = &record.cgroup {
                 // The CPU limit comes later, so that it does not slow the boot.
                 let extra_mib = if record.is_restored { EXTRA_MEMORY_MIB } else { 0 };
-                cgroup.create(record.spec.limits.memory_mib.saturating_add(extra_mib), MAX_TASKS)?;
+                cgroup.create(memory_mib.saturating_add(extra_mib), MAX_TASKS)?;
             }
             let join_files = join_files.iter().map(|path| File::options().write(true).open(path));
             let launched = launcher.launch(Launch {
@@ -291,11 +306,17 @@ impl PreparedProcess {
             })?;
             anyhow::Ok((connection, launched))
         });
-        let (connection, Launched { mut child, disk, restorer }) = launching.await??;
+        let (connection, Launched { mut child, disk, restorer, machine }) = launching.await??;
         self.connection = Some(connection);
         self.stderr = child.stderr.take();
         self.resources.launcher = Some(child);
         self.resources.disk = disk.map(Arc::new);
+        if let Some(LaunchedMachine { link, load }) = machine {
+            self.link = Some(link);
+            self.resources.watch_guest()?;
+            self.tether = Some(Tether::tie(self.resources.guest.as_ref().context(ENDED_EARLY)?)?);
+            spawn_blocking(load).await??;
+        }
         Ok(restorer)
     }
 
@@ -333,10 +354,14 @@ impl PreparedProcess {
         folder.move_to(Folder::new(&self.machine.data.join(ACTIVE_FOLDER), allocation.uid.plain()))?;
         self.resources.find_freezer(self.profile);
         match &self.resources.freezer {
-            Some(freezer) if self.resources.record.is_restored => Ok(freezer.set_paused(true)?),
-            Some(freezer) => Ok(freezer.ensure_keeper()?),
-            None => Ok(()),
+            Some(freezer) if self.resources.record.is_restored => freezer.set_paused(true)?,
+            Some(freezer) => freezer.ensure_keeper()?,
+            None => {}
         }
+        if let Some(tether) = self.tether.take() {
+            tether.release();
+        }
+        Ok(())
     }
 
     async fn plug_uplink(&mut self) -> anyhow::Result<()> {
@@ -350,7 +375,8 @@ impl PreparedProcess {
             outbound.map_err(|why| anyhow!("this worker cannot give the network outbound: {why}"))?;
         if self.uplink.is_none() {
             let (join_files, folder) = (self.resources.cgroup_join_files(), self.resources.folder.path());
-            self.uplink = Some(outbound.plug(pid.cast_unsigned(), join_files, folder).await?);
+            let link = self.link.as_ref().map(OwnedFd::try_clone).transpose()?;
+            self.uplink = Some(outbound.plug(pid.cast_unsigned(), link, join_files, folder).await?);
         }
         Ok(())
     }

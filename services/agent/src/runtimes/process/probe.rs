@@ -29,7 +29,7 @@ pub(super) async fn run(
     profile: &'static Profile,
     data: &Path,
 ) -> anyhow::Result<Platform> {
-    let checkpointer = profile.checkpointer.context("it keeps only files: use runc or runsc")?;
+    let checkpointer = profile.checkpointer.context("it keeps only files: use runc, runsc or qemu")?;
     let guests = GuestPrograms::new(data);
     let describing = spawn_blocking(move || {
         anyhow::Ok((platform::describe(profile.driver, checkpointer)?, guests.install_own()?))
@@ -58,10 +58,10 @@ async fn save_and_restore(runtime: &dyn Runtime, scratch: &Path) -> anyhow::Resu
     create_private(scratch)?;
     create_private(&folder)?;
     let checkpoint = Checkpoint { files: File::create(&tar)?, memory: Some(folder.clone()) };
-    let lease = Lease::until(uptime() + LEASE);
+    let lease = || Lease::until(uptime() + LEASE);
 
     let prepared = runtime.start(BootSpec::of(&allocation, &spec), Purpose::SelfTest).await?;
-    let original = prepared.activate(&allocation, lease, &spec).await?;
+    let original = prepared.activate(&allocation, lease(), &spec).await?;
     let saved = original.save(checkpoint, SaveLimits { files_bytes: u64::MAX, room_bytes: u64::MAX }).await;
     original.end().await;
     let guest = saved.context("a trial save has failed")?.and_then(|platform| platform.guest);
@@ -70,7 +70,7 @@ async fn save_and_restore(runtime: &dyn Runtime, scratch: &Path) -> anyhow::Resu
         let restore =
             Restore { files: File::open(&tar)?, memory: Some(SavedMemory { folder, guest }), is_copy: false };
         let restored =
-            runtime.restore(restore, &allocation, &spec).await?.activate(&allocation, lease, &spec).await?;
+            runtime.restore(restore, &allocation, &spec).await?.activate(&allocation, lease(), &spec).await?;
         let asking = async { guest::ask(restored.connect().await?, Method::GET, HEALTH_PATH).await };
         let answer = timeout(STEP_TIMEOUT, asking).await;
         restored.end().await;

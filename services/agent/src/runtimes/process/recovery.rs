@@ -51,28 +51,23 @@ async fn take_over(
     if let Some(pin) = resources.record.spec.pin.filter(|pin| !pin.is_on_host) {
         resources.image = machine.images.pin(pin.image);
     }
-    let folder = resources.folder.clone();
     let connection = Connection::resume(resources.folder.path(), &machine.data_threads)
         .inspect_err(|error| tracing::warn!(%uid, "cannot open the channel of a sandbox's guest: {error}"));
     let instance = ProcessInstance::new(profile, resources, connection.ok(), None);
     if let Err(error) = instance.take_over(lease) {
         tracing::warn!(%uid, "cannot set a sandbox's lease or freezer: {error}");
     }
-    // Only now is a sandbox that is paused sure to be frozen.
-    if let Some(checkpointer) = profile.checkpointer {
-        checkpointer.recover(&folder);
-    }
     super::volumes::spawn_guards(profile, machine, uid, &instance.handles);
     Adopted { allocation, lease, instance: Arc::new(instance) }
 }
 
-pub(super) async fn remove_all(profile: &Profile, root: &Path) -> anyhow::Result<()> {
+pub(super) async fn remove_all(profile: &'static Profile, root: &Path) -> anyhow::Result<()> {
     join_all(find_all(profile, root).await?.into_iter().map(HostResources::remove)).await;
     Ok(())
 }
 
 /// This runtime's sandboxes, and any whose record cannot be read. Those have no allocation, and so are to be removed.
-async fn find_all(profile: &Profile, root: &Path) -> anyhow::Result<Vec<HostResources>> {
+async fn find_all(profile: &'static Profile, root: &Path) -> anyhow::Result<Vec<HostResources>> {
     let mut found = Vec::new();
     for folder in Folder::all_in(root).with_context(|| format!("cannot read {}", root.display()))? {
         let path = folder.path().to_owned();

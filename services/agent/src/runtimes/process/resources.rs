@@ -19,6 +19,7 @@ use super::folder::{Folder, Record};
 use super::freezer::Freezer;
 use super::launcher::Profile;
 use super::pidfd::{self, Pidfd, is_alive};
+use super::virtual_machine::VirtualMachine;
 use super::{headroom, monitor, tracer};
 use crate::cgroups::Cgroup;
 use crate::images::Unpacked;
@@ -31,6 +32,7 @@ const PID_RETRY_DELAY: Duration = Duration::from_millis(10);
 pub(super) struct HostResources {
     pub folder: Folder,
     pub record: Record,
+    pub virtual_machine: Option<&'static VirtualMachine>,
     pub guest: Option<Pidfd>,
     /// The launcher's process. None if an earlier run of the agent started it.
     pub launcher: Option<Child>,
@@ -54,10 +56,11 @@ fn kill_members(cgroup: &Cgroup) {
 }
 
 impl HostResources {
-    pub fn new(folder: Folder, record: Record) -> Self {
+    pub fn new(profile: &'static Profile, folder: Folder, record: Record) -> Self {
         Self {
             folder,
             record,
+            virtual_machine: profile.virtual_machine.as_ref(),
             guest: None,
             launcher: None,
             freezer: None,
@@ -68,7 +71,7 @@ impl HostResources {
     }
 
     /// What an earlier run of the agent left.
-    pub async fn find(profile: &Profile, folder: Folder, record: Record) -> io::Result<Self> {
+    pub async fn find(profile: &'static Profile, folder: Folder, record: Record) -> io::Result<Self> {
         // The last run may have died so lately that the launcher is still at work.
         let has_settled =
             || async { (!folder.has_living_guest() || folder.read_pid().is_some()).then_some(()).ok_or(()) };
@@ -83,7 +86,7 @@ impl HostResources {
             Err(())
         };
         let _ = is_left_alone.retry(policy.with_total_delay(Some(DUMP_TIMEOUT))).await;
-        let mut resources = Self::new(folder, record);
+        let mut resources = Self::new(profile, folder, record);
         resources.watch_guest()?;
         resources.find_freezer(profile);
         // An agent that has lost the right to mount can still supervise the sandbox.
@@ -114,16 +117,23 @@ impl HostResources {
         let parts = self.record.cgroup.clone().zip(self.guest.clone());
         let is_always_kept = profile.has_own_kernel || self.record.is_restored;
         self.freezer = parts
-            .and_then(|(cgroup, guest)| Freezer::new(self.folder.clone(), cgroup, guest, is_always_kept));
+            .and_then(|(cgroup, guest)| Freezer::new(profile, self.folder.clone(), cgroup, guest, is_always_kept));
     }
 
     pub fn cgroup_join_files(&self) -> Vec<PathBuf> {
         self.record.cgroup.as_ref().map(Cgroup::join_files).unwrap_or_default()
     }
 
+    /// The limit of the sandbox's cgroup.
+    pub fn host_memory_mib(&self) -> u32 {
+        let memory_mib = self.record.spec.limits.memory_mib;
+        self.virtual_machine.map_or(memory_mib, |machine| (machine.host_memory_mib)(memory_mib))
+    }
+
     pub fn ran_out_of_memory(&self) -> bool {
+        let inside = self.virtual_machine.map(|machine| (machine.look_inside)(&self.folder));
         match &self.record.cgroup {
-            Some(cgroup) => cgroup.kills_for_memory() > 0,
+            Some(cgroup) => cgroup.kills_for_memory() > 0 || inside.is_some_and(|it| it.kills_for_memory > 0),
             None => monitor::Readings::of(&self.folder).kills_for_memory > 0,
         }
     }

@@ -78,6 +78,10 @@ impl Runtime for ProcessRuntime {
         })
     }
 
+    fn may_start_slowly(&self) -> bool {
+        self.profile.virtual_machine.is_some()
+    }
+
     fn probe_memory(&self) -> BoxFuture<'_, anyhow::Result<Platform>> {
         Box::pin(probe::run(self, self.profile, &self.machine.data))
     }
@@ -106,10 +110,12 @@ impl ProcessRuntime {
         if saved_guest.is_none() && self.profile.runs_images {
             // This waits for the first start, since an agent may begin on a full disk.
             let guests = GuestPrograms::new(&machine.data);
-            record.guest = Some(spawn_blocking(move || guests.install_own()).await??);
+            let guest = spawn_blocking(move || guests.install_own()).await??;
+            record.guest = Some(guest);
+            self.launcher.get_ready(spec, GuestPrograms::new(&machine.data).folder(guest)).await?;
         }
         let mut resources =
-            HostResources::new(Folder::new(&machine.data.join(PREPARED_FOLDER), name), record);
+            HostResources::new(self.profile, Folder::new(&machine.data.join(PREPARED_FOLDER), name), record);
         if let Some(pin) = spec.pin {
             resources.image = Some(machine.images.get(pin.image).await?);
         }

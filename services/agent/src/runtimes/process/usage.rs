@@ -11,6 +11,7 @@ use tokio::time::sleep;
 
 use super::handles::Handles;
 use super::monitor::Readings;
+use super::virtual_machine::Inside;
 use crate::cgroups::MAX_TASKS;
 use crate::runtime::Meter;
 
@@ -36,6 +37,15 @@ impl Meter for Handles {
 
     fn levels(&self) -> Figures {
         let disk = Figures { disk_bytes: disk_size(self).used, ..Figures::default() };
+        if let Some(Inside { memory_bytes, cache_bytes, tasks, .. }) = self.look_inside() {
+            let most_bytes = self.spec.memory_bytes();
+            return Figures {
+                memory_bytes: memory_bytes.min(most_bytes),
+                cache_bytes: cache_bytes.min(most_bytes),
+                tasks: tasks.min(MAX_TASKS.into()),
+                ..disk
+            };
+        }
         match &self.cgroup {
             Some(cgroup) => {
                 let memory = cgroup.memory();
@@ -60,6 +70,10 @@ impl Meter for Handles {
 
 /// A count that rises with the work of the sandbox's processes.
 pub(super) fn cpu_time(sandbox: &Handles, has_own_kernel: bool) -> Duration {
+    // A machine that lies only gets itself paused.
+    if let Some(inside) = sandbox.look_inside() {
+        return inside.cpu_time;
+    }
     let total = sandbox.total_cpu_time();
     let kernel =
         has_own_kernel.then(|| cpu_time_of(sandbox.folder.read_pid()?)).flatten().unwrap_or_default();
@@ -141,9 +155,10 @@ impl Counter {
 
 impl LimitsHit {
     pub fn message(&mut self, sandbox: &Handles) -> Option<String> {
-        let (refused_forks, kills_for_memory) = match &sandbox.cgroup {
-            Some(cgroup) => (cgroup.refused_forks(), cgroup.kills_for_memory()),
-            None => {
+        let (refused_forks, kills_for_memory) = match (sandbox.look_inside(), &sandbox.cgroup) {
+            (Some(inside), _) => (inside.refused_forks, inside.kills_for_memory),
+            (None, Some(cgroup)) => (cgroup.refused_forks(), cgroup.kills_for_memory()),
+            (None, None) => {
                 let readings = Readings::of(&sandbox.folder);
                 (readings.times_at_task_limit, readings.kills_for_memory)
             }

@@ -1,87 +1,169 @@
-"""A real API server admits deploy/kubernetes, and the pods that real controllers make of it run a sandbox."""
+"""A real API server takes the chart and an upgrade, its Pods' commands make a fleet, and pools scale."""
 
 import json
-import os
-import secrets
+import subprocess
+import tomllib
 from pathlib import Path
 
-from container import assert_drains
-from kubelet import Object, Pod, dns_names, get
-from lab import DEPLOY, OWN_ADDRESS, Lab, once_healthy, run, succeeds, until
+import pods
+import stand_in
+from control_plane import start_control_plane, start_controllers
+from helm import (
+    CHART,
+    HELM,
+    NAMESPACE,
+    WORKERS,
+    Object,
+    files_of,
+    get,
+    helm_words,
+    install,
+    kubectl,
+    log_in,
+    pods_of,
+    sandfleet,
+    secrets,
+    show,
+)
+from lab import OWN_ADDRESS, REPOSITORY, TIMEOUT_SECONDS, Lab, run, succeeds, until
 
+CONTROLLERS = """clusterrole-aggregation daemonset deployment job replicaset resourcequota serviceaccount
+    statefulset"""
 NODE = "node-1.example"
-PODS = ["agent", "nats", "nats", "nats", "server", "server"]
+OPTIONS = ["--set=nats.replicas=1", "--set=server.replicas=1", "--set=sandboxApi.replicas=1"]
+POOL = {
+    "min_machines": 1,
+    "plan_interval": "200ms",
+    "groups": {"small": {"cpu_millis": 1000, "memory_mib": 1024}},
+}
 
 
-def start_control_plane(lab: Lab) -> None:
-    token = secrets.token_hex()
-    Path("tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-    run("openssl", "genrsa", "-out", "accounts.key", "2048")
-    lab.start("etcd", ["etcd", "--unsafe-no-fsync"])
-    options = f"""--etcd-servers=http://127.0.0.1:2379 --cert-dir=. --advertise-address={OWN_ADDRESS}
-        --token-auth-file=tokens.csv --authorization-mode=RBAC --allow-privileged
-        --service-cluster-ip-range=10.96.0.0/24 --service-account-issuer=https://kubernetes.default.svc
-        --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key"""
-    lab.start("kube-apiserver", ["kube-apiserver", *options.split()])
-    os.environ["KUBECONFIG"] = str(lab.folder / "kubeconfig")
-    for words in (
-        f"set-cluster lab --server=https://{OWN_ADDRESS}:6443 --certificate-authority=apiserver.crt",
-        f"set-credentials admin --token={token}",
-        "set-context lab --cluster=lab --user=admin",
-        "use-context lab",
-    ):
-        run("kubectl", "config", *words.split())
-    until("the API server is ready", lambda: succeeds("kubectl", "get", "--raw=/readyz"))
-    options = """--kubeconfig=kubeconfig --leader-elect=false --secure-port=0
-        --controllers=daemonset,deployment,replicaset,serviceaccount,statefulset"""
-    lab.start("kube-controller-manager", ["kube-controller-manager", *options.split()])
+def pod_of(component: str, namespace: str = NAMESPACE) -> Object:
+    """The newest."""
+    found = until(f"there is a Pod of {component}", lambda: pods_of(component, namespace))
+    return max(found, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
 
-def add_worker_node() -> None:
-    node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE}}
-    run("kubectl", "create", "--filename=-", input=json.dumps(node))
-    run("kubectl", "taint", "node", NODE, "node.kubernetes.io/not-ready-", "sandfleet/worker=true:NoSchedule")
-    run("kubectl", "label", "node", NODE, "sandfleet/worker=true")
+def assert_refused(words: str, *options: str) -> None:
+    done = subprocess.run(helm_words(*options), capture_output=True, text=True)
+    assert done.returncode != 0 and words in done.stderr, done
 
 
-def component(pod: Object) -> str:
-    return str(pod["metadata"]["labels"]["app.kubernetes.io/component"])
+def restarted_at(workload: str) -> str | None:
+    template = get(f"{workload} --namespace={NAMESPACE}")["spec"]["template"]
+    return dict[str, str](template["metadata"].get("annotations", {})).get("sandfleet/changed-at")
 
 
-def all_pods() -> list[Object] | None:
-    pods = sorted(get("pods", "--all-namespaces")["items"], key=component)
-    return pods if [component(pod) for pod in pods] == PODS else None
+def check_defaults() -> None:
+    run(HELM, "lint", "--strict", CHART)
+    version = tomllib.loads((REPOSITORY / "Cargo.toml").read_text())["workspace"]["package"]["version"]
+    assert f"appVersion: {version}\n" in run(HELM, "show", "chart", CHART)
+    assert_refused("replica", "--set=server.replica=3")
+    assert_refused("nats/replicas", "--set=nats.replicas=2")
+    kubectl("create namespace other")
+    kubectl("label namespace other pod-security.kubernetes.io/warn=restricted")
+    kubectl("create namespace other-workers")
+    manifests = run(
+        HELM, "template", "other", CHART, "--namespace=other", "--set=workers.createNamespace=false"
+    )
+    kubectl("create --dry-run=server --validate=strict --warnings-as-errors --filename=-", input=manifests)
+
+
+def start_fleet(lab: Lab) -> None:
+    kubectl(f"create namespace {NAMESPACE}")
+    kubectl(f"label namespace {NAMESPACE} pod-security.kubernetes.io/enforce=restricted")
+    node = {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": NODE, "labels": {"sandfleet/worker": "true"}},
+    }
+    kubectl("create --filename=-", input=json.dumps(node))
+    kubectl(f"taint node {NODE} node.kubernetes.io/not-ready- sandfleet/worker=true:NoSchedule")
+    Path("hosts").write_text(
+        f"{OWN_ADDRESS} api.sandfleet.svc nats-0.nats.sandfleet.svc sandbox-api.sandfleet.svc\n"
+    )
+    run("mount", "--bind", "hosts", "/etc/hosts")
+    install(*OPTIONS)
+    setup = stand_in.start(lab, pod_of("setup"))
+    until("the Job has made the secrets", lambda: "sandfleet-admin" in secrets() or setup.poll() is not None)
+    for component in ("nats", "server"):
+        stand_in.start(lab, pod_of(component))
+    assert setup.wait(TIMEOUT_SECONDS) == 0
+    log_in("https://api.sandfleet.svc:7420")
+    stand_in.start(lab, pod_of("agent", WORKERS), "--driver=simulated")
+    stand_in.start(lab, pod_of("sandbox-api"))
+    assert show("sandbox create")["status"]["worker"] == NODE.replace(".", "-")
+    ready = ["curl", "--fail", "--cacert", "ca.pem", "https://sandbox-api.sandfleet.svc:7443/readyz"]
+    until("the Sandbox API is ready", lambda: succeeds(*ready))
+
+
+def check_rights() -> None:
+    def may(user: str, words: str) -> bool:
+        answer = subprocess.run(
+            ["kubectl", "auth", "can-i", f"--as={user}", *words.split()], capture_output=True
+        )
+        return answer.stdout.startswith(b"yes")
+
+    for role in ("view", "edit", "admin"):
+        rules = get(f"clusterrole {role}")["rules"]
+        verbs = {verb for rule in rules if "sandboxes" in rule["resources"] for verb in rule["verbs"]}
+        assert "watch" in verbs and ("create" in verbs) == (role != "view"), (role, verbs)
+    for account in ("setup", "sandbox-api", "server"):
+        assert not may(
+            f"system:serviceaccount:{NAMESPACE}:{account}", f"list secrets --namespace={NAMESPACE}"
+        )
+    assert "server.env" not in files_of("secret", "sandbox-api")
+
+
+def check_upgrade(lab: Lab) -> None:
+    before, first_job = secrets(), pod_of("setup")
+    agent = pod_of("agent", WORKERS)["metadata"]["uid"]
+    assert_refused("set nats.replicas=1", "--set=nats.replicas=3")
+    assert_refused("set region=local", *OPTIONS, "--set=region=eu")
+    install(*OPTIONS, "--set=image.tag=next", f"--set-json=executors.ci.settings={json.dumps(POOL)}")
+    until("there is a new Job", lambda: pod_of("setup")["metadata"]["uid"] != first_job["metadata"]["uid"])
+    assert stand_in.start(lab, pod_of("setup")).wait(TIMEOUT_SECONDS) == 0
+    assert before.items() <= secrets().items() and pod_of("agent", WORKERS)["metadata"]["uid"] == agent
+    assert not restarted_at("statefulset/nats") and not restarted_at("deployment/server")
+    assert get("apiservice v1beta1.agents.x-k8s.io")["spec"]["caBundle"]
+
+
+def check_renewal(lab: Lab) -> None:
+    """Of an old certificate, a token that expires and one that was revoked. An operator's edit stays."""
+    edited = files_of("secret", "server")["server.env"] + "export SANDFLEET_OLD_REGION_KEYS='mine'\n"
+    old = {"annotations": {"sandfleet/issued-at": "2020-01-01T00:00:00+00:00"}}
+    patch = json.dumps({"metadata": old, "stringData": {"server.env": edited}})
+    kubectl(f"patch secret server --namespace={NAMESPACE} --patch", patch)
+    patch = json.dumps({"stringData": {"token": sandfleet("token create --role=join --ttl=1d")}})
+    kubectl(f"patch secret join --namespace={WORKERS} --patch", patch)
+    sandfleet("token revoke", files_of("secret", "sandfleet-sandbox-api")["token"].split("_")[1])
+    before = secrets()
+    kubectl(f"create job today --namespace={NAMESPACE} --from=cronjob/renew")
+    (pod,) = until(
+        "it has a Pod", lambda: get(f"pods --namespace={NAMESPACE} --selector=job-name=today")["items"]
+    )
+    assert stand_in.start(lab, pod).wait(TIMEOUT_SECONDS) == 0
+    changed = {
+        (name, key) for name, data in secrets().items() for key in data if data[key] != before[name][key]
+    }
+    tokens = {("join", "token"), ("sandfleet-sandbox-api", "token")}
+    assert changed == {("server", "cert.pem"), ("server", "key.pem")} | tokens, changed
+    assert restarted_at("deployment/server") and restarted_at("deployment/sandbox-api")
+    assert not restarted_at("statefulset/nats")
+
+    before = secrets()
+    kubectl(f"delete secret sandfleet-authority --namespace={NAMESPACE}")
+    assert stand_in.start(lab, pod).wait(TIMEOUT_SECONDS) != 0 and secrets().items() < before.items()
+    assert_refused("--from-file FOLDER/authority.json", *OPTIONS)
 
 
 def check(lab: Lab) -> None:
     start_control_plane(lab)
-    add_worker_node()
-    for _ in ("first", "again, as for a renewal"):
-        run(DEPLOY / "kubernetes/create-secrets.sh", "cluster")
-    run("kubectl", "apply", "--kustomize", DEPLOY / "kubernetes", "--validate=strict", "--warnings-as-errors")
-
-    made = until("the controllers have made every pod", all_pods)
-    agent, *others = pods = [Pod(lab, pod, f"10.0.0.{number}") for number, pod in enumerate(made, 1)]
-    agent.pod["spec"]["nodeName"] = NODE
-    services = get("services", "--all-namespaces")["items"]
-    names = [f"{pod.address} {name}\n" for pod in pods for name in dns_names(pod.pod, services)]
-    Path("hosts").write_text("".join(names))
-    run("mount", "--bind", "hosts", "/etc/hosts")
-    for pod in others:
-        pod.start()
-    for pod in others:
-        until(f"{pod.container.name} passes its probes", pod.passes_probes)
-
-    def sandfleet(*words: str) -> list[str]:
-        return ["sh", "-c", '. cluster/admin.env && exec sandfleet "$@"', "sh", *words]
-
-    health = once_healthy(sandfleet)
-    assert (health["failure_tolerance"], len({each["name"] for each in health["servers"]})) == (1, 5), health
-    token = run(*sandfleet("token", "create", "--role=join"))
-    create = "kubectl create secret generic join --namespace=sandfleet-workers --from-file=token=/dev/stdin"
-    run(*create.split(), input=token)
-    agent.start()
-    assert run(*sandfleet("run", "--", "echo", "hello")) == "hello\n"
-    until("the agent passes its probes", agent.passes_probes)
-    run(*sandfleet("worker", "get", NODE.replace(".", "-")))
-    assert_drains(agent.container, sandfleet)
+    start_controllers(lab, *CONTROLLERS.split())
+    check_defaults()
+    start_fleet(lab)
+    check_rights()
+    check_upgrade(lab)
+    pods.check_eviction(lab, pod_of("executor-ci"))
+    pods.check_provider(lab)
+    check_renewal(lab)

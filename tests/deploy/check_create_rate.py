@@ -7,6 +7,7 @@ count once they are placed. THREE_NODES=1 puts the fleet on a NATS cluster, and 
 import json
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,13 +30,28 @@ def send(token: str, path: str, body: Any, count: int) -> None:
     assert f"status codes: {count} 2xx," in report, report
 
 
+def cpu_ticks() -> Counter[str]:
+    """Of the lab's programs so far, by name."""
+    ticks = Counter[str]()
+    for process in Path("/proc").glob("[0-9]*"):
+        words = (process / "cmdline").read_text().split("\0")
+        name = Path(words[0]).name
+        fields = (process / "stat").read_text().rpartition(")")[2].split()
+        ticks[f"{name} {words[1]}" if name == "sandfleet" else name] += int(fields[11]) + int(fields[12])
+    return ticks
+
+
 def rate(token: str, path: str, body: Any, count: int, are_placed: Callable[[int], bool]) -> float:
     send(token, path, body, WARM_UP)
     until("the first are placed", lambda: are_placed(WARM_UP))
-    began = time.monotonic()
+    began, before = time.monotonic(), cpu_ticks()
     send(token, path, body, count)
     until("all are placed", lambda: are_placed(WARM_UP + count), 600)
-    return count / (time.monotonic() - began)
+    seconds, used = time.monotonic() - began, cpu_ticks() - before
+    micros = 1e6 / os.sysconf("SC_CLK_TCK") / count
+    shares = ", ".join(f"{name} {ticks * micros:,.0f}" for name, ticks in used.most_common(5))
+    print(f"CPU for each of {count:,} {path.split('/')[-1]}, in µs: {shares}")
+    return count / seconds
 
 
 def pod_rate(lab: Lab, token: str) -> float:

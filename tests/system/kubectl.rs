@@ -386,6 +386,9 @@ async fn watches_miss_nothing_share_one_feed_and_outlast_a_restart_but_not_their
     let bookmark = informer.last().await;
     assert_has(&bookmark, json!({"type": "BOOKMARK", "object": {"kind": "Sandbox"}}));
 
+    let unheard_of = Watch::open(&dev.api, "one", "resourceVersion=999999").await;
+    assert_has(&unheard_of.last().await, json!({"type": "ERROR", "object": {"code": 410}}));
+
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
     let resumed =

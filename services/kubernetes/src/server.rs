@@ -3,11 +3,14 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
+use backon::Retryable;
 use futures::future::OptionFuture;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use sandfleet_bus::internal::crypto_provider;
+use sandfleet_bus::internal::{crypto_provider, retry_policy};
+use sandfleet_events::{Role, Token};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::access::{Access, Cluster};
@@ -15,6 +18,9 @@ use crate::api::Api;
 use crate::fleet::{Credential, Fleet, Servers};
 use crate::kinds::Objects;
 use crate::serving::{Certificate, Identity, Listener};
+
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_mins(1);
 
 pub struct Options {
     pub listen: SocketAddr,
@@ -61,6 +67,19 @@ impl ClusterLogin {
     }
 }
 
+/// The fleet may start later, so this only warns.
+async fn check_own_token(fleet: &Fleet) {
+    let whoami = || fleet.get::<Token>("whoami", &[]);
+    let asking = whoami
+        .retry(retry_policy(FIRST_RETRY_DELAY, MAX_RETRY_DELAY))
+        .notify(|error, _| tracing::warn!("{error}"));
+    if let Ok(Token { id, role, .. }) = asking.await
+        && role != Role::Admin
+    {
+        tracing::warn!("token {id} has role {role}, and cannot look after every namespace: use an admin's");
+    }
+}
+
 impl Server {
     pub async fn bind(options: Options) -> anyhow::Result<Self> {
         let Options { listen, identity, allows_plaintext, servers, token, cluster } = options;
@@ -91,7 +110,13 @@ impl Server {
         };
         let upkeep = async {
             let front_proxy = OptionFuture::from(api.access.cluster().map(Cluster::follow_front_proxy));
-            tokio::join!(stopping, front_proxy, certificate.follow(&identity), api.store.reconcile(own_fleet))
+            tokio::join!(
+                stopping,
+                check_own_token(&own_fleet),
+                front_proxy,
+                certificate.follow(&identity),
+                api.store.reconcile(own_fleet.clone())
+            )
         };
         tokio::select! {
             () = listener.serve(Arc::clone(&api)) => {}

@@ -229,8 +229,9 @@ impl Mirror {
                 broken_at = Some(Instant::now());
                 backoff.reset();
             }
-            let is_refused = matches!(fault.code, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
-            if is_refused || broken_at.is_none_or(|since| since.elapsed() > OUTAGE_TIMEOUT) {
+            let is_final =
+                matches!(fault.code, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::GONE);
+            if is_final || broken_at.is_none_or(|since| since.elapsed() > OUTAGE_TIMEOUT) {
                 return fault;
             }
             backoff.wait().await;
@@ -248,6 +249,9 @@ impl Mirror {
                     Key { kind, namespace: removal.namespace, name: removal.name },
                     removal.version,
                 ),
+                Update::Reached(version) if *is_whole && version < self.read().version => {
+                    return Err(Status::expired("the fleet's log has gone back: list again"));
+                }
                 Update::Reached(version) => {
                     self.commit(std::mem::take(&mut changes), version, std::mem::take(is_whole));
                     continue;

@@ -89,7 +89,13 @@ async fn dispatch(api: &Api, peer: &Peer, request: Request, labels: &mut Labels)
         Route::Version => return Ok(discovery::version()),
         _ => {}
     }
+    // While their tokens are looked up, strangers count as one party.
+    let is_stranger = peer.share.get().is_none() && request.headers().contains_key(AUTHORIZATION);
+    let waiting = is_stranger
+        .then(|| api.admission.party("the line of new callers".to_owned()).take(Budget::Bytes, REQUEST_BYTES))
+        .transpose()?;
     let caller = api.access.authenticate(peer, request.headers()).await?;
+    drop(waiting);
     if peer.share.get().is_none() {
         let is_proxied = matches!(caller, Caller::User { is_proxied: true, .. });
         let party =

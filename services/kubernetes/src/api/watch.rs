@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use futures::stream;
+use sandfleet_events::ServerStatus;
 use serde_json::json;
 use tokio::sync::watch::Receiver;
 use tokio::time::{Instant, sleep_until};
@@ -20,7 +21,8 @@ use super::format::Format;
 use super::mirror::{Event, Key, Mirror, Object, Phase, State};
 use super::object::to_bytes;
 use super::selector::Selector;
-use crate::admission::{Budget, Share};
+use crate::admission::{Budget, Party, Share};
+use crate::fleet::Fleet;
 use crate::kind::Kind;
 use crate::metrics::{Counted, METRICS};
 use crate::status::Status;
@@ -113,6 +115,9 @@ pub async fn watch(call: Call<'_>) -> Result<Response, Status> {
         (Some(true), _) => watch.open_with_state(namespace, true),
         (None, None) => watch.open_with_state(namespace, false),
         (Some(false), None) => watch.place = mirror.read().end(),
+        (_, Some(version)) if is_from_another_log(version, &mirror, &fleet, &party).await => {
+            fault = Some(Status::expired(format!("too large resource version: {version}: list again")));
+        }
         (_, Some(version)) if watch.resume_from(version) => {}
         (_, Some(version)) => {
             let _turn = party.turn_to_list().await;
@@ -139,6 +144,15 @@ pub async fn watch(call: Call<'_>) -> Result<Response, Status> {
         Some((Ok::<_, Infallible>(chunk), watch))
     });
     Ok(([(CONTENT_TYPE, JSON)], Body::from_stream(chunks)).into_response())
+}
+
+/// A watch would wait in silence for a version that the fleet has never had, as after its log was replaced.
+async fn is_from_another_log(version: u64, mirror: &Mirror, fleet: &Fleet, party: &Party) -> bool {
+    if version <= mirror.read().version {
+        return false;
+    }
+    let _turn = party.turn_to_call().await;
+    fleet.get::<ServerStatus>("status", &[]).await.is_ok_and(|status| status.index < version)
 }
 
 fn write_event(chunk: &mut Vec<u8>, word: &str, object: &[u8]) {

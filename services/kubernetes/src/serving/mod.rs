@@ -38,7 +38,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(30);
 /// Within the 30 s that a Pod has by default.
 const STOP_TIMEOUT: Duration = Duration::from_secs(25);
 /// A front proxy sends a header for each of a user's groups.
-const MAX_HEADER_BYTES: u32 = 256 << 10;
+const MAX_HEADER_BYTES: u32 = 64 << 10;
 /// What waits to be sent on one connection of HTTP/1.1, or one stream of HTTP/2.
 const BUFFER_BYTES: usize = 32 << 10;
 /// The kernel would let each stalled watch take megabytes.

@@ -21,10 +21,11 @@ RUN install -D -t /opt/criu /usr/sbin/criu $(ldd /usr/sbin/criu | grep -o '/[^ ]
     && chmod 755 /opt/criu/start
 
 FROM docker.io/library/debian:trixie-slim
-# Sandboxes see this image's /usr, so add to it what they should have.
+# For the driver qemu, or for sandboxes to see in this image's /usr.
+ARG EXTRA_PACKAGES=""
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
-        bubblewrap ca-certificates curl e2fsprogs python3 runc runsc slirp4netns \
+        bubblewrap ca-certificates curl e2fsprogs python3 runc runsc slirp4netns $EXTRA_PACKAGES \
     && rm -rf /var/lib/apt/lists/*
 # A new volume takes the owner of the folder that it is mounted on.
 RUN useradd --uid 7420 --user-group --home-dir /var/lib/sandfleet --shell /usr/sbin/nologin sandfleet \

@@ -31,7 +31,7 @@ bootstrap() {
 installed_by_dockerfile() {
     sed -z 's/\\\n//g' deploy/Dockerfile |
         awk -v image="debian:$1-slim" '/^FROM/ { if ($2 ~ /\//) inside = index($2, image) } inside' |
-        sed -n 's/.*--no-install-recommends\([^&]*\).*/\1/p'
+        sed -n 's/.*--no-install-recommends\([^&$]*\).*/\1/p'
 }
 
 # download SUITE PACKAGE...: with whatever they need that SUITE.tar lacks.

@@ -26,18 +26,22 @@ def inside(script: str) -> str:
     )
 
 
-def make_debian() -> None:
-    """With the package's scripts and profile as /sandfleet.deb."""
-    Path("root").mkdir()
-    run("tar", "--extract", f"--file={MADE}/trixie.tar", "--directory=root")
-    run("mount", "--bind", "--read-only", "--mkdir", MADE / "apt", "root/apt")
-    run("mount", "--types=proc", "proc", "root/proc")
+def make_package(file: str) -> None:
+    """It has only the real one's scripts, and the files that they use."""
     for name in ("postinst", "prerm", "postrm", "triggers"):
         run("install", "-D", DEPLOY / "debian" / name, f"package/DEBIAN/{name}")
     run("install", "-D", DEPLOY / "apparmor/sandfleet", "package/usr/share/sandfleet/apparmor/sandfleet")
     run("install", "-D", DEPLOY / "systemd/sysusers.conf", "package/usr/lib/sysusers.d/sandfleet.conf")
     Path("package/DEBIAN/control").write_text(CONTROL)
-    run("dpkg-deb", "--build", "package", "root/sandfleet.deb")
+    run("dpkg-deb", "--build", "package", file)
+
+
+def make_debian() -> None:
+    Path("root").mkdir()
+    run("tar", "--extract", f"--file={MADE}/trixie.tar", "--directory=root")
+    run("mount", "--bind", "--read-only", "--mkdir", MADE / "apt", "root/apt")
+    run("mount", "--types=proc", "proc", "root/proc")
+    make_package("root/sandfleet.deb")
     inside("dpkg --install /apt/trixie/systemd-standalone-sysusers_*.deb")
 
 

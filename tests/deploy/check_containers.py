@@ -1,6 +1,7 @@
 """Under podman, docs/containers.md gives a cluster whose sandboxes outlive their agent's container."""
 
 import json
+import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -120,27 +121,35 @@ def assert_every_driver_works(cluster: Cluster) -> None:
     until("no zombie is left", lambda: ") Z " not in cluster.engine.run(states))
 
 
-def assert_restarts_lose_nothing(cluster: Cluster) -> None:
-    engine = cluster.engine
+def assert_kill_spares_what_is_saved(cluster: Cluster) -> None:
     cluster.run(f"sandbox create --id counter --image busybox --ttl 1h -- sh -c {shlex.quote(COUNTER)}")
-    cluster.run("sandbox create --id busy")
     cluster.assert_counter_goes_on()
-    restart = engine.start("restart", f"{COMPOSE} restart agent")
+    # The first save also stores the guest's program, which takes long if that is a debug build.
+    cluster.run("sandbox pause counter")
+    until("it is saved", lambda: cluster.get("sandbox get counter")["status"]["saved"], seconds=900)
+    cluster.run("sandbox pause counter --wait hibernated")
+    cluster.run("sandbox create --id doomed --image busybox")
+    cluster.engine.run(f"podman kill {AGENT}; podman wait {AGENT}; podman start {AGENT}")
+    assert cluster.until_state("doomed", "crashed")["reason"] == "worker_restarted"
+    cluster.run("sandbox resume counter")
+    cluster.assert_counter_goes_on()
+
+
+def assert_restart_drains(cluster: Cluster) -> None:
+    cluster.run("sandbox create --id busy")
+    command = commands("Stop or restart an agent", "containers").replace("docker compose", COMPOSE)
+    restart = cluster.engine.start("restart", command)
     until("the agent drains", lambda: "sandfleet/draining" in cluster.run("worker list --json"))
     assert cluster.run("sandbox exec busy -- echo alive") == "alive\n"
     cluster.run("sandbox release busy")
     assert restart.wait() == 0
     cluster.assert_counter_goes_on()
-    assert engine.run(f"podman logs {AGENT} 2>&1").count("connected as") == 2
+    assert cluster.engine.run(f"podman logs {AGENT} 2>&1").count("connected as") == 3
 
-    cluster.run("sandbox pause counter --wait hibernated")
-    cluster.run("sandbox create --id doomed --image busybox")
-    engine.run(f"podman kill {AGENT}; podman wait {AGENT}; podman start {AGENT}")
-    assert cluster.until_state("doomed", "crashed")["reason"] == "vanished"
 
-    engine.run(f"{COMPOSE} down; {COMPOSE} up --detach")
+def assert_down_and_up_lose_nothing(cluster: Cluster) -> None:
+    cluster.engine.run(f"{COMPOSE} down; {COMPOSE} up --detach")
     assert cluster.run("run --image busybox -- echo back") == "back\n"
-    cluster.run("sandbox resume counter")
     cluster.assert_counter_goes_on()
     cluster.run("sandbox release counter")
 
@@ -160,14 +169,13 @@ def follow_the_page(engine: Engine, build_options: Callable[[], str]) -> None:
     try:
         said = engine.run(f"{shims}{page}echo $SANDFLEET_TOKEN")
         assert "\nhello\nhello from an image\n" in said and "worker-1" in said, said
-        print(
-            *(line for line in said.splitlines() if line.split()[:1] in (["Compiling"], ["Finished"])),
-            sep="\n",
-        )
+        print(*re.findall(r"^ +(?:Compiling|Finished) .*\n", said, flags=re.MULTILINE), sep="", end="")
         cluster = Cluster(engine, token=said.split()[-1])
         assert_is_whole(cluster)
         assert_every_driver_works(cluster)
-        assert_restarts_lose_nothing(cluster)
+        assert_kill_spares_what_is_saved(cluster)
+        assert_restart_drains(cluster)
+        assert_down_and_up_lose_nothing(cluster)
     finally:
         for name in engine.run("podman ps --all --format {{.Names}}").split():
             engine.run(f"podman logs {name} &>{folder}/{name}.log")

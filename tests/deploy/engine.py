@@ -88,6 +88,7 @@ class Engine:
     def __init__(self, lab: Lab, shown: tuple[Path, ...] = ()) -> None:
         assert (MADE / "engine").is_dir(), f"{MADE} is missing: run `scripts/setup.sh containers`"
         self.lab, self.root, self.shown = lab, lab.folder / "engine/root", (REPOSITORY, MADE, *shown)
+        self.groups: list[Path] = []
 
     def __enter__(self) -> Self:
         upper, work, store = (self.root.with_name(name) for name in ("upper", "work", "store"))
@@ -229,8 +230,9 @@ class Engine:
         modes = {rust: "ro", REPOSITORY: "ro", home: "O", target: "O"}
         return " ".join(f"--volume {folder}:{folder}:{mode}" for folder, mode in modes.items())
 
-    def build_image(self, archive: Path) -> None:
-        """With the lab's binary, as an OCI archive in the lab's folder."""
+    def build_image(self, archive: Path | None = None) -> None:
+        """With the lab's binary. It is also saved as an OCI `archive`, which must be in the lab's folder."""
         self.make_stand_ins()
         self.run(f"podman build --file deploy/Dockerfile --tag {IMAGE} {self.options_for_own_binary()} .")
-        self.run(f"podman save --format oci-archive --output {archive} {IMAGE}")
+        if archive:
+            self.run(f"podman save --format oci-archive --output {archive} {IMAGE}")

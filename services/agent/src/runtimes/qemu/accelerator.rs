@@ -59,10 +59,10 @@ impl Accelerator {
     }
 
     /// For the kernel's command line. An emulated CPU has no side channels to close.
-    pub fn kernel_options(self) -> &'static str {
+    pub fn kernel_options(self) -> String {
         match self {
-            Self::Kvm => "",
-            Self::Tcg => "mitigations=off",
+            Self::Kvm => String::new(),
+            Self::Tcg => format!("mitigations=off {}", super::kernel::emulated_clock_option()),
         }
     }
 

@@ -198,8 +198,8 @@ mod tests {
         let page = |number: u64| [number as u8 | 1; PAGE_BYTES];
         let mut stream = [&b"QEVM\0\0\0\x03"[..], &PAGE_FLAG.to_be_bytes(), b"\x03ram", &page(0)].concat();
         let mut expected = page(0).to_vec();
-        for number in 1..2000 {
-            let header = |flag| (number * PAGE_BYTES as u64 + SAME_BLOCK_FLAG + flag).to_be_bytes();
+        for number in 1..2000_u64 {
+            let header = |flag: u64| (number * PAGE_BYTES as u64 + SAME_BLOCK_FLAG + flag).to_be_bytes();
             if number < 100 {
                 stream.extend(header(PAGE_FLAG).iter().chain(&page(number)));
                 expected.extend(page(number));

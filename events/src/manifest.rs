@@ -17,8 +17,21 @@ const MAX_NAME_BYTES: usize = 253;
 /// The event must fit a frame that is nearly full.
 const MAX_BYTES: usize = 384 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
-#[derive(strum::Display, strum::EnumString)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    strum::Display,
+    strum::EnumString,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum ManifestKind {
@@ -133,7 +146,10 @@ impl ManifestWrite {
             return Err(ApiError::invalid(format!("name: use 1 to {MAX_NAME_BYTES} bytes")));
         }
         if self.bytes() > MAX_BYTES {
-            let message = format!("the object takes {} bytes, where env values count twice: send at most {MAX_BYTES}", self.bytes());
+            let message = format!(
+                "the object takes {} bytes, where env values count twice: send at most {MAX_BYTES}",
+                self.bytes()
+            );
             return Err(ApiError::new(crate::ErrorCode::TooLarge, message));
         }
         Ok(())
@@ -168,7 +184,9 @@ impl PinNeeds {
     /// It narrows what a template allows, and never widens it.
     pub fn narrow(self, mut pin: Pin) -> Result<Pin, ApiError> {
         if let Some((wanted, own)) = self.driver.zip(pin.driver).filter(|(wanted, own)| wanted != own) {
-            return Err(ApiError::invalid(format!("driver: its template runs on {own}, and not on {wanted}")));
+            return Err(ApiError::invalid(format!(
+                "driver: its template runs on {own}, and not on {wanted}"
+            )));
         }
         if self.driver == Some(Driver::Bubblewrap) && !pin.is_on_host {
             return Err(ApiError::invalid("driver: bubblewrap cannot run an image: name another, or none"));
@@ -227,7 +245,11 @@ pub struct WarmCounts {
 #[serde(rename_all = "snake_case")]
 pub enum ManifestChange {
     Saved(Box<Manifest>),
-    Removed { key: ManifestKey, name: String, index: u64 },
+    Removed {
+        key: ManifestKey,
+        name: String,
+        index: u64,
+    },
     /// Every change up to this index has been sent.
     Reached(u64),
 }

@@ -29,8 +29,10 @@ pub struct Process {
 impl Process {
     /// None if it changes nothing.
     pub(crate) fn checked(self) -> Result<Option<Box<Self>>, ApiError> {
-        let is_usable = |text: &str| (1..=MAX_BYTES).contains(&text.len()) && !text.contains(char::is_control);
-        if let Some(path) = self.workdir.as_deref().filter(|path| !is_usable(path) || !path.starts_with('/')) {
+        let is_usable =
+            |text: &str| (1..=MAX_BYTES).contains(&text.len()) && !text.contains(char::is_control);
+        if let Some(path) = self.workdir.as_deref().filter(|path| !is_usable(path) || !path.starts_with('/'))
+        {
             return Err(ApiError::invalid(format!(
                 "process: the workdir {} is not usable: send an absolute path of at most {MAX_BYTES} bytes",
                 excerpt(path)

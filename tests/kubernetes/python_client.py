@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from k8s_agent_sandbox import SandboxClient
 from k8s_agent_sandbox.exceptions import (
     SandboxClaimFailedError,
     SandboxRequestError,
@@ -20,6 +19,7 @@ from k8s_agent_sandbox.exceptions import (
 )
 from k8s_agent_sandbox.models import SandboxDirectConnectionConfig
 from k8s_agent_sandbox.sandbox import Sandbox
+from k8s_agent_sandbox.sandbox_client import SandboxClient
 
 GROUP, VERSION = "extensions.agents.x-k8s.io", "v1beta1"
 NAME = "python-client"
@@ -99,8 +99,8 @@ refusal = failure(SandboxClaimFailedError, lambda: claim(NAME, env={"FROM_TEMPLA
 assert "EnvVarsInjectionRejected" in str(refusal), refusal
 
 sandbox = claim(NAME, env={"FROM_CLAIM": "two"}, shutdown_after_seconds=120, pod_labels={"user": "ann"})
+assert sandbox.commands and sandbox.files and sandbox.claim_name
 commands, files = sandbox.commands, sandbox.files
-assert commands and files and sandbox.claim_name
 assert sandbox.status()[0] == "SandboxReady"
 result = commands.run("""sh -c 'echo "$FROM_TEMPLATE $FROM_CLAIM $PWD"; echo oops >&2; exit 3'""")
 assert (result.stdout, result.stderr, result.exit_code) == ("one two /tmp/work\n", "oops\n", 3), result

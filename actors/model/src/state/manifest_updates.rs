@@ -15,7 +15,10 @@ const RECENT_CHANGES: usize = 1 << 15;
 pub enum ListedManifest {
     Stored(Arc<ManifestRecord>),
     /// A live sandbox that has no manifest.
-    Bare { sandbox: Arc<SandboxRecord>, modify_index: u64 },
+    Bare {
+        sandbox: Arc<SandboxRecord>,
+        modify_index: u64,
+    },
 }
 
 #[derive(Clone)]

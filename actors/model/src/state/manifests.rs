@@ -44,7 +44,12 @@ pub(crate) struct Manifests {
 }
 
 impl Manifests {
-    pub fn find(&self, tenant: &TenantId, kind: ManifestKind, id: &SandboxId) -> Option<&Arc<ManifestRecord>> {
+    pub fn find(
+        &self,
+        tenant: &TenantId,
+        kind: ManifestKind,
+        id: &SandboxId,
+    ) -> Option<&Arc<ManifestRecord>> {
         self.by_tenant.get(tenant)?.by_id.get(&(kind, id.clone()))
     }
 
@@ -87,7 +92,8 @@ impl Manifests {
         after: Option<&'a (TenantId, SandboxId)>,
     ) -> impl Iterator<Item = &'a Arc<ManifestRecord>> {
         let first = tenant.or(after.map(|(tenant, _)| tenant));
-        let tenants = self.by_tenant.range((first.map_or(Bound::Unbounded, Bound::Included), Bound::Unbounded));
+        let tenants =
+            self.by_tenant.range((first.map_or(Bound::Unbounded, Bound::Included), Bound::Unbounded));
         let tenants = tenants.take_while(move |(name, _)| tenant.is_none_or(|tenant| tenant == *name));
         tenants.flat_map(move |(name, own)| {
             let start = match after.filter(|(tenant, _)| tenant == name) {
@@ -133,7 +139,8 @@ impl AssetTable for Manifests {
 
     /// As with what they stand for: the log's own past brings back templates and warm pools, and no sandbox.
     fn merge(&mut self, present: &Self, is_own_past: bool) {
-        let is_kept = |record: &&Arc<ManifestRecord>| !is_own_past || record.key.kind != ManifestKind::Sandbox;
+        let is_kept =
+            |record: &&Arc<ManifestRecord>| !is_own_past || record.key.kind != ManifestKind::Sandbox;
         *self = self.all().filter(is_kept).chain(present.all()).cloned().collect::<Vec<_>>().into();
     }
 }

@@ -5,8 +5,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Manifest, ManifestContent, ManifestData, ManifestKey, ManifestKind, ManifestStatus, Page, Reason,
-    SandboxChange, SandboxEvent, SandboxId, SandboxState, TenantId, Timestamp, Uid,
+    ApiError, Manifest, ManifestContent, ManifestData, ManifestKey, ManifestKind, ManifestStatus, Page,
+    Reason, SandboxChange, SandboxEvent, SandboxId, SandboxState, TenantId, Timestamp, Uid,
 };
 
 use super::View;
@@ -53,7 +53,8 @@ impl ListedManifest {
     /// Whether it is a sandbox that goes its way as its manifest says, and needs nobody's attention.
     pub fn is_settled(&self) -> bool {
         let Self::Stored(record) = self else { return true };
-        let is_under_way = |status: &ManifestStatus| status.state.is_live() && status.state != SandboxState::Paused;
+        let is_under_way =
+            |status: &ManifestStatus| status.state.is_live() && status.state != SandboxState::Paused;
         !record.data.is_due && record.status.as_ref().is_some_and(is_under_way)
     }
 
@@ -64,9 +65,11 @@ impl ListedManifest {
                 let ManifestRecord { key, name, uid, created_at, create_index, modify_index, data, status } =
                     (**record).clone();
                 let secrets = data.secrets.as_ref().zip(keys);
-                let secrets = secrets.and_then(|(secrets, keys)| keys.decrypt_secret(&owner_of_manifest(&key), secrets));
+                let secrets = secrets
+                    .and_then(|(secrets, keys)| keys.decrypt_secret(&owner_of_manifest(&key), secrets));
                 let is_redacted = data.secrets.is_some() && secrets.is_none();
-                let content = ManifestContent::Document { document: data.document.clone(), secrets, is_redacted };
+                let content =
+                    ManifestContent::Document { document: data.document.clone(), secrets, is_redacted };
                 Manifest { key, name, uid, created_at, create_index, modify_index, content, status }
             }
             Self::Bare { sandbox, modify_index } => Manifest {
@@ -97,7 +100,9 @@ fn status_of(sandbox: &SandboxRecord, before: Option<&ManifestStatus>, at: Times
         uid,
         state: status.state,
         since: unchanged.map_or(at, |before| before.since),
-        is_frozen: status.state == SandboxState::Paused && status.confirmed,
+        // A later order to save it is not confirmed at once, and thaws nothing.
+        is_frozen: status.state == SandboxState::Paused
+            && (status.confirmed || unchanged.is_some_and(|before| before.is_frozen)),
         worker: status.worker,
         deadline: status.deadline,
         reason: status.reason,
@@ -108,7 +113,13 @@ fn status_of(sandbox: &SandboxRecord, before: Option<&ManifestStatus>, at: Times
 
 /// For a sandbox whose record is gone.
 fn ended(before: &ManifestStatus, reason: Reason, at: Timestamp) -> ManifestStatus {
-    ManifestStatus { state: reason.state(), since: at, is_frozen: false, reason: Some(reason), ..before.clone() }
+    ManifestStatus {
+        state: reason.state(),
+        since: at,
+        is_frozen: false,
+        reason: Some(reason),
+        ..before.clone()
+    }
 }
 
 fn is_shown(sandbox: &SandboxRecord) -> bool {
@@ -190,12 +201,18 @@ impl View {
             // One more than fits shows whether there is another page.
             let most = super::paging::page_size(page_size) + 1;
             let controls = self.controls();
-            let records: Vec<_> = controls.assets.manifests.after(tenant, kind, after).take(most).cloned().collect();
+            let records: Vec<_> =
+                controls.assets.manifests.after(tenant, kind, after).take(most).cloned().collect();
             records
         });
-        let found = bare.map(|sandbox| (Place::Bare(sandbox.arrival), self.bare(sandbox))).chain(stored.map(|record| {
-            (Place::Stored((record.key.tenant.clone(), record.key.id.clone())), ListedManifest::Stored(record))
-        }));
+        let found = bare.map(|sandbox| (Place::Bare(sandbox.arrival), self.bare(sandbox))).chain(stored.map(
+            |record| {
+                (
+                    Place::Stored((record.key.tenant.clone(), record.key.id.clone())),
+                    ListedManifest::Stored(record),
+                )
+            },
+        ));
         let mut bytes = 0;
         Ok(paging.fill_until(found, |listed| {
             bytes += listed.bytes();
@@ -217,7 +234,8 @@ impl View {
     }
 
     fn tell_of_removal(&self, key: ManifestKey, name: String, index: u64) {
-        self.manifest_followers.send(|| ManifestUpdate::Removed(Arc::new(RemovedManifest { key, name, index })));
+        self.manifest_followers
+            .send(|| ManifestUpdate::Removed(Arc::new(RemovedManifest { key, name, index })));
     }
 
     /// A new manifest takes on the live sandbox that has its id.
@@ -237,7 +255,16 @@ impl View {
                 let created_at = sandbox.as_ref().map_or(at, |sandbox| sandbox.created_at);
                 let status = sandbox.map(|sandbox| status_of(&sandbox, None, created_at));
                 let name = name.to_owned();
-                ManifestRecord { key, name, uid, created_at, create_index: index, modify_index: index, data, status }
+                ManifestRecord {
+                    key,
+                    name,
+                    uid,
+                    created_at,
+                    create_index: index,
+                    modify_index: index,
+                    data,
+                    status,
+                }
             }
         });
     }
@@ -264,7 +291,9 @@ impl View {
             || before.is_some_and(|before| before.uid == event.uid.plain());
         let status = match self.sandboxes.with_uid(event.uid) {
             Some(sandbox) => Some(status_of(&sandbox, before, at)),
-            None => before.zip(event.change.ending()).map(|(before, ending)| ended(before, ending.reason, at)),
+            None => {
+                before.zip(event.change.ending()).map(|(before, ending)| ended(before, ending.reason, at))
+            }
         };
         if is_own && status.is_some() && status.as_ref() != before {
             self.put_manifest(ManifestRecord { modify_index: index, status, ..(*record).clone() });
@@ -278,7 +307,8 @@ impl View {
         if event.change.ending().is_some() {
             self.tell_of_removal(ManifestKey::of_sandbox(event.key()), event.sandbox.to_string(), index);
         } else if let Some(sandbox) = self.sandboxes.with_uid(event.uid).filter(|sandbox| is_shown(sandbox)) {
-            self.manifest_followers.send(|| ManifestUpdate::Saved(ListedManifest::Bare { sandbox, modify_index: index }));
+            self.manifest_followers
+                .send(|| ManifestUpdate::Saved(ListedManifest::Bare { sandbox, modify_index: index }));
         }
     }
 
@@ -299,7 +329,12 @@ impl View {
                     false => before.clone(),
                 }),
             };
-            Arc::new(ManifestRecord { create_index: index, modify_index: index, status, ..(**record).clone() })
+            Arc::new(ManifestRecord {
+                create_index: index,
+                modify_index: index,
+                status,
+                ..(**record).clone()
+            })
         };
         let renewed: Vec<_> = manifests.all().map(renew).collect();
         write(&self.controls).assets.manifests = Arc::new(renewed.into());

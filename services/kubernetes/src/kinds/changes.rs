@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashSet};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use sandfleet_events::{
-    ApiError, ErrorCode, FeedItem, MAX_PAGE_SIZE, ManifestChange, ManifestContent, ManifestKind, SandboxId,
-    SandboxState, TenantId,
+    ApiError, ErrorCode, FeedItem, MAX_PAGE_SIZE, ManifestChange, ManifestContent, ManifestKind, Reason,
+    SandboxId, SandboxState, TenantId,
 };
 
 use super::document::{Record, manifest_kind};
@@ -136,13 +136,13 @@ fn updates_for(change: ManifestChange) -> Vec<Update> {
     }
 }
 
-/// Whether its deadline follows at once: it is just being placed, or just being renewed.
+/// Whether another change follows at once: it is just being placed, renewed or deleted.
 fn is_midway(record: &Record) -> bool {
     let document = &record.document;
     record.manifest.status.as_ref().is_some_and(|status| match status.state {
         SandboxState::Pending => status.message.is_none() && !document.is_due(),
         SandboxState::Running => document.must_renew && !document.must_switch && document.problem.is_none(),
-        _ => false,
+        _ => status.reason == Some(Reason::Released) && !document.has_expired,
     })
 }
 

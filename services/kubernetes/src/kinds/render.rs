@@ -151,6 +151,7 @@ fn ready(record: &Record, kind: Kind) -> Condition<'_> {
             ("SandboxMissing", why("no sandbox has been claimed yet"))
         }
         (Some(SandboxState::Starting), _) => (waits, why("the sandbox is starting")),
+        (None, _) => (waits, why("no sandbox has been claimed yet")),
         _ => (waits, why("the sandbox waits for a worker")),
     };
     Condition { kind: "Ready", is_true: reason == "DependenciesReady", reason, message }

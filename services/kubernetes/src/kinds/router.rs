@@ -146,7 +146,7 @@ impl Guest<'_> {
         }
         match serde_json::from_slice::<sandfleet_guest_protocol::RpcError>(&body) {
             Ok(error) if error.code == sandfleet_guest_protocol::RpcCode::NotFound => Ok(None),
-            Ok(error) => Err(Status::bad_request(excerpt(&error.message))),
+            Ok(error) => Err(Status::bad_request(error.message)),
             Err(_) => Err(Status::unavailable(format!("the sandbox answered {status}"))),
         }
     }

@@ -10,9 +10,14 @@ pub struct ManifestRequest {
 /// Each `uid` must be the manifest's.
 pub enum ManifestAction {
     Save(Box<ManifestSave>),
-    Delete { uid: Uid },
+    Delete {
+        uid: Uid,
+    },
     /// Saves a warm pool's template, or with none deletes it.
-    KeepWarm { uid: Uid, template: Option<Box<Template>> },
+    KeepWarm {
+        uid: Uid,
+        template: Option<Box<Template>>,
+    },
 }
 
 pub struct ManifestSave {

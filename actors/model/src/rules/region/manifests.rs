@@ -59,10 +59,12 @@ impl RegionDecider {
             ManifestAction::Save(save) => (save.claim.take(), std::mem::take(&mut save.is_dry_run)),
             ManifestAction::Delete { .. } | ManifestAction::KeepWarm { .. } => (None, false),
         };
-        let decided = self.decide_manifest(ManifestRequest { key: key.clone(), action }).and_then(|changes| {
-            let claim = claim.map(|(claim, needs)| self.check_claim_of(&key, claim, needs, &reply.caller));
-            Ok((changes, claim.transpose()?))
-        });
+        let decided =
+            self.decide_manifest(ManifestRequest { key: key.clone(), action }).and_then(|changes| {
+                let claim =
+                    claim.map(|(claim, needs)| self.check_claim_of(&key, claim, needs, &reply.caller));
+                Ok((changes, claim.transpose()?))
+            });
         let receipt = Receipt { key: sandbox.clone(), uid: Uid(0).into(), version: 0, is_new: !is_dry_run };
         let (changes, claim) = match decided {
             Ok(_) if is_dry_run => return self.answer(reply, Ok(receipt)),
@@ -102,8 +104,10 @@ impl RegionDecider {
         self.check_new_claim(&key.tenant, &mut claim, caller)?;
         let Some(&pin) = claim.spec.pin.as_deref() else { return needs.check_disk(None).map(|()| claim) };
         let narrowed = needs.narrow(pin)?;
-        if narrowed != pin && claim.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.memory.is_some()) {
-            let template = claim.spec.template.as_ref().and_then(|name| view.template(&key.tenant, name).ok());
+        if narrowed != pin && claim.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.memory.is_some())
+        {
+            let template =
+                claim.spec.template.as_ref().and_then(|name| view.template(&key.tenant, name).ok());
             if template.is_none_or(|template| template.build.is_none()) {
                 return Err(ApiError::invalid(
                     "template: it has a sandbox's memory, which needs its own driver and disk: ask for no other",
@@ -116,13 +120,22 @@ impl RegionDecider {
     }
 
     /// The view must be the authority for this manifest.
-    pub(super) fn decide_manifest(&mut self, request: ManifestRequest) -> Result<Vec<OperatorChange>, ApiError> {
+    pub(super) fn decide_manifest(
+        &mut self,
+        request: ManifestRequest,
+    ) -> Result<Vec<OperatorChange>, ApiError> {
         let ManifestRequest { key, action } = request;
         let view = Arc::clone(&self.shared.view);
         if view.revision() < 2 {
-            return Err(ApiError::conflict("the log has no manifests at revision 1: finish the upgrade first"));
+            return Err(ApiError::conflict(
+                "the log has no manifests at revision 1: finish the upgrade first",
+            ));
         }
-        let stored = |uid| view.stored_manifest(&key).filter(|record| record.uid == uid).ok_or_else(|| no_such_manifest(&key));
+        let stored = |uid| {
+            view.stored_manifest(&key)
+                .filter(|record| record.uid == uid)
+                .ok_or_else(|| no_such_manifest(&key))
+        };
         let without_template = |uid| {
             let template = warm_key(&key, uid);
             view.template_at(&template).is_ok().then_some(OperatorChange::TemplateDeleted { template })
@@ -142,7 +155,11 @@ impl RegionDecider {
         }
     }
 
-    fn save_manifest(&mut self, key: &ManifestKey, save: ManifestSave) -> Result<Vec<OperatorChange>, ApiError> {
+    fn save_manifest(
+        &mut self,
+        key: &ManifestKey,
+        save: ManifestSave,
+    ) -> Result<Vec<OperatorChange>, ApiError> {
         let view = Arc::clone(&self.shared.view);
         let present = view.manifest(key);
         match (save.cas, present.as_ref().map(ListedManifest::modify_index)) {
@@ -154,7 +171,9 @@ impl RegionDecider {
             (cas, index) if index == Some(cas) => {}
             (cas, _) => {
                 let (kind, id) = (key.kind, &key.id);
-                return Err(ApiError::conflict(format!("{kind} {id} has changed since index {cas}: read it again")));
+                return Err(ApiError::conflict(format!(
+                    "{kind} {id} has changed since index {cas}: read it again"
+                )));
             }
         }
         if self.deleted_tenant.as_ref() == Some(&key.tenant) {
@@ -166,12 +185,18 @@ impl RegionDecider {
         }
         let secrets = save.secrets.map(|secrets| {
             self.ensure_data_key();
-            self.shared.settings().keys.encrypt_secret(&owner_of_manifest(key), &secrets, self.shared.new_salt())
+            self.shared.settings().keys.encrypt_secret(
+                &owner_of_manifest(key),
+                &secrets,
+                self.shared.new_salt(),
+            )
         });
-        let data = ManifestData { document: save.document, secrets: secrets.transpose()?, is_due: save.is_due };
+        let data =
+            ManifestData { document: save.document, secrets: secrets.transpose()?, is_due: save.is_due };
         self.check_room_for_manifest(key, &data)?;
         let ManifestKey { tenant, kind, id } = key.clone();
-        let saved = OperatorChange::ManifestSaved { tenant, kind, id, name: save.name, uid, data: Arc::new(data) };
+        let saved =
+            OperatorChange::ManifestSaved { tenant, kind, id, name: save.name, uid, data: Arc::new(data) };
         Ok(if save.is_dry_run { Vec::new() } else { vec![saved] })
     }
 
@@ -185,15 +210,19 @@ impl RegionDecider {
     fn check_room_for_manifest(&self, key: &ManifestKey, data: &ManifestData) -> Result<(), ApiError> {
         let controls = self.shared.view.controls();
         let manifests = &controls.assets.manifests;
-        let growth = bytes_of(data).saturating_sub(manifests.get(key).map_or(0, |record| bytes_of(&record.data)));
+        let growth =
+            bytes_of(data).saturating_sub(manifests.get(key).map_or(0, |record| bytes_of(&record.data)));
         let [most_owned, most] = MAX_BYTES;
         let (owner, most) = match growth {
             ..=SLACK_BYTES => return Ok(()),
-            _ if manifests.bytes_of_tenant(&key.tenant) + growth > most_owned => (format!("tenant {}", key.tenant), most_owned),
+            _ if manifests.bytes_of_tenant(&key.tenant) + growth > most_owned => {
+                (format!("tenant {}", key.tenant), most_owned)
+            }
             _ if manifests.bytes + growth > most => ("the region".to_owned(), most),
             _ => return Ok(()),
         };
-        let message = format!("{owner} has {} MiB of Kubernetes objects: delete those that have ended", most >> 20);
+        let message =
+            format!("{owner} has {} MiB of Kubernetes objects: delete those that have ended", most >> 20);
         Err(ApiError::new(ErrorCode::Quota, message))
     }
 }

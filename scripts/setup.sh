@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says what it installs. Whatever needs no root goes into .tools/.
-#     scripts/setup.sh [nats|criu|test|release|lint|bench|monitoring|dist|deploy|hosts|regions|chaos|upgrade|images|fuzz]
+#     scripts/setup.sh [nats|criu|qemu|test|release|lint|bench|monitoring|dist|deploy|kubernetes|containers|kubelet|hosts|regions|chaos|upgrade|images|fuzz]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=scripts/common.sh
@@ -21,7 +21,7 @@ debian_mirror() {
     apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p
 }
 
-# with_suite SUITE COMMAND...: Debian 12's own builds are too old. This runs the command in an empty folder, and adds
+# with_suite SUITES COMMAND...: Debian 12's own builds are too old. This runs the command in an empty folder, and adds
 # to its arguments the options that give apt a later suite. apt checks that against Debian's signature, and the
 # system's sources are left alone.
 with_suite() (
@@ -34,7 +34,7 @@ with_suite() (
     if [ -n "$(debian_mirror)" ]; then
         mkdir -p lists/partial cache/archives/partial
         keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-        echo "deb [signed-by=$keyring] $(debian_mirror) $1 main" >sources.list
+        for suite in $1; do echo "deb [signed-by=$keyring] $(debian_mirror) $suite main"; done >sources.list
         later+=(-o "Dir::Etc::SourceList=$scratch/sources.list" -o Dir::Etc::SourceParts=/dev/null
                 -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache" -o Dir::State::Status=/dev/null)
         apt-get -qq "${later[@]}" update || return 1
@@ -117,6 +117,42 @@ unpack() (
     for package in *.deb; do dpkg-deb -x "$package" "$folder" || return 1; done
 )
 
+# install_backport PACKAGE APT_OPTION...
+install_backport() {
+    as_root "install $1" env DEBIAN_FRONTEND=noninteractive apt-get -qq "${@:2}" -o Dir::State::Status=/var/lib/dpkg/status \
+        --no-install-recommends --target-release bookworm-backports install "$1" >/dev/null
+}
+
+provide_qemu() {
+    has depmod || [ -x /usr/sbin/depmod ] || install_packages kmod
+    has mkfs.ext4 || [ -x /usr/sbin/mkfs.ext4 ] || install_packages e2fsprogs
+    has qemu-system-x86_64 && return
+    if grep -qx VERSION_CODENAME=bookworm /etc/os-release; then
+        say "installing qemu-system-x86 from Debian 12's backports"
+        with_suite "bookworm bookworm-backports" install_backport qemu-system-x86 && return
+    fi
+    install_packages --no-install-recommends qemu-system-x86
+}
+
+# What virtual machines boot. It is only unpacked, so that this machine never boots it.
+provide_kernel() {
+    local kernel=$tools/kernel package release
+    compgen -G "$kernel/boot/vmlinuz-*" >/dev/null && return
+    has apt-cache || fail "install a kernel with your package manager, or name one in SANDFLEET_QEMU_KERNEL"
+    apt-cache show linux-image-cloud-amd64 >/dev/null 2>&1 || update_package_lists
+    package=$(apt-cache depends linux-image-cloud-amd64 2>/dev/null | sed -n 's/.*Depends: //p' | grep -m1 '^linux-image') || {
+        say "this system has no cloud kernel of Debian's, so virtual machines boot the latest in /boot"
+        return
+    }
+    rm -rf "$kernel" "$kernel.new"
+    unpack "$kernel.new" "$package" || fail "could not get $package"
+    [ -d "$kernel.new/lib" ] || ln -s usr/lib "$kernel.new/lib"
+    release=$(basename "$kernel.new"/lib/modules/*)
+    PATH=$PATH:/usr/sbin depmod --basedir "$kernel.new" "$release"
+    chmod -R a+rX "$kernel.new"
+    mv "$kernel.new" "$kernel"
+}
+
 provide_monitoring() {
     local program
     for program in prometheus promtool; do
@@ -136,6 +172,16 @@ provide_python_packages() {
     cp scripts/requirements.txt "$tools/venv/"
 }
 
+# The Python client of kubernetes-sigs/agent-sandbox, apart from the packages whose versions it could change.
+provide_agent_sandbox() {
+    local venv=$tools/agent-sandbox wanted=tests/kubernetes/requirements.txt
+    cmp -s "$wanted" "$venv/requirements.txt" && return
+    say "installing into .tools/agent-sandbox: $(xargs <"$wanted")"
+    { python3 -m venv --clear "$venv" && "$venv/bin/pip" install -q --no-compile -r "$wanted"; } ||
+        fail "pip failed, for the reason above. It needs Python 3.11 or later, and a way to PyPI"
+    cp "$wanted" "$venv/"
+}
+
 # from_conda_forge FOLDER PACKAGE...
 from_conda_forge() {
     local folder=$1 program && shift
@@ -146,6 +192,15 @@ from_conda_forge() {
         return
     done
     fail "these come from conda-forge: $*. Install micromamba, mamba or conda, and run this again"
+}
+
+# It has an environment of its own, since the linters and the benchmarks need none of it.
+provide_moto() {
+    cmp -s tests/aws/requirements.txt "$tools/moto/requirements.txt" && return
+    say "installing into .tools/moto: $(xargs <tests/aws/requirements.txt)"
+    { python3 -m venv --clear "$tools/moto" && "$tools/moto/bin/pip" install -q --no-compile -r tests/aws/requirements.txt; } ||
+        fail "pip failed, for the reason above. It needs Python 3.11 or later, and a way to PyPI"
+    cp tests/aws/requirements.txt "$tools/moto/"
 }
 
 provide_s3() {
@@ -184,8 +239,23 @@ provide_peers() {
 
 provide_validators() {
     [ -x "$tools/debian/usr/bin/cloud-init" ] || unpack "$tools/debian" cloud-init || fail "could not get cloud-init"
+    provide_kubernetes
+}
+
+provide_kubernetes() {
     [ -x "$tools/kubernetes/bin/kube-apiserver" ] ||
         from_conda_forge kubernetes kubernetes-server kubernetes-client etcd docker-compose
+}
+
+provide_helm() {
+    [ -x "$tools/helm/bin/helm" ] || from_conda_forge helm kubernetes-helm
+}
+
+# The rest of a cluster. The kubelet comes with the API server.
+provide_node() {
+    [ -x "$tools/debian/usr/bin/containerd" ] || unpack "$tools/debian" containerd containernetworking-plugins ||
+        fail "could not get containerd and its network plugins"
+    [ -x "$tools/coredns/bin/coredns" ] || from_conda_forge coredns coredns
 }
 
 # A small Debian for the tests' hosts to boot, and a kernel that needs no initrd for the virtual one.
@@ -226,6 +296,12 @@ if [ "$purpose" = criu ]; then
     provide_criu || fail "$no_criu"
     exit
 fi
+if [ "$purpose" = qemu ]; then
+    mkdir -p "$tools"
+    provide_qemu
+    provide_kernel
+    exit
+fi
 min_rust=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
 is_recent cargo "$min_rust" || fail "Rust $min_rust or later is needed: install it from https://rustup.rs, or run: rustup update"
 
@@ -244,6 +320,7 @@ test | lint | bench) python3 -c 'import ensurepip' 2>/dev/null || missing+=(pyth
 dist) ! has dpkg || need dpkg-shlibdeps dpkg-dev ;;
 deploy)
     need systemd-analyze systemd ip iproute2 curl curl openssl openssl
+    python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
     # They are cloud-init's.
     for module in yaml jsonschema jinja2 requests jsonpatch configobj netifaces oauthlib serial; do
         /usr/bin/python3 -c "import $module" 2>/dev/null || missing+=("python3-$module")
@@ -252,6 +329,9 @@ deploy)
 fuzz) [ -n "${LIBFUZZER:-}" ] || compgen -G '/usr/lib/llvm-*/lib/clang/*/lib/linux/*fuzzer*' >/dev/null || missing+=(g++ libclang-rt-dev) ;;
 regions | chaos) need ip iproute2 nft nftables ;;
 upgrade) need ip iproute2 ;;
+kubernetes) need ip iproute2 curl curl openssl openssl h2load nghttp2-client ;;
+kubelet) need ip iproute2 nft nftables runc runc curl curl openssl openssl busybox busybox-static ;;
+containers) need ip iproute2 mmdebstrap mmdebstrap dpkg-scanpackages dpkg-dev openssl openssl ;;
 hosts)
     need lintian lintian mmdebstrap mmdebstrap systemd-nspawn systemd-container ip iproute2
     need qemu-system-x86_64 qemu-system-x86 mke2fs e2fsprogs
@@ -268,16 +348,28 @@ is_recent bwrap "$min_bwrap" ||
 mkdir -p "$tools"
 provide_nats
 case $purpose in
-run) ! has runc || provide_criu || say "$no_criu" ;;
+run)
+    ! has runc || provide_criu || say "$no_criu"
+    ! has qemu-system-x86_64 || { provide_qemu && (provide_kernel); } || say "virtual machines will boot a kernel from /boot"
+    ;;
 dist | fuzz | regions) ;;
-test) provide_python_packages; provide_monitoring; provide_runsc; provide_old_nats; provide_s3; provide_criu || fail "$no_criu" ;;
+test)
+    provide_python_packages; provide_agent_sandbox; provide_monitoring; provide_runsc; provide_old_nats; provide_kubernetes; provide_s3; provide_moto; provide_qemu; provide_kernel
+    provide_criu || fail "$no_criu"
+    ;;
 chaos) provide_runsc; provide_criu || fail "$no_criu" ;;
 release) provide_last_release ;;
 upgrade) provide_old_nats; provide_last_release ;;
-lint) provide_python_packages ;;
+lint) provide_agent_sandbox; provide_python_packages ;;
 bench) provide_python_packages; provide_peers; provide_runsc; provide_criu || fail "$no_criu" ;;
 monitoring) provide_monitoring ;;
-deploy) provide_validators ;;
+kubelet) provide_validators; provide_helm; provide_node ;;
+kubernetes) provide_kubernetes ;;
+deploy) provide_agent_sandbox; provide_helm; provide_validators ;;
+containers)
+    [ -n "$(debian_mirror)" ] || fail "the engine and the base images are made from Debian's packages: run this on Debian"
+    scripts/container-tools.sh "$tools/containers" "$(debian_mirror)"
+    ;;
 hosts) provide_host ;;
 *) fail "there is no step $purpose: the top of this script lists them" ;;
 esac

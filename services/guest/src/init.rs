@@ -17,6 +17,7 @@ use sandfleet_guest_protocol::handover::{
     BEGIN, KEEPER_WORD, LEASE_FD, LEASE_FILE, OPEN_WORD, OUTCOME_FD, OUTCOME_FILE, OUTPUT_FD, OUTPUT_FILE,
     Outcome, PROGRAM_FD, READY, Setup, inherit,
 };
+use sandfleet_guest_protocol::machine::{EXPORT, HANDOVER_FOLDER, MACHINE_WORD, REPORT_FILE};
 use sandfleet_guest_protocol::tail::TailWriter;
 use sandfleet_guest_protocol::{RpcError, to_json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -47,12 +48,22 @@ pub fn run() -> io::Result<()> {
     {
         return crate::mounter::run(plan);
     }
+    if let [word] = &words[..]
+        && word == MACHINE_WORD
+        && std::os::unix::process::parent_id() == 1
+        && Path::new(EXPORT).join(HANDOVER_FOLDER).join(REPORT_FILE).exists()
+    {
+        return crate::machine::run()?.map_or(Ok(()), run_sandbox);
+    }
     if std::process::id() != 1 {
         return Err(io::Error::other("only an agent starts the guest, as the first process of a sandbox"));
     }
+    run_sandbox(take_files(&words)?)
+}
+
+fn run_sandbox([lease, output, mut outcome]: [File; 3]) -> io::Result<()> {
     // Commands run as the same user. This keeps them from tracing the guest or opening its descriptors.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let [lease, output, mut outcome] = take_files(&words)?;
     let transport = Transport::take_stdio()?;
     umask(Mode::WGRP | Mode::WOTH);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

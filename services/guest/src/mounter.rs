@@ -36,7 +36,10 @@ struct Attributes {
 }
 
 pub(crate) fn run(plan: &OsStr) -> io::Result<()> {
-    let MountPlan { enters, steps } = serde_json::from_slice(plan.as_encoded_bytes())?;
+    carry_out(serde_json::from_slice(plan.as_encoded_bytes())?)
+}
+
+pub(crate) fn carry_out(MountPlan { enters, steps }: MountPlan) -> io::Result<()> {
     umask(Mode::WGRP | Mode::WOTH);
     let mut trees = if enters { enter(&steps)? } else { VecDeque::new() };
     for step in &steps {

@@ -20,6 +20,12 @@ macro_rules! with_memory {
 
 with_memory!(runc, runsc);
 
+#[tokio::test]
+#[ignore = "emulation is slow: run `make check-qemu`"]
+async fn on_qemu_forks_and_snapshots_have_the_memory_and_go_their_own_ways() {
+    copies_have_memory("qemu").await;
+}
+
 /// The ids of the copies, which all run.
 async fn fork(http: &Http, id: &str, body: Value) -> Vec<String> {
     let (status, forks) = http.post(&format!("sandboxes/{id}/fork"), body).await;

@@ -123,6 +123,18 @@ fn on_runsc_a_restore_ends_only_connections_to_the_outside_and_the_rules_hold() 
 }
 
 #[test]
+#[ignore = "emulation is slow: run `make check-qemu`"]
+fn on_qemu_a_restore_ends_only_connections_to_the_outside_and_the_rules_hold() {
+    only_connections_to_the_outside_end_and_the_rules_hold("qemu");
+}
+
+#[test]
+#[ignore = "emulation is slow: run `make check-qemu`"]
+fn on_qemu_a_copy_has_the_network_of_its_own_claim() {
+    a_copy_has_the_network_of_its_own_claim("qemu");
+}
+
+#[test]
 fn on_runc_a_copy_has_the_network_of_its_own_claim() {
     a_copy_has_the_network_of_its_own_claim("runc");
 }

@@ -49,7 +49,17 @@ impl Fleet {
 
 #[tokio::test]
 async fn runc_keeps_what_processes_hold_and_their_output_limits_and_exit_status() {
-    let mut fleet = Fleet::start("runc", 1, "").await;
+    keeps_what_processes_hold("runc").await;
+}
+
+#[tokio::test]
+#[ignore = "emulation is slow: run `make check-qemu`"]
+async fn qemu_keeps_what_processes_hold_and_their_output_limits_and_exit_status() {
+    keeps_what_processes_hold("qemu").await;
+}
+
+async fn keeps_what_processes_hold(driver: &str) {
+    let mut fleet = Fleet::start(driver, 1, "").await;
     let claim = json!({"id": "a", "memory_mib": 128, "command": ["python3", "-IS", "-c", HOLDER]});
     fleet.cluster.http.claim(claim).await;
     let confinement = "grep -E '^(Cap|Seccomp|NoNewPrivs|Uid)' /proc/self/status; cut -d: -f3 /proc/self/cgroup; \
@@ -68,7 +78,7 @@ async fn runc_keeps_what_processes_hold_and_their_output_limits_and_exit_status(
         fleet.run("a", "python3 -IS -c 'b\"x\" * (150 << 20)' 2>&-; echo $?").await.lines().last(),
         Some("137")
     );
-    assert!(namespace_owner(guest_pid(&fleet.folders()[0])) >= 0x7100_0000);
+    assert!(driver != "runc" || namespace_owner(guest_pid(&fleet.folders()[0])) >= 0x7100_0000);
 
     fleet.agent("w1").kill().await;
     fleet.agent("w1").start_again();
@@ -95,7 +105,17 @@ async fn watch(guest: &Guest, process: &Value) -> Stream {
 
 #[tokio::test]
 async fn runc_keeps_interactive_shells_with_their_jobs_and_a_stopped_process() {
-    let fleet = Fleet::start("runc", 1, "").await;
+    keeps_interactive_shells("runc").await;
+}
+
+#[tokio::test]
+#[ignore = "emulation is slow: run `make check-qemu`"]
+async fn qemu_keeps_interactive_shells_with_their_jobs_and_a_stopped_process() {
+    keeps_interactive_shells("qemu").await;
+}
+
+async fn keeps_interactive_shells(driver: &str) {
+    let fleet = Fleet::start(driver, 1, "").await;
     fleet.cluster.http.claim(json!({"id": "a"})).await;
     let (guest, mut shells) = (Guest::of(&fleet.cluster, "a").await, Vec::new());
     for shell in ["bash", "dash"] {
@@ -125,7 +145,17 @@ async fn runc_keeps_interactive_shells_with_their_jobs_and_a_stopped_process() {
 
 #[tokio::test]
 async fn runc_keeps_an_images_changes_and_what_is_watched_in_it() {
-    let fleet = Fleet::start("runc", 1, "").await;
+    keeps_an_images_changes("runc").await;
+}
+
+#[tokio::test]
+#[ignore = "emulation is slow: run `make check-qemu`"]
+async fn qemu_keeps_an_images_changes_and_what_is_watched_in_it() {
+    keeps_an_images_changes("qemu").await;
+}
+
+async fn keeps_an_images_changes(driver: &str) {
+    let fleet = Fleet::start(driver, 1, "").await;
     fleet.add_image().await;
     fleet.cluster.http.claim(json!({"id": "a", "template": "busybox"})).await;
     let guest = Guest::of(&fleet.cluster, "a").await;

@@ -43,12 +43,18 @@ pub async fn without_an_image(bench: &Bench) {
             ),
             "",
         ),
-        ("grep -c eth /proc/net/dev", "0"),
-        ("python3 -c 'import socket; socket.socket(socket.AF_VSOCK)' 2>/dev/null || echo refused", "refused"),
         (&python("print(sorted(os.listdir(\"/proc/self/fd\")))"), "['0', '1', '2', '3']"),
         (&python("print(os.ttyname(os.openpty()[1]))"), "/dev/pts/0"),
     ];
     expect(bench, "bare", &everywhere).await;
+
+    if bench.driver == "qemu" {
+        // A machine keeps its device for a restore that has a network. Its kernel is its own, with no way to the host's.
+        let unplugged = [("cat /sys/class/net/eth0/operstate; grep -c eth /proc/net/route", "down\n0")];
+        return expect(bench, "bare", &unplugged).await;
+    }
+    let vsock = "python3 -c 'import socket; socket.socket(socket.AF_VSOCK)' 2>/dev/null || echo refused";
+    expect(bench, "bare", &[("grep -c eth /proc/net/dev", "0"), (vsock, "refused")]).await;
 
     // gVisor is a kernel of its own, so it needs no filter. It does not shield its first process.
     if bench.driver != "runsc" {
@@ -79,7 +85,9 @@ pub async fn with_an_image(bench: &Bench) {
     }
     let guest = guest_pid(&bench.claim(json!({"id": "writer"})).await);
     let status = fs::read_to_string(format!("/proc/{guest}/status")).unwrap();
-    assert!(status.contains(&format!("Uid:\t{FIRST_HOST_ID}\t")), "{status}");
+    // QEMU has a user of its own.
+    let is_sandboxs_root = status.contains(&format!("Uid:\t{FIRST_HOST_ID}\t"));
+    assert!(is_sandboxs_root == (bench.driver != "qemu") && !status.contains("Uid:\t0\t"), "{status}");
     assert_eq!(
         bench.run("writer", "id -un; cat /etc/motd; ls /usr /lib 2>/dev/null").await,
         "user\nfrom the image"
@@ -90,6 +98,10 @@ pub async fn with_an_image(bench: &Bench) {
         bench.cluster.http.raw("PUT", "sandboxes/writer/files?path=/etc/motd&user=root", "changed").await;
     assert_eq!((status / 100, bench.run("writer", "cat /etc/motd").await.as_str()), (2, "changed"));
 
+    if bench.driver == "qemu" {
+        let as_root = "/bin/su root -c 'id -u; rm /bin/yes && mount -t tmpfs none /root && echo mounted'";
+        assert_eq!(bench.run("writer", as_root).await, "0\nmounted");
+    }
     // gVisor runs no program as its owner, so there root is only a user that a command can be given.
     if bench.driver == "runc" {
         assert!(!fs::read_to_string(format!("/proc/{guest}/maps")).unwrap().contains("planted"));

@@ -9,13 +9,15 @@ use serde_json::json;
 use super::Bench;
 use crate::harness::{assert_has, cgroups_of, guest_pid, is_alive, json_of, soon, until};
 
-/// It has a timer send it SIGCONT every millisecond, and notes the longest that it has stood still.
+/// It has a timer send it SIGCONT every millisecond, and notes the longest that it has stood still. While a virtual
+/// machine is saved, only its wall clock goes on.
 pub const WAKES_ITSELF: &str = "
 import ctypes, os, signal, struct, time
 libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
 assert libc.timer_create(1, struct.pack('Pii48x', 0, signal.SIGCONT, 0), ctypes.byref(timer)) == 0
 assert libc.timer_settime(timer, 0, struct.pack('4l', 0, 10**6, 0, 10**6), None) == 0
 last, longest = time.monotonic(), 0
+ahead = time.time() - last
 open('began', 'w').close()
 while True:
     is_asked, now = os.path.exists('ask'), time.monotonic()
@@ -23,7 +25,7 @@ while True:
     if is_asked:
         break
     time.sleep(0.01)
-print(longest)
+print(longest + max(0, time.time() - time.monotonic() - ahead))
 ";
 
 pub async fn a_paused_sandbox_cannot_wake_itself_and_is_adopted(bench: &mut Bench) {

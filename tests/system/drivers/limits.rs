@@ -15,7 +15,9 @@ pub async fn harm_only_their_own_sandbox(bench: &Bench) {
         "this needs cgroups"
     );
     bench.claim(json!({"id": "bystander"})).await;
-    bench.claim(json!({"id": "flood", "cpu_millis": 100, "command": ["yes"]})).await;
+    // An emulated guest needs more to answer in time.
+    let cpu_millis = if bench.driver == "qemu" { 500 } else { 100 };
+    bench.claim(json!({"id": "flood", "cpu_millis": cpu_millis, "command": ["yes"]})).await;
     tokio::join!(fill_the_disk(bench), fork_without_end(bench), fill_the_memory(bench));
 
     if bench.driver == "runsc" {

@@ -37,6 +37,12 @@ async fn runsc_shares_limits_and_keeps_volumes() {
     Box::pin(with_driver("runsc")).await;
 }
 
+#[tokio::test]
+#[ignore = "emulation is slow: run `make check-qemu`"]
+async fn qemu_shares_limits_and_keeps_volumes() {
+    Box::pin(with_driver("qemu")).await;
+}
+
 async fn with_driver(driver: &str) {
     let mut fleet = Fleet::start(&format!("bubblewrap,{driver}"), 2).await;
     let http = &fleet.cluster.http.clone();

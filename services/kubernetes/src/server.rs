@@ -93,7 +93,7 @@ impl Server {
         let listener = Listener::bind(listen, certificate.acceptor(cluster.is_some())?, allows_plaintext)?;
         let servers = Arc::new(servers);
         let own_fleet = Fleet::new(&servers, credential, None);
-        let api = Arc::new(Api::new(Access::new(servers, cluster), Arc::new(Objects::default()))?);
+        let api = Arc::new(Api::new(Access::new(servers, cluster), Arc::new(Objects))?);
         Ok(Self { api, listener, identity, certificate, own_fleet })
     }
 

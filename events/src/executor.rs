@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::error::shortened;
 use crate::pool::MAX_MACHINES;
 use crate::{
     ApiError, Event, GroupId, Labels, LogId, Owner, PoolChange, PoolId, Resources, Timestamp, Uid,
@@ -17,6 +18,7 @@ use crate::{
 pub const STALE_AFTER: Duration = Duration::from_mins(5);
 /// Machines on their way out may still be listed beside a full pool.
 const MAX_LISTED: usize = 2 * MAX_MACHINES as usize;
+const MAX_REASON_CHARS: usize = 240;
 
 /// Every machine that an executor has made for a pool, and that still exists.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -52,12 +54,31 @@ pub struct Machine {
     pub id: WorkerId,
     pub group: GroupId,
     pub state: MachineState,
+    /// Why it is `failed`, such as a type that is sold out. The plan shows the first 240 characters, and the log
+    /// keeps them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
 }
 
 impl Machine {
     pub fn new(id: WorkerId, group: GroupId, state: MachineState) -> Self {
-        Self { id, group, state }
+        Self { id, group, state, reason: None }
     }
+
+    pub fn failed(id: WorkerId, group: GroupId, reason: &str) -> Self {
+        Self { id, group, state: MachineState::Failed, reason: one_line(reason) }
+    }
+
+    /// The reason, as a plan may show it.
+    #[doc(hidden)]
+    pub fn short_reason(&self) -> Option<String> {
+        one_line(self.reason.as_deref()?)
+    }
+}
+
+fn one_line(text: &str) -> Option<String> {
+    let line = shortened(text.trim(), MAX_REASON_CHARS).replace(char::is_control, " ");
+    Some(line).filter(|line| !line.is_empty())
 }
 
 #[derive(

@@ -100,14 +100,16 @@ async fn a_roll_replaces_a_real_machine_once_its_sandbox_has_ended() {
     assert_eq!((roll.exit_code().await, agents(&cluster).len()), (Some(0), 1));
 }
 
-/// A cloud that keeps a file for each machine, and notes each call. Group `scarce` is sold out.
+/// A cloud that keeps a file for each machine, and notes each call. Group `scarce` fails, and
+/// `scarcer` says that it is sold out.
 /// Its list fails until the folder `cloud` is made.
 fn start_command_executor(cluster: &Cluster, way: &str) -> Process {
     let home = cluster.home.path();
     let programs = r#"
-        create = ["sh", "-c", 'echo "create $*" >>calls; [ "$2" != scarce ] && echo "$1 $2 UP" >"cloud/$1"', "-", "{id}", "{group}", "{labels}"]
+        create = ["sh", "-c", 'echo "create $*" >>calls; [ "$2" != scarcer ] || { echo "error: NO_STOCK of $2" >&2; exit 1; }; [ "$2" != scarce ] && echo "$1 $2 UP" >"cloud/$1"', "-", "{id}", "{group}", "{labels}"]
         delete = ["sh", "-c", 'echo "delete $1" >>calls; rm -f "cloud/$1"', "-", "{id}"]
         list = ["find", "cloud", "-type", "f", "-exec", "cat", "{}", "+"]
+        sold_out = ["NO_STOCK"]
         states = {UP = "running"}"#;
     fs::write(home.join("programs.toml"), programs).unwrap();
     let mut command =
@@ -125,19 +127,23 @@ fn calls(cluster: &Cluster) -> Vec<String> {
 }
 
 #[tokio::test]
-async fn a_sold_out_group_is_retried_then_passed_over_and_a_label_is_never_run() {
-    let groups = "labels = {note = '$(touch hacked); x'}\n[pools.default.groups.scarce]\ncpu_millis = 1000\nmemory_mib = 1024\npriority = 1";
+async fn a_failing_group_is_retried_a_sold_out_one_is_not_both_are_passed_over_and_a_label_is_never_run() {
+    let groups = "labels = {note = '$(touch hacked); x'}\n[pools.default.groups.scarce]\ncpu_millis = 1000\nmemory_mib = 1024\npriority = 1\n\
+                  [pools.default.groups.scarcer]\ncpu_millis = 1000\nmemory_mib = 1024\npriority = 2";
     let cluster =
         Cluster::start(&format!("{QUICK_POOL}expanders = ['priority']\n{SMALL_GROUP}{groups}")).await;
     fs::create_dir(cluster.home.path().join("cloud")).unwrap();
-    let _executor = start_command_executor(&cluster, "");
+    let _executor = start_command_executor(&cluster, "--http");
     cluster.http.post("sandboxes?wait=none", json!({})).await;
     let last =
         eventually("it creates", async || calls(&cluster).into_iter().find(|call| call.contains(" small ")))
             .await;
     assert!(last.ends_with(" small note=$(touch hacked); x") && !cluster.home.path().join("hacked").exists());
     assert_eq!(calls(&cluster).iter().filter(|call| call.contains(" scarce ")).count(), 4);
-    assert_says(&outcome(&mut cluster.cli("pool plan")).await.1, "group scarce is not tried before");
+    assert_eq!(calls(&cluster).iter().filter(|call| call.contains(" scarcer ")).count(), 1);
+    let plan = outcome(&mut cluster.cli("pool plan")).await.1;
+    assert_says(&plan, "group scarce is not tried before");
+    assert_says(&plan, "sold out: error: NO_STOCK of scarcer");
 }
 
 #[tokio::test]
@@ -174,6 +180,6 @@ async fn the_shipped_example_is_accepted_and_a_list_that_fails_reports_nothing()
     let mut command = cluster.cli("executor --provider command --config");
     command.arg(repository().join("examples/gcloud-executor.toml")).env("PATH", cluster.home.path());
     let executor = Process::start(command, cluster.home.path().join("executor.log"));
-    executor.until_it_says("cannot list the machines: cannot start gcloud").await;
+    executor.until_it_says("cannot list the machines").await;
     assert_eq!(cluster.http.get("pools/default/plan").await.1["inventory_at"], Value::Null);
 }

@@ -149,7 +149,10 @@ impl Cloud {
         for (id, Rented { machine, ready_at, heartbeat }) in &mut self.machines {
             match self.fates.get(machine.group.as_str()).copied().unwrap_or(Fate::Boots(Manner::Obedient)) {
                 _ if machine.state != MachineState::Booting => {}
-                Fate::SoldOut => machine.state = MachineState::Failed,
+                Fate::SoldOut => {
+                    machine.state = MachineState::Failed;
+                    machine.reason = Some(format!("no stock\u{1b}{}", "x".repeat(10_000)));
+                }
                 Fate::Boots(manner) if *ready_at <= self.world.now() => {
                     machine.state = MachineState::Running;
                     self.world.join(id, manner, heartbeat.clone()).await;

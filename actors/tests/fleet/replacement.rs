@@ -24,6 +24,8 @@ async fn a_group_that_never_registers_is_sold_out_or_fails_starts_is_backed_off_
         let took = cloud.until(|cloud| cloud.running() == 8).await;
         assert!(within.contains(&took), "{took}");
         assert!(cloud.warns("group a is not tried").await);
+        assert_eq!(cloud.warns("the executor reports: no stock xxx").await, fate == Fate::SoldOut);
+        assert!(cloud.plan().await.warnings.iter().all(|warning| warning.len() < 500));
         cloud.run(60).await;
         assert_eq!((cloud.created(), cloud.ids().len()), (vec!["a", "a", "b", "b"], 2));
         assert_eq!(cloud.count("PoolGroupBackedOff"), 1);
@@ -79,6 +81,45 @@ async fn a_drain_with_a_deadline_orders_one_replacement_at_once() {
     cloud.restart_after(1).await;
     cloud.until(|cloud| !cloud.machines.contains_key(&doomed)).await;
     assert_eq!((cloud.created().len(), cloud.reason("s0")), (2, Some(Reason::Drained)));
+}
+
+/// The heartbeat of an agent of group `a` that has had a spot notice.
+fn on_notice() -> Value {
+    json!({"group": "a", "stops_in_millis": 120_000, "labels": {"sandfleet/draining": "true"},
+           "capacity": {"cpu_millis": 2000, "memory_mib": 4096, "slots": 0}})
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_machine_on_notice_gets_one_successor_at_once_and_teaches_nothing_of_its_group() {
+    let mut cloud = Cloud::with(json!({})).await;
+    cloud.claim_all(0..1, json!({})).await;
+    cloud.run(60).await;
+    let doomed = cloud.worker_of("s0");
+    cloud.join(&doomed, Manner::Obedient, on_notice()).await;
+    cloud.run(2).await;
+    assert_eq!(cloud.created(), ["a", "a"]);
+    assert!(!cloud.warns("offer only").await);
+    cloud.restart_after(1).await;
+    cloud.run(60).await;
+    assert_eq!((cloud.created().len(), cloud.running(), cloud.decided("scale_in")), (2, 1, 0));
+    cloud.release("s0").await;
+    assert!(cloud.until(|cloud| !cloud.machines.contains_key(&doomed)).await < 20);
+    assert_eq!(cloud.count("PoolGroupBackedOff"), 0);
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_full_pool_replaces_a_machine_that_said_it_would_go_without_waiting_until_it_is_lost() {
+    for sandboxes in [0, 1] {
+        let mut cloud = Cloud::with(json!({"min_machines": 1, "max_machines": 1})).await;
+        cloud.claim_all(0..sandboxes, json!({})).await;
+        cloud.run(60).await;
+        let doomed = cloud.ids().remove(0);
+        cloud.join(&doomed, Manner::Obedient, on_notice()).await;
+        cloud.destroy(&doomed);
+        assert!(cloud.until(|cloud| cloud.created().len() == 2).await < 15);
+        cloud.run(400).await;
+        assert_eq!((cloud.created().len(), cloud.plan().await.machines.len()), (2, 1));
+    }
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]

@@ -9,6 +9,7 @@ use sandfleet_events::{Creation, GroupId, WorkerId};
 use tokio::time::Instant;
 
 use crate::control_plane::Goal;
+use crate::provider::Refusal;
 
 /// After these the machine is reported as failed, and the planner tries another group.
 const CREATE_ATTEMPTS: u32 = 4;
@@ -49,7 +50,8 @@ enum Stage {
     ToCreate(Creation),
     /// The list has yet to show the machine.
     Created,
-    Failed,
+    /// As it is reported.
+    Failed(Machine),
     ToDelete,
 }
 
@@ -60,6 +62,12 @@ impl Job {
 
     fn is_due(&self, now: Instant) -> bool {
         !self.is_running && self.due <= now
+    }
+
+    fn give_up(&mut self, Creation { id, group, .. }: Creation, why: Option<&Refusal>, now: Instant) {
+        let reason = why.map(Refusal::to_string).unwrap_or_default();
+        self.stage = Stage::Failed(Machine::failed(id, group, &reason));
+        self.due = now + KEEP_FAILED;
     }
 }
 
@@ -124,8 +132,8 @@ impl Jobs {
         self.by_machine.retain(|id, job| {
             let task = match (&job.stage, listed.get(id)) {
                 _ if job.is_running => return true,
-                (Stage::ToCreate(_) | Stage::Created | Stage::Failed, Some(_)) => return false,
-                (Stage::Created | Stage::Failed, None) => return now < job.due,
+                (Stage::ToCreate(_) | Stage::Created | Stage::Failed(_), Some(_)) => return false,
+                (Stage::Created | Stage::Failed(_), None) => return now < job.due,
                 (Stage::ToCreate(machine), None) => Task::Create(machine.clone()),
                 (Stage::ToDelete, Some(&machine)) => Task::Delete(machine.clone()),
                 (Stage::ToDelete, None) => match job.tried_in.clone() {
@@ -153,17 +161,24 @@ impl Jobs {
             Ok(()) => tracing::info!("{verb}d machine {id}"),
             Err(error) => tracing::warn!("cannot {verb} machine {id}: {error:#}"),
         }
+        let refusal = outcome.as_ref().err().and_then(anyhow::Error::downcast_ref::<Refusal>);
+        let is_sold_out = matches!(refusal, Some(Refusal::SoldOut(_)));
+        if is_sold_out && let Task::Create(machine) = task {
+            self.give_up_untried(&machine.group, refusal, now);
+        }
         let Some(job) = self.by_machine.get_mut(id) else { return };
         job.is_running = false;
-        match (task, &job.stage, outcome) {
+        match (task, &job.stage, &outcome) {
             (Task::Create(_), Stage::ToDelete, _) => {}
             (Task::Create(_), _, Ok(())) => {
                 job.stage = Stage::Created;
                 job.due = now + LIST_LAG;
             }
-            (Task::Create(_), _, Err(_)) if job.attempts + 1 == CREATE_ATTEMPTS => {
-                job.stage = Stage::Failed;
-                job.due = now + KEEP_FAILED;
+            (_, _, Err(_)) if matches!(refusal, Some(Refusal::Throttled(_))) => {
+                job.due = now + job.backoff.next_delay();
+            }
+            (Task::Create(machine), _, Err(_)) if is_sold_out || job.attempts + 1 == CREATE_ATTEMPTS => {
+                job.give_up(machine.clone(), refusal, now);
             }
             (Task::Delete(_), _, Ok(())) => {
                 self.by_machine.remove(id);
@@ -176,15 +191,26 @@ impl Jobs {
         }
     }
 
+    /// The rest of a large order would hear the same, and keep other groups' machines waiting meanwhile.
+    fn give_up_untried(&mut self, group: &GroupId, why: Option<&Refusal>, now: Instant) {
+        for job in self.by_machine.values_mut().filter(|job| job.tried_in.is_none()) {
+            if let Stage::ToCreate(machine) = &job.stage
+                && machine.group == *group
+            {
+                job.give_up(machine.clone(), why, now);
+            }
+        }
+    }
+
     /// What the provider lists, and what it has been asked for and does not list.
     pub fn inventory(&self, listed: Vec<Machine>) -> Inventory {
         let unlisted = self.by_machine.iter().filter_map(|(id, job)| {
-            let (group, state) = match &job.stage {
-                Stage::ToCreate(machine) => (&machine.group, MachineState::Booting),
-                Stage::Failed => (job.tried_in.as_ref()?, MachineState::Failed),
-                Stage::Created | Stage::ToDelete => (job.tried_in.as_ref()?, MachineState::Booting),
+            let group = match &job.stage {
+                Stage::Failed(machine) => return Some(machine.clone()),
+                Stage::ToCreate(machine) => &machine.group,
+                Stage::Created | Stage::ToDelete => job.tried_in.as_ref()?,
             };
-            Some(Machine::new(id.clone(), group.clone(), state))
+            Some(Machine::new(id.clone(), group.clone(), MachineState::Booting))
         });
         let machines: BTreeMap<_, _> =
             unlisted.chain(listed).map(|machine| (machine.id.clone(), machine)).collect();
@@ -239,6 +265,32 @@ mod tests {
         assert_eq!(jobs.start_due(&[], 9, now), []);
         jobs.finish(&tasks[0], Ok(()), now);
         assert_eq!(jobs.start_due(&[], 9, now), [Task::Delete(machine(MachineState::Booting))]);
+    }
+
+    #[test]
+    fn a_sold_out_group_is_reported_at_once_with_all_its_untried_machines_and_no_others() {
+        let of = |id: &str, group: &str| {
+            let (id, group) = (id.parse().unwrap(), group.parse().unwrap());
+            Goal::Create(Fields::<Creation> { id, group, ..creation().into() }.into())
+        };
+        let (mut jobs, now) = given([of("a", "g"), of("b", "g"), of("c", "g"), of("d", "other")]);
+        let tasks = jobs.start_due(&[], 2, now);
+        jobs.finish(&tasks[0], Err(anyhow!(Refusal::SoldOut("none\nleft".into())).context("hidden")), now);
+        let machines = jobs.inventory(vec![]).machines;
+        let reasons: Vec<_> = machines.iter().map(|machine| machine.reason.as_deref()).collect();
+        assert_eq!(reasons, [Some("sold out: none left"), None, Some("sold out: none left"), None]);
+    }
+
+    #[test]
+    fn throttling_never_fails_a_machine() {
+        let (mut jobs, mut now) = given([Goal::Create(creation())]);
+        for _ in 0..2 * CREATE_ATTEMPTS {
+            let tasks = jobs.start_due(&[], 9, now);
+            jobs.finish(&tasks[0], Err(Refusal::Throttled(String::new()).into()), now);
+            assert_eq!(jobs.start_due(&[], 9, now), []);
+            now += MAX_RETRY_DELAY;
+        }
+        assert_eq!(jobs.inventory(vec![]).machines, [machine(MachineState::Booting)]);
     }
 
     /// The seconds between tries, if every try fails.

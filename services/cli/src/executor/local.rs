@@ -12,7 +12,6 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::process::Command;
 
 use crate::arguments::Global;
-use crate::state_folder::state_folder;
 use crate::target::pass_on;
 
 pub struct OwnAgents {
@@ -43,7 +42,7 @@ impl Agents for OwnAgents {
 pub fn provider(
     global: &Global,
     pool: &PoolId,
-    data: Option<&Path>,
+    data: &Path,
     drivers: &[DriverKind],
     join_token: JoinToken,
 ) -> anyhow::Result<LocalProvider<OwnAgents>> {
@@ -56,10 +55,6 @@ pub fn provider(
         JoinToken::None => nats,
         JoinToken::Given(_) | JoinToken::InFile(_) => url.to_string().into(),
     };
-    let data = match data {
-        Some(data) => data.to_owned(),
-        None => state_folder()?.join("executors").join(region.as_str()).join(pool.as_str()),
-    };
     let agents = OwnAgents {
         program: std::env::current_exe()?,
         nats,
@@ -67,7 +62,7 @@ pub fn provider(
         region,
         pool: pool.clone(),
         drivers: drivers.to_vec(),
-        _data_folder_lock: take_folder(&data, "executor", "run only one for each pool")?,
+        _data_folder_lock: take_folder(data, "executor", "run only one for each pool")?,
     };
-    LocalProvider::new(&data, join_token, agents).with_context(|| cannot_use(&data))
+    LocalProvider::new(data, join_token, agents).with_context(|| cannot_use(data))
 }

@@ -22,6 +22,7 @@ struct Row {
     id: String,
     group: String,
     state: String,
+    reason: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -56,7 +57,7 @@ fn row((line, number): (&str, usize)) -> anyhow::Result<Row> {
     let [id, group, state] = words[..] else {
         bail!("line {number} is {}: print ID GROUP STATE for each machine, and nothing else", excerpt(line));
     };
-    Ok(Row { id: id.to_owned(), group: group.to_owned(), state: state.to_owned() })
+    Ok(Row { id: id.to_owned(), group: group.to_owned(), state: state.to_owned(), reason: None })
 }
 
 fn machine(row: &Row, states: &BTreeMap<String, ListedState>) -> anyhow::Result<Option<Machine>> {
@@ -64,7 +65,10 @@ fn machine(row: &Row, states: &BTreeMap<String, ListedState>) -> anyhow::Result<
     let state = match states.get(&row.state).copied().or_else(own_word) {
         Some(ListedState::Booting) => MachineState::Booting,
         Some(ListedState::Running) => MachineState::Running,
-        Some(ListedState::Failed) => MachineState::Failed,
+        Some(ListedState::Failed) => {
+            let reason = row.reason.as_deref().unwrap_or_default();
+            return Ok(Some(Machine::failed(row.id.parse()?, row.group.parse()?, reason)));
+        }
         Some(ListedState::Gone) => return Ok(None),
         None => bail!(
             "machine {} has state {}: under [states], say whether that is booting, running, failed or gone. If it is a header, leave it out",
@@ -96,6 +100,12 @@ mod tests {
         ] {
             assert_eq!(listed(output).unwrap(), expected, "{output}");
         }
+    }
+
+    #[test]
+    fn a_failed_machine_may_say_why() {
+        let machines = listed(r#"[{"id": "a", "group": "g", "state": "failed", "reason": "no stock"}]"#);
+        assert_eq!(machines.unwrap()[0].reason.as_deref(), Some("no stock"));
     }
 
     #[test]

@@ -38,6 +38,10 @@ pub struct Programs {
     #[serde(default)]
     #[schema(value_type = BTreeMap<String, String>)]
     states: BTreeMap<String, ListedState>,
+    /// If `create` fails and has printed one of these, its group is sold out. The planner is told at once, and the
+    /// plan shows that line.
+    #[serde(default)]
+    sold_out: Vec<String>,
 }
 
 fn default_timeout() -> Duration {
@@ -61,6 +65,10 @@ impl Programs {
             let names_it = key == "list" || arguments.iter().any(|argument| argument.contains("{id}"));
             ensure!(names_it, "{key} does not name the machine: put {{id}} among its arguments");
         }
+        ensure!(
+            self.sold_out.iter().all(|phrase| !phrase.trim().is_empty() && !phrase.contains('\n')),
+            "sold_out has an entry that is empty or spans lines: give words of one line that `create` prints"
+        );
         Ok(duration_within("timeout", self.timeout, Duration::from_millis(10), Duration::from_hours(1))?)
     }
 }
@@ -104,11 +112,12 @@ impl CommandProvider {
         &self,
         arguments: &[String],
         join_token: &JoinToken,
+        sold_out: &[String],
         values: &[&(dyn ToString + Sync)],
     ) -> anyhow::Result<Vec<u8>> {
         let values: Vec<_> =
             [self.pool.to_string()].into_iter().chain(values.iter().map(|value| value.to_string())).collect();
-        process::run(&fill(arguments, &values)?, join_token, self.programs.timeout).await
+        process::run(&fill(arguments, &values)?, join_token, self.programs.timeout, sold_out).await
     }
 }
 
@@ -118,6 +127,7 @@ impl Provider for CommandProvider {
         self.run(
             create,
             &self.join_token,
+            &self.programs.sold_out,
             &[id, group, &capacity.cpu_millis, &capacity.memory_mib, &capacity.slots, labels],
         )
         .await
@@ -125,12 +135,15 @@ impl Provider for CommandProvider {
     }
 
     async fn delete(&self, machine: &Machine) -> anyhow::Result<()> {
-        self.run(&self.programs.delete, &JoinToken::None, &[&machine.id, &machine.group]).await.map(drop)
+        self.run(&self.programs.delete, &JoinToken::None, &[], &[&machine.id, &machine.group]).await.map(drop)
     }
 
     async fn list(&self) -> anyhow::Result<Vec<Machine>> {
         let listing = async {
-            listing::read(&self.run(&self.programs.list, &JoinToken::None, &[]).await?, &self.programs.states)
+            listing::read(
+                &self.run(&self.programs.list, &JoinToken::None, &[], &[]).await?,
+                &self.programs.states,
+            )
         };
         listing.await.context("cannot list the machines")
     }

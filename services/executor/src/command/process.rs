@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 
-use crate::JoinToken;
+use crate::{JoinToken, Refusal};
 
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 const SHOWN_ERROR_BYTES: usize = 500;
@@ -26,11 +26,13 @@ impl Drop for Running {
     }
 }
 
-/// Gives the program's standard output, if the program succeeds.
+/// Gives the program's standard output, if the program succeeds. A failure that prints one of `sold_out` is a
+/// [`Refusal`].
 pub(super) async fn run(
     arguments: &[String],
     join_token: &JoinToken,
     timeout: Duration,
+    sold_out: &[String],
 ) -> anyhow::Result<Vec<u8>> {
     let (program, arguments) = arguments.split_first().context("no program is named")?;
     let mut command = Command::new(program);
@@ -62,9 +64,21 @@ pub(super) async fn run(
         );
     };
     let status = status.context(program.clone())?;
+    if !status.success()
+        && let Some(line) = line_with(sold_out, &errors).or_else(|| line_with(sold_out, &output))
+    {
+        bail!(Refusal::SoldOut(line));
+    }
     let error_tail = String::from_utf8_lossy(&errors[errors.len().saturating_sub(SHOWN_ERROR_BYTES)..]);
     ensure!(status.success(), "{program} failed ({status}): {:?}", error_tail.trim());
     Ok(output)
+}
+
+/// The line will be logged, so it loses any word that could hold a token.
+fn line_with(phrases: &[String], printed: &[u8]) -> Option<String> {
+    let printed = String::from_utf8_lossy(printed);
+    let line = printed.lines().find(|line| phrases.iter().any(|phrase| line.contains(phrase)))?;
+    Some(line.split_whitespace().filter(|word| !word.contains("sf_")).collect::<Vec<_>>().join(" "))
 }
 
 async fn read(from: impl AsyncRead + Unpin, bytes: &mut Vec<u8>) -> anyhow::Result<()> {
@@ -78,7 +92,13 @@ mod tests {
     use super::*;
 
     async fn shell(script: &str, timeout: Duration) -> Result<String, String> {
-        let outcome = run(&["sh", "-c", script].map(str::to_owned), &JoinToken::None, timeout).await;
+        let outcome = run(
+            &["sh", "-c", script].map(str::to_owned),
+            &JoinToken::None,
+            timeout,
+            &["STOCKOUT".to_owned()],
+        )
+        .await;
         outcome.map(|output| String::from_utf8(output).unwrap()).map_err(|error| format!("{error:#}"))
     }
 
@@ -94,6 +114,9 @@ mod tests {
                 .unwrap_err()
                 .starts_with("sh was killed after 50ms")
         );
+        let sold_out = shell("echo a; echo 'STOCKOUT in z token=sf_1_2' >&2; exit 1", long).await;
+        assert_eq!(sold_out.unwrap_err(), "sold out: STOCKOUT in z");
+        assert_eq!(shell("echo STOCKOUT", long).await.unwrap(), "STOCKOUT\n");
         assert!(shell("yes", long).await.unwrap_err().contains("over 16 MiB"));
     }
 }

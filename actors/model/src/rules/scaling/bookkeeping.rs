@@ -132,6 +132,10 @@ impl Round<'_> {
             self.memory.samples.get(&machine.group).is_none_or(|sample| sample.number <= machine.number);
         let Some(asked) = machine.asked_as.clone().filter(|_| is_newest) else { return };
         let worker = &self.workers[id].availability;
+        // A stopping agent offers no slots, which says nothing of its group.
+        if worker.is_agent_stopping() {
+            return;
+        }
         let kept = asked.labels.iter().filter(|&(key, value)| worker.labels.get(key) == Some(value));
         let labels = Labels::new(kept).expect("a part of valid labels is valid");
         let found = Shape { capacity: asked.capacity.at_most(worker.capacity), labels };

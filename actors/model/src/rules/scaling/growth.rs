@@ -115,8 +115,8 @@ impl Round<'_> {
         };
         let doubled = |first| backoff(first, before.map_or(0, |before| before.times), LONGEST_BACKOFF);
         let retry_at = now + doubled(self.facts.settings.boot_timeout / RETRY_PART);
-        let (until, reason) =
-            (retry_at.max(now + doubled(FIRST_BACKOFF)), format!("machine {}: {flaw}", machine.id));
+        let until = retry_at.max(now + doubled(FIRST_BACKOFF));
+        let reason = format!("machine {}: {}", machine.id, machine.explain(flaw));
         self.record(PoolChange::GroupBackedOff { group, since: now, retry_at, until, reason });
     }
 

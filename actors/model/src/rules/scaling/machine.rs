@@ -13,6 +13,8 @@ pub(super) struct Machine<'a> {
     pub worker: Option<&'a Member>,
     /// What the last inventory says of it, however old that is.
     pub listed: Option<MachineState>,
+    /// Why it has failed, by the same inventory.
+    pub listed_reason: Option<String>,
     /// Whether the inventory and the network can be trusted enough to take it out of service.
     pub may_go: bool,
     /// By the planner.
@@ -37,6 +39,8 @@ pub(super) enum Flaw {
     Lost,
     #[strum(to_string = "its worker has retired")]
     Retired,
+    #[strum(to_string = "its agent is stopping, or has had a spot notice")]
+    Stopping,
     #[strum(to_string = "its worker keeps failing starts")]
     FailsStarts,
     #[strum(to_string = "the pool or its group has more than max_machines")]
@@ -67,6 +71,19 @@ impl Machine<'_> {
         self.worker.is_some_and(|worker| worker.availability.state == WorkerState::Retired)
     }
 
+    /// Its agent has said that it, or the machine, is about to end.
+    pub fn is_stopping(&self) -> bool {
+        self.worker.is_some_and(|worker| worker.availability.is_agent_stopping())
+    }
+
+    /// The flaw in words, with the executor's own if it gave any.
+    pub fn explain(&self, flaw: Flaw) -> String {
+        match (flaw, &self.listed_reason) {
+            (Flaw::Failed, Some(reason)) => format!("the executor reports: {reason}"),
+            _ => flaw.to_string(),
+        }
+    }
+
     pub fn is_outdated(&self) -> bool {
         self.flaw.is_some_and(Flaw::is_age)
     }
@@ -83,7 +100,9 @@ impl Machine<'_> {
 
     /// Whether it counts against `max_machines`.
     pub fn is_paid_for(&self) -> bool {
-        self.standing != Standing::Removed || self.listed.is_some_and(|state| state != MachineState::Failed)
+        // One that was taken back before its agent could say that it was empty stays on record until it is lost.
+        let has_ended = self.standing == Standing::Removed || (self.is_stopping() && self.may_go);
+        !has_ended || self.listed.is_some_and(|state| state != MachineState::Failed)
     }
 
     pub fn judge(&self) -> Standing {

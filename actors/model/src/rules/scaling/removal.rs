@@ -35,7 +35,7 @@ impl Round<'_> {
             if !has_booted {
                 self.back_off_for(position);
             }
-            self.scale_in(position, flaw.to_string());
+            self.scale_in(position, self.machines[position].explain(flaw));
         }
         for machine in self.those(|machine| machine.flaw == Some(Flaw::InOtherPool)) {
             if self.memory.blamed.insert(self.machines[machine].id.clone()) {
@@ -56,7 +56,9 @@ impl Round<'_> {
                 && (machine.is_cordoned || machine.is_retired())
         };
         let is_due = |machine: &Machine<'_>| {
-            is_on_its_way_out(machine) && has_been_empty(machine, settings.drain_grace)
+            // The grace is for taking a machine back, which one that is stopping cannot be.
+            let grace = if machine.is_stopping() { Duration::ZERO } else { settings.drain_grace };
+            is_on_its_way_out(machine) && has_been_empty(machine, grace)
         };
         // A machine that this round has cordoned has had no grace yet.
         let is_closed = |machine: &Machine<'_>| {
@@ -68,7 +70,9 @@ impl Round<'_> {
                 "it is not needed, and stayed empty for {} after its cordon",
                 format_duration(settings.drain_grace)
             );
-            self.scale_in(machine, self.machines[machine].flaw.map_or(rested, |flaw| flaw.to_string()));
+            let going = &self.machines[machine];
+            let reason = going.flaw.map_or(rested, |flaw| going.explain(flaw));
+            self.scale_in(machine, reason);
         }
 
         let budget = self.budget(|machine| {

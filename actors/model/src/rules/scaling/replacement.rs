@@ -30,6 +30,7 @@ impl Round<'_> {
         };
         let is_on_notice = |machine: &Machine<'_>| {
             machine.worker.is_some_and(|worker| worker.availability.drain_deadline.is_some())
+                || (machine.is_stopping() && machine.sandboxes() > 0)
         };
         for machine in self.those(is_on_notice) {
             self.follow_successor_or_choose(machine, "which drains with a deadline", candidates);
@@ -103,7 +104,7 @@ impl Round<'_> {
 
     fn cordon_for_flaw(&mut self, machine: usize) {
         if let Some(flaw) = self.machines[machine].flaw {
-            self.direct(machine, Directive::Cordon(flaw.to_string()));
+            self.direct(machine, Directive::Cordon(self.machines[machine].explain(flaw)));
         }
     }
 

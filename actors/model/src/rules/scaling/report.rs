@@ -207,10 +207,10 @@ fn describe(machine: &Machine<'_>, is_paused: bool) -> PlannedMachine {
             format!("{flaw}. The sandboxes that can move do, and it goes once it is empty")
         }
         (_, Standing::Leaving, Some(flaw), _) if machine.sandboxes() > 0 => {
-            format!("{flaw}. It goes once it is empty")
+            format!("{}. It goes once it is empty", machine.explain(flaw))
         }
         _ if machine.is_emptying => "its sandboxes fit on other machines, and are moving there".to_owned(),
-        (_, _, Some(flaw), _) => flaw.to_string(),
+        (_, _, Some(flaw), _) => machine.explain(flaw),
         (_, _, _, Some(need)) => format!("it is needed {need}"),
         _ if is_paused => "placement is paused".to_owned(),
         _ => "it is not needed".to_owned(),

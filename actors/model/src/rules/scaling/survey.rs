@@ -21,20 +21,25 @@ impl<'a> Round<'a> {
 
     pub(super) fn look_at(&self, id: &WorkerId) -> Machine<'a> {
         let (record, worker) = (self.record.machines[id].clone(), self.workers.get(id).copied());
-        let listed = self.memory.listing.as_ref().and_then(|listing| Some(listing.machines.get(id)?.state));
+        let listed = self.memory.listing.as_ref().and_then(|listing| listing.machines.get(id));
         let is_scaled = !self.facts.settings.groups.is_empty();
         let mut machine = Machine {
             id: id.clone(),
             record,
             worker,
-            listed,
-            may_go: listed.is_some() && self.fresh_listing().is_some() && !self.facts.suspects_network,
+            listed: listed.map(|listed| listed.state),
+            listed_reason: listed.and_then(|listed| listed.short_reason()),
+            may_go: false,
             is_cordoned: worker.is_some_and(|worker| worker.availability.cordoned_by == Some(Owner::Planner)),
             is_emptying: false,
             standing: Standing::Booting,
             flaw: None,
             need: None,
         };
+        // A machine that was taken away may leave the inventory before it can be scaled in.
+        machine.may_go = (listed.is_some() || machine.is_stopping())
+            && self.fresh_listing().is_some()
+            && !self.facts.suspects_network;
         machine.flaw = self.flaw_of(&machine).filter(|_| is_scaled);
         machine.standing = machine.judge();
         machine
@@ -52,6 +57,7 @@ impl<'a> Round<'a> {
             (Flaw::Unregistered, liveness.is_none() && is_overdue && !self.facts.suspects_network),
             (Flaw::Lost, liveness == Some(Liveness::Lost)),
             (Flaw::Retired, machine.is_retired()),
+            (Flaw::Stopping, machine.is_stopping()),
             (Flaw::FailsStarts, machine.worker.is_some_and(|worker| worker.availability.fails_starts)),
             (Flaw::Rolled, machine.record.is_rolled),
             (Flaw::TooOld, age.zip(settings.max_machine_age).is_some_and(|(age, most)| age >= most)),

@@ -4,24 +4,27 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::json;
+use tokio::time::{sleep, timeout};
 
 use super::{Fleet, Keeper};
 use crate::harness::{
-    assert_has, assert_says, eventually, guest_pid, is_alive, json_of, refusal_of, shell, until,
+    Cluster, assert_has, assert_says, eventually, guest_pid, is_alive, json_of, refusal_of, shell, until,
 };
 use crate::network::world::{OTHER_PUBLIC, PORT, PRIVATE, PUBLIC, on_stand_in_host};
 
 /// What no two sandboxes may have in common.
 const IDENTITY: &str = "head -c 16 /dev/urandom | od -An -tx1; grep stack /proc/self/maps";
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
+/// An emulated boot on a busy host takes longer than any other wait may.
+const BOOT_TIMEOUT: Duration = Duration::from_mins(6);
 
 #[test]
 fn machines_are_confined_share_nothing_and_keep_their_memory_wherever_they_go() {
     on_stand_in_host(async || {
-        let mut fleet = Fleet::start("qemu", 2, "").await;
+        let mut fleet = start_fleet().await;
         let http = fleet.cluster.http.clone();
         let (_, worker) = http.get("workers/w1").await;
         assert_eq!(worker["status"]["labels"]["sandfleet/checkpoints"], "true", "{}", fleet.agent("w1").log());
@@ -37,6 +40,23 @@ fn machines_are_confined_share_nothing_and_keep_their_memory_wherever_they_go() 
         it_is_saved_moved_and_copied(&fleet, &mut keeper).await;
         fleet.finish().await;
     });
+}
+
+async fn start_fleet() -> Fleet {
+    let cluster = Cluster::start("[heartbeats]\ninterval = '200ms'").await;
+    let options = "--driver qemu --cpu-millis 16000 --memory-mib 16000 --slots 16";
+    let agents = ["w1", "w2"].map(|name| cluster.start_agent(name, options));
+    for (name, agent) in ["w1", "w2"].into_iter().zip(&agents) {
+        let starting = async {
+            while !agent.log().contains("connected as") {
+                assert!(is_alive(agent.pid()), "{}", agent.log());
+                sleep(Duration::from_millis(100)).await;
+            }
+        };
+        timeout(BOOT_TIMEOUT, starting).await.expect("the agent starts");
+        cluster.http.until(&format!("workers/{name}"), json!({"status": {"ready": true}})).await;
+    }
+    Fleet { agents: agents.into(), cluster }
 }
 
 async fn nothing_is_emulated_unasked(fleet: &Fleet) {

@@ -8,6 +8,7 @@ mod accelerator;
 mod booted;
 mod dump;
 mod files;
+mod first_process;
 mod initramfs;
 mod jail;
 mod kernel;

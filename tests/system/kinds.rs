@@ -183,14 +183,17 @@ async fn a_lease_is_granted_as_asked_renewed_by_a_patch_and_met_also_in_a_pause(
     );
     assert_eq!((dev.claims().await, dev.get("sandboxes", "a").await.0), (0, 404));
 
-    let soon = seconds_ahead(3);
-    dev.create(sandbox("kept", json!({"shutdownTime": soon}))).await;
-    dev.create(sandbox("dropped", json!({"shutdownTime": soon, "shutdownPolicy": "Delete"}))).await;
-    dev.create(sandbox("never", json!({"shutdownTime": soon, "operatingMode": "Suspended"}))).await;
+    let soon = || seconds_ahead(3);
+    dev.create(sandbox("kept", json!({"shutdownTime": soon()}))).await;
+    dev.create(sandbox("dropped", json!({"shutdownTime": soon(), "shutdownPolicy": "Delete"}))).await;
+    dev.create(sandbox("never", json!({"shutdownTime": soon(), "operatingMode": "Suspended"}))).await;
     dev.create(sandbox("paused", json!({}))).await;
-    let suspension = json!({"spec": {"operatingMode": "Suspended", "shutdownTime": seconds_ahead(4)}});
-    assert_eq!(dev.patch("sandboxes", "paused", suspension).await.0, 200);
+    assert_eq!(
+        dev.patch("sandboxes", "paused", json!({"spec": {"operatingMode": "Suspended"}})).await.0,
+        200
+    );
     dev.until_reason("sandboxes", "paused", "PodTerminated").await;
+    assert_eq!(dev.patch("sandboxes", "paused", json!({"spec": {"shutdownTime": soon()}})).await.0, 200);
 
     let written = with_ttl(sandbox("a", json!({})), "600");
     let created = dev.create(written.clone()).await;
@@ -371,7 +374,7 @@ async fn a_pool_keeps_a_pulled_image_warm_within_its_quota_and_a_claim_may_come_
         1,
         "the claim has taken a warm sandbox"
     );
-    let sooner = json!({"spec": {"lifecycle": {"shutdownTime": seconds_ahead(1)}}});
+    let sooner = json!({"spec": {"lifecycle": {"shutdownTime": seconds_ahead(3)}}});
     assert_eq!(dev.patch("sandboxclaims", "c", sooner).await.0, 200);
 
     assert_eq!(dev.fleet.put("tenants/default", json!({"max_sandboxes": 4})).await.0, 200);

@@ -54,7 +54,8 @@ async fn unchanged(fleet: &Fleet, kind: Kind, current: &Value) -> Result<Record,
     let name = name_of(current);
     let record = manifests::find(fleet, manifest_kind(kind), name).await?;
     let record = record.ok_or_else(|| Status::not_found(kind, name))?;
-    match current["metadata"]["resourceVersion"] == record.manifest.modify_index.to_string() {
+    let version = current["metadata"]["resourceVersion"].as_str().and_then(|text| text.parse().ok());
+    match version == Some(record.manifest.modify_index) {
         true => Ok(record),
         false => Err(manifests::outdated(kind, name)),
     }

@@ -51,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(body)
 
-    def log_message(self, *_: object) -> None:  # type: ignore[override]
+    def log_message(self, *_: object) -> None:
         pass
 
 
@@ -122,7 +122,7 @@ class Cloud:
         self.spent_tokens: dict[tuple[str, str], tuple[dict[str, str], Answer]] = {}
         # The code with which a launch is refused, if it is.
         self.refuses: Callable[[Launch], str | None] = lambda _: None
-        self.forgets_new_instances = False
+        self.forgets_new_instances = self.cuts_later_pages = False
         self.forgotten: set[str] = set()
         # Called with each new instance, before the answer is sent.
         self.on_launch: Callable[[str], None] = lambda _: None
@@ -190,6 +190,8 @@ class Cloud:
     def describe_instances(self, parameters: dict[str, str], authorization: str) -> Answer:
         self.later_pages += "NextToken" in parameters
         status, body = self.forward(parameters | {"MaxResults": str(PAGE_SIZE)}, authorization)
+        if self.cuts_later_pages and "NextToken" in parameters:
+            return status, body[: body.index(b"</reservationSet>")]
         page = ElementTree.fromstring(body)
         ElementTree.register_namespace("", page.tag[1:].partition("}")[0])
         for reservations in page.findall("{*}reservationSet"):

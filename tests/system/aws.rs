@@ -12,7 +12,7 @@ async fn a_pool_on_moto_grows_meets_a_sold_out_type_takes_a_spot_notice_and_shri
     let python = repository().join(".tools/moto/bin/python");
     assert!(python.exists(), "moto is missing: run `make test`");
     let mut check = in_clean_environment(python.to_str().unwrap(), home.path());
-    check.arg(repository().join("tests/aws/check.py")).arg(SANDFLEET);
+    check.arg(repository().join("tests/aws/pools.py")).arg(SANDFLEET);
     check.args(std::env::var_os("SANDFLEET_TEST_THREE_NODES").map(|_| "--three-nodes"));
     // It bounds each of its own waits, and stops what it has started.
     let output = check.output().await.unwrap();

@@ -84,7 +84,7 @@ class Machine:
         machine = self
 
         class Metadata(Handler):
-            def date_time_string(self, _: float | None = None) -> str:  # type: ignore[override]
+            def date_time_string(self, _: float | None = None) -> str:
                 return super().date_time_string(time.time() + SKEW_S)
 
             def do_PUT(self) -> None:

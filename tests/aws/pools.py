@@ -28,7 +28,7 @@ os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
 from cloud import KEY, REGION, SECRET, SESSION, Cloud, Launch, cloud
 from fleet import Fleet, fleet, three_nodes
 from harness import program, run, say
-from machines import METADATA_URL, Machine, parts_by_cloud_init, parts_of
+from instances import METADATA_URL, Machine, parts_by_cloud_init, parts_of
 
 WAIT_TIMEOUT_S = 120
 FLEET = "ours"
@@ -332,6 +332,11 @@ def launch_from_other_templates(lab: Lab) -> None:
     lab.start_executor("forms", "--http")
     lab.until("the new executor reports", lambda: lab.plan("forms")["inventory_at"] != listed_at)
     assert not lab.plan("forms")["create"]
+
+    aws.cuts_later_pages = True
+    log = lab.scratch / "executor.log"
+    lab.until("a part of a list is refused", lambda: "cannot list the instances" in log.read_text())
+    aws.cuts_later_pages = False
 
     aws.forgotten.intersection_update({launches["none"].outcome})
     aws.ec2.terminate_instances(InstanceIds=[launches["config"].outcome])

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use oci_spec::runtime::Spec;
 use sandfleet_events::Driver;
 
+use super::program::find;
 use super::roots::{Roots, on_own_thread};
 use super::{spec, stage};
 use crate::machine::Machine;
@@ -33,13 +34,6 @@ pub(crate) struct OciLauncher<F> {
     flavor: F,
     program: PathBuf,
     roots: Roots,
-}
-
-pub(crate) fn find(program: &str, package: &str) -> anyhow::Result<PathBuf> {
-    let found = which::which(program).or_else(|_| which::which_in(program, Some("/usr/sbin:/sbin"), "/"));
-    Ok(std::path::absolute(
-        found.map_err(|_| anyhow!("{program} is not on PATH: install the {package} package"))?,
-    )?)
 }
 
 impl<F: Flavor> OciLauncher<F> {

@@ -3,9 +3,11 @@
 
 mod launcher;
 mod loop_disk;
+mod program;
 mod roots;
 pub(super) mod spec;
 pub(super) mod stage;
 
-pub(super) use launcher::{Flavor, OciLauncher, find};
+pub(super) use launcher::{Flavor, OciLauncher};
+pub(super) use program::find;
 pub(super) use roots::{Roots, on_own_thread};

@@ -4,8 +4,8 @@ use anyhow::{Context, anyhow, ensure};
 use sandfleet_events::Driver;
 use sandfleet_images::FIRST_HOST_ID;
 
-use super::launcher::find;
 use super::loop_disk::LoopDisks;
+use super::program::find;
 use super::{spec, stage};
 use crate::host_users::has_every_user_id;
 use crate::machine::Machine;

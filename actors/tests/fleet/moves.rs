@@ -175,6 +175,21 @@ async fn a_sandbox_whose_memory_cannot_be_saved_keeps_its_files_at_a_drains_dead
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
+async fn with_no_room_the_saves_before_an_agents_own_deadline_begin_in_time_for_their_size() {
+    for (memory_mib, begins_after) in [(1024, 47), (3072, 23)] {
+        let world = with_sandbox(json!({"memory_mib": memory_mib})).await;
+        let mut stopping = saving(1);
+        stopping["stops_in_millis"] = json!(120_000);
+        stopping["capacity"] = json!({"cpu_millis": 2000, "memory_mib": 4096, "slots": 0});
+        world.join("w1", Manner::Obedient, stopping).await;
+        pass(begins_after).await;
+        assert_eq!(world.count("SandboxSaveStarted"), 0);
+        pass(1).await;
+        assert_eq!(world.count("SandboxSaveStarted"), 1);
+    }
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
 async fn a_stopping_agents_sandboxes_leave_and_its_worker_is_not_cordoned() {
     let world = with_sandbox(json!({})).await;
     world.claim("fixed", json!({"movable": false})).await;

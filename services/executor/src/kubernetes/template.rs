@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use kube::api::ObjectMeta;
 use sandfleet_events::agent::MAX_ROSTER;
-use sandfleet_events::{Creation, Resources, text};
+use sandfleet_events::{Creation, Resources, duration, text};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -127,7 +127,7 @@ impl Template {
         // The rest would belong to one Pod, as in the output of `kubectl get`.
         let ObjectMeta { namespace, labels, annotations, .. } = manifest.metadata;
         let timeout = match annotations.as_ref().and_then(|annotations| annotations.get(TIMEOUT_ANNOTATION)) {
-            Some(text) => humantime::parse_duration(text)
+            Some(text) => duration::parse(text)
                 .with_context(|| format!("{TIMEOUT_ANNOTATION} is {text:?}: write a duration, such as 5m"))?,
             None => DEFAULT_TIMEOUT,
         };

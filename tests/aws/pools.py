@@ -234,6 +234,13 @@ def grow(lab: Lab) -> None:
         assert launch.parameters["InstanceMarketOptions.SpotOptions.MaxPrice"] == "0.25"
 
 
+def save_once(lab: Lab) -> None:
+    """A region's first save also stores the agent's program. A debug build's could outlast a notice."""
+    lab.fleet.call("POST", "sandboxes/b/pause?timeout=60s", {})
+    lab.until("b is saved", lambda: lab.status("b")["saved"] == "memory", 2 * WAIT_TIMEOUT_S)
+    lab.fleet.call("POST", "sandboxes/b/resume?timeout=60s", {"ttl_seconds": 3600})
+
+
 def take_notice_with_no_room_left(lab: Lab) -> None:
     """The pool is at its maximum, so the sandboxes must hibernate before EC2 takes the machine."""
     lab.fleet.call("PUT", "pools/ci", {"max_machines": 2})
@@ -384,6 +391,7 @@ def main() -> int:
             strangers = add_strangers(lab)
             set_up_pool(lab)
             grow(lab)
+            save_once(lab)
             if options.full:
                 take_notice_with_no_room_left(lab)
             take_notice(lab)

@@ -9,7 +9,7 @@ use rustix::mount::{MountFlags, mount};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use sandfleet_guest_protocol::machine::{MachineSetup, Report};
 
-use super::open_in;
+use super::paths::open_in;
 
 pub(super) const MOUNT_POINT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: &str = "cgroup.controllers";

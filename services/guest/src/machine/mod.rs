@@ -6,27 +6,28 @@
 
 mod cgroup;
 mod network;
+mod paths;
 mod root;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{Mode, OFlags, openat};
+use rustix::fs::OFlags;
 use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, setpriority_process, waitpid};
 use rustix::stdio::{dup2_stdin, stdin, stdout};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use sandfleet_guest_protocol::handover::{KILLED, LEASE_FILE, OUTCOME_FILE, OUTPUT_FILE, Outcome};
 use sandfleet_guest_protocol::machine::{
-    EXPORT, HANDOVER_FOLDER, Link, MOUNTS_FILE, MachineSetup, MountOrder, REPORT_FILE, Report, SETUP_FILE,
+    HANDOVER_FOLDER, Link, MOUNTS_FILE, MachineSetup, MountOrder, REPORT_FILE, Report, SETUP_FILE,
 };
 use sandfleet_guest_protocol::to_json;
 use serde::de::DeserializeOwned;
 
 use self::cgroup::Cgroup;
+use self::paths::{exported, open_in};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 const OOM_SCORE: &str = "/proc/self/oom_score_adj";
@@ -38,10 +39,6 @@ struct Supervisor {
     report: Report,
     cgroup: Cgroup,
     link: Option<Link>,
-}
-
-fn exported(name: &str) -> PathBuf {
-    Path::new(EXPORT).join(name)
 }
 
 fn cannot<E: Into<io::Error>>(deed: &str) -> impl Fn(E) -> io::Error {
@@ -67,10 +64,6 @@ pub(crate) fn run() -> io::Result<Option<[File; 3]>> {
         Some(guest) => supervisor.supervise(guest).map(|()| None),
         None => supervisor.become_guest().map(Some).map_err(cannot("start the guest")),
     }
-}
-
-fn open_in(folder: &File, name: &str, access: OFlags) -> io::Result<File> {
-    Ok(openat(folder, name, access | OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
 #[expect(unsafe_code, reason = "there is no safe unshare or fork")]

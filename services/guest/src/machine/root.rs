@@ -15,7 +15,8 @@ use sandfleet_guest_protocol::machine::{
     GUEST_FOLDER, MODULES_FOLDER, MachineSetup, ROOT_FOLDER, SLOTS_FOLDER,
 };
 
-use super::{cgroup, exported};
+use super::cgroup;
+use super::paths::exported;
 
 const NEW_ROOT: &str = "/sandbox";
 const GUEST_MOUNT_POINT: &str = "/dev/.sandfleet";

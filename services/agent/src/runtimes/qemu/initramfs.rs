@@ -7,14 +7,10 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use sandfleet_guest_protocol::machine::{EXPORT, GUEST_FOLDER, MACHINE_WORD};
 
+use super::first_process::{self, module_lists};
 use super::kernel::Kernel;
 use crate::runtimes::process::GuestPrograms;
 
-#[path = "first_process/module_lists.rs"]
-#[cfg_attr(not(test), expect(dead_code, reason = "only the first process looks for aliases"))]
-mod module_lists;
-
-const FIRST_PROCESS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/first-process"));
 /// Every other module is loaded when a program needs it.
 const MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "virtio_net", "fuse"];
 const FOLDERS: [&str; 7] = ["dev", "host", "lib", "modules", "proc", "sbin", "sys"];
@@ -28,7 +24,7 @@ pub(super) fn build(kernel: &Kernel, guest: &Path) -> anyhow::Result<Vec<u8>> {
         archive.add(folder, libc::S_IFDIR, &[]);
     }
     archive.add_entry("dev/console", libc::S_IFCHR | 0o600, CONSOLE, &[]);
-    archive.add("init", libc::S_IFREG, FIRST_PROCESS);
+    archive.add("init", libc::S_IFREG, first_process::PROGRAM);
     archive.add("sbin/modprobe", libc::S_IFLNK, b"/init");
 
     let mut command = GuestPrograms::command(guest, &format!("{EXPORT}/{GUEST_FOLDER}"));

@@ -15,9 +15,6 @@ mod protocol;
 mod server;
 mod state;
 mod tree;
-#[path = "../first_process/wire.rs"]
-#[cfg_attr(not(test), expect(dead_code, reason = "the first process has the other half"))]
-mod wire;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};

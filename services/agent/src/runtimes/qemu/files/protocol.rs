@@ -3,7 +3,7 @@
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::wire::{MAX_DATA_BYTES, REPLY_HEADER_BYTES};
+use crate::runtimes::qemu::first_process::wire::{MAX_DATA_BYTES, REPLY_HEADER_BYTES};
 
 pub(super) const ROOT_NODE: u64 = 1;
 const MAJOR: u32 = 7;

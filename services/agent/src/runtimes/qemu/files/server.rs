@@ -19,8 +19,8 @@ use super::operations::FileSystem;
 use super::protocol::{self, Request};
 use super::state;
 use super::tree::Tree;
-use super::wire::{self, MAX_MESSAGE_BYTES, Nonce, REQUEST_HEADER_BYTES};
 use crate::child::say_ready;
+use crate::runtimes::qemu::first_process::wire::{self, MAX_MESSAGE_BYTES, Nonce, REQUEST_HEADER_BYTES};
 
 pub(super) const PORT_FD: RawFd = 3;
 /// It listens for the agent, which sends one of the two bytes below.

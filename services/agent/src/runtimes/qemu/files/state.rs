@@ -18,6 +18,7 @@ use serde_bytes::ByteBuf;
 use super::nodes::{Nodes, OpenFile, Zone};
 use super::protocol::Attributes;
 use super::tree::{Tree, identity_of, status_of};
+use crate::runtimes::qemu::first_process::wire::MAX_MESSAGE_BYTES;
 
 const PIECE_BYTES: u64 = 1 << 20;
 
@@ -80,7 +81,7 @@ pub(super) fn restore(export: OwnedFd, state: File) -> anyhow::Result<(Tree, Vec
     let mut state = BufReader::new(state);
     let saved: Saved<Nodes> =
         rmp_serde::from_read(&mut state).context("its file server's state is damaged")?;
-    ensure!(saved.last_reply.len() <= super::wire::MAX_MESSAGE_BYTES, "its file server's state is damaged");
+    ensure!(saved.last_reply.len() <= MAX_MESSAGE_BYTES, "its file server's state is damaged");
     let mut tree = Tree { export, nodes: saved.nodes, restores: saved.restores.wrapping_add(1) };
     tree.nodes.index();
     for (id, attributes) in saved.sockets {

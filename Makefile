@@ -7,6 +7,8 @@ INTERPRETER_PYTHON := tests/e2b/.venvs/interpreter/bin/python
 QUICK_SYSTEM := audit:: cli:: compat::later compat::schemas guest::the_guest http:: isolation:: pools:: rights:: simulate:: tokens::
 NOT_QUICK := unpack::tests drivers:: seed planted_bug no_number_of_large_claims cli::dev_is_ready
 CHECKS := units cloud_init nats compose kubernetes
+CHECKS += context
+CHECKS += aggregation
 # The last release's binary, which is otherwise built.
 PREVIOUS ?= $(SANDFLEET_PREVIOUS)
 export SANDFLEET_PREVIOUS := $(abspath $(PREVIOUS))
@@ -46,13 +48,14 @@ test-quick: ## Run the tests that need no root and take little time
 	cargo test --workspace --locked --lib --bins --test fleet -- --quiet $(NOT_QUICK:%=--skip %)
 	cargo test --workspace --locked --test system -- --quiet --test-threads 4 $(QUICK_SYSTEM) $(NOT_QUICK:%=--skip %)
 
-test: ## Run every test (needs root)
+test: setup ## Run every test, and in their spare time the targets in MEANWHILE= (needs root)
+	scripts/test.py $(MEANWHILE)
+
+.PHONY: test-tools
+test-tools: ## Install what the tests need
 	scripts/setup.sh test
 	scripts/setup-ui.sh test
 	tests/e2b/setup.sh
-	scripts/setup.sh release
-	cargo test --workspace --locked
-	npm --prefix tests/ui test
 
 fixtures: ## Write the stored formats' fixtures for a new revision
 	scripts/setup.sh test
@@ -66,6 +69,48 @@ check-deploy: ## Check the units, and run the NATS configs, compose and the mani
 	scripts/setup.sh deploy
 	cargo test --workspace --locked --no-run --test system
 	tests/deploy/check.py --sandfleet "$(TARGET)/debug/sandfleet" $(CHECKS)
+
+.PHONY: check-helm
+check-helm: $(if $(BINARY),,build) ## Run the chart under a real kubelet, and move the last release's manifests to it: BINARY= names a built one (needs root)
+	scripts/setup.sh containers
+	scripts/setup.sh kubelet
+	scripts/setup.sh upgrade
+	tests/deploy/check.py --sandfleet "$(or $(BINARY),$(SANDFLEET))" --previous "$(or $(SANDFLEET_PREVIOUS),$(TOOLS)/release/bin/sandfleet)" helm manifests
+
+.PHONY: check-containers check-containers-vm
+check-containers-vm: $(if $(BINARY),,build) ## Try the image on cgroup v2, and load the AppArmor profile, in an emulated machine (needs root)
+	scripts/setup.sh containers
+	scripts/setup.sh qemu
+	tests/deploy/check.py --sandfleet "$(or $(BINARY),$(SANDFLEET))" containers_in_vm
+
+check-containers: $(if $(BINARY),,build) ## Build the image and run compose under podman: BINARY= skips the compiler (needs root)
+	scripts/setup.sh containers
+	tests/deploy/check.py --sandfleet "$(or $(BINARY),$(SANDFLEET))" apparmor $(if $(BINARY),containers,containers_from_source)
+
+.PHONY: check-qemu bench-qemu
+check-qemu: ## Run the suites of drivers, checkpoints and volumes in emulated virtual machines (needs root)
+	scripts/setup.sh test
+	cargo test --workspace --locked --test system -- --include-ignored --test-threads 1 qemu machine:: machines::
+
+bench-qemu: $(if $(BINARY),,build) ## Time a virtual machine's start against its boot: SANDFLEET_QEMU_ACCEL=tcg, BINARY=, THREE_NODES=1 (needs root)
+	scripts/setup.sh qemu
+	PATH="$(TOOLS):$$PATH" python3 tests/bench/machines.py "$(or $(BINARY),$(SANDFLEET))" $(if $(THREE_NODES),--three-nodes)
+
+.PHONY: check-aws
+check-aws: $(if $(BINARY),,build) ## Run pools on moto, with real agents: BINARY= names a built one, THREE_NODES=1 for a NATS cluster (needs root)
+	scripts/setup.sh test
+	scripts/setup.sh deploy
+	"$(TOOLS)/moto/bin/python" tests/aws/pools.py "$(or $(BINARY),$(SANDFLEET))" --full $(if $(THREE_NODES),--three-nodes)
+
+.PHONY: check-kubernetes bench-kubernetes
+check-kubernetes: $(if $(BINARY),,build) ## Use the Sandbox API through a real kube-apiserver, with a lease of 90 s: BINARY=, THREE_NODES=1 (needs root)
+	scripts/setup.sh deploy
+	LEASE_SECONDS=90 tests/deploy/check.py --sandfleet "$(or $(BINARY),$(SANDFLEET))" aggregation
+
+# /tmp may be in memory, where fsync costs nothing.
+bench-kubernetes: $(if $(BINARY),,build) ## Measure creates through a kube-apiserver against its Pods: BINARY=, THREE_NODES=1 (needs root)
+	scripts/setup.sh kubernetes
+	TMPDIR=/var/tmp tests/deploy/check.py --sandfleet "$(or $(BINARY),$(SANDFLEET))" create_rate
 
 check-api: ## Run schemathesis on the OpenAPI file, against a fleet of simulated workers
 	scripts/setup.sh test
@@ -105,6 +150,7 @@ chaos: build ## Put clusters through real faults: RUNS=20 JOBS=1 SEED= FAULTS= (
 lint: ## Check formatting, lints, types, dependencies, layers and links
 	scripts/setup.sh lint
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 services/agent/src/runtimes/qemu/first_process/main.rs # build.rs compiles it
 	rustfmt --check --edition 2024 services/agent/src/runtimes/*/mod.rs # A macro declares some, which cargo misses
 	python3 -B -m doctest scripts/arms.py scripts/dependencies.py scripts/layers.py scripts/links.py
 	scripts/dependencies.py check
@@ -113,7 +159,7 @@ lint: ## Check formatting, lints, types, dependencies, layers and links
 	scripts/links.py
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p sandfleet --no-default-features --locked -- -D warnings
-	shellcheck .ci/run services/interpreter/start scripts/*.sh deploy/debian/p* deploy/kubernetes/*.sh tests/deploy/*.sh tests/e2b/*.sh tests/fuzz/*.sh tests/schemathesis/*.sh
+	shellcheck .ci/run services/interpreter/start examples/*.sh scripts/*.sh deploy/debian/p* tests/deploy/*.sh tests/e2b/*.sh tests/fuzz/*.sh tests/schemathesis/*.sh
 	"$(TOOLS)/venv/bin/ruff" check
 	"$(TOOLS)/venv/bin/ruff" format --check
 	scripts/setup-ui.sh lint
@@ -121,6 +167,7 @@ lint: ## Check formatting, lints, types, dependencies, layers and links
 	"$(TOOLS)/venv/bin/mypy"
 	"$(TOOLS)/venv/bin/mypy" --python-executable $(INTERPRETER_PYTHON) services/interpreter tests/e2b/interpreter.py tests/bench/fleet.py tests/bench/harness.py
 	"$(TOOLS)/venv/bin/mypy" --python-executable $(SDK_PYTHON) $(filter-out %/interpreter.py,$(wildcard tests/e2b/*.py)) tests/system/stored_secrets.py tests/system/volumes/sdk.py tests/system/templates/builds.py tests/bench/sandboxes.py tests/bench/fleet.py tests/bench/harness.py
+	"$(TOOLS)/venv/bin/mypy" --python-executable "$(TOOLS)/agent-sandbox/bin/python" tests/kubernetes/python_client.py
 	npm --prefix tests/ui run lint
 	npm --prefix tests/e2b run lint
 

@@ -68,7 +68,7 @@ pub mod internal {
         AssignTagsRequest, BuildLogRequest, ListBuildsRequest, NamedBuild, NamedTemplate, StartBuildRequest,
     };
     pub use crate::checkpoints::{
-        Begun, ChunkCall, ChunkName, ChunkReader, Found, Frame as ChunkFrame, MAX_FORWARDED_CHUNKS,
+        Begun, ChunkCall, ChunkReader, Found, Frame as ChunkFrame, MAX_FORWARDED_CHUNKS,
         PartsOwner,
     };
     pub use crate::connection::Bus;

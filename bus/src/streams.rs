@@ -13,7 +13,7 @@ pub(crate) const CLUSTER_REPLICAS: usize = 3;
 /// A stream has one set of `Nats-Msg-Id`s, so one sender's could hide another's message. It cannot be turned off.
 const SHORTEST_DUPLICATE_WINDOW: Duration = Duration::from_millis(100);
 /// Past this, JetStream refuses a publish to a work queue.
-const MAX_QUEUED: i64 = 100_000;
+pub(crate) const MAX_QUEUED: i64 = 100_000;
 /// Of one tenant or worker, so that none takes the whole queue.
 const MAX_QUEUED_EACH: i64 = 20_000;
 const MAX_QUEUED_MESSAGE_BYTES: i32 = 512 << 10;

@@ -62,6 +62,13 @@ impl Checkpoint {
     }
 }
 
+/// A chunk's name is a keyed hash of its content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ChunkId {
+    pub part: PartId,
+    pub name: Digest,
+}
+
 /// The chunks that one save has stored. They are deleted together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Part {

@@ -81,6 +81,9 @@ pub struct Claim {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(max_items = 4096)]
     pub command: Option<Vec<String>>,
+    /// Where its commands start and whom they run as, in place of what its image says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<crate::Process>,
     /// What the sandbox can reach. The default is `none`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
@@ -255,6 +258,7 @@ impl Claim {
             labels: self.labels.unwrap_or_default(),
             env: env.redacted(),
             command,
+            process: self.process.unwrap_or_default().checked()?,
             network: self.network.unwrap_or_default(),
             on_deadline: self.on_deadline.unwrap_or_default(),
         };
@@ -349,6 +353,8 @@ mod tests {
             ("command", json!(["x".repeat(70_000)])),
             ("env", json!({"A=B": "c"})),
             ("env", json!({"A": "x".repeat(70_000)})),
+            ("process", json!({"workdir": "app"})),
+            ("process", json!({"user": ""})),
             ("auto_resume", json!(true)),
             ("idle_pause_seconds", json!(0)),
             ("pause_memory", json!(false)),

@@ -8,7 +8,7 @@ use crate::words::words;
 #[macro_export]
 macro_rules! for_each_driver {
     ($then:ident) => {
-        $then! { Bubblewrap bubblewrap, Runc runc, Runsc runsc }
+        $then! { Bubblewrap bubblewrap, Runc runc, Runsc runsc, Qemu qemu }
     };
 }
 
@@ -24,6 +24,24 @@ macro_rules! driver {
 for_each_driver!(driver);
 
 impl Driver {
+    /// The first revision of the log that can name the driver.
+    #[doc(hidden)]
+    pub fn first_revision(self) -> u32 {
+        if self == Self::Qemu { 2 } else { 1 }
+    }
+
+    /// Whether a sandbox's system calls stay off the host's kernel.
+    #[doc(hidden)]
+    pub fn has_own_kernel(self) -> bool {
+        matches!(self, Self::Runsc | Self::Qemu)
+    }
+
+    /// Whether an agent that is given no `--driver` offers it, where it works.
+    #[doc(hidden)]
+    pub fn is_offered_by_default(self) -> bool {
+        self != Self::Qemu
+    }
+
     /// A worker has this label, as `true`, if it offers the driver.
     pub fn label(self) -> String {
         format!("sandfleet/driver.{self}")

@@ -45,12 +45,15 @@ mod lease;
 #[allow(clippy::exhaustive_enums, clippy::exhaustive_structs)]
 mod lifecycle;
 mod link;
+#[allow(clippy::exhaustive_enums, clippy::exhaustive_structs)]
+mod manifest;
 mod metrics;
 mod needs;
 mod page;
 mod pause;
 mod plan;
 mod pool;
+mod process;
 mod pull;
 mod regions;
 mod request_id;
@@ -115,6 +118,7 @@ pub use page::{MAX_PAGE_SIZE, Page, SandboxQuery};
 pub use pause::{MoveOptions, PauseOptions, PauseWait, ResumeOptions};
 pub use plan::{Creation, Deletion, Plan, PlannedMachine, Standing};
 pub use pool::{ExpanderKind, Group, Pool, PoolSettings};
+pub use process::{PROCESS_LABEL, Process};
 pub use pull::RegistryLogin;
 pub use regions::{Cursor, MAX_REGIONS, MergedPage, Region, RegionResult, RegionResults};
 pub use request_id::RequestId;
@@ -149,7 +153,7 @@ pub use worker::{
 // No part of the API.
 #[doc(hidden)]
 pub use {
-    checkpoint::{Checkpoint, CheckpointKey, KeySource, MAX_PARTS, Part, Platform, SaveFailureCause, Saves},
+    checkpoint::{Checkpoint, CheckpointKey, ChunkId, KeySource, MAX_PARTS, Part, Platform, SaveFailureCause, Saves},
     claim::ValidClaim,
     egress::known_lists,
     env::{EnvFingerprint, StoredEnv},
@@ -165,6 +169,10 @@ pub use {
     keys::{KeyRing, StoredKey, Wrapped},
     lease::LeaseRequest,
     lifecycle::{LifecycleEvent, LifecycleStep},
+    manifest::{
+        BASE_IMAGE, Manifest, ManifestChange, ManifestClaim, ManifestContent, ManifestData, ManifestKey,
+        ManifestKind, ManifestStatus, ManifestWrite, PinNeeds, WarmCounts, WarmRequest,
+    },
     needs::Ability,
     pool::known_settings,
     sandbox::SandboxKey,

@@ -14,12 +14,13 @@ pub enum Ability {
     Outbound,
     Egress,
     Checkpoints,
+    Process,
 }
 
 macro_rules! all_abilities {
     ($($driver:ident $folder:ident),*) => {
-        pub const ALL: [Self; [$(Driver::$driver),*].len() + 5] =
-            [$(Self::Driver(Driver::$driver),)* Self::Images, Self::Volumes, Self::Outbound, Self::Egress, Self::Checkpoints];
+        pub const ALL: [Self; [$(Driver::$driver),*].len() + 6] =
+            [$(Self::Driver(Driver::$driver),)* Self::Images, Self::Volumes, Self::Outbound, Self::Egress, Self::Checkpoints, Self::Process];
     };
 }
 
@@ -35,6 +36,7 @@ impl Ability {
             Self::Outbound => OUTBOUND_LABEL.into(),
             Self::Egress => crate::EGRESS_LABEL.into(),
             Self::Checkpoints => CHECKPOINTS_LABEL.into(),
+            Self::Process => crate::PROCESS_LABEL.into(),
         }
     }
 
@@ -56,6 +58,7 @@ impl Ability {
             Self::Outbound => "give the network outbound".to_owned(),
             Self::Egress => "filter egress by host name".to_owned(),
             Self::Checkpoints => "restore memory".to_owned(),
+            Self::Process => "set a sandbox's workdir and user".to_owned(),
         }
     }
 
@@ -66,6 +69,7 @@ impl Ability {
             Self::Volumes => "start an agent with --volumes DIR".to_owned(),
             Self::Images => "start an agent as root, with runc or runsc installed".to_owned(),
             Self::Egress => "upgrade an agent that gives the network outbound".to_owned(),
+            Self::Process => "upgrade an agent".to_owned(),
             Self::Outbound | Self::Checkpoints => {
                 "run `sandfleet doctor` on a worker to see what it lacks".to_owned()
             }
@@ -86,7 +90,8 @@ impl SandboxSpec {
         let outbound = (self.network == Network::Outbound).then_some(Ability::Outbound);
         let names_hosts = self.egress.as_ref().is_some_and(|egress| egress.names_hosts());
         let outbound = outbound.into_iter().chain(names_hosts.then_some(Ability::Egress));
+        let process = self.process.is_some().then_some(Ability::Process);
         let volumes = (!self.volumes.is_empty()).then_some(Ability::Volumes);
-        self.pin.iter().flat_map(|pin| pin.needs()).chain(volumes).chain(outbound)
+        self.pin.iter().flat_map(|pin| pin.needs()).chain(volumes).chain(outbound).chain(process)
     }
 }

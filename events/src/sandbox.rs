@@ -63,6 +63,8 @@ growing! {
         pub env: Env,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub command: Vec<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub process: Option<Box<crate::Process>>,
         pub network: Network,
         #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "crate::egress::known_lists")]
         pub egress: Option<Box<Egress>>,

@@ -144,7 +144,7 @@ impl Template {
         }
         if self.settings.driver == Some(Driver::Bubblewrap) && !self.is_on_host {
             return Err(ApiError::invalid(
-                "driver: bubblewrap cannot run an image: use runc or runsc, or name none",
+                "driver: bubblewrap cannot run an image: use runc, runsc or qemu, or name none",
             ));
         }
         if self.checkpoint.is_some() && self.settings.warm > 0 {

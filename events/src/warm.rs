@@ -17,6 +17,9 @@ growing! {
         pub pin: Pin,
         /// Of each.
         pub size: Resources,
+        /// How far the template's claims burst. A virtual machine must boot with that many CPUs.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub cpu_max_millis: Option<u32>,
         pub count: u32,
     }
 }
@@ -25,13 +28,20 @@ impl WarmShare {
     #[doc(hidden)]
     pub fn all_of(template: &Template) -> Self {
         let settings = &template.settings;
-        Self { template: template.key(), pin: template.pin(), size: settings.size(), count: settings.warm }
+        Self {
+            template: template.key(),
+            pin: template.pin(),
+            size: settings.size(),
+            cpu_max_millis: settings.cpu_max_millis,
+            count: settings.warm,
+        }
     }
 
     /// Whether the two differ at most in their counts.
     #[doc(hidden)]
     pub fn is_like(&self, other: &Self) -> bool {
         (&self.template, self.pin, self.size) == (&other.template, other.pin, other.size)
+            && self.cpu_max_millis == other.cpu_max_millis
     }
 
     /// The room that they all take.

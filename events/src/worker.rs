@@ -52,6 +52,9 @@ growing! {
         pub drain_deadline: Option<Timestamp>,
         /// It kept failing starts, and gets no claims until then.
         pub set_aside_until: Option<Timestamp>,
+        /// Only when one worker that is `draining` is read: what the drain waits for.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub message: Option<String>,
         /// Only in the answer to a drain that asked for more time than an earlier one gave: which deadline holds.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub warning: Option<String>,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use sandfleet_bus::internal::{Bus, EventLog};
 use sandfleet_events::Encoding;
-use sandfleet_executor::Programs;
+use sandfleet_executor::{AwsSettings, Programs};
 use sandfleet_model::Settings;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -35,7 +35,8 @@ fn keys_under<T: DeserializeOwned>(path: &[&str]) -> Vec<String> {
 }
 
 pub fn config_keys() -> Value {
-    json!({"server": keys_under::<Settings>(&[]), "executor": keys_under::<Programs>(&[])})
+    json!({"server": keys_under::<Settings>(&[]), "executor": keys_under::<Programs>(&[]),
+           "aws": keys_under::<AwsSettings>(&[])})
 }
 
 /// The lines of each of its messages and services.

@@ -39,12 +39,15 @@ def main() -> int:
             importlib.import_module(f"check_{options.checks[0]}").check(inside)
         return 0
 
+    # Under version 2 only the root, which may have processes too, is sure to pass on its controllers.
+    root = Path("/sys/fs/cgroup")
+    parent = root if (root / "cgroup.controllers").exists() else None
     failed = []
     for name in options.checks:
         began = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="sandfleet-check-") as folder:
             again = [sys.executable, __file__, name, f"--sandfleet={sandfleet}", f"--dist={dist}"]
-            has_passed = lab.run_isolated([*again, f"--previous={previous}", f"--inside={folder}"])
+            has_passed = lab.run_isolated([*again, f"--previous={previous}", f"--inside={folder}"], parent)
         print(f"{name}: {'ok' if has_passed else 'FAILED'} in {time.monotonic() - began:.0f} s", flush=True)
         failed += [] if has_passed else [name]
     return 1 if failed else 0

@@ -16,6 +16,8 @@ TOOLS = REPOSITORY / ".tools"
 NATS_SERVER = Path(
     shutil.which(os.environ.get("SANDFLEET_NATS_SERVER") or TOOLS / "nats-server") or "nats-server"
 )
+# As it was before a lab cleared it.
+OUTER_ENVIRONMENT = dict(os.environ)
 # Only a failing check waits this long.
 TIMEOUT_SECONDS = int(os.environ.get("SANDFLEET_TIMEOUT_SECONDS", 180))
 LOG_LINES_SHOWN = 20

@@ -1,10 +1,11 @@
-//! One suite that every real driver must pass. Those of runc and runsc need root.
+//! One suite that every real driver must pass. All but bubblewrap's need root.
 
 mod channel;
 mod full_disk;
 mod isolation;
 mod life;
 mod limits;
+mod machine;
 mod outages;
 mod snapshots;
 pub(crate) mod unprivileged;
@@ -22,11 +23,17 @@ use crate::harness::{
 const DISK_MIB: u64 = 192;
 
 macro_rules! on_every_driver {
-    ($($variant:ident $driver:ident),*) => {$(
+    ($($variant:ident $driver:ident),*) => { $(suite!($driver);)* };
+}
+
+macro_rules! suite {
+    (qemu) => { suite!(qemu, #[ignore = "emulation is slow: run `make check-qemu`"]); };
+    ($driver:ident $(, #[$slow:meta])?) => {
         mod $driver {
             use super::*;
 
             #[tokio::test]
+            $(#[$slow])?
             async fn isolates_and_limits_its_sandboxes() {
                 let bench = Bench::start(stringify!($driver), "").await;
                 isolation::without_an_image(&bench).await;
@@ -36,6 +43,7 @@ macro_rules! on_every_driver {
             }
 
             #[tokio::test]
+            $(#[$slow])?
             async fn keeps_its_sandboxes_through_pauses_and_restarts() {
                 let mut bench = Bench::start(stringify!($driver), "").await;
                 life::a_paused_sandbox_cannot_wake_itself_and_is_adopted(&mut bench).await;
@@ -46,6 +54,7 @@ macro_rules! on_every_driver {
             }
 
             #[tokio::test]
+            $(#[$slow])?
             async fn keeps_its_guests_channel_through_stalls_and_breaks() {
                 let mut bench = Bench::start(stringify!($driver), "").await;
                 channel::no_stream_holds_up_another_and_a_new_agent_takes_the_channel_up(&mut bench).await;
@@ -53,6 +62,7 @@ macro_rules! on_every_driver {
             }
 
             #[tokio::test]
+            $(#[$slow])?
             async fn freezes_and_keeps_its_sandboxes_through_outages() {
                 let mut bench = Bench::start(stringify!($driver), "").await;
                 outages::the_agent_freezes_what_runs_out(&mut bench).await;
@@ -61,13 +71,14 @@ macro_rules! on_every_driver {
             }
 
             #[tokio::test]
+            $(#[$slow])?
             async fn ends_its_sandboxes_while_the_agent_is_dead() {
                 let mut bench = Bench::start(stringify!($driver), "[leases]\nmax_paused = '2s'\nmax_outage = '1s'").await;
                 life::leases_end_while_the_agent_is_dead(&mut bench).await;
                 bench.release_all_and_find_nothing_left().await;
             }
         }
-    )*};
+    };
 }
 
 sandfleet_events::for_each_driver!(on_every_driver);
@@ -158,7 +169,7 @@ impl Bench {
 }
 
 /// An image with no libc, in which `user` becomes root with `su`. It asks that a library of its own be preloaded.
-fn static_root(home: &Path) -> PathBuf {
+pub(crate) fn static_root(home: &Path) -> PathBuf {
     let (root, busybox) = (home.join("static"), which::which("busybox").expect("install busybox-static"));
     for folder in ["bin", "etc", "home/user", "root"] {
         fs::create_dir_all(root.join(folder)).unwrap();
@@ -168,7 +179,7 @@ fn static_root(home: &Path) -> PathBuf {
     fs::copy(&busybox, root.join("bin/su")).unwrap();
     fs::set_permissions(root.join("bin/su"), PermissionsExt::from_mode(0o4755)).unwrap();
     for program in
-        "cat cut dd grep head id ip ls mknod mount rm seq sleep stat touch unshare xargs yes".split(' ')
+        "cat cut dd grep head id ip ls mknod mount poweroff rm seq sleep stat touch unshare xargs yes".split(' ')
     {
         symlink("sh", root.join("bin").join(program)).unwrap();
     }

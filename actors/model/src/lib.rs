@@ -28,6 +28,7 @@ pub use maps::{SandboxMap, WorkerMap, remove_and_shrink};
 pub use records::sandbox::{Receipt, SandboxRecord};
 pub use records::worker::WorkerRecord;
 pub use rules::commands::batch::Addressee;
+pub use rules::commands::manifests::{ManifestAction, ManifestRequest, ManifestSave};
 pub use rules::commands::requests::VolumeControl;
 pub use rules::commands::requests::{Caller, Changes, Control, LeaseChange, Operation, Reported};
 pub use rules::expansion::{Expansion, Want};
@@ -43,6 +44,7 @@ pub use state::builds::{BuildCommand, BuildEnd, BuildRecord, Builds, PLAN_TIMEOU
 pub use state::ended::text_bytes;
 pub use state::jobs::{JOBS_REVISION, JobStep, Jobs, SnapshotRecord, UploadPhase, UploadRecord};
 pub use state::links::LinkRecord;
+pub use state::manifest_updates::{ListedManifest, ManifestFollower, ManifestUpdate};
 pub use state::region::Position;
 pub use state::tokens::seeded_token;
 pub use state::webhooks::{WebhookAction, WebhookRecord, WebhookRequest, Webhooks};

@@ -12,6 +12,7 @@ mod expanders;
 mod growth;
 mod hibernation;
 mod leases;
+mod manifests;
 mod moves;
 mod outages;
 mod pausing;

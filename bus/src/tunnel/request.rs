@@ -1,12 +1,11 @@
 //! What a server asks of an agent when it opens a tunnel.
 
 use sandfleet_events::agent::SaveOrder;
-use sandfleet_events::{Digest, PartId, SandboxUid};
+use sandfleet_events::{ChunkId, Digest, PartId, SandboxUid};
 use serde::{Deserialize, Serialize};
 
 use super::pump::MIN_WINDOW;
 use super::volume::VolumeCall;
-use crate::checkpoints::ChunkName;
 
 /// The reason with which an agent refuses a tunnel of which no byte has reached the sandbox.
 pub const SANDBOX_AWAY: &str = "the sandbox is frozen, or has left this worker";
@@ -65,7 +64,7 @@ pub struct TunnelRequest {
     pub save: Option<Box<SaveOrder>>,
     /// With [`Service::Prefetch`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub chunks: Vec<ChunkName>,
+    pub chunks: Vec<ChunkId>,
     /// With [`Service::Volume`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volume: Option<Box<VolumeCall>>,

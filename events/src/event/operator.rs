@@ -49,6 +49,23 @@ pub enum OperatorChange {
     SecretSaved { secret: crate::Secret, data: crate::EncryptedSecret },
     /// A secret was deleted.
     SecretDeleted { tenant: TenantId, name: crate::SecretName },
+    /// An object of the Kubernetes API was created or changed. Its sandbox, if it has one, has the same `id`.
+    ManifestSaved {
+        tenant: TenantId,
+        kind: crate::ManifestKind,
+        id: crate::SandboxId,
+        name: String,
+        uid: Uid,
+        data: Arc<crate::ManifestData>,
+    },
+    /// An object of the Kubernetes API was deleted.
+    ManifestDeleted {
+        tenant: TenantId,
+        kind: crate::ManifestKind,
+        id: crate::SandboxId,
+        name: String,
+        uid: Uid,
+    },
     /// A template was added, in place of any with the same name and tenant.
     TemplateSaved { template: Arc<Template> },
     /// A template was deleted.

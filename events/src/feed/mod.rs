@@ -144,7 +144,9 @@ impl FeedFilter {
                 OperatorChange::VolumeCreated { tenant, .. }
                 | OperatorChange::VolumeDeleted { tenant, .. } => (Some(tenant), None, None, None),
                 OperatorChange::SecretSaved { secret, .. } => (Some(&secret.tenant), None, None, None),
-                OperatorChange::SecretDeleted { tenant, .. } => (Some(tenant), None, None, None),
+                OperatorChange::SecretDeleted { tenant, .. }
+                | OperatorChange::ManifestSaved { tenant, .. }
+                | OperatorChange::ManifestDeleted { tenant, .. } => (Some(tenant), None, None, None),
                 OperatorChange::BuildCreated { build } => (Some(&build.tenant), None, None, None),
                 OperatorChange::BuildStarted { tenant, .. }
                 | OperatorChange::BuildResumed { tenant, .. }

@@ -12,6 +12,9 @@ use crate::cgroups::Cgroups;
 const MOST_RESERVED_MIB: u64 = 1024;
 const MIB_PER_SLOT: u32 = 32;
 const MOST_DETECTED_SLOTS: u32 = 1024;
+/// A virtual machine's kernel and QEMU take about this much beside its claim's memory, and more for a large claim.
+const MIB_PER_MACHINE: u32 = 160;
+const MACHINES_DIVISOR: u32 = 4;
 
 /// Amounts that the operator gave, in place of those detected.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,6 +42,13 @@ impl CapacityOverrides {
     }
 }
 
+/// What is left of `detected` if every sandbox may be a virtual machine.
+pub(crate) fn less_room_for_machines(detected: Resources) -> Resources {
+    let kept_mib = detected.memory_mib / MACHINES_DIVISOR;
+    let slots = detected.slots.min(kept_mib / MIB_PER_MACHINE).max(1);
+    Resources::new(detected.cpu_millis, detected.memory_mib - kept_mib, slots)
+}
+
 /// The result honours the agent's own CPU limit, and the memory limit of the cgroup that holds the sandboxes.
 pub(crate) fn detect(cgroup: Option<&Path>) -> anyhow::Result<Resources> {
     let cpus = std::thread::available_parallelism().context("cannot count the CPUs")?.get();
@@ -48,4 +58,16 @@ pub(crate) fn detect(cgroup: Option<&Path>) -> anyhow::Result<Resources> {
     let memory_mib = u32::try_from(total_mib - (total_mib / 10).min(MOST_RESERVED_MIB))?;
     let slots = (memory_mib / MIB_PER_SLOT).clamp(1, MOST_DETECTED_SLOTS);
     Ok(Resources::new(u32::try_from(cpus * 1000)?, memory_mib, slots))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_of_machines_offers_only_what_fits_beside_their_kernels() {
+        let offered = |memory_mib, slots| less_room_for_machines(Resources::new(1000, memory_mib, slots));
+        assert_eq!(offered(64_000, 1024), Resources::new(1000, 48_000, 100));
+        assert_eq!(offered(400, 12), Resources::new(1000, 300, 1));
+    }
 }

@@ -61,11 +61,12 @@ impl Handover {
 pub(crate) fn setup_for(spec: &SandboxSpec, image: Option<&Image>) -> Setup {
     let mut env = image.map(|image| image.env.clone()).unwrap_or_default();
     env.extend(spec.env.expose().clone());
+    let process = spec.process.as_deref().cloned().unwrap_or_default();
     Setup {
         command: spec.command.clone(),
         env,
-        user: image.and_then(|image| image.user.clone()),
-        workdir: image.and_then(|image| image.workdir.clone()),
+        user: process.user.or_else(|| image?.user.clone()),
+        workdir: process.workdir.or_else(|| image?.workdir.clone()),
         startup: image.and_then(|image| image.startup.as_ref()).map(|startup| {
             sandfleet_guest_protocol::handover::Startup {
                 command: startup.command.clone(),

@@ -35,11 +35,8 @@ pub(crate) fn become_user_of(pid: i32) -> io::Result<()> {
     if !geteuid().is_root() {
         return Ok(());
     }
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let id = |key| {
-        let ids = status.lines().find_map(|line| line.strip_prefix(key));
-        ids.and_then(|ids| ids.split_whitespace().next()?.parse().ok()).ok_or(io::ErrorKind::InvalidData)
-    };
+    let status = crate::procfs::read(format!("/proc/{pid}/status"));
+    let id = |key| crate::procfs::number(&status, key).ok_or(io::ErrorKind::NotFound);
     let (user, group) = (Uid::from_raw(id("Uid:")?), Gid::from_raw(id("Gid:")?));
     set_thread_groups(&[])?;
     set_thread_res_gid(group, group, group)?;

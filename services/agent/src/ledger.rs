@@ -376,7 +376,7 @@ impl Ledger {
             }
             StatusUpdate::Exited(_) if held.is_evicted => explained(
                 ended(ReportedState::Exited),
-                Some("its agent was stopped, and it outlasted --drain-on-stop".to_owned()),
+                Some("it outlasted its agent's --drain-on-stop, or a spot notice".to_owned()),
                 Some(Cause::Vanished),
             ),
             StatusUpdate::Exited(_) if held.is_stopping() => ended(ReportedState::Exited),

@@ -5,12 +5,14 @@
 //! `tunnels` joins the servers' streams to its guest.
 //! Sandboxes outlive the agent, which adopts them when it starts again.
 
+mod apparmor;
 mod calls;
 mod capacity;
 mod cgroups;
 mod child;
 mod chunks;
 mod data_folder;
+mod devices;
 mod drain;
 mod driver;
 mod followers;
@@ -31,6 +33,8 @@ mod network;
 mod node;
 mod options;
 mod prefetch;
+mod procfs;
+mod reaper;
 mod recorder;
 mod resident;
 mod run;
@@ -38,6 +42,7 @@ mod runtime;
 mod runtimes;
 mod save;
 mod space;
+mod spot_notice;
 mod start;
 mod status;
 mod supervisor;
@@ -50,7 +55,7 @@ pub use capacity::CapacityOverrides;
 pub use cgroups::Cgroups;
 pub use chunks::DEFAULT_CHUNK_CACHE_MIB;
 pub use data_folder::{LOCK_FILE, cannot_use, create_private, take_folder};
-pub use drain::DrainRequest;
+pub use drain::{DrainOrder, DrainRequest, Drainer};
 pub use driver::DRIVER_LABEL;
 pub use driver::probe::{Probed, probe};
 pub use images::DEFAULT_CACHE_MIB;
@@ -60,8 +65,11 @@ pub use network::{
     run_uplink,
 };
 pub use options::{DriverKind, MAX_COUNT, Options};
+pub use reaper::reap_if_first_process;
 pub use run::run;
+pub use runtimes::{machine_stream, names_in_file_request, run_file_server, run_tether};
 pub use runtimes::{remove_prepared, remove_sandboxes, run_monitor};
+pub use spot_notice::{read_spot_notice, watch_spot_notices};
 
 /// One worker's logic, for the fault simulation to run on a link, a driver and a runtime of its own.
 pub mod internal {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use sandfleet_events::agent::EgressOrder;
 use sandfleet_events::agent::{
-    DEFAULT_HEARTBEAT_INTERVAL, DRAINING_LABEL, EarlierStarts, Heartbeat, Order, Orders, Origin, Report,
+    DEFAULT_HEARTBEAT_INTERVAL, EarlierStarts, Heartbeat, Order, Orders, Origin, Report,
     Reports, RestoreOrder, Roster, Target, Tenancy,
 };
 use sandfleet_events::{
@@ -18,7 +18,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 use tracing::{Span, info_span};
 
-use crate::drain::{self, Drain, DrainRequest, SERVER_TIMEOUT};
+use crate::drain::{self, Drain, DrainOrder, DrainRequest, SERVER_TIMEOUT};
 use crate::driver::{Driver, Survivors};
 use crate::ledger::{Hold, Ledger};
 use crate::link::{Incoming, Link};
@@ -140,6 +140,8 @@ impl<D: Driver, L: Link> Node<D, L> {
     }
 
     pub(crate) async fn serve(mut self, mut drain: DrainRequest) -> anyhow::Result<()> {
+        let order = *drain.borrow_and_update();
+        order.into_iter().for_each(|order| self.begin_drain(order));
         self.beat().await?;
         self.next_beat -= self.interval.mul_f64(self.profile.phase);
 
@@ -149,7 +151,7 @@ impl<D: Driver, L: Link> Node<D, L> {
                 // Only orders have no bound, so they come last, and a flood of them holds up nothing else.
                 biased;
                 () = sleep_until(self.next_beat) => self.beat().await?,
-                limit = drain::requested(&mut drain), if self.drain.is_none() => self.begin_drain(limit),
+                order = drain::next_order(&mut drain) => self.begin_drain(order),
                 Some(()) = OptionFuture::from(self.drain.as_ref().map(Drain::next_change)) => {}
                 _ = self.updates.recv_many(&mut received, REPORTS_PER_MESSAGE) => received.drain(..).for_each(|(attempt, update)| self.apply(attempt, update)),
                 () = self.warm.changed() => {}
@@ -184,16 +186,13 @@ impl<D: Driver, L: Link> Node<D, L> {
         }
     }
 
-    fn begin_drain(&mut self, limit: Duration) {
+    fn begin_drain(&mut self, order: DrainOrder) {
         let Profile { labels, capacity, .. } = &mut self.profile;
         capacity.slots = 0;
-        // A worker that has the most labels drains without this one.
-        if let Ok(marked) = Labels::new(labels.iter().chain([(DRAINING_LABEL, "true")])) {
-            *labels = marked;
-        }
-        self.drain = Some(Drain::begin(limit));
+        *labels = drain::marked_as_draining(labels);
+        let limit = self.drain.insert(Drain::begin(order)).left();
         self.next_beat = Instant::now();
-        tracing::info!(sandboxes = self.ledger.count(), "draining, for at most {limit:?}");
+        tracing::info!(sandboxes = self.ledger.count(), "draining, for at most {limit:.0?}");
     }
 
     fn has_drained(&mut self) -> bool {
@@ -201,7 +200,7 @@ impl<D: Driver, L: Link> Node<D, L> {
         if drain.is_out_of_time() {
             self.ledger.evict();
         }
-        self.ledger.count() == 0 && self.warm.held() == 0 && !drain.expects_starts()
+        self.ledger.count() == 0 && self.warm.held() == 0 && drain.may_stop()
     }
 
     pub(crate) fn adopt(&mut self, survivors: Survivors) {

@@ -58,7 +58,11 @@ pub async fn run(options: Options, connected: impl FnOnce(&WorkerId, Epoch)) -> 
         let offer = Offer { driver: Simulated, labels, capacity, survivors, machine: None };
         return serve(options, identity, offer, connected).await;
     }
-    let capacity = options.capacity.apply_to(capacity::detect(options.cgroup.as_deref())?)?;
+    let mut detected = capacity::detect(options.cgroup.as_deref())?;
+    if options.drivers.contains(&crate::DriverKind::Qemu) {
+        detected = capacity::less_room_for_machines(detected);
+    }
+    let capacity = options.capacity.apply_to(detected)?;
     let mut driver = open_real(&options).await?;
     let survivors = Survivors { attempted_since: identity.first_epoch_of_boot(), ..driver.adopt().await? };
     let named: Vec<_> = options.drivers.iter().filter_map(|kind| kind.real()).collect();
@@ -138,7 +142,7 @@ async fn serve<D: Driver>(
     };
     let (bus, data_plane) = tokio::select! {
         connections = connecting => connections?,
-        _ = drain::requested(&mut drain) => return Ok(()),
+        () = drain::stop_requested(&mut drain) => return Ok(()),
     };
     connected(&id, epoch);
     if D::HAS_GUEST {

@@ -47,6 +47,11 @@ pub trait Runtime: Send + Sync {
         unsupported("restore a checkpoint")
     }
 
+    /// Whether `start` can take many seconds though it has no image to wait for.
+    fn may_start_slowly(&self) -> bool {
+        false
+    }
+
     /// Proves by a real save and restore that the runtime can keep memory on this machine. An error says why not.
     fn probe_memory(&self) -> BoxFuture<'_, anyhow::Result<Platform>> {
         unsupported("save memory")
@@ -56,6 +61,11 @@ pub trait Runtime: Send + Sync {
 /// Activate or discard each. One that is only dropped leaves traces until the agent next starts.
 pub trait Prepared: Send + Sync {
     fn is_alive(&self) -> bool;
+
+    /// False if the guest has booted with fewer CPUs than such a claim may use.
+    fn has_cpus_for(&self, _: &BootSpec) -> bool {
+        true
+    }
 
     /// Does ahead of time what only some claims need, for a guest that is to wait in a warm pool.
     fn warm_up(&mut self) -> BoxFuture<'_, ()> {

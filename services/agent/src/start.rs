@@ -91,6 +91,10 @@ impl<D: Driver> Start<D> {
         span: Span,
     ) {
         let (attempt, began) = (Attempt::of(&self.allocation), Instant::now());
+        let runtime = self.supervisor.driver.runtime_for(&BootSpec::of(&self.allocation, &spec));
+        let may_be_slow = runtime.is_ok_and(|runtime| runtime.may_start_slowly())
+            || spec.pin.is_some()
+            || self.restore.is_some();
         // In a box, so that the task of a running sandbox does not keep the room that its start took.
         let starting = Box::pin(async {
             let launching = async {
@@ -102,7 +106,7 @@ impl<D: Driver> Start<D> {
             tokio::select! {
                 biased;
                 outcome = launching => outcome,
-                never = self.report_progress(), if spec.pin.is_some() || self.restore.is_some() => match never {},
+                never = self.report_progress(), if may_be_slow => match never {},
             }
         });
         let outcome = starting.instrument(span.clone()).await;

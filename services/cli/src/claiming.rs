@@ -57,6 +57,12 @@ pub struct ClaimOptions {
     /// With false it never moves while it runs, so a drain's deadline ends it [default: true]
     #[arg(long, value_name = "BOOL")]
     movable: Option<bool>,
+    /// Where its commands start [default: the image's]
+    #[arg(long, value_name = "PATH")]
+    workdir: Option<String>,
+    /// Whom its commands run as: a name or a number, and perhaps :GROUP [default: the image's]
+    #[arg(long, value_name = "USER")]
+    run_as: Option<String>,
     /// How long it may live, such as 10m
     #[arg(long, value_parser = seconds, value_name = "DURATION")]
     pub ttl: Option<u64>,
@@ -142,6 +148,10 @@ impl ClaimOptions {
         claim.idle_pause_seconds = self.idle_pause.map(|seconds| seconds.try_into().unwrap_or(u32::MAX));
         claim.pause_memory = self.pause_memory;
         claim.movable = self.movable;
+        let mut process = sandfleet_events::Process::default();
+        process.workdir = self.workdir;
+        process.user = self.run_as;
+        claim.process = Some(process).filter(|process| *process != Default::default());
         claim.volumes = Some(self.volume).filter(|mounts| !mounts.is_empty());
         Ok(claim)
     }

@@ -84,6 +84,8 @@ pub enum Command {
     Agent(daemons::AgentOptions),
     /// Create and delete a pool's machines, as the planner decides
     Executor(executor::Options),
+    /// Serve the Kubernetes Sandbox API, to a cluster or straight to kubectl
+    Kubernetes(daemons::KubernetesOptions),
     /// Run a trace of claims through the real planner, in virtual time
     Simulate(simulate::Options),
     /// Measure how fast claims are placed on simulated workers

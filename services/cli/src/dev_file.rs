@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
+use std::path::PathBuf;
 
 use sandfleet_agent::LOCK_FILE;
 use sandfleet_events::RegionId;
@@ -23,6 +24,14 @@ pub struct DevFile {
     /// The variables that point the E2B SDKs here.
     #[serde(default)]
     pub e2b: BTreeMap<String, String>,
+    /// With this file, kubectl uses the first region.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The same port with no TLS, for the Python client's commands and files.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubernetes_router: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubernetes_pid: Option<u32>,
     pub server_pid: Option<u32>,
     pub nats_pid: Option<u32>,
     pub agent_pids: Vec<u32>,

@@ -71,6 +71,8 @@ fn main() -> ExitCode {
         Some(word) if word == sandfleet_images::puller::WORD && std::os::unix::process::parent_id() == 1 => {
             Some(sandfleet_images::puller::run(sandfleet_bus::internal::crypto_provider()))
         }
+        Some(word) if word == "file-server" => Some(sandfleet_agent::run_file_server()),
+        Some(word) if word == "tether" => Some(sandfleet_agent::run_tether()),
         Some(word) if word == "monitor" => Some(sandfleet_agent::run_monitor()),
         _ => None,
     };
@@ -85,7 +87,8 @@ fn main() -> ExitCode {
         }
         _ => ExitCode::FAILURE,
     };
-    finish(start(arguments), failure)
+    let reaped = sandfleet_agent::reap_if_first_process().map_err(anyhow::Error::from);
+    finish(reaped.and_then(|code| code.map_or_else(|| start(arguments), Ok)), failure)
 }
 
 fn start(arguments: Arguments) -> anyhow::Result<ExitCode> {
@@ -94,11 +97,13 @@ fn start(arguments: Arguments) -> anyhow::Result<ExitCode> {
         Command::Server(_) => prepare_for_long_work(&arguments.global, Some("sandfleet-server"))?,
         Command::Agent(_) => prepare_for_long_work(&arguments.global, Some("sandfleet-agent"))?,
         Command::Executor(_) => prepare_for_long_work(&arguments.global, Some("sandfleet-executor"))?,
-        Command::Dev(_) | Command::Bench(_) => prepare_for_long_work(&arguments.global, None)?,
+        Command::Dev(_) | Command::Bench(_) | Command::Kubernetes(_) => {
+            prepare_for_long_work(&arguments.global, None)?
+        }
         _ => None,
     };
     let mut builder = match arguments.command {
-        Command::Server(_) => {
+        Command::Server(_) | Command::Kubernetes(_) => {
             allocator::give_memory_back_soon();
             tokio::runtime::Builder::new_multi_thread()
         }
@@ -122,6 +127,7 @@ async fn dispatch(Arguments { global, command }: Arguments) -> anyhow::Result<Ex
         Command::Agent(options) => daemons::agent(&global, options).await?,
         Command::Worker(command) => worker::run(&global, command).await?,
         Command::Executor(options) => executor::run(&global, options).await?,
+        Command::Kubernetes(options) => daemons::kubernetes(&global, options).await?,
         Command::Pool(command) => pool::run(&global, command).await?,
         Command::Region(command) => region::run(&global, command).await?,
         Command::Template(command) => template::run(&global, command).await?,

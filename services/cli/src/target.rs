@@ -31,6 +31,14 @@ impl Global {
     }
 
     pub fn client(&self) -> anyhow::Result<Client> {
+        let (urls, token) = self.servers_and_token()?;
+        Ok(Client::new(&urls, &token, &self.security())?
+            .within(self.scope.as_ref(), self.tenant.as_ref())
+            .stale(self.stale))
+    }
+
+    /// The URLs are joined by commas.
+    pub fn servers_and_token(&self) -> anyhow::Result<(String, SecretString)> {
         // The token of `dev` goes only to the servers of `dev`.
         let dev = DevFile::find().filter(|dev| self.url.as_ref().is_none_or(|url| dev.has_server(url)));
         if let (None, Some(nats), Some(dev)) = (&self.url, &self.nats, &dev) {
@@ -46,9 +54,7 @@ impl Global {
         let token =
             self.token.clone().or_else(|| dev.as_ref().map(|dev| SecretString::from(dev.token.as_str())));
         let token = token.context("there is no token for this server: set SANDFLEET_TOKEN")?;
-        Ok(Client::new(url, &token, &self.security())?
-            .within(self.scope.as_ref(), self.tenant.as_ref())
-            .stale(self.stale))
+        Ok((url.to_owned(), token))
     }
 
     pub fn bus(&self) -> anyhow::Result<(NatsUrl, RegionId)> {

@@ -13,6 +13,7 @@ pub mod filesystem;
 pub mod handover;
 mod journal;
 pub mod lease;
+pub mod machine;
 pub mod mounts;
 mod process;
 mod routes;

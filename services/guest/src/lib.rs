@@ -10,6 +10,7 @@ mod env_file;
 mod files;
 mod guard;
 mod init;
+mod machine;
 mod mounter;
 mod own_program;
 mod ports;

@@ -1,7 +1,7 @@
 //! The page of config keys. Meanings are the doc comments of their structs, and defaults are what those structs read.
 
 use sandfleet_events::{AutopilotSettings, TenantLimits};
-use sandfleet_executor::Programs;
+use sandfleet_executor::{AwsSettings, Programs};
 use sandfleet_model::Settings;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -30,6 +30,10 @@ pub fn page() -> String {
         &tables::<TenantLimits>(json!({})),
         "## Executor\n\nThese go in the TOML file of `sandfleet executor --provider command --config`.\n\n",
         &tables::<Programs>(json!({"create": [], "delete": [], "list": []})),
+        "## AWS\n\nThese go in the TOML file of `sandfleet executor --provider aws --config`.\n\n",
+        &tables::<AwsSettings>(
+            json!({"fleet": "", "launch_template": "", "groups": {ANY: {"instance_type": ""}}}),
+        ),
     ]
     .concat()
 }

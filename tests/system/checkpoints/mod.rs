@@ -6,6 +6,7 @@ mod faults;
 mod hibernation;
 mod network;
 mod precopy;
+mod qemu;
 mod runsc;
 mod runtimes;
 mod storage;

@@ -75,7 +75,8 @@ impl Http {
 
     /// A sandbox that runs, or has run.
     pub async fn claim(&self, body: Value) -> Value {
-        let (status, sandbox) = self.post("sandboxes", body).await;
+        let path = if super::EMULATES.get() { "sandboxes?timeout=4m" } else { "sandboxes" };
+        let (status, sandbox) = self.post(path, body).await;
         assert_eq!(status, 201, "{sandbox}");
         sandbox
     }

@@ -36,6 +36,13 @@ pub const NATS_PASSWORD: &str = "password-for-tests";
 const NATS_PORT: usize = 4222;
 /// Only a failing test waits this long.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
+/// One wait can span several boots, on a host that other tests keep busy.
+const EMULATED_WAIT_TIMEOUT: Duration = Duration::from_mins(5);
+
+thread_local! {
+    /// Whether this thread's test has started an agent that emulates machines.
+    static EMULATES: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
 
 /// A pool that scales within seconds. Settings may follow, and then groups.
 pub const QUICK_POOL: &str = "[heartbeats]\ninterval = '200ms'\n[pools.default]\nmin_machines = 0\n\
@@ -81,7 +88,8 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 }
 
 pub async fn soon<T>(what: &str, work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(WAIT_TIMEOUT, work).await.unwrap_or_else(|_| panic!("gave up waiting until {what}"))
+    let limit = if EMULATES.get() { EMULATED_WAIT_TIMEOUT } else { WAIT_TIMEOUT };
+    tokio::time::timeout(limit, work).await.unwrap_or_else(|_| panic!("gave up waiting until {what}"))
 }
 
 /// The binary, with nothing of the developer's own fleet in its environment.
@@ -280,6 +288,12 @@ impl Cluster {
     pub fn start_agent(&self, id: &str, options: &str) -> Process {
         let mut command = self.cli(&format!("agent --id {id} {options} --data"));
         command.arg(self.agent_folder(id));
+        if options.contains("qemu") {
+            EMULATES.set(true);
+            // The tests share their booted images, since an emulated boot is slow.
+            let images = Path::new(env!("CARGO_TARGET_TMPDIR")).join("machines");
+            command.env("SANDFLEET_QEMU_ACCEL", "tcg").env("SANDFLEET_QEMU_CACHE", images);
+        }
         Process::start(command, self.home.path().join(format!("agent-{id}.log")))
     }
 

@@ -5,7 +5,7 @@ mod copies;
 mod dockerfiles;
 mod e2b;
 mod pulls;
-mod registry;
+pub mod registry;
 mod sources;
 
 use std::path::Path;

@@ -140,6 +140,8 @@ impl Parts {
             | OperatorChange::RestoreChunk { .. }
             | OperatorChange::RestoreEnv { .. }
             | OperatorChange::SecretSaved { .. }
+            | OperatorChange::ManifestSaved { .. }
+            | OperatorChange::ManifestDeleted { .. }
             | OperatorChange::SecretDeleted { .. }
             | OperatorChange::Restored { .. }
             | OperatorChange::HeldApproved { .. } => {}

@@ -338,6 +338,7 @@ impl WorkerRecord {
                 instance: agent.map(|agent| agent.instance.clone()),
                 drain_deadline: self.drain_deadline,
                 set_aside_until: self.set_aside_until,
+                message: None,
                 warning: None,
             }
             .into(),

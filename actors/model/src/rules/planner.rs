@@ -148,7 +148,7 @@ impl PlannerDecider {
             self.scaler.plan_soon(step.now);
         }
         match command {
-            PlannerCommand::Claim { event, is_named, spills, reply } => {
+            PlannerCommand::Claim { event, manifest, is_named, spills, reply } => {
                 let reserved = is_named.then(|| event.key());
                 let (load, waiting) = (self.load(), self.placer.queue.len());
                 let answer = match self.accept(*event, spills, step) {
@@ -158,6 +158,9 @@ impl PlannerDecider {
                     answer => answer,
                 };
                 self.note_demand(load, waiting, answer.is_ok(), step);
+                if answer.is_ok() && !manifest.is_empty() {
+                    step.batch.events.splice(..0, manifest);
+                }
                 if let Some(key) = reserved {
                     step.tells.push(PlannerTell::RegionAfterCommit(RegionCommand::Settled(key)));
                 }

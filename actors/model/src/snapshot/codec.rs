@@ -79,6 +79,7 @@ enum Part<'a> {
     Hibernated(PackedGroup),
     Account(StoredAccount),
     Backlogs(Cow<'a, [StoredBacklog]>),
+    Manifests(Vec<Arc<crate::state::manifests::ManifestRecord>>),
 }
 
 fn parts<'a, T: Clone>(
@@ -101,7 +102,14 @@ impl Snapshot {
         let mut usage = self.usage.clone();
         // A reader of revision 1 would stop at such a part, so for it they stay in the header.
         let accounts = usage.as_mut().filter(|_| self.revision() >= 2).map(Ledger::take_accounts);
-        let mut parts = [Part::Header(Box::new(Header { usage, ..self.header.clone() }))]
+        // They may be more than one part can hold.
+        let mut header = Header { usage, ..self.header.clone() };
+        header.assets.manifests = Arc::default();
+        let mut manifests = self.header.assets.manifests.all().cloned();
+        let manifests = std::iter::from_fn(move || {
+            Some(manifests.by_ref().take(ITEMS_PER_PART).collect::<Vec<_>>()).filter(|part| !part.is_empty())
+        });
+        let mut parts = [Part::Header(Box::new(header))]
             .into_iter()
             .chain(parts(&self.tenants, ITEMS_PER_PART, Part::Tenants))
             .chain(parts(&self.tokens, ITEMS_PER_PART, Part::Tokens))
@@ -117,6 +125,7 @@ impl Snapshot {
             .chain(parts(&self.outbox, 1, Part::Outbox))
             .chain(keys)
             .chain(accounts.into_iter().flatten().map(Part::Account))
+            .chain(manifests.map(Part::Manifests))
             .chain(parts(&self.backlogs, 1, Part::Backlogs))
             .chain(parts(&self.used_ids, 1, Part::UsedIds));
         let mut unsent = first_line(self.revision());
@@ -160,6 +169,10 @@ impl Snapshot {
             Part::Keys(keys) => self.keys = keys.into_owned(),
             Part::Account(account) => self.usage.get_or_insert_default().put_account(account),
             Part::Backlogs(items) => self.backlogs.extend(items.into_owned()),
+            Part::Manifests(items) => {
+                let manifests = Arc::make_mut(&mut self.header.assets.manifests);
+                items.into_iter().for_each(|record| manifests.save(record));
+            }
             Part::Outbox(items) => self.outbox.extend(items.into_owned()),
         }
     }

@@ -40,6 +40,7 @@ macro_rules! assets {
 assets! {
     builds: super::builds::Builds,
     links: super::links::Links,
+    manifests: super::manifests::Manifests,
     secrets: super::secrets::Secrets,
     volumes: super::volumes::Volumes,
     webhooks: super::webhooks::Webhooks,

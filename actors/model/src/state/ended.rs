@@ -28,6 +28,8 @@ pub fn text_bytes(spec: &SandboxSpec) -> usize {
     let pairs = spec.labels.iter().chain(spec.selector.iter()).flat_map(|(key, value)| [key, value]);
     let strings = spec.command.iter().chain(spec.env.expose().keys()).map(String::as_str).chain(pairs);
     let strings = strings.chain(spec.volumes.iter().flat_map(|mount| [mount.name.as_str(), &mount.path]));
+    let process = spec.process.iter().flat_map(|process| process.workdir.iter().chain(&process.user));
+    let strings = strings.chain(process.map(String::as_str));
     let ranges = spec.egress.as_ref().map_or(0, |egress| egress.allow.len() + egress.deny.len());
     let hosts = spec.egress.iter().flat_map(|egress| egress.allow_hosts.iter().chain(&egress.deny_hosts));
     let strings = strings.chain(hosts.map(|host| host.as_str()));

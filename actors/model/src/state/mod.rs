@@ -15,6 +15,8 @@ pub(crate) mod kept;
 pub(crate) mod keys;
 pub(crate) mod links;
 pub(crate) mod locks;
+pub(crate) mod manifest_updates;
+pub(crate) mod manifests;
 pub(crate) mod mounts;
 pub(crate) mod parts;
 pub(crate) mod pools;

@@ -52,10 +52,12 @@ impl View {
                     self.apply_to_links(event);
                     self.workers.apply_sandbox(event);
                     self.sandboxes.apply(index + read(&self.region).arrival_offset, event);
+                    self.apply_to_manifests(index, frame.at, event);
                 }
             }
         }
         self.position.send_replace(Position::after(sequence, head));
+        self.manifest_followers.note_frame(head.index);
         // It is no fault that nobody follows the feed.
         let _ = self.frames.send(frame);
         Ok(())
@@ -118,6 +120,7 @@ impl View {
                 controls().tenants.entry(tenant.clone()).or_default().set(limits.clone(), index);
             }
             OperatorChange::TenantDeleted { tenant } => {
+                self.note_deletion_of_manifests(tenant);
                 controls().delete_tenant(tenant, Deletion { at, index });
                 self.drop_records_of(tenant);
                 self.drop_backlogs_of_the_deleted();
@@ -145,6 +148,14 @@ impl View {
             }
             OperatorChange::SecretDeleted { tenant, name } => {
                 Arc::make_mut(&mut controls().assets.secrets).delete(tenant, name)
+            }
+            &OperatorChange::ManifestSaved { ref tenant, kind, ref id, ref name, uid, ref data } => {
+                let key = sandfleet_events::ManifestKey { tenant: tenant.clone(), kind, id: id.clone() };
+                self.save_manifest((index, at), key, name, uid, data);
+            }
+            &OperatorChange::ManifestDeleted { ref tenant, kind, ref id, ref name, .. } => {
+                let key = sandfleet_events::ManifestKey { tenant: tenant.clone(), kind, id: id.clone() };
+                self.delete_manifest(index, key, name);
             }
             OperatorChange::TemplateSaved { template } => {
                 self.change_template(&template.key(), |templates| templates.save(Arc::clone(template)));
@@ -215,6 +226,7 @@ impl View {
             &OperatorChange::Restored { backup_at, .. } => {
                 if let Some(snapshot) = restored {
                     self.restore(snapshot, backup_at, at);
+                    self.renew_manifests(index, at);
                 }
             }
             // These are staged until their `Restored`.

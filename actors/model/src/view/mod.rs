@@ -7,11 +7,13 @@ mod builds;
 mod checkpoints;
 mod controls;
 mod decisions;
+mod drains;
 mod fold;
 mod held;
 mod keys;
 mod lifecycle;
 mod links;
+pub(crate) mod manifests;
 pub(crate) mod occupancy;
 pub(crate) mod paging;
 mod pools;
@@ -72,6 +74,7 @@ pub struct View {
     keys: RwLock<KeyRecord>,
     usage: RwLock<Ledger>,
     backlogs: RwLock<Backlogs>,
+    manifest_followers: crate::state::manifest_updates::ManifestFollowers,
 }
 
 impl Default for View {
@@ -90,6 +93,7 @@ impl Default for View {
             keys: RwLock::default(),
             usage: RwLock::default(),
             backlogs: RwLock::default(),
+            manifest_followers: Default::default(),
         }
     }
 }

@@ -100,6 +100,7 @@ impl View {
         }
         *write(&self.spills) = snapshot.spills.into_iter().collect();
         self.outbox.send_replace(snapshot.outbox.into());
+        self.manifest_followers.note_loss();
     }
 }
 

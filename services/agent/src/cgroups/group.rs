@@ -9,10 +9,14 @@ use backon::Retryable;
 use sandfleet_bus::internal::retry_policy;
 use serde::{Deserialize, Serialize};
 
+use crate::procfs;
+
 /// Processes and threads in one sandbox.
 pub(crate) const MAX_TASKS: u32 = 1024;
 /// Under v2 a group with limited children can hold no process itself, so the agent moves into this child.
 pub(super) const AGENT_LEAF: &str = "sandfleet-agent";
+/// Among the flags in a thread's `stat`.
+const KERNEL_THREAD_FLAG: u32 = 0x0020_0000;
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const LEAST_CPU_QUOTA_MICROS: u64 = 1000;
 /// A promise of this much gets the kernel's default weight, which the agent and other programs have.
@@ -83,6 +87,24 @@ fn number(text: &str, key: &str) -> u64 {
     text.lines().find_map(|line| line.strip_prefix(key)?.parse().ok()).unwrap_or(0)
 }
 
+/// Before Linux 6.13, KVM puts a thread of the kernel's into its machine's group, which v2 then never calls frozen. A
+/// freeze wakes each other thread as a signal does, so one that sleeps after it has halted.
+fn is_frozen_but_for_the_kernel(folder: &Path) -> bool {
+    let mut has_kernel_thread = false;
+    let is_still = |thread: &str| {
+        let stat = procfs::read(format!("/proc/{thread}/task/{thread}/stat"));
+        let mut fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        let (state, flags) = (fields.next(), fields.nth(5).and_then(|flags| flags.parse::<u32>().ok()));
+        // In a container it has no number.
+        let is_kernels = thread == "0" || flags.is_some_and(|flags| flags & KERNEL_THREAD_FLAG != 0);
+        has_kernel_thread |= is_kernels;
+        is_kernels || state == Some("S")
+    };
+    read(folder, "cgroup.freeze").trim() == "1"
+        && read(folder, "cgroup.threads").lines().all(is_still)
+        && has_kernel_thread
+}
+
 impl Cgroup {
     pub(super) fn folders(&self) -> Vec<&Path> {
         match self {
@@ -142,7 +164,11 @@ impl Cgroup {
             Self::V2(folder) => {
                 set(folder, "cpu.max", format!("{} {CPU_PERIOD_MICROS}", quota.as_deref().unwrap_or("max")))
             }
-            Self::V1 { cpu, .. } => set(cpu, "cpu.cfs_quota_us", quota.as_deref().unwrap_or("-1")),
+            Self::V1 { cpu, .. } => match set(cpu, "cpu.cfs_quota_us", quota.as_deref().unwrap_or("-1")) {
+                // v1 refuses more than a parent has, such as a container, whose own limit then holds.
+                Err(error) if error.kind() == ErrorKind::InvalidInput => set(cpu, "cpu.cfs_quota_us", "-1"),
+                outcome => outcome,
+            },
         }
     }
 
@@ -193,7 +219,9 @@ impl Cgroup {
     /// Whether the last of the group's processes has come to a halt.
     pub fn is_frozen(&self) -> bool {
         match self {
-            Self::V2(folder) => number(&read(folder, "cgroup.events"), "frozen ") == 1,
+            Self::V2(folder) => {
+                number(&read(folder, "cgroup.events"), "frozen ") == 1 || is_frozen_but_for_the_kernel(folder)
+            }
             Self::V1 { freezer, .. } => {
                 freezer.as_ref().is_some_and(|folder| read(folder, "freezer.state").trim() == "FROZEN")
             }
@@ -253,6 +281,27 @@ impl Cgroup {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn under_v2_a_thread_of_the_kernels_does_not_keep_a_group_from_being_frozen() {
+        let folder = tempfile::tempdir().unwrap();
+        let is_frozen = |switch: &str, threads: String| {
+            fs::write(folder.path().join("cgroup.freeze"), switch).unwrap();
+            fs::write(folder.path().join("cgroup.threads"), threads).unwrap();
+            Cgroup::V2(folder.path().to_owned()).is_frozen()
+        };
+        let mut sleeper = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let (asleep, running) = (sleeper.id(), rustix::thread::gettid().as_raw_pid());
+        let has_halted = (0..5000).any(|_| {
+            std::thread::sleep(Duration::from_millis(2));
+            is_frozen("1", format!("0\n{asleep}"))
+        });
+        let others = [("0", format!("0\n{asleep}")), ("1", format!("0\n{running}")), ("1", asleep.to_string())];
+        let others = others.map(|(switch, threads)| is_frozen(switch, threads));
+        sleeper.kill().unwrap();
+        sleeper.wait().unwrap();
+        assert_eq!((has_halted, others), (true, [false; 3]));
+    }
 
     #[test]
     fn under_v2_a_promise_is_a_weight_within_the_kernels_range() {

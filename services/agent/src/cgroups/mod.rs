@@ -2,6 +2,7 @@
 //! or beneath the one that `--cgroup` names.
 
 mod group;
+mod mounts;
 mod scope;
 
 use std::fs;
@@ -10,10 +11,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::{Access, access};
+use rustix::process::{Pid, Signal, kill_process};
 use sandfleet_events::Uid;
 
 use group::{AGENT_LEAF, about, set};
 pub(crate) use group::{Cgroup, MAX_TASKS, Switch};
+use mounts::Mounts;
 
 pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
 const OWN_MEMBERSHIP: &str = "/proc/self/cgroup";
@@ -43,9 +46,15 @@ impl Cgroups {
 
     fn prepare_own() -> Result<Self, String> {
         let own = Cgroup::own().ok_or(NOT_MOUNTED)?;
-        Self::try_out(own, |members| members == [std::process::id().to_string()]).map_err(|error| {
+        // A group that has process 1 is a container's, unless it is the machine's root, which has no type.
+        let is_root = matches!(&own, Cgroup::V2(folder) if !folder.join("cgroup.type").exists());
+        let is_ours = |members: &[&str]| {
+            members == [std::process::id().to_string()] || members.contains(&"1") && !is_root
+        };
+        Self::try_out(own, is_ours).map_err(|error| {
             format!(
-                "{error}. Give the agent a cgroup of its own, as `systemd-run --user --scope -p Delegate=yes sandfleet …` does"
+                "{error}. Give the agent a cgroup of its own, as `systemd-run --user --scope -p Delegate=yes sandfleet …` does, \
+                 or make its container privileged"
             )
         })
     }
@@ -138,6 +147,20 @@ impl Cgroups {
         }
     }
 
+    /// Kills and thaws the sandboxes in this process's pid namespace, since under v1 what is frozen cannot die. A group
+    /// lists no process of another namespace.
+    pub(crate) fn end_visible_sandboxes() {
+        let Some(Cgroup::V1 { freezer: Some(own), .. }) = Cgroup::own() else { return };
+        let groups = fs::read_dir(own).into_iter().flatten().flatten().map(|entry| entry.path());
+        for group in groups.filter(|group| is_of_a_sandbox(group)) {
+            let members = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
+            let pids = members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
+            if pids.filter(|pid| kill_process(*pid, Signal::KILL).is_ok()).count() > 0 {
+                let _ = set(&group, "freezer.state", "THAWED");
+            }
+        }
+    }
+
     /// The tightest memory limit on that group, or else on this process, in bytes.
     pub(crate) fn memory_limit(named: Option<&Path>) -> Option<u64> {
         let (folder, file) = match named.map_or_else(Cgroup::own, Cgroup::named)? {
@@ -165,7 +188,11 @@ fn delegate(folder: &Path, may_move: impl FnOnce(&[&str]) -> bool) -> io::Result
     if !members.is_empty() && may_move(&members) {
         let leaf = folder.join(AGENT_LEAF);
         fs::create_dir_all(&leaf).map_err(about(&leaf))?;
-        members.iter().try_for_each(|pid| set(&leaf, "cgroup.procs", pid))?;
+        // In a container others may come and go meanwhile, such as a health check.
+        for pid in members.iter().filter(|pid| **pid != "0") {
+            set(&leaf, "cgroup.procs", pid)
+                .or_else(|error| if Path::new("/proc").join(pid).exists() { Err(error) } else { Ok(()) })?;
+        }
     }
     // Before version 252, systemd gives a user only the last two.
     set(folder, "cgroup.subtree_control", "+cpu +memory +pids")
@@ -174,13 +201,13 @@ fn delegate(folder: &Path, may_move: impl FnOnce(&[&str]) -> bool) -> io::Result
 
 impl Cgroup {
     fn own() -> Option<Self> {
-        Self::from_membership(&fs::read_to_string(OWN_MEMBERSHIP).ok()?, Path::new(MOUNT))
+        Self::from_membership(&fs::read_to_string(OWN_MEMBERSHIP).ok()?, Path::new(MOUNT), &Mounts::read())
     }
 
     /// The group of the sandbox in which process `pid` runs. It is never a group that other processes share.
     pub(crate) fn of_sandbox_with(pid: i32) -> Option<Self> {
         let membership = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
-        let mut cgroup = Self::from_membership(&membership, Path::new(MOUNT))?;
+        let mut cgroup = Self::from_membership(&membership, Path::new(MOUNT), &Mounts::read())?;
         if let Self::V1 { cpuacct, freezer, .. } = &mut cgroup {
             for optional in [cpuacct, freezer] {
                 optional.take_if(|folder: &mut PathBuf| !is_of_a_sandbox(folder));
@@ -201,18 +228,17 @@ impl Cgroup {
     }
 
     /// Reads lines such as `4:memory:/a` and `0::/a`.
-    fn from_membership(membership: &str, mount: &Path) -> Option<Self> {
+    fn from_membership(membership: &str, mount: &Path, mounts: &Mounts) -> Option<Self> {
         let line_of = |controller: &str| {
             let mut lines = membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
             lines.find(|(names, _)| names.split(',').any(|name| name == controller))
         };
-        let path_of = |controller| Some(line_of(controller)?.1.trim_start_matches('/'));
-        let folder_of = |controller| Some(mount.join(controller).join(path_of(controller)?));
+        let folder_of = |controller| Some(mounts.folder(&mount.join(controller), line_of(controller)?.1));
         if let [Some(cpu), Some(memory), Some(pids)] = CONTROLLERS.map(folder_of) {
             let cpuacct = folder_of("cpuacct").filter(|_| line_of("cpuacct") != line_of("cpu"));
             return Some(Self::V1 { cpu, memory, pids, cpuacct, freezer: folder_of("freezer") });
         }
-        let own = mount.join(path_of("")?);
+        let own = mounts.folder(mount, line_of("")?.1);
         Some(Self::V2(if own.ends_with(AGENT_LEAF) { own.parent()?.to_owned() } else { own }))
     }
 }
@@ -223,7 +249,7 @@ mod tests {
 
     #[test]
     fn a_process_finds_its_own_group_under_either_version() {
-        let own = |membership| Cgroup::from_membership(membership, Path::new("/m"));
+        let own = |membership| Cgroup::from_membership(membership, Path::new("/m"), &Mounts::default());
         let (cpu, memory, pids) = ("/m/cpu/a".into(), "/m/memory/b:c".into(), "/m/pids".into());
         assert_eq!(
             own("3:cpu,cpuacct:/a\n2:memory:/b:c\n1:pids:/\n4:freezer:/f\n0::/x\n"),

@@ -27,7 +27,7 @@ use crate::status::Attempt;
 
 /// Says what limits sandboxes on a worker: `cgroup-v2`, `cgroup-v1` or `monitor`.
 const LIMITS_LABEL: &str = "sandfleet/limits";
-const SELF_TEST_LEASE: Duration = Duration::from_secs(10);
+const SELF_TEST_LEASE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Real {
     pub machine: Arc<Machine>,
@@ -68,9 +68,9 @@ impl Real {
         Ok(survivors)
     }
 
-    /// Offers each of the `named` runtimes that works here, or with none named, each of all. An error says why not.
+    /// Offers each of the `named` runtimes that works here, or with none named, each default one. An error says why not.
     pub async fn offer(&mut self, named: &[Kind]) -> anyhow::Result<Vec<(Kind, anyhow::Result<()>)>> {
-        let all: Vec<_> = runtimes::ALL.iter().map(|(kind, _)| *kind).collect();
+        let all: Vec<_> = runtimes::ALL.iter().map(|(kind, _)| *kind).filter(|kind| kind.is_offered_by_default()).collect();
         let mut verdicts = Vec::new();
         let mut working = Vec::new();
         for &kind in if named.is_empty() { &all[..] } else { named } {
@@ -109,7 +109,7 @@ impl Real {
             return Ok(runtime);
         }
         let tested = self.self_test(&*runtime).await;
-        tested.with_context(|| {
+        tested.map_err(crate::apparmor::explain).with_context(|| {
             format!("{kind} cannot make a sandbox here. It needs {}", plugin.requirements())
         })?;
         Ok(runtime)
@@ -118,8 +118,8 @@ impl Real {
     async fn self_test(&self, runtime: &dyn Runtime) -> anyhow::Result<()> {
         let spec = Claim::default().validate()?.spec;
         let allocation = Allocation::for_self_test(&spec);
-        let lease = Lease::until(self.uptime() + SELF_TEST_LEASE);
         let prepared = runtime.start(BootSpec::of(&allocation, &spec), Purpose::SelfTest).await?;
+        let lease = Lease::until(self.uptime() + SELF_TEST_LEASE);
         let instance = prepared.activate(&allocation, lease, &spec).await?;
         instance.end().await;
         Ok(())
@@ -142,6 +142,7 @@ impl Real {
             (IMAGES_LABEL, self.capabilities().any(|runtime| runtime.runs_images)),
             (OUTBOUND_LABEL, self.machine.outbound.is_ok()),
             (sandfleet_events::EGRESS_LABEL, self.machine.outbound.is_ok()),
+            (sandfleet_events::PROCESS_LABEL, true),
             (CHECKPOINTS_LABEL, self.restorers().next().is_some()),
         ];
         let abilities = abilities.into_iter().filter(|(_, has)| *has).map(|(label, _)| label.to_owned());
@@ -168,7 +169,7 @@ impl Driver for Real {
             Some(kind) => anyhow!(
                 "this worker cannot run the template with the driver {kind}: see its agent's --driver"
             ),
-            None => anyhow!("this worker runs no images: give its agent the driver runc or runsc"),
+            None => anyhow!("this worker runs no images: give its agent the driver runc, runsc or qemu"),
         })?;
         Ok(&*offered.runtime)
     }

@@ -56,9 +56,7 @@ pub(super) fn enter_namespace_of(pid: u32) -> anyhow::Result<()> {
 }
 
 fn user_of(pid: u32) -> Option<Uid> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let users = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
-    Some(Uid::from_raw(users.split_whitespace().next()?.parse().ok()?))
+    crate::procfs::number(&crate::procfs::read(format!("/proc/{pid}/status")), "Uid:").map(Uid::from_raw)
 }
 
 /// Not the user namespace that the sandbox's processes are in, which bubblewrap nests inside this one.

@@ -1,5 +1,5 @@
 //! The runtimes. Each is a folder that has a [`Plugin`] called `PLUGIN`, and is named in `for_each_driver!`, in
-//! `sandfleet-events`. That list is the only place outside its folder that names it.
+//! `sandfleet-events`. Only that list, and the exports below, name it outside its folder.
 //!
 //! The modules that are declared here are what runtimes share: `process` for any whose sandbox is a process of the
 //! host's, and `oci` for those among them that follow the OCI runtime specification.
@@ -17,7 +17,9 @@ use sandfleet_events::{Driver, for_each_driver};
 pub(crate) use plugin::Plugin;
 use plugin::Scope;
 pub(crate) use process::GuestPrograms;
-pub use process::run_monitor;
+pub use process::{run_monitor, run_tether};
+pub(crate) use qemu::is_accelerator_chosen;
+pub use qemu::{names_in_file_request, run_file_server, stream as machine_stream};
 
 macro_rules! plugins {
     ($($driver:ident $folder:ident),*) => {

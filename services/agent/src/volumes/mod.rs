@@ -8,6 +8,7 @@ mod growth;
 mod owners;
 mod service;
 mod store;
+mod tombstones;
 mod tree;
 mod volume;
 

@@ -149,8 +149,8 @@ impl<D: Driver> Warm<D> {
     }
 
     pub fn take(&mut self, wanted: &BootSpec) -> Taken {
-        let found =
-            self.pools.iter_mut().filter(|pool| pool.boot_spec().fits(wanted)).find_map(Pool::take_living);
+        let mut fitting = self.pools.iter_mut().filter(|pool| pool.boot_spec().fits(wanted));
+        let found = fitting.find_map(|pool| pool.take_living(wanted));
         METRICS.warm.sub(found.is_some().into());
         Taken { prepared: found, start_token: Arc::clone(&self.starts) }
     }
@@ -285,7 +285,7 @@ mod tests {
             has_command: false,
         }
         .into();
-        vec![Fields::<WarmShare> { template, pin, size: SIZE, count }.into()]
+        vec![Fields::<WarmShare> { template, pin, size: SIZE, cpu_max_millis: None, count }.into()]
     }
 
     /// How many `warm` holds once its jobs are done, with room for this many.

@@ -51,7 +51,9 @@ impl Pool {
     }
 
     pub fn boot_spec(&self) -> BootSpec {
-        BootSpec::new(Some(self.share.pin), self.share.size)
+        let mut limits = self.share.size;
+        limits.cpu_millis = limits.cpu_millis.max(self.share.cpu_max_millis.unwrap_or(0));
+        BootSpec::new(Some(self.share.pin), limits)
     }
 
     pub fn stock(&self) -> u32 {
@@ -68,8 +70,8 @@ impl Pool {
         self.failures = self.failures.saturating_add(1);
     }
 
-    pub fn take_living(&mut self) -> Option<Box<dyn Prepared>> {
-        let position = self.ready.iter().position(|prepared| prepared.is_alive())?;
+    pub fn take_living(&mut self, wanted: &BootSpec) -> Option<Box<dyn Prepared>> {
+        let position = self.ready.iter().position(|it| it.is_alive() && it.has_cpus_for(wanted))?;
         self.ready.remove(position)
     }
 

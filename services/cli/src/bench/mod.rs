@@ -61,6 +61,7 @@ async fn throwaway(options: &Options) -> anyhow::Result<Figures> {
         data: Some(data.path().to_owned()),
         listen: any_port,
         nats_listen: any_port,
+        kubernetes_listen: None,
         config: options.config.clone(),
         workers: if options.over == Over::BareBus { 0 } else { options.workers },
         slots: None,

@@ -14,4 +14,4 @@ pub use call::Call;
 pub use command::Command;
 pub use outage::OutOfReach;
 pub use reqwest::Body;
-pub use transport::{CONNECT_TIMEOUT, tls_config};
+pub use transport::{CONNECT_TIMEOUT, Endpoint, tls_config};

@@ -39,7 +39,7 @@ pub struct AgentOptions {
     /// Where its identity and sandboxes are kept [default: ~/.local/state/sandfleet/agents/ID]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// What makes the sandboxes, in order of preference. The simulated driver runs nothing
+    /// What makes the sandboxes, in order of preference. qemu needs KVM, or SANDFLEET_QEMU_ACCEL=tcg. The simulated driver runs nothing
     /// [default: bubblewrap, and whichever of runc and runsc work here]
     #[arg(long, value_delimiter = ',', value_parser = word::<DriverKind>())]
     driver: Vec<DriverKind>,
@@ -55,7 +55,7 @@ pub struct AgentOptions {
     /// Hold at most this many sandboxes [default: one for each 32 MiB, up to 1024]
     #[arg(long, value_name = "N")]
     slots: Option<u32>,
-    /// Promise each sandbox of runc or runsc this much free disk. It gets more, up to its disk_mib, while the worker
+    /// Promise each sandbox of runc, runsc or qemu this much free disk. It gets more, up to its disk_mib, while the worker
     /// has more [default: 64, or less on a file system under 4 GiB]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     min_disk_mib: Option<u32>,
@@ -76,9 +76,13 @@ pub struct AgentOptions {
     #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
     cgroup: Option<PathBuf>,
     /// When stopped, take no more sandboxes, let those that can move or hibernate, wait this long for the others, and
-    /// end the rest. It is for containers and spot machines, whose sandboxes cannot stay. A second signal stops it at once
-    #[arg(long, value_name = "DURATION", value_parser = duration, conflicts_with_all = ["count", "group"])]
+    /// end the rest. It is for containers, whose sandboxes cannot stay. A second signal stops it at once
+    #[arg(long, value_name = "DURATION", value_parser = duration, conflicts_with = "count")]
     drain_on_stop: Option<Duration>,
+    /// Ask EC2's metadata service at this URL for a spot notice, and drain likewise before the time that one names.
+    /// On EC2 it is http://169.254.169.254 [default: ask nothing]
+    #[arg(long, env = "SANDFLEET_SPOT_NOTICE_URL", value_name = "URL", conflicts_with = "count")]
+    spot_notice_url: Option<reqwest::Url>,
 }
 
 #[derive(Args)]
@@ -134,6 +138,7 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
         cgroup,
         volumes,
         drain_on_stop,
+        spot_notice_url,
     } = options;
     let (nats, region) = global.bus()?;
     metrics.serve(&region, None, sandfleet_agent::register_metrics).await?;
@@ -144,7 +149,10 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
     };
     let labels = Labels::from_pairs(&label).context("--label")?;
     let capacity = CapacityOverrides { cpu_millis, memory_mib, slots, min_disk_mib };
-    let (ask_to_drain, drain) = tokio::sync::watch::channel(None);
+    let (drainer, drain) = sandfleet_agent::Drainer::channel();
+    if let Some(url) = spot_notice_url {
+        sandfleet_agent::watch_spot_notices(url, drainer.clone()).await?;
+    }
     let options = sandfleet_agent::Options {
         nats,
         join_token,
@@ -174,8 +182,8 @@ pub async fn agent(global: &Global, options: AgentOptions) -> anyhow::Result<()>
     let mut signals = Signals::catch()?;
     let stopped = async {
         signals.next().await;
-        if drain_on_stop.is_some() {
-            ask_to_drain.send_replace(drain_on_stop);
+        if let Some(limit) = drain_on_stop {
+            drainer.drain_and_stop(limit);
             signals.next().await;
         }
     };

@@ -17,6 +17,7 @@ use tokio::time::timeout;
 
 use super::child::Child;
 use super::folder::Folder;
+use super::kubernetes::LocalKubernetes;
 use super::nats::{self, Role};
 use super::options::{Options, reachable};
 use super::readiness::{wait_for_leader, wait_for_regions, wait_for_workers};
@@ -34,6 +35,7 @@ pub struct LocalFleet {
     /// Never empty.
     regions: Vec<LocalRegion>,
     hub: Option<(Child, SocketAddr)>,
+    kubernetes: Option<LocalKubernetes>,
     folder: Folder,
 }
 
@@ -95,7 +97,7 @@ impl LocalFleet {
             // Preparing cgroups works only while this process is alone in its cgroup. Each agent reports a failure itself.
             let _ = Cgroups::prepare();
         }
-        let mut fleet = Self { regions: Vec::new(), hub: None, folder };
+        let mut fleet = Self { regions: Vec::new(), hub: None, kubernetes: None, folder };
         let leaves =
             if options.regions.is_empty() { None } else { Some(fleet.start_hub(options.nats_listen).await?) };
         for layout in options.layouts(lone, leaves)? {
@@ -137,12 +139,19 @@ impl LocalFleet {
         Ok(leaves)
     }
 
+    /// For the first region. Gives the path of its kubeconfig.
+    pub async fn start_kubernetes(&mut self, listen: SocketAddr, security: &Security) -> anyhow::Result<PathBuf> {
+        let started = LocalKubernetes::start(listen, &self.describe().url, &self.folder, security).await?;
+        Ok(self.kubernetes.insert(started).kubeconfig.clone())
+    }
+
     /// In the order in which they were started.
     fn children(&mut self) -> impl DoubleEndedIterator<Item = &mut Child> {
         self.hub
             .iter_mut()
             .map(|(hub, _)| hub)
             .chain(self.regions.iter_mut().flat_map(|region| &mut region.children))
+            .chain(self.kubernetes.iter_mut().map(|kubernetes| &mut kubernetes.child))
     }
 
     pub async fn unless_a_child_exits<T>(
@@ -169,6 +178,11 @@ impl LocalFleet {
     pub fn describe(&self) -> DevFile {
         let secrets = &self.folder.secrets;
         let mut file = self.regions[0].describe(secrets);
+        if let Some(LocalKubernetes { child, kubeconfig, address }) = &self.kubernetes {
+            file.kubeconfig = Some(kubeconfig.clone());
+            file.kubernetes_router = Some(format!("http://{address}"));
+            file.kubernetes_pid = child.pid();
+        }
         if let Some((hub, address)) = &self.hub {
             let regions = self.regions.iter().map(|region| region.describe(secrets));
             file.regions = regions.map(|own| (own.region.clone(), own)).collect();
@@ -198,11 +212,9 @@ impl LocalFleet {
         loop {
             let regions =
                 self.regions.iter_mut().map(|region| region.restart_next_exit(&self.folder).boxed_local());
-            select_all(
-                regions.chain(self.hub.iter_mut().map(|(hub, _)| hub.restart_after_exit().boxed_local())),
-            )
-            .await
-            .0?;
+            let hub = self.hub.iter_mut().map(|(hub, _)| hub);
+            let others = hub.chain(self.kubernetes.iter_mut().map(|kubernetes| &mut kubernetes.child));
+            select_all(regions.chain(others.map(|child| child.restart_after_exit().boxed_local()))).await.0?;
             if let Err(error) = self.folder.write_dev_file(&self.describe()) {
                 tracing::warn!("{error:#}");
             }

@@ -4,11 +4,13 @@ mod child;
 mod e2b;
 mod fleet;
 mod folder;
+mod kubernetes;
 mod nats;
 mod options;
 mod readiness;
 mod region;
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -29,11 +31,13 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
     let workers = options.workers;
     let is_simulated = options.is_simulated();
+    let kubernetes_listen = options.kubernetes_listen.unwrap_or(SocketAddr::new(options.listen.ip(), 0));
     let mut fleet = tokio::select! {
         fleet = LocalFleet::start(options, global.region().unwrap_or_default(), global.security()) => fleet?,
         _ = signals.next() => return Ok(()),
     };
     fleet.get_e2b_tokens().await?;
+    let kubeconfig = fleet.start_kubernetes(kubernetes_listen, &global.security()).await?;
     let path = fleet.advertise()?;
     let DevFile { url, token, regions, e2b, .. } = fleet.describe();
     for (name, region) in regions.iter().filter(|_| !global.json) {
@@ -48,12 +52,14 @@ pub async fn run(global: &Global, options: Options) -> anyhow::Result<()> {
              The token and the NATS URL are in {}.\n\
              This link signs in to the dashboard, as admin: {url}/ui/#token={token}\n\
              For the E2B SDKs: export {}\n\
+             For kubectl: export KUBECONFIG={}\n\
              In another terminal, try: sandfleet {}",
             if is_simulated { "simulated " } else { "" },
             if workers == 1 { "" } else { "s" },
             if regions.is_empty() { "" } else { " in each region" },
             path.display(),
             variables.join(" "),
+            kubeconfig.display(),
             if is_simulated { "sandbox create" } else { "run -- echo hello" },
         ))
     };

@@ -21,6 +21,9 @@ pub struct Options {
     /// The address for NATS. Port 0 picks a free one
     #[arg(long, default_value = "127.0.0.1:7422", value_name = "ADDRESS")]
     pub nats_listen: SocketAddr,
+    /// The address for the Kubernetes API [default: a free port beside --listen]
+    #[arg(long, value_name = "ADDRESS")]
+    pub kubernetes_listen: Option<SocketAddr>,
     /// The server's settings, in TOML
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -30,7 +33,7 @@ pub struct Options {
     /// Let each worker hold only this many sandboxes, to see paused ones give up their room
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub slots: Option<u32>,
-    /// What makes the sandboxes, by preference. runc and runsc keep memory through a pause or a move. The simulated driver runs nothing [default: bubblewrap, and whichever of runc and runsc work here]
+    /// What makes the sandboxes, by preference. runc, runsc and qemu keep memory through a pause or a move. qemu needs KVM, or SANDFLEET_QEMU_ACCEL=tcg. The simulated driver runs nothing [default: bubblewrap, and whichever of runc and runsc work here]
     #[arg(long, value_delimiter = ',', value_name = "DRIVER,…", value_parser = word::<DriverKind>())]
     pub driver: Vec<DriverKind>,
     /// Run these regions, each with its own NATS, server and workers, and a hub. Each listens 10 ports higher than the last

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 /// What is left out keeps its value, or in a new template has its default.
 #[derive(Args)]
 pub struct Settings {
-    /// runc or runsc, or `any` for a worker's first that runs images [default: any]
+    /// runc, runsc or qemu, or `any` for a worker's first that runs images [default: any]
     #[arg(long, value_parser = driver)]
     driver: Option<Value>,
     /// How many sandboxes to keep started, for claims to take [default: 0]
@@ -33,7 +33,7 @@ pub struct Settings {
 fn driver(word: &str) -> Result<Value, &'static str> {
     match word {
         "any" => Ok(Value::Null),
-        _ => word.parse::<Driver>().map(|driver| json!(driver)).map_err(|_| "write runc, runsc or any"),
+        _ => word.parse::<Driver>().map(|driver| json!(driver)).map_err(|_| "write runc, runsc, qemu or any"),
     }
 }
 

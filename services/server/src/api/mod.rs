@@ -6,6 +6,7 @@ mod egress;
 mod feed;
 mod history;
 mod links;
+mod manifests;
 mod metrics;
 mod pausing;
 mod peers;

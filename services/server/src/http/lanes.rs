@@ -67,6 +67,11 @@ impl Class {
             ("POST", [Some("v3"), Some("templates"), _] | [Some("templates"), _, Some("builds")]) => {
                 (Lane::Claims, None)
             }
+            ("GET", [Some("manifests"), _, None]) => (Lane::History, Some(Queue::Lists)),
+            ("GET", [Some("manifests"), ..]) => (Lane::Calls, None),
+            ("PUT" | "DELETE", [Some("manifests"), Some("sandbox"), _]) => (Lane::Leases, None),
+            (_, [Some("manifests"), ..]) => (Lane::Claims, None),
+            (_, [Some("manifest-changes"), ..]) => (Lane::History, None),
             (_, [Some("build-files"), ..]) => return Self::call(BodyKind::Upload),
             ("POST", [Some("builds"), ..]) => (Lane::Claims, None),
             (_, [Some("builds"), None, _]) => (Lane::History, Some(Queue::Lists)),

@@ -21,6 +21,7 @@ mod idle;
 mod lanes;
 mod links;
 mod listener;
+mod manifests;
 mod merged_feed;
 mod openapi;
 mod operator;

@@ -82,6 +82,14 @@ pub(super) struct Confirmation {
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
+pub(super) struct OfUid {
+    /// Act only if the sandbox has this `uid`, and is not a later one with the same id.
+    #[param(pattern = "^[0-9a-fA-F]{16}$")]
+    uid: Option<String>,
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct Cas {
     /// Act only if this is the present `modify_index`.
     cas: Option<u64>,

@@ -4,7 +4,7 @@ use axum::body::Body;
 use sandfleet_events::{MoveOptions, PauseOptions, PauseWait, ResumeOptions, Sandbox, SandboxId};
 
 use super::answer::{Answer, done_or_accepted};
-use super::parameters::{AsTenant, InPath};
+use super::parameters::{AsTenant, InPath, OfUid};
 use super::request::{Id, Query, State, read_json, word};
 
 /// Pause a sandbox, for at most `max_paused`
@@ -12,7 +12,7 @@ use super::request::{Id, Query, State, read_json, word};
 /// It freezes at once, is saved in the background, and then gives up its room. If a save that is waited for fails,
 /// the answer says why, and the sandbox stays paused on its worker.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", tag = "sandboxes", request_body = PauseOptions,
-    params(InPath, AsTenant,
+    params(InPath, AsTenant, OfUid,
         ("wait" = Option<PauseWait>, Query, description = "How far it must get. The default is `frozen`. `hibernated` also gives up the room now."),
         ("timeout" = Option<String>, Query, format = "humantime", description = "How long to wait. The default is `5s` for `frozen`, and otherwise `60s`.")),
     responses(
@@ -22,8 +22,8 @@ pub(super) async fn pause(api: State, Id(id): Id<SandboxId>, mut query: Query, b
     let options: PauseOptions = read_json(body).await?;
     let wait = query.text("wait")?.map(|text| word("wait", &text)).transpose()?.unwrap_or_default();
     let timeout = query.duration("timeout")?;
-    query.finish()?;
-    done_or_accepted(api.pause(&query.caller, query.key(id), &options, wait, timeout).await?)
+    let key = query.finish_for(id)?;
+    done_or_accepted(api.pause(&query.caller, key, &options, wait, timeout).await?)
 }
 
 /// Resume a paused sandbox, with a new ttl
@@ -31,7 +31,7 @@ pub(super) async fn pause(api: State, Id(id): Id<SandboxId>, mut query: Query, b
 /// A hibernated one is placed like a claim, and is `pending` while it waits. If no room comes, it is paused again and
 /// the answer is `no_capacity`. If its memory is gone the answer is 409, unless `memory` is false.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", tag = "sandboxes", request_body = ResumeOptions,
-    params(InPath, AsTenant,
+    params(InPath, AsTenant, OfUid,
         ("timeout" = Option<String>, Query, format = "humantime", description = "How long to wait. The default is `5s`, or `60s` if it must be placed.")),
     responses(
         (status = 200, body = Sandbox, description = "The worker has confirmed it"),
@@ -39,8 +39,8 @@ pub(super) async fn pause(api: State, Id(id): Id<SandboxId>, mut query: Query, b
 pub(super) async fn resume(api: State, Id(id): Id<SandboxId>, mut query: Query, body: Body) -> Answer {
     let options: ResumeOptions = read_json(body).await?;
     let timeout = query.duration("timeout")?;
-    query.finish()?;
-    done_or_accepted(api.resume(&query.caller, query.key(id), &options, false, timeout).await?)
+    let key = query.finish_for(id)?;
+    done_or_accepted(api.resume(&query.caller, key, &options, false, timeout).await?)
 }
 
 /// Move a running sandbox to another worker

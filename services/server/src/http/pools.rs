@@ -81,6 +81,9 @@ struct StrictMachine {
     id: WorkerId,
     group: GroupId,
     state: KnownState,
+    /// Why it is `failed`, such as a type that is sold out. The plan shows the first 240 characters, and the log
+    /// keeps them.
+    reason: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -95,11 +98,11 @@ enum KnownState {
 
 impl From<StrictInventory> for Inventory {
     fn from(inventory: StrictInventory) -> Self {
-        let machines = inventory.machines.into_iter().map(|StrictMachine { id, group, state }| {
+        let machines = inventory.machines.into_iter().map(|StrictMachine { id, group, state, reason }| {
             let state = match state {
                 KnownState::Booting => MachineState::Booting,
                 KnownState::Running => MachineState::Running,
-                KnownState::Failed => MachineState::Failed,
+                KnownState::Failed => return Machine::failed(id, group, &reason.unwrap_or_default()),
             };
             Machine::new(id, group, state)
         });

@@ -190,6 +190,16 @@ impl Query {
         SandboxKey { tenant: self.acting_tenant(), id }
     }
 
+    /// As [`Self::finish`], and gives the key. With `?uid`, a later sandbox of that id is not found.
+    pub fn finish_for(&mut self, id: SandboxId) -> Result<SandboxKey, ApiError> {
+        let (key, uid) = (self.key(id), self.take::<sandfleet_events::Uid>("uid")?);
+        self.finish()?;
+        match uid.filter(|&uid| self.api.view.sandbox(&key).is_ok_and(|found| found.show().uid != uid)) {
+            Some(uid) => Err(ApiError::not_found(format!("there is no sandbox {key} with the uid {uid}"))),
+            None => Ok(key),
+        }
+    }
+
     /// The way to a sandbox's guest, for as long as the caller's token is valid.
     pub fn guest(&self, sandbox: Arc<SandboxRecord>) -> Guest {
         self.api.data_plane.guest(sandbox, Some(self.token.id.clone()))

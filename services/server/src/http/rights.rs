@@ -36,6 +36,8 @@ pub(super) fn check(token: &Token, method: &Method, path: &str) -> Result<(), Ap
         (Role::Viewer, ["volumes"] | ["volumes", _] | ["volumes", _, "usage"]) => is_read,
         (Role::Tenant, ["webhooks", ..]) => true,
         (Role::Viewer, ["webhooks", ..]) | (Role::Tenant | Role::Viewer, ["usage"]) => is_read,
+        (Role::Tenant, ["manifests" | "manifest-changes", ..]) => true,
+        (Role::Viewer, ["manifests" | "manifest-changes", ..]) => is_read,
         (Role::Tenant, ["secrets", ..]) => true,
         (Role::Viewer, ["secrets", ..]) => is_read,
         (Role::Tenant | Role::Viewer, ["tenants", tenant]) => is_read && is_own_tenant(tenant),

@@ -117,6 +117,7 @@ fn all_routes() -> AllRoutes {
     let router = router
         .route("/openapi.json", get(async move || ([(CONTENT_TYPE, "application/json")], document)))
         .merge(ports::router())
+        .merge(super::manifests::router())
         .merge(ui::router())
         .fallback(async |uri: Uri| {
             Refusal(ApiError::not_found(format!("{} is not a route: see /openapi.json", excerpt(uri.path()))))

@@ -11,7 +11,7 @@ use sandfleet_events::{
 use sandfleet_model::SandboxFilter;
 
 use super::answer::{Answer, claim_status, done_or_accepted, json, ok};
-use super::parameters::{AsTenant, Confirmation, Filtered, InPath, Paged, Stale};
+use super::parameters::{AsTenant, Confirmation, Filtered, InPath, OfUid, Paged, Stale};
 use super::region_request::RegionRequest;
 use super::request::{Id, Query, State, read_json, word};
 use super::spill::Offer;
@@ -123,21 +123,21 @@ pub(super) async fn get(api: State, Id(id): Id<SandboxId>, query: Query) -> Answ
 
 /// Release a sandbox
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", operation_id = "release_sandbox", tag = "sandboxes",
-    params(InPath, AsTenant), responses((status = 200, body = Sandbox, description = "It has ended, now or before")))]
-pub(super) async fn release(api: State, Id(id): Id<SandboxId>, query: Query) -> Answer {
-    query.finish()?;
-    ok(&api.release(&query.caller, query.key(id)).await?)
+    params(InPath, AsTenant, OfUid), responses((status = 200, body = Sandbox, description = "It has ended, now or before")))]
+pub(super) async fn release(api: State, Id(id): Id<SandboxId>, mut query: Query) -> Answer {
+    let key = query.finish_for(id)?;
+    ok(&api.release(&query.caller, key).await?)
 }
 
 /// Renew a lease
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/renew", tag = "sandboxes", request_body = Renewal,
-    params(InPath, AsTenant, Confirmation),
+    params(InPath, AsTenant, OfUid, Confirmation),
     responses(
         (status = 200, body = Sandbox, description = "The worker has confirmed it"),
         (status = 202, body = Sandbox, description = "It is recorded, and the worker has not confirmed it yet")))]
 pub(super) async fn renew(api: State, Id(id): Id<SandboxId>, mut query: Query, body: Body) -> Answer {
     let lease = read_json::<Renewal>(body).await?.lease();
     let timeout = query.duration("timeout")?;
-    query.finish()?;
-    done_or_accepted(api.renew(&query.caller, query.key(id), lease, timeout).await?)
+    let key = query.finish_for(id)?;
+    done_or_accepted(api.renew(&query.caller, key, lease, timeout).await?)
 }

@@ -8,6 +8,7 @@
 mod builds;
 mod calls;
 mod collector;
+mod for_manifests;
 mod jobs;
 mod manifests;
 mod named;

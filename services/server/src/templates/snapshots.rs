@@ -295,6 +295,7 @@ pub(crate) fn claim_like(spec: &SandboxSpec, env: Env, ttl_seconds: Option<u64>)
         labels,
         env: _,
         command,
+        process,
         network,
         egress,
         ingress,
@@ -310,6 +311,7 @@ pub(crate) fn claim_like(spec: &SandboxSpec, env: Env, ttl_seconds: Option<u64>)
     claim.image = image;
     claim.env = Some(env);
     claim.command = Some(command);
+    claim.process = process.map(|process| *process);
     claim.cpu_millis = Some(cpu_millis);
     claim.cpu_max_millis = cpu_max_millis;
     claim.memory_mib = Some(memory_mib);

@@ -55,6 +55,7 @@ function details({ worker, sandboxes }) {
         status.cordoned_by && `by the ${status.cordoned_by}`,
       ],
       "Drain ends": status.drain_deadline && when(status.drain_deadline),
+      Drain: status.message,
       "Set aside until": status.set_aside_until && when(status.set_aside_until),
       Pool: worker.group ? `${worker.pool}, group ${worker.group}` : worker.pool,
       Epoch: String(worker.epoch),

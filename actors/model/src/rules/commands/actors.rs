@@ -23,6 +23,8 @@ pub enum RegionCommand {
         claim: Box<ValidClaim>,
         reply: Reply<Receipt>,
     },
+    /// For a sandbox's manifest.
+    Manifest(Box<super::manifests::ManifestRequest>, Reply<Receipt>),
     /// From a Planner: the claim under this id is committed or refused.
     Settled(SandboxKey),
     Request(Request),
@@ -108,6 +110,8 @@ pub enum PlannerCommand {
     /// `is_named` says that the Region keeps the id reserved until it hears the outcome.
     Claim {
         event: Box<SandboxEvent>,
+        /// Is recorded just before it, if it is accepted.
+        manifest: Vec<sandfleet_events::Event>,
         is_named: bool,
         /// With no room now, it goes on to another region.
         spills: bool,

@@ -64,13 +64,17 @@ impl Availability {
         self.labels.get(DRAINING_LABEL) == Some("true")
     }
 
+    pub(crate) fn is_drain_urgent(&self, now: Timestamp) -> bool {
+        is_urgent(self.is_agent_stopping(), self.drain_deadline, now)
+    }
+
     pub(crate) fn is_heard(&self) -> bool {
         self.liveness == Some(Liveness::Ready)
     }
 
-    /// A retired worker's silence says nothing of the network.
+    /// The silence of a retired worker, or of one whose agent said that it would stop, says nothing of the network.
     pub(crate) fn counted_liveness(&self) -> Option<Liveness> {
-        self.liveness.filter(|_| self.state != WorkerState::Retired)
+        self.liveness.filter(|_| self.state != WorkerState::Retired && !self.is_agent_stopping())
     }
 }
 
@@ -123,7 +127,11 @@ pub enum Directive {
 }
 
 /// With a drain's deadline this near, a move waits no longer for a sandbox's connections to close.
-pub(crate) const URGENT_WITHIN: Duration = Duration::from_mins(3);
+const URGENT_WITHIN: Duration = Duration::from_mins(3);
+
+fn is_urgent(is_agent_stopping: bool, deadline: Option<Timestamp>, now: Timestamp) -> bool {
+    is_agent_stopping || deadline.is_some_and(|deadline| deadline <= now + URGENT_WITHIN)
+}
 
 /// What a draining Worker tells its Sandboxes.
 #[derive(Debug, PartialEq)]
@@ -137,7 +145,7 @@ pub struct Drain {
 
 impl Drain {
     pub(crate) fn is_urgent(&self, now: Timestamp) -> bool {
-        self.is_agents_own || self.deadline.is_some_and(|deadline| deadline <= now + URGENT_WITHIN)
+        is_urgent(self.is_agents_own, self.deadline, now)
     }
 }
 

@@ -125,6 +125,8 @@ pub enum Control {
         digest: Digest,
     },
     RevokeLink(sandfleet_events::Link),
+    /// For any manifest but a sandbox's.
+    Manifest(Box<super::manifests::ManifestRequest>),
     /// Its `cas` is the secret's version, or 0 if it must be new.
     SaveSecret {
         tenant: TenantId,

@@ -28,7 +28,7 @@ struct Opening {
     tier: Tier,
     room: Resources,
     taken_slots: u32,
-    abilities: u8,
+    abilities: u32,
 }
 
 struct Sharing<'a> {
@@ -83,8 +83,8 @@ fn can_keep(member: &Member, share: &WarmShare) -> bool {
 }
 
 /// One bit for each ability that `is_meant` picks.
-fn bits(is_meant: impl Fn(Ability) -> bool) -> u8 {
-    Ability::ALL.into_iter().fold(0, |bits, ability| bits << 1 | u8::from(is_meant(ability)))
+fn bits(is_meant: impl Fn(Ability) -> bool) -> u32 {
+    Ability::ALL.into_iter().fold(0, |bits, ability| bits << 1 | u32::from(is_meant(ability)))
 }
 
 impl Sharing<'_> {

@@ -49,24 +49,49 @@ impl RegionDecider {
         if let Some(Err(error)) = key.as_ref().map(|key| self.shared.view.check_id_is_free(key, since)) {
             return self.answer(reply, Err(error));
         }
+        if let Some(key) = key.as_ref().filter(|key| self.shared.view.manifest_of(&tenant, &key.id).is_some()) {
+            let message = format!("sandbox {key} is an object of the Kubernetes API: delete that, or use another id");
+            return self.answer(reply, Err(ApiError::new(ErrorCode::AlreadyExists, message)));
+        }
         let spills = claim.spills;
         if let Some(error) =
             key.as_ref().filter(|_| spills).and_then(|key| self.shared.view.spills().repeat(key, now))
         {
             return self.answer(reply, Err(error));
         }
-        let pool = claim.spec.pool.clone();
-        let checked = self
-            .check_may_claim(&reply.caller)
-            .and_then(|()| self.check_revision_has(&claim))
-            .and_then(|()| self.check_claimed_egress(&tenant, &claim.spec))
-            .and_then(|()| self.pin_volumes(&mut claim, &tenant))
-            .and_then(|()| self.check_room_for(&pool));
-        match checked.and_then(|()| pin(&mut claim, &tenant, &self.shared.view)) {
-            Ok(()) => {}
-            Err(why) if spills => return self.pass_on(key, why, reply),
-            Err(error) => return self.answer(reply, Err(error)),
+        match self.check_new_claim(&tenant, &mut claim, &reply.caller) {
+            Ok(()) => self.offer(tenant, claim, Vec::new(), reply),
+            Err(why) if spills => self.pass_on(key, why, reply),
+            Err(error) => self.answer(reply, Err(error)),
         }
+    }
+
+    /// Also pins its volumes and its template.
+    pub(super) fn check_new_claim(
+        &mut self,
+        tenant: &TenantId,
+        claim: &mut ValidClaim,
+        caller: &Caller,
+    ) -> Result<(), ApiError> {
+        self.check_may_claim(caller)?;
+        self.check_revision_has(claim)?;
+        self.check_claimed_egress(tenant, &claim.spec)?;
+        self.pin_volumes(claim, tenant)?;
+        self.check_room_for(&claim.spec.pool)?;
+        pin(claim, tenant, &self.shared.view)?;
+        claim.spec.process.iter().try_for_each(|process| process.check_user(claim.spec.pin.as_deref()))
+    }
+
+    /// Hands a checked claim to its Planner, which records `manifest` with it.
+    pub(super) fn offer(
+        &mut self,
+        tenant: TenantId,
+        claim: Box<ValidClaim>,
+        manifest: Vec<sandfleet_events::Event>,
+        reply: Reply<Receipt>,
+    ) {
+        let (pool, spills, now) = (claim.spec.pool.clone(), claim.spills, self.now);
+        let key = claim.id.clone().map(|id| SandboxKey { tenant: tenant.clone(), id });
         let is_named = key.is_some();
         self.reserved.extend(key.map(|key| (key, Vec::new())));
         if !claim.env.is_empty() {
@@ -77,7 +102,7 @@ impl RegionDecider {
         let mut event = Box::new(claimed_event(tenant, *claim, uid, store_env, now));
         event.asked_by.clone_from(&reply.caller.token);
         let is_named = self.hold_volumes(&event) || is_named;
-        let command = PlannerCommand::Claim { event, is_named, spills, reply };
+        let command = PlannerCommand::Claim { event, manifest, is_named, spills, reply };
         self.tell_planner(&pool, command);
     }
 
@@ -98,6 +123,9 @@ impl RegionDecider {
             return Err(ApiError::conflict(
                 "the log has no cpu_max_millis or ingress at revision 1: finish the upgrade first",
             ));
+        }
+        if claim.spec.process.is_some() && self.shared.view.revision() < 2 {
+            return Err(ApiError::conflict("the log has no process at revision 1: finish the upgrade first"));
         }
         if (claim.spec.idle_pause_seconds.is_some() || !claim.spec.movable || !claim.spec.pause_memory)
             && self.shared.view.revision() < 2

@@ -134,6 +134,7 @@ impl RegionDecider {
                 ));
             }
             Control::SaveTemplate(template) => {
+                super::templates::check_driver_is_known(template.settings.driver, shared.view.revision())?;
                 shared.view.check_is_kept(template.checkpoint.as_ref())?;
                 save_template(controls, template)?
             }
@@ -154,6 +155,10 @@ impl RegionDecider {
             Control::SaveSecret { tenant, name, secret, cas } => {
                 drop(guard);
                 self.save_secret(tenant, name, secret, cas)?
+            }
+            Control::Manifest(request) => {
+                drop(guard);
+                return self.decide_manifest(*request);
             }
             Control::DeleteSecret { tenant, name } => {
                 controls.assets.secrets.get(&tenant, &name)?;

@@ -81,6 +81,7 @@ impl RegionDecider {
     fn carry_out(&mut self, command: RegionCommand) {
         match command {
             RegionCommand::Claim { tenant, claim, reply } => self.claim(tenant, claim, reply),
+            RegionCommand::Manifest(request, reply) => self.change_sandbox_manifest(request, reply),
             RegionCommand::Settled(key) => {
                 self.volumes.claimed.remove(&key);
                 for command in self.reserved.remove(&key).unwrap_or_default() {

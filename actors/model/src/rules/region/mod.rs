@@ -11,6 +11,7 @@ mod held;
 mod hibernated;
 mod keys;
 mod links;
+mod manifests;
 mod pools;
 mod recovery;
 mod secrets;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, ErrorCode, OperatorChange, Template, TemplateSettings, TenantId, TenantLimits, ValidClaim,
+    ApiError, Driver, ErrorCode, OperatorChange, Template, TemplateSettings, TenantId, TenantLimits, ValidClaim,
 };
 
 use crate::records::sandbox::SandboxRecord;
@@ -146,7 +146,7 @@ pub(super) fn pin(claim: &mut ValidClaim, tenant: &TenantId, view: &View) -> Res
     }
     // A build's checkpoint only saves time, so a claim that it does not suit boots, and runs the image's startup.
     let suits = claim.spec.memory_mib == template.settings.memory_mib && claim.spec.command.is_empty();
-    if template.build.is_some() && !suits {
+    if template.build.is_some() && (!suits || claim.spec.process.is_some()) {
         return Ok(());
     }
     claim.checkpoint.clone_from(&template.checkpoint);
@@ -162,9 +162,36 @@ pub(super) fn pin(claim: &mut ValidClaim, tenant: &TenantId, view: &View) -> Res
             "command: the processes of template {name} run already: send none, {fix}"
         )));
     }
+    if template.has_memory() && claim.spec.process.is_some() {
+        return Err(ApiError::invalid(format!(
+            "process: the processes of template {name} have their workdir and user: send none, {fix}"
+        )));
+    }
     // The program is not started now. A later start from the sandbox's files needs it.
     if pin.has_command {
         claim.spec.command.clone_from(&template.command);
     }
     Ok(())
+}
+
+/// An older server would stop at the name of a later driver.
+pub(super) fn check_driver_is_known(driver: Option<Driver>, revision: u32) -> Result<(), ApiError> {
+    match driver.filter(|driver| driver.first_revision() > revision) {
+        Some(driver) => Err(ApiError::conflict(format!(
+            "the log has no driver {driver} at revision {revision}: finish the upgrade first"
+        ))),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn qemu_is_named_only_in_a_log_whose_readers_know_it() {
+        let cases = [(Driver::Runsc, 1), (Driver::Qemu, 1), (Driver::Qemu, 2)];
+        let is_taken = cases.map(|(driver, revision)| check_driver_is_known(Some(driver), revision).is_ok());
+        assert_eq!(is_taken, [true, false, true]);
+    }
 }

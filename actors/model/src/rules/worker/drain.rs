@@ -11,6 +11,7 @@ use crate::records::worker::Liveness;
 use crate::rules::commands::actors::SandboxCommand;
 use crate::rules::commands::notices::Drain;
 use crate::rules::commands::output::WorkerTell;
+use crate::rules::scaling::payoff::move_time;
 
 /// Sandboxes that have found no room are saved this long before the deadline, or half way there if that is later.
 const EVACUATION_LEAD: Duration = Duration::from_mins(1);
@@ -70,7 +71,7 @@ impl Step<'_> {
         if wanted != self.memory.drain.as_ref().map(|drain| drain.deadline) {
             self.announce_drain(wanted.map(|deadline| Drain {
                 deadline,
-                evacuate_at: self.evacuation_time(deadline),
+                evacuate_at: self.evacuation_time(deadline, deadline != own_deadline),
                 is_agents_own: deadline != own_deadline,
             }));
         }
@@ -79,9 +80,13 @@ impl Step<'_> {
         }
     }
 
-    fn evacuation_time(&self, deadline: Option<Timestamp>) -> Timestamp {
-        deadline
-            .map_or(Timestamp::MAX, |deadline| deadline - EVACUATION_LEAD.min(deadline.since(self.now) / 2))
+    /// A save may run on past an operator's deadline, but ends with an agent or its machine. So for their deadline
+    /// the saves begin earlier, by the time that they may take.
+    fn evacuation_time(&self, deadline: Option<Timestamp>, is_agents_own: bool) -> Timestamp {
+        let Some(deadline) = deadline else { return Timestamp::MAX };
+        let left = deadline.since(self.now);
+        let saves = if is_agents_own { move_time(self.worker.allocated.memory_mib) } else { Duration::ZERO };
+        deadline - (EVACUATION_LEAD.min(left / 2) + saves).min(left)
     }
 
     /// Each Sandbox then moves, hibernates or ends by itself.

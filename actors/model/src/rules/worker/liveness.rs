@@ -15,6 +15,8 @@ use crate::rules::commands::output::WorkerTell;
 
 /// An alarm this late means that the server stalled, and heartbeats may be waiting unread.
 const STALL: Duration = Duration::from_millis(250);
+/// Each heartbeat says when its agent stops, and they differ by their time on the way.
+const STOP_TIME_SLACK: Duration = Duration::from_secs(2);
 /// One for each driver is usual.
 const MAX_PLATFORMS: usize = 16;
 
@@ -79,7 +81,9 @@ impl Step<'_> {
         self.memory.last_heard = self.memory.last_heard.max(heard_at.min(self.now));
         let stops_at =
             beat.stops_in_millis.map(|millis| self.memory.last_heard + Duration::from_millis(millis));
-        self.memory.agent_stops_at = stops_at.map(|time| self.memory.agent_stops_at.unwrap_or(time));
+        let known = self.memory.agent_stops_at;
+        self.memory.agent_stops_at =
+            stops_at.map(|time| known.filter(|&known| known <= time + STOP_TIME_SLACK).unwrap_or(time));
         let holds_none_warm = beat.warm.as_ref().is_none_or(|stock| stock.held == 0);
         self.memory.is_agent_empty =
             beat.sandboxes == 0 && holds_none_warm && self.worker.bindings.is_empty();

@@ -27,14 +27,15 @@ use crate::runtimes::seccomp;
 pub(super) static PLUGIN: Profile = Profile {
     driver: Driver::Bubblewrap,
     new_launcher: Bubblewrap::open,
-    requirements: "version 0.8 or later and user namespaces: see sysctl user.max_user_namespaces, and on Ubuntu \
-                   kernel.apparmor_restrict_unprivileged_userns",
+    requirements: "version 0.8 or later and user namespaces: see sysctl user.max_user_namespaces. \
+                   A container must be privileged",
     runs_images: false,
     detaches: false,
     has_own_kernel: false,
     takes_device_at_boot: false,
     checkpointer: None,
     binder: None,
+    virtual_machine: None,
 };
 
 const SECCOMP_FD: RawFd = 8;
@@ -88,6 +89,7 @@ impl Launcher for Bubblewrap {
             child: launch.spawn(command, own_files).context("cannot run bwrap")?,
             disk: None,
             restorer: None,
+            machine: None,
         })
     }
 }

@@ -26,6 +26,7 @@ pub(super) static PLUGIN: Profile = Profile {
     takes_device_at_boot: false,
     checkpointer: Some(&criu::Criu),
     binder: None,
+    virtual_machine: None,
 };
 
 struct Runc {

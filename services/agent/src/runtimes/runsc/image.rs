@@ -77,7 +77,7 @@ fn copy(mut transfers: Vec<Transfer>, mut bytes_left: u64) -> io::Result<()> {
     Ok(())
 }
 
-pub(super) fn await_answer(control: &Control) -> Result<(), SaveError> {
+fn await_answer(control: &Control) -> Result<(), SaveError> {
     let answer = control.receive().context("its kernel does not answer")?;
     answer.map_err(|refusal| SaveError::Memory(anyhow!(explain(&refusal))))
 }

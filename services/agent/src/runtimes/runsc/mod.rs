@@ -32,6 +32,7 @@ pub(super) static PLUGIN: Profile = Profile {
     takes_device_at_boot: true,
     checkpointer: Some(&dump::Gvisor),
     binder: Some(&volumes::Gofer),
+    virtual_machine: None,
 };
 
 /// gVisor itself would die at the cgroup's limits, so it gets a lower one for each user. A process costs the host

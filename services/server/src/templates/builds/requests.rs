@@ -50,8 +50,8 @@ fn values_in(plan: &mut BuildPlan) -> impl Iterator<Item = &mut String> {
 fn check_tenant_may_set(settings: &TemplateSettings) -> Result<(), ApiError> {
     let message = if settings.warm > 0 {
         "warm: is for admins: leave it out, and ask one to run `sandfleet template set`"
-    } else if settings.driver.is_some_and(|driver| driver != Driver::Runsc) {
-        "driver: only an admin may name another than runsc: leave it out"
+    } else if settings.driver.is_some_and(|driver| !Driver::has_own_kernel(driver)) {
+        "driver: only an admin may name another than runsc or qemu: leave it out"
     } else {
         return Ok(());
     };
@@ -67,6 +67,13 @@ impl Api {
         self.fleet(caller).await?.control(Control::Build(Box::new(command))).await
     }
 
+    pub(super) async fn ensure_data_key(&self, caller: &Caller) -> Result<(), ApiError> {
+        if self.keys().current().is_none() {
+            self.fleet(caller).await?.change_keys(KeyChange::Ensure).await?;
+        }
+        Ok(())
+    }
+
     async fn build_job(
         &self,
         caller: &Caller,
@@ -79,9 +86,7 @@ impl Api {
         let taken = Secrets { logins, values: values_in(&mut plan).map(std::mem::take).collect() };
         let mut secrets = None;
         if !(taken.logins.is_empty() && taken.values.is_empty()) {
-            if self.keys().current().is_none() {
-                self.fleet(caller).await?.change_keys(KeyChange::Ensure).await?;
-            }
+            self.ensure_data_key(caller).await?;
             let json = String::from_utf8_lossy(&Encoding::Json.encode(&taken)).into_owned();
             secrets = Some(self.keys().encrypt_secret(
                 &owner_of_secrets(tenant, id),

@@ -1,9 +1,12 @@
 //! What a sandbox's `/proc` says of its processes. That is the monitor's working folder.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rustix::process::{Signal, pidfd_send_signal};
+
+use crate::procfs;
+pub(super) use crate::procfs::{read, word};
 
 pub(super) const GUEST: u32 = 1;
 /// `/proc` counts so on every architecture that the agent runs on.
@@ -22,18 +25,8 @@ pub(super) struct Process {
     pub mapped_bytes: u64,
 }
 
-/// The file's text, or nothing if its process has gone. A process's name may hold any byte.
-pub(super) fn read(path: impl AsRef<Path>) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
-}
-
-/// The first word after `key`, on the first line that starts so.
-pub(super) fn word<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()
-}
-
 pub(super) fn number(text: &str, key: &str) -> u64 {
-    word(text, key).and_then(|word| word.parse().ok()).unwrap_or(0)
+    procfs::number(text, key).unwrap_or(0)
 }
 
 /// For an amount in KiB.

@@ -64,7 +64,7 @@ pub(in crate::runtimes::runc) fn restore(launch: Launch) -> anyhow::Result<Launc
     let child = tokio::process::Command::from(command).spawn().context("cannot run criu")?;
     worker.begin(RESTORE, options)?;
     let restore = Restore { worker, criu_pid: child.id().context("criu has ended")?, cgroup };
-    Ok(Launched { child, disk: None, restorer: Some(Box::new(restore)) })
+    Ok(Launched { child, disk: None, restorer: Some(Box::new(restore)), machine: None })
 }
 
 /// The processes read their own images, as the sandbox's root. They can reach the folder only by its descriptor.

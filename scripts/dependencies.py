@@ -17,6 +17,7 @@ from typing import Any
 
 # Each asks no more of whoever ships sandfleet than to pass on its notice.
 ALLOWED = {"Apache-2.0", "BSD-2-Clause", "BSD-3-Clause", "ISC", "MIT", "Unicode-3.0", "Zlib"}
+ALLOWED.add("Apache-2.0 WITH LLVM-exception")
 NOTICE_FILES = ("license", "licence", "copying", "copyright", "notice")
 # The kinds of target that each kind of dependency is for.
 TARGETS = {None: {"lib", "bin"}, "build": {"custom-build"}, "dev": {"lib", "bin", "test", "example", "bench"}}

@@ -75,6 +75,7 @@ export interface Worker {
     labels: Labels;
     drain_deadline: string | null;
     set_aside_until: string | null;
+    message?: string;
   };
 }
 

@@ -105,6 +105,15 @@ kind: ServiceAccount
 {{ include "sandfleet.binding" (list . "sandfleet:sandbox-api" "" "ClusterRole" "system:auth-delegator" "sandbox-api") }}
 ---
 {{ include "sandfleet.binding" (list . "sandfleet:sandbox-api" "kube-system" "Role" "extension-apiserver-authentication-reader" "sandbox-api") }}
+---
+# It keeps objects out of a namespace that is gone or going, and that namespace's end from the tenant's other sandboxes.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "sandfleet.metadata" (list . "sandfleet:namespace-reader" "") }}
+rules:
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+---
+{{ include "sandfleet.binding" (list . "sandfleet:namespace-reader" "" "ClusterRole" "sandfleet:namespace-reader" "sandbox-api") }}
 {{- range $role, $verbs := dict "view" (list "get" "list" "watch") "edit" (list "get" "list" "watch" "create" "update" "patch" "delete" "deletecollection") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

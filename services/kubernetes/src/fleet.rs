@@ -50,6 +50,7 @@ pub struct Fleet {
     servers: Arc<Servers>,
     credential: Credential,
     tenant: Option<TenantId>,
+    lists_bare: bool,
 }
 
 impl Servers {
@@ -89,7 +90,7 @@ impl Credential {
 
 impl Fleet {
     pub(crate) fn new(servers: &Arc<Servers>, credential: Credential, tenant: Option<TenantId>) -> Self {
-        Self { servers: Arc::clone(servers), credential, tenant }
+        Self { servers: Arc::clone(servers), credential, tenant, lists_bare: true }
     }
 
     /// None stands for all namespaces.
@@ -99,6 +100,15 @@ impl Fleet {
 
     pub fn in_tenant(&self, tenant: TenantId) -> Self {
         Self { tenant: Some(tenant), ..self.clone() }
+    }
+
+    pub(crate) fn without_bare(self) -> Self {
+        Self { lists_bare: false, ..self }
+    }
+
+    /// Whether its lists also have the sandboxes that were claimed by other means.
+    pub fn lists_bare(&self) -> bool {
+        self.lists_bare
     }
 
     /// Whether that tenant is a namespace.

@@ -199,7 +199,8 @@ impl Cluster {
                 Err(kube::Error::Api(status)) if status.code == StatusCode::FORBIDDEN.as_u16() => {
                     self.namespace_warning.call_once(|| {
                         tracing::warn!(
-                            "objects can be created in namespaces that do not exist: allow `get namespaces`"
+                            "objects can be created in namespaces that do not exist, and deleting a namespace releases \
+                             all of its tenant's sandboxes: allow `get namespaces`"
                         );
                     });
                     Ok(())

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderMap, Method};
+use axum::http::{HeaderMap, Method, StatusCode};
 use k8s_openapi::api::authentication::v1::UserInfo;
 use sandfleet_events::{Digest, ErrorCode, Page, Role, Tenant, TenantId, Token, TokenId, excerpt};
 use serde::de::IgnoredAny;
@@ -22,6 +22,7 @@ pub use peer::Peer;
 
 use crate::cache::Cache;
 use crate::fleet::{Credential, Fleet, Servers};
+use crate::kind::Kind;
 use crate::status::Status;
 
 /// The fleet checks a token of its own again with each call, so there a revocation holds at once.
@@ -139,7 +140,25 @@ impl Access {
                 return Ok(Reach::Nothing(Status::forbidden(message)));
             }
         };
-        Ok(Reach::Fleet(Fleet::new(&self.servers, credential.clone(), tenant)))
+        let fleet = Fleet::new(&self.servers, credential.clone(), tenant);
+        Ok(Reach::Fleet(if self.is_emptying(caller, action).await? { fleet.without_bare() } else { fleet }))
+    }
+
+    /// A cluster deletes all that a dying namespace lists, and waits until it lists nothing. The tenant's other
+    /// sandboxes were never the cluster's, so they are left out.
+    async fn is_emptying(&self, caller: &Caller, action: Action<'_>) -> Result<bool, Status> {
+        let lists =
+            action.kind == Kind::Sandbox && matches!(action.verb, Verb::List | Verb::DeleteCollection);
+        let (Caller::User { .. }, Some(cluster), Some(namespace)) =
+            (caller, self.cluster(), action.namespace.filter(|_| lists))
+        else {
+            return Ok(false);
+        };
+        match cluster.check_is_active(namespace).await {
+            Err(status) if status.code == StatusCode::FORBIDDEN => Ok(true),
+            Err(status) if status.code != StatusCode::NOT_FOUND => Err(status),
+            _ => Ok(false),
+        }
     }
 
     pub async fn authorize_metrics(&self, caller: &Caller) -> Result<(), Status> {

@@ -1,5 +1,7 @@
 //! The rules for `metadata`, which are the same for every kind.
 
+use chrono::{DateTime, FixedOffset};
+use k8s_openapi::jiff::Timestamp;
 use sandfleet_events::excerpt;
 use serde_json::{Value, json};
 
@@ -79,6 +81,14 @@ pub fn is_label_key(text: &str) -> bool {
     domain.is_none_or(is_dns_subdomain) && !name.is_empty() && is_label_value(name)
 }
 
+/// Go's clients are stricter than RFC 3339, and one time that they cannot read fails a list of all namespaces.
+fn is_time(text: &str) -> bool {
+    let is_leap_second = |time: DateTime<FixedOffset>| time.timestamp_subsec_nanos() >= 1_000_000_000;
+    text.bytes().all(|byte| byte.is_ascii_digit() || b"-+:.TZ".contains(&byte))
+        && DateTime::parse_from_rfc3339(text).is_ok_and(|time| !is_leap_second(time))
+        && text.parse::<Timestamp>().is_ok()
+}
+
 pub fn generated_name(prefix: &str) -> String {
     let random = |_| char::from(NAME_ALPHABET[rand::random_range(..NAME_ALPHABET.len())]);
     prefix.chars().take(MAX_PREFIX_CHARACTERS).chain((0..RANDOM_CHARACTERS).map(random)).collect()
@@ -120,6 +130,10 @@ pub fn fault_in(metadata: &Value, current: &Value) -> Option<(&'static str, Stri
             "metadata.annotations",
             format!("Too long: may not be more than {MAX_ANNOTATION_BYTES} bytes"),
         ));
+    }
+    let entries = metadata["managedFields"].as_array().into_iter().flatten();
+    if let Some(time) = entries.filter_map(|entry| entry["time"].as_str()).find(|time| !is_time(time)) {
+        return invalid("metadata.managedFields", time, "write a time such as 2030-01-31T12:00:00Z");
     }
     let why = "Forbidden: nothing can hold a sandbox past its lease or its deletion: leave them out";
     metadata["finalizers"].get(0).map(|_| ("metadata.finalizers", why.to_owned()))

@@ -252,7 +252,7 @@ impl Watch {
                     write_event(&mut chunk, "BOOKMARK", &self.format.bookmark(self.kind, metadata));
                     self.next_bookmark = Some(now + BOOKMARK_INTERVAL);
                 }
-                _ => {}
+                (Ok(_), Phase::Starting | Phase::Live) => {}
             }
             if !chunk.is_empty() {
                 return Some(chunk);

@@ -22,6 +22,7 @@ pub struct Resolved {
 
 pub fn check(name: &str, claim: &Value) -> Result<(), Status> {
     let faults = Faults::default();
+    pod::refuse_unknown_annotations(claim, &faults);
     for own in
         [NETWORK_ANNOTATION, POOL_ANNOTATION].into_iter().filter(|own| annotation(claim, own).is_some())
     {

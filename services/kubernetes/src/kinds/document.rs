@@ -1,5 +1,6 @@
 //! What a manifest's text holds: the objects as they were written, and notes on what is still to be done.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use sandfleet_events::{
     ApiError, BASE_IMAGE, Digest, ErrorCode, Manifest, ManifestContent, ManifestKind, ManifestStatus,
     ManifestWrite, Reason, SandboxId, SandboxSpec, SandboxState, WarmCounts,
@@ -119,13 +120,26 @@ pub fn to_keep(mut written: Value, before: Option<&Value>) -> Value {
     json!({"metadata": metadata, "spec": spec})
 }
 
+/// Other tools than kubectl keep a copy of the object too, each under a name of its own. It holds as well for what
+/// takes such a text's place.
+fn may_hold_values(annotation: &str, text: &str) -> bool {
+    annotation == LAST_APPLIED_ANNOTATION || text == REDACTED || text.contains("\"env\"")
+}
+
 /// Visits each text that may be an `env` value or hold some, always in the same order.
 fn visit_secrets(value: &mut Value, visit: &mut impl FnMut(&mut String)) {
     match value {
         Value::Object(fields) => {
             for (name, field) in fields {
                 match (name.as_str(), field) {
-                    (LAST_APPLIED_ANNOTATION, Value::String(text)) => visit(text),
+                    ("annotations", Value::Object(annotations)) => {
+                        for (name, annotation) in annotations {
+                            match annotation {
+                                Value::String(text) if may_hold_values(name, text) => visit(text),
+                                _ => {}
+                            }
+                        }
+                    }
                     ("env", Value::Array(variables)) => {
                         for variable in variables {
                             if let Some(Value::String(text)) = variable.get_mut("value") {
@@ -234,9 +248,9 @@ impl Record {
             }
             ManifestContent::Document { document, secrets, .. } => {
                 let is_sound = |document: &Document| {
+                    // One that a client cannot read would fail its lists of all namespaces.
                     let is_object = |object: &Value| {
-                        let annotations = &object["metadata"]["annotations"];
-                        object["metadata"].is_object() && (annotations.is_object() || annotations.is_null())
+                        object["metadata"].is_object() && ObjectMeta::deserialize(&object["metadata"]).is_ok()
                     };
                     id_for(&manifest.name) == manifest.key.id
                         && document.object.iter().chain(&document.claim).all(is_object)
@@ -271,6 +285,11 @@ impl Record {
 
     pub fn state(&self) -> Option<SandboxState> {
         self.manifest.status.as_ref().map(|status| status.state)
+    }
+
+    /// A call about its sandbox names this, since by then the object may be gone and its id another's.
+    pub fn sandbox_uid(&self) -> String {
+        self.manifest.status.as_ref().map(|status| status.uid.to_string()).unwrap_or_default()
     }
 
     pub fn reason(&self) -> Option<Reason> {

@@ -81,8 +81,8 @@ impl Store for Objects {
         token: Option<&'a str>,
     ) -> Answer<'a, Listing> {
         Box::pin(async move {
-            let page =
-                manifests::list(fleet, manifest_kind(kind), kind == Kind::Sandbox, size, token).await?;
+            let has_bare = kind == Kind::Sandbox && fleet.lists_bare();
+            let page = manifests::list(fleet, manifest_kind(kind), has_bare, size, token).await?;
             let objects = page.items.iter().filter_map(|record| render::object(record, kind)).collect();
             Ok(Listing { objects, next_token: page.next_page_token, version: page.index })
         })

@@ -52,7 +52,19 @@ pub fn claim_for(kind: Kind, name: &str, namespace: &str, object: &Value) -> Res
     faults.check(kind, name).map(|()| wanted)
 }
 
+/// A misspelt `sandfleet/network` would otherwise leave the network open.
+pub fn refuse_unknown_annotations(object: &Value, faults: &Faults) {
+    for name in object["metadata"]["annotations"].as_object().into_iter().flat_map(|all| all.keys()) {
+        let is_known = [NETWORK_ANNOTATION, POOL_ANNOTATION].contains(&name.as_str());
+        if !is_known && name.to_ascii_lowercase().starts_with("sandfleet/") {
+            let why = format!("is unknown: write {NETWORK_ANNOTATION} or {POOL_ANNOTATION}");
+            faults.add(format!("metadata.annotations[{name}]"), why);
+        }
+    }
+}
+
 fn read_annotations(object: &Value, faults: &Faults, claim: &mut Claim) {
+    refuse_unknown_annotations(object, faults);
     let refuse = |name: &str, why: &str| faults.add(format!("metadata.annotations[{name}]"), why);
     if let Some(text) = annotation(object, NETWORK_ANNOTATION) {
         claim.network = text
@@ -68,7 +80,10 @@ fn read_annotations(object: &Value, faults: &Faults, claim: &mut Claim) {
 
 /// The sandbox gets them too, for filters and usage, as far as its labels can hold them.
 fn labels_of(object: &Value, pod: &Fields<'_>) -> Labels {
-    pod.pairs("annotations");
+    let annotations = pod.pairs("annotations");
+    if annotations.iter().any(|(name, _)| [NETWORK_ANNOTATION, POOL_ANNOTATION].contains(name)) {
+        pod.refuse("annotations", "sandfleet reads its own only in the object's metadata: put them there");
+    }
     let own = object["metadata"]["labels"].as_object().into_iter().flatten();
     let all = own.filter_map(|(key, value)| Some((key.as_str(), value.as_str()?))).chain(pod.pairs("labels"));
     let fitting = all.filter(|(key, _)| key.len() <= MAX_LABEL_KEY_BYTES && !key.starts_with("sandfleet/"));
@@ -83,6 +98,7 @@ fn read_pod(pod: &Fields<'_>, [name, namespace]: [&str; 2], wanted: &mut Manifes
         pod.only(field, false, "a sandbox shares nothing with its host");
     }
     pod.only("automountServiceAccountToken", false, "a sandbox has no service account");
+    pod.only("schedulerName", "default-scheduler", "sandfleet places every sandbox itself");
     pod.only("enableServiceLinks", false, "a sandbox reaches no Service");
     pod.only("terminationGracePeriodSeconds", 0, "a sandbox is killed at once");
     pod.only("dnsPolicy", "Default", "a sandbox uses its worker's name server");
@@ -98,10 +114,7 @@ fn read_pod(pod: &Fields<'_>, [name, namespace]: [&str; 2], wanted: &mut Manifes
     wanted.needs.driver = pod.text("runtimeClassName").and_then(|class| {
         let driver = driver_of(class);
         if driver.is_none() {
-            pod.refuse(
-                "runtimeClassName",
-                "names no driver: use gvisor, kata, or a driver's own name such as runc",
-            );
+            pod.refuse("runtimeClassName", "names no driver: use gvisor or kata, or leave it out");
         }
         driver
     });

@@ -108,10 +108,11 @@ async fn take_step(fleet: &Fleet, key: &ManifestKey) -> Result<Next, ApiError> {
             let expired = Document { has_expired: true, ..record.document.clone() };
             manifests::save(fleet, key.kind, &record.write_of(&expired)).await.map(|_| Next::Never)?
         }
-        Step::Release => fleet
-            .call::<Sandbox>(Method::DELETE, &format!("sandboxes/{}", key.id), &[], &())
-            .await
-            .map(|_| Next::Never)?,
+        Step::Release => {
+            let (path, uid) = (format!("sandboxes/{}", key.id), record.sandbox_uid());
+            fleet.call::<Sandbox>(Method::DELETE, &path, &[("uid", uid.as_str())], &()).await?;
+            Next::Never
+        }
         Step::Delete => {
             manifests::delete(fleet, key.kind, &key.id, record.manifest.uid).await.map(|()| Next::Never)?
         }

@@ -21,7 +21,7 @@ use crate::status::Status;
 /// Long enough to tell of an image that does not exist. After it the object is created, and waits for its image.
 const FIRST_PULL_TIMEOUT: Duration = Duration::from_secs(10);
 const PULL_TIMEOUT: Duration = Duration::from_secs(1);
-const CONFIRMATION: [(&str, &str); 1] = [("timeout", "2s")];
+const CONFIRMATION_TIMEOUT: &str = "2s";
 
 fn namespace_of(fleet: &Fleet) -> &str {
     fleet.tenant().map_or("", |tenant| tenant.as_str())
@@ -262,21 +262,22 @@ async fn act(fleet: &Fleet, record: &Record, lease: Lease) -> Result<Done, ApiEr
     let document = &record.document;
     let path = |verb: &str| format!("sandboxes/{}/{verb}", record.manifest.key.id);
     let (pause, resume, renew) = (path("pause"), path("resume"), path("renew"));
+    let uid = record.sandbox_uid();
+    let query = [("timeout", CONFIRMATION_TIMEOUT), ("uid", uid.as_str())];
     let all = Done { has_lease: true, has_mode: true };
     match (record.state(), document.must_switch.then(|| document.wants_suspension())) {
-        (Some(SandboxState::Running), Some(true)) => fleet
-            .call::<Sandbox>(Method::POST, &pause, &CONFIRMATION, &PauseOptions::default())
-            .await
-            .map(|_| all),
+        (Some(SandboxState::Running), Some(true)) => {
+            fleet.call::<Sandbox>(Method::POST, &pause, &query, &PauseOptions::default()).await.map(|_| all)
+        }
         (Some(SandboxState::Paused), Some(false)) => {
             let mut options = ResumeOptions::default();
             options.ttl_seconds = lease.ttl_seconds;
             options.shutdown_time = lease.shutdown_time;
-            let mut resumed = fleet.call::<Sandbox>(Method::POST, &resume, &CONFIRMATION, &options).await;
+            let mut resumed = fleet.call::<Sandbox>(Method::POST, &resume, &query, &options).await;
             // Only its files were saved, so it starts afresh from them, as a Pod would.
             if resumed.as_ref().is_err_and(|error| error.code == ErrorCode::Conflict) {
                 options.memory = Some(false);
-                resumed = fleet.call(Method::POST, &resume, &CONFIRMATION, &options).await;
+                resumed = fleet.call(Method::POST, &resume, &query, &options).await;
             }
             Ok(Done { has_lease: true, has_mode: resumed?.status.state == SandboxState::Running })
         }
@@ -285,7 +286,7 @@ async fn act(fleet: &Fleet, record: &Record, lease: Lease) -> Result<Done, ApiEr
         (Some(SandboxState::Paused), None) if document.wants_suspension() => Ok(all),
         (Some(state @ (SandboxState::Starting | SandboxState::Running | SandboxState::Paused)), _) => {
             if document.must_renew {
-                fleet.call::<Sandbox>(Method::POST, &renew, &CONFIRMATION, &lease.renewal()).await?;
+                fleet.call::<Sandbox>(Method::POST, &renew, &query, &lease.renewal()).await?;
             }
             Ok(Done { has_lease: true, has_mode: state == SandboxState::Running })
         }

@@ -173,7 +173,7 @@ fn make(recipe: &Recipe, image: &BootedImage) -> anyhow::Result<()> {
     let mut monitor = Monitor::open(&machine::folder_in(&scratch))?;
     monitor.call("qmp_capabilities", json!({}))?;
     monitor.call("stop", json!({}))?;
-    let held_files = files::save(&scratch, &image.0, BOOT_BYTES)?;
+    let held_files = files::save(&scratch, &image.0, BOOT_BYTES, BOOT_BYTES)?;
     let saved = dump::save(&mut monitor, &scratch, recipe.shape, Ram::InItsFile, &image.0, BOOT_BYTES);
     drop(qemu);
     drop(held_files);

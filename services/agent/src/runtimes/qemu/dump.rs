@@ -111,13 +111,17 @@ fn save_thawed(
     dump.cgroup.set_frozen(false)?;
     frames.ensure()?;
     monitor.receive(stopping).context("cannot stop its machine")?;
-    *held_files = Some(files::save(&dump.folder, &dump.into, dump.room_bytes)?);
+    // Deleted files are restored onto its disk, and the file server has all the rest in its memory.
+    let memory_bytes = u64::from(machine::host_memory_mib(dump.spec.limits.memory_mib)) << 20;
+    let most_bytes = dump.folder.open_disk()?.metadata()?.len() + memory_bytes;
+    let held = held_files.insert(files::save(&dump.folder, &dump.into, most_bytes, dump.room_bytes)?);
+    let room_bytes = dump.room_bytes - held.saved_bytes;
     // QEMU saves a machine again only once it has run. For that instant it reaches neither its files nor its network.
     if monitor.call("query-status", json!({}))?["status"] == "postmigrate" {
         monitor.send("cont", json!({}))?;
         monitor.call("stop", json!({}))?;
     }
-    save(monitor, &dump.folder, shape, Ram::InTheStream, &dump.into, dump.room_bytes)
+    save(monitor, &dump.folder, shape, Ram::InTheStream, &dump.into, room_bytes)
 }
 
 fn say_where(monitor: &mut Monitor, ram: Ram) -> anyhow::Result<Pending> {

@@ -1,4 +1,4 @@
-//! A pipe or socket to a QEMU, which may stall or drip: no read or write goes on past a deadline.
+//! A pipe or socket to a QEMU or its file server, which may stall or drip: no read or write goes on past a deadline.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
@@ -26,7 +26,7 @@ impl<T: AsFd> Timed<T> {
     pub fn when<R>(&mut self, ready: PollFlags, mut attempt: impl FnMut(&mut T) -> io::Result<R>) -> io::Result<R> {
         loop {
             let left = self.deadline.checked_duration_since(Instant::now());
-            let left = left.ok_or_else(|| io::Error::new(ErrorKind::TimedOut, "QEMU does not answer"))?;
+            let left = left.ok_or_else(|| io::Error::new(ErrorKind::TimedOut, "its machine is stuck"))?;
             match attempt(&mut self.inner) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 outcome => return outcome,

@@ -223,6 +223,10 @@ fn credentials(region: &str) -> anyhow::Result<AwsCredentialProvider> {
              set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         );
     }
+    ensure!(
+        variable("AWS_ACCESS_KEY_ID").is_some() == variable("AWS_SECRET_ACCESS_KEY").is_some(),
+        "only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set: set both, or neither"
+    );
     let mut builder = AmazonS3Builder::from_env().with_region(region).with_bucket_name("unused");
     if let Some(metadata) = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT") {
         builder = builder.with_metadata_endpoint(metadata.trim_end_matches('/'));

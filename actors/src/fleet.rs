@@ -117,12 +117,24 @@ impl Fleet {
     }
 
     /// For a sandbox's manifest. A new one, or one with a claim, is in the lane of claims.
-    pub async fn change_manifest(&self, request: Box<sandfleet_model::ManifestRequest>) -> Result<Receipt, ApiError> {
+    pub async fn change_manifest(
+        &self,
+        request: Box<sandfleet_model::ManifestRequest>,
+    ) -> Result<Receipt, ApiError> {
         let (lane, weight) = match &request.action {
             sandfleet_model::ManifestAction::Save(save) => {
-                let bytes = save.document.len() + save.secrets.as_ref().map_or(0, |secrets| secrets.expose().len());
-                let lane = if save.cas == 0 || save.claim.is_some() { &self.lanes.claims } else { &self.lanes.leases };
-                (lane, save.claim.as_ref().map_or(1, |(claim, _)| weight(claim)) + (bytes / BYTES_PER_REQUEST) as u32)
+                let bytes =
+                    save.document.len() + save.secrets.as_ref().map_or(0, |secrets| secrets.expose().len());
+                let lane = if save.cas == 0 || save.claim.is_some() {
+                    &self.lanes.claims
+                } else {
+                    &self.lanes.leases
+                };
+                (
+                    lane,
+                    save.claim.as_ref().map_or(1, |(claim, _)| weight(claim))
+                        + (bytes / BYTES_PER_REQUEST) as u32,
+                )
             }
             _ => (&self.lanes.leases, 1),
         };

@@ -68,8 +68,7 @@ pub mod internal {
         AssignTagsRequest, BuildLogRequest, ListBuildsRequest, NamedBuild, NamedTemplate, StartBuildRequest,
     };
     pub use crate::checkpoints::{
-        Begun, ChunkCall, ChunkReader, Found, Frame as ChunkFrame, MAX_FORWARDED_CHUNKS,
-        PartsOwner,
+        Begun, ChunkCall, ChunkReader, Found, Frame as ChunkFrame, MAX_FORWARDED_CHUNKS, PartsOwner,
     };
     pub use crate::connection::Bus;
     pub use crate::consumers::{QUEUE_CONSUMER, executor_consumer};

@@ -153,7 +153,9 @@ pub use worker::{
 // No part of the API.
 #[doc(hidden)]
 pub use {
-    checkpoint::{Checkpoint, CheckpointKey, ChunkId, KeySource, MAX_PARTS, Part, Platform, SaveFailureCause, Saves},
+    checkpoint::{
+        Checkpoint, CheckpointKey, ChunkId, KeySource, MAX_PARTS, Part, Platform, SaveFailureCause, Saves,
+    },
     claim::ValidClaim,
     egress::known_lists,
     env::{EnvFingerprint, StoredEnv},

@@ -163,11 +163,12 @@ def check_front_proxy() -> None:
     until("the new name is allowed", lambda: status("other-name") == 200)
 
 
-def begin_clean_up() -> None:
+def begin_clean_up(fleet: Fleet) -> None:
     """Gives the cluster's controllers work, which takes them some seconds."""
     assert_says(refusal("create -n nowhere -f -", sandbox("a")), 'namespaces "nowhere" not found')
     assert_says(refusal("create -n sandfleet-builds -f -", sandbox("a")), "(Forbidden)")
     kubectl("create -n doomed -f -", sandbox("a"))
+    fleet.call("POST", "sandboxes?tenant=doomed", {"id": "native", "ttl_seconds": 3600})
     owner = json.loads(kubectl("create configmap owner -n owned -o json"))["metadata"]
     owned = sandbox("a")
     owned["metadata"]["ownerReferences"] = [
@@ -187,7 +188,7 @@ def check(lab: Lab) -> None:
             *({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}} for name in namespaces)
         )
         start_controllers(lab, "namespace", "garbagecollector")
-        begin_clean_up()
+        begin_clean_up(fleet)
         shutdown_time = ahead(LEASE_SECONDS)
         kubectl(
             "create -n leases -f -", sandbox("short", shutdownTime=shutdown_time, shutdownPolicy="Delete")
@@ -203,7 +204,7 @@ def check(lab: Lab) -> None:
             lambda: not kubectl("get ns doomed sandfleet-builds --ignore-not-found"),
         )
         until("the orphan is collected", lambda: not live(fleet, "owned"))
-        assert live(fleet, "doomed") == []
+        assert live(fleet, "doomed") == ["native"]
         kubectl(f"wait -n leases --for=delete sandbox/short --timeout={LEASE_SECONDS + 30}s")
         ended = fleet.call("GET", "sandboxes/short?tenant=leases")["status"]
         late = seconds(ended["ended_at"]) - seconds(shutdown_time)

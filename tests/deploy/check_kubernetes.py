@@ -112,6 +112,7 @@ def check_rights() -> None:
         assert not may(
             f"system:serviceaccount:{NAMESPACE}:{account}", f"list secrets --namespace={NAMESPACE}"
         )
+    assert may(f"system:serviceaccount:{NAMESPACE}:sandbox-api", "get namespaces --all-namespaces")
     assert "server.env" not in files_of("secret", "sandbox-api")
 
 

@@ -56,6 +56,7 @@ async fn settings_that_cannot_work_are_refused_at_the_start_and_the_example_is_n
     }
     let sound = || executor(&home, &config("", ""));
     assert_says(&refusal_of(sound().env_remove("AWS_REGION")).await, "set aws_region");
+    assert_says(&refusal_of(sound().env_remove("AWS_SECRET_ACCESS_KEY")).await, "set both, or neither");
     assert_says(
         &refusal_of(sound().env("AWS_ENDPOINT_URL_EC2", "ftp://127.0.0.1")).await,
         "AWS_ENDPOINT_URL_EC2",

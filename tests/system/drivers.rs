@@ -179,7 +179,8 @@ pub(crate) fn static_root(home: &Path) -> PathBuf {
     fs::copy(&busybox, root.join("bin/su")).unwrap();
     fs::set_permissions(root.join("bin/su"), PermissionsExt::from_mode(0o4755)).unwrap();
     for program in
-        "cat cut dd grep head id ip ls mknod mount poweroff rm seq sleep stat touch unshare xargs yes".split(' ')
+        "cat cut dd grep head id ip ls mknod mount poweroff rm seq sleep stat touch unshare xargs yes"
+            .split(' ')
     {
         symlink("sh", root.join("bin").join(program)).unwrap();
     }

@@ -177,6 +177,20 @@ async fn a_lease_is_granted_as_asked_renewed_by_a_patch_and_met_also_in_a_pause(
     assert_refused(dev.post("default", sandbox("a", past.clone())).await, 400, "has passed");
     let on_host = sandbox("a", json!({"podTemplate": {"spec": {"hostNetwork": true}}}));
     assert_refused(dev.post("default", on_host).await, 422, "spec.podTemplate.spec.hostNetwork");
+    let on_runc = sandbox("a", json!({"podTemplate": {"spec": {"runtimeClassName": "runc"}}}));
+    assert_refused(dev.post("default", on_runc).await, 422, "shares its worker's kernel");
+    let mut misspelt = sandbox("a", json!({}));
+    misspelt["metadata"]["annotations"] = json!({"sandfleet/netwrok": "none"});
+    assert_refused(dev.post("default", misspelt).await, 422, "annotations[sandfleet/netwrok]");
+    let misplaced = json!({"podTemplate": {"metadata": {"annotations": {"sandfleet/network": "none"}}}});
+    assert_refused(
+        dev.post("default", sandbox("a", misplaced)).await,
+        422,
+        "podTemplate.metadata.annotations",
+    );
+    let mut unreadable = sandbox("a", json!({}));
+    unreadable["metadata"]["managedFields"] = json!([{"manager": "m", "time": "2030-01-31 12:00:00Z"}]);
+    assert_refused(dev.post("default", unreadable).await, 422, "metadata.managedFields");
     assert_eq!(
         dev.api.post(&path("default", "sandboxes", "?dryRun=All"), sandbox("a", json!({}))).await.0,
         201
@@ -255,9 +269,17 @@ async fn a_lease_is_granted_as_asked_renewed_by_a_patch_and_met_also_in_a_pause(
         assert_eq!(dev.create(sandbox(name, json!({}))).await["metadata"]["name"], name);
     }
     dev.run(&format!("delete sandbox a kept {long}")).await;
-    assert_eq!(dev.fleet.get("sandboxes/a").await.1["status"]["reason"], "released");
+    let (_, released) = dev.fleet.get("sandboxes/a").await;
+    assert_eq!(released["status"]["reason"], "released");
     assert_ne!(dev.create(written).await["metadata"]["uid"], created["metadata"]["uid"]);
     dev.until_reason("sandboxes", "a", "DependenciesReady").await;
+    // What was meant for the earlier one does not reach it.
+    let earlier = released["uid"].as_str().unwrap();
+    for verb in ["renew", "pause", "resume"] {
+        assert_eq!(dev.fleet.post(&format!("sandboxes/a/{verb}?uid={earlier}"), json!({})).await.0, 404);
+    }
+    assert_eq!(dev.fleet.delete(&format!("sandboxes/a?uid={earlier}")).await.0, 404);
+    assert_eq!(dev.fleet.get("sandboxes/a").await.1["status"]["state"], "running");
 
     // Sandboxes are the same from either side.
     dev.fleet.claim(json!({"id": "Native_1", "labels": {"team": "red", "not a label": "x"}})).await;
@@ -282,7 +304,9 @@ async fn a_pod_runs_as_written_and_its_env_values_are_read_only_by_who_could_rea
         "resources": {"requests": {"cpu": "0.1"}, "limits": {"cpu": 1, "memory": "0.125Gi"}},
     });
     let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "cache"}}]);
-    let written = with_pod("Sandbox", "a", container, json!({"podTemplate": {"spec": {"volumes": volumes}}}));
+    let mut written =
+        with_pod("Sandbox", "a", container, json!({"podTemplate": {"spec": {"volumes": volumes}}}));
+    written["metadata"]["annotations"]["example.com/original"] = written.to_string().into();
     let file = dev.home.path().join("a.json");
     fs::write(&file, written.to_string()).unwrap();
     dev.run("apply -f a.json").await;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use sandfleet_events::agent::EgressOrder;
 use sandfleet_events::agent::{
-    DEFAULT_HEARTBEAT_INTERVAL, EarlierStarts, Heartbeat, Order, Orders, Origin, Report,
-    Reports, RestoreOrder, Roster, Target, Tenancy,
+    DEFAULT_HEARTBEAT_INTERVAL, EarlierStarts, Heartbeat, Order, Orders, Origin, Report, Reports,
+    RestoreOrder, Roster, Target, Tenancy,
 };
 use sandfleet_events::{
     Epoch, Fields, GroupId, InstanceId, Labels, LogId, Platform, PoolId, RequestId, Resources, SandboxSpec,

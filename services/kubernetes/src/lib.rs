@@ -23,6 +23,6 @@ pub use serving::Identity;
 /// For the fuzzer.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::kinds::read_all;
     pub use crate::api::{Manager, Selector, apply_json_patch, decode};
+    pub use crate::kinds::read_all;
 }

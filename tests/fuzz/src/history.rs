@@ -149,9 +149,13 @@ pub(crate) fn sequels() -> Vec<Event> {
             "secret": {"name": "k", "uid": Uid(1), "tenant": "t", "version": 1, "created_at": NOW, "updated_at": NOW},
             "data": {"key": Uid(1), "nonce": "00".repeat(16), "bytes": "00"}}})),
         operator(json!({"SecretDeleted": {"tenant": "t", "name": "k"}})),
-        operator(json!({"ManifestSaved": {"tenant": "t", "kind": "sandbox", "id": "m", "name": "m", "uid": Uid(1),
-            "data": {"document": "{}", "is_due": true}}})),
-        operator(json!({"ManifestDeleted": {"tenant": "t", "kind": "sandbox", "id": "m", "name": "m", "uid": Uid(1)}})),
+        operator(
+            json!({"ManifestSaved": {"tenant": "t", "kind": "sandbox", "id": "m", "name": "m", "uid": Uid(1),
+            "data": {"document": "{}", "is_due": true}}}),
+        ),
+        operator(
+            json!({"ManifestDeleted": {"tenant": "t", "kind": "sandbox", "id": "m", "name": "m", "uid": Uid(1)}}),
+        ),
         sandbox(
             1,
             5,

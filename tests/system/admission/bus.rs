@@ -90,9 +90,11 @@ async fn overtakes_claims_that_wait() -> bool {
     // They gather with no server. With no worker either, the pull never begins.
     cluster.server.kill().await;
     let enqueue = async |client: &Client, claim| client.enqueue(serde_json::from_value(claim).unwrap()).await;
-    let claims =
-        (0..1100).map(|number| enqueue(&loud, json!({"id": format!("a{number}"), "image": "app:v1"})));
-    try_join_all(claims).await.unwrap();
+    // NATS syncs each to disk in turn, so if all were sent at once the last would time out.
+    for batch in 0..22 {
+        let claim = |number| json!({"id": format!("a{batch}-{number}"), "image": "app:v1"});
+        try_join_all((0..50).map(|number| enqueue(&loud, claim(number)))).await.unwrap();
+    }
     enqueue(&quiet, json!({"id": "b"})).await.unwrap();
     cluster.server.start_again();
     cluster.http.until_leading().await;

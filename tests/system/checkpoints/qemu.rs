@@ -27,12 +27,16 @@ fn machines_are_confined_share_nothing_and_keep_their_memory_wherever_they_go() 
         let mut fleet = start_fleet().await;
         let http = fleet.cluster.http.clone();
         let (_, worker) = http.get("workers/w1").await;
-        assert_eq!(worker["status"]["labels"]["sandfleet/checkpoints"], "true", "{}", fleet.agent("w1").log());
+        assert_eq!(
+            worker["status"]["labels"]["sandfleet/checkpoints"],
+            "true",
+            "{}",
+            fleet.agent("w1").log()
+        );
         nothing_is_emulated_unasked(&fleet).await;
         fleet.add_image().await;
         let egress = json!({"deny": [OTHER_PUBLIC]});
-        let claim =
-            json!({"id": "a", "template": "busybox", "cpu_millis": 1000, "network": "outbound", "egress": egress});
+        let claim = json!({"id": "a", "template": "busybox", "cpu_millis": 1000, "network": "outbound", "egress": egress});
         let mut keeper = fleet.keeper(claim).await;
         assert_is_confined(&fleet.folders()[0]);
         its_network_has_its_rules(&fleet).await;
@@ -62,7 +66,9 @@ async fn start_fleet() -> Fleet {
 async fn nothing_is_emulated_unasked(fleet: &Fleet) {
     let script = "unshare -m sh -ec '[ ! -e /dev/kvm ] || mount --bind -o nodev /dev/kvm /dev/kvm
                   exec sandfleet agent --id w9 --driver qemu --data w9'";
-    for (accelerator, words) in [("", "needs KVM, and cannot open /dev/kvm"), ("kvm:tcg", "write kvm, or tcg")] {
+    for (accelerator, words) in
+        [("", "needs KVM, and cannot open /dev/kvm"), ("kvm:tcg", "write kvm, or tcg")]
+    {
         let mut agent = shell(fleet.cluster.home.path(), script);
         agent.env("SANDFLEET_NATS", fleet.cluster.nats_url()).env("SANDFLEET_QEMU_ACCEL", accelerator);
         assert_says(&refusal_of(&mut agent).await, words);
@@ -74,7 +80,8 @@ fn assert_is_confined(sandbox: &Path) -> String {
     let process = PathBuf::from(format!("/proc/{}", guest_pid(sandbox)));
     let read = |name: &str| fs::read_to_string(process.join(name)).unwrap();
     let status = read("status");
-    let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().to_owned();
+    let field =
+        |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().to_owned();
     for ids in ["Uid:", "Gid:"] {
         assert!(field(ids).split('\t').all(|id| id.parse::<u32>().unwrap() >= 0x7100_0000), "{status}");
     }
@@ -87,7 +94,10 @@ fn assert_is_confined(sandbox: &Path) -> String {
     ] {
         assert_eq!(field(name), value, "{name}");
     }
-    assert!(field("Seccomp_filters:").parse::<u32>().unwrap() >= 2 && field("NSpid:").ends_with("\t1"), "{status}");
+    assert!(
+        field("Seccomp_filters:").parse::<u32>().unwrap() >= 2 && field("NSpid:").ends_with("\t1"),
+        "{status}"
+    );
     for kind in ["mnt", "net", "pid", "ipc", "uts", "cgroup"] {
         let namespace = |process: &Path| fs::read_link(process.join("ns").join(kind)).unwrap();
         assert_ne!(namespace(&process), namespace(Path::new("/proc/thread-self")));
@@ -102,15 +112,20 @@ fn assert_is_confined(sandbox: &Path) -> String {
         assert!(is_expected && mount[5].starts_with("ro,nosuid"), "{mount:?}");
     }
     for descriptor in fs::read_dir(process.join("fd")).unwrap().flatten() {
-        let (file, name) = (fs::metadata(descriptor.path()).unwrap(), fs::read_link(descriptor.path()).unwrap());
+        let (file, name) =
+            (fs::metadata(descriptor.path()).unwrap(), fs::read_link(descriptor.path()).unwrap());
         let is_a_file_of_the_hosts = name.is_absolute() && (file.is_dir() || file.is_file());
         assert!(!is_a_file_of_the_hosts || name.ends_with("ram"), "{name:?}");
     }
     let words = read("cmdline");
     let words: Vec<_> = words.split('\0').collect();
-    let devices = words.windows(2).filter(|pair| pair[0] == "-device").map(|pair| pair[1].split(',').next().unwrap());
+    let devices =
+        words.windows(2).filter(|pair| pair[0] == "-device").map(|pair| pair[1].split(',').next().unwrap());
     let expected = ["isa-serial", "virtio-net-pci", "virtio-serial-pci", "virtserialport", "vmgenid"];
-    assert!(words.contains(&"-nodefaults") && devices.collect::<BTreeSet<_>>() == BTreeSet::from(expected), "{words:?}");
+    assert!(
+        words.contains(&"-nodefaults") && devices.collect::<BTreeSet<_>>() == BTreeSet::from(expected),
+        "{words:?}"
+    );
     field("Uid:")
 }
 
@@ -159,7 +174,9 @@ async fn a_warm_one_shares_nothing_and_ends_with_its_agent(fleet: &mut Fleet) {
     assert_ne!(assert_is_confined(&folders[0]), assert_is_confined(&folders[1]));
     assert_differ(fleet, ["a", "b"], &format!("{IDENTITY}; {BOOT_ID}")).await;
     assert_has_the_hosts_time(fleet, "b").await;
-    let script = format!("cat note /tmp/note 2>/dev/null; echo open | nc -w 20 {PUBLIC} {PORT} 2>/dev/null || echo closed");
+    let script = format!(
+        "cat note /tmp/note 2>/dev/null; echo open | nc -w 20 {PUBLIC} {PORT} 2>/dev/null || echo closed"
+    );
     assert_eq!(fleet.run("b", &script).await, "closed");
 
     let (worker, warm) = until_one_is_warm(fleet).await;
@@ -181,7 +198,10 @@ async fn it_is_saved_moved_and_copied(fleet: &Fleet, keeper: &mut Keeper) {
     keeper.check(http).await;
 
     let first = fleet.worker_of("a").await;
-    assert_has(&fleet.order("a", "pause?wait=hibernated", json!({})).await, json!({"saved": "memory", "worker": null}));
+    assert_has(
+        &fleet.order("a", "pause?wait=hibernated", json!({})).await,
+        json!({"saved": "memory", "worker": null}),
+    );
     let mut parts = http.list("blobs?").await;
     parts.retain(|blob| blob["kind"] == "checkpoint");
     let mut sizes: Vec<_> = parts.iter().filter_map(|part| part["bytes"].as_u64()).collect();
@@ -199,8 +219,13 @@ async fn it_is_saved_moved_and_copied(fleet: &Fleet, keeper: &mut Keeper) {
     its_network_has_its_rules(fleet).await;
 
     for (id, has_memory) in [("with", true), ("without", false)] {
-        let (code, forks) = http.post("sandboxes/a/fork?timeout=50s", json!({"id": id, "memory": has_memory})).await;
-        assert_eq!((code, &forks["items"][0]["sandbox"]["status"]["state"]), (200, &json!("running")), "{forks}");
+        let (code, forks) =
+            http.post("sandboxes/a/fork?timeout=50s", json!({"id": id, "memory": has_memory})).await;
+        assert_eq!(
+            (code, &forks["items"][0]["sandbox"]["status"]["state"]),
+            (200, &json!("running")),
+            "{forks}"
+        );
         let copy = forks["items"][0]["sandbox"]["id"].as_str().unwrap();
         assert_eq!(fleet.run(copy, "cat note").await, "mine");
         if has_memory {

@@ -36,11 +36,11 @@ def calls() -> None:
     assert read("b")[:3] == b"map"
 
     os.makedirs("d/e")
-    with open("d/e/open", "w+b", buffering=0) as file:
+    with open("d/e/open", "w+b", buffering=0) as held:
         os.rename("d", "moved")
         os.rename("a", "moved/e/open")
-        file.write(b"replaced")
-        assert (os.pread(file.fileno(), 9, 0), os.fstat(file.fileno()).st_nlink) == (b"replaced", 0)
+        held.write(b"replaced")
+        assert (os.pread(held.fileno(), 9, 0), os.fstat(held.fileno()).st_nlink) == (b"replaced", 0)
     assert read("moved/e/open")[:3] == b"map"
 
     os.mkfifo("pipe")

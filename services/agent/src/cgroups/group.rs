@@ -296,7 +296,8 @@ mod tests {
             std::thread::sleep(Duration::from_millis(2));
             is_frozen("1", format!("0\n{asleep}"))
         });
-        let others = [("0", format!("0\n{asleep}")), ("1", format!("0\n{running}")), ("1", asleep.to_string())];
+        let others =
+            [("0", format!("0\n{asleep}")), ("1", format!("0\n{running}")), ("1", asleep.to_string())];
         let others = others.map(|(switch, threads)| is_frozen(switch, threads));
         sleeper.kill().unwrap();
         sleeper.wait().unwrap();

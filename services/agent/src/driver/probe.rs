@@ -39,7 +39,8 @@ pub async fn probe(scratch: &Path) -> anyhow::Result<Probed> {
     let outbound = machine.outbound.as_ref().map(drop).map_err(String::clone);
     let mut real = Real::new(machine);
     // A machine's boot takes a while, and few workers are meant for it.
-    let is_tried = |driver: &Driver| driver.is_offered_by_default() || crate::runtimes::is_accelerator_chosen();
+    let is_tried =
+        |driver: &Driver| driver.is_offered_by_default() || crate::runtimes::is_accelerator_chosen();
     let tried: Vec<_> = crate::runtimes::ALL.iter().map(|(driver, _)| *driver).filter(is_tried).collect();
     let drivers = real.offer(&tried).await?;
     Ok(Probed { drivers, memory: real.memory_verdicts(), limits, freezer, outbound })

@@ -70,7 +70,8 @@ impl Real {
 
     /// Offers each of the `named` runtimes that works here, or with none named, each default one. An error says why not.
     pub async fn offer(&mut self, named: &[Kind]) -> anyhow::Result<Vec<(Kind, anyhow::Result<()>)>> {
-        let all: Vec<_> = runtimes::ALL.iter().map(|(kind, _)| *kind).filter(|kind| kind.is_offered_by_default()).collect();
+        let all: Vec<_> =
+            runtimes::ALL.iter().map(|(kind, _)| *kind).filter(|kind| kind.is_offered_by_default()).collect();
         let mut verdicts = Vec::new();
         let mut working = Vec::new();
         for &kind in if named.is_empty() { &all[..] } else { named } {

@@ -140,7 +140,11 @@ impl LocalFleet {
     }
 
     /// For the first region. Gives the path of its kubeconfig.
-    pub async fn start_kubernetes(&mut self, listen: SocketAddr, security: &Security) -> anyhow::Result<PathBuf> {
+    pub async fn start_kubernetes(
+        &mut self,
+        listen: SocketAddr,
+        security: &Security,
+    ) -> anyhow::Result<PathBuf> {
         let started = LocalKubernetes::start(listen, &self.describe().url, &self.folder, security).await?;
         Ok(self.kubernetes.insert(started).kubeconfig.clone())
     }

@@ -171,7 +171,8 @@ impl Unpacker<'_> {
             Some((name.to_owned(), record.value_bytes().to_vec()))
         });
         let (attributes, header) = (attributes.collect(), entry.header());
-        let id = |number: u64| u32::try_from(number).map(crate::root::owner_in_snapshot).map_err(io::Error::other);
+        let id =
+            |number: u64| u32::try_from(number).map(crate::root::owner_in_snapshot).map_err(io::Error::other);
         Ok(Properties {
             owner: match (is_root(), self.keep_owners) {
                 (false, _) => None,

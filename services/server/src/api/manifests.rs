@@ -72,10 +72,13 @@ impl Api {
             }
             None => None,
         };
-        let warm = warm.map(|warm| {
-            let source = self.template_named(&key.tenant, &warm.image);
-            warm.settings_over(source.map(|source| source.settings.clone()).unwrap_or_default())
-        });
+        let warm = match warm {
+            Some(warm) => {
+                let source = self.template_for(&key.tenant, &warm.image, warm.needs)?;
+                Some(warm.settings_over(source.map(|source| source.settings.clone()).unwrap_or_default()))
+            }
+            None => None,
+        };
         let claimed =
             claim.as_ref().map_or(0, |(claim, _)| CLAIM_BYTES + sandfleet_model::text_bytes(&claim.spec));
         let _room = self.store.admit(bytes + claimed).await?;

@@ -7,8 +7,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use sandfleet_events::{
     Ability, ApiError, BASE_IMAGE, Claim, Digest, Image, Labels, Layer, ManifestClaim, ManifestKey,
-    ManifestKind, Network, PoolId, Template, TemplateKey, TemplateSettings, TenantId, Uid, ValidClaim,
-    WarmCounts, WarmRequest, Worker,
+    ManifestKind, Network, PinNeeds, PoolId, Template, TemplateKey, TemplateSettings, TenantId, Uid,
+    ValidClaim, WarmCounts, WarmRequest, Worker,
 };
 use sandfleet_model::{Caller, Control, ManifestAction, ManifestRequest};
 
@@ -24,11 +24,32 @@ const DRIVER_LABEL: &str = "sandfleet/driver";
 const EMPTY_LAYER: &[u8] =
     b"\x1f\x8b\x08\0\0\0\0\0\x02\x03\x63\x60\x18\x05\xa3\x60\x14\x8c\x54\0\0\x2e\xaf\xb5\xef\0\x04\0\0";
 
+/// The `source` of a warm pool's template. The copy of a template must not pass for a pulled image once that template
+/// is deleted, or it would stay in use, and without its driver.
+fn source_of(image: &str, is_template: bool) -> String {
+    if is_template { format!("template {image}") } else { image.to_owned() }
+}
+
 impl Api {
-    /// Kubernetes' tools add `:latest` to an image that has no tag.
-    pub fn template_named(&self, tenant: &TenantId, image: &str) -> Option<Arc<Template>> {
+    /// The template that `image` names, if any. Kubernetes' tools add `:latest` to an image that has no tag.
+    ///
+    /// As in a tenant's build, no driver that shares the host's kernel may be chosen. That holds for an admin's token
+    /// too, since one acts for all of a cluster's users.
+    pub fn template_for(
+        &self,
+        tenant: &TenantId,
+        image: &str,
+        needs: PinNeeds,
+    ) -> Result<Option<Arc<Template>>, ApiError> {
         let find = |name: &str| self.view.template(tenant, &name.parse().ok()?).ok();
-        find(image).or_else(|| find(image.strip_suffix(":latest")?))
+        let template = find(image).or_else(|| find(image.strip_suffix(":latest")?));
+        let own = template.as_ref().and_then(|template| template.settings.driver);
+        match needs.driver.filter(|&driver| !driver.has_own_kernel() && own != Some(driver)) {
+            Some(driver) => Err(ApiError::invalid(format!(
+                "driver: {driver} shares its worker's kernel, so only an admin's template may choose it: leave it out"
+            ))),
+            None => Ok(template),
+        }
     }
 
     /// Keep the pull until the claim is committed. A dry run pulls nothing.
@@ -40,11 +61,14 @@ impl Api {
         is_dry_run: bool,
     ) -> Result<(ValidClaim, Option<Arc<Pulled>>), ApiError> {
         let ManifestClaim { mut claim, image, needs, warm_pool, pull_timeout } = wanted;
-        let template = self.template_named(tenant, &image);
+        let template = self.template_for(tenant, &image, needs)?;
         let warm = warm_pool.and_then(|id| {
             let key = ManifestKey { tenant: tenant.clone(), kind: ManifestKind::WarmPool, id };
             let name = key.warm_template(self.view.manifest(&key)?.uid());
-            self.view.template(tenant, &name).ok().filter(|warm| warm.source == image)
+            self.view
+                .template(tenant, &name)
+                .ok()
+                .filter(|warm| warm.source == source_of(&image, template.is_some()))
         });
         claim.id = None;
         claim.template = template.as_ref().map(|template| template.name.clone());
@@ -126,7 +150,7 @@ impl Api {
             }
             return Ok(WarmCounts::default());
         };
-        let source = self.template_named(&key.tenant, &wanted.image);
+        let source = self.template_for(&key.tenant, &wanted.image, wanted.needs)?;
         let (mut _pulled, mut _holds) = (None, Vec::new());
         let new = |digest, image: &Image| {
             Template::new(own.clone(), digest, image, String::new(), crate::clock::now())
@@ -166,7 +190,7 @@ impl Api {
         template.name = own.name.clone();
         template.tenant = own.tenant.clone();
         template.build = None;
-        template.source = wanted.image;
+        template.source = source_of(&wanted.image, source.is_some());
         template.created_at = present.as_ref().map_or_else(crate::clock::now, |present| present.created_at);
         if present.as_deref() != Some(&template) {
             let _alone = self.blobs.editing.lock().await;
@@ -200,7 +224,8 @@ impl Api {
         wanted: &WarmRequest,
     ) -> Result<Arc<Pulled>, ApiError> {
         let pull = Pull {
-            caller: caller.clone(),
+            // As a manifest's claim does, it heeds `reject_claims`.
+            caller: Caller { is_admin: false, ..caller.clone() },
             tenant: tenant.clone(),
             reference: wanted.image.clone(),
             login: None,

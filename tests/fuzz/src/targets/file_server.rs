@@ -30,7 +30,10 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
 pub(super) fn run(input: &[u8]) -> bool {
     let Some(names) = bounded(input, || names_in_file_request(input)) else { return false };
     for name in names {
-        assert!(!name.contains(&b'/') && !name.contains(&0) && !matches!(name, b"" | b"." | b".."), "{name:?}");
+        assert!(
+            !name.contains(&b'/') && !name.contains(&0) && !matches!(name, b"" | b"." | b".."),
+            "{name:?}"
+        );
     }
     true
 }

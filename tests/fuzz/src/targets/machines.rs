@@ -8,7 +8,8 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
     let header = |header: u64| header.to_be_bytes();
     let page = [7; 4096];
     let first = [&b"QEVM\0\0\0\x03"[..], &header(0x08), b"\x03ram", &page].concat();
-    let rest = [&header(0x1028)[..], &page, &header(0x2022), &[0], &header(0x3022), &[0], &header(0x10)].concat();
+    let rest =
+        [&header(0x1028)[..], &page, &header(0x2022), &[0], &header(0x3022), &[0], &header(0x10)].concat();
     vec![[&first[..], &rest[..]].concat(), first, rest]
 }
 

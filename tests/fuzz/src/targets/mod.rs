@@ -18,7 +18,12 @@ use crate::Target;
 
 pub const TARGETS: [Target; 21] = [
     Target { name: "pod", run: kubernetes_pods::run, seeds: kubernetes_pods::seeds, mutations: 3000 },
-    Target { name: "kubernetes", run: kubernetes_requests::run, seeds: kubernetes_requests::seeds, mutations: 3000 },
+    Target {
+        name: "kubernetes",
+        run: kubernetes_requests::run,
+        seeds: kubernetes_requests::seeds,
+        mutations: 3000,
+    },
     Target { name: "frame", run: frames::frame, seeds: frames::frames, mutations: 3000 },
     Target { name: "packing", run: frames::packing, seeds: frames::packed_frames, mutations: 2000 },
     Target { name: "events", run: frames::body, seeds: frames::bodies, mutations: 5000 },

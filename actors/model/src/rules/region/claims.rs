@@ -49,8 +49,10 @@ impl RegionDecider {
         if let Some(Err(error)) = key.as_ref().map(|key| self.shared.view.check_id_is_free(key, since)) {
             return self.answer(reply, Err(error));
         }
-        if let Some(key) = key.as_ref().filter(|key| self.shared.view.manifest_of(&tenant, &key.id).is_some()) {
-            let message = format!("sandbox {key} is an object of the Kubernetes API: delete that, or use another id");
+        if let Some(key) = key.as_ref().filter(|key| self.shared.view.manifest_of(&tenant, &key.id).is_some())
+        {
+            let message =
+                format!("sandbox {key} is an object of the Kubernetes API: delete that, or use another id");
             return self.answer(reply, Err(ApiError::new(ErrorCode::AlreadyExists, message)));
         }
         let spills = claim.spills;

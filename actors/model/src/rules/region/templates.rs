@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use sandfleet_events::{
-    ApiError, Driver, ErrorCode, OperatorChange, Template, TemplateSettings, TenantId, TenantLimits, ValidClaim,
+    ApiError, Driver, ErrorCode, OperatorChange, Template, TemplateSettings, TenantId, TenantLimits,
+    ValidClaim,
 };
 
 use crate::records::sandbox::SandboxRecord;

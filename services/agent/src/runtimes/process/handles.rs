@@ -126,6 +126,7 @@ impl Handles {
     }
 
     pub async fn ask_guest(&self, method: Method, path: &str) -> anyhow::Result<Bytes> {
-        timeout(self.answer_timeout(), async { guest::ask(self.connect().await?, method, path).await }).await?
+        timeout(self.answer_timeout(), async { guest::ask(self.connect().await?, method, path).await })
+            .await?
     }
 }

@@ -207,8 +207,7 @@ impl Instance for ProcessInstance {
             let saved = saving.await;
             // gVisor has taken what was in the guest's pipe, and shows that to the guest only once more comes.
             let is_gvisor = self.profile.has_own_kernel && self.profile.virtual_machine.is_none();
-            if is_gvisor && self.handles.freezer.as_ref().is_some_and(|it| !it.is_paused())
-            {
+            if is_gvisor && self.handles.freezer.as_ref().is_some_and(|it| !it.is_paused()) {
                 let _ = self.handles.ask_guest(Method::GET, HEALTH_PATH).await;
             }
             saved

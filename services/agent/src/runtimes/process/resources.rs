@@ -116,8 +116,9 @@ impl HostResources {
     pub fn find_freezer(&mut self, profile: &Profile) {
         let parts = self.record.cgroup.clone().zip(self.guest.clone());
         let is_always_kept = profile.has_own_kernel || self.record.is_restored;
-        self.freezer = parts
-            .and_then(|(cgroup, guest)| Freezer::new(profile, self.folder.clone(), cgroup, guest, is_always_kept));
+        self.freezer = parts.and_then(|(cgroup, guest)| {
+            Freezer::new(profile, self.folder.clone(), cgroup, guest, is_always_kept)
+        });
     }
 
     pub fn cgroup_join_files(&self) -> Vec<PathBuf> {

@@ -115,7 +115,8 @@ mod tests {
 
     #[test]
     fn a_cpu_is_known_by_its_model_and_not_by_its_speed_or_its_neighbours() {
-        let cpu = "vendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 143\nmodel name\t: X\ncpu MHz\t: 800\n\n";
+        let cpu =
+            "vendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 143\nmodel name\t: X\ncpu MHz\t: 800\n\n";
         assert_eq!(cpu_model(&cpu.repeat(2)), " GenuineIntel 6 143");
     }
 }

@@ -131,7 +131,12 @@ impl BootedImages {
         let made = on_own_thread(|| make(recipe, &unfinished));
         made.and_then(|()| Ok(fs::rename(&unfinished.0, &image.0)?)).inspect_err(|_| unfinished.remove())?;
         let Shape { ram_mib, cpus } = recipe.shape;
-        tracing::info!(ram_mib, cpus, millis = began.elapsed().as_millis() as u64, "a machine has been booted");
+        tracing::info!(
+            ram_mib,
+            cpus,
+            millis = began.elapsed().as_millis() as u64,
+            "a machine has been booted"
+        );
         Ok(image)
     }
 
@@ -139,10 +144,13 @@ impl BootedImages {
     fn make_room(&self, bytes: u64) -> anyhow::Result<()> {
         let is_image = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().parse::<Digest>().is_ok();
         let mut images: Vec<_> = fs::read_dir(&self.folder)?.flatten().filter(is_image).collect();
-        images.sort_by_cached_key(|entry| std::cmp::Reverse(entry.metadata().and_then(|it| it.modified()).ok()));
+        images.sort_by_cached_key(|entry| {
+            std::cmp::Reverse(entry.metadata().and_then(|it| it.modified()).ok())
+        });
         while images.len() >= MOST_IMAGES || self.space.spare_bytes() < bytes {
             let oldest = images.pop();
-            let oldest = oldest.with_context(|| format!("the worker's disk lacks {} MiB to boot a machine", bytes >> 20))?;
+            let oldest = oldest
+                .with_context(|| format!("the worker's disk lacks {} MiB to boot a machine", bytes >> 20))?;
             BootedImage(oldest.path()).remove();
         }
         Ok(())
@@ -167,7 +175,9 @@ fn make(recipe: &Recipe, image: &BootedImage) -> anyhow::Result<()> {
     machine::open_to_qemu(&image.ram())?;
     let mut qemu = start(recipe, &scratch, &image.ram())?;
     if let Err(error) = until_booted(&mut qemu.0, &scratch, recipe.accelerator.boot_timeout()) {
-        return Err(anyhow!("{error}{}", read_console(&scratch)).context(recipe.accelerator.explain_failed_boot()));
+        return Err(
+            anyhow!("{error}{}", read_console(&scratch)).context(recipe.accelerator.explain_failed_boot())
+        );
     }
 
     let mut monitor = Monitor::open(&machine::folder_in(&scratch))?;
@@ -188,8 +198,14 @@ fn start(recipe: &Recipe, scratch: &Folder, ram: &Path) -> anyhow::Result<Runnin
     let initramfs = initramfs::build(kernel, guest)?;
     stage::enter()?;
     jail::leave_host_network()?;
-    let export =
-        files::Export { folder: scratch, kernel, guest, sandbox: None, saved: None, cgroup_join_files: Vec::new() };
+    let export = files::Export {
+        folder: scratch,
+        kernel,
+        guest,
+        sandbox: None,
+        saved: None,
+        cgroup_join_files: Vec::new(),
+    };
     let machine = Machine {
         program,
         accelerator: *accelerator,
@@ -199,7 +215,11 @@ fn start(recipe: &Recipe, scratch: &Folder, ram: &Path) -> anyhow::Result<Runnin
         files: files::spawn(export)?,
     };
     let (mut command, _) = machine.prepare(|command, own_files| {
-        child::detach(command, Vec::new(), own_files.into_iter().map(|(number, file)| (number, OwnedFd::from(file))))
+        child::detach(
+            command,
+            Vec::new(),
+            own_files.into_iter().map(|(number, file)| (number, OwnedFd::from(file))),
+        )
     })?;
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(scratch.path().join(CONSOLE))?);
     // SAFETY: the closure makes one system call.
@@ -225,7 +245,8 @@ fn until_booted(qemu: &mut Child, scratch: &Folder, limit: Duration) -> io::Resu
 /// The last that QEMU and the kernel have said, to follow a message.
 fn read_console(scratch: &Folder) -> String {
     let mut said = Vec::new();
-    let _ = File::open(scratch.path().join(CONSOLE)).and_then(|it| it.take(MAX_CONSOLE_BYTES).read_to_end(&mut said));
+    let _ = File::open(scratch.path().join(CONSOLE))
+        .and_then(|it| it.take(MAX_CONSOLE_BYTES).read_to_end(&mut said));
     let said = String::from_utf8_lossy(&said);
     let lines: Vec<_> = said.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     let last = &lines[lines.len().saturating_sub(SHOWN_CONSOLE_LINES)..];

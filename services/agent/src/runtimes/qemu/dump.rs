@@ -152,7 +152,8 @@ pub(super) fn save(
     let copied = copy(listener, shape, into, room_bytes);
     let _ = fs::remove_file(&path);
     let outcome = monitor.settle("query-migrate", &MIGRATING);
-    let outcome = outcome.and_then(|outcome| monitor.settle("query-status", &["finish-migrate"]).map(|_| outcome));
+    let outcome =
+        outcome.and_then(|outcome| monitor.settle("query-status", &["finish-migrate"]).map(|_| outcome));
     copied.context("cannot write its memory to the worker's disk")?;
     let outcome = outcome?;
     let why = outcome["error-desc"].as_str().unwrap_or_default();
@@ -161,7 +162,8 @@ pub(super) fn save(
 }
 
 fn copy(listener: UnixListener, shape: Shape, into: &Path, room_bytes: u64) -> io::Result<()> {
-    let (socket, _) = Timed::new(listener, ANSWER_TIMEOUT)?.when(PollFlags::IN, |listener| listener.accept())?;
+    let (socket, _) =
+        Timed::new(listener, ANSWER_TIMEOUT)?.when(PollFlags::IN, |listener| listener.accept())?;
     let most_bytes = shape.ram_bytes() + shape.ram_bytes() / EXTRA_DIVISOR + EXTRA_BYTES;
     let mut stream = Timed::new(socket, DUMP_TIMEOUT)?.take(most_bytes);
     let bytes_left = Cell::new(room_bytes.min(most_bytes));

@@ -95,7 +95,8 @@ impl Jail {
         let (user, group, filter) = (Uid::from_raw(self.user), Gid::from_raw(self.user), seccomp::program()?);
         let length = u16::try_from(filter.len() / size_of::<libc::sock_filter>())?;
         let enter = move || {
-            let kinds = UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWCGROUP;
+            let kinds =
+                UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWCGROUP;
             // SAFETY: these flags leave descriptors as they are.
             unsafe { unshare_unsafe(kinds) }?;
             chdir(root.as_c_str())?;

@@ -45,13 +45,20 @@ impl QemuLauncher {
         Program::installed()?;
         Kernel::find()?;
         if accelerator == Accelerator::Tcg {
-            tracing::warn!("the driver qemu emulates its machines, which is no security boundary: use it only for tests");
+            tracing::warn!(
+                "the driver qemu emulates its machines, which is no security boundary: use it only for tests"
+            );
         }
         let images = Arc::new(BootedImages::open(&host.data, Arc::clone(&host.space))?);
         Ok(Arc::new(Self { accelerator, roots, images, booting: Default::default() }))
     }
 
-    fn launch_from_own_thread(&self, mut launch: Launch, recipe: &Recipe, origin: Origin) -> anyhow::Result<Launched> {
+    fn launch_from_own_thread(
+        &self,
+        mut launch: Launch,
+        recipe: &Recipe,
+        origin: Origin,
+    ) -> anyhow::Result<Launched> {
         let (folder, cgroup) = (launch.folder.clone(), launch.cgroup.clone().context("it has no cgroup")?);
         let description = describe(&launch.spec, recipe.shape, &origin)?;
         description.write(folder.path())?;
@@ -88,7 +95,8 @@ impl QemuLauncher {
                     .inspect_err(|_| image.remove())
                     .context("cannot start its machine")?,
                 Origin::Dump(memory) => {
-                    dump::load(&mut monitor, incoming, Ram::InTheStream, memory).context("cannot restore its machine")?;
+                    dump::load(&mut monitor, incoming, Ram::InTheStream, memory)
+                        .context("cannot restore its machine")?;
                     freeze(&cgroup)?;
                 }
             }
@@ -116,13 +124,24 @@ impl Origin {
 }
 
 fn recipe_for(accelerator: Accelerator, spec: &BootSpec, guest: PathBuf) -> anyhow::Result<Recipe> {
-    Ok(Recipe { program: Program::installed()?, accelerator, kernel: Kernel::find()?, guest, shape: Shape::of(spec) })
+    Ok(Recipe {
+        program: Program::installed()?,
+        accelerator,
+        kernel: Kernel::find()?,
+        guest,
+        shape: Shape::of(spec),
+    })
 }
 
 /// A machine that is restored keeps the shape that it had.
 fn describe(spec: &BootSpec, shape: Shape, origin: &Origin) -> anyhow::Result<Description> {
     let Origin::Dump(memory) = origin else {
-        return Ok(Description { shape, format: Migration.format()?.name, refused_forks: 0, kills_for_memory: 0 });
+        return Ok(Description {
+            shape,
+            format: Migration.format()?.name,
+            refused_forks: 0,
+            kills_for_memory: 0,
+        });
     };
     let saved = Description::read(memory)?;
     ensure!(

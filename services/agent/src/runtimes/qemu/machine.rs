@@ -238,7 +238,9 @@ fn make_pipes(sandbox: &Folder) -> io::Result<Vec<(RawFd, File)>> {
     for (name, original) in CHANNEL_PIPES {
         match fs::hard_link(sandbox.path().join(original), folder.join(name)) {
             // A machine that only boots has no guest.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => mkfifoat(CWD, folder.join(name), Mode::empty())?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                mkfifoat(CWD, folder.join(name), Mode::empty())?
+            }
             linked => linked?,
         }
         open_to_qemu(&folder.join(name))?;

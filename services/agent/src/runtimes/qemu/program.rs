@@ -59,7 +59,8 @@ impl Program {
 
     fn examine(path: PathBuf, identity: String) -> anyhow::Result<Self> {
         let ask = |arguments: &[&str], variables: &[(&str, &str)]| {
-            let said = Command::new(&path).args(arguments).env_clear().envs(variables.iter().copied()).output();
+            let said =
+                Command::new(&path).args(arguments).env_clear().envs(variables.iter().copied()).output();
             let said = said.with_context(|| format!("cannot run {}", path.display()))?;
             anyhow::Ok(String::from_utf8_lossy(&said.stdout).into_owned())
         };
@@ -78,7 +79,9 @@ impl Program {
         let firmware_folders = ask(&["-L", "help"], &[])?;
         for name in FIRMWARE {
             let found = first_in(firmware_folders.lines(), name, FIRMWARE_FOLDER);
-            files.push(found.with_context(|| format!("QEMU lacks {name}: install seabios and qemu-system-data"))?);
+            files.push(
+                found.with_context(|| format!("QEMU lacks {name}: install seabios and qemu-system-data"))?,
+            );
         }
         files.extend(first_in(MODULE_FOLDERS.into_iter(), EMULATOR, LIBRARY_FOLDER));
         files.push(Shown { source: path, target: PROGRAM_PATH.into() });
@@ -113,7 +116,8 @@ mod tests {
         assert_eq!(version_in("QEMU emulator version 7.2.19\n"), Some(702));
         assert_eq!(version_in("sh: not found"), None);
 
-        let listing = "\tlinux-vdso.so.1 (0x1)\n\tlibz.so.1 => /opt/z/libz.so.1 (0x2)\n\t/lib64/ld.so.2 (0x3)\n";
+        let listing =
+            "\tlinux-vdso.so.1 (0x1)\n\tlibz.so.1 => /opt/z/libz.so.1 (0x2)\n\t/lib64/ld.so.2 (0x3)\n";
         let shown = |source: &str, target: &str| Shown { source: source.into(), target: target.into() };
         assert_eq!(
             listing.lines().filter_map(library_in).collect::<Vec<_>>(),

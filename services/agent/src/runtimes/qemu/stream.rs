@@ -107,7 +107,9 @@ impl<W: Write> Steps<W> {
 
     fn add_header(&mut self, kind: u8, header: u64) -> io::Result<()> {
         match &mut self.run {
-            Some(run) if run.kind == kind && run.header(run.count) == header && run.count < u32::MAX => run.count += 1,
+            Some(run) if run.kind == kind && run.header(run.count) == header && run.count < u32::MAX => {
+                run.count += 1
+            }
             _ => {
                 self.end_step()?;
                 self.run = Some(Run { kind, first: header, count: 1 });
@@ -118,7 +120,12 @@ impl<W: Write> Steps<W> {
 }
 
 /// For a machine with `ram_bytes` of memory. The caller bounds the stream.
-pub fn split(mut stream: impl Read, ram_bytes: u64, steps: impl Write, mut pages: impl Write) -> io::Result<()> {
+pub fn split(
+    mut stream: impl Read,
+    ram_bytes: u64,
+    steps: impl Write,
+    mut pages: impl Write,
+) -> io::Result<()> {
     let mut steps = Steps { out: steps, literal: Vec::new(), run: None };
     let (mut buffer, mut has_ended) = (Vec::new(), false);
     while !has_ended {

@@ -23,7 +23,11 @@ impl<T: AsFd> Timed<T> {
     }
 
     /// Repeats `attempt` whenever it may no longer block.
-    pub fn when<R>(&mut self, ready: PollFlags, mut attempt: impl FnMut(&mut T) -> io::Result<R>) -> io::Result<R> {
+    pub fn when<R>(
+        &mut self,
+        ready: PollFlags,
+        mut attempt: impl FnMut(&mut T) -> io::Result<R>,
+    ) -> io::Result<R> {
         loop {
             let left = self.deadline.checked_duration_since(Instant::now());
             let left = left.ok_or_else(|| io::Error::new(ErrorKind::TimedOut, "its machine is stuck"))?;

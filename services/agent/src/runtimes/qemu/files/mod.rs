@@ -38,12 +38,13 @@ pub use self::protocol::names_in_file_request;
 pub use self::server::run_file_server;
 use self::server::{CONTROL_FD, PORT_FD, RESET, SAVE, STATE_FD};
 use super::kernel::Kernel;
+use super::timed::Timed;
 use crate::cgroups::{Cgroup, MAX_TASKS};
 use crate::child::{self, OWN_PROGRAM, complaint_in};
 use crate::guest::STEP_TIMEOUT;
 use crate::network::addresses::{GATEWAY, LINK_PREFIX, SANDBOX};
 use crate::runtime::BootSpec;
-use crate::runtimes::process::{Binder, Folder, SLOTS_MOUNT_POINT, check_room};
+use crate::runtimes::process::{Binder, DUMP_TIMEOUT, Folder, SLOTS_MOUNT_POINT, check_room};
 
 const WORD: &str = "file-server";
 /// In the sandbox's folder.
@@ -76,7 +77,8 @@ pub(super) struct Sandbox {
 
 /// The server touches no file and sends nothing until this is dropped.
 pub(super) struct Hold {
-    _connection: UnixStream,
+    _connection: Timed<UnixStream>,
+    pub saved_bytes: u64,
 }
 
 /// A socket's path may have 107 bytes, so it is reached through a descriptor of its folder.
@@ -87,7 +89,6 @@ fn at_control_socket<T>(folder: &Folder, open: impl FnOnce(String) -> io::Result
 
 fn send_order(folder: &Folder, order: u8) -> anyhow::Result<UnixStream> {
     let mut server = at_control_socket(folder, UnixStream::connect).context("its file server has ended")?;
-    server.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     server.write_all(&[order])?;
     Ok(server)
 }
@@ -135,15 +136,17 @@ pub(super) fn spawn(export: Export<'_>) -> anyhow::Result<UnixStream> {
     Ok(for_qemu)
 }
 
-/// For a machine that has been stopped. This blocks.
-pub(super) fn save(folder: &Folder, into: &Path, room_bytes: u64) -> anyhow::Result<Hold> {
-    let (mut server, mut length) = (send_order(folder, SAVE)?, [0; 8]);
+/// For a machine that has been stopped. A file with holes can be of any size, hence `most_bytes`. This blocks.
+pub(super) fn save(folder: &Folder, into: &Path, most_bytes: u64, room_bytes: u64) -> anyhow::Result<Hold> {
+    let (mut server, mut length) = (Timed::new(send_order(folder, SAVE)?, ANSWER_TIMEOUT)?, [0; 8]);
     server.read_exact(&mut length).context("its file server does not answer")?;
     let length = u64::from_le_bytes(length);
+    ensure!(length <= most_bytes, "the deleted files that it has open are larger than its disk: close them");
     check_room(length, room_bytes)?;
-    let copied = io::copy(&mut (&server).take(length), &mut File::create(into.join(STATE_FILE))?)?;
+    server.restart(DUMP_TIMEOUT);
+    let copied = io::copy(&mut (&mut server).take(length), &mut File::create(into.join(STATE_FILE))?)?;
     ensure!(copied == length, "a deleted file that it has open cannot be read");
-    Ok(Hold { _connection: server })
+    Ok(Hold { _connection: server, saved_bytes: length })
 }
 
 /// What the machine last said of its sandbox, which is not to be trusted.
@@ -188,5 +191,32 @@ impl Binder for Volumes {
             }
             std::thread::sleep(REPORT_POLL_INTERVAL);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandfleet_events::Uid;
+
+    use super::*;
+
+    #[test]
+    fn a_state_larger_than_its_sandbox_is_refused_before_any_is_written() {
+        let home = tempfile::tempdir().unwrap();
+        let folder = Folder::new(home.path(), Uid(0));
+        fs::create_dir(folder.path()).unwrap();
+        let control = at_control_socket(&folder, UnixListener::bind).unwrap();
+        std::thread::spawn(move || {
+            for mut agent in control.incoming().take(2).map(Result::unwrap) {
+                agent.write_all(&[&5_u64.to_le_bytes()[..], b"state"].concat()).unwrap();
+                let _ = io::copy(&mut agent, &mut io::sink());
+            }
+        });
+        let saved =
+            |most_bytes| save(&folder, home.path(), most_bytes, u64::MAX).map(|held| held.saved_bytes);
+        assert!(saved(4).unwrap_err().to_string().contains("larger than its disk"));
+        assert!(!home.path().join(STATE_FILE).exists());
+        assert_eq!(saved(5).unwrap(), 5);
+        assert_eq!(fs::read(home.path().join(STATE_FILE)).unwrap(), b"state");
     }
 }

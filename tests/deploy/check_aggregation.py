@@ -168,7 +168,7 @@ def begin_clean_up(fleet: Fleet) -> None:
     assert_says(refusal("create -n nowhere -f -", sandbox("a")), 'namespaces "nowhere" not found')
     assert_says(refusal("create -n sandfleet-builds -f -", sandbox("a")), "(Forbidden)")
     kubectl("create -n doomed -f -", sandbox("a"))
-    fleet.call("POST", "sandboxes?tenant=doomed", {"id": "native", "ttl_seconds": 3600})
+    fleet.call("POST", "sandboxes?tenant=doomed", {"id": "native", "cpu_millis": 100, "ttl_seconds": 3600})
     owner = json.loads(kubectl("create configmap owner -n owned -o json"))["metadata"]
     owned = sandbox("a")
     owned["metadata"]["ownerReferences"] = [

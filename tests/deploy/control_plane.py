@@ -158,10 +158,11 @@ def fleet_in(lab: Lab, driver: str, workers: int) -> Iterator[Fleet]:
 
 
 def sandbox(name: str, annotations: dict[str, str] | None = None, **spec: str) -> Any:
-    """With no network, since a lab has no way out."""
+    """With no network, since a lab has no way out, and small, so that many fit on two cores."""
+    container = {"name": "main", "image": "base", "resources": {"requests": {"cpu": "100m"}}}
     return {
         "apiVersion": f"{GROUPS[0]}/v1beta1",
         "kind": "Sandbox",
         "metadata": {"name": name, "annotations": {"sandfleet/network": "none"} | (annotations or {})},
-        "spec": {"podTemplate": {"spec": {"containers": [{"name": "main", "image": "base"}]}}, **spec},
+        "spec": {"podTemplate": {"spec": {"containers": [container]}}, **spec},
     }

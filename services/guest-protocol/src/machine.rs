@@ -2,6 +2,7 @@
 //! exports. The supervisor reads its orders each time that the server resets their port.
 
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +40,8 @@ pub struct MachineSetup {
     pub max_tasks: u32,
     /// With none, the machine's network device is down.
     pub network: Option<Link>,
+    /// What a root with no image shows of its host, read-only.
+    pub host_paths: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

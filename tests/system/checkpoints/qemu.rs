@@ -235,4 +235,12 @@ async fn it_is_saved_moved_and_copied(fleet: &Fleet, keeper: &mut Keeper) {
     }
     keeper.check(http).await;
     fleet.folders().iter().for_each(|folder| drop(assert_is_confined(folder)));
+
+    // With no image, the saved files include the places where the host's own are shown.
+    http.claim(json!({"id": "bare", "cpu_millis": 1000})).await;
+    fleet.run("bare", "echo mine > /etc/note").await;
+    let (_, forks) = http.post("sandboxes/bare/fork?timeout=50s", json!({"id": "copy"})).await;
+    let copy = &forks["items"][0]["sandbox"];
+    assert_eq!(copy["status"]["state"], "running", "{forks}");
+    assert_eq!(fleet.run(copy["id"].as_str().unwrap(), "cat /etc/note").await, "mine");
 }

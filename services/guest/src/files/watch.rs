@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statfs, statx};
 use rustix::io::Errno;
 use sandfleet_guest_protocol::filesystem::{Change, ChangeKind, Watch};
 use sandfleet_guest_protocol::{RpcCode, RpcError};
@@ -89,12 +90,20 @@ impl Watcher {
     }
 }
 
+/// A machine's root is FUSE too, but nothing outside the sandbox changes it.
+fn is_on_network_mount(path: &Path) -> io::Result<bool> {
+    let mount_of = |path: &Path| {
+        let found = statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).ok()?;
+        (found.stx_mask & StatxFlags::MNT_ID.bits() != 0).then_some(found.stx_mnt_id)
+    };
+    let is_on_root = || mount_of(path).is_some_and(|mount| Some(mount) == mount_of(Path::new("/")));
+    Ok(NETWORK_FILE_SYSTEMS.contains(&(statfs(path)?.f_type as u32)) && !is_on_root())
+}
+
 impl Tree {
     fn open(root: PathBuf, options: Watch) -> io::Result<Self> {
         let walk = Walk::of_folder(&root)?;
-        if !options.allow_network_mounts
-            && NETWORK_FILE_SYSTEMS.contains(&(rustix::fs::statfs(&root)?.f_type as u32))
-        {
+        if !options.allow_network_mounts && is_on_network_mount(&root)? {
             return Err(io::Error::other(
                 "it is on a network mount, where changes may go unseen: allow network mounts",
             ));

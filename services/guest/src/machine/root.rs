@@ -97,6 +97,10 @@ pub(super) fn enter(setup: &MachineSetup) -> io::Result<()> {
     mount_bind("/sys", "sys")?;
     mount_move(".", "/")?;
     chroot(".")?;
+    // As mounts, they are left out of archives, as under any driver. A saved root may have done away with one.
+    for path in &setup.host_paths {
+        let _ = mount_bind(path, path);
+    }
     Ok(chdir("/")?)
 }
 

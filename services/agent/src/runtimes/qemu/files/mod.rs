@@ -44,7 +44,7 @@ use crate::child::{self, OWN_PROGRAM, complaint_in};
 use crate::guest::STEP_TIMEOUT;
 use crate::network::addresses::{GATEWAY, LINK_PREFIX, SANDBOX};
 use crate::runtime::BootSpec;
-use crate::runtimes::process::{Binder, DUMP_TIMEOUT, Folder, SLOTS_MOUNT_POINT, check_room};
+use crate::runtimes::process::{Binder, DUMP_TIMEOUT, Folder, SLOTS_MOUNT_POINT, check_room, system_paths};
 
 const WORD: &str = "file-server";
 /// In the sandbox's folder.
@@ -114,6 +114,10 @@ pub(super) fn spawn(export: Export<'_>) -> anyhow::Result<UnixStream> {
             shared_memory_bytes: spec.shared_memory_bytes(),
             max_tasks: MAX_TASKS,
             network: has_network.then_some(Link { address: SANDBOX, prefix: LINK_PREFIX, gateway: GATEWAY }),
+            host_paths: system_paths()
+                .filter(|(_, target)| !spec.needs_image() && target.is_none())
+                .map(|(path, _)| path.to_owned())
+                .collect(),
         }),
         is_restored: saved.is_some(),
     };

@@ -44,8 +44,11 @@ async fn the_page_on_volumes_can_be_followed_on_dev_with_no_root() {
     for name in ["v", "small"] {
         assert_eq!(http.delete(&format!("volumes/{name}")).await.0, 200);
     }
-    until("only the store's id is left", async || fs::read_dir(data.join("volumes")).unwrap().count() == 1)
-        .await;
+    let count = |folder: &str| fs::read_dir(data.join(folder)).map_or(0, Iterator::count);
+    until("only the store's id and two tombstones are left", async || {
+        count("volumes") == 2 && count("volumes/deleted") == 2
+    })
+    .await;
     dev.signal(rustix::process::Signal::TERM);
     dev.exit_code().await;
 }

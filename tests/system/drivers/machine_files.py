@@ -19,6 +19,14 @@ def write(path: str, content: bytes, mode: str = "wb") -> None:
 
 
 def calls() -> None:
+    write("first", b"one")
+    assert read("first") == b"one"
+    os.link("first", "second")
+    write("second", b" two", "ab")
+    assert read("first") == b"one two"
+    os.remove("first")
+    os.remove("second")
+
     large = os.urandom(300_000)
     write("a", large)
     os.link("a", "b")

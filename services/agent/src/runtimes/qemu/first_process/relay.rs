@@ -56,6 +56,9 @@ impl Relay {
             }
             if let Message::Reply { length, time_nanos } = self.receive()? {
                 follow_clock(Duration::from_nanos(time_nanos), sent_at);
+                if let Some(notice) = notice_for_link(request) {
+                    let _ = self.fuse.write(&notice);
+                }
                 // The kernel refuses the reply to a request whose process has been killed.
                 let _ = self.fuse.write(&self.reply[..length]);
                 return Ok(());
@@ -86,6 +89,18 @@ impl Relay {
         }
         Ok(message)
     }
+}
+
+/// Each name has a node of its own, so the kernel must forget the attributes of a file that gets a second name.
+/// Otherwise it would never see what is written through that one.
+fn notice_for_link(request: &[u8]) -> Option<Vec<u8>> {
+    const LINK: u32 = 13;
+    const INVALIDATE_INODE: u32 = 2;
+    // The source follows the header.
+    let source = request.get(40..48).filter(|_| request[4..8] == LINK.to_le_bytes())?;
+    // A negative offset leaves the pages alone, and so waits for no lock.
+    let (length, offset) = (40_u32.to_le_bytes(), (-1_i64).to_le_bytes());
+    Some([&length[..], &INVALIDATE_INODE.to_le_bytes(), &[0; 8], source, &offset, &[0; 8]].concat())
 }
 
 fn follow_clock(workers: Duration, asked_at: Instant) {

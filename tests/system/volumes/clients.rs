@@ -45,8 +45,8 @@ async fn the_page_on_volumes_can_be_followed_on_dev_with_no_root() {
         assert_eq!(http.delete(&format!("volumes/{name}")).await.0, 200);
     }
     let count = |folder: &str| fs::read_dir(data.join(folder)).map_or(0, Iterator::count);
-    until("only the store's id and two tombstones are left", async || {
-        count("volumes") == 2 && count("volumes/deleted") == 2
+    until("only the store's id and three tombstones are left", async || {
+        count("volumes") == 2 && count("volumes/deleted") == 3
     })
     .await;
     dev.signal(rustix::process::Signal::TERM);

@@ -5,6 +5,7 @@
 //! `tunnels` joins the servers' streams to its guest.
 //! Sandboxes outlive the agent, which adopts them when it starts again.
 
+mod allowed_calls;
 mod apparmor;
 mod calls;
 mod capacity;

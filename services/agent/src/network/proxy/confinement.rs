@@ -2,11 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-};
+use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
 const MAX_DESCRIPTORS: u64 = 4096;
 const ALLOWED: &[libc::c_long] = &[
@@ -60,12 +57,7 @@ fn filter_calls() -> anyhow::Result<()> {
     let is_ipv4 = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, libc::AF_INET as u64)?;
     let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
     rules.insert(libc::SYS_socket, vec![SeccompRule::new(vec![is_ipv4])?]);
-    let architecture =
-        std::env::consts::ARCH.try_into().context("there is no seccomp filter for this architecture")?;
-    let refusal = SeccompAction::Errno(libc::EPERM.cast_unsigned());
-    let program: BpfProgram =
-        SeccompFilter::new(rules, refusal, SeccompAction::Allow, architecture)?.try_into()?;
-    Ok(seccompiler::apply_filter(&program)?)
+    crate::allowed_calls::allow_only(rules)
 }
 
 #[cfg(test)]

@@ -6,7 +6,6 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 
-use anyhow::Context;
 use rustix::process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior};
 use rustix::thread::{
     CapabilitiesSecureBits, CapabilitySet, CapabilitySets, LinkNameSpaceType, move_into_link_name_space,
@@ -14,9 +13,7 @@ use rustix::thread::{
     set_thread_res_uid,
 };
 use sandfleet_images::{ID_COUNT, NOBODY};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-};
+use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
 use crate::host_users;
 
@@ -109,12 +106,7 @@ pub(super) fn enter(users: File) -> anyhow::Result<()> {
     let unread_bytes = libc::TIOCOUTQ as u64;
     rules.insert(libc::SYS_ioctl, only(&[unread_bytes])?);
     rules.insert(libc::SYS_fcntl, only(&[libc::F_GETFD as u64, libc::F_DUPFD_CLOEXEC as u64])?);
-    let architecture =
-        std::env::consts::ARCH.try_into().context("there is no seccomp filter for this architecture")?;
-    let refusal = SeccompAction::Errno(libc::EPERM.cast_unsigned());
-    let program: BpfProgram =
-        SeccompFilter::new(rules, refusal, SeccompAction::Allow, architecture)?.try_into()?;
-    Ok(seccompiler::apply_filter(&program)?)
+    crate::allowed_calls::allow_only(rules)
 }
 
 /// Whose new files are. A network file system also checks that user's rights.
